@@ -1,0 +1,1 @@
+"""The built-in platforms. The core finds them through the entry-point group `xbackend.backends`."""

@@ -1,0 +1,158 @@
+"""Ascend's and HCCL's variables. The ranges are those of Atlas A2 and A3."""
+
+import os
+from collections.abc import Mapping
+
+from xbackend.spec.backend import BackendSpec, Environment, Request
+
+from ..allocator import allocator_settings, format_settings
+
+#: Numeric intents: the variable, and the values that HCCL accepts in it.
+VARIABLES = {
+    "rdma_traffic_class": ("HCCL_RDMA_TC", range(0, 256, 4)),
+    "rdma_service_level": ("HCCL_RDMA_SL", range(8)),
+    "rdma_timeout": ("HCCL_RDMA_TIMEOUT", range(5, 21)),
+    "rdma_retries": ("HCCL_RDMA_RETRY_CNT", range(1, 8)),
+    "rdma_queue_pairs": ("HCCL_RDMA_QPS_PER_CONNECTION", range(1, 33)),
+    "connect_timeout_seconds": ("HCCL_CONNECT_TIMEOUT", range(120, 7201)),
+}
+_LOG_LEVELS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
+_NOT_WITH_EXPANDABLE_SEGMENTS = ("max_split_size_mb", "garbage_collection_threshold")
+_LOWEST_SIZES_MB = {"max_split_size_mb": 21, "large_segment_size_mb": 11, "segment_size_mb": 20}
+_DEFAULT_CONNECT_SECONDS = 600  # HCCL's own 120 s is less than a large model takes to load.
+_LONGEST_AIV_SECONDS = 1091
+
+
+class AscendSpec(BackendSpec):
+    name = "ascend"
+    runtime = f"{__package__}.runtime:load"
+    template = "ascend.sh.j2"
+    launchers = ("msrun", "torchrun")
+
+    def is_present(self) -> bool:
+        return os.path.exists("/dev/davinci_manager")
+
+    def environment(self, request: Request) -> Environment:
+        intents, env = request.intents, Environment()
+        if intents.visible_devices:
+            devices = ",".join(map(str, sorted(intents.visible_devices)))
+            env.set("ASCEND_RT_VISIBLE_DEVICES", devices)
+            if sorted(intents.visible_devices) != intents.visible_devices:
+                env.notes.append(f"changed backend.visible_devices to {devices}: CANN takes ascending lists only")
+        _allocator(request, env)
+        _network(request, env)
+        _timeouts(request, env)
+        if intents.deterministic:
+            env.set("HCCL_DETERMINISTIC", "true")
+            env.set("CLOSE_MATMUL_K_SHIFT", 1)
+        if intents.log_level:
+            env.set("ASCEND_GLOBAL_LOG_LEVEL", _LOG_LEVELS[intents.log_level])
+        if intents.blocking_launch:
+            env.set("ASCEND_LAUNCH_BLOCKING", 1)
+        _review(request, env)
+        return env
+
+
+def _allocator(request: Request, env: Environment) -> None:
+    if "PYTORCH_ALLOC_CONF" in request.given:
+        env.unset.append("PYTORCH_NPU_ALLOC_CONF")
+        env.notes.append("dropped PYTORCH_NPU_ALLOC_CONF: PYTORCH_ALLOC_CONF is given, and torch_npu dies on both")
+        return
+    env.unset.append("PYTORCH_ALLOC_CONF")
+    settings = allocator_settings(request.intents, "ascend", env)
+
+    def drop(key: str, reason: str) -> None:
+        if settings.pop(key, None) is not None:
+            env.notes.append(f"dropped backend.allocator.{key}: {reason}")
+
+    if settings.get("expandable_segments") == "True":
+        for key in _NOT_WITH_EXPANDABLE_SEGMENTS:
+            drop(key, "torch_npu refuses it together with expandable segments")
+    if settings.get("pin_memory_expandable_segments") == "True":
+        drop("pinned_mem_register", "torch_npu refuses it together with pin_memory_expandable_segments")
+    for key, lowest in _LOWEST_SIZES_MB.items():
+        if int(settings.get(key, lowest)) < lowest:
+            env.notes.append(f"changed backend.allocator.{key} from {settings[key]} to {lowest}, the lowest allowed")
+            settings[key] = str(lowest)
+    if "garbage_collection_threshold" in settings and "per_process_memory_fraction" not in settings:
+        env.notes.append("backend.allocator.garbage_collection_threshold needs a per_process_memory_fraction to act")
+    if "expandable_segments" not in settings:
+        clashing = [key for key in _NOT_WITH_EXPANDABLE_SEGMENTS if key in settings]
+        settings["expandable_segments"] = str(not clashing)
+        if clashing:
+            env.notes.append(f"left expandable segments off: torch_npu refuses them together with {clashing[0]}")
+    env.set("PYTORCH_NPU_ALLOC_CONF", format_settings(settings))
+
+
+def _accepts(allowed: range) -> str:
+    multiples = f" in multiples of {allowed.step}" if allowed.step > 1 else ""
+    return f"{allowed[0]} to {allowed[-1]}{multiples}"
+
+
+def _network(request: Request, env: Environment) -> None:
+    intents = request.intents
+    env.set("HCCL_SOCKET_IFNAME", intents.interface)
+    for key, (name, allowed) in VARIABLES.items():
+        if (wanted := getattr(intents, key)) is None:
+            continue
+        # An RDMA timeout of 0 means "never", so the longest comes nearest.
+        never = key == "rdma_timeout" and wanted == 0
+        value = allowed[-1] if never else max((v for v in allowed if v <= wanted), default=allowed[0])
+        env.set(name, value)
+        if value != wanted:
+            advice = ". Check that the class matches this site's switches" if key == "rdma_traffic_class" else ""
+            env.notes.append(f"changed backend.{key} from {wanted} to {value}: {name} takes {_accepts(allowed)}{advice}")
+    env.drop(intents, "each NPU has its own RoCE port, set up with hccn_tool", "rdma_adapters", "rdma_gid_index")
+    if intents.algorithm == "ring":
+        env.set("HCCL_ALGO", "level0:NA;level1:ring")
+        env.notes.append("changed backend.algorithm to level0:NA;level1:ring: HCCL lets you choose between servers only")
+    else:
+        env.drop(intents, "HCCL has no tree", "algorithm")
+
+
+def _timeouts(request: Request, env: Environment) -> None:
+    env.variables.setdefault("HCCL_CONNECT_TIMEOUT", str(_DEFAULT_CONNECT_SECONDS))
+    seconds = request.intents.timeout_seconds
+    if request.given.get("HCCL_OP_EXPANSION_MODE") == "AIV" and seconds > _LONGEST_AIV_SECONDS:
+        env.notes.append(
+            f"changed backend.timeout_seconds from {seconds} to {_LONGEST_AIV_SECONDS}, "
+            "the most that HCCL_OP_EXPANSION_MODE=AIV allows"
+        )
+        seconds = _LONGEST_AIV_SECONDS
+    env.set("HCCL_EXEC_TIMEOUT", seconds)
+    if request.intents.blocking_wait:
+        env.set("TORCH_HCCL_BLOCKING_WAIT", 1)
+        env.notes.append("backend.blocking_wait turns the watchdog and asynchronous error handling off")
+    else:
+        env.set("TORCH_HCCL_ASYNC_ERROR_HANDLING", 1)
+
+
+def longest_wait_seconds(variables: Mapping[str, str]) -> int:
+    """How long HCCL may wait before it logs why. torch's watchdog must wait longer, or the cause is lost."""
+    waits = (variables.get(name, "") for name in ("HCCL_EXEC_TIMEOUT", "HCCL_CONNECT_TIMEOUT"))
+    # The event wait outlasts the first by 30 s, and connecting outlasts the second by 20 s.
+    return max((int(wait) for wait in waits if wait.isdigit()), default=0) + 30
+
+
+def _review(request: Request, env: Environment) -> None:
+    """Report what is wrong with the variables that pass through as written."""
+    given, final = request.given, env.variables | dict(request.given)
+    foreign = [name for name in given if name.startswith(("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_", "CUDA_VISIBLE_"))]
+    if foreign:
+        env.notes.append(
+            f"{', '.join(foreign)}: no effect on ascend. State the intent in [backend], which is translated"
+        )
+    for name, allowed in VARIABLES.values():
+        if name in given and not (given[name].isdigit() and int(given[name]) in allowed):
+            env.notes.append(f"{name}={given[name]} is passed as written, but HCCL takes {_accepts(allowed)}")
+    if given.get("HCCL_DETERMINISTIC", "true").lower() not in ("true", "false", "strict"):
+        env.notes.append("HCCL_DETERMINISTIC is passed as written, but HCCL takes true, false or strict")
+    if "ASCEND_VISIBLE_DEVICES" in given:
+        env.notes.append("ASCEND_VISIBLE_DEVICES is for the container runtime. Use backend.visible_devices")
+    if final.get("ASCEND_LAUNCH_BLOCKING") == "1" and final.get("TASK_QUEUE_ENABLE", "0") != "0":
+        env.notes.append("TASK_QUEUE_ENABLE has no effect: blocking launches force the task queue off")
+    if given.get("CPU_AFFINITY_CONF", "0") != "0" and "force:1" not in given["CPU_AFFINITY_CONF"]:
+        env.notes.append("CPU_AFFINITY_CONF is skipped under a cpuset that conflicts with it, unless it has force:1")
+
+
+SPEC = AscendSpec()

@@ -1,0 +1,1 @@
+"""Plain CPUs, over gloo."""

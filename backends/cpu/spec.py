@@ -1,0 +1,42 @@
+"""The CPU's variables: gloo has few, so most intents are dropped."""
+
+from xbackend.spec.backend import BackendSpec, Environment, Request
+from xbackend.spec.intents import Intents
+
+from ..allocator import allocator_settings
+
+_LOG_LEVELS = {"debug": "INFO", "info": "INFO", "warning": "WARNING", "error": "ERROR"}
+_RDMA = [key for key in Intents.model_fields if key.startswith("rdma_")]
+
+#: glibc gives each large tensor fresh pages and returns them when it is freed, so every update faults them all in
+#: again. These keep freed memory in the process, as a device's caching allocator does.
+MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+
+
+class CpuSpec(BackendSpec):
+    name = "cpu"
+    is_accelerator = False
+    runtime = f"{__package__}.runtime:load"
+
+    def is_present(self) -> bool:
+        return True
+
+    def environment(self, request: Request) -> Environment:
+        intents, env = request.intents, Environment()
+        allocator_settings(intents, self.name, env)
+        if intents.expandable_segments is not False:
+            env.variables |= MALLOC
+        if intents.interface and intents.interface.startswith("^"):
+            env.drop(intents, "gloo takes exact names, and cannot exclude one", "interface")
+        elif intents.interface:
+            env.set("GLOO_SOCKET_IFNAME", intents.interface.removeprefix("="))
+        if intents.log_level:
+            env.set("TORCH_CPP_LOG_LEVEL", _LOG_LEVELS[intents.log_level])
+        env.drop(intents, "gloo has no such setting", *_RDMA, "algorithm", "connect_timeout_seconds", "blocking_wait")
+        env.drop(intents, "a CPU has no such setting", "visible_devices", "blocking_launch")
+        if intents.tf32:
+            env.drop(intents, "a CPU computes fp32 in full", "tf32")
+        return env
+
+
+SPEC = CpuSpec()

@@ -1,0 +1,113 @@
+"""Stand-ins for `torch.cuda` and `torch.npu` that compute on the CPU and communicate over gloo.
+
+A stand-in has only the calls that the backends use, so a call to any other fails here as a misspelt one would there.
+"""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .accelerator import Driver
+from .cpu.runtime import resident_memory
+
+_DEVICES = 16
+
+
+class StandIn:
+    _device_type: str
+    _collectives: str
+    _name: str
+    _visible_devices: str
+
+    def __init__(self) -> None:
+        self._current = 0
+        self.default_generators: tuple[torch.Generator, ...] = ()
+
+    def _visible(self) -> list[int]:
+        listed = os.environ.get(self._visible_devices)
+        if listed is None:
+            return list(range(_DEVICES))
+        return [int(word) for word in listed.split(",") if word.isdigit() and int(word) < _DEVICES]
+
+    def init(self) -> None:
+        self.default_generators = (torch.default_generator,) * self.device_count()
+
+    def is_available(self) -> bool:
+        return self.device_count() > 0
+
+    def device_count(self) -> int:
+        return len(self._visible())
+
+    def set_device(self, device: int) -> None:
+        if not 0 <= device < self.device_count():
+            raise RuntimeError(f"invalid device ordinal {device}")
+        self._current = device
+
+    def current_device(self) -> int:
+        return self._current
+
+    def get_device_name(self, device: int) -> str:
+        return f"{self._name} (emulated on the CPU)"
+
+    def is_bf16_supported(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        """The CPU has finished by the time a call returns."""
+
+    def memory_reserved(self) -> int:
+        return resident_memory().current_bytes
+
+    def max_memory_reserved(self) -> int:
+        return resident_memory().peak_bytes
+
+
+class CudaStandIn(StandIn):
+    _device_type, _collectives, _name, _visible_devices = "cuda", "nccl", "CUDA GPU", "CUDA_VISIBLE_DEVICES"
+
+    def get_device_capability(self) -> tuple[int, int]:
+        return (9, 0)
+
+
+@dataclass(slots=True)
+class _Hf32Switch:
+    """Has slots, because torch_npu would silently ignore a misspelt attribute."""
+
+    allow_hf32: bool
+
+
+class AscendStandIn(StandIn):
+    _device_type, _collectives, _name, _visible_devices = "npu", "hccl", "Ascend NPU", "ASCEND_RT_VISIBLE_DEVICES"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.matmul, self.conv = _Hf32Switch(False), _Hf32Switch(True)
+
+    def _visible(self) -> list[int]:
+        devices = super()._visible()
+        return devices if devices == sorted(devices) else []
+
+    def init(self) -> None:
+        if "PYTORCH_ALLOC_CONF" in os.environ and "PYTORCH_NPU_ALLOC_CONF" in os.environ:
+            raise RuntimeError("both PYTORCH_ALLOC_CONF and PYTORCH_NPU_ALLOC_CONF are set")
+        super().init()
+
+    def set_compile_mode(self, jit_compile: bool) -> None:
+        """The CPU's kernels are prebuilt either way."""
+
+
+def stand_in_driver(api: StandIn) -> Driver:
+    def device(kind: str, index: int) -> torch.device:
+        if kind != api._device_type:
+            raise RuntimeError(f"this platform has no device of the type {kind}")
+        return torch.device("cpu")
+
+    def init_process_group(library: str, **options: Any) -> None:
+        if library != api._collectives:
+            raise RuntimeError(f"this platform has no collective library {library}")
+        dist.init_process_group("gloo", **options)
+
+    return Driver(api, device, torch.clone, init_process_group)

@@ -1,0 +1,66 @@
+"""GPT-2's presets and sizes."""
+
+from collections.abc import Collection, Mapping
+from typing import ClassVar
+
+from xbackend.errors import InputError
+from xbackend.spec.family import Config, ModelSizes
+
+from ..causal_spec import TOY_VOCABULARY, CausalSpec, require_multiple
+
+_BEHAVIOUR = (
+    *("activation_function", "resid_pdrop", "embd_pdrop", "attn_pdrop", "layer_norm_epsilon"),
+    *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn"),
+)
+
+
+class Gpt2Spec(CausalSpec):
+    name = "gpt2"
+    runtime = f"{__package__}.family:Gpt2Family"
+    model_types = ("gpt2",)
+    default_sizes: ClassVar[Mapping[str, Mapping[str, int | None]]] = {
+        "gpt2": {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_inner": None}
+    }
+    other_keys: ClassVar[Mapping[str, Collection[str]]] = {"gpt2": (*_BEHAVIOUR, "add_cross_attention")}
+    aliases: ClassVar[Mapping[str, str]] = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+    presets: Mapping[str, Config] = {
+        # The vocabulary is GPT-2's 50,257 rounded up to 128, as Megatron and PaddleNLP train it.
+        "gpt2-medium": {"model_type": "gpt2", "vocab_size": 50304, "n_embd": 1024, "n_layer": 24, "n_head": 16}
+    }
+
+    def merge(self, base: Config, overrides: Config) -> Config:
+        config = super().merge(base, overrides)
+        require_multiple("n_embd", self.size(config, "n_embd"), "n_head", self.size(config, "n_head"))
+        if config.get("add_cross_attention"):
+            raise InputError("the model has cross-attention, which text alone cannot train. Use a plain GPT-2.")
+        return config
+
+    def sizes(self, config: Config) -> ModelSizes:
+        return ModelSizes(
+            layers=self.size(config, "n_layer"),
+            split_by_tp={
+                "attention heads": self.size(config, "n_head"),
+                "feed-forward units": self.size(config, "n_inner", 4 * self.size(config, "n_embd")),
+            },
+            vocabulary=self.size(config, "vocab_size"),
+            positions=self.size(config, "n_positions"),
+            positions_are_learned=True,
+        )
+
+    def toy(self, config: Config, layers: int, heads: int) -> Config:
+        return {key: config[key] for key in (*_BEHAVIOUR, "tie_word_embeddings") if key in config} | {
+            "vocab_size": TOY_VOCABULARY,
+            "n_embd": 8 * heads,
+            "n_layer": layers,
+            "n_head": heads,
+            "bos_token_id": 0,
+            "eos_token_id": 0,
+        }
+
+
+SPEC = Gpt2Spec()

@@ -1,0 +1,92 @@
+"""Llama's presets and sizes."""
+
+from collections.abc import Collection, Mapping
+from typing import ClassVar
+
+from xbackend.spec.family import Config, ModelSizes
+
+from ..causal_spec import TOY_VOCABULARY, CausalSpec, require_multiple
+
+_LLAMA: dict[str, int | None] = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "max_position_embeddings": 2048,
+}
+_QWEN = _LLAMA | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+}
+_KEYS = ("hidden_act", "rms_norm_eps", "attention_dropout", "rope_parameters", "rope_theta", "rope_scaling")
+_QWEN_KEYS = (*_KEYS, "use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
+_KEPT_IN_TOY = ("model_type", "hidden_act", "attention_bias", "mlp_bias", "attention_dropout", "tie_word_embeddings")
+
+
+class LlamaSpec(CausalSpec):
+    name = "llama"
+    runtime = f"{__package__}.family:LlamaFamily"
+    default_sizes: ClassVar[Mapping[str, Mapping[str, int | None]]] = {
+        "llama": _LLAMA,
+        "mistral": _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+        "qwen2": _QWEN,
+        "qwen3": _QWEN | {"head_dim": 128},
+    }
+    other_keys: ClassVar[Mapping[str, Collection[str]]] = {
+        "llama": (*_KEYS, "attention_bias", "mlp_bias", "pretraining_tp"),
+        "mistral": (*_KEYS, "sliding_window"),
+        "qwen2": _QWEN_KEYS,
+        "qwen3": (*_QWEN_KEYS, "attention_bias"),
+    }
+    model_types = tuple(default_sizes)
+    # transformers' defaults are this model's sizes.
+    presets: Mapping[str, Config] = {"llama-7b": {"model_type": "llama", "pad_token_id": 0}}
+
+    def merge(self, base: Config, overrides: Config) -> Config:
+        config = dict(super().merge(base, overrides))
+        if config.get("layer_types") and "layer_types" not in overrides:
+            # A source lists one type per layer, which no longer fits once the job changes the depth.
+            types, layers = config["layer_types"], self.size(config, "num_hidden_layers")
+            config["layer_types"] = (types + types[-1:] * layers)[:layers]
+        heads = self.size(config, "num_attention_heads")
+        require_multiple("num_attention_heads", heads, "num_key_value_heads", self._kv_heads(config))
+        if config["model_type"] == "llama" or not self.size(config, "head_dim"):
+            require_multiple("hidden_size", self.size(config, "hidden_size"), "num_attention_heads", heads)
+        return config
+
+    def _kv_heads(self, config: Config) -> int:
+        return self.size(config, "num_key_value_heads", self.size(config, "num_attention_heads"))
+
+    def sizes(self, config: Config) -> ModelSizes:
+        return ModelSizes(
+            layers=self.size(config, "num_hidden_layers"),
+            split_by_tp={
+                "attention heads": self.size(config, "num_attention_heads"),
+                "key/value heads": self._kv_heads(config),
+                "feed-forward units": self.size(config, "intermediate_size"),
+            },
+            vocabulary=self.size(config, "vocab_size"),
+            positions=self.size(config, "max_position_embeddings"),
+            positions_are_learned=False,
+        )
+
+    def toy(self, config: Config, layers: int, heads: int) -> Config:
+        config = {"model_type": self.name, **config}
+        grouped = self._kv_heads(config) < self.size(config, "num_attention_heads")
+        return {key: config[key] for key in _KEPT_IN_TOY if key in config} | {
+            "vocab_size": TOY_VOCABULARY,
+            "hidden_size": 8 * heads,
+            "intermediate_size": 16 * heads,
+            "num_hidden_layers": layers,
+            "num_attention_heads": heads * (2 if grouped else 1),
+            "num_key_value_heads": heads,
+            "head_dim": 8,
+        }
+
+
+SPEC = LlamaSpec()

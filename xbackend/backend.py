@@ -1,0 +1,212 @@
+"""The Backend interface: everything that differs between chips, at run time."""
+
+import contextlib
+import functools
+import os
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, ParamSpec, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from xbackend.errors import InputError
+from xbackend.launch.ranks import Placement
+from xbackend.spec.intents import Intents
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """Bytes that this process holds: reserved on the device, or resident on a CPU."""
+
+    current_bytes: int
+    peak_bytes: int
+
+
+class Backend(ABC):
+    """One process's view of its platform. `xbackend.open_backend` returns one that has been started."""
+
+    #: The collective library, as torch.distributed names it.
+    collectives: str
+    #: How many gradient elements are best reduced at once. None leaves it to the engine.
+    bucket_elements: int | None = None
+
+    device: torch.device
+    rank: int
+    world_size: int
+
+    def __init__(self, intents: Intents) -> None:
+        self.intents = intents
+
+    @abstractmethod
+    def device_count(self) -> int | None:
+        """Devices that this machine offers, or None if any number of ranks can share it."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The device, in a few words."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until the device has finished all that was queued."""
+
+    @abstractmethod
+    def memory(self) -> MemoryStats: ...
+
+    @abstractmethod
+    def _select_device(self, local_rank: int) -> torch.device:
+        """Make this rank's device the current one, and apply the intents that are not variables."""
+
+    @abstractmethod
+    def _generator(self) -> torch.Generator:
+        """The generator that dropout on this device draws from."""
+
+    def supports(self, dtype: torch.dtype) -> bool:
+        """Whether the device computes in `dtype`."""
+        return True
+
+    @property
+    def group_timeout(self) -> timedelta:
+        """The timeout to give every process group."""
+        return timedelta(seconds=self.intents.timeout_seconds)
+
+    def start(self, placement: Placement) -> None:
+        """Take a device and join the process group."""
+        count = self.device_count()
+        if count is not None and placement.local_rank >= count:
+            raise InputError(
+                f"worker {placement.local_rank} of this machine has no device: only {count} are visible. "
+                f"Start at most {count} workers per machine."
+            )
+        self.rank, self.world_size = placement.rank, placement.world_size
+        self.device = self._select_device(placement.local_rank)
+        torch.use_deterministic_algorithms(self.intents.deterministic)
+        if self.intents.threads:
+            torch.set_num_threads(self.intents.threads)
+        elif "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // placement.local_size))
+        if placement.local_size == placement.world_size:
+            # gloo would otherwise listen on whatever address the host's name resolves to.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+        rendezvous = {"init_method": placement.rendezvous} if placement.rendezvous else {"store": dist.HashStore()}
+        self._join_group(rank=self.rank, world_size=self.world_size, timeout=self.group_timeout, **rendezvous)
+
+    def _join_group(self, **options: Any) -> None:
+        dist.init_process_group(self.collectives, **options)
+
+    def close(self) -> None:
+        """Leave the process group."""
+        dist.destroy_process_group()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        # After a failure the other ranks may sit in a collective, and closing would wait for them.
+        if error_type is None:
+            self.close()
+
+    def all_reduce(
+        self, tensor: Tensor, op: Literal["sum", "mean", "max"] = "sum", group: dist.ProcessGroup | None = None
+    ) -> Tensor:
+        """Reduce `tensor` in place over `group` (default: all ranks), and return it."""
+        buffer = tensor.contiguous()
+        ops = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+        if op == "mean":
+            # Dividing first keeps fp16 from overflowing, and not every library has an average.
+            buffer.div_(dist.get_world_size(group))
+        dist.all_reduce(buffer, ops[op], group)
+        return tensor if buffer is tensor else tensor.copy_(buffer)
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Copy a host tensor to the device without waiting for the device."""
+        return tensor.to(self.device)
+
+    def seed(self, seed: int) -> None:
+        """Seed this device's generator."""
+        self._generator().manual_seed(seed)
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Draw from another stream for a while, then go on with the present one."""
+        state = self._generator().get_state()
+        self.seed(seed)
+        try:
+            yield
+        finally:
+            self._generator().set_state(state)
+
+    def recompute(self, function: Callable[P, R], mode: Literal["full", "selective"] = "full") -> Callable[P, R]:
+        """Wrap `function` so that the backward pass runs it again in place of keeping its activations.
+
+        `selective` keeps the results of fused attention, which cost the most to redo for the memory they take.
+        """
+        options: dict[str, Any] = {"use_reentrant": False}
+        if mode == "selective":
+            options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _keep_attention)
+        elif mode != "full":
+            raise InputError(f"unknown recompute mode {mode!r}. Choose from: full, selective.")
+
+        def recomputed(*args: P.args, **kwargs: P.kwargs) -> R:
+            if not torch.is_grad_enabled():
+                return function(*args, **kwargs)
+            result: R = checkpoint(function, *args, **options, **kwargs)
+            return result
+
+        return recomputed
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+        scale: float | None = None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        """Fused attention over (batch, heads, sequence, head size). Keys and values may have fewer heads.
+
+        With `window`, a position sees itself and the `window - 1` before it.
+        """
+        mask = None
+        if window is not None and window < key.shape[2]:
+            # Boolean, because an additive mask takes some platforms off their fused path.
+            mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_().triu_(1 - window)
+        groups = query.shape[1] // key.shape[1]
+        if groups > 1 and not self._fuses_grouped_heads(query.dtype, masked=mask is not None):
+            key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+        return torch.nn.functional.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=mask,
+            dropout_p=dropout,
+            is_causal=mask is None and (causal or window is not None),
+            scale=scale,
+            enable_gqa=key.shape[1] != query.shape[1],
+        )
+
+    def _fuses_grouped_heads(self, dtype: torch.dtype, masked: bool) -> bool:
+        return True
+
+
+def _keep_attention(context: object, operator: object, *args: object, **kwargs: object) -> CheckpointPolicy:
+    # A kernel that draws random numbers is run again: skipping it would shift the draws of every dropout after it.
+    if "attention" in str(operator) and not _drops_out(operator, args, kwargs):
+        return CheckpointPolicy.MUST_SAVE
+    return CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _drops_out(operator: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+    values = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+    return bool(values.get("dropout_p")) or values.get("keep_prob", 1.0) != 1.0

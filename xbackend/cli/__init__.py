@@ -1,0 +1,1 @@
+"""The `xb` command: one module per subcommand."""

@@ -1,0 +1,44 @@
+"""The `xb` command, and its exit statuses: 0 success, 1 a failed run, 2 bad input."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from xbackend.cli.init import init
+from xbackend.cli.prepare import prepare
+from xbackend.cli.render import render
+from xbackend.cli.train import train
+from xbackend.errors import InputError, RunError
+from xbackend.launch.ranks import is_bystander
+from xbackend.messages import error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (init, train, render, prepare):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"xbackend {version('xbackend')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _xb(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    """Describe a training job once, and run it the same on CUDA, Ascend or CPU, in any parallel layout."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if is_bystander():
+        return
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(arguments, prog_name="xb")
+    except (InputError, RunError) as problem:
+        error(str(problem))
+        sys.exit(2 if isinstance(problem, InputError) else 1)

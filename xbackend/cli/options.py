@@ -1,0 +1,34 @@
+"""The arguments and options that commands share."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from xbackend.errors import InputError
+from xbackend.job.file import JobFile, open_job
+
+JobArgument = Annotated[
+    str | None, typer.Argument(metavar="[JOB]", help="A job file. Default: ./xb.toml, or else the built-in demo.")
+]
+Platform = Annotated[str | None, typer.Option(metavar="NAME", help="cuda, ascend or cpu. Default: detected.")]
+Devices = Annotated[int | None, typer.Option(min=1, metavar="N", help="Devices per node.")]
+Output = Annotated[str | None, typer.Option(metavar="DIR", help="The run's folder. Default: runs/NAME beside the job.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the job, like parallel.tp=2. Repeatable."),
+]
+Emulate = Annotated[bool, typer.Option("--emulate", help="Run the platform's backend on the CPU, over gloo.")]
+Rehearse = Annotated[bool, typer.Option("--rehearse", help="Run three updates at toy size, with no downloads.")]
+
+
+def absolute(output: str | None) -> str | None:
+    """A path on the command line starts at the working folder, where one in the job starts at its file."""
+    if output == "":
+        raise InputError("--output is empty. Name a folder, or leave it out.")
+    return output and os.path.abspath(os.path.expanduser(output))
+
+
+def load_job(job: str | None, overrides: list[str] | None, devices: int | None = None, output: str | None = None) -> JobFile:
+    options = {"cluster.devices_per_node": devices, "output.dir": absolute(output)}
+    return open_job(job, overrides or (), {key: value for key, value in options.items() if value is not None})

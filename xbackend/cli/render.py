@@ -1,0 +1,29 @@
+"""`xb render`"""
+
+from typing import Annotated
+
+import typer
+
+from xbackend.cli.options import Devices, Emulate, JobArgument, Output, Overrides, Platform, Rehearse, absolute, load_job
+from xbackend.launch import render as launch
+from xbackend.spec.registry import backend_spec
+
+Launcher = Annotated[
+    str | None, typer.Option(metavar="NAME", help=f"{' or '.join(launch.LAUNCHERS)}. Default: the platform's.")
+]
+
+
+def render(
+    job: JobArgument = None,
+    platform: Platform = None,
+    launcher: Launcher = None,
+    devices: Devices = None,
+    output: Output = None,
+    overrides: Overrides = None,
+    emulate: Emulate = False,
+    rehearse: Rehearse = False,
+) -> None:
+    """Print a self-contained launch script."""
+    spec = backend_spec(platform, emulate)
+    file = load_job(job, overrides, devices, output)
+    print(launch.render(file, spec, launcher, emulate, rehearse, devices, absolute(output)), end="")

@@ -1,0 +1,20 @@
+"""`xb train`"""
+
+from xbackend.cli.options import Devices, Emulate, JobArgument, Output, Overrides, Platform, Rehearse, absolute, load_job
+from xbackend.spec.registry import backend_spec
+
+
+def train(
+    job: JobArgument = None,
+    platform: Platform = None,
+    devices: Devices = None,
+    output: Output = None,
+    overrides: Overrides = None,
+    emulate: Emulate = False,
+    rehearse: Rehearse = False,
+) -> None:
+    """Train: start workers on this machine, or join the launcher that started this one."""
+    from xbackend.launch import train as launch
+
+    spec = backend_spec(platform, emulate)
+    launch.train(load_job(job, overrides, devices, output), spec, emulate, rehearse, devices, absolute(output))

@@ -1,0 +1,1 @@
+"""Token data: from files to the samples of each update."""

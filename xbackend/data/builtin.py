@@ -1,0 +1,42 @@
+"""Text that needs no download, for the demo and for rehearsals. It goes to a file, to be read like any other."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from xbackend.errors import InputError, suggest
+from xbackend.seeds import derive_seed
+
+PREFIX = "builtin:"
+
+
+def _python_docs() -> list[str]:
+    from pydoc_data.topics import topics
+
+    return list(dict.fromkeys(text for _, text in sorted(topics.items())))
+
+
+def _rehearsal() -> list[str]:
+    words = ["every", "rank", "trains", "the", "same", "model", "on", "any", "chip", "and", "layout", "again"]
+    return [" ".join(words[derive_seed(line, place) % len(words)] for place in range(24)) for line in range(200)]
+
+
+_TEXTS: dict[str, Callable[[], list[str]]] = {f"{PREFIX}python-docs": _python_docs, f"{PREFIX}rehearsal": _rehearsal}
+
+
+def write_builtin(name: str, text_key: str, folder: Path) -> Path:
+    if name not in _TEXTS:
+        raise InputError(f"data.path: there is no {name}. {suggest(name, _TEXTS)}")
+    content = "".join(json.dumps({text_key: text}) + "\n" for text in _TEXTS[name]())
+    path = folder / f"{name.removeprefix(PREFIX)}-{derive_seed(content):x}.jsonl"
+    if not path.exists():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            # Other workers may be writing it too.
+            own = path.with_suffix(f".{os.urandom(4).hex()}")
+            own.write_text(content, encoding="utf-8")
+            own.replace(path)
+        except OSError as error:
+            raise InputError(f"cannot write to {folder}: {error.strerror}. Set data.cache to another folder.") from None
+    return path

@@ -1,0 +1,88 @@
+"""From `data.path` to token files, tokenizing what is still text."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from xbackend.data import builtin
+from xbackend.data.cache import default_cache, tokenized
+from xbackend.data.indexed import token_files
+from xbackend.data.text import JSON_ENDINGS, TEXT_ENDINGS, ending
+from xbackend.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from xbackend.errors import InputError
+from xbackend.job.file import JobFile
+from xbackend.job.model import ResolvedModel
+from xbackend.messages import note
+
+_TABLE_ENDINGS = (".arrow", ".csv", ".npy", ".npz", ".parquet", ".tsv", ".xlsx")
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """One entry of `data.path`, as token files."""
+
+    name: str
+    prefixes: tuple[Path, ...]
+    weight: float | None
+
+
+def prepare_corpora(file: JobFile, model: ResolvedModel) -> list[Corpus]:
+    data = file.job.data
+    if data.path is None:
+        raise InputError("the job has no data. Set data.path to text, JSON Lines, a .bin/.idx prefix or a folder.")
+    cache = file.path(data.cache) if data.cache else default_cache()
+    tokenizer: Callable[[], Tokenizer] = functools.cache(lambda: _tokenizer(file, model))
+    found = [
+        ([], [builtin.write_builtin(entry.path, data.text_key, cache)])
+        if entry.path.startswith(builtin.PREFIX)
+        else _find(file.path(entry.path))
+        for entry in data.path
+    ]
+    return [
+        Corpus(entry.path, tuple(prefixes or [tokenized(texts, tokenizer(), data.text_key, cache)]), entry.weight)
+        for entry, (prefixes, texts) in zip(data.path, found, strict=True)
+    ]
+
+
+def _find(path: Path) -> tuple[list[Path], list[Path]]:
+    """The token prefixes at `path`, or else its text files."""
+    if any(file.is_file() for file in token_files(path)):
+        return [path], []
+    if path.is_file():
+        if path.suffix in (".bin", ".idx"):
+            return [path.with_suffix("")], []
+        if ending(path) in _TABLE_ENDINGS:
+            raise InputError(f"data.path: {path} is not text, JSON Lines or .bin/.idx. Convert it to JSON Lines.")
+        return [], [path]
+    if not path.is_dir():
+        raise InputError(f"data.path: there is no {path}, nor a .bin/.idx pair of that name. Paths start at the job file.")
+    visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
+    files = sorted(file for file in visible if file.is_file())
+    prefixes = sorted({file.with_suffix("") for file in files if file.suffix in (".bin", ".idx")})
+    texts = [] if prefixes else [file for file in files if ending(file) in (*TEXT_ENDINGS, *JSON_ENDINGS)]
+    if not prefixes and not texts:
+        endings = ", ".join((*TEXT_ENDINGS, *JSON_ENDINGS))
+        raise InputError(f"data.path: {path} has no .bin/.idx pair, and no file that ends in {endings}.")
+    used = {*texts, *(file for prefix in prefixes for file in token_files(prefix))}
+    if others := [file for file in files if file not in used]:
+        kind = "token files" if prefixes else "text files"
+        note(f"reading the {kind} in {path}, and leaving out {len(others)} other file(s), such as {others[0].name}")
+    return prefixes, texts
+
+
+def _tokenizer(file: JobFile, model: ResolvedModel) -> Tokenizer:
+    stated = file.job.data.tokenizer
+    if stated and stated != BYTES and file.path(stated).exists():
+        location = str(file.path(stated))
+    else:
+        location = stated or model.location or BYTES
+    if not stated and not model.location:
+        note(f"the model has no tokenizer and data.tokenizer is not set: tokenizing as {BYTES}")
+    tokenizer = load_tokenizer(location)
+    if tokenizer.vocabulary > model.sizes.vocabulary:
+        raise InputError(
+            f"the tokenizer {location} has {tokenizer.vocabulary} tokens, but the model only {model.sizes.vocabulary}. "
+            f"Use the model's own tokenizer, or set model.config.vocab_size = {tokenizer.vocabulary}."
+        )
+    return tokenizer

@@ -1,0 +1,67 @@
+"""Tokenizers: bytes, which needs no files, or any that transformers loads."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xbackend.data.text import Passage
+from xbackend.errors import InputError
+
+BYTES = "bytes"
+
+
+class Tokenizer(Protocol):
+    vocabulary: int
+    #: Differs whenever the tokens would.
+    fingerprint: str
+
+    def encode(self, passages: Sequence[Passage]) -> list[NDArray[Any]]:
+        """The tokens of each passage, with the marks for a document's start and end."""
+
+
+class ByteTokenizer:
+    """UTF-8 bytes. A zero byte ends a document."""
+
+    vocabulary = 256
+    fingerprint = BYTES
+
+    def encode(self, passages: Sequence[Passage]) -> list[NDArray[Any]]:
+        return [np.frombuffer(passage.text.encode() + b"\0" * passage.ends, np.uint8) for passage in passages]
+
+
+class PretrainedTokenizer:
+    def __init__(self, location: str) -> None:
+        from transformers import AutoTokenizer
+
+        problem = None
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(location)
+        except Exception as error:  # The hub's, the parser's and transformers' errors have no common base.
+            problem = str(error).strip().partition("\n")[0]
+        # For a folder that has only a config, transformers makes up a tokenizer of special tokens alone.
+        if problem or len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+            raise InputError(
+                f"no tokenizer could be loaded from {location} ({problem or 'it has no vocabulary'}). "
+                f'Set data.tokenizer to a folder or hub name that has one, or to "{BYTES}".'
+            )
+        self.vocabulary = max(self._tokenizer.get_vocab().values()) + 1
+        bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
+        adds_bos = bos is not None and self._tokenizer("a")["input_ids"][:1] == [bos]
+        self._start, self._end = [bos] * adds_bos, [eos] * (eos is not None)
+        rules = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else self._tokenizer.get_vocab()
+        self.fingerprint = hashlib.sha256(repr((rules, self._start, self._end)).encode()).hexdigest()
+
+    def encode(self, passages: Sequence[Passage]) -> list[NDArray[Any]]:
+        texts = [passage.text for passage in passages]
+        encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return [
+            np.array(self._start * passage.starts + tokens + self._end * passage.ends, np.int64)
+            for passage, tokens in zip(passages, encoded["input_ids"], strict=True)
+        ]
+
+
+def load_tokenizer(location: str) -> Tokenizer:
+    return ByteTokenizer() if location == BYTES else PretrainedTokenizer(location)

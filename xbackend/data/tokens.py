@@ -1,0 +1,97 @@
+"""Cutting token files into samples, and those into the training, validation and test parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xbackend.data.indexed import open_tokens
+from xbackend.data.samples import Concatenation, Dataset, Epochs, Values, blend
+from xbackend.data.sources import Corpus
+from xbackend.errors import InputError
+from xbackend.job.schema import Data
+from xbackend.seeds import derive_seed
+
+_PARTS = ("training", "validation", "test")
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Dataset
+    validation: Dataset | None = None
+    test: Dataset | None = None
+
+
+@dataclass(frozen=True)
+class TokenSamples:
+    """Sample k starts at token k x seq_len, and its last label is the first token of sample k + 1."""
+
+    prefix: Path
+    tokens: NDArray[Any]
+    seq_len: int
+    vocabulary: int
+    samples: range
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Values:
+        start = self.samples[index] * self.seq_len
+        window = np.array(self.tokens[start : start + self.seq_len + 1], np.int64)
+        # A split embedding would silently take an unknown token for another rank's.
+        if (unknown := (window < 0) | (window >= self.vocabulary)).any():
+            place = int(unknown.argmax())
+            raise InputError(
+                f"{self.prefix}.bin: token {start + place:,} is {window[place]}, but the model's vocabulary has only "
+                f"{self.vocabulary}. Use data that was made with the model's tokenizer, or raise its vocab_size."
+            )
+        return {"tokens": window[:-1], "labels": window[1:]}
+
+
+def open_splits(corpora: Sequence[Corpus], data: Data, vocabulary: int, seed: int) -> Splits:
+    by_corpus = [_cut(corpus, data, vocabulary) for corpus in corpora]
+    weights = [corpus.weight for corpus in corpora if corpus.weight is not None]
+    parts: list[Dataset | None] = []
+    for number, (name, share) in enumerate(zip(_PARTS, data.split, strict=False)):
+        sources: list[Dataset] = [parts_of_corpus[number] for parts_of_corpus in by_corpus]
+        names = [corpus.name for corpus in corpora]
+        if not weights:
+            sources, names = [Concatenation(sources)], [", ".join(names)]
+        for source, label in zip(sources, names, strict=True):
+            if share and not len(source):
+                raise InputError(
+                    f"data.path: {label} is too short to give a {name} sample of {data.seq_len + 1} tokens. "
+                    f"Use more text or a shorter data.seq_len{', or change data.split' * (number > 0)}."
+                )
+        # Held-out parts have one order for every seed, so that runs are evaluated on the same samples.
+        order_seed = seed if number == 0 else 0
+        ordered = [
+            Epochs(source, derive_seed(order_seed, name, index) if data.shuffle else None)
+            for index, source in enumerate(sources)
+        ]
+        parts.append(blend(ordered, weights) if share else None)
+    assert parts[0] is not None
+    return Splits(parts[0], *parts[1:])
+
+
+def _cut(corpus: Corpus, data: Data, vocabulary: int) -> list[Concatenation]:
+    parts: list[list[Dataset]] = [[] for _ in data.split]
+    for prefix in corpus.prefixes:
+        tokens = open_tokens(prefix)
+        whole = TokenSamples(prefix, tokens, data.seq_len, vocabulary, range(max(len(tokens) - 1, 0) // data.seq_len))
+        for part, samples in zip(parts, split_range(len(whole), data.split), strict=True):
+            part.append(replace(whole, samples=samples))
+    return [Concatenation(part) for part in parts]
+
+
+def split_range(count: int, shares: Sequence[float]) -> list[range]:
+    """Consecutive ranges in proportion to `shares`. One that is wanted gets a sample, if training keeps one."""
+    ranges, stop = [], count
+    for share in reversed(shares[1:]):
+        size = min(max(round(count * share / sum(shares)), int(share > 0)), max(stop - 1, 0))
+        ranges.append(range(stop - size, stop))
+        stop -= size
+    return [range(stop), *reversed(ranges)]

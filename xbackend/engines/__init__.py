@@ -1,0 +1,1 @@
+"""Engines lay a family's units out on ranks and run updates."""

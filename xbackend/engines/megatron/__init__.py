@@ -1,0 +1,1 @@
+"""The engine on megatron-core. Only `spec` is free of torch."""

@@ -1,0 +1,42 @@
+"""Context parallelism: each rank holds one run of the sequence, and trades it for a share of the heads to attend."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import all_to_all
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from xbackend.family import Attention, Batch
+
+
+def own_part(batch: Batch, sequence: Collection[str], cp: ProcessGroup) -> Batch:
+    """This rank's run of the batch. Trading heads balances causal attention, so runs need no zigzag order."""
+    return {name: t.tensor_split(cp.size(), 1)[cp.rank()] if name in sequence else t for name, t in batch.items()}
+
+
+def over_whole_sequence(attention: Attention, cp: ProcessGroup) -> Attention:
+    ranks = cp.size()
+    if ranks == 1:
+        return attention
+
+    def to_heads(x: Tensor) -> Tensor:
+        """(batch, heads, run, size) -> (batch, heads / ranks, sequence, size)"""
+        if spare := -x.shape[1] % ranks:
+            x = torch.nn.functional.pad(x, (0, 0, 0, 0, 0, spare))
+        received: Tensor = all_to_all(cp, x.unflatten(1, (ranks, -1)).transpose(0, 1).contiguous())
+        return received.permute(1, 2, 0, 3, 4).flatten(2, 3)
+
+    def to_runs(x: Tensor) -> Tensor:
+        received: Tensor = all_to_all(cp, x.unflatten(2, (ranks, -1)).permute(2, 0, 1, 3, 4).contiguous())
+        return received.transpose(0, 1).flatten(1, 2)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        heads, kv_heads = query.shape[1], key.shape[1]
+        if kv_heads % ranks:
+            # A query head must land on the same rank as its keys.
+            key, value = (x.repeat_interleave(heads // kv_heads, dim=1) for x in (key, value))
+        return to_runs(attention(to_heads(query), to_heads(key), to_heads(value), **options))[:, :heads]
+
+    return attend

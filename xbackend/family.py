@@ -1,0 +1,154 @@
+"""The Family interface: a stock model as ordered units, with a plan for sharding it."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from xbackend.data.samples import Sample
+from xbackend.spec.family import Config
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+#: A micro-batch's inputs and targets. Every pipeline stage has its own copy, so none of it crosses a stage.
+Batch = Mapping[str, Tensor]
+#: The differentiable tensors that one unit hands to the next, by name.
+Streams = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One step of the model: the input, a block, or the output.
+
+    The input gets no streams. The output returns the stream `loss`: the sum over the micro-batch, in fp32.
+    """
+
+    #: Upstream names of the modules whose weights the unit uses.
+    modules: tuple[str, ...]
+    forward: Callable[[Streams, Batch], Streams]
+
+
+class Attention(Protocol):
+    """`Backend.attention`, over the whole sequence even where a rank holds a part of it."""
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+        scale: float | None = None,
+        dropout: float = 0.0,
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The operations that span ranks. An engine supplies them, so that a family need not know the layout."""
+
+    attention: Attention
+    #: (the plan's `head` module, hidden states, labels) -> summed loss. Negative labels do not count.
+    cross_entropy: Callable[[nn.Module, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear layer that tensor parallelism splits."""
+
+    pattern: str
+    #: A column layer's output is this many fused projections, each of which is split on its own.
+    parts: int = 1
+    #: The weight is stored as (in, out).
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Region:
+    """A module that holds column layers and ends in row layers, with the arguments that feed its columns."""
+
+    pattern: str
+    #: Arguments of shape (batch, sequence, ...), which sequence parallelism has split.
+    sequence: tuple[str, ...] = ("hidden_states",)
+    whole: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ShardingPlan:
+    """How a model splits, as patterns over upstream's names. `*` stands for one part of a dotted name."""
+
+    regions: tuple[Region, ...] = ()
+    columns: tuple[Linear, ...] = ()
+    rows: tuple[Linear, ...] = ()
+    #: The embedding and the output projection, both split by vocabulary.
+    embedding: str | None = None
+    head: str | None = None
+    #: Attributes, such as head counts, that must be divided by the TP degree.
+    divided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Whole parameters that see only local heads, so that their gradients must be summed over TP.
+    summed: tuple[str, ...] = ()
+    #: A parameter's second name, and the name that it is stored under.
+    tied: Mapping[str, str] = field(default_factory=dict)
+    #: Streams and batch entries whose dimension 1 is the sequence.
+    sequence: frozenset[str] = frozenset()
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """The names that a plan's pattern matches. Matching none means that upstream has renamed something."""
+    expression = re.compile(re.escape(pattern).replace(r"\*", r"[^.]*"))
+    found = [name for name in names if expression.fullmatch(name)]
+    if not found:
+        raise LookupError(f"the sharding plan's pattern {pattern!r} matches nothing in the model")
+    return found
+
+
+@dataclass(frozen=True)
+class Initial:
+    """A parameter's random start: normal, or constant where `std` is 0."""
+
+    mean: float = 0.0
+    std: float = 0.0
+    #: A row that starts at zero, as a padding token's does.
+    zero_row: int | None = None
+
+
+class Family(ABC):
+    """A model from its own library, and what training needs to know about it."""
+
+    plan: ShardingPlan
+
+    def __init__(self, config: Config, precision: str) -> None:
+        self.dtype = DTYPES[precision]
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """The stock model. Engines call this on the meta device, so it allocates nothing."""
+
+    @abstractmethod
+    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
+        """The input, each block and the output. Running them in order is the stock `forward` and its loss."""
+
+    @abstractmethod
+    def initial(self, name: str) -> Initial:
+        """How the parameter or buffer `name` starts in a model that is not pretrained."""
+
+    def stored_names(self, name: str) -> Sequence[str]:
+        """The names that a pretrained file may keep a parameter under, best first."""
+        return [name]
+
+    @abstractmethod
+    def make_batch(self, samples: Sequence[Sample]) -> Batch:
+        """Inputs and targets, on the host. A sample that is padding must add nothing to the loss."""
+
+    @abstractmethod
+    def loss_weight(self, batch: Batch) -> float:
+        """What the summed loss of this batch counts for, such as its number of labels."""
+
+    @abstractmethod
+    def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
+        """The streams that pass between units for this batch."""

@@ -1,0 +1,151 @@
+"""Settling a job's devices and batch, and refusing a layout that cannot run, before anything is launched."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from xbackend.errors import InputError
+from xbackend.job.schema import Job
+from xbackend.messages import note
+from xbackend.spec.engine import engine_spec
+from xbackend.spec.family import ModelSizes
+
+DEFAULT_STEPS = 100
+
+
+def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = None) -> Job:
+    """The job with its devices, global batch and length filled in. Raises InputError with all that is wrong.
+
+    `available` is the machine's device count, which a job that states none takes whole.
+    """
+    job = _drop_what_does_not_apply(job)
+    cluster, replica = job.cluster, job.parallel.ranks_per_replica
+    devices = cluster.devices_per_node or available or replica // math.gcd(replica, cluster.nodes)
+    job = job.with_values(cluster={"devices_per_node": devices})
+    problems = [*_device_problems(job, available), *model_problems(job, sizes)]
+    if job.world_size % replica == 0:
+        batch_problems = list(_batch_problems(job))
+        problems += batch_problems
+        if not batch_problems:
+            train = job.train
+            batch = train.global_batch_size or train.micro_batch_size * (train.accumulation_steps or 1) * job.dp
+            job = job.with_values(train={"global_batch_size": batch, "accumulation_steps": None})
+            problems += engine_spec(job.parallel.engine).refusals(job)
+    if problems:
+        raise InputError("\n".join(problems))
+    if not job.train.steps and not job.train.epochs:
+        note(f"neither train.steps nor train.epochs is set: training for {DEFAULT_STEPS} updates")
+        job = job.with_values(train={"steps": DEFAULT_STEPS})
+    for text in _warnings(job, sizes):
+        note(text)
+    return job
+
+
+def nearest(value: int, valid: Iterable[int]) -> str:
+    """The valid values just below and above `value`, as `2 or 4`."""
+    options = sorted(valid)
+    return " or ".join(map(str, [v for v in options if v < value][-1:] + [v for v in options if v > value][:1]))
+
+
+def nearest_multiples(value: int, of: int) -> str:
+    return nearest(value, [max(value // of, 1) * of, (value // of + 1) * of])
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def _drop_what_does_not_apply(job: Job) -> Job:
+    """Options that change only speed are no reason to refuse a layout."""
+    parallel = job.parallel
+    rules = (
+        ("sequence_parallel", False, parallel.sequence_parallel and parallel.tp == 1, "parallel.tp is 1"),
+        ("virtual_stages", 1, parallel.virtual_stages > 1 and parallel.pp == 1, "parallel.pp is 1"),
+        ("overlap_param_gather", False, parallel.overlap_param_gather and parallel.zero == 0, "parallel.zero is 0"),
+    )
+    for key, off, applies, reason in rules:
+        if applies:
+            note(f"dropped parallel.{key}: {reason}")
+            job = job.with_values(parallel={key: off})
+    if job.memory.recompute_layers and job.memory.recompute == "none":
+        note('dropped memory.recompute_layers: memory.recompute is "none"')
+        job = job.with_values(memory={"recompute_layers": None})
+    return job
+
+
+def _device_problems(job: Job, available: int | None) -> Iterator[str]:
+    parallel, world, nodes = job.parallel, job.world_size, job.cluster.nodes
+    replica, devices = parallel.ranks_per_replica, world // nodes
+    if available is not None and devices > available:
+        yield f"the job asks for {devices} devices per node, but this machine has {available}. Use --devices {available}."
+    if world % replica:
+        fixes = [f"--devices {nearest_multiples(devices, replica // math.gcd(replica, nodes))}"]
+        for key in ("tp", "pp", "cp"):
+            degree = getattr(parallel, key)
+            if degree > 1 and world % (replica // degree) == 0:
+                fixes.append(f"parallel.{key} = {nearest(degree, divisors(world // (replica // degree)))}")
+        yield (
+            f"parallel.tp x pp x cp is {parallel.tp} x {parallel.pp} x {parallel.cp} = {replica}, which does not "
+            f"divide the {world} device{'s' * (world > 1)}. Use {', or '.join(fixes)}."
+        )
+
+
+def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
+    """What is wrong between the layout and the model, whatever the devices. `sizes` is None for an unknown model."""
+    parallel, seq_len = job.parallel, job.data.seq_len
+    parts = parallel.cp * (parallel.tp if parallel.sequence_parallel else 1)
+    if seq_len % parts:
+        cutters = "parallel.cp x tp (sequence parallel)" if parallel.sequence_parallel else "parallel.cp"
+        degrees = [d for d in divisors(seq_len) if seq_len % (d * parts // parallel.cp) == 0]
+        also = f", or parallel.cp = {nearest(parallel.cp, degrees)}" if degrees else ""
+        yield (
+            f"{cutters} = {parts} does not divide data.seq_len = {seq_len}. "
+            f"Use data.seq_len = {nearest_multiples(seq_len, parts)}{also}."
+        )
+    if sizes is None:
+        return
+    if undivided := [f"{count} {what}" for what, count in sizes.split_by_tp.items() if count % parallel.tp]:
+        valid = divisors(math.gcd(*sizes.split_by_tp.values()))
+        yield (
+            f"parallel.tp = {parallel.tp} does not divide the model's {' or its '.join(undivided)}. "
+            f"Use parallel.tp = {nearest(parallel.tp, valid)}."
+        )
+    if parallel.pp * parallel.virtual_stages > sizes.layers:
+        key, most = ("pp", sizes.layers) if parallel.pp > sizes.layers else ("virtual_stages", sizes.layers // parallel.pp)
+        yield (
+            f"parallel.pp x virtual_stages makes {parallel.pp * parallel.virtual_stages} stages, but the model has "
+            f"only {sizes.layers} layers. Use parallel.{key} = {most} or less."
+        )
+    if sizes.positions_are_learned and seq_len > sizes.positions:
+        yield (
+            f"data.seq_len = {seq_len} is more than the model's {sizes.positions} learned positions. "
+            f"Use data.seq_len = {sizes.positions} or less."
+        )
+
+
+def _batch_problems(job: Job) -> Iterator[str]:
+    train, dp = job.train, job.dp
+    batch, micro, accumulation = train.global_batch_size, train.micro_batch_size, train.accumulation_steps
+    if batch and accumulation and batch != micro * accumulation * dp:
+        yield (
+            f"train.global_batch_size is {batch}, but micro_batch_size x accumulation_steps x data-parallel ranks is "
+            f"{micro} x {accumulation} x {dp} = {micro * accumulation * dp}. Remove one of the two keys."
+        )
+    elif batch and batch % (micro * dp):
+        also = f", or train.micro_batch_size = {nearest(micro, divisors(batch // dp))}" if batch % dp == 0 else ""
+        yield (
+            f"train.micro_batch_size x data-parallel ranks is {micro} x {dp} = {micro * dp}, which does not divide "
+            f"train.global_batch_size = {batch}. Use train.global_batch_size = "
+            f"{nearest_multiples(batch, micro * dp)}{also}."
+        )
+
+
+def _warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
+    if sizes and job.data.seq_len > sizes.positions:
+        yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
+    if job.optimizer.lr == 0:
+        yield "optimizer.lr is 0: the weights will not change"
+    elif job.schedule.kind != "constant" and job.schedule.min_lr > job.optimizer.lr:
+        yield "schedule.min_lr is above optimizer.lr: the learning rate will rise"
+    if job.eval.every_steps and not any(job.data.split[1:2]):
+        yield "eval.every_steps has no effect: data.split leaves nothing for validation"

@@ -1,0 +1,164 @@
+"""Reading a job from TOML, and writing one back."""
+
+import codecs
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from xbackend.errors import InputError, suggest
+from xbackend.job.overrides import apply_override, set_key
+from xbackend.job.problems import validate
+from xbackend.job.schema import Job
+from xbackend.messages import note
+
+DEFAULT_FILE = "xb.toml"
+#: A JOB argument that starts with this names a variable that holds the job. Rendered scripts pass theirs so.
+FROM_VARIABLE = "env:"
+
+
+@dataclass(frozen=True)
+class JobFile:
+    """A job and where it came from."""
+
+    job: Job
+    #: For messages and the default output folder.
+    name: str
+    #: Where the job's relative paths start.
+    root: Path
+    is_demo: bool = False
+    from_script: bool = False
+
+    def path(self, text: str) -> Path:
+        return self.root / os.path.expanduser(text)
+
+    @property
+    def output(self) -> str:
+        return self.job.output.dir or f"runs/{self.name}"
+
+
+def example_names() -> list[str]:
+    files = resources.files("xbackend.examples").iterdir()
+    return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
+
+
+def example_text(name: str) -> str:
+    name = name.removesuffix(".toml")
+    if name not in example_names():
+        raise InputError(f"unknown example {name!r}. {suggest(name, example_names())}")
+    return resources.files("xbackend.examples").joinpath(f"{name}.toml").read_text(encoding="utf-8")
+
+
+def open_job(argument: str | None, overrides: Sequence[str] = (), options: Mapping[str, Any] | None = None) -> JobFile:
+    """The job that a command's JOB argument names. `options` are keys that flags set, before `--set` does."""
+    here = Path.cwd()
+    if argument is None and not Path(DEFAULT_FILE).exists():
+        note(f"no job given and no ./{DEFAULT_FILE}: using the built-in demo")
+        return JobFile(parse_job(example_text("demo"), "the demo", overrides, options), "demo", here, is_demo=True)
+    if argument is None:
+        note(f"using ./{DEFAULT_FILE}")
+    elif argument.startswith(FROM_VARIABLE):
+        variable = argument.removeprefix(FROM_VARIABLE)
+        if variable not in os.environ:
+            raise InputError(f"{argument}: the variable {variable} is not set. Export the job's TOML in it.")
+        job = parse_job(os.environ[variable], f"${variable}", overrides, options)
+        return JobFile(job, "job", here, from_script=True)
+    path = Path(argument or DEFAULT_FILE)
+    return JobFile(parse_job(_read(path), str(path), overrides, options), path.stem, path.absolute().parent)
+
+
+def _read(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Name a job file; `xb init` writes one.") from None
+    if content.startswith(b"#!") or path.suffix == ".sh":
+        raise InputError(f"{path} is a script, but a job is a TOML file. `xb init` writes one.")
+    try:
+        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the job file as UTF-8.") from None
+
+
+def parse_job(text: str, source: str, overrides: Sequence[str] = (), options: Mapping[str, Any] | None = None) -> Job:
+    try:
+        tables = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(_syntax_error(text, source, str(error))) from None
+    _keep_variables_as_written(tables, text)
+    for key, value in (options or {}).items():
+        set_key(tables, key, value)
+    set_by = {apply_override(tables, assignment): f"--set {assignment}" for assignment in overrides}
+
+    def locate(key: str) -> str:
+        for name, option in set_by.items():
+            if f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}."):
+                return option
+        line = _line_of(text, key)
+        return f"{source}:{line}" if line else source
+
+    return validate(Job, tables, locate)
+
+
+def _syntax_error(text: str, source: str, message: str) -> str:
+    match = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", message)
+    if not match:
+        return f"{source}: not valid TOML: {message}."
+    line = text.split("\n")[int(match[2]) - 1].strip()
+    hint = " Text needs quotes, and true and false are lower case." if match[1] == "Invalid value" else ""
+    return f"{source}:{match[2]}: not valid TOML: {match[1]} in `{line}`.{hint}"
+
+
+def _keep_variables_as_written(tables: dict[str, Any], text: str) -> None:
+    """`X = 1.10` in [env] means the text 1.10, which only the TOML source still has."""
+    variables = tables.get("env")
+    if isinstance(variables, dict):
+        for name, value in variables.items():
+            if not isinstance(value, str | list | dict):
+                written: Any = tomlkit.parse(text)["env"]
+                variables[name] = str(value).lower() if isinstance(value, bool) else written[name].as_string()
+
+
+def _line_of(text: str, key: str) -> int | None:
+    """The line that sets `key`, or else the nearest table or key above it in the tree."""
+    lines: dict[str, int] = {}
+    table = ""
+    for number, line in enumerate(text.split("\n"), 1):
+        if header := re.match(r"\s*\[+\s*([\w.-]+)\s*\]", line):
+            table = f"{header[1]}."
+            lines.setdefault(header[1], number)
+        elif assignment := re.match(r"""\s*["']?([\w.-]+)["']?\s*=""", line):
+            lines.setdefault(table + assignment[1], number)
+    while key and key not in lines:
+        key = key.rpartition(".")[0]
+    return lines.get(key)
+
+
+def dump_job(job: Job, complete: bool = False) -> str:
+    """TOML that `parse_job` reads back as `job`: the keys that were stated, or with `complete` every one."""
+    document = tomlkit.document()
+    for name, values in job.model_dump(exclude_unset=not complete).items():
+        if name == "data" and len(values.get("path") or ()) == 1 and not values["path"][0].get("weight"):
+            values["path"] = values["path"][0]["path"]
+        if stated := {key: _inline(value) for key, value in values.items() if value not in (None, {})}:
+            document[name] = stated
+    return tomlkit.dumps(document)
+
+
+def _inline(value: object) -> object:
+    if isinstance(value, dict):
+        table = tomlkit.inline_table()
+        table.update({key: _inline(item) for key, item in value.items() if item is not None})
+        return table
+    if isinstance(value, list):
+        array = tomlkit.array()
+        array.extend(map(_inline, value))
+        return array
+    return value

@@ -1,0 +1,45 @@
+"""`--set key=value`, applied to a job file's tables before they are validated."""
+
+import tomllib
+from typing import Any
+
+from xbackend.errors import InputError
+from xbackend.job.problems import known_keys
+from xbackend.job.schema import ALTERNATIVES, Job
+
+
+def apply_override(tables: dict[str, Any], assignment: str) -> str:
+    """Change `tables` in place, and return the dotted key that was set."""
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals or not all(key.split(".")):
+        raise InputError(f"--set {assignment}: expected key=value, such as --set parallel.tp=2.")
+    if key.startswith("env."):
+        text = assignment.partition("=")[2]
+    set_key(tables, key, _value(key, text))
+    return key
+
+
+def set_key(tables: dict[str, Any], key: str, value: object) -> None:
+    *parents, name = key.split(".")
+    table = tables
+    for parent in parents:
+        table = table.setdefault(parent, {})
+        if not isinstance(table, dict):
+            raise InputError(f"cannot set {key}: {parent} holds a value, not a table. Set {parent} as a whole.")
+    table[name] = value
+    for pair in ALTERNATIVES:
+        if key in pair:
+            table.pop(pair[1 - pair.index(key)].rpartition(".")[2], None)
+
+
+def _value(key: str, text: str) -> object:
+    """A TOML value, or else the text itself. A key that takes text keeps `1e3` or `2026-01-01` as typed."""
+    try:
+        parsed = tomllib.loads(f"value = {text}")
+    except tomllib.TOMLDecodeError:
+        return text
+    value = parsed["value"]
+    if len(parsed) > 1 or (key.startswith("env.") and not isinstance(value, str)):
+        return text
+    takes_text = key == "data.path" or str in known_keys(Job).get(key, ())
+    return text if takes_text and not isinstance(value, str | list | dict) else value

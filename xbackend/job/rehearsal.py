@@ -1,0 +1,85 @@
+"""`--rehearse`: the same job at toy size, with no downloads."""
+
+import math
+from dataclasses import replace
+
+from xbackend.errors import InputError
+from xbackend.job.checks import model_problems
+from xbackend.job.file import JobFile
+from xbackend.job.model import resolve_model_offline
+from xbackend.job.schema import Job, Model, WeightedPath
+from xbackend.spec.intents import Intents
+from xbackend.spec.registry import family_spec
+
+STEPS = 3
+# Every layout up to TP x CP = 4 and PP = 4 divides these, so they all rehearse the same training.
+_LAYERS, _HEADS, _SEQ_LEN, _GLOBAL_BATCH = 8, 12, 48, 24
+_KEPT_INTENTS = {"threads", "expandable_segments", "allocator", "deterministic", "tf32", "log_level", "timeout_seconds"}
+_KEPT_INTENTS |= {"blocking_launch", "blocking_wait", "visible_devices"}
+_NETWORK_VARIABLES = ("SOCKET_", "_IB_", "_RDMA_", "_IF_", "_NET", "_COMM_ID")
+
+
+def rehearsal(file: JobFile, devices: int | None, available: int | None = None) -> JobFile:
+    """The toy version of a job, on `devices`, or on at most two data-parallel replicas that fit `available`."""
+    job, parallel = file.job, file.job.parallel
+    replica = parallel.ranks_per_replica
+    if devices is None:
+        stated = job.cluster.nodes * (job.cluster.devices_per_node or available or replica)
+        devices = replica * (2 if min(stated, available or stated) >= 2 * replica else 1)
+    # Interleaving needs whole rounds of micro-batches.
+    micro_batches = max(devices // replica, 1) * (parallel.pp if parallel.virtual_stages > 1 else 1)
+    batch = math.lcm(_GLOBAL_BATCH, micro_batches)
+    job = job.with_values(
+        data={
+            "path": [WeightedPath(path="builtin:rehearsal")],
+            "seq_len": math.lcm(_SEQ_LEN, parallel.tp * parallel.cp),
+            "tokenizer": "bytes",
+            "text_key": "text",
+            "cache": None,
+        },
+        train={
+            "steps": STEPS,
+            "epochs": None,
+            "micro_batch_size": math.gcd(min(job.train.micro_batch_size, 2), batch // micro_batches),
+            "global_batch_size": batch,
+            "accumulation_steps": None,
+            # Three updates are too few for the scale to find its level.
+            "loss_scale": min(job.train.loss_scale, 256.0),
+        },
+        schedule={"warmup_steps": 1, "warmup_ratio": None} if _warms_up(job) else {},
+        eval={"max_samples": _GLOBAL_BATCH},
+        cluster={"nodes": 1, "devices_per_node": devices, "master_addr": None},
+        output={"dir": None, "log_every_steps": 1},
+    )
+    local = {
+        "model": _toy_model(file),
+        "backend": Intents(**job.backend.model_dump(include=_KEPT_INTENTS, exclude_unset=True)),
+        "env": {name: value for name, value in job.env.items() if not is_network_variable(name)},
+    }
+    return replace(file, job=job.model_copy(update=local))
+
+
+def is_network_variable(name: str) -> bool:
+    """Whether a collective library's variable ties it to one site's network."""
+    return name.partition("_")[0].endswith(("CCL", "GLOO")) and any(part in name for part in _NETWORK_VARIABLES)
+
+
+def _warms_up(job: Job) -> bool:
+    return bool(job.schedule.warmup_steps or job.schedule.warmup_ratio)
+
+
+def _toy_model(file: JobFile) -> Model:
+    job, parallel = file.job, file.job.parallel
+    real = resolve_model_offline(file)
+    # A rehearsal that passed would otherwise vouch for a layout that the real model cannot take.
+    if problems := list(model_problems(job, real.sizes if real else None)):
+        raise InputError("\n".join(problems))
+    if real is None and job.model.family is None:
+        raise InputError(
+            f"a rehearsal downloads nothing, and the config of {job.model.source} is not on this machine. "
+            "Name its family with --set model.family=NAME."
+        )
+    family = real.family if real else family_spec(str(job.model.family))
+    layers = max(_LAYERS, parallel.pp * parallel.virtual_stages)
+    config = family.toy(real.config if real else job.model.config, layers, math.lcm(_HEADS, parallel.tp))
+    return Model(family=family.name, init="random", config=dict(config))

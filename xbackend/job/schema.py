@@ -1,0 +1,200 @@
+"""The tables and keys of a job file. docs/job-file.md explains each, and a test holds the two together."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from xbackend.spec.intents import Intents
+from xbackend.spec.table import Count, Natural, NonNegative, Positive, Table, Text
+
+#: Keys that say the same thing in two ways. Setting one with --set removes the other.
+ALTERNATIVES = (
+    ("train.steps", "train.epochs"),
+    ("train.global_batch_size", "train.accumulation_steps"),
+    ("schedule.warmup_steps", "schedule.warmup_ratio"),
+)
+
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class Model(Table):
+    family: Text | None = None
+    source: Text | None = None
+    init: Literal["pretrained", "random"] | None = None
+    config: dict[str, Any] = Field(default_factory=dict)
+
+
+class WeightedPath(Table):
+    path: Text
+    weight: Positive | None = None
+
+
+class Data(Table):
+    path: Annotated[list[WeightedPath], Field(min_length=1)] | None = None
+    seq_len: Count = 512
+    split: Annotated[list[NonNegative], Field(min_length=1, max_length=3)] = Field(default_factory=lambda: [1.0])
+    shuffle: bool = True
+    tokenizer: Text | None = None
+    text_key: Text = "text"
+    cache: Text | None = None
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _as_list(cls, value: object) -> object:
+        entries = value if isinstance(value, list) else [value]
+        if not all(isinstance(entry, str | dict) for entry in entries):
+            raise ValueError('must be a path, a list of paths, or a blend like [{ path = "a", weight = 3 }, ...]')
+        return [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
+
+    @field_validator("path")
+    @classmethod
+    def _all_or_no_weights(cls, entries: list[WeightedPath]) -> list[WeightedPath]:
+        if len({entry.weight is None for entry in entries}) > 1:
+            raise ValueError("gives only some paths a weight. Give one to all of them, or to none")
+        return entries
+
+    @field_validator("split")
+    @classmethod
+    def _something_to_train_on(cls, shares: list[float]) -> list[float]:
+        if shares[0] == 0:
+            raise ValueError("leaves nothing for training. The shares are [training, validation, test]")
+        return shares
+
+
+class Train(Table):
+    steps: Count | None = None
+    epochs: Positive | None = None
+    micro_batch_size: Count = 1
+    global_batch_size: Count | None = None
+    accumulation_steps: Count | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    loss_scale: Annotated[float, Field(ge=1)] = 65536.0
+    loss_scale_window: Count = 1000
+    seed: Natural = 42
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("gives both steps and epochs. Keep one")
+        return self
+
+
+class Optimizer(Table):
+    name: Literal["adamw"] = "adamw"
+    lr: NonNegative = 1e-4
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = Field(
+        default_factory=lambda: [0.9, 0.95]
+    )
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+    decay_1d: bool = False
+    clip_grad_norm: NonNegative = 1.0
+
+
+class Schedule(Table):
+    kind: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Natural | None = None
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    decay_steps: Count | None = None
+    min_lr: NonNegative = 0.0
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            raise ValueError("gives both warmup_steps and warmup_ratio. Keep one")
+        return self
+
+
+class Eval(Table):
+    every_steps: Count | None = None
+    max_samples: Count = 256
+
+
+class Parallel(Table):
+    engine: Literal["megatron"] = "megatron"
+    tp: Count = 1
+    pp: Count = 1
+    cp: Count = 1
+    virtual_stages: Count = 1
+    sequence_parallel: bool = False
+    zero: Annotated[int, Field(ge=0, le=3)] = 1
+    overlap_grad_reduce: bool | None = None
+    overlap_param_gather: bool | None = None
+    bucket_elements: Count | None = None
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tp * self.pp * self.cp
+
+
+class Memory(Table):
+    recompute: Literal["none", "selective", "full"] = "none"
+    recompute_layers: Count | None = None
+
+
+class Cluster(Table):
+    nodes: Count = 1
+    devices_per_node: Count | None = None
+    master_addr: Text | None = None
+    master_port: Annotated[int, Field(ge=1, le=65535)] = 29500
+
+
+class Output(Table):
+    dir: Text | None = None
+    log_every_steps: Count = 1
+    tensorboard: bool = True
+
+
+class Job(Table):
+    model: Model = Model()
+    data: Data = Data()
+    train: Train = Train()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    eval: Eval = Eval()
+    parallel: Parallel = Parallel()
+    memory: Memory = Memory()
+    cluster: Cluster = Cluster()
+    backend: Intents = Intents()
+    output: Output = Output()
+    env: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("env")
+    @classmethod
+    def _variables(cls, variables: dict[str, str]) -> dict[str, str]:
+        for name, value in variables.items():
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise ValueError(f"has {name!r}, which is no variable name. Use letters, digits and underscores")
+            if name in _LAUNCHER_VARIABLES or name.startswith("XB_JOB"):
+                raise ValueError(f"has {name}, which the launcher sets for each worker. Use the [cluster] table")
+            if "\0" in value:
+                raise ValueError(f"has a NUL character in {name}, which no variable can hold. Remove it")
+        return variables
+
+    def with_values(self, **tables: dict[str, Any]) -> "Job":
+        """A copy with some keys changed: `job.with_values(train={"steps": 3})`."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=values) for name, values in tables.items()}
+        )
+
+    # The properties below hold once `settle_layout` has filled in the devices and the batch.
+
+    @property
+    def world_size(self) -> int:
+        assert self.cluster.devices_per_node is not None
+        return self.cluster.nodes * self.cluster.devices_per_node
+
+    @property
+    def dp(self) -> int:
+        return self.world_size // self.parallel.ranks_per_replica
+
+    @property
+    def global_batch_size(self) -> int:
+        assert self.train.global_batch_size is not None
+        return self.train.global_batch_size
+
+    @property
+    def micro_batches(self) -> int:
+        """How many micro-batches each data-parallel replica runs per update."""
+        return self.global_batch_size // (self.train.micro_batch_size * self.dp)

@@ -1,0 +1,51 @@
+"""The workers' environment: the backend's variables, the job's own, and the shell's, in one order of precedence."""
+
+import os
+from collections.abc import Mapping
+
+from xbackend.job.schema import Job
+from xbackend.spec.backend import BackendSpec, Environment, Request
+from xbackend.spec.engine import engine_spec
+from xbackend.spec.intents import Intents
+
+
+def job_request(job: Job) -> Request:
+    return Request(job.backend, job.env, engine_spec(job.parallel.engine).needs_ordered_launches(job))
+
+
+def plan_environment(spec: BackendSpec, request: Request) -> Environment:
+    """The backend's variables, with the given ones over them."""
+    environment = spec.environment(request)
+    if request.intents.threads:
+        environment.set("OMP_NUM_THREADS", request.intents.threads)
+    for name, value in request.given.items():
+        if environment.variables.get(name, value) != value:
+            environment.notes.append(f"[env] sets {name}={value} in place of {environment.variables[name]}")
+        environment.variables[name] = value
+    environment.unset = [name for name in environment.unset if name not in request.given]
+    return environment
+
+
+def apply_environment(spec: BackendSpec, request: Request, shell_wins: bool = False) -> list[str]:
+    """Set this process's variables, and return the notes. The job beats the shell, except with a default value.
+
+    Under a rendered script the shell wins always: the script has exported the job's values, or the user's edits.
+    """
+    environment = plan_environment(spec, request)
+    if shell_wins:
+        os.environ.update(environment.variables | dict(os.environ))
+        return []
+    defaults: Mapping[str, str] = spec.environment(Request(Intents(), {}, request.ordered_launches)).variables
+    for name in environment.unset:
+        if os.environ.pop(name, None) is not None:
+            environment.notes.append(f"dropped the shell's {name}, which {spec.name} cannot take with this job's")
+    for name, value in environment.variables.items():
+        inherited = os.environ.setdefault(name, value)
+        if inherited == value:
+            continue
+        if defaults.get(name) == value and name not in request.given:
+            environment.notes.append(f"kept the shell's {name}={inherited} in place of the default {value}")
+        else:
+            os.environ[name] = value
+            environment.notes.append(f"the job sets {name}={value} in place of the shell's {inherited}")
+    return environment.notes

@@ -1,0 +1,27 @@
+"""Starting a backend for someone else's training loop."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from xbackend.job.problems import validate
+from xbackend.launch.environment import apply_environment
+from xbackend.launch.ranks import Placement, is_bystander, launcher_placement
+from xbackend.messages import note
+from xbackend.spec.backend import Request
+from xbackend.spec.intents import Intents
+from xbackend.spec.registry import backend_spec
+
+if TYPE_CHECKING:
+    from xbackend.backend import Backend
+
+
+def open_backend(platform: str | None, emulate: bool, values: Mapping[str, Any]) -> "Backend":
+    if is_bystander():
+        raise SystemExit(0)
+    spec = backend_spec(platform, emulate)
+    intents = validate(Intents, values, lambda key: "open_backend")
+    for text in apply_environment(spec, Request(intents)):
+        note(text)
+    backend = spec.load(intents, emulate)
+    backend.start(launcher_placement() or Placement())
+    return backend

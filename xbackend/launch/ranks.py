@@ -1,0 +1,54 @@
+"""From a launcher's variables to this process's place in the job."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xbackend.errors import InputError
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    #: torch.distributed's `init_method`. A process that is alone needs none.
+    rendezvous: str | None = None
+
+
+def is_bystander(variables: Mapping[str, str] = os.environ) -> bool:
+    """msrun starts the command once more as its scheduler, with rank 0's number. That copy must do nothing."""
+    return variables.get("MS_ROLE") == "MS_SCHED"
+
+
+def launcher_placement(variables: Mapping[str, str] = os.environ) -> Placement | None:
+    """Where a launcher put this process, or None if no launcher started it."""
+
+    def text(name: str) -> str:
+        if not variables.get(name):
+            raise InputError(f"a launcher seems to have started this process, but {name} is not set. Set it.")
+        return variables[name]
+
+    def number(name: str) -> int:
+        if not text(name).isdigit():
+            raise InputError(f"{name}={variables[name]} must be a whole number.")
+        return int(variables[name])
+
+    def local_size(world_size: int, *names: str) -> int:
+        return next((number(name) for name in names if name in variables), world_size)
+
+    if variables.get("MS_ROLE") == "MS_WORKER":
+        world_size = number("MS_WORKER_NUM")
+        address = f"tcp://{text('MS_SCHED_HOST')}:{number('MS_SCHED_PORT')}"
+        # msrun does not tell its workers how many share the machine; a rendered script does.
+        size = local_size(world_size, "LOCAL_WORLD_SIZE")
+        return Placement(number("RANK_ID"), world_size, number("DEVICE_ID"), size, address)
+    # RANK and WORLD_SIZE alone are not enough: cluster schedulers set them for whole machines.
+    if "RANK" in variables and "LOCAL_RANK" in variables:
+        world_size = number("WORLD_SIZE")
+        text("MASTER_ADDR")
+        number("MASTER_PORT")
+        size = local_size(world_size, "LOCAL_WORLD_SIZE", "LOCAL_SIZE")
+        return Placement(number("RANK"), world_size, number("LOCAL_RANK"), size, "env://")
+    return None

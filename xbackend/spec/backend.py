@@ -1,0 +1,71 @@
+"""The torch-free half of a backend: detection, and the variables that a job's intents become."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from xbackend.spec.intents import Intents
+from xbackend.spec.registry import load_object
+
+if TYPE_CHECKING:
+    from xbackend.backend import Backend
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that a platform's variables depend on."""
+
+    intents: Intents
+    #: Variables that will be set whatever the backend chooses, and that its choices must fit.
+    given: Mapping[str, str] = field(default_factory=dict)
+    #: The engine counts on a collective starting before the computation that was queued after it.
+    ordered_launches: bool = False
+
+
+@dataclass
+class Environment:
+    """A platform's answer to a request."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    #: Variables that must not be inherited from the shell.
+    unset: list[str] = field(default_factory=list)
+    #: Every intent that was changed or dropped, and why.
+    notes: list[str] = field(default_factory=list)
+
+    def set(self, name: str, value: object | None) -> None:
+        """Set a variable, unless the job left its value open."""
+        if value is not None:
+            self.variables[name] = str(value)
+
+    def drop(self, intents: Intents, reason: str, *keys: str) -> None:
+        """Report those of `keys` that the job states and this platform cannot honour."""
+        defaults = Intents()
+        stated = [f"backend.{key}" for key in keys if getattr(intents, key) != getattr(defaults, key)]
+        if stated:
+            self.notes.append(f"dropped {', '.join(stated)}: {reason}")
+
+
+class BackendSpec(ABC):
+    """What an entry point in `xbackend.backends` names."""
+
+    name: str
+    is_accelerator: bool = True
+    #: `module:function`, which takes the intents and whether to emulate, and returns the `Backend`.
+    runtime: str
+    template: str = "base.sh.j2"
+    #: A rendered script uses the first of these that is installed.
+    launchers: tuple[str, ...] = ("torchrun",)
+
+    @abstractmethod
+    def is_present(self) -> bool:
+        """Whether this machine has the hardware, be it usable or not."""
+
+    @abstractmethod
+    def environment(self, request: Request) -> Environment:
+        """Turn intents into this platform's variables."""
+
+    def load(self, intents: Intents, emulate: bool = False) -> "Backend":
+        """The runtime half. Raises InputError when the machine cannot run this platform."""
+        backend: Backend = load_object(self.runtime)(intents, emulate)
+        return backend

@@ -1,0 +1,52 @@
+"""The torch-free half of a model family: presets, and the sizes that a layout must fit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from xbackend.spec.registry import load_object
+
+if TYPE_CHECKING:
+    from xbackend.family import Family
+
+#: A model's configuration, in upstream's names.
+Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    layers: int
+    #: What tensor parallelism must divide, by the name to show a user.
+    split_by_tp: Mapping[str, int]
+    vocabulary: int
+    positions: int
+    #: A learned table cannot go past `positions`; rotary embeddings can.
+    positions_are_learned: bool
+
+
+class FamilySpec(ABC):
+    """What an entry point in `xbackend.models` names."""
+
+    name: str
+    #: The values of `model_type` in a config.json that mean this family.
+    model_types: Collection[str]
+    presets: Mapping[str, Config]
+    #: `module:class` of the `Family`, which takes the config and the name of the training precision.
+    runtime: str
+
+    @abstractmethod
+    def merge(self, base: Config, overrides: Config) -> Config:
+        """A source's config with the job's `model.config` applied. Raises InputError for a bad key or value."""
+
+    @abstractmethod
+    def sizes(self, config: Config) -> ModelSizes:
+        """The sizes of a merged config."""
+
+    @abstractmethod
+    def toy(self, config: Config, layers: int, heads: int) -> Config:
+        """The same architecture at toy size, with `layers` blocks and head counts that `heads` divides."""
+
+    def load(self, config: Config, precision: str) -> "Family":
+        family: Family = load_object(self.runtime)(config, precision)
+        return family

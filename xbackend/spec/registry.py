@@ -1,0 +1,55 @@
+"""Finding backends and families through their entry points, the built-in ones like any other."""
+
+import functools
+import pkgutil
+from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING, Any
+
+from xbackend.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from xbackend.spec.backend import BackendSpec
+    from xbackend.spec.family import FamilySpec
+
+
+def load_object(path: str) -> Any:
+    """Import `module:name`. This is how a spec reaches its runtime half, and torch with it, only on demand."""
+    return pkgutil.resolve_name(path)
+
+
+@functools.cache
+def _installed(group: str) -> dict[str, EntryPoint]:
+    found = {point.name: point for point in entry_points(group=group)}
+    if not found:
+        raise InputError(f"no entry points in the group {group}: xbackend must be installed. Run `pip install .`.")
+    return dict(sorted(found.items()))
+
+
+def _find(group: str, what: str, name: str) -> Any:
+    installed = _installed(group)
+    if name not in installed:
+        raise InputError(f"unknown {what} {name!r}. {suggest(name, installed)}")
+    return installed[name].load()
+
+
+def backend_spec(platform: str | None, emulate: bool = False) -> "BackendSpec":
+    """The spec of `platform`, or else that of this machine's accelerator, or else the host's."""
+    spec: BackendSpec
+    if platform is None:
+        specs = [point.load() for point in _installed("xbackend.backends").values()]
+        spec = max((spec for spec in specs if spec.is_present()), key=lambda spec: spec.is_accelerator)
+    else:
+        spec = _find("xbackend.backends", "platform", platform)
+    if emulate and not spec.is_accelerator:
+        others = [name for name, point in _installed("xbackend.backends").items() if point.load().is_accelerator]
+        raise InputError(f"--emulate stands in for an accelerator. Name one with --platform: {', '.join(others)}.")
+    return spec
+
+
+def family_spec(name: str) -> "FamilySpec":
+    spec: FamilySpec = _find("xbackend.models", "model.family", name)
+    return spec
+
+
+def family_specs() -> list["FamilySpec"]:
+    return [point.load() for point in _installed("xbackend.models").values()]

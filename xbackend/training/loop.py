@@ -1,0 +1,86 @@
+"""The training loop, the same for every family, engine and platform."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from xbackend.backend import Backend
+from xbackend.data.samples import Dataset
+from xbackend.data.tokens import Splits
+from xbackend.engines.base import Engine, MicroBatch
+from xbackend.errors import RunError
+from xbackend.family import Family
+from xbackend.job.schema import Job
+from xbackend.training.batches import micro_batches, prefetched
+from xbackend.training.metrics import Metrics
+from xbackend.training.schedule import learning_rate
+
+
+@dataclass(frozen=True)
+class Trainer:
+    job: Job
+    family: Family
+    backend: Backend
+    engine: Engine
+    splits: Splits
+
+    def train(self, steps: int, report: Callable[[Metrics], None]) -> None:
+        job, splits = self.job, self.splits
+        started = time.perf_counter()
+        for step, batches in enumerate(prefetched(self._reader(splits.train), range(1, steps + 1)), 1):
+            metrics = self._update(step, steps, batches, started)
+            every = job.eval.every_steps
+            if splits.validation and (step == steps or (every and step % every == 0)):
+                metrics["eval_loss"] = self.evaluate(splits.validation)
+            if splits.test and step == steps:
+                metrics["test_loss"] = self.evaluate(splits.test)
+            report(metrics)
+            started = time.perf_counter()
+
+    def _update(self, step: int, steps: int, batches: list[MicroBatch], started: float) -> Metrics:
+        job = self.job
+        lr = learning_rate(job.schedule, job.optimizer.lr, step, steps)
+        queued_loss = self.engine.backward(batches)
+        result = self.engine.step(lr)
+        # Reading these waits for the device, so the time below covers the whole update.
+        loss, peak = float(queued_loss), self._peak_memory()
+        seconds = time.perf_counter() - started
+        stuck = result.grad_norm is None and result.loss_scale == 1
+        if stuck or not math.isfinite(loss) or not math.isfinite(result.grad_norm or 0):
+            raise RunError(
+                f"update {step} is not finite (loss {loss}, gradient norm {result.grad_norm or math.nan}). "
+                f"Try a lower optimizer.lr or a longer warm-up{', or bf16' * (job.train.precision == 'fp16')}."
+            )
+        metrics: Metrics = {
+            "step": step,
+            "loss": loss,
+            "grad_norm": result.grad_norm,
+            "lr": lr,
+            "step_seconds": seconds,
+            "samples_per_second": job.global_batch_size / seconds,
+            "tokens_per_second": job.global_batch_size * job.data.seq_len / seconds,
+            "peak_memory_bytes": peak,
+        }
+        if result.loss_scale is not None:
+            metrics["loss_scale"] = result.loss_scale
+        return metrics
+
+    def evaluate(self, dataset: Dataset) -> float:
+        """The mean loss over the dataset's first `eval.max_samples`, whatever the batch size."""
+        count = min(len(dataset), self.job.eval.max_samples)
+        rounds = range(1, math.ceil(count / self.job.global_batch_size) + 1)
+        totals = torch.zeros(2, device=self.backend.device)
+        for batches in prefetched(self._reader(dataset, count), rounds):
+            totals += torch.stack(self.engine.evaluate(batches))
+        return float(totals[0] / totals[1])
+
+    def _reader(self, dataset: Dataset, limit: int | None = None) -> Callable[[int], list[MicroBatch]]:
+        return functools.partial(micro_batches, self.job, self.family, dataset, self.engine.dp_rank, limit=limit)
+
+    def _peak_memory(self) -> int:
+        peak = self.backend.to_device(torch.tensor([self.backend.memory().peak_bytes]))
+        return int(self.backend.all_reduce(peak, "max"))
