@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .accelerator import Driver
-from .cpu.runtime import resident_memory
+from .cpu.runtime import join_gloo_group, resident_memory
 
 _DEVICES = 16
 
@@ -108,6 +107,6 @@ def stand_in_driver(api: StandIn) -> Driver:
     def init_process_group(library: str, **options: Any) -> None:
         if library != api._collectives:
             raise RuntimeError(f"this platform has no collective library {library}")
-        dist.init_process_group("gloo", **options)
+        join_gloo_group(**options)
 
     return Driver(api, device, torch.clone, init_process_group)

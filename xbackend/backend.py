@@ -69,6 +69,10 @@ class Backend(ABC):
     def _generator(self) -> torch.Generator:
         """The generator that dropout on this device draws from."""
 
+    @abstractmethod
+    def _join_group(self, **options: Any) -> None:
+        """`init_process_group` with this platform's library."""
+
     def supports(self, dtype: torch.dtype) -> bool:
         """Whether the device computes in `dtype`."""
         return True
@@ -98,9 +102,6 @@ class Backend(ABC):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
         rendezvous = {"init_method": placement.rendezvous} if placement.rendezvous else {"store": dist.HashStore()}
         self._join_group(rank=self.rank, world_size=self.world_size, timeout=self.group_timeout, **rendezvous)
-
-    def _join_group(self, **options: Any) -> None:
-        dist.init_process_group(self.collectives, **options)
 
     def close(self) -> None:
         """Leave the process group."""

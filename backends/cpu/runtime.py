@@ -1,13 +1,16 @@
 """The CPU backend."""
 
+import contextlib
 import ctypes
 import os
 import platform
 import resource
 import sys
+from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
 
 from xbackend.backend import Backend, MemoryStats
 from xbackend.spec.intents import Intents
@@ -42,6 +45,18 @@ class CpuBackend(Backend):
 
     def _generator(self) -> torch.Generator:
         return torch.default_generator
+
+    def _join_group(self, **options: Any) -> None:
+        join_gloo_group(**options)
+
+
+def join_gloo_group(**options: Any) -> None:
+    # gloo's socket thread spins on a lock. Where every core is busy, it wakes by preempting the very thread that
+    # holds the lock, and each collective loses a time slice. Threads of the batch class, which is inherited, do not.
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    dist.init_process_group("gloo", **options)
 
 
 def resident_memory() -> MemoryStats:

@@ -38,6 +38,7 @@ def _schedule_config(parallel: Parallel, dtype: torch.dtype) -> Any:
         # At PP 2 both neighbours are one rank, and an interleaved batch of sends would swap their tensors.
         batch_p2p_comm=not interleaved,
         batch_p2p_sync=False,
+        cuda_graph_scope=[],  # Its default is deprecated, and warns.
         # Stops megatron from rescaling by the micro-batches and ranks: the loss is normalised here.
         calculate_per_token_loss=True,
     )

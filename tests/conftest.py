@@ -1,0 +1,52 @@
+import multiprocessing.forkserver
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from xbackend.cli.app import main
+from xbackend.launch.workers import preload
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server(tmp_path_factory):
+    """Import the libraries once. Every test's ranks are forked from that process."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    preload(["tests.harness"])
+    multiprocessing.forkserver.ensure_running()
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def xb(capsys):
+    """Run the command in this process. What workers print is not in the result."""
+
+    def run(*arguments):
+        before = dict(os.environ)
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        os.environ.clear()
+        os.environ.update(before)
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,96 @@
+"""Which tokens make which sample, and in what order."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.data.test_indexed import write_with_megatron
+from xbackend.data.samples import Epochs, blend, permute
+from xbackend.data.sources import Corpus
+from xbackend.data.tokens import open_splits, split_range
+from xbackend.errors import InputError
+from xbackend.job.schema import Data
+
+
+def corpus(name, first, count, weight=None):
+    """Each token's value is its position, so a sample shows where it came from."""
+    documents = np.array_split(np.arange(first, first + count), 3)
+    return Corpus(name, (write_with_megatron(name, documents),), weight)
+
+
+def starts(dataset, count=None):
+    return [int(dataset[index]["tokens"][0]) for index in range(count or len(dataset))]
+
+
+def test_samples_start_at_multiples_of_the_length_and_end_in_the_next_token():
+    train = open_splits([corpus("a", 0, 14)], Data(seq_len=4, shuffle=False), 100, 0).train
+    assert [train[i]["tokens"].tolist() for i in range(len(train))] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+    assert train[2]["labels"].tolist() == [9, 10, 11, 12]
+
+
+def test_the_parts_are_consecutive_and_held_out_ones_ignore_the_seed():
+    one, other = (open_splits([corpus("a", 0, 401)], Data(seq_len=4, split=[90, 7, 3]), 999, seed) for seed in (1, 2))
+    assert [sorted(starts(part)) for part in (one.train, one.validation, one.test)] == [
+        list(range(*ends, 4)) for ends in ((0, 360), (360, 388), (388, 400))
+    ]
+    assert starts(one.train) != starts(other.train)
+    assert starts(one.validation) == starts(other.validation)
+
+
+@pytest.mark.parametrize(
+    ("count", "shares", "sizes"),
+    [(1000, [949, 50, 1], [949, 50, 1]), (10, [949, 50, 1], [8, 1, 1]), (10, [1, 0, 1], [5, 0, 5]), (1, [1, 9], [1, 0])],
+)
+def test_a_wanted_part_gets_at_least_one_sample(count, shares, sizes):
+    assert [len(part) for part in split_range(count, shares)] == sizes
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
+def test_each_epoch_has_every_sample_once(size):
+    epochs = Epochs(range(size), seed=5)
+    first, second = ([epochs[epoch * size + index] for index in range(size)] for epoch in (0, 1))
+    assert sorted(first) == sorted(second) == list(range(size))
+    assert first != second or size <= 3
+
+
+def test_the_shuffle_mixes_and_needs_no_memory():
+    order = [permute(index, 1000, 0) for index in range(1000)]
+    assert abs(np.corrcoef(range(1000), order)[0, 1]) < 0.1
+    assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.1
+    assert len({permute(index, 10**13, 0) // 10**12 for index in range(200)}) == 10
+
+
+def test_the_order_never_changes():
+    """Runs are compared and continued across releases."""
+    assert [Epochs(range(10), seed=42)[position] for position in range(12)] == [8, 1, 3, 6, 5, 0, 9, 7, 4, 2, 0, 8]
+
+
+def test_every_stretch_of_a_blend_follows_the_weights():
+    weights = {"a": 0.5, "b": 0.3, "c": 0.15, "d": 0.05}
+    mix = blend([[(name, index) for index in range(1000)] for name in weights], list(weights.values()))
+    drawn = [mix[position] for position in range(1000)]
+    for length in (20, 137, 1000):
+        counts = Counter(name for name, _ in drawn[:length])
+        assert all(abs(counts[name] - length * weight) <= 1 for name, weight in weights.items())
+    assert [index for name, index in drawn if name == "c"] == list(range(150))
+
+
+def test_a_small_corpus_with_a_large_weight_is_repeated():
+    train = open_splits([corpus("a", 0, 9, 3), corpus("b", 100, 401, 1)], Data(seq_len=4), 999, 0).train
+    assert Counter(start for start in starts(train, 40) if start < 100) == {0: 15, 4: 15}
+
+
+def test_corpora_without_weights_are_one_epoch_together():
+    train = open_splits([corpus("a", 0, 9), corpus("b", 100, 13)], Data(seq_len=4), 999, 0).train
+    assert sorted(starts(train)) == [0, 4, 100, 104, 108]
+
+
+def test_too_little_data_and_foreign_tokens_are_named():
+    with pytest.raises(InputError, match="a is too short to give a training sample of 17 tokens"):
+        open_splits([corpus("a", 0, 16)], Data(seq_len=16), 99, 0)
+    with pytest.raises(InputError, match="too short to give a validation sample"):
+        open_splits([corpus("a", 0, 17)], Data(seq_len=16, split=[9, 1]), 99, 0)
+    with pytest.raises(InputError, match=rf"{Path('a.bin')}: token 7 is 7, but the model's vocabulary has only 7"):
+        open_splits([corpus("a", 0, 17)], Data(seq_len=16), 7, 0).train[0]

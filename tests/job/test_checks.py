@@ -1,0 +1,95 @@
+"""What is refused before launch, through `xb render`, which needs no data."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from xbackend.job.file import open_job
+from xbackend.job.rehearsal import rehearsal
+
+
+def sets(*assignments):
+    return [word for assignment in assignments for word in ("--set", assignment)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--devices", 6, *sets("parallel.tp=4")], "not divide the 6 devices. Use --devices 4 or 8, or parallel.tp = 3 or 6"),
+        (["--devices", 3, *sets("parallel.tp=3")], "4 attention heads or its 4 key/value heads. Use parallel.tp = 2 or 4"),
+        (["--devices", 4, *sets("parallel.tp=4", "model.config.num_key_value_heads=2")], "Use parallel.tp = 2."),
+        (["--devices", 3], "Use train.global_batch_size = 12 or 24."),
+        (sets("train.micro_batch_size=3"), "= 12 or 18, or train.micro_batch_size = 2 or 4"),
+        (["--devices", 5, *sets("parallel.pp=5")], "only 4 layers. Use parallel.pp = 4 or less"),
+        (sets("parallel.pp=2", "parallel.virtual_stages=3"), "parallel.virtual_stages = 2 or less"),
+        (["--devices", 3, *sets("parallel.cp=3")], "Use data.seq_len = 126 or 129, or parallel.cp = 2 or 4"),
+        (sets("parallel.tp=2", "parallel.sequence_parallel=true", "data.seq_len=9"), "data.seq_len = 8 or 10"),
+        (sets("parallel.pp=2", "parallel.virtual_stages=2", "train.global_batch_size=12"), "size = 8 or 16"),
+        (sets("parallel.zero=3"), "Use parallel.zero = 1"),
+        (sets("model.config.hiden_size=8"), "Did you mean hidden_size?"),
+        (sets("model.config.hidden_size=130"), "multiple of its num_attention_heads"),
+        (sets("model.config.num_hidden_layers=0"), "whole number from 1"),
+        (sets("model.family=lama"), "Did you mean llama?"),
+        (sets("model.source=gpt2-medium"), "Set model.family to gpt2"),
+        (sets("model.source=llama-7b", "model.init=pretrained"), "llama-7b has no weights"),
+        (sets("model={ source = 'gpt2-medium' }", "data.seq_len=2048"), "1024 learned positions"),
+        (sets("model={}"), "the job has no model"),
+        (sets("model={ config = { n_layer = 2 } }"), "Set model.family to one of: gpt2, llama"),
+        (["--platform", "cdua"], "Did you mean cuda?"),
+        (["--platform", "cpu", "--emulate"], "Name one with --platform: ascend, cuda"),
+        (["--launcher", "mpirun"], "unknown launcher"),
+        (["missing.toml"], "missing.toml: No such file"),
+    ],
+)
+def test_refused_with_the_nearest_values_that_would_do(xb, options, message):
+    result = xb("render", *options)
+    assert (result.status, result.out) == (2, "")
+    assert message in result.err
+
+
+def test_two_batch_keys_must_agree(xb):
+    Path("xb.toml").write_text('model.source = "llama-7b"\n[train]\nglobal_batch_size = 8\naccumulation_steps = 4')
+    assert xb("render", "--devices", 2).status == 0
+    assert "1 x 4 x 1 = 4" in xb("render", "--devices", 1).err
+
+
+def test_options_for_speed_are_dropped_where_they_do_not_apply(xb):
+    result = xb("render", *sets("parallel.sequence_parallel=true", "parallel.virtual_stages=2"))
+    assert result.status == 0
+    assert "dropped parallel.sequence_parallel" in result.err
+    assert "dropped parallel.virtual_stages" in result.err
+
+
+def test_the_family_and_sizes_come_from_the_sources_config(xb):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps({"model_type": "mistral", "num_attention_heads": 16}))
+    Path("xb.toml").write_text('model.source = "model"')
+    assert "8 key/value heads" in xb("render", *sets("parallel.tp=16")).err
+    Path("model/config.json").write_text(json.dumps({"model_type": "bert"}))
+    assert "no family trains the model_type 'bert'" in xb("render").err
+
+
+def rehearsed(*assignments, devices=None):
+    return rehearsal(open_job(None, ["model={ source = 'llama-7b' }", "data.seq_len=96", *assignments]), devices).job
+
+
+def test_a_rehearsal_is_the_same_training_for_every_small_layout():
+    jobs = [
+        rehearsed("parallel.tp=4", "parallel.pp=4", "parallel.virtual_stages=2", "cluster.nodes=64"),
+        rehearsed("parallel.tp=2", "parallel.cp=2", "parallel.pp=3"),
+        rehearsed("parallel.cp=3", devices=9),
+        rehearsed(),
+    ]
+    assert [job.cluster.devices_per_node for job in jobs] == [32, 12, 9, 2]
+    assert all((job.model, job.data, job.global_batch_size) == (jobs[0].model, jobs[0].data, 24) for job in jobs)
+
+
+def test_a_rehearsal_leaves_the_sites_network_out_and_keeps_the_rest():
+    job = rehearsed(
+        "backend={ interface = 'bond0', rdma_timeout = 22, tf32 = true }",
+        "env={ NCCL_IB_HCA = 'mlx5', GLOO_SOCKET_IFNAME = 'bond0', HCCL_IF_IP = 'x', MINE = '1' }",
+        "cluster.master_addr=head",
+    )
+    assert job.backend.model_dump(exclude_defaults=True) == {"tf32": True}
+    assert (job.env, job.cluster.master_addr, job.cluster.nodes) == ({"MINE": "1"}, None, 1)

@@ -1,0 +1,83 @@
+"""Rendered scripts under the real launchers. msrun's tests run with `make test-launchers`."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.jobs import column, write_job
+from tests.launch.scripts import TOOLS, finish, free_port, render, start, survivors, wait_for_training
+
+MSRUN_TOOLS = Path(__file__).parents[2] / ".venv-launchers/bin"
+CASES = [
+    pytest.param("cuda", [], id="torchrun"),
+    pytest.param("ascend", [MSRUN_TOOLS], id="msrun", marks=pytest.mark.launchers),
+]
+
+
+@pytest.mark.parametrize(("platform", "tools"), CASES)
+def test_a_script_trains_as_xb_train_does(xb, platform, tools):
+    Path("text.txt").write_text("Both workers find this text untokenized. " * 20)
+    write_job(parallel={"tp": 2}, data={"path": "text.txt", "cache": "cache"})
+    render(xb, "job.toml", "--platform", platform, "--emulate")
+    Path("job.toml").rename("away.toml")
+    status, output = finish(start(after=tools))
+    assert status == 0, output
+    assert "Trained 3 updates" in Path("run/logs/node0.log").read_text()
+    assert bool(list(Path("run/logs").glob("msrun-*/worker_1.log"))) == bool(tools)
+    assert xb("train", "away.toml", "--platform", "cpu", "--output", "direct").status == 0
+    assert column("loss") == pytest.approx(column("loss", "direct"), rel=1e-6)
+
+
+def start_endless(xb, platform, tools):
+    render(xb, write_job(train={"steps": 10**6}), "--platform", platform, "--emulate", "--devices", 2)
+    script = start(after=tools)
+    return script, wait_for_training(script)
+
+
+@pytest.mark.parametrize(("platform", "tools"), CASES)
+def test_a_failing_worker_fails_the_script(xb, platform, tools):
+    script, processes = start_endless(xb, platform, tools)
+    alive = [process for process in processes if process.is_running() and process.status() != "zombie"]
+    next(p for p in alive if "1" in (p.environ().get("RANK"), p.environ().get("MS_NODE_ID")) and "train" in p.cmdline()).kill()
+    assert finish(script)[0] == 1
+    assert survivors(processes) == []
+
+
+@pytest.mark.parametrize(("platform", "tools"), CASES)
+def test_a_signal_to_the_script_ends_its_workers(xb, platform, tools):
+    script, processes = start_endless(xb, platform, tools)
+    script.terminate()
+    assert finish(script)[0] == 128 + signal.SIGTERM
+    assert survivors(processes) == []
+
+
+@pytest.mark.launchers
+@pytest.mark.parametrize(("platform", "tools"), CASES)
+def test_two_nodes_train_as_one(xb, platform, tools):
+    render(xb, write_job(cluster={"nodes": 2}, parallel={"pp": 2}), "--platform", platform, "--emulate")
+    master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    nodes = [start(after=tools, NODE_RANK=str(rank), **master) for rank in (0, 1)]
+    assert [finish(node)[0] for node in nodes] == [0, 0]
+    assert xb("train", write_job(), "--platform", "cpu", "--output", "direct").status == 0
+    assert column("loss") == pytest.approx(column("loss", "direct"), rel=1e-5)
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_xb_train_leaves_no_worker_behind(stop, status):
+    command = [TOOLS / "xb", "train", write_job(train={"steps": 10**6}), "--platform", "cpu", "--devices", "2"]
+    xb = subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        # A test run in the background inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    processes = wait_for_training(xb)
+    os.kill(xb.pid, stop)
+    ended, output = finish(xb)
+    assert (ended, "Traceback" in output) == (status, False)
+    assert survivors(processes) == []
