@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import transformers
-
 import xbackend.backends.ascend.runtime
 import xbackend.backends.cuda.runtime
-import xbackend.engines.megatron.engine
 import xbackend.models.gpt2.family
 import xbackend.models.llama.family
+
+import xbackend.engines.megatron.engine
 import xbackend.training.run  # noqa: F401
 from tests.jobs import CONFIGS
 from tests.toy_family import ToyFamily

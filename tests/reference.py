@@ -33,7 +33,9 @@ def samples_for(model, updates=3):
         return toy_samples(updates * GLOBAL_BATCH)
     random = np.random.default_rng(1)
     samples = []
-    for index, row in enumerate(random.integers(CONFIGS[model]["vocab_size"], size=(updates * GLOBAL_BATCH, SEQ_LEN + 1))):
+    for index, row in enumerate(
+        random.integers(CONFIGS[model]["vocab_size"], size=(updates * GLOBAL_BATCH, SEQ_LEN + 1))
+    ):
         labels = row[1:].copy()
         labels[{1: 0, 2: SEQ_LEN // 2, 5: SEQ_LEN - 3}.get(index % GLOBAL_BATCH, SEQ_LEN) :] = -100
         samples.append({"tokens": row[:-1], "labels": labels})
@@ -97,4 +99,6 @@ def assert_parity(name, samples, trace):
     for key, parameter in model.named_parameters():
         # Tighter than one update's weight decay, which is 1e-3 of the weight.
         assert np.linalg.norm(trace.weights[-1][key] - parameter.detach().numpy()) <= 3e-4 * parameter.norm(), key
-    assert trace.eval_loss == pytest.approx(mean_loss(with_weights(name, trace.weights[2]), batches[0]).item(), rel=1e-5)
+    assert trace.eval_loss == pytest.approx(
+        mean_loss(with_weights(name, trace.weights[2]), batches[0]).item(), rel=1e-5
+    )

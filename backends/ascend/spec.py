@@ -101,11 +101,15 @@ def _network(request: Request, env: Environment) -> None:
         env.set(name, value)
         if value != wanted:
             advice = ". Check that the class matches this site's switches" if key == "rdma_traffic_class" else ""
-            env.notes.append(f"changed backend.{key} from {wanted} to {value}: {name} takes {_accepts(allowed)}{advice}")
+            env.notes.append(
+                f"changed backend.{key} from {wanted} to {value}: {name} takes {_accepts(allowed)}{advice}"
+            )
     env.drop(intents, "each NPU has its own RoCE port, set up with hccn_tool", "rdma_adapters", "rdma_gid_index")
     if intents.algorithm == "ring":
         env.set("HCCL_ALGO", "level0:NA;level1:ring")
-        env.notes.append("changed backend.algorithm to level0:NA;level1:ring: HCCL lets you choose between servers only")
+        env.notes.append(
+            "changed backend.algorithm to level0:NA;level1:ring: HCCL lets you choose between servers only"
+        )
     else:
         env.drop(intents, "HCCL has no tree", "algorithm")
 

@@ -78,4 +78,6 @@ class LlamaFamily(CausalLM):
         if name.endswith(".bias"):
             return Initial()
         pad = self.config.pad_token_id if name == f"{self.embedding}.weight" else None
-        return Initial(std=self.config.initializer_range, zero_row=None if pad is None else pad % self.config.vocab_size)
+        return Initial(
+            std=self.config.initializer_range, zero_row=None if pad is None else pad % self.config.vocab_size
+        )

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from xbackend.backends.emulation import CudaStandIn
 
 import xbackend
 from tests.harness import spawn
-from xbackend.backends.emulation import CudaStandIn
 from xbackend.launch.ranks import Placement
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
@@ -38,7 +38,7 @@ def _collectives(placement, platform):
         return backend.collectives, [backend.all_reduce(own(), op)[0].tolist() for op in ("sum", "mean", "max")]
 
 
-@pytest.mark.parametrize(("platform", "library"), zip(PLATFORMS, ["gloo", "nccl", "hccl"], strict=True))
+@pytest.mark.parametrize(("platform", "library"), [("cpu", "gloo"), ("cuda", "nccl"), ("ascend", "hccl")])
 def test_ranks_reduce_over_the_platforms_library(platform, library):
     assert spawn(2, _collectives, platform) == [(library, [[3, 9], [1.5, 4.5], [2, 6]])] * 2
 

@@ -16,7 +16,12 @@ SPLIT = {"allocator": {"max_split_size_mb": 512}}
 CASES = [
     ("cuda", {}, {GPU: "expandable_segments:True", "PYTORCH_ALLOC_CONF": None, "NCCL_IB_TIMEOUT": "20"}, None),
     ("cuda", {"expandable_segments": False, **SPLIT}, {GPU: "expandable_segments:False,max_split_size_mb:512"}, None),
-    ("cuda", {"allocator": {"page_size": "1g"}}, {GPU: "expandable_segments:True"}, "dropped backend.allocator.page_size"),
+    (
+        "cuda",
+        {"allocator": {"page_size": "1g"}},
+        {GPU: "expandable_segments:True"},
+        "dropped backend.allocator.page_size",
+    ),
     ("cuda", {"interface": "^docker"}, {"NCCL_SOCKET_IFNAME": "^docker"}, None),
     ("cuda", {"rdma_traffic_class": 162, "rdma_timeout": 22}, {"NCCL_IB_TC": "162", "NCCL_IB_TIMEOUT": "22"}, None),
     ("cuda", {"rdma_timeout": 0, "rdma_retries": 0}, {"NCCL_IB_TIMEOUT": "0", "NCCL_IB_RETRY_CNT": "0"}, None),
@@ -29,7 +34,12 @@ CASES = [
     ("cuda", {"tf32": False, "log_level": "warning"}, {"NVIDIA_TF32_OVERRIDE": "0", "NCCL_DEBUG": "WARN"}, None),
     ("cuda", {"blocking_wait": True}, {"TORCH_NCCL_ASYNC_ERROR_HANDLING": None}, "asynchronous error"),
     ("ascend", {}, {NPU: "expandable_segments:True", "HCCL_EXEC_TIMEOUT": "1800", "HCCL_CONNECT_TIMEOUT": "600"}, None),
-    ("ascend", {"expandable_segments": True, **SPLIT}, {NPU: "expandable_segments:True"}, "dropped backend.allocator.max"),
+    (
+        "ascend",
+        {"expandable_segments": True, **SPLIT},
+        {NPU: "expandable_segments:True"},
+        "dropped backend.allocator.max",
+    ),
     ("ascend", SPLIT, {NPU: "expandable_segments:False,max_split_size_mb:512"}, "left expandable segments off"),
     (
         "ascend",
@@ -37,21 +47,41 @@ CASES = [
         {NPU: "expandable_segments:True,release_lock_on_npumalloc:True"},
         "its name on ascend",
     ),
-    ("ascend", {"allocator": {"backend": "native"}}, {NPU: "expandable_segments:True"}, "dropped backend.allocator.backend"),
+    (
+        "ascend",
+        {"allocator": {"backend": "native"}},
+        {NPU: "expandable_segments:True"},
+        "dropped backend.allocator.backend",
+    ),
     ("ascend", {"interface": "=bond0"}, {"HCCL_SOCKET_IFNAME": "=bond0"}, None),
     ("ascend", {"rdma_traffic_class": 162}, {"HCCL_RDMA_TC": "160"}, "switches"),
-    ("ascend", {"rdma_traffic_class": 160, "rdma_timeout": 18}, {"HCCL_RDMA_TC": "160", "HCCL_RDMA_TIMEOUT": "18"}, None),
+    (
+        "ascend",
+        {"rdma_traffic_class": 160, "rdma_timeout": 18},
+        {"HCCL_RDMA_TC": "160", "HCCL_RDMA_TIMEOUT": "18"},
+        None,
+    ),
     ("ascend", {"rdma_timeout": 22}, {"HCCL_RDMA_TIMEOUT": "20"}, "from 22 to 20"),
     ("ascend", {"rdma_timeout": 0}, {"HCCL_RDMA_TIMEOUT": "20"}, "from 0 to 20"),
     ("ascend", {"rdma_timeout": 2}, {"HCCL_RDMA_TIMEOUT": "5"}, "from 2 to 5"),
     ("ascend", {"rdma_retries": 0}, {"HCCL_RDMA_RETRY_CNT": "1"}, "from 0 to 1"),
     ("ascend", {"connect_timeout_seconds": 30}, {"HCCL_CONNECT_TIMEOUT": "120"}, "from 30 to 120"),
-    ("ascend", {"rdma_adapters": ["mlx5_1"], "rdma_gid_index": 3}, {"NCCL_IB_HCA": None}, "rdma_adapters, backend.rdma_gid"),
+    (
+        "ascend",
+        {"rdma_adapters": ["mlx5_1"], "rdma_gid_index": 3},
+        {"NCCL_IB_HCA": None},
+        "rdma_adapters, backend.rdma_gid",
+    ),
     ("ascend", {"algorithm": "ring"}, {"HCCL_ALGO": "level0:NA;level1:ring"}, "between servers"),
     ("ascend", {"algorithm": "tree"}, {"HCCL_ALGO": None}, "no tree"),
     ("ascend", {"visible_devices": [1, 0]}, {"ASCEND_RT_VISIBLE_DEVICES": "0,1"}, "ascending"),
     ("ascend", {"deterministic": True}, {"HCCL_DETERMINISTIC": "true", "CLOSE_MATMUL_K_SHIFT": "1"}, None),
-    ("ascend", {"tf32": False, "log_level": "error"}, {"NVIDIA_TF32_OVERRIDE": None, "ASCEND_GLOBAL_LOG_LEVEL": "3"}, None),
+    (
+        "ascend",
+        {"tf32": False, "log_level": "error"},
+        {"NVIDIA_TF32_OVERRIDE": None, "ASCEND_GLOBAL_LOG_LEVEL": "3"},
+        None,
+    ),
     ("cpu", {"interface": "=eth0", "threads": 3}, {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "3"}, None),
     ("cpu", {"interface": "^docker"}, {"GLOO_SOCKET_IFNAME": None}, "dropped backend.interface"),
     ("cpu", {"rdma_traffic_class": 162}, {"NCCL_IB_TC": None}, "dropped backend.rdma_traffic_class"),
@@ -90,7 +120,9 @@ def test_one_hardware_queue_is_for_cuda_with_tp_or_cp_only(xb):
 
     assert "CUDA_DEVICE_MAX_CONNECTIONS=1" in script("cuda", "--set", "parallel.tp=2")
     assert "CUDA_DEVICE_MAX_CONNECTIONS=1" in script("cuda", "--set", "parallel.cp=2")
-    assert "MAX_CONNECTIONS" not in script("cuda", "--set", "parallel.pp=2") + script("ascend", "--set", "parallel.tp=2")
+    assert "MAX_CONNECTIONS" not in script("cuda", "--set", "parallel.pp=2") + script(
+        "ascend", "--set", "parallel.tp=2"
+    )
 
 
 @pytest.mark.parametrize(

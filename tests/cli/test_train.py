@@ -12,7 +12,16 @@ from tests.jobs import SEQ_LEN, column, read_metrics, write_job
 from tests.reference import mean_loss, plain_loop, scattered, stock_model
 from xbackend.job.file import example_names
 
-KEYS = {"step", "loss", "grad_norm", "lr", "step_seconds", "samples_per_second", "tokens_per_second", "peak_memory_bytes"}
+KEYS = {
+    "step",
+    "loss",
+    "grad_norm",
+    "lr",
+    "step_seconds",
+    "samples_per_second",
+    "tokens_per_second",
+    "peak_memory_bytes",
+}
 
 
 @pytest.fixture
@@ -139,7 +148,11 @@ def test_every_example_initialises_renders_and_rehearses(xb, tmp_path, example):
 
 
 def test_rehearsals_agree_across_layouts_and_leave_a_real_run_alone(train):
-    tables = {"model": {"source": "llama-7b", "config": None}, "data": {"path": "absent"}, "train": {"micro_batch_size": 2}}
+    tables = {
+        "model": {"source": "llama-7b", "config": None},
+        "data": {"path": "absent"},
+        "train": {"micro_batch_size": 2},
+    }
     train("--rehearse", "--output", "one", **tables)
     train("--rehearse", "--output", "four", parallel={"tp": 2, "pp": 2}, **tables)
     assert column("grad_norm", "four") == pytest.approx(column("grad_norm", "one"), rel=1e-4)

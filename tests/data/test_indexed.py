@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 from xbackend.data.indexed import open_tokens, write_tokens
@@ -19,7 +18,7 @@ def write_with_megatron(prefix, documents=DOCUMENTS, dtype=np.uint16):
     Path(prefix).parent.mkdir(exist_ok=True)
     builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
     for document in documents:
-        builder.add_document(torch.tensor(document), [len(document)])
+        builder.add_document(np.asarray(document), [len(document)])
     builder.finalize(f"{prefix}.idx")
     return Path(prefix)
 
@@ -45,7 +44,8 @@ def test_our_files_are_megatrons_byte_for_byte(vocabulary, dtype):
     write_tokens(Path("ours"), [(np.array(document), True) for document in DOCUMENTS], vocabulary)
     write_with_megatron("theirs", dtype=dtype)
     assert all(Path(f"ours.{end}").read_bytes() == Path(f"theirs.{end}").read_bytes() for end in ("bin", "idx"))
-    assert IndexedDataset("ours")[2].tolist() == DOCUMENTS[2]
+    dataset = IndexedDataset("ours")  # Named, since its items crash the process once it is collected.
+    assert dataset[2].tolist() == DOCUMENTS[2]
 
 
 def test_a_sample_outlives_its_dataset():

@@ -41,7 +41,12 @@ def test_the_parts_are_consecutive_and_held_out_ones_ignore_the_seed():
 
 @pytest.mark.parametrize(
     ("count", "shares", "sizes"),
-    [(1000, [949, 50, 1], [949, 50, 1]), (10, [949, 50, 1], [8, 1, 1]), (10, [1, 0, 1], [5, 0, 5]), (1, [1, 9], [1, 0])],
+    [
+        (1000, [949, 50, 1], [949, 50, 1]),
+        (10, [949, 50, 1], [8, 1, 1]),
+        (10, [1, 0, 1], [5, 0, 5]),
+        (1, [1, 9], [1, 0]),
+    ],
 )
 def test_a_wanted_part_gets_at_least_one_sample(count, shares, sizes):
     assert [len(part) for part in split_range(count, shares)] == sizes

@@ -34,7 +34,9 @@ LAYOUTS = {
 
 def check(pretrained, model, platform="cpu", **options):
     samples = samples_for(model)
-    assert_parity(model, samples, run_trace(layout(**options), model, samples, pretrained(model), platform, platform != "cpu"))
+    assert_parity(
+        model, samples, run_trace(layout(**options), model, samples, pretrained(model), platform, platform != "cpu")
+    )
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -37,7 +37,11 @@ def padded_logits_counted():
 
 
 def fused_qkv_split_whole():
-    wrap(sharding, "_shard_linear", lambda f, model, name, linear, *rest: f(model, name, dataclasses.replace(linear, parts=1), *rest))
+    wrap(
+        sharding,
+        "_shard_linear",
+        lambda f, model, name, linear, *rest: f(model, name, dataclasses.replace(linear, parts=1), *rest),
+    )
 
 
 def partial_gradients_not_summed():
@@ -129,7 +133,9 @@ def _masks(placement, job):
     return draws
 
 
-@pytest.mark.parametrize(("options", "shared"), [({"tp": 2}, True), (SP, False), ({"cp": 2}, False), ({"dp": 2}, False)])
+@pytest.mark.parametrize(
+    ("options", "shared"), [({"tp": 2}, True), (SP, False), ({"cp": 2}, False), ({"dp": 2}, False)]
+)
 def test_ranks_with_different_activations_drop_differently(options, shared):
     job = layout(micro=2, **options)
     first, second = spawn(2, _masks, job)

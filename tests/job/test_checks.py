@@ -16,8 +16,14 @@ def sets(*assignments):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--devices", 6, *sets("parallel.tp=4")], "not divide the 6 devices. Use --devices 4 or 8, or parallel.tp = 3 or 6"),
-        (["--devices", 3, *sets("parallel.tp=3")], "4 attention heads or its 4 key/value heads. Use parallel.tp = 2 or 4"),
+        (
+            ["--devices", 6, *sets("parallel.tp=4")],
+            "not divide the 6 devices. Use --devices 4 or 8, or parallel.tp = 3 or 6",
+        ),
+        (
+            ["--devices", 3, *sets("parallel.tp=3")],
+            "4 attention heads or its 4 key/value heads. Use parallel.tp = 2 or 4",
+        ),
         (["--devices", 4, *sets("parallel.tp=4", "model.config.num_key_value_heads=2")], "Use parallel.tp = 2."),
         (["--devices", 3], "Use train.global_batch_size = 12 or 24."),
         (sets("train.micro_batch_size=3"), "= 12 or 18, or train.micro_batch_size = 2 or 4"),

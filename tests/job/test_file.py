@@ -26,7 +26,10 @@ from xbackend.job.schema import Job
         ("[data]\nsplit = [0, 1]", "nothing for training"),
         ("[data]\npath = 3", "must be a path"),
         ('[data]\npath = [{ path = "a", weight = 1 }, "b"]', "only some paths a weight"),
-        ('[data]\npath = [{ path = "a", wieght = 1 }]', r"x.toml:2: unknown key data.path.wieght. Did you mean weight\?"),
+        (
+            '[data]\npath = [{ path = "a", wieght = 1 }]',
+            r"x.toml:2: unknown key data.path.wieght. Did you mean weight\?",
+        ),
         ("[data]\npath = [{ weight = 1 }]", "data.path.path is missing"),
         ('[env]\n"A B" = "1"', "no variable name"),
         ('[env]\nRANK = "1"', "the launcher sets"),

@@ -29,7 +29,9 @@ def start(*arguments, before=(), after=(), **variables):
     path = os.pathsep.join(map(str, [*before, TOOLS, *after, os.defpath, "/usr/sbin"]))
     environment = os.environ | {"PATH": path, "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"} | variables
     command = ["bash", Path("run.sh").absolute(), *arguments]
-    return subprocess.Popen(command, cwd="/", env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        command, cwd="/", env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def finish(script, timeout=200):

@@ -41,7 +41,9 @@ def start_endless(xb, platform, tools):
 def test_a_failing_worker_fails_the_script(xb, platform, tools):
     script, processes = start_endless(xb, platform, tools)
     alive = [process for process in processes if process.is_running() and process.status() != "zombie"]
-    next(p for p in alive if "1" in (p.environ().get("RANK"), p.environ().get("MS_NODE_ID")) and "train" in p.cmdline()).kill()
+    next(
+        p for p in alive if "1" in (p.environ().get("RANK"), p.environ().get("MS_NODE_ID")) and "train" in p.cmdline()
+    ).kill()
     assert finish(script)[0] == 1
     assert survivors(processes) == []
 

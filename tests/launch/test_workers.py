@@ -24,7 +24,9 @@ def _fail(placement, how):
     raise ZeroDivisionError("the cause")
 
 
-@pytest.mark.parametrize(("how", "message"), [("raises", "(?s)rank 1 failed.*the cause"), ("killed", "rank 1 was killed by SIGKILL")])
+@pytest.mark.parametrize(
+    ("how", "message"), [("raises", "(?s)rank 1 failed.*the cause"), ("killed", "rank 1 was killed by SIGKILL")]
+)
 def test_a_failing_worker_is_named_and_ends_the_others(how, message):
     with pytest.raises(RunError, match=message):
         spawn(3, _fail, how)

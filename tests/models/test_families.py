@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
+from xbackend.models.causal_spec import COMMON_KEYS
 
 from tests.harness import load_family
 from tests.jobs import CONFIGS
@@ -11,7 +12,6 @@ from tests.reference import mean_loss, samples_for, scattered, stock_model
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError
 from xbackend.family import Kernels
-from xbackend.models.causal_spec import COMMON_KEYS
 from xbackend.pieces import Piece
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec, family_spec, family_specs
@@ -36,7 +36,9 @@ def test_units_are_the_stock_forward(name):
         streams = unit.forward(streams, batch)
     ours, theirs = streams["loss"] / family.loss_weight(batch), mean_loss(stock, samples)
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(torch.autograd.grad(ours, model.parameters()), torch.autograd.grad(theirs, stock.parameters()))
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, model.parameters()), torch.autograd.grad(theirs, stock.parameters())
+    )
     in_units = {p for unit in units for module in unit.modules for p in model.get_submodule(module).parameters()}
     assert in_units == set(model.parameters())
 
@@ -67,7 +69,10 @@ def test_spec_knows_the_defaults_and_keys_of_transformers(spec, model_type):
     stock = AutoConfig.for_model(model_type)
     sizes = spec.sizes(spec.merge({}, {"model_type": model_type}))
     assert (sizes.layers, sizes.vocabulary) == (stock.num_hidden_layers, stock.vocab_size)
-    assert (sizes.positions, sizes.split_by_tp["attention heads"]) == (stock.max_position_embeddings, stock.num_attention_heads)
+    assert (sizes.positions, sizes.split_by_tp["attention heads"]) == (
+        stock.max_position_embeddings,
+        stock.num_attention_heads,
+    )
     for key, default in spec.default_sizes[model_type].items():
         assert default in (None, getattr(stock, key, None)), key
     own = {key for key in stock.to_diff_dict() if not key.startswith("summary_")}

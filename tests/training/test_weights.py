@@ -13,7 +13,9 @@ from xbackend.training.weights import fill_pretrained, fill_random
 
 
 def whole_pieces(model):
-    return [Piece(key, "weight", tuple(p.shape), (0,) * p.ndim, torch.empty(p.shape)) for key, p in model.named_parameters()]
+    return [
+        Piece(key, "weight", tuple(p.shape), (0,) * p.ndim, torch.empty(p.shape)) for key, p in model.named_parameters()
+    ]
 
 
 def drawn(name="lm_head.weight", seed=0, offset=(0, 0), size=(700, 1000)):

@@ -28,7 +28,9 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _xb(
-    _: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     """Describe a training job once, and run it the same on CUDA, Ascend or CPU, in any parallel layout."""
 

@@ -29,6 +29,8 @@ def absolute(output: str | None) -> str | None:
     return output and os.path.abspath(os.path.expanduser(output))
 
 
-def load_job(job: str | None, overrides: list[str] | None, devices: int | None = None, output: str | None = None) -> JobFile:
+def load_job(
+    job: str | None, overrides: list[str] | None, devices: int | None = None, output: str | None = None
+) -> JobFile:
     options = {"cluster.devices_per_node": devices, "output.dir": absolute(output)}
     return open_job(job, overrides or (), {key: value for key, value in options.items() if value is not None})

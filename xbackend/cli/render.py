@@ -4,7 +4,17 @@ from typing import Annotated
 
 import typer
 
-from xbackend.cli.options import Devices, Emulate, JobArgument, Output, Overrides, Platform, Rehearse, absolute, load_job
+from xbackend.cli.options import (
+    Devices,
+    Emulate,
+    JobArgument,
+    Output,
+    Overrides,
+    Platform,
+    Rehearse,
+    absolute,
+    load_job,
+)
 from xbackend.launch import render as launch
 from xbackend.spec.registry import backend_spec
 

@@ -1,6 +1,16 @@
 """`xb train`"""
 
-from xbackend.cli.options import Devices, Emulate, JobArgument, Output, Overrides, Platform, Rehearse, absolute, load_job
+from xbackend.cli.options import (
+    Devices,
+    Emulate,
+    JobArgument,
+    Output,
+    Overrides,
+    Platform,
+    Rehearse,
+    absolute,
+    load_job,
+)
 from xbackend.spec.registry import backend_spec
 
 

@@ -56,7 +56,9 @@ def _find(path: Path) -> tuple[list[Path], list[Path]]:
             raise InputError(f"data.path: {path} is not text, JSON Lines or .bin/.idx. Convert it to JSON Lines.")
         return [], [path]
     if not path.is_dir():
-        raise InputError(f"data.path: there is no {path}, nor a .bin/.idx pair of that name. Paths start at the job file.")
+        raise InputError(
+            f"data.path: there is no {path}, nor a .bin/.idx pair of that name. Paths start at the job file."
+        )
     visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
     files = sorted(file for file in visible if file.is_file())
     prefixes = sorted({file.with_suffix("") for file in files if file.suffix in (".bin", ".idx")})

@@ -85,4 +85,6 @@ def _json_lines(path: Path, file: TextIO, text_key: str) -> Iterator[Passage]:
             raise InputError(f"{path}:{number}: {text_key!r} is {json.dumps(text)[:40]}, but must be text.")
         if text:
             # JSON can escape half of a surrogate pair, which no tokenizer takes.
-            yield Passage(text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+            yield Passage(
+                text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            )

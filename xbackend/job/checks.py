@@ -111,7 +111,9 @@ def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
             f"Use parallel.tp = {nearest(parallel.tp, valid)}."
         )
     if parallel.pp * parallel.virtual_stages > sizes.layers:
-        key, most = ("pp", sizes.layers) if parallel.pp > sizes.layers else ("virtual_stages", sizes.layers // parallel.pp)
+        key, most = (
+            ("pp", sizes.layers) if parallel.pp > sizes.layers else ("virtual_stages", sizes.layers // parallel.pp)
+        )
         yield (
             f"parallel.pp x virtual_stages makes {parallel.pp * parallel.virtual_stages} stages, but the model has "
             f"only {sizes.layers} layers. Use parallel.{key} = {most} or less."

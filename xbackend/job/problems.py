@@ -44,12 +44,10 @@ def validate(table: type[T], values: Mapping[str, Any], locate: Locate) -> T:
 def _key(values: Any, path: Sequence[str | int]) -> str:
     parts = []
     for part in path:
-        if not isinstance(values, list | Mapping):
-            break
-        if isinstance(part, str):
-            parts.append(part)
-            values = values.get(part) if isinstance(values, Mapping) else None
-        elif isinstance(values, list):
+        if isinstance(values, Mapping):
+            parts.append(str(part))
+            values = values.get(part)
+        elif isinstance(values, list) and isinstance(part, int):
             values = values[part]
     return ".".join(parts)
 

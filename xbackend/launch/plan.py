@@ -63,7 +63,9 @@ def _resolved(file: JobFile, model: ResolvedModel) -> Job:
     """The job with nothing left that depends on where its file lies."""
     data = file.job.data
     paths = [
-        entry if entry.path.startswith(builtin.PREFIX) else entry.model_copy(update={"path": str(file.path(entry.path))})
+        entry
+        if entry.path.startswith(builtin.PREFIX)
+        else entry.model_copy(update={"path": str(file.path(entry.path))})
         for entry in data.path or ()
     ]
     is_folder = data.tokenizer and file.path(data.tokenizer).exists()

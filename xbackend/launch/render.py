@@ -46,17 +46,21 @@ def render(
     # The timeout is stated, since a reader of the script looks for it and not every platform has a variable for it.
     job = job.with_values(output={"dir": None}, backend={"timeout_seconds": job.backend.timeout_seconds})
     text = dump_job(job).rstrip("\n")
-    return _templates().get_template(spec.template).render(
-        job=job,
-        job_text=text,
-        job_end=next(end for end in (f"END_OF_JOB{'_' * n}" for n in itertools.count()) if end not in text),
-        platform=spec.name,
-        environment=environment,
-        launchers=[launcher] if launcher else spec.launchers,
-        root=str(file.root),
-        output=output if rehearse else file.output,
-        master_addr=job.cluster.master_addr or ("127.0.0.1" if job.cluster.nodes == 1 else None),
-        flags=["--emulate"] * emulate + ["--rehearse"] * rehearse,
+    return (
+        _templates()
+        .get_template(spec.template)
+        .render(
+            job=job,
+            job_text=text,
+            job_end=next(end for end in (f"END_OF_JOB{'_' * n}" for n in itertools.count()) if end not in text),
+            platform=spec.name,
+            environment=environment,
+            launchers=[launcher] if launcher else spec.launchers,
+            root=str(file.root),
+            output=output if rehearse else file.output,
+            master_addr=job.cluster.master_addr or ("127.0.0.1" if job.cluster.nodes == 1 else None),
+            flags=["--emulate"] * emulate + ["--rehearse"] * rehearse,
+        )
     )
 
 

@@ -23,7 +23,9 @@ from xbackend.spec.registry import backend_spec, family_specs, load_object
 _WORKER = "xbackend.training.run:run_worker"
 
 
-def train(file: JobFile, spec: BackendSpec, emulate: bool, rehearse: bool, devices: int | None, output: str | None) -> None:
+def train(
+    file: JobFile, spec: BackendSpec, emulate: bool, rehearse: bool, devices: int | None, output: str | None
+) -> None:
     """`devices` and `output` are the options as typed, which a rehearsal obeys where it ignores the job's keys."""
     placement = launcher_placement()
     if placement is not None:
@@ -40,7 +42,9 @@ def train(file: JobFile, spec: BackendSpec, emulate: bool, rehearse: bool, devic
     request = job_request((rehearsal(file, devices) if rehearse else file).job)
     for text in apply_environment(spec, request, shell_wins=file.from_script):
         note(text)
-    preload([_WORKER, spec.runtime, engine_spec(file.job.parallel.engine).runtime, *(s.runtime for s in family_specs())])
+    preload(
+        [_WORKER, spec.runtime, engine_spec(file.job.parallel.engine).runtime, *(s.runtime for s in family_specs())]
+    )
     available = _available_devices(spec, request.intents, emulate, placement)
 
     if rehearse:

@@ -52,7 +52,9 @@ def run_workers(count: int, function: str, *arguments: Any, timeout: float | Non
             for rank in range(count):
                 receiver, sender = _CONTEXT.Pipe(duplex=False)
                 placement = Placement(rank, count, rank, count, rendezvous)
-                process = _CONTEXT.Process(target=_work, args=(placement, function, arguments, dict(os.environ), sender))
+                process = _CONTEXT.Process(
+                    target=_work, args=(placement, function, arguments, dict(os.environ), sender)
+                )
                 process.start()
                 sender.close()
                 processes.append(process)

@@ -33,7 +33,9 @@ def run_worker(placement: Placement, plan: RunPlan) -> None:
 def _start_engine(plan: RunPlan, family: Family, backend: Backend) -> Engine:
     job = plan.job
     if not backend.supports(family.dtype):
-        raise InputError(f"train.precision is {job.train.precision}, which {backend.describe()} lacks. Use fp16 or fp32.")
+        raise InputError(
+            f"train.precision is {job.train.precision}, which {backend.describe()} lacks. Use fp16 or fp32."
+        )
     engine = engine_spec(job.parallel.engine).load(job, family, backend)
     if plan.weights is None:
         fill_random(engine.pieces("weight"), family, job.train.seed, no_zeros=plan.rehearsal)

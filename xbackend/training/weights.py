@@ -54,8 +54,7 @@ def fill_pretrained(pieces: Iterable[Piece], family: Family, folder: Path) -> No
         stored = next((candidate for candidate in family.stored_names(name) if candidate in files), None)
         if stored is None:
             raise InputError(
-                f"{folder} has no weights for {name}. Make model.config match the files, "
-                'or set model.init = "random".'
+                f'{folder} has no weights for {name}. Make model.config match the files, or set model.init = "random".'
             )
         # Opened per tensor: the pages of a mapped file count as this process's memory until it is closed.
         with _open(files[stored]) as file:

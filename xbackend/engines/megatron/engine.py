@@ -94,11 +94,14 @@ class MegatronEngine(Engine):
         # Every stage knows every shape, so none is exchanged: all micro-batches travel at the size of the largest.
         elements = max(packed_size(shapes) for _, _, shapes in work)
 
+        def scaled_loss(loss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            """With a token count, even of 0, since megatron multiplies a loss without one by CP."""
+            return loss * self._loss_factor, torch.zeros((), dtype=torch.int), loss.detach()
+
         def forward(queue: Iterator[tuple[Batch, int, Shapes]], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
             part, seed, shapes = next(queue)
             batch = {name: self._backend.to_device(tensor) for name, tensor in part.items()}
-            # The count stays 0, so that megatron does not divide by it.
-            return chunk(batch, seed, shapes, elements), lambda loss: (loss * self._loss_factor, 0, loss.detach())
+            return chunk(batch, seed, shapes, elements), scaled_loss
 
         for chunk in self._chunks:
             if chunk.training != training:

@@ -108,7 +108,9 @@ def _shard_vocabulary(model: nn.Module, plan: ShardingPlan, sharding: Sharding, 
             _swap(model, name, layers.Embedding(rows * tp.size(), width, stock.padding_idx, config))
         else:
             _swap(model, name, layers.Head(rows, width, config.params_dtype, own))
-        sharding.shards[f"{name}.weight"] = replace(sharding.shards[f"{name}.weight"], spans=(Span(0, start, own.size),))
+        sharding.shards[f"{name}.weight"] = replace(
+            sharding.shards[f"{name}.weight"], spans=(Span(0, start, own.size),)
+        )
 
 
 def _enter_region(

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LAUNCHERS := .venv-launchers
+
+.PHONY: install demo test test-launchers lint benchmark
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "xbackend needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/xb train examples/demo.toml --platform cpu --set parallel.tp=2 --output runs/demo
+
+test: install
+	$(BIN)/python -m pytest -q
+
+# mindspore is several gigabytes, and only its msrun is wanted, so it gets an environment of its own.
+$(LAUNCHERS)/.installed:
+	$(PYTHON) -m venv $(LAUNCHERS)
+	$(LAUNCHERS)/bin/python -m pip install --quiet mindspore==2.10.0
+	touch $@
+
+test-launchers: install $(LAUNCHERS)/.installed
+	$(BIN)/python -m pytest -q -m 'not gpu' tests/launch/test_launchers.py
+
+lint: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" ci/lint
+
+benchmark: install
+	$(BIN)/python -m benchmarks.versus_trainer
