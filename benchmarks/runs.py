@@ -8,7 +8,7 @@ from typing import Any
 
 import tomlkit
 
-_TIMEOUT_SECONDS = 3600
+_TIMEOUT_SECONDS = 900
 
 
 def write_job(folder: Path, job: dict[str, Any]) -> Path:

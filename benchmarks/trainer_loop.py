@@ -19,7 +19,7 @@ from xbackend.spec.registry import backend_spec
 def main(path: str, platform: str, output: str) -> None:
     file = open_job(path)
     job, seq_len = file.job, file.job.data.seq_len
-    # Never started: it only reads the clock's and the memory's figures the way our own run does.
+    # Never started: it only waits for the device, reads its memory and shuts down the way our own run does.
     gauge = backend_spec(platform).load(job.backend)
     ends = []
 
@@ -55,7 +55,7 @@ def main(path: str, platform: str, output: str) -> None:
     if dist.get_rank() == 0:
         lines = [{"step_seconds": b - a, "peak_memory_bytes": int(peak)} for a, b in itertools.pairwise(ends)]
         (Path(output) / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    dist.destroy_process_group()
+    gauge.close()
 
 
 if __name__ == "__main__":

@@ -39,6 +39,12 @@ def spawn(count, function, *arguments):
     return run_workers(count, f"{function.__module__}:{function.__name__}", *arguments, timeout=TIMEOUT)
 
 
+def wrap(owner, name, wrapper):
+    """Inside a rank, replace a function by `wrapper(function, *arguments)`."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
 @contextlib.contextmanager
 def started(placement, job, model, weights=None, platform="cpu", emulate=False):
     family = load_family(model, job.train.precision)

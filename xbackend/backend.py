@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import socket
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any, Literal, ParamSpec, Self, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import HashStore
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from xbackend.errors import InputError
@@ -100,11 +102,15 @@ class Backend(ABC):
         if placement.local_size == placement.world_size:
             # gloo would otherwise listen on whatever address the host's name resolves to.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-        rendezvous = {"init_method": placement.rendezvous} if placement.rendezvous else {"store": dist.HashStore()}
+        rendezvous = {"init_method": placement.rendezvous} if placement.rendezvous else {"store": HashStore()}
         self._join_group(rank=self.rank, world_size=self.world_size, timeout=self.group_timeout, **rendezvous)
 
     def close(self) -> None:
         """Leave the process group."""
+        self.synchronize()
+        # In torch 2.13, gloo's threads need the GIL to free their last tensors, and deadlock with a destructor that
+        # holds it. Sleeping hands it over.
+        time.sleep(0.1)
         dist.destroy_process_group()
 
     def __enter__(self) -> Self:
@@ -159,7 +165,7 @@ class Backend(ABC):
         def recomputed(*args: P.args, **kwargs: P.kwargs) -> R:
             if not torch.is_grad_enabled():
                 return function(*args, **kwargs)
-            result: R = checkpoint(function, *args, **options, **kwargs)
+            result: R = checkpoint(functools.partial(function, **kwargs), *args, **options)
             return result
 
         return recomputed

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.harness import run_trace, spawn, started
+from tests.harness import run_trace, spawn, started, wrap
 from tests.jobs import CONFIGS, layout
 from tests.reference import samples_for, stock_model
 from xbackend.engines.partition import split_units
@@ -106,13 +106,13 @@ def _overlapped_collectives(placement, job):
     from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as Buckets
 
     started_at = []
-    for name in ("start_grad_sync", "start_param_sync"):
 
-        def spy(self, *args, _name=name, _original=getattr(Buckets, name), **kwargs):
-            started_at.append((_name, recorder.calls["mm"]))
-            return _original(self, *args, **kwargs)
+    def spy(method, *args, **kwargs):
+        started_at.append((method.__name__, recorder.calls["mm"]))
+        return method(*args, **kwargs)
 
-        setattr(Buckets, name, spy)
+    wrap(Buckets, "start_grad_sync", spy)
+    wrap(Buckets, "start_param_sync", spy)
     recorder = Recorder()
     with started(placement, job, "llama") as (family, _, engine):
         for step in (1, 2):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.harness import run_trace, spawn, started
+from tests.harness import run_trace, spawn, started, wrap
 from tests.jobs import layout
 from tests.reference import assert_parity, samples_for
 from xbackend import family
@@ -14,11 +14,6 @@ from xbackend.engines import cross_entropy
 from xbackend.engines.megatron import context, engine, layers, optimizer, sharding
 from xbackend.engines.megatron import layout as rank_layout
 from xbackend.training.batches import micro_batches
-
-
-def wrap(owner, name, wrapper):
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
 
 def tp_attributes_unset():

@@ -1,5 +1,6 @@
 """The output projection and cross-entropy in one, a few rows at a time, so that the logits never exist whole."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +32,8 @@ def chunked_cross_entropy(
     hidden, labels = hidden.flatten(0, -2), labels.flatten()
     # Inside a Function's forward, gradients are always off.
     needed = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    loss: Tensor = _ChunkedCrossEntropy.apply(hidden, weight, labels, vocabulary, expected_gradient if needed else None)
-    return loss
+    apply: Callable[..., Tensor] = _ChunkedCrossEntropy.apply
+    return apply(hidden, weight, labels, vocabulary, expected_gradient if needed else None)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):

@@ -77,7 +77,7 @@ def _device_problems(job: Job, available: int | None) -> Iterator[str]:
     parallel, world, nodes = job.parallel, job.world_size, job.cluster.nodes
     replica, devices = parallel.ranks_per_replica, world // nodes
     if available is not None and devices > available:
-        yield f"the job asks for {devices} devices per node, but this machine has {available}. Use --devices {available}."
+        yield f"the job asks for {devices} devices, but this machine has {available}. Use --devices {available}."
     if world % replica:
         fixes = [f"--devices {nearest_multiples(devices, replica // math.gcd(replica, nodes))}"]
         for key in ("tp", "pp", "cp"):

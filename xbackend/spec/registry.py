@@ -36,8 +36,8 @@ def backend_spec(platform: str | None, emulate: bool = False) -> "BackendSpec":
     """The spec of `platform`, or else that of this machine's accelerator, or else the host's."""
     spec: BackendSpec
     if platform is None:
-        specs = [point.load() for point in _installed("xbackend.backends").values()]
-        spec = max((spec for spec in specs if spec.is_present()), key=lambda spec: spec.is_accelerator)
+        specs: list[BackendSpec] = [point.load() for point in _installed("xbackend.backends").values()]
+        spec = max((found for found in specs if found.is_present()), key=lambda found: found.is_accelerator)
     else:
         spec = _find("xbackend.backends", "platform", platform)
     if emulate and not spec.is_accelerator:
