@@ -43,6 +43,9 @@ class AcceleratorBackend(Backend):
     def memory(self) -> MemoryStats:
         return MemoryStats(self._api.memory_reserved(), self._api.max_memory_reserved())
 
+    def release_memory(self) -> None:
+        self._api.empty_cache()
+
     def supports(self, dtype: torch.dtype) -> bool:
         return dtype != torch.bfloat16 or bool(self._api.is_bf16_supported())
 

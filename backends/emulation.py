@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .accelerator import Driver
-from .cpu.runtime import join_gloo_group, resident_memory
+from .cpu.runtime import join_gloo_group, resident_memory, trim_heap
 
 _DEVICES = 16
 
@@ -56,6 +56,9 @@ class StandIn:
 
     def synchronize(self) -> None:
         """The CPU has finished by the time a call returns."""
+
+    def empty_cache(self) -> None:
+        trim_heap()
 
     def memory_reserved(self) -> int:
         return resident_memory().current_bytes

@@ -40,6 +40,8 @@ class Backend(ABC):
     collectives: str
     #: How many gradient elements are best reduced at once. None leaves it to the engine.
     bucket_elements: int | None = None
+    #: False where a reduce-scatter is an all-reduce of a copy, so that an all-reduce in place is cheaper.
+    has_reduce_scatter: bool = True
 
     device: torch.device
     rank: int
@@ -62,6 +64,10 @@ class Backend(ABC):
 
     @abstractmethod
     def memory(self) -> MemoryStats: ...
+
+    @abstractmethod
+    def release_memory(self) -> None:
+        """Give back the freed memory that the allocator has kept for reuse."""
 
     @abstractmethod
     def _select_device(self, local_rank: int) -> torch.device:

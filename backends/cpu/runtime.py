@@ -15,13 +15,14 @@ import torch.distributed as dist
 from xbackend.backend import Backend, MemoryStats
 from xbackend.spec.intents import Intents
 
-_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_MAX_": -4}
+_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_MAX_": -4, "MALLOC_ARENA_MAX": -8}
 
 
 class CpuBackend(Backend):
     collectives = "gloo"
-    # gloo copies a bucket to reduce or gather it, so large ones raise the peak.
+    # gloo copies a bucket to gather it, so large ones raise the peak.
     bucket_elements = 4_000_000
+    has_reduce_scatter = False
 
     def device_count(self) -> None:
         return None
@@ -34,6 +35,9 @@ class CpuBackend(Backend):
 
     def memory(self) -> MemoryStats:
         return resident_memory()
+
+    def release_memory(self) -> None:
+        trim_heap()
 
     def _select_device(self, local_rank: int) -> torch.device:
         if platform.libc_ver()[0] == "glibc":
@@ -57,6 +61,11 @@ def join_gloo_group(**options: Any) -> None:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group("gloo", **options)
+
+
+def trim_heap() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def resident_memory() -> MemoryStats:

@@ -9,8 +9,9 @@ _LOG_LEVELS = {"debug": "INFO", "info": "INFO", "warning": "WARNING", "error": "
 _RDMA = [key for key in Intents.model_fields if key.startswith("rdma_")]
 
 #: glibc gives each large tensor fresh pages and returns them when it is freed, so every update faults them all in
-#: again. These keep freed memory in the process, as a device's caching allocator does.
-MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+#: again. These keep freed memory in the process, as a device's caching allocator does, and in one pool, which
+#: gloo's threads share.
+MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_ARENA_MAX": "1"}
 
 
 class CpuSpec(BackendSpec):

@@ -42,6 +42,7 @@ def _start_engine(plan: RunPlan, family: Family, backend: Backend) -> Engine:
     else:
         fill_pretrained(engine.pieces("weight"), family, plan.weights)
     engine.weights_changed()
+    backend.release_memory()
     return engine
 
 

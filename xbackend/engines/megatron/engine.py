@@ -114,6 +114,7 @@ class MegatronEngine(Engine):
             seq_length=elements * self._groups.cp.size(),  # The schedule divides it by CP.
             micro_batch_size=1,
             forward_only=not training,
+            force_all_reduce=not self._backend.has_reduce_scatter,
         )
         total = torch.zeros(1, device=self._backend.device)
         if losses and self._groups.tp.rank() == 0:

@@ -11,6 +11,7 @@ from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from torch import Tensor
 
 from xbackend.backend import Backend
+from xbackend.engines.adamw import create_state
 from xbackend.engines.base import StepResult
 from xbackend.engines.megatron.compat import cuda_type_names
 from xbackend.engines.megatron.layout import Held
@@ -36,10 +37,13 @@ def data_parallel(job: Job, backend: Backend, stages: Sequence[Stage]) -> list[A
         bucket_size=parallel.bucket_elements or backend.bucket_elements,
     )
     # A later virtual stage's reduction overlaps with the whole of the one before it, so it needs no buckets.
-    return [
+    chunks = [
         DistributedDataParallel(stage.config, config, stage, disable_bucketing=index > 0)
         for index, stage in enumerate(stages)
     ]
+    for chunk in chunks:
+        chunk.force_all_reduce = not backend.has_reduce_scatter
+    return chunks
 
 
 class Optimizer:
@@ -71,6 +75,7 @@ class Optimizer:
             # megatron leaves the multiplier to its scheduler, without which norms and biases would be decayed.
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
             group["fused"] = True
+        create_state(self._inner.optimizer)
 
     @property
     def loss_scale(self) -> Tensor:
