@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LAUNCHERS := .venv-launchers
+PADDLE := .venv-paddle
 
 .PHONY: install demo test test-launchers lint benchmark
 
@@ -13,10 +14,10 @@ install: .venv/.installed
 	touch $@
 
 demo: install
-	$(BIN)/xb train examples/demo.toml --platform cpu --set parallel.tp=2 --output runs/demo
+	$(BIN)/xb train examples/demo.toml --platform cpu --set parallel.tp=2 --set checkpoint.resume=false --output runs/demo
 
 test: install
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 # mindspore is several gigabytes, and only its msrun is wanted, so it gets an environment of its own.
 $(LAUNCHERS)/.installed:
@@ -24,8 +25,13 @@ $(LAUNCHERS)/.installed:
 	$(LAUNCHERS)/bin/python -m pip install --quiet mindspore==2.10.0
 	touch $@
 
-test-launchers: install $(LAUNCHERS)/.installed
-	$(BIN)/python -m pytest -q -m 'not gpu' tests/launch/test_launchers.py
+$(PADDLE)/.installed:
+	$(PYTHON) -m venv $(PADDLE)
+	$(PADDLE)/bin/python -m pip install --quiet 'paddlepaddle==3.3.*' setuptools
+	touch $@
+
+test-launchers: install $(LAUNCHERS)/.installed $(PADDLE)/.installed
+	$(BIN)/python -m pytest -q -m 'not gpu' tests/launch/test_launchers.py tests/engines/test_mesh_api.py
 
 lint: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" ci/lint

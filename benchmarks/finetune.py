@@ -38,7 +38,9 @@ def _stock_losses(name: str, text: Path) -> list[float]:
     for samples, count in ((train, _BATCH), (validation, _EVAL_SAMPLES)):
         batch = torch.stack([samples[index] for index in range(count)])
         with torch.no_grad():
-            losses.append(float(model(batch, labels=batch).loss))
+            logits = model(batch[:, :-1]).logits.flatten(0, 1)
+        # In fp64, since torch's fp32 softmax on CPU is off in the sixth digit over such a vocabulary.
+        losses.append(float(torch.nn.functional.cross_entropy(logits.double(), batch[:, 1:].flatten())))
     return losses
 
 

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 from xbackend.errors import InputError, suggest
 from xbackend.spec.family import Config, FamilySpec
 
-COMMON_KEYS = (
-    *("model_type", "architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "initializer_range"),
+#: Keys that change nothing of what trained weights compute.
+_INCIDENTAL_KEYS = (
+    *("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"),
 )
+COMMON_KEYS = ("model_type", "tie_word_embeddings", *_INCIDENTAL_KEYS)
 #: Odd, so that every rehearsal with TP pads it.
 TOY_VOCABULARY = 259
 
@@ -21,6 +23,7 @@ class CausalSpec(FamilySpec):
     other_keys: ClassVar[Mapping[str, Collection[str]]]
     #: Second names that transformers accepts for a key.
     aliases: ClassVar[Mapping[str, str]] = {}
+    dropout_keys: ClassVar[Collection[str]]
 
     def merge(self, base: Config, overrides: Config) -> Config:
         overrides = {self.aliases.get(key, key): value for key, value in overrides.items()}
@@ -37,6 +40,17 @@ class CausalSpec(FamilySpec):
             if value is not None and (type(value) is not int or value < 1):
                 raise InputError(f"model.config.{key} is {value!r}, but must be a whole number from 1 up.")
         return config
+
+    def with_layers(self, config: Config, layers: int) -> Config:
+        return self.merge(config, {"num_hidden_layers": layers})
+
+    def without_dropout(self, config: Config) -> Config:
+        return {**config, **dict.fromkeys(self.dropout_keys, 0.0)}
+
+    def identity(self, config: Config) -> Config:
+        sizes, others = self.default_sizes[config["model_type"]], self.other_keys[config["model_type"]]
+        keys = {*COMMON_KEYS, *sizes, *others} - {*_INCIDENTAL_KEYS, *self.dropout_keys}
+        return {key: config.get(key, sizes.get(key)) for key in sorted(keys)}
 
     def size(self, config: Config, key: str, derived: int = 0) -> int:
         """A size as transformers will see it, which is `derived` if neither the config nor a default gives it."""

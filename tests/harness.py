@@ -1,28 +1,37 @@
 """Runs an engine for a few updates and brings back all that it held. The fork server imports this once."""
 
 import contextlib
+import gc
+import importlib
 from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import transformers
-import xbackend.backends.ascend.runtime
-import xbackend.backends.cuda.runtime
-import xbackend.models.gpt2.family
-import xbackend.models.llama.family
 
-import xbackend.engines.megatron.engine
-import xbackend.training.run  # noqa: F401
 from tests.jobs import CONFIGS
 from tests.toy_family import ToyFamily
+from xbackend.job.file import JobFile
+from xbackend.job.lora import resolve_lora
 from xbackend.launch.workers import run_workers
 from xbackend.spec.engine import engine_spec
-from xbackend.spec.registry import backend_spec, family_spec
+from xbackend.spec.registry import backend_spec, family_spec, load_object
 from xbackend.training.batches import micro_batches
+from xbackend.training.lora import LoraFamily, is_adapter
 from xbackend.training.weights import fill_pretrained, fill_random
 
+for _name in (
+    *("backends.ascend.runtime", "backends.cuda.runtime", "models.gpt2.family", "models.llama.family"),
+    *("engines.megatron.engine", "engines.deepspeed.engine", "engines.mesh.engine"),
+    *("training.run", "verify.engine_run"),
+):
+    importlib.import_module(f"xbackend.{_name}")
 for _name in ("Llama", "Mistral", "Qwen2", "Qwen3"):
     getattr(transformers, f"{_name}ForCausalLM")
 _ = transformers.GPT2LMHeadModel
+# Collecting would touch, and so copy, every page that the ranks share.
+gc.freeze()
 
 TIMEOUT = 120
 
@@ -48,30 +57,36 @@ def wrap(owner, name, wrapper):
 @contextlib.contextmanager
 def started(placement, job, model, weights=None, platform="cpu", emulate=False):
     family = load_family(model, job.train.precision)
+    if job.lora:
+        family = LoraFamily(family, resolve_lora(JobFile(job, "job", Path())))
     with backend_spec(platform).load(job.backend, emulate) as backend:
         backend.start(placement)
         engine = engine_spec(job.parallel.engine).load(job, family, backend)
+        fill_random(engine.pieces("weight"), family, job.train.seed, no_zeros=True)
         if weights:
-            fill_pretrained(engine.pieces("weight"), family, weights)
-        else:
-            fill_random(engine.pieces("weight"), family, job.train.seed, no_zeros=True)
+            fill_pretrained((p for p in engine.pieces("weight") if not is_adapter(p.name)), family, weights)
         engine.weights_changed()
         yield family, backend, engine
 
 
 def snapshot(engine, kind):
-    return [(p.name, p.full_shape, p.slices, p.view.float().cpu().numpy().copy()) for p in engine.pieces(kind)]
+    scale = engine.gradient_scale if kind == "grad" else 1
+    return [
+        (p.name, p.full_shape, p.slices, p.is_replica, (p.view.float() / scale).cpu().numpy())
+        for p in engine.pieces(kind)
+    ]
 
 
 def assemble(snapshots):
     """Whole tensors from every rank's pieces, which must leave no hole, and agree to the bit where they overlap."""
-    tensors, covered = {}, {}
-    for name, shape, slices, values in (piece for pieces in snapshots for piece in pieces):
+    tensors, covered, owners = {}, {}, {}
+    for name, shape, slices, is_replica, values in (piece for pieces in snapshots for piece in pieces):
         tensor = tensors.setdefault(name, np.zeros(shape, np.float32))
         seen = covered.setdefault(name, np.zeros(shape, bool))[slices]
         assert np.array_equal(tensor[slices][seen], values[seen], equal_nan=True), f"replicas of {name} differ"
         tensor[slices], covered[name][slices] = values, True
-    assert all(mask.all() for mask in covered.values()), "some elements belong to no rank"
+        owners.setdefault(name, np.zeros(shape, int))[slices] += not is_replica
+    assert all((count == 1).all() for count in owners.values()), "some elements have no owner, or several"
     return tensors
 
 
@@ -114,3 +129,19 @@ def run_trace(job, model, samples, weights=None, platform="cpu", emulate=False, 
         for kind in ("weights", "grads")
     )
     return Trace(first.losses, first.steps, weights, grads, first.eval_loss)
+
+
+def _faulty(placement, fault, worker, *arguments):
+    fault()
+    return load_object(worker)(placement, *arguments)
+
+
+@contextlib.contextmanager
+def run_with_fault(fault):
+    """The workers of a command in this process call `fault` first."""
+
+    def run(count, worker, *arguments):
+        return spawn(count, _faulty, fault or tuple, worker, *arguments)
+
+    with mock.patch("xbackend.launch.machine.run_workers", run):
+        yield

@@ -6,7 +6,7 @@ from pathlib import Path
 import tomlkit
 
 from xbackend.job.checks import settle_layout
-from xbackend.job.schema import Job
+from xbackend.job.schema import Job, Memory
 
 # An odd vocabulary, and a depth that no pipeline divides.
 _LLAMA = {
@@ -43,16 +43,21 @@ SEQ_LEN, GLOBAL_BATCH = 16, 8
 OPTIMIZER = {"lr": 1e-2, "betas": [0.9, 0.95], "eps": 1e-6, "weight_decay": 0.1, "clip_grad_norm": 0.5}
 
 
-def layout(dp=1, micro=1, precision="fp32", recompute="none", recompute_layers=None, **parallel):
+LORA = {"rank": 3, "alpha": 12.0}
+
+
+def layout(dp=1, micro=1, precision="fp32", lora=None, **parallel):
     """A settled job. Buckets are small, so that there are several and shards end inside tensors."""
+    memory = {key: parallel.pop(key) for key in Memory.model_fields if key in parallel}
     devices = dp * parallel.get("tp", 1) * parallel.get("pp", 1) * parallel.get("cp", 1)
     train = {"steps": 3, "micro_batch_size": micro, "global_batch_size": GLOBAL_BATCH, "precision": precision}
     tables = {
         "data": {"seq_len": SEQ_LEN},
         "train": train | {"loss_scale": 1024.0},
         "optimizer": OPTIMIZER,
-        "parallel": {"bucket_elements": 5000} | parallel,
-        "memory": {"recompute": recompute, "recompute_layers": recompute_layers},
+        "parallel": {"engine": "megatron", "bucket_elements": 5000} | parallel,
+        "memory": memory,
+        "lora": lora,
         "cluster": {"devices_per_node": devices},
     }
     return settle_layout(Job.model_validate(tables), None)

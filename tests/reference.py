@@ -3,11 +3,12 @@
 import copy
 
 import numpy as np
+import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.jobs import CONFIGS, GLOBAL_BATCH, OPTIMIZER, SEQ_LEN
+from tests.jobs import CONFIGS, GLOBAL_BATCH, LORA, OPTIMIZER, SEQ_LEN
 from tests.toy_family import ToyModel, toy_samples
 
 
@@ -50,9 +51,17 @@ def mean_loss(model, samples):
     return torch.nn.functional.cross_entropy(model(tokens).logits.flatten(0, 1), labels.flatten())
 
 
+def parameters(model):
+    return {key.replace(".base_layer", "").replace(".default", ""): p for key, p in model.named_parameters()}
+
+
 def with_weights(name, weights):
     model = stock_model(name)
-    tensors = dict(model.named_parameters()) | {k: v for k, v in model.named_buffers() if k in model.state_dict()}
+    if targets := [key.removesuffix(".lora_A.weight") for key in weights if key.endswith(".lora_A.weight")]:
+        config = peft.LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules=targets)
+        config.fan_in_fan_out = "gpt2" in name
+        model = peft.get_peft_model(model, config).get_base_model()
+    tensors = parameters(model) | {k: v for k, v in model.named_buffers() if k in model.state_dict()}
     assert tensors.keys() == weights.keys()
     with torch.no_grad():
         for key, tensor in tensors.items():
@@ -80,7 +89,7 @@ def plain_loop(model, batches, rates=None, settings=OPTIMIZER):
 def assert_gradients(name, weights, batch, grads, relative=1e-5, of_whole=1e-7):
     model = with_weights(name, weights)
     mean_loss(model, batch).backward()
-    expected = {key: p.grad.numpy() for key, p in model.named_parameters() if p.requires_grad}
+    expected = {key: p.grad.numpy() for key, p in parameters(model).items() if p.requires_grad}
     assert grads.keys() == expected.keys()
     whole = np.sqrt(sum(np.square(grad, dtype=np.float64).sum() for grad in expected.values()))
     for key, grad in expected.items():
@@ -96,7 +105,7 @@ def assert_parity(name, samples, trace):
     losses, norms = zip(*plain_loop(model, batches), strict=True)
     assert trace.losses == pytest.approx(losses, rel=1e-4)
     assert [step.grad_norm for step in trace.steps] == pytest.approx(norms, rel=1e-4)
-    for key, parameter in model.named_parameters():
+    for key, parameter in parameters(model).items():
         # Tighter than one update's weight decay, which is 1e-3 of the weight.
         assert np.linalg.norm(trace.weights[-1][key] - parameter.detach().numpy()) <= 3e-4 * parameter.norm(), key
     assert trace.eval_loss == pytest.approx(

@@ -96,6 +96,12 @@ class ToyFamily(Family):
     def initial(self, name):
         return Initial(std=0.3)
 
+    def plain_loss(self, model, batch):
+        return model(batch)
+
+    # It is never exported.
+    write_config = sample = None
+
     def make_batch(self, samples):
         return {key: torch.from_numpy(np.stack([s.values[key] for s in samples])) for key in samples[0].values}
 

@@ -6,11 +6,20 @@ The names in `__all__` are the whole public Python API. Importing the package lo
 from typing import TYPE_CHECKING, Any
 
 from xbackend.errors import InputError, RunError
+from xbackend.spec.registry import load_object
 
 if TYPE_CHECKING:
     from xbackend.backend import Backend
+    from xbackend.engines.mesh.api import ProcessMesh, parallelize, shard_tensor
 
-__all__ = ["InputError", "RunError", "open_backend"]
+__all__ = ["InputError", "ProcessMesh", "RunError", "open_backend", "parallelize", "shard_tensor"]
+
+
+def __getattr__(name: str) -> Any:
+    """The names that need torch, on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module 'xbackend' has no attribute {name!r}")
+    return load_object(f"xbackend.engines.mesh.api:{name}")
 
 
 def open_backend(platform: str | None = None, *, emulate: bool = False, **intents: Any) -> "Backend":
@@ -20,7 +29,5 @@ def open_backend(platform: str | None = None, *, emulate: bool = False, **intent
     its variables once.
     """
     # Resolved by name, so that the torch-free modules under this package do not depend on the launch code.
-    from xbackend.spec.registry import load_object
-
     backend: Backend = load_object("xbackend.launch.library:open_backend")(platform, emulate, intents)
     return backend

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, ParamSpec, Self, TypeVar
+from typing import Any, ClassVar, Literal, ParamSpec, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -43,8 +43,12 @@ class Backend(ABC):
     #: False where a reduce-scatter is an all-reduce of a copy, so that an all-reduce in place is cheaper.
     has_reduce_scatter: bool = True
 
+    #: The one that this process has started and not yet closed.
+    active: ClassVar["Backend | None"] = None
+
     device: torch.device
     rank: int
+    local_rank: int
     world_size: int
 
     def __init__(self, intents: Intents) -> None:
@@ -98,7 +102,7 @@ class Backend(ABC):
                 f"worker {placement.local_rank} of this machine has no device: only {count} are visible. "
                 f"Start at most {count} workers per machine."
             )
-        self.rank, self.world_size = placement.rank, placement.world_size
+        self.rank, self.local_rank, self.world_size = placement.rank, placement.local_rank, placement.world_size
         self.device = self._select_device(placement.local_rank)
         torch.use_deterministic_algorithms(self.intents.deterministic)
         if self.intents.threads:
@@ -110,6 +114,12 @@ class Backend(ABC):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
         rendezvous = {"init_method": placement.rendezvous} if placement.rendezvous else {"store": HashStore()}
         self._join_group(rank=self.rank, world_size=self.world_size, timeout=self.group_timeout, **rendezvous)
+        Backend.active = self
+
+    def apply_timeout(self) -> None:
+        """Give `group_timeout` to the groups that a library has made with torch's default."""
+        for group in dist.distributed_c10d._world.pg_map:
+            group.set_timeout(self.group_timeout)
 
     def close(self) -> None:
         """Leave the process group."""
@@ -118,6 +128,7 @@ class Backend(ABC):
         # holds it. Sleeping hands it over.
         time.sleep(0.1)
         dist.destroy_process_group()
+        Backend.active = None
 
     def __enter__(self) -> Self:
         return self

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -109,18 +110,32 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Initial:
-    """A parameter's random start: normal, or constant where `std` is 0."""
+    """A parameter's random start: normal or uniform, or constant where `std` is 0."""
 
     mean: float = 0.0
     std: float = 0.0
     #: A row that starts at zero, as a padding token's does.
     zero_row: int | None = None
+    uniform: bool = False
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What `xb sample` asks for."""
+
+    prompt: str
+    max_tokens: int
+    #: 0 takes the likeliest token.
+    temperature: float
+    top_p: float
 
 
 class Family(ABC):
     """A model from its own library, and what training needs to know about it."""
 
     plan: ShardingPlan
+    #: PEFT's name for the task, which an exported adapter states.
+    peft_task: str | None = None
 
     def __init__(self, config: Config, precision: str) -> None:
         self.dtype = DTYPES[precision]
@@ -137,6 +152,10 @@ class Family(ABC):
     def initial(self, name: str) -> Initial:
         """How the parameter or buffer `name` starts in a model that is not pretrained."""
 
+    def upstream_name(self, name: str) -> str:
+        """The one name that pieces and checkpoints know the model's tensor `name` by."""
+        return self.plan.tied.get(name, name)
+
     def stored_names(self, name: str) -> Sequence[str]:
         """The names that a pretrained file may keep a parameter under, best first."""
         return [name]
@@ -152,3 +171,24 @@ class Family(ABC):
     @abstractmethod
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         """The streams that pass between units for this batch."""
+
+    def build_plain(self) -> nn.Module:
+        """The stock model with its library's own kernels, which `xb verify` holds every layout to."""
+        return self.build()
+
+    @abstractmethod
+    def plain_loss(self, model: Any, batch: Batch) -> Tensor:
+        """The summed loss, from the `forward` of what `build_plain` made."""
+
+    @abstractmethod
+    def write_config(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write what the stock library needs, beside weights of `dtype`, to load the model."""
+
+    @abstractmethod
+    def sample(self, weights: dict[str, Tensor], assets: Path, request: Sampling, device: torch.device) -> str:
+        """Generate with whole `weights`. `assets` is the folder of the run's tokenizer."""
+
+
+def named_tensors(model: nn.Module, family: Family) -> dict[str, Tensor]:
+    """The state of a whole model that `family` built, by upstream name."""
+    return {family.upstream_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}

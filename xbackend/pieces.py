@@ -5,13 +5,14 @@ Whatever fills or reads state goes through pieces, so it needs to know no engine
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor
 
-#: A trained `weight` is its fp32 master.
-Kind = Literal["weight", "grad"]
+#: A trained `weight` is its fp32 master. The last two are Adam's moments.
+Kind = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
+MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,22 @@ class Piece:
     offset: tuple[int, ...]
     #: The rank's own memory: writing to it changes the state.
     view: Tensor
+    #: Another rank has the same values. The pieces that are no replicas cover each tensor exactly once.
+    is_replica: bool = False
+    is_frozen: bool = False
+
+    @classmethod
+    def whole(cls, name: str, tensor: Tensor, kind: Kind = "weight") -> "Piece":
+        return cls(name, kind, tuple(tensor.shape), (0,) * tensor.ndim, tensor.detach())
+
+    def parts(self, most_elements: int) -> Iterator["Piece"]:
+        """The piece in runs of whole rows, each of about `most_elements` at most."""
+        if self.view.numel() <= most_elements:
+            yield self
+            return
+        rows = max(1, most_elements // math.prod(self.view.shape[1:]))
+        for index, view in enumerate(self.view.split(rows)):
+            yield replace(self, offset=(self.offset[0] + index * rows, *self.offset[1:]), view=view)
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -48,7 +65,15 @@ class Shard:
     #: The local tensor is the transpose of upstream's.
     transposed: bool = False
 
-    def pieces(self, kind: Kind, local_shape: tuple[int, ...], flat: Tensor, start: int = 0) -> Iterator[Piece]:
+    def pieces(
+        self,
+        kind: Kind,
+        local_shape: tuple[int, ...],
+        flat: Tensor,
+        start: int = 0,
+        is_replica: bool = False,
+        is_frozen: bool = False,
+    ) -> Iterator[Piece]:
         """The pieces in `flat`, which holds the flattened local tensor from element `start` on."""
         position = 0
         for corner, size in boxes(local_shape, start, start + flat.numel()):
@@ -57,7 +82,7 @@ class Shard:
             for offset, view in self._cut(corner, box):
                 if self.transposed:
                     offset, view = offset[::-1], view.t()
-                yield Piece(self.name, kind, self.full_shape, offset, view)
+                yield Piece(self.name, kind, self.full_shape, offset, view, is_replica, is_frozen)
 
     def _cut(self, corner: tuple[int, ...], box: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
         if self.spans is None:

@@ -28,6 +28,7 @@ class Gpt2Spec(CausalSpec):
         "num_attention_heads": "n_head",
         "num_hidden_layers": "n_layer",
     }
+    dropout_keys = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
     presets: Mapping[str, Config] = {
         # The vocabulary is GPT-2's 50,257 rounded up to 128, as Megatron and PaddleNLP train it.
         "gpt2-medium": {"model_type": "gpt2", "vocab_size": 50304, "n_embd": 1024, "n_layer": 24, "n_head": 16}

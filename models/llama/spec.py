@@ -44,6 +44,7 @@ class LlamaSpec(CausalSpec):
         "qwen3": (*_QWEN_KEYS, "attention_bias"),
     }
     model_types = tuple(default_sizes)
+    dropout_keys = ("attention_dropout",)
     # transformers' defaults are this model's sizes.
     presets: Mapping[str, Config] = {"llama-7b": {"model_type": "llama", "pad_token_id": 0}}
 

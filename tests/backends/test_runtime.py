@@ -149,4 +149,4 @@ def test_the_ten_line_example_trains():
 
 
 def test_the_public_api_is_this():
-    assert xbackend.__all__ == ["InputError", "RunError", "open_backend"]
+    assert xbackend.__all__ == ["InputError", "ProcessMesh", "RunError", "open_backend", "parallelize", "shard_tensor"]

@@ -91,7 +91,7 @@ def test_the_folder_has_metrics_curves_and_a_job_that_runs_again(train, xb):
     assert [point.step for point in curves.Scalars("eval_loss")] == [3]
 
     Path("run/notes.txt").write_text("mine")
-    assert xb("train", "run/job.resolved.toml", "--platform", "cpu").status == 0
+    assert xb("train", "run/job.resolved.toml", "--platform", "cpu", "--set", "checkpoint.resume=false").status == 0
     assert column("loss") == [line["loss"] for line in first]
     assert read_metrics("run/earlier/1") == first
     assert Path("run/notes.txt").read_text() == "mine"

@@ -74,7 +74,7 @@ def test_recompute_redoes_what_it_says_on_each_stage(memory, redone_blocks, redo
 
 def _record_start(placement, job, config, weights):
     with Recorder() as recorder, started(placement, job, config, weights) as (_, _, engine):
-        held = sum(held.tensor.numel() for held in engine._layout.held.values())
+        held = sum(held.tensor.numel() for held in engine.layout.held.values())
         owned = sum(piece.view.numel() for piece in engine.pieces("weight"))
     made = sum(math.prod(shape) for name, shape in recorder.sizes if name in ("zeros", "empty", "clone", "_to_copy"))
     return held, owned, made

@@ -1,9 +1,9 @@
-"""The conformance suite: every layout trains as the plain loop does."""
+"""The conformance suite: every engine, in every layout, trains as the plain loop does."""
 
 import pytest
 
 from tests.harness import run_trace
-from tests.jobs import GLOBAL_BATCH, layout
+from tests.jobs import GLOBAL_BATCH, LORA, layout
 from tests.reference import assert_gradients, assert_parity, plain_loop, samples_for, with_weights
 
 SP = {"sequence_parallel": True}
@@ -30,6 +30,29 @@ LAYOUTS = {
     "dp2-pp2-cp2-zero0": {"dp": 2, "pp": 2, "cp": 2, "micro": 2, "zero": 0},
     "dp2-pp4": {"dp": 2, "pp": 4, "micro": 2},
 }
+OFFLOAD = {"offload_optimizer": True}
+DEEPSPEED = {
+    "dp2-zero0": {"dp": 2, "zero": 0, "micro": 2},
+    "dp2-zero1": {"dp": 2, "micro": 2},
+    "dp2-zero2": {"dp": 2, "zero": 2, "recompute": "selective"},
+    "dp4-zero3": {"dp": 4, "zero": 3, "recompute": "full"},
+    "dp2-zero2-offload": {"dp": 2, "zero": 2, "micro": 2, **OFFLOAD},
+    "dp2-zero3-offload": {"dp": 2, "zero": 3, "micro": 2, "offload_parameters": True, **OFFLOAD},
+    "pp3-zero0-by-parameters": {"pp": 3, "zero": 0, "micro": 2, "partition": "parameters"},
+    "dp2-pp2": {"dp": 2, "pp": 2, "micro": 2, "recompute": "full"},
+}
+MESH = {
+    "one": {"micro": 2},
+    "dp2-zero0": {"dp": 2, "zero": 0, "micro": 2},
+    "dp2-zero2": {"dp": 2, "zero": 2, "micro": 2},
+    "dp4-zero3": {"dp": 4, "zero": 3, "recompute": "full"},
+    "tp2": {"tp": 2, "micro": 2, "recompute": "selective"},
+    "dp2-tp2-sp": {"dp": 2, "tp": 2, "micro": 2, **SP},
+    "pp3-by-parameters": {"pp": 3, "micro": 2, "partition": "parameters"},
+    "dp2-tp2-pp2-sp-zero3": {"dp": 2, "tp": 2, "pp": 2, "zero": 3, "micro": 2, "recompute": "full", **SP},
+}
+for _engine, _layouts in (("deepspeed", DEEPSPEED), ("mesh", MESH)):
+    LAYOUTS |= {f"{_engine}-{name}": {"engine": _engine, **options} for name, options in _layouts.items()}
 
 
 def check(pretrained, model, platform="cpu", **options):
@@ -46,8 +69,26 @@ def test_layout_has_parity(pretrained, model, name):
 
 
 @pytest.mark.parametrize(
+    "name",
+    [
+        *("tp2", "dp2-tp2-pp2-interleaved-sp"),
+        *("deepspeed-dp2-zero2", "deepspeed-dp4-zero3", "deepspeed-dp2-pp2"),
+        *("mesh-tp2", "mesh-dp4-zero3", "mesh-dp2-tp2-pp2-sp-zero3"),
+    ],
+)
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+def test_lora_has_parity(pretrained, model, name):
+    check(pretrained, model, lora=LORA, **LAYOUTS[name])
+
+
+@pytest.mark.parametrize(
     ("model", "options"),
     [
+        ("toy", {"tp": 2, "cp": 2, "lora": LORA | {"targets": ["q", "out", "gate", "embed"]}, **SP}),
+        ("qwen3", {"engine": "mesh", "tp": 2, "dp": 2, "zero": 0}),
+        ("llama-few-words", {"engine": "mesh", "tp": 4}),
+        ("llama-tied-biased", {"engine": "mesh", "pp": 4, "dp": 2}),
+        ("gpt2", {"engine": "deepspeed", "pp": 2, **OFFLOAD}),
         ("mistral", {"tp": 2, "cp": 2}),
         ("qwen2", {"tp": 2, "pp": 2}),
         ("qwen3", {"tp": 2, "dp": 2}),
@@ -65,20 +106,40 @@ def test_variant_has_parity(pretrained, model, options):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "ascend"])
-def test_emulated_platform_has_parity(pretrained, platform):
-    check(pretrained, "gpt2", platform, **LAYOUTS["tp2-pp2-cp2-sp"])
+@pytest.mark.parametrize("name", ["tp2-pp2-cp2-sp", "deepspeed-dp2-zero2", "mesh-dp2-tp2-sp"])
+def test_emulated_platform_has_parity(pretrained, platform, name):
+    check(pretrained, "gpt2", platform, **LAYOUTS[name])
 
 
-@pytest.mark.parametrize("name", ["dp2-zero0", "dp2-zero1-no-overlap", "tp2-pp2-cp2-sp"])
 @pytest.mark.parametrize(("precision", "epsilon"), [("bf16", 2**-7), ("fp16", 2**-10)])
-@pytest.mark.parametrize("model", ["llama", "gpt2"])
-def test_half_precision_stays_within_a_few_roundings(pretrained, model, precision, epsilon, name):
+@pytest.mark.parametrize(
+    ("model", "name", "lora"),
+    [
+        ("llama", "dp2-zero0", None),
+        ("gpt2", "dp2-zero1-no-overlap", None),
+        ("llama", "tp2-pp2-cp2-sp", None),
+        ("gpt2", "dp2-tp2-pp2", None),
+        ("gpt2", "tp2", LORA),
+        ("llama", "deepspeed-dp2-zero2", None),
+        ("gpt2", "deepspeed-dp2-zero2-offload", None),
+        ("gpt2", "deepspeed-dp4-zero3", None),
+        ("gpt2", "deepspeed-dp2-pp2", None),
+        ("llama", "deepspeed-dp2-zero3-offload", LORA),
+        ("llama", "mesh-one", None),
+        ("gpt2", "mesh-dp2-tp2-pp2-sp-zero3", None),
+        ("llama", "mesh-dp2-zero2", LORA),
+    ],
+    ids=str,
+)
+def test_half_precision_stays_within_a_few_roundings(pretrained, model, name, lora, precision, epsilon):
     samples = samples_for(model)
-    trace = run_trace(layout(precision=precision, **LAYOUTS[name]), model, samples, pretrained(model))
+    trace = run_trace(layout(precision=precision, lora=lora, **LAYOUTS[name]), model, samples, pretrained(model))
     batches = [samples[start : start + GLOBAL_BATCH] for start in range(0, len(samples), GLOBAL_BATCH)]
-    for weights, batch, grads, step in zip(trace.weights, batches, trace.grads, trace.steps, strict=False):
-        unscaled = {key: grad / (step.loss_scale or 1) for key, grad in grads.items()}
-        assert_gradients(model, weights, batch, unscaled, relative=8 * epsilon, of_whole=epsilon / 8)
+    for weights, batch, grads in zip(trace.weights, batches, trace.grads, strict=False):
+        assert_gradients(model, weights, batch, grads, relative=8 * epsilon, of_whole=epsilon / 8)
     losses, norms = zip(*plain_loop(with_weights(model, trace.weights[0]), batches), strict=True)
     assert trace.losses == pytest.approx(losses, rel=epsilon)
+    if lora:
+        # At equal weights, since over updates stock PEFT in fp16 leaves its own fp32 run by more than the bound.
+        norms = [next(plain_loop(with_weights(model, w), [b]))[1] for w, b in zip(trace.weights, batches, strict=False)]
     assert [step.grad_norm for step in trace.steps] == pytest.approx(norms, rel=4 * epsilon)

@@ -1,4 +1,4 @@
-"""megatron-core's silent traps. Each layout here has parity, and loses it when its safeguard is taken away."""
+"""The libraries' silent traps. Each layout here has parity, and loses it when its safeguard is taken away."""
 
 import dataclasses
 
@@ -10,14 +10,19 @@ from tests.harness import run_trace, spawn, started, wrap
 from tests.jobs import layout
 from tests.reference import assert_parity, samples_for
 from xbackend import family
-from xbackend.engines import cross_entropy
-from xbackend.engines.megatron import context, engine, layers, optimizer, sharding
-from xbackend.engines.megatron import layout as rank_layout
+from xbackend.engines import cross_entropy, sharding
+from xbackend.engines import layout as rank_layout
+from xbackend.engines.deepspeed import state as deepspeed_state
+from xbackend.engines.megatron import context, engine, layers, optimizer
 from xbackend.training.batches import micro_batches
 
 
-def tp_attributes_unset():
-    rank_layout.set_tensor_model_parallel_attributes = lambda *_: None
+def held_with(**fields):
+    wrap(rank_layout, "Held", lambda make, *args, **stated: make(*args, **stated | fields))
+
+
+def replicas_counted_in_the_norm():
+    held_with(is_replica=False)
 
 
 def padding_idx_dropped():
@@ -40,19 +45,23 @@ def fused_qkv_split_whole():
 
 
 def partial_gradients_not_summed():
-    wrap(rank_layout, "Held", lambda make, tensor, shard, _: make(tensor, shard, False))
+    held_with(summed_over_tp=False)
 
 
 def second_stream_not_summed():
-    layers.share_gradient = lambda x, group: x
+    layers.TensorSplit.share_gradient = lambda self, x: x
 
 
 def norms_and_biases_decayed():
     wrap(optimizer, "get_megatron_optimizer", lambda f, config, chunks, _, **options: f(config, chunks, {}, **options))
 
 
-def tied_copy_not_marked():
-    rank_layout.RankLayout._share_across_stages = staticmethod(lambda tensor, is_copy: tensor)
+def tied_gradients_not_added():
+    held_with(tied_across_stages=False)
+
+
+def partitions_not_published():
+    deepspeed_state.FlatPartitions.publish_masters = lambda self: None
 
 
 def sends_batched():
@@ -81,7 +90,7 @@ def masters_not_published():
 
 SP = {"tp": 2, "sequence_parallel": True}
 TRAPS = [
-    (tp_attributes_unset, "llama", {"tp": 2}),
+    (replicas_counted_in_the_norm, "llama", {"tp": 2}),
     (padding_idx_dropped, "llama", {"tp": 2}),
     (padded_logits_counted, "gpt2", {"tp": 2}),
     (fused_qkv_split_whole, "gpt2", {"tp": 2}),
@@ -89,7 +98,9 @@ TRAPS = [
     (partial_gradients_not_summed, "llama", SP),
     (second_stream_not_summed, "toy", SP),
     (norms_and_biases_decayed, "gpt2", {}),
-    (tied_copy_not_marked, "gpt2", {"pp": 2, "dp": 2}),
+    (replicas_counted_in_the_norm, "gpt2", {"pp": 2}),
+    (tied_gradients_not_added, "gpt2", {"pp": 2, "dp": 2}),
+    (partitions_not_published, "llama", {"engine": "deepspeed", "dp": 2}),
     (sends_batched, "llama", {"pp": 2, "virtual_stages": 2}),
     (loss_rescaled_by_megatron, "llama", {"cp": 2}),
     (zigzag_order_not_undone, "llama", {"cp": 2}),
@@ -122,7 +133,7 @@ def _masks(placement, job):
     draws = {"attention": [], "residual": []}
     with started(placement, job, "gpt2-dropout") as (gpt2, backend, megatron):
         wrap(backend, "attention", lambda f, *a, **k: (draws["attention"].append(torch.rand(1).item()), f(*a, **k))[1])
-        block = megatron._layout._model.transformer.h[0]
+        block = megatron.layout.model.transformer.h[0]
         block.attn.resid_dropout.register_forward_pre_hook(lambda *_: draws["residual"].append(torch.rand(1).item()))
         megatron.backward(micro_batches(job, gpt2, samples_for("gpt2"), megatron.dp_rank, 1))
     return draws
@@ -155,7 +166,7 @@ def _after_an_update(placement, job):
     with started(placement, job, "llama") as (llama, _, megatron):
         megatron.backward(micro_batches(job, llama, samples_for("llama"), megatron.dp_rank, 1))
         megatron.step(1e-3)
-        names = {held.tensor.type() for held in megatron._layout.held.values()}
+        names = {held.tensor.type() for held in megatron.layout.held.values()}
     patched = [name for name, value in cuda.items() if vars(torch.cuda)[name] is not value]
     return names, patched, dict(torch._dynamo.utils.counters["frames"])
 
@@ -167,7 +178,7 @@ def test_torch_is_left_unpatched_and_nothing_is_compiled():
 def _strided_gradient(placement):
     with started(placement, layout(tp=2), "toy") as (_, _, megatron):
         x = torch.ones(2, 3, requires_grad=True)
-        layers.sum_gradient(x, megatron._groups.tp).backward(torch.arange(6.0).view(3, 2).t())
+        megatron.layout._split.sum_gradient(x).backward(torch.arange(6.0).view(3, 2).t())
     return x.grad.tolist()
 
 

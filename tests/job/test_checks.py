@@ -32,7 +32,7 @@ def sets(*assignments):
         (["--devices", 3, *sets("parallel.cp=3")], "Use data.seq_len = 126 or 129, or parallel.cp = 2 or 4"),
         (sets("parallel.tp=2", "parallel.sequence_parallel=true", "data.seq_len=9"), "data.seq_len = 8 or 10"),
         (sets("parallel.pp=2", "parallel.virtual_stages=2", "train.global_batch_size=12"), "size = 8 or 16"),
-        (sets("parallel.zero=3"), "Use parallel.zero = 1"),
+        (sets("parallel.zero=3", "parallel.engine=megatron"), "Use parallel.engine"),
         (sets("model.config.hiden_size=8"), "Did you mean hidden_size?"),
         (sets("model.config.hidden_size=130"), "multiple of its num_attention_heads"),
         (sets("model.config.num_hidden_layers=0"), "whole number from 1"),

@@ -7,16 +7,20 @@ from typing import Annotated
 
 import typer
 
+from xbackend.cli.compare import compare
+from xbackend.cli.export import export
 from xbackend.cli.init import init
 from xbackend.cli.prepare import prepare
 from xbackend.cli.render import render
+from xbackend.cli.sample import sample
 from xbackend.cli.train import train
+from xbackend.cli.verify import verify
 from xbackend.errors import InputError, RunError
 from xbackend.launch.ranks import is_bystander
 from xbackend.messages import error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (init, train, render, prepare):
+for command in (init, train, render, prepare, verify, compare, export, sample):
     app.command()(command)
 
 
@@ -39,6 +43,8 @@ def main(arguments: list[str] | None = None) -> None:
     if is_bystander():
         return
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(arguments, prog_name="xb")
     except (InputError, RunError) as problem:

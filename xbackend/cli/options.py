@@ -1,6 +1,8 @@
 """The arguments and options that commands share."""
 
+import math
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -20,6 +22,20 @@ Overrides = Annotated[
 ]
 Emulate = Annotated[bool, typer.Option("--emulate", help="Run the platform's backend on the CPU, over gloo.")]
 Rehearse = Annotated[bool, typer.Option("--rehearse", help="Run three updates at toy size, with no downloads.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")]
+Step = Annotated[int | None, typer.Option(metavar="N", help="The checkpoint of this update. Default: the newest.")]
+Base = Annotated[str | None, typer.Option(metavar="SOURCE", help="Where a LoRA's frozen weights are, if they moved.")]
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter("must be a number above 0.")
+    return value
+
+
+def existing_folder(source: str | None) -> str | None:
+    """A folder's absolute path, or else what may be a hub name."""
+    return os.path.abspath(source) if source and os.path.exists(source) else source
 
 
 def absolute(output: str | None) -> str | None:

@@ -25,6 +25,7 @@ class Corpus:
     name: str
     prefixes: tuple[Path, ...]
     weight: float | None
+    from_text: bool = False
 
 
 def prepare_corpora(file: JobFile, model: ResolvedModel) -> list[Corpus]:
@@ -40,7 +41,9 @@ def prepare_corpora(file: JobFile, model: ResolvedModel) -> list[Corpus]:
         for entry in data.path
     ]
     return [
-        Corpus(entry.path, tuple(prefixes or [tokenized(texts, tokenizer(), data.text_key, cache)]), entry.weight)
+        Corpus(entry.path, tuple(prefixes), entry.weight)
+        if prefixes
+        else Corpus(entry.path, (tokenized(texts, tokenizer(), data.text_key, cache),), entry.weight, from_text=True)
         for entry, (prefixes, texts) in zip(data.path, found, strict=True)
     ]
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -38,29 +39,46 @@ class PretrainedTokenizer:
 
         problem = None
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(location)
+            self.stock: Any = AutoTokenizer.from_pretrained(location)
         except Exception as error:  # The hub's, the parser's and transformers' errors have no common base.
             problem = str(error).strip().partition("\n")[0]
         # For a folder that has only a config, transformers makes up a tokenizer of special tokens alone.
-        if problem or len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+        if problem or len(self.stock) <= len(self.stock.all_special_ids):
             raise InputError(
                 f"no tokenizer could be loaded from {location} ({problem or 'it has no vocabulary'}). "
                 f'Set data.tokenizer to a folder or hub name that has one, or to "{BYTES}".'
             )
-        self.vocabulary = max(self._tokenizer.get_vocab().values()) + 1
-        bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
-        adds_bos = bos is not None and self._tokenizer("a")["input_ids"][:1] == [bos]
+        self.vocabulary = max(self.stock.get_vocab().values()) + 1
+        bos, eos = self.stock.bos_token_id, self.stock.eos_token_id
+        adds_bos = bos is not None and self.stock("a")["input_ids"][:1] == [bos]
         self._start, self._end = [bos] * adds_bos, [eos] * (eos is not None)
-        rules = self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else self._tokenizer.get_vocab()
+        rules = self.stock.backend_tokenizer.to_str() if self.stock.is_fast else self.stock.get_vocab()
         self.fingerprint = hashlib.sha256(repr((rules, self._start, self._end)).encode()).hexdigest()
 
     def encode(self, passages: Sequence[Passage]) -> list[NDArray[Any]]:
         texts = [passage.text for passage in passages]
-        encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encoded = self.stock(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [
             np.array(self._start * passage.starts + tokens + self._end * passage.ends, np.int64)
             for passage, tokens in zip(passages, encoded["input_ids"], strict=True)
         ]
+
+
+def save_tokenizer(location: str, folder: Path) -> None:
+    """Write the files from which transformers loads it."""
+    (_stock_byte_tokenizer() if location == BYTES else PretrainedTokenizer(location).stock).save_pretrained(folder)
+
+
+def _stock_byte_tokenizer() -> Any:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    vocabulary = {character if byte else "<|end|>": byte for byte, character in bytes_to_unicode().items()}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")
 
 
 def load_tokenizer(location: str) -> Tokenizer:

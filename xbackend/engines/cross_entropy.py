@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 _CHUNKS, _FEWEST_ROWS, _MOST_ROWS = 8, 256, 1024
 
@@ -19,6 +20,19 @@ class VocabularySlice:
     size: int
     #: The ranks that share the vocabulary, or None if this one has it all.
     group: dist.ProcessGroup | None = None
+
+
+class Head(nn.Module):
+    """The output projection and its loss. A module, so that calling it waits for its weight to be gathered."""
+
+    def __init__(self, rows: int, width: int, dtype: torch.dtype, vocabulary: VocabularySlice) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(rows, width, dtype=dtype))
+        self.vocabulary = vocabulary
+
+    def forward(self, hidden: Tensor, labels: Tensor, expected_gradient: Tensor) -> Tensor:
+        weight = self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight
+        return chunked_cross_entropy(hidden, weight, labels, self.vocabulary, expected_gradient)
 
 
 def chunked_cross_entropy(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from xbackend.errors import InputError
+from xbackend.job.engine import choose_engine
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.spec.engine import engine_spec
@@ -17,7 +18,7 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
 
     `available` is the machine's device count, which a job that states none takes whole.
     """
-    job = _drop_what_does_not_apply(job)
+    job = _drop_what_does_not_apply(choose_engine(job))
     cluster, replica = job.cluster, job.parallel.ranks_per_replica
     devices = cluster.devices_per_node or available or replica // math.gcd(replica, cluster.nodes)
     job = job.with_values(cluster={"devices_per_node": devices})
@@ -29,7 +30,7 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
             train = job.train
             batch = train.global_batch_size or train.micro_batch_size * (train.accumulation_steps or 1) * job.dp
             job = job.with_values(train={"global_batch_size": batch, "accumulation_steps": None})
-            problems += engine_spec(job.parallel.engine).refusals(job)
+            problems += engine_spec(job.parallel.engine).batch_problems(job)
     if problems:
         raise InputError("\n".join(problems))
     if not job.train.steps and not job.train.epochs:

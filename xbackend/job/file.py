@@ -144,10 +144,11 @@ def _line_of(text: str, key: str) -> int | None:
 def dump_job(job: Job, complete: bool = False) -> str:
     """TOML that `parse_job` reads back as `job`: the keys that were stated, or with `complete` every one."""
     document = tomlkit.document()
-    for name, values in job.model_dump(exclude_unset=not complete).items():
+    for name, values in job.model_dump(exclude_unset=not complete, exclude_none=True).items():
         if name == "data" and len(values.get("path") or ()) == 1 and not values["path"][0].get("weight"):
             values["path"] = values["path"][0]["path"]
-        if stated := {key: _inline(value) for key, value in values.items() if value not in (None, {})}:
+        stated = {key: _inline(value) for key, value in values.items() if value != {}}
+        if stated or name == "lora":
             document[name] = stated
     return tomlkit.dumps(document)
 

@@ -1,13 +1,12 @@
 """From the `[model]` table to a family and its config, without torch and without weights."""
 
-import json
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from xbackend.errors import InputError, suggest
 from xbackend.job.file import JobFile
+from xbackend.job.hub import is_hub_name, read_json
+from xbackend.job.lora import LoraSettings, resolve_lora
 from xbackend.spec.family import Config, FamilySpec, ModelSizes
 from xbackend.spec.registry import family_spec, family_specs
 
@@ -19,6 +18,7 @@ class ResolvedModel:
     #: The folder or hub name that has the model's files. None for a preset or a bare config.
     location: str | None
     pretrained: bool
+    lora: LoraSettings | None = None
 
     @property
     def sizes(self) -> ModelSizes:
@@ -29,16 +29,12 @@ def resolve_model(file: JobFile) -> ResolvedModel:
     """The job's model. A hub model's config is downloaded if need be."""
     model = _resolve(file, download=True)
     assert model is not None
-    return model
+    return replace(model, lora=resolve_lora(file))
 
 
 def resolve_model_offline(file: JobFile) -> ResolvedModel | None:
     """The job's model, or None if its config is not on this machine."""
     return _resolve(file, download=False)
-
-
-def is_hub_name(text: str) -> bool:
-    return re.fullmatch(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?", text) is not None
 
 
 def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
@@ -55,7 +51,7 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
             )
     elif (file.path(table.source) / "config.json").is_file():
         location = str(file.path(table.source))
-        base = _read_config(Path(location) / "config.json")
+        base = read_json(Path(location) / "config.json")
     elif table.source in presets:
         base = presets[table.source]
     else:
@@ -90,16 +86,6 @@ def _family(named: FamilySpec | None, model_type: object) -> FamilySpec:
     return named or specs[model_type]
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read as JSON: {error}.") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{path}: must hold a JSON object, as save_pretrained writes it.")
-    return config
-
-
 def _hub_config(file: JobFile, name: str, download: bool, presets: list[str]) -> Config | None:
     missing = f"model.source: {file.path(name)} has no config.json"
     if not is_hub_name(name) or file.path(name).exists():
@@ -114,11 +100,11 @@ def _hub_config(file: JobFile, name: str, download: bool, presets: list[str]) ->
         if not (cache / "refs/main").is_file():
             return None
         cached = cache / "snapshots" / (cache / "refs/main").read_text().strip() / "config.json"
-        return _read_config(cached) if cached.is_file() else None
+        return read_json(cached) if cached.is_file() else None
     from huggingface_hub import hf_hub_download
 
     try:
-        return _read_config(Path(hf_hub_download(name, "config.json")))
+        return read_json(Path(hf_hub_download(name, "config.json")))
     except Exception as error:  # The client's errors have no common base.
         raise InputError(
             f"{missing}, and the hub did not give one for {name} ({type(error).__name__}). Check the name, the "

@@ -1,6 +1,7 @@
 """`--rehearse`: the same job at toy size, with no downloads."""
 
 import math
+import re
 from dataclasses import replace
 
 from xbackend.errors import InputError
@@ -49,10 +50,13 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
         schedule={"warmup_steps": 1, "warmup_ratio": None} if _warms_up(job) else {},
         eval={"max_samples": _GLOBAL_BATCH},
         cluster={"nodes": 1, "devices_per_node": devices, "master_addr": None},
+        checkpoint={"resume": False, "start_from": None},
         output={"dir": None, "log_every_steps": 1},
     )
     local = {
         "model": _toy_model(file),
+        # An adapter fits only the real model, as do targets that name its layers by number.
+        "lora": job.lora and job.lora.model_copy(update={"adapter": None, "targets": _layer_kinds(job.lora.targets)}),
         "backend": Intents(**job.backend.model_dump(include=_KEPT_INTENTS, exclude_unset=True)),
         "env": {name: value for name, value in job.env.items() if not is_network_variable(name)},
     }
@@ -62,6 +66,10 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
 def is_network_variable(name: str) -> bool:
     """Whether a collective library's variable ties it to one site's network."""
     return name.partition("_")[0].endswith(("CCL", "GLOO")) and any(part in name for part in _NETWORK_VARIABLES)
+
+
+def _layer_kinds(targets: list[str] | None) -> list[str] | None:
+    return targets and sorted({re.sub(r"(?<![^.])\d+(?![^.])", "*", target) for target in targets})
 
 
 def _warms_up(job: Job) -> bool:

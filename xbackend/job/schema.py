@@ -112,11 +112,12 @@ class Eval(Table):
 
 
 class Parallel(Table):
-    engine: Literal["megatron"] = "megatron"
+    engine: Literal["megatron", "deepspeed", "mesh"] | None = None
     tp: Count = 1
     pp: Count = 1
     cp: Count = 1
     virtual_stages: Count = 1
+    partition: Literal["uniform", "parameters"] = "uniform"
     sequence_parallel: bool = False
     zero: Annotated[int, Field(ge=0, le=3)] = 1
     overlap_grad_reduce: bool | None = None
@@ -131,6 +132,33 @@ class Parallel(Table):
 class Memory(Table):
     recompute: Literal["none", "selective", "full"] = "none"
     recompute_layers: Count | None = None
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+
+
+class Lora(Table):
+    """None is the adapter's own value where there is one, and else the default."""
+
+    rank: Count | None = None
+    alpha: Positive | None = None
+    rslora: bool | None = None
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    targets: Annotated[list[Text], Field(min_length=1)] | None = None
+    adapter: Text | None = None
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _as_list(cls, value: object) -> object:
+        return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
+
+
+class Checkpoint(Table):
+    every_steps: Count | None = None
+    every_epochs: Positive | None = None
+    every_minutes: Positive | None = None
+    keep: Count | None = None
+    resume: bool = True
+    start_from: Text | None = None
 
 
 class Cluster(Table):
@@ -156,6 +184,8 @@ class Job(Table):
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
     cluster: Cluster = Cluster()
+    lora: Lora | None = None
+    checkpoint: Checkpoint = Checkpoint()
     backend: Intents = Intents()
     output: Output = Output()
     env: dict[str, str] = Field(default_factory=dict)

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from xbackend.checkpoint.manifest import Checkpoint, ModelRecord, Position, record_model
+from xbackend.checkpoint.resume import check_resume, find_resume
 from xbackend.data import builtin
 from xbackend.data.sources import Corpus, prepare_corpora
 from xbackend.data.tokens import open_splits
-from xbackend.errors import InputError
 from xbackend.job.file import JobFile
+from xbackend.job.hub import fetch_weights
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.messages import note
@@ -16,69 +18,86 @@ from xbackend.training.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class RunPlan:
-    """What every worker is given."""
+class Setup:
+    """What a worker needs to make the job's first update."""
 
     job: Job
     platform: str
     emulate: bool
-    rehearsal: bool
     model: ResolvedModel
     #: The folder of the pretrained weights, or None for random ones.
     weights: Path | None
+    #: Random weights that would start at a constant are scattered, so that they hide no wrong split.
+    no_zeros: bool
     corpora: list[Corpus]
-    steps: int
+    samples_per_epoch: int
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """What every worker of a run is given."""
+
+    setup: Setup
+    rehearsal: bool
+    record: ModelRecord
     folder: RunFolder
+    resume: Checkpoint | None
+    steps: int
+
+    @property
+    def start(self) -> Position:
+        return self.resume.position if self.resume else Position()
 
 
-def plan_run(file: JobFile, model: ResolvedModel, platform: str, emulate: bool, rehearsal: bool) -> RunPlan:
+def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool, no_zeros: bool) -> Setup:
     """For a job whose layout is settled."""
-    job = file.job
-    folder = RunFolder(file.path(file.output))
     corpora = prepare_corpora(file, model)
-    splits = open_splits(corpora, job.data, model.sizes.vocabulary, job.train.seed)
+    splits = open_splits(corpora, file.job.data, model.sizes.vocabulary, file.job.train.seed)
     splits.train[0]  # Data of another tokenizer usually shows in any sample.
-    samples = len(splits.train)
-    steps = job.train.steps or math.ceil(round((job.train.epochs or 0) * samples / job.global_batch_size, 9))
-    note(f"{samples:,} training samples: the run is {steps * job.global_batch_size / samples:.3g} epochs")
-    weights = _fetch_weights(model)
+    weights = fetch_weights(model.location) if model.pretrained and model.location else None
+    return Setup(_resolved(file, model), platform, emulate, model, weights, no_zeros, corpora, len(splits.train))
+
+
+def plan_run(setup: Setup, rehearsal: bool) -> RunPlan:
+    job, batch = setup.job, setup.job.global_batch_size
+    folder = RunFolder(Path(str(job.output.dir)))
     folder.check(rehearsal)
-    return RunPlan(_resolved(file, model), platform, emulate, rehearsal, model, weights, corpora, steps, folder)
-
-
-def _fetch_weights(model: ResolvedModel) -> Path | None:
-    if not model.pretrained or model.location is None:
-        return None
-    if Path(model.location).is_absolute():
-        return Path(model.location)
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model.location, allow_patterns=["model*.safetensors", "model*.index.json"]))
-    except Exception as error:  # The client's errors have no common base.
-        raise InputError(f"model.source: the weights of {model.location} could not be downloaded: {error}") from None
+    record = record_model(setup.model, setup.weights, job.train.seed, setup.no_zeros)
+    resume = find_resume(job, None if folder.holds_a_rehearsal else folder.checkpoints)
+    if resume:
+        check_resume(resume, job, record)
+    start = resume.position if resume else Position()
+    wanted = (job.train.epochs or 0) * setup.samples_per_epoch
+    steps = job.train.steps or start.step + math.ceil(round((wanted - start.samples) / batch, 9))
+    epochs = (start.samples + (steps - start.step) * batch) / setup.samples_per_epoch
+    note(f"{setup.samples_per_epoch:,} training samples: the run is {epochs:.3g} epochs")
+    return RunPlan(setup, rehearsal, record, folder, resume, steps)
 
 
 def _resolved(file: JobFile, model: ResolvedModel) -> Job:
     """The job with nothing left that depends on where its file lies."""
-    data = file.job.data
-    paths = [
-        entry
-        if entry.path.startswith(builtin.PREFIX)
-        else entry.model_copy(update={"path": str(file.path(entry.path))})
-        for entry in data.path or ()
-    ]
-    is_folder = data.tokenizer and file.path(data.tokenizer).exists()
-    return file.job.with_values(
+    job = file.job
+
+    def absolute(path: str | None) -> str | None:
+        return path if path is None or path.startswith(builtin.PREFIX) else str(file.path(path))
+
+    def if_folder(name: str | None) -> str | None:
+        return absolute(name) if name and file.path(name).exists() else name
+
+    if job.lora and model.lora:
+        settled = {key: getattr(model.lora, key) for key in ("rank", "alpha", "rslora")}
+        job = job.with_values(lora=settled | {"adapter": if_folder(job.lora.adapter)})
+    return job.with_values(
         model={
             "family": model.family.name,
-            "source": model.location or file.job.model.source,
+            "source": model.location or job.model.source,
             "init": "pretrained" if model.pretrained else "random",
         },
         data={
-            "path": paths,
-            "tokenizer": str(file.path(data.tokenizer)) if data.tokenizer and is_folder else data.tokenizer,
-            "cache": data.cache and str(file.path(data.cache)),
+            "path": [entry.model_copy(update={"path": absolute(entry.path)}) for entry in job.data.path or ()],
+            "tokenizer": if_folder(job.data.tokenizer),
+            "cache": absolute(job.data.cache),
         },
+        checkpoint={"start_from": absolute(job.checkpoint.start_from)},
         output={"dir": str(file.path(file.output))},
     )

@@ -1,6 +1,7 @@
 """The torch-free half of an engine: what it cannot run, and what it asks of a platform."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from xbackend.spec.registry import load_object
@@ -11,16 +12,31 @@ if TYPE_CHECKING:
     from xbackend.family import Family
     from xbackend.job.schema import Job
 
-ENGINES = {"megatron": "xbackend.engines.megatron.spec:SPEC"}
+#: A job that names no engine gets the first that can run it.
+ENGINES = ("megatron", "deepspeed", "mesh")
 
 
 class EngineSpec(ABC):
     #: `module:class` of the `Engine`.
     runtime: str
+    #: Keys of `[parallel]` that change only speed, and mean nothing to this engine.
+    ignores: tuple[str, ...] = ()
 
     @abstractmethod
-    def refusals(self, job: "Job") -> list[str]:
-        """Why this engine cannot run a job whose devices and batch are settled. Empty when it can."""
+    def lacks(self, job: "Job") -> Iterable[str]:
+        """What the job asks for and this engine cannot do on any devices, each as the settings that ask for it."""
+
+    @staticmethod
+    def _offloading(job: "Job") -> Iterator[str]:
+        return (f"memory.{key}" for key in ("offload_optimizer", "offload_parameters") if getattr(job.memory, key))
+
+    def adjust(self, job: "Job") -> "Job":
+        """Change, with a note, settings that would keep this engine from training as the others do."""
+        return job
+
+    def batch_problems(self, job: "Job") -> Iterable[str]:
+        """Why this engine cannot run a job whose devices and batch are settled."""
+        return ()
 
     def needs_ordered_launches(self, job: "Job") -> bool:
         """See `Request.ordered_launches`."""
@@ -31,6 +47,7 @@ class EngineSpec(ABC):
         return engine
 
 
-def engine_spec(name: str) -> EngineSpec:
-    spec: EngineSpec = load_object(ENGINES[name])
+def engine_spec(name: str | None) -> EngineSpec:
+    assert name is not None, "choose_engine comes first"
+    spec: EngineSpec = load_object(f"xbackend.engines.{name}.spec:SPEC")
     return spec

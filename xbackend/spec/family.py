@@ -47,6 +47,17 @@ class FamilySpec(ABC):
     def toy(self, config: Config, layers: int, heads: int) -> Config:
         """The same architecture at toy size, with `layers` blocks and head counts that `heads` divides."""
 
+    @abstractmethod
+    def with_layers(self, config: Config, layers: int) -> Config:
+        """The same model, cut to its first `layers` blocks."""
+
+    @abstractmethod
+    def without_dropout(self, config: Config) -> Config: ...
+
+    @abstractmethod
+    def identity(self, config: Config) -> Config:
+        """The keys that make it this model and no other. A run resumes whatever becomes of the rest."""
+
     def load(self, config: Config, precision: str) -> "Family":
         family: Family = load_object(self.runtime)(config, precision)
         return family

@@ -14,11 +14,14 @@ _UPDATES_AHEAD = 2
 
 
 def micro_batches(
-    job: Job, family: Family, dataset: Dataset, dp_rank: int, step: int, limit: int | None = None
+    job: Job, family: Family, dataset: Dataset, dp_rank: int, step: int, limit: int | None = None, shift: int = 0
 ) -> list[MicroBatch]:
-    """A replica's share of global batch `step` (from 1). Positions from `limit` on are padding."""
+    """A replica's share of global batch `step` (from 1). Positions from `limit` on are padding.
+
+    `shift` is how many more samples came before than at the present batch size, which a resume may have changed.
+    """
     share, size = job.global_batch_size // job.dp, job.train.micro_batch_size
-    before = (step - 1) * job.global_batch_size
+    before = (step - 1) * job.global_batch_size + shift
     samples = [
         Sample(dataset[before + i], derive_seed(job.train.seed, step, i), limit is not None and before + i >= limit)
         for i in range(dp_rank * share, (dp_rank + 1) * share)

@@ -1,9 +1,11 @@
 """A run's folder. Starting a run in one never costs what an earlier run left there."""
 
 import itertools
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from xbackend.checkpoint.folders import CHECKPOINTS, checkpoint_folders
 from xbackend.errors import InputError
 from xbackend.job.file import dump_job
 from xbackend.job.schema import Job
@@ -28,24 +30,54 @@ class RunFolder:
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / CHECKPOINTS
+
+    @property
+    def holds_a_rehearsal(self) -> bool:
+        return self.job.exists() and self.job.read_bytes().startswith(_REHEARSAL_MARK.encode())
+
     def check(self, rehearsal: bool) -> None:
         """Refuse, before any work is done, a folder that this run may not write to."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot make the folder {self.path}: {error.strerror}. Use another --output.") from None
-        if rehearsal and self.job.exists() and not self.job.read_bytes().startswith(_REHEARSAL_MARK.encode()):
+        if rehearsal and (self.job.exists() or checkpoint_folders(self.checkpoints)) and not self.holds_a_rehearsal:
             raise InputError(f"{self.path} holds a real run, which a rehearsal leaves alone. Use another --output.")
 
-    def begin(self, job: Job, rehearsal: bool) -> None:
+    def begin(self, job: Job, rehearsal: bool, resumed_step: int | None = None) -> None:
+        """`resumed_step` is that of this folder's own checkpoint, if the run goes on from one."""
         try:
-            if earlier := [path for path in (self.job, self.metrics, self.tensorboard) if path.exists()]:
-                shelves = (self.path / "earlier" / str(number) for number in itertools.count(1))
-                shelf = next(shelf for shelf in shelves if not shelf.exists())
-                shelf.mkdir(parents=True)
-                for path in earlier:
-                    path.rename(shelf / path.name)
-                note(f"moved an earlier run's files to {shelf}")
+            if resumed_step is None:
+                self._shelve()
+            elif self.metrics.exists():
+                self._forget_after(resumed_step)
             self.job.write_text(_REHEARSAL_MARK * rehearsal + dump_job(job, complete=True), encoding="utf-8")
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}. Use another --output.") from None
+
+    def _shelve(self) -> None:
+        # Checkpoints go one by one, since their folder may be a mount or hold the user's own files.
+        earlier = [path for path in (self.job, self.metrics, self.tensorboard) if path.exists()]
+        if earlier := [*checkpoint_folders(self.checkpoints), *earlier]:
+            shelves = (self.path / "earlier" / str(number) for number in itertools.count(1))
+            shelf = next(shelf for shelf in shelves if not shelf.exists())
+            for path in earlier:
+                target = shelf / path.relative_to(self.path)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.rename(target)
+            note(f"moved an earlier run's files to {shelf}")
+
+    def _forget_after(self, step: int) -> None:
+        """Cut the metrics where the updates begin that will be made again, or at a line that a crash left torn."""
+        with self.metrics.open("r+b") as file:
+            file.truncate(sum(map(len, itertools.takewhile(lambda line: _is_kept(line, step), file))))
+
+
+def _is_kept(line: bytes, last_step: int) -> bool:
+    try:
+        return line.endswith(b"\n") and bool(json.loads(line)["step"] <= last_step)
+    except (ValueError, KeyError, TypeError):
+        return True

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from xbackend.backend import Backend
+from xbackend.checkpoint.manifest import Position
 from xbackend.data.samples import Dataset
 from xbackend.data.tokens import Splits
 from xbackend.engines.base import Engine, MicroBatch
@@ -28,10 +29,17 @@ class Trainer:
     engine: Engine
     splits: Splits
 
-    def train(self, steps: int, report: Callable[[Metrics], None]) -> None:
+    def train(
+        self, start: Position, steps: int, report: Callable[[Metrics], None], save: Callable[[Position], None]
+    ) -> None:
+        """From `start` to update `steps`. `save` is called after each update, and decides whether it is time."""
         job, splits = self.job, self.splits
+        shift = start.samples - start.step * job.global_batch_size
+        remaining = range(start.step + 1, steps + 1)
         started = time.perf_counter()
-        for step, batches in enumerate(prefetched(self._reader(splits.train), range(1, steps + 1)), 1):
+        for step, batches in zip(
+            remaining, prefetched(self._reader(splits.train, shift=shift), remaining), strict=True
+        ):
             metrics = self._update(step, steps, batches, started)
             every = job.eval.every_steps
             if splits.validation and (step == steps or (every and step % every == 0)):
@@ -39,6 +47,7 @@ class Trainer:
             if splits.test and step == steps:
                 metrics["test_loss"] = self.evaluate(splits.test)
             report(metrics)
+            save(Position(step, step * job.global_batch_size + shift))
             started = time.perf_counter()
 
     def _update(self, step: int, steps: int, batches: list[MicroBatch], started: float) -> Metrics:
@@ -74,12 +83,12 @@ class Trainer:
         count = min(len(dataset), self.job.eval.max_samples)
         rounds = range(1, math.ceil(count / self.job.global_batch_size) + 1)
         totals = torch.zeros(2, device=self.backend.device)
-        for batches in prefetched(self._reader(dataset, count), rounds):
+        for batches in prefetched(self._reader(dataset, limit=count), rounds):
             totals += torch.stack(self.engine.evaluate(batches))
         return float(totals[0] / totals[1])
 
-    def _reader(self, dataset: Dataset, limit: int | None = None) -> Callable[[int], list[MicroBatch]]:
-        return functools.partial(micro_batches, self.job, self.family, dataset, self.engine.dp_rank, limit=limit)
+    def _reader(self, dataset: Dataset, **options: int) -> Callable[[int], list[MicroBatch]]:
+        return functools.partial(micro_batches, self.job, self.family, dataset, self.engine.dp_rank, **options)
 
     def _peak_memory(self) -> int:
         peak = self.backend.to_device(torch.tensor([self.backend.memory().peak_bytes]))

@@ -13,7 +13,7 @@ Recorder = Callable[[Metrics], None]
 
 @contextlib.contextmanager
 def json_lines(path: Path) -> Iterator[Recorder]:
-    with path.open("x", encoding="utf-8") as file:
+    with path.open("a", encoding="utf-8") as file:
 
         def record(metrics: Metrics) -> None:
             # JSON has no NaN.
@@ -24,13 +24,15 @@ def json_lines(path: Path) -> Iterator[Recorder]:
 
 
 @contextlib.contextmanager
-def tensorboard(folder: Path) -> Iterator[Recorder]:
+def tensorboard(folder: Path, first_step: int) -> Iterator[Recorder]:
     # TensorBoard's own writer: torch's wrapper around it imports TensorFlow wherever that is installed.
-    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
     with contextlib.closing(EventFileWriter(str(folder), flush_secs=10)) as writer:
+        # Makes TensorBoard forget the updates that a resumed run is about to repeat.
+        writer.add_event(Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
         def record(metrics: Metrics) -> None:
             figures = {key: value for key, value in metrics.items() if key != "step" and value is not None}

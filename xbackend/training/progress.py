@@ -32,7 +32,7 @@ def progress(steps: int, log_every: int) -> Iterator[Recorder]:
             line = f"step {step}/{steps}  {_figures(metrics)}  {left} left"
             if live:
                 live.update(Group(ProgressBar(steps, step), Text(""), Text(line)), refresh=True)
-            elif step % log_every == 0 or step in (1, steps):
+            elif step % log_every == 0 or step == steps or len(recent) == 1:
                 console.out(line)
             for key, label in _HELD_OUT.items():
                 if key in metrics:

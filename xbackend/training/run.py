@@ -3,47 +3,50 @@
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from xbackend.backend import Backend
-from xbackend.data.tokens import open_splits
-from xbackend.engines.base import Engine
+from xbackend.checkpoint.state import Saver, restore
 from xbackend.errors import InputError
-from xbackend.family import Family
 from xbackend.launch.plan import RunPlan
 from xbackend.launch.ranks import Placement
 from xbackend.messages import note
-from xbackend.spec.engine import engine_spec
 from xbackend.spec.registry import backend_spec
 from xbackend.training.loop import Trainer
 from xbackend.training.metrics import Metrics, Recorder, json_lines, tensorboard
 from xbackend.training.progress import progress
-from xbackend.training.weights import fill_pretrained, fill_random
+from xbackend.training.setup import fill_start, load_data, load_engine, load_family
 
 
 def run_worker(placement: Placement, plan: RunPlan) -> None:
-    job = plan.job
-    family = plan.model.family.load(plan.model.config, job.train.precision)
-    splits = open_splits(plan.corpora, job.data, plan.model.sizes.vocabulary, job.train.seed)
-    with backend_spec(plan.platform).load(job.backend, plan.emulate) as backend:
+    setup, job = plan.setup, plan.setup.job
+    family, splits = load_family(setup.model, job.train.precision), load_data(setup)
+    with backend_spec(setup.platform).load(job.backend, setup.emulate) as backend:
         backend.start(placement)
-        engine = _start_engine(plan, family, backend)
+        _require_one_start(plan, backend)
+        engine = load_engine(setup, family, backend)
+        if plan.resume is None:
+            fill_start(engine.pieces("weight"), setup, family)
+        else:
+            restore(plan.resume, engine, job)
+            if setup.model.lora:
+                fill_start((piece for piece in engine.pieces("weight") if piece.is_frozen), setup, family)
+        engine.weights_changed()
+        saver = Saver(plan, engine, backend)
+        backend.release_memory()
         with _reporting(plan, backend) if backend.rank == 0 else contextlib.nullcontext(_ignore) as report:
-            Trainer(job, family, backend, engine, splits).train(plan.steps, report)
+            Trainer(job, family, backend, engine, splits).train(plan.start, plan.steps, report, saver.after_update)
 
 
-def _start_engine(plan: RunPlan, family: Family, backend: Backend) -> Engine:
-    job = plan.job
-    if not backend.supports(family.dtype):
+def _require_one_start(plan: RunPlan, backend: Backend) -> None:
+    """Under a launcher, every worker has looked for a checkpoint on its own."""
+    ends = backend.to_device(torch.tensor([plan.start.step, -plan.start.step]))
+    latest, earliest = backend.all_reduce(ends, "max").abs().tolist()
+    if latest != earliest:
         raise InputError(
-            f"train.precision is {job.train.precision}, which {backend.describe()} lacks. Use fp16 or fp32."
+            f"some workers would start after update {earliest} and others after {latest}. "
+            f"Put {plan.folder.path} on storage that all nodes share."
         )
-    engine = engine_spec(job.parallel.engine).load(job, family, backend)
-    if plan.weights is None:
-        fill_random(engine.pieces("weight"), family, job.train.seed, no_zeros=plan.rehearsal)
-    else:
-        fill_pretrained(engine.pieces("weight"), family, plan.weights)
-    engine.weights_changed()
-    backend.release_memory()
-    return engine
 
 
 def _ignore(metrics: Metrics) -> None:
@@ -52,10 +55,12 @@ def _ignore(metrics: Metrics) -> None:
 
 @contextlib.contextmanager
 def _reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
-    job, folder, parallel = plan.job, plan.folder, plan.job.parallel
-    folder.begin(job, plan.rehearsal)
+    job, folder, model = plan.setup.job, plan.folder, plan.setup.model
+    parallel, in_place = job.parallel, plan.resume and plan.resume.folder.parent == folder.checkpoints
+    folder.begin(job, plan.rehearsal, plan.start.step if in_place else None)
+    what = model.family.name + (f" with LoRA of rank {model.lora.rank}" if model.lora else "")
     note(
-        f"training {plan.model.family.name} in {job.train.precision} with {parallel.engine} on {job.world_size} x "
+        f"training {what} in {job.train.precision} with {parallel.engine} on {job.world_size} x "
         f"{backend.describe()}: dp {job.dp}, tp {parallel.tp}, pp {parallel.pp}, cp {parallel.cp}, zero {parallel.zero}"
     )
     note(
@@ -66,7 +71,7 @@ def _reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
     with contextlib.ExitStack() as stack:
         recorders = [last.update, stack.enter_context(json_lines(folder.metrics))]
         if job.output.tensorboard:
-            recorders.append(stack.enter_context(tensorboard(folder.tensorboard)))
+            recorders.append(stack.enter_context(tensorboard(folder.tensorboard, plan.start.step + 1)))
         recorders.append(stack.enter_context(progress(plan.steps, job.output.log_every_steps)))
 
         def report(metrics: Metrics) -> None:

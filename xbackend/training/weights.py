@@ -1,9 +1,8 @@
 """Filling a rank's pieces with their starting weights, random or pretrained. No rank sees more than its share."""
 
 import itertools
-import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,15 @@ from safetensors import SafetensorError, safe_open
 
 from xbackend.errors import InputError
 from xbackend.family import Family, Initial
+from xbackend.job.hub import (
+    ADAPTER_CONFIG,
+    ADAPTER_PREFIX,
+    ADAPTER_WEIGHTS,
+    StoredTensor,
+    read_json,
+    stored_weights,
+    tensors_in,
+)
 from xbackend.pieces import Piece
 from xbackend.seeds import derive_seed
 
@@ -30,10 +38,10 @@ def fill_random(pieces: Iterable[Piece], family: Family, seed: int, no_zeros: bo
         if initial.std == 0:
             piece.view.fill_(initial.mean)
         else:
-            _fill_normal(piece, initial, seed)
+            _draw(piece, initial, seed)
 
 
-def _fill_normal(piece: Piece, initial: Initial, seed: int) -> None:
+def _draw(piece: Piece, initial: Initial, seed: int) -> None:
     shape, (rows, *others) = piece.full_shape or (1,), piece.slices or (slice(0, 1),)
     view = torch.atleast_1d(piece.view)
     block_rows = max(1, _BLOCK_ELEMENTS // math.prod(shape[1:]))
@@ -41,7 +49,11 @@ def _fill_normal(piece: Piece, initial: Initial, seed: int) -> None:
         low, high = max(first, rows.start), min(first + block_rows, rows.stop)
         # NumPy's, because torch draws other normal numbers on ARM hosts than on x86.
         generator = np.random.Generator(np.random.PCG64(derive_seed(seed, "weight", piece.name, first)))
-        block = generator.standard_normal((high - first, *shape[1:]), dtype=np.float32)
+        size = (high - first, *shape[1:])
+        if initial.uniform:
+            block = (generator.random(size, dtype=np.float32) - np.float32(0.5)) * np.float32(math.sqrt(12))
+        else:
+            block = generator.standard_normal(size, dtype=np.float32)
         values = block[(slice(low - first, None), *others)] * np.float32(initial.std) + np.float32(initial.mean)
         view[low - rows.start : high - rows.start] = torch.from_numpy(values)
     if initial.zero_row is not None and rows.start <= initial.zero_row < rows.stop:
@@ -49,43 +61,34 @@ def _fill_normal(piece: Piece, initial: Initial, seed: int) -> None:
 
 
 def fill_pretrained(pieces: Iterable[Piece], family: Family, folder: Path) -> None:
-    files = _files_by_tensor(folder)
-    for name, group in itertools.groupby(pieces, key=lambda piece: piece.name):
-        stored = next((candidate for candidate in family.stored_names(name) if candidate in files), None)
-        if stored is None:
-            raise InputError(
-                f'{folder} has no weights for {name}. Make model.config match the files, or set model.init = "random".'
-            )
-        # Opened per tensor: the pages of a mapped file count as this process's memory until it is closed.
-        with _open(files[stored]) as file:
-            source = file.get_slice(stored)
-            for piece in group:
-                if tuple(source.get_shape()) != piece.full_shape:
-                    raise InputError(
-                        f"{files[stored]}: {stored} has the shape {tuple(source.get_shape())}, but the model needs "
-                        f'{piece.full_shape}. Make model.config match the files, or set model.init = "random".'
-                    )
-                piece.view.copy_(source[piece.slices])
+    advice = 'Make model.config match the files, or set model.init = "random".'
+    _fill_stored(pieces, stored_weights(folder), family.stored_names, folder, advice)
 
 
-def _open(path: Path) -> safe_open:
-    try:
-        return safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} cannot be read ({error}). Download or copy it again.") from None
+def fill_adapter(pieces: Iterable[Piece], folder: Path, source: str | None) -> None:
+    made_for = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "a model that it does not name"
+    advice = f"The adapter was made for {made_for}, and the job's model is {source or 'its model.config'}."
+    _fill_stored(pieces, tensors_in(folder / ADAPTER_WEIGHTS), lambda name: [ADAPTER_PREFIX + name], folder, advice)
 
 
-def _files_by_tensor(folder: Path) -> dict[str, Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        with _open(single) as file:
-            return dict.fromkeys(file.keys(), single)
-    try:
-        return {name: folder / file for name, file in json.loads(index.read_bytes())["weight_map"].items()}
-    except FileNotFoundError:
-        raise InputError(
-            f"{folder} has no {single.name} or {index.name}. For weights in another format, load the model with "
-            'transformers and call save_pretrained. To train from scratch, set model.init = "random".'
-        ) from None
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{index} is damaged ({error!r}). Download or copy it again.") from None
+def _fill_stored(
+    pieces: Iterable[Piece],
+    stored: Mapping[str, StoredTensor],
+    candidates: Callable[[str], Sequence[str]],
+    folder: Path,
+    advice: str,
+) -> None:
+    for (name, shape), group in itertools.groupby(pieces, key=lambda piece: (piece.name, piece.full_shape)):
+        key = next((candidate for candidate in candidates(name) if candidate in stored), None)
+        if key is None:
+            raise InputError(f"{folder} has no weights for {name}. {advice}")
+        file = stored[key].file
+        if stored[key].shape != shape:
+            raise InputError(f"{file}: {key} has the shape {stored[key].shape}, but the model needs {shape}. {advice}")
+        try:
+            # Opened per tensor: the pages of a mapped file count as this process's memory until it is closed.
+            with safe_open(file, framework="pt") as opened:
+                for piece in group:
+                    piece.view.copy_(opened.get_slice(key)[piece.slices])
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{file} cannot be read ({error}). Download or copy it again.") from None

@@ -25,7 +25,6 @@ with warnings.catch_warnings():
         importlib.import_module(f"megatron.core.{name}")
         for name in (
             "distributed.param_and_grad_buffer",
-            "optimizer.grad_scaler",
             "optimizer.optimizer",
             "pipeline_parallel.p2p_communication",
             "pipeline_parallel.schedules",

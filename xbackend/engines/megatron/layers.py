@@ -3,16 +3,48 @@
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import ModelParallelConfig, tensor_parallel
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
-from xbackend.engines.cross_entropy import VocabularySlice, chunked_cross_entropy
+from xbackend.engines.tensor_split import TensorSplit
+
+
+class MegatronSplit(TensorSplit):
+    def _config(self, sequence_parallel: bool = False) -> Any:
+        # With CPU initialisation megatron names no device, so the weights land on the meta device.
+        return ModelParallelConfig(
+            tensor_model_parallel_size=self.group.size(),
+            sequence_parallel=sequence_parallel,
+            params_dtype=self.dtype,
+            use_cpu_initialization=True,
+            perform_initialization=False,
+        )
+
+    def column(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+        return ColumnLinear(inputs, outputs, bias, self._config())
+
+    def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+        return RowLinear(inputs, outputs, bias, self._config(self.sequence_parallel))
+
+    def embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
+        return Embedding(rows, width, padding_idx, self._config())
+
+    def sum_gradient(self, x: Tensor) -> Tensor:
+        # Flat, because megatron-core 0.16 reduces a copy of a gradient that is not contiguous and returns the original.
+        flat: Tensor = tensor_parallel.copy_to_tensor_model_parallel_region(x.reshape(-1), self.group)
+        return flat.view(x.shape)
+
+    def split_sequence(self, x: Tensor) -> Tensor:
+        part: Tensor = tensor_parallel.scatter_to_sequence_parallel_region(x.transpose(0, 1), self.group)
+        return part.transpose(0, 1)
+
+    def join_sequence(self, x: Tensor, partial_gradients: bool) -> Tensor:
+        gather = tensor_parallel.gather_from_sequence_parallel_region
+        whole: Tensor = gather(x.transpose(0, 1), partial_gradients, self.group)
+        return whole.transpose(0, 1).contiguous()
 
 
 class ColumnLinear(tensor_parallel.ColumnParallelLinear):
-    """Does not reduce its input's gradient: the region around it does, once for all of its columns."""
-
     def __init__(self, inputs: int, outputs: int, bias: bool, config: Any) -> None:
         super().__init__(inputs, outputs, config=config, init_method=None, bias=bias, disable_grad_reduce=True)
 
@@ -47,42 +79,3 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
             return output
         # megatron-core 0.16 has no padding_idx, and would train that row.
         return torch.where((tokens == self.padding_idx).unsqueeze(-1), output.detach(), output)
-
-
-class Head(nn.Module):
-    """The output projection and its loss. A module, so that calling it waits for its weight to be gathered."""
-
-    def __init__(self, rows: int, width: int, dtype: torch.dtype, vocabulary: VocabularySlice) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(rows, width, dtype=dtype))
-        self.vocabulary = vocabulary
-
-    def forward(self, hidden: Tensor, labels: Tensor, expected_gradient: Tensor) -> Tensor:
-        return chunked_cross_entropy(hidden, self.weight, labels, self.vocabulary, expected_gradient)
-
-
-def sum_gradient(x: Tensor, group: ProcessGroup) -> Tensor:
-    """The identity, whose gradient is summed over `group`."""
-    # Flat, because megatron-core 0.16 reduces a copy of a gradient that is not contiguous, and returns the original.
-    flat: Tensor = tensor_parallel.copy_to_tensor_model_parallel_region(x.reshape(-1), group)
-    return flat.view(x.shape)
-
-
-def share_gradient(x: Tensor, group: ProcessGroup) -> Tensor:
-    """The identity, whose gradient is dealt out over `group`, for `sum_gradient` to add up again."""
-    if not x.requires_grad:
-        return x
-    shared = x.view_as(x)
-    shared.register_hook(lambda gradient: gradient / group.size())
-    return shared
-
-
-def split_sequence(x: Tensor, group: ProcessGroup) -> Tensor:
-    part: Tensor = tensor_parallel.scatter_to_sequence_parallel_region(x.transpose(0, 1), group)
-    return part.transpose(0, 1)
-
-
-def join_sequence(x: Tensor, group: ProcessGroup, partial_gradients: bool) -> Tensor:
-    """`partial_gradients`: each rank will get only its share of the result's gradient."""
-    whole: Tensor = tensor_parallel.gather_from_sequence_parallel_region(x.transpose(0, 1), partial_gradients, group)
-    return whole.transpose(0, 1).contiguous()

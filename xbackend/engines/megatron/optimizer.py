@@ -1,30 +1,25 @@
 """megatron-core's data parallelism and optimizer. Every use of their private names is here, for version 0.16."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
-from torch import Tensor
 
 from xbackend.backend import Backend
-from xbackend.engines.adamw import create_state
-from xbackend.engines.base import StepResult
+from xbackend.engines.adamw import create_state, is_decayed, scale_gradients
+from xbackend.engines.base import Share
+from xbackend.engines.layout import Held
 from xbackend.engines.megatron.compat import cuda_type_names
-from xbackend.engines.megatron.layout import Held
-from xbackend.engines.megatron.stage import Stage
+from xbackend.engines.megatron.stage import Chunk
 from xbackend.family import DTYPES
 from xbackend.job.schema import Job
-from xbackend.pieces import Kind, Piece
-
-#: torch's fp32 norm on CPU loses digits over a longer vector, by an amount that would depend on the layout.
-_NORM_CHUNK = 1 << 18
+from xbackend.pieces import Kind
 
 
-def data_parallel(job: Job, backend: Backend, stages: Sequence[Stage]) -> list[Any]:
+def data_parallel(job: Job, backend: Backend, stages: Sequence[Chunk]) -> list[Any]:
     parallel = job.parallel
     has_peers = job.dp * parallel.cp > 1
     overlap_reduce = has_peers if parallel.overlap_grad_reduce is None else parallel.overlap_grad_reduce
@@ -49,8 +44,8 @@ def data_parallel(job: Job, backend: Backend, stages: Sequence[Stage]) -> list[A
 class Optimizer:
     """AdamW on fp32 masters, which `parallel.zero = 1` shards over the data- and context-parallel ranks."""
 
-    def __init__(self, job: Job, backend: Backend, chunks: list[Any]) -> None:
-        self._job, self._backend, self._chunks = job, backend, chunks
+    def __init__(self, job: Job, chunks: list[Any]) -> None:
+        self._job, self._chunks = job, chunks
         self._sharded = job.parallel.zero == 1
         settings, precision = job.optimizer, job.train.precision
         config = OptimizerConfig(
@@ -59,15 +54,12 @@ class Optimizer:
             adam_beta2=settings.betas[1],
             adam_eps=settings.eps,
             weight_decay=settings.weight_decay,
-            bf16=precision == "bf16",
-            fp16=precision == "fp16",
+            # For fp16 too: this gives it fp32 masters, and leaves the loss scale to the engine.
+            bf16=precision != "fp32",
             params_dtype=DTYPES[precision],
-            initial_loss_scale=job.train.loss_scale,
-            loss_scale_window=job.train.loss_scale_window,
-            hysteresis=1,
             use_distributed_optimizer=self._sharded,
         )
-        exempt = ParamKey(predicate=ParamPredicate("exempt", lambda p: p.ndim < 2 and not settings.decay_1d))
+        exempt = ParamKey(predicate=ParamPredicate("exempt", lambda p: not is_decayed(p.ndim, settings)))
         with cuda_type_names(p for chunk in chunks for p in chunk.parameters()), torch.no_grad():
             chain = get_megatron_optimizer(config, chunks, {exempt: {"wd_mult": 0.0}}, use_gloo_process_groups=False)
         (self._inner,) = chain.chained_optimizers
@@ -75,12 +67,8 @@ class Optimizer:
             # megatron leaves the multiplier to its scheduler, without which norms and biases would be decayed.
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
             group["fused"] = True
-        create_state(self._inner.optimizer)
-
-    @property
-    def loss_scale(self) -> Tensor:
-        scale: Tensor = self._inner.get_loss_scale()
-        return scale.reshape(())
+        self.adamw: torch.optim.Optimizer = self._inner.optimizer
+        create_state(self.adamw, self._inner.get_parameters())
 
     def zero_grad(self) -> None:
         for chunk in self._chunks:
@@ -88,46 +76,29 @@ class Optimizer:
         self._inner.zero_grad()
 
     @torch.no_grad()
-    def step(self, lr: float) -> StepResult:
+    def step(self, gradient_factor: float) -> None:
         """megatron's own `step`, but for the norm: without Apex it waits for the device once per tensor."""
-        scale = float(self.loss_scale) if self._job.train.precision == "fp16" else None
-        if self._inner.prepare_grads():
-            return StepResult(None, scale)
-        norm = self._grad_norm()
-        if math.isfinite(norm):
-            limit = self._job.optimizer.clip_grad_norm
-            gradients = [p.grad for p in self._inner.get_parameters()]
-            if gradients and 0 < limit < norm + 1e-6:
-                torch._foreach_mul_(gradients, limit / (norm + 1e-6))
-            for group in self._inner.param_groups:
-                group["lr"] = lr
-            self._inner.step_with_ready_grads()
-        return StepResult(norm, scale)
+        self._inner.prepare_grads()
+        scale_gradients(self._inner.get_parameters(), gradient_factor)
+        self._inner.step_with_ready_grads()
 
-    def _grad_norm(self) -> float:
-        parts = [part for g in self._inner.get_main_grads_for_grad_norm() for part in g.view(-1).split(_NORM_CHUNK)]
-        norms = torch._foreach_norm([*parts, torch.zeros(1, device=self._backend.device)])
-        squared = torch.stack(norms).square().sum().reshape(1)
-        return math.sqrt(self._backend.all_reduce(squared, group=self._inner.get_grad_stats_parallel_group()).item())
-
-    def pieces(self, held: Held, kind: Kind) -> Iterator[Piece]:
-        tensor: Any = held.tensor
-        owned = self._owned(tensor)
-        if not owned or (kind != "weight" and not tensor.requires_grad):
-            return
-        if kind == "weight" and getattr(tensor, "main_param", None) is not None:
-            flat = tensor.main_param.view(-1)
+    def share(self, held: Held, kind: Kind) -> Share | None:
+        tensor, owned = held.tensor, slice(None)
+        if not held.trained:
+            return Share(tensor.view(-1))
+        if not self._sharded:
+            master = getattr(tensor, "main_param", tensor)
+        elif tensor in self._inner.model_param_gbuf_map:
+            span = self._inner._get_model_param_range_map(tensor)["param"]
+            owned, master = (
+                slice(span.start, span.end),
+                self._inner._get_main_param_and_optimizer_states(tensor)["param"],
+            )
         else:
-            flat = (tensor.main_grad if kind == "grad" else tensor.detach()).view(-1)[owned.start : owned.stop]
-        yield from held.shard.pieces(kind, tuple(tensor.shape), flat, owned.start)
-
-    def _owned(self, tensor: Tensor) -> range:
-        if not self._sharded or not tensor.requires_grad:
-            return range(tensor.numel())
-        if tensor not in self._inner.model_param_gbuf_map:
-            return range(0)
-        owned = self._inner._get_model_param_range_map(tensor)["param"]
-        return range(owned.start, owned.end)
+            return None
+        if kind == "grad":
+            return Share(tensor.main_grad.view(-1)[owned], owned.start)
+        return Share((master if kind == "weight" else self.adamw.state[master][kind]).detach().view(-1), owned.start)
 
     @torch.no_grad()
     def publish_masters(self) -> None:

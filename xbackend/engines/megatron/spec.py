@@ -1,5 +1,7 @@
 """What the megatron engine cannot run."""
 
+from collections.abc import Iterator
+
 from xbackend.job.checks import nearest_multiples
 from xbackend.job.schema import Job
 from xbackend.spec.engine import EngineSpec
@@ -8,21 +10,20 @@ from xbackend.spec.engine import EngineSpec
 class MegatronSpec(EngineSpec):
     runtime = "xbackend.engines.megatron.engine:MegatronEngine"
 
-    def refusals(self, job: Job) -> list[str]:
-        parallel, problems = job.parallel, []
-        if parallel.zero > 1:
-            problems.append(
-                f"parallel.zero is {parallel.zero}, but the megatron engine shards only the optimizer's state. "
-                "Use parallel.zero = 1, which is its distributed optimizer, or 0."
-            )
+    def lacks(self, job: Job) -> Iterator[str]:
+        if job.parallel.zero > 1:
+            yield f"parallel.zero = {job.parallel.zero}"
+        yield from self._offloading(job)
+
+    def batch_problems(self, job: Job) -> Iterator[str]:
+        parallel = job.parallel
         if parallel.virtual_stages > 1 and job.micro_batches % parallel.pp:
             one_round = job.train.micro_batch_size * job.dp * parallel.pp
-            problems.append(
+            yield (
                 f"interleaving needs the micro-batches of an update, {job.micro_batches}, to be a multiple of "
                 f"parallel.pp = {parallel.pp}. Use train.global_batch_size = "
                 f"{nearest_multiples(job.global_batch_size, one_round)}, or parallel.virtual_stages = 1."
             )
-        return problems
 
     def needs_ordered_launches(self, job: Job) -> bool:
         return job.parallel.tp > 1 or job.parallel.cp > 1

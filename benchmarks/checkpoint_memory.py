@@ -1,0 +1,110 @@
+"""What saving, loading and exporting add to peak memory, and what ZeRO-3 leaves on each rank. On Linux, on the CPU.
+
+Memory is resident memory. The baseline is that of a rank which has imported the libraries and holds no model.
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.runs import write_job
+from xbackend.backend import Backend
+from xbackend.checkpoint.export import export
+from xbackend.checkpoint.folders import find_checkpoint
+from xbackend.checkpoint.manifest import Position
+from xbackend.checkpoint.state import Saver, restore
+from xbackend.job.checks import settle_layout
+from xbackend.job.file import open_job
+from xbackend.job.model import resolve_model
+from xbackend.launch.environment import apply_environment, job_request
+from xbackend.launch.plan import RunPlan, plan_run, plan_setup
+from xbackend.launch.ranks import Placement
+from xbackend.launch.workers import preload, run_workers
+from xbackend.spec.engine import ENGINES, engine_spec
+from xbackend.spec.intents import Intents
+from xbackend.spec.registry import backend_spec
+from xbackend.training.batches import micro_batches
+from xbackend.training.setup import fill_start, load_data, load_engine, load_family
+
+_MODULE = "benchmarks.checkpoint_memory"
+#: 310 million parameters.
+_CONFIG = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 19, "num_attention_heads": 16}
+#: Ranks, and the `[parallel]` table.
+_CASES: dict[str, tuple[int, dict[str, object]]] = {
+    "deepspeed ZeRO-3, 1 rank": (1, {"engine": "deepspeed", "zero": 3}),
+    "deepspeed ZeRO-3, 4 ranks": (4, {"engine": "deepspeed", "zero": 3}),
+    "mesh stage 3, 4 ranks": (4, {"engine": "mesh", "zero": 3}),
+    "megatron tp 2 x dp 2": (4, {"engine": "megatron", "tp": 2}),
+}
+_SHARD_BYTES = 300 * 10**6
+
+
+def _restart_peak(backend: Backend) -> int:
+    """Forget the peak so far, and return what is held now."""
+    backend.release_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    return backend.memory().current_bytes
+
+
+def measure_rank(placement: Placement, plan: RunPlan) -> dict[str, int]:
+    setup, job = plan.setup, plan.setup.job
+    family = load_family(setup.model, job.train.precision)
+    with backend_spec("cpu").load(job.backend) as backend:
+        backend.start(placement)
+        baseline = _restart_peak(backend)
+        engine = load_engine(setup, family, backend)
+        fill_start(engine.pieces("weight"), setup, family)
+        engine.weights_changed()
+        saver = Saver(plan, engine, backend)
+        _restart_peak(backend)
+        engine.backward(micro_batches(job, family, load_data(setup).train, engine.dp_rank, 1))
+        engine.step(job.optimizer.lr)
+        figures = {"training peak": backend.memory().peak_bytes}
+        held = _restart_peak(backend)
+        saver.save(Position(1, job.global_batch_size))
+        figures |= {"held above the baseline": held - baseline, "a save adds": backend.memory().peak_bytes - held}
+        held = _restart_peak(backend)
+        restore(find_checkpoint(plan.folder.path), engine, job)
+        engine.weights_changed()
+        return figures | {"a load adds": backend.memory().peak_bytes - held}
+
+
+def measure_export(placement: Placement, run: Path) -> int:
+    backend, checkpoint = backend_spec("cpu").load(Intents()), find_checkpoint(run)
+    held = _restart_peak(backend)
+    export(checkpoint, run / "exported", None, False, _SHARD_BYTES, None)
+    return backend.memory().peak_bytes - held
+
+
+def _plan(folder: Path, ranks: int, parallel: dict[str, object]) -> RunPlan:
+    tables = {
+        "model": {"family": "llama", "config": _CONFIG},
+        "data": {"path": "builtin:rehearsal", "tokenizer": "bytes", "seq_len": 64},
+        "train": {"steps": 1},
+        "parallel": parallel,
+        "cluster": {"devices_per_node": ranks},
+    }
+    file = open_job(str(write_job(folder, tables)))
+    model = resolve_model(file)
+    file = replace(file, job=settle_layout(file.job, model.sizes))
+    return plan_run(plan_setup(file, model, "cpu", emulate=False, no_zeros=False), rehearsal=False)
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    preload([_MODULE, "xbackend.models.llama.family", *(engine_spec(name).runtime for name in ENGINES)])
+    for number, (name, (ranks, parallel)) in enumerate(_CASES.items(), 1):
+        with tempfile.TemporaryDirectory() as folder:
+            plan = _plan(Path(folder), ranks, parallel)
+            apply_environment(backend_spec("cpu"), job_request(plan.setup.job))
+            results = run_workers(ranks, f"{_MODULE}:measure_rank", plan, timeout=900)
+            largest = (f"{key} {max(rank[key] for rank in results) / 2**20:,.0f} MiB" for key in results[0])
+            print(f"{name}: {', '.join(largest)}", flush=True)
+            if number == len(_CASES):
+                (added,) = run_workers(1, f"{_MODULE}:measure_export", plan.folder.path, timeout=900)
+                print(f"an export in shards of {_SHARD_BYTES / 2**20:,.0f} MiB adds {added / 2**20:,.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()

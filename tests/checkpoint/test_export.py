@@ -1,0 +1,150 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.checkpoint.runs import assert_identical, stored, train
+from tests.jobs import CONFIGS, LORA, SEQ_LEN, column, write_job
+from tests.reference import scattered, stock_model
+
+TEXT = "abcdefghijklmnop"  # With the end mark, exactly one sample, which every update then trains on.
+
+
+def job_on(model, **tables):
+    Path("text.txt").write_text(TEXT)
+    config = CONFIGS[model] | {"vocab_size": 259, "n_layer" if "gpt2" in model else "num_hidden_layers": 2}
+    scattered(stock_model(config)).save_pretrained("base")
+    write_job(model={"source": "base", "config": None}, data={"path": "text.txt"}, **tables)
+
+
+def loss_of(model):
+    tokens = torch.tensor([[*TEXT.encode(), 0]])
+    assert tokens.shape[1] == SEQ_LEN + 1
+    return model(tokens, labels=tokens).loss.item()
+
+
+def export(xb, *arguments):
+    result = xb("export", *arguments)
+    assert result.status == 0, result.err
+
+
+def load(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2", "qwen2"])
+def test_stock_transformers_loads_what_was_trained(xb, model):
+    job_on(model, parallel={"tp": 2}, checkpoint={"every_steps": 2})
+    train(xb)
+    shutil.rmtree("base")
+    export(xb, "run", "out", "--step", 2, "--shard-size", "20KB")
+    assert len(list(Path("out").glob("model-*.safetensors"))) > 2
+    stock = load("out")
+    assert stock.get_input_embeddings().weight.shape[0] == 259
+    assert loss_of(stock) == pytest.approx(column("loss")[2], rel=1e-5)
+    weights = {name: tensor for name, tensor in stored(step=2).items() if not name.startswith("optimizer.")}
+    assert_identical(dict(stock.named_parameters()), weights)
+    tokenizer, text = AutoTokenizer.from_pretrained("out"), "Āb 12\n中 's"
+    assert tokenizer(text)["input_ids"] == list(text.encode())
+    assert (tokenizer.decode(list(text.encode())), tokenizer.eos_token_id) == (text, 0)
+
+
+def test_the_dtype_is_the_runs_or_the_chosen_one(xb):
+    job_on("llama", train={"precision": "bf16"})
+    train(xb)
+    for options, dtype in (((), torch.bfloat16), (("--dtype", "fp32"), torch.float32)):
+        export(xb, "run", str(dtype), *options)
+        stock = load(str(dtype))
+        assert torch.equal(stock.lm_head.weight, stored()["lm_head.weight"].to(dtype))
+        assert stock.dtype == dtype
+
+
+@pytest.mark.parametrize(("model", "lora"), [("gpt2", LORA), ("llama", {"rslora": True, "targets": ["0.mlp.*"]})])
+def test_an_adapter_and_its_merge_compute_what_the_trainer_did(xb, model, lora):
+    job_on(model, lora=lora, parallel={"tp": 2}, checkpoint={"every_steps": 2})
+    train(xb)
+    first, _, trained = column("loss")
+    assert first == pytest.approx(loss_of(load("base")), rel=1e-5)
+    assert trained < 0.99 * first
+    export(xb, "run", "adapter", "--step", 2)
+    export(xb, "run", "merged", "--step", 2, "--merge")
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    assert_identical(peft.get_peft_model_state_dict(adapted), load_file("adapter/adapter_model.safetensors"))
+    assert [loss_of(adapted), loss_of(load("merged"))] == pytest.approx([trained] * 2, rel=1e-5)
+
+
+def test_a_merge_finds_a_moved_base_and_refuses_another(xb):
+    job_on("llama", lora=LORA)
+    train(xb)
+    Path("base").rename("moved")
+    job_on("llama")
+    result = xb("export", "run", "out", "--merge")
+    assert (result.status, "--base" in result.err, Path("out").exists()) == (2, True, False)
+    export(xb, "run", "out", "--merge", "--base", "moved")
+    assert not [name for name in os.listdir() if name.startswith(".xb")]
+
+
+def test_a_merge_draws_a_random_base_again(xb):
+    Path("text.txt").write_text(TEXT)
+    write_job(data={"path": "text.txt"}, lora=LORA, checkpoint={"every_steps": 2})
+    train(xb)
+    export(xb, "run/checkpoints/step-00000002", "out", "--merge")
+    assert loss_of(load("out")) == pytest.approx(column("loss")[2], rel=1e-5)
+
+
+def peft_adapter(**options):
+    config = peft.LoraConfig(r=2, lora_alpha=5, target_modules=["q_proj", "down_proj"], **options)
+    adapted = scattered(peft.get_peft_model(load("base"), config))
+    adapted.save_pretrained("adapter")
+    return peft.PeftModel.from_pretrained(load("base"), "adapter")
+
+
+def test_training_goes_on_from_an_adapter_that_peft_wrote(xb):
+    job_on("llama", lora={"adapter": "adapter"}, parallel={"tp": 2, "pp": 2})
+    adapted = peft_adapter()
+    train(xb)
+    assert column("loss")[0] == pytest.approx(loss_of(adapted), rel=1e-5)
+    export(xb, "run", "out")
+    config = json.loads(Path("out/adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"], sorted(config["target_modules"])) == (2, 5, ["down_proj", "q_proj"])
+
+
+def test_an_adapter_that_does_not_fit_is_refused(xb):
+    job_on("llama", lora={"adapter": "adapter"})
+    peft_adapter()
+    assert "the adapter's is 2" in train(xb, "lora.rank=8", status=2).err
+    wider = train(xb, "model.init=random", "model.config.hidden_size=64", status=2).err
+    assert "The adapter was made for base, and the job's model is" in wider
+    assert "no linear layer" in train(xb, "model.config.num_hidden_layers=1", status=2).err
+    peft_adapter(use_dora=True)
+    assert "not a plain LoRA" in train(xb, status=2).err
+
+
+def test_export_overwrites_nothing(xb):
+    write_job()
+    assert "no complete checkpoint" in xb("export", "run", "out").err
+    train(xb)
+    assert "step-00000003" in xb("export", "run", "out", "--step", 2).err
+    result = xb("export", "run", "run")
+    assert (result.status, "exists already" in result.err) == (2, True)
+    Path("empty").mkdir()
+    export(xb, "run", "empty")
+    assert "config.json" in os.listdir("empty")
+
+
+@pytest.mark.parametrize("tables", [{}, {"lora": {"rank": 8}}], ids=["full", "lora"])
+def test_sample_says_what_the_run_learned(xb, tables):
+    job_on("llama", train={"steps": 60, "global_batch_size": 1}, **tables)
+    train(xb)
+    result = xb("sample", "run", "abc", "--platform", "cpu")
+    assert (result.status, result.out) == (0, TEXT + "\n")
+    hot = ("sample", "run", "abc", "--platform", "cpu", "--temperature", 50, "--max-tokens", 9, "--seed")
+    assert xb(*hot, 1).out == xb(*hot, 1).out != xb(*hot, 2).out

@@ -1,0 +1,93 @@
+"""Checkpoint folders: finding, completing and deleting them.
+
+A folder is complete while it has its manifest. While it is written or deleted, the manifest has another name, so
+that the folder can still be told from one that is not ours.
+"""
+
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+
+from xbackend.checkpoint.manifest import MANIFEST, Checkpoint, Manifest, read_checkpoint
+from xbackend.errors import InputError
+
+CHECKPOINTS = "checkpoints"
+_UNFINISHED = f"{MANIFEST}.partial"
+
+
+def folder_for(root: Path, step: int) -> Path:
+    return root / f"step-{step:08}"
+
+
+def checkpoint_folders(root: Path, complete: bool = True) -> list[Path]:
+    """The complete ones, or else the unfinished ones, oldest first."""
+    named = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
+    ours = [path for path in named if (path / MANIFEST).exists() or (path / _UNFINISHED).exists()]
+    return sorted((path for path in ours if (path / MANIFEST).exists() == complete), key=lambda p: int(p.name[5:]))
+
+
+def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
+    """The one at `path`, or the newest of the run there, or that run's checkpoint of `step`."""
+    found = [path] if (path / MANIFEST).exists() else checkpoint_folders(path / CHECKPOINTS) or checkpoint_folders(path)
+    if not found:
+        raise InputError(f"there is no complete checkpoint in {path}. Name a run's folder, or one of its checkpoints.")
+    if step is None:
+        return read_checkpoint(found[-1])
+    for folder in found:
+        if folder.name == folder_for(path, step).name:
+            return read_checkpoint(folder)
+    raise InputError(f"{path} has no checkpoint of update {step}. It has: {', '.join(f.name for f in found)}.")
+
+
+def begin(folder: Path, manifest: Manifest) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    # Of a folder that is not ours, nothing may be overwritten.
+    if taken := [name for name in (MANIFEST, *manifest.files) if (folder / name).exists()]:
+        raise FileExistsError(f"{taken[0]} is there already")
+    write_durably(folder / _UNFINISHED, manifest.model_dump_json(indent=1).encode())
+
+
+def complete(folder: Path) -> None:
+    (folder / _UNFINISHED).rename(folder / MANIFEST)
+    for path in (folder, folder.parent):
+        # Not every file system can sync a folder.
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            descriptor = os.open(path, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            os.fsync(descriptor)
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def prune(root: Path, keep: int | None) -> None:
+    """Delete the unfinished checkpoints, and all but the newest `keep`."""
+    older = checkpoint_folders(root)[:-keep] if keep else []
+    for folder in (*checkpoint_folders(root, complete=False), *older):
+        # A link was made by the user, and so was the choice to keep what it points at.
+        if not folder.is_symlink():
+            _delete(folder)
+
+
+def _delete(folder: Path) -> None:
+    if (folder / MANIFEST).exists():
+        (folder / MANIFEST).rename(folder / _UNFINISHED)
+    try:
+        # torch writes its metadata under a temporary name first.
+        names = [*map(str, json.loads((folder / _UNFINISHED).read_bytes())["files"]), ".metadata.tmp"]
+    except (ValueError, KeyError, TypeError):
+        names = []  # The manifest is written first, so if it is torn, nothing else was.
+    files = [folder / name for name in names if (folder / name).resolve().is_relative_to(folder.resolve())]
+    for file in (*files, folder / _UNFINISHED):
+        file.unlink(missing_ok=True)
+    parents = {parent for file in files for parent in file.parents if parent.is_relative_to(folder)}
+    for parent in sorted(parents | {folder}, reverse=True):
+        with contextlib.suppress(OSError):
+            parent.rmdir()

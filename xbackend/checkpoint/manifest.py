@@ -1,0 +1,123 @@
+"""`checkpoint.json`: all that a checkpoint holds beside its tensors. Reading it needs no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from xbackend.errors import InputError
+from xbackend.job.hub import fingerprint, read_json
+from xbackend.job.lora import LoraSettings
+from xbackend.job.model import ResolvedModel
+from xbackend.spec.registry import family_spec
+
+#: Raise it only together with a migration from each earlier version, and keep that version's test fixture.
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+#: The folder of the tokenizer and whatever else goes with the weights.
+ASSETS = "assets"
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come."""
+
+    step: int = 0
+    samples: int = 0
+
+
+class LoraRecord(BaseModel):
+    rank: int
+    alpha: float
+    rslora: bool
+    dropout: float
+    targets: list[str] | None
+
+
+class ModelRecord(BaseModel):
+    """What the model is, and the weights that it began with, which for LoRA are still the frozen ones."""
+
+    family: str
+    config: dict[str, Any]
+    location: str | None
+    #: Of the pretrained weights. None for random ones, which `seed` and `no_zeros` make again.
+    fingerprint: str | None
+    seed: int
+    no_zeros: bool
+    lora: LoraRecord | None
+
+    def resolved(self) -> ResolvedModel:
+        lora = None
+        if stored := self.lora:
+            targets = tuple(stored.targets) if stored.targets else None
+            lora = LoraSettings(stored.rank, stored.alpha, stored.rslora, stored.dropout, targets)
+        return ResolvedModel(family_spec(self.family), self.config, self.location, bool(self.fingerprint), lora)
+
+
+class LossScaleRecord(BaseModel):
+    value: float
+    quiet_steps: int
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    written_by: str
+    step: int
+    samples: int
+    optimizer_steps: int
+    loss_scale: LossScaleRecord | None
+    model: ModelRecord
+    #: Kept as plain data, so that a checkpoint opens whatever keys a job may come to have.
+    job: dict[str, Any]
+    #: Every other file that belongs to the checkpoint. Only these are ever deleted.
+    files: list[str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def position(self) -> Position:
+        return Position(self.manifest.step, self.manifest.samples)
+
+    @property
+    def precision(self) -> str:
+        return str(self.manifest.job["train"]["precision"])
+
+
+def record_model(model: ResolvedModel, weights: Path | None, seed: int, no_zeros: bool) -> ModelRecord:
+    return ModelRecord(
+        family=model.family.name,
+        config=dict(model.config),
+        location=model.location,
+        fingerprint=fingerprint(weights) if weights else None,
+        seed=seed,
+        no_zeros=no_zeros,
+        lora=LoraRecord.model_validate(model.lora, from_attributes=True) if model.lora else None,
+    )
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    content = read_json(folder / MANIFEST)
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has checkpoint format {version}, but this xbackend reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    try:
+        manifest = Manifest.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise damaged(folder, f"{'.'.join(map(str, problem['loc']))} in {MANIFEST}: {problem['msg']}") from None
+    if missing := [name for name in manifest.files if not (folder / name).is_file()]:
+        raise damaged(folder, f"it has no {missing[0]}")
+    return Checkpoint(folder, manifest)
+
+
+def damaged(folder: Path, cause: str) -> InputError:
+    return InputError(
+        f"the checkpoint {folder} is damaged: {cause}. Copy it again, or move it away to use an older one."
+    )

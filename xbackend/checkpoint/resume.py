@@ -1,0 +1,84 @@
+"""Finding the checkpoint that a run goes on from, and showing or refusing what has changed since."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from xbackend.checkpoint.folders import checkpoint_folders, find_checkpoint
+from xbackend.checkpoint.manifest import Checkpoint, ModelRecord, read_checkpoint
+from xbackend.errors import InputError
+from xbackend.job.schema import Job
+from xbackend.messages import note
+from xbackend.spec.registry import family_spec
+
+_UNREMARKABLE = ("output.dir", "checkpoint.resume", "checkpoint.start_from")
+
+
+def find_resume(job: Job, root: Path | None) -> Checkpoint | None:
+    """The newest checkpoint under `root`, or else the one that the job starts from."""
+    if root and job.checkpoint.resume:
+        for folder in checkpoint_folders(root, complete=False):
+            note(f"skipping {folder}, which was never completed")
+        if found := checkpoint_folders(root):
+            return read_checkpoint(found[-1])
+    if job.checkpoint.start_from is None:
+        return None
+    start = find_checkpoint(Path(job.checkpoint.start_from))
+    if root and start.folder.parent.resolve() == root.resolve():
+        raise InputError(f"checkpoint.start_from is in this run's own folder, {root.parent}. Use another --output.")
+    return start
+
+
+def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord) -> None:
+    """Say where the run goes on and what has changed. Raises InputError if the checkpoint is another model's."""
+    manifest = checkpoint.manifest
+    if differences := list(_model_differences(manifest.model, model)):
+        raise InputError(
+            f"{checkpoint.folder} holds another model: {'; '.join(differences)}. Use another --output, or "
+            "--set checkpoint.resume=false to set it aside and start again."
+        )
+    note(f"resuming from {checkpoint.folder}, after update {manifest.step}")
+    before, now = _flat(manifest.job), _flat(job.model_dump(mode="json"))
+    # A key that the checkpoint's release did not know is no change. The open tables gain and lose keys freely.
+    keys = [key for key in before | now if key in before or key.startswith(("env.", "model.config.", "backend.allo"))]
+    for key in keys:
+        if before.get(key) != now.get(key) and key not in _UNREMARKABLE:
+            note(f"changed on resume: {_change(key, before.get(key), now.get(key))}")
+    if any(before.get(key) != now.get(key) for key in ("data.seq_len", "data.split", "data.shuffle", "train.seed")):
+        note(f"the samples or their order have changed: going on from sample {manifest.samples:,} of the new order")
+
+
+def _model_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
+    if old.family != new.family:
+        yield _change("model.family", old.family, new.family)
+        return
+    before, now = (family_spec(record.family).identity(record.config) for record in (old, new))
+    for key in {**before, **now}:
+        if before.get(key) != now.get(key):
+            yield _change(f"model.config.{key}", before.get(key), now.get(key))
+    if old.fingerprint != new.fingerprint:
+        began, begins = (f"the weights of {r.location}" if r.fingerprint else "random weights" for r in (old, new))
+        yield f"it began with {began}, " + ("which have changed" if began == begins else f"not {begins}")
+    if old.lora is None or new.lora is None:
+        if old.lora != new.lora:
+            yield "it trains a LoRA, and the job does not" if old.lora else "it trains in full, and the job a LoRA"
+        return
+    if old.lora.rank != new.lora.rank:
+        yield _change("lora.rank", old.lora.rank, new.lora.rank)
+    if sorted(old.lora.targets or ()) != sorted(new.lora.targets or ()):
+        yield _change("lora.targets", old.lora.targets, new.lora.targets)
+    if old.fingerprint is None and (old.seed, old.no_zeros) != (new.seed, new.no_zeros):
+        yield f"its frozen weights were drawn {'for a rehearsal' if old.no_zeros else f'from train.seed = {old.seed}'}"
+
+
+def _change(key: str, old: object, new: object) -> str:
+    was, now = ("unset" if value is None else json.dumps(value) for value in (old, new))
+    return f"{key} was {was}, and is now {now}"
+
+
+def _flat(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tables.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

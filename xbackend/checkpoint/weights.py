@@ -1,0 +1,75 @@
+"""A checkpoint's model as whole tensors, one at a time, in one process and without any engine."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xbackend.checkpoint.manifest import Checkpoint
+from xbackend.checkpoint.tensors import StoredTensors
+from xbackend.errors import InputError
+from xbackend.family import named_tensors
+from xbackend.job.hub import fetch_weights, fingerprint
+from xbackend.pieces import Piece
+from xbackend.training.lora import is_adapter
+from xbackend.training.setup import load_family
+from xbackend.training.weights import fill_pretrained, fill_random
+
+
+class TrainedModel:
+    def __init__(self, checkpoint: Checkpoint, precision: str, base: str | None = None) -> None:
+        """`base` is where a LoRA's frozen weights are, if they are no longer where they were."""
+        self._record, self._base = checkpoint.manifest.model, base
+        self._stored = StoredTensors(checkpoint.folder)
+        self._base_folder: Path | None = None
+        self.family = load_family(self._record.resolved(), precision)
+        with torch.device("meta"):
+            self._model = self.family.build()
+        self._empty = named_tensors(self._model, self.family)
+        self.adapter_names = [name for name in self._empty if is_adapter(name)]
+        self.model_names = [name for name in self._empty if not is_adapter(name)]
+
+    def _dtype(self, name: str) -> torch.dtype:
+        return self.family.dtype if isinstance(self._empty[name], nn.Parameter) else self._empty[name].dtype
+
+    def size_in_bytes(self, name: str) -> int:
+        return self._empty[name].numel() * self._dtype(name).itemsize
+
+    def read(self, name: str) -> Tensor:
+        """In the chosen precision. A weight that has an adapter comes with it merged in."""
+        if self._record.lora is None or is_adapter(name):
+            return self._trained(name, self._dtype(name))
+        layer = name.removesuffix(".weight")
+        if f"{layer}.lora_A.weight" not in self._empty:
+            return self._frozen(name, self._dtype(name))
+        adapted: Any = self._model.get_submodule(layer)
+        for half in ("lora_A", "lora_B"):
+            values = self._trained(f"{layer}.{half}.weight", torch.float32)
+            getattr(adapted, half)["default"].weight = nn.Parameter(values, requires_grad=False)
+        return self._frozen(name, torch.float32).add_(adapted.get_delta_weight("default")).to(self._dtype(name))
+
+    def _trained(self, name: str, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(self._empty[name].shape, dtype=dtype)
+        self._stored.fill([Piece.whole(name, tensor)])
+        return tensor
+
+    def _frozen(self, name: str, dtype: torch.dtype) -> Tensor:
+        tensor, record = torch.empty(self._empty[name].shape, dtype=dtype), self._record
+        if record.fingerprint is None:
+            fill_random([Piece.whole(name, tensor)], self.family, record.seed, record.no_zeros)
+        else:
+            fill_pretrained([Piece.whole(name, tensor)], self.family, self._find_base())
+        return tensor
+
+    def _find_base(self) -> Path:
+        if self._base_folder is None:
+            location = self._base or str(self._record.location)
+            folder = fetch_weights(location)
+            if not folder.is_dir() or fingerprint(folder) != self._record.fingerprint:
+                raise InputError(
+                    f"{location} does not hold the weights that this adapter was trained on, which were at "
+                    f"{self._record.location}. Name their folder with --base."
+                )
+            self._base_folder = folder
+        return self._base_folder

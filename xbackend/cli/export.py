@@ -1,0 +1,38 @@
+"""`xb export`"""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from xbackend.cli.options import Base, Run, Step, existing_folder
+from xbackend.errors import InputError
+
+_DTYPES = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
+
+
+def export(
+    run: Run,
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write. It must be new or empty.")],
+    dtype: Annotated[str | None, typer.Option(metavar="NAME", help="fp32, bf16 or fp16. Default: the run's.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="For LoRA: the whole model, not the adapter.")] = False,
+    step: Step = None,
+    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The most per weights file.")] = "2GB",
+    base: Base = None,
+) -> None:
+    """Write weights or an adapter that stock libraries load."""
+    from xbackend.checkpoint.folders import find_checkpoint
+
+    if dtype is not None and dtype not in _DTYPES:
+        raise InputError(f"--dtype is {dtype}, but must be fp32, bf16 or fp16.")
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]B)", shard_size.upper())
+    if not size:
+        raise InputError(f"--shard-size is {shard_size}, but must be a size like 500MB or 2GB.")
+    checkpoint = find_checkpoint(run, step)
+    from xbackend.checkpoint.export import export
+
+    shard_bytes = int(float(size[1]) * _UNITS[size[2]])
+    what = export(checkpoint, folder, dtype and _DTYPES[dtype], merge, shard_bytes, existing_folder(base))
+    print(f"Exported {what} of update {checkpoint.manifest.step} to {folder}")

@@ -1,0 +1,33 @@
+"""`xb verify`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from xbackend.cli.options import Devices, Emulate, JobArgument, Overrides, Platform, Rehearse, load_job, positive
+from xbackend.spec.registry import backend_spec
+
+
+def verify(
+    job: JobArgument = None,
+    platform: Platform = None,
+    devices: Devices = None,
+    overrides: Overrides = None,
+    emulate: Emulate = False,
+    rehearse: Rehearse = False,
+    record: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write this run's trace.")] = None,
+    against: Annotated[Path | None, typer.Option(metavar="FILE", help="A recorded trace as the reference.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="Updates. Default: 3.")] = None,
+    layers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Layers. Default: as many as fit.")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, metavar="N", help="Samples per update. Default: few.")] = None,
+    slack: Annotated[float, typer.Option(metavar="X", callback=positive, help="Multiplies the tolerances.")] = 1.0,
+) -> None:
+    """Hold the job's layout, engine and platform to the stock model in one process."""
+    from xbackend.verify import run
+
+    spec = backend_spec(platform, emulate)
+    options = run.Options(steps, layers, samples, record, against, slack)
+    if verdict := run.verify(load_job(job, overrides, devices), spec, emulate, rehearse, devices, options):
+        print("\n".join(verdict.lines))
+        raise typer.Exit(0 if verdict.passed else 1)

@@ -1,0 +1,1 @@
+"""The deepspeed engine: ZeRO, offload and pipeline stages on DeepSpeed."""

@@ -1,0 +1,87 @@
+"""The deepspeed engine: one update through DeepSpeed's engine, or its pipeline engine."""
+
+# First, so that DeepSpeed is imported without its warnings.
+from xbackend.engines.deepspeed import compat  # isort: skip
+
+import contextlib
+import io
+from typing import Any
+
+import deepspeed
+
+from xbackend.backend import Backend
+from xbackend.engines.adamw import AdamW, create_state
+from xbackend.engines.base import Engine, Share
+from xbackend.engines.deepspeed.config import deepspeed_config
+from xbackend.engines.deepspeed.pipeline import Pipeline, pipeline_module
+from xbackend.engines.deepspeed.state import state_of
+from xbackend.engines.gradients import pipeline_ends, sum_over
+from xbackend.engines.layout import Held, Place, RankLayout
+from xbackend.engines.stage import Step
+from xbackend.family import Family
+from xbackend.job.schema import Job
+from xbackend.pieces import Kind
+
+
+class DeepSpeedEngine(Engine):
+    _adamw: AdamW
+
+    def __init__(self, job: Job, family: Family, backend: Backend) -> None:
+        super().__init__(job, family, backend)
+        compat.point_at(backend)
+        self._gradient_divisor = job.dp
+        self._config = deepspeed_config(job, backend)
+        stage_index, dp_rank = divmod(backend.rank, job.dp)
+        self.layout = RankLayout(job, family, backend, Place(dp_rank, stage_index), allocated=self._partition)
+        (stage,) = self.layout.stages
+        trained = [(held.tensor, len(held.shape)) for held in self.layout.held.values() if held.trained]
+        self._adamw = AdamW(trained, job.optimizer)
+        # It prints its layers, and standard output is for results.
+        with contextlib.redirect_stdout(io.StringIO()):
+            model = pipeline_module(job, stage, stage_index) if job.parallel.pp > 1 else stage
+            self._engine: Any = deepspeed.initialize(model=model, optimizer=self._adamw, config=self._config)[0]
+        self._state = state_of(self._engine.optimizer)
+        create_state(self._adamw, self._state.masters())
+        backend.apply_timeout()
+        self._pipeline = None
+        if job.parallel.pp > 1:
+            self._ends = pipeline_ends(job.parallel.pp, backend)
+            self._pipeline = Pipeline(self._engine, self._sum_tied_gradients)
+
+    def _partition(self, step: Step) -> None:
+        if self._job.parallel.zero == 3:
+            deepspeed.zero.Init(step, config_dict_or_path=self._config, dtype=self._family.dtype)
+
+    def weights_changed(self) -> None:
+        self._state.publish_masters()
+
+    def _share(self, held: Held, kind: Kind) -> Share | None:
+        if not held.trained:
+            return self._state.frozen(held.tensor)
+        if (fragment := self._state.fragment(held.tensor)) is None:
+            return None
+        if kind == "grad":
+            return Share(self._state.gradient(held.tensor, fragment), fragment.start)
+        whole = fragment.master if kind == "weight" else self._adamw.state[fragment.master][kind]
+        return Share(whole.detach().view(-1)[fragment.span], fragment.start)
+
+    def _run_schedule(self, micro_batches: int, elements: int, training: bool) -> None:
+        if self._pipeline:
+            self._pipeline.run(elements, training)
+            return
+        for index in range(micro_batches):
+            if training:
+                self._engine.set_gradient_accumulation_boundary(index == micro_batches - 1)
+                # DeepSpeed divides the loss by the micro-batches, and the stage has normalised it already.
+                self._engine.backward(self._engine() * micro_batches)
+            else:
+                self._engine()
+
+    def _sum_tied_gradients(self) -> None:
+        tied = [held.tensor for held in self.layout.held.values() if held.tied_across_stages]
+        sum_over(self._ends, [self._state.local_gradient(parameter) for parameter in tied], self._backend)
+
+    def _update(self, gradient_factor: float | None) -> None:
+        # DeepSpeed steps even to skip, since that is where it clears its gradients.
+        self._adamw.gradient_factor = gradient_factor
+        (self._pipeline or self._engine).step()

@@ -1,0 +1,28 @@
+"""Choosing a job's engine, and refusing what its engine cannot run."""
+
+from xbackend.errors import InputError
+from xbackend.job.schema import Job, Parallel
+from xbackend.messages import note
+from xbackend.spec.engine import ENGINES, engine_spec
+
+
+def choose_engine(job: Job) -> Job:
+    """The job with an engine that can run it, and without the speed options which that engine does not have."""
+    lacking = {name: " or ".join(engine_spec(name).lacks(job)) for name in ENGINES}
+    able, name = [name for name in ENGINES if not lacking[name]], job.parallel.engine
+    if not able:
+        reasons = "; ".join(f"{name} cannot run {lacking[name]}" for name in ENGINES)
+        raise InputError(f"no engine can run this job: {reasons}. Give up one of these.")
+    if name is not None and name not in able:
+        others = " or ".join(f'"{other}"' for other in able)
+        raise InputError(f"the {name} engine cannot run {lacking[name]}. Use parallel.engine = {others}.")
+    if name is None:
+        passed_over = "".join(f"; {other} cannot run {lacking[other]}" for other in ENGINES[: ENGINES.index(able[0])])
+        note(f"parallel.engine is not set: using {able[0]}{passed_over}")
+        job = job.with_values(parallel={"engine": able[0]})
+    spec = engine_spec(job.parallel.engine)
+    for key in spec.ignores:
+        if getattr(job.parallel, key) != (default := getattr(Parallel(), key)):
+            note(f"dropped parallel.{key}: the {job.parallel.engine} engine has no such setting")
+            job = job.with_values(parallel={key: default})
+    return spec.adjust(job)

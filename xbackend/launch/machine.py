@@ -1,0 +1,86 @@
+"""Getting this machine ready for a job's workers, and starting them or becoming one."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xbackend.errors import InputError
+from xbackend.job.engine import choose_engine
+from xbackend.job.file import JobFile
+from xbackend.job.rehearsal import is_network_variable, rehearsal
+from xbackend.job.schema import Job
+from xbackend.launch.environment import apply_environment, job_request
+from xbackend.launch.ranks import Placement, launcher_placement
+from xbackend.launch.workers import preload, run_workers
+from xbackend.messages import note
+from xbackend.spec.backend import BackendSpec
+from xbackend.spec.engine import engine_spec
+from xbackend.spec.intents import Intents
+from xbackend.spec.registry import backend_spec, family_specs, load_object
+
+
+@dataclass(frozen=True)
+class Machine:
+    #: `module:function`, which takes a `Placement` first.
+    worker: str
+    #: Where a launcher put this process, if one did.
+    placement: Placement | None
+    #: How many devices there are, where that is a limit.
+    available: int | None
+
+    def run(self, ranks: int, *arguments: Any) -> Any:
+        """The result of the first worker, or under a launcher that of this process."""
+        if self.placement is None:
+            return run_workers(ranks, self.worker, *arguments)[0]
+        return load_object(self.worker)(self.placement, *arguments)
+
+
+def prepare_machine(
+    file: JobFile, spec: BackendSpec, worker: str, emulate: bool, rehearse: bool, devices: int | None
+) -> tuple[JobFile, Machine]:
+    """Set the variables and check the platform. The job comes back with its engine, and at toy size to rehearse."""
+    placement = launcher_placement()
+    job = choose_engine(file.job)
+    file = replace(file, job=_fit_to_launcher(job, placement, devices) if placement else job)
+    if rehearse:
+        for name in [name for name in os.environ if is_network_variable(name)]:
+            del os.environ[name]
+    # The variables come first, since they decide which devices are visible.
+    request = job_request((rehearsal(file, devices) if rehearse else file).job)
+    for text in apply_environment(spec, request, shell_wins=file.from_script):
+        note(text)
+    preload([worker, spec.runtime, engine_spec(job.parallel.engine).runtime, *(s.runtime for s in family_specs())])
+    available = _available_devices(spec, request.intents, emulate, placement)
+    if rehearse:
+        file = rehearsal(file, placement.world_size if placement else devices, available)
+    elif file.is_demo and available == 1 and devices is None:
+        file = replace(file, job=file.job.with_values(cluster={"devices_per_node": 1}))
+    return file, Machine(worker, placement, available)
+
+
+def _fit_to_launcher(job: Job, placement: Placement, devices: int | None) -> Job:
+    """The workers exist already, so their number is the launcher's to say."""
+    cluster, world = job.cluster, placement.world_size
+    if cluster.devices_per_node and job.world_size == world:
+        return job
+    if devices is not None:
+        raise InputError(f"--devices is {devices}, but the launcher started {world} workers. Leave --devices out.")
+    if cluster.devices_per_node:
+        note(f"the launcher started {world} workers: using those in place of the job's {job.world_size}")
+    per_node = placement.local_size if world % placement.local_size == 0 else 1
+    return job.with_values(cluster={"nodes": world // per_node, "devices_per_node": per_node})
+
+
+def _available_devices(spec: BackendSpec, intents: Intents, emulate: bool, placement: Placement | None) -> int | None:
+    """How many devices this machine has, where that is a limit. Raises InputError if it lacks the platform."""
+    if placement is not None:
+        spec.load(intents, emulate)  # Each worker checks for its own device as it starts.
+    elif spec.is_accelerator and not emulate:
+        # Asked in a worker, since a process that has touched the device holds memory on it from then on.
+        count: int | None = run_workers(1, f"{__name__}:count_devices", spec.name, intents)[0]
+        return count
+    return None
+
+
+def count_devices(placement: Placement, platform: str, intents: Intents) -> int | None:
+    return backend_spec(platform).load(intents).device_count()

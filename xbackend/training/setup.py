@@ -1,0 +1,48 @@
+"""From a planned job to a family, its data and an engine that holds the starting weights."""
+
+from collections.abc import Iterable
+
+from xbackend.backend import Backend
+from xbackend.data.tokens import Splits, open_splits
+from xbackend.engines.base import Engine
+from xbackend.errors import InputError
+from xbackend.family import Family
+from xbackend.job.model import ResolvedModel
+from xbackend.launch.plan import Setup
+from xbackend.pieces import Piece
+from xbackend.spec.engine import engine_spec
+from xbackend.training.lora import LoraFamily, is_adapter
+from xbackend.training.weights import fill_adapter, fill_pretrained, fill_random
+
+
+def load_family(model: ResolvedModel, precision: str) -> Family:
+    family = model.family.load(model.config, precision)
+    return LoraFamily(family, model.lora) if model.lora else family
+
+
+def load_data(setup: Setup) -> Splits:
+    return open_splits(setup.corpora, setup.job.data, setup.model.sizes.vocabulary, setup.job.train.seed)
+
+
+def load_engine(setup: Setup, family: Family, backend: Backend) -> Engine:
+    """With no weights filled in."""
+    job = setup.job
+    if not backend.supports(family.dtype):
+        raise InputError(
+            f"train.precision is {job.train.precision}, which {backend.describe()} lacks. Use fp16 or fp32."
+        )
+    return engine_spec(job.parallel.engine).load(job, family, backend)
+
+
+def fill_start(pieces: Iterable[Piece], setup: Setup, family: Family) -> None:
+    """The weights that the job begins with."""
+    pieces, seed, lora = list(pieces), setup.job.train.seed, setup.model.lora
+    base, adapters = ([piece for piece in pieces if is_adapter(piece.name) == wanted] for wanted in (False, True))
+    if setup.weights is None:
+        fill_random(base, family, seed, setup.no_zeros)
+    else:
+        fill_pretrained(base, family, setup.weights)
+    if lora and lora.adapter:
+        fill_adapter(adapters, lora.adapter, setup.job.model.source)
+    else:
+        fill_random(adapters, family, seed, setup.no_zeros)

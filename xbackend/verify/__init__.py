@@ -1,0 +1,1 @@
+"""Proof that two runs are the same training."""

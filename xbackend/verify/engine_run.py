@@ -1,0 +1,59 @@
+"""Tracing a job as it is configured."""
+
+import math
+
+import torch.distributed as dist
+
+from xbackend.launch.plan import Setup
+from xbackend.launch.ranks import Placement
+from xbackend.spec.registry import backend_spec
+from xbackend.training.batches import micro_batches
+from xbackend.training.setup import fill_start, load_data, load_engine, load_family
+from xbackend.verify.probe import Readings, layers_of
+from xbackend.verify.trace import Subject, Trace
+
+
+def trace_engine(placement: Placement, setup: Setup, subject: Subject) -> Trace | None:
+    """The first rank returns the trace."""
+    job, parallel = setup.job, setup.job.parallel
+    family, samples = load_family(setup.model, job.train.precision), load_data(setup).train
+    with backend_spec(setup.platform).load(job.backend, setup.emulate) as backend:
+        backend.start(placement)
+        engine = load_engine(setup, family, backend)
+        fill_start(engine.pieces("weight"), setup, family)
+        engine.weights_changed()
+        units, readings = [unit.modules for unit in engine.layout.units], Readings()
+        losses: list[float] = []
+        norms: list[float] = []
+        while (step := len(losses) + 1) <= subject.steps:
+            hooks = readings.watch(engine.layout.model, units) if step == 1 else []
+            loss = float(engine.backward(micro_batches(job, family, samples, engine.dp_rank, step)))
+            for hook in hooks:
+                hook.remove()
+            if step == 1:
+                readings.add_gradients(engine.pieces("grad"), engine.gradient_scale)
+            result = engine.step(job.optimizer.lr)
+            if result.grad_norm is None and result.loss_scale != 1:
+                # It overflowed and was skipped, so it is made again at the lower scale.
+                if step == 1:
+                    readings.clear()
+                continue
+            losses.append(loss)
+            norms.append(math.nan if result.grad_norm is None else result.grad_norm)
+        ranks = [readings] * backend.world_size
+        dist.all_gather_object(ranks, readings)
+        made_on = (
+            f"{parallel.engine} on {job.world_size} x {backend.describe()} (dp {job.dp}, tp {parallel.tp}, "
+            f"pp {parallel.pp}, cp {parallel.cp}, zero {parallel.zero})"
+        )
+    if placement.rank > 0:
+        return None
+    reduced = job.train.precision == "fp32" and job.backend.tf32 and backend.device.type != "cpu"
+    return Trace(
+        made_on=made_on,
+        arithmetic="tf32" if reduced else job.train.precision,
+        subject=subject,
+        losses=losses,
+        grad_norms=norms,
+        layers=layers_of(units, ranks),
+    )

@@ -1,0 +1,82 @@
+"""`xb verify`: trace the job as configured, and hold it to the reference or to a recorded trace."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from xbackend.errors import InputError
+from xbackend.job.checks import settle_layout
+from xbackend.job.file import JobFile
+from xbackend.job.model import resolve_model
+from xbackend.launch.machine import prepare_machine
+from xbackend.launch.plan import plan_setup
+from xbackend.launch.ranks import launcher_placement
+from xbackend.messages import note
+from xbackend.spec.backend import BackendSpec
+from xbackend.spec.registry import load_object
+from xbackend.verify.trace import Trace, read_trace, require_writable, write_trace
+from xbackend.verify.verdict import Verdict, judge, require_same_subject
+
+DEFAULT_STEPS = 3
+#: Without a warm-up, a higher rate blows rounding differences up within a few updates.
+_HIGHEST_LR = 1e-4
+WORKER = "xbackend.verify.engine_run:trace_engine"
+
+
+@dataclass(frozen=True)
+class Options:
+    """None is the recorded trace's value where there is one, and else a default."""
+
+    steps: int | None = None
+    layers: int | None = None
+    samples: int | None = None
+    record: Path | None = None
+    against: Path | None = None
+    slack: float = 1.0
+
+
+def verify(
+    file: JobFile, spec: BackendSpec, emulate: bool, rehearse: bool, devices: int | None, options: Options
+) -> Verdict | None:
+    """Under a launcher, only the first rank has a verdict."""
+    recorded = read_trace(options.against) if options.against else None
+    if recorded:
+        options = _as_recorded(options, recorded)
+    if options.record:
+        require_writable(options.record)
+    if file.job.cluster.nodes > 1 and not rehearse and launcher_placement() is None:
+        note(f"verifying on this machine alone, not on {file.job.cluster.nodes} nodes")
+        file = replace(file, job=file.job.with_values(cluster={"nodes": 1}))
+    steps, lr = options.steps or DEFAULT_STEPS, min(file.job.optimizer.lr, _HIGHEST_LR)
+    file = replace(file, job=file.job.with_values(train={"steps": steps, "epochs": None}, optimizer={"lr": lr}))
+    file, machine = prepare_machine(file, spec, WORKER, emulate, rehearse, devices)
+    # Only now, since torch reads some variables as it loads.
+    from xbackend.verify.scope import cut_batch, cut_model, subject_of
+
+    model = resolve_model(file)
+    job = settle_layout(file.job, model.sizes, machine.available)
+    model = cut_model(job, model, options.layers)
+    setup = plan_setup(replace(file, job=cut_batch(job, options.samples)), model, spec.name, emulate, no_zeros=True)
+    subject = subject_of(setup, steps)
+    if recorded:
+        require_same_subject(subject, recorded.subject)
+    trace: Trace | None = machine.run(job.world_size, setup, subject)
+    if trace is None:
+        return None
+    if options.record:
+        write_trace(options.record, trace)
+        note(f"recorded {options.record} ({os.path.getsize(options.record) / 1e3:,.0f} kB)")
+    if recorded is None:
+        note("running the reference")
+        units = [layer.modules for layer in trace.layers]
+        recorded = load_object("xbackend.verify.reference:trace_reference")(setup, subject, units)
+    return judge(trace, recorded, options.slack)
+
+
+def _as_recorded(options: Options, trace: Trace) -> Options:
+    subject = trace.subject
+    own = {"steps": subject.steps, "layers": subject.layers, "samples": subject.global_batch_size}
+    for name, value in own.items():
+        if getattr(options, name) not in (None, value):
+            raise InputError(f"--{name} is {getattr(options, name)}, but the trace has {value}. Leave it out.")
+    return replace(options, steps=subject.steps, layers=subject.layers, samples=subject.global_batch_size)

@@ -1,0 +1,95 @@
+"""Cutting a job down to what `xb verify` can repeat in one process, and saying so."""
+
+import hashlib
+import math
+from dataclasses import asdict, replace
+
+import psutil
+import torch
+
+from xbackend.errors import InputError
+from xbackend.family import named_tensors
+from xbackend.job.hub import fingerprint
+from xbackend.job.model import ResolvedModel
+from xbackend.job.schema import Job
+from xbackend.launch.plan import Setup
+from xbackend.messages import note
+from xbackend.training.setup import load_data
+from xbackend.verify.trace import Subject
+
+#: More would take the reference too long on a CPU.
+_MOST_PARAMETERS = 1_000_000_000
+_MOST_SAMPLES = 8
+#: Weights, gradients and two moments in fp32, and as much again for activations and temporaries.
+_BYTES_PER_PARAMETER = 32
+
+
+def cut_model(job: Job, model: ResolvedModel, layers: int | None) -> ResolvedModel:
+    """Without dropout, and with `layers` blocks, or else as many as one process can hold."""
+    spec, depth, stages = model.family, model.sizes.layers, job.parallel.pp * job.parallel.virtual_stages
+    if layers is None:
+        layers = min(max(_layers_that_fit(model), stages), depth)
+    elif not stages <= layers <= depth:
+        raise InputError(f"{layers} layers cannot be verified: the model has {depth}, and its layout {stages} stages.")
+    note(f"dropout is off, and the learning rate is {job.optimizer.lr:g} throughout")
+    lora = model.lora and replace(model.lora, dropout=0.0)
+    if layers < depth:
+        note(f"the model is cut to its first {layers} of {depth} layers, at full width (see --layers)")
+        if lora and lora.targets:
+            # Those that are named by number may be among the layers that were cut.
+            kept = [t for t in lora.targets if next((int(w) for w in t.split(".") if w.isdigit()), 0) < layers]
+            lora = replace(lora, targets=tuple(kept) or None, adapter=lora.adapter if kept else None)
+    return replace(model, config=spec.without_dropout(spec.with_layers(model.config, layers)), lora=lora)
+
+
+def _layers_that_fit(model: ResolvedModel) -> int:
+    def parameters(layers: int) -> int:
+        family = model.family.load(model.family.with_layers(model.config, layers), "fp32")
+        with torch.device("meta"):
+            return sum(tensor.numel() for tensor in named_tensors(family.build(), family).values())
+
+    # The total and not what is free, since under a launcher every worker must come to the same answer.
+    most = min(_MOST_PARAMETERS, psutil.virtual_memory().total // _BYTES_PER_PARAMETER)
+    one, two = parameters(1), parameters(2)
+    return int(1 + (most - one) // (two - one))
+
+
+def cut_batch(job: Job, size: int | None) -> Job:
+    """The settled job with `size` samples per update, or else with few, but enough to fill a pipeline."""
+    parallel, micro = job.parallel, job.train.micro_batch_size
+    rounds = parallel.pp if parallel.virtual_stages > 1 else 1
+    if size is None:
+        one = micro * job.dp
+        micro_batches = -(-max(2, parallel.pp, _MOST_SAMPLES // one) // rounds) * rounds
+        size = min(job.global_batch_size, micro_batches * one)
+    elif size % (job.dp * rounds):
+        raise InputError(
+            f"an update of {size} samples cannot be dealt out to this layout, which needs a multiple of "
+            f"{job.dp * rounds}. Use fewer devices, or give such a multiple as --samples, when recording too."
+        )
+    if size != job.global_batch_size:
+        note(f"an update has {size} samples in place of {job.global_batch_size} (see --samples)")
+    micro = math.gcd(micro, size // (job.dp * rounds))
+    return job.with_values(train={"global_batch_size": size, "micro_batch_size": micro})
+
+
+def subject_of(setup: Setup, steps: int) -> Subject:
+    job, model, samples, digest = setup.job, setup.model, load_data(setup).train, hashlib.sha256()
+    for index in range(steps * job.global_batch_size):
+        for _, values in sorted(samples[index].items()):
+            digest.update(values.tobytes())
+    lora = None
+    if settings := model.lora:
+        lora = asdict(settings) | {"targets": sorted(settings.targets or ()), "adapter": bool(settings.adapter)}
+    return Subject(
+        steps=steps,
+        layers=model.sizes.layers,
+        global_batch_size=job.global_batch_size,
+        seq_len=job.data.seq_len,
+        seed=job.train.seed,
+        model=dict(model.family.identity(model.config)),
+        lora=lora,
+        optimizer=job.optimizer.model_dump(),
+        weights=fingerprint(setup.weights) if setup.weights else None,
+        data=digest.hexdigest(),
+    )

@@ -1,0 +1,147 @@
+"""Holding one trace to another, and naming the layer where they part."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import numpy as np
+
+from xbackend.errors import InputError
+from xbackend.verify.trace import Layer, Subject, Trace
+
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    loss: float
+    grad_norm: float
+    #: After the first update, when the weights are no longer equal.
+    later_grad_norm: float
+    #: A gradient may be off by this much of its own norm, plus `of_whole` of the whole gradient's.
+    gradient: float
+    of_whole: float
+
+
+def _roundings(epsilon: float) -> Tolerances:
+    # Adam's first step is the gradient's sign. Rounding flips about epsilon of the signs, which moves the step by
+    # the root of that. The loss hardly notices, as those are the smallest gradients, but the next gradient does.
+    return Tolerances(epsilon, 4 * epsilon, math.sqrt(epsilon), 8 * epsilon, epsilon / 8)
+
+
+#: Tightest first. TF32 and HF32 multiply with about as many digits as fp16.
+TOLERANCES = {
+    "fp32": Tolerances(1e-4, 1e-4, 1e-4, 1e-5, 1e-7),
+    "tf32": _roundings(2**-10),
+    "fp16": _roundings(2**-10),
+    "bf16": _roundings(2**-7),
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    lines: list[str]
+
+
+def relative(value: float, expected: float) -> float:
+    """Infinite where either is not finite, so that no NaN ever passes."""
+    if not math.isfinite(value + expected):
+        return math.inf
+    return abs(value - expected) / abs(expected) if expected else math.inf if value else 0.0
+
+
+def require_same_subject(ours: Subject, theirs: Subject) -> None:
+    if differences := list(_differences("", ours.model_dump(), theirs.model_dump())):
+        raise InputError(f"the traces are not of the same training: {'; '.join(differences)}.")
+
+
+def _differences(key: str, ours: Any, theirs: Any) -> Iterator[str]:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for inner in ours | theirs:
+            yield from _differences(f"{key}.{inner}".lstrip("."), ours.get(inner), theirs.get(inner))
+    elif ours != theirs:
+        digests = {"data": "the samples differ", "weights": "the starting weights differ"}
+        yield digests.get(key, f"{key} is {ours} in one and {theirs} in the other")
+
+
+def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
+    """`slack` multiplies every tolerance."""
+    require_same_subject(trace.subject, reference.subject)
+    if _outline(trace) != _outline(reference) or not {trace.arithmetic, reference.arithmetic} <= TOLERANCES.keys():
+        raise InputError("the traces do not hold the same updates and parameters. Record them again.")
+    arithmetic = max(trace.arithmetic, reference.arithmetic, key=list(TOLERANCES).index)
+    limit = Tolerances(*(slack * value for value in astuple(TOLERANCES[arithmetic])))
+    lines = [
+        f"Run:        {trace.made_on}, {trace.arithmetic}",
+        f"Reference:  {reference.made_on}, {reference.arithmetic}",
+        f"Tolerances for {arithmetic}{f' x {slack:g}' * (slack != 1)}: loss {limit.loss:.2g} and gradient norm "
+        f"{limit.grad_norm:.2g} ({limit.later_grad_norm:.2g} after update 1), relative;",
+        f"  a parameter's gradient {limit.gradient:.2g} of its norm + {limit.of_whole:.2g} of the whole gradient's",
+        "",
+        f"{'update':>6} {'loss':>12} {'reference':>12} {'off by':>8} {'grad norm':>12} {'reference':>12} {'off by':>8}",
+    ]
+    late = []
+    rows = zip(trace.losses, reference.losses, trace.grad_norms, reference.grad_norms, strict=True)
+    for step, (loss, loss_wanted, norm, norm_wanted) in enumerate(rows, 1):
+        loss_off, norm_off = relative(loss, loss_wanted), relative(norm, norm_wanted)
+        lines.append(
+            f"{step:>6} {loss:>12.6f} {loss_wanted:>12.6f} {loss_off:>8.1e} "
+            f"{norm:>12.6f} {norm_wanted:>12.6f} {norm_off:>8.1e}"
+        )
+        norm_limit = limit.grad_norm if step == 1 else limit.later_grad_norm
+        checks = (("loss", loss_off > limit.loss), ("gradient norm", norm_off > norm_limit))
+        late += [f"the {what} of update {step}" for what, departs in checks if departs]
+    errors = _gradient_errors(trace, reference, limit)
+    ranked = sorted(errors, key=lambda name: -errors[name][1])
+    departing = [name for name in ranked if errors[name][1] > 1]
+    lines += ["", f"Gradients of update 1: {len(errors) - len(departing)} of {len(errors)} agree. Furthest off:"]
+    lines += [
+        f"  {name}: {errors[name][0]:.1e} of its norm, {errors[name][1]:.3g} x its tolerance"
+        for name in departing[:_LISTED] or ranked[:1]
+    ]
+    if not departing and not late:
+        return Verdict(True, [*lines, "", "PASS: the same training."])
+    cause = _first_departure(trace, reference, limit, departing) or (
+        f"the first update's gradients agree, but {late[0]} does not."
+    )
+    return Verdict(False, [*lines, "", f"FAIL: {cause}"])
+
+
+def _outline(trace: Trace) -> object:
+    shapes = [{name: len(values) for name, values in layer.gradients.items()} for layer in trace.layers]
+    return len(trace.losses), len(trace.grad_norms), shapes, any(shapes)
+
+
+def _distance(a: Any, b: Any) -> float:
+    distance = float(np.linalg.norm(a - b))
+    return distance if math.isfinite(distance) else math.inf
+
+
+def _gradient_errors(trace: Trace, reference: Trace, limit: Tolerances) -> dict[str, tuple[float, float]]:
+    """Per parameter, its distance as a share of its norm, and as a multiple of what is allowed."""
+    ours, theirs = ({n: g for layer in t.layers for n, g in layer.gradients.items()} for t in (trace, reference))
+    errors = {}
+    for name, wanted in theirs.items():
+        distance, norm = _distance(ours[name], wanted), float(np.linalg.norm(wanted))
+        allowed = limit.gradient * norm + limit.of_whole * reference.grad_norms[0]
+        errors[name] = (relative(norm + distance, norm), relative(allowed + distance, allowed))
+    return errors
+
+
+def _first_departure(trace: Trace, reference: Trace, limit: Tolerances, departing: list[str]) -> str | None:
+    """A wrong output spoils every layer after it, and a wrong backward pass every layer before it."""
+    for ours, theirs in zip(trace.layers, reference.layers, strict=True):
+        if ours.activations is not None and theirs.activations is not None:
+            norm = float(np.linalg.norm(theirs.activations))
+            if (off := relative(norm + _distance(ours.activations, theirs.activations), norm)) > limit.gradient:
+                return f"the first layer that departs is {_name(ours)}, in the forward pass, by {off:.1e}."
+    for layer in reversed(trace.layers):
+        if worst := next((name for name in departing if name in layer.gradients), None):
+            return f"the first layer that departs is {_name(layer)}, in the backward pass: the gradient of {worst}."
+    return None
+
+
+def _name(layer: Layer) -> str:
+    return " + ".join(layer.modules)
