@@ -4,6 +4,7 @@ Memory is resident memory. The baseline is that of a rank which has imported the
 """
 
 import argparse
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -93,10 +94,20 @@ def _plan(folder: Path, ranks: int, parallel: dict[str, object]) -> RunPlan:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    preload([_MODULE, "xbackend.models.llama.family", *(engine_spec(name).runtime for name in ENGINES)])
+    preload(
+        [
+            "xbackend.training.run",
+            "xbackend.checkpoint.export",
+            "xbackend.models.llama.family",
+            *(engine_spec(name).runtime for name in ENGINES),
+        ]
+    )
+    shell = dict(os.environ)
     for number, (name, (ranks, parallel)) in enumerate(_CASES.items(), 1):
         with tempfile.TemporaryDirectory() as folder:
             plan = _plan(Path(folder), ranks, parallel)
+            os.environ.clear()
+            os.environ.update(shell)
             apply_environment(backend_spec("cpu"), job_request(plan.setup.job))
             results = run_workers(ranks, f"{_MODULE}:measure_rank", plan, timeout=900)
             largest = (f"{key} {max(rank[key] for rank in results) / 2**20:,.0f} MiB" for key in results[0])

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from xbackend.backend import Backend, MemoryStats
 from xbackend.spec.intents import Intents
 
-_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_MAX_": -4, "MALLOC_ARENA_MAX": -8}
+_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_MMAP_MAX_": -4, "MALLOC_ARENA_MAX": -8}
 
 
 class CpuBackend(Backend):

@@ -12,6 +12,9 @@ _RDMA = [key for key in Intents.model_fields if key.startswith("rdma_")]
 #: again. These keep freed memory in the process, as a device's caching allocator does, and in one pool, which
 #: gloo's threads share.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_ARENA_MAX": "1"}
+#: glibc cannot reuse an aligned block for another of the same size, so a heap that keeps every gathered layer grows
+#: to several times the state that was sharded to save memory. This returns each large block as it is freed.
+RETURNING_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
 
 
 class CpuSpec(BackendSpec):
@@ -25,8 +28,10 @@ class CpuSpec(BackendSpec):
     def environment(self, request: Request) -> Environment:
         intents, env = request.intents, Environment()
         allocator_settings(intents, self.name, env)
-        if intents.expandable_segments is not False:
-            env.variables |= MALLOC
+        keeps_memory = (
+            not request.transient_state if intents.expandable_segments is None else intents.expandable_segments
+        )
+        env.variables |= MALLOC if keeps_memory else RETURNING_MALLOC
         if intents.interface and intents.interface.startswith("^"):
             env.drop(intents, "gloo takes exact names, and cannot exclude one", "interface")
         elif intents.interface:

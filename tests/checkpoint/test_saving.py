@@ -122,16 +122,16 @@ class TestTensors:
 
     def test_a_large_piece_goes_in_parts_of_which_one_is_held_at_a_time(self, monkeypatch):
         monkeypatch.setattr(tensors, "_PART_ELEMENTS", 100)
-        copies, held, resolve = [], [], tensors._SavePlanner.resolve_data
+        copies, resolve = [], tensors._SavePlanner.resolve_data
 
         def spy(*arguments):
             copies.append(resolve(*arguments))
-            held.append(sum(copy.untyped_storage().nbytes() for copy in copies))
             return copies[-1]
 
         monkeypatch.setattr(tensors._SavePlanner, "resolve_data", spy)
         piece = saved_tensor()
-        assert (len(held), max(held)) == (7, 4 * 90)
+        assert [copy.untyped_storage().nbytes() // 4 for copy in copies] == [90] * 6 + [60]
+        assert len({copy.data_ptr() for copy in copies}) == 1
         StoredTensors(Path("saved")).fill([piece])
         assert torch.equal(piece.view, torch.arange(600.0).view(20, 30))
 

@@ -55,7 +55,7 @@ class _SavePlanner(plans.SavePlanner):
     def __init__(self, pieces: Iterable[Piece]) -> None:
         parts = (part for piece in pieces if not piece.is_replica for part in piece.parts(_PART_ELEMENTS))
         self._parts = {md.MetadataIndex(key_of(part), part.offset): part for part in parts}
-        self._written = torch.empty(0)
+        self._buffer = bytearray(max((part.view.nbytes for part in self._parts.values()), default=0))
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
         """The pieces stand in for a state dict."""
@@ -79,11 +79,9 @@ class _SavePlanner(plans.SavePlanner):
         return new_plan
 
     def resolve_data(self, write_item: plans.WriteItem) -> Tensor:
-        # torch 2.13's writer keeps every tensor until it has written the last, so each copy is emptied here.
-        self._written.untyped_storage().resize_(0)
+        # torch 2.13's writer would copy each view, and keep all the copies until it has written the last.
         view = self._parts[write_item.index].view
-        self._written = torch.empty(view.shape, dtype=view.dtype).copy_(view)
-        return self._written
+        return torch.frombuffer(self._buffer, dtype=view.dtype, count=view.numel()).view(view.shape).copy_(view)
 
 
 def _first_with_holes(metadata: md.Metadata) -> str | None:

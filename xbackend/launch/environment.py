@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec, Environment, Request
@@ -10,7 +11,8 @@ from xbackend.spec.intents import Intents
 
 
 def job_request(job: Job) -> Request:
-    return Request(job.backend, job.env, engine_spec(job.parallel.engine).needs_ordered_launches(job))
+    ordered_launches = engine_spec(job.parallel.engine).needs_ordered_launches(job)
+    return Request(job.backend, job.env, ordered_launches, transient_state=job.parallel.zero > 1)
 
 
 def plan_environment(spec: BackendSpec, request: Request) -> Environment:
@@ -35,7 +37,7 @@ def apply_environment(spec: BackendSpec, request: Request, shell_wins: bool = Fa
     if shell_wins:
         os.environ.update(environment.variables | dict(os.environ))
         return []
-    defaults: Mapping[str, str] = spec.environment(Request(Intents(), {}, request.ordered_launches)).variables
+    defaults: Mapping[str, str] = spec.environment(replace(request, intents=Intents(), given={})).variables
     for name in environment.unset:
         if os.environ.pop(name, None) is not None:
             environment.notes.append(f"dropped the shell's {name}, which {spec.name} cannot take with this job's")

@@ -21,6 +21,8 @@ class Request:
     given: Mapping[str, str] = field(default_factory=dict)
     #: The engine counts on a collective starting before the computation that was queued after it.
     ordered_launches: bool = False
+    #: Whole weights or gradients are made and freed, layer after layer, so that no rank holds them all.
+    transient_state: bool = False
 
 
 @dataclass
