@@ -96,6 +96,8 @@ class Backend(ABC):
 
     def start(self, placement: Placement) -> None:
         """Take a device and join the process group."""
+        if dist.is_initialized():
+            raise InputError("this process is in a process group already. Close that one first, or keep using it.")
         count = self.device_count()
         if count is not None and placement.local_rank >= count:
             raise InputError(
@@ -104,7 +106,8 @@ class Backend(ABC):
             )
         self.rank, self.local_rank, self.world_size = placement.rank, placement.local_rank, placement.world_size
         self.device = self._select_device(placement.local_rank)
-        torch.use_deterministic_algorithms(self.intents.deterministic)
+        if self.intents.deterministic:
+            torch.use_deterministic_algorithms(True)
         if self.intents.threads:
             torch.set_num_threads(self.intents.threads)
         elif "OMP_NUM_THREADS" not in os.environ:
@@ -144,6 +147,8 @@ class Backend(ABC):
         """Reduce `tensor` in place over `group` (default: all ranks), and return it."""
         buffer = tensor.contiguous()
         ops = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+        if op not in ops or (op == "mean" and not tensor.is_floating_point()):
+            raise InputError(f"cannot reduce {tensor.dtype} by {op!r}. Use sum, max or, for floating point, mean.")
         if op == "mean":
             # Dividing first keeps fp16 from overflowing, and not every library has an average.
             buffer.div_(dist.get_world_size(group))
@@ -200,12 +205,17 @@ class Backend(ABC):
     ) -> Tensor:
         """Fused attention over (batch, heads, sequence, head size). Keys and values may have fewer heads.
 
-        With `window`, a position sees itself and the `window - 1` before it.
+        With `window`, a position sees itself and the `window - 1` before it. Fewer queries than keys are the last
+        positions, as with a cache.
         """
         mask = None
-        if window is not None and window < key.shape[2]:
+        queries, keys = query.shape[2], key.shape[2]
+        causal, window = causal or window is not None, min(window or keys, keys)
+        if causal and (window < keys or queries != keys):
             # Boolean, because an additive mask takes some platforms off their fused path.
-            mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_().triu_(1 - window)
+            mask = (
+                query.new_ones(queries, keys, dtype=torch.bool).tril_(keys - queries).triu_(keys - queries + 1 - window)
+            )
         groups = query.shape[1] // key.shape[1]
         if groups > 1 and not self._fuses_grouped_heads(query.dtype, masked=mask is not None):
             key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
@@ -215,7 +225,7 @@ class Backend(ABC):
             value,
             attn_mask=mask,
             dropout_p=dropout,
-            is_causal=mask is None and (causal or window is not None),
+            is_causal=causal and mask is None,
             scale=scale,
             enable_gqa=key.shape[1] != query.shape[1],
         )

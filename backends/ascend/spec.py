@@ -25,6 +25,7 @@ _LONGEST_AIV_SECONDS = 1091
 
 class AscendSpec(BackendSpec):
     name = "ascend"
+    known_as = ("npu", "huawei", "cann")
     runtime = f"{__package__}.runtime:load"
     template = "ascend.sh.j2"
     launchers = ("msrun", "torchrun")

@@ -24,6 +24,7 @@ _RETRY_SLEEP_SECONDS = 0.1
 
 class CudaSpec(BackendSpec):
     name = "cuda"
+    known_as = ("gpu", "nvidia")
     runtime = f"{__package__}.runtime:load"
 
     def is_present(self) -> bool:

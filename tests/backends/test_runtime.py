@@ -58,6 +58,8 @@ def test_attention_with_grouped_heads(platform, causal, window):
     theirs = spelled_out_attention(*inputs, causal, window, 0.2)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in (ours, theirs)))
+    with_a_cache = load(platform).attention(inputs[0][:, :, -2:], *inputs[1:], causal=causal, window=window, scale=0.2)
+    torch.testing.assert_close(with_a_cache, theirs[:, :, -2:])
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)

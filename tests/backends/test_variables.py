@@ -173,3 +173,18 @@ def test_the_job_beats_the_shell_and_the_shell_beats_a_default():
 def test_bad_allocator_settings_are_refused(allocator, message):
     with pytest.raises(InputError, match=message):
         plan("cuda", allocator=allocator)
+
+
+def test_under_a_script_only_what_was_set_since_rendering_beats_the_shell():
+    spec, rendered = backend_spec("ascend"), Request(Intents(blocking_launch=True), {"MINE": "old"})
+    os.environ.update(MINE="old", HCCL_EXEC_TIMEOUT="1800", HCCL_CONNECT_TIMEOUT="999", ASCEND_LAUNCH_BLOCKING="1")
+    changed = Request(Intents(timeout_seconds=7200, rdma_traffic_class=162), {"MINE": "new"})
+    (said,) = apply_environment(spec, changed, rendered)
+    assert "from 162 to 160" in said
+    names = ("MINE", "HCCL_EXEC_TIMEOUT", "HCCL_CONNECT_TIMEOUT", "ASCEND_LAUNCH_BLOCKING")
+    assert [os.environ.get(name) for name in names] == ["new", "7200", "999", None]
+
+
+def test_the_cpu_returns_freed_memory_where_the_job_shards_to_save_it():
+    variables = backend_spec("cpu").environment(Request(Intents(), transient_state=True)).variables
+    assert list(variables) == ["MALLOC_MMAP_THRESHOLD_"]

@@ -85,7 +85,9 @@ def test_a_merge_finds_a_moved_base_and_refuses_another(xb):
     job_on("llama", lora=LORA)
     train(xb)
     Path("base").rename("moved")
-    job_on("llama")
+    other = load("moved")
+    other.lm_head.weight.data[-1] = 0
+    other.save_pretrained("base")
     result = xb("export", "run", "out", "--merge")
     assert (result.status, "--base" in result.err, Path("out").exists()) == (2, True, False)
     export(xb, "run", "out", "--merge", "--base", "moved")
@@ -115,6 +117,7 @@ def test_training_goes_on_from_an_adapter_that_peft_wrote(xb):
     export(xb, "run", "out")
     config = json.loads(Path("out/adapter_config.json").read_text())
     assert (config["r"], config["lora_alpha"], sorted(config["target_modules"])) == (2, 5, ["down_proj", "q_proj"])
+    assert "did not begin with the job's lora.adapter" in train(xb, "lora.adapter=out", status=2).err
 
 
 def test_an_adapter_that_does_not_fit_is_refused(xb):
@@ -137,7 +140,7 @@ def test_export_overwrites_nothing(xb):
     assert (result.status, "exists already" in result.err) == (2, True)
     Path("empty").mkdir()
     export(xb, "run", "empty")
-    assert "config.json" in os.listdir("empty")
+    assert os.stat("empty/model.safetensors").st_mode == os.stat("empty/config.json").st_mode
 
 
 @pytest.mark.parametrize("tables", [{}, {"lora": {"rank": 8}}], ids=["full", "lora"])

@@ -13,6 +13,7 @@ from tests.reference import scattered, stock_model
 from xbackend.checkpoint.manifest import Position
 from xbackend.errors import InputError
 from xbackend.training import batches, loop
+from xbackend.training.folder import RunFolder
 
 GPT2 = CONFIGS["gpt2"] | {"vocab_size": 259, "n_layer": 2}
 #: Devices, and settings.
@@ -191,6 +192,22 @@ def test_a_run_can_branch_from_another(xb):
     train(xb, "checkpoint.start_from=trunk/checkpoints/step-00000002")
     assert column("loss") == column("loss", "trunk")[2:]
     assert steps_saved("trunk") == [2, 4]
+
+
+def test_changed_data_is_said_and_a_branch_reads_it_from_its_start(xb):
+    Path("text.txt").write_text("x" * 192)
+    write_job(data={"path": "text.txt"}, train={"steps": None, "epochs": 1})
+    train(xb, output="trunk")
+    Path("text.txt").write_text("y" * 128)
+    assert "reading it from its start" in train(xb, "checkpoint.start_from=trunk").err
+    assert column("step") == [4, 5]
+    assert "going on from sample 12" in train(xb, output="trunk").err
+
+
+def test_a_folder_that_is_in_use_is_refused(xb):
+    write_job()
+    with RunFolder(Path("run")).claimed():
+        assert "another run is using" in train(xb, status=2).err
 
 
 def test_a_rehearsal_is_never_resumed(xb):

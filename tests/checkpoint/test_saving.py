@@ -84,6 +84,14 @@ def test_the_limit_holds_across_restarts_and_spares_what_is_not_ours(xb):
     assert {path for path in LAST.rglob("*") if path.is_file()} == set(theirs[:2])
 
 
+def test_a_checkpoint_that_the_user_linked_is_kept(xb):
+    write_job(checkpoint={"keep": 1})
+    train(xb)
+    Path("run/checkpoints/best").symlink_to(LAST.name)
+    train(xb, "train.steps=5", "checkpoint.every_steps=1")
+    assert sorted(os.listdir("run/checkpoints")) == ["best", "step-00000003", "step-00000005"]
+
+
 class Payload:
     def __reduce__(self):
         return os.mkdir, ("ran",)

@@ -128,3 +128,15 @@ def test_bad_text_is_named_and_leaves_no_tokens_behind(prepare, name, content, m
     assert result.status == 2
     assert message in result.err
     assert all(file.stat().st_size == 0 for file in Path("cache").rglob("*.bin"))
+
+
+def test_a_folder_is_read_through_links_and_without_our_own_files(xb):
+    for name in ("corpus/a.jsonl", "elsewhere/b.jsonl", "corpus/dataset_info.json"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text('{"text": "' + "x" * 99 + '"}\n')
+    Path("corpus/more").symlink_to("../elsewhere")
+    Path("elsewhere/loop").symlink_to("../corpus")
+    write_job(data={"path": "corpus", "cache": "corpus/cache"})
+    assert "corpus: 200 tokens" in xb("prepare", "job.toml").out
+    Path("corpus/c.txt").write_text("y" * 49)
+    assert "corpus: 250 tokens" in xb("prepare", "job.toml").out

@@ -69,6 +69,23 @@ def test_parallelize_gives_the_gradients_of_one_process(ranks, names, stage, hel
         assert rest == [held, 77]
 
 
+def _tied_gradient_error(placement):
+    with backend_at(placement):
+        torch.manual_seed(0)
+        plain, tokens = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8, bias=False)), torch.arange(8)
+        plain[1].weight = plain[0].weight
+        plan = {"0": RowwiseParallel(input_layouts=Replicate()), "1": ColwiseParallel(output_layouts=Replicate())}
+        model = xbackend.parallelize(copy.deepcopy(plain), plan)
+        for each in (plain, model):
+            nn.functional.cross_entropy(each(tokens), tokens.flip(0)).backward()
+        (weight,) = model.parameters()
+        return float((weight.grad.full_tensor() - plain[0].weight.grad).norm() / plain[0].weight.grad.norm())
+
+
+def test_tied_weights_stay_tied():
+    assert max(spawn(2, _tied_gradient_error)) < 1e-5
+
+
 def _mistakes(placement):
     messages = []
     with backend_at(placement):

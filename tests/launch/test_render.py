@@ -129,3 +129,23 @@ def test_whatever_the_user_typed_stays_text(xb, tmp_path, monkeypatch, platform)
 def test_a_model_and_data_that_are_not_here_still_render(xb):
     write_job(model={"source": "/cluster/llama", "config": None}, data={"path": "/cluster/data"})
     assert 'source = "/cluster/llama"' in render(xb, "job.toml", "--platform", "ascend")
+
+
+def test_the_visible_devices_are_the_default_count_and_the_limit(xb):
+    write_job(backend={"visible_devices": [4, 5, 6, 7]})
+    assert "--nproc-per-node 4" in render(xb, "job.toml", "--platform", "cuda")
+    assert "visible_devices lists 4" in xb("render", "job.toml", "--platform", "cuda", "--devices", 8).err
+
+
+def test_an_output_under_the_home_folder_is_there_for_the_script_too(xb):
+    render(xb, write_job(output={"dir": "~/my runs"}), "--platform", "ascend")
+    Path("home").mkdir()
+    status, output = finish(start(HOME=str(Path("home").absolute()), CANN_SET_ENV="missing.sh"))
+    assert (status, "there is no file missing.sh" in output) == (2, True)
+    assert Path("home/my runs/logs").is_dir()
+
+
+def test_a_rehearsal_stays_on_loopback_and_notes_what_the_real_job_would_meet(xb):
+    result = xb("render", "--platform", "cpu", "--rehearse", "--set", "train.global_batch_size=7")
+    assert "\nMASTER_ADDR=127.0.0.1 " in result.out
+    assert "outside a rehearsal this job is refused" in result.err

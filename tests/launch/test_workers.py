@@ -56,7 +56,8 @@ def test_launchers_variables_become_a_placement():
     assert launcher_placement(torchrun | {"MASTER_ADDR": "head", "MASTER_PORT": "1"}) == Placement(5, 8, 1, 4, "env://")
     msrun = {"MS_ROLE": "MS_WORKER", "RANK_ID": "1", "MS_WORKER_NUM": "2", "DEVICE_ID": "1"}
     msrun |= {"MS_SCHED_HOST": "head", "MS_SCHED_PORT": "8118"}
-    assert launcher_placement(msrun) == Placement(1, 2, 1, 2, "tcp://head:8118")
+    assert launcher_placement(msrun) == Placement(1, 2, 1, 1, "tcp://head:8118")
+    assert launcher_placement(msrun | {"MS_SCHED_HOST": "127.0.0.1"}).local_size == 2
     assert (is_bystander(msrun), is_bystander(msrun | {"MS_ROLE": "MS_SCHED"})) == (False, True)
     assert launcher_placement({"RANK": "0", "WORLD_SIZE": "2"}) is None
     with pytest.raises(InputError, match="MASTER_ADDR is not set"):

@@ -18,6 +18,7 @@ def test_logs_are_aligned_by_step_and_pass_at_one_percent(xb):
     result = xb("compare", log("a"), log("b", range(3, 9), factor=1.01))
     assert result.status == 0
     assert "|B - A| / |A| at most 0.02" in result.out
+    assert "only 3 of 8 updates in common" in result.out
     assert "loss, 3 in common" in result.out
     assert "gradients of single layers were not compared" in result.out
     assert xb("compare", "a", "b", "--tolerance", 0.005).status == 1
@@ -33,6 +34,8 @@ def test_logs_are_aligned_by_step_and_pass_at_one_percent(xb):
         ({"steps": range(6, 9)}, "no update with a loss in common"),
         ({"loss": math.nan}, "b is not finite at update 3"),
         ({"loss": None}, "b is not finite at update 3"),
+        ({"test_loss": math.nan}, "b is not finite at update 3"),
+        ({"norm": None}, "b skipped every update"),
         ({"grad_norm": math.inf}, "b is not finite at update 3"),
     ],
     ids=str,

@@ -95,6 +95,17 @@ def learning_rate_off():
     wrap(base.Engine, "step", lambda step, self, lr: step(self, 2 * lr))
 
 
+def optimizer_does_nothing():
+    wrap(base.Engine, "step", lambda step, self, lr: step(self, 0.0))
+
+
+def test_an_idle_optimizer_fails_in_bf16_too_and_its_trace_vouches_for_nothing(xb):
+    job(train={"precision": "bf16"})
+    result = verify(xb, "--record", "bad.json", fault=optimizer_does_nothing)
+    assert (result.status, "movement over all updates is off by 1.0e+00" in result.out) == (1, True)
+    assert "failed its own check" in xb("compare", "bad.json", "bad.json").out
+
+
 def not_a_number():
     in_layer(1, None)
     wrap(Backend, "attention", lambda f, *args, **options: f(*args, **options) * (torch.nan if RUNNING == [1] else 1))

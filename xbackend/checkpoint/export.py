@@ -41,6 +41,9 @@ def export(
                 _write_model(model, folder, shard_bytes)
             if (checkpoint.folder / ASSETS).is_dir():
                 shutil.copytree(checkpoint.folder / ASSETS, folder, dirs_exist_ok=True)
+            for file in folder.glob("*.safetensors"):
+                # safetensors makes its files private, whatever the umask.
+                file.chmod(folder.stat().st_mode & 0o666)
             _move(folder, target)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {target}: {error}.") from None

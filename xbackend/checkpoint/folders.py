@@ -70,9 +70,10 @@ def write_durably(path: Path, content: bytes) -> None:
 def prune(root: Path, keep: int | None) -> None:
     """Delete the unfinished checkpoints, and all but the newest `keep`."""
     older = checkpoint_folders(root)[:-keep] if keep else []
+    # A link, such as `best`, was made by the user, and so was the choice to keep what it points at.
+    linked = {os.path.realpath(path) for path in (*root.glob("*"), *root.parent.glob("*")) if path.is_symlink()}
     for folder in (*checkpoint_folders(root, complete=False), *older):
-        # A link was made by the user, and so was the choice to keep what it points at.
-        if not folder.is_symlink():
+        if os.path.realpath(folder) not in linked:
             _delete(folder)
 
 

@@ -1,13 +1,13 @@
 """`checkpoint.json`: all that a checkpoint holds beside its tensors. Reading it needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from xbackend.errors import InputError
-from xbackend.job.hub import fingerprint, read_json
+from xbackend.job.hub import ADAPTER_WEIGHTS, fingerprint, read_json, stored_weights, tensors_in
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
 from xbackend.spec.registry import family_spec
@@ -33,6 +33,8 @@ class LoraRecord(BaseModel):
     rslora: bool
     dropout: float
     targets: list[str] | None
+    #: The fingerprint of the adapter that it began with.
+    adapter: str | None
 
 
 class ModelRecord(BaseModel):
@@ -65,6 +67,8 @@ class Manifest(BaseModel):
     written_by: str
     step: int
     samples: int
+    #: The digest of the data that `samples` counts.
+    data: str
     optimizer_steps: int
     loss_scale: LossScaleRecord | None
     model: ModelRecord
@@ -89,14 +93,18 @@ class Checkpoint:
 
 
 def record_model(model: ResolvedModel, weights: Path | None, seed: int, no_zeros: bool) -> ModelRecord:
+    lora = None
+    if settings := model.lora:
+        adapter = settings.adapter and fingerprint(tensors_in(settings.adapter / ADAPTER_WEIGHTS))
+        lora = LoraRecord.model_validate(asdict(settings) | {"adapter": adapter})
     return ModelRecord(
         family=model.family.name,
         config=dict(model.config),
         location=model.location,
-        fingerprint=fingerprint(weights) if weights else None,
+        fingerprint=fingerprint(stored_weights(weights)) if weights else None,
         seed=seed,
         no_zeros=no_zeros,
-        lora=LoraRecord.model_validate(model.lora, from_attributes=True) if model.lora else None,
+        lora=lora,
     )
 
 

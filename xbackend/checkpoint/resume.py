@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xbackend.checkpoint.folders import checkpoint_folders, find_checkpoint
-from xbackend.checkpoint.manifest import Checkpoint, ModelRecord, read_checkpoint
+from xbackend.checkpoint.manifest import Checkpoint, ModelRecord, Position, read_checkpoint
 from xbackend.errors import InputError
 from xbackend.job.schema import Job
 from xbackend.messages import note
@@ -21,6 +21,8 @@ def find_resume(job: Job, root: Path | None) -> Checkpoint | None:
         for folder in checkpoint_folders(root, complete=False):
             note(f"skipping {folder}, which was never completed")
         if found := checkpoint_folders(root):
+            if job.checkpoint.start_from:
+                note("checkpoint.start_from is passed over: the run has a checkpoint of its own")
             return read_checkpoint(found[-1])
     if job.checkpoint.start_from is None:
         return None
@@ -45,8 +47,18 @@ def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord) -> None:
     for key in keys:
         if before.get(key) != now.get(key) and key not in _UNREMARKABLE:
             note(f"changed on resume: {_change(key, before.get(key), now.get(key))}")
-    if any(before.get(key) != now.get(key) for key in ("data.seq_len", "data.split", "data.shuffle", "train.seed")):
-        note(f"the samples or their order have changed: going on from sample {manifest.samples:,} of the new order")
+
+
+def start_position(checkpoint: Checkpoint, data_digest: str, is_own: bool) -> Position:
+    """A run's count of samples goes on whatever becomes of its data. A branch onto other data counts anew."""
+    position = checkpoint.position
+    if checkpoint.manifest.data == data_digest:
+        return position
+    if is_own:
+        note(f"the samples or their order have changed: going on from sample {position.samples:,} of the new order")
+        return position
+    note("the data is not the checkpoint's: reading it from its start, and counting epochs from here")
+    return Position(position.step, 0)
 
 
 def _model_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
@@ -68,6 +80,8 @@ def _model_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
         yield _change("lora.rank", old.lora.rank, new.lora.rank)
     if sorted(old.lora.targets or ()) != sorted(new.lora.targets or ()):
         yield _change("lora.targets", old.lora.targets, new.lora.targets)
+    if old.lora.adapter != new.lora.adapter:
+        yield "it did not begin with the job's lora.adapter"
     if old.fingerprint is None and (old.seed, old.no_zeros) != (new.seed, new.no_zeros):
         yield f"its frozen weights were drawn {'for a rehearsal' if old.no_zeros else f'from train.seed = {old.seed}'}"
 

@@ -112,6 +112,7 @@ class Saver:
             written_by=f"xbackend {version('xbackend')}",
             step=position.step,
             samples=position.samples,
+            data=self._plan.setup.data_digest,
             optimizer_steps=self._engine.optimizer_steps,
             loss_scale=LossScaleRecord(**asdict(scale)) if scale else None,
             model=self._plan.record,

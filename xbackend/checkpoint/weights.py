@@ -10,7 +10,7 @@ from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
-from xbackend.job.hub import fetch_weights, fingerprint
+from xbackend.job.hub import fetch_weights, fingerprint, stored_weights
 from xbackend.pieces import Piece
 from xbackend.training.lora import is_adapter
 from xbackend.training.setup import load_family
@@ -66,7 +66,7 @@ class TrainedModel:
         if self._base_folder is None:
             location = self._base or str(self._record.location)
             folder = fetch_weights(location)
-            if not folder.is_dir() or fingerprint(folder) != self._record.fingerprint:
+            if not folder.is_dir() or fingerprint(stored_weights(folder)) != self._record.fingerprint:
                 raise InputError(
                     f"{location} does not hold the weights that this adapter was trained on, which were at "
                     f"{self._record.location}. Name their folder with --base."

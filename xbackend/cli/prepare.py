@@ -1,5 +1,7 @@
 """`xb prepare`"""
 
+import os
+
 from xbackend.cli.options import JobArgument, Overrides, load_job
 from xbackend.job.model import resolve_model
 
@@ -11,6 +13,7 @@ def prepare(job: JobArgument = None, overrides: Overrides = None) -> None:
     from xbackend.data.tokens import open_splits
 
     file = load_job(job, overrides)
+    os.environ.update(file.job.env)  # It may say where the caches are.
     model = resolve_model(file)
     corpora = prepare_corpora(file, model)
     for corpus in corpora:

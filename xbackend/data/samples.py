@@ -1,6 +1,7 @@
 """Which sample stands where in a run. It depends on the seed and the position, and on nothing else."""
 
 import bisect
+import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,15 @@ class Dataset(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Values: ...
+
+
+def digest(dataset: Dataset, count: int) -> str:
+    """Tells a dataset from another by its length and first `count` samples. It is stored, so the rule must hold."""
+    hashed = hashlib.sha256(str(len(dataset)).encode())
+    for index in range(count):
+        for _, values in sorted(dataset[index].items()):
+            hashed.update(values.tobytes())
+    return hashed.hexdigest()
 
 
 class Concatenation:

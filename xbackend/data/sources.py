@@ -1,7 +1,7 @@
 """From `data.path` to token files, tokenizing what is still text."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from xbackend.job.model import ResolvedModel
 from xbackend.messages import note
 
 _TABLE_ENDINGS = (".arrow", ".csv", ".npy", ".npz", ".parquet", ".tsv", ".xlsx")
+_ARCHIVE_ENDINGS = (".7z", ".bz2", ".tar", ".tgz", ".xz", ".zip", ".zst")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def prepare_corpora(file: JobFile, model: ResolvedModel) -> list[Corpus]:
     found = [
         ([], [builtin.write_builtin(entry.path, data.text_key, cache)])
         if entry.path.startswith(builtin.PREFIX)
-        else _find(file.path(entry.path))
+        else _find(file.path(entry.path), ours={(cache / "tokens").resolve(), file.path(file.output).resolve()})
         for entry in data.path
     ]
     return [
@@ -48,8 +49,8 @@ def prepare_corpora(file: JobFile, model: ResolvedModel) -> list[Corpus]:
     ]
 
 
-def _find(path: Path) -> tuple[list[Path], list[Path]]:
-    """The token prefixes at `path`, or else its text files."""
+def _find(path: Path, ours: set[Path]) -> tuple[list[Path], list[Path]]:
+    """The token prefixes at `path`, or else its text files. The folders in `ours` hold no data of the user's."""
     if any(file.is_file() for file in token_files(path)):
         return [path], []
     if path.is_file():
@@ -57,15 +58,18 @@ def _find(path: Path) -> tuple[list[Path], list[Path]]:
             return [path.with_suffix("")], []
         if ending(path) in _TABLE_ENDINGS:
             raise InputError(f"data.path: {path} is not text, JSON Lines or .bin/.idx. Convert it to JSON Lines.")
+        if path.suffix.lower() in _ARCHIVE_ENDINGS:
+            raise InputError(f"data.path: {path} is compressed in a format other than gzip. Unpack it.")
         return [], [path]
     if not path.is_dir():
         raise InputError(
             f"data.path: there is no {path}, nor a .bin/.idx pair of that name. Paths start at the job file."
         )
-    visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-    files = sorted(file for file in visible if file.is_file())
+    files = list(_files_under(path, ours | {path.resolve()}))
     prefixes = sorted({file.with_suffix("") for file in files if file.suffix in (".bin", ".idx")})
     texts = [] if prefixes else [file for file in files if ending(file) in (*TEXT_ENDINGS, *JSON_ENDINGS)]
+    if any(ending(file) in (".jsonl", ".ndjson") for file in texts):
+        texts = [file for file in texts if ending(file) != ".json"]  # Beside JSON Lines, those describe the dataset.
     if not prefixes and not texts:
         endings = ", ".join((*TEXT_ENDINGS, *JSON_ENDINGS))
         raise InputError(f"data.path: {path} has no .bin/.idx pair, and no file that ends in {endings}.")
@@ -74,6 +78,16 @@ def _find(path: Path) -> tuple[list[Path], list[Path]]:
         kind = "token files" if prefixes else "text files"
         note(f"reading the {kind} in {path}, and leaving out {len(others)} other file(s), such as {others[0].name}")
     return prefixes, texts
+
+
+def _files_under(folder: Path, skipped: set[Path]) -> Iterator[Path]:
+    """In the order of their names, through links too, and each folder once. Hidden ones are left out."""
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in skipped:
+            skipped.add(path.resolve())
+            yield from _files_under(path, skipped)
 
 
 def _tokenizer(file: JobFile, model: ResolvedModel) -> Tokenizer:

@@ -22,7 +22,7 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
     cluster, replica = job.cluster, job.parallel.ranks_per_replica
     devices = cluster.devices_per_node or available or replica // math.gcd(replica, cluster.nodes)
     job = job.with_values(cluster={"devices_per_node": devices})
-    problems = [*_device_problems(job, available), *model_problems(job, sizes)]
+    problems = [*_device_problems(job, available, sizes), *model_problems(job, sizes)]
     if job.world_size % replica == 0:
         batch_problems = list(_batch_problems(job))
         problems += batch_problems
@@ -39,6 +39,13 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
     for text in _warnings(job, sizes):
         note(text)
     return job
+
+
+def note_layout_problems(job: Job) -> None:
+    """For a rehearsal, which has devices and a batch of its own, and must not seem to vouch for the job's."""
+    if job.cluster.devices_per_node:
+        for problem in list(_device_problems(job)) or _batch_problems(job):
+            note(f"outside a rehearsal this job is refused: {problem}")
 
 
 def nearest(value: int, valid: Iterable[int]) -> str:
@@ -74,21 +81,31 @@ def _drop_what_does_not_apply(job: Job) -> Job:
     return job
 
 
-def _device_problems(job: Job, available: int | None) -> Iterator[str]:
+def _device_problems(job: Job, available: int | None = None, sizes: ModelSizes | None = None) -> Iterator[str]:
     parallel, world, nodes = job.parallel, job.world_size, job.cluster.nodes
     replica, devices = parallel.ranks_per_replica, world // nodes
     if available is not None and devices > available:
-        yield f"the job asks for {devices} devices, but this machine has {available}. Use --devices {available}."
+        yield f"the job asks for {devices} devices, but {_offered(job, available)}. Use --devices {available}."
     if world % replica:
         fixes = [f"--devices {nearest_multiples(devices, replica // math.gcd(replica, nodes))}"]
         for key in ("tp", "pp", "cp"):
             degree = getattr(parallel, key)
             if degree > 1 and world % (replica // degree) == 0:
-                fixes.append(f"parallel.{key} = {nearest(degree, divisors(world // (replica // degree)))}")
+                valid = [
+                    other
+                    for other in divisors(world // (replica // degree))
+                    if other == 1 or not any(model_problems(job.with_values(parallel={key: other}), sizes))
+                ]
+                fixes.append(f"parallel.{key} = {nearest(degree, valid)}")
         yield (
             f"parallel.tp x pp x cp is {parallel.tp} x {parallel.pp} x {parallel.cp} = {replica}, which does not "
             f"divide the {world} device{'s' * (world > 1)}. Use {', or '.join(fixes)}."
         )
+
+
+def _offered(job: Job, available: int) -> str:
+    listed = len(job.backend.visible_devices or ()) == available
+    return f"backend.visible_devices lists {available}" if listed else f"this machine has {available}"
 
 
 def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
@@ -150,5 +167,10 @@ def _warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         yield "optimizer.lr is 0: the weights will not change"
     elif job.schedule.kind != "constant" and job.schedule.min_lr > job.optimizer.lr:
         yield "schedule.min_lr is above optimizer.lr: the learning rate will rise"
+    warmup = job.schedule.warmup_steps or 0
+    if job.train.steps and warmup >= job.train.steps:
+        yield f"schedule.warmup_steps = {warmup} outlasts the {job.train.steps} updates: optimizer.lr is never reached"
+    elif job.schedule.kind != "constant" and warmup >= (job.schedule.decay_steps or math.inf):
+        yield "schedule.decay_steps falls within the warm-up: the learning rate will drop straight to schedule.min_lr"
     if job.eval.every_steps and not any(job.data.split[1:2]):
         yield "eval.every_steps has no effect: data.split leaves nothing for validation"

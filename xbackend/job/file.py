@@ -33,7 +33,8 @@ class JobFile:
     #: Where the job's relative paths start.
     root: Path
     is_demo: bool = False
-    from_script: bool = False
+    #: For a job from a rendered script: that job as it stands there, before any option.
+    rendered: Job | None = None
 
     def path(self, text: str) -> Path:
         return self.root / os.path.expanduser(text)
@@ -68,7 +69,7 @@ def open_job(argument: str | None, overrides: Sequence[str] = (), options: Mappi
         if variable not in os.environ:
             raise InputError(f"{argument}: the variable {variable} is not set. Export the job's TOML in it.")
         job = parse_job(os.environ[variable], f"${variable}", overrides, options)
-        return JobFile(job, "job", here, from_script=True)
+        return JobFile(job, "job", here, rendered=parse_job(os.environ[variable], f"${variable}"))
     path = Path(argument or DEFAULT_FILE)
     return JobFile(parse_job(_read(path), str(path), overrides, options), path.stem, path.absolute().parent)
 

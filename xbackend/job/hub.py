@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 #: What PEFT puts before a tensor's upstream name.
 ADAPTER_PREFIX = "base_model.model."
-_SAMPLED_BYTES = 4096
+_WINDOWS, _WINDOW_BYTES = 16, 256
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,17 @@ def stored_weights(folder: Path) -> dict[str, StoredTensor]:
     return {name: tensor for file in sorted(files) for name, tensor in tensors_in(file).items()}
 
 
-def fingerprint(folder: Path) -> str:
-    """Tells one set of weights from another by the first bytes of each tensor, wherever and however it is filed.
+def fingerprint(tensors: Mapping[str, StoredTensor]) -> str:
+    """Tells one set of weights from another by samples from end to end of each tensor, however it is filed.
 
     Checkpoints store it, so the rule must not change.
     """
     digest = hashlib.sha256()
-    for name, tensor in sorted(stored_weights(folder).items()):
-        with tensor.file.open("rb") as stream:
-            stream.seek(tensor.span.start)
-            digest.update(name.encode() + stream.read(min(len(tensor.span), _SAMPLED_BYTES)))
+    for name, tensor in sorted(tensors.items()):
+        digest.update(name.encode())
+        size = min(len(tensor.span), _WINDOW_BYTES)
+        with tensor.file.open("rb", buffering=0) as stream:
+            for window in range(_WINDOWS):
+                stream.seek(tensor.span.start + (len(tensor.span) - size) * window // (_WINDOWS - 1))
+                digest.update(stream.read(size))
     return digest.hexdigest()

@@ -107,6 +107,7 @@ def _hub_config(file: JobFile, name: str, download: bool, presets: list[str]) ->
         return read_json(Path(hf_hub_download(name, "config.json")))
     except Exception as error:  # The client's errors have no common base.
         raise InputError(
-            f"{missing}, and the hub did not give one for {name} ({type(error).__name__}). Check the name, the "
-            f"network and `hf auth login`. Or was a preset meant? {suggest(name, presets)}"
+            f"{missing}, and the hub did not give one for {name} ({type(error).__name__}). If the folder has "
+            f"moved, name its new place. Else check the name, the network and `hf auth login`. "
+            f"Or was a preset meant? {suggest(name, presets)}"
         ) from None

@@ -1,5 +1,6 @@
 """`--set key=value`, applied to a job file's tables before they are validated."""
 
+import re
 import tomllib
 from typing import Any
 
@@ -37,7 +38,9 @@ def _value(key: str, text: str) -> object:
     try:
         parsed = tomllib.loads(f"value = {text}")
     except tomllib.TOMLDecodeError:
-        return text
+        # TOML has no .001 or 1., but command lines do.
+        is_number = float in known_keys(Job).get(key, ()) and re.fullmatch(r"(\.\d+|\d+\.)(e-?\d+)?", text)
+        return float(text) if is_number else text
     value = parsed["value"]
     if len(parsed) > 1 or (key.startswith("env.") and not isinstance(value, str)):
         return text

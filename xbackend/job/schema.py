@@ -167,6 +167,13 @@ class Cluster(Table):
     master_addr: Text | None = None
     master_port: Annotated[int, Field(ge=1, le=65535)] = 29500
 
+    @field_validator("master_addr")
+    @classmethod
+    def _no_port(cls, address: str | None) -> str | None:
+        if address and address.count(":") == 1:
+            raise ValueError("must be a host alone. Put the port in cluster.master_port")
+        return address
+
 
 class Output(Table):
     dir: Text | None = None

@@ -28,15 +28,19 @@ def plan_environment(spec: BackendSpec, request: Request) -> Environment:
     return environment
 
 
-def apply_environment(spec: BackendSpec, request: Request, shell_wins: bool = False) -> list[str]:
+def apply_environment(spec: BackendSpec, request: Request, rendered: Request | None = None) -> list[str]:
     """Set this process's variables, and return the notes. The job beats the shell, except with a default value.
 
-    Under a rendered script the shell wins always: the script has exported the job's values, or the user's edits.
+    A script has exported what was `rendered`, or the user's edits of it, so there only what has changed since is set.
     """
     environment = plan_environment(spec, request)
-    if shell_wins:
+    if rendered is not None:
+        exported = plan_environment(spec, rendered)
+        for name in exported.variables | environment.variables:
+            if exported.variables.get(name) != environment.variables.get(name):
+                os.environ.pop(name, None)
         os.environ.update(environment.variables | dict(os.environ))
-        return []
+        return [text for text in environment.notes if text not in exported.notes]
     defaults: Mapping[str, str] = spec.environment(replace(request, intents=Intents(), given={})).variables
     for name in environment.unset:
         if os.environ.pop(name, None) is not None:

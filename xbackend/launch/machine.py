@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xbackend.errors import InputError
+from xbackend.job.checks import note_layout_problems
 from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
 from xbackend.job.rehearsal import is_network_variable, rehearsal
@@ -43,11 +44,17 @@ def prepare_machine(
     job = choose_engine(file.job)
     file = replace(file, job=_fit_to_launcher(job, placement, devices) if placement else job)
     if rehearse:
+        if devices is None and placement is None:
+            note_layout_problems(job)
         for name in [name for name in os.environ if is_network_variable(name)]:
             del os.environ[name]
     # The variables come first, since they decide which devices are visible.
     request = job_request((rehearsal(file, devices) if rehearse else file).job)
-    for text in apply_environment(spec, request, shell_wins=file.from_script):
+    rendered = None
+    if file.rendered:
+        engine = file.rendered.parallel.engine or job.parallel.engine
+        rendered = job_request(file.rendered.with_values(parallel={"engine": engine}))
+    for text in apply_environment(spec, request, rendered):
         note(text)
     preload([worker, spec.runtime, engine_spec(job.parallel.engine).runtime, *(s.runtime for s in family_specs())])
     available = _available_devices(spec, request.intents, emulate, placement)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend.checkpoint.manifest import Checkpoint, ModelRecord, Position, record_model
-from xbackend.checkpoint.resume import check_resume, find_resume
+from xbackend.checkpoint.resume import check_resume, find_resume, start_position
 from xbackend.data import builtin
+from xbackend.data.samples import digest
 from xbackend.data.sources import Corpus, prepare_corpora
 from xbackend.data.tokens import open_splits
 from xbackend.job.file import JobFile
@@ -15,6 +16,8 @@ from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.training.folder import RunFolder
+
+_DIGESTED_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Setup:
     no_zeros: bool
     corpora: list[Corpus]
     samples_per_epoch: int
+    data_digest: str
 
 
 @dataclass(frozen=True)
@@ -42,20 +46,19 @@ class RunPlan:
     record: ModelRecord
     folder: RunFolder
     resume: Checkpoint | None
+    #: Whether `resume` is this folder's own, and not another run's.
+    in_place: bool
+    start: Position
     steps: int
-
-    @property
-    def start(self) -> Position:
-        return self.resume.position if self.resume else Position()
 
 
 def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool, no_zeros: bool) -> Setup:
     """For a job whose layout is settled."""
     corpora = prepare_corpora(file, model)
     splits = open_splits(corpora, file.job.data, model.sizes.vocabulary, file.job.train.seed)
-    splits.train[0]  # Data of another tokenizer usually shows in any sample.
+    data = len(splits.train), digest(splits.train, _DIGESTED_SAMPLES)  # Data of another tokenizer fails here.
     weights = fetch_weights(model.location) if model.pretrained and model.location else None
-    return Setup(_resolved(file, model), platform, emulate, model, weights, no_zeros, corpora, len(splits.train))
+    return Setup(_resolved(file, model), platform, emulate, model, weights, no_zeros, corpora, *data)
 
 
 def plan_run(setup: Setup, rehearsal: bool) -> RunPlan:
@@ -64,14 +67,15 @@ def plan_run(setup: Setup, rehearsal: bool) -> RunPlan:
     folder.check(rehearsal)
     record = record_model(setup.model, setup.weights, job.train.seed, setup.no_zeros)
     resume = find_resume(job, None if folder.holds_a_rehearsal else folder.checkpoints)
+    start, in_place = Position(), resume is not None and resume.folder.parent == folder.checkpoints
     if resume:
         check_resume(resume, job, record)
-    start = resume.position if resume else Position()
+        start = start_position(resume, setup.data_digest, in_place)
     wanted = (job.train.epochs or 0) * setup.samples_per_epoch
     steps = job.train.steps or start.step + math.ceil(round((wanted - start.samples) / batch, 9))
     epochs = (start.samples + (steps - start.step) * batch) / setup.samples_per_epoch
     note(f"{setup.samples_per_epoch:,} training samples: the run is {epochs:.3g} epochs")
-    return RunPlan(setup, rehearsal, record, folder, resume, steps)
+    return RunPlan(setup, rehearsal, record, folder, resume, in_place, start, steps)
 
 
 def _resolved(file: JobFile, model: ResolvedModel) -> Job:

@@ -35,20 +35,21 @@ def launcher_placement(variables: Mapping[str, str] = os.environ) -> Placement |
             raise InputError(f"{name}={variables[name]} must be a whole number.")
         return int(variables[name])
 
-    def local_size(world_size: int, *names: str) -> int:
-        return next((number(name) for name in names if name in variables), world_size)
+    def local_size(world_size: int, master: str, *names: str) -> int:
+        """Where the launcher does not say, only a master on loopback shows that all workers share a machine."""
+        is_loopback = master in ("localhost", "::1") or master.startswith("127.")
+        return next((number(name) for name in names if name in variables), world_size if is_loopback else 1)
 
     if variables.get("MS_ROLE") == "MS_WORKER":
         world_size = number("MS_WORKER_NUM")
         address = f"tcp://{text('MS_SCHED_HOST')}:{number('MS_SCHED_PORT')}"
         # msrun does not tell its workers how many share the machine; a rendered script does.
-        size = local_size(world_size, "LOCAL_WORLD_SIZE")
+        size = local_size(world_size, text("MS_SCHED_HOST"), "LOCAL_WORLD_SIZE")
         return Placement(number("RANK_ID"), world_size, number("DEVICE_ID"), size, address)
     # RANK and WORLD_SIZE alone are not enough: cluster schedulers set them for whole machines.
     if "RANK" in variables and "LOCAL_RANK" in variables:
         world_size = number("WORLD_SIZE")
-        text("MASTER_ADDR")
         number("MASTER_PORT")
-        size = local_size(world_size, "LOCAL_WORLD_SIZE", "LOCAL_SIZE")
+        size = local_size(world_size, text("MASTER_ADDR"), "LOCAL_WORLD_SIZE", "LOCAL_SIZE")
         return Placement(number("RANK"), world_size, number("LOCAL_RANK"), size, "env://")
     return None

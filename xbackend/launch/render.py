@@ -7,7 +7,7 @@ from importlib import resources
 import jinja2
 
 from xbackend.errors import InputError, suggest
-from xbackend.job.checks import settle_layout
+from xbackend.job.checks import note_layout_problems, settle_layout
 from xbackend.job.file import JobFile, dump_job
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.rehearsal import rehearsal
@@ -31,13 +31,16 @@ def render(
     if launcher is not None and launcher not in LAUNCHERS:
         raise InputError(f"unknown launcher {launcher!r}. {suggest(launcher, LAUNCHERS)}")
     if rehearse:
+        if devices is None:
+            note_layout_problems(file.job)
         file = rehearsal(file, devices)
     model = resolve_model_offline(file)
     if model is None:
         note(f"the config of {file.job.model.source} is not on this machine: its sizes are checked when the job starts")
     if file.job.data.path is None:
         note("the job has no data.path: pass it to the script, as --set data.path=PATH")
-    job = settle_layout(file.job, model.sizes if model else None)
+    visible = file.job.backend.visible_devices if spec.is_accelerator else None
+    job = settle_layout(file.job, model.sizes if model else None, len(visible) if visible else None)
     if file.job.cluster.devices_per_node is None:
         note(f"the job gives no device count: rendering for {job.cluster.devices_per_node} per node (see --devices)")
     environment = plan_environment(spec, job_request(job))
@@ -59,6 +62,7 @@ def render(
             root=str(file.root),
             output=output if rehearse else file.output,
             master_addr=job.cluster.master_addr or ("127.0.0.1" if job.cluster.nodes == 1 else None),
+            rehearse=rehearse,
             flags=["--emulate"] * emulate + ["--rehearse"] * rehearse,
         )
     )

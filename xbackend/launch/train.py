@@ -1,5 +1,6 @@
 """`xb train`: check the machine, settle the job, then start workers or become one."""
 
+import contextlib
 import tempfile
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from xbackend.launch.machine import prepare_machine
 from xbackend.launch.plan import plan_run, plan_setup
 from xbackend.launch.ranks import launcher_placement
 from xbackend.spec.backend import BackendSpec
+from xbackend.training.folder import RunFolder
 
 
 def train(
@@ -30,11 +32,14 @@ def train(
         file = replace(file, job=file.job.with_values(output={"dir": folder}, data={"cache": f"{folder}/cache"}))
     model = resolve_model(file)
     file = replace(file, job=settle_layout(file.job, model.sizes, machine.available))
-    plan = plan_run(plan_setup(file, model, spec.name, emulate, no_zeros=rehearse), rehearse)
-    if plan.start.step < plan.steps:
-        machine.run(file.job.world_size, plan)
-    elif plan.resume and (machine.placement is None or machine.placement.rank == 0):
-        print(
-            f"Nothing to train: {plan.resume.folder} has {plan.start.step} updates already. Raise train.steps or "
-            "train.epochs to go on, or use --set checkpoint.resume=false to start again."
-        )
+    setup = plan_setup(file, model, spec.name, emulate, no_zeros=rehearse)
+    is_first = machine.placement is None or machine.placement.rank == 0
+    with RunFolder(file.path(file.output)).claimed() if is_first else contextlib.nullcontext():
+        plan = plan_run(setup, rehearse)
+        if plan.start.step < plan.steps:
+            machine.run(file.job.world_size, plan)
+        elif plan.resume and is_first:
+            print(
+                f"Nothing to train: {plan.resume.folder} has {plan.start.step} updates already. Raise train.steps or "
+                f"train.epochs to go on{', or use --set checkpoint.resume=false to start again' * plan.in_place}."
+            )

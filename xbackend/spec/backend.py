@@ -52,6 +52,8 @@ class BackendSpec(ABC):
     """What an entry point in `xbackend.backends` names."""
 
     name: str
+    #: What else users call it, to point them to `name`.
+    known_as: tuple[str, ...] = ()
     is_accelerator: bool = True
     #: `module:function`, which takes the intents and whether to emulate, and returns the `Backend`.
     runtime: str

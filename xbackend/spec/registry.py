@@ -25,10 +25,12 @@ def _installed(group: str) -> dict[str, EntryPoint]:
     return dict(sorted(found.items()))
 
 
-def _find(group: str, what: str, name: str) -> Any:
+def _find(group: str, what: str, name: str, other_names: str) -> Any:
     installed = _installed(group)
     if name not in installed:
-        raise InputError(f"unknown {what} {name!r}. {suggest(name, installed)}")
+        meant = [key for key, point in installed.items() if name.lower() in getattr(point.load(), other_names)]
+        hint = f"Did you mean {meant[0]}?" if meant else suggest(name, installed)
+        raise InputError(f"unknown {what} {name!r}. {hint}")
     return installed[name].load()
 
 
@@ -39,7 +41,7 @@ def backend_spec(platform: str | None, emulate: bool = False) -> "BackendSpec":
         specs: list[BackendSpec] = [point.load() for point in _installed("xbackend.backends").values()]
         spec = max((found for found in specs if found.is_present()), key=lambda found: found.is_accelerator)
     else:
-        spec = _find("xbackend.backends", "platform", platform)
+        spec = _find("xbackend.backends", "platform", platform, "known_as")
     if emulate and not spec.is_accelerator:
         others = [name for name, point in _installed("xbackend.backends").items() if point.load().is_accelerator]
         raise InputError(f"--emulate stands in for an accelerator. Name one with --platform: {', '.join(others)}.")
@@ -47,7 +49,7 @@ def backend_spec(platform: str | None, emulate: bool = False) -> "BackendSpec":
 
 
 def family_spec(name: str) -> "FamilySpec":
-    spec: FamilySpec = _find("xbackend.models", "model.family", name)
+    spec: FamilySpec = _find("xbackend.models", "model.family", name, "model_types")
     return spec
 
 

@@ -1,7 +1,11 @@
 """A run's folder. Starting a run in one never costs what an earlier run left there."""
 
+import contextlib
+import fcntl
 import itertools
 import json
+import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,12 +42,25 @@ class RunFolder:
     def holds_a_rehearsal(self) -> bool:
         return self.job.exists() and self.job.read_bytes().startswith(_REHEARSAL_MARK.encode())
 
-    def check(self, rehearsal: bool) -> None:
-        """Refuse, before any work is done, a folder that this run may not write to."""
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it. The claim ends with the process, however that ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
         except OSError as error:
             raise InputError(f"cannot make the folder {self.path}: {error.strerror}. Use another --output.") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another run is using {self.path}. Wait for it, or use another --output.") from None
+            except OSError:
+                note(f"{self.path} cannot be locked on its file system: start no second run in it")
+            yield
+
+    def check(self, rehearsal: bool) -> None:
+        """Refuse, before any work is done, a folder that this run may not write to."""
         if rehearsal and (self.job.exists() or checkpoint_folders(self.checkpoints)) and not self.holds_a_rehearsal:
             raise InputError(f"{self.path} holds a real run, which a rehearsal leaves alone. Use another --output.")
 
@@ -67,7 +84,7 @@ class RunFolder:
             for path in earlier:
                 target = shelf / path.relative_to(self.path)
                 target.parent.mkdir(parents=True, exist_ok=True)
-                path.rename(target)
+                shutil.move(path, target)
             note(f"moved an earlier run's files to {shelf}")
 
     def _forget_after(self, step: int) -> None:

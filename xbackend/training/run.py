@@ -56,8 +56,8 @@ def _ignore(metrics: Metrics) -> None:
 @contextlib.contextmanager
 def _reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
     job, folder, model = plan.setup.job, plan.folder, plan.setup.model
-    parallel, in_place = job.parallel, plan.resume and plan.resume.folder.parent == folder.checkpoints
-    folder.begin(job, plan.rehearsal, plan.start.step if in_place else None)
+    parallel = job.parallel
+    folder.begin(job, plan.rehearsal, plan.start.step if plan.in_place else None)
     what = model.family.name + (f" with LoRA of rank {model.lora.rank}" if model.lora else "")
     note(
         f"training {what} in {job.train.precision} with {parallel.engine} on {job.world_size} x "

@@ -16,12 +16,15 @@ from xbackend.verify.verdict import Verdict, relative
 _FP32_TOLERANCE, _TOLERANCE = 1e-3, 0.02
 #: Gradient norms have spikes, which two runs do not meet at the same height. Their mean is held, to this multiple.
 _NORM_FACTOR = 5
+_LOSSES = {"loss": "loss", "eval_loss": "validation loss", "test_loss": "test loss"}
 
 
 @dataclass(frozen=True)
 class Curves:
     name: str
     by_step: dict[int, dict[str, Any]]
+    #: Every update that was ever logged as not finite.
+    not_finite: list[int]
     #: None for a log that has no job beside it.
     arithmetic: str | None
 
@@ -35,6 +38,7 @@ def read_curves(path: Path) -> Curves:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise InputError(f"{file}: {cause}. Name a run's folder, its metrics.jsonl or a recorded trace.") from None
     by_step: dict[int, dict[str, Any]] = {}
+    not_finite = []
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -46,11 +50,13 @@ def read_curves(path: Path) -> Curves:
             record = None
         if not isinstance(record, dict) or type(record.get("step")) is not int:
             raise InputError(f'{file}:{number}: expected an object like {{"step": 1, "loss": 2.5}}.')
-        for key in ("loss", "grad_norm", "eval_loss"):
+        for key in (*_LOSSES, "grad_norm"):
             if not isinstance(record.get(key), int | float | None):
                 raise InputError(f"{file}:{number}: {key} is {record[key]!r}, but must be a number.")
+        if not all(map(math.isfinite, _figures(record))):
+            not_finite.append(record["step"])
         by_step[record["step"]] = by_step.get(record["step"], {}) | record
-    return Curves(str(path), by_step, _arithmetic(RunFolder(file.parent).job))
+    return Curves(str(path), by_step, not_finite, _arithmetic(RunFolder(file.parent).job))
 
 
 def _arithmetic(job: Path) -> str | None:
@@ -75,16 +81,14 @@ def compare_curves(first: Curves, second: Curves, tolerance: float | None) -> Ve
     ]
     steps = sorted(first.by_step.keys() & second.by_step.keys())
     failures = [f"{run.name} has no updates" for run in (first, second) if not run.by_step]
-    failures += [
-        f"{run.name} is not finite at update {step}"
-        for run in (first, second)
-        for step, record in sorted(run.by_step.items())
-        if not all(math.isfinite(value) for value in _figures(record))
-    ]
+    for run in (first, second):
+        failures += [f"{run.name} is not finite at update {step}" for step in run.not_finite]
+        if {run.by_step[step].get("grad_norm", 0) for step in steps} == {None}:
+            failures.append(f"{run.name} skipped every update that the runs have in common")
     if not failures and not _offs(first, second, steps, "loss"):
         failures.append("the runs have no update with a loss in common")
     if not failures:
-        for key, label in (("loss", "loss"), ("eval_loss", "validation loss"), ("grad_norm", "gradient norm")):
+        for key, label in (_LOSSES | {"grad_norm": "gradient norm"}).items():
             if not (offs := _offs(first, second, steps, key)):
                 continue
             worst, mean = max(offs, key=offs.__getitem__), statistics.fmean(offs.values())
@@ -98,12 +102,14 @@ def compare_curves(first: Curves, second: Curves, tolerance: float | None) -> Ve
                     f"the {label} departs at update {s}, by {off:.2%}" for s, off in offs.items() if off > tolerance
                 ]
         lines += ["The gradients of single layers were not compared: `xb verify` does that.", ""]
-    return Verdict(not failures, [*lines, f"FAIL: {failures[0]}." if failures else "PASS: the curves agree."])
+    every = len(first.by_step.keys() | second.by_step.keys())
+    extent = f", but they have only {len(steps)} of {every} updates in common" * (len(steps) < every)
+    return Verdict(not failures, [*lines, f"FAIL: {failures[0]}." if failures else f"PASS: the curves agree{extent}."])
 
 
 def _figures(record: dict[str, Any]) -> list[float]:
     """A null loss was not finite. A null gradient norm is an fp16 update that was skipped."""
-    losses = [math.nan if record[key] is None else record[key] for key in ("loss", "eval_loss") if key in record]
+    losses = [math.nan if record[key] is None else record[key] for key in _LOSSES if key in record]
     return [*losses, record.get("grad_norm") or 0.0]
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch.distributed as dist
 
 from xbackend.launch.plan import Setup
@@ -10,6 +11,7 @@ from xbackend.spec.registry import backend_spec
 from xbackend.training.batches import micro_batches
 from xbackend.training.setup import fill_start, load_data, load_engine, load_family
 from xbackend.verify.probe import Readings, layers_of
+from xbackend.verify.sketch import sketch_together
 from xbackend.verify.trace import Subject, Trace
 
 
@@ -23,6 +25,7 @@ def trace_engine(placement: Placement, setup: Setup, subject: Subject) -> Trace 
         fill_start(engine.pieces("weight"), setup, family)
         engine.weights_changed()
         units, readings = [unit.modules for unit in engine.layout.units], Readings()
+        start = sketch_together(engine.pieces("weight"))
         losses: list[float] = []
         norms: list[float] = []
         while (step := len(losses) + 1) <= subject.steps:
@@ -40,8 +43,9 @@ def trace_engine(placement: Placement, setup: Setup, subject: Subject) -> Trace 
                 continue
             losses.append(loss)
             norms.append(math.nan if result.grad_norm is None else result.grad_norm)
-        ranks = [readings] * backend.world_size
-        dist.all_gather_object(ranks, readings)
+        own = readings, sketch_together(engine.pieces("weight")) - start
+        ranks = [own] * backend.world_size
+        dist.all_gather_object(ranks, own)
         made_on = (
             f"{parallel.engine} on {job.world_size} x {backend.describe()} (dp {job.dp}, tp {parallel.tp}, "
             f"pp {parallel.pp}, cp {parallel.cp}, zero {parallel.zero})"
@@ -55,5 +59,6 @@ def trace_engine(placement: Placement, setup: Setup, subject: Subject) -> Trace 
         subject=subject,
         losses=losses,
         grad_norms=norms,
-        layers=layers_of(units, ranks),
+        layers=layers_of(units, [rank[0] for rank in ranks]),
+        movement=np.sum([rank[1] for rank in ranks], axis=0),
     )

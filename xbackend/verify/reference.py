@@ -14,6 +14,7 @@ from xbackend.pieces import Piece
 from xbackend.training.batches import micro_batches
 from xbackend.training.setup import fill_start, load_data, load_family
 from xbackend.verify.probe import Readings, layers_of
+from xbackend.verify.sketch import sketch_together
 from xbackend.verify.trace import Subject, Trace
 
 
@@ -33,6 +34,8 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
         for p in trained.values()
     ]
     optimizer = torch.optim.AdamW(groups, settings.lr, (settings.betas[0], settings.betas[1]), settings.eps)
+    weights = [Piece.whole(name, tensor) for name, tensor in trained.items()]
+    start = sketch_together(weights)
     readings, losses, norms = Readings(), [], []
     for step in range(1, subject.steps + 1):
         hooks = readings.watch(model, units) if step == 1 else []
@@ -62,4 +65,5 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
         losses=losses,
         grad_norms=norms,
         layers=layers_of(units, [readings]),
+        movement=sketch_together(weights) - start,
     )

@@ -18,8 +18,9 @@ from xbackend.verify.trace import Trace, read_trace, require_writable, write_tra
 from xbackend.verify.verdict import Verdict, judge, require_same_subject
 
 DEFAULT_STEPS = 3
-#: Without a warm-up, a higher rate blows rounding differences up within a few updates.
-_HIGHEST_LR = 1e-4
+#: Without a warm-up, a higher rate blows rounding differences up within a few updates, and a lower one is lost
+#: in the rounding of the weights.
+_LR = 1e-4
 WORKER = "xbackend.verify.engine_run:trace_engine"
 
 
@@ -47,8 +48,8 @@ def verify(
     if file.job.cluster.nodes > 1 and not rehearse and launcher_placement() is None:
         note(f"verifying on this machine alone, not on {file.job.cluster.nodes} nodes")
         file = replace(file, job=file.job.with_values(cluster={"nodes": 1}))
-    steps, lr = options.steps or DEFAULT_STEPS, min(file.job.optimizer.lr, _HIGHEST_LR)
-    file = replace(file, job=file.job.with_values(train={"steps": steps, "epochs": None}, optimizer={"lr": lr}))
+    steps = options.steps or DEFAULT_STEPS
+    file = replace(file, job=file.job.with_values(train={"steps": steps, "epochs": None}, optimizer={"lr": _LR}))
     file, machine = prepare_machine(file, spec, WORKER, emulate, rehearse, devices)
     # Only now, since torch reads some variables as it loads.
     from xbackend.verify.scope import cut_batch, cut_model, subject_of
@@ -63,14 +64,15 @@ def verify(
     trace: Trace | None = machine.run(job.world_size, setup, subject)
     if trace is None:
         return None
-    if options.record:
-        write_trace(options.record, trace)
-        note(f"recorded {options.record} ({os.path.getsize(options.record) / 1e3:,.0f} kB)")
     if recorded is None:
         note("running the reference")
         units = [layer.modules for layer in trace.layers]
         recorded = load_object("xbackend.verify.reference:trace_reference")(setup, subject, units)
-    return judge(trace, recorded, options.slack)
+    verdict = judge(trace, recorded, options.slack)
+    if options.record:
+        write_trace(options.record, trace.model_copy(update={"departed": not verdict.passed}))
+        note(f"recorded {options.record} ({os.path.getsize(options.record) / 1e3:,.0f} kB)")
+    return verdict
 
 
 def _as_recorded(options: Options, trace: Trace) -> Options:

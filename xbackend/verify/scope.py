@@ -1,15 +1,15 @@
 """Cutting a job down to what `xb verify` can repeat in one process, and saying so."""
 
-import hashlib
 import math
 from dataclasses import asdict, replace
 
 import psutil
 import torch
 
+from xbackend.data.samples import digest
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
-from xbackend.job.hub import fingerprint
+from xbackend.job.hub import fingerprint, stored_weights
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.launch.plan import Setup
@@ -74,11 +74,7 @@ def cut_batch(job: Job, size: int | None) -> Job:
 
 
 def subject_of(setup: Setup, steps: int) -> Subject:
-    job, model, samples, digest = setup.job, setup.model, load_data(setup).train, hashlib.sha256()
-    for index in range(steps * job.global_batch_size):
-        for _, values in sorted(samples[index].items()):
-            digest.update(values.tobytes())
-    lora = None
+    job, model, lora = setup.job, setup.model, None
     if settings := model.lora:
         lora = asdict(settings) | {"targets": sorted(settings.targets or ()), "adapter": bool(settings.adapter)}
     return Subject(
@@ -90,6 +86,6 @@ def subject_of(setup: Setup, steps: int) -> Subject:
         model=dict(model.family.identity(model.config)),
         lora=lora,
         optimizer=job.optimizer.model_dump(),
-        weights=fingerprint(setup.weights) if setup.weights else None,
-        data=digest.hexdigest(),
+        weights=fingerprint(stored_weights(setup.weights)) if setup.weights else None,
+        data=digest(load_data(setup).train, steps * job.global_batch_size),
     )

@@ -6,6 +6,7 @@ itself, however small it is. Recorded traces hold sketches, so the rule must not
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,16 @@ def sketch(piece: Piece) -> NDArray[np.float64]:
             combined = combined[..., None] ^ per_index[span]
         sums += np.bincount(combined.reshape(-1), _values(part).reshape(-1), 2 * SIZE)
     return sums[:SIZE] - sums[SIZE:]
+
+
+def sketch_together(pieces: Iterable[Piece]) -> NDArray[np.float64]:
+    """This rank's share of one sketch for all the trained tensors."""
+    total = np.zeros(SIZE)
+    for piece in pieces:
+        if not piece.is_replica and not piece.is_frozen:
+            own = sketch(piece)
+            total[: len(own)] += own
+    return total
 
 
 def _values(piece: Piece) -> NDArray[Any]:

@@ -69,6 +69,10 @@ class Trace(BaseModel):
     losses: Annotated[list[float], Field(min_length=1)]
     grad_norms: Annotated[list[float], Field(min_length=1)]
     layers: Annotated[list[Layer], Field(min_length=1)]
+    #: The sketch of how all the weights together moved over the updates.
+    movement: Vector
+    #: It failed its own check when it was recorded.
+    departed: bool = False
 
 
 def is_trace(path: Path) -> bool:

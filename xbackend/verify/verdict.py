@@ -22,17 +22,19 @@ class Tolerances:
     #: A gradient may be off by this much of its own norm, plus `of_whole` of the whole gradient's.
     gradient: float
     of_whole: float
+    #: How far the weights' movement may be off, as a share of itself. An optimizer that does nothing is off by 1.
+    movement: float
 
 
 def _roundings(epsilon: float) -> Tolerances:
     # Adam's first step is the gradient's sign. Rounding flips about epsilon of the signs, which moves the step by
     # the root of that. The loss hardly notices, as those are the smallest gradients, but the next gradient does.
-    return Tolerances(epsilon, 4 * epsilon, math.sqrt(epsilon), 8 * epsilon, epsilon / 8)
+    return Tolerances(epsilon, 4 * epsilon, math.sqrt(epsilon), 8 * epsilon, epsilon / 8, 6 * math.sqrt(epsilon))
 
 
 #: Tightest first. TF32 and HF32 multiply with about as many digits as fp16.
 TOLERANCES = {
-    "fp32": Tolerances(1e-4, 1e-4, 1e-4, 1e-5, 1e-7),
+    "fp32": Tolerances(1e-4, 1e-4, 1e-4, 1e-5, 1e-7, 0.02),
     "tf32": _roundings(2**-10),
     "fp16": _roundings(2**-10),
     "bf16": _roundings(2**-7),
@@ -78,7 +80,8 @@ def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
         f"Reference:  {reference.made_on}, {reference.arithmetic}",
         f"Tolerances for {arithmetic}{f' x {slack:g}' * (slack != 1)}: loss {limit.loss:.2g} and gradient norm "
         f"{limit.grad_norm:.2g} ({limit.later_grad_norm:.2g} after update 1), relative;",
-        f"  a parameter's gradient {limit.gradient:.2g} of its norm + {limit.of_whole:.2g} of the whole gradient's",
+        f"  a parameter's gradient {limit.gradient:.2g} of its norm + {limit.of_whole:.2g} of the whole gradient's;",
+        f"  the weights' movement {limit.movement:.2g} of itself",
         "",
         f"{'update':>6} {'loss':>12} {'reference':>12} {'off by':>8} {'grad norm':>12} {'reference':>12} {'off by':>8}",
     ]
@@ -93,15 +96,20 @@ def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
         norm_limit = limit.grad_norm if step == 1 else limit.later_grad_norm
         checks = (("loss", loss_off > limit.loss), ("gradient norm", norm_off > norm_limit))
         late += [f"the {what} of update {step}" for what, departs in checks if departs]
+    moved = _off(trace.movement, reference.movement)
+    late += ["the weights' movement"] * (moved > limit.movement)
+    lines += ["", f"The weights' movement over all updates is off by {moved:.1e}."]
     errors = _gradient_errors(trace, reference, limit)
     ranked = sorted(errors, key=lambda name: -errors[name][1])
     departing = [name for name in ranked if errors[name][1] > 1]
-    lines += ["", f"Gradients of update 1: {len(errors) - len(departing)} of {len(errors)} agree. Furthest off:"]
+    lines += [f"Gradients of update 1: {len(errors) - len(departing)} of {len(errors)} agree. Furthest off:"]
     lines += [
         f"  {name}: {errors[name][0]:.1e} of its norm, {errors[name][1]:.3g} x its tolerance"
         for name in departing[:_LISTED] or ranked[:1]
     ]
     if not departing and not late:
+        if trace.departed or reference.departed:
+            return Verdict(False, [*lines, "", "FAIL: they agree, but a trace failed its own check when recorded."])
         return Verdict(True, [*lines, "", "PASS: the same training."])
     cause = _first_departure(trace, reference, limit, departing) or (
         f"the first update's gradients agree, but {late[0]} does not."
@@ -111,12 +119,17 @@ def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
 
 def _outline(trace: Trace) -> object:
     shapes = [{name: len(values) for name, values in layer.gradients.items()} for layer in trace.layers]
-    return len(trace.losses), len(trace.grad_norms), shapes, any(shapes)
+    return len(trace.losses), len(trace.grad_norms), shapes, len(trace.movement)
 
 
 def _distance(a: Any, b: Any) -> float:
     distance = float(np.linalg.norm(a - b))
     return distance if math.isfinite(distance) else math.inf
+
+
+def _off(values: Any, expected: Any) -> float:
+    norm = float(np.linalg.norm(expected))
+    return relative(norm + _distance(values, expected), norm)
 
 
 def _gradient_errors(trace: Trace, reference: Trace, limit: Tolerances) -> dict[str, tuple[float, float]]:
@@ -133,10 +146,9 @@ def _gradient_errors(trace: Trace, reference: Trace, limit: Tolerances) -> dict[
 def _first_departure(trace: Trace, reference: Trace, limit: Tolerances, departing: list[str]) -> str | None:
     """A wrong output spoils every layer after it, and a wrong backward pass every layer before it."""
     for ours, theirs in zip(trace.layers, reference.layers, strict=True):
-        if ours.activations is not None and theirs.activations is not None:
-            norm = float(np.linalg.norm(theirs.activations))
-            if (off := relative(norm + _distance(ours.activations, theirs.activations), norm)) > limit.gradient:
-                return f"the first layer that departs is {_name(ours)}, in the forward pass, by {off:.1e}."
+        is_block = ours.activations is not None and theirs.activations is not None
+        if is_block and (off := _off(ours.activations, theirs.activations)) > limit.gradient:
+            return f"the first layer that departs is {_name(ours)}, in the forward pass, by {off:.1e}."
     for layer in reversed(trace.layers):
         if worst := next((name for name in departing if name in layer.gradients), None):
             return f"the first layer that departs is {_name(layer)}, in the backward pass: the gradient of {worst}."

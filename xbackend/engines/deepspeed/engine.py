@@ -68,7 +68,13 @@ class DeepSpeedEngine(Engine):
     def _run_schedule(self, micro_batches: int, elements: int, training: bool) -> None:
         if self._pipeline:
             self._pipeline.run(elements, training)
-            return
+        else:
+            self._accumulate(micro_batches, training)
+        if self._job.memory.offload_optimizer:
+            # Gradients go to the host without waiting, and DeepSpeed waits for them only in its own step.
+            self._backend.synchronize()
+
+    def _accumulate(self, micro_batches: int, training: bool) -> None:
         for index in range(micro_batches):
             if training:
                 self._engine.set_gradient_accumulation_boundary(index == micro_batches - 1)

@@ -68,6 +68,9 @@ def parallelize(
         styles = {name: style for pattern, style in plan.items() for name in matching(pattern, modules)}
     except LookupError as error:
         raise InputError(f"{error}. Use names from model.named_modules(), with * for one part.") from None
+    if "dp" in names and (scalars := [name for name, p in model.named_parameters() if p.ndim == 0]):
+        raise InputError(f"FSDP cannot hold the scalar parameter {scalars[0]}. Give it the shape (1,).")
+    ties = _ties(model)
     if mesh.device_type != "cpu":
         model.to(mesh.device_type)
     # Ranks that were seeded apart would otherwise train replicas that differ.
@@ -76,14 +79,43 @@ def parallelize(
             dist.broadcast(tensor.detach(), group=group, group_src=0)
     for name, style in styles.items():
         parallelize_module(modules[name], mesh["mp"], style)
+    for tied in ties:
+        _tie_again(model, tied)
     if "dp" in names:
-        lists = [module for module in modules.values() if isinstance(module, nn.ModuleList)]
-        blocks = [block for found in lists for block in found if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
-        outside_in: list[nn.Module] = [model, *blocks]
         over = data_mesh(mesh, sharding_stage)
-        for module in reversed(outside_in):
-            shard_state(module, over, sharding_stage)
+        for name in reversed(["", *_blocks(modules, [name for tied in ties for name in tied])]):
+            shard_state(modules[name], over, sharding_stage)
     return model
+
+
+def _ties(model: nn.Module) -> list[list[str]]:
+    """The names of each parameter that has several."""
+    names: dict[Tensor, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return [tied for tied in names.values() if len(tied) > 1]
+
+
+def _tie_again(model: nn.Module, tied: list[str]) -> None:
+    """torch's styles give every module a parameter of its own."""
+    first = model.get_parameter(tied[0])
+    for name in tied[1:]:
+        if getattr(model.get_parameter(name), "placements", None) != getattr(first, "placements", None):
+            raise InputError(f"{tied[0]} and {name} are one parameter, but the plan splits them differently.")
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, first)
+
+
+def _blocks(modules: Mapping[str, nn.Module], tied: list[str]) -> list[str]:
+    """The modules that are gathered one at a time: the members of lists, unless they share a weight."""
+    return [
+        name
+        for name, module in modules.items()
+        if name
+        and isinstance(modules[name.rpartition(".")[0]], nn.ModuleList)
+        and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        and not any(other.startswith(f"{name}.") for other in tied)
+    ]
 
 
 def data_mesh(mesh: DeviceMesh, stage: int) -> DeviceMesh:
