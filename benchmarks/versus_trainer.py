@@ -57,7 +57,7 @@ def _spread(ratios: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--platform", choices=_CASES, default="cpu")
-    parser.add_argument("--pairs", type=int, default=3, help="pairs that count, after the discarded one")
+    parser.add_argument("--pairs", type=int, default=5, help="pairs that count, after the discarded one")
     parser.add_argument("--steps", type=int, default=5, help="timed updates per run")
     options = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -114,11 +114,11 @@ def test_a_run_that_diverges_stops(train):
 
 
 def test_bad_data_that_one_rank_meets_later_ends_the_run_with_its_message(train):
-    write_with_megatron("corpus", [[1] * (7 * SEQ_LEN + 3) + [999] + [1] * 99])
-    result = train("--devices", 2, data={"path": "corpus", "shuffle": False}, status=2)
-    assert "token 115 is 999" in result.err
+    write_with_megatron("corpus", [[1] * (19 * SEQ_LEN + 3) + [999] + [1] * 99])
+    result = train("--devices", 2, data={"path": "corpus", "shuffle": False}, train={"steps": 6}, status=2)
+    assert "token 307 is 999" in result.err
     assert "Traceback" not in result.err
-    assert column("step") == [1]
+    assert column("step") == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

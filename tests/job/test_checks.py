@@ -18,7 +18,7 @@ def sets(*assignments):
     [
         (
             ["--devices", 6, *sets("parallel.tp=4")],
-            "not divide the 6 devices. Use --devices 4 or 8, or parallel.tp = 3 or 6",
+            "not divide the 6 devices. Use --devices 4 or 8, or parallel.tp = 2.",
         ),
         (
             ["--devices", 3, *sets("parallel.tp=3")],

@@ -60,5 +60,5 @@ def test_launchers_variables_become_a_placement():
     assert launcher_placement(msrun | {"MS_SCHED_HOST": "127.0.0.1"}).local_size == 2
     assert (is_bystander(msrun), is_bystander(msrun | {"MS_ROLE": "MS_SCHED"})) == (False, True)
     assert launcher_placement({"RANK": "0", "WORLD_SIZE": "2"}) is None
-    with pytest.raises(InputError, match="MASTER_ADDR is not set"):
+    with pytest.raises(InputError, match="MASTER_PORT is not set"):
         launcher_placement(torchrun)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from xbackend.family import named_tensors
+from xbackend.family import DTYPES, named_tensors
 from xbackend.launch.plan import Setup
 from xbackend.pieces import Piece
 from xbackend.training.batches import micro_batches
@@ -17,8 +17,11 @@ from xbackend.verify.probe import Readings, layers_of
 from xbackend.verify.sketch import sketch_together
 from xbackend.verify.trace import Subject, Trace
 
+_FP16_LOSS_SCALE = 256.0
 
-def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str]]) -> Trace:
+
+def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str]], precision: str = "fp32") -> Trace:
+    """In half precision, the passes run on a rounded copy of the fp32 weights."""
     job = setup.job.with_values(
         train={"micro_batch_size": 1},
         parallel={"tp": 1, "pp": 1, "cp": 1},
@@ -36,16 +39,27 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
     optimizer = torch.optim.AdamW(groups, settings.lr, (settings.betas[0], settings.betas[1]), settings.eps)
     weights = [Piece.whole(name, tensor) for name, tensor in trained.items()]
     start = sketch_together(weights)
+    working = model if precision == "fp32" else load_family(setup.model, precision).build_plain().train()
+    # PEFT makes its adapters in fp32.
+    for parameter in working.parameters():
+        parameter.data = parameter.data.to(DTYPES[precision])
+    copies, scale = named_tensors(working, family), _FP16_LOSS_SCALE if precision == "fp16" else 1.0
     readings, losses, norms = Readings(), [], []
     for step in range(1, subject.steps + 1):
-        hooks = readings.watch(model, units) if step == 1 else []
+        hooks = readings.watch(working, units) if step == 1 else []
+        if working is not model:
+            working.load_state_dict(model.state_dict())
         batches = micro_batches(job, family, samples, 0, step)
         weight = sum(micro.loss_weight for micro in batches) or 1.0
         losses.append(0.0)
         for micro in batches:
-            loss = family.plain_loss(model, micro.batch) / weight
-            loss.backward()
+            loss = family.plain_loss(working, micro.batch) / weight
+            (loss * scale).backward()
             losses[-1] += loss.item()
+            for name, master in trained.items() if working is not model else ():
+                if (rounded := copies[name].grad) is not None:
+                    master.grad = rounded.float() / scale + (0 if master.grad is None else master.grad)
+                    copies[name].grad = None
         for hook in hooks:
             hook.remove()
         gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained.items()}
@@ -60,7 +74,7 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
         optimizer.zero_grad()
     return Trace(
         made_on="the stock model in one process on the CPU",
-        arithmetic="fp32",
+        arithmetic=precision,
         subject=subject,
         losses=losses,
         grad_norms=norms,

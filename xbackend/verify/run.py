@@ -13,9 +13,8 @@ from xbackend.launch.plan import plan_setup
 from xbackend.launch.ranks import launcher_placement
 from xbackend.messages import note
 from xbackend.spec.backend import BackendSpec
-from xbackend.spec.registry import load_object
 from xbackend.verify.trace import Trace, read_trace, require_writable, write_trace
-from xbackend.verify.verdict import Verdict, judge, require_same_subject
+from xbackend.verify.verdict import Verdict, judge, measure_rounding, require_same_subject
 
 DEFAULT_STEPS = 3
 #: Without a warm-up, a higher rate blows rounding differences up within a few updates, and a lower one is lost
@@ -65,9 +64,16 @@ def verify(
     if trace is None:
         return None
     if recorded is None:
+        from xbackend.verify.reference import trace_reference
+
         note("running the reference")
-        units = [layer.modules for layer in trace.layers]
-        recorded = load_object("xbackend.verify.reference:trace_reference")(setup, subject, units)
+        units, precision = [layer.modules for layer in trace.layers], job.train.precision
+        recorded = trace_reference(setup, subject, units)
+        # A trained model can be far more sensitive to rounding than the tolerances assume. A trace carries the
+        # measure of that along, since it stands in for the reference.
+        if precision != "fp32" and (options.record or not judge(trace, recorded, options.slack).passed):
+            note(f"running the reference in {precision} too, to see what rounding alone does to this model")
+            trace.rounding = measure_rounding(trace_reference(setup, subject, units, precision), recorded)
     verdict = judge(trace, recorded, options.slack)
     if options.record:
         write_trace(options.record, trace.model_copy(update={"departed": not verdict.passed}))

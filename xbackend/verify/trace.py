@@ -57,6 +57,18 @@ class Subject(BaseModel):
     data: str
 
 
+class Rounding(BaseModel):
+    """How far half precision alone takes the stock model from its own fp32 run. All but `gradients` are relative."""
+
+    loss: float = 0.0
+    grad_norm: float = 0.0
+    movement: float = 0.0
+    whole_gradient: float = 0.0
+    #: By parameter, and by block.
+    gradients: dict[str, float] = {}
+    activations: dict[str, float] = {}
+
+
 class Trace(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
@@ -73,6 +85,7 @@ class Trace(BaseModel):
     movement: Vector
     #: It failed its own check when it was recorded.
     departed: bool = False
+    rounding: Rounding | None = None
 
 
 def is_trace(path: Path) -> bool:

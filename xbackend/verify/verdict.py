@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from xbackend.errors import InputError
-from xbackend.verify.trace import Layer, Subject, Trace
+from xbackend.verify.trace import Layer, Rounding, Subject, Trace
 
 _LISTED = 8
+#: Two runs round independently, and each figure is one draw, so a run may be this much further off than the stock one.
+_ROUNDING_FACTOR = 4
+#: Where rounding alone moves the whole gradient by more than this, a real fault could hide in it.
+_MOST_ROUNDING = 0.1
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,38 @@ def _differences(key: str, ours: Any, theirs: Any) -> Iterator[str]:
         yield digests.get(key, f"{key} is {ours} in one and {theirs} in the other")
 
 
+def measure_rounding(rounded: Trace, exact: Trace) -> Rounding | None:
+    """From two runs of the stock model. None if the one in half precision overflowed, and so says nothing."""
+    ours, theirs = _gradients(rounded), _gradients(exact)
+    gradients = {name: _distance(ours[name], theirs[name]) for name in theirs}
+    # The norm can be off by as much as the whole gradient is.
+    whole = relative(exact.grad_norms[0] + math.hypot(*gradients.values()), exact.grad_norms[0])
+    rounding = Rounding(
+        loss=max(map(relative, rounded.losses, exact.losses)),
+        grad_norm=max(whole / _ROUNDING_FACTOR, *map(relative, rounded.grad_norms, exact.grad_norms)),
+        movement=_off(rounded.movement, exact.movement),
+        whole_gradient=whole,
+        gradients=gradients,
+        activations={
+            _name(a): _off(a.activations, b.activations)
+            for a, b in zip(rounded.layers, exact.layers, strict=True)
+            if a.activations is not None
+        },
+    )
+    return rounding if math.isfinite(rounding.loss + rounding.grad_norm + rounding.movement) else None
+
+
+def _widened(limit: Tolerances, rounding: Rounding) -> Tolerances:
+    return replace(
+        limit,
+        loss=max(limit.loss, _ROUNDING_FACTOR * rounding.loss),
+        grad_norm=max(limit.grad_norm, _ROUNDING_FACTOR * rounding.grad_norm),
+        later_grad_norm=max(limit.later_grad_norm, _ROUNDING_FACTOR * rounding.grad_norm),
+        # Less, since it must stay below the 1 of an optimizer that does nothing.
+        movement=max(limit.movement, min(2 * rounding.movement, 0.8)),
+    )
+
+
 def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
     """`slack` multiplies every tolerance."""
     require_same_subject(trace.subject, reference.subject)
@@ -75,6 +111,9 @@ def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
         raise InputError("the traces do not hold the same updates and parameters. Record them again.")
     arithmetic = max(trace.arithmetic, reference.arithmetic, key=list(TOLERANCES).index)
     limit = Tolerances(*(slack * value for value in astuple(TOLERANCES[arithmetic])))
+    measured = trace.rounding or reference.rounding
+    rounding = measured or Rounding()
+    limit = _widened(limit, rounding)
     lines = [
         f"Run:        {trace.made_on}, {trace.arithmetic}",
         f"Reference:  {reference.made_on}, {reference.arithmetic}",
@@ -82,6 +121,7 @@ def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
         f"{limit.grad_norm:.2g} ({limit.later_grad_norm:.2g} after update 1), relative;",
         f"  a parameter's gradient {limit.gradient:.2g} of its norm + {limit.of_whole:.2g} of the whole gradient's;",
         f"  the weights' movement {limit.movement:.2g} of itself",
+        *[f"  Widened where the stock model's own rounding needs it, to {_ROUNDING_FACTOR} x that."] * bool(measured),
         "",
         f"{'update':>6} {'loss':>12} {'reference':>12} {'off by':>8} {'grad norm':>12} {'reference':>12} {'off by':>8}",
     ]
@@ -99,7 +139,7 @@ def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
     moved = _off(trace.movement, reference.movement)
     late += ["the weights' movement"] * (moved > limit.movement)
     lines += ["", f"The weights' movement over all updates is off by {moved:.1e}."]
-    errors = _gradient_errors(trace, reference, limit)
+    errors = _gradient_errors(trace, reference, limit, rounding)
     ranked = sorted(errors, key=lambda name: -errors[name][1])
     departing = [name for name in ranked if errors[name][1] > 1]
     lines += [f"Gradients of update 1: {len(errors) - len(departing)} of {len(errors)} agree. Furthest off:"]
@@ -108,10 +148,16 @@ def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
         for name in departing[:_LISTED] or ranked[:1]
     ]
     if not departing and not late:
+        if rounding.whole_gradient > _MOST_ROUNDING:
+            doubt = (
+                f"INCONCLUSIVE: nothing departs, but {arithmetic} alone moves the stock model's gradient by "
+                f"{rounding.whole_gradient:.0%}, in which a fault could hide. Use --set train.precision=fp32."
+            )
+            return Verdict(False, [*lines, "", doubt])
         if trace.departed or reference.departed:
             return Verdict(False, [*lines, "", "FAIL: they agree, but a trace failed its own check when recorded."])
         return Verdict(True, [*lines, "", "PASS: the same training."])
-    cause = _first_departure(trace, reference, limit, departing) or (
+    cause = _first_departure(trace, reference, limit, rounding, departing) or (
         f"the first update's gradients agree, but {late[0]} does not."
     )
     return Verdict(False, [*lines, "", f"FAIL: {cause}"])
@@ -132,22 +178,32 @@ def _off(values: Any, expected: Any) -> float:
     return relative(norm + _distance(values, expected), norm)
 
 
-def _gradient_errors(trace: Trace, reference: Trace, limit: Tolerances) -> dict[str, tuple[float, float]]:
+def _gradients(trace: Trace) -> dict[str, Any]:
+    return {name: sketch for layer in trace.layers for name, sketch in layer.gradients.items()}
+
+
+def _gradient_errors(
+    trace: Trace, reference: Trace, limit: Tolerances, rounding: Rounding
+) -> dict[str, tuple[float, float]]:
     """Per parameter, its distance as a share of its norm, and as a multiple of what is allowed."""
-    ours, theirs = ({n: g for layer in t.layers for n, g in layer.gradients.items()} for t in (trace, reference))
+    ours, theirs = _gradients(trace), _gradients(reference)
     errors = {}
     for name, wanted in theirs.items():
         distance, norm = _distance(ours[name], wanted), float(np.linalg.norm(wanted))
         allowed = limit.gradient * norm + limit.of_whole * reference.grad_norms[0]
+        allowed = max(allowed, _ROUNDING_FACTOR * rounding.gradients.get(name, 0))
         errors[name] = (relative(norm + distance, norm), relative(allowed + distance, allowed))
     return errors
 
 
-def _first_departure(trace: Trace, reference: Trace, limit: Tolerances, departing: list[str]) -> str | None:
+def _first_departure(
+    trace: Trace, reference: Trace, limit: Tolerances, rounding: Rounding, departing: list[str]
+) -> str | None:
     """A wrong output spoils every layer after it, and a wrong backward pass every layer before it."""
     for ours, theirs in zip(trace.layers, reference.layers, strict=True):
         is_block = ours.activations is not None and theirs.activations is not None
-        if is_block and (off := _off(ours.activations, theirs.activations)) > limit.gradient:
+        allowed = max(limit.gradient, _ROUNDING_FACTOR * rounding.activations.get(_name(ours), 0))
+        if is_block and (off := _off(ours.activations, theirs.activations)) > allowed:
             return f"the first layer that departs is {_name(ours)}, in the forward pass, by {off:.1e}."
     for layer in reversed(trace.layers):
         if worst := next((name for name in departing if name in layer.gradients), None):
