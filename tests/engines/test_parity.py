@@ -143,3 +143,13 @@ def test_half_precision_stays_within_a_few_roundings(pretrained, model, name, lo
         # At equal weights, since over updates stock PEFT in fp16 leaves its own fp32 run by more than the bound.
         norms = [next(plain_loop(with_weights(model, w), [b]))[1] for w, b in zip(trace.weights, batches, strict=False)]
     assert [step.grad_norm for step in trace.steps] == pytest.approx(norms, rel=4 * epsilon)
+
+
+def test_an_odd_vocabulary_trains_alike_with_and_without_tp_for_twenty_updates(pretrained):
+    samples, longer = samples_for("gpt2", 20), {"train": {"steps": 20}, "optimizer": {"lr": 1e-3}}
+    whole, split = (
+        run_trace(layout(tp=tp, micro=8).with_values(**longer), "gpt2", samples, pretrained("gpt2")) for tp in (1, 2)
+    )
+    assert split.losses == pytest.approx(whole.losses, rel=1e-5)
+    for step, grads in enumerate(split.grads):
+        assert_gradients("gpt2", split.weights[step], samples[step * GLOBAL_BATCH :][:GLOBAL_BATCH], grads)
