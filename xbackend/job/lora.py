@@ -12,7 +12,7 @@ from xbackend.job.schema import Lora
 DEFAULT_RANK = 16
 #: PEFT options under which the same tensors compute something else.
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens", "layer_replication")
-_HALVES = (".lora_A.weight", ".lora_B.weight")
+HALVES = (".lora_A.weight", ".lora_B.weight")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def _continued(table: Lora, folder: Path) -> LoraSettings:
             "Name a folder that `xb export` or PEFT's save_pretrained wrote."
         )
     config, names = read_json(folder / ADAPTER_CONFIG), tensors_in(folder / ADAPTER_WEIGHTS)
-    extras = [name for name in names if not (name.startswith(ADAPTER_PREFIX) and name.endswith(_HALVES))]
+    extras = [name for name in names if not (name.startswith(ADAPTER_PREFIX) and name.endswith(HALVES))]
     extras += [key for key in _UNSUPPORTED if config.get(key)]
     if config.get("peft_type") != "LORA" or extras or not names:
         raise InputError(

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError, suggest
 from xbackend.family import Batch, Family, Initial, Kernels, Linear, Sampling, ShardingPlan, Unit, matching
-from xbackend.job.lora import LoraSettings
+from xbackend.job.lora import HALVES, LoraSettings
 
 #: What PEFT adds to upstream's names: its wrapper around a layer, and the adapter's own name.
 _WRAPPERS = re.compile(r"\.base_layer(?=\.[^.]+$)|(?<=\.lora_[AB])\.default")
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith((".lora_A.weight", ".lora_B.weight"))
+    return name.endswith(HALVES)
 
 
 class LoraFamily(Family):

@@ -87,6 +87,10 @@ class Bf16Partitions(FlatPartitions):
 class ParameterPartitions(Unsharded):
     """ZeRO 3: a rank has one run of every parameter, padded to the same length on all ranks."""
 
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self._index_in_group = {id(p): index for group in optimizer.fp16_groups for index, p in enumerate(group)}
+
     def masters(self) -> Iterable[Tensor]:
         return list(self._optimizer.fp32_partitioned_groups_flat)
 
@@ -108,8 +112,7 @@ class ParameterPartitions(Unsharded):
         if self._optimizer.offload_optimizer and fragment.master.grad is not None:
             return fragment.master.grad[fragment.span]
         group = self._position(parameter)[0]
-        index = next(i for i, member in enumerate(self._optimizer.fp16_groups[group]) if member is parameter)
-        padded: Tensor = self._optimizer.averaged_gradients[group][index]
+        padded: Tensor = self._optimizer.averaged_gradients[group][self._index_in_group[id(parameter)]]
         return padded[: len(self._owned(parameter))]
 
     def frozen(self, tensor: Any) -> Share | None:

@@ -30,6 +30,7 @@ class MeshEngine(Engine):
 
     def __init__(self, job: Job, family: Family, backend: Backend) -> None:
         super().__init__(job, family, backend)
+        self._gradient_divisor = job.dp
         parallel = job.parallel
         ranks = torch.arange(backend.world_size).view(parallel.pp, job.dp, parallel.tp)
         self._mesh = mesh = ProcessMesh(ranks, ["pp", "dp", "mp"])
@@ -59,7 +60,6 @@ class MeshEngine(Engine):
 
     def _shard(self, module: torch.nn.Module) -> None:
         if self._data_mesh is not None:
-            self._gradient_divisor = self._job.dp
             self._sharded.append(shard_state(module, self._data_mesh, self._job.parallel.zero, self._family.dtype))
 
     def weights_changed(self) -> None:
