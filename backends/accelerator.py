@@ -54,6 +54,9 @@ class AcceleratorBackend(Backend):
             return tensor
         return self._driver.pin_memory(tensor.contiguous()).to(self.device, non_blocking=True)
 
+    def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._driver.pin_memory(super().host_tensor(shape, dtype))
+
     def _select_device(self, local_rank: int) -> torch.device:
         self._api.set_device(local_rank)
         self._api.init()  # The generators exist only from here on.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.runs import write_job
 from xbackend.backend import Backend
-from xbackend.checkpoint.export import export
+from xbackend.checkpoint.export import ExportOptions, export
 from xbackend.checkpoint.folders import find_checkpoint
 from xbackend.checkpoint.manifest import Position
 from xbackend.checkpoint.state import Saver, restore
@@ -59,7 +59,7 @@ def measure_rank(placement: Placement, plan: RunPlan) -> dict[str, int]:
         engine.weights_changed()
         saver = Saver(plan, engine, backend)
         _restart_peak(backend)
-        engine.backward(micro_batches(job, family, load_data(setup).train, engine.dp_rank, 1))
+        engine.backward(micro_batches(job, family, load_data(setup, family, backend).train, engine.dp_rank, 1))
         engine.step(job.optimizer.lr)
         figures = {"training peak": backend.memory().peak_bytes}
         held = _restart_peak(backend)
@@ -74,7 +74,7 @@ def measure_rank(placement: Placement, plan: RunPlan) -> dict[str, int]:
 def measure_export(placement: Placement, run: Path) -> int:
     backend, checkpoint = backend_spec("cpu").load(Intents()), find_checkpoint(run)
     held = _restart_peak(backend)
-    export(checkpoint, run / "exported", None, False, _SHARD_BYTES, None)
+    export(checkpoint, run / "exported", ExportOptions(shard_bytes=_SHARD_BYTES))
     return backend.memory().peak_bytes - held
 
 

@@ -13,8 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.runs import read_metrics, torchrun, write_job
-from xbackend.data.samples import Epochs
-from xbackend.data.tokens import split_range
+from xbackend.data.samples import Epochs, split_range
 from xbackend.seeds import derive_seed
 
 _SEQ_LEN, _BATCH, _EVAL_SAMPLES, _SPLIT, _SEED = 256, 4, 16, [98.0, 2.0], 42

@@ -18,7 +18,7 @@ from transformers import (
 
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError
-from xbackend.family import Attention, Batch, Family, Sampling
+from xbackend.family import Attention, Batch, Sampling, TextFamily
 from xbackend.spec.family import Config
 
 IGNORED_LABEL = -100
@@ -45,7 +45,7 @@ def _attention(
 AttentionInterface.register("xbackend", _attention)
 
 
-class CausalLM(Family):
+class CausalLM(TextFamily):
     """Next-token prediction. The one stream is `hidden`: (batch, sequence, width)."""
 
     #: The embedding's upstream name, and the prefix that files of the bare model leave out.

@@ -100,7 +100,7 @@ class ToyFamily(Family):
         return model(batch)
 
     # It is never exported.
-    write_config = sample = None
+    write_config = None
 
     def make_batch(self, samples):
         return {key: torch.from_numpy(np.stack([s.values[key] for s in samples])) for key in samples[0].values}

@@ -159,6 +159,10 @@ class Backend(ABC):
         """Copy a host tensor to the device without waiting for the device."""
         return tensor.to(self.device)
 
+    def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Zeros on the host, in memory that the device can read without waiting."""
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+
     def seed(self, seed: int) -> None:
         """Seed this device's generator."""
         self._generator().manual_seed(seed)

@@ -16,7 +16,8 @@ from xbackend.spec.family import Config
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 #: A micro-batch's inputs and targets. Every pipeline stage has its own copy, so none of it crosses a stage.
-Batch = Mapping[str, Tensor]
+#: What is no tensor stays on the host.
+Batch = Mapping[str, Any]
 #: The differentiable tensors that one unit hands to the next, by name.
 Streams = dict[str, Tensor]
 
@@ -26,6 +27,7 @@ class Unit:
     """One step of the model: the input, a block, or the output.
 
     The input gets no streams. The output returns the stream `loss`: the sum over the micro-batch, in fp32.
+    For a batch that has no targets, it may add `prediction`: (batch, sequence, ...).
     """
 
     #: Upstream names of the modules whose weights the unit uses.
@@ -34,7 +36,11 @@ class Unit:
 
 
 class Attention(Protocol):
-    """`Backend.attention`, over the whole sequence even where a rank holds a part of it."""
+    """`Backend.attention`, over the whole sequence even where a rank holds a part of it.
+
+    A sequence that joins several, such as text and image, gives their whole lengths as `parts`. The ranks need not
+    divide them, and the order of the tokens is then not kept.
+    """
 
     def __call__(
         self,
@@ -46,6 +52,7 @@ class Attention(Protocol):
         window: int | None = None,
         scale: float | None = None,
         dropout: float = 0.0,
+        parts: Sequence[int] = (),
     ) -> Tensor: ...
 
 
@@ -93,6 +100,10 @@ class ShardingPlan:
     divided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: Whole parameters that see only local heads, so that their gradients must be summed over TP.
     summed: tuple[str, ...] = ()
+    #: RMS norms over all of a column layer's output, whose statistic must be summed over TP.
+    norms: tuple[str, ...] = ()
+    #: A frozen matrix with one of these words in its name is never stored in float8.
+    precise: tuple[str, ...] = ()
     #: A parameter's second name, and the name that it is stored under.
     tied: Mapping[str, str] = field(default_factory=dict)
     #: Streams and batch entries whose dimension 1 is the sequence.
@@ -121,7 +132,7 @@ class Initial:
 
 @dataclass(frozen=True)
 class Sampling:
-    """What `xb sample` asks for."""
+    """What `xb sample` asks of a language model."""
 
     prompt: str
     max_tokens: int
@@ -136,9 +147,16 @@ class Family(ABC):
     plan: ShardingPlan
     #: PEFT's name for the task, which an exported adapter states.
     peft_task: str | None = None
+    #: What `lora.targets` defaults to. None is every linear layer that tensor parallelism splits.
+    lora_targets: tuple[str, ...] | None = None
 
     def __init__(self, config: Config, precision: str) -> None:
         self.dtype = DTYPES[precision]
+
+    @property
+    def base(self) -> "Family":
+        """The family inside whatever has been wrapped around it."""
+        return self
 
     @abstractmethod
     def build(self) -> nn.Module:
@@ -170,7 +188,7 @@ class Family(ABC):
 
     @abstractmethod
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
-        """The streams that pass between units for this batch."""
+        """The streams that pass between units for this batch. The first is (batch, tokens, ...)."""
 
     def build_plain(self) -> nn.Module:
         """The stock model with its library's own kernels, which `xb verify` holds every layout to."""
@@ -184,6 +202,8 @@ class Family(ABC):
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         """Write what the stock library needs, beside weights of `dtype`, to load the model."""
 
+
+class TextFamily(Family):
     @abstractmethod
     def sample(self, weights: dict[str, Tensor], assets: Path, request: Sampling, device: torch.device) -> str:
         """Generate with whole `weights`. `assets` is the folder of the run's tokenizer."""

@@ -10,8 +10,8 @@ from typing import Literal
 
 from torch import Tensor
 
-#: A trained `weight` is its fp32 master. The last two are Adam's moments.
-Kind = Literal["weight", "grad", "exp_avg", "exp_avg_sq"]
+#: A trained `weight` is its fp32 master. Adam's moments follow, and the weight's moving average.
+Kind = Literal["weight", "grad", "exp_avg", "exp_avg_sq", "ema"]
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
 
 

@@ -44,6 +44,7 @@ class Gpt2Spec(CausalSpec):
     def sizes(self, config: Config) -> ModelSizes:
         return ModelSizes(
             layers=self.size(config, "n_layer"),
+            width=self.size(config, "n_embd"),
             split_by_tp={
                 "attention heads": self.size(config, "n_head"),
                 "feed-forward units": self.size(config, "n_inner", 4 * self.size(config, "n_embd")),

@@ -66,6 +66,7 @@ class LlamaSpec(CausalSpec):
     def sizes(self, config: Config) -> ModelSizes:
         return ModelSizes(
             layers=self.size(config, "num_hidden_layers"),
+            width=self.size(config, "hidden_size"),
             split_by_tp={
                 "attention heads": self.size(config, "num_attention_heads"),
                 "key/value heads": self._kv_heads(config),

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tests.data.test_indexed import write_with_megatron
-from xbackend.data.samples import Epochs, blend, permute
+from xbackend.data.samples import Epochs, blend, permute, split_range
 from xbackend.data.sources import Corpus
-from xbackend.data.tokens import open_splits, split_range
+from xbackend.data.tokens import open_splits
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 

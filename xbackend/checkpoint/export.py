@@ -4,31 +4,50 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from xbackend.checkpoint.adapter import write_adapter
 from xbackend.checkpoint.manifest import ASSETS, Checkpoint
 from xbackend.checkpoint.weights import TrainedModel
+from xbackend.diffusion.family import MediaFamily
 from xbackend.errors import InputError, RunError
-from xbackend.job.hub import ADAPTER_PREFIX, ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
+from xbackend.job.hub import DIFFUSERS_STEM, TRANSFORMERS_STEM
 from xbackend.messages import note
-from xbackend.training.lora import LoraFamily
+from xbackend.spec.media import TRANSFORMER
 
 _FORMAT = {"format": "pt"}
 
 
-def export(
-    checkpoint: Checkpoint, target: Path, precision: str | None, merge: bool, shard_bytes: int, base: str | None
-) -> str:
+@dataclass(frozen=True)
+class ExportOptions:
+    """None is the run's precision, and the family's usual form of adapter."""
+
+    precision: str | None = None
+    form: str | None = None
+    ema: bool = False
+    merge: bool = False
+    #: Leave out the pipeline around a diffusion transformer.
+    bare: bool = False
+    shard_bytes: int = 2 * 10**9
+    base: str | None = None
+
+
+def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
     """Returns what was written, in words. `target` appears whole or not at all."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists already, and is not an empty folder. Name a new one.")
-    model = TrainedModel(checkpoint, precision or checkpoint.precision, base)
-    if merge and not model.adapter_names:
+    model = TrainedModel(checkpoint, options.precision or checkpoint.precision, options.base, options.ema)
+    if options.merge and not model.adapter_names:
         note("--merge has no effect: the run trained the whole model")
-    as_adapter = bool(model.adapter_names) and not merge
+    as_adapter, is_media = bool(model.adapter_names) and not options.merge, isinstance(model.family.base, MediaFamily)
+    forms = ["diffusers", *["comfyui"] * as_adapter] if is_media else ["peft"] * as_adapter
+    if options.form and options.form not in forms:
+        fix = f"Use {' or '.join(forms)}" if forms else "Leave it out"
+        raise InputError(f"--format {options.form} is no form of this {'adapter' if as_adapter else 'model'}. {fix}.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         # Inside a folder that exists, since that may be a mount or the working folder, which cannot be replaced.
@@ -36,18 +55,21 @@ def export(
             folder = Path(at) / "model"
             folder.mkdir()
             if as_adapter:
-                _write_adapter(model, checkpoint, folder)
+                write_adapter(model, options.form or forms[0], folder)
+            elif is_media and not options.bare:
+                _write_pipeline(model, folder, options.shard_bytes)
             else:
-                _write_model(model, folder, shard_bytes)
+                _write_model(model, folder, DIFFUSERS_STEM if is_media else TRANSFORMERS_STEM, options.shard_bytes)
             if (checkpoint.folder / ASSETS).is_dir():
                 shutil.copytree(checkpoint.folder / ASSETS, folder, dirs_exist_ok=True)
-            for file in folder.glob("*.safetensors"):
+            for file in (file for file in folder.rglob("*.safetensors") if file.stat().st_nlink == 1):
                 # safetensors makes its files private, whatever the umask.
                 file.chmod(folder.stat().st_mode & 0o666)
             _move(folder, target)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {target}: {error}.") from None
-    return "the adapter" if as_adapter else "the merged model" if model.adapter_names else "the model"
+    what = "adapter" if as_adapter else "merged model" if model.adapter_names else "model"
+    return f"the {'averaged ' * options.ema}{what}"
 
 
 def _move(folder: Path, target: Path) -> None:
@@ -58,32 +80,31 @@ def _move(folder: Path, target: Path) -> None:
         path.rename(target / path.name)
 
 
-def _write_adapter(model: TrainedModel, checkpoint: Checkpoint, folder: Path) -> None:
-    assert isinstance(model.family, LoraFamily)
-    record, config = checkpoint.manifest.model, model.family.peft_config()
-    if record.fingerprint is None:
-        note("the adapter's frozen weights are random, so no file has them: --merge writes a model that stands alone")
-    else:
-        config.base_model_name_or_path = record.location
-    config.task_type, config.inference_mode = model.family.base.peft_task, True
-    config.save_pretrained(str(folder))
-    save_file(
-        {ADAPTER_PREFIX + name: model.read(name) for name in model.adapter_names}, folder / ADAPTER_WEIGHTS, _FORMAT
-    )
+def _write_pipeline(model: TrainedModel, folder: Path, shard_bytes: int) -> None:
+    from xbackend.diffusion.components import Components
+
+    assert isinstance(model.family.base, MediaFamily)
+    try:
+        Components(model.resolved, model.family.base).write_pipeline(folder)
+    except InputError as error:
+        raise InputError(
+            f"{error} Name the source's new place with --base, or export the transformer alone with --bare."
+        ) from None
+    _write_model(model, folder / TRANSFORMER, DIFFUSERS_STEM, shard_bytes)
 
 
-def _write_model(model: TrainedModel, folder: Path, shard_bytes: int) -> None:
+def _write_model(model: TrainedModel, folder: Path, stem: str, shard_bytes: int) -> None:
     model.family.write_config(folder, model.family.dtype)
     sizes = {name: model.size_in_bytes(name) for name in model.model_names}
     shards = _deal(sizes.items(), shard_bytes)
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
-        file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        file = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: model.read(name) for name in names}, folder / file, _FORMAT)
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
 def _deal(sizes: Iterable[tuple[str, int]], most: int) -> list[list[str]]:

@@ -8,7 +8,9 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from xbackend.checkpoint.manifest import MANIFEST, Checkpoint, Manifest, read_checkpoint
 from xbackend.errors import InputError
@@ -59,12 +61,18 @@ def complete(folder: Path) -> None:
             os.fsync(descriptor)
 
 
-def write_durably(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def durable(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        file.write(content)
+        yield file
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    with durable(path) as file:
+        file.write(content)
 
 
 def prune(root: Path, keep: int | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from xbackend.errors import InputError
-from xbackend.job.hub import ADAPTER_WEIGHTS, fingerprint, read_json, stored_weights, tensors_in
+from xbackend.job.hub import fingerprint, read_json, stored_weights, tensors_in
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
 from xbackend.spec.registry import family_spec
@@ -48,13 +48,24 @@ class ModelRecord(BaseModel):
     seed: int
     no_zeros: bool
     lora: LoraRecord | None
+    #: For diffusion: where `model.source` and each component were.
+    source: str | None = None
+    components: dict[str, str] = {}
 
-    def resolved(self) -> ResolvedModel:
+    def resolved(self, base: str | None = None) -> ResolvedModel:
+        """`base` takes the place of the source, or of the frozen transformer where there was none."""
         lora = None
         if stored := self.lora:
             targets = tuple(stored.targets) if stored.targets else None
             lora = LoraSettings(stored.rank, stored.alpha, stored.rslora, stored.dropout, targets)
-        return ResolvedModel(family_spec(self.family), self.config, self.location, bool(self.fingerprint), lora)
+        location, source, components = self.location, self.source, self.components
+        if base:
+            components = {name: base if place == source else place for name, place in components.items()}
+            # A transformer that had a path of its own, and is still there, stays.
+            is_apart = source and location and location != source and Path(location).exists()
+            location, source = location if is_apart else base, base
+        spec = family_spec(self.family)
+        return ResolvedModel(spec, self.config, location, bool(self.fingerprint), lora, source, components)
 
 
 class LossScaleRecord(BaseModel):
@@ -70,6 +81,8 @@ class Manifest(BaseModel):
     #: The digest of the data that `samples` counts.
     data: str
     optimizer_steps: int
+    #: Whose state it has. Any but adamw's is in a file for each pipeline stage.
+    optimizer: str = "adamw"
     loss_scale: LossScaleRecord | None
     model: ModelRecord
     #: Kept as plain data, so that a checkpoint opens whatever keys a job may come to have.
@@ -91,11 +104,19 @@ class Checkpoint:
     def precision(self) -> str:
         return str(self.manifest.job["train"]["precision"])
 
+    @property
+    def has_average(self) -> bool:
+        return self.manifest.job.get("ema") is not None
+
+    @property
+    def stages(self) -> int:
+        return int(self.manifest.job["parallel"]["pp"])
+
 
 def record_model(model: ResolvedModel, weights: Path | None, seed: int, no_zeros: bool) -> ModelRecord:
     lora = None
     if settings := model.lora:
-        adapter = settings.adapter and fingerprint(tensors_in(settings.adapter / ADAPTER_WEIGHTS))
+        adapter = settings.adapter and fingerprint(tensors_in(settings.adapter))
         lora = LoraRecord.model_validate(asdict(settings) | {"adapter": adapter})
     return ModelRecord(
         family=model.family.name,
@@ -105,6 +126,8 @@ def record_model(model: ResolvedModel, weights: Path | None, seed: int, no_zeros
         seed=seed,
         no_zeros=no_zeros,
         lora=lora,
+        source=model.source,
+        components=dict(model.components),
     )
 
 

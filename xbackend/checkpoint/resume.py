@@ -8,10 +8,12 @@ from typing import Any
 from xbackend.checkpoint.folders import checkpoint_folders, find_checkpoint
 from xbackend.checkpoint.manifest import Checkpoint, ModelRecord, Position, read_checkpoint
 from xbackend.errors import InputError
+from xbackend.job.optimizer import ADAMWS, state_kind
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.spec.registry import family_spec
 
+_OPEN_TABLES = ("env.", "model.config.", "model.components.", "optimizer.options.", "backend.allocator.")
 _UNREMARKABLE = ("output.dir", "checkpoint.resume", "checkpoint.start_from")
 
 
@@ -40,13 +42,31 @@ def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord) -> None:
             f"{checkpoint.folder} holds another model: {'; '.join(differences)}. Use another --output, or "
             "--set checkpoint.resume=false to set it aside and start again."
         )
+    _require_fitting_optimizer(checkpoint, job)
     note(f"resuming from {checkpoint.folder}, after update {manifest.step}")
     before, now = _flat(manifest.job), _flat(job.model_dump(mode="json"))
+    for paths in (before, now):
+        paths["data.path"] = [{k: v for k, v in entry.items() if v is not None} for entry in paths["data.path"]]
     # A key that the checkpoint's release did not know is no change. The open tables gain and lose keys freely.
-    keys = [key for key in before | now if key in before or key.startswith(("env.", "model.config.", "backend.allo"))]
+    keys = [key for key in before | now if key in before or key.startswith(_OPEN_TABLES)]
+    if job.ema and not checkpoint.has_average:
+        note("the checkpoint has no average: it starts from the present weights")
     for key in keys:
         if before.get(key) != now.get(key) and key not in _UNREMARKABLE:
             note(f"changed on resume: {_change(key, before.get(key), now.get(key))}")
+
+
+def _require_fitting_optimizer(checkpoint: Checkpoint, job: Job) -> None:
+    kind, stages = checkpoint.manifest.optimizer, [checkpoint.stages, checkpoint.manifest.job["parallel"]["partition"]]
+    fresh = "To start another optimizer from its weights, `xb export` them, and name the export in a new run."
+    if kind != state_kind(job):
+        raise InputError(f"{checkpoint.folder} holds the state of {kind}, but the job's is {state_kind(job)}. {fresh}")
+    is_piped = max(checkpoint.stages, job.parallel.pp) > 1
+    if job.optimizer.name not in ADAMWS and is_piped and stages != [job.parallel.pp, job.parallel.partition]:
+        raise InputError(
+            f"the state of {kind} cannot be resharded over other pipeline stages. Use parallel.pp = {stages[0]} and "
+            f'parallel.partition = "{stages[1]}", as {checkpoint.folder} did. {fresh}'
+        )
 
 
 def start_position(checkpoint: Checkpoint, data_digest: str, is_own: bool) -> Position:

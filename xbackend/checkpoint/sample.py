@@ -1,23 +1,83 @@
-"""`xb sample`: generating from a checkpoint, with the stock model on one device."""
+"""`xb sample`: generating from a checkpoint, on one device."""
 
-from xbackend import open_backend
+import gc
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from xbackend.backend import Backend
 from xbackend.checkpoint.manifest import ASSETS, Checkpoint
 from xbackend.checkpoint.weights import TrainedModel
+from xbackend.data.media.buckets import Clip
+from xbackend.diffusion.components import Components
+from xbackend.diffusion.encode import pixels_of
+from xbackend.diffusion.family import MediaFamily, Predict
+from xbackend.diffusion.generate import request_for, write_sample
+from xbackend.engines.layout import Place, RankLayout
+from xbackend.engines.stage import Work
 from xbackend.errors import InputError
-from xbackend.family import Sampling
+from xbackend.family import Batch, Sampling, TextFamily
+from xbackend.job.media_tables import Look
+from xbackend.job.schema import Job, Parallel
+from xbackend.messages import progress_bar
 
 
-def sample(
-    checkpoint: Checkpoint, request: Sampling, seed: int, platform: str | None, emulate: bool, base: str | None
-) -> str:
-    assets = checkpoint.folder / ASSETS
+def sample_text(checkpoint: Checkpoint, model: TrainedModel, request: Sampling, seed: int, backend: Backend) -> str:
+    assets, family = checkpoint.folder / ASSETS, model.family.base
+    assert isinstance(family, TextFamily)
     if not (assets / "tokenizer_config.json").is_file():
         raise InputError(
             f"{checkpoint.folder} has no tokenizer: the run read token files, and its job did not set data.tokenizer. "
             "Set it and train one more update, or use `xb export` and a tokenizer of your own."
         )
-    with open_backend(platform, emulate=emulate) as backend:
-        model = TrainedModel(checkpoint, checkpoint.precision, base)
-        weights = {name: model.read(name) for name in model.model_names}
-        backend.seed(seed)
-        return model.family.sample(weights, assets, request, backend.device)
+    weights = {name: model.read(name) for name in model.model_names}
+    backend.seed(seed)
+    return family.sample(weights, assets, request, backend.device)
+
+
+@torch.no_grad()
+def sample_media(
+    job: Job, model: TrainedModel, prompt: str, look: Look, image: Clip | None, path: Path, backend: Backend
+) -> None:
+    """The device holds one component at a time, and the transformer as the run stored it."""
+    family, device = model.family.base, backend.device
+    assert isinstance(family, MediaFamily)
+    components, tokens = Components(model.resolved, family), job.data.caption_tokens or family.rules.caption_tokens
+
+    def embed(name: str) -> list[Tensor]:
+        encoder = components.text_encoder(name, device, job.memory.text_encoder_4bit)
+        tokenizer = components.tokenizer(family.spec.text_encoders[name].tokenizer)
+        return [
+            family.embed(name, encoder, tokenizer, [text], tokens)[0].cpu() for text in (prompt, look.negative_prompt)
+        ]
+
+    def encode(clip: Clip) -> Tensor:
+        vae = components.vae(device, job.prepare)
+        return family.encode(vae, pixels_of(clip).to(device, vae.dtype))[0].cpu()
+
+    embedded = {name: embed(name) for name in family.spec.text_encoders}
+    texts = [{name: both[index] for name, both in embedded.items()} for index in range(2)]
+    request = request_for(look, job, family, texts, encode(image) if image else None)
+    gc.collect()
+    with progress_bar("denoising", look.steps) as advance:
+        latents = family.generate(_predictor(job, model, backend, advance), request)
+    gc.collect()
+    write_sample(path, latents, look, job, family, components, device)
+
+
+def _predictor(job: Job, model: TrainedModel, backend: Backend, advance: Callable[[int], None]) -> Predict:
+    layout = RankLayout(job.model_copy(update={"parallel": Parallel()}), model.family, backend, Place())
+    for name, held in layout.held.items():
+        (held.tensor if held.stored is None else held.stored).copy_(model.read(name, merged=False))
+    stage = layout.stages[0].eval()
+
+    def predict(batch: Batch, shape: Sequence[int]) -> Tensor:
+        stage.queue([Work(batch, 0, {})], 0, layout.loss_factor)
+        stage()
+        advance(1)
+        assert stage.prediction is not None
+        return stage.prediction.float().cpu()
+
+    return predict

@@ -29,7 +29,7 @@ _PART_ELEMENTS = 1 << 22
 
 
 def key_of(piece: Piece) -> str:
-    return piece.name if piece.kind == "weight" else f"optimizer.{piece.kind}.{piece.name}"
+    return {"weight": "", "ema": "ema."}.get(piece.kind, f"optimizer.{piece.kind}.") + piece.name
 
 
 def file_names(ranks: int) -> list[str]:

@@ -1,5 +1,6 @@
 """A checkpoint's model as whole tensors, one at a time, in one process and without any engine."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
-from xbackend.job.hub import fetch_weights, fingerprint, stored_weights
+from xbackend.job.hub import StoredTensor, fingerprint, stored_weights
+from xbackend.job.model import fetch_weights
 from xbackend.pieces import Piece
 from xbackend.training.lora import is_adapter
 from xbackend.training.setup import load_family
@@ -18,12 +20,14 @@ from xbackend.training.weights import fill_pretrained, fill_random
 
 
 class TrainedModel:
-    def __init__(self, checkpoint: Checkpoint, precision: str, base: str | None = None) -> None:
-        """`base` is where a LoRA's frozen weights are, if they are no longer where they were."""
-        self._record, self._base = checkpoint.manifest.model, base
+    def __init__(self, checkpoint: Checkpoint, precision: str, base: str | None = None, ema: bool = False) -> None:
+        """`base` is where the run's source is, if it is no longer where it was."""
+        if ema and not checkpoint.has_average:
+            raise InputError(f"{checkpoint.folder} has no average: its job had no [ema] table. Leave --ema out.")
+        self.record, self._ema = checkpoint.manifest.model, ema
+        self.resolved = self.record.resolved(base)
         self._stored = StoredTensors(checkpoint.folder)
-        self._base_folder: Path | None = None
-        self.family = load_family(self._record.resolved(), precision)
+        self.family = load_family(self.resolved, precision)
         with torch.device("meta"):
             self._model = self.family.build()
         self._empty = named_tensors(self._model, self.family)
@@ -36,12 +40,12 @@ class TrainedModel:
     def size_in_bytes(self, name: str) -> int:
         return self._empty[name].numel() * self._dtype(name).itemsize
 
-    def read(self, name: str) -> Tensor:
-        """In the chosen precision. A weight that has an adapter comes with it merged in."""
-        if self._record.lora is None or is_adapter(name):
+    def read(self, name: str, merged: bool = True) -> Tensor:
+        """In the chosen precision. `merged` adds its adapter to a weight that has one."""
+        if self.record.lora is None or is_adapter(name):
             return self._trained(name, self._dtype(name))
         layer = name.removesuffix(".weight")
-        if f"{layer}.lora_A.weight" not in self._empty:
+        if not merged or f"{layer}.lora_A.weight" not in self._empty:
             return self._frozen(name, self._dtype(name))
         adapted: Any = self._model.get_submodule(layer)
         for half in ("lora_A", "lora_B"):
@@ -51,25 +55,27 @@ class TrainedModel:
 
     def _trained(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(self._empty[name].shape, dtype=dtype)
-        self._stored.fill([Piece.whole(name, tensor)])
+        self._stored.fill(
+            [Piece.whole(name, tensor, "ema" if self._ema and self._empty[name].requires_grad else "weight")]
+        )
         return tensor
 
     def _frozen(self, name: str, dtype: torch.dtype) -> Tensor:
-        tensor, record = torch.empty(self._empty[name].shape, dtype=dtype), self._record
+        tensor, record = torch.empty(self._empty[name].shape, dtype=dtype), self.record
         if record.fingerprint is None:
             fill_random([Piece.whole(name, tensor)], self.family, record.seed, record.no_zeros)
         else:
-            fill_pretrained([Piece.whole(name, tensor)], self.family, self._find_base())
+            fill_pretrained([Piece.whole(name, tensor)], self.family, *self._base)
         return tensor
 
-    def _find_base(self) -> Path:
-        if self._base_folder is None:
-            location = self._base or str(self._record.location)
-            folder = fetch_weights(location)
-            if not folder.is_dir() or fingerprint(stored_weights(folder)) != self._record.fingerprint:
-                raise InputError(
-                    f"{location} does not hold the weights that this adapter was trained on, which were at "
-                    f"{self._record.location}. Name their folder with --base."
-                )
-            self._base_folder = folder
-        return self._base_folder
+    @functools.cached_property
+    def _base(self) -> tuple[Path, dict[str, StoredTensor]]:
+        location = str(self.resolved.location)
+        if not Path(location).is_absolute() or Path(location).exists():
+            path = fetch_weights(self.resolved.family, location)
+            if fingerprint(stored := stored_weights(path)) == self.record.fingerprint:
+                return path, stored
+        raise InputError(
+            f"{location} does not hold the weights that this adapter was trained on, which were at "
+            f"{self.record.location}. Name their folder with --base."
+        )

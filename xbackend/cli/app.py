@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from xbackend.cli.check import check
 from xbackend.cli.compare import compare
 from xbackend.cli.export import export
 from xbackend.cli.init import init
@@ -20,7 +21,7 @@ from xbackend.launch.ranks import is_bystander
 from xbackend.messages import error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (init, train, render, prepare, verify, compare, export, sample):
+for command in (init, train, render, check, prepare, verify, compare, export, sample):
     app.command()(command)
 
 
@@ -43,6 +44,7 @@ def main(arguments: list[str] | None = None) -> None:
     if is_bystander():
         return
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

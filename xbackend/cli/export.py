@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from xbackend.cli.options import Base, Run, Step, existing_folder
+from xbackend.cli.options import Averaged, Base, Run, Step, existing_folder
 from xbackend.errors import InputError
 
 _DTYPES = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -18,6 +18,12 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write. It must be new or empty.")],
     dtype: Annotated[str | None, typer.Option(metavar="NAME", help="fp32, bf16 or fp16. Default: the run's.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="For LoRA: the whole model, not the adapter.")] = False,
+    form: Annotated[
+        str | None,
+        typer.Option("--format", metavar="NAME", help="For a diffusion LoRA: diffusers (default) or comfyui."),
+    ] = None,
+    ema: Averaged = False,
+    bare: Annotated[bool, typer.Option("--bare", help="For diffusion: the transformer, without its pipeline.")] = False,
     step: Step = None,
     shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The most per weights file.")] = "2GB",
     base: Base = None,
@@ -31,8 +37,9 @@ def export(
     if not size:
         raise InputError(f"--shard-size is {shard_size}, but must be a size like 500MB or 2GB.")
     checkpoint = find_checkpoint(run, step)
-    from xbackend.checkpoint.export import export
+    from xbackend.checkpoint.export import ExportOptions, export
 
     shard_bytes = int(float(size[1]) * _UNITS[size[2]])
-    what = export(checkpoint, folder, dtype and _DTYPES[dtype], merge, shard_bytes, existing_folder(base))
+    options = ExportOptions(dtype and _DTYPES[dtype], form, ema, merge, bare, shard_bytes, existing_folder(base))
+    what = export(checkpoint, folder, options)
     print(f"Exported {what} of update {checkpoint.manifest.step} to {folder}")

@@ -24,7 +24,8 @@ Emulate = Annotated[bool, typer.Option("--emulate", help="Run the platform's bac
 Rehearse = Annotated[bool, typer.Option("--rehearse", help="Run three updates at toy size, with no downloads.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")]
 Step = Annotated[int | None, typer.Option(metavar="N", help="The checkpoint of this update. Default: the newest.")]
-Base = Annotated[str | None, typer.Option(metavar="SOURCE", help="Where a LoRA's frozen weights are, if they moved.")]
+Base = Annotated[str | None, typer.Option(metavar="SOURCE", help="Where the run's model.source is, if it moved.")]
+Averaged = Annotated[bool, typer.Option("--ema", help="The moving average of the weights, in place of the live ones.")]
 
 
 def positive(value: float | None) -> float | None:

@@ -1,26 +1,18 @@
 """`xb prepare`"""
 
-import os
-
-from xbackend.cli.options import JobArgument, Overrides, load_job
-from xbackend.job.model import resolve_model
+from xbackend.cli.options import Devices, Emulate, JobArgument, Overrides, Platform, load_job
+from xbackend.spec.registry import backend_spec
 
 
-def prepare(job: JobArgument = None, overrides: Overrides = None) -> None:
-    """Tokenize the job's text ahead of time, and print where its tokens are."""
-    from xbackend.data.indexed import open_tokens
-    from xbackend.data.sources import prepare_corpora
-    from xbackend.data.tokens import open_splits
+def prepare(
+    job: JobArgument = None,
+    platform: Platform = None,
+    devices: Devices = None,
+    overrides: Overrides = None,
+    emulate: Emulate = False,
+) -> None:
+    """Tokenize the job's text, or encode its images, videos and captions, ahead of time."""
+    from xbackend.launch import prepare as launch
 
-    file = load_job(job, overrides)
-    os.environ.update(file.job.env)  # It may say where the caches are.
-    model = resolve_model(file)
-    corpora = prepare_corpora(file, model)
-    for corpus in corpora:
-        for prefix in corpus.prefixes:
-            print(f"{corpus.name}: {len(open_tokens(prefix)):,} tokens in {prefix}.bin")
-    splits = open_splits(corpora, file.job.data, model.sizes.vocabulary, file.job.train.seed)
-    print(
-        f"Samples of {file.job.data.seq_len} tokens: {len(splits.train):,} training, "
-        f"{len(splits.validation or ()):,} validation, {len(splits.test or ()):,} test"
-    )
+    for line in launch.prepare(load_job(job, overrides, devices), backend_spec(platform, emulate), emulate, devices):
+        print(line)

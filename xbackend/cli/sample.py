@@ -1,32 +1,110 @@
 """`xb sample`"""
 
-from typing import Annotated
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from xbackend.cli.options import Base, Emulate, Platform, Run, Step, existing_folder, positive
+from xbackend import open_backend
+from xbackend.cli.options import Averaged, Base, Emulate, Platform, Run, Step, existing_folder, positive
+from xbackend.errors import InputError
+from xbackend.job.media_checks import look_problems, sample_shape
+from xbackend.job.media_tables import Look
+from xbackend.job.problems import validate
+from xbackend.job.schema import Job
+from xbackend.spec.media import MediaRules
+
+if TYPE_CHECKING:
+    from xbackend.data.media.buckets import Clip
+
+_TEXT, _MEDIA = "For text. ", "For images and videos. "
 
 
 def sample(
     run: Run,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to go on from.")],
-    max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens to add.")] = 100,
-    temperature: Annotated[float, typer.Option(min=0, metavar="X", help="0 takes the likeliest token.")] = 0.0,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to go on from, or to show.")],
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help=f"{_TEXT}Default: 100.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, metavar="X", help=f"{_TEXT}Default: 0, the likeliest token.")
+    ] = None,
     top_p: Annotated[
-        float, typer.Option(max=1, callback=positive, metavar="X", help="Draw from this much of the probability.")
-    ] = 1.0,
-    seed: Annotated[int, typer.Option(min=0, max=2**63, metavar="N", help="For the draws.")] = 0,
+        float | None,
+        typer.Option(max=1, callback=positive, metavar="X", help=f"{_TEXT}Draw from this much of the probability."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=f"{_MEDIA}Default: sample.mp4 or sample.png.")
+    ] = None,
+    image: Annotated[Path | None, typer.Option(metavar="FILE", help="The first frame, for image-to-video.")] = None,
+    size: Annotated[str | None, typer.Option(metavar="WxH", help=f"{_MEDIA}Default: the run's.")] = None,
+    frames: Annotated[int | None, typer.Option(metavar="N", help="For videos. Default: the run's.")] = None,
+    fps: Annotated[float | None, typer.Option(metavar="X", help="For videos. Default: the run's.")] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help=f"{_MEDIA}Denoising steps.")] = None,
+    guidance_scale: Annotated[float | None, typer.Option(metavar="X", help=f"{_MEDIA}1 turns guidance off.")] = None,
+    negative_prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help=f"{_MEDIA}What to guide away from.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63, metavar="N", help="For the draws. Default: 0.")] = None,
     step: Step = None,
+    ema: Averaged = False,
     platform: Platform = None,
     emulate: Emulate = False,
     base: Base = None,
 ) -> None:
-    """Generate text from a run."""
+    """Generate text, an image or a video from a run."""
     from xbackend.checkpoint.folders import find_checkpoint
 
     checkpoint = find_checkpoint(run, step)
-    from xbackend.checkpoint.sample import sample
-    from xbackend.family import Sampling
+    rules = checkpoint.manifest.model.resolved().sizes.media
+    for_text = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
+    of_look = {"size": size, "frames": frames, "fps": fps, "steps": steps, "guidance_scale": guidance_scale}
+    of_look["negative_prompt"] = negative_prompt
+    for name, value in (for_text if rules else of_look | {"output": output, "image": image}).items():
+        if value is not None:
+            raise InputError(f"{_flag(name)} is not for a {'diffusion' if rules else 'language'} model. Leave it out.")
+    if rules:
+        job = validate(Job, checkpoint.manifest.job, lambda _: str(checkpoint.folder))
+        look, first, path = _settle(job, rules, of_look | {"seed": seed}, image, output)
+    with open_backend(platform, emulate=emulate) as backend:
+        from xbackend.checkpoint.sample import sample_media, sample_text
+        from xbackend.checkpoint.weights import TrainedModel
+        from xbackend.family import Sampling
 
-    request = Sampling(prompt, max_tokens, temperature, top_p)
-    print(sample(checkpoint, request, seed, platform, emulate, existing_folder(base)))
+        model = TrainedModel(checkpoint, checkpoint.precision, existing_folder(base), ema)
+        if rules:
+            sample_media(job, model, prompt, look, first, path, backend)
+            print(f"Wrote {path}")
+        else:
+            request = Sampling(prompt, max_tokens or 100, temperature or 0.0, top_p or 1.0)
+            print(sample_text(checkpoint, model, request, seed or 0, backend))
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _settle(
+    job: Job, rules: MediaRules, stated: dict[str, Any], image: Path | None, output: Path | None
+) -> "tuple[Look, Clip | None, Path]":
+    from xbackend.data.media.plan import first_frame
+    from xbackend.data.media.write import ending_for
+
+    values = job.sample.model_dump(include=set(Look.model_fields)) | {k: v for k, v in stated.items() if v is not None}
+    look = validate(Look, values, _flag)
+    if problems := list(look_problems(look, rules, "--")):
+        raise InputError("\n".join(problems))
+    if rules.needs_image != (image is not None):
+        raise InputError(
+            "this model starts from an image. Name one with --image."
+            if rules.needs_image
+            else "this model does not start from an image. Leave --image out."
+        )
+    shape = sample_shape(look, job.data, rules)
+    endings = [ending_for(shape.frames), *(".jpg", ".jpeg", ".webp") * (shape.frames == 1)]
+    names = (Path(f"sample{f'-{number}' * (number > 1)}{endings[0]}") for number in itertools.count(1))
+    path = output or next(name for name in names if not name.exists())
+    if path.exists():
+        raise InputError(f"{path} exists already. Name a new file.")
+    if path.suffix.lower() not in endings:
+        raise InputError(f"--output is {path}, but must end in {' or '.join(endings)}.")
+    return look, first_frame("--image", image, shape, job.prepare.file_timeout_seconds) if image else None, path

@@ -9,6 +9,7 @@ from xbackend.errors import InputError, suggest
 from xbackend.seeds import derive_seed
 
 PREFIX = "builtin:"
+REHEARSAL = f"{PREFIX}rehearsal"
 
 
 def _python_docs() -> list[str]:
@@ -22,7 +23,7 @@ def _rehearsal() -> list[str]:
     return [" ".join(words[derive_seed(line, place) % len(words)] for place in range(24)) for line in range(200)]
 
 
-_TEXTS: dict[str, Callable[[], list[str]]] = {f"{PREFIX}python-docs": _python_docs, f"{PREFIX}rehearsal": _rehearsal}
+_TEXTS: dict[str, Callable[[], list[str]]] = {f"{PREFIX}python-docs": _python_docs, REHEARSAL: _rehearsal}
 
 
 def write_builtin(name: str, text_key: str, folder: Path) -> Path:

@@ -14,6 +14,7 @@ from xbackend.data.indexed import token_files, write_tokens
 from xbackend.data.text import JSON_ENDINGS, Passage, ending, read_passages
 from xbackend.data.tokenizer import Tokenizer
 from xbackend.errors import InputError
+from xbackend.job.file import JobFile
 from xbackend.messages import note
 
 #: Part of every name. Raise it when the same text and tokenizer would give other tokens.
@@ -24,7 +25,9 @@ _REMEMBERED_BYTES = 1 << 26
 _REPORT_SECONDS = 10
 
 
-def default_cache() -> Path:
+def cache_folder(file: JobFile) -> Path:
+    if file.job.data.cache:
+        return file.path(file.job.data.cache)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xbackend"
 
 
@@ -34,7 +37,7 @@ def tokenized(files: Sequence[Path], tokenizer: Tokenizer, text_key: str, cache:
         folder = cache / "tokens"
         folder.mkdir(parents=True, exist_ok=True)
         contents = [(_digest(file, folder), ending(file) in JSON_ENDINGS and text_key) for file in files]
-        prefix = folder / _name(_VERSION, tokenizer.fingerprint, contents)
+        prefix = folder / name_of(_VERSION, tokenizer.fingerprint, contents)
         tokens, index = token_files(prefix)
         if not (tokens.exists() and index.exists()):
             with FileLock(f"{prefix}.lock"):
@@ -47,13 +50,13 @@ def tokenized(files: Sequence[Path], tokenizer: Tokenizer, text_key: str, cache:
     return prefix
 
 
-def _name(*key: object) -> str:
+def name_of(*key: object) -> str:
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def _digest(file: Path, folder: Path) -> str:
     status = file.stat()
-    memo = folder / f"{_name(str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)}.sha256"
+    memo = folder / f"{name_of(str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)}.sha256"
     if memo.exists() and len(known := memo.read_text()) == 64:
         return known
     with file.open("rb") as stream:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Protocol
 
-from numpy.typing import NDArray
-
+from xbackend.job.schema import Job
 from xbackend.seeds import derive_seed
 
-Values = Mapping[str, NDArray[Any]]
+#: NumPy arrays of tokens, or tensors from the media cache.
+Values = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,36 @@ class Sample:
     seed: int
     #: Only there to fill an evaluation's last batch.
     is_padding: bool = False
+    #: The noise level at which a diffusion model is evaluated. None in training, where it is drawn.
+    level: float | None = None
 
 
 class Dataset(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Values: ...
+    def __getitem__(self, index: int) -> Any:
+        """`Values`, or a `Sample` that is ready made, with a seed of its own."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A held-out part is evaluated whole."""
+
+    train: Dataset
+    validation: Dataset | None = None
+    test: Dataset | None = None
+
+
+class PreparedData(Protocol):
+    """A job's data, found and checked. It is sent to every worker, which opens it."""
+
+    def splits(self, job: Job) -> Splits: ...
+
+    def digest(self, job: Job, count: int) -> str:
+        """Tells this data from other data, by its length and first `count` training samples."""
+
+    def aligned(self, job: Job, position: int) -> int:
+        """The first count of samples from `position` on at which an update may begin."""
 
 
 def digest(dataset: Dataset, count: int) -> str:
@@ -47,9 +71,23 @@ class Concatenation:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Values:
+    def __getitem__(self, index: int) -> Any:
         part = bisect.bisect_right(self._starts, index) - 1
         return self._parts[part][index - self._starts[part]]
+
+
+@dataclass(frozen=True)
+class First:
+    """The start of a dataset that goes on beyond its length, as `Epochs` does."""
+
+    dataset: Dataset
+    most: int
+
+    def __len__(self) -> int:
+        return min(len(self.dataset), self.most)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
 
 
 class Epochs:
@@ -62,7 +100,7 @@ class Epochs:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, position: int) -> Values:
+    def __getitem__(self, position: int) -> Any:
         epoch, index = divmod(position, len(self))
         return self._dataset[index if self._seed is None else permute(index, len(self), derive_seed(self._seed, epoch))]
 
@@ -79,7 +117,7 @@ class Blend:
     def __len__(self) -> int:
         return len(self._first) + len(self._second)
 
-    def __getitem__(self, position: int) -> Values:
+    def __getitem__(self, position: int) -> Any:
         taken = self._from_first(position)
         return self._first[taken] if self._from_first(position + 1) > taken else self._second[position - taken]
 
@@ -90,6 +128,16 @@ class Blend:
 
 def blend(sources: Sequence[Dataset], weights: Sequence[float]) -> Dataset:
     return sources[0] if len(sources) == 1 else Blend(sources, weights)
+
+
+def split_range(count: int, shares: Sequence[float]) -> list[range]:
+    """Consecutive ranges in proportion to `shares`. One that is wanted gets a sample, if training keeps one."""
+    ranges, stop = [], count
+    for share in reversed(shares[1:]):
+        size = min(max(round(count * share / sum(shares)), int(share > 0)), max(stop - 1, 0))
+        ranges.append(range(stop - size, stop))
+        stop -= size
+    return [range(stop), *reversed(ranges)]
 
 
 def permute(index: int, size: int, seed: int) -> int:

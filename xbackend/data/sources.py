@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend.data import builtin
-from xbackend.data.cache import default_cache, tokenized
+from xbackend.data.cache import cache_folder, tokenized
 from xbackend.data.indexed import token_files
 from xbackend.data.text import JSON_ENDINGS, TEXT_ENDINGS, ending
 from xbackend.data.tokenizer import BYTES, Tokenizer, load_tokenizer
@@ -33,7 +33,7 @@ def prepare_corpora(file: JobFile, model: ResolvedModel) -> list[Corpus]:
     data = file.job.data
     if data.path is None:
         raise InputError("the job has no data. Set data.path to text, JSON Lines, a .bin/.idx prefix or a folder.")
-    cache = file.path(data.cache) if data.cache else default_cache()
+    cache = cache_folder(file)
     tokenizer: Callable[[], Tokenizer] = functools.cache(lambda: _tokenizer(file, model))
     found = [
         ([], [builtin.write_builtin(entry.path, data.text_key, cache)])
@@ -65,7 +65,7 @@ def _find(path: Path, ours: set[Path]) -> tuple[list[Path], list[Path]]:
         raise InputError(
             f"data.path: there is no {path}, nor a .bin/.idx pair of that name. Paths start at the job file."
         )
-    files = list(_files_under(path, ours | {path.resolve()}))
+    files = list(files_under(path, ours | {path.resolve()}))
     prefixes = sorted({file.with_suffix("") for file in files if file.suffix in (".bin", ".idx")})
     texts = [] if prefixes else [file for file in files if ending(file) in (*TEXT_ENDINGS, *JSON_ENDINGS)]
     if any(ending(file) in (".jsonl", ".ndjson") for file in texts):
@@ -80,14 +80,14 @@ def _find(path: Path, ours: set[Path]) -> tuple[list[Path], list[Path]]:
     return prefixes, texts
 
 
-def _files_under(folder: Path, skipped: set[Path]) -> Iterator[Path]:
+def files_under(folder: Path, skipped: set[Path]) -> Iterator[Path]:
     """In the order of their names, through links too, and each folder once. Hidden ones are left out."""
     for path in sorted(folder.glob("[!.]*")):
         if path.is_file():
             yield path
         elif path.is_dir() and path.resolve() not in skipped:
             skipped.add(path.resolve())
-            yield from _files_under(path, skipped)
+            yield from files_under(path, skipped)
 
 
 def _tokenizer(file: JobFile, model: ResolvedModel) -> Tokenizer:

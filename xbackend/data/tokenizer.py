@@ -66,10 +66,10 @@ class PretrainedTokenizer:
 
 def save_tokenizer(location: str, folder: Path) -> None:
     """Write the files from which transformers loads it."""
-    (_stock_byte_tokenizer() if location == BYTES else PretrainedTokenizer(location).stock).save_pretrained(folder)
+    (stock_byte_tokenizer() if location == BYTES else PretrainedTokenizer(location).stock).save_pretrained(folder)
 
 
-def _stock_byte_tokenizer() -> Any:
+def stock_byte_tokenizer() -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import bytes_to_unicode

@@ -9,20 +9,58 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xbackend.data.indexed import open_tokens
-from xbackend.data.samples import Concatenation, Dataset, Epochs, Values, blend
-from xbackend.data.sources import Corpus
+from xbackend.data.samples import Concatenation, Dataset, Epochs, First, Splits, Values, blend, digest, split_range
+from xbackend.data.sources import Corpus, prepare_corpora
 from xbackend.errors import InputError
-from xbackend.job.schema import Data
+from xbackend.job.file import JobFile
+from xbackend.job.model import ResolvedModel
+from xbackend.job.schema import Data, Job, WeightedPath
 from xbackend.seeds import derive_seed
 
 _PARTS = ("training", "validation", "test")
 
 
 @dataclass(frozen=True)
-class Splits:
-    train: Dataset
-    validation: Dataset | None = None
-    test: Dataset | None = None
+class TokenData:
+    corpora: Sequence[Corpus]
+    #: What `eval.path` names.
+    held_out: Sequence[Corpus]
+    vocabulary: int
+
+    def _whole(self, job: Job) -> Splits:
+        splits = open_splits(self.corpora, job.data, self.vocabulary, job.train.seed)
+        if not self.held_out:
+            return splits
+        unsplit = job.data.model_copy(update={"split": [1]})
+        return replace(splits, validation=open_splits(self.held_out, unsplit, self.vocabulary, 0).train)
+
+    def splits(self, job: Job) -> Splits:
+        whole = self._whole(job)
+        return Splits(whole.train, *(p and First(p, job.eval.max_samples) for p in (whole.validation, whole.test)))
+
+    def describe(self, job: Job) -> list[str]:
+        files = [(corpus.name, prefix) for corpus in (*self.corpora, *self.held_out) for prefix in corpus.prefixes]
+        whole = self._whole(job)
+        return [
+            *(f"{name}: {len(open_tokens(prefix)):,} tokens in {prefix}.bin" for name, prefix in files),
+            f"Samples of {job.data.seq_len} tokens: {len(whole.train):,} training, "
+            f"{len(whole.validation or ()):,} validation, {len(whole.test or ()):,} test",
+        ]
+
+    def digest(self, job: Job, count: int) -> str:
+        return digest(self.splits(job).train, count)
+
+    def aligned(self, job: Job, position: int) -> int:
+        return position
+
+
+def prepare_tokens(file: JobFile, model: ResolvedModel) -> TokenData:
+    held_out = []
+    if path := file.job.eval.path:
+        held_out = prepare_corpora(
+            replace(file, job=file.job.with_values(data={"path": [WeightedPath(path=path)]})), model
+        )
+    return TokenData(prepare_corpora(file, model), held_out, model.sizes.vocabulary)
 
 
 @dataclass(frozen=True)
@@ -85,13 +123,3 @@ def _cut(corpus: Corpus, data: Data, vocabulary: int) -> list[Concatenation]:
         for part, samples in zip(parts, split_range(len(whole), data.split), strict=True):
             part.append(replace(whole, samples=samples))
     return [Concatenation(part) for part in parts]
-
-
-def split_range(count: int, shares: Sequence[float]) -> list[range]:
-    """Consecutive ranges in proportion to `shares`. One that is wanted gets a sample, if training keeps one."""
-    ranges, stop = [], count
-    for share in reversed(shares[1:]):
-        size = min(max(round(count * share / sum(shares)), int(share > 0)), max(stop - 1, 0))
-        ranges.append(range(stop - size, stop))
-        stop -= size
-    return [range(stop), *reversed(ranges)]

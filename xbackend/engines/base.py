@@ -11,10 +11,12 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.engines.layout import Held, RankLayout
 from xbackend.engines.loss_scale import LossScale
+from xbackend.engines.optimizers.ema import decay_at, move_averages
 from xbackend.engines.stage import Work, packed_size
 from xbackend.family import Batch, Family
 from xbackend.job.schema import Job
 from xbackend.pieces import Kind, Piece
+from xbackend.seeds import derive_seed
 
 #: torch's fp32 norm on CPU loses digits over a longer vector, by an amount that would depend on the layout.
 _NORM_CHUNK = 1 << 18
@@ -52,7 +54,7 @@ class Engine(ABC):
     """
 
     layout: RankLayout
-    _adamw: torch.optim.Optimizer
+    optimizer: torch.optim.Optimizer
     #: What the library divides the gradients by as it reduces them.
     _gradient_divisor = 1
 
@@ -61,6 +63,7 @@ class Engine(ABC):
         self.loss_scale = LossScale(job.train.loss_scale) if job.train.precision == "fp16" else None
         #: The updates that were not skipped, which is what Adam's bias correction counts.
         self.optimizer_steps = 0
+        self._averages: dict[str, Tensor] = {}
 
     @abstractmethod
     def weights_changed(self) -> None:
@@ -101,12 +104,29 @@ class Engine(ABC):
     def _shares(self, kind: Kind) -> Iterator[tuple[Held, Share, bool]]:
         place = self.layout.place
         for held in self.layout.held.values():
-            if (kind == "weight" or held.trained) and (share := self._share(held, kind)):
+            if (kind == "weight" or held.trained) and (share := self._any_share(held, kind)):
                 yield held, share, held.is_replica or (share.start is None and (place.dp, place.cp) != (0, 0))
+
+    def _any_share(self, held: Held, kind: Kind) -> Share | None:
+        if held.stored is not None:
+            return Share(held.stored.view(-1))
+        if kind != "ema":
+            return self._share(held, kind)
+        master = self._share(held, "weight")
+        return master and Share(self._averages[held.shard.name], master.start)
+
+    def _masters_by_name(self) -> dict[str, Tensor]:
+        return {held.shard.name: share.flat for held, share, _ in self._shares("weight") if held.trained}
+
+    def start_average(self) -> None:
+        """From the present weights, if the job keeps one. There are `ema` pieces from here on."""
+        if self._job.ema:
+            self._averages = {name: x.to(torch.float32, copy=True) for name, x in self._masters_by_name().items()}
 
     def set_optimizer_steps(self, steps: int) -> None:
         self.optimizer_steps = steps
-        for state in self._adamw.state.values():
+        # A whole optimizer has none here: its counts are part of its own state.
+        for state in self.optimizer.state.values():
             state["step"].fill_(steps)
 
     def backward(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
@@ -121,16 +141,34 @@ class Engine(ABC):
         with torch.no_grad():
             return self._run(micro_batches, training=False), self._total_weight(micro_batches)
 
+    def predict(self, batch: Batch, shape: Sequence[int], replicas: int) -> Tensor:
+        """The whole `prediction`, of `shape`, for this replica's batch, in fp32.
+
+        Only the first `replicas` have batches of their own. The others repeat those, in turn.
+        """
+        parallel, place = self._job.parallel, self.layout.place
+        with torch.no_grad():
+            # An interleaved schedule runs whole rounds only.
+            self._run([MicroBatch(batch, 0.0, 0)] * (parallel.pp if parallel.virtual_stages > 1 else 1), training=False)
+        gathered = torch.zeros(replicas, *shape, device=self._backend.device)
+        if (own := self.layout.stages[-1].prediction) is not None and place.tp == 0 and place.dp < replicas:
+            gathered[place.dp].tensor_split(parallel.cp, 1)[place.cp].copy_(own)
+        return self._backend.all_reduce(gathered)[place.dp % replicas]
+
     def step(self, lr: float) -> StepResult:
         """Clip and apply the gradients. Gradients that are not finite are never applied."""
         scale, limit = self.gradient_scale, self._job.optimizer.clip_grad_norm
         norm = self._grad_norm() / scale
         finite = math.isfinite(norm)
         clip = min(limit / (norm + 1e-6), 1.0) if limit else 1.0
-        for group in self._adamw.param_groups:
+        for group in self.optimizer.param_groups:
             group["lr"] = lr
+        # Replicas must stay alike under an optimizer that draws random numbers.
+        self._backend.seed(derive_seed(self._job.train.seed, "optimizer", self.optimizer_steps))
         self._update(clip / scale if finite else None)
         self.optimizer_steps += finite
+        if finite and self._job.ema:
+            move_averages(self._averages, self._masters_by_name(), decay_at(self._job.ema, self.optimizer_steps))
         if (used := self.loss_scale) is None:
             return StepResult(norm)
         self.loss_scale = used.after(not finite, self._job.train.loss_scale_window)

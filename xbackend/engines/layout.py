@@ -1,6 +1,6 @@
 """Building this rank's stages from a family: shard, allocate only its own weights, and wrap each unit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from xbackend.engines.dropout import DropoutSeeds
 from xbackend.engines.partition import balance_units, split_units
 from xbackend.engines.sharding import shard_model
 from xbackend.engines.stage import Shapes, Stage, Step
+from xbackend.engines.stored import FLOAT8, StoredWeights, in_float8
 from xbackend.engines.tensor_split import TensorSplit
 from xbackend.errors import InputError
 from xbackend.family import Attention, Batch, Family, Kernels, Streams, Unit
@@ -45,6 +46,8 @@ class Held:
     tied_across_stages: bool
     #: An earlier TP rank or stage has the same values.
     is_replica: bool
+    #: Its values, where they are kept in float8 or on the host. No library then knows of it.
+    stored: Tensor | None = None
 
     @property
     def tensor(self) -> Any:
@@ -71,6 +74,7 @@ class RankLayout:
         self._job, self._family, self._backend, self._split, self.place = job, family, backend, split, place
         self._trained_dtype = trained_dtype or family.dtype
         self._dropout = DropoutSeeds(backend)
+        self._stored = StoredWeights()
         #: What the summed loss is multiplied by: the loss scale over the global batch's weight.
         self.loss_factor = torch.ones((), device=backend.device)
         with torch.device("meta"):
@@ -90,7 +94,9 @@ class RankLayout:
             for name, shape in self._family.stream_shapes(batch).items()
         }
 
-    def _attention(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    def _attention(
+        self, query: Tensor, key: Tensor, value: Tensor, *, parts: Sequence[int] = (), **options: Any
+    ) -> Tensor:
         if not options.get("dropout"):
             return self._backend.attention(query, key, value, **options)
         with self._dropout.over_heads():
@@ -122,7 +128,8 @@ class RankLayout:
             for name, empty in list(self._tensors(self.units[index])):
                 self._allocate(name, empty, index)
             modules = [self.model.get_submodule(name) for name in self.units[index].modules]
-            steps.append(Step(modules, self._wrap(index, index in recomputed), index in blocks))
+            wrapped = self._stored.around(index, self._wrap(index, index in recomputed))
+            steps.append(Step(modules, wrapped, index in blocks))
             allocated(steps[-1])
         return Stage(steps, 0 in run, last in run, self._backend.to_device)
 
@@ -142,9 +149,14 @@ class RankLayout:
         dtype = self._trained_dtype if trained else self._family.dtype if is_parameter else empty.dtype
         # Zeros, since nothing fills the vocabulary's padding.
         tensor = torch.zeros(local.shape, dtype=dtype, device=self._backend.device)
+        working, stored = tensor, self._storage(name, empty, tensor, unit) if is_parameter and not trained else None
         if isinstance(empty, DTensor):
             tensor = DTensor.from_local(tensor, empty.device_mesh, empty.placements, run_check=False)
-        setattr(module, attribute, nn.Parameter(tensor, trained) if is_parameter else tensor)
+        if stored is not None:
+            # As a plain attribute it is no parameter, which data parallelism would shard or broadcast.
+            self._stored.add(unit, working, stored)
+            delattr(module, attribute)
+        setattr(module, attribute, nn.Parameter(tensor, trained) if is_parameter and stored is None else tensor)
         is_whole = shard.spans is None
         # Under sequence parallelism, a block's whole parameters see only this rank's tokens. A DTensor's gradient
         # is complete, since its placements have taken care of that.
@@ -160,7 +172,18 @@ class RankLayout:
             summed_over_tp=trained and summed and parallel.tp > 1,
             tied_across_stages=trained and tied,
             is_replica=(is_whole and self.place.tp > 0) or (tied and unit > 0),
+            stored=stored,
         )
+
+    def _storage(self, name: str, empty: Tensor, working: Tensor, unit: int) -> Tensor | None:
+        """Where a frozen weight is kept between its uses, unless that is the working tensor itself."""
+        output = len(self.units) - 1
+        if not 0 < unit < output:
+            return None
+        dtype = FLOAT8 if in_float8(self._job, self._family, name, empty) else working.dtype
+        if unit >= output - self._job.memory.swap_blocks:
+            return self._backend.host_tensor(tuple(working.shape), dtype)
+        return None if dtype == working.dtype else torch.empty_like(working, dtype=dtype)
 
     def _wrap(self, index: int, recompute: bool) -> Callable[[Streams, Batch, int], Streams]:
         unit, parallel, sequence = self.units[index], self._job.parallel, self._family.plan.sequence

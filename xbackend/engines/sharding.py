@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from xbackend.engines.cross_entropy import Head, VocabularySlice
+from xbackend.engines.split_norm import SplitRmsNorm
 from xbackend.engines.tensor_split import TensorSplit
 from xbackend.family import Family, Linear, Region, matching
 from xbackend.pieces import Shard, Span
@@ -36,6 +37,7 @@ def shard_model(model: nn.Module, family: Family, split: TensorSplit | None) -> 
     columns = {name: linear for linear in plan.columns for name in matching(linear.pattern, modules)}
     rows = {name: linear for linear in plan.rows for name in matching(linear.pattern, modules)}
     divided = {name: keys for pattern, keys in plan.divided.items() for name in matching(pattern, modules)}
+    norms = [name for pattern in plan.norms for name in matching(pattern, modules)]
     sharding.summed = {name for pattern in plan.summed for name in matching(pattern, tensors)}
 
     with torch.device("meta"):
@@ -48,6 +50,8 @@ def shard_model(model: nn.Module, family: Family, split: TensorSplit | None) -> 
             _shard_linear(model, name, linear, 0, sharding, split)
         for name, linear in rows.items():
             _shard_linear(model, name, linear, 1, sharding, split)
+        for name in norms:
+            _shard_norm(model, name, sharding, split)
     for name, keys in divided.items():
         for key in keys:
             setattr(modules[name], key, getattr(modules[name], key) // split.group.size())
@@ -83,6 +87,13 @@ def _shard_linear(
     sharding.shards[weight] = replace(sharding.shards[weight], dim=dim, spans=spans, transposed=linear.transposed)
     if dim == 0 and bias in sharding.shards:
         sharding.shards[bias] = replace(sharding.shards[bias], spans=spans)
+
+
+def _shard_norm(model: nn.Module, name: str, sharding: Sharding, split: TensorSplit) -> None:
+    stock: Any = model.get_submodule(name)
+    shard, length = sharding.shards[f"{name}.weight"], len(stock.weight) // split.group.size()
+    _swap(model, name, SplitRmsNorm(len(stock.weight), stock.eps, split.group))
+    sharding.shards[f"{name}.weight"] = replace(shard, spans=(Span(0, split.group.rank() * length, length),))
 
 
 def _shard_vocabulary(model: nn.Module, family: Family, sharding: Sharding, split: TensorSplit | None) -> None:

@@ -51,17 +51,19 @@ class Stage(nn.Module):
     def queue(self, work: Sequence[Work], elements: int, loss_factor: Tensor) -> None:
         self._work, self._elements, self._loss_factor = deque(work), elements, loss_factor
         self.losses: list[Tensor] = []
+        self.prediction: Tensor | None = None
 
     def forward(self, received: Tensor | None = None) -> Tensor:
         """The packed streams, or from the last stage the loss times its factor. The first ignores `received`."""
         work = self._work.popleft()
-        batch = {name: self._to_device(tensor) for name, tensor in work.batch.items()}
+        batch = {name: self._to_device(x) if isinstance(x, Tensor) else x for name, x in work.batch.items()}
         streams = {} if self.is_first or received is None else _unpack(received, work.shapes)
         for step in self.steps:
             streams = step(streams, batch, work.seed)
         if not self.is_last:
             return _pack(streams, work.shapes, self._elements)
         self.losses.append(streams["loss"].detach())
+        self.prediction = streams.get("prediction")
         return streams["loss"] * self._loss_factor
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from xbackend.errors import InputError
 from xbackend.job.engine import choose_engine
+from xbackend.job.media_checks import media_problems, media_warnings, trains_media
+from xbackend.job.optimizer import ADAMWS, has_masters
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.spec.engine import engine_spec
@@ -13,12 +15,12 @@ from xbackend.spec.family import ModelSizes
 DEFAULT_STEPS = 100
 
 
-def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = None) -> Job:
+def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = None, warn: bool = True) -> Job:
     """The job with its devices, global batch and length filled in. Raises InputError with all that is wrong.
 
     `available` is the machine's device count, which a job that states none takes whole.
     """
-    job = _drop_what_does_not_apply(choose_engine(job))
+    job = _drop_what_does_not_apply(choose_engine(job), sizes)
     cluster, replica = job.cluster, job.parallel.ranks_per_replica
     devices = cluster.devices_per_node or available or replica // math.gcd(replica, cluster.nodes)
     job = job.with_values(cluster={"devices_per_node": devices})
@@ -36,7 +38,7 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
     if not job.train.steps and not job.train.epochs:
         note(f"neither train.steps nor train.epochs is set: training for {DEFAULT_STEPS} updates")
         job = job.with_values(train={"steps": DEFAULT_STEPS})
-    for text in _warnings(job, sizes):
+    for text in job_warnings(job, sizes) if warn else ():
         note(text)
     return job
 
@@ -63,11 +65,17 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // d for d in small)})
 
 
-def _drop_what_does_not_apply(job: Job) -> Job:
+def _drop_what_does_not_apply(job: Job, sizes: ModelSizes | None) -> Job:
     """Options that change only speed are no reason to refuse a layout."""
     parallel = job.parallel
+    unsplit = "parallel.tp is 1" if parallel.tp == 1 else "a diffusion model's sequence is split by parallel.cp alone"
     rules = (
-        ("sequence_parallel", False, parallel.sequence_parallel and parallel.tp == 1, "parallel.tp is 1"),
+        (
+            "sequence_parallel",
+            False,
+            parallel.sequence_parallel and (parallel.tp == 1 or trains_media(job, sizes)),
+            unsplit,
+        ),
         ("virtual_stages", 1, parallel.virtual_stages > 1 and parallel.pp == 1, "parallel.pp is 1"),
         ("overlap_param_gather", False, parallel.overlap_param_gather and parallel.zero == 0, "parallel.zero is 0"),
     )
@@ -112,7 +120,11 @@ def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     """What is wrong between the layout and the model, whatever the devices. `sizes` is None for an unknown model."""
     parallel, seq_len = job.parallel, job.data.seq_len
     parts = parallel.cp * (parallel.tp if parallel.sequence_parallel else 1)
-    if seq_len % parts:
+    yield from _memory_problems(job, sizes)
+    yield from media_problems(job, sizes)
+    if job.eval.path and any(job.data.split[1:2]):
+        yield "eval.path and data.split both give validation data. Keep one."
+    if seq_len % parts and not trains_media(job, sizes):
         cutters = "parallel.cp x tp (sequence parallel)" if parallel.sequence_parallel else "parallel.cp"
         degrees = [d for d in divisors(seq_len) if seq_len % (d * parts // parallel.cp) == 0]
         also = f", or parallel.cp = {nearest(parallel.cp, degrees)}" if degrees else ""
@@ -143,6 +155,19 @@ def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         )
 
 
+def _memory_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
+    memory = job.memory
+    for key in ("frozen_dtype", "swap_blocks"):
+        if getattr(memory, key) and job.lora is None:
+            yield f"memory.{key} is for frozen weights, but the job trains them all. Add [lora], or leave it out."
+    if memory.swap_blocks and job.parallel.pp > 1:
+        yield f"memory.swap_blocks needs parallel.pp = 1, not {job.parallel.pp}. Give up one of the two."
+    if sizes and memory.swap_blocks > sizes.layers:
+        yield f"memory.swap_blocks is {memory.swap_blocks}, but the model has {sizes.layers} blocks. Use that or less."
+    if job.export and job.export.ema and job.ema is None:
+        yield "export.ema is set, but the job keeps no average. Add an [ema] table, or leave it out."
+
+
 def _batch_problems(job: Job) -> Iterator[str]:
     train, dp = job.train, job.dp
     batch, micro, accumulation = train.global_batch_size, train.micro_batch_size, train.accumulation_steps
@@ -160,8 +185,16 @@ def _batch_problems(job: Job) -> Iterator[str]:
         )
 
 
-def _warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
-    if sizes and job.data.seq_len > sizes.positions:
+def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
+    yield from media_warnings(job, sizes)
+    if job.parallel.pp > 1 and job.optimizer.name not in ADAMWS:
+        yield (
+            f"each pipeline stage has a {job.optimizer.name} of its own: statistics that it takes over all the weights "
+            "depend on parallel.pp, and a checkpoint resumes only with the same stages"
+        )
+    if job.optimizer.name in ("adamw", "adamw8bit") and not has_masters(job):
+        yield f"without master weights, {job.optimizer.name} loses the updates that bf16 rounds away; Kahan's do not"
+    if sizes and not sizes.media and job.data.seq_len > sizes.positions:
         yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
     if job.optimizer.lr == 0:
         yield "optimizer.lr is 0: the weights will not change"
@@ -172,5 +205,6 @@ def _warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         yield f"schedule.warmup_steps = {warmup} outlasts the {job.train.steps} updates: optimizer.lr is never reached"
     elif job.schedule.kind != "constant" and warmup >= (job.schedule.decay_steps or math.inf):
         yield "schedule.decay_steps falls within the warm-up: the learning rate will drop straight to schedule.min_lr"
-    if job.eval.every_steps and not any(job.data.split[1:2]):
-        yield "eval.every_steps has no effect: data.split leaves nothing for validation"
+    for key in ("every_steps", "every_epochs", "at_start"):
+        if getattr(job.eval, key) and not job.eval.path and not any(job.data.split[1:2]):
+            yield f"eval.{key} has no effect: data.split leaves nothing for validation, and there is no eval.path"

@@ -1,6 +1,7 @@
 """Choosing a job's engine, and refusing what its engine cannot run."""
 
 from xbackend.errors import InputError
+from xbackend.job.optimizer import settle_optimizer
 from xbackend.job.schema import Job, Parallel
 from xbackend.messages import note
 from xbackend.spec.engine import ENGINES, engine_spec
@@ -8,6 +9,7 @@ from xbackend.spec.engine import ENGINES, engine_spec
 
 def choose_engine(job: Job) -> Job:
     """The job with an engine that can run it, and without the speed options which that engine does not have."""
+    job = settle_optimizer(job)
     lacking = {name: " or ".join(engine_spec(name).lacks(job)) for name in ENGINES}
     able, name = [name for name in ENGINES if not lacking[name]], job.parallel.engine
     if not able:

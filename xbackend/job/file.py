@@ -35,6 +35,8 @@ class JobFile:
     is_demo: bool = False
     #: For a job from a rendered script: that job as it stands there, before any option.
     rendered: Job | None = None
+    #: As its file has it, to find a key's line in.
+    text: str = ""
 
     def path(self, text: str) -> Path:
         return self.root / os.path.expanduser(text)
@@ -71,7 +73,8 @@ def open_job(argument: str | None, overrides: Sequence[str] = (), options: Mappi
         job = parse_job(os.environ[variable], f"${variable}", overrides, options)
         return JobFile(job, "job", here, rendered=parse_job(os.environ[variable], f"${variable}"))
     path = Path(argument or DEFAULT_FILE)
-    return JobFile(parse_job(_read(path), str(path), overrides, options), path.stem, path.absolute().parent)
+    text = _read(path)
+    return JobFile(parse_job(text, str(path), overrides, options), path.stem, path.absolute().parent, text=text)
 
 
 def _read(path: Path) -> str:
@@ -102,7 +105,7 @@ def parse_job(text: str, source: str, overrides: Sequence[str] = (), options: Ma
         for name, option in set_by.items():
             if f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}."):
                 return option
-        line = _line_of(text, key)
+        line = line_of(text, key)
         return f"{source}:{line}" if line else source
 
     return validate(Job, tables, locate)
@@ -127,7 +130,7 @@ def _keep_variables_as_written(tables: dict[str, Any], text: str) -> None:
                 variables[name] = str(value).lower() if isinstance(value, bool) else written[name].as_string()
 
 
-def _line_of(text: str, key: str) -> int | None:
+def line_of(text: str, key: str) -> int | None:
     """The line that sets `key`, or else the nearest table or key above it in the tree."""
     lines: dict[str, int] = {}
     table = ""
@@ -146,10 +149,10 @@ def dump_job(job: Job, complete: bool = False) -> str:
     """TOML that `parse_job` reads back as `job`: the keys that were stated, or with `complete` every one."""
     document = tomlkit.document()
     for name, values in job.model_dump(exclude_unset=not complete, exclude_none=True).items():
-        if name == "data" and len(values.get("path") or ()) == 1 and not values["path"][0].get("weight"):
+        if name == "data" and len(values.get("path") or ()) == 1 and list(values["path"][0]) == ["path"]:
             values["path"] = values["path"][0]["path"]
         stated = {key: _inline(value) for key, value in values.items() if value != {}}
-        if stated or name == "lora":
+        if stated or name in ("lora", "ema", "export"):
             document[name] = stated
     return tomlkit.dumps(document)
 

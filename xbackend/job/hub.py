@@ -11,16 +11,16 @@ from typing import Any
 
 from xbackend.errors import InputError
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-#: What PEFT puts before a tensor's upstream name.
-ADAPTER_PREFIX = "base_model.model."
+#: How transformers and diffusers begin the names of their weights' files.
+TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
 _WINDOWS, _WINDOW_BYTES = 16, 256
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     file: Path
+    key: str
+    dtype: str
     shape: tuple[int, ...]
     #: Its bytes in the file.
     span: range
@@ -52,38 +52,67 @@ def fetch(key: str, location: str, *patterns: str) -> Path:
         raise InputError(f"{key}: {location} is no folder, and could not be downloaded: {error}") from None
 
 
-def fetch_weights(location: str) -> Path:
-    return fetch("model.source", location, "model*.safetensors", "model*.index.json", "generation_config.json")
+def cached_file(name: str, inside: str) -> Path | None:
+    """A hub model's file, if it has been downloaded."""
+    from huggingface_hub import constants
+
+    # Read from the cache's layout: the hub's client alone takes longer to import than rendering may.
+    cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    if not (cache / "refs/main").is_file():
+        return None
+    path = cache / "snapshots" / (cache / "refs/main").read_text().strip() / inside
+    return path if path.is_file() else None
 
 
-def tensors_in(file: Path) -> dict[str, StoredTensor]:
-    """What a safetensors file's header lists."""
+def without_prefix(name: str) -> str:
+    """The upstream name of a tensor in a single file, which ComfyUI nests in its own modules."""
+    return name.removeprefix("model.diffusion_model.").removeprefix("diffusion_model.")
+
+
+def _header(file: Path) -> tuple[dict[str, str], dict[str, StoredTensor]]:
     try:
         with file.open("rb") as stream:
             (length,) = struct.unpack("<Q", stream.read(8))
             header = json.loads(stream.read(min(length, 1 << 27)))
-        header.pop("__metadata__", None)
-        return {
-            name: StoredTensor(file, tuple(entry["shape"]), range(*(8 + length + at for at in entry["data_offsets"])))
-            for name, entry in header.items()
+        metadata, start = dict(header.pop("__metadata__", None) or {}), 8 + length
+        return metadata, {
+            key: StoredTensor(
+                file, key, e["dtype"], tuple(e["shape"]), range(*(start + at for at in e["data_offsets"]))
+            )
+            for key, e in header.items()
         }
     except (OSError, ValueError, KeyError, TypeError, AttributeError, struct.error) as error:
         raise InputError(f"{file} cannot be read ({error}). Download or copy it again.") from None
 
 
-def stored_weights(folder: Path) -> dict[str, StoredTensor]:
-    if (folder / WEIGHTS).exists():
-        return tensors_in(folder / WEIGHTS)
-    try:
-        files = {folder / name for name in json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()}
-    except FileNotFoundError:
-        raise InputError(
-            f"{folder} has no {WEIGHTS} or {WEIGHTS_INDEX}. For weights in another format, load the model with "
-            'transformers and call save_pretrained. To train from scratch, set model.init = "random".'
-        ) from None
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{folder / WEIGHTS_INDEX} is damaged ({error!r}). Download or copy it again.") from None
-    return {name: tensor for file in sorted(files) for name, tensor in tensors_in(file).items()}
+def metadata_of(file: Path) -> dict[str, str]:
+    return _header(file)[0]
+
+
+def tensors_in(file: Path) -> dict[str, StoredTensor]:
+    """What a safetensors file's header lists."""
+    return _header(file)[1]
+
+
+def stored_weights(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of a single file, or of a folder that `save_pretrained` wrote."""
+    if path.is_file():
+        return {without_prefix(name): tensor for name, tensor in tensors_in(path).items()}
+    for stem in (TRANSFORMERS_STEM, DIFFUSERS_STEM):
+        whole, index = path / f"{stem}.safetensors", path / f"{stem}.safetensors.index.json"
+        if whole.exists():
+            return tensors_in(whole)
+        if index.exists():
+            try:
+                files = {path / name for name in read_json(index)["weight_map"].values()}
+            except (KeyError, TypeError, AttributeError) as error:
+                raise InputError(f"{index} is damaged ({error!r}). Download or copy it again.") from None
+            return {name: tensor for file in sorted(files) for name, tensor in tensors_in(file).items()}
+    raise InputError(
+        f"{path} has no {TRANSFORMERS_STEM}.safetensors or {DIFFUSERS_STEM}.safetensors, nor an index of one. For "
+        "weights in another format, load the model with its library and call save_pretrained. To train from scratch, "
+        'set model.init = "random".'
+    )
 
 
 def fingerprint(tensors: Mapping[str, StoredTensor]) -> str:

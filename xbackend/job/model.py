@@ -1,24 +1,35 @@
 """From the `[model]` table to a family and its config, without torch and without weights."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xbackend.errors import InputError, suggest
+from xbackend.job import components as parts
 from xbackend.job.file import JobFile
-from xbackend.job.hub import is_hub_name, read_json
-from xbackend.job.lora import LoraSettings, resolve_lora
+from xbackend.job.hub import cached_file, fetch, read_json
+from xbackend.job.lora import LoraSettings, require_fitting_base, resolve_lora
+from xbackend.job.media_tables import Diffusion
 from xbackend.spec.family import Config, FamilySpec, ModelSizes
+from xbackend.spec.media import RANDOM, TRANSFORMER, MediaSpec
 from xbackend.spec.registry import family_spec, family_specs
+
+#: Where a transformers folder and a diffusers folder describe the model that is trained.
+_CONFIGS = ("config.json", f"{TRANSFORMER}/config.json")
 
 
 @dataclass(frozen=True)
 class ResolvedModel:
     family: FamilySpec
     config: Config
-    #: The folder or hub name that has the model's files. None for a preset or a bare config.
+    #: The folder, file or hub name that has the trained model. None for a preset or a bare config.
     location: str | None
     pretrained: bool
     lora: LoraSettings | None = None
+    #: For diffusion: the absolute path or hub name of `model.source` and of each component, and how it is trained.
+    source: str | None = None
+    components: Mapping[str, str] = field(default_factory=dict)
+    objective: Diffusion = field(default_factory=Diffusion)
 
     @property
     def sizes(self) -> ModelSizes:
@@ -29,7 +40,10 @@ def resolve_model(file: JobFile) -> ResolvedModel:
     """The job's model. A hub model's config is downloaded if need be."""
     model = _resolve(file, download=True)
     assert model is not None
-    return replace(model, lora=resolve_lora(file))
+    lora = resolve_lora(file)
+    if lora and lora.adapter:
+        require_fitting_base(lora.adapter, model.location or file.job.model.source or "model.config", model.sizes)
+    return replace(model, lora=lora)
 
 
 def resolve_model_offline(file: JobFile) -> ResolvedModel | None:
@@ -37,9 +51,17 @@ def resolve_model_offline(file: JobFile) -> ResolvedModel | None:
     return _resolve(file, download=False)
 
 
+def fetch_weights(family: FamilySpec, location: str) -> Path:
+    """The folder or file of the trained model's weights."""
+    if isinstance(family, MediaSpec):
+        return parts.locate(TRANSFORMER, {TRANSFORMER: location})
+    return fetch("model.source", location, "model*.safetensors", "model*.index.json", "generation_config.json")
+
+
 def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
     table = file.job.model
     named = family_spec(table.family) if table.family else None
+    specs = [spec for spec in ([named] if named else family_specs()) if isinstance(spec, MediaSpec)]
     presets = {name: config for spec in family_specs() for name, config in spec.presets.items()}
     location: str | None = None
     base: Config | None = {}
@@ -49,24 +71,35 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
                 "the job has no model. Set model.source to a folder, a hub name or a preset "
                 f"({', '.join(presets)}), or describe one in model.config."
             )
-    elif (file.path(table.source) / "config.json").is_file():
-        location = str(file.path(table.source))
-        base = read_json(Path(location) / "config.json")
-    elif table.source in presets:
+    elif table.source in presets and not any((file.path(table.source) / name).is_file() for name in _CONFIGS):
         base = presets[table.source]
     else:
-        location = table.source
-        base = _hub_config(file, location, download, list(presets))
+        location = parts.place(file, table.source)
+        if Path(location).is_absolute():
+            base = _local_config(Path(location), specs, download)
+        else:
+            base = _hub_config(file, location, download, presets)
     if base is None:
         return None
+    family = _family(named, table.config.get("model_type", base.get("model_type", base.get("_class_name"))))
+    source, components = location, dict[str, str]()
+    if isinstance(family, MediaSpec):
+        components = parts.locations(file, family, location)
+        for name in table.components:
+            if Path(components[name]).is_absolute():
+                parts.refuse_foreign(f"model.components.{name}", Path(components[name]), [family])
+        base = parts.with_stored_configs(base, components, download)
+        location = None if components.get(TRANSFORMER) == RANDOM else components.get(TRANSFORMER)
+    elif table.components:
+        raise InputError(f"model.components is for diffusion models, and {family.name} is none. Leave it out.")
     if location is None and table.init == "pretrained":
         raise InputError(
             f'model.init is "pretrained", but {table.source or "model.config"} has no weights. '
             'Set model.source to a folder or a hub name, or model.init to "random".'
         )
-    family = _family(named, table.config.get("model_type", base.get("model_type")))
     pretrained = location is not None and table.init != "random"
-    return ResolvedModel(family, family.merge(base, table.config), location, pretrained)
+    config = family.merge(base, table.config)
+    return ResolvedModel(family, config, location, pretrained, None, source, components, file.job.diffusion)
 
 
 def _family(named: FamilySpec | None, model_type: object) -> FamilySpec:
@@ -86,28 +119,35 @@ def _family(named: FamilySpec | None, model_type: object) -> FamilySpec:
     return named or specs[model_type]
 
 
-def _hub_config(file: JobFile, name: str, download: bool, presets: list[str]) -> Config | None:
-    missing = f"model.source: {file.path(name)} has no config.json"
-    if not is_hub_name(name) or file.path(name).exists():
-        if download:
-            raise InputError(f"{missing}. Name a folder that save_pretrained wrote.")
-        return None
-    from huggingface_hub import constants
+def _local_config(path: Path, specs: list[MediaSpec], required: bool) -> Config | None:
+    for name in _CONFIGS:
+        if (path / name).is_file():
+            return read_json(path / name)
+    parts.refuse_foreign("model.source", path, specs)
+    if path.is_file():
+        return parts.config_of_file("model.source", path, specs)
+    if required:
+        cause = f"{path} has no config.json" if path.exists() else f"there is no {path}"
+        raise InputError(f"model.source: {cause}. Name a folder that save_pretrained wrote.")
+    return None
 
+
+def _hub_config(file: JobFile, name: str, download: bool, presets: Mapping[str, Config]) -> Config | None:
     if not download:
-        # Read from the cache's layout: the hub's client alone takes longer to import than rendering may.
-        cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-        if not (cache / "refs/main").is_file():
-            return None
-        cached = cache / "snapshots" / (cache / "refs/main").read_text().strip() / "config.json"
-        return read_json(cached) if cached.is_file() else None
+        for inside in _CONFIGS:
+            if cached := cached_file(name, inside):
+                return read_json(cached)
+        known = (spec.published.get(name) for spec in family_specs() if isinstance(spec, MediaSpec))
+        return next((presets[preset] for preset in known if preset), None)
     from huggingface_hub import hf_hub_download
 
-    try:
-        return read_json(Path(hf_hub_download(name, "config.json")))
-    except Exception as error:  # The client's errors have no common base.
-        raise InputError(
-            f"{missing}, and the hub did not give one for {name} ({type(error).__name__}). If the folder has "
-            f"moved, name its new place. Else check the name, the network and `hf auth login`. "
-            f"Or was a preset meant? {suggest(name, presets)}"
-        ) from None
+    for inside in _CONFIGS:
+        try:
+            return read_json(Path(hf_hub_download(name, inside)))
+        except Exception as error:  # The client's errors have no common base.
+            cause = type(error).__name__
+    raise InputError(
+        f"model.source: {file.path(name)} has no config.json, and the hub did not give one for {name} ({cause}). "
+        "If the folder has moved, name its new place. Else check the name, the network and `hf auth login`. "
+        f"Or was a preset meant? {suggest(name, presets)}"
+    )

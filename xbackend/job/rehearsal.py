@@ -10,9 +10,11 @@ from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.schema import Job, Model, WeightedPath
 from xbackend.spec.intents import Intents
+from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, MediaRules, MediaSpec
 from xbackend.spec.registry import family_spec
 
 STEPS = 3
+_GENERATED = "builtin:rehearsal"
 # Every layout up to TP x CP = 4 and PP = 4 divides these, so they all rehearse the same training.
 _LAYERS, _HEADS, _SEQ_LEN, _GLOBAL_BATCH = 8, 12, 48, 24
 _KEPT_INTENTS = {"threads", "expandable_segments", "allocator", "deterministic", "tf32", "log_level", "timeout_seconds"}
@@ -30,14 +32,12 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
     # Interleaving needs whole rounds of micro-batches.
     micro_batches = max(devices // replica, 1) * (parallel.pp if parallel.virtual_stages > 1 else 1)
     batch = math.lcm(_GLOBAL_BATCH, micro_batches)
+    model, rules = _toy_model(file)
+    text = {"seq_len": math.lcm(_SEQ_LEN, parallel.tp * parallel.cp), "tokenizer": "bytes"}
+    job = _with_toy_media(job, rules) if rules else job.with_values(data=text)
+    held_out = {"split": [3, 1]} if job.eval.path or (rules and any(job.data.split[1:])) else {}
     job = job.with_values(
-        data={
-            "path": [WeightedPath(path="builtin:rehearsal")],
-            "seq_len": math.lcm(_SEQ_LEN, parallel.tp * parallel.cp),
-            "tokenizer": "bytes",
-            "text_key": "text",
-            "cache": None,
-        },
+        data={"path": [WeightedPath(path=_GENERATED)], "text_key": "text", "cache": None, **held_out},
         train={
             "steps": STEPS,
             "epochs": None,
@@ -48,13 +48,14 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
             "loss_scale": min(job.train.loss_scale, 256.0),
         },
         schedule={"warmup_steps": 1, "warmup_ratio": None} if _warms_up(job) else {},
-        eval={"max_samples": _GLOBAL_BATCH},
+        eval={"max_samples": _GLOBAL_BATCH, "path": None, "captions": None},
+        memory={"swap_blocks": min(job.memory.swap_blocks, _LAYERS // 2)},
         cluster={"nodes": 1, "devices_per_node": devices, "master_addr": None},
         checkpoint={"resume": False, "start_from": None},
         output={"dir": None, "log_every_steps": 1},
     )
     local = {
-        "model": _toy_model(file),
+        "model": model,
         # An adapter fits only the real model, as do targets that name its layers by number.
         "lora": job.lora and job.lora.model_copy(update={"adapter": None, "targets": _layer_kinds(job.lora.targets)}),
         "backend": Intents(**job.backend.model_dump(include=_KEPT_INTENTS, exclude_unset=True)),
@@ -76,7 +77,27 @@ def _warms_up(job: Job) -> bool:
     return bool(job.schedule.warmup_steps or job.schedule.warmup_ratio)
 
 
-def _toy_model(file: JobFile) -> Model:
+def _with_toy_media(job: Job, rules: MediaRules) -> Job:
+    """Two buckets, so that shapes vary between updates."""
+    native = rules.native
+    sizes = [native.size, *[f"{native.width}x{native.height - rules.side_multiple}"] * (not rules.size_is_fixed)]
+    frames = sorted({native.frames, max(native.frames - (rules.frame_step or 0), 1)})
+    cleared = dict.fromkeys(("captions", "images", "file_key", "caption_tokens", "resolutions", "aspect_ratios", "fps"))
+    prompts = job.sample.prompts[:2]
+    return job.with_values(
+        data=cleared | {"sizes": sizes, "frames": frames, "repeats": 1},
+        sample={
+            "prompts": prompts,
+            "images": [_GENERATED] * len(prompts) * rules.needs_image,
+            "size": None,
+            "frames": None,
+            "steps": 2,
+        },
+        eval={"noise_levels": job.eval.noise_levels[:2]},
+    )
+
+
+def _toy_model(file: JobFile) -> tuple[Model, MediaRules | None]:
     job, parallel = file.job, file.job.parallel
     real = resolve_model_offline(file)
     # A rehearsal that passed would otherwise vouch for a layout that the real model cannot take.
@@ -90,4 +111,7 @@ def _toy_model(file: JobFile) -> Model:
     family = real.family if real else family_spec(str(job.model.family))
     layers = max(_LAYERS, parallel.pp * parallel.virtual_stages)
     config = family.toy(real.config if real else job.model.config, layers, math.lcm(_HEADS, parallel.tp))
-    return Model(family=family.name, init="random", config=dict(config))
+    frozen = family.components if isinstance(family, MediaSpec) else []
+    components = {name: RANDOM for name in frozen if name not in (TRANSFORMER, SCHEDULER)}
+    model = Model(family=family.name, init="random", config=dict(config), components=components)
+    return model, family.sizes(family.merge({}, config)).media

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from xbackend.job.media_tables import Diffusion, MediaData, Prepare, Samples
 from xbackend.spec.intents import Intents
 from xbackend.spec.table import Count, Natural, NonNegative, Positive, Table, Text
 
@@ -13,8 +14,10 @@ ALTERNATIVES = (
     ("train.steps", "train.epochs"),
     ("train.global_batch_size", "train.accumulation_steps"),
     ("schedule.warmup_steps", "schedule.warmup_ratio"),
+    ("data.sizes", "data.resolutions"),
 )
 
+_OPTIMIZER_ALIASES = {"adamw_kahan": "adamw_optimi", "adamw8bitkahan": "adamw8bit_kahan", "adamw_8bit": "adamw8bit"}
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -23,14 +26,16 @@ class Model(Table):
     source: Text | None = None
     init: Literal["pretrained", "random"] | None = None
     config: dict[str, Any] = Field(default_factory=dict)
+    components: dict[str, Text] = Field(default_factory=dict)
 
 
 class WeightedPath(Table):
     path: Text
     weight: Positive | None = None
+    repeats: Count | None = None
 
 
-class Data(Table):
+class Data(MediaData):
     path: Annotated[list[WeightedPath], Field(min_length=1)] | None = None
     seq_len: Count = 512
     split: Annotated[list[NonNegative], Field(min_length=1, max_length=3)] = Field(default_factory=lambda: [1.0])
@@ -61,6 +66,12 @@ class Data(Table):
             raise ValueError("leaves nothing for training. The shares are [training, validation, test]")
         return shares
 
+    @model_validator(mode="after")
+    def _one_kind_of_bucket(self) -> Self:
+        if self.sizes and self.resolutions:
+            raise ValueError("gives both sizes and resolutions. Keep one")
+        return self
+
 
 class Train(Table):
     steps: Count | None = None
@@ -69,6 +80,7 @@ class Train(Table):
     global_batch_size: Count | None = None
     accumulation_steps: Count | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    master_weights: bool | None = None
     loss_scale: Annotated[float, Field(ge=1)] = 65536.0
     loss_scale_window: Count = 1000
     seed: Natural = 42
@@ -81,15 +93,27 @@ class Train(Table):
 
 
 class Optimizer(Table):
-    name: Literal["adamw"] = "adamw"
+    """Where betas or eps is None, it is the optimizer's own."""
+
+    name: Text = "adamw"
     lr: NonNegative = 1e-4
-    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = Field(
-        default_factory=lambda: [0.9, 0.95]
-    )
-    eps: Positive = 1e-8
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=4)] | None = None
+    eps: Positive | None = None
     weight_decay: NonNegative = 0.1
     decay_1d: bool = False
     clip_grad_norm: NonNegative = 1.0
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("name")
+    @classmethod
+    def _one_spelling(cls, name: str) -> str:
+        return _OPTIMIZER_ALIASES.get(name.lower(), name.lower())
+
+
+class Ema(Table):
+    decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    start_step: Natural = 0
+    warmup: bool = True
 
 
 class Schedule(Table):
@@ -107,8 +131,15 @@ class Schedule(Table):
 
 
 class Eval(Table):
+    path: Text | None = None
+    captions: Text | None = None
     every_steps: Count | None = None
+    every_epochs: Positive | None = None
+    at_start: bool = False
     max_samples: Count = 256
+    noise_levels: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(min_length=1)] = Field(
+        default_factory=lambda: [0.1, 0.3, 0.5, 0.7, 0.9]
+    )
 
 
 class Parallel(Table):
@@ -134,6 +165,9 @@ class Memory(Table):
     recompute_layers: Count | None = None
     offload_optimizer: bool = False
     offload_parameters: bool = False
+    frozen_dtype: Literal["float8"] | None = None
+    swap_blocks: Natural = 0
+    text_encoder_4bit: bool = False
 
 
 class Lora(Table):
@@ -161,6 +195,14 @@ class Checkpoint(Table):
     start_from: Text | None = None
 
 
+class Export(Table):
+    every_steps: Count | None = None
+    every_epochs: Positive | None = None
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    format: Literal["diffusers", "comfyui"] | None = None
+    ema: bool = False
+
+
 class Cluster(Table):
     nodes: Count = 1
     devices_per_node: Count | None = None
@@ -184,15 +226,20 @@ class Output(Table):
 class Job(Table):
     model: Model = Model()
     data: Data = Data()
+    prepare: Prepare = Prepare()
+    diffusion: Diffusion = Diffusion()
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
+    ema: Ema | None = None
     eval: Eval = Eval()
+    sample: Samples = Samples()
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
     cluster: Cluster = Cluster()
     lora: Lora | None = None
     checkpoint: Checkpoint = Checkpoint()
+    export: Export | None = None
     backend: Intents = Intents()
     output: Output = Output()
     env: dict[str, str] = Field(default_factory=dict)

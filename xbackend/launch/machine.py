@@ -8,6 +8,7 @@ from xbackend.errors import InputError
 from xbackend.job.checks import note_layout_problems
 from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
+from xbackend.job.model import resolve_model_offline
 from xbackend.job.rehearsal import is_network_variable, rehearsal
 from xbackend.job.schema import Job
 from xbackend.launch.environment import apply_environment, job_request
@@ -17,7 +18,7 @@ from xbackend.messages import note
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.engine import engine_spec
 from xbackend.spec.intents import Intents
-from xbackend.spec.registry import backend_spec, family_specs, load_object
+from xbackend.spec.registry import backend_spec, family_spec, family_specs, load_object
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,23 @@ def prepare_machine(
         rendered = job_request(file.rendered.with_values(parallel={"engine": engine}))
     for text in apply_environment(spec, request, rendered):
         note(text)
-    preload([worker, spec.runtime, engine_spec(job.parallel.engine).runtime, *(s.runtime for s in family_specs())])
+    preload([worker, spec.runtime, engine_spec(job.parallel.engine).runtime, *_runtimes(file)])
     available = _available_devices(spec, request.intents, emulate, placement)
     if rehearse:
         file = rehearsal(file, placement.world_size if placement else devices, available)
     elif file.is_demo and available == 1 and devices is None:
         file = replace(file, job=file.job.with_values(cluster={"devices_per_node": 1}))
     return file, Machine(worker, placement, available)
+
+
+def _runtimes(file: JobFile) -> list[str]:
+    """Of the job's family, as far as that is known here. Importing another's library would cost seconds."""
+    try:
+        model = resolve_model_offline(file)
+        specs = [model.family] if model else [family_spec(file.job.model.family)] if file.job.model.family else []
+    except InputError:
+        return []  # It is raised again where the model is resolved.
+    return [spec.runtime for spec in specs or family_specs()]
 
 
 def _fit_to_launcher(job: Job, placement: Placement, devices: int | None) -> Job:

@@ -7,14 +7,15 @@ from pathlib import Path
 from xbackend.checkpoint.manifest import Checkpoint, ModelRecord, Position, record_model
 from xbackend.checkpoint.resume import check_resume, find_resume, start_position
 from xbackend.data import builtin
-from xbackend.data.samples import digest
-from xbackend.data.sources import Corpus, prepare_corpora
-from xbackend.data.tokens import open_splits
+from xbackend.data.media.plan import prepare_media
+from xbackend.data.samples import PreparedData
+from xbackend.data.tokens import prepare_tokens
 from xbackend.job.file import JobFile
-from xbackend.job.hub import fetch_weights
-from xbackend.job.model import ResolvedModel
+from xbackend.job.model import ResolvedModel, fetch_weights
+from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import Job
 from xbackend.messages import note
+from xbackend.spec.registry import load_object
 from xbackend.training.folder import RunFolder
 
 _DIGESTED_SAMPLES = 16
@@ -28,11 +29,11 @@ class Setup:
     platform: str
     emulate: bool
     model: ResolvedModel
-    #: The folder of the pretrained weights, or None for random ones.
+    #: The folder or file of the pretrained weights, or None for random ones.
     weights: Path | None
     #: Random weights that would start at a constant are scattered, so that they hide no wrong split.
     no_zeros: bool
-    corpora: list[Corpus]
+    data: PreparedData
     samples_per_epoch: int
     data_digest: str
 
@@ -54,11 +55,13 @@ class RunPlan:
 
 def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool, no_zeros: bool) -> Setup:
     """For a job whose layout is settled."""
-    corpora = prepare_corpora(file, model)
-    splits = open_splits(corpora, file.job.data, model.sizes.vocabulary, file.job.train.seed)
-    data = len(splits.train), digest(splits.train, _DIGESTED_SAMPLES)  # Data of another tokenizer fails here.
-    weights = fetch_weights(model.location) if model.pretrained and model.location else None
-    return Setup(_resolved(file, model), platform, emulate, model, weights, no_zeros, corpora, *data)
+    job, rules = file.job, model.sizes.media
+    if whole_state(job):
+        load_object("xbackend.engines.optimizers.whole:try_optimizer")(job)
+    data = prepare_media(file, model, rules) if rules else prepare_tokens(file, model)
+    facts = len(data.splits(job).train), data.digest(job, _DIGESTED_SAMPLES)  # Data of another tokenizer fails here.
+    weights = fetch_weights(model.family, model.location) if model.pretrained and model.location else None
+    return Setup(_resolved(file, model), platform, emulate, model, weights, no_zeros, data, *facts)
 
 
 def plan_run(setup: Setup, rehearsal: bool) -> RunPlan:
@@ -71,6 +74,7 @@ def plan_run(setup: Setup, rehearsal: bool) -> RunPlan:
     if resume:
         check_resume(resume, job, record)
         start = start_position(resume, setup.data_digest, in_place)
+        start = Position(start.step, setup.data.aligned(job, start.samples))
     wanted = (job.train.epochs or 0) * setup.samples_per_epoch
     steps = job.train.steps or start.step + math.ceil(round((wanted - start.samples) / batch, 9))
     epochs = (start.samples + (steps - start.step) * batch) / setup.samples_per_epoch
@@ -94,14 +98,17 @@ def _resolved(file: JobFile, model: ResolvedModel) -> Job:
     return job.with_values(
         model={
             "family": model.family.name,
-            "source": model.location or job.model.source,
+            "source": model.source or job.model.source,
+            "components": {name: model.components[name] for name in job.model.components},
             "init": "pretrained" if model.pretrained else "random",
         },
         data={
             "path": [entry.model_copy(update={"path": absolute(entry.path)}) for entry in job.data.path or ()],
             "tokenizer": if_folder(job.data.tokenizer),
-            "cache": absolute(job.data.cache),
+            **{key: absolute(getattr(job.data, key)) for key in ("cache", "captions", "images")},
         },
+        eval={key: absolute(getattr(job.eval, key)) for key in ("path", "captions")},
+        sample={"images": list(map(absolute, job.sample.images))},
         checkpoint={"start_from": absolute(job.checkpoint.start_from)},
         output={"dir": str(file.path(file.output))},
     )

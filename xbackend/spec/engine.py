@@ -30,6 +30,13 @@ class EngineSpec(ABC):
     def _offloading(job: "Job") -> Iterator[str]:
         return (f"memory.{key}" for key in ("offload_optimizer", "offload_parameters") if getattr(job.memory, key))
 
+    @staticmethod
+    def _storing_apart(job: "Job") -> Iterator[str]:
+        """For the engines that have `parallel.zero = 3`, which shards frozen weights too."""
+        for key in ("frozen_dtype", "swap_blocks"):
+            if getattr(job.memory, key) and job.parallel.zero == 3:
+                yield f"memory.{key} together with parallel.zero = 3"
+
     def adjust(self, job: "Job") -> "Job":
         """Change, with a note, settings that would keep this engine from training as the others do."""
         return job

@@ -9,6 +9,7 @@ from xbackend.spec.registry import load_object
 
 if TYPE_CHECKING:
     from xbackend.family import Family
+    from xbackend.spec.media import MediaRules
 
 #: A model's configuration, in upstream's names.
 Config = Mapping[str, Any]
@@ -17,19 +18,22 @@ Config = Mapping[str, Any]
 @dataclass(frozen=True)
 class ModelSizes:
     layers: int
+    width: int
     #: What tensor parallelism must divide, by the name to show a user.
     split_by_tp: Mapping[str, int]
-    vocabulary: int
-    positions: int
+    vocabulary: int = 0
+    positions: int = 0
     #: A learned table cannot go past `positions`; rotary embeddings can.
-    positions_are_learned: bool
+    positions_are_learned: bool = False
+    #: What a diffusion model has in place of the three above.
+    media: "MediaRules | None" = None
 
 
 class FamilySpec(ABC):
     """What an entry point in `xbackend.models` names."""
 
     name: str
-    #: The values of `model_type` in a config.json that mean this family.
+    #: The values of `model_type`, or diffusers' `_class_name`, in a config.json that mean this family.
     model_types: Collection[str]
     presets: Mapping[str, Config]
     #: `module:class` of the `Family`, which takes the config and the name of the training precision.

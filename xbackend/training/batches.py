@@ -22,10 +22,12 @@ def micro_batches(
     """
     share, size = job.global_batch_size // job.dp, job.train.micro_batch_size
     before = (step - 1) * job.global_batch_size + shift
-    samples = [
-        Sample(dataset[before + i], derive_seed(job.train.seed, step, i), limit is not None and before + i >= limit)
-        for i in range(dp_rank * share, (dp_rank + 1) * share)
-    ]
+
+    def sample(index: int) -> Sample:
+        item, seed = dataset[before + index], derive_seed(job.train.seed, step, index)
+        return item if isinstance(item, Sample) else Sample(item, seed, limit is not None and before + index >= limit)
+
+    samples = list(map(sample, range(dp_rank * share, (dp_rank + 1) * share)))
     groups = [samples[start : start + size] for start in range(0, share, size)]
     batches = map(family.make_batch, groups)
     return [MicroBatch(b, family.loss_weight(b), group[0].seed) for b, group in zip(batches, groups, strict=True)]

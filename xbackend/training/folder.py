@@ -39,6 +39,14 @@ class RunFolder:
         return self.path / CHECKPOINTS
 
     @property
+    def exports(self) -> Path:
+        return self.path / "exports"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples"
+
+    @property
     def holds_a_rehearsal(self) -> bool:
         return self.job.exists() and self.job.read_bytes().startswith(_REHEARSAL_MARK.encode())
 
@@ -68,17 +76,23 @@ class RunFolder:
         """`resumed_step` is that of this folder's own checkpoint, if the run goes on from one."""
         try:
             if resumed_step is None:
-                self._shelve()
-            elif self.metrics.exists():
-                self._forget_after(resumed_step)
+                # Checkpoints go one by one, since their folder may be a mount or hold the user's own files.
+                files = [path for path in (self.job, self.metrics, self.tensorboard) if path.exists()]
+                self._shelve([*checkpoint_folders(self.checkpoints), *files, *self._results_after(-1)])
+            else:
+                self._shelve(self._results_after(resumed_step))
+                if self.metrics.exists():
+                    self._forget_after(resumed_step)
             self.job.write_text(_REHEARSAL_MARK * rehearsal + dump_job(job, complete=True), encoding="utf-8")
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}. Use another --output.") from None
 
-    def _shelve(self) -> None:
-        # Checkpoints go one by one, since their folder may be a mount or hold the user's own files.
-        earlier = [path for path in (self.job, self.metrics, self.tensorboard) if path.exists()]
-        if earlier := [*checkpoint_folders(self.checkpoints), *earlier]:
+    def _results_after(self, step: int) -> list[Path]:
+        found = [path for root in (self.exports, self.samples) for path in root.glob("step-*")]
+        return [path for path in found if path.name[5:].isdecimal() and int(path.name[5:]) > step]
+
+    def _shelve(self, earlier: list[Path]) -> None:
+        if earlier:
             shelves = (self.path / "earlier" / str(number) for number in itertools.count(1))
             shelf = next(shelf for shelf in shelves if not shelf.exists())
             for path in earlier:

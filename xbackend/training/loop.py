@@ -10,13 +10,13 @@ import torch
 
 from xbackend.backend import Backend
 from xbackend.checkpoint.manifest import Position
-from xbackend.data.samples import Dataset
-from xbackend.data.tokens import Splits
+from xbackend.data.samples import Dataset, Splits
 from xbackend.engines.base import Engine, MicroBatch
 from xbackend.errors import RunError
 from xbackend.family import Family
 from xbackend.job.schema import Job
 from xbackend.training.batches import micro_batches, prefetched
+from xbackend.training.cadence import is_due
 from xbackend.training.metrics import Metrics
 from xbackend.training.schedule import learning_rate
 
@@ -36,18 +36,23 @@ class Trainer:
         job, splits = self.job, self.splits
         shift = start.samples - start.step * job.global_batch_size
         remaining = range(start.step + 1, steps + 1)
+        initial: Metrics = {}
+        if splits.validation and job.eval.at_start and start.step == 0:
+            initial["initial_eval_loss"] = self.evaluate(splits.validation)
         started = time.perf_counter()
         for step, batches in zip(
             remaining, prefetched(self._reader(splits.train, shift=shift), remaining), strict=True
         ):
-            metrics = self._update(step, steps, batches, started)
-            every = job.eval.every_steps
-            if splits.validation and (step == steps or (every and step % every == 0)):
+            metrics = self._update(step, steps, batches, started) | (initial if step == 1 else {})
+            position = Position(step, step * job.global_batch_size + shift)
+            if splits.validation and (
+                step == steps or is_due(job.eval, position, job.global_batch_size, len(splits.train))
+            ):
                 metrics["eval_loss"] = self.evaluate(splits.validation)
             if splits.test and step == steps:
                 metrics["test_loss"] = self.evaluate(splits.test)
             report(metrics)
-            save(Position(step, step * job.global_batch_size + shift))
+            save(position)
             started = time.perf_counter()
 
     def _update(self, step: int, steps: int, batches: list[MicroBatch], started: float) -> Metrics:
@@ -64,6 +69,7 @@ class Trainer:
                 f"update {step} is not finite (loss {loss}, gradient norm {result.grad_norm or math.nan}). "
                 f"Try a lower optimizer.lr or a longer warm-up{', or bf16' * (job.train.precision == 'fp16')}."
             )
+        tokens = next(iter(self.family.stream_shapes(batches[0].batch).values()))[1]
         metrics: Metrics = {
             "step": step,
             "loss": loss,
@@ -71,7 +77,7 @@ class Trainer:
             "lr": lr,
             "step_seconds": seconds,
             "samples_per_second": job.global_batch_size / seconds,
-            "tokens_per_second": job.global_batch_size * job.data.seq_len / seconds,
+            "tokens_per_second": job.global_batch_size * tokens / seconds,
             "peak_memory_bytes": peak,
         }
         if result.loss_scale is not None:
@@ -79,8 +85,8 @@ class Trainer:
         return metrics
 
     def evaluate(self, dataset: Dataset) -> float:
-        """The mean loss over the dataset's first `eval.max_samples`, whatever the batch size."""
-        count = min(len(dataset), self.job.eval.max_samples)
+        """The mean loss over the dataset, whatever the batch size."""
+        count = len(dataset)
         rounds = range(1, math.ceil(count / self.job.global_batch_size) + 1)
         totals = torch.zeros(2, device=self.backend.device)
         for batches in prefetched(self._reader(dataset, limit=count), rounds):

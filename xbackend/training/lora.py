@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError, suggest
-from xbackend.family import Batch, Family, Initial, Kernels, Linear, Sampling, ShardingPlan, Unit, matching
+from xbackend.family import Batch, Family, Initial, Kernels, Linear, ShardingPlan, Unit, matching
 from xbackend.job.lora import HALVES, LoraSettings
 
 #: What PEFT adds to upstream's names: its wrapper around a layer, and the adapter's own name.
@@ -28,7 +28,7 @@ def is_adapter(name: str) -> bool:
 
 class LoraFamily(Family):
     def __init__(self, base: Family, settings: LoraSettings) -> None:
-        self.base, self.settings, self.dtype = base, settings, base.dtype
+        self._base, self.settings, self.dtype = base, settings, base.dtype
         with torch.device("meta"):
             stock = base.build()
         modules, plan = dict(stock.named_modules()), base.plan
@@ -39,12 +39,17 @@ class LoraFamily(Family):
         split = columns | rows
         plain = [name for name, module in modules.items() if isinstance(module, nn.Linear) and name != plan.head]
         self._linears = list(dict.fromkeys([*split, *plain]))
-        self.targets = _select(settings.targets, self._linears) if settings.targets else list(split)
+        self._modules, targets = list(modules), settings.targets or base.lora_targets
+        self.targets = _select(targets, self._linears) if targets else list(split)
         self._transposed = {name for name, linear in split.items() if linear.transposed}
         self._inputs = {
             name: stock.get_parameter(f"{name}.weight").shape[name not in self._transposed] for name in self.targets
         }
         self.plan = self._extend(plan, columns, rows, dict(stock.named_parameters()))
+
+    @property
+    def base(self) -> Family:
+        return self._base
 
     def _extend(
         self, plan: ShardingPlan, columns: dict[str, Linear], rows: dict[str, Linear], parameters: Iterable[str]
@@ -63,13 +68,15 @@ class LoraFamily(Family):
         return replace(plan, columns=layers(columns, "lora_B"), rows=layers(rows, "lora_A"), summed=tuple(summed))
 
     def peft_config(self) -> peft.LoraConfig:
-        kinds = sorted({name.rpartition(".")[2] for name in self.targets})
+        kinds = sorted(set(map(_kind, self.targets)))
+        endings = tuple(f".{kind}" for kind in kinds)
+        of_these_kinds = {name for name in self._modules if f".{name}".endswith(endings)}
         return peft.LoraConfig(
             r=self.settings.rank,
             lora_alpha=self.settings.alpha,  # type: ignore[arg-type]  # It takes fractions too.
             lora_dropout=self.settings.dropout,
             use_rslora=self.settings.rslora,
-            target_modules=kinds if {*_select(kinds, self._linears)} == {*self.targets} else self.targets,
+            target_modules=kinds if of_these_kinds == {*self.targets} else self.targets,
             fan_in_fan_out=self.targets[0] in self._transposed,
         )
 
@@ -114,8 +121,11 @@ class LoraFamily(Family):
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         self.base.write_config(folder, dtype)
 
-    def sample(self, weights: dict[str, Tensor], assets: Path, request: Sampling, device: torch.device) -> str:
-        return self.base.sample(weights, assets, request, device)
+
+def _kind(name: str) -> str:
+    """The end of a layer's name, such as `q_proj` or `to_out.0`."""
+    owner, _, last = name.rpartition(".")
+    return f"{_kind(owner)}.{last}" if last.isdigit() and owner else last
 
 
 def _select(targets: Sequence[str], linears: Sequence[str]) -> list[str]:
@@ -124,7 +134,7 @@ def _select(targets: Sequence[str], linears: Sequence[str]) -> list[str]:
     for target in targets:
         found = [name for name in linears if fnmatch.fnmatchcase(f".{name}", f"*.{target}")]
         if not found:
-            hint = suggest(target, {name.rpartition(".")[2] for name in linears})
+            hint = suggest(target, set(map(_kind, linears)))
             raise InputError(f"the LoRA target {target} is no linear layer in the model's blocks. {hint}")
         chosen.update(found)
     return [name for name in linears if name in chosen]

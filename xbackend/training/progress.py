@@ -15,7 +15,11 @@ from rich.text import Text
 from xbackend.training.metrics import Metrics, Recorder
 
 _RECENT_UPDATES = 20
-_HELD_OUT = {"eval_loss": "validation loss", "test_loss": "test loss"}
+_HELD_OUT = {
+    "initial_eval_loss": "validation loss before training",
+    "eval_loss": "validation loss",
+    "test_loss": "test loss",
+}
 
 
 @contextlib.contextmanager

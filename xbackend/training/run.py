@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import torch
 
 from xbackend.backend import Backend
-from xbackend.checkpoint.state import Saver, restore
+from xbackend.checkpoint.state import restore
 from xbackend.errors import InputError
 from xbackend.launch.plan import RunPlan
 from xbackend.launch.ranks import Placement
 from xbackend.messages import note
 from xbackend.spec.registry import backend_spec
+from xbackend.training.aftermath import Aftermath
 from xbackend.training.loop import Trainer
 from xbackend.training.metrics import Metrics, Recorder, json_lines, tensorboard
 from xbackend.training.progress import progress
@@ -20,22 +21,25 @@ from xbackend.training.setup import fill_start, load_data, load_engine, load_fam
 
 def run_worker(placement: Placement, plan: RunPlan) -> None:
     setup, job = plan.setup, plan.setup.job
-    family, splits = load_family(setup.model, job.train.precision), load_data(setup)
+    family = load_family(setup.model, job.train.precision)
     with backend_spec(setup.platform).load(job.backend, setup.emulate) as backend:
         backend.start(placement)
         _require_one_start(plan, backend)
+        splits = load_data(setup, family, backend)
         engine = load_engine(setup, family, backend)
         if plan.resume is None:
             fill_start(engine.pieces("weight"), setup, family)
+            engine.start_average()
         else:
             restore(plan.resume, engine, job)
             if setup.model.lora:
                 fill_start((piece for piece in engine.pieces("weight") if piece.is_frozen), setup, family)
         engine.weights_changed()
-        saver = Saver(plan, engine, backend)
+        aftermath = Aftermath(plan, family, engine, backend)
         backend.release_memory()
         with _reporting(plan, backend) if backend.rank == 0 else contextlib.nullcontext(_ignore) as report:
-            Trainer(job, family, backend, engine, splits).train(plan.start, plan.steps, report, saver.after_update)
+            aftermath.before_training()
+            Trainer(job, family, backend, engine, splits).train(plan.start, plan.steps, report, aftermath.after_update)
 
 
 def _require_one_start(plan: RunPlan, backend: Backend) -> None:
@@ -65,7 +69,9 @@ def _reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
     )
     note(
         f"{plan.steps} updates of {job.global_batch_size} samples ({job.train.micro_batch_size} per micro-batch x "
-        f"{job.micro_batches} micro-batches x dp {job.dp}), {job.data.seq_len} tokens each"
+        f"{job.micro_batches} micro-batches x dp {job.dp})"
+        + f", {job.data.seq_len} tokens each"
+        * (not model.sizes.media)
     )
     last: Metrics = {}
     with contextlib.ExitStack() as stack:

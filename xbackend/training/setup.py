@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 
 from xbackend.backend import Backend
-from xbackend.data.tokens import Splits, open_splits
+from xbackend.data.media.plan import EncodedMedia
+from xbackend.data.samples import Splits
+from xbackend.diffusion.family import MediaFamily
 from xbackend.engines.base import Engine
 from xbackend.errors import InputError
 from xbackend.family import Family
@@ -17,11 +19,18 @@ from xbackend.training.weights import fill_adapter, fill_pretrained, fill_random
 
 def load_family(model: ResolvedModel, precision: str) -> Family:
     family = model.family.load(model.config, precision)
+    if isinstance(family, MediaFamily):
+        family.objective = model.objective
     return LoraFamily(family, model.lora) if model.lora else family
 
 
-def load_data(setup: Setup) -> Splits:
-    return open_splits(setup.corpora, setup.job.data, setup.model.sizes.vocabulary, setup.job.train.seed)
+def load_data(setup: Setup, family: Family, backend: Backend) -> Splits:
+    """Every rank calls it, before it has an engine: what `xb prepare` has not encoded is encoded now."""
+    if isinstance(setup.data, EncodedMedia) and isinstance(family.base, MediaFamily):
+        from xbackend.diffusion.encode import encode_missing
+
+        encode_missing(setup.job, setup.model, family.base, setup.data, backend)
+    return setup.data.splits(setup.job)
 
 
 def load_engine(setup: Setup, family: Family, backend: Backend) -> Engine:

@@ -11,15 +11,8 @@ from safetensors import SafetensorError, safe_open
 
 from xbackend.errors import InputError
 from xbackend.family import Family, Initial
-from xbackend.job.hub import (
-    ADAPTER_CONFIG,
-    ADAPTER_PREFIX,
-    ADAPTER_WEIGHTS,
-    StoredTensor,
-    read_json,
-    stored_weights,
-    tensors_in,
-)
+from xbackend.job.hub import StoredTensor, stored_weights
+from xbackend.job.lora import adapter_tensors, made_for
 from xbackend.pieces import Piece
 from xbackend.seeds import derive_seed
 
@@ -60,15 +53,17 @@ def _draw(piece: Piece, initial: Initial, seed: int) -> None:
         view[initial.zero_row - rows.start] = 0
 
 
-def fill_pretrained(pieces: Iterable[Piece], family: Family, folder: Path) -> None:
+def fill_pretrained(
+    pieces: Iterable[Piece], family: Family, path: Path, stored: Mapping[str, StoredTensor] | None = None
+) -> None:
+    """`stored` is what `path` holds, where that has been read already."""
     advice = 'Make model.config match the files, or set model.init = "random".'
-    _fill_stored(pieces, stored_weights(folder), family.stored_names, folder, advice)
+    _fill_stored(pieces, stored or stored_weights(path), family.stored_names, path, advice)
 
 
-def fill_adapter(pieces: Iterable[Piece], folder: Path, source: str | None) -> None:
-    made_for = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "a model that it does not name"
-    advice = f"The adapter was made for {made_for}, and the job's model is {source or 'its model.config'}."
-    _fill_stored(pieces, tensors_in(folder / ADAPTER_WEIGHTS), lambda name: [ADAPTER_PREFIX + name], folder, advice)
+def fill_adapter(pieces: Iterable[Piece], weights: Path, source: str | None) -> None:
+    advice = f"The adapter was made for {made_for(weights)}, and the job's model is {source or 'its model.config'}."
+    _fill_stored(pieces, adapter_tensors(weights), lambda name: [name], weights, advice)
 
 
 def _fill_stored(
@@ -89,6 +84,6 @@ def _fill_stored(
             # Opened per tensor: the pages of a mapped file count as this process's memory until it is closed.
             with safe_open(file, framework="pt") as opened:
                 for piece in group:
-                    piece.view.copy_(opened.get_slice(key)[piece.slices])
+                    piece.view.copy_(opened.get_slice(stored[key].key)[piece.slices])
         except (OSError, SafetensorError) as error:
             raise InputError(f"{file} cannot be read ({error}). Download or copy it again.") from None

@@ -18,9 +18,10 @@ from xbackend.verify.trace import Subject, Trace
 def trace_engine(placement: Placement, setup: Setup, subject: Subject) -> Trace | None:
     """The first rank returns the trace."""
     job, parallel = setup.job, setup.job.parallel
-    family, samples = load_family(setup.model, job.train.precision), load_data(setup).train
+    family = load_family(setup.model, job.train.precision)
     with backend_spec(setup.platform).load(job.backend, setup.emulate) as backend:
         backend.start(placement)
+        samples = load_data(setup, family, backend).train
         engine = load_engine(setup, family, backend)
         fill_start(engine.pieces("weight"), setup, family)
         engine.weights_changed()

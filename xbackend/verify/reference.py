@@ -8,11 +8,13 @@ from collections.abc import Sequence
 
 import torch
 
+from xbackend.engines.stored import FLOAT8, in_float8
 from xbackend.family import DTYPES, named_tensors
+from xbackend.job.optimizer import adamw_arguments
 from xbackend.launch.plan import Setup
 from xbackend.pieces import Piece
 from xbackend.training.batches import micro_batches
-from xbackend.training.setup import fill_start, load_data, load_family
+from xbackend.training.setup import fill_start, load_family
 from xbackend.verify.probe import Readings, layers_of
 from xbackend.verify.sketch import sketch_together
 from xbackend.verify.trace import Subject, Trace
@@ -27,16 +29,20 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
         parallel={"tp": 1, "pp": 1, "cp": 1},
         cluster={"nodes": 1, "devices_per_node": 1},
     )
-    family, samples, settings = load_family(setup.model, "fp32"), load_data(setup).train, job.optimizer
+    family, samples, settings = load_family(setup.model, "fp32"), setup.data.splits(job).train, job.optimizer
     model = family.build_plain().train()
     tensors = named_tensors(model, family)
     fill_start((Piece.whole(name, tensor) for name, tensor in tensors.items()), setup, family)
+    in_blocks = tuple(f"{module}." for modules in units[1:-1] for module in modules)
+    for name, tensor in tensors.items():
+        if name.startswith(in_blocks) and in_float8(job, family, name, tensor):
+            tensor.data = tensor.to(FLOAT8).float()
     trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
     groups = [
         {"params": [p], "weight_decay": settings.weight_decay * (p.ndim > 1 or settings.decay_1d)}
         for p in trained.values()
     ]
-    optimizer = torch.optim.AdamW(groups, settings.lr, (settings.betas[0], settings.betas[1]), settings.eps)
+    optimizer = torch.optim.AdamW(groups, settings.lr, *adamw_arguments(settings))
     weights = [Piece.whole(name, tensor) for name, tensor in trained.items()]
     start = sketch_together(weights)
     working = model if precision == "fp32" else load_family(setup.model, precision).build_plain().train()

@@ -6,8 +6,12 @@ from pathlib import Path
 
 from xbackend.errors import InputError
 from xbackend.job.checks import settle_layout
+from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
+from xbackend.job.media_tables import Samples
 from xbackend.job.model import resolve_model
+from xbackend.job.optimizer import whole_state
+from xbackend.job.schema import Job
 from xbackend.launch.machine import prepare_machine
 from xbackend.launch.plan import plan_setup
 from xbackend.launch.ranks import launcher_placement
@@ -48,7 +52,7 @@ def verify(
         note(f"verifying on this machine alone, not on {file.job.cluster.nodes} nodes")
         file = replace(file, job=file.job.with_values(cluster={"nodes": 1}))
     steps = options.steps or DEFAULT_STEPS
-    file = replace(file, job=file.job.with_values(train={"steps": steps, "epochs": None}, optimizer={"lr": _LR}))
+    file = replace(file, job=_plainly_trained(file.job, steps))
     file, machine = prepare_machine(file, spec, WORKER, emulate, rehearse, devices)
     # Only now, since torch reads some variables as it loads.
     from xbackend.verify.scope import cut_batch, cut_model, subject_of
@@ -79,6 +83,16 @@ def verify(
         write_trace(options.record, trace.model_copy(update={"departed": not verdict.passed}))
         note(f"recorded {options.record} ({os.path.getsize(options.record) / 1e3:,.0f} kB)")
     return verdict
+
+
+def _plainly_trained(job: Job, steps: int) -> Job:
+    """With the one optimizer that the tolerances are for, and nothing that does not reach the weights."""
+    if cause := whole_state(job):
+        note(f"verifying with adamw and master weights, in place of {cause}")
+        plain: dict[str, object] = {"name": "adamw", "betas": None, "eps": None, "options": {}}
+        job = choose_engine(job).with_values(optimizer=plain, train={"master_weights": None})
+    job = job.with_values(train={"steps": steps, "epochs": None}, optimizer={"lr": _LR})
+    return job.model_copy(update={"ema": None, "export": None, "sample": Samples()})
 
 
 def _as_recorded(options: Options, trace: Trace) -> Options:

@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 import psutil
 import torch
 
-from xbackend.data.samples import digest
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
 from xbackend.job.hub import fingerprint, stored_weights
@@ -14,7 +13,6 @@ from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.launch.plan import Setup
 from xbackend.messages import note
-from xbackend.training.setup import load_data
 from xbackend.verify.trace import Subject
 
 #: More would take the reference too long on a CPU.
@@ -73,6 +71,13 @@ def cut_batch(job: Job, size: int | None) -> Job:
     return job.with_values(train={"global_batch_size": size, "micro_batch_size": micro})
 
 
+def _changed(job: Job) -> dict[str, object]:
+    """Settings beside the config that change what the model computes, where they are not the defaults."""
+    objective = {f"diffusion.{key}": value for key, value in job.diffusion.model_dump(exclude_defaults=True).items()}
+    stored = job.memory.model_dump(include={"frozen_dtype", "text_encoder_4bit"}, exclude_defaults=True)
+    return objective | stored
+
+
 def subject_of(setup: Setup, steps: int) -> Subject:
     job, model, lora = setup.job, setup.model, None
     if settings := model.lora:
@@ -81,11 +86,11 @@ def subject_of(setup: Setup, steps: int) -> Subject:
         steps=steps,
         layers=model.sizes.layers,
         global_batch_size=job.global_batch_size,
-        seq_len=job.data.seq_len,
+        seq_len=0 if model.sizes.media else job.data.seq_len,
         seed=job.train.seed,
-        model=dict(model.family.identity(model.config)),
+        model={**model.family.identity(model.config), **_changed(job)},
         lora=lora,
-        optimizer=job.optimizer.model_dump(),
+        optimizer=job.optimizer.model_dump(exclude={"options"}),
         weights=fingerprint(stored_weights(setup.weights)) if setup.weights else None,
-        data=digest(load_data(setup).train, steps * job.global_batch_size),
+        data=setup.data.digest(job, steps * job.global_batch_size),
     )

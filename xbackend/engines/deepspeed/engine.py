@@ -8,23 +8,26 @@ import io
 from typing import Any
 
 import deepspeed
+import torch
 
 from xbackend.backend import Backend
-from xbackend.engines.adamw import AdamW, create_state
 from xbackend.engines.base import Engine, Share
 from xbackend.engines.deepspeed.config import deepspeed_config
 from xbackend.engines.deepspeed.pipeline import Pipeline, pipeline_module
 from xbackend.engines.deepspeed.state import state_of
 from xbackend.engines.gradients import pipeline_ends, sum_over
 from xbackend.engines.layout import Held, Place, RankLayout
+from xbackend.engines.optimizers.adamw import AdamW, create_state
+from xbackend.engines.optimizers.whole import WholeOptimizer, make_optimizer
 from xbackend.engines.stage import Step
 from xbackend.family import Family
+from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
 from xbackend.pieces import Kind
 
 
 class DeepSpeedEngine(Engine):
-    _adamw: AdamW
+    optimizer: AdamW | WholeOptimizer
 
     def __init__(self, job: Job, family: Family, backend: Backend) -> None:
         super().__init__(job, family, backend)
@@ -34,14 +37,19 @@ class DeepSpeedEngine(Engine):
         stage_index, dp_rank = divmod(backend.rank, job.dp)
         self.layout = RankLayout(job, family, backend, Place(dp_rank, stage_index), allocated=self._partition)
         (stage,) = self.layout.stages
-        trained = [(held.tensor, len(held.shape)) for held in self.layout.held.values() if held.trained]
-        self._adamw = AdamW(trained, job.optimizer)
+        trained = {name: held for name, held in self.layout.held.items() if held.trained}
+        weights = {name: held.tensor for name, held in trained.items()}
+        self.optimizer = make_optimizer(weights, job, [len(held.shape) for held in trained.values()])
         # It prints its layers, and standard output is for results.
         with contextlib.redirect_stdout(io.StringIO()):
             model = pipeline_module(job, stage, stage_index) if job.parallel.pp > 1 else stage
-            self._engine: Any = deepspeed.initialize(model=model, optimizer=self._adamw, config=self._config)[0]
+            self._engine: Any = deepspeed.initialize(model=model, optimizer=self.optimizer, config=self._config)[0]
         self._state = state_of(self._engine.optimizer)
-        create_state(self._adamw, self._state.masters())
+        if isinstance(self.optimizer, AdamW):
+            create_state(self.optimizer, self._state.masters())
+        elif has_masters(job):
+            for weight in weights.values():
+                weight.grad_dtype = torch.float32
         backend.apply_timeout()
         self._pipeline = None
         if job.parallel.pp > 1:
@@ -53,21 +61,23 @@ class DeepSpeedEngine(Engine):
             deepspeed.zero.Init(step, config_dict_or_path=self._config, dtype=self._family.dtype)
 
     def weights_changed(self) -> None:
-        self._state.publish_masters()
+        (self.optimizer if isinstance(self.optimizer, WholeOptimizer) else self._state).publish_masters()
 
     def _share(self, held: Held, kind: Kind) -> Share | None:
         if not held.trained:
             return self._state.frozen(held.tensor)
+        if kind == "weight" and isinstance(self.optimizer, WholeOptimizer):
+            return Share(self.optimizer.master(held.shard.name).detach().view(-1))
         if (fragment := self._state.fragment(held.tensor)) is None:
             return None
         if kind == "grad":
             return Share(self._state.gradient(held.tensor, fragment), fragment.start)
-        whole = fragment.master if kind == "weight" else self._adamw.state[fragment.master][kind]
+        whole = fragment.master if kind == "weight" else self.optimizer.state[fragment.master][kind]
         return Share(whole.detach().view(-1)[fragment.span], fragment.start)
 
     def _run_schedule(self, micro_batches: int, elements: int, training: bool) -> None:
         if self._pipeline:
-            self._pipeline.run(elements, training)
+            self._pipeline.run(micro_batches, elements, training)
         else:
             self._accumulate(micro_batches, training)
         if self._job.memory.offload_optimizer:
@@ -89,5 +99,5 @@ class DeepSpeedEngine(Engine):
 
     def _update(self, gradient_factor: float | None) -> None:
         # DeepSpeed steps even to skip, since that is where it clears its gradients.
-        self._adamw.gradient_factor = gradient_factor
+        self.optimizer.gradient_factor = gradient_factor
         (self._pipeline or self._engine).step()

@@ -35,14 +35,16 @@ class Pipeline:
         # Stages read their own queues, so DeepSpeed gets neither inputs nor labels.
         self._no_data = itertools.repeat((torch.zeros(0, device=engine.device),) * 2)
 
-    def run(self, elements: int, training: bool) -> None:
+    def run(self, micro_batches: int, elements: int, training: bool) -> None:
         if elements != self._elements:
             self._engine.reset_activation_shape()
             self._elements = elements
         if training:
             self._engine.train_batch(self._no_data)
         else:
-            self._engine.eval_batch(self._no_data, compute_loss=False, reduce_output=None)
+            self._engine.eval_batch(
+                self._no_data, compute_loss=False, reduce_output=None, num_micro_batches=micro_batches
+            )
 
     def step(self) -> None:
         self._engine._exec_optimizer_step()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.spec.engine import EngineSpec
@@ -22,9 +23,10 @@ class DeepSpeedSpec(EngineSpec):
             yield "memory.offload_optimizer without parallel.zero = 1, 2 or 3"
         if job.memory.offload_parameters and parallel.zero != 3:
             yield "memory.offload_parameters without parallel.zero = 3"
+        yield from self._storing_apart(job)
 
     def adjust(self, job: Job) -> Job:
-        if job.parallel.zero == 0 and job.train.precision != "fp32":
+        if job.parallel.zero == 0 and job.train.precision != "fp32" and not whole_state(job):
             note(f"changed parallel.zero to 1: without ZeRO, DeepSpeed would add up gradients in {job.train.precision}")
             return job.with_values(parallel={"zero": 1})
         return job

@@ -23,7 +23,7 @@ class Fragment:
 
 
 class Unsharded:
-    """ZeRO 0, in fp32: the parameters are their own masters."""
+    """ZeRO 0: DeepSpeed knows of no masters but the parameters."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer

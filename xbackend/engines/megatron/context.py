@@ -1,6 +1,6 @@
 """Context parallelism: each rank holds one run of the sequence, and trades it for a share of the heads to attend."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -21,22 +21,26 @@ def over_whole_sequence(attention: Attention, cp: ProcessGroup) -> Attention:
     if ranks == 1:
         return attention
 
-    def to_heads(x: Tensor) -> Tensor:
+    def to_heads(x: Tensor, runs: list[int]) -> Tensor:
         """(batch, heads, run, size) -> (batch, heads / ranks, sequence, size)"""
         if spare := -x.shape[1] % ranks:
             x = torch.nn.functional.pad(x, (0, 0, 0, 0, 0, spare))
-        received: Tensor = all_to_all(cp, x.unflatten(1, (ranks, -1)).transpose(0, 1).contiguous())
-        return received.permute(1, 2, 0, 3, 4).flatten(2, 3)
+        sent = x.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4).flatten(0, 1)
+        received: Tensor = all_to_all(cp, sent, runs, [x.shape[2]] * ranks)
+        return received.permute(1, 2, 0, 3)
 
-    def to_runs(x: Tensor) -> Tensor:
-        received: Tensor = all_to_all(cp, x.unflatten(2, (ranks, -1)).permute(2, 0, 1, 3, 4).contiguous())
-        return received.transpose(0, 1).flatten(1, 2)
+    def to_runs(x: Tensor, runs: list[int]) -> Tensor:
+        own = runs[cp.rank()]
+        received: Tensor = all_to_all(cp, x.permute(2, 0, 1, 3), [own] * ranks, runs)
+        return received.unflatten(0, (ranks, own)).permute(2, 0, 3, 1, 4).flatten(1, 2)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        heads, kv_heads = query.shape[1], key.shape[1]
+    def attend(query: Tensor, key: Tensor, value: Tensor, *, parts: Sequence[int] = (), **options: Any) -> Tensor:
+        heads, kv_heads, parts = query.shape[1], key.shape[1], parts or [query.shape[2] * ranks]
+        # Runs of unequal length travel as they are. Padding would need a mask, which leaves the fused path.
+        runs = [sum(length // ranks + (rank < length % ranks) for length in parts) for rank in range(ranks)]
         if kv_heads % ranks:
             # A query head must land on the same rank as its keys.
             key, value = (x.repeat_interleave(heads // kv_heads, dim=1) for x in (key, value))
-        return to_runs(attention(to_heads(query), to_heads(key), to_heads(value), **options))[:, :heads]
+        return to_runs(attention(*(to_heads(x, runs) for x in (query, key, value)), **options), runs)[:, :heads]
 
     return attend

@@ -67,29 +67,29 @@ class MegatronEngine(Engine):
         config = _schedule_config(job.parallel, family.dtype)
         tied = next((held.tensor for held in self.layout.held.values() if held.tied_across_stages), None)
         self._chunks = data_parallel(job, backend, [Chunk(config, stage, tied) for stage in self.layout.stages])
-        self._optimizer = Optimizer(job, self._chunks)
-        self._adamw = self._optimizer.adamw
+        self._state = Optimizer(job, self._chunks)
+        self.optimizer = self._state.adamw
         no_sync = [chunk.no_sync for chunk in self._chunks]
         config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         config.finalize_model_grads_func = self._finalize_gradients
         self._schedule = get_forward_backward_func()
 
     def weights_changed(self) -> None:
-        self._optimizer.publish_masters()
+        self._state.publish_masters()
 
     def _share(self, held: Held, kind: Kind) -> Share | None:
-        return self._optimizer.share(held, kind)
+        return self._state.share(held, kind)
 
     def _update(self, gradient_factor: float | None) -> None:
         if gradient_factor is not None:
-            self._optimizer.step(gradient_factor)
+            self._state.step(gradient_factor)
 
     def _own_part(self, batch: Batch) -> Batch:
         return own_part(batch, self._family.plan.sequence, self._groups.cp)
 
     def _run_schedule(self, micro_batches: int, elements: int, training: bool) -> None:
         if training:
-            self._optimizer.zero_grad()
+            self._state.zero_grad()
         self._schedule(
             forward_step_func=lambda _, chunk: (chunk(), _with_token_count),
             data_iterator=[None for _ in self._chunks],

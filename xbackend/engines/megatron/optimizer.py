@@ -9,12 +9,13 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 
 from xbackend.backend import Backend
-from xbackend.engines.adamw import create_state, is_decayed, scale_gradients
 from xbackend.engines.base import Share
 from xbackend.engines.layout import Held
 from xbackend.engines.megatron.compat import cuda_type_names
 from xbackend.engines.megatron.stage import Chunk
+from xbackend.engines.optimizers.adamw import create_state, is_decayed, scale_gradients
 from xbackend.family import DTYPES
+from xbackend.job.optimizer import adamw_arguments
 from xbackend.job.schema import Job
 from xbackend.pieces import Kind
 
@@ -48,11 +49,12 @@ class Optimizer:
         self._job, self._chunks = job, chunks
         self._sharded = job.parallel.zero == 1
         settings, precision = job.optimizer, job.train.precision
+        betas, eps = adamw_arguments(settings)
         config = OptimizerConfig(
             lr=settings.lr,
-            adam_beta1=settings.betas[0],
-            adam_beta2=settings.betas[1],
-            adam_eps=settings.eps,
+            adam_beta1=betas[0],
+            adam_beta2=betas[1],
+            adam_eps=eps,
             weight_decay=settings.weight_decay,
             # For fp16 too: this gives it fp32 masters, and leaves the loss scale to the engine.
             bf16=precision != "fp32",

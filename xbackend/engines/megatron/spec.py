@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from xbackend.job.checks import nearest_multiples
+from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import Job
 from xbackend.spec.engine import EngineSpec
 
@@ -13,6 +14,8 @@ class MegatronSpec(EngineSpec):
     def lacks(self, job: Job) -> Iterator[str]:
         if job.parallel.zero > 1:
             yield f"parallel.zero = {job.parallel.zero}"
+        if cause := whole_state(job):
+            yield cause
         yield from self._offloading(job)
 
     def batch_problems(self, job: Job) -> Iterator[str]:

@@ -8,14 +8,16 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from xbackend.backend import Backend
-from xbackend.engines.adamw import AdamW, create_state
 from xbackend.engines.base import Engine, Share
 from xbackend.engines.gradients import pipeline_ends, sum_over
 from xbackend.engines.layout import Held, Place, RankLayout
 from xbackend.engines.mesh.api import ProcessMesh, data_mesh, shard_state
 from xbackend.engines.mesh.layers import MeshSplit
 from xbackend.engines.mesh.pipeline import Pipeline
+from xbackend.engines.optimizers.adamw import AdamW, create_state
+from xbackend.engines.optimizers.whole import WholeOptimizer, make_optimizer
 from xbackend.family import Family
+from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
 from xbackend.pieces import Kind
 
@@ -26,7 +28,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 class MeshEngine(Engine):
-    _adamw: AdamW
+    optimizer: AdamW | WholeOptimizer
 
     def __init__(self, job: Job, family: Family, backend: Backend) -> None:
         super().__init__(job, family, backend)
@@ -43,7 +45,7 @@ class MeshEngine(Engine):
             backend,
             Place(dp=mesh.get_local_rank("dp"), pp=mesh.get_local_rank("pp"), tp=mesh.get_local_rank("mp")),
             MeshSplit(mesh["mp"], parallel.sequence_parallel, family.dtype) if parallel.tp > 1 else None,
-            trained_dtype=torch.float32,
+            trained_dtype=torch.float32 if has_masters(job) else None,
             allocated=lambda step: self._shard(step) if step.is_block else None,
         )
         (self._stage,) = self.layout.stages
@@ -51,8 +53,9 @@ class MeshEngine(Engine):
         self._shard(self._stage)
         # The optimizer sees plain tensors, since fused AdamW takes no mix of meshes.
         self._masters = {name: _local(held.tensor) for name, held in self.layout.held.items() if held.trained}
-        self._adamw = AdamW([(master, master.ndim) for master in self._masters.values()], job.optimizer)
-        create_state(self._adamw, self._masters.values())
+        self.optimizer = make_optimizer(self._masters, job, [master.ndim for master in self._masters.values()])
+        if isinstance(self.optimizer, AdamW):
+            create_state(self.optimizer, self._masters.values())
         self._pipeline = None
         if parallel.pp > 1:
             self._ends = pipeline_ends(parallel.pp, backend)
@@ -69,7 +72,7 @@ class MeshEngine(Engine):
         if kind in ("weight", "grad"):
             flat = _local(held.tensor if kind == "weight" else held.tensor.grad).view(-1)
         else:
-            flat = self._adamw.state[self._masters[held.shard.name]][kind].view(-1)
+            flat = self.optimizer.state[self._masters[held.shard.name]][kind].view(-1)
         if self._data_mesh is None or self._job.parallel.zero == 0 or not isinstance(held.tensor, DTensor):
             return Share(flat)
         # FSDP deals out whole rows, as torch.chunk does.
@@ -109,7 +112,7 @@ class MeshEngine(Engine):
             sum_over(self._ends, tied, self._backend)
 
     def _update(self, gradient_factor: float | None) -> None:
-        self._adamw.gradient_factor = gradient_factor
-        self._adamw.step()
-        self._adamw.zero_grad()
+        self.optimizer.gradient_factor = gradient_factor
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         self._stage.zero_grad()

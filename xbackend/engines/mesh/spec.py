@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import Job
 from xbackend.spec.engine import EngineSpec
 
@@ -13,7 +14,10 @@ class MeshSpec(EngineSpec):
     def lacks(self, job: Job) -> Iterator[str]:
         if job.parallel.cp > 1:
             yield f"parallel.cp = {job.parallel.cp}"
+        if (cause := whole_state(job)) and job.parallel.pp > 1:
+            yield f"{cause} together with parallel.pp = {job.parallel.pp}"
         yield from self._offloading(job)
+        yield from self._storing_apart(job)
 
 
 SPEC = MeshSpec()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xbackend.job.optimizer import adamw_arguments
 from xbackend.job.schema import Optimizer
 
 
@@ -21,7 +22,7 @@ class AdamW(torch.optim.AdamW):
         for master, dimensions in masters:
             by_decay.setdefault(settings.weight_decay * is_decayed(dimensions, settings), []).append(master)
         groups = [{"params": params, "weight_decay": decay} for decay, params in by_decay.items()]
-        super().__init__(groups, settings.lr, (settings.betas[0], settings.betas[1]), settings.eps, fused=True)
+        super().__init__(groups, settings.lr, *adamw_arguments(settings), fused=True)
 
     def step(self, closure: Any = None) -> Any:
         if self.gradient_factor is not None:

@@ -1,0 +1,142 @@
+"""HiDream-I1's preset, sizes and image rules."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import ClassVar
+
+from xbackend.errors import InputError
+from xbackend.spec.family import Config, ModelSizes
+from xbackend.spec.media import SCHEDULER, VAE, MediaRules, Shape, TextEncoder
+
+from ..diffusers_spec import TOY_VOCABULARY, DiffusersSpec, toy_t5
+
+_LLAMA_LAYERS = 32
+_FLUX_VAE = {
+    "block_out_channels": [128, 256, 512, 512],
+    "layers_per_block": 2,
+    "latent_channels": 16,
+    "sample_size": 1024,
+    "down_block_types": ["DownEncoderBlock2D"] * 4,
+    "up_block_types": ["UpDecoderBlock2D"] * 4,
+    "scaling_factor": 0.3611,
+    "shift_factor": 0.1159,
+    "use_quant_conv": False,
+    "use_post_quant_conv": False,
+}
+_OBJECTIVE = ("caption_dropout", "dropped_caption", "timesteps", "sigmoid_scale", "shift", "resolution_shift")
+
+
+def _feed_forward_units(hidden: int) -> int:
+    return 256 * math.ceil(int(2 * hidden / 3) / 256)
+
+
+class HiDreamSpec(DiffusersSpec):
+    name = "hidream"
+    runtime = f"{__package__}.family:HiDreamFamily"
+    model_types = ("HiDreamImageTransformer2DModel",)
+    vae_class = "AutoencoderKL"
+    text_encoders: Mapping[str, TextEncoder] = {
+        "text_encoder": TextEncoder("CLIPTextModelWithProjection", "tokenizer"),
+        "text_encoder_2": TextEncoder("CLIPTextModelWithProjection", "tokenizer_2"),
+        "text_encoder_3": TextEncoder("T5EncoderModel", "tokenizer_3"),
+        "text_encoder_4": TextEncoder("LlamaForCausalLM", "tokenizer_4", is_large=True),
+    }
+    presets: Mapping[str, Config] = {"hidream-i1": {"_class_name": model_types[0]}}
+    published: Mapping[str, str] = {f"HiDream-ai/HiDream-I1-{kind}": "hidream-i1" for kind in ("Full", "Dev", "Fast")}
+    # The published model's, since the class's own defaults build none.
+    defaults: ClassVar[Config] = {
+        "num_layers": 16,
+        "num_single_layers": 32,
+        "num_attention_heads": 20,
+        "attention_head_dim": 128,
+        "patch_size": 2,
+        "in_channels": 16,
+        "out_channels": 16,
+        "max_resolution": [128, 128],
+        "caption_channels": [4096, 4096],
+        "text_emb_dim": 2048,
+        "llama_layers": None,
+        "num_routed_experts": 4,
+        "num_activated_experts": 2,
+        "axes_dims_rope": [64, 32, 32],
+        "force_inference_output": False,
+    }
+    counts: ClassVar[Collection[str]] = (
+        *("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "patch_size"),
+        *("in_channels", "out_channels", "text_emb_dim", "num_routed_experts", "num_activated_experts"),
+    )
+
+    def usual_parts(self, config: Config) -> Mapping[str, Config]:
+        return {VAE: _FLUX_VAE, SCHEDULER: {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0}}
+
+    def merge(self, base: Config, overrides: Config) -> Config:
+        config = dict(super().merge(base, overrides))
+        blocks = config["num_layers"] + config["num_single_layers"]
+        if "llama_layers" not in overrides:
+            states = config["llama_layers"] or list(range(_LLAMA_LAYERS))
+            config["llama_layers"] = (states + states[-1:] * blocks)[:blocks]
+        for key, count in {"llama_layers": blocks, "caption_channels": 2, "axes_dims_rope": 3}.items():
+            if not isinstance(config[key], list) or [type(value) for value in config[key]] != [int] * count:
+                raise InputError(f"model.config.{key} is {config[key]!r}, but must list {count} whole numbers.")
+        if sum(config["axes_dims_rope"]) != config["attention_head_dim"]:
+            raise InputError("the model's axes_dims_rope must add up to its attention_head_dim. Set both.")
+        # With it, the routed experts and their gate would silently get no gradients.
+        return config | {"force_inference_output": False}
+
+    def sizes(self, config: Config) -> ModelSizes:
+        width = config["num_attention_heads"] * config["attention_head_dim"]
+        split = {
+            "attention heads": config["num_attention_heads"],
+            "feed-forward units": _feed_forward_units(4 * width),
+            "shared feed-forward units": _feed_forward_units(2 * width),
+        }
+        return ModelSizes(config["num_layers"] + config["num_single_layers"], width, split, media=self.rules(config))
+
+    def rules(self, config: Config) -> MediaRules:
+        scale, (t5, llama) = self.compression(config), config["caption_channels"]
+        return MediaRules(
+            native=Shape(1, *(side * scale for side in config["max_resolution"])),
+            fps=1,
+            guidance_scale=5.0,
+            caption_tokens=128,
+            compression=scale,
+            patch=config["patch_size"],
+            channels=config["in_channels"],
+            text_width=t5 + llama * (max(config["llama_layers"]) + 1),
+            objective_keys=_OBJECTIVE,
+        )
+
+    def toy(self, config: Config, layers: int, heads: int) -> Config:
+        words = {"vocab_size": TOY_VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+        stack = words | {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+        clip = stack | {"num_hidden_layers": 1, "max_position_embeddings": 128}
+        doubles = math.ceil(layers / 3)
+        return {
+            "num_layers": doubles,
+            "num_single_layers": layers - doubles,
+            "num_attention_heads": heads,
+            "attention_head_dim": 8,
+            "axes_dims_rope": [4, 2, 2],
+            "max_resolution": [6, 6],
+            "text_emb_dim": 24,
+            "caption_channels": [32, 64],
+            "llama_layers": [min(index, 2) for index in range(layers)],
+            "text_encoder": clip | {"projection_dim": 8},
+            "text_encoder_2": clip | {"projection_dim": 16},
+            "text_encoder_3": toy_t5(32),
+            "text_encoder_4": stack | {"num_hidden_layers": 3},
+            VAE: {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2},
+        }
+
+    def with_layers(self, config: Config, layers: int) -> Config:
+        """The first of both kinds of block, in the model's proportion."""
+        share = config["num_layers"] / (config["num_layers"] + config["num_single_layers"])
+        doubles = max(1, round(layers * share))
+        cut = {"num_layers": doubles, "num_single_layers": layers - doubles}
+        return {**config, **cut, "llama_layers": config["llama_layers"][:layers]}
+
+    def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
+        return self.presets["hidream-i1"] if "double_stream_blocks.0.block.ff_i.gate.weight" in shapes else None
+
+
+SPEC = HiDreamSpec()

@@ -1,0 +1,119 @@
+"""The cache of encoded media. An entry is named by what was encoded, the encoder's weights, and the settings."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xbackend.data.cache import name_of
+from xbackend.data.media.buckets import Clip
+from xbackend.errors import InputError
+from xbackend.job.components import locate
+from xbackend.job.hub import fingerprint, stored_weights
+from xbackend.job.model import ResolvedModel
+from xbackend.job.schema import Job
+from xbackend.messages import note
+from xbackend.spec.media import RANDOM, VAE, MediaSpec
+
+#: Part of every name. Raise it when the same input, encoder and settings would give other values.
+_VERSION = 1
+_KEY = "values"
+#: Keys of a VAE's config that are applied after the cache.
+_SCALES = ("scaling_factor", "shift_factor", "invert_scale_latents")
+
+
+@dataclass(frozen=True)
+class MediaCache:
+    folder: Path
+    #: Per encoder, a digest of all that decides its output.
+    encoders: Mapping[str, str]
+
+    def latents(self, clip: Clip, noised_copies: int | None = None) -> Path:
+        """A posterior, or for the frame that a clip starts from, a stack of them."""
+        return self._path(VAE, clip.content, noised_copies)
+
+    def caption(self, encoder: str, text: str) -> Path:
+        return self._path(encoder, text)
+
+    def _path(self, encoder: str, *content: object) -> Path:
+        name = name_of(_VERSION, self.encoders[encoder], *content)
+        return self.folder / ("latents" if encoder == VAE else "captions") / name[:2] / f"{name}.safetensors"
+
+
+def open_cache(cache: Path, job: Job, model: ResolvedModel, caption_tokens: int) -> MediaCache:
+    spec, folder = model.family, cache / "media"
+    assert isinstance(spec, MediaSpec)
+    vae = sorted((key, repr(value)) for key, value in model.config[VAE].items() if key[0] != "_" and key not in _SCALES)
+    settings: dict[str, tuple[object, ...]] = {VAE: (vae, job.prepare.vae_tiling)}
+    for name, encoder in spec.text_encoders.items():
+        tokenizer = _identity(folder, encoder.tokenizer, model, has_weights=False)
+        is_4bit = job.memory.text_encoder_4bit and encoder.is_large
+        settings[name] = (tokenizer, sorted(model.config.get(name, {}).items()), caption_tokens, is_4bit)
+    shared = spec.name, job.train.precision
+    return MediaCache(folder, {n: name_of(shared, n, _identity(folder, n, model), own) for n, own in settings.items()})
+
+
+def _identity(folder: Path, name: str, model: ResolvedModel, has_weights: bool = True) -> str:
+    """Remembered by place, so that a machine that has the cache can train without the encoders."""
+    if model.components.get(name) == RANDOM:
+        return RANDOM
+    memory = folder / "encoders" / name_of(name, model.components.get(name))
+    try:
+        path = locate(name, model.components)
+        found = name_of(
+            has_weights and fingerprint(stored_weights(path)), name != VAE and _small_files(path, has_weights)
+        )
+    except InputError as error:
+        if not memory.is_file():
+            raise
+        note(f"going on with what the cache has from the {name}, which is not at hand: {error}")
+        return memory.read_text()
+    if not memory.is_file() or memory.read_text() != found:
+        write_whole(memory, found.encode())
+    return found
+
+
+def _small_files(path: Path, has_weights: bool) -> list[str]:
+    patterns = (
+        ["config.json"] if has_weights else ["token*.json", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model"]
+    )
+    files = sorted({file for pattern in patterns for file in path.glob(pattern)})
+    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    own = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with own.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        own.replace(path)
+    except OSError as error:
+        if own.exists():
+            own.unlink()
+        raise InputError(
+            f"cannot write {path}: {error.strerror}. What was encoded is kept: make room, or set data.cache to another "
+            "folder."
+        ) from None
+
+
+def write_entry(path: Path, values: Any) -> None:
+    from safetensors.torch import save
+
+    write_whole(path, save({_KEY: values.contiguous().cpu()}))
+
+
+def read_entry(path: Path) -> Any:
+    from safetensors import SafetensorError
+    from safetensors.torch import load
+
+    try:
+        return load(path.read_bytes())[_KEY]
+    except (OSError, KeyError, SafetensorError) as error:
+        raise InputError(
+            f"the cache's {path} cannot be read ({error}). Delete it, and it will be made again."
+        ) from None

@@ -1,0 +1,113 @@
+"""Reading manifests and list files as people and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from xbackend.errors import InputError
+
+#: A line's number, and its values under their plain names.
+Record = tuple[int, Mapping[str, Any]]
+_DELIMITERS = ",;\t|"
+#: Titles and notes may stand above the header.
+_HEADER_WITHIN = 20
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def read_text(path: Path) -> str:
+    """With `\\n` for every kind of line end."""
+    try:
+        content = path.read_bytes()
+        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        bad = text.find("\0")
+        line = text.count("\n", 0, bad) + 1 if bad >= 0 else None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+    if line:
+        raise InputError(
+            f'{path}:{line}: this is not UTF-8 text. Save it as UTF-8, or from a spreadsheet as "CSV UTF-8".'
+        )
+    return re.sub("\r+\n|\r", "\n", text).rstrip("\x1a")
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    return [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+
+
+def json_records(path: Path) -> Iterator[Record]:
+    """JSON Lines, or one array, whose entries are then counted in place of lines."""
+    lines = read_lines(path)
+    is_array = bool(lines) and lines[0][1].startswith("[")
+    entries = (
+        enumerate(parse_json(path, read_text(path)), 1) if is_array else ((n, parse_json(path, t, n)) for n, t in lines)
+    )
+    for number, entry in entries:
+        if not isinstance(entry, dict):
+            raise InputError(
+                f'{path}:{number}: an entry must be an object, like {{"path": "a.mp4", "text": "A cat."}}.'
+            )
+        yield number, {plain(key): value for key, value in entry.items()}
+
+
+def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        hint = " Write a backslash twice, or use / in paths." if "escape" in error.msg else ""
+        raise InputError(f"{path}:{first_line + error.lineno - 1}: not valid JSON: {error.msg}.{hint}") from None
+
+
+def csv_records(path: Path, names_files: Callable[[str], bool]) -> Iterator[Record]:
+    """The header is the first row with a column that `names_files`, and decides the delimiter."""
+    lines = read_text(path).split("\n")
+    above, delimiter, header = _header(path, lines, names_files)
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise InputError(f"{path}:{above + 1}: two columns are named {twice[0]}. Rename one.")
+    body = io.StringIO("\n".join(lines[above + 1 :]))
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = above + 2
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells[len(header) :]):
+                raise InputError(
+                    f"{path}:{number}: this row has {len(cells)} fields, but the header {len(header)}. "
+                    f"Put a caption that contains {delimiter!r} in double quotes."
+                )
+            if any(cells) and [plain(cell) for cell in cells[: len(header)]] != header:
+                yield number, dict(zip(header, cells + [""] * len(header), strict=False))
+            number = above + 2 + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{path}:{number}: the quotes do not match ({error}). Put the caption in double quotes, and write each "
+            "one inside it twice."
+        ) from None
+
+
+def _header(path: Path, lines: list[str], names_files: Callable[[str], bool]) -> tuple[int, str, list[str]]:
+    filled = [index for index, line in enumerate(lines[: 50 * _HEADER_WITHIN]) if line.strip(f" {_DELIMITERS}")]
+    for index in filled[:_HEADER_WITHIN]:
+        readings = {
+            d: next(csv.reader([lines[index][:10_000]], delimiter=d, skipinitialspace=True)) for d in _DELIMITERS
+        }
+        delimiter = max(readings, key=lambda d: len(readings[d]))
+        header = [plain(name) for name in readings[delimiter]]
+        if any(map(names_files, header)):
+            while not header[-1]:
+                header.pop()
+            return index, delimiter, header
+    first = f" It begins with `{lines[filled[0]][:80]}`." if filled else " It is empty."
+    raise InputError(
+        f"{path} has no header that names a column of files.{first} Start it with `path,text`, or set data.file_key."
+    )

@@ -1,0 +1,45 @@
+"""Writing frames as a video or an image."""
+
+import os
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from xbackend.errors import RunError
+
+
+def ending_for(frames: int) -> str:
+    return ".mp4" if frames > 1 else ".png"
+
+
+def write_media(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
+    """`frames` is (frames, height, width, 3). The file appears whole or not at all."""
+    own = path.with_name(f".{os.urandom(4).hex()}{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix.lower() == ".mp4":
+            _write_video(own, frames, fps)
+        else:
+            Image.fromarray(frames[0]).save(own)
+        own.replace(path)
+    except (OSError, av.FFmpegError) as error:
+        raise RunError(f"cannot write {path}: {error}.") from None
+    finally:
+        if own.exists():
+            own.unlink()
+
+
+def _write_video(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
+    with av.open(str(path), "w") as container:
+        # On one thread, x264 writes the same bytes every time.
+        options = {"crf": "17", "threads": "1"}
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
+        assert isinstance(stream, av.VideoStream)
+        stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        container.mux(stream.encode())

@@ -1,0 +1,1 @@
+"""What training needs around a diffusion transformer: its frozen encoders, its noise and its samples."""

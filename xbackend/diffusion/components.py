@@ -1,0 +1,180 @@
+"""A diffusion model's frozen components, as the stock libraries' objects and as their folders."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from xbackend.data.tokenizer import stock_byte_tokenizer
+from xbackend.diffusion.family import MediaFamily
+from xbackend.diffusion.noise import Draws
+from xbackend.errors import InputError
+from xbackend.job.components import MODEL_INDEX, locate
+from xbackend.job.hub import read_json, stored_weights
+from xbackend.job.media_tables import Prepare
+from xbackend.job.model import ResolvedModel
+from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, VAE
+
+#: Files of a component's folder that no export needs.
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".md")
+
+
+class Components:
+    def __init__(self, model: ResolvedModel, family: MediaFamily) -> None:
+        self._model, self._family, self._spec = model, family, family.spec
+        transformers.utils.logging.disable_progress_bar()
+
+    def vae(self, device: torch.device, settings: Prepare) -> Any:
+        # These VAEs overflow in fp16.
+        dtype = torch.float32 if self._family.dtype == torch.float16 else self._family.dtype
+        vae = torch.nn.Module.to(self._vae(), device, dtype).eval().requires_grad_(False)
+        vae.use_tiling, vae.use_slicing = settings.vae_tiling, settings.vae_slicing
+        return vae
+
+    def _vae(self) -> Any:
+        kind, config = getattr(diffusers, self._spec.vae_class), dict(self._model.config[VAE])
+        if self._model.components.get(VAE) == RANDOM:
+            return _randomised(kind.from_config(config))
+        path = locate(VAE, self._model.components)
+        with torch.device("meta"):
+            vae = kind.from_config(config)
+        try:
+            files = sorted({tensor.file for tensor in stored_weights(path).values()})
+            weights = {name: tensor for file in files for name, tensor in load_file(file).items()}
+            if "encoder.down.0.block.0.conv1.weight" in weights:
+                from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
+
+                weights = convert_ldm_vae_checkpoint(weights, vae.config)
+            missing = vae.load_state_dict(weights, strict=False, assign=True).missing_keys
+        except (OSError, KeyError, RuntimeError, SafetensorError) as error:
+            raise _unusable(VAE, path, " ".join(str(error).split())[:300]) from None
+        if missing:
+            raise _unusable(VAE, path, f"it has no weights for {missing[0]}")
+        return vae
+
+    def text_encoder(self, name: str, device: torch.device, in_4bit: bool) -> Any:
+        encoder, dtype = self._spec.text_encoders[name], self._family.dtype
+        options: dict[str, Any] = dict(self._model.config.get(name, {}))
+        if in_4bit and encoder.is_large:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+            )
+        with self._folder(name) as folder:
+            try:
+                kind = getattr(transformers, encoder.stock_class)
+                model, report = kind.from_pretrained(
+                    folder,
+                    dtype=dtype,
+                    device_map={"": device},
+                    output_loading_info=True,
+                    use_safetensors=True,
+                    **options,
+                )
+            except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+                raise _unusable(name, self._model.components[name], str(error).partition("\n")[0]) from None
+        # transformers would go on with random ones. No language model's head is used.
+        if missing := sorted(set(report["missing_keys"]) - {"lm_head.weight"}):
+            raise _unusable(name, self._model.components[name], f"it has no weights for {missing[0]}")
+        return model.eval().requires_grad_(False)
+
+    def tokenizer(self, name: str) -> Any:
+        if self._model.components.get(name) == RANDOM:
+            tokenizer = stock_byte_tokenizer()
+            tokenizer.pad_token = tokenizer.eos_token
+            return tokenizer
+        path = locate(name, self._model.components, weights=False)
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+        except Exception as error:  # The parsers' and transformers' errors have no common base.
+            raise _unusable(name, path, str(error).strip().partition("\n")[0]) from None
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise _unusable(name, path, "it has no vocabulary")
+        return tokenizer
+
+    @contextlib.contextmanager
+    def _folder(self, name: str) -> Iterator[Path]:
+        """A text encoder as `save_pretrained` would have left it."""
+        kind, config = (
+            getattr(transformers, self._spec.text_encoders[name].stock_class),
+            self._model.config.get(name, {}),
+        )
+        path = None if self._model.components.get(name) == RANDOM else locate(name, self._model.components)
+        if path and path.is_dir():
+            yield path
+            return
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            if path is None:
+                _randomised(kind(kind.config_class(**config))).save_pretrained(folder)
+            else:
+                kind.config_class(**self._config_for_file(name, path) | config).save_pretrained(folder)
+                (folder / "model.safetensors").symlink_to(path)
+            yield folder
+
+    def _config_for_file(self, name: str, file: Path) -> dict[str, Any]:
+        with contextlib.suppress(InputError):
+            return read_json(
+                locate(name, {name: self._model.source} if self._model.source else {}, False) / "config.json"
+            )
+        if (file.parent / "config.json").is_file():
+            return read_json(file.parent / "config.json")
+        if name not in self._model.config:
+            raise _unusable(name, file, "neither model.source nor its own folder has a config.json for it")
+        return {}
+
+    def write_pipeline(self, folder: Path) -> None:
+        """All that the stock pipeline needs around the transformer."""
+        spec, scheduler = self._spec, dict(self._model.config[SCHEDULER])
+        index: dict[str, Any] = {"_class_name": self._family.pipeline, "_diffusers_version": diffusers.__version__}
+        stock = {TRANSFORMER: next(iter(spec.model_types)), VAE: spec.vae_class, SCHEDULER: scheduler["_class_name"]}
+        index |= {name: ["diffusers", kind] for name, kind in stock.items()}
+        getattr(diffusers, stock[SCHEDULER]).from_config(scheduler).save_pretrained(folder / SCHEDULER)
+        self._vae().save_pretrained(folder / VAE)
+        for name, encoder in spec.text_encoders.items():
+            with self._folder(name) as source:
+                _share_files(source, folder / name)
+            tokenizer = self.tokenizer(encoder.tokenizer)
+            tokenizer.save_pretrained(folder / encoder.tokenizer)
+            index |= {
+                name: ["transformers", encoder.stock_class],
+                encoder.tokenizer: ["transformers", type(tokenizer).__name__],
+            }
+        (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _share_files(source: Path, target: Path) -> None:
+    """Weights are linked where the file system allows, since every export of a run has the same ones."""
+    target.mkdir()
+    for file in source.glob("[!.]*"):
+        if file.is_file() and not file.name.endswith(_OTHER_FORMATS):
+            with contextlib.suppress(OSError):
+                if file.suffix == ".safetensors":
+                    os.link(file.resolve(), target / file.name)
+                    continue
+            shutil.copyfile(file, target / file.name)
+
+
+@torch.no_grad()
+def _randomised(model: Any) -> Any:
+    """The same on every machine, and with activations that keep their size."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            parameter.copy_(Draws(0).normal(name, parameter.shape) / math.sqrt(math.prod(parameter.shape[1:])))
+        else:
+            parameter.fill_(name.endswith("weight"))
+    return model
+
+
+def _unusable(name: str, place: object, cause: str) -> InputError:
+    return InputError(f"the {name} at {place} cannot be loaded: {cause.rstrip('.')}. Check model.components.{name}.")

@@ -1,0 +1,62 @@
+"""What a diffusion family adds to the Family interface: encoding raw samples, and generating new ones."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from xbackend.family import Batch, Family
+from xbackend.job.media_tables import Diffusion
+from xbackend.spec.family import Config
+from xbackend.spec.media import MediaSpec, Shape
+
+#: The model's `prediction` for a batch, which has the given shape, on the host and in fp32.
+Predict = Callable[[Batch, Sequence[int]], Tensor]
+
+
+@dataclass(frozen=True)
+class Generation:
+    shape: Shape
+    steps: int
+    guidance_scale: float
+    seed: int
+    #: What each text encoder made of the prompt, and of the negative prompt.
+    prompt: Mapping[str, Tensor]
+    negative: Mapping[str, Tensor]
+    #: The posterior of the first frame, for a model that starts from one.
+    image: Tensor | None = None
+
+
+class MediaFamily(Family):
+    """Latents are (frames, channels, height, width). A posterior stacks their mean and standard deviation.
+
+    A sample's values are the posterior `latents`; `image`, several posteriors of a noised first frame; and under
+    each text encoder's name its embedding of the caption, with that of no caption under `empty.` and the name.
+    """
+
+    spec: MediaSpec
+    #: diffusers' name for the pipeline that loads an export.
+    pipeline: str
+    objective = Diffusion()
+
+    def __init__(self, config: Config, precision: str) -> None:
+        super().__init__(config, precision)
+        self.config, self.rules = config, self.spec.rules(config)
+
+    @abstractmethod
+    def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
+        """One embedding per caption from the text encoder `name`, as the stock pipeline makes it."""
+
+    @abstractmethod
+    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
+        """A posterior per clip. `pixels` is (batch, frames, 3, height, width), from -1 to 1."""
+
+    @abstractmethod
+    def generate(self, predict: Predict, request: Generation) -> Tensor:
+        """Latents as the VAE decodes them. It calls `predict` equally often for every prompt."""
+
+    @abstractmethod
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        """(frames, 3, height, width), from -1 to 1."""

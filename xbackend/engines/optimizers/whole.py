@@ -1,0 +1,177 @@
+"""Any library's optimizer over whole tensors, with or without fp32 masters, and its state as plain data."""
+
+import collections
+import copy
+import functools
+import io
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from xbackend.engines.optimizers.adamw import AdamW, is_decayed, scale_gradients
+from xbackend.engines.optimizers.library import arguments, optimizer_class
+from xbackend.errors import InputError
+from xbackend.job.optimizer import has_masters, whole_state
+from xbackend.job.schema import Job
+
+_PLAIN = (bool, int, float, Tensor, type(None))
+
+
+class WholeOptimizer(torch.optim.Optimizer):
+    """To an engine's library it is an optimizer of the working weights. The real one, inside, has the masters."""
+
+    #: What the next step multiplies the gradients by. None skips it.
+    gradient_factor: float | None = 1.0
+
+    def __init__(self, weights: Mapping[str, Tensor], job: Job) -> None:
+        super().__init__(list(weights.values()), {"lr": job.optimizer.lr})
+        self._weights, self._settings = weights, job.optimizer
+        self._copied = {name for name, w in weights.items() if has_masters(job) and w.dtype != torch.float32}
+        self._masters = {
+            n: nn.Parameter(w.detach().float() if n in self._copied else w.detach()) for n, w in weights.items()
+        }
+
+    def master(self, name: str) -> Tensor:
+        if name not in self._copied:
+            self._masters[name].data = self._weights[name].data  # A library may have moved it.
+        return self._masters[name]
+
+    @torch.no_grad()
+    def publish_masters(self) -> None:
+        for name in self._copied:
+            self._weights[name].copy_(self._masters[name])
+
+    @functools.cached_property
+    def _inner(self) -> Any:
+        """Made late, since some optimizers copy the weights as they are built."""
+        settings, kind = self._settings, optimizer_class(self._settings.name)
+        groups: dict[bool, dict[str, Any]] = {}
+        for master in sorted(map(self.master, self._masters), key=lambda tensor: tensor.ndim < 2):
+            decay = settings.weight_decay * is_decayed(master.ndim, settings)
+            # Muon and its kin must be told which tensors are matrices.
+            group = {"params": [], "weight_decay": decay, "use_muon": master.ndim > 1}
+            groups.setdefault(master.ndim > 1, group)["params"].append(master)
+        inner = kind(list(groups.values()), **arguments(settings, kind))
+        if hasattr(inner, "train"):
+            inner.train()
+        self._as_built = copy.deepcopy(_outside_state(inner))
+        return inner
+
+    def step(self, closure: Any = None) -> Any:
+        if self.gradient_factor is None:
+            return
+        for name, weight in self._weights.items():
+            master = self.master(name)
+            master.grad = torch.zeros_like(master) if weight.grad is None else weight.grad.to(master.dtype)
+        scale_gradients(self._masters.values(), self.gradient_factor)
+        for group in self._inner.param_groups:
+            group["lr"] = self.param_groups[0]["lr"]
+        self._inner.step()
+        for master in self._masters.values():
+            master.grad = None
+        self.publish_masters()
+
+    def export_state(self) -> dict[str, Any]:
+        """Per weight by upstream name; and of the rest, what the updates have changed, which no job's key sets."""
+        inner, names = self._inner, {master: name for name, master in self._masters.items()}
+        changed = {
+            part: {
+                k: v for k, v in values.items() if k != "lr" and _differs(v, self._as_built.get(part, {}).get(k, ()))
+            }
+            for part, values in _outside_state(inner).items()
+        }
+        return {"weights": {names[key]: own for key, own in inner.state.items() if key in names}, "shared": changed}
+
+    def import_state(self, stages: Iterable[Mapping[str, Any]]) -> None:
+        """What each pipeline stage exported. Of what is not per weight, an earlier stage's prevails."""
+        inner, device = self._inner, next(iter(self._masters.values())).device
+
+        def moved(tree: Any) -> Any:
+            # Counts of steps stay on the host, where optimizers keep them.
+            return tree_map_only(Tensor, lambda t: t.to(device if t.ndim else t.device, copy=True), tree)
+
+        for stage in reversed(list(stages)):
+            for name in stage["weights"].keys() & self._masters.keys():
+                inner.state[self._masters[name]] = moved(stage["weights"][name])
+            shared = moved(stage["shared"])
+            inner.state.update(shared["state"])
+            vars(inner).update(shared["attributes"])
+            for group in inner.param_groups:
+                group.update(shared.get(_group_name(group), {}))
+
+
+def _group_name(group: Mapping[str, Any]) -> str:
+    return "matrices" if group["params"][0].ndim > 1 else "vectors"
+
+
+def _outside_state(optimizer: Any) -> dict[str, dict[str, Any]]:
+    """Optimizers keep what is not per weight in any of three places."""
+    return {
+        "state": {key: value for key, value in optimizer.state.items() if isinstance(key, str)},
+        "attributes": {key: value for key, value in vars(optimizer).items() if isinstance(value, _PLAIN)},
+        **{_group_name(g): {key: v for key, v in g.items() if key != "params"} for g in optimizer.param_groups},
+    }
+
+
+def _differs(value: object, built: object) -> bool:
+    return (
+        not isinstance(value, bool | int | float | str | tuple | None)
+        or type(value) is not type(built)
+        or value != built
+    )
+
+
+def load_state(source: Any, **options: Any) -> dict[str, Any]:
+    """What `torch.save` made of `export_state`, on the host, without running any code."""
+    with torch.serialization.safe_globals([collections.deque, collections.defaultdict, dict]):
+        state: dict[str, Any] = torch.load(source, map_location="cpu", weights_only=True, **options)
+    return state
+
+
+def make_optimizer(weights: Mapping[str, Tensor], job: Job, dimensions: Iterable[int]) -> AdamW | WholeOptimizer:
+    """`dimensions` are those that each weight has upstream."""
+    if whole_state(job):
+        return WholeOptimizer(weights, job)
+    return AdamW(zip(weights.values(), dimensions, strict=True), job.optimizer)
+
+
+def try_optimizer(job: Job) -> None:
+    """Raise InputError unless the job's optimizer updates a small model, and goes on the same from its saved state."""
+    dtype = torch.float32 if has_masters(job) else torch.bfloat16
+    shapes = {"matrix": (8, 8), "other": (16, 8), "vector": (8,)}
+
+    def update(optimizer: WholeOptimizer, weights: Mapping[str, Tensor], steps: range) -> None:
+        for step in steps:
+            torch.manual_seed(step)
+            for weight in weights.values():
+                weight.grad = torch.randn_like(weight)
+            optimizer.step()
+
+    name = job.optimizer.name
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.manual_seed(0)
+            weights = {key: torch.randn(shape, dtype=dtype) for key, shape in shapes.items()}
+            update(first := WholeOptimizer(weights, job), weights, range(3))
+            torch.save(first.export_state(), saved := io.BytesIO())
+            copies = {key: weight.clone() for key, weight in weights.items()}
+            (second := WholeOptimizer(copies, job)).import_state([load_state(io.BytesIO(saved.getvalue()))])
+            update(first, weights, range(3, 8))
+            update(second, copies, range(3, 8))
+    except InputError:
+        raise
+    except Exception as error:  # Each of the hundred optimizers has errors of its own.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} failed on a small trial model ({type(error).__name__}: {cause}). Check optimizer.options. "
+            "An optimizer that needs a closure, second derivatives or the model itself cannot be used."
+        ) from None
+    if not all(torch.equal(weights[key].nan_to_num(), copies[key].nan_to_num()) for key in shapes):
+        raise InputError(
+            f"{name} keeps state that a checkpoint cannot hold, so its runs would not resume. Use another."
+        )

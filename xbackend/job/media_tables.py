@@ -1,0 +1,92 @@
+"""The tables and keys that only diffusion jobs have."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, field_validator
+
+from xbackend.spec.table import Count, NonNegative, Positive, Share, Table, Text
+
+
+def _checked_size(text: str) -> str:
+    if not re.fullmatch(r"[1-9]\d{0,4}x[1-9]\d{0,4}", text):
+        raise ValueError(f'has "{text}", but a size is WIDTHxHEIGHT, such as "1360x768"')
+    return text
+
+
+Size = Annotated[str, AfterValidator(_checked_size)]
+
+
+def width_and_height(size: str) -> tuple[int, int]:
+    width, height = map(int, size.split("x"))
+    return width, height
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list) or value is None else [value]
+
+
+class MediaData(Table):
+    """The keys of `[data]` for images and videos. None is the model's own value."""
+
+    captions: Text | None = None
+    images: Text | None = None
+    file_key: Text | None = None
+    caption_prefix: str = ""
+    caption_tokens: Count | None = None
+    repeats: Count = 1
+
+    sizes: Annotated[list[Size], Field(min_length=1)] | None = None
+    resolutions: Annotated[list[Count], Field(min_length=1)] | None = None
+    aspect_ratios: Annotated[list[Annotated[float, Field(ge=0.01, le=100)]], Field(min_length=1)] | None = None
+    fit: Literal["crop", "stretch"] = "crop"
+
+    frames: Annotated[list[Count], Field(min_length=1)] | None = None
+    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
+    clip_mode: Literal["single_beginning", "single_middle", "multiple_overlapping", "spread"] = "single_beginning"
+    short_clips: Literal["skip", "pad"] = "skip"
+    max_skipped: Share = 0.1
+
+    _one_or_many = field_validator("sizes", "resolutions", "aspect_ratios", "frames", mode="before")(_listed)
+
+
+class Prepare(Table):
+    batch_size: Count = 1
+    vae_tiling: bool = True
+    vae_slicing: bool = True
+    file_timeout_seconds: Positive = 120.0
+
+
+class Diffusion(Table):
+    caption_dropout: Share = 0.0
+    dropped_caption: Literal["empty", "zeros"] = "empty"
+    timesteps: Literal["uniform", "logit_normal"] | None = None
+    sigmoid_scale: Positive = 1.0
+    shift: Positive | None = None
+    resolution_shift: bool = False
+    snr_gamma: Positive | None = None
+    noise_offset: NonNegative = 0.0
+    image_dropout: Share = 0.0
+    image_noise_draws: Annotated[int, Field(ge=0, le=64)] = 4
+
+
+class Look(Table):
+    """How a sample is generated. None is the first bucket's value, or the family's."""
+
+    negative_prompt: str = ""
+    size: Size | None = None
+    frames: Count | None = None
+    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
+    steps: Annotated[int, Field(ge=1, le=1000)] = 50
+    guidance_scale: Annotated[float, Field(ge=1)] | None = None
+    seed: Annotated[int, Field(ge=0, le=2**63)] = 0
+
+
+class Samples(Look):
+    prompts: list[str] = Field(default_factory=list)
+    images: list[Text] = Field(default_factory=list)
+    every_steps: Count | None = None
+    every_epochs: Positive | None = None
+    at_start: bool = False
+
+    _one_or_many = field_validator("prompts", "images", mode="before")(_listed)

@@ -1,0 +1,41 @@
+"""`xb prepare`: do the work on the data that `xb train` would begin with."""
+
+import os
+from dataclasses import replace
+
+from xbackend.data.media.plan import prepare_media
+from xbackend.data.tokens import prepare_tokens
+from xbackend.errors import InputError
+from xbackend.job.file import JobFile
+from xbackend.job.media_checks import media_problems
+from xbackend.job.model import resolve_model
+from xbackend.launch.machine import prepare_machine
+from xbackend.spec.backend import BackendSpec
+
+
+def prepare(file: JobFile, spec: BackendSpec, emulate: bool, devices: int | None) -> list[str]:
+    """Returns the lines to print. Under a launcher, only the first rank has any."""
+    os.environ.update(file.job.env)  # It may say where the caches are.
+    model = resolve_model(file)
+    if (rules := model.sizes.media) is None:
+        return prepare_tokens(file, model).describe(file.job)
+    if problems := list(media_problems(file.job, model.sizes)):
+        raise InputError("\n".join(problems))
+    file, machine = prepare_machine(file, spec, "xbackend.diffusion.encode:prepare_worker", emulate, False, devices)
+    data = prepare_media(file, replace(model, lora=None), rules)
+    # Any number of ranks can share the work, so the job's layout does not matter. On a CPU, one rank uses every core.
+    ranks = devices or machine.available or 1
+    if machine.available and ranks > machine.available:
+        raise InputError(f"--devices is {ranks}, but this machine has {machine.available}. Use that or less.")
+    entries = data.entries(file.job)
+    missing = sum(not path.exists() for path in entries)
+    if missing:
+        machine.run(ranks, file.job, model, data, spec.name, emulate)
+    if machine.placement and machine.placement.rank:
+        return []
+    size = sum(path.stat().st_size for path in entries)
+    return [
+        *data.survey.table(rules, None, data.caption_tokens),
+        f"Encoded {missing:,} entries and found {len(entries) - missing:,} cached: {size / 1e6:,.1f} MB in "
+        f"{data.cache.folder}",
+    ]

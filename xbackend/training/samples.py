@@ -1,0 +1,44 @@
+"""Rendering `sample.prompts` during a run, through the engine, so that no rank needs the whole model for it."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from xbackend.backend import Backend
+from xbackend.data.media.cache import read_entry
+from xbackend.data.media.plan import EncodedMedia
+from xbackend.data.media.write import ending_for
+from xbackend.diffusion.components import Components
+from xbackend.diffusion.family import MediaFamily
+from xbackend.diffusion.generate import request_for, write_sample
+from xbackend.engines.base import Engine
+from xbackend.engines.layout import Place
+from xbackend.family import Batch, Family
+from xbackend.launch.plan import Setup
+from xbackend.messages import note
+
+
+def render_samples(setup: Setup, family: Family, engine: Engine, backend: Backend, folder: Path) -> None:
+    """Every rank calls it. Each data-parallel replica takes a prompt of its own, and its first rank decodes."""
+    job, data, media, prompts = setup.job, setup.data, family.base, setup.job.sample.prompts
+    if not (prompts and isinstance(data, EncodedMedia) and isinstance(media, MediaFamily)):
+        return
+
+    def predict(replicas: int, batch: Batch, shape: Sequence[int]) -> Tensor:
+        return engine.predict(batch, shape, replicas).cpu()
+
+    for first in range(0, len(prompts), job.dp):
+        replicas = min(job.dp, len(prompts) - first)
+        number = first + engine.dp_rank % replicas
+        texts = [data.embeddings(text) for text in (prompts[number], job.sample.negative_prompt)]
+        image = read_entry(data.cache.latents(data.sample_images[number])) if data.sample_images else None
+        request = request_for(job.sample, job, media, texts, image)
+        latents = media.generate(functools.partial(predict, replicas), request)
+        if engine.layout.place == Place(dp=number - first):
+            backend.release_memory()
+            path = folder / f"{number + 1}{ending_for(request.shape.frames)}"
+            write_sample(path, latents, job.sample, job, media, Components(setup.model, media), backend.device)
+            backend.release_memory()
+    note(f"rendered {len(prompts)} sample{'s' * (len(prompts) > 1)} to {folder}")
