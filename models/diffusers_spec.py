@@ -10,7 +10,6 @@ from xbackend.spec.media import SCHEDULER, VAE, MediaSpec
 
 #: The byte tokenizer's, which a rehearsal's text encoders read.
 TOY_VOCABULARY = 256
-TOY_CAPTION_TOKENS = 14
 #: Keys that diffusers writes for itself, and those that change nothing of what trained weights compute.
 _INCIDENTAL_KEYS = ("_class_name", "_diffusers_version", "_name_or_path", "dropout", "force_inference_output")
 

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from xbackend.errors import InputError
 from xbackend.spec.family import Config, ModelSizes
-from xbackend.spec.media import SCHEDULER, VAE, MediaRules, Shape, TextEncoder
+from xbackend.spec.media import SCHEDULER, TOY_CAPTION_TOKENS, VAE, MediaRules, Shape, TextEncoder
 
-from ..diffusers_spec import TOY_CAPTION_TOKENS, DiffusersSpec, toy_t5
+from ..diffusers_spec import DiffusersSpec, toy_t5
 from .foreign import foreign_format
 
 _2B = {"_class_name": "CogVideoXTransformer3DModel"}

@@ -14,7 +14,7 @@ import diffusers
 import torch
 import transformers
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_model
 
 from xbackend.data.tokenizer import stock_byte_tokenizer
 from xbackend.diffusion.family import MediaFamily
@@ -116,7 +116,10 @@ class Components:
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             if path is None:
-                _randomised(kind(kind.config_class(**config))).save_pretrained(folder)
+                # Not by its own `save_pretrained`, which in transformers 5 writes on the first rank only.
+                model = _randomised(kind(kind.config_class(**config)))
+                model.config.save_pretrained(folder)
+                save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
             else:
                 kind.config_class(**self._config_for_file(name, path) | config).save_pretrained(folder)
                 (folder / "model.safetensors").symlink_to(path)

@@ -10,7 +10,7 @@ from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.schema import Job, Model, WeightedPath
 from xbackend.spec.intents import Intents
-from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, MediaRules, MediaSpec
+from xbackend.spec.media import RANDOM, SCHEDULER, TOY_CAPTION_TOKENS, TRANSFORMER, MediaRules, MediaSpec
 from xbackend.spec.registry import family_spec
 
 STEPS = 3
@@ -82,10 +82,10 @@ def _with_toy_media(job: Job, rules: MediaRules) -> Job:
     native = rules.native
     sizes = [native.size, *[f"{native.width}x{native.height - rules.side_multiple}"] * (not rules.size_is_fixed)]
     frames = sorted({native.frames, max(native.frames - (rules.frame_step or 0), 1)})
-    cleared = dict.fromkeys(("captions", "images", "file_key", "caption_tokens", "resolutions", "aspect_ratios", "fps"))
+    cleared = dict.fromkeys(("captions", "images", "file_key", "resolutions", "aspect_ratios", "fps"))
     prompts = job.sample.prompts[:2]
     return job.with_values(
-        data=cleared | {"sizes": sizes, "frames": frames, "repeats": 1},
+        data=cleared | {"sizes": sizes, "frames": frames, "repeats": 1, "caption_tokens": TOY_CAPTION_TOKENS},
         sample={
             "prompts": prompts,
             "images": [_GENERATED] * len(prompts) * rules.needs_image,

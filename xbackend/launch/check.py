@@ -38,7 +38,7 @@ class Finding:
 class Report:
     findings: list[Finding] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
-    buckets: list[dict[str, int | str]] = field(default_factory=list)
+    buckets: list[dict[str, object]] = field(default_factory=list)
     #: The job file's.
     text: str = ""
 

@@ -13,6 +13,7 @@ TRANSFORMER = "transformer"
 VAE, SCHEDULER = "vae", "scheduler"
 #: In place of a component's path: random weights for the config in `model.config`, as a rehearsal has them.
 RANDOM = "builtin:random"
+TOY_CAPTION_TOKENS = 14
 
 
 class Shape(NamedTuple):

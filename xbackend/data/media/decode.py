@@ -99,6 +99,7 @@ def _probe_video(path: str, digest: str, deadline: float) -> Probe:
     with _video(path) as (container, stream):
         times: list[float] = []
         keyframes: list[tuple[int, float, int]] = []
+        remembered = 0
         for frame in _decoded(container, stream):
             if time.monotonic() > deadline:
                 raise TimeoutError
@@ -106,8 +107,9 @@ def _probe_video(path: str, digest: str, deadline: float) -> Probe:
             if len(times) == 1:
                 sides = frame.width * float(stream.sample_aspect_ratio or 1), frame.height
                 width, height = sides[::-1] if round(frame.rotation / 90) % 2 else sides
-            elif frame.key_frame and frame.pts is not None and len(times) > _SEEK_FRAMES + (keyframes or [(0,)])[-1][0]:
-                keyframes.append((len(times) - 1, times[-1] - times[0], frame.pts))
+            elif frame.key_frame and frame.pts is not None and len(times) > _SEEK_FRAMES + remembered:
+                remembered = len(times) - 1
+                keyframes.append((remembered, times[-1] - times[0], frame.pts))
         if not times:
             raise ValueError("it has no frames")
         gaps = np.diff(times) if len(times) > 1 else np.array([1 / _rate(stream)])

@@ -170,7 +170,7 @@ def _folded(name: str) -> str:
 
 
 def _captions(place: str, value: object) -> tuple[str, ...]:
-    entries = value if isinstance(value, list) else [] if value is None else [value]
+    entries: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
     if not all(isinstance(entry, str) for entry in entries):
         raise InputError(f"{place}: a caption must be text or a list of texts, not {value!r}.")
     return tuple(filter(None, (entry.replace("\r\n", "\n").strip() for entry in entries)))

@@ -50,7 +50,7 @@ class Survey:
             return "data.path has too few files to hold some out. Change data.split."
         return None
 
-    def buckets(self, rules: MediaRules, batch: int | None) -> list[dict[str, int | str]]:
+    def buckets(self, rules: MediaRules, batch: int | None) -> list[dict[str, object]]:
         train, held_out = (Counter(e.clip.shape for e in part) for part in (self.train, self.validation + self.test))
         return [
             {"size": shape.size, "frames": shape.frames, "latent_frames": rules.latent_frames(shape.frames)}

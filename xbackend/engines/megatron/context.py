@@ -32,7 +32,7 @@ def over_whole_sequence(attention: Attention, cp: ProcessGroup) -> Attention:
     def to_runs(x: Tensor, runs: list[int]) -> Tensor:
         own = runs[cp.rank()]
         received: Tensor = all_to_all(cp, x.permute(2, 0, 1, 3), [own] * ranks, runs)
-        return received.unflatten(0, (ranks, own)).permute(2, 0, 3, 1, 4).flatten(1, 2)
+        return torch.unflatten(received, 0, (ranks, own)).permute(2, 0, 3, 1, 4).flatten(1, 2)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, *, parts: Sequence[int] = (), **options: Any) -> Tensor:
         heads, kv_heads, parts = query.shape[1], key.shape[1], parts or [query.shape[2] * ranks]

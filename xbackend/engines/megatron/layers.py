@@ -50,7 +50,7 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = super().forward(x.flatten(0, -2))[0]
-        return output.unflatten(0, x.shape[:-1])
+        return torch.unflatten(output, 0, x.shape[:-1])
 
 
 class RowLinear(tensor_parallel.RowParallelLinear):
@@ -65,7 +65,7 @@ class RowLinear(tensor_parallel.RowParallelLinear):
             scattered: Tensor = super().forward(x.transpose(0, 1).contiguous())[0]
             return scattered.transpose(0, 1)
         output: Tensor = super().forward(x.flatten(0, -2))[0]
-        return output.unflatten(0, x.shape[:-1])
+        return torch.unflatten(output, 0, x.shape[:-1])
 
 
 class Embedding(tensor_parallel.VocabParallelEmbedding):

@@ -15,14 +15,12 @@ _OPTIMI = "_optimi"
 
 
 def optimizer_class(name: str) -> Callable[..., Any]:
-    found: Callable[..., Any]
     if name == "adamw":
         return torch.optim.AdamW
     if name.startswith("adamw8bit") and name in ADAMWS:
-        import bitsandbytes
+        from bitsandbytes.optim.adamw import AdamW8bit
 
-        found = bitsandbytes.optim.AdamW8bit
-        return _with_kahan(found) if name.endswith("kahan") else found
+        return _with_kahan(AdamW8bit) if name.endswith("kahan") else AdamW8bit
     import optimi
     import pytorch_optimizer
 
@@ -30,7 +28,7 @@ def optimizer_class(name: str) -> Callable[..., Any]:
     known |= pytorch_optimizer.optimizer.OPTIMIZERS
     if name not in known:
         raise InputError(f"unknown optimizer.name {name!r}. {suggest(name, {*ADAMWS, *known})}")
-    found = known[name]
+    found: Callable[..., Any] = known[name]
     return found
 
 
@@ -40,7 +38,7 @@ def arguments(settings: Optimizer, kind: Callable[..., Any]) -> dict[str, Any]:
     stated = {"optimizer.betas": settings.betas, "optimizer.eps": settings.eps}
     stated |= {f"optimizer.options.{key}": value for key, value in settings.options.items()}
     # optimi's Triton kernels would make its state differ between platforms.
-    chosen = {"lr": settings.lr, "weight_decay": settings.weight_decay, "triton": False}
+    chosen: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay, "triton": False}
     chosen = {key: value for key, value in chosen.items() if key in takes}
     for place, value in stated.items():
         key = place.rpartition(".")[2]
