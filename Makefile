@@ -3,7 +3,7 @@ BIN := .venv/bin
 LAUNCHERS := .venv-launchers
 PADDLE := .venv-paddle
 
-.PHONY: install demo test test-launchers lint benchmark
+.PHONY: install demo test test-exhaustive test-launchers lint benchmark
 
 install: .venv/.installed
 
@@ -18,6 +18,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -q -n 2
+
+test-exhaustive: install
+	$(BIN)/python -m pytest -q -n 2 -m exhaustive
 
 # mindspore is several gigabytes, and only its msrun is wanted, so it gets an environment of its own.
 $(LAUNCHERS)/.installed:

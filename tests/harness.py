@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import transformers
 
+from tests.diffusion.stock import TRANSFORMERS
 from tests.jobs import CONFIGS
 from tests.toy_family import ToyFamily
 from xbackend.job.file import JobFile
@@ -24,12 +25,14 @@ from xbackend.training.weights import fill_pretrained, fill_random
 for _name in (
     *("backends.ascend.runtime", "backends.cuda.runtime", "models.gpt2.family", "models.llama.family"),
     *("engines.megatron.engine", "engines.deepspeed.engine", "engines.mesh.engine"),
-    *("training.run", "verify.engine_run"),
+    *("models.cogvideox.family", "models.hidream.family", "diffusion.encode", "training.run", "verify.engine_run"),
 ):
     importlib.import_module(f"xbackend.{_name}")
 for _name in ("Llama", "Mistral", "Qwen2", "Qwen3"):
     getattr(transformers, f"{_name}ForCausalLM")
-_ = transformers.GPT2LMHeadModel
+_ = transformers.GPT2LMHeadModel, transformers.T5EncoderModel, transformers.CLIPTextModelWithProjection
+for _name in ("bitsandbytes", "optimi", "pytorch_optimizer"):
+    importlib.import_module(_name)
 # Collecting would touch, and so copy, every page that the ranks share.
 gc.freeze()
 
@@ -39,6 +42,9 @@ TIMEOUT = 120
 def load_family(model, precision="fp32"):
     if model == "toy":
         return ToyFamily({}, precision)
+    if isinstance(model, str) and model in TRANSFORMERS:
+        spec = family_spec(model.partition("-")[0])
+        return spec.load(spec.merge({}, TRANSFORMERS[model]), precision)
     config = CONFIGS[model] if isinstance(model, str) else model
     return family_spec("gpt2" if config["model_type"] == "gpt2" else "llama").load(config, precision)
 
@@ -65,6 +71,7 @@ def started(placement, job, model, weights=None, platform="cpu", emulate=False):
         fill_random(engine.pieces("weight"), family, job.train.seed, no_zeros=True)
         if weights:
             fill_pretrained((p for p in engine.pieces("weight") if not is_adapter(p.name)), family, weights)
+        engine.start_average()
         engine.weights_changed()
         yield family, backend, engine
 
@@ -99,6 +106,7 @@ class Trace:
     weights: list = field(default_factory=list)
     grads: list = field(default_factory=list)
     eval_loss: float = 0.0
+    average: object = ()
 
 
 def _trace_rank(placement, fault, job, model, samples, *options):
@@ -116,6 +124,9 @@ def _trace_rank(placement, fault, job, model, samples, *options):
                 # Between updates, since an evaluation must leave no trace in the next one.
                 total, weight = engine.evaluate(micro_batches(job, family, samples, engine.dp_rank, 1))
                 trace.eval_loss = float(total / weight)
+        if job.ema:
+            trace.average = snapshot(engine, "ema")
+            assert [piece[:4] for piece in trace.average] == [piece[:4] for piece in snapshot(engine, "exp_avg")]
     return trace
 
 
@@ -128,7 +139,7 @@ def run_trace(job, model, samples, weights=None, platform="cpu", emulate=False, 
         [assemble(at_step) for at_step in zip(*(getattr(rank, kind) for rank in ranks), strict=True)]
         for kind in ("weights", "grads")
     )
-    return Trace(first.losses, first.steps, weights, grads, first.eval_loss)
+    return Trace(first.losses, first.steps, weights, grads, first.eval_loss, assemble(r.average for r in ranks))
 
 
 def _faulty(placement, fault, worker, *arguments):

@@ -46,7 +46,7 @@ OPTIMIZER = {"lr": 1e-2, "betas": [0.9, 0.95], "eps": 1e-6, "weight_decay": 0.1,
 LORA = {"rank": 3, "alpha": 12.0}
 
 
-def layout(dp=1, micro=1, precision="fp32", lora=None, **parallel):
+def layout(dp=1, micro=1, precision="fp32", lora=None, optimizer=None, ema=None, **parallel):
     """A settled job. Buckets are small, so that there are several and shards end inside tensors."""
     memory = {key: parallel.pop(key) for key in Memory.model_fields if key in parallel}
     devices = dp * parallel.get("tp", 1) * parallel.get("pp", 1) * parallel.get("cp", 1)
@@ -54,7 +54,8 @@ def layout(dp=1, micro=1, precision="fp32", lora=None, **parallel):
     tables = {
         "data": {"seq_len": SEQ_LEN},
         "train": train | {"loss_scale": 1024.0},
-        "optimizer": OPTIMIZER,
+        "optimizer": OPTIMIZER | (optimizer or {}),
+        "ema": ema,
         "parallel": {"engine": "megatron", "bucket_elements": 5000} | parallel,
         "memory": memory,
         "lora": lora,

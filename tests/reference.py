@@ -1,13 +1,15 @@
-"""The plain loop that every layout is held to: stock transformers and torch's AdamW, in one process."""
+"""The plain loop that every layout is held to: the stock model and torch's AdamW, in one process."""
 
 import copy
 
+import diffusers
 import numpy as np
 import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.diffusion.stock import TRANSFORMERS, Latents, diffusion_loss, stock_transformer
 from tests.jobs import CONFIGS, GLOBAL_BATCH, LORA, OPTIMIZER, SEQ_LEN
 from tests.toy_family import ToyModel, toy_samples
 
@@ -15,6 +17,8 @@ from tests.toy_family import ToyModel, toy_samples
 def stock_model(model):
     if model == "toy":
         return ToyModel()
+    if isinstance(model, str) and model in TRANSFORMERS:
+        return stock_transformer(model)
     config = copy.deepcopy(CONFIGS[model] if isinstance(model, str) else model)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), attn_implementation="eager")
 
@@ -32,6 +36,8 @@ def samples_for(model, updates=3):
     """Token counts are unequal: one sample has no label at all, and another none in its second half."""
     if model == "toy":
         return toy_samples(updates * GLOBAL_BATCH)
+    if model in TRANSFORMERS:
+        return Latents(model, updates * GLOBAL_BATCH, GLOBAL_BATCH)
     random = np.random.default_rng(1)
     samples = []
     for index, row in enumerate(
@@ -44,6 +50,8 @@ def samples_for(model, updates=3):
 
 
 def mean_loss(model, samples):
+    if isinstance(model, diffusers.ModelMixin):
+        return diffusion_loss(model, samples)
     if isinstance(model, ToyModel):
         batches = [{key: torch.from_numpy(value)[None] for key, value in sample.items()} for sample in samples]
         return sum(map(model, batches)) / sum(batch["weight"].sum() for batch in batches)

@@ -122,12 +122,12 @@ def test_a_run_that_dies_goes_on_from_its_last_checkpoint(xb):
 
 
 def log_samples():
-    def make(original, values, *rest):
+    def make(original, self, values, *rest):
         with open("seen.txt", "a") as file:
             file.write(f"{values['tokens'].tolist()}\n")
-        return original(values, *rest)
+        return original(self, values, *rest)
 
-    wrap(batches, "Sample", make)
+    wrap(batches.Sample, "__init__", make)
 
 
 def test_no_sample_is_repeated_or_skipped_when_devices_and_batch_change(xb):

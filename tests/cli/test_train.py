@@ -126,7 +126,8 @@ def test_bad_data_that_one_rank_meets_later_ends_the_run_with_its_message(train)
     [
         ({"data": {"path": None}}, "the job has no data"),
         ({"data": {"path": "nowhere"}}, "there is no"),
-        ({"model": {"source": "./nowhere"}}, "has no config.json"),
+        ({"model": {"source": "./nowhere"}}, "model.source: there is no"),
+        ({"model": {"source": "."}}, "has no config.json"),
         ({"cluster": {"nodes": 2}}, "xb render"),
         ({"output": {"dir": "job.toml/run"}}, "cannot make the folder"),
     ],

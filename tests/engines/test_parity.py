@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.diffusion.stock import TRANSFORMERS
 from tests.harness import run_trace
 from tests.jobs import GLOBAL_BATCH, LORA, layout
 from tests.reference import assert_gradients, assert_parity, plain_loop, samples_for, with_weights
@@ -57,26 +58,45 @@ for _engine, _layouts in (("deepspeed", DEEPSPEED), ("mesh", MESH)):
 
 def check(pretrained, model, platform="cpu", **options):
     samples = samples_for(model)
+    if model in TRANSFORMERS:
+        options.pop("sequence_parallel", None)  # As a diffusion job's checks drop it.
     assert_parity(
         model, samples, run_trace(layout(**options), model, samples, pretrained(model), platform, platform != "cpu")
     )
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize("model", ["llama", "gpt2", "toy"])
+def cases(models, usual):
+    """Every model in every layout. `make test` runs those for which `usual(model, layout)` holds."""
+    pairs = [(model, name) for model in models for name in LAYOUTS]
+    return [pytest.param(*pair, marks=() if usual(*pair) else pytest.mark.exhaustive) for pair in pairs]
+
+
+TEXT, MEDIA = ("llama", "gpt2", "toy"), ("cogvideox-i2v", "hidream")
+#: Between them, they have every axis of every engine.
+COMBINED = ("tp2-pp2-cp2-sp", "dp2-tp2-pp2-interleaved-sp", "deepspeed-dp4-zero3", "deepspeed-dp2-pp2")
+COMBINED += ("mesh-dp2-tp2-pp2-sp-zero3",)
+FOR_MEDIA = ("tp2-pp2-cp2-sp", "deepspeed-dp2-zero2", "mesh-dp2-tp2-sp")
+
+
+def in_turn(model, name):
+    """Each layout gets one text model, and the combined ones get more."""
+    if model in MEDIA:
+        return name in FOR_MEDIA
+    return TEXT[list(LAYOUTS).index(name) % len(TEXT)] == model or (name in COMBINED and model != "llama")
+
+
+def for_lora(model, name):
+    if model in MEDIA:
+        return name in ("recompute-full", "deepspeed-dp2-zero3-offload", "mesh-pp3-by-parameters")
+    return name in {"llama": ("tp2", "deepspeed-dp2-zero2", "mesh-dp4-zero3"), "gpt2": COMBINED[1:]}[model]
+
+
+@pytest.mark.parametrize(("model", "name"), cases(TEXT + MEDIA, in_turn))
 def test_layout_has_parity(pretrained, model, name):
     check(pretrained, model, **LAYOUTS[name])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("tp2", "dp2-tp2-pp2-interleaved-sp"),
-        *("deepspeed-dp2-zero2", "deepspeed-dp4-zero3", "deepspeed-dp2-pp2"),
-        *("mesh-tp2", "mesh-dp4-zero3", "mesh-dp2-tp2-pp2-sp-zero3"),
-    ],
-)
-@pytest.mark.parametrize("model", ["llama", "gpt2"])
+@pytest.mark.parametrize(("model", "name"), cases(("llama", "gpt2", *MEDIA), for_lora))
 def test_lora_has_parity(pretrained, model, name):
     check(pretrained, model, lora=LORA, **LAYOUTS[name])
 
@@ -98,6 +118,8 @@ def test_lora_has_parity(pretrained, model, name):
         ("llama-three-heads", {"cp": 2}),
         ("llama-few-words", {"tp": 4}),
         ("gpt2-untied", {"tp": 2, "pp": 2}),
+        ("cogvideox-2b", {"cp": 4}),
+        ("cogvideox-5b-i2v", {"tp": 2, "cp": 2}),
     ],
     ids=str,
 )
@@ -128,6 +150,7 @@ def test_emulated_platform_has_parity(pretrained, platform, name):
         ("llama", "mesh-one", None),
         ("gpt2", "mesh-dp2-tp2-pp2-sp-zero3", None),
         ("llama", "mesh-dp2-zero2", LORA),
+        ("cogvideox-i2v", "tp2", None),
     ],
     ids=str,
 )

@@ -14,10 +14,10 @@ from xbackend.errors import InputError
 from xbackend.family import Kernels
 from xbackend.pieces import Piece
 from xbackend.spec.intents import Intents
-from xbackend.spec.registry import backend_spec, family_spec, family_specs
+from xbackend.spec.registry import backend_spec, family_spec
 from xbackend.training.weights import fill_random
 
-MODEL_TYPES = [(spec, model_type) for spec in family_specs() for model_type in spec.model_types]
+MODEL_TYPES = [(spec, model_type) for spec in map(family_spec, ("gpt2", "llama")) for model_type in spec.model_types]
 
 
 def plain_cross_entropy(head, hidden, labels):

@@ -1,0 +1,177 @@
+"""From files to updates: encoding, evaluating, sampling and resuming."""
+
+import os
+import shutil
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from tests.checkpoint.runs import assert_identical, stored, train
+from tests.data.media.files import write_video
+from tests.diffusion.pipelines import CAPTIONS, findings, load_pipeline, write_media_job
+from tests.diffusion.stock import WORDS
+from tests.harness import run_with_fault, wrap
+from tests.jobs import LORA, column, read_metrics
+from xbackend.diffusion import encode
+from xbackend.diffusion.components import Components
+
+
+def prepare(xb, *options, fault=None, status=0):
+    with run_with_fault(fault):
+        result = xb("prepare", "job.toml", "--platform", "cpu", *options)
+    assert result.status == status, result.err
+    return result
+
+
+def cached(kind):
+    return [load_file(path)["values"] for path in sorted(Path("cache/media", kind).glob("*/*.safetensors"))]
+
+
+def is_among(expected, entries):
+    return any(entry.shape == expected.shape and torch.allclose(entry, expected, atol=1e-5) for entry in entries)
+
+
+@pytest.mark.parametrize("name", ["cogvideox", "hidream"])
+@torch.no_grad()
+def test_the_cache_holds_what_the_stock_pipeline_encodes(xb, pipelines, name):
+    write_media_job(name, pipelines, prepare={"batch_size": 2})
+    prepare(xb, "--devices", 2)
+    pipeline = load_pipeline(pipelines(name))
+    if name == "hidream":
+        pixels = pipeline.image_processor.preprocess(Image.open("media/0.png"))
+        t5, _, llama, _, pooled, _ = pipeline.encode_prompt(
+            "red", do_classifier_free_guidance=False, max_sequence_length=WORDS
+        )
+        texts = [t5[0], llama[:, 0].transpose(0, 1), *pooled[0].split([4, 8])]
+    else:
+        with av.open("media/0.mov") as video:
+            pixels = pipeline.video_processor.preprocess_video([frame.to_image() for frame in video.decode(video=0)])
+        texts = pipeline.encode_prompt("red", do_classifier_free_guidance=False, max_sequence_length=WORDS)[0]
+    posterior = pipeline.vae.encode(pixels).latent_dist
+    expected = torch.cat([posterior.mean, posterior.std])
+    assert is_among(expected[:, None] if name == "hidream" else expected.transpose(1, 2), cached("latents"))
+    assert all(is_among(text, cached("captions")) for text in texts)
+    assert (len(cached("latents")), len(cached("captions"))) == (4, 4 * len(texts))
+
+
+def die_at_the_third_entry():
+    def write(original, *arguments):
+        return original(*arguments) if len(list(Path("cache").glob("*/latents/*/*.safetensors"))) < 2 else os._exit(9)
+
+    wrap(encode, "write_entry", write)
+
+
+def no_encoders():
+    Components.vae = Components.text_encoder = None
+
+
+def test_encoding_goes_on_after_a_kill_and_redoes_only_what_changed(xb, pipelines):
+    shutil.copytree(pipelines("cogvideox"), "model")
+    write_media_job("cogvideox", pipelines, model={"source": "model"})
+    prepare(xb, fault=die_at_the_third_entry, status=1)
+    assert "Encoded 6 entries and found 2 cached" in prepare(xb).out
+    Path("media").rename("moved")
+    assert "Encoded 0 entries" in prepare(xb, "--set", "data.path=moved").out
+    Path("moved").rename("media")
+    Path("media/1.txt").write_text("another")
+    write_video("media/2.mov", np.zeros((9, 48, 48, 3), np.uint8))
+    assert "Encoded 2 entries" in prepare(xb).out
+    assert "Encoded 4 entries" in prepare(xb, "--set", "memory.text_encoder_4bit=true").out
+    for name in ("text_encoder", "tokenizer"):
+        shutil.rmtree(f"model/{name}")
+    train(xb, fault=no_encoders)
+    assert column("step") == [1, 2, 3]
+
+
+def test_a_4bit_encoder_gives_nearly_the_same_states(xb, pipelines):
+    write_media_job("hidream", pipelines, data={"path": "media/0.png"})
+    prepare(xb)
+    (exact,) = (entry for entry in cached("captions") if entry.ndim == 3)
+    assert "Encoded 1 entries" in prepare(xb, "--set", "memory.text_encoder_4bit=true").out
+    (rounded,) = (entry for entry in cached("captions") if entry.ndim == 3 and not torch.equal(entry, exact))
+    assert (rounded - exact).norm() < 0.1 * exact.norm()
+
+
+TOUR = [
+    (4, "parallel.engine=megatron", "parallel.tp=2", "parallel.cp=2"),
+    (2, "parallel.engine=deepspeed", "parallel.zero=3"),
+    (4, "parallel.engine=mesh", "parallel.pp=2", "parallel.zero=2"),
+    (2, "parallel.engine=megatron"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    [
+        ("cogvideox-i2v", None),
+        ("hidream", LORA),
+        pytest.param("cogvideox-i2v", LORA, marks=pytest.mark.exhaustive),
+        pytest.param("hidream", None, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_a_run_passes_from_engine_to_engine(xb, pipelines, name, lora):
+    tables = {"ema": {}, "diffusion": {"caption_dropout": 0.3}, "optimizer": {"lr": 1e-3}, "train": {"steps": 8}}
+    write_media_job(name, pipelines, **tables, **{"lora": lora} if lora else {})
+    train(xb, output="straight")
+    for leg, (devices, *layout) in enumerate(TOUR, 1):
+        train(xb, *layout, f"train.steps={2 * leg}", devices=devices)
+    for key in ("step", "loss", "grad_norm"):
+        assert column(key) == pytest.approx(column(key, "straight"), rel=1e-4)
+    tensors = stored()
+    for key, expected in stored("straight").items():
+        assert key.startswith("optimizer.") or (tensors[key] - expected).norm() <= 1e-3 * expected.norm(), key
+
+
+def test_a_run_resumes_bit_for_bit_with_its_noise_and_average(xb, pipelines):
+    settings = {"caption_dropout": 0.3, "image_dropout": 0.3, "noise_offset": 0.1}
+    write_media_job("cogvideox-i2v", pipelines, ema={}, diffusion=settings, train={"steps": 6})
+    train(xb, "checkpoint.every_steps=4", output="straight")
+    shutil.copytree("straight", "run", ignore=shutil.ignore_patterns("step-00000006"))
+    assert "after update 4" in train(xb).err
+    assert column("loss") == column("loss", "straight")
+    assert_identical(stored(), stored("straight"))
+
+
+def test_evaluation_has_fixed_noise_and_samples_are_files_that_play(xb, pipelines):
+    evaluation = {"path": "media", "at_start": True, "every_epochs": 1, "noise_levels": [0.2, 0.8]}
+    sample = {"prompts": CAPTIONS[0], "every_steps": 3, "at_start": True, "steps": 1, "fps": 12}
+    write_media_job("cogvideox", pipelines, eval=evaluation, sample=sample, train={"steps": 4})
+    train(xb)
+    lines = read_metrics()
+    assert ["eval_loss" in line for line in lines] == [False, False, True, True]
+    assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"]
+    others = ("train.seed=1", "train.global_batch_size=6", "optimizer.lr=0", "train.steps=1", "sample.prompts=[]")
+    train(xb, *others, devices=2, output="other")
+    losses = [read_metrics("other")[0][key] for key in ("initial_eval_loss", "eval_loss")]
+    assert losses == pytest.approx([lines[0]["initial_eval_loss"]] * 2, rel=1e-5)
+    assert [path.parent.name for path in sorted(Path("run/samples").glob("*/1.mp4"))] == [
+        f"step-{step:08}" for step in (0, 3, 4)
+    ]
+    with av.open("run/samples/step-00000004/1.mp4") as video:
+        assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(48, 48)] * 9
+        assert video.streams.video[0].average_rate == 12
+
+
+def test_49_and_81_frames_train_and_other_shapes_fail_before_any_weight_is_read(xb, pipelines):
+    write_media_job("cogvideox", pipelines, data={"frames": [49, 81], "sizes": ["16x16"]}, train={"steps": 2})
+    for number, length in enumerate((49, 60, 81, 90)):
+        write_video(f"media/{number}.mov", np.full((length, 16, 16, 3), 60 * number, np.uint8))
+    assert [(b["frames"], b["latent_frames"], b["tokens"]) for b in findings(xb)[2]] == [(49, 14, 7), (81, 22, 11)]
+    train(xb)
+    assert {round(m["tokens_per_second"] / m["samples_per_second"]) for m in read_metrics()} == {7, 11}
+    error = train(xb, "data.frames=50", "data.sizes=1350x768", "model.components.vae=nowhere", status=2).err
+    assert "Use 49 or 53" in error
+    assert "Use 1344x768 or 1360x768" in error
+
+
+@pytest.mark.parametrize("name", ["cogvideox-i2v", "hidream"])
+def test_xb_verify_holds_a_layout_to_the_stock_model(xb, pipelines, name):
+    write_media_job(name, pipelines, parallel={"tp": 2}, diffusion={"caption_dropout": 0.5})
+    result = xb("verify", "job.toml", "--platform", "cpu")
+    assert (result.status, "PASS" in result.out) == (0, True), result.out + result.err

@@ -1,0 +1,81 @@
+"""Where a diffusion model's weights may come from."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoint.runs import train
+from tests.diffusion.pipelines import findings, write_media_job
+from tests.jobs import column
+
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+def test_components_may_be_single_files_or_folders_of_their_own(xb, pipelines):
+    whole = pipelines("cogvideox-i2v")
+    write_media_job("cogvideox-i2v", pipelines)
+    train(xb, output="whole")
+    tensors = load_file(whole / "transformer" / WEIGHTS)
+    save_file({f"model.diffusion_model.{key}": value for key, value in tensors.items()}, "dit.safetensors")
+    shutil.copy(whole / "text_encoder/model.safetensors", "t5.safetensors")
+    shutil.copytree(whole / "vae", "my-vae")
+    shutil.copytree(whole, "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+    components = {"transformer": "dit.safetensors", "text_encoder": "t5.safetensors", "vae": "my-vae"}
+    write_media_job("cogvideox-i2v", pipelines, model={"source": "configs", "components": components})
+    train(xb, "data.cache=second")
+    assert column("loss") == column("loss", "whole")
+
+    # With no config at all, the transformer's follows from its tensors.
+    components = {"text_encoder": str(whole), "vae": "my-vae"}
+    model = {"source": "dit.safetensors", "components": components, "config": {"out_channels": 4, "in_channels": 8}}
+    write_media_job("cogvideox-i2v", pipelines, model=model, data={"frames": 9})
+    train(xb, output="alone")
+    assert column("loss", "alone") == column("loss", "whole")
+
+
+def test_a_hub_name_is_read_from_the_hubs_cache(xb, pipelines, monkeypatch):
+    repository, commit = Path("hub/models--acme--tiny").absolute(), "0" * 40
+    shutil.copytree(pipelines("cogvideox"), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    write_media_job("cogvideox", pipelines)
+    train(xb, output="local")
+    train(xb, "model.source=acme/tiny")
+    assert column("loss") == column("loss", "local")
+
+
+@pytest.mark.parametrize("name", ["transformer", "vae", "text_encoder"])
+def test_a_missing_path_or_tensor_never_becomes_random_weights(xb, pipelines, name):
+    shutil.copytree(pipelines("cogvideox"), "model")
+    write_media_job("cogvideox", pipelines, model={"source": "model"})
+    assert "there is no" in train(xb, f"model.components.{name}=./typo", status=2).err
+    (file,) = Path("model", name).glob("*.safetensors")
+    tensors = load_file(file)
+    del tensors[lost := max(key for key in tensors if "norm" in key)]
+    save_file(tensors, file, {"format": "pt"})
+    assert f"no weights for {lost}" in train(xb, status=2).err
+    file.unlink()
+    assert name in train(xb, "data.cache=second", status=2).err
+    assert findings(xb)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "trainer", "equivalent"),
+    [
+        ("i2v_1.5/iter_0005000/mp_rank_00/model_optim_rng.pt", "i2v_1.5", "MindSpeed", "THUDM/CogVideoX1.5-5B-I2V."),
+        ("CogVideoX-2b-sat/1000/mp_rank_00_model_states.pt", "CogVideoX-2b-sat", "SAT", "THUDM/CogVideoX-2b."),
+        ("converted.safetensors", "converted.safetensors", "MindSpeed", "THUDM/CogVideoX1.5-5B or"),
+    ],
+)
+def test_another_trainers_checkpoint_is_refused_with_its_equivalent(xb, pipelines, file, source, trainer, equivalent):
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    save_file({"videodit_blocks.0.norm1.weight": torch.ones(1)}, file)
+    write_media_job("cogvideox", pipelines, model={"source": source})
+    error = train(xb, status=2).err
+    assert f"is a {trainer} checkpoint" in error
+    assert equivalent in error
