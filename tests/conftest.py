@@ -14,6 +14,8 @@ def _fork_server(tmp_path_factory):
     """Import the libraries once. Every test's ranks are forked from that process."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    # Two tests run at once, and threads that spin on a busy core can slow a rank tenfold.
+    os.environ["OMP_NUM_THREADS"] = "1"
     preload(["tests.harness"])
     multiprocessing.forkserver.ensure_running()
     torch.set_num_threads(1)

@@ -47,6 +47,7 @@ def stock_pipeline(name, **changes):
     for suffix, encoder in zip(("", "_2", "_3", "_4"), encoders, strict=True):
         parts |= {f"text_encoder{suffix}": encoder, f"tokenizer{suffix}": _tokenizer()}
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    blocks["sample_size"] = 1024  # Larger images are tiled.
     return diffusers.HiDreamImagePipeline(vae=diffusers.AutoencoderKL(**_VAE, **blocks, **vae_scales(name)), **parts)
 
 

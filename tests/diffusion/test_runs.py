@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from transformers import BitsAndBytesConfig, LlamaForCausalLM
 
 from tests.checkpoint.runs import assert_identical, stored, train
 from tests.data.media.files import write_video
@@ -88,13 +89,20 @@ def test_encoding_goes_on_after_a_kill_and_redoes_only_what_changed(xb, pipeline
     assert column("step") == [1, 2, 3]
 
 
-def test_a_4bit_encoder_gives_nearly_the_same_states(xb, pipelines):
-    write_media_job("hidream", pipelines, data={"path": "media/0.png"})
+@torch.no_grad()
+def test_the_4bit_encoder_is_llama_in_nf4(xb, pipelines):
+    write_media_job("hidream", pipelines, memory={"text_encoder_4bit": True})
     prepare(xb)
-    (exact,) = (entry for entry in cached("captions") if entry.ndim == 3)
-    assert "Encoded 1 entries" in prepare(xb, "--set", "memory.text_encoder_4bit=true").out
-    (rounded,) = (entry for entry in cached("captions") if entry.ndim == 3 and not torch.equal(entry, exact))
-    assert (rounded - exact).norm() < 0.1 * exact.norm()
+    pipeline, nf4 = (
+        load_pipeline(pipelines("hidream")),
+        BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+    )
+    exact = pipeline._get_llama3_prompt_embeds("red", WORDS)
+    pipeline.text_encoder_4 = LlamaForCausalLM.from_pretrained(
+        pipelines("hidream") / "text_encoder_4", quantization_config=nf4, device_map="cpu"
+    )
+    rounded = pipeline._get_llama3_prompt_embeds("red", WORDS)
+    assert [is_among(states[:, 0].transpose(0, 1), cached("captions")) for states in (exact, rounded)] == [False, True]
 
 
 TOUR = [
@@ -165,7 +173,7 @@ def test_49_and_81_frames_train_and_other_shapes_fail_before_any_weight_is_read(
     assert [(b["frames"], b["latent_frames"], b["tokens"]) for b in findings(xb)[2]] == [(49, 14, 7), (81, 22, 11)]
     train(xb)
     assert {round(m["tokens_per_second"] / m["samples_per_second"]) for m in read_metrics()} == {7, 11}
-    error = train(xb, "data.frames=50", "data.sizes=1350x768", "model.components.vae=nowhere", status=2).err
+    error = train(xb, "data.frames=50", "data.sizes=1350x768", "model.components.vae=./nowhere", status=2).err
     assert "Use 49 or 53" in error
     assert "Use 1344x768 or 1360x768" in error
 

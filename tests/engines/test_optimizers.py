@@ -108,7 +108,7 @@ def test_its_state_resumes(xb, optimizer, precision, first, second):
 )
 def test_what_cannot_work_is_refused_before_launch(xb, settings, cause):
     write_job()
-    assert cause in train(xb, *settings, fault=pytest.fail, status=2).err
+    assert cause in train(xb, *settings, status=2).err
 
 
 def test_statistics_that_depend_on_the_stages_are_noted(xb):

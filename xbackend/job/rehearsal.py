@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from xbackend.errors import InputError
-from xbackend.job.checks import model_problems
+from xbackend.job.checks import divisors, model_problems
 from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.schema import Job, Model, WeightedPath
@@ -30,8 +30,12 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
         stated = job.cluster.nodes * (job.cluster.devices_per_node or available or replica)
         devices = replica * (2 if min(stated, available or stated) >= 2 * replica else 1)
     # Interleaving needs whole rounds of micro-batches.
-    micro_batches = max(devices // replica, 1) * (parallel.pp if parallel.virtual_stages > 1 else 1)
-    batch = math.lcm(_GLOBAL_BATCH, micro_batches)
+    replicas, one_round = max(devices // replica, 1), parallel.pp if parallel.virtual_stages > 1 else 1
+    batch = math.lcm(_GLOBAL_BATCH, replicas * one_round)
+    # At toy size a pass costs the same whatever it holds, so there are only enough to accumulate and fill a pipeline.
+    sizes = [
+        size for size in divisors(batch // (replicas * one_round)) if size * replicas * max(2, parallel.pp) <= batch
+    ]
     model, rules = _toy_model(file)
     text = {"seq_len": math.lcm(_SEQ_LEN, parallel.tp * parallel.cp), "tokenizer": "bytes"}
     job = _with_toy_media(job, rules) if rules else job.with_values(data=text)
@@ -41,7 +45,7 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
         train={
             "steps": STEPS,
             "epochs": None,
-            "micro_batch_size": math.gcd(min(job.train.micro_batch_size, 2), batch // micro_batches),
+            "micro_batch_size": max(sizes, default=1),
             "global_batch_size": batch,
             "accumulation_steps": None,
             # Three updates are too few for the scale to find its level.
@@ -58,7 +62,8 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
         "model": model,
         # An adapter fits only the real model, as do targets that name its layers by number.
         "lora": job.lora and job.lora.model_copy(update={"adapter": None, "targets": _layer_kinds(job.lora.targets)}),
-        "backend": Intents(**job.backend.model_dump(include=_KEPT_INTENTS, exclude_unset=True)),
+        # At toy size, threads only wait for each other, and on a busy machine for long.
+        "backend": Intents(**{"threads": 1} | job.backend.model_dump(include=_KEPT_INTENTS, exclude_unset=True)),
         "env": {name: value for name, value in job.env.items() if not is_network_variable(name)},
     }
     return replace(file, job=job.model_copy(update=local))

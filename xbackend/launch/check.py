@@ -19,9 +19,10 @@ from xbackend.job.hub import stored_weights
 from xbackend.job.media_checks import media_problems
 from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline
 from xbackend.job.optimizer import whole_state
+from xbackend.launch.plan import try_optimizer
 from xbackend.messages import collected_notes
 from xbackend.spec.media import RANDOM, TRANSFORMER, VAE, MediaRules, MediaSpec
-from xbackend.spec.registry import family_spec, load_object
+from xbackend.spec.registry import family_spec
 
 Severity = Literal["error", "warning", "note"]
 
@@ -89,7 +90,7 @@ def check_job(file: JobFile, report: Report) -> None:
         )
         if whole_state(job):
             with report.step():
-                load_object("xbackend.engines.optimizers.whole:try_optimizer")(job)
+                try_optimizer(None, job)
     with report.step():
         if model and model.sizes.media is None:
             report.summary += prepare_tokens(file, model).describe(file.job)

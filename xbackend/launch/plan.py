@@ -14,6 +14,8 @@ from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel, fetch_weights
 from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import Job
+from xbackend.launch.machine import Machine
+from xbackend.launch.ranks import Placement, launcher_placement
 from xbackend.messages import note
 from xbackend.spec.registry import load_object
 from xbackend.training.folder import RunFolder
@@ -57,11 +59,16 @@ def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool
     """For a job whose layout is settled."""
     job, rules = file.job, model.sizes.media
     if whole_state(job):
-        load_object("xbackend.engines.optimizers.whole:try_optimizer")(job)
+        # In a worker where there will be some, since the process that they are forked from has imported torch.
+        Machine(f"{__name__}:try_optimizer", launcher_placement(), None).run(1, job)
     data = prepare_media(file, model, rules) if rules else prepare_tokens(file, model)
     facts = len(data.splits(job).train), data.digest(job, _DIGESTED_SAMPLES)  # Data of another tokenizer fails here.
     weights = fetch_weights(model.family, model.location) if model.pretrained and model.location else None
     return Setup(_resolved(file, model), platform, emulate, model, weights, no_zeros, data, *facts)
+
+
+def try_optimizer(placement: Placement | None, job: Job) -> None:
+    load_object("xbackend.engines.optimizers.whole:try_optimizer")(job)
 
 
 def plan_run(setup: Setup, rehearsal: bool) -> RunPlan:

@@ -22,10 +22,12 @@ def optimizer_class(name: str) -> Callable[..., Any]:
 
         return _with_kahan(AdamW8bit) if name.endswith("kahan") else AdamW8bit
     import optimi
-    import pytorch_optimizer
 
     known: dict[str, Any] = {key.lower() + _OPTIMI: value for key, value in vars(optimi).items() if key[0].isupper()}
-    known |= pytorch_optimizer.optimizer.OPTIMIZERS
+    if name not in known:
+        import pytorch_optimizer  # Which takes a second or two.
+
+        known |= pytorch_optimizer.optimizer.OPTIMIZERS
     if name not in known:
         raise InputError(f"unknown optimizer.name {name!r}. {suggest(name, {*ADAMWS, *known})}")
     found: Callable[..., Any] = known[name]
