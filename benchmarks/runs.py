@@ -19,11 +19,19 @@ def write_job(folder: Path, job: dict[str, Any]) -> Path:
 
 def torchrun(ranks: int, module: str, *arguments: object) -> None:
     """Every contender starts this way, so that each has the same threads and its own copy of the libraries."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*launcher, "--nproc-per-node", str(ranks), "-m", module, *map(str, arguments)]
+    launcher = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
+    _run(module, *launcher, "-m", module, *arguments)
+
+
+def xb(*arguments: object) -> None:
+    _run("xb", "xbackend", *arguments)
+
+
+def _run(name: str, *module_and_arguments: object) -> None:
+    command = [sys.executable, "-m", *map(str, module_and_arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
     if result.returncode:
-        sys.exit(f"{module} failed:\n{result.stdout}{result.stderr}")
+        sys.exit(f"{name} failed:\n{result.stdout}{result.stderr}")
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -51,7 +51,7 @@ class HiDreamSpec(DiffusersSpec):
         "attention_head_dim": 128,
         "patch_size": 2,
         "in_channels": 16,
-        "out_channels": 16,
+        "out_channels": None,
         "max_resolution": [128, 128],
         "caption_channels": [4096, 4096],
         "text_emb_dim": 2048,
@@ -71,6 +71,9 @@ class HiDreamSpec(DiffusersSpec):
 
     def merge(self, base: Config, overrides: Config) -> Config:
         config = dict(super().merge(base, overrides))
+        if config["out_channels"] not in (None, config["in_channels"]):
+            raise InputError("the model's out_channels must be its in_channels.")
+        config["out_channels"] = config["in_channels"]
         blocks = config["num_layers"] + config["num_single_layers"]
         if "llama_layers" not in overrides:
             states = config["llama_layers"] or list(range(_LLAMA_LAYERS))
