@@ -210,7 +210,5 @@ class DiffusersFamily(MediaFamily):
 
 def token_ids(tokenizer: Any, captions: list[str], tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Padded or cut to `tokens`, with their mask."""
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
     encoded = tokenizer(captions, padding="max_length", max_length=tokens, truncation=True, return_tensors="pt")
     return encoded.input_ids.to(device), encoded.attention_mask.to(device)

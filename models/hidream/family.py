@@ -172,6 +172,9 @@ class HiDreamFamily(DiffusersFamily):
             tokens = min(tokens, _CLIP_TOKENS, encoder.config.max_position_embeddings)
             pooled: Tensor = encoder(token_ids(tokenizer, captions, tokens, encoder.device)[0])[0]
             return pooled
+        if name == "text_encoder_4":
+            # As the stock pipeline does, whatever the tokenizer's own. The transformer attends to the padding.
+            tokenizer.pad_token = tokenizer.eos_token
         ids, mask = token_ids(tokenizer, captions, min(tokens, tokenizer.model_max_length), encoder.device)
         if name == "text_encoder_3":
             states: Tensor = encoder(ids, attention_mask=mask)[0]

@@ -1,5 +1,6 @@
 """`xb train` from a job file to its folder."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.data.test_indexed import write_with_megatron
+from tests.harness import run_with_fault, wrap
 from tests.jobs import SEQ_LEN, column, read_metrics, write_job
 from tests.reference import mean_loss, plain_loop, scattered, stock_model
 from xbackend.job.file import example_names
+from xbackend.training import run as worker
 
 KEYS = {
     "step",
@@ -167,3 +170,16 @@ def test_init_never_overwrites(xb):
     Path("xb.toml").write_text("mine")
     assert (xb("init").status, Path("xb.toml").read_text()) == (2, "mine")
     assert "Did you mean demo?" in xb("init", "dmeo").err
+
+
+def other_data_on_rank_1():
+    def check(original, plan, backend):
+        setup = dataclasses.replace(plan.setup, data_digest=str(backend.rank))
+        return original(dataclasses.replace(plan, setup=setup), backend)
+
+    wrap(worker, "_require_one_start", check)
+
+
+def test_workers_that_found_different_data_do_not_start(train):
+    with run_with_fault(other_data_on_rank_1):
+        assert "different data" in train("--devices", 2, status=2).err

@@ -28,7 +28,7 @@ def _t5():
 
 def _tokenizer():
     tokenizer = stock_byte_tokenizer()
-    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.pad_token = "~"  # Not its end token, which HiDream's pipeline pads Llama with all the same.
     return tokenizer
 
 
@@ -48,7 +48,11 @@ def stock_pipeline(name, **changes):
         parts |= {f"text_encoder{suffix}": encoder, f"tokenizer{suffix}": _tokenizer()}
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
     blocks["sample_size"] = 1024  # Larger images are tiled.
-    return diffusers.HiDreamImagePipeline(vae=diffusers.AutoencoderKL(**_VAE, **blocks, **vae_scales(name)), **parts)
+    pipeline = diffusers.HiDreamImagePipeline(
+        vae=diffusers.AutoencoderKL(**_VAE, **blocks, **vae_scales(name)), **parts
+    )
+    pipeline.tokenizer_4 = _tokenizer()
+    return pipeline
 
 
 def load_pipeline(folder):

@@ -77,7 +77,7 @@ def vae_scales(name):
 
 @dataclass(frozen=True)
 class Latents:
-    """Samples as the cache would give them. Each update has another shape, and most have odd numbers of tokens."""
+    """Samples as the cache would give them. Each update has another shape, and no two ranks divide every sequence."""
 
     name: str
     count: int
@@ -92,9 +92,9 @@ class Latents:
         if index >= self.count:
             raise IndexError
         generator = torch.Generator().manual_seed(index)
-        frames, height, width = [(1, 6, 6), (3, 4, 6), (2, 2, 6)][index // self.batch % 3]
+        frames, height, width = [(1, 6, 6), (3, 4, 6), (2, 6, 4)][index // self.batch % 3]
         if self.name == "cogvideox-5b-i2v":
-            height = 6
+            height = width = 6
         if self.name == "hidream":
             frames, shapes = 1, {"text_encoder": (4,), "text_encoder_2": (8,), "text_encoder_3": (WORDS, 16)}
             shapes["text_encoder_4"] = (WORDS, 3, 32)

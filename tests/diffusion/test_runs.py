@@ -85,6 +85,7 @@ def test_encoding_goes_on_after_a_kill_and_redoes_only_what_changed(xb, pipeline
     assert "Encoded 4 entries" in prepare(xb, "--set", "memory.text_encoder_4bit=true").out
     for name in ("text_encoder", "tokenizer"):
         shutil.rmtree(f"model/{name}")
+    assert "[export] needs the text_encoder" in train(xb, "export.every_steps=1", status=2).err
     train(xb, fault=no_encoders)
     assert column("step") == [1, 2, 3]
 

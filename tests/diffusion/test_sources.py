@@ -1,5 +1,6 @@
 """Where a diffusion model's weights may come from."""
 
+import fnmatch
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoint.runs import train
 from tests.diffusion.pipelines import findings, write_media_job
 from tests.jobs import column
+from xbackend.job.components import locate
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -23,7 +25,7 @@ def test_components_may_be_single_files_or_folders_of_their_own(xb, pipelines):
     shutil.copy(whole / "text_encoder/model.safetensors", "t5.safetensors")
     shutil.copytree(whole / "vae", "my-vae")
     shutil.copytree(whole, "configs", ignore=shutil.ignore_patterns("*.safetensors"))
-    components = {"transformer": "dit.safetensors", "text_encoder": "t5.safetensors", "vae": "my-vae"}
+    components = {"transformer": "dit.safetensors", "text_encoder": "t5.safetensors", "vae": f"my-vae/{WEIGHTS}"}
     write_media_job("cogvideox-i2v", pipelines, model={"source": "configs", "components": components})
     train(xb, "data.cache=second")
     assert column("loss") == column("loss", "whole")
@@ -47,6 +49,27 @@ def test_a_hub_name_is_read_from_the_hubs_cache(xb, pipelines, monkeypatch):
     train(xb, output="local")
     train(xb, "model.source=acme/tiny")
     assert column("loss") == column("loss", "local")
+
+
+def test_a_hub_repository_may_be_one_component(monkeypatch):
+    def download(name, allow_patterns):
+        for file in ("config.json", "model.safetensors", "original/consolidated.pth"):
+            if any(fnmatch.fnmatch(file, pattern) for pattern in allow_patterns):
+                Path("snapshot").mkdir(exist_ok=True)
+                Path("snapshot", file).touch()
+        return "snapshot"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    folder = locate("text_encoder_4", {"text_encoder_4": "acme/llama"})
+    assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
+
+
+def test_what_would_silently_train_otherwise_is_refused(xb, pipelines):
+    write_media_job("cogvideox-5b-i2v", pipelines, data={"sizes": None})
+    save_file({"q.weight": torch.ones(1), "q.scale_weight": torch.ones(1)}, "t5.safetensors")
+    assert "quantized with scales" in train(xb, "model.components.text_encoder=t5.safetensors", status=2).err
+    assert "has no scheduler_config.json" in train(xb, "model.components.scheduler=./typo", status=2).err
+    assert "learned positions for 5" in train(xb, "data.caption_tokens=4", status=2).err
 
 
 @pytest.mark.parametrize("name", ["transformer", "vae", "text_encoder"])

@@ -1,5 +1,6 @@
 """The `xb` command, and its exit statuses: 0 success, 1 a failed run, 2 bad input."""
 
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -45,6 +46,8 @@ def main(arguments: list[str] | None = None) -> None:
         return
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not fit the locale.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -100,6 +100,7 @@ class Components:
             raise _unusable(name, path, str(error).strip().partition("\n")[0]) from None
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise _unusable(name, path, "it has no vocabulary")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         return tokenizer
 
     @contextlib.contextmanager

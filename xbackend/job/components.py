@@ -58,12 +58,13 @@ def locate(name: str, components: Mapping[str, str], weights: bool = True) -> Pa
             f"the model has no {name}. Set model.source to a diffusers folder or hub name, or {key} to its place."
         )
     location, patterns = components[name], (*_SMALL_FILES, *_WEIGHT_FILES * weights)
-    root = fetch(key, location, MODEL_INDEX, *(f"{name}/{pattern}" for pattern in patterns))
+    # A hub repository that is the component itself has only its config to match.
+    root = fetch(key, location, MODEL_INDEX, "config.json", *(f"{name}/{pattern}" for pattern in patterns))
     if (root / name).is_dir():
         return root / name
     if (root / MODEL_INDEX).exists() or (root / TRANSFORMER).is_dir():
         raise InputError(f"{location} has no {name}. Set {key} to a folder, file or hub name that has it.")
-    if not root.exists():
+    if Path(location).is_absolute() and not root.exists():
         raise InputError(f"{key}: there is no {location}. Paths start at the job file.")
     return fetch(key, location, *patterns)
 
@@ -85,9 +86,9 @@ def config_of_file(key: str, path: Path, specs: list[MediaSpec]) -> Config:
     raise InputError(f"{key}: {path} holds no transformer of {known}. For a language model, name its folder.")
 
 
-def stored_config(name: str, location: str, download: bool) -> dict[str, Any] | None:
+def stored_config(name: str, location: str, download: bool, own_folder: bool = True) -> dict[str, Any] | None:
     """None where the component has none, or it is not on this machine and may not be fetched."""
-    inside = (f"{name}/{_CONFIG_FILES[name]}", _CONFIG_FILES[name])
+    inside = (f"{name}/{_CONFIG_FILES[name]}", *[_CONFIG_FILES[name]] * own_folder)
     if location == RANDOM:
         return None
     if Path(location).is_absolute() or download:
@@ -98,9 +99,13 @@ def stored_config(name: str, location: str, download: bool) -> dict[str, Any] | 
     return next((read_json(path) for path in files if path and path.is_file()), None)
 
 
-def with_stored_configs(base: Config, components: Mapping[str, str], download: bool) -> Config:
-    """`base` with the configs that the components bring."""
+def with_stored_configs(base: Config, components: Mapping[str, str], source: str | None, download: bool) -> Config:
+    """`base` with the configs that the components bring. One that brings none has the source's."""
     stored = {name: stored_config(name, components[name], download) for name in _CONFIG_FILES if name in components}
+    if download and not stored.get(SCHEDULER, True) and components[SCHEDULER] != source:
+        raise InputError(f"model.components.{SCHEDULER}: {components[SCHEDULER]} has no {_CONFIG_FILES[SCHEDULER]}.")
+    if source and not stored.get(VAE, True):
+        stored[VAE] = stored_config(VAE, source, download, own_folder=False)
     if transformer := stored.pop(TRANSFORMER, None):
         base = transformer
     return {**base, **{name: config for name, config in stored.items() if config}}

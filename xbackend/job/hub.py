@@ -13,6 +13,8 @@ from xbackend.errors import InputError
 
 #: How transformers and diffusers begin the names of their weights' files.
 TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
+#: What stands beside weights that mean something else without it.
+_SCALES = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale(_inv)?|comfy_quant|absmax)$")
 _WINDOWS, _WINDOW_BYTES = 16, 256
 
 
@@ -96,6 +98,13 @@ def tensors_in(file: Path) -> dict[str, StoredTensor]:
 
 def stored_weights(path: Path) -> dict[str, StoredTensor]:
     """The tensors of a single file, or of a folder that `save_pretrained` wrote."""
+    tensors = _listed_weights(path)
+    if scale := next(filter(_SCALES.search, tensors), None):
+        raise InputError(f"{path} is quantized with scales, such as {scale}. Name weights in bf16, fp16 or fp32.")
+    return tensors
+
+
+def _listed_weights(path: Path) -> dict[str, StoredTensor]:
     if path.is_file():
         return {without_prefix(name): tensor for name, tensor in tensors_in(path).items()}
     for stem in (TRANSFORMERS_STEM, DIFFUSERS_STEM):

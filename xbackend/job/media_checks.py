@@ -72,6 +72,8 @@ def media_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         return
     if any(entry.weight for entry in data.path or ()):
         yield 'data.path has weights, which are for text. Use repeats: [{ path = "a", repeats = 3 }, ...].'
+    if rules.size_is_fixed and data.caption_tokens not in (None, rules.caption_tokens):
+        yield f"data.caption_tokens is set, but this model has learned positions for {rules.caption_tokens} alone."
     if data.sizes and data.aspect_ratios:
         yield "data.aspect_ratios shapes data.resolutions, but data.sizes are exact. Keep one."
     for width, height in (size for group in size_choices(data, rules) for size in group):
@@ -79,6 +81,10 @@ def media_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     for frames in frame_choices(data, rules):
         yield from rules.frame_problems("data.frames", frames)
     yield from look_problems(sample, rules, "sample.")
+    shapes = [Shape(frame_choices(data, rules)[0], h, w) for group in size_choices(data, rules) for w, h in group]
+    shapes += [sample_shape(sample, data, rules)] * bool(sample.prompts)
+    if 0 < (fewest := min(data.caption_tokens or rules.caption_tokens, *map(rules.tokens, shapes))) < job.parallel.cp:
+        yield f"parallel.cp = {job.parallel.cp} is more than a caption's or a bucket's {fewest} tokens. Lower it."
     if rules.needs_image and len(sample.images) != len(sample.prompts):
         yield (
             f"sample.prompts has {len(sample.prompts)} entries and sample.images {len(sample.images)}, but this model "

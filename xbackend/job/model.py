@@ -88,7 +88,7 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
         for name in table.components:
             if Path(components[name]).is_absolute():
                 parts.refuse_foreign(f"model.components.{name}", Path(components[name]), [family])
-        base = parts.with_stored_configs(base, components, download)
+        base = parts.with_stored_configs(base, components, source, download)
         location = None if components.get(TRANSFORMER) == RANDOM else components.get(TRANSFORMER)
     elif table.components:
         raise InputError(f"model.components is for diffusion models, and {family.name} is none. Leave it out.")

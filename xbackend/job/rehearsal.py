@@ -84,13 +84,16 @@ def _warms_up(job: Job) -> bool:
 
 def _with_toy_media(job: Job, rules: MediaRules) -> Job:
     """Two buckets, so that shapes vary between updates."""
-    native = rules.native
+    native, cp = rules.native, job.parallel.cp
+    if not rules.size_is_fixed:
+        # Every context-parallel rank needs a token of the smaller bucket too.
+        native = native._replace(width=max(native.width, math.ceil(cp / 2) * rules.side_multiple))
     sizes = [native.size, *[f"{native.width}x{native.height - rules.side_multiple}"] * (not rules.size_is_fixed)]
     frames = sorted({native.frames, max(native.frames - (rules.frame_step or 0), 1)})
     cleared = dict.fromkeys(("captions", "images", "file_key", "resolutions", "aspect_ratios", "fps"))
     prompts = job.sample.prompts[:2]
     return job.with_values(
-        data=cleared | {"sizes": sizes, "frames": frames, "repeats": 1, "caption_tokens": TOY_CAPTION_TOKENS},
+        data=cleared | {"sizes": sizes, "frames": frames, "repeats": 1, "caption_tokens": max(TOY_CAPTION_TOKENS, cp)},
         sample={
             "prompts": prompts,
             "images": [_GENERATED] * len(prompts) * rules.needs_image,

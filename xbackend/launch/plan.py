@@ -10,6 +10,8 @@ from xbackend.data import builtin
 from xbackend.data.media.plan import prepare_media
 from xbackend.data.samples import PreparedData
 from xbackend.data.tokens import prepare_tokens
+from xbackend.errors import InputError
+from xbackend.job.components import locate
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel, fetch_weights
 from xbackend.job.optimizer import whole_state
@@ -17,6 +19,7 @@ from xbackend.job.schema import Job
 from xbackend.launch.machine import Machine
 from xbackend.launch.ranks import Placement, launcher_placement
 from xbackend.messages import note
+from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, VAE, MediaSpec
 from xbackend.spec.registry import load_object
 from xbackend.training.folder import RunFolder
 
@@ -62,9 +65,25 @@ def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool
         # In a worker where there will be some, since the process that they are forked from has imported torch.
         Machine(f"{__name__}:try_optimizer", launcher_placement(), None).run(1, job)
     data = prepare_media(file, model, rules) if rules else prepare_tokens(file, model)
+    _require_later_components(job, model)
     facts = len(data.splits(job).train), data.digest(job, _DIGESTED_SAMPLES)  # Data of another tokenizer fails here.
     weights = fetch_weights(model.family, model.location) if model.pretrained and model.location else None
     return Setup(_resolved(file, model), platform, emulate, model, weights, no_zeros, data, *facts)
+
+
+def _require_later_components(job: Job, model: ResolvedModel) -> None:
+    """A full cache stands in for the encoders, but not when a run comes to export a pipeline or decode a sample."""
+    if not isinstance(spec := model.family, MediaSpec):
+        return
+    needed = {VAE: "sample.prompts"} if job.sample.prompts else {}
+    if job.export and not job.lora:
+        needed |= {name: "[export]" for name in spec.components if name not in (TRANSFORMER, SCHEDULER)}
+    for name, user in needed.items():
+        try:
+            if model.components.get(name) != RANDOM:
+                locate(name, model.components)
+        except InputError as error:
+            raise InputError(f"{user} needs the {name}: {error}") from None
 
 
 def try_optimizer(placement: Placement | None, job: Job) -> None:

@@ -29,7 +29,7 @@ def prepare(file: JobFile, spec: BackendSpec, emulate: bool, devices: int | None
         raise InputError(f"--devices is {ranks}, but this machine has {machine.available}. Use that or less.")
     entries = data.entries(file.job)
     missing = sum(not path.exists() for path in entries)
-    if missing:
+    if missing or machine.placement:  # A launcher's other ranks may lack what this one has, and wait for it to join.
         machine.run(ranks, file.job, model, data, spec.name, emulate)
     if machine.placement and machine.placement.rank:
         return []

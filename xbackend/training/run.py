@@ -11,6 +11,7 @@ from xbackend.errors import InputError
 from xbackend.launch.plan import RunPlan
 from xbackend.launch.ranks import Placement
 from xbackend.messages import note
+from xbackend.seeds import derive_seed
 from xbackend.spec.registry import backend_spec
 from xbackend.training.aftermath import Aftermath
 from xbackend.training.loop import Trainer
@@ -43,9 +44,12 @@ def run_worker(placement: Placement, plan: RunPlan) -> None:
 
 
 def _require_one_start(plan: RunPlan, backend: Backend) -> None:
-    """Under a launcher, every worker has looked for a checkpoint on its own."""
-    ends = backend.to_device(torch.tensor([plan.start.step, -plan.start.step]))
-    latest, earliest = backend.all_reduce(ends, "max").abs().tolist()
+    """Under a launcher, every worker has looked for the data and for a checkpoint on its own."""
+    own = torch.tensor([plan.start.step, derive_seed(plan.setup.data_digest, plan.setup.samples_per_epoch) % 2**31])
+    ends = backend.all_reduce(backend.to_device(torch.stack([own, -own], 1)), "max")
+    (latest, earliest), data = ends.abs().tolist()
+    if data[0] != data[1]:
+        raise InputError("the workers have found different data. Run `xb check` on each node, and compare.")
     if latest != earliest:
         raise InputError(
             f"some workers would start after update {earliest} and others after {latest}. "

@@ -53,6 +53,11 @@ def test_losing_more_than_the_allowed_share_or_everything_fails(xb):
     assert (status, "gives no sample" in findings[-1]["message"]) == (1, True)
 
 
+def test_more_context_parallel_ranks_than_tokens_are_refused(xb):
+    status, findings, _ = check(xb, "--set", "parallel.cp=8", "--set", "data.resolutions=32")
+    assert (status, "or a bucket's 3 tokens" in str(findings)) == (1, True)
+
+
 def test_another_trainers_key_is_reported_with_its_line(xb):
     Path("job.toml").write_text((text := Path("job.toml").read_text()) + "target_frames = [65]\n")
     status, (finding,), _ = check(xb)

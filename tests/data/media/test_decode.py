@@ -44,7 +44,8 @@ def test_transparency_becomes_white():
     Image.fromarray(half_clear).save("a.png")
     Image.fromarray(half_clear).save("b.gif")
     write_video("c.mov", np.stack([half_clear] * 5), codec="png", pixels="rgba")
-    for name in ("a.png", "b.gif", "c.mov"):
+    write_video("d.webm", np.stack([half_clear] * 5), codec="libvpx-vp9", pixels="yuva420p", lossless="1")
+    for name in ("a.png", "b.gif", "c.mov", "d.webm"):
         assert corners(name)[0] == [*RED, *WHITE], name
 
 
@@ -117,6 +118,7 @@ def test_one_pass_names_every_unusable_file_with_its_reason(monkeypatch):
         whole = Path("media", name).read_bytes()
         Path("media", name).write_bytes(whole[: len(whole) // 2])
     Path("media/empty.mp4").touch()
+    Image.fromarray(noise[0]).save("media/moving.webp", append_images=[Image.fromarray(noise[1])], save_all=True)
     for path in list(Path("media").iterdir()):
         path.with_suffix(".txt").write_text(" \n" if path.stem == "bare" else "a caption")
     probe, probe_files = index.probe, index.probe_files
@@ -126,7 +128,9 @@ def test_one_pass_names_every_unusable_file_with_its_reason(monkeypatch):
     reasons = {Path(line.partition(" is skipped: ")[0]).name: line for line in found.skipped}
     expected = dict.fromkeys(("cut.mp4", "cut.mkv", "streamed.mp4", "torn.png"), "cut short")
     expected |= {"empty.mp4": "it is empty", "short.mp4": "it has 3 frames", "bare.mp4": "no caption"}
-    expected["hangs.mp4"] = "did not decode within 1 seconds"
+    expected |= {"hangs.mp4": "did not decode within 1 seconds", "moving.webp": "animated WebP"}
     assert reasons.keys() == expected.keys()
     assert [name for name, reason in expected.items() if reason not in reasons[name]] == []
     assert [Path(example.clip.file).name for example in found.train] == ["good.mp4"]
+    monkeypatch.setattr(index, "probe", probe)
+    assert surveyed("media").skipped == found.skipped

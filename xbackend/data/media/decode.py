@@ -18,6 +18,8 @@ from xbackend.data.media.listing import IMAGE_ENDINGS
 
 #: A probe remembers a keyframe about this often, to seek to.
 _SEEK_FRAMES = 100
+#: FFmpeg's own decoders for these drop the transparency.
+_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 #: What decoders raise for a file that is damaged.
 ERRORS = (av.FFmpegError, OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
@@ -62,7 +64,10 @@ def _is_still(path: str) -> bool:
     if not path.lower().endswith(IMAGE_ENDINGS):
         return False
     with Image.open(path) as image:
-        return not (image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False))
+        is_animated = image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False)
+        if is_animated and image.format == "WEBP":
+            raise NotImplementedError("FFmpeg has no decoder for animated WebP: convert it to mp4")
+        return not is_animated
 
 
 def _still(path: str) -> Image.Image:
@@ -121,10 +126,15 @@ def _probe_video(path: str, digest: str, deadline: float) -> Probe:
     return Probe(None, digest, width, height, len(times), seconds, bool(np.ptp(gaps) > 0.5 * usual), keyframes)
 
 
-def _decoded(container: Any, stream: Any) -> Iterator[Any]:
+def _decoded(container: Any, stream: Any, is_strict: bool = True) -> Iterator[Any]:
+    codec = stream.codec_context
+    if codec.name in _WITH_ALPHA and "1" in (stream.metadata.get(tag) for tag in ("alpha_mode", "ALPHA_MODE")):
+        codec = av.CodecContext.create(_WITH_ALPHA[codec.name], "r")
     for packet in container.demux(stream):
-        frames = packet.decode()
-        if packet.is_corrupt or any(frame.is_corrupt for frame in frames):
+        frames = codec.decode(packet)
+        for frame in frames:
+            frame.time_base = stream.time_base
+        if is_strict and (packet.is_corrupt or any(frame.is_corrupt for frame in frames)):
             raise ValueError("a frame is damaged")
         yield from frames
 
@@ -174,7 +184,7 @@ def _numbered(path: str, found: Probe, keyframes: Sequence[Sequence[float]]) -> 
         if stamp is not None:
             container.seek(int(stamp), stream=stream)
         origin = None
-        for frame in container.decode(stream):
+        for frame in _decoded(container, stream, is_strict=False):
             if origin is None and stamp is not None and frame.pts != stamp:
                 if frame.pts is not None and frame.pts < stamp:
                     continue

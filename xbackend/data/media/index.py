@@ -42,13 +42,16 @@ def probe_files(files: Collection[str], memory: Path, timeout: float) -> dict[st
             log.seek(0)
             known = dict(filter(None, map(_remembered, log)))
             found |= {file: known[key] for file, key in keys.items() if key in known}
+            # So that the next rank neither waits for a slow file again nor comes to another verdict on it.
+            late = {file: f"within {timeout:g} s: {key}" for file, key in keys.items() if file not in found}
+            found |= {file: known[key] for file, key in late.items() if key in known}
             new = [file for file in keys if file not in found]
             with progress_bar("checking files", len(new)) as advance:
                 for file, result, lasts in _probe_each(new, timeout):
                     found[file] = result
-                    if lasts:
+                    if lasts or result == _late(timeout):
                         # The line end comes first, to close a line that a kill left torn.
-                        log.write("\n" + json.dumps([keys[file], *astuple(result)]))
+                        log.write("\n" + json.dumps([(keys if lasts else late)[file], *astuple(result)]))
                     advance(1)
     except OSError as error:
         raise InputError(
@@ -71,11 +74,15 @@ def _remembered(line: str) -> tuple[str, Probe] | None:
         return None
 
 
+def _late(timeout: float) -> Probe:
+    return Probe(f"it did not decode within {timeout:g} seconds (to try again, raise prepare.file_timeout_seconds)")
+
+
 def _probe_each(files: list[str], timeout: float) -> Iterator[tuple[str, Probe, bool]]:
     """Each file with its probe, and whether that will hold another time. A thread that hangs is left behind."""
     waiting, running = files[::-1], dict[str, float]()
     results: queue.SimpleQueue[tuple[str, Probe, bool]] = queue.SimpleQueue()
-    late = Probe(f"it did not decode within {timeout:g} seconds (prepare.file_timeout_seconds)")
+    late = _late(timeout)
 
     def work() -> None:
         with contextlib.suppress(IndexError):

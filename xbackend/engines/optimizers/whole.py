@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import MappingKey, tree_map_with_path
 
 from xbackend.engines.optimizers.adamw import AdamW, is_decayed, scale_gradients
 from xbackend.engines.optimizers.library import arguments, optimizer_class
@@ -90,9 +90,13 @@ class WholeOptimizer(torch.optim.Optimizer):
         """What each pipeline stage exported. Of what is not per weight, an earlier stage's prevails."""
         inner, device = self._inner, next(iter(self._masters.values())).device
 
-        def moved(tree: Any) -> Any:
+        def place(path: Any, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
             # Counts of steps stay on the host, where optimizers keep them.
-            return tree_map_only(Tensor, lambda t: t.to(device if t.ndim else t.device, copy=True), tree)
+            return value.to("cpu" if path[-1] == MappingKey("step") else device, copy=True)
+
+        moved = functools.partial(tree_map_with_path, place)
 
         for stage in reversed(list(stages)):
             for name in stage["weights"].keys() & self._masters.keys():
