@@ -1,11 +1,11 @@
-"""What diffusers' transformers share: batches, the loss, the denoising loop, and the way to the engine's attention."""
+"""What diffusers' transformers share: building them, their captions and loss, and the way to the engine's attention."""
 
 import functools
 import inspect
+import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +15,23 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xbackend.data.samples import Sample
-from xbackend.diffusion.family import Generation, MediaFamily, Predict
-from xbackend.diffusion.noise import Draws, noise_level
+from xbackend.diffusion.family import Generation, MediaFamily
+from xbackend.diffusion.noise import Draws
 from xbackend.errors import InputError, suggest
-from xbackend.family import Attention, Batch, Initial, Streams
+from xbackend.family import Batch, Initial, Streams
 from xbackend.spec.family import Config
-from xbackend.spec.media import SCHEDULER, VAE
+from xbackend.spec.media import VAE
 
-
-@dataclass(frozen=True)
-class Noised:
-    latents: Tensor
-    target: Tensor
-    #: As the model takes it.
-    timestep: float
-    loss_weight: float = 1.0
+from .diffusers_spec import DiffusersSpec
 
 
 class AttentionThrough(TorchFunctionMode):
     """Sends a stock block's attention to the engine's, so that its processors need no rewriting."""
 
-    def __init__(self, attention: Attention, parts: Sequence[int]) -> None:
+    def __init__(self, *attentions: Callable[..., Tensor]) -> None:
+        """They take the block's calls in turn."""
         super().__init__()
-        self._attention, self._parts = attention, parts
+        self._attentions = itertools.cycle(attentions)
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not nn.functional.scaled_dot_product_attention:
@@ -46,63 +40,33 @@ class AttentionThrough(TorchFunctionMode):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, **others: Any) -> Tensor:
         assert all(option is None or not option for option in others.values()), "only plain attention is sent on"
-        return self._attention(query, key, value, scale=scale, parts=self._parts)
+        return next(self._attentions)(query, key, value, scale=scale)
 
 
 class DiffusersFamily(MediaFamily):
-    """A batch holds the latents as tokens: `noisy` and `target` are (batch, tokens, values per patch)."""
-
+    spec: DiffusersSpec
     stock_class: Any
-    #: How the published model's timesteps were drawn.
-    usual_timesteps: str
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
-        for name, kind in ((VAE, self.spec.vae_class), (SCHEDULER, config[SCHEDULER].get("_class_name"))):
-            if not hasattr(diffusers, str(kind)):
-                raise InputError(f"the model's {name} is a {kind}, which diffusers does not have.")
-        known = inspect.signature(getattr(diffusers, self.spec.vae_class).__init__).parameters
+        arguments = inspect.signature(self.vae_class).parameters
+        known = {key: value.default for key, value in arguments.items()} | dict(self.spec.usual_parts(config)[VAE])
         for key in config[VAE]:
             if key not in known and not key.startswith("_"):
-                raise InputError(f"unknown key model.config.vae.{key}. {suggest(key, list(known)[1:])}")
-        self.vae_config = {key: value.default for key, value in known.items()} | dict(config[VAE])
+                raise InputError(f"unknown key model.config.vae.{key}. {suggest(key, known)}")
+        self.vae_config = {key: value.default for key, value in arguments.items()} | dict(config[VAE])
 
-    @abstractmethod
-    def clean(self, latents: Tensor) -> Tensor:
-        """The VAE's latents as the transformer is to make them."""
-
-    @abstractmethod
-    def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> Noised: ...
-
-    @abstractmethod
-    def to_tokens(self, latents: Tensor) -> Tensor:
-        """For a batch of latents."""
-
-    @abstractmethod
-    def from_tokens(self, tokens: Tensor, shape: Sequence[int]) -> Tensor:
-        """`shape` is one sample's latents'."""
-
-    @abstractmethod
-    def inputs(
-        self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
-    ) -> dict[str, Any]:
-        """The batch, but for its targets."""
+    @property
+    def vae_class(self) -> Any:
+        return getattr(diffusers, self.spec.vae_class)
 
     @abstractmethod
     def stock_tokens(self, model: Any, batch: Batch) -> Tensor:
         """The output of the stock `forward`, as tokens."""
 
     @abstractmethod
-    def scheduler_for(self, steps: int) -> Any:
-        """With its timesteps set."""
-
-    @abstractmethod
-    def unclean(self, latents: Tensor, request: Generation) -> Tensor:
-        """The inverse of `clean`."""
-
-    def velocity(self, output: Tensor) -> Tensor:
-        """The model's output as its scheduler takes it."""
-        return output
+    def summed_loss(self, output: Tensor, batch: Batch) -> Tensor:
+        """Each sample's mean squared error, added up in fp32."""
 
     def build(self) -> nn.Module:
         try:
@@ -124,7 +88,7 @@ class DiffusersFamily(MediaFamily):
         """As torch starts its layers."""
         owner, _, attribute = name.rpartition(".")
         layer = self._empty.get_submodule(owner)
-        if isinstance(layer, nn.Linear | nn.Conv2d):
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
             return Initial(std=1 / math.sqrt(3 * math.prod(layer.weight.shape[1:])), uniform=True)
         if attribute == "weight" and layer.weight.ndim == 2:
             return Initial(std=1 / math.sqrt(layer.weight.shape[1]))
@@ -133,33 +97,9 @@ class DiffusersFamily(MediaFamily):
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         self._empty.save_config(folder)
 
-    def make_batch(self, samples: Sequence[Sample]) -> Batch:
-        noised = [self._noised(sample) for sample in samples]
-        text = {name: torch.stack([self._caption(s, name) for s in samples]) for name in self.spec.text_encoders}
-        image = torch.stack([self._image(sample) for sample in samples]) if self.rules.needs_image else None
-        timesteps = torch.tensor([item.timestep for item in noised])
-        batch = self.inputs(torch.stack([item.latents for item in noised]), timesteps, text, image)
-        # An evaluation is not weighted, so that its loss compares between runs.
-        weights = [
-            0.0 if sample.is_padding else (item.loss_weight if sample.level is None else 1.0) / item.target.numel()
-            for sample, item in zip(samples, noised, strict=True)
-        ]
-        return batch | {
-            "target": self.to_tokens(torch.stack([item.target for item in noised])),
-            "weights": torch.tensor(weights),
-            "samples": sum(not sample.is_padding for sample in samples),
-        }
-
-    def _noised(self, sample: Sample) -> Noised:
-        draws, level = Draws(sample.seed), sample.level
-        clean = self.clean(draws.from_posterior("latents", sample.values["latents"]))
-        noise = draws.normal("noise", clean.shape)
-        if level is None:
-            tokens = math.prod(clean.shape[2:]) // self.rules.patch**2
-            level = noise_level(draws.uniform("level"), self.objective, self.usual_timesteps, tokens)
-            if self.objective.noise_offset:
-                noise += self.objective.noise_offset * draws.normal("offset", (1, clean.shape[1], 1, 1))
-        return self.add_noise(clean, noise, level)
+    def captions(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+        """Per text encoder, after caption dropout."""
+        return {name: torch.stack([self._caption(s, name) for s in samples]) for name in self.spec.text_encoders}
 
     def _caption(self, sample: Sample, name: str) -> Tensor:
         embedding: Tensor = sample.values[name]
@@ -168,10 +108,10 @@ class DiffusersFamily(MediaFamily):
             embedding = torch.zeros_like(embedding) if zeros else sample.values[f"empty.{name}"]
         return embedding
 
-    def _image(self, sample: Sample) -> Tensor:
-        draws, posteriors = Draws(sample.seed), sample.values["image"]
-        image = draws.from_posterior("image", posteriors[int(draws.uniform("image draw") * len(posteriors))])
-        return image * (sample.level is not None or draws.uniform("image dropout") >= self.objective.image_dropout)
+    def prompts(self, request: Generation, scale: float) -> dict[str, Tensor]:
+        """Per text encoder: the prompt, after the negative one where there is guidance."""
+        prompts = [request.negative, request.prompt][scale <= 1 :]
+        return {name: torch.stack([prompt[name] for prompt in prompts]) for name in request.prompt}
 
     def loss_weight(self, batch: Batch) -> float:
         return float(batch["samples"])
@@ -180,35 +120,15 @@ class DiffusersFamily(MediaFamily):
         """What the output unit returns."""
         if "target" not in batch:
             return {"loss": output.new_zeros((), dtype=torch.float32), "prediction": output}
-        errors = (output.float() - batch["target"]).square()
-        return {"loss": (errors.sum(2).sum(1) * batch["weights"]).sum()}
+        return {"loss": self.summed_loss(output, batch)}
 
     def plain_loss(self, model: Any, batch: Batch) -> Tensor:
-        return self.finish(self.stock_tokens(model, batch), batch)["loss"]
+        return self.summed_loss(self.stock_tokens(model, batch), batch)
 
-    def generate(self, predict: Predict, request: Generation) -> Tensor:
-        rules, generator = self.rules, torch.Generator().manual_seed(request.seed)
-        sides = (side // rules.compression for side in request.shape[1:])
-        shape = (rules.latent_frames(request.shape.frames), rules.channels, *sides)
-        prompts = [request.negative, request.prompt][request.guidance_scale <= 1 :]
-        text = {name: torch.stack([prompt[name] for prompt in prompts]) for name in request.prompt}
-        # Drawn in the stock pipeline's order, so that a seed gives the same sample there.
-        image = None
-        if request.image is not None:
-            mean, deviation = request.image.float()
-            image = torch.stack([mean + deviation * torch.randn(mean.shape, generator=generator)] * len(prompts))
-        latents, scheduler = torch.randn(1, *shape, generator=generator), self.scheduler_for(request.steps)
-        drawing = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
-        for timestep in scheduler.timesteps:
-            noisy = torch.cat([latents] * len(prompts))
-            batch = self.inputs(noisy, timestep.expand(len(prompts)), text, image)
-            output = self.velocity(self.from_tokens(predict(batch, self.to_tokens(noisy).shape), shape))
-            guided = torch.lerp(output[:1], output[-1:], request.guidance_scale)
-            latents = scheduler.step(guided, timestep, latents, return_dict=False, **drawing)[0].float()
-        return self.unclean(latents[0], request)
+    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
+        posterior = vae.encode(pixels.transpose(1, 2)).latent_dist
+        return torch.stack([posterior.mean, posterior.std], 1).transpose(2, 3)
 
-
-def token_ids(tokenizer: Any, captions: list[str], tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Padded or cut to `tokens`, with their mask."""
-    encoded = tokenizer(captions, padding="max_length", max_length=tokens, truncation=True, return_tensors="pt")
-    return encoded.input_ids.to(device), encoded.attention_mask.to(device)
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        pixels: Tensor = vae.decode(latents.transpose(0, 1)[None]).sample
+        return pixels[0].transpose(0, 1)

@@ -12,11 +12,43 @@ from xbackend.spec.media import SCHEDULER, VAE, MediaSpec
 TOY_VOCABULARY = 256
 #: Keys that diffusers writes for itself, and those that change nothing of what trained weights compute.
 _INCIDENTAL_KEYS = ("_class_name", "_diffusers_version", "_name_or_path", "dropout", "force_inference_output")
+#: The keys of `[diffusion]` that drop captions and draw noise levels.
+FLOW_KEYS = ("caption_dropout", "dropped_caption", "timesteps", "sigmoid_scale", "shift")
+FLUX_VAE = {
+    "block_out_channels": [128, 256, 512, 512],
+    "layers_per_block": 2,
+    "latent_channels": 16,
+    "sample_size": 1024,
+    "down_block_types": ["DownEncoderBlock2D"] * 4,
+    "up_block_types": ["UpDecoderBlock2D"] * 4,
+    "scaling_factor": 0.3611,
+    "shift_factor": 0.1159,
+    "use_quant_conv": False,
+    "use_post_quant_conv": False,
+}
+TOY_VAE = {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2}
+TOY_STACK = {"vocab_size": TOY_VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+TOY_STACK |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+
+
+def toy_clip() -> Config:
+    return TOY_STACK | {"num_hidden_layers": 1, "max_position_embeddings": 128}
 
 
 def toy_t5(width: int) -> Config:
     sizes = {"d_model": width, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 4}
     return sizes | {"vocab_size": TOY_VOCABULARY, "feed_forward_proj": "gated-gelu"}
+
+
+def require_whole_numbers(config: Config, key: str, count: int) -> None:
+    if not isinstance(config[key], list) or [type(value) for value in config[key]] != [int] * count:
+        raise InputError(f"model.config.{key} is {config[key]!r}, but must list {count} whole numbers.")
+
+
+def require_rotary_axes(config: Config) -> None:
+    require_whole_numbers(config, "axes_dims_rope", 3)
+    if sum(config["axes_dims_rope"]) != config["attention_head_dim"]:
+        raise InputError("the model's axes_dims_rope must add up to its attention_head_dim. Set both.")
 
 
 class DiffusersSpec(MediaSpec):
@@ -54,6 +86,13 @@ class DiffusersSpec(MediaSpec):
 
     def identity(self, config: Config) -> Config:
         return {key: config[key] for key in sorted(self.defaults) if key not in _INCIDENTAL_KEYS}
+
+    @staticmethod
+    def with_both_kinds_of_block(config: Config, layers: int) -> Config:
+        """The first of the double and of the single blocks, in the model's proportion."""
+        share = config["num_layers"] / (config["num_layers"] + config["num_single_layers"])
+        doubles = max(1, round(layers * share))
+        return {**config, "num_layers": doubles, "num_single_layers": layers - doubles}
 
     @staticmethod
     def compression(config: Config) -> int:

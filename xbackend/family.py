@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from xbackend.attention import Timeline
 from xbackend.data.samples import Sample
 from xbackend.spec.family import Config
 
@@ -39,7 +40,8 @@ class Attention(Protocol):
     """`Backend.attention`, over the whole sequence even where a rank holds a part of it.
 
     A sequence that joins several, such as text and image, gives their whole lengths as `parts`. The ranks need not
-    divide them, and the order of the tokens is then not kept.
+    divide them, and the order of the tokens is then not kept. With `times`, a token sees only those of its own time
+    or earlier. `whole_keys` is for attending to another sequence, of which every rank holds all.
     """
 
     def __call__(
@@ -53,6 +55,8 @@ class Attention(Protocol):
         scale: float | None = None,
         dropout: float = 0.0,
         parts: Sequence[int] = (),
+        times: Timeline | None = None,
+        whole_keys: bool = False,
     ) -> Tensor: ...
 
 
@@ -70,7 +74,7 @@ class Linear:
     """A linear layer that tensor parallelism splits."""
 
     pattern: str
-    #: A column layer's output is this many fused projections, each of which is split on its own.
+    #: A column layer's output, or a row layer's input, is this many equal parts, each of which is split on its own.
     parts: int = 1
     #: The weight is stored as (in, out).
     transposed: bool = False
@@ -84,6 +88,8 @@ class Region:
     #: Arguments of shape (batch, sequence, ...), which sequence parallelism has split.
     sequence: tuple[str, ...] = ("hidden_states",)
     whole: tuple[str, ...] = ()
+    #: A submodule whose first result, (batch, sequence, ...), feeds the columns and nothing else.
+    source: str | None = None
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, Stream
 from xbackend.spec.family import Config
 from xbackend.spec.media import SCHEDULER
 
-from ..diffusers_family import AttentionThrough, DiffusersFamily, Noised, token_ids
+from ..captions import token_ids
+from ..denoising import DenoisingFamily, Noised
+from ..diffusers_family import AttentionThrough
 from .spec import SPEC
 
 _ATTENTION, _MLP = "transformer_blocks.*.attn1", "transformer_blocks.*.ff"
@@ -24,7 +26,7 @@ _ATTENTION, _MLP = "transformer_blocks.*.attn1", "transformer_blocks.*.ff"
 _OFS = 2.0
 
 
-class CogVideoXFamily(DiffusersFamily):
+class CogVideoXFamily(DenoisingFamily):
     """The streams are `hidden`, `text` and the embedded `time`."""
 
     spec = SPEC
@@ -46,7 +48,7 @@ class CogVideoXFamily(DiffusersFamily):
                 {"hidden", "text", "noisy", "target", "caption", "cos", "sin", "table", "places", "words"}
             ),
         )
-        self._signal = self.scheduler_for(1).alphas_cumprod.tolist()
+        self._signal = self.new_scheduler().alphas_cumprod.tolist()
         self._positions = functools.lru_cache(maxsize=4)(self._make_positions)
 
     def build(self) -> nn.Module:
@@ -84,7 +86,7 @@ class CogVideoXFamily(DiffusersFamily):
             return {"hidden": model.embedding_dropout(hidden), "text": model.embedding_dropout(text), "time": time}
 
         def block(index: int, streams: Streams, batch: Batch) -> Streams:
-            with AttentionThrough(kernels.attention, batch["parts"]):
+            with AttentionThrough(functools.partial(kernels.attention, parts=batch["parts"])):
                 layer = model.transformer_blocks[index]
                 hidden, text = layer(streams["hidden"], streams["text"], streams["time"], _rotary(batch))
             return {"hidden": hidden, "text": text, "time": streams["time"]}
@@ -183,23 +185,13 @@ class CogVideoXFamily(DiffusersFamily):
             positions["table"] = fixed[:, words:].to(self.dtype)
         return positions
 
-    def scheduler_for(self, steps: int) -> Any:
-        scheduler = CogVideoXDDIMScheduler.from_config(dict(self.config[SCHEDULER]))
-        scheduler.set_timesteps(steps)
-        return scheduler
+    def new_scheduler(self) -> Any:
+        return CogVideoXDDIMScheduler.from_config(dict(self.config[SCHEDULER]))
 
     def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
         # The model was trained with no mask, so padding is attended to.
         states: Tensor = encoder(token_ids(tokenizer, captions, tokens, encoder.device)[0])[0]
         return states
-
-    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
-        posterior = vae.encode(pixels.transpose(1, 2)).latent_dist
-        return torch.stack([posterior.mean, posterior.std], 1).transpose(2, 3)
-
-    def decode(self, vae: Any, latents: Tensor) -> Tensor:
-        pixels: Tensor = vae.decode(latents.transpose(0, 1)[None]).sample
-        return pixels[0].transpose(0, 1)
 
 
 def _rotary(batch: Batch) -> tuple[Tensor, Tensor] | None:

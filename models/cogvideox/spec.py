@@ -8,7 +8,7 @@ from xbackend.errors import InputError
 from xbackend.spec.family import Config, ModelSizes
 from xbackend.spec.media import SCHEDULER, TOY_CAPTION_TOKENS, VAE, MediaRules, Shape, TextEncoder
 
-from ..diffusers_spec import DiffusersSpec, toy_t5
+from ..diffusers_spec import FLOW_KEYS, TOY_VAE, DiffusersSpec, toy_t5
 from .foreign import foreign_format
 
 _2B = {"_class_name": "CogVideoXTransformer3DModel"}
@@ -21,7 +21,7 @@ _HUB_NAMES = {
     "cogvideox-5b": "CogVideoX-5b",
     "cogvideox-5b-i2v": "CogVideoX-5b-I2V",
 }
-_OBJECTIVE = ("caption_dropout", "dropped_caption", "timesteps", "sigmoid_scale", "shift", "snr_gamma", "noise_offset")
+_OBJECTIVE = (*FLOW_KEYS, "snr_gamma", "noise_offset")
 _KEPT_IN_TOY = ("in_channels", "out_channels", "patch_size_t", "patch_bias", "use_rotary_positional_embeddings")
 
 
@@ -134,7 +134,6 @@ class CogVideoXSpec(DiffusersSpec):
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
         config = self.merge(config or _V15, {})
-        vae = {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2}
         toy = {key: config[key] for key in (*_KEPT_IN_TOY, "use_learned_positional_embeddings", SCHEDULER)} | {
             "num_layers": layers,
             "num_attention_heads": heads,
@@ -147,7 +146,7 @@ class CogVideoXSpec(DiffusersSpec):
             "ofs_embed_dim": config["ofs_embed_dim"] and 32,
             "text_embed_dim": 64,
             "text_encoder": toy_t5(64),
-            VAE: {**self.usual_parts(config)[VAE], **vae, "latent_channels": config["out_channels"]},
+            VAE: {**self.usual_parts(config)[VAE], **TOY_VAE, "latent_channels": config["out_channels"]},
         }
         return {key: value for key, value in toy.items() if value is not None}
 

@@ -2,10 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import diffusers
 import torch
 from diffusers import HiDreamImageTransformer2DModel
 from diffusers.pipelines.hidream_image.pipeline_hidream_image import calculate_shift
@@ -15,9 +14,11 @@ from xbackend.diffusion.family import Generation
 from xbackend.errors import InputError
 from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, Streams, Unit
 from xbackend.spec.family import Config
-from xbackend.spec.media import SCHEDULER
 
-from ..diffusers_family import AttentionThrough, DiffusersFamily, Noised, token_ids
+from ..captions import token_ids
+from ..denoising import ImageFamily, Noised
+from ..diffusers_family import AttentionThrough
+from ..patches import grid_places
 from .spec import SPEC
 
 _BLOCK = "*_stream_blocks.*.block"
@@ -26,7 +27,7 @@ _MLPS = (f"{_BLOCK}.ff_i.shared_experts", f"{_BLOCK}.ff_i.experts.*", f"{_BLOCK}
 _CLIP_TOKENS = 218
 
 
-class HiDreamFamily(DiffusersFamily):
+class HiDreamFamily(ImageFamily):
     """The streams are `hidden`, `text`, the embedded `time`, and `last`.
 
     That is the last block's projection of Llama's states. It also starts `text`, so the input makes it.
@@ -35,7 +36,6 @@ class HiDreamFamily(DiffusersFamily):
     spec = SPEC
     stock_class = HiDreamImageTransformer2DModel
     pipeline = "HiDreamImagePipeline"
-    usual_timesteps = "logit_normal"
     lora_targets = ("block.*",)
 
     def __init__(self, config: Config, precision: str) -> None:
@@ -79,7 +79,7 @@ class HiDreamFamily(DiffusersFamily):
             layer.block.ff_i.training, layer.block.ff_i.gate.training = True, False
             text = torch.cat([streams["text"], streams["last"] if index == last else project(index, batch)], 1)
             rotary = torch.cat([batch["rotary"], batch["unrotated"].expand(-1, text.shape[1], -1, -1, -1, -1)], 1)
-            with AttentionThrough(kernels.attention, batch["parts"]):
+            with AttentionThrough(functools.partial(kernels.attention, parts=batch["parts"])):
                 if index < self.config["num_layers"]:
                     hidden, text = layer(streams["hidden"], None, text, streams["time"], rotary)
                 else:
@@ -110,15 +110,9 @@ class HiDreamFamily(DiffusersFamily):
         noisy, grid = batch["noisy"], [side // self.rules.patch for side in batch["shape"][2:]]
         output: Tensor = model(
             *(noisy, batch["timesteps"], batch["t5"], batch["llama"].permute(2, 0, 1, 3), batch["pooled"]),
-            *(_places(*grid).expand(len(noisy), -1, -1), [grid] * len(noisy), noisy.new_ones(noisy.shape[:2])),
+            *(grid_places(*grid).expand(len(noisy), -1, -1), [grid] * len(noisy), noisy.new_ones(noisy.shape[:2])),
         ).sample
         return output.permute(0, 2, 3, 1).flatten(2)
-
-    def clean(self, latents: Tensor) -> Tensor:
-        return (latents - float(self.vae_config["shift_factor"] or 0)) * float(self.vae_config["scaling_factor"])
-
-    def unclean(self, latents: Tensor, request: Generation) -> Tensor:
-        return latents / float(self.vae_config["scaling_factor"]) + float(self.vae_config["shift_factor"] or 0)
 
     def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> Noised:
         # The target points to the data, where Flux's points to the noise.
@@ -126,16 +120,6 @@ class HiDreamFamily(DiffusersFamily):
 
     def velocity(self, output: Tensor) -> Tensor:
         return -output
-
-    def to_tokens(self, latents: Tensor) -> Tensor:
-        (count, _, channels, height, width), side = latents.shape, self.rules.patch
-        cut = latents.reshape(count, channels, height // side, side, width // side, side)
-        return cut.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
-
-    def from_tokens(self, tokens: Tensor, shape: Sequence[int]) -> Tensor:
-        (_, channels, height, width), side = shape, self.rules.patch
-        cut = tokens.reshape(len(tokens), height // side, width // side, side, side, channels)
-        return cut.permute(0, 5, 1, 3, 2, 4).reshape(len(tokens), *shape)
 
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
@@ -156,14 +140,17 @@ class HiDreamFamily(DiffusersFamily):
 
     def _make_rotary(self, height: int, width: int) -> Tensor:
         # On the host, where diffusers makes it in float64.
-        table: Tensor = self._empty.pe_embedder(_places(height // self.rules.patch, width // self.rules.patch))
+        table: Tensor = self._empty.pe_embedder(
+            grid_places(height // self.rules.patch, width // self.rules.patch)[None]
+        )
         return table
 
-    def scheduler_for(self, steps: int) -> Any:
-        config = dict(self.config[SCHEDULER])
-        scheduler = getattr(diffusers, config["_class_name"]).from_config(config)
-        shifts = "mu" in inspect.signature(scheduler.set_timesteps).parameters and "UniPC" not in config["_class_name"]
-        scheduler.set_timesteps(steps, **{"mu": calculate_shift(self._empty.max_seq)} if shifts else {})
+    def scheduler_for(self, request: Generation) -> Any:
+        scheduler = self.new_scheduler()
+        shifts = (
+            "mu" in inspect.signature(scheduler.set_timesteps).parameters and "UniPC" not in type(scheduler).__name__
+        )
+        scheduler.set_timesteps(request.steps, **{"mu": calculate_shift(self._empty.max_seq)} if shifts else {})
         return scheduler
 
     def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
@@ -183,16 +170,3 @@ class HiDreamFamily(DiffusersFamily):
         if len(layers) <= (deepest := max(self.config["llama_layers"])):
             raise InputError(f"the model reads {deepest + 1} layers of Llama, but text_encoder_4 has {len(layers)}.")
         return torch.stack(layers, 2)
-
-    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
-        posterior = vae.encode(pixels[:, 0]).latent_dist
-        return torch.stack([posterior.mean, posterior.std], 1).unsqueeze(2)
-
-    def decode(self, vae: Any, latents: Tensor) -> Tensor:
-        pixels: Tensor = vae.decode(latents).sample
-        return pixels
-
-
-def _places(rows: int, columns: int) -> Tensor:
-    """(1, tokens, 3): each is (0, row, column)."""
-    return torch.cartesian_prod(*(torch.arange(size, dtype=torch.float32) for size in (1, rows, columns)))[None]

@@ -8,22 +8,19 @@ from xbackend.errors import InputError
 from xbackend.spec.family import Config, ModelSizes
 from xbackend.spec.media import SCHEDULER, VAE, MediaRules, Shape, TextEncoder
 
-from ..diffusers_spec import TOY_VOCABULARY, DiffusersSpec, toy_t5
+from ..diffusers_spec import (
+    FLOW_KEYS,
+    FLUX_VAE,
+    TOY_STACK,
+    TOY_VAE,
+    DiffusersSpec,
+    require_rotary_axes,
+    require_whole_numbers,
+    toy_clip,
+    toy_t5,
+)
 
 _LLAMA_LAYERS = 32
-_FLUX_VAE = {
-    "block_out_channels": [128, 256, 512, 512],
-    "layers_per_block": 2,
-    "latent_channels": 16,
-    "sample_size": 1024,
-    "down_block_types": ["DownEncoderBlock2D"] * 4,
-    "up_block_types": ["UpDecoderBlock2D"] * 4,
-    "scaling_factor": 0.3611,
-    "shift_factor": 0.1159,
-    "use_quant_conv": False,
-    "use_post_quant_conv": False,
-}
-_OBJECTIVE = ("caption_dropout", "dropped_caption", "timesteps", "sigmoid_scale", "shift", "resolution_shift")
 
 
 def _feed_forward_units(hidden: int) -> int:
@@ -67,7 +64,7 @@ class HiDreamSpec(DiffusersSpec):
     )
 
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
-        return {VAE: _FLUX_VAE, SCHEDULER: {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0}}
+        return {VAE: FLUX_VAE, SCHEDULER: {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0}}
 
     def merge(self, base: Config, overrides: Config) -> Config:
         config = dict(super().merge(base, overrides))
@@ -78,11 +75,9 @@ class HiDreamSpec(DiffusersSpec):
         if "llama_layers" not in overrides:
             states = config["llama_layers"] or list(range(_LLAMA_LAYERS))
             config["llama_layers"] = (states + states[-1:] * blocks)[:blocks]
-        for key, count in {"llama_layers": blocks, "caption_channels": 2, "axes_dims_rope": 3}.items():
-            if not isinstance(config[key], list) or [type(value) for value in config[key]] != [int] * count:
-                raise InputError(f"model.config.{key} is {config[key]!r}, but must list {count} whole numbers.")
-        if sum(config["axes_dims_rope"]) != config["attention_head_dim"]:
-            raise InputError("the model's axes_dims_rope must add up to its attention_head_dim. Set both.")
+        require_whole_numbers(config, "llama_layers", blocks)
+        require_whole_numbers(config, "caption_channels", 2)
+        require_rotary_axes(config)
         # With it, the routed experts and their gate would silently get no gradients.
         return config | {"force_inference_output": False}
 
@@ -106,13 +101,10 @@ class HiDreamSpec(DiffusersSpec):
             patch=config["patch_size"],
             channels=config["in_channels"],
             text_width=t5 + llama * (max(config["llama_layers"]) + 1),
-            objective_keys=_OBJECTIVE,
+            objective_keys=(*FLOW_KEYS, "resolution_shift"),
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
-        words = {"vocab_size": TOY_VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
-        stack = words | {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
-        clip = stack | {"num_hidden_layers": 1, "max_position_embeddings": 128}
         doubles = math.ceil(layers / 3)
         return {
             "num_layers": doubles,
@@ -124,19 +116,15 @@ class HiDreamSpec(DiffusersSpec):
             "text_emb_dim": 24,
             "caption_channels": [32, 64],
             "llama_layers": [min(index, 2) for index in range(layers)],
-            "text_encoder": clip | {"projection_dim": 8},
-            "text_encoder_2": clip | {"projection_dim": 16},
+            "text_encoder": {**toy_clip(), "projection_dim": 8},
+            "text_encoder_2": {**toy_clip(), "projection_dim": 16},
             "text_encoder_3": toy_t5(32),
-            "text_encoder_4": stack | {"num_hidden_layers": 3},
-            VAE: {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2},
+            "text_encoder_4": TOY_STACK | {"num_hidden_layers": 3},
+            VAE: TOY_VAE,
         }
 
     def with_layers(self, config: Config, layers: int) -> Config:
-        """The first of both kinds of block, in the model's proportion."""
-        share = config["num_layers"] / (config["num_layers"] + config["num_single_layers"])
-        doubles = max(1, round(layers * share))
-        cut = {"num_layers": doubles, "num_single_layers": layers - doubles}
-        return {**config, **cut, "llama_layers": config["llama_layers"][:layers]}
+        return {**self.with_both_kinds_of_block(config, layers), "llama_layers": config["llama_layers"][:layers]}
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
         return self.presets["hidream-i1"] if "double_stream_blocks.0.block.ff_i.gate.weight" in shapes else None

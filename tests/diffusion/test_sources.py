@@ -12,6 +12,7 @@ from tests.checkpoint.runs import train
 from tests.diffusion.pipelines import findings, write_media_job
 from tests.jobs import column
 from xbackend.job.components import locate
+from xbackend.spec.registry import family_spec
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -60,7 +61,7 @@ def test_a_hub_repository_may_be_one_component(monkeypatch):
         return "snapshot"
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    folder = locate("text_encoder_4", {"text_encoder_4": "acme/llama"})
+    folder = locate(family_spec("hidream"), "text_encoder_4", {"text_encoder_4": "acme/llama"})
     assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
 
 

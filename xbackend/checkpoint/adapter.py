@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from xbackend.checkpoint.weights import TrainedModel
-from xbackend.job.lora import DIFFUSERS_CONFIG, FORMS
+from xbackend.job.lora import DIFFUSERS_CONFIG, FORMS, HALVES, UPSTREAM_NAMES
 from xbackend.messages import note
+from xbackend.spec.media import MediaSpec
 from xbackend.training.lora import LoraFamily
 
 #: What decides how an adapter computes. A reader with an older PEFT would refuse the newer keys.
@@ -20,7 +21,10 @@ def write_adapter(model: TrainedModel, form: str, folder: Path) -> None:
     family, record, sizes = model.family, model.record, model.resolved.sizes
     assert isinstance(family, LoraFamily)
     config, settings, prefix = family.peft_config(), family.settings, FORMS[form].prefix
-    tensors = {prefix + name: model.read(name) for name in model.adapter_names}
+    spec, names = model.resolved.family, {layer: prefix + layer for layer in family.targets}
+    if form == "comfyui" and isinstance(spec, MediaSpec):
+        names = {layer: spec.comfyui_name(layer) for layer in names}
+    tensors = {name + half: model.read(layer + half) for layer, name in names.items() for half in HALVES}
     facts = {"base_width": sizes.width, "base_depth": sizes.layers, "rank": settings.rank, "alpha": settings.alpha}
     metadata = {"format": "pt", "base_family": record.family} | {key: str(value) for key, value in facts.items()}
     if record.fingerprint is None:
@@ -33,7 +37,10 @@ def write_adapter(model: TrainedModel, form: str, folder: Path) -> None:
     elif form == "diffusers":
         stated = {prefix + key: getattr(config, key) for key in _CARRIED}
         metadata[DIFFUSERS_CONFIG] = json.dumps(stated, default=sorted)
-    elif (alpha := settings.alpha * (math.sqrt(settings.rank) if settings.rslora else 1)) != settings.rank:
+    else:
         # ComfyUI takes a missing alpha for the rank, and without these tensors diffusers reads this form too.
-        tensors |= {f"{prefix}{layer}.alpha": torch.tensor(float(alpha)) for layer in family.targets}
+        if (alpha := settings.alpha * (math.sqrt(settings.rank) if settings.rslora else 1)) != settings.rank:
+            tensors |= {f"{name}.alpha": torch.tensor(float(alpha)) for name in names.values()}
+        if renamed := {name: layer for layer, name in names.items() if not name.endswith(f".{layer}")}:
+            metadata[UPSTREAM_NAMES] = json.dumps(renamed)
     save_file(tensors, folder / FORMS[form].file, metadata)

@@ -90,7 +90,10 @@ def _write_pipeline(model: TrainedModel, folder: Path, shard_bytes: int) -> None
         raise InputError(
             f"{error} Name the source's new place with --base, or export the transformer alone with --bare."
         ) from None
-    _write_model(model, folder / TRANSFORMER, DIFFUSERS_STEM, shard_bytes)
+    # Where there are several, the folder's name says which variant the model is.
+    names, source = model.family.base.spec.folders_of(TRANSFORMER), Path(model.resolved.location or "")
+    name = next((name for name in names if source.name == name or (source / name).is_dir()), names[0])
+    _write_model(model, folder / name, DIFFUSERS_STEM, shard_bytes)
 
 
 def _write_model(model: TrainedModel, folder: Path, stem: str, shard_bytes: int) -> None:

@@ -61,7 +61,7 @@ def sample_media(
     texts = [{name: both[index] for name, both in embedded.items()} for index in range(2)]
     request = request_for(look, job, family, texts, encode(image) if image else None)
     gc.collect()
-    with progress_bar("denoising", look.steps) as advance:
+    with progress_bar("denoising", family.predictions(request)) as advance:
         latents = family.generate(_predictor(job, model, backend, advance), request)
     gc.collect()
     write_sample(path, latents, look, job, family, components, device)

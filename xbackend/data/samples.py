@@ -24,6 +24,10 @@ class Sample:
     is_padding: bool = False
     #: The noise level at which a diffusion model is evaluated. None in training, where it is drawn.
     level: float | None = None
+    #: How many samples the run has drawn before it.
+    position: int = 0
+    #: In an evaluation, the index of the part of the objective that it is for.
+    part: int = 0
 
 
 class Dataset(Protocol):
@@ -40,6 +44,8 @@ class Splits:
     train: Dataset
     validation: Dataset | None = None
     test: Dataset | None = None
+    #: Held-out data is equal runs of whole batches, one for each of these parts of the objective.
+    parts: tuple[str, ...] = ()
 
 
 class PreparedData(Protocol):

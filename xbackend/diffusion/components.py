@@ -43,10 +43,10 @@ class Components:
         return vae
 
     def _vae(self) -> Any:
-        kind, config = getattr(diffusers, self._spec.vae_class), dict(self._model.config[VAE])
+        kind, config = self._family.vae_class, dict(self._model.config[VAE])
         if self._model.components.get(VAE) == RANDOM:
             return _randomised(kind.from_config(config))
-        path = locate(VAE, self._model.components)
+        path = locate(self._spec, VAE, self._model.components)
         with torch.device("meta"):
             vae = kind.from_config(config)
         try:
@@ -93,7 +93,7 @@ class Components:
             tokenizer = stock_byte_tokenizer()
             tokenizer.pad_token = tokenizer.eos_token
             return tokenizer
-        path = locate(name, self._model.components, weights=False)
+        path = locate(self._spec, name, self._model.components, weights=False)
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(path)
         except Exception as error:  # The parsers' and transformers' errors have no common base.
@@ -110,7 +110,7 @@ class Components:
             getattr(transformers, self._spec.text_encoders[name].stock_class),
             self._model.config.get(name, {}),
         )
-        path = None if self._model.components.get(name) == RANDOM else locate(name, self._model.components)
+        path = None if self._model.components.get(name) == RANDOM else locate(self._spec, name, self._model.components)
         if path and path.is_dir():
             yield path
             return
@@ -129,7 +129,8 @@ class Components:
     def _config_for_file(self, name: str, file: Path) -> dict[str, Any]:
         with contextlib.suppress(InputError):
             return read_json(
-                locate(name, {name: self._model.source} if self._model.source else {}, False) / "config.json"
+                locate(self._spec, name, {name: self._model.source} if self._model.source else {}, False)
+                / "config.json"
             )
         if (file.parent / "config.json").is_file():
             return read_json(file.parent / "config.json")
@@ -138,13 +139,15 @@ class Components:
         return {}
 
     def write_pipeline(self, folder: Path) -> None:
-        """All that the stock pipeline needs around the transformer."""
-        spec, scheduler = self._spec, dict(self._model.config[SCHEDULER])
+        """All that the published folder has around the transformer."""
+        spec = self._spec
         index: dict[str, Any] = {"_class_name": self._family.pipeline, "_diffusers_version": diffusers.__version__}
-        stock = {TRANSFORMER: next(iter(spec.model_types)), VAE: spec.vae_class, SCHEDULER: scheduler["_class_name"]}
-        index |= {name: ["diffusers", kind] for name, kind in stock.items()}
-        getattr(diffusers, stock[SCHEDULER]).from_config(scheduler).save_pretrained(folder / SCHEDULER)
-        self._vae().save_pretrained(folder / VAE)
+        index |= {TRANSFORMER: ["diffusers", next(iter(spec.model_types))], VAE: ["diffusers", spec.vae_class]}
+        if spec.has_scheduler:
+            scheduler = dict(self._model.config[SCHEDULER])
+            getattr(diffusers, scheduler["_class_name"]).from_config(scheduler).save_pretrained(folder / SCHEDULER)
+            index[SCHEDULER] = ["diffusers", scheduler["_class_name"]]
+        self._vae().save_pretrained(folder / spec.folders_of(VAE)[0])
         for name, encoder in spec.text_encoders.items():
             with self._folder(name) as source:
                 _share_files(source, folder / name)
@@ -154,7 +157,8 @@ class Components:
                 name: ["transformers", encoder.stock_class],
                 encoder.tokenizer: ["transformers", type(tokenizer).__name__],
             }
-        (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+        if self._family.pipeline:
+            (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
 def _share_files(source: Path, target: Path) -> None:

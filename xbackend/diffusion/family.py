@@ -37,13 +37,18 @@ class MediaFamily(Family):
     """
 
     spec: MediaSpec
-    #: diffusers' name for the pipeline that loads an export.
-    pipeline: str
+    #: diffusers' name for the pipeline that loads an export, if it has one.
+    pipeline: str | None
     objective = Diffusion()
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
         self.config, self.rules = config, self.spec.rules(config)
+
+    @property
+    @abstractmethod
+    def vae_class(self) -> Any:
+        """A diffusers model, with the attributes `use_tiling` and `use_slicing`."""
 
     @abstractmethod
     def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
@@ -56,6 +61,10 @@ class MediaFamily(Family):
     @abstractmethod
     def generate(self, predict: Predict, request: Generation) -> Tensor:
         """Latents as the VAE decodes them. It calls `predict` equally often for every prompt."""
+
+    def predictions(self, request: Generation) -> int:
+        """How often that is."""
+        return request.steps
 
     @abstractmethod
     def decode(self, vae: Any, latents: Tensor) -> Tensor:

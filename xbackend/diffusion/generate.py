@@ -19,7 +19,7 @@ def request_for(
 ) -> Generation:
     """`texts` are the embeddings of the prompt and of the negative prompt."""
     shape, guidance = sample_shape(look, job.data, family.rules), look.guidance_scale or family.rules.guidance_scale
-    return Generation(shape, look.steps, guidance, look.seed, texts[0], texts[1], image)
+    return Generation(shape, look.steps or family.rules.steps, guidance, look.seed, texts[0], texts[1], image)
 
 
 @torch.no_grad()

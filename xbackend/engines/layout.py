@@ -1,5 +1,6 @@
 """Building this rank's stages from a family: shard, allocate only its own weights, and wrap each unit."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from xbackend.attention import Timeline, attend_in_time
 from xbackend.backend import Backend
 from xbackend.engines.dropout import DropoutSeeds
 from xbackend.engines.partition import balance_units, split_units
@@ -95,8 +97,18 @@ class RankLayout:
         }
 
     def _attention(
-        self, query: Tensor, key: Tensor, value: Tensor, *, parts: Sequence[int] = (), **options: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        parts: Sequence[int] = (),
+        times: Timeline | None = None,
+        whole_keys: bool = False,
+        **options: Any,
     ) -> Tensor:
+        if times:
+            return attend_in_time(functools.partial(self._attention, **options), query, key, value, times)
         if not options.get("dropout"):
             return self._backend.attention(query, key, value, **options)
         with self._dropout.over_heads():

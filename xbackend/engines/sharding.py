@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from xbackend.engines.cross_entropy import Head, VocabularySlice
 from xbackend.engines.split_norm import SplitRmsNorm
@@ -61,6 +61,8 @@ def shard_model(model: nn.Module, family: Family, split: TensorSplit | None) -> 
             raise LookupError(f"the sharding plan's region {name} has no argument {', '.join(missing)}")
         hook = functools.partial(_enter_region, region, arguments, split)
         modules[name].register_forward_pre_hook(hook, with_kwargs=True)
+        if region.source:
+            modules[f"{name}.{region.source}"].register_forward_hook(functools.partial(_leave_source, split))
     return sharding
 
 
@@ -113,6 +115,14 @@ def _shard_vocabulary(model: nn.Module, family: Family, sharding: Sharding, spli
         sharding.shards[weight] = replace(sharding.shards[weight], spans=(Span(0, own.start, own.size),))
 
 
+def _for_columns(split: TensorSplit, x: Tensor) -> Tensor:
+    return split.join_sequence(x, partial_gradients=True) if split.sequence_parallel else split.sum_gradient(x)
+
+
+def _leave_source(split: TensorSplit, module: nn.Module, args: object, results: tuple[Any, ...]) -> tuple[Any, ...]:
+    return _for_columns(split, results[0]), *results[1:]
+
+
 def _enter_region(
     region: Region,
     arguments: list[str],
@@ -124,9 +134,8 @@ def _enter_region(
     def enter(name: str, value: Any) -> Any:
         if value is None or name not in (*region.sequence, *region.whole):
             return value
-        if not split.sequence_parallel:
-            return split.sum_gradient(value)
-        # A whole stream's gradient stays partial through all the blocks, and is summed once before the first.
-        return split.join_sequence(value, partial_gradients=True) if name in region.sequence else value
+        # Under sequence parallelism, a whole stream's gradient stays partial through all the blocks, and is summed once
+        # before the first.
+        return value if split.sequence_parallel and name in region.whole else _for_columns(split, value)
 
     return tuple(map(enter, arguments, args)), {name: enter(name, value) for name, value in kwargs.items()}

@@ -37,7 +37,7 @@ def locations(file: JobFile, spec: MediaSpec, source: str | None) -> dict[str, s
             )
     found: dict[str, str] = {}
     if source:
-        is_pipeline = not Path(source).is_absolute() or (Path(source) / TRANSFORMER).is_dir()
+        is_pipeline = not Path(source).is_absolute() or _inside(Path(source), spec, TRANSFORMER)
         found = dict.fromkeys(spec.components if is_pipeline else [TRANSFORMER], source)
     for name, encoder in spec.text_encoders.items():
         if name in stated and _may_hold_tokenizer(stated[name], encoder.tokenizer):
@@ -50,7 +50,11 @@ def _may_hold_tokenizer(location: str, name: str) -> bool:
     return not path.is_absolute() or (path / name).is_dir() or (path / "tokenizer_config.json").is_file()
 
 
-def locate(name: str, components: Mapping[str, str], weights: bool = True) -> Path:
+def _inside(root: Path, spec: MediaSpec, name: str) -> Path | None:
+    return next((root / folder for folder in spec.folders_of(name) if (root / folder).is_dir()), None)
+
+
+def locate(spec: MediaSpec, name: str, components: Mapping[str, str], weights: bool = True) -> Path:
     """The component's own folder or file, downloaded if need be. Without `weights`, only its small files are."""
     key = f"model.components.{name}"
     if name not in components:
@@ -59,10 +63,12 @@ def locate(name: str, components: Mapping[str, str], weights: bool = True) -> Pa
         )
     location, patterns = components[name], (*_SMALL_FILES, *_WEIGHT_FILES * weights)
     # A hub repository that is the component itself has only its config to match.
-    root = fetch(key, location, MODEL_INDEX, "config.json", *(f"{name}/{pattern}" for pattern in patterns))
-    if (root / name).is_dir():
-        return root / name
-    if (root / MODEL_INDEX).exists() or (root / TRANSFORMER).is_dir():
+    root = fetch(
+        key, location, MODEL_INDEX, "config.json", *(f"{spec.folders_of(name)[0]}/{pattern}" for pattern in patterns)
+    )
+    if own := _inside(root, spec, name):
+        return own
+    if (root / MODEL_INDEX).exists() or _inside(root, spec, TRANSFORMER):
         raise InputError(f"{location} has no {name}. Set {key} to a folder, file or hub name that has it.")
     if Path(location).is_absolute() and not root.exists():
         raise InputError(f"{key}: there is no {location}. Paths start at the job file.")
@@ -86,9 +92,14 @@ def config_of_file(key: str, path: Path, specs: list[MediaSpec]) -> Config:
     raise InputError(f"{key}: {path} holds no transformer of {known}. For a language model, name its folder.")
 
 
-def stored_config(name: str, location: str, download: bool, own_folder: bool = True) -> dict[str, Any] | None:
+def stored_config(
+    spec: MediaSpec, name: str, location: str, download: bool, own_folder: bool = True
+) -> dict[str, Any] | None:
     """None where the component has none, or it is not on this machine and may not be fetched."""
-    inside = (f"{name}/{_CONFIG_FILES[name]}", *[_CONFIG_FILES[name]] * own_folder)
+    inside = (
+        *(f"{folder}/{_CONFIG_FILES[name]}" for folder in spec.folders_of(name)),
+        *[_CONFIG_FILES[name]] * own_folder,
+    )
     if location == RANDOM:
         return None
     if Path(location).is_absolute() or download:
@@ -99,13 +110,17 @@ def stored_config(name: str, location: str, download: bool, own_folder: bool = T
     return next((read_json(path) for path in files if path and path.is_file()), None)
 
 
-def with_stored_configs(base: Config, components: Mapping[str, str], source: str | None, download: bool) -> Config:
+def with_stored_configs(
+    spec: MediaSpec, base: Config, components: Mapping[str, str], source: str | None, download: bool
+) -> Config:
     """`base` with the configs that the components bring. One that brings none has the source's."""
-    stored = {name: stored_config(name, components[name], download) for name in _CONFIG_FILES if name in components}
+    stored = {
+        name: stored_config(spec, name, components[name], download) for name in _CONFIG_FILES if name in components
+    }
     if download and not stored.get(SCHEDULER, True) and components[SCHEDULER] != source:
         raise InputError(f"model.components.{SCHEDULER}: {components[SCHEDULER]} has no {_CONFIG_FILES[SCHEDULER]}.")
     if source and not stored.get(VAE, True):
-        stored[VAE] = stored_config(VAE, source, download, own_folder=False)
+        stored[VAE] = stored_config(spec, VAE, source, download, own_folder=False)
     if transformer := stored.pop(TRANSFORMER, None):
         base = transformer
     return {**base, **{name: config for name, config in stored.items() if config}}

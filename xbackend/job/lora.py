@@ -18,6 +18,8 @@ HALVES = (".lora_A.weight", ".lora_B.weight")
 PEFT_CONFIG = "adapter_config.json"
 #: The entry of a safetensors header in which diffusers keeps PEFT's config.
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
+#: The entry in which we keep upstream's name of each layer that a form calls otherwise.
+UPSTREAM_NAMES = "upstream_names"
 #: PEFT options under which the same tensors compute something else.
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens", "layer_replication")
 
@@ -70,7 +72,20 @@ def resolve_lora(file: JobFile) -> LoraSettings | None:
 
 def adapter_tensors(weights: Path) -> dict[str, StoredTensor]:
     """By upstream name, whichever form the file has."""
-    return {_PREFIXES.sub("", name): tensor for name, tensor in tensors_in(weights).items()}
+    layers = _json_entry(weights, UPSTREAM_NAMES)
+
+    def upstream(name: str) -> str:
+        layer = re.sub(r"\.(lora_[AB]\.weight|alpha)$", "", name)
+        return _PREFIXES.sub("", str(layers.get(layer, layer))) + name.removeprefix(layer)
+
+    return {upstream(name): tensor for name, tensor in tensors_in(weights).items()}
+
+
+def _json_entry(weights: Path, key: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(metadata_of(weights).get(key, "{}")).items())
+    except (ValueError, AttributeError):
+        raise InputError(f"{weights}: its {key} is damaged. Download or copy it again.") from None
 
 
 def made_for(weights: Path) -> str:
@@ -90,11 +105,8 @@ def require_fitting_base(weights: Path, source: str, sizes: ModelSizes) -> None:
 
 
 def _peft_config(weights: Path) -> dict[str, Any]:
-    if packed := metadata_of(weights).get(DIFFUSERS_CONFIG):
-        try:
-            return {key.removeprefix(FORMS["diffusers"].prefix): value for key, value in json.loads(packed).items()}
-        except (ValueError, AttributeError):
-            raise InputError(f"{weights}: its {DIFFUSERS_CONFIG} is damaged. Download or copy it again.") from None
+    if packed := _json_entry(weights, DIFFUSERS_CONFIG):
+        return {key.removeprefix(FORMS["diffusers"].prefix): value for key, value in packed.items()}
     if weights.name == FORMS["peft"].file:
         return read_json(weights.parent / PEFT_CONFIG)
     return {}

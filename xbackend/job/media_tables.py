@@ -77,7 +77,7 @@ class Look(Table):
     size: Size | None = None
     frames: Count | None = None
     fps: Annotated[float, Field(gt=0, le=1000)] | None = None
-    steps: Annotated[int, Field(ge=1, le=1000)] = 50
+    steps: Annotated[int, Field(ge=1, le=1000)] | None = None
     guidance_scale: Annotated[float, Field(ge=1)] | None = None
     seed: Annotated[int, Field(ge=0, le=2**63)] = 0
 

@@ -1,5 +1,6 @@
 """From the `[model]` table to a family and its config, without torch and without weights."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,8 +15,11 @@ from xbackend.spec.family import Config, FamilySpec, ModelSizes
 from xbackend.spec.media import RANDOM, TRANSFORMER, MediaSpec
 from xbackend.spec.registry import family_spec, family_specs
 
-#: Where a transformers folder and a diffusers folder describe the model that is trained.
-_CONFIGS = ("config.json", f"{TRANSFORMER}/config.json")
+
+def _config_files() -> list[str]:
+    """Where a transformers folder, a diffusers folder or a family's own describes the model that is trained."""
+    own = (spec.folders_of(TRANSFORMER) for spec in family_specs() if isinstance(spec, MediaSpec))
+    return ["config.json", *(f"{name}/config.json" for name in dict.fromkeys(itertools.chain([TRANSFORMER], *own)))]
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def resolve_model_offline(file: JobFile) -> ResolvedModel | None:
 def fetch_weights(family: FamilySpec, location: str) -> Path:
     """The folder or file of the trained model's weights."""
     if isinstance(family, MediaSpec):
-        return parts.locate(TRANSFORMER, {TRANSFORMER: location})
+        return parts.locate(family, TRANSFORMER, {TRANSFORMER: location})
     return fetch("model.source", location, "model*.safetensors", "model*.index.json", "generation_config.json")
 
 
@@ -71,7 +75,7 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
                 "the job has no model. Set model.source to a folder, a hub name or a preset "
                 f"({', '.join(presets)}), or describe one in model.config."
             )
-    elif table.source in presets and not any((file.path(table.source) / name).is_file() for name in _CONFIGS):
+    elif table.source in presets and not any((file.path(table.source) / name).is_file() for name in _config_files()):
         base = presets[table.source]
     else:
         location = parts.place(file, table.source)
@@ -88,7 +92,7 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
         for name in table.components:
             if Path(components[name]).is_absolute():
                 parts.refuse_foreign(f"model.components.{name}", Path(components[name]), [family])
-        base = parts.with_stored_configs(base, components, source, download)
+        base = parts.with_stored_configs(family, base, components, source, download)
         location = None if components.get(TRANSFORMER) == RANDOM else components.get(TRANSFORMER)
     elif table.components:
         raise InputError(f"model.components is for diffusion models, and {family.name} is none. Leave it out.")
@@ -120,7 +124,7 @@ def _family(named: FamilySpec | None, model_type: object) -> FamilySpec:
 
 
 def _local_config(path: Path, specs: list[MediaSpec], required: bool) -> Config | None:
-    for name in _CONFIGS:
+    for name in _config_files():
         if (path / name).is_file():
             return read_json(path / name)
     parts.refuse_foreign("model.source", path, specs)
@@ -134,14 +138,14 @@ def _local_config(path: Path, specs: list[MediaSpec], required: bool) -> Config 
 
 def _hub_config(file: JobFile, name: str, download: bool, presets: Mapping[str, Config]) -> Config | None:
     if not download:
-        for inside in _CONFIGS:
+        for inside in _config_files():
             if cached := cached_file(name, inside):
                 return read_json(cached)
         known = (spec.published.get(name) for spec in family_specs() if isinstance(spec, MediaSpec))
         return next((presets[preset] for preset in known if preset), None)
     from huggingface_hub import hf_hub_download
 
-    for inside in _CONFIGS:
+    for inside in _config_files():
         try:
             return read_json(Path(hf_hub_download(name, inside)))
         except Exception as error:  # The client's errors have no common base.

@@ -10,13 +10,14 @@ from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.schema import Job, Model, WeightedPath
 from xbackend.spec.intents import Intents
-from xbackend.spec.media import RANDOM, SCHEDULER, TOY_CAPTION_TOKENS, TRANSFORMER, MediaRules, MediaSpec
+from xbackend.spec.media import RANDOM, SCHEDULER, TOY_CAPTION_TOKENS, TRANSFORMER, MediaRules, MediaSpec, Shape
 from xbackend.spec.registry import family_spec
 
 STEPS = 3
 _GENERATED = "builtin:rehearsal"
 # Every layout up to TP x CP = 4 and PP = 4 divides these, so they all rehearse the same training.
 _LAYERS, _HEADS, _SEQ_LEN, _GLOBAL_BATCH = 8, 12, 48, 24
+_TOY_FRAMES = 9
 _KEPT_INTENTS = {"threads", "expandable_segments", "allocator", "deterministic", "tf32", "log_level", "timeout_seconds"}
 _KEPT_INTENTS |= {"blocking_launch", "blocking_wait", "visible_devices"}
 _NETWORK_VARIABLES = ("SOCKET_", "_IB_", "_RDMA_", "_IF_", "_NET", "_COMM_ID")
@@ -87,13 +88,23 @@ def _with_toy_media(job: Job, rules: MediaRules) -> Job:
     native, cp = rules.native, job.parallel.cp
     if not rules.size_is_fixed:
         # Every context-parallel rank needs a token of the smaller bucket too.
-        native = native._replace(width=max(native.width, math.ceil(cp / 2) * rules.side_multiple))
+        rows, columns = 3, max(3, math.ceil(cp / 2))
+        native = Shape(
+            _TOY_FRAMES if rules.frame_step else 1, rows * rules.side_multiple, columns * rules.side_multiple
+        )
     sizes = [native.size, *[f"{native.width}x{native.height - rules.side_multiple}"] * (not rules.size_is_fixed)]
     frames = sorted({native.frames, max(native.frames - (rules.frame_step or 0), 1)})
     cleared = dict.fromkeys(("captions", "images", "file_key", "resolutions", "aspect_ratios", "fps"))
     prompts = job.sample.prompts[:2]
     return job.with_values(
-        data=cleared | {"sizes": sizes, "frames": frames, "repeats": 1, "caption_tokens": max(TOY_CAPTION_TOKENS, cp)},
+        data=cleared
+        | {
+            "sizes": sizes,
+            "frames": frames,
+            "short_clips": "pad",
+            "repeats": 1,
+            "caption_tokens": max(TOY_CAPTION_TOKENS, cp),
+        },
         sample={
             "prompts": prompts,
             "images": [_GENERATED] * len(prompts) * rules.needs_image,

@@ -126,7 +126,7 @@ def _check_weights(model: ResolvedModel, report: Report) -> None:
     for name in (*weighted, *(encoder.tokenizer for encoder in spec.text_encoders.values())):
         with report.step():
             if model.components.get(name) != RANDOM:
-                path = locate(name, model.components, weights=False)
+                path = locate(spec, name, model.components, weights=False)
                 if name in weighted and Path(model.components[name]).is_absolute():
                     stored_weights(path)
 

@@ -75,13 +75,15 @@ def _require_later_components(job: Job, model: ResolvedModel) -> None:
     """A full cache stands in for the encoders, but not when a run comes to export a pipeline or decode a sample."""
     if not isinstance(spec := model.family, MediaSpec):
         return
+    if job.export and job.export.format == "comfyui":
+        spec.comfyui_name("")  # It raises if the family has no such form.
     needed = {VAE: "sample.prompts"} if job.sample.prompts else {}
     if job.export and not job.lora:
         needed |= {name: "[export]" for name in spec.components if name not in (TRANSFORMER, SCHEDULER)}
     for name, user in needed.items():
         try:
             if model.components.get(name) != RANDOM:
-                locate(name, model.components)
+                locate(spec, name, model.components)
         except InputError as error:
             raise InputError(f"{user} needs the {name}: {error}") from None
 

@@ -44,6 +44,8 @@ class MediaRules:
     #: Frames per latent frame, after the first. None for a model of images.
     frame_step: int | None = None
     frame_patch: int = 1
+    #: Denoising steps.
+    steps: int = 50
     #: It is conditioned on a first frame.
     needs_image: bool = False
     #: Its positions are a learned table for the native size.
@@ -53,6 +55,8 @@ class MediaRules:
     text_width: int = 4096
     #: The keys of `[diffusion]` that its objective has.
     objective_keys: Collection[str] = ()
+    #: Parts of the objective that each get a validation loss of their own.
+    evaluated_apart: tuple[str, ...] = ()
 
     @property
     def side_multiple(self) -> int:
@@ -103,15 +107,18 @@ class MediaSpec(FamilySpec):
     """Its config is the transformer's, with those of other components as tables under their names."""
 
     text_encoders: Mapping[str, TextEncoder]
-    #: diffusers' name for the VAE's class.
+    #: The name of the VAE's class.
     vae_class: str
     #: Hub names and their presets, which stand in for them where nothing may be downloaded.
     published: Mapping[str, str] = {}
+    has_scheduler = True
+    #: The folders that a component may have in the published model, best first, where that is not its name.
+    folders: Mapping[str, tuple[str, ...]] = {}
 
     @property
     def components(self) -> list[str]:
         tokenizers = [encoder.tokenizer for encoder in self.text_encoders.values()]
-        return [TRANSFORMER, VAE, SCHEDULER, *self.text_encoders, *tokenizers]
+        return [TRANSFORMER, VAE, *[SCHEDULER] * self.has_scheduler, *self.text_encoders, *tokenizers]
 
     @abstractmethod
     def rules(self, config: Config) -> MediaRules: ...
@@ -119,6 +126,13 @@ class MediaSpec(FamilySpec):
     @abstractmethod
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
         """The config that a file's tensors, by their upstream names, imply. None if they are another family's."""
+
+    def folders_of(self, component: str) -> tuple[str, ...]:
+        return self.folders.get(component, (component,))
+
+    def comfyui_name(self, layer: str) -> str:
+        """What ComfyUI calls the layer in an adapter."""
+        return f"diffusion_model.{layer}"
 
     def refuse_foreign(self, key: str, path: Path, names: Collection[str]) -> None:
         """Raise InputError if `path` is this model in another trainer's format. `names` are its tensors', if known."""

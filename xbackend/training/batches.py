@@ -24,8 +24,11 @@ def micro_batches(
     before = (step - 1) * job.global_batch_size + shift
 
     def sample(index: int) -> Sample:
-        item, seed = dataset[before + index], derive_seed(job.train.seed, step, index)
-        return item if isinstance(item, Sample) else Sample(item, seed, limit is not None and before + index >= limit)
+        if isinstance(item := dataset[position := before + index], Sample):
+            return item
+        return Sample(
+            item, derive_seed(job.train.seed, step, index), limit is not None and position >= limit, None, position
+        )
 
     samples = list(map(sample, range(dp_rank * share, (dp_rank + 1) * share)))
     groups = [samples[start : start + size] for start in range(0, share, size)]

@@ -38,7 +38,7 @@ class Trainer:
         remaining = range(start.step + 1, steps + 1)
         initial: Metrics = {}
         if splits.validation and job.eval.at_start and start.step == 0:
-            initial["initial_eval_loss"] = self.evaluate(splits.validation)
+            initial = self.evaluate("initial_eval_loss", splits.validation)
         started = time.perf_counter()
         for step, batches in zip(
             remaining, prefetched(self._reader(splits.train, shift=shift), remaining), strict=True
@@ -48,9 +48,9 @@ class Trainer:
             if splits.validation and (
                 step == steps or is_due(job.eval, position, job.global_batch_size, len(splits.train))
             ):
-                metrics["eval_loss"] = self.evaluate(splits.validation)
+                metrics |= self.evaluate("eval_loss", splits.validation)
             if splits.test and step == steps:
-                metrics["test_loss"] = self.evaluate(splits.test)
+                metrics |= self.evaluate("test_loss", splits.test)
             report(metrics)
             save(position)
             started = time.perf_counter()
@@ -84,14 +84,15 @@ class Trainer:
             metrics["loss_scale"] = result.loss_scale
         return metrics
 
-    def evaluate(self, dataset: Dataset) -> float:
-        """The mean loss over the dataset, whatever the batch size."""
-        count = len(dataset)
-        rounds = range(1, math.ceil(count / self.job.global_batch_size) + 1)
-        totals = torch.zeros(2, device=self.backend.device)
-        for batches in prefetched(self._reader(dataset, limit=count), rounds):
-            totals += torch.stack(self.engine.evaluate(batches))
-        return float(totals[0] / totals[1])
+    def evaluate(self, name: str, dataset: Dataset) -> Metrics:
+        """The mean loss over the dataset, whatever the batch size, and that of each of its parts."""
+        count, parts = len(dataset), self.splits.parts
+        rounds = math.ceil(count / self.job.global_batch_size)
+        totals = torch.zeros(len(parts) or 1, 2, device=self.backend.device)
+        for index, batches in enumerate(prefetched(self._reader(dataset, limit=count), range(1, rounds + 1))):
+            totals[index * len(totals) // rounds] += torch.stack(self.engine.evaluate(batches))
+        sums = {name: totals.sum(0)} | {f"{name}_{part}": own for part, own in zip(parts, totals, strict=False)}
+        return {key: float(loss / weight) for key, (loss, weight) in sums.items()}
 
     def _reader(self, dataset: Dataset, **options: int) -> Callable[[int], list[MicroBatch]]:
         return functools.partial(micro_batches, self.job, self.family, dataset, self.engine.dp_rank, **options)

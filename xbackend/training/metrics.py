@@ -35,13 +35,9 @@ def tensorboard(folder: Path, first_step: int) -> Iterator[Recorder]:
         writer.add_event(Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
         def record(metrics: Metrics) -> None:
-            if (initial := metrics.get("initial_eval_loss")) is not None:
-                record({"step": 0, "eval_loss": initial})
-            figures = {
-                key: value
-                for key, value in metrics.items()
-                if key not in ("step", "initial_eval_loss") and value is not None
-            }
+            if initial := [key for key in metrics if key.startswith("initial_")]:
+                record({"step": 0} | {key.removeprefix("initial_"): metrics[key] for key in initial})
+            figures = {key: x for key, x in metrics.items() if key not in ("step", *initial) and x is not None}
             summary = Summary(value=[Summary.Value(tag=key, simple_value=value) for key, value in figures.items()])
             writer.add_event(Event(wall_time=time.time(), step=metrics["step"], summary=summary))
 

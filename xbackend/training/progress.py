@@ -40,7 +40,8 @@ def progress(steps: int, log_every: int) -> Iterator[Recorder]:
                 console.out(line)
             for key, label in _HELD_OUT.items():
                 if key in metrics:
-                    console.out(f"step {step}/{steps}  {label} {metrics[key]:.4f}")
+                    parts = [f"  {k[len(key) + 1 :]} {x:.4f}" for k, x in metrics.items() if k.startswith(f"{key}_")]
+                    console.out(f"step {step}/{steps}  {label} {metrics[key]:.4f}{''.join(parts)}")
 
         yield show
 

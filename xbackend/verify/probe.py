@@ -55,7 +55,9 @@ def layers_of(units: Sequence[Sequence[str]], ranks: Iterable[Readings]) -> list
         Layer(
             modules=list(modules),
             activations=means.get(modules[0]),
-            gradients={name: mean for name, mean in means.items() if name.startswith(tuple(f"{m}." for m in modules))},
+            gradients={
+                name: mean for name, mean in means.items() if f"{name}.".startswith(tuple(f"{m}." for m in modules))
+            },
         )
         for modules in units
     ]

@@ -59,9 +59,10 @@ def _identity(folder: Path, name: str, model: ResolvedModel, has_weights: bool =
     """Remembered by place, so that a machine that has the cache can train without the encoders."""
     if model.components.get(name) == RANDOM:
         return RANDOM
+    assert isinstance(model.family, MediaSpec)
     memory = folder / "encoders" / name_of(name, model.components.get(name))
     try:
-        path = locate(name, model.components)
+        path = locate(model.family, name, model.components)
         found = name_of(
             has_weights and fingerprint(stored_weights(path)), name != VAE and _small_files(path, has_weights)
         )

@@ -45,20 +45,26 @@ class BucketEpochs:
 
 
 class FixedNoise:
-    """Each example at each level, with noise that depends on neither seed nor batch. Padding ends each bucket."""
+    """Each example at each level, once per part, with noise from neither seed nor batch. Padding ends each bucket."""
 
     def __init__(
-        self, examples: Sequence[Example], levels: Sequence[float], batch: int, load: Callable[[Example], Values]
+        self,
+        examples: Sequence[Example],
+        levels: Sequence[float],
+        batch: int,
+        load: Callable[[Example], Values],
+        parts: int,
     ) -> None:
-        self._load, self._slots = load, list[tuple[Example, float, bool]]()
+        self._load, self._parts, self._slots = load, parts, list[tuple[Example, float, bool]]()
         for bucket in _by_bucket(examples):
             self._slots += [(example, level, False) for example in bucket for level in levels]
             self._slots += [(bucket[0], levels[0], True)] * (-len(self._slots) % batch)
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return self._parts * len(self._slots)
 
     def __getitem__(self, index: int) -> Sample:
-        example, level, is_padding = self._slots[index]
+        part, slot = divmod(index, len(self._slots))
+        example, level, is_padding = self._slots[slot]
         seed = derive_seed("evaluation", repr(example.clip.content), repr(level))
-        return Sample(self._load(example), seed, is_padding, level)
+        return Sample(self._load(example), seed, is_padding, level, part=part)

@@ -33,6 +33,7 @@ class EncodedMedia:
     caption_tokens: int
     #: The frames that `sample.prompts` start from.
     sample_images: Sequence[Clip]
+    parts: tuple[str, ...]
 
     @property
     def text_encoders(self) -> list[str]:
@@ -41,10 +42,12 @@ class EncodedMedia:
     def splits(self, job: Job) -> Splits:
         load = functools.partial(self._load, job)
         held_out = (
-            FixedNoise(examples, job.eval.noise_levels, job.global_batch_size, load) if examples else None
+            FixedNoise(examples, job.eval.noise_levels, job.global_batch_size, load, len(self.parts) or 1)
+            if examples
+            else None
             for examples in self._held_out(job)
         )
-        return Splits(self._epochs(job), *held_out)
+        return Splits(self._epochs(job), next(held_out), next(held_out), self.parts)
 
     def digest(self, job: Job, count: int) -> str:
         """Of the files and captions, since the encodings differ by rounding between machines."""
@@ -133,4 +136,6 @@ def prepare_media(file: JobFile, model: ResolvedModel, rules: MediaRules) -> Enc
     if problem := found.problem(job.data, bool(job.eval.path)):
         raise InputError(problem)
     tokens, images = job.data.caption_tokens or rules.caption_tokens, sample_images(file, rules)
-    return EncodedMedia(found, open_cache(cache_folder(file), job, model, tokens), tokens, images)
+    return EncodedMedia(
+        found, open_cache(cache_folder(file), job, model, tokens), tokens, images, rules.evaluated_apart
+    )

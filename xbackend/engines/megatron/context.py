@@ -1,5 +1,6 @@
 """Context parallelism: each rank holds one run of the sequence, and trades it for a share of the heads to attend."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,12 +9,22 @@ from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from xbackend.attention import rearranged
 from xbackend.family import Attention, Batch
 
 
 def own_part(batch: Batch, sequence: Collection[str], cp: ProcessGroup) -> Batch:
     """This rank's run of the batch. Trading heads balances causal attention, so runs need no zigzag order."""
     return {name: t.tensor_split(cp.size(), 1)[cp.rank()] if name in sequence else t for name, t in batch.items()}
+
+
+def _spans(parts: Sequence[int], ranks: int, rank: int) -> list[range]:
+    """Where in the joined sequence a rank's tokens are, as `own_part` deals them out."""
+    spans = []
+    for start, length in zip(itertools.accumulate(parts, initial=0), parts, strict=False):
+        each, spare = divmod(length, ranks)
+        spans.append(range(*(start + edge * each + min(edge, spare) for edge in (rank, rank + 1))))
+    return spans
 
 
 def over_whole_sequence(attention: Attention, cp: ProcessGroup) -> Attention:
@@ -35,9 +46,14 @@ def over_whole_sequence(attention: Attention, cp: ProcessGroup) -> Attention:
         return torch.unflatten(received, 0, (ranks, own)).permute(2, 0, 3, 1, 4).flatten(1, 2)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, *, parts: Sequence[int] = (), **options: Any) -> Tensor:
+        if options.get("whole_keys"):
+            return attention(query, key, value, **options)
         heads, kv_heads, parts = query.shape[1], key.shape[1], parts or [query.shape[2] * ranks]
         # Runs of unequal length travel as they are. Padding would need a mask, which leaves the fused path.
-        runs = [sum(length // ranks + (rank < length % ranks) for length in parts) for rank in range(ranks)]
+        spans = [_spans(parts, ranks, rank) for rank in range(ranks)]
+        runs = [sum(map(len, own)) for own in spans]
+        if options.get("times"):
+            options["times"] = [rearranged(sample, list(itertools.chain(*spans))) for sample in options["times"]]
         if kv_heads % ranks:
             # A query head must land on the same rank as its keys.
             key, value = (x.repeat_interleave(heads // kv_heads, dim=1) for x in (key, value))
