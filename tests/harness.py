@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import transformers
 
-from tests.diffusion.stock import TRANSFORMERS
+from tests.diffusion.stock import TRANSFORMERS, vae_scales
 from tests.jobs import CONFIGS
 from tests.toy_family import ToyFamily
 from xbackend.job.file import JobFile
@@ -25,12 +25,13 @@ from xbackend.training.weights import fill_pretrained, fill_random
 for _name in (
     *("backends.ascend.runtime", "backends.cuda.runtime", "models.gpt2.family", "models.llama.family"),
     *("engines.megatron.engine", "engines.deepspeed.engine", "engines.mesh.engine"),
-    *("models.cogvideox.family", "models.hidream.family", "diffusion.encode", "training.run", "verify.engine_run"),
+    *(f"models.{name}.family" for name in ("cogvideox", "flux", "hidream", "pyramid_flow", "wan")),
+    *("diffusion.encode", "training.run", "verify.engine_run"),
 ):
     importlib.import_module(f"xbackend.{_name}")
 for _name in ("Llama", "Mistral", "Qwen2", "Qwen3"):
     getattr(transformers, f"{_name}ForCausalLM")
-_ = transformers.GPT2LMHeadModel, transformers.T5EncoderModel, transformers.CLIPTextModelWithProjection
+_ = transformers.GPT2LMHeadModel, transformers.T5EncoderModel, transformers.UMT5EncoderModel, transformers.CLIPTextModel
 for _name in ("bitsandbytes", "optimi", "pytorch_optimizer"):
     importlib.import_module(_name)
 # Collecting would touch, and so copy, every page that the ranks share.
@@ -44,7 +45,8 @@ def load_family(model, precision="fp32"):
         return ToyFamily({}, precision)
     if isinstance(model, str) and model in TRANSFORMERS:
         spec = family_spec(model.partition("-")[0])
-        return spec.load(spec.merge({}, TRANSFORMERS[model]), precision)
+        vae = {"vae": vae_scales(model)} if model == "wan" else {}
+        return spec.load(spec.merge({}, TRANSFORMERS[model] | vae), precision)
     config = CONFIGS[model] if isinstance(model, str) else model
     return family_spec("gpt2" if config["model_type"] == "gpt2" else "llama").load(config, precision)
 

@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 
 from tests.data.media.files import write_video
-from tests.diffusion.stock import CHANNELS, WORDS, stock_scheduler, stock_transformer, vae_scales
+from tests.diffusion.stock import CHANNELS, IMAGE_MODELS, WORDS, stock_scheduler, stock_transformer, vae_scales
 from tests.jobs import OPTIMIZER
 from tests.reference import scattered
 from xbackend.data.tokenizer import stock_byte_tokenizer
@@ -21,9 +21,9 @@ CAPTIONS = ("red", "green", "blue", "grey")
 _VAE = {"block_out_channels": [4] * 4, "layers_per_block": 1, "norm_num_groups": 2, "latent_channels": CHANNELS}
 
 
-def _t5():
+def _t5(name="T5"):
     sizes = {"vocab_size": 256, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1}
-    return transformers.T5EncoderModel(transformers.T5Config(**sizes, num_heads=2))
+    return getattr(transformers, f"{name}EncoderModel")(getattr(transformers, f"{name}Config")(**sizes, num_heads=2))
 
 
 def _tokenizer():
@@ -35,7 +35,10 @@ def _tokenizer():
 def stock_pipeline(name, **changes):
     torch.manual_seed(0)
     parts = {"transformer": scattered(stock_transformer(name, **changes)), "scheduler": stock_scheduler(name)}
-    if name != "hidream":
+    if name == "wan":
+        vae = diffusers.AutoencoderKLWan(base_dim=4, num_res_blocks=1, **vae_scales(name))
+        return diffusers.WanPipeline(tokenizer=_tokenizer(), text_encoder=_t5("UMT5"), vae=vae, **parts)
+    if name not in IMAGE_MODELS:
         kind = diffusers.CogVideoXImageToVideoPipeline if "i2v" in name else diffusers.CogVideoXPipeline
         vae = diffusers.AutoencoderKLCogVideoX(**_VAE, **vae_scales(name))
         return kind(tokenizer=_tokenizer(), text_encoder=_t5(), vae=vae, **parts)
@@ -44,10 +47,15 @@ def stock_pipeline(name, **changes):
     clips = [transformers.CLIPTextConfig(**stack, projection_dim=width) for width in (4, 8)]
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**stack))
     encoders = [*map(transformers.CLIPTextModelWithProjection, clips), _t5(), llama]
-    for suffix, encoder in zip(("", "_2", "_3", "_4"), encoders, strict=True):
+    if name != "hidream":
+        encoders = [transformers.CLIPTextModel(clips[0]), _t5()]
+    for suffix, encoder in zip(("", "_2", "_3", "_4"), encoders, strict=False):
         parts |= {f"text_encoder{suffix}": encoder, f"tokenizer{suffix}": _tokenizer()}
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
     blocks["sample_size"] = 1024  # Larger images are tiled.
+    if name != "hidream":
+        parts["tokenizer"].model_max_length = 77
+        return diffusers.FluxPipeline(**parts, vae=diffusers.AutoencoderKL(**_VAE, **blocks, **vae_scales(name)))
     pipeline = diffusers.HiDreamImagePipeline(
         vae=diffusers.AutoencoderKL(**_VAE, **blocks, **vae_scales(name)), **parts
     )
@@ -68,6 +76,9 @@ def generate(pipeline, prompt, image=None):
     if isinstance(pipeline, diffusers.HiDreamImagePipeline):
         pipeline.default_sample_size = SIDE // 8  # It scales every size to this area.
         return pipeline(prompt, **options).images * 255
+    if isinstance(pipeline, diffusers.FluxPipeline):
+        true_scale = 1.0 if pipeline.transformer.config.guidance_embeds else 2.0
+        return pipeline(prompt, true_cfg_scale=true_scale, **options).images * 255
     first = {"image": Image.open(image)} if image else {}
     return pipeline(prompt=prompt, num_frames=FRAMES, **first, **options).frames[0] * 255
 
@@ -82,7 +93,7 @@ def write_media_job(name, pipelines, **tables):
         coarse = np.random.default_rng(number).integers(256, size=(FRAMES, 3 - number // 3, 3, 3), dtype=np.uint8)
         frames = coarse.repeat(16, 1).repeat(16, 2)
         Path(f"media/{number}.txt").write_text(caption)
-        if name == "hidream":
+        if name in IMAGE_MODELS:
             Image.fromarray(frames[0]).save(f"media/{number}.png")
         else:
             write_video(f"media/{number}.mov", frames, codec="png", pixels="rgb24")

@@ -52,6 +52,9 @@ def assert_shows(path, expected):
         ("cogvideox-2b", 2, {"pp": 2, "virtual_stages": 2}),
         ("cogvideox-5b-i2v", 2, {"engine": "deepspeed", "pp": 2}),
         ("hidream", 4, {"engine": "mesh", "pp": 2}),
+        ("flux", 2, {"cp": 2}),
+        ("flux-schnell", 1, {}),
+        ("wan", 2, {"engine": "deepspeed", "zero": 3}),
     ],
     ids=str,
 )
@@ -93,6 +96,8 @@ def test_an_export_holds_the_live_or_the_averaged_weights_and_loads_without_xbac
         ("cogvideox", {"rank": 128, "alpha": 64}),
         ("cogvideox-i2v", {"rank": 4, "rslora": True, "targets": ["1.attn1.to_q", "ff.net.2"]}),
         ("hidream", {"rank": 2, "alpha": 7}),
+        ("flux", {"rank": 2, "alpha": 7}),
+        ("wan", {"rank": 2, "alpha": 7}),
     ],
     ids=str,
 )
@@ -130,6 +135,19 @@ def test_the_comfyui_form_has_its_keys_and_scale_and_can_be_trained_on(xb, pipel
     train(xb, output="next")
     last = Path("run/metrics.jsonl").read_text().splitlines()[-1]
     assert f'"eval_loss": {column("initial_eval_loss", "next")[0]}' in last
+
+
+def test_wans_comfyui_form_has_the_original_names_which_diffusers_and_xb_read_back(xb, pipelines):
+    write_media_job("wan", pipelines, lora={"rank": 2}, sample=LOOK | {"prompts": "red"}, export={"format": "comfyui"})
+    train(xb, fault=keep_frames)
+    file = Path("run/exports/step-00000003/comfyui_lora.safetensors")
+    layers = {name.removeprefix("diffusion_model.blocks.")[2:].rsplit(".", 2)[0] for name in load_file(file)}
+    assert layers == {"ffn.0", "ffn.2", *(f"{kind}_attn.{name}" for kind in ("self", "cross") for name in "qkvo")}
+    (pipeline := load_pipeline(pipelines("wan"))).load_lora_weights(load_file(file))
+    assert_shows("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
+    write_media_job("wan", pipelines, lora={"adapter": str(file)}, optimizer={"lr": 0}, train={"steps": 1})
+    train(xb, output="next")
+    assert all(torch.equal(tensor, stored()[key]) for key, tensor in stored("next").items() if key.startswith("blocks"))
 
 
 def test_an_adapter_records_its_base_and_another_is_refused_by_name(xb, pipelines):

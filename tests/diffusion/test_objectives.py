@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import math
 
 import diffusers
@@ -10,11 +11,10 @@ import pytest
 import torch
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 
-from tests.diffusion.stock import TRANSFORMERS, Latents, diffusion_loss, stock_scheduler
+from tests.diffusion.stock import KERNELS, TRANSFORMERS, Latents, diffusion_loss, stock_scheduler
 from tests.harness import load_family
 from tests.reference import scattered, stock_model
 from xbackend.diffusion.noise import Draws, noise_level
-from xbackend.family import Kernels
 from xbackend.job.lora import LoraSettings
 from xbackend.job.media_tables import Diffusion
 from xbackend.spec.registry import family_spec
@@ -22,26 +22,22 @@ from xbackend.training.lora import LoraFamily
 
 
 def through_units(family, model, samples):
-    def attention(query, key, value, scale, parts):
-        assert sum(parts) == query.shape[2]
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, scale=scale)
-
     batch, streams = family.make_batch(samples), {}
-    for unit in family.units(model, Kernels(attention, None)):
+    for unit in family.units(model, KERNELS):
         assert {key: x.shape for key, x in streams.items()} in ({}, family.stream_shapes(batch))
         streams = unit.forward(streams, batch)
     return streams["loss"] / family.loss_weight(batch)
 
 
 def gradients(loss, model):
-    return torch.autograd.grad(loss, model.parameters(), materialize_grads=True)
+    return torch.autograd.grad(loss, [p for _, p in sorted(model.named_parameters())], materialize_grads=True)
 
 
 def assert_objective(name, samples, objective=None, **reference):
     family, stock = load_family(name), scattered(stock_model(name))
     family.objective = Diffusion(**objective or reference)
     model = family.build()
-    model.load_state_dict(stock.state_dict())
+    model.load_state_dict({key: stock.state_dict()[family.upstream_name(key)] for key in model.state_dict()})
     expected = diffusion_loss(stock, samples, **reference)
     wanted = gradients(expected, stock)
     plain = family.plain_loss(stock, family.make_batch(samples)) / len(samples)
@@ -58,16 +54,21 @@ def test_units_compute_the_published_objective(name, shape):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("cogvideox", {"snr_gamma": 0.5}), ("cogvideox", {"noise_offset": 0.3}), ("hidream", {"shift": 3.0})],
+    [
+        ("cogvideox", {"snr_gamma": 0.5}),
+        ("cogvideox", {"noise_offset": 0.3}),
+        ("hidream", {"shift": 3.0}),
+        ("wan", {"shift": 3.0}),
+    ],
     ids=str,
 )
 def test_a_setting_changes_the_objective_as_diffusers_does(name, settings):
     assert_objective(name, Latents(name, 8, 8)[:], **settings)
 
 
-@pytest.mark.parametrize("name", ["cogvideox-i2v", "hidream"])
+@pytest.mark.parametrize("name", ["cogvideox-i2v", "hidream", "pyramid_flow"])
 def test_an_evaluation_takes_its_level_and_none_of_the_settings(name):
-    samples = [dataclasses.replace(s, level=0.25 * n) for n, s in enumerate(Latents(name, 3, 3), 1)]
+    samples = [dataclasses.replace(s, level=0.25 * n, part=n % 3) for n, s in enumerate(Latents(name, 3, 3), 1)]
     settings = {"caption_dropout": 1.0, "image_dropout": 1.0, "shift": 3.0, "snr_gamma": 0.1, "noise_offset": 1.0}
     assert_objective(name, samples, settings)
 
@@ -138,6 +139,10 @@ def test_noise_levels_are_distributed_as_diffusers_draws_them():
         ("cogvideox", "cogvideox1.5-5b", 5_570_676_352),
         ("cogvideox", "cogvideox1.5-5b-i2v", 5_571_594_880),
         ("hidream", "hidream-i1", 17_105_733_184),
+        ("pyramid_flow", "pyramid-flow-miniflux", 1_972_059_200),
+        ("flux", "flux.1-dev", 11_901_408_320),
+        ("wan", "wan2.1-t2v-1.3b", 1_418_996_800),
+        ("wan", "wan2.1-t2v-14b", 14_288_491_584),
     ],
 )
 def test_presets_have_the_published_size(family, preset, parameters):
@@ -156,9 +161,9 @@ def test_hidreams_usual_lora_has_the_published_size():
         assert (len(family.targets), family.build().num_parameters(only_trainable=True)) == (1072, 294_780_928)
 
 
-@pytest.mark.parametrize("name", ["cogvideox", "hidream"])
+@pytest.mark.parametrize("name", ["cogvideox", "hidream", "flux", "wan"])
 def test_spec_knows_the_keys_of_diffusers(name):
     family = load_family(name)
     stock = {key: value.default for key, value in inspect.signature(family.stock_class).parameters.items()}
     assert stock.keys() == family.spec.defaults.keys()
-    assert name == "hidream" or stock == family.spec.defaults
+    assert name == "hidream" or json.loads(json.dumps(stock)) == family.spec.defaults

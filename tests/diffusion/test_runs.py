@@ -179,7 +179,7 @@ def test_49_and_81_frames_train_and_other_shapes_fail_before_any_weight_is_read(
     assert "Use 1344x768 or 1360x768" in error
 
 
-@pytest.mark.parametrize("name", ["cogvideox-i2v", "hidream"])
+@pytest.mark.parametrize("name", ["cogvideox-i2v", "hidream", "wan"])
 def test_xb_verify_holds_a_layout_to_the_stock_model(xb, pipelines, name):
     write_media_job(name, pipelines, parallel={"tp": 2}, diffusion={"caption_dropout": 0.5})
     result = xb("verify", "job.toml", "--platform", "cpu")

@@ -1,6 +1,8 @@
 """The other libraries' optimizers and the weights' average, each against its own library."""
 
+import re
 import shutil
+from pathlib import Path
 
 import optimi
 import pytest
@@ -116,15 +118,16 @@ def test_statistics_that_depend_on_the_stages_are_noted(xb):
     assert "stage" in xb("check", "job.toml").out
 
 
-@pytest.mark.exhaustive
 def test_nearly_every_name_in_pytorch_optimizer_updates_and_resumes():
-    refused = {}
+    refused, needed = [], {"bsam": {"num_data": 100}, "ranger21": {"num_iterations": 100}}
     for name in pytorch_optimizer.get_supported_optimizers():
+        settings = {"name": name, "betas": None, "eps": None, "options": needed.get(name, {})}
         try:
-            try_optimizer(layout(engine="mesh", zero=0, optimizer={"name": name, "betas": None, "eps": None}))
-        except InputError as error:
-            refused[name] = str(error)
-    assert sorted(refused) == [], refused
+            try_optimizer(layout(engine="mesh", zero=0, optimizer=settings))
+        except InputError:
+            refused.append(name)
+    manual = (Path(__file__).parents[2] / "docs/optimizers-and-memory.md").read_text()
+    assert refused == re.findall(r"`(\w+)`", re.search(r"These are refused:(.*?)\.\s", manual, re.S)[1])
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def cases(models, usual):
     return [pytest.param(*pair, marks=() if usual(*pair) else pytest.mark.exhaustive) for pair in pairs]
 
 
-TEXT, MEDIA = ("llama", "gpt2", "toy"), ("cogvideox-i2v", "hidream")
+TEXT, MEDIA = ("llama", "gpt2", "toy"), ("cogvideox-i2v", "hidream", "flux", "wan", "pyramid_flow")
 #: Between them, they have every axis of every engine.
 COMBINED = ("tp2-pp2-cp2-sp", "dp2-tp2-pp2-interleaved-sp", "deepspeed-dp4-zero3", "deepspeed-dp2-pp2")
 COMBINED += ("mesh-dp2-tp2-pp2-sp-zero3",)

@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import io
+import pickle
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -156,6 +157,7 @@ def try_optimizer(job: Job) -> None:
             optimizer.step()
 
     name = job.optimizer.name
+    unstorable = InputError(f"{name} keeps state that a checkpoint cannot hold, so no run would resume. Use another.")
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -169,6 +171,8 @@ def try_optimizer(job: Job) -> None:
             update(second, copies, range(3, 8))
     except InputError:
         raise
+    except pickle.UnpicklingError:
+        raise unstorable from None
     except Exception as error:  # Each of the hundred optimizers has errors of its own.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -176,6 +180,4 @@ def try_optimizer(job: Job) -> None:
             "An optimizer that needs a closure, second derivatives or the model itself cannot be used."
         ) from None
     if not all(torch.equal(weights[key].nan_to_num(), copies[key].nan_to_num()) for key in shapes):
-        raise InputError(
-            f"{name} keeps state that a checkpoint cannot hold, so its runs would not resume. Use another."
-        )
+        raise unstorable

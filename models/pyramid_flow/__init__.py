@@ -1,0 +1,1 @@
+"""Autoregressive pyramid flow, with the miniFLUX transformer."""
