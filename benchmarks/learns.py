@@ -1,10 +1,12 @@
 """Train a small diffusion model on real clips, export it, and see how near the stock pipeline comes to them.
 
 Parity cannot show a sign or a scale that training and its reference get wrong alike. Here xbackend only trains and
-exports: the clips are decoded, the VAE is trained and the samples are drawn without it.
+exports: the clips are decoded, the VAE is trained and the samples are drawn without it. Pyramid flow has no stock
+pipeline, so `xb sample` draws its samples.
 """
 
 import argparse
+import itertools
 import shutil
 import sys
 import tempfile
@@ -19,18 +21,22 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from benchmarks.runs import write_job, xb
-from benchmarks.small_pipelines import CAPTION_TOKENS, FRAMES, PIPELINES, SIDE
+from benchmarks.small_pipelines import CAPTION_TOKENS, FRAMES, PIPELINES, SIDE, PyramidFlow
 
 #: The trained model's error must be at most this share of the untrained one's.
 _TARGET = 0.2
 _VAE_STEPS = 500
 
 
+def _images(path: Path, frames: int) -> list[Image.Image]:
+    with av.open(str(path)) as container:
+        decoded = itertools.islice(container.decode(video=0), frames)
+        return [Image.fromarray(frame.to_ndarray(format="rgb24")) for frame in decoded]
+
+
 def _read(path: Path, frames: int) -> Tensor:
     """(frames, 3, side, side), from -1 to 1."""
-    with av.open(str(path)) as container:
-        images = [frame.to_image() for frame, _ in zip(container.decode(video=0), range(frames), strict=False)]
-    fitted = np.stack([ImageOps.fit(image, (SIDE, SIDE)) for image in images])
+    fitted = np.stack([np.asarray(ImageOps.fit(image, (SIDE, SIDE))) for image in _images(path, frames)])
     return torch.from_numpy(fitted).permute(0, 3, 1, 2) / 127.5 - 1
 
 
@@ -47,9 +53,33 @@ def _train_vae(vae: Any, clips: Tensor) -> None:
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    latents = vae.encode(pixels).latent_dist.mean.detach()
-    shift = {"shift_factor": latents.mean().item()} if vae.config.shift_factor is not None else {}
-    vae.register_to_config(scaling_factor=1 / latents.std().item(), **shift)
+    _set_scale(vae, vae.encode(pixels).latent_dist.mean.detach())
+
+
+@torch.no_grad()
+def _set_scale(vae: Any, latents: Tensor) -> None:
+    if "z_dim" in vae.config:
+        deviation, mean = torch.std_mean(latents, (0, 2, 3, 4))
+        vae.register_to_config(latents_mean=mean.tolist(), latents_std=deviation.tolist())
+    elif "scaling_factor" in vae.config:
+        shift = {"shift_factor": latents.mean().item()} if vae.config.shift_factor is not None else {}
+        vae.register_to_config(scaling_factor=1 / latents.std().item(), **shift)
+    else:
+        # Pyramid flow's scales are no part of a config, so the latents are brought to them.
+        gain, channels, last = 2.5 / latents.std(), latents.shape[1], vae.quant_conv.conv
+        last.weight[:channels] *= gain
+        last.bias[:channels] *= gain
+        last.bias[channels:] += 2 * gain.log()
+        vae.post_quant_conv.conv.weight /= gain
+
+
+def _sample(job: Path, folder: Path, prompts: list[str]) -> Tensor:
+    """Through a run that leaves the model in `folder` as it is."""
+    run, unchanged = folder.with_suffix(".run"), (f"model.source={folder}", "train.steps=1", "optimizer.lr=0")
+    xb("train", job, "--platform", "cpu", "--output", run, *(word for text in unchanged for word in ("--set", text)))
+    for prompt in prompts:
+        xb("sample", run, prompt, "--platform", "cpu", "--guidance-scale", 1, "--output", run / f"{prompt}.mp4")
+    return torch.stack([_read(run / f"{prompt}.mp4", FRAMES) for prompt in prompts])
 
 
 def _generate(folder: Path, prompts: list[str], clips: Tensor) -> Tensor:
@@ -81,21 +111,31 @@ def _measure(name: str, files: list[Path], folder: Path, steps: int, sheet: Path
         if frames > 1:
             shutil.copy(file, folder / "media")
         else:
-            with av.open(str(file)) as container:
-                next(container.decode(video=0)).to_image().save(folder / "media" / f"{file.stem}.png")
+            _images(file, 1)[0].save(folder / "media" / f"{file.stem}.png")
         (folder / "media" / f"{file.stem}.txt").write_text(file.stem)
     _train_vae(pipeline.vae, clips)
     pipeline.save_pretrained(folder / "untrained")
     job = {
         "model": {"source": "untrained"},
-        "data": {"path": "media", "cache": "cache", "caption_tokens": CAPTION_TOKENS},
+        "data": {
+            "path": "media",
+            "cache": "cache",
+            "caption_tokens": CAPTION_TOKENS,
+            "sizes": f"{SIDE}x{SIDE}",
+            "frames": frames,
+        },
         "train": {"steps": steps, "micro_batch_size": 16},
         "optimizer": {"lr": 2e-3, "weight_decay": 0.0},
         "schedule": {"kind": "cosine", "warmup_steps": 20},
     }
     xb("train", write_job(folder, job), "--platform", "cpu", "--output", folder / "run")
     xb("export", folder / "run", folder / "trained")
-    rows = [clips, *(_generate(folder / model, prompts, clips) for model in ("untrained", "trained"))]
+    rows = [clips] + [
+        _sample(folder / "job.toml", model, prompts)
+        if isinstance(pipeline, PyramidFlow)
+        else _generate(model, prompts, clips)
+        for model in (folder / "untrained", folder / "trained")
+    ]
     before, after, other = ((row - clips).square().mean().item() for row in (*rows[1:], rows[2].roll(1, 0)))
     print(f"{name}: error {before:.4f} untrained, {after:.4f} trained, and {other:.4f} from another clip", flush=True)
     grid = torch.stack(rows)[:, :, ::2].permute(0, 4, 1, 2, 5, 3).flatten(2, 4).flatten(0, 1)
@@ -107,7 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clips", type=Path, nargs="+", help="two videos or more, each captioned with its name")
     parser.add_argument("--models", nargs="+", choices=PIPELINES, default=list(PIPELINES))
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--frames", type=Path, default=Path("runs/learns"), help="for clips, untrained and trained")
     options = parser.parse_args()
     options.frames.mkdir(parents=True, exist_ok=True)

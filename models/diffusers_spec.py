@@ -79,6 +79,8 @@ class DiffusersSpec(MediaSpec):
         for name in tables:
             if table := {**base.get(name, usual.get(name, {})), **overrides.get(name, {})}:
                 config[name] = table
+        if (kind := config[VAE].get("_class_name", self.vae_class)) != self.vae_class:
+            raise InputError(f"model.components.vae is a {kind}, but {self.name} needs a {self.vae_class}.")
         return config
 
     def without_dropout(self, config: Config) -> Config:

@@ -114,6 +114,7 @@ class CogVideoXSpec(DiffusersSpec):
     def rules(self, config: Config) -> MediaRules:
         scale, needs_image = self.compression(config), config["in_channels"] > config["out_channels"]
         native = Shape(config["sample_frames"], config["sample_height"] * scale, config["sample_width"] * scale)
+        bounds = (native.width, native.height) if config["patch_size_t"] else None
         if config["patch_size_t"] and native.height * native.width > 768 * 1360:
             native = Shape(81, 768, 1360)  # Here the config gives only the bounds of the rotary table.
         return MediaRules(
@@ -127,6 +128,7 @@ class CogVideoXSpec(DiffusersSpec):
             frame_patch=config["patch_size_t"] or 1,
             needs_image=needs_image,
             size_is_fixed=config["use_learned_positional_embeddings"],
+            stock_bounds=bounds,
             channels=config["out_channels"],
             text_width=config["text_embed_dim"],
             objective_keys=(*_OBJECTIVE, *("image_dropout", "image_noise_draws") * needs_image),

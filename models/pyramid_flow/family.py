@@ -151,7 +151,7 @@ class PyramidFlowFamily(DiffusersFamily):
                     latents = latents + (following - place) * output[0].lerp(output[-1], request.guidance_scale)
             made.append(pyramid(latents))
         mean, deviation = _moments(len(made))
-        return torch.cat([levels[-1] for levels in made]) * deviation + mean
+        return torch.addcmul(mean, torch.cat([levels[-1] for levels in made]), deviation)
 
     def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
         """T5's padding is zeros, by which a batch knows it."""

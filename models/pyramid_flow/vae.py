@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from diffusers import ConfigMixin, ModelMixin
-from diffusers.configuration_utils import register_to_config
+from diffusers import ModelMixin
+from diffusers.configuration_utils import ConfigMixin, register_to_config
 from diffusers.models.attention_processor import Attention
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
@@ -134,7 +134,7 @@ class CausalVideoVAE(ModelMixin, ConfigMixin):
     #: Latent frames per chunk, after the clip's first.
     chunk_latents = 2
 
-    @register_to_config
+    @register_to_config  # type: ignore[untyped-decorator]
     def __init__(
         self,
         encoder_block_out_channels: Sequence[int] = (128, 256, 512, 512),
@@ -146,7 +146,7 @@ class CausalVideoVAE(ModelMixin, ConfigMixin):
         encoder_out_channels: int = 16,
         decoder_in_channels: int = 16,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         moments, latents = 2 * encoder_out_channels, decoder_in_channels
         self.encoder = _Half(
             (3, moments), encoder_block_out_channels, encoder_layers_per_block, encoder_norm_num_groups, up=False

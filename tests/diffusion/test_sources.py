@@ -73,6 +73,22 @@ def test_what_would_silently_train_otherwise_is_refused(xb, pipelines):
     assert "learned positions for 5" in train(xb, "data.caption_tokens=4", status=2).err
 
 
+@pytest.mark.parametrize(
+    ("setting", "finding"),
+    [
+        ("lora.targets=q_proj", "error: the LoRA target q_proj"),
+        ("model.config.vae.invert_scale_latent=false", "Did you mean invert_scale_latents?"),
+        ("model.components.vae={}", "is a AutoencoderKL, but cogvideox needs"),
+        ("model.components.text_encoder={}", "is a clip_text_model, but cogvideox needs"),
+        ("data.sizes=48x64", "sample_height = 8"),
+        ("eval.path=media", "are trained on too"),
+    ],
+)
+def test_xb_check_finds(xb, pipelines, setting, finding):
+    write_media_job("cogvideox", pipelines)
+    assert finding in "\n".join(findings(xb, setting.format(pipelines("hidream")))[1])
+
+
 @pytest.mark.parametrize("name", ["transformer", "vae", "text_encoder"])
 def test_a_missing_path_or_tensor_never_becomes_random_weights(xb, pipelines, name):
     shutil.copytree(pipelines("cogvideox"), "model")

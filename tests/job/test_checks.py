@@ -41,7 +41,7 @@ def sets(*assignments):
         (sets("model.source=llama-7b", "model.init=pretrained"), "llama-7b has no weights"),
         (sets("model={ source = 'gpt2-medium' }", "data.seq_len=2048"), "1024 learned positions"),
         (sets("model={}"), "the job has no model"),
-        (sets("model={ config = { n_layer = 2 } }"), "Set model.family to one of: gpt2, llama"),
+        (sets("model={ config = { n_layer = 2 } }"), "Set model.family to one of: cogvideox, flux, gpt2"),
         (["--platform", "cdua"], "Did you mean cuda?"),
         (["--platform", "cpu", "--emulate"], "Name one with --platform: ascend, cuda"),
         (["--launcher", "mpirun"], "unknown launcher"),
@@ -97,5 +97,5 @@ def test_a_rehearsal_leaves_the_sites_network_out_and_keeps_the_rest():
         "env={ NCCL_IB_HCA = 'mlx5', GLOO_SOCKET_IFNAME = 'bond0', HCCL_IF_IP = 'x', MINE = '1' }",
         "cluster.master_addr=head",
     )
-    assert job.backend.model_dump(exclude_defaults=True) == {"tf32": True}
+    assert job.backend.model_dump(exclude_defaults=True) == {"tf32": True, "threads": 1}
     assert (job.env, job.cluster.master_addr, job.cluster.nodes) == ({"MINE": "1"}, None, 1)

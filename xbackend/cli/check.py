@@ -19,7 +19,7 @@ def check(
     """Find mistakes in a job and its data, and show what the data will become. It needs no accelerator."""
     from xbackend.launch.check import Report, check_job
 
-    report, status = Report(), 0
+    report, status = Report(overridden=[text.partition("=")[0].strip() for text in overrides or ()]), 0
     try:
         file = load_job(job, overrides, devices)
     except InputError as error:

@@ -4,7 +4,7 @@ import bisect
 import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Protocol
 
@@ -45,7 +45,7 @@ class Splits:
     validation: Dataset | None = None
     test: Dataset | None = None
     #: Held-out data is equal runs of whole batches, one for each of these parts of the objective.
-    parts: tuple[str, ...] = ()
+    parts: tuple[str, ...] = field(default=(), kw_only=True)
 
 
 class PreparedData(Protocol):

@@ -196,6 +196,8 @@ def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         yield f"without master weights, {job.optimizer.name} loses the updates that bf16 rounds away; Kahan's do not"
     if sizes and not sizes.media and job.data.seq_len > sizes.positions:
         yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
+    if job.optimizer.name.startswith(("prodigy", "dadapt")) and job.optimizer.lr < 0.1:
+        yield f"optimizer.lr is {job.optimizer.lr:g}, but {job.optimizer.name} finds its own rate, and expects lr = 1"
     if job.optimizer.lr == 0:
         yield "optimizer.lr is 0: the weights will not change"
     elif job.schedule.kind != "constant" and job.schedule.min_lr > job.optimizer.lr:

@@ -119,8 +119,8 @@ def _listed_weights(path: Path) -> dict[str, StoredTensor]:
             return {name: tensor for file in sorted(files) for name, tensor in tensors_in(file).items()}
     raise InputError(
         f"{path} has no {TRANSFORMERS_STEM}.safetensors or {DIFFUSERS_STEM}.safetensors, nor an index of one. For "
-        "weights in another format, load the model with its library and call save_pretrained. To train from scratch, "
-        'set model.init = "random".'
+        "weights in another format, load the model with its library and call save_pretrained. For the model that is "
+        'trained, model.init = "random" starts from scratch.'
     )
 
 

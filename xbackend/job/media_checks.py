@@ -104,6 +104,15 @@ def media_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     if (rules := sizes.media) is None:
         idle = {"a language model trains on text": [k for table in _MEDIA_KEYS.items() for k in changed(*table)]}
     else:
+        widest, highest = map(
+            max, zip(*(size for group in size_choices(job.data, rules) for size in group), strict=True)
+        )
+        if (bounds := rules.stock_bounds) and (widest > bounds[0] or highest > bounds[1]):
+            yield (
+                f"the stock pipeline renders this model at no more than {bounds[0]}x{bounds[1]}. For all the job's "
+                f"sizes, it needs sample_width = {widest // rules.compression} and sample_height = "
+                f"{highest // rules.compression} in the transformer's config, which model.config gives an export"
+            )
         lacking = [key for key in Diffusion.model_fields if key not in rules.objective_keys]
         unconditioned = [] if rules.needs_image else changed("data", ["images"]) + changed("sample", ["images"])
         timing = ["every_steps", "every_epochs", "at_start"]

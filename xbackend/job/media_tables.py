@@ -33,6 +33,7 @@ class MediaData(Table):
     images: Text | None = None
     file_key: Text | None = None
     caption_prefix: str = ""
+    default_caption: str | None = None
     caption_tokens: Count | None = None
     repeats: Count = 1
 

@@ -132,7 +132,8 @@ def _local_config(path: Path, specs: list[MediaSpec], required: bool) -> Config 
         return parts.config_of_file("model.source", path, specs)
     if required:
         cause = f"{path} has no config.json" if path.exists() else f"there is no {path}"
-        raise InputError(f"model.source: {cause}. Name a folder that save_pretrained wrote.")
+        run = "It is a run: `xb export` it, or use checkpoint.start_from." if (path / "checkpoints").is_dir() else None
+        raise InputError(f"model.source: {cause}. {run or 'Name a folder that save_pretrained wrote.'}")
     return None
 
 

@@ -64,7 +64,9 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
         # An adapter fits only the real model, as do targets that name its layers by number.
         "lora": job.lora and job.lora.model_copy(update={"adapter": None, "targets": _layer_kinds(job.lora.targets)}),
         # At toy size, threads only wait for each other, and on a busy machine for long.
-        "backend": Intents(**{"threads": 1} | job.backend.model_dump(include=_KEPT_INTENTS, exclude_unset=True)),
+        "backend": Intents.model_validate(
+            {"threads": 1} | job.backend.model_dump(include=_KEPT_INTENTS, exclude_unset=True)
+        ),
         "env": {name: value for name, value in job.env.items() if not is_network_variable(name)},
     }
     return replace(file, job=job.model_copy(update=local))

@@ -1,9 +1,10 @@
 """`xb check`: every check that `xb train` makes before launch, going on past each failure."""
 
 import contextlib
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -15,14 +16,15 @@ from xbackend.errors import InputError
 from xbackend.job.checks import job_warnings, settle_layout
 from xbackend.job.components import locate
 from xbackend.job.file import JobFile, line_of
-from xbackend.job.hub import stored_weights
+from xbackend.job.hub import read_json, stored_weights
 from xbackend.job.media_checks import media_problems
 from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline
 from xbackend.job.optimizer import whole_state
 from xbackend.launch.plan import try_optimizer
 from xbackend.messages import collected_notes
+from xbackend.spec.family import Config
 from xbackend.spec.media import RANDOM, TRANSFORMER, VAE, MediaRules, MediaSpec
-from xbackend.spec.registry import family_spec
+from xbackend.spec.registry import family_spec, load_object
 
 Severity = Literal["error", "warning", "note"]
 
@@ -42,11 +44,14 @@ class Report:
     buckets: list[dict[str, object]] = field(default_factory=list)
     #: The job file's.
     text: str = ""
+    #: Keys whose values are not the file's.
+    overridden: Collection[str] = ()
 
     def add(self, severity: Severity, messages: str) -> None:
         for message in messages.split("\n"):
             stated, key = re.match(r"\S+\.toml:(\d+):", message), re.match(r"[a-z]+\.[a-z_0-9.]*\w", message)
-            line = int(stated[1]) if stated else line_of(self.text, key[0]) if key else None
+            in_file = line_of(self.text, key[0]) if key and key[0] not in self.overridden else None
+            line = int(stated[1]) if stated else in_file
             self.findings.append(Finding(severity, line, message))
 
     @contextlib.contextmanager
@@ -76,6 +81,10 @@ def check_job(file: JobFile, report: Report) -> None:
         model = resolve_model(file)
     if model:
         _check_weights(model, report)
+        # Only the libraries know these names, and importing them takes seconds.
+        if (model.lora and model.lora.targets) or VAE in file.job.model.config:
+            with report.step():
+                load_object("xbackend.training.setup:load_family")(model, file.job.train.precision)
     else:
         model = _stand_in(file, report)
     sizes = model.sizes if model else None
@@ -129,13 +138,23 @@ def _check_weights(model: ResolvedModel, report: Report) -> None:
                 path = locate(spec, name, model.components, weights=False)
                 if name in weighted and Path(model.components[name]).is_absolute():
                     stored_weights(path)
+                if name != TRANSFORMER and name in weighted and (path / "config.json").is_file():
+                    _check_kind(spec, name, read_json(path / "config.json"))
+
+
+def _check_kind(spec: MediaSpec, name: str, config: Config) -> None:
+    needed = spec.vae_class if name == VAE else spec.text_encoders[name].stock_class
+    kind = str(config.get("model_type") or config.get("_class_name") or needed)
+    if not needed.lower().startswith(kind.lower().partition("_")[0]):
+        raise InputError(f"model.components.{name} is a {kind}, but {spec.name} needs a {needed}.")
 
 
 def _check_media(file: JobFile, rules: MediaRules, batch: int | None, report: Report) -> None:
     job, found = file.job, survey(file, rules)
     tokens = job.data.caption_tokens or rules.caption_tokens
     report.summary += found.table(rules, batch, tokens)
-    report.summary.append(f"The cache will take about {found.cache_bytes(rules, job, tokens) / 1e9:,.2f} GB.")
+    report.summary += [f"For example, {example.clip.file}: {example.caption[:200]!r}" for example in found.train[:1]]
+    report.summary.append(f"The cache will take about {math.ceil(found.cache_bytes(rules, job, tokens) / 1e6):,} MB.")
     report.buckets = found.buckets(rules, batch)
     report.findings += [Finding("warning", None, text) for text in (*found.skipped, *found.warnings(job.data))]
     if problem := found.problem(job.data, bool(job.eval.path)):

@@ -50,6 +50,8 @@ class MediaRules:
     needs_image: bool = False
     #: Its positions are a learned table for the native size.
     size_is_fixed: bool = False
+    #: The width and height up to which the stock pipeline has positions, where the config bounds them.
+    stock_bounds: tuple[int, int] | None = None
     #: Values in a latent pixel, and in a caption's embeddings per token.
     channels: int = 16
     text_width: int = 4096

@@ -51,6 +51,7 @@ def test_losing_more_than_the_allowed_share_or_everything_fails(xb):
         path.unlink()
     status, findings, _ = check(xb, "--set", "data.max_skipped=1")
     assert (status, "gives no sample" in findings[-1]["message"]) == (1, True)
+    assert "0.png: 'TOK'" in xb("check", "job.toml", "--set", "data.default_caption=TOK").out
 
 
 def test_more_context_parallel_ranks_than_tokens_are_refused(xb):

@@ -65,7 +65,7 @@ def test_list_files_are_matched_by_position():
 def test_a_folder_has_its_captions_beside_its_files_or_in_one_json():
     Path("clips/a.TXT").write_text(f"\ufeff{CAPTION}\r\n")
     Path("clips/._a.MP4").touch()
-    Path("clips/captions.json").write_text('{"b.png": ["two"]}')
+    Path("clips/captions.json").write_text('{"b": ["two"]}')
     assert listed("clips") == EXPECTED
 
 
@@ -74,6 +74,8 @@ def test_a_folder_has_its_captions_beside_its_files_or_in_one_json():
     [
         ("m.csv", "path,text\nclips/b.png,a cat, sitting", r"m.csv:2: this row has 3 fields.*double quotes"),
         ("m.csv", 'path,text\nclips/b.png,"a cat\nclips/a.MP4,two', "m.csv:2: the quotes do not match"),
+        ("m.csv", 'path,text\nclips/b.png,"a cat\nclips/a.MP4,a nail of 5"', "m.csv:2: a quote is left open"),
+        ("m.json", '{"clips/b.png": "two"}', "Save it as captions.json"),
         ("m.csv", CLEAN.encode("cp1252"), "m.csv:2: this is not UTF-8"),
         ("m.csv", "clips/b.png,two", "no header that names a column of files"),
         ("m.csv", "", "It is empty"),

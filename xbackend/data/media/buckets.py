@@ -56,7 +56,8 @@ class Buckets:
     def examples(self, row: Row, probes: Mapping[str, Probe]) -> list[Example]:
         """Raises Unusable with all that is wrong with the row."""
         found, image = probes[row.file], row.image if self._rules.needs_image else None
-        problems = [row.problem or found.problem, "it has no caption" * (not row.captions and not row.problem)]
+        captions = row.captions or ([] if self._data.default_caption is None else [self._data.default_caption])
+        problems = [row.problem or found.problem, "it has no caption" * (not captions and not row.problem)]
         if image and probes[image].problem:
             problems.append(f"its image {image} cannot be used: {probes[image].problem}")
         try:
@@ -74,7 +75,7 @@ class Buckets:
                     first = Clip(image, probes[image], Shape(1, height, width), stretch=stretch)
                 elif self._rules.needs_image:
                     first = Clip(row.file, found, Shape(1, height, width), *timing, stretch)
-                examples += [Example(clip, self._data.caption_prefix + caption, first) for caption in row.captions]
+                examples += [Example(clip, self._data.caption_prefix + caption, first) for caption in captions]
         return examples
 
     def _timings(
@@ -89,6 +90,8 @@ class Buckets:
             cause = "data.frames has no bucket above 1" if self._rules.frame_step else "the model takes images only"
             raise Unusable(f"it is a video, but {cause}")
         first, stop = span[0], min(found.frames if span[1] is None else span[1], found.frames)
+        if first >= found.frames:
+            raise Unusable(f"its start_frame is {first}, but it has {found.frames} frames")
         origin, gap, count = float(first), 1.0, max(stop - first, 0)
         if data.fps:
             own, gap = found.seconds / found.frames, 1 / data.fps

@@ -15,10 +15,25 @@ from xbackend.job.schema import Data
 from xbackend.messages import note
 
 IMAGE_ENDINGS = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-VIDEO_ENDINGS = (".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv")
+VIDEO_ENDINGS: tuple[str, ...] = (
+    ".avi",
+    ".flv",
+    ".m4v",
+    ".mkv",
+    ".mov",
+    ".mp4",
+    ".mpeg",
+    ".mpg",
+    ".mts",
+    ".ts",
+    ".webm",
+    ".wmv",
+)
+VIDEO_ENDINGS += (".3gp", ".m2ts", ".mxf", ".ogv")
 _IMAGE_KEYS = ("image", "image_path")
 _FILE_KEYS = ("path", "file", "file_name", "filename", "file_path", "media_path", "video", "video_path", *_IMAGE_KEYS)
 _TEXT_KEYS = ("text", "caption", "captions", "prompt", "cap", "description")
+_NEXT_ROW = re.compile(rf"\n([^\n,;]+(?:{'|'.join(map(re.escape, IMAGE_ENDINGS + VIDEO_ENDINGS))}))[,;\t|]", re.I)
 _MANIFESTS = ("metadata.csv", "metadata.jsonl", "videos.txt")
 
 
@@ -80,7 +95,8 @@ class Lister:
             note(
                 f"leaving out {len(others)} file(s) in {folder} that are no images or videos, such as {others[0].name}"
             )
-        return [Row(file, named[file]) if file in named else self._captioned_beside(Row(file)) for file in media]
+        captions = {file: named.get(file, named.get(os.path.splitext(file)[0])) for file in media}
+        return [self._captioned_beside(Row(file)) if own is None else Row(file, own) for file, own in captions.items()]
 
     def _from_lists(self, path: Path, captions: Path | None, images: Path | None) -> list[Row]:
         files = read_lines(path)
@@ -108,17 +124,23 @@ class Lister:
     def _from_records(self, path: Path, records: Iterable[Record]) -> Iterator[Row]:
         folder, stated = path.parent, self._data.text_key != Data().text_key
         file_keys, text_keys = self._file_keys(), [plain(self._data.text_key)] if stated else _TEXT_KEYS
-        for number, record in records:
+        for index, (number, record) in enumerate(records):
             place = f"{path}:{number}"
             named = [key for key in file_keys if key in record]
             if not named:
-                raise InputError(f"{place}: none of its keys ({', '.join(record)}) names a file. Set data.file_key.")
+                is_map = next(iter(record), "").endswith(IMAGE_ENDINGS + VIDEO_ENDINGS)
+                fix = "Save it as captions.json, and name its folder" if is_map else "Set data.file_key"
+                raise InputError(f"{place}: none of its keys ({', '.join(list(record)[:8])}) names a file. {fix}.")
             file_key = next((key for key in named if record[key]), named[0])
             texts = [key for key in text_keys if key in record]
             if len(texts) > 1 and texts[0] != "text":
                 raise InputError(f"{place}: both {texts[0]} and {texts[1]} could be the caption. Set data.text_key.")
             if not texts and stated:
                 raise InputError(f"{place}: there is no {text_keys[0]} among {', '.join(record)}. Check data.text_key.")
+            if not texts and not index and len(record) > 1:
+                note(f"{path} has no caption among {', '.join(record)}: looking beside the files. See data.text_key")
+            if texts and (swallowed := _NEXT_ROW.search(str(record[texts[0]]))):
+                raise InputError(f"{place}: a quote is left open, so the caption runs into the row of {swallowed[1]}.")
             image = next((record[key] for key in _IMAGE_KEYS if key != file_key and record.get(key)), None)
             row = Row(
                 self._find(folder, str(record[file_key] or "")),

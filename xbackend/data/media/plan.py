@@ -47,7 +47,7 @@ class EncodedMedia:
             else None
             for examples in self._held_out(job)
         )
-        return Splits(self._epochs(job), next(held_out), next(held_out), self.parts)
+        return Splits(self._epochs(job), *held_out, parts=self.parts)
 
     def digest(self, job: Job, count: int) -> str:
         """Of the files and captions, since the encodings differ by rounding between machines."""

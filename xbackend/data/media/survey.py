@@ -29,6 +29,9 @@ class Survey:
     skipped: list[str]
 
     def warnings(self, data: Data) -> Iterator[str]:
+        trained = {example.clip.probe.digest for example in self.train}
+        if seen := {example.clip.file for example in self.validation if example.clip.probe.digest in trained}:
+            yield f"{len(seen)} file(s) of eval.path, such as {min(seen)}, are trained on too"
         uneven = {example.clip.file for example in self.train if example.clip.probe.has_variable_rate}
         if uneven and not data.fps:
             yield (
@@ -81,7 +84,7 @@ class Survey:
         return [
             *lines,
             f"{self.files - len(self.skipped):,} of {self.files:,} files are used and {len(self.skipped):,} skipped. "
-            f"They give {len(self.train):,} training samples. Captions are cut at "
+            f"They give {len(self.train):,} training sample(s). Captions are cut at "
             f"{caption_tokens} tokens.",
         ]
 
