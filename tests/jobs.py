@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import tomlkit
 
 from xbackend.job.checks import settle_layout
@@ -44,6 +45,11 @@ OPTIMIZER = {"lr": 1e-2, "betas": [0.9, 0.95], "eps": 1e-6, "weight_decay": 0.1,
 
 
 LORA = {"rank": 3, "alpha": 12.0}
+
+
+def exhaustive(*values):
+    """A case that `make test` leaves to `make test-exhaustive`."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def layout(dp=1, micro=1, precision="fp32", lora=None, optimizer=None, ema=None, **parallel):

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
 from tests.harness import wrap
-from tests.jobs import CONFIGS, LORA, column, read_metrics, write_job
+from tests.jobs import CONFIGS, LORA, column, exhaustive, read_metrics, write_job
 from tests.reference import scattered, stock_model
 from xbackend.checkpoint.manifest import Position
 from xbackend.errors import InputError
@@ -33,7 +33,7 @@ def train_as(xb, name, *settings, **options):
     return train(xb, *layout, *settings, devices=devices, **options)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [False, exhaustive(True)], ids=["full", "lora"])
 def test_a_run_passes_from_every_engine_to_every_other(xb, lora):
     tables = {"lora": LORA} if lora else {}
     write_job(model={"config": GPT2}, train={"global_batch_size": 6, "steps": 14}, optimizer={"lr": 1e-3}, **tables)
@@ -79,13 +79,14 @@ def die_in_update_10():
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("megatron-tp2-pp2", ()),
+        exhaustive("megatron-tp2-pp2", ()),
         ("megatron-dp2", ("train.precision=bf16", "parallel.overlap_param_gather=false")),
         ("megatron-dp2", ("train.precision=fp16", "train.loss_scale=1e6", "train.loss_scale_window=3")),
         ("deepspeed-offload", ("train.precision=bf16",)),
         ("deepspeed-pp2", ("train.precision=bf16",)),
-        ("deepspeed-dp3-zero3", ("train.precision=bf16", "lora.dropout=0.1")),
-        ("mesh-dp2-tp2", ("train.precision=bf16",)),
+        exhaustive("deepspeed-dp3-zero3", ("train.precision=bf16", "lora.dropout=0.1")),
+        ("mesh-pp2", ("train.precision=bf16", "lora.dropout=0.1")),
+        exhaustive("mesh-dp2-tp2", ("train.precision=bf16",)),
     ],
     ids=str,
 )

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.data.test_indexed import write_with_megatron
 from tests.harness import run_with_fault, wrap
-from tests.jobs import SEQ_LEN, column, read_metrics, write_job
+from tests.jobs import SEQ_LEN, column, exhaustive, read_metrics, write_job
 from tests.reference import mean_loss, plain_loop, scattered, stock_model
 from xbackend.job.file import example_names
 from xbackend.training import run as worker
@@ -140,7 +140,11 @@ def test_bad_input_starts_nothing(train, tables, message):
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize("example", example_names())
+#: Another example has the same family or nearly.
+ALIKE = ("cogvideox_i2v", "flux_lora", "llama_pretrain")
+
+
+@pytest.mark.parametrize("example", [exhaustive(name) if name in ALIKE else name for name in example_names()])
 def test_every_example_initialises_renders_and_rehearses(xb, tmp_path, example):
     assert xb("init", example).status == 0
     assert xb("render", "--platform", "ascend").status == 0

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
 from tests.diffusion.pipelines import LOOK, generate, load_pipeline, stock_pipeline, write_media_job
-from tests.jobs import column
+from tests.jobs import column, exhaustive
 from xbackend.diffusion import generate as writing
 
 
@@ -49,11 +49,11 @@ def assert_shows(path, expected):
     [
         ("cogvideox", 4, {"tp": 2, "cp": 2}),
         ("cogvideox-i2v", 2, {"engine": "deepspeed", "zero": 3}),
-        ("cogvideox-2b", 2, {"pp": 2, "virtual_stages": 2}),
-        ("cogvideox-5b-i2v", 2, {"engine": "deepspeed", "pp": 2}),
+        exhaustive("cogvideox-2b", 2, {"pp": 2, "virtual_stages": 2}),
+        exhaustive("cogvideox-5b-i2v", 2, {"engine": "deepspeed", "pp": 2}),
         ("hidream", 4, {"engine": "mesh", "pp": 2}),
         ("flux", 2, {"cp": 2}),
-        ("flux-schnell", 1, {}),
+        exhaustive("flux-schnell", 1, {}),
         ("wan", 2, {"engine": "deepspeed", "zero": 3}),
     ],
     ids=str,
@@ -94,10 +94,10 @@ def test_an_export_holds_the_live_or_the_averaged_weights_and_loads_without_xbac
     ("name", "lora"),
     [
         ("cogvideox", {"rank": 128, "alpha": 64}),
-        ("cogvideox-i2v", {"rank": 4, "rslora": True, "targets": ["1.attn1.to_q", "ff.net.2"]}),
+        exhaustive("cogvideox-i2v", {"rank": 4, "rslora": True, "targets": ["1.attn1.to_q", "ff.net.2"]}),
         ("hidream", {"rank": 2, "alpha": 7}),
-        ("flux", {"rank": 2, "alpha": 7}),
-        ("wan", {"rank": 2, "alpha": 7}),
+        exhaustive("flux", {"rank": 2, "alpha": 7}),
+        exhaustive("wan", {"rank": 2, "alpha": 7}),
     ],
     ids=str,
 )
@@ -120,7 +120,7 @@ def test_an_adapter_loads_whole_and_at_the_trainers_strength(xb, pipelines, name
     assert_shows("sample.npy", after)
 
 
-@pytest.mark.parametrize("alpha", [2, 7])
+@pytest.mark.parametrize("alpha", [exhaustive(2), 7])
 def test_the_comfyui_form_has_its_keys_and_scale_and_can_be_trained_on(xb, pipelines, alpha):
     lora, at_start = {"rank": 2, "alpha": alpha}, {"path": "media", "at_start": True, "noise_levels": [0.5]}
     write_media_job("hidream", pipelines, lora=lora, eval=at_start, export={"format": "comfyui"})

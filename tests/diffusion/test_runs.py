@@ -17,7 +17,7 @@ from tests.data.media.files import write_video
 from tests.diffusion.pipelines import CAPTIONS, findings, load_pipeline, write_media_job
 from tests.diffusion.stock import WORDS
 from tests.harness import run_with_fault, wrap
-from tests.jobs import LORA, column, read_metrics
+from tests.jobs import LORA, column, exhaustive, read_metrics
 from xbackend.diffusion import encode
 from xbackend.diffusion.components import Components
 
@@ -118,9 +118,8 @@ TOUR = [
     ("name", "lora"),
     [
         ("cogvideox-i2v", None),
-        ("hidream", LORA),
-        pytest.param("cogvideox-i2v", LORA, marks=pytest.mark.exhaustive),
-        pytest.param("hidream", None, marks=pytest.mark.exhaustive),
+        *(exhaustive("cogvideox-i2v", LORA), exhaustive("hidream", None), exhaustive("hidream", LORA)),
+        exhaustive("wan", None),
     ],
     ids=str,
 )
@@ -179,7 +178,7 @@ def test_49_and_81_frames_train_and_other_shapes_fail_before_any_weight_is_read(
     assert "Use 1344x768 or 1360x768" in error
 
 
-@pytest.mark.parametrize("name", ["cogvideox-i2v", "hidream", "wan"])
+@pytest.mark.parametrize("name", [exhaustive("cogvideox-i2v"), exhaustive("hidream"), "wan"])
 def test_xb_verify_holds_a_layout_to_the_stock_model(xb, pipelines, name):
     write_media_job(name, pipelines, parallel={"tp": 2}, diffusion={"caption_dropout": 0.5})
     result = xb("verify", "job.toml", "--platform", "cpu")

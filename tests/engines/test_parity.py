@@ -4,7 +4,7 @@ import pytest
 
 from tests.diffusion.stock import TRANSFORMERS
 from tests.harness import run_trace
-from tests.jobs import GLOBAL_BATCH, LORA, layout
+from tests.jobs import GLOBAL_BATCH, LORA, exhaustive, layout
 from tests.reference import assert_gradients, assert_parity, plain_loop, samples_for, with_weights
 
 SP = {"sequence_parallel": True}
@@ -65,38 +65,39 @@ def check(pretrained, model, platform="cpu", **options):
     )
 
 
-def cases(models, usual):
-    """Every model in every layout. `make test` runs those for which `usual(model, layout)` holds."""
-    pairs = [(model, name) for model in models for name in LAYOUTS]
-    return [pytest.param(*pair, marks=() if usual(*pair) else pytest.mark.exhaustive) for pair in pairs]
+#: Per model, the layouts that `make test` runs. Between them, they have every axis of every engine.
+IN_FULL = {
+    "llama": ("one", "dp2-zero1", "tp4-sp-zero0", "recompute-selective", "deepspeed-dp2-zero2-offload", "mesh-tp2"),
+    "gpt2": ("pp3", "dp2-tp2-pp2-interleaved-sp", "deepspeed-dp4-zero3", "deepspeed-dp2-pp2", "mesh-dp2-zero2"),
+    "toy": ("tp2-pp2-cp2-sp", "recompute-first-layer", "deepspeed-dp2-zero0", "mesh-dp2-tp2-pp2-sp-zero3"),
+    "cogvideox-i2v": ("recompute-selective", "mesh-tp2"),
+    "hidream": ("tp2", "deepspeed-dp2-zero3-offload"),
+    "flux": ("tp2", "mesh-pp3-by-parameters"),
+    "wan": ("tp2-pp2-cp2-sp", "mesh-dp2-zero2"),
+    "pyramid_flow": ("cp4", "deepspeed-dp2-pp2"),
+}
+WITH_LORA = {
+    "llama": ("deepspeed-dp2-zero2", "mesh-tp2"),
+    "gpt2": ("tp2-sp", "deepspeed-dp2-zero3-offload"),
+    "cogvideox-i2v": ("tp2",),
+    "hidream": ("cp2",),
+    "flux": ("recompute-full",),
+    "wan": ("deepspeed-dp2-zero3-offload",),
+    "pyramid_flow": ("mesh-pp3-by-parameters",),
+}
 
 
-TEXT, MEDIA = ("llama", "gpt2", "toy"), ("cogvideox-i2v", "hidream", "flux", "wan", "pyramid_flow")
-#: Between them, they have every axis of every engine.
-COMBINED = ("tp2-pp2-cp2-sp", "dp2-tp2-pp2-interleaved-sp", "deepspeed-dp4-zero3", "deepspeed-dp2-pp2")
-COMBINED += ("mesh-dp2-tp2-pp2-sp-zero3",)
-FOR_MEDIA = ("tp2-pp2-cp2-sp", "deepspeed-dp2-zero2", "mesh-dp2-tp2-sp")
+def cases(usual):
+    """Every model in every layout."""
+    return [(model, name) if name in usual[model] else exhaustive(model, name) for model in usual for name in LAYOUTS]
 
 
-def in_turn(model, name):
-    """Each layout gets one text model, and the combined ones get more."""
-    if model in MEDIA:
-        return name in FOR_MEDIA
-    return TEXT[list(LAYOUTS).index(name) % len(TEXT)] == model or (name in COMBINED and model != "llama")
-
-
-def for_lora(model, name):
-    if model in MEDIA:
-        return name in ("recompute-full", "deepspeed-dp2-zero3-offload", "mesh-pp3-by-parameters")
-    return name in {"llama": ("tp2", "deepspeed-dp2-zero2", "mesh-dp4-zero3"), "gpt2": COMBINED[1:]}[model]
-
-
-@pytest.mark.parametrize(("model", "name"), cases(TEXT + MEDIA, in_turn))
+@pytest.mark.parametrize(("model", "name"), cases(IN_FULL))
 def test_layout_has_parity(pretrained, model, name):
     check(pretrained, model, **LAYOUTS[name])
 
 
-@pytest.mark.parametrize(("model", "name"), cases(("llama", "gpt2", *MEDIA), for_lora))
+@pytest.mark.parametrize(("model", "name"), cases(WITH_LORA))
 def test_lora_has_parity(pretrained, model, name):
     check(pretrained, model, lora=LORA, **LAYOUTS[name])
 
@@ -127,28 +128,28 @@ def test_variant_has_parity(pretrained, model, options):
     check(pretrained, model, micro=2, **options)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "ascend"])
+@pytest.mark.parametrize("platform", [exhaustive("cuda"), "ascend"])
 @pytest.mark.parametrize("name", ["tp2-pp2-cp2-sp", "deepspeed-dp2-zero2", "mesh-dp2-tp2-sp"])
 def test_emulated_platform_has_parity(pretrained, platform, name):
     check(pretrained, "gpt2", platform, **LAYOUTS[name])
 
 
-@pytest.mark.parametrize(("precision", "epsilon"), [("bf16", 2**-7), ("fp16", 2**-10)])
+@pytest.mark.parametrize(("precision", "epsilon"), [("bf16", 2**-7), exhaustive("fp16", 2**-10)])
 @pytest.mark.parametrize(
     ("model", "name", "lora"),
     [
         ("llama", "dp2-zero0", None),
         ("gpt2", "dp2-zero1-no-overlap", None),
-        ("llama", "tp2-pp2-cp2-sp", None),
+        exhaustive("llama", "tp2-pp2-cp2-sp", None),
         ("gpt2", "dp2-tp2-pp2", None),
         ("gpt2", "tp2", LORA),
         ("llama", "deepspeed-dp2-zero2", None),
         ("gpt2", "deepspeed-dp2-zero2-offload", None),
-        ("gpt2", "deepspeed-dp4-zero3", None),
+        exhaustive("gpt2", "deepspeed-dp4-zero3", None),
         ("gpt2", "deepspeed-dp2-pp2", None),
         ("llama", "deepspeed-dp2-zero3-offload", LORA),
         ("llama", "mesh-one", None),
-        ("gpt2", "mesh-dp2-tp2-pp2-sp-zero3", None),
+        exhaustive("gpt2", "mesh-dp2-tp2-pp2-sp-zero3", None),
         ("llama", "mesh-dp2-zero2", LORA),
         ("cogvideox-i2v", "tp2", None),
     ],
