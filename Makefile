@@ -3,7 +3,7 @@ BIN := .venv/bin
 LAUNCHERS := .venv-launchers
 PADDLE := .venv-paddle
 
-.PHONY: install demo test test-exhaustive test-launchers lint benchmark
+.PHONY: install demo test test-exhaustive test-launchers lint benchmark learns
 
 install: .venv/.installed
 
@@ -38,6 +38,11 @@ test-launchers: install $(LAUNCHERS)/.installed $(PADDLE)/.installed
 
 lint: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" ci/lint
+
+# Debian's python3-imageio has the clips.
+CLIPS ?= $(wildcard /usr/lib/python3/dist-packages/imageio/resources/images/*.mp4)
+learns: install
+	$(BIN)/python -m benchmarks.learns $(CLIPS)
 
 benchmark: install
 	$(BIN)/python -m benchmarks.versus_trainer

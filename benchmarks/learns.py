@@ -115,6 +115,7 @@ def _measure(name: str, files: list[Path], folder: Path, steps: int, sheet: Path
         (folder / "media" / f"{file.stem}.txt").write_text(file.stem)
     _train_vae(pipeline.vae, clips)
     pipeline.save_pretrained(folder / "untrained")
+    steps *= 3 if isinstance(pipeline, PyramidFlow) else 1  # A sample trains one of its three stages.
     job = {
         "model": {"source": "untrained"},
         "data": {

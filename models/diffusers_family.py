@@ -11,6 +11,7 @@ from typing import Any
 
 import diffusers
 import torch
+from diffusers.models.attention_dispatch import attention_backend
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -22,7 +23,7 @@ from xbackend.family import Batch, Initial, Streams
 from xbackend.spec.family import Config
 from xbackend.spec.media import VAE
 
-from .diffusers_spec import DiffusersSpec
+from .diffusers_spec import NEW_VAE_KEYS, DiffusersSpec
 
 
 class AttentionThrough(TorchFunctionMode):
@@ -32,6 +33,16 @@ class AttentionThrough(TorchFunctionMode):
         """They take the block's calls in turn."""
         super().__init__()
         self._attentions = itertools.cycle(attentions)
+        # Any other, which DIFFUSERS_ATTN_BACKEND may name, would go past the engine without a word.
+        self._native = attention_backend("native")
+
+    def __enter__(self) -> Any:
+        self._native.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._native.__exit__(*error)
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not nn.functional.scaled_dot_product_attention:
@@ -50,10 +61,9 @@ class DiffusersFamily(MediaFamily):
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
         arguments = inspect.signature(self.vae_class).parameters
-        known = {key: value.default for key, value in arguments.items()} | dict(self.spec.usual_parts(config)[VAE])
-        for key in config[VAE]:
-            if key not in known and not key.startswith("_"):
-                raise InputError(f"unknown key model.config.vae.{key}. {suggest(key, known)}")
+        for key in config.get(NEW_VAE_KEYS, ()):
+            if key not in arguments:
+                raise InputError(f"unknown key model.config.vae.{key}. {suggest(key, arguments)}")
         self.vae_config = {key: value.default for key, value in arguments.items()} | dict(config[VAE])
 
     @property

@@ -12,6 +12,8 @@ from xbackend.spec.media import SCHEDULER, VAE, MediaSpec
 TOY_VOCABULARY = 256
 #: Keys that diffusers writes for itself, and those that change nothing of what trained weights compute.
 _INCIDENTAL_KEYS = ("_class_name", "_diffusers_version", "_name_or_path", "dropout", "force_inference_output")
+#: In a merged config: the keys that only the job gives the VAE, for the runtime to hold to its class.
+NEW_VAE_KEYS = "_new_vae_keys"
 #: The keys of `[diffusion]` that drop captions and draw noise levels.
 FLOW_KEYS = ("caption_dropout", "dropped_caption", "timesteps", "sigmoid_scale", "shift")
 FLUX_VAE = {
@@ -62,7 +64,10 @@ class DiffusersSpec(MediaSpec):
         """The configs of the VAE and the scheduler that were published with such a transformer."""
 
     def merge(self, base: Config, overrides: Config) -> Config:
-        tables, known = (VAE, SCHEDULER, *self.text_encoders), {*self.defaults, *_INCIDENTAL_KEYS}
+        tables, known = (
+            (VAE, *[SCHEDULER] * self.has_scheduler, *self.text_encoders),
+            {*self.defaults, *_INCIDENTAL_KEYS},
+        )
         for key, value in overrides.items():
             if key not in (*known, *tables):
                 raise InputError(f"unknown key model.config.{key} for {self.name}. {suggest(key, (*known, *tables))}")
@@ -79,6 +84,8 @@ class DiffusersSpec(MediaSpec):
         for name in tables:
             if table := {**base.get(name, usual.get(name, {})), **overrides.get(name, {})}:
                 config[name] = table
+        if new := [key for key in overrides.get(VAE, ()) if key not in {**usual[VAE], **base.get(VAE, {})}]:
+            config[NEW_VAE_KEYS] = new
         if (kind := config[VAE].get("_class_name", self.vae_class)) != self.vae_class:
             raise InputError(f"model.components.vae is a {kind}, but {self.name} needs a {self.vae_class}.")
         return config

@@ -27,7 +27,7 @@ from ..flux.blocks import PLAN, flux_stream_shapes, flux_units
 from ..patches import latents_of, patches_of
 from .sequence import lay_out, rotated
 from .spec import SPEC, STAGES, history_levels, level_sizes
-from .stages import SCHEDULE, TIMESTEPS, ends, enter, pyramid, sampling_places
+from .stages import SCHEDULE, TIMESTEPS, ends, enter, noise_at, pyramid, sampling_places
 from .vae import CausalVideoVAE
 
 #: The stages of a run's samples, in turn.
@@ -138,7 +138,7 @@ class PyramidFlowFamily(DiffusersFamily):
         count = len(text["text_encoder"])
         for frame in range(rules.latent_frames(request.shape.frames)):
             places = sampling_places(_steps(request, frame))
-            latents = pyramid(torch.randn(1, rules.channels, *sizes[-1], generator=generator), gain=2)[0]
+            latents = noise_at(0, torch.randn(1, rules.channels, *sizes[-1], generator=generator))
             for stage, span in enumerate(SCHEDULE):
                 if stage:
                     latents = enter(stage, latents, torch.randn(1, rules.channels, *sizes[stage], generator=generator))

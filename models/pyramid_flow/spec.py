@@ -29,6 +29,9 @@ _VAE_FIXED = {
     **{f"decoder_{axis}_up_sample": [True, True, True, False] for axis in ("spatial", "temporal")},
     **{f"{half}_act_fn": "silu" for half in ("encoder", "decoder")},
     "interpolate": False,
+    "encoder_double_z": True,
+    "encoder_in_channels": 3,
+    "decoder_out_channels": 3,
     "add_post_quant_conv": True,
 }
 

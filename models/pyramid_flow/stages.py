@@ -55,17 +55,28 @@ def sampling_places(steps: int) -> list[float]:
     return [*torch.linspace(1, 1 / TIMESTEPS, steps, dtype=torch.float64).tolist(), 0.0]
 
 
-def pyramid(latents: Tensor, gain: float = 1.0) -> list[Tensor]:
-    """Each stage's size of `latents`, smallest first. Noise takes a `gain` of 2, since halving averages four values."""
+def pyramid(latents: Tensor) -> list[Tensor]:
+    """Each stage's size of `latents`, smallest first."""
     levels = [latents]
     for size in level_sizes(*latents.shape[2:])[-2::-1]:
-        levels.insert(0, gain * interpolate(levels[0], size, mode="bilinear"))
+        levels.insert(0, interpolate(levels[0], size, mode="bilinear"))
     return levels
+
+
+def noise_at(stage: int, noise: Tensor) -> Tensor:
+    """With its variance kept. An exact halving takes a gain of 2 for that, and one that was rounded up takes less."""
+    deviations = []
+    for sides in zip(*level_sizes(*noise.shape[2:])[stage:], strict=True):
+        shares = torch.eye(sides[-1])[None]
+        for side in sides[-2::-1]:
+            shares = interpolate(shares, side, mode="linear")
+        deviations.append(shares[0].square().sum(0).sqrt())
+    return pyramid(noise)[stage] / torch.outer(*deviations)
 
 
 def ends(stage: int, clean: list[Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
     """The latents at a stage's start and at its end, from their pyramid and the noise at full size."""
-    span, own = SCHEDULE[stage], pyramid(noise, gain=2)[stage]
+    span, own = SCHEDULE[stage], noise_at(stage, noise)
     coarse = interpolate(clean[max(stage - 1, 0)], own.shape[2:], mode="nearest")
     return torch.lerp(coarse, own, span.start_sigma), torch.lerp(clean[stage], own, span.end_sigma)
 

@@ -78,7 +78,7 @@ class WanFamily(DenoisingFamily):
                 return streams | {"hidden": model.blocks[index](*given, (batch["cos"], batch["sin"]))}
 
         def output(streams: Streams, batch: Batch) -> Streams:
-            shift, scale = model.scale_shift_table(streams["time"]).chunk(2, 1)
+            shift, scale = model.scale_shift_table(streams["time"].float()).chunk(2, 1)
             hidden = model.norm_out(streams["hidden"].float()) * (1 + scale) + shift
             return self.finish(model.proj_out(hidden.to(self.dtype)), batch)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import ClassVar
 
 from xbackend.errors import InputError
@@ -105,6 +106,14 @@ class WanSpec(DiffusersSpec):
             return None
         by_width = dict(zip((1536, 5120), self.presets.values(), strict=True))
         return by_width.get(shapes.get("blocks.0.attn1.to_q.weight", (0,))[0])
+
+    def refuse_foreign(self, key: str, path: Path, names: Collection[str]) -> None:
+        is_hub = not path.is_absolute()
+        if (path / "transformer_2").is_dir() or (is_hub and path.name.startswith("Wan2.2")):
+            raise InputError(f"{key}: {path} is Wan 2.2. Only version 2.1 is supported.")
+        is_original = is_hub and path.name.startswith("Wan2.1") and not path.name.endswith("Diffusers")
+        if is_original or (path / "Wan2.1_VAE.pth").exists() or any(".self_attn.norm_q." in name for name in names):
+            raise InputError(f"{key}: {path} is in Wan's own format. Name {' or '.join(self.published)}.")
 
     def comfyui_name(self, layer: str) -> str:
         for pattern, original in _ORIGINAL_NAMES.items():

@@ -11,11 +11,11 @@ from xbackend.diffusion.noise import Draws
 STAGES = [(1.0, 0.667, 1000, 744), (0.80023995, 0.334, 744, 386), (0.50074962, 0.0, 386, 1)]
 
 
-def _levels(x, gain=1):
+def _levels(x):
     levels = [x]
     for _ in range(2):
         size = [2 * math.ceil(side / 4) for side in levels[0].shape[2:]]
-        levels.insert(0, gain * interpolate(levels[0], size, mode="bilinear"))
+        levels.insert(0, interpolate(levels[0], size, mode="bilinear"))
     return levels
 
 
@@ -31,7 +31,8 @@ def pyramid_loss(model, sample):
     stage = sample.part if sample.level else (0, 1, 1, 2)[sample.position % 4]
     last, ratio = int(draws.uniform("frame") * len(raw)), sample.level or 1 - int(draws.uniform("level") * 1000) / 1000
     start_sigma, end_sigma, first_timestep, last_timestep = STAGES[stage]
-    noise = _levels(draws.normal("noise", raw[:1].shape), 2)[stage][0]
+    shares = _levels(torch.eye(raw[0, 0].numel()).view(-1, 1, *raw.shape[2:]))[stage]
+    noise = _levels(draws.normal("noise", raw[:1].shape))[stage][0] / shares.square().sum(0).sqrt()
     coarse = interpolate(clean[stage - 1], noise.shape[1:])[last] if stage else 0
     start, end = (
         start_sigma * noise + (1 - start_sigma) * coarse,

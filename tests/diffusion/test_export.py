@@ -9,6 +9,7 @@ import diffusers
 import numpy as np
 import peft
 import pytest
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 

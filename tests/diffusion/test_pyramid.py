@@ -8,10 +8,11 @@ from pathlib import Path
 import av
 import pytest
 import torch
+from diffusers.models.attention_dispatch import attention_backend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from xbackend.models.pyramid_flow.spec import SPEC
-from xbackend.models.pyramid_flow.stages import SCHEDULE, ends, enter, pyramid
+from xbackend.models.pyramid_flow.stages import SCHEDULE, ends, enter, noise_at, pyramid
 from xbackend.models.pyramid_flow.vae import CausalVideoVAE
 
 from tests.checkpoint.runs import assert_identical, stored, train
@@ -117,6 +118,21 @@ def test_the_way_between_stages_leads_to_where_training_starts_them():
         entered = enter(stage, ends(stage - 1, clean, noise)[1], torch.randn_like(trained))
         blocks = [torch.pixel_unshuffle(x, 2)[0].flatten(1) for x in (entered, trained)]
         torch.testing.assert_close(*((x.mean(1), x.cov()) for x in blocks), atol=0.02, rtol=0)
+
+
+def test_noise_keeps_its_variance_and_is_doubled_by_an_exact_halving():
+    noise = torch.randn(64, 16, 46, 82, generator=torch.Generator().manual_seed(0))
+    assert [noise_at(stage, noise).std().item() for stage in range(3)] == pytest.approx([1] * 3, abs=0.01)
+    torch.testing.assert_close(
+        noise_at(0, noise[..., :8, :8]), 4 * torch.nn.functional.avg_pool2d(noise[..., :8, :8], 4)
+    )
+
+
+def test_no_backend_of_diffusers_takes_attention_past_the_engine():
+    family, frames = load_family("pyramid_flow"), [torch.randn(CHANNELS, 4, 4)] * 2
+    expected = predictions(family, model := scattered(family.build()), frames)
+    with attention_backend("flex"):
+        torch.testing.assert_close(predictions(family, model, frames), expected)
 
 
 def test_a_perfect_model_generates_its_clip_from_the_history_that_it_was_trained_on():

@@ -2,17 +2,22 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from xbackend.models.diffusers_spec import toy_clip, toy_t5
 from xbackend.models.patches import latents_of
 from xbackend.models.pyramid_flow.spec import SPEC
 from xbackend.models.pyramid_flow.stages import SCHEDULE, sampling_places
 from xbackend.models.pyramid_flow.vae import CausalVideoVAE
 
+from tests.checkpoint.runs import train
+from tests.diffusion.pipelines import write_media_job
 from tests.diffusion.stock import KERNELS
+from xbackend.spec.media import RANDOM
 
 FOLDER = Path(os.environ.get("PYRAMID_FLOW_REFERENCE", Path(__file__).parents[3] / "shared/reference/pyramid-flow"))
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="PYRAMID_FLOW_REFERENCE names no folder")
@@ -68,6 +73,17 @@ def test_the_vae_encodes_as_upstreams(vae, cases, case, chunk, prefix):
 def test_the_vae_decodes_as_upstreams(vae, cases, case, chunk):
     vae.chunk_latents, vae.use_tiling, vae.tile_pixels = chunk, "tiled" in case, 64
     assert_close(vae.decode(cases[f"{case}.latent"]).sample, cases[f"{case}.pixels"])
+
+
+def test_a_folder_that_upstream_wrote_trains_and_exports_with_its_configs(xb):
+    for name, folder in (("transformer", "diffusion_transformer_768p"), ("vae", "causal_video_vae")):
+        shutil.copytree(FOLDER / name, f"model/{folder}", copy_function=shutil.copyfile)
+    config = {"text_encoder": {**toy_clip(), "hidden_size": 12}, "text_encoder_2": dict(toy_t5(24))}
+    model = {"config": config, "components": dict.fromkeys(SPEC.components[2:], RANDOM)}
+    write_media_job("pyramid_flow", lambda _: "model", model=model, export={})
+    train(xb)
+    written = json.loads(Path("run/exports/step-00000003/causal_video_vae/config.json").read_text())
+    assert written.items() >= read("vae/config.json").items()
 
 
 def test_the_stages_are_upstreams():

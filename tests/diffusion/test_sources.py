@@ -81,6 +81,8 @@ def test_what_would_silently_train_otherwise_is_refused(xb, pipelines):
         ("model.components.vae={}", "is a AutoencoderKL, but cogvideox needs"),
         ("model.components.text_encoder={}", "is a clip_text_model, but cogvideox needs"),
         ("data.sizes=48x64", "sample_height = 8"),
+        ("model.source=Wan-AI/Wan2.2-T2V-A14B-Diffusers", "Only version 2.1"),
+        ("model.source=Wan-AI/Wan2.1-T2V-14B", "Wan's own format"),
         ("eval.path=media", "are trained on too"),
     ],
 )

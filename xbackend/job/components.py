@@ -63,11 +63,10 @@ def locate(spec: MediaSpec, name: str, components: Mapping[str, str], weights: b
         )
     location, patterns = components[name], (*_SMALL_FILES, *_WEIGHT_FILES * weights)
     # A hub repository that is the component itself has only its config to match.
-    root = fetch(
-        key, location, MODEL_INDEX, "config.json", *(f"{spec.folders_of(name)[0]}/{pattern}" for pattern in patterns)
-    )
+    small = (f"{folder}/{pattern}" for folder in spec.folders_of(name) for pattern in _SMALL_FILES)
+    root = fetch(key, location, MODEL_INDEX, "config.json", *small)
     if own := _inside(root, spec, name):
-        return own
+        return fetch(key, location, *(f"{own.name}/{pattern}" for pattern in patterns)) / own.name
     if (root / MODEL_INDEX).exists() or _inside(root, spec, TRANSFORMER):
         raise InputError(f"{location} has no {name}. Set {key} to a folder, file or hub name that has it.")
     if Path(location).is_absolute() and not root.exists():

@@ -79,6 +79,8 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
         base = presets[table.source]
     else:
         location = parts.place(file, table.source)
+        if not Path(location).is_file():
+            parts.refuse_foreign("model.source", Path(location), specs)
         if Path(location).is_absolute():
             base = _local_config(Path(location), specs, download)
         else:
@@ -127,8 +129,8 @@ def _local_config(path: Path, specs: list[MediaSpec], required: bool) -> Config 
     for name in _config_files():
         if (path / name).is_file():
             return read_json(path / name)
-    parts.refuse_foreign("model.source", path, specs)
     if path.is_file():
+        parts.refuse_foreign("model.source", path, specs)
         return parts.config_of_file("model.source", path, specs)
     if required:
         cause = f"{path} has no config.json" if path.exists() else f"there is no {path}"

@@ -81,6 +81,9 @@ def check_job(file: JobFile, report: Report) -> None:
         model = resolve_model(file)
     if model:
         _check_weights(model, report)
+        if isinstance(model.family, MediaSpec) and file.job.export and file.job.export.format == "comfyui":
+            with report.step():
+                model.family.comfyui_name("")
         # Only the libraries know these names, and importing them takes seconds.
         if (model.lora and model.lora.targets) or VAE in file.job.model.config:
             with report.step():
