@@ -4,6 +4,7 @@ miniFLUX has Flux's weights and blocks. What differs is the sequence that they a
 """
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -143,7 +144,7 @@ class PyramidFlowFamily(DiffusersFamily):
                 if stage:
                     latents = enter(stage, latents, torch.randn(1, rules.channels, *sizes[stage], generator=generator))
                 history = [made[time][level][0] for time, level in enumerate(history_levels(stage, frame))]
-                for place, following in zip(places, places[1:], strict=False):
+                for place, following in itertools.pairwise(places):
                     batch = self.inputs(
                         [[*history, latents[0]]] * count, torch.full((count,), span.timestep(place)), text
                     )
