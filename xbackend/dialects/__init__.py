@@ -1,0 +1,1 @@
+"""Other trainers' scripts and configs, read as jobs. Nothing here runs them, or loads torch."""

@@ -1,0 +1,1 @@
+"""A reader of bash that executes nothing."""

@@ -1,0 +1,405 @@
+"""Going through a script as bash would, and noting each command in place of running it."""
+
+import codecs
+import contextlib
+import fnmatch
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from xbackend.dialects.shell import syntax
+from xbackend.dialects.shell.conditions import Operand, holds
+from xbackend.dialects.shell.expansion import Expander
+from xbackend.dialects.shell.parser import DECLARATIONS, Parser
+from xbackend.dialects.shell.syntax import Assignment, Node, Simple, Word
+from xbackend.dialects.shell.values import MOST_BYTES, MOST_NESTING, MOST_ROUNDS, Piece, Text, Variable, beyond
+from xbackend.errors import InputError
+from xbackend.findings import Finding, Place
+
+#: Whether a command succeeded. None is unknown.
+Status = bool | None
+_Variables = dict[str, Variable]
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[Text]
+    place: Place
+    exported: Mapping[str, Text]
+    #: Where `cd` has led, from the working folder.
+    folder: str
+    #: The command that it is piped into, where that hides its status.
+    hidden_by: str | None
+
+
+@dataclass
+class Script:
+    text: str
+    commands: list[Command] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    #: At its end.
+    variables: dict[str, Text] = field(default_factory=dict)
+    never_used: list[str] = field(default_factory=list)
+
+
+class _Jump(Exception):
+    """`exit`, `return`, `break` or `continue`."""
+
+
+def read_source(path: Path) -> str:
+    """Whatever its line ends and its comments' encoding."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    if len(content) > MOST_BYTES:
+        raise beyond(Place(str(path)), f"more than {MOST_BYTES:,} bytes")
+    is_wide = content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return re.sub("\r+\n?", "\n", content.decode("utf-16" if is_wide else "utf-8-sig", "replace")).replace("\0", "")
+
+
+def read_script(path: Path, arguments: Sequence[str] = (), past_exits: bool = False) -> Script:
+    """`past_exits` goes on where the script would stop, such as for lack of its arguments."""
+    script, start = Script(read_source(path)), Place("the command line")
+    reader = _Reader(script, path, [Text.of(word, start) for word in (path, *arguments)], past_exits)
+    try:
+        with contextlib.suppress(_Jump):
+            reader.include(script.text, Place(str(path), 1))
+    except RecursionError:
+        raise beyond(Place(str(path)), f"more than {MOST_NESTING} levels of nesting") from None
+    script.variables = {name: _joined(list(value.values())) for name, value in reader.variables.items()}
+    script.never_used = [name for name in reader.variables if name not in reader.used | reader.exported]
+    return script
+
+
+def _joined(texts: Sequence[Text]) -> Text:
+    spaced = ((*text.pieces, Piece(" ", text.pieces[0].place)) for text in texts if text.pieces)
+    return Text(tuple(piece for pieces in spaced for piece in pieces)[:-1])
+
+
+class _Reader(Expander):
+    def __init__(self, script: Script, path: Path, arguments: list[Text], past_exits: bool) -> None:
+        super().__init__(arguments)
+        self.exported = set[str]()
+        self._script, self._path, self._past_exits = script, path, past_exits
+        self._functions: dict[str, Node] = {}
+        #: Per running function, what its local variables hide.
+        self._hidden: list[dict[str, Variable | None]] = []
+        self._folder, self._depth, self._pipefail = os.curdir, 0, "PIPESTATUS" in script.text
+        self._piped_into: str | None = None
+
+    def include(self, text: str, start: Place) -> Status:
+        self.spend(len(text) // 20, start)
+        nodes = (parser := Parser(text, start.file, start.line or 1)).parse()
+        self._script.findings += parser.findings
+        with self._deeper(start):
+            return self._run_all(nodes)
+
+    @contextlib.contextmanager
+    def _deeper(self, place: Place) -> Iterator[None]:
+        self._depth += 1
+        try:
+            if self._depth > MOST_NESTING:
+                raise beyond(place, f"more than {MOST_NESTING} levels of functions and sourced files")
+            yield
+        finally:
+            self._depth -= 1
+
+    def _run_all(self, nodes: Sequence[Node]) -> Status:
+        status: Status = True
+        for node in nodes:
+            status = self._run(node)
+        return status
+
+    def _run(self, node: Node) -> Status:
+        match node:
+            case Simple():
+                return self._simple(node)
+            case syntax.Chain(links):
+                return self._chain(links)
+            case syntax.Function(name, body):
+                self._functions[name] = body
+            case syntax.Group(body, _, is_subshell):
+                return self._apart(lambda: self._run_all(body)) if is_subshell else self._run_all(body)
+            case syntax.Arithmetic(expression, place):
+                return None if (value := self.number(self.text(expression), place)).gap else str(value) != "0"
+            case syntax.Test(words):
+                return holds([Operand(self.text(w).plain, self.pattern(w)) for w in words], self.variables.__contains__)
+            case syntax.Branches(arms, place):
+                self._choose([(lambda c=condition: self._run_all(c), body) for condition, body in arms], place)  # type: ignore[misc]
+            case syntax.Case(subject, cases, place):
+                text = self.text(subject).plain
+                self._choose([(lambda p=own: self._matches(text, p), body) for own, body in cases], place)  # type: ignore[misc]
+            case syntax.For() | syntax.While():
+                self._loop(node)
+        return True
+
+    def _matches(self, text: str | None, words: Sequence[Word]) -> Status:
+        patterns = list(map(self.pattern, words))
+        if "*" not in patterns and (text is None or None in patterns):
+            return None
+        return any(fnmatch.fnmatchcase(text or "", pattern) for pattern in patterns if pattern is not None)
+
+    def _chain(self, links: Sequence[tuple[str, bool, list[Node]]]) -> Status:
+        status: Status = True
+        is_external = False
+        for joint, is_negated, pipeline in links:
+            # Between && and ||, a program is taken to succeed.
+            before, commands = is_external or status, len(self._script.commands)
+            if joint and before is None:
+                self._choose([(lambda: None, [syntax.Chain([("", False, pipeline)])])], Place(str(self._path)))
+            elif not joint or before == (joint == "&&"):
+                status = self._pipeline(pipeline)
+                is_external = status is None and len(self._script.commands) > commands and not is_negated
+                status = not status if is_negated and status is not None else status
+        return status
+
+    def _pipeline(self, nodes: Sequence[Node]) -> Status:
+        if len(nodes) == 1:
+            return self._run(nodes[0])
+        last, outer = nodes[-1], self._piped_into
+        name = last.words[0] if isinstance(last, Simple) and last.words else None
+        for node in nodes:
+            self._piped_into = syntax.bare(name) if isinstance(name, list) and node is not last else outer
+            self._apart(lambda node=node: self._run(node))  # type: ignore[misc]
+        self._piped_into = outer
+        return None
+
+    def _apart(self, run: Callable[[], Status]) -> Status:
+        """As in a subshell, whose changes end with it."""
+        self.spend(len(self.variables) // 50, Place(str(self._path)))
+        before = dict(self.variables), set(self.exported), self.arguments, self._folder
+        try:
+            return run()
+        except _Jump:
+            return None
+        finally:
+            self.variables, self.exported, self.arguments, self._folder = before
+
+    def _choose(self, arms: Sequence[tuple[Callable[[], Status], list[Node]]], place: Place) -> None:
+        """The first arm that holds. Those before it that may hold are read too, and what they dispute is unknown."""
+        outcomes: list[_Variables] = []
+        for condition, body in arms:
+            if (status := condition()) is None:
+                self.spend(len(self.variables) // 10, place)
+                before = dict(self.variables)
+                with contextlib.suppress(_Jump):
+                    self._run_all(body)
+                    outcomes.append(self.variables)
+                self.variables = before
+            elif status:
+                try:
+                    self._run_all(body)
+                except _Jump:
+                    if not outcomes:
+                        raise
+                    self.variables = outcomes.pop()
+                break
+        for other in outcomes:
+            for name in other | self.variables:
+                if (theirs := other.get(name, {})) is not (ours := self.variables.get(name, {})):
+                    self.variables[name] = _agreed(ours, theirs, Piece(f"${name}", place, "branch"))
+
+    def _loop(self, node: syntax.For | syntax.While) -> None:
+        items = [text for word in node.items for text in self.fields(word)] if isinstance(node, syntax.For) else []
+        for index in range(MOST_ROUNDS + 1):
+            before = dict(self.variables), self.arguments
+            if isinstance(node, syntax.For):
+                if index == len(items):
+                    return
+                self.variables[node.name] = {"0": items[index]}
+            elif (status := self._run_all(node.condition)) is None:
+                self._choose([(lambda: None, node.body)], node.place)
+                return
+            elif status == node.until:
+                return
+            try:
+                self._run_all(node.body)
+            except _Jump as jump:
+                if jump.args[0] == "break":
+                    return
+                if jump.args[0] != "continue":
+                    raise
+            if isinstance(node, syntax.While):
+                self._run_all(node.step)
+                if before == (self.variables, self.arguments):
+                    return  # Every further round would be the same.
+        raise beyond(node.place, f"a loop of more than {MOST_ROUNDS:,} rounds")
+
+    def _assign(self, node: Assignment) -> None:
+        old = self.variables.get(node.name, {})
+        if node.elements is None:
+            key = self.key(node.name, node.index, node.place) if node.index else "0"
+            value = self.text(node.value) if node.value else Text.of("", node.place)
+            self.variables[node.name] = old | {key: old.get(key, Text()) + value if node.appends else value}
+            return
+        new = dict(old) if node.appends else {}
+        self.spend(len(new) // 20, node.place)
+        for word in node.elements:
+            if node.name in self.keyed and (pair := re.match(r"\[(.*?)\]=", str(text := self.text(word)))):
+                new[pair[1]] = text.after(pair.end())
+            else:
+                new |= {str(index): text for index, text in enumerate(self.fields(word), len(new))}
+        self.variables[node.name] = new
+
+    def _simple(self, node: Simple) -> Status:
+        self.spend(1, node.place)
+        words = [text for word in node.words if isinstance(word, list) for text in self.fields(word)]
+        # A variable that is not set leaves no word for a command's name.
+        while len(words) > 1 and words[0].gap and words[0].plain == "":
+            words.pop(0)
+        if not words or str(words[0]) in DECLARATIONS:
+            self._declare(node, [str(word) for word in words])
+            return True
+        names = [assignment.name for assignment in node.assignments]
+        before, exported = {name: self.variables.get(name) for name in names}, set(self.exported)
+        for assignment in node.assignments:
+            self._assign(assignment)
+        self.exported |= {*names}
+        try:
+            return self._call(words, node)
+        finally:
+            self._restore(before)
+            self.exported -= {*names} - exported
+
+    def _restore(self, values: Mapping[str, Variable | None]) -> None:
+        self.variables = {name: value for name, value in (self.variables | dict(values)).items() if value is not None}
+
+    def _declare(self, node: Simple, words: list[str]) -> None:
+        assignments = node.assignments + [word for word in node.words if isinstance(word, Assignment)]
+        options = "".join(word for word in words if word.startswith("-"))
+        names = [assignment.name for assignment in assignments] + [word for word in words[1:] if word.isidentifier()]
+        if words and words[0] in ("local", "declare") and self._hidden:
+            self._hidden[-1] = {name: self.variables.get(name) for name in names} | self._hidden[-1]
+        if words and (words[0] == "export" or "x" in options):
+            self.exported |= {*names}
+        self.keyed |= {*names} if "A" in options else set()
+        for assignment in assignments:
+            self._assign(assignment)
+
+    def _call(self, words: list[Text], node: Simple) -> Status:
+        name, rest, place = str(words[0]), words[1:], node.place
+        texts = list(map(str, rest))
+        if name in self._functions:
+            return self._with_arguments(rest, lambda: self._function(self._functions[name], place))
+        if name in ("[", "test"):
+            return holds([Operand(word.plain) for word in rest[: -1 if name == "[" else None]], self.variables.__contains__)
+        if name in ("true", "false", ":", "echo", "printf"):
+            return name != "false"
+        if name in ("exit", "return", "break", "continue"):
+            if name == "exit" and self._past_exits:
+                return True
+            raise _Jump(name, texts[:1] in ([], ["0"]))
+        if name in ("source", ".") and rest:
+            return self._source(rest[0], rest[1:], place)
+        if name == "eval":
+            return self._evaluate(_joined(rest), place)
+        if name in ("set", "shift", "unset", "read", "let", "cd"):
+            return self._builtin(name, rest, node)
+        exported = {key: value["0"] for key, value in self.variables.items() if key in self.exported and "0" in value}
+        self.spend(len(exported) // 20, place)
+        hidden_by = None if self._pipefail else self._piped_into
+        self._script.commands.append(Command(words, place, exported, self._folder, hidden_by))
+        # A shell may stand behind a wrapper, such as srun.
+        shells = [index for index, word in enumerate(words[:-1]) if os.path.basename(str(word)) in ("bash", "sh")]
+        if shells and (given := words[shells[0] + 1 :]):
+            if re.fullmatch("-[a-z]*c", str(given[0])) and given[1:]:
+                self._apart(lambda: self._evaluate(given[1], place))
+            elif not str(given[0]).startswith("-"):
+                self._apart(lambda: self._source(given[0], given[1:], place))
+        return None
+
+    def _with_arguments(self, arguments: list[Text], run: Callable[[], Status]) -> Status:
+        outer, self.arguments = self.arguments, [self.arguments[0], *arguments]
+        try:
+            return run()
+        finally:
+            self.arguments = outer
+
+    def _function(self, body: Node, place: Place) -> Status:
+        self._hidden.append({})
+        try:
+            with self._deeper(place):
+                return self._until_return(lambda: self._run(body))
+        finally:
+            self._restore(self._hidden.pop())
+
+    @staticmethod
+    def _until_return(run: Callable[[], Status]) -> Status:
+        try:
+            return run()
+        except _Jump as jump:
+            if jump.args[0] != "return":
+                raise
+            return bool(jump.args[1])
+
+    def _evaluate(self, code: Text, place: Place) -> Status:
+        """What is unknown in it stays so, through a variable of its own."""
+        parts = []
+        for piece in code.pieces:
+            if piece.unknown:
+                self.variables[name := f"_unknown{len(self.variables)}"] = {"0": Text((piece,))}
+            parts.append(f"${{{name}}}" if piece.unknown else piece.text)
+        return self.include("".join(parts), code.pieces[0].place if code.pieces else place)
+
+    def _source(self, name: Text, arguments: list[Text], place: Place) -> Status:
+        # What is unknown before its name is usually the script's own folder.
+        known = "".join("\0" if piece.unknown else piece.text for piece in name.pieces).rpartition("\0")[2]
+        relative = known.lstrip("/") if name.gap else known
+        if relative.endswith(("set_env.sh", "activate", "conda.sh", "bashrc", "profile")):
+            return True  # It sets up a machine, and not a job.
+        folders = (self._path.parent, Path(self._folder))[:: 1 if name.gap else -1]
+        if not (path := next(filter(os.path.isfile, (folder / relative for folder in folders)), None)):
+            self._script.findings.append(Finding("note", f"{name} is not here, so what it sets is unknown", place))
+            return True
+
+        def run() -> Status:
+            return self._until_return(lambda: self.include(read_source(path), Place(str(path), 1)))
+
+        return self._with_arguments(arguments, run) if arguments else run()
+
+    def _builtin(self, name: str, words: list[Text], node: Simple) -> Status:
+        texts, place = list(map(str, words)), node.place
+        names = [text for text in texts if text.isidentifier()]
+        if name == "set" and "--" in texts:
+            self.arguments = [self.arguments[0], *words[texts.index("--") + 1 :]]
+        elif name == "set" and "pipefail" in texts:
+            self._pipefail = "+o" not in texts
+        elif name == "shift":
+            count = int(texts[0]) if texts and re.fullmatch("[0-9]{1,4}", texts[0]) else 1
+            if count >= len(self.arguments):
+                return False
+            self.arguments = [self.arguments[0], *self.arguments[1 + count :]]
+        elif name == "unset":
+            self._restore(dict.fromkeys(names))
+            self.exported -= {*names}
+        elif name == "let":
+            for word in words:
+                self.number(word, place)
+        elif name == "cd" and words and not words[0].gap:
+            self._folder = os.path.normpath(os.path.join(self._folder, texts[0]))
+        elif name == "read":
+            is_whole = node.given and "-d" in texts
+            for target in names:
+                unknown = Text((Piece(f"${target}", place, "output"),))
+                self.variables[target] = {"0": self.text(node.given or []) if is_whole else unknown}
+            return None
+        return True
+
+
+def _agreed(ours: Variable, theirs: Variable, unknown: Piece) -> Variable:
+    """What two branches have in common, such as the flags that both begin with, and then an unknown."""
+    first, second = ([str(text) for text in variable.values()] for variable in (ours, theirs))
+    if first == second:
+        return ours
+    if len(first) > 1 or len(second) > 1:
+        kept = len(os.path.commonprefix([first, second]))  # type: ignore[type-var]
+        return dict(list(ours.items())[:kept]) | {str(kept): Text((unknown,))}
+    shorter = min((ours.get("0", Text()), theirs.get("0", Text())), key=lambda text: len(str(text)))
+    longer, length = max([*first, *second], key=len), len(str(shorter))
+    if length and longer.startswith(str(shorter)) and longer[length - 1 : length + 1].strip() != longer[length - 1 : length + 1]:
+        return {"0": shorter + Text((Piece(" ", unknown.place), unknown))}
+    return {"0": Text((unknown,))}
