@@ -74,5 +74,14 @@ def allocator_settings(intents: Intents, platform: str, environment: Environment
     return settings
 
 
+def read_settings(text: str) -> dict[str, object]:
+    """The intents of a variable's `key:value` pairs."""
+    pairs: dict[str, object] = dict(re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", text))
+    if not pairs or pairs.keys() - _BY_NAME.keys():
+        raise ValueError("key:value pairs of the allocator's settings")
+    expandable = pairs.pop("expandable_segments", None)
+    return {"expandable_segments": expandable and expandable == "True", "allocator": pairs or None}
+
+
 def format_settings(settings: Settings) -> str:
     return ",".join(f"{key}:{value}" for key, value in sorted(settings.items()))

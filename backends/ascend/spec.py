@@ -6,17 +6,8 @@ from collections.abc import Mapping
 from xbackend.spec.backend import BackendSpec, Environment, Request
 
 from ..allocator import allocator_settings, format_settings
+from .variables import LOG_LEVELS, NUMERIC, VARIABLES
 
-#: Numeric intents: the variable, and the values that HCCL accepts in it.
-VARIABLES = {
-    "rdma_traffic_class": ("HCCL_RDMA_TC", range(0, 256, 4)),
-    "rdma_service_level": ("HCCL_RDMA_SL", range(8)),
-    "rdma_timeout": ("HCCL_RDMA_TIMEOUT", range(5, 21)),
-    "rdma_retries": ("HCCL_RDMA_RETRY_CNT", range(1, 8)),
-    "rdma_queue_pairs": ("HCCL_RDMA_QPS_PER_CONNECTION", range(1, 33)),
-    "connect_timeout_seconds": ("HCCL_CONNECT_TIMEOUT", range(120, 7201)),
-}
-_LOG_LEVELS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
 _NOT_WITH_EXPANDABLE_SEGMENTS = ("max_split_size_mb", "garbage_collection_threshold")
 _LOWEST_SIZES_MB = {"max_split_size_mb": 21, "large_segment_size_mb": 11, "segment_size_mb": 20}
 _DEFAULT_CONNECT_SECONDS = 600  # HCCL's own 120 s is less than a large model takes to load.
@@ -29,6 +20,13 @@ class AscendSpec(BackendSpec):
     runtime = f"{__package__}.runtime:load"
     template = "ascend.sh.j2"
     launchers = ("msrun", "torchrun")
+    variables = VARIABLES
+    variable_prefixes = ("HCCL_", "ASCEND_", "PYTORCH_NPU_", "TORCH_HCCL_", "TASK_QUEUE", "CPU_AFFINITY")
+    caveats: Mapping[str, str] = {
+        "memory.frozen_dtype": "may fail: it needs a cast from float8, which has not been tried on an NPU",
+        "memory.text_encoder_4bit": "may fail: it needs bitsandbytes, made for CUDA. Leave it out, or prepare elsewhere",
+        "optimizer.name": "may fail: it needs bitsandbytes, made for CUDA. Use adamw_optimi",
+    }
 
     def is_present(self) -> bool:
         return os.path.exists("/dev/davinci_manager")
@@ -47,7 +45,7 @@ class AscendSpec(BackendSpec):
             env.set("HCCL_DETERMINISTIC", "true")
             env.set("CLOSE_MATMUL_K_SHIFT", 1)
         if intents.log_level:
-            env.set("ASCEND_GLOBAL_LOG_LEVEL", _LOG_LEVELS[intents.log_level])
+            env.set("ASCEND_GLOBAL_LOG_LEVEL", LOG_LEVELS[intents.log_level])
         if intents.blocking_launch:
             env.set("ASCEND_LAUNCH_BLOCKING", 1)
         _review(request, env)
@@ -93,7 +91,7 @@ def _accepts(allowed: range) -> str:
 def _network(request: Request, env: Environment) -> None:
     intents = request.intents
     env.set("HCCL_SOCKET_IFNAME", intents.interface)
-    for key, (name, allowed) in VARIABLES.items():
+    for key, (name, allowed) in NUMERIC.items():
         if (wanted := getattr(intents, key)) is None:
             continue
         # An RDMA timeout of 0 means "never", so the longest comes nearest.
@@ -147,7 +145,7 @@ def _review(request: Request, env: Environment) -> None:
         env.notes.append(
             f"{', '.join(foreign)}: no effect on ascend. State the intent in [backend], which is translated"
         )
-    for name, allowed in VARIABLES.values():
+    for name, allowed in NUMERIC.values():
         if name in given and not (given[name].isdigit() and int(given[name]) in allowed):
             env.notes.append(f"{name}={given[name]} is passed as written, but HCCL takes {_accepts(allowed)}")
     if given.get("HCCL_DETERMINISTIC", "true").lower() not in ("true", "false", "strict"):

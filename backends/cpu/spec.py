@@ -1,6 +1,8 @@
 """The CPU's variables: gloo has few, so most intents are dropped."""
 
-from xbackend.spec.backend import BackendSpec, Environment, Request
+from collections.abc import Mapping
+
+from xbackend.spec.backend import BackendSpec, Environment, Request, Variable
 from xbackend.spec.intents import Intents
 
 from ..allocator import allocator_settings
@@ -21,6 +23,7 @@ class CpuSpec(BackendSpec):
     name = "cpu"
     is_accelerator = False
     runtime = f"{__package__}.runtime:load"
+    variables: Mapping[str, Variable] = {"GLOO_SOCKET_IFNAME": Variable("interface")}
 
     def is_present(self) -> bool:
         return True

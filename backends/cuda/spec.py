@@ -7,9 +7,10 @@ import re
 from xbackend.spec.backend import BackendSpec, Environment, Request
 
 from ..allocator import allocator_settings, format_settings
+from .variables import VARIABLES
 
 #: Intents whose value NCCL takes as it is.
-VARIABLES = {
+_AS_THEY_ARE = {
     "interface": "NCCL_SOCKET_IFNAME",
     "rdma_gid_index": "NCCL_IB_GID_INDEX",
     "rdma_traffic_class": "NCCL_IB_TC",
@@ -26,6 +27,8 @@ class CudaSpec(BackendSpec):
     name = "cuda"
     known_as = ("gpu", "nvidia")
     runtime = f"{__package__}.runtime:load"
+    variables = VARIABLES
+    variable_prefixes = ("NCCL_", "TORCH_NCCL_", "CUDA_", "PYTORCH_CUDA_")
 
     def is_present(self) -> bool:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -58,7 +61,7 @@ class CudaSpec(BackendSpec):
 
 def _network(request: Request, env: Environment) -> None:
     intents = request.intents
-    for key, name in VARIABLES.items():
+    for key, name in _AS_THEY_ARE.items():
         env.set(name, getattr(intents, key))
     if intents.rdma_adapters:
         adapters = ",".join(intents.rdma_adapters)

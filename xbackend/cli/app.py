@@ -11,6 +11,7 @@ import typer
 from xbackend.cli.check import check
 from xbackend.cli.compare import compare
 from xbackend.cli.export import export
+from xbackend.cli.importing import import_job
 from xbackend.cli.init import init
 from xbackend.cli.prepare import prepare
 from xbackend.cli.render import render
@@ -24,6 +25,7 @@ from xbackend.messages import error
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (init, train, render, check, prepare, verify, compare, export, sample):
     app.command()(command)
+app.command("import")(import_job)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,40 +1,58 @@
 """`xb check`"""
 
-import dataclasses
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from xbackend.cli.options import Devices, JobArgument, Overrides, load_job
+from xbackend.cli.options import Arguments, Devices, JobArgument, Json, Number, Overrides, is_imported, load_job
 from xbackend.errors import InputError
+from xbackend.findings import Finding, in_order
+from xbackend.job.file import JobFile
+from xbackend.job.review import Report, review_platform, unsettled
+from xbackend.spec.registry import backend_spec
 
 
 def check(
     job: JobArgument = None,
+    arguments: Arguments = None,
+    number: Number = None,
+    platform: Annotated[str | None, typer.Option(metavar="NAME", help="Also say what a move there changes.")] = None,
     devices: Devices = None,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Find mistakes in a job and its data, and show what the data will become. It needs no accelerator."""
-    from xbackend.launch.check import Report, check_job
+    """Find mistakes in a job or a script, and its data. It needs no accelerator."""
+    from xbackend.launch.check import check_job
 
-    report, status = Report(overridden=[text.partition("=")[0].strip() for text in overrides or ()]), 0
+    report, status, spec = Report(), 0, backend_spec(platform) if platform else None
+    files: list[tuple[JobFile, dict[str, Finding]]] = []
     try:
-        file = load_job(job, overrides, devices)
+        if is_imported(job):
+            from xbackend.dialects import opening
+
+            imported = opening.import_with(Path(str(job)), arguments or (), overrides or ())
+            report.findings += imported.findings
+            for draft in opening.chosen(imported, number):
+                report.findings += draft.findings
+                options = {"cluster.devices_per_node": devices} if devices else {}
+                files.append((opening.job_file(draft, overrides or (), options), draft.unsettled))
+        else:
+            files.append((load_job(job, overrides, devices, None, arguments, number), {}))
     except InputError as error:
         if not as_json:
             raise
         report.add("error", str(error))
         status = 2
-    else:
+    for file, found in files:
+        report.findings += unsettled(file, found)
         check_job(file, report)
+        if spec:
+            review_platform(file.job, spec, report)
     if as_json:
-        print(
-            json.dumps(
-                {"findings": list(map(dataclasses.asdict, report.findings)), "buckets": report.buckets}, indent=2
-            )
-        )
+        findings = [finding.as_json() for finding in in_order(report.findings)]
+        print(json.dumps({"findings": findings, "buckets": report.buckets}, indent=2))
     else:
         print("\n".join(report.lines()))
     raise typer.Exit(status or int(report.count("error") > 0))

@@ -9,10 +9,17 @@ import typer
 
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile, open_job
+from xbackend.messages import note
 
 JobArgument = Annotated[
-    str | None, typer.Argument(metavar="[JOB]", help="A job file. Default: ./xb.toml, or else the built-in demo.")
+    str | None,
+    typer.Argument(
+        metavar="[JOB]", help="A job file, or what `xb import` reads. Default: ./xb.toml, or else the demo."
+    ),
 ]
+Arguments = Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENT...]", help="A script's own arguments.")]
+Number = Annotated[int | None, typer.Option("--job", min=1, metavar="N", help="Which of a script's jobs, from 1.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Platform = Annotated[str | None, typer.Option(metavar="NAME", help="cuda, ascend or cpu. Default: detected.")]
 Devices = Annotated[int | None, typer.Option(min=1, metavar="N", help="Devices per node.")]
 Output = Annotated[str | None, typer.Option(metavar="DIR", help="The run's folder. Default: runs/NAME beside the job.")]
@@ -46,8 +53,35 @@ def absolute(output: str | None) -> str | None:
     return output and os.path.abspath(os.path.expanduser(output))
 
 
+def is_imported(job: str | None) -> bool:
+    if job is None or not os.path.isfile(job):
+        return False
+    from xbackend.dialects.importer import is_foreign
+
+    return is_foreign(Path(job))
+
+
 def load_job(
-    job: str | None, overrides: list[str] | None, devices: int | None = None, output: str | None = None
+    job: str | None,
+    overrides: list[str] | None,
+    devices: int | None = None,
+    output: str | None = None,
+    arguments: list[str] | None = None,
+    number: int | None = None,
 ) -> JobFile:
-    options = {"cluster.devices_per_node": devices, "output.dir": absolute(output)}
-    return open_job(job, overrides or (), {key: value for key, value in options.items() if value is not None})
+    stated = {"cluster.devices_per_node": devices, "output.dir": absolute(output)}
+    options = {key: value for key, value in stated.items() if value is not None}
+    if not is_imported(job):
+        if arguments or (number or 1) > 1:
+            raise InputError("a job file holds one job, and takes no arguments. Use --set KEY=VALUE.")
+        return open_job(job, overrides or (), options)
+    from xbackend.dialects import opening
+
+    imported = opening.import_with(Path(str(job)), arguments or (), overrides or ())
+    draft, *others = opening.chosen(imported, number)
+    if others:
+        note(f"{job} has {1 + len(others)} jobs: taking the first. Choose another with --job N")
+    for finding in (*imported.findings, *draft.findings):
+        if finding.severity != "note":
+            note(f"{finding.place}: {finding.message}")
+    return opening.job_file(draft, overrides or (), options)

@@ -1,11 +1,13 @@
 """`xb prepare`"""
 
-from xbackend.cli.options import Devices, Emulate, JobArgument, Overrides, Platform, load_job
+from xbackend.cli.options import Arguments, Devices, Emulate, JobArgument, Number, Overrides, Platform, load_job
 from xbackend.spec.registry import backend_spec
 
 
 def prepare(
     job: JobArgument = None,
+    arguments: Arguments = None,
+    number: Number = None,
     platform: Platform = None,
     devices: Devices = None,
     overrides: Overrides = None,
@@ -14,5 +16,7 @@ def prepare(
     """Tokenize the job's text, or encode its images, videos and captions, ahead of time."""
     from xbackend.launch import prepare as launch
 
-    for line in launch.prepare(load_job(job, overrides, devices), backend_spec(platform, emulate), emulate, devices):
+    for line in launch.prepare(
+        load_job(job, overrides, devices, None, arguments, number), backend_spec(platform, emulate), emulate, devices
+    ):
         print(line)

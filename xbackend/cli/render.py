@@ -5,9 +5,11 @@ from typing import Annotated
 import typer
 
 from xbackend.cli.options import (
+    Arguments,
     Devices,
     Emulate,
     JobArgument,
+    Number,
     Output,
     Overrides,
     Platform,
@@ -25,6 +27,8 @@ Launcher = Annotated[
 
 def render(
     job: JobArgument = None,
+    arguments: Arguments = None,
+    number: Number = None,
     platform: Platform = None,
     launcher: Launcher = None,
     devices: Devices = None,
@@ -35,5 +39,5 @@ def render(
 ) -> None:
     """Print a self-contained launch script."""
     spec = backend_spec(platform, emulate)
-    file = load_job(job, overrides, devices, output)
+    file = load_job(job, overrides, devices, output, arguments, number)
     print(launch.render(file, spec, launcher, emulate, rehearse, devices, absolute(output)), end="")

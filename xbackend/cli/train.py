@@ -1,9 +1,11 @@
 """`xb train`"""
 
 from xbackend.cli.options import (
+    Arguments,
     Devices,
     Emulate,
     JobArgument,
+    Number,
     Output,
     Overrides,
     Platform,
@@ -16,6 +18,8 @@ from xbackend.spec.registry import backend_spec
 
 def train(
     job: JobArgument = None,
+    arguments: Arguments = None,
+    number: Number = None,
     platform: Platform = None,
     devices: Devices = None,
     output: Output = None,
@@ -27,4 +31,6 @@ def train(
     from xbackend.launch import train as launch
 
     spec = backend_spec(platform, emulate)
-    launch.train(load_job(job, overrides, devices, output), spec, emulate, rehearse, devices, absolute(output))
+    launch.train(
+        load_job(job, overrides, devices, output, arguments, number), spec, emulate, rehearse, devices, absolute(output)
+    )

@@ -5,12 +5,25 @@ from typing import Annotated
 
 import typer
 
-from xbackend.cli.options import Devices, Emulate, JobArgument, Overrides, Platform, Rehearse, load_job, positive
+from xbackend.cli.options import (
+    Arguments,
+    Devices,
+    Emulate,
+    JobArgument,
+    Number,
+    Overrides,
+    Platform,
+    Rehearse,
+    load_job,
+    positive,
+)
 from xbackend.spec.registry import backend_spec
 
 
 def verify(
     job: JobArgument = None,
+    arguments: Arguments = None,
+    number: Number = None,
     platform: Platform = None,
     devices: Devices = None,
     overrides: Overrides = None,
@@ -28,6 +41,8 @@ def verify(
 
     spec = backend_spec(platform, emulate)
     options = run.Options(steps, layers, samples, record, against, slack)
-    if verdict := run.verify(load_job(job, overrides, devices), spec, emulate, rehearse, devices, options):
+    if verdict := run.verify(
+        load_job(job, overrides, devices, None, arguments, number), spec, emulate, rehearse, devices, options
+    ):
         print("\n".join(verdict.lines))
         raise typer.Exit(0 if verdict.passed else 1)

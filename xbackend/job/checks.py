@@ -43,6 +43,11 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
     return job
 
 
+def require_settled(job: Job, only: str | None = None) -> None:
+    if reasons := [f"unsettled.{key}: {why}" for key, why in job.unsettled.items() if why and only in (None, key)]:
+        raise InputError("\n".join(["the job has what would change its training, or is unknown:", *reasons]))
+
+
 def note_layout_problems(job: Job) -> None:
     """For a rehearsal, which has devices and a batch of its own, and must not seem to vouch for the job's."""
     if job.cluster.devices_per_node:

@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from typing import Any
 import tomlkit
 
 from xbackend.errors import InputError, suggest
+from xbackend.findings import Place
 from xbackend.job.overrides import apply_override, set_key
-from xbackend.job.problems import validate
+from xbackend.job.problems import Locate, validate
 from xbackend.job.schema import Job
 from xbackend.messages import note
 
@@ -35,8 +36,13 @@ class JobFile:
     is_demo: bool = False
     #: For a job from a rendered script: that job as it stands there, before any option.
     rendered: Job | None = None
-    #: As its file has it, to find a key's line in.
-    text: str = ""
+    #: Where each key is written. One that an option has set has none.
+    places: Mapping[str, Place | None] = field(default_factory=dict)
+
+    def place_of(self, key: str) -> Place | None:
+        while key and key not in self.places:
+            key = key.rpartition(".")[0]
+        return self.places.get(key)
 
     def path(self, text: str) -> Path:
         return self.root / os.path.expanduser(text)
@@ -74,7 +80,14 @@ def open_job(argument: str | None, overrides: Sequence[str] = (), options: Mappi
         return JobFile(job, "job", here, rendered=parse_job(os.environ[variable], f"${variable}"))
     path = Path(argument or DEFAULT_FILE)
     text = _read(path)
-    return JobFile(parse_job(text, str(path), overrides, options), path.stem, path.absolute().parent, text=text)
+    lines = text.split("\n")
+    places = {key: Place(str(path), line, lines[line - 1]) for key, line in _key_lines(text).items()}
+    job = parse_job(text, str(path), overrides, options)
+    return JobFile(job, path.stem, path.absolute().parent, places=places | not_in_file(overrides, options or {}))
+
+
+def not_in_file(overrides: Sequence[str], options: Mapping[str, Any]) -> dict[str, Place | None]:
+    return dict.fromkeys([*options, *(text.partition("=")[0].strip() for text in overrides)])
 
 
 def _read(path: Path) -> str:
@@ -82,8 +95,6 @@ def _read(path: Path) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Name a job file; `xb init` writes one.") from None
-    if content.startswith(b"#!") or path.suffix == ".sh":
-        raise InputError(f"{path} is a script, but a job is a TOML file. `xb init` writes one.")
     try:
         return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -97,7 +108,18 @@ def parse_job(text: str, source: str, overrides: Sequence[str] = (), options: Ma
     except tomllib.TOMLDecodeError as error:
         raise InputError(_syntax_error(text, source, str(error))) from None
     _keep_variables_as_written(tables, text)
-    for key, value in (options or {}).items():
+
+    def locate(key: str) -> str:
+        lines = _key_lines(text)
+        while key and key not in lines:
+            key = key.rpartition(".")[0]
+        return f"{source}:{lines[key]}" if key else source
+
+    return validate_job(tables, overrides, options or {}, locate)
+
+
+def validate_job(tables: dict[str, Any], overrides: Sequence[str], options: Mapping[str, Any], in_file: Locate) -> Job:
+    for key, value in options.items():
         set_key(tables, key, value)
     set_by = {apply_override(tables, assignment): f"--set {assignment}" for assignment in overrides}
 
@@ -105,8 +127,7 @@ def parse_job(text: str, source: str, overrides: Sequence[str] = (), options: Ma
         for name, option in set_by.items():
             if f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}."):
                 return option
-        line = line_of(text, key)
-        return f"{source}:{line}" if line else source
+        return in_file(key)
 
     return validate(Job, tables, locate)
 
@@ -130,8 +151,8 @@ def _keep_variables_as_written(tables: dict[str, Any], text: str) -> None:
                 variables[name] = str(value).lower() if isinstance(value, bool) else written[name].as_string()
 
 
-def line_of(text: str, key: str) -> int | None:
-    """The line that sets `key`, or else the nearest table or key above it in the tree."""
+def _key_lines(text: str) -> dict[str, int]:
+    """The line of each table and key."""
     lines: dict[str, int] = {}
     table = ""
     for number, line in enumerate(text.split("\n"), 1):
@@ -140,9 +161,7 @@ def line_of(text: str, key: str) -> int | None:
             lines.setdefault(header[1], number)
         elif assignment := re.match(r"""\s*["']?([\w.-]+)["']?\s*=""", line):
             lines.setdefault(table + assignment[1], number)
-    while key and key not in lines:
-        key = key.rpartition(".")[0]
-    return lines.get(key)
+    return lines
 
 
 def dump_job(job: Job, complete: bool = False) -> str:
@@ -151,19 +170,19 @@ def dump_job(job: Job, complete: bool = False) -> str:
     for name, values in job.model_dump(exclude_unset=not complete, exclude_none=True).items():
         if name == "data" and len(values.get("path") or ()) == 1 and list(values["path"][0]) == ["path"]:
             values["path"] = values["path"][0]["path"]
-        stated = {key: _inline(value) for key, value in values.items() if value != {}}
+        stated = {key: inline(value) for key, value in values.items() if value != {}}
         if stated or name in ("lora", "ema", "export"):
             document[name] = stated
     return tomlkit.dumps(document)
 
 
-def _inline(value: object) -> object:
+def inline(value: object) -> object:
     if isinstance(value, dict):
         table = tomlkit.inline_table()
-        table.update({key: _inline(item) for key, item in value.items() if item is not None})
+        table.update({key: inline(item) for key, item in value.items() if item is not None})
         return table
     if isinstance(value, list):
         array = tomlkit.array()
-        array.extend(map(_inline, value))
+        array.extend(map(inline, value))
         return array
     return value

@@ -31,6 +31,7 @@ class MediaData(Table):
 
     captions: Text | None = None
     images: Text | None = None
+    folder: Text | None = None
     file_key: Text | None = None
     caption_prefix: str = ""
     default_caption: str | None = None

@@ -8,6 +8,9 @@ from xbackend.errors import InputError
 from xbackend.job.problems import known_keys
 from xbackend.job.schema import ALTERNATIVES, Job
 
+#: Setting one key of these settles them all.
+_SETTLING = (*ALTERNATIVES, ("model.source", "model.init"), ("model.source", "model.config.vocab_size"))
+
 
 def apply_override(tables: dict[str, Any], assignment: str) -> str:
     """Change `tables` in place, and return the dotted key that was set."""
@@ -21,7 +24,10 @@ def apply_override(tables: dict[str, Any], assignment: str) -> str:
 
 
 def set_key(tables: dict[str, Any], key: str, value: object) -> None:
-    *parents, name = key.split(".")
+    *parents, name = key.split(".", 1 if key.startswith("unsettled.") else -1)
+    if isinstance(standing := tables.get("unsettled"), dict):
+        for settled in {key, *(other for pair in _SETTLING if key in pair for other in pair)}:
+            standing.pop(settled, None)
     table = tables
     for parent in parents:
         table = table.setdefault(parent, {})
@@ -44,5 +50,7 @@ def _value(key: str, text: str) -> object:
     value = parsed["value"]
     if len(parsed) > 1 or (key.startswith("env.") and not isinstance(value, str)):
         return text
+    if key.startswith("unsettled."):
+        return value
     takes_text = key == "data.path" or str in known_keys(Job).get(key, ())
     return text if takes_text and not isinstance(value, str | list | dict) else value

@@ -5,10 +5,11 @@ import re
 from dataclasses import replace
 
 from xbackend.errors import InputError
-from xbackend.job.checks import divisors, model_problems
+from xbackend.job.checks import divisors, model_problems, require_settled
 from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.schema import Job, Model, WeightedPath
+from xbackend.messages import note
 from xbackend.spec.intents import Intents
 from xbackend.spec.media import RANDOM, SCHEDULER, TOY_CAPTION_TOKENS, TRANSFORMER, MediaRules, MediaSpec, Shape
 from xbackend.spec.registry import family_spec
@@ -37,6 +38,9 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
     sizes = [
         size for size in divisors(batch // (replicas * one_round)) if size * replicas * max(2, parallel.pp) <= batch
     ]
+    require_settled(file.job, only="model.family")
+    if standing := [key for key, reason in job.unsettled.items() if reason]:
+        note(f"a rehearsal goes past what is unsettled: {', '.join(standing)}")
     model, rules = _toy_model(file)
     text = {"seq_len": math.lcm(_SEQ_LEN, parallel.tp * parallel.cp), "tokenizer": "bytes"}
     job = _with_toy_media(job, rules) if rules else job.with_values(data=text)
@@ -61,6 +65,7 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
     )
     local = {
         "model": model,
+        "unsettled": {},
         # An adapter fits only the real model, as do targets that name its layers by number.
         "lora": job.lora and job.lora.model_copy(update={"adapter": None, "targets": _layer_kinds(job.lora.targets)}),
         # At toy size, threads only wait for each other, and on a busy machine for long.
@@ -96,7 +101,7 @@ def _with_toy_media(job: Job, rules: MediaRules) -> Job:
         )
     sizes = [native.size, *[f"{native.width}x{native.height - rules.side_multiple}"] * (not rules.size_is_fixed)]
     frames = sorted({native.frames, max(native.frames - (rules.frame_step or 0), 1)})
-    cleared = dict.fromkeys(("captions", "images", "file_key", "resolutions", "aspect_ratios", "fps"))
+    cleared = dict.fromkeys(("captions", "images", "folder", "file_key", "resolutions", "aspect_ratios", "fps"))
     prompts = job.sample.prompts[:2]
     return job.with_values(
         data=cleared

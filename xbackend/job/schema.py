@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from xbackend.job.media_tables import Diffusion, MediaData, Prepare, Samples
 from xbackend.spec.intents import Intents
-from xbackend.spec.table import Count, Natural, NonNegative, Positive, Table, Text
+from xbackend.spec.table import Count, Natural, NonNegative, Positive, Share, Table, Text
 
 #: Keys that say the same thing in two ways. Setting one with --set removes the other.
 ALTERNATIVES = (
@@ -118,8 +118,12 @@ class Ema(Table):
 
 class Schedule(Table):
     kind: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: Natural | None = None
+    warmup_steps: Natural | NonNegative | None = None
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    round_warmup: bool = True
+    warmup_start: Share = 0.0
+    warmup_kind: Literal["linear", "log"] = "linear"
+    offset: Annotated[int, Field(ge=-1, le=1)] = 0
     decay_steps: Count | None = None
     min_lr: NonNegative = 0.0
 
@@ -243,6 +247,7 @@ class Job(Table):
     backend: Intents = Intents()
     output: Output = Output()
     env: dict[str, str] = Field(default_factory=dict)
+    unsettled: dict[str, str | bool] = Field(default_factory=dict)
 
     @field_validator("env")
     @classmethod

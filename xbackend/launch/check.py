@@ -3,82 +3,34 @@
 import contextlib
 import math
 import os
-import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from xbackend.data.media.plan import sample_images
 from xbackend.data.media.survey import survey
 from xbackend.data.tokens import prepare_tokens
 from xbackend.errors import InputError
-from xbackend.job.checks import job_warnings, settle_layout
+from xbackend.findings import Finding
 from xbackend.job.components import locate
-from xbackend.job.file import JobFile, line_of
+from xbackend.job.file import JobFile
 from xbackend.job.hub import read_json, stored_weights
 from xbackend.job.media_checks import media_problems
 from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline
 from xbackend.job.optimizer import whole_state
+from xbackend.job.review import Report, review_layout
 from xbackend.launch.plan import try_optimizer
-from xbackend.messages import collected_notes
 from xbackend.spec.family import Config
 from xbackend.spec.media import RANDOM, TRANSFORMER, VAE, MediaRules, MediaSpec
 from xbackend.spec.registry import family_spec, load_object
 
-Severity = Literal["error", "warning", "note"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    severity: Severity
-    #: In the job file.
-    line: int | None
-    message: str
-
-
-@dataclass
-class Report:
-    findings: list[Finding] = field(default_factory=list)
-    summary: list[str] = field(default_factory=list)
-    buckets: list[dict[str, object]] = field(default_factory=list)
-    #: The job file's.
-    text: str = ""
-    #: Keys whose values are not the file's.
-    overridden: Collection[str] = ()
-
-    def add(self, severity: Severity, messages: str) -> None:
-        for message in messages.split("\n"):
-            stated, key = re.match(r"\S+\.toml:(\d+):", message), re.match(r"[a-z]+\.[a-z_0-9.]*\w", message)
-            in_file = line_of(self.text, key[0]) if key and key[0] not in self.overridden else None
-            line = int(stated[1]) if stated else in_file
-            self.findings.append(Finding(severity, line, message))
-
-    @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        """Its notes and its failure become findings."""
-        with collected_notes() as notes:
-            try:
-                yield
-            except InputError as error:
-                self.add("error", str(error))
-        for text in notes:
-            self.add("note", text)
-
-    def count(self, severity: Severity) -> int:
-        return sum(finding.severity == severity for finding in self.findings)
-
-    def lines(self) -> list[str]:
-        listed = [f"{f.severity}: {f'line {f.line}: ' if f.line else ''}{f.message}" for f in self.findings]
-        return [*self.summary, *listed, f"{self.count('error')} error(s), {self.count('warning')} warning(s)"]
-
 
 def check_job(file: JobFile, report: Report) -> None:
-    report.text = file.text
+    """What is unsettled has been reported, and is not looked for."""
+    report.file, model, standing = file, None, {key for key, reason in file.job.unsettled.items() if reason}
     os.environ.update(file.job.env)  # It may say where the caches are.
-    model, job = None, None
-    with report.step():
-        model = resolve_model(file)
+    if not standing & {"model.source", "model.family"}:
+        with report.step():
+            model = resolve_model(file)
     if model:
         _check_weights(model, report)
         if isinstance(model.family, MediaSpec) and file.job.export and file.job.export.format == "comfyui":
@@ -88,21 +40,14 @@ def check_job(file: JobFile, report: Report) -> None:
         if (model.lora and model.lora.targets) or VAE in file.job.model.config:
             with report.step():
                 load_object("xbackend.training.setup:load_family")(model, file.job.train.precision)
-    else:
+    elif "model.family" not in standing:
         model = _stand_in(file, report)
     sizes = model.sizes if model else None
-    with report.step():
-        job = settle_layout(file.job, sizes, warn=False)
-    for text in job_warnings(job or file.job, sizes):
-        report.add("warning", text)
-    if job:
-        batch = f"{job.train.micro_batch_size} per micro-batch x {job.micro_batches} micro-batches x dp {job.dp}"
-        report.summary.append(
-            f"{job.world_size} device(s), {job.parallel.engine}: {batch} = {job.global_batch_size} samples per update"
-        )
-        if whole_state(job):
-            with report.step():
-                try_optimizer(None, job)
+    if (job := review_layout(file, sizes, report)) and whole_state(job):
+        with report.step():
+            try_optimizer(None, job)
+    if any(key.startswith("data.") for key in standing):
+        return
     with report.step():
         if model and model.sizes.media is None:
             report.summary += prepare_tokens(file, model).describe(file.job)
@@ -159,7 +104,7 @@ def _check_media(file: JobFile, rules: MediaRules, batch: int | None, report: Re
     report.summary += [f"For example, {example.clip.file}: {example.caption[:200]!r}" for example in found.train[:1]]
     report.summary.append(f"The cache will take about {math.ceil(found.cache_bytes(rules, job, tokens) / 1e6):,} MB.")
     report.buckets = found.buckets(rules, batch)
-    report.findings += [Finding("warning", None, text) for text in (*found.skipped, *found.warnings(job.data))]
+    report.findings += [Finding("warning", text) for text in (*found.skipped, *found.warnings(job.data))]
     if problem := found.problem(job.data, bool(job.eval.path)):
         report.add("error", problem)
     sample_images(file, rules)

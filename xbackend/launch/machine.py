@@ -1,11 +1,12 @@
 """Getting this machine ready for a job's workers, and starting them or becoming one."""
 
 import os
+import socket
 from dataclasses import dataclass, replace
 from typing import Any
 
 from xbackend.errors import InputError
-from xbackend.job.checks import note_layout_problems
+from xbackend.job.checks import note_layout_problems, require_settled
 from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model_offline
@@ -42,6 +43,9 @@ def prepare_machine(
 ) -> tuple[JobFile, Machine]:
     """Set the variables and check the platform. The job comes back with its engine, and at toy size to rehearse."""
     placement = launcher_placement()
+    if not rehearse:
+        require_settled(file.job)
+        file = replace(file, job=_without_absent_interface(file.job))
     job = choose_engine(file.job)
     file = replace(file, job=_fit_to_launcher(job, placement, devices) if placement else job)
     if rehearse:
@@ -64,6 +68,17 @@ def prepare_machine(
     elif file.is_demo and available == 1 and devices is None:
         file = replace(file, job=file.job.with_values(cluster={"devices_per_node": 1}))
     return file, Machine(worker, placement, available)
+
+
+def _without_absent_interface(job: Job) -> Job:
+    """A job from another site names an interface that one node does not need."""
+    wanted, present = job.backend.interface, [name for _, name in socket.if_nameindex()]
+    if not wanted or job.cluster.nodes > 1 or wanted[0] == "^":
+        return job
+    if any(name.startswith(tuple(wanted.lstrip("=").split(","))) for name in present):
+        return job
+    note(f"dropped backend.interface: this machine has no {wanted}, and one node needs none")
+    return job.with_values(backend={"interface": None})
 
 
 def _runtimes(file: JobFile) -> list[str]:

@@ -133,7 +133,7 @@ def _resolved(file: JobFile, model: ResolvedModel) -> Job:
         data={
             "path": [entry.model_copy(update={"path": absolute(entry.path)}) for entry in job.data.path or ()],
             "tokenizer": if_folder(job.data.tokenizer),
-            **{key: absolute(getattr(job.data, key)) for key in ("cache", "captions", "images")},
+            **{key: absolute(getattr(job.data, key)) for key in ("cache", "captions", "images", "folder")},
         },
         eval={key: absolute(getattr(job.eval, key)) for key in ("path", "captions")},
         sample={"images": list(map(absolute, job.sample.images))},

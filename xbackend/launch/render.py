@@ -7,7 +7,7 @@ from importlib import resources
 import jinja2
 
 from xbackend.errors import InputError, suggest
-from xbackend.job.checks import note_layout_problems, settle_layout
+from xbackend.job.checks import note_layout_problems, require_settled, settle_layout
 from xbackend.job.file import JobFile, dump_job
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.rehearsal import rehearsal
@@ -34,10 +34,15 @@ def render(
         if devices is None:
             note_layout_problems(file.job)
         file = rehearsal(file, devices)
+    require_settled(file.job, only="model.family")
     model = resolve_model_offline(file)
     if model is None:
         note(f"the config of {file.job.model.source} is not on this machine: its sizes are checked when the job starts")
-    if file.job.data.path is None:
+    for key in (key for key, reason in file.job.unsettled.items() if reason):
+        note(
+            f"the script will refuse to train until it is passed a --set that settles {key}: {file.job.unsettled[key]}"
+        )
+    if file.job.data.path is None and "data.path" not in file.job.unsettled:
         note("the job has no data.path: pass it to the script, as --set data.path=PATH")
     visible = file.job.backend.visible_devices if spec.is_accelerator else None
     job = settle_layout(file.job, model.sizes if model else None, len(visible) if visible else None)

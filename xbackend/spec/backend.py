@@ -1,7 +1,8 @@
 """The torch-free half of a backend: detection, and the variables that a job's intents become."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -48,6 +49,44 @@ class Environment:
             self.notes.append(f"dropped {', '.join(stated)}: {reason}")
 
 
+@dataclass(frozen=True)
+class Variable:
+    """What a variable that a script exports means. With no `key` and no `read`, it is passed on as written."""
+
+    #: The intent that takes its value.
+    key: str | None = None
+    allowed: range | None = None
+    #: From its text to intents, or to None if no intent says that.
+    read: Callable[[str], Mapping[str, object] | None] | None = None
+    #: The backend sets it by itself.
+    is_managed: bool = False
+
+    def intents(self, text: str) -> Mapping[str, object] | None:
+        """Raises ValueError, with what it takes."""
+        if (allowed := self.allowed) and not (re.fullmatch("-?[0-9]{1,12}", text) and int(text) in allowed):
+            raise ValueError(
+                f"{allowed[0]} to {allowed[-1]}" + f", in multiples of {allowed.step}" * (allowed.step > 1)
+            )
+        if self.read:
+            return self.read(text)
+        return {self.key: int(text) if allowed else text} if self.key else None
+
+
+def one_of(key: str, meanings: Mapping[str, object]) -> Callable[[str], Mapping[str, object]]:
+    def read(text: str) -> Mapping[str, object]:
+        if text.lower() not in meanings:
+            raise ValueError(" or ".join(meanings))
+        return {key: meanings[text.lower()]}
+
+    return read
+
+
+def device_list(text: str) -> Mapping[str, object]:
+    if not re.fullmatch(r"[0-9]{1,4}(, ?[0-9]{1,4})*,?", text):
+        raise ValueError("device numbers with commas between them")
+    return {"visible_devices": [int(number) for number in re.findall("[0-9]+", text)]}
+
+
 class BackendSpec(ABC):
     """What an entry point in `xbackend.backends` names."""
 
@@ -60,6 +99,11 @@ class BackendSpec(ABC):
     template: str = "base.sh.j2"
     #: A rendered script uses the first of these that is installed.
     launchers: tuple[str, ...] = ("torchrun",)
+    #: For reading scripts: its variables, and how the names begin of which it may have more.
+    variables: Mapping[str, Variable] = {}
+    variable_prefixes: tuple[str, ...] = ()
+    #: By a job's key: what may go wrong with it here.
+    caveats: Mapping[str, str] = {}
 
     @abstractmethod
     def is_present(self) -> bool:

@@ -38,14 +38,17 @@ def backend_spec(platform: str | None, emulate: bool = False) -> "BackendSpec":
     """The spec of `platform`, or else that of this machine's accelerator, or else the host's."""
     spec: BackendSpec
     if platform is None:
-        specs: list[BackendSpec] = [point.load() for point in _installed("xbackend.backends").values()]
-        spec = max((found for found in specs if found.is_present()), key=lambda found: found.is_accelerator)
+        spec = max((found for found in backend_specs() if found.is_present()), key=lambda found: found.is_accelerator)
     else:
         spec = _find("xbackend.backends", "platform", platform, "known_as")
     if emulate and not spec.is_accelerator:
         others = [name for name, point in _installed("xbackend.backends").items() if point.load().is_accelerator]
         raise InputError(f"--emulate stands in for an accelerator. Name one with --platform: {', '.join(others)}.")
     return spec
+
+
+def backend_specs() -> list["BackendSpec"]:
+    return [point.load() for point in _installed("xbackend.backends").values()]
 
 
 def family_spec(name: str) -> "FamilySpec":

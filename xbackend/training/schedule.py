@@ -13,11 +13,16 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def learning_rate(schedule: Schedule, peak: float, step: int, steps: int) -> float:
-    """For update `step` (from 1) of `steps`. As in Megatron and transformers, a warm-up starts from 0."""
-    done = step - 1
-    warmup = schedule.warmup_steps or math.ceil((schedule.warmup_ratio or 0) * steps)
+    """For update `step` (from 1) of `steps`. By default a warm-up starts from 0, as in Megatron and transformers."""
+    done, share = step - 1 + schedule.offset, (schedule.warmup_ratio or 0) * steps
+    warmup = schedule.warmup_steps or (math.ceil(share) if schedule.round_warmup else share)
+    if done < 0:
+        return peak * schedule.warmup_start
     if done < warmup:
-        return peak * done / warmup
+        part, whole = (
+            (math.log(done + 1), math.log(max(warmup, 2))) if schedule.warmup_kind == "log" else (done, warmup)
+        )
+        return peak * schedule.warmup_start + peak * (1 - schedule.warmup_start) * part / whole
     if schedule.kind == "constant":
         return peak
     progress = min(1.0, (done - warmup) / max(1, (schedule.decay_steps or steps) - warmup))

@@ -53,9 +53,9 @@ class Row:
 
 
 class Lister:
-    def __init__(self, data: Data, ours: set[Path]) -> None:
-        """The folders in `ours` hold no data of the user's."""
-        self._data, self._ours = data, ours
+    def __init__(self, data: Data, ours: set[Path], folder: Path | None = None) -> None:
+        """The folders in `ours` hold no data of the user's. A manifest's paths start at `folder`, or else its own."""
+        self._data, self._ours, self._folder = data, ours, folder
         self._folders: dict[str, dict[str, str]] = {}
 
     def rows(self, key: str, path: Path, captions: Path | None = None, images: Path | None = None) -> list[Row]:
@@ -122,7 +122,7 @@ class Lister:
         return [plain(self._data.file_key)] if self._data.file_key else _FILE_KEYS
 
     def _from_records(self, path: Path, records: Iterable[Record]) -> Iterator[Row]:
-        folder, stated = path.parent, self._data.text_key != Data().text_key
+        folder, stated = self._folder or path.parent, self._data.text_key != Data().text_key
         file_keys, text_keys = self._file_keys(), [plain(self._data.text_key)] if stated else _TEXT_KEYS
         for index, (number, record) in enumerate(records):
             place = f"{path}:{number}"

@@ -91,7 +91,8 @@ class Survey:
 
 def survey(file: JobFile, rules: MediaRules) -> Survey:
     job, cache = file.job, cache_folder(file)
-    data, lister = job.data, Lister(job.data, {cache.resolve(), file.path(file.output).resolve()})
+    ours = {cache.resolve(), file.path(file.output).resolve()}
+    data, lister = job.data, Lister(job.data, ours, file.path(job.data.folder) if job.data.folder else None)
     if data.path is None:
         raise InputError("the job has no data. Set data.path to a folder, a CSV or JSON Lines manifest, or a list.")
     if len(data.path) > 1 and (data.captions or data.images):

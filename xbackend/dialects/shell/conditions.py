@@ -52,7 +52,9 @@ def _compared(left: str | None, sign: str, operand: Operand) -> bool | None:
         are_numbers = all(re.fullmatch(r"\s*-?[0-9]{1,18}\s*", text) for text in (left, right))
         return _NUMERIC[sign](int(left), int(right)) if are_numbers else None if left and right else False
     if sign in ("=", "==", "!="):
-        return (left == right if operand.pattern is None else fnmatch.fnmatchcase(left, operand.pattern)) != (sign == "!=")
+        return (left == right if operand.pattern is None else fnmatch.fnmatchcase(left, operand.pattern)) != (
+            sign == "!="
+        )
     if sign in "<>":
         return left < right if sign == "<" else left > right
     # Only an expression that cannot take long to match.

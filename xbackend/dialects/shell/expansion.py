@@ -194,7 +194,13 @@ class Expander:
         operator, text, pattern = part.operator, str(value), self.pattern(part.operands[0])
         new = self.text(part.operands[1]) if part.operands[1:] else Text()
         is_literal = operator in ("/", "//") and pattern and not glob.has_magic(pattern)
-        if value.gap or new.gap or pattern is None or operator == "@" or (len(text) > _LONGEST_MATCHED and not is_literal):
+        if (
+            value.gap
+            or new.gap
+            or pattern is None
+            or operator == "@"
+            or (len(text) > _LONGEST_MATCHED and not is_literal)
+        ):
             return Text((value.gap or new.gap or Piece(f"${{{part.name}{operator}...}}", part.place, "output"),))
         self.spend(len(text) * (1 + len(str(new)) // 100), part.place)
         if operator[0] in "^,":

@@ -3,6 +3,8 @@
 import codecs
 import contextlib
 import fnmatch
+import itertools
+import operator
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -286,7 +288,9 @@ class _Reader(Expander):
         if name in self._functions:
             return self._with_arguments(rest, lambda: self._function(self._functions[name], place))
         if name in ("[", "test"):
-            return holds([Operand(word.plain) for word in rest[: -1 if name == "[" else None]], self.variables.__contains__)
+            return holds(
+                [Operand(word.plain) for word in rest[: -1 if name == "[" else None]], self.variables.__contains__
+            )
         if name in ("true", "false", ":", "echo", "printf"):
             return name != "false"
         if name in ("exit", "return", "break", "continue"):
@@ -396,10 +400,14 @@ def _agreed(ours: Variable, theirs: Variable, unknown: Piece) -> Variable:
     if first == second:
         return ours
     if len(first) > 1 or len(second) > 1:
-        kept = len(os.path.commonprefix([first, second]))  # type: ignore[type-var]
+        kept = len(list(itertools.takewhile(bool, map(operator.eq, first, second))))
         return dict(list(ours.items())[:kept]) | {str(kept): Text((unknown,))}
     shorter = min((ours.get("0", Text()), theirs.get("0", Text())), key=lambda text: len(str(text)))
     longer, length = max([*first, *second], key=len), len(str(shorter))
-    if length and longer.startswith(str(shorter)) and longer[length - 1 : length + 1].strip() != longer[length - 1 : length + 1]:
+    if (
+        length
+        and longer.startswith(str(shorter))
+        and longer[length - 1 : length + 1].strip() != longer[length - 1 : length + 1]
+    ):
         return {"0": shorter + Text((Piece(" ", unknown.place), unknown))}
     return {"0": Text((unknown,))}

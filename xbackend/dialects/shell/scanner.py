@@ -107,7 +107,7 @@ class Scanner:
             cause = "a space follows the backslash, so it does not continue the line"
             self.findings.append(Finding("warning" if quoted else "error", cause, place, "remove the space"))
         following = self.text[self.at : self.at + 1]
-        if quoted and following not in f'$`\\\n{stops}':
+        if quoted and following not in f"$`\\\n{stops}":
             return [Literal("\\", place, True)]
         self.at += len(following)
         return [] if following in ("", "\n") else [Literal(following, place, True)]
@@ -125,7 +125,9 @@ class Scanner:
         if not quoted and self.match("'"):
             return Literal(_unescaped(self._until(_ANSI, "'")), place, True)
         name = self.match(_NAME)
-        return Parameter(name[0], place, quoted) if name else Literal("$" * (quoted or not self.sees('"')), place, quoted)
+        return (
+            Parameter(name[0], place, quoted) if name else Literal("$" * (quoted or not self.sees('"')), place, quoted)
+        )
 
     def enclosed(self, opening: str, end: str) -> Word:
         """An arithmetic expression, up to and past its end."""

@@ -1,0 +1,51 @@
+"""`xb import`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from xbackend.cli.options import Arguments, Devices, Json, Number, Overrides
+from xbackend.errors import InputError
+from xbackend.findings import in_order
+from xbackend.job.model import resolve_model_offline
+from xbackend.job.review import Report, review_layout, unsettled
+from xbackend.messages import note
+
+
+def import_job(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Another trainer's script or config.")],
+    arguments: Arguments = None,
+    number: Number = None,
+    devices: Devices = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Print another trainer's script or config as a job file. Nothing in it is run."""
+    from xbackend.dialects import opening, result
+    from xbackend.dialects.importer import is_foreign
+
+    if file.is_file() and not is_foreign(file):
+        raise InputError(
+            f"{file} is no script, and no config of diffusion-pipe or PaddleNLP. A job file needs no import."
+        )
+    imported = opening.import_with(file, arguments or (), overrides or ())
+    drafts, report = opening.chosen(imported, number), Report(list(imported.findings))
+    for draft in drafts:
+        opened = opening.job_file(draft, overrides or (), {"cluster.devices_per_node": devices} if devices else {})
+        opening.adopt(draft, opened)
+        report.findings += [*draft.findings, *unsettled(opened, draft.unsettled)]
+        sizes = None
+        if "model.family" not in draft.unsettled:
+            with report.step():
+                sizes = (model := resolve_model_offline(opened)) and model.sizes
+        review_layout(opened, sizes, report)
+    if as_json:
+        findings = [finding.as_json() for finding in in_order(report.findings)]
+        print(json.dumps({"jobs": list(map(result.as_json, drafts)), "findings": findings}, indent=2, default=str))
+        return
+    if len(drafts) > 1:
+        note(f"{file} has {len(drafts)} jobs: this is the first. Choose another with --job N")
+    print("\n".join(result.as_toml(drafts[0])))
+    note(f"{report.count('error')} error(s) and {report.count('warning')} warning(s): `xb check {file}` shows them")

@@ -1,0 +1,133 @@
+"""CogVideo's finetune trainer, and its older one in the style of diffusers' examples."""
+
+import re
+from pathlib import Path
+
+from xbackend.dialects import common, values
+from xbackend.dialects.draft import Draft, Known, usual
+from xbackend.dialects.settings import Direct, Settings, Table
+from xbackend.dialects.shell.reader import read_source
+from xbackend.dialects.side_files import find
+
+_TABLE = Table(
+    direct={
+        **common.ACCELERATE_FLAGS,
+        "model-path pretrained-model-name-or-path": ("model.source", values.path),
+        "batch-size train-batch-size": ("train.micro_batch_size", values.count, 1),
+        "weight-decay adam-weight-decay": ("optimizer.weight_decay", values.number, 1e-4),
+        "gen-fps": ("sample.fps", values.number),
+        "guidance-scale": ("sample.guidance_scale", values.number),
+        "noised-image-dropout": ("diffusion.image_dropout", values.number),
+    },
+    no_effect={
+        common.LOGGING: "report-to logging-dir tracker-name",
+        common.LOADING: "num-workers dataloader-num-workers pin-memory cache-dir",
+        "a run resumes from its own newest checkpoint": "resume-from-checkpoint",
+        "the model's own config tells": "model-name model-type revision variant",
+        "nothing is uploaded": "push-to-hub hub-*",
+        "what it is for is turned off": "validation-* num-validation-videos use-dynamic-cfg rank lora-alpha target-modules",
+        "a clip is cropped in the middle, or stretched": "video-reshape-mode",
+    },
+    neutral={"lr-num-cycles": "1", "lr-power": "1.0 1"},
+)
+_NEW: Direct = {
+    "learning-rate": ("optimizer.lr", values.number, 2e-5),
+    "seed": ("train.seed", values.whole, 42),
+    "checkpointing-steps": ("checkpoint.every_steps", values.count, 200),
+    "enable-tiling": ("prepare.vae_tiling", values.switch, True),
+    "enable-slicing": ("prepare.vae_slicing", values.switch, True),
+}
+_OLD: Direct = {
+    "learning-rate": ("optimizer.lr", values.number, 1e-4),
+    "seed": ("train.seed", values.whole),
+    "checkpointing-steps": ("checkpoint.every_steps", values.count, 500),
+    "enable-tiling": ("prepare.vae_tiling", values.switch, False),
+    "enable-slicing": ("prepare.vae_slicing", values.switch, False),
+    "fps": ("sample.fps", values.number),
+    "id-token": ("data.caption_prefix", values.text),
+}
+
+
+def recognises(flags: Settings, program: str) -> bool:
+    named = program + flags.peek("pretrained-model-name-or-path") + flags.peek("model-path")
+    return (
+        flags.has("train-resolution")
+        or flags.has("video-column")
+        or ("cogvideo" in named.lower() and flags.has("*batch-size"))
+    )
+
+
+def read(flags: Settings, draft: Draft, program: str) -> None:
+    is_old = flags.has("pretrained-model-name-or-path", "instance-data-root", "max-num-frames")
+    hints = " ".join((program, *map(flags.peek, ("model-name", "model-type", "model-path"))))
+    draft.derive("model.family", "cogvideox", "the trainer is CogVideo's")
+    flags.apply({**_TABLE.direct, **(_OLD if is_old else _NEW)})
+    common.stand_in(draft, common.cogvideox_preset(hints.replace("image_to_video", "i2v")), "the flags")
+    common.put_length(draft, flags, "train-steps max-train-steps", "train-epochs num-train-epochs", 1 if is_old else 10)
+    common.put_optimizer(draft, flags)
+    common.put_betas(draft, flags, "beta{} adam-beta{}", 0.95)
+    common.put_schedule(draft, flags, *(("constant", 500) if is_old else ("constant_with_warmup", 100)))
+    common.put_recompute(draft, recomputes := flags.on("gradient-checkpointing", not is_old))
+    if not is_old and not recomputes:
+        draft.say("note", "upstream reads any word here as true, and would recompute", recomputes)
+    draft.put("optimizer.decay_1d", usual(True))
+    kind = flags.take("training-type", values.lower, "lora" if "lora" in program or flags.has("rank") else "sft")
+    if kind and kind.value == "lora":
+        flags.apply({"rank": ("lora.rank", values.count, 128), "target-modules": ("lora.targets", values.words)})
+        flags.apply({"lora-alpha": ("lora.alpha", values.number, 128 if is_old else 64)})
+    _data(flags, draft, is_old)
+    _validation(flags, draft)
+    flags.finish(_TABLE)
+
+
+def _data(flags: Settings, draft: Draft, is_old: bool) -> None:
+    root = flags.take("data-root instance-data-root", values.path, key="data.path")
+    columns = {"video-column": "data.path", "caption-column": "data.captions", "image-column": "data.images"}
+    for flag, key in columns.items():
+        draft.put(key, common.joined(root, flags.take(flag, values.path, key=key)))
+    if root is None and (problem := draft.unsettled.get("data.path")):
+        draft.unsettled["data.path"] = type(problem)(
+            "error", problem.message, problem.place, "--set flags.data-root=FOLDER, or --set data.path=FOLDER"
+        )
+    draft.put("data.fit", usual("stretch"))
+    draft.put("data.clip_mode", usual("spread"))
+    draft.put("data.short_clips", usual("pad"))
+    if is_old:
+        common.put_frames(draft, flags.take("max-num-frames", values.count, 49, "data.frames"))
+        common.put_size(
+            draft, *(flags.take(n, values.count, d, "data.sizes") for n, d in (("width", 720), ("height", 480)))
+        )
+    elif shape := flags.take("train-resolution", _resolution, key="data.sizes"):
+        common.put_frames(draft, shape.but(lambda sides: sides[0]))
+        draft.put("data.sizes", shape.but(lambda sides: [f"{sides[2]}x{sides[1]}"]))
+
+
+def _resolution(value: values.Value) -> list[int]:
+    if not re.fullmatch(r"([1-9][0-9]{0,4}x){2}[1-9][0-9]{0,4}", text := values.text(value)):
+        raise ValueError("FRAMESxHEIGHTxWIDTH")
+    return list(map(int, text.split("x")))
+
+
+def _validation(flags: Settings, draft: Draft) -> None:
+    """Upstream's is sampling. It has no validation loss."""
+    if prompts := flags.take("validation-prompt", values.text, key=""):
+        separator = (flags.take("validation-prompt-separator", values.text) or usual(":::")).value
+        draft.put("sample.prompts", prompts.but(lambda text: text.split(separator)))
+        if images := flags.take("validation-images", values.path, key="sample.images"):
+            draft.put("sample.images", images.but(lambda text: text.split(separator)))
+        flags.apply({"validation-epochs": ("sample.every_epochs", values.number, 50)})
+    elif flags.on("do-validation"):
+        folder = flags.take("validation-dir", values.path, key="sample.prompts")
+        for flag, key in (("validation-prompts", "sample.prompts"), ("validation-images", "sample.images")):
+            draft.put(key, _lines(draft, common.joined(folder, flags.take(flag, values.path, key=key)), key))
+        flags.apply({"validation-steps": ("sample.every_steps", values.count)})
+
+
+def _lines(draft: Draft, named: Known | None, key: str) -> Known | None:
+    if named is None:
+        return None
+    if (path := find(draft, named.value)) is None:
+        draft.unsettle(key, f"{named.value} is not here, so {key} is unknown", named.origin.place)
+        return None
+    lines = [line.strip() for line in read_source(path).split("\n") if line.strip()]
+    return named.but(lambda name: [str(Path(name).parent / line) for line in lines] if "images" in key else lines)

@@ -1,0 +1,133 @@
+"""What several dialects read alike."""
+
+import os
+import re
+
+from xbackend.dialects import values
+from xbackend.dialects.deepspeed import precision
+from xbackend.dialects.draft import Draft, Known, derived, usual
+from xbackend.dialects.settings import Direct, Settings
+from xbackend.spec.media import MediaRules
+from xbackend.spec.registry import family_spec
+
+LOGGING = "metrics go to the run's folder and to TensorBoard"
+LOADING = "samples are read ahead by a thread, from a cache"
+KERNELS = "it only chooses a kernel, or how communication overlaps"
+#: The flags that the trainers derived from diffusers' examples share.
+ACCELERATE_FLAGS: Direct = {
+    "output-dir": ("output.dir", values.path),
+    "gradient-accumulation-steps": ("train.accumulation_steps", values.count, 1),
+    "mixed-precision": ("train.precision", precision, "fp32"),
+    "max-grad-norm": ("optimizer.clip_grad_norm", values.number, 1.0),
+    "adam-epsilon epsilon": ("optimizer.eps", values.number, 1e-8),
+    "checkpoints-total-limit checkpointing-limit": ("checkpoint.keep", values.count),
+    "allow-tf32": ("backend.tf32", values.switch),
+    "nccl-timeout": ("backend.timeout_seconds", values.count),
+}
+_SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
+
+
+def rules_of(family: str) -> MediaRules:
+    spec = family_spec(family)
+    rules = spec.sizes(spec.merge(next(iter(spec.presets.values())), {})).media
+    assert rules
+    return rules
+
+
+def put_frames(draft: Draft, frames: Known | None) -> None:
+    """One count or several. Each becomes the next lower that the VAE takes."""
+    if frames is None:
+        return
+    step = (rules_of(draft.get("model.family")).frame_step if draft.get("model.family") else None) or 1
+    asked = frames.value if isinstance(frames.value, list) else [frames.value]
+    valid = [count - (count - 1) % step for count in asked]
+    for count, lower in zip(asked, valid, strict=True):
+        if count != lower:
+            message = f"{frames.origin.cause} has {count} frames, but the VAE takes {step}n + 1: using {lower}"
+            draft.say("warning", message, frames, f"write {lower} or {lower + step}")
+    draft.put("data.frames", Known(valid, frames.origin) if valid == asked else derived(valid, f"{step}n + 1", frames))
+
+
+def put_size(draft: Draft, width: Known | None, height: Known | None) -> None:
+    if width and height:
+        draft.put("data.sizes", width.but(lambda side: [f"{side}x{height.value}"]))
+
+
+def put_betas(draft: Draft, flags: Settings, names: str, second: float) -> None:
+    """`names` has `{}` for the number."""
+    betas = [flags.take(names.format(n, n), values.number, d, "optimizer.betas") for n, d in ((1, 0.9), (2, second))]
+    if betas[0] is not None and betas[1] is not None:
+        origin = next(
+            (beta.origin for beta in betas if beta is not None and beta.origin.kind == "stated"), betas[0].origin
+        )
+        if origin.kind == "stated" and draft.values.get("optimizer.betas", usual(0)).origin.kind == "derived":
+            draft.say("note", "upstream would take the betas of DeepSpeed's optimizer, and not these", origin.place)
+            del draft.values["optimizer.betas"]
+        draft.put("optimizer.betas", Known([betas[0].value, betas[1].value], origin))
+
+
+def put_length(draft: Draft, flags: Settings, steps: str, epochs: str, default: int) -> None:
+    if flags.has(*steps.split()):
+        flags.apply({steps: ("train.steps", values.count)})
+        flags.drop(epochs, "the number of updates is given")
+    else:
+        flags.apply({epochs: ("train.epochs", values.number, default)})
+
+
+def put_schedule(draft: Draft, flags: Settings, default: str, warmup: int) -> None:
+    """diffusers' schedules, unless a DeepSpeed file has given one."""
+    if "schedule.offset" in draft.values:
+        flags.drop("lr-scheduler", "the DeepSpeed file has a schedule")
+        if (stated := flags.take("lr-warmup-steps", values.whole, key="schedule.warmup_steps")) is not None:
+            draft.say("note", "upstream would lose this warm-up on its way to DeepSpeed, and take 2 updates", stated)
+        draft.put(
+            "schedule.warmup_steps",
+            derived(2, "DeepSpeed's least") if stated is None else stated.but(lambda w: max(w, 2)),
+        )
+        if "train.epochs" in draft.values and draft.get("schedule.kind") == "linear":
+            draft.say(
+                "note", "the rate decays over the run. Upstream counts its length once per device, and so decays less"
+            )
+        return
+    if (kind := flags.take("lr-scheduler", values.lower, default, "schedule.kind")) is None:
+        return
+    if kind.value not in _SCHEDULES:
+        draft.unsupported(kind, "the schedules are constant, linear and cosine")
+    draft.put("schedule.kind", kind.but(_SCHEDULES.get))
+    if kind.value == "constant":
+        flags.drop("lr-warmup-steps", "diffusers' constant schedule has no warm-up")
+    else:
+        flags.apply({"lr-warmup-steps": ("schedule.warmup_steps", values.whole, warmup)})
+
+
+def put_optimizer(draft: Draft, flags: Settings) -> None:
+    name, in_8bit = flags.take("optimizer", values.lower, "adamw", "optimizer.name"), flags.on("use-8bit-adam")
+    if name and name.value == "adam":
+        draft.say(
+            "note", "using AdamW, whose weight decay is decoupled, where upstream's Adam adds it to the gradient", name
+        )
+    draft.put(
+        "optimizer.name",
+        in_8bit.but(lambda _: "adamw8bit") or name if in_8bit else name and name.but(lambda n: n + "w" * (n == "adam")),
+    )
+
+
+def put_recompute(draft: Draft, enabled: Known) -> None:
+    draft.put("memory.recompute", enabled.but(lambda on: "full" if on else "none"))
+
+
+def joined(folder: Known | None, name: Known | None) -> Known | None:
+    return name.but(lambda text: os.path.join(folder.value, text)) if folder and name else None
+
+
+def cogvideox_preset(hints: str) -> str:
+    """For words such as a file's name."""
+    hints = hints.lower()
+    return f"cogvideox{'1.5' * bool(re.search(r'1[._-]5(?!b)', hints))}-5b{'-i2v' * ('i2v' in hints)}"
+
+
+def stand_in(draft: Draft, preset: str, how: str) -> None:
+    """While `model.source` is unsettled, a preset lets the job be checked and rehearsed."""
+    if "model.source" in draft.unsettled:
+        draft.values["model.source"] = derived(preset, f"a stand-in, from {how}")
+        draft.say("note", f"until model.source is given, checks and rehearsals take the preset {preset}, from {how}")

@@ -1,0 +1,56 @@
+"""Any command's JOB argument, which may be another trainer's script or config."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from xbackend.dialects.batch import derive_batch
+from xbackend.dialects.draft import Draft, Known, Origin, derived
+from xbackend.dialects.importer import Imported, import_file
+from xbackend.dialects.result import drop_invalid, follows, tables_of
+from xbackend.errors import InputError
+from xbackend.job.file import JobFile, not_in_file, validate_job
+from xbackend.job.schema import ALTERNATIVES
+
+_FLAGS = "flags."
+
+
+def import_with(path: Path, arguments: Sequence[str], overrides: Sequence[str]) -> Imported:
+    """`--set flags.NAME=VALUE` is applied before the dialect reads the flags."""
+    pairs = (text.removeprefix(_FLAGS).partition("=") for text in overrides if text.startswith(_FLAGS))
+    imported = import_file(path, arguments, {name.strip(): value for name, _, value in pairs})
+    for draft in imported.drafts:
+        if draft.dialect != "xbackend":
+            drop_invalid(draft)
+    return imported
+
+
+def chosen(imported: Imported, number: int | None) -> list[Draft]:
+    if number is not None and number > len(imported.drafts):
+        raise InputError(f"--job is {number}, but the file has {len(imported.drafts)} job(s).")
+    return imported.drafts if number is None else [imported.drafts[number - 1]]
+
+
+def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, Any]) -> JobFile:
+    places = {key: known.origin.place for key, known in draft.values.items() if known.origin.place}
+    overrides = [text for text in overrides if not text.startswith(_FLAGS)]
+    job = validate_job(tables_of(draft, to_run=True), overrides, options, lambda key: str(places.get(key, draft.place)))
+    return JobFile(job, Path(draft.place.file).stem, draft.root, places=places | not_in_file(overrides, options))
+
+
+def adopt(draft: Draft, file: JobFile) -> None:
+    """Bring the draft up to what options have made of its job."""
+    tables, changed = file.job.model_dump(exclude_none=True), [key for key, place in file.places.items() if not place]
+    for key in changed:
+        value: Any = tables
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        for other in (other for pair in ALTERNATIVES if key in pair for other in pair):
+            draft.values.pop(other, None)
+        if value is not None and not key.startswith("unsettled."):
+            draft.values[key] = Known(value, Origin("stated", "an option"))
+    draft.unsettled = {key: found for key, found in draft.unsettled.items() if file.job.unsettled.get(key)}
+    if changed and (per_node := file.job.cluster.devices_per_node):
+        draft.values = {key: known for key, known in draft.values.items() if not follows(draft, key)}
+        draft.world = derived(per_node * file.job.cluster.nodes, "nodes x devices")
+        derive_batch(draft)

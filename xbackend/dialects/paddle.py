@@ -1,0 +1,150 @@
+"""PaddleNLP's pretraining scripts."""
+
+import re
+
+from xbackend.dialects import common, values
+from xbackend.dialects.draft import Draft, Known, derived, usual
+from xbackend.dialects.settings import Settings, Table
+
+_PRESETS = {"facebook/llama-7b": "llama-7b", "gpt2-medium-en": "gpt2-medium"}
+_FAMILIES = {"llama|qwen[23]|mistral": "llama", "gpt": "gpt2"}
+_TABLE = Table(
+    direct={
+        "output-dir": ("output.dir", values.path),
+        "split": ("data.split", values.numbers, [949.0, 50.0, 1.0]),
+        "max-seq-length max-length": ("data.seq_len", values.count, 1024),
+        "per-device-train-batch-size": ("train.micro_batch_size", values.count, 8),
+        "gradient-accumulation-steps": ("train.accumulation_steps", values.count, 1),
+        "seed": ("train.seed", values.whole, 42),
+        "learning-rate": ("optimizer.lr", values.number, 5e-5),
+        "min-learning-rate": ("schedule.min_lr", values.number, 1e-5),
+        "adam-epsilon": ("optimizer.eps", values.number, 1e-8),
+        "weight-decay": ("optimizer.weight_decay", values.number, 0.0),
+        "max-grad-norm": ("optimizer.clip_grad_norm", values.number, 1.0),
+        "save-steps": ("checkpoint.every_steps", values.count, 500),
+        "save-total-limit": ("checkpoint.keep", values.count),
+        "logging-steps": ("output.log_every_steps", values.count),
+        "sequence-parallel": ("parallel.sequence_parallel", values.switch),
+        "ddp-timeout": ("backend.timeout_seconds", values.count),
+        **{
+            name.replace("_", "-"): (f"model.config.{name}", values.count)
+            for name in ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+        },
+    },
+    no_effect={
+        common.LOGGING: "report-to disable-tqdm logging-* skip-memory-metrics skip-profile-timer",
+        common.LOADING: "dataloader-* data-cache skip-warmup share-folder distributed-dataloader",
+        common.KERNELS: "use-flash-attention use-fused-* fuse-* use-fast-* enable-linear-fused-grad-add *-parallel-config "
+        "pipeline-schedule-mode sharding-comm-* release-grads recompute-use-reentrant pp-recompute-interval auto-parallel-*",
+        "the mesh engine runs eagerly, and is always auto-parallel": "to-static enable-auto-parallel",
+        "--platform chooses the device": "device",
+        "token files need no tokenizer": "tokenizer-name-or-path",
+        "an evaluation uses the training's micro-batch": "per-device-eval-batch-size eval-accumulation-steps",
+        "a run always trains, and resumes from its own newest checkpoint": "do-train do-predict resume-from-checkpoint "
+        "overwrite-output-dir unified-checkpoint* save-strategy save-sharded-model",
+        "gradients and masters are always fp32": "amp-*",
+    },
+    neutral={"data-impl": "mmap", "virtual-pp-degree": "1", "sep-parallel-degree": "1", "expert-parallel-degree": "1"},
+)
+
+
+def recognises(flags: Settings, program: str) -> bool:
+    return flags.has("*-parallel-degree", "input-dir") and flags.has(
+        "model-name-or-path", "per-device-train-batch-size"
+    )
+
+
+def read(flags: Settings, draft: Draft, program: str) -> None:
+    flags.apply(_TABLE.direct)
+    _model(flags, draft)
+    if source := flags.take("input-dir", values.path, key="data.path"):
+        draft.put("data.path", source.but(blend))
+    common.put_betas(draft, flags, "adam-beta{}", 0.999)
+    _length_and_schedule(flags, draft)
+    _layout(flags, draft)
+    half = [known.but(lambda _, name=name: name) for name in ("bf16", "fp16") if (known := flags.on(name))]  # type: ignore[misc]
+    draft.put("train.precision", half[0] if half else derived("fp32", "neither --fp16 nor --bf16 is on"))
+    if draft.get("train.precision") == "fp16":
+        flags.apply({"scale-loss": ("train.loss_scale", values.number, 32768.0)})
+    flags.drop("fp16-opt-level scale-loss", f"the job is plain {draft.get('train.precision')}, with fp32 masters")
+    if enabled := flags.on("recompute"):
+        extent = flags.take("recompute-granularity", values.lower, "full") or usual("full")
+        draft.put("memory.recompute", enabled.but(lambda _: "full" if extent.value == "full" else "selective"))
+    if flags.on("do-eval"):
+        flags.apply({"eval-steps": ("eval.every_steps", values.count)})
+    flags.drop("recompute-granularity eval-steps evaluation-strategy", "what it is for is turned off")
+    flags.finish(_TABLE)
+
+
+def blend(text: str) -> object:
+    """Paths, each perhaps after its weight."""
+    words = text.split()
+    if len(words) % 2 or not all(re.fullmatch(r"[0-9]+\.?[0-9]*", word) for word in words[::2]):
+        return text if len(words) == 1 else words
+    return [{"path": path, "weight": float(weight)} for weight, path in zip(words[::2], words[1::2], strict=True)]
+
+
+def _model(flags: Settings, draft: Draft) -> None:
+    name = flags.take("model-name-or-path", values.path, key="model.source")
+    kind = flags.take("model-type", values.lower) or name
+    hints = f"{name.value if name else ''} {kind.value if kind else ''}".lower()
+    family = next((family for pattern, family in _FAMILIES.items() if re.search(pattern, hints)), None)
+    if name and not family and not (draft.root / name.value / "config.json").is_file():
+        draft.unsettle("model.family", f"{name.value} is no model of a family that xbackend trains", name.origin.place)
+    draft.put("model.family", kind and kind.but(lambda _: family))
+    continues = flags.on("continue-training")
+    draft.put("model.source", name if continues or not name else name.but(lambda text: _PRESETS.get(text, text)))
+    draft.put("model.init", continues.but(lambda on: "pretrained" if on else "random"))
+    flags.apply(
+        {"intermediate-size": (f"model.config.{'n_inner' if family == 'gpt2' else 'intermediate_size'}", values.count)}
+    )
+    if family == "gpt2" and draft.get("data.seq_len", 0) > 1024:
+        draft.derive("model.config.n_positions", draft.get("data.seq_len"), "raised to the sequence length")
+    if not continues:
+        draft.say(
+            "note",
+            "random weights start as transformers starts them, where upstream leaves Paddle's defaults",
+            continues,
+        )
+
+
+def _length_and_schedule(flags: Settings, draft: Draft) -> None:
+    if flags.peek("max-steps") in ("", "-1"):
+        flags.apply({"num-train-epochs": ("train.epochs", values.number)})
+    else:
+        common.put_length(draft, flags, "max-steps", "num-train-epochs", 1)
+    if (kind := flags.take("lr-scheduler-type", values.lower, "linear")) and kind.value not in ("linear", "cosine"):
+        draft.unsupported(kind, "upstream's pretraining has only linear and cosine")
+    else:
+        draft.put("schedule.kind", kind)
+    flags.apply({"decay-steps": ("schedule.decay_steps", values.count)})
+    if steps := flags.take("warmup-steps", values.number, key="schedule.warmup_steps"):
+        draft.put("schedule.warmup_steps", steps)
+        flags.drop("warmup-ratio", "--warmup_steps is given")
+    else:
+        flags.apply({"warmup-ratio": ("schedule.warmup_ratio", values.number, 0.0)})
+        draft.put("schedule.round_warmup", usual(False))
+    draft.put("schedule.offset", usual(1))
+
+
+def _degree(flags: Settings, name: str, key: str) -> Known | None:
+    """-1 stands for 1."""
+    return flags.take(name, lambda value: max(values.whole(value), 1), 1, key)
+
+
+def _layout(flags: Settings, draft: Draft) -> None:
+    for name, key in (("tensor", "parallel.tp"), ("pipeline", "parallel.pp"), ("context", "parallel.cp")):
+        draft.put(key, _degree(flags, f"{name}-parallel-degree", key))
+    draft.derive(
+        "parallel.engine", "mesh" if draft.get("parallel.cp", 1) == 1 else "megatron", "Paddle's auto-parallel"
+    )
+    flags.drop("virtual-pp-degree", "the mesh engine does not interleave, which changes only speed")
+    stage = flags.take(
+        "sharding", lambda value: int((re.findall("stage([123])", values.text(value)) or [0])[0]), 0, "parallel.zero"
+    )
+    degree = flags.take("sharding-parallel-degree", values.whole, -1)
+    if stage and degree and degree.value == 1:
+        draft.say("note", "sharding is off, since --sharding_parallel_degree is 1", stage)
+        stage = derived(0, "a sharding degree of 1", degree)
+    draft.put("parallel.zero", stage)
+    flags.drop("data-parallel-degree", "the data-parallel degree is what the others leave")

@@ -1,0 +1,168 @@
+"""The flags of a command or the keys of a config, each of which must be accounted for."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from xbackend.dialects import values
+from xbackend.dialects.draft import Draft, Known, Origin, usual
+from xbackend.dialects.shell.values import Text
+from xbackend.dialects.values import Kind, Value
+
+#: Per flag: the job's key, its type, and the dialect's default if it has one.
+Direct = Mapping[str, tuple[str, Kind] | tuple[str, Kind, Any]]
+_GAPS = {
+    "unset": "{} is not set",
+    "output": "the value of {} is known only when the script runs",
+    "placeholder": "{} is a placeholder",
+    "branch": "{} depends on a condition that is decided only when the script runs",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """A dialect's flags. Names are separated by spaces, and `*` stands for anything."""
+
+    direct: Direct = field(default_factory=dict)
+    #: By reason.
+    no_effect: Mapping[str, str] = field(default_factory=dict)
+    unsupported: Mapping[str, str] = field(default_factory=dict)
+    #: The values at which an unsupported flag asks for nothing, beside those that turn it off.
+    neutral: Mapping[str, str] = field(default_factory=dict)
+
+
+def plain(name: str) -> str:
+    return name.lstrip("-").replace("_", "-").lower()
+
+
+def is_flag(word: Text) -> bool:
+    written = str(word)
+    return written.startswith("--") and written[2:3].isalpha()
+
+
+def flags_of(words: Sequence[Text], draft: Draft) -> list[Value]:
+    """Each flag with the words after it. Those that are unknown and not its first may be further flags."""
+    groups: list[tuple[str, Text, list[Text]]] = []
+    for word in words:
+        if is_flag(word):
+            name, equals, _ = str(word).partition("=")
+            groups.append((name, word, [word.after(len(name) + 1)] * bool(equals)))
+        elif groups and not (_is_all_unknown(word) and groups[-1][2] and _is_extra(word, groups[-1][0])):
+            groups[-1][2].append(word)
+        elif word.gap:
+            report_extra(draft, Value.of_words("", [word], word.pieces[0].place))
+        else:
+            draft.say("warning", f"the word {str(word)!r} belongs to no flag, and is left out", word.pieces[0].place)
+    return [Value.of_words(name, own, word.pieces[0].place) for name, word, own in groups]
+
+
+def _is_all_unknown(word: Text) -> bool:
+    return all(piece.unknown or not piece.text for piece in word.pieces) and word.gap is not None
+
+
+def _is_extra(word: Text, flag: str) -> bool:
+    return "path" not in flag or "arg" in str(word).lower() or "opt" in str(word).lower()
+
+
+def why_unknown(value: Value) -> str:
+    assert value.gap
+    return _GAPS[str(value.gap.unknown)].format(value.gap.text)
+
+
+def report_extra(draft: Draft, value: Value) -> None:
+    assert value.gap
+    draft.say("warning", f"{why_unknown(value)}, so any flags in it are left out", value.gap.place)
+
+
+class Settings:
+    def __init__(self, given: Iterable[Value], draft: Draft, replaced: Mapping[str, Value] | None = None) -> None:
+        """`replaced` are the user's own values for some of them."""
+        self._draft, self._left = draft, dict[str, Value]()
+        for value in given:
+            old = self._left.get(plain(value.name))
+            if old and old.content != value.content:
+                draft.say(
+                    "warning", f"`{value}` replaces `{old}` of {old.place}: the last one counts", value, "keep one"
+                )
+            self._left[plain(value.name)] = value
+        self._left |= replaced or {}
+        self._all = dict(self._left)
+
+    def has(self, *patterns: str) -> bool:
+        return any(fnmatch.filter(self._all, pattern) for pattern in patterns)
+
+    def left(self, pattern: str) -> list[str]:
+        return fnmatch.filter(self._left, pattern)
+
+    def peek(self, name: str) -> str:
+        value = self._all.get(name)
+        return "" if value is None else " ".join(value.content) if value.is_typed_in else str(value.content)
+
+    def take(self, names: str, kind: Kind, default: Any = None, key: str | None = None) -> Known | None:
+        """The first of `names` that is given. If it is unknown, so is the job's `key`, and the default does not apply."""
+        draft, value = self._draft, next((self._all[name] for name in names.split() if name in self._all), None)
+        if value is None or value.content is None or (value.content == "auto" and not value.is_typed_in):
+            if value:
+                draft.fates[self._left.pop(plain(value.name), value).name] = "mapped"
+            return None if default is None else usual(default, names.split()[0])
+        is_new = self._left.pop(plain(value.name), None)
+        draft.fates.setdefault(value.name, "mapped")
+        if value.gap and kind is values.switch and value.gap.unknown != "placeholder":
+            report_extra(draft, value)
+            value = replace(value, gap=None, content=[])
+        try:
+            if value.gap is None:
+                result = kind(value)
+                if kind is not values.path or not values.is_placeholder(result) or (draft.root / result[:200]).exists():
+                    return Known(result, Origin("stated", value.name, value.written or value.place))
+            problem = f"{value.name} is unknown: {why_unknown(value)}" if value.gap else f"`{value}` is a placeholder"
+        except ValueError as error:
+            problem = f"`{value}` must be {error}"
+        except OSError:
+            problem = f"`{value}` is no path"
+        if key or is_new:
+            self._report(value, problem, key)
+        return None
+
+    def _report(self, value: Value, problem: str, key: str | None) -> None:
+        draft, place = self._draft, value.gap.place if value.gap else value.place
+        if key == "":
+            draft.say("warning", f"{problem}, so it is left out", place)
+        else:
+            supply = f"--set {key}=VALUE" if key else f"--set flags.{plain(value.name)}=VALUE"
+            draft.values.pop(key or "", None)
+            draft.unsettle(key or plain(value.name).replace("-", "_").replace(".", "_"), problem, place, supply)
+
+    def on(self, names: str, default: bool = False) -> Known:
+        known = self.take(names, values.switch, default)
+        return usual(default) if known is None else known
+
+    def drop(self, names: str, reason: str) -> None:
+        self._draft.without_effect(self._pop(names), reason)
+
+    def _pop(self, patterns: str) -> list[Value]:
+        names = dict.fromkeys(name for pattern in patterns.split() for name in fnmatch.filter(self._left, pattern))
+        return [self._left.pop(name) for name in names]
+
+    def apply(self, direct: Direct) -> None:
+        for names, (key, kind, *default) in direct.items():
+            # Only a choice of the output folder or of speed may be left out without changing the training.
+            optional = key.startswith(("output.", "backend.", "cluster.master"))
+            self._draft.put(key, self.take(names, kind, *default, key="" if optional else key))
+
+    def finish(self, table: Table) -> None:
+        """Accounts for all that has not been taken."""
+        draft = self._draft
+        for reason, names in table.no_effect.items():
+            self.drop(names, reason)
+        neutral = [
+            n for n, v in self._left.items() if values.is_off(v) or self.peek(n) in table.neutral.get(n, "").split()
+        ]
+        draft.without_effect([self._left.pop(name) for name in neutral], "at this value it asks for nothing")
+        for reason, names in {**table.unsupported, "it is not known here, and may change the training": "*"}.items():
+            if refused := self._pop(names):
+                for value in refused:
+                    draft.unsupported(
+                        Known(self.peek(plain(value.name)) or True, Origin("stated", value.name, value.place)), reason
+                    )

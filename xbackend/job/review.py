@@ -1,0 +1,109 @@
+"""The findings that a job's own keys give, with no data or weights read, and the report that gathers them."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from xbackend.errors import InputError
+from xbackend.findings import Finding, Place, Severity, in_order
+from xbackend.job.checks import job_warnings, settle_layout
+from xbackend.job.file import JobFile
+from xbackend.job.schema import Job
+from xbackend.messages import collected_notes
+from xbackend.spec.backend import BackendSpec, Request
+from xbackend.spec.family import ModelSizes
+from xbackend.spec.intents import Intents
+
+
+@dataclass
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    summary: list[str] = field(default_factory=list)
+    buckets: list[dict[str, object]] = field(default_factory=list)
+    #: The job that is being checked.
+    file: JobFile | None = None
+
+    def add(self, severity: Severity, messages: str) -> None:
+        """Each line is placed by the file that it starts with, or by the first key that it names."""
+        for message in messages.split("\n"):
+            keys = re.findall(r"\b[a-z]+\.[a-z_0-9.]*\w", message) if self.file else []
+            places = (self.file.place_of(key) for key in keys if self.file)
+            stated = re.match(r"(\S+\.(?:toml|sh)):(\d+): ", message)
+            place = Place(stated[1], int(stated[2])) if stated else next(filter(None, places), None)
+            self.findings.append(Finding(severity, message.removeprefix(stated[0] if stated else ""), place))
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Its notes and its failure become findings."""
+        with collected_notes() as notes:
+            try:
+                yield
+            except InputError as error:
+                self.add("error", str(error))
+        for text in notes:
+            self.add("note", text)
+
+    def count(self, severity: Severity) -> int:
+        return sum(finding.severity == severity for finding in in_order(self.findings))
+
+    def lines(self) -> list[str]:
+        listed = [line for finding in in_order(self.findings) for line in finding.lines()]
+        return [*self.summary, *listed, f"{self.count('error')} error(s), {self.count('warning')} warning(s)"]
+
+
+def review_layout(file: JobFile, sizes: ModelSizes | None, report: Report) -> Job | None:
+    """Returns the settled job, if it has a layout that can run."""
+    job, report.file = None, file
+    with report.step():
+        job = settle_layout(file.job, sizes, warn=False)
+    for text in (*job_warnings(job or file.job, sizes), *_long_intervals(file.job)):
+        report.add("warning", text)
+    if job and file.job.cluster.devices_per_node:
+        batch = f"{job.train.micro_batch_size} per micro-batch x {job.micro_batches} micro-batches x dp {job.dp}"
+        report.summary.append(
+            f"{job.world_size} device(s), {job.parallel.engine}: {batch} = {job.global_batch_size} samples per update"
+        )
+    return job
+
+
+def _long_intervals(job: Job) -> Iterator[str]:
+    outcomes = {
+        "checkpoint": "the only checkpoint is the last, so a crash loses everything",
+        "eval": "evaluation never runs before the end",
+        "export": "the only export is the last",
+        "sample": "samples are rendered only at the end",
+    }
+    for name, outcome in outcomes.items():
+        for unit, length in (("steps", job.train.steps), ("epochs", job.train.epochs)):
+            if length and (interval := getattr(getattr(job, name), f"every_{unit}", None) or 0) > length:
+                yield f"{name}.every_{unit} = {interval:,} is longer than the run's {length:,} {unit}: {outcome}"
+
+
+def review_platform(job: Job, spec: BackendSpec, report: Report) -> None:
+    """What becomes of each intent there, and what the platform may be unable to do."""
+    with report.step():
+        usual = spec.environment(Request(Intents())).variables
+        for text in spec.environment(Request(job.backend, job.env)).notes:
+            report.add("note", f"on {spec.name}, {text}")
+        for key, value in job.backend.model_dump(exclude_unset=True).items():
+            made = spec.environment(Request(Intents().model_copy(update={key: value}))).variables
+            if changed := [f"{name}={text}" for name, text in made.items() if usual.get(name) != text]:
+                report.add("note", f"on {spec.name}, backend.{key} is translated to {', '.join(changed)}")
+    used = {
+        "memory.frozen_dtype": job.memory.frozen_dtype,
+        "memory.text_encoder_4bit": job.memory.text_encoder_4bit,
+        "optimizer.name": "8bit" in job.optimizer.name,
+    }
+    for key in filter(used.get, used):
+        caveat = spec.caveats.get(key)
+        report.add("warning" if caveat else "note", f"on {spec.name}, {key} {caveat or 'is kept as it is'}")
+
+
+def unsettled(file: JobFile, findings: dict[str, Finding]) -> list[Finding]:
+    """What still stops the job, as the import found it or else as its file states it."""
+    return [
+        findings.get(key) or replace(Finding("error", str(reason)), place=file.place_of(f"unsettled.{key}"))
+        for key, reason in file.job.unsettled.items()
+        if reason
+    ]
