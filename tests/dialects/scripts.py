@@ -29,11 +29,12 @@ ZERO = {
     "train_batch_size": "auto",
     "gradient_clipping": "auto",
 }
-OPENSORA = """python opensora/train/train_t2v.py --model model --model_type flux_arpf --ae_path model/vae --data a.csv \\
-    --diffusion_formula AutoregressivePyramidFlow --max_train_steps 20 --learning_rate=1e-3 "$@"
+OPENSORA = """python opensora/train/train_t2v.py --model model --model_type flux_arpf --ae_path model/vae \\
+    --data a.csv --diffusion_formula AutoregressivePyramidFlow --max_train_steps 20 --learning_rate=1e-3 "$@"
 """
-PADDLE = """python -u -m paddle.distributed.launch --gpus "0,1,2,3" run_pretrain.py --model_name_or_path gpt2-medium-en \\
-    --input_dir data --per_device_train_batch_size 1 --tensor_parallel_degree 2 --max_steps 30 --learning_rate 1e-4 "$@"
+PADDLE = """python -u -m paddle.distributed.launch --gpus "0,1,2,3" run_pretrain.py \\
+    --model_name_or_path gpt2-medium-en --input_dir data --per_device_train_batch_size 1 \\
+    --tensor_parallel_degree 2 --max_steps 30 --learning_rate 1e-4 "$@"
 """
 PIPE = """output_dir = 'out'
 dataset = 'dataset.toml'

@@ -1,4 +1,4 @@
-"""Five jobs as their owners wrote them. They are not ours, so they lie outside the repository. None is ever executed."""
+"""Five jobs as their owners wrote them. They are not ours, so they lie outside the repository. None is executed."""
 
 import json
 import os
@@ -127,7 +127,8 @@ def lay_out(xb, name, number):
     if family == "cogvideox":
         Path("configs").mkdir()
         Path("configs/zero2.yaml").write_text(json.dumps(ZERO | {"train_micro_batch_size_per_gpu": 1}))
-        launcher = "distributed_type: DEEPSPEED\nnum_processes: 8\ndeepspeed_config: {deepspeed_config_file: configs/zero2.yaml}"
+        launcher = "distributed_type: DEEPSPEED\nnum_processes: 8\n"
+        launcher += "deepspeed_config: {deepspeed_config_file: configs/zero2.yaml}"
         Path("accelerate_config.yaml").write_text(launcher)
         Path("media/videos.txt").write_text("0.mov\n1.mov\n")
         Path("media/prompt.txt").write_text("red\ngreen\n")

@@ -119,7 +119,8 @@ def test_how_a_file_was_saved_changes_nothing():
 
 def test_placeholders_parse_errors_and_sourced_files_do_not_stop_it():
     Path("env.sh").write_text("S=$1")
-    text = 'P=<your data path>\nfoo bar (\nfi\nsource "$(dirname $0)/env.sh" 5\ncat <<E\ngo no\nE\ngo $P <dir>/x $S <in >out'
+    text = 'P=<your data path>\nfoo bar (\nfi\nsource "$(dirname $0)/env.sh" 5\n'
+    text += "cat <<E\ngo no\nE\ngo $P <dir>/x $S <in >out"
     assert launched(text) == [["<your data path>", "<dir>/x", "5"]]
 
 

@@ -25,7 +25,8 @@ _TABLE = Table(
         "a run resumes from its own newest checkpoint": "resume-from-checkpoint",
         "the model's own config tells": "model-name model-type revision variant",
         "nothing is uploaded": "push-to-hub hub-*",
-        "what it is for is turned off": "validation-* num-validation-videos use-dynamic-cfg rank lora-alpha target-modules",
+        "what it is for is turned off": "validation-* num-validation-videos use-dynamic-cfg "
+        "rank lora-alpha target-modules",
         "a clip is cropped in the middle, or stretched": "video-reshape-mode",
     },
     neutral={"lr-num-cycles": "1", "lr-power": "1.0 1"},

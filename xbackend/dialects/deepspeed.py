@@ -24,8 +24,9 @@ _DEEPSPEED = Table(
     },
     no_effect={
         "it changes only speed, memory or logging": "zero-optimization.* zero-* steps-per-print wall-clock-breakdown "
-        "communication-data-type data-types.* optimizer.params.torch-adam optimizer.params.adam-w-mode flops-profiler.* "
-        "activation-checkpointing.* memory-breakdown tensorboard.* wandb.* dump-state prescale-gradients",
+        "communication-data-type data-types.* optimizer.params.torch-adam optimizer.params.adam-w-mode "
+        "flops-profiler.* activation-checkpointing.* memory-breakdown tensorboard.* wandb.* "
+        "dump-state prescale-gradients",
         "the loss scale finds its own level": "fp16.*",
     },
     neutral={"scheduler.params.warmup-min-lr": "auto"},

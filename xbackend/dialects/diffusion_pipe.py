@@ -44,7 +44,8 @@ _TABLE = Table(
         common.LOGGING: "monitoring.* logging-steps x-axis-examples",
         common.LOADING: "map-num-proc",
         common.KERNELS: "compile reentrant-activation-checkpointing",
-        "an evaluation uses the training's batch and blocks": "eval-*batch* eval-gradient-* disable-block-swap-for-eval",
+        "an evaluation uses the training's batch and blocks": "eval-*batch* eval-gradient-* "
+        "disable-block-swap-for-eval",
         "the adapter has the job's precision": "adapter.dtype",
     },
     neutral={"model.guidance": "1.0 1"},

@@ -24,7 +24,10 @@ def script_hazards(script: Script, file: str, launches: list[Launch]) -> Iterato
             )
         is_recursive = texts[0] == "rm" and any(re.fullmatch("-[a-z]*[rR][a-z]*|--recursive", text) for text in texts)
         if is_recursive and re.search(r"\$\{?\w+\b(?!:\?)", command.place.source):
-            message = f"`{' '.join(texts)}` deletes a path from a variable: if that is ever empty, it takes more. No run resumes after it"
+            message = (
+                f"`{' '.join(texts)}` deletes a path from a variable: if that is ever empty, it takes more. "
+                "No run resumes after it"
+            )
             yield Finding("warning", message, command.place, 'remove it, or write "${NAME:?}". xbackend never runs it')
     for launch in launches:
         if launch.command.hidden_by:
@@ -36,7 +39,7 @@ def script_hazards(script: Script, file: str, launches: list[Launch]) -> Iterato
         )
         last = end - (not lines[end - 1].strip()) if launch.command.place.file == file else 0
         if last and lines[last - 1].endswith("\\"):
-            message = "the command ends in a backslash: only the blank line or the file's end after it keeps more from joining it"
+            message = "the command ends in a backslash: whatever is written on the next line will join it"
             yield Finding("note", message, Place(file, last, lines[last - 1]), "remove the backslash")
     for name in script.never_used:
         if (text := script.variables[name]).pieces and re.match(r"\s*--[a-z]", str(text)):

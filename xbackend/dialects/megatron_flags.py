@@ -32,22 +32,23 @@ TABLE = Table(
         "no-one-logger no-log-* logging-level no-barrier-with-level-1-timing mm-tool",
         common.LOADING: "num-workers data-cache-path no-shared-storage no-mmap-bin-files num-dataset-builder-threads "
         "dataloader-type no-create-attention-mask-in-dataloader data-impl workers handler-name",
-        common.KERNELS: "use-flash-attn use-fused-* no-*-fusion attention-softmax-in-fp32 attention-backend transformer-impl "
+        common.KERNELS: "use-flash-attn use-fused-* no-*-fusion attention-softmax-in-fp32 "
+        "attention-backend transformer-impl "
         "use-mcore-models use-legacy-models tp-comm-* overlap-* no-overlap-* use-cp-send-recv-overlap cp-* "
         "context-parallel-algo ulysses-degree-in-cp use-ascend-* coc-* use-mc2 optimize-* reuse-fp32-param manual-gc* "
         "empty-unused-memory-level ddp-* cross-entropy-* no-persist-layer-norm no-async-* no-scatter-gather-* "
         "use-rotary-pos-emb-fused rope-fusion gemm-gradient-accumulation-fusion shape-order sparse-mode pre-tockens "
         "next-tockens jit-compile *cuda-graph* lora-fusion use-fusion-attn-v2 use-contiguous-buffers-in-* "
         "disable-gloo-* hccl-* op-cal-tflops no-check-for-nan-in-loss-and-grad attention-mask-type te-rng-tracker",
-        "it changes only memory, which [memory] and [parallel] are for": "swap-* recompute-* distribute-saved-activations "
-        "num-layer-list decoder-*-pipeline-num-layers pipeline-model-parallel-layout tp-2d tp-x tp-y "
-        "use-precision-aware-optimizer optimizer-cpu-offload schedules-method",
+        "it changes only memory, which [memory] and [parallel] are for": "swap-* recompute-* "
+        "distribute-saved-activations num-layer-list decoder-*-pipeline-num-layers pipeline-model-parallel-layout "
+        "tp-2d tp-x tp-y use-precision-aware-optimizer optimizer-cpu-offload schedules-method",
         "--platform chooses the collectives and the device": "distributed-backend ai-framework local-rank",
-        "there is one checkpoint format, and weights are loaded without their optimizer": "ckpt-* dist-ckpt-* use-dist-ckpt "
-        "no-load-* finetune auto-detect-ckpt-format exit-on-missing-checkpoint async-save enable-hf2mg-convert "
-        "model-type-hf mg-save-dir override-opt*-scheduler use-checkpoint-opt*-scheduler",
+        "there is one checkpoint format, and weights are loaded without their optimizer": "ckpt-* dist-ckpt-* "
+        "use-dist-ckpt no-load-* finetune auto-detect-ckpt-format exit-on-missing-checkpoint async-save "
+        "enable-hf2mg-convert model-type-hf mg-save-dir override-opt*-scheduler use-checkpoint-opt*-scheduler",
         "token files need no tokenizer": "tokenizer-* vocab-file merge-file trust-remote-code",
-        "gradients are added up in fp32, and the loss is a mean over the global batch's tokens": "accumulate-allreduce-* "
+        "gradients are summed in fp32, and the loss is a mean over all tokens": "accumulate-allreduce-* "
         "calculate-per-token-loss grad-reduce-in-bf16 apply-query-key-layer-scaling no-query-key-layer-scaling",
         "only fp16 has a loss scale, which finds its own level": "*loss-scale* hysteresis",
         "the vocabulary is padded as each layout needs": "make-vocab-size-divisible-by",

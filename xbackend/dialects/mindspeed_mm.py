@@ -27,7 +27,8 @@ _DATA = Table(
         "dataset-param.tokenizer-config.model-max-length": ("data.caption_tokens", values.count),
     },
     no_effect={
-        common.LOADING: f"dataloader-param.* {_BASIC}.data-storage-mode {_VIDEO}.video-*-type dataset-param.dataset-type",
+        common.LOADING: f"dataloader-param.* {_BASIC}.data-storage-mode {_VIDEO}.video-*-type "
+        "dataset-param.dataset-type",
         "the tokenizer is that of model.source, and captions are taken as written": "dataset-param.tokenizer-config.* "
         "dataset-param.use-text-processer dataset-param.enable-text-preprocessing",
         "a clip starts at its first frame": f"{_VIDEO}.skip-frame-num",

@@ -37,10 +37,11 @@ _TABLE = Table(
     },
 )
 _IGNORED_BY_PYRAMID = {
-    "upstream ignores it for pyramid flow": "snr-gamma noise-offset reflow use-rope interpolation-scale-* weighting-scheme "
-    "sample-rate speed-factor group-frame group-resolution use-image-num ae text-encoder-name bucket-name",
+    "upstream ignores it for pyramid flow": "snr-gamma noise-offset reflow use-rope interpolation-scale-* "
+    "weighting-scheme sample-rate speed-factor group-frame group-resolution use-image-num ae "
+    "text-encoder-name bucket-name",
     "upstream ignores it for pyramid flow, and cuts captions at 128 tokens": "model-max-length",
-    "upstream ignores it for pyramid flow, and always tiles with an overlap of 1/4": "enable-tiling tile-overlap-factor",
+    "upstream ignores it for pyramid flow, and tiles with an overlap of 1/4": "enable-tiling tile-overlap-factor",
     "every frame of a clip is trained and evaluated with its whole history": "max-unit-num max-history-len",
 }
 
@@ -123,7 +124,7 @@ def _pyramid(flags: Settings, draft: Draft) -> None:
         "note", "the frames, size and batch are those of the flags. Upstream takes them from a table in its code", batch
     )
     if batch and batch.value % 4:
-        message = f"a batch of {batch.value} could not hold upstream's 1:2:1 split of stages. Here they take turns across updates"
+        message = f"a batch of {batch.value} cannot hold upstream's 1:2:1 split of stages. Here they take turns"
         draft.say("note", message, batch)
     if draft.world and draft.world.value < 8:
         draft.say(

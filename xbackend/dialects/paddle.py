@@ -34,8 +34,9 @@ _TABLE = Table(
     no_effect={
         common.LOGGING: "report-to disable-tqdm logging-* skip-memory-metrics skip-profile-timer",
         common.LOADING: "dataloader-* data-cache skip-warmup share-folder distributed-dataloader",
-        common.KERNELS: "use-flash-attention use-fused-* fuse-* use-fast-* enable-linear-fused-grad-add *-parallel-config "
-        "pipeline-schedule-mode sharding-comm-* release-grads recompute-use-reentrant pp-recompute-interval auto-parallel-*",
+        common.KERNELS: "use-flash-attention use-fused-* fuse-* use-fast-* enable-linear-fused-grad-add "
+        "*-parallel-config pipeline-schedule-mode sharding-comm-* release-grads recompute-use-reentrant "
+        "pp-recompute-interval auto-parallel-*",
         "the mesh engine runs eagerly, and is always auto-parallel": "to-static enable-auto-parallel",
         "--platform chooses the device": "device",
         "token files need no tokenizer": "tokenizer-name-or-path",

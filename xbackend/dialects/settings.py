@@ -100,7 +100,7 @@ class Settings:
         return "" if value is None else " ".join(value.content) if value.is_typed_in else str(value.content)
 
     def take(self, names: str, kind: Kind, default: Any = None, key: str | None = None) -> Known | None:
-        """The first of `names` that is given. If it is unknown, so is the job's `key`, and the default does not apply."""
+        """The first of `names` that is given. If it is unknown, so is the job's `key`, whatever the default."""
         draft, value = self._draft, next((self._all[name] for name in names.split() if name in self._all), None)
         if value is None or value.content is None or (value.content == "auto" and not value.is_typed_in):
             if value:

@@ -7,7 +7,7 @@ from xbackend.errors import InputError
 from xbackend.findings import Place
 
 #: What the reader refuses beyond. docs/importing.md states them.
-MOST_BYTES, MOST_NESTING, MOST_ROUNDS, MOST_CHARACTERS, MOST_WORK = 1_000_000, 40, 1000, 200_000, 300_000
+MOST_BYTES, MOST_NESTING, MOST_ROUNDS, MOST_CHARACTERS, MOST_WORK = 1_000_000, 40, 1000, 200_000, 100_000
 
 
 def beyond(place: Place, what: str) -> InputError:
