@@ -87,7 +87,7 @@ def test_it_renders_for_either_platform(xb, name, number):
         subprocess.run([Path(sys.executable).parent / "shellcheck", "rendered.sh"], check=True, timeout=60)
 
 
-@pytest.mark.parametrize(("name", "number"), [exhaustive(*launch) for launch in LAUNCHES])
+@pytest.mark.parametrize(("name", "number"), [key if key[1] == 2 else exhaustive(*key) for key in LAUNCHES])
 def test_it_rehearses_in_its_layout(xb, name, number):
     result = xb("train", FOLDER / name, "--job", number, "--rehearse", "--platform", "cpu", "--output", "run")
     assert result.status == 0, result.err

@@ -17,12 +17,9 @@ from xbackend.cli.options import (
     absolute,
     load_job,
 )
-from xbackend.launch import render as launch
 from xbackend.spec.registry import backend_spec
 
-Launcher = Annotated[
-    str | None, typer.Option(metavar="NAME", help=f"{' or '.join(launch.LAUNCHERS)}. Default: the platform's.")
-]
+Launcher = Annotated[str | None, typer.Option(metavar="NAME", help="torchrun or msrun. Default: the platform's.")]
 
 
 def render(
@@ -38,6 +35,8 @@ def render(
     rehearse: Rehearse = False,
 ) -> None:
     """Print a self-contained launch script."""
+    from xbackend.launch import render as launch
+
     spec = backend_spec(platform, emulate)
     file = load_job(job, overrides, devices, output, arguments, number)
     print(launch.render(file, spec, launcher, emulate, rehearse, devices, absolute(output)), end="")

@@ -15,4 +15,4 @@ Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 class Table(BaseModel):
     """Refuses unknown keys, and values of the wrong type such as a quoted number."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
