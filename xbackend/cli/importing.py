@@ -39,7 +39,7 @@ def import_job(
         sizes = None
         if "model.family" not in draft.unsettled:
             with report.step():
-                sizes = (model := resolve_model_offline(opened)) and model.sizes
+                sizes = model.sizes if (model := resolve_model_offline(opened)) else None
         review_layout(opened, sizes, report)
     if as_json:
         findings = [finding.as_json() for finding in in_order(report.findings)]

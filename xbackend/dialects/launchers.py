@@ -23,8 +23,8 @@ _MODULES = {
     "deepspeed.launcher.runner": "deepspeed",
 }
 _PROGRAMS = ("torchrun", "msrun", "deepspeed", "accelerate")
-_WRAPPERS = ("env", "nohup", "exec", "sudo", "srun", "mpirun", "numactl", "taskset", "timeout", "stdbuf", "setsid")
-_WRAPPERS += ("nsys", "uv", "conda", "docker", "singularity", "command", "time")
+_WRAPPERS = {"env", "nohup", "exec", "sudo", "srun", "mpirun", "numactl", "taskset", "timeout", "stdbuf", "setsid"}
+_WRAPPERS |= {"nsys", "uv", "conda", "docker", "singularity", "command", "time"}
 _TABLE = Table(no_effect={"`xb train` starts its own workers, and `xb render` chooses a launcher": "*"})
 _SBATCH = re.compile(r"#SBATCH\s+(?:--(nodes|gpus-per-node|gres|ntasks-per-node)[= ]\s*|-(N)\s*)(\S+)")
 

@@ -60,7 +60,8 @@ def read_multimodal(flags: Settings, draft: Draft) -> None:
             draft.unsettle("model.source", "there is no --load, so the weights are unknown", None)
         common.stand_in(draft, common.cogvideox_preset(hints), "the model file" if model else f"the name of {hints}")
     else:
-        draft.unsettle("model.family", "of MindSpeed-MM's models, only CogVideoX is read", named and named.origin.place)
+        place = named.origin.place if named else None
+        draft.unsettle("model.family", "of MindSpeed-MM's models, only CogVideoX is read", place)
     if model:
         model.apply(_MODEL.direct)
         if draft.get("diffusion.caption_dropout"):

@@ -149,7 +149,7 @@ class Settings:
         for names, (key, kind, *default) in direct.items():
             # Only a choice of the output folder or of speed may be left out without changing the training.
             optional = key.startswith(("output.", "backend.", "cluster.master"))
-            self._draft.put(key, self.take(names, kind, *default, key="" if optional else key))
+            self._draft.put(key, self.take(names, kind, next(iter(default), None), "" if optional else key))
 
     def finish(self, table: Table) -> None:
         """Accounts for all that has not been taken."""

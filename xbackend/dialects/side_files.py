@@ -46,7 +46,7 @@ def open_side_file(draft: Draft, named: Known | None, gives: str, key: str | Non
 def read_keys(path: Path, text: str | None = None) -> list[Value]:
     """Tables become dotted names, and so do lists of tables, by index."""
     text = read_source(path) if text is None else text
-    lines, keys, start = text.split("\n"), [], 0
+    lines, keys, start = text.split("\n"), list[Value](), 0
     for name, content in _flat(_parse(path, text), ""):
         if len(keys) == _MOST_KEYS:
             raise InputError(f"{path} has more than {_MOST_KEYS:,} keys")
@@ -75,7 +75,7 @@ def _parse(path: Path, text: str) -> Any:
 def _yaml(text: str) -> Any:
     import yaml
 
-    class Loader(yaml.SafeLoader):
+    class Loader(yaml.SafeLoader):  # type: ignore[misc]
         """Reads 1e-4 as a number, as YAML 1.2 does."""
 
     Loader.add_implicit_resolver(

@@ -146,7 +146,7 @@ class Parser(Scanner):
         return body
 
     def _words(self, across_lines: bool = False) -> list[Word]:
-        words = []
+        words: list[Word] = []
         while True:
             self._skip_lines() if across_lines else self.skip_blanks()
             if not (word := self.word()):
@@ -236,7 +236,7 @@ class Parser(Scanner):
             first = command.words[0] if command.words else None
             takes_assignments = first is None or (isinstance(first, list) and bare(first) in DECLARATIONS)
             if takes_assignments and (assignment := self._assignment()):
-                (command.words if command.words else command.assignments).append(assignment)  # type: ignore[attr-defined]
+                (command.words if command.words else command.assignments).append(assignment)
             elif self.match(r"[<>](?=\()"):
                 command.words.append([syntax.Opaque(self.skip_parentheses(), self.place, True)])
             elif word := self.word():

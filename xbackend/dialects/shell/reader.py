@@ -131,10 +131,10 @@ class _Reader(Expander):
             case syntax.Test(words):
                 return holds([Operand(self.text(w).plain, self.pattern(w)) for w in words], self.variables.__contains__)
             case syntax.Branches(arms, place):
-                self._choose([(lambda c=condition: self._run_all(c), body) for condition, body in arms], place)  # type: ignore[misc]
+                self._choose([(lambda c=condition: self._run_all(c), body) for condition, body in arms], place)
             case syntax.Case(subject, cases, place):
                 text = self.text(subject).plain
-                self._choose([(lambda p=own: self._matches(text, p), body) for own, body in cases], place)  # type: ignore[misc]
+                self._choose([(lambda p=own: self._matches(text, p), body) for own, body in cases], place)
             case syntax.For() | syntax.While():
                 self._loop(node)
         return True
