@@ -1,6 +1,7 @@
 """What the CUDA and Ascend backends share. They reach their hardware through a Driver and nothing else."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,9 @@ class Driver:
     device: Callable[[str, int], torch.device] = torch.device
     pin_memory: Callable[[Tensor], Tensor] = Tensor.pin_memory
     init_process_group: Callable[..., None] = dist.init_process_group
+    #: By the operator's name and the dispatcher's key.
+    has_kernel: Callable[[str, str], bool] = torch._C._dispatch_has_kernel_for_dispatch_key
+    computing: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 class AcceleratorBackend(Backend):
@@ -48,6 +52,9 @@ class AcceleratorBackend(Backend):
 
     def supports(self, dtype: torch.dtype) -> bool:
         return dtype != torch.bfloat16 or bool(self._api.is_bf16_supported())
+
+    def computing(self) -> AbstractContextManager[None]:
+        return self._driver.computing()
 
     def to_device(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device and self.device.type == self.device_type:

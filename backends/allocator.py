@@ -1,6 +1,7 @@
 """The settings of torch's caching allocators, which CUDA and Ascend name differently."""
 
 import re
+from collections.abc import Iterator
 
 from xbackend.errors import InputError, suggest
 from xbackend.spec.backend import Environment
@@ -52,14 +53,26 @@ _VALUES = {
 Settings = dict[str, str]
 
 
+def _values_of(key: str) -> tuple[str, str]:
+    return _VALUES.get(key, (r"\d+", "a whole number") if key.endswith(("_mb", "_register_threads")) else _FLAG)
+
+
+def problems_of(settings: Settings, platform: str) -> Iterator[str]:
+    """Of the settings in a variable."""
+    for key, value in settings.items():
+        if _BY_NAME.get(key, {}).get(platform) != key:
+            yield f"the allocator has no setting {key}"
+        elif not re.fullmatch(_values_of(key)[0], value):
+            yield f"{key} must be {_values_of(key)[1].replace('true or false', 'True or False')}"
+
+
 def allocator_settings(intents: Intents, platform: str, environment: Environment) -> Settings:
     """The job's allocator settings in `platform`'s names. Expandable segments are there only if the job says."""
     settings = {}
     for key, value in intents.allocator.items():
         if key not in _BY_NAME:
             raise InputError(f"unknown key backend.allocator.{key}. {suggest(key, _BY_NAME)}")
-        counts = key.endswith(("_mb", "_register_threads"))
-        pattern, expected = _VALUES.get(key, (r"\d+", "a whole number") if counts else _FLAG)
+        pattern, expected = _values_of(key)
         if not re.fullmatch(pattern, str(value)):
             raise InputError(f"backend.allocator.{key} is {value!r}, but must be {expected}.")
         name = _BY_NAME[key].get(platform)
@@ -74,9 +87,13 @@ def allocator_settings(intents: Intents, platform: str, environment: Environment
     return settings
 
 
+def split_settings(text: str) -> Settings:
+    return dict(re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", text.replace(" ", "")))
+
+
 def read_settings(text: str) -> dict[str, object]:
     """The intents of a variable's `key:value` pairs."""
-    pairs: dict[str, object] = dict(re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", text))
+    pairs: dict[str, object] = dict(split_settings(text))
     if not pairs or pairs.keys() - _BY_NAME.keys():
         raise ValueError("key:value pairs of the allocator's settings")
     expandable = pairs.pop("expandable_segments", None)

@@ -1,10 +1,11 @@
-"""Stand-ins for `torch.cuda` and `torch.npu` that compute on the CPU and communicate over gloo.
+"""Stand-ins for `torch.cuda` and its like, which compute on the CPU and communicate over gloo.
 
 A stand-in has only the calls that the backends use, so a call to any other fails here as a misspelt one would there.
 """
 
 import os
-from dataclasses import dataclass
+import socket
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ class StandIn:
     _collectives: str
     _name: str
     _visible_devices: str
+    _interface: str
 
     def __init__(self) -> None:
         self._current = 0
@@ -66,39 +68,16 @@ class StandIn:
     def max_memory_reserved(self) -> int:
         return resident_memory().peak_bytes
 
+    def _joining(self, timeout: timedelta) -> None:
+        """Called before the process group is made."""
+
 
 class CudaStandIn(StandIn):
-    _device_type, _collectives, _name, _visible_devices = "cuda", "nccl", "CUDA GPU", "CUDA_VISIBLE_DEVICES"
+    _device_type, _collectives, _name = "cuda", "nccl", "CUDA GPU"
+    _visible_devices, _interface = "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME"
 
     def get_device_capability(self) -> tuple[int, int]:
         return (9, 0)
-
-
-@dataclass(slots=True)
-class _Hf32Switch:
-    """Has slots, because torch_npu would silently ignore a misspelt attribute."""
-
-    allow_hf32: bool
-
-
-class AscendStandIn(StandIn):
-    _device_type, _collectives, _name, _visible_devices = "npu", "hccl", "Ascend NPU", "ASCEND_RT_VISIBLE_DEVICES"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.matmul, self.conv = _Hf32Switch(False), _Hf32Switch(True)
-
-    def _visible(self) -> list[int]:
-        devices = super()._visible()
-        return devices if devices == sorted(devices) else []
-
-    def init(self) -> None:
-        if "PYTORCH_ALLOC_CONF" in os.environ and "PYTORCH_NPU_ALLOC_CONF" in os.environ:
-            raise RuntimeError("both PYTORCH_ALLOC_CONF and PYTORCH_NPU_ALLOC_CONF are set")
-        super().init()
-
-    def set_compile_mode(self, jit_compile: bool) -> None:
-        """The CPU's kernels are prebuilt either way."""
 
 
 def stand_in_driver(api: StandIn) -> Driver:
@@ -110,6 +89,9 @@ def stand_in_driver(api: StandIn) -> Driver:
     def init_process_group(library: str, **options: Any) -> None:
         if library != api._collectives:
             raise RuntimeError(f"this platform has no collective library {library}")
+        api._joining(options["timeout"])
+        if (interface := os.environ.get(api._interface, "").lstrip("=")) in dict(socket.if_nameindex()).values():
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         join_gloo_group(**options)
 
-    return Driver(api, device, torch.clone, init_process_group)
+    return Driver(api, device, torch.clone, init_process_group, has_kernel=lambda operator, key: True)

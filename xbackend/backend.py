@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, ClassVar, Literal, ParamSpec, Self, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from torch._C._distributed_c10d import HashStore
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from xbackend.errors import InputError
+from xbackend.fused import FusedKernels
 from xbackend.launch.ranks import Placement
 from xbackend.spec.intents import Intents
 
@@ -42,6 +44,9 @@ class Backend(ABC):
     bucket_elements: int | None = None
     #: False where a reduce-scatter is an all-reduce of a copy, so that an all-reduce in place is cheaper.
     has_reduce_scatter: bool = True
+    #: Whether torch's fused AdamW has a kernel for the device.
+    has_fused_adamw: bool = True
+    fused = FusedKernels()
 
     #: The one that this process has started and not yet closed.
     active: ClassVar["Backend | None"] = None
@@ -163,6 +168,15 @@ class Backend(ABC):
         """Zeros on the host, in memory that the device can read without waiting."""
         return torch.zeros(shape, dtype=dtype, device="cpu")
 
+    def computing(self) -> contextlib.AbstractContextManager[None]:
+        """Around an update's work on the device. Under emulation, the platform's rules hold inside it."""
+        return contextlib.nullcontext()
+
+    def profile(self, folder: str | Path) -> contextlib.AbstractContextManager[object]:
+        """Trace what runs inside it with the platform's profiler, to files in `folder`."""
+        handler = torch.profiler.tensorboard_trace_handler(str(folder), f"rank{self.rank}")
+        return torch.profiler.profile(on_trace_ready=handler)
+
     def seed(self, seed: int) -> None:
         """Seed this device's generator."""
         self._generator().manual_seed(seed)
@@ -212,6 +226,8 @@ class Backend(ABC):
         With `window`, a position sees itself and the `window - 1` before it. Fewer queries than keys are the last
         positions, as with a cache.
         """
+        if (result := self._own_attention(query, key, value, causal, window, scale, dropout)) is not None:
+            return result
         mask = None
         queries, keys = query.shape[2], key.shape[2]
         causal, window = causal or window is not None, min(window or keys, keys)
@@ -233,6 +249,10 @@ class Backend(ABC):
             scale=scale,
             enable_gqa=key.shape[1] != query.shape[1],
         )
+
+    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
+        """Through an operator of the platform's, with `attention`'s options in order. None leaves it to torch."""
+        return None
 
     def _fuses_grouped_heads(self, dtype: torch.dtype, masked: bool) -> bool:
         return True

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from xbackend.attention import Timeline
 from xbackend.data.samples import Sample
+from xbackend.fused import FusedKernels, fuse_rms_norm
 from xbackend.spec.family import Config
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -171,6 +172,12 @@ class Family(ABC):
     @abstractmethod
     def units(self, model: Any, kernels: Kernels) -> list[Unit]:
         """The input, each block and the output. Running them in order is the stock `forward` and its loss."""
+
+    def fuse(self, model: Any, kernels: FusedKernels) -> None:
+        """Have the model's modules use those of the platform's kernels that compute the same."""
+        for norm in model.modules():
+            if type(norm) is nn.RMSNorm and norm.elementwise_affine and norm.eps and len(norm.normalized_shape) == 1:
+                fuse_rms_norm(norm, norm.eps, kernels)
 
     @abstractmethod
     def initial(self, name: str) -> Initial:

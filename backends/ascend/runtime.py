@@ -1,22 +1,53 @@
 """The Ascend backend, on torch_npu. It never imports `transfer_to_npu`, which patches the whole process."""
 
+import functools
 import os
+from contextlib import AbstractContextManager
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from xbackend.backend import Backend
 from xbackend.errors import InputError
+from xbackend.fused import FusedKernels
 from xbackend.spec.intents import Intents
 
 from ..accelerator import AcceleratorBackend, Driver, unavailable
-from ..emulation import AscendStandIn, stand_in_driver
-from .spec import longest_wait_seconds
+from . import kernels
+from .stand_in.library import stand_in
+from .variables import longest_wait_seconds
 
 
 class AscendBackend(AcceleratorBackend):
     device_type = "npu"
     collectives = "hccl"
+
+    def __init__(self, intents: Intents, library: Any, driver: Driver) -> None:
+        """`library` is torch_npu."""
+        super().__init__(intents, driver)
+        self._library = library
+        self.has_fused_adamw = driver.has_kernel("aten::_fused_adamw_", "PrivateUse1")
+        if intents.fused_kernels:
+            self.fused = FusedKernels(
+                *(functools.partial(kernel, library) for kernel in (kernels.rms_norm, kernels.swiglu, kernels.rotary))
+            )
+
+    def supports(self, dtype: torch.dtype) -> bool:
+        return dtype != torch.float64 and not dtype.is_complex and super().supports(dtype)
+
+    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
+        return kernels.attention(self._library, query, key, value, *options) if self.intents.fused_kernels else None
+
+    def profile(self, folder: str | Path) -> AbstractContextManager[object]:
+        profiler = self._library.profiler
+        trace: AbstractContextManager[object] = profiler.profile(
+            activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
+            on_trace_ready=profiler.tensorboard_trace_handler(str(folder), f"rank{self.rank}"),
+        )
+        return trace
 
     @property
     def group_timeout(self) -> timedelta:
@@ -31,6 +62,8 @@ class AscendBackend(AcceleratorBackend):
             )
         device = super()._select_device(local_rank)
         self._api.set_compile_mode(jit_compile=False)
+        # A private layout is no longer the flat memory that buckets and pieces are views of.
+        self._api.config.allow_internal_format = False
         if self.intents.tf32 is not None:
             # HF32 is Ascend's reduced fp32. torch's TF32 switches do not reach it.
             self._api.matmul.allow_hf32 = self.intents.tf32
@@ -38,18 +71,18 @@ class AscendBackend(AcceleratorBackend):
         return device
 
 
-def _real_driver() -> Driver:
+def _real() -> tuple[Any, Driver]:
     try:
         import torch_npu
     except (ImportError, OSError, RuntimeError) as error:
         reason = f"torch_npu does not load ({error}); it needs the `ascend` extra, and CANN's set_env.sh sourced"
         raise InputError(unavailable("ascend", reason)) from None
-    return Driver(torch_npu.npu)
+    return torch_npu, Driver(torch_npu.npu)
 
 
 def load(intents: Intents, emulate: bool) -> Backend:
-    driver = stand_in_driver(AscendStandIn()) if emulate else _real_driver()
+    library, driver = stand_in() if emulate else _real()
     if not driver.api.is_available():
         reason = "no NPU is visible (check npu-smi info, and that ASCEND_RT_VISIBLE_DEVICES is in ascending order)"
         raise InputError(unavailable("ascend", reason))
-    return AscendBackend(intents, driver)
+    return AscendBackend(intents, library, driver)

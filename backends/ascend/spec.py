@@ -6,12 +6,17 @@ from collections.abc import Mapping
 from xbackend.spec.backend import BackendSpec, Environment, Request
 
 from ..allocator import allocator_settings, format_settings
-from .variables import LOG_LEVELS, NUMERIC, VARIABLES
+from .variables import (
+    LOG_LEVELS,
+    LONGEST_AIV_SECONDS,
+    LOWEST_SIZES_MB,
+    NOT_WITH_EXPANDABLE_SEGMENTS,
+    NUMERIC,
+    VARIABLES,
+    variable_problems,
+)
 
-_NOT_WITH_EXPANDABLE_SEGMENTS = ("max_split_size_mb", "garbage_collection_threshold")
-_LOWEST_SIZES_MB = {"max_split_size_mb": 21, "large_segment_size_mb": 11, "segment_size_mb": 20}
 _DEFAULT_CONNECT_SECONDS = 600  # HCCL's own 120 s is less than a large model takes to load.
-_LONGEST_AIV_SECONDS = 1091
 
 
 class AscendSpec(BackendSpec):
@@ -65,18 +70,18 @@ def _allocator(request: Request, env: Environment) -> None:
             env.notes.append(f"dropped backend.allocator.{key}: {reason}")
 
     if settings.get("expandable_segments") == "True":
-        for key in _NOT_WITH_EXPANDABLE_SEGMENTS:
+        for key in NOT_WITH_EXPANDABLE_SEGMENTS:
             drop(key, "torch_npu refuses it together with expandable segments")
     if settings.get("pin_memory_expandable_segments") == "True":
         drop("pinned_mem_register", "torch_npu refuses it together with pin_memory_expandable_segments")
-    for key, lowest in _LOWEST_SIZES_MB.items():
+    for key, lowest in LOWEST_SIZES_MB.items():
         if int(settings.get(key, lowest)) < lowest:
             env.notes.append(f"changed backend.allocator.{key} from {settings[key]} to {lowest}, the lowest allowed")
             settings[key] = str(lowest)
     if "garbage_collection_threshold" in settings and "per_process_memory_fraction" not in settings:
         env.notes.append("backend.allocator.garbage_collection_threshold needs a per_process_memory_fraction to act")
     if "expandable_segments" not in settings:
-        clashing = [key for key in _NOT_WITH_EXPANDABLE_SEGMENTS if key in settings]
+        clashing = [key for key in NOT_WITH_EXPANDABLE_SEGMENTS if key in settings]
         settings["expandable_segments"] = str(not clashing)
         if clashing:
             env.notes.append(f"left expandable segments off: torch_npu refuses them together with {clashing[0]}")
@@ -116,25 +121,18 @@ def _network(request: Request, env: Environment) -> None:
 def _timeouts(request: Request, env: Environment) -> None:
     env.variables.setdefault("HCCL_CONNECT_TIMEOUT", str(_DEFAULT_CONNECT_SECONDS))
     seconds = request.intents.timeout_seconds
-    if request.given.get("HCCL_OP_EXPANSION_MODE") == "AIV" and seconds > _LONGEST_AIV_SECONDS:
+    if request.given.get("HCCL_OP_EXPANSION_MODE") == "AIV" and seconds > LONGEST_AIV_SECONDS:
         env.notes.append(
-            f"changed backend.timeout_seconds from {seconds} to {_LONGEST_AIV_SECONDS}, "
+            f"changed backend.timeout_seconds from {seconds} to {LONGEST_AIV_SECONDS}, "
             "the most that HCCL_OP_EXPANSION_MODE=AIV allows"
         )
-        seconds = _LONGEST_AIV_SECONDS
+        seconds = LONGEST_AIV_SECONDS
     env.set("HCCL_EXEC_TIMEOUT", seconds)
     if request.intents.blocking_wait:
         env.set("TORCH_HCCL_BLOCKING_WAIT", 1)
         env.notes.append("backend.blocking_wait turns the watchdog and asynchronous error handling off")
     else:
         env.set("TORCH_HCCL_ASYNC_ERROR_HANDLING", 1)
-
-
-def longest_wait_seconds(variables: Mapping[str, str]) -> int:
-    """How long HCCL may wait before it logs why. torch's watchdog must wait longer, or the cause is lost."""
-    waits = (variables.get(name, "") for name in ("HCCL_EXEC_TIMEOUT", "HCCL_CONNECT_TIMEOUT"))
-    # The event wait outlasts the first by 30 s, and connecting outlasts the second by 20 s.
-    return max((int(wait) for wait in waits if wait.isdigit()), default=0) + 30
 
 
 def _review(request: Request, env: Environment) -> None:
@@ -145,11 +143,7 @@ def _review(request: Request, env: Environment) -> None:
         env.notes.append(
             f"{', '.join(foreign)}: no effect on ascend. State the intent in [backend], which is translated"
         )
-    for name, allowed in NUMERIC.values():
-        if name in given and not (given[name].isdigit() and int(given[name]) in allowed):
-            env.notes.append(f"{name}={given[name]} is passed as written, but HCCL takes {_accepts(allowed)}")
-    if given.get("HCCL_DETERMINISTIC", "true").lower() not in ("true", "false", "strict"):
-        env.notes.append("HCCL_DETERMINISTIC is passed as written, but HCCL takes true, false or strict")
+    env.notes += [f"passed as written, but {problem}" for problem in variable_problems(given)]
     if "ASCEND_VISIBLE_DEVICES" in given:
         env.notes.append("ASCEND_VISIBLE_DEVICES is for the container runtime. Use backend.visible_devices")
     if final.get("ASCEND_LAUNCH_BLOCKING") == "1" and final.get("TASK_QUEUE_ENABLE", "0") != "0":

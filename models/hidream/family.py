@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from diffusers import HiDreamImageTransformer2DModel
+from diffusers.models.transformers.transformer_hidream_image import HiDreamImageFeedForwardSwiGLU
 from diffusers.pipelines.hidream_image.pipeline_hidream_image import calculate_shift
 from torch import Tensor
 
 from xbackend.diffusion.family import Generation
 from xbackend.errors import InputError
 from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, Streams, Unit
+from xbackend.fused import FusedKernels, fuse_swiglu
 from xbackend.spec.family import Config
 
 from ..captions import token_ids
@@ -98,6 +100,12 @@ class HiDreamFamily(ImageFamily):
             *(Unit(modules, functools.partial(block, index)) for index, modules in enumerate(own)),
             Unit(("final_layer",), output),
         ]
+
+    def fuse(self, model: Any, kernels: FusedKernels) -> None:
+        super().fuse(model, kernels)
+        for mlp in model.modules():
+            if isinstance(mlp, HiDreamImageFeedForwardSwiGLU):
+                fuse_swiglu(mlp, "w1", "w3", "w2", kernels)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         width = self.config["num_attention_heads"] * self.config["attention_head_dim"]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from xbackend.data.samples import Sample
 from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPlan, Streams, Unit
+from xbackend.fused import FusedKernels, fuse_rms_norm, fuse_rotary, fuse_swiglu
 from xbackend.spec.family import Config
 
 from ..causal_lm import CausalLM
@@ -71,6 +72,15 @@ class LlamaFamily(CausalLM):
             *(Unit((f"model.layers.{index}",), functools.partial(block, index)) for index in layers),
             Unit(("model.norm", "lm_head"), output),
         ]
+
+    def fuse(self, model: Any, kernels: FusedKernels) -> None:
+        for norm in model.modules():
+            if type(norm) is type(model.model.norm):
+                fuse_rms_norm(norm, norm.variance_epsilon, kernels)
+        for layer in model.model.layers:
+            fuse_rotary(layer.self_attn, kernels)
+            if self.config.hidden_act == "silu":
+                fuse_swiglu(layer.mlp, "gate_proj", "up_proj", "down_proj", kernels)
 
     def initial(self, name: str) -> Initial:
         if name.endswith("norm.weight"):

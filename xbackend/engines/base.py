@@ -158,17 +158,21 @@ class Engine(ABC):
     def step(self, lr: float) -> StepResult:
         """Clip and apply the gradients. Gradients that are not finite are never applied."""
         scale, limit = self.gradient_scale, self._job.optimizer.clip_grad_norm
-        norm = self._grad_norm() / scale
+        with self._backend.computing():
+            norm = self._grad_norm() / scale
         finite = math.isfinite(norm)
         clip = min(limit / (norm + 1e-6), 1.0) if limit else 1.0
         for group in self.optimizer.param_groups:
             group["lr"] = lr
+            if group.get("fused") and not self._backend.has_fused_adamw:
+                group.update(fused=False, foreach=True)
         # Replicas must stay alike under an optimizer that draws random numbers.
         self._backend.seed(derive_seed(self._job.train.seed, "optimizer", self.optimizer_steps))
-        self._update(clip / scale if finite else None)
-        self.optimizer_steps += finite
-        if finite and self._job.ema:
-            move_averages(self._averages, self._masters_by_name(), decay_at(self._job.ema, self.optimizer_steps))
+        with self._backend.computing():
+            self._update(clip / scale if finite else None)
+            self.optimizer_steps += finite
+            if finite and self._job.ema:
+                move_averages(self._averages, self._masters_by_name(), decay_at(self._job.ema, self.optimizer_steps))
         if (used := self.loss_scale) is None:
             return StepResult(norm)
         self.loss_scale = used.after(not finite, self._job.train.loss_scale_window)
@@ -196,7 +200,8 @@ class Engine(ABC):
             stage.queue(work, elements, self.layout.loss_factor)
             if stage.training != training:
                 stage.train(training)
-        self._run_schedule(len(work), elements, training)
+        with self._backend.computing():
+            self._run_schedule(len(work), elements, training)
         total = torch.zeros(1, device=self._backend.device)
         if (losses := self.layout.stages[-1].losses) and self.layout.place.tp == 0:
             total += torch.stack(losses).sum()

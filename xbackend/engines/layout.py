@@ -82,6 +82,7 @@ class RankLayout:
         with torch.device("meta"):
             self.model = family.build()
         self._sharding = shard_model(self.model, family, split)
+        family.base.fuse(self.model, backend.fused)
         kernels = Kernels(over_ranks(self._attention), lambda head, x, labels: head(x, labels, self.loss_factor))
         self.units = family.units(self.model, kernels)
         self.held: dict[str, Held] = {}

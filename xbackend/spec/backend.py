@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -70,6 +70,14 @@ class Variable:
         if self.read:
             return self.read(text)
         return {self.key: int(text) if allowed else text} if self.key else None
+
+
+def out_of_range(known: Mapping[str, Variable], variables: Mapping[str, str]) -> Iterator[str]:
+    for name in filter(variables.get, known):
+        try:
+            known[name].intents(variables[name])
+        except ValueError as error:
+            yield f"{name}={variables[name]} must be {error}"
 
 
 def one_of(key: str, meanings: Mapping[str, object]) -> Callable[[str], Mapping[str, object]]:

@@ -31,6 +31,7 @@ class Intents(Table):
 
     deterministic: bool = False
     tf32: bool | None = None
+    fused_kernels: bool = True
 
     log_level: Literal["debug", "info", "warning", "error"] | None = None
     blocking_launch: bool = False

@@ -25,6 +25,8 @@ def point_at(backend: Backend) -> None:
     accelerator = deepspeed.get_accelerator()
     # On a CPU it asks for fast kernels, where any will do.
     accelerator.is_fp16_supported = lambda: backend.supports(torch.float16)
+    # ZeRO takes its norms in float64 unless told otherwise, also on an NPU.
+    accelerator.is_fp64_supported = lambda: backend.supports(torch.float64)
     if backend.device.type == "cpu":
         accelerator.device_count = lambda: 1  # It would run numactl to count, for every layer of every update.
     # It would compile whichever of its operators it finds usable, such as a shared-memory all-reduce, for minutes.
