@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from xbackend.secrets import masked
+
 Severity = Literal["error", "warning", "note"]
 
 
@@ -25,6 +27,9 @@ class Finding:
     place: Place | None = None
     fix: str = ""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", masked(self.message))
+
     def as_json(self) -> dict[str, object]:
         file, line = (self.place.file, self.place.line) if self.place else (None, None)
         return {"severity": self.severity, "file": file, "line": line, "message": self.message, "fix": self.fix}
@@ -35,7 +40,7 @@ class Finding:
         if self.place:
             yield f"{margin}--> {self.place}"
             if self.place.source and self.severity != "note":
-                yield f"{self.place.line} | {printable(self.place.source.strip())[:110]}"
+                yield f"{self.place.line} | {printable(masked(self.place.source.strip()))[:110]}"
         if self.fix:
             yield f"{margin} = fix: {self.fix}"
 

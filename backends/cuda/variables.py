@@ -13,7 +13,7 @@ SOCKET_RETRY_CNT TIMEOUT
 """
 
 VARIABLES = {
-    **{f"NCCL_{name}": Variable() for name in _OTHERS.split()},
+    **{f"NCCL_{name}": Variable(allowed=range(2) if name.endswith("_DISABLE") else None) for name in _OTHERS.split()},
     "CUDA_VISIBLE_DEVICES": Variable(read=device_list),
     "CUDA_DEVICE_MAX_CONNECTIONS": Variable(is_managed=True),
     "CUDA_LAUNCH_BLOCKING": Variable(read=one_of("blocking_launch", {"0": False, "1": True})),

@@ -108,8 +108,8 @@ STATED |= {"allocator": {"max_non_split_rounding_mb": 64}}
 @pytest.mark.parametrize("platform", ["cuda", "ascend", "cpu"])
 def test_no_intent_vanishes(platform):
     assert STATED.keys() == Intents.model_fields.keys()
-    # These three are calls in the process, which test_runtime.py checks.
-    for key in STATED.keys() - {"tf32", "deterministic", "timeout_seconds"}:
+    # These are calls in the process, which test_runtime.py checks.
+    for key in STATED.keys() - {"tf32", "deterministic", "timeout_seconds", "fused_kernels"}:
         environment = plan(platform, **{key: STATED[key]})
         assert environment.variables != plan(platform).variables or key in " ".join(environment.notes), key
 

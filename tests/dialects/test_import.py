@@ -154,6 +154,18 @@ def test_paddles_schedule_counts_from_one_and_rounds_nothing():
         ("#SBATCH -N 4\nsrun torchrun --nnodes $SLURM_NNODES --nproc_per_node 8", 4, 8),
         ("torchrun --nnodes $NODES --nproc_per_node $(nvidia-smi -L | wc -l)", None, None),
         ("python", 1, 1),
+        ("nohup python", 1, 1),
+        ("torchrun", 1, 1),
+        ("deepspeed", None, None),
+        ("deepspeed --include h1:0,1@h2:2,3", 2, 2),
+        ("deepspeed --include h1@h2", 2, None),
+        ("python -m paddle.distributed.launch --ips a,b --xpus 0,1,2", 2, 3),
+        ("mpirun -np 4 python", 1, 4),
+        ("#SBATCH -p batch -N 4 --gres=gpu:a100:8\nsrun python", 4, 8),
+        ("#SBATCH --nodes=4 --ntasks-per-node=8\nsrun --nodes=1 --ntasks=4 python", 1, 4),
+        ("#SBATCH --nodes=4\ntorchrun --nnodes ${SLURM_NNODES:-1} --nproc_per_node `expr 4 \\* 2`", 4, 8),
+        ('#SBATCH --nodes=4 --ntasks-per-node=2\ngo() { srun -l sh -c "python $*"; }\ngo', 4, 2),
+        ("env CUDA_VISIBLE_DEVICES=0,1 deepspeed", 1, 2),
     ],
 )
 def test_launchers_give_the_devices(xb, launch, nodes, devices):
@@ -203,6 +215,8 @@ def test_a_missing_side_file_or_placeholder_names_the_set_that_supplies_it(xb):
     [
         ("$TP", "$TPP", "error 10: --tensor-model-parallel-size is unknown: $TPP is not set"),
         ("HCCL_CONNECT_TIMEOUT=1200", "HCCL_DETERMINISITIC=true", "(write HCCL_DETERMINISTIC)"),
+        ("HCCL_CONNECT_TIMEOUT=1200", "NCCL_DEBGU=INFO", "(write NCCL_DEBUG)"),
+        ("--bf16", "--seed 5 6", "`6` after --seed belongs to no flag"),
         ("=1200", "=60", "warning 2: HCCL_CONNECT_TIMEOUT=60 is out of range"),
         ("PP=2", "PP=3", "does not divide the 16 devices"),
         ("--bf16", "--save runs/llama_tp4_pp2", "named llama_tp4_pp2, but runs as dp 4, tp 2, pp 2"),
@@ -251,6 +265,94 @@ def test_each_launch_is_a_job_and_a_script_that_wants_arguments_is_still_read(xb
     assert "give its arguments after --" in as_lines(report)
     assert "seed = 2" in xb("render", "run.sh", "--job", 2, "--platform", "cpu").out
     assert xb("import", "run.sh", "--job", 3).status == 2
+
+
+WRITTEN = """cat <<END > $PWD/ds.json
+{"zero_optimization": {"stage": $((1 + 2))}, "gradient_accumulation_steps": 4}
+END
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "flags", "expected"),
+    [
+        ("", "--deepspeed --zero-stage 2", {"parallel.zero": 2, "parallel.engine": None}),
+        (WRITTEN, "--deepspeed --deepspeed_config ds.json", {"parallel.zero": 3, "train.accumulation_steps": 4}),
+        ("", "--train-tokens 5120 --lr-warmup-tokens 768", {"train.steps": 10, "schedule.warmup_steps": 1.5}),
+        ("", "--checkpoint-activations --split \"'9,1'\"", {"memory.recompute": "full", "data.split": [9, 1]}),
+        ("", "--lora-r 4 --lora-target-modules linear_fc1", {"lora.targets": ["gate_proj", "up_proj"]}),
+        ("set -- -s7; while getopts s: o; do S=$OPTARG; done\n", "--seed $S", {"train.seed": 7}),
+        ("printf -v S %s 7\n", "--seed $(echo ${S:-1})", {"train.seed": 7}),
+        ("torchrun convert.py --tensor-model-parallel-size 4\n", "", {"parallel.tp": 2}),
+    ],
+)
+def test_megatrons_other_habits(xb, before, flags, expected):
+    job, _, findings = imported(xb, before + MEGATRON.replace('"$@"', flags))
+    assert {key: job.get(key) for key in expected} == expected
+    assert "zero" in flags or before == WRITTEN or "error" not in findings
+
+
+@pytest.mark.parametrize(
+    ("before", "flags", "unsettled"),
+    [
+        ("[ -f x ] && P=--fp16\n", "$P", "train.precision"),
+        ('A="--seed 1"; [ -f x ] && A="--log-throughput $A"\n', "$A", None),
+        ("source ./missing.sh\n", "$MORE", "MORE"),
+        ("", "$MORE", None),
+        ("", "--start-weight-decay 0", "start_weight_decay"),
+        ("", "--rotary-percent 0", "rotary_percent"),
+        ("", "-seed 3", "seed"),
+        ("", "--load out --save out --finetune", "model.source"),
+    ],
+)
+def test_what_may_change_the_training_is_unsettled(xb, before, flags, unsettled):
+    job = imported(xb, before + MEGATRON.replace('"$@"', "").replace("--bf16", f"--log-interval 1 {flags}"))[0]
+    assert [key for key in job if key.startswith("unsettled")] == [f"unsettled.{unsettled}"] * bool(unsettled)
+    assert unsettled not in job
+
+
+def test_a_trainer_of_no_dialect_still_gives_its_sizes(xb):
+    flags = "--train_batch_size=2 --learning_rate 1e-6 --max_train_steps 9 --mixed_precision bf16 --rank 8"
+    job = imported(xb, f"accelerate launch --num_processes 4 train_dreambooth.py {flags}")[0]
+    keys = ("train.global_batch_size", "optimizer.lr", "train.steps", "train.precision", "lora.rank")
+    assert ([job[key] for key in keys], "unsettled.model.family" in job) == ([8, 1e-6, 9, "bf16", 8], True)
+
+
+def test_flags_replace_the_keys_of_side_files(xb):
+    arguments = {"model_name_or_path": "gpt2-medium-en", "input_dir": "d", "max_steps": 9, "split": "9,1"}
+    Path("a.json").write_text(json.dumps(arguments | {"hidden_dropout_prob": 0}))
+    job, _, findings = imported(xb, "python run_pretrain.py a.json --max_steps 4", options=["--set", "flags.seed=1"])
+    assert [job[key] for key in ("train.steps", "train.seed", "data.split", "model.config.resid_pdrop")] == [
+        *(4, 1, [9, 1], 0)
+    ]
+    write_side_files()
+    Path("zero.yaml").rename("other.json")
+    options = ["--set", "flags.deepspeed-config.deepspeed-config-file=other.json"]
+    job, _, more = imported(xb, COGVIDEO, options=options)
+    assert (job["parallel.zero"], "error" in findings + more) == (2, False)
+
+
+def test_diffusion_pipes_directories_must_agree_and_its_epochs_still_count(xb):
+    Path("dataset.toml").write_text(
+        "resolutions = [512]\n[[directory]]\npath = 'a'\nresolutions = [256]\n[[directory]]\npath = 'b'\n"
+    )
+    job, _, findings = imported(xb, "epochs = 2\n" + PIPE, name="run.toml")
+    assert (job["train.steps"], job["train.max_epochs"], "differ in resolutions" in findings) == (20, 2, True)
+
+
+def test_no_secret_is_printed(xb):
+    variables = "HF_TOKEN=hush WANDB_APIKEY=hush HF_ENDPOINT=https://me:hush@mirror.example"
+    Path("run.sh").write_text(
+        MEGATRON.replace("torchrun", f"{variables} torchrun").replace('"$@"', "--hf-token hush |tee")
+    )
+    results = [xb("import", "run.sh"), xb("check", "run.sh"), xb("render", "run.sh", "--platform", "cuda")]
+    assert ("HF_TOKEN=***" in results[1].out, "hush" in repr(results)) == (True, False)
+
+
+def test_aliases_that_multiply_are_refused(xb):
+    levels = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(10))
+    Path("accelerate.yaml").write_text(f"a0: &a0 [1]\n{levels}num_processes: *a10")
+    assert "more than 16 aliases" in imported(xb, COGVIDEO)[2]
 
 
 def test_importing_loads_no_torch():

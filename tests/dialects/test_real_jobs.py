@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="REAL_JOBS names no 
 TRAPS = {
     "pyramid_flow_t2v.sh": (
         *("optimizer.lr is 0", "93 frames", "starts a single process", "1:2:1", "only some frames", "named for 768p"),
+        *("backslash touches", "whatever its output folder holds"),
         "upstream ignores it for pyramid flow: --snr_gamma",
     ),
     "cogvideox_t2v_sft.sh": (
@@ -38,6 +39,8 @@ TRAPS = {
             "10,000 is longer than the run's 5,000",
             "cannot resume exactly",
             "hides a crash",
+            "model_cogvideox_i2v_1.5.json is not checked",
+            "divides by TP but not by PP",
         ),
         *(
             "your_converted_dit_ckpt_dir` is a placeholder",
@@ -51,7 +54,7 @@ TRAPS = {
     ),
     "paddle_llama_gpt.sh": (
         *("has 2 jobs", "runs as dp 1, tp 1, pp 4", "runs as dp 1, tp 2, pp 2", "plain fp32", "deletes a path"),
-        *("evaluation never runs", "ends in a backslash", "sharding is off"),
+        *("evaluation never runs", "ends in a backslash", "sharding is off", "another model's vocabulary"),
     ),
 }
 #: Each launch's engine, TP and PP.

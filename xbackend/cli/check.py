@@ -32,7 +32,7 @@ def check(
         if is_imported(job):
             from xbackend.dialects import opening
 
-            imported = opening.import_with(Path(str(job)), arguments or (), overrides or ())
+            imported = opening.import_with(Path(str(job)), arguments or (), overrides or (), devices)
             report.findings += imported.findings
             for draft in opening.chosen(imported, number):
                 report.findings += draft.findings

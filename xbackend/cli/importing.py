@@ -30,14 +30,14 @@ def import_job(
         raise InputError(
             f"{file} is no script, and no config of diffusion-pipe or PaddleNLP. A job file needs no import."
         )
-    imported = opening.import_with(file, arguments or (), overrides or ())
+    imported = opening.import_with(file, arguments or (), overrides or (), devices)
     drafts, report = opening.chosen(imported, number), Report(list(imported.findings))
     for draft in drafts:
         opened = opening.job_file(draft, overrides or (), {"cluster.devices_per_node": devices} if devices else {})
         opening.adopt(draft, opened)
         report.findings += [*draft.findings, *unsettled(opened, draft.unsettled)]
         sizes = None
-        if "model.family" not in draft.unsettled:
+        if "model.family" not in draft.unsettled and (opened.job.model.source or opened.job.model.config):
             with report.step():
                 sizes = model.sizes if (model := resolve_model_offline(opened)) else None
         review_layout(opened, sizes, report)
@@ -48,4 +48,7 @@ def import_job(
     if len(drafts) > 1:
         note(f"{file} has {len(drafts)} jobs: this is the first. Choose another with --job N")
     print("\n".join(result.as_toml(drafts[0])))
-    note(f"{report.count('error')} error(s) and {report.count('warning')} warning(s): `xb check {file}` shows them")
+    note(
+        f"{report.count('error')} error(s) and {report.count('warning')} warning(s). "
+        f"`xb check {file}` shows them, and checks the data too"
+    )

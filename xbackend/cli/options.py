@@ -77,7 +77,7 @@ def load_job(
         return open_job(job, overrides or (), options)
     from xbackend.dialects import opening
 
-    imported = opening.import_with(Path(str(job)), arguments or (), overrides or ())
+    imported = opening.import_with(Path(str(job)), arguments or (), overrides or (), devices)
     draft, *others = opening.chosen(imported, number)
     if others:
         note(f"{job} has {1 + len(others)} jobs: taking the first. Choose another with --job N")

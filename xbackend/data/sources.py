@@ -63,7 +63,8 @@ def _find(path: Path, ours: set[Path]) -> tuple[list[Path], list[Path]]:
         return [], [path]
     if not path.is_dir():
         raise InputError(
-            f"data.path: there is no {path}, nor a .bin/.idx pair of that name. Paths start at the job file."
+            f"data.path: there is no {path}, nor a .bin/.idx pair of that name. "
+            "Paths start at the job file, or a script's working folder."
         )
     files = list(files_under(path, ours | {path.resolve()}))
     prefixes = sorted({file.with_suffix("") for file in files if file.suffix in (".bin", ".idx")})

@@ -1,6 +1,7 @@
 """CogVideo's finetune trainer, and its older one in the style of diffusers' examples."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from xbackend.dialects import common, values
@@ -22,14 +23,12 @@ _TABLE = Table(
     no_effect={
         common.LOGGING: "report-to logging-dir tracker-name",
         common.LOADING: "num-workers dataloader-num-workers pin-memory cache-dir",
-        "a run resumes from its own newest checkpoint": "resume-from-checkpoint",
         "the model's own config tells": "model-name model-type revision variant",
         "nothing is uploaded": "push-to-hub hub-*",
         "what it is for is turned off": "validation-* num-validation-videos use-dynamic-cfg "
         "rank lora-alpha target-modules",
-        "a clip is cropped in the middle, or stretched": "video-reshape-mode",
     },
-    neutral={"lr-num-cycles": "1", "lr-power": "1.0 1"},
+    neutral={"lr-num-cycles": "1", "lr-power": "1.0 1", "skip-frames-start": "0", "skip-frames-end": "0"},
 )
 _NEW: Direct = {
     "learning-rate": ("optimizer.lr", values.number, 2e-5),
@@ -76,6 +75,7 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     if kind and kind.value == "lora":
         flags.apply({"rank": ("lora.rank", values.count, 128), "target-modules": ("lora.targets", values.words)})
         flags.apply({"lora-alpha": ("lora.alpha", values.number, 128 if is_old else 64)})
+    common.put_resume(draft, flags)
     _data(flags, draft, is_old)
     _validation(flags, draft)
     flags.finish(_TABLE)
@@ -87,10 +87,19 @@ def _data(flags: Settings, draft: Draft, is_old: bool) -> None:
     for flag, key in columns.items():
         draft.put(key, common.joined(root, flags.take(flag, values.path, key=key)))
     if root is None and (problem := draft.unsettled.get("data.path")):
-        draft.unsettled["data.path"] = type(problem)(
-            "error", problem.message, problem.place, "--set flags.data-root=FOLDER, or --set data.path=FOLDER"
-        )
-    draft.put("data.fit", usual("stretch"))
+        # A folder is read through lists of the usual names only.
+        lists = [flags.peek(flag) for flag in columns]
+        if lists[0] == "videos.txt" and lists[1] in ("prompt.txt", "prompts.txt") and not lists[2]:
+            draft.unsettled["data.path"] = replace(
+                problem, fix="--set flags.data-root=FOLDER, or --set data.path=FOLDER"
+            )
+        else:
+            draft.unsettled["data.path"] = replace(problem, fix="--set flags.data-root=FOLDER")
+            if lists[1]:
+                draft.unsettle("data.captions", f"{lists[1]} is under an unknown folder", problem.place, problem.fix)
+    if (mode := flags.take("video-reshape-mode", values.lower)) and mode.value == "random":
+        draft.unsupported(mode, "a clip is cropped in the middle, or stretched")
+    draft.put("data.fit", mode.instead("crop" if mode.value == "center" else "stretch") if mode else usual("stretch"))
     draft.put("data.clip_mode", usual("spread"))
     draft.put("data.short_clips", usual("pad"))
     if is_old:
@@ -122,6 +131,9 @@ def _validation(flags: Settings, draft: Draft) -> None:
         for flag, key in (("validation-prompts", "sample.prompts"), ("validation-images", "sample.images")):
             draft.put(key, _lines(draft, common.joined(folder, flags.take(flag, values.path, key=key)), key))
         flags.apply({"validation-steps": ("sample.every_steps", values.count)})
+        if draft.get("sample.every_steps", 0) % draft.get("checkpoint.every_steps", 1):
+            message = "upstream refuses an interval that is no multiple of --checkpointing_steps. Here it may be any"
+            draft.say("note", message, draft.values["sample.every_steps"])
 
 
 def _lines(draft: Draft, named: Known | None, key: str) -> Known | None:

@@ -91,6 +91,8 @@ def put_schedule(draft: Draft, flags: Settings, default: str, warmup: int) -> No
         return
     if (kind := flags.take("lr-scheduler", values.lower, default, "schedule.kind")) is None:
         return
+    if kind.value == "cosine_with_restarts" and flags.peek("lr-num-cycles") in ("", "1"):
+        kind = kind.instead("cosine")
     if kind.value not in _SCHEDULES:
         draft.unsupported(kind, "the schedules are constant, linear and cosine")
     draft.put("schedule.kind", kind.but(_SCHEDULES.get))
@@ -106,10 +108,38 @@ def put_optimizer(draft: Draft, flags: Settings) -> None:
         draft.say(
             "note", "using AdamW, whose weight decay is decoupled, where upstream's Adam adds it to the gradient", name
         )
-    draft.put(
-        "optimizer.name",
-        in_8bit.but(lambda _: "adamw8bit") or name if in_8bit else name and name.but(lambda n: n + "w" * (n == "adam")),
-    )
+    if in_8bit:
+        draft.put("optimizer.name", in_8bit.instead("adamw8bit"))
+    elif name:
+        draft.put("optimizer.name", name.instead("adamw") if name.value == "adam" else name)
+    if (scaled := flags.on("scale-lr")) and (rate := draft.values.pop("optimizer.lr", None)) is not None:
+        if draft.world:
+            samples = (
+                draft.world.value * draft.get("train.micro_batch_size", 1) * draft.get("train.accumulation_steps", 1)
+            )
+            draft.derive("optimizer.lr", rate.value * samples, "--scale_lr: times the global batch", rate)
+        else:
+            draft.unsettle(
+                "optimizer.lr", "--scale_lr multiplies by the devices, which are unknown", scaled.origin.place
+            )
+
+
+def put_half_precision(draft: Draft, flags: Settings, otherwise: Known) -> None:
+    """From `--bf16` and `--fp16`."""
+    for name in ("bf16", "fp16"):
+        if known := flags.on(name, key="train.precision"):
+            draft.put("train.precision", known.instead(name))
+    draft.put("train.precision", otherwise)
+
+
+def put_resume(draft: Draft, flags: Settings) -> None:
+    named = flags.take("resume-from-checkpoint", values.text, key="")
+    if named and named.value == "latest":
+        draft.say("note", "as upstream does, the run goes on from whatever its output folder holds already", named)
+    elif named and os.path.isdir(draft.root / named.value):
+        draft.unsupported(named, "another trainer's checkpoint cannot be read. Give its weights as model.source")
+    elif named:
+        draft.say("note", f"{named.value} is not here. The run resumes from its own newest checkpoint", named)
 
 
 def put_recompute(draft: Draft, enabled: Known) -> None:

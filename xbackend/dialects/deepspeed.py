@@ -24,12 +24,12 @@ _DEEPSPEED = Table(
     },
     no_effect={
         "it changes only speed, memory or logging": "zero-optimization.* zero-* steps-per-print wall-clock-breakdown "
-        "communication-data-type data-types.* optimizer.params.torch-adam optimizer.params.adam-w-mode "
+        "communication-data-type data-types.* optimizer.params.torch-adam aio.* "
         "flops-profiler.* activation-checkpointing.* memory-breakdown tensorboard.* wandb.* "
         "dump-state prescale-gradients",
         "the loss scale finds its own level": "fp16.*",
     },
-    neutral={"scheduler.params.warmup-min-lr": "auto"},
+    neutral={"scheduler.params.warmup-min-lr": "auto 0 0.0", "optimizer.params.adam-w-mode": "true"},
 )
 _ACCELERATE = Table(no_effect={"`xb train` starts its own workers, and configures its engine from the job": "*"})
 
@@ -40,13 +40,18 @@ def precision(value: values.Value) -> str:
     return PRECISIONS[name]
 
 
+def _distribution(value: values.Value) -> str:
+    return "no" if value.content is False else values.lower(value)  # YAML reads a bare NO as false.
+
+
 def read_accelerate(config: Settings, draft: Draft, from_flags: bool = False) -> tuple[Known | None, Known | None]:
     """Returns the processes and the machines."""
     prefix = "" if from_flags else "deepspeed-config."
-    kind = config.on("use-deepspeed") if from_flags else config.take("distributed-type", values.lower, "")
-    config.apply({"mixed-precision": ("train.precision", precision)})
+    kind = config.on("use-deepspeed") if from_flags else config.take("distributed-type", _distribution, "")
+    if mixed := config.take("mixed-precision", precision, key="train.precision"):
+        draft.fallbacks.setdefault("train.precision", mixed)
     if kind and kind.value in (True, "deepspeed"):
-        draft.put("parallel.engine", kind.but(lambda _: "deepspeed"))
+        draft.put("parallel.engine", kind.instead("deepspeed"))
         config.apply(
             {
                 f"{prefix}zero-stage": ("parallel.zero", values.whole),
@@ -57,9 +62,9 @@ def read_accelerate(config: Settings, draft: Draft, from_flags: bool = False) ->
         _offload(config, draft, f"{prefix}offload-optimizer-device", f"{prefix}offload-param-device")
         read_deepspeed(config.take(f"{prefix}deepspeed-config-file", values.path, key=""), draft)
     elif kind and kind.value == "fsdp":
-        draft.put("parallel.engine", kind.but(lambda _: "mesh"))
+        draft.put("parallel.engine", kind.instead("mesh"))
         is_whole = any(word in config.peek("fsdp-config.fsdp-sharding-strategy") for word in ("GRAD_OP", "2"))
-        draft.put("parallel.zero", kind.but(lambda _: 2 if is_whole else 3))
+        draft.put("parallel.zero", kind.instead(2 if is_whole else 3))
     if from_flags:
         return None, None
     counts = config.take("num-processes", values.count), config.take("num-machines", values.count, 1)
@@ -80,11 +85,15 @@ def read_deepspeed(named: Known | None, draft: Draft) -> None:
     _offload(config, draft, *(f"zero-optimization.offload-{what}.device" for what in ("optimizer", "param")))
     for name in ("bf16", "fp16"):
         if enabled := config.on(f"{name}.enabled"):
-            draft.put("train.precision", enabled.but(lambda _, name=name: name))  # type: ignore[misc]
+            draft.put("train.precision", enabled.instead(name))
+    if draft.get("train.precision") == "fp16" and (power := config.take("fp16.initial-scale-power", values.whole)):
+        draft.fallbacks["train.loss_scale"] = power.but(lambda exponent: 2.0 ** min(exponent, 100))
     if optimizer := config.take("optimizer.type", values.lower):
         if optimizer.value not in ("adam", "adamw", "fusedadam"):
             draft.unsupported(optimizer, "only DeepSpeed's Adam and AdamW are read")
         draft.derive("optimizer.betas", [0.9, 0.999], "DeepSpeed's optimizer has torch's", optimizer)
+        message = "with this optimizer, upstream would ignore the script's own choice of one, and its clipping"
+        draft.say("note", message, optimizer)
     if schedule := config.take("scheduler.type", values.text):
         if schedule.value not in ("WarmupLR", "WarmupDecayLR"):
             draft.unsupported(schedule, "only WarmupLR and WarmupDecayLR are read")

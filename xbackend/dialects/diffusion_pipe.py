@@ -10,6 +10,7 @@ from xbackend.dialects.settings import Settings, Table
 from xbackend.dialects.side_files import open_side_file
 
 _PRESETS = {"hidream": "hidream-i1", "flux": "flux.1-dev", "wan": "wan2.1-t2v-1.3b"}
+_SPACING = ("min-ar", "max-ar", "num-ar-buckets")
 _OPTIMIZERS = {"adamw8bitkahan": "adamw8bit_kahan", "stableadamw": "stableadamw_optimi"}
 _TABLE = Table(
     direct={
@@ -48,6 +49,7 @@ _TABLE = Table(
         "disable-block-swap-for-eval",
         "the adapter has the job's precision": "adapter.dtype",
     },
+    unsupported={"a job has one micro-batch size": "image-micro-batch-size-per-gpu"},
     neutral={"model.guidance": "1.0 1"},
 )
 _DATASET = Table(
@@ -63,6 +65,8 @@ def read(keys: Settings, draft: Draft) -> None:
     keys.apply(_TABLE.direct)
     draft.derive("parallel.engine", "deepspeed", "the trainer is DeepSpeed's")
     draft.derive("parallel.zero", 0, "upstream shards nothing")
+    if keys.has("max-steps"):
+        keys.apply({"epochs": ("train.max_epochs", values.number)})
     common.put_length(draft, keys, "max-steps", "epochs", 1)
     if (recompute := keys.take("activation-checkpointing", values.as_it_is, False)) is not None:
         common.put_recompute(draft, recompute)
@@ -81,11 +85,8 @@ def read(keys: Settings, draft: Draft) -> None:
     _evaluation(keys, draft)
     if draft.get("model.family") in ("hidream", "flux"):
         keys.drop("video-clip-mode", "the model takes images only")
-    keys.apply(
-        {"video-clip-mode": ("data.clip_mode", values.lower)}
-        if draft.get("model.family") not in ("hidream", "flux")
-        else {}
-    )
+    else:
+        keys.apply({"video-clip-mode": ("data.clip_mode", values.lower)})
     if (exports := draft.get("train.epochs", 0) / (draft.get("export.every_epochs") or math.inf)) > 100:
         draft.say(
             "warning",
@@ -114,7 +115,7 @@ def _model(keys: Settings, draft: Draft) -> None:
         draft.unsettle(
             "model.family", f"model.type must be one of {', '.join(_PRESETS)}", kind.origin.place if kind else None
         )
-        keys.drop("model.*path", "the model cannot be trained")
+        keys.drop("model.*", "the model cannot be trained")
     stored = keys.take("model.transformer-dtype", values.lower)
     if adapter := keys.take("adapter.type", values.lower):
         if adapter.value != "lora":
@@ -124,7 +125,7 @@ def _model(keys: Settings, draft: Draft) -> None:
         draft.derive("lora.alpha", draft.get("lora.rank"), "upstream makes it the rank", draft.values.get("lora.rank"))
         draft.put("export.format", usual("diffusers" if draft.get("model.family") == "flux" else "comfyui"))
     if stored and stored.value.startswith("float8"):
-        draft.put("memory.frozen_dtype", stored.but(lambda _: "float8"))
+        draft.put("memory.frozen_dtype", stored.instead("float8"))
     elif stored and stored.value not in ("bfloat16", "float16", "float32"):
         draft.unsupported(stored, "frozen weights are stored in float8, or in the job's precision")
 
@@ -147,13 +148,17 @@ def _optimizer(keys: Settings, draft: Draft) -> None:
 
 
 def _dataset(keys: Settings, draft: Draft) -> None:
-    """Every directory gets the buckets of the file's top, or else of its first directory."""
+    """A job has one set of buckets, so all directories must come to the same."""
+    directories = [name.removesuffix("path") for name in keys.left("directory.*.path")]
 
     def shared(name: str, kind: values.Kind, default: Any = None) -> Known | None:
         found = keys.take(f"directory.0.{name} {name}", kind, default)
-        for other in [*keys.left(f"directory.*.{name}"), *keys.left(name)]:
-            if found is not None and keys.peek(other) == str(found.value):
-                keys.take(other, kind)
+        others = [keys.take(f"{directory}{name} {name}", kind, default) for directory in directories]
+        keys.take(name, kind)
+        if len({repr(other and other.value) for other in others}) > 1:
+            place = next(other.origin.place for other in others if other is not None and other.origin.place)
+            message = f"the directories differ in {name.replace('-', '_')}, and a job has one for all"
+            draft.unsettle(name.replace("-", "_"), message, place)
         return found
 
     paths = []
@@ -174,12 +179,10 @@ def _dataset(keys: Settings, draft: Draft) -> None:
         if sides and draft.get("model.family") == "hidream" and max(sides.value) < 1024:
             draft.say("warning", "HiDream is known to degrade when it is trained below 1024 pixels", sides)
         if shared("enable-ar-bucket", values.switch, False):
-            draft.put(
-                "data.aspect_ratios",
-                _ratios(
-                    keys, shared("ar-buckets", lambda v: [w / h if w != h or w > 8 else w for w, h in _rows(v, 2)])
-                ),
-            )
+            ratios = shared("ar-buckets", _ratios) or _spaced(*(shared(name, values.number) for name in _SPACING))
+            draft.put("data.aspect_ratios", ratios)
+            if ratios is None:
+                draft.unsettle("data.aspect_ratios", "enable_ar_bucket is on, but no ratios are given", None)
     common.put_frames(draft, frames)
     draft.say(
         "note", "no bucket is cut down to a multiple of the global batch, as upstream's are: its last batch is filled"
@@ -199,20 +202,22 @@ def _rows(value: values.Value, width: int) -> list[list[float]]:
     return rows
 
 
-def _ratios(keys: Settings, listed: Known | None) -> Known | None:
-    if listed:
-        return listed
-    low, high = (keys.take(f"directory.0.{name} {name}", values.number) for name in ("min-ar", "max-ar"))
-    count = keys.take("directory.0.num-ar-buckets num-ar-buckets", values.count)
-    if not (low and high and count) or min(low.value, high.value) < 0:
+def _ratios(value: values.Value) -> list[float]:
+    """Each is a number, or a width and a height."""
+    rows = _rows(value, 2)
+    return [w / h if isinstance(item, list) else w for item, (w, h) in zip(value.content, rows, strict=True)]
+
+
+def _spaced(low: Known | None = None, high: Known | None = None, count: Known | None = None) -> Known | None:
+    if not (low and high and count) or min(low.value, high.value, count.value) < 0:
         return None
-    steps = min(count.value, 100)
+    steps = int(min(count.value, 100))
     ratios = [round(low.value * (high.value / low.value) ** (i / max(steps - 1, 1)), 3) for i in range(steps)]
     return derived(ratios, "from min_ar to max_ar, in equal steps of their logarithm", count)
 
 
 def _evaluation(keys: Settings, draft: Draft) -> None:
-    if not keys.has("eval-datasets.0.config"):
+    if not keys.has("eval-datasets.0.config") and not draft.given.keys & {"eval.path", "data.split"}:
         if asked := keys.take("eval-every-n-epochs eval-every-n-steps eval-before-first-step", values.as_it_is):
             draft.say(
                 "warning",

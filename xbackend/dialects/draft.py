@@ -1,10 +1,11 @@
 """A job as it is being imported: its values with their origins, and what was found on the way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from xbackend.dialects.shell.values import Text
 from xbackend.dialects.values import Value
 from xbackend.findings import Finding, Place, Severity
 
@@ -30,6 +31,9 @@ class Known:
         """In another form, from the same origin."""
         return Known(change(self.value), self.origin)
 
+    def instead(self, value: Any) -> "Known":
+        return Known(value, self.origin)
+
     def __bool__(self) -> bool:
         return bool(self.value)
 
@@ -42,6 +46,20 @@ def usual(value: Any, name: str = "") -> Known:
     return Known(value, Origin("default", name))
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What a launch is read with, beside its own words."""
+
+    #: The user's values for flags and for the keys of side files, by their plain names.
+    flags: Mapping[str, Value] = field(default_factory=dict)
+    #: The job's keys that the user sets.
+    keys: frozenset[str] = frozenset()
+    #: The side files that the script writes itself.
+    written: Mapping[str, Text] = field(default_factory=dict)
+    #: A file that the script sources is missing, so a variable that seems unset may not be.
+    is_incomplete: bool = False
+
+
 @dataclass
 class Draft:
     #: Of the launch, or the config.
@@ -49,6 +67,7 @@ class Draft:
     #: Where its relative paths start.
     root: Path
     dialect: str = ""
+    given: Surroundings = field(default_factory=Surroundings)
     values: dict[str, Known] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     #: What stops `xb train`, by the key or flag that settles it.
@@ -57,6 +76,10 @@ class Draft:
     fates: dict[str, str] = field(default_factory=dict)
     #: The devices in all, where the launcher tells no more.
     world: Known | None = None
+    #: Values of a launcher's config, which the trainer's own flags override.
+    fallbacks: dict[str, Known] = field(default_factory=dict)
+    #: Those of the user's flags that the launcher or a side file has taken.
+    claimed: set[str] = field(default_factory=set)
 
     def get(self, key: str, otherwise: Any = None) -> Any:
         return self.values[key].value if key in self.values else otherwise

@@ -23,7 +23,7 @@ def script_hazards(script: Script, file: str, launches: list[Launch]) -> Iterato
                 "error", message, first.pieces[0].place, "end the line before it with a backslash, and no comment"
             )
         is_recursive = texts[0] == "rm" and any(re.fullmatch("-[a-z]*[rR][a-z]*|--recursive", text) for text in texts)
-        if is_recursive and re.search(r"\$\{?\w+\b(?!:\?)", command.place.source):
+        if is_recursive and re.search(r"\$\{?\w+\b(?!:\?)", _whole_line(command.place, file, lines)):
             message = (
                 f"`{' '.join(texts)}` deletes a path from a variable: if that is ever empty, it takes more. "
                 "No run resumes after it"
@@ -38,6 +38,10 @@ def script_hazards(script: Script, file: str, launches: list[Launch]) -> Iterato
             len(lines),
         )
         last = end - (not lines[end - 1].strip()) if launch.command.place.file == file else 0
+        for number in range(launch.command.place.line or 1, last):
+            if re.search(r"\w\\$", line := lines[number - 1]):
+                message = "the backslash touches the word before it: only the next line's indent ends that word"
+                yield Finding("note", message, Place(file, number, line), "put a space before it")
         if last and lines[last - 1].endswith("\\"):
             message = "the command ends in a backslash: whatever is written on the next line will join it"
             yield Finding("note", message, Place(file, last, lines[last - 1]), "remove the backslash")
@@ -54,6 +58,22 @@ def script_hazards(script: Script, file: str, launches: list[Launch]) -> Iterato
             launches[1].command.place,
             "choose one with --job N",
         )
+
+
+def _whole_line(place: Place, file: str, lines: list[str]) -> str:
+    """With its continuations, and without its comment."""
+    rest = lines[(place.line or 1) - 1 :][:50] if place.file == file else [place.source]
+    length = next((count for count, line in enumerate(rest, 1) if not line.endswith("\\")), len(rest))
+    return " ".join(rest[:length]).partition(" #")[0]
+
+
+def check_shared_data(drafts: list[Draft]) -> None:
+    readers: dict[str, Draft] = {}
+    for draft in (draft for draft in drafts if "data.path" in draft.values and "data.seq_len" in draft.values):
+        first = readers.setdefault(f"{draft.root}/{draft.get('data.path')}", draft)
+        if first.get("model.family") != draft.get("model.family"):
+            message = f"the job at {first.place} reads the same token files, with another model's vocabulary"
+            draft.say("warning", message, draft.values["data.path"], "give each job its own")
 
 
 def check_name(draft: Draft) -> None:

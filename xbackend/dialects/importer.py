@@ -2,18 +2,18 @@
 
 import contextlib
 import os
-import shlex
+import re
 import tomllib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from xbackend.dialects import cogvideo, diffusion_pipe, hazards, megatron, opensora, paddle, values
+from xbackend.dialects import cogvideo, diffusion_pipe, hazards, megatron, opensora, paddle, slurm, unknown, values
 from xbackend.dialects.batch import derive_batch
 from xbackend.dialects.deepspeed import read_deepspeed
-from xbackend.dialects.draft import Draft, Known, Origin
-from xbackend.dialects.launchers import Launch, launch_of, read_launcher, slurm_header
+from xbackend.dialects.draft import Draft, Known, Origin, Surroundings
+from xbackend.dialects.launchers import Launch, launch_of, read_launcher
 from xbackend.dialects.settings import Settings, Table, flags_of, plain
 from xbackend.dialects.shell.reader import Script, read_script, read_source
 from xbackend.dialects.shell.values import Text
@@ -25,16 +25,14 @@ from xbackend.findings import Finding, Place
 
 #: The first that recognises a launch's flags reads it.
 _DIALECTS: dict[str, Any] = {"megatron": megatron, "paddlenlp": paddle, "opensora": opensora, "cogvideo": cogvideo}
-_PIPE_FLAGS = Table(no_effect={"a run resumes by itself, and its cache notices changes": "*"})
-_LAUNCHER_FLAGS = (
-    "config-file",
-    "deepspeed-config-file",
-    "nnodes",
-    "nproc-per-node",
-    "num-processes",
-    "local-worker-num",
-    "worker-num",
+_PIPE_FLAGS = Table(
+    no_effect={
+        "a run resumes by itself, and its cache sees changes": "resume-from-checkpoint *regenerate-cache trust-cache",
+        "`xb train` starts its own workers": "deepspeed local-rank master-port i-know-what-i-am-doing",
+    },
+    unsupported={"`xb prepare` encodes without training": "cache-only"},
 )
+_RATE = re.compile(r"--(lr|learning.rate)\b|\.(json|toml)\b")
 _MOST_JOBS = 100
 
 
@@ -51,24 +49,32 @@ def is_foreign(path: Path) -> bool:
         return True
     with contextlib.suppress(InputError):
         text = read_source(path)
+        if path.suffix == ".toml" and re.search(r"^(micro_batch_size_per_gpu|output_dir|dataset) *=", text, re.M):
+            return True  # Even if it does not parse.
         if path.suffix != ".toml" and (text.startswith("#!") or " --" in text):
             return True
         return diffusion_pipe.recognises(Settings(read_keys(path.with_suffix(".toml"), text), Draft(Place(""), Path())))
     return False
 
 
-def import_file(path: Path, arguments: Sequence[str] = (), flags: Mapping[str, str] | None = None) -> Imported:
-    """`flags` take the place of the file's own."""
-    replaced = {plain(name): _typed_in(name, text) for name, text in (flags or {}).items()}
+def import_file(
+    path: Path, arguments: Sequence[str] = (), flags: Mapping[str, str] | None = None, keys: Iterable[str] = ()
+) -> Imported:
+    """`flags` take the place of the file's own. `keys` are those of the job that the user goes on to set."""
+    given = Surroundings({plain(name): _typed_in(name, text) for name, text in (flags or {}).items()}, frozenset(keys))
     if path.suffix in (".toml", ".json"):
-        draft = Draft(Place(str(path), 1), Path.cwd())
-        _read_config(Settings(read_keys(path), draft, replaced), draft, path.suffix)
+        draft = Draft(Place(str(path), 1), Path.cwd(), given=given)
+        _read_config(Settings(read_keys(path), draft, is_trainers=True), draft, path.suffix)
         return Imported([_finished(draft)], [])
+    allocation = slurm.header(read_source(path), str(path))
     for past_exits in (False, True):
-        script = read_script(path, arguments, past_exits)
+        script = read_script(path, arguments, past_exits, slurm.variables_of(allocation))
         if "XB_JOB" in script.variables:
+            if flags:
+                raise InputError(f"{path} was rendered from a job, which has no flags. Use --set KEY=VALUE.")
             return Imported([_rendered(script, path)], [])
-        if pairs := _read_launches(script, path, replaced):
+        given = replace(given, written=script.written, is_incomplete=script.is_incomplete)
+        if pairs := _read_launches(script, path, allocation, given):
             findings = [*script.findings, *hazards.script_hazards(script, str(path), [launch for launch, _ in pairs])]
             if past_exits:
                 message = "as it is called, the script exits before its launch. It was read as if it did not"
@@ -86,48 +92,63 @@ def _typed_in(name: str, text: str) -> Value:
     return Value.of_words(f"--{name}", [Text.of(text, place)], place)
 
 
-def _read_launches(script: Script, path: Path, replaced: Mapping[str, Value]) -> list[tuple[Launch, Draft]]:
-    launches = {shlex.join(map(str, command.words)): launch_of(command) for command in script.commands}
-    slurm, pairs = slurm_header(script.text, str(path)), []
+def _read_launches(
+    script: Script, path: Path, allocation: slurm.Allocation, given: Surroundings
+) -> list[tuple[Launch, Draft]]:
+    launches = {(*map(str, command.words), command.folder): launch_of(command) for command in script.commands}
+    pairs = []
     for launch in filter(None, launches.values()):
-        if draft := _read_launch(launch, slurm, replaced):
+        if draft := _read_launch(launch, allocation, given):
             pairs.append((launch, _finished(draft)))
         if len(pairs) > _MOST_JOBS:
             raise InputError(
                 f"{path} launches more than {_MOST_JOBS} jobs. Move the one that you want to a script of its own."
             )
-    return pairs
+    # Beside a trainer, a launch with no learning rate is a helper, such as one that converts weights.
+    trainers = [pair for pair in pairs if _RATE.search(" ".join(map(str, pair[0].arguments)))]
+    for launch, _ in pairs if trainers else ():
+        if all(launch is not trainer for trainer, _ in trainers):
+            script.findings.append(
+                Finding("note", f"{launch.program} trains nothing: it is not run", launch.command.place)
+            )
+    hazards.check_shared_data([draft for _, draft in pairs])
+    return trainers or pairs
 
 
-def _read_launch(launch: Launch, slurm: Mapping[str, Known], replaced: Mapping[str, Value]) -> Draft | None:
+def _read_launch(launch: Launch, allocation: slurm.Allocation, given: Surroundings) -> Draft | None:
     folder = Path(os.path.abspath(os.path.expanduser(launch.command.folder)))
-    draft, arguments = Draft(launch.command.place, folder if os.path.isdir(folder) else Path.cwd()), launch.arguments
-    file = None
-    if arguments and str(arguments[0]).endswith(".json") and launch.launcher == "paddle":
+    draft = Draft(launch.command.place, folder if os.path.isdir(folder) else Path.cwd(), given=given)
+    arguments, file = launch.arguments, None
+    if arguments and str(arguments[0]).endswith(".json") and (launch.launcher == "paddle" or "run_" in launch.program):
         file, arguments = Known(str(arguments[0]), Origin("stated", "arguments", draft.place)), arguments[1:]
-    own = {name: value for name, value in replaced.items() if name not in _LAUNCHER_FLAGS}
-    flags = Settings(flags_of(arguments, draft), draft, own)
+    stated = flags_of(arguments, draft)
+    flags = Settings(stated, draft, is_trainers=True)
     name = next((name for name, dialect in _DIALECTS.items() if dialect.recognises(flags, launch.program)), None)
     is_pipe = flags.has("deepspeed") and flags.peek("config").endswith(".toml")
-    if not (name or is_pipe or launch.launcher != "python"):
+    if not (name or is_pipe or file or launch.launcher != "python" or unknown.recognises(flags, launch.program)):
         return None
     read_variables(launch.command.exported, draft)
-    read_launcher(launch, draft, slurm, {n: value for n, value in replaced.items() if n in _LAUNCHER_FLAGS})
+    read_launcher(launch, draft, allocation)
     if is_pipe or file:
+        draft.dialect = "diffusion-pipe" if is_pipe else "paddlenlp"
         named = flags.take("config" if is_pipe else "arguments", values.path) or file
-        if keys := open_side_file(draft, named, "the whole job is", "model.source"):
+        draft.claimed |= {"config", "arguments"}
+        if not is_pipe:
+            # Flags after the file replace its keys.
+            draft.given = replace(given, flags={plain(value.name): value for value in stated} | dict(given.flags))
+        if keys := open_side_file(draft, named, "the whole job is", "model.source", is_trainers=True):
             _read_config(keys, draft, ".toml" if is_pipe else ".json")
-        flags.finish(_PIPE_FLAGS if is_pipe else Table())
+        elif not is_pipe:
+            unknown.read_sizes(flags, draft)
+        draft.claimed |= given.flags.keys()
+        if is_pipe:
+            flags.finish(_PIPE_FLAGS)
     elif name:
         draft.dialect = name
-        if flags.peek("deepspeed-config"):
-            read_deepspeed(flags.take("deepspeed-config", values.path, key=""), draft)
+        read_deepspeed(flags.take("deepspeed-config", values.path, key=""), draft)
         _DIALECTS[name].read(flags, draft, launch.program)
     else:
-        draft.unsettle(
-            "model.family", f"{launch.program} is no trainer that can be read", draft.place, "write a job file"
-        )
-        flags.finish(Table(no_effect={"its trainer is unknown": "*"}))
+        unknown.read(flags, draft, launch.program)
     return draft
 
 
@@ -145,6 +166,9 @@ def _read_config(keys: Settings, draft: Draft, ending: str) -> None:
 
 
 def _finished(draft: Draft) -> Draft:
+    for key, known in draft.fallbacks.items():
+        if not draft.is_stated(key):
+            draft.put(key, known)
     derive_batch(draft)
     hazards.check_name(draft)
     hazards.check_network(draft)

@@ -2,18 +2,17 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from xbackend.dialects import values
+from xbackend.dialects import slurm, values
 from xbackend.dialects.deepspeed import read_accelerate
-from xbackend.dialects.draft import Draft, Known, Origin, derived
-from xbackend.dialects.settings import Settings, Table, flags_of, is_flag, why_unknown
+from xbackend.dialects.draft import Draft, Known, derived
+from xbackend.dialects.settings import Settings, Table, flags_of, is_flag, plain, why_unknown
 from xbackend.dialects.shell.reader import Command
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.side_files import open_side_file
 from xbackend.dialects.values import Value
-from xbackend.findings import Place
 
 _MODULES = {
     "torch.distributed.run": "torchrun",
@@ -26,7 +25,12 @@ _PROGRAMS = ("torchrun", "msrun", "deepspeed", "accelerate")
 _WRAPPERS = {"env", "nohup", "exec", "sudo", "srun", "mpirun", "numactl", "taskset", "timeout", "stdbuf", "setsid"}
 _WRAPPERS |= {"nsys", "uv", "conda", "docker", "singularity", "command", "time"}
 _TABLE = Table(no_effect={"`xb train` starts its own workers, and `xb render` chooses a launcher": "*"})
-_SBATCH = re.compile(r"#SBATCH\s+(?:--(nodes|gpus-per-node|gres|ntasks-per-node)[= ]\s*|-(N)\s*)(\S+)")
+_SET_BY_A_CLUSTER = ("$SLURM_", "$MASTER_", "$NODE_R")
+#: The nodes, the devices on each, and those in all.
+_Counts = tuple[Known | None, Known | None, Known | None]
+_LISTS = "gpus devices npus xpus gpu-ids"
+#: Those that the user may supply, though the script has them not.
+_SUPPLIED = ("config-file", "nnodes", "nproc-per-node", "num-processes", "local-worker-num", "worker-num")
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,15 @@ def launch_of(command: Command) -> Launch | None:
         end = next((i for i in later if not is_flag(command.words[i]) and not re.fullmatch("--[^=]*", texts[i - 1])), 0)
     if not end:
         return None
-    options = [word for word in command.words[start + 1 : end] if not re.fullmatch("-[a-zA-Z]", str(word))]
+    options = [
+        Text.of("--hostfile", word.pieces[0].place) if str(word) == "-H" else word
+        for word in command.words[start + 1 : end]
+        if not re.fullmatch("-[a-zA-GI-Z]", str(word))
+    ]
+    set_by_env = {
+        name[1]: word.after(name.end()) for word in command.words[:start] if (name := re.match(r"(\w+)=", str(word)))
+    }
+    command = replace(command, exported={**command.exported, **set_by_env})
     return Launch(command, launcher, command.words[:start], options, texts[end], command.words[end + 1 :])
 
 
@@ -68,67 +80,18 @@ def _launcher(name: str) -> str | None:
     return name if name in _PROGRAMS else "python" if re.fullmatch(r"python[\d.]*", name) else None
 
 
-def slurm_header(text: str, file: str) -> dict[str, Known]:
-    found = {}
-    for number, line in enumerate(text.split("\n"), 1):
-        if (option := _SBATCH.match(line)) and (amount := re.search(r"(?:^|:)([0-9]{1,6})$", option[3])):
-            name = {"gres": "gpus-per-node"}.get(option[1], option[1] or "nodes")
-            found[name] = Known(int(amount[1]), Origin("stated", f"#SBATCH --{name}", Place(file, number, line)))
-    return found
-
-
-def read_launcher(launch: Launch, draft: Draft, slurm: Mapping[str, Known], replaced: Mapping[str, Value]) -> None:
+def read_launcher(launch: Launch, draft: Draft, allocation: slurm.Allocation) -> None:
     given = flags_of(launch.options, draft)
-    options = Settings(given, draft, replaced)
+    given += [draft.given.flags[name] for name in _SUPPLIED if name in draft.given.flags]
+    given = list({plain(value.name): draft.given.flags.get(plain(value.name), value) for value in given}.values())
+    options = Settings(given, draft)
     for value in given:
-        if (
-            value.gap
-            and value.gap.unknown == "unset"
-            and not value.gap.text.startswith(("$SLURM_", "$MASTER_", "$NODE_R"))
-        ):
-            draft.say(
-                "warning",
-                f"{value.name} gets no value: {why_unknown(value)}",
-                value.gap.place,
-                "set it, or check its spelling",
-            )
-    known = Settings((v for v in given if not v.gap), Draft(draft.place, draft.root), replaced)
-
-    def amount(names: str) -> Known | None:
-        found = known.take(names, values.count)
-        return found if found is None else options.take(names, values.count)
-
-    def listed(names: str) -> Known | None:
-        found = known.take(names, lambda value: re.findall(r"\d+", values.text(value).rpartition(":")[2]))
-        return options.take(names, lambda _: len(found.value)) if found else None
-
-    nodes, each = amount("nnodes num-nodes num-machines"), amount("nproc-per-node local-worker-num num-gpus")
-    world, is_open = amount("worker-num num-processes"), options.has("nnodes", "num-nodes", "num-machines", "hostfile")
-    each = each or (listed("gpus devices include gpu-ids") if not world else None)
-    if options.has("config-file") and launch.launcher == "accelerate":
-        named = options.take("config-file", values.path, key="")
-        if config := open_side_file(draft, named, "the device count, the global batch and the ZeRO stage are"):
-            stated = read_accelerate(config, draft)
-            world, nodes = world or stated[0], nodes or stated[1]
-        is_open = is_open or not (config or world)
-    if launch.launcher == "accelerate":
-        read_accelerate(options, draft, from_flags=True)
-    is_srun = any(str(word) == "srun" for word in launch.wrapper)
-    if launch.launcher == "python" and not launch.wrapper and not launch.command.words[0].gap:
-        each, nodes = derived(1, "plain python starts one process"), derived(1, "plain python starts one process")
-    elif launch.launcher == "python" and is_srun:
-        each, nodes = slurm.get("ntasks-per-node") or slurm.get("gpus-per-node"), slurm.get("nodes")
-    elif nodes is None and not world and (is_srun or is_open):
-        nodes = slurm.get("nodes")
-    elif nodes is None and not world and launch.launcher != "python":
-        nodes = derived(1, f"{launch.launcher} is given no other nodes")
-    if each is None and world is None and launch.launcher != "python":
-        visible = (
-            draft.values.get("backend.visible_devices") if not options.has("nproc-*", "num-*", "config-*") else None
-        )
-        each = slurm.get("gpus-per-node") or (visible.but(len) if visible and launch.launcher != "torchrun" else None)
-    if world and not each and not nodes and (world.value <= 8 or (launch.launcher == "accelerate" and not is_open)):
-        nodes = derived(1, f"{world.value} workers, and no other nodes", world)
+        if value.gap and value.gap.unknown == "unset" and not value.gap.text.startswith(_SET_BY_A_CLUSTER):
+            message = f"{value.name} gets no value: {why_unknown(value)}"
+            draft.say("warning", message, value.gap.place, "set it, or check its spelling")
+    known = Settings((value for value in given if not value.gap), Draft(draft.place, draft.root))
+    nodes, each, world = _stated_counts(launch, options, known, draft)
+    nodes, each, world = _implied_counts(launch, options, draft, allocation, nodes, each, world)
     if world and bool(each) != bool(nodes) and (part := each or nodes) and world.value % part.value == 0:
         other = derived(world.value // part.value, f"{world.value} workers / {part.value}", world)
         each, nodes = each or other, nodes or other
@@ -140,3 +103,70 @@ def read_launcher(launch: Launch, draft: Draft, slurm: Mapping[str, Known], repl
     if draft.get("cluster.nodes", 1) > 1 and re.fullmatch(r"\d[\d.]+", known.peek("master-addr")):
         options.apply({"master-addr": ("cluster.master_addr", values.text)})
     options.finish(_TABLE)
+
+
+def _stated_counts(launch: Launch, options: Settings, known: Settings, draft: Draft) -> _Counts:
+    """`known` are the options that have no unknown part."""
+
+    def amount(names: str, kind: values.Kind = values.count) -> Known | None:
+        return (known.take(names, kind) and options.take(names, kind)) or None
+
+    def included(value: Value) -> int:
+        """Per host of `host:0,1@other:0,1`, if all have as many."""
+        counts = {len(re.findall(r"\d+", host.partition(":")[2])) for host in values.text(value).split("@")}
+        return counts.pop() if len(counts) == 1 else 0
+
+    nodes = amount("nnodes num-nodes num-machines") or amount("ips", lambda value: len(values.words(value)))
+    nodes = nodes or amount("include", lambda value: values.text(value).count("@") + 1)
+    each, world = amount("nproc-per-node local-worker-num num-gpus"), amount("worker-num num-processes")
+    if not (each or world):
+        each = amount("include", included) or amount(_LISTS, lambda value: len(re.findall(r"\d+", values.text(value))))
+    if launch.launcher == "accelerate":
+        read_accelerate(options, draft, from_flags=True)
+        named = options.take("config-file", values.path, key="")
+        if config := open_side_file(draft, named, "the device count, the global batch and the ZeRO stage are"):
+            processes, machines = read_accelerate(config, draft)
+            world, nodes = world or processes, nodes or machines
+    return nodes, each, world
+
+
+def _implied_counts(
+    launch: Launch,
+    options: Settings,
+    draft: Draft,
+    allocation: slurm.Allocation,
+    nodes: Known | None,
+    each: Known | None,
+    world: Known | None,
+) -> _Counts:
+    """Fills in what a scheduler, the visible devices or the launcher's defaults tell."""
+    wrapper = " ".join(map(str, launch.wrapper))
+    spreader = re.search(r"\b(srun|mpirun) .*|\bsrun$", wrapper)
+    asked = slurm.asked_in(spreader[0], draft.place) if spreader else {}
+    if launch.launcher == "python" and spreader:
+        # The step's own tasks replace the allocation's.
+        step = {"nodes": allocation["nodes"]} if "nodes" in allocation else {}
+        step = (step if asked.keys() & {"tasks", "tasks-per-node"} else dict(allocation)) | asked
+        each, nodes = step.get("tasks-per-node"), step.get("nodes")
+        world = None if each and nodes else step.get("tasks")
+        each = each or (None if world else step.get("gpus-per-node"))
+    elif launch.launcher == "python":
+        one = None if launch.command.words[0].gap else derived(1, "plain python starts one process")
+        return one, one, None
+    is_open = bool(spreader) or options.has("nnodes", "num-nodes", "num-machines", "hostfile", "ips")
+    has_count = options.has("nproc-*", "num-gpus", "num-processes", "config-*", "include", "*worker-num")
+    if not (each or world or has_count or launch.launcher == "python"):
+        visible = draft.values.get("backend.visible_devices")
+        if launch.launcher == "torchrun":
+            each = derived(1, "torchrun starts one process unless it is told otherwise")
+        else:
+            each = visible.but(len) if visible else allocation.get("gpus-per-node")
+    elif not (each or world) and launch.launcher != "python":
+        each = allocation.get("gpus-per-node")
+    if nodes is None and not world and is_open:
+        nodes = asked.get("nodes") or allocation.get("nodes")
+    elif nodes is None and not world and not options.has("config-file") and (each or launch.launcher != "deepspeed"):
+        nodes = derived(1, f"{launch.launcher} is given no other nodes")
+    if world and not (each or nodes) and (world.value <= 8 or (launch.launcher == "accelerate" and not is_open)):
+        nodes = derived(1, f"{world.value} workers, and no other nodes", world)
+    return nodes, each, world

@@ -7,7 +7,7 @@ TABLE = Table(
     direct={
         "tensor-model-parallel-size": ("parallel.tp", values.count, 1),
         "pipeline-model-parallel-size": ("parallel.pp", values.count, 1),
-        "context-parallel-size": ("parallel.cp", values.count, 1),
+        "context-parallel-size ds-sequence-parallel-size": ("parallel.cp", values.count, 1),
         "num-virtual-stages-per-pipeline-rank": ("parallel.virtual_stages", values.count),
         "sequence-parallel": ("parallel.sequence_parallel", values.switch),
         "overlap-grad-reduce": ("parallel.overlap_grad_reduce", values.switch),
@@ -39,15 +39,19 @@ TABLE = Table(
         "empty-unused-memory-level ddp-* cross-entropy-* no-persist-layer-norm no-async-* no-scatter-gather-* "
         "use-rotary-pos-emb-fused rope-fusion gemm-gradient-accumulation-fusion shape-order sparse-mode pre-tockens "
         "next-tockens jit-compile *cuda-graph* lora-fusion use-fusion-attn-v2 use-contiguous-buffers-in-* "
-        "disable-gloo-* hccl-* op-cal-tflops no-check-for-nan-in-loss-and-grad attention-mask-type te-rng-tracker",
+        "disable-gloo-* hccl-* op-cal-tflops no-check-for-nan-in-loss-and-grad attention-mask-type te-rng-tracker "
+        "mlp-layer-fusion no-pipeline-parallel use-dev-* create-moe-param-group",
         "it changes only memory, which [memory] and [parallel] are for": "swap-* recompute-* "
         "distribute-saved-activations num-layer-list decoder-*-pipeline-num-layers pipeline-model-parallel-layout "
-        "tp-2d tp-x tp-y use-precision-aware-optimizer optimizer-cpu-offload schedules-method",
+        "tp-2d tp-x tp-y use-precision-aware-optimizer optimizer-cpu-offload schedules-method "
+        "deepspeed-activation-checkpointing checkpoint-num-layers partition-activations pp-partition-method "
+        "cpu-optimizer",
+        "a run goes on to its last update, and resumes if it is stopped": "exit-duration-* exit-interval exit-signal-*",
         "--platform chooses the collectives and the device": "distributed-backend ai-framework local-rank",
         "there is one checkpoint format, and weights are loaded without their optimizer": "ckpt-* dist-ckpt-* "
         "use-dist-ckpt no-load-* finetune auto-detect-ckpt-format exit-on-missing-checkpoint async-save "
         "enable-hf2mg-convert model-type-hf mg-save-dir override-opt*-scheduler use-checkpoint-opt*-scheduler",
-        "token files need no tokenizer": "tokenizer-* vocab-file merge-file trust-remote-code",
+        "token files need no tokenizer": "tokenizer-* vocab-file merge-file trust-remote-code tiktoken-*",
         "gradients are summed in fp32, and the loss is a mean over all tokens": "accumulate-allreduce-* "
         "calculate-per-token-loss grad-reduce-in-bf16 apply-query-key-layer-scaling no-query-key-layer-scaling",
         "only fp16 has a loss scale, which finds its own level": "*loss-scale* hysteresis",
@@ -64,7 +68,7 @@ TABLE = Table(
         "fp8 arithmetic is not": "fp8*",
         "the global batch is constant": "rampup-batch-size",
         "the model's layers are the stock ones": "spec rope-scaling-* use-rope-scaling *-freq-factor beta-* rotary-* "
-        "original-max-position-embeddings apply-layernorm-1p post-norm noop-layers squared-relu",
+        "original-max-position-embeddings apply-layernorm-1p post-norm noop-layers squared-relu embed-layernorm",
     },
     neutral={
         "expert-model-parallel-size": "1",
@@ -73,5 +77,7 @@ TABLE = Table(
         "optimizer-selection": "fused_adamw fused_torch_adamw",
         "rotary-percent": "1.0 1",
         "stage": "pt",
+        "num-experts": "0 1",
+        "decoupled-weight-decay": "true",
     },
 )

@@ -1,5 +1,8 @@
 """The language model that Megatron's flags describe, as a transformers config."""
 
+import os
+import re
+
 from xbackend.dialects import values
 from xbackend.dialects.draft import Draft, Known, derived, usual
 from xbackend.dialects.settings import Settings
@@ -13,16 +16,30 @@ _SIZES = {
     "max-position-embeddings": ("max_position_embeddings", "n_positions"),
 }
 _GPT2_WORDS = 50257
+#: Per layer of Megatron's, under its names old and new: those of the stock models.
+_LAYERS = {
+    "linear_qkv query_key_value proj_qkv": {
+        "llama": "q_proj k_proj v_proj",
+        "gpt2": "c_attn",
+        "cogvideox": "to_q to_k to_v",
+    },
+    "linear_proj dense proj_out": {"llama": "o_proj", "gpt2": "attn.c_proj", "cogvideox": "to_out.0"},
+    "linear_fc1 dense_h_to_4h": {"llama": "gate_proj up_proj", "gpt2": "c_fc"},
+    "linear_fc2 dense_4h_to_h": {"llama": "down_proj", "gpt2": "mlp.c_proj"},
+}
 
 
-def read_language_model(flags: Settings, draft: Draft) -> None:
+def read_language_model(flags: Settings, draft: Draft, program: str) -> None:
+    flags.drop("no-position-embedding", "the positions are rotary, or the model is another")
     has_rope = flags.on("use-rotary-position-embeddings")
     positions = flags.take("position-embedding-type", values.lower, "rope" if has_rope else "learned_absolute")
     norm, gated = flags.take("normalization", values.lower, "layernorm"), flags.on("swiglu")
     no_bias, untied = flags.on("disable-bias-linear"), flags.on("untie-embeddings-and-output-weights")
     shape = positions and positions.value, norm and norm.value, gated.value
     is_gpt2 = shape == ("learned_absolute", "layernorm", False) and not no_bias
-    if is_gpt2 or shape == ("rope", "rmsnorm", True):
+    if other := re.search(r"(?<![a-z])(bert|t5|mamba|retro|vlm|vision|ict|glm)(?![a-z])", os.path.basename(program)):
+        draft.unsettle("model.family", f"the model is neither a Llama nor a GPT-2, but {other[1]}", draft.place)
+    elif is_gpt2 or shape == ("rope", "rmsnorm", True):
         draft.derive("model.family", "gpt2" if is_gpt2 else "llama", "its positions, norms and activation", norm)
     else:
         described = (
@@ -48,7 +65,7 @@ def read_language_model(flags: Settings, draft: Draft) -> None:
         put("embd_pdrop", hidden_dropout)
         put("activation_function", flags.on("openai-gelu").but(lambda on: "gelu_new" if on else "gelu"))
         return
-    if hidden_dropout:
+    if hidden_dropout and draft.get("model.family"):
         default = ", which is Megatron's default" * (hidden_dropout.origin.kind == "default")
         message = f"--hidden-dropout is {hidden_dropout.value:g}{default}, but the stock Llama has no such dropout"
         draft.unsettle("hidden_dropout", message, hidden_dropout.origin.place)
@@ -65,8 +82,8 @@ def _llama(flags: Settings, draft: Draft, no_bias: Known) -> None:
     if "qwen3_spec" in flags.peek("spec"):
         flags.drop("spec", "the stock Qwen3 has these layers")
     heads, width = (draft.values.get(f"model.config.{key}") for key in ("num_attention_heads", "hidden_size"))
-    if flags.on("group-query-attention"):
-        flags.apply({"num-query-groups": ("model.config.num_key_value_heads", values.count, 1)})
+    if flags.on("group-query-attention") or flags.has("num-key-value-heads"):
+        flags.apply({"num-query-groups num-key-value-heads": ("model.config.num_key_value_heads", values.count, 1)})
     elif heads:
         draft.derive("model.config.num_key_value_heads", heads.value, "one per attention head", heads)
     flags.drop("num-query-groups", "--group-query-attention is not given")
@@ -85,14 +102,28 @@ def _llama(flags: Settings, draft: Draft, no_bias: Known) -> None:
 
 def _vocabulary(flags: Settings, draft: Draft) -> Known | None:
     key = "model.config.vocab_size"
-    padded, words = (flags.take(name, values.count, key=key) for name in ("padded-vocab-size", "vocab-size"))
+    padded, words = (
+        flags.take(name, values.count, key=key) for name in ("padded-vocab-size pad-vocab-size-to", "vocab-size")
+    )
     if not words and flags.peek("tokenizer-type") in ("", "GPT2BPETokenizer") and flags.has("merge-file"):
         words = usual(_GPT2_WORDS)
     if padded or not words:
-        if not padded and "model.source" not in draft.values and "model.source" not in draft.unsettled:
+        if not padded and "model.source" not in draft.values:
             draft.unsettle(key, "the vocabulary's size is the tokenizer's, which the script does not state", None)
         return padded
     step = (flags.take("make-vocab-size-divisible-by", values.count, 128) or usual(128)).value * draft.get(
         "parallel.tp", 1
     )
     return derived(words.value + -words.value % step, f"{words.value} words, padded to a multiple of {step}", words)
+
+
+def put_lora_targets(flags: Settings, draft: Draft) -> None:
+    family, named = draft.get("model.family"), flags.take("lora-target-modules", values.words, key="lora.targets")
+    if not (family and named):
+        return
+    stock = {name: row[family].split() for names, row in _LAYERS.items() for name in names.split() if family in row}
+    if others := [name for name in named.value if name not in stock]:
+        draft.unsettle("lora.targets", f"{others[0]} is no layer whose stock name is known", named.origin.place)
+    else:
+        draft.put("lora.targets", named.instead([layer for name in named.value for layer in stock[name]]))
+        draft.say("note", "where upstream fuses layers, they share one adapter. Here each has its own", named)

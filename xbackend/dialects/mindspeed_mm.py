@@ -6,6 +6,7 @@ from xbackend.dialects.settings import Settings, Table
 from xbackend.dialects.side_files import open_side_file
 
 _BASIC, _VIDEO = "dataset-param.basic-parameters", "dataset-param.preprocess-parameters"
+_LANGUAGE_FLAGS = "num-layers hidden-size num-attention-heads *vocab-size normalization swiglu qk-layernorm position-*"
 _MODEL = Table(
     direct={
         "text-encoder.ucg-rate": ("diffusion.caption_dropout", values.number),
@@ -38,17 +39,15 @@ _DATA = Table(
 
 def read_multimodal(flags: Settings, draft: Draft) -> None:
     draft.put("optimizer.decay_1d", usual(True))
-    draft.values.pop("data.seq_len", None)
-    if evaluation := flags.take("eval-interval", values.whole):
-        draft.say(
-            "warning",
-            "evaluation never runs: MindSpeed-MM builds no validation data",
-            evaluation,
-            "--set data.split=[99,1]",
-        )
+    if draft.given.keys & {"data.split", "eval.path"}:
+        flags.apply({"eval-interval": ("eval.every_steps", values.count)})
+    elif evaluation := flags.take("eval-interval", values.whole):
+        message = "evaluation never runs: MindSpeed-MM builds no validation data"
+        draft.say("warning", message, evaluation, "--set data.split=[99,1]")
     flags.drop("eval-iters", "there is no validation data")
+    flags.drop(_LANGUAGE_FLAGS, "the model is that of --mm-model")
     named = flags.take("mm-model", values.path, key="")
-    model = open_side_file(draft, named, "the model and its caption dropout are", "model.source")
+    model = open_side_file(draft, named, "the model and its caption dropout are")
     hints = named.value if named else ""
     if model:
         kind = model.take("predictor.model-id", values.lower)
@@ -56,6 +55,7 @@ def read_multimodal(flags: Settings, draft: Draft) -> None:
         hints = hints if kind and kind.value == "satdit" else ""
     if "cogvideo" in hints.lower():
         draft.derive("model.family", "cogvideox", "the predictor" if model else f"the name of {hints}", named)
+        draft.values.pop("data.seq_len", None)
         if "model.source" not in draft.values:
             draft.unsettle("model.source", "there is no --load, so the weights are unknown", None)
         common.stand_in(draft, common.cogvideox_preset(hints), "the model file" if model else f"the name of {hints}")

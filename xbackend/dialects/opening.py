@@ -15,10 +15,11 @@ from xbackend.job.schema import ALTERNATIVES
 _FLAGS = "flags."
 
 
-def import_with(path: Path, arguments: Sequence[str], overrides: Sequence[str]) -> Imported:
+def import_with(path: Path, arguments: Sequence[str], overrides: Sequence[str], devices: int | None = None) -> Imported:
     """`--set flags.NAME=VALUE` is applied before the dialect reads the flags."""
     pairs = (text.removeprefix(_FLAGS).partition("=") for text in overrides if text.startswith(_FLAGS))
-    imported = import_file(path, arguments, {name.strip(): value for name, _, value in pairs})
+    keys = [text.partition("=")[0].strip() for text in overrides] + ["cluster.devices_per_node"] * bool(devices)
+    imported = import_file(path, arguments, {name.strip(): value for name, _, value in pairs}, keys)
     for draft in imported.drafts:
         if draft.dialect != "xbackend":
             drop_invalid(draft)

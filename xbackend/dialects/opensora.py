@@ -18,20 +18,23 @@ _TABLE = Table(
     },
     no_effect={
         common.LOGGING: "report-to logging-dir log-* proj-name enable-tracker trained-data-global-step",
-        common.LOADING: "dataloader-num-workers cache-dir dataset drop-short-ratio group-data enable-stable-fp32",
+        common.LOADING: "dataloader-num-workers cache-dir dataset drop-short-ratio group-data "
+        "enable-stable-fp32 use-decord",
         common.KERNELS: "attention-mode local-rank foreach-ema offload-ema compile",
-        "a run resumes from its own newest checkpoint": "resume-from-checkpoint start-from-middle",
+        "a run resumes from its own newest checkpoint": "start-from-middle",
     },
     unsupported={
         "it is for a model or an objective that xbackend does not have": "sparse* skip-connection *mask* ae* "
         "text-encoder-name* interpolation-* use-rope prediction-type v1-5-scheduler rescale-* snr-gamma noise-offset "
-        "rf-scheduler cogvideox-scheduler weighting-scheme max-hxw min-hxw hw-stride force-resolution",
+        "rf-scheduler cogvideox-scheduler weighting-scheme max-hxw min-hxw hw-stride force-resolution "
+        "use-image-num vae-* enable-tiling tile-* pretrained video-* image-data data-path",
     },
     neutral={
         "stages": "3",
         "task": "t2v",
         "frame-per-unit": "1",
         "train-sp-batch-size": "1",
+        "lr-num-cycles": "1",
         "speed-factor": "1.0 1",
         "sample-rate": "1",
     },
@@ -54,6 +57,7 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     flags.apply(_TABLE.direct)
     draft.put("checkpoint.keep", usual(10))
     common.put_length(draft, flags, "max-train-steps", "num-train-epochs", 100)
+    common.put_resume(draft, flags)
     common.put_optimizer(draft, flags)
     common.put_betas(draft, flags, "adam-beta{}", 0.999)
     common.put_schedule(draft, flags, "constant", 500)
@@ -61,7 +65,7 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     formula = flags.take("diffusion-formula", values.text, "DDPM")
     if formula and formula.value == "AutoregressivePyramidFlow" and flags.peek("model-type") == "flux_arpf":
         flags.take("model-type", values.text)
-        draft.put("model.family", formula.but(lambda _: "pyramid_flow"))
+        draft.put("model.family", formula.instead("pyramid_flow"))
         _pyramid(flags, draft)
     else:
         model = flags.take("model", values.text, key="") or formula
@@ -70,14 +74,15 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
         flags.apply({"model-max-length": ("data.caption_tokens", values.count), "data": ("data.path", values.path)})
         draft.put("optimizer.decay_1d", usual(True))
     common.put_frames(draft, flags.take("num-frames", values.count, 65, "data.frames"))
-    common.put_size(
-        draft, *(flags.take(f"max-{n}", values.count, d, "data.sizes") for n, d in (("width", 240), ("height", 320)))
-    )
-    if (
-        draft.get("parallel.cp", 1) > 1
-        and (factor := flags.take("train-sp-batch-size", values.count, 1))
-        and factor.value > 1
-    ):
+    if side := flags.take("max-image-size", values.count, key="data.sizes"):
+        common.put_size(draft, side, side)
+    elif not flags.has("max-hxw"):
+        usual_sides = (("max-width", 240), ("max-height", 320))
+        common.put_size(draft, *(flags.take(name, values.count, side, "data.sizes") for name, side in usual_sides))
+    if zero := flags.on("use-deepspeed"):
+        draft.fallbacks["parallel.engine"] = zero.instead("deepspeed")
+    factor = flags.take("train-sp-batch-size", values.count, 1) if draft.get("parallel.cp", 1) > 1 else None
+    if factor and factor.value > 1:
         size = draft.values.pop("train.micro_batch_size", usual(1))
         draft.derive("train.micro_batch_size", size.value * factor.value, "times --train_sp_batch_size", size)
     if lora := flags.on("lora"):

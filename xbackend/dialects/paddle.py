@@ -1,5 +1,6 @@
 """PaddleNLP's pretraining scripts."""
 
+import os
 import re
 
 from xbackend.dialects import common, values
@@ -11,7 +12,7 @@ _FAMILIES = {"llama|qwen[23]|mistral": "llama", "gpt": "gpt2"}
 _TABLE = Table(
     direct={
         "output-dir": ("output.dir", values.path),
-        "split": ("data.split", values.numbers, [949.0, 50.0, 1.0]),
+        "split": ("data.split", values.shares, [949.0, 50.0, 1.0]),
         "max-seq-length max-length": ("data.seq_len", values.count, 1024),
         "per-device-train-batch-size": ("train.micro_batch_size", values.count, 8),
         "gradient-accumulation-steps": ("train.accumulation_steps", values.count, 1),
@@ -35,9 +36,10 @@ _TABLE = Table(
         common.LOGGING: "report-to disable-tqdm logging-* skip-memory-metrics skip-profile-timer",
         common.LOADING: "dataloader-* data-cache skip-warmup share-folder distributed-dataloader",
         common.KERNELS: "use-flash-attention use-fused-* fuse-* use-fast-* enable-linear-fused-grad-add "
+        "fused-linear* "
         "*-parallel-config pipeline-schedule-mode sharding-comm-* release-grads recompute-use-reentrant "
         "pp-recompute-interval auto-parallel-*",
-        "the mesh engine runs eagerly, and is always auto-parallel": "to-static enable-auto-parallel",
+        "the mesh engine is eager, and always auto-parallel": "to-static enable-auto-parallel use-intermediate-api",
         "--platform chooses the device": "device",
         "token files need no tokenizer": "tokenizer-name-or-path",
         "an evaluation uses the training's micro-batch": "per-device-eval-batch-size eval-accumulation-steps",
@@ -45,7 +47,7 @@ _TABLE = Table(
         "overwrite-output-dir unified-checkpoint* save-strategy save-sharded-model",
         "gradients and masters are always fp32": "amp-*",
     },
-    neutral={"data-impl": "mmap", "virtual-pp-degree": "1", "sep-parallel-degree": "1", "expert-parallel-degree": "1"},
+    neutral={"data-impl": "mmap", "expert-parallel-degree": "1 -1", "lora": "false 0"},
 )
 
 
@@ -63,14 +65,15 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     common.put_betas(draft, flags, "adam-beta{}", 0.999)
     _length_and_schedule(flags, draft)
     _layout(flags, draft)
-    half = [known.but(lambda _, name=name: name) for name in ("bf16", "fp16") if (known := flags.on(name))]  # type: ignore[misc]
-    draft.put("train.precision", half[0] if half else derived("fp32", "neither --fp16 nor --bf16 is on"))
+    common.put_half_precision(draft, flags, usual("fp32", "neither --fp16 nor --bf16 is on"))
+    if flags.on("lora"):
+        flags.apply({"lora-rank": ("lora.rank", values.count, 8)})
     if draft.get("train.precision") == "fp16":
         flags.apply({"scale-loss": ("train.loss_scale", values.number, 32768.0)})
     flags.drop("fp16-opt-level scale-loss", f"the job is plain {draft.get('train.precision')}, with fp32 masters")
     if enabled := flags.on("recompute"):
         extent = flags.take("recompute-granularity", values.lower, "full") or usual("full")
-        draft.put("memory.recompute", enabled.but(lambda _: "full" if extent.value == "full" else "selective"))
+        draft.put("memory.recompute", enabled.instead("full" if extent.value == "full" else "selective"))
     if flags.on("do-eval"):
         flags.apply({"eval-steps": ("eval.every_steps", values.count)})
     flags.drop("recompute-granularity eval-steps evaluation-strategy", "what it is for is turned off")
@@ -90,9 +93,9 @@ def _model(flags: Settings, draft: Draft) -> None:
     kind = flags.take("model-type", values.lower) or name
     hints = f"{name.value if name else ''} {kind.value if kind else ''}".lower()
     family = next((family for pattern, family in _FAMILIES.items() if re.search(pattern, hints)), None)
-    if name and not family and not (draft.root / name.value / "config.json").is_file():
+    if name and not family and not os.path.isfile(draft.root / name.value / "config.json"):
         draft.unsettle("model.family", f"{name.value} is no model of a family that xbackend trains", name.origin.place)
-    draft.put("model.family", kind and kind.but(lambda _: family))
+    draft.put("model.family", kind and kind.instead(family))
     continues = flags.on("continue-training")
     draft.put("model.source", name if continues or not name else name.but(lambda text: _PRESETS.get(text, text)))
     draft.put("model.init", continues.but(lambda on: "pretrained" if on else "random"))
@@ -101,6 +104,11 @@ def _model(flags: Settings, draft: Draft) -> None:
     )
     if family == "gpt2" and draft.get("data.seq_len", 0) > 1024:
         draft.derive("model.config.n_positions", draft.get("data.seq_len"), "raised to the sequence length")
+    if family == "gpt2":
+        for key in ("resid_pdrop", "embd_pdrop"):
+            flags.apply({"hidden-dropout-prob": (f"model.config.{key}", values.number)})
+        flags.apply({"attention-probs-dropout-prob": ("model.config.attn_pdrop", values.number)})
+    flags.drop("hidden-dropout-prob attention-probs-dropout-prob", "upstream gives it to GPT alone")
     if not continues:
         draft.say(
             "note",
@@ -118,7 +126,7 @@ def _length_and_schedule(flags: Settings, draft: Draft) -> None:
         draft.unsupported(kind, "upstream's pretraining has only linear and cosine")
     else:
         draft.put("schedule.kind", kind)
-    flags.apply({"decay-steps": ("schedule.decay_steps", values.count)})
+    draft.put("schedule.decay_steps", flags.take("decay-steps", values.whole, key="schedule.decay_steps") or None)
     if steps := flags.take("warmup-steps", values.number, key="schedule.warmup_steps"):
         draft.put("schedule.warmup_steps", steps)
         flags.drop("warmup-ratio", "--warmup_steps is given")
@@ -134,12 +142,17 @@ def _degree(flags: Settings, name: str, key: str) -> Known | None:
 
 
 def _layout(flags: Settings, draft: Draft) -> None:
-    for name, key in (("tensor", "parallel.tp"), ("pipeline", "parallel.pp"), ("context", "parallel.cp")):
+    along = "sep" if flags.peek("context-parallel-degree") in ("", "1", "-1") else "context"
+    for name, key in (("tensor", "parallel.tp"), ("pipeline", "parallel.pp"), (along, "parallel.cp")):
         draft.put(key, _degree(flags, f"{name}-parallel-degree", key))
+    flags.drop("sep-parallel-degree context-parallel-degree", "the other of the two splits the sequence")
     draft.derive(
         "parallel.engine", "mesh" if draft.get("parallel.cp", 1) == 1 else "megatron", "Paddle's auto-parallel"
     )
-    flags.drop("virtual-pp-degree", "the mesh engine does not interleave, which changes only speed")
+    if (virtual := _degree(flags, "virtual-pp-degree", "")) and virtual.value > 1:
+        draft.put("parallel.virtual_stages", virtual)
+    if "offload" in flags.peek("sharding"):
+        draft.say("note", "the mesh engine does not offload, which changes only memory and speed")
     stage = flags.take(
         "sharding", lambda value: int((re.findall("stage([123])", values.text(value)) or [0])[0]), 0, "parallel.zero"
     )

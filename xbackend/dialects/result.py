@@ -79,6 +79,7 @@ def as_toml(draft: Draft) -> Iterator[str]:
         yield f"\n[{name}]"
         if name == "unsettled":
             yield "# `xb train` refuses the job while any of these stands. Settle each, and delete its line."
+            yield "# A --set of flags.NAME is for the script, so import that again with it."
         for key, value in _flat(table, name):
             line = f"{tomlkit.key(key).as_string() if name in ('env', 'unsettled') else key} = {_written(value)}"
             origin = origins.get(f"{name}.{key}") if name != "unsettled" else None

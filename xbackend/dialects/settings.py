@@ -1,17 +1,23 @@
 """The flags of a command or the keys of a config, each of which must be accounted for."""
 
 import fnmatch
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xbackend.dialects import values
-from xbackend.dialects.draft import Draft, Known, Origin, usual
+from xbackend.dialects.draft import Draft, Known, Origin, settling_name, usual
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.values import Kind, Value
+from xbackend.secrets import is_secret
 
 #: Per flag: the job's key, its type, and the dialect's default if it has one.
 Direct = Mapping[str, tuple[str, Kind] | tuple[str, Kind, Any]]
+#: With one hyphen, or with a word processor's dash.
+_MISTYPED, _STRAY = re.compile("(-|-?[\u2010-\u2015]+)[a-zA-Z]"), "?"
+#: A flag that is not known here asks for nothing when it is off, if its name says that it turns something on.
+_SWITCHES = ("use-", "enable-", "with-", "do-")
 _GAPS = {
     "unset": "{} is not set",
     "output": "the value of {} is known only when the script runs",
@@ -28,7 +34,7 @@ class Table:
     #: By reason.
     no_effect: Mapping[str, str] = field(default_factory=dict)
     unsupported: Mapping[str, str] = field(default_factory=dict)
-    #: The values at which an unsupported flag asks for nothing, beside those that turn it off.
+    #: The values at which an unsupported flag asks for nothing, where those are not the ones that turn it off.
     neutral: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -44,17 +50,25 @@ def is_flag(word: Text) -> bool:
 def flags_of(words: Sequence[Text], draft: Draft) -> list[Value]:
     """Each flag with the words after it. Those that are unknown and not its first may be further flags."""
     groups: list[tuple[str, Text, list[Text]]] = []
+    disputed: list[Value] = []
     for word in words:
         if is_flag(word):
             name, equals, _ = str(word).partition("=")
             groups.append((name, word, [word.after(len(name) + 1)] * bool(equals)))
+        elif word.gap and word.gap.flags:
+            disputed += [Value(name, [], word.gap.place, word.gap, True) for name in word.gap.flags]
+        elif _MISTYPED.match(str(word)):
+            groups.append((f"{_STRAY}{word}", word, []))
         elif groups and not (_is_all_unknown(word) and groups[-1][2] and _is_extra(word, groups[-1][0])):
             groups[-1][2].append(word)
         elif word.gap:
             report_extra(draft, Value.of_words("", [word], word.pieces[0].place))
         else:
             draft.say("warning", f"the word {str(word)!r} belongs to no flag, and is left out", word.pieces[0].place)
-    return [Value.of_words(name, own, word.pieces[0].place) for name, word, own in groups]
+    for name, word, _ in groups:
+        if name.startswith(_STRAY):
+            draft.unsettle(settling_name(str(word)), f"{word} is no flag: one starts with --", word.pieces[0].place)
+    return [Value.of_words(name, own, w.pieces[0].place) for name, w, own in groups if name[0] != _STRAY] + disputed
 
 
 def _is_all_unknown(word: Text) -> bool:
@@ -72,21 +86,29 @@ def why_unknown(value: Value) -> str:
 
 def report_extra(draft: Draft, value: Value) -> None:
     assert value.gap
-    draft.say("warning", f"{why_unknown(value)}, so any flags in it are left out", value.gap.place)
+    if value.gap.unknown == "unset" and not draft.given.is_incomplete:
+        draft.say("warning", f"{why_unknown(value)}, so any flags in it are left out", value.gap.place)
+    else:
+        name = settling_name(value.gap.text[:40]).strip("_") or "flags"
+        draft.unsettle(name, f"{why_unknown(value)}, so the flags in it are unknown", value.gap.place)
 
 
 class Settings:
-    def __init__(self, given: Iterable[Value], draft: Draft, replaced: Mapping[str, Value] | None = None) -> None:
-        """`replaced` are the user's own values for some of them."""
+    def __init__(self, given: Iterable[Value], draft: Draft, is_trainers: bool = False) -> None:
+        """The user's flags replace those of the same name. The trainer's own settings also gain the others."""
         self._draft, self._left = draft, dict[str, Value]()
         for value in given:
             old = self._left.get(plain(value.name))
-            if old and old.content != value.content:
+            if old and old.content != value.content and not value.gap:
                 draft.say(
                     "warning", f"`{value}` replaces `{old}` of {old.place}: the last one counts", value, "keep one"
                 )
             self._left[plain(value.name)] = value
-        self._left |= replaced or {}
+        own = {name: value for name, value in draft.given.flags.items() if is_trainers or name in self._left}
+        self._foreign = own.keys() - self._left.keys()
+        self._left |= own
+        if not is_trainers:
+            draft.claimed |= own.keys()
         self._all = dict(self._left)
 
     def has(self, *patterns: str) -> bool:
@@ -108,12 +130,15 @@ class Settings:
             return None if default is None else usual(default, names.split()[0])
         is_new = self._left.pop(plain(value.name), None)
         draft.fates.setdefault(value.name, "mapped")
-        if value.gap and kind is values.switch and value.gap.unknown != "placeholder":
+        if value.gap and kind is values.switch and value.content and value.gap.unknown != "placeholder":
             report_extra(draft, value)
             value = replace(value, gap=None, content=[])
         try:
             if value.gap is None:
                 result = kind(value)
+                if is_new and (stray := values.stray_words(value, kind)):
+                    message = f"`{' '.join(stray)}` after {value.name} belongs to no flag, and is left out"
+                    draft.say("warning", message, value)
                 if kind is not values.path or not values.is_placeholder(result) or (draft.root / result[:200]).exists():
                     return Known(result, Origin("stated", value.name, value.written or value.place))
             problem = f"{value.name} is unknown: {why_unknown(value)}" if value.gap else f"`{value}` is a placeholder"
@@ -134,8 +159,8 @@ class Settings:
             draft.values.pop(key or "", None)
             draft.unsettle(key or plain(value.name).replace("-", "_").replace(".", "_"), problem, place, supply)
 
-    def on(self, names: str, default: bool = False) -> Known:
-        known = self.take(names, values.switch, default)
+    def on(self, names: str, default: bool = False, key: str | None = None) -> Known:
+        known = self.take(names, values.switch, default, key)
         return usual(default) if known is None else known
 
     def drop(self, names: str, reason: str) -> None:
@@ -154,15 +179,22 @@ class Settings:
     def finish(self, table: Table) -> None:
         """Accounts for all that has not been taken."""
         draft = self._draft
+        for name in self._foreign & draft.claimed:
+            self._left.pop(name, None)
+        self.drop(" ".join(filter(is_secret, self._left)), "a job holds no secret")
         for reason, names in table.no_effect.items():
             self.drop(names, reason)
-        neutral = [
-            n for n, v in self._left.items() if values.is_off(v) or self.peek(n) in table.neutral.get(n, "").split()
-        ]
+        refusable = {name for names in table.unsupported.values() for word in names.split() for name in self.left(word)}
+
+        def asks_for_nothing(name: str) -> bool:
+            if name in table.neutral:
+                return self.peek(name).lower() in table.neutral[name].split()
+            is_switch = name in refusable or name.rpartition(".")[2].startswith(_SWITCHES)
+            return is_switch and values.is_off(self._left[name])
+
+        neutral = list(filter(asks_for_nothing, self._left))
         draft.without_effect([self._left.pop(name) for name in neutral], "at this value it asks for nothing")
         for reason, names in {**table.unsupported, "it is not known here, and may change the training": "*"}.items():
-            if refused := self._pop(names):
-                for value in refused:
-                    draft.unsupported(
-                        Known(self.peek(plain(value.name)) or True, Origin("stated", value.name, value.place)), reason
-                    )
+            for value in self._pop(names):
+                origin = Origin("stated", value.name, value.place)
+                draft.unsupported(Known(self.peek(plain(value.name)) or True, origin), reason)

@@ -1,5 +1,6 @@
 """JSON, TOML and YAML files beside a script, as flat keys with their lines."""
 
+import bisect
 import json
 import os
 import re
@@ -15,7 +16,7 @@ from xbackend.dialects.values import Value
 from xbackend.errors import InputError
 from xbackend.findings import Place
 
-_MOST_KEYS = 5000
+_MOST_KEYS, _MOST_ALIASES = 5000, 16
 
 
 def find(draft: Draft, name: str) -> Path | None:
@@ -25,35 +26,46 @@ def find(draft: Draft, name: str) -> Path | None:
     return next((Path(os.path.relpath(place)) for place in places if os.path.isfile(place)), None)
 
 
-def open_side_file(draft: Draft, named: Known | None, gives: str, key: str | None = None) -> Settings | None:
+def open_side_file(
+    draft: Draft, named: Known | None, gives: str, key: str | None = None, is_trainers: bool = False
+) -> Settings | None:
     """Without it, the job's `key` is unsettled. `gives` is what it would have told."""
     if named is None:
         return None
     try:
-        if (path := find(draft, named.value)) is None:
+        if (written := draft.given.written.get(os.path.normpath(named.value))) is not None and written.pieces:
+            if written.gap:
+                raise InputError(f"the script writes it from {written.gap.text}, which is unknown")
+            keys = read_keys(Path(named.value), str(written), written.pieces[0].place)
+        elif path := find(draft, named.value):
+            keys = read_keys(path)
+        else:
             raise InputError("it is not here")
-        return Settings(read_keys(path), draft)
+        return Settings(keys, draft, is_trainers)
     except InputError as error:
         message = f"{named.value} is not checked, so {gives} unknown: {str(error).rstrip('.')}"
-    fix = f"--set flags.{plain(named.origin.cause)}=FILE" + (f", or --set {key}=VALUE" if key else "")
+    fix = f"--set flags.{plain(named.origin.cause)}=FILE"
     if key:
-        draft.unsettle(key, message, named.origin.place, fix)
+        draft.unsettle(key, message, named.origin.place, f"{fix}, or --set {key}=VALUE")
     else:
         draft.say("warning", message, named, fix)
     return None
 
 
-def read_keys(path: Path, text: str | None = None) -> list[Value]:
-    """Tables become dotted names, and so do lists of tables, by index."""
-    text = read_source(path) if text is None else text
-    lines, keys, start = text.split("\n"), list[Value](), 0
+def read_keys(path: Path, text: str | None = None, top: Place | None = None) -> list[Value]:
+    """Tables become dotted names, and so do lists of tables, by index. `top` is where a script has the text."""
+    text, top = read_source(path) if text is None else text, top or Place(str(path), 1)
+    lines, keys, index = text.split("\n"), list[Value](), 0
+    indices: dict[str, list[int]] = {}
+    for number, line in enumerate(lines):
+        for word in re.findall(r"""(?<![\w-])([\w-]+)["']?\s*[:=]""", line[:2000].partition("#")[0]):
+            indices.setdefault(word, []).append(number)
     for name, content in _flat(_parse(path, text), ""):
         if len(keys) == _MOST_KEYS:
             raise InputError(f"{path} has more than {_MOST_KEYS:,} keys")
-        sought = re.compile(rf"""^[^#]*?(?<![\w-]){re.escape(name.rpartition(".")[2])}["']?\s*[:=]""")
-        order = (*range(start, len(lines)), *range(start))
-        start = next((index for index in order if sought.search(lines[index][:2000])), start)
-        keys.append(Value(name, content, Place(str(path), start + 1, lines[start][:200])))
+        if found := indices.get(name.rpartition(".")[2]):
+            index = found[bisect.bisect_left(found, index) % len(found)]
+        keys.append(Value(name, content, Place(top.file, (top.line or 1) + index, lines[index][:200])))
     return keys
 
 
@@ -82,6 +94,8 @@ def _yaml(text: str) -> Any:
         "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
     )
     try:
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MOST_ALIASES:
+            raise ValueError(f"it has more than {_MOST_ALIASES} aliases")
         return yaml.load(text, Loader)
     except yaml.YAMLError as error:
         raise ValueError(error) from None

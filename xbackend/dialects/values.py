@@ -2,6 +2,7 @@
 
 import math
 import re
+import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,13 @@ def is_placeholder(written: str) -> bool:
     return bool(_PLACEHOLDER.search(written[:500]))
 
 
+def stray_words(value: Value, kind: Kind) -> list[str]:
+    """Those after a flag that a `kind` of one word does not read."""
+    if not value.is_typed_in or kind not in (number, whole, count, switch):
+        return []
+    return list(value.content[kind is not switch or " ".join(value.content[:1]).lower() in _TRUTH :])
+
+
 def number(value: Value) -> float:
     content = (value.content or [""])[0] if value.is_typed_in else value.content
     if isinstance(content, str) and not value.is_typed_in:
@@ -106,7 +114,18 @@ def numbers(value: Value) -> list[float]:
 
 
 def as_it_is(value: Value) -> Any:
-    return value.content
+    try:
+        return tomllib.loads(f"value = {text(value)}")["value"] if value.is_typed_in else value.content
+    except tomllib.TOMLDecodeError:
+        return text(value)
+
+
+def shares(value: Value) -> list[float]:
+    """As Megatron and Paddle read `--split`: whatever is no number separates."""
+    written = " ".join(value.content) if value.is_typed_in else str(value.content)
+    if not (found := re.findall(r"[0-9]{1,12}(?:\.[0-9]+)?|\.[0-9]+", written)):
+        raise ValueError("a list of numbers")
+    return list(map(float, found))
 
 
 def is_off(value: Value) -> bool:

@@ -1,17 +1,16 @@
 """A launch's exported variables, as intents and as the job's `[env]`."""
 
 import difflib
-import re
 from collections.abc import Mapping
 
 from xbackend.dialects.draft import Draft, Known, Origin
 from xbackend.dialects.settings import why_unknown
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.values import Value
+from xbackend.secrets import is_secret
 from xbackend.spec.backend import Variable
 from xbackend.spec.registry import backend_specs
 
-_SECRET = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)($|_)")
 #: Those of libraries that the workers load too.
 _PASSED_ON = ("HF_", "TRANSFORMERS_", "TOKENIZERS_", "WANDB_", "TORCH_", "PYTORCH_", "GLOO_", "MKL_", "OMP_")
 _SHARED = {"OMP_NUM_THREADS": Variable("threads", allowed=range(1, 4097))}
@@ -28,10 +27,8 @@ def read_variables(exported: Mapping[str, Text], draft: Draft) -> None:
         if variable is None and name.startswith(prefixes) and (near := _meant(name, known)):
             draft.say("warning", f"{name} is misspelt, so it has no effect", place, f"write {near}")
             draft.fates[name] = "no effect: it is misspelt"
-        elif _SECRET.search(name):
-            left_out.setdefault("a job holds no secret, and the workers get the shell's variables anyway", []).append(
-                value
-            )
+        elif is_secret(name, str(text)):
+            left_out.setdefault("a job holds no secret: the workers get it from the shell", []).append(value)
         elif variable is None and not name.startswith(prefixes + _PASSED_ON):
             left_out.setdefault("nothing in a worker of xbackend reads it", []).append(value)
         elif value.gap or (variable and variable.is_managed):
@@ -44,7 +41,8 @@ def read_variables(exported: Mapping[str, Text], draft: Draft) -> None:
 
 
 def _meant(name: str, known: Mapping[str, Variable]) -> str | None:
-    return next(iter(difflib.get_close_matches(name, known, 1, 0.93)), None)
+    shuffled = [other for other in known if sorted(other) == sorted(name)]
+    return next(iter(shuffled or difflib.get_close_matches(name, known, 1, 0.93)), None)
 
 
 def _put(name: str, stated: Known, variable: Variable, draft: Draft) -> None:

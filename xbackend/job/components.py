@@ -70,7 +70,7 @@ def locate(spec: MediaSpec, name: str, components: Mapping[str, str], weights: b
     if (root / MODEL_INDEX).exists() or _inside(root, spec, TRANSFORMER):
         raise InputError(f"{location} has no {name}. Set {key} to a folder, file or hub name that has it.")
     if Path(location).is_absolute() and not root.exists():
-        raise InputError(f"{key}: there is no {location}. Paths start at the job file.")
+        raise InputError(f"{key}: there is no {location}. Paths start at the job file, or a script's working folder.")
     return fetch(key, location, *patterns)
 
 

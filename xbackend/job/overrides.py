@@ -8,8 +8,9 @@ from xbackend.errors import InputError
 from xbackend.job.problems import known_keys
 from xbackend.job.schema import ALTERNATIVES, Job
 
-#: Setting one key of these settles them all.
-_SETTLING = (*ALTERNATIVES, ("model.source", "model.init"), ("model.source", "model.config.vocab_size"))
+#: What else the setting of a key settles.
+_SETTLES = {key: other for pair in ALTERNATIVES for key, other in (pair, pair[::-1])}
+_SETTLES |= {"model.init": "model.source", "model.source": "model.config.vocab_size"}
 
 
 def apply_override(tables: dict[str, Any], assignment: str) -> str:
@@ -26,7 +27,7 @@ def apply_override(tables: dict[str, Any], assignment: str) -> str:
 def set_key(tables: dict[str, Any], key: str, value: object) -> None:
     *parents, name = key.split(".", 1 if key.startswith("unsettled.") else -1)
     if isinstance(standing := tables.get("unsettled"), dict):
-        for settled in {key, *(other for pair in _SETTLING if key in pair for other in pair)}:
+        for settled in (key, _SETTLES.get(key)):
             standing.pop(settled, None)
     table = tables
     for parent in parents:

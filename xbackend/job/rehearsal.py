@@ -50,6 +50,7 @@ def rehearsal(file: JobFile, devices: int | None, available: int | None = None) 
         train={
             "steps": STEPS,
             "epochs": None,
+            "max_epochs": None,
             "micro_batch_size": max(sizes, default=1),
             "global_batch_size": batch,
             "accumulation_steps": None,

@@ -76,6 +76,7 @@ class Data(MediaData):
 class Train(Table):
     steps: Count | None = None
     epochs: Positive | None = None
+    max_epochs: Positive | None = None
     micro_batch_size: Count = 1
     global_batch_size: Count | None = None
     accumulation_steps: Count | None = None

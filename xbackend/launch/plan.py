@@ -103,8 +103,9 @@ def plan_run(setup: Setup, rehearsal: bool) -> RunPlan:
         check_resume(resume, job, record)
         start = start_position(resume, setup.data_digest, in_place)
         start = Position(start.step, setup.data.aligned(job, start.samples))
-    wanted = (job.train.epochs or 0) * setup.samples_per_epoch
-    steps = job.train.steps or start.step + math.ceil(round((wanted - start.samples) / batch, 9))
+    limits = (count * setup.samples_per_epoch for count in (job.train.epochs, job.train.max_epochs) if count)
+    ends = [start.step + math.ceil(round((wanted - start.samples) / batch, 9)) for wanted in limits]
+    steps = min([*ends, job.train.steps] if job.train.steps else ends)
     epochs = (start.samples + (steps - start.step) * batch) / setup.samples_per_epoch
     note(f"{setup.samples_per_epoch:,} training samples: the run is {epochs:.3g} epochs")
     return RunPlan(setup, rehearsal, record, folder, resume, in_place, start, steps)

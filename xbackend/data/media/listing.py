@@ -60,7 +60,7 @@ class Lister:
 
     def rows(self, key: str, path: Path, captions: Path | None = None, images: Path | None = None) -> list[Row]:
         if not path.exists():
-            raise InputError(f"{key}: there is no {path}. Paths start at the job file.")
+            raise InputError(f"{key}: there is no {path}. Paths start at the job file, or a script's working folder.")
         if path.is_dir() and (manifest := self._first_in(path, _MANIFESTS)):
             note(f"reading {manifest} in place of its folder")
             captions = captions or self._first_in(path, ("prompts.txt", "prompt.txt") * (manifest.suffix == ".txt"))

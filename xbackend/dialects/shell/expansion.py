@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from xbackend.dialects.shell import arithmetic
-from xbackend.dialects.shell.syntax import Arithmetic, Literal, Opaque, Parameter, Word, bare
+from xbackend.dialects.shell import arithmetic, commands
+from xbackend.dialects.shell.parser import Parser
+from xbackend.dialects.shell.syntax import Arithmetic, Chain, Literal, Node, Opaque, Parameter, Simple, Word, bare
 from xbackend.dialects.shell.values import MOST_CHARACTERS, MOST_NESTING, MOST_WORK, Piece, Text, Variable, beyond
 from xbackend.findings import Place
 
@@ -35,6 +36,30 @@ class Expander:
         self._work += work
         if self._work > MOST_WORK:
             raise beyond(place, f"more than {MOST_WORK:,} commands and expansions")
+
+    def output(self, part: Opaque) -> Text | None:
+        """Of a command that only prints or calculates."""
+        code = part.text.removeprefix("$")[1:-1]
+        if part.is_placeholder or len(code) > _LONGEST_MATCHED or not re.match(r"\s*(echo|expr|printf)\s", code):
+            return None
+        self.spend(len(code) // 4, part.place)
+        match Parser(code, part.place.file, part.place.line or 1).parse():
+            case [Chain([(_, False, pipeline)])] if len(pipeline) <= 2:
+                stages = [self._known_words(command) for command in pipeline]
+            case _:
+                return None
+        if not all(stages):
+            return None
+        if expression := commands.calculated(stages[0], stages[1] if stages[1:] else ()):
+            return self.number(Text.of(expression, part.place), part.place)
+        text = None if stages[1:] else commands.printed(stages[0])
+        return None if text is None else Text.of(text, part.place)
+
+    def _known_words(self, command: Node) -> list[str]:
+        if not isinstance(command, Simple) or command.output or command.assignments:
+            return []
+        words = [text for word in command.words if isinstance(word, list) for text in self.fields(word)]
+        return [] if _first_gap(words) else list(map(str, words))
 
     def fields(self, word: Word) -> list[Text]:
         """After brace expansion and word splitting. Names of files are not expanded."""
@@ -111,6 +136,8 @@ class Expander:
         for part in word:
             if isinstance(part, Literal):
                 new: list[_Chunk] = [(Piece(part.text, part.place), False)]
+            elif isinstance(part, Opaque) and (output := self.output(part)) is not None:
+                new = [(Piece("", part.place), False)] * part.quoted + [(p, not part.quoted) for p in output.pieces]
             elif isinstance(part, Opaque):
                 new = [(Piece(part.text, part.place, "placeholder" if part.is_placeholder else "output"), False)]
             elif isinstance(part, Arithmetic):

@@ -213,6 +213,8 @@ class Parser(Scanner):
         elif found[1].startswith("<<"):
             command.given, delimiter = [], "".join(part.text for part in target if isinstance(part, Literal))
             self._documents.append((command.given, delimiter, bare(target) is not None))
+        elif found[0] in (">", "1>"):
+            command.output = target
         return True
 
     def _assignment(self) -> Assignment | None:

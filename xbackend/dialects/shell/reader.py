@@ -4,14 +4,14 @@ import codecs
 import contextlib
 import fnmatch
 import itertools
-import operator
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from xbackend.dialects.shell import syntax
+from xbackend.dialects.shell import commands, syntax
+from xbackend.dialects.shell.branches import agreed
 from xbackend.dialects.shell.conditions import Operand, holds
 from xbackend.dialects.shell.expansion import Expander
 from xbackend.dialects.shell.parser import DECLARATIONS, Parser
@@ -44,6 +44,10 @@ class Script:
     #: At its end.
     variables: dict[str, Text] = field(default_factory=dict)
     never_used: list[str] = field(default_factory=list)
+    #: The text of the files that it would write, by their names.
+    written: dict[str, Text] = field(default_factory=dict)
+    #: Whether a file that it sources is missing.
+    is_incomplete: bool = False
 
 
 class _Jump(Exception):
@@ -63,10 +67,13 @@ def read_source(path: Path) -> str:
     return re.sub("\r+\n?", "\n", content.decode("utf-16" if is_wide else "utf-8-sig", "replace")).replace("\0", "")
 
 
-def read_script(path: Path, arguments: Sequence[str] = (), past_exits: bool = False) -> Script:
-    """`past_exits` goes on where the script would stop, such as for lack of its arguments."""
+def read_script(
+    path: Path, arguments: Sequence[str] = (), past_exits: bool = False, given: Mapping[str, Text] | None = None
+) -> Script:
+    """`past_exits` goes on where the script would stop, such as for lack of its arguments. `given` are variables."""
     script, start = Script(read_source(path)), Place("the command line")
     reader = _Reader(script, path, [Text.of(word, start) for word in (path, *arguments)], past_exits)
+    reader.variables = {name: {"0": text} for name, text in (given or {}).items()}
     try:
         with contextlib.suppress(_Jump):
             reader.include(script.text, Place(str(path), 1))
@@ -92,6 +99,9 @@ class _Reader(Expander):
         self._hidden: list[dict[str, Variable | None]] = []
         self._folder, self._depth, self._pipefail = os.curdir, 0, "PIPESTATUS" in script.text
         self._piped_into: str | None = None
+        #: The words before the shell that is being read, such as srun's.
+        self._wrapper: list[Text] = []
+        self._options_read = 0
 
     def include(self, text: str, start: Place) -> Status:
         self.spend(len(text) // 20, start)
@@ -203,12 +213,12 @@ class _Reader(Expander):
         for other in outcomes:
             for name in other | self.variables:
                 if (theirs := other.get(name, {})) is not (ours := self.variables.get(name, {})):
-                    self.variables[name] = _agreed(ours, theirs, Piece(f"${name}", place, "branch"))
+                    self.variables[name] = agreed(ours, theirs, Piece(f"${name}", place, "branch"))
 
     def _loop(self, node: syntax.For | syntax.While) -> None:
         items = [text for word in node.items for text in self.fields(word)] if isinstance(node, syntax.For) else []
         for index in range(MOST_ROUNDS + 1):
-            before = dict(self.variables), self.arguments
+            before = dict(self.variables), self.arguments, self._options_read
             if isinstance(node, syntax.For):
                 if index == len(items):
                     return
@@ -227,7 +237,7 @@ class _Reader(Expander):
                     raise
             if isinstance(node, syntax.While):
                 self._run_all(node.step)
-                if before == (self.variables, self.arguments):
+                if before == (self.variables, self.arguments, self._options_read):
                     return  # Every further round would be the same.
         raise beyond(node.place, f"a loop of more than {MOST_ROUNDS:,} rounds")
 
@@ -291,6 +301,15 @@ class _Reader(Expander):
             return holds(
                 [Operand(word.plain) for word in rest[: -1 if name == "[" else None]], self.variables.__contains__
             )
+        if node.output and name in ("cat", "echo"):
+            self._script.written[os.path.normpath(str(self.text(node.output)))] = (
+                self.text(node.given or []) if name == "cat" else _joined(rest)
+            )
+        if name == "printf" and texts[:1] == ["-v"] and texts[1:]:
+            text = None if _joined(rest).gap else commands.printed([name, *texts[2:]])
+            self.variables[texts[1]] = {"0": Text((Piece(text or f"${texts[1]}", place, None if text else "output"),))}
+        if name == "getopts" and len(texts) == 2:
+            return self._next_option(texts[0], texts[1], place)
         if name in ("true", "false", ":", "echo", "printf"):
             return name != "false"
         if name in ("exit", "return", "break", "continue"):
@@ -306,15 +325,28 @@ class _Reader(Expander):
         exported = {key: value["0"] for key, value in self.variables.items() if key in self.exported and "0" in value}
         self.spend(len(exported) // 20, place)
         hidden_by = None if self._pipefail else self._piped_into
-        self._script.commands.append(Command(words, place, exported, self._folder, hidden_by))
+        self._script.commands.append(Command([*self._wrapper, *words], place, exported, self._folder, hidden_by))
         # A shell may stand behind a wrapper, such as srun.
         shells = [index for index, word in enumerate(words[:-1]) if os.path.basename(str(word)) in ("bash", "sh")]
         if shells and (given := words[shells[0] + 1 :]):
+            outer, self._wrapper = self._wrapper, self._wrapper + words[: shells[0]]
             if re.fullmatch("-[a-z]*c", str(given[0])) and given[1:]:
                 self._apart(lambda: self._evaluate(given[1], place))
             elif not str(given[0]).startswith("-"):
                 self._apart(lambda: self._source(given[0], given[1:], place))
+            self._wrapper = outer
         return None
+
+    def _next_option(self, letters: str, name: str, place: Place) -> Status:
+        found = list(itertools.islice(commands.options(letters, list(map(str, self.arguments[1:]))), MOST_ROUNDS))
+        self.spend(len(found) // 10, place)
+        if self._options_read >= len(found):
+            self.variables["OPTIND"], self._options_read = {"0": Text.of(found[-1][2] if found else 1, place)}, 0
+            return False
+        for key, value in zip((name, "OPTARG", "OPTIND"), found[self._options_read], strict=True):
+            self.variables[key] = {"0": Text.of(value, place)}
+        self._options_read += 1
+        return True
 
     def _with_arguments(self, arguments: list[Text], run: Callable[[], Status]) -> Status:
         outer, self.arguments = self.arguments, [self.arguments[0], *arguments]
@@ -358,6 +390,7 @@ class _Reader(Expander):
         folders = (self._path.parent, Path(self._folder))[:: 1 if name.gap else -1]
         if not (path := next(filter(os.path.isfile, (folder / relative for folder in folders)), None)):
             self._script.findings.append(Finding("note", f"{name} is not here, so what it sets is unknown", place))
+            self._script.is_incomplete = True
             return True
 
         def run() -> Status:
@@ -392,22 +425,3 @@ class _Reader(Expander):
                 self.variables[target] = {"0": self.text(node.given or []) if is_whole else unknown}
             return None
         return True
-
-
-def _agreed(ours: Variable, theirs: Variable, unknown: Piece) -> Variable:
-    """What two branches have in common, such as the flags that both begin with, and then an unknown."""
-    first, second = ([str(text) for text in variable.values()] for variable in (ours, theirs))
-    if first == second:
-        return ours
-    if len(first) > 1 or len(second) > 1:
-        kept = len(list(itertools.takewhile(bool, map(operator.eq, first, second))))
-        return dict(list(ours.items())[:kept]) | {str(kept): Text((unknown,))}
-    shorter = min((ours.get("0", Text()), theirs.get("0", Text())), key=lambda text: len(str(text)))
-    longer, length = max([*first, *second], key=len), len(str(shorter))
-    if (
-        length
-        and longer.startswith(str(shorter))
-        and longer[length - 1 : length + 1].strip() != longer[length - 1 : length + 1]
-    ):
-        return {"0": shorter + Text((Piece(" ", unknown.place), unknown))}
-    return {"0": Text((unknown,))}

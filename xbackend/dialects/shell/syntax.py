@@ -69,6 +69,8 @@ class Simple:
     words: list[Word | Assignment] = field(default_factory=list)
     #: A here-document or here-string. It is filled in at the end of the line.
     given: Word | None = None
+    #: The file that its output replaces.
+    output: Word | None = None
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Shell text that remembers where it was written, and which parts of it cannot be known."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from xbackend.errors import InputError
@@ -20,6 +20,8 @@ class Piece:
     text: str
     place: Place
     unknown: Literal["unset", "output", "placeholder", "branch"] | None = None
+    #: The flags that an unknown piece may stand for.
+    flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Text:
         kept = []
         for piece in self.pieces:
             if count < len(piece.text):
-                kept.append(Piece(piece.text[max(count, 0) :], piece.place, piece.unknown))
+                kept.append(replace(piece, text=piece.text[max(count, 0) :]))
             count -= len(piece.text)
         return Text(tuple(kept))
 
