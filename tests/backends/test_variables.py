@@ -102,7 +102,7 @@ def test_intent_becomes_the_platforms_variable(platform, intents, variables, not
 
 STATED = {key: value for _, intents, _, _ in CASES for key, value in intents.items()}
 STATED |= {"rdma_service_level": 3, "rdma_queue_pairs": 4, "timeout_seconds": 60, "blocking_launch": True}
-STATED |= {"allocator": {"max_non_split_rounding_mb": 64}}
+STATED |= {"allocator": {"max_non_split_rounding_mb": 64}, "fused_kernels": False}
 
 
 @pytest.mark.parametrize("platform", ["cuda", "ascend", "cpu"])

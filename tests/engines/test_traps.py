@@ -110,7 +110,7 @@ TRAPS = [
 
 @pytest.mark.parametrize(("fault", "model", "options"), TRAPS, ids=lambda value: getattr(value, "__name__", str(value)))
 def test_trap_is_avoided_and_would_be_caught(pretrained, fault, model, options):
-    job, samples = layout(micro=2 if "pp" in options else 4, **options), samples_for(model)
+    job, samples = layout(micro=2 if "pp" in options or model == "toy" else 4, **options), samples_for(model)
     assert_parity(model, samples, run_trace(job, model, samples, pretrained(model)))
     with pytest.raises(AssertionError):
         assert_parity(model, samples, run_trace(job, model, samples, pretrained(model), fault=fault))

@@ -109,7 +109,7 @@ def test_an_idle_optimizer_fails_in_bf16_too_and_its_trace_vouches_for_nothing(x
 @pytest.mark.parametrize("tables", [{}, {"lora": LORA}], ids=["full", "lora"])
 def test_a_model_that_is_sensitive_to_rounding_is_held_to_the_stock_models_own(xb, tables):
     job(train={"precision": "bf16"}, parallel={"tp": 2}, **tables)
-    mild, wild = (("--set", f"model.config.initializer_range={std}") for std in (0.15, 0.5))
+    mild, wild = (("--set", f"model.config.initializer_range={std}") for std in (0.13, 0.5))
     result = verify(xb, *mild, "--record", "trace.json")
     assert (result.status, "Widened" in result.out) == (0, True), result.out
     assert "FAIL: the first layer" in verify(xb, *mild, fault=wrong_attention_scale).out

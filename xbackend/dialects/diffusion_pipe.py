@@ -155,8 +155,8 @@ def _dataset(keys: Settings, draft: Draft) -> None:
         found = keys.take(f"directory.0.{name} {name}", kind, default)
         others = [keys.take(f"{directory}{name} {name}", kind, default) for directory in directories]
         keys.take(name, kind)
-        if len({repr(other and other.value) for other in others}) > 1:
-            place = next(other.origin.place for other in others if other is not None and other.origin.place)
+        if len({repr(None if other is None else other.value) for other in others}) > 1:
+            place = next((other.origin.place for other in others if other is not None and other.origin.place), None)
             message = f"the directories differ in {name.replace('-', '_')}, and a job has one for all"
             draft.unsettle(name.replace("-", "_"), message, place)
         return found

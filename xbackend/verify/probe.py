@@ -14,6 +14,9 @@ from xbackend.pieces import Piece
 from xbackend.verify.sketch import sketch
 from xbackend.verify.trace import Layer
 
+#: Sets a block's activations apart from the gradients, since a weight may have a module's name.
+_OUTPUT = "output of "
+
 
 @dataclass
 class Readings:
@@ -42,7 +45,7 @@ class Readings:
 
     def _read(self, name: str, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
         rows = (output[0] if isinstance(output, tuple) else output).detach().flatten(0, -2)
-        self.add(name, np.square(rows.float().cpu().numpy(), dtype=np.float64).sum(0), len(rows))
+        self.add(_OUTPUT + name, np.square(rows.float().cpu().numpy(), dtype=np.float64).sum(0), len(rows))
 
 
 def layers_of(units: Sequence[Sequence[str]], ranks: Iterable[Readings]) -> list[Layer]:
@@ -54,7 +57,7 @@ def layers_of(units: Sequence[Sequence[str]], ranks: Iterable[Readings]) -> list
     return [
         Layer(
             modules=list(modules),
-            activations=means.get(modules[0]),
+            activations=means.get(_OUTPUT + modules[0]),
             gradients={
                 name: mean for name, mean in means.items() if f"{name}.".startswith(tuple(f"{m}." for m in modules))
             },

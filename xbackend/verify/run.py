@@ -91,7 +91,7 @@ def _plainly_trained(job: Job, steps: int) -> Job:
         note(f"verifying with adamw and master weights, in place of {cause}")
         plain: dict[str, object] = {"name": "adamw", "betas": None, "eps": None, "options": {}}
         job = choose_engine(job).with_values(optimizer=plain, train={"master_weights": None})
-    job = job.with_values(train={"steps": steps, "epochs": None}, optimizer={"lr": _LR})
+    job = job.with_values(train={"steps": steps, "epochs": None, "max_epochs": None}, optimizer={"lr": _LR})
     return job.model_copy(update={"ema": None, "export": None, "sample": Samples()})
 
 
