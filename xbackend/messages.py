@@ -12,8 +12,8 @@ _collectors: list[list[str]] = []
 
 def _speaks() -> bool:
     """Of the workers that a launcher started on a machine, only the first does."""
-    local_rank = os.environ.get("LOCAL_RANK") or (os.environ.get("DEVICE_ID") if "MS_ROLE" in os.environ else None)
-    return local_rank in (None, "0")
+    names = ("LOCAL_RANK", "PADDLE_LOCAL_RANK", *["DEVICE_ID"] * ("MS_ROLE" in os.environ))
+    return next(filter(None, map(os.environ.get, names)), "0") == "0"
 
 
 def note(text: str) -> None:

@@ -4,7 +4,7 @@ import re
 
 _NAME = (
     r"(?:[\w-]*[_-])?(?:(?:hf|hub|auth|access|api|wandb|private)[_-]?(?:token|key)|secret(?:[_-]\w+)?|passw(?:or)?d"
-    r"|credentials?|(?-i:TOKEN|KEY|PASS))(?:[_-]id)?"
+    r"|credentials?|(?-i:TOKEN|(?<=_)(?:KEY|PASS|PAT)))(?:[_-]id)?"
 )
 _LOGIN = re.compile(r"(?<=://)[^\s/@]{1,200}@")
 _STATED = re.compile(rf"""(?<![\w-])(--{_NAME}[= ]+|{_NAME}["']? ?[=:] ?)(?:"[^"]*"|'[^']*'|[^\s`]+)""", re.I)

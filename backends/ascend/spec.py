@@ -1,11 +1,13 @@
 """Ascend's and HCCL's variables. The ranges are those of Atlas A2 and A3."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from xbackend.spec.backend import BackendSpec, Environment, Request
+from xbackend.spec.diagnosis import Diagnosis
 
 from ..allocator import allocator_settings, format_settings
+from . import versions
 from .variables import (
     LOG_LEVELS,
     LONGEST_AIV_SECONDS,
@@ -32,6 +34,18 @@ class AscendSpec(BackendSpec):
         "memory.text_encoder_4bit": "may fail: it needs bitsandbytes, made for CUDA. Drop it, or prepare elsewhere",
         "optimizer.name": "may fail: it needs bitsandbytes, made for CUDA. Use adamw_optimi",
     }
+
+    visible_devices = "ASCEND_RT_VISIBLE_DEVICES"
+    resources: Mapping[str, str] = {"slurm": "npu", "kubernetes": "huawei.com/Ascend910"}
+    libraries: Mapping[str, str] = {"torch-npu": "torch_npu"}
+    load_advice = "torch_npu needs CANN. Install it and source its set_env.sh, or run: pip uninstall torch-npu"
+
+    def diagnose_install(self, is_needed: bool) -> Iterator[Diagnosis]:
+        return versions.diagnose(is_needed)
+
+    def diagnose_variables(self, variables: Mapping[str, str]) -> Iterator[Diagnosis]:
+        yield from (Diagnosis("error", "variables", problem) for problem in variable_problems(variables))
+        yield from (Diagnosis("warning", "variables", text) for text in _without_effect(variables, variables))
 
     def is_present(self) -> bool:
         return os.path.exists("/dev/davinci_manager")
@@ -137,19 +151,24 @@ def _timeouts(request: Request, env: Environment) -> None:
 
 def _review(request: Request, env: Environment) -> None:
     """Report what is wrong with the variables that pass through as written."""
-    given, final = request.given, env.variables | dict(request.given)
-    foreign = [name for name in given if name.startswith(("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_", "CUDA_VISIBLE_"))]
-    if foreign:
-        env.notes.append(
-            f"{', '.join(foreign)}: no effect on ascend. State the intent in [backend], which is translated"
-        )
-    env.notes += [f"passed as written, but {problem}" for problem in variable_problems(given)]
+    env.notes += [f"passed as written, but {problem}" for problem in variable_problems(request.given)]
+    env.notes += _without_effect(request.given, env.variables | dict(request.given))
+
+
+def _without_effect(given: Mapping[str, str], final: Mapping[str, str]) -> Iterator[str]:
+    """Of the `given` variables, among the `final` ones."""
+    if foreign := [
+        name for name in given if name.startswith(("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_", "CUDA_VISIBLE_"))
+    ]:
+        yield f"{', '.join(foreign)}: no effect on ascend. State the intent in [backend], which is translated"
     if "ASCEND_VISIBLE_DEVICES" in given:
-        env.notes.append("ASCEND_VISIBLE_DEVICES is for the container runtime. Use backend.visible_devices")
+        yield "ASCEND_VISIBLE_DEVICES is for the container runtime. Use backend.visible_devices"
     if final.get("ASCEND_LAUNCH_BLOCKING") == "1" and final.get("TASK_QUEUE_ENABLE", "0") != "0":
-        env.notes.append("TASK_QUEUE_ENABLE has no effect: blocking launches force the task queue off")
+        yield "TASK_QUEUE_ENABLE has no effect: blocking launches force the task queue off"
+    if final.get("TORCH_HCCL_BLOCKING_WAIT") == "1" and given.get("TORCH_HCCL_ASYNC_ERROR_HANDLING", "0") != "0":
+        yield "TORCH_HCCL_ASYNC_ERROR_HANDLING has no effect: a blocking wait removes the watchdog"
     if given.get("CPU_AFFINITY_CONF", "0") != "0" and "force:1" not in given["CPU_AFFINITY_CONF"]:
-        env.notes.append("CPU_AFFINITY_CONF is skipped under a cpuset that conflicts with it, unless it has force:1")
+        yield "CPU_AFFINITY_CONF is skipped under a cpuset that conflicts with it, unless it has force:1"
 
 
 SPEC = AscendSpec()

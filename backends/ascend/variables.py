@@ -1,5 +1,6 @@
 """Ascend's and HCCL's variables, as a script exports them, and what the platform refuses in them."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from xbackend.spec.backend import Variable, device_list, one_of, out_of_range
@@ -63,6 +64,9 @@ def longest_wait_seconds(variables: Mapping[str, str]) -> int:
 def variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
     """What torch_npu, CANN or HCCL would refuse."""
     yield from out_of_range(VARIABLES, variables)
+    listed = [int(number) for number in re.findall("[0-9]{1,4}", variables.get("ASCEND_RT_VISIBLE_DEVICES", ""))]
+    if listed != sorted(listed):
+        yield "ASCEND_RT_VISIBLE_DEVICES must be in ascending order, or CANN shows no device at all"
     collective, event = (_number(variables, f"HCCL_{name}_TIMEOUT") for name in ("EXEC", "EVENT"))
     if 0 < event <= collective:
         yield f"HCCL_EVENT_TIMEOUT={event} must be above HCCL_EXEC_TIMEOUT={collective}, or the cause of a hang is lost"

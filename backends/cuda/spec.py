@@ -3,8 +3,10 @@
 import math
 import os
 import re
+from collections.abc import Iterator, Mapping
 
 from xbackend.spec.backend import BackendSpec, Environment, Request
+from xbackend.spec.diagnosis import Diagnosis
 
 from ..allocator import allocator_settings, format_settings
 from .variables import VARIABLES
@@ -29,10 +31,22 @@ class CudaSpec(BackendSpec):
     runtime = f"{__package__}.runtime:load"
     variables = VARIABLES
     variable_prefixes = ("NCCL_", "TORCH_NCCL_", "CUDA_", "PYTORCH_CUDA_")
+    visible_devices = "CUDA_VISIBLE_DEVICES"
+    resources: Mapping[str, str] = {"slurm": "gpu", "kubernetes": "nvidia.com/gpu"}
 
     def is_present(self) -> bool:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         return not hidden and any(map(os.path.exists, ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so")))
+
+    def diagnose_variables(self, variables: Mapping[str, str]) -> Iterator[Diagnosis]:
+        # Only warnings: NCCL goes on with a value that it does not know, and devices may be listed by UUID.
+        own = {name: value for name, value in variables.items() if name != self.visible_devices}
+        problems = [diagnosis.text for diagnosis in super().diagnose_variables(own)]
+        if "PYTORCH_ALLOC_CONF" in variables:
+            problems.append("PYTORCH_ALLOC_CONF loses to PYTORCH_CUDA_ALLOC_CONF, which xbackend sets")
+        if variables.get("CUDA_LAUNCH_BLOCKING") == "1":
+            problems.append("CUDA_LAUNCH_BLOCKING=1 is for debugging, and makes training slow")
+        return (Diagnosis("warning", "variables", problem) for problem in problems)
 
     def environment(self, request: Request) -> Environment:
         intents, env = request.intents, Environment()

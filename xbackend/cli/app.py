@@ -10,6 +10,7 @@ import typer
 
 from xbackend.cli.check import check
 from xbackend.cli.compare import compare
+from xbackend.cli.doctor import doctor
 from xbackend.cli.export import export
 from xbackend.cli.importing import import_job
 from xbackend.cli.init import init
@@ -23,7 +24,7 @@ from xbackend.launch.ranks import is_bystander
 from xbackend.messages import error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (init, train, render, check, prepare, verify, compare, export, sample):
+for command in (init, train, render, check, prepare, verify, compare, export, sample, doctor):
     app.command()(command)
 app.command("import")(import_job)
 

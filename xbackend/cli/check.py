@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from xbackend.cli.options import Arguments, Devices, JobArgument, Json, Number, Overrides, is_imported, load_job
+from xbackend.cli.options import (
+    Arguments,
+    Devices,
+    JobArgument,
+    Json,
+    Number,
+    Overrides,
+    for_platform,
+    is_imported,
+    load_job,
+)
 from xbackend.errors import InputError
 from xbackend.findings import Finding, in_order
 from xbackend.job.file import JobFile
@@ -27,6 +37,7 @@ def check(
     from xbackend.launch.check import check_job
 
     report, status, spec = Report(), 0, backend_spec(platform) if platform else None
+    overrides = for_platform(overrides, platform)
     files: list[tuple[JobFile, dict[str, Finding]]] = []
     try:
         if is_imported(job):

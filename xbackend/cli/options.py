@@ -10,7 +10,9 @@ import typer
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile, open_job
 from xbackend.messages import note
+from xbackend.spec.registry import PADDLE
 
+MESH = "parallel.engine=mesh"
 JobArgument = Annotated[
     str | None,
     typer.Argument(
@@ -20,7 +22,7 @@ JobArgument = Annotated[
 Arguments = Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENT...]", help="A script's own arguments.")]
 Number = Annotated[int | None, typer.Option("--job", min=1, metavar="N", help="Which of a script's jobs, from 1.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Platform = Annotated[str | None, typer.Option(metavar="NAME", help="cuda, ascend or cpu. Default: detected.")]
+Platform = Annotated[str | None, typer.Option(metavar="NAME", help="cuda, ascend, cpu or paddle. Default: detected.")]
 Devices = Annotated[int | None, typer.Option(min=1, metavar="N", help="Devices per node.")]
 Output = Annotated[str | None, typer.Option(metavar="DIR", help="The run's folder. Default: runs/NAME beside the job.")]
 Overrides = Annotated[
@@ -51,6 +53,10 @@ def absolute(output: str | None) -> str | None:
     if output == "":
         raise InputError("--output is empty. Name a folder, or leave it out.")
     return output and os.path.abspath(os.path.expanduser(output))
+
+
+def for_platform(overrides: list[str] | None, platform: str | None) -> list[str]:
+    return [MESH] * (platform == PADDLE) + (overrides or [])
 
 
 def is_imported(job: str | None) -> bool:

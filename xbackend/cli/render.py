@@ -1,10 +1,12 @@
 """`xb render`"""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from xbackend.cli.options import (
+    MESH,
     Arguments,
     Devices,
     Emulate,
@@ -15,11 +17,20 @@ from xbackend.cli.options import (
     Platform,
     Rehearse,
     absolute,
+    for_platform,
     load_job,
 )
-from xbackend.spec.registry import backend_spec
+from xbackend.messages import note
+from xbackend.spec.registry import PADDLE, backend_spec
 
-Launcher = Annotated[str | None, typer.Option(metavar="NAME", help="torchrun or msrun. Default: the platform's.")]
+Launcher = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="torchrun, torchrun-elastic, msrun, paddle, deepspeed, accelerate, slurm or kubernetes. "
+        "Default: the platform's.",
+    ),
+]
 
 
 def render(
@@ -28,6 +39,7 @@ def render(
     number: Number = None,
     platform: Platform = None,
     launcher: Launcher = None,
+    templates: Annotated[Path | None, typer.Option(metavar="DIR", help="Your own templates, over ours.")] = None,
     devices: Devices = None,
     output: Output = None,
     overrides: Overrides = None,
@@ -38,5 +50,9 @@ def render(
     from xbackend.launch import render as launch
 
     spec = backend_spec(platform, emulate)
-    file = load_job(job, overrides, devices, output, arguments, number)
-    print(launch.render(file, spec, launcher, emulate, rehearse, devices, absolute(output)), end="")
+    file = load_job(job, for_platform(overrides, platform), devices, output, arguments, number)
+    if platform == PADDLE:
+        launcher = launcher or PADDLE
+        note(f"rendering for this machine's {spec.name}. For another: --platform NAME --launcher paddle --set {MESH}")
+    options = launch.Options(launcher, templates, emulate, rehearse, devices, absolute(output))
+    print(launch.render(file, spec, options), end="")

@@ -11,6 +11,7 @@ from xbackend.cli.options import (
     Platform,
     Rehearse,
     absolute,
+    for_platform,
     load_job,
 )
 from xbackend.spec.registry import backend_spec
@@ -30,7 +31,7 @@ def train(
     """Train: start workers on this machine, or join the launcher that started this one."""
     from xbackend.launch import train as launch
 
-    spec = backend_spec(platform, emulate)
+    spec, overrides = backend_spec(platform, emulate), for_platform(overrides, platform)
     launch.train(
         load_job(job, overrides, devices, output, arguments, number), spec, emulate, rehearse, devices, absolute(output)
     )

@@ -14,6 +14,7 @@ from xbackend.cli.options import (
     Overrides,
     Platform,
     Rehearse,
+    for_platform,
     load_job,
     positive,
 )
@@ -39,7 +40,7 @@ def verify(
     """Hold the job's layout, engine and platform to the stock model in one process."""
     from xbackend.verify import run
 
-    spec = backend_spec(platform, emulate)
+    spec, overrides = backend_spec(platform, emulate), for_platform(overrides, platform)
     options = run.Options(steps, layers, samples, record, against, slack)
     if verdict := run.verify(
         load_job(job, overrides, devices, None, arguments, number), spec, emulate, rehearse, devices, options

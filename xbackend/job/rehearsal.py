@@ -20,7 +20,7 @@ _GENERATED = "builtin:rehearsal"
 _LAYERS, _HEADS, _SEQ_LEN, _GLOBAL_BATCH = 8, 12, 48, 24
 _TOY_FRAMES = 9
 _KEPT_INTENTS = {"threads", "expandable_segments", "allocator", "deterministic", "tf32", "log_level", "timeout_seconds"}
-_KEPT_INTENTS |= {"blocking_launch", "blocking_wait", "visible_devices"}
+_KEPT_INTENTS |= {"blocking_launch", "blocking_wait", "visible_devices", "fused_kernels"}
 _NETWORK_VARIABLES = ("SOCKET_", "_IB_", "_RDMA_", "_IF_", "_NET", "_COMM_ID")
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from xbackend.job.media_tables import Diffusion, MediaData, Prepare, Samples
+from xbackend.secrets import is_secret
 from xbackend.spec.intents import Intents
 from xbackend.spec.table import Count, Natural, NonNegative, Positive, Share, Table, Text
 
@@ -213,6 +214,11 @@ class Cluster(Table):
     devices_per_node: Count | None = None
     master_addr: Text | None = None
     master_port: Annotated[int, Field(ge=1, le=65535)] = 29500
+    min_nodes: Count | None = None
+    max_restarts: Natural = 3
+    resource: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./:-]*$")] | None = None
+    image: Text | None = None
+    volume_claim: Text | None = None
 
     @field_validator("master_addr")
     @classmethod
@@ -249,6 +255,10 @@ class Job(Table):
     output: Output = Output()
     env: dict[str, str] = Field(default_factory=dict)
     unsettled: dict[str, str | bool] = Field(default_factory=dict)
+
+    def without_secrets(self) -> Self:
+        """As it may be written down."""
+        return self.model_copy(update={"env": {k: v for k, v in self.env.items() if not is_secret(k, v)}})
 
     @field_validator("env")
     @classmethod

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from xbackend.job.schema import Job
+from xbackend.secrets import is_secret
 from xbackend.spec.backend import BackendSpec, Environment, Request
 from xbackend.spec.engine import engine_spec
 from xbackend.spec.intents import Intents
@@ -53,5 +54,6 @@ def apply_environment(spec: BackendSpec, request: Request, rendered: Request | N
             environment.notes.append(f"kept the shell's {name}={inherited} in place of the default {value}")
         else:
             os.environ[name] = value
-            environment.notes.append(f"the job sets {name}={value} in place of the shell's {inherited}")
+            change = f"{name}={value} in place of the shell's {inherited}"
+            environment.notes.append(f"the job sets {name if is_secret(name, value + inherited) else change}")
     return environment.notes

@@ -62,7 +62,7 @@ def prepare_machine(
     for text in apply_environment(spec, request, rendered):
         note(text)
     preload([worker, spec.runtime, engine_spec(job.parallel.engine).runtime, *_runtimes(file)])
-    available = _available_devices(spec, request.intents, emulate, placement)
+    available = available_devices(spec, request.intents, emulate, placement)
     if rehearse:
         file = rehearsal(file, placement.world_size if placement else devices, available)
     elif file.is_demo and available == 1 and devices is None:
@@ -101,10 +101,10 @@ def _fit_to_launcher(job: Job, placement: Placement, devices: int | None) -> Job
     if cluster.devices_per_node:
         note(f"the launcher started {world} workers: using those in place of the job's {job.world_size}")
     per_node = placement.local_size if world % placement.local_size == 0 else 1
-    return job.with_values(cluster={"nodes": world // per_node, "devices_per_node": per_node})
+    return job.with_values(cluster={"nodes": world // per_node, "devices_per_node": per_node, "min_nodes": None})
 
 
-def _available_devices(spec: BackendSpec, intents: Intents, emulate: bool, placement: Placement | None) -> int | None:
+def available_devices(spec: BackendSpec, intents: Intents, emulate: bool, placement: Placement | None) -> int | None:
     """How many devices this machine has, where that is a limit. Raises InputError if it lacks the platform."""
     if placement is not None:
         spec.load(intents, emulate)  # Each worker checks for its own device as it starts.

@@ -112,8 +112,8 @@ def plan_run(setup: Setup, rehearsal: bool) -> RunPlan:
 
 
 def _resolved(file: JobFile, model: ResolvedModel) -> Job:
-    """The job with nothing left that depends on where its file lies."""
-    job = file.job
+    """The job with nothing left that depends on where its file lies, and nothing that a checkpoint must not hold."""
+    job = file.job.without_secrets()
 
     def absolute(path: str | None) -> str | None:
         return path if path is None or path.startswith(builtin.PREFIX) else str(file.path(path))

@@ -46,6 +46,12 @@ def launcher_placement(variables: Mapping[str, str] = os.environ) -> Placement |
         # msrun does not tell its workers how many share the machine; a rendered script does.
         size = local_size(world_size, text("MS_SCHED_HOST"), "LOCAL_WORLD_SIZE")
         return Placement(number("RANK_ID"), world_size, number("DEVICE_ID"), size, address)
+    if "PADDLE_GLOBAL_RANK" in variables and "LOCAL_RANK" not in variables:
+        places = map(number, ("PADDLE_GLOBAL_RANK", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_RANK", "PADDLE_LOCAL_SIZE"))
+        rank, world_size, local_rank, size = places
+        # With one node and no --master, it names no address but the workers' own.
+        address = variables.get("PADDLE_MASTER") or text("PADDLE_TRAINER_ENDPOINTS").partition(",")[0]
+        return Placement(rank, world_size, local_rank, size, f"tcp://{address}")
     # RANK and WORLD_SIZE alone are not enough: cluster schedulers set them for whole machines.
     if "RANK" in variables and "LOCAL_RANK" in variables:
         world_size = number("WORLD_SIZE")

@@ -2,106 +2,120 @@
 
 import itertools
 import re
-from importlib import resources
-
-import jinja2
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 from xbackend.errors import InputError, suggest
 from xbackend.job.checks import note_layout_problems, require_settled, settle_layout
 from xbackend.job.file import JobFile, dump_job
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.rehearsal import rehearsal
+from xbackend.job.schema import Job
 from xbackend.launch.environment import job_request, plan_environment
+from xbackend.launch.templates import blaming_templates, launcher_names, open_templates
 from xbackend.messages import note
 from xbackend.spec.backend import BackendSpec
 
-LAUNCHERS = ("torchrun", "msrun")
+
+@dataclass(frozen=True)
+class Options:
+    launcher: str | None = None
+    templates: Path | None = None
+    emulate: bool = False
+    rehearse: bool = False
+    #: These two as typed, which a rehearsal obeys where it ignores the job's keys.
+    devices: int | None = None
+    output: str | None = None
 
 
-def render(
-    file: JobFile,
-    spec: BackendSpec,
-    launcher: str | None = None,
-    emulate: bool = False,
-    rehearse: bool = False,
-    devices: int | None = None,
-    output: str | None = None,
-) -> str:
-    """`devices` and `output` are the options as typed, which a rehearsal obeys where it ignores the job's keys."""
-    if launcher is not None and launcher not in LAUNCHERS:
-        raise InputError(f"unknown launcher {launcher!r}. {suggest(launcher, LAUNCHERS)}")
-    if rehearse:
-        if devices is None:
+def render(file: JobFile, spec: BackendSpec, options: Options) -> str:
+    templates, launcher = open_templates(options.templates), options.launcher
+    if launcher is not None and launcher not in launcher_names(templates):
+        raise InputError(f"unknown launcher {launcher!r}. {suggest(launcher, launcher_names(templates))}")
+    if options.rehearse:
+        if options.devices is None:
             note_layout_problems(file.job)
-        file = rehearsal(file, devices)
-    require_settled(file.job, only="model.family")
+        file = rehearsal(file, options.devices)
+    job = _for_launcher(_settled(file, spec), launcher)
+    context = _context(replace(file, job=job), spec, options)
+    with blaming_templates(options.templates):
+        names = [launcher] if launcher else spec.launchers
+        launchers = {name: templates.get_template(f"launchers/{name}.j2").make_module(context) for name in names}
+        script = templates.get_template(spec.template).render(context, launchers=launchers)
+        return str(getattr(launchers[names[0]], "around", str)(script))
+
+
+def _settled(file: JobFile, spec: BackendSpec) -> Job:
+    job = file.job
+    require_settled(job, only="model.family")
     model = resolve_model_offline(file)
     if model is None:
-        note(f"the config of {file.job.model.source} is not on this machine: its sizes are checked when the job starts")
-    for key in (key for key, reason in file.job.unsettled.items() if reason):
-        note(
-            f"the script will refuse to train until it is passed a --set that settles {key}: {file.job.unsettled[key]}"
-        )
-    if file.job.data.path is None and "data.path" not in file.job.unsettled:
+        note(f"the config of {job.model.source} is not on this machine: its sizes are checked when the job starts")
+    for key in filter(job.unsettled.get, job.unsettled):
+        note(f"the script will refuse to train until it is passed a --set that settles {key}: {job.unsettled[key]}")
+    if job.data.path is None and "data.path" not in job.unsettled:
         note("the job has no data.path: pass it to the script, as --set data.path=PATH")
-    visible = file.job.backend.visible_devices if spec.is_accelerator else None
-    job = settle_layout(file.job, model.sizes if model else None, len(visible) if visible else None)
+    visible = job.backend.visible_devices if spec.is_accelerator else None
+    job = settle_layout(job, model.sizes if model else None, len(visible) if visible else None)
     if file.job.cluster.devices_per_node is None:
         note(f"the job gives no device count: rendering for {job.cluster.devices_per_node} per node (see --devices)")
+    return job
+
+
+def _for_launcher(job: Job, launcher: str | None) -> Job:
+    cluster = job.cluster
+    if launcher == "torchrun-elastic":
+        _check_node_counts(job)
+    elif stated := [key for key in ("min_nodes", "max_restarts") if key in cluster.model_fields_set]:
+        note(f"cluster.{stated[0]} has no effect without --launcher torchrun-elastic")
+    if launcher == "kubernetes" and cluster.volume_claim is None:
+        note("the job has no cluster.volume_claim: the pods see only their image, and the run's folder ends with them")
+    if launcher == "kubernetes" and cluster.image is None:
+        job = job.with_values(cluster={"image": f"xbackend:{version('xbackend')}"})
+        note(f"the job has no cluster.image: naming {job.cluster.image}, which you must build")
+    return job
+
+
+def _check_node_counts(job: Job) -> None:
+    """An elastic run keeps its global batch, whichever nodes it has."""
+    if (job.cluster.min_nodes or 0) > job.cluster.nodes:
+        raise InputError(f"cluster.min_nodes is above cluster.nodes, which is {job.cluster.nodes}. Lower it.")
+    if not job.checkpoint.resume:
+        raise InputError("a restart would begin again, since checkpoint.resume is false. Leave that key out.")
+    for nodes in range(job.cluster.min_nodes or job.cluster.nodes, job.cluster.nodes):
+        try:
+            settle_layout(job.with_values(cluster={"nodes": nodes}), None, warn=False)
+        except InputError as error:
+            raise InputError(f"cluster.min_nodes allows {nodes} node(s), but then {error}") from None
+
+
+def _context(file: JobFile, spec: BackendSpec, options: Options) -> dict[str, Any]:
+    """docs/launching.md lists these for users' templates."""
+    job = file.job.without_secrets()
+    if secrets := [name for name in file.job.env if name not in job.env]:
+        note(f"the script holds no secret: {', '.join(secrets)} must be set where it runs")
     environment = plan_environment(spec, job_request(job))
     for text in environment.notes:
         note(text)
     # The timeout is stated, since a reader of the script looks for it and not every platform has a variable for it.
     job = job.with_values(output={"dir": None}, backend={"timeout_seconds": job.backend.timeout_seconds})
-    text = dump_job(job).rstrip("\n")
-    return (
-        _templates()
-        .get_template(spec.template)
-        .render(
-            job=job,
-            job_text=text,
-            job_end=next(end for end in (f"END_OF_JOB{'_' * n}" for n in itertools.count()) if end not in text),
-            platform=spec.name,
-            environment=environment,
-            launchers=[launcher] if launcher else spec.launchers,
-            root=str(file.root),
-            output=output if rehearse else file.output,
-            master_addr=job.cluster.master_addr or ("127.0.0.1" if job.cluster.nodes == 1 else None),
-            rehearse=rehearse,
-            flags=["--emulate"] * emulate + ["--rehearse"] * rehearse,
-        )
-    )
-
-
-def quote(value: object) -> str:
-    """One bash word that stands for exactly this text."""
-    text = str(value)
-    if re.fullmatch(r"[\w%+=:./-]+", text, re.ASCII):
-        return text
-    if text.isascii() and text.isprintable() and not re.search(r"""['$`\\~]""", text):
-        return f"'{text}'"
-    # Escapes keep a line break or a control character out of the script, and leave nothing that looks expandable.
-    escaped = (chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}" for b in _bytes(text))
-    return f"$'{''.join(escaped)}'"
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
-
-
-def comment(text: str) -> str:
-    """Text that cannot leave the comment that it is put in."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def _templates() -> jinja2.Environment:
-    folder = resources.files("xbackend.templates")
-    templates = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: folder.joinpath(name).read_text(encoding="utf-8")),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    templates.filters.update(quote=quote, comment=comment)
-    return templates
+    text, cluster = dump_job(job).rstrip("\n"), job.cluster
+    return {
+        "job": job,
+        "cluster": cluster,
+        "job_text": text,
+        "job_end": next(end for end in (f"END_OF_JOB{'_' * n}" for n in itertools.count()) if end not in text),
+        "name": "-".join(["xb", *re.findall("[a-z0-9]+", file.name.lower())])[:40].rstrip("-"),
+        "platform": spec.name,
+        "spec": spec,
+        "resource": cluster.resource or (None if options.emulate else spec.resources.get(options.launcher or "")),
+        "environment": environment,
+        "secrets": secrets,
+        "root": str(file.root),
+        "output": options.output if options.rehearse else file.output,
+        "master_addr": cluster.master_addr or ("127.0.0.1" if cluster.nodes == 1 else None),
+        "rehearse": options.rehearse,
+        "flags": ["--emulate"] * options.emulate + ["--rehearse"] * options.rehearse,
+    }

@@ -2,10 +2,11 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from xbackend.spec.diagnosis import Diagnosis
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import load_object
 
@@ -112,6 +113,20 @@ class BackendSpec(ABC):
     variable_prefixes: tuple[str, ...] = ()
     #: By a job's key: what may go wrong with it here.
     caveats: Mapping[str, str] = {}
+    #: The variable that chooses devices.
+    visible_devices: str | None = None
+    #: What a device is called, by the launcher that books it.
+    resources: Mapping[str, str] = {}
+    #: For `xb doctor`: its own distributions with their modules, and what to do when torch fails to load those.
+    libraries: Mapping[str, str] = {}
+    load_advice: str = ""
+
+    def diagnose_install(self, is_needed: bool) -> Iterable[Diagnosis]:
+        """Whether its software fits together. Unless it `is_needed`, having none is no fault."""
+        return ()
+
+    def diagnose_variables(self, variables: Mapping[str, str]) -> Iterable[Diagnosis]:
+        return [Diagnosis("error", "variables", problem) for problem in out_of_range(self.variables, variables)]
 
     @abstractmethod
     def is_present(self) -> bool:

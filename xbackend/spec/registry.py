@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from xbackend.spec.backend import BackendSpec
     from xbackend.spec.family import FamilySpec
 
+#: As a platform: the mesh engine under Paddle's launcher, on the device that is detected.
+PADDLE = "paddle"
+
 
 def load_object(path: str) -> Any:
     """Import `module:name`. This is how a spec reaches its runtime half, and torch with it, only on demand."""
@@ -37,10 +40,10 @@ def _find(group: str, what: str, name: str, other_names: str) -> Any:
 def backend_spec(platform: str | None, emulate: bool = False) -> "BackendSpec":
     """The spec of `platform`, or else that of this machine's accelerator, or else the host's."""
     spec: BackendSpec
-    if platform is None:
+    if platform in (None, PADDLE):
         spec = max((found for found in backend_specs() if found.is_present()), key=lambda found: found.is_accelerator)
     else:
-        spec = _find("xbackend.backends", "platform", platform, "known_as")
+        spec = _find("xbackend.backends", "platform", str(platform), "known_as")
     if emulate and not spec.is_accelerator:
         others = [name for name, point in _installed("xbackend.backends").items() if point.load().is_accelerator]
         raise InputError(f"--emulate stands in for an accelerator. Name one with --platform: {', '.join(others)}.")

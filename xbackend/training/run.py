@@ -1,7 +1,10 @@
 """What one worker does, from a planned run to its last update."""
 
 import contextlib
+import secrets
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -19,12 +22,15 @@ from xbackend.training.metrics import Metrics, Recorder, json_lines, tensorboard
 from xbackend.training.progress import progress
 from xbackend.training.setup import fill_start, load_data, load_engine, load_family
 
+_SHARING_SECONDS = 10
+
 
 def run_worker(placement: Placement, plan: RunPlan) -> None:
     setup, job = plan.setup, plan.setup.job
     family = load_family(setup.model, job.train.precision)
     with backend_spec(setup.platform).load(job.backend, setup.emulate) as backend:
         backend.start(placement)
+        _require_one_folder(plan.folder.path, backend)
         _require_one_start(plan, backend)
         splits = load_data(setup, family, backend)
         engine = load_engine(setup, family, backend)
@@ -41,6 +47,29 @@ def run_worker(placement: Placement, plan: RunPlan) -> None:
         with _reporting(plan, backend) if backend.rank == 0 else contextlib.nullcontext(_ignore) as report:
             aftermath.before_training()
             Trainer(job, family, backend, engine, splits).train(plan.start, plan.steps, report, aftermath.after_update)
+
+
+def _require_one_folder(folder: Path, backend: Backend) -> None:
+    """Every rank writes its own part of a checkpoint, so all must see what the first one writes."""
+
+    def highest(number: int) -> int:
+        return int(backend.all_reduce(backend.to_device(torch.tensor([number])), "max"))
+
+    number = secrets.randbelow(2**31) if backend.rank == 0 else 0
+    if backend.rank == 0:
+        (folder / f".shared-{number}").touch()
+    mark, deadline = folder / f".shared-{highest(number)}", time.monotonic() + _SHARING_SECONDS
+    # A network file system may take a moment. Listing the folder refreshes what it remembers.
+    while mark not in folder.glob(".shared-*") and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = highest(0 if mark.exists() else backend.rank)
+    if backend.rank == 0:
+        mark.unlink()
+    if blind:
+        raise InputError(
+            f"rank {blind} does not see the files that rank 0 writes, so no checkpoint could be saved. "
+            f"Put {folder} on storage that all nodes share."
+        )
 
 
 def _require_one_start(plan: RunPlan, backend: Backend) -> None:

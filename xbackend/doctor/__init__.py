@@ -1,0 +1,1 @@
+"""`xb doctor`: what is installed, and whether this machine's devices compute and communicate rightly."""

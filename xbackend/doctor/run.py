@@ -1,0 +1,48 @@
+"""The doctor's checks in order. This process loads no torch, which may be what is broken."""
+
+import os
+from collections.abc import Iterator
+
+from xbackend.doctor import installs
+from xbackend.errors import InputError, RunError
+from xbackend.launch.environment import apply_environment
+from xbackend.launch.machine import available_devices
+from xbackend.launch.ranks import launcher_placement
+from xbackend.launch.workers import preload, run_workers
+from xbackend.spec.backend import BackendSpec, Request
+from xbackend.spec.diagnosis import Diagnosis
+from xbackend.spec.intents import Intents
+from xbackend.spec.registry import backend_specs, load_object
+
+_WORKER = "xbackend.doctor.trial:try_device"
+#: Without reduced fp32, whose rounding would hide a fault, and with less patience than a run has.
+_INTENTS = Intents(tf32=False, timeout_seconds=120, connect_timeout_seconds=120)
+_TRIAL_SECONDS = 600
+
+
+def diagnose(spec: BackendSpec, emulate: bool, devices: int | None) -> Iterator[Diagnosis]:
+    yield from installs.libraries()
+    for other in backend_specs():
+        yield from other.diagnose_install(is_needed=other is spec and not emulate)
+    variables = list(spec.diagnose_variables(os.environ))
+    yield from variables or [Diagnosis("ok", "variables", f"none conflicts on {spec.name}")]
+    yield (loading := installs.torch_import())
+    if loading.status == "error":
+        yield Diagnosis("unknown", "devices", "not tried, since torch does not load")
+        return
+    try:
+        yield from _trial(spec, emulate, devices)
+    except (InputError, RunError) as error:
+        yield Diagnosis("error", "devices", str(error))
+
+
+def _trial(spec: BackendSpec, emulate: bool, devices: int | None) -> list[Diagnosis]:
+    apply_environment(spec, Request(_INTENTS))
+    found: list[Diagnosis]
+    if placement := launcher_placement():
+        found = load_object(_WORKER)(placement, spec.name, emulate, _INTENTS)
+    else:
+        preload([_WORKER, spec.runtime])
+        ranks = devices or available_devices(spec, _INTENTS, emulate, None) or 2
+        found = run_workers(ranks, _WORKER, spec.name, emulate, _INTENTS, timeout=_TRIAL_SECONDS)[0]
+    return found
