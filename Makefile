@@ -16,7 +16,13 @@ install: .venv/.installed
 demo: install
 	$(BIN)/xb train examples/demo.toml --platform cpu --set parallel.tp=2 --set checkpoint.resume=false --output runs/demo
 
-test: install
+# Only to be read: installed without CANN, it would break `import torch`.
+.wheels/.downloaded: | install
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --python-version 3.11 \
+	  --platform manylinux_2_28_x86_64 --dest .wheels torch-npu==2.13.0
+	touch $@
+
+test: install .wheels/.downloaded
 	$(BIN)/python -m pytest -q -n 2
 
 test-exhaustive: install

@@ -42,7 +42,7 @@ class StandIn:
     def device_count(self) -> int:
         return len(self._visible())
 
-    def set_device(self, device: int) -> None:
+    def set_device(self, device: int, /) -> None:
         if not 0 <= device < self.device_count():
             raise RuntimeError(f"invalid device ordinal {device}")
         self._current = device
@@ -50,7 +50,7 @@ class StandIn:
     def current_device(self) -> int:
         return self._current
 
-    def get_device_name(self, device: int) -> str:
+    def get_device_name(self, device: int, /) -> str:
         return f"{self._name} (emulated on the CPU)"
 
     def is_bf16_supported(self) -> bool:

@@ -278,6 +278,7 @@ END
     [
         ("", "--deepspeed --zero-stage 2", {"parallel.zero": 2, "parallel.engine": None}),
         (WRITTEN, "--deepspeed --deepspeed_config ds.json", {"parallel.zero": 3, "train.accumulation_steps": 4}),
+        ("", "--use-torch-fsdp2", {"parallel.zero": 3}),
         ("", "--train-tokens 5120 --lr-warmup-tokens 768", {"train.steps": 10, "schedule.warmup_steps": 1.5}),
         ("", "--checkpoint-activations --split \"'9,1'\"", {"memory.recompute": "full", "data.split": [9, 1]}),
         ("", "--lora-r 4 --lora-target-modules linear_fc1", {"lora.targets": ["gate_proj", "up_proj"]}),
@@ -289,7 +290,7 @@ END
 def test_megatrons_other_habits(xb, before, flags, expected):
     job, _, findings = imported(xb, before + MEGATRON.replace('"$@"', flags))
     assert {key: job.get(key) for key in expected} == expected
-    assert "zero" in flags or before == WRITTEN or "error" not in findings
+    assert "zero" in flags or "fsdp" in flags or before == WRITTEN or "error" not in findings
 
 
 @pytest.mark.parametrize(
@@ -316,6 +317,22 @@ def test_a_trainer_of_no_dialect_still_gives_its_sizes(xb):
     job = imported(xb, f"accelerate launch --num_processes 4 train_dreambooth.py {flags}")[0]
     keys = ("train.global_batch_size", "optimizer.lr", "train.steps", "train.precision", "lora.rank")
     assert ([job[key] for key in keys], "unsettled.model.family" in job) == ([8, 1e-6, 9, "bf16", 8], True)
+
+
+def test_paddles_benchmarks_and_functions_that_nothing_calls_are_read(xb):
+    job = imported(
+        xb, 'p="run_mode=DP2_MP4_PP2 device_num=N2C16 global_batch_size=8"; bash -c "$p bash run_benchmark.sh"'
+    )[0]
+    keys = ("cluster.nodes", "cluster.devices_per_node", "parallel.tp", "parallel.pp", "train.global_batch_size")
+    assert [job[key] for key in keys] == [2, 8, 4, 2, 8]
+    job, _, findings = imported(xb, f"case_a() {{\n{PADDLE}}}\n$1")
+    assert (job["parallel.tp"], "Each of its functions" in findings) == (2, True)
+
+
+def test_the_scripts_own_folder_is_known(xb):
+    Path("a/b").mkdir(parents=True)
+    text = "ROOT=$(cd `dirname $0`; cd ..; pwd)\n" + MEGATRON.replace("corpus", "$ROOT/corpus")
+    assert imported(xb, text, name="a/b/run.sh")[0]["data.path"] == str(Path("a/corpus").absolute())
 
 
 def test_flags_replace_the_keys_of_side_files(xb):

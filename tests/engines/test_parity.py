@@ -128,10 +128,31 @@ def test_variant_has_parity(pretrained, model, options):
     check(pretrained, model, micro=2, **options)
 
 
-@pytest.mark.parametrize("platform", [exhaustive("cuda"), "ascend"])
-@pytest.mark.parametrize("name", ["tp2-pp2-cp2-sp", "deepspeed-dp2-zero2", "mesh-dp2-tp2-sp"])
-def test_emulated_platform_has_parity(pretrained, platform, name):
-    check(pretrained, "gpt2", platform, **LAYOUTS[name])
+EMULATED = ("tp2-pp2-cp2-sp", "dp2-zero1", "deepspeed-dp2-pp2", "deepspeed-dp2-zero3-offload", "mesh-dp2-tp2-sp")
+EMULATED += ("recompute-selective", "deepspeed-dp2-zero2", "mesh-dp2-zero2", "mesh-pp3-by-parameters")
+#: Those that `make test` runs on Ascend: every family, and every engine.
+ON_ASCEND = {
+    "llama": "mesh-dp2-tp2-sp",
+    "gpt2": "deepspeed-dp2-pp2",
+    "cogvideox-i2v": "dp2-zero1",
+    "hidream": "deepspeed-dp2-zero2",
+    "flux": "mesh-dp2-zero2",
+    "wan": "recompute-selective",
+    "pyramid_flow": "deepspeed-dp2-zero2",
+}
+
+
+@pytest.mark.parametrize(
+    ("platform", "model", "name"),
+    [
+        *(exhaustive("cuda", "gpt2", name) for name in EMULATED),
+        *(("ascend", *case) for case in ON_ASCEND.items()),
+        *(exhaustive("ascend", model, name) for model in ON_ASCEND for name in EMULATED if name != ON_ASCEND[model]),
+    ],
+)
+def test_emulated_platform_has_parity(pretrained, platform, model, name):
+    """On Ascend, that is with the fused operators, and with no float64 or complex tensor in a step."""
+    check(pretrained, model, platform, **LAYOUTS[name])
 
 
 @pytest.mark.parametrize(("precision", "epsilon"), [("bf16", 2**-7), exhaustive("fp16", 2**-10)])

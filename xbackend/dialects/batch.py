@@ -17,8 +17,9 @@ def derive_batch(draft: Draft) -> None:
     if not draft.world and "cluster.devices_per_node" in draft.given.keys:
         return
     if not draft.world:
-        unknown = "the device count is unknown" + ", and so is the global batch" * (_GLOBAL not in draft.values)
-        draft.say("warning", f"{unknown}: `xb train` takes all of the machine's devices", None, "--devices N")
+        what = "number of nodes" if "cluster.devices_per_node" in draft.values else "device count"
+        unknown = f"the {what} is unknown" + ", and so is the global batch" * (_GLOBAL not in draft.values)
+        draft.say("warning", f"{unknown}: `xb train` takes one machine", None, "--devices N")
         return
     if not micro or draft.world.value % replica or draft.unsettled.keys() & {*degrees, _MICRO, _ROUNDS, _GLOBAL}:
         return

@@ -22,13 +22,19 @@ _TABLE = Table(
     },
     no_effect={
         common.LOGGING: "report-to logging-dir tracker-name",
-        common.LOADING: "num-workers dataloader-num-workers pin-memory cache-dir",
+        common.LOADING: "low-vram vae-mini-batch num-workers dataloader-num-workers pin-memory cache-dir",
         "the model's own config tells": "model-name model-type revision variant",
         "nothing is uploaded": "push-to-hub hub-*",
         "what it is for is turned off": "validation-* num-validation-videos use-dynamic-cfg "
         "rank lora-alpha target-modules",
     },
-    neutral={"lr-num-cycles": "1", "lr-power": "1.0 1", "skip-frames-start": "0", "skip-frames-end": "0"},
+    neutral={
+        "lr-num-cycles": "1",
+        "lr-power": "1.0 1",
+        "skip-frames-start": "0",
+        "skip-frames-end": "0",
+        "video-repeat": "1",
+    },
 )
 _NEW: Direct = {
     "learning-rate": ("optimizer.lr", values.number, 2e-5),
@@ -72,7 +78,9 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
         draft.say("note", "upstream reads any word here as true, and would recompute", recomputes)
     draft.put("optimizer.decay_1d", usual(True))
     kind = flags.take("training-type", values.lower, "lora" if "lora" in program or flags.has("rank") else "sft")
-    if kind and kind.value == "lora":
+    if kind and kind.value not in ("lora", "sft"):
+        draft.unsupported(kind, "the kinds are lora and sft")
+    if kind and (kind.value == "lora" or (kind.value != "sft" and flags.has("rank"))):
         flags.apply({"rank": ("lora.rank", values.count, 128), "target-modules": ("lora.targets", values.words)})
         flags.apply({"lora-alpha": ("lora.alpha", values.number, 128 if is_old else 64)})
     common.put_resume(draft, flags)
@@ -102,7 +110,16 @@ def _data(flags: Settings, draft: Draft, is_old: bool) -> None:
     draft.put("data.fit", mode.instead("crop" if mode.value == "center" else "stretch") if mode else usual("stretch"))
     draft.put("data.clip_mode", usual("spread"))
     draft.put("data.short_clips", usual("pad"))
-    if is_old:
+    if flags.has("frame-buckets", "height-buckets"):
+        frames, heights, widths = (
+            flags.take(f"{name}-buckets", lambda value: list(map(int, values.numbers(value))), key=f"data.{key}")
+            for name, key in (("frame", "frames"), ("height", "sizes"), ("width", "sizes"))
+        )
+        common.put_frames(draft, frames)
+        flags.drop("max-num-frames", "the buckets are given")
+        if heights and widths:
+            draft.put("data.sizes", widths.instead([f"{w}x{h}" for h in heights.value[:50] for w in widths.value[:50]]))
+    elif is_old:
         common.put_frames(draft, flags.take("max-num-frames", values.count, 49, "data.frames"))
         common.put_size(
             draft, *(flags.take(n, values.count, d, "data.sizes") for n, d in (("width", 720), ("height", 480)))
@@ -130,6 +147,9 @@ def _validation(flags: Settings, draft: Draft) -> None:
         folder = flags.take("validation-dir", values.path, key="sample.prompts")
         for flag, key in (("validation-prompts", "sample.prompts"), ("validation-images", "sample.images")):
             draft.put(key, _lines(draft, common.joined(folder, flags.take(flag, values.path, key=key)), key))
+        if "sample.prompts" not in draft.values and "sample.prompts" not in draft.given.keys:
+            flags.drop("validation-steps", "the prompts are unknown")
+            return
         flags.apply({"validation-steps": ("sample.every_steps", values.count)})
         if draft.get("sample.every_steps", 0) % draft.get("checkpoint.every_steps", 1):
             message = "upstream refuses an interval that is no multiple of --checkpointing_steps. Here it may be any"

@@ -15,7 +15,7 @@ from xbackend.dialects.deepspeed import read_deepspeed
 from xbackend.dialects.draft import Draft, Known, Origin, Surroundings
 from xbackend.dialects.launchers import Launch, launch_of, read_launcher
 from xbackend.dialects.settings import Settings, Table, flags_of, plain
-from xbackend.dialects.shell.reader import Script, read_script, read_source
+from xbackend.dialects.shell.reader import Effort, Script, read_script, read_source
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.side_files import open_side_file, read_keys
 from xbackend.dialects.values import Value
@@ -33,6 +33,10 @@ _PIPE_FLAGS = Table(
     unsupported={"`xb prepare` encodes without training": "cache-only"},
 )
 _RATE = re.compile(r"--(lr|learning.rate)\b|\.(json|toml)\b")
+_EFFORTS = {
+    Effort.PAST_EXITS: "as it is called, the script exits before its launch. It was read as if it did not",
+    Effort.EVERY_FUNCTION: "as it is called, the script launches nothing. Each of its functions was read as if called",
+}
 _MOST_JOBS = 100
 
 
@@ -67,8 +71,8 @@ def import_file(
         _read_config(Settings(read_keys(path), draft, is_trainers=True), draft, path.suffix)
         return Imported([_finished(draft)], [])
     allocation = slurm.header(read_source(path), str(path))
-    for past_exits in (False, True):
-        script = read_script(path, arguments, past_exits, slurm.variables_of(allocation))
+    for effort in Effort:
+        script = read_script(path, arguments, effort, slurm.variables_of(allocation))
         if "XB_JOB" in script.variables:
             if flags:
                 raise InputError(f"{path} was rendered from a job, which has no flags. Use --set KEY=VALUE.")
@@ -76,9 +80,8 @@ def import_file(
         given = replace(given, written=script.written, is_incomplete=script.is_incomplete)
         if pairs := _read_launches(script, path, allocation, given):
             findings = [*script.findings, *hazards.script_hazards(script, str(path), [launch for launch, _ in pairs])]
-            if past_exits:
-                message = "as it is called, the script exits before its launch. It was read as if it did not"
-                findings.append(Finding("warning", message, Place(str(path)), "give its arguments after --"))
+            if effort != Effort.AS_CALLED:
+                findings.append(Finding("warning", _EFFORTS[effort], Place(str(path)), "give its arguments after --"))
             return Imported([draft for _, draft in pairs], findings)
     unparsed = "".join(f"\n{finding.place}: {finding.message}" for finding in script.findings[:3])
     raise InputError(
@@ -104,6 +107,11 @@ def _read_launches(
             raise InputError(
                 f"{path} launches more than {_MOST_JOBS} jobs. Move the one that you want to a script of its own."
             )
+    for command in script.commands if not pairs else ():
+        if str(command.words[-1]).endswith("run_benchmark.sh") and "device_num" in command.exported:
+            draft = Draft(command.place, Path.cwd(), "paddlenlp", given)
+            unknown.read_benchmark(command.exported, draft, str(command.words[-1]))
+            pairs.append((Launch(command, "paddle", (), (), "", ()), _finished(draft)))
     # Beside a trainer, a launch with no learning rate is a helper, such as one that converts weights.
     trainers = [pair for pair in pairs if _RATE.search(" ".join(map(str, pair[0].arguments)))]
     for launch, _ in pairs if trainers else ():
@@ -121,6 +129,9 @@ def _read_launch(launch: Launch, allocation: slurm.Allocation, given: Surroundin
     arguments, file = launch.arguments, None
     if arguments and str(arguments[0]).endswith(".json") and (launch.launcher == "paddle" or "run_" in launch.program):
         file, arguments = Known(str(arguments[0]), Origin("stated", "arguments", draft.place)), arguments[1:]
+    elif arguments and str(arguments[0]).endswith((".yaml", ".yml")):
+        draft.say("warning", f"{arguments[0]} is the config of a trainer that cannot be read, so its keys are unknown")
+        arguments = arguments[1:]
     stated = flags_of(arguments, draft)
     flags = Settings(stated, draft, is_trainers=True)
     name = next((name for name, dialect in _DIALECTS.items() if dialect.recognises(flags, launch.program)), None)

@@ -11,19 +11,22 @@ from xbackend.dialects.mindspeed_mm import read_multimodal
 from xbackend.dialects.paddle import blend
 from xbackend.dialects.settings import Settings
 
+_FSDP_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2}
 _NEWEST = "latest_checkpointed_iteration.txt"
 
 
 def recognises(flags: Settings, program: str) -> bool:
-    return flags.has(
-        "micro-batch-size", "global-batch-size", "tensor-model-parallel-size", "pipeline-model-parallel-size"
-    )
+    degrees = ("tensor-model-parallel-size", "pipeline-model-parallel-size")
+    return flags.has("micro-batch-size", "global-batch-size", *degrees)
 
 
 def read(flags: Settings, draft: Draft, program: str) -> None:
     flags.apply(TABLE.direct)
     _engine(flags, draft)
     common.put_half_precision(draft, flags, usual("fp32"))
+    if flags.has("fsdp2-config-path") and not draft.is_stated("train.precision"):
+        draft.values.pop("train.precision", None)
+        draft.unsettle("train.precision", "the precision is in --fsdp2-config-path, which is not read", None)
     if draft.get("train.precision") == "fp16":
         flags.apply(
             {
@@ -78,7 +81,11 @@ def _engine(flags: Settings, draft: Draft) -> None:
         draft.values.pop("parallel.zero", None)
         draft.put("parallel.zero", stage)
     flags.drop("zero-stage", "DeepSpeed is off")
-    if (sharded := flags.on("use-distributed-optimizer")) or "parallel.zero" not in draft.values:
+    if fsdp := flags.on("use-torch-fsdp2 use-megatron-fsdp use-custom-fsdp"):
+        strategy = flags.take("data-parallel-sharding-strategy", values.lower, "optim_grads_params")
+        draft.put("parallel.zero", fsdp.instead(_FSDP_STAGES.get(strategy.value if strategy else "", 3)))
+        flags.drop("use-distributed-optimizer", "FSDP shards the optimizer's state")
+    elif (sharded := flags.on("use-distributed-optimizer")) or "parallel.zero" not in draft.values:
         draft.put("parallel.zero", sharded.but(int))
     if draft.get("parallel.zero", 0) <= 1 and not draft.get("memory.offload_optimizer"):
         draft.derive("parallel.engine", "megatron", "the trainer is Megatron's")

@@ -8,7 +8,10 @@ TABLE = Table(
         "tensor-model-parallel-size": ("parallel.tp", values.count, 1),
         "pipeline-model-parallel-size": ("parallel.pp", values.count, 1),
         "context-parallel-size ds-sequence-parallel-size": ("parallel.cp", values.count, 1),
-        "num-virtual-stages-per-pipeline-rank": ("parallel.virtual_stages", values.count),
+        "num-virtual-stages-per-pipeline-rank virtual-pipeline-model-parallel-size": (
+            "parallel.virtual_stages",
+            values.count,
+        ),
         "sequence-parallel": ("parallel.sequence_parallel", values.switch),
         "overlap-grad-reduce": ("parallel.overlap_grad_reduce", values.switch),
         "overlap-param-gather": ("parallel.overlap_param_gather", values.switch),
@@ -31,7 +34,8 @@ TABLE = Table(
         common.LOGGING: "log-* tensorboard-* wandb-* use-wandb timing-* profile* record-memory-* memory-snapshot-* "
         "no-one-logger no-log-* logging-level no-barrier-with-level-1-timing mm-tool",
         common.LOADING: "num-workers data-cache-path no-shared-storage no-mmap-bin-files num-dataset-builder-threads "
-        "dataloader-type no-create-attention-mask-in-dataloader data-impl workers handler-name",
+        "dataloader-type no-create-attention-mask-in-dataloader data-impl workers handler-name "
+        "dataloader-save",
         common.KERNELS: "use-flash-attn use-fused-* no-*-fusion attention-softmax-in-fp32 "
         "attention-backend transformer-impl "
         "use-mcore-models use-legacy-models tp-comm-* overlap-* no-overlap-* use-cp-send-recv-overlap cp-* "
@@ -40,12 +44,12 @@ TABLE = Table(
         "use-rotary-pos-emb-fused rope-fusion gemm-gradient-accumulation-fusion shape-order sparse-mode pre-tockens "
         "next-tockens jit-compile *cuda-graph* lora-fusion use-fusion-attn-v2 use-contiguous-buffers-in-* "
         "disable-gloo-* hccl-* op-cal-tflops no-check-for-nan-in-loss-and-grad attention-mask-type te-rng-tracker "
-        "mlp-layer-fusion no-pipeline-parallel use-dev-* create-moe-param-group",
+        "mlp-layer-fusion no-pipeline-parallel use-dev-* create-moe-param-group kv-head-repeat-* use-te",
         "it changes only memory, which [memory] and [parallel] are for": "swap-* recompute-* "
         "distribute-saved-activations num-layer-list decoder-*-pipeline-num-layers pipeline-model-parallel-layout "
         "tp-2d tp-x tp-y use-precision-aware-optimizer optimizer-cpu-offload schedules-method "
         "deepspeed-activation-checkpointing checkpoint-num-layers partition-activations pp-partition-method "
-        "cpu-optimizer",
+        "cpu-optimizer use-cpu-initialization init-model-with-meta-device loss-compute-mode loss-chunk-size",
         "a run goes on to its last update, and resumes if it is stopped": "exit-duration-* exit-interval exit-signal-*",
         "--platform chooses the collectives and the device": "distributed-backend ai-framework local-rank",
         "there is one checkpoint format, and weights are loaded without their optimizer": "ckpt-* dist-ckpt-* "

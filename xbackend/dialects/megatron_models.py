@@ -36,9 +36,11 @@ def read_language_model(flags: Settings, draft: Draft, program: str) -> None:
     norm, gated = flags.take("normalization", values.lower, "layernorm"), flags.on("swiglu")
     no_bias, untied = flags.on("disable-bias-linear"), flags.on("untie-embeddings-and-output-weights")
     shape = positions and positions.value, norm and norm.value, gated.value
-    is_gpt2 = shape == ("learned_absolute", "layernorm", False) and not no_bias
+    is_gpt2 = shape == ("learned_absolute", "layernorm", False) and not (no_bias or flags.has("group-query-attention"))
     if other := re.search(r"(?<![a-z])(bert|t5|mamba|retro|vlm|vision|ict|glm)(?![a-z])", os.path.basename(program)):
         draft.unsettle("model.family", f"the model is neither a Llama nor a GPT-2, but {other[1]}", draft.place)
+    elif not flags.has("num-layers") or flags.has("model-id", "init-from-hf-path"):
+        draft.unsettle("model.family", "the model is not described by Megatron's flags", draft.place)
     elif is_gpt2 or shape == ("rope", "rmsnorm", True):
         draft.derive("model.family", "gpt2" if is_gpt2 else "llama", "its positions, norms and activation", norm)
     else:

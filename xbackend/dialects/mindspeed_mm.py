@@ -7,6 +7,7 @@ from xbackend.dialects.side_files import open_side_file
 
 _BASIC, _VIDEO = "dataset-param.basic-parameters", "dataset-param.preprocess-parameters"
 _LANGUAGE_FLAGS = "num-layers hidden-size num-attention-heads *vocab-size normalization swiglu qk-layernorm position-*"
+_LANGUAGE_FLAGS += " untie-embeddings-and-output-weights"
 _MODEL = Table(
     direct={
         "text-encoder.ucg-rate": ("diffusion.caption_dropout", values.number),

@@ -29,14 +29,15 @@ _TABLE = Table(
         "ddp-timeout": ("backend.timeout_seconds", values.count),
         **{
             name.replace("_", "-"): (f"model.config.{name}", values.count)
-            for name in ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+            for name in ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size", "num_key_value_heads")
         },
     },
     no_effect={
-        common.LOGGING: "report-to disable-tqdm logging-* skip-memory-metrics skip-profile-timer",
+        common.LOGGING: "report-to disable-tqdm logging-* skip-memory-metrics skip-profile-timer profile* "
+        "save-*-flag metric-for-best-model",
         common.LOADING: "dataloader-* data-cache skip-warmup share-folder distributed-dataloader",
         common.KERNELS: "use-flash-attention use-fused-* fuse-* use-fast-* enable-linear-fused-grad-add "
-        "fused-linear* "
+        "fused-linear* eliminate-transpose "
         "*-parallel-config pipeline-schedule-mode sharding-comm-* release-grads recompute-use-reentrant "
         "pp-recompute-interval auto-parallel-*",
         "the mesh engine is eager, and always auto-parallel": "to-static enable-auto-parallel use-intermediate-api",
@@ -47,7 +48,10 @@ _TABLE = Table(
         "overwrite-output-dir unified-checkpoint* save-strategy save-sharded-model",
         "gradients and masters are always fp32": "amp-*",
     },
-    neutral={"data-impl": "mmap", "expert-parallel-degree": "1 -1", "lora": "false 0"},
+    unsupported={
+        "only pretraining on token files is": "flash-mask zero-padding eval-with-do-generation lora* dataset-*"
+    },
+    neutral={"data-impl": "mmap", "expert-parallel-degree": "1 -1"},
 )
 
 
@@ -59,7 +63,7 @@ def recognises(flags: Settings, program: str) -> bool:
 
 def read(flags: Settings, draft: Draft, program: str) -> None:
     flags.apply(_TABLE.direct)
-    _model(flags, draft)
+    _model(flags, draft, "finetune" in program)
     if source := flags.take("input-dir", values.path, key="data.path"):
         draft.put("data.path", source.but(blend))
     common.put_betas(draft, flags, "adam-beta{}", 0.999)
@@ -88,7 +92,7 @@ def blend(text: str) -> object:
     return [{"path": path, "weight": float(weight)} for weight, path in zip(words[::2], words[1::2], strict=True)]
 
 
-def _model(flags: Settings, draft: Draft) -> None:
+def _model(flags: Settings, draft: Draft, finetunes: bool) -> None:
     name = flags.take("model-name-or-path", values.path, key="model.source")
     kind = flags.take("model-type", values.lower) or name
     hints = f"{name.value if name else ''} {kind.value if kind else ''}".lower()
@@ -96,7 +100,7 @@ def _model(flags: Settings, draft: Draft) -> None:
     if name and not family and not os.path.isfile(draft.root / name.value / "config.json"):
         draft.unsettle("model.family", f"{name.value} is no model of a family that xbackend trains", name.origin.place)
     draft.put("model.family", kind and kind.instead(family))
-    continues = flags.on("continue-training")
+    continues = flags.on("continue-training", finetunes)
     draft.put("model.source", name if continues or not name else name.but(lambda text: _PRESETS.get(text, text)))
     draft.put("model.init", continues.but(lambda on: "pretrained" if on else "random"))
     flags.apply(

@@ -1,7 +1,26 @@
 """The few commands whose results follow from their arguments alone. Each gives None where it cannot tell."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
+
+KNOWN = re.compile(r"\s*(echo|expr|printf|cd|pwd|dirname|realpath|readlink)\b")
+
+
+def path_named(steps: Sequence[Sequence[str]], folder: str) -> str | None:
+    """By the last of these commands, of which the others are `cd`."""
+    for words in steps[:-1]:
+        if words[0] != "cd" or len(words) != 2:
+            return None
+        folder = os.path.join(folder, words[1])
+    match steps[-1]:
+        case ["pwd"]:
+            return os.path.abspath(folder)
+        case ["dirname", path]:
+            return os.path.dirname(path.rstrip("/") or path) or os.curdir
+        case ["realpath", path] | ["readlink", "-f", path]:
+            return os.path.abspath(os.path.join(folder, path))
+    return None
 
 
 def printed(words: Sequence[str]) -> str | None:

@@ -30,6 +30,8 @@ class Expander:
         """`arguments` start with the script's name."""
         self.arguments, self.variables = arguments, dict[str, Variable]()
         self.keyed, self.used = set[str](), set[str]()
+        #: Where `cd` has led, from the working folder.
+        self.folder = os.curdir
         self._work = 0
 
     def spend(self, work: int, place: Place) -> None:
@@ -38,17 +40,19 @@ class Expander:
             raise beyond(place, f"more than {MOST_WORK:,} commands and expansions")
 
     def output(self, part: Opaque) -> Text | None:
-        """Of a command that only prints or calculates."""
+        """Of a command that only prints, calculates or names a folder."""
         code = part.text.removeprefix("$")[1:-1]
-        if part.is_placeholder or len(code) > _LONGEST_MATCHED or not re.match(r"\s*(echo|expr|printf)\s", code):
+        if part.is_placeholder or len(code) > _LONGEST_MATCHED or not commands.KNOWN.match(code):
             return None
         self.spend(len(code) // 4, part.place)
-        match Parser(code, part.place.file, part.place.line or 1).parse():
-            case [Chain([(_, False, pipeline)])] if len(pipeline) <= 2:
-                stages = [self._known_words(command) for command in pipeline]
-            case _:
-                return None
-        if not all(stages):
+        chains = Parser(code, part.place.file, part.place.line or 1).parse()
+        pipelines = [link[2] for chain in chains if isinstance(chain, Chain) for link in chain.links]
+        stages = [self._known_words(command) for pipeline in pipelines for command in pipeline]
+        if not (stages and all(stages)):
+            return None
+        if len(stages) == len(pipelines) and (path := commands.path_named(stages, self.folder)):
+            return Text.of(path, part.place)
+        if len(pipelines) > 1 or len(stages) > 2:
             return None
         if expression := commands.calculated(stages[0], stages[1] if stages[1:] else ()):
             return self.number(Text.of(expression, part.place), part.place)

@@ -2,7 +2,9 @@
 
 import codecs
 import contextlib
+import enum
 import fnmatch
+import functools
 import itertools
 import os
 import re
@@ -50,6 +52,14 @@ class Script:
     is_incomplete: bool = False
 
 
+class Effort(enum.Enum):
+    """How far to go for a script whose arguments are missing."""
+
+    AS_CALLED = enum.auto()
+    PAST_EXITS = enum.auto()
+    EVERY_FUNCTION = enum.auto()
+
+
 class _Jump(Exception):
     """`exit`, `return`, `break` or `continue`."""
 
@@ -68,15 +78,20 @@ def read_source(path: Path) -> str:
 
 
 def read_script(
-    path: Path, arguments: Sequence[str] = (), past_exits: bool = False, given: Mapping[str, Text] | None = None
+    path: Path,
+    arguments: Sequence[str] = (),
+    effort: Effort = Effort.AS_CALLED,
+    given: Mapping[str, Text] | None = None,
 ) -> Script:
-    """`past_exits` goes on where the script would stop, such as for lack of its arguments. `given` are variables."""
+    """`given` are variables that are set before it starts."""
     script, start = Script(read_source(path)), Place("the command line")
-    reader = _Reader(script, path, [Text.of(word, start) for word in (path, *arguments)], past_exits)
+    reader = _Reader(script, path, [Text.of(word, start) for word in (path, *arguments)], effort != Effort.AS_CALLED)
     reader.variables = {name: {"0": text} for name, text in (given or {}).items()}
     try:
         with contextlib.suppress(_Jump):
             reader.include(script.text, Place(str(path), 1))
+        if effort == Effort.EVERY_FUNCTION:
+            reader.call_every_function()
     except RecursionError:
         raise beyond(Place(str(path)), f"more than {MOST_NESTING} levels of nesting") from None
     script.variables = {name: _joined(list(value.values())) for name, value in reader.variables.items()}
@@ -97,7 +112,7 @@ class _Reader(Expander):
         self._functions: dict[str, Node] = {}
         #: Per running function, what its local variables hide.
         self._hidden: list[dict[str, Variable | None]] = []
-        self._folder, self._depth, self._pipefail = os.curdir, 0, "PIPESTATUS" in script.text
+        self._depth, self._pipefail = 0, "PIPESTATUS" in script.text
         self._piped_into: str | None = None
         #: The words before the shell that is being read, such as srun's.
         self._wrapper: list[Text] = []
@@ -109,6 +124,10 @@ class _Reader(Expander):
         self._script.findings += parser.findings
         with self._deeper(start):
             return self._run_all(nodes)
+
+    def call_every_function(self) -> None:
+        for body in list(self._functions.values()):
+            self._apart(functools.partial(self._function, body, Place(str(self._path))))
 
     @contextlib.contextmanager
     def _deeper(self, place: Place) -> Iterator[None]:
@@ -183,13 +202,13 @@ class _Reader(Expander):
     def _apart(self, run: Callable[[], Status]) -> Status:
         """As in a subshell, whose changes end with it."""
         self.spend(len(self.variables) // 50, Place(str(self._path)))
-        before = dict(self.variables), set(self.exported), self.arguments, self._folder
+        before = dict(self.variables), set(self.exported), self.arguments, self.folder
         try:
             return run()
         except _Jump:
             return None
         finally:
-            self.variables, self.exported, self.arguments, self._folder = before
+            self.variables, self.exported, self.arguments, self.folder = before
 
     def _choose(self, arms: Sequence[tuple[Callable[[], Status], list[Node]]], place: Place) -> None:
         """The first arm that holds. Those before it that may hold are read too, and what they dispute is unknown."""
@@ -325,7 +344,7 @@ class _Reader(Expander):
         exported = {key: value["0"] for key, value in self.variables.items() if key in self.exported and "0" in value}
         self.spend(len(exported) // 20, place)
         hidden_by = None if self._pipefail else self._piped_into
-        self._script.commands.append(Command([*self._wrapper, *words], place, exported, self._folder, hidden_by))
+        self._script.commands.append(Command([*self._wrapper, *words], place, exported, self.folder, hidden_by))
         # A shell may stand behind a wrapper, such as srun.
         shells = [index for index, word in enumerate(words[:-1]) if os.path.basename(str(word)) in ("bash", "sh")]
         if shells and (given := words[shells[0] + 1 :]):
@@ -387,7 +406,7 @@ class _Reader(Expander):
         relative = known.lstrip("/") if name.gap else known
         if relative.endswith(("set_env.sh", "activate", "conda.sh", "bashrc", "profile")):
             return True  # It sets up a machine, and not a job.
-        folders = (self._path.parent, Path(self._folder))[:: 1 if name.gap else -1]
+        folders = (self._path.parent, Path(self.folder))[:: 1 if name.gap else -1]
         if not (path := next(filter(os.path.isfile, (folder / relative for folder in folders)), None)):
             self._script.findings.append(Finding("note", f"{name} is not here, so what it sets is unknown", place))
             self._script.is_incomplete = True
@@ -417,7 +436,7 @@ class _Reader(Expander):
             for word in words:
                 self.number(word, place)
         elif name == "cd" and words and not words[0].gap:
-            self._folder = os.path.normpath(os.path.join(self._folder, texts[0]))
+            self.folder = os.path.normpath(os.path.join(self.folder, texts[0]))
         elif name == "read":
             is_whole = node.given and "-d" in texts
             for target in names:

@@ -1,0 +1,115 @@
+"""`xb doctor`, on this machine and on made-up installs."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import torch
+from xbackend.backends.ascend import kernels, versions
+
+from tests.harness import spawn, wrap
+from xbackend.doctor import collectives, installs
+from xbackend.doctor.trial import try_device
+from xbackend.spec.intents import Intents
+from xbackend.spec.registry import backend_spec
+
+
+def install(name, version, module=None, code="", entry_points=""):
+    site = Path("site").absolute()
+    (record := site / f"{name.replace('-', '_')}-{version}.dist-info").mkdir(parents=True)
+    (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (record / "entry_points.txt").write_text(entry_points)
+    if module:
+        (site / module).mkdir(parents=True)
+        (site / module / "__init__.py").write_text(code)
+    return site
+
+
+def test_a_sound_machine_passes_every_check(xb, monkeypatch):
+    monkeypatch.setattr(installs, "_import_failure", lambda: None)
+    result = xb("doctor", "--platform", "ascend", "--emulate", "--json")
+    checks = {check["subject"]: check for check in json.loads(result.out)["checks"]}
+    assert (result.status, {check["status"] for check in checks.values()}) == (0, {"ok"})
+    assert {"megatron-core", "all to all", "windowed attention", "RMS norm", "SwiGLU", "rotary", "AdamW"} <= {*checks}
+    assert "GB/s" in checks["bandwidth"]["text"]
+
+
+def _with_faults(placement):
+    collectives._TIMED_BYTES = 1 << 20
+    if placement.rank == 1:
+        wrap(
+            kernels,
+            "attention",
+            lambda attend, library, q, k, v, causal, _, *rest: attend(library, q, k, v, causal, None, *rest),
+        )
+        kernels.swiglu = lambda *_: 1 / 0
+        wrap(torch.distributed, "broadcast", lambda broadcast, tensor, source: broadcast(tensor.clone(), source))
+    return try_device(placement, "ascend", True, Intents())
+
+
+def test_a_wrong_kernel_or_collective_on_any_rank_is_named():
+    errors = {found.subject: found.text for found in spawn(2, _with_faults)[0] if found.status == "error"}
+    assert errors.keys() == {"broadcast", "windowed attention", "SwiGLU"}
+    assert errors["SwiGLU"].startswith("on ranks [1]: fails: division by zero")
+
+
+def test_two_copies_of_megatron_are_shown_with_their_paths_and_versions(xb, monkeypatch):
+    monkeypatch.syspath_prepend(site := install("megatron-core", "0.12.1", "megatron/core"))
+    monkeypatch.setattr(installs, "_import_failure", lambda **_: "not tried")
+    result = xb("doctor", "--platform", "cpu")
+    assert (result.status, "error   megatron-core       installed 2 times" in result.out) == (1, True)
+    assert f"0.12.1 in {site}/megatron/core" in result.out
+    assert "0.16." in result.out
+
+
+@pytest.mark.parametrize(
+    ("torch_version", "plugin", "cann", "status", "text"),
+    [
+        ("2.9.0+cpu", "2.9.0", "8.5.0", "ok", "torch 2.9.0+cpu, torch_npu 2.9.0, CANN 8.5.0"),
+        ("2.9.0", "2.9.0", "8.2.RC1", "error", "this torch_npu is for CANN 8.5.0"),
+        ("2.10.0", "2.9.0", "8.5.0", "error", "needs torch 2.9.0"),
+        ("2.9.0+cu128", "2.9.0", "8.5.0", "error", "CPU build"),
+        ("2.13.0", "2.13.0", "9.1.0", "unknown", "no table lists"),
+        ("2.9.0", "2.9.0", "8.5.1", "unknown", "no table lists"),
+    ],
+)
+def test_versions_are_held_to_the_table(monkeypatch, torch_version, plugin, cann, status, text):
+    install("torch", torch_version)
+    monkeypatch.syspath_prepend(install("torch-npu", plugin))
+    (home := Path("cann/x86_64-linux")).mkdir(parents=True)
+    (home / "ascend_toolkit_install.info").write_text(f"package_name=Ascend-cann-toolkit\nversion={cann}\n")
+    os.environ["ASCEND_HOME_PATH"] = str(home.parent)
+    found = list(versions.diagnose(is_needed=True))[-1]
+    assert (found.status, text in found.text) == (status, True)
+
+
+def test_it_explains_a_torch_that_torch_npu_has_broken():
+    code = "raise ImportError('libhccl.so: cannot open shared object file')"
+    version = metadata.version("torch").partition("+")[0]
+    site = install("torch-npu", version, "torch_npu", code, "[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
+    command = [sys.executable, "-m", "xbackend", "doctor"]
+    result = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True, timeout=200
+    )
+    assert (result.returncode, result.stderr) == (1, "")
+    for text in (
+        "libhccl.so",
+        "torch_npu needs CANN",
+        "TORCH_DEVICE_BACKEND_AUTOLOAD=0",
+        "ASCEND_HOME_PATH is not set",
+    ):
+        assert text in result.stdout
+
+
+def test_variables_that_conflict_are_named():
+    variables = {"HCCL_RDMA_TC": "162", "ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2", "NCCL_IB_SL": "99"}
+    found = {
+        name: [(d.status, d.text[:12]) for d in backend_spec(name).diagnose_variables(variables)]
+        for name in ("ascend", "cuda")
+    }
+    assert found["ascend"] == [("error", "HCCL_RDMA_TC"), ("warning", "NCCL_IB_SL: "), ("warning", "TASK_QUEUE_E")]
+    assert found["cuda"] == [("warning", "NCCL_IB_SL=9")]

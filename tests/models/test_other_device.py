@@ -1,0 +1,55 @@
+"""A step of each family on fake tensors of an `npu`, where one that was left on the host is an error."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tests.backends.test_runtime import load
+from tests.harness import load_family, spawn, wrap
+from tests.jobs import layout
+from tests.reference import samples_for
+from xbackend.engines.layout import Place, RankLayout
+from xbackend.engines.stage import Work
+from xbackend.errors import RunError
+from xbackend.training.batches import micro_batches
+
+FAMILIES = ["llama", "gpt2", "cogvideox-i2v", "hidream", "flux", "wan", "pyramid_flow"]
+
+
+def _step(placement, model, fault=None):
+    _setup_privateuseone_for_python_backend("npu")
+    job, family = layout(micro=2, recompute="full", recompute_layers=1), load_family(model)
+    batch = micro_batches(job, family, samples_for(model), 0, 1)[0].batch
+    # The CPU's backend, since the stand-in's operators look at their masks' values.
+    backend = load("cpu")
+    backend.device = torch.device("npu", 0)
+    if fault:
+        fault(family, backend)
+    with (
+        mock.patch.object(FakeTensorMode, "avoid_device_init", True),
+        FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        rank = RankLayout(job, family, backend, Place())
+        (stage,) = rank.stages
+        stage.queue([Work(batch, 0, rank.shapes(batch))], 0, rank.loss_factor)
+        stage().backward()
+    return {str(held.tensor.grad.device) for held in rank.held.values() if held.trained}
+
+
+@pytest.mark.parametrize("model", FAMILIES)
+def test_no_tensor_is_left_on_the_host(model):
+    assert spawn(1, _step, model) == [{"npu:0"}]
+
+
+def tables_stay_on_the_host(family, backend):
+    wrap(backend, "to_device", lambda move, tensor: tensor if tensor.is_floating_point() else move(tensor))
+
+
+def test_one_that_is_would_be_caught():
+    with pytest.raises(RunError, match=r"different devices|same device"):
+        spawn(1, _step, "llama", tables_stay_on_the_host)
