@@ -26,7 +26,7 @@ test: install .wheels/.downloaded
 	$(BIN)/python -m pytest -q -n 2
 
 test-exhaustive: install
-	$(BIN)/python -m pytest -q -n 2 -m exhaustive
+	$(BIN)/python -m pytest -q -n 2 -m 'exhaustive and not launchers'
 
 # mindspore is several gigabytes, and only its msrun is wanted, so it gets an environment of its own.
 $(LAUNCHERS)/.installed:
@@ -40,7 +40,7 @@ $(PADDLE)/.installed:
 	touch $@
 
 test-launchers: install $(LAUNCHERS)/.installed $(PADDLE)/.installed
-	$(BIN)/python -m pytest -q -m 'not gpu' tests/launch/test_launchers.py tests/engines/test_mesh_api.py
+	$(BIN)/python -m pytest -q -m 'launchers and not exhaustive'
 
 lint: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" ci/lint

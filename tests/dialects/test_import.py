@@ -376,3 +376,15 @@ def test_importing_loads_no_torch():
     Path("run.sh").write_text(MEGATRON)
     code = "import sys; sys.modules['torch'] = None; from xbackend.cli.app import main; main(['import', 'run.sh'])"
     assert b"tp = 2" in subprocess.check_output([sys.executable, "-c", code], timeout=60)
+
+
+def test_a_move_to_ascend_accounts_for_all_that_is_cudas_alone(xb):
+    variables = "export NCCL_IB_HCA=mlx5_0 NCCL_IB_TC=162 NCCL_IB_DISABLE=0 NVTE_FUSED_ATTN=1\n"
+    Path("run.sh").write_text(variables + MEGATRON)
+    flags = ("--transformer-impl", "transformer_engine", "--fp8-format", "hybrid")
+    options = ("--platform", "ascend", "--json", "--set", "optimizer.name=adamw8bit")
+    found = as_lines(json.loads(xb("check", "run.sh", *options, "--", *flags).out)).split("\n")
+    fates = {"--transformer-impl": "no effect", "NVTE_FUSED_ATTN": "no effect", "NCCL_IB_DISABLE": "no effect"}
+    fates |= {"rdma_adapters": "dropped", "HCCL_RDMA_TC=160": "translated", "--fp8-format": "error"}
+    fates |= {"bitsandbytes": "warning"}
+    assert [item for item, fate in fates.items() if not any(item in line and fate in line for line in found)] == []

@@ -24,11 +24,12 @@ def render(xb, *options):
     return result.out
 
 
-def start(*arguments, before=(), after=(), **variables):
+def start(*arguments, before=(), after=(), through=("bash",), **variables):
     """Start ./run.sh from another folder, with `before` and `after` around this environment's tools on PATH."""
     path = os.pathsep.join(map(str, [*before, TOOLS, *after, os.defpath, "/usr/sbin"]))
     environment = os.environ | {"PATH": path, "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"} | variables
-    command = ["bash", Path("run.sh").absolute(), *arguments]
+    environment = {name: value for name, value in environment.items() if value is not None}
+    command = [*through, Path("run.sh").absolute(), *arguments]
     return subprocess.Popen(
         command, cwd="/", env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

@@ -1,4 +1,4 @@
-"""Rendered scripts under the real launchers. msrun's tests run with `make test-launchers`."""
+"""Logs, signals and failures, under the default launchers. msrun's tests run with `make test-launchers`."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.jobs import column, write_job
-from tests.launch.scripts import TOOLS, finish, free_port, render, start, survivors, wait_for_training
+from tests.launch.scripts import TOOLS, finish, render, start, survivors, wait_for_training
 
 MSRUN_TOOLS = Path(__file__).parents[2] / ".venv-launchers/bin"
 CASES = [
@@ -54,17 +54,6 @@ def test_a_signal_to_the_script_ends_its_workers(xb, platform, tools):
     script.terminate()
     assert finish(script)[0] == 128 + signal.SIGTERM
     assert survivors(processes) == []
-
-
-@pytest.mark.launchers
-@pytest.mark.parametrize(("platform", "tools"), CASES)
-def test_two_nodes_train_as_one(xb, platform, tools):
-    render(xb, write_job(cluster={"nodes": 2}, parallel={"pp": 2}), "--platform", platform, "--emulate")
-    master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    nodes = [start(after=tools, NODE_RANK=str(rank), **master) for rank in (0, 1)]
-    assert [finish(node)[0] for node in nodes] == [0, 0]
-    assert xb("train", write_job(), "--platform", "cpu", "--output", "direct").status == 0
-    assert column("loss") == pytest.approx(column("loss", "direct"), rel=1e-5)
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
+from kubeflow_trainer_api.models import TrainerV1alpha1TrainJob
 
 from tests.jobs import write_job
 from tests.launch.scripts import TOOLS, finish, render, start
@@ -149,3 +151,75 @@ def test_a_rehearsal_stays_on_loopback_and_notes_what_the_real_job_would_meet(xb
     result = xb("render", "--platform", "cpu", "--rehearse", "--set", "train.global_batch_size=7")
     assert "\nMASTER_ADDR=127.0.0.1 " in result.out
     assert "outside a rehearsal this job is refused" in result.err
+
+
+LAUNCHERS = ["torchrun", "torchrun-elastic", "msrun", "paddle", "deepspeed", "accelerate", "slurm", "kubernetes"]
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_every_launchers_script_is_sound_and_holds_no_secret(xb, launcher, nodes):
+    variables = {"HF_TOKEN": "hush", "https_proxy": "http://me:hush@proxy.example", "TOKENIZERS_PARALLELISM": "false"}
+    write_job(env=variables, cluster={"nodes": nodes, "devices_per_node": 2})
+    text = render(xb, "job.toml", "--platform", "ascend", "--launcher", launcher)
+    assert ("hush" in text, "${HF_TOKEN:?" in text, "TOKENIZERS_PARALLELISM=false" in text) == (False, True, True)
+    if launcher == "kubernetes":
+        Path("run.sh").write_text(yaml.safe_load(text)["spec"]["trainer"]["command"][2].replace("$$", "$"))
+    assert shellcheck() == ""
+
+
+def test_no_secret_reaches_a_runs_folder(xb):
+    assert xb("train", write_job(env={"WANDB_API_KEY": "hush"}), "--platform", "cpu").status == 0
+    assert [path for path in Path("run").rglob("*") if path.is_file() and b"hush" in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize(("platform", "resource"), [("cuda", "nvidia.com/gpu"), ("ascend", "huawei.com/Ascend910")])
+def test_the_manifest_fits_kubeflow_trainers_schema(xb, tmp_path, platform, resource):
+    cluster = {"nodes": 2, "devices_per_node": 2, "image": "registry.example/xb:1", "volume_claim": "123"}
+    write_job(
+        "My Job.toml", cluster=cluster, env={"HF_TOKEN": "hush"}, data={"path": NASTY.format(tmp_path) + "\u2028$$"}
+    )
+    manifest = yaml.safe_load(render(xb, "My Job.toml", "--platform", platform, "--launcher", "kubernetes"))
+    # Its classes drop the keys that they do not know, so nothing may be lost on the way through them.
+    assert TrainerV1alpha1TrainJob.from_dict(manifest).to_dict() == manifest
+    trainer = manifest["spec"]["trainer"]
+    assert (manifest["metadata"]["name"], trainer["resourcesPerNode"]) == ("xb-my-job", {"limits": {resource: 2}})
+    assert NASTY.format(tmp_path)[:30] in trainer["command"][2].replace("$$", "$").replace('\\"', '"')
+
+
+def test_slurm_books_the_platforms_devices(xb):
+    options = ("--launcher", "slurm", "--devices", 4)
+    assert "#SBATCH --gres=gpu:4\n" in render(xb, "--platform", "cuda", *options)
+    assert "#SBATCH --gres=npu:910b:4\n" in render(
+        xb, "--platform", "ascend", *options, "--set", "cluster.resource=npu:910b"
+    )
+    assert "--gres" not in render(xb, "--platform", "cpu", *options)
+
+
+def test_an_elastic_job_must_keep_its_batch_on_every_number_of_nodes(xb):
+    write_job(cluster={"nodes": 4, "min_nodes": 2})
+    result = xb("render", "job.toml", "--platform", "cuda", "--launcher", "torchrun-elastic")
+    assert (result.status, "allows 3 node(s), but then" in result.err) == (2, True)
+    options = ("--launcher", "torchrun-elastic", "--set", "train.global_batch_size=12")
+    assert "--nnodes 2:4 " in render(xb, "job.toml", "--platform", "cuda", *options)
+
+
+def test_a_users_templates_extend_ours_and_add_launchers(xb):
+    Path("site/launchers").mkdir(parents=True)
+    base = Path("site/base.sh.j2")
+    base.write_text(
+        '{% extends "xbackend/base.sh.j2" %}{% block before_launch %}export SITE={{ name }}\n{% endblock %}'
+    )
+    Path("site/launchers/ours.j2").write_text(
+        "{% macro launch() %}stop=TERM; launcher=(ours {{ job.dp }}){% endmacro %}"
+    )
+    render(xb, "--platform", "ascend", "--templates", "site", "--launcher", "ours")
+    command, variables, _ = launched(before=fake_launchers("ours"))
+    assert (command.startswith("ours 2 -m xbackend"), variables["SITE"]) == (True, "xb-demo")
+    for text, problem in (
+        ("\n{{ nope }}", "base.sh.j2:2: UndefinedError"),
+        ("\n{% if %}", "base.sh.j2:2: TemplateSyntax"),
+    ):
+        base.write_text(text)
+        result = xb("render", "--platform", "cpu", "--templates", "site")
+        assert (result.status, problem in result.err) == (2, True), result.err

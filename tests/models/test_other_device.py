@@ -22,7 +22,7 @@ FAMILIES = ["llama", "gpt2", "cogvideox-i2v", "hidream", "flux", "wan", "pyramid
 
 def _step(placement, model, fault=None):
     _setup_privateuseone_for_python_backend("npu")
-    job, family = layout(micro=2, recompute="full", recompute_layers=1), load_family(model)
+    job, family = layout(micro=2), load_family(model)
     batch = micro_batches(job, family, samples_for(model), 0, 1)[0].batch
     # The CPU's backend, since the stand-in's operators look at their masks' values.
     backend = load("cpu")

@@ -1,0 +1,92 @@
+"""Nodes as network namespaces that reach only each other, and Slurm on one of them."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+SYSTEM_PATH = f"{os.defpath}:/usr/sbin:/sbin"
+
+
+@dataclass(frozen=True)
+class Node:
+    pid: int
+    address: str
+
+    @property
+    def enter(self):
+        return ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
+
+    def run(self, *words, **variables):
+        environment = os.environ | {"PATH": SYSTEM_PATH} | variables
+        return subprocess.run(
+            [*self.enter, *words], env=environment, check=True, capture_output=True, text=True, timeout=60
+        ).stdout
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def nodes(count):
+    """One, or two with a link whose ends are both called `link0`."""
+    if os.geteuid():
+        pytest.skip("making network namespaces needs root")
+    with contextlib.ExitStack() as stack:
+        made = []
+        for number in range(1, count + 1):
+            command = ["unshare", "--net", "sh", "-c", "echo; exec sleep 3600"]
+            holder = stack.enter_context(running(command, stdout=subprocess.PIPE))
+            assert holder.stdout.readline()
+            made.append(Node(holder.pid, f"192.0.2.{number}"))
+            made[-1].run("ip", "link", "set", "lo", "up")
+        if count == 2:
+            made[0].run(
+                "ip", "link", "add", "name", "link0", "type", "veth", "peer", "name", "link0", "netns", str(made[1].pid)
+            )
+            for node in made:
+                node.run("ip", "address", "add", f"{node.address}/24", "dev", "link0")
+                node.run("ip", "link", "set", "link0", "up")
+        yield made
+
+
+@contextlib.contextmanager
+def slurm(node):
+    """Debian's controller and daemon. Gives the variables that its commands need."""
+    folder, host = Path("slurm").absolute(), socket.gethostname().partition(".")[0]
+    folder.mkdir()
+    settings = {
+        "ClusterName": "test",
+        "SlurmctldHost": f"{host}(127.0.0.1)",
+        "AuthType": "auth/none",
+        "CredType": "cred/none",
+        "ProctrackType": "proctrack/linuxproc",
+        "StateSaveLocation": folder,
+        "SlurmdSpoolDir": folder,
+        "SlurmctldPidFile": folder / "controller.pid",
+        "SlurmdPidFile": folder / "daemon.pid",
+        "SlurmctldLogFile": folder / "controller.log",
+        "SlurmdLogFile": folder / "daemon.log",
+        "NodeName": f"localhost NodeHostname={host} NodeAddr=127.0.0.1 CPUs=1",
+        "PartitionName": "all Nodes=ALL Default=YES",
+    }
+    (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+    variables = {"SLURM_CONF": str(folder / "slurm.conf")}
+    options = {"env": os.environ | {"PATH": SYSTEM_PATH} | variables, "stderr": subprocess.DEVNULL}
+    with running([*node.enter, "slurmctld", "-D"], **options), running([*node.enter, "slurmd", "-D"], **options):
+        deadline = time.monotonic() + 60
+        while node.run("sinfo", "--noheader", "--format=%T", **variables).strip() != "idle":
+            assert time.monotonic() < deadline, (folder / "daemon.log").read_text()
+            time.sleep(0.5)
+        yield variables

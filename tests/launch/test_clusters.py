@@ -1,0 +1,171 @@
+"""Rendered scripts under every real launcher, on one node and on two. These run with `make test-launchers`."""
+
+import contextlib
+import itertools
+import shutil
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from tests.jobs import column, exhaustive, write_job
+from tests.launch.nodes import nodes, slurm
+from tests.launch.scripts import finish, render, start, survivors
+from xbackend.spec.engine import ENGINES
+
+pytestmark = [pytest.mark.launchers, pytest.mark.timeout(600)]
+ROOT = Path(__file__).parents[2]
+LAUNCHERS = ["torchrun", "torchrun-elastic", "msrun", "paddle", "deepspeed", "accelerate", "slurm"]
+TOOLS = {"after": [ROOT / ".venv-launchers/bin"], "PADDLE_PYTHON": str(ROOT / ".venv-paddle/bin/python")}
+ASCEND = ("--platform", "ascend", "--emulate")
+
+
+@pytest.fixture
+def node():
+    with nodes(1) as (only,):
+        yield only
+
+
+@contextlib.contextmanager
+def launching(launcher, node):
+    if launcher != "slurm":
+        yield lambda *arguments: start(*arguments, through=[*node.enter, "bash"], **TOOLS)
+        return
+    assert shutil.which("sbatch"), "install Debian's slurmctld, slurmd and slurm-client"
+    with slurm(node) as variables:
+        through = [*node.enter, "sbatch", "--wait", f"--output={Path('slurm.out').absolute()}"]
+        yield lambda *arguments: start(*arguments, through=through, **variables)
+
+
+def assert_trains_as_one_process(xb, steps):
+    assert xb("train", write_job(train={"steps": steps}), "--platform", "cpu", "--output", "direct").status == 0
+    assert column("step") == list(range(1, steps + 1))
+    for key in ("loss", "grad_norm"):
+        assert column(key) == pytest.approx(column(key, "direct"), rel=1e-5)
+
+
+def wait_for_update(script, step):
+    metrics, deadline = Path("run/metrics.jsonl"), time.monotonic() + 300
+    while not (metrics.exists() and metrics.read_text().count("\n") >= step):
+        assert script.poll() is None, script.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def workers():
+    """This test's, by rank. Under Slurm they descend from its daemon."""
+    found = {}
+    for process in psutil.Process().children(recursive=True) + slurm_steps():
+        with contextlib.suppress(psutil.Error):
+            variables = process.environ()
+            rank = variables.get("RANK") or variables.get("PADDLE_GLOBAL_RANK") or variables.get("MS_NODE_ID")
+            if rank and "env:XB_JOB" in process.cmdline() and variables.get("MS_ROLE") != "MS_SCHED":
+                found[int(rank)] = process
+    return found
+
+
+def slurm_steps():
+    """Slurm detaches them from its daemon, so they are told by the folder of this test's own Slurm."""
+    own = str(Path("slurm/slurm.conf").absolute())
+    return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("SLURM_CONF") == own]
+
+
+def support_table():
+    """Each launcher with each platform and each engine. `-m 'launchers and exhaustive'` has the rest of the product."""
+    cells = itertools.product(*map(enumerate, (LAUNCHERS, ("ascend", "cuda", "cpu"), ENGINES)))
+    for (first, launcher), (second, platform), (third, engine) in cells:
+        yield (launcher, platform, engine) if (first + second) % 3 == third else exhaustive(launcher, platform, engine)
+
+
+@pytest.mark.parametrize(("launcher", "platform", "engine"), list(support_table()))
+def test_every_launcher_gives_the_same_losses(xb, node, launcher, platform, engine):
+    write_job(parallel={"engine": engine}, cluster={"devices_per_node": 2}, backend={"visible_devices": [2, 5]})
+    render(xb, "job.toml", "--platform", platform, *["--emulate"] * (platform != "cpu"), "--launcher", launcher)
+    with launching(launcher, node) as launch:
+        status, output = finish(launch(), 400)
+    assert status == 0, output + "".join(path.read_text() for path in Path("run/logs").glob("*.log"))
+    assert_trains_as_one_process(xb, 3)
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_failing_worker_fails_the_script_and_leaves_no_other(xb, node, launcher):
+    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000}, cluster={"max_restarts": 0})
+    render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", launcher)
+    with launching(launcher, node) as launch:
+        wait_for_update(script := launch(), 1)
+        (ranks := workers())[1].kill()
+        assert finish(script)[0] != 0
+        assert survivors(list(ranks.values())) == []
+
+
+def test_an_elastic_run_goes_on_from_its_checkpoint(xb, node):
+    write_job(train={"steps": 30}, checkpoint={"every_steps": 2, "keep": 1})
+    render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", "torchrun-elastic")
+    wait_for_update(script := start(through=[*node.enter, "bash"]), 3)
+    workers()[1].kill()
+    status, output = finish(script, 400)
+    assert (status, "resuming" in output) == (0, True), output
+    assert column("step") == list(range(1, 31))
+
+
+def test_the_platform_paddle_is_the_mesh_engine_under_paddles_launcher(xb, node):
+    render(xb, write_job(parallel={"tp": 2}), "--platform", "paddle")
+    status, output = finish(start(through=[*node.enter, "bash"], **TOOLS))
+    assert (status, "with mesh on 2" in output) == (0, True), output
+    assert [folder.stat().st_mode & 0o077 for folder in Path("run/logs").glob("paddle-*")] == [0]
+    assert_trains_as_one_process(xb, 3)
+
+
+def on_both(pair, *arguments, outputs=("run", "run")):
+    scripts = [
+        start(
+            *arguments,
+            through=[*node.enter, "bash"],
+            **TOOLS,
+            NODE_RANK=str(rank),
+            MASTER_ADDR=pair[0].address,
+            NODE_ADDR=node.address,
+            XB_OUTPUT=output,
+            MASTER_PORT="29500",
+            GLOO_SOCKET_IFNAME=None,
+        )
+        for rank, (node, output) in enumerate(zip(pair, outputs, strict=True))
+    ]
+    statuses, outputs = zip(*(finish(script, 400) for script in scripts), strict=True)
+    return statuses, "".join(outputs)
+
+
+def render_for_two(xb, launcher):
+    write_job(cluster={"nodes": 2}, parallel={"pp": 2}, backend={"interface": "link0"})
+    render(xb, "job.toml", *ASCEND, "--launcher", launcher)
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS[:-1])
+def test_two_nodes_train_save_and_resume_as_one(xb, launcher):
+    render_for_two(xb, launcher)
+    with nodes(2) as pair:
+        for steps in (3, 5) if launcher in ("torchrun", "msrun") else (5,):
+            statuses, output = on_both(pair, "--set", f"train.steps={steps}")
+            assert statuses == (0, 0), output
+        assert ("resuming" in output) == (launcher in ("torchrun", "msrun"))
+    assert_trains_as_one_process(xb, 5)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "msrun"])
+def test_nodes_that_share_no_folder_are_told_at_the_start(xb, launcher):
+    render_for_two(xb, launcher)
+    with nodes(2) as pair:
+        statuses, output = on_both(pair, outputs=("run", "elsewhere"))
+    assert (0 in statuses, "on storage that all nodes share" in output) == (False, True), output
+    assert not Path("run/metrics.jsonl").exists()
+
+
+def test_the_manifests_command_trains_with_what_kubeflow_gives_a_pod(xb, node):
+    manifest = yaml.safe_load(render(xb, write_job(parallel={"tp": 2}), *ASCEND, "--launcher", "kubernetes"))
+    Path("run.sh").write_text(manifest["spec"]["trainer"]["command"][2].replace("$$", "$"))
+    given = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "NODE_RANK": "0", "NNODES": "1", "NPROC_PER_NODE": "2"}
+    status, output = finish(start(through=[*node.enter, "bash"], **{f"PET_{k}": v for k, v in given.items()}))
+    assert status == 0, output
+    assert_trains_as_one_process(xb, 3)
