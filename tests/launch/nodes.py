@@ -51,13 +51,12 @@ def nodes(count):
             assert holder.stdout.readline()
             made.append(Node(holder.pid, f"192.0.2.{number}"))
             made[-1].run("ip", "link", "set", "lo", "up")
-        if count == 2:
-            made[0].run(
-                "ip", "link", "add", "name", "link0", "type", "veth", "peer", "name", "link0", "netns", str(made[1].pid)
-            )
-            for node in made:
-                node.run("ip", "address", "add", f"{node.address}/24", "dev", "link0")
-                node.run("ip", "link", "set", "link0", "up")
+        # A node that is alone has both ends: without an address beside loopback, Slurm resolves no name.
+        other_end = ("name", "link0" if count == 2 else "link1", "netns", str(made[-1].pid))
+        made[0].run("ip", "link", "add", "name", "link0", "type", "veth", "peer", *other_end)
+        for node in made:
+            node.run("ip", "address", "add", f"{node.address}/24", "dev", "link0")
+            node.run("ip", "link", "set", "link0", "up")
         yield made
 
 

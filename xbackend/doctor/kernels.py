@@ -47,7 +47,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, causal: bool = False, 
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     back = torch.arange(_TOKENS)[-query.shape[2] :, None] - torch.arange(_TOKENS)
     scores = (query @ key.mT / _SIZE**0.5).masked_fill((back < 0) & causal | (back >= window), -torch.inf)
-    return scores.softmax(-1) @ value
+    return torch.matmul(scores.softmax(-1), value)
 
 
 def _turned(rotate: _Function, x: Tensor) -> Any:

@@ -38,11 +38,8 @@ def diagnose(spec: BackendSpec, emulate: bool, devices: int | None) -> Iterator[
 
 def _trial(spec: BackendSpec, emulate: bool, devices: int | None) -> list[Diagnosis]:
     apply_environment(spec, Request(_INTENTS))
-    found: list[Diagnosis]
     if placement := launcher_placement():
-        found = load_object(_WORKER)(placement, spec.name, emulate, _INTENTS)
-    else:
-        preload([_WORKER, spec.runtime])
-        ranks = devices or available_devices(spec, _INTENTS, emulate, None) or 2
-        found = run_workers(ranks, _WORKER, spec.name, emulate, _INTENTS, timeout=_TRIAL_SECONDS)[0]
-    return found
+        return list(load_object(_WORKER)(placement, spec.name, emulate, _INTENTS))
+    preload([_WORKER, spec.runtime])
+    ranks = devices or available_devices(spec, _INTENTS, emulate, None) or 2
+    return list(run_workers(ranks, _WORKER, spec.name, emulate, _INTENTS, timeout=_TRIAL_SECONDS)[0])

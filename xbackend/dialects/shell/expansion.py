@@ -141,7 +141,7 @@ class Expander:
             if isinstance(part, Literal):
                 new: list[_Chunk] = [(Piece(part.text, part.place), False)]
             elif isinstance(part, Opaque) and (output := self.output(part)) is not None:
-                new = [(Piece("", part.place), False)] * part.quoted + [(p, not part.quoted) for p in output.pieces]
+                new = [(piece, not part.quoted) for piece in output.pieces]
             elif isinstance(part, Opaque):
                 new = [(Piece(part.text, part.place, "placeholder" if part.is_placeholder else "output"), False)]
             elif isinstance(part, Arithmetic):
