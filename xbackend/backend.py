@@ -16,11 +16,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import HashStore
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
 from xbackend.launch.ranks import Placement
+from xbackend.recompute import keeping_attention
 from xbackend.spec.intents import Intents
 
 P = ParamSpec("P")
@@ -127,7 +128,9 @@ class Backend(ABC):
     def apply_timeout(self) -> None:
         """Give `group_timeout` to the groups that a library has made with torch's default."""
         for group in dist.distributed_c10d._world.pg_map:
-            group.set_timeout(self.group_timeout)
+            # Before torch_npu 2.12, a group may be unable to change it, and then keeps torch's half hour.
+            with contextlib.suppress(RuntimeError):
+                group.set_timeout(self.group_timeout)
 
     def close(self) -> None:
         """Leave the process group."""
@@ -198,7 +201,7 @@ class Backend(ABC):
         """
         options: dict[str, Any] = {"use_reentrant": False}
         if mode == "selective":
-            options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _keep_attention)
+            options["context_fn"] = keeping_attention
         elif mode != "full":
             raise InputError(f"unknown recompute mode {mode!r}. Choose from: full, selective.")
 
@@ -256,15 +259,3 @@ class Backend(ABC):
 
     def _fuses_grouped_heads(self, dtype: torch.dtype, masked: bool) -> bool:
         return True
-
-
-def _keep_attention(context: object, operator: object, *args: object, **kwargs: object) -> CheckpointPolicy:
-    # A kernel that draws random numbers is run again: skipping it would shift the draws of every dropout after it.
-    if "attention" in str(operator) and not _drops_out(operator, args, kwargs):
-        return CheckpointPolicy.MUST_SAVE
-    return CheckpointPolicy.PREFER_RECOMPUTE
-
-
-def _drops_out(operator: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
-    values = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
-    return bool(values.get("dropout_p")) or values.get("keep_prob", 1.0) != 1.0

@@ -29,7 +29,7 @@ class AscendBackend(AcceleratorBackend):
         """`library` is torch_npu."""
         super().__init__(intents, driver)
         self._library = library
-        self.has_fused_adamw = driver.has_kernel("aten::_fused_adamw_", "PrivateUse1")
+        self.has_fused_adamw = intents.fused_kernels and driver.has_kernel("aten::_fused_adamw_", "PrivateUse1")
         if intents.fused_kernels:
             self.fused = FusedKernels(
                 *(functools.partial(kernel, library) for kernel in (kernels.rms_norm, kernels.swiglu, kernels.rotary))

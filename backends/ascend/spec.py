@@ -38,7 +38,10 @@ class AscendSpec(BackendSpec):
     visible_devices = "ASCEND_RT_VISIBLE_DEVICES"
     resources: Mapping[str, str] = {"slurm": "npu", "kubernetes": "huawei.com/Ascend910"}
     libraries: Mapping[str, str] = {"torch-npu": "torch_npu"}
-    load_advice = "torch_npu needs CANN. Install it and source its set_env.sh, or run: pip uninstall torch-npu"
+    load_advice = (
+        "torch_npu needs CANN, with its set_env.sh sourced, and torch's CPU build. "
+        "To train on another platform, run: pip uninstall torch-npu"
+    )
 
     def diagnose_install(self, is_needed: bool) -> Iterator[Diagnosis]:
         return versions.diagnose(is_needed)

@@ -29,6 +29,13 @@ HCCL_INTRA_ROCE_ENABLE HCCL_NPU_SOCKET_PORT_RANGE HCCL_OP_EXPANSION_MODE HCCL_OP
 INF_NAN_MODE_ENABLE MULTI_STREAM_MEMORY_REUSE NPU_ASD_ENABLE STREAMS_PER_DEVICE
 """
 
+
+def _algorithm(text: str) -> Mapping[str, object] | None:
+    if "level" not in text:
+        raise ValueError('by levels, such as "level0:NA;level1:ring"')
+    return {"algorithm": "ring"} if text == "level0:NA;level1:ring" else None
+
+
 VARIABLES = {
     **{name: Variable() for name in _OTHERS.split()},
     **{name: Variable(key, allowed) for key, (name, allowed) in NUMERIC.items()},
@@ -44,9 +51,9 @@ VARIABLES = {
     "HCCL_EVENT_TIMEOUT": Variable(allowed=range(2**31)),
     "HCCL_BUFFSIZE": Variable(allowed=range(1, 2**31)),
     "HCCL_IF_BASE_PORT": Variable(allowed=range(1024, 65521)),
-    "HCCL_ALGO": Variable(read=lambda text: {"algorithm": "ring"} if text == "level0:NA;level1:ring" else None),
+    "HCCL_ALGO": Variable(read=_algorithm),
     "HCCL_DETERMINISTIC": Variable(read=one_of("deterministic", {"false": False, "true": True, "strict": True})),
-    "TORCH_HCCL_ASYNC_ERROR_HANDLING": Variable(is_managed=True),
+    "TORCH_HCCL_ASYNC_ERROR_HANDLING": Variable(allowed=range(4), is_managed=True),
     "TORCH_HCCL_BLOCKING_WAIT": Variable(read=one_of("blocking_wait", _SWITCH)),
 }
 

@@ -3,7 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from xbackend.spec.diagnosis import Diagnosis, installed_version
 
@@ -35,7 +38,7 @@ def diagnose(is_needed: bool) -> Iterator[Diagnosis]:
     fitting = [release for release, packages in _RELEASES.items() if plugin in packages.split()]
     if re.findall(r"\d+", torch)[:3] != re.findall(r"\d+", needed)[:3]:
         yield Diagnosis("error", _SUBJECT, f"{versions}: this torch_npu needs torch {needed}")
-    elif re.search(r"\+(cu|rocm|xpu)", torch):
+    elif re.search(r"\+(cu|rocm|xpu)", torch) or _needs_cuda():
         yield Diagnosis("error", _SUBJECT, f"{versions}: torch_npu needs torch's CPU build")
     elif cann in fitting:
         yield Diagnosis("ok", _SUBJECT, versions)
@@ -46,6 +49,12 @@ def diagnose(is_needed: bool) -> Iterator[Diagnosis]:
         )
     else:
         yield Diagnosis("unknown", _SUBJECT, f"{versions}: no table lists these together")
+
+
+def _needs_cuda() -> bool:
+    """The usual build for x86 has CUDA, and no word of that in its version."""
+    needs = (need for need in metadata.requires("torch") or () if need.startswith(("nvidia-", "cuda-")))
+    return any(not (marker := Requirement(need).marker) or marker.evaluate({"extra": ""}) for need in needs)
 
 
 def _cann() -> tuple[str | None, Diagnosis]:

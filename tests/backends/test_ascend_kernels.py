@@ -83,7 +83,7 @@ def without_fused_adamw():
     torch._fused_adamw_ = None
 
 
-@pytest.mark.parametrize(("fused", "fault"), [(True, count_calls), (False, without_fused_adamw)])
+@pytest.mark.parametrize(("fused", "fault"), [(True, without_fused_adamw), (False, count_calls)])
 def test_a_llama_uses_each_kernel_in_every_layer_unless_told_not_to(fused, fault):
     job, samples = layout(micro=8).with_values(backend={"fused_kernels": fused}), samples_for("qwen3")
     assert_parity("qwen3", samples, run_trace(job, "qwen3", samples, None, "ascend", True, fault))

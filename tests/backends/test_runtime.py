@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from xbackend.backends.emulation import CudaStandIn
 
 import xbackend
@@ -152,3 +153,17 @@ def test_the_ten_line_example_trains():
 
 def test_the_public_api_is_this():
     assert xbackend.__all__ == ["InputError", "ProcessMesh", "RunError", "open_backend", "parallelize", "shard_tensor"]
+
+
+@pytest.mark.parametrize(("mode", "runs"), [("full", 2), ("selective", 1)])
+def test_selective_recompute_runs_attention_once(mode, runs):
+    backend, x, seen = load("cpu"), torch.randn(1, 2, 5, 8, requires_grad=True), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator.__name__)
+            return operator(*args, **kwargs or {})
+
+    with Watch():
+        backend.recompute(lambda x: backend.attention(x.sin(), x, x).tanh(), mode)(x).sum().backward()
+    assert sum("attention" in name and "backward" not in name for name in seen) == runs

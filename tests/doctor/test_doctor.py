@@ -87,6 +87,14 @@ def test_versions_are_held_to_the_table(monkeypatch, torch_version, plugin, cann
     assert (found.status, text in found.text) == (status, True)
 
 
+def test_a_cuda_build_is_told_by_what_it_needs(monkeypatch):
+    install("torch-npu", "2.12.0")
+    monkeypatch.syspath_prepend(site := install("torch", "2.12.0"))
+    with (site / "torch-2.12.0.dist-info/METADATA").open("a") as file:
+        file.write("Requires-Dist: nvidia-nccl-cu13\n")
+    assert "CPU build" in list(versions.diagnose(is_needed=True))[-1].text
+
+
 def test_it_explains_a_torch_that_torch_npu_has_broken():
     code = "raise ImportError('libhccl.so: cannot open shared object file')"
     version = metadata.version("torch").partition("+")[0]
@@ -99,7 +107,7 @@ def test_it_explains_a_torch_that_torch_npu_has_broken():
     for text in (
         "libhccl.so",
         "torch_npu needs CANN",
-        "TORCH_DEVICE_BACKEND_AUTOLOAD=0",
+        "pip uninstall torch-npu",
         "ASCEND_HOME_PATH is not set",
     ):
         assert text in result.stdout

@@ -110,6 +110,7 @@ def test_lora_has_parity(pretrained, model, name):
         ("llama-few-words", {"engine": "mesh", "tp": 4}),
         ("llama-tied-biased", {"engine": "mesh", "pp": 4, "dp": 2}),
         ("gpt2", {"engine": "deepspeed", "pp": 2, **OFFLOAD}),
+        ("llama", {"engine": "deepspeed", "dp": 2, "zero": 3, "recompute": "selective"}),
         ("mistral", {"tp": 2, "cp": 2}),
         ("qwen2", {"tp": 2, "pp": 2}),
         ("qwen3", {"tp": 2, "dp": 2}),

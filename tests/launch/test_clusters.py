@@ -100,6 +100,17 @@ def test_a_failing_worker_fails_the_script_and_leaves_no_other(xb, node, launche
         assert survivors(list(ranks.values())) == []
 
 
+@pytest.mark.parametrize("launcher", ["paddle", "deepspeed", "accelerate"])
+def test_a_signal_to_the_script_ends_its_workers(xb, node, launcher):
+    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000})
+    render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", launcher)
+    with launching(launcher, node) as launch:
+        wait_for_update(script := launch(), 1)
+        ranks = list(workers().values())
+        script.terminate()
+        assert (len(ranks), finish(script, 60)[0], survivors(ranks)) == (2, 143, [])
+
+
 def test_an_elastic_run_goes_on_from_its_checkpoint(xb, node):
     write_job(train={"steps": 30}, checkpoint={"every_steps": 2, "keep": 1})
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", "torchrun-elastic")

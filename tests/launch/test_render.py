@@ -88,10 +88,12 @@ def test_node_rank_master_and_root_come_from_the_environment(xb, tmp_path, launc
 
 
 def test_cann_is_sourced_although_it_reads_unset_variables(xb, tmp_path):
-    render(xb, "--platform", "ascend")
+    render(xb, "--platform", "ascend", "--set", "env.PYTHONPATH=/mine")
     (cann := tmp_path / "Ascend/ascend-toolkit").mkdir(parents=True)
     (cann / "set_env.sh").write_text('export FROM_CANN="yes$NEVER_SET"\nfalse\n')
+    (cann / "set_env.sh").write_text((cann / "set_env.sh").read_text() + "export PYTHONPATH=/cann\n")
     variables = launched(before=fake_launchers("torchrun"), HOME=str(tmp_path), PYTORCH_ALLOC_CONF="x")[1]
+    assert variables["PYTHONPATH"] == "/mine:/cann"
     assert variables["FROM_CANN"] == "yes"
     assert "PYTORCH_ALLOC_CONF" not in variables
 
@@ -160,6 +162,7 @@ LAUNCHERS = ["torchrun", "torchrun-elastic", "msrun", "paddle", "deepspeed", "ac
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_every_launchers_script_is_sound_and_holds_no_secret(xb, launcher, nodes):
     variables = {"HF_TOKEN": "hush", "https_proxy": "http://me:hush@proxy.example", "TOKENIZERS_PARALLELISM": "false"}
+    variables |= dict.fromkeys(("PGPASSWORD", "my_key", "HF_TOKEN_2", "DB_PWD"), "hush")
     write_job(env=variables, cluster={"nodes": nodes, "devices_per_node": 2})
     text = render(xb, "job.toml", "--platform", "ascend", "--launcher", launcher)
     assert ("hush" in text, "${HF_TOKEN:?" in text, "TOKENIZERS_PARALLELISM=false" in text) == (False, True, True)

@@ -70,7 +70,9 @@ def import_file(
         draft = Draft(Place(str(path), 1), Path.cwd(), given=given)
         _read_config(Settings(read_keys(path), draft, is_trainers=True), draft, path.suffix)
         return Imported([_finished(draft)], [])
-    allocation = slurm.header(read_source(path), str(path))
+    if re.search("^kind: TrainJob", text := read_source(path), re.M):
+        raise InputError(f"{path} is a Kubernetes manifest. Name the job file that it was rendered from.")
+    allocation = slurm.header(text, str(path))
     for effort in Effort:
         script = read_script(path, arguments, effort, slurm.variables_of(allocation))
         if "XB_JOB" in script.variables:

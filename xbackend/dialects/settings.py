@@ -181,7 +181,7 @@ class Settings:
         draft = self._draft
         for name in self._foreign & draft.claimed:
             self._left.pop(name, None)
-        self.drop(" ".join(filter(is_secret, self._left)), "a job holds no secret")
+        self.drop(" ".join(name for name in self._left if is_secret(f"--{name}")), "a job holds no secret")
         for reason, names in table.no_effect.items():
             self.drop(names, reason)
         refusable = {name for names in table.unsupported.values() for word in names.split() for name in self.left(word)}

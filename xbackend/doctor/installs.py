@@ -61,7 +61,6 @@ def torch_import() -> Diagnosis:
     plugins = sorted({point.name for point in metadata.entry_points(group="torch.backends")})
     advice = [spec.load_advice for spec in backend_specs() if {*plugins} & {*spec.libraries.values()}]
     lines = [f"fails, since it loads {' and '.join(plugins)}, which cannot load: {failure}", *advice]
-    lines.append("To train on the CPU meanwhile, export TORCH_DEVICE_BACKEND_AUTOLOAD=0")
     return Diagnosis("error", "import torch", "\n".join(lines))
 
 

@@ -25,7 +25,6 @@ _EXPECTED = {
     "dict_type": "a table",
     "model_type": "a table",
     "string_too_short": "at least one character long",
-    "string_pattern_mismatch": "free of NUL characters",
 }
 
 
@@ -63,6 +62,11 @@ def _explain(table: type[BaseModel], key: str, problem: "ErrorDetails") -> str:
     if kind in ("too_short", "too_long"):
         bound = problem["ctx"].get("min_length") or problem["ctx"]["max_length"]
         return f"{key} has {len(value)} entries, but takes at {'least' if kind == 'too_short' else 'most'} {bound}."
+    if kind == "string_pattern_mismatch":
+        pattern = problem["ctx"]["pattern"]
+        return (
+            f"{key} is {value!r}, but must {'be free of NUL characters' if 'x00' in pattern else f'match {pattern}'}."
+        )
     expected = _EXPECTED.get(kind) or problem["msg"].removeprefix("Input should be ")
     quoted = isinstance(value, str) and kind in ("int_type", "float_type", "bool_type") and _is_bare_value(value)
     return f"{key} is {value!r}, but must be {expected}.{' Remove the quotes.' if quoted else ''}"

@@ -10,6 +10,9 @@ from xbackend.spec.backend import BackendSpec, Environment, Request
 from xbackend.spec.engine import engine_spec
 from xbackend.spec.intents import Intents
 
+#: A job's value goes before what is there, such as CANN's own folders.
+SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
+
 
 def job_request(job: Job) -> Request:
     ordered_launches = engine_spec(job.parallel.engine).needs_ordered_launches(job)
@@ -50,7 +53,9 @@ def apply_environment(spec: BackendSpec, request: Request, rendered: Request | N
         inherited = os.environ.setdefault(name, value)
         if inherited == value:
             continue
-        if defaults.get(name) == value and name not in request.given:
+        if name in SEARCH_PATHS:
+            os.environ[name] = os.pathsep.join(filter(None, (value, inherited)))
+        elif defaults.get(name) == value and name not in request.given:
             environment.notes.append(f"kept the shell's {name}={inherited} in place of the default {value}")
         else:
             os.environ[name] = value

@@ -13,7 +13,7 @@ from xbackend.job.file import JobFile, dump_job
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.rehearsal import rehearsal
 from xbackend.job.schema import Job
-from xbackend.launch.environment import job_request, plan_environment
+from xbackend.launch.environment import SEARCH_PATHS, job_request, plan_environment
 from xbackend.launch.templates import blaming_templates, launcher_names, open_templates
 from xbackend.messages import note
 from xbackend.spec.backend import BackendSpec
@@ -38,11 +38,13 @@ def render(file: JobFile, spec: BackendSpec, options: Options) -> str:
         if options.devices is None:
             note_layout_problems(file.job)
         file = rehearsal(file, options.devices)
-    job = _for_launcher(_settled(file, spec), launcher)
+    job = _for_launcher(replace(file, job=_settled(file, spec)), launcher)
     context = _context(replace(file, job=job), spec, options)
     with blaming_templates(options.templates):
         names = [launcher] if launcher else spec.launchers
         launchers = {name: templates.get_template(f"launchers/{name}.j2").make_module(context) for name in names}
+        if lacking := [name for name, macros in launchers.items() if not hasattr(macros, "launch")]:
+            raise InputError(f"{options.templates}/launchers/{lacking[0]}.j2 has no macro `launch`. Add it.")
         script = templates.get_template(spec.template).render(context, launchers=launchers)
         return str(getattr(launchers[names[0]], "around", str)(script))
 
@@ -64,14 +66,21 @@ def _settled(file: JobFile, spec: BackendSpec) -> Job:
     return job
 
 
-def _for_launcher(job: Job, launcher: str | None) -> Job:
-    cluster = job.cluster
+def _for_launcher(file: JobFile, launcher: str | None) -> Job:
+    job, cluster = file.job, file.job.cluster
+    if launcher in ("slurm", "kubernetes") and job.backend.visible_devices:
+        note(f"dropped backend.visible_devices: under {launcher}, a node sees the devices that were booked")
+        job = job.with_values(backend={"visible_devices": None})
     if launcher == "torchrun-elastic":
         _check_node_counts(job)
     elif stated := [key for key in ("min_nodes", "max_restarts") if key in cluster.model_fields_set]:
         note(f"cluster.{stated[0]} has no effect without --launcher torchrun-elastic")
     if launcher == "kubernetes" and cluster.volume_claim is None:
         note("the job has no cluster.volume_claim: the pods see only their image, and the run's folder ends with them")
+    elif launcher == "kubernetes" and not file.path(file.output).is_relative_to(file.root):
+        note(
+            f"the run's folder is outside {file.root}, where cluster.volume_claim is mounted, so it ends with the pods"
+        )
     if launcher == "kubernetes" and cluster.image is None:
         job = job.with_values(cluster={"image": f"xbackend:{version('xbackend')}"})
         note(f"the job has no cluster.image: naming {job.cluster.image}, which you must build")
@@ -113,6 +122,7 @@ def _context(file: JobFile, spec: BackendSpec, options: Options) -> dict[str, An
         "resource": cluster.resource or (None if options.emulate else spec.resources.get(options.launcher or "")),
         "environment": environment,
         "secrets": secrets,
+        "search_paths": SEARCH_PATHS,
         "root": str(file.root),
         "output": options.output if options.rehearse else file.output,
         "master_addr": cluster.master_addr or ("127.0.0.1" if cluster.nodes == 1 else None),
