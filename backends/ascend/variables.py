@@ -52,7 +52,7 @@ VARIABLES = {
     "HCCL_BUFFSIZE": Variable(allowed=range(1, 2**31)),
     "HCCL_IF_BASE_PORT": Variable(allowed=range(1024, 65521)),
     "HCCL_ALGO": Variable(read=_algorithm),
-    "HCCL_DETERMINISTIC": Variable(read=one_of("deterministic", {"false": False, "true": True, "strict": True})),
+    "HCCL_DETERMINISTIC": Variable(read=one_of("deterministic", {"true": True, "false": False, "strict": True})),
     "TORCH_HCCL_ASYNC_ERROR_HANDLING": Variable(allowed=range(4), is_managed=True),
     "TORCH_HCCL_BLOCKING_WAIT": Variable(read=one_of("blocking_wait", _SWITCH)),
 }

@@ -84,7 +84,7 @@ def out_of_range(known: Mapping[str, Variable], variables: Mapping[str, str]) ->
 def one_of(key: str, meanings: Mapping[str, object]) -> Callable[[str], Mapping[str, object]]:
     def read(text: str) -> Mapping[str, object]:
         if text.lower() not in meanings:
-            raise ValueError(" or ".join(meanings))
+            raise ValueError(" or ".join(", ".join(meanings).rsplit(", ", 1)))
         return {key: meanings[text.lower()]}
 
     return read
