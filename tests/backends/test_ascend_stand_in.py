@@ -157,7 +157,7 @@ NPU = "PYTORCH_NPU_ALLOC_CONF"
     [
         ({"HCCL_RDMA_TC": "162"}, "multiples of 4"),
         ({"HCCL_CONNECT_TIMEOUT": "60"}, "120 to 7200"),
-        ({"HCCL_DETERMINISTIC": "1"}, "false or true or strict"),
+        ({"HCCL_DETERMINISTIC": "1"}, "true, false or strict"),
         ({"HCCL_ALGO": "Ring"}, "by levels"),
         ({"TASK_QUEUE_ENABLE": "3"}, "0 to 2"),
         ({"HCCL_EXEC_TIMEOUT": "600", "HCCL_EVENT_TIMEOUT": "600"}, "must be above HCCL_EXEC_TIMEOUT"),
