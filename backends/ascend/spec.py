@@ -1,12 +1,15 @@
 """Ascend's and HCCL's variables. The ranges are those of Atlas A2 and A3."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from xbackend.spec.backend import BackendSpec, Environment, Request
 from xbackend.spec.diagnosis import Diagnosis
 
 from ..allocator import allocator_settings, format_settings
+from ..tools import output_of
 from . import versions
 from .variables import (
     LOG_LEVELS,
@@ -35,6 +38,8 @@ class AscendSpec(BackendSpec):
         "optimizer.name": "may fail: it needs bitsandbytes, made for CUDA. Use adamw_optimi",
     }
 
+    hardware = Path(__file__).with_name("hardware.toml")
+    fuses = ("rms_norm", "swiglu", "rotary")
     visible_devices = "ASCEND_RT_VISIBLE_DEVICES"
     resources: Mapping[str, str] = {"slurm": "npu", "kubernetes": "huawei.com/Ascend910"}
     libraries: Mapping[str, str] = {"torch-npu": "torch_npu"}
@@ -42,6 +47,9 @@ class AscendSpec(BackendSpec):
         "torch_npu needs CANN, with its set_env.sh sourced, and torch's CPU build. "
         "To train on another platform, run: pip uninstall torch-npu"
     )
+
+    def device_names(self) -> list[str]:
+        return re.findall(r"^\| *\d+ +(\S*9[15]0\S*) ", output_of("npu-smi", "info"), re.M)
 
     def diagnose_install(self, is_needed: bool) -> Iterator[Diagnosis]:
         return versions.diagnose(is_needed)

@@ -15,13 +15,14 @@ import torch.distributed as dist
 from xbackend.backend import Backend, MemoryStats
 from xbackend.spec.intents import Intents
 
+from .spec import SPEC
+
 _MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_MMAP_MAX_": -4, "MALLOC_ARENA_MAX": -8}
 
 
 class CpuBackend(Backend):
     collectives = "gloo"
-    # gloo copies a bucket to gather it, so large ones raise the peak.
-    bucket_elements = 4_000_000
+    bucket_elements = SPEC.bucket_elements
     has_reduce_scatter = False
 
     def device_count(self) -> None:

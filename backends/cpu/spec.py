@@ -1,6 +1,7 @@
 """The CPU's variables: gloo has few, so most intents are dropped."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from xbackend.spec.backend import BackendSpec, Environment, Request, Variable
 from xbackend.spec.intents import Intents
@@ -24,6 +25,13 @@ class CpuSpec(BackendSpec):
     is_accelerator = False
     runtime = f"{__package__}.runtime:load"
     variables: Mapping[str, Variable] = {"GLOO_SOCKET_IFNAME": Variable("interface")}
+
+    hardware = Path(__file__).with_name("hardware.toml")
+    # gloo copies a bucket to gather it, so large ones raise the peak.
+    bucket_elements = 4_000_000
+
+    def device_names(self) -> list[str]:
+        return ["CPU"]
 
     def is_present(self) -> bool:
         return True

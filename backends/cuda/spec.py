@@ -4,11 +4,13 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from xbackend.spec.backend import BackendSpec, Environment, Request
 from xbackend.spec.diagnosis import Diagnosis
 
 from ..allocator import allocator_settings, format_settings
+from ..tools import output_of
 from .variables import VARIABLES
 
 #: Intents whose value NCCL takes as it is.
@@ -31,12 +33,17 @@ class CudaSpec(BackendSpec):
     runtime = f"{__package__}.runtime:load"
     variables = VARIABLES
     variable_prefixes = ("NCCL_", "TORCH_NCCL_", "CUDA_", "PYTORCH_CUDA_")
+    hardware = Path(__file__).with_name("hardware.toml")
+    fuses = ("rms_norm",)
     visible_devices = "CUDA_VISIBLE_DEVICES"
     resources: Mapping[str, str] = {"slurm": "gpu", "kubernetes": "nvidia.com/gpu"}
 
     def is_present(self) -> bool:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         return not hidden and any(map(os.path.exists, ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so")))
+
+    def device_names(self) -> list[str]:
+        return output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").splitlines()
 
     def diagnose_variables(self, variables: Mapping[str, str]) -> Iterator[Diagnosis]:
         # Only warnings: NCCL goes on with a value that it does not know, and devices may be listed by UUID.

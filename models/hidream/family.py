@@ -161,6 +161,12 @@ class HiDreamFamily(ImageFamily):
         scheduler.set_timesteps(request.steps, **{"mu": calculate_shift(self._empty.max_seq)} if shifts else {})
         return scheduler
 
+    def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        (t5, llama), layers = self.config["caption_channels"], max(self.config["llama_layers"]) + 1
+        # The two pooled embeddings are only ever used joined.
+        shapes = (self.config["text_emb_dim"],), (0,), (tokens, t5), (tokens, layers, llama)
+        return dict(zip(self.spec.text_encoders, shapes, strict=True))
+
     def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
         """CLIP's is pooled. Llama's is (tokens, layers, width)."""
         if name in ("text_encoder", "text_encoder_2"):

@@ -54,6 +54,15 @@ class MediaFamily(Family):
     def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
         """One embedding per caption from the text encoder `name`, as the stock pipeline makes it."""
 
+    def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        """Of what `embed` makes of one caption, for the planner. CLIP's is pooled."""
+        return {
+            name: (self.config["pooled_projection_dim"],)
+            if encoder.stock_class.startswith("CLIP")
+            else (tokens, self.rules.text_width)
+            for name, encoder in self.spec.text_encoders.items()
+        }
+
     @abstractmethod
     def encode(self, vae: Any, pixels: Tensor) -> Tensor:
         """A posterior per clip. `pixels` is (batch, frames, 3, height, width), from -1 to 1."""

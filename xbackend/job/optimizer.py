@@ -39,6 +39,8 @@ def settle_optimizer(job: Job) -> Job:
     settings, parallel = job.optimizer, job.parallel
     if job.train.master_weights is False and job.train.precision == "fp16":
         raise InputError("train.master_weights = false needs bf16: in fp16, Adam's moments underflow. Use bf16.")
+    if not job.train.fp32_gradients and job.train.precision == "fp16":
+        raise InputError("train.fp32_gradients = false needs bf16: in fp16, their sum overflows. Use bf16.")
     if settings.name in ADAMWS:
         if settings.betas and len(settings.betas) != 2:
             raise InputError(f"optimizer.betas has {len(settings.betas)} entries, but {settings.name} takes 2.")

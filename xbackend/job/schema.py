@@ -83,6 +83,7 @@ class Train(Table):
     accumulation_steps: Count | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     master_weights: bool | None = None
+    fp32_gradients: bool = True
     loss_scale: Annotated[float, Field(ge=1)] = 65536.0
     loss_scale_window: Count = 1000
     seed: Natural = 42
@@ -216,6 +217,7 @@ class Cluster(Table):
     master_port: Annotated[int, Field(ge=1, le=65535)] = 29500
     min_nodes: Count | None = None
     max_restarts: Natural = 3
+    hardware: Text | None = None
     resource: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./:-]*$")] | None = None
     image: Text | None = None
     volume_claim: Text | None = None

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from xbackend.spec.diagnosis import Diagnosis
@@ -120,6 +121,15 @@ class BackendSpec(ABC):
     #: For `xb doctor`: its own distributions with their modules, and what to do when torch fails to load those.
     libraries: Mapping[str, str] = {}
     load_advice: str = ""
+    #: For the planner: its table of devices, and the members of `FusedKernels` that it has.
+    hardware: Path | None = None
+    fuses: tuple[str, ...] = ()
+    #: How many gradient elements are best reduced at once. None leaves it to the engine.
+    bucket_elements: int | None = None
+
+    def device_names(self) -> list[str]:
+        """Of this machine's devices, without taking any."""
+        return []
 
     def diagnose_install(self, is_needed: bool) -> Iterable[Diagnosis]:
         """Whether its software fits together. Unless it `is_needed`, having none is no fault."""

@@ -1,8 +1,9 @@
 """The torch-free half of an engine: what it cannot run, and what it asks of a platform."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from xbackend.spec.registry import load_object
 
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from xbackend.engines.base import Engine
     from xbackend.family import Family
     from xbackend.job.schema import Job
+    from xbackend.spec.backend import BackendSpec
+    from xbackend.spec.footprint import Footprint, Holding
 
 #: A job that names no engine gets the first that can run it.
 ENGINES = ("megatron", "deepspeed", "mesh")
@@ -31,6 +34,11 @@ class EngineSpec(ABC):
         return (f"memory.{key}" for key in ("offload_optimizer", "offload_parameters") if getattr(job.memory, key))
 
     @staticmethod
+    def _half_gradients(job: "Job") -> Iterator[str]:
+        if not job.train.fp32_gradients:
+            yield "train.fp32_gradients = false"
+
+    @staticmethod
     def _storing_apart(job: "Job") -> Iterator[str]:
         """For the engines that have `parallel.zero = 3`, which shards frozen weights too."""
         for key in ("frozen_dtype", "swap_blocks"):
@@ -49,11 +57,22 @@ class EngineSpec(ABC):
         """See `Request.ordered_launches`."""
         return False
 
+    def footprint(self, job: "Job", holding: "Holding", platform: "BackendSpec") -> "Footprint":
+        """What it keeps and sends for these weights. It is in the `footprint` module beside the spec's."""
+        found: Footprint = _footprint(type(self).__module__)(job, holding, platform)
+        return found
+
     def load(self, job: "Job", family: "Family", backend: "Backend") -> "Engine":
         engine: Engine = load_object(self.runtime)(job, family, backend)
         return engine
 
 
+@functools.cache
+def _footprint(spec_module: str) -> Any:
+    return load_object(f"{spec_module.rpartition('.')[0]}.footprint:footprint")
+
+
+@functools.cache
 def engine_spec(name: str | None) -> EngineSpec:
     assert name is not None, "choose_engine comes first"
     spec: EngineSpec = load_object(f"xbackend.engines.{name}.spec:SPEC")

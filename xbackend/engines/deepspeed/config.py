@@ -3,10 +3,10 @@
 from typing import Any
 
 from xbackend.backend import Backend
+from xbackend.engines.deepspeed.footprint import BUCKET_ELEMENTS
 from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import Job
 
-_BUCKET_ELEMENTS = 50_000_000
 _MOST_PERSISTENT_ELEMENTS = 100_000
 
 
@@ -33,7 +33,7 @@ def deepspeed_config(job: Job, backend: Backend) -> dict[str, Any]:
 
 def _zero(job: Job, backend: Backend) -> dict[str, Any]:
     parallel, memory = job.parallel, job.memory
-    bucket = parallel.bucket_elements or backend.bucket_elements or _BUCKET_ELEMENTS
+    bucket = parallel.bucket_elements or backend.bucket_elements or BUCKET_ELEMENTS
     host = {"device": "cpu", "pin_memory": backend.device.type != "cpu"}
     overlap = parallel.zero > 1 if parallel.overlap_grad_reduce is None else parallel.overlap_grad_reduce
     return {

@@ -24,6 +24,7 @@ class DeepSpeedSpec(EngineSpec):
         if job.memory.offload_parameters and parallel.zero != 3:
             yield "memory.offload_parameters without parallel.zero = 3"
         yield from self._storing_apart(job)
+        yield from self._half_gradients(job)
 
     def adjust(self, job: Job) -> Job:
         if job.parallel.zero == 0 and job.train.precision != "fp32" and not whole_state(job):

@@ -26,7 +26,7 @@ def data_parallel(job: Job, backend: Backend, stages: Sequence[Chunk]) -> list[A
     overlap_reduce = has_peers if parallel.overlap_grad_reduce is None else parallel.overlap_grad_reduce
     overlap_gather = has_peers if parallel.overlap_param_gather is None else parallel.overlap_param_gather
     config = DistributedDataParallelConfig(
-        grad_reduce_in_fp32=True,
+        grad_reduce_in_fp32=job.train.fp32_gradients,
         use_distributed_optimizer=parallel.zero == 1,
         overlap_grad_reduce=overlap_reduce,
         overlap_param_gather=overlap_gather and parallel.zero == 1,

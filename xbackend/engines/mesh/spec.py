@@ -18,6 +18,7 @@ class MeshSpec(EngineSpec):
             yield f"{cause} together with parallel.pp = {job.parallel.pp}"
         yield from self._offloading(job)
         yield from self._storing_apart(job)
+        yield from self._half_gradients(job)
 
 
 SPEC = MeshSpec()

@@ -1,0 +1,95 @@
+"""The table of devices: each backend's own rows, the user's over them, and which row this machine is."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from xbackend.errors import InputError, suggest
+from xbackend.job.problems import validate
+from xbackend.spec.backend import BackendSpec
+from xbackend.spec.registry import backend_spec, backend_specs
+from xbackend.spec.table import Count, NonNegative, Positive, Table, Text
+
+GIB = 2**30
+USER_TABLE = "XB_HARDWARE"
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class Hardware(Table):
+    """Rates are per device, and those of links per direction. docs/planning.md explains each key."""
+
+    name: Text
+    platform: Text
+    source: str = ""
+    matches: str = ""
+    memory_gib: Positive
+    is_memory_shared: bool = False
+    reserved_gib: NonNegative = 0.0
+    communicator_mib: NonNegative = 0.0
+    tflops: dict[Precision, Positive]
+    matmul_share: Positive = 0.8
+    attention_share: Positive = 0.55
+    attention_kernel: Text = "fused attention"
+    attention_precisions: list[Precision] | None = None
+    attention_drops_out: bool = True
+    memory_gbps: Positive
+    launch_microseconds: NonNegative = 8.0
+    devices_per_node: Count = 8
+    topology: Literal["switch", "mesh"] = "switch"
+    link_gbps: Positive
+    network_gbps: Positive = 25.0
+    host_gbps: Positive = 25.0
+
+    def fuses_attention(self, precision: str) -> bool:
+        return precision in (self.attention_precisions or self.tflops)
+
+
+def hardware_table(extra: Path | None = None) -> dict[str, Hardware]:
+    table: dict[str, Hardware] = {}
+    users = os.environ.get(USER_TABLE, "").split(os.pathsep)
+    for path in filter(None, (*(spec.hardware for spec in backend_specs()), *users, extra)):
+        _read(Path(path), table)
+    return table
+
+
+def _read(path: Path, table: dict[str, Hardware]) -> list[str]:
+    """Adds its rows to `table`, and returns their names."""
+    try:
+        rows = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is no table of hardware: {getattr(error, 'strerror', error)}.") from None
+    if not rows or not all(isinstance(row, dict) for row in rows.values()):
+        raise InputError(f"{path} must hold a table per device, such as [my-gpu], and nothing else.")
+    for name, row in rows.items():
+        if (like := row.pop("like", None)) is not None and str(like) not in table:
+            raise InputError(f"{path}: {name} is like {like!r}, which is unknown. {suggest(str(like), table)}")
+        values = (table[like].model_dump() | {"matches": ""} if like else {}) | row | {"name": name}
+        if values.get("is_memory_shared"):
+            values.setdefault("memory_gib", psutil.virtual_memory().total / GIB)
+        table[name] = validate(Hardware, values, lambda key, name=name: f"{path}: [{name}]")  # type: ignore[misc]
+        backend_spec(table[name].platform)
+        if not table[name].tflops:
+            raise InputError(f"{path}: [{name}]: tflops is empty. Give it a precision, such as {{ bf16 = 100 }}.")
+    return list(rows)
+
+
+def named_hardware(name: str, folder: Path = Path()) -> Hardware:
+    """A row's name, or a file, of which it is the last row."""
+    table = hardware_table()
+    if name.endswith(".toml"):
+        return table[_read(folder / os.path.expanduser(name), table)[-1]]
+    if name.lower() not in (by_lower := {key.lower(): row for key, row in table.items()}):
+        raise InputError(f"unknown hardware {name!r}. {suggest(name, table)} A file's name must end in .toml.")
+    return by_lower[name.lower()]
+
+
+def present_hardware(spec: BackendSpec) -> Hardware | None:
+    """This machine's row, with as many devices as it has. None if it lacks the platform, or the table its device."""
+    names = spec.device_names() if spec.is_present() else []
+    for row in reversed(hardware_table().values()) if names else ():
+        if row.platform == spec.name and row.matches and all(word in names[0] for word in row.matches.split()):
+            return row.model_copy(update={"devices_per_node": len(names)})
+    return None
