@@ -47,6 +47,9 @@ class AcceleratorBackend(Backend):
     def memory(self) -> MemoryStats:
         return MemoryStats(self._api.memory_reserved(), self._api.max_memory_reserved())
 
+    def memory_capacity(self) -> int:
+        return int(self._api.mem_get_info()[1])
+
     def release_memory(self) -> None:
         self._api.empty_cache()
 

@@ -8,6 +8,7 @@ import socket
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 
 from .accelerator import Driver
@@ -61,6 +62,9 @@ class StandIn:
 
     def empty_cache(self) -> None:
         trim_heap()
+
+    def mem_get_info(self) -> tuple[int, int]:
+        return psutil.virtual_memory().available, psutil.virtual_memory().total
 
     def memory_reserved(self) -> int:
         return resident_memory().current_bytes

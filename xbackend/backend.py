@@ -76,6 +76,10 @@ class Backend(ABC):
     def memory(self) -> MemoryStats: ...
 
     @abstractmethod
+    def memory_capacity(self) -> int:
+        """The bytes that the device has."""
+
+    @abstractmethod
     def release_memory(self) -> None:
         """Give back the freed memory that the allocator has kept for reuse."""
 

@@ -37,6 +37,9 @@ class CpuBackend(Backend):
     def memory(self) -> MemoryStats:
         return resident_memory()
 
+    def memory_capacity(self) -> int:
+        return int(psutil.virtual_memory().total)
+
     def release_memory(self) -> None:
         trim_heap()
 

@@ -14,6 +14,7 @@ from xbackend.cli.doctor import doctor
 from xbackend.cli.export import export
 from xbackend.cli.importing import import_job
 from xbackend.cli.init import init
+from xbackend.cli.plan import plan
 from xbackend.cli.prepare import prepare
 from xbackend.cli.render import render
 from xbackend.cli.sample import sample
@@ -24,7 +25,7 @@ from xbackend.launch.ranks import is_bystander
 from xbackend.messages import error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (init, train, render, check, prepare, verify, compare, export, sample, doctor):
+for command in (init, train, render, check, plan, prepare, verify, compare, export, sample, doctor):
     app.command()(command)
 app.command("import")(import_job)
 

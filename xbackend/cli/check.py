@@ -58,7 +58,8 @@ def check(
         status = 2
     for file, found in files:
         report.findings += unsettled(file, found)
-        check_job(file, report)
+        # A laptop's CPU is rarely where the job will run.
+        check_job(file, report, spec or (present if (present := backend_spec(None)).is_accelerator else None))
         if spec:
             review_platform(file.job, spec, report)
     if as_json:

@@ -16,7 +16,7 @@ from xbackend.errors import InputError, suggest
 from xbackend.findings import Place
 from xbackend.job.overrides import apply_override, set_key
 from xbackend.job.problems import Locate, validate
-from xbackend.job.schema import Job
+from xbackend.job.schema import CHOICES, Job
 from xbackend.messages import note
 
 DEFAULT_FILE = "xb.toml"
@@ -129,7 +129,15 @@ def validate_job(tables: dict[str, Any], overrides: Sequence[str], options: Mapp
                 return option
         return in_file(key)
 
-    return validate(Job, tables, locate)
+    automatic = []
+    for key in CHOICES:
+        name, _, inner = key.partition(".")
+        if isinstance(table := tables.get(name), dict) and table.get(inner) == "auto":
+            automatic.append(key)
+            del table[inner]
+    job = validate(Job, tables, locate)
+    job._automatic = tuple(automatic)
+    return job
 
 
 def _syntax_error(text: str, source: str, message: str) -> str:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from xbackend.job.media_tables import Diffusion, MediaData, Prepare, Samples
 from xbackend.secrets import is_secret
@@ -236,6 +236,13 @@ class Output(Table):
     tensorboard: bool = True
 
 
+#: The keys that `xb plan` searches, and that may be "auto".
+CHOICES = (
+    *(f"parallel.{key}" for key in ("engine", "tp", "pp", "cp", "zero", "sequence_parallel")),
+    *("train.micro_batch_size", "memory.recompute"),
+)
+
+
 class Job(Table):
     model: Model = Model()
     data: Data = Data()
@@ -257,6 +264,17 @@ class Job(Table):
     output: Output = Output()
     env: dict[str, str] = Field(default_factory=dict)
     unsettled: dict[str, str | bool] = Field(default_factory=dict)
+
+    _automatic: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def automatic(self) -> tuple[str, ...]:
+        """The keys that are "auto". Until the planner has chosen them, they have their defaults."""
+        return tuple(key for key in self._automatic if not self.states(key))
+
+    def states(self, key: str) -> bool:
+        table, name = key.split(".")
+        return name in getattr(self, table).model_fields_set
 
     def without_secrets(self) -> Self:
         """As it may be written down."""

@@ -11,21 +11,27 @@ from xbackend.data.media.survey import survey
 from xbackend.data.tokens import prepare_tokens
 from xbackend.errors import InputError
 from xbackend.findings import Finding
+from xbackend.job.checks import settle_layout
 from xbackend.job.components import locate
 from xbackend.job.file import JobFile
 from xbackend.job.hub import read_json, stored_weights
+from xbackend.job.lora import resolve_lora
 from xbackend.job.media_checks import media_problems
 from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline
 from xbackend.job.optimizer import whole_state
 from xbackend.job.review import Report, review_layout
+from xbackend.job.schema import Job
+from xbackend.launch.fitting import MISGIVINGS, fit_warnings, hardware_for, with_chosen_layout
 from xbackend.launch.plan import try_optimizer
+from xbackend.planner.hardware import Hardware
+from xbackend.spec.backend import BackendSpec
 from xbackend.spec.family import Config
 from xbackend.spec.media import RANDOM, TRANSFORMER, VAE, MediaRules, MediaSpec
 from xbackend.spec.registry import family_spec, load_object
 
 
-def check_job(file: JobFile, report: Report) -> None:
-    """What is unsettled has been reported, and is not looked for."""
+def check_job(file: JobFile, report: Report, spec: BackendSpec | None) -> None:
+    """What is unsettled has been reported, and is not looked for. `spec` is the platform to run on, if one is known."""
     report.file, model, standing = file, None, {key for key, reason in file.job.unsettled.items() if reason}
     os.environ.update(file.job.env)  # It may say where the caches are.
     if not standing & {"model.source", "model.family"}:
@@ -43,9 +49,15 @@ def check_job(file: JobFile, report: Report) -> None:
     elif "model.family" not in standing:
         model = _stand_in(file, report)
     sizes = model.sizes if model else None
+    if model:
+        with report.step():
+            file = with_chosen_layout(file, spec, is_toy=spec is None)
     if (job := review_layout(file, sizes, report)) and whole_state(job):
         with report.step():
             try_optimizer(None, job)
+    if job and model:
+        with report.step():
+            _check_fit(file, job, model, hardware_for(file, spec), report)
     if any(key.startswith("data.") for key in standing):
         return
     with report.step():
@@ -53,6 +65,14 @@ def check_job(file: JobFile, report: Report) -> None:
             report.summary += prepare_tokens(file, model).describe(file.job)
         elif model and model.sizes.media and not any(media_problems(file.job, sizes)):
             _check_media(file, model.sizes.media, job.global_batch_size if job else None, report)
+
+
+def _check_fit(file: JobFile, job: Job, model: ResolvedModel, hardware: Hardware | None, report: Report) -> None:
+    if hardware and not hardware.is_memory_shared and file.job.cluster.devices_per_node is None:
+        job = settle_layout(file.job, model.sizes, hardware.devices_per_node, warn=False)
+    model = replace(model, lora=model.lora or resolve_lora(file))
+    for text in fit_warnings(job, model, hardware, lambda *given: load_object(MISGIVINGS)(None, *given)):
+        report.add("warning", text)
 
 
 def _stand_in(file: JobFile, report: Report) -> ResolvedModel | None:

@@ -14,6 +14,7 @@ from xbackend.job.model import resolve_model_offline
 from xbackend.job.rehearsal import rehearsal
 from xbackend.job.schema import Job
 from xbackend.launch.environment import SEARCH_PATHS, job_request, plan_environment
+from xbackend.launch.fitting import with_chosen_layout
 from xbackend.launch.templates import blaming_templates, launcher_names, open_templates
 from xbackend.messages import note
 from xbackend.spec.backend import BackendSpec
@@ -34,6 +35,7 @@ def render(file: JobFile, spec: BackendSpec, options: Options) -> str:
     templates, launcher = open_templates(options.templates), options.launcher
     if launcher is not None and launcher not in launcher_names(templates):
         raise InputError(f"unknown launcher {launcher!r}. {suggest(launcher, launcher_names(templates))}")
+    file = with_chosen_layout(file, spec, is_toy=options.rehearse or options.emulate)
     if options.rehearse:
         if options.devices is None:
             note_layout_problems(file.job)

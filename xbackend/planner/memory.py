@@ -54,13 +54,15 @@ def stage_memory(job: Job, hardware: Hardware, stage: PlannedStage, rank: int, f
         kept, trained = _kept(job, stretch), stretch.weights.trained
         for ahead in {0, stretch.count - 1}:
             share = (untouched - ahead * trained) / (stage.holding.trained or 1) if is_first_only else 1
-            activations = (under_way - 1) * whole + before + ahead * kept + _peak(job, stretch)
-            is_alone = is_first_only and not stretch.is_block
-            gradients = footprint.gradients * share - is_alone * min(
-                stretch.weights.largest * working_bytes(job), footprint.gradients * share
-            )
-            buffers = footprint.in_blocks if stretch.is_block else footprint.in_ends
-            moments.append((gradients, activations, buffers + crossing))
+            held, gradients = (under_way - 1) * whole + before + ahead * kept, footprint.gradients * share
+            if stretch.is_block:
+                buffers = crossing + footprint.in_blocks + footprint.per_weight * (trained + stretch.weights.frozen)
+                moments.append((gradients, held + _peak(job, stretch), buffers + footprint.per_gradient * trained))
+                moments.append((gradients, held, buffers + footprint.per_gradient_after * trained))
+            else:
+                # The trace has the gradient that is being made.
+                gradients -= min(stretch.weights.largest * working_bytes(job), gradients) * is_first_only
+                moments.append((gradients, held + _peak(job, stretch), crossing + footprint.in_ends))
         before, untouched = before + stretch.count * kept, untouched - stretch.count * trained
     moments.append((footprint.gradients, 0, footprint.in_update))
     gradients, activations, buffers = max(moments, key=sum)

@@ -102,7 +102,6 @@ def _holding(stretches: list[Stretch]) -> Holding:
         trained=sum(s.count * s.weights.trained for s in stretches),
         frozen_bytes=sum(s.count * s.weights.frozen_bytes for s in stretches if not s.is_swapped),
         block=max(weights.trained + weights.frozen for weights in blocks),
-        block_trained=max(weights.trained for weights in blocks),
         ends=sum(weights.trained + weights.frozen for weights in ends),
         ends_trained=sum(weights.trained for weights in ends),
         largest=max(s.weights.largest for s in stretches),

@@ -109,7 +109,8 @@ class TracedBackend(Backend):
     def _untraced(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("a trace has no device")
 
-    device_count = describe = synchronize = memory = release_memory = _select_device = _join_group = _untraced
+    device_count = describe = synchronize = _select_device = _join_group = _untraced
+    memory = memory_capacity = release_memory = _untraced
 
 
 class FusedDropout(TorchFunctionMode):

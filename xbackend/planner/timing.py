@@ -10,7 +10,7 @@ from xbackend.planner.tensors import Work
 from xbackend.spec.footprint import Footprint, gradient_bytes, working_bytes
 
 #: The shares of their rated speeds that memory and links reach.
-_MEMORY_SHARE, _LINK_SHARE = 0.8, 0.7
+MEMORY_SHARE, LINK_SHARE = 0.8, 0.7
 #: Of a collective that runs beside computation, the share that costs no time.
 _OVERLAP = 0.8
 #: Per step of a ring, inside a node and between nodes.
@@ -59,7 +59,7 @@ class _Axis:
         if together < self.ranks:
             # Rings leave a node through the adapters of all its members.
             rates.append(hardware.network_gbps * (together if is_ring else 1))
-        return min(rates) * 1e9 * _LINK_SHARE
+        return min(rates) * 1e9 * LINK_SHARE
 
     def seconds(self, size: float, passes: float, is_ring: bool = True) -> float:
         """For `size` bytes in all, in so many all-gathers, reduce-scatters or all-to-alls."""
@@ -126,7 +126,7 @@ def peak_flops(job: Job, hardware: Hardware) -> float:
 def _seconds(job: Job, hardware: Hardware, work: Work) -> float:
     """A product's operands count as moved too, which is what makes small ones slow."""
     flops = work.matmul_flops / hardware.matmul_share + work.attention_flops / hardware.attention_share
-    on_device = flops / peak_flops(job, hardware) + work.moved_bytes / (hardware.memory_gbps * 1e9 * _MEMORY_SHARE)
+    on_device = flops / peak_flops(job, hardware) + work.moved_bytes / (hardware.memory_gbps * 1e9 * MEMORY_SHARE)
     return max(on_device, work.operators * hardware.launch_microseconds * 1e-6)
 
 

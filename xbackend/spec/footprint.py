@@ -18,7 +18,6 @@ class Holding:
     frozen_bytes: int
     #: Its largest block.
     block: int
-    block_trained: int
     #: The model's input and output, if it has them.
     ends: int
     ends_trained: int
@@ -44,6 +43,10 @@ class Footprint:
     in_blocks: float = 0
     in_ends: float = 0
     in_update: float = 0
+    #: Also in a block, per weight and per trained weight of it. Then per trained one, once its activations are gone.
+    per_weight: float = 0
+    per_gradient: float = 0
+    per_gradient_after: float = 0
     #: Streams between stages that are kept beside those of the micro-batches under way.
     crossing_buffers: float = 0
     #: Whole tensors, once for each time that they go round the data-parallel ring.

@@ -12,6 +12,7 @@ from xbackend.job.media_tables import Samples
 from xbackend.job.model import resolve_model
 from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import Job
+from xbackend.launch.fitting import with_chosen_layout
 from xbackend.launch.machine import prepare_machine
 from xbackend.launch.plan import plan_setup
 from xbackend.launch.ranks import launcher_placement
@@ -51,7 +52,7 @@ def verify(
     if file.job.cluster.nodes > 1 and not rehearse and launcher_placement() is None:
         note(f"verifying on this machine alone, not on {file.job.cluster.nodes} nodes")
         file = replace(file, job=file.job.with_values(cluster={"nodes": 1}))
-    steps = options.steps or DEFAULT_STEPS
+    steps, file = options.steps or DEFAULT_STEPS, with_chosen_layout(file, spec, is_toy=rehearse or emulate)
     file = replace(file, job=_plainly_trained(file.job, steps))
     file, machine = prepare_machine(file, spec, WORKER, emulate, rehearse, devices)
     # Only now, since torch reads some variables as it loads.

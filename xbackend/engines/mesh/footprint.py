@@ -20,13 +20,15 @@ def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:
     # A pipeline reduces only after its last micro-batch.
     each_round = zero >= 2 and job.parallel.pp == 1
     is_whole_kept = not each_round and job.micro_batches > 1
-    reduced = 4 * holding.block_trained
     return Footprint(
         weights=updated * master + holding.frozen_bytes / shards,
         gradients=4 * holding.trained if is_whole_kept else updated * master,
         gradients_grow=True,
         buffers=holding.ends * working + (0 if zero == 3 else whole - holding.ends * working),
-        in_blocks=(3 * holding.block * working if zero == 3 else 0) + holding.block_trained * working + reduced,
+        # Stage 3 gathers the next block too. The block before is still being reduced.
+        per_weight=2 * working * (zero == 3),
+        per_gradient=4 * (not is_whole_kept),
+        per_gradient_after=working + 4 * (1 + (not is_whole_kept)),
         in_ends=(holding.block * working if zero == 3 else 0),
         in_update=holding.ends_trained * (working + 4),
         crossing_buffers=crossing,

@@ -1,0 +1,80 @@
+"""The planner's part in a launch: choosing what is "auto", and warning of a job that will not fit.
+
+The planner loads torch, so it is loaded only where it has something to say.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from xbackend.errors import InputError, RunError
+from xbackend.job.file import JobFile
+from xbackend.job.media_checks import frame_choices, size_choices
+from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline
+from xbackend.job.schema import Job
+from xbackend.launch.ranks import launcher_placement
+from xbackend.messages import note
+from xbackend.planner.hardware import GIB, Hardware, named_hardware, present_hardware
+from xbackend.spec.backend import BackendSpec
+from xbackend.spec.family import ModelSizes
+from xbackend.spec.media import Shape
+from xbackend.spec.registry import load_object
+
+MISGIVINGS = "xbackend.planner.planning:misgivings"
+
+
+def hardware_for(file: JobFile, spec: BackendSpec | None) -> Hardware | None:
+    """The job's, if that is of this platform, or else this machine's."""
+    named = named_hardware(file.job.cluster.hardware, file.root) if file.job.cluster.hardware else None
+    if spec is None or (named and named.platform == spec.name):
+        return named
+    return present_hardware(spec)
+
+
+def model_to_plan(file: JobFile) -> ResolvedModel:
+    return resolve_model_offline(file) or resolve_model(file)
+
+
+def with_chosen_layout(file: JobFile, spec: BackendSpec | None, is_toy: bool = False) -> JobFile:
+    """`is_toy` says that it will run at toy size or emulated, so that any layout will do."""
+    if not file.job.automatic:
+        return file
+    hardware = hardware_for(file, None if is_toy else spec)
+    if hardware is None and is_toy:
+        note('the job has no cluster.hardware, so the keys that are "auto" have their defaults')
+        return file
+    if hardware is None:
+        raise InputError(
+            f'{file.job.automatic[0]} is "auto", but the device to plan for is unknown. '
+            "Name it, as in --set cluster.hardware=h100-80gb, or measure it with `xb plan --calibrate`."
+        )
+    if placement := launcher_placement():
+        cluster = {"nodes": placement.world_size // placement.local_size, "devices_per_node": placement.local_size}
+        file = replace(file, job=file.job.with_values(cluster=cluster))
+    return replace(
+        file, job=load_object("xbackend.planner.planning:choose_layout")(file, model_to_plan(file), hardware)
+    )
+
+
+def fit_warnings(job: Job, model: ResolvedModel, hardware: Hardware | None, run: Callable[..., list[str]]) -> list[str]:
+    """For a settled job. `run` calls MISGIVINGS. An estimate that fails is no reason to stop a run."""
+    if hardware is None or (job.train.precision in hardware.tflops and _is_far_below(job, model.sizes, hardware)):
+        return []
+    try:
+        return run(job, model, hardware)
+    except (RunError, RuntimeError) as error:
+        return [f"the job's memory could not be estimated: {str(error).strip().splitlines()[-1]}"]
+
+
+def _is_far_below(job: Job, sizes: ModelSizes, hardware: Hardware) -> bool:
+    """By a bound of several times what any family takes, with nothing sharded, fused or recomputed."""
+    tokens = job.data.seq_len
+    if rules := sizes.media:
+        frames, sides = (
+            frame_choices(job.data, rules)[-1],
+            (size for group in size_choices(job.data, rules) for size in group),
+        )
+        tokens = max(rules.tokens(Shape(frames, *size)) for size in sides) + 3 * rules.caption_tokens
+    weights = 20 * sizes.width * (100 * sizes.width * sizes.layers + 2 * sizes.vocabulary)
+    per_token = sizes.layers * (400 * sizes.width + tokens * sizes.width // 4) + 8 * sizes.vocabulary
+    ranks = job.world_size if hardware.is_memory_shared else 1
+    return ranks * (weights + per_token * tokens * job.train.micro_batch_size) < hardware.memory_gib * GIB / 2
