@@ -1,16 +1,18 @@
 """The estimate for one layout of a job."""
 
+import functools
 from dataclasses import dataclass
 
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.planner.hardware import GIB, Hardware
 from xbackend.planner.memory import StageMemory, stage_memory
-from xbackend.planner.stages import Key, planned_stages
-from xbackend.planner.timing import StepTime, peak_flops, step_time
+from xbackend.planner.stages import Key, PlannedStage, planned_stages
+from xbackend.planner.timing import StepTime, step_time
 from xbackend.planner.trace import ModelTrace
 from xbackend.planner.workload import largest_sample
 from xbackend.spec.engine import engine_spec
+from xbackend.spec.footprint import Footprint
 from xbackend.spec.registry import backend_spec
 from xbackend.training.setup import load_family
 
@@ -19,20 +21,50 @@ from xbackend.training.setup import load_family
 class Estimate:
     #: With its layout settled.
     job: Job
-    stages: list[StageMemory]
-    time: StepTime
-    #: The bytes that a rank may take.
-    capacity: float
-    #: The model's own arithmetic, without recompute, over the devices' peak.
-    mfu: float
+    hardware: Hardware
+    planned: list[PlannedStage]
+    footprints: dict[PlannedStage, Footprint]
+
+    def _memory(self, rank: int) -> StageMemory:
+        return stage_memory(self.job, self.hardware, self.planned[rank], rank, self.footprints[self.planned[rank]])
 
     @property
+    def stages(self) -> list[StageMemory]:
+        return list(map(self._memory, range(len(self.planned))))
+
+    @functools.cached_property
     def fullest(self) -> StageMemory:
-        return max(self.stages, key=lambda stage: stage.total)
+        """Of stages that are alike, the earliest has the most micro-batches under way."""
+        return max((self._memory(self.planned.index(stage)) for stage in self.footprints), key=lambda own: own.total)
+
+    @property
+    def capacity(self) -> float:
+        """The bytes that a rank may take."""
+        hardware = self.hardware
+        return hardware.memory_gib * GIB / (hardware.ranks_per_node(self.job) if hardware.is_memory_shared else 1)
 
     @property
     def fits(self) -> bool:
         return self.fullest.total <= self.capacity
+
+    @functools.cached_property
+    def time(self) -> StepTime:
+        return step_time(self.job, self.hardware, self.planned, self.footprints)
+
+    @property
+    def mfu(self) -> float:
+        """Without recompute. Attention's backward pass counts as two forward ones, though its kernel does more."""
+        job, passes = self.job, ((s.count, s.passes) for stage in self.planned for s in stage.stretches)
+        flops = sum(
+            n * (p.forward.matmul_flops + p.backward.matmul_flops + 3 * p.forward.attention_flops) for n, p in passes
+        )
+        return (
+            flops
+            * job.micro_batches
+            / job.parallel.pp
+            / self.time.total
+            / self.hardware.peak_flops(job.train.precision)
+        )
 
 
 class Estimator:
@@ -43,6 +75,7 @@ class Estimator:
         self._family = load_family(model, job.train.precision)
         self._sample = largest_sample(job, self._family)
         self._traces: dict[tuple[int, bool], ModelTrace] = {}
+        self._stages: dict[object, list[PlannedStage]] = {}
         self.tokens = next(iter(self._family.stream_shapes(self._family.make_batch([self._sample])).values()))[1]
 
     def __call__(self, job: Job) -> Estimate:
@@ -56,17 +89,8 @@ class Estimator:
             self._traces[split] = ModelTrace(
                 job, self._family, hardware, self._sample, self._job.train.micro_batch_size
             )
-        stages = planned_stages(self._traces[split], Key.of(job))
-        footprints = [engine.footprint(job, stage.holding, self._spec) for stage in stages]
-        memory = [stage_memory(job, hardware, stages[rank], rank, footprints[rank]) for rank in range(len(stages))]
-        time = step_time(job, hardware, stages, footprints)
-        # Attention's backward pass counts as two forward passes, though its kernel makes the scores again.
-        flops = sum(
-            s.count
-            * (s.passes.forward.matmul_flops + s.passes.backward.matmul_flops + 3 * s.passes.forward.attention_flops)
-            for stage in stages
-            for s in stage.stretches
-        )
-        mfu = flops * job.micro_batches / job.parallel.pp / time.total / peak_flops(job, hardware)
-        sharers = job.world_size // job.cluster.nodes if hardware.is_memory_shared else 1
-        return Estimate(job, memory, time, hardware.memory_gib * GIB / sharers, mfu)
+        if (key := (split, Key.of(job))) not in self._stages:
+            self._stages[key] = planned_stages(self._traces[split], key[1])
+        stages = self._stages[key]
+        footprints = {stage: engine.footprint(job, stage.holding, self._spec) for stage in dict.fromkeys(stages)}
+        return Estimate(job, hardware, stages, footprints)

@@ -9,6 +9,7 @@ import psutil
 
 from xbackend.errors import InputError, suggest
 from xbackend.job.problems import validate
+from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.registry import backend_spec, backend_specs
 from xbackend.spec.table import Count, NonNegative, Positive, Table, Text
@@ -42,6 +43,15 @@ class Hardware(Table):
     link_gbps: Positive
     network_gbps: Positive = 25.0
     host_gbps: Positive = 25.0
+
+    def peak_flops(self, precision: Precision) -> float:
+        """A precision that the device lacks runs at its lowest rate."""
+        return self.tflops.get(precision, min(self.tflops.values())) * 1e12
+
+    def ranks_per_node(self, job: Job) -> int:
+        """More devices than a node has are taken to be on several."""
+        stated = job.world_size // job.cluster.nodes
+        return stated if self.is_memory_shared else min(stated, self.devices_per_node)
 
     def fuses_attention(self, precision: str) -> bool:
         return precision in (self.attention_precisions or self.tflops)

@@ -1,7 +1,6 @@
 """A stage's memory at its peak: the engine's state, and the activations of the micro-batches that are under way."""
 
-import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from xbackend.job.schema import Job
 from xbackend.planner.hardware import GIB, Hardware
@@ -30,7 +29,7 @@ class StageMemory:
 
     @property
     def tensors(self) -> float:
-        return math.fsum(astuple(self)[:6])
+        return self.weights + self.gradients + self.optimizer + self.ema + self.activations + self.buffers
 
     @property
     def total(self) -> float:

@@ -59,7 +59,7 @@ def as_json(estimate: Estimate, ranking: Ranking, tokens: int) -> dict[str, Any]
 def assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[str]:
     hardware, precision = estimator.hardware, job.train.precision
     kernel = hardware.attention_kernel if hardware.fuses_attention(precision) else "unfused, with quadratic memory"
-    yield f"{job.world_size} x {hardware.name} of {hardware.memory_gib:.3g} GiB, on {job.cluster.nodes} node(s), in {precision}. Attention: {kernel}."
+    yield f"{job.world_size} x {hardware.name} of {hardware.memory_gib:.3g} GiB, {hardware.ranks_per_node(job)} to a node, in {precision}. Attention: {kernel}."
     sample = f"{estimator.tokens:,} tokens"
     if rules := sizes.media:
         shape = largest_bucket(job, rules)

@@ -58,7 +58,7 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, open_keys
     """For a job that has its devices."""
     job = with_global_batch(job)
     with collected_notes():
-        estimates = list(map(estimator, _layouts(job, model.sizes, open_keys)))
+        estimates = list(map(estimator, _layouts(job, model.sizes, open_keys, estimator.hardware.ranks_per_node(job))))
         if not estimates:
             settle_layout(job, model.sizes, warn=False)  # It says what is wrong with the keys that are fixed.
             raise InputError("no layout is valid with the keys that the job fixes. Leave some of them out.")
@@ -67,7 +67,7 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, open_keys
     return Ranking(estimates, open_keys)
 
 
-def _layouts(job: Job, sizes: ModelSizes, open_keys: Collection[str]) -> Iterator[Job]:
+def _layouts(job: Job, sizes: ModelSizes, open_keys: Collection[str], per_node: int) -> Iterator[Job]:
     def options(key: str, values: Collection[Any]) -> Collection[Any]:
         return values if key in open_keys else [value_of(job, key)]
 
@@ -76,7 +76,7 @@ def _layouts(job: Job, sizes: ModelSizes, open_keys: Collection[str]) -> Iterato
     degrees = itertools.product(
         options("parallel.cp", [degree for degree in parts if degree <= _MOST_CP]),
         options("parallel.pp", [degree for degree in parts if degree <= sizes.layers]),
-        options("parallel.tp", [d for d in parts if heads % d == 0 and d <= job.world_size // job.cluster.nodes]),
+        options("parallel.tp", [d for d in parts if heads % d == 0 and d <= per_node]),
     )
     for cp, pp, tp in degrees:
         replicas, spare = divmod(job.world_size, cp * pp * tp)

@@ -1,7 +1,9 @@
 """A layout's pipeline stages, as the units that each one runs."""
 
 import functools
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from xbackend.engines.partition import balance_units, split_units
 from xbackend.job.schema import Job
@@ -21,35 +23,36 @@ class Stretch:
     is_swapped: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PlannedStage:
+    """Those of a pipeline that run the same are one object."""
+
     stretches: list[Stretch]
     holding: Holding
     #: The bytes of the streams between two stages.
     crossing: float
+    #: Kept for the many candidates that share the stage.
+    seconds: dict[object, tuple[float, ...]] = field(default_factory=dict)
 
 
-@functools.lru_cache(maxsize=4096)
 def planned_stages(trace: ModelTrace, key: "Key") -> list[PlannedStage]:
-    passes, last, stages = trace.passes(key.samples), len(trace.kinds) - 1, []
-    runs = _runs(trace, key.pp * key.virtual_stages, key.by_parameters)
-    for rank in range(key.pp):
-        stretches: list[Stretch] = []
-        for run in runs[rank :: key.pp]:
-            recomputed = [index for index in run if 0 < index < last][: key.recomputed]
-            for index in run:
-                weights, is_block = trace.weights[index], 0 < index < last
-                if index == last and key.pp == 1:
-                    weights = _without_tied(weights)
-                is_swapped = is_block and index >= last - key.swapped
-                unit = (passes[trace.kinds[index]], weights, is_block, index in recomputed, is_swapped)
-                if stretches and _is_like(stretches[-1], *unit):
-                    stretches[-1] = replace(stretches[-1], count=stretches[-1].count + 1)
-                else:
-                    stretches.append(Stretch(1, *unit))
-        between = passes[trace.kinds[1]]
-        stages.append(PlannedStage(stretches, _holding(stretches), between.inputs + between.handed_on))
-    return stages
+    passes, last = trace.passes(key.samples), len(trace.kinds) - 1
+    runs, between = _runs(trace, key.pp * key.virtual_stages, key.by_parameters), passes[trace.kinds[1]]
+
+    def units(run: range) -> Iterator[tuple[int, bool, bool]]:
+        recomputed = range(max(run.start, 1), min(run.stop, last))[: key.recomputed]
+        return ((trace.kinds[index], index in recomputed, max(last - key.swapped, 1) <= index < last) for index in run)
+
+    @functools.cache
+    def stage(alike: tuple[tuple[tuple[int, bool, bool], int], ...]) -> PlannedStage:
+        stretches = []
+        for (kind, is_recomputed, is_swapped), count in alike:
+            weights = _without_tied(trace.weights[kind]) if kind == last and key.pp == 1 else trace.weights[kind]
+            stretches.append(Stretch(count, passes[kind], weights, 0 < kind < last, is_recomputed, is_swapped))
+        return PlannedStage(stretches, _holding(stretches), between.inputs + between.handed_on)
+
+    by_rank = (itertools.chain(*map(units, runs[rank :: key.pp])) for rank in range(key.pp))
+    return [stage(tuple((unit, len(list(same))) for unit, same in itertools.groupby(own))) for own in by_rank]
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,6 @@ class Key:
         )
 
 
-def _is_like(stretch: Stretch, passes: Passes, *others: object) -> bool:
-    own = (stretch.weights, stretch.is_block, stretch.is_recomputed, stretch.is_swapped)
-    return stretch.passes is passes and own == others
-
-
-@functools.lru_cache(maxsize=256)
 def _runs(trace: ModelTrace, stages: int, by_parameters: bool) -> list[range]:
     if by_parameters:
         return balance_units([unit.trained + unit.frozen for unit in trace.weights], stages)

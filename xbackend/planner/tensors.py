@@ -1,7 +1,7 @@
 """Watching torch's operators: the bytes of the tensors that are alive, and the work that is asked for."""
 
 import weakref
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,7 +21,8 @@ class Work:
 
     matmul_flops: float = 0
     attention_flops: float = 0
-    #: Read and written in the device's memory.
+    #: Read and written in the device's memory: by products, and by all else.
+    matmul_bytes: float = 0
     moved_bytes: float = 0
     operators: float = 0
     #: Of attention's inputs and result, which context parallelism exchanges.
@@ -34,7 +35,7 @@ class Work:
         return Work(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def __mul__(self, factor: float) -> "Work":
-        return Work(*(value * factor for value in astuple(self)))
+        return Work(*(value * factor for value in vars(self).values()))
 
 
 class LiveTensors(TorchDispatchMode):
@@ -91,9 +92,12 @@ class Tracer(LiveTensors):
     def _add(self, packet: Any, args: Any, result: Any) -> None:
         touched = tensors_in([result, result] if packet in _LOOKUPS else [args, result])
         self.work.operators += 1
-        self.work.moved_bytes += sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in touched)
+        size = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in touched)
         if formula := flop_registry.get(aten.addmm if packet is aten.addmm_ else packet):
             self.work.matmul_flops += formula(*args, out_val=result)
+            self.work.matmul_bytes += size
+        else:
+            self.work.moved_bytes += size
 
 
 def _as_positions(index: Tensor | None) -> tuple[Tensor | None, ...]:

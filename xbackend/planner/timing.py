@@ -1,11 +1,12 @@
 """An update's time: the device's work, each axis' collectives on the real topology, and the pipeline's bubble."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from xbackend.job.schema import Job
-from xbackend.planner.hardware import Hardware
-from xbackend.planner.stages import PlannedStage, Stretch
+from xbackend.planner.hardware import Hardware, Precision
+from xbackend.planner.stages import PlannedStage
 from xbackend.planner.tensors import Work
 from xbackend.spec.footprint import Footprint, gradient_bytes, working_bytes
 
@@ -13,6 +14,8 @@ from xbackend.spec.footprint import Footprint, gradient_bytes, working_bytes
 MEMORY_SHARE, LINK_SHARE = 0.8, 0.7
 #: Of a collective that runs beside computation, the share that costs no time.
 _OVERLAP = 0.8
+#: Stages go in step, so each waits for whichever is slower at the moment.
+_PIPELINE_WAITING = 0.08
 #: Per step of a ring, inside a node and between nodes.
 _LINK_SECONDS, _NETWORK_SECONDS = 3e-6, 1e-5
 #: Per element that AdamW updates: its master, gradient and moments, the gradient's norm and clipping, and the copy back.
@@ -35,7 +38,19 @@ class StepTime:
 
     @property
     def total(self) -> float:
-        return math.fsum(astuple(self))
+        return math.fsum(vars(self).values())
+
+
+class _Setting(NamedTuple):
+    """All else of a job that a stage's own time depends on."""
+
+    precision: Precision
+    #: Per weight, to add its gradient to the sum.
+    accumulated_bytes: int
+    keeps_attention: bool
+    tp: int
+    cp: int
+    per_node: int
 
 
 @dataclass(frozen=True)
@@ -63,7 +78,7 @@ class _Axis:
 
     def seconds(self, size: float, passes: float, is_ring: bool = True) -> float:
         """For `size` bytes in all, in so many all-gathers, reduce-scatters or all-to-alls."""
-        if self.ranks == 1:
+        if self.ranks == 1 or not size:
             return 0
         nodes = self.ranks / self._in_node
         latency = (self._in_node - 1) * _LINK_SECONDS + math.log2(nodes) * _NETWORK_SECONDS
@@ -75,77 +90,75 @@ class _Axis:
         return pair.seconds(2 * size, 1, is_ring=False) if self.ranks > 1 else 0
 
 
-def step_time(job: Job, hardware: Hardware, stages: list[PlannedStage], footprints: list[Footprint]) -> StepTime:
-    parallel, rounds = job.parallel, job.micro_batches
-    tensor, context, data, pipeline = (
-        _Axis(ranks, stride, hardware, job.world_size // job.cluster.nodes)
-        for ranks, stride in (
-            (parallel.tp, 1),
-            (parallel.cp, parallel.tp),
-            (job.dp * parallel.cp, parallel.tp),
-            (parallel.pp, job.world_size // parallel.pp),
-        )
+def step_time(
+    job: Job, hardware: Hardware, stages: list[PlannedStage], footprints: dict[PlannedStage, Footprint]
+) -> StepTime:
+    parallel, rounds, per_node = job.parallel, job.micro_batches, hardware.ranks_per_node(job)
+    data = _Axis(job.dp * parallel.cp, parallel.tp, hardware, per_node)
+    pipeline = _Axis(parallel.pp, job.world_size // parallel.pp, hardware, per_node)
+    setting = _Setting(
+        job.train.precision,
+        working_bytes(job) + 2 * gradient_bytes(job),
+        job.memory.recompute == "selective",
+        parallel.tp,
+        parallel.cp,
+        per_node,
     )
-    per_round: list[tuple[float, ...]] = []
+    per_round: dict[PlannedStage, tuple[float, ...]] = {}
     per_update: list[tuple[float, float]] = []
-    for stage, footprint in zip(stages, footprints, strict=True):
-        compute = recompute = over_tensor = over_context = 0.0
-        for stretch in stage.stretches:
-            passes, again = stretch.passes, _recomputed(job, stretch)
-            compute += stretch.count * _unit_seconds(job, hardware, stretch)
-            recompute += stretch.count * _seconds(job, hardware, again)
-            for work in (passes.forward, passes.backward, again):
-                over_tensor += stretch.count * tensor.seconds(work.ring_bytes, work.ring_passes)
-                over_context += stretch.count * context.seconds(
-                    work.attention_bytes, 4 * bool(work.attention_bytes), False
-                )
-        busy = compute + recompute
-        sharding = _exposed(data.seconds(footprint.ring_bytes_per_round, len(stage.stretches)), busy)
+    for stage, footprint in footprints.items():
+        if (own := stage.seconds.get(setting)) is None:
+            own = stage.seconds[setting] = _stage_seconds(hardware, setting, stage)
+        busy, units = own[0] + own[1], sum(stretch.count for stretch in stage.stretches)
+        sharding = _exposed(data.seconds(footprint.ring_bytes_per_round, 3 * units), busy)
         sharding += footprint.host_bytes_per_round / (hardware.host_gbps * 1e9)
         sending = 2 * parallel.virtual_stages * pipeline.sending(stage.crossing)
-        per_round.append((compute, recompute, over_tensor, over_context, sending, sharding))
+        per_round[stage] = (*own, sending + _PIPELINE_WAITING * busy * (parallel.pp > 1), sharding)
         reducing = _exposed(data.seconds(footprint.ring_bytes_per_update, 2), busy * footprint.overlaps)
         per_update.append((reducing, _update_seconds(job, hardware, footprint)))
-    slowest = max(per_round, key=sum)
-    compute, recompute, over_tensor, over_context, sending, sharding = (rounds * part for part in slowest)
+    totals = {stage: sum(parts) for stage, parts in per_round.items()}
+    slowest = max(totals, key=totals.__getitem__)
+    compute, recompute, over_tensor, over_context, sending, sharding = (rounds * part for part in per_round[slowest])
     # While the pipeline fills and drains, every other stage runs once alone.
-    bubble = (sum(map(sum, per_round)) - sum(slowest)) / parallel.virtual_stages
+    bubble = (sum(map(totals.__getitem__, stages)) - totals[slowest]) / parallel.virtual_stages
     reducing, updating = max(per_update, key=sum)
     return StepTime(compute, recompute, over_tensor, over_context, sending + bubble, sharding + reducing, updating)
+
+
+def _stage_seconds(hardware: Hardware, setting: _Setting, stage: PlannedStage) -> tuple[float, ...]:
+    """Of one micro-batch: computing, recomputing, and the collectives of TP and of CP."""
+    tensor = _Axis(setting.tp, 1, hardware, setting.per_node)
+    context = _Axis(setting.cp, setting.tp, hardware, setting.per_node)
+    compute = recompute = over_tensor = over_context = 0.0
+    for stretch in stage.stretches:
+        passes, count = stretch.passes, stretch.count
+        again = passes.forward if stretch.is_recomputed else Work()
+        again = replace(again, attention_flops=0) if setting.keeps_attention else again
+        accumulating = Work(moved_bytes=stretch.weights.trained * setting.accumulated_bytes)
+        compute += count * sum(
+            _seconds(hardware, setting.precision, w) for w in (passes.forward, passes.backward, accumulating)
+        )
+        compute += count * 2 * stretch.is_swapped * stretch.weights.frozen_bytes / (hardware.host_gbps * 1e9)
+        recompute += count * _seconds(hardware, setting.precision, again)
+        for work in (passes.forward, passes.backward, again):
+            over_tensor += count * tensor.seconds(work.ring_bytes, work.ring_passes)
+            over_context += count * context.seconds(work.attention_bytes, 4, is_ring=False)
+    return compute, recompute, over_tensor, over_context
 
 
 def _exposed(collective: float, beside: float) -> float:
     return collective - _OVERLAP * min(collective, beside)
 
 
-def peak_flops(job: Job, hardware: Hardware) -> float:
-    """A precision that the device lacks runs at its lowest rate."""
-    return hardware.tflops.get(job.train.precision, min(hardware.tflops.values())) * 1e12
-
-
-def _seconds(job: Job, hardware: Hardware, work: Work) -> float:
-    """A product's operands count as moved too, which is what makes small ones slow."""
-    flops = work.matmul_flops / hardware.matmul_share + work.attention_flops / hardware.attention_share
-    on_device = flops / peak_flops(job, hardware) + work.moved_bytes / (hardware.memory_gbps * 1e9 * MEMORY_SHARE)
+def _seconds(hardware: Hardware, precision: Precision, work: Work) -> float:
+    """Products are bound by arithmetic or by their operands, the rest by memory, and all by the host that launches them."""
+    peak, bandwidth = hardware.peak_flops(precision), hardware.memory_gbps * 1e9 * MEMORY_SHARE
+    products = max(work.matmul_flops / (peak * hardware.matmul_share), work.matmul_bytes / bandwidth)
+    on_device = products + work.attention_flops / (peak * hardware.attention_share) + work.moved_bytes / bandwidth
     return max(on_device, work.operators * hardware.launch_microseconds * 1e-6)
-
-
-def _unit_seconds(job: Job, hardware: Hardware, stretch: Stretch) -> float:
-    accumulating = Work(moved_bytes=stretch.weights.trained * (working_bytes(job) + 2 * gradient_bytes(job)))
-    seconds = sum(
-        _seconds(job, hardware, work) for work in (stretch.passes.forward, stretch.passes.backward, accumulating)
-    )
-    return seconds + 2 * stretch.is_swapped * stretch.weights.frozen_bytes / (hardware.host_gbps * 1e9)
-
-
-def _recomputed(job: Job, stretch: Stretch) -> Work:
-    if not stretch.is_recomputed:
-        return Work()
-    forward = stretch.passes.forward
-    return forward + Work(attention_flops=-forward.attention_flops) if job.memory.recompute == "selective" else forward
 
 
 def _update_seconds(job: Job, hardware: Hardware, footprint: Footprint) -> float:
     if job.memory.offload_optimizer:
         return footprint.updated * (1 / _HOST_UPDATES + (4 + working_bytes(job)) / (hardware.host_gbps * 1e9))
-    return _seconds(job, hardware, Work(moved_bytes=footprint.updated * (_UPDATE_BYTES + 12 * bool(job.ema))))
+    return footprint.updated * (_UPDATE_BYTES + 12 * bool(job.ema)) / (hardware.memory_gbps * 1e9 * MEMORY_SHARE)

@@ -83,12 +83,15 @@ class ModelTrace:
             signatures[1] = 1  # The first block's inputs then need no gradients, and those of the others do.
         #: Per unit, the first unit of its kind.
         self.kinds = [signatures.index(signature) for signature in signatures]
+        self._passes: dict[float, dict[int, Passes]] = {}
         self._ends = [self._trace(steps, family.make_batch([sample] * count)) for count in (samples, 2 * samples)]
 
     def passes(self, samples: float) -> dict[int, Passes]:
         """By kind."""
-        few, many = self._ends
-        return {kind: few[kind].toward(many[kind], samples / self._samples - 1) for kind in few}
+        if samples not in self._passes:
+            few, many = self._ends
+            self._passes[samples] = {kind: few[kind].toward(many[kind], samples / self._samples - 1) for kind in few}
+        return self._passes[samples]
 
     def _trace(self, steps: list[Step], on_host: Batch) -> dict[int, Passes]:
         batch = {name: x.to("meta") if isinstance(x, Tensor) else x for name, x in on_host.items()}

@@ -29,6 +29,8 @@ def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:
         per_weight=2 * working * (zero == 3),
         per_gradient=4 * (not is_whole_kept),
         per_gradient_after=working + 4 * (1 + (not is_whole_kept)),
+        # The output's gradients wait for the input's, with which they are reduced.
+        in_blocks=holding.ends_trained * working / 2 * (not is_whole_kept),
         in_ends=(holding.block * working if zero == 3 else 0),
         in_update=holding.ends_trained * (working + 4),
         crossing_buffers=crossing,
