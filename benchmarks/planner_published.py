@@ -48,7 +48,8 @@ def _llama(layers: int, width: int, heads: int, kv_heads: int, inner: int, words
 
 def _gpt(row: _Row, words: int, positions: int) -> dict[str, Any]:
     sizes = {"n_layer": int(row["Layers"]), "n_embd": int(row["Hidden"]), "n_head": int(row["Heads"])}
-    return {"family": "gpt2", "config": sizes | {"vocab_size": words, "n_positions": positions}}
+    others = {"vocab_size": words, "n_positions": positions, "activation_function": "gelu_pytorch_tanh"}
+    return {"family": "gpt2", "config": sizes | others}
 
 
 def _hagemann(rows: list[_Row], is_verbose: bool) -> bool:

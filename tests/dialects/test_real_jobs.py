@@ -101,6 +101,15 @@ def test_it_rehearses_in_its_layout(xb, name, number):
     )
 
 
+@pytest.mark.parametrize("hardware", [exhaustive("h100-80gb"), "ascend-910b2"])
+@pytest.mark.parametrize(("name", "number"), [key if "sft" in key[0] else exhaustive(*key) for key in LAUNCHES])
+def test_it_gets_a_plan_for_eight_devices(xb, name, number, hardware):
+    result = xb("plan", FOLDER / name, "--job", number, "--hardware", hardware, "--devices", 8, "--json")
+    assert result.status == 0, result.err
+    best = json.loads(result.out)["candidates"][0]
+    assert best["fits"] and best["dp"] * best["tp"] * best["pp"] * best["cp"] == 8
+
+
 def lay_out(xb, name, number):
     """A working folder as the job's trainer expects it. Returns the options for its paths, sizes and devices."""
     if name.startswith("paddle"):

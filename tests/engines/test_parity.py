@@ -191,6 +191,15 @@ def test_half_precision_stays_within_a_few_roundings(pretrained, model, name, lo
     assert [step.grad_norm for step in trace.steps] == pytest.approx(norms, rel=4 * epsilon)
 
 
+def test_gradients_that_are_added_up_in_bf16_stay_within_a_few_roundings(pretrained):
+    job, samples = layout(dp=2, precision="bf16"), samples_for("llama")
+    trace = run_trace(job.with_values(train={"fp32_gradients": False}), "llama", samples, pretrained("llama"))
+    for step, (weights, grads) in enumerate(zip(trace.weights, trace.grads, strict=False)):
+        batch = samples[step * GLOBAL_BATCH :][:GLOBAL_BATCH]
+        assert_gradients("llama", weights, batch, grads, relative=8 * 2**-7, of_whole=2**-7 / 8)
+        assert all(not (values.view("uint32") & 0xFFFF).any() for values in grads.values())
+
+
 def test_an_odd_vocabulary_trains_alike_with_and_without_tp_for_twenty_updates(pretrained):
     samples, longer = samples_for("gpt2", 20), {"train": {"steps": 20}, "optimizer": {"lr": 1e-3}}
     whole, split = (

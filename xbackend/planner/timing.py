@@ -11,11 +11,11 @@ from xbackend.planner.tensors import Work
 from xbackend.spec.footprint import Footprint, gradient_bytes, working_bytes
 
 #: The shares of their rated speeds that memory and links reach.
-MEMORY_SHARE, LINK_SHARE = 0.8, 0.7
+MEMORY_SHARE, LINK_SHARE = 0.8, 0.8
 #: Of a collective that runs beside computation, the share that costs no time.
 _OVERLAP = 0.8
-#: Stages go in step, so each waits for whichever is slower at the moment.
-_PIPELINE_WAITING = 0.08
+#: The share of its work that a rank waits for a slower one: at the collectives of TP or CP, and between stages.
+_GROUP_WAITING, _PIPELINE_WAITING = 0.05, 0.08
 #: Per step of a ring, inside a node and between nodes.
 _LINK_SECONDS, _NETWORK_SECONDS = 3e-6, 1e-5
 #: Per element that AdamW updates: its master, gradient and moments, the gradient's norm and clipping, and the copy back.
@@ -143,7 +143,8 @@ def _stage_seconds(hardware: Hardware, setting: _Setting, stage: PlannedStage) -
         for work in (passes.forward, passes.backward, again):
             over_tensor += count * tensor.seconds(work.ring_bytes, work.ring_passes)
             over_context += count * context.seconds(work.attention_bytes, 4, is_ring=False)
-    return compute, recompute, over_tensor, over_context
+    waiting = _GROUP_WAITING * (compute + recompute)
+    return compute, recompute, over_tensor + waiting * (setting.tp > 1), over_context + waiting * (setting.cp > 1)
 
 
 def _exposed(collective: float, beside: float) -> float:
