@@ -1,4 +1,4 @@
-"""Hold the planner's peak tensor memory to real runs on the CPU, over families, engines, layouts and recompute modes."""
+"""Hold the planner's peak tensor memory to real runs, over families, engines, layouts and recompute."""
 
 import argparse
 import statistics
@@ -18,7 +18,7 @@ from xbackend.launch.ranks import Placement
 from xbackend.launch.workers import preload, run_workers
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimator
-from xbackend.planner.hardware import named_hardware
+from xbackend.planner.hardware import hardware_table
 from xbackend.planner.tensors import LiveTensors
 from xbackend.planner.workload import largest_sample
 from xbackend.spec.engine import ENGINES, engine_spec
@@ -119,7 +119,7 @@ def measure(placement: Placement, job: Job, model: ResolvedModel, platform: str)
     samples: list[Sample] = [largest_sample(job, family)] * job.global_batch_size
 
     def counted_resize(storage: torch.UntypedStorage, size: int) -> None:
-        resize(storage, size)  # type: ignore[no-untyped-call]
+        resize(storage, size)
         live.count(storage)
 
     with backend_spec(platform).load(job.backend) as backend:
@@ -139,9 +139,11 @@ def measure(placement: Placement, job: Job, model: ResolvedModel, platform: str)
     return live.peak
 
 
-def error_of(case: str, hardware: str = "cpu") -> tuple[float, int]:
+def error_of(case: str, platform: str = "cpu") -> tuple[float, int]:
     """The estimate over the measurement, less one, on the fullest rank. Then the measurement."""
-    (job, model), row = job_of(case), named_hardware(hardware)
+    job, model = job_of(case)
+    # Tensors take the same on all of a platform's devices that fuse attention, also in fp32.
+    row = next(row for row in hardware_table().values() if row.platform == platform)
     measured = max(
         run_workers(job.world_size, "benchmarks.planner_memory:measure", job, model, row.platform, timeout=600)
     )
@@ -151,11 +153,14 @@ def error_of(case: str, hardware: str = "cpu") -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the cases that have this text")
+    parser.add_argument("--platform", default="cpu", help="on another, only the cases of one rank run")
     options, errors = parser.parse_args(), []
-    runtimes = [spec.runtime for spec in (*map(engine_spec, ENGINES), *family_specs())]
+    runtimes = [engine_spec(name).runtime for name in ENGINES] + [spec.runtime for spec in family_specs()]
     preload(["benchmarks.planner_memory", *runtimes])
     for case in (case for case in CASES if options.only in case):
-        error, measured = error_of(case)
+        if options.platform != "cpu" and case.split()[1] != "1":
+            continue
+        error, measured = error_of(case, options.platform)
         errors.append(abs(error))
         print(f"{error:+7.1%} of {measured / 2**20:6.1f} MiB  {case}", flush=True)
     print(f"{len(errors)} cases: off by {statistics.mean(errors):.1%} on average, and {max(errors):.1%} at worst")

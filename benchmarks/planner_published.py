@@ -107,7 +107,8 @@ def _others(text: str) -> None:
     for row in _rows(text, "C", "Size"):
         estimate = _estimate(
             *("h100-80gb", int(row["GPUs"]), _gpt(row, 131_072, 4096), {"seq_len": 4096}),
-            **{f"parallel__{key.lower()}": int(row[key]) for key in ("TP", "PP")},
+            parallel__tp=int(row["TP"]),
+            parallel__pp=int(row["PP"]),
             parallel__sequence_parallel=True,
             train__global_batch_size=int(row["Global batch"]),
         )

@@ -19,9 +19,9 @@ def test_peak_tensor_memory_is_that_of_a_real_run(case):
 
 def test_state_and_flops_are_those_of_the_stock_model(plan):
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=3, use_cache=False))
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=3))
         with FlopCounterMode(display=False) as counter:
-            model(inputs_embeds=model.model.embed_tokens(torch.zeros(1, 2048, dtype=torch.long))).logits.sum().backward()
+            model(torch.zeros(1, 2048, dtype=torch.long)).logits.sum().backward()
     counts = counter.get_flop_counts()["Global"]
     # The stock model multiplies the masked half of the scores too.
     flops = counts[torch.ops.aten.mm] + counts[torch.ops.aten.bmm] / 2

@@ -20,7 +20,9 @@ def test_what_is_omitted_is_searched_and_the_rest_stays(plan):
     job = llama_7b(parallel={"tp": 2, "cp": "auto"}, train={"global_batch_size": 48})
     found = plan(job, "--all")["candidates"]
     assert {(c["tp"], c["global_batch_size"]) for c in found} == {(2, 48)}
-    assert all(c["dp"] * c["tp"] * c["pp"] * c["cp"] == 8 and 48 % (c["dp"] * c["micro_batch_size"]) == 0 for c in found)
+    assert all(
+        c["dp"] * c["tp"] * c["pp"] * c["cp"] == 8 and 48 % (c["dp"] * c["micro_batch_size"]) == 0 for c in found
+    )
     for key in ("engine", "pp", "cp", "zero", "sequence_parallel", "micro_batch_size", "recompute", "fits"):
         assert len({c[key] for c in found}) > 1, key
     fitting = [c for c in found if c["fits"]]
@@ -28,7 +30,8 @@ def test_what_is_omitted_is_searched_and_the_rest_stays(plan):
     assert [c["step_seconds"] for c in fitting] == sorted(c["step_seconds"] for c in fitting)
     assert "too much" in found[-1]["lost_by"] and "slower: " in fitting[-1]["lost_by"]
     (applied,) = plan(job, "--all", *flags(fitting[-1]["set"]))["candidates"]
-    assert applied["step_seconds"] == fitting[-1]["step_seconds"]
+    # A micro-batch that the job states is traced, where the search extrapolates from those of 1 and 2.
+    assert applied["step_seconds"] == pytest.approx(fitting[-1]["step_seconds"], rel=0.01)
 
 
 def test_the_text_has_a_breakdown_the_total_time_and_the_flags(xb):
@@ -93,7 +96,9 @@ def test_train_warns_and_goes_on(xb):
 
 
 def test_users_extend_the_table(plan, monkeypatch):
-    Path("ours.toml").write_text('[slow]\nlike = "a100-80gb"\nmemory_gbps = 500\n[small]\nlike = "slow"\nmemory_gib = 20\n')
+    Path("ours.toml").write_text(
+        '[slow]\nlike = "a100-80gb"\nmemory_gbps = 500\n[small]\nlike = "slow"\nmemory_gib = 20\n'
+    )
     monkeypatch.setenv("XB_HARDWARE", str(Path("ours.toml").absolute()))
     usual, slow, small = (
         plan(llama_7b(), *FIXED, "--hardware", name)["candidates"][0] for name in ("A100-80GB", "slow", "ours.toml")
@@ -126,5 +131,7 @@ def test_a_calibration_is_hardware_and_overwrites_nothing(xb, plan, devices):
     written = Path("here.toml").read_text()
     assert tomllib.loads(written)["here"]["source"].startswith("Measured on")
     found = plan(write_job(), "--hardware", "here.toml")
-    assert found["hardware"] == "here" and {c["dp"] * c["tp"] * c["pp"] * c["cp"] for c in found["candidates"]} == {devices}
+    assert found["hardware"] == "here" and {c["dp"] * c["tp"] * c["pp"] * c["cp"] for c in found["candidates"]} == {
+        devices
+    }
     assert xb("plan", "--calibrate", "here.toml").status == 2 and Path("here.toml").read_text() == written

@@ -13,6 +13,7 @@ from xbackend.planner.workload import largest_bucket
 from xbackend.spec.family import ModelSizes
 
 _SHOWN = 5
+_LAYOUT_COLUMNS = ("engine", "dp", "tp", "pp", "cp", "zero", "sp", "micro", "recompute")
 _LOSSES = {
     "compute": "slower computation",
     "recompute": "recompute",
@@ -59,7 +60,8 @@ def as_json(estimate: Estimate, ranking: Ranking, tokens: int) -> dict[str, Any]
 def assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[str]:
     hardware, precision = estimator.hardware, job.train.precision
     kernel = hardware.attention_kernel if hardware.fuses_attention(precision) else "unfused, with quadratic memory"
-    yield f"{job.world_size} x {hardware.name} of {hardware.memory_gib:.3g} GiB, {hardware.ranks_per_node(job)} to a node, in {precision}. Attention: {kernel}."
+    devices = f"{job.world_size} x {hardware.name} of {hardware.memory_gib:.3g} GiB"
+    yield f"{devices}, {hardware.ranks_per_node(job)} to a node, in {precision}. Attention: {kernel}."
     sample = f"{estimator.tokens:,} tokens"
     if rules := sizes.media:
         shape = largest_bucket(job, rules)
@@ -73,7 +75,7 @@ def warnings(job: Job, estimator: Estimator) -> Iterator[str]:
     hardware, precision = estimator.hardware, job.train.precision
     if precision not in hardware.tflops:
         others = " or ".join(hardware.tflops)
-        yield f"{hardware.name} has no {precision}: products are slow, and attention takes quadratic memory. Use {others}"
+        yield f"{hardware.name} has no {precision}: it is slow, and attention takes quadratic memory. Use {others}"
     if job.sample.prompts:
         yield "the VAE's decoding of sample.prompts is not in the estimate"
     if job.memory.offload_optimizer or job.memory.swap_blocks:
@@ -82,25 +84,7 @@ def warnings(job: Job, estimator: Estimator) -> Iterator[str]:
 
 def as_text(ranking: Ranking, estimates: list[Estimate], tokens: int) -> Iterator[str]:
     first = ranking.estimates[0]
-    rows = [
-        [
-            "engine",
-            "dp",
-            "tp",
-            "pp",
-            "cp",
-            "zero",
-            "sp",
-            "micro",
-            "recompute",
-            "GiB",
-            "s/update",
-            "tokens/s",
-            "MFU",
-            "in all",
-            "",
-        ]
-    ]
+    rows = [[*_LAYOUT_COLUMNS, "GiB", "s/update", "tokens/s", "MFU", "in all", ""]]
     for estimate in estimates:
         job, parallel, seconds = estimate.job, estimate.job.parallel, estimate.time.total
         layout = (parallel.engine, job.dp, parallel.tp, parallel.pp, parallel.cp, parallel.zero)

@@ -62,8 +62,8 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, open_keys
         if not estimates:
             settle_layout(job, model.sizes, warn=False)  # It says what is wrong with the keys that are fixed.
             raise InputError("no layout is valid with the keys that the job fixes. Leave some of them out.")
-    # Of layouts that are as fast to three digits, the first that was made is the simplest.
-    estimates.sort(key=lambda e: (0, float(f"{e.time.total:.3g}")) if e.fits else (1, e.fullest.total))
+    # Of layouts that are as fast, the first that was made is the simplest.
+    estimates.sort(key=lambda e: (0, e.time.total) if e.fits else (1, e.fullest.total))
     return Ranking(estimates, open_keys)
 
 
@@ -72,7 +72,10 @@ def _layouts(job: Job, sizes: ModelSizes, open_keys: Collection[str], per_node: 
         return values if key in open_keys else [value_of(job, key)]
 
     parts, seen = divisors(job.world_size), set()
-    heads = math.gcd(*sizes.split_by_tp.values())
+    heads, offloads = (
+        math.gcd(*sizes.split_by_tp.values()),
+        job.memory.offload_optimizer or job.memory.offload_parameters,
+    )
     degrees = itertools.product(
         options("parallel.cp", [degree for degree in parts if degree <= _MOST_CP]),
         options("parallel.pp", [degree for degree in parts if degree <= sizes.layers]),
@@ -85,7 +88,9 @@ def _layouts(job: Job, sizes: ModelSizes, open_keys: Collection[str], per_node: 
         batches = [size for size in divisors(job.global_batch_size // replicas) if size <= _MOST_SAMPLES]
         for engine, zero, splits in itertools.product(
             options("parallel.engine", ENGINES),
-            options("parallel.zero", [0] if whole_state(job) else [1, 0, 2, 3] if replicas * cp > 1 else [1]),
+            options(
+                "parallel.zero", [0] if whole_state(job) else [1, 0, 2, 3] if replicas * cp > 1 or offloads else [1]
+            ),
             options("parallel.sequence_parallel", [False, True][: 1 + (tp > 1 and not sizes.media)]),
         ):
             keys = {"engine": engine, "zero": zero, "sequence_parallel": splits, "tp": tp, "pp": pp, "cp": cp}

@@ -1,7 +1,7 @@
-"""A backend and a tensor-parallel group on the meta device. They make tensors of the real sizes, and note their work."""
+"""A backend and a tensor-parallel group on the meta device, which make tensors of real sizes and note their work."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ _BACKWARD_OVER_FORWARD = 2.5
 
 
 class _Kernel(torch.autograd.Function):
-    """An operator that keeps `inputs` and whatever `run` returns. `run` is told whether the pass is the backward one."""
+    """An operator that keeps `inputs` and whatever `run` returns. `run` is told if the pass is the backward one."""
 
     @staticmethod
     def forward(ctx: Any, run: Callable[[bool], tuple[Tensor, ...]], keeps_result: bool, *inputs: Tensor) -> Tensor:
@@ -146,8 +146,8 @@ class _Group:
 
 class TracedSplit(TensorSplit):
     def __init__(self, job: Job, dtype: torch.dtype, tracer: Tracer) -> None:
-        self._group: Any = _Group(ranks := job.parallel.tp, tracer)
-        super().__init__(self._group, job.parallel.sequence_parallel, dtype)
+        self._group = _Group(ranks := job.parallel.tp, tracer)
+        super().__init__(cast(Any, self._group), job.parallel.sequence_parallel, dtype)
         self._ranks = ranks
 
     def _summed(self, x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ _OVERLAP = 0.8
 _GROUP_WAITING, _PIPELINE_WAITING = 0.05, 0.08
 #: Per step of a ring, inside a node and between nodes.
 _LINK_SECONDS, _NETWORK_SECONDS = 3e-6, 1e-5
-#: Per element that AdamW updates: its master, gradient and moments, the gradient's norm and clipping, and the copy back.
+#: Per element that AdamW updates: its master, gradient and moments, the norm and clipping, and the copy back.
 _UPDATE_BYTES = 28 + 4 + 8 + 6
 #: Elements per second and rank, of AdamW on the host.
 _HOST_UPDATES = 5e8
@@ -152,7 +152,7 @@ def _exposed(collective: float, beside: float) -> float:
 
 
 def _seconds(hardware: Hardware, precision: Precision, work: Work) -> float:
-    """Products are bound by arithmetic or by their operands, the rest by memory, and all by the host that launches them."""
+    """Products are bound by arithmetic or their operands, the rest by memory, and all by the launching host."""
     peak, bandwidth = hardware.peak_flops(precision), hardware.memory_gbps * 1e9 * MEMORY_SHARE
     products = max(work.matmul_flops / (peak * hardware.matmul_share), work.matmul_bytes / bandwidth)
     on_device = products + work.attention_flops / (peak * hardware.attention_share) + work.moved_bytes / bandwidth

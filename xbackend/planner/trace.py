@@ -103,7 +103,7 @@ class ModelTrace:
     def _unit(self, step: Step, leaves: Streams, batch: Batch, batch_bytes: int) -> tuple[Passes, Streams]:
         tracer, trained = self._tracer, [weight for weight in step.parameters() if weight.requires_grad]
         # Where a gradient is kept is the engine's affair.
-        hooks = [weight.register_post_accumulate_grad_hook(lambda w: setattr(w, "grad", None)) for weight in trained]  # type: ignore[no-untyped-call]
+        hooks = [weight.register_post_accumulate_grad_hook(lambda w: setattr(w, "grad", None)) for weight in trained]
         base = tracer.peak = tracer.live
         with tracer:
             streams = {name: leaf.clone() for name, leaf in leaves.items()}
