@@ -55,6 +55,16 @@ def resolve_model_offline(file: JobFile) -> ResolvedModel | None:
     return _resolve(file, download=False)
 
 
+def usual_model(file: JobFile) -> tuple[str, ResolvedModel] | None:
+    """A diffusion family's first preset and its name, to stand in for files that are not here."""
+    if file.job.model.family and isinstance(spec := family_spec(file.job.model.family), MediaSpec):
+        preset = next(iter(spec.presets))
+        job = file.job.with_values(model={"source": preset, "components": {}, "init": None})
+        if model := resolve_model_offline(replace(file, job=job)):
+            return preset, model
+    return None
+
+
 def fetch_weights(family: FamilySpec, location: str) -> Path:
     """The folder or file of the trained model's weights."""
     if isinstance(family, MediaSpec):

@@ -17,7 +17,7 @@ from xbackend.job.file import JobFile
 from xbackend.job.hub import read_json, stored_weights
 from xbackend.job.lora import resolve_lora
 from xbackend.job.media_checks import media_problems
-from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline
+from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline, usual_model
 from xbackend.job.optimizer import whole_state
 from xbackend.job.review import Report, review_layout
 from xbackend.job.schema import Job
@@ -27,7 +27,7 @@ from xbackend.planner.hardware import Hardware
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.family import Config
 from xbackend.spec.media import RANDOM, TRANSFORMER, VAE, MediaRules, MediaSpec
-from xbackend.spec.registry import family_spec, load_object
+from xbackend.spec.registry import load_object
 
 
 def check_job(file: JobFile, report: Report, spec: BackendSpec | None) -> None:
@@ -81,13 +81,9 @@ def _stand_in(file: JobFile, report: Report) -> ResolvedModel | None:
         if model := resolve_model_offline(file):
             return model
     with contextlib.suppress(InputError):
-        if file.job.model.family and isinstance(spec := family_spec(file.job.model.family), MediaSpec):
-            preset = next(iter(spec.presets))
-            model = resolve_model_offline(
-                replace(file, job=file.job.with_values(model={"source": preset, "components": {}, "init": None}))
-            )
-            report.add("note", f"checking the rest against the preset {preset}")
-            return model
+        if usual := usual_model(file):
+            report.add("note", f"checking the rest against the preset {usual[0]}")
+            return usual[1]
     return None
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from xbackend.errors import InputError, RunError
 from xbackend.job.file import JobFile
 from xbackend.job.media_checks import frame_choices, size_choices
-from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline
+from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline, usual_model
 from xbackend.job.schema import Job
 from xbackend.launch.ranks import launcher_placement
 from xbackend.messages import note
@@ -31,7 +31,13 @@ def hardware_for(file: JobFile, spec: BackendSpec | None) -> Hardware | None:
 
 
 def model_to_plan(file: JobFile) -> ResolvedModel:
-    return resolve_model_offline(file) or resolve_model(file)
+    try:
+        return resolve_model_offline(file) or resolve_model(file)
+    except InputError as error:
+        if not str(error).startswith("model.source") or (usual := usual_model(file)) is None:
+            raise
+        note(f"planning for the preset {usual[0]}, in place of {error}")
+        return usual[1]
 
 
 def with_chosen_layout(file: JobFile, spec: BackendSpec | None, is_toy: bool = False) -> JobFile:
