@@ -26,7 +26,7 @@ def test_what_is_omitted_is_searched_and_the_rest_stays(plan):
     for key in ("engine", "pp", "cp", "zero", "sequence_parallel", "micro_batch_size", "recompute", "fits"):
         assert len({c[key] for c in found}) > 1, key
     fitting = [c for c in found if c["fits"]]
-    assert found[: len(fitting)] == fitting and all(c["peak_memory_bytes"] < 80 * GIB for c in fitting)
+    assert found[: len(fitting)] == fitting and all(c["peak_memory_bytes"] < 0.95 * 80 * GIB for c in fitting)
     assert [c["step_seconds"] for c in fitting] == sorted(c["step_seconds"] for c in fitting)
     assert "too much" in found[-1]["lost_by"] and "slower: " in fitting[-1]["lost_by"]
     (applied,) = plan(job, "--all", *flags(fitting[-1]["set"]))["candidates"]
@@ -38,6 +38,7 @@ def test_the_text_has_a_breakdown_the_total_time_and_the_flags(xb):
     result = xb("plan", llama_7b(parallel={"tp": 1}))
     for part in ("8 x a100-80gb", "MFU", "in all", "slower: ", "activations", "To use it: --set", "estimates"):
         assert part in result.out
+    assert "--set parallel.tp=auto" in result.out
 
 
 def test_when_nothing_fits_each_remedy_does(plan):
@@ -55,6 +56,8 @@ def test_when_nothing_fits_each_remedy_does(plan):
         (["--hardware", "h100"], "h100-80gb"),
         (["--hardware", "absent.toml"], "absent.toml is no table of hardware"),
         (["--set", "parallel.tp=3"], "3"),
+        (["--set", "optimizer.name=nonsense"], "nonsense"),
+        (["--hardware", "h100-80gb", "--platform", "ascend"], "a device of cuda"),
         (["--set", "parallel.virtual_stages=auto"], "parallel.virtual_stages"),
     ],
 )
@@ -79,7 +82,7 @@ def test_a_rendered_script_has_the_choice_and_leaves_omitted_keys_alone(xb):
     result = xb("render", job, "--platform", "cuda")
     assert result.status == 0, result.err
     assert '"auto"' not in result.out and "parallel.tp=1" not in result.err and "parallel.pp" not in result.err
-    assert "cluster.hardware=" in xb("render", job, "--platform", "ascend").err
+    assert "cluster.hardware=ascend" in xb("render", job, "--platform", "ascend").err
     refused = xb("render", job, "--platform", "cuda", "--devices", 1)
     assert refused.status == 2 and "--set lora.rank=32" in refused.err
 
@@ -93,6 +96,26 @@ def test_train_warns_and_goes_on(xb):
     Path("tiny.toml").write_text(TINY.format(0.0001))
     result = xb("train", write_job(cluster={"hardware": "tiny.toml"}), "--platform", "cpu")
     assert "not expected to fit" in result.err and len(column("loss")) == 3
+
+
+def test_tf32_speeds_up_fp32_where_the_device_has_it(plan):
+    def seconds(*settings):
+        return plan(llama_7b(train={"precision": "fp32"}), *FIXED, *settings)["candidates"][0]["seconds"]["compute"]
+
+    assert seconds("backend.tf32=true") < seconds() / 4
+    assert seconds("backend.tf32=true", "--hardware", "v100-32gb") == seconds("--hardware", "v100-32gb")
+
+
+def test_context_parallelism_pays_for_the_heads_that_it_pads_and_repeats(plan):
+    def estimate(heads, kv_heads):
+        config = {"hidden_size": 768, "head_dim": 128, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+        job = llama_7b(model={"config": config | {"num_hidden_layers": 2}}, data={"seq_len": 65536})
+        return plan(job, *FIXED, "parallel.cp=8")["candidates"][0]
+
+    # Each rank attends with one whole head in both.
+    padded, full = estimate(2, 1), estimate(8, 8)
+    assert padded["step_seconds"] == pytest.approx(full["step_seconds"], rel=0.1)
+    assert padded["mfu"] < full["mfu"] / 2
 
 
 def test_users_extend_the_table(plan, monkeypatch):
@@ -116,7 +139,8 @@ def test_users_extend_the_table(plan, monkeypatch):
         ('[x]\nlike = "cpu"\nmemory_gb = 1', "memory_gib"),
         ('[x]\nlike = "cpu"\nlink_gbps = 0', "link_gbps"),
         ('[x]\nlike = "cpu"\ntflops = {}', "tflops is empty"),
-        ('[x]\nlike = "cpu"\nplatform = "tpu"', "tpu"),
+        ('[x]\nlike = "cpu"\nplatform = "tpu"', "ours.toml: [x]: "),
+        ('[x]\nlike = "cpu"\nmatmul_share = 80', "matmul_share"),
     ],
 )
 def test_a_bad_table_names_its_fault(xb, text, cause):

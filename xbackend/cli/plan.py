@@ -59,6 +59,8 @@ def plan(
     if (row := row or hardware_for(replace(file, job=file.job.with_values(cluster={"hardware": None})), spec)) is None:
         known = ", ".join(name for name, other in hardware_table().items() if other.platform == spec.name)
         raise InputError(f"this machine has no device of {spec.name} that is known. Give --hardware: {known}.")
+    if platform and row.platform != spec.name:
+        raise InputError(f"{row.name} is a device of {row.platform}, but --platform is {platform}. Leave one out.")
     require_settled(file.job, only="model.family")
     model = model_to_plan(file)
 

@@ -13,7 +13,7 @@ from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offli
 from xbackend.job.schema import Job
 from xbackend.launch.ranks import launcher_placement
 from xbackend.messages import note
-from xbackend.planner.hardware import GIB, Hardware, named_hardware, present_hardware
+from xbackend.planner.hardware import GIB, Hardware, hardware_table, named_hardware, present_hardware
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.family import ModelSizes
 from xbackend.spec.media import Shape
@@ -27,6 +27,8 @@ def hardware_for(file: JobFile, spec: BackendSpec | None) -> Hardware | None:
     named = named_hardware(file.job.cluster.hardware, file.root) if file.job.cluster.hardware else None
     if spec is None or (named and named.platform == spec.name):
         return named
+    if named and spec.is_accelerator:
+        note(f"cluster.hardware is left out of account: {named.name} is no device of {spec.name}")
     return present_hardware(spec)
 
 
@@ -49,10 +51,13 @@ def with_chosen_layout(file: JobFile, spec: BackendSpec | None, is_toy: bool = F
         note('the job has no cluster.hardware, so the keys that are "auto" have their defaults')
         return file
     if hardware is None:
+        rows = (name for name, row in hardware_table().items() if spec is None or row.platform == spec.name)
         raise InputError(
             f'{file.job.automatic[0]} is "auto", but the device to plan for is unknown. '
-            "Name it, as in --set cluster.hardware=h100-80gb, or measure it with `xb plan --calibrate`."
+            f"Name it, as in --set cluster.hardware={next(rows, 'FILE')}, or measure it with `xb plan --calibrate`."
         )
+    if hardware.is_memory_shared and (named := hardware_for(file, None)) and named.platform != hardware.platform:
+        note(f'"auto" plans for {hardware.name}. To plan for {named.name}, give --platform {named.platform}')
     if placement := launcher_placement():
         cluster = {"nodes": placement.world_size // placement.local_size, "devices_per_node": placement.local_size}
         file = replace(file, job=file.job.with_values(cluster=cluster))

@@ -35,7 +35,9 @@ def what_would_fit(
         except InputError:
             return
         if best:
-            yield f"{what}, at {_summary(best)}: {flags} {set_flags(best.job, CHOICES)}".replace(":  ", ": ")
+            moved = [key for key in CHOICES if key not in open_keys and value_of(best.job, key) != value_of(job, key)]
+            also = f", with another {' and '.join(moved)}" if flags and moved else ""
+            yield f"{what}{also}, at {_summary(best)}: {flags} {set_flags(best.job, CHOICES)}".replace(":  ", ": ")
 
     if {*open_keys} < {*CHOICES}:
         yield from attempt("Another layout than the job fixes", "", job)
@@ -50,7 +52,9 @@ def what_would_fit(
         return
     if job.lora is None:
         offloaded = job.with_values(memory={"offload_optimizer": True})
-        yield from attempt("The optimizer on the host", "--set memory.offload_optimizer=true", offloaded)
+        yield from attempt(
+            "The optimizer on the host, which needs 16 bytes a weight", "--set memory.offload_optimizer=true", offloaded
+        )
         adapted = job.model_copy(update={"lora": Lora(rank=_LORA_RANK)})
         with_lora = Estimator(adapted, replace(model, lora=resolve_lora(replace(file, job=adapted))), hardware)
         yield from attempt("LoRA", f"--set lora.rank={_LORA_RANK}", adapted, with_lora)

@@ -30,7 +30,7 @@ def measure(placement: Placement, platform: str) -> dict[str, Any]:
         usual = "bf16" if spec.is_accelerator and "bf16" in row["tflops"] else "fp32"
         x = torch.randn(1, 8, side, 64, dtype=DTYPES[usual], device=backend.device)
         attention = 4 * 8 * side * side * 64 / _seconds(backend, lambda: backend.attention(x, x, x)) / 1e12
-        row |= {"matmul_share": 1.0, "attention_share": attention / row["tflops"][usual]}
+        row |= {"matmul_share": 1.0, "attention_share": min(attention / row["tflops"][usual], 1.0)}
         large, small = torch.zeros(size, device=backend.device), torch.zeros(1, device=backend.device)
         row["memory_gbps"] = 2 * large.nbytes / _seconds(backend, lambda: large.add_(1)) / MEMORY_SHARE / 1e9
         row["launch_microseconds"] = 1e6 * _seconds(backend, lambda: small.add(1))

@@ -16,6 +16,9 @@ from xbackend.spec.footprint import Footprint
 from xbackend.spec.registry import backend_spec
 from xbackend.training.setup import load_family
 
+#: The share of a device's memory that an estimate may take. The rest is for the estimate's own error.
+_USABLE = 0.95
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -40,8 +43,8 @@ class Estimate:
     @property
     def capacity(self) -> float:
         """The bytes that a rank may take."""
-        hardware = self.hardware
-        return hardware.memory_gib * GIB / (hardware.ranks_per_node(self.job) if hardware.is_memory_shared else 1)
+        sharing = self.hardware.ranks_per_node(self.job) if self.hardware.is_memory_shared else 1
+        return _USABLE * self.hardware.memory_gib * GIB / sharing
 
     @property
     def fits(self) -> bool:
@@ -53,25 +56,18 @@ class Estimate:
 
     @property
     def mfu(self) -> float:
-        """Without recompute. Attention's backward pass counts as two forward ones, though its kernel does more."""
-        job, passes = self.job, ((s.count, s.passes) for stage in self.planned for s in stage.stretches)
-        flops = sum(
-            n * (p.forward.matmul_flops + p.backward.matmul_flops + 3 * p.forward.attention_flops) for n, p in passes
-        )
-        return (
-            flops
-            * job.micro_batches
-            / job.parallel.pp
-            / self.time.total
-            / self.hardware.peak_flops(job.train.precision)
-        )
+        """Without recompute."""
+        job = self.job
+        flops = sum(stretch.count * stretch.passes.model_flops for stage in self.planned for stretch in stage.stretches)
+        per_second = flops * job.micro_batches / job.parallel.pp / self.time.total
+        return per_second / self.hardware.peak_flops(job.train.precision)
 
 
 class Estimator:
     """For the layouts of one job on one kind of device. It traces the model once per degree of tensor parallelism."""
 
     def __init__(self, job: Job, model: ResolvedModel, hardware: Hardware) -> None:
-        self.hardware, self._job, self._spec = hardware, job, backend_spec(hardware.platform)
+        self.hardware, self._job, self._spec = hardware.set_for(job), job, backend_spec(hardware.platform)
         self._family = load_family(model, job.train.precision)
         self._sample = largest_sample(job, self._family)
         self._traces: dict[tuple[int, bool], ModelTrace] = {}

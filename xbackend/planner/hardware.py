@@ -3,9 +3,10 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import psutil
+from pydantic import Field
 
 from xbackend.errors import InputError, suggest
 from xbackend.job.problems import validate
@@ -17,6 +18,7 @@ from xbackend.spec.table import Count, NonNegative, Positive, Table, Text
 GIB = 2**30
 USER_TABLE = "XB_HARDWARE"
 Precision = Literal["fp32", "bf16", "fp16"]
+_Reached = Annotated[float, Field(gt=0, le=1)]
 
 
 class Hardware(Table):
@@ -31,8 +33,9 @@ class Hardware(Table):
     reserved_gib: NonNegative = 0.0
     communicator_mib: NonNegative = 0.0
     tflops: dict[Precision, Positive]
-    matmul_share: Positive = 0.8
-    attention_share: Positive = 0.55
+    tf32_tflops: NonNegative = 0.0
+    matmul_share: _Reached = 0.8
+    attention_share: _Reached = 0.55
     attention_kernel: Text = "fused attention"
     attention_precisions: list[Precision] | None = None
     attention_drops_out: bool = True
@@ -43,6 +46,11 @@ class Hardware(Table):
     link_gbps: Positive
     network_gbps: Positive = 25.0
     host_gbps: Positive = 25.0
+
+    def set_for(self, job: Job) -> "Hardware":
+        """With TF32's rate for fp32, where the job turns it on."""
+        tflops = self.tflops | ({"fp32": self.tf32_tflops} if job.backend.tf32 and self.tf32_tflops else {})
+        return self.model_copy(update={"tflops": tflops})
 
     def peak_flops(self, precision: Precision) -> float:
         """A precision that the device lacks runs at its lowest rate."""
@@ -80,7 +88,10 @@ def _read(path: Path, table: dict[str, Hardware]) -> list[str]:
         if values.get("is_memory_shared"):
             values.setdefault("memory_gib", psutil.virtual_memory().total / GIB)
         table[name] = validate(Hardware, values, lambda key, name=name: f"{path}: [{name}]")  # type: ignore[misc]
-        backend_spec(table[name].platform)
+        try:
+            backend_spec(table[name].platform)
+        except InputError as error:
+            raise InputError(f"{path}: [{name}]: {error}") from None
         if not table[name].tflops:
             raise InputError(f"{path}: [{name}]: tflops is empty. Give it a precision, such as {{ bf16 = 100 }}.")
     return list(rows)

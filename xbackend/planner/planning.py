@@ -7,7 +7,9 @@ from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
 from xbackend.job.model import ResolvedModel
+from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import CHOICES, Job
+from xbackend.launch.plan import try_optimizer
 from xbackend.launch.ranks import Placement
 from xbackend.messages import note
 from xbackend.planner import report
@@ -43,6 +45,8 @@ def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, only_auto: boo
     if job.train.global_batch_size is None:
         job = with_global_batch(job)
         note(f"train.global_batch_size is not set: keeping the {job.global_batch_size} that the job's own layout has")
+    if whole_state(job):
+        try_optimizer(None, job)
     model = replace(model, lora=model.lora or resolve_lora(file))
     estimator = Estimator(job, model, hardware)
     return Plan(replace(file, job=job), model, estimator, rank_layouts(job, model, estimator, open_keys))
@@ -53,7 +57,7 @@ def choose_layout(file: JobFile, model: ResolvedModel, hardware: Hardware) -> Jo
     found = plan(file, model, hardware, only_auto=True)
     if (best := found.ranking.best) is None:
         heading = f'no layout that "auto" may choose is expected to fit on {hardware.name}. These would:'
-        raise InputError("\n".join([heading, *found.remedies()]))
+        raise InputError(f"{heading} {'. Or: '.join(found.remedies())}")
     keys = found.ranking.open_keys
     note(f'"auto" chose, for {best.job.world_size} x {hardware.name}: {set_flags(best.job, keys)}')
     return with_keys(
@@ -72,5 +76,5 @@ def _misgivings(job: Job, estimator: Estimator) -> Iterator[str]:
     if not (estimate := estimator(job)).fits:
         yield (
             f"the job is not expected to fit: an estimated {estimate.fullest.total / GIB:.1f} GiB per rank, where "
-            f"{estimator.hardware.name} has {estimate.capacity / GIB:.1f}. `xb plan` shows what would"
+            f"{estimate.capacity / GIB:.1f} is safe on {estimator.hardware.name}. `xb plan` shows what would"
         )

@@ -15,7 +15,7 @@ from xbackend.spec.family import ModelSizes
 _SHOWN = 5
 _LAYOUT_COLUMNS = ("engine", "dp", "tp", "pp", "cp", "zero", "sp", "micro", "recompute")
 _LOSSES = {
-    "compute": "slower computation",
+    "compute": "computation",
     "recompute": "recompute",
     "tensor_parallel": "TP's collectives",
     "context_parallel": "CP's collectives",
@@ -26,7 +26,7 @@ _LOSSES = {
 
 
 def shown(ranking: Ranking, everything: bool) -> list[Estimate]:
-    """The best that fit, of which no two differ only in their engine or sharding. If none fits, the smallest."""
+    """The best that fit, one for each set of degrees and recompute, with and without ZeRO-3. Or else the smallest."""
     if everything:
         return ranking.estimates
     kinds: dict[object, Estimate] = {}
@@ -65,10 +65,9 @@ def assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[s
     sample = f"{estimator.tokens:,} tokens"
     if rules := sizes.media:
         shape = largest_bucket(job, rules)
-        sample = (
-            f"at most {shape.size}: {shape.frames} frames, {rules.latent_frames(shape.frames)} latent frames, {sample}"
-        )
-    yield f"An update has {job.global_batch_size} samples of {sample}."
+        frames = f"{shape.frames} frames, {rules.latent_frames(shape.frames)} latent frames, " * (shape.frames > 1)
+        sample = f"at most {shape.size}: {frames}{sample}"
+    yield f"An update has {job.global_batch_size} sample{'s' * (job.global_batch_size > 1)} of {sample}."
 
 
 def warnings(job: Job, estimator: Estimator) -> Iterator[str]:
@@ -109,6 +108,8 @@ def as_text(ranking: Ranking, estimates: list[Estimate], tokens: int) -> Iterato
     yield f"Its seconds: {', '.join(parts)}."
     if ranking.best:
         yield f"\nTo use it: {set_flags(first.job, ranking.open_keys)}"
+    if fixed := [key for key in CHOICES if key not in ranking.open_keys]:
+        yield f"The job fixes {', '.join(fixed)}. To search one as well: --set {fixed[0]}=auto"
 
 
 def _memory(estimate: Estimate) -> Iterator[str]:

@@ -36,7 +36,7 @@ class PlannedStage:
 
 
 def planned_stages(trace: ModelTrace, key: "Key") -> list[PlannedStage]:
-    passes, last = trace.passes(key.samples), len(trace.kinds) - 1
+    passes, last = trace.passes(key.samples, key.cp), len(trace.kinds) - 1
     runs, between = _runs(trace, key.pp * key.virtual_stages, key.by_parameters), passes[trace.kinds[1]]
 
     def units(run: range) -> Iterator[tuple[int, bool, bool]]:
@@ -59,7 +59,8 @@ def planned_stages(trace: ModelTrace, key: "Key") -> list[PlannedStage]:
 class Key:
     """All of a job that its stages depend on. Many candidates share one."""
 
-    samples: float
+    samples: int
+    cp: int
     pp: int
     virtual_stages: int
     by_parameters: bool
@@ -71,7 +72,8 @@ class Key:
     def of(cls, job: Job) -> "Key":
         parallel, memory = job.parallel, job.memory
         return cls(
-            job.train.micro_batch_size / parallel.cp,
+            job.train.micro_batch_size,
+            parallel.cp,
             parallel.pp,
             parallel.virtual_stages,
             parallel.partition == "parameters",

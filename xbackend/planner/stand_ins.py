@@ -60,6 +60,8 @@ class TracedBackend(Backend):
         self._hardware, self._precision, self._tracer = hardware, job.train.precision, tracer
         #: Of the results of fused attention, which selective recompute keeps.
         self.attention_results = 0
+        #: Of queries and of keys, in the latest attention.
+        self.heads = 1, 1
         kernels: dict[str, Any] = {
             "rms_norm": lambda x, weight, eps: self._in_one_pass(x.shape, x, weight),
             "swiglu": lambda gate, up: self._in_one_pass(gate.shape, torch.cat([gate, up], -1)),
@@ -81,7 +83,7 @@ class TracedBackend(Backend):
     def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
         causal, window, _, dropout = options
         (batch, heads, queries, size), keys, dtype = query.shape, key.shape[2], query.dtype
-        exchanged = 2 * (query.nbytes + key.nbytes)
+        exchanged, self.heads = 2 * (query.nbytes + key.nbytes), (heads, key.shape[1])
         if not self._hardware.fuses_attention(self._precision) or (dropout and not self._hardware.attention_drops_out):
             self._tracer.work.attention_bytes += exchanged
             return None  # On the meta device, torch's own takes the quadratic path.

@@ -1,6 +1,7 @@
 """Watching torch's operators: the bytes of the tensors that are alive, and the work that is asked for."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,7 @@ class Tracer(LiveTensors):
     def __init__(self) -> None:
         super().__init__()
         self.work = Work()
+        self._known: dict[object, Callable[[Any], Tensor]] = {}
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         packet = operator.overloadpacket
@@ -82,11 +84,27 @@ class Tracer(LiveTensors):
             if packet in _INDEXED:
                 args = (args[0], [part for index in args[1] for part in _as_positions(index)], *args[2:])
             args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta") if x.ndim else x, (args, kwargs))
-        result = operator(*args, **kwargs)
+        result = self._shaped(operator, args, kwargs)
         if packet is aten.topk and args[0].is_meta:
             result = result[0], torch.rand(args[0].shape, generator=torch.Generator()).topk(*args[1:3])[1]
         if not (operator.is_view or "empty" in packet.__name__ or packet is aten._unsafe_view):
             self._add(packet, args, result)
+        return result
+
+    def _shaped(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Most meta kernels are slow Python, and a loop over chunks asks them the same again and again."""
+        given = tensors_in(args)
+        if operator.is_view or kwargs or not given or not all(x.is_meta for x in given):
+            return operator(*args, **kwargs)
+        key = operator, _described(args)
+        if key in self._known:
+            return self._known[key](args)
+        result = operator(*args)
+        if result is args[0] and key == (operator, _described(args)):
+            self._known[key] = lambda args: args[0]
+        elif isinstance(result, Tensor) and all(result.untyped_storage() is not x.untyped_storage() for x in given):
+            shape, stride, dtype = result.shape, result.stride(), result.dtype
+            self._known[key] = lambda _: torch.empty_strided(shape, stride, dtype=dtype, device="meta")
         return result
 
     def _add(self, packet: Any, args: Any, result: Any) -> None:
@@ -98,6 +116,12 @@ class Tracer(LiveTensors):
             self.work.matmul_bytes += size
         else:
             self.work.moved_bytes += size
+
+
+def _described(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
 def _as_positions(index: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,7 @@
 """What each unit of the real model holds and does, from one forward and backward pass of each kind on meta tensors."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -35,11 +35,25 @@ class Passes:
     batch: float = 0
     forward: Work = field(default_factory=Work)
     backward: Work = field(default_factory=Work)
+    #: For MFU. Attention's backward pass counts as two forward ones, though its kernel does more.
+    model_flops: float = 0
 
     def toward(self, other: "Passes", share: float) -> "Passes":
         """On the line through the two. All of it grows evenly with the samples, over what the weights cost."""
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Passes(*(ours * (1 - share) + theirs * share for ours, theirs in pairs))
+
+    def with_heads(self, queries: float, exchanged: float) -> "Passes":
+        """With so many times the query heads in attention, and so many times the bytes in and out of it."""
+        added = self.forward.attention_bytes * (exchanged - 1)
+        forward, backward = (
+            replace(w, attention_flops=w.attention_flops * queries, attention_bytes=w.attention_bytes * exchanged)
+            for w in (self.forward, self.backward)
+        )
+        grown = {name: getattr(self, name) + added for name in ("kept", "forward_peak", "backward_peak")}
+        return replace(
+            self, forward=forward, backward=backward, attention_results=self.attention_results * queries, **grown
+        )
 
 
 @dataclass(frozen=True)
@@ -83,15 +97,17 @@ class ModelTrace:
             signatures[1] = 1  # The first block's inputs then need no gradients, and those of the others do.
         #: Per unit, the first unit of its kind.
         self.kinds = [signatures.index(signature) for signature in signatures]
-        self._passes: dict[float, dict[int, Passes]] = {}
+        self._passes: dict[tuple[int, int], dict[int, Passes]] = {}
         self._ends = [self._trace(steps, family.make_batch([sample] * count)) for count in (samples, 2 * samples)]
 
-    def passes(self, samples: float) -> dict[int, Passes]:
-        """By kind."""
-        if samples not in self._passes:
-            few, many = self._ends
-            self._passes[samples] = {kind: few[kind].toward(many[kind], samples / self._samples - 1) for kind in few}
-        return self._passes[samples]
+    def passes(self, samples: int, cp: int) -> dict[int, Passes]:
+        """By kind. Where `cp` does not divide the heads, keys are repeated for each query, and heads are padded."""
+        if (samples, cp) not in self._passes:
+            (few, many), (heads, kv_heads) = self._ends, self._backend.heads
+            padded, share = heads + -heads % cp, samples / cp / self._samples - 1
+            growth = padded / heads, (padded + (padded if kv_heads % cp else kv_heads)) / (heads + kv_heads)
+            self._passes[samples, cp] = {kind: few[kind].toward(many[kind], share).with_heads(*growth) for kind in few}
+        return self._passes[samples, cp]
 
     def _trace(self, steps: list[Step], on_host: Batch) -> dict[int, Passes]:
         batch = {name: x.to("meta") if isinstance(x, Tensor) else x for name, x in on_host.items()}
@@ -124,8 +140,9 @@ class ModelTrace:
         for hook in hooks:
             hook.remove()
         peaks = forward_peak - shared, tracer.peak - base - shared
+        flops = forward.matmul_flops + tracer.work.matmul_flops + 3 * forward.attention_flops
         passes = Passes(
-            inputs, shared, kept, self._backend.attention_results, *peaks, batch_bytes, forward, tracer.work
+            inputs, shared, kept, self._backend.attention_results, *peaks, batch_bytes, forward, tracer.work, flops
         )
         return passes, {
             name: torch.empty(shape, dtype=dtype, device="meta", requires_grad=has_gradient)
