@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import av
+import bitsandbytes
 import numpy as np
 import pytest
 import torch
@@ -90,10 +91,15 @@ def test_encoding_goes_on_after_a_kill_and_redoes_only_what_changed(xb, pipeline
     assert column("step") == [1, 2, 3]
 
 
+def as_with_avx512_bf16():
+    bitsandbytes.nn.modules.has_avx512bf16 = lambda: True
+
+
 @torch.no_grad()
-def test_the_4bit_encoder_is_llama_in_nf4(xb, pipelines):
+def test_the_4bit_encoder_is_llama_in_nf4_on_any_processor(xb, pipelines, monkeypatch):
     write_media_job("hidream", pipelines, memory={"text_encoder_4bit": True})
-    prepare(xb)
+    prepare(xb, fault=as_with_avx512_bf16)
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     pipeline, nf4 = (
         load_pipeline(pipelines("hidream")),
         BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),

@@ -86,6 +86,10 @@ class Components:
         # transformers would go on with random ones. No language model's head is used.
         if missing := sorted(set(report["missing_keys"]) - {"lm_head.weight"}):
             raise _unusable(name, self._model.components[name], f"it has no weights for {missing[0]}")
+        for module in model.modules():
+            # Some processors would get a kernel of bitsandbytes' that rounds to bf16 and fails on some widths.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         return model.eval().requires_grad_(False)
 
     def tokenizer(self, name: str) -> Any:
