@@ -115,7 +115,13 @@ def test_context_parallelism_pays_for_the_heads_that_it_pads_and_repeats(plan):
     # Each rank attends with one whole head in both.
     padded, full = estimate(2, 1), estimate(8, 8)
     assert padded["step_seconds"] == pytest.approx(full["step_seconds"], rel=0.1)
-    assert padded["mfu"] < full["mfu"] / 2
+
+    def useful(heads, kv_heads):
+        """Multiplications per token: a block's projections and causal attention, and the head."""
+        return 2 * (768 * (3 * 11008 + 2 * 128 * (heads + kv_heads)) + 65536 * 128 * heads) + 768 * 32000
+
+    work = [estimate["mfu"] * estimate["step_seconds"] for estimate in (padded, full)]
+    assert work[0] / work[1] == pytest.approx(useful(2, 1) / useful(8, 8), rel=0.02)
 
 
 def test_users_extend_the_table(plan, monkeypatch):
