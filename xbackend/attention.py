@@ -1,4 +1,4 @@
-"""Attention in which a token sees its own time and all earlier ones, made of fused calls that need no mask."""
+"""What is made of fused attention calls: their arithmetic, and attention that is causal by time without a mask."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -20,11 +20,19 @@ class Run(NamedTuple):
 Timeline = Sequence[Sequence[Run]]
 
 
+def attention_flops(query: Tensor, key: Tensor, causal: bool, window: int | None) -> float:
+    """Of the forward pass, without the scores that are masked."""
+    keys = key.shape[2]
+    reach = min(window or keys, keys)
+    return 4 * query.numel() * (reach * (1 - reach / keys / 2) if causal or window else keys)
+
+
 def attend_in_time(
     attention: Callable[[Tensor, Tensor, Tensor], Tensor], query: Tensor, key: Tensor, value: Tensor, times: Timeline
 ) -> Tensor:
-    """Over (batch, heads, sequence, head size), with one call per sample and time. Padding comes out as zeros.
+    """A token sees its own time and all earlier ones. Padding comes out as zeros.
 
+    Over (batch, heads, sequence, head size), with one call per sample and time.
     The calls' keys are views of one tensor, so memory is linear in the tokens.
     """
     results = []

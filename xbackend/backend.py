@@ -43,8 +43,8 @@ class Backend(ABC):
     collectives: str
     #: How many gradient elements are best reduced at once. None leaves it to the engine.
     bucket_elements: int | None = None
-    #: False where a reduce-scatter is an all-reduce of a copy, so that an all-reduce in place is cheaper.
-    has_reduce_scatter: bool = True
+    #: For the engines' libraries, in place of torch's `all_gather_into_tensor` and `reduce_scatter_tensor`.
+    own_collectives: tuple[Callable[..., Any], Callable[..., Any]] | None = None
     #: Whether torch's fused AdamW has a kernel for the device.
     has_fused_adamw: bool = True
     fused = FusedKernels()
@@ -181,6 +181,7 @@ class Backend(ABC):
 
     def profile(self, folder: str | Path) -> contextlib.AbstractContextManager[object]:
         """Trace what runs inside it with the platform's profiler, to files in `folder`."""
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces each start and stop.
         handler = torch.profiler.tensorboard_trace_handler(str(folder), f"rank{self.rank}")
         return torch.profiler.profile(on_trace_ready=handler)
 

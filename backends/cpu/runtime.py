@@ -15,6 +15,8 @@ import torch.distributed as dist
 from xbackend.backend import Backend, MemoryStats
 from xbackend.spec.intents import Intents
 
+from . import gloo, products
+from .kernels import KERNELS
 from .spec import SPEC
 
 _MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_MMAP_MAX_": -4, "MALLOC_ARENA_MAX": -8}
@@ -23,7 +25,12 @@ _MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_
 class CpuBackend(Backend):
     collectives = "gloo"
     bucket_elements = SPEC.bucket_elements
-    has_reduce_scatter = False
+    own_collectives = (gloo.all_gather, gloo.reduce_scatter)
+
+    def __init__(self, intents: Intents) -> None:
+        super().__init__(intents)
+        if intents.fused_kernels:
+            self.fused = KERNELS
 
     def device_count(self) -> None:
         return None
@@ -33,6 +40,9 @@ class CpuBackend(Backend):
 
     def synchronize(self) -> None:
         """A CPU queues nothing."""
+
+    def computing(self) -> contextlib.AbstractContextManager[None]:
+        return products.through_onednn() if self.intents.fused_kernels and products.is_faster() else super().computing()
 
     def memory(self) -> MemoryStats:
         return resident_memory()

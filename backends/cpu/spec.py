@@ -27,7 +27,8 @@ class CpuSpec(BackendSpec):
     variables: Mapping[str, Variable] = {"GLOO_SOCKET_IFNAME": Variable("interface")}
 
     hardware = Path(__file__).with_name("hardware.toml")
-    # gloo copies a bucket to gather it, so large ones raise the peak.
+    fuses = ("rms_norm", "swiglu", "rotary")
+    # Reducing a bucket takes a second buffer, so large ones raise the peak.
     bucket_elements = 4_000_000
 
     def device_names(self) -> list[str]:

@@ -3,18 +3,21 @@ import os
 import pickle
 import resource
 import signal
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.checkpoint.runs import steps_saved, train
 from tests.harness import wrap
-from tests.jobs import column, write_job
-from xbackend.checkpoint import folders, tensors
-from xbackend.checkpoint.tensors import StoredTensors, save_pieces
-from xbackend.errors import InputError
+from tests.jobs import column, exhaustive, write_job
+from xbackend.checkpoint import folders, saving, tensors
+from xbackend.checkpoint.tensors import StoredTensors, write_metadata, write_pieces
+from xbackend.errors import InputError, RunError
 from xbackend.pieces import Piece
+from xbackend.training.loop import Trainer
 
 LAST = Path("run/checkpoints/step-00000003")
 
@@ -52,11 +55,15 @@ def one_disk_full():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
 
-@pytest.mark.parametrize("fault", [killed_while_writing, killed_before_completing, one_disk_full])
-def test_a_failed_save_never_costs_the_last_checkpoint(xb, fault):
+@pytest.mark.parametrize(
+    ("fault", "steps"),
+    [(killed_while_writing, 4), (killed_before_completing, 4), (one_disk_full, 4), (one_disk_full, 6)],
+)
+def test_a_failed_save_never_costs_the_last_checkpoint(xb, fault, steps):
+    """With more updates to come, it fails in the background."""
     write_job(checkpoint={"keep": 1}, cluster={"devices_per_node": 2})
     train(xb)
-    error = train(xb, "train.steps=4", fault=fault, status=1).err
+    error = train(xb, f"train.steps={steps}", "checkpoint.every_steps=4", fault=fault, status=1).err
     assert ("cannot write the checkpoint" in error) == (fault is one_disk_full)
     assert steps_saved() == [3]
     result = train(xb, "train.steps=5")
@@ -64,6 +71,49 @@ def test_a_failed_save_never_costs_the_last_checkpoint(xb, fault):
     assert "after update 3" in result.err
     assert os.listdir("run/checkpoints") == ["step-00000005"]
     assert column("step") == [1, 2, 3, 4, 5]
+
+
+def writing_only_after_the_next_update():
+    updated = threading.Event()
+
+    def write(original, *arguments):
+        assert updated.wait(30), "training waited for the save"
+        return original(*arguments)
+
+    def update(original, trainer, step, *arguments):
+        metrics = original(trainer, step, *arguments)
+        if step == 3:
+            updated.set()
+            raise RunError("update 3 failed")
+        return metrics
+
+    wrap(saving, "write_pieces", write)
+    wrap(Trainer, "_update", update)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [["ema.decay=0.9"], ["optimizer.name=adamw_optimi", "parallel.engine=deepspeed"], exhaustive(["parallel.zero=3"])],
+    ids=str,
+)
+def test_a_save_in_the_background_has_the_state_of_its_own_update_and_outlasts_a_failure(xb, settings):
+    write_job(train={"steps": 4}, cluster={"devices_per_node": 2})
+    train(xb, *settings, "output.dir=unbroken")
+    failed = train(xb, *settings, "checkpoint.every_steps=2", fault=writing_only_after_the_next_update, status=1)
+    assert "update 3 failed" in failed.err and steps_saved() == [2]
+    train(xb, *settings)
+    assert (column("loss"), column("grad_norm")) == (column("loss", "unbroken"), column("grad_norm", "unbroken"))
+
+
+def little_memory():
+    saving.psutil = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=1000))
+    saving.ThreadPoolExecutor = None
+
+
+def test_saving_blocks_where_the_host_has_no_room_for_a_copy(xb):
+    write_job(checkpoint={"every_steps": 2})
+    train(xb, fault=little_memory)
+    assert steps_saved() == [2, 3]
 
 
 def test_the_limit_holds_across_restarts_and_spares_what_is_not_ours(xb):
@@ -97,12 +147,15 @@ class Payload:
         return os.mkdir, ("ran",)
 
 
+def save_pieces(pieces, folder):
+    write_metadata([write_pieces(pieces, folder, 0)], folder)
+
+
 def saved_tensor():
     save_pieces([Piece.whole("w", torch.arange(600.0).view(20, 30))], Path("saved"))
     return Piece.whole("w", torch.zeros(20, 30))
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 class TestTensors:
     def test_pickled_code_in_the_metadata_is_not_run(self):
         saved_tensor()
@@ -125,7 +178,7 @@ class TestTensors:
         assert not Path("ran").exists()
 
     def test_a_hole_is_refused(self):
-        with pytest.raises(OSError, match="do not cover w"):
+        with pytest.raises(ValueError, match="do not cover w"):
             save_pieces([Piece("w", "weight", (4,), (0,), torch.ones(3))], Path("saved"))
 
     def test_a_large_piece_goes_in_parts_of_which_one_is_held_at_a_time(self, monkeypatch):

@@ -23,6 +23,7 @@ KEYS = {
     "step_seconds",
     "samples_per_second",
     "tokens_per_second",
+    "mfu",
     "peak_memory_bytes",
 }
 

@@ -67,7 +67,8 @@ def test_an_update_takes_the_fused_paths_and_never_waits_for_the_device(model):
 def test_recompute_redoes_what_it_says_on_each_stage(memory, redone_blocks, redone_attentions):
     stages = spawn(2, _record_update, layout(pp=2, micro=8, **memory), "llama")
     blocks = np.array([3, 2])
-    assert [calls["silu"] for calls, _, _ in stages] == list(blocks + redone_blocks)
+    # The CPU's SwiGLU computes one more in each backward pass.
+    assert [calls["silu"] - calls["silu_backward"] for calls, _, _ in stages] == list(blocks + redone_blocks)
     attentions = [calls["_scaled_dot_product_flash_attention_for_cpu"] for calls, _, _ in stages]
     assert attentions == list(blocks + redone_attentions)
 

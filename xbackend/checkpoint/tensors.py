@@ -4,7 +4,7 @@ import io
 import math
 import pickle
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.default_planner import create_default_global_s
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter, _StorageInfo
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.checkpoint.storage import WriteResult
 
 from xbackend.checkpoint.manifest import damaged
 from xbackend.errors import InputError
@@ -26,6 +26,8 @@ from xbackend.pieces import Piece
 _METADATA = ".metadata"
 #: Pieces are stored in parts of this size at most, since a part is copied whole to be written or read.
 _PART_ELEMENTS = 1 << 22
+
+Written = tuple[plans.SavePlan, list[WriteResult]]
 
 
 def key_of(piece: Piece) -> str:
@@ -40,21 +42,30 @@ def _chunk(piece: Piece) -> md.ChunkStorageMetadata:
     return md.ChunkStorageMetadata(torch.Size(piece.offset), piece.view.shape)
 
 
-def save_pieces(pieces: Iterable[Piece], folder: Path) -> None:
-    """Every rank calls it. If one fails, all raise OSError."""
+def write_pieces(pieces: Iterable[Piece], folder: Path, rank: int) -> Written:
+    """One rank's file. It takes no collective, so any thread may call it."""
     # With no copying ahead, it asks for one part at a time.
-    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
-    try:
-        save({}, storage_writer=writer, planner=_SavePlanner(pieces))
-    except CheckpointException as error:
-        rank, (cause, _) = min(error.failures.items())
-        raise OSError(f"rank {rank}: {cause}") from None
+    writer, planner = FileSystemWriter(folder, per_thread_copy_ahead=0), _SavePlanner(pieces)
+    own = planner.create_local_plan()
+    named = writer.prepare_global_plan([*[plans.SavePlan([])] * rank, writer.prepare_local_plan(own)])[rank]
+    return own, writer.write_data(named, planner).wait()
+
+
+def write_metadata(written: Sequence[Written], folder: Path) -> None:
+    """For what all ranks have written."""
+    _, metadata = _SavePlanner(()).create_global_plan([plan for plan, _ in written])
+    if holed := _first_with_holes(metadata):
+        raise ValueError(f"the ranks' pieces do not cover {holed} exactly once")
+    FileSystemWriter(folder).finish(metadata, [results for _, results in written])
+
+
+def stored_parts(pieces: Iterable[Piece]) -> list[Piece]:
+    return [part for piece in pieces if not piece.is_replica for part in piece.parts(_PART_ELEMENTS)]
 
 
 class _SavePlanner(plans.SavePlanner):
     def __init__(self, pieces: Iterable[Piece]) -> None:
-        parts = (part for piece in pieces if not piece.is_replica for part in piece.parts(_PART_ELEMENTS))
-        self._parts = {md.MetadataIndex(key_of(part), part.offset): part for part in parts}
+        self._parts = {md.MetadataIndex(key_of(part), part.offset): part for part in stored_parts(pieces)}
         self._buffer = bytearray(max((part.view.nbytes for part in self._parts.values()), default=0))
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
@@ -70,10 +81,7 @@ class _SavePlanner(plans.SavePlanner):
         return plans.SavePlan([item(index, part) for index, part in self._parts.items()])
 
     def create_global_plan(self, all_plans: list[plans.SavePlan]) -> tuple[list[plans.SavePlan], md.Metadata]:
-        all_plans, metadata = create_default_global_save_plan(all_plans)
-        if holed := _first_with_holes(metadata):
-            raise ValueError(f"the ranks' pieces do not cover {holed} exactly once")
-        return all_plans, metadata
+        return create_default_global_save_plan(all_plans)
 
     def finish_plan(self, new_plan: plans.SavePlan) -> plans.SavePlan:
         return new_plan

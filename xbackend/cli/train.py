@@ -1,5 +1,9 @@
 """`xb train`"""
 
+from typing import Annotated
+
+import typer
+
 from xbackend.cli.options import (
     Arguments,
     Devices,
@@ -27,11 +31,20 @@ def train(
     overrides: Overrides = None,
     emulate: Emulate = False,
     rehearse: Rehearse = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Trace three updates, and say where their time went.")
+    ] = False,
 ) -> None:
     """Train: start workers on this machine, or join the launcher that started this one."""
     from xbackend.launch import train as launch
 
     spec, overrides = backend_spec(platform, emulate), for_platform(overrides, platform)
     launch.train(
-        load_job(job, overrides, devices, output, arguments, number), spec, emulate, rehearse, devices, absolute(output)
+        load_job(job, overrides, devices, output, arguments, number),
+        spec,
+        emulate,
+        rehearse,
+        devices,
+        absolute(output),
+        profile,
     )

@@ -55,6 +55,8 @@ class Engine(ABC):
 
     layout: RankLayout
     optimizer: torch.optim.Optimizer
+    #: The model's arithmetic in the latest `backward`, over all ranks.
+    flops: Tensor
     #: What the library divides the gradients by as it reduces them.
     _gradient_divisor = 1
 
@@ -196,13 +198,16 @@ class Engine(ABC):
         work = [Work(p, micro.seed, self.layout.shapes(p)) for p, micro in zip(parts, micro_batches, strict=True)]
         # Every stage knows every shape, so none is exchanged: all micro-batches travel at the size of the largest.
         elements = max(packed_size(item.shapes) for item in work)
+        self.layout.flops.total = 0
         for stage in self.layout.stages:
             stage.queue(work, elements, self.layout.loss_factor)
             if stage.training != training:
                 stage.train(training)
         with self._backend.computing():
             self._run_schedule(len(work), elements, training)
-        total = torch.zeros(1, device=self._backend.device)
+        totals = self._backend.to_device(torch.tensor([0.0, self.layout.flops.total]))
         if (losses := self.layout.stages[-1].losses) and self.layout.place.tp == 0:
-            total += torch.stack(losses).sum()
-        return self._backend.all_reduce(total)[0]
+            totals[0] += torch.stack(losses).sum()
+        totals = self._backend.all_reduce(totals)
+        self.flops = totals[1]
+        return totals[0]

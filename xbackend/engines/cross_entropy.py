@@ -65,7 +65,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             loss += chunk_loss
             if logit_grad is not None and hidden_grad is not None:
                 logit_grad = logit_grad.to(hidden.dtype)
-                torch.mm(logit_grad, weight, out=hidden_grad[rows])
+                hidden_grad[rows] = logit_grad @ weight
                 if ctx.needs_input_grad[1]:
                     weight_grad = _add_product(weight_grad, logit_grad.t(), hidden[rows])
             del logit_grad

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from xbackend.attention import Timeline, attend_in_time
 from xbackend.backend import Backend
 from xbackend.engines.dropout import DropoutSeeds
+from xbackend.engines.flops import FlopCounter
 from xbackend.engines.partition import balance_units, split_units
 from xbackend.engines.sharding import shard_model
 from xbackend.engines.stage import Shapes, Stage, Step
@@ -83,6 +84,7 @@ class RankLayout:
             self.model = family.build()
         self._sharding = shard_model(self.model, family, split)
         family.base.fuse(self.model, backend.fused)
+        self.flops = FlopCounter(self.model, self._sharding.shards, job.parallel.tp)
         kernels = Kernels(over_ranks(self._attention), lambda head, x, labels: head(x, labels, self.loss_factor))
         self.units = family.units(self.model, kernels)
         self.held: dict[str, Held] = {}
@@ -110,6 +112,7 @@ class RankLayout:
     ) -> Tensor:
         if times:
             return attend_in_time(functools.partial(self._attention, **options), query, key, value, times)
+        self.flops.attention(query, key, options.get("causal", False), options.get("window"))
         if not options.get("dropout"):
             return self._backend.attention(query, key, value, **options)
         with self._dropout.over_heads():
@@ -144,7 +147,7 @@ class RankLayout:
             wrapped = self._stored.around(index, self._wrap(index, index in recomputed))
             steps.append(Step(modules, wrapped, index in blocks))
             allocated(steps[-1])
-        return Stage(steps, 0 in run, last in run, self._backend.to_device)
+        return Stage(steps, 0 in run, last in run, self._backend.to_device, self.flops)
 
     def _tensors(self, unit: Unit) -> Iterator[tuple[str, Tensor]]:
         for prefix in unit.modules:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from xbackend.engines.flops import FlopCounter
 from xbackend.family import Batch, Streams
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -41,12 +42,17 @@ class Stage(nn.Module):
     """Each call runs the next queued micro-batch. Between stages, the streams travel packed into one flat tensor."""
 
     def __init__(
-        self, steps: Sequence[Step], is_first: bool, is_last: bool, to_device: Callable[[Tensor], Tensor]
+        self,
+        steps: Sequence[Step],
+        is_first: bool,
+        is_last: bool,
+        to_device: Callable[[Tensor], Tensor],
+        flops: FlopCounter,
     ) -> None:
         super().__init__()
         self.steps = nn.ModuleList(steps)
         self.is_first, self.is_last = is_first, is_last
-        self._to_device = to_device
+        self._to_device, self._flops = to_device, flops
 
     def queue(self, work: Sequence[Work], elements: int, loss_factor: Tensor) -> None:
         self._work, self._elements, self._loss_factor = deque(work), elements, loss_factor
@@ -58,8 +64,9 @@ class Stage(nn.Module):
         work = self._work.popleft()
         batch = {name: self._to_device(x) if isinstance(x, Tensor) else x for name, x in work.batch.items()}
         streams = {} if self.is_first or received is None else _unpack(received, work.shapes)
-        for step in self.steps:
-            streams = step(streams, batch, work.seed)
+        with self._flops.counting():
+            for step in self.steps:
+                streams = step(streams, batch, work.seed)
         if not self.is_last:
             return _pack(streams, work.shapes, self._elements)
         self.losses.append(streams["loss"].detach())

@@ -198,6 +198,7 @@ class Checkpoint(Table):
     every_epochs: Positive | None = None
     every_minutes: Positive | None = None
     keep: Count | None = None
+    background: bool = True
     resume: bool = True
     start_from: Text | None = None
 

@@ -56,6 +56,7 @@ class RunPlan:
     in_place: bool
     start: Position
     steps: int
+    profile: bool = False
 
 
 def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool, no_zeros: bool) -> Setup:
@@ -136,6 +137,7 @@ def _resolved(file: JobFile, model: ResolvedModel) -> Job:
             "tokenizer": if_folder(job.data.tokenizer),
             **{key: absolute(getattr(job.data, key)) for key in ("cache", "captions", "images", "folder")},
         },
+        cluster={"hardware": if_folder(job.cluster.hardware)},
         eval={key: absolute(getattr(job.eval, key)) for key in ("path", "captions")},
         sample={"images": list(map(absolute, job.sample.images))},
         checkpoint={"start_from": absolute(job.checkpoint.start_from)},

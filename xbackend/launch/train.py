@@ -19,7 +19,13 @@ from xbackend.training.folder import RunFolder
 
 
 def train(
-    file: JobFile, spec: BackendSpec, emulate: bool, rehearse: bool, devices: int | None, output: str | None
+    file: JobFile,
+    spec: BackendSpec,
+    emulate: bool,
+    rehearse: bool,
+    devices: int | None,
+    output: str | None,
+    profile: bool,
 ) -> None:
     """`devices` and `output` are the options as typed, which a rehearsal obeys where it ignores the job's keys."""
     file = with_chosen_layout(file, spec, is_toy=rehearse or emulate)
@@ -43,7 +49,7 @@ def train(
             note(text)
     setup = plan_setup(file, model, spec.name, emulate, no_zeros=rehearse)
     with RunFolder(file.path(file.output)).claimed() if is_first else contextlib.nullcontext():
-        plan = plan_run(setup, rehearse)
+        plan = replace(plan_run(setup, rehearse), profile=profile)
         if plan.start.step < plan.steps:
             machine.run(file.job.world_size, plan)
         elif plan.resume and is_first:

@@ -44,7 +44,8 @@ def measure(placement: Placement, platform: str) -> dict[str, Any]:
 
 def _product_seconds(backend: Backend, side: int, dtype: torch.dtype) -> float:
     matrix = torch.randn(side, side, dtype=dtype, device=backend.device)
-    return _seconds(backend, lambda: matrix @ matrix.t())
+    with backend.computing():
+        return _seconds(backend, lambda: matrix @ matrix.t())
 
 
 def _seconds(backend: Backend, action: Callable[[], object]) -> float:

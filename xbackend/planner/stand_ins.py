@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from xbackend.attention import attention_flops
 from xbackend.backend import Backend
 from xbackend.engines.tensor_split import TensorSplit
 from xbackend.fused import FusedKernels
@@ -82,20 +83,17 @@ class TracedBackend(Backend):
 
     def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
         causal, window, _, dropout = options
-        (batch, heads, queries, size), keys, dtype = query.shape, key.shape[2], query.dtype
+        (batch, heads, queries, size), dtype = query.shape, query.dtype
         exchanged, self.heads = 2 * (query.nbytes + key.nbytes), (heads, key.shape[1])
         if not self._hardware.fuses_attention(self._precision) or (dropout and not self._hardware.attention_drops_out):
             self._tracer.work.attention_bytes += exchanged
             return None  # On the meta device, torch's own takes the quadratic path.
-        reach = min(window or keys, keys)
-        seen = reach * (1 - reach / keys / 2) if causal or window else keys
+        flops = attention_flops(query, key, causal, window)
         self.attention_results += query.nbytes + 4 * batch * heads * queries
 
         def run(is_backward: bool) -> tuple[Tensor, ...]:
             work = self._tracer.work
-            work.attention_flops += (
-                4 * batch * heads * queries * seen * size * (_BACKWARD_OVER_FORWARD if is_backward else 1)
-            )
+            work.attention_flops += flops * (_BACKWARD_OVER_FORWARD if is_backward else 1)
             work.attention_bytes += exchanged
             work.operators += 1
             if is_backward:

@@ -47,6 +47,10 @@ class RunFolder:
         return self.path / "samples"
 
     @property
+    def profiles(self) -> Path:
+        return self.path / "profiles"
+
+    @property
     def holds_a_rehearsal(self) -> bool:
         return self.job.exists() and self.job.read_bytes().startswith(_REHEARSAL_MARK.encode())
 
@@ -88,7 +92,7 @@ class RunFolder:
             raise InputError(f"cannot write to {self.path}: {error.strerror}. Use another --output.") from None
 
     def _results_after(self, step: int) -> list[Path]:
-        found = [path for root in (self.exports, self.samples) for path in root.glob("step-*")]
+        found = [path for root in (self.exports, self.samples, self.profiles) for path in root.glob("step-*")]
         return [path for path in found if path.name[5:].isdecimal() and int(path.name[5:]) > step]
 
     def _shelve(self, earlier: list[Path]) -> None:

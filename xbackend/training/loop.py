@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,7 @@ from xbackend.job.schema import Job
 from xbackend.training.batches import micro_batches, prefetched
 from xbackend.training.cadence import is_due
 from xbackend.training.metrics import Metrics
+from xbackend.training.profile import Profiler
 from xbackend.training.schedule import learning_rate
 
 
@@ -28,6 +29,9 @@ class Trainer:
     backend: Backend
     engine: Engine
     splits: Splits
+    #: Of one rank.
+    peak_flops: float
+    profiler: Profiler
 
     def train(
         self, start: Position, steps: int, report: Callable[[Metrics], None], save: Callable[[Position], None]
@@ -39,11 +43,10 @@ class Trainer:
         initial: Metrics = {}
         if splits.validation and job.eval.at_start and start.step == 0:
             initial = self.evaluate("initial_eval_loss", splits.validation)
-        started = time.perf_counter()
-        for step, batches in zip(
-            remaining, prefetched(self._reader(splits.train, shift=shift), remaining), strict=True
-        ):
-            metrics = self._update(step, steps, batches, started) | (initial if step == 1 else {})
+        updates = prefetched(self._reader(splits.train, shift=shift), remaining)
+        for step in remaining:
+            with self.profiler.update(step):
+                metrics = self._update(step, steps, updates) | (initial if step == 1 else {})
             position = Position(step, step * job.global_batch_size + shift)
             if splits.validation and (
                 step == steps or is_due(job.eval, position, job.global_batch_size, len(splits.train))
@@ -53,13 +56,16 @@ class Trainer:
                 metrics |= self.evaluate("test_loss", splits.test)
             report(metrics)
             save(position)
-            started = time.perf_counter()
 
-    def _update(self, step: int, steps: int, batches: list[MicroBatch], started: float) -> Metrics:
-        job = self.job
+    def _update(self, step: int, steps: int, updates: Iterator[list[MicroBatch]]) -> Metrics:
+        job, phase, started = self.job, self.profiler.phase, time.perf_counter()
         lr = learning_rate(job.schedule, job.optimizer.lr, step, steps)
-        queued_loss = self.engine.backward(batches)
-        result = self.engine.step(lr)
+        with phase("data"):
+            batches = next(updates)
+        with phase("compute"):
+            queued_loss = self.engine.backward(batches)
+        with phase("optimizer"):
+            result = self.engine.step(lr)
         # Reading these waits for the device, so the time below covers the whole update.
         loss, peak = float(queued_loss), self._peak_memory()
         seconds = time.perf_counter() - started
@@ -78,6 +84,7 @@ class Trainer:
             "step_seconds": seconds,
             "samples_per_second": job.global_batch_size / seconds,
             "tokens_per_second": job.global_batch_size * tokens / seconds,
+            "mfu": float(self.engine.flops) / seconds / job.world_size / self.peak_flops,
             "peak_memory_bytes": peak,
         }
         if result.loss_scale is not None:

@@ -19,6 +19,8 @@ from xbackend.spec.registry import backend_spec
 from xbackend.training.aftermath import Aftermath
 from xbackend.training.loop import Trainer
 from xbackend.training.metrics import Metrics, Recorder, json_lines, tensorboard
+from xbackend.training.peak import peak_flops
+from xbackend.training.profile import Profiler
 from xbackend.training.progress import progress
 from xbackend.training.setup import fill_start, load_data, load_engine, load_family
 
@@ -42,11 +44,17 @@ def run_worker(placement: Placement, plan: RunPlan) -> None:
             if setup.model.lora:
                 fill_start((piece for piece in engine.pieces("weight") if piece.is_frozen), setup, family)
         engine.weights_changed()
-        aftermath = Aftermath(plan, family, engine, backend)
+        aftermath, peak = (
+            Aftermath(plan, family, engine, backend),
+            peak_flops(setup, backend) if backend.rank == 0 else 1,
+        )
+        steps = range(plan.start.step + 1, plan.steps + 1)
+        profiler = Profiler(backend, plan.folder.profiles if plan.profile else None, steps)
+        trainer = Trainer(job, family, backend, engine, splits, peak, profiler)
         backend.release_memory()
-        with _reporting(plan, backend) if backend.rank == 0 else contextlib.nullcontext(_ignore) as report:
+        with _reporting(plan, backend) if backend.rank == 0 else contextlib.nullcontext(_ignore) as report, aftermath:
             aftermath.before_training()
-            Trainer(job, family, backend, engine, splits).train(plan.start, plan.steps, report, aftermath.after_update)
+            trainer.train(plan.start, plan.steps, report, aftermath.after_update)
 
 
 def _require_one_folder(folder: Path, backend: Backend) -> None:

@@ -33,3 +33,6 @@ def point_at(backend: Backend) -> None:
     deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
     os.environ["LOCAL_RANK"] = str(backend.local_rank)
     deepspeed.init_distributed(backend.collectives, timeout=backend.group_timeout, verbose=False)
+    if backend.own_collectives:
+        library = deepspeed.comm.comm.cdb
+        library.all_gather_function, library.reduce_scatter_function = backend.own_collectives

@@ -36,6 +36,7 @@ with warnings.catch_warnings():
     importlib.import_module("megatron.core.transformer.multi_token_prediction")
 
 _FACTORIES = ("empty", "ones", "tensor", "zeros")
+_COLLECTIVES = ("dist_all_gather_func", "dist_reduce_scatter_func")
 _TYPE_NAMES = {torch.float32: "FloatTensor", torch.float16: "HalfTensor", torch.bfloat16: "BFloat16Tensor"}
 _HARMLESS_WARNINGS = (
     # Stock blocks register their norms after the layers that follow them. That costs no correctness.
@@ -64,6 +65,8 @@ def _make(factory: Callable[..., Tensor], device: torch.device, /, *args: Any, *
 def point_at(backend: Backend) -> None:
     for module in _MODULES:
         vars(module)["torch"] = _TorchOnBackend(backend)
+        if backend.own_collectives and hasattr(module, _COLLECTIVES[0]):
+            vars(module).update(zip(_COLLECTIVES, backend.own_collectives, strict=True))
     for message in _HARMLESS_WARNINGS:
         warnings.filterwarnings("ignore", message)
     logging.getLogger("megatron").setLevel(logging.ERROR)

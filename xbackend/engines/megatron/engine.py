@@ -98,7 +98,6 @@ class MegatronEngine(Engine):
             seq_length=elements * self._groups.cp.size(),  # The schedule divides it by CP.
             micro_batch_size=1,
             forward_only=not training,
-            force_all_reduce=not self._backend.has_reduce_scatter,
         )
 
     def _finalize_gradients(self, chunks: list[Any], token_count: Tensor, **options: Any) -> None:

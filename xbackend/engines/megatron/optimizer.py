@@ -33,13 +33,10 @@ def data_parallel(job: Job, backend: Backend, stages: Sequence[Chunk]) -> list[A
         bucket_size=parallel.bucket_elements or backend.bucket_elements,
     )
     # A later virtual stage's reduction overlaps with the whole of the one before it, so it needs no buckets.
-    chunks = [
+    return [
         DistributedDataParallel(stage.config, config, stage, disable_bucketing=index > 0)
         for index, stage in enumerate(stages)
     ]
-    for chunk in chunks:
-        chunk.force_all_reduce = not backend.has_reduce_scatter
-    return chunks
 
 
 class Optimizer:

@@ -1,0 +1,41 @@
+"""The rate of arithmetic that MFU is a share of."""
+
+import contextlib
+import itertools
+import time
+
+import torch
+
+from xbackend.backend import Backend
+from xbackend.errors import InputError
+from xbackend.family import DTYPES
+from xbackend.launch.plan import Setup
+from xbackend.planner.hardware import named_hardware, present_hardware
+from xbackend.spec.registry import backend_spec
+
+_SHORTEST_SECONDS, _LARGEST_SIDE = 0.002, 8192
+
+
+def peak_flops(setup: Setup, backend: Backend) -> float:
+    """Of one rank: an accelerator's from the hardware table, or else that of a product that is timed now."""
+    spec, precision, named = backend_spec(setup.platform), setup.job.train.precision, setup.job.cluster.hardware
+    if spec.is_accelerator and not setup.emulate:
+        with contextlib.suppress(InputError):
+            row = named_hardware(named) if named else None
+            if row := row if row and row.platform == spec.name else present_hardware(spec):
+                return row.set_for(setup.job).peak_flops(precision)
+    side = 64
+    while (seconds := _product_seconds(backend, side, DTYPES[precision])) < _SHORTEST_SECONDS and side < _LARGEST_SIDE:
+        side *= 2
+    return 2 * side**3 / seconds
+
+
+def _product_seconds(backend: Backend, side: int, dtype: torch.dtype) -> float:
+    """The best of a few."""
+    matrix, ends = torch.ones(side, side, dtype=dtype, device=backend.device), []
+    for _ in range(10):
+        with backend.computing():
+            torch.mm(matrix, matrix.t())
+        backend.synchronize()
+        ends.append(time.perf_counter())
+    return min(end - start for start, end in itertools.pairwise(ends))
