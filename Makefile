@@ -51,4 +51,4 @@ learns: install
 	$(BIN)/python -m benchmarks.learns $(CLIPS)
 
 benchmark: install
-	$(BIN)/python -m benchmarks.versus_trainer
+	$(BIN)/python -m benchmarks.speed

@@ -6,20 +6,16 @@ Memory is resident memory. The baseline is that of a rank which has imported the
 import argparse
 import os
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.runs import write_job
+from benchmarks.runs import plan_of, write_job
 from xbackend.backend import Backend
 from xbackend.checkpoint.export import ExportOptions, export
 from xbackend.checkpoint.folders import find_checkpoint
 from xbackend.checkpoint.manifest import Position
-from xbackend.checkpoint.state import Saver, restore
-from xbackend.job.checks import settle_layout
-from xbackend.job.file import open_job
-from xbackend.job.model import resolve_model
-from xbackend.launch.environment import apply_environment, job_request
-from xbackend.launch.plan import RunPlan, plan_run, plan_setup
+from xbackend.checkpoint.saving import Saver
+from xbackend.checkpoint.state import restore
+from xbackend.launch.plan import RunPlan
 from xbackend.launch.ranks import Placement
 from xbackend.launch.workers import preload, run_workers
 from xbackend.spec.engine import ENGINES, engine_spec
@@ -86,10 +82,7 @@ def _plan(folder: Path, ranks: int, parallel: dict[str, object]) -> RunPlan:
         "parallel": parallel,
         "cluster": {"devices_per_node": ranks},
     }
-    file = open_job(str(write_job(folder, tables)))
-    model = resolve_model(file)
-    file = replace(file, job=settle_layout(file.job, model.sizes))
-    return plan_run(plan_setup(file, model, "cpu", emulate=False, no_zeros=False), rehearsal=False)
+    return plan_of(write_job(folder, tables))
 
 
 def main() -> None:
@@ -105,10 +98,9 @@ def main() -> None:
     shell = dict(os.environ)
     for number, (name, (ranks, parallel)) in enumerate(_CASES.items(), 1):
         with tempfile.TemporaryDirectory() as folder:
-            plan = _plan(Path(folder), ranks, parallel)
             os.environ.clear()
             os.environ.update(shell)
-            apply_environment(backend_spec("cpu"), job_request(plan.setup.job))
+            plan = _plan(Path(folder), ranks, parallel)
             results = run_workers(ranks, f"{_MODULE}:measure_rank", plan, timeout=900)
             largest = (f"{key} {max(rank[key] for rank in results) / 2**20:,.0f} MiB" for key in results[0])
             print(f"{name}: {', '.join(largest)}", flush=True)
