@@ -87,10 +87,11 @@ def _or_stock(ours: Callable[..., Tensor | None], stock: Any, keys: Any, /, *arg
 @functools.cache
 def _replace_kernels() -> object:
     """They stay for as long as what this returns."""
-    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library: Any = torch.library.Library("aten", "IMPL")
+    kernels: dict[str, Callable[..., Tensor | None]] = {"mm": _mm, "addmm": _addmm, "addmm_": _addmm_}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, ours in {"mm": _mm, "addmm": _addmm, "addmm_": _addmm_}.items():
+        for name, ours in kernels.items():
             stock = torch.library.get_kernel(f"aten::{name}", "CPU")
             library.impl(name, functools.partial(_or_stock, ours, stock), "CPU", with_keyset=True)
     return library
