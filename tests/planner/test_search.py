@@ -2,6 +2,7 @@
 
 import shlex
 import tomllib
+from dataclasses import astuple
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def test_what_is_omitted_is_searched_and_the_rest_stays(plan):
     for key in ("engine", "pp", "cp", "zero", "sequence_parallel", "micro_batch_size", "recompute", "fits"):
         assert len({c[key] for c in found}) > 1, key
     fitting = [c for c in found if c["fits"]]
-    assert found[: len(fitting)] == fitting and all(c["peak_memory_bytes"] < 0.95 * 80 * GIB for c in fitting)
+    assert found[: len(fitting)] == fitting and all(c["peak_memory_bytes"] <= 80 * GIB for c in fitting)
     assert [c["step_seconds"] for c in fitting] == sorted(c["step_seconds"] for c in fitting)
     assert "too much" in found[-1]["lost_by"] and "slower: " in fitting[-1]["lost_by"]
     (applied,) = plan(job, "--all", *flags(fitting[-1]["set"]))["candidates"]
@@ -39,6 +40,21 @@ def test_the_text_has_a_breakdown_the_total_time_and_the_flags(xb):
     for part in ("8 x a100-80gb", "MFU", "in all", "slower: ", "activations", "To use it: --set", "estimates"):
         assert part in result.out
     assert "--set parallel.tp=auto" in result.out
+
+
+def test_a_tight_fit_is_named_and_left_alone_by_auto(xb, plan):
+    job, fixed = llama_7b(), [word for key in FIXED if "micro" not in key for word in ("--set", key)]
+    first = plan(job, *fixed[1::2])["candidates"][0]
+    Path("tight.toml").write_text(
+        f'[tight]\nlike = "a100-80gb"\nmemory_gib = {1.02 * first["peak_memory_bytes"] / GIB}'
+    )
+    fixed += ["--set", "cluster.hardware=tight.toml"]
+    chosen, _, safer = xb("plan", job, *fixed).out.partition("may not fit.\nThe fastest with more: ")
+    safer = safer.partition("\n")[0]
+    assert f"To use it: {first['set']}" in chosen and safer not in ("", first["set"])
+    assert "the job may not fit" in "".join(astuple(xb("check", job, *fixed, *shlex.split(first["set"])))[1:])
+    said = "".join(astuple(xb("check", job, *fixed, "--set", "train.micro_batch_size=auto"))[1:])
+    assert safer in said and "not fit" not in said
 
 
 def test_when_nothing_fits_each_remedy_does(plan):

@@ -16,8 +16,8 @@ from xbackend.spec.footprint import Footprint
 from xbackend.spec.registry import backend_spec
 from xbackend.training.setup import load_family
 
-#: The share of a device's memory that an estimate may take. The rest is for the estimate's own error.
-_USABLE = 0.95
+#: With less than this share of a device's memory to spare, the estimate's own error decides whether a layout fits.
+MARGIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,15 @@ class Estimate:
     def capacity(self) -> float:
         """The bytes that a rank may take."""
         sharing = self.hardware.ranks_per_node(self.job) if self.hardware.is_memory_shared else 1
-        return _USABLE * self.hardware.memory_gib * GIB / sharing
+        return self.hardware.memory_gib * GIB / sharing
 
     @property
     def fits(self) -> bool:
         return self.fullest.total <= self.capacity
+
+    @property
+    def is_tight(self) -> bool:
+        return (1 - MARGIN) * self.capacity < self.fullest.total <= self.capacity
 
     @functools.cached_property
     def time(self) -> StepTime:

@@ -55,7 +55,7 @@ def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, only_auto: boo
 def choose_layout(file: JobFile, model: ResolvedModel, hardware: Hardware) -> Job:
     """The job with the best value for each key that it calls "auto"."""
     found = plan(file, model, hardware, only_auto=True)
-    if (best := found.ranking.best) is None:
+    if (best := found.ranking.safest) is None:
         heading = f'no layout that "auto" may choose is expected to fit on {hardware.name}. These would:'
         raise InputError(f"{heading} {'. Or: '.join(found.remedies())}")
     keys = found.ranking.open_keys
@@ -73,8 +73,9 @@ def misgivings(placement: Placement | None, job: Job, model: ResolvedModel, hard
 def _misgivings(job: Job, estimator: Estimator) -> Iterator[str]:
     if job.train.precision not in estimator.hardware.tflops:
         yield next(report.warnings(job, estimator))
-    if not (estimate := estimator(job)).fits:
+    if not (estimate := estimator(job)).fits or estimate.is_tight:
+        verdict = "may not fit" if estimate.fits else "is not expected to fit"
         yield (
-            f"the job is not expected to fit: an estimated {estimate.fullest.total / GIB:.1f} GiB per rank, where "
-            f"{estimate.capacity / GIB:.1f} is safe on {estimator.hardware.name}. `xb plan` shows what would"
+            f"the job {verdict}: an estimated {estimate.fullest.total / GIB:.1f} GiB per rank, where "
+            f"{estimator.hardware.name} has {estimate.capacity / GIB:.1f}. `xb plan` shows what would"
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from xbackend.job.schema import CHOICES, Job
 from xbackend.planner.advice import set_flags
-from xbackend.planner.estimate import Estimate, Estimator
+from xbackend.planner.estimate import MARGIN, Estimate, Estimator
 from xbackend.planner.hardware import GIB
 from xbackend.planner.search import Ranking, value_of
 from xbackend.planner.workload import largest_bucket
@@ -108,6 +108,10 @@ def as_text(ranking: Ranking, estimates: list[Estimate], tokens: int) -> Iterato
     yield f"Its seconds: {', '.join(parts)}."
     if ranking.best:
         yield f"\nTo use it: {set_flags(first.job, ranking.open_keys)}"
+    if first.is_tight:
+        yield f"It has under {MARGIN:.0%} of the memory to spare, so it may not fit."
+        if (safest := ranking.safest) and safest is not first:
+            yield f"The fastest with more: {set_flags(safest.job, ranking.open_keys)}"
     if fixed := [key for key in CHOICES if key not in ranking.open_keys]:
         yield f"The job fixes {', '.join(fixed)}. To search one as well: --set {fixed[0]}=auto"
 

@@ -29,6 +29,11 @@ class Ranking:
     def best(self) -> Estimate | None:
         return self.estimates[0] if self.estimates[0].fits else None
 
+    @property
+    def safest(self) -> Estimate | None:
+        """The fastest with memory to spare, if there is one."""
+        return next((estimate for estimate in self.estimates if estimate.fits and not estimate.is_tight), self.best)
+
 
 def value_of(job: Job, key: str) -> Any:
     table, name = key.split(".")
