@@ -48,6 +48,9 @@ def join(placement: Placement, platform: str) -> torch.device:
 
 def time_updates(job: Job, platform: str, output: Path, device: torch.device, update: Callable[[], None]) -> None:
     clock = Clock(job, platform)
+    if device.type == "cuda":  # Users load a model in its precision, where these loops cast one.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     clock.tick()
     for _ in range(job.train.steps or 0):
         update()

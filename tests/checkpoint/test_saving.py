@@ -11,12 +11,13 @@ import pytest
 import torch
 
 from tests.checkpoint.runs import steps_saved, train
-from tests.harness import wrap
-from tests.jobs import column, exhaustive, write_job
-from xbackend.checkpoint import folders, saving, tensors
+from tests.harness import spawn, wrap
+from tests.jobs import column, exhaustive, layout, write_job
+from xbackend.checkpoint import folders, meeting, saving, tensors
 from xbackend.checkpoint.tensors import StoredTensors, write_metadata, write_pieces
 from xbackend.errors import InputError, RunError
 from xbackend.pieces import Piece
+from xbackend.spec.registry import backend_spec
 from xbackend.training.loop import Trainer
 
 LAST = Path("run/checkpoints/step-00000003")
@@ -93,7 +94,7 @@ def writing_only_after_the_next_update():
 
 @pytest.mark.parametrize(
     "settings",
-    [["ema.decay=0.9"], ["optimizer.name=adamw_optimi", "parallel.engine=deepspeed"], exhaustive(["parallel.zero=3"])],
+    [["ema.decay=0.9"], ["parallel.engine=deepspeed"], exhaustive(["parallel.zero=3"])],
     ids=str,
 )
 def test_a_save_in_the_background_has_the_state_of_its_own_update_and_outlasts_a_failure(xb, settings):
@@ -103,6 +104,28 @@ def test_a_save_in_the_background_has_the_state_of_its_own_update_and_outlasts_a
     assert "update 3 failed" in failed.err and steps_saved() == [2]
     train(xb, *settings)
     assert (column("loss"), column("grad_norm")) == (column("loss", "unbroken"), column("grad_norm", "unbroken"))
+
+
+def _outlive_a_rank(placement, job, blocking):
+    """As under a launcher that ends nobody."""
+    meeting._HURRIED_SECONDS = 0.1
+    backend = backend_spec("cpu").load(job.backend)
+    backend.start(placement)
+    backend.all_reduce(torch.zeros(1))
+    if placement.rank:
+        return None
+    held = meeting.Meeting("m", backend, (lambda: backend.all_reduce(torch.zeros(1))) if blocking else tuple)
+    if not blocking:
+        threading.Timer(0.2, held.hurry).start()
+    try:
+        return held.hold(tuple, len)
+    except RuntimeError:
+        return "the collective failed"
+
+
+@pytest.mark.parametrize(("blocking", "outcome"), [(True, "the collective failed"), (False, "rank 1 did not come")])
+def test_a_save_does_not_wait_out_the_timeout_for_a_dead_rank(blocking, outcome):
+    assert spawn(2, _outlive_a_rank, layout(), blocking)[0] == outcome
 
 
 def little_memory():

@@ -24,10 +24,10 @@ def show(monkeypatch, stream):
 
 def test_a_log_gets_plain_lines(monkeypatch):
     assert show(monkeypatch, io.StringIO()).splitlines() == [
-        "step 1/5  loss 2.5000  grad 1.000  lr 1.00e-04  12,345 tokens/s  MFU 40%  2.00 GiB  0:02:00 left",
-        "step 3/5  loss 2.5000  grad 1.000  lr 1.00e-04  12,345 tokens/s  MFU 40%  2.00 GiB  0:01:00 left",
+        "step 1/5  loss 2.5000  grad 1.000  lr 1.00e-04  12,345 tokens/s  MFU 40.0%  2.00 GiB  0:02:00 left",
+        "step 3/5  loss 2.5000  grad 1.000  lr 1.00e-04  12,345 tokens/s  MFU 40.0%  2.00 GiB  0:01:00 left",
         "step 5/5  loss 2.5000  skipped: overflow at loss scale 1024  lr 1.00e-04  "
-        "12,345 tokens/s  MFU 40%  2.00 GiB  0:00:00 left",
+        "12,345 tokens/s  MFU 40.0%  2.00 GiB  0:00:00 left",
         "step 5/5  validation loss 2.2500",
     ]
 

@@ -70,7 +70,7 @@ def durable(path: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
-def write_durably(path: Path, content: bytes | memoryview) -> None:
+def write_durably(path: Path, content: bytes) -> None:
     with durable(path) as file:
         file.write(content)
 

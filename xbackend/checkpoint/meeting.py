@@ -11,40 +11,61 @@ import torch.distributed as dist
 from xbackend.backend import Backend
 
 T = TypeVar("T")
-_LONGEST_NAP = 0.2
+_LONGEST_NAP, _HURRIED_SECONDS = 0.2, 30.0
 
 
-def meet(name: str, backend: Backend, work: Callable[[], T], conclude: Callable[[list[T]], None]) -> str | None:
-    """Every rank does its `work`, and the first concludes from all results. Each returns the first failure, if any."""
-    store: Any = dist.distributed_c10d._get_default_store()
+class Meeting:
+    """The store cannot tell a dead rank from a slow one. `barrier` is for when training waits, and a collective can."""
 
-    def send(key: object, value: object) -> None:
-        store.set(f"{name}/{key}", zlib.compress(pickle.dumps(value), 1))
+    def __init__(self, name: str, backend: Backend, barrier: Callable[[], object] = tuple) -> None:
+        self._name, self._backend, self._barrier = name, backend, barrier
+        self._store: Any = dist.distributed_c10d._get_default_store()
+        self._is_hurried, self._own_seconds = False, 0.0
 
-    def receive(key: object) -> Any:
+    def hurry(self) -> None:
+        """The run has failed, perhaps by a rank's death. The others get about as long again as this one took."""
+        self._is_hurried = True
+
+    def hold(self, work: Callable[[], T], conclude: Callable[[list[T]], None]) -> str | None:
+        """Every rank does its `work`, and the first concludes from all results. Each returns the first failure."""
+        rank, started = self._backend.rank, time.monotonic()
+        try:
+            self._send(f"rank {rank}", work())
+        except Exception as error:  # torch reports a full disk as a RuntimeError.
+            self._send(f"rank {rank}", OSError(f"rank {rank}: {error}"))
+        self._own_seconds = time.monotonic() - started
+        self._barrier()
+        if rank == 0:
+            self._send("the outcome", self._outcome(conclude))
+        self._barrier()
+        try:
+            return cast("str | None", self._receive("the outcome"))
+        except TimeoutError as error:
+            return str(error)
+
+    def _outcome(self, conclude: Callable[[list[T]], None]) -> str | None:
+        try:
+            results = [self._receive(f"rank {rank}") for rank in range(self._backend.world_size)]
+            for rank, result in enumerate(results):
+                self._store.delete_key(f"{self._name}/rank {rank}")
+                if isinstance(result, OSError):
+                    raise result
+            conclude(results)
+        except (OSError, ValueError) as error:
+            return str(error)
+        return None
+
+    def _send(self, key: str, value: object) -> None:
+        self._store.set(f"{self._name}/{key}", zlib.compress(pickle.dumps(value), 1))
+
+    def _receive(self, key: str) -> Any:
         # Polling, since a wait would lock the store against the thread that trains.
         started = time.monotonic()
-        while not store.check([f"{name}/{key}"]):
-            if (waited := time.monotonic() - started) > backend.intents.timeout_seconds:
+        while not self._store.check([f"{self._name}/{key}"]):
+            waited = time.monotonic() - started
+            if waited > self._backend.intents.timeout_seconds:
                 raise TimeoutError(f"{key} is overdue by backend.timeout_seconds")
+            if self._is_hurried and waited > _HURRIED_SECONDS + self._own_seconds:
+                raise TimeoutError(f"{key} did not come")
             time.sleep(min(0.002 + waited / 20, _LONGEST_NAP))
-        return pickle.loads(zlib.decompress(store.get(f"{name}/{key}")))
-
-    try:
-        send(f"rank {backend.rank}", work())
-    except Exception as error:  # torch reports a full disk as a RuntimeError.
-        send(f"rank {backend.rank}", OSError(f"rank {backend.rank}: {error}"))
-    failure: str | None = None
-    try:
-        if backend.rank:
-            return cast("str | None", receive("the outcome"))
-        results = [receive(f"rank {rank}") for rank in range(backend.world_size)]
-        for rank, result in enumerate(results):
-            store.delete_key(f"{name}/rank {rank}")
-            if isinstance(result, OSError):
-                raise result
-        conclude(results)
-    except (OSError, ValueError) as error:
-        failure = str(error)
-    send("the outcome", failure)
-    return failure
+        return pickle.loads(zlib.decompress(self._store.get(f"{self._name}/{key}")))

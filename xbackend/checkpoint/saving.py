@@ -1,12 +1,12 @@
 """Saving a run: at once, or from a copy on the host while training goes on."""
 
+import contextlib
 import functools
-import io
 import secrets
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +18,7 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.checkpoint import folders
 from xbackend.checkpoint.manifest import ASSETS, LossScaleRecord, Manifest, Position
-from xbackend.checkpoint.meeting import meet
+from xbackend.checkpoint.meeting import Meeting
 from xbackend.checkpoint.state import optimizer_files, stored_pieces
 from xbackend.checkpoint.tensors import Written, file_names, stored_parts, write_metadata, write_pieces
 from xbackend.data.tokenizer import BYTES, save_tokenizer
@@ -45,11 +45,17 @@ class Saver:
         self._whole = engine.optimizer if isinstance(engine.optimizer, WholeOptimizer) else None
         self._copies: list[Tensor] | None = None
         self._pending: Future[None] | None = None
+        self._meeting: Meeting | None = None
 
     def reserve(self) -> None:
         """Take the host's memory for saving in the background, if it can spare that. Otherwise every save blocks."""
+        if self._whole:
+            return  # Its state has no size before the first update, and may change it later.
         parts, job = self._parts(weights_only=False), self._job
-        on_node = self._highest(sum(part.view.nbytes for part in parts)) * (job.world_size // job.cluster.nodes)
+        sizes = [part.view.nbytes for part in parts]
+        if self._backend.device.type != "cpu":
+            sizes = [1 << (size - 1).bit_length() for size in sizes]  # As torch rounds pinned memory.
+        on_node = self._highest(sum(sizes)) * (job.world_size // job.cluster.nodes)
         if not self._highest(2 * on_node > psutil.virtual_memory().available):
             self._copies = [self._backend.host_tensor(tuple(part.view.shape), part.view.dtype) for part in parts]
         elif self._backend.rank == 0:
@@ -64,6 +70,9 @@ class Saver:
         return int(self._backend.all_reduce(self._backend.to_device(torch.tensor([int(number)])), "max"))
 
     def save(self, position: Position, blocking: bool = True) -> None:
+        # Between collectives, which notice a dead rank.
+        while self._highest(bool(self._pending and not self._pending.done())):
+            wait(filter(None, [self._pending]), timeout=1)
         self.wait()
         root, started = self._plan.folder.checkpoints, time.monotonic()
         copies = None if blocking else self._copies
@@ -94,6 +103,15 @@ class Saver:
             self._pending = None
             pending.result()
 
+    def salvage(self) -> None:
+        """After a failure, which need not cost the checkpoint that is being written."""
+        if self._meeting:
+            self._meeting.hurry()
+        if self._pending and not self._pending.done() and self._backend.rank == 0:
+            note("the run has stopped, but is finishing a checkpoint")
+        with contextlib.suppress(RunError, RuntimeError):  # The store may have died with its rank.
+            self.wait()
+
     def save_weights(self, root: Path, position: Position) -> None:
         self._begin(root, position, True, None)()
 
@@ -113,19 +131,17 @@ class Saver:
                 folders.begin(folder, manifest)
             except OSError as error:
                 raise _failure(folder, error) from None
-        meeting = f"xb/checkpoint/{self._highest(secrets.randbelow(2**31) if backend.rank == 0 else 0)}"
-        parts, files = self._parts(weights_only), dict[str, bytes | memoryview](self._assets)
+        name = f"xb/checkpoint/{self._highest(secrets.randbelow(2**31) if backend.rank == 0 else 0)}"
+        meeting = self._meeting = Meeting(name, backend, (lambda: self._highest(0)) if copies is None else tuple)
+        parts = self._parts(weights_only)
         state = whole.export_state() if whole and place.dp == 0 else None
         if copies is not None:
             pairs = zip(parts, copies, strict=True)
             parts = [replace(part, view=copy.copy_(part.view, non_blocking=True)) for part, copy in pairs]
             backend.synchronize()
-            if state:
-                torch.save(state, buffer := io.BytesIO())
-                files[names[place.pp]], state = buffer.getbuffer(), None
 
         def write() -> Written:
-            for name, content in files.items():
+            for name, content in self._assets.items():
                 folders.write_durably(folder / name, content)
             if state:
                 with folders.durable(folder / names[place.pp]) as file:
@@ -133,7 +149,7 @@ class Saver:
             return write_pieces(parts, folder, backend.rank)
 
         def finish() -> None:
-            if error := meet(meeting, backend, write, functools.partial(_complete, folder, manifest)):
+            if error := meeting.hold(write, functools.partial(_complete, folder, manifest)):
                 raise _failure(folder, error)
 
         return finish

@@ -32,7 +32,7 @@ def train(
     emulate: Emulate = False,
     rehearse: Rehearse = False,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Trace three updates, and say where their time went.")
+        bool, typer.Option("--profile", help="Trace up to three updates, and say where their time went.")
     ] = False,
 ) -> None:
     """Train: start workers on this machine, or join the launcher that started this one."""

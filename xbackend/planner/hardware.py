@@ -100,7 +100,7 @@ def _read(path: Path, table: dict[str, Hardware]) -> list[str]:
 def named_hardware(name: str, folder: Path = Path()) -> Hardware:
     """A row's name, or a file, of which it is the last row."""
     table = hardware_table()
-    if name.endswith(".toml"):
+    if name.lower().endswith(".toml"):
         return table[_read(folder / os.path.expanduser(name), table)[-1]]
     if name.lower() not in (by_lower := {key.lower(): row for key, row in table.items()}):
         raise InputError(f"unknown hardware {name!r}. {suggest(name, table)} A file's name must end in .toml.")

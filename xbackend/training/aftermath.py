@@ -1,6 +1,5 @@
 """What may be due after an update: a checkpoint, an export, and samples."""
 
-import contextlib
 import shutil
 from typing import Self
 
@@ -10,7 +9,6 @@ from xbackend.checkpoint.folders import folder_for
 from xbackend.checkpoint.manifest import Position, read_checkpoint
 from xbackend.checkpoint.saving import Saver
 from xbackend.engines.base import Engine
-from xbackend.errors import RunError
 from xbackend.family import Family
 from xbackend.job.schema import Export
 from xbackend.launch.plan import RunPlan
@@ -30,8 +28,9 @@ class Aftermath:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        """A failed update does not cost the checkpoint that is being written."""
-        with contextlib.suppress(*[RunError] * bool(error_type)):
+        if error_type:
+            self._saver.salvage()
+        else:
             self._saver.wait()
 
     def before_training(self) -> None:

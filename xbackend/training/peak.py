@@ -17,17 +17,18 @@ _SHORTEST_SECONDS, _LARGEST_SIDE = 0.002, 8192
 
 
 def peak_flops(setup: Setup, backend: Backend) -> float:
-    """Of one rank: an accelerator's from the hardware table, or else that of a product that is timed now."""
+    """Of one rank: an accelerator's from the hardware table, or else the best of products that are timed now."""
     spec, precision, named = backend_spec(setup.platform), setup.job.train.precision, setup.job.cluster.hardware
     if spec.is_accelerator and not setup.emulate:
         with contextlib.suppress(InputError):
             row = named_hardware(named) if named else None
             if row := row if row and row.platform == spec.name else present_hardware(spec):
                 return row.set_for(setup.job).peak_flops(precision)
-    side = 64
-    while (seconds := _product_seconds(backend, side, DTYPES[precision])) < _SHORTEST_SECONDS and side < _LARGEST_SIDE:
-        side *= 2
-    return 2 * side**3 / seconds
+    side, seconds, best = 64, 0.0, 0.0
+    while seconds < _SHORTEST_SECONDS and side <= _LARGEST_SIDE:
+        seconds = _product_seconds(backend, side, DTYPES[precision])
+        side, best = 2 * side, max(best, 2 * side**3 / seconds)
+    return best
 
 
 def _product_seconds(backend: Backend, side: int, dtype: torch.dtype) -> float:

@@ -51,6 +51,6 @@ def _figures(metrics: Metrics) -> str:
     gradient = f"skipped: overflow at loss scale {metrics['loss_scale']:g}" if norm is None else f"grad {norm:.3f}"
     return (
         f"loss {metrics['loss']:.4f}  {gradient}  lr {metrics['lr']:.2e}  "
-        f"{metrics['tokens_per_second']:,.0f} tokens/s  MFU {metrics['mfu']:.0%}  "
+        f"{metrics['tokens_per_second']:,.0f} tokens/s  MFU {metrics['mfu']:.1%}  "
         f"{(metrics['peak_memory_bytes'] or 0) / 2**30:.2f} GiB"
     )
