@@ -116,7 +116,8 @@ def test_train_warns_and_goes_on(xb):
 
 def test_tf32_speeds_up_fp32_where_the_device_has_it(plan):
     def seconds(*settings):
-        return plan(llama_7b(train={"precision": "fp32"}), *FIXED, *settings)["candidates"][0]["seconds"]["compute"]
+        job = llama_7b(model={"config": {"num_hidden_layers": 2}}, train={"precision": "fp32"})
+        return plan(job, *FIXED, *settings)["candidates"][0]["seconds"]["compute"]
 
     assert seconds("backend.tf32=true") < seconds() / 4
     assert seconds("backend.tf32=true", "--hardware", "v100-32gb") == seconds("--hardware", "v100-32gb")
