@@ -7,7 +7,7 @@ from pathlib import Path
 from xbackend.dialects import common, values
 from xbackend.dialects.draft import Draft, Known, usual
 from xbackend.dialects.settings import Direct, Settings, Table
-from xbackend.dialects.shell.reader import read_source
+from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.side_files import find
 
 _TABLE = Table(

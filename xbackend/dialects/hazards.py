@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from xbackend.dialects.draft import Draft
 from xbackend.dialects.launchers import Launch
 from xbackend.dialects.settings import is_flag
-from xbackend.dialects.shell.reader import Script
+from xbackend.dialects.shell.script import Script
 from xbackend.findings import Finding, Place
 
 _DEGREES = re.compile(r"(?<![a-z])(dp|mp|tp|pp|cp)([0-9]{1,3})(?![0-9])")

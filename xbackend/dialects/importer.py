@@ -15,7 +15,9 @@ from xbackend.dialects.deepspeed import read_deepspeed
 from xbackend.dialects.draft import Draft, Known, Origin, Surroundings
 from xbackend.dialects.launchers import Launch, launch_of, read_launcher
 from xbackend.dialects.settings import Settings, Table, flags_of, plain
-from xbackend.dialects.shell.reader import Effort, Script, read_script, read_source
+from xbackend.dialects.shell.reader import Effort, read_script
+from xbackend.dialects.shell.script import Script
+from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.side_files import open_side_file, read_keys
 from xbackend.dialects.values import Value

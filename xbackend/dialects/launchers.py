@@ -9,7 +9,7 @@ from xbackend.dialects import slurm, values
 from xbackend.dialects.deepspeed import read_accelerate
 from xbackend.dialects.draft import Draft, Known, derived
 from xbackend.dialects.settings import Settings, Table, flags_of, is_flag, plain, why_unknown
-from xbackend.dialects.shell.reader import Command
+from xbackend.dialects.shell.script import Command
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.side_files import open_side_file
 from xbackend.dialects.values import Value

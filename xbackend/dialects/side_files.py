@@ -11,7 +11,7 @@ from typing import Any
 
 from xbackend.dialects.draft import Draft, Known
 from xbackend.dialects.settings import Settings, plain
-from xbackend.dialects.shell.reader import read_source
+from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.values import Value
 from xbackend.errors import InputError
 from xbackend.findings import Place

@@ -1,55 +1,26 @@
 """Going through a script as bash would, and noting each command in place of running it."""
 
-import codecs
 import contextlib
 import enum
 import fnmatch
 import functools
-import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from xbackend.dialects.shell import commands, syntax
 from xbackend.dialects.shell.branches import agreed
 from xbackend.dialects.shell.conditions import Operand, holds
-from xbackend.dialects.shell.expansion import Expander
 from xbackend.dialects.shell.parser import DECLARATIONS, Parser
-from xbackend.dialects.shell.syntax import Assignment, Node, Simple, Word
-from xbackend.dialects.shell.values import MOST_BYTES, MOST_NESTING, MOST_ROUNDS, Piece, Text, Variable, beyond
-from xbackend.errors import InputError
+from xbackend.dialects.shell.script import Command, Script
+from xbackend.dialects.shell.source import read_source
+from xbackend.dialects.shell.state import ShellState, Status
+from xbackend.dialects.shell.syntax import Node, Simple, Word
+from xbackend.dialects.shell.values import MOST_NESTING, MOST_ROUNDS, Piece, Text, Variable, beyond
 from xbackend.findings import Finding, Place
 
-#: Whether a command succeeded. None is unknown.
-Status = bool | None
 _Variables = dict[str, Variable]
-
-
-@dataclass(frozen=True)
-class Command:
-    words: Sequence[Text]
-    place: Place
-    exported: Mapping[str, Text]
-    #: Where `cd` has led, from the working folder.
-    folder: str
-    #: The command that it is piped into, where that hides its status.
-    hidden_by: str | None
-
-
-@dataclass
-class Script:
-    text: str
-    commands: list[Command] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    #: At its end.
-    variables: dict[str, Text] = field(default_factory=dict)
-    never_used: list[str] = field(default_factory=list)
-    #: The text of the files that it would write, by their names.
-    written: dict[str, Text] = field(default_factory=dict)
-    #: Whether a file that it sources is missing.
-    is_incomplete: bool = False
 
 
 class Effort(enum.Enum):
@@ -62,19 +33,6 @@ class Effort(enum.Enum):
 
 class _Jump(Exception):
     """`exit`, `return`, `break` or `continue`."""
-
-
-def read_source(path: Path) -> str:
-    """Whatever its line ends and its comments' encoding."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    if len(content) > MOST_BYTES:
-        raise beyond(Place(str(path)), f"more than {MOST_BYTES:,} bytes")
-    is_wide = content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return re.sub("\r+\n?", "\n", content.decode("utf-16" if is_wide else "utf-8-sig", "replace")).replace("\0", "")
 
 
 def read_script(
@@ -104,19 +62,15 @@ def _joined(texts: Sequence[Text]) -> Text:
     return Text(tuple(piece for pieces in spaced for piece in pieces)[:-1])
 
 
-class _Reader(Expander):
+class _Reader(ShellState):
     def __init__(self, script: Script, path: Path, arguments: list[Text], past_exits: bool) -> None:
-        super().__init__(arguments)
-        self.exported = set[str]()
+        super().__init__(arguments, "PIPESTATUS" in script.text)
         self._script, self._path, self._past_exits = script, path, past_exits
         self._functions: dict[str, Node] = {}
-        #: Per running function, what its local variables hide.
-        self._hidden: list[dict[str, Variable | None]] = []
-        self._depth, self._pipefail = 0, "PIPESTATUS" in script.text
+        self._depth = 0
         self._piped_into: str | None = None
         #: The words before the shell that is being read, such as srun's.
         self._wrapper: list[Text] = []
-        self._options_read = 0
 
     def include(self, text: str, start: Place) -> Status:
         self.spend(len(text) // 20, start)
@@ -260,22 +214,6 @@ class _Reader(Expander):
                     return  # Every further round would be the same.
         raise beyond(node.place, f"a loop of more than {MOST_ROUNDS:,} rounds")
 
-    def _assign(self, node: Assignment) -> None:
-        old = self.variables.get(node.name, {})
-        if node.elements is None:
-            key = self.key(node.name, node.index, node.place) if node.index else "0"
-            value = self.text(node.value) if node.value else Text.of("", node.place)
-            self.variables[node.name] = old | {key: old.get(key, Text()) + value if node.appends else value}
-            return
-        new = dict(old) if node.appends else {}
-        self.spend(len(new) // 20, node.place)
-        for word in node.elements:
-            if node.name in self.keyed and (pair := re.match(r"\[(.*?)\]=", str(text := self.text(word)))):
-                new[pair[1]] = text.after(pair.end())
-            else:
-                new |= {str(index): text for index, text in enumerate(self.fields(word), len(new))}
-        self.variables[node.name] = new
-
     def _simple(self, node: Simple) -> Status:
         self.spend(1, node.place)
         words = [text for word in node.words if isinstance(word, list) for text in self.fields(word)]
@@ -295,21 +233,6 @@ class _Reader(Expander):
         finally:
             self._restore(before)
             self.exported -= {*names} - exported
-
-    def _restore(self, values: Mapping[str, Variable | None]) -> None:
-        self.variables = {name: value for name, value in (self.variables | dict(values)).items() if value is not None}
-
-    def _declare(self, node: Simple, words: list[str]) -> None:
-        assignments = node.assignments + [word for word in node.words if isinstance(word, Assignment)]
-        options = "".join(word for word in words if word.startswith("-"))
-        names = [assignment.name for assignment in assignments] + [word for word in words[1:] if word.isidentifier()]
-        if words and words[0] in ("local", "declare") and self._hidden:
-            self._hidden[-1] = {name: self.variables.get(name) for name in names} | self._hidden[-1]
-        if words and (words[0] == "export" or "x" in options):
-            self.exported |= {*names}
-        self.keyed |= {*names} if "A" in options else set()
-        for assignment in assignments:
-            self._assign(assignment)
 
     def _call(self, words: list[Text], node: Simple) -> Status:
         name, rest, place = str(words[0]), words[1:], node.place
@@ -355,17 +278,6 @@ class _Reader(Expander):
                 self._apart(lambda: self._source(given[0], given[1:], place))
             self._wrapper = outer
         return None
-
-    def _next_option(self, letters: str, name: str, place: Place) -> Status:
-        found = list(itertools.islice(commands.options(letters, list(map(str, self.arguments[1:]))), MOST_ROUNDS))
-        self.spend(len(found) // 10, place)
-        if self._options_read >= len(found):
-            self.variables["OPTIND"], self._options_read = {"0": Text.of(found[-1][2] if found else 1, place)}, 0
-            return False
-        for key, value in zip((name, "OPTARG", "OPTIND"), found[self._options_read], strict=True):
-            self.variables[key] = {"0": Text.of(value, place)}
-        self._options_read += 1
-        return True
 
     def _with_arguments(self, arguments: list[Text], run: Callable[[], Status]) -> Status:
         outer, self.arguments = self.arguments, [self.arguments[0], *arguments]
@@ -416,31 +328,3 @@ class _Reader(Expander):
             return self._until_return(lambda: self.include(read_source(path), Place(str(path), 1)))
 
         return self._with_arguments(arguments, run) if arguments else run()
-
-    def _builtin(self, name: str, words: list[Text], node: Simple) -> Status:
-        texts, place = list(map(str, words)), node.place
-        names = [text for text in texts if text.isidentifier()]
-        if name == "set" and "--" in texts:
-            self.arguments = [self.arguments[0], *words[texts.index("--") + 1 :]]
-        elif name == "set" and "pipefail" in texts:
-            self._pipefail = "+o" not in texts
-        elif name == "shift":
-            count = int(texts[0]) if texts and re.fullmatch("[0-9]{1,4}", texts[0]) else 1
-            if count >= len(self.arguments):
-                return False
-            self.arguments = [self.arguments[0], *self.arguments[1 + count :]]
-        elif name == "unset":
-            self._restore(dict.fromkeys(names))
-            self.exported -= {*names}
-        elif name == "let":
-            for word in words:
-                self.number(word, place)
-        elif name == "cd" and words and not words[0].gap:
-            self.folder = os.path.normpath(os.path.join(self.folder, texts[0]))
-        elif name == "read":
-            is_whole = node.given and "-d" in texts
-            for target in names:
-                unknown = Text((Piece(f"${target}", place, "output"),))
-                self.variables[target] = {"0": self.text(node.given or []) if is_whole else unknown}
-            return None
-        return True
