@@ -13,7 +13,7 @@ from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offli
 from xbackend.job.schema import Job
 from xbackend.launch.ranks import launcher_placement
 from xbackend.messages import note
-from xbackend.planner.hardware import GIB, Hardware, hardware_table, named_hardware, present_hardware
+from xbackend.planner.hardware import GIB, Hardware, hardware_on, hardware_table, named_hardware
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.family import ModelSizes
 from xbackend.spec.media import Shape
@@ -25,11 +25,11 @@ MISGIVINGS = "xbackend.planner.planning:misgivings"
 def hardware_for(file: JobFile, spec: BackendSpec | None) -> Hardware | None:
     """The job's, if that is of this platform, or else this machine's."""
     named = named_hardware(file.job.cluster.hardware, file.root) if file.job.cluster.hardware else None
-    if spec is None or (named and named.platform == spec.name):
+    if spec is None:
         return named
-    if named and spec.is_accelerator:
+    if named and named.platform != spec.name and spec.is_accelerator:
         note(f"cluster.hardware is left out of account: {named.name} is no device of {spec.name}")
-    return present_hardware(spec)
+    return hardware_on(spec, named)
 
 
 def model_to_plan(file: JobFile) -> ResolvedModel:

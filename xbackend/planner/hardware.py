@@ -107,6 +107,11 @@ def named_hardware(name: str, folder: Path = Path()) -> Hardware:
     return by_lower[name.lower()]
 
 
+def hardware_on(spec: BackendSpec, named: Hardware | None) -> Hardware | None:
+    """The row that a job names, if it is of this platform. Otherwise this machine's."""
+    return named if named and named.platform == spec.name else present_hardware(spec)
+
+
 def present_hardware(spec: BackendSpec) -> Hardware | None:
     """This machine's row, with as many devices as it has. None if it lacks the platform, or the table its device."""
     names = spec.device_names() if spec.is_present() else []

@@ -10,7 +10,7 @@ from xbackend.backend import Backend
 from xbackend.errors import InputError
 from xbackend.family import DTYPES
 from xbackend.launch.plan import Setup
-from xbackend.planner.hardware import named_hardware, present_hardware
+from xbackend.planner.hardware import hardware_on, named_hardware
 from xbackend.spec.registry import backend_spec
 
 _SHORTEST_SECONDS, _LARGEST_SIDE = 0.002, 8192
@@ -21,8 +21,7 @@ def peak_flops(setup: Setup, backend: Backend) -> float:
     spec, precision, named = backend_spec(setup.platform), setup.job.train.precision, setup.job.cluster.hardware
     if spec.is_accelerator and not setup.emulate:
         with contextlib.suppress(InputError):
-            row = named_hardware(named) if named else None
-            if row := row if row and row.platform == spec.name else present_hardware(spec):
+            if row := hardware_on(spec, named_hardware(named) if named else None):
                 return row.set_for(setup.job).peak_flops(precision)
     side, seconds, best = 64, 0.0, 0.0
     while seconds < _SHORTEST_SECONDS and side <= _LARGEST_SIDE:

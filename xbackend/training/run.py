@@ -44,10 +44,8 @@ def run_worker(placement: Placement, plan: RunPlan) -> None:
             if setup.model.lora:
                 fill_start((piece for piece in engine.pieces("weight") if piece.is_frozen), setup, family)
         engine.weights_changed()
-        aftermath, peak = (
-            Aftermath(plan, family, engine, backend),
-            peak_flops(setup, backend) if backend.rank == 0 else 1,
-        )
+        aftermath = Aftermath(plan, family, engine, backend)
+        peak = peak_flops(setup, backend) if backend.rank == 0 else 1
         steps = range(plan.start.step + 1, plan.steps + 1)
         profiler = Profiler(backend, plan.folder.profiles if plan.profile else None, steps)
         trainer = Trainer(job, family, backend, engine, splits, peak, profiler)
