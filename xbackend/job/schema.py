@@ -235,6 +235,8 @@ class Output(Table):
     dir: Text | None = None
     log_every_steps: Count = 1
     tensorboard: bool = True
+    wandb: bool = False
+    visualdl: bool = False
 
 
 #: The keys that `xb plan` searches, and that may be "auto".

@@ -22,6 +22,7 @@ from xbackend.messages import note
 from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, VAE, MediaSpec
 from xbackend.spec.registry import load_object
 from xbackend.training.folder import RunFolder
+from xbackend.training.trackers import require_trackers
 
 _DIGESTED_SAMPLES = 16
 
@@ -62,6 +63,7 @@ class RunPlan:
 def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool, no_zeros: bool) -> Setup:
     """For a job whose layout is settled."""
     job, rules = file.job, model.sizes.media
+    require_trackers(job)
     if whole_state(job):
         # In a worker where there will be some, since the process that they are forked from has imported torch.
         Machine(f"{__name__}:try_optimizer", launcher_placement(), None).run(1, job)

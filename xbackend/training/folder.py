@@ -35,6 +35,18 @@ class RunFolder:
         return self.path / "tensorboard"
 
     @property
+    def wandb(self) -> Path:
+        return self.path / "wandb"
+
+    @property
+    def visualdl(self) -> Path:
+        return self.path / "visualdl"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / CHECKPOINTS
 
@@ -81,7 +93,8 @@ class RunFolder:
         try:
             if resumed_step is None:
                 # Checkpoints go one by one, since their folder may be a mount or hold the user's own files.
-                files = [path for path in (self.job, self.metrics, self.tensorboard) if path.exists()]
+                records = (self.job, self.metrics, self.events, self.tensorboard, self.wandb, self.visualdl)
+                files = [path for path in records if path.exists()]
                 self._shelve([*checkpoint_folders(self.checkpoints), *files, *self._results_after(-1)])
             else:
                 self._shelve(self._results_after(resumed_step))

@@ -17,12 +17,14 @@ from xbackend.messages import note
 from xbackend.seeds import derive_seed
 from xbackend.spec.registry import backend_spec
 from xbackend.training.aftermath import Aftermath
+from xbackend.training.events import record_event
 from xbackend.training.loop import Trainer
-from xbackend.training.metrics import Metrics, Recorder, json_lines, tensorboard
+from xbackend.training.metrics import Metrics, Recorder, json_lines
 from xbackend.training.peak import peak_flops
 from xbackend.training.profile import Profiler
 from xbackend.training.progress import progress
 from xbackend.training.setup import fill_start, load_data, load_engine, load_family
+from xbackend.training.trackers import trackers
 
 _SHARING_SECONDS = 10
 
@@ -112,11 +114,15 @@ def _reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
         + f", {job.data.seq_len} tokens each"
         * (not model.sizes.media)
     )
+    layout = {"engine": parallel.engine, "nodes": job.cluster.nodes, "devices_per_node": job.cluster.devices_per_node}
+    layout |= {"dp": job.dp, "tp": parallel.tp, "pp": parallel.pp, "cp": parallel.cp, "zero": parallel.zero}
+    began = f"resumed from {plan.resume.folder}" if plan.resume else "started"
+    place = {"platform": plan.setup.platform, "emulated": plan.setup.emulate, "device": backend.describe()}
+    record_event(folder.events, "start", plan.start.step, began, layout=layout, **place)
     last: Metrics = {}
     with contextlib.ExitStack() as stack:
         recorders = [last.update, stack.enter_context(json_lines(folder.metrics))]
-        if job.output.tensorboard:
-            recorders.append(stack.enter_context(tensorboard(folder.tensorboard, plan.start.step + 1)))
+        recorders += stack.enter_context(trackers(job, folder, plan.start.step + 1))
         recorders.append(stack.enter_context(progress(plan.steps, job.output.log_every_steps)))
 
         def report(metrics: Metrics) -> None:

@@ -1,0 +1,1 @@
+"""Stopping a run cleanly, and finding out why one failed."""

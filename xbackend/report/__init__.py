@@ -1,0 +1,1 @@
+"""`xb report`: one HTML page about one or several runs. No torch."""
