@@ -24,7 +24,7 @@ from xbackend.errors import InputError, RunError
 from xbackend.launch.ranks import is_bystander
 from xbackend.messages import error
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (init, train, render, check, plan, prepare, verify, compare, export, sample, doctor):
     app.command()(command)
 app.command("import")(import_job)
