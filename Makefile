@@ -3,7 +3,7 @@ BIN := .venv/bin
 LAUNCHERS := .venv-launchers
 PADDLE := .venv-paddle
 
-.PHONY: install demo test test-exhaustive test-launchers lint benchmark learns
+.PHONY: install demo test test-exhaustive test-launchers test-browser lint benchmark learns campaign endurance
 
 install: .venv/.installed
 
@@ -42,6 +42,9 @@ $(PADDLE)/.installed:
 test-launchers: install $(LAUNCHERS)/.installed $(PADDLE)/.installed
 	$(BIN)/python -m pytest -q -m 'launchers and not exhaustive'
 
+test-browser: install
+	$(BIN)/python -m pytest -q -m browser
+
 lint: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" ci/lint
 
@@ -52,3 +55,9 @@ learns: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks.speed
+
+campaign: install
+	$(BIN)/python -m benchmarks.faults
+
+endurance: install
+	$(BIN)/python -m benchmarks.endurance
