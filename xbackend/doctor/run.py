@@ -12,7 +12,7 @@ from xbackend.launch.workers import preload, run_workers
 from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.diagnosis import Diagnosis
 from xbackend.spec.intents import Intents
-from xbackend.spec.registry import backend_specs, load_object
+from xbackend.spec.registry import backend_specs, is_built_in, load_object, plugin_problems
 
 _WORKER = "xbackend.doctor.trial:try_device"
 #: Without reduced fp32, whose rounding would hide a fault, and with less patience than a run has.
@@ -22,6 +22,7 @@ _TRIAL_SECONDS = 600
 
 def diagnose(spec: BackendSpec, emulate: bool, devices: int | None) -> Iterator[Diagnosis]:
     yield from installs.libraries()
+    yield from (Diagnosis("warning", "plug-ins", problem) for problem in plugin_problems())
     for other in backend_specs():
         yield from other.diagnose_install(is_needed=other is spec and not emulate)
     variables = list(spec.diagnose_variables(os.environ))
@@ -40,6 +41,6 @@ def _trial(spec: BackendSpec, emulate: bool, devices: int | None) -> list[Diagno
     apply_environment(spec, Request(_INTENTS))
     if placement := launcher_placement():
         return list(load_object(_WORKER)(placement, spec.name, emulate, _INTENTS))
-    preload([_WORKER, spec.runtime])
+    preload(filter(is_built_in, [_WORKER, spec.runtime]))
     ranks = devices or available_devices(spec, _INTENTS, emulate, None) or 2
     return list(run_workers(ranks, _WORKER, spec.name, emulate, _INTENTS, timeout=_TRIAL_SECONDS)[0])
