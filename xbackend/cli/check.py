@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from xbackend.cli import completion
 from xbackend.cli.options import (
     Arguments,
     Devices,
@@ -23,12 +24,17 @@ from xbackend.job.file import JobFile
 from xbackend.job.review import Report, review_platform, unsettled
 from xbackend.spec.registry import backend_spec
 
+Destination = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Also say what a move there changes.", autocompletion=completion.platforms),
+]
+
 
 def check(
     job: JobArgument = None,
     arguments: Arguments = None,
     number: Number = None,
-    platform: Annotated[str | None, typer.Option(metavar="NAME", help="Also say what a move there changes.")] = None,
+    platform: Destination = None,
     devices: Devices = None,
     overrides: Overrides = None,
     as_json: Json = False,

@@ -16,11 +16,23 @@ _UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
 def export(
     run: Run,
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write. It must be new or empty.")],
-    dtype: Annotated[str | None, typer.Option(metavar="NAME", help="fp32, bf16 or fp16. Default: the run's.")] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="fp32, bf16 or fp16. Default: the run's.",
+            autocompletion=lambda: ["fp32", "bf16", "fp16"],
+        ),
+    ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="For LoRA: the whole model, not the adapter.")] = False,
     form: Annotated[
         str | None,
-        typer.Option("--format", metavar="NAME", help="For a diffusion LoRA: diffusers (default) or comfyui."),
+        typer.Option(
+            "--format",
+            metavar="NAME",
+            help="For a diffusion LoRA: diffusers (default) or comfyui.",
+            autocompletion=lambda: ["diffusers", "comfyui"],
+        ),
     ] = None,
     ema: Averaged = False,
     bare: Annotated[bool, typer.Option("--bare", help="For diffusion: the transformer, without its pipeline.")] = False,

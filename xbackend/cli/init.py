@@ -8,7 +8,10 @@ import typer
 from xbackend.errors import InputError
 from xbackend.job.file import DEFAULT_FILE, example_names, example_text
 
-Example = Annotated[str, typer.Argument(metavar="[EXAMPLE]", help=f"One of: {', '.join(example_names())}.")]
+Example = Annotated[
+    str,
+    typer.Argument(metavar="[EXAMPLE]", help=f"One of: {', '.join(example_names())}.", autocompletion=example_names),
+]
 
 
 def init(example: Example = "demo") -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from xbackend.cli import completion
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile, open_job
 from xbackend.messages import note
@@ -22,12 +23,24 @@ JobArgument = Annotated[
 Arguments = Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENT...]", help="A script's own arguments.")]
 Number = Annotated[int | None, typer.Option("--job", min=1, metavar="N", help="Which of a script's jobs, from 1.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Platform = Annotated[str | None, typer.Option(metavar="NAME", help="cuda, ascend, cpu or paddle. Default: detected.")]
+Platform = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="cuda, ascend, cpu, paddle or a plug-in's. Default: detected.",
+        autocompletion=completion.platforms,
+    ),
+]
 Devices = Annotated[int | None, typer.Option(min=1, metavar="N", help="Devices per node.")]
 Output = Annotated[str | None, typer.Option(metavar="DIR", help="The run's folder. Default: runs/NAME beside the job.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the job, like parallel.tp=2. Repeatable."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a key of the job, like parallel.tp=2. Repeatable.",
+        autocompletion=completion.assignments,
+    ),
 ]
 Emulate = Annotated[bool, typer.Option("--emulate", help="Run the platform's backend on the CPU, over gloo.")]
 Rehearse = Annotated[bool, typer.Option("--rehearse", help="Run three updates at toy size, with no downloads.")]

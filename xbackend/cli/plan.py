@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from xbackend.cli import completion
 from xbackend.cli.options import (
     Arguments,
     Devices,
@@ -24,7 +25,12 @@ from xbackend.messages import note
 from xbackend.spec.registry import backend_spec
 
 Named = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Such as h100-80gb, or a file. Default: the job's, or this machine.")
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Such as h100-80gb, or a file. Default: the job's, or this machine.",
+        autocompletion=completion.hardware_names,
+    ),
 ]
 All = Annotated[bool, typer.Option("--all", help="Every valid layout, also those that do not fit.")]
 Calibrate = Annotated[

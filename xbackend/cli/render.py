@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from xbackend.cli import completion
 from xbackend.cli.options import (
     MESH,
     Arguments,
@@ -29,6 +30,7 @@ Launcher = Annotated[
         metavar="NAME",
         help="torchrun, torchrun-elastic, msrun, paddle, deepspeed, accelerate, slurm or kubernetes. "
         "Default: the platform's.",
+        autocompletion=completion.launchers,
     ),
 ]
 
