@@ -4,6 +4,7 @@ import functools
 import os
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from xbackend.backend import Backend
 from xbackend.errors import InputError
+from xbackend.extras import how_to_install
 from xbackend.fused import FusedKernels
 from xbackend.spec.intents import Intents
 
@@ -72,10 +74,12 @@ class AscendBackend(AcceleratorBackend):
 
 
 def _real() -> tuple[Any, Driver]:
+    if find_spec("torch_npu") is None:
+        raise InputError(unavailable("ascend", f"torch_npu is not installed. {how_to_install('ascend')}"))
     try:
         import torch_npu
     except (ImportError, OSError, RuntimeError) as error:
-        reason = f"torch_npu does not load ({error}); it needs the `ascend` extra, and CANN's set_env.sh sourced"
+        reason = f"torch_npu does not load ({error}); it needs CANN, with its set_env.sh sourced"
         raise InputError(unavailable("ascend", reason)) from None
     return torch_npu, Driver(torch_npu.npu)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from xbackend.extras import how_to_install
 from xbackend.spec.diagnosis import Diagnosis, installed_version
 
 #: By CANN release: its torch_npu packages, whose first three numbers are torch's version.
@@ -29,7 +30,8 @@ def diagnose(is_needed: bool) -> Iterator[Diagnosis]:
     torch, plugin = installed_version("torch") or "", installed_version("torch-npu")
     if plugin is None:
         if is_needed:
-            yield Diagnosis("error", "torch-npu", "not installed. Install the one for your torch and CANN")
+            advice = f"{how_to_install('ascend')}, with the torch and torch-npu for your CANN"
+            yield Diagnosis("error", "torch-npu", f"not installed. {advice}")
         return
     cann, where = _cann()
     yield where

@@ -1,0 +1,45 @@
+"""A missing optional library names its extra, in a command that works for this install."""
+
+import json
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from tests.jobs import write_job
+from xbackend.errors import InputError
+from xbackend.extras import require_extra
+
+_GIT = {"url": "ssh://git@git.example/xb.git", "vcs_info": {"vcs": "git", "commit_id": "1a2b"}}
+
+
+@pytest.mark.parametrize(
+    ("origin", "arguments"),
+    [
+        (None, "'.[wandb]' in its checkout"),
+        ({"url": "file:///src/x%20b", "dir_info": {}}, "'/src/x b[wandb]'"),
+        ({"url": "file:///src/xb", "dir_info": {"editable": True}}, "--editable '/src/xb[wandb]'"),
+        ({"url": "file:///dist/xb.whl", "archive_info": {}}, "'/dist/xb.whl[wandb]'"),
+        (
+            {"url": "https://files.example/xb.whl", "archive_info": {}},
+            "'xbackend[wandb] @ https://files.example/xb.whl'",
+        ),
+        (_GIT, "'xbackend[wandb] @ git+ssh://git@git.example/xb.git@1a2b'"),
+    ],
+)
+def test_the_command_names_where_this_copy_came_from(monkeypatch, tmp_path, origin, arguments):
+    if origin:
+        (tmp_path / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.setattr(metadata, "distribution", lambda name: metadata.PathDistribution(tmp_path))
+    with pytest.raises(InputError) as refusal:
+        require_extra("absent_library", "wandb", "output.wandb")
+    assert str(refusal.value).startswith("output.wandb needs absent_library")
+    assert str(refusal.value).endswith(f"extra wandb: pip install {arguments}.")
+
+
+def test_ascend_without_torch_npu_names_an_extra_that_has_it(xb):
+    result = xb("train", write_job(), "--platform", "ascend")
+    assert result.status == 2 and "torch_npu is not installed. Install xbackend's extra ascend: pip" in result.err
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["ascend"][0].startswith("torch-npu")
