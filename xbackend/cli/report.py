@@ -1,0 +1,26 @@
+"""`xb report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Runs = Annotated[
+    list[Path],
+    typer.Argument(metavar="RUN...", help="A run's folder, or a metrics file. The others are held to the first."),
+]
+Page = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Default: standard output, or report.html if that is a terminal."),
+]
+Megabytes = Annotated[int, typer.Option(metavar="N", min=0, help="How much of the page the samples may take.")]
+
+
+def report(runs: Runs, output: Page = None, samples_mb: Megabytes = 20) -> None:
+    """Write one HTML page of the runs' curves, layouts, samples and restarts."""
+    from xbackend.report.output import destination, write_page
+    from xbackend.report.page import render_page
+    from xbackend.report.runs import read_runs
+
+    target = destination(output)
+    write_page(render_page(read_runs(runs), samples_mb * 10**6), target)

@@ -1,0 +1,60 @@
+"""Where the page goes. It replaces an earlier report, and nothing else."""
+
+import os
+import sys
+from pathlib import Path
+
+from xbackend.errors import InputError
+from xbackend.messages import note
+
+#: Near the start of every report.
+_MARK = b'<meta name="generator" content="xb report">'
+
+
+def destination(output: Path | None) -> Path | None:
+    """None for standard output."""
+    if output == Path("-") or (output is None and not sys.stdout.isatty()):
+        return None
+    path = output or Path("report.html")
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file, like --output {path / 'report.html'}.")
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if _MARK not in file.read(300):
+                    raise InputError(f"{path} is there already, and is no report. Use another --output.")
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    return path
+
+
+def write_page(page: str, path: Path | None) -> None:
+    content = page.encode("utf-8", "backslashreplace")
+    try:
+        if path is None:
+            sys.stdout.buffer.write(content)
+            sys.stdout.buffer.flush()
+        elif path.exists() and not path.is_file():
+            path.write_bytes(content)  # A device or a pipe.
+        else:
+            _replace(Path(os.path.realpath(path)), content)
+            note(f"wrote {path}, {len(content) / 1e6:.2f} MB")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise _unwritable(path or "standard output", error) from None
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Whoever reloads the page sees it whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    own = path.with_name(f".{os.urandom(4).hex()}.html")
+    try:
+        own.write_bytes(content)
+        own.replace(path)
+    finally:
+        own.unlink(missing_ok=True)
+
+
+def _unwritable(place: Path | str, error: OSError) -> InputError:
+    return InputError(f"cannot write to {place}: {error.strerror}. Use another --output.")
