@@ -4,7 +4,6 @@ import os
 import re
 
 from xbackend.dialects import values
-from xbackend.dialects.deepspeed import precision
 from xbackend.dialects.draft import Draft, Known, derived, usual
 from xbackend.dialects.settings import Direct, Settings
 from xbackend.spec.media import MediaRules
@@ -17,7 +16,7 @@ KERNELS = "it only chooses a kernel, or how communication overlaps"
 ACCELERATE_FLAGS: Direct = {
     "output-dir": ("output.dir", values.path),
     "gradient-accumulation-steps": ("train.accumulation_steps", values.count, 1),
-    "mixed-precision": ("train.precision", precision, "fp32"),
+    "mixed-precision": ("train.precision", values.precision, "fp32"),
     "max-grad-norm": ("optimizer.clip_grad_norm", values.number, 1.0),
     "adam-epsilon epsilon": ("optimizer.eps", values.number, 1e-8),
     "checkpoints-total-limit checkpointing-limit": ("checkpoint.keep", values.count),

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from xbackend.dialects import common, values
-from xbackend.dialects.deepspeed import precision
 from xbackend.dialects.draft import Draft, Known, derived, usual
 from xbackend.dialects.settings import Settings, Table
 from xbackend.dialects.side_files import open_side_file
@@ -25,13 +24,13 @@ _TABLE = Table(
         "blocks-to-swap": ("memory.swap_blocks", values.whole),
         "save-every-n-epochs": ("export.every_epochs", values.number),
         "save-every-n-steps": ("export.every_steps", values.count),
-        "save-dtype": ("export.dtype", precision),
+        "save-dtype": ("export.dtype", values.precision),
         "checkpoint-every-n-epochs": ("checkpoint.every_epochs", values.number),
         "checkpoint-every-n-minutes": ("checkpoint.every_minutes", values.number),
         "caching-batch-size": ("prepare.batch_size", values.count),
         "steps-per-print": ("output.log_every_steps", values.count),
         "uncond-fraction": ("diffusion.caption_dropout", values.number),
-        "model.dtype": ("train.precision", precision),
+        "model.dtype": ("train.precision", values.precision),
         "model.timestep-sample-method": ("diffusion.timesteps", values.lower),
         "model.sigmoid-scale": ("diffusion.sigmoid_scale", values.number),
         "model.shift": ("diffusion.shift", values.number),

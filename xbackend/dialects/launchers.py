@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from xbackend.dialects import slurm, values
-from xbackend.dialects.deepspeed import read_accelerate
+from xbackend.dialects.accelerate import read_accelerate
 from xbackend.dialects.draft import Draft, Known, derived
 from xbackend.dialects.settings import Settings, Table, flags_of, is_flag, plain, why_unknown
 from xbackend.dialects.shell.script import Command

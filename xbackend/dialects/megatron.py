@@ -8,7 +8,6 @@ from xbackend.dialects.draft import Draft, Known, derived, usual
 from xbackend.dialects.megatron_flags import TABLE
 from xbackend.dialects.megatron_models import put_lora_targets, read_language_model
 from xbackend.dialects.mindspeed_mm import read_multimodal
-from xbackend.dialects.paddle import blend
 from xbackend.dialects.settings import Settings
 
 _FSDP_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2}
@@ -180,7 +179,7 @@ def _weights(flags: Settings, draft: Draft) -> None:
 
 def _text_data(flags: Settings, draft: Draft) -> None:
     if paths := flags.take("data-path train-data-path", values.path, key="data.path"):
-        draft.put("data.path", paths.but(blend))
+        draft.put("data.path", paths.but(values.blend))
     flags.apply({"split": ("data.split", values.shares), "valid-data-path": ("eval.path", values.path)})
     if flags.has("tokenizer-name-or-path") and os.path.isdir(draft.root / flags.peek("tokenizer-name-or-path")[:200]):
         flags.apply({"tokenizer-name-or-path": ("data.tokenizer", values.path)})

@@ -65,7 +65,7 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     flags.apply(_TABLE.direct)
     _model(flags, draft, "finetune" in program)
     if source := flags.take("input-dir", values.path, key="data.path"):
-        draft.put("data.path", source.but(blend))
+        draft.put("data.path", source.but(values.blend))
     common.put_betas(draft, flags, "adam-beta{}", 0.999)
     _length_and_schedule(flags, draft)
     _layout(flags, draft)
@@ -82,14 +82,6 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
         flags.apply({"eval-steps": ("eval.every_steps", values.count)})
     flags.drop("recompute-granularity eval-steps evaluation-strategy", "what it is for is turned off")
     flags.finish(_TABLE)
-
-
-def blend(text: str) -> object:
-    """Paths, each perhaps after its weight."""
-    words = text.split()
-    if len(words) % 2 or not all(re.fullmatch(r"[0-9]+\.?[0-9]*", word) for word in words[::2]):
-        return text if len(words) == 1 else words
-    return [{"path": path, "weight": float(weight)} for weight, path in zip(words[::2], words[1::2], strict=True)]
 
 
 def _model(flags: Settings, draft: Draft, finetunes: bool) -> None:

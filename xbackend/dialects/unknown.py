@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 
 from xbackend.dialects import values
-from xbackend.dialects.deepspeed import precision
 from xbackend.dialects.draft import Draft
 from xbackend.dialects.settings import Direct, Settings, Table
 from xbackend.dialects.shell.values import Text
@@ -16,7 +15,7 @@ _USUAL: Direct = {
     "global-batch-size": ("train.global_batch_size", values.count),
     "gradient-accumulation-steps": ("train.accumulation_steps", values.count),
     "learning-rate lr": ("optimizer.lr", values.number),
-    "mixed-precision fp-item": ("train.precision", precision),
+    "mixed-precision fp-item": ("train.precision", values.precision),
     "max-seq-length seq-length cutoff-len": ("data.seq_len", values.count),
     "rank lora-rank lora-r": ("lora.rank", values.count),
     "model-parallel-size tensor-parallel-degree mp-degree tp-size": ("parallel.tp", values.count),

@@ -12,6 +12,8 @@ from xbackend.findings import Place
 
 _PLACEHOLDER = re.compile(r"(?<![a-z])your(?![a-z])|path[/_ ]to[/_ ]|x{3}|<.*>|^/path/|\{[\w -]+\}|^specify", re.I)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_PRECISIONS = {"no": "fp32", "fp32": "fp32", "fp16": "fp16", "bf16": "bf16"}
+_PRECISIONS |= {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -131,3 +133,17 @@ def shares(value: Value) -> list[float]:
 def is_off(value: Value) -> bool:
     content = " ".join(value.content) or (not value.content) if value.is_typed_in else value.content
     return str(content).lower() in ("false", "no", "off", "0", "0.0", "none", "", "[]", "{}", "-1")
+
+
+def precision(value: Value) -> str:
+    if (name := "no" if value.content is False else lower(value)) not in _PRECISIONS:
+        raise ValueError("no, fp16 or bf16")
+    return _PRECISIONS[name]
+
+
+def blend(written: str) -> object:
+    """Paths, each perhaps after its weight."""
+    parts = written.split()
+    if len(parts) % 2 or not all(re.fullmatch(r"[0-9]+\.?[0-9]*", part) for part in parts[::2]):
+        return written if len(parts) == 1 else parts
+    return [{"path": name, "weight": float(weight)} for weight, name in zip(parts[::2], parts[1::2], strict=True)]

@@ -1,12 +1,12 @@
 """The text of a script, or of a file beside one."""
 
-import codecs
 import re
 from pathlib import Path
 
 from xbackend.dialects.shell.values import MOST_BYTES, beyond
 from xbackend.errors import InputError
 from xbackend.findings import Place
+from xbackend.text_files import encoding_of
 
 
 def read_source(path: Path) -> str:
@@ -18,5 +18,4 @@ def read_source(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}.") from None
     if len(content) > MOST_BYTES:
         raise beyond(Place(str(path)), f"more than {MOST_BYTES:,} bytes")
-    is_wide = content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return re.sub("\r+\n?", "\n", content.decode("utf-16" if is_wide else "utf-8-sig", "replace")).replace("\0", "")
+    return re.sub("\r+\n?", "\n", content.decode(encoding_of(content), "replace")).replace("\0", "")
