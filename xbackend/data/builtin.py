@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from xbackend.data.cache import unwritable
 from xbackend.errors import InputError, suggest
 from xbackend.seeds import derive_seed
 
@@ -39,5 +40,5 @@ def write_builtin(name: str, text_key: str, folder: Path) -> Path:
             own.write_text(content, encoding="utf-8")
             own.replace(path)
         except OSError as error:
-            raise InputError(f"cannot write to {folder}: {error.strerror}. Set data.cache to another folder.") from None
+            raise unwritable(folder, error) from None
     return path

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend.data import builtin
-from xbackend.data.cache import cache_folder, tokenized
+from xbackend.data.cache import cache_folder
 from xbackend.data.indexed import token_files
 from xbackend.data.text import JSON_ENDINGS, TEXT_ENDINGS, ending
 from xbackend.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from xbackend.data.tokenizing import tokenized
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel

@@ -1,6 +1,5 @@
 """Reading documents from text and JSON Lines files, plain or gzipped."""
 
-import codecs
 import gzip
 import io
 import json
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from xbackend.errors import InputError, suggest
+from xbackend.text_files import encoding_of
 
 TEXT_ENDINGS = (".txt", ".text", ".md")
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
@@ -37,10 +37,10 @@ def read_passages(path: Path, text_key: str) -> Iterator[Passage]:
     """A text file is one document. JSON Lines has one per line."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            encoding = encoding_of(raw.read(2))
             raw.seek(0)
             # Bad bytes are let through, so that the message can name their line.
-            file = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors="surrogateescape")
+            file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
             yield from _json_lines(path, file, text_key) if ending(path) in JSON_ENDINGS else _plain(path, file)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {error}.") from None

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from xbackend.errors import InputError
 from xbackend.job.engine import choose_engine
-from xbackend.job.media_checks import media_problems, media_warnings, trains_media
-from xbackend.job.optimizer import ADAMWS, has_masters
+from xbackend.job.media_checks import media_problems, trains_media
 from xbackend.job.schema import Job
+from xbackend.job.warnings import job_warnings
 from xbackend.messages import note
 from xbackend.spec.engine import engine_spec
 from xbackend.spec.family import ModelSizes
@@ -29,9 +29,7 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
         batch_problems = list(_batch_problems(job))
         problems += batch_problems
         if not batch_problems:
-            train = job.train
-            batch = train.global_batch_size or train.micro_batch_size * (train.accumulation_steps or 1) * job.dp
-            job = job.with_values(train={"global_batch_size": batch, "accumulation_steps": None})
+            job = with_global_batch(job)
             problems += engine_spec(job.parallel.engine).batch_problems(job)
     if problems:
         raise InputError("\n".join(problems))
@@ -41,6 +39,13 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
     for text in job_warnings(job, sizes) if warn else ():
         note(text)
     return job
+
+
+def with_global_batch(job: Job) -> Job:
+    """A job that states none has the one that its own layout gives."""
+    train = job.train
+    batch = train.global_batch_size or train.micro_batch_size * (train.accumulation_steps or 1) * max(job.dp, 1)
+    return job.with_values(train={"global_batch_size": batch, "accumulation_steps": None})
 
 
 def require_settled(job: Job, only: str | None = None) -> None:
@@ -188,30 +193,3 @@ def _batch_problems(job: Job) -> Iterator[str]:
             f"train.global_batch_size = {batch}. Use train.global_batch_size = "
             f"{nearest_multiples(batch, micro * dp)}{also}."
         )
-
-
-def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
-    yield from media_warnings(job, sizes)
-    if job.parallel.pp > 1 and job.optimizer.name not in ADAMWS:
-        yield (
-            f"each pipeline stage has a {job.optimizer.name} of its own: statistics that it takes over all the weights "
-            "depend on parallel.pp, and a checkpoint resumes only with the same stages"
-        )
-    if job.optimizer.name in ("adamw", "adamw8bit") and not has_masters(job):
-        yield f"without master weights, {job.optimizer.name} loses the updates that bf16 rounds away; Kahan's do not"
-    if sizes and not sizes.media and job.data.seq_len > sizes.positions:
-        yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
-    if job.optimizer.name.startswith(("prodigy", "dadapt")) and job.optimizer.lr < 0.1:
-        yield f"optimizer.lr is {job.optimizer.lr:g}, but {job.optimizer.name} finds its own rate, and expects lr = 1"
-    if job.optimizer.lr == 0:
-        yield "optimizer.lr is 0: the weights will not change"
-    elif job.schedule.kind != "constant" and job.schedule.min_lr > job.optimizer.lr:
-        yield "schedule.min_lr is above optimizer.lr: the learning rate will rise"
-    warmup = job.schedule.warmup_steps or 0
-    if job.train.steps and warmup >= job.train.steps:
-        yield f"schedule.warmup_steps = {warmup} outlasts the {job.train.steps} updates: optimizer.lr is never reached"
-    elif job.schedule.kind != "constant" and warmup >= (job.schedule.decay_steps or math.inf):
-        yield "schedule.decay_steps falls within the warm-up: the learning rate will drop straight to schedule.min_lr"
-    for key in ("every_steps", "every_epochs", "at_start"):
-        if getattr(job.eval, key) and not job.eval.path and not any(job.data.split[1:2]):
-            yield f"eval.{key} has no effect: data.split leaves nothing for validation, and there is no eval.path"

@@ -1,4 +1,4 @@
-"""Choosing a job's engine, and refusing what its engine cannot run."""
+"""Choosing a job's engine, refusing what that cannot run, and naming the layout that it runs."""
 
 from xbackend.errors import InputError
 from xbackend.job.optimizer import settle_optimizer
@@ -28,3 +28,13 @@ def choose_engine(job: Job) -> Job:
             note(f"dropped parallel.{key}: the {job.parallel.engine} engine has no such setting")
             job = job.with_values(parallel={key: default})
     return spec.adjust(job)
+
+
+def degrees(job: Job) -> dict[str, int]:
+    """Of a settled job's layout."""
+    parallel = job.parallel
+    return {"dp": job.dp, "tp": parallel.tp, "pp": parallel.pp, "cp": parallel.cp, "zero": parallel.zero}
+
+
+def degrees_in_words(job: Job) -> str:
+    return ", ".join(f"{name} {degree}" for name, degree in degrees(job).items())

@@ -1,6 +1,5 @@
 """Reading a job from TOML, and writing one back."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -18,6 +17,7 @@ from xbackend.job.overrides import apply_override, set_key
 from xbackend.job.problems import Locate, validate
 from xbackend.job.schema import CHOICES, Job
 from xbackend.messages import note
+from xbackend.text_files import encoding_of
 
 DEFAULT_FILE = "xb.toml"
 #: A JOB argument that starts with this names a variable that holds the job. Rendered scripts pass theirs so.
@@ -96,7 +96,7 @@ def _read(path: Path) -> str:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Name a job file; `xb init` writes one.") from None
     try:
-        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return content.decode(encoding_of(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the job file as UTF-8.") from None

@@ -1,22 +1,13 @@
 """Holding a job's buckets and objective to its diffusion model, before any file or weight is read."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from xbackend.job.media_tables import Diffusion, Look, MediaData, Prepare, Samples, width_and_height
+from xbackend.job.media_tables import Look, MediaData, width_and_height
 from xbackend.job.schema import Job
 from xbackend.spec.family import ModelSizes
 from xbackend.spec.media import MediaRules, MediaSpec, Shape
 from xbackend.spec.registry import family_spec
-
-_MEDIA_KEYS: dict[str, Iterable[str]] = {
-    "data": MediaData.model_fields,
-    "prepare": Prepare.model_fields,
-    "diffusion": Diffusion.model_fields,
-    "sample": Samples.model_fields,
-    "eval": ("noise_levels", "captions"),
-    "memory": ("text_encoder_4bit",),
-}
 
 
 def trains_media(job: Job, sizes: ModelSizes | None) -> bool:
@@ -92,37 +83,3 @@ def media_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         )
     if job.export and job.export.format == "comfyui" and job.lora is None:
         yield 'export.format = "comfyui" is for adapters, but the job trains the whole model. Leave it out.'
-
-
-def media_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
-    def changed(table: str, keys: Iterable[str]) -> list[str]:
-        own, default = getattr(job, table), getattr(Job(), table)
-        return [f"{table}.{key}" for key in keys if getattr(own, key) != getattr(default, key)]
-
-    if sizes is None:
-        return
-    if (rules := sizes.media) is None:
-        idle = {"a language model trains on text": [k for table in _MEDIA_KEYS.items() for k in changed(*table)]}
-    else:
-        widest, highest = map(
-            max, zip(*(size for group in size_choices(job.data, rules) for size in group), strict=True)
-        )
-        if (bounds := rules.stock_bounds) and (widest > bounds[0] or highest > bounds[1]):
-            yield (
-                f"the stock pipeline renders this model at no more than {bounds[0]}x{bounds[1]}. For all the job's "
-                f"sizes, it needs sample_width = {widest // rules.compression} and sample_height = "
-                f"{highest // rules.compression} in the transformer's config, which model.config gives an export"
-            )
-        lacking = [key for key in Diffusion.model_fields if key not in rules.objective_keys]
-        unconditioned = [] if rules.needs_image else changed("data", ["images"]) + changed("sample", ["images"])
-        timing = ["every_steps", "every_epochs", "at_start"]
-        idle = {
-            "a diffusion model trains on images and videos": changed("data", ["seq_len", "tokenizer"]),
-            "this model's objective has no such setting": changed("diffusion", lacking),
-            "this model does not start from an image": unconditioned,
-            "there are no sample.prompts": [] if job.sample.prompts else changed("sample", timing),
-            "diffusion.shift is set": changed("diffusion", ["resolution_shift"] * bool(job.diffusion.shift)),
-        }
-    for reason, keys in idle.items():
-        if keys:
-            yield f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}"

@@ -6,7 +6,7 @@ from xbackend.messages import note
 
 #: Each updates an element from that element's history alone, so no layout changes what it does.
 ADAMWS = ("adamw", "adamw_optimi", "adamw8bit", "adamw8bit_kahan")
-_KAHAN = ("adamw_optimi", "adamw8bit_kahan")
+KAHAN = ("adamw_optimi", "adamw8bit_kahan")
 _BETAS, _EPS = (0.9, 0.95), 1e-8
 
 
@@ -19,7 +19,7 @@ def adamw_arguments(settings: Optimizer) -> tuple[tuple[float, float], float]:
 def has_masters(job: Job) -> bool:
     if job.train.precision != "bf16":
         return True
-    return job.optimizer.name not in _KAHAN if job.train.master_weights is None else job.train.master_weights
+    return job.optimizer.name not in KAHAN if job.train.master_weights is None else job.train.master_weights
 
 
 def whole_state(job: Job) -> str | None:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from xbackend.errors import InputError
 from xbackend.findings import Finding, Place, Severity, in_order
-from xbackend.job.checks import job_warnings, settle_layout
+from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile
 from xbackend.job.schema import Job
+from xbackend.job.warnings import job_warnings, long_intervals
 from xbackend.messages import collected_notes
 from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.family import ModelSizes
@@ -57,7 +58,7 @@ def review_layout(file: JobFile, sizes: ModelSizes | None, report: Report) -> Jo
     job, report.file = None, file
     with report.step():
         job = settle_layout(file.job, sizes, warn=False)
-    for text in (*job_warnings(job or file.job, sizes), *_long_intervals(file.job)):
+    for text in (*job_warnings(job or file.job, sizes), *long_intervals(file.job)):
         report.add("warning", text)
     if job and file.job.cluster.devices_per_node:
         batch = f"{job.train.micro_batch_size} per micro-batch x {job.micro_batches} micro-batches x dp {job.dp}"
@@ -65,19 +66,6 @@ def review_layout(file: JobFile, sizes: ModelSizes | None, report: Report) -> Jo
             f"{job.world_size} device(s), {job.parallel.engine}: {batch} = {job.global_batch_size} samples per update"
         )
     return job
-
-
-def _long_intervals(job: Job) -> Iterator[str]:
-    outcomes = {
-        "checkpoint": "the only checkpoint is the last, so a crash loses everything",
-        "eval": "evaluation never runs before the end",
-        "export": "the only export is the last",
-        "sample": "samples are rendered only at the end",
-    }
-    for name, outcome in outcomes.items():
-        for unit, length in (("steps", job.train.steps), ("epochs", job.train.epochs)):
-            if length and (interval := getattr(getattr(job, name), f"every_{unit}", None) or 0) > length:
-                yield f"{name}.every_{unit} = {interval:,} is longer than the run's {length:,} {unit}: {outcome}"
 
 
 def review_platform(job: Job, spec: BackendSpec, report: Report) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xbackend.errors import InputError
+from xbackend.job.checks import with_global_batch
 from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
 from xbackend.job.model import ResolvedModel
@@ -16,7 +17,7 @@ from xbackend.planner import report
 from xbackend.planner.advice import set_flags, what_would_fit
 from xbackend.planner.estimate import Estimator
 from xbackend.planner.hardware import GIB, Hardware
-from xbackend.planner.search import Ranking, omitted_keys, rank_layouts, value_of, with_global_batch, with_keys
+from xbackend.planner.search import Ranking, omitted_keys, rank_layouts, value_of, with_keys
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xbackend.errors import InputError
-from xbackend.job.checks import divisors, settle_layout
+from xbackend.job.checks import divisors, settle_layout, with_global_batch
 from xbackend.job.model import ResolvedModel
 from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import CHOICES, Job
@@ -50,13 +50,6 @@ def with_keys(job: Job, values: Mapping[str, Any]) -> Job:
 def omitted_keys(job: Job) -> list[str]:
     """Those that the job calls "auto" are among them."""
     return [key for key in CHOICES if not job.states(key)]
-
-
-def with_global_batch(job: Job) -> Job:
-    """A job that states none has the one that its own layout gives."""
-    train = job.train
-    batch = train.global_batch_size or train.micro_batch_size * (train.accumulation_steps or 1) * max(job.dp, 1)
-    return job.with_values(train={"global_batch_size": batch, "accumulation_steps": None})
 
 
 def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, open_keys: Collection[str]) -> Ranking:

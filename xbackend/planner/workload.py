@@ -40,6 +40,6 @@ def _values(job: Job, family: Family) -> Values:
     shape = largest_bucket(job, rules)
     frame = (rules.channels, shape.height // rules.compression, shape.width // rules.compression)
     captions = family.embedding_shapes(job.data.caption_tokens or rules.caption_tokens)
-    shapes = {"latents": (2, (shape.frames - 1) // (rules.frame_step or 1) + 1, *frame), "image": (1, 2, 1, *frame)}
+    shapes = {"latents": (2, rules.encoded_frames(shape.frames), *frame), "image": (1, 2, 1, *frame)}
     shapes |= captions | {f"empty.{name}": size for name, size in captions.items()}
     return {name: torch.ones((), dtype=family.dtype).expand(size) for name, size in shapes.items()}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from xbackend.job.optimizer import has_masters
+from xbackend.job.optimizer import KAHAN, has_masters
 from xbackend.job.schema import Job
 
 #: Bytes of state per element, where they are not AdamW's two moments. A Kahan optimizer's last is its compensation.
@@ -69,5 +69,5 @@ def gradient_bytes(job: Job) -> int:
 def state_bytes(job: Job) -> float:
     """Per element, without its master. An optimizer that is no AdamW is taken to keep as much."""
     own = 4 if has_masters(job) else working_bytes(job)
-    is_kahan = not has_masters(job) and job.optimizer.name in ("adamw_optimi", "adamw8bit_kahan")
+    is_kahan = not has_masters(job) and job.optimizer.name in KAHAN
     return _STATE_BYTES.get(job.optimizer.name, 2 * own) + own * is_kahan

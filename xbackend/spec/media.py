@@ -64,9 +64,13 @@ class MediaRules:
     def side_multiple(self) -> int:
         return self.compression * self.patch
 
+    def encoded_frames(self, frames: int) -> int:
+        """As the VAE makes them."""
+        return (frames - 1) // (self.frame_step or 1) + 1
+
     def latent_frames(self, frames: int) -> int:
         """As the transformer sees them, which is padded to whole patches."""
-        encoded = (frames - 1) // (self.frame_step or 1) + 1
+        encoded = self.encoded_frames(frames)
         return encoded + -encoded % self.frame_patch
 
     def tokens(self, shape: Shape) -> int:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch.distributed as dist
 
+from xbackend.job.engine import degrees_in_words
 from xbackend.launch.plan import Setup
 from xbackend.launch.ranks import Placement
 from xbackend.spec.registry import backend_spec
@@ -17,7 +18,7 @@ from xbackend.verify.trace import Subject, Trace
 
 def trace_engine(placement: Placement, setup: Setup, subject: Subject) -> Trace | None:
     """The first rank returns the trace."""
-    job, parallel = setup.job, setup.job.parallel
+    job = setup.job
     family = load_family(setup.model, job.train.precision)
     with backend_spec(setup.platform).load(job.backend, setup.emulate) as backend:
         backend.start(placement)
@@ -47,10 +48,7 @@ def trace_engine(placement: Placement, setup: Setup, subject: Subject) -> Trace 
         own = readings, sketch_together(engine.pieces("weight")) - start
         ranks = [own] * backend.world_size
         dist.all_gather_object(ranks, own)
-        made_on = (
-            f"{parallel.engine} on {job.world_size} x {backend.describe()} (dp {job.dp}, tp {parallel.tp}, "
-            f"pp {parallel.pp}, cp {parallel.cp}, zero {parallel.zero})"
-        )
+        made_on = f"{job.parallel.engine} on {job.world_size} x {backend.describe()} ({degrees_in_words(job)})"
     if placement.rank > 0:
         return None
     reduced = job.train.precision == "fp32" and job.backend.tf32 and backend.device.type != "cpu"

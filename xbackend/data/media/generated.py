@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from xbackend.data.cache import unwritable
 from xbackend.data.media.write import ending_for, write_media
-from xbackend.errors import InputError
 
 _COLOURS = {"red": (230, 40, 40), "green": (40, 200, 60), "blue": (50, 80, 240), "yellow": (240, 220, 50)}
 _SIZES = {"square": (64, 64), "wide": (96, 64)}
@@ -33,5 +33,5 @@ def write_generated(cache: Path, is_video: bool) -> Path:
                         write_media(caption.with_suffix(ending_for(frames)), pixels, fps=8)
                         caption.write_text(f"a {colour} disc", encoding="utf-8")
     except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Set data.cache to another folder.") from None
+        raise unwritable(folder, error) from None
     return folder

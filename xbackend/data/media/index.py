@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import queue
-import re
 import stat
 import threading
 import time
@@ -14,8 +13,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from xbackend.data.cache import unwritable
 from xbackend.data.media.decode import Probe, probe, reason
-from xbackend.errors import InputError
+from xbackend.data.media.listing import WINDOWS_DRIVE
 from xbackend.messages import progress_bar
 
 #: Part of each remembered probe's key. Raise it when the same file would give another probe.
@@ -54,14 +54,12 @@ def probe_files(files: Collection[str], memory: Path, timeout: float) -> dict[st
                         log.write("\n" + json.dumps([(keys if lasts else late)[file], *astuple(result)]))
                     advance(1)
     except OSError as error:
-        raise InputError(
-            f"cannot write to {memory.parent}: {error.strerror}. Set data.cache to another folder."
-        ) from None
+        raise unwritable(memory.parent, error) from None
     return found
 
 
 def _why_missing(file: str, error: Exception) -> str:
-    if re.match(r"[A-Za-z]:[\\/]|\\\\", file):
+    if WINDOWS_DRIVE.match(file):
         return "it is a path on a Windows drive. Write it relative to the file that lists it"
     return "there is no such file" if isinstance(error, FileNotFoundError) else f"it cannot be read ({reason(error)})"
 

@@ -14,26 +14,17 @@ from xbackend.errors import InputError
 from xbackend.job.schema import Data
 from xbackend.messages import note
 
+WINDOWS_DRIVE = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 IMAGE_ENDINGS = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-VIDEO_ENDINGS: tuple[str, ...] = (
-    ".avi",
-    ".flv",
-    ".m4v",
-    ".mkv",
-    ".mov",
-    ".mp4",
-    ".mpeg",
-    ".mpg",
-    ".mts",
-    ".ts",
-    ".webm",
-    ".wmv",
+_ENDINGS = (
+    *IMAGE_ENDINGS,
+    *(".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"),
+    *(".3gp", ".m2ts", ".mxf", ".ogv"),
 )
-VIDEO_ENDINGS += (".3gp", ".m2ts", ".mxf", ".ogv")
 _IMAGE_KEYS = ("image", "image_path")
 _FILE_KEYS = ("path", "file", "file_name", "filename", "file_path", "media_path", "video", "video_path", *_IMAGE_KEYS)
 _TEXT_KEYS = ("text", "caption", "captions", "prompt", "cap", "description")
-_NEXT_ROW = re.compile(rf"\n([^\n,;]+(?:{'|'.join(map(re.escape, IMAGE_ENDINGS + VIDEO_ENDINGS))}))[,;\t|]", re.I)
+_NEXT_ROW = re.compile(rf"\n([^\n,;]+(?:{'|'.join(map(re.escape, _ENDINGS))}))[,;\t|]", re.I)
 _MANIFESTS = ("metadata.csv", "metadata.jsonl", "videos.txt")
 
 
@@ -76,7 +67,7 @@ class Lister:
             return list(self._from_records(path, csv_records(path, self._file_keys().__contains__)))
         if ending in (".jsonl", ".ndjson", ".json"):
             return list(self._from_records(path, json_records(path)))
-        if ending in (*IMAGE_ENDINGS, *VIDEO_ENDINGS):
+        if ending in _ENDINGS:
             return [self._captioned_beside(Row(str(path)))]
         raise InputError(f"{key}: {path} is no folder, CSV, JSON Lines or list of files. Save it as one of these.")
 
@@ -87,10 +78,8 @@ class Lister:
             if not isinstance(content := parse_json(file, read_text(file)), dict):
                 raise InputError(f'{file} must map file names to captions, like {{"a.png": ["A cat."]}}.')
             named |= {self._find(file.parent, name): _captions(str(file), value) for name, value in content.items()}
-        media = [str(file) for file in files if file.suffix.lower() in (*IMAGE_ENDINGS, *VIDEO_ENDINGS)]
-        others = [
-            file for file in files if file.suffix.lower() not in (*IMAGE_ENDINGS, *VIDEO_ENDINGS, ".txt", ".json")
-        ]
+        media = [str(file) for file in files if file.suffix.lower() in _ENDINGS]
+        others = [file for file in files if file.suffix.lower() not in (*_ENDINGS, ".txt", ".json")]
         if others:
             note(
                 f"leaving out {len(others)} file(s) in {folder} that are no images or videos, such as {others[0].name}"
@@ -128,7 +117,7 @@ class Lister:
             place = f"{path}:{number}"
             named = [key for key in file_keys if key in record]
             if not named:
-                is_map = next(iter(record), "").endswith(IMAGE_ENDINGS + VIDEO_ENDINGS)
+                is_map = next(iter(record), "").endswith(_ENDINGS)
                 fix = "Save it as captions.json, and name its folder" if is_map else "Set data.file_key"
                 raise InputError(f"{place}: none of its keys ({', '.join(list(record)[:8])}) names a file. {fix}.")
             file_key = next((key for key in named if record[key]), named[0])
@@ -171,7 +160,7 @@ class Lister:
             written = written[1:-1]
         if os.path.exists(path := os.path.join(folder, os.path.expanduser(written))):
             return path
-        if re.match(r"[A-Za-z]:[\\/]|\\\\", written):
+        if WINDOWS_DRIVE.match(written):
             return written
         path = os.path.normpath(os.path.join(folder, written.replace("\\", "/")))
         return self._in_any_case(path) or path

@@ -1,6 +1,5 @@
 """Reading manifests and list files as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import json
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from xbackend.errors import InputError
+from xbackend.text_files import encoding_of
 
 #: A line's number, and its values under their plain names.
 Record = tuple[int, Mapping[str, Any]]
@@ -26,7 +26,7 @@ def read_text(path: Path) -> str:
     """With `\\n` for every kind of line end."""
     try:
         content = path.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = content.decode(encoding_of(content))
         bad = text.find("\0")
         line = text.count("\n", 0, bad) + 1 if bad >= 0 else None
     except OSError as error:
