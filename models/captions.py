@@ -18,6 +18,12 @@ def clip_pooled(encoder: Any, tokenizer: Any, captions: list[str]) -> Tensor:
     return pooled
 
 
+def states_with_padding(encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
+    """For a model that was trained with no mask: the encoder attends to the padding."""
+    states: Tensor = encoder(token_ids(tokenizer, captions, tokens, encoder.device)[0])[0]
+    return states
+
+
 def states_without_padding(encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
     """The encoder does not attend to the padding, and its states there are zeros."""
     ids, mask = token_ids(tokenizer, captions, tokens, encoder.device)

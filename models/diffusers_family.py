@@ -64,6 +64,7 @@ class DiffusersFamily(MediaFamily):
         for key in config.get(NEW_VAE_KEYS, ()):
             if key not in arguments:
                 raise InputError(f"unknown key model.config.vae.{key}. {suggest(key, arguments)}")
+        self.width = self.spec.sizes(config).width
         self.vae_config = {key: value.default for key, value in arguments.items()} | dict(config[VAE])
 
     @property

@@ -1,5 +1,6 @@
 """What the specs of diffusers' transformers share: checking a config without loading diffusers."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
@@ -31,6 +32,18 @@ FLUX_VAE = {
 TOY_VAE = {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2}
 TOY_STACK = {"vocab_size": TOY_VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
 TOY_STACK |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+
+
+def toy_blocks(layers: int, heads: int) -> Config:
+    """Of a transformer that has double blocks and then single ones."""
+    doubles = math.ceil(layers / 3)
+    return {
+        "num_layers": doubles,
+        "num_single_layers": layers - doubles,
+        "num_attention_heads": heads,
+        "attention_head_dim": 8,
+        "axes_dims_rope": [4, 2, 2],
+    }
 
 
 def toy_clip() -> Config:
@@ -96,9 +109,10 @@ class DiffusersSpec(MediaSpec):
     def identity(self, config: Config) -> Config:
         return {key: config[key] for key in sorted(self.defaults) if key not in _INCIDENTAL_KEYS}
 
-    @staticmethod
-    def with_both_kinds_of_block(config: Config, layers: int) -> Config:
-        """The first of the double and of the single blocks, in the model's proportion."""
+    def with_layers(self, config: Config, layers: int) -> Config:
+        """Where it has double and single blocks, the first of both, in the model's proportion."""
+        if "num_single_layers" not in config:
+            return {**config, "num_layers": layers}
         share = config["num_layers"] / (config["num_layers"] + config["num_single_layers"])
         doubles = max(1, round(layers * share))
         return {**config, "num_layers": doubles, "num_single_layers": layers - doubles}

@@ -16,7 +16,7 @@ from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, Stream
 from xbackend.spec.family import Config
 from xbackend.spec.media import SCHEDULER
 
-from ..captions import token_ids
+from ..captions import states_with_padding
 from ..denoising import DenoisingFamily, Noised
 from ..diffusers_family import AttentionThrough
 from .spec import SPEC
@@ -103,10 +103,9 @@ class CogVideoXFamily(DenoisingFamily):
         ]
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
-        width = self.config["num_attention_heads"] * self.config["attention_head_dim"]
         return {
-            "hidden": (*batch["noisy"].shape[:2], width),
-            "text": (*batch["caption"].shape[:2], width),
+            "hidden": (*batch["noisy"].shape[:2], self.width),
+            "text": (*batch["caption"].shape[:2], self.width),
             "time": (len(batch["noisy"]), self.config["time_embed_dim"]),
         }
 
@@ -121,7 +120,7 @@ class CogVideoXFamily(DenoisingFamily):
         return torch.cat([*[latents[:1]] * copies, latents]) * scale
 
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
-        frames = (request.shape.frames - 1) // (self.rules.frame_step or 1) + 1
+        frames = self.rules.encoded_frames(request.shape.frames)
         scale: float = self.vae_config["scaling_factor"]
         return latents[-frames:] / scale
 
@@ -189,9 +188,7 @@ class CogVideoXFamily(DenoisingFamily):
         return CogVideoXDDIMScheduler.from_config(dict(self.config[SCHEDULER]))
 
     def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
-        # The model was trained with no mask, so padding is attended to.
-        states: Tensor = encoder(token_ids(tokenizer, captions, tokens, encoder.device)[0])[0]
-        return states
+        return states_with_padding(encoder, tokenizer, captions, tokens)
 
 
 def _rotary(batch: Batch) -> tuple[Tensor, Tensor] | None:

@@ -152,9 +152,6 @@ class CogVideoXSpec(DiffusersSpec):
         }
         return {key: value for key, value in toy.items() if value is not None}
 
-    def with_layers(self, config: Config, layers: int) -> Config:
-        return {**config, "num_layers": layers}
-
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
         if not {"patch_embed.text_proj.weight", "patch_embed.proj.weight", "norm_final.weight"} <= shapes.keys():
             return None

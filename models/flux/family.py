@@ -13,7 +13,7 @@ from torch import Tensor
 from xbackend.diffusion.family import Generation
 from xbackend.family import Batch, Kernels, Unit
 
-from ..captions import clip_pooled, token_ids
+from ..captions import clip_pooled, states_with_padding
 from ..denoising import ImageFamily
 from ..diffusers_family import AttentionThrough
 from ..patches import grid_places
@@ -37,7 +37,7 @@ class FluxFamily(ImageFamily):
         return flux_units(model, attending, self.finish)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
-        return flux_stream_shapes(batch, self._empty.inner_dim)
+        return flux_stream_shapes(batch, self.width)
 
     def stock_tokens(self, model: Any, batch: Batch) -> Tensor:
         places, words = grid_places(*(side // 2 for side in batch["shape"][2:])), torch.zeros(batch["parts"][0], 3)
@@ -87,6 +87,4 @@ class FluxFamily(ImageFamily):
     def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
         if name == "text_encoder":
             return clip_pooled(encoder, tokenizer, captions)
-        # The model was trained with no mask, so padding is attended to.
-        states: Tensor = encoder(token_ids(tokenizer, captions, tokens, encoder.device)[0])[0]
-        return states
+        return states_with_padding(encoder, tokenizer, captions, tokens)

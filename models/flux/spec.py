@@ -1,6 +1,5 @@
 """FLUX.1's presets, sizes and image rules."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import ClassVar
 
@@ -8,7 +7,16 @@ from xbackend.errors import InputError
 from xbackend.spec.family import Config, ModelSizes
 from xbackend.spec.media import SCHEDULER, VAE, MediaRules, Shape, TextEncoder
 
-from ..diffusers_spec import FLOW_KEYS, FLUX_VAE, TOY_VAE, DiffusersSpec, require_rotary_axes, toy_clip, toy_t5
+from ..diffusers_spec import (
+    FLOW_KEYS,
+    FLUX_VAE,
+    TOY_VAE,
+    DiffusersSpec,
+    require_rotary_axes,
+    toy_blocks,
+    toy_clip,
+    toy_t5,
+)
 
 _SCHNELL = {"_class_name": "FluxTransformer2DModel"}
 
@@ -81,9 +89,6 @@ class FluxSpec(DiffusersSpec):
     def toy(self, config: Config, layers: int, heads: int) -> Config:
         return {**toy_transformer(layers, heads), "guidance_embeds": config.get("guidance_embeds", True), VAE: TOY_VAE}
 
-    def with_layers(self, config: Config, layers: int) -> Config:
-        return self.with_both_kinds_of_block(config, layers)
-
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
         if shapes.get("single_transformer_blocks.0.proj_out.weight") != (3072, 5 * 3072):
             return None
@@ -97,13 +102,8 @@ class FluxSpec(DiffusersSpec):
 
 def toy_transformer(layers: int, heads: int) -> Config:
     """With its text encoders."""
-    doubles = math.ceil(layers / 3)
     return {
-        "num_layers": doubles,
-        "num_single_layers": layers - doubles,
-        "num_attention_heads": heads,
-        "attention_head_dim": 8,
-        "axes_dims_rope": [4, 2, 2],
+        **toy_blocks(layers, heads),
         "joint_attention_dim": 64,
         "pooled_projection_dim": 64,
         "text_encoder": toy_clip(),

@@ -108,10 +108,9 @@ class HiDreamFamily(ImageFamily):
                 fuse_swiglu(mlp, "w1", "w3", "w2", kernels)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
-        width = self.config["num_attention_heads"] * self.config["attention_head_dim"]
         (count, image), t5, llama = batch["noisy"].shape[:2], batch["t5"].shape[1], batch["llama"].shape[1]
         lengths = {"hidden": image, "text": t5 + llama, "last": llama}
-        return {name: (count, length, width) for name, length in lengths.items()} | {"time": (count, width)}
+        return {name: (count, length, self.width) for name, length in lengths.items()} | {"time": (count, self.width)}
 
     def stock_tokens(self, model: Any, batch: Batch) -> Tensor:
         # Given tokens and a mask, it pads nothing to a square.

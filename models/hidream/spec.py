@@ -16,6 +16,7 @@ from ..diffusers_spec import (
     DiffusersSpec,
     require_rotary_axes,
     require_whole_numbers,
+    toy_blocks,
     toy_clip,
     toy_t5,
 )
@@ -105,13 +106,8 @@ class HiDreamSpec(DiffusersSpec):
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
-        doubles = math.ceil(layers / 3)
         return {
-            "num_layers": doubles,
-            "num_single_layers": layers - doubles,
-            "num_attention_heads": heads,
-            "attention_head_dim": 8,
-            "axes_dims_rope": [4, 2, 2],
+            **toy_blocks(layers, heads),
             "max_resolution": [6, 6],
             "text_emb_dim": 24,
             "caption_channels": [32, 64],
@@ -124,7 +120,7 @@ class HiDreamSpec(DiffusersSpec):
         }
 
     def with_layers(self, config: Config, layers: int) -> Config:
-        return {**self.with_both_kinds_of_block(config, layers), "llama_layers": config["llama_layers"][:layers]}
+        return {**super().with_layers(config, layers), "llama_layers": config["llama_layers"][:layers]}
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
         return self.presets["hidream-i1"] if "double_stream_blocks.0.block.ff_i.gate.weight" in shapes else None

@@ -76,7 +76,7 @@ class PyramidFlowFamily(DiffusersFamily):
         return flux_units(model, lambda batch: (AttentionThrough(functools.partial(attend, batch)), None), self.finish)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
-        return flux_stream_shapes(batch, self._empty.inner_dim)
+        return flux_stream_shapes(batch, self.width)
 
     def stock_tokens(self, model: Any, batch: Batch) -> Tensor:
         def attend(index: int, *tensors: Tensor, scale: None) -> Tensor:

@@ -60,7 +60,7 @@ class WanFamily(DenoisingFamily):
         return _TABLE if name == f"{_TABLE}.weight" else name
 
     def initial(self, name: str) -> Initial:
-        return Initial(std=self.spec.sizes(self.config).width ** -0.5) if _TABLE in name else super().initial(name)
+        return Initial(std=self.width**-0.5) if _TABLE in name else super().initial(name)
 
     def units(self, model: Any, kernels: Kernels) -> list[Unit]:
         def embed(streams: Streams, batch: Batch) -> Streams:
@@ -89,7 +89,7 @@ class WanFamily(DenoisingFamily):
         ]
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
-        count, width = len(batch["noisy"]), self.config["num_attention_heads"] * self.config["attention_head_dim"]
+        count, width = len(batch["noisy"]), self.width
         lengths = {"hidden": batch["noisy"].shape[1], "text": batch["caption"].shape[1], "modulation": 6}
         return {name: (count, length, width) for name, length in lengths.items()} | {"time": (count, width)}
 

@@ -98,9 +98,6 @@ class WanSpec(DiffusersSpec):
         sizes = {"num_layers": layers, "num_attention_heads": heads, "attention_head_dim": 8, "ffn_dim": 16 * heads}
         return sizes | {"text_dim": 64, "text_encoder": toy_t5(64), VAE: {"base_dim": 4, "num_res_blocks": 1}}
 
-    def with_layers(self, config: Config, layers: int) -> Config:
-        return {**config, "num_layers": layers}
-
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
         if shapes.get("patch_embedding.weight", ())[1:] != (16, 1, 2, 2):
             return None
