@@ -3,12 +3,11 @@
 Memory is resident memory. The baseline is that of a rank which has imported the libraries and holds no model.
 """
 
-import argparse
 import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.runs import plan_of, write_job
+from benchmarks.runs import command_line, plan_of, write_job
 from xbackend.backend import Backend
 from xbackend.checkpoint.export import ExportOptions, export
 from xbackend.checkpoint.folders import find_checkpoint
@@ -27,6 +26,7 @@ from xbackend.training.setup import fill_start, load_data, load_engine, load_fam
 _MODULE = "benchmarks.checkpoint_memory"
 #: 310 million parameters.
 _CONFIG = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 19, "num_attention_heads": 16}
+_TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
 #: Ranks, and the `[parallel]` table.
 _CASES: dict[str, tuple[int, dict[str, object]]] = {
     "deepspeed ZeRO-3, 1 rank": (1, {"engine": "deepspeed", "zero": 3}),
@@ -74,9 +74,9 @@ def measure_export(placement: Placement, run: Path) -> int:
     return backend.memory().peak_bytes - held
 
 
-def _plan(folder: Path, ranks: int, parallel: dict[str, object]) -> RunPlan:
+def _plan(folder: Path, config: dict[str, int], ranks: int, parallel: dict[str, object]) -> RunPlan:
     tables = {
-        "model": {"family": "llama", "config": _CONFIG},
+        "model": {"family": "llama", "config": config},
         "data": {"path": "builtin:rehearsal", "tokenizer": "bytes", "seq_len": 64},
         "train": {"steps": 1},
         "parallel": parallel,
@@ -86,7 +86,7 @@ def _plan(folder: Path, ranks: int, parallel: dict[str, object]) -> RunPlan:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    config = _TINY | {"vocab_size": 256} if command_line(__doc__).parse_args().tiny else _CONFIG
     preload(
         [
             "xbackend.training.run",
@@ -100,7 +100,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             os.environ.clear()
             os.environ.update(shell)
-            plan = _plan(Path(folder), ranks, parallel)
+            plan = _plan(Path(folder), config, ranks, parallel)
             results = run_workers(ranks, f"{_MODULE}:measure_rank", plan, timeout=900)
             largest = (f"{key} {max(rank[key] for rank in results) / 2**20:,.0f} MiB" for key in results[0])
             print(f"{name}: {', '.join(largest)}", flush=True)

@@ -1,6 +1,7 @@
 """Fine-tune two published models on a text file, and hold the first loss to stock transformers'.
 
-The stock side tokenizes the text for itself, and shares only the choice of samples with ours.
+The stock side tokenizes the text for itself, and shares only the choice of samples with ours. A model is read from
+the hub, unless the working folder has a folder of its name.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.runs import read_metrics, torchrun, write_job
+from xbackend.cli.options import existing_folder
 from xbackend.data.samples import Epochs, split_range
 from xbackend.seeds import derive_seed
 
@@ -51,7 +53,7 @@ def main() -> None:
     passed = True
     for name, (parallel, config) in _CASES.items():
         job = {
-            "model": {"source": name, "config": config},
+            "model": {"source": existing_folder(name), "config": config},
             "data": {"path": str(options.text.absolute()), "seq_len": _SEQ_LEN, "split": _SPLIT},
             "train": {"steps": options.steps, "global_batch_size": _BATCH, "seed": _SEED},
             "eval": {"every_steps": 10, "max_samples": _EVAL_SAMPLES},

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.runs import write_job, xb
+from benchmarks.runs import command_line, write_job, xb
 from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, MediaSpec
 from xbackend.spec.registry import family_spec
 
@@ -39,13 +39,14 @@ def _seconds(rows: int) -> list[float]:
 
 
 def main() -> None:
-    start, few, many = map(_seconds, (1, 10_000, 100_000))
+    tiny = command_line(__doc__).parse_args().tiny
+    start, few, many = map(_seconds, (1, 10, 100) if tiny else (1, 10_000, 100_000))
     ratios = []
     for index, label in enumerate(("first", "again")):
         small, large = (times[index] - min(start) for times in (few, many))
         ratios.append(large / small)
         print(f"{label}: {small:.2f} s and {large:.2f} s beyond the {min(start):.2f} s of one row: {ratios[-1]:.1f}x")
-    sys.exit(max(ratios) > _TARGET)
+    sys.exit(not tiny and max(ratios) > _TARGET)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ exports: the clips are decoded, the VAE is trained and the samples are drawn wit
 pipeline, so `xb sample` draws its samples.
 """
 
-import argparse
 import itertools
 import shutil
 import sys
@@ -20,7 +19,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from benchmarks.runs import write_job, xb
+from benchmarks.runs import command_line, write_job, xb
 from benchmarks.small_pipelines import CAPTION_TOKENS, FRAMES, PIPELINES, SIDE, PyramidFlow
 
 #: The trained model's error must be at most this share of the untrained one's.
@@ -40,12 +39,12 @@ def _read(path: Path, frames: int) -> Tensor:
     return torch.from_numpy(fitted).permute(0, 3, 1, 2) / 127.5 - 1
 
 
-def _train_vae(vae: Any, clips: Tensor) -> None:
+def _train_vae(vae: Any, clips: Tensor, steps: int) -> None:
     """Until it draws these clips. Its scale is then set as a published VAE's is, for latents of variance 1."""
     pixels = clips[:, 0] if clips.shape[1] == 1 else clips.transpose(1, 2)
     optimizer = torch.optim.Adam(vae.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=_VAE_STEPS, pct_start=0.1)
-    for _ in range(_VAE_STEPS):
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps, pct_start=0.1)
+    for _ in range(steps):
         posterior = vae.encode(pixels).latent_dist
         blurred = posterior.sample() + 0.1 * posterior.mean.std().detach() * torch.randn_like(posterior.mean)
         (vae.decode(blurred).sample - pixels).square().mean().backward()
@@ -101,7 +100,7 @@ def _generate(folder: Path, prompts: list[str], clips: Tensor) -> Tensor:
     return torch.cat(made).view(clips.shape) * 2 - 1
 
 
-def _measure(name: str, files: list[Path], folder: Path, steps: int, sheet: Path) -> bool:
+def _measure(name: str, files: list[Path], folder: Path, steps: int, vae_steps: int, sheet: Path) -> bool:
     torch.manual_seed(0)
     pipeline = PIPELINES[name]()
     frames = 1 if isinstance(pipeline.vae, diffusers.AutoencoderKL) else FRAMES
@@ -113,7 +112,7 @@ def _measure(name: str, files: list[Path], folder: Path, steps: int, sheet: Path
         else:
             _images(file, 1)[0].save(folder / "media" / f"{file.stem}.png")
         (folder / "media" / f"{file.stem}.txt").write_text(file.stem)
-    _train_vae(pipeline.vae, clips)
+    _train_vae(pipeline.vae, clips, vae_steps)
     pipeline.save_pretrained(folder / "untrained")
     steps *= 3 if isinstance(pipeline, PyramidFlow) else 1  # A sample trains one of its three stages.
     job = {
@@ -145,18 +144,19 @@ def _measure(name: str, files: list[Path], folder: Path, steps: int, sheet: Path
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("clips", type=Path, nargs="+", help="two videos or more, each captioned with its name")
     parser.add_argument("--models", nargs="+", choices=PIPELINES, default=list(PIPELINES))
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--frames", type=Path, default=Path("runs/learns"), help="for clips, untrained and trained")
     options = parser.parse_args()
     options.frames.mkdir(parents=True, exist_ok=True)
+    steps, vae_steps = (1, 2) if options.tiny else (options.steps, _VAE_STEPS)
     passed = True
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:
-            passed &= _measure(name, options.clips, Path(folder), options.steps, options.frames / f"{name}.png")
-    sys.exit(not passed)
+            passed &= _measure(name, options.clips, Path(folder), steps, vae_steps, options.frames / f"{name}.png")
+    sys.exit(not (passed or options.tiny))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """How long training waits for a checkpoint, beside a blocking save of the same state."""
 
-import argparse
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.runs import alternate, plan_of, spread, start_fork_server
+from benchmarks.runs import alternate, command_line, plan_of, spread, start_fork_server
 from benchmarks.workloads import lay_out, llama
 from xbackend.checkpoint.manifest import Position
 from xbackend.checkpoint.saving import Saver
@@ -39,13 +38,13 @@ def measure(placement: Placement, plan: RunPlan, pairs: int) -> list[tuple[float
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--pairs", type=int, default=5)
-    pairs = parser.parse_args().pairs
-    start_fork_server(["benchmarks.pause"])
+    options = parser.parse_args()
+    start_fork_server(["xbackend.training.run"])
     with tempfile.TemporaryDirectory() as folder:
-        plan = plan_of(lay_out(Path(folder), llama("cpu"), steps=1))
-        ranks = run_workers(plan.setup.job.world_size, "benchmarks.pause:measure", plan, pairs, timeout=900)
+        plan = plan_of(lay_out(Path(folder), llama("cpu", options.tiny), steps=1))
+        ranks = run_workers(plan.setup.job.world_size, "benchmarks.pause:measure", plan, options.pairs, timeout=900)
     slowest = [[max(times) for times in zip(*pair, strict=True)] for pair in zip(*ranks, strict=True)]
     blocking, pause = map(statistics.median, zip(*slowest, strict=True))
     print(f"pause {spread(b / a for a, b in slowest)}: {pause:.2f} s, beside {blocking:.2f} s")

@@ -28,7 +28,6 @@ from xbackend.training.setup import load_family
 from xbackend.training.weights import fill_random
 
 _MEAN, _WORST = 0.05, 0.10
-_NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 _HEADS = {"num_attention_heads": 4, "attention_head_dim": 32}
 _ROTARY = {"axes_dims_rope": [8, 12, 12]}
 _LLAMA = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
@@ -156,7 +155,7 @@ def main() -> None:
     parser.add_argument("--platform", default="cpu", help="on another, only the cases of one rank run")
     options, errors = parser.parse_args(), []
     runtimes = [engine_spec(name).runtime for name in ENGINES] + [spec.runtime for spec in family_specs()]
-    preload(["benchmarks.planner_memory", *runtimes])
+    preload(["xbackend.planner.estimate", "xbackend.training.run", *runtimes])
     for case in (case for case in CASES if options.only in case):
         if options.platform != "cpu" and case.split()[1] != "1":
             continue

@@ -3,7 +3,6 @@
 It is the most bytes in tensors during a forward and backward pass, above the weights, gradients and optimizer.
 """
 
-import argparse
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.bare.video import model_and_loss
-from benchmarks.runs import plan_of
+from benchmarks.runs import command_line, plan_of
 from benchmarks.workloads import changed, cogvideox, lay_out
 from xbackend.launch.plan import RunPlan
 from xbackend.launch.ranks import Placement
@@ -44,12 +43,13 @@ def measure(placement: Placement, plan: RunPlan) -> tuple[int, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--layers", type=int, default=4)
-    tables, layers = cogvideox("cpu"), parser.parse_args().layers
+    options = parser.parse_args()
+    tables = cogvideox("cpu", options.tiny)
     tables = changed(
         tables,
-        model={"config": tables["model"]["config"] | {"num_layers": layers}},
+        model={"config": tables["model"]["config"] | {"num_layers": options.layers}},
         memory={"recompute": "selective"},
         train={"global_batch_size": 1},
         cluster={"devices_per_node": 1},

@@ -1,5 +1,6 @@
 """Starting a measured run, and reading its metrics."""
 
+import argparse
 import contextlib
 import io
 import json
@@ -27,6 +28,12 @@ from xbackend.spec.registry import backend_spec
 
 T = TypeVar("T")
 _TIMEOUT_SECONDS = 900
+
+
+def command_line(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--tiny", action="store_true", help="only show that it runs: the figures mean nothing")
+    return parser
 
 
 def write_job(folder: Path, job: dict[str, Any]) -> Path:
@@ -79,9 +86,12 @@ def xb_here(*arguments: object) -> None:
 
 
 def start_fork_server(modules: Iterable[str]) -> None:
-    """Now, before a run sets the allocator's variables. What its workers print goes to standard error."""
+    """Now, before a run sets the allocator's variables. What its workers print goes to standard error.
+
+    Leave the running benchmark out of `modules`: each worker runs it anew, and runpy warns if it is imported already.
+    """
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    preload(modules)
+    preload(["benchmarks.workloads", *modules])
     results = os.dup(1)
     os.dup2(2, 1)
     multiprocessing.forkserver.ensure_running()

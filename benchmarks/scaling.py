@@ -3,7 +3,6 @@
 Start-up is from the job file to the first update's beginning, without the libraries' imports, which no job changes.
 """
 
-import argparse
 import os
 import shutil
 import statistics
@@ -15,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.runs import plan_of, read_metrics, start_fork_server, xb_here
+from benchmarks.runs import command_line, plan_of, read_metrics, start_fork_server, xb_here
 from benchmarks.workloads import TOKENS, Tables, changed, lay_out, small_llama
 from xbackend.launch.plan import RunPlan
 from xbackend.launch.ranks import Placement
@@ -25,14 +24,14 @@ from xbackend.spec.registry import backend_spec, family_spec
 from xbackend.training.batches import micro_batches
 from xbackend.training.setup import fill_start, load_data, load_engine, load_family
 
-_STEPS, _RUNS = 5, 3
+_STEPS = 5
 _LAYOUTS = {"megatron": {"tp": 2, "pp": 2}, "deepspeed": {"zero": 3}, "mesh": {"tp": 2, "zero": 3}}
 
 
-def _run(tables: Tables, tokens: int) -> tuple[float, float]:
+def _run(tables: Tables, tokens: int, runs: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         job, output, figures = lay_out(Path(folder), tables, _STEPS, tokens), Path(folder, "run"), []
-        for _ in range(_RUNS):
+        for _ in range(runs):
             started = time.time()
             xb_here("train", job, "--platform", "cpu", "--output", output)
             steps = [line["step_seconds"] for line in read_metrics(output)]
@@ -58,31 +57,32 @@ def start_among(_: Placement, plan: RunPlan) -> float:
     return time.perf_counter() - started
 
 
-def _simulated(engine: str, ranks: int) -> float:
+def _simulated(engine: str, ranks: int, runs: int) -> float:
     parallel, cluster = {"engine": engine, **_LAYOUTS[engine]}, {"nodes": ranks // 8, "devices_per_node": 8}
     tables = changed(small_llama(), parallel=parallel, cluster=cluster, train={"global_batch_size": 2 * ranks})
     with tempfile.TemporaryDirectory() as folder:
         plan = plan_of(lay_out(Path(folder), tables, _STEPS))
-        runs = (run_workers(1, "benchmarks.scaling:start_among", plan, timeout=600)[0] for _ in range(_RUNS))
-        seconds: float = statistics.median(runs)
+        times = (run_workers(1, "benchmarks.scaling:start_among", plan, timeout=600)[0] for _ in range(runs))
+        seconds: float = statistics.median(times)
     return seconds
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    modules = ["benchmarks.scaling", "xbackend.training.run", family_spec("llama").runtime]
+    tiny = command_line(__doc__).parse_args().tiny
+    layers, seq_len, runs, clusters = (1, 8, 1, [8]) if tiny else (4, 128, 3, [8, 128, 1024])
+    modules = ["torch.testing._internal.distributed.fake_pg", "xbackend.training.run", family_spec("llama").runtime]
     start_fork_server([*modules, *(engine_spec(name).runtime for name in ENGINES)])
-    start, step = _run(small_llama(), TOKENS)
+    start, step = _run(small_llama(layers, seq_len), TOKENS, runs)
     print(f"the job: start-up {start:.2f} s, update {step:.3f} s")
     for name, larger in {
-        "layers": (small_llama(layers=40), TOKENS),
-        "data": (small_llama(), 10 * TOKENS),
-        "sequence": (small_llama(seq_len=1280), TOKENS),
+        "layers": (small_llama(10 * layers, seq_len), TOKENS),
+        "data": (small_llama(layers, seq_len), 10 * TOKENS),
+        "sequence": (small_llama(layers, 10 * seq_len), TOKENS),
     }.items():
-        figures = _run(*larger)
+        figures = _run(*larger, runs)
         print(f"10 x the {name}: start-up {figures[0] / start:.1f}x, update {figures[1] / step:.1f}x", flush=True)
     for engine in ENGINES:
-        print(f"{engine}: " + ", ".join(f"{_simulated(engine, n):.2f} s among {n:,}" for n in (8, 128, 1024)))
+        print(f"{engine}: " + ", ".join(f"{_simulated(engine, n, runs):.2f} s among {n:,}" for n in clusters))
 
 
 if __name__ == "__main__":

@@ -3,14 +3,13 @@
 Results go to standard output, and the runs' own messages to standard error.
 """
 
-import argparse
 import shutil
 import statistics
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.runs import alternate, read_metrics, spread, start_fork_server, xb_here
+from benchmarks.runs import alternate, command_line, read_metrics, spread, start_fork_server, xb_here
 from benchmarks.workloads import Tables, changed, cogvideox, lay_out, llama
 from xbackend.job.checks import settle_layout
 from xbackend.job.file import open_job
@@ -28,9 +27,9 @@ class Figures(NamedTuple):
     mfu: float
 
 
-def races(platform: str) -> dict[str, tuple[str, Tables]]:
+def races(platform: str, tiny: bool = False) -> dict[str, tuple[str, Tables]]:
     """Each one's rival in `benchmarks.bare`, and its job."""
-    text, video, lora = llama(platform), cogvideox(platform), {"rank": 32}
+    text, video, lora = llama(platform, tiny), cogvideox(platform, tiny), {"rank": 32}
     if platform != "cpu":
         return {
             "llama": ("trainer", text),
@@ -78,13 +77,14 @@ def _race(path: Path, rival: str, platform: str, pairs: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("only", nargs="*", help=f"of {', '.join(races('cpu'))}")
     parser.add_argument("--platform", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--pairs", type=int, default=3, help="pairs that count, after a discarded one")
     parser.add_argument("--steps", type=int, default=2, help="timed updates per run")
     options = parser.parse_args()
-    chosen = {name: races(options.platform)[name] for name in options.only or races(options.platform)}
+    known = races(options.platform, options.tiny)
+    chosen = {name: known[name] for name in options.only or known}
     modules = ["xbackend.training.run", engine_spec("megatron").runtime]
     for rival, tables in chosen.values():
         modules += [f"benchmarks.bare.{rival}", family_spec(tables["model"]["family"]).runtime]

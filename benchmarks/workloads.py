@@ -15,7 +15,9 @@ _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attentio
 TOKENS = 1 << 20
 
 
-def llama(platform: str) -> Tables:
+def llama(platform: str, tiny: bool = False) -> Tables:
+    if tiny:
+        return _on(platform, 2, 8) | _llama((2, 32, 64, 4), 256, 16)
     sizes, seq_len = ((8, 512, 1408, 8), 512) if platform == "cpu" else ((18, 2048, 5632, 16), 4096)
     return _on(platform, 2, 8) | _llama(sizes, 32000, seq_len)
 
@@ -29,7 +31,7 @@ def _llama(sizes: tuple[int, ...], words: int, seq_len: int) -> Tables:
     return {"model": {"family": "llama", "config": config}, "data": {"path": "tokens", "seq_len": seq_len}}
 
 
-def cogvideox(platform: str) -> Tables:
+def cogvideox(platform: str, tiny: bool = False) -> Tables:
     """Version 1.5: small on the CPU, and the 5B one elsewhere. The encoders are toys: their results are cached."""
     spec: Any = family_spec("cogvideox")
     toy, preset = spec.toy({}, 1, 1), spec.merge(spec.presets["cogvideox1.5-5b"], {})
@@ -39,6 +41,9 @@ def cogvideox(platform: str) -> Tables:
     if platform == "cpu":
         config |= {"num_layers": 4, "num_attention_heads": 6, "time_embed_dim": 128}
         data |= {"sizes": ["256x256"], "frames": [53]}
+    if tiny:
+        config |= {"num_layers": 2, "num_attention_heads": 1, "time_embed_dim": 32}
+        data = {"sizes": ["32x32"], "frames": [5], "caption_tokens": 8}
     return _on(platform, 1, 4 if platform == "cpu" else 1) | {
         "model": {"family": "cogvideox", "config": config, "components": dict.fromkeys((VAE, "text_encoder"), RANDOM)},
         "data": data | {"path": "clips", "short_clips": "pad", "cache": "cache"},
