@@ -13,7 +13,7 @@ from xbackend.job.lora import LoraSettings, require_fitting_base, resolve_lora
 from xbackend.job.media_tables import Diffusion
 from xbackend.spec.family import Config, FamilySpec, ModelSizes
 from xbackend.spec.media import RANDOM, TRANSFORMER, MediaSpec
-from xbackend.spec.registry import family_spec, family_specs
+from xbackend.spec.registry import family_spec, family_specs, family_with, unloaded_families
 
 
 def _config_files() -> list[str]:
@@ -85,8 +85,10 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
                 "the job has no model. Set model.source to a folder, a hub name or a preset "
                 f"({', '.join(presets)}), or describe one in model.config."
             )
-    elif table.source in presets and not any((file.path(table.source) / name).is_file() for name in _config_files()):
-        base = presets[table.source]
+    elif not any((file.path(table.source) / name).is_file() for name in _config_files()) and (
+        owner := named if named and table.source in named.presets else family_with("presets", table.source)
+    ):
+        base = owner.presets[table.source]
     else:
         location = parts.place(file, table.source)
         if not Path(location).is_file():
@@ -119,20 +121,24 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
 
 
 def _family(named: FamilySpec | None, model_type: object) -> FamilySpec:
-    specs = {kind: spec for spec in family_specs() for kind in spec.model_types}
     if model_type is None:
         if named is None:
             names = ", ".join(spec.name for spec in family_specs())
             raise InputError(f"the model's config does not tell its family. Set model.family to one of: {names}.")
         return named
-    if not isinstance(model_type, str) or model_type not in specs:
-        raise InputError(f"no family trains the model_type {model_type!r}. These are known: {', '.join(specs)}.")
-    if named is not None and model_type not in named.model_types:
+    if named is not None and model_type in list(named.model_types):
+        return named
+    if (found := family_with("model_types", model_type)) is None:
+        known = ", ".join(kind for spec in family_specs() for kind in spec.model_types)
+        raise InputError(
+            f"no family trains the model_type {model_type!r}. These are known: {known}.{unloaded_families()}"
+        )
+    if named is not None:
         raise InputError(
             f"model.family is {named.name}, but the model is a {model_type}. "
-            f"Set model.family to {specs[model_type].name}, or leave it out."
+            f"Set model.family to {found.name}, or leave it out."
         )
-    return named or specs[model_type]
+    return found
 
 
 def _local_config(path: Path, specs: list[MediaSpec], required: bool) -> Config | None:

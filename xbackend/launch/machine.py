@@ -19,7 +19,7 @@ from xbackend.messages import note
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.engine import engine_spec
 from xbackend.spec.intents import Intents
-from xbackend.spec.registry import backend_spec, family_spec, family_specs, load_object
+from xbackend.spec.registry import backend_spec, family_spec, family_specs, is_built_in, load_object
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def prepare_machine(
         rendered = job_request(file.rendered.with_values(parallel={"engine": engine}))
     for text in apply_environment(spec, request, rendered):
         note(text)
-    preload([worker, spec.runtime, engine_spec(job.parallel.engine).runtime, *_runtimes(file)])
+    preload(filter(is_built_in, [worker, spec.runtime, engine_spec(job.parallel.engine).runtime, *_runtimes(file)]))
     available = available_devices(spec, request.intents, emulate, placement)
     if rehearse:
         file = rehearsal(file, placement.world_size if placement else devices, available)

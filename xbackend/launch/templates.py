@@ -18,11 +18,12 @@ _OURS = "xbackend"
 _LAUNCHER = re.compile(r"launchers/([\w-]+)\.j2")
 
 
-def open_templates(folder: Path | None) -> jinja2.Environment:
+def open_templates(folder: Path | None, platforms: Path | None = None) -> jinja2.Environment:
+    """`folder` is the user's, and `platforms` that of the platform's own package."""
     if folder and not folder.is_dir():
         raise InputError(f"--templates: there is no folder {folder}.")
     ours = jinja2.FileSystemLoader(str(resources.files("xbackend.templates")))
-    theirs = [jinja2.FileSystemLoader(folder, "utf-8-sig")] if folder else []
+    theirs = [jinja2.FileSystemLoader(path, "utf-8-sig") for path in (folder, platforms) if path]
     templates = jinja2.Environment(
         loader=jinja2.ChoiceLoader([*theirs, ours, jinja2.PrefixLoader({_OURS: ours})]),
         undefined=jinja2.StrictUndefined,

@@ -12,7 +12,7 @@ from xbackend.errors import InputError, suggest
 from xbackend.job.problems import validate
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
-from xbackend.spec.registry import backend_spec, backend_specs
+from xbackend.spec.registry import backend_spec, backend_specs, is_built_in, note_once
 from xbackend.spec.table import Count, NonNegative, Positive, Table, Text
 
 GIB = 2**30
@@ -67,8 +67,14 @@ class Hardware(Table):
 
 def hardware_table(extra: Path | None = None) -> dict[str, Hardware]:
     table: dict[str, Hardware] = {}
+    for spec in sorted(backend_specs(), key=lambda spec: not is_built_in(spec.runtime)):
+        try:
+            if spec.hardware:
+                _read(spec.hardware, table)
+        except InputError as error:
+            note_once(f"left out the hardware of {spec.name}: {error}")
     users = os.environ.get(USER_TABLE, "").split(os.pathsep)
-    for path in filter(None, (*(spec.hardware for spec in backend_specs()), *users, extra)):
+    for path in filter(None, (*users, extra)):
         _read(Path(path), table)
     return table
 

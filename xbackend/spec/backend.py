@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from xbackend.spec.diagnosis import Diagnosis
 from xbackend.spec.intents import Intents
-from xbackend.spec.registry import load_object
+from xbackend.spec.registry import load_runtime
 
 if TYPE_CHECKING:
     from xbackend.backend import Backend
@@ -107,6 +107,8 @@ class BackendSpec(ABC):
     #: `module:function`, which takes the intents and whether to emulate, and returns the `Backend`.
     runtime: str
     template: str = "base.sh.j2"
+    #: A plug-in's folder of templates, which are found before the built-in ones.
+    templates: Path | None = None
     #: A rendered script uses the first of these that is installed.
     launchers: tuple[str, ...] = ("torchrun",)
     #: For reading scripts: its variables, and how the names begin of which it may have more.
@@ -148,5 +150,5 @@ class BackendSpec(ABC):
 
     def load(self, intents: Intents, emulate: bool = False) -> "Backend":
         """The runtime half. Raises InputError when the machine cannot run this platform."""
-        backend: Backend = load_object(self.runtime)(intents, emulate)
+        backend: Backend = load_runtime(self.name, self.runtime)(intents, emulate)
         return backend

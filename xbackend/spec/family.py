@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from xbackend.spec.registry import load_object
+from xbackend.spec.registry import load_runtime
 
 if TYPE_CHECKING:
     from xbackend.family import Family
@@ -63,5 +63,5 @@ class FamilySpec(ABC):
         """The keys that make it this model and no other. A run resumes whatever becomes of the rest."""
 
     def load(self, config: Config, precision: str) -> "Family":
-        family: Family = load_object(self.runtime)(config, precision)
+        family: Family = load_runtime(self.name, self.runtime)(config, precision)
         return family
