@@ -1,0 +1,1 @@
+"""An imaginary chip, which computes on the CPU, and StarCoder2."""
