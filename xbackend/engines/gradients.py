@@ -26,3 +26,17 @@ def pipeline_ends(stages: int, backend: Backend) -> ProcessGroup:
     pairs = [[first, first + (stages - 1) * width] for first in range(width)]
     group: ProcessGroup = dist.new_subgroups_by_enumeration(pairs, backend.group_timeout)[0]
     return group
+
+
+def accumulate_in_fp32(weight: Tensor) -> None:
+    """Have the gradients of a half-precision weight add up in fp32."""
+    if hasattr(weight, "grad_dtype"):
+        weight.grad_dtype = torch.float32
+    else:
+        weight.register_post_accumulate_grad_hook(_widen_gradient)
+
+
+def _widen_gradient(weight: Tensor) -> None:
+    """torch 2.9 refuses a `grad` of another type, but lets its data be replaced, and then adds to that in place."""
+    assert weight.grad is not None
+    weight.grad.data = weight.grad.data.float()

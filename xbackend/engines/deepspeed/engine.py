@@ -8,14 +8,13 @@ import io
 from typing import Any
 
 import deepspeed
-import torch
 
 from xbackend.backend import Backend
 from xbackend.engines.base import Engine, Share
 from xbackend.engines.deepspeed.config import deepspeed_config
 from xbackend.engines.deepspeed.pipeline import Pipeline, pipeline_module
 from xbackend.engines.deepspeed.state import state_of
-from xbackend.engines.gradients import pipeline_ends, sum_over
+from xbackend.engines.gradients import accumulate_in_fp32, pipeline_ends, sum_over
 from xbackend.engines.layout import Held, Place, RankLayout
 from xbackend.engines.optimizers.adamw import AdamW, create_state
 from xbackend.engines.optimizers.whole import WholeOptimizer, make_optimizer
@@ -49,7 +48,7 @@ class DeepSpeedEngine(Engine):
             create_state(self.optimizer, self._state.masters())
         elif has_masters(job):
             for weight in weights.values():
-                weight.grad_dtype = torch.float32
+                accumulate_in_fp32(weight)
         backend.apply_timeout()
         self._pipeline = None
         if job.parallel.pp > 1:
