@@ -45,6 +45,7 @@ class Use:
     device: str
 
 
+@np.errstate(over="ignore")  # A diverged run may hold any number, and what overflows is drawn as a gap.
 def render_page(runs: Sequence[Run], sample_bytes: int) -> str:
     folder = resources.files("xbackend.templates") / "report"
     templates = jinja2.Environment(

@@ -1,0 +1,55 @@
+from dataclasses import asdict
+
+import pytest
+
+from tests.harness import spawn, started
+from tests.jobs import exhaustive, layout
+from tests.report.runs import report, start, write_run
+from xbackend.report.layout import AXES, Layout
+
+
+def place(placement, job):
+    with started(placement, job, "llama") as (_, _, engine):
+        return asdict(engine.layout.place)
+
+
+@pytest.mark.parametrize(
+    ("engine", "sizes"),
+    [
+        ("megatron", {"tp": 2, "dp": 2}),
+        exhaustive("megatron", {"tp": 2, "cp": 2, "dp": 2}),
+        exhaustive("megatron", {"cp": 2, "dp": 2, "pp": 2}),
+        exhaustive("deepspeed", {"dp": 2, "pp": 2}),
+        exhaustive("mesh", {"tp": 2, "dp": 2, "pp": 2}),
+    ],
+    ids=str,
+)
+def test_ranks_are_where_the_engine_has_them(engine, sizes):
+    job = layout(engine=engine, **sizes)
+    drawn = Layout(engine, 0, 1, job.world_size, **dict.fromkeys(AXES, 1) | sizes)
+    expected = [{axis: drawn.coordinate(rank, axis) for axis in AXES} for rank in range(job.world_size)]
+    assert spawn(job.world_size, place, job) == expected
+
+
+def test_a_thousand_ranks_are_all_drawn(xb):
+    write_run(events=[start(nodes=128, devices_per_node=8, tp=4, cp=2, dp=16, pp=8)])
+    section = report(xb, "run").section("layout")
+    nodes = section.all("table", "node")
+    assert [int(rank) for node in nodes for rank in node.rows()[0][1:]] == list(range(1024))
+    assert nodes[17].rows()[1:] == [["pp", "1"], ["dp", "1"], ["cp", "0", "1"], ["tp", *"01230123"]]
+    assert section.all("table", "groups")[0].rows()[1:] == [
+        ["pp", "128 of 8 ranks", "0, 128, 256, 384, 512, 640, 768, 896", "across 8 nodes"],
+        ["dp", "64 of 16 ranks", "0, 8, 16, …, 120", "across 16 nodes"],
+        ["cp", "512 of 2 ranks", "0, 4", "within a node"],
+        ["tp", "256 of 4 ranks", "0, 1, 2, 3", "within a node"],
+    ]
+
+
+def test_a_group_may_straddle_nodes_where_the_first_does_not():
+    assert Layout("mesh", 0, nodes=2, devices_per_node=3, dp=3, tp=2, pp=1, cp=1).groups("tp").nodes == 2
+
+
+@pytest.mark.parametrize("sizes", [{"dp": 3}, {"tp": 0}, {"nodes": "2"}, {"nodes": 10**9, "dp": 2 * 10**9}], ids=str)
+def test_a_layout_that_does_not_add_up_is_not_drawn(xb, sizes):
+    write_run(events=[start(**sizes)])
+    assert not report(xb, "run").all("div", "layout")

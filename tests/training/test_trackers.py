@@ -1,0 +1,310 @@
+"""Each tracker is read back with its own library. W&B's server is a stand-in on loopback."""
+
+import contextlib
+import errno
+import gzip
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.checkpoint.runs import train
+from tests.jobs import column, write_job
+from xbackend.errors import RunError
+from xbackend.job.schema import Job
+from xbackend.training import tracker_wandb
+from xbackend.training import trackers as module
+from xbackend.training.folder import RunFolder
+from xbackend.training.trackers import trackers
+
+KEY = "k" * 40
+SECRET = "hf_0123456789abcdef"
+
+
+class Server(ThreadingHTTPServer):
+    """As much of W&B's server as a run asks for."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.runs, self.history, self.exit_codes = [], {}, [], []
+
+    def answer(self, path, body):
+        self.requests.append((path, body))
+        if path.endswith("file_stream"):
+            if chunk := body.get("files", {}).get("wandb-history.jsonl"):
+                self.history[chunk["offset"] :] = chunk["content"]
+            self.exit_codes += [body["exitcode"]] if "exitcode" in body else []
+            return {}
+        given = body.get("variables") or {}
+        project = {"id": "p", "name": "project", "entity": {"id": "e", "name": "team"}}
+        if "upsertBucket" in body.get("query", ""):
+            name = given.get("name") or given["id"]
+            self.runs.setdefault(name, {}).update({key: x for key, x in given.items() if x})
+            bucket = {"id": name, "name": name, "project": project, "historyLineCount": len(self.history)}
+            return {"data": {"upsertBucket": {"bucket": bucket}}}
+        if "createRunFiles" in body.get("query", ""):
+            files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in given["files"]]
+            return {"data": {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}}
+        if "RunResumeStatus" in body.get("query", ""):
+            bucket = {"id": given["name"], "name": given["name"], "historyLineCount": len(self.history)}
+            bucket |= {"historyTail": json.dumps(self.history[-1:]), "eventsTail": "[]", "config": "{}"}
+            bucket |= {"summaryMetrics": "{}", "logLineCount": 0, "eventsLineCount": 0, "wandbConfig": '{"t": 1}'}
+            return {"data": {"model": project | {"bucket": bucket if given["name"] in self.runs else None}}}
+        return {"data": {"viewer": {"id": "u", "entity": "team", "username": "me", "flags": "{}"}}}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+        asked = json.loads(body) if self.command == "POST" else {"file": body.decode(errors="replace")}
+        answer = json.dumps(self.server.answer(self.path, asked)).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_GET = do_PUT = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path):
+    """W&B is offline unless a test says otherwise, and knows no address but this server's."""
+    for name in [name for name in os.environ if name.startswith("WANDB_") or name == "NETRC"]:
+        del os.environ[name]
+    with Server() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        os.environ.update(HOME=str(tmp_path), WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+        os.environ.update(WANDB_BASE_URL=server.url, WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=server.url)
+        yield server
+        server.shutdown()
+
+
+def job_with(*names):
+    output = {name: name in names for name in ("tensorboard", "wandb", "visualdl")}
+    model = {"source": f"https://me:{SECRET}@models.invalid/llama"}
+    return Job.model_validate({"output": output, "model": model, "env": {"HF_TOKEN": SECRET, "NCCL_ALGO": "Ring"}})
+
+
+def log(name, steps, shift=0.0, fails=False):
+    """The loss of an update is its step plus `shift`. The second was skipped."""
+    Path("run").mkdir(exist_ok=True)
+    with contextlib.suppress(RunError), trackers(job_with(name), RunFolder(Path("run")), steps[0]) as (record,):
+        for step in steps:
+            initial = {"initial_eval_loss": 9.0} if step == 1 else {}
+            record({"step": step, "loss": step + shift, "grad_norm": None if step == 2 else 1.0} | initial)
+        if fails:
+            raise RunError("failed")
+
+
+def read_tensorboard(key):
+    return [(point.step, point.value) for point in EventAccumulator("run/tensorboard").Reload().Scalars(key)]
+
+
+def read_visualdl(key):
+    from visualdl import LogReader
+
+    (file,) = Path("run/visualdl").iterdir()
+    return [(point.id, point.value) for point in LogReader(file_path=str(file)).get_data("scalar", key)]
+
+
+def read_wandb(server, key):
+    return [(row["_step"], row[key]) for row in map(json.loads, server.history) if key in row]
+
+
+def sync():
+    command = [sys.executable, "-P", "-m", "wandb", "sync", *Path("run/wandb").glob("offline-run-*")]
+    variables = os.environ | {"WANDB_MODE": "online", "WANDB_API_KEY": KEY}
+    subprocess.run(command, env=variables, check=True, capture_output=True, timeout=60)
+
+
+def wandb_processes():
+    """Those that this test has started."""
+    found = psutil.process_iter(["cmdline", "environ"])
+    ours = (one for one in found if (one.info["environ"] or {}).get("WANDB_DIR") == str(Path("run").absolute()))
+    return [one for one in ours if one.info["cmdline"]]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(("name", "read"), [("tensorboard", read_tensorboard), ("visualdl", read_visualdl)])
+def test_a_resumed_run_replaces_the_updates_that_it_makes_again(name, read, capfd):
+    log(name, range(1, 6), fails=True)
+    with next(Path("run", name).iterdir()).open("ab") as file:
+        file.write(b"\x40\0\0\0\0\0\0\0torn")
+    log(name, range(4, 8), shift=0.5)
+    assert read("loss") == [(1, 1), (2, 2), (3, 3), (4, 4.5), (5, 5.5), (6, 6.5), (7, 7.5)]
+    assert [step for step, _ in read("grad_norm")] == [1, 3, 4, 5, 6, 7]
+    assert read("eval_loss") == [(0, 9)]
+    assert capfd.readouterr() == ("", "")
+
+
+def test_visualdl_cuts_off_a_torn_record():
+    log("visualdl", range(1, 3))
+    with next(Path("run/visualdl").iterdir()).open("ab") as file:
+        file.write(b"\x40\0\0")
+    log("visualdl", range(3, 4))
+    assert read_visualdl("loss") == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_a_folder_is_one_wandb_run_with_each_update_once_and_no_secret(server, capfd, monkeypatch):
+    os.environ.update(WANDB_MODE="online", WANDB_API_KEY=KEY, WANDB_PROJECT="mine")
+    monkeypatch.setattr(module, "_FAILING_SECONDS", 60)
+
+    def hooks():
+        return sys.excepthook, sys.stderr.write, [signal.getsignal(number) for number in signal.valid_signals()]
+
+    before = hooks()
+    log("wandb", range(1, 6), fails=True)
+    log("wandb", range(4, 8), shift=0.5)
+    assert read_wandb(server, "loss") == [(1, 1), (2, 2), (3, 3), (4, 4), (5, 5), (6, 6.5), (7, 7.5)]
+    assert read_wandb(server, "eval_loss") == [(0, 9)]
+    assert server.exit_codes == [1, 0]
+    ((name, run),) = server.runs.items()
+    assert json.loads(run["config"])["env"]["value"] == {"NCCL_ALGO": "Ring"}
+    assert (run["displayName"], "'mine'" in str(server.requests)) == ("run", True)
+    assert SECRET not in str(server.requests)
+    assert capfd.readouterr() == ("", f"xb: W&B has this run at {server.url}/team/project/runs/{name}\n" * 2)
+    assert (hooks(), wandb_processes()) == (before, [])
+
+
+@pytest.mark.exhaustive
+def test_without_a_login_wandb_goes_offline_and_can_be_synced(server, capfd):
+    os.environ["WANDB_MODE"] = "online"
+    log("wandb", range(1, 4))
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert "W&B is offline" in warning
+    assert not server.requests
+    sync()
+    assert read_wandb(server, "loss") == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_a_rehearsal_never_goes_online(server):
+    os.environ.update(WANDB_MODE="online", WANDB_API_KEY=KEY, WANDB_RUN_ID="real")
+    Path("run").mkdir()
+    RunFolder(Path("run")).begin(job_with(), rehearsal=True)
+    log("wandb", range(1, 3))
+    (written,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    assert not server.requests
+    assert "real" not in written.name
+    assert b"grad_norm" in written.read_bytes()
+    assert KEY.encode() not in written.read_bytes()
+
+
+def test_the_offline_parts_of_a_resumed_run_sync_to_one(server):
+    log("wandb", range(1, 6))
+    log("wandb", range(4, 8))
+    assert not server.requests
+    sync()
+    assert len(server.runs) == 1
+    assert read_wandb(server, "loss") == [(step, step) for step in range(1, 8)]
+
+
+@pytest.mark.exhaustive
+def test_wandb_closes_the_run_of_a_killed_worker_and_leaves_no_process(server):
+    os.environ.update(WANDB_MODE="online", WANDB_API_KEY=KEY)
+    Path("run").mkdir()
+    worker = """if True:
+        import os, pathlib, signal
+        from xbackend.job.schema import Job
+        from xbackend.training.folder import RunFolder
+        from xbackend.training.tracker_wandb import wandb
+        with wandb(Job(), RunFolder(pathlib.Path("run"))) as record:
+            record({"step": 1, "loss": 2.5})
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert subprocess.run([sys.executable, "-c", worker]).returncode == -signal.SIGKILL
+    assert wandb_processes()
+    wait_until(lambda: not wandb_processes())
+    assert (read_wandb(server, "loss"), server.exit_codes) == ([(1, 2.5)], [1])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("victim", ["tracker_wandb", "wandb-core"])
+def test_a_wandb_process_that_dies_is_one_warning(victim, capfd):
+    Path("run").mkdir()
+    with trackers(job_with("wandb"), RunFolder(Path("run")), 1) as (record,):
+        wait_until(lambda: list(Path("run/wandb").glob("offline-run-*/*.wandb")))
+        (process,) = (one for one in wandb_processes() if victim in " ".join(one.info["cmdline"][:4]))
+        process.kill()
+        for step in range(1, 2000):
+            record({"step": step, "loss": 1.0})
+    wait_until(lambda: not wandb_processes())
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert "W&B gets no more updates" in warning
+
+
+def test_wandb_looks_for_room_itself(monkeypatch):
+    tracker_wandb._require_room(".")
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda buffering, dir: open("/dev/full", "wb", buffering))  # noqa: SIM115
+    with pytest.raises(OSError, match="No space"):
+        tracker_wandb._require_room(".")
+
+
+@pytest.mark.parametrize("name", ["tensorboard", "visualdl"])
+def test_a_disk_that_fills_is_one_warning(name, capfd, monkeypatch):
+    files, real = [], Path.open
+    monkeypatch.setattr(Path, "open", lambda *given, **named: files.append(real(*given, **named)) or files[-1])
+    Path("run").mkdir()
+    with trackers(job_with(name), RunFolder(Path("run")), 1) as (record,), open("/dev/full", "wb") as full:
+        for step in range(1, 200):
+            if step == 100:
+                os.dup2(full.fileno(), next(file for file in files if name in Path(file.name).parts).fileno())
+            record({"step": step, "loss": 1.0})
+    out, err = capfd.readouterr()
+    assert (out, err.count("\n"), os.strerror(errno.ENOSPC) in err) == ("", 1, True)
+
+
+@pytest.mark.parametrize("name", ["tensorboard", "visualdl", "wandb"])
+def test_a_tracker_that_cannot_start_is_one_warning(name, capfd):
+    Path("run").mkdir()
+    Path("run", name).touch()
+    log(name, range(1, 4))
+    assert capfd.readouterr().err.count("gets no more updates: File exists") == 1
+
+
+@pytest.mark.parametrize(("updates", "cause"), [(500, "100 updates behind"), (5, "has not finished")])
+def test_a_tracker_that_hangs_holds_up_nothing_and_hoards_nothing(updates, cause, capfd, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(module, "tensorboard", lambda *_: contextlib.nullcontext(lambda _: release.wait()))
+    monkeypatch.setattr(module, "_BACKLOG", 100)
+    monkeypatch.setattr(module, "_CLOSING_SECONDS", 0.05)
+    with trackers(job_with("tensorboard"), RunFolder(Path("run")), 1) as (record,):
+        for step in range(updates):
+            record({"step": step})
+        assert record.__self__._backlog.qsize() <= 100
+    release.set()
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert cause in warning
+
+
+@pytest.mark.exhaustive
+def test_training_feeds_all_three(xb, server):
+    write_job(output={"wandb": True, "visualdl": True}, env={"WANDB_MODE": "online", "WANDB_API_KEY": KEY})
+    del os.environ["WANDB_MODE"]
+    train(xb, devices=2)
+    train(xb, "train.steps=5")
+    losses = list(enumerate(column("loss"), 1))
+    assert len(losses) == 5
+    assert read_tensorboard("loss") == read_visualdl("loss") == read_wandb(server, "loss") == losses
+    assert (len(server.runs), server.exit_codes, wandb_processes()) == (1, [0, 0], [])
+    assert KEY not in str(server.requests)
