@@ -16,10 +16,10 @@ _CONFIG |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_e
 def main() -> None:
     tiny = command_line(__doc__).parse_args().tiny
     tables = {
-        "model": {"family": "llama", "config": _CONFIG},
+        "model": {"family": "llama", "config": _CONFIG | ({"num_hidden_layers": 1} if tiny else {})},
         "data": {"seq_len": 8192},
         "train": {"global_batch_size": 2048, "precision": "bf16"},
-        "cluster": {"nodes": 1 if tiny else 128, "devices_per_node": 8},
+        "cluster": {"devices_per_node": 1} if tiny else {"nodes": 128, "devices_per_node": 8},
     }
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()

@@ -1,0 +1,137 @@
+"""The files that the pages take for granted, at tiny size. Each function writes one, at `path`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import transformers
+from PIL import Image
+
+from tests.data.media.files import write_video
+from tests.diffusion.pipelines import stock_pipeline, write_media_job
+from tests.jobs import CONFIGS, write_job
+from xbackend.data.tokenizer import stock_byte_tokenizer
+
+_TEXT = "In the beginning was a short text, which a tiny model soon learns.\n"
+_PRETRAIN = """#!/bin/bash
+set -o pipefail
+torchrun --nproc_per_node 1 pretrain_gpt.py \\
+    --num-layers 2 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 48 \\
+    --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear \\
+    --padded-vocab-size 256 --untie-embeddings-and-output-weights --hidden-dropout 0.0 --seq-length 16 \\
+    --micro-batch-size 1 --global-batch-size "${1:-4}" --save "${2:-saved}" \\
+    --lr 1e-3 --train-iters 2 --data-path corpus --split 100,0,0
+"""
+#: Made up, in the form that `benchmarks.planner_published` reads.
+_PUBLISHED = """
+## A. One that ran
+| GPUs | TP | PP | Micro-batch | Recompute | Fused RMSNorm | Step s |
+|---|---|---|---|---|---|---|
+| 64 | 2 | 1 | 1 | full | yes | 1 |
+
+## B. FSDP
+| Llama 3.1 | Options | GPUs | Batch | Tokens/s/GPU | GiB |
+|---|---|---|---|---|---|
+| 8B | eager | 8 | 1 | 1 | 1 |
+
+## C. Weak scaling
+| Size | Layers | Hidden | Heads | GPUs | TP | PP | Global batch | MFU % |
+|---|---|---|---|---|---|---|---|---|
+| tiny | 2 | 64 | 8 | 8 | 2 | 1 | 8 | 1 |
+
+## D. Recompute
+| Size | Layers | Hidden | Heads | GPUs | PP | Global batch | Micro-batch | Step s, full |
+|---|---|---|---|---|---|---|---|---|
+| tiny | 2 | 64 | 8 | 8 | 1 | 4 | 1 | 1 |
+
+## E. Video
+| Model | Frames x height x width | NPU samples/s |
+|---|---|---|
+| CogVideoX 1.5 | 5 x 480 x 720 | 1 |
+"""
+
+
+def _run(xb, *arguments):
+    result = xb(*arguments)
+    assert result.status == 0, result.err
+
+
+def job(xb, path):
+    write_job(path, output={"dir": None})
+
+
+def text(xb, path):
+    path.write_text(_TEXT * 500)
+
+
+def corpus(xb, path):
+    path.mkdir()
+    text(xb, path / "a.txt")
+
+
+def script(xb, path):
+    path.write_text(_PRETRAIN)
+
+
+def rendered_script(xb, path):
+    path.write_text(xb("render", write_job(), "--platform", "cpu").out)
+
+
+def run(xb, path):
+    _run(xb, "train", write_job(), "--platform", "cpu", "--output", path)
+
+
+def lora_run(xb, path):
+    _run(xb, "train", write_job(lora={"rank": 2}), "--platform", "cpu", "--output", path)
+
+
+def video_run(xb, path):
+    """A LoRA for image-to-video."""
+    stock_pipeline("cogvideox-i2v").save_pretrained("model")
+    tables = {"train": {"steps": 1}, "lora": {"rank": 2}, "sample": {"steps": 1}, "diffusion": {"image_noise_draws": 1}}
+    write_media_job("cogvideox-i2v", lambda _: "model", **tables)
+    _run(xb, "train", "job.toml", "--platform", "cpu", "--output", path)
+
+
+def image(xb, path):
+    Image.new("RGB", (32, 32), "orange").save(path, "PNG")
+
+
+def images(xb, path):
+    path.mkdir()
+    image(xb, path / "cat.png")
+    (path / "cat.txt").write_text("A cat.")
+
+
+def clips(xb, path):
+    path.mkdir()
+    for name, level in (("dark", 40), ("light", 200)):
+        write_video(path / f"{name}.mp4", np.full((9, 48, 48, 3), level, np.uint8))
+
+
+def hidream(xb, path):
+    stock_pipeline("hidream").save_pretrained(path)
+
+
+def _language_model(name, path):
+    config = CONFIGS[name] | {"vocab_size": 256, "max_position_embeddings": 256}
+    config.pop("n_positions", None)
+    transformers.set_seed(0)
+    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).save_pretrained(path)
+    stock_byte_tokenizer().save_pretrained(path)
+
+
+def llama(xb, path):
+    _language_model("llama", path)
+
+
+def gpt2(xb, path):
+    _language_model("gpt2", path)
+
+
+def published_tables(xb, path):
+    path.write_text(_PUBLISHED)
+
+
+def examples(xb, path):
+    shutil.copytree(Path(__file__).parents[2] / "examples", path)

@@ -1,0 +1,162 @@
+"""How the commands of the README and the docs are run.
+
+A plain `xb` command or a Python block that has no row here is run as written, and must succeed. Any other needs a row.
+A row's key is the command without its comment, or `PAGE: COMMAND` where it holds for one page. `python N` is a page's
+N-th Python block.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from tests.docs import given
+
+
+@dataclass(frozen=True)
+class Run:
+    #: Words added to the command: `--emulate` or `--rehearse` in place of a device, and what makes it tiny.
+    add: str = ""
+    #: Text replaced in it.
+    swap: dict = field(default_factory=dict)
+    #: Files that it needs, beyond those of `USUAL` or in their place.
+    files: dict = field(default_factory=dict)
+    #: Commands that come first, in its folder.
+    before: tuple = ()
+    #: Text that it must print.
+    shows: str = ""
+    status: int = 0
+    #: It is left to `make test-exhaustive`. Anything that starts a fresh Python with torch is too slow for `make test`.
+    slow: bool = False
+
+
+@dataclass(frozen=True)
+class NotHere:
+    reason: str
+    #: `FILE::NAME` of another test that runs it.
+    test: str = ""
+
+
+#: A command that names one of these finds it in its folder. `xb.toml` is there unless the passage makes its own.
+USUAL = {
+    "xb.toml": given.job,
+    "job.toml": given.job,
+    "pretrain.sh": given.script,
+    "corpus": given.corpus,
+    "runs/demo": given.run,
+    "runs/job": given.run,
+    "runs/gpu": given.run,
+    "runs/npu": given.run,
+    "examples": given.examples,
+}
+
+EMULATED = Run("--emulate")
+THE_SUITE = NotHere("it runs the test suite or the linters")
+_TOY_HIDREAM = (
+    "--set model.source=toy-model --set model.components={} --set data.resolutions=[32] --set data.caption_tokens=8 "
+    "--set train.steps=1 --set train.precision=fp32 --set sample.steps=1 --set memory.text_encoder_4bit=false"
+)
+_PLUGIN = NotHere(
+    "it would change this environment", "tests/packaging/test_plugins.py::test_a_plugin_agrees_with_its_stock_model"
+)
+_LOOPBACK = {"10.0.0.1": "127.0.0.1"}
+
+TABLE = {
+    # The README and docs/development.md. For `make`, the target's recipe is run in this environment.
+    "make demo": Run("--set train.steps=2 --set eval.max_samples=4", files={"examples": given.examples}),
+    "make install": NotHere("it downloads gigabytes. Every run of the suite starts with it"),
+    "make test": THE_SUITE,
+    "make test-exhaustive": THE_SUITE,
+    "make test-launchers": THE_SUITE,
+    "make test-browser": THE_SUITE,
+    "make lint": THE_SUITE,
+    "ci/all": THE_SUITE,
+    "ci/gpu": NotHere("it needs a GPU"),
+    "README.md: xb verify --set parallel.zero=3": Run("--layers 1 --samples 2", shows="PASS"),
+    "README.md: xb train --platform cuda": Run("--emulate --set train.steps=2 --set eval.max_samples=4"),
+    # docs/ascend.md
+    "source /usr/local/Ascend/cann/set_env.sh": NotHere("it needs CANN"),
+    "pip install '.[ascend]' torch==2.12.0 torch-npu==2.12.0": NotHere("gigabytes, which break torch without CANN"),
+    "xb doctor --platform ascend": Run("--emulate", slow=True),
+    "xb verify job.toml --platform ascend": Run("--emulate", shows="PASS"),
+    "xb train job.toml --platform ascend --rehearse": EMULATED,
+    # docs/auto-parallel.md and docs/backends.md
+    "docs/auto-parallel.md: python 1": NotHere(
+        "it is run under torchrun", "tests/engines/test_mesh_api.py::test_the_example_in_the_docs_runs"
+    ),
+    # docs/benchmarks.md and docs/planning.md
+    "make benchmark": Run("--tiny --pairs 1 --steps 1", shows="video-selective: speed", slow=True),
+    "make learns": Run(
+        "clips/dark.mp4 clips/light.mp4 --tiny --models cogvideox-i2v pyramid_flow",
+        files={"clips": given.clips},
+        shows="pyramid_flow: error",
+        slow=True,
+    ),
+    "python -m benchmarks.recompute": Run("--tiny", shows="activations"),
+    "python -m benchmarks.pause": Run("--tiny --pairs 1", shows="pause"),
+    "python -m benchmarks.startup": Run("--tiny --pairs 1", shows="start-up", slow=True),
+    "python -m benchmarks.scaling": Run("--tiny", shows="mesh: ", slow=True),
+    "python -m benchmarks.indexing": Run("--tiny", shows="again: ", slow=True),
+    "python -m benchmarks.checkpoint_memory": Run("--tiny", shows="an export", slow=True),
+    "python -m benchmarks.finetune bible.txt --steps 20": Run(
+        files={
+            "bible.txt": given.text,
+            "HuggingFaceTB/SmolLM2-135M-Instruct": given.llama,
+            "openai-community/gpt2": given.gpt2,
+        },
+        shows="gpt2 with",
+        slow=True,
+    ),
+    "python -m benchmarks.planner_memory": Run("--only 'llama 1 engine=mesh'", shows="1 cases"),
+    "python -m benchmarks.planner_speed": Run("--tiny", shows="GB", slow=True),
+    # The made-up runs are far from the estimates, which it reports with status 1.
+    "python -m benchmarks.planner_published tables.md": Run(
+        files={"tables.md": given.published_tables}, shows="E. MindSpeed-MM", status=1, slow=True
+    ),
+    "xb plan --calibrate here.toml": NotHere(
+        "it times products for seconds",
+        "tests/planner/test_search.py::test_a_calibration_is_hardware_and_overwrites_nothing",
+    ),
+    # docs/diffusion.md
+    "docs/diffusion.md: xb train --rehearse": NotHere(
+        "it takes ten seconds", "tests/cli/test_train.py::test_every_example_initialises_renders_and_rehearses"
+    ),
+    "docs/diffusion.md: xb check": Run(_TOY_HIDREAM, files={"toy-model": given.hidream, "images": given.images}),
+    "docs/diffusion.md: xb train": Run(_TOY_HIDREAM),
+    "xb export toy toy-model --merge": Run(files={"toy": given.video_run}),
+    'xb sample runs/xb "The cat jumps." --image cat.png --frames 49 --output cat.mp4': Run(
+        files={"runs/xb": given.video_run, "cat.png": given.image}, shows="Wrote cat.mp4"
+    ),
+    "docs/diffusion.md: python 1": Run(
+        files={"toy": given.video_run}, before=("xb export toy my-model --merge", "xb export toy my-lora")
+    ),
+    # docs/doctor.md
+    "xb doctor --platform ascend --devices 2": Run("--emulate", slow=True),
+    "torchrun --nnodes 2 --node-rank 0 --master-addr 10.0.0.1 --nproc-per-node 8 -m xbackend doctor": Run(
+        swap=_LOOPBACK | {"--nnodes 2": "--nnodes 1", "node 8": "node 2"}, shows="bandwidth", slow=True
+    ),
+    # docs/extending.md
+    "cp -R tests/packaging/acme acme && pip install ./acme": _PLUGIN,
+    "xb verify acme/job.toml --platform acme --emulate --devices 2 --set parallel.tp=2": _PLUGIN,
+    # docs/importing.md
+    "xb check pretrain.sh --platform ascend": Run(files={"corpus": given.corpus}),
+    # docs/launching.md
+    "torchrun --nproc-per-node 8 -m xbackend train job.toml": Run(swap={"8": "2"}, shows="Trained 3", slow=True),
+    "MASTER_ADDR=10.0.0.1 NODE_RANK=0 bash run.sh": Run("--emulate", _LOOPBACK, shows="Trained 3", slow=True),
+    "bash run.sh --set optimizer.lr=1e-5": Run(files={"run.sh": given.rendered_script}, shows="1.00e-05", slow=True),
+    # docs/lora.md
+    "xb export runs/job my-adapter": Run(files={"runs/job": given.lora_run}),
+    # docs/verifying.md
+    "xb verify job.toml --platform cuda --set parallel.tp=2": Run("--emulate", shows="PASS"),
+    "xb verify job.toml --platform cuda --record gpu.json": EMULATED,
+    "xb verify job.toml --platform ascend --against gpu.json": Run("--emulate", shows="PASS"),
+}
+
+
+def key_of(page, command):
+    return next((key for key in (f"{page}: {command}", command) if key in TABLE), None)
+
+
+def row_of(page, command):
+    """None for a command that needs a row and has none."""
+    if key := key_of(page, command):
+        return TABLE[key]
+    return Run() if re.fullmatch(r"xb [^|&;$`]*|python \d+", command) else None
