@@ -1,13 +1,13 @@
 """Text that needs no download, for the demo and for rehearsals. It goes to a file, to be read like any other."""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 from xbackend.data.cache import unwritable
 from xbackend.errors import InputError, suggest
 from xbackend.seeds import derive_seed
+from xbackend.whole_files import written_whole
 
 PREFIX = "builtin:"
 REHEARSAL = f"{PREFIX}rehearsal"
@@ -34,11 +34,8 @@ def write_builtin(name: str, text_key: str, folder: Path) -> Path:
     path = folder / f"{name.removeprefix(PREFIX)}-{derive_seed(content):x}.jsonl"
     if not path.exists():
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            # Other workers may be writing it too.
-            own = path.with_suffix(f".{os.urandom(4).hex()}")
-            own.write_text(content, encoding="utf-8")
-            own.replace(path)
+            with written_whole(path) as own:
+                own.write_text(content, encoding="utf-8")
         except OSError as error:
             raise unwritable(folder, error) from None
     return path

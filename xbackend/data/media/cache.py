@@ -16,6 +16,7 @@ from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.spec.media import RANDOM, VAE, MediaSpec
+from xbackend.whole_files import written_whole
 
 #: Part of every name. Raise it when the same input, encoder and settings would give other values.
 _VERSION = 1
@@ -85,17 +86,12 @@ def _small_files(path: Path, has_weights: bool) -> list[str]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    own = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with own.open("wb") as file:
+        with written_whole(path) as own, own.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        own.replace(path)
     except OSError as error:
-        if own.exists():
-            own.unlink()
         raise InputError(
             f"cannot write {path}: {error.strerror}. What was encoded is kept: make room, or set data.cache to another "
             "folder."

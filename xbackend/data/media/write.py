@@ -1,6 +1,5 @@
 """Writing frames as a video or an image."""
 
-import os
 from fractions import Fraction
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from xbackend.errors import RunError
+from xbackend.whole_files import written_whole
 
 
 def ending_for(frames: int) -> str:
@@ -18,19 +18,14 @@ def ending_for(frames: int) -> str:
 
 def write_media(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
     """`frames` is (frames, height, width, 3). The file appears whole or not at all."""
-    own = path.with_name(f".{os.urandom(4).hex()}{path.suffix}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix.lower() == ".mp4":
-            _write_video(own, frames, fps)
-        else:
-            Image.fromarray(frames[0]).save(own)
-        own.replace(path)
+        with written_whole(path, path.suffix) as own:
+            if path.suffix.lower() == ".mp4":
+                _write_video(own, frames, fps)
+            else:
+                Image.fromarray(frames[0]).save(own)
     except (OSError, av.FFmpegError) as error:
         raise RunError(f"cannot write {path}: {error}.") from None
-    finally:
-        if own.exists():
-            own.unlink()
 
 
 def _write_video(path: Path, frames: NDArray[np.uint8], fps: float) -> None:

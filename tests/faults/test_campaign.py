@@ -1,0 +1,38 @@
+"""The short form of benchmarks/faults.py."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.faults import BLOWS, LAYOUTS, MOMENTS, as_a_process, trial
+from tests.harness import run_with_fault
+from tests.jobs import exhaustive
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("layout", [*list(LAYOUTS)[:3], *map(exhaustive, list(LAYOUTS)[3:])])
+def test_ranks_that_are_killed_at_random_change_no_bit(xb, tmp_path, layout):
+    def here(job, run, _):
+        with run_with_fault(None):
+            return xb("train", job, "--platform", "cpu", "--output", run).status
+
+    blows = [("one rank killed", "in a save"), ("one rank killed", "while starting")]
+    landed = trial(tmp_path, layout, 0, [*blows, ("every process killed", "at any moment")], here)
+    assert sum(landed[blow] for blow in BLOWS) == 3
+
+
+@pytest.mark.exhaustive
+def test_nor_does_any_other_blow(tmp_path):
+    landed = trial(tmp_path, "megatron tp 2", 0, list(zip(BLOWS, MOMENTS * 2, strict=False)), as_a_process)
+    assert [landed[blow] for blow in BLOWS] == [1] * len(BLOWS)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "result"), [("faults", "bit for bit after 1 blows"), ("endurance", "open files")])
+def test_the_benchmarks_run(name, result):
+    command = [sys.executable, "-m", f"benchmarks.{name}", "--tiny"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
+    assert (done.returncode, result in done.stdout) == (0, True), done.stdout + done.stderr

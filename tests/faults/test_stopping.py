@@ -1,0 +1,101 @@
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.checkpoint.runs import steps_saved, train
+from tests.faults.injected import assert_same_run, events, history, in_update, kill_self, worker_ids
+from tests.harness import wrap
+from tests.jobs import column, exhaustive, write_job
+from tests.launch.scripts import finish, survivors, wait_for_training
+from xbackend.training import run
+
+
+def signal_the_command(*numbers):
+    for number in numbers:
+        os.kill(multiprocessing.parent_process().pid, number)
+        time.sleep(0.7)
+
+
+@pytest.mark.parametrize(
+    ("engine", "send", "number"),
+    [
+        ("megatron", signal_the_command, signal.SIGTERM),
+        ("deepspeed", signal_the_command, signal.SIGINT),
+        ("mesh", kill_self, signal.SIGUSR1),
+    ],
+)
+def test_a_signal_finishes_the_update_saves_and_says_so(xb, engine, send, number):
+    write_job(parallel={"engine": engine}, train={"steps": 4}, cluster={"devices_per_node": 2, "max_restarts": 1})
+    result = train(xb, fault=in_update(2, send, number), status=75)
+    assert f"Stopped by {number.name}. Saved update 2 of 4" in result.out
+    assert (steps_saved(), column("step")) == ([2], [1, 2])
+    train(xb)
+    assert history() == [("start", 0), ("stop", 2), ("start", 2), ("finish", 4)]
+    train(xb, output="unbroken")
+    assert_same_run("run", "unbroken")
+
+
+def test_the_time_limit_stops_it_and_the_next_start_makes_up_the_export(xb):
+    write_job(train={"steps": 2}, export={"every_steps": 1})
+    assert "Stopped by train.max_minutes" in train(xb, "train.max_minutes=1e-9", status=75).out
+    assert (steps_saved(), Path("run/exports").exists()) == ([1], False)
+    # In the last update there is nothing left to stop.
+    assert "Trained 2 updates" in train(xb, "train.max_minutes=1e-9").out
+    assert sorted(os.listdir("run/exports")) == ["step-00000001", "step-00000002"]
+
+
+def killed_before_exporting():
+    wrap(run.Aftermath, "_export", lambda *_: kill_self(signal.SIGKILL))
+
+
+def test_a_kill_after_the_last_checkpoint_does_not_cost_the_export(xb):
+    write_job(export={})
+    train(xb, fault=killed_before_exporting, status=1)
+    assert "Nothing to train" in train(xb).out
+    assert os.listdir("run/exports") == ["step-00000003"]
+
+
+def test_a_second_ctrl_c_ends_it_at_once(xb):
+    write_job(cluster={"devices_per_node": 2})
+    fault = in_update(2, signal_the_command, *[signal.SIGINT] * 100)
+    assert "ended by SIGINT without saving" in train(xb, fault=fault, status=130).err
+    assert (steps_saved(), events()[-1]["event"]) == ([], "failure")
+    assert not any(map(psutil.pid_exists, worker_ids()))
+
+
+def signalled_while_loading():
+    wrap(run, "load_engine", lambda *_: signal_the_command(*[signal.SIGTERM] * 100))
+
+
+def test_a_signal_before_the_first_update_ends_it_at_once(xb):
+    write_job(cluster={"max_restarts": 2})
+    assert "ended by SIGTERM at the start" in train(xb, fault=signalled_while_loading, status=143).err
+    assert not Path("run/metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, exhaustive(signal.SIGTERM), exhaustive(signal.SIGINT)])
+def test_a_signal_to_every_process_as_a_scheduler_sends_it(xb, number):
+    write_job(train={"steps": 10**6}, cluster={"devices_per_node": 2})
+    command = subprocess.Popen(
+        [sys.executable, "-m", "xbackend", "train", "job.toml", "--platform", "cpu"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        processes = wait_for_training(command)
+        assert "another run is using" in train(xb, status=2).err
+    finally:
+        os.killpg(command.pid, number)
+        status, output = finish(command, 60)
+    assert (status, "Traceback" in output, survivors(processes)) == (75, False, []), output
+    assert history() == [("start", 0), ("stop", column("step")[-1])]
+    assert steps_saved() == column("step")[-1:]
