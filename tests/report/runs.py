@@ -58,7 +58,7 @@ def write_hostile_runs():
     )
     write_sample(first, 5, 1)
     write_sample(first, 5, 2, frames=8)
-    return first, write_run("caf\udce9", events=[start(message="\ud800 \x1b[31mred")])
+    return first, write_run("caf\udce9", events=[start(message="\ud800 \x1b[31mred\0")])
 
 
 @dataclass

@@ -56,7 +56,7 @@ def test_hostile_text_stays_text_and_nothing_is_fetched(xb):
     assert [caption.text for caption in page.all("figcaption", "prompt")] == [HOSTILE, "A cat. 猫"]
     assert [row["Run"] for row in summary(page)] == [HOSTILE_NAME, "caf\\xe9"]
     assert page.section("restarts").text.count(HOSTILE) == 2
-    assert "\\ud800 red" in page.section("restarts").text
+    assert "\\ud800 red\ufffd" in page.section("restarts").text
 
 
 def test_secrets_stay_out(xb):

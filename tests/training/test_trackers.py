@@ -6,6 +6,7 @@ import gzip
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -188,12 +189,15 @@ def test_a_folder_is_one_wandb_run_with_each_update_once_and_no_secret(server, c
 
 
 @pytest.mark.exhaustive
-def test_without_a_login_wandb_goes_offline_and_can_be_synced(server, capfd):
-    os.environ["WANDB_MODE"] = "online"
-    log("wandb", range(1, 4))
+@pytest.mark.parametrize("key", ["", KEY], ids=["no login", "no answer"])
+def test_wandb_that_cannot_go_online_goes_offline_and_can_be_synced(key, server, capfd, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent, monkeypatch.context() as patch:
+        os.environ.update(WANDB_MODE="online", WANDB_API_KEY=key)
+        patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        patch.setenv("WANDB_INIT_TIMEOUT", "2")
+        log("wandb", range(1, 4))
     (warning,) = capfd.readouterr().err.splitlines()
-    assert "W&B is offline" in warning
-    assert not server.requests
+    assert ("W&B is offline" in warning, wandb_processes()) == (True, [])
     sync()
     assert read_wandb(server, "loss") == [(1, 1), (2, 2), (3, 3)]
 

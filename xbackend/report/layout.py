@@ -70,7 +70,7 @@ class Layout:
 
     def strips(self, most_ranks: int) -> list[Strip]:
         """From rank 0 on, until they hold `most_ranks`."""
-        strips = []
+        strips: list[Strip] = []
         for node in range(self.nodes):
             own = range(node * self.devices_per_node, (node + 1) * self.devices_per_node)
             for offset in range(0, len(own), _RANKS_PER_ROW):

@@ -1,6 +1,7 @@
 """Where the page goes. It replaces an earlier report, and nothing else."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from xbackend.messages import note
 
 #: Near the start of every report.
 _MARK = b'<meta name="generator" content="xb report">'
+#: HTML does not allow them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f]")
 
 
 def destination(output: Path | None) -> Path | None:
@@ -29,7 +32,7 @@ def destination(output: Path | None) -> Path | None:
 
 
 def write_page(page: str, path: Path | None) -> None:
-    content = page.encode("utf-8", "backslashreplace")
+    content = _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", page).encode("utf-8", "backslashreplace")
     try:
         if path is None:
             sys.stdout.buffer.write(content)

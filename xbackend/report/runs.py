@@ -73,7 +73,8 @@ def _read_run(index: int, name: str, path: Path) -> Run:
     folder = RunFolder(path) if path.is_dir() else None
     is_begun = folder is None or folder.metrics.exists()
     curves = read_curves(path, forgiving=True) if is_begun else Curves(name, {}, [], None, [])
-    notes, tables, events = [], {}, []
+    notes, tables = [], {}
+    events: list[Event] = []
     if curves.damaged:
         count = len(curves.damaged)
         notes.append(f"{count:,} of the metrics' lines could not be read, from line {curves.damaged[0]:,} on.")

@@ -18,7 +18,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import psutil
 
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 CLOSING_SECONDS = 60
 #: The last line of a run that did not fail.
 _FINISHED = "null\n"
+_CONFIG = "job.json"
 #: The user's variables come before these.
 _DEFAULTS = {
     "WANDB_PROJECT": "xbackend",
@@ -61,6 +62,7 @@ def wandb(job: "Job", folder: "RunFolder") -> Iterator[Recorder]:
         variables |= own | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
         variables.pop("WANDB_RUN_ID", None)  # Or syncing it would add to the real run.
     config = redacted_job(job.without_secrets().model_dump(mode="json", exclude_none=True), known_secrets(job.env))
+    (folder.wandb / _CONFIG).write_text(json.dumps(config), encoding="ascii")
     # Without a terminal, nothing can prompt for a login. -P keeps a folder named wandb from being imported.
     command = [sys.executable, "-P", "-m", __name__, str(folder.wandb.absolute())]
     process = subprocess.Popen(
@@ -69,12 +71,11 @@ def wandb(job: "Job", folder: "RunFolder") -> Iterator[Recorder]:
     assert process.stdin is not None
     pipe = process.stdin
 
-    def send(line: Metrics | dict[str, Any]) -> None:
+    def send(line: Metrics) -> None:
         print(json.dumps(line), file=pipe, flush=True)
 
     try:
         with contextlib.suppress(BrokenPipeError), pipe:
-            send(config)
             yield send
             pipe.write(_FINISHED)
     finally:
@@ -87,7 +88,7 @@ class _Relay:
     """The program. It gives its own warning and then exits with 0, so that the worker adds none."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._variables = folder, dict(os.environ)
         # Of what W&B and its service print, nothing reaches the run's log.
         self._log = os.fdopen(os.dup(2), "w", errors="backslashreplace")
         os.dup2(1, 2)
@@ -113,15 +114,16 @@ class _Relay:
     def _relay(self, lines: TextIO) -> None:
         import wandb as library
 
-        config = json.loads(lines.readline())
+        config = json.loads((self._folder / _CONFIG).read_bytes())
         try:
             run = library.init(config=config, settings=library.Settings(use_dot_wandb=False))
         except (library.errors.UsageError, library.errors.CommError) as error:
-            run = library.init(config=config, mode="offline", settings=library.Settings(use_dot_wandb=False))
+            if self._variables.get("WANDB_MODE") == "offline":
+                raise
             self._say(f"warning: W&B is offline, for `wandb sync` to upload later: {_cause(error)}")
-        else:
-            if not (run.offline or run.disabled):
-                self._say(f"W&B has this run at {run.url}")
+            self._begin_again_offline()
+        if not (run.offline or run.disabled):
+            self._say(f"W&B has this run at {run.url}")
         run.finish(exit_code=0 if self._log_all(run, lines) else 1)
         library.teardown()
 
@@ -149,6 +151,12 @@ class _Relay:
                     probed = time.monotonic()
         return False
 
+    def _begin_again_offline(self) -> NoReturn:
+        """In a new process, since a service that has timed out still holds the run's id. No update has been read."""
+        _end_services()
+        os.dup2(self._log.fileno(), 2)
+        os.execve(sys.executable, sys.orig_argv, self._variables | {"WANDB_MODE": "offline"})
+
     def _end_in_time(self) -> None:
         """The pipe hangs up when the worker closes it or dies, however much is still unread."""
         poll = select.poll()
@@ -165,10 +173,16 @@ class _Relay:
         with self._leaving:
             if warning:
                 self._say(f"warning: {warning}")
-            for service in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    service.kill()
+            _end_services()
             os._exit(0)
+
+
+def _end_services() -> None:
+    services = psutil.Process().children(recursive=True)
+    for service in services:
+        with contextlib.suppress(psutil.Error):
+            service.kill()
+    psutil.wait_procs(services, timeout=1)
 
 
 def _require_room(folder: str) -> None:

@@ -18,7 +18,7 @@ from xbackend.training.tracker_wandb import CLOSING_SECONDS, wandb
 #: A tracker that is this many updates behind is given up.
 _BACKLOG = 10_000
 _OPENING_SECONDS, _CLOSING_SECONDS = 10, CLOSING_SECONDS + 5
-#: A failure's message does not wait longer than this.
+#: In place of the latter, once the training or the tracker has failed.
 _FAILING_SECONDS = 3
 
 
@@ -79,7 +79,8 @@ class _Feed:
         self._backlog.put(None)
 
     def join(self, deadline: float) -> None:
-        self._thread.join(0 if self._given_up.locked() else max(deadline - time.monotonic(), 0))
+        left = max(deadline - time.monotonic(), 0)
+        self._thread.join(min(left, _FAILING_SECONDS) if self._given_up.locked() else left)
         if self._thread.is_alive() and not self._has_failed:
             self._give_up("it has not finished writing")
 
