@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
 from xbackend.launch.ranks import Placement
+from xbackend.older_torch import quieten
 from xbackend.recompute import keeping_attention
 from xbackend.spec.intents import Intents
 
@@ -114,6 +115,7 @@ class Backend(ABC):
                 f"worker {placement.local_rank} of this machine has no device: only {count} are visible. "
                 f"Start at most {count} workers per machine."
             )
+        quieten()
         self.rank, self.local_rank, self.world_size = placement.rank, placement.local_rank, placement.world_size
         self.device = self._select_device(placement.local_rank)
         if self.intents.deterministic:

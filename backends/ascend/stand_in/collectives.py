@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from xbackend.older_torch import IS_OLDER
+
 from .rules import require
 
 _REDUCED = {torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
@@ -24,6 +26,8 @@ _DTYPES = {
     **dict.fromkeys(("broadcast_", "scatter_", "gather_", "alltoall_", "alltoall_base_", "send", "recv_"), _MOVED),
 }
 _LACKING = ("recv_any_source_", "allgather_coalesced_", "monitored_barrier_")
+#: A process group's methods that reduce.
+_REDUCING = ("allreduce", "allreduce_coalesced", "reduce", "reduce_scatter", "_reduce_scatter_base")
 _KEY = torch._C.DispatchKey.BackendSelect
 
 
@@ -32,7 +36,24 @@ def hold_to_hccl() -> torch.library.Library:
     library = torch.library.Library("c10d", "IMPL")
     for name in (*_DTYPES, *_LACKING):
         library.impl(name, functools.partial(_checked, name), _KEY.name, with_keyset=True)
+    if IS_OLDER:
+        _check_reductions_in_python()
     return library
+
+
+@functools.cache
+def _check_reductions_in_python() -> None:
+    """In torch 2.9, a reduction has no name by the time it reaches the dispatcher."""
+
+    def checked(group: dist.ProcessGroup, stock: Any, *arguments: Any, **options: Any) -> Any:
+        leaves = tree_leaves((arguments, options))
+        dtype = next(x.dtype for x in leaves if isinstance(x, Tensor))
+        for reduction in (x.reduceOp for x in leaves if hasattr(x, "reduceOp")):
+            _check_reduction(reduction.op.name, dtype)
+        return stock(group, *arguments, **options)
+
+    for name in _REDUCING:
+        setattr(dist.ProcessGroup, name, functools.partialmethod(checked, getattr(dist.ProcessGroup, name)))
 
 
 def _checked(name: str, keys: Any, *arguments: Any, **options: Any) -> Any:
@@ -46,7 +67,7 @@ def _checked(name: str, keys: Any, *arguments: Any, **options: Any) -> Any:
         # Bytes are objects, such as a checkpoint's plans, which are small.
         require(name != "gather_" or tensor.dtype == torch.uint8, "gather makes every rank allocate the whole result")
     for schema, argument in zip(operator._schema.arguments, arguments, strict=False):
-        if schema.name == "reduce_op":
+        if schema.name == "reduce_op" and hasattr(argument, "op"):
             _check_reduction(dist.ReduceOp.RedOpType(argument.op()).name, tensors[0].dtype)
     return operator.redispatch(keys.remove(_KEY), *arguments, **options)
 

@@ -63,6 +63,7 @@ def parallelize(
             f'the mesh\'s dimensions are {list(names)}. Use ["dp", "mp"] or one of them: a plan needs "mp", '
             'and a sharding stage "dp".'
         )
+    mesh = ready_for_stage(mesh, sharding_stage)
     modules = dict(model.named_modules())
     try:
         styles = {name: style for pattern, style in plan.items() for name in matching(pattern, modules)}
@@ -118,9 +119,22 @@ def _blocks(modules: Mapping[str, nn.Module], tied: list[str]) -> list[str]:
     ]
 
 
+def ready_for_stage(mesh: DeviceMesh, stage: int) -> DeviceMesh:
+    """The mesh to take every dimension from. torch 2.9 cannot add stage 0's to a mesh, so there it is made anew."""
+    names = list(mesh.mesh_dim_names or ())
+    if stage or "dp" not in names or hasattr(mesh, "_unflatten"):
+        return mesh
+    after = names.index("dp") + 1
+    return ProcessMesh(mesh.mesh.unsqueeze(after), [*names[:after], "one", *names[after:]])
+
+
 def data_mesh(mesh: DeviceMesh, stage: int) -> DeviceMesh:
     """What `shard_state` takes. FSDP replicates over a first dimension, so stage 0 shards over a second of size 1."""
-    return mesh["dp"] if stage else mesh._unflatten("dp", (mesh["dp"].size(), 1), ("dp", "one"))["dp", "one"]
+    if stage:
+        return mesh["dp"]
+    if "one" not in (mesh.mesh_dim_names or ()):
+        mesh = mesh._unflatten("dp", (mesh["dp"].size(), 1), ("dp", "one"))
+    return mesh["dp", "one"]
 
 
 def shard_state(module: nn.Module, mesh: DeviceMesh, stage: int, dtype: torch.dtype | None = None) -> FSDPModule:

@@ -11,7 +11,7 @@ from xbackend.backend import Backend
 from xbackend.engines.base import Engine, Share
 from xbackend.engines.gradients import pipeline_ends, sum_over
 from xbackend.engines.layout import Held, Place, RankLayout
-from xbackend.engines.mesh.api import ProcessMesh, data_mesh, shard_state
+from xbackend.engines.mesh.api import ProcessMesh, data_mesh, ready_for_stage, shard_state
 from xbackend.engines.mesh.layers import MeshSplit
 from xbackend.engines.mesh.pipeline import Pipeline
 from xbackend.engines.optimizers.adamw import AdamW, create_state
@@ -35,7 +35,7 @@ class MeshEngine(Engine):
         self._gradient_divisor = job.dp
         parallel = job.parallel
         ranks = torch.arange(backend.world_size).view(parallel.pp, job.dp, parallel.tp)
-        self._mesh = mesh = ProcessMesh(ranks, ["pp", "dp", "mp"])
+        self._mesh = mesh = ready_for_stage(ProcessMesh(ranks, ["pp", "dp", "mp"]), parallel.zero)
         # FSDP is also what computes in half precision from fp32 masters. One replica in fp32 needs none of it.
         self._data_mesh = data_mesh(mesh, parallel.zero) if job.dp > 1 or family.dtype != torch.float32 else None
         self._sharded: list[FSDPModule] = []

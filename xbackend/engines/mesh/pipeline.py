@@ -5,6 +5,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
+from xbackend.engines.mesh.compat import WITHOUT_OUTPUTS, make_schedule
 from xbackend.engines.stage import Stage
 
 
@@ -20,7 +21,7 @@ class Pipeline:
             self._current = key, self._schedule(*key)
         # Stages read their own queues, so torch gets placeholders to cut into micro-batches.
         placeholders = torch.zeros(micro_batches, device=self._device)
-        self._current[1].step(*[placeholders] * self._stage.is_first, target=placeholders, return_outputs=False)
+        self._current[1].step(*[placeholders] * self._stage.is_first, target=placeholders, **WITHOUT_OUTPUTS)
 
     def _schedule(self, micro_batches: int, elements: int, training: bool) -> PipelineScheduleSingle:
         stage, stages = self._stage, self._group.size()
@@ -30,4 +31,4 @@ class Pipeline:
         outputs = torch.empty((), device="meta", requires_grad=training) if stage.is_last else packed
         driven = PipelineStage(stage, self._group.rank(), stages, self._device, inputs, outputs, group=self._group)
         kind = Schedule1F1B if training and micro_batches >= stages else ScheduleGPipe
-        return kind(driven, micro_batches, (lambda loss, _: loss) if training else None, scale_grads=False)
+        return make_schedule(kind, driven, micro_batches, (lambda loss, _: loss) if training else None)
