@@ -14,7 +14,7 @@ from xbackend.cli.app import app
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 XB = typer.main.get_command(app)
-_COMMAND = re.compile(r"(\w+=\S+ )*((xb|make|torchrun|python -m) .+|bash [^-].*|ci/\w+( .+)?)")
+_COMMAND = re.compile(r"(\w+=\S+ )*((xb|make|torchrun|python -m) .+|bash [^-].*|ci/[\w.-]+( .+)?)")
 _PLACEHOLDER = re.compile(r"(^|[ =])([A-Z]+|\[.*\])($| )|\.\.\.")
 
 

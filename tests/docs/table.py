@@ -54,6 +54,7 @@ _TOY_HIDREAM = (
     "--set model.source=toy-model --set model.components={} --set data.resolutions=[32] --set data.caption_tokens=8 "
     "--set train.steps=1 --set train.precision=fp32 --set sample.steps=1 --set memory.text_encoder_4bit=false"
 )
+_INSTALLS = NotHere("it downloads gigabytes. ci/package installs from a wheel and from a git URL")
 _PLUGIN = NotHere(
     "it would change this environment", "tests/packaging/test_plugins.py::test_a_plugin_agrees_with_its_stock_model"
 )
@@ -117,7 +118,7 @@ TABLE = {
     ),
     # docs/diffusion.md
     "docs/diffusion.md: xb train --rehearse": NotHere(
-        "it takes ten seconds", "tests/cli/test_train.py::test_every_example_initialises_renders_and_rehearses"
+        "it is slow, and run already", "tests/cli/test_train.py::test_every_example_initialises_renders_and_rehearses"
     ),
     "docs/diffusion.md: xb check": Run(_TOY_HIDREAM, files={"toy-model": given.hidream, "images": given.images}),
     "docs/diffusion.md: xb train": Run(_TOY_HIDREAM),
@@ -138,6 +139,16 @@ TABLE = {
     "xb verify acme/job.toml --platform acme --emulate --devices 2 --set parallel.tp=2": _PLUGIN,
     # docs/importing.md
     "xb check pretrain.sh --platform ascend": Run(files={"corpus": given.corpus}),
+    # docs/installing.md
+    "pip install --constraint constraints.txt .": _INSTALLS,
+    'pip install "git+$URL"': _INSTALLS,
+    "pip wheel --constraint constraints.txt --wheel-dir wheels .": _INSTALLS,
+    "pip install --no-index --find-links wheels wheels/xbackend-*.whl": _INSTALLS,
+    "ci/package": _INSTALLS,
+    "ci/oldest-torch": _INSTALLS,
+    # They look for their shell among their parents, and the second command keeps bash from giving way to the first.
+    "xb --install-completion": Run("&& cat ~/.bashrc", shows="xb.sh"),
+    "xb --show-completion": Run("&& true", shows="_xb_completion"),
     # docs/launching.md
     "torchrun --nproc-per-node 8 -m xbackend train job.toml": Run(swap={"8": "2"}, shows="Trained 3", slow=True),
     "MASTER_ADDR=10.0.0.1 NODE_RANK=0 bash run.sh": Run("--emulate", _LOOPBACK, shows="Trained 3", slow=True),
