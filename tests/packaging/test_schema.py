@@ -75,6 +75,7 @@ def test_both_judge_alike_every_value_of_every_key():
         "data = { sizes = '64x64', resolutions = 64 }",
         "env.RANK = 0",
         "env.XB_JOB_2 = 'a'",
+        "env.XB_STATUS = 'a'",
         "env.'A B' = 'a'",
         'env.A = "\\u0000"',
     ],

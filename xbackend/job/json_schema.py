@@ -78,7 +78,7 @@ def _paths(array: Schema) -> Schema:
 
 
 def _variables(table: Schema) -> Schema:
-    reserved = _any({"enum": list(_LAUNCHER_VARIABLES)}, {"pattern": "^XB_JOB"})
+    reserved = _any({"enum": list(_LAUNCHER_VARIABLES)}, {"pattern": "^XB_(JOB|STATUS)"})
     return table | {
         "propertyNames": {"pattern": "^[A-Za-z_][A-Za-z0-9_]*$", "not": reserved},
         "additionalProperties": {"type": ["string", "number", "boolean"], "pattern": r"^[^\x00]*$"},
