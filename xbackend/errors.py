@@ -12,6 +12,22 @@ class RunError(Exception):
     """A run that had started could not finish. Exit status 1."""
 
 
+class RankError(RunError):
+    """A rank died, stalled or met something unforeseen. A restart may help."""
+
+
+class OutOfMemory(RunError):
+    """A restart would not help, but the planner may."""
+
+
+class Interrupted(BaseException):
+    """A signal ended the command. The exit status is 128 and the signal's number, as a shell would give it."""
+
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.status = 128 + number
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or all of them when none is near."""
     options = sorted(known)

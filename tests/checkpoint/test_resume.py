@@ -70,8 +70,8 @@ def test_loading_into_another_layout_and_saving_changes_no_bit(xb, name):
 
 
 def die_in_update_10():
-    def update(original, self, step, *rest):
-        return original(self, step, *rest) if step < 10 else os._exit(9)
+    def update(original, self, end, *rest):
+        return original(self, end, *rest) if end.step < 10 else os._exit(9)
 
     wrap(loop.Trainer, "_update", update)
 

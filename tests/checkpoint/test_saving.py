@@ -47,7 +47,7 @@ def killed_while_writing():
 
 
 def killed_before_completing():
-    folders.complete = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    folders.complete = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def one_disk_full():
@@ -81,9 +81,9 @@ def writing_only_after_the_next_update():
         assert updated.wait(30), "training waited for the save"
         return original(*arguments)
 
-    def update(original, trainer, step, *arguments):
-        metrics = original(trainer, step, *arguments)
-        if step == 3:
+    def update(original, *arguments):
+        metrics = original(*arguments)
+        if metrics["step"] == 3:
             updated.set()
             raise RunError("update 3 failed")
         return metrics
@@ -149,7 +149,7 @@ def test_the_limit_holds_across_restarts_and_spares_what_is_not_ours(xb):
         path.write_text("mine")
     manifest = json.loads((LAST / "checkpoint.json").read_text())
     manifest["files"].append("../../../outside.txt")
-    (LAST / "checkpoint.json").write_text(json.dumps(manifest))
+    (LAST / "checkpoint.json").write_text(json.dumps(manifest | {"checksum": None}))
     for steps in (4, 5, 6):
         train(xb, f"train.steps={steps}")
     assert [path.name for path in folders.checkpoint_folders(LAST.parent)] == ["step-00000006"]
@@ -221,8 +221,11 @@ class TestTensors:
 
 
 def test_a_damaged_or_newer_checkpoint_is_one_clear_error(xb):
+    """Even where it has no checksums."""
     write_job()
     train(xb)
+    manifest = json.loads((LAST / "checkpoint.json").read_text())
+    (LAST / "checkpoint.json").write_text(json.dumps({k: v for k, v in manifest.items() if "checksum" not in k}))
     for name, damage, message in [
         ("__0_0.distcp", lambda content: content[:-9], "__0_0.distcp is cut short"),
         ("__0_0.distcp", lambda content: bytes(len(content)), "a tensor cannot be read"),

@@ -13,7 +13,7 @@ from tests.harness import run_with_fault, wrap
 from tests.jobs import SEQ_LEN, column, exhaustive, read_metrics, write_job
 from tests.reference import mean_loss, plain_loop, scattered, stock_model
 from xbackend.job.file import example_names
-from xbackend.training import run as worker
+from xbackend.training import agreement
 
 KEYS = {
     "step",
@@ -182,7 +182,7 @@ def other_data_on_rank_1():
         setup = dataclasses.replace(plan.setup, data_digest=str(backend.rank))
         return original(dataclasses.replace(plan, setup=setup), backend)
 
-    wrap(worker, "_require_one_start", check)
+    wrap(agreement, "_require_one_start", check)
 
 
 def test_workers_that_found_different_data_do_not_start(train):

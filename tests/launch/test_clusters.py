@@ -10,6 +10,8 @@ import psutil
 import pytest
 import yaml
 
+from tests.checkpoint.runs import steps_saved
+from tests.faults.injected import events
 from tests.jobs import column, exhaustive, write_job
 from tests.launch.nodes import nodes, slurm
 from tests.launch.scripts import finish, render, start, survivors
@@ -100,15 +102,43 @@ def test_a_failing_worker_fails_the_script_and_leaves_no_other(xb, node, launche
         assert survivors(list(ranks.values())) == []
 
 
-@pytest.mark.parametrize("launcher", ["paddle", "deepspeed", "accelerate"])
-def test_a_signal_to_the_script_ends_its_workers(xb, node, launcher):
+@pytest.mark.parametrize("launcher", ["torchrun", *map(exhaustive, LAUNCHERS[2:])])
+def test_a_frozen_worker_is_named_and_leaves_no_process(xb, node, launcher):
+    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000}, backend={"timeout_seconds": 20})
+    render(xb, "job.toml", "--platform", "cpu", "--devices", 2, "--launcher", launcher)
+    with launching(launcher, node) as launch:
+        wait_for_update(script := launch(), 1)
+        (ranks := workers())[1].suspend()
+        try:
+            assert finish(script, 120)[0] != 0
+            assert survivors(list(ranks.values())) == []
+        finally:
+            with contextlib.suppress(psutil.Error):
+                ranks[1].kill()
+    assert [event["message"][:20] for event in events()[1:]] == ["rank 1 died or froze"]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun-elastic", "paddle", "deepspeed", "accelerate"])
+def test_a_signal_to_the_script_has_its_workers_save_and_end(xb, node, launcher):
     write_job(train={"steps": 10**6}, output={"log_every_steps": 1000})
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", launcher)
     with launching(launcher, node) as launch:
         wait_for_update(script := launch(), 1)
         ranks = list(workers().values())
         script.terminate()
-        assert (len(ranks), finish(script, 60)[0], survivors(ranks)) == (2, 143, [])
+        assert (len(ranks), finish(script, 60)[0], survivors(ranks)) == (2, 75, [])
+    assert steps_saved() == column("step")[-1:]
+
+
+def test_slurms_warning_of_its_time_limit_has_the_run_saved(xb, node):
+    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000})
+    render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", "slurm")
+    with slurm(node) as variables:
+        script = start(through=[*node.enter, "sbatch", "--wait", f"--output={Path.cwd()}/slurm.out"], **variables)
+        wait_for_update(script, 1)
+        node.run("scontrol", "update", "JobId=1", "TimeLimit=5", **variables)
+        assert finish(script)[0] == 75
+    assert "Stopped by SIGUSR1" in events()[-1]["message"] and steps_saved() == column("step")[-1:]
 
 
 def test_an_elastic_run_goes_on_from_its_checkpoint(xb, node):
@@ -129,8 +159,8 @@ def test_the_platform_paddle_is_the_mesh_engine_under_paddles_launcher(xb, node)
     assert_trains_as_one_process(xb, 3)
 
 
-def on_both(pair, *arguments, outputs=("run", "run")):
-    scripts = [
+def start_both(pair, *arguments, outputs=("run", "run")):
+    return [
         start(
             *arguments,
             through=[*node.enter, "bash"],
@@ -144,7 +174,10 @@ def on_both(pair, *arguments, outputs=("run", "run")):
         )
         for rank, (node, output) in enumerate(zip(pair, outputs, strict=True))
     ]
-    statuses, outputs = zip(*(finish(script, 400) for script in scripts), strict=True)
+
+
+def on_both(pair, *arguments, **options):
+    statuses, outputs = zip(*(finish(script, 400) for script in start_both(pair, *arguments, **options)), strict=True)
     return statuses, "".join(outputs)
 
 
@@ -162,6 +195,33 @@ def test_two_nodes_train_save_and_resume_as_one(xb, launcher):
             assert statuses == (0, 0), output
         assert ("resuming" in output) == (launcher in ("torchrun", "msrun"))
     assert_trains_as_one_process(xb, 5)
+
+
+def test_a_signal_on_one_node_stops_both(xb):
+    render_for_two(xb, "torchrun")
+    with nodes(2) as pair:
+        scripts = start_both(pair, "--set", "train.steps=1000000", "--set", "output.log_every_steps=1000")
+        wait_for_update(scripts[0], 1)
+        scripts[1].terminate()
+        assert [finish(script)[0] for script in scripts] == [75, 75]
+    assert steps_saved() == column("step")[-1:]
+
+
+def test_an_elastic_run_that_loses_a_node_goes_on_with_the_other(xb):
+    cluster, checkpoint = {"nodes": 2, "min_nodes": 1, "devices_per_node": 1}, {"every_steps": 2, "keep": 1}
+    write_job(cluster=cluster, checkpoint=checkpoint, train={"steps": 20}, backend={"interface": "link0"})
+    render(xb, "job.toml", *ASCEND, "--launcher", "torchrun-elastic")
+    with nodes(2) as pair:
+        kept, lost = start_both(pair)
+        wait_for_update(kept, 5)
+        for process in [psutil.Process(lost.pid), *psutil.Process(lost.pid).children(recursive=True)]:
+            process.kill()
+        status, output = finish(kept, 400)
+        finish(lost)
+    assert status == 0, output
+    assert [event["layout"]["dp"] for event in events() if "layout" in event] == [2, 1]
+    assert "resumed" in events()[-2]["message"]
+    assert_trains_as_one_process(xb, 20)
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "msrun"])

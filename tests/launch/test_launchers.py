@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import column, write_job
+from tests.checkpoint.runs import steps_saved
+from tests.faults.injected import history
+from tests.jobs import CONFIGS, column, exhaustive, write_job
 from tests.launch.scripts import TOOLS, finish, render, start, survivors, wait_for_training
 
 MSRUN_TOOLS = Path(__file__).parents[2] / ".venv-launchers/bin"
@@ -44,19 +46,21 @@ def test_a_failing_worker_fails_the_script(xb, platform, tools):
     next(
         p for p in alive if "1" in (p.environ().get("RANK"), p.environ().get("MS_NODE_ID")) and "train" in p.cmdline()
     ).kill()
-    assert finish(script)[0] == 1
+    status, output = finish(script)
+    assert (status, "rank 1 died or froze" in output, history()[-1][0]) == (1, True, "failure"), output
     assert survivors(processes) == []
 
 
 @pytest.mark.parametrize(("platform", "tools"), CASES)
-def test_a_signal_to_the_script_ends_its_workers(xb, platform, tools):
+def test_a_signal_to_the_script_has_its_workers_save_and_end(xb, platform, tools):
     script, processes = start_endless(xb, platform, tools)
     script.terminate()
-    assert finish(script)[0] == 128 + signal.SIGTERM
+    status, output = finish(script)
+    assert (status, "Stopped by SIGTERM" in output, steps_saved()) == (75, True, column("step")[-1:]), output
     assert survivors(processes) == []
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(("stop", "status"), [exhaustive(signal.SIGINT, 75), (signal.SIGKILL, -signal.SIGKILL)])
 def test_xb_train_leaves_no_worker_behind(stop, status):
     command = [TOOLS / "xb", "train", write_job(train={"steps": 10**6}), "--platform", "cpu", "--devices", "2"]
     xb = subprocess.Popen(
@@ -72,3 +76,19 @@ def test_xb_train_leaves_no_worker_behind(stop, status):
     ended, output = finish(xb)
     assert (ended, "Traceback" in output) == (status, False)
     assert survivors(processes) == []
+
+
+@pytest.mark.exhaustive
+def test_a_script_has_the_status_of_its_workers_bad_input(xb):
+    render(xb, write_job(), "--platform", "cpu")
+    assert finish(start("--set", "data.path=nowhere"))[0] == 2
+
+
+@pytest.mark.exhaustive
+def test_under_a_launcher_running_out_of_memory_ends_with_advice(xb):
+    """With dropout, attention holds its scores: terabytes of them."""
+    Path("text.txt").write_text("x" * 2**22)
+    model = {"config": CONFIGS["gpt2-dropout"] | {"vocab_size": 259, "n_layer": 1, "n_positions": 2**19}}
+    render(xb, write_job(model=model, data={"path": "text.txt", "seq_len": 2**19}), "--platform", "cpu", "--devices", 2)
+    status, output = finish(start())
+    assert (status, "ran out of memory" in output, output.count("The estimate is")) == (1, True, 1), output

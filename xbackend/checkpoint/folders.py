@@ -12,11 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from xbackend.checkpoint.manifest import MANIFEST, Checkpoint, Manifest, read_checkpoint
+from xbackend.checkpoint.checksums import first_mismatch, manifest_checksum
+from xbackend.checkpoint.manifest import MANIFEST, Checkpoint, Manifest, altered, read_checkpoint
 from xbackend.errors import InputError
 
 CHECKPOINTS = "checkpoints"
 _UNFINISHED = f"{MANIFEST}.partial"
+_DRAFT = f"{MANIFEST}.tmp"
 
 
 def folder_for(root: Path, step: int) -> Path:
@@ -30,17 +32,18 @@ def checkpoint_folders(root: Path, complete: bool = True) -> list[Path]:
     return sorted((path for path in ours if (path / MANIFEST).exists() == complete), key=lambda p: int(p.name[5:]))
 
 
-def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
+def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) -> Checkpoint:
     """The one at `path`, or the newest of the run there, or that run's checkpoint of `step`."""
     found = [path] if (path / MANIFEST).exists() else checkpoint_folders(path / CHECKPOINTS) or checkpoint_folders(path)
     if not found:
         raise InputError(f"there is no complete checkpoint in {path}. Name a run's folder, or one of its checkpoints.")
-    if step is None:
-        return read_checkpoint(found[-1])
-    for folder in found:
-        if folder.name == folder_for(path, step).name:
-            return read_checkpoint(folder)
-    raise InputError(f"{path} has no checkpoint of update {step}. It has: {', '.join(f.name for f in found)}.")
+    if not (wanted := [folder for folder in found if step is None or folder.name == folder_for(path, step).name]):
+        raise InputError(f"{path} has no checkpoint of update {step}. It has: {', '.join(f.name for f in found)}.")
+    checkpoint = read_checkpoint(wanted[-1])
+    checksums = checkpoint.manifest.checksums
+    if verify and (name := first_mismatch(checkpoint.folder, checksums, checksums)):
+        raise altered(checkpoint.folder, name)
+    return checkpoint
 
 
 def begin(folder: Path, manifest: Manifest) -> None:
@@ -51,7 +54,10 @@ def begin(folder: Path, manifest: Manifest) -> None:
     write_durably(folder / _UNFINISHED, manifest.model_dump_json(indent=1).encode())
 
 
-def complete(folder: Path) -> None:
+def complete(folder: Path, manifest: Manifest) -> None:
+    content = json.loads(manifest.model_dump_json())
+    write_durably(folder / _DRAFT, json.dumps(content | {"checksum": manifest_checksum(content)}, indent=1).encode())
+    (folder / _DRAFT).replace(folder / _UNFINISHED)
     (folder / _UNFINISHED).rename(folder / MANIFEST)
     for path in (folder, folder.parent):
         # Not every file system can sync a folder.
@@ -90,7 +96,7 @@ def _delete(folder: Path) -> None:
         (folder / MANIFEST).rename(folder / _UNFINISHED)
     try:
         # torch writes its metadata under a temporary name first.
-        names = [*map(str, json.loads((folder / _UNFINISHED).read_bytes())["files"]), ".metadata.tmp"]
+        names = [*map(str, json.loads((folder / _UNFINISHED).read_bytes())["files"]), ".metadata.tmp", _DRAFT]
     except (ValueError, KeyError, TypeError):
         names = []  # The manifest is written first, so if it is torn, nothing else was.
     files = [folder / name for name in names if (folder / name).resolve().is_relative_to(folder.resolve())]

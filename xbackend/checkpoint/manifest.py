@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from xbackend.checkpoint.checksums import manifest_checksum
 from xbackend.errors import InputError
 from xbackend.job.hub import fingerprint, read_json, stored_weights, tensors_in
 from xbackend.job.lora import LoraSettings
@@ -25,6 +26,15 @@ class Position:
 
     step: int = 0
     samples: int = 0
+
+
+class Damaged(InputError):
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(folder, cause)
+        self.folder, self.finding = folder, f"the checkpoint {folder} is damaged: {cause}"
+
+    def __str__(self) -> str:
+        return f"{self.finding}. Copy it again, or name an older one."
 
 
 class LoraRecord(BaseModel):
@@ -89,6 +99,9 @@ class Manifest(BaseModel):
     job: dict[str, Any]
     #: Every other file that belongs to the checkpoint. Only these are ever deleted.
     files: list[str]
+    #: The CRC-32 of each of those, and of this manifest's other values. They may be absent.
+    checksums: dict[str, int] = {}
+    checksum: int | None = None
 
 
 @dataclass(frozen=True)
@@ -132,7 +145,11 @@ def record_model(model: ResolvedModel, weights: Path | None, seed: int, no_zeros
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
-    content = read_json(folder / MANIFEST)
+    """Of its other files, this only sees that they are there."""
+    try:
+        content = read_json(folder / MANIFEST)
+    except InputError as error:
+        raise Damaged(folder, str(error).rstrip(".")) from None
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
@@ -142,13 +159,13 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         manifest = Manifest.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise damaged(folder, f"{'.'.join(map(str, problem['loc']))} in {MANIFEST}: {problem['msg']}") from None
+        raise Damaged(folder, f"{'.'.join(map(str, problem['loc']))} in {MANIFEST}: {problem['msg']}") from None
+    if manifest.checksum not in (None, manifest_checksum(content)):
+        raise altered(folder, MANIFEST)
     if missing := [name for name in manifest.files if not (folder / name).is_file()]:
-        raise damaged(folder, f"it has no {missing[0]}")
+        raise Damaged(folder, f"it has no {missing[0]}")
     return Checkpoint(folder, manifest)
 
 
-def damaged(folder: Path, cause: str) -> InputError:
-    return InputError(
-        f"the checkpoint {folder} is damaged: {cause}. Copy it again, or move it away to use an older one."
-    )
+def altered(folder: Path, name: str) -> Damaged:
+    return Damaged(folder, f"{name} is not as it was written")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xbackend.checkpoint.folders import checkpoint_folders, find_checkpoint
-from xbackend.checkpoint.manifest import Checkpoint, ModelRecord, Position, read_checkpoint
+from xbackend.checkpoint.manifest import Checkpoint, Damaged, ModelRecord, Position, read_checkpoint
 from xbackend.errors import InputError
 from xbackend.job.optimizer import ADAMWS, state_kind
 from xbackend.job.schema import Job
@@ -17,21 +17,39 @@ _OPEN_TABLES = ("env.", "model.config.", "model.components.", "optimizer.options
 _UNREMARKABLE = ("output.dir", "checkpoint.resume", "checkpoint.start_from")
 
 
-def find_resume(job: Job, root: Path | None) -> Checkpoint | None:
-    """The newest checkpoint under `root`, or else the one that the job starts from."""
+def find_resume(
+    job: Job, root: Path | None, known: tuple[Damaged, ...] = ()
+) -> tuple[Checkpoint | None, tuple[Damaged, ...]]:
+    """The newest sound checkpoint under `root`, or else the job's start, and the damaged ones, `known` among them."""
     if root and job.checkpoint.resume:
-        for folder in checkpoint_folders(root, complete=False):
+        for folder in () if known else checkpoint_folders(root, complete=False):
             note(f"skipping {folder}, which was never completed")
         if found := checkpoint_folders(root):
             if job.checkpoint.start_from:
                 note("checkpoint.start_from is passed over: the run has a checkpoint of its own")
-            return read_checkpoint(found[-1])
+            return _newest_sound(found, {damage.folder: damage for damage in known})
     if job.checkpoint.start_from is None:
-        return None
-    start = find_checkpoint(Path(job.checkpoint.start_from))
+        return None, ()
+    start = find_checkpoint(Path(job.checkpoint.start_from), verify=False)  # The workers share that out.
     if root and start.folder.parent.resolve() == root.resolve():
         raise InputError(f"checkpoint.start_from is in this run's own folder, {root.parent}. Use another --output.")
-    return start
+    return start, ()
+
+
+def _newest_sound(folders: list[Path], damaged: dict[Path, Damaged]) -> tuple[Checkpoint, tuple[Damaged, ...]]:
+    for folder in (folder for folder in reversed(folders) if folder not in damaged):
+        try:
+            checkpoint = read_checkpoint(folder)
+        except Damaged as damage:
+            damaged[folder] = damage
+            continue
+        for passed in damaged.values():
+            note(f"warning: {passed.finding}. Using the one before it")
+        return checkpoint, tuple(damaged.values())
+    raise InputError(
+        f"{'; '.join(damage.finding for damage in damaged.values())}. There is no older one. Copy it again, or use "
+        "--set checkpoint.resume=false to set it aside and start again."
+    )
 
 
 def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord) -> None:

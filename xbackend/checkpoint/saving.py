@@ -17,10 +17,11 @@ from torch import Tensor
 
 from xbackend.backend import Backend
 from xbackend.checkpoint import folders
+from xbackend.checkpoint.checksums import file_checksum
 from xbackend.checkpoint.manifest import ASSETS, LossScaleRecord, Manifest, Position
 from xbackend.checkpoint.meeting import Meeting
 from xbackend.checkpoint.state import optimizer_files, stored_pieces
-from xbackend.checkpoint.tensors import Written, file_names, stored_parts, write_metadata, write_pieces
+from xbackend.checkpoint.tensors import METADATA, Written, rank_file, stored_parts, write_metadata, write_pieces
 from xbackend.data.tokenizer import BYTES, save_tokenizer
 from xbackend.data.tokens import TokenData
 from xbackend.engines.base import Engine
@@ -30,6 +31,7 @@ from xbackend.job.optimizer import state_kind
 from xbackend.launch.plan import RunPlan, Setup
 from xbackend.messages import note
 from xbackend.pieces import Piece
+from xbackend.training.agreement import highest
 
 _GENERATION_CONFIG = "generation_config.json"
 
@@ -62,12 +64,12 @@ class Saver:
             note(f"saving will block: a copy of {on_node / 2**30:.1f} GiB would take over half of a node's free memory")
 
     def is_time(self) -> bool:
-        """By `checkpoint.every_minutes`. Clocks differ, so the ranks must agree."""
+        """By `checkpoint.every_minutes`. Clocks differ, so the ranks have yet to agree."""
         minutes = self._job.checkpoint.every_minutes
-        return bool(minutes and self._highest(time.monotonic() - self._last_time >= 60 * minutes))
+        return bool(minutes and time.monotonic() - self._last_time >= 60 * minutes)
 
     def _highest(self, number: int) -> int:
-        return int(self._backend.all_reduce(self._backend.to_device(torch.tensor([int(number)])), "max"))
+        return highest(self._backend, number)[0]
 
     def save(self, position: Position, blocking: bool = True) -> None:
         # Between collectives, which notice a dead rank.
@@ -140,13 +142,15 @@ class Saver:
             parts = [replace(part, view=copy.copy_(part.view, non_blocking=True)) for part, copy in pairs]
             backend.synchronize()
 
-        def write() -> Written:
+        def write() -> tuple[Written, dict[str, int]]:
+            own = [rank_file(backend.rank), *self._assets]
             for name, content in self._assets.items():
                 folders.write_durably(folder / name, content)
             if state:
-                with folders.durable(folder / names[place.pp]) as file:
+                own.append(names[place.pp])
+                with folders.durable(folder / own[-1]) as file:
                     torch.save(state, file)
-            return write_pieces(parts, folder, backend.rank)
+            return write_pieces(parts, folder, backend.rank), {name: file_checksum(folder / name) for name in own}
 
         def finish() -> None:
             if error := meeting.hold(write, functools.partial(_complete, folder, manifest)):
@@ -172,15 +176,17 @@ class Saver:
             loss_scale=LossScaleRecord(**asdict(scale)) if scale else None,
             model=self._plan.record,
             job=self._job.model_dump(mode="json"),
-            files=[*file_names(self._backend.world_size), *others, *self._assets],
+            files=[METADATA, *map(rank_file, range(self._backend.world_size)), *others, *self._assets],
         )
 
 
-def _complete(folder: Path, manifest: Manifest, written: list[Written]) -> None:
-    write_metadata(written, folder)
+def _complete(folder: Path, manifest: Manifest, results: list[tuple[Written, dict[str, int]]]) -> None:
+    write_metadata([written for written, _ in results], folder)
     if missing := [name for name in manifest.files if not (folder / name).exists()]:
         raise OSError(f"{missing[0]} did not arrive, so the folder is not on storage that all nodes share")
-    folders.complete(folder)
+    checksums = {name: value for _, own in results for name, value in own.items()}
+    checksums[METADATA] = file_checksum(folder / METADATA)
+    folders.complete(folder, manifest.model_copy(update={"checksums": checksums}))
 
 
 def _failure(folder: Path, cause: object) -> RunError:

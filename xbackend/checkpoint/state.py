@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from xbackend.checkpoint.manifest import Checkpoint, damaged
+from xbackend.checkpoint.manifest import Checkpoint, Damaged
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.engines.base import Engine
 from xbackend.engines.loss_scale import LossScale
@@ -37,7 +37,7 @@ def restore(checkpoint: Checkpoint, engine: Engine, job: Job) -> None:
         try:
             stages = [load_state(checkpoint.folder / name, mmap=True) for name in names]
         except Exception as error:  # Unpickling raises whatever the bytes lead it to.
-            raise damaged(checkpoint.folder, f"the optimizer's state cannot be read ({type(error).__name__})") from None
+            raise Damaged(checkpoint.folder, f"the optimizer's state cannot be read ({type(error).__name__})") from None
         optimizer.import_state(stages)
     # A loss scale that the job has changed since is applied, as any other setting is.
     if engine.loss_scale and manifest.loss_scale and manifest.job["train"]["loss_scale"] == job.train.loss_scale:

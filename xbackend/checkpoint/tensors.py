@@ -19,11 +19,11 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.storage import WriteResult
 
-from xbackend.checkpoint.manifest import damaged
+from xbackend.checkpoint.manifest import Damaged
 from xbackend.errors import InputError
 from xbackend.pieces import Piece
 
-_METADATA = ".metadata"
+METADATA = ".metadata"
 #: Pieces are stored in parts of this size at most, since a part is copied whole to be written or read.
 _PART_ELEMENTS = 1 << 22
 
@@ -34,8 +34,8 @@ def key_of(piece: Piece) -> str:
     return {"weight": "", "ema": "ema."}.get(piece.kind, f"optimizer.{piece.kind}.") + piece.name
 
 
-def file_names(ranks: int) -> list[str]:
-    return [_METADATA, *(f"__{rank}_0.distcp" for rank in range(ranks))]
+def rank_file(rank: int) -> str:
+    return f"__{rank}_0.distcp"
 
 
 def _chunk(piece: Piece) -> md.ChunkStorageMetadata:
@@ -88,8 +88,13 @@ class _SavePlanner(plans.SavePlanner):
 
     def resolve_data(self, write_item: plans.WriteItem) -> Tensor:
         # torch 2.13's writer would copy each view, and keep all the copies until it has written the last.
-        view = self._parts[write_item.index].view
-        return torch.frombuffer(self._buffer, dtype=view.dtype, count=view.numel()).view(view.shape).copy_(view)
+        part = self._parts[write_item.index]
+        view = part.view
+        copy = torch.frombuffer(self._buffer, dtype=view.dtype, count=view.numel()).view(view.shape).copy_(view)
+        # Finite gradients can still end in weights that are not. A frozen mask may well hold infinities.
+        if not part.is_frozen and not all(map(math.isfinite, copy.aminmax())):
+            raise ValueError(f"{key_of(part)} is not finite")
+        return copy
 
 
 def _first_with_holes(metadata: md.Metadata) -> str | None:
@@ -131,14 +136,14 @@ class StoredTensors(FileSystemReader):
         super().__init__(folder)
         self._folder = folder
         try:
-            self._metadata: md.Metadata = _MetadataUnpickler(io.BytesIO((folder / _METADATA).read_bytes())).load()
+            self._metadata: md.Metadata = _MetadataUnpickler(io.BytesIO((folder / METADATA).read_bytes())).load()
             holed = _first_with_holes(self._metadata)
             ends = {(info.relative_path, info.offset + info.length) for info in self._metadata.storage_data.values()}
             short = [name for name, end in dict(sorted(ends)).items() if (folder / name).stat().st_size < end]
         except Exception as error:  # Unpickling raises whatever the bytes lead it to.
-            raise damaged(folder, f"{_METADATA} cannot be read: {error}") from None
+            raise Damaged(folder, f"{METADATA} cannot be read: {error}") from None
         if holed or short:
-            raise damaged(folder, f"a part of {holed} is missing" if holed else f"{short[0]} is cut short")
+            raise Damaged(folder, f"a part of {holed} is missing" if holed else f"{short[0]} is cut short")
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> md.Metadata:
         return self._metadata
@@ -151,7 +156,7 @@ class StoredTensors(FileSystemReader):
                 load({}, storage_reader=self, planner=planner, no_dist=True)
         except CheckpointException as error:
             ((cause, _),) = error.failures.values()
-            raise damaged(self._folder, f"a tensor cannot be read ({str(cause).partition('.')[0]})") from None
+            raise Damaged(self._folder, f"a tensor cannot be read ({str(cause).partition('.')[0]})") from None
 
 
 class _LoadPlanner(plans.LoadPlanner):

@@ -1,4 +1,4 @@
-"""The `xb` command, and its exit statuses: 0 success, 1 a failed run, 2 bad input."""
+"""The `xb` command, and its exit statuses: 0 success, 1 a failed run, 2 bad input, 75 stopped and saved."""
 
 import io
 import os
@@ -17,15 +17,18 @@ from xbackend.cli.init import init
 from xbackend.cli.plan import plan
 from xbackend.cli.prepare import prepare
 from xbackend.cli.render import render
+from xbackend.cli.report import report
 from xbackend.cli.sample import sample
+from xbackend.cli.schema import schema
 from xbackend.cli.train import train
 from xbackend.cli.verify import verify
-from xbackend.errors import InputError, RunError
+from xbackend.errors import InputError, Interrupted, RunError
+from xbackend.faults.stopping import tell_script
 from xbackend.launch.ranks import is_bystander
 from xbackend.messages import error
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (init, train, render, check, plan, prepare, verify, compare, export, sample, doctor):
+for command in (init, train, render, check, plan, prepare, verify, compare, export, sample, report, doctor, schema):
     app.command()(command)
 app.command("import")(import_job)
 
@@ -58,4 +61,9 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="xb")
     except (InputError, RunError) as problem:
         error(str(problem))
+        if isinstance(problem, InputError):
+            tell_script("exit 2")
         sys.exit(2 if isinstance(problem, InputError) else 1)
+    except Interrupted as interruption:
+        error(str(interruption))
+        sys.exit(interruption.status)

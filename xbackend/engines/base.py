@@ -57,6 +57,7 @@ class Engine(ABC):
     optimizer: torch.optim.Optimizer
     #: The model's arithmetic in the latest `backward`, over all ranks.
     flops: Tensor
+    _loss: Tensor
     #: What the library divides the gradients by as it reduces them.
     _gradient_divisor = 1
 
@@ -136,7 +137,8 @@ class Engine(ABC):
         weight = self._total_weight(micro_batches)
         weight = torch.where(weight > 0, weight, 1.0)
         self.layout.loss_factor = (self.loss_scale.value if self.loss_scale else 1.0) / weight
-        return self._run(micro_batches, training=True) / weight
+        self._loss = self._run(micro_batches, training=True) / weight
+        return self._loss
 
     def evaluate(self, micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
         """The summed loss and the total weight of one global batch, without dropout or gradients."""
@@ -158,11 +160,11 @@ class Engine(ABC):
         return self._backend.all_reduce(gathered)[place.dp % replicas]
 
     def step(self, lr: float) -> StepResult:
-        """Clip and apply the gradients. Gradients that are not finite are never applied."""
+        """Clip and apply the gradients. They are never applied unless they and their loss are finite."""
         scale, limit = self.gradient_scale, self._job.optimizer.clip_grad_norm
         with self._backend.computing():
             norm = self._grad_norm() / scale
-        finite = math.isfinite(norm)
+        finite = math.isfinite(norm) and math.isfinite(self._loss)
         clip = min(limit / (norm + 1e-6), 1.0) if limit else 1.0
         for group in self.optimizer.param_groups:
             group["lr"] = lr

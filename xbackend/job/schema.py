@@ -78,6 +78,7 @@ class Train(Table):
     steps: Count | None = None
     epochs: Positive | None = None
     max_epochs: Positive | None = None
+    max_minutes: Positive | None = None
     micro_batch_size: Count = 1
     global_batch_size: Count | None = None
     accumulation_steps: Count | None = None
@@ -86,6 +87,7 @@ class Train(Table):
     fp32_gradients: bool = True
     loss_scale: Annotated[float, Field(ge=1)] = 65536.0
     loss_scale_window: Count = 1000
+    skip_nonfinite: Natural = 0
     seed: Natural = 42
 
     @model_validator(mode="after")
@@ -217,7 +219,7 @@ class Cluster(Table):
     master_addr: Text | None = None
     master_port: Annotated[int, Field(ge=1, le=65535)] = 29500
     min_nodes: Count | None = None
-    max_restarts: Natural = 3
+    max_restarts: Natural | None = None
     hardware: Text | None = None
     resource: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./:-]*$")] | None = None
     image: Text | None = None
@@ -289,7 +291,7 @@ class Job(Table):
         for name, value in variables.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise ValueError(f"has {name!r}, which is no variable name. Use letters, digits and underscores")
-            if name in _LAUNCHER_VARIABLES or name.startswith("XB_JOB"):
+            if name in _LAUNCHER_VARIABLES or name.startswith(("XB_JOB", "XB_STATUS")):
                 raise ValueError(f"has {name}, which the launcher sets for each worker. Use the [cluster] table")
             if "\0" in value:
                 raise ValueError(f"has a NUL character in {name}, which no variable can hold. Remove it")

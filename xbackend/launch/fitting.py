@@ -1,4 +1,4 @@
-"""The planner's part in a launch: choosing what is "auto", and warning of a job that will not fit.
+"""The planner's part in a launch: choosing what is "auto", and advice on a job that will not fit, or did not.
 
 The planner loads torch, so it is loaded only where it has something to say.
 """
@@ -20,6 +20,7 @@ from xbackend.spec.media import Shape
 from xbackend.spec.registry import load_object
 
 MISGIVINGS = "xbackend.planner.planning:misgivings"
+ADVICE = "xbackend.planner.recovery:after_running_out"
 
 
 def hardware_for(file: JobFile, spec: BackendSpec | None) -> Hardware | None:
@@ -74,6 +75,18 @@ def fit_warnings(job: Job, model: ResolvedModel, hardware: Hardware | None, run:
         return run(job, model, hardware)
     except (RunError, RuntimeError) as error:
         return [f"the job's memory could not be estimated: {str(error).strip().splitlines()[-1]}"]
+
+
+def memory_advice(file: JobFile, model: ResolvedModel, spec: BackendSpec, run: Callable[..., list[str]]) -> list[str]:
+    """For a settled job that has run out of memory. `run` calls ADVICE."""
+    usual = 'Try a lower train.micro_batch_size, memory.recompute = "full", a higher parallel.zero or more devices'
+    try:
+        if hardware := hardware_for(file, spec):
+            return run(file, model, hardware)
+    except (InputError, RunError, RuntimeError, MemoryError) as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        return [f"{usual}. The planner could not rank them: {cause}"]
+    return [f"{usual}. `xb plan --hardware NAME` ranks them, and `xb plan --calibrate` measures this device for it."]
 
 
 def _is_far_below(job: Job, sizes: ModelSizes, hardware: Hardware) -> bool:

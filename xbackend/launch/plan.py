@@ -1,10 +1,10 @@
 """Everything that can be settled, fetched and refused before a worker takes a device."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from xbackend.checkpoint.manifest import Checkpoint, ModelRecord, Position, record_model
+from xbackend.checkpoint.manifest import Checkpoint, Damaged, ModelRecord, Position, record_model
 from xbackend.checkpoint.resume import check_resume, find_resume, start_position
 from xbackend.data import builtin
 from xbackend.data.media.plan import prepare_media
@@ -57,7 +57,11 @@ class RunPlan:
     in_place: bool
     start: Position
     steps: int
+    #: The newer checkpoints that are passed over.
+    damaged: tuple[Damaged, ...] = ()
     profile: bool = False
+    #: When to stop and save, as `time.time()` counts.
+    deadline: float | None = None
 
 
 def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool, no_zeros: bool) -> Setup:
@@ -95,12 +99,12 @@ def try_optimizer(placement: Placement | None, job: Job) -> None:
     load_object("xbackend.engines.optimizers.whole:try_optimizer")(job)
 
 
-def plan_run(setup: Setup, rehearsal: bool) -> RunPlan:
+def plan_run(setup: Setup, rehearsal: bool, damaged: tuple[Damaged, ...] = ()) -> RunPlan:
     job, batch = setup.job, setup.job.global_batch_size
     folder = RunFolder(Path(str(job.output.dir)))
     folder.check(rehearsal)
     record = record_model(setup.model, setup.weights, job.train.seed, setup.no_zeros)
-    resume = find_resume(job, None if folder.holds_a_rehearsal else folder.checkpoints)
+    resume, damaged = find_resume(job, None if folder.holds_a_rehearsal else folder.checkpoints, damaged)
     start, in_place = Position(), resume is not None and resume.folder.parent == folder.checkpoints
     if resume:
         check_resume(resume, job, record)
@@ -111,7 +115,15 @@ def plan_run(setup: Setup, rehearsal: bool) -> RunPlan:
     steps = min([*ends, job.train.steps] if job.train.steps else ends)
     epochs = (start.samples + (steps - start.step) * batch) / setup.samples_per_epoch
     note(f"{setup.samples_per_epoch:,} training samples: the run is {epochs:.3g} epochs")
-    return RunPlan(setup, rehearsal, record, folder, resume, in_place, start, steps)
+    return RunPlan(setup, rehearsal, record, folder, resume, in_place, start, steps, damaged)
+
+
+def plan_again(plan: RunPlan, damage: Damaged) -> RunPlan:
+    """Without the checkpoint that it was to resume. There is no falling back in another run's folder."""
+    if not plan.in_place:
+        raise damage
+    again = plan_run(plan.setup, plan.rehearsal, (*plan.damaged, damage))
+    return replace(again, profile=plan.profile, deadline=plan.deadline)
 
 
 def _resolved(file: JobFile, model: ResolvedModel) -> Job:

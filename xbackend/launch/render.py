@@ -32,7 +32,7 @@ class Options:
 
 
 def render(file: JobFile, spec: BackendSpec, options: Options) -> str:
-    templates, launcher = open_templates(options.templates), options.launcher
+    templates, launcher = open_templates(options.templates, spec.templates), options.launcher
     if launcher is not None and launcher not in launcher_names(templates):
         raise InputError(f"unknown launcher {launcher!r}. {suggest(launcher, launcher_names(templates))}")
     file = with_chosen_layout(file, spec, is_toy=options.rehearse or options.emulate)
@@ -42,7 +42,7 @@ def render(file: JobFile, spec: BackendSpec, options: Options) -> str:
         file = rehearsal(file, options.devices)
     job = _for_launcher(replace(file, job=_settled(file, spec)), launcher)
     context = _context(replace(file, job=job), spec, options)
-    with blaming_templates(options.templates):
+    with blaming_templates(options.templates or spec.templates):
         names = [launcher] if launcher else spec.launchers
         launchers = {name: templates.get_template(f"launchers/{name}.j2").make_module(context) for name in names}
         if lacking := [name for name, macros in launchers.items() if not hasattr(macros, "launch")]:
@@ -75,7 +75,7 @@ def _for_launcher(file: JobFile, launcher: str | None) -> Job:
         job = job.with_values(backend={"visible_devices": None})
     if launcher == "torchrun-elastic":
         _check_node_counts(job)
-    elif stated := [key for key in ("min_nodes", "max_restarts") if key in cluster.model_fields_set]:
+    elif stated := [key for key in ("min_nodes", "max_restarts") if getattr(cluster, key)]:
         note(f"cluster.{stated[0]} has no effect without --launcher torchrun-elastic")
     if launcher == "kubernetes" and cluster.volume_claim is None:
         note("the job has no cluster.volume_claim: the pods see only their image, and the run's folder ends with them")

@@ -2,17 +2,23 @@
 
 import contextlib
 import functools
+import os
+import sys
 import tempfile
+import time
 from dataclasses import replace
 
-from xbackend.errors import InputError
+from xbackend.errors import InputError, OutOfMemory, RunError
+from xbackend.faults.pulse import clear_pulses
 from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model
-from xbackend.launch.fitting import MISGIVINGS, fit_warnings, hardware_for, with_chosen_layout
-from xbackend.launch.machine import prepare_machine
-from xbackend.launch.plan import plan_run, plan_setup
+from xbackend.launch.ending import Ending, conclude, verdict
+from xbackend.launch.fitting import ADVICE, MISGIVINGS, fit_warnings, hardware_for, memory_advice, with_chosen_layout
+from xbackend.launch.machine import Machine, prepare_machine
+from xbackend.launch.plan import RunPlan, plan_run, plan_setup
 from xbackend.launch.ranks import launcher_placement
+from xbackend.launch.supervisor import supervise
 from xbackend.messages import note
 from xbackend.spec.backend import BackendSpec
 from xbackend.training.folder import RunFolder
@@ -28,18 +34,21 @@ def train(
     profile: bool,
 ) -> None:
     """`devices` and `output` are the options as typed, which a rehearsal obeys where it ignores the job's keys."""
+    started = time.time()
     file = with_chosen_layout(file, spec, is_toy=rehearse or emulate)
     if file.job.cluster.nodes > 1 and not rehearse and launcher_placement() is None:
         raise InputError(
             f"cluster.nodes is {file.job.cluster.nodes}, but `xb train` starts workers on this machine only. "
             "Run the script from `xb render` on every node, or use --set cluster.nodes=1."
         )
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not file.job.checkpoint.resume:
+        raise InputError("torchrun would begin again at each restart, since checkpoint.resume is false. Leave it out.")
     file, machine = prepare_machine(file, spec, "xbackend.training.run:run_worker", emulate, rehearse, devices)
     if rehearse:
         if machine.placement and machine.placement.world_size > 1 and not output:
             raise InputError("workers that a launcher started must share a folder to rehearse in. Give --output.")
-        folder = output or tempfile.mkdtemp(prefix="xb-rehearsal-")
-        file = replace(file, job=file.job.with_values(output={"dir": folder}, data={"cache": f"{folder}/cache"}))
+        output = output or tempfile.mkdtemp(prefix="xb-rehearsal-")
+        file = replace(file, job=file.job.with_values(output={"dir": output}, data={"cache": f"{output}/cache"}))
     model = resolve_model(file)
     file = replace(file, job=settle_layout(file.job, model.sizes, machine.available))
     is_first = machine.placement is None or machine.placement.rank == 0
@@ -48,12 +57,23 @@ def train(
         for text in fit_warnings(file.job, model, hardware_for(file, spec), estimate):
             note(text)
     setup = plan_setup(file, model, spec.name, emulate, no_zeros=rehearse)
-    with RunFolder(file.path(file.output)).claimed() if is_first else contextlib.nullcontext():
-        plan = replace(plan_run(setup, rehearse), profile=profile)
-        if plan.start.step < plan.steps:
-            machine.run(file.job.world_size, plan)
-        elif plan.resume and is_first:
-            print(
-                f"Nothing to train: {plan.resume.folder} has {plan.start.step} updates already. Raise train.steps or "
-                f"train.epochs to go on{', or use --set checkpoint.resume=false to start again' * plan.in_place}."
-            )
+    folder, minutes = RunFolder(file.path(file.output)), file.job.train.max_minutes
+    with folder.claimed() if is_first else contextlib.nullcontext():
+        plan = replace(plan_run(setup, rehearse), profile=profile, deadline=minutes and started + 60 * minutes)
+        if status := conclude(folder, _run(machine, plan, file, spec), machine.placement):
+            sys.exit(status)
+
+
+def _run(machine: Machine, plan: RunPlan, file: JobFile, spec: BackendSpec) -> Ending:
+    try:
+        if machine.placement is None:
+            return supervise(machine, plan)
+        if machine.placement.rank == 0:
+            clear_pulses(plan.folder.ranks)
+        ending: Ending = machine.run(file.job.world_size, plan)
+    except OutOfMemory as error:
+        advice = memory_advice(file, plan.setup.model, spec, functools.partial(replace(machine, worker=ADVICE).run, 1))
+        raise verdict(plan.folder, OutOfMemory("\n".join([str(error), *advice]))) from None
+    except (InputError, RunError) as error:
+        raise verdict(plan.folder, error) from None
+    return ending

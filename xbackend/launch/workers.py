@@ -4,6 +4,7 @@ Workers are forked from a server that has imported torch and the engine once. Th
 since a fork hangs once its parent has run a threaded operation.
 """
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -14,18 +15,33 @@ import time
 import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from xbackend.errors import InputError, RunError
+import psutil
+
+from xbackend.errors import InputError, RankError, RunError
+from xbackend.faults.stopping import SIGNALS
 from xbackend.launch.ranks import Placement
 from xbackend.spec.registry import load_object
 
-#: Ranks fail in a cascade. This is how long the first cause has to arrive, and a worker to obey SIGTERM.
+#: Ranks fail in a cascade. This is how long the first cause has to arrive.
 _GRACE_SECONDS = 0.5
 _CONTEXT = multiprocessing.get_context("forkserver")
+#: In a worker, its pipe to the process that started it.
+_to_parent: list[Connection] = []
+
+
+class RankLost(RankError):
+    """A worker ended without a word. A negative status is a signal."""
+
+    def __init__(self, rank: int, status: int) -> None:
+        how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
+        super().__init__(f"rank {rank} {how}.")
+        self.rank, self.status = rank, status
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,7 @@ def run_workers(count: int, function: str, *arguments: Any, timeout: float | Non
 
     Returns each rank's result, or raises the error of the rank that failed first.
     """
+    _start_server()
     with tempfile.TemporaryDirectory(prefix="xb-rendezvous-") as folder:
         rendezvous = (Path(folder) / "store").as_uri()
         processes: list[BaseProcess] = []
@@ -67,6 +84,16 @@ def run_workers(count: int, function: str, *arguments: Any, timeout: float | Non
             _end(processes)
 
 
+def _start_server() -> None:
+    """Deaf to the signals that stop a run: a scheduler sends them to every process, and workers need it meanwhile."""
+    for helper in (resource_tracker, forkserver):
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            helper.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Any], timeout: float | None) -> list[Any]:
     deadline = None if timeout is None else time.monotonic() + timeout
     results: dict[int, Any] = {}
@@ -80,7 +107,8 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Any], timeout: fl
                 results[rank] = pipes[rank].recv()
             except EOFError:
                 # It said nothing, so it was killed, and the errors of the others only follow from that.
-                results[rank] = _Failure(0.0, RunError(f"rank {rank} {_how_it_ended(processes[rank])}"))
+                processes[rank].join()
+                results[rank] = _Failure(0.0, RankLost(rank, processes[rank].exitcode or 0))
             if isinstance(results[rank], _Failure):
                 deadline = deadline if failures else time.monotonic() + _GRACE_SECONDS
                 failures.append(results[rank])
@@ -91,38 +119,42 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Any], timeout: fl
     return [results[rank] for rank in range(len(pipes))]
 
 
-def _how_it_ended(process: BaseProcess) -> str:
-    process.join()
-    code = process.exitcode or 0
-    if code >= 0:
-        return f"exited with status {code}."
-    hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-code).name}.{hint}"
-
-
 def _end(processes: Sequence[BaseProcess]) -> None:
+    """With what they have started. SIGTERM would only ask a worker to finish its update."""
+    for process in filter(BaseProcess.is_alive, processes):
+        with contextlib.suppress(psutil.Error):
+            worker = psutil.Process(process.pid)
+            for doomed in (worker, *worker.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    doomed.kill()
     for process in processes:
-        process.terminate()
-    for process in processes:
-        process.join(_GRACE_SECONDS)
         process.kill()
         process.join()
+
+
+def tell_parent(error: InputError | RunError) -> bool:
+    """Whether this is a worker of `run_workers`, which has then been given the error."""
+    for pipe in _to_parent:
+        pipe.send(_Failure(time.monotonic(), error))
+    return bool(_to_parent)
 
 
 def _work(placement: Placement, function: str, arguments: Any, variables: dict[str, str], pipe: Connection) -> None:
     # The fork server's environment is as old as the server.
     os.environ.clear()
     os.environ.update(variables, LOCAL_RANK=str(placement.local_rank))
-    # Ctrl-C reaches every process of the terminal. The parent answers it for all, and SIGTERM then ends this one.
+    # Ctrl-C reaches every process of the terminal. The parent answers it for all.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    _to_parent.append(pipe)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     try:
         pipe.send(load_object(function)(placement, *arguments))
         return
     except (InputError, RunError) as error:
-        pipe.send(_Failure(time.monotonic(), error))
+        tell_parent(error)
     except Exception:
-        pipe.send(_Failure(time.monotonic(), RunError(f"rank {placement.rank} failed:\n{traceback.format_exc()}")))
+        tell_parent(RankError(f"rank {placement.rank} failed:\n{traceback.format_exc()}"))
     sys.stderr.flush()
     os._exit(1)  # An orderly exit would wait for collectives that can no longer finish.
 

@@ -1,4 +1,4 @@
-"""What may be due after an update: a checkpoint, an export, and samples."""
+"""What may be due after an update: a checkpoint, an export, samples, or a stop."""
 
 import shutil
 from typing import Self
@@ -10,9 +10,11 @@ from xbackend.checkpoint.manifest import Position, read_checkpoint
 from xbackend.checkpoint.saving import Saver
 from xbackend.engines.base import Engine
 from xbackend.family import Family
+from xbackend.faults.stopping import REASONS, StopRequest
 from xbackend.job.schema import Export
 from xbackend.launch.plan import RunPlan
 from xbackend.messages import note
+from xbackend.training.agreement import highest
 from xbackend.training.cadence import Recurring, is_due
 from xbackend.training.samples import render_samples
 
@@ -23,6 +25,7 @@ class Aftermath:
     def __init__(self, plan: RunPlan, family: Family, engine: Engine, backend: Backend) -> None:
         self._plan, self._job, self._family, self._engine, self._backend = plan, plan.setup.job, family, engine, backend
         self._saver = Saver(plan, engine, backend)
+        self.stopped_by: str | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -33,30 +36,40 @@ class Aftermath:
         else:
             self._saver.wait()
 
-    def before_training(self) -> None:
-        settings, start, batch = self._job.checkpoint, self._plan.start, self._job.global_batch_size
-        midway = (Position(start.step + n, start.samples + n * batch) for n in range(1, self._plan.steps - start.step))
-        recurs = (settings.every_steps or settings.every_epochs) and any(self._is_due(settings, at) for at in midway)
+    def before_training(self, stop: StopRequest) -> None:
+        plan, settings, start, batch = self._plan, self._job.checkpoint, self._plan.start, self._job.global_batch_size
+        self._stop = stop
+        midway = (Position(start.step + n, start.samples + n * batch) for n in range(1, plan.steps - start.step))
+        recurs = (settings.every_steps or settings.every_epochs) and any(_is_due(plan, settings, at) for at in midway)
         if settings.background and (settings.every_minutes or recurs):
             self._saver.reserve()
-        if self._job.sample.at_start and self._plan.start.step == 0:
-            self._render(0)
+        # The first rank decides, once it has tidied the folder.
+        exports, renders = highest(self._backend, *(_owed(plan) if self._backend.rank == 0 else (False, False)))
+        if exports and self._job.export:
+            self._export(self._job.export, start, has_checkpoint=True)
+        if renders or (self._job.sample.at_start and start.step == 0):
+            self._render(start.step)
 
-    def after_update(self, position: Position) -> None:
+    def after_update(self, position: Position) -> bool:
+        """Whether to go on."""
+        plan, is_last = self._plan, position.step == self._plan.steps
+        reason, is_time = highest(self._backend, REASONS.index(self._stop.reason), self._saver.is_time())
+        if reason and not is_last:
+            # Time may be short. The next start makes up for an export or samples.
+            self.stopped_by = REASONS[reason]
+            self._saver.save(position)
+            return False
         # The checkpoint comes first, so that a failure of the others costs no training.
-        saves = self._is_due(self._job.checkpoint, position) or self._saver.is_time()
-        exports = self._job.export if self._job.export and self._is_due(self._job.export, position) else None
+        saves = bool(is_time) or _is_due(plan, self._job.checkpoint, position)
+        exports = self._job.export if self._job.export and _is_due(plan, self._job.export, position) else None
         self._saver.wait(only_if_done=True)
         if saves:
-            self._saver.save(position, blocking=bool(exports) or position.step == self._plan.steps)
+            self._saver.save(position, blocking=bool(exports) or is_last)
         if exports:
             self._export(exports, position, saves)
-        if self._is_due(self._job.sample, position):
+        if _is_due(plan, self._job.sample, position):
             self._render(position.step)
-
-    def _is_due(self, every: Recurring, position: Position) -> bool:
-        batch, epoch = self._job.global_batch_size, self._plan.setup.samples_per_epoch
-        return position.step == self._plan.steps or is_due(every, position, batch, epoch)
+        return True
 
     def _render(self, step: int) -> None:
         render_samples(
@@ -80,3 +93,24 @@ class Aftermath:
             shutil.rmtree(folder.exports / ".weights", ignore_errors=True)
 
         self._saver.on_first_rank(write)
+
+
+def is_owed(plan: RunPlan) -> bool:
+    """Whether the run was stopped between its checkpoint and the export or samples of the same update."""
+    return any(_owed(plan))
+
+
+def _owed(plan: RunPlan) -> tuple[bool, bool]:
+    job, start = plan.setup.job, plan.start
+    if not plan.in_place:
+        return False, False
+    exported, rendered = (folder_for(root, start.step) for root in (plan.folder.exports, plan.folder.samples))
+    return (
+        bool(job.export and _is_due(plan, job.export, start) and not exported.exists()),
+        _is_due(plan, job.sample, start) and len(list(rendered.glob("[0-9]*"))) < len(job.sample.prompts),
+    )
+
+
+def _is_due(plan: RunPlan, every: Recurring, position: Position) -> bool:
+    batch, epoch = plan.setup.job.global_batch_size, plan.setup.samples_per_epoch
+    return position.step == plan.steps or is_due(every, position, batch, epoch)

@@ -5,11 +5,11 @@ import fcntl
 import itertools
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.checkpoint.folders import CHECKPOINTS, checkpoint_folders
+from xbackend.checkpoint.folders import CHECKPOINTS, checkpoint_folders, prune
 from xbackend.errors import InputError
 from xbackend.job.file import dump_job
 from xbackend.job.schema import Job
@@ -45,6 +45,10 @@ class RunFolder:
     @property
     def events(self) -> Path:
         return self.path / "events.jsonl"
+
+    @property
+    def ranks(self) -> Path:
+        return self.path / "ranks"
 
     @property
     def checkpoints(self) -> Path:
@@ -88,21 +92,27 @@ class RunFolder:
         if rehearsal and (self.job.exists() or checkpoint_folders(self.checkpoints)) and not self.holds_a_rehearsal:
             raise InputError(f"{self.path} holds a real run, which a rehearsal leaves alone. Use another --output.")
 
-    def begin(self, job: Job, rehearsal: bool, resumed_step: int | None = None) -> None:
+    def begin(self, job: Job, rehearsal: bool, resumed_step: int | None = None, damaged: Iterable[Path] = ()) -> None:
         """`resumed_step` is that of this folder's own checkpoint, if the run goes on from one."""
         try:
+            prune(self.checkpoints, keep=None)  # First, since a save that filled the disk has left it full.
             if resumed_step is None:
                 # Checkpoints go one by one, since their folder may be a mount or hold the user's own files.
-                records = (self.job, self.metrics, self.events, self.tensorboard, self.wandb, self.visualdl)
-                files = [path for path in records if path.exists()]
-                self._shelve([*checkpoint_folders(self.checkpoints), *files, *self._results_after(-1)])
+                saved = checkpoint_folders(self.checkpoints)
+                records = [self.job, self.metrics, self.tensorboard, self.wandb, self.visualdl]
+                records += [self.events] if saved else []  # One that failed before a save keeps its history.
+                self._shelve([*saved, *filter(Path.exists, records), *self._results_after(-1)])
             else:
-                self._shelve(self._results_after(resumed_step))
+                self._shelve([*damaged, *self._results_after(resumed_step)])
                 if self.metrics.exists():
                     self._forget_after(resumed_step)
-            self.job.write_text(_REHEARSAL_MARK * rehearsal + dump_job(job, complete=True), encoding="utf-8")
+            draft = self.path / f".{self.job.name}"
+            draft.write_text(_REHEARSAL_MARK * rehearsal + dump_job(job, complete=True), encoding="utf-8")
+            draft.replace(self.job)
         except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}. Use another --output.") from None
+            raise InputError(
+                f"cannot write to {self.path}: {error.strerror}. Make room, or use another --output."
+            ) from None
 
     def _results_after(self, step: int) -> list[Path]:
         found = [path for root in (self.exports, self.samples, self.profiles) for path in root.glob("step-*")]

@@ -12,11 +12,12 @@ from xbackend.backend import Backend
 from xbackend.checkpoint.manifest import Position
 from xbackend.data.samples import Dataset, Splits
 from xbackend.engines.base import Engine, MicroBatch
-from xbackend.errors import RunError
 from xbackend.family import Family
 from xbackend.job.schema import Job
+from xbackend.training.agreement import highest
 from xbackend.training.batches import micro_batches, prefetched
 from xbackend.training.cadence import is_due
+from xbackend.training.finite import FiniteGuard
 from xbackend.training.metrics import Metrics
 from xbackend.training.profile import Profiler
 from xbackend.training.schedule import learning_rate
@@ -32,33 +33,40 @@ class Trainer:
     #: Of one rank.
     peak_flops: float
     profiler: Profiler
+    guard: FiniteGuard
+    #: Told the last finished update whenever there is progress.
+    alive: Callable[[int], None]
 
     def train(
-        self, start: Position, steps: int, report: Callable[[Metrics], None], save: Callable[[Position], None]
-    ) -> None:
-        """From `start` to update `steps`. `save` is called after each update, and decides whether it is time."""
+        self, start: Position, steps: int, report: Callable[[Metrics], None], after: Callable[[Position], bool]
+    ) -> Metrics:
+        """From `start` to update `steps`, or until `after` an update says no more. Returns the last one's metrics."""
         job, splits = self.job, self.splits
         shift = start.samples - start.step * job.global_batch_size
         remaining = range(start.step + 1, steps + 1)
         initial: Metrics = {}
+        metrics: Metrics = {}
         if splits.validation and job.eval.at_start and start.step == 0:
-            initial = self.evaluate("initial_eval_loss", splits.validation)
+            initial = self.evaluate("initial_eval_loss", splits.validation, 0)
         updates = prefetched(self._reader(splits.train, shift=shift), remaining)
         for step in remaining:
-            with self.profiler.update(step):
-                metrics = self._update(step, steps, updates) | (initial if step == 1 else {})
             position = Position(step, step * job.global_batch_size + shift)
+            with self.profiler.update(step):
+                metrics = self._update(position, steps, updates) | (initial if step == 1 else {})
+            self.alive(step)
             if splits.validation and (
                 step == steps or is_due(job.eval, position, job.global_batch_size, len(splits.train))
             ):
-                metrics |= self.evaluate("eval_loss", splits.validation)
+                metrics |= self.evaluate("eval_loss", splits.validation, step)
             if splits.test and step == steps:
-                metrics |= self.evaluate("test_loss", splits.test)
+                metrics |= self.evaluate("test_loss", splits.test, step)
             report(metrics)
-            save(position)
+            if not after(position):
+                break
+        return metrics
 
-    def _update(self, step: int, steps: int, updates: Iterator[list[MicroBatch]]) -> Metrics:
-        job, phase, started = self.job, self.profiler.phase, time.perf_counter()
+    def _update(self, end: Position, steps: int, updates: Iterator[list[MicroBatch]]) -> Metrics:
+        job, step, phase, started = self.job, end.step, self.profiler.phase, time.perf_counter()
         lr = learning_rate(job.schedule, job.optimizer.lr, step, steps)
         with phase("data"):
             batches = next(updates)
@@ -67,14 +75,9 @@ class Trainer:
         with phase("optimizer"):
             result = self.engine.step(lr)
         # Reading these waits for the device, so the time below covers the whole update.
-        loss, peak = float(queued_loss), self._peak_memory()
+        loss, peak = float(queued_loss), highest(self.backend, self.backend.memory().peak_bytes)[0]
         seconds = time.perf_counter() - started
-        stuck = result.grad_norm is None and result.loss_scale == 1
-        if stuck or not math.isfinite(loss) or not math.isfinite(result.grad_norm or 0):
-            raise RunError(
-                f"update {step} is not finite (loss {loss}, gradient norm {result.grad_norm or math.nan}). "
-                f"Try a lower optimizer.lr or a longer warm-up{', or bf16' * (job.train.precision == 'fp16')}."
-            )
+        self.guard.check(step, end.samples - job.global_batch_size, loss, result)
         tokens = next(iter(self.family.stream_shapes(batches[0].batch).values()))[1]
         metrics: Metrics = {
             "step": step,
@@ -91,19 +94,16 @@ class Trainer:
             metrics["loss_scale"] = result.loss_scale
         return metrics
 
-    def evaluate(self, name: str, dataset: Dataset) -> Metrics:
+    def evaluate(self, name: str, dataset: Dataset, step: int) -> Metrics:
         """The mean loss over the dataset, whatever the batch size, and that of each of its parts."""
         count, parts = len(dataset), self.splits.parts
         rounds = math.ceil(count / self.job.global_batch_size)
         totals = torch.zeros(len(parts) or 1, 2, device=self.backend.device)
         for index, batches in enumerate(prefetched(self._reader(dataset, limit=count), range(1, rounds + 1))):
             totals[index * len(totals) // rounds] += torch.stack(self.engine.evaluate(batches))
+            self.alive(step)
         sums = {name: totals.sum(0)} | {f"{name}_{part}": own for part, own in zip(parts, totals, strict=False)}
         return {key: float(loss / weight) for key, (loss, weight) in sums.items()}
 
     def _reader(self, dataset: Dataset, **options: int) -> Callable[[int], list[MicroBatch]]:
         return functools.partial(micro_batches, self.job, self.family, dataset, self.engine.dp_rank, **options)
-
-    def _peak_memory(self) -> int:
-        peak = self.backend.to_device(torch.tensor([self.backend.memory().peak_bytes]))
-        return int(self.backend.all_reduce(peak, "max"))

@@ -1,0 +1,63 @@
+"""What each rank last said of itself, in a file of its own, which outlives it."""
+
+import contextlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Pulse:
+    rank: int
+    host: str
+    pid: int
+    #: Grows with every pulse. Clocks differ between nodes, so this is what shows a rank to be alive.
+    count: int
+    #: The last update that it has finished.
+    step: int
+    is_training: bool
+    stack: str
+    #: For other ranks or for the device, as far as its stack tells.
+    is_waiting: bool
+    #: It has said its last.
+    has_ended: bool = False
+    #: A failure of its own, as opposed to one that follows from another rank's.
+    error: str | None = None
+
+
+def interval(timeout: float, ranks: int) -> float:
+    """The seconds between pulses. However many ranks there are, the file system gets under 100 a second."""
+    return min(timeout / 20, 1 + ranks / 100)
+
+
+def write_pulse(folder: Path, pulse: Pulse) -> None:
+    draft = folder / f".{pulse.rank}.json"
+    with contextlib.suppress(OSError):
+        draft.write_text(json.dumps(asdict(pulse), indent=1), encoding="ascii")
+        draft.replace(folder / f"{pulse.rank}.json")
+
+
+def read_pulses(folder: Path) -> dict[int, Pulse]:
+    pulses = {}
+    for path in folder.glob("[0-9]*.json"):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            pulse = Pulse(**json.loads(path.read_bytes()))
+            pulses[pulse.rank] = pulse
+    return dict(sorted(pulses.items()))
+
+
+def clear_pulses(folder: Path) -> None:
+    """Before the ranks start. The verdict on the last failure goes too."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(exist_ok=True)
+        for path in (*folder.glob("[0-9]*.json"), *folder.glob(".[0-9]*.json"), folder / "verdict"):
+            path.unlink(missing_ok=True)
+
+
+def claim_verdict(folder: Path) -> bool:
+    """True for the first process to report a failure, of all on all nodes."""
+    try:
+        (folder / "verdict").touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
