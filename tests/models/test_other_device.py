@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
 from tests.backends.test_runtime import load
 from tests.harness import load_family, spawn, wrap
@@ -18,15 +18,23 @@ from xbackend.errors import RunError
 from xbackend.training.batches import micro_batches
 
 FAMILIES = ["llama", "gpt2", "cogvideox-i2v", "hidream", "flux", "wan", "pyramid_flow"]
+_REGISTER = getattr(backend_registration, "_setup_privateuseone_for_python_backend", None)
+#: torch 2.9 cannot add a device from Python, but has one to spare.
+DEVICE = torch.device("npu" if _REGISTER else "lazy", 0)
 
 
 def _step(placement, model, fault=None):
-    _setup_privateuseone_for_python_backend("npu")
+    if _REGISTER:
+        _REGISTER(DEVICE.type)
+    else:
+        torch._C._lazy_ts_backend._init()
+        # A small tensor would keep its values, which cannot be done on that device.
+        wrap(FakeTensorMode, "may_turn_const", lambda may, mode, x: x.device != DEVICE and may(mode, x))
     job, family = layout(micro=2), load_family(model)
     batch = micro_batches(job, family, samples_for(model), 0, 1)[0].batch
     # The CPU's backend, since the stand-in's operators look at their masks' values.
     backend = load("cpu")
-    backend.device = torch.device("npu", 0)
+    backend.device = DEVICE
     if fault:
         fault(family, backend)
     with (
@@ -43,7 +51,7 @@ def _step(placement, model, fault=None):
 
 @pytest.mark.parametrize("model", FAMILIES)
 def test_no_tensor_is_left_on_the_host(model):
-    assert spawn(1, _step, model) == [{"npu:0"}]
+    assert spawn(1, _step, model) == [{str(DEVICE)}]
 
 
 def tables_stay_on_the_host(family, backend):
