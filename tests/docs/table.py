@@ -85,6 +85,8 @@ TABLE = {
     ),
     # docs/benchmarks.md and docs/planning.md
     "make benchmark": Run("--tiny --pairs 1 --steps 1", shows="video-selective: speed", slow=True),
+    "make campaign": Run("--tiny", shows="bit for bit after 1 blows", slow=True),
+    "make endurance": Run("--tiny", shows="open files", slow=True),
     "make learns": Run(
         "clips/dark.mp4 clips/light.mp4 --tiny --models cogvideox-i2v pyramid_flow",
         files={"clips": given.clips},

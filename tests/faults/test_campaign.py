@@ -1,16 +1,10 @@
 """The short form of benchmarks/faults.py."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from benchmarks.faults import BLOWS, LAYOUTS, MOMENTS, as_a_process, trial
 from tests.harness import run_with_fault
 from tests.jobs import exhaustive
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("layout", [*list(LAYOUTS)[:3], *map(exhaustive, list(LAYOUTS)[3:])])
@@ -28,11 +22,3 @@ def test_ranks_that_are_killed_at_random_change_no_bit(xb, tmp_path, layout):
 def test_nor_does_any_other_blow(tmp_path):
     landed = trial(tmp_path, "megatron tp 2", 0, list(zip(BLOWS, MOMENTS * 2, strict=False)), as_a_process)
     assert [landed[blow] for blow in BLOWS] == [1] * len(BLOWS)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(("name", "result"), [("faults", "bit for bit after 1 blows"), ("endurance", "open files")])
-def test_the_benchmarks_run(name, result):
-    command = [sys.executable, "-m", f"benchmarks.{name}", "--tiny"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
-    assert (done.returncode, result in done.stdout) == (0, True), done.stdout + done.stderr

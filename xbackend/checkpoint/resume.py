@@ -1,14 +1,14 @@
 """Finding the checkpoint that a run goes on from, and showing or refusing what has changed since."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from xbackend.checkpoint.folders import checkpoint_folders, find_checkpoint
 from xbackend.checkpoint.manifest import Checkpoint, Damaged, ModelRecord, Position, read_checkpoint
 from xbackend.errors import InputError
 from xbackend.job.optimizer import ADAMWS, state_kind
+from xbackend.job.overrides import dotted
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.spec.registry import family_spec
@@ -62,7 +62,7 @@ def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord) -> None:
         )
     _require_fitting_optimizer(checkpoint, job)
     note(f"resuming from {checkpoint.folder}, after update {manifest.step}")
-    before, now = _flat(manifest.job), _flat(job.model_dump(mode="json"))
+    before, now = dotted(manifest.job), dotted(job.model_dump(mode="json"))
     for paths in (before, now):
         paths["data.path"] = [{k: v for k, v in entry.items() if v is not None} for entry in paths["data.path"]]
     # A key that the checkpoint's release did not know is no change. The open tables gain and lose keys freely.
@@ -127,10 +127,3 @@ def _model_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
 def _change(key: str, old: object, new: object) -> str:
     was, now = ("unset" if value is None else json.dumps(value) for value in (old, new))
     return f"{key} was {was}, and is now {now}"
-
-
-def _flat(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tables.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat

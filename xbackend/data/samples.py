@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -35,6 +36,9 @@ class Dataset(Protocol):
 
     def __getitem__(self, index: int) -> Any:
         """`Values`, or a `Sample` that is ready made, with a seed of its own."""
+
+    def origin(self, index: int) -> str:
+        """Where a user would find that sample."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,22 @@ def digest(dataset: Dataset, count: int) -> str:
     return hashed.hexdigest()
 
 
-class Concatenation:
+class _Rearranged(ABC):
+    """A dataset whose samples are those of others."""
+
+    @abstractmethod
+    def _locate(self, index: int, /) -> tuple[Dataset, int]: ...
+
+    def __getitem__(self, index: int) -> Any:
+        source, inside = self._locate(index)
+        return source[inside]
+
+    def origin(self, index: int) -> str:
+        source, inside = self._locate(index)
+        return source.origin(inside)
+
+
+class Concatenation(_Rearranged):
     def __init__(self, parts: Sequence[Dataset]) -> None:
         self._parts = parts
         self._starts = list(itertools.accumulate(map(len, parts), initial=0))
@@ -77,13 +96,13 @@ class Concatenation:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Any:
+    def _locate(self, index: int) -> tuple[Dataset, int]:
         part = bisect.bisect_right(self._starts, index) - 1
-        return self._parts[part][index - self._starts[part]]
+        return self._parts[part], index - self._starts[part]
 
 
 @dataclass(frozen=True)
-class First:
+class First(_Rearranged):
     """The start of a dataset that goes on beyond its length, as `Epochs` does."""
 
     dataset: Dataset
@@ -92,11 +111,11 @@ class First:
     def __len__(self) -> int:
         return min(len(self.dataset), self.most)
 
-    def __getitem__(self, index: int) -> Any:
-        return self.dataset[index]
+    def _locate(self, index: int) -> tuple[Dataset, int]:
+        return self.dataset, index
 
 
-class Epochs:
+class Epochs(_Rearranged):
     """A dataset over and over, in a new order each time. Any position is valid; the length is one epoch's."""
 
     def __init__(self, dataset: Dataset, seed: int | None) -> None:
@@ -106,12 +125,12 @@ class Epochs:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, position: int) -> Any:
+    def _locate(self, position: int) -> tuple[Dataset, int]:
         epoch, index = divmod(position, len(self))
-        return self._dataset[index if self._seed is None else permute(index, len(self), derive_seed(self._seed, epoch))]
+        return self._dataset, index if self._seed is None else permute(index, len(self), derive_seed(self._seed, epoch))
 
 
-class Blend:
+class Blend(_Rearranged):
     """Endless sources, taken in turns so that every stretch of the run has them in proportion to their weights."""
 
     def __init__(self, sources: Sequence[Dataset], weights: Sequence[float]) -> None:
@@ -123,9 +142,9 @@ class Blend:
     def __len__(self) -> int:
         return len(self._first) + len(self._second)
 
-    def __getitem__(self, position: int) -> Any:
+    def _locate(self, position: int) -> tuple[Dataset, int]:
         taken = self._from_first(position)
-        return self._first[taken] if self._from_first(position + 1) > taken else self._second[position - taken]
+        return (self._first, taken) if self._from_first(position + 1) > taken else (self._second, position - taken)
 
     def _from_first(self, count: int) -> int:
         """How many of the first `count` samples come from the first half."""

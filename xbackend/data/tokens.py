@@ -88,6 +88,9 @@ class TokenSamples:
             )
         return {"tokens": window[:-1], "labels": window[1:]}
 
+    def origin(self, index: int) -> str:
+        return f"{self.prefix}.bin at token {self.samples[index] * self.seq_len}"
+
 
 def open_splits(corpora: Sequence[Corpus], data: Data, vocabulary: int, seed: int) -> Splits:
     by_corpus = [_cut(corpus, data, vocabulary) for corpus in corpora]

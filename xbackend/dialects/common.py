@@ -9,7 +9,7 @@ from xbackend.dialects.settings import Direct, Settings
 from xbackend.spec.media import MediaRules
 from xbackend.spec.registry import family_spec
 
-LOGGING = "metrics go to the run's folder and to TensorBoard"
+LOGGING = "metrics go to the run's folder and TensorBoard, or with output.wandb or output.visualdl there too"
 LOADING = "samples are read ahead by a thread, from a cache"
 KERNELS = "it only chooses a kernel, or how communication overlaps"
 #: The flags that the trainers derived from diffusers' examples share.

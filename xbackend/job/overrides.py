@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Mapping
 from typing import Any
 
 from xbackend.errors import InputError
@@ -55,3 +56,11 @@ def _value(key: str, text: str) -> object:
         return value
     takes_text = key == "data.path" or str in known_keys(Job).get(key, ())
     return text if takes_text and not isinstance(value, str | list | dict) else value
+
+
+def dotted(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Each value by its key as `--set` has it."""
+    flat: dict[str, Any] = {}
+    for key, value in tables.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from xbackend.errors import InputError
 from xbackend.messages import note
+from xbackend.whole_files import written_whole
 
 #: Near the start of every report.
 _MARK = b'<meta name="generator" content="xb report">'
@@ -40,23 +41,13 @@ def write_page(page: str, path: Path | None) -> None:
         elif path.exists() and not path.is_file():
             path.write_bytes(content)  # A device or a pipe.
         else:
-            _replace(Path(os.path.realpath(path)), content)
+            with written_whole(Path(os.path.realpath(path))) as own:
+                own.write_bytes(content)
             note(f"wrote {path}, {len(content) / 1e6:.2f} MB")
     except BrokenPipeError:
         raise
     except OSError as error:
         raise _unwritable(path or "standard output", error) from None
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """Whoever reloads the page sees it whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    own = path.with_name(f".{os.urandom(4).hex()}.html")
-    try:
-        own.write_bytes(content)
-        own.replace(path)
-    finally:
-        own.unlink(missing_ok=True)
 
 
 def _unwritable(place: Path | str, error: OSError) -> InputError:

@@ -3,12 +3,13 @@
 import json
 import os
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from xbackend.errors import InputError
+from xbackend.job.overrides import dotted
 from xbackend.report.history import Event, read_events
 from xbackend.report.redaction import known_secrets, redacted_job
 from xbackend.training.folder import RunFolder
@@ -90,15 +91,7 @@ def _read_run(index: int, name: str, path: Path) -> Run:
             notes += [f"{unread:,} of the lines of {folder.events.name} could not be read."] * bool(unread)
         except OSError as error:
             notes.append(f"Its restarts are not known. {folder.events.name} could not be read: {error.strerror}.")
-    return Run(index, name, folder, curves, dict(_flat(redacted_job(tables, secrets))), events, notes)
-
-
-def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    return Run(index, name, folder, curves, dotted(redacted_job(tables, secrets)), events, notes)
 
 
 def as_written(value: object) -> str:

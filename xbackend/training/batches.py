@@ -1,7 +1,7 @@
 """One replica's micro-batches for each update, read ahead of the device."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from xbackend.data.samples import Dataset, Sample
@@ -14,7 +14,13 @@ _UPDATES_AHEAD = 2
 
 
 def micro_batches(
-    job: Job, family: Family, dataset: Dataset, dp_rank: int, step: int, limit: int | None = None, shift: int = 0
+    job: Job,
+    family: Family,
+    dataset: Dataset | Sequence[Sample],
+    dp_rank: int,
+    step: int,
+    limit: int | None = None,
+    shift: int = 0,
 ) -> list[MicroBatch]:
     """A replica's share of global batch `step` (from 1). Positions from `limit` on are padding.
 

@@ -60,6 +60,6 @@ class FiniteGuard:
         return [first_sample + index for index in by_sample.nonzero().flatten().tolist()]
 
     def _named(self, positions: Sequence[int]) -> str:
-        names = [f"{position}" for position in positions[:_MOST_NAMED]]
+        names = [f"{position} ({self._dataset.origin(position)})" for position in positions[:_MOST_NAMED]]
         more = f" and {len(positions) - _MOST_NAMED} more, up to {positions[-1]}" * (len(positions) > _MOST_NAMED)
         return f"sample{'s' * (len(positions) > 1)} {', '.join(names)}{more}"

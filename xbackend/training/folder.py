@@ -14,6 +14,7 @@ from xbackend.errors import InputError
 from xbackend.job.file import dump_job
 from xbackend.job.schema import Job
 from xbackend.messages import note
+from xbackend.whole_files import written_whole
 
 _REHEARSAL_MARK = "# A rehearsal: the job at toy size.\n"
 
@@ -106,9 +107,8 @@ class RunFolder:
                 self._shelve([*damaged, *self._results_after(resumed_step)])
                 if self.metrics.exists():
                     self._forget_after(resumed_step)
-            draft = self.path / f".{self.job.name}"
-            draft.write_text(_REHEARSAL_MARK * rehearsal + dump_job(job, complete=True), encoding="utf-8")
-            draft.replace(self.job)
+            with written_whole(self.job) as own:
+                own.write_text(_REHEARSAL_MARK * rehearsal + dump_job(job, complete=True), encoding="utf-8")
         except OSError as error:
             raise InputError(
                 f"cannot write to {self.path}: {error.strerror}. Make room, or use another --output."

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from xbackend.backend import Backend
+from xbackend.job.engine import degrees, degrees_in_words
 from xbackend.launch.plan import RunPlan
 from xbackend.messages import note
 from xbackend.training.events import record_event
@@ -34,11 +35,10 @@ def reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
 def _announce(plan: RunPlan, backend: Backend) -> None:
     job, model, events = plan.setup.job, plan.setup.model, plan.folder.events
     parallel = job.parallel
-    degrees = {"dp": job.dp, "tp": parallel.tp, "pp": parallel.pp, "cp": parallel.cp, "zero": parallel.zero}
     what = model.family.name + (f" with LoRA of rank {model.lora.rank}" if model.lora else "")
     note(
         f"training {what} in {job.train.precision} with {parallel.engine} on {job.world_size} x "
-        f"{backend.describe()}: {', '.join(f'{name} {degree}' for name, degree in degrees.items())}"
+        f"{backend.describe()}: {degrees_in_words(job)}"
     )
     note(
         f"{plan.steps} updates of {job.global_batch_size} samples ({job.train.micro_batch_size} per micro-batch x "
@@ -54,7 +54,7 @@ def _announce(plan: RunPlan, backend: Backend) -> None:
         plan.start.step,
         f"resumed from {plan.resume.folder}" if plan.resume else "started",
         layout={"engine": parallel.engine, "nodes": job.cluster.nodes, "devices_per_node": job.cluster.devices_per_node}
-        | degrees,
+        | degrees(job),
         platform=plan.setup.platform,
         emulated=plan.setup.emulate,
         device=backend.describe(),

@@ -33,6 +33,9 @@ class BucketEpochs:
     def __getitem__(self, position: int) -> Values:
         return self._load(self.example(position))
 
+    def origin(self, position: int) -> str:
+        return self.example(position).clip.file
+
     def example(self, position: int) -> Example:
         epoch, inside = divmod(position, len(self))
         update = self._shuffled(inside // self._batch, self._starts[-1], epoch)
@@ -68,3 +71,6 @@ class FixedNoise:
         example, level, is_padding = self._slots[slot]
         seed = derive_seed("evaluation", repr(example.clip.content), repr(level))
         return Sample(self._load(example), seed, is_padding, level, part=part)
+
+    def origin(self, index: int) -> str:
+        return self._slots[index % len(self._slots)][0].clip.file
