@@ -1,10 +1,12 @@
 """Where this process is, as another of its threads sees it."""
 
+import contextlib
+import gc
 import re
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from traceback import FrameSummary
 
 _MOST_FRAMES = 16
@@ -14,6 +16,19 @@ _COLLECTIVE_FILE = re.compile(r"/(distributed/(?!checkpoint)|deepspeed/comm/)")
 _WAITING_LINE = re.compile(r"\.(wait|synchronize|item|tolist|cpu)\(\)|run_backward\(|all_reduce\(|\bfloat\(")
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python 3.11.7 may collect garbage while it holds a lock to list the frames, and then deadlocks."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def where() -> tuple[list[FrameSummary], str]:
     """The main thread's frames, outermost first, and as text those of every thread that matters."""
     frames = sys._current_frames()
