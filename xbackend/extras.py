@@ -23,7 +23,9 @@ def how_to_install(extra: str) -> str:
         return f"{advice} '.[{extra}]' in its checkout"
     url = urlsplit(origin["url"])
     if versioned := origin.get("vcs_info"):
-        source = f"xbackend[{extra}] @ {versioned['vcs']}+{origin['url']}@{versioned['commit_id']}"
+        # In this form, pip 23 refuses a URL that has no host.
+        address = url._replace(netloc=url.netloc or "localhost").geturl()
+        source = f"xbackend[{extra}] @ {versioned['vcs']}+{address}@{versioned['commit_id']}"
     else:
         source = f"{unquote(url.path)}[{extra}]" if url.scheme == "file" else f"xbackend[{extra}] @ {origin['url']}"
     return f"{advice} {'--editable ' * origin.get('dir_info', {}).get('editable', False)}{shlex.quote(source)}"

@@ -26,6 +26,7 @@ _GIT = {"url": "ssh://git@git.example/xb.git", "vcs_info": {"vcs": "git", "commi
             "'xbackend[wandb] @ https://files.example/xb.whl'",
         ),
         (_GIT, "'xbackend[wandb] @ git+ssh://git@git.example/xb.git@1a2b'"),
+        (_GIT | {"url": "file:///src/xb"}, "'xbackend[wandb] @ git+file://localhost/src/xb@1a2b'"),
     ],
 )
 def test_the_command_names_where_this_copy_came_from(monkeypatch, tmp_path, origin, arguments):
