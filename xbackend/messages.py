@@ -1,13 +1,38 @@
 """Messages for the user. They go to standard error, which leaves standard output to results."""
 
 import contextlib
+import errno
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
 _REPORT_SECONDS = 10
 _collectors: list[list[str]] = []
+
+
+class Forgiving:
+    """A stream whose failure ends nothing. Ctrl-C also ends the `tee` that reads it, and the run has yet to save."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as failure:
+            if failure.errno in (errno.EPIPE, errno.EIO):  # For good, and Python would fail to flush it as it exits.
+                with open(os.devnull, "w") as nowhere:
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        """Each write has."""
 
 
 def _speaks() -> bool:
@@ -21,7 +46,7 @@ def note(text: str) -> None:
     if _collectors:
         _collectors[-1].append(text)
     elif _speaks():
-        print(f"xb: {text}", file=sys.stderr, flush=True)
+        Forgiving(sys.stderr).write(f"xb: {text}\n")
 
 
 @contextlib.contextmanager
@@ -35,7 +60,7 @@ def collected_notes() -> Iterator[list[str]]:
 
 
 def error(text: str) -> None:
-    print(f"xb: error: {text}", file=sys.stderr, flush=True)
+    Forgiving(sys.stderr).write(f"xb: error: {text}\n")
 
 
 @contextlib.contextmanager

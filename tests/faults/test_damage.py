@@ -32,6 +32,7 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_it_used(xb):
         (".metadata", flip),
         ("__0_0.distcp", Path.unlink),
         ("checkpoint.json", recount),
+        ("checkpoint.json", Path.unlink),
         ("checkpoint.json", lambda path: path.write_text("")),
     ]:
         shutil.rmtree("run", ignore_errors=True)

@@ -58,12 +58,12 @@ def test_a_nan_on_one_rank_stops_or_is_skipped_on_all_and_reaches_no_checkpoint(
     cluster = {"devices_per_node": 2, "max_restarts": 1}
     write_job(parallel=parallel, checkpoint={"every_steps": 1}, ema={}, cluster=cluster)
     error = train(xb, fault=poisoned(what, 2), status=1).err
-    assert re.search(rf"update 2 is not finite \(.*nan.*{samples}\(.*\.bin at token \d+\)", error), error
+    assert re.search(rf"update 2 is not finite \(.*nan.*{samples}\(builtin:rehearsal at token \d+\)", error), error
     assert (steps_saved(), history()) == ([1], [("start", 0), ("failure", 1)])
 
     train(xb, "train.skip_nonfinite=1", fault=poisoned(what, 2))
     assert history()[2:] == [("start", 1), ("skip", 2), ("finish", 3)] and re.search(samples, events()[3]["message"])
-    assert (column("loss")[1] is None, column("grad_norm")[1] is None) == (what != "gradient", what != "loss")
+    assert (column("loss")[1] is None, column("grad_norm")[1]) == (what != "gradient", None)
     assert_identical(stored(step=2), stored(step=1))
     assert all(tensor.isfinite().all() for tensor in stored(step=3).values())
     assert math.isfinite(column("loss")[2] + column("grad_norm")[2])

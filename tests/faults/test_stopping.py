@@ -13,7 +13,7 @@ from tests.checkpoint.runs import steps_saved, train
 from tests.faults.injected import assert_same_run, events, history, in_update, kill_self, worker_ids
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, write_job
-from tests.launch.scripts import finish, survivors, wait_for_training
+from tests.launch.scripts import survivors, wait_for_training
 from xbackend.training import run
 
 
@@ -44,7 +44,8 @@ def test_a_signal_finishes_the_update_saves_and_says_so(xb, engine, send, number
 
 def test_the_time_limit_stops_it_and_the_next_start_makes_up_the_export(xb):
     write_job(train={"steps": 2}, export={"every_steps": 1})
-    assert "Stopped by train.max_minutes" in train(xb, "train.max_minutes=1e-9", status=75).out
+    said = train(xb, "train.max_minutes=1e-9", "checkpoint.resume=false", status=75).out
+    assert "Stopped by train.max_minutes" in said and "without checkpoint.resume=false" in said
     assert (steps_saved(), Path("run/exports").exists()) == ([1], False)
     # In the last update there is nothing left to stop.
     assert "Trained 2 updates" in train(xb, "train.max_minutes=1e-9").out
@@ -80,8 +81,8 @@ def test_a_signal_before_the_first_update_ends_it_at_once(xb):
     assert not Path("run/metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGUSR1, exhaustive(signal.SIGTERM), exhaustive(signal.SIGINT)])
-def test_a_signal_to_every_process_as_a_scheduler_sends_it(xb, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, *map(exhaustive, (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP))])
+def test_a_signal_to_every_process_saves_though_it_has_ended_the_logs_reader(xb, number):
     write_job(train={"steps": 10**6}, cluster={"devices_per_node": 2})
     command = subprocess.Popen(
         [sys.executable, "-m", "xbackend", "train", "job.toml", "--platform", "cpu"],
@@ -89,13 +90,15 @@ def test_a_signal_to_every_process_as_a_scheduler_sends_it(xb, number):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
     )
     try:
         processes = wait_for_training(command)
         assert "another run is using" in train(xb, status=2).err
-    finally:
+        command.stdout.close()
         os.killpg(command.pid, number)
-        status, output = finish(command, 60)
-    assert (status, "Traceback" in output, survivors(processes)) == (75, False, []), output
+        assert (command.wait(60), survivors(processes)) == (75, []), events()
+    finally:
+        command.kill()
     assert history() == [("start", 0), ("stop", column("step")[-1])]
     assert steps_saved() == column("step")[-1:]

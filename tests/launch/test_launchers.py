@@ -11,6 +11,7 @@ from tests.checkpoint.runs import steps_saved
 from tests.faults.injected import history
 from tests.jobs import CONFIGS, column, exhaustive, write_job
 from tests.launch.scripts import TOOLS, finish, render, start, survivors, wait_for_training
+from xbackend.faults.pulse import read_pulses
 
 MSRUN_TOOLS = Path(__file__).parents[2] / ".venv-launchers/bin"
 CASES = [
@@ -54,6 +55,8 @@ def test_a_failing_worker_fails_the_script(xb, platform, tools):
 @pytest.mark.parametrize(("platform", "tools"), CASES)
 def test_a_signal_to_the_script_has_its_workers_save_and_end(xb, platform, tools):
     script, processes = start_endless(xb, platform, tools)
+    second = finish(start(after=tools))
+    assert (second[0], "another run is using" in second[1]) == (2, True)
     script.terminate()
     status, output = finish(script)
     assert (status, "Stopped by SIGTERM" in output, steps_saved()) == (75, True, column("step")[-1:]), output
@@ -92,3 +95,20 @@ def test_under_a_launcher_running_out_of_memory_ends_with_advice(xb):
     render(xb, write_job(model=model, data={"path": "text.txt", "seq_len": 2**19}), "--platform", "cpu", "--devices", 2)
     status, output = finish(start())
     assert (status, "ran out of memory" in output, output.count("The estimate is")) == (1, True, 1), output
+
+
+@pytest.mark.exhaustive
+def test_the_script_names_a_rank_that_no_other_has_outlived(xb):
+    render(xb, write_job(train={"steps": 10**6}), "--platform", "cpu")
+    wait_for_training(script := start())
+    os.kill(read_pulses(Path("run/ranks"))[0].pid, signal.SIGKILL)
+    status, output = finish(script)
+    assert (status, "rank 0 fell silent" in output, history()[-1][0]) == (1, True, "failure"), output
+
+
+@pytest.mark.exhaustive
+def test_a_script_whose_terminal_has_gone_saves(xb):
+    script, processes = start_endless(xb, "cuda", [])
+    script.stdout.close()
+    script.send_signal(signal.SIGHUP)
+    assert (script.wait(120), history()[-1][0], survivors(processes)) == (75, "stop", [])

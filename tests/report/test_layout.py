@@ -38,10 +38,10 @@ def test_a_thousand_ranks_are_all_drawn(xb):
     assert [int(rank) for node in nodes for rank in node.rows()[0][1:]] == list(range(1024))
     assert nodes[17].rows()[1:] == [["pp", "1"], ["dp", "1"], ["cp", "0", "1"], ["tp", *"01230123"]]
     assert section.all("table", "groups")[0].rows()[1:] == [
-        ["pp", "128 of 8 ranks", "0, 128, 256, 384, 512, 640, 768, 896", "across 8 nodes"],
-        ["dp", "64 of 16 ranks", "0, 8, 16, …, 120", "across 16 nodes"],
-        ["cp", "512 of 2 ranks", "0, 4", "within a node"],
-        ["tp", "256 of 4 ranks", "0, 1, 2, 3", "within a node"],
+        ["pp", "128, with 8 ranks in each", "0, 128, 256, 384, 512, 640, 768, 896", "across 8 nodes"],
+        ["dp", "64, with 16 ranks in each", "0, 8, 16, …, 120", "across 16 nodes"],
+        ["cp", "512, with 2 ranks in each", "0, 4", "within a node"],
+        ["tp", "256, with 4 ranks in each", "0, 1, 2, 3", "within a node"],
     ]
 
 

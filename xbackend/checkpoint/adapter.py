@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from xbackend.checkpoint.weights import TrainedModel
-from xbackend.job.lora import DIFFUSERS_CONFIG, FORMS, HALVES, UPSTREAM_NAMES
+from xbackend.job.adapters import DIFFUSERS_CONFIG, FORMS, HALVES, UPSTREAM_NAMES
 from xbackend.messages import note
 from xbackend.spec.media import MediaSpec
 from xbackend.training.lora import LoraFamily

@@ -1,13 +1,18 @@
 """Checksums of a checkpoint's files, which show damage that nothing else would: a flipped bit loads without a word."""
 
 import json
+import time
 import zlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from xbackend.errors import InputError
+
 _BLOCK_BYTES, _READERS = 1 << 20, 8
+#: Seconds before each try. A network file system's passing error is no damage.
+_PAUSES = (0, 1, 10)
 
 
 def file_checksum(path: Path) -> int:
@@ -28,10 +33,15 @@ def first_mismatch(folder: Path, checksums: Mapping[str, int], names: Iterable[s
     """The first of `names` that is not as it was written, or cannot be read."""
 
     def mismatch(name: str) -> str | None:
-        try:
-            return None if file_checksum(folder / name) == checksums[name] else name
-        except OSError:
-            return name
+        for pause in _PAUSES:
+            time.sleep(pause)
+            try:
+                return None if file_checksum(folder / name) == checksums[name] else name
+            except PermissionError:
+                raise InputError(f"{folder / name} may not be read. Mend its permissions.") from None
+            except OSError:
+                continue
+        return name
 
     with ThreadPoolExecutor(_READERS) as readers:
         return next(filter(None, readers.map(mismatch, names)), None)

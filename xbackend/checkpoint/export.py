@@ -15,7 +15,7 @@ from xbackend.checkpoint.manifest import ASSETS, Checkpoint
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.diffusion.family import MediaFamily
 from xbackend.errors import InputError, RunError
-from xbackend.job.hub import DIFFUSERS_STEM, TRANSFORMERS_STEM
+from xbackend.job.stored import DIFFUSERS_STEM, TRANSFORMERS_STEM
 from xbackend.messages import note
 from xbackend.spec.media import TRANSFORMER
 

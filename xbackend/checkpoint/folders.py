@@ -25,16 +25,29 @@ def folder_for(root: Path, step: int) -> Path:
     return root / f"step-{step:08}"
 
 
+def _step_folders(root: Path) -> list[Path]:
+    named = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
+    return sorted(named, key=lambda path: int(path.name[5:]))
+
+
 def checkpoint_folders(root: Path, complete: bool = True) -> list[Path]:
     """The complete ones, or else the unfinished ones, oldest first."""
-    named = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
-    ours = [path for path in named if (path / MANIFEST).exists() or (path / _UNFINISHED).exists()]
-    return sorted((path for path in ours if (path / MANIFEST).exists() == complete), key=lambda p: int(p.name[5:]))
+    ours = [path for path in _step_folders(root) if (path / MANIFEST).exists() or (path / _UNFINISHED).exists()]
+    return [path for path in ours if (path / MANIFEST).exists() == complete]
+
+
+def saved_folders(root: Path) -> list[Path]:
+    """The complete ones, and those that have lost their manifest, as in a copy that was cut short. Oldest first."""
+    return [
+        path
+        for path in _step_folders(root)
+        if (path / MANIFEST).exists() or (any(path.glob("*.distcp")) and not (path / _UNFINISHED).exists())
+    ]
 
 
 def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) -> Checkpoint:
     """The one at `path`, or the newest of the run there, or that run's checkpoint of `step`."""
-    found = [path] if (path / MANIFEST).exists() else checkpoint_folders(path / CHECKPOINTS) or checkpoint_folders(path)
+    found = [path] if (path / MANIFEST).exists() else saved_folders(path / CHECKPOINTS) or saved_folders(path)
     if not found:
         raise InputError(f"there is no complete checkpoint in {path}. Name a run's folder, or one of its checkpoints.")
     if not (wanted := [folder for folder in found if step is None or folder.name == folder_for(path, step).name]):

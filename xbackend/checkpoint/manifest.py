@@ -8,9 +8,10 @@ from pydantic import BaseModel, ValidationError
 
 from xbackend.checkpoint.checksums import manifest_checksum
 from xbackend.errors import InputError
-from xbackend.job.hub import fingerprint, read_json, stored_weights, tensors_in
+from xbackend.job.hub import read_json
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
+from xbackend.job.stored import fingerprint, stored_weights, tensors_in
 from xbackend.spec.registry import family_spec
 
 #: Raise it only together with a migration from each earlier version, and keep that version's test fixture.

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from xbackend.checkpoint.folders import checkpoint_folders, find_checkpoint
+from xbackend.checkpoint.folders import checkpoint_folders, find_checkpoint, saved_folders
 from xbackend.checkpoint.manifest import Checkpoint, Damaged, ModelRecord, Position, read_checkpoint
 from xbackend.errors import InputError
 from xbackend.job.optimizer import ADAMWS, state_kind
@@ -24,7 +24,7 @@ def find_resume(
     if root and job.checkpoint.resume:
         for folder in () if known else checkpoint_folders(root, complete=False):
             note(f"skipping {folder}, which was never completed")
-        if found := checkpoint_folders(root):
+        if found := saved_folders(root):
             if job.checkpoint.start_from:
                 note("checkpoint.start_from is passed over: the run has a checkpoint of its own")
             return _newest_sound(found, {damage.folder: damage for damage in known})

@@ -11,8 +11,8 @@ from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
-from xbackend.job.hub import StoredTensor, fingerprint, stored_weights
 from xbackend.job.model import fetch_weights
+from xbackend.job.stored import StoredTensor, fingerprint, stored_weights
 from xbackend.pieces import Piece
 from xbackend.training.lora import is_adapter
 from xbackend.training.setup import load_family

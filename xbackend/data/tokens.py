@@ -72,6 +72,8 @@ class TokenSamples:
     seq_len: int
     vocabulary: int
     samples: range
+    #: What `data.path` calls the text that the tokens were made from.
+    text: str | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -89,7 +91,7 @@ class TokenSamples:
         return {"tokens": window[:-1], "labels": window[1:]}
 
     def origin(self, index: int) -> str:
-        return f"{self.prefix}.bin at token {self.samples[index] * self.seq_len}"
+        return f"{self.text or f'{self.prefix}.bin'} at token {self.samples[index] * self.seq_len}"
 
 
 def open_splits(corpora: Sequence[Corpus], data: Data, vocabulary: int, seed: int) -> Splits:
@@ -124,5 +126,5 @@ def _cut(corpus: Corpus, data: Data, vocabulary: int) -> list[Concatenation]:
         tokens = open_tokens(prefix)
         whole = TokenSamples(prefix, tokens, data.seq_len, vocabulary, range(max(len(tokens) - 1, 0) // data.seq_len))
         for part, samples in zip(parts, split_range(len(whole), data.split), strict=True):
-            part.append(replace(whole, samples=samples))
+            part.append(replace(whole, samples=samples, text=corpus.name if corpus.from_text else None))
     return [Concatenation(part) for part in parts]

@@ -21,9 +21,10 @@ from xbackend.diffusion.family import MediaFamily
 from xbackend.diffusion.noise import Draws
 from xbackend.errors import InputError
 from xbackend.job.components import MODEL_INDEX, locate
-from xbackend.job.hub import read_json, stored_weights
+from xbackend.job.hub import read_json
 from xbackend.job.media_tables import Prepare
 from xbackend.job.model import ResolvedModel
+from xbackend.job.stored import stored_weights
 from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, VAE
 
 #: Files of a component's folder that no export needs.

@@ -164,7 +164,7 @@ class Engine(ABC):
         scale, limit = self.gradient_scale, self._job.optimizer.clip_grad_norm
         with self._backend.computing():
             norm = self._grad_norm() / scale
-        finite = math.isfinite(norm) and math.isfinite(self._loss)
+        finite = math.isfinite(norm)
         clip = min(limit / (norm + 1e-6), 1.0) if limit else 1.0
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -184,7 +184,7 @@ class Engine(ABC):
 
     def _grad_norm(self) -> float:
         counted = [share.flat for _, share, is_replica in self._shares("grad") if not is_replica]
-        squared = torch.zeros(1, device=self._backend.device)
+        squared = 0 * self._loss.reshape(1)  # NaN if the loss is not finite, without waiting for the device to say.
         if parts := [part for flat in counted for part in flat.split(_NORM_CHUNK)]:
             squared += torch.stack(torch._foreach_norm(parts, dtype=torch.float32)).square().sum().to(squared.device)
         return math.sqrt(self._backend.all_reduce(squared).item())

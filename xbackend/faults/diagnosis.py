@@ -1,8 +1,9 @@
 """From the ranks' pulses to a message that names the rank at fault."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from xbackend.faults.pulse import Pulse
+from xbackend.faults.pulse import Pulse, interval
 
 _MOST_STACKS, _MOST_NAMED = 4, 8
 
@@ -10,13 +11,20 @@ _MOST_STACKS, _MOST_NAMED = 4, 8
 def diagnose(before: Mapping[int, Pulse], after: Mapping[int, Pulse], symptom: str) -> str:
     """The pulses were read some intervals apart. `symptom` is what the rank that asks has met."""
     if failed := [pulse for pulse in after.values() if pulse.error]:
-        return f"{_named(failed[:1])} failed {_when(failed[0])}: {failed[0].error}"
+        return f"{_named(failed[:1])} failed {failed[0].when}: {failed[0].error}"
     if silent := [pulse for rank, pulse in after.items() if not pulse.has_ended and pulse == before.get(rank)]:
         return with_last_words(f"{_named(silent)} died or froze: {symptom}.", silent, after)
     if stuck := [pulse for pulse in after.values() if not pulse.is_waiting]:
-        return "\n".join([f"{_named(stuck)} stalled {_when(stuck[0])}: {symptom}.", *_stacks(stuck, "is")])
+        return "\n".join([f"{_named(stuck)} stalled {stuck[0].when}: {symptom}.", *_stacks(stuck, "is")])
     cause = "Every rank waits for another or for its device, so suspect the network or a device"
     return "\n".join([f"{symptom}. {cause}.", *_stacks(after.values(), "waits")])
+
+
+def silenced_first(pulses: Mapping[int, Pulse], times: Mapping[int, float]) -> str:
+    """Once all are gone. `times` are those of the last pulses that were not meant to be the last."""
+    first = min(times.values()) + 2 * interval(math.inf, len(pulses))
+    lost = [pulses[rank] for rank, time in times.items() if time <= first]
+    return with_last_words(f"{_named(lost)} fell silent, and the launcher has ended the job.", lost, pulses)
 
 
 def with_last_words(headline: str, lost: Sequence[Pulse], pulses: Mapping[int, Pulse]) -> str:
@@ -24,11 +32,7 @@ def with_last_words(headline: str, lost: Sequence[Pulse], pulses: Mapping[int, P
     if not lost:
         return headline
     latest = max(pulses.values(), key=lambda pulse: pulse.step)
-    return "\n".join([f"{headline} That was {_when(latest)}.", *_stacks(lost, "was last seen")])
-
-
-def _when(pulse: Pulse) -> str:
-    return f"after update {pulse.step}" if pulse.is_training else "while starting"
+    return "\n".join([f"{headline} That was {latest.when}.", *_stacks(lost, "was last seen")])
 
 
 def _named(pulses: Sequence[Pulse]) -> str:
@@ -45,6 +49,6 @@ def _stacks(pulses: Iterable[Pulse], verb: str) -> list[str]:
         groups.setdefault(pulse.stack, []).append(pulse)
     return [
         f"Rank {first.rank} (process {first.pid} on {first.host}){f', like {_named(others)},' if others else ''} "
-        f"{verb} here, {_when(first)}:\n{first.stack}"
+        f"{verb} here, {first.when}:\n{first.stack}"
         for first, *others in sorted(groups.values(), key=len)[:_MOST_STACKS]
     ]

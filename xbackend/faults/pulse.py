@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+VERDICT = "verdict"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class Pulse:
     #: A failure of its own, as opposed to one that follows from another rank's.
     error: str | None = None
 
+    @property
+    def when(self) -> str:
+        return f"after update {self.step}" if self.is_training else "while starting"
+
 
 def interval(timeout: float, ranks: int) -> float:
     """The seconds between pulses. However many ranks there are, the file system gets under 100 a second."""
@@ -31,10 +38,28 @@ def interval(timeout: float, ranks: int) -> float:
 
 
 def write_pulse(folder: Path, pulse: Pulse) -> None:
-    draft = folder / f".{pulse.rank}.json"
-    with contextlib.suppress(OSError):
-        draft.write_text(json.dumps(asdict(pulse), indent=1), encoding="ascii")
-        draft.replace(folder / f"{pulse.rank}.json")
+    path, draft = folder / f"{pulse.rank}.json", folder / f".{pulse.rank}.json"
+    content = json.dumps(asdict(pulse), indent=1).encode()
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):  # A full disk may still have the room that the last pulse took.
+            path.write_bytes(content)
+
+
+def is_writable(folder: Path) -> bool:
+    """If it is not, silence says nothing about the ranks."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            return bool(file.write(b"\n"))
+    except OSError:
+        return False
+
+
+def written_at(folder: Path, rank: int) -> float:
+    """By the file system's clock, which is one for all nodes."""
+    return (folder / f"{rank}.json").stat().st_mtime
 
 
 def read_pulses(folder: Path) -> dict[int, Pulse]:
@@ -50,14 +75,14 @@ def clear_pulses(folder: Path) -> None:
     """Before the ranks start. The verdict on the last failure goes too."""
     with contextlib.suppress(OSError):
         folder.mkdir(exist_ok=True)
-        for path in (*folder.glob("[0-9]*.json"), *folder.glob(".[0-9]*.json"), folder / "verdict"):
+        for path in (*folder.glob("[0-9]*.json"), *folder.glob(".[0-9]*.json"), folder / VERDICT):
             path.unlink(missing_ok=True)
 
 
 def claim_verdict(folder: Path) -> bool:
     """True for the first process to report a failure, of all on all nodes."""
     try:
-        (folder / "verdict").touch(exist_ok=False)
+        (folder / VERDICT).touch(exist_ok=False)
     except OSError as error:
         return not isinstance(error, FileExistsError)
     return True

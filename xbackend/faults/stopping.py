@@ -8,13 +8,18 @@ from pathlib import Path
 from types import FrameType
 
 #: Slurm warns with SIGUSR1.
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 TIME_LIMIT = "train.max_minutes"
 #: Ranks agree on a reason by its place here.
-REASONS = (None, TIME_LIMIT, "SIGHUP", *(number.name for number in SIGNALS))
+REASONS = (None, TIME_LIMIT, *(number.name for number in SIGNALS))
 #: Names a file in which a rendered script and its workers write each other lines, since launchers pass on neither
 #: signals nor exit statuses faithfully: `training` and `exit STATUS` from a worker, `stop SIGNAL` from the script.
 SCRIPT_FILE = "XB_STATUS"
+
+
+def heeded_signals() -> list[signal.Signals]:
+    """Under nohup, a closed terminal is no reason to stop."""
+    return [number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
 
 
 def tell_script(line: str) -> bool:
@@ -33,7 +38,7 @@ class StopRequest:
         """`deadline` is as `time.time()` counts."""
         self._deadline = deadline
         self._signal: str | None = None
-        for number in SIGNALS:
+        for number in heeded_signals():
             signal.signal(number, self._receive)
         self._script = Path(os.environ[SCRIPT_FILE]) if listens_to_script and tell_script("training") else None
 

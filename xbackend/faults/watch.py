@@ -54,17 +54,18 @@ class Watch:
         self._thread.join()
         faulthandler.cancel_dump_traceback_later()
         last = replace(self._pulse(), has_ended=True)
+        if error:
+            last = replace(last, stack=stacks.as_text(traceback.extract_tb(error.__traceback__)))
         if not isinstance(error, Exception):
-            write_pulse(self._folder, replace(last, is_waiting=True))
+            write_pulse(self._folder, replace(last, is_waiting=error is None))
             return
-        last = replace(last, stack=stacks.as_text(traceback.extract_tb(error.__traceback__)))
         summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
         is_known = isinstance(error, InputError | RunError)
         is_memory = not is_known and _OUT_OF_MEMORY.search(summary)
         if isinstance(error, RuntimeError) and not is_memory and _COLLECTIVE.search(summary):
             raise self._blame(replace(last, is_waiting=True), f"rank {self._rank} met {summary.rstrip('.')}") from None
         write_pulse(self._folder, replace(last, error=str(error) if is_known else summary))
-        when = f"after update {self._step}" if self._is_training else "while starting"
+        when = last.when
         if is_memory:
             raise OutOfMemory(f"rank {self._rank} ran out of memory {when}: {summary}") from None
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -6,7 +6,8 @@ from typing import Any
 
 from xbackend.errors import InputError, suggest
 from xbackend.job.file import JobFile
-from xbackend.job.hub import cached_file, fetch, is_hub_name, read_json, tensors_in, without_prefix
+from xbackend.job.hub import cached_file, fetch, is_hub_name, read_json
+from xbackend.job.stored import tensors_in, without_prefix
 from xbackend.spec.family import Config
 from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, VAE, MediaSpec
 

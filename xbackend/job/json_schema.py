@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xbackend.job.descriptions import descriptions
-from xbackend.job.schema import _LAUNCHER_VARIABLES, CHOICES, Job
+from xbackend.job.schema import CHOICES, LAUNCHER_VARIABLES, SCRIPT_VARIABLES, Job
 
 Schema = dict[str, Any]
 
@@ -78,7 +78,7 @@ def _paths(array: Schema) -> Schema:
 
 
 def _variables(table: Schema) -> Schema:
-    reserved = _any({"enum": list(_LAUNCHER_VARIABLES)}, {"pattern": "^XB_(JOB|STATUS)"})
+    reserved = _any({"enum": list(LAUNCHER_VARIABLES)}, {"pattern": f"^({'|'.join(SCRIPT_VARIABLES)})"})
     return table | {
         "propertyNames": {"pattern": "^[A-Za-z_][A-Za-z0-9_]*$", "not": reserved},
         "additionalProperties": {"type": ["string", "number", "boolean"], "pattern": r"^[^\x00]*$"},

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from xbackend.errors import InputError, suggest
 from xbackend.job import components as parts
+from xbackend.job.adapters import require_fitting_base
 from xbackend.job.file import JobFile
 from xbackend.job.hub import cached_file, fetch, read_json
-from xbackend.job.lora import LoraSettings, require_fitting_base, resolve_lora
+from xbackend.job.lora import LoraSettings, resolve_lora
 from xbackend.job.media_tables import Diffusion
 from xbackend.spec.family import Config, FamilySpec, ModelSizes
 from xbackend.spec.media import RANDOM, TRANSFORMER, MediaSpec

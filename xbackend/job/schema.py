@@ -19,7 +19,9 @@ ALTERNATIVES = (
 )
 
 _OPTIMIZER_ALIASES = {"adamw_kahan": "adamw_optimi", "adamw8bitkahan": "adamw8bit_kahan", "adamw_8bit": "adamw8bit"}
-_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+#: How the names begin that a rendered script keeps for itself.
+SCRIPT_VARIABLES = ("XB_JOB", "XB_STATUS")
 
 
 class Model(Table):
@@ -291,7 +293,7 @@ class Job(Table):
         for name, value in variables.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise ValueError(f"has {name!r}, which is no variable name. Use letters, digits and underscores")
-            if name in _LAUNCHER_VARIABLES or name.startswith(("XB_JOB", "XB_STATUS")):
+            if name in LAUNCHER_VARIABLES or name.startswith(SCRIPT_VARIABLES):
                 raise ValueError(f"has {name}, which the launcher sets for each worker. Use the [cluster] table")
             if "\0" in value:
                 raise ValueError(f"has a NUL character in {name}, which no variable can hold. Remove it")

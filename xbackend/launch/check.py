@@ -14,13 +14,14 @@ from xbackend.findings import Finding
 from xbackend.job.checks import settle_layout
 from xbackend.job.components import locate
 from xbackend.job.file import JobFile
-from xbackend.job.hub import read_json, stored_weights
+from xbackend.job.hub import read_json
 from xbackend.job.lora import resolve_lora
 from xbackend.job.media_checks import media_problems
 from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline, usual_model
 from xbackend.job.optimizer import whole_state
 from xbackend.job.review import Report, review_layout
 from xbackend.job.schema import Job
+from xbackend.job.stored import stored_weights
 from xbackend.launch.fitting import MISGIVINGS, fit_warnings, hardware_for, with_chosen_layout
 from xbackend.launch.plan import try_optimizer
 from xbackend.planner.hardware import Hardware

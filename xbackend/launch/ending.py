@@ -35,7 +35,7 @@ def conclude(folder: RunFolder, ending: Ending, placement: Placement | None) -> 
         text = f"Stopped by {ending.stopped_by}. {ending.summary}" if ending.stopped_by else ending.summary
         if ending.is_event:
             record_event(folder.events, "stop" if ending.stopped_by else "finish", ending.step, text)
-        print(text, flush=True)
+        messages.Forgiving(sys.stdout).write(f"{text}\n")
     # A launcher would take the status for a failure, and an elastic one would start again.
     return STOPPED if ending.stopped_by and not (placement and tell_script(f"exit {STOPPED}")) else 0
 

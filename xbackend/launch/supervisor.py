@@ -1,7 +1,6 @@
 """The process that has started a run's workers: it passes signals on, explains a loss, and starts them again."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
 import threading
@@ -14,13 +13,13 @@ from types import FrameType
 
 from xbackend.errors import InputError, Interrupted, OutOfMemory, RankError, RunError
 from xbackend.faults.diagnosis import diagnose, with_last_words
-from xbackend.faults.pulse import clear_pulses, interval, read_pulses
-from xbackend.faults.stopping import SIGNALS
+from xbackend.faults.pulse import clear_pulses, interval, is_writable, read_pulses
+from xbackend.faults.stopping import heeded_signals
 from xbackend.job.checks import settle_layout
 from xbackend.launch.ending import Ending, verdict
 from xbackend.launch.machine import Machine, available_devices
 from xbackend.launch.plan import RunPlan, Setup, plan_run
-from xbackend.launch.workers import RankLost
+from xbackend.launch.workers import RankLost, running_workers
 from xbackend.messages import collected_notes, error, note
 from xbackend.spec.registry import backend_spec
 from xbackend.training.events import record_event
@@ -41,7 +40,7 @@ def supervise(machine: Machine, plan: RunPlan) -> Ending:
                 return replace(ending, stopped_by=signals.name) if ending.stopped_by and signals.name else ending
             except (RankError, Interrupted) as failure:
                 pulses = read_pulses(plan.folder.ranks).values()
-                has_trained = any(pulse.is_training for pulse in pulses)
+                has_trained = bool(pulses) and all(pulse.is_training for pulse in pulses)
                 if isinstance(failure, Interrupted) or (signals.first and not has_trained):
                     raise _interruption(plan, signals, has_trained) from None
                 if restarts == allowed or signals.first:
@@ -50,7 +49,7 @@ def supervise(machine: Machine, plan: RunPlan) -> Ending:
             restarts += 1
             note(f"restart {restarts} of {allowed}")
             setup = _on_remaining_devices(plan.setup)
-            if has_trained:  # What is in the folder is now this run's own.
+            if any(pulse.rank == 0 and pulse.is_training for pulse in pulses):  # The folder is now this run's own.
                 setup = replace(setup, job=setup.job.with_values(checkpoint={"resume": True}))
             plan = replace(plan_run(setup, plan.rehearsal), deadline=plan.deadline)
 
@@ -78,18 +77,19 @@ class _Signals:
     @contextlib.contextmanager
     def passed_on(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            for number in heeded_signals() if threading.current_thread() is threading.main_thread() else ():
                 stack.callback(signal.signal, number, signal.signal(number, self._receive))
             yield
 
     def _receive(self, number: int, _: FrameType | None) -> None:
-        received, workers = signal.Signals(number), multiprocessing.active_children()
+        received, workers = signal.Signals(number), running_workers()
         if self.first is None:
             self.first, self._when = received, time.monotonic()
             if not workers:
                 raise Interrupted(f"ended by {received.name} at the start.", received)
             for worker in workers:
-                worker.terminate()
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(worker, signal.SIGTERM)
             hint = " Ctrl-C again ends it without saving." * (received == signal.SIGINT)
             with contextlib.suppress(OSError):  # Not `note`, whose stream the interrupted code may hold.
                 os.write(2, f"xb: {received.name}: finishing the update, and saving.{hint}\n".encode())
@@ -133,14 +133,14 @@ class _Lookout:
         while not done.wait(self._interval):
             self.kills_for_memory.append(_kills_for_memory())
             pulses = read_pulses(self._folder)
-            is_training = any(pulse.is_training for pulse in pulses.values())
-            before, silent = pulses, silent + self._interval if is_training and pulses == before else 0.0
+            is_silent = pulses == before and any(p.is_training for p in pulses.values()) and is_writable(self._folder)
+            before, silent = pulses, silent + self._interval if is_silent else 0.0
             if silent >= self._timeout - 3 * self._interval:
                 symptom = f"nothing has been heard for nearly backend.timeout_seconds, {self._timeout:g} s"
                 self.verdict = diagnose(pulses, pulses, symptom)
-                for pulse in pulses.values():
+                for worker in running_workers():
                     with contextlib.suppress(ProcessLookupError):
-                        os.kill(pulse.pid, signal.SIGKILL)
+                        os.kill(worker, signal.SIGKILL)
                 return
 
 

@@ -1,8 +1,10 @@
 """`xb train`: check the machine, settle the job, then start workers or become one."""
 
+import atexit
 import contextlib
 import functools
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -22,6 +24,8 @@ from xbackend.launch.supervisor import supervise
 from xbackend.messages import note
 from xbackend.spec.backend import BackendSpec
 from xbackend.training.folder import RunFolder
+
+_EXIT_SECONDS = 120
 
 
 def train(
@@ -68,6 +72,8 @@ def _run(machine: Machine, plan: RunPlan, file: JobFile, spec: BackendSpec) -> E
     try:
         if machine.placement is None:
             return supervise(machine, plan)
+        # After a failure, the exit of a collective library may wait for the others, and SIGTERM would not end it.
+        atexit.register(signal.alarm, _EXIT_SECONDS)
         if machine.placement.rank == 0:
             clear_pulses(plan.folder.ranks)
         ending: Ending = machine.run(file.job.world_size, plan)

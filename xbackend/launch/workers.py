@@ -33,6 +33,8 @@ _GRACE_SECONDS = 0.5
 _CONTEXT = multiprocessing.get_context("forkserver")
 #: In a worker, its pipe to the process that started it.
 _to_parent: list[Connection] = []
+#: In that process, the workers of the present call.
+_started: list[BaseProcess] = []
 
 
 class RankLost(RankError):
@@ -63,8 +65,7 @@ def run_workers(count: int, function: str, *arguments: Any, timeout: float | Non
     _start_server()
     with tempfile.TemporaryDirectory(prefix="xb-rendezvous-") as folder:
         rendezvous = (Path(folder) / "store").as_uri()
-        processes: list[BaseProcess] = []
-        pipes = []
+        processes, pipes = _started, []
         try:
             for rank in range(count):
                 receiver, sender = _CONTEXT.Pipe(duplex=False)
@@ -82,6 +83,12 @@ def run_workers(count: int, function: str, *arguments: Any, timeout: float | Non
             return results
         finally:
             _end(processes)
+            processes.clear()
+
+
+def running_workers() -> list[int]:
+    """Their process ids. Asking multiprocessing would read their exit statuses from under `run_workers`."""
+    return [process.pid for process in _started if process.pid]
 
 
 def _start_server() -> None:

@@ -22,7 +22,7 @@ from xbackend.verify.curves import Curves, Series, compare_curves, in_common
 #: A figure's title, its axis, and what it is divided by.
 _CHARTS: dict[str, tuple[str, Scale, float]] = {
     "loss": ("Loss", "logarithmic if wide", 1),
-    "eval_loss": ("Validation and test loss", "logarithmic if wide", 1),
+    "eval_loss": ("Validation loss, and test loss as a square", "logarithmic if wide", 1),
     "grad_norm": ("Gradient norm", "logarithmic if wide", 1),
     "lr": ("Learning rate", "from zero", 1),
     "tokens_per_second": ("Throughput, tokens per second", "from zero", 1),

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.checkpoint.folders import CHECKPOINTS, checkpoint_folders, prune
+from xbackend.checkpoint.folders import CHECKPOINTS, prune, saved_folders
 from xbackend.errors import InputError
 from xbackend.job.file import dump_job
 from xbackend.job.schema import Job
@@ -90,7 +90,7 @@ class RunFolder:
 
     def check(self, rehearsal: bool) -> None:
         """Refuse, before any work is done, a folder that this run may not write to."""
-        if rehearsal and (self.job.exists() or checkpoint_folders(self.checkpoints)) and not self.holds_a_rehearsal:
+        if rehearsal and (self.job.exists() or saved_folders(self.checkpoints)) and not self.holds_a_rehearsal:
             raise InputError(f"{self.path} holds a real run, which a rehearsal leaves alone. Use another --output.")
 
     def begin(self, job: Job, rehearsal: bool, resumed_step: int | None = None, damaged: Iterable[Path] = ()) -> None:
@@ -99,7 +99,7 @@ class RunFolder:
             prune(self.checkpoints, keep=None)  # First, since a save that filled the disk has left it full.
             if resumed_step is None:
                 # Checkpoints go one by one, since their folder may be a mount or hold the user's own files.
-                saved = checkpoint_folders(self.checkpoints)
+                saved = saved_folders(self.checkpoints)
                 records = [self.job, self.metrics, self.tensorboard, self.wandb, self.visualdl]
                 records += [self.events] if saved else []  # One that failed before a save keeps its history.
                 self._shelve([*saved, *filter(Path.exists, records), *self._results_after(-1)])

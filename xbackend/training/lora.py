@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError, suggest
 from xbackend.family import Batch, Family, Initial, Kernels, Linear, ShardingPlan, Unit, matching
-from xbackend.job.lora import HALVES, LoraSettings
+from xbackend.job.adapters import HALVES
+from xbackend.job.lora import LoraSettings
 
 #: What PEFT adds to upstream's names: its wrapper around a layer, and the adapter's own name.
 _WRAPPERS = re.compile(r"\.base_layer(?=\.[^.]+$)|(?<=\.lora_[AB])\.default")

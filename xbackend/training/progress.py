@@ -6,12 +6,14 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import TextIO, cast
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from xbackend.messages import Forgiving
 from xbackend.training.metrics import Metrics, Recorder
 
 _RECENT_UPDATES = 20
@@ -24,7 +26,7 @@ _HELD_OUT = {
 
 @contextlib.contextmanager
 def progress(steps: int, log_every: int) -> Iterator[Recorder]:
-    console = Console(stderr=True, highlight=False, markup=False)
+    console = Console(file=cast(TextIO, Forgiving(sys.stderr)), highlight=False, markup=False)
     is_live = sys.stderr.isatty() and not console.is_dumb_terminal
     recent: deque[float] = deque(maxlen=_RECENT_UPDATES)
     with Live(console=console, auto_refresh=False) if is_live else contextlib.nullcontext() as live:

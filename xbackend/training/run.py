@@ -55,18 +55,21 @@ def _train(plan: RunPlan, backend: Backend, watch: Watch) -> Ending:
     guard = FiniteGuard(job, engine, backend, splits.train, skipped)
     trainer = Trainer(job, family, backend, engine, splits, peak, profiler, guard, watch.at)
     backend.release_memory()
+    stop = StopRequest(plan.deadline, listens_to_script=backend.local_rank == 0)
     if backend.rank == 0:
         damaged = [damage.folder for damage in plan.damaged]
         folder.begin(job, plan.rehearsal, plan.start.step if plan.in_place else None, damaged)
     with reporting(plan, backend) as report, aftermath:
         watch.at(plan.start.step)
-        aftermath.before_training(StopRequest(plan.deadline, listens_to_script=backend.local_rank == 0))
+        aftermath.before_training(stop)
         last = trainer.train(plan.start, plan.steps, report, aftermath.after_update)
     if not last:
         return Ending(plan.start.step, _nothing_to_train(plan))
     step = int(last["step"] or 0)
     if aftermath.stopped_by:
-        summary = f"Saved update {step} of {plan.steps} in {folder.path}. Run the same command to go on."
+        again = "the same command" if job.checkpoint.resume else "it without checkpoint.resume=false"
+        summary = f"Saved update {step} of {plan.steps} in {folder.path}."
+        summary += "" if plan.rehearsal else f" Run {again} to go on."
         return Ending(step, summary, aftermath.stopped_by)
     validation = f", validation loss {last['eval_loss']:.4f}" if "eval_loss" in last else ""
     verb = "Rehearsed" if plan.rehearsal else "Trained"

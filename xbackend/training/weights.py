@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 
 from xbackend.errors import InputError
 from xbackend.family import Family, Initial
-from xbackend.job.hub import StoredTensor, stored_weights
-from xbackend.job.lora import adapter_tensors, made_for
+from xbackend.job.adapters import adapter_tensors, made_for
+from xbackend.job.stored import StoredTensor, stored_weights
 from xbackend.pieces import Piece
 from xbackend.seeds import derive_seed
 

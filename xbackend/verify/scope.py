@@ -8,9 +8,9 @@ import torch
 
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
-from xbackend.job.hub import fingerprint, stored_weights
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
+from xbackend.job.stored import fingerprint, stored_weights
 from xbackend.launch.plan import Setup
 from xbackend.messages import note
 from xbackend.verify.trace import Subject
