@@ -114,7 +114,7 @@ def test_a_killed_run_resumes_bit_for_bit(xb, name, settings):
 def test_a_run_that_dies_goes_on_from_its_last_checkpoint(xb):
     write_job(train={"steps": 12}, checkpoint={"every_steps": 7})
     train(xb, output="straight")
-    assert "exited with status 9" in train(xb, fault=die_in_update_10, status=1).err
+    assert "exited with status 9" in train(xb, "checkpoint.background=false", fault=die_in_update_10, status=1).err
     assert (steps_saved(), len(read_metrics())) == ([7], 9)
     train(xb)
     assert column("loss") == column("loss", "straight")

@@ -1,16 +1,24 @@
 """The short form of benchmarks/faults.py."""
 
+import time
+
 import pytest
 
 from benchmarks.faults import BLOWS, LAYOUTS, MOMENTS, as_a_process, trial
-from tests.harness import run_with_fault
+from tests.harness import run_with_fault, wrap
 from tests.jobs import exhaustive
+from xbackend.training.loop import Trainer
+
+
+def unhurried():
+    """On a fast machine, the run could end before a blow has landed."""
+    wrap(Trainer, "_update", lambda update, *given: time.sleep(0.03) or update(*given))
 
 
 @pytest.mark.parametrize("layout", [*list(LAYOUTS)[:3], *map(exhaustive, list(LAYOUTS)[3:])])
 def test_ranks_that_are_killed_at_random_change_no_bit(xb, tmp_path, layout):
-    def here(job, run, _):
-        with run_with_fault(None):
+    def here(job, run, saboteur):
+        with run_with_fault(unhurried if saboteur.blows else None):
             return xb("train", job, "--platform", "cpu", "--output", run).status
 
     blows = [("one rank killed", "in a save"), ("one rank killed", "while starting")]

@@ -20,21 +20,21 @@ from xbackend.training.batches import micro_batches
 FAMILIES = ["llama", "gpt2", "cogvideox-i2v", "hidream", "flux", "wan", "pyramid_flow"]
 _REGISTER = getattr(backend_registration, "_setup_privateuseone_for_python_backend", None)
 #: torch 2.9 cannot add a device from Python, but has one to spare.
-DEVICE = torch.device("npu" if _REGISTER else "lazy", 0)
+KIND = "npu" if _REGISTER else "lazy"
 
 
 def _step(placement, model, fault=None):
     if _REGISTER:
-        _REGISTER(DEVICE.type)
+        _REGISTER(KIND)
     else:
         torch._C._lazy_ts_backend._init()
         # A small tensor would keep its values, which cannot be done on that device.
-        wrap(FakeTensorMode, "may_turn_const", lambda may, mode, x: x.device != DEVICE and may(mode, x))
+        wrap(FakeTensorMode, "may_turn_const", lambda may, mode, x: x.device.type != KIND and may(mode, x))
     job, family = layout(micro=2), load_family(model)
     batch = micro_batches(job, family, samples_for(model), 0, 1)[0].batch
     # The CPU's backend, since the stand-in's operators look at their masks' values.
     backend = load("cpu")
-    backend.device = DEVICE
+    backend.device = torch.device(KIND, 0)
     if fault:
         fault(family, backend)
     with (
@@ -51,7 +51,7 @@ def _step(placement, model, fault=None):
 
 @pytest.mark.parametrize("model", FAMILIES)
 def test_no_tensor_is_left_on_the_host(model):
-    assert spawn(1, _step, model) == [{str(DEVICE)}]
+    assert spawn(1, _step, model) == [{f"{KIND}:0"}]
 
 
 def tables_stay_on_the_host(family, backend):
