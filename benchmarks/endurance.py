@@ -20,9 +20,9 @@ _ALLOWED = (8, 0, 0)
 
 
 def _usage(command: psutil.Process) -> tuple[float, float, float]:
-    """Resident memory, with the pages that forked processes share counted once."""
+    """Each process's resident memory counts whole. Its share of common pages would move with other programs' use."""
     processes = [command, *command.children(recursive=True)]
-    memory = sum(process.memory_full_info().pss for process in processes) / 2**20
+    memory = sum(process.memory_info().rss for process in processes) / 2**20
     return memory, sum(process.num_fds() for process in processes), sum(process.num_threads() for process in processes)
 
 
