@@ -19,7 +19,7 @@ from xbackend.job.checks import settle_layout
 from xbackend.launch.ending import Ending, verdict
 from xbackend.launch.machine import Machine, available_devices
 from xbackend.launch.plan import RunPlan, Setup, plan_run
-from xbackend.launch.workers import RankLost, running_workers
+from xbackend.launch.workers import RankLost, signal_workers
 from xbackend.messages import collected_notes, error, note
 from xbackend.spec.registry import backend_spec
 from xbackend.training.events import record_event
@@ -42,7 +42,7 @@ def supervise(machine: Machine, plan: RunPlan) -> Ending:
                 pulses = read_pulses(plan.folder.ranks).values()
                 has_trained = bool(pulses) and all(pulse.is_training for pulse in pulses)
                 if isinstance(failure, Interrupted) or (signals.first and not has_trained):
-                    raise _interruption(plan, signals, has_trained) from None
+                    raise _interruption(plan, signals, max(p.step for p in pulses) if has_trained else None) from None
                 if restarts == allowed or signals.first:
                     raise
                 error(str(verdict(plan.folder, failure)))
@@ -54,12 +54,12 @@ def supervise(machine: Machine, plan: RunPlan) -> Ending:
             plan = replace(plan_run(setup, plan.rehearsal), deadline=plan.deadline)
 
 
-def _interruption(plan: RunPlan, signals: "_Signals", has_trained: bool) -> Interrupted:
-    text = f"ended by {signals.name} " + (
-        "without saving. The checkpoints are whole." if has_trained else "at the start."
-    )
-    if has_trained:
-        record_event(plan.folder.events, "failure", max(p.step for p in read_pulses(plan.folder.ranks).values()), text)
+def _interruption(plan: RunPlan, signals: "_Signals", step: int | None) -> Interrupted:
+    """`step` is None if training had not begun."""
+    how = "at the start." if step is None else "without saving. The checkpoints are whole."
+    text = f"ended by {signals.name} {how}"
+    if step is not None:
+        record_event(plan.folder.events, "failure", step, text)
     return Interrupted(text, signals.first or signal.SIGINT)
 
 
@@ -82,14 +82,11 @@ class _Signals:
             yield
 
     def _receive(self, number: int, _: FrameType | None) -> None:
-        received, workers = signal.Signals(number), running_workers()
+        received = signal.Signals(number)
         if self.first is None:
             self.first, self._when = received, time.monotonic()
-            if not workers:
+            if not signal_workers(signal.SIGTERM):
                 raise Interrupted(f"ended by {received.name} at the start.", received)
-            for worker in workers:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(worker, signal.SIGTERM)
             hint = " Ctrl-C again ends it without saving." * (received == signal.SIGINT)
             with contextlib.suppress(OSError):  # Not `note`, whose stream the interrupted code may hold.
                 os.write(2, f"xb: {received.name}: finishing the update, and saving.{hint}\n".encode())
@@ -138,9 +135,7 @@ class _Lookout:
             if silent >= self._timeout - 3 * self._interval:
                 symptom = f"nothing has been heard for nearly backend.timeout_seconds, {self._timeout:g} s"
                 self.verdict = diagnose(pulses, pulses, symptom)
-                for worker in running_workers():
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(worker, signal.SIGKILL)
+                signal_workers(signal.SIGKILL)
                 return
 
 

@@ -86,9 +86,13 @@ def run_workers(count: int, function: str, *arguments: Any, timeout: float | Non
             processes.clear()
 
 
-def running_workers() -> list[int]:
-    """Their process ids. Asking multiprocessing would read their exit statuses from under `run_workers`."""
-    return [process.pid for process in _started if process.pid]
+def signal_workers(number: int) -> bool:
+    """Whether there are any. It goes by their ids: multiprocessing would read exit statuses under `run_workers`."""
+    ids = [process.pid for process in _started if process.pid]
+    for pid in ids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+    return bool(ids)
 
 
 def _start_server() -> None:
