@@ -37,12 +37,20 @@ class Watch:
         self._folder, self._rank, self._timeout, self._abandon = folder, placement.rank, timeout, abandon
         self._interval, self._is_launched = interval(timeout, placement.world_size), launcher_placement() is not None
         self._step, self._is_training, self._ticks, self._counts = 0, False, 0, itertools.count()
+        self._writing = threading.Lock()
         self._done, self._thread = threading.Event(), threading.Thread(target=self._keep, name="watch", daemon=True)
 
     def at(self, step: int) -> None:
         """Training has finished update `step`, and goes on. A stall is only looked for from the first call on."""
         self._step, self._is_training = step, True
         self._ticks += 1
+        if self._ticks == 1:
+            self._beat()  # At once, or a failure in the first second would pass for one while starting.
+
+    def _beat(self) -> Pulse:
+        with self._writing:
+            write_pulse(self._folder, pulse := self._pulse())
+        return pulse
 
     def __enter__(self) -> Self:
         faulthandler.enable(_STANDARD_ERROR)
@@ -86,7 +94,7 @@ class Watch:
         patience = self._timeout - 2 * _LISTENING_INTERVALS * self._interval
         seen, still, checked = None, 0.0, time.monotonic()
         while True:
-            write_pulse(self._folder, pulse := self._pulse())
+            pulse = self._beat()
             if self._is_training:
                 # For a call that hangs with the GIL held, which stops this thread too. `xb train` ends its own workers.
                 faulthandler.dump_traceback_later(patience, file=_STANDARD_ERROR, exit=self._is_launched)
