@@ -108,7 +108,7 @@ class CausalLM(TextFamily):
         config.save_pretrained(folder)
 
     def sample(self, weights: dict[str, Tensor], assets: Path, request: Sampling, device: torch.device) -> str:
-        tokenizer: Any = AutoTokenizer.from_pretrained(assets)
+        tokenizer: Any = AutoTokenizer.from_pretrained(assets, trust_remote_code=False)
         tokens = tokenizer(request.prompt)["input_ids"] or [tokenizer.eos_token_id]
         room = self.config.max_position_embeddings - len(tokens)
         if room < 1:

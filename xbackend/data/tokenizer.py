@@ -39,7 +39,7 @@ class PretrainedTokenizer:
 
         problem = None
         try:
-            self.stock: Any = AutoTokenizer.from_pretrained(location)
+            self.stock: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
         except Exception as error:  # The hub's, the parser's and transformers' errors have no common base.
             problem = str(error).strip().partition("\n")[0]
         # For a folder that has only a config, transformers makes up a tokenizer of special tokens alone.

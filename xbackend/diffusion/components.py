@@ -100,7 +100,7 @@ class Components:
             return tokenizer
         path = locate(self._spec, name, self._model.components, weights=False)
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
         except Exception as error:  # The parsers' and transformers' errors have no common base.
             raise _unusable(name, path, str(error).strip().partition("\n")[0]) from None
         if len(tokenizer) <= len(tokenizer.all_special_ids):

@@ -11,6 +11,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
 from xbackend.errors import InputError, suggest
+from xbackend.extensions import extensions_visible
 from xbackend.messages import note
 
 if TYPE_CHECKING:
@@ -64,7 +65,8 @@ def load_runtime(name: str, path: str) -> Any:
     if is_built_in(path):
         return load_object(path)
     try:
-        return load_object(path)
+        with extensions_visible():
+            return load_object(path)
     except InputError:
         raise
     except Exception as error:  # Importing another's module can raise anything.
@@ -96,7 +98,8 @@ def _claims(group: _Group, name: str) -> list[_Claim]:
 def _claim(group: _Group, point: EntryPoint) -> _Claim:
     package = point.dist.name if point.dist else point.module
     try:
-        spec = point.load()
+        with extensions_visible():
+            spec = point.load()
         fault = _fault(group, point.name, spec)
     except (Exception, SystemExit) as error:  # Importing another's module can raise anything.
         spec, fault = None, f"does not load ({_described(error)})"

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from xbackend.backend import Backend
+from xbackend.extensions import loaded_extensions_hidden
 
-with warnings.catch_warnings():
+with warnings.catch_warnings(), loaded_extensions_hidden():
     # On import it warns of each NVIDIA extension that is missing. None is needed.
     warnings.simplefilter("ignore")
     _MODULES = [

@@ -1,0 +1,65 @@
+"""Keeping what merely happens to be installed out of the training.
+
+megatron-core, DeepSpeed, transformers, diffusers, PEFT and bitsandbytes each look for optional packages as they are
+imported, and quietly switch optimizers, layers or kernels when they find one. `xb` hides those packages from its own
+processes. A program that calls `open_backend` keeps them.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, MutableMapping
+from types import ModuleType
+
+EXTENSIONS = (
+    # Transformer Engine and Apex. Their FusedAdam counts its steps in a place of its own, which no checkpoint has.
+    "transformer_engine",
+    "transformer_engine_torch",
+    "apex",
+    "amp_C",
+    "fused_layer_norm_cuda",
+    "fused_weight_gradient_mlp_cuda",
+    # Attention kernels. One that was built for another torch also breaks the import of whatever looks for it.
+    "flash_attn",
+    "flash_attn_3",
+    "flash_attn_interface",
+    "flashinfer",
+    "xformers",
+    # Downloads compiled code from the hub, and runs it.
+    "kernels",
+)
+_NO_HUB_CODE = {"USE_HUB_KERNELS": "0", "DIFFUSERS_DISABLE_REMOTE_CODE": "1"}
+
+#: Python treats a name that maps to None here as a module that is not installed.
+_modules: MutableMapping[str, ModuleType | None] = sys.modules  # type: ignore[assignment]
+
+
+def hide_extensions() -> None:
+    """For the rest of this process. Call it before the libraries are imported."""
+    os.environ.update(_NO_HUB_CODE)
+    for name in EXTENSIONS:
+        _modules.setdefault(name, None)
+
+
+@contextlib.contextmanager
+def extensions_visible() -> Iterator[None]:
+    """For importing a plug-in, which may be built on one. What it imports stays loaded."""
+    hidden = [name for name in EXTENSIONS if name in _modules and _modules[name] is None]
+    for name in hidden:
+        del _modules[name]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            _modules.setdefault(name, None)
+
+
+@contextlib.contextmanager
+def loaded_extensions_hidden() -> Iterator[None]:
+    """For importing a library that must not find even those that a plug-in has loaded."""
+    loaded = {name: module for name, module in _modules.items() if module and name.partition(".")[0] in EXTENSIONS}
+    _modules.update(dict.fromkeys(loaded))
+    try:
+        yield
+    finally:
+        _modules.update(loaded)
