@@ -15,8 +15,9 @@ from xbackend.checkpoint.manifest import Position
 from xbackend.checkpoint.saving import Saver
 from xbackend.checkpoint.state import restore
 from xbackend.launch.plan import RunPlan
+from xbackend.launch.processes import preload
 from xbackend.launch.ranks import Placement
-from xbackend.launch.workers import preload, run_workers
+from xbackend.launch.workers import run_workers
 from xbackend.spec.engine import ENGINES, engine_spec
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec

@@ -14,8 +14,9 @@ from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile, validate_job
 from xbackend.job.model import ResolvedModel, resolve_model
 from xbackend.job.schema import Job
+from xbackend.launch.processes import preload
 from xbackend.launch.ranks import Placement
-from xbackend.launch.workers import preload, run_workers
+from xbackend.launch.workers import run_workers
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimator
 from xbackend.planner.hardware import hardware_table

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import io
 import json
-import multiprocessing.forkserver
 import os
 import statistics
 import subprocess
@@ -20,9 +19,9 @@ from xbackend.cli.app import main
 from xbackend.job.checks import settle_layout
 from xbackend.job.file import open_job
 from xbackend.job.model import resolve_model
+from xbackend.launch import processes
 from xbackend.launch.environment import apply_environment, job_request
 from xbackend.launch.plan import RunPlan, plan_run, plan_setup
-from xbackend.launch.workers import preload
 from xbackend.messages import collected_notes
 from xbackend.spec.registry import backend_spec
 
@@ -91,10 +90,10 @@ def start_fork_server(modules: Iterable[str]) -> None:
     Leave the running benchmark out of `modules`: each worker runs it anew, and runpy warns if it is imported already.
     """
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    preload(["benchmarks.workloads", *modules])
+    processes.preload(["benchmarks.workloads", *modules])
     results = os.dup(1)
     os.dup2(2, 1)
-    multiprocessing.forkserver.ensure_running()
+    processes.start_fork_server()
     os.dup2(results, 1)
 
 

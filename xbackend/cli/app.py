@@ -23,8 +23,10 @@ from xbackend.cli.schema import schema
 from xbackend.cli.train import train
 from xbackend.cli.verify import verify
 from xbackend.errors import InputError, Interrupted, RunError
+from xbackend.extensions import hide_extensions
 from xbackend.faults.stopping import tell_script
 from xbackend.launch.ranks import is_bystander
+from xbackend.launch.threads import drop_torchruns_thread_limit
 from xbackend.messages import error
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -51,6 +53,8 @@ def _xb(
 def main(arguments: list[str] | None = None) -> None:
     if is_bystander():
         return
+    hide_extensions()
+    drop_torchruns_thread_limit()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from xbackend.doctor import installs
 from xbackend.errors import InputError, RunError
 from xbackend.launch.environment import apply_environment
-from xbackend.launch.machine import available_devices
+from xbackend.launch.machine import available_devices, prepare_workers
 from xbackend.launch.ranks import launcher_placement
-from xbackend.launch.workers import preload, run_workers
+from xbackend.launch.workers import run_workers
 from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.diagnosis import Diagnosis
 from xbackend.spec.intents import Intents
-from xbackend.spec.registry import backend_specs, is_built_in, load_object, plugin_problems
+from xbackend.spec.registry import backend_specs, load_object, plugin_problems
 
 _WORKER = "xbackend.doctor.trial:try_device"
 #: Without reduced fp32, whose rounding would hide a fault, and with less patience than a run has.
@@ -41,6 +41,6 @@ def _trial(spec: BackendSpec, emulate: bool, devices: int | None) -> list[Diagno
     apply_environment(spec, Request(_INTENTS))
     if placement := launcher_placement():
         return list(load_object(_WORKER)(placement, spec.name, emulate, _INTENTS))
-    preload(filter(is_built_in, [_WORKER, spec.runtime]))
+    prepare_workers(spec, emulate, [_WORKER])
     ranks = devices or available_devices(spec, _INTENTS, emulate, None) or 2
     return list(run_workers(ranks, _WORKER, spec.name, emulate, _INTENTS, timeout=_TRIAL_SECONDS)[0])

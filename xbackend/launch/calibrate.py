@@ -8,12 +8,11 @@ import tomlkit
 from xbackend.errors import InputError
 from xbackend.job.file import inline
 from xbackend.launch.environment import apply_environment
-from xbackend.launch.machine import available_devices
-from xbackend.launch.workers import preload, run_workers
+from xbackend.launch.machine import available_devices, prepare_workers
+from xbackend.launch.workers import run_workers
 from xbackend.planner.hardware import present_hardware
 from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.intents import Intents
-from xbackend.spec.registry import is_built_in
 
 _WORKER = "xbackend.planner.calibration:measure"
 
@@ -22,7 +21,7 @@ def write_calibration(path: Path, spec: BackendSpec, devices: int | None) -> Non
     if path.suffix != ".toml" or path.exists() or not path.parent.is_dir():
         raise InputError(f"--calibrate {path}: name a new file that ends in .toml, in a folder that exists.")
     apply_environment(spec, Request(Intents()))
-    preload(filter(is_built_in, [_WORKER, spec.runtime]))
+    prepare_workers(spec, False, [_WORKER])
     ranks = devices or available_devices(spec, Intents(), False, None) or 2
     row = run_workers(ranks, _WORKER, spec.name, timeout=600)[0]
     if known := present_hardware(spec):

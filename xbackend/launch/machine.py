@@ -13,8 +13,9 @@ from xbackend.job.model import resolve_model_offline
 from xbackend.job.rehearsal import is_network_variable, rehearsal
 from xbackend.job.schema import Job
 from xbackend.launch.environment import apply_environment, job_request
+from xbackend.launch.processes import preload
 from xbackend.launch.ranks import Placement, launcher_placement
-from xbackend.launch.workers import preload, run_workers
+from xbackend.launch.workers import run_workers
 from xbackend.messages import note
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.engine import engine_spec
@@ -61,13 +62,22 @@ def prepare_machine(
         rendered = job_request(file.rendered.with_values(parallel={"engine": engine}))
     for text in apply_environment(spec, request, rendered):
         note(text)
-    preload(filter(is_built_in, [worker, spec.runtime, engine_spec(job.parallel.engine).runtime, *_runtimes(file)]))
+    prepare_workers(spec, emulate, [worker, engine_spec(job.parallel.engine).runtime, *_runtimes(file)])
     available = available_devices(spec, request.intents, emulate, placement)
     if rehearse:
         file = rehearsal(file, placement.world_size if placement else devices, available)
     elif file.is_demo and available == 1 and devices is None:
         file = replace(file, job=file.job.with_values(cluster={"devices_per_node": 1}))
     return file, Machine(worker, placement, available)
+
+
+def prepare_workers(spec: BackendSpec, emulate: bool, objects: list[str]) -> None:
+    """Every command calls this before it starts workers, with the `module:name` paths that they will load.
+
+    Workers that take a device are never forks. A plug-in's modules may fail to load, so they are left to the workers.
+    """
+    if emulate or not spec.is_accelerator:
+        preload(filter(is_built_in, [spec.runtime, *objects]))
 
 
 def _without_absent_interface(job: Job) -> Job:

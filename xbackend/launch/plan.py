@@ -69,7 +69,7 @@ def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool
     job, rules = file.job, model.sizes.media
     require_trackers(job)
     if whole_state(job):
-        # In a worker where there will be some, since the process that they are forked from has imported torch.
+        # In a worker where there will be some, so that the supervising process loads no torch and holds no device.
         Machine(f"{__name__}:try_optimizer", launcher_placement(), None).run(1, job)
     data = prepare_media(file, model, rules) if rules else prepare_tokens(file, model)
     _require_later_components(job, model)

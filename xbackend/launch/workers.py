@@ -1,21 +1,17 @@
-"""Starting workers on this machine, and ending them all when one fails.
-
-Workers are forked from a server that has imported torch and the engine once. This process is not forked itself,
-since a fork hangs once its parent has run a threaded operation.
-"""
+"""Starting workers on this machine, and ending them all when one fails."""
 
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -24,13 +20,14 @@ from typing import Any
 import psutil
 
 from xbackend.errors import InputError, RankError, RunError
+from xbackend.extensions import hide_extensions
 from xbackend.faults.stopping import SIGNALS
+from xbackend.launch.processes import start_process
 from xbackend.launch.ranks import Placement
 from xbackend.spec.registry import load_object
 
 #: Ranks fail in a cascade. This is how long the first cause has to arrive.
 _GRACE_SECONDS = 0.5
-_CONTEXT = multiprocessing.get_context("forkserver")
 #: In a worker, its pipe to the process that started it.
 _to_parent: list[Connection] = []
 #: In that process, the workers of the present call.
@@ -52,30 +49,22 @@ class _Failure:
     error: InputError | RunError
 
 
-def preload(objects: Iterable[str]) -> None:
-    """Have the modules of these `module:name` paths imported once for all workers. Call before the first start."""
-    _CONTEXT.set_forkserver_preload([path.partition(":")[0] for path in objects])
-
-
 def run_workers(count: int, function: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
     """Call `function` (`module:name`) as `function(placement, *arguments)` in `count` processes.
 
     Returns each rank's result, or raises the error of the rank that failed first.
     """
-    _start_server()
+    # As bytes, so that a worker imports the arguments' modules only once it has set itself up.
+    call = pickle.dumps((function, arguments))
     with tempfile.TemporaryDirectory(prefix="xb-rendezvous-") as folder:
         rendezvous = (Path(folder) / "store").as_uri()
         processes, pipes = _started, []
         try:
             for rank in range(count):
-                receiver, sender = _CONTEXT.Pipe(duplex=False)
+                receiver, sender = multiprocessing.Pipe(duplex=False)
                 placement = Placement(rank, count, rank, count, rendezvous)
-                process = _CONTEXT.Process(
-                    target=_work, args=(placement, function, arguments, dict(os.environ), sender)
-                )
-                process.start()
+                processes.append(start_process(_work, placement, call, dict(os.environ), sender))
                 sender.close()
-                processes.append(process)
                 pipes.append(receiver)
             results = _collect(processes, pipes, timeout)
             for started in processes:
@@ -93,16 +82,6 @@ def signal_workers(number: int) -> bool:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
     return bool(ids)
-
-
-def _start_server() -> None:
-    """Deaf to the signals that stop a run: a scheduler sends them to every process, and workers need it meanwhile."""
-    for helper in (resource_tracker, forkserver):
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        try:
-            helper.ensure_running()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Any], timeout: float | None) -> list[Any]:
@@ -150,7 +129,7 @@ def tell_parent(error: InputError | RunError) -> bool:
     return bool(_to_parent)
 
 
-def _work(placement: Placement, function: str, arguments: Any, variables: dict[str, str], pipe: Connection) -> None:
+def _work(placement: Placement, call: bytes, variables: dict[str, str], pipe: Connection) -> None:
     # The fork server's environment is as old as the server.
     os.environ.clear()
     os.environ.update(variables, LOCAL_RANK=str(placement.local_rank))
@@ -159,7 +138,9 @@ def _work(placement: Placement, function: str, arguments: Any, variables: dict[s
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     _to_parent.append(pipe)
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    hide_extensions()
     try:
+        function, arguments = pickle.loads(call)
         pipe.send(load_object(function)(placement, *arguments))
         return
     except (InputError, RunError) as error:
