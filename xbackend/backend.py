@@ -23,6 +23,7 @@ from xbackend.fused import FusedKernels
 from xbackend.launch.ranks import Placement
 from xbackend.older_torch import quieten
 from xbackend.recompute import keeping_attention
+from xbackend.sliding_window import attend_in_window
 from xbackend.spec.intents import Intents
 
 P = ParamSpec("P")
@@ -236,29 +237,34 @@ class Backend(ABC):
         With `window`, a position sees itself and the `window - 1` before it. Fewer queries than keys are the last
         positions, as with a cache.
         """
-        if (result := self._own_attention(query, key, value, causal, window, scale, dropout)) is not None:
+        if (causal or window is not None) and query.shape[2] > key.shape[2]:
+            raise InputError(f"causal attention has {query.shape[2]} queries, but only {key.shape[2]} keys.")
+        result = self._own_attention(query, key, value, causal, window, scale, dropout)
+        if result is not None:
             return result
-        mask = None
-        queries, keys = query.shape[2], key.shape[2]
-        causal, window = causal or window is not None, min(window or keys, keys)
-        if causal and (window < keys or queries != keys):
-            # Boolean, because an additive mask takes some platforms off their fused path.
-            mask = (
-                query.new_ones(queries, keys, dtype=torch.bool).tril_(keys - queries).triu_(keys - queries + 1 - window)
-            )
+        queries = query.shape[2]
+        keys = key.shape[2]
+        causal = causal or window is not None
+        window = min(window or keys, keys)
+        # torch's own causal mask takes the queries for the first positions.
+        needs_mask = causal and (window < keys or queries != keys)
         groups = query.shape[1] // key.shape[1]
-        if groups > 1 and not self._fuses_grouped_heads(query.dtype, masked=mask is not None):
-            key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-        return torch.nn.functional.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attn_mask=mask,
+        if groups > 1 and not self._fuses_grouped_heads(query.dtype, masked=needs_mask):
+            key = key.repeat_interleave(groups, dim=1)
+            value = value.repeat_interleave(groups, dim=1)
+        attend = functools.partial(
+            torch.nn.functional.scaled_dot_product_attention,
             dropout_p=dropout,
-            is_causal=causal and mask is None,
             scale=scale,
             enable_gqa=key.shape[1] != query.shape[1],
         )
+        if not needs_mask:
+            return attend(query, key, value, is_causal=causal)
+        return attend_in_window(attend, query, key, value, window=window, mask_dtype=self._mask_dtype(query.dtype))
+
+    def _mask_dtype(self, query_dtype: torch.dtype) -> torch.dtype:
+        """Additive by default, since torch makes a new additive mask of a boolean one at every call, and keeps it."""
+        return query_dtype
 
     def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
         """Through an operator of the platform's, with `attention`'s options in order. None leaves it to torch."""

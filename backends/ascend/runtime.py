@@ -43,6 +43,9 @@ class AscendBackend(AcceleratorBackend):
     def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
         return kernels.attention(self._library, query, key, value, *options) if self.intents.fused_kernels else None
 
+    def _mask_dtype(self, query_dtype: torch.dtype) -> torch.dtype:
+        return torch.bool  # An additive mask would take attention off its fused path.
+
     def profile(self, folder: str | Path) -> AbstractContextManager[object]:
         profiler = self._library.profiler
         trace: AbstractContextManager[object] = profiler.profile(
@@ -66,10 +69,9 @@ class AscendBackend(AcceleratorBackend):
         self._api.set_compile_mode(jit_compile=False)
         # A private layout is no longer the flat memory that buckets and pieces are views of.
         self._api.config.allow_internal_format = False
-        if self.intents.tf32 is not None:
-            # HF32 is Ascend's reduced fp32. torch's TF32 switches do not reach it.
-            self._api.matmul.allow_hf32 = self.intents.tf32
-            self._api.conv.allow_hf32 = self.intents.tf32
+        # HF32 is Ascend's reduced fp32, and is on for convolutions by default. torch's TF32 switches do not reach it.
+        self._api.matmul.allow_hf32 = bool(self.intents.tf32)
+        self._api.conv.allow_hf32 = bool(self.intents.tf32)
         return device
 
 
