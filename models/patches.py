@@ -1,9 +1,29 @@
 """Between a batch of latents, (batch, frames, channels, height, width), and its tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+
+class ConvolutionAsLinear(TorchFunctionMode):
+    """For a stock patch embedding that is given one patch per sample, where its convolution is a linear layer.
+
+    A convolution over a batch of so many tiny samples is a slow case on GPUs. The stock module is still what is
+    called, so the hooks that engines put on it run.
+    """
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (functional.conv2d, functional.conv3d):
+            return function(*args, **kwargs or {})
+        patches, weight, bias = args[:3]
+        assert patches.shape[1:] == weight.shape[1:], "each sample must be exactly one patch"
+        embedded = functional.linear(patches.flatten(1), weight.flatten(1), bias)
+        spatial_dimensions = weight.ndim - 2
+        return embedded.view(*embedded.shape, *[1] * spatial_dimensions)
 
 
 def patches_of(latents: Tensor, side: int = 2) -> Tensor:

@@ -19,6 +19,7 @@ from xbackend.spec.media import SCHEDULER
 from ..captions import states_with_padding
 from ..denoising import DenoisingFamily, Noised
 from ..diffusers_family import AttentionThrough
+from ..patches import ConvolutionAsLinear
 from .spec import SPEC
 
 _ATTENTION, _MLP = "transformer_blocks.*.attn1", "transformer_blocks.*.ff"
@@ -71,9 +72,11 @@ class CogVideoXFamily(DenoisingFamily):
                 time = time + model.ofs_embedding(model.ofs_proj(batch["ofs"]).to(self.dtype))
             # Patch by patch, since a context-parallel rank's tokens need not make up whole frames.
             noisy, side = batch["noisy"], self.rules.patch
-            hidden = patches.proj(
-                noisy if patches.patch_size_t else noisy.reshape(-1, self.config["in_channels"], side, side)
-            )
+            if patches.patch_size_t:
+                hidden = patches.proj(noisy)
+            else:
+                with ConvolutionAsLinear():
+                    hidden = patches.proj(noisy.reshape(-1, self.config["in_channels"], side, side))
             hidden, text = hidden.reshape(*noisy.shape[:2], -1), patches.text_proj(batch["caption"])
             if "table" in batch:
                 hidden = hidden + batch["table"]

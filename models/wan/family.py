@@ -16,6 +16,7 @@ from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPla
 from ..captions import states_without_padding
 from ..denoising import DenoisingFamily
 from ..diffusers_family import AttentionThrough
+from ..patches import ConvolutionAsLinear
 from .spec import SPEC
 
 _ATTENTIONS, _MLP, _TABLE = "blocks.*.attn*", "blocks.*.ffn", "scale_shift_table"
@@ -68,7 +69,8 @@ class WanFamily(DenoisingFamily):
             noisy = batch["noisy"]
             patches = noisy.reshape(-1, 1, 2, 2, self.rules.channels).permute(0, 4, 1, 2, 3)
             time, modulation, text, _ = model.condition_embedder(batch["timesteps"], batch["caption"])
-            hidden = model.patch_embedding(patches).reshape(*noisy.shape[:2], -1)
+            with ConvolutionAsLinear():
+                hidden = model.patch_embedding(patches).reshape(*noisy.shape[:2], -1)
             return {"hidden": hidden, "text": text, "time": time, "modulation": modulation.unflatten(1, (6, -1))}
 
         def block(index: int, streams: Streams, batch: Batch) -> Streams:
