@@ -13,6 +13,10 @@ from xbackend.backend import Backend, MemoryStats
 from xbackend.spec.intents import Intents
 
 
+def _pinned_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+
 @dataclass(frozen=True)
 class Driver:
     """The calls that need the hardware. Emulation replaces these, and the rest of a backend runs unchanged."""
@@ -21,6 +25,8 @@ class Driver:
     api: Any
     device: Callable[[str, int], torch.device] = torch.device
     pin_memory: Callable[[Tensor], Tensor] = Tensor.pin_memory
+    #: Without the unpinned original that `pin_memory` would need.
+    pinned_zeros: Callable[..., Tensor] = _pinned_zeros
     init_process_group: Callable[..., None] = dist.init_process_group
     #: By the operator's name and the dispatcher's key.
     has_kernel: Callable[[str, str], bool] = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -65,7 +71,7 @@ class AcceleratorBackend(Backend):
         return self._driver.pin_memory(tensor.contiguous()).to(self.device, non_blocking=True)
 
     def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self._driver.pin_memory(super().host_tensor(shape, dtype))
+        return self._driver.pinned_zeros(shape, dtype=dtype)
 
     def _select_device(self, local_rank: int) -> torch.device:
         self._api.set_device(local_rank)

@@ -98,4 +98,11 @@ def stand_in_driver(api: StandIn) -> Driver:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         join_gloo_group(**options)
 
-    return Driver(api, device, torch.clone, init_process_group, has_kernel=lambda operator, key: True)
+    return Driver(
+        api,
+        device=device,
+        pin_memory=torch.clone,
+        pinned_zeros=torch.zeros,
+        init_process_group=init_process_group,
+        has_kernel=lambda operator, key: True,
+    )

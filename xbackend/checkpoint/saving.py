@@ -31,6 +31,7 @@ from xbackend.job.optimizer import state_kind
 from xbackend.launch.plan import RunPlan, Setup
 from xbackend.messages import note
 from xbackend.pieces import Piece
+from xbackend.pinned import host_bytes, host_tensors
 from xbackend.training.agreement import highest
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -53,13 +54,11 @@ class Saver:
         """Take the host's memory for saving in the background, if it can spare that. Otherwise every save blocks."""
         if self._whole:
             return  # Its state has no size before the first update, and may change it later.
-        parts, job = self._parts(weights_only=False), self._job
-        sizes = [part.view.nbytes for part in parts]
-        if self._backend.device.type != "cpu":
-            sizes = [1 << (size - 1).bit_length() for size in sizes]  # As torch rounds pinned memory.
-        on_node = self._highest(sum(sizes)) * (job.world_size // job.cluster.nodes)
+        views = [part.view for part in self._parts(weights_only=False)]
+        ranks_on_node = self._job.world_size // self._job.cluster.nodes
+        on_node = self._highest(host_bytes(views)) * ranks_on_node
         if not self._highest(2 * on_node > psutil.virtual_memory().available):
-            self._copies = [self._backend.host_tensor(tuple(part.view.shape), part.view.dtype) for part in parts]
+            self._copies = host_tensors(self._backend, views)
         elif self._backend.rank == 0:
             note(f"saving will block: a copy of {on_node / 2**30:.1f} GiB would take over half of a node's free memory")
 

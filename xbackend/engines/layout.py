@@ -22,6 +22,7 @@ from xbackend.errors import InputError
 from xbackend.family import Attention, Batch, Family, Kernels, Streams, Unit
 from xbackend.job.schema import Job
 from xbackend.pieces import Shard
+from xbackend.pinned import host_tensors
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,9 @@ class RankLayout:
         kernels = Kernels(over_ranks(self._attention), lambda head, x, labels: head(x, labels, self.loss_factor))
         self.units = family.units(self.model, kernels)
         self.held: dict[str, Held] = {}
-        self.stages = [self._stage(run, allocated) for run in self._runs()[place.pp :: job.parallel.pp]]
+        own_runs = self._runs()[place.pp :: job.parallel.pp]
+        self._swapped = self._allocate_on_host([index for run in own_runs for index in run])
+        self.stages = [self._stage(run, allocated) for run in own_runs]
 
     def shapes(self, batch: Batch) -> Shapes:
         """Of the streams between blocks, on this rank."""
@@ -191,15 +194,32 @@ class RankLayout:
             stored=stored,
         )
 
+    def _allocate_on_host(self, units: Sequence[int]) -> dict[str, Tensor]:
+        """By name, the memory for the frozen weights of the blocks that are swapped."""
+        output = len(self.units) - 1
+        first_swapped = max(output - self._job.memory.swap_blocks, 1)
+        likes = {}
+        for unit in units:
+            if not first_swapped <= unit < output:
+                continue
+            for name, empty in self._tensors(self.units[unit]):
+                if isinstance(empty, nn.Parameter) and not empty.requires_grad:
+                    local = empty.to_local() if isinstance(empty, DTensor) else empty
+                    likes[name] = torch.empty(local.shape, dtype=self._frozen_dtype(name, empty), device="meta")
+        return dict(zip(likes, host_tensors(self._backend, list(likes.values())), strict=True))
+
+    def _frozen_dtype(self, name: str, empty: Tensor) -> torch.dtype:
+        """The type in which a block's frozen weight is kept."""
+        return FLOAT8 if in_float8(self._job, self._family, name, empty) else self._family.dtype
+
     def _storage(self, name: str, empty: Tensor, working: Tensor, unit: int) -> Tensor | None:
         """Where a frozen weight is kept between its uses, unless that is the working tensor itself."""
-        output = len(self.units) - 1
-        if not 0 < unit < output:
-            return None
-        dtype = FLOAT8 if in_float8(self._job, self._family, name, empty) else working.dtype
-        if unit >= output - self._job.memory.swap_blocks:
-            return self._backend.host_tensor(tuple(working.shape), dtype)
-        return None if dtype == working.dtype else torch.empty_like(working, dtype=dtype)
+        if name in self._swapped:
+            return self._swapped[name]
+        is_block = 0 < unit < len(self.units) - 1
+        if is_block and self._frozen_dtype(name, empty) == FLOAT8:
+            return torch.empty_like(working, dtype=FLOAT8)
+        return None
 
     def _wrap(self, index: int, recompute: bool) -> Callable[[Streams, Batch, int], Streams]:
         unit, parallel, sequence = self.units[index], self._job.parallel, self._family.plan.sequence
