@@ -22,6 +22,8 @@ from .variables import (
 )
 
 _DEFAULT_CONNECT_SECONDS = 600  # HCCL's own 120 s is less than a large model takes to load.
+#: All that `npu-smi info` says of the chip of an Atlas A3.
+_UNSPECIFIC_CHIP = "Ascend910"
 
 
 class AscendSpec(BackendSpec):
@@ -49,7 +51,11 @@ class AscendSpec(BackendSpec):
     )
 
     def device_names(self) -> list[str]:
-        return re.findall(r"^\| *\d+ +(\S*9[15]0\S*) ", output_of("npu-smi", "info"), re.M)
+        """A row of `npu-smi info` begins with an NPU's number and its chip. An A3 has one for each die."""
+        rows = re.findall(r"^\| *(\d+) +(\S*9[15]0\S*) ", output_of("npu-smi", "info"), re.M)
+        if rows and rows[0][1] == _UNSPECIFIC_CHIP:
+            return [_chip_on_board(rows[0][0])] * len(rows)
+        return [chip for _, chip in rows]
 
     def diagnose_install(self, is_needed: bool) -> Iterator[Diagnosis]:
         return versions.diagnose(is_needed)
@@ -80,6 +86,13 @@ class AscendSpec(BackendSpec):
             env.set("ASCEND_LAUNCH_BLOCKING", 1)
         _review(request, env)
         return env
+
+
+def _chip_on_board(npu: str) -> str:
+    """The name that torch_npu gives such a chip, as in Ascend910_9392."""
+    board = output_of("npu-smi", "info", "-t", "board", "-i", npu, "-c", "0")
+    model = re.search(r"^\s*NPU Name\s*:\s*(\S+)", board, re.M)
+    return f"{_UNSPECIFIC_CHIP}_{model[1]}" if model else _UNSPECIFIC_CHIP
 
 
 def _allocator(request: Request, env: Environment) -> None:

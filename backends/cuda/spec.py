@@ -45,6 +45,21 @@ class CudaSpec(BackendSpec):
     def device_names(self) -> list[str]:
         return output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").splitlines()
 
+    def visible_device_names(self, listed: str | None) -> list[str]:
+        """CUDA also takes the beginning of a GPU's UUID, and the UUID of a MIG instance."""
+        if listed is None or not listed.strip().startswith(("GPU-", "MIG-")):
+            return super().visible_device_names(listed)
+        uuids = output_of("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader").splitlines()
+        gpus = list(zip(uuids, self.device_names(), strict=False))
+        visible = []
+        for word in listed.split(","):
+            # A MIG instance matches nothing, and rightly: it is only a part of the card that the planner knows.
+            matches = [name for uuid, name in gpus if uuid.startswith(word.strip())]
+            if len(matches) != 1:
+                break
+            visible += matches
+        return visible
+
     def diagnose_variables(self, variables: Mapping[str, str]) -> Iterator[Diagnosis]:
         # Only warnings: NCCL goes on with a value that it does not know, and devices may be listed by UUID.
         own = {name: value for name, value in variables.items() if name != self.visible_devices}

@@ -30,7 +30,7 @@ def hardware_for(file: JobFile, spec: BackendSpec | None) -> Hardware | None:
         return named
     if named and named.platform != spec.name and spec.is_accelerator:
         note(f"cluster.hardware is left out of account: {named.name} is no device of {spec.name}")
-    return hardware_on(spec, named)
+    return hardware_on(spec, named, file.job)
 
 
 def model_to_plan(file: JobFile) -> ResolvedModel:

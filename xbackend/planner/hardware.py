@@ -113,15 +113,28 @@ def named_hardware(name: str, folder: Path = Path()) -> Hardware:
     return by_lower[name.lower()]
 
 
-def hardware_on(spec: BackendSpec, named: Hardware | None) -> Hardware | None:
+def hardware_on(spec: BackendSpec, named: Hardware | None, job: Job) -> Hardware | None:
     """The row that a job names, if it is of this platform. Otherwise this machine's."""
-    return named if named and named.platform == spec.name else present_hardware(spec)
+    return named if named and named.platform == spec.name else present_hardware(spec, job)
 
 
-def present_hardware(spec: BackendSpec) -> Hardware | None:
-    """This machine's row, with as many devices as it has. None if it lacks the platform, or the table its device."""
-    names = spec.device_names() if spec.is_present() else []
+def present_hardware(spec: BackendSpec, job: Job | None = None) -> Hardware | None:
+    """This machine's row, with as many devices as are visible. None if there are none, or the table lacks them."""
+    if not spec.is_present():
+        return None
+    names = spec.visible_device_names(_listed_devices(spec, job))
     for row in reversed(hardware_table().values()) if names else ():
         if row.platform == spec.name and row.matches and all(word in names[0] for word in row.matches.split()):
             return row.model_copy(update={"devices_per_node": len(names)})
     return None
+
+
+def _listed_devices(spec: BackendSpec, job: Job | None) -> str | None:
+    """The value that the workers will have for the variable that chooses devices. The job beats the shell."""
+    if spec.visible_devices is None:
+        return None
+    if job and spec.visible_devices in job.env:
+        return job.env[spec.visible_devices]
+    if job and job.backend.visible_devices:
+        return ",".join(map(str, job.backend.visible_devices))
+    return os.environ.get(spec.visible_devices)

@@ -1,5 +1,6 @@
 """The torch-free half of a backend: detection, and the variables that a job's intents become."""
 
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -132,6 +133,15 @@ class BackendSpec(ABC):
     def device_names(self) -> list[str]:
         """Of this machine's devices, without taking any."""
         return []
+
+    def visible_device_names(self, listed: str | None) -> list[str]:
+        """Of the devices that are left when the variable `visible_devices` has the value `listed`."""
+        names = self.device_names()
+        if listed is None:
+            return names
+        words = [word.strip() for word in listed.split(",")]
+        numbers = itertools.takewhile(lambda word: word.isdecimal() and int(word) < len(names), words)
+        return [names[int(number)] for number in numbers]
 
     def diagnose_install(self, is_needed: bool) -> Iterable[Diagnosis]:
         """Whether its software fits together. Unless it `is_needed`, having none is no fault."""

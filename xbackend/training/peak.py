@@ -21,7 +21,7 @@ def peak_flops(setup: Setup, backend: Backend) -> float:
     spec, precision, named = backend_spec(setup.platform), setup.job.train.precision, setup.job.cluster.hardware
     if spec.is_accelerator and not setup.emulate:
         with contextlib.suppress(InputError):
-            if row := hardware_on(spec, named_hardware(named) if named else None):
+            if row := hardware_on(spec, named_hardware(named) if named else None, setup.job):
                 return row.set_for(setup.job).peak_flops(precision)
     side, seconds, best = 64, 0.0, 0.0
     while seconds < _SHORTEST_SECONDS and side <= _LARGEST_SIDE:
