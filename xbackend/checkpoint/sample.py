@@ -11,10 +11,7 @@ from xbackend.backend import Backend
 from xbackend.checkpoint.manifest import ASSETS, Checkpoint
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.data.media.buckets import Clip
-from xbackend.diffusion.components import Components
-from xbackend.diffusion.encode import pixels_of
 from xbackend.diffusion.family import MediaFamily, Predict
-from xbackend.diffusion.generate import request_for, write_sample
 from xbackend.engines.layout import Place, RankLayout
 from xbackend.engines.stage import Work
 from xbackend.errors import InputError
@@ -42,6 +39,11 @@ def sample_media(
     job: Job, model: TrainedModel, prompt: str, look: Look, image: Clip | None, path: Path, backend: Backend
 ) -> None:
     """The device holds one component at a time, and the transformer as the run stored it."""
+    # These load diffusers, which sampling text does not need.
+    from xbackend.diffusion.components import Components
+    from xbackend.diffusion.encode import pixels_of
+    from xbackend.diffusion.generate import request_for, write_sample
+
     family, device = model.family.base, backend.device
     assert isinstance(family, MediaFamily)
     components, tokens = Components(model.resolved, family), job.data.caption_tokens or family.rules.caption_tokens

@@ -16,7 +16,6 @@ from xbackend.launch.plan import RunPlan
 from xbackend.messages import note
 from xbackend.training.agreement import highest
 from xbackend.training.cadence import Recurring, is_due
-from xbackend.training.samples import render_samples
 
 
 class Aftermath:
@@ -72,9 +71,12 @@ class Aftermath:
         return True
 
     def _render(self, step: int) -> None:
-        render_samples(
-            self._plan.setup, self._family, self._engine, self._backend, folder_for(self._plan.folder.samples, step)
-        )
+        if not self._job.sample.prompts:
+            return
+        from xbackend.training.samples import render_samples  # It loads diffusers.
+
+        folder = folder_for(self._plan.folder.samples, step)
+        render_samples(self._plan.setup, self._family, self._engine, self._backend, folder)
 
     def _export(self, settings: Export, position: Position, has_checkpoint: bool) -> None:
         """Through a checkpoint's files, so that no rank gathers the model. One that is only for this is deleted."""

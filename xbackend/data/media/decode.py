@@ -1,4 +1,7 @@
-"""Decoding images and videos as a viewer shows them: upright, in RGB, and on white where they are transparent."""
+"""Decoding images and videos as a viewer shows them: upright, in RGB, and on white where they are transparent.
+
+av is imported only where there is a video, so that other jobs run without it.
+"""
 
 import contextlib
 import hashlib
@@ -9,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
@@ -20,8 +22,10 @@ from xbackend.data.media.listing import IMAGE_ENDINGS
 _SEEK_FRAMES = 100
 #: FFmpeg's own decoders for these drop the transparency.
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+#: Of a container's duration.
+_TICKS_PER_SECOND = 1_000_000
 #: What decoders raise for a file that is damaged.
-ERRORS = (av.FFmpegError, OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,14 +90,19 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 @contextlib.contextmanager
 def _video(path: str) -> Iterator[tuple[Any, Any]]:
-    # Opened here, and with no protocol allowed, so that a playlist posing as a video can reach nothing else.
-    with (
-        open(path, "rb") as file,
-        av.open(file, options={"protocol_whitelist": "none"}, metadata_errors="ignore") as box,
-    ):
-        if not box.streams.video:
-            raise ValueError("it has no video stream")
-        yield box, box.streams.video[0]
+    import av
+
+    try:
+        # Opened here, and with no protocol allowed, so that a playlist posing as a video can reach nothing else.
+        with (
+            open(path, "rb") as file,
+            av.open(file, options={"protocol_whitelist": "none"}, metadata_errors="ignore") as box,
+        ):
+            if not box.streams.video:
+                raise ValueError("it has no video stream")
+            yield box, box.streams.video[0]
+    except av.FFmpegError as error:
+        raise ValueError(reason(error)) from error
 
 
 def _rate(stream: Any) -> float:
@@ -127,6 +136,8 @@ def _probe_video(path: str, digest: str, deadline: float) -> Probe:
 
 
 def _decoded(container: Any, stream: Any, is_strict: bool = True) -> Iterator[Any]:
+    import av
+
     codec = stream.codec_context
     if codec.name in _WITH_ALPHA and "1" in (stream.metadata.get(tag) for tag in ("alpha_mode", "ALPHA_MODE")):
         codec = av.CodecContext.create(_WITH_ALPHA[codec.name], "r")
@@ -144,7 +155,7 @@ def _stated_seconds(container: Any, stream: Any) -> float:
         return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])
     if stream.duration:
         return float(stream.duration * stream.time_base)
-    return float((container.duration or 0) / av.time_base) if len(container.streams) == 1 else 0.0
+    return float((container.duration or 0) / _TICKS_PER_SECOND) if len(container.streams) == 1 else 0.0
 
 
 def read_frames(

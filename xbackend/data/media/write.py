@@ -3,7 +3,6 @@
 from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -24,17 +23,23 @@ def write_media(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
                 _write_video(own, frames, fps)
             else:
                 Image.fromarray(frames[0]).save(own)
-    except (OSError, av.FFmpegError) as error:
+    except OSError as error:
         raise RunError(f"cannot write {path}: {error}.") from None
 
 
 def _write_video(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
-    with av.open(str(path), "w") as container:
-        # On one thread, x264 writes the same bytes every time.
-        options = {"crf": "17", "threads": "1"}
-        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
-        assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
-        container.mux(stream.encode())
+    import av  # Only here, so that jobs without videos run without it.
+
+    try:
+        with av.open(str(path), "w") as container:
+            # On one thread, x264 writes the same bytes every time.
+            options = {"crf": "17", "threads": "1"}
+            stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
+            assert isinstance(stream, av.VideoStream)
+            stream.height, stream.width = frames.shape[1:3]
+            stream.pix_fmt = "yuv420p"
+            for frame in frames:
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+            container.mux(stream.encode())
+    except av.FFmpegError as error:
+        raise OSError(str(error)) from error
