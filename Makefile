@@ -23,7 +23,7 @@ demo: install
 	touch $@
 
 test: install .wheels/.downloaded
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -rfEs
 
 test-exhaustive: install
 	$(BIN)/python -m pytest -q -n 2 -m 'exhaustive and not launchers'

@@ -1,12 +1,16 @@
-import multiprocessing.forkserver
 import os
 from dataclasses import dataclass
 
 import pytest
 import torch
 
+from tests.simulator.build import Unavailable, build
+from tests.simulator.machine import SimulatedMachine
 from xbackend.cli.app import main
-from xbackend.launch.workers import preload
+from xbackend.extensions import hide_extensions
+from xbackend.launch.processes import preload, start_fork_server
+
+hide_extensions()  # As `xb` does, and before any test module imports a library.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,7 +21,7 @@ def _fork_server(tmp_path_factory):
     # Two tests run at once, and threads that spin on a busy core can slow a rank tenfold.
     os.environ["OMP_NUM_THREADS"] = "1"
     preload(["tests.harness"])
-    multiprocessing.forkserver.ensure_running()
+    start_fork_server()
     torch.set_num_threads(1)
 
 
@@ -29,6 +33,18 @@ def _own_folder_and_environment(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def simulated():
+    """Makes a machine with a platform's simulated devices. Without a compiler the test is skipped, except in CI."""
+    try:
+        build()
+    except Unavailable as reason:
+        if os.environ.get("XB_REQUIRE_SIMULATOR"):
+            raise
+        pytest.skip(str(reason))
+    return SimulatedMachine
 
 
 @dataclass

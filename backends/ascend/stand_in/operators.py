@@ -56,7 +56,9 @@ def _seen(mask: Tensor, shape: torch.Size, keys: int, mode: int, before: int, af
     batch, heads, queries, _ = shape
     require(mask.dtype in (torch.bool, torch.uint8), "atten_mask must be bool or uint8, with True for what is hidden")
     require(mode in range(5), "the stand-in's attention has only the sparse modes 0 to 4")
-    ahead = torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries) * (mode in (3, 4))
+    first_query = keys - queries if mode in (3, 4) else 0
+    query_positions = torch.arange(first_query, first_query + queries, device=mask.device)
+    ahead = torch.arange(keys, device=mask.device) - query_positions[:, None]
     band = (-before <= ahead) & (ahead <= after)
     if mode >= 2:
         # Its corners tell the polarity, and spare each call a look at four million elements.

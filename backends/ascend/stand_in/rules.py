@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_TYPES = {
+REFUSED_DTYPES = {
     torch.float64: "which an NPU turns into float32, or leaves to its slow AI CPU",
     **dict.fromkeys((torch.complex32, torch.complex64, torch.complex128), "which few operators of an NPU take"),
 }
-_OPERATORS = {
+REFUSED_OPERATORS = {
     "_fused_adam_": "falls back to the host. Only AdamW has a fused kernel",
     "_scaled_mm": "needs float8 arithmetic, which only the Ascend 950 has",
 }
@@ -41,12 +41,12 @@ class _Types(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # DTensor goes first, and comes back with plain tensors.
-        if reason := _OPERATORS.get(operator._opname):
+        if reason := REFUSED_OPERATORS.get(operator._opname):
             require(False, f"{operator} {reason}")
         result = operator(*args, **kwargs or {})
         for x in (*args, *(result if isinstance(result, tuple | list) else [result])):
-            if isinstance(x, Tensor) and x.dtype in _TYPES:
-                require(False, f"{operator} has a tensor of {x.dtype}, {_TYPES[x.dtype]}")
+            if isinstance(x, Tensor) and x.dtype in REFUSED_DTYPES:
+                require(False, f"{operator} has a tensor of {x.dtype}, {REFUSED_DTYPES[x.dtype]}")
         return result
 
 
@@ -55,11 +55,11 @@ class _Attention(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.scaled_dot_product_attention:
-            _stays_fused(*args, **kwargs or {})
+            require_fused_attention(*args, **kwargs or {})
         return function(*args, **kwargs or {})
 
 
-def _stays_fused(
+def require_fused_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,

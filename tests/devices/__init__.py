@@ -1,0 +1,1 @@
+"""The unmodified `xb` command on the simulated GPU and NPU."""

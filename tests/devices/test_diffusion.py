@@ -1,0 +1,30 @@
+"""Every diffusion example rehearses on each simulated device, with no hub in reach, as it does on the CPU."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.jobs import column
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+NAMES = ("cogvideox_i2v", "cogvideox_t2v", "flux_lora", "hidream_lora", "pyramid_flow", "wan_lora")
+IN_MAKE_TEST = {("cuda", "flux_lora"), ("ascend", "hidream_lora")}
+#: The examples are in bf16.
+TOLERANCE = 2**-7
+
+
+def cases():
+    for platform in ("cuda", "ascend"):
+        for name in NAMES:
+            yield pytest.param(platform, name, marks=() if (platform, name) in IN_MAKE_TEST else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("platform", "name"), list(cases()))
+def test_an_example_rehearses_to_the_cpus_losses_and_gradient_norms(xb, simulated, platform, name):
+    command = ("train", EXAMPLES / f"{name}.toml", "--rehearse", "--devices", 1)
+    assert xb(*command, "--platform", "cpu", "--output", "cpu").status == 0
+
+    simulated(platform).xb(*command, "--output", "run")
+
+    assert column("loss") == pytest.approx(column("loss", "cpu"), rel=TOLERANCE)
+    assert column("grad_norm") == pytest.approx(column("grad_norm", "cpu"), rel=4 * TOLERANCE)

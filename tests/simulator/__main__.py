@@ -1,0 +1,31 @@
+"""Runs a command on a machine with simulated devices: python -m tests.simulator cuda xb train --platform cuda"""
+
+import argparse
+import os
+import sys
+
+from tests.simulator.build import Unavailable
+from tests.simulator.machine import DEVICE_TYPES, device_variables
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulator", description=__doc__)
+    parser.add_argument("--devices", type=int, default=2)
+    parser.add_argument("platform", choices=DEVICE_TYPES)
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    if not options.command:
+        parser.error("give the command to run")
+    try:
+        variables = device_variables(options.platform, options.devices)
+    except Unavailable as reason:
+        sys.exit(str(reason))
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables["PYTHONPATH"], os.environ.get("PYTHONPATH")]))
+    variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    try:
+        os.execvpe(options.command[0], options.command, os.environ | variables)
+    except OSError as error:
+        sys.exit(f"cannot run {options.command[0]}: {error.strerror}")
+
+
+main()

@@ -1,0 +1,61 @@
+"""Compiling the simulator for the torch that is installed."""
+
+import hashlib
+import shutil
+import subprocess
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock
+
+SOURCES = Path(__file__).with_name("native")
+_BUILDS = Path(__file__).parents[2] / "build" / "simulator"
+
+
+class Unavailable(Exception):
+    """This machine cannot have the simulated device. The message says why."""
+
+
+def torch_folder():
+    return Path(find_spec("torch").origin).parent
+
+
+def build():
+    """Returns a folder with `simulator.so` and what an Ascend install has. It is reused until the sources change."""
+    if shutil.which("g++") is None:
+        raise Unavailable("the simulated device needs g++, which is not on PATH")
+    digest = hashlib.sha256(f"{torch_folder()} {metadata.version('torch')}".encode())
+    for source in [Path(__file__), *sorted(SOURCES.iterdir())]:
+        digest.update(source.read_bytes())
+    folder = _BUILDS / digest.hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / "simulator.so").exists():
+            _write_torch_npu_metadata(folder)
+            _write_cann_record(folder / "cann")
+            _compile(folder / "unfinished.so")
+            (folder / "unfinished.so").rename(folder / "simulator.so")
+    return folder
+
+
+def _compile(target):
+    libraries = torch_folder() / "lib"
+    command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-isystem", torch_folder() / "include"]
+    command += [SOURCES / "library.cpp", "-o", target, f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
+    subprocess.run([*command, "-lc10", "-ltorch_cpu"], check=True)
+
+
+def _write_torch_npu_metadata(folder):
+    """With it on the path, `import torch` loads the simulated torch_npu, as it loads the real one."""
+    version = metadata.version("torch").partition("+")[0]
+    record = folder / f"torch_npu-{version}.dist-info"
+    record.mkdir(exist_ok=True)
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: torch-npu\nVersion: {version}\n")
+    (record / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
+
+
+def _write_cann_record(home):
+    """DeepSpeed and `xb doctor` read CANN's version from it."""
+    home.mkdir(exist_ok=True)
+    (home / "ascend_toolkit_install.info").write_text("package_name=Ascend-cann-toolkit\nversion=9.1.0\n")

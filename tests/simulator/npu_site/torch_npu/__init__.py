@@ -1,0 +1,66 @@
+"""A simulated torch_npu: an `npu` device type on torch's PrivateUse1, under the rules that `--emulate` keeps."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+from simulated_device import collectives, native
+from xbackend.backends.ascend.stand_in import operators, rules
+from xbackend.backends.ascend.stand_in.collectives import hold_to_hccl
+
+torch.utils.rename_privateuse1_backend("npu")
+
+from torch_npu import npu  # noqa: E402  (It needs the device type's name.)
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def _autoload():
+    """torch's entry point. Importing this package has done the work."""
+
+
+def _only_on_device(operator):
+    @functools.wraps(operator)
+    def checked(*arguments, **options):
+        tensors = [value for value in (*arguments, *options.values()) if isinstance(value, torch.Tensor)]
+        if any(tensor.device.type != "npu" for tensor in tensors):
+            raise NotImplementedError(f"Could not run 'npu::{operator.__name__}' with arguments from the 'CPU' backend")
+        return operator(*arguments, **options)
+
+    return checked
+
+
+npu_fusion_attention = _only_on_device(operators.npu_fusion_attention)
+npu_rms_norm = _only_on_device(operators.npu_rms_norm)
+npu_rotary_mul = _only_on_device(operators.npu_rotary_mul)
+npu_swiglu = _only_on_device(operators.npu_swiglu)
+
+
+def _hold_to_the_chips_limits():
+    for dtype, reason in rules.REFUSED_DTYPES.items():
+        name = str(dtype).removeprefix("torch.")
+        native.library.refuse_dtype(name.encode(), f"{dtype}, {reason}".encode())
+    for name, reason in rules.REFUSED_OPERATORS.items():
+        native.library.refuse_operator(f"aten::{name}".encode(), reason.encode())
+
+
+def _attention(query, *arguments, **options):
+    """Frozen encoders may leave the fused path, since they keep nothing for a backward pass."""
+    if query.requires_grad:
+        rules.require_fused_attention(query, *arguments, **options)
+    return torch.ops.aten.scaled_dot_product_attention.default._op_dk(_COMPOSITE, query, *arguments, **options)
+
+
+def _make_hccl_backend(store, rank, size, timeout):
+    return dist.ProcessGroupGloo(store, rank, size, timeout=timeout)
+
+
+torch._register_device_module("npu", npu)
+torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+dist.Backend.register_backend("hccl", _make_hccl_backend, devices=["npu"])
+collectives.install("npu", "PrivateUse1")
+_hccl_limits = hold_to_hccl()
+_hold_to_the_chips_limits()
+_aten = torch.library.Library("aten", "IMPL")
+_aten.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
+torch._tensor_str.tensor_totype = lambda tensor: tensor.cpu().double()  # Printing would use float64 on the device.

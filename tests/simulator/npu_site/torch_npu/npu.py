@@ -1,0 +1,206 @@
+"""`torch.npu`: the part of the real module that xbackend, torch and the libraries call."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from simulated_device import driver as common
+from simulated_device import native
+from xbackend.backends.ascend.variables import variable_problems
+
+_driver = common.Driver("npu", "ASCEND_RT_VISIBLE_DEVICES")
+_calls_for_later = []
+
+default_generators = ()
+Stream = _driver.stream_class()
+Event = _driver.event_class()
+
+
+# These have slots, because the real ones silently ignore a misspelt attribute.
+@dataclass(slots=True)
+class _Hf32Switch:
+    allow_hf32: bool
+
+
+@dataclass(slots=True)
+class _Config:
+    allow_internal_format: bool = False
+
+
+matmul = _Hf32Switch(False)
+conv = _Hf32Switch(True)
+config = _Config()
+
+
+def _lazy_init():
+    global default_generators
+    if _is_in_bad_fork():
+        raise RuntimeError("Cannot re-initialize NPU in forked subprocess. Use the 'spawn' start method")
+    if default_generators:
+        return
+    problems = list(variable_problems(os.environ))
+    if problems:
+        raise RuntimeError("; ".join(problems))
+    default_generators = _driver.make_default_generators()
+    for call in _calls_for_later:
+        call()
+
+
+def _lazy_call(call):
+    if is_initialized():
+        call()
+    else:
+        _calls_for_later.append(call)
+
+
+def _is_in_bad_fork():
+    return _driver.is_in_bad_fork()
+
+
+def _index(device):
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        device = device.index
+    return current_device() if device is None else device
+
+
+def init():
+    _lazy_init()
+
+
+def is_initialized():
+    return bool(default_generators) and not _is_in_bad_fork()
+
+
+def is_available():
+    return device_count() > 0
+
+
+def device_count():
+    return _driver.open()
+
+
+def current_device():
+    _lazy_init()
+    return native.library.get_device()
+
+
+def set_device(device):
+    _lazy_init()
+    _driver.set_device(_index(device))
+
+
+@contextlib.contextmanager
+def device(device):
+    previous = _driver.exchange_device(_index(device))
+    try:
+        yield
+    finally:
+        _driver.exchange_device(previous)
+
+
+def get_device_properties(device=None):
+    _lazy_init()
+    return SimpleNamespace(name="Simulated NPU", total_memory=common.MEMORY_BYTES)
+
+
+def get_device_name(device=None):
+    return get_device_properties(device).name
+
+
+def is_bf16_supported(including_emulation=False):
+    _lazy_init()
+    return True
+
+
+def get_amp_supported_dtype():
+    return [torch.float16, torch.bfloat16]
+
+
+def set_compile_mode(jit_compile=False):
+    if jit_compile:
+        raise RuntimeError("compiled on the fly, each new shape compiles again")
+
+
+def synchronize(device=None):
+    _lazy_init()
+    common.synchronize()
+
+
+def current_stream(device=None):
+    return torch.accelerator.current_stream(_index(device))
+
+
+def default_stream(device=None):
+    current = current_stream(device)
+    return Stream(stream_id=0, device_index=current.device_index, device_type=current.device_type)
+
+
+def set_stream(stream):
+    torch.accelerator.set_stream(stream)
+
+
+@contextlib.contextmanager
+def stream(stream):
+    previous = current_stream()
+    set_stream(stream or previous)
+    try:
+        yield
+    finally:
+        set_stream(previous)
+
+
+def is_current_stream_capturing():
+    return False
+
+
+def get_rng_state(device=None):
+    index = _index(device)
+    return default_generators[index].get_state()
+
+
+def set_rng_state(new_state, device=None):
+    _lazy_call(lambda: default_generators[_index(device)].set_state(new_state))
+
+
+def manual_seed(seed):
+    _lazy_call(lambda: default_generators[current_device()].manual_seed(seed))
+
+
+def manual_seed_all(seed):
+    _lazy_call(lambda: [generator.manual_seed(seed) for generator in default_generators])
+
+
+def empty_cache():
+    """Nothing is cached."""
+
+
+def mem_get_info(device=None):
+    return common.free_and_total_memory()
+
+
+def memory_stats(device=None):
+    return {"allocated_bytes.all.current": memory_allocated(), "allocated_bytes.all.peak": max_memory_allocated()}
+
+
+def memory_allocated(device=None):
+    return native.device_memory.current
+
+
+def max_memory_allocated(device=None):
+    return native.device_memory.peak
+
+
+def memory_reserved(device=None):
+    return memory_allocated()
+
+
+def max_memory_reserved(device=None):
+    return max_memory_allocated()
+
+
+def reset_peak_memory_stats(device=None):
+    common.reset_peak_memory()

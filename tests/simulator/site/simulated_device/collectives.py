@@ -1,0 +1,80 @@
+"""NCCL's and HCCL's part: process groups that take only device tensors, which gloo carries.
+
+Such a group has a gloo backend under the device's type and none under "cpu", so torch itself refuses host tensors.
+Each collective on device tensors becomes the same collective on their host aliases.
+"""
+
+import functools
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.utils._pytree import tree_map, tree_map_only
+
+from simulated_device import native
+
+_HOST = torch.device("cpu")
+_library = torch.library.Library("c10d", "IMPL")
+
+
+def install(device_type, dispatch_key):
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch has kernels for these already, and warns of replacing them.
+        for name in names:
+            operator = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+            if "ProcessGroup" in str(operator._schema):
+                _library.impl(operator, functools.partial(_on_host, device_type, operator), dispatch_key)
+    dist.batch_isend_irecv = _as_one_batch
+
+
+def _on_host(device_type, operator, *arguments):
+    device = torch.device(device_type, native.library.get_device())
+    originals = {}
+
+    def to_host(value):
+        if isinstance(value, torch.Tensor):
+            _check_tensor(operator, value, device)
+            alias = torch.ops.simulator.host_alias(value)
+            originals[id(alias)] = value
+            return alias
+        if isinstance(value, torch.ScriptObject) and value._type().name() == "ProcessGroup":
+            return _host_group(dist.ProcessGroup.unbox(value), device).boxed()
+        return value
+
+    host_arguments = tree_map(to_host, arguments)
+    results = operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *host_arguments)
+    return tree_map_only(torch.Tensor, lambda alias: originals[id(alias)], results)
+
+
+def _check_tensor(operator, tensor, device):
+    if operator is torch.ops.c10d.barrier.default:
+        return  # Its tensor only tells the device's type.
+    if tensor.device != device:
+        raise RuntimeError(f"{operator}: this thread's device is {device}, but a tensor is on {tensor.device}")
+    if not tensor.is_contiguous():
+        raise RuntimeError(f"{operator}: Tensors must be contiguous")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError(f"{operator}: illegal memory access, since a tensor's storage was freed")
+
+
+def _host_group(group, device):
+    """The same ranks and the same connections as `group`, for host tensors."""
+    twin = dist.ProcessGroup(group.rank(), group.size())
+    twin._register_backend(_HOST, dist.ProcessGroup.BackendType.GLOO, group._get_backend(device))
+    return twin
+
+
+class _Batch:
+    def __init__(self, works):
+        self._works = works
+
+    def wait(self):
+        return all(work.wait() for work in self._works)
+
+
+def _as_one_batch(transfers):
+    """NCCL and HCCL return one work for a batch of transfers, where gloo returns one for each."""
+    works = distributed_c10d.batch_isend_irecv(transfers)
+    return works if transfers[0].tensor.is_cpu else [_Batch(works)]

@@ -1,0 +1,27 @@
+"""The simulator's compiled half, which is built from ../../native. This module loads before torch does."""
+
+import ctypes
+import os
+
+
+class Usage(ctypes.Structure):
+    """In bytes."""
+
+    _fields_ = (("current", ctypes.c_int64), ("peak", ctypes.c_int64))
+
+
+library = ctypes.CDLL(os.environ["SIMULATED_LIBRARY"])
+library.make_default_generator.argtypes = [ctypes.c_void_p]
+library.resize_device_storage.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+library.take_waits.restype = ctypes.c_char_p
+library.device_memory.restype = ctypes.POINTER(Usage)
+library.pinned_memory.restype = ctypes.POINTER(Usage)
+
+device_memory = library.device_memory().contents
+pinned_memory = library.pinned_memory().contents
+
+
+def take_waits():
+    """How often the host has waited for the device since the last call, by cause."""
+    rows = [line.split("\t") for line in library.take_waits().decode().splitlines()]
+    return {cause: int(count) for cause, count in rows}
