@@ -1,0 +1,42 @@
+"""What only the simulated GPU has."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.simulator.rules import ones
+
+
+def test_a_norm_refuses_weights_of_another_type():
+    with pytest.raises(RuntimeError, match="expected scalar type BFloat16 but found Float"):
+        functional.layer_norm(ones(2, 4, dtype=torch.bfloat16), (4,), ones(4))
+
+
+def flash_attention(query, key, value, **window):
+    tokens = query.shape[1]
+    operator = torch.ops.aten._flash_attention_forward
+    return operator(query, key, value, None, None, tokens, tokens, 0.0, True, False, **window)[0]
+
+
+def test_flash_attention_has_torchs_results_and_gradients():
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 12, heads, 8).half() for heads in (4, 2, 2)]
+    on_device = [tensor.cuda().requires_grad_() for tensor in inputs]
+    on_host = [tensor.float().requires_grad_() for tensor in inputs]
+    mask = torch.ones(12, 12, dtype=torch.bool).tril().triu(-3)
+
+    result = flash_attention(*on_device, window_size_left=3, window_size_right=0)
+    heads_first = [tensor.transpose(1, 2) for tensor in on_host]
+    expected = functional.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(1, 2)
+
+    made = [result, *torch.autograd.grad(result.square().sum(), on_device)]
+    wanted = [expected, *torch.autograd.grad(expected.square().sum(), on_host)]
+    torch.testing.assert_close([tensor.float().cpu() for tensor in made], wanted, atol=1e-2, rtol=2**-9)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "rule"), [(torch.float32, 8, "fp16 and bf16"), (torch.bfloat16, 12, "head size")]
+)
+def test_flash_attention_has_its_limits(dtype, head_size, rule):
+    with pytest.raises(RuntimeError, match=rule):
+        flash_attention(*[ones(1, 4, 2, head_size, dtype=dtype)] * 3)

@@ -1,0 +1,22 @@
+"""The simulator keeps its rules. A process has one device type for life, so the tests in rules/ run in their own."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.simulator.build import Unavailable, build
+
+RULES = Path(__file__).with_name("rules")
+
+
+@pytest.mark.parametrize("platform", ["cuda", "ascend"])
+def test_every_rule_holds(simulated, platform):
+    files = [RULES / f"{name}.py" for name in ("tensors", "waits", "processes", platform)]
+    result = simulated(platform).run("python", "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *files)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_without_a_compiler_it_says_what_is_missing(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(Unavailable, match=r"needs g\+\+"):
+        build()
