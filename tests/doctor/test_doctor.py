@@ -12,7 +12,7 @@ import torch
 from xbackend.backends.ascend import kernels, versions
 
 from tests.harness import spawn, wrap
-from xbackend.doctor import collectives, installs
+from xbackend.doctor import collectives, installs, training
 from xbackend.doctor.trial import try_device
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
@@ -31,11 +31,23 @@ def install(name, version, module=None, code="", entry_points=""):
 
 def test_a_sound_machine_passes_every_check(xb, monkeypatch):
     monkeypatch.setattr(installs, "_import_failure", lambda: None)
+    monkeypatch.setattr(training, "ENGINES", ["mesh"])  # tests/devices has every engine.
     result = xb("doctor", "--platform", "ascend", "--emulate", "--json")
     checks = {check["subject"]: check for check in json.loads(result.out)["checks"]}
     assert (result.status, {check["status"] for check in checks.values()}) == (0, {"ok"})
     assert {"megatron-core", "all to all", "windowed attention", "RMS norm", "SwiGLU", "rotary", "AdamW"} <= {*checks}
     assert "GB/s" in checks["bandwidth"]["text"]
+    assert checks["mesh training"]["text"].startswith("trained and saved")
+
+
+def test_it_does_not_vouch_for_a_machine_on_which_training_fails(xb, monkeypatch):
+    monkeypatch.setattr(installs, "_import_failure", lambda: None)
+    # Only a new process meets this, which `xb train` is and the doctor's earlier checks here are not.
+    os.environ["PYTHONPATH"] = str(install("numpy", "2.0", "numpy", "raise ImportError('built for another Python')"))
+    result = xb("doctor", "--platform", "cpu", "--devices", 1)
+    assert result.status == 1
+    assert "error   megatron training   `xb train` ends a toy job with status 1" in result.out
+    assert "built for another Python" in result.out
 
 
 def _with_faults(placement):

@@ -11,7 +11,7 @@ from xbackend.spec.registry import backend_spec
 
 
 def doctor(platform: Platform = None, devices: Devices = None, emulate: Emulate = False, as_json: Json = False) -> None:
-    """Check this machine: its libraries, variables, devices, collectives and fused kernels."""
+    """Check this machine: its libraries, variables, devices, collectives and fused kernels, then a toy training."""
     from xbackend.doctor.run import diagnose
 
     spec, placement, found = backend_spec(platform, emulate), launcher_placement(), []

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from xbackend.errors import InputError
 
+#: The beginnings of those by which `xb` knows that a launcher has started it.
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "MS_ROLE", "PADDLE_", "TORCHELASTIC_")
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -20,6 +23,11 @@ class Placement:
 def is_bystander(variables: Mapping[str, str] = os.environ) -> bool:
     """msrun starts the command once more as its scheduler, with rank 0's number. That copy must do nothing."""
     return variables.get("MS_ROLE") == "MS_SCHED"
+
+
+def without_launcher(variables: Mapping[str, str]) -> dict[str, str]:
+    """The environment for a command that starts workers of its own, from a process that a launcher may have started."""
+    return {name: value for name, value in variables.items() if not name.startswith(_LAUNCHER_VARIABLES)}
 
 
 def launcher_placement(variables: Mapping[str, str] = os.environ) -> Placement | None:

@@ -1,0 +1,97 @@
+"""The doctor's last check: a toy job goes through `xb train` itself, each engine resuming where the last one saved."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from xbackend.errors import RunError
+from xbackend.launch.ranks import without_launcher
+from xbackend.spec.diagnosis import Diagnosis
+from xbackend.spec.engine import ENGINES
+from xbackend.training.folder import RunFolder
+
+_UPDATES_PER_RUN = 2
+_RUN_SECONDS = 600
+_QUOTED_LINES = 12
+_TOY_JOB = {
+    "model": {
+        "family": "llama",
+        "config": {
+            "vocab_size": 256,
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+        },
+    },
+    "data": {"path": "builtin:rehearsal", "tokenizer": "bytes", "seq_len": 32, "cache": "cache"},
+    "train": {"micro_batch_size": 2, "accumulation_steps": 2},
+    "optimizer": {"lr": 3e-3},
+    # A run's last checkpoint is written at once, and the others in the background.
+    "checkpoint": {"every_steps": 1},
+    "backend": {"timeout_seconds": 120, "connect_timeout_seconds": 120},
+}
+
+
+def check_training(platform: str, *, emulate: bool, devices: int, variables: Mapping[str, str]) -> Iterator[Diagnosis]:
+    """On `devices` of this machine, with the environment `variables`. A launcher's other machines take no part."""
+    with tempfile.TemporaryDirectory(prefix="xb-doctor-") as temporary:
+        job = Path(temporary, "toy.toml")
+        job.write_text(tomlkit.dumps(_TOY_JOB), encoding="utf-8")
+        folder = RunFolder(Path(temporary, "run"))
+        command = ["train", str(job), "--output", str(folder.path), "--platform", platform, "--devices", str(devices)]
+        if emulate:
+            command.append("--emulate")
+
+        saved_step = 0
+        for engine in ENGINES:
+            subject = f"{engine} training"
+            last_step = saved_step + _UPDATES_PER_RUN
+            settings = ["--set", f"parallel.engine={engine}", "--set", f"train.steps={last_step}"]
+            try:
+                _run_xb([*command, *settings], without_launcher(variables))
+            except RunError as error:
+                yield Diagnosis("error", subject, str(error))
+                # The next engine is judged on its own, and not by what this one has left.
+                shutil.rmtree(folder.path, ignore_errors=True)
+                saved_step = 0
+            else:
+                yield _judge(subject, folder, saved_step)
+                saved_step = last_step
+
+
+def _run_xb(arguments: list[str], variables: Mapping[str, str]) -> None:
+    command = [sys.executable, "-P", "-m", "xbackend", *arguments]
+    try:
+        result = subprocess.run(command, env=variables, capture_output=True, errors="replace", timeout=_RUN_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise RunError(f"`xb train` did not finish a toy job within {_RUN_SECONDS} s") from None
+    if result.returncode:
+        last_lines = result.stderr.strip().splitlines()[-_QUOTED_LINES:]
+        raise RunError("\n".join([f"`xb train` ends a toy job with status {result.returncode}:", *last_lines]))
+
+
+def _judge(subject: str, folder: RunFolder, saved_step: int) -> Diagnosis:
+    """Of a run that has ended well, and should have begun after `saved_step`."""
+    starts = [event for event in _read_lines(folder.events) if event["event"] == "start"]
+    start_step = starts[-1]["step"]
+    if start_step != saved_step:
+        return Diagnosis("error", subject, f"began after update {start_step}, though update {saved_step} was saved")
+    losses = [update["loss"] for update in _read_lines(folder.metrics)]
+    course = f"the loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} updates"
+    if not losses[-1] < losses[0]:
+        return Diagnosis("error", subject, f"does not learn: {course}")
+    if saved_step:
+        return Diagnosis("ok", subject, f"resumed, trained and saved: {course}")
+    return Diagnosis("ok", subject, f"trained and saved: {course}")
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
