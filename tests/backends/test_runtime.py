@@ -91,11 +91,11 @@ def _switches(placement, platform, tf32):
         return switches, torch.are_deterministic_algorithms_enabled(), backend.group_timeout.total_seconds()
 
 
-@pytest.mark.parametrize("tf32", [True, False])
-def test_intents_that_are_calls_reach_the_device(tf32):
-    assert spawn(1, _switches, "cuda", tf32) == [([tf32, tf32], True, 60)]
+@pytest.mark.parametrize(("tf32", "is_reduced"), [(True, True), (False, False), (None, False)])
+def test_intents_that_are_calls_reach_the_device(tf32, is_reduced):
+    assert spawn(1, _switches, "cuda", tf32) == [([is_reduced] * 2, True, 60)]
     [(switches, deterministic, timeout)] = spawn(1, _switches, "ascend", tf32)
-    assert (switches, deterministic) == ([tf32, tf32], True)
+    assert (switches, deterministic) == ([is_reduced] * 2, True)
     assert timeout > 600 + 20  # Above HCCL's longest wait, which here is for connecting.
 
 

@@ -24,12 +24,11 @@ LAYOUTS = {
     "mesh-pp": (2, {"parallel": {"pp": 2}}),
     "mesh-lora-zero2": (2, {"lora": LORA, "parallel": {"zero": 2}}),
 }
-#: What `make test` runs: each engine on each platform.
+#: What `make test` runs. Its other tests here take every engine through a resume on the NPU, and megatron on the GPU.
 IN_MAKE_TEST = {
-    ("cuda", "megatron-cp", "fp32"),
     ("cuda", "deepspeed-zero2-offload", "bf16"),
     ("ascend", "megatron-tp", "bf16"),
-    ("ascend", "mesh-pp", "fp32"),
+    ("cuda", "mesh-pp", "fp32"),
 }
 #: Relative, for the loss. The gradient norm has four times as much. In bf16 it is one rounding.
 TOLERANCES = {"fp32": 1e-5, "bf16": 2**-7}

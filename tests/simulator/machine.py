@@ -55,3 +55,8 @@ class SimulatedMachine:
         result = self.run("xb", *arguments, "--platform", self.platform, **options)
         assert result.returncode == 0, result.stdout + result.stderr
         return result
+
+    def pytest(self, *files):
+        """Runs tests that need the device in their own process, and requires that they pass."""
+        result = self.run("python", "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *files)
+        assert result.returncode == 0, result.stdout + result.stderr

@@ -12,8 +12,7 @@ RULES = Path(__file__).with_name("rules")
 @pytest.mark.parametrize("platform", ["cuda", "ascend"])
 def test_every_rule_holds(simulated, platform):
     files = [RULES / f"{name}.py" for name in ("tensors", "waits", "processes", platform)]
-    result = simulated(platform).run("python", "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *files)
-    assert result.returncode == 0, result.stdout + result.stderr
+    simulated(platform).pytest(*files)
 
 
 def test_without_a_compiler_it_says_what_is_missing(monkeypatch):

@@ -1,0 +1,53 @@
+"""The CUDA backend on the simulated GPU. test_backend.py runs this inside the simulator."""
+
+import os
+
+import pytest
+import torch
+from simulated_device import native
+from torch.nn import functional
+
+from xbackend.launch.ranks import Placement
+from xbackend.pinned import host_bytes, host_tensors
+from xbackend.spec.intents import Intents
+from xbackend.spec.registry import backend_spec
+
+
+@pytest.fixture(scope="module")
+def backend():
+    with backend_spec("cuda").load(Intents()) as started:
+        started.start(Placement())
+        yield started
+
+
+def test_a_window_in_half_precision_keeps_no_mask_and_has_torchs_gradients(backend):
+    torch.manual_seed(0)
+    tokens = 256
+    inputs = [torch.randn(1, heads, tokens, 8).half() for heads in (4, 2, 2)]
+    on_device = [tensor.cuda().requires_grad_() for tensor in inputs]
+    on_host = [tensor.float().requires_grad_() for tensor in inputs]
+    mask = torch.ones(tokens, tokens, dtype=torch.bool).tril().triu(-4)
+
+    before = torch.cuda.memory_allocated()
+    result = backend.attention(*on_device, window=5)
+    assert torch.cuda.memory_allocated() - before == result.nbytes
+
+    expected = functional.scaled_dot_product_attention(*on_host, mask, enable_gqa=True)
+    made = [result, *torch.autograd.grad(result.square().sum(), on_device)]
+    wanted = [expected, *torch.autograd.grad(expected.square().sum(), on_host)]
+    torch.testing.assert_close([tensor.float().cpu() for tensor in made], wanted, atol=1e-2, rtol=2**-9)
+
+
+@pytest.mark.parametrize(("capability", "has_bf16"), [("7.0", False), ("7.5", False), ("8.0", True)])
+def test_bf16_is_refused_where_the_card_only_emulates_it(backend, monkeypatch, capability, has_bf16):
+    monkeypatch.setitem(os.environ, "SIMULATED_CAPABILITY", capability)
+    assert backend.supports(torch.bfloat16) == has_bf16
+    assert backend.supports(torch.float16)
+
+
+def test_packed_tensors_pin_what_was_foreseen(backend):
+    likes = [torch.empty(1025, 33, device="meta")] * 20
+    before = native.pinned_memory.current
+    tensors = host_tensors(backend, likes)
+    assert all(tensor.is_pinned() for tensor in tensors)
+    assert native.pinned_memory.current - before == host_bytes(likes) < 1.2 * sum(like.nbytes for like in likes)

@@ -1,0 +1,1 @@
+"""As much of Apex as makes megatron-core take its optimizer."""

@@ -1,0 +1,72 @@
+"""The commands other than `xb train`, and the CPU's platform, on a machine that has devices."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.jobs import column, exhaustive, write_job
+
+ROOT = Path(__file__).parents[2]
+
+
+def demo_command():
+    recipe = re.search(r"^demo:.*\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text(), re.M)[1]
+    return shlex.split(recipe.replace("examples/", f"{ROOT}/examples/"))
+
+
+@pytest.mark.parametrize("platform", ["cuda", exhaustive("ascend")])
+def test_make_demo_passes_where_there_is_a_device(simulated, platform):
+    result = simulated(platform).run(*demo_command(), "--set", "train.steps=2", "--set", "eval.max_samples=4")
+    assert result.returncode == 0, result.stderr
+    assert len(column("loss", "runs/demo")) == 2
+
+
+@pytest.mark.parametrize("platform", [exhaustive("cuda"), exhaustive("ascend")])
+@pytest.mark.parametrize("engine", ["megatron", "deepspeed", "mesh"])
+def test_an_engine_trains_on_the_cpu_where_there_is_a_device(xb, simulated, platform, engine):
+    command = ("train", write_job(parallel={"engine": engine}), "--platform", "cpu", "--devices", 2)
+    assert xb(*command, "--output", "alone").status == 0
+    result = simulated(platform).run("xb", *command)
+    assert result.returncode == 0, result.stderr
+    assert column("loss") == column("loss", "alone")
+
+
+@pytest.mark.parametrize("platform", ["ascend", exhaustive("cuda")])
+def test_the_doctor_ends_with_a_training_that_every_engine_resumes(simulated, platform):
+    checks = json.loads(simulated(platform).xb("doctor", "--devices", 1, "--json").stdout)["checks"]
+    trainings = {check["subject"]: (check["status"], check["text"].partition(":")[0]) for check in checks[-3:]}
+    assert trainings == {
+        "megatron training": ("ok", "trained and saved"),
+        "deepspeed training": ("ok", "resumed, trained and saved"),
+        "mesh training": ("ok", "resumed, trained and saved"),
+    }
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("platform", ["cuda", "ascend"])
+@pytest.mark.parametrize("example", ["demo", "hidream_lora", "wan_lora"])
+def test_verify_passes(simulated, platform, example):
+    result = simulated(platform).xb("verify", ROOT / f"examples/{example}.toml", "--rehearse", "--devices", 2)
+    assert "PASS" in result.stdout
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("platform", ["cuda", "ascend"])
+def test_sampling_on_the_device_gives_the_cpus_text(xb, simulated, platform):
+    assert xb("train", write_job(), "--platform", "cpu").status == 0
+    command = ("sample", "run", "The", "--temperature", 0)
+    assert simulated(platform).xb(*command).stdout == xb(*command, "--platform", "cpu").out
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("platform", ["cuda", "ascend"])
+def test_a_rendered_script_trains_under_torchrun(xb, simulated, platform):
+    job = write_job(cluster={"devices_per_node": 2})
+    assert xb("train", job, "--platform", "cpu", "--output", "cpu").status == 0
+    Path("run.sh").write_text(xb("render", job, "--platform", platform).out)
+    result = simulated(platform).run("bash", "run.sh")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert column("loss") == pytest.approx(column("loss", "cpu"), rel=1e-5)

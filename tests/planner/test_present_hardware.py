@@ -1,0 +1,73 @@
+"""Recognising this machine's devices from what the vendors' tools print."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from xbackend.job.schema import Job
+from xbackend.planner.hardware import present_hardware
+from xbackend.spec.registry import backend_spec
+
+NVIDIA_SMI = """
+case $1 in
+  *name) printf '%s\\n' 'NVIDIA A100-SXM4-80GB' 'NVIDIA H100 80GB HBM3' 'NVIDIA H100 80GB HBM3' 'NVIDIA H100 80GB HBM3' ;;
+  *uuid) printf '%s\\n' GPU-0a1 GPU-1b2 GPU-2c3 GPU-3d4 ;;
+esac
+"""
+#: An A3 has two dies per NPU, each with a row of its own and a second row of figures.
+NPU_SMI_A3 = """
+if [ "$2" = -t ]; then
+  printf '\\t%s\\n' 'NPU ID                         : 0' 'Chip Name                      : Ascend910'
+  printf '\\t%s\\n' 'NPU Name                       : 9392'
+  exit
+fi
+for npu in 0 0 1 1; do
+  echo "| $npu     Ascend910           | OK            | 163.1       36                0    / 0             |"
+  echo "| 0     0                   | 0000:9D:00.0  | 0           0    / 0          2910 / 65536         |"
+done
+"""
+
+
+def machine_with(monkeypatch, platform, tool, script):
+    Path(tool).write_text(f"#!/bin/sh{script}")
+    Path(tool).chmod(0o755)
+    os.environ["PATH"] = f"{Path.cwd()}:{os.environ['PATH']}"
+    spec = backend_spec(platform)
+    monkeypatch.setattr(type(spec), "is_present", lambda self: True)
+    return spec
+
+
+def found(spec, **tables):
+    row = present_hardware(spec, Job.model_validate(tables))
+    return row and (row.name, row.devices_per_node)
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        ("0", ("a100-80gb", 1)),
+        ("2, 3", ("h100-80gb", 2)),
+        ("1,-1,2", ("h100-80gb", 1)),
+        ("GPU-3d,GPU-1b2", ("h100-80gb", 2)),
+        ("MIG-5e6", None),
+        ("7", None),
+    ],
+)
+def test_only_the_gpus_that_the_shell_leaves_visible_count(monkeypatch, listed, expected):
+    os.environ["CUDA_VISIBLE_DEVICES"] = listed
+    assert found(machine_with(monkeypatch, "cuda", "nvidia-smi", NVIDIA_SMI)) == expected
+
+
+def test_the_jobs_devices_beat_the_shells(monkeypatch):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    spec = machine_with(monkeypatch, "cuda", "nvidia-smi", NVIDIA_SMI)
+    assert found(spec, backend={"visible_devices": [1, 2, 3]}) == ("h100-80gb", 3)
+    assert found(spec, env={"CUDA_VISIBLE_DEVICES": "2,3"}) == ("h100-80gb", 2)
+
+
+def test_an_atlas_a3_is_recognised(monkeypatch):
+    spec = machine_with(monkeypatch, "ascend", "npu-smi", NPU_SMI_A3)
+    assert found(spec) == ("ascend-910c", 4)
+    os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "2,3"
+    assert found(spec) == ("ascend-910c", 2)
