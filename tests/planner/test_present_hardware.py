@@ -11,7 +11,8 @@ from xbackend.spec.registry import backend_spec
 
 NVIDIA_SMI = """
 case $1 in
-  *name) printf '%s\\n' 'NVIDIA A100-SXM4-80GB' 'NVIDIA H100 80GB HBM3' 'NVIDIA H100 80GB HBM3' 'NVIDIA H100 80GB HBM3' ;;
+  *name) printf '%s\\n' 'NVIDIA A100-SXM4-80GB' 'NVIDIA H100 80GB HBM3' \\
+    'NVIDIA H100 80GB HBM3' 'NVIDIA H100 80GB HBM3' ;;
   *uuid) printf '%s\\n' GPU-0a1 GPU-1b2 GPU-2c3 GPU-3d4 ;;
 esac
 """
