@@ -20,7 +20,7 @@ def _fork_server(tmp_path_factory):
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     # Two tests run at once, and threads that spin on a busy core can slow a rank tenfold.
     os.environ["OMP_NUM_THREADS"] = "1"
-    preload(["tests.harness"])
+    preload(["bitsandbytes", "optimi", "pytorch_optimizer", "tests.harness"])
     start_fork_server()
     torch.set_num_threads(1)
 

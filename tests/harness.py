@@ -32,8 +32,6 @@ for _name in (
 for _name in ("Llama", "Mistral", "Qwen2", "Qwen3"):
     getattr(transformers, f"{_name}ForCausalLM")
 _ = transformers.GPT2LMHeadModel, transformers.T5EncoderModel, transformers.UMT5EncoderModel, transformers.CLIPTextModel
-for _name in ("bitsandbytes", "optimi", "pytorch_optimizer"):
-    importlib.import_module(_name)
 # Collecting would touch, and so copy, every page that the ranks share.
 gc.freeze()
 

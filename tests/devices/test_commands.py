@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.jobs import column, exhaustive, write_job
+from tests.launch.scripts import free_port
 
 ROOT = Path(__file__).parents[2]
 
@@ -67,6 +68,6 @@ def test_a_rendered_script_trains_under_torchrun(xb, simulated, platform):
     job = write_job(cluster={"devices_per_node": 2})
     assert xb("train", job, "--platform", "cpu", "--output", "cpu").status == 0
     Path("run.sh").write_text(xb("render", job, "--platform", platform).out)
-    result = simulated(platform).run("bash", "run.sh")
+    result = simulated(platform).run("bash", "run.sh", MASTER_PORT=str(free_port()))
     assert result.returncode == 0, result.stdout + result.stderr
     assert column("loss") == pytest.approx(column("loss", "cpu"), rel=1e-5)

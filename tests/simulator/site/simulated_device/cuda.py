@@ -1,8 +1,9 @@
 """A simulated GPU. It supplies what a CUDA build of torch has compiled in, and the real `torch.cuda` runs on that."""
 
 import os
+import sys
 from datetime import timedelta
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -38,6 +39,8 @@ def install():
     torch.backends.cuda.is_built = lambda: True
     _allow_resizing_storages()
     flash_attention.install()
+    # bitsandbytes' compiled kernels cannot run here. Without them it takes its own default ones, written in torch.
+    sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("ops")
 
     distributed_c10d._NCCL_AVAILABLE = True
     distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
