@@ -45,7 +45,9 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
     optimizer = torch.optim.AdamW(groups, settings.lr, *adamw_arguments(settings))
     weights = [Piece.whole(name, tensor) for name, tensor in trained.items()]
     start = sketch_together(weights)
-    working = model if precision == "fp32" else load_family(setup.model, precision).build_plain().train()
+    # It also makes the batches, since a diffusion model's inputs have the precision of its weights.
+    working_family = family if precision == "fp32" else load_family(setup.model, precision)
+    working = model if precision == "fp32" else working_family.build_plain().train()
     # PEFT makes its adapters in fp32.
     for parameter in working.parameters():
         parameter.data = parameter.data.to(DTYPES[precision])
@@ -55,11 +57,11 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
         hooks = readings.watch(working, units) if step == 1 else []
         if working is not model:
             working.load_state_dict(model.state_dict())
-        batches = micro_batches(job, family, samples, 0, step)
+        batches = micro_batches(job, working_family, samples, 0, step)
         weight = sum(micro.loss_weight for micro in batches) or 1.0
         losses.append(0.0)
         for micro in batches:
-            loss = family.plain_loss(working, micro.batch) / weight
+            loss = working_family.plain_loss(working, micro.batch) / weight
             (loss * scale).backward()
             losses[-1] += loss.item()
             for name, master in trained.items() if working is not model else ():

@@ -10,7 +10,9 @@ extern "C" {
 void become_cuda() {
   device_type = c10::kCUDA;
   dispatch_key = c10::DispatchKey::CUDA;
-  at::CUDAHooksRegistry()->Register("CUDAHooks", [](at::CUDAHooksArgs) { return std::make_unique<CudaHooks>(); });
+  // A CUDA build of torch has hooks of its own, over which these take priority.
+  auto make_hooks = [](at::CUDAHooksArgs) { return std::make_unique<CudaHooks>(); };
+  at::CUDAHooksRegistry()->Register("CUDAHooks", make_hooks, c10::REGISTRY_PREFERRED);
 }
 
 void become_npu() {
