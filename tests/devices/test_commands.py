@@ -48,9 +48,10 @@ def test_the_doctor_ends_with_a_training_that_every_engine_resumes(simulated, pl
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("platform", ["cuda", "ascend"])
-@pytest.mark.parametrize("example", ["demo", "hidream_lora", "wan_lora"])
-def test_verify_passes(simulated, platform, example):
-    result = simulated(platform).xb("verify", ROOT / f"examples/{example}.toml", "--rehearse", "--devices", 2)
+@pytest.mark.parametrize(("example", "precision"), [("demo", "fp32"), ("hidream_lora", "fp32"), ("wan_lora", "bf16")])
+def test_verify_passes(simulated, platform, example, precision):
+    options = ("--rehearse", "--devices", 2, "--set", f"train.precision={precision}")
+    result = simulated(platform).xb("verify", ROOT / f"examples/{example}.toml", *options)
     assert "PASS" in result.stdout
 
 

@@ -189,3 +189,11 @@ def test_xb_verify_holds_a_layout_to_the_stock_model(xb, pipelines, name):
     write_media_job(name, pipelines, parallel={"tp": 2}, diffusion={"caption_dropout": 0.5})
     result = xb("verify", "job.toml", "--platform", "cpu")
     assert (result.status, "PASS" in result.out) == (0, True), result.out + result.err
+
+
+@pytest.mark.parametrize("name", ["wan", exhaustive("cogvideox-i2v"), exhaustive("hidream")])
+def test_xb_verify_runs_the_stock_model_in_bf16_to_record_a_bf16_job(xb, pipelines, name):
+    write_media_job(name, pipelines, train={"precision": "bf16"}, cluster={"devices_per_node": 1})
+    result = xb("verify", "job.toml", "--platform", "cpu", "--steps", 1, "--record", "trace.json")
+    assert "in bf16 too" in result.err
+    assert (result.status, "PASS" in result.out) == (0, True), result.out + result.err

@@ -43,7 +43,11 @@ def _compile(target):
     libraries = torch_folder() / "lib"
     command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-isystem", torch_folder() / "include"]
     command += [SOURCES / "library.cpp", "-o", target, f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
-    subprocess.run([*command, "-lc10", "-ltorch_cpu"], check=True)
+    command += ["-lc10", "-ltorch_cpu"]
+    if (libraries / "libtorch_cuda.so").exists():
+        # It must load first, so that the simulator replaces what it registers.
+        command += ["-Wl,--no-as-needed", "-ltorch_cuda"]
+    subprocess.run(command, check=True)
 
 
 def _write_torch_npu_metadata(folder):

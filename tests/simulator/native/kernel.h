@@ -1,6 +1,7 @@
 // The one kernel behind all of the device's operators: it checks the rules, and lets the CPU's kernel compute.
 #pragma once
 
+#include <ATen/native/transformers/attention.h>
 #include <torch/library.h>
 
 #include "aliases.h"
@@ -88,16 +89,44 @@ inline bool needs_a_kernel(const c10::OperatorHandle& op) {
          !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
 }
 
+struct IgnoreWarnings : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+template <c10::DispatchKey composite>
+void run_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.callBoxedForDispatchKey(composite, *stack);
+}
+
+// A CUDA build of torch has real kernels for some composite operators. They go back to what a CPU build runs.
+inline void replace_real_kernel(const c10::OperatorHandle& op, torch::Library& aten) {
+  constexpr auto implicit = c10::DispatchKey::CompositeImplicitAutograd;
+  constexpr auto explicit_ = c10::DispatchKey::CompositeExplicitAutograd;
+  static auto* autograd = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCUDA, __FILE__, 0);
+  std::string name = c10::toString(op.operator_name());
+  if (op.hasKernelForDispatchKey(implicit)) {
+    aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_composite<implicit>>());
+    autograd->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_composite<implicit>>());
+  } else if (op.hasKernelForDispatchKey(explicit_)) {
+    aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_composite<explicit_>>());
+  }
+}
+
 inline void register_kernels() {
+  c10::WarningUtils::WarningHandlerGuard quietly(new IgnoreWarnings);  // torch warns of each kernel that is replaced.
   auto& dispatcher = c10::Dispatcher::singleton();
   auto* aten = new torch::Library(torch::Library::IMPL, "aten", dispatch_key, __FILE__, __LINE__);
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (op && needs_a_kernel(*op)) {
       aten->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+    } else if (op && name.name.starts_with("aten::") && op->hasKernelForDispatchKey(dispatch_key)) {
+      replace_real_kernel(*op, *aten);
     }
   }
   aten->impl("record_stream", torch::CppFunction::makeFromBoxedFunction<&do_nothing>());
+  // Without it, attention is the plain arithmetic. A CUDA build's would ask the real driver about the card.
+  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(nullptr);
 
   // For the collectives, which gloo carries out on host tensors.
   auto* own = new torch::Library(torch::Library::DEF, "simulator", std::nullopt, __FILE__, __LINE__);

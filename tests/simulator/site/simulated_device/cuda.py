@@ -37,6 +37,7 @@ def install():
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
     torch.cuda.nvtx._nvtx = SimpleNamespace(rangePushA=lambda name: 0, rangePop=lambda: 0)
     torch.backends.cuda.is_built = lambda: True
+    _hide_a_cuda_build()
     _allow_resizing_storages()
     flash_attention.install()
     # bitsandbytes' compiled kernels cannot run here. Without them it takes its own default ones, written in torch.
@@ -84,6 +85,12 @@ def _properties(index):
     return SimpleNamespace(
         name="Simulated GPU", major=major, minor=minor, total_memory=common.MEMORY_BYTES, multi_processor_count=132
     )
+
+
+def _hide_a_cuda_build():
+    """A CUDA build of torch then behaves as a CPU build does here, and never reaches for the real driver."""
+    torch.version.cuda = None
+    torch.backends.cudnn.is_available = lambda: False
 
 
 def _allow_resizing_storages():
