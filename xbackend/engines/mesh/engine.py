@@ -95,7 +95,8 @@ class MeshEngine(Engine):
         if isinstance(self._stage, FSDPModule):
             self._stage.set_requires_gradient_sync(is_last or zero >= 2)
             self._stage.set_reshard_after_backward(is_last or zero == 3)
-        loss = self._stage()
+        # Up to torch 2.12, FSDP fails on a device if its root is called with no argument at all.
+        loss = self._stage(None)
         if training:
             loss.backward()
 
