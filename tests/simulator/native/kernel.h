@@ -125,7 +125,7 @@ inline void register_kernels() {
     }
   }
   aten->impl("record_stream", torch::CppFunction::makeFromBoxedFunction<&do_nothing>());
-  // Without it, attention is the plain arithmetic. A CUDA build's would ask the real driver about the card.
+  // A CUDA build's choice of an attention kernel would ask the real driver about the card.
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(nullptr);
 
   // For the collectives, which gloo carries out on host tensors.

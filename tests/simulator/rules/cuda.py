@@ -12,6 +12,13 @@ def test_a_norm_refuses_weights_of_another_type():
         functional.layer_norm(ones(2, 4, dtype=torch.bfloat16), (4,), ones(4))
 
 
+def test_attention_keeps_no_scores_for_the_backward_pass():
+    query = ones(1, 1, 512, 8).requires_grad_()
+    before = torch.cuda.memory_allocated()
+    result = functional.scaled_dot_product_attention(query, query, query, is_causal=True)
+    assert torch.cuda.memory_allocated() - before < 2 * result.nbytes
+
+
 def flash_attention(query, key, value, **window):
     tokens = query.shape[1]
     operator = torch.ops.aten._flash_attention_forward

@@ -2,9 +2,12 @@
 
 Tensors are (batch, sequence, heads, head size). torch's own autograd formula leads from the forward operator to the
 backward one.
+
+`scaled_dot_product_attention` takes the CPU's fused kernel where that can, so it keeps as little as a GPU's does.
 """
 
 import torch
+from torch.nn.attention import SDPBackend
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -12,6 +15,18 @@ _library = torch.library.Library("aten", "IMPL")
 def install():
     _library.impl("_flash_attention_forward", _forward, "CUDA")
     _library.impl("_flash_attention_backward", _backward, "CUDA")
+    _library.impl("scaled_dot_product_attention", _attention, "AutogradCUDA")
+
+
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+    is_fused = torch._fused_sdp_choice(*arguments, **options) == SDPBackend.FLASH_ATTENTION.value
+    if not is_fused or (attn_mask is not None and attn_mask.requires_grad):
+        return torch.ops.aten.scaled_dot_product_attention.default.decompose(*arguments, **options)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return fused(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=options.get("scale"))[0]
 
 
 def _require(holds, rule):
