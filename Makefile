@@ -3,7 +3,7 @@ BIN := .venv/bin
 LAUNCHERS := .venv-launchers
 PADDLE := .venv-paddle
 
-.PHONY: install demo test test-exhaustive test-launchers test-browser lint benchmark learns campaign endurance
+.PHONY: install demo test test-exhaustive test-launchers test-browser gpu-wheels lint benchmark learns campaign endurance
 
 install: .venv/.installed
 
@@ -44,6 +44,17 @@ test-launchers: install $(LAUNCHERS)/.installed $(PADDLE)/.installed
 
 test-browser: install
 	$(BIN)/python -m pytest -q -m browser
+
+# For ci/gpu on an x86-64 machine without a network, whose Python is GPU_PYTHON. DeepSpeed publishes no wheel.
+GPU_PYTHON ?= 3.12
+GPU_WHEELS := build/gpu-wheels
+gpu-wheels: install
+	rm -rf $(GPU_WHEELS)
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) \
+	  --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --constraint constraints.txt \
+	  --requirement benchmarks/gpu/wheels.txt --dest $(GPU_WHEELS)
+	$(BIN)/python -m pip wheel --quiet --no-deps --constraint constraints.txt --wheel-dir $(GPU_WHEELS) deepspeed
+	@du --si --summarize $(GPU_WHEELS)
 
 lint: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" ci/lint

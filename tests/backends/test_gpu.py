@@ -18,6 +18,13 @@ def test_fp32_has_parity_with_the_plain_loop_on_cpu(emulate, model, options):
     assert_parity(model, samples, run_trace(job, model, samples, None, "cuda", emulate))
 
 
+@pytest.mark.parametrize("model", ["cogvideox", "pyramid_flow", "wan"])
+def test_a_video_model_has_parity_on_several_frames(emulate, model):
+    """Its latents are made up, so this holds on a machine that has no av to decode videos."""
+    job, samples = layout(micro=2), samples_for(model)
+    assert_parity(model, samples, run_trace(job, model, samples, None, "cuda", emulate))
+
+
 @pytest.mark.parametrize("mode", ["full", "selective"])
 def test_recompute_repeats_the_devices_dropout(emulate, mode):
     kept, redone = (

@@ -1,0 +1,85 @@
+"""The checks for a machine with a GPU. It goes on past a failure, and keeps one results file up to date."""
+
+import argparse
+import platform
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from benchmarks.gpu.parts import checks_by_part
+from benchmarks.gpu.results import write_results
+from benchmarks.gpu.runner import Check, Outcome, end_descendants, run_checks
+
+_NAME_THE_CARDS = "import torch; [print(torch.cuda.get_device_name(n)) for n in range(torch.cuda.device_count())]"
+_MOST_DEVICES = 2
+_INTERRUPTED = 130
+
+
+def _read_options() -> argparse.Namespace:
+    parts = checks_by_part(devices=1, tiny=False)
+    parser = argparse.ArgumentParser(prog="ci/gpu", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}. Default: all")
+    parser.add_argument("--results", type=Path, metavar="FILE", help="default: a new file in runs/gpu")
+    parser.add_argument("--tiny", action="store_true", help="measure at toy size, only to show that it runs")
+    options = parser.parse_intermixed_args()
+    for part in options.parts:
+        if part not in parts:
+            parser.error(f"there is no part {part!r}. Choose from: {', '.join(parts)}")
+    if options.results and options.results.is_dir():
+        parser.error(f"--results names a file, but {options.results} is a folder")
+    return options
+
+
+def _card_names() -> list[str]:
+    """Asked in another process, which then gives its memory on the cards back."""
+    asked = subprocess.run([sys.executable, "-c", _NAME_THE_CARDS], capture_output=True, text=True)
+    if asked.returncode or not asked.stdout:
+        sys.exit(f"{asked.stderr}ci/gpu needs a CUDA GPU, and the torch of {sys.executable} finds none.")
+    return asked.stdout.splitlines()
+
+
+def _record(checks: list[Check], path: Path, machine: str) -> list[Outcome]:
+    outcomes = {check.name: Outcome(check) for check in checks}
+    write_results(path, machine, outcomes.values())
+    for outcome in run_checks(checks):
+        outcomes[outcome.check.name] = outcome
+        write_results(path, machine, outcomes.values())
+        print(f"{outcome.status:9} {outcome.seconds:4.0f} s  {outcome.check.name}", flush=True)
+    return list(outcomes.values())
+
+
+def main() -> None:
+    options = _read_options()
+    cards = _card_names()[:_MOST_DEVICES]
+    parts = checks_by_part(len(cards), options.tiny)
+    checks = [check for part in dict.fromkeys(options.parts or parts) for check in parts[part]]
+    path = options.results or Path("runs/gpu", time.strftime("results-%Y%m%d-%H%M%S.md"))
+    machine = f"{len(cards)} x {cards[0]}, torch {metadata.version('torch')}, Python {platform.python_version()}."
+    if options.tiny:
+        machine += " At toy size, so memory and speed mean nothing."
+    print(f"{machine} Results go to {path.absolute()}", flush=True)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        outcomes = _record(checks, path, machine)
+    except KeyboardInterrupt:
+        print(f"Stopped. {path} has the checks that had ended.")
+        sys.exit(_INTERRUPTED)
+    except OSError as error:
+        sys.exit(f"ci/gpu: {error}")
+    finally:
+        end_descendants(psutil.Process())
+    counts = Counter(outcome.status for outcome in outcomes)
+    print(", ".join(f"{count} {status}" for status, count in counts.items()))
+    if counts["failed"] or counts["timed out"]:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

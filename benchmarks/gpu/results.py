@@ -1,0 +1,21 @@
+"""The results file: the machine, a table of the checks, and what each one printed."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchmarks.gpu.runner import Outcome
+from xbackend.whole_files import written_whole
+
+_LAST_LINES = 200
+
+
+def write_results(path: Path, machine: str, outcomes: Iterable[Outcome]) -> None:
+    table = ["| Check | Outcome | Seconds |", "|---|---|---|"]
+    sections = []
+    for outcome in outcomes:
+        table.append(f"| {outcome.check.name} | {outcome.status} | {outcome.seconds:.0f} |")
+        if outcome.output:
+            printed = [f"    {line}" for line in outcome.output.splitlines()[-_LAST_LINES:]]
+            sections += ["", f"## {outcome.check.name}: {outcome.status}", "", *printed]
+    with written_whole(path) as unfinished:
+        unfinished.write_text("\n".join(["# ci/gpu", "", machine, "", *table, *sections, ""]), encoding="utf-8")

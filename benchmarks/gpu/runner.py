@@ -1,0 +1,100 @@
+"""Running checks, each to its own end or time limit, whatever became of the others."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
+from typing import IO, Literal
+
+import psutil
+
+CHECKOUT = Path(__file__).parents[2]
+#: In a command, it stands for a folder that the check has to itself.
+SCRATCH = "{scratch}"
+_CORES_PER_CHECK = 2
+
+Status = Literal["passed", "failed", "timed out", "skipped", "not run"]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    #: Each is a module and its arguments, for `python -m` in the checkout. They run in order, until one fails.
+    commands: Sequence[str]
+    limit_seconds: float = 300
+    #: Text that the output must have.
+    shows: str = ""
+    #: A module without which the check is skipped.
+    needs: str | None = None
+    #: It measures the GPU, so nothing runs beside it.
+    runs_alone: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    check: Check
+    status: Status = "not run"
+    seconds: float = 0.0
+    output: str = ""
+
+
+def run_checks(checks: Sequence[Check]) -> Iterator[Outcome]:
+    """They begin in order, several at once where there are cores for it. Outcomes come as they end."""
+    at_once = max(len(os.sched_getaffinity(0)) // _CORES_PER_CHECK, 1)
+    for runs_alone, group in groupby(checks, key=lambda check: check.runs_alone):
+        pool = ThreadPoolExecutor(1 if runs_alone else at_once)
+        try:
+            for future in as_completed([pool.submit(_run_check, check) for check in group]):
+                yield future.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def end_descendants(process: psutil.Process) -> None:
+    for descendant in process.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            descendant.kill()
+
+
+def _run_check(check: Check) -> Outcome:
+    if check.needs and find_spec(check.needs) is None:
+        return Outcome(check, "skipped", output=f"It needs {check.needs}, which is not installed.")
+    started = time.monotonic()
+    with (
+        tempfile.TemporaryDirectory(prefix="xb-gpu-") as scratch,
+        tempfile.TemporaryFile("a+", errors="replace") as log,
+    ):
+        status: Status = "passed"
+        for command in check.commands:
+            print(f"$ python -m {command.replace(SCRATCH, 'SCRATCH')}", file=log, flush=True)
+            words = [word.replace(SCRATCH, scratch) for word in shlex.split(command)]
+            status = _run_module(words, log, deadline=started + check.limit_seconds)
+            if status != "passed":
+                break
+        log.seek(0)
+        output = log.read()
+    if status == "passed" and check.shows not in output:
+        status = "failed"
+        output += f"The output lacks {check.shows!r}.\n"
+    return Outcome(check, status, time.monotonic() - started, output)
+
+
+def _run_module(words: list[str], log: IO[str], deadline: float) -> Status:
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    command = [sys.executable, "-m", *words]
+    with subprocess.Popen(command, cwd=CHECKOUT, env=variables, stdout=log, stderr=log) as process:
+        try:
+            return "failed" if process.wait(deadline - time.monotonic()) else "passed"
+        except subprocess.TimeoutExpired:
+            end_descendants(psutil.Process(process.pid))
+            process.kill()
+            return "timed out"
