@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.runs import read_metrics, torchrun, write_job
+from benchmarks.runs import read_metrics, write_job, xb
 from xbackend.cli.options import existing_folder
 from xbackend.data.samples import Epochs, split_range
 from xbackend.seeds import derive_seed
@@ -49,18 +49,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--platform", default="cpu", help="it must have two devices")
+    parser.add_argument("--only", default="", help="the models whose names have this text")
     options = parser.parse_args()
+    cases = {name: case for name, case in _CASES.items() if options.only in name}
+    if not cases:
+        parser.error(f"--only matches none of {', '.join(_CASES)}")
     passed = True
-    for name, (parallel, config) in _CASES.items():
+    for name, (parallel, config) in cases.items():
         job = {
             "model": {"source": existing_folder(name), "config": config},
             "data": {"path": str(options.text.absolute()), "seq_len": _SEQ_LEN, "split": _SPLIT},
             "train": {"steps": options.steps, "global_batch_size": _BATCH, "seed": _SEED},
             "eval": {"every_steps": 10, "max_samples": _EVAL_SAMPLES},
             "parallel": parallel,
+            "cluster": {"devices_per_node": 2},
         }
         with tempfile.TemporaryDirectory() as folder:
-            torchrun(2, "xbackend", "train", write_job(Path(folder), job), "--platform", "cpu", "--output", folder)
+            xb("train", write_job(Path(folder), job), "--platform", options.platform, "--output", folder)
             lines = read_metrics(Path(folder))
         first, before = _stock_losses(name, options.text)
         curve = [before, *(line["eval_loss"] for line in lines if "eval_loss" in line)]

@@ -58,6 +58,10 @@ _INSTALLS = NotHere("it downloads gigabytes. ci/package installs from a wheel an
 _PLUGIN = NotHere(
     "it would change this environment", "tests/packaging/test_plugins.py::test_a_plugin_agrees_with_its_stock_model"
 )
+_ON_A_GPU = NotHere("it needs a GPU", "tests/devices/test_gpu_checks.py::test_a_part_passes_on_the_simulated_gpu")
+_SIMULATED = NotHere(
+    "it needs the checkout", "tests/simulator/test_rules.py::test_the_command_gives_another_its_devices"
+)
 _LOOPBACK = {"10.0.0.1": "127.0.0.1"}
 
 TABLE = {
@@ -70,7 +74,7 @@ TABLE = {
     "make test-browser": THE_SUITE,
     "make lint": THE_SUITE,
     "ci/all": THE_SUITE,
-    "ci/gpu": NotHere("it needs a GPU"),
+    "ci/gpu": _ON_A_GPU,
     "README.md: xb verify --set parallel.zero=3": Run("--layers 1 --samples 2", shows="PASS"),
     "README.md: xb train --platform cuda": Run("--emulate --set train.steps=2 --set eval.max_samples=4"),
     # docs/ascend.md
@@ -139,6 +143,10 @@ TABLE = {
     # docs/extending.md
     "cp -R tests/packaging/acme acme && pip install ./acme": _PLUGIN,
     "xb verify acme/job.toml --platform acme --emulate --devices 2 --set parallel.tp=2": _PLUGIN,
+    # docs/gpu-checks.md
+    "ci/gpu demo engines --results results.md": _ON_A_GPU,
+    "make gpu-wheels": NotHere("it downloads 50 MB"),
+    "WHEELS=build/gpu-wheels ci/gpu": _ON_A_GPU,
     # docs/importing.md
     "xb check pretrain.sh --platform ascend": Run(files={"corpus": given.corpus}),
     # docs/installing.md
@@ -157,6 +165,9 @@ TABLE = {
     "bash run.sh --set optimizer.lr=1e-5": Run(files={"run.sh": given.rendered_script}, shows="1.00e-05", slow=True),
     # docs/lora.md
     "xb export runs/job my-adapter": Run(files={"runs/job": given.lora_run}),
+    # docs/simulator.md
+    "python -m tests.simulator cuda xb train --platform cuda --output runs/simulated": _SIMULATED,
+    "python -m tests.simulator --devices 1 ascend xb doctor --platform ascend": _SIMULATED,
     # docs/verifying.md
     "xb verify job.toml --platform cuda --set parallel.tp=2": Run("--emulate", shows="PASS"),
     "xb verify job.toml --platform cuda --record gpu.json": EMULATED,

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock
+from packaging.version import Version
 
 SOURCES = Path(__file__).with_name("native")
 _BUILDS = Path(__file__).parents[2] / "build" / "simulator"
@@ -25,6 +26,8 @@ def build():
     """Returns a folder with `simulator.so` and what an Ascend install has. It is reused until the sources change."""
     if shutil.which("g++") is None:
         raise Unavailable("the simulated device needs g++, which is not on PATH")
+    if Version(metadata.version("torch")).release < (2, 11):
+        raise Unavailable("the simulated device needs torch 2.11 or later")
     digest = hashlib.sha256(f"{torch_folder()} {metadata.version('torch')}".encode())
     for source in [Path(__file__), *sorted(SOURCES.iterdir())]:
         digest.update(source.read_bytes())

@@ -34,7 +34,7 @@ def device_variables(platform, devices=2):
 class SimulatedMachine:
     platform: str
 
-    def run(self, *command, path=(), **variables):
+    def run(self, *command, path=(), timeout=_TIMEOUT_SECONDS, **variables):
         """Runs a command of this environment, with no hub in reach. `path` has more folders for PYTHONPATH."""
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         environment |= device_variables(self.platform)
@@ -47,7 +47,7 @@ class SimulatedMachine:
             env=environment | variables,
             capture_output=True,
             text=True,
-            timeout=_TIMEOUT_SECONDS,
+            timeout=timeout,
         )
 
     def xb(self, *arguments, **options):

@@ -1,1 +1,1 @@
-"""The simulated device, inside the process that uses it. docs/development.md lists its rules."""
+"""The simulated device, inside the process that uses it. docs/simulator.md lists its rules."""
