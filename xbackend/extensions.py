@@ -6,6 +6,7 @@ processes. A program that calls `open_backend` keeps them.
 """
 
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Iterator, MutableMapping
@@ -37,6 +38,8 @@ _modules: MutableMapping[str, ModuleType | None] = sys.modules  # type: ignore[a
 def hide_extensions() -> None:
     """For the rest of this process. Call it before the libraries are imported."""
     os.environ.update(_NO_HUB_CODE)
+    # On processors with AVX-512 BF16, bitsandbytes 0.50 would ask the user to install `kernels`.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     for name in EXTENSIONS:
         _modules.setdefault(name, None)
 

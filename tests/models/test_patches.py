@@ -1,7 +1,6 @@
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-
 from xbackend.models.patches import ConvolutionAsLinear
 
 
