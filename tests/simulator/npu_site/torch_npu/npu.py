@@ -174,6 +174,14 @@ def manual_seed_all(seed):
     _lazy_call(lambda: [generator.manual_seed(seed) for generator in default_generators])
 
 
+def ByteTensor(values):
+    return torch.tensor(values, dtype=torch.uint8, device="npu")
+
+
+def FloatTensor(values):
+    return torch.tensor(values, dtype=torch.float32, device="npu")
+
+
 def empty_cache():
     """Nothing is cached."""
 
