@@ -12,17 +12,24 @@ import pytest
 from tests.jobs import column, write_job
 from xbackend.data.tokenizer import PretrainedTokenizer
 from xbackend.errors import InputError
-from xbackend.extensions import extensions_visible, loaded_extensions_hidden
+from xbackend.extensions import loaded_extensions_hidden
+from xbackend.spec.registry import load_runtime
+
+PLUGIN = """
+import probing_library
+from xformers import NAME
+FOUND = {"by the plug-in": NAME, "by a library": probing_library.FOUND}
+"""
 
 
-def test_a_plugin_may_import_an_extension_that_libraries_do_not_find(monkeypatch):
+def test_a_plugin_may_import_an_extension_that_its_libraries_do_not_find(monkeypatch):
     Path("xformers.py").write_text("NAME = 'installed'")
+    Path("probing_library.py").write_text("from importlib.util import find_spec\nFOUND = find_spec('xformers')")
+    Path("plugin_with_kernels.py").write_text(PLUGIN)
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setitem(sys.modules, "xformers", sys.modules["xformers"])  # To be put back afterwards.
 
-    assert importlib.util.find_spec("xformers") is None
-    with extensions_visible():
-        assert importlib.import_module("xformers").NAME == "installed"
+    assert load_runtime("acme", "plugin_with_kernels:FOUND") == {"by the plug-in": "installed", "by a library": None}
     with loaded_extensions_hidden(), pytest.raises(ImportError):
         importlib.import_module("xformers")
 

@@ -5,12 +5,14 @@ imported, and quietly switch optimizers, layers or kernels when they find one. `
 processes. A program that calls `open_backend` keeps them.
 """
 
+import builtins
 import contextlib
 import logging
 import os
 import sys
 from collections.abc import Iterator, MutableMapping
 from types import ModuleType
+from typing import Any
 
 EXTENSIONS = (
     # Transformer Engine and Apex. Their FusedAdam counts its steps in a place of its own, which no checkpoint has.
@@ -45,8 +47,30 @@ def hide_extensions() -> None:
 
 
 @contextlib.contextmanager
-def extensions_visible() -> Iterator[None]:
-    """For importing a plug-in, which may be built on one. What it imports stays loaded."""
+def extensions_visible_to(module: str) -> Iterator[None]:
+    """For importing a plug-in's module. Only its own package's import statements find an extension, which stays loaded.
+
+    A library that the plug-in imports must not find one: it would remember that, and use it for every job.
+    """
+    package = module.partition(".")[0]
+    stock_import = builtins.__import__
+
+    def import_for_plugin(name: str, globals: Any = None, *others: Any, **options: Any) -> ModuleType:
+        importer = (globals or {}).get("__name__", "")
+        if name.partition(".")[0] in EXTENSIONS and importer.partition(".")[0] == package:
+            with _unhidden():
+                return stock_import(name, globals, *others, **options)
+        return stock_import(name, globals, *others, **options)
+
+    builtins.__import__ = import_for_plugin  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        builtins.__import__ = stock_import
+
+
+@contextlib.contextmanager
+def _unhidden() -> Iterator[None]:
     hidden = [name for name in EXTENSIONS if name in _modules and _modules[name] is None]
     for name in hidden:
         del _modules[name]

@@ -3,6 +3,7 @@
 torch rounds every pinned allocation up to a power of two, which one by one costs a model's weights half as much again.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,7 +47,7 @@ def host_bytes(likes: Sequence[Tensor]) -> int:
 
 def _pack(sizes: Sequence[int]) -> _Packing:
     """Largest first, each into the first block with room. A new block is as large as what is left can fill."""
-    aligned = [-(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes]
+    aligned = [math.ceil(size / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes]
     unplaced_bytes = sum(aligned)
     block_bytes: list[int] = []
     used_bytes: list[int] = []
@@ -56,12 +57,17 @@ def _pack(sizes: Sequence[int]) -> _Packing:
         roomy = (block for block, used in enumerate(used_bytes) if used + size <= block_bytes[block])
         block = next(roomy, len(block_bytes))
         if block == len(block_bytes):
-            block_bytes.append(max(_power_of_two_from(size), _power_of_two_from(unplaced_bytes + 1) // 2))
+            block_bytes.append(max(_power_of_two_from(size), _power_of_two_within(unplaced_bytes)))
             used_bytes.append(0)
         slots[index] = _Slot(block, used_bytes[block])
         used_bytes[block] += size
         unplaced_bytes -= size
     return _Packing(block_bytes, [slots[index] for index in range(len(sizes))])
+
+
+def _power_of_two_within(number: int) -> int:
+    """The highest that is at most `number`."""
+    return _power_of_two_from(number + 1) // 2
 
 
 def _power_of_two_from(number: int) -> int:

@@ -5,6 +5,7 @@ block of every layer.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -49,7 +50,7 @@ def attend_in_window(
 
 
 def _aligned(count: int) -> int:
-    return -(-count // _ALIGNMENT) * _ALIGNMENT
+    return math.ceil(count / _ALIGNMENT) * _ALIGNMENT
 
 
 @functools.lru_cache(maxsize=4)

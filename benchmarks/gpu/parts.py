@@ -4,6 +4,8 @@ from benchmarks.gpu.runner import SCRATCH, Check
 from xbackend.spec.engine import ENGINES
 
 _DEMO = "examples/demo.toml"
+#: The machine's own plug-ins may be for another pytest.
+_PYTEST = "pytest -q --disable-plugin-autoload -p pytest_timeout -p no:cacheprovider"
 #: One for each family, and both of CogVideoX's models.
 _DIFFUSION_EXAMPLES = ("wan_lora", "flux_lora", "cogvideox_t2v", "cogvideox_i2v", "hidream_lora", "pyramid_flow")
 
@@ -18,7 +20,7 @@ def checks_by_part(devices: int, tiny: bool) -> dict[str, list[Check]]:
         "diffusion": [_diffusion(example, on_gpu) for example in _DIFFUSION_EXAMPLES],
         "kernels": [
             Check("kernels doctor", [f"xbackend doctor {on_gpu}"]),
-            Check("kernels tests", ["pytest -q -p no:cacheprovider -m gpu tests/backends/test_gpu.py"], 600),
+            Check("kernels tests", [f"{_PYTEST} -m gpu tests/backends/test_gpu.py"], limit_seconds=600),
         ],
         "memory": [
             Check("memory tensors", ["benchmarks.planner_memory --platform cuda"]),

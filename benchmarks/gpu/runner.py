@@ -77,7 +77,7 @@ def _run_check(check: Check) -> Outcome:
         for command in check.commands:
             print(f"$ python -m {command.replace(SCRATCH, 'SCRATCH')}", file=log, flush=True)
             words = [word.replace(SCRATCH, scratch) for word in shlex.split(command)]
-            status = _run_module(words, log, deadline=started + check.limit_seconds)
+            status = _run_module(words, _variables(check), log, deadline=started + check.limit_seconds)
             if status != "passed":
                 break
         log.seek(0)
@@ -88,8 +88,15 @@ def _run_check(check: Check) -> Outcome:
     return Outcome(check, status, time.monotonic() - started, output)
 
 
-def _run_module(words: list[str], log: IO[str], deadline: float) -> Status:
+def _variables(check: Check) -> dict[str, str]:
     variables = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    if not check.runs_alone:
+        # Each would take every core, and threads that spin on a busy core can slow a process tenfold.
+        variables["OMP_NUM_THREADS"] = "1"
+    return variables
+
+
+def _run_module(words: list[str], variables: dict[str, str], log: IO[str], deadline: float) -> Status:
     command = [sys.executable, "-m", *words]
     with subprocess.Popen(command, cwd=CHECKOUT, env=variables, stdout=log, stderr=log) as process:
         try:

@@ -21,7 +21,7 @@ def write_calibration(path: Path, spec: BackendSpec, devices: int | None) -> Non
     if path.suffix != ".toml" or path.exists() or not path.parent.is_dir():
         raise InputError(f"--calibrate {path}: name a new file that ends in .toml, in a folder that exists.")
     apply_environment(spec, Request(Intents()))
-    prepare_workers(spec, False, [_WORKER])
+    prepare_workers(spec, emulate=False, objects=[_WORKER])
     ranks = devices or available_devices(spec, Intents(), False, None) or 2
     row = run_workers(ranks, _WORKER, spec.name, timeout=600)[0]
     if known := present_hardware(spec):

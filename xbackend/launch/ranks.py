@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from xbackend.errors import InputError
 
-#: The beginnings of those by which `xb` knows that a launcher has started it.
+#: Prefixes of the variables by which `xb` knows that a launcher has started it.
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "MS_ROLE", "PADDLE_", "TORCHELASTIC_")
 
 

@@ -11,7 +11,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
 from xbackend.errors import InputError, suggest
-from xbackend.extensions import extensions_visible
+from xbackend.extensions import extensions_visible_to
 from xbackend.messages import note
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def load_runtime(name: str, path: str) -> Any:
     if is_built_in(path):
         return load_object(path)
     try:
-        with extensions_visible():
+        with extensions_visible_to(path.partition(":")[0]):
             return load_object(path)
     except InputError:
         raise
@@ -98,7 +98,7 @@ def _claims(group: _Group, name: str) -> list[_Claim]:
 def _claim(group: _Group, point: EntryPoint) -> _Claim:
     package = point.dist.name if point.dist else point.module
     try:
-        with extensions_visible():
+        with extensions_visible_to(point.module):
             spec = point.load()
         fault = _fault(group, point.name, spec)
     except (Exception, SystemExit) as error:  # Importing another's module can raise anything.
