@@ -62,7 +62,7 @@ def extensions_visible_to(module: str) -> Iterator[None]:
                 return stock_import(name, globals, *others, **options)
         return stock_import(name, globals, *others, **options)
 
-    builtins.__import__ = import_for_plugin  # type: ignore[assignment]
+    builtins.__import__ = import_for_plugin
     try:
         yield
     finally:

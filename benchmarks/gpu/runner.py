@@ -22,7 +22,7 @@ CHECKOUT = Path(__file__).parents[2]
 SCRATCH = "{scratch}"
 _CORES_PER_CHECK = 2
 
-Status = Literal["passed", "failed", "timed out", "skipped", "not run"]
+Status = Literal["passed", "failed", "timed out", "skipped", "unfinished"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Check:
 @dataclass(frozen=True)
 class Outcome:
     check: Check
-    status: Status = "not run"
+    status: Status = "unfinished"
     seconds: float = 0.0
     output: str = ""
 
@@ -77,7 +77,7 @@ def _run_check(check: Check) -> Outcome:
         for command in check.commands:
             print(f"$ python -m {command.replace(SCRATCH, 'SCRATCH')}", file=log, flush=True)
             words = [word.replace(SCRATCH, scratch) for word in shlex.split(command)]
-            status = _run_module(words, _variables(check), log, deadline=started + check.limit_seconds)
+            status = _run_module(words, _variables(check, scratch), log, deadline=started + check.limit_seconds)
             if status != "passed":
                 break
         log.seek(0)
@@ -88,8 +88,8 @@ def _run_check(check: Check) -> Outcome:
     return Outcome(check, status, time.monotonic() - started, output)
 
 
-def _variables(check: Check) -> dict[str, str]:
-    variables = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+def _variables(check: Check, scratch: str) -> dict[str, str]:
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "TMPDIR": scratch}
     if not check.runs_alone:
         # Each would take every core, and threads that spin on a busy core can slow a process tenfold.
         variables["OMP_NUM_THREADS"] = "1"

@@ -72,3 +72,27 @@ def test_a_rendered_script_trains_under_torchrun(xb, simulated, platform):
     result = simulated(platform).run("bash", "run.sh", MASTER_PORT=str(free_port()))
     assert result.returncode == 0, result.stdout + result.stderr
     assert column("loss") == pytest.approx(column("loss", "cpu"), rel=1e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("platform", ["cuda", "ascend"])
+def test_a_run_can_be_profiled(simulated, platform):
+    simulated(platform).xb("train", write_job(), "--devices", 1, "--profile")
+    assert list(Path("run").rglob("*.trace.json"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("platform", "listed"),
+    [("cuda", {"CUDA_VISIBLE_DEVICES": "0,0"}), ("ascend", {"ASCEND_RT_VISIBLE_DEVICES": "1,0"})],
+)
+def test_a_list_that_shows_no_device_is_named(simulated, platform, listed):
+    result = simulated(platform).run("xb", "train", write_job(), "--platform", platform, **listed)
+    assert result.returncode == 2
+    assert next(iter(listed)) in result.stderr
+
+
+@pytest.mark.exhaustive
+def test_the_doctor_warns_of_a_card_without_bf16(simulated):
+    result = simulated("cuda").xb("doctor", "--devices", 1, SIMULATED_CAPABILITY="7.5")
+    assert re.search("warning +bf16", result.stdout)

@@ -46,11 +46,12 @@ def test_checks_go_on_past_a_failure_and_a_hang_and_the_results_say_what_became_
     [
         (["dmeo"], {}, "there is no part 'dmeo'"),
         ([], {"CUDA_VISIBLE_DEVICES": ""}, "needs a CUDA GPU"),
+        ([], {"PYTHON": "false"}, "no Python with xbackend"),
         ([], {"WHEELS": "nowhere"}, "nowhere holds no wheels"),
     ],
 )
 def test_it_says_why_it_cannot_begin(arguments, variables, message):
-    environment = os.environ | variables | {"PYTHON": sys.executable}
+    environment = os.environ | {"PYTHON": sys.executable} | variables
     result = subprocess.run([CI_GPU, *arguments], env=environment, capture_output=True, text=True)
     assert result.returncode
     assert message in result.stderr

@@ -145,6 +145,7 @@ TABLE = {
     "xb verify acme/job.toml --platform acme --emulate --devices 2 --set parallel.tp=2": _PLUGIN,
     # docs/gpu-checks.md
     "ci/gpu demo engines --results results.md": _ON_A_GPU,
+    "python -m tests.simulator --devices 1 cuda ci/gpu --tiny": _ON_A_GPU,
     "make gpu-wheels": NotHere("it downloads 50 MB"),
     "WHEELS=build/gpu-wheels ci/gpu": _ON_A_GPU,
     # docs/importing.md

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 
 from tests.simulator.build import Unavailable
@@ -16,6 +17,12 @@ def main():
     options = parser.parse_args()
     if not options.command:
         parser.error("give the command to run")
+    if options.command[0].startswith("-"):
+        parser.error(f"{options.command[0]} is no command. Options go before the platform")
+    if options.devices < 0:
+        parser.error("--devices must not be negative")
+    if not re.fullmatch(r"\d+\.\d+", os.environ.get("SIMULATED_CAPABILITY", "9.0")):
+        parser.error("SIMULATED_CAPABILITY must be like 8.0")
     try:
         variables = device_variables(options.platform, options.devices)
     except Unavailable as reason:

@@ -48,10 +48,12 @@ def read_passages(path: Path, text_key: str) -> Iterator[Passage]:
 
 def _require_text(path: Path, text: str, first_line: int) -> None:
     bad = _UNDECODED.search(text)
-    position = bad.start() if bad else text.find("\0")
-    if position >= 0:
-        line = first_line + text.count("\n", 0, position)
+    if bad:
+        line = first_line + text.count("\n", 0, bad.start())
         raise InputError(f"{path}:{line}: this is not UTF-8 text. Convert the file to UTF-8, with iconv for example.")
+    if "\0" in text:
+        line = first_line + text.count("\n", 0, text.index("\0"))
+        raise InputError(f"{path}:{line}: this is not UTF-8 text, or has a stray NUL. Convert it, or remove the NUL.")
 
 
 def _plain(path: Path, file: TextIO) -> Iterator[Passage]:

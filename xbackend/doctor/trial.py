@@ -2,6 +2,7 @@
 
 import warnings
 
+import torch
 import torch.distributed as dist
 
 from xbackend.doctor.collectives import check_collectives
@@ -18,6 +19,8 @@ def try_device(placement: Placement, platform: str, emulate: bool, intents: Inte
     with backend_spec(platform).load(intents, emulate) as backend:
         backend.start(placement)
         found = list(check_collectives(backend))
+        if not backend.supports(torch.bfloat16):
+            found.append(Diagnosis("warning", "bf16", f"{backend.describe()} lacks it. Train in fp16 or fp32"))
         ranks: list[tuple[str, list[Diagnosis]]] = [("", [])] * backend.world_size
         dist.all_gather_object(ranks, (backend.describe(), list(check_kernels(backend))))
     names = [name for name, _ in ranks]

@@ -123,7 +123,7 @@ def _device_problems(job: Job, available: int | None = None, sizes: ModelSizes |
 
 def _offered(job: Job, available: int) -> str:
     listed = len(job.backend.visible_devices or ()) == available
-    return f"backend.visible_devices lists {available}" if listed else f"this machine has {available}"
+    return f"backend.visible_devices lists {available}" if listed else f"this machine has {available} visible"
 
 
 def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:

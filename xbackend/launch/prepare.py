@@ -26,7 +26,7 @@ def prepare(file: JobFile, spec: BackendSpec, emulate: bool, devices: int | None
     # Any number of ranks can share the work, so the job's layout does not matter. On a CPU, one rank uses every core.
     ranks = devices or machine.available or 1
     if machine.available and ranks > machine.available:
-        raise InputError(f"--devices is {ranks}, but this machine has {machine.available}. Use that or less.")
+        raise InputError(f"--devices is {ranks}, but this machine has {machine.available} visible. Use that or less.")
     entries = data.entries(file.job)
     missing = sum(not path.exists() for path in entries)
     if missing or machine.placement:  # A launcher's other ranks may lack what this one has, and wait for it to join.

@@ -65,19 +65,24 @@ def _computing() -> Iterator[None]:
         yield
 
 
-def stand_in() -> tuple[Any, Driver]:
+def host_profiler() -> SimpleNamespace:
+    """`torch_npu.profiler`, which here traces the host's work."""
     host = torch.profiler.ProfilerActivity.CPU
+    return SimpleNamespace(
+        profile=lambda *, activities, on_trace_ready: torch.profiler.profile(
+            activities=set(activities), on_trace_ready=on_trace_ready
+        ),
+        tensorboard_trace_handler=lambda dir_name, worker_name: torch.profiler.tensorboard_trace_handler(
+            dir_name, worker_name
+        ),
+        ProfilerActivity=SimpleNamespace(CPU=host, NPU=host),
+    )
+
+
+def stand_in() -> tuple[Any, Driver]:
     library = SimpleNamespace(
         npu=AscendStandIn(),
-        profiler=SimpleNamespace(
-            profile=lambda *, activities, on_trace_ready: torch.profiler.profile(
-                activities=set(activities), on_trace_ready=on_trace_ready
-            ),
-            tensorboard_trace_handler=lambda dir_name, worker_name: torch.profiler.tensorboard_trace_handler(
-                dir_name, worker_name
-            ),
-            ProfilerActivity=SimpleNamespace(CPU=host, NPU=host),
-        ),
+        profiler=host_profiler(),
         **{name: function for name, function in vars(operators).items() if name.startswith("npu_")},
     )
     return library, replace(stand_in_driver(library.npu), computing=_computing)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from simulated_device import collectives, native
 from xbackend.backends.ascend.stand_in import operators, rules
 from xbackend.backends.ascend.stand_in.collectives import hold_to_hccl
+from xbackend.backends.ascend.stand_in.library import host_profiler
 
 torch.utils.rename_privateuse1_backend("npu")
 
@@ -30,6 +31,7 @@ def _only_on_device(operator):
     return checked
 
 
+profiler = host_profiler()
 npu_fusion_attention = _only_on_device(operators.npu_fusion_attention)
 npu_rms_norm = _only_on_device(operators.npu_rms_norm)
 npu_rotary_mul = _only_on_device(operators.npu_rotary_mul)

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
 from simulated_device import driver as common
 from simulated_device import native
+from xbackend.backends.ascend.stand_in.library import AscendStandIn
 from xbackend.backends.ascend.variables import variable_problems
 
 _driver = common.Driver("npu", "ASCEND_RT_VISIBLE_DEVICES")
@@ -17,21 +17,11 @@ default_generators = ()
 Stream = _driver.stream_class()
 Event = _driver.event_class()
 
-
-# These have slots, because the real ones silently ignore a misspelt attribute.
-@dataclass(slots=True)
-class _Hf32Switch:
-    allow_hf32: bool
-
-
-@dataclass(slots=True)
-class _Config:
-    allow_internal_format: bool = False
-
-
-matmul = _Hf32Switch(False)
-conv = _Hf32Switch(True)
-config = _Config()
+#: The emulation's, which refuse a misspelt attribute.
+_switches = AscendStandIn()
+matmul = _switches.matmul
+conv = _switches.conv
+config = _switches.config
 
 
 def _lazy_init():

@@ -1,5 +1,6 @@
 """What a simulated GPU and a simulated NPU have in common: a driver, and the rule that it does not survive a fork."""
 
+import itertools
 import os
 
 import torch
@@ -24,7 +25,11 @@ class Driver:
         listed = os.environ.get(self._visible_devices)
         if listed is None:
             return installed
-        return sum(word.isdigit() and int(word) < installed for word in listed.split(","))
+        words = itertools.takewhile(lambda word: word.isdigit() and int(word) < installed, listed.split(","))
+        numbers = [int(word) for word in words]
+        # CUDA shows no device for a list with a repeat, and CANN none for one that is out of order.
+        is_valid = len(set(numbers)) == len(numbers) and (self.device_type == "cuda" or numbers == sorted(numbers))
+        return len(numbers) if is_valid else 0
 
     def open(self):
         """Returns the number of devices. From now on, no fork of this process can use one."""
