@@ -3,12 +3,10 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
-
-import torch
 
 from xbackend.errors import InputError
 
@@ -17,18 +15,8 @@ from ...emulation import StandIn, stand_in_driver
 from ..variables import longest_wait_seconds, variable_problems
 from . import operators
 from .collectives import hold_to_hccl, one_work_per_batch
+from .facilities import Config, Hf32Switch, host_profiler
 from .rules import require, rules_of_a_step
-
-
-# These have slots, because torch_npu would silently ignore a misspelt attribute.
-@dataclass(slots=True)
-class _Hf32Switch:
-    allow_hf32: bool
-
-
-@dataclass(slots=True)
-class _Config:
-    allow_internal_format: bool = False
 
 
 class AscendStandIn(StandIn):
@@ -39,7 +27,7 @@ class AscendStandIn(StandIn):
 
     def __init__(self) -> None:
         super().__init__()
-        self.matmul, self.conv, self.config = _Hf32Switch(False), _Hf32Switch(True), _Config()
+        self.matmul, self.conv, self.config = Hf32Switch(False), Hf32Switch(True), Config()
 
     def _visible(self) -> list[int]:
         devices = super()._visible()
@@ -63,20 +51,6 @@ class AscendStandIn(StandIn):
 def _computing() -> Iterator[None]:
     with rules_of_a_step(), one_work_per_batch():
         yield
-
-
-def host_profiler() -> SimpleNamespace:
-    """`torch_npu.profiler`, which here traces the host's work."""
-    host = torch.profiler.ProfilerActivity.CPU
-    return SimpleNamespace(
-        profile=lambda *, activities, on_trace_ready: torch.profiler.profile(
-            activities=set(activities), on_trace_ready=on_trace_ready
-        ),
-        tensorboard_trace_handler=lambda dir_name, worker_name: torch.profiler.tensorboard_trace_handler(
-            dir_name, worker_name
-        ),
-        ProfilerActivity=SimpleNamespace(CPU=host, NPU=host),
-    )
 
 
 def stand_in() -> tuple[Any, Driver]:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from simulated_device import driver as common
 from simulated_device import native
-from xbackend.backends.ascend.stand_in.library import AscendStandIn
+from xbackend.backends.ascend.stand_in.facilities import Config, Hf32Switch
 from xbackend.backends.ascend.variables import variable_problems
 
 _driver = common.Driver("npu", "ASCEND_RT_VISIBLE_DEVICES")
@@ -17,11 +17,9 @@ default_generators = ()
 Stream = _driver.stream_class()
 Event = _driver.event_class()
 
-#: The emulation's, which refuse a misspelt attribute.
-_switches = AscendStandIn()
-matmul = _switches.matmul
-conv = _switches.conv
-config = _switches.config
+matmul = Hf32Switch(False)
+conv = Hf32Switch(True)
+config = Config()
 
 
 def _lazy_init():
