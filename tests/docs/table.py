@@ -136,6 +136,7 @@ TABLE = {
         files={"toy": given.video_run}, before=("xb export toy my-model --merge", "xb export toy my-lora")
     ),
     # docs/doctor.md
+    "xb doctor": Run(slow=True),
     "xb doctor --platform ascend --devices 2": Run("--emulate", slow=True),
     "torchrun --nnodes 2 --node-rank 0 --master-addr 10.0.0.1 --nproc-per-node 8 -m xbackend doctor": Run(
         swap=_LOOPBACK | {"--nnodes 2": "--nnodes 1", "node 8": "node 2"}, shows="bandwidth", slow=True
