@@ -25,14 +25,18 @@ def try_in_a_fork():
 try_in_a_fork()
 torch.{DEVICE}.is_available()
 try_in_a_fork()
+torch.ones(1, device="{DEVICE}")
+try_in_a_fork()
 """
 
 
-def test_a_fork_loses_the_device_once_its_parent_has_asked_for_it():
+def test_a_fork_loses_the_device_once_its_parent_has_asked_for_it_or_used_it():
     result = subprocess.run([sys.executable, "-c", FORKS], capture_output=True, text=True, check=True)
-    before, after = result.stdout.splitlines()
+    before, after_asking, after_using = result.stdout.splitlines()
+    refusal = f"Cannot re-initialize {DEVICE.upper()} in forked subprocess"
     assert before == "1.0"
-    assert after.startswith(f"Cannot re-initialize {DEVICE.upper()} in forked subprocess")
+    assert after_asking.startswith(refusal)
+    assert after_using.startswith(refusal)
 
 
 @pytest.fixture

@@ -1,13 +1,17 @@
 """What a simulated GPU and a simulated NPU have in common: a driver, and the rule that it does not survive a fork."""
 
+import ctypes
 import itertools
 import os
+from pathlib import Path
 
 import torch
 
 from simulated_device import native
 
 MEMORY_BYTES = 80 << 30
+#: `torch::utils::register_fork_handler_for_device_init(c10::DeviceType)`, which has no name in Python.
+_REGISTER_FORK_HANDLER = "_ZN5torch5utils37register_fork_handler_for_device_initEN3c1010DeviceTypeE"
 
 
 class Driver:
@@ -35,6 +39,7 @@ class Driver:
         """Returns the number of devices. From now on, no fork of this process can use one."""
         if self._opened_by is None:
             self._opened_by = os.getpid()
+            _initialize_again_in_forks(self.device_type)
             native.library.set_device_count(self.visible_count())
         return self.visible_count()
 
@@ -84,6 +89,14 @@ class Driver:
                 return 1.0
 
         return Event
+
+
+def _initialize_again_in_forks(device_type):
+    """torch asks a device's module to initialize only once, so a fork would else never be refused its first tensor."""
+    types = torch.autograd.DeviceType
+    torch_type = types.CUDA if device_type == "cuda" else types.PrivateUse1
+    bindings = ctypes.CDLL(Path(torch.__file__).with_name("lib") / "libtorch_python.so")
+    bindings[_REGISTER_FORK_HANDLER](torch_type.value)
 
 
 def synchronize():
