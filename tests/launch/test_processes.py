@@ -5,10 +5,29 @@ import pytest
 from xbackend.launch import processes
 from xbackend.spec.registry import backend_spec
 
+ACCELERATORS = ["cuda", "ascend"]
 
-@pytest.mark.parametrize("platform", ["cuda", "ascend"])
-def test_no_worker_is_a_fork_where_a_backend_detects_its_device(monkeypatch, platform):
-    choose_context = processes._context.__wrapped__
+
+@pytest.fixture
+def start_method(monkeypatch):
+    """For a command that has asked for forks, on a machine where torch finds no device."""
+    monkeypatch.setattr(processes, "_preloaded", ["json"])
     monkeypatch.setattr(processes, "_fork_server_answers", lambda: True)
+    for platform in ACCELERATORS:
+        monkeypatch.setattr(type(backend_spec(platform)), "is_present", lambda spec: False)
+    return lambda: processes._context.__wrapped__().get_start_method()
+
+
+def test_workers_are_forks_where_there_is_no_device(start_method):
+    assert start_method() == "forkserver"
+
+
+@pytest.mark.parametrize("platform", ACCELERATORS)
+def test_no_worker_is_a_fork_where_a_backend_detects_its_device(monkeypatch, start_method, platform):
     monkeypatch.setattr(type(backend_spec(platform)), "is_present", lambda spec: True)
-    assert choose_context().get_start_method() == "spawn"
+    assert start_method() == "spawn"
+
+
+def test_workers_start_afresh_where_a_backend_fails_to_look_for_its_device(monkeypatch, start_method):
+    monkeypatch.setattr(type(backend_spec("ascend")), "is_present", lambda spec: 1 / 0)
+    assert start_method() == "spawn"

@@ -47,10 +47,17 @@ def start_fork_server() -> None:
 
 @functools.cache
 def _context() -> ForkServerContext | SpawnContext:
-    has_devices = any(spec.is_accelerator and spec.is_present() for spec in backend_specs())
-    if _preloaded and not has_devices and _fork_server_answers():
+    if _preloaded and not _may_have_devices() and _fork_server_answers():
         return multiprocessing.get_context("forkserver")
     return multiprocessing.get_context("spawn")
+
+
+def _may_have_devices() -> bool:
+    accelerators = [spec for spec in backend_specs() if spec.is_accelerator]
+    try:
+        return any(spec.is_present() for spec in accelerators)
+    except Exception:  # A vendor's probe can raise anything, which must not stop a job for another platform.
+        return True
 
 
 def _fork_server_answers() -> bool:
