@@ -1,1 +1,1 @@
-"""The one checkpoint format: saving, resuming and exporting. docs/checkpoints.md describes it."""
+"""The one checkpoint format: saving, resuming and exporting. docs/resuming.md describes it."""

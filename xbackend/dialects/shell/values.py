@@ -6,7 +6,7 @@ from typing import Literal
 from xbackend.errors import InputError
 from xbackend.findings import Place
 
-#: What the reader refuses beyond. docs/importing.md states them.
+#: What the reader refuses beyond. docs/shell-reader.md states them.
 MOST_BYTES, MOST_NESTING, MOST_ROUNDS, MOST_CHARACTERS, MOST_WORK = 1_000_000, 40, 1000, 200_000, 100_000
 
 
