@@ -2,16 +2,17 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from xbackend.checkpoint.checksums import manifest_checksum
 from xbackend.errors import InputError
+from xbackend.job.fingerprint import fingerprint
 from xbackend.job.hub import read_json
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
-from xbackend.job.stored import fingerprint, stored_weights, tensors_in
+from xbackend.job.stored import stored_weights, tensors_in
 from xbackend.spec.registry import family_spec
 
 #: Raise it only together with a migration from each earlier version, and keep that version's test fixture.
@@ -19,6 +20,9 @@ FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 #: The folder of the tokenizer and whatever else goes with the weights.
 ASSETS = "assets"
+
+#: Why a checkpoint was written: by the default timer, at an interval that the job states, on a stop, or at the end.
+Occasion = Literal["timer", "interval", "stop", "end"]
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,8 @@ class Manifest(BaseModel):
     written_by: str
     step: int
     samples: int
+    #: None in format 1, which did not record it.
+    occasion: Occasion | None = None
     #: The digest of the data that `samples` counts.
     data: str
     optimizer_steps: int

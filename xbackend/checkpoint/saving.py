@@ -17,12 +17,13 @@ from torch import Tensor
 
 from xbackend.backend import Backend
 from xbackend.checkpoint import folders
+from xbackend.checkpoint.assets import save_tokenizer
 from xbackend.checkpoint.checksums import file_checksum
 from xbackend.checkpoint.manifest import ASSETS, LossScaleRecord, Manifest, Position
 from xbackend.checkpoint.meeting import Meeting
 from xbackend.checkpoint.state import optimizer_files, stored_pieces
 from xbackend.checkpoint.tensors import METADATA, Written, rank_file, stored_parts, write_metadata, write_pieces
-from xbackend.data.tokenizer import BYTES, save_tokenizer
+from xbackend.data.tokenizer import BYTES
 from xbackend.data.tokens import TokenData
 from xbackend.engines.base import Engine
 from xbackend.engines.optimizers.whole import WholeOptimizer

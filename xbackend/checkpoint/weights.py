@@ -11,8 +11,9 @@ from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
+from xbackend.job.fingerprint import has_fingerprint
 from xbackend.job.model import fetch_weights
-from xbackend.job.stored import StoredTensor, fingerprint, stored_weights
+from xbackend.job.stored import StoredTensor, stored_weights
 from xbackend.pieces import Piece
 from xbackend.training.lora import is_adapter
 from xbackend.training.setup import load_family
@@ -73,7 +74,8 @@ class TrainedModel:
         location = str(self.resolved.location)
         if not Path(location).is_absolute() or Path(location).exists():
             path = fetch_weights(self.resolved.family, location)
-            if fingerprint(stored := stored_weights(path)) == self.record.fingerprint:
+            stored = stored_weights(path)
+            if has_fingerprint(stored, str(self.record.fingerprint)):
                 return path, stored
         raise InputError(
             f"{location} does not hold the weights that this adapter was trained on, which were at "

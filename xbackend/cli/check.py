@@ -28,6 +28,10 @@ Destination = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Also say what a move there changes.", autocompletion=completion.platforms),
 ]
+Show = Annotated[
+    int,
+    typer.Option(metavar="N", min=0, max=1000, help="Print N samples, or for images and videos write a contact sheet."),
+]
 
 
 def check(
@@ -37,12 +41,15 @@ def check(
     platform: Destination = None,
     devices: Devices = None,
     overrides: Overrides = None,
+    show: Show = 0,
     as_json: Json = False,
 ) -> None:
     """Find mistakes in a job or a script, and its data. It needs no accelerator."""
     from xbackend.launch.check import check_job
 
-    report, status, spec = Report(), 0, backend_spec(platform) if platform else None
+    report = Report(show=show)
+    status = 0
+    spec = backend_spec(platform) if platform else None
     overrides = for_platform(overrides, platform)
     files: list[tuple[JobFile, dict[str, Finding]]] = []
     try:

@@ -1,9 +1,9 @@
 """`data.cache`: where it is, how its entries are named, and what to say when it cannot be written."""
 
 import hashlib
-import os
 from pathlib import Path
 
+from xbackend.digests import user_cache
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 
@@ -11,7 +11,7 @@ from xbackend.job.file import JobFile
 def cache_folder(file: JobFile) -> Path:
     if file.job.data.cache:
         return file.path(file.job.data.cache)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xbackend"
+    return user_cache()
 
 
 def name_of(*key: object) -> str:

@@ -60,6 +60,9 @@ class PreparedData(Protocol):
     def digest(self, job: Job, count: int) -> str:
         """Tells this data from other data, by its length and first `count` training samples."""
 
+    def fingerprint(self, job: Job) -> str:
+        """Tells this training data from data that differs in any byte, wherever its files lie."""
+
     def aligned(self, job: Job, position: int) -> int:
         """The first count of samples from `position` on at which an update may begin."""
 

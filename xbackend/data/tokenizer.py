@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -62,11 +61,6 @@ class PretrainedTokenizer:
             np.array(self._start * passage.starts + tokens + self._end * passage.ends, np.int64)
             for passage, tokens in zip(passages, encoded["input_ids"], strict=True)
         ]
-
-
-def save_tokenizer(location: str, folder: Path) -> None:
-    """Write the files from which transformers loads it."""
-    (stock_byte_tokenizer() if location == BYTES else PretrainedTokenizer(location).stock).save_pretrained(folder)
 
 
 def stock_byte_tokenizer() -> Any:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xbackend.data.indexed import open_tokens
+from xbackend.data.cache import name_of
+from xbackend.data.indexed import open_tokens, token_files
 from xbackend.data.samples import Concatenation, Dataset, Epochs, First, Splits, Values, blend, digest, split_range
 from xbackend.data.sources import Corpus, prepare_corpora
+from xbackend.digests import file_digests
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
@@ -49,6 +51,10 @@ class TokenData:
 
     def digest(self, job: Job, count: int) -> str:
         return digest(self.splits(job).train, count)
+
+    def fingerprint(self, job: Job) -> str:
+        prefixes = [prefix for corpus in self.corpora for prefix in corpus.prefixes]
+        return name_of(file_digests([file for prefix in prefixes for file in token_files(prefix)]))
 
     def aligned(self, job: Job, position: int) -> int:
         return position

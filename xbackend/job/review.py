@@ -24,6 +24,8 @@ class Report:
     buckets: list[dict[str, object]] = field(default_factory=list)
     #: The job that is being checked.
     file: JobFile | None = None
+    #: How many samples to show, as the model will see them.
+    show: int = 0
 
     def add(self, severity: Severity, messages: str) -> None:
         """Each line is placed by the file that it starts with, or by the first key that it names."""

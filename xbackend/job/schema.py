@@ -9,6 +9,7 @@ from xbackend.job.media_tables import Diffusion, MediaData, Prepare, Samples
 from xbackend.secrets import is_secret
 from xbackend.spec.intents import Intents
 from xbackend.spec.table import Count, Natural, NonNegative, Positive, Share, Table, Text
+from xbackend.text_files import is_encoding
 
 #: Keys that say the same thing in two ways. Setting one with --set removes the other.
 ALTERNATIVES = (
@@ -45,7 +46,15 @@ class Data(MediaData):
     shuffle: bool = True
     tokenizer: Text | None = None
     text_key: Text = "text"
+    encoding: Text = "utf-8"
     cache: Text | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, label: str) -> str:
+        if not is_encoding(label):
+            raise ValueError(f'is "{label}", which names no encoding. Use one such as "gbk", "big5" or "windows-1252"')
+        return label
 
     @field_validator("path", mode="before")
     @classmethod

@@ -1,10 +1,8 @@
 """Stored weights, by their safetensors headers alone. Nothing here loads torch."""
 
-import hashlib
 import json
 import re
 import struct
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +13,6 @@ from xbackend.job.hub import read_json
 TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
 #: What stands beside weights that mean something else without it.
 _SCALES = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale(_inv)?|comfy_quant|absmax)$")
-_WINDOWS, _WINDOW_BYTES = 16, 256
 
 
 @dataclass(frozen=True)
@@ -84,19 +81,3 @@ def _listed_weights(path: Path) -> dict[str, StoredTensor]:
         "weights in another format, load the model with its library and call save_pretrained. For the model that is "
         'trained, model.init = "random" starts from scratch.'
     )
-
-
-def fingerprint(tensors: Mapping[str, StoredTensor]) -> str:
-    """Tells one set of weights from another by samples from end to end of each tensor, however it is filed.
-
-    Checkpoints store it, so the rule must not change.
-    """
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(name.encode())
-        size = min(len(tensor.span), _WINDOW_BYTES)
-        with tensor.file.open("rb", buffering=0) as stream:
-            for window in range(_WINDOWS):
-                stream.seek(tensor.span.start + (len(tensor.span) - size) * window // (_WINDOWS - 1))
-                digest.update(stream.read(size))
-    return digest.hexdigest()

@@ -1,33 +1,26 @@
 """`xb check`: every check that `xb train` makes before launch, going on past each failure."""
 
 import contextlib
-import math
 import os
 from dataclasses import replace
-from pathlib import Path
 
-from xbackend.data.media.plan import sample_images
-from xbackend.data.media.survey import survey
 from xbackend.data.tokens import prepare_tokens
 from xbackend.errors import InputError
-from xbackend.findings import Finding
 from xbackend.job.checks import settle_layout
-from xbackend.job.components import locate
 from xbackend.job.file import JobFile
-from xbackend.job.hub import read_json
 from xbackend.job.lora import resolve_lora
 from xbackend.job.media_checks import media_problems
 from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline, usual_model
 from xbackend.job.optimizer import whole_state
 from xbackend.job.review import Report, review_layout
 from xbackend.job.schema import Job
-from xbackend.job.stored import stored_weights
+from xbackend.launch.check_media import check_media
+from xbackend.launch.check_weights import check_weights
 from xbackend.launch.fitting import MISGIVINGS, fit_warnings, hardware_for, with_chosen_layout
 from xbackend.launch.plan import try_optimizer
 from xbackend.planner.hardware import Hardware
 from xbackend.spec.backend import BackendSpec
-from xbackend.spec.family import Config
-from xbackend.spec.media import RANDOM, TRANSFORMER, VAE, MediaRules, MediaSpec
+from xbackend.spec.media import VAE, MediaSpec
 from xbackend.spec.registry import load_object
 
 
@@ -39,7 +32,7 @@ def check_job(file: JobFile, report: Report, spec: BackendSpec | None) -> None:
         with report.step():
             model = resolve_model(file)
     if model:
-        _check_weights(model, report)
+        check_weights(model, report)
         if isinstance(model.family, MediaSpec) and file.job.export and file.job.export.format == "comfyui":
             with report.step():
                 model.family.comfyui_name("")
@@ -65,7 +58,7 @@ def check_job(file: JobFile, report: Report, spec: BackendSpec | None) -> None:
         if model and model.sizes.media is None:
             report.summary += prepare_tokens(file, model).describe(file.job)
         elif model and model.sizes.media and not any(media_problems(file.job, sizes)):
-            _check_media(file, model.sizes.media, job.global_batch_size if job else None, report)
+            check_media(file, model.sizes.media, job.global_batch_size if job else None, report)
 
 
 def _check_fit(file: JobFile, job: Job, model: ResolvedModel, hardware: Hardware | None, report: Report) -> None:
@@ -86,42 +79,3 @@ def _stand_in(file: JobFile, report: Report) -> ResolvedModel | None:
             report.add("note", f"checking the rest against the preset {usual[0]}")
             return usual[1]
     return None
-
-
-def _check_weights(model: ResolvedModel, report: Report) -> None:
-    """Those that are on this machine. Nothing large is downloaded."""
-    spec = model.family
-    if not isinstance(spec, MediaSpec):
-        with report.step():
-            if model.pretrained and model.location and Path(model.location).is_absolute():
-                stored_weights(Path(model.location))
-        return
-    weighted = [*[TRANSFORMER] * model.pretrained, VAE, *spec.text_encoders]
-    for name in (*weighted, *(encoder.tokenizer for encoder in spec.text_encoders.values())):
-        with report.step():
-            if model.components.get(name) != RANDOM:
-                path = locate(spec, name, model.components, weights=False)
-                if name in weighted and Path(model.components[name]).is_absolute():
-                    stored_weights(path)
-                if name != TRANSFORMER and name in weighted and (path / "config.json").is_file():
-                    _check_kind(spec, name, read_json(path / "config.json"))
-
-
-def _check_kind(spec: MediaSpec, name: str, config: Config) -> None:
-    needed = spec.vae_class if name == VAE else spec.text_encoders[name].stock_class
-    kind = str(config.get("model_type") or config.get("_class_name") or needed)
-    if not needed.lower().startswith(kind.lower().partition("_")[0]):
-        raise InputError(f"model.components.{name} is a {kind}, but {spec.name} needs a {needed}.")
-
-
-def _check_media(file: JobFile, rules: MediaRules, batch: int | None, report: Report) -> None:
-    job, found = file.job, survey(file, rules)
-    tokens = job.data.caption_tokens or rules.caption_tokens
-    report.summary += found.table(rules, batch, tokens)
-    report.summary += [f"For example, {example.clip.file}: {example.caption[:200]!r}" for example in found.train[:1]]
-    report.summary.append(f"The cache will take about {math.ceil(found.cache_bytes(rules, job, tokens) / 1e6):,} MB.")
-    report.buckets = found.buckets(rules, batch)
-    report.findings += [Finding("warning", text) for text in (*found.skipped, *found.warnings(job.data))]
-    if problem := found.problem(job.data, bool(job.eval.path)):
-        report.add("error", problem)
-    sample_images(file, rules)

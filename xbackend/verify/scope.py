@@ -8,9 +8,10 @@ import torch
 
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
+from xbackend.job.fingerprint import sampled_fingerprint
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
-from xbackend.job.stored import fingerprint, stored_weights
+from xbackend.job.stored import stored_weights
 from xbackend.launch.plan import Setup
 from xbackend.messages import note
 from xbackend.verify.trace import Subject
@@ -91,6 +92,6 @@ def subject_of(setup: Setup, steps: int) -> Subject:
         model={**model.family.identity(model.config), **_changed(job)},
         lora=lora,
         optimizer=job.optimizer.model_dump(exclude={"options"}),
-        weights=fingerprint(stored_weights(setup.weights)) if setup.weights else None,
+        weights=sampled_fingerprint(stored_weights(setup.weights)) if setup.weights else None,
         data=setup.data.digest(job, steps * job.global_batch_size),
     )

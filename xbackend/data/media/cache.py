@@ -11,9 +11,10 @@ from xbackend.data.cache import name_of
 from xbackend.data.media.buckets import Clip
 from xbackend.errors import InputError
 from xbackend.job.components import locate
+from xbackend.job.fingerprint import fingerprint
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
-from xbackend.job.stored import fingerprint, stored_weights
+from xbackend.job.stored import stored_weights
 from xbackend.messages import note
 from xbackend.spec.media import RANDOM, VAE, MediaSpec
 from xbackend.whole_files import written_whole

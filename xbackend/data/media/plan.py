@@ -55,6 +55,10 @@ class EncodedMedia:
         first = [epochs.example(position) for position in range(count)]
         return name_of(len(epochs), [(e.clip.content, e.caption, e.image and e.image.content) for e in first])
 
+    def fingerprint(self, job: Job) -> str:
+        contents = [(e.clip.content, e.caption, e.image and e.image.content) for e in self.survey.train]
+        return name_of(contents)
+
     def aligned(self, job: Job, position: int) -> int:
         return position + -position % job.global_batch_size
 
