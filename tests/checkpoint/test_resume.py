@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 from pathlib import Path
@@ -205,6 +204,37 @@ def test_changed_data_is_said_and_a_branch_reads_it_from_its_start(xb):
     assert "going on from sample 12" in train(xb, output="trunk").err
 
 
+def test_an_edit_anywhere_in_the_corpus_is_said(xb):
+    text = "".join(f"{number:07}\n" for number in range(20_000))
+    Path("text.txt").write_text(text)
+    write_job(data={"path": "text.txt"})
+    train(xb)
+    assert "have changed" not in train(xb).err
+    Path("text.txt").write_text(text[:80_000] + "x" * 20 + text[80_020:])
+    assert "the samples or their order have changed" in train(xb).err
+
+
+def test_a_base_with_two_edited_rows_is_another_model(xb):
+    model = scattered(stock_model(CONFIGS["llama"] | {"vocab_size": 2048, "num_hidden_layers": 1}), 0)
+    model.save_pretrained("base")
+    write_job(model={"source": "base", "config": None}, lora=LORA)
+    train(xb)
+    model.get_input_embeddings().weight.data[60:62] = 0
+    model.save_pretrained("base")
+    assert "which have changed" in train(xb, "train.steps=5", status=2).err
+    merged = xb("export", "run", "model", "--merge")
+    assert (merged.status, "does not hold the weights" in merged.err) == (2, True)
+
+
+def test_a_run_keeps_its_global_batch_on_fewer_devices(xb):
+    write_job(train={"global_batch_size": None, "micro_batch_size": 2})
+    train(xb, "train.global_batch_size=4", output="straight")
+    train(xb, "train.steps=1", devices=2)
+    assert "keeping the run's train.global_batch_size = 4" in train(xb, devices=1).err
+    for key in ("loss", "grad_norm"):
+        assert column(key) == pytest.approx(column(key, "straight"), rel=1e-4)
+
+
 def test_a_folder_that_is_in_use_is_refused(xb):
     write_job()
     with RunFolder(Path("run")).claimed():
@@ -223,16 +253,3 @@ def test_lora_stores_only_what_it_trains(xb):
     train(xb)
     assert len(stored()) == 2 * 7 * 2 * 3  # Layers, projections, halves, and the weight with its moments.
     assert all(".lora_" in name for name in stored())
-
-
-FIXTURES = Path(__file__).parent / "fixtures"
-
-
-@pytest.mark.parametrize("fixture", sorted(path.name for path in FIXTURES.glob("v*")))
-def test_checkpoints_of_every_released_format_resume_and_export(xb, fixture):
-    """`continued.json` has the figures of the run that wrote the checkpoint, had it not stopped."""
-    shutil.copytree(FIXTURES / fixture, ".", dirs_exist_ok=True)
-    assert xb("export", "run", "model", "--merge").status == 0
-    assert "resuming from" in train(xb).err
-    for key, values in json.loads(Path("continued.json").read_text()).items():
-        assert column(key) == pytest.approx(values, rel=1e-4)

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, JsonValue, ValidationError
 
 from xbackend.checkpoint.checksums import manifest_checksum
 from xbackend.errors import InputError
-from xbackend.job.fingerprint import fingerprint
+from xbackend.job.fingerprint import fingerprint, sampled_fingerprint
 from xbackend.job.hub import read_json
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
@@ -16,7 +16,7 @@ from xbackend.job.stored import stored_weights, tensors_in
 from xbackend.spec.registry import family_spec
 
 #: Raise it only together with a migration from each earlier version, and keep that version's test fixture.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 #: The folder of the tokenizer and whatever else goes with the weights.
 ASSETS = "assets"
@@ -88,6 +88,15 @@ class LossScaleRecord(BaseModel):
     quiet_steps: int
 
 
+class Carried(BaseModel):
+    """What a resume must know of how the run was asked for, and the resolved job no longer shows."""
+
+    #: `train.accumulation_steps` as the job stated it, if it did.
+    accumulation_steps: int | None = None
+    #: By dotted key, the values that the run began with by default, and that are no longer the defaults.
+    defaults: dict[str, JsonValue] = {}
+
+
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     written_by: str
@@ -97,6 +106,8 @@ class Manifest(BaseModel):
     occasion: Occasion | None = None
     #: The digest of the data that `samples` counts.
     data: str
+    #: Of every byte of the training data. None in format 1.
+    data_fingerprint: str | None = None
     optimizer_steps: int
     #: Whose state it has. Any but adamw's is in a file for each pipeline stage.
     optimizer: str = "adamw"
@@ -104,11 +115,16 @@ class Manifest(BaseModel):
     model: ModelRecord
     #: Kept as plain data, so that a checkpoint opens whatever keys a job may come to have.
     job: dict[str, Any]
+    carried: Carried = Carried()
     #: Every other file that belongs to the checkpoint. Only these are ever deleted.
     files: list[str]
     #: The CRC-32 of each of those, and of this manifest's other values. They may be absent.
     checksums: dict[str, int] = {}
     checksum: int | None = None
+
+    def has_data(self, *, digest: str, fingerprint: str) -> bool:
+        """Whether the run was reading this data, as far as its checkpoint tells."""
+        return self.data == digest and self.data_fingerprint in (None, fingerprint)
 
 
 @dataclass(frozen=True)
@@ -133,16 +149,20 @@ class Checkpoint:
         return int(self.manifest.job["parallel"]["pp"])
 
 
-def record_model(model: ResolvedModel, weights: Path | None, seed: int, no_zeros: bool) -> ModelRecord:
+def record_model(
+    model: ResolvedModel, weights: Path | None, *, seed: int, no_zeros: bool, format_version: int = FORMAT_VERSION
+) -> ModelRecord:
+    """`format_version` chooses the rule of the fingerprints, so that the record compares with a checkpoint's."""
+    fingerprint_of = sampled_fingerprint if format_version == 1 else fingerprint
     lora = None
     if settings := model.lora:
-        adapter = settings.adapter and fingerprint(tensors_in(settings.adapter))
+        adapter = settings.adapter and fingerprint_of(tensors_in(settings.adapter))
         lora = LoraRecord.model_validate(asdict(settings) | {"adapter": adapter})
     return ModelRecord(
         family=model.family.name,
         config=dict(model.config),
         location=model.location,
-        fingerprint=fingerprint(stored_weights(weights)) if weights else None,
+        fingerprint=fingerprint_of(stored_weights(weights)) if weights else None,
         seed=seed,
         no_zeros=no_zeros,
         lora=lora,

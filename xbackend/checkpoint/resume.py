@@ -87,10 +87,10 @@ def _require_fitting_optimizer(checkpoint: Checkpoint, job: Job) -> None:
         )
 
 
-def start_position(checkpoint: Checkpoint, data_digest: str, is_own: bool) -> Position:
+def start_position(checkpoint: Checkpoint, *, is_same_data: bool, is_own: bool) -> Position:
     """A run's count of samples goes on whatever becomes of its data. A branch onto other data counts anew."""
     position = checkpoint.position
-    if checkpoint.manifest.data == data_digest:
+    if is_same_data:
         return position
     if is_own:
         note(f"the samples or their order have changed: going on from sample {position.samples:,} of the new order")

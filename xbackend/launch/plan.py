@@ -1,10 +1,11 @@
 """Everything that can be settled, fetched and refused before a worker takes a device."""
 
+import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from xbackend.checkpoint.manifest import Checkpoint, Damaged, ModelRecord, Position, record_model
+from xbackend.checkpoint.manifest import Carried, Checkpoint, Damaged, ModelRecord, Position, record_model
 from xbackend.checkpoint.resume import check_resume, find_resume, start_position
 from xbackend.data import builtin
 from xbackend.data.media.plan import prepare_media
@@ -41,7 +42,10 @@ class Setup:
     no_zeros: bool
     data: PreparedData
     samples_per_epoch: int
+    #: Of the order and the first samples, and of every byte of the training data.
     data_digest: str
+    data_fingerprint: str
+    carried: Carried = field(default_factory=Carried)
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,20 @@ def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool
         Machine(f"{__name__}:try_optimizer", launcher_placement(), None).run(1, job)
     data = prepare_media(file, model, rules) if rules else prepare_tokens(file, model)
     _require_later_components(job, model)
-    facts = len(data.splits(job).train), data.digest(job, _DIGESTED_SAMPLES)  # Data of another tokenizer fails here.
+    data_digest = data.digest(job, _DIGESTED_SAMPLES)  # Data of another tokenizer fails here.
     weights = fetch_weights(model.family, model.location) if model.pretrained and model.location else None
-    return Setup(_resolved(file, model), platform, emulate, model, weights, no_zeros, data, *facts)
+    return Setup(
+        job=_resolved(file, model),
+        platform=platform,
+        emulate=emulate,
+        model=model,
+        weights=weights,
+        no_zeros=no_zeros,
+        data=data,
+        samples_per_epoch=len(data.splits(job).train),
+        data_digest=data_digest,
+        data_fingerprint=data.fingerprint(job),
+    )
 
 
 def _require_later_components(job: Job, model: ResolvedModel) -> None:
@@ -103,12 +118,16 @@ def plan_run(setup: Setup, rehearsal: bool, damaged: tuple[Damaged, ...] = ()) -
     job, batch = setup.job, setup.job.global_batch_size
     folder = RunFolder(Path(str(job.output.dir)))
     folder.check(rehearsal)
-    record = record_model(setup.model, setup.weights, job.train.seed, setup.no_zeros)
+    record_in = functools.partial(
+        record_model, setup.model, setup.weights, seed=job.train.seed, no_zeros=setup.no_zeros
+    )
+    record = record_in()
     resume, damaged = find_resume(job, None if folder.holds_a_rehearsal else folder.checkpoints, damaged)
     start, in_place = Position(), resume is not None and resume.folder.parent == folder.checkpoints
     if resume:
-        check_resume(resume, job, record)
-        start = start_position(resume, setup.data_digest, in_place)
+        check_resume(resume, job, record_in(format_version=resume.manifest.format_version))
+        is_same_data = resume.manifest.has_data(digest=setup.data_digest, fingerprint=setup.data_fingerprint)
+        start = start_position(resume, is_same_data=is_same_data, is_own=in_place)
         start = Position(start.step, setup.data.aligned(job, start.samples))
     limits = (count * setup.samples_per_epoch for count in (job.train.epochs, job.train.max_epochs) if count)
     ends = [start.step + math.ceil(round((wanted - start.samples) / batch, 9)) for wanted in limits]

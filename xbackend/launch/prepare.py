@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+from xbackend.checkpoint.carried import with_carried_settings
 from xbackend.data.media.plan import prepare_media
 from xbackend.data.tokens import prepare_tokens
 from xbackend.errors import InputError
@@ -16,6 +17,7 @@ from xbackend.spec.backend import BackendSpec
 def prepare(file: JobFile, spec: BackendSpec, emulate: bool, devices: int | None) -> list[str]:
     """Returns the lines to print. Under a launcher, only the first rank has any."""
     os.environ.update(file.job.env)  # It may say where the caches are.
+    file, _ = with_carried_settings(file)
     model = resolve_model(file)
     if (rules := model.sizes.media) is None:
         return prepare_tokens(file, model).describe(file.job)

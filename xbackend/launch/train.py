@@ -10,6 +10,8 @@ import tempfile
 import time
 from dataclasses import replace
 
+from xbackend.checkpoint.carried import with_carried_settings
+from xbackend.checkpoint.manifest import Carried
 from xbackend.errors import InputError, OutOfMemory, RunError
 from xbackend.faults.pulse import clear_pulses
 from xbackend.job.checks import settle_layout
@@ -39,6 +41,9 @@ def train(
 ) -> None:
     """`devices` and `output` are the options as typed, which a rehearsal obeys where it ignores the job's keys."""
     started = time.time()
+    carried = Carried()
+    if not rehearse:
+        file, carried = with_carried_settings(file)
     file = with_chosen_layout(file, spec, is_toy=rehearse or emulate)
     if file.job.cluster.nodes > 1 and not rehearse and launcher_placement() is None:
         raise InputError(
@@ -60,7 +65,7 @@ def train(
         estimate = functools.partial(replace(machine, worker=MISGIVINGS).run, 1)
         for text in fit_warnings(file.job, model, hardware_for(file, spec), estimate):
             note(text)
-    setup = plan_setup(file, model, spec.name, emulate, no_zeros=rehearse)
+    setup = replace(plan_setup(file, model, spec.name, emulate, no_zeros=rehearse), carried=carried)
     folder, minutes = RunFolder(file.path(file.output)), file.job.train.max_minutes
     with folder.claimed() if is_first else contextlib.nullcontext():
         plan = replace(plan_run(setup, rehearse), profile=profile, deadline=minutes and started + 60 * minutes)

@@ -61,7 +61,8 @@ def agreed_start(plan: RunPlan, backend: Backend) -> RunPlan:
 
 def _require_one_start(plan: RunPlan, backend: Backend) -> None:
     """Under a launcher, every worker has looked for the data and for a checkpoint on its own."""
-    step, data = plan.start.step, derive_seed(plan.setup.data_digest, plan.setup.samples_per_epoch) % 2**31
+    step = plan.start.step
+    data = derive_seed(plan.setup.data_digest, plan.setup.data_fingerprint, plan.setup.samples_per_epoch) % 2**31
     latest, earliest, *digests = map(abs, highest(backend, step, -step, data, -data))
     if digests[0] != digests[1]:
         raise InputError("the workers have found different data. Run `xb check` on each node, and compare.")

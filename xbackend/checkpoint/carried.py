@@ -1,0 +1,95 @@
+"""What a run keeps on a resume where its job is silent: its global batch, and the defaults that it began with."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from xbackend.checkpoint.folders import CHECKPOINTS, find_checkpoint, saved_folders
+from xbackend.checkpoint.manifest import Carried, Checkpoint, read_checkpoint
+from xbackend.checkpoint.migration import carried_by
+from xbackend.errors import InputError
+from xbackend.job.file import JobFile
+from xbackend.job.schema import ALTERNATIVES, Job
+from xbackend.messages import note
+from xbackend.training.folder import RunFolder
+
+
+def with_carried_settings(file: JobFile) -> tuple[JobFile, Carried]:
+    """The job as its run goes on with it, and what the run's checkpoints must hand on to the next resume."""
+    carried = Carried(accumulation_steps=file.job.train.accumulation_steps)
+    checkpoint = _checkpoint_to_go_on_from(file)
+    if checkpoint is None:
+        return file, carried
+    earlier = carried_by(checkpoint.manifest)
+    carried.defaults = {key: value for key, value in earlier.defaults.items() if not _settles(file.job, key)}
+    if _is_branch_onto_other_data(file, checkpoint):
+        carried.defaults = {key: value for key, value in carried.defaults.items() if not _is_about_data(key)}
+    job = _with_defaults(file.job, carried)
+    job = _with_global_batch(job, checkpoint, earlier)
+    return replace(file, job=job), carried
+
+
+def _checkpoint_to_go_on_from(file: JobFile) -> Checkpoint | None:
+    """This says nothing of a checkpoint that is missing or damaged: `find_resume` does, once the folder is claimed."""
+    folder = RunFolder(file.path(file.output))
+    settings = file.job.checkpoint
+    if settings.resume and not folder.holds_a_rehearsal:
+        for path in reversed(saved_folders(folder.checkpoints)):
+            try:
+                return read_checkpoint(path)
+            except InputError:
+                continue
+    if settings.start_from is None:
+        return None
+    try:
+        return find_checkpoint(file.path(settings.start_from), verify=False)
+    except InputError:
+        return None
+
+
+def _settles(job: Job, key: str) -> bool:
+    """Whether the job states `key`, or another key that takes its place."""
+    alternatives = [other for pair in ALTERNATIVES if key in pair for other in pair]
+    return any(job.states(name) for name in (key, *alternatives))
+
+
+def _is_branch_onto_other_data(file: JobFile, checkpoint: Checkpoint) -> bool:
+    if checkpoint.folder.parent == file.path(file.output) / CHECKPOINTS:
+        return False
+    before = [Path(entry["path"]) for entry in checkpoint.manifest.job["data"]["path"]]
+    now = [file.path(entry.path) for entry in file.job.data.path or ()]
+    return before != now
+
+
+def _is_about_data(key: str) -> bool:
+    return key.startswith(("data.", "prepare."))
+
+
+def _with_defaults(job: Job, carried: Carried) -> Job:
+    for key, value in carried.defaults.items():
+        table, name = key.split(".")
+        job = job.with_values(**{table: {name: value}})
+    if carried.defaults:
+        listed = ", ".join(f"{key} = {json.dumps(value)}" for key, value in carried.defaults.items())
+        note(f"keeping the defaults that the run began with: {listed}")
+    return job
+
+
+def _with_global_batch(job: Job, checkpoint: Checkpoint, earlier: Carried) -> Job:
+    """Only the job changes a run's batch, by stating it or another accumulation. The devices never do."""
+    stored = checkpoint.manifest.job["train"]
+    if job.train.global_batch_size:
+        return job
+    if _changes_accumulation(job, stored["micro_batch_size"], earlier.accumulation_steps):
+        return job
+    batch = stored["global_batch_size"]
+    note(f"keeping the run's train.global_batch_size = {batch}. To change the batch, state that key")
+    return job.with_values(train={"global_batch_size": batch, "accumulation_steps": None})
+
+
+def _changes_accumulation(job: Job, earlier_micro_batch: int, earlier_steps: int | None) -> bool:
+    """Halving the micro-batch and doubling the steps, as after running out of memory, is no change."""
+    steps = job.train.accumulation_steps
+    if steps is None or steps == earlier_steps:
+        return False
+    return earlier_steps is None or steps * job.train.micro_batch_size != earlier_steps * earlier_micro_batch

@@ -1,0 +1,36 @@
+"""What a checkpoint of format 1 leaves unsaid, since its release had other defaults."""
+
+from pydantic import JsonValue
+
+from xbackend.checkpoint.manifest import Carried, Manifest
+
+
+def carried_by(manifest: Manifest) -> Carried:
+    """What a checkpoint of any format hands on to the run that resumes it."""
+    if manifest.format_version > 1:
+        return manifest.carried
+    return Carried(accumulation_steps=_accumulation_steps(manifest), defaults=_defaults_of_format_1(manifest))
+
+
+def _accumulation_steps(manifest: Manifest) -> int:
+    """Format 1 has only the global batch that they came to."""
+    train = manifest.job["train"]
+    cluster = manifest.job["cluster"]
+    parallel = manifest.job["parallel"]
+    devices = cluster["nodes"] * cluster["devices_per_node"]
+    replicas = devices // (parallel["tp"] * parallel["pp"] * parallel["cp"])
+    return int(train["global_batch_size"] // (train["micro_batch_size"] * replicas))
+
+
+def _defaults_of_format_1(manifest: Manifest) -> dict[str, JsonValue]:
+    """The value that now says each default of format 1, for the keys that the run left at theirs."""
+    rules = manifest.model.resolved().sizes.media
+    if rules is None:
+        return {}
+    data = manifest.job["data"]
+    defaults: dict[str, JsonValue] = {}
+    if not (data["sizes"] or data["resolutions"] or data["aspect_ratios"]):
+        defaults["data.sizes"] = [f"{rules.native.width}x{rules.native.height}"]
+    if manifest.job["prepare"]["vae_tiling"]:
+        defaults["prepare.vae_tiling"] = True
+    return defaults
