@@ -139,7 +139,9 @@ class Expander:
         size = 0
         for part in word:
             if isinstance(part, Literal):
-                new: list[_Chunk] = [(Piece(part.text, part.place), False)]
+                new: list[_Chunk] = [
+                    (Piece(part.text, part.place, "undecodable" if "\ufffd" in part.text else None), False)
+                ]
             elif isinstance(part, Opaque) and (output := self.output(part)) is not None:
                 new = [(piece, not part.quoted) for piece in output.pieces]
             elif isinstance(part, Opaque):

@@ -40,10 +40,12 @@ def read_script(
     arguments: Sequence[str] = (),
     effort: Effort = Effort.AS_CALLED,
     given: Mapping[str, Text] | None = None,
+    encoding: str | None = None,
 ) -> Script:
-    """`given` are variables that are set before it starts."""
-    script, start = Script(read_source(path)), Place("the command line")
+    """`given` are variables that are set before it starts. `encoding` is the job's `data.encoding`."""
+    script, start = Script(read_source(path, encoding, is_script=True)), Place("the command line")
     reader = _Reader(script, path, [Text.of(word, start) for word in (path, *arguments)], effort != Effort.AS_CALLED)
+    reader.encoding = encoding
     reader.variables = {name: {"0": text} for name, text in (given or {}).items()}
     try:
         with contextlib.suppress(_Jump):
@@ -68,6 +70,7 @@ class _Reader(ShellState):
         self._script, self._path, self._past_exits = script, path, past_exits
         self._functions: dict[str, Node] = {}
         self._depth = 0
+        self.encoding: str | None = None
         self._piped_into: str | None = None
         #: The words before the shell that is being read, such as srun's.
         self._wrapper: list[Text] = []
@@ -325,6 +328,7 @@ class _Reader(ShellState):
             return True
 
         def run() -> Status:
-            return self._until_return(lambda: self.include(read_source(path), Place(str(path), 1)))
+            text = read_source(path, self.encoding, is_script=True)
+            return self._until_return(lambda: self.include(text, Place(str(path), 1)))
 
         return self._with_arguments(arguments, run) if arguments else run()

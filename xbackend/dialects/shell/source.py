@@ -3,14 +3,24 @@
 import re
 from pathlib import Path
 
+import webencodings
+
 from xbackend.dialects.shell.values import MOST_BYTES, beyond
 from xbackend.errors import InputError
 from xbackend.findings import Place
-from xbackend.text_files import encoding_of
+from xbackend.text_files import decode, undecodable
+
+#: Stands in a script's text for what could not be decoded.
+UNDECODABLE = "\ufffd"
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_BEYOND_ASCII = re.compile("[^\0-\x7f]")
 
 
-def read_source(path: Path) -> str:
-    """Whatever its line ends and its comments' encoding."""
+def read_source(path: Path, encoding: str | None = None, *, is_script: bool = False) -> str:
+    """The file's text with Unix line ends. `encoding` is the job's `data.encoding`.
+
+    Bytes that do not decode raise InputError, except in a script, where they matter only if they reach a value.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -18,4 +28,17 @@ def read_source(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}.") from None
     if len(content) > MOST_BYTES:
         raise beyond(Place(str(path)), f"more than {MOST_BYTES:,} bytes")
-    return re.sub("\r+\n?", "\n", content.decode(encoding_of(content), "replace")).replace("\0", "")
+    decoder = _decode_script if is_script else decode
+    text = decoder(content, path, encoding or "utf-8")
+    return re.sub("\r+\n?", "\n", text).replace("\0", "")
+
+
+def _decode_script(content: bytes, path: Path, encoding: str) -> str:
+    try:
+        text: str = webencodings.decode(content, encoding, errors="surrogateescape")[0]
+    except UnicodeDecodeError as error:  # Damaged UTF-16 has no bytes to escape.
+        raise undecodable(str(path), error.encoding) from None
+    if _ESCAPED_BYTE.search(text):
+        # The file has another encoding, so what did decode did so by chance: GBK's bytes are often valid UTF-8.
+        return _BEYOND_ASCII.sub(UNDECODABLE, text)
+    return text

@@ -19,7 +19,7 @@ class Piece:
     #: For an unknown piece, how it was written.
     text: str
     place: Place
-    unknown: Literal["unset", "output", "placeholder", "branch"] | None = None
+    unknown: Literal["unset", "output", "placeholder", "branch", "undecodable"] | None = None
     #: The flags that an unknown piece may stand for.
     flags: tuple[str, ...] = ()
 
