@@ -171,6 +171,8 @@ class Saver:
             step=position.step,
             samples=position.samples,
             data=self._plan.setup.data_digest,
+            data_fingerprint=self._plan.setup.data_fingerprint,
+            carried=self._plan.setup.carried,
             optimizer_steps=self._engine.optimizer_steps,
             optimizer=state_kind(self._job),
             loss_scale=LossScaleRecord(**asdict(scale)) if scale else None,
