@@ -117,6 +117,8 @@ class Optimizer(Table):
     eps: Positive | None = None
     weight_decay: NonNegative = 0.1
     decay_1d: bool = False
+    #: Muon and its kin update embeddings, the head and other matrices outside the blocks by a rule of their own.
+    separate_embeddings: bool = True
     clip_grad_norm: NonNegative = 1.0
     options: dict[str, Any] = Field(default_factory=dict)
 
@@ -209,7 +211,7 @@ class Lora(Table):
 class Checkpoint(Table):
     every_steps: Count | None = None
     every_epochs: Positive | None = None
-    every_minutes: Positive | None = None
+    every_minutes: NonNegative | None = None
     keep: Count | None = None
     background: bool = True
     resume: bool = True
