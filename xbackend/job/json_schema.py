@@ -11,6 +11,7 @@ Schema = dict[str, Any]
 #: The draft that TOML editors know best. It is a name, and no validator fetches it.
 _DRAFT = "http://json-schema.org/draft-07/schema#"
 _SIZE = {"pattern": "^[1-9][0-9]{0,4}x[1-9][0-9]{0,4}$"}
+_BUCKET = {"pattern": "^[1-9][0-9]{0,4}(x[1-9][0-9]{0,4}){1,2}$"}
 _LISTED_WORDS = {"type": "string", "pattern": r"^\s*[^,\s\x00][^,\x00]*(,\s*[^,\s\x00][^,\x00]*)*$"}
 
 
@@ -90,7 +91,7 @@ _BEYOND_TYPES: dict[str, Callable[[Schema], Schema]] = {
     "data": _not_both("sizes", "resolutions"),
     "data.path": _paths,
     "data.split": _also({"allOf": [{"items": [{"exclusiveMinimum": 0}]}]}),
-    "data.sizes": lambda array: _one_or_many(array | {"items": array["items"] | _SIZE}),
+    "data.sizes": lambda array: _one_or_many(array | {"items": array["items"] | _BUCKET}),
     **dict.fromkeys(("data.resolutions", "data.aspect_ratios", "data.frames"), _one_or_many),
     **dict.fromkeys(("sample.prompts", "sample.images"), _one_or_many),
     "sample.size": _also(_SIZE),

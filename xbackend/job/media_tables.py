@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from xbackend.spec.table import Count, NonNegative, Positive, Share, Table, Text
 
@@ -14,11 +14,21 @@ def _checked_size(text: str) -> str:
     return text
 
 
+def _checked_bucket(text: str) -> str:
+    if not re.fullmatch(r"[1-9]\d{0,4}(x[1-9]\d{0,4}){1,2}", text):
+        raise ValueError(
+            f'has "{text}", but a size is WIDTHxHEIGHT or WIDTHxHEIGHTxFRAMES, such as "1360x768" or "1360x768x81"'
+        )
+    return text
+
+
 Size = Annotated[str, AfterValidator(_checked_size)]
+Bucket = Annotated[str, AfterValidator(_checked_bucket)]
+FrameRate = Annotated[float, Field(gt=0, le=1000)]
 
 
 def width_and_height(size: str) -> tuple[int, int]:
-    width, height = map(int, size.split("x"))
+    width, height = map(int, size.split("x")[:2])
     return width, height
 
 
@@ -37,24 +47,38 @@ class MediaData(Table):
     default_caption: str | None = None
     caption_tokens: Count | None = None
     repeats: Count = 1
+    folder_repeats: bool = True
+    subfolders: bool = True
 
-    sizes: Annotated[list[Size], Field(min_length=1)] | None = None
+    sizes: Annotated[list[Bucket], Field(min_length=1)] | None = None
     resolutions: Annotated[list[Count], Field(min_length=1)] | None = None
     aspect_ratios: Annotated[list[Annotated[float, Field(ge=0.01, le=100)]], Field(min_length=1)] | None = None
     fit: Literal["crop", "stretch"] = "crop"
 
     frames: Annotated[list[Count], Field(min_length=1)] | None = None
-    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
+    fps: FrameRate | Literal["source"] | None = None
     clip_mode: Literal["single_beginning", "single_middle", "multiple_overlapping", "spread"] = "single_beginning"
     short_clips: Literal["skip", "pad"] = "skip"
     max_skipped: Share = 0.1
 
     _one_or_many = field_validator("sizes", "resolutions", "aspect_ratios", "frames", mode="before")(_listed)
 
+    @field_validator("fps", mode="wrap")
+    @classmethod
+    def _rate_or_source(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """One message, where pydantic would give one for each member of the union."""
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(
+                f'is {value!r}, but must be a number above 0 and up to 1000, or "source" for each file\'s own rate'
+            ) from None
+
 
 class Prepare(Table):
     batch_size: Count = 1
-    vae_tiling: bool = True
+    #: None is untiled wherever that fits the device.
+    vae_tiling: bool | None = None
     vae_slicing: bool = True
     file_timeout_seconds: Positive = 120.0
 
@@ -78,7 +102,7 @@ class Look(Table):
     negative_prompt: str = ""
     size: Size | None = None
     frames: Count | None = None
-    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
+    fps: FrameRate | None = None
     steps: Annotated[int, Field(ge=1, le=1000)] | None = None
     guidance_scale: Annotated[float, Field(ge=1)] | None = None
     seed: Annotated[int, Field(ge=0, le=2**63)] = 0

@@ -102,13 +102,14 @@ def _with_toy_media(job: Job, rules: MediaRules) -> Job:
         )
     sizes = [native.size, *[f"{native.width}x{native.height - rules.side_multiple}"] * (not rules.size_is_fixed)]
     frames = sorted({native.frames, max(native.frames - (rules.frame_step or 0), 1)})
-    cleared = dict.fromkeys(("captions", "images", "folder", "file_key", "resolutions", "aspect_ratios", "fps"))
+    cleared = dict.fromkeys(("captions", "images", "folder", "file_key", "resolutions", "aspect_ratios"))
     prompts = job.sample.prompts[:2]
     return job.with_values(
         data=cleared
         | {
             "sizes": sizes,
             "frames": frames,
+            "fps": "source",
             "short_clips": "pad",
             "repeats": 1,
             "caption_tokens": max(TOY_CAPTION_TOKENS, cp),

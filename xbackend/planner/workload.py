@@ -1,6 +1,5 @@
 """The largest sample that a job can have, made up from its keys."""
 
-import itertools
 import math
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from xbackend.data.samples import Sample, Values
 from xbackend.diffusion.family import MediaFamily
 from xbackend.family import Family
-from xbackend.job.media_checks import frame_choices, size_choices
+from xbackend.job.media_checks import shape_choices
 from xbackend.job.schema import Job
 from xbackend.spec.media import MediaRules, Shape
 
@@ -18,8 +17,7 @@ _DRAWS = 64
 
 
 def largest_bucket(job: Job, rules: MediaRules) -> Shape:
-    width, height = max(itertools.chain(*size_choices(job.data, rules)), key=math.prod)
-    return Shape(frame_choices(job.data, rules)[-1], height, width)
+    return max(shape_choices(job.data, rules), key=math.prod)
 
 
 def largest_sample(job: Job, family: Family) -> Sample:

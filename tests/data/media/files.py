@@ -40,10 +40,11 @@ def numbers_shown(frames):
     return ((frames[:, 8, 8::16, 0] > 127) << np.arange(10)).sum(1).tolist()
 
 
-def surveyed(path, **data):
-    spec = family_spec("cogvideox")
-    job = Job.model_validate({"data": {"path": path, "cache": "cache", "frames": [1, 5], "sizes": "160x16"} | data})
-    return survey(JobFile(job, "job", Path.cwd()), spec.rules(spec.merge(spec.presets["cogvideox1.5-5b"], {})))
+def surveyed(path, family="cogvideox", preset="cogvideox1.5-5b", held_out=None, **data):
+    spec = family_spec(family)
+    usual = {"path": path, "cache": "cache", "frames": [1, 5], "sizes": "160x16", "fps": "source"}
+    job = Job.model_validate({"data": usual | data, "eval": held_out or {}})
+    return survey(JobFile(job, "job", Path.cwd()), spec.rules(spec.merge(spec.presets[preset], {})))
 
 
 def pixels(example):

@@ -88,7 +88,7 @@ def test_clips_are_cut_as_asked(data, expected):
 def test_a_variable_frame_rate_is_resampled_by_time():
     write_video("a.mp4", counting(8), times=[0, 0.05, 0.1, 0.15, 0.2, 0.7, 0.9, 1.2], bf="0")
     assert numbers_shown(pixels(examples("a.mp4", fps=4)[0])) == [0, 4, 4, 5, 6]
-    assert "variable frame rate" in next(surveyed("a.mp4").warnings(Data()))
+    assert "variable frame rate" in next(surveyed("a.mp4").warnings(Data(fps="source")))
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi"])

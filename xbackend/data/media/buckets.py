@@ -1,14 +1,25 @@
 """Which clips a file gives, and at which size and length."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from xbackend.data.media.decode import Probe
 from xbackend.data.media.listing import Row
-from xbackend.job.media_checks import frame_choices, size_choices
+from xbackend.job.media_checks import (
+    aspect_distance,
+    frame_choices,
+    frame_rate,
+    size_choices,
+    sizes_follow_files,
+    sizes_within,
+    stated_shapes,
+)
 from xbackend.job.schema import Data
 from xbackend.spec.media import MediaRules, Shape
+
+#: Where the job states no size, a file's sides are enlarged by no more than this, if the model has a size that small.
+_MOST_ENLARGEMENT = 1.2
 
 
 class Unusable(Exception):
@@ -48,10 +59,25 @@ class Example:
     image: Clip | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class _Timeline:
+    """The frames that a file offers at the job's rate. The fields are those of `Clip`."""
+
+    count: int
+    start: float = 0
+    gap: float = 1
+    in_seconds: bool = False
+
+
 class Buckets:
     def __init__(self, data: Data, rules: MediaRules) -> None:
-        self._data, self._rules = data, rules
-        self._sizes, self._lengths = size_choices(data, rules), frame_choices(data, rules)
+        self._data = data
+        self._rules = rules
+        self._sizes = size_choices(data, rules)
+        self._lengths = frame_choices(data, rules)
+        self._stated_shapes = stated_shapes(data)
+        self._rate = frame_rate(data, rules)
+        self._smaller_sizes = _smaller_sizes(rules) if sizes_follow_files(data, rules) else []
 
     def examples(self, row: Row, probes: Mapping[str, Probe]) -> list[Example]:
         """Raises Unusable with all that is wrong with the row."""
@@ -61,57 +87,117 @@ class Buckets:
         if image and probes[image].problem:
             problems.append(f"its image {image} cannot be used: {probes[image].problem}")
         try:
-            frames, timings = (0, []) if found.problem else self._timings(found, row.span)
+            clips = [] if found.problem else self._clips(row, found)
         except Unusable as error:
             problems.insert(0, str(error))
         if any(problems):
             raise Unusable("; ".join(filter(None, problems)))
-        examples, stretch = [], self._data.fit == "stretch"
-        for sizes in self._sizes:
-            width, height = min(sizes, key=lambda size: _distance(size, found))
-            for timing in timings:
-                clip, first = Clip(row.file, found, Shape(frames, height, width), *timing, stretch), None
-                if image:
-                    first = Clip(image, probes[image], Shape(1, height, width), stretch=stretch)
-                elif self._rules.needs_image:
-                    first = Clip(row.file, found, Shape(1, height, width), *timing, stretch)
-                examples += [Example(clip, self._data.caption_prefix + caption, first) for caption in captions]
+        examples = []
+        for clip in clips:
+            first = None
+            if image:
+                first = Clip(image, probes[image], clip.shape._replace(frames=1), stretch=clip.stretch)
+            elif self._rules.needs_image:
+                first = replace(clip, shape=clip.shape._replace(frames=1))
+            examples += [Example(clip, self._data.caption_prefix + caption, first) for caption in captions]
         return examples
 
-    def _timings(
-        self, found: Probe, span: tuple[int, int | None]
-    ) -> tuple[int, list[tuple[float, float, float, bool]]]:
-        data, longer = self._data, [length for length in self._lengths if length > 1]
+    def _clips(self, row: Row, found: Probe) -> list[Clip]:
+        stretch = self._data.fit == "stretch"
+        key = "data.sizes" if self._stated_shapes else "data.frames"
         if not found.seconds:
             if 1 not in self._lengths:
-                raise Unusable("it is an image, but data.frames has no bucket of 1")
-            return 1, [(0, 1, 0, False)]
-        if not longer:
-            cause = "data.frames has no bucket above 1" if self._rules.frame_step else "the model takes images only"
+                raise Unusable(f"it is an image, but {key} has no bucket of 1 frame")
+            return [Clip(row.file, found, shape, stretch=stretch) for shape in self._shapes(found, lengths=[1])]
+        if self._lengths[-1] == 1:
+            cause = f"{key} has no bucket above 1 frame" if self._rules.frame_step else "the model takes images only"
             raise Unusable(f"it is a video, but {cause}")
-        first, stop = span[0], min(found.frames if span[1] is None else span[1], found.frames)
+        timeline = self._timeline(found, row.span)
+        end = timeline.start + (timeline.count - 1) * timeline.gap
+        clips = []
+        for shape in self._shapes(found, self._lengths_for(timeline.count)):
+            stride = max(timeline.count // shape.frames, 1) if self._data.clip_mode == "spread" else 1
+            clips += [
+                Clip(
+                    row.file,
+                    found,
+                    shape,
+                    start=timeline.start + first * timeline.gap,
+                    gap=stride * timeline.gap,
+                    end=end,
+                    in_seconds=timeline.in_seconds,
+                    stretch=stretch,
+                )
+                for first in self._first_frames(timeline.count, shape.frames)
+            ]
+        return clips
+
+    def _timeline(self, found: Probe, span: tuple[int, int | None]) -> _Timeline:
+        first = span[0]
+        stop = found.frames if span[1] is None else min(span[1], found.frames)
         if first >= found.frames:
             raise Unusable(f"its start_frame is {first}, but it has {found.frames} frames")
-        origin, gap, count = float(first), 1.0, max(stop - first, 0)
-        if data.fps:
-            own, gap = found.seconds / found.frames, 1 / data.fps
-            # A little into each frame, and rounded to the nearest count, since containers round their timestamps.
-            origin, count = first * own + min(own, gap) / 4, round(count * own * data.fps)
-        frames = max((length for length in longer if length <= count), default=longer[0])
-        if count < frames and (data.short_clips == "skip" or not count):
-            rate = f" at {data.fps:g} fps" if data.fps else ""
-            raise Unusable(f"it is too short: it has {count} frames{rate}, and the shortest bucket takes {frames}")
-        spare, clips = max(count - frames, 0), math.ceil(count / frames)
-        starts = {
-            "single_middle": [spare // 2],
-            "multiple_overlapping": [round(spare * index / max(clips - 1, 1)) for index in range(clips)],
-        }.get(data.clip_mode, [0])
-        stride = max(count // frames, 1) if data.clip_mode == "spread" else 1
-        end = origin + (count - 1) * gap
-        return frames, [(origin + start * gap, stride * gap, end, bool(data.fps)) for start in starts]
+        count = max(stop - first, 0)
+        if not self._rate:
+            return _Timeline(count, start=float(first), gap=1.0)
+        own_gap = found.seconds / found.frames
+        gap = 1 / self._rate
+        # A little into each frame, and rounded to the nearest count, since containers round their timestamps.
+        start = first * own_gap + min(own_gap, gap) / 4
+        return _Timeline(round(count * own_gap * self._rate), start=start, gap=gap, in_seconds=True)
+
+    def _lengths_for(self, count: int) -> list[int]:
+        """The lengths that a video of `count` frames may have."""
+        lengths = [length for length in self._lengths if length > 1]
+        if count >= lengths[0]:
+            return [length for length in lengths if length <= count]
+        if count and self._data.short_clips == "pad":
+            return lengths[:1]
+        rate = f" at {self._rate:g} fps" if self._rate else ""
+        raise Unusable(f"it is too short: it has {count} frames{rate}, and the shortest bucket takes {lengths[0]}")
+
+    def _first_frames(self, count: int, length: int) -> list[int]:
+        spare = max(count - length, 0)
+        if self._data.clip_mode == "single_middle":
+            return [spare // 2]
+        if self._data.clip_mode == "multiple_overlapping":
+            clips = math.ceil(count / length)
+            return [round(spare * index / max(clips - 1, 1)) for index in range(clips)]
+        return [0]
+
+    def _shapes(self, found: Probe, lengths: Sequence[int]) -> list[Shape]:
+        """The buckets that a file goes to: one for each resolution."""
+        if self._stated_shapes:
+            own = (found.width, found.height)
+            filled = [shape for shape in self._stated_shapes if shape.frames in lengths]
+            return [min(filled, key=lambda shape: (aspect_distance((shape.width, shape.height), own), -shape.frames))]
+        sizes = [self._size(found, group) for group in self._sizes]
+        return [Shape(max(lengths), height, width) for width, height in sizes]
+
+    def _size(self, found: Probe, largest: list[tuple[int, int]]) -> tuple[int, int]:
+        for sizes in (largest, *self._smaller_sizes):
+            size = min(sizes, key=lambda size: _distance(size, found))
+            if enlargement(size, found) <= _MOST_ENLARGEMENT:
+                break
+        return size
+
+
+def _smaller_sizes(rules: MediaRules) -> list[list[tuple[int, int]]]:
+    """Groups of sizes, each of half the area of the one before, down to a single token."""
+    groups = []
+    area = rules.native.width * rules.native.height / 2
+    while area >= rules.side_multiple**2:
+        groups.append(sizes_within(area, rules))
+        area /= 2
+    return groups
+
+
+def enlargement(size: tuple[int, int], found: Probe) -> float:
+    """The factor by which a file's sides are scaled to cover `size`."""
+    return max(size[0] / found.width, size[1] / found.height)
 
 
 def _distance(size: tuple[int, int], found: Probe) -> tuple[float, float]:
     """By aspect, and between sizes of one aspect by area."""
-    aspect, area = size[0] / size[1] / (found.width / found.height), size[0] * size[1] / (found.width * found.height)
-    return round(abs(math.log(aspect)), 6), abs(math.log(area))
+    area = size[0] * size[1] / (found.width * found.height)
+    return aspect_distance(size, (found.width, found.height)), abs(math.log(area))

@@ -33,10 +33,10 @@ class Survey:
         if seen := {example.clip.file for example in self.validation if example.clip.probe.digest in trained}:
             yield f"{len(seen)} file(s) of eval.path, such as {min(seen)}, are trained on too"
         uneven = {example.clip.file for example in self.train if example.clip.probe.has_variable_rate}
-        if uneven and not data.fps:
+        if uneven and data.fps == "source":
             yield (
                 f"{len(uneven)} video(s), such as {min(uneven)}, have a variable frame rate. Their frames are taken "
-                "as they come: set data.fps to space them evenly"
+                "as they come: leave data.fps out to space them evenly"
             )
 
     def problem(self, data: Data, has_eval_path: bool) -> str | None:
