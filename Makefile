@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAUNCHERS := .venv-launchers
 PADDLE := .venv-paddle
+TRANSFORMERS4 := .venv-transformers4
 
 .PHONY: install demo test test-exhaustive test-launchers test-browser gpu-wheels lint benchmark learns campaign endurance
 
@@ -22,10 +23,16 @@ demo: install
 	  --platform manylinux_2_28_x86_64 --dest .wheels torch-npu==2.13.0
 	touch $@
 
-test: install .wheels/.downloaded
+# Exports are loaded under the last transformers 4. Only what differs is installed: torch and the rest come from .venv.
+$(TRANSFORMERS4)/.installed: | install
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(TRANSFORMERS4)/packages \
+	  transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+	touch $@
+
+test: install .wheels/.downloaded $(TRANSFORMERS4)/.installed
 	$(BIN)/python -m pytest -q -n 2 -rfEs
 
-test-exhaustive: install
+test-exhaustive: install $(TRANSFORMERS4)/.installed
 	$(BIN)/python -m pytest -q -n 2 -m 'exhaustive and not launchers'
 
 # mindspore is several gigabytes, and only its msrun is wanted, so it gets an environment of its own.
