@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from xbackend.checkpoint.manifest import Checkpoint, Damaged
 from xbackend.checkpoint.tensors import StoredTensors
@@ -23,6 +24,14 @@ def optimizer_files(stages: int) -> list[str]:
     return [f"optimizer-stage-{stage}.pt" for stage in range(stages)]
 
 
+def optimizer_states(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """What a `WholeOptimizer` exported, for each pipeline stage. The tensors stay on disk until they are used."""
+    try:
+        return [load_state(checkpoint.folder / name, mmap=True) for name in optimizer_files(checkpoint.stages)]
+    except Exception as error:  # Unpickling raises whatever the bytes lead it to.
+        raise Damaged(checkpoint.folder, f"the optimizer's state cannot be read ({type(error).__name__})") from None
+
+
 def restore(checkpoint: Checkpoint, engine: Engine, job: Job) -> None:
     """All but what LoRA has frozen."""
     manifest, optimizer, stored = checkpoint.manifest, engine.optimizer, StoredTensors(checkpoint.folder)
@@ -32,12 +41,9 @@ def restore(checkpoint: Checkpoint, engine: Engine, job: Job) -> None:
         stored.fill(engine.pieces("ema"))
     engine.set_optimizer_steps(manifest.optimizer_steps)
     if isinstance(optimizer, WholeOptimizer):
-        names = optimizer_files(checkpoint.stages)
-        names.insert(0, names.pop(min(engine.layout.place.pp, len(names) - 1)))
-        try:
-            stages = [load_state(checkpoint.folder / name, mmap=True) for name in names]
-        except Exception as error:  # Unpickling raises whatever the bytes lead it to.
-            raise Damaged(checkpoint.folder, f"the optimizer's state cannot be read ({type(error).__name__})") from None
+        stages = optimizer_states(checkpoint)
+        own_stage = stages.pop(min(engine.layout.place.pp, len(stages) - 1))
+        stages.insert(0, own_stage)
         optimizer.import_state(stages)
     # A loss scale that the job has changed since is applied, as any other setting is.
     if engine.loss_scale and manifest.loss_scale and manifest.job["train"]["loss_scale"] == job.train.loss_scale:

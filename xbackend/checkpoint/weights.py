@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xbackend.checkpoint.average import StoredAverage, needs_averaging
 from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.errors import InputError
@@ -28,6 +29,7 @@ class TrainedModel:
         self.record, self._ema = checkpoint.manifest.model, ema
         self.resolved = self.record.resolved(base)
         self._stored = StoredTensors(checkpoint.folder)
+        self._average = StoredAverage(checkpoint) if needs_averaging(checkpoint) and not ema else None
         self.family = load_family(self.resolved, precision)
         with torch.device("meta"):
             self._model = self.family.build()
@@ -54,7 +56,18 @@ class TrainedModel:
             getattr(adapted, half)["default"].weight = nn.Parameter(values, requires_grad=False)
         return self._frozen(name, torch.float32).add_(adapted.get_delta_weight("default")).to(self._dtype(name))
 
+    def read_scaled(self, name: str, factor: float) -> Tensor:
+        """A trained weight times `factor`, rounded to the chosen precision only once."""
+        return self._trained(name, torch.float32).mul_(factor).to(self._dtype(name))
+
     def _trained(self, name: str, dtype: torch.dtype) -> Tensor:
+        if self._average is None or not self._empty[name].requires_grad:
+            return self._read_stored(name, dtype)
+        weight = self._read_stored(name, torch.float32)
+        self._average.apply(name, weight)
+        return weight.to(dtype)
+
+    def _read_stored(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(self._empty[name].shape, dtype=dtype)
         self._stored.fill(
             [Piece.whole(name, tensor, "ema" if self._ema and self._empty[name].requires_grad else "weight")]

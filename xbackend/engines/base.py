@@ -1,5 +1,6 @@
 """The Engine interface, and the arithmetic of an update, which is the same under every engine."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -12,8 +13,10 @@ from xbackend.backend import Backend
 from xbackend.engines.layout import Held, RankLayout
 from xbackend.engines.loss_scale import LossScale
 from xbackend.engines.optimizers.ema import decay_at, move_averages
+from xbackend.engines.optimizers.whole import WholeOptimizer
 from xbackend.engines.stage import Work, packed_size
 from xbackend.family import Batch, Family
+from xbackend.job.optimizer import AVERAGING
 from xbackend.job.schema import Job
 from xbackend.pieces import Kind, Piece
 from xbackend.seeds import derive_seed
@@ -131,6 +134,13 @@ class Engine(ABC):
         # A whole optimizer has none here: its counts are part of its own state.
         for state in self.optimizer.state.values():
             state["step"].fill_(steps)
+
+    def evaluation_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, the weights are the model that the run has made so far: a schedule-free optimizer's average."""
+        has_average = self._job.optimizer.name in AVERAGING and self.optimizer_steps > 0
+        if has_average and isinstance(self.optimizer, WholeOptimizer):
+            return self.optimizer.averaged()
+        return contextlib.nullcontext()
 
     def backward(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """Compute and reduce the gradients of one global batch, and return its weighted mean loss."""

@@ -7,6 +7,8 @@ from xbackend.messages import note
 #: Each updates an element from that element's history alone, so no layout changes what it does.
 ADAMWS = ("adamw", "adamw_optimi", "adamw8bit", "adamw8bit_kahan")
 KAHAN = ("adamw_optimi", "adamw8bit_kahan")
+#: Each trains one set of weights, and its model is an average that it keeps of them.
+AVERAGING = ("schedulefreeadamw", "schedulefreeradam", "schedulefreesgd", "splus")
 _BETAS, _EPS = (0.9, 0.95), 1e-8
 
 

@@ -99,9 +99,10 @@ class Trainer:
         count, parts = len(dataset), self.splits.parts
         rounds = math.ceil(count / self.job.global_batch_size)
         totals = torch.zeros(len(parts) or 1, 2, device=self.backend.device)
-        for index, batches in enumerate(prefetched(self._reader(dataset, limit=count), range(1, rounds + 1))):
-            totals[index * len(totals) // rounds] += torch.stack(self.engine.evaluate(batches))
-            self.alive(step)
+        with self.engine.evaluation_weights():
+            for index, batches in enumerate(prefetched(self._reader(dataset, limit=count), range(1, rounds + 1))):
+                totals[index * len(totals) // rounds] += torch.stack(self.engine.evaluate(batches))
+                self.alive(step)
         sums = {name: totals.sum(0)} | {f"{name}_{part}": own for part, own in zip(parts, totals, strict=False)}
         return {key: float(loss / weight) for key, (loss, weight) in sums.items()}
 

@@ -17,6 +17,7 @@ from xbackend.engines.deepspeed.state import state_of
 from xbackend.engines.gradients import accumulate_in_fp32, pipeline_ends, sum_over
 from xbackend.engines.layout import Held, Place, RankLayout
 from xbackend.engines.optimizers.adamw import AdamW, create_state
+from xbackend.engines.optimizers.groups import weight_roles
 from xbackend.engines.optimizers.whole import WholeOptimizer, make_optimizer
 from xbackend.engines.stage import Step
 from xbackend.family import Family
@@ -38,7 +39,8 @@ class DeepSpeedEngine(Engine):
         (stage,) = self.layout.stages
         trained = {name: held for name, held in self.layout.held.items() if held.trained}
         weights = {name: held.tensor for name, held in trained.items()}
-        self.optimizer = make_optimizer(weights, job, [len(held.shape) for held in trained.values()])
+        dimensions = [len(held.shape) for held in trained.values()]
+        self.optimizer = make_optimizer(weights, job, dimensions, weight_roles(self.layout, family.plan))
         # It prints its layers, and standard output is for results.
         with contextlib.redirect_stdout(io.StringIO()):
             model = pipeline_module(job, stage, stage_index) if job.parallel.pp > 1 else stage

@@ -15,6 +15,7 @@ from xbackend.engines.mesh.api import ProcessMesh, data_mesh, ready_for_stage, s
 from xbackend.engines.mesh.layers import MeshSplit
 from xbackend.engines.mesh.pipeline import Pipeline
 from xbackend.engines.optimizers.adamw import AdamW, create_state
+from xbackend.engines.optimizers.groups import weight_roles
 from xbackend.engines.optimizers.whole import WholeOptimizer, make_optimizer
 from xbackend.family import Family
 from xbackend.job.optimizer import has_masters
@@ -53,7 +54,8 @@ class MeshEngine(Engine):
         self._shard(self._stage)
         # The optimizer sees plain tensors, since fused AdamW takes no mix of meshes.
         self._masters = {name: _local(held.tensor) for name, held in self.layout.held.items() if held.trained}
-        self.optimizer = make_optimizer(self._masters, job, [master.ndim for master in self._masters.values()])
+        dimensions = [master.ndim for master in self._masters.values()]
+        self.optimizer = make_optimizer(self._masters, job, dimensions, weight_roles(self.layout, family.plan))
         if isinstance(self.optimizer, AdamW):
             create_state(self.optimizer, self._masters.values())
         self._pipeline = None

@@ -1,19 +1,21 @@
 """Any library's optimizer over whole tensors, with or without fp32 masters, and its state as plain data."""
 
 import collections
+import contextlib
 import copy
 import functools
 import io
 import pickle
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import MappingKey, tree_map_with_path
 
-from xbackend.engines.optimizers.adamw import AdamW, is_decayed, scale_gradients
+from xbackend.engines.optimizers.adamw import AdamW, scale_gradients
+from xbackend.engines.optimizers.groups import EMBEDDINGS, Role, learning_rate_factor, parameter_groups
 from xbackend.engines.optimizers.library import arguments, optimizer_class
 from xbackend.errors import InputError
 from xbackend.job.optimizer import has_masters, whole_state
@@ -28,8 +30,9 @@ class WholeOptimizer(torch.optim.Optimizer):
     #: What the next step multiplies the gradients by. None skips it.
     gradient_factor: float | None = 1.0
 
-    def __init__(self, weights: Mapping[str, Tensor], job: Job) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], job: Job, roles: Mapping[str, Role] | None = None) -> None:
         super().__init__(list(weights.values()), {"lr": job.optimizer.lr})
+        self._roles = roles or {}
         self._weights, self._settings = weights, job.optimizer
         self._copied = {name for name, w in weights.items() if has_masters(job) and w.dtype != torch.float32}
         self._masters = {
@@ -50,17 +53,26 @@ class WholeOptimizer(torch.optim.Optimizer):
     def _inner(self) -> Any:
         """Made late, since some optimizers copy the weights as they are built."""
         settings, kind = self._settings, optimizer_class(self._settings.name)
-        groups: dict[bool, dict[str, Any]] = {}
-        for master in sorted(map(self.master, self._masters), key=lambda tensor: tensor.ndim < 2):
-            decay = settings.weight_decay * is_decayed(master.ndim, settings)
-            # Muon and its kin must be told which tensors are matrices.
-            group = {"params": [], "weight_decay": decay, "use_muon": master.ndim > 1}
-            groups.setdefault(master.ndim > 1, group)["params"].append(master)
+        groups = parameter_groups({name: self.master(name) for name in self._masters}, self._roles, settings)
+        self._group_names = {master: name for name, group in groups.items() for master in group["params"]}
         inner = kind(list(groups.values()), **arguments(settings, kind))
         if hasattr(inner, "train"):
             inner.train()
-        self._as_built = copy.deepcopy(_outside_state(inner))
+        self._as_built = copy.deepcopy(self._outside_state(inner))
         return inner
+
+    def _groups(self, inner: Any) -> dict[str, dict[str, Any]]:
+        return {self._group_names[group["params"][0]]: group for group in inner.param_groups}
+
+    def _outside_state(self, inner: Any) -> dict[str, dict[str, Any]]:
+        """Optimizers keep what is not per weight in any of three places."""
+        parts = {
+            "state": {key: value for key, value in inner.state.items() if isinstance(key, str)},
+            "attributes": {key: value for key, value in vars(inner).items() if isinstance(value, _PLAIN)},
+        }
+        for name, group in self._groups(inner).items():
+            parts[name] = {key: value for key, value in group.items() if key != "params"}
+        return parts
 
     def step(self, closure: Any = None) -> Any:
         if self.gradient_factor is None:
@@ -69,12 +81,27 @@ class WholeOptimizer(torch.optim.Optimizer):
             master = self.master(name)
             master.grad = torch.zeros_like(master) if weight.grad is None else weight.grad.to(master.dtype)
         scale_gradients(self._masters.values(), self.gradient_factor)
-        for group in self._inner.param_groups:
-            group["lr"] = self.param_groups[0]["lr"]
+        for name, group in self._groups(self._inner).items():
+            group["lr"] = self.param_groups[0]["lr"] * learning_rate_factor(name, self._settings)
         self._inner.step()
         for master in self._masters.values():
             master.grad = None
         self.publish_masters()
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """For a schedule-free optimizer: inside, the weights are its average."""
+        # Its `train` would undo its `eval` only up to rounding, and an evaluation would then change the run.
+        training = {name: self.master(name).detach().to("cpu", copy=True) for name in self._masters}
+        self._inner.eval()
+        self.publish_masters()
+        try:
+            yield
+        finally:
+            self._inner.train()
+            for name, values in training.items():
+                self.master(name).detach().copy_(values)
+            self.publish_masters()
 
     def export_state(self) -> dict[str, Any]:
         """Per weight by upstream name; and of the rest, what the updates have changed, which no job's key sets."""
@@ -83,7 +110,7 @@ class WholeOptimizer(torch.optim.Optimizer):
             part: {
                 k: v for k, v in values.items() if k != "lr" and _differs(v, self._as_built.get(part, {}).get(k, ()))
             }
-            for part, values in _outside_state(inner).items()
+            for part, values in self._outside_state(inner).items()
         }
         return {"weights": {names[key]: own for key, own in inner.state.items() if key in names}, "shared": changed}
 
@@ -99,27 +126,22 @@ class WholeOptimizer(torch.optim.Optimizer):
 
         moved = functools.partial(tree_map_with_path, place)
 
-        for stage in reversed(list(stages)):
+        stages = list(stages)
+        groups = self._groups(inner)
+        if (EMBEDDINGS in groups) != (EMBEDDINGS in stages[0]["shared"]):
+            began_with = "false" if EMBEDDINGS in groups else "true"
+            raise InputError(
+                f"the checkpoint's state of {self._settings.name} was made with optimizer.separate_embeddings = "
+                f"{began_with}, and fits no other. Set that, or `xb export` the weights and name them in a new run."
+            )
+        for stage in reversed(stages):
             for name in stage["weights"].keys() & self._masters.keys():
                 inner.state[self._masters[name]] = moved(stage["weights"][name])
             shared = moved(stage["shared"])
             inner.state.update(shared["state"])
             vars(inner).update(shared["attributes"])
-            for group in inner.param_groups:
-                group.update(shared.get(_group_name(group), {}))
-
-
-def _group_name(group: Mapping[str, Any]) -> str:
-    return "matrices" if group["params"][0].ndim > 1 else "vectors"
-
-
-def _outside_state(optimizer: Any) -> dict[str, dict[str, Any]]:
-    """Optimizers keep what is not per weight in any of three places."""
-    return {
-        "state": {key: value for key, value in optimizer.state.items() if isinstance(key, str)},
-        "attributes": {key: value for key, value in vars(optimizer).items() if isinstance(value, _PLAIN)},
-        **{_group_name(g): {key: v for key, v in g.items() if key != "params"} for g in optimizer.param_groups},
-    }
+            for name, group in groups.items():
+                group.update(shared.get(name, {}))
 
 
 def _differs(value: object, built: object) -> bool:
@@ -137,17 +159,20 @@ def load_state(source: Any, **options: Any) -> dict[str, Any]:
     return state
 
 
-def make_optimizer(weights: Mapping[str, Tensor], job: Job, dimensions: Iterable[int]) -> AdamW | WholeOptimizer:
+def make_optimizer(
+    weights: Mapping[str, Tensor], job: Job, dimensions: Iterable[int], roles: Mapping[str, Role]
+) -> AdamW | WholeOptimizer:
     """`dimensions` are those that each weight has upstream."""
     if whole_state(job):
-        return WholeOptimizer(weights, job)
+        return WholeOptimizer(weights, job, roles)
     return AdamW(zip(weights.values(), dimensions, strict=True), job.optimizer)
 
 
 def try_optimizer(job: Job) -> None:
     """Raise InputError unless the job's optimizer updates a small model, and goes on the same from its saved state."""
     dtype = torch.float32 if has_masters(job) else torch.bfloat16
-    shapes = {"matrix": (8, 8), "other": (16, 8), "vector": (8,)}
+    shapes = {"matrix": (8, 8), "other": (16, 8), "embedding": (16, 8), "vector": (8,)}
+    roles: dict[str, Role] = {"embedding": "embedding"}
 
     def update(optimizer: WholeOptimizer, weights: Mapping[str, Tensor], steps: range) -> None:
         for step in steps:
@@ -163,10 +188,10 @@ def try_optimizer(job: Job) -> None:
             warnings.simplefilter("ignore")
             torch.manual_seed(0)
             weights = {key: torch.randn(shape, dtype=dtype) for key, shape in shapes.items()}
-            update(first := WholeOptimizer(weights, job), weights, range(3))
+            update(first := WholeOptimizer(weights, job, roles), weights, range(3))
             torch.save(first.export_state(), saved := io.BytesIO())
             copies = {key: weight.clone() for key, weight in weights.items()}
-            (second := WholeOptimizer(copies, job)).import_state([load_state(io.BytesIO(saved.getvalue()))])
+            (second := WholeOptimizer(copies, job, roles)).import_state([load_state(io.BytesIO(saved.getvalue()))])
             update(first, weights, range(3, 8))
             update(second, copies, range(3, 8))
     except InputError:
