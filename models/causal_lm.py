@@ -19,6 +19,8 @@ from transformers import (
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError
 from xbackend.family import Attention, Batch, Sampling, TextFamily
+from xbackend.job.hub import read_json
+from xbackend.portable_config import write_portable_config
 from xbackend.spec.family import Config
 
 IGNORED_LABEL = -100
@@ -82,7 +84,9 @@ class CausalLM(TextFamily):
         return model
 
     def stored_names(self, name: str) -> Sequence[str]:
-        return [name, name.removeprefix(self.base_prefix), *(other for other in self.tied if self.tied[other] == name)]
+        """transformers adds or removes the base model's prefix as needed, and takes either name of a tied tensor."""
+        names = [name, *(other for other in self.tied if self.tied[other] == name)]
+        return [form for own in names for form in (own, own.removeprefix(self.base_prefix), self.base_prefix + own)]
 
     def make_batch(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         """`tokens` and `labels`: (batch, sequence). `positions`: (1, sequence)."""
@@ -105,7 +109,7 @@ class CausalLM(TextFamily):
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         config = copy.deepcopy(self.config)
         config.architectures, config.dtype = [self._stock_class.__name__], dtype
-        config.save_pretrained(folder)
+        write_portable_config(config, folder)
 
     def sample(self, weights: dict[str, Tensor], assets: Path, request: Sampling, device: torch.device) -> str:
         tokenizer: Any = AutoTokenizer.from_pretrained(assets, trust_remote_code=False)
@@ -123,7 +127,7 @@ class CausalLM(TextFamily):
             prompt,
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=min(request.max_tokens, room),
-            eos_token_id=tokenizer.eos_token_id,
+            eos_token_id=read_json(assets / "generation_config.json").get("eos_token_id"),
             pad_token_id=tokenizer.eos_token_id,
             # A model's vocabulary may be padded beyond its tokenizer's.
             suppress_tokens=list(range(len(tokenizer), self.config.vocab_size)) or None,

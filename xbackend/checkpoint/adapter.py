@@ -4,43 +4,93 @@ import json
 import math
 from pathlib import Path
 
-import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
+from xbackend.checkpoint.tokenizer_files import write_json
 from xbackend.checkpoint.weights import TrainedModel
-from xbackend.job.adapters import DIFFUSERS_CONFIG, FORMS, HALVES, UPSTREAM_NAMES
+from xbackend.job.adapters import DIFFUSERS_CONFIG, FORMS, HALVES, PEFT_CONFIG, UPSTREAM_NAMES
+from xbackend.job.lora import LoraSettings
 from xbackend.messages import note
 from xbackend.spec.media import MediaSpec
 from xbackend.training.lora import LoraFamily
 
-#: What decides how an adapter computes. A reader with an older PEFT would refuse the newer keys.
-_CARRIED = ("r", "lora_alpha", "use_rslora", "target_modules")
+FOLDED_SCALE = "folded_scale"
 
 
 def write_adapter(model: TrainedModel, form: str, folder: Path) -> None:
-    family, record, sizes = model.family, model.record, model.resolved.sizes
+    family = model.family
     assert isinstance(family, LoraFamily)
-    config, settings, prefix = family.peft_config(), family.settings, FORMS[form].prefix
-    spec, names = model.resolved.family, {layer: prefix + layer for layer in family.targets}
-    if form == "comfyui" and isinstance(spec, MediaSpec):
-        names = {layer: spec.comfyui_name(layer) for layer in names}
-    tensors = {name + half: model.read(layer + half) for layer, name in names.items() for half in HALVES}
-    facts = {"base_width": sizes.width, "base_depth": sizes.layers, "rank": settings.rank, "alpha": settings.alpha}
-    metadata = {"format": "pt", "base_family": record.family} | {key: str(value) for key, value in facts.items()}
-    if record.fingerprint is None:
+    settings = family.settings
+    sizes = model.resolved.sizes
+    metadata = {
+        "format": "pt",
+        "base_family": model.record.family,
+        "base_width": str(sizes.width),
+        "base_depth": str(sizes.layers),
+        "rank": str(settings.rank),
+        "alpha": str(settings.alpha),
+    }
+    if model.record.fingerprint is None:
         note("the adapter's frozen weights are random, so no file has them: --merge writes a model that stands alone")
     else:
-        config.base_model_name_or_path = metadata["base_model"] = str(record.location)
+        metadata["base_model"] = str(model.resolved.location)
+
+    prefix = FORMS[form].prefix
+    names = {layer: prefix + layer for layer in family.targets}
+    factors = dict.fromkeys(HALVES, 1.0)
     if form == "peft":
-        config.task_type, config.inference_mode = family.base.peft_task, True
-        config.save_pretrained(str(folder))
-    elif form == "diffusers":
-        stated = {prefix + key: getattr(config, key) for key in _CARRIED}
-        metadata[DIFFUSERS_CONFIG] = json.dumps(stated, default=sorted)
-    else:
-        # ComfyUI takes a missing alpha for the rank, and without these tensors diffusers reads this form too.
-        if (alpha := settings.alpha * (math.sqrt(settings.rank) if settings.rslora else 1)) != settings.rank:
-            tensors |= {f"{name}.alpha": torch.tensor(float(alpha)) for name in names.values()}
-        if renamed := {name: layer for layer, name in names.items() if not name.endswith(f".{layer}")}:
+        _write_peft_config(family, metadata.get("base_model"), folder)
+    elif _scale(settings) != 1:
+        # ComfyUI reads no header, and diffusers reads `.alpha` tensors for few models. A scale of 1 needs neither.
+        factors = _split_over_halves(_scale(settings))
+        metadata[FOLDED_SCALE] = json.dumps({"lora_alpha": settings.alpha, "use_rslora": settings.rslora} | factors)
+    if form == "diffusers":
+        targets = sorted(family.peft_config().target_modules or ())
+        stated = {"r": settings.rank, "lora_alpha": settings.rank, "use_rslora": False, "target_modules": targets}
+        metadata[DIFFUSERS_CONFIG] = json.dumps({prefix + key: value for key, value in stated.items()})
+    if form == "comfyui":
+        spec = model.resolved.family
+        assert isinstance(spec, MediaSpec)
+        names = {layer: spec.comfyui_name(layer) for layer in names}
+        renamed = {name: layer for layer, name in names.items() if not name.endswith(f".{layer}")}
+        if renamed:
             metadata[UPSTREAM_NAMES] = json.dumps(renamed)
+
+    tensors: dict[str, Tensor] = {}
+    for layer, name in names.items():
+        for half in HALVES:
+            tensors[name + half] = model.read_scaled(layer + half, factors[half])
     save_file(tensors, folder / FORMS[form].file, metadata)
+
+
+def _scale(settings: LoraSettings) -> float:
+    """What PEFT multiplies the product of the two halves by."""
+    if settings.rslora:
+        return settings.alpha / math.sqrt(settings.rank)
+    return settings.alpha / settings.rank
+
+
+def _split_over_halves(scale: float) -> dict[str, float]:
+    """A factor for each half. In fp16, a small scale on one half alone would push its values out of range."""
+    power_of_two = 2.0 ** math.trunc(math.log2(scale) / 2)
+    return {HALVES[0]: power_of_two, HALVES[1]: scale / power_of_two}
+
+
+def _write_peft_config(family: LoraFamily, base: str | None, folder: Path) -> None:
+    """With only the keys that a plain LoRA needs, since an older PEFT refuses those that it does not know."""
+    config = family.peft_config()
+    values = {
+        "peft_type": "LORA",
+        "task_type": family.base.peft_task,
+        "base_model_name_or_path": base,
+        "inference_mode": True,
+        "r": config.r,
+        "lora_alpha": config.lora_alpha,
+        "use_rslora": config.use_rslora,
+        "lora_dropout": config.lora_dropout,
+        "target_modules": sorted(config.target_modules or ()),
+        "fan_in_fan_out": config.fan_in_fan_out,
+        "bias": "none",
+    }
+    write_json(folder / PEFT_CONFIG, values)

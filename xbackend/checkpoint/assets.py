@@ -1,10 +1,177 @@
-"""The files that go with a language model's weights, into checkpoints and from there into exports."""
+"""The files that go with a language model's weights, into checkpoints and from there into exports.
 
+A checkpoint's assets are the tokenizer's files and the source's side files, as they were. The config.json that lay
+beside the tokenizer is among them, since transformers reads the tokenizer by it. No export gets that one.
+"""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
+from transformers import PreTrainedTokenizerBase
+
+from xbackend.checkpoint import side_files, special_tokens
+from xbackend.checkpoint.manifest import ASSETS, Checkpoint
+from xbackend.checkpoint.side_files import CONFIG, GENERATION_CONFIG, MODEL_FILES, TOKENIZER_FILES
+from xbackend.checkpoint.tokenizer_files import make_read_as, reads_as, save_portable, tokenizer_at, write_json
 from xbackend.data.tokenizer import BYTES, PretrainedTokenizer, stock_byte_tokenizer
+from xbackend.data.tokens import TokenData
+from xbackend.job.hub import read_json
+from xbackend.launch.plan import Setup
+from xbackend.messages import note
 
 
 def save_tokenizer(location: str, folder: Path) -> None:
     """Write the files from which transformers loads it."""
     (stock_byte_tokenizer() if location == BYTES else PretrainedTokenizer(location).stock).save_pretrained(folder)
+
+
+def checkpoint_assets(setup: Setup) -> dict[str, bytes]:
+    """The files that make a checkpoint usable without its source, by their names in it."""
+    if not isinstance(setup.data, TokenData):
+        return {}
+    source = setup.model.location
+    location = setup.job.data.tokenizer or source
+    if location is None and any(corpus.from_text for corpus in setup.data.corpora):
+        location = BYTES
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tokenizer = None
+        if location:
+            tokenizer = _load_tokenizer(location, required=setup.job.data.tokenizer is not None)
+            _gather_tokenizer(location, folder, tokenizer)
+        if source:
+            _gather_model_files(source, folder)
+        if source and tokenizer is not None and location != source:
+            _translate_generation_config(source, folder, tokenizer)
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        return {f"{ASSETS}/{path.relative_to(folder)}": path.read_bytes() for path in files}
+
+
+def _load_tokenizer(location: str, required: bool) -> PreTrainedTokenizerBase | None:
+    tokenizer: PreTrainedTokenizerBase | None
+    if location == BYTES:
+        tokenizer = stock_byte_tokenizer()
+    elif required:
+        tokenizer = PretrainedTokenizer(location).stock
+    else:
+        # Token files need no tokenizer, so the model's folder need not have one.
+        tokenizer = tokenizer_at(location)
+    return tokenizer
+
+
+def _gather_tokenizer(location: str, folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    if location == BYTES:
+        save_portable(stock_byte_tokenizer(), folder)
+        return
+    origin = side_files.folder_with(location, TOKENIZER_FILES)
+    if origin:
+        side_files.copy_files(origin, (*TOKENIZER_FILES, CONFIG), folder)
+    if tokenizer is not None:
+        make_read_as(folder, tokenizer)
+
+
+def _gather_model_files(source: str, folder: Path) -> None:
+    origin = side_files.folder_with(source, MODEL_FILES)
+    if origin is None:
+        return
+    side_files.copy_files(origin, MODEL_FILES, folder)
+    unknown = side_files.unknown_files(origin)
+    if unknown:
+        more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""
+        note(f"exports leave out these files of {source}, which are of no known kind: {', '.join(unknown[:5])}{more}")
+
+
+def _translate_generation_config(source: str, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    """For a run whose tokenizer is not from its source. A source that has none is taken to share the run's."""
+    origin = side_files.folder_with(source, ())
+    source_tokenizer = tokenizer_at(source)
+    if origin is None or source_tokenizer is None:
+        return
+    path = folder / GENERATION_CONFIG
+    if path.is_file():
+        generation = read_json(path)
+    elif (origin / CONFIG).is_file():
+        generation = special_tokens.default_generation_config(read_json(origin / CONFIG))
+    else:
+        return
+    translated = special_tokens.translated_generation_config(generation, source_tokenizer, tokenizer)
+    if translated != generation:
+        write_json(path, translated)
+
+
+@contextlib.contextmanager
+def run_assets(checkpoint: Checkpoint, source: str | None) -> Iterator[Path]:
+    """A temporary folder of a language model's assets, whose generation config agrees with the tokenizer.
+
+    `source` is where the run's source is now.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name) / ASSETS
+        folder.mkdir()
+        if (checkpoint.folder / ASSETS).is_dir():
+            side_files.copy_files(checkpoint.folder / ASSETS, ["**/*"], folder)
+        tokenizer = tokenizer_at(folder)
+        if checkpoint.manifest.format_version == 1:
+            _restore_source_files(checkpoint, source, folder, tokenizer)
+        if tokenizer is not None:
+            _settle_generation_config(checkpoint, folder, tokenizer)
+        yield folder
+
+
+def _restore_source_files(
+    checkpoint: Checkpoint, source: str | None, folder: Path, tokenizer: PreTrainedTokenizerBase | None
+) -> None:
+    """Format 1 kept the tokenizer as transformers 5 saves it, and of the side files only the generation config."""
+    location = checkpoint.manifest.job["data"]["tokenizer"]
+    is_source_tokenizer = location in (None, checkpoint.manifest.model.location)
+    if is_source_tokenizer:
+        location = source
+    if tokenizer is not None:
+        origin = None
+        if location and location != BYTES:
+            origin = side_files.folder_with(location, TOKENIZER_FILES)
+        if origin and reads_as(origin, tokenizer):
+            for pattern in TOKENIZER_FILES:
+                for resaved in folder.glob(pattern):
+                    resaved.unlink()
+            side_files.copy_files(origin, (*TOKENIZER_FILES, CONFIG), folder)
+        else:
+            save_portable(tokenizer, folder)
+    origin = side_files.folder_with(source, MODEL_FILES) if source else None
+    if source and origin:
+        missing = [pattern for pattern in MODEL_FILES if not (folder / pattern).is_file()]
+        side_files.copy_files(origin, missing, folder)
+        if tokenizer is not None and not is_source_tokenizer:
+            _translate_generation_config(source, folder, tokenizer)
+
+
+def _settle_generation_config(checkpoint: Checkpoint, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    path = folder / GENERATION_CONFIG
+    stored = read_json(path) if path.is_file() else None
+    generation = stored
+    if generation is None:
+        defaults = special_tokens.default_generation_config(checkpoint.manifest.model.config)
+        generation = special_tokens.with_start_and_padding(defaults, tokenizer)
+    job_ends = special_tokens.end_tokens(checkpoint.manifest.job["model"]["config"] or {})
+    agreeing = special_tokens.agreeing_generation_config(generation, tokenizer, job_ends)
+    if agreeing != stored:
+        write_json(path, agreeing)
+
+
+def export_assets(checkpoint: Checkpoint, source: str | None, target: Path) -> None:
+    """Add a language model's assets to its export in `target`, and make the config there agree with them."""
+    with run_assets(checkpoint, source) as assets:
+        tokenizer = tokenizer_at(assets)
+        (assets / CONFIG).unlink(missing_ok=True)
+        shutil.copytree(assets, target, dirs_exist_ok=True)
+        if tokenizer is None:
+            return
+        # An adapter has no config, and a plug-in's family may have one that is not transformers'.
+        config = read_json(target / CONFIG) if (target / CONFIG).is_file() else {}
+        if "model_type" in config:
+            ends = special_tokens.end_tokens(read_json(target / GENERATION_CONFIG))
+            write_json(target / CONFIG, special_tokens.agreeing_config(config, tokenizer, ends))
+        make_read_as(target, tokenizer)

@@ -1,7 +1,6 @@
 """`xb export`: a folder that the stock libraries load."""
 
 import json
-import shutil
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from xbackend.checkpoint.adapter import write_adapter
-from xbackend.checkpoint.manifest import ASSETS, Checkpoint
+from xbackend.checkpoint.assets import export_assets
+from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.diffusion.family import MediaFamily
 from xbackend.errors import InputError, RunError
@@ -60,16 +60,33 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
                 _write_pipeline(model, folder, options.shard_bytes)
             else:
                 _write_model(model, folder, DIFFUSERS_STEM if is_media else TRANSFORMERS_STEM, options.shard_bytes)
-            if (checkpoint.folder / ASSETS).is_dir():
-                shutil.copytree(checkpoint.folder / ASSETS, folder, dirs_exist_ok=True)
+            if not is_media:
+                export_assets(checkpoint, model.resolved.location, folder)
             for file in (file for file in folder.rglob("*.safetensors") if file.stat().st_nlink == 1):
                 # safetensors makes its files private, whatever the umask.
                 file.chmod(folder.stat().st_mode & 0o666)
             _move(folder, target)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {target}: {error}.") from None
+    if as_adapter:
+        _warn_of_overrides(checkpoint, model)
     what = "adapter" if as_adapter else "merged model" if model.adapter_names else "model"
     return f"the {'averaged ' * options.ema}{what}"
+
+
+def _warn_of_overrides(checkpoint: Checkpoint, model: TrainedModel) -> None:
+    """An adapter has no place for a config, so its loader takes the base's own."""
+    if model.record.fingerprint is None:
+        return
+    spec = model.resolved.family
+    overrides = checkpoint.manifest.job["model"]["config"] or {}
+    identity = spec.identity(model.record.config)
+    changed = [f"model.config.{key}" for key in overrides if key in identity]
+    if changed:
+        note(
+            f"warning: the run set {', '.join(changed)}, which an adapter cannot hold. "
+            "Give the base the same as you load it, or use --merge, whose config has them."
+        )
 
 
 def _move(folder: Path, target: Path) -> None:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from xbackend.backend import Backend
-from xbackend.checkpoint.manifest import ASSETS, Checkpoint
+from xbackend.checkpoint.assets import run_assets
+from xbackend.checkpoint.manifest import Checkpoint
+from xbackend.checkpoint.tokenizer_files import tokenizer_at
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.data.media.buckets import Clip
 from xbackend.diffusion.family import MediaFamily, Predict
@@ -22,16 +24,17 @@ from xbackend.messages import progress_bar
 
 
 def sample_text(checkpoint: Checkpoint, model: TrainedModel, request: Sampling, seed: int, backend: Backend) -> str:
-    assets, family = checkpoint.folder / ASSETS, model.family.base
+    family = model.family.base
     assert isinstance(family, TextFamily)
-    if not (assets / "tokenizer_config.json").is_file():
-        raise InputError(
-            f"{checkpoint.folder} has no tokenizer: the run read token files, and its job did not set data.tokenizer. "
-            "Set it and train one more update, or use `xb export` and a tokenizer of your own."
-        )
-    weights = {name: model.read(name) for name in model.model_names}
-    backend.seed(seed)
-    return family.sample(weights, assets, request, backend.device)
+    with run_assets(checkpoint, model.resolved.location) as assets:
+        if tokenizer_at(assets) is None:
+            raise InputError(
+                f"{checkpoint.folder} has no tokenizer: the run read token files, and its job did not set "
+                "data.tokenizer. Set it and train one more update, or use `xb export` and a tokenizer of your own."
+            )
+        weights = {name: model.read(name) for name in model.model_names}
+        backend.seed(seed)
+        return family.sample(weights, assets, request, backend.device)
 
 
 @torch.no_grad()

@@ -1,0 +1,55 @@
+"""A transformers config in the spelling that versions 4 and 5 both read alike.
+
+transformers 5 writes keys that version 4 passes over in silence, and it still reads the older keys.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+#: It names the source's file of weights, which an export does not have.
+_WEIGHTS_FILE_KEY = "transformers_weights"
+
+
+def write_portable_config(config: PreTrainedConfig, folder: Path) -> None:
+    values = json.loads(config.to_json_string())
+    values.pop(_WEIGHTS_FILE_KEY, None)
+    if values.get("dtype"):
+        values["torch_dtype"] = values["dtype"]
+    # With both spellings in the file, an edit of either would reach only one version.
+    rope_parameters = values.pop("rope_parameters", None)
+    if rope_parameters:
+        values |= _older_rope_keys(rope_parameters, config)
+    if values.get("use_sliding_window") and values.get("layer_types"):
+        values |= _older_window_keys(values["layer_types"])
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _older_rope_keys(rope_parameters: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
+    scaling = dict(rope_parameters)
+    keys = {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    rope_type = scaling["rope_type"]
+    if "type" in scaling:
+        scaling["type"] = rope_type
+    if rope_type == "default":
+        keys["rope_scaling"] = None
+    if rope_type == "yarn" and scaling.get("factor") is None:
+        scaling["factor"] = config.max_position_embeddings / scaling["original_max_position_embeddings"]
+    if rope_type == "longrope":
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        # Version 4 looks for the original length at the top level only, and then disregards a stated factor.
+        keys["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
+        _, scaling["attention_factor"] = ROPE_INIT_FUNCTIONS[rope_type](config)
+    return keys
+
+
+def _older_window_keys(layer_types: list[str]) -> dict[str, int]:
+    """For readers that know no `layer_types`, and slide in every layer from `max_window_layers` on."""
+    full_layers = layer_types.count("full_attention")
+    if "full_attention" in layer_types[full_layers:]:
+        return {}
+    return {"max_window_layers": full_layers}
