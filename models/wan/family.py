@@ -1,16 +1,17 @@
 """Wan 2.1 as units over the stock diffusers model, with its flow objective."""
 
 import functools
+import html
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
-from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 from torch import Tensor, nn
 
 from xbackend.diffusion.family import Generation
+from xbackend.errors import InputError
 from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPlan, Streams, Unit
 
 from ..captions import states_without_padding
@@ -131,4 +132,16 @@ class WanFamily(DenoisingFamily):
         }
 
     def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
-        return states_without_padding(encoder, tokenizer, list(map(prompt_clean, captions)), tokens)
+        return states_without_padding(encoder, tokenizer, list(map(_cleaned, captions)), tokens)
+
+
+def _cleaned(caption: str) -> str:
+    """As Wan's tokenizer cleans it. diffusers' `prompt_clean` silently skips ftfy where it is absent."""
+    try:
+        import ftfy
+    except ImportError:
+        raise InputError(
+            "Wan's captions are cleaned with ftfy, which is not installed. Run `pip install ftfy`."
+        ) from None
+    unescaped = html.unescape(html.unescape(ftfy.fix_text(caption)))
+    return " ".join(unescaped.split())

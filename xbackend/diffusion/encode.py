@@ -17,19 +17,22 @@ from filelock import BaseFileLock, FileLock, Timeout
 from torch import Tensor
 
 from xbackend.backend import Backend
+from xbackend.data.cache import name_of
 from xbackend.data.media.buckets import Clip
-from xbackend.data.media.cache import write_entry
+from xbackend.data.media.cache import MediaCache, write_entry, write_whole
 from xbackend.data.media.decode import ERRORS, read_frames, reason
 from xbackend.data.media.plan import EncodedMedia
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.family import MediaFamily
 from xbackend.diffusion.noise import Draws
+from xbackend.diffusion.tiling import run_untiled_if_it_fits
 from xbackend.errors import InputError
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.launch.ranks import Placement
 from xbackend.messages import note, progress_bar
 from xbackend.seeds import derive_seed
+from xbackend.spec.media import VAE, Shape
 from xbackend.spec.registry import backend_spec
 
 T = TypeVar("T")
@@ -66,7 +69,8 @@ def encode_missing(job: Job, model: ResolvedModel, family: MediaFamily, data: En
     components, size = Components(model, family), job.prepare.batch_size
 
     def encode_latents(vae: Any, clips: Sequence[tuple[Tensor, bool]]) -> list[Tensor]:
-        posteriors = family.encode(vae, torch.cat([pixels for pixels, _ in clips]).to(backend.device, vae.dtype))
+        batch = torch.cat([pixels for pixels, _ in clips]).to(backend.device, vae.dtype)
+        posteriors = _encode_batch(job, family, vae, batch, data.cache)
         parts = posteriors.split([len(pixels) for pixels, _ in clips])
         return [part if is_stack else part[0] for part, (_, is_stack) in zip(parts, clips, strict=True)]
 
@@ -77,7 +81,7 @@ def encode_missing(job: Job, model: ResolvedModel, family: MediaFamily, data: En
         encoder = components.text_encoder(name, backend.device, job.memory.text_encoder_4bit)
         return encoder, components.tokenizer(family.spec.text_encoders[name].tokenizer)
 
-    by_shape: dict[object, dict[Path, tuple[Clip, int | None]]] = {}
+    by_shape: dict[Shape, dict[Path, tuple[Clip, int | None]]] = {}
     for path, entry in data.clips(job).items():
         by_shape.setdefault(entry[0].shape, {})[path] = entry
     _fill(
@@ -87,6 +91,8 @@ def encode_missing(job: Job, model: ResolvedModel, family: MediaFamily, data: En
         lambda: components.vae(backend.device, job.prepare),
         encode_latents,
     )
+    if job.prepare.vae_tiling is None:
+        _report_tiling(list(by_shape), data.cache)
     for name in data.text_encoders:
         batches = _missing(data.captions(job, name), size)
         _fill(
@@ -97,6 +103,33 @@ def encode_missing(job: Job, model: ResolvedModel, family: MediaFamily, data: En
             functools.partial(embed, name),
         )
     backend.release_memory()
+
+
+def _encode_batch(job: Job, family: MediaFamily, vae: Any, pixels: Tensor, cache: MediaCache) -> Tensor:
+    """Once a bucket has not fitted on one rank, every rank and every later run encodes it in tiles."""
+    encode = functools.partial(family.encode, vae, pixels)
+    if job.prepare.vae_tiling is not None:
+        return encode()
+    _, frames, _, height, width = pixels.shape
+    marker = _tiling_marker(cache, Shape(frames, height, width))
+    if marker.exists():
+        vae.use_tiling = True
+        return encode()
+    return run_untiled_if_it_fits(vae, encode, before_tiling=lambda: write_whole(marker, b""))
+
+
+def _tiling_marker(cache: MediaCache, shape: Shape) -> Path:
+    """The file that exists once this VAE has run out of memory at this shape."""
+    return cache.folder / "tiled" / name_of(cache.encoders[VAE], *shape)
+
+
+def _report_tiling(shapes: Sequence[Shape], cache: MediaCache) -> None:
+    for shape in shapes:
+        if _tiling_marker(cache, shape).exists():
+            note(
+                f"latents of {shape} are encoded in tiles, since whole frames did not fit the device. Tiles change "
+                "them a little: on a larger device, set prepare.vae_tiling = false"
+            )
 
 
 def _missing(entries: Mapping[Path, T], size: int) -> list[dict[Path, T]]:

@@ -1,5 +1,6 @@
 """From a prompt's embeddings to a file, through whatever runs the transformer."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from torch import Tensor
 from xbackend.data.media.write import write_media
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.family import Generation, MediaFamily
-from xbackend.job.media_checks import sample_shape
+from xbackend.diffusion.tiling import run_untiled_if_it_fits
+from xbackend.job.media_checks import sample_rate, sample_shape
 from xbackend.job.media_tables import Look
 from xbackend.job.schema import Job
+from xbackend.messages import note
 
 
 def request_for(
@@ -27,8 +30,13 @@ def write_sample(
     path: Path, latents: Tensor, look: Look, job: Job, family: MediaFamily, components: Components, device: torch.device
 ) -> None:
     vae = components.vae(device, job.prepare)
-    pixels = family.decode(vae, latents.to(device, vae.dtype)).float()
-    frames = pixels.nan_to_num().clamp(-1, 1).add(1).mul(127.5).round().to(torch.uint8).permute(0, 2, 3, 1)
+    decode = functools.partial(family.decode, vae, latents.to(device, vae.dtype))
+    if job.prepare.vae_tiling is None:
+        message = f"decoding {path} in tiles, since whole frames do not fit the device"
+        pixels = run_untiled_if_it_fits(vae, decode, before_tiling=lambda: note(message))
+    else:
+        pixels = decode()
+    frames = pixels.float().nan_to_num().clamp(-1, 1).add(1).mul(127.5).round().to(torch.uint8).permute(0, 2, 3, 1)
     # CogVideoX's VAE decodes an even count of latent frames with more copies of the first.
     frames = frames[-sample_shape(look, job.data, family.rules).frames :]
-    write_media(path, frames.contiguous().cpu().numpy(), look.fps or job.data.fps or family.rules.fps)
+    write_media(path, frames.contiguous().cpu().numpy(), sample_rate(look, job.data, family.rules))

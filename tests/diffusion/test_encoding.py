@@ -1,0 +1,141 @@
+"""What the VAE and the text encoder are given: whole frames wherever they fit, and captions cleaned as upstream's."""
+
+import sys
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from tests.diffusion.pipelines import load_pipeline, write_media_job
+from tests.diffusion.stock import WORDS
+from xbackend.cli.options import load_job
+from xbackend.data.media.plan import prepare_media
+from xbackend.diffusion.components import Components
+from xbackend.diffusion.encode import encode_missing
+from xbackend.diffusion.generate import write_sample
+from xbackend.errors import InputError
+from xbackend.job.model import resolve_model
+from xbackend.spec.registry import backend_spec
+
+#: Wider than a tile of Wan's VAE.
+WIDTH, HEIGHT = 320, 32
+
+
+def write_job(pipelines, caption="red", **prepare):
+    Path("photos").mkdir(exist_ok=True)
+    add_photo("a", caption)
+    data = {"path": "photos", "sizes": [f"{WIDTH}x{HEIGHT}"], "frames": 1}
+    write_media_job("wan", pipelines, data=data, prepare=prepare)
+
+
+def add_photo(name, caption="red"):
+    pixels = np.random.default_rng(ord(name)).integers(256, size=(HEIGHT, WIDTH, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(f"photos/{name}.png")
+    Path(f"photos/{name}.txt").write_text(caption, encoding="utf-8")
+
+
+def opened():
+    file = load_job("job.toml", [])
+    model = resolve_model(file)
+    return file, model, model.family.load(model.config, "fp32")
+
+
+def encode():
+    """In this process. Returns the job's latents, in the order of its files, and its embeddings."""
+    file, model, family = opened()
+    data = prepare_media(file, model, family.rules)
+    backend = backend_spec("cpu").load(file.job.backend, False)
+    backend.device = torch.device("cpu")
+    encode_missing(file.job, model, family, data, backend)
+    entries = (data.clips(file.job), data.captions(file.job, "text_encoder"))
+    return [[load_file(path)["values"] for path in paths] for paths in entries]
+
+
+@torch.no_grad()
+def stock_posterior(pipeline, name, tiled):
+    pipeline.vae.use_tiling = tiled
+    pixels = pipeline.video_processor.preprocess_video([Image.open(f"photos/{name}.png")])
+    posterior = pipeline.vae.encode(pixels).latent_dist
+    return torch.cat([posterior.mean, posterior.std]).transpose(1, 2)
+
+
+def fit_only_tiles(monkeypatch, method):
+    original = getattr(diffusers.AutoencoderKLWan, method)
+
+    def limited(vae, *arguments, **options):
+        if not vae.use_tiling:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB")
+        return original(vae, *arguments, **options)
+
+    monkeypatch.setattr(diffusers.AutoencoderKLWan, method, limited)
+
+
+@pytest.mark.parametrize("prepare", [{}, {"vae_tiling": True}], ids=str)
+def test_latents_are_untiled_unless_the_job_asks_for_tiles(pipelines, prepare):
+    write_job(pipelines, **prepare)
+    pipeline = load_pipeline(pipelines("wan"))
+    whole, tiled = (stock_posterior(pipeline, "a", tiled) for tiled in (False, True))
+    assert not torch.allclose(whole, tiled, atol=1e-3)
+    torch.testing.assert_close(encode()[0], [tiled if prepare else whole])
+
+
+def test_a_bucket_that_does_not_fit_is_tiled_from_then_on_and_every_run_says_so(pipelines, monkeypatch, capsys):
+    write_job(pipelines)
+    with monkeypatch.context() as patch:
+        fit_only_tiles(patch, "_encode")
+        encode()
+    assert "latents of 320x32 are encoded in tiles" in capsys.readouterr().err
+    add_photo("b")
+    pipeline = load_pipeline(pipelines("wan"))
+    torch.testing.assert_close(encode()[0], [stock_posterior(pipeline, name, tiled=True) for name in "ab"])
+    assert "latents of 320x32 are encoded in tiles" in capsys.readouterr().err
+
+    write_job(pipelines, vae_tiling=False)
+    torch.testing.assert_close(encode()[0], [stock_posterior(pipeline, name, tiled=False) for name in "ab"])
+
+
+def test_a_job_that_forbids_tiles_runs_out_of_memory(pipelines, monkeypatch):
+    write_job(pipelines, vae_tiling=False)
+    fit_only_tiles(monkeypatch, "_encode")
+    with pytest.raises(torch.OutOfMemoryError):
+        encode()
+
+
+@pytest.mark.parametrize("fits", [True, False])
+@torch.no_grad()
+def test_a_sample_is_decoded_in_tiles_only_if_it_does_not_fit(pipelines, monkeypatch, capsys, fits):
+    write_job(pipelines)
+    file, model, family = opened()
+    latents = torch.randn(1, family.rules.channels, HEIGHT // 8, WIDTH // 8, generator=torch.Generator().manual_seed(0))
+    pipeline = load_pipeline(pipelines("wan"))
+    pipeline.vae.use_tiling = not fits
+    decoded = pipeline.vae.decode(latents.transpose(0, 1)[None]).sample
+    expected = pipeline.video_processor.postprocess_video(decoded, "pil")[0][0]
+    if not fits:
+        fit_only_tiles(monkeypatch, "_decode")
+    components = Components(model, family)
+    write_sample(Path("out.png"), latents, file.job.sample, file.job, family, components, torch.device("cpu"))
+    assert np.abs(np.asarray(Image.open("out.png"), int) - np.asarray(expected, int)).max() <= 1
+    assert ("in tiles" in capsys.readouterr().err) != fits
+
+
+@pytest.mark.parametrize(("written", "clean"), [("a\uff0cb\uff01", "a,b!"), ("\u201ca\u201d\n &amp;", '"a" &')])
+@torch.no_grad()
+def test_wans_captions_are_cleaned_with_ftfy(pipelines, monkeypatch, written, clean):
+    # diffusers would go on without it.
+    monkeypatch.setattr("diffusers.pipelines.wan.pipeline_wan.is_ftfy_available", lambda: False)
+    write_job(pipelines, caption=written)
+    pipeline = load_pipeline(pipelines("wan"))
+    expected = pipeline.encode_prompt(clean, do_classifier_free_guidance=False, max_sequence_length=WORDS)[0]
+    torch.testing.assert_close(encode()[1], list(expected))
+
+
+def test_without_ftfy_wans_captions_are_refused(pipelines, monkeypatch):
+    write_job(pipelines)
+    monkeypatch.setitem(sys.modules, "ftfy", None)
+    with pytest.raises(InputError, match="pip install ftfy"):
+        encode()
