@@ -58,6 +58,8 @@ class Surroundings:
     written: Mapping[str, Text] = field(default_factory=dict)
     #: A file that the script sources is missing, so a variable that seems unset may not be.
     is_incomplete: bool = False
+    #: The user's `data.encoding`, which scripts and side files are read in too.
+    encoding: str = "utf-8"
 
 
 @dataclass

@@ -14,7 +14,7 @@ from xbackend.dialects.batch import derive_batch
 from xbackend.dialects.deepspeed import read_deepspeed
 from xbackend.dialects.draft import Draft, Known, Origin, Surroundings
 from xbackend.dialects.launchers import Launch, launch_of, read_launcher
-from xbackend.dialects.settings import Settings, Table, flags_of, plain
+from xbackend.dialects.settings import Settings, Table, flags_of, plain, require_decoded
 from xbackend.dialects.shell.reader import Effort, read_script
 from xbackend.dialects.shell.script import Script
 from xbackend.dialects.shell.source import read_source
@@ -22,8 +22,10 @@ from xbackend.dialects.shell.values import Text
 from xbackend.dialects.side_files import open_side_file, read_keys
 from xbackend.dialects.values import Value
 from xbackend.dialects.variables import read_variables
+from xbackend.documents import parse_toml
 from xbackend.errors import InputError
 from xbackend.findings import Finding, Place
+from xbackend.secrets import masked
 
 #: The first that recognises a launch's flags reads it.
 _DIALECTS: dict[str, Any] = {"megatron": megatron, "paddlenlp": paddle, "opensora": opensora, "cogvideo": cogvideo}
@@ -54,7 +56,7 @@ def is_foreign(path: Path) -> bool:
     if path.suffix in (".sh", ".bash", ".slurm", ".sbatch", ".json"):
         return True
     with contextlib.suppress(InputError):
-        text = read_source(path)
+        text = read_source(path, is_script=True)
         if path.suffix == ".toml" and re.search(r"^(micro_batch_size_per_gpu|output_dir|dataset) *=", text, re.M):
             return True  # Even if it does not parse.
         if path.suffix != ".toml" and (text.startswith("#!") or " --" in text):
@@ -64,19 +66,28 @@ def is_foreign(path: Path) -> bool:
 
 
 def import_file(
-    path: Path, arguments: Sequence[str] = (), flags: Mapping[str, str] | None = None, keys: Iterable[str] = ()
+    path: Path,
+    arguments: Sequence[str] = (),
+    flags: Mapping[str, str] | None = None,
+    keys: Iterable[str] = (),
+    encoding: str = "utf-8",
 ) -> Imported:
     """`flags` take the place of the file's own. `keys` are those of the job that the user goes on to set."""
-    given = Surroundings({plain(name): _typed_in(name, text) for name, text in (flags or {}).items()}, frozenset(keys))
+    own_flags = {plain(name): _typed_in(name, text) for name, text in (flags or {}).items()}
+    given = Surroundings(own_flags, frozenset(keys), encoding=encoding)
     if path.suffix in (".toml", ".json"):
         draft = Draft(Place(str(path), 1), Path.cwd(), given=given)
-        _read_config(Settings(read_keys(path), draft, is_trainers=True), draft, path.suffix)
+        stated = read_keys(path, read_source(path, encoding))
+        _read_config(Settings(stated, draft, is_trainers=True), draft, path.suffix)
         return Imported([_finished(draft)], [])
-    if re.search("^kind: TrainJob", text := read_source(path), re.M):
+    text = read_source(path, encoding, is_script=True)
+    if re.search("^export XB_JOB$", text, re.M):
+        encoding = "utf-8"  # As `xb render` writes, whatever the encoding of the job's data.
+    if re.search("^kind: TrainJob", text, re.M):
         raise InputError(f"{path} is a Kubernetes manifest. Name the job file that it was rendered from.")
     allocation = slurm.header(text, str(path))
     for effort in Effort:
-        script = read_script(path, arguments, effort, slurm.variables_of(allocation))
+        script = read_script(path, arguments, effort, slurm.variables_of(allocation), encoding)
         if "XB_JOB" in script.variables:
             if flags:
                 raise InputError(f"{path} was rendered from a job, which has no flags. Use --set KEY=VALUE.")
@@ -194,9 +205,9 @@ def own_job(text: str, path: Path, root: Path) -> Draft:
     """A job file of ours."""
     draft = Draft(Place(str(path), 1), root, "xbackend")
     try:
-        tables = tomllib.loads(text)
+        tables = parse_toml(text, path)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: its job is not valid TOML: {error}.") from None
+        raise InputError(f"{path}: its job is not valid TOML: {masked(str(error))}.") from None
     for name, table in tables.items():
         pairs = table.items() if isinstance(table, dict) and table else [("", table)]
         for key, value in pairs:
@@ -206,6 +217,8 @@ def own_job(text: str, path: Path, root: Path) -> Draft:
 
 def _rendered(script: Script, path: Path) -> Draft:
     root, output = (script.variables.get(name, Text()).plain for name in ("XB_ROOT", "XB_OUTPUT"))
+    for name in ("XB_JOB", "XB_ROOT", "XB_OUTPUT"):
+        require_decoded(script.variables.get(name, Text()).gap, "utf-8")
     draft = own_job(str(script.variables["XB_JOB"]), path, Path(root) if root and os.path.isdir(root) else Path.cwd())
     draft.put("output.dir", Known(output or None, Origin("stated", "XB_OUTPUT", Place(str(path)))))
     return draft

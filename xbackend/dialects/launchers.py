@@ -87,7 +87,7 @@ def read_launcher(launch: Launch, draft: Draft, allocation: slurm.Allocation) ->
     options = Settings(given, draft)
     for value in given:
         if value.gap and value.gap.unknown == "unset" and not value.gap.text.startswith(_SET_BY_A_CLUSTER):
-            message = f"{value.name} gets no value: {why_unknown(value)}"
+            message = f"{value.name} gets no value: {why_unknown(value, draft)}"
             draft.say("warning", message, value.gap.place, "set it, or check its spelling")
     known = Settings((value for value in given if not value.gap), Draft(draft.place, draft.root))
     nodes, each, world = _stated_counts(launch, options, known, draft)

@@ -19,11 +19,18 @@ def import_with(path: Path, arguments: Sequence[str], overrides: Sequence[str], 
     """`--set flags.NAME=VALUE` is applied before the dialect reads the flags."""
     pairs = (text.removeprefix(_FLAGS).partition("=") for text in overrides if text.startswith(_FLAGS))
     keys = [text.partition("=")[0].strip() for text in overrides] + ["cluster.devices_per_node"] * bool(devices)
-    imported = import_file(path, arguments, {name.strip(): value for name, _, value in pairs}, keys)
+    encoding = _encoding_in(overrides)
+    imported = import_file(path, arguments, {name.strip(): value for name, _, value in pairs}, keys, encoding)
     for draft in imported.drafts:
         if draft.dialect != "xbackend":
             drop_invalid(draft)
     return imported
+
+
+def _encoding_in(overrides: Sequence[str]) -> str:
+    """The user's `data.encoding`, which is needed before there is a job to set it in."""
+    own = [text for text in overrides if text.partition("=")[0].strip() == "data.encoding"]
+    return validate_job({}, own, {}, lambda key: "--set").data.encoding
 
 
 def chosen(imported: Imported, number: int | None) -> list[Draft]:

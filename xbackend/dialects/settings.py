@@ -8,9 +8,10 @@ from typing import Any
 
 from xbackend.dialects import values
 from xbackend.dialects.draft import Draft, Known, Origin, settling_name, usual
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.values import Piece, Text
 from xbackend.dialects.values import Kind, Value
 from xbackend.secrets import is_secret
+from xbackend.text_files import undecodable
 
 #: Per flag: the job's key, its type, and the dialect's default if it has one.
 Direct = Mapping[str, tuple[str, Kind] | tuple[str, Kind, Any]]
@@ -79,18 +80,26 @@ def _is_extra(word: Text, flag: str) -> bool:
     return "path" not in flag or "arg" in str(word).lower() or "opt" in str(word).lower()
 
 
-def why_unknown(value: Value) -> str:
+def require_decoded(gap: Piece | None, encoding: str) -> None:
+    """Raises InputError if what is unknown about a value is bytes that did not decode."""
+    if gap and gap.unknown == "undecodable":
+        raise undecodable(str(gap.place), encoding)
+
+
+def why_unknown(value: Value, draft: Draft) -> str:
+    """For a value that the job needs."""
     assert value.gap
+    require_decoded(value.gap, draft.given.encoding)
     return _GAPS[str(value.gap.unknown)].format(value.gap.text)
 
 
 def report_extra(draft: Draft, value: Value) -> None:
     assert value.gap
     if value.gap.unknown == "unset" and not draft.given.is_incomplete:
-        draft.say("warning", f"{why_unknown(value)}, so any flags in it are left out", value.gap.place)
+        draft.say("warning", f"{why_unknown(value, draft)}, so any flags in it are left out", value.gap.place)
     else:
         name = settling_name(value.gap.text[:40]).strip("_") or "flags"
-        draft.unsettle(name, f"{why_unknown(value)}, so the flags in it are unknown", value.gap.place)
+        draft.unsettle(name, f"{why_unknown(value, draft)}, so the flags in it are unknown", value.gap.place)
 
 
 class Settings:
@@ -141,7 +150,9 @@ class Settings:
                     draft.say("warning", message, value)
                 if kind is not values.path or not values.is_placeholder(result) or (draft.root / result[:200]).exists():
                     return Known(result, Origin("stated", value.name, value.written or value.place))
-            problem = f"{value.name} is unknown: {why_unknown(value)}" if value.gap else f"`{value}` is a placeholder"
+            problem = (
+                f"{value.name} is unknown: {why_unknown(value, draft)}" if value.gap else f"`{value}` is a placeholder"
+            )
         except ValueError as error:
             problem = f"`{value}` must be {error}"
         except OSError:

@@ -1,20 +1,21 @@
 """JSON, TOML and YAML files beside a script, as flat keys with their lines."""
 
 import bisect
-import json
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from xbackend.dialects.draft import Draft, Known
-from xbackend.dialects.settings import Settings, plain
+from xbackend.dialects.settings import Settings, plain, require_decoded
 from xbackend.dialects.shell.source import read_source
+from xbackend.dialects.shell.values import Text
 from xbackend.dialects.values import Value
+from xbackend.documents import parse_json, parse_toml, require_within_limits
 from xbackend.errors import InputError
 from xbackend.findings import Place
+from xbackend.secrets import masked
 
 _MOST_KEYS, _MOST_ALIASES = 5000, 16
 
@@ -29,16 +30,23 @@ def find(draft: Draft, name: str) -> Path | None:
 def open_side_file(
     draft: Draft, named: Known | None, gives: str, key: str | None = None, is_trainers: bool = False
 ) -> Settings | None:
-    """Without it, the job's `key` is unsettled. `gives` is what it would have told."""
+    """Without it, the job's `key` is unsettled. `gives` is what it would have told.
+
+    Raises InputError for a file that is here but cannot be read as text.
+    """
     if named is None:
         return None
+    written = draft.given.written.get(os.path.normpath(named.value), Text())
+    require_decoded(written.gap, draft.given.encoding)
+    path = None if written.pieces else find(draft, named.value)
+    text = read_source(path, draft.given.encoding) if path else ""
     try:
-        if (written := draft.given.written.get(os.path.normpath(named.value))) is not None and written.pieces:
+        if written.pieces:
             if written.gap:
                 raise InputError(f"the script writes it from {written.gap.text}, which is unknown")
             keys = read_keys(Path(named.value), str(written), written.pieces[0].place)
-        elif path := find(draft, named.value):
-            keys = read_keys(path)
+        elif path:
+            keys = read_keys(path, text)
         else:
             raise InputError("it is not here")
         return Settings(keys, draft, is_trainers)
@@ -52,9 +60,18 @@ def open_side_file(
     return None
 
 
-def read_keys(path: Path, text: str | None = None, top: Place | None = None) -> list[Value]:
+def read_lines(draft: Draft, name: str) -> list[str] | None:
+    """Those of a side file that are not blank. None if it is not here."""
+    path = find(draft, name)
+    if path is None:
+        return None
+    lines = read_source(path, draft.given.encoding).split("\n")
+    return [line.strip() for line in lines if line.strip()]
+
+
+def read_keys(path: Path, text: str, top: Place | None = None) -> list[Value]:
     """Tables become dotted names, and so do lists of tables, by index. `top` is where a script has the text."""
-    text, top = read_source(path) if text is None else text, top or Place(str(path), 1)
+    top = top or Place(str(path), 1)
     lines, keys, index = text.split("\n"), list[Value](), 0
     indices: dict[str, list[int]] = {}
     for number, line in enumerate(lines):
@@ -72,13 +89,14 @@ def read_keys(path: Path, text: str | None = None, top: Place | None = None) -> 
 def _parse(path: Path, text: str) -> Any:
     try:
         if path.suffix == ".toml":
-            content = tomllib.loads(text)
+            content = parse_toml(text, path)
         elif path.suffix == ".json" or text.lstrip().startswith("{"):
-            content = json.loads(text)  # CogVideo's zero2.yaml is JSON.
+            content = parse_json(text, path)  # CogVideo's zero2.yaml is JSON.
         else:
             content = _yaml(text)
+            require_within_limits(content, path)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} cannot be parsed: {' '.join(str(error).split())[:200]}") from None
+        raise InputError(f"{path} cannot be parsed: {' '.join(masked(str(error)).split())[:200]}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no table of keys")
     return content

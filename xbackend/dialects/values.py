@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xbackend.dialects.shell.values import Piece, Text
+from xbackend.documents import parse_toml
 from xbackend.findings import Place
 
 _PLACEHOLDER = re.compile(r"(?<![a-z])your(?![a-z])|path[/_ ]to[/_ ]|x{3}|<.*>|^/path/|\{[\w -]+\}|^specify", re.I)
@@ -32,7 +33,9 @@ class Value:
 
     @classmethod
     def of_words(cls, name: str, words: Sequence[Text], place: Place) -> "Value":
-        gap = next(filter(None, (word.gap for word in words)), None)
+        gaps = [word.gap for word in words if word.gap]
+        undecoded = [gap for gap in gaps if gap.unknown == "undecodable"]
+        gap = next(iter(undecoded or gaps), None)
         written = next((piece.place for word in words for piece in word.pieces if piece.text), place)
         return cls(name, [str(word) for word in words], place, gap, True, written)
 
@@ -117,7 +120,7 @@ def numbers(value: Value) -> list[float]:
 
 def as_it_is(value: Value) -> Any:
     try:
-        return tomllib.loads(f"value = {text(value)}")["value"] if value.is_typed_in else value.content
+        return parse_toml(f"value = {text(value)}", value.name)["value"] if value.is_typed_in else value.content
     except tomllib.TOMLDecodeError:
         return text(value)
 

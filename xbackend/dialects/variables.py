@@ -32,7 +32,7 @@ def read_variables(exported: Mapping[str, Text], draft: Draft) -> None:
         elif variable is None and not name.startswith(prefixes + _PASSED_ON):
             left_out.setdefault("nothing in a worker of xbackend reads it", []).append(value)
         elif value.gap or (variable and variable.is_managed):
-            reason = why_unknown(value) if value.gap else "xbackend sets it where a layout needs it"
+            reason = why_unknown(value, draft) if value.gap else "xbackend sets it where a layout needs it"
             left_out.setdefault(reason, []).append(value)
         else:
             _put(name, stated, variable or Variable(), draft)
