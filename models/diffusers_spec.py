@@ -15,8 +15,13 @@ TOY_VOCABULARY = 256
 _INCIDENTAL_KEYS = ("_class_name", "_diffusers_version", "_name_or_path", "dropout", "force_inference_output")
 #: In a merged config: the keys that only the job gives the VAE, for the runtime to hold to its class.
 NEW_VAE_KEYS = "_new_vae_keys"
-#: The keys of `[diffusion]` that drop captions and draw noise levels.
-FLOW_KEYS = ("caption_dropout", "dropped_caption", "timesteps", "sigmoid_scale", "shift")
+#: The keys of `[diffusion]` that drop captions, and draw latents and noise levels.
+FLOW_KEYS = (
+    *("caption_dropout", "dropped_caption", "posterior"),
+    *("timesteps", "sigmoid_scale", "shift", "resolution_shift"),
+)
+#: A count of parameters in a model's name, such as 9b or a14b.
+ANY_SIZE = r"(?<![a-z0-9])a?\d{1,3}b(?![a-z0-9])"
 FLUX_VAE = {
     "block_out_channels": [128, 256, 512, 512],
     "layers_per_block": 2,

@@ -1,5 +1,6 @@
 """CogVideoX's presets, sizes and frame rules."""
 
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import ClassVar
@@ -8,7 +9,7 @@ from xbackend.errors import InputError
 from xbackend.spec.family import Config, ModelSizes
 from xbackend.spec.media import SCHEDULER, TOY_CAPTION_TOKENS, VAE, MediaRules, Shape, TextEncoder
 
-from ..diffusers_spec import FLOW_KEYS, TOY_VAE, DiffusersSpec, toy_t5
+from ..diffusers_spec import ANY_SIZE, FLOW_KEYS, TOY_VAE, DiffusersSpec, toy_t5
 from .foreign import foreign_format
 
 _2B = {"_class_name": "CogVideoXTransformer3DModel"}
@@ -20,6 +21,16 @@ _HUB_NAMES = {
     "cogvideox-2b": "CogVideoX-2b",
     "cogvideox-5b": "CogVideoX-5b",
     "cogvideox-5b-i2v": "CogVideoX-5b-I2V",
+}
+_VERSION_15 = r"(?<!\d)1[._-]5(?![b\d])"
+#: The words in a layer's name that ComfyUI has others for.
+_COMFYUI_NAMES = {
+    r"^transformer_blocks\b": "blocks",
+    r"attn1\.to_([qkv])$": r"\1",
+    r"attn1\.to_out\.0$": "attn_out",
+    r"ff\.net\.0\.proj$": "ff_proj",
+    r"ff\.net\.2$": "ff_out",
+    r"^(time|ofs)_embedding\.": r"\1_embedding_",
 }
 _OBJECTIVE = (*FLOW_KEYS, "snr_gamma", "noise_offset")
 _KEPT_IN_TOY = ("in_channels", "out_channels", "patch_size_t", "patch_bias", "use_rotary_positional_embeddings")
@@ -40,6 +51,14 @@ class CogVideoXSpec(DiffusersSpec):
     }
     published: Mapping[str, str] = {
         f"{owner}/{name}": preset for preset, name in _HUB_NAMES.items() for owner in ("THUDM", "zai-org")
+    }
+    name_patterns: Mapping[str, str | None] = {
+        f"{_VERSION_15}.*i2v|i2v.*{_VERSION_15}": "cogvideox1.5-5b-i2v",
+        _VERSION_15: "cogvideox1.5-5b",
+        "i2v": "cogvideox-5b-i2v",
+        r"(?<!\d)5b": "cogvideox-5b",
+        r"(?<![a-z0-9])x?2b(?![a-z0-9])|cogvideox2b": "cogvideox-2b",
+        ANY_SIZE: None,
     }
     defaults: ClassVar[Config] = {
         "num_layers": 30,
@@ -178,6 +197,11 @@ class CogVideoXSpec(DiffusersSpec):
                 f"{key}: {path} is a {trainer} checkpoint, whose layers are not diffusers'. For CogVideoX, name its "
                 f"diffusers equivalent: {' or '.join(f'THUDM/{name}' for name in equals)}."
             )
+
+    def comfyui_name(self, layer: str) -> str:
+        for pattern, replacement in _COMFYUI_NAMES.items():
+            layer = re.sub(pattern, replacement, layer)
+        return super().comfyui_name(layer)
 
 
 SPEC = CogVideoXSpec()

@@ -8,6 +8,7 @@ from xbackend.spec.family import Config, ModelSizes
 from xbackend.spec.media import SCHEDULER, VAE, MediaRules, Shape, TextEncoder
 
 from ..diffusers_spec import (
+    ANY_SIZE,
     FLOW_KEYS,
     FLUX_VAE,
     TOY_VAE,
@@ -32,6 +33,12 @@ class FluxSpec(DiffusersSpec):
     }
     presets: Mapping[str, Config] = {"flux.1-dev": _SCHNELL | {"guidance_embeds": True}, "flux.1-schnell": _SCHNELL}
     published: Mapping[str, str] = {f"black-forest-labs/FLUX.1-{kind}": f"flux.1-{kind}" for kind in ("dev", "schnell")}
+    name_patterns: Mapping[str, str | None] = {
+        r"flux[-_. ]?2(?!\d)|flux.*(fill|canny|depth)": None,
+        "schnell": "flux.1-schnell",
+        r"(?<!\d)12b": "flux.1-dev",
+        f"flux.*{ANY_SIZE}": None,
+    }
     defaults: ClassVar[Config] = {
         "num_layers": 19,
         "num_single_layers": 38,
@@ -83,7 +90,7 @@ class FluxSpec(DiffusersSpec):
             patch=2,
             channels=config["in_channels"] // 4,
             text_width=config["joint_attention_dim"],
-            objective_keys=(*FLOW_KEYS, "resolution_shift"),
+            objective_keys=FLOW_KEYS,
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:

@@ -102,7 +102,7 @@ class HiDreamSpec(DiffusersSpec):
             patch=config["patch_size"],
             channels=config["in_channels"],
             text_width=t5 + llama * (max(config["llama_layers"]) + 1),
-            objective_keys=(*FLOW_KEYS, "resolution_shift"),
+            objective_keys=FLOW_KEYS,
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:

@@ -9,7 +9,7 @@ from xbackend.errors import InputError
 from xbackend.spec.family import Config, ModelSizes
 from xbackend.spec.media import SCHEDULER, VAE, MediaRules, Shape, TextEncoder
 
-from ..diffusers_spec import FLOW_KEYS, DiffusersSpec, toy_t5
+from ..diffusers_spec import ANY_SIZE, FLOW_KEYS, DiffusersSpec, toy_t5
 
 _14B = {"_class_name": "WanTransformer3DModel"}
 #: The words in a layer's name that Wan's own code, and ComfyUI with it, has others for.
@@ -38,6 +38,12 @@ class WanSpec(DiffusersSpec):
     }
     published: Mapping[str, str] = {
         f"Wan-AI/Wan2.1-T2V-{size}-Diffusers": f"wan2.1-t2v-{size.lower()}" for size in ("1.3B", "14B")
+    }
+    name_patterns: Mapping[str, str | None] = {
+        "i2v|flf2v|s2v|vace|animate|fun.*(inp|control)": None,
+        r"(?<!\d)14b": "wan2.1-t2v-14b",
+        r"1[._]3b": "wan2.1-t2v-1.3b",
+        ANY_SIZE: None,
     }
     defaults: ClassVar[Config] = {
         "num_layers": 40,
