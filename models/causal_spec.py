@@ -4,7 +4,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from xbackend.errors import InputError, suggest
-from xbackend.spec.family import Config, FamilySpec
+from xbackend.job.stored import StoredTensor, have_same_values
+from xbackend.spec.family import Config, ConfigChange, FamilySpec
+
+from .rope_config import ROPE_KEYS, effective_rope, with_rope_overrides
 
 #: Keys that change nothing of what trained weights compute.
 _INCIDENTAL_KEYS = (
@@ -14,6 +17,8 @@ _INCIDENTAL_KEYS = (
 COMMON_KEYS = ("model_type", "tie_word_embeddings", *_INCIDENTAL_KEYS)
 #: Odd, so that every rehearsal with TP pads it.
 TOY_VOCABULARY = 259
+#: The last parts of the names that transformers' models give their token embedding.
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 
 
 class CausalSpec(FamilySpec):
@@ -24,22 +29,72 @@ class CausalSpec(FamilySpec):
     #: Second names that transformers accepts for a key.
     aliases: ClassVar[Mapping[str, str]] = {}
     dropout_keys: ClassVar[Collection[str]]
+    #: Whether the head may be the embedding where a config does not say.
+    ties_by_default: ClassVar[bool] = True
+
+    def read_config(self, stored: Config) -> Config:
+        if stored.get("is_causal") is False:
+            raise InputError(
+                "model.source has is_causal = false: its tokens see those that follow, so it cannot learn to predict "
+                "them. Name a causal language model."
+            )
+        return stored
+
+    def merge_as_format_1(self, base: Config, overrides: Config) -> Config:
+        """There the overrides were laid over the source as they were typed, and transformers chose among spellings."""
+        return self.merge({**base, **overrides}, {})
 
     def merge(self, base: Config, overrides: Config) -> Config:
-        overrides = {self.aliases.get(key, key): value for key, value in overrides.items()}
-        config: dict[str, Any] = {"model_type": self.name, **base, **overrides}
-        sizes = self.default_sizes[config["model_type"]]
-        known = {*COMMON_KEYS, *sizes, *self.other_keys[config["model_type"]], *base}
-        for key in overrides:
-            if key not in known:
-                raise InputError(f"unknown key model.config.{key} for {config['model_type']}. {suggest(key, known)}")
-        if "quantization_config" in base:
-            raise InputError("model.source is quantized, and cannot be trained in full. Name the original model.")
+        base = self._without_aliases(base)
+        for alias, key in self.aliases.items():
+            if alias in overrides and overrides.get(key, overrides[alias]) != overrides[alias]:
+                raise InputError(f"model.config.{alias} is another name for {key}, but their values differ. Keep one.")
+        overrides = self._without_aliases(overrides)
+        model_type = overrides.get("model_type", base.get("model_type", self.name))
+        self._require_known_keys(model_type, base, overrides)
+        if base.get("quantization_config"):
+            raise InputError("model.source is quantized, and cannot be trained. Name the original model.")
+
+        if self._has_rope(model_type) and any(key in overrides for key in ROPE_KEYS):
+            base = with_rope_overrides(base, overrides)
+            overrides = {key: value for key, value in overrides.items() if key not in ROPE_KEYS}
+        config: dict[str, Any] = {"model_type": model_type, **base, **overrides}
+        sizes = self.default_sizes[model_type]
         for key in sizes:
             value = config.get(key)
             if value is not None and (type(value) is not int or value < 1):
                 raise InputError(f"model.config.{key} is {value!r}, but must be a whole number from 1 up.")
         return config
+
+    def _without_aliases(self, config: Config) -> dict[str, Any]:
+        """Where a config has both names, transformers takes the value of the second one."""
+        plain = {key: value for key, value in config.items() if key not in self.aliases}
+        return plain | {key: config[alias] for alias, key in self.aliases.items() if alias in config}
+
+    def _has_rope(self, model_type: str) -> bool:
+        return "rope_parameters" in self.other_keys[model_type]
+
+    def _require_known_keys(self, model_type: str, base: Config, overrides: Config) -> None:
+        known = {*COMMON_KEYS, *self.default_sizes[model_type], *self.other_keys[model_type]}
+        if self._has_rope(model_type):
+            known.update(ROPE_KEYS)
+        for key, value in overrides.items():
+            if key in known:
+                continue
+            if key not in base:
+                raise InputError(f"unknown key model.config.{key} for {model_type}. {suggest(key, known)}")
+            if value != base[key]:
+                hint = suggest(key, known)
+                raise InputError(f"model.config.{key} is in the source's config, but a {model_type} ignores it. {hint}")
+
+    def changes_by_weights(self, config: Config, tensors: Mapping[str, StoredTensor]) -> Mapping[str, ConfigChange]:
+        if not config.get("tie_word_embeddings", self.ties_by_default):
+            return {}
+        head = _stored_as(tensors, ("lm_head.weight",))
+        embedding = _stored_as(tensors, _EMBEDDINGS)
+        if head is None or embedding is None or have_same_values(head, embedding):
+            return {}
+        return {"tie_word_embeddings": ConfigChange(False, f"its {head.key} differs from its {embedding.key}")}
 
     def with_layers(self, config: Config, layers: int) -> Config:
         return self.merge(config, {"num_hidden_layers": layers})
@@ -50,11 +105,21 @@ class CausalSpec(FamilySpec):
     def identity(self, config: Config) -> Config:
         sizes, others = self.default_sizes[config["model_type"]], self.other_keys[config["model_type"]]
         keys = {*COMMON_KEYS, *sizes, *others} - {*_INCIDENTAL_KEYS, *self.dropout_keys}
-        return {key: config.get(key, sizes.get(key)) for key in sorted(keys)}
+        identity = {key: config.get(key, sizes.get(key)) for key in sorted(keys)}
+        if self._has_rope(config["model_type"]):
+            identity = {key: value for key, value in identity.items() if key not in ROPE_KEYS}
+            identity["rope_parameters"] = effective_rope(config)
+        return identity
 
     def size(self, config: Config, key: str, derived: int = 0) -> int:
         """A size as transformers will see it, which is `derived` if neither the config nor a default gives it."""
         return config.get(key, self.default_sizes[config["model_type"]].get(key)) or derived
+
+
+def _stored_as(tensors: Mapping[str, StoredTensor], endings: tuple[str, ...]) -> StoredTensor | None:
+    """The least nested tensor whose name has one of `endings` as its last parts."""
+    names = [name for name in tensors if any(f".{name}".endswith(f".{ending}") for ending in endings)]
+    return tensors[min(names, key=len)] if names else None
 
 
 def require_multiple(config_key: str, value: int, of_key: str, of: int) -> None:

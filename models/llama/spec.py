@@ -6,6 +6,7 @@ from typing import ClassVar
 from xbackend.spec.family import Config, ModelSizes
 
 from ..causal_spec import TOY_VOCABULARY, CausalSpec, require_multiple
+from .windows import FULL, with_window_overrides
 
 _LLAMA: dict[str, int | None] = {
     "vocab_size": 32000,
@@ -23,6 +24,7 @@ _QWEN = _LLAMA | {
     "num_key_value_heads": 32,
     "max_position_embeddings": 32768,
 }
+_MISTRAL = _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _KEYS = ("hidden_act", "rms_norm_eps", "attention_dropout", "rope_parameters", "rope_theta", "rope_scaling")
 _QWEN_KEYS = (*_KEYS, "use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 _KEPT_IN_TOY = ("model_type", "hidden_act", "attention_bias", "mlp_bias", "attention_dropout", "tie_word_embeddings")
@@ -33,27 +35,35 @@ class LlamaSpec(CausalSpec):
     runtime = f"{__package__}.family:LlamaFamily"
     default_sizes: ClassVar[Mapping[str, Mapping[str, int | None]]] = {
         "llama": _LLAMA,
-        "mistral": _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+        "mistral": _MISTRAL,
+        "ministral": _MISTRAL,
         "qwen2": _QWEN,
         "qwen3": _QWEN | {"head_dim": 128},
     }
     other_keys: ClassVar[Mapping[str, Collection[str]]] = {
         "llama": (*_KEYS, "attention_bias", "mlp_bias", "pretraining_tp"),
         "mistral": (*_KEYS, "sliding_window"),
+        "ministral": (*_KEYS, "sliding_window", "layer_types"),
         "qwen2": _QWEN_KEYS,
         "qwen3": (*_QWEN_KEYS, "attention_bias"),
     }
     model_types = tuple(default_sizes)
     dropout_keys = ("attention_dropout",)
+    ties_by_default = False
     # transformers' defaults are this model's sizes.
     presets: Mapping[str, Config] = {"llama-7b": {"model_type": "llama", "pad_token_id": 0}}
 
+    def read_config(self, stored: Config) -> Config:
+        config = super().read_config(stored)
+        # A Mistral has its window in every layer. AutoConfig makes a Ministral of one that lists its layers.
+        has_window = config.get("sliding_window", True)
+        if config.get("model_type") == "mistral" and has_window and FULL in (config.get("layer_types") or ()):
+            return {**config, "model_type": "ministral"}
+        return config
+
     def merge(self, base: Config, overrides: Config) -> Config:
-        config = dict(super().merge(base, overrides))
-        if config.get("layer_types") and "layer_types" not in overrides:
-            # A source lists one type per layer, which no longer fits once the job changes the depth.
-            types, layers = config["layer_types"], self.size(config, "num_hidden_layers")
-            config["layer_types"] = (types + types[-1:] * layers)[:layers]
+        config = super().merge(base, overrides)
+        config = with_window_overrides(config, overrides, layers=self.size(config, "num_hidden_layers"))
         heads = self.size(config, "num_attention_heads")
         require_multiple("num_attention_heads", heads, "num_key_value_heads", self._kv_heads(config))
         if config["model_type"] == "llama" or not self.size(config, "head_dim"):

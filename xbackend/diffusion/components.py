@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,15 @@ from xbackend.job.components import MODEL_INDEX, locate
 from xbackend.job.hub import read_json
 from xbackend.job.media_tables import Prepare
 from xbackend.job.model import ResolvedModel
-from xbackend.job.stored import stored_weights
+from xbackend.job.stored import StoredTensor, stored_weights, unread_files, unread_files_warning, unused_tensors_warning
+from xbackend.messages import note
+from xbackend.quiet import quiet_transformers
 from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, VAE
 
 #: Files of a component's folder that no export needs.
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".md")
+#: What diffusers converts of a VAE that has the names of the original latent diffusion code.
+_LDM_MODULES = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")
 
 
 class Components:
@@ -39,30 +43,78 @@ class Components:
     def vae(self, device: torch.device, settings: Prepare) -> Any:
         # These VAEs overflow in fp16.
         dtype = torch.float32 if self._family.dtype == torch.float16 else self._family.dtype
-        vae = torch.nn.Module.to(self._vae(), device, dtype).eval().requires_grad_(False)
-        vae.use_tiling, vae.use_slicing = settings.vae_tiling, settings.vae_slicing
+        vae = torch.nn.Module.to(self.stock_vae(), device, dtype).eval().requires_grad_(False)
+        vae.use_tiling = bool(settings.vae_tiling)
+        vae.use_slicing = settings.vae_slicing
         return vae
 
-    def _vae(self) -> Any:
-        kind, config = self._family.vae_class, dict(self._model.config[VAE])
+    def stock_vae(self) -> Any:
         if self._model.components.get(VAE) == RANDOM:
-            return _randomised(kind.from_config(config))
+            return _randomised(self._family.vae_class.from_config(dict(self._model.config[VAE])))
+        return self._stored_vae(with_values=True)
+
+    def _stored_vae(self, with_values: bool) -> Any:
         path = locate(self._spec, VAE, self._model.components)
         with torch.device("meta"):
-            vae = kind.from_config(config)
+            vae = self._family.vae_class.from_config(dict(self._model.config[VAE]))
         try:
-            files = sorted({tensor.file for tensor in stored_weights(path).values()})
-            weights = {name: tensor for file in files for name, tensor in load_file(file).items()}
+            stored = stored_weights(path)
+            if with_values:
+                files = sorted({tensor.file for tensor in stored.values()})
+                weights = {name: tensor for file in files for name, tensor in load_file(file).items()}
+            else:
+                weights = _without_values(stored)
+            left_out = []
             if "encoder.down.0.block.0.conv1.weight" in weights:
                 from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 
+                left_out = [name for name in weights if not name.startswith(_LDM_MODULES)]
                 weights = convert_ldm_vae_checkpoint(weights, vae.config)
-            missing = vae.load_state_dict(weights, strict=False, assign=True).missing_keys
+            report = vae.load_state_dict(weights, strict=False, assign=True)
         except (OSError, KeyError, RuntimeError, SafetensorError) as error:
             raise _unusable(VAE, path, " ".join(str(error).split())[:300]) from None
-        if missing:
-            raise _unusable(VAE, path, f"it has no weights for {missing[0]}")
+        if report.missing_keys:
+            raise _unusable(VAE, path, f"it has no weights for {report.missing_keys[0]}")
+        self._report_unused(VAE, [*left_out, *report.unexpected_keys])
         return vae
+
+    def check(self, name: str) -> None:
+        """Say what loading the VAE or a text encoder would say, from its files' headers alone."""
+        if name == VAE:
+            self._stored_vae(with_values=False)
+            return
+        kind = getattr(transformers, self._spec.text_encoders[name].stock_class)
+        with self.encoder_folder(name) as folder, self._loading(name), quiet_transformers():
+            config = kind.config_class.from_pretrained(folder, **self._model.config.get(name, {}))
+            weights = _without_values(stored_weights(folder))
+            _, report = kind.from_pretrained(
+                None, config=config, state_dict=weights, device_map="meta", output_loading_info=True
+            )
+        self._judge_encoder(name, report)
+
+    @contextlib.contextmanager
+    def _loading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise _unusable(name, self._model.components[name], str(error).partition("\n")[0]) from None
+
+    def _judge_encoder(self, name: str, report: Mapping[str, Collection[str]]) -> None:
+        # transformers would go on with random ones. No language model's head is used.
+        missing = sorted(set(report["missing_keys"]) - {"lm_head.weight"})
+        if missing:
+            raise _unusable(name, self._model.components[name], f"it has no weights for {missing[0]}")
+        self._report_unused(name, report["unexpected_keys"])
+
+    def _report_unused(self, name: str, tensors: Collection[str]) -> None:
+        if self._model.components[name] == RANDOM:
+            return
+        path = locate(self._spec, name, self._model.components)
+        if tensors:
+            note(f"warning: {unused_tensors_warning(path, tensors, f'model.config.{name}')}")
+        unread = unread_files(path)
+        if unread:
+            note(f"warning: {unread_files_warning(path, unread)}")
 
     def text_encoder(self, name: str, device: torch.device, in_4bit: bool) -> Any:
         encoder, dtype = self._spec.text_encoders[name], self._family.dtype
@@ -71,22 +123,17 @@ class Components:
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
-        with self._folder(name) as folder:
-            try:
-                kind = getattr(transformers, encoder.stock_class)
-                model, report = kind.from_pretrained(
-                    folder,
-                    dtype=dtype,
-                    device_map={"": device},
-                    output_loading_info=True,
-                    use_safetensors=True,
-                    **options,
-                )
-            except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-                raise _unusable(name, self._model.components[name], str(error).partition("\n")[0]) from None
-        # transformers would go on with random ones. No language model's head is used.
-        if missing := sorted(set(report["missing_keys"]) - {"lm_head.weight"}):
-            raise _unusable(name, self._model.components[name], f"it has no weights for {missing[0]}")
+        kind = getattr(transformers, encoder.stock_class)
+        with self.encoder_folder(name) as folder, self._loading(name):
+            model, report = kind.from_pretrained(
+                folder,
+                dtype=dtype,
+                device_map={"": device},
+                output_loading_info=True,
+                use_safetensors=True,
+                **options,
+            )
+        self._judge_encoder(name, report)
         for module in model.modules():
             # Some processors would get a kernel of bitsandbytes' that rounds to bf16 and fails on some widths.
             if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -109,7 +156,7 @@ class Components:
         return tokenizer
 
     @contextlib.contextmanager
-    def _folder(self, name: str) -> Iterator[Path]:
+    def encoder_folder(self, name: str) -> Iterator[Path]:
         """A text encoder as `save_pretrained` would have left it."""
         kind, config = (
             getattr(transformers, self._spec.text_encoders[name].stock_class),
@@ -152,9 +199,9 @@ class Components:
             scheduler = dict(self._model.config[SCHEDULER])
             getattr(diffusers, scheduler["_class_name"]).from_config(scheduler).save_pretrained(folder / SCHEDULER)
             index[SCHEDULER] = ["diffusers", scheduler["_class_name"]]
-        self._vae().save_pretrained(folder / spec.folders_of(VAE)[0])
+        self.stock_vae().save_pretrained(folder / spec.folders_of(VAE)[0])
         for name, encoder in spec.text_encoders.items():
-            with self._folder(name) as source:
+            with self.encoder_folder(name) as source:
                 _share_files(source, folder / name)
             tokenizer = self.tokenizer(encoder.tokenizer)
             tokenizer.save_pretrained(folder / encoder.tokenizer)
@@ -176,6 +223,10 @@ def _share_files(source: Path, target: Path) -> None:
                     os.link(file.resolve(), target / file.name)
                     continue
             shutil.copyfile(file, target / file.name)
+
+
+def _without_values(stored: Mapping[str, StoredTensor]) -> dict[str, torch.Tensor]:
+    return {name: torch.empty(tensor.shape, device="meta") for name, tensor in stored.items()}
 
 
 @torch.no_grad()

@@ -18,6 +18,8 @@ PEFT_CONFIG = "adapter_config.json"
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
 #: The entry in which we keep upstream's name of each layer that a form calls otherwise.
 UPSTREAM_NAMES = "upstream_names"
+#: The entry in which we keep a scale that has been multiplied into the tensors.
+FOLDED_SCALE = "folded_scale"
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def adapter_tensors(weights: Path) -> dict[str, StoredTensor]:
 def _json_entry(weights: Path, key: str) -> dict[str, Any]:
     try:
         return dict(json.loads(metadata_of(weights).get(key, "{}")).items())
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError, RecursionError):
         raise InputError(f"{weights}: its {key} is damaged. Download or copy it again.") from None
 
 
@@ -69,12 +71,24 @@ def require_fitting_base(weights: Path, source: str, sizes: ModelSizes) -> None:
         )
 
 
-def peft_config(weights: Path) -> dict[str, Any]:
-    if packed := _json_entry(weights, DIFFUSERS_CONFIG):
-        return {key.removeprefix(FORMS["diffusers"].prefix): value for key, value in packed.items()}
+def peft_config(weights: Path, any_name: bool = True) -> dict[str, Any]:
+    """PEFT's config of the adapter, from its header or from beside it. `any_name` also finds that of a renamed file."""
+    packed = _json_entry(weights, DIFFUSERS_CONFIG)
+    if packed:
+        # A pipeline's file has a config for each component, under the component's name.
+        settings = {key.removeprefix(FORMS["diffusers"].prefix): value for key, value in packed.items()}
+        return {key: value for key, value in settings.items() if "." not in key}
+    beside = weights.parent / PEFT_CONFIG
     if weights.name == FORMS["peft"].file:
-        return read_json(weights.parent / PEFT_CONFIG)
+        return read_json(beside)
+    if any_name and beside.is_file() and any(name.startswith(FORMS["peft"].prefix) for name in tensors_in(weights)):
+        return read_json(beside)
     return {}
+
+
+def folded_scale(weights: Path) -> dict[str, Any]:
+    """The run's `lora_alpha` and `use_rslora`, and under each of HALVES what an export multiplied that half by."""
+    return _json_entry(weights, FOLDED_SCALE)
 
 
 def stated_alphas(tensors: list[StoredTensor]) -> set[float]:

@@ -16,7 +16,7 @@ MODEL_INDEX = "model_index.json"
 _CONFIG_FILES = {TRANSFORMER: "config.json", VAE: "config.json", SCHEDULER: "scheduler_config.json"}
 _SMALL_FILES = (
     *("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "spiece.model"),
+    *("vocab.json", "merges.txt", "spiece.model", "tokenizer.model", "chat_template.jinja"),
 )
 _WEIGHT_FILES = ("model*.safetensors", "diffusion_pytorch_model*.safetensors")
 

@@ -1,11 +1,14 @@
 """The files of a model or an adapter, in a folder or on the hub. Nothing here loads torch."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
+from xbackend.documents import parse_json, read_document
 from xbackend.errors import InputError
+
+#: Checkpoints' manifests and the indexes of large models are read here too.
+_MAX_JSON_BYTES = 2**28
 
 
 def is_hub_name(text: str) -> bool:
@@ -14,7 +17,7 @@ def is_hub_name(text: str) -> bool:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(read_document(path, max_bytes=_MAX_JSON_BYTES), path)
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read as JSON: {error}.") from None
     if not isinstance(content, dict):

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from xbackend.errors import InputError, suggest
 from xbackend.job import components as parts
-from xbackend.job.adapters import require_fitting_base
+from xbackend.job.adapters import FORMS, PEFT_CONFIG, require_fitting_base
 from xbackend.job.file import JobFile
 from xbackend.job.hub import cached_file, fetch, read_json
-from xbackend.job.lora import LoraSettings, resolve_lora
+from xbackend.job.limits import require_model_limits
+from xbackend.job.lora import LoraSettings, continued, read_adapter, resolve_lora
 from xbackend.job.media_tables import Diffusion
-from xbackend.spec.family import Config, FamilySpec, ModelSizes
+from xbackend.job.stored import stored_weights
+from xbackend.spec.family import Config, ConfigChange, FamilySpec, ModelSizes
 from xbackend.spec.media import RANDOM, TRANSFORMER, MediaSpec
 from xbackend.spec.registry import family_spec, family_specs, family_with, unloaded_families
 
@@ -35,20 +37,98 @@ class ResolvedModel:
     source: str | None = None
     components: Mapping[str, str] = field(default_factory=dict)
     objective: Diffusion = field(default_factory=Diffusion)
+    #: The job's `model.config`, as it was typed.
+    overrides: Config = field(default_factory=dict)
+    #: Its run began in checkpoint format 1, and its source is read as it was then.
+    format_1: bool = False
+    #: Whether `with_weights_read` has seen all the source's files.
+    weights_are_read: bool = False
+    #: By key, where the weights overrule the source's config.
+    changed_by_weights: Mapping[str, ConfigChange] = field(default_factory=dict)
+    #: An adapter beside the source's weights, which a job without a LoRA merges into them.
+    merged_adapter: LoraSettings | None = None
 
     @property
     def sizes(self) -> ModelSizes:
         return self.family.sizes(self.config)
 
 
-def resolve_model(file: JobFile) -> ResolvedModel:
-    """The job's model. A hub model's config is downloaded if need be."""
-    model = _resolve(file, download=True)
+def resolve_model(file: JobFile, format_1: bool = False) -> ResolvedModel:
+    """The job's model. A hub model's config is downloaded if need be, but not its weights.
+
+    `format_1` is for a run that began in that checkpoint format. It goes on as the model that it began as.
+    """
+    model = _resolve(file, download=True, format_1=format_1)
     assert model is not None
-    lora = resolve_lora(file)
+    lora = resolve_lora(file, format_1)
     if lora and lora.adapter:
         require_fitting_base(lora.adapter, model.location or file.job.model.source or "model.config", model.sizes)
-    return replace(model, lora=lora)
+    model = replace(model, lora=lora)
+    weights = weights_on_this_machine(model)
+    return _read_weights(file, model, weights) if weights else model
+
+
+def with_weights_read(file: JobFile, model: ResolvedModel) -> ResolvedModel:
+    """The model as its weights make it, which are downloaded if need be. Training starts from no other."""
+    if model.weights_are_read or not model.pretrained or model.location is None:
+        return model
+    weights = fetch_weights(model.family, model.location)
+    return replace(_read_weights(file, model, weights), weights_are_read=True)
+
+
+def weights_on_this_machine(model: ResolvedModel) -> Path | None:
+    """The folder or file of the pretrained weights, if they are all here and can be read. Nothing is downloaded."""
+    if not model.pretrained or model.location is None:
+        return None
+    try:
+        if Path(model.location).is_absolute():
+            weights = fetch_weights(model.family, model.location)
+        else:
+            cached = (cached_file(model.location, inside) for inside in _config_files())
+            config = next(filter(None, cached), None)
+            if config is None:
+                return None
+            weights = config.parent
+        stored_weights(weights)
+    except InputError:  # Whatever needs the weights says what is wrong with them.
+        return None
+    return weights
+
+
+def _read_weights(file: JobFile, model: ResolvedModel, weights: Path) -> ResolvedModel:
+    """As `from_pretrained` does: the tensors can overrule the config, and an adapter beside them is applied."""
+    if model.format_1:
+        return model
+    changes = model.family.changes_by_weights(model.config, stored_weights(weights))
+    for key, change in changes.items():
+        if key in model.overrides and read_json(weights / "config.json").get(key) == change.value:
+            raise InputError(f"model.config.{key} cannot apply to {model.location}: {change.reason}. Leave it out.")
+    config = {**model.config, **{key: change.value for key, change in changes.items()}}
+    model = replace(model, config=config, changed_by_weights={**model.changed_by_weights, **changes})
+    if isinstance(model.family, MediaSpec) or not (weights / PEFT_CONFIG).is_file():
+        return model
+    return _with_source_adapter(file, model, weights / FORMS["peft"].file)
+
+
+def _with_source_adapter(file: JobFile, model: ResolvedModel, weights: Path) -> ResolvedModel:
+    if not weights.is_file():
+        raise InputError(
+            f"model.source has an {PEFT_CONFIG}, so transformers would apply an adapter, but no {weights.name}. "
+            f"Save the adapter as safetensors, or move {weights.parent / PEFT_CONFIG} away to train without it."
+        )
+    adapter = read_adapter("model.source", weights)
+    table = file.job.lora
+    if table is None or model.lora is None:
+        return replace(model, merged_adapter=adapter)
+    # PEFT loads an adapter in the place of the source's own, so an export is right only if it takes over every layer.
+    if table.adapter is None:
+        return replace(model, lora=continued(table, adapter))
+    if not set(adapter.targets or ()) <= set(model.lora.targets or ()):
+        raise InputError(
+            f"model.source has an adapter of its own, {weights}, on layers that lora.adapter does not take over. "
+            "Merge it into the model with PEFT, or move it out of the folder."
+        )
+    return model
 
 
 def resolve_model_offline(file: JobFile) -> ResolvedModel | None:
@@ -70,10 +150,11 @@ def fetch_weights(family: FamilySpec, location: str) -> Path:
     """The folder or file of the trained model's weights."""
     if isinstance(family, MediaSpec):
         return parts.locate(family, TRANSFORMER, {TRANSFORMER: location})
-    return fetch("model.source", location, "model*.safetensors", "model*.index.json", "generation_config.json")
+    patterns = ("model*.safetensors", "model*.index.json", "generation_config.json", PEFT_CONFIG, FORMS["peft"].file)
+    return fetch("model.source", location, *patterns)
 
 
-def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
+def _resolve(file: JobFile, download: bool, format_1: bool = False) -> ResolvedModel | None:
     table = file.job.model
     named = family_spec(table.family) if table.family else None
     specs = [spec for spec in ([named] if named else family_specs()) if isinstance(spec, MediaSpec)]
@@ -117,8 +198,22 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
             'Set model.source to a folder or a hub name, or model.init to "random".'
         )
     pretrained = location is not None and table.init != "random"
-    config = family.merge(base, table.config)
-    return ResolvedModel(family, config, location, pretrained, None, source, components, file.job.diffusion)
+    require_model_limits(base, f"the config of {table.source}")
+    if format_1:
+        config = family.merge_as_format_1(base, table.config)
+    else:
+        config = family.merge(family.read_config(base), table.config)
+    return ResolvedModel(
+        family=family,
+        config=config,
+        location=location,
+        pretrained=pretrained,
+        source=source,
+        components=components,
+        objective=file.job.diffusion,
+        overrides=table.config,
+        format_1=format_1,
+    )
 
 
 def _family(named: FamilySpec | None, model_type: object) -> FamilySpec:
@@ -149,6 +244,9 @@ def _local_config(path: Path, specs: list[MediaSpec], required: bool) -> Config 
     if path.is_file():
         parts.refuse_foreign("model.source", path, specs)
         return parts.config_of_file("model.source", path, specs)
+    if required and (path / PEFT_CONFIG).is_file():
+        base = read_json(path / PEFT_CONFIG).get("base_model_name_or_path") or "its base model"
+        raise InputError(f"model.source: {path} is an adapter. Set model.source to {base}, and lora.adapter to {path}.")
     if required:
         cause = f"{path} has no config.json" if path.exists() else f"there is no {path}"
         run = "It is a run: `xb export` it, or use checkpoint.start_from." if (path / "checkpoints").is_dir() else None

@@ -9,6 +9,7 @@ from xbackend.spec.registry import load_runtime
 
 if TYPE_CHECKING:
     from xbackend.family import Family
+    from xbackend.job.stored import StoredTensor
     from xbackend.spec.media import MediaRules
 
 #: A model's configuration, in upstream's names.
@@ -29,6 +30,13 @@ class ModelSizes:
     media: "MediaRules | None" = None
 
 
+@dataclass(frozen=True)
+class ConfigChange:
+    value: object
+    #: What in the weights calls for it, such as "its head differs from its embedding".
+    reason: str
+
+
 class FamilySpec(ABC):
     """What an entry point in `xbackend.models` names."""
 
@@ -39,9 +47,21 @@ class FamilySpec(ABC):
     #: `module:class` of the `Family`, which takes the config and the name of the training precision.
     runtime: str
 
+    def read_config(self, stored: Config) -> Config:
+        """What the stock loader makes of a source's config.json, before any override."""
+        return stored
+
     @abstractmethod
     def merge(self, base: Config, overrides: Config) -> Config:
         """A source's config with the job's `model.config` applied. Raises InputError for a bad key or value."""
+
+    def merge_as_format_1(self, base: Config, overrides: Config) -> Config:
+        """The config of a run that began in checkpoint format 1, and must go on as the model that it began as."""
+        return self.merge(base, overrides)
+
+    def changes_by_weights(self, config: Config, tensors: Mapping[str, "StoredTensor"]) -> Mapping[str, ConfigChange]:
+        """By key, where the stock loader departs from a merged config because of what the weights hold."""
+        return {}
 
     @abstractmethod
     def sizes(self, config: Config) -> ModelSizes:

@@ -81,16 +81,17 @@ class LoraFamily(Family):
             fan_in_fan_out=self.targets[0] in self._transposed,
         )
 
-    def _adapt(self, model: nn.Module) -> nn.Module:
+    def adapt(self, model: nn.Module) -> nn.Module:
+        """The base family's `model` with the adapter's layers in it."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # It finds that out for each layer.
             return peft.inject_adapter_in_model(self.peft_config(), model)
 
     def build(self) -> nn.Module:
-        return self._adapt(self.base.build())
+        return self.adapt(self.base.build())
 
     def build_plain(self) -> nn.Module:
-        return self._adapt(self.base.build_plain())
+        return self.adapt(self.base.build_plain())
 
     def upstream_name(self, name: str) -> str:
         return self.base.upstream_name(_WRAPPERS.sub("", name))
@@ -129,11 +130,15 @@ def _kind(name: str) -> str:
     return f"{_kind(owner)}.{last}" if last.isdigit() and owner else last
 
 
+def layers_named(target: str, layers: Iterable[str]) -> list[str]:
+    """The layers whose names end in `target`, in which `*` stands for anything."""
+    return [name for name in layers if fnmatch.fnmatchcase(f".{name}", f"*.{target}")]
+
+
 def _select(targets: Sequence[str], linears: Sequence[str]) -> list[str]:
-    """The layers whose names end in one of `targets`, in which `*` stands for anything."""
     chosen: set[str] = set()
     for target in targets:
-        found = [name for name in linears if fnmatch.fnmatchcase(f".{name}", f"*.{target}")]
+        found = layers_named(target, linears)
         if not found:
             hint = suggest(target, set(map(_kind, linears)))
             raise InputError(f"the LoRA target {target} is no linear layer in the model's blocks. {hint}")

@@ -1,26 +1,32 @@
 """From a planned job to a family, its data and an engine that holds the starting weights."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from xbackend.backend import Backend
 from xbackend.data.media.plan import EncodedMedia
 from xbackend.data.samples import Splits
 from xbackend.diffusion.family import MediaFamily
+from xbackend.diffusion.overrides import require_known_overrides
 from xbackend.engines.base import Engine
 from xbackend.errors import InputError
 from xbackend.family import Family
 from xbackend.job.model import ResolvedModel
 from xbackend.launch.plan import Setup
+from xbackend.messages import note
 from xbackend.pieces import Piece
 from xbackend.spec.engine import engine_spec
+from xbackend.training.inventory import source_warnings
 from xbackend.training.lora import LoraFamily, is_adapter
-from xbackend.training.weights import fill_adapter, fill_pretrained, fill_random
+from xbackend.training.weights import fill_adapter, fill_merged, fill_pretrained, fill_random
 
 
 def load_family(model: ResolvedModel, precision: str) -> Family:
     family = model.family.load(model.config, precision)
     if isinstance(family, MediaFamily):
         family.objective = model.objective
+        if not model.format_1:
+            require_known_overrides(model)
     return LoraFamily(family, model.lora) if model.lora else family
 
 
@@ -43,12 +49,21 @@ def load_engine(setup: Setup, family: Family, backend: Backend) -> Engine:
     return engine_spec(job.parallel.engine).load(job, family, backend)
 
 
-def fill_start(pieces: Iterable[Piece], setup: Setup, family: Family) -> None:
-    """The weights that the job begins with."""
+def report_source(model: ResolvedModel, family: Family, weights: Path | None) -> None:
+    for warning in source_warnings(model, family, weights):
+        note(f"warning: {warning}")
+
+
+def fill_start(pieces: Iterable[Piece], setup: Setup, family: Family, report: bool = True) -> None:
+    """The weights that the job begins with. `report` says what the source holds beside them."""
+    if report:
+        report_source(setup.model, family, setup.weights)
     pieces, seed, lora = list(pieces), setup.job.train.seed, setup.model.lora
     base, adapters = ([piece for piece in pieces if is_adapter(piece.name) == wanted] for wanted in (False, True))
     if setup.weights is None:
         fill_random(base, family, seed, setup.no_zeros)
+    elif setup.model.merged_adapter:
+        fill_merged(base, family, setup.weights, setup.model.merged_adapter)
     else:
         fill_pretrained(base, family, setup.weights)
     if lora and lora.adapter:

@@ -1,9 +1,12 @@
 """Filling a rank's pieces with their starting weights, random or pretrained. No rank sees more than its share."""
 
+import contextlib
+import fnmatch
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from xbackend.errors import InputError
 from xbackend.family import Family, Initial
-from xbackend.job.adapters import adapter_tensors, made_for
+from xbackend.job.adapters import HALVES, adapter_tensors, folded_scale, made_for
+from xbackend.job.lora import LoraSettings
 from xbackend.job.stored import StoredTensor, stored_weights
 from xbackend.pieces import Piece
 from xbackend.seeds import derive_seed
@@ -57,33 +61,88 @@ def fill_pretrained(
     pieces: Iterable[Piece], family: Family, path: Path, stored: Mapping[str, StoredTensor] | None = None
 ) -> None:
     """`stored` is what `path` holds, where that has been read already."""
-    advice = 'Make model.config match the files, or set model.init = "random".'
-    _fill_stored(pieces, stored or stored_weights(path), family.stored_names, path, advice)
+    stored = stored or stored_weights(path)
+    for (name, shape), group in _by_tensor(pieces):
+        with _opened(find_pretrained(name, shape, family, path, stored)) as values:
+            for piece in group:
+                piece.view.copy_(values[piece.slices])
+
+
+def fill_merged(pieces: Iterable[Piece], family: Family, path: Path, adapter: LoraSettings) -> None:
+    """The pretrained weights with `adapter` added, in fp32 and as PEFT merges it."""
+    assert adapter.adapter is not None
+    stored = stored_weights(path)
+    halves = adapter_tensors(adapter.adapter)
+    transposed = [linear.pattern for linear in (*family.plan.columns, *family.plan.rows) if linear.transposed]
+    for piece in pieces:
+        layer = piece.name.removesuffix(".weight")
+        if layer + HALVES[0] not in halves:
+            fill_pretrained([piece], family, path, stored)
+            continue
+        rows, columns = piece.slices
+        with _opened(halves[layer + HALVES[0]]) as down, _opened(halves[layer + HALVES[1]]) as up:
+            if any(fnmatch.fnmatchcase(layer, pattern) for pattern in transposed):
+                product = (up[columns].float() @ down[:, rows].float()).T
+            else:
+                product = up[rows].float() @ down[:, columns].float()
+        with _opened(find_pretrained(piece.name, piece.full_shape, family, path, stored)) as values:
+            piece.view.copy_(values[piece.slices].float() + adapter.scale * product)
 
 
 def fill_adapter(pieces: Iterable[Piece], weights: Path, source: str | None) -> None:
+    stored = adapter_tensors(weights)
+    factors = folded_scale(weights)
+    for (name, shape), group in _by_tensor(pieces):
+        factor = next(factors.get(half, 1.0) for half in HALVES if name.endswith(half))
+        with _opened(find_in_adapter(name, shape, weights, stored, source)) as values:
+            for piece in group:
+                piece.view.copy_(values[piece.slices].float() / factor)
+
+
+def find_pretrained(
+    name: str, shape: tuple[int, ...], family: Family, path: Path, stored: Mapping[str, StoredTensor]
+) -> StoredTensor:
+    """Where the source keeps the model's tensor `name`. Raises InputError if it has none that fits."""
+    advice = 'Make model.config match the files, or set model.init = "random".'
+    return _find(name, shape, family.stored_names(name), stored, path, advice)
+
+
+def find_in_adapter(
+    name: str, shape: tuple[int, ...], weights: Path, stored: Mapping[str, StoredTensor], source: str | None
+) -> StoredTensor:
+    """The same for the half `name` of the adapter in the file `weights`."""
     advice = f"The adapter was made for {made_for(weights)}, and the job's model is {source or 'its model.config'}."
-    _fill_stored(pieces, adapter_tensors(weights), lambda name: [name], weights, advice)
+    return _find(name, shape, [name], stored, weights, advice)
 
 
-def _fill_stored(
-    pieces: Iterable[Piece],
+def _find(
+    name: str,
+    shape: tuple[int, ...],
+    candidates: Sequence[str],
     stored: Mapping[str, StoredTensor],
-    candidates: Callable[[str], Sequence[str]],
-    folder: Path,
+    path: Path,
     advice: str,
-) -> None:
-    for (name, shape), group in itertools.groupby(pieces, key=lambda piece: (piece.name, piece.full_shape)):
-        key = next((candidate for candidate in candidates(name) if candidate in stored), None)
-        if key is None:
-            raise InputError(f"{folder} has no weights for {name}. {advice}")
-        file = stored[key].file
-        if stored[key].shape != shape:
-            raise InputError(f"{file}: {key} has the shape {stored[key].shape}, but the model needs {shape}. {advice}")
-        try:
-            # Opened per tensor: the pages of a mapped file count as this process's memory until it is closed.
-            with safe_open(file, framework="pt") as opened:
-                for piece in group:
-                    piece.view.copy_(opened.get_slice(stored[key].key)[piece.slices])
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{file} cannot be read ({error}). Download or copy it again.") from None
+) -> StoredTensor:
+    key = next((candidate for candidate in candidates if candidate in stored), None)
+    if key is None:
+        raise InputError(f"{path} has no weights for {name}. {advice}")
+    tensor = stored[key]
+    if tensor.shape != shape:
+        raise InputError(f"{tensor.file}: {key} has the shape {tensor.shape}, but the model needs {shape}. {advice}")
+    return tensor
+
+
+def _by_tensor(pieces: Iterable[Piece]) -> Iterator[tuple[tuple[str, tuple[int, ...]], Iterator[Piece]]]:
+    """Runs of pieces, each with the name and the whole shape of its tensor."""
+    return itertools.groupby(pieces, key=lambda piece: (piece.name, piece.full_shape))
+
+
+@contextlib.contextmanager
+def _opened(tensor: StoredTensor) -> Iterator[Any]:
+    """The tensor's values, of which slicing reads only a part."""
+    try:
+        # Opened per tensor: the pages of a mapped file count as this process's memory until it is closed.
+        with safe_open(tensor.file, framework="pt") as file:
+            yield file.get_slice(tensor.key)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{tensor.file} cannot be read ({error}). Download or copy it again.") from None

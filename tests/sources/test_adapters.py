@@ -1,0 +1,113 @@
+"""An adapter computes what PEFT makes of it, or is refused."""
+
+import dataclasses
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.sources.folders import (
+    assert_same_model,
+    checked,
+    edit_json,
+    job_file,
+    job_on,
+    save_adapter,
+    save_model,
+    starting_model,
+    stock,
+)
+from xbackend.errors import InputError
+from xbackend.job.model import resolve_model
+
+CONFIG = "adapter/adapter_config.json"
+
+
+@pytest.fixture(autouse=True)
+def _job(_own_folder_and_environment):
+    save_model()
+    job_on(lora={"adapter": "adapter"})
+
+
+def by_peft():
+    return peft.PeftModel.from_pretrained(stock(), "adapter", is_trainable=True)
+
+
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "olora"])
+def test_an_adapter_that_rewrites_its_base_is_refused(xb, start):
+    save_adapter(init_lora_weights=start)
+    assert f'it has init_lora_weights = "{start}"' in checked(xb)
+    assert resolve_model(job_file(), format_1=True).lora.rank == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"init_lora_weights": start} for start in (False, "gaussian", "orthogonal")]
+    + [{"use_rslora": True}, {"layers_to_transform": [1]}, {"bias": "all"}],
+    ids=str,
+)
+def test_settings_that_leave_a_plain_lora_are_taken(options):
+    save_adapter(**options)
+    edit_json(CONFIG, a_future_switch=False, a_future_table=None)
+    assert_same_model(starting_model(), by_peft())
+
+
+def test_a_config_without_an_alpha_has_pefts_default():
+    save_adapter()
+    edit_json(CONFIG, remove=["lora_alpha"])
+    assert_same_model(starting_model(), by_peft())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"a_future_switch": True}, "it has a_future_switch = true"),
+        ({"use_qalora": True}, "it has use_qalora"),
+        ({"alpha_pattern": {"q_proj": 1}}, "it has alpha_pattern"),
+        ({"r": 4}, "its config says 4"),
+        ({"target_modules": ["q_proj"]}, "which its config does not target"),
+        ({"layers_to_transform": [0]}, "which its config does not target"),
+    ],
+    ids=str,
+)
+def test_other_settings_are_refused(xb, change, message):
+    save_adapter()
+    edit_json(CONFIG, **change)
+    assert message in checked(xb)
+
+
+def test_a_renamed_file_keeps_its_scale_or_is_refused(xb):
+    save_adapter()
+    shutil.copy("adapter/adapter_model.safetensors", "adapter/mine.safetensors")
+    assert_same_model(starting_model("lora.adapter=adapter/mine.safetensors"), by_peft())
+    shutil.move("adapter/mine.safetensors", ".")
+    assert "keeps its scale in adapter_config.json" in checked(xb, "lora.adapter=./mine.safetensors")
+
+
+def single_file(alphas=(), **settings):
+    tensors = {f"transformer.{layer}.alpha": torch.tensor(alpha) for layer, alpha in zip("ab", alphas, strict=False)}
+    for layer in "ab":
+        tensors[f"transformer.{layer}.lora_A.weight"] = torch.ones(2, 4)
+        tensors[f"transformer.{layer}.lora_B.weight"] = torch.ones(4, 2)
+    config = dataclasses.asdict(peft.LoraConfig(r=2, **settings))
+    header = json.dumps({f"transformer.{key}": value for key, value in config.items()})
+    save_file(tensors, "file.safetensors", {"lora_adapter_metadata": header} if settings else None)
+    return job_file("lora.adapter=./file.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"alphas": [8.0]}, "no one rank and alpha"),
+        ({"alphas": [8.0, 8.0], "lora_alpha": 3}, "another in its config"),
+    ],
+    ids=str,
+)
+def test_a_single_file_is_held_to_the_same_list(contents, message):
+    assert resolve_model(single_file(lora_alpha=3)).lora.alpha == 3
+    with pytest.raises(InputError, match=message):
+        resolve_model(single_file(**contents))

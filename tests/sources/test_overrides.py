@@ -1,0 +1,142 @@
+"""An override applies in either of transformers' spellings and keeps what it does not name, or is refused."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from tests.sources.folders import assert_same_model, edit_json, job_file, save_model, starting_model, stock
+from xbackend.errors import InputError
+from xbackend.job.model import resolve_model
+
+BASE = 500000.0
+PLAIN = {"rope_type": "default", "rope_theta": BASE}
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": BASE}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": BASE}
+LLAMA3 |= {"original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": BASE}
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
+
+def stock_with(**changes):
+    """The source's weights under a config.json that says `changes`."""
+    shutil.copytree("base", "expected", dirs_exist_ok=True)
+    edit_json("expected/config.json", remove=("rope_theta", "rope_scaling"), **changes)
+    return stock("expected")
+
+
+def overridden(*settings):
+    return starting_model(*(f"model.config.{setting}" for setting in settings))
+
+
+def spell_as_version_4(rope):
+    scaling = {key.replace("rope_type", "type"): value for key, value in rope.items() if key != "rope_theta"}
+    scaling = None if rope["rope_type"] == "default" else scaling
+    edit_json("base/config.json", remove=["rope_parameters"], rope_theta=rope["rope_theta"], rope_scaling=scaling)
+
+
+@pytest.mark.parametrize("saved_by", [4, 5])
+@pytest.mark.parametrize(
+    ("source", "setting", "expected"),
+    [
+        (PLAIN, "rope_theta=5e6", PLAIN | {"rope_theta": 5e6}),
+        (LLAMA3, "rope_theta=5e6", LLAMA3 | {"rope_theta": 5e6}),
+        (LLAMA3, "rope_parameters.rope_theta=5e6", LLAMA3 | {"rope_theta": 5e6}),
+        (PLAIN, 'rope_scaling={rope_type="linear",factor=4.0}', LINEAR),
+        (PLAIN, 'rope_scaling={type="yarn",factor=4.0,original_max_position_embeddings=512}', YARN),
+        (LLAMA3, 'rope_parameters={rope_type="linear",factor=4.0}', LINEAR),
+        (LLAMA3, "rope_scaling.factor=32.0", LLAMA3 | {"factor": 32.0}),
+        (LINEAR, "rope_scaling={}", PLAIN),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value["rope_type"],
+)
+def test_a_rope_override_changes_what_it_names_and_keeps_the_rest(saved_by, source, setting, expected):
+    save_model(rope_parameters=source)
+    if saved_by == 4:
+        spell_as_version_4(source)
+    assert_same_model(overridden(setting), stock_with(rope_parameters=expected))
+
+
+def test_an_imported_rotary_base_applies(xb):
+    save_model(rope_parameters=PLAIN)
+    Path("train.sh").write_text(
+        "torchrun --nproc_per_node 1 pretrain_gpt.py --num-layers 2 --hidden-size 32 --num-attention-heads 8 "
+        "--ffn-hidden-size 48 --kv-channels 8 --group-query-attention --num-query-groups 4 --swiglu "
+        "--position-embedding-type rope --normalization RMSNorm --norm-epsilon 1e-6 --disable-bias-linear "
+        "--untie-embeddings-and-output-weights --attention-dropout 0 --hidden-dropout 0 --seq-length 16 "
+        "--micro-batch-size 1 --train-iters 3 --lr 1e-4 --load base --finetune --rotary-base 5000000\n"
+    )
+    Path("job.toml").write_text(xb("import", "train.sh").out)
+    config = resolve_model(job_file()).config
+    assert AutoConfig.for_model(**config).rope_parameters == PLAIN | {"rope_theta": 5e6}
+
+
+WINDOWED = {"use_sliding_window": True, "sliding_window": 6}
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "window", "layers"),
+    [
+        ({}, ["use_sliding_window=true", "sliding_window=4", "max_window_layers=1"], 4, [FULL, SLIDING]),
+        ({}, [f'layer_types=["{SLIDING}","{FULL}"]', "sliding_window=4"], 4, [SLIDING, FULL]),
+        (WINDOWED | {"max_window_layers": 1}, ["max_window_layers=0"], 6, [SLIDING, SLIDING]),
+        (WINDOWED | {"max_window_layers": 0}, ["use_sliding_window=false"], 6, [FULL, FULL]),
+        (WINDOWED | {"layer_types": [SLIDING, FULL]}, ["sliding_window=3"], 3, [SLIDING, FULL]),
+    ],
+)
+def test_a_window_override_applies_to_a_source_that_lists_its_layers(source, settings, window, layers):
+    save_model("qwen3", **source)
+    expected = stock_with(use_sliding_window=True, sliding_window=window, layer_types=layers)
+    assert_same_model(overridden(*settings), expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        ("llama", ['rope_scaling={rope_type="yarn",factor=4.0,beta_fst=8}'], "Did you mean beta_fast"),
+        ("llama", ['rope_scaling={rope_type="yran",factor=4.0}'], "Did you mean yarn"),
+        ("llama", ["rope_scaling.factor=4.0"], "Give the type of scaling too"),
+        ("llama", ["rope_scaling.rope_type=linear"], "needs a factor"),
+        ("llama", ["rope_parameters.partial_rotary_factor=0.5"], "ignores"),
+        ("llama", ["rope_theta=1e6", "rope_parameters.rope_theta=2e6"], "gives rope_theta twice"),
+        ("llama", ["rope_theta=0"], "must be a positive number"),
+        ("llama", ["rope_scaling=linear"], "must be a table"),
+        ("llama", ["rope_interleaved=true"], "a llama ignores it"),
+        ("gpt2", ["n_ctx=64"], "a gpt2 ignores it"),
+        ("gpt2", ["n_layer=1", "num_hidden_layers=2"], "another name for n_layer"),
+        ("qwen3", ["sliding_window=4"], "Set model.config.use_sliding_window too"),
+        ("qwen3", ["use_sliding_window=true"], "Set model.config.sliding_window"),
+        ("qwen3", ["use_sliding_window=true", "sliding_window=4"], "Set model.config.max_window_layers"),
+        ("qwen3", [f'layer_types=["{SLIDING}"]'], "for each of 2 layers"),
+        ("qwen3", [f'layer_types=["{SLIDING}","{FULL}"]', "use_sliding_window=false"], "Keep one"),
+    ],
+)
+def test_an_override_that_would_have_no_effect_is_refused(model, settings, message):
+    save_model(model)
+    edit_json("base/config.json", rope_interleaved=False, n_ctx=32)
+    with pytest.raises(InputError, match=message):
+        resolve_model(job_file(*(f"model.config.{setting}" for setting in settings)))
+
+
+def test_an_override_wins_over_a_second_name_in_the_source():
+    save_model("gpt2")
+    edit_json("base/config.json", num_attention_heads=2)
+    assert_same_model(starting_model(), stock())
+    assert_same_model(overridden("n_head=8"), stock_with(num_attention_heads=8))
+
+
+def test_both_spellings_of_a_config_are_the_same_model_on_resume():
+    save_model(rope_parameters=LLAMA3)
+    model = resolve_model(job_file())
+    spell_as_version_4(LLAMA3)
+    identity = model.family.identity
+    assert identity(resolve_model(job_file()).config) == identity(model.config)
+    assert identity(resolve_model(job_file("model.config.rope_theta=5e6")).config) != identity(model.config)
+
+
+def test_a_run_from_format_1_keeps_the_config_that_it_began_with():
+    save_model(rope_parameters=PLAIN)
+    config = resolve_model(job_file("model.config.rope_theta=5e6"), format_1=True).config
+    assert AutoConfig.for_model(**config).rope_parameters == PLAIN

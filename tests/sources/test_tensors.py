@@ -1,0 +1,232 @@
+"""A folder means what `from_pretrained` makes of it, and each of its tensors is used or reported."""
+
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+
+from tests.checkpoint.runs import train
+from tests.jobs import column, exhaustive
+from tests.sources.folders import (
+    assert_same_model,
+    checked,
+    edit_json,
+    edit_tensors,
+    give_another_head,
+    job_file,
+    job_on,
+    loss_and_gradients,
+    merged,
+    save_adapter,
+    save_model,
+    starting_model,
+    stock,
+)
+from xbackend.errors import InputError
+from xbackend.job.model import resolve_model
+from xbackend.messages import collected_notes
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def assert_first_update_is(expected):
+    loss, gradients = loss_and_gradients(expected)
+    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm().item()
+    assert [column("loss")[0], column("grad_norm")[0]] == pytest.approx([loss, norm], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+def test_a_head_that_differs_from_its_tied_embedding_is_kept(xb, name):
+    save_model(name)
+    if name == "gpt2":
+        edit_json("base/config.json", remove=["tie_word_embeddings"])
+    give_another_head()
+    assert_same_model(starting_model(), stock())
+    assert "lm_head.weight differs" in checked(xb)
+
+
+def test_an_untied_head_is_trained_resumed_and_exported(xb):
+    save_model("qwen3")
+    give_another_head()
+    train(xb, "train.steps=1", "optimizer.lr=0")
+    assert_first_update_is(stock())
+    train(xb, "train.steps=2", "optimizer.lr=0")
+    assert xb("export", "run", "out").status == 0
+    assert_same_model(stock("out"), stock())
+
+
+def with_head(tensors, dtype=torch.float32):
+    return tensors | {"lm_head.weight": tensors[EMBEDDING].to(dtype)}
+
+
+LAYOUTS = {
+    "the head stored too": with_head,
+    "the head in a wider type": lambda tensors: with_head({name: t.bfloat16() for name, t in tensors.items()}),
+    "only the head": lambda tensors: {name: t for name, t in with_head(tensors).items() if name != EMBEDDING},
+    "no prefix": lambda tensors: {name.removeprefix("model."): t for name, t in tensors.items()},
+    "a second prefix": lambda tensors: {f"model.{name}": t for name, t in tensors.items()},
+    "rotary tables": lambda tensors: tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_what_transformers_loads_in_silence_needs_no_warning(xb, layout):
+    save_model("qwen3")
+    edit_json("base/config.json", quantization_config=None)
+    edit_tensors(LAYOUTS[layout])
+    assert_same_model(starting_model(), stock())
+    assert checked(xb) == ""
+
+
+def test_gpt2s_stored_masks_need_no_warning(xb):
+    save_model("gpt2")
+    edit_tensors(lambda tensors: tensors | {"transformer.h.0.attn.bias": torch.ones(1, 1, 32, 32)})
+    assert checked(xb) == ""
+
+
+@pytest.mark.parametrize(
+    ("saved", "stated", "unused"),
+    [
+        ({"num_hidden_layers": 3}, {"num_hidden_layers": 2}, "model.layers.2.input_layernorm.weight"),
+        ({"attention_bias": True}, {"attention_bias": False}, "model.layers.0.self_attn.k_proj.bias"),
+    ],
+)
+def test_tensors_that_the_config_has_no_place_for_are_reported(xb, saved, stated, unused):
+    save_model(**saved)
+    edit_json("base/config.json", **stated)
+    with collected_notes() as notes:
+        assert_same_model(starting_model(), stock())
+    assert any(note.startswith("warning: ") and unused in note for note in notes)
+    assert checked(xb).startswith("warning: ")
+    assert unused in checked(xb)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: {name: t for name, t in tensors.items() if name != EMBEDDING}, f"no weights for {EMBEDDING}"),
+        (lambda tensors: tensors | {EMBEDDING: torch.ones(9, 32)}, "has the shape (9, 32)"),
+        (lambda tensors: tensors | {EMBEDDING: torch.ones(259, 32, dtype=torch.int8)}, "quantized to I8"),
+    ],
+)
+def test_xb_check_finds_weights_that_cannot_be_used(xb, change, message):
+    save_model()
+    edit_tensors(change)
+    assert message in checked(xb)
+
+
+def test_files_left_from_an_earlier_save_are_reported(xb):
+    save_model()
+    earlier = stock()
+    earlier.lm_head.weight.data.zero_()
+    earlier.save_pretrained("earlier", max_shard_size="50KB")
+    shutil.copytree("earlier", "base", dirs_exist_ok=True)
+    assert_same_model(starting_model(), stock())
+    assert "weights that are not read: model-00001-of" in checked(xb)
+
+
+def test_a_config_may_name_the_file_of_its_weights():
+    save_model()
+    shutil.copy("base/model.safetensors", "base/tuned.safetensors")
+    edit_tensors(lambda tensors: {name: 2 * tensor for name, tensor in tensors.items()}, "base/tuned.safetensors")
+    edit_json("base/config.json", transformers_weights="tuned.safetensors")
+    assert_same_model(starting_model(), stock())
+
+
+def test_a_mistral_that_lists_its_layers_has_a_window_in_those_alone(xb):
+    save_model("mistral")
+    edit_json("base/config.json", layer_types=["full_attention", "sliding_attention"])
+    assert_same_model(starting_model(), stock())
+    train(xb, "train.steps=1")
+    assert_first_update_is(stock())
+
+
+def test_a_source_that_attends_both_ways_is_refused(xb):
+    save_model()
+    edit_json("base/config.json", is_causal=False)
+    assert "is_causal = false" in checked(xb)
+
+
+def test_tying_a_model_that_has_two_matrices_is_refused(xb):
+    save_model()
+    assert "error: model.config.tie_word_embeddings cannot apply" in checked(
+        xb, "model.config.tie_word_embeddings=true"
+    )
+
+
+@pytest.mark.parametrize(("name", "targets"), [("llama", ["q_proj", "down_proj"]), ("gpt2", ["c_attn", "c_proj"])])
+def test_an_adapter_beside_the_weights_is_merged_into_them(xb, name, targets):
+    save_model(name)
+    save_adapter("base", targets, use_rslora=name == "gpt2")
+    assert_same_model(starting_model(), merged())
+    assert "has an adapter beside its weights" in checked(xb)
+    assert "not read" not in checked(xb)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"), [("gpt2", ["c_attn", "c_proj"]), exhaustive("llama", ["q_proj", "down_proj"])]
+)
+def test_each_rank_merges_its_own_share_and_the_export_has_the_adapter_once(xb, name, targets):
+    save_model(name)
+    save_adapter("base", targets)
+    train(xb, "train.steps=1", "optimizer.lr=0", "parallel.tp=2")
+    assert_first_update_is(merged())
+    assert xb("export", "run", "out").status == 0
+    assert_same_model(stock("out"), merged())
+
+
+def test_a_lora_job_trains_on_the_adapter_beside_the_weights(xb):
+    save_model()
+    shutil.copytree("base", "plain")
+    save_adapter("base")
+    job_on(lora={})
+    assert_same_model(starting_model(), peft.PeftModel.from_pretrained(stock("plain"), "base", is_trainable=True))
+    assert "the adapter's is 2" in checked(xb, "lora.rank=8")
+    job_on("plain")
+    shutil.move("base", "adapted")
+    shutil.copytree("plain", "base")
+    save_adapter("other", ["v_proj"])
+    assert "an adapter of its own" in checked(xb, "model.source=adapted", "lora.adapter=other")
+
+
+def test_an_adapter_that_cannot_be_applied_is_not_passed_over(xb):
+    save_model()
+    save_adapter()
+    assert "adapter is an adapter. Set model.source to base" in checked(xb, "model.source=adapter")
+    shutil.copy("adapter/adapter_config.json", "base")
+    assert "would apply an adapter" in checked(xb)
+
+
+def test_a_hub_model_is_read_as_a_folder_is(monkeypatch):
+    save_model("qwen3")
+    give_another_head()
+    save_adapter("base")
+    snapshot = Path("hub/models--acme--tiny/snapshots", "0" * 40).absolute()
+    snapshot.mkdir(parents=True)
+    shutil.copy("base/config.json", snapshot)
+    (snapshot.parent.parent / "refs").mkdir()
+    (snapshot.parent.parent / "refs/main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def download(name, allow_patterns):
+        for pattern in allow_patterns:
+            for file in Path("base").glob(pattern):
+                shutil.copy(file, snapshot)
+        return str(snapshot)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_same_model(starting_model("model.source=acme/tiny"), merged())
+
+
+def test_a_run_from_format_1_keeps_its_tied_head_and_takes_no_adapter():
+    save_model("qwen3")
+    give_another_head()
+    save_adapter("base", init_lora_weights="pissa")
+    with pytest.raises(InputError, match="pissa"):
+        resolve_model(job_file())
+    model = resolve_model(job_file(), format_1=True)
+    assert model.config["tie_word_embeddings"]
+    assert model.merged_adapter is None
