@@ -1,10 +1,9 @@
 """`xb compare`: holding one run's metrics to another's, update by update."""
 
 import math
-import tomllib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from xbackend.documents import parse_toml, read_document
 from xbackend.errors import InputError
+from xbackend.text_files import decode, undecodable
 from xbackend.training.folder import RunFolder
 from xbackend.verify.verdict import Verdict
 
@@ -67,15 +68,26 @@ def read_curves(path: Path, forgiving: bool = False) -> Curves:
     file = RunFolder(path).metrics if path.is_dir() else path
     log = _Log()
     try:
-        with file.open(encoding="utf-8-sig", errors="replace" if forgiving else "strict") as lines:
-            log.read(lines, forgiving)
-    except (OSError, UnicodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise InputError(f"{file}: {cause}. Name a run's folder, its metrics.jsonl or a recorded trace.") from None
+        with file.open("rb") as lines:
+            log.read(_decoded(lines, file, forgiving), forgiving)
+    except OSError as error:
+        advice = "Name a run's folder, its metrics.jsonl or a recorded trace."
+        raise InputError(f"{file}: {error.strerror}. {advice}") from None
     if log.damaged and not (forgiving and log.rows):
         raise InputError(f"{file}:{log.damaged[0]}: {log.first_fault}.")
     figures, not_finite = log.columns()
     return Curves(str(path), figures, not_finite, _arithmetic(RunFolder(file.parent).job), log.damaged)
+
+
+def _decoded(lines: Iterable[bytes], file: Path, forgiving: bool) -> Iterator[str]:
+    """Line by line, since a crash can leave garbage in one. A forgiving read gets a damaged line in its place."""
+    for number, line in enumerate(lines, 1):
+        try:
+            yield decode(line, file)
+        except InputError:
+            if not forgiving:
+                raise undecodable(f"{file}:{number}", "utf-8", has_key=False) from None
+            yield "null\n"
 
 
 class _Log:
@@ -146,10 +158,10 @@ def _number(value: object) -> float | None:
 
 def _arithmetic(job: Path) -> str | None:
     try:
-        tables = tomllib.loads(job.read_text(encoding="utf-8-sig"))
+        tables = parse_toml(read_document(job), job)
         precision = str(tables["train"]["precision"])
         return "tf32" if precision == "fp32" and tables.get("backend", {}).get("tf32") else precision
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, InputError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 

@@ -24,7 +24,7 @@ def trace_engine(placement: Placement, setup: Setup, subject: Subject) -> Trace 
         backend.start(placement)
         samples = load_data(setup, family, backend).train
         engine = load_engine(setup, family, backend)
-        fill_start(engine.pieces("weight"), setup, family)
+        fill_start(engine.pieces("weight"), setup, family, report=False)
         engine.weights_changed()
         units, readings = [unit.modules for unit in engine.layout.units], Readings()
         start = sketch_together(engine.pieces("weight"))

@@ -1,8 +1,9 @@
 """The reference: the stock model, its own loss and torch's AdamW, in one process on the CPU, in fp32.
 
-It shares the starting weights and the samples with a job's run, and nothing else.
+It shares the samples with a job's run, and those starting weights that are random.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -14,9 +15,10 @@ from xbackend.job.optimizer import adamw_arguments
 from xbackend.launch.plan import Setup
 from xbackend.pieces import Piece
 from xbackend.training.batches import micro_batches
-from xbackend.training.setup import fill_start, load_family
+from xbackend.training.setup import load_family
 from xbackend.verify.probe import Readings, layers_of
 from xbackend.verify.sketch import sketch_together
+from xbackend.verify.stock import starting_model
 from xbackend.verify.trace import Subject, Trace
 
 _FP16_LOSS_SCALE = 256.0
@@ -30,9 +32,8 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
         cluster={"nodes": 1, "devices_per_node": 1},
     )
     family, samples, settings = load_family(setup.model, "fp32"), setup.data.splits(job).train, job.optimizer
-    model = family.build_plain().train()
+    model = starting_model(setup, family).train()
     tensors = named_tensors(model, family)
-    fill_start((Piece.whole(name, tensor) for name, tensor in tensors.items()), setup, family)
     in_blocks = tuple(f"{module}." for modules in units[1:-1] for module in modules)
     for name, tensor in tensors.items():
         if name.startswith(in_blocks) and in_float8(job, family, name, tensor):
@@ -47,7 +48,7 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
     start = sketch_together(weights)
     # It also makes the batches, since a diffusion model's inputs have the precision of its weights.
     working_family = family if precision == "fp32" else load_family(setup.model, precision)
-    working = model if precision == "fp32" else working_family.build_plain().train()
+    working = model if precision == "fp32" else copy.deepcopy(model)
     # PEFT makes its adapters in fp32.
     for parameter in working.parameters():
         parameter.data = parameter.data.to(DTYPES[precision])

@@ -9,7 +9,7 @@ from xbackend.job.checks import settle_layout
 from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
 from xbackend.job.media_tables import Samples
-from xbackend.job.model import resolve_model
+from xbackend.job.model import resolve_model, weights_on_this_machine, with_weights_read
 from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import Job
 from xbackend.launch.fitting import with_chosen_layout
@@ -56,10 +56,14 @@ def verify(
     file = replace(file, job=_plainly_trained(file.job, steps))
     file, machine = prepare_machine(file, spec, WORKER, emulate, rehearse, devices)
     # Only now, since torch reads some variables as it loads.
+    from xbackend.training.setup import load_family, report_source
     from xbackend.verify.scope import cut_batch, cut_model, subject_of
 
     model = resolve_model(file)
     job = settle_layout(file.job, model.sizes, machine.available)
+    model = with_weights_read(file, model)
+    # Of the whole model, since the layers that are cut here are not unused in training.
+    report_source(model, load_family(model, "fp32"), weights_on_this_machine(model))
     model = cut_model(job, model, options.layers)
     setup = plan_setup(replace(file, job=cut_batch(job, options.samples)), model, spec.name, emulate, no_zeros=True)
     subject = subject_of(setup, steps)

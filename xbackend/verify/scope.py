@@ -7,20 +7,24 @@ import psutil
 import torch
 
 from xbackend.errors import InputError
-from xbackend.family import named_tensors
-from xbackend.job.fingerprint import sampled_fingerprint
+from xbackend.family import Family, named_tensors
+from xbackend.job.fingerprint import fingerprint, sampled_fingerprint
+from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
-from xbackend.job.stored import stored_weights
+from xbackend.job.stored import stored_weights, tensors_in
 from xbackend.launch.plan import Setup
 from xbackend.messages import note
-from xbackend.verify.trace import Subject
+from xbackend.training.lora import layers_named
+from xbackend.verify.trace import Fingerprints, Subject
 
 #: More would take the reference too long on a CPU.
 _MOST_PARAMETERS = 1_000_000_000
 _MOST_SAMPLES = 8
 #: Weights, gradients and two moments in fp32, and as much again for activations and temporaries.
 _BYTES_PER_PARAMETER = 32
+#: The keys of `[optimizer]` that reach AdamW, which is what a job is verified with.
+_ADAMW_KEYS = {"name", "lr", "betas", "eps", "weight_decay", "decay_1d", "clip_grad_norm"}
 
 
 def cut_model(job: Job, model: ResolvedModel, layers: int | None) -> ResolvedModel:
@@ -32,13 +36,20 @@ def cut_model(job: Job, model: ResolvedModel, layers: int | None) -> ResolvedMod
         raise InputError(f"{layers} layers cannot be verified: the model has {depth}, and its layout {stages} stages.")
     note(f"dropout is off, and the learning rate is {job.optimizer.lr:g} throughout")
     lora = model.lora and replace(model.lora, dropout=0.0)
+    config = spec.without_dropout(spec.with_layers(model.config, layers))
     if layers < depth:
         note(f"the model is cut to its first {layers} of {depth} layers, at full width (see --layers)")
         if lora and lora.targets:
-            # Those that are named by number may be among the layers that were cut.
-            kept = [t for t in lora.targets if next((int(w) for w in t.split(".") if w.isdigit()), 0) < layers]
-            lora = replace(lora, targets=tuple(kept) or None, adapter=lora.adapter if kept else None)
-    return replace(model, config=spec.without_dropout(spec.with_layers(model.config, layers)), lora=lora)
+            lora = _with_remaining_targets(lora, model.family.load(config, "fp32"))
+    return replace(model, config=config, lora=lora)
+
+
+def _with_remaining_targets(lora: LoraSettings, cut: Family) -> LoraSettings:
+    """Targets that are named by number may be among the layers that were cut."""
+    with torch.device("meta"):
+        modules = [name for name, _ in cut.build().named_modules()]
+    kept = tuple(target for target in lora.targets or () if layers_named(target, modules))
+    return replace(lora, targets=kept or None, adapter=lora.adapter if kept else None)
 
 
 def _layers_that_fit(model: ResolvedModel) -> int:
@@ -91,7 +102,18 @@ def subject_of(setup: Setup, steps: int) -> Subject:
         seed=job.train.seed,
         model={**model.family.identity(model.config), **_changed(job)},
         lora=lora,
-        optimizer=job.optimizer.model_dump(exclude={"options"}),
+        optimizer=job.optimizer.model_dump(include=_ADAMW_KEYS),
         weights=sampled_fingerprint(stored_weights(setup.weights)) if setup.weights else None,
         data=setup.data.digest(job, steps * job.global_batch_size),
+        fingerprints=_fingerprints(setup),
     )
+
+
+def _fingerprints(setup: Setup) -> Fingerprints:
+    fingerprints = Fingerprints(data=setup.data.fingerprint(setup.job))
+    if setup.weights:
+        fingerprints.weights = fingerprint(stored_weights(setup.weights))
+    adapter = setup.model.lora or setup.model.merged_adapter
+    if adapter and adapter.adapter:
+        fingerprints.adapter = fingerprint(tensors_in(adapter.adapter))
+    return fingerprints

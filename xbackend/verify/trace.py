@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidat
 from xbackend.errors import InputError
 from xbackend.job.hub import read_json
 
-FORMAT_VERSION = 1
+#: Format 1 has no `Subject.fingerprints`, and spells the rotary settings as its job did.
+FORMAT_VERSION = 2
 
 
 def _decode(value: Any) -> NDArray[Any]:
@@ -41,6 +42,14 @@ class Layer(BaseModel):
     gradients: dict[str, Vector]
 
 
+class Fingerprints(BaseModel):
+    """Digests of every byte of the data, of the pretrained weights, and of an adapter that the training begins with."""
+
+    data: str
+    weights: str | None = None
+    adapter: str | None = None
+
+
 class Subject(BaseModel):
     """What was trained. Two traces can be compared only where this is equal."""
 
@@ -52,9 +61,11 @@ class Subject(BaseModel):
     model: dict[str, Any]
     lora: dict[str, Any] | None
     optimizer: dict[str, Any]
-    #: Digests of the pretrained weights and of the samples.
+    #: Digests of parts of the pretrained weights, and of the samples that were trained on.
     weights: str | None
     data: str
+    #: None in format 1.
+    fingerprints: Fingerprints | None = None
 
 
 class Rounding(BaseModel):
@@ -101,8 +112,10 @@ def read_trace(path: Path) -> Trace:
     version = content.get("trace_version")
     if version is None:
         raise InputError(f"{path} is not a trace. `xb verify --record FILE` writes one.")
-    if version != FORMAT_VERSION:
-        raise InputError(f"{path} has trace format {version}, but this xbackend reads {FORMAT_VERSION}. Upgrade it.")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise InputError(
+            f"{path} has trace format {version}, but this xbackend reads up to {FORMAT_VERSION}. Upgrade it."
+        )
     try:
         return Trace.model_validate(content)
     except ValidationError as error:

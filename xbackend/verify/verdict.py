@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xbackend.errors import InputError
+from xbackend.spec.registry import family_with
 from xbackend.verify.trace import Layer, Rounding, Subject, Trace
 
 _LISTED = 8
@@ -15,6 +16,16 @@ _LISTED = 8
 _ROUNDING_FACTOR = 4
 #: Where rounding alone moves the whole gradient by more than this, a real fault could hide in it.
 _MOST_ROUNDING = 0.1
+#: Per digest of a subject: what a difference in it means.
+_DIGESTS = {
+    "data": "the samples differ",
+    "weights": "the starting weights differ",
+    "fingerprints.data": "the data's files differ",
+    "fingerprints.weights": "the starting weights differ",
+    "fingerprints.adapter": "the starting adapters differ",
+}
+#: Keys of a model in format 1 that its identity now has within `rope_parameters`.
+_RESPELLED_KEYS = ("rope_theta", "rope_scaling")
 
 
 @dataclass(frozen=True)
@@ -59,8 +70,24 @@ def relative(value: float, expected: float) -> float:
 
 
 def require_same_subject(ours: Subject, theirs: Subject) -> None:
-    if differences := list(_differences("", ours.model_dump(), theirs.model_dump())):
+    first = _comparable(ours, theirs)
+    second = _comparable(theirs, ours)
+    differences = dict.fromkeys(_differences("", first, second))
+    if differences:
         raise InputError(f"the traces are not of the same training: {'; '.join(differences)}.")
+
+
+def _comparable(subject: Subject, other: Subject) -> dict[str, Any]:
+    """What `subject` says that `other` can be held to. A trace of format 1 says less, and in other spellings."""
+    facts = subject.model_dump()
+    if subject.fingerprints is None or other.fingerprints is None:
+        del facts["fingerprints"]
+    model_type = subject.model.get("model_type")
+    family = family_with("model_types", model_type) if model_type else None
+    if subject.fingerprints is None and family is not None:
+        others = {key: value for key, value in subject.model.items() if key not in _RESPELLED_KEYS}
+        facts["model"] = others | dict(family.identity(subject.model))
+    return facts
 
 
 def _differences(key: str, ours: Any, theirs: Any) -> Iterator[str]:
@@ -68,8 +95,7 @@ def _differences(key: str, ours: Any, theirs: Any) -> Iterator[str]:
         for inner in ours | theirs:
             yield from _differences(f"{key}.{inner}".lstrip("."), ours.get(inner), theirs.get(inner))
     elif ours != theirs:
-        digests = {"data": "the samples differ", "weights": "the starting weights differ"}
-        yield digests.get(key, f"{key} is {ours} in one and {theirs} in the other")
+        yield _DIGESTS.get(key, f"{key} is {ours} in one and {theirs} in the other")
 
 
 def measure_rounding(rounded: Trace, exact: Trace) -> Rounding | None:
