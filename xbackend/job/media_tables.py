@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
-from xbackend.spec.table import Count, NonNegative, Positive, Share, Table, Text
+from xbackend.spec.table import Count, Natural, NonNegative, Positive, Share, Table, Text
 
 
 def _checked_size(text: str) -> str:
@@ -45,9 +45,11 @@ class MediaData(Table):
     file_key: Text | None = None
     caption_prefix: str = ""
     default_caption: str | None = None
+    empty_captions: Literal["missing", "keep"] = "missing"
     caption_tokens: Count | None = None
     repeats: Count = 1
     folder_repeats: bool = True
+    folder_manifests: bool = True
     subfolders: bool = True
 
     sizes: Annotated[list[Bucket], Field(min_length=1)] | None = None
@@ -57,8 +59,9 @@ class MediaData(Table):
 
     frames: Annotated[list[Count], Field(min_length=1)] | None = None
     fps: FrameRate | Literal["source"] | None = None
+    skip_frames: Natural = 0
     clip_mode: Literal["single_beginning", "single_middle", "multiple_overlapping", "spread"] = "single_beginning"
-    short_clips: Literal["skip", "pad"] = "skip"
+    short_clips: Literal["skip", "pad", "shorten", "spread"] = "skip"
     max_skipped: Share = 0.1
 
     _one_or_many = field_validator("sizes", "resolutions", "aspect_ratios", "frames", mode="before")(_listed)
@@ -90,6 +93,7 @@ class Diffusion(Table):
     sigmoid_scale: Positive = 1.0
     shift: Positive | None = None
     resolution_shift: bool = False
+    posterior: Literal["sample", "mean"] = "sample"
     snr_gamma: Positive | None = None
     noise_offset: NonNegative = 0.0
     image_dropout: Share = 0.0

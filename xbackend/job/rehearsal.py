@@ -110,6 +110,7 @@ def _with_toy_media(job: Job, rules: MediaRules) -> Job:
             "sizes": sizes,
             "frames": frames,
             "fps": "source",
+            "skip_frames": 0,
             "short_clips": "pad",
             "repeats": 1,
             "caption_tokens": max(TOY_CAPTION_TOKENS, cp),

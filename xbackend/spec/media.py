@@ -117,6 +117,11 @@ class MediaSpec(FamilySpec):
     vae_class: str
     #: Hub names and their presets, which stand in for them where nothing may be downloaded.
     published: Mapping[str, str] = {}
+    #: Patterns for the lower-case name of a model whose files are absent, each with the preset that stands in for it,
+    #: or None for a model that no preset describes. The first that matches counts.
+    name_patterns: Mapping[str, str | None] = {}
+    #: Part of the name of each cached caption. Raise it when the same caption would give other embeddings.
+    caption_version = 1
     has_scheduler = True
     #: The folders that a component may have in the published model, best first, where that is not its name.
     folders: Mapping[str, tuple[str, ...]] = {}

@@ -77,6 +77,12 @@ def test_a_picture_is_cropped_in_the_middle_or_stretched():
         ({"fps": 6}, [[0, 1, 2, 4, 5]]),
         ({"frames": [5, 9, 13]}, [list(range(9))]),
         ({"frames": 13, "short_clips": "pad"}, [[*range(12), 11]]),
+        ({"frames": 13, "short_clips": "shorten"}, [list(range(9))]),
+        ({"frames": None, "sizes": "160x16x13", "short_clips": "shorten"}, [list(range(9))]),
+        ({"fps": 2, "short_clips": "spread"}, [[0, 2, 4, 6, 8]]),
+        ({"fps": 2, "frames": 13, "short_clips": "spread"}, [[*range(12), 11]]),
+        ({"skip_frames": 3}, [[3, 4, 5, 6, 7]]),
+        ({"skip_frames": 1, "fps": 4}, [[1, 3, 5, 7, 9]]),
     ],
     ids=str,
 )
@@ -118,7 +124,7 @@ def test_one_pass_names_every_unusable_file_with_its_reason(monkeypatch):
         whole = Path("media", name).read_bytes()
         Path("media", name).write_bytes(whole[: len(whole) // 2])
     Path("media/empty.mp4").touch()
-    Image.fromarray(noise[0]).save("media/moving.webp", append_images=[Image.fromarray(noise[1])], save_all=True)
+    Image.fromarray(noise[0, ..., 0] * np.float32(1000)).save("media/heights.tif")
     for path in list(Path("media").iterdir()):
         path.with_suffix(".txt").write_text(" \n" if path.stem == "bare" else "a caption")
     probe, probe_files = index.probe, index.probe_files
@@ -128,7 +134,7 @@ def test_one_pass_names_every_unusable_file_with_its_reason(monkeypatch):
     reasons = {Path(line.partition(" is skipped: ")[0]).name: line for line in found.skipped}
     expected = dict.fromkeys(("cut.mp4", "cut.mkv", "streamed.mp4", "torn.png"), "cut short")
     expected |= {"empty.mp4": "it is empty", "short.mp4": "it has 3 frames", "bare.mp4": "no caption"}
-    expected |= {"hangs.mp4": "did not decode within 1 seconds", "moving.webp": "animated WebP"}
+    expected |= {"hangs.mp4": "did not decode within 1 seconds", "heights.tif": "its floats run neither"}
     assert reasons.keys() == expected.keys()
     assert [name for name, reason in expected.items() if reason not in reasons[name]] == []
     assert [Path(example.clip.file).name for example in found.train] == ["good.mp4"]

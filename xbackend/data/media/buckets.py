@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xbackend.data.media.decode import Probe
-from xbackend.data.media.listing import Row
+from xbackend.data.media.rows import Row
 from xbackend.job.media_checks import (
     aspect_distance,
     frame_choices,
@@ -75,15 +75,20 @@ class Buckets:
         self._rules = rules
         self._sizes = size_choices(data, rules)
         self._lengths = frame_choices(data, rules)
+        self._video_lengths = [length for length in self._lengths if length > 1]
         self._stated_shapes = stated_shapes(data)
         self._rate = frame_rate(data, rules)
         self._smaller_sizes = _smaller_sizes(rules) if sizes_follow_files(data, rules) else []
 
     def examples(self, row: Row, probes: Mapping[str, Probe]) -> list[Example]:
         """Raises Unusable with all that is wrong with the row."""
+        if row.problem:
+            raise Unusable(row.problem)
         found, image = probes[row.file], row.image if self._rules.needs_image else None
         captions = row.captions or ([] if self._data.default_caption is None else [self._data.default_caption])
-        problems = [row.problem or found.problem, "it has no caption" * (not captions and not row.problem)]
+        problems = [found.problem]
+        if not captions:
+            problems.append("it has no caption")
         if image and probes[image].problem:
             problems.append(f"its image {image} cannot be used: {probes[image].problem}")
         try:
@@ -109,14 +114,18 @@ class Buckets:
             if 1 not in self._lengths:
                 raise Unusable(f"it is an image, but {key} has no bucket of 1 frame")
             return [Clip(row.file, found, shape, stretch=stretch) for shape in self._shapes(found, lengths=[1])]
-        if self._lengths[-1] == 1:
+        if not self._video_lengths:
             cause = f"{key} has no bucket above 1 frame" if self._rules.frame_step else "the model takes images only"
             raise Unusable(f"it is a video, but {cause}")
-        timeline = self._timeline(found, row.span)
+        timeline = self._timeline(found, row.span, self._rate)
+        is_spread = self._data.clip_mode == "spread"
+        if self._data.short_clips == "spread" and timeline.count < self._video_lengths[0]:
+            timeline = self._timeline(found, row.span, rate=None)
+            is_spread = True
         end = timeline.start + (timeline.count - 1) * timeline.gap
         clips = []
         for shape in self._shapes(found, self._lengths_for(timeline.count)):
-            stride = max(timeline.count // shape.frames, 1) if self._data.clip_mode == "spread" else 1
+            stride = max(timeline.count // shape.frames, 1) if is_spread else 1
             clips += [
                 Clip(
                     row.file,
@@ -132,27 +141,30 @@ class Buckets:
             ]
         return clips
 
-    def _timeline(self, found: Probe, span: tuple[int, int | None]) -> _Timeline:
-        first = span[0]
+    def _timeline(self, found: Probe, span: tuple[int, int | None], rate: float | None) -> _Timeline:
+        first = span[0] + self._data.skip_frames
         stop = found.frames if span[1] is None else min(span[1], found.frames)
         if first >= found.frames:
-            raise Unusable(f"its start_frame is {first}, but it has {found.frames} frames")
+            raise Unusable(f"its clip starts at frame {first}, but it has {found.frames} frames")
         count = max(stop - first, 0)
-        if not self._rate:
+        if not rate:
             return _Timeline(count, start=float(first), gap=1.0)
         own_gap = found.seconds / found.frames
-        gap = 1 / self._rate
+        gap = 1 / rate
         # A little into each frame, and rounded to the nearest count, since containers round their timestamps.
         start = first * own_gap + min(own_gap, gap) / 4
-        return _Timeline(round(count * own_gap * self._rate), start=start, gap=gap, in_seconds=True)
+        return _Timeline(round(count * own_gap * rate), start=start, gap=gap, in_seconds=True)
 
     def _lengths_for(self, count: int) -> list[int]:
         """The lengths that a video of `count` frames may have."""
-        lengths = [length for length in self._lengths if length > 1]
+        lengths = self._video_lengths
         if count >= lengths[0]:
             return [length for length in lengths if length <= count]
-        if count and self._data.short_clips == "pad":
+        if count and self._data.short_clips in ("pad", "spread"):
             return lengths[:1]
+        step = self._rules.frame_step or 1
+        if count > step and self._data.short_clips == "shorten":
+            return [count - (count - 1) % step]
         rate = f" at {self._rate:g} fps" if self._rate else ""
         raise Unusable(f"it is too short: it has {count} frames{rate}, and the shortest bucket takes {lengths[0]}")
 
@@ -170,6 +182,9 @@ class Buckets:
         if self._stated_shapes:
             own = (found.width, found.height)
             filled = [shape for shape in self._stated_shapes if shape.frames in lengths]
+            if not filled:  # It is shortened.
+                shortest = [shape for shape in self._stated_shapes if shape.frames == self._video_lengths[0]]
+                filled = [shape._replace(frames=lengths[0]) for shape in shortest]
             return [min(filled, key=lambda shape: (aspect_distance((shape.width, shape.height), own), -shape.frames))]
         sizes = [self._size(found, group) for group in self._sizes]
         return [Shape(max(lengths), height, width) for width, height in sizes]

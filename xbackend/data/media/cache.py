@@ -19,8 +19,8 @@ from xbackend.messages import note
 from xbackend.spec.media import RANDOM, VAE, MediaSpec
 from xbackend.whole_files import written_whole
 
-#: Part of every name. Raise it when the same input, encoder and settings would give other values.
-_VERSION = 1
+#: Part of the name of all latents. Raise it when the same input, encoder and settings would give other values.
+_LATENTS_VERSION = 2
 _KEY = "values"
 #: Keys of a VAE's config that are applied after the cache.
 _SCALES = ("scaling_factor", "shift_factor", "invert_scale_latents")
@@ -31,6 +31,7 @@ class MediaCache:
     folder: Path
     #: Per encoder, a digest of all that decides its output.
     encoders: Mapping[str, str]
+    caption_version: int = 1
 
     def latents(self, clip: Clip, noised_copies: int | None = None) -> Path:
         """A posterior, or for the frame that a clip starts from, a stack of them."""
@@ -40,7 +41,8 @@ class MediaCache:
         return self._path(encoder, text)
 
     def _path(self, encoder: str, *content: object) -> Path:
-        name = name_of(_VERSION, self.encoders[encoder], *content)
+        version = _LATENTS_VERSION if encoder == VAE else self.caption_version
+        name = name_of(version, self.encoders[encoder], *content)
         return self.folder / ("latents" if encoder == VAE else "captions") / name[:2] / f"{name}.safetensors"
 
 
@@ -54,7 +56,8 @@ def open_cache(cache: Path, job: Job, model: ResolvedModel, caption_tokens: int)
         is_4bit = job.memory.text_encoder_4bit and encoder.is_large
         settings[name] = (tokenizer, sorted(model.config.get(name, {}).items()), caption_tokens, is_4bit)
     shared = spec.name, job.train.precision
-    return MediaCache(folder, {n: name_of(shared, n, _identity(folder, n, model), own) for n, own in settings.items()})
+    encoders = {name: name_of(shared, name, _identity(folder, name, model), own) for name, own in settings.items()}
+    return MediaCache(folder, encoders, spec.caption_version)
 
 
 def _identity(folder: Path, name: str, model: ResolvedModel, has_weights: bool = True) -> str:

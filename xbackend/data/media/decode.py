@@ -1,7 +1,4 @@
-"""Decoding images and videos as a viewer shows them: upright, in RGB, and on white where they are transparent.
-
-av is imported only where there is a video, so that other jobs run without it.
-"""
+"""Decoding images and videos as a viewer shows them: upright, in sRGB, and on white where they are transparent."""
 
 import contextlib
 import hashlib
@@ -10,13 +7,17 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageSequence
 
-from xbackend.data.media.listing import IMAGE_ENDINGS
+from xbackend.data.media.colour import UnknownColours, frame_to_srgb
+from xbackend.data.media.container import open_video
+from xbackend.data.media.container import reason as reason
+from xbackend.data.media.formats import IMAGE_ENDINGS
+from xbackend.data.media.stills import on_white, open_image, read_still, shown, stated_colours
 
 #: A probe remembers a keyframe about this often, to seek to.
 _SEEK_FRAMES = 100
@@ -24,8 +25,11 @@ _SEEK_FRAMES = 100
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 #: Of a container's duration.
 _TICKS_PER_SECOND = 1_000_000
+#: How long browsers show an animation's frame that states no duration.
+_UNSTATED_MILLISECONDS = 100
+_INTERLACED = "are interlaced, and are trained with their combing. Deinterlace them"
 #: What decoders raise for a file that is damaged.
-ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, UnknownColours)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,8 @@ class Probe:
     has_variable_rate: bool = False
     #: Each keyframe's index, seconds from the start, and timestamp.
     keyframes: Sequence[Sequence[float]] = field(default_factory=tuple)
+    #: What may be wrong with a file that can be used, as the rest of a sentence about files.
+    doubt: str | None = None
 
 
 def probe(path: str, deadline: float) -> Probe:
@@ -51,58 +57,64 @@ def probe(path: str, deadline: float) -> Probe:
     with open(path, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     try:
-        if not _is_still(path):
+        kind = _kind(path)
+        if kind == "video":
             return _probe_video(path, digest, deadline)
-        return Probe(None, digest, *_still(path).size, frames=1)
+        if kind == "animation":
+            return _probe_animation(path, digest, deadline)
+        still = read_still(path)
+        return Probe(None, digest, *still.image.size, frames=1, doubt=still.doubt)
     except TimeoutError:
         raise
+    except UnknownColours as error:
+        return Probe(str(error))
     except ERRORS as error:
         return Probe(f"it is corrupt or cut short ({reason(error)})")
 
 
-def reason(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or error).partition(" '")[0]
-
-
-def _is_still(path: str) -> bool:
+def _kind(path: str) -> Literal["still", "animation", "video"]:
+    """An animation is what moves but is left to Pillow, since FFmpeg does not read it whole."""
     if not path.lower().endswith(IMAGE_ENDINGS):
-        return False
-    with Image.open(path) as image:
-        is_animated = image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False)
-        if is_animated and image.format == "WEBP":
-            raise NotImplementedError("FFmpeg has no decoder for animated WebP: convert it to mp4")
-        return not is_animated
+        return "video"
+    with open_image(path) as image:
+        if image.format not in ("GIF", "PNG", "WEBP", "AVIF") or not getattr(image, "is_animated", False):
+            return "still"
+        return "video" if image.format in ("GIF", "PNG") else "animation"
 
 
-def _still(path: str) -> Image.Image:
-    with Image.open(path) as image:
-        return _on_white(ImageOps.exif_transpose(image))
+def _animation(path: str) -> Iterator[tuple[float, float, Image.Image]]:
+    """Each frame's start and end in seconds, and the open file as it stands at that frame."""
+    milliseconds = 0
+    with open_image(path) as image:
+        for frame in ImageSequence.Iterator(image):
+            frame.load()
+            start = milliseconds
+            milliseconds += frame.info.get("duration") or _UNSTATED_MILLISECONDS
+            yield start / 1000, milliseconds / 1000, frame
 
 
-def _on_white(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit grey to white.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+def _probe_animation(path: str, digest: str, deadline: float) -> Probe:
+    gaps = []
+    for start, end, _ in _animation(path):
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        gaps.append(end - start)
+    first = read_still(path)
+    is_uneven = bool(np.ptp(gaps) > 0.5 * np.median(gaps))
+    return Probe(None, digest, *first.image.size, len(gaps), sum(gaps), is_uneven, doubt=first.doubt)
 
 
-@contextlib.contextmanager
-def _video(path: str) -> Iterator[tuple[Any, Any]]:
-    import av
-
-    try:
-        # Opened here, and with no protocol allowed, so that a playlist posing as a video can reach nothing else.
-        with (
-            open(path, "rb") as file,
-            av.open(file, options={"protocol_whitelist": "none"}, metadata_errors="ignore") as box,
-        ):
-            if not box.streams.video:
-                raise ValueError("it has no video stream")
-            yield box, box.streams.video[0]
-    except av.FFmpegError as error:
-        raise ValueError(reason(error)) from error
+def _animation_at(path: str, moments: Sequence[float], in_seconds: bool) -> Iterator[Image.Image]:
+    waiting = list(moments)
+    for index, (_, end, frame) in enumerate(_animation(path)):
+        if index == 0:
+            tags = stated_colours(path, frame)
+        is_last = index + 1 == getattr(frame, "n_frames", 1)
+        while waiting and (is_last or waiting[0] < (end if in_seconds else index + 1)):
+            waiting.pop(0)
+            yield shown(frame, tags).image
+        if not waiting:
+            return
 
 
 def _rate(stream: Any) -> float:
@@ -110,7 +122,7 @@ def _rate(stream: Any) -> float:
 
 
 def _probe_video(path: str, digest: str, deadline: float) -> Probe:
-    with _video(path) as (container, stream):
+    with open_video(path) as (container, stream):
         times: list[float] = []
         keyframes: list[tuple[int, float, int]] = []
         remembered = 0
@@ -121,6 +133,8 @@ def _probe_video(path: str, digest: str, deadline: float) -> Probe:
             if len(times) == 1:
                 sides = frame.width * float(stream.sample_aspect_ratio or 1), frame.height
                 width, height = sides[::-1] if round(frame.rotation / 90) % 2 else sides
+                doubt = _INTERLACED if frame.interlaced_frame else None
+                frame_to_srgb(frame, needed_scale=0.01)  # Colours that cannot be converted are found now.
             elif frame.key_frame and frame.pts is not None and len(times) > _SEEK_FRAMES + remembered:
                 remembered = len(times) - 1
                 keyframes.append((remembered, times[-1] - times[0], frame.pts))
@@ -132,7 +146,8 @@ def _probe_video(path: str, digest: str, deadline: float) -> Probe:
         seconds, stated = times[-1] - times[0] + last, _stated_seconds(container, stream) - max(times[0], 0)
     if stated - seconds > max(0.1 * stated, 3 * usual):
         return Probe(f"it is cut short: only {seconds:.2f} of its {stated:.2f} seconds decode")
-    return Probe(None, digest, width, height, len(times), seconds, bool(np.ptp(gaps) > 0.5 * usual), keyframes)
+    is_uneven = bool(np.ptp(gaps) > 0.5 * usual)
+    return Probe(None, digest, width, height, len(times), seconds, is_uneven, keyframes, doubt)
 
 
 def _decoded(container: Any, stream: Any, is_strict: bool = True) -> Iterator[Any]:
@@ -164,16 +179,16 @@ def read_frames(
     """(moments, height, width, 3): the frame that shows at each moment, which is in seconds or else an index."""
     whole = (found.width, found.height)
     if not found.seconds:
-        return np.stack([_fitted(_still(path), whole, size, stretch)] * len(moments))
+        return np.stack([_fitted(read_still(path).image, whole, size, stretch)] * len(moments))
+    if _kind(path) == "animation":
+        return np.stack([_fitted(image, whole, size, stretch) for image in _animation_at(path, moments, in_seconds)])
+    needed_scale = max(size[0] / found.width, size[1] / found.height)
     chosen, last, pixels = [], None, None
     for frame in _frames_at(path, found, moments, in_seconds):
         if frame is not last or pixels is None:
-            has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-            image = _on_white(Image.fromarray(frame.to_ndarray(format="rgba" if has_alpha else "rgb24")))
-            last, pixels = (
-                frame,
-                _fitted(image.rotate(90 * round(frame.rotation / 90), expand=True), whole, size, stretch),
-            )
+            last = frame
+            image = on_white(frame_to_srgb(frame, needed_scale))
+            pixels = _fitted(image.rotate(90 * round(frame.rotation / 90), expand=True), whole, size, stretch)
         chosen.append(pixels)
     return np.stack(chosen)
 
@@ -181,17 +196,17 @@ def read_frames(
 def _frames_at(path: str, found: Probe, moments: Sequence[float], in_seconds: bool) -> Iterator[Any]:
     frames = _numbered(path, found, [key for key in found.keyframes if key[in_seconds] <= moments[0]])
     with contextlib.closing(frames):
-        (*_, shown), ahead = next(frames), next(frames, None)
+        (*_, showing), ahead = next(frames), next(frames, None)
         for moment in moments:
             while ahead is not None and ahead[in_seconds] <= moment:
-                shown, ahead = ahead[2], next(frames, None)
-            yield shown
+                showing, ahead = ahead[2], next(frames, None)
+            yield showing
 
 
 def _numbered(path: str, found: Probe, keyframes: Sequence[Sequence[float]]) -> Any:
     """(index, seconds, frame), from the last of `keyframes` on, or from the start."""
     index, seconds, stamp = keyframes[-1] if keyframes else (0, 0.0, None)
-    with _video(path) as (container, stream):
+    with open_video(path) as (container, stream):
         if stamp is not None:
             container.seek(int(stamp), stream=stream)
         origin = None

@@ -15,11 +15,12 @@ from filelock import FileLock
 
 from xbackend.data.cache import unwritable
 from xbackend.data.media.decode import Probe, probe, reason
-from xbackend.data.media.listing import WINDOWS_DRIVE
+from xbackend.data.media.rows import WINDOWS_DRIVE
+from xbackend.data.media.walk import refuse_dangling
 from xbackend.messages import progress_bar
 
 #: Part of each remembered probe's key. Raise it when the same file would give another probe.
-_VERSION = 1
+_VERSION = 2
 
 
 def probe_files(files: Collection[str], memory: Path, timeout: float) -> dict[str, Probe]:
@@ -61,6 +62,7 @@ def probe_files(files: Collection[str], memory: Path, timeout: float) -> dict[st
 def _why_missing(file: str, error: Exception) -> str:
     if WINDOWS_DRIVE.match(file):
         return "it is a path on a Windows drive. Write it relative to the file that lists it"
+    refuse_dangling(Path(file))
     return "there is no such file" if isinstance(error, FileNotFoundError) else f"it cannot be read ({reason(error)})"
 
 

@@ -137,7 +137,7 @@ def prepare_media(file: JobFile, model: ResolvedModel, rules: MediaRules) -> Enc
         note(line)
     if len(found.skipped) > _LISTED:
         note(f"{len(found.skipped) - _LISTED:,} more files are skipped: `xb check` lists them all")
-    if problem := found.problem(job.data, bool(job.eval.path)):
+    if problem := found.problem(job, rules):
         raise InputError(problem)
     tokens, images = job.data.caption_tokens or rules.caption_tokens, sample_images(file, rules)
     return EncodedMedia(

@@ -1,21 +1,30 @@
 """What a job's files will become: its examples, and every file that gives none. It needs no weights."""
 
-from collections import Counter
+import math
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xbackend.data import builtin
 from xbackend.data.cache import cache_folder, name_of
-from xbackend.data.media.buckets import Buckets, Example, Unusable
+from xbackend.data.media.buckets import Buckets, Example, Unusable, enlargement
 from xbackend.data.media.generated import write_generated
 from xbackend.data.media.index import probe_files
-from xbackend.data.media.listing import Lister, Row
+from xbackend.data.media.listing import Lister
+from xbackend.data.media.rows import Row, Tally
 from xbackend.data.samples import split_range
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
+from xbackend.job.media_checks import aspect_distance
 from xbackend.job.schema import Data, Job
+from xbackend.messages import note
 from xbackend.spec.media import MediaRules
+
+#: From here on, the user is told what fitting a file to its bucket does to it.
+_GROSS_ENLARGEMENT = 2
+_LEAST_SHARE_KEPT = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -27,8 +36,13 @@ class Survey:
     files: int
     #: Each file that is left out, with the reason.
     skipped: list[str]
+    #: How many more files are there, which are not meant as samples.
+    left_out: int = 0
+    #: What else the user should know of the files.
+    doubts: Sequence[str] = ()
 
     def warnings(self, data: Data) -> Iterator[str]:
+        yield from self.doubts
         trained = {example.clip.probe.digest for example in self.train}
         if seen := {example.clip.file for example in self.validation if example.clip.probe.digest in trained}:
             yield f"{len(seen)} file(s) of eval.path, such as {min(seen)}, are trained on too"
@@ -39,7 +53,8 @@ class Survey:
                 "as they come: leave data.fps out to space them evenly"
             )
 
-    def problem(self, data: Data, has_eval_path: bool) -> str | None:
+    def problem(self, job: Job, rules: MediaRules) -> str | None:
+        data = job.data
         if not self.train:
             return f"data.path gives no sample: none of its {self.files} images and videos can be used."
         if len(self.skipped) > data.max_skipped * self.files:
@@ -47,11 +62,30 @@ class Survey:
                 f"{len(self.skipped)} of {self.files} files cannot be used, which is more than data.max_skipped = "
                 f"{data.max_skipped:g} allows. Mend or remove them, or raise it."
             )
-        if has_eval_path and not self.validation:
+        if job.eval.path and not self.validation:
             return "eval.path gives no sample."
         if any(share and not part for share, part in zip(data.split[1:], (self.validation, self.test), strict=False)):
             return "data.path has too few files to hold some out. Change data.split."
+        clips = {example.clip.shape: example.clip for example in (*self.train, *self.validation, *self.test)}
+        smallest = min(clips, key=rules.tokens)
+        if rules.tokens(smallest) < job.parallel.cp:
+            return (
+                f"parallel.cp = {job.parallel.cp} is more than the {rules.tokens(smallest)} token(s) of "
+                f"{clips[smallest].file}. Remove so small a file, or set data.sizes."
+            )
         return None
+
+    def misfits(self, data: Data) -> list[str]:
+        """What the buckets do to files that are far from their shape."""
+        tally = Tally()
+        change = "are stretched by more than half" if data.fit == "stretch" else "lose over a third to the crop"
+        for clip in (example.clip for example in self.train):
+            size = (clip.shape.width, clip.shape.height)
+            if enlargement(size, clip.probe) > _GROSS_ENLARGEMENT:
+                tally.add("{} are enlarged to more than twice their size, to fill their bucket", clip.file)
+            if math.exp(-aspect_distance(size, (clip.probe.width, clip.probe.height))) < _LEAST_SHARE_KEPT:
+                tally.add(f"{{}} {change}, as no bucket is near their shape", clip.file)
+        return tally.lines()
 
     def buckets(self, rules: MediaRules, batch: int | None) -> list[dict[str, object]]:
         train, held_out = (Counter(e.clip.shape for e in part) for part in (self.train, self.validation + self.test))
@@ -81,11 +115,13 @@ class Survey:
         rows += [[v if isinstance(v, str) else f"{v:,}" for v in bucket.values()] for bucket in buckets]
         widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
         lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=False)) for row in rows]
+        others = [f"{self.left_out:,} other file(s) are left out."] if self.left_out else []
         return [
             *lines,
             f"{self.files - len(self.skipped):,} of {self.files:,} files are used and {len(self.skipped):,} skipped. "
             f"They give {len(self.train):,} training sample(s). Captions are cut at "
             f"{caption_tokens} tokens.",
+            *others,
         ]
 
 
@@ -98,38 +134,91 @@ def survey(file: JobFile, rules: MediaRules) -> Survey:
     if len(data.path) > 1 and (data.captions or data.images):
         raise InputError("data.captions and data.images go with one list of files, but data.path has several.")
 
-    def rows(key: str, path: str, *beside: str | None) -> list[Row]:
+    def rows(key: str, path: str, *beside: str | None, has_repeats: bool = False) -> list[Row]:
         if path == builtin.REHEARSAL:
-            return lister.rows(key, write_generated(cache, rules.frame_step is not None))
-        return lister.rows(key, file.path(path), *(file.path(other) if other else None for other in beside))
+            return Lister(Data(), ours).rows(key, write_generated(cache, rules.frame_step is not None))
+        lists = (file.path(other) if other else None for other in beside)
+        return lister.rows(key, file.path(path), *lists, has_repeats=has_repeats)
 
     listed = [
-        (rows("data.path", entry.path, data.captions, data.images), entry.repeats or data.repeats)
+        replace(row, repeats=row.repeats * (entry.repeats or data.repeats))
         for entry in data.path
+        for row in rows("data.path", entry.path, data.captions, data.images, has_repeats=bool(entry.repeats))
     ]
     held_out = rows("eval.path", job.eval.path, job.eval.captions) if job.eval.path else []
-    every_row = [*(row for part, _ in listed for row in part), *held_out]
-    names = [name for row in every_row for name in (row.file, row.image if rules.needs_image else None) if name]
+    listed = _without(listed, held_out)
+    every_row = [*listed, *held_out]
+    readable = [row for row in every_row if not row.problem]
+    names = [name for row in readable for name in (row.file, row.image if rules.needs_image else None) if name]
+    accounted_for = {*names, *(row.file for row in every_row), *lister.texts_read}
+    lister.left_out.forget(accounted_for | set(map(os.path.normpath, accounted_for)))
+    for line in lister.left_out.lines():
+        note(line)
     memory = _probes_file(cache, [file.path(entry.path) for entry in data.path])
     probes = probe_files(dict.fromkeys(names), memory, job.prepare.file_timeout_seconds)
     buckets, skipped = Buckets(data, rules), []
 
-    def examples(part: Sequence[Row]) -> Iterator[Example]:
+    def examples(part: Sequence[Row]) -> Iterator[tuple[Example, int]]:
         for row in part:
             try:
-                yield from buckets.examples(row, probes)
+                yield from ((example, row.repeats) for example in buckets.examples(row, probes))
             except Unusable as error:
                 skipped.append(f"{f'{row.place}: ' if row.place else ''}{row.file} is skipped: {error}")
 
-    usable = [(example, repeats) for part, repeats in listed for example in examples(part)]
+    for name, probe in probes.items():
+        if probe.doubt:
+            lister.doubts.add(f"{{}} {probe.doubt}", name)
+    usable = list(examples(listed))
     # Files are held out whole and by their content, so that neither a copy nor another clip of one is trained on.
     digests = sorted({example.clip.probe.digest for example, _ in usable})
     part_of = {digests[i]: part for part, own in enumerate(split_range(len(digests), data.split)) for i in own}
-    parts: list[list[Example]] = [[], list(examples(held_out)), []]
+    parts: list[list[Example]] = [[], [example for example, _ in examples(held_out)], []]
     for example, repeats in usable:
         part = part_of[example.clip.probe.digest]
         parts[part] += [example] * (1 if part else repeats)
-    return Survey(parts[0], parts[1], parts[2], len(every_row), skipped)
+    found = Survey(
+        train=parts[0],
+        validation=parts[1],
+        test=parts[2],
+        files=len(every_row),
+        skipped=skipped,
+        left_out=lister.left_out.count(),
+        doubts=lister.doubts.lines(),
+    )
+    for line in found.misfits(data):
+        note(line)
+    return found
+
+
+def _without(train: list[Row], held_out: list[Row]) -> list[Row]:
+    """The rows that share no frame with a held-out one. A job that validates on all its training data keeps it."""
+    if not held_out:
+        return train
+    spans = defaultdict(list)
+    for row in held_out:
+        if not row.problem:
+            spans[_real_path(row)].append(row.span)
+    kept = []
+    shared = Tally()
+    for row in train:
+        if any(_overlap(row.span, span) for span in spans.get(_real_path(row), ())):
+            shared.add("{} of data.path are in eval.path too, and are not trained on", row.file)
+        else:
+            kept.append(row)
+    if not kept:
+        return train
+    for line in shared.lines():
+        note(line)
+    return kept
+
+
+def _real_path(row: Row) -> str:
+    """A name with a NUL in it is no file's, which probing reports."""
+    return row.file if "\0" in row.file else os.path.realpath(row.file)
+
+
+def _overlap(one: tuple[int, int | None], other: tuple[int, int | None]) -> bool:
+    return one[0] < (other[1] or math.inf) and other[0] < (one[1] or math.inf)
 
 
 def _probes_file(cache: Path, sources: list[Path]) -> Path:

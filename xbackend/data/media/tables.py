@@ -4,12 +4,12 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from xbackend.errors import InputError
-from xbackend.text_files import encoding_of
+from xbackend.text_files import decode, undecodable
 
 #: A line's number, and its values under their plain names.
 Record = tuple[int, Mapping[str, Any]]
@@ -22,36 +22,32 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str) -> str:
     """With `\\n` for every kind of line end."""
     try:
-        content = path.read_bytes()
-        text = content.decode(encoding_of(content))
-        bad = text.find("\0")
-        line = text.count("\n", 0, bad) + 1 if bad >= 0 else None
+        text = decode(path.read_bytes(), path, encoding)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-    if line:
-        raise InputError(
-            f'{path}:{line}: this is not UTF-8 text. Save it as UTF-8, or from a spreadsheet as "CSV UTF-8".'
-        )
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise undecodable(f"{path}:{line}", encoding)
     return re.sub("\r+\n|\r", "\n", text).rstrip("\x1a")
 
 
-def read_lines(path: Path) -> list[tuple[int, str]]:
+def read_lines(path: Path, encoding: str) -> list[tuple[int, str]]:
     """Those that are not blank, with their numbers."""
-    return [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    lines = read_text(path, encoding).split("\n")
+    return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def json_records(path: Path) -> Iterator[Record]:
+def json_records(path: Path, encoding: str) -> Iterator[Record]:
     """JSON Lines, or one array, whose entries are then counted in place of lines."""
-    lines = read_lines(path)
-    is_array = bool(lines) and lines[0][1].startswith("[")
-    entries = (
-        enumerate(parse_json(path, read_text(path)), 1) if is_array else ((n, parse_json(path, t, n)) for n, t in lines)
-    )
+    lines = read_lines(path, encoding)
+    entries: Iterable[tuple[int, object]]
+    if lines and lines[0][1].startswith("["):
+        entries = enumerate(parse_json(path, read_text(path, encoding)), 1)
+    else:
+        entries = ((number, parse_json(path, line, number)) for number, line in lines)
     for number, entry in entries:
         if not isinstance(entry, dict):
             raise InputError(
@@ -68,9 +64,9 @@ def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
         raise InputError(f"{path}:{first_line + error.lineno - 1}: not valid JSON: {error.msg}.{hint}") from None
 
 
-def csv_records(path: Path, names_files: Callable[[str], bool]) -> Iterator[Record]:
+def csv_records(path: Path, encoding: str, names_files: Callable[[str], bool]) -> Iterator[Record]:
     """The header is the first row with a column that `names_files`, and decides the delimiter."""
-    lines = read_text(path).split("\n")
+    lines = read_text(path, encoding).split("\n")
     above, delimiter, header = _header(path, lines, names_files)
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{path}:{above + 1}: two columns are named {twice[0]}. Rename one.")

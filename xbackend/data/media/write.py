@@ -10,6 +10,10 @@ from PIL import Image
 from xbackend.errors import RunError
 from xbackend.whole_files import written_whole
 
+_LARGEST_UNTAGGED = 576
+#: Its code point as a matrix, as primaries and as a transfer curve.
+_BT709 = 1
+
 
 def ending_for(frames: int) -> str:
     return ".mp4" if frames > 1 else ".png"
@@ -38,8 +42,16 @@ def _write_video(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
             assert isinstance(stream, av.VideoStream)
             stream.height, stream.width = frames.shape[1:3]
             stream.pix_fmt = "yuv420p"
-            for frame in frames:
-                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+            # Players agree on BT.601 only for small videos, so a larger one says what it is.
+            is_tagged = max(frames.shape[1:3]) > _LARGEST_UNTAGGED
+            if is_tagged:
+                codec = stream.codec_context
+                codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+            for pixels in frames:
+                frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+                if is_tagged:
+                    frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+                container.mux(stream.encode(frame))
             container.mux(stream.encode())
     except av.FFmpegError as error:
         raise OSError(str(error)) from error

@@ -1,0 +1,17 @@
+"""Which files are images and videos, by the endings of their names."""
+
+IMAGE_ENDINGS = (
+    *(".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
+    *(".pgm", ".png", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
+)
+_VIDEO_ENDINGS = (
+    *(".3gp", ".asf", ".avi", ".f4v", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"),
+    *(".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
+)
+MEDIA_ENDINGS = (*IMAGE_ENDINGS, *_VIDEO_ENDINGS)
+#: Pictures that are not read. A folder of them is a folder of unusable files, and not one of clutter.
+UNREAD_ENDINGS = (
+    *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"),
+    *(".exr", ".hdr", ".jxl", ".psd", ".svg", ".braw", ".r3d"),
+)
+CAPTION_ENDINGS = (".txt", ".caption")
