@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from xbackend.secrets import masked
+from xbackend.messages import without_secrets
 
 Severity = Literal["error", "warning", "note"]
+_LONGEST_TEXT = 2000
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Finding:
     fix: str = ""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "message", masked(self.message))
+        object.__setattr__(self, "message", _shown(self.message))
+        object.__setattr__(self, "fix", _shown(self.fix))
 
     def as_json(self) -> dict[str, object]:
         file, line = (self.place.file, self.place.line) if self.place else (None, None)
@@ -40,9 +42,14 @@ class Finding:
         if self.place:
             yield f"{margin}--> {self.place}"
             if self.place.source and self.severity != "note":
-                yield f"{self.place.line} | {printable(masked(self.place.source.strip()))[:110]}"
+                yield f"{self.place.line} | {printable(_shown(self.place.source.strip()))[:110]}"
         if self.fix:
             yield f"{margin} = fix: {self.fix}"
+
+
+def _shown(text: str) -> str:
+    """The text is cut after it is masked, since half a secret might not be known as one."""
+    return without_secrets(text[: 2 * _LONGEST_TEXT])[:_LONGEST_TEXT]
 
 
 def printable(text: str) -> str:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
+from xbackend.secrets import masked, secret_values
+
 _REPORT_SECONDS = 10
 _collectors: list[list[str]] = []
 
@@ -43,6 +45,7 @@ def _speaks() -> bool:
 
 def note(text: str) -> None:
     """Say something once per machine."""
+    text = without_secrets(text)
     if _collectors:
         _collectors[-1].append(text)
     elif _speaks():
@@ -60,7 +63,12 @@ def collected_notes() -> Iterator[list[str]]:
 
 
 def error(text: str) -> None:
-    Forgiving(sys.stderr).write(f"xb: error: {text}\n")
+    Forgiving(sys.stderr).write(f"xb: error: {without_secrets(text)}\n")
+
+
+def without_secrets(text: str) -> str:
+    """A message may quote the user's input or a library's error, and a rendered script logs it."""
+    return masked(text, secret_values(os.environ))
 
 
 @contextlib.contextmanager

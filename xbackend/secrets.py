@@ -1,19 +1,175 @@
-"""Telling secrets by their names, to keep them out of scripts, job files and messages."""
+"""Telling secrets by their names and by their values, to keep them out of scripts, job files and messages.
 
+Every pattern here takes time in proportion to its text, which may be a whole line of a stranger's file.
+"""
+
+import itertools
+import os
 import re
+from collections.abc import Iterable, Mapping
 
-_WORDS = r"secret(?:[_-]\w+)?|passw(?:or)?d|credentials?"
-_VARIABLE = rf"\w*(?:token|_key|apikey|_pwd|_pass|_pat|{_WORDS})(?:_id|_?\d+)?"
-#: Fewer, since a model has tokens and keys of its own.
-_FLAG = rf"--(?:[\w-]*[_.-])?(?:(?:hf|hub|auth|access|api|wandb|private)[_-]?(?:token|key)|{_WORDS})"
-_LOGIN = re.compile(r"(?<=://)[^\s/@]{1,200}@")
-_STATED = re.compile(rf"""(?<![\w.-])({_FLAG}[= ]+|{_VARIABLE}=)(?:"[^"]*"|'[^']*'|[^\s`]+)""", re.I)
+HIDDEN = "***"
+#: Lists the names in the running job's `[env]` whose values its folder must not hold.
+UNRECORDED_NAMES = "XB_JOB_UNRECORDED"
+#: A shorter value, like `true`, cannot be told from the text around it.
+_SHORTEST_SOUGHT = 8
+_LONGEST_NAME = 200
+
+
+def _set_of(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+# A name is judged by its words, so that TOKEN is not found in TOKENIZERS.
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+#: These mean a secret in any name. The endings also count when joined to another word, as in PGPASSWORD.
+_SECRET_WORDS = _set_of("secrets credential credentials creds authorization cookie cookies bearer jwt webhook")
+_SECRET_ENDINGS = ("secret", "password", "passwd", "passphrase", "apikey", "accesskey", "secretkey", "authkey")
+#: These mean a secret in a variable's name, unless one of the model's words is there too.
+_LIKELY_WORDS = _set_of("key auth pass pwd pw pat ak sk aksk sas dsn sig signature")
+_MODEL_WORDS = _set_of("""
+    max min num n per len length limit count size eos bos eod pad unk mask sep cls special image placeholder trigger
+    text json caption prompt label column heads dispatcher drop loss budget forward backward
+    """)
+#: A trainer has tokens and keys of its own, so a flag's are secret only after one of these, or alone.
+_SERVICE_WORDS = _set_of("""
+    hf huggingface hub auth oauth access api app wandb private session security refresh license github gh gitlab
+    modelscope ms swanlab comet neptune mlflow openai aws obs oss s sdk client service bot slack
+    """)
+#: A name that ends in one of these says where a secret is or how it is used, and holds none.
+_ABOUT_A_SECRET = _set_of("file path dir sock type mode method name timeout region")
+_SWITCHES = frozenset(("0", "1", "true", "false", "yes", "no", "on", "off"))
+
+_TOKEN_SHAPES = (
+    r"(?:hf|api_org)_[A-Za-z0-9]{20,}",
+    r"(?:gh[pousr]|github_pat|wandb_v1|dckr_pat|npm|[sr]k_live)_[A-Za-z0-9][\w-]{19,}",
+    r"(?:glpat|nvapi|xox[abeprs]|pypi-AgE)-?[\w-]{20,}",
+    r"sk-(?:\w{1,12}-){0,2}\w{20}[\w-]*",
+    r"(?:AKIA|ASIA)[A-Z0-9]{16}\b",
+    r"(?:LTAI|AKID|AIza|ya29\.)[\w-]{16,}",
+    r"local-[0-9a-f]{40}",
+    r"ms-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+    r"eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*",
+    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*",
+)
+_QUERY_NAMES = r"(?:[\w-]{0,40}(?:token|secret|password|signature|credential|api[_-]?key|key-?id)|key|sig|auth|pwd)"
+#: What is a secret wherever it stands, as the group `secret`.
+_CREDENTIALS = (
+    re.compile(rf"(?<![\w/.-])(?P<secret>{'|'.join(_TOKEN_SHAPES)})"),
+    # A login after a scheme. A password may have a slash or an @ in it, but a port is no password.
+    re.compile(r"://(?P<secret>[^\s/]{1,300}|[^\s/:]{1,100}:(?!\d+/)\S{1,200})@(?!sha256:)"),
+    # A login without a scheme, as proxies take it. An image's digest and Slurm's B:USR1@300 look alike.
+    re.compile(r"(?<![\w/:.@%+\\-])(?P<secret>\w[\w.%+\\@-]{0,99}+:(?!//)\S{1,200})@(?!sha256:)(?:[A-Za-z\[]|\d+\.\d)"),
+    re.compile(rf"[?&]{_QUERY_NAMES}=(?P<secret>[^\s&\"'`]+)", re.IGNORECASE),
+    re.compile(r"(?:hooks\.slack\.com/services|/bot/v2/hook|/api/webhooks)/(?P<secret>[\w/-]+)"),
+)
+#: What the words before it show to be a secret, in a command or a header.
+_ANNOUNCED = (
+    re.compile(r"\b(?:authorization[\"']?[:=] *[\"']?\w+|(?-i:Bearer)) +(?P<secret>[^\s\"'`]+)", re.IGNORECASE),
+    re.compile(r"\b(?:wandb|swanlab) +login +(?:-\S+ +){0,3}(?P<secret>[^\s\"'`-]\S{15,})"),
+    re.compile(r"(?:\blogin\b.{0,200}? -p|\bsshpass -p|\bcurl\b.{0,200}? (?:-u|--user)) +(?P<secret>\S+)"),
+)
+#: A name and what joins it to a value: --flag VALUE, NAME=VALUE, "name": VALUE, or YAML's `name: VALUE`.
+_NAMED = re.compile(
+    r"""
+      (?<![\w.-]) (?P<flag>--[\w.-]++) (?:=|[ \t]++(?!--)|["'],[ ]*)
+    | (?<![\w.-]) (?P<name>\w[\w.-]*+) (?:=|["']?[ \t]*+=[ \t]*+|["']:[ \t]*+)
+    | (?:^[ \t-]*+|["']) (?P<key>\w[\w-]*+) :[ \t]++ (?=\S++[ \t]*+(?:\#|$))
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+_VALUE = re.compile(r"""\"\"\".*|'''.*|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|[^\s`]+""")
+#: In a message that shows what to type.
+_PLACEHOLDERS = ("VALUE", "value", HIDDEN)
+
+#: A whole value that is a key with no prefix to know it by, as W&B's and AWS's are. So is a commit, but for its name.
+_RANDOM_VALUE = re.compile(r"(?=.*\d)(?:(?=.*[A-Za-z])[A-Za-z0-9]{32,}|(?=.*[A-Z])(?=.*[a-z])\w[A-Za-z0-9+/]{39})=*")
+_DIGEST_WORDS = _set_of("commit sha hash rev revision version digest checksum md id dir path home cache")
 
 
 def is_secret(name: str, value: str = "") -> bool:
-    """Of a variable, or of a flag with its hyphens. An address with a login in it is one too."""
-    return bool(re.fullmatch(f"{_FLAG}|{_VARIABLE}", name[:200], re.I) or _LOGIN.search(value))
+    """Whether a variable, or a flag with its hyphens, is a secret by its name or by its value."""
+    if value.lower() in _SWITCHES:
+        return False
+    if _has_secret_name(name) or masked(value) != value:
+        return True
+    return bool(_RANDOM_VALUE.fullmatch(value)) and _DIGEST_WORDS.isdisjoint(_words(name))
 
 
-def masked(text: str) -> str:
-    return _LOGIN.sub("***@", _STATED.sub(r"\1***", text[:2000]))
+def has_credential(text: str) -> bool:
+    """Whether the text has an access token, a login or a signed URL in it. No path or name has one by chance."""
+    return any(pattern.search(text) for pattern in _CREDENTIALS)
+
+
+def masked(text: str, values: Iterable[str] = ()) -> str:
+    """The text with its secrets replaced by `***`, and with each of `values` replaced too."""
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, HIDDEN)
+    for pattern in (*_ANNOUNCED, *_CREDENTIALS):
+        text = pattern.sub(_without_secret_group, text)
+    return _without_named_values(text)
+
+
+def secret_values(variables: Mapping[str, str]) -> list[str]:
+    """The values of the secret ones among `variables`, for `masked` to find wherever a message repeats them."""
+    return long_enough(value for name, value in variables.items() if is_secret(name, value))
+
+
+def unrecorded_values() -> list[str]:
+    """This process's secrets, and the values of its job's `[env]` that a run's folder must not hold."""
+    names = os.environ.get(UNRECORDED_NAMES, "").split()
+    return secret_values(os.environ) + long_enough(os.environ.get(name, "") for name in names)
+
+
+def long_enough(values: Iterable[str]) -> list[str]:
+    """Those of `values` that can be sought in a text."""
+    return [value for value in values if len(value) >= _SHORTEST_SOUGHT]
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name[:_LONGEST_NAME])]
+
+
+def _has_secret_name(name: str) -> bool:
+    words = _words(name)
+    if not words or name in ("PWD", "OLDPWD") or words[-1] in _ABOUT_A_SECRET:
+        return False
+    if any(word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS) for word in words):
+        return True
+    if words in (["token"], ["key"], ["auth"], ["ak"], ["sk"]):
+        return True
+    for first, second in itertools.pairwise(words):
+        if first in _SERVICE_WORDS and second in ("token", "tokens", "key", "keys", "auth", "ak", "sk"):
+            return _MODEL_WORDS.isdisjoint(words)
+    if name.startswith("--") or not _MODEL_WORDS.isdisjoint(words):
+        return False
+    return any(word in _LIKELY_WORDS or word.endswith("token") for word in words)
+
+
+def _without_secret_group(match: re.Match[str]) -> str:
+    start, end = match.span("secret")
+    return match.string[match.start() : start] + HIDDEN + match.string[end : match.end()]
+
+
+def _without_named_values(text: str) -> str:
+    pieces = []
+    copied = 0
+    for named in _NAMED.finditer(text):
+        if named.start() < copied or not _has_secret_name(_as_variable_or_flag(named)):
+            continue
+        value = _VALUE.match(text, named.end())
+        if value is None or value[0].startswith(_PLACEHOLDERS) or value[0].strip("\"',.").lower() in _SWITCHES:
+            continue
+        pieces += [text[copied : named.end()], HIDDEN]
+        copied = value.end()
+    return "".join([*pieces, text[copied:]])
+
+
+def _as_variable_or_flag(named: re.Match[str]) -> str:
+    """A dotted key of a job or a config is judged as a flag is, unless it is in `[env]`."""
+    if named["flag"]:
+        return named["flag"]
+    table, _, name = (named["name"] or named["key"]).rpartition(".")
+    if table and table != "env":
+        return f"--{name}"
+    return name

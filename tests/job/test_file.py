@@ -33,7 +33,7 @@ from xbackend.job.schema import Job
         ("[data]\npath = [{ weight = 1 }]", "data.path.path is missing"),
         ('[env]\n"A B" = "1"', "no variable name"),
         ('[env]\nRANK = "1"', "the launcher sets"),
-        ("[env]\nA = [1]", "env.A is"),
+        ("[env]\nA = [1]", "env.A must be text"),
         ("model = 3", "must be a table"),
     ],
 )

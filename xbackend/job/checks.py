@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from xbackend.errors import InputError
 from xbackend.job.engine import choose_engine
+from xbackend.job.limits import MAX_BATCH, MAX_RANKS, Excess
 from xbackend.job.media_checks import media_problems, trains_media
 from xbackend.job.schema import Job
 from xbackend.job.warnings import job_warnings
@@ -24,6 +25,7 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
     cluster, replica = job.cluster, job.parallel.ranks_per_replica
     devices = cluster.devices_per_node or available or replica // math.gcd(replica, cluster.nodes)
     job = job.with_values(cluster={"devices_per_node": devices})
+    _require_limits(job)
     problems = [*_device_problems(job, available, sizes), *model_problems(job, sizes)]
     if job.world_size % replica == 0:
         batch_problems = list(_batch_problems(job))
@@ -39,6 +41,16 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
     for text in job_warnings(job, sizes) if warn else ():
         note(text)
     return job
+
+
+def _require_limits(job: Job) -> None:
+    """Each key is within its own limit, but their products may not be."""
+    if job.world_size > MAX_RANKS:
+        raise InputError(str(Excess("cluster.nodes x devices_per_node", job.world_size, MAX_RANKS)))
+    batch = with_global_batch(job).global_batch_size
+    if batch > MAX_BATCH:
+        factors = "train.micro_batch_size x accumulation_steps x data-parallel ranks"
+        raise InputError(str(Excess(factors, batch, MAX_BATCH)))
 
 
 def with_global_batch(job: Job) -> Job:

@@ -1,5 +1,6 @@
 """Reading a job from TOML, and writing one back."""
 
+import itertools
 import os
 import re
 import tomllib
@@ -11,17 +12,21 @@ from typing import Any
 
 import tomlkit
 
+from xbackend.documents import parse_toml, read_document
 from xbackend.errors import InputError, suggest
 from xbackend.findings import Place
-from xbackend.job.overrides import apply_override, set_key
+from xbackend.job.limits import job_excesses
+from xbackend.job.overrides import apply_override, echo, set_key
 from xbackend.job.problems import Locate, validate
 from xbackend.job.schema import CHOICES, Job
 from xbackend.messages import note
-from xbackend.text_files import encoding_of
+from xbackend.secrets import HIDDEN, masked
 
 DEFAULT_FILE = "xb.toml"
 #: A JOB argument that starts with this names a variable that holds the job. Rendered scripts pass theirs so.
 FROM_VARIABLE = "env:"
+_LONGEST_QUOTE = 200
+_MOST_EXCESSES = 20
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ def open_job(argument: str | None, overrides: Sequence[str] = (), options: Mappi
         variable = argument.removeprefix(FROM_VARIABLE)
         if variable not in os.environ:
             raise InputError(f"{argument}: the variable {variable} is not set. Export the job's TOML in it.")
+        overrides = [_from_variable(assignment) for assignment in overrides]
         job = parse_job(os.environ[variable], f"${variable}", overrides, options)
         return JobFile(job, "job", here, rendered=parse_job(os.environ[variable], f"${variable}"))
     path = Path(argument or DEFAULT_FILE)
@@ -86,25 +92,27 @@ def open_job(argument: str | None, overrides: Sequence[str] = (), options: Mappi
     return JobFile(job, path.stem, path.absolute().parent, places=places | not_in_file(overrides, options or {}))
 
 
+def _from_variable(assignment: str) -> str:
+    """Launchers log their command lines, so a rendered script passes `--set env.NAME=VALUE` in a variable too."""
+    if assignment.startswith(FROM_VARIABLE):
+        return os.environ.get(assignment.removeprefix(FROM_VARIABLE), assignment)
+    return assignment
+
+
 def not_in_file(overrides: Sequence[str], options: Mapping[str, Any]) -> dict[str, Place | None]:
     return dict.fromkeys([*options, *(text.partition("=")[0].strip() for text in overrides)])
 
 
 def _read(path: Path) -> str:
     try:
-        content = path.read_bytes()
+        return read_document(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Name a job file; `xb init` writes one.") from None
-    try:
-        return content.decode(encoding_of(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the job file as UTF-8.") from None
 
 
 def parse_job(text: str, source: str, overrides: Sequence[str] = (), options: Mapping[str, Any] | None = None) -> Job:
     try:
-        tables = tomllib.loads(text)
+        tables = parse_toml(text, source)
     except tomllib.TOMLDecodeError as error:
         raise InputError(_syntax_error(text, source, str(error))) from None
     _keep_variables_as_written(tables, text)
@@ -121,7 +129,7 @@ def parse_job(text: str, source: str, overrides: Sequence[str] = (), options: Ma
 def validate_job(tables: dict[str, Any], overrides: Sequence[str], options: Mapping[str, Any], in_file: Locate) -> Job:
     for key, value in options.items():
         set_key(tables, key, value)
-    set_by = {apply_override(tables, assignment): f"--set {assignment}" for assignment in overrides}
+    set_by = {apply_override(tables, assignment): echo(assignment) for assignment in overrides}
 
     def locate(key: str) -> str:
         for name, option in set_by.items():
@@ -136,6 +144,9 @@ def validate_job(tables: dict[str, Any], overrides: Sequence[str], options: Mapp
             automatic.append(key)
             del table[inner]
     job = validate(Job, tables, locate)
+    excesses = list(itertools.islice(job_excesses(tables), _MOST_EXCESSES))
+    if excesses:
+        raise InputError("\n".join(f"{locate(excess.key)}: {excess}" for excess in excesses))
     job._automatic = tuple(automatic)
     return job
 
@@ -144,19 +155,33 @@ def _syntax_error(text: str, source: str, message: str) -> str:
     match = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", message)
     if not match:
         return f"{source}: not valid TOML: {message}."
-    line = text.split("\n")[int(match[2]) - 1].strip()
+    line = _quoted_line(text, int(match[2]))
     hint = " Text needs quotes, and true and false are lower case." if match[1] == "Invalid value" else ""
     return f"{source}:{match[2]}: not valid TOML: {match[1]} in `{line}`.{hint}"
+
+
+def _quoted_line(text: str, number: int) -> str:
+    """A line that does not parse, as a message may show it. Any value of `[env]` may be a secret."""
+    lines = text.split("\n")[:number]
+    line = lines[-1].strip()
+    headers = [earlier.strip() for earlier in lines if earlier.lstrip().startswith("[")]
+    is_in_env = bool(headers) and re.match(r"""\[+\s*["']?env\b""", headers[-1]) is not None
+    if (is_in_env and not line.startswith("[")) or re.match(r"(?:env|export)\b", line):
+        name = re.match(r"""(?:export +)?[\w."'-]+ *[=:](?=.*[^=]) *""", line)
+        line = (name[0] if name else "") + HIDDEN
+    return masked(line)[:_LONGEST_QUOTE]
 
 
 def _keep_variables_as_written(tables: dict[str, Any], text: str) -> None:
     """`X = 1.10` in [env] means the text 1.10, which only the TOML source still has."""
     variables = tables.get("env")
-    if isinstance(variables, dict):
-        for name, value in variables.items():
-            if not isinstance(value, str | list | dict):
-                written: Any = tomlkit.parse(text)["env"]
-                variables[name] = str(value).lower() if isinstance(value, bool) else written[name].as_string()
+    if not isinstance(variables, dict):
+        return
+    unquoted = {name: value for name, value in variables.items() if not isinstance(value, str | list | dict)}
+    if unquoted:
+        written: Any = tomlkit.parse(text)["env"]
+        for name, value in unquoted.items():
+            variables[name] = str(value).lower() if isinstance(value, bool) else written[name].as_string()
 
 
 def _key_lines(text: str) -> dict[str, int]:

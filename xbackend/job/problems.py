@@ -68,6 +68,8 @@ def _explain(table: type[BaseModel], key: str, problem: "ErrorDetails") -> str:
             f"{key} is {value!r}, but must {'be free of NUL characters' if 'x00' in pattern else f'match {pattern}'}."
         )
     expected = _EXPECTED.get(kind) or problem["msg"].removeprefix("Input should be ")
+    if key.partition(".")[0] == "env":
+        return f"{key} must be {expected}."  # Its value may be a secret.
     quoted = isinstance(value, str) and kind in ("int_type", "float_type", "bool_type") and _is_bare_value(value)
     return f"{key} is {value!r}, but must be {expected}.{' Remove the quotes.' if quoted else ''}"
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from xbackend.job.media_tables import Diffusion, MediaData, Prepare, Samples
-from xbackend.secrets import is_secret
+from xbackend.job.variables import platform_variables
+from xbackend.secrets import HIDDEN
 from xbackend.spec.intents import Intents
 from xbackend.spec.table import Count, Natural, NonNegative, Positive, Share, Table, Text
 from xbackend.text_files import is_encoding
@@ -47,6 +48,7 @@ class Data(MediaData):
     tokenizer: Text | None = None
     text_key: Text = "text"
     encoding: Text = "utf-8"
+    text_part_characters: Count | None = None
     cache: Text | None = None
 
     @field_validator("encoding")
@@ -295,15 +297,16 @@ class Job(Table):
         return name in getattr(self, table).model_fields_set
 
     def without_secrets(self) -> Self:
-        """As it may be written down."""
-        return self.model_copy(update={"env": {k: v for k, v in self.env.items() if not is_secret(k, v)}})
+        """The job as a run may record it: of `[env]`, only the platforms' own variables are left."""
+        return self.model_copy(update={"env": platform_variables(self.env)})
 
     @field_validator("env")
     @classmethod
     def _variables(cls, variables: dict[str, str]) -> dict[str, str]:
         for name, value in variables.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-                raise ValueError(f"has {name!r}, which is no variable name. Use letters, digits and underscores")
+                shown = re.sub(r"[=:].*", f"={HIDDEN}", name, flags=re.DOTALL)
+                raise ValueError(f"has {shown!r}, which is no variable name. Use letters, digits and underscores")
             if name in LAUNCHER_VARIABLES or name.startswith(SCRIPT_VARIABLES):
                 raise ValueError(f"has {name}, which the launcher sets for each worker. Use the [cluster] table")
             if "\0" in value:

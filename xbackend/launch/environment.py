@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from xbackend.job.schema import Job
-from xbackend.secrets import is_secret
+from xbackend.job.variables import is_platform_variable
+from xbackend.secrets import UNRECORDED_NAMES
 from xbackend.spec.backend import BackendSpec, Environment, Request
 from xbackend.spec.engine import engine_spec
 from xbackend.spec.intents import Intents
@@ -38,6 +39,8 @@ def apply_environment(spec: BackendSpec, request: Request, rendered: Request | N
     A script has exported what was `rendered`, or the user's edits of it, so there only what has changed since is set.
     """
     environment = plan_environment(spec, request)
+    unrecorded = [name for name, value in request.given.items() if not is_platform_variable(name, value)]
+    os.environ[UNRECORDED_NAMES] = " ".join(unrecorded)
     if rendered is not None:
         exported = plan_environment(spec, rendered)
         for name in exported.variables | environment.variables:
@@ -57,8 +60,10 @@ def apply_environment(spec: BackendSpec, request: Request, rendered: Request | N
             os.environ[name] = os.pathsep.join(filter(None, (value, inherited)))
         elif defaults.get(name) == value and name not in request.given:
             environment.notes.append(f"kept the shell's {name}={inherited} in place of the default {value}")
+        elif name in unrecorded:
+            os.environ[name] = value
+            environment.notes.append(f"the job sets {name} in place of the shell's value")
         else:
             os.environ[name] = value
-            change = f"{name}={value} in place of the shell's {inherited}"
-            environment.notes.append(f"the job sets {name if is_secret(name, value + inherited) else change}")
+            environment.notes.append(f"the job sets {name}={value} in place of the shell's {inherited}")
     return environment.notes

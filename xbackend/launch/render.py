@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from xbackend.checkpoint.carried import with_carried_settings
 from xbackend.errors import InputError, suggest
 from xbackend.job.checks import note_layout_problems, require_settled, settle_layout
 from xbackend.job.file import JobFile, dump_job
@@ -17,6 +18,7 @@ from xbackend.launch.environment import SEARCH_PATHS, job_request, plan_environm
 from xbackend.launch.fitting import with_chosen_layout
 from xbackend.launch.templates import blaming_templates, launcher_names, open_templates
 from xbackend.messages import note
+from xbackend.secrets import is_secret
 from xbackend.spec.backend import BackendSpec
 
 
@@ -40,8 +42,10 @@ def render(file: JobFile, spec: BackendSpec, options: Options) -> str:
         if options.devices is None:
             note_layout_problems(file.job)
         file = rehearsal(file, options.devices)
+    elif launcher == "torchrun-elastic":
+        file, _ = with_carried_settings(file)
     job = _for_launcher(replace(file, job=_settled(file, spec)), launcher)
-    context = _context(replace(file, job=job), spec, options)
+    context = _context(replace(file, job=job), file.job, spec, options)
     with blaming_templates(options.templates or spec.templates):
         names = [launcher] if launcher else spec.launchers
         launchers = {name: templates.get_template(f"launchers/{name}.j2").make_module(context) for name in names}
@@ -102,17 +106,27 @@ def _check_node_counts(job: Job) -> None:
             raise InputError(f"cluster.min_nodes allows {nodes} node(s), but then {error}") from None
 
 
-def _context(file: JobFile, spec: BackendSpec, options: Options) -> dict[str, Any]:
-    """docs/launching.md lists these for users' templates."""
-    job = file.job.without_secrets()
-    if secrets := [name for name in file.job.env if name not in job.env]:
+def _with_stated_batch(job: Job, stated: Job) -> Job:
+    """A batch that the user left open stays open, so that a resume on other devices keeps its run's."""
+    batch = {"global_batch_size": stated.train.global_batch_size, "accumulation_steps": stated.train.accumulation_steps}
+    return job.with_values(train=batch)
+
+
+def _context(file: JobFile, stated: Job, spec: BackendSpec, options: Options) -> dict[str, Any]:
+    """docs/launching.md lists these for users' templates. `stated` is the job before its layout was settled."""
+    secrets = [name for name, value in file.job.env.items() if value and is_secret(name, value)]
+    variables = {name: value for name, value in file.job.env.items() if name not in secrets}
+    job = file.job.model_copy(update={"env": variables})
+    if secrets:
         note(f"the script holds no secret: {', '.join(secrets)} must be set where it runs")
     environment = plan_environment(spec, job_request(job))
     for text in environment.notes:
         note(text)
     # The timeout is stated, since a reader of the script looks for it and not every platform has a variable for it.
     job = job.with_values(output={"dir": None}, backend={"timeout_seconds": job.backend.timeout_seconds})
-    text, cluster = dump_job(job).rstrip("\n"), job.cluster
+    is_elastic = options.launcher == "torchrun-elastic"  # Its batch must not follow the number of nodes.
+    text = dump_job(job if is_elastic else _with_stated_batch(job, stated)).rstrip("\n")
+    cluster = job.cluster
     return {
         "job": job,
         "cluster": cluster,

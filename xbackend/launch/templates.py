@@ -4,12 +4,13 @@ import contextlib
 import json
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
 
 import jinja2
 
+from xbackend.documents import read_document
 from xbackend.errors import InputError
 from xbackend.findings import printable
 
@@ -18,12 +19,22 @@ _OURS = "xbackend"
 _LAUNCHER = re.compile(r"launchers/([\w-]+)\.j2")
 
 
+class _UsersTemplates(jinja2.FileSystemLoader):
+    """Decodes a template as any other file of the user's is decoded."""
+
+    def get_source(self, environment: jinja2.Environment, template: str) -> tuple[str, str, Callable[[], bool]]:
+        path = Path(self.searchpath[0], *jinja2.loaders.split_template_path(template))
+        if not path.is_file():
+            raise jinja2.TemplateNotFound(template)
+        return read_document(path), str(path), lambda: True
+
+
 def open_templates(folder: Path | None, platforms: Path | None = None) -> jinja2.Environment:
     """`folder` is the user's, and `platforms` that of the platform's own package."""
     if folder and not folder.is_dir():
         raise InputError(f"--templates: there is no folder {folder}.")
     ours = jinja2.FileSystemLoader(str(resources.files("xbackend.templates")))
-    theirs = [jinja2.FileSystemLoader(path, "utf-8-sig") for path in (folder, platforms) if path]
+    theirs = [_UsersTemplates(path) for path in (folder, platforms) if path]
     templates = jinja2.Environment(
         loader=jinja2.ChoiceLoader([*theirs, ours, jinja2.PrefixLoader({_OURS: ours})]),
         undefined=jinja2.StrictUndefined,

@@ -1,6 +1,5 @@
 """A run's starts and endings, from `events.jsonl`."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -8,8 +7,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from xbackend.documents import parse_json
+from xbackend.errors import InputError
 from xbackend.report.layout import Layout, parse_layout
 from xbackend.report.redaction import redacted_text
+from xbackend.text_files import decode
 
 ENDINGS = {"finish": "finished", "stop": "stopped", "failure": "failed"}
 _KINDS = ("start", "skip", "damage", *ENDINGS)
@@ -34,14 +36,14 @@ class Event:
 def read_events(path: Path, secrets: list[str]) -> tuple[list[Event], int]:
     """With the count of lines that are no JSON objects."""
     events, unread = [], 0
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
-        for line in filter(str.strip, lines):
+    with path.open("rb") as lines:
+        for line in filter(bytes.strip, lines):
             try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
+                record = parse_json(decode(line, path), path)
+            except (ValueError, InputError):
                 record = None
             if not isinstance(record, dict):
-                unread += line.endswith("\n")  # The last may still be being written.
+                unread += line.endswith(b"\n")  # The last may still be being written.
             elif record.get("event") in _KINDS:
                 events.append(_event(record, secrets))
     return list(_with_kills(_with_skips_joined(events))), unread

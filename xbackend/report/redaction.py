@@ -4,35 +4,43 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from xbackend.secrets import is_secret, masked
+from xbackend.job.variables import is_platform_variable
+from xbackend.secrets import HIDDEN, is_secret, long_enough, masked, secret_values
 
-_HIDDEN = "***"
-#: A shorter value, like `true`, is more likely a setting than a secret.
-_SHORTEST = 8
 _LONGEST_LINE = 2000
 
 
 def known_secrets(variables: Mapping[str, object]) -> list[str]:
-    """The values of the secret ones among these variables and this process's, longest first."""
-    pairs = [(name, str(value)) for name, value in (*os.environ.items(), *variables.items())]
-    found = {value for name, value in pairs if len(value) >= _SHORTEST and is_secret(name)}
-    return sorted(found, key=len, reverse=True)
+    """The values to hide in any text: this process's secrets, and all of a job's `[env]` but the platforms' own."""
+    values = (str(value) for name, value in variables.items() if not is_platform_variable(name, str(value)))
+    return secret_values(os.environ) + long_enough(values)
 
 
 def redacted_text(text: str, secrets: Iterable[str]) -> str:
-    for secret in secrets:
-        text = text.replace(secret, _HIDDEN)
-    return "\n".join(masked(line) + "…" * (len(line) > _LONGEST_LINE) for line in text.split("\n"))
+    lines = masked(text, secrets).split("\n")
+    return "\n".join(line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…" for line in lines)
 
 
 def redacted_job(tables: Mapping[str, Any], secrets: list[str]) -> dict[str, Any]:
-    def redacted(value: Any, are_variables: bool) -> Any:
-        if isinstance(value, dict):
-            # Only a variable is judged as one: `text_key` and `eos_token_id` are no secrets.
-            hidden = {key for key in value if is_secret(key if are_variables else f"--{key}")}
-            return {key: _HIDDEN if key in hidden else redacted(x, False) for key, x in value.items()}
-        if isinstance(value, list):
-            return [redacted(x, False) for x in value]
-        return redacted_text(value, secrets) if isinstance(value, str) else value
+    """An older run's folder has the values of `[env]`, which are hidden here."""
+    redacted = {name: _redacted(table, secrets) for name, table in tables.items()}
+    if "env" in tables:
+        redacted["env"] = _redacted_variables(tables["env"])
+    return redacted
 
-    return {name: redacted(table, name == "env") for name, table in tables.items()}
+
+def _redacted_variables(variables: object) -> object:
+    if not isinstance(variables, dict):
+        return HIDDEN
+    return {name: value if is_platform_variable(name, str(value)) else HIDDEN for name, value in variables.items()}
+
+
+def _redacted(value: object, secrets: list[str]) -> object:
+    if isinstance(value, dict):
+        # A key is judged as a flag is: `text_key` and `eos_token_id` are no secrets.
+        return {key: HIDDEN if is_secret(f"--{key}") else _redacted(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item, secrets) for item in value]
+    if isinstance(value, str):
+        return redacted_text(value, secrets)
+    return value

@@ -2,12 +2,12 @@
 
 import json
 import os
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xbackend.documents import parse_toml, read_document
 from xbackend.errors import InputError
 from xbackend.job.overrides import dotted
 from xbackend.report.history import Event, read_events
@@ -81,7 +81,9 @@ def _read_run(index: int, name: str, path: Path) -> Run:
         notes.append(f"{count:,} of the metrics' lines could not be read, from line {curves.damaged[0]:,} on.")
     if folder:
         try:
-            tables = tomllib.loads(folder.job.read_text(encoding="utf-8-sig"))
+            tables = parse_toml(read_document(folder.job), folder.job)
+        except InputError as error:
+            notes.append(str(error))
         except (OSError, ValueError) as error:
             notes.append(f"{folder.job.name} could not be read: {getattr(error, 'strerror', error)}.")
     secrets = known_secrets(tables["env"] if isinstance(tables.get("env"), dict) else {})

@@ -17,6 +17,8 @@ from xbackend.messages import Forgiving
 from xbackend.training.metrics import Metrics, Recorder
 
 _RECENT_UPDATES = 20
+#: A job may state more epochs than it will ever make, and timedelta overflows at a billion days.
+_MOST_SECONDS_LEFT = timedelta.max.days * 86400
 _HELD_OUT = {
     "initial_eval_loss": "validation loss before training",
     "eval_loss": "validation loss",
@@ -34,7 +36,7 @@ def progress(steps: int, log_every: int) -> Iterator[Recorder]:
         def show(metrics: Metrics) -> None:
             step = int(metrics["step"] or 0)
             recent.append(metrics["step_seconds"] or 0.0)
-            left = timedelta(seconds=round(statistics.median(recent) * (steps - step)))
+            left = timedelta(seconds=min(round(statistics.median(recent) * (steps - step)), _MOST_SECONDS_LEFT))
             line = f"step {step}/{steps}  {_figures(metrics)}  {left} left"
             if live:
                 live.update(Group(ProgressBar(steps, step), Text(""), Text(line)), refresh=True)

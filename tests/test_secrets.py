@@ -1,0 +1,170 @@
+"""Secrets reach the workers, and nothing that is printed or written. Every value here is made up."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.jobs import write_job
+from tests.report.runs import event, start, write_run
+from xbackend.secrets import is_secret, masked
+from xbackend.training.events import record_event
+
+HUSH = "hushHUSH7"
+TOKEN = f"hf_{HUSH}{'Ab3' * 8}"
+NAMES = """
+HF_TOKEN_WRITE HF_AUTH OBS_SK OBS_AK AUTHORIZATION HUGGING_FACE_HUB_TOKEN AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY
+WANDB_API_KEY_TEAM MYSQL_PWD REDIS_PASS DB_PASSWORD_PROD GITHUB_PAT apiToken HFTOKEN TOKEN KEY SSH_PASSPHRASE COOKIE
+SLACK_WEBHOOK_URL SENTRY_DSN
+"""
+VALUES = [
+    f"me:{HUSH}@host:80",
+    f"me@corp.example:{HUSH}@10.0.0.1:8080",
+    f"DOMAIN\\me:a@b#{HUSH}@proxy.example",
+    f"http://me:a/{HUSH}@proxy.example",
+    f"https://{HUSH}@git.example/a.git",
+    f"redis://:{HUSH}@cache.example",
+    f"https://mirror.example/a?token={HUSH}",
+    f"https://bucket.example/a?X-Amz-Expires=60&X-Amz-Signature={HUSH}",
+    f"https://blob.example/a?sv=2024&sig={HUSH}",
+    f"--verbose --token {HUSH}",
+    f"--api-key={HUSH}",
+    f"Bearer {HUSH}",
+    f"Authorization: Basic {HUSH}",
+    f'{{"password": "{HUSH}"}}',
+    f"Server=db;Password={HUSH};",
+    TOKEN,
+    f"ghp_{HUSH}{'x1' * 14}",
+    f"sk-proj-{HUSH}{'x1' * 14}",
+    f"eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.{HUSH}",
+    f"{HUSH}{'0f' * 16}",
+]
+SECRETS = dict.fromkeys(NAMES.split(), HUSH) | {f"PLAIN_{number}": value for number, value in enumerate(VALUES)}
+SETTINGS = {
+    "MAX_TOKENS": "4096",
+    "MAX_TOKEN_LEN": "512",
+    "EOS_TOKEN": "end",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TOKENIZER_MODEL": "/models/hf_Qwen2ForCausalLMConverted/tokenizer.model",
+    "HF_TOKEN_PATH": "/run/hf",
+    "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+    "SSH_AUTH_SOCK": "/run/agent",
+    "TEXT_KEY": "content",
+    "EXTRA": "--tokenizer gpt2 --max-tokens 5 --id_token BW_STYLE --num-key-value-heads 8",
+    "GIT_COMMIT": "0f" * 20,
+    "IMAGE": "registry.example:5000/xb:1@sha256:0f0f",
+    "HF_ENDPOINT": "https://mirror.example:8443/a@main?lang=en",
+    "WANDB_NAME": "llama3-8b-sft-lr1e-5-bs128-run2-final-try",
+    "HCCL_ALGO": "level0:NA;level1:ring",
+    "AUTHOR": "me@corp.example",
+    "HF_TOKEN": "",
+}
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "kubernetes"])
+def test_a_script_names_each_secret_and_holds_none(xb, launcher):
+    result = xb("render", write_job(env=SECRETS | SETTINGS), "--platform", "cuda", "--launcher", launcher)
+    assert result.status == 0, result.err
+    assert [line for line in (result.out + result.err).splitlines() if HUSH in line] == []
+    assert {name for name in SECRETS | SETTINGS if f"${{{name}:?" in result.out} == set(SECRETS)
+    assert all(json.dumps(value) in result.out for value in SETTINGS.values())
+
+
+@pytest.mark.parametrize("flag", ["--token", "--hf_token", "--push_to_hub_token", "--wandb-api-key", "--password"])
+def test_a_flags_secret_is_masked(flag):
+    assert masked(f"run {flag} {HUSH} --lr 1 {flag}='{HUSH} b' x") == f"run {flag} *** --lr 1 {flag}=*** x"
+
+
+@pytest.mark.parametrize(
+    "flag", ["--tokenizer", "--max-tokens", "--id_token", "--json-key", "--calculate-per-token-loss", "--eos-token-id"]
+)
+def test_a_models_own_tokens_and_keys_are_no_secrets(flag):
+    assert not is_secret(flag)
+    assert masked(f"{flag} kept") == f"{flag} kept"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"[env]\nHF_TOKEN = {HUSH}",
+        f"[env]\nPLAIN = {HUSH}",
+        f"[env]\nPLAIN: {HUSH}",
+        f"[env]\n{HUSH}==",
+        f'[env]\nPLAIN = "{HUSH}\n',
+        f"[env]\nexport PLAIN={HUSH}",
+        f'[env]\nPLAIN = ["{HUSH}"]',
+        f'[env]\n"PLAIN={HUSH}" = ""',
+        f'env = ["PLAIN={HUSH}"]',
+        f"env.PLAIN = {HUSH}",
+        f"[model]\ntoken = {HUSH}",
+        f"[model]\nsource = {TOKEN}",
+        f'[train]\nsteps = "{TOKEN}"',
+        f'[model]\nsource = "https://me:{HUSH}@models.example/a"',
+        f'[data]\npath = "https://data.example/a.jsonl?token={HUSH}"',
+    ],
+)
+def test_a_mistake_in_a_job_file_is_shown_without_its_secret(xb, text):
+    Path("job.toml").write_text(text + "\n")
+    for command in (["check"], ["check", "--json"], ["render", "--platform", "cpu"]):
+        result = xb(*command, "job.toml")
+        assert result.status == 2
+        assert "job.toml" in result.out + result.err
+        assert HUSH not in result.out + result.err
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [f"env.MY-NAME={HUSH}", f"env.PLAIN {HUSH}", f"env.RANK={HUSH}", f"HF_AUTH={HUSH}", f"model.token={HUSH}", TOKEN],
+)
+def test_a_bad_option_is_repeated_without_its_secret(xb, assignment):
+    result = xb("check", "--set", assignment)
+    assert (result.status, "--set" in result.err, HUSH in result.err) == (2, True, False), result.err
+
+
+def test_another_trainers_script_is_shown_without_its_secrets(xb):
+    Path("run.sh").write_text(
+        f"export HF_TOKEN_WRITE={HUSH} HF_AUTH={HUSH} HF_OTHER={TOKEN} TOKENIZERS_PARALLELISM=false\n"
+        f"export http_proxy=me:{HUSH}@host:80 HF_ENDPOINT='https://mirror.example/?token={HUSH}'\n"
+        f"wandb login {HUSH}{'0f' * 16}\n"
+        "torchrun --nproc_per_node 1 pretrain_gpt.py --num-layers 2 --hidden-size 8 --num-attention-heads 2 \\\n"
+        f"  --seq-length 8 --train-iters 1 --lr 1e-4 --micro-batch-size 1 --token {HUSH} --strange {TOKEN} \\\n"
+        f"  --data-path 'https://data.example/a?sig={HUSH}'\n"
+    )
+    for command in (["import"], ["import", "--json"], ["check"], ["check", "--json"], ["render", "--platform", "cuda"]):
+        result = xb(*command, "run.sh")
+        assert [line for line in (result.out + result.err).splitlines() if HUSH in line] == [], command
+    assert 'TOKENIZERS_PARALLELISM = "false"' in xb("import", "run.sh").out
+
+
+def test_workers_get_every_variable_and_a_runs_folder_only_the_platforms(xb, monkeypatch):
+    from xbackend.launch import workers
+
+    given = []
+    start_process = workers.start_process
+
+    def start_and_record(work, placement, call, variables, pipe):
+        given.append(variables)
+        return start_process(work, placement, call, variables, pipe)
+
+    monkeypatch.setattr(workers, "start_process", start_and_record)
+    monkeypatch.setenv("PLAIN", "the shell's")
+    variables = SECRETS | {"PLAIN": HUSH, "NCCL_ALGO": "Ring"}
+    trained = xb("train", write_job(env=variables), "--platform", "cpu")
+    assert trained.status == 0, trained.err
+    assert variables.items() <= given[-1].items()
+    assert [path for path in Path("run").rglob("*") if path.is_file() and HUSH.encode() in path.read_bytes()] == []
+    assert 'NCCL_ALGO = "Ring"' in Path("run/job.resolved.toml").read_text()
+    assert HUSH not in trained.err + xb("report", "run").out
+
+    os.environ.update(given[-1])
+    record_event(Path("events.jsonl"), "failure", 1, f"refused {HUSH} by Ring")
+    assert json.loads(Path("events.jsonl").read_text())["message"] == "refused *** by Ring"
+
+
+def test_a_report_hides_the_variables_that_an_older_run_recorded(xb):
+    variables = SECRETS | {"PLAIN": f"other-{HUSH[::-1]}", "SHORT": "q7Zx9", "NCCL_ALGO": "Ring"}
+    write_run(events=[start(), event("failure", 1, f"401 for {variables['PLAIN']}")], env=variables)
+    page = xb("report", "run").out
+    assert [value for value in (HUSH, HUSH[::-1], "q7Zx9") if value in page] == []
+    assert "Ring" in page
