@@ -5,20 +5,22 @@ The names in `__all__` are the whole public Python API. Importing the package lo
 
 from typing import TYPE_CHECKING, Any
 
-from xbackend.errors import InputError, RunError
-from xbackend.spec.registry import load_object
-
 if TYPE_CHECKING:
     from xbackend.backend import Backend
     from xbackend.engines.mesh.api import ProcessMesh, parallelize, shard_tensor
+    from xbackend.errors import InputError, RunError
 
 __all__ = ["InputError", "ProcessMesh", "RunError", "open_backend", "parallelize", "shard_tensor"]
 
 
 def __getattr__(name: str) -> Any:
-    """The names that need torch, on first use."""
+    """Each name is loaded on first use: some need torch, and `xb` cannot answer Ctrl-C until this module is in."""
     if name not in __all__:
         raise AttributeError(f"module 'xbackend' has no attribute {name!r}")
+    from xbackend.spec.registry import load_object
+
+    if name in ("InputError", "RunError"):
+        return load_object(f"xbackend.errors:{name}")
     return load_object(f"xbackend.engines.mesh.api:{name}")
 
 
@@ -28,6 +30,8 @@ def open_backend(platform: str | None = None, *, emulate: bool = False, **intent
     `intents` are the keys of a job's `[backend]` table. Call this before anything touches the device, which reads
     its variables once.
     """
+    from xbackend.spec.registry import load_object
+
     # Resolved by name, so that the torch-free modules under this package do not depend on the launch code.
     backend: Backend = load_object("xbackend.launch.library:open_backend")(platform, emulate, intents)
     return backend

@@ -1,73 +1,12 @@
-"""The `xb` command, and its exit statuses: 0 success, 1 a failed run, 2 bad input, 75 stopped and saved."""
+"""The entry point of `xb`. It imports next to nothing, so that Ctrl-C is answered from the first moment."""
 
-import io
-import os
-import sys
-from importlib.metadata import version
-from typing import Annotated
-
-import typer
-
-from xbackend.cli.check import check
-from xbackend.cli.compare import compare
-from xbackend.cli.doctor import doctor
-from xbackend.cli.export import export
-from xbackend.cli.importing import import_job
-from xbackend.cli.init import init
-from xbackend.cli.plan import plan
-from xbackend.cli.prepare import prepare
-from xbackend.cli.render import render
-from xbackend.cli.report import report
-from xbackend.cli.sample import sample
-from xbackend.cli.schema import schema
-from xbackend.cli.train import train
-from xbackend.cli.verify import verify
-from xbackend.errors import InputError, Interrupted, RunError
-from xbackend.extensions import hide_extensions
-from xbackend.faults.stopping import tell_script
-from xbackend.launch.ranks import is_bystander
-from xbackend.launch.threads import drop_torchruns_thread_limit
-from xbackend.messages import error
-
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (init, train, render, check, plan, prepare, verify, compare, export, sample, report, doctor, schema):
-    app.command()(command)
-app.command("import")(import_job)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"xbackend {version('xbackend')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _xb(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Describe a training job once, and run it the same on CUDA, Ascend or CPU, in any parallel layout."""
+from xbackend.cli.interrupts import answer_ctrl_c
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if is_bystander():
-        return
-    hide_extensions()
-    drop_torchruns_thread_limit()
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not fit the locale.
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    try:
-        app(arguments, prog_name="xb")
-    except (InputError, RunError) as problem:
-        error(str(problem))
-        if isinstance(problem, InputError):
-            tell_script("exit 2")
-        sys.exit(2 if isinstance(problem, InputError) else 1)
-    except Interrupted as interruption:
-        error(str(interruption))
-        sys.exit(interruption.status)
+    """Without `arguments`, the process is the command's own, and they are taken from its command line."""
+    if arguments is None:
+        answer_ctrl_c()
+    from xbackend.cli.commands import run
+
+    run(arguments)
