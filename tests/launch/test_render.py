@@ -1,6 +1,7 @@
 """Rendered scripts, with stand-ins for the launchers that show what they were given."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from kubeflow_trainer_api.models import TrainerV1alpha1TrainJob
 
 from tests.jobs import write_job
 from tests.launch.scripts import TOOLS, finish, render, start
-from xbackend.job.file import parse_job
+from xbackend.job.file import open_job, parse_job
 
 NASTY = "a b'\"$(touch {0}/hacked)`touch {0}/hacked` ${{HOME}} {{{{ 7*7 }}}} \\ ~ * ; é\nEND_OF_JOB\ntouch {0}/hacked"
 
@@ -171,9 +172,33 @@ def test_every_launchers_script_is_sound_and_holds_no_secret(xb, launcher, nodes
     assert shellcheck() == ""
 
 
-def test_no_secret_reaches_a_runs_folder(xb):
-    assert xb("train", write_job(env={"WANDB_API_KEY": "hush"}), "--platform", "cpu").status == 0
-    assert [path for path in Path("run").rglob("*") if path.is_file() and b"hush" in path.read_bytes()] == []
+def test_a_variable_that_is_passed_to_the_script_stays_off_the_launchers_command_line(xb):
+    render(xb, "--platform", "cuda")
+    options = ("--set", "env.ONE=hush 1", "--set=env.TWO=hush=2", "--set", "train.steps=1")
+    command, variables, _ = launched(*options, before=fake_launchers("torchrun"))
+    assert "hush" not in command
+    os.environ.update(variables)
+    assignments = re.findall(r"--set[ =](\S+)", command)
+    job = open_job("env:XB_JOB", assignments).job
+    assert (job.env, job.train.steps) == ({"ONE": "hush 1", "TWO": "hush=2"}, 1)
+
+
+def test_a_batch_that_the_job_leaves_open_is_pinned_only_in_an_elastic_script(xb):
+    write_job(train={"global_batch_size": None, "accumulation_steps": 3}, cluster={"devices_per_node": 2})
+    plain = render(xb, "job.toml", "--platform", "cuda")
+    assert "accumulation_steps = 3" in plain
+    assert "global_batch_size" not in plain
+    assert "global_batch_size = 6" in render(xb, "job.toml", "--platform", "cuda", "--launcher", "torchrun-elastic")
+
+
+def test_a_template_is_decoded_strictly_and_by_its_byte_order_mark(xb):
+    Path("site").mkdir()
+    template = '{% extends "xbackend/base.sh.j2" %}{% block header %}# 集群{% endblock %}'
+    Path("site/base.sh.j2").write_text(template, encoding="utf-16")
+    assert "# 集群" in render(xb, "--platform", "cpu", "--templates", "site")
+    Path("site/base.sh.j2").write_text(template, encoding="gbk")
+    result = xb("render", "--platform", "cpu", "--templates", "site")
+    assert (result.status, "base.sh.j2:1: this is not UTF-8 text" in result.err) == (2, True)
 
 
 @pytest.mark.parametrize(("platform", "resource"), [("cuda", "nvidia.com/gpu"), ("ascend", "huawei.com/Ascend910")])

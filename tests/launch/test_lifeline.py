@@ -1,0 +1,165 @@
+"""Workers end with whatever started them, and Ctrl-C gives a message at any moment."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.jobs import column, write_job
+from tests.launch.scripts import TOOLS, finish, free_port, render, start, wait_for_training
+
+PADDLE_PYTHON = Path(os.environ.get("PADDLE_PYTHON") or Path(__file__).parents[2] / ".venv-paddle/bin/python")
+MSRUN_TOOLS = Path(__file__).parents[2] / ".venv-launchers/bin"
+LAUNCHERS = [
+    *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("torchrun", "torchrun-elastic", "deepspeed")),
+    pytest.param("accelerate", marks=pytest.mark.exhaustive),
+    *(pytest.param(name, marks=pytest.mark.launchers) for name in ("paddle", "msrun")),
+]
+#: As real launchers do, it gives its worker a session of its own.
+SLEEPY_LAUNCHER = f"""#!{sys.executable}
+import subprocess, sys
+worker = "import time; print('step 1/2', flush=True); time.sleep(200)"
+subprocess.run([sys.executable, "-c", worker, *sys.argv[1:]], start_new_session=True)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_is_heeded():
+    """A test run in the background inherits an ignored SIGINT, and would pass that on."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def killed_survivors(processes):
+    """The command lines of those that do not end by themselves."""
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    alive = list(filter(is_alive, processes))
+    commands = [process.cmdline() for process in alive]
+    for process in alive:
+        process.kill()
+    return commands
+
+
+def launcher_of(script):
+    return next(child for child in psutil.Process(script.pid).children() if "env:XB_JOB" in child.cmdline())
+
+
+def start_sleepy(xb, **options):
+    render(xb, "--platform", "cuda")
+    launcher = Path("fakes/torchrun").absolute()
+    launcher.parent.mkdir()
+    launcher.write_text(SLEEPY_LAUNCHER)
+    launcher.chmod(0o755)
+    script = start(before=[launcher.parent], **options)
+    return script, wait_for_training(script)
+
+
+@pytest.mark.parametrize("victim", ["script", "its process group", "launcher"])
+def test_nothing_outlives_a_killed_script_or_launcher(xb, victim):
+    script, processes = start_sleepy(xb, through=("setsid", "bash"))
+    if victim == "script":
+        script.kill()
+    elif victim == "launcher":
+        launcher_of(script).kill()
+    else:
+        os.killpg(script.pid, signal.SIGKILL)
+    assert killed_survivors(processes) == []
+    assert finish(script)[0] != 0
+
+
+def test_ctrl_c_ends_a_script_with_a_message_before_it_trains(xb):
+    script, processes = start_sleepy(xb)
+    script.send_signal(signal.SIGINT)
+    assert killed_survivors(processes) == []
+    assert finish(script) == (130, "xb: error: ended by SIGINT at the start.\n")
+
+
+@pytest.mark.parametrize("victim", ["script", "launcher"])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_workers_end_with_a_killed_script_or_launcher(xb, launcher, victim):
+    write_job(train={"steps": 10**6}, env={"MINE": "hush-hush", "HF_AUTH": "hush-hush"})
+    render(xb, "job.toml", "--platform", "cpu", "--launcher", launcher)
+    script = start(
+        "--set", "env.PASSED=hush-hush", after=[MSRUN_TOOLS], PADDLE_PYTHON=str(PADDLE_PYTHON), HF_AUTH="hush-hush"
+    )
+    processes = wait_for_training(script)
+    worker = [process for process in processes if is_alive(process) and "env:XB_JOB" in process.cmdline()][-1]
+    variables = worker.environ()
+    (script if victim == "script" else launcher_of(script)).kill()
+    assert killed_survivors(processes) == []
+    finish(script)
+    assert (variables["MINE"], variables["HF_AUTH"]) == ("hush-hush", "hush-hush")
+    assert [path for path in Path("run").rglob("*") if path.is_file() and b"hush" in path.read_bytes()] == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m xbackend",
+        "deepspeed --hostfile /dev/null --num_gpus 1 --master_port {port} --no_local_rank --module xbackend",
+    ],
+    ids=["torchrun", "deepspeed"],
+)
+def test_workers_end_with_a_launcher_that_no_script_started(launcher):
+    program, *options = launcher.format(port=free_port()).split()
+    command = [TOOLS / program, *options, "train", write_job(train={"steps": 10**6}), "--platform", "cpu"]
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    started = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    processes = wait_for_training(started)
+    started.kill()
+    assert killed_survivors(processes) == []
+    assert "the launcher has ended" in finish(started)[1]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("command", ["bash run.sh", "xb train job.toml --platform cpu"])
+def test_a_run_under_nohup_outlives_its_shell(xb, command):
+    render(xb, write_job(train={"steps": 10**6}), "--platform", "cpu")
+    os.environ.update(PATH=f"{TOOLS}:{os.defpath}", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+    shell = subprocess.Popen(
+        ["bash", "-c", f"nohup {command} 2>&1 & wait"], stdout=subprocess.PIPE, text=True, start_new_session=True
+    )
+    processes = wait_for_training(shell)
+    os.killpg(shell.pid, signal.SIGHUP)
+    shell.wait(30)
+    time.sleep(3)  # Several times as long as anything takes to notice that its parent has gone.
+    before = len(column("step"))
+    goes_on = any(f"step {before + 20}/" in line for line in shell.stdout)
+    processes[0].kill()
+    assert (killed_survivors(processes), goes_on) == ([], True)
+
+
+#: Runs `xb` as its console script does, and presses Ctrl-C at the given moment.
+CTRL_C_AT = """
+import os, signal, sys
+kind, name = sys.argv.pop(1).split(":")
+def press(event, arguments):
+    if event == kind and str(arguments[0]).endswith(name):
+        os.kill(os.getpid(), signal.SIGINT)
+sys.addaudithook(press)
+from xbackend.cli.app import main
+main()
+"""
+
+
+@pytest.mark.parametrize("moment", ["import:difflib", "import:typer", "import:jinja2", "open:job.toml"])
+def test_ctrl_c_gives_a_message_and_no_traceback(moment):
+    command = [sys.executable, "-c", CTRL_C_AT, moment, "render", write_job(), "--platform", "cpu"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (130, "xb: error: ended by SIGINT.\n")
