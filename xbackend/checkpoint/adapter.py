@@ -9,13 +9,11 @@ from torch import Tensor
 
 from xbackend.checkpoint.tokenizer_files import write_json
 from xbackend.checkpoint.weights import TrainedModel
-from xbackend.job.adapters import DIFFUSERS_CONFIG, FORMS, HALVES, PEFT_CONFIG, UPSTREAM_NAMES
+from xbackend.job.adapters import DIFFUSERS_CONFIG, FOLDED_SCALE, FORMS, HALVES, PEFT_CONFIG, UPSTREAM_NAMES
 from xbackend.job.lora import LoraSettings
 from xbackend.messages import note
 from xbackend.spec.media import MediaSpec
 from xbackend.training.lora import LoraFamily
-
-FOLDED_SCALE = "folded_scale"
 
 
 def write_adapter(model: TrainedModel, form: str, folder: Path) -> None:

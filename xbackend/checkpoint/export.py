@@ -98,11 +98,11 @@ def _move(folder: Path, target: Path) -> None:
 
 
 def _write_pipeline(model: TrainedModel, folder: Path, shard_bytes: int) -> None:
-    from xbackend.diffusion.components import Components
+    from xbackend.checkpoint.pipeline import write_frozen_components  # It loads diffusers.
 
     assert isinstance(model.family.base, MediaFamily)
     try:
-        Components(model.resolved, model.family.base).write_pipeline(folder)
+        write_frozen_components(model.resolved, model.family.base, folder)
     except InputError as error:
         raise InputError(
             f"{error} Name the source's new place with --base, or export the transformer alone with --bare."
