@@ -9,7 +9,7 @@ from pathlib import Path
 import typer
 from markdown_it import MarkdownIt
 
-from xbackend.cli.app import app
+from xbackend.cli.commands import app
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]

@@ -9,9 +9,12 @@ from xbackend.checkpoint.manifest import Carried, Checkpoint, read_checkpoint
 from xbackend.checkpoint.migration import carried_by
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
-from xbackend.job.schema import ALTERNATIVES, Job
+from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.training.folder import RunFolder
+
+#: The keys that, once stated, leave no use for a carried default.
+_REPLACED_BY = {"data.sizes": ("data.resolutions", "data.aspect_ratios"), "data.aspect_ratios": ("data.sizes",)}
 
 
 def with_carried_settings(file: JobFile) -> tuple[JobFile, Carried]:
@@ -21,6 +24,7 @@ def with_carried_settings(file: JobFile) -> tuple[JobFile, Carried]:
     if checkpoint is None:
         return file, carried
     earlier = carried_by(checkpoint.manifest)
+    carried.began_in_format_1 = earlier.began_in_format_1
     carried.defaults = {key: value for key, value in earlier.defaults.items() if not _settles(file.job, key)}
     if _is_branch_onto_other_data(file, checkpoint):
         carried.defaults = {key: value for key, value in carried.defaults.items() if not _is_about_data(key)}
@@ -49,8 +53,7 @@ def _checkpoint_to_go_on_from(file: JobFile) -> Checkpoint | None:
 
 def _settles(job: Job, key: str) -> bool:
     """Whether the job states `key`, or another key that takes its place."""
-    alternatives = [other for pair in ALTERNATIVES if key in pair for other in pair]
-    return any(job.states(name) for name in (key, *alternatives))
+    return any(job.states(name) for name in (key, *_REPLACED_BY.get(key, ())))
 
 
 def _is_branch_onto_other_data(file: JobFile, checkpoint: Checkpoint) -> bool:

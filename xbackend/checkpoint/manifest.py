@@ -95,6 +95,8 @@ class Carried(BaseModel):
     accumulation_steps: int | None = None
     #: By dotted key, the values that the run began with by default, and that are no longer the defaults.
     defaults: dict[str, JsonValue] = {}
+    #: The run began in format 1, and goes on as the model that its release made of the source.
+    began_in_format_1: bool = False
 
 
 class Manifest(BaseModel):

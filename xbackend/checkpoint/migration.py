@@ -3,13 +3,19 @@
 from pydantic import JsonValue
 
 from xbackend.checkpoint.manifest import Carried, Manifest
+from xbackend.job.optimizer import ADAMWS
+from xbackend.spec.media import MediaRules
 
 
 def carried_by(manifest: Manifest) -> Carried:
     """What a checkpoint of any format hands on to the run that resumes it."""
     if manifest.format_version > 1:
         return manifest.carried
-    return Carried(accumulation_steps=_accumulation_steps(manifest), defaults=_defaults_of_format_1(manifest))
+    return Carried(
+        accumulation_steps=_accumulation_steps(manifest),
+        defaults=_defaults_of_format_1(manifest),
+        began_in_format_1=True,
+    )
 
 
 def _accumulation_steps(manifest: Manifest) -> int:
@@ -25,10 +31,23 @@ def _accumulation_steps(manifest: Manifest) -> int:
 def _defaults_of_format_1(manifest: Manifest) -> dict[str, JsonValue]:
     """The value that now says each default of format 1, for the keys that the run left at theirs."""
     rules = manifest.model.resolved().sizes.media
-    if rules is None:
-        return {}
+    defaults = _media_defaults(manifest, rules) if rules else _text_defaults()
+    if manifest.job["optimizer"]["name"] not in ADAMWS:
+        defaults["optimizer.separate_embeddings"] = False
+    return defaults
+
+
+def _text_defaults() -> dict[str, JsonValue]:
+    return {"data.text_part_characters": 1 << 23}
+
+
+def _media_defaults(manifest: Manifest, rules: MediaRules) -> dict[str, JsonValue]:
     data = manifest.job["data"]
-    defaults: dict[str, JsonValue] = {}
+    defaults: dict[str, JsonValue] = {"data.folder_repeats": False}
+    if data["fps"] is None:
+        defaults["data.fps"] = "source"
+    if data["resolutions"] and not data["aspect_ratios"]:
+        defaults["data.aspect_ratios"] = [1.0]
     if not (data["sizes"] or data["resolutions"] or data["aspect_ratios"]):
         defaults["data.sizes"] = [f"{rules.native.width}x{rules.native.height}"]
     if manifest.job["prepare"]["vae_tiling"]:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from xbackend.checkpoint.folders import checkpoint_folders, find_checkpoint, saved_folders
-from xbackend.checkpoint.manifest import Checkpoint, Damaged, ModelRecord, Position, read_checkpoint
+from xbackend.checkpoint.manifest import Carried, Checkpoint, Damaged, ModelRecord, Position, read_checkpoint
 from xbackend.errors import InputError
 from xbackend.job.optimizer import ADAMWS, state_kind
 from xbackend.job.overrides import dotted
 from xbackend.job.schema import Job
+from xbackend.job.variables import platform_variables
 from xbackend.messages import note
 from xbackend.spec.registry import family_spec
 
@@ -52,7 +53,7 @@ def _newest_sound(folders: list[Path], damaged: dict[Path, Damaged]) -> tuple[Ch
     )
 
 
-def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord) -> None:
+def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, carried: Carried) -> None:
     """Say where the run goes on and what has changed. Raises InputError if the checkpoint is another model's."""
     manifest = checkpoint.manifest
     if differences := list(_model_differences(manifest.model, model)):
@@ -62,15 +63,18 @@ def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord) -> None:
         )
     _require_fitting_optimizer(checkpoint, job)
     note(f"resuming from {checkpoint.folder}, after update {manifest.step}")
-    before, now = dotted(manifest.job), dotted(job.model_dump(mode="json"))
+    # Format 1 recorded all of [env], which is not for a log.
+    before = dotted(manifest.job | {"env": platform_variables(manifest.job["env"])})
+    now = dotted(job.model_dump(mode="json"))
     for paths in (before, now):
         paths["data.path"] = [{k: v for k, v in entry.items() if v is not None} for entry in paths["data.path"]]
     # A key that the checkpoint's release did not know is no change. The open tables gain and lose keys freely.
     keys = [key for key in before | now if key in before or key.startswith(_OPEN_TABLES)]
     if job.ema and not checkpoint.has_average:
         note("the checkpoint has no average: it starts from the present weights")
+    unremarkable = {*_UNREMARKABLE, *carried.defaults}
     for key in keys:
-        if before.get(key) != now.get(key) and key not in _UNREMARKABLE:
+        if before.get(key) != now.get(key) and key not in unremarkable:
             note(f"changed on resume: {_change(key, before.get(key), now.get(key))}")
 
 

@@ -14,7 +14,7 @@ from xbackend.data.tokens import prepare_tokens
 from xbackend.errors import InputError
 from xbackend.job.components import locate
 from xbackend.job.file import JobFile
-from xbackend.job.model import ResolvedModel, fetch_weights
+from xbackend.job.model import ResolvedModel, fetch_weights, with_weights_read
 from xbackend.job.optimizer import whole_state
 from xbackend.job.schema import Job
 from xbackend.launch.machine import Machine
@@ -78,6 +78,7 @@ def plan_setup(file: JobFile, model: ResolvedModel, platform: str, emulate: bool
     data = prepare_media(file, model, rules) if rules else prepare_tokens(file, model)
     _require_later_components(job, model)
     data_digest = data.digest(job, _DIGESTED_SAMPLES)  # Data of another tokenizer fails here.
+    model = with_weights_read(file, model)
     weights = fetch_weights(model.family, model.location) if model.pretrained and model.location else None
     return Setup(
         job=_resolved(file, model),
@@ -125,7 +126,7 @@ def plan_run(setup: Setup, rehearsal: bool, damaged: tuple[Damaged, ...] = ()) -
     resume, damaged = find_resume(job, None if folder.holds_a_rehearsal else folder.checkpoints, damaged)
     start, in_place = Position(), resume is not None and resume.folder.parent == folder.checkpoints
     if resume:
-        check_resume(resume, job, record_in(format_version=resume.manifest.format_version))
+        check_resume(resume, job, record_in(format_version=resume.manifest.format_version), setup.carried)
         is_same_data = resume.manifest.has_data(digest=setup.data_digest, fingerprint=setup.data_fingerprint)
         start = start_position(resume, is_same_data=is_same_data, is_own=in_place)
         start = Position(start.step, setup.data.aligned(job, start.samples))
