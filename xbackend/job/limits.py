@@ -22,6 +22,7 @@ JOB_LIMITS: Mapping[str, int] = {
     "train.steps": 10**10,
     "train.epochs": 10**9,
     "train.max_epochs": 10**9,
+    "schedule.decay_epochs": 10**9,
     "train.max_minutes": 10**9,
     "train.micro_batch_size": MAX_BATCH,
     "train.global_batch_size": MAX_BATCH,

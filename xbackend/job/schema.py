@@ -17,6 +17,7 @@ ALTERNATIVES = (
     ("train.steps", "train.epochs"),
     ("train.global_batch_size", "train.accumulation_steps"),
     ("schedule.warmup_steps", "schedule.warmup_ratio"),
+    ("schedule.decay_steps", "schedule.decay_epochs"),
     ("data.sizes", "data.resolutions"),
 )
 
@@ -145,12 +146,19 @@ class Schedule(Table):
     warmup_kind: Literal["linear", "log"] = "linear"
     offset: Annotated[int, Field(ge=-1, le=1)] = 0
     decay_steps: Count | None = None
+    decay_epochs: Positive | None = None
     min_lr: NonNegative = 0.0
 
     @model_validator(mode="after")
     def _one_warmup(self) -> Self:
         if self.warmup_steps is not None and self.warmup_ratio is not None:
             raise ValueError("gives both warmup_steps and warmup_ratio. Keep one")
+        return self
+
+    @model_validator(mode="after")
+    def _one_decay(self) -> Self:
+        if self.decay_steps and self.decay_epochs:
+            raise ValueError("gives both decay_steps and decay_epochs. Keep one")
         return self
 
 
