@@ -1,6 +1,7 @@
 """What a listing gives: rows that name a file each, and an account of all else that was there."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from xbackend.errors import InputError
 
 WINDOWS_DRIVE = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 _EXAMPLES = 3
+#: A word of the characters that two bytes of GBK, Big5 or EUC-KR come out as, where they happen to be valid UTF-8.
+_TWO_BYTE_WORD = re.compile(r"(?<![A-Za-z\x80-\u07ff])[\xa1-\u07ff]{2,}(?![A-Za-z\x80-\u07ff])")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,3 +64,14 @@ def as_captions(place: str, value: object) -> tuple[str, ...]:
     if not all(isinstance(entry, str) for entry in entries):
         raise InputError(f"{place}: a caption must be text or a list of texts, not {value!r}.")
     return tuple(filter(None, (entry.replace("\r\n", "\n").strip() for entry in entries)))
+
+
+def looks_garbled(caption: str) -> bool:
+    """Whether it has a word that mixes alphabets as no language does. 山水 in GBK is valid UTF-8 for such a word."""
+    for word in _TWO_BYTE_WORD.findall(caption):
+        letters = [letter for letter in word if unicodedata.category(letter)[0] in "LMC"]
+        alphabets = {unicodedata.name(letter, "UNASSIGNED").split()[0] for letter in letters} - {"COMBINING"}
+        is_in_those_encodings = all(byte > 0xA0 for byte in word.encode())
+        if is_in_those_encodings and len(alphabets) > 1:
+            return True
+    return False

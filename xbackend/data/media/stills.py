@@ -1,10 +1,11 @@
 """Reading what Pillow reads as a viewer shows it: upright, in sRGB, and on white where it is transparent."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from xbackend.data.media.colour import ColourTags, UnknownColours, profile_to_srgb, signal_to_srgb
 from xbackend.data.media.container import open_video
@@ -43,18 +44,23 @@ def open_image(path: str) -> Image.Image:
 
 def _float_tiff(path: str) -> Image.Image:
     """Pillow reads floats in grey only."""
-    with open_video(path) as (container, stream):
-        frame = next(container.decode(stream), None)
-        if frame is None or frame.format.name not in ("rgbf32le", "rgbf32be", "rgbaf32le", "rgbaf32be"):
-            raise ValueError("it is a kind of TIFF that cannot be read")
-        plane = frame.planes[0]
-        channels = len(frame.format.components)
-        rows = np.frombuffer(plane, ">f4" if frame.format.is_big_endian else "<f4").reshape(frame.height, -1)
-        image = Image.fromarray(_from_floats(rows[:, : frame.width * channels].reshape(frame.height, -1, channels)))
-        icc_profile = frame.side_data.get("ICC_PROFILE")
-        if icc_profile is not None:
-            image.info["icc_profile"] = bytes(icc_profile)
-        return image
+    import av
+
+    try:
+        # FFmpeg's own guess at the format is often wrong for these.
+        frames = av.CodecContext.create("tiff", "r").decode(av.Packet(Path(path).read_bytes()))
+    except av.FFmpegError:
+        frames = []
+    frame = next(iter(frames), None)
+    if not isinstance(frame, av.VideoFrame) or not frame.format.name.startswith(("rgbf32", "rgbaf32")):
+        raise ValueError("or it is a kind of TIFF that cannot be read")
+    channels = len(frame.format.components)
+    rows = np.frombuffer(frame.planes[0], ">f4" if frame.format.is_big_endian else "<f4").reshape(frame.height, -1)
+    image = Image.fromarray(_from_floats(rows[:, : frame.width * channels].reshape(frame.height, -1, channels)))
+    icc_profile = frame.side_data.get("ICC_PROFILE")
+    if icc_profile is not None:
+        image.info["icc_profile"] = bytes(icc_profile)
+    return image
 
 
 def read_still(path: str) -> Still:
@@ -102,7 +108,7 @@ def _in_srgb(image: Image.Image, opened: Image.Image, tags: ColourTags) -> Still
     # Pillow has converted Lab already.
     icc_profile = None if opened.mode == "LAB" else opened.info.get("icc_profile")
     if tags.is_hdr or not (icc_profile or tags.is_srgb):
-        return Still(signal_to_srgb(np.asarray(image.convert("RGB")).astype(np.uint16) * np.uint16(257), tags))
+        return Still(signal_to_srgb(_in_16_bits(image, opened), tags))
     if icc_profile:
         converted = profile_to_srgb(image, icc_profile)
         return Still(converted) if converted else Still(image.convert("RGB"), _BAD_PROFILE)
@@ -111,6 +117,20 @@ def _in_srgb(image: Image.Image, opened: Image.Image, tags: ColourTags) -> Still
     if gamma and "srgb" not in opened.info and abs(gamma - _SRGB_GAMMA) > 0.02:
         return Still(image.point(lambda level: round(255 * (level / 255) ** (_SRGB_GAMMA / gamma))))
     return Still(image, _NO_PROFILE if _is_marked_adobe_rgb(opened) else None)
+
+
+def _in_16_bits(image: Image.Image, opened: Image.Image) -> NDArray[np.uint16]:
+    """In RGB. A deep HEIC is read again, since the 8 bits that Pillow keeps are too coarse for HDR's curves."""
+    if (
+        isinstance(opened, ImageFile.ImageFile)
+        and opened.format == "HEIF"
+        and opened.info.get("bit_depth", 8) > 8
+        and image.mode == "RGB"
+    ):
+        import pillow_heif
+
+        return np.asarray(pillow_heif.open_heif(opened.filename, convert_hdr_to_8bit=False))[..., :3]
+    return np.asarray(image.convert("RGB")).astype(np.uint16) * np.uint16(257)
 
 
 def _is_marked_adobe_rgb(image: Image.Image) -> bool:

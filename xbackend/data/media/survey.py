@@ -13,7 +13,7 @@ from xbackend.data.media.buckets import Buckets, Example, Unusable, enlargement
 from xbackend.data.media.generated import write_generated
 from xbackend.data.media.index import probe_files
 from xbackend.data.media.listing import Lister
-from xbackend.data.media.rows import Row, Tally
+from xbackend.data.media.rows import Row, Tally, looks_garbled
 from xbackend.data.samples import split_range
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
@@ -25,6 +25,7 @@ from xbackend.spec.media import MediaRules
 #: From here on, the user is told what fitting a file to its bucket does to it.
 _GROSS_ENLARGEMENT = 2
 _LEAST_SHARE_KEPT = 2 / 3
+_GARBLED = '{} have a caption that looks garbled. If the captions are not in UTF-8, set data.encoding, such as "gbk"'
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,9 @@ def survey(file: JobFile, rules: MediaRules) -> Survey:
             except Unusable as error:
                 skipped.append(f"{f'{row.place}: ' if row.place else ''}{row.file} is skipped: {error}")
 
+    for row in every_row:
+        if any(map(looks_garbled, row.captions)):
+            lister.doubts.add(_GARBLED, row.file)
     for name, probe in probes.items():
         if probe.doubt:
             lister.doubts.add(f"{{}} {probe.doubt}", name)
