@@ -1,6 +1,7 @@
 """Turning the bytes of a user's file into text. A byte-order mark decides, and else the encoding that was named."""
 
-import codecs
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import webencodings
@@ -25,14 +26,24 @@ def decode(content: bytes, source: Path | str, encoding: str | None = None) -> s
     return text
 
 
+def decoded_chunks(chunks: Iterable[bytes], source: Path | str, encoding: str) -> Iterator[str]:
+    """As `decode`, for a file of any size. No chunk that it gives is empty."""
+    decoder = webencodings.IncrementalDecoder(encoding, errors="strict")
+    line = 1
+    for chunk in itertools.chain(filter(None, chunks), [b""]):
+        try:
+            text: str = decoder.decode(chunk, final=not chunk)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise undecodable(f"{source}:{line}", error.encoding) from None
+        line += text.count("\n")
+        if text:
+            yield text
+
+
 def undecodable(place: str, encoding: str, *, has_key: bool = True) -> InputError:
     """The error for a file that is not text in `encoding`. `has_key` says whether `data.encoding` governs the file."""
     advice = "Save the file as UTF-8"
     if has_key:
         advice += ', or set data.encoding to the encoding that it has, such as "gbk"'
     return InputError(f"{place}: this is not {encoding.upper()} text. {advice}.")
-
-
-def encoding_of(start: bytes) -> str:
-    """For a file that begins so: UTF-16 if it has that byte-order mark, and else UTF-8, with a mark or without."""
-    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"

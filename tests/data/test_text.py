@@ -62,12 +62,9 @@ def test_a_folder_of_text_is_one_document_per_file(prepare):
     assert "leaving out 1 other file(s), such as picture.png" in result.err
 
 
-def test_a_long_file_is_tokenized_in_parts_and_stays_one_document(prepare, monkeypatch):
-    monkeypatch.setattr("xbackend.data.text._PART_CHARACTERS", 10)
+def test_a_long_file_is_tokenized_in_parts_and_stays_one_document(prepare):
     Path("a.txt").write_text(text := "one line of text\n" * 5)
-    parts = documents(prepare("a.txt"))
-    assert len(parts) == 5
-    assert [[token for part in parts for token in part]] == as_bytes([text])
+    assert documents(prepare("a.txt", text_part_characters=10)) == as_bytes([text])
 
 
 @pytest.mark.parametrize("path", ["tokens", ["tokens/a", "tokens/b.idx"]])
@@ -115,11 +112,11 @@ def test_the_models_own_tokenizer_is_the_default_and_part_of_the_caches_key(prep
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "a.jsonl:3: not JSON"),
         ("a.jsonl", b'{"texts": "a"}', "a.jsonl:1: no key 'text'. Set data.text_key. Did you mean texts?"),
         ("a.jsonl", b'{"text": null}', "'text' is null"),
-        ("a.json", b'[{"text": "a"}]', "expected one object per line"),
+        ("a.json", b'[["text", "a"]]', "expected one object per line"),
         ("a.txt", "fine\nnaïve".encode("latin-1"), "a.txt:2: this is not UTF-8"),
         ("a.txt.gz", b"plain", "cannot be read"),
         ("a.txt", b"", "too short"),
-        ("a.parquet", b"PAR1", "Convert it to JSON Lines"),
+        ("a.parquet", b"PAR1", "cannot be read as Parquet"),
     ],
 )
 def test_bad_text_is_named_and_leaves_no_tokens_behind(prepare, name, content, message):

@@ -77,7 +77,8 @@ def check(
             review_platform(file.job, spec, report)
     if as_json:
         findings = [finding.as_json() for finding in in_order(report.findings)]
-        print(json.dumps({"findings": findings, "buckets": report.buckets}, indent=2))
+        result = {"findings": findings, "buckets": report.buckets, "corpora": report.corpora, "samples": report.samples}
+        print(json.dumps(result, indent=2))
     else:
         print("\n".join(report.lines()))
     raise typer.Exit(status or int(report.count("error") > 0))

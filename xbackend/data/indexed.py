@@ -1,7 +1,8 @@
 """Megatron's and Paddle's token files: `PREFIX.bin` has the tokens end to end, and `PREFIX.idx` describes them."""
 
+import shutil
 import struct
-from array import array
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
 #: 9 and 10 are Paddle's. 6 and 7 are floats, which hold no tokens.
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+#: The index has 32 bits for a length.
+_LONGEST_SEQUENCE = (1 << 31) - 1
 
 
 def token_files(prefix: Path) -> tuple[Path, Path]:
@@ -37,6 +40,13 @@ def open_tokens(prefix: Path) -> NDArray[Any]:
         return np.memmap(tokens, dtype, mode="r") if count else np.empty(0, dtype)
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Token data needs both the .bin and the .idx.") from None
+
+
+def count_documents(prefix: Path) -> int:
+    """Of a pair that `open_tokens` has accepted."""
+    with token_files(prefix)[1].open("rb") as file:
+        *_, boundaries = _HEADER.unpack(file.read(_HEADER.size))
+    return max(int(boundaries) - 1, 0)
 
 
 def _read_index(path: Path) -> tuple[np.dtype[Any], int]:
@@ -61,22 +71,39 @@ def _read_index(path: Path) -> tuple[np.dtype[Any], int]:
     return dtype, last_offset // dtype.itemsize + last_length
 
 
-def write_tokens(prefix: Path, sequences: Iterable[tuple[NDArray[Any], bool]], vocabulary: int) -> None:
-    """Write `sequences`, each with whether it ends a document. The index appears last, and only when whole."""
+def write_tokens(prefix: Path, pieces: Iterable[tuple[NDArray[Any], bool]], vocabulary: int) -> None:
+    """Write `pieces` of documents, each with whether it ends one. The index appears last, and only when whole."""
     code = 8 if vocabulary < 65500 else 4
     dtype = np.dtype(_TYPES[code])
     tokens, index = token_files(prefix)
-    lengths, documents = array("q"), array("q", [0])
-    with tokens.open("wb") as file:
-        for sequence, ends_document in sequences:
-            file.write(sequence.astype(dtype).tobytes())
-            lengths.append(len(sequence))
-            if ends_document:
-                documents.append(len(lengths))
-    sizes = np.asarray(lengths, "<i8")
     unfinished = index.with_suffix(".partial")
-    with unfinished.open("wb") as file:
-        file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(documents)))
-        for part in (sizes.astype("<i4"), (sizes.cumsum() - sizes) * dtype.itemsize, np.asarray(documents, "<i8")):
-            file.write(part.tobytes())
+    # The three tables of the index grow with the corpus, so they wait on disk.
+    with (
+        tempfile.TemporaryFile(dir=prefix.parent) as lengths,
+        tempfile.TemporaryFile(dir=prefix.parent) as offsets,
+        tempfile.TemporaryFile(dir=prefix.parent) as boundaries,
+    ):
+        sequences = 0
+        documents = 0
+        offset = 0
+        length = 0
+        boundaries.write(struct.pack("<q", 0))
+        with tokens.open("wb") as file:
+            for piece, ends_document in pieces:
+                file.write(piece.astype(dtype).tobytes())
+                length += len(piece)
+                if ends_document or length > _LONGEST_SEQUENCE // 2:
+                    lengths.write(struct.pack("<i", length))
+                    offsets.write(struct.pack("<q", offset))
+                    sequences += 1
+                    offset += length * dtype.itemsize
+                    length = 0
+                if ends_document:
+                    boundaries.write(struct.pack("<q", sequences))
+                    documents += 1
+        with unfinished.open("wb") as file:
+            file.write(_HEADER.pack(_MAGIC, 1, code, sequences, documents + 1))
+            for table in (lengths, offsets, boundaries):
+                table.seek(0)
+                shutil.copyfileobj(table, file)
     unfinished.replace(index)

@@ -1,98 +1,142 @@
-"""From `data.path` to token files, tokenizing what is still text."""
+"""From `data.path` and `eval.path` to token files, tokenizing what is still text."""
 
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
 
 from xbackend.data import builtin
 from xbackend.data.cache import cache_folder
-from xbackend.data.indexed import token_files
-from xbackend.data.text import JSON_ENDINGS, TEXT_ENDINGS, ending
+from xbackend.data.corpus.compression import codec_of
+from xbackend.data.corpus.documents import Reader
+from xbackend.data.corpus.formats import bare_name
+from xbackend.data.corpus.listing import Lister, Listing
+from xbackend.data.corpus.selection import select_files
+from xbackend.data.corpus.splits import SPLITS, TRAIN
+from xbackend.data.corpus.walk import Found
+from xbackend.data.indexed import count_documents, open_tokens, token_files
 from xbackend.data.tokenizer import BYTES, Tokenizer, load_tokenizer
-from xbackend.data.tokenizing import tokenized
+from xbackend.data.tokenizing import Counts, text_digest, tokenized
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
 from xbackend.messages import note
 
-_TABLE_ENDINGS = (".arrow", ".csv", ".npy", ".npz", ".parquet", ".tsv", ".xlsx")
-_ARCHIVE_ENDINGS = (".7z", ".bz2", ".tar", ".tgz", ".xz", ".zip", ".zst")
-
 
 @dataclass(frozen=True)
 class Corpus:
-    """One entry of `data.path`, as token files."""
+    """One split of one entry of `data.path`, as token files."""
 
     name: str
     prefixes: tuple[Path, ...]
     weight: float | None
     from_text: bool = False
+    #: What each file gave, by its name under the entry.
+    files: dict[str, Counts] = field(default_factory=dict)
 
 
-def prepare_corpora(file: JobFile, model: ResolvedModel) -> list[Corpus]:
+@dataclass(frozen=True)
+class Source:
+    """What became of one entry of `data.path`, or of `eval.path`."""
+
+    key: str
+    entry: str
+    #: By split.
+    corpora: dict[str, Corpus]
+    #: The reason for each file, by its name under the entry.
+    left_out: dict[str, str]
+    warnings: list[str]
+
+
+def prepare_sources(file: JobFile, model: ResolvedModel) -> list[Source]:
     data = file.job.data
     if data.path is None:
-        raise InputError("the job has no data. Set data.path to text, JSON Lines, a .bin/.idx prefix or a folder.")
-    cache = cache_folder(file)
-    tokenizer: Callable[[], Tokenizer] = functools.cache(lambda: _tokenizer(file, model))
-    found = [
-        ([], [builtin.write_builtin(entry.path, data.text_key, cache)])
-        if entry.path.startswith(builtin.PREFIX)
-        else _find(file.path(entry.path), ours={(cache / "tokens").resolve(), file.path(file.output).resolve()})
-        for entry in data.path
-    ]
-    return [
-        Corpus(entry.path, tuple(prefixes), entry.weight)
-        if prefixes
-        else Corpus(entry.path, (tokenized(texts, tokenizer(), data.text_key, cache),), entry.weight, from_text=True)
-        for entry, (prefixes, texts) in zip(data.path, found, strict=True)
-    ]
+        raise InputError("the job has no data. Set data.path to a data file, a folder, a glob or a .bin/.idx prefix.")
+    preparation = _Preparation(file, model)
+    listings = [preparation.listing("data.path", entry.path) for entry in data.path]
+    evaluation = preparation.listing("eval.path", file.job.eval.path) if file.job.eval.path else None
+    select_files(listings, evaluation, data.split)
+    sources = [preparation.source(listing, entry.weight) for listing, entry in zip(listings, data.path, strict=True)]
+    if evaluation:
+        sources.append(preparation.source(evaluation, weight=None))
+    return sources
 
 
-def _find(path: Path, ours: set[Path]) -> tuple[list[Path], list[Path]]:
-    """The token prefixes at `path`, or else its text files. The folders in `ours` hold no data of the user's."""
-    if any(file.is_file() for file in token_files(path)):
-        return [path], []
-    if path.is_file():
-        if path.suffix in (".bin", ".idx"):
-            return [path.with_suffix("")], []
-        if ending(path) in _TABLE_ENDINGS:
-            raise InputError(f"data.path: {path} is not text, JSON Lines or .bin/.idx. Convert it to JSON Lines.")
-        if path.suffix.lower() in _ARCHIVE_ENDINGS:
-            raise InputError(f"data.path: {path} is compressed in a format other than gzip. Unpack it.")
-        return [], [path]
-    if not path.is_dir():
-        raise InputError(
-            f"data.path: there is no {path}, nor a .bin/.idx pair of that name. "
-            "Paths start at the job file, or a script's working folder."
-        )
-    files = list(files_under(path, ours | {path.resolve()}))
-    prefixes = sorted({file.with_suffix("") for file in files if file.suffix in (".bin", ".idx")})
-    texts = [] if prefixes else [file for file in files if ending(file) in (*TEXT_ENDINGS, *JSON_ENDINGS)]
-    if any(ending(file) in (".jsonl", ".ndjson") for file in texts):
-        texts = [file for file in texts if ending(file) != ".json"]  # Beside JSON Lines, those describe the dataset.
-    if not prefixes and not texts:
-        endings = ", ".join((*TEXT_ENDINGS, *JSON_ENDINGS))
-        raise InputError(f"data.path: {path} has no .bin/.idx pair, and no file that ends in {endings}.")
-    used = {*texts, *(file for prefix in prefixes for file in token_files(prefix))}
-    if others := [file for file in files if file not in used]:
-        kind = "token files" if prefixes else "text files"
-        note(f"reading the {kind} in {path}, and leaving out {len(others)} other file(s), such as {others[0].name}")
-    return prefixes, texts
+class _Preparation:
+    def __init__(self, file: JobFile, model: ResolvedModel) -> None:
+        self._file = file
+        self._model = model
+        self._data = file.job.data
+        self._cache = cache_folder(file)
+        self._reader = Reader(self._data.text_key, self._data.encoding, self._data.text_part_characters)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        """Token files need none."""
+        return job_tokenizer(self._file, self._model)
+
+    def listing(self, key: str, entry: str) -> Listing:
+        if entry.startswith(builtin.PREFIX):
+            path = builtin.write_builtin(entry, self._data.text_key, self._cache)
+            return Listing(key, entry, [Found(path, PurePath(entry), TRAIN)], is_one_file=True)
+        ours = (self._cache / "tokens", self._cache / "unpacked", self._file.path(self._file.output))
+        lister = Lister(self._reader, self._file.root, self._cache, {folder.resolve() for folder in ours})
+        return lister.listing(key, entry)
+
+    def source(self, listing: Listing, weight: float | None) -> Source:
+        corpora = {}
+        for split in SPLITS:
+            self._leave_out_other_forms(listing.of_split(split))
+            files = listing.of_split(split)
+            if not files:
+                continue
+            corpus = self._corpus(listing.entry, files, weight)
+            is_long_enough = any(len(open_tokens(prefix)) > self._data.seq_len for prefix in corpus.prefixes)
+            too_short = f"too short to give a sample of {self._data.seq_len + 1} tokens"
+            if is_long_enough or split == TRAIN:
+                corpora[split] = corpus
+            elif listing.key == "eval.path":
+                raise InputError(f"eval.path: {listing.entry} is {too_short}. Use more text or a shorter data.seq_len.")
+            else:
+                for one in files:
+                    one.left_out = f"a {split} split that is {too_short}"
+        left_out = {str(one.name): one.left_out for one in listing.files if one.left_out}
+        return Source(listing.key, listing.entry, corpora, left_out, listing.warnings)
+
+    def _corpus(self, name: str, files: Sequence[Found], weight: float | None) -> Corpus:
+        names = [str(one.name) for one in files]
+        if files[0].path.suffix == ".bin":
+            prefixes = tuple(one.path.with_suffix("") for one in files)
+            return Corpus(name, prefixes, weight, files=dict(zip(names, map(_counts_of, prefixes), strict=True)))
+        made = tokenized([one.path for one in files], self._tokenizer, self._reader, self._cache)
+        return Corpus(name, (made.prefix,), weight, from_text=True, files=dict(zip(names, made.counts, strict=True)))
+
+    def _leave_out_other_forms(self, files: Sequence[Found]) -> None:
+        """Data often lies beside itself, unpacked or converted: `a.jsonl` and `a.jsonl.gz`, or `a.parquet`."""
+        namesakes = defaultdict(list)
+        for one in files:
+            if one.path.suffix != ".bin":
+                namesakes[one.name.parent, bare_name(one.name)].append(one)
+        for group in namesakes.values():
+            if len(group) == 1:
+                continue
+            by_text: dict[str, Found] = {}
+            for one in group:
+                first = by_text.setdefault(text_digest(one.path, self._reader, self._cache), one)
+                if first is not one:
+                    one.left_out = f"the same documents as {first.name}"
 
 
-def files_under(folder: Path, skipped: set[Path]) -> Iterator[Path]:
-    """In the order of their names, through links too, and each folder once. Hidden ones are left out."""
-    for path in sorted(folder.glob("[!.]*")):
-        if path.is_file():
-            yield path
-        elif path.is_dir() and path.resolve() not in skipped:
-            skipped.add(path.resolve())
-            yield from files_under(path, skipped)
+def _counts_of(prefix: Path) -> Counts:
+    for file in token_files(prefix):
+        if file.is_symlink() or file.exists():
+            codec_of(file)  # It names a dangling link or a Git LFS pointer for what it is.
+    tokens = len(open_tokens(prefix))
+    return Counts("tokens", documents=count_documents(prefix), tokens=tokens)
 
 
-def _tokenizer(file: JobFile, model: ResolvedModel) -> Tokenizer:
+def job_tokenizer(file: JobFile, model: ResolvedModel) -> Tokenizer:
     stated = file.job.data.tokenizer
     if stated and stated != BYTES and file.path(stated).exists():
         location = str(file.path(stated))

@@ -7,19 +7,27 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from xbackend.data.text import Passage
 from xbackend.errors import InputError
 
 BYTES = "bytes"
+_BYTES_END = "<|end|>"
+
+Tokens = NDArray[np.integer[Any]]
 
 
 class Tokenizer(Protocol):
     vocabulary: int
     #: Differs whenever the tokens would.
     fingerprint: str
+    #: The tokens that mark a document's start and its end. Either may be none.
+    start: list[int]
+    end: list[int]
 
-    def encode(self, passages: Sequence[Passage]) -> list[NDArray[Any]]:
-        """The tokens of each passage, with the marks for a document's start and end."""
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        """The tokens of each text, with no marks added."""
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text, with its special tokens spelled out."""
 
 
 class ByteTokenizer:
@@ -28,8 +36,17 @@ class ByteTokenizer:
     vocabulary = 256
     fingerprint = BYTES
 
-    def encode(self, passages: Sequence[Passage]) -> list[NDArray[Any]]:
-        return [np.frombuffer(passage.text.encode() + b"\0" * passage.ends, np.uint8) for passage in passages]
+    def __init__(self) -> None:
+        self.start: list[int] = []
+        self.end = [0]
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        # A sample may begin or end inside a character.
+        content = bytes(token for token in tokens if token < self.vocabulary)
+        return content.decode(errors="replace").replace("\0", _BYTES_END)
 
 
 class PretrainedTokenizer:
@@ -50,17 +67,17 @@ class PretrainedTokenizer:
         self.vocabulary = max(self.stock.get_vocab().values()) + 1
         bos, eos = self.stock.bos_token_id, self.stock.eos_token_id
         adds_bos = bos is not None and self.stock("a")["input_ids"][:1] == [bos]
-        self._start, self._end = [bos] * adds_bos, [eos] * (eos is not None)
+        self.start: list[int] = [bos] if adds_bos else []
+        self.end: list[int] = [] if eos is None else [eos]
         rules = self.stock.backend_tokenizer.to_str() if self.stock.is_fast else self.stock.get_vocab()
-        self.fingerprint = hashlib.sha256(repr((rules, self._start, self._end)).encode()).hexdigest()
+        self.fingerprint = hashlib.sha256(repr((rules, self.start, self.end)).encode()).hexdigest()
 
-    def encode(self, passages: Sequence[Passage]) -> list[NDArray[Any]]:
-        texts = [passage.text for passage in passages]
-        encoded = self.stock(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return [
-            np.array(self._start * passage.starts + tokens + self._end * passage.ends, np.int64)
-            for passage, tokens in zip(passages, encoded["input_ids"], strict=True)
-        ]
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        encoded = self.stock(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return [np.array(tokens, np.int64) for tokens in encoded["input_ids"]]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.stock.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
 def stock_byte_tokenizer() -> Any:
@@ -68,11 +85,11 @@ def stock_byte_tokenizer() -> Any:
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    vocabulary = {character if byte else "<|end|>": byte for byte, character in bytes_to_unicode().items()}
+    vocabulary = {character if byte else _BYTES_END: byte for byte, character in bytes_to_unicode().items()}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_BYTES_END)
 
 
 def load_tokenizer(location: str) -> Tokenizer:

@@ -9,64 +9,88 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xbackend.data.cache import name_of
+from xbackend.data.corpus.splits import SPLITS, TEST, TRAIN, VALIDATION
 from xbackend.data.indexed import open_tokens, token_files
 from xbackend.data.samples import Concatenation, Dataset, Epochs, First, Splits, Values, blend, digest, split_range
-from xbackend.data.sources import Corpus, prepare_corpora
+from xbackend.data.sources import Corpus, Source, prepare_sources
+from xbackend.data.summary import describe_source, source_in_short, source_warnings
 from xbackend.digests import file_digests
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
-from xbackend.job.schema import Data, Job, WeightedPath
+from xbackend.job.schema import Data, Job
+from xbackend.messages import note
 from xbackend.seeds import derive_seed
-
-_PARTS = ("training", "validation", "test")
 
 
 @dataclass(frozen=True)
 class TokenData:
-    corpora: Sequence[Corpus]
-    #: What `eval.path` names.
-    held_out: Sequence[Corpus]
+    sources: Sequence[Source]
     vocabulary: int
 
+    @property
+    def corpora(self) -> list[Corpus]:
+        """Those to train on."""
+        return self._corpora_of(TRAIN)
+
+    def _corpora_of(self, split: str) -> list[Corpus]:
+        return [source.corpora[split] for source in self.sources if split in source.corpora]
+
     def _whole(self, job: Job) -> Splits:
-        splits = open_splits(self.corpora, job.data, self.vocabulary, job.train.seed)
-        if not self.held_out:
-            return splits
-        unsplit = job.data.model_copy(update={"split": [1]})
-        return replace(splits, validation=open_splits(self.held_out, unsplit, self.vocabulary, 0).train)
+        shares = open_splits(self.corpora, job.data, self.vocabulary, job.train.seed)
+        validation = self._held_out(job, VALIDATION) or shares.validation
+        return Splits(shares.train, validation, self._held_out(job, TEST) or shares.test)
+
+    def _held_out(self, job: Job, split: str) -> Dataset | None:
+        corpora = self._corpora_of(split)
+        if not corpora:
+            return None
+        return open_splits(corpora, job.data.model_copy(update={"split": [1]}), self.vocabulary, 0).train
 
     def splits(self, job: Job) -> Splits:
         whole = self._whole(job)
         return Splits(whole.train, *(p and First(p, job.eval.max_samples) for p in (whole.validation, whole.test)))
 
     def describe(self, job: Job) -> list[str]:
-        files = [(corpus.name, prefix) for corpus in (*self.corpora, *self.held_out) for prefix in corpus.prefixes]
         whole = self._whole(job)
         return [
-            *(f"{name}: {len(open_tokens(prefix)):,} tokens in {prefix}.bin" for name, prefix in files),
+            *(line for source in self.sources for line in describe_source(source)),
             f"Samples of {job.data.seq_len} tokens: {len(whole.train):,} training, "
             f"{len(whole.validation or ()):,} validation, {len(whole.test or ()):,} test",
         ]
+
+    def warnings(self, job: Job) -> list[str]:
+        warnings = [text for source in self.sources for text in source_warnings(source)]
+        if not self._corpora_of(VALIDATION) and not any(job.data.split[1:2]):
+            warnings += [
+                f"eval.{key} has no effect: data.split leaves nothing for validation, and there is no eval.path"
+                for key in ("every_steps", "every_epochs", "at_start")
+                if getattr(job.eval, key)
+            ]
+        return warnings
 
     def digest(self, job: Job, count: int) -> str:
         return digest(self.splits(job).train, count)
 
     def fingerprint(self, job: Job) -> str:
         prefixes = [prefix for corpus in self.corpora for prefix in corpus.prefixes]
-        return name_of(file_digests([file for prefix in prefixes for file in token_files(prefix)]))
+        # The index only says how wide a token is, and where documents end, which training does not ask.
+        widths = [open_tokens(prefix).dtype.str for prefix in prefixes]
+        return name_of(widths, file_digests([token_files(prefix)[0] for prefix in prefixes]))
 
     def aligned(self, job: Job, position: int) -> int:
         return position
 
 
 def prepare_tokens(file: JobFile, model: ResolvedModel) -> TokenData:
-    held_out = []
-    if path := file.job.eval.path:
-        held_out = prepare_corpora(
-            replace(file, job=file.job.with_values(data={"path": [WeightedPath(path=path)]})), model
-        )
-    return TokenData(prepare_corpora(file, model), held_out, model.sizes.vocabulary)
+    """Says in short what is held out or left out."""
+    data = TokenData(prepare_sources(file, model), model.sizes.vocabulary)
+    for source in data.sources:
+        for text in source_in_short(source):
+            note(text)
+    for text in data.warnings(file.job):
+        note(f"warning: {text}")
+    return data
 
 
 @dataclass(frozen=True)
@@ -104,7 +128,7 @@ def open_splits(corpora: Sequence[Corpus], data: Data, vocabulary: int, seed: in
     by_corpus = [_cut(corpus, data, vocabulary) for corpus in corpora]
     weights = [corpus.weight for corpus in corpora if corpus.weight is not None]
     parts: list[Dataset | None] = []
-    for number, (name, share) in enumerate(zip(_PARTS, data.split, strict=False)):
+    for number, (name, share) in enumerate(zip(SPLITS, data.split, strict=False)):
         sources: list[Dataset] = [parts_of_corpus[number] for parts_of_corpus in by_corpus]
         names = [corpus.name for corpus in corpora]
         if not weights:

@@ -22,6 +22,9 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
     buckets: list[dict[str, object]] = field(default_factory=list)
+    #: For text: the files of each path that are read and left out, and the samples that were asked for.
+    corpora: list[dict[str, object]] = field(default_factory=list)
+    samples: list[dict[str, object]] = field(default_factory=list)
     #: The job that is being checked.
     file: JobFile | None = None
     #: How many samples to show, as the model will see them.

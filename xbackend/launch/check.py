@@ -4,7 +4,7 @@ import contextlib
 import os
 from dataclasses import replace
 
-from xbackend.data.tokens import prepare_tokens
+from xbackend.checkpoint.carried import with_carried_settings
 from xbackend.errors import InputError
 from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile
@@ -14,6 +14,7 @@ from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offli
 from xbackend.job.optimizer import whole_state
 from xbackend.job.review import Report, review_layout
 from xbackend.job.schema import Job
+from xbackend.launch.check_corpora import check_corpora
 from xbackend.launch.check_media import check_media
 from xbackend.launch.check_weights import check_weights
 from xbackend.launch.fitting import MISGIVINGS, fit_warnings, hardware_for, with_chosen_layout
@@ -28,6 +29,8 @@ def check_job(file: JobFile, report: Report, spec: BackendSpec | None) -> None:
     """What is unsettled has been reported, and is not looked for. `spec` is the platform to run on, if one is known."""
     report.file, model, standing = file, None, {key for key, reason in file.job.unsettled.items() if reason}
     os.environ.update(file.job.env)  # It may say where the caches are.
+    with report.step():
+        file, _ = with_carried_settings(file)
     if not standing & {"model.source", "model.family"}:
         with report.step():
             model = resolve_model(file)
@@ -56,7 +59,7 @@ def check_job(file: JobFile, report: Report, spec: BackendSpec | None) -> None:
         return
     with report.step():
         if model and model.sizes.media is None:
-            report.summary += prepare_tokens(file, model).describe(file.job)
+            check_corpora(file, model, report)
         elif model and model.sizes.media and not any(media_problems(file.job, sizes)):
             check_media(file, model.sizes.media, job.global_batch_size if job else None, report)
 

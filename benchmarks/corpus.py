@@ -1,0 +1,117 @@
+"""Time `xb prepare`, and take its peak memory: on a Parquet corpus, on one ten times as large, and on one document."""
+
+import json
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from benchmarks.runs import command_line, write_job
+
+#: Ten times the corpus may take this many times as long, and this many times the memory.
+_TIME_TARGET = 10
+_MEMORY_TARGET = 1.1
+_VOCABULARY = 4096
+_ROW_GROUP_BYTES = 500_000_000
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.peak_megabytes:,.0f} MB"
+
+
+def _documents(size: int) -> Iterator[str]:
+    """Stretches of Python's help text, of 200 to 4,000 characters, with `size` in all."""
+    text = "".join(topics.values()).encode("ascii", "ignore").decode()
+    chance = random.Random(0)
+    while size > 0:
+        start = chance.randrange(len(text) - 4000)
+        document = text[start : start + chance.randrange(200, 4000)]
+        size -= len(document)
+        yield document
+
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    from tokenizers import ByteLevelBPETokenizer, Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator(_documents(size), _VOCABULARY, special_tokens=["</s>"], show_progress=False)
+    tokenizer = Tokenizer.from_str(trained.to_str())
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
+
+
+def _write_parquet(path: Path, size: int) -> None:
+    """Without compression, so that `size` is that of the file and of the text. Its row groups are very large."""
+    import pyarrow.parquet
+
+    schema = pyarrow.schema({"text": pyarrow.large_string()})
+    with pyarrow.parquet.ParquetWriter(path, schema, compression="none") as writer:
+        for start in range(0, size, _ROW_GROUP_BYTES):
+            column = pyarrow.array(_documents(min(size - start, _ROW_GROUP_BYTES)), pyarrow.large_string())
+            writer.write_table(pyarrow.table([column], schema), row_group_size=len(column))
+
+
+def _write_one_document(path: Path, size: int) -> None:
+    path.write_text(json.dumps({"text": "".join(_documents(size))}) + "\n")
+
+
+def _write(writer: Callable[[Path, int], None], path: Path, size: int) -> None:
+    """In another process, since a child's peak memory starts from its parent's."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(writer, (path, size))
+
+
+def _cost(writer: Callable[[Path, int], None], name: str, size: int, tokenizer: str) -> Cost:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        _write(writer, folder / name, size)
+        model = {"config": {"model_type": "llama", "vocab_size": _VOCABULARY}}
+        job = write_job(folder, {"model": model, "data": {"path": name, "tokenizer": tokenizer}})
+        command = [sys.executable, "-m", "xbackend", "prepare", str(job)]
+        with (folder / "log").open("wb") as log:
+            started = time.perf_counter()
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"XDG_CACHE_HOME": scratch})
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - started
+        if status:
+            sys.exit(f"xb prepare failed:\n{(folder / 'log').read_text()}")
+    return Cost(seconds, peak_megabytes=usage.ru_maxrss * 1024 / 1e6)
+
+
+def main() -> None:
+    parser = command_line(__doc__)
+    parser.add_argument("--megabytes", type=int, default=200, help="the smaller corpus; the one document is half of it")
+    parser.add_argument("--bytes", action="store_true", help="use the byte tokenizer, which leaves only the reading")
+    options = parser.parse_args()
+    size = 100_000 if options.tiny else options.megabytes * 1_000_000
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer = "bytes"
+        if not options.bytes:
+            _write(_write_tokenizer, Path(scratch), 1_000_000)
+            tokenizer = scratch
+        small = _cost(_write_parquet, "corpus.parquet", size, tokenizer)
+        print(f"{size / 1e6:,g} MB of Parquet: {small}", flush=True)
+        large = _cost(_write_parquet, "corpus.parquet", 10 * size, tokenizer)
+        print(f"{10 * size / 1e6:,g} MB of Parquet: {large}", flush=True)
+        time_ratio = large.seconds / small.seconds
+        memory_ratio = large.peak_megabytes / small.peak_megabytes
+        print(f"ten times the corpus: {time_ratio:.2f}x the time, {memory_ratio:.2f}x the memory", flush=True)
+        document = _cost(_write_one_document, "document.jsonl", size // 2, tokenizer)
+        print(f"one document of {size / 2e6:,g} MB: {document}")
+    sys.exit(not options.tiny and (time_ratio > _TIME_TARGET or memory_ratio > _MEMORY_TARGET))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,231 @@
+"""Which files of a folder or a glob are data, and of which split."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import datasets
+import pytest
+import yaml
+
+from tests.data.corpora import documents_of, job, lines, prepared, texts, write, write_documents
+from tests.data.test_formats import POINTER, zipped
+from tests.data.test_indexed import write_with_megatron
+from tests.jobs import read_metrics
+
+
+def card(*configs):
+    return f"---\n{yaml.safe_dump({'license': 'mit', 'configs': list(configs)})}---\n# A data set\n"
+
+
+def subset(name, **splits):
+    return {"config_name": name, "data_files": [{"split": split, "path": path} for split, path in splits.items()]}
+
+
+def stock_splits(folder):
+    loaded = datasets.load_dataset(str(Path(folder).resolve()), cache_dir="stock")
+    return {name.replace("train", "training"): list(split["text"]) for name, split in loaded.items()}
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl.zst"])
+def test_a_downloaded_data_set_trains_on_its_shards_and_not_its_card(xb, ending):
+    shards = [f"data/train-0000{number}.{ending}" for number in range(2)]
+    write_documents("corpus", *shards)
+    for name in ("README.md", "LICENSE", "LICENSE-MIT.txt", "README_zh.md", "data/_SUCCESS", "SHA256SUMS.txt"):
+        write(f"corpus/{name}", "This is no data, though it is long enough to be.")
+    result = xb("prepare", job("corpus"))
+    assert prepared(result) == {"training": documents_of(*shards)}
+    assert "leaving out 6 other file(s), such as LICENSE (a card or licence)" in result.err
+
+
+def test_json_shards_are_read_beside_json_lines_and_descriptions_are_not(xb):
+    names = ["a.jsonl.gz", "b.json", "c4-train.00001.json.gz"]
+    write_documents("corpus", *names, "metadata.jsonl")
+    write("corpus/counts.json", json.dumps({"rows": 9, "features": {"text": {"dtype": "string"}}}, indent=2))
+    write("corpus/shards.json", json.dumps(names))
+    write("corpus/labels.csv", "file,label\na,1\n")
+    assert prepared(xb("prepare", job("corpus"))) == {"training": documents_of(*names)}
+
+
+@pytest.mark.parametrize(
+    ("training", "validation", "test", "left_out"),
+    [
+        (["train.jsonl"], ["validation.jsonl"], ["test.jsonl"], []),
+        (["Train.jsonl"], ["DEV.jsonl"], [], ["all.jsonl", "notes.txt", "raw/source.jsonl"]),
+        (["a.jsonl", "latest.jsonl"], [], ["a_test.jsonl"], []),
+        (["train/a.txt", "train/test_utils.txt"], ["val/a.txt"], ["test/train.txt"], []),
+        (["books/a.txt", "wiki/train.jsonl"], ["wiki/valid.jsonl"], [], []),
+        (["stories-train.txt"], ["stories-valid.txt"], [], []),
+        (["a.txt", "the train.txt", "the-turing-test.txt"], [], [], []),
+        (["wiki.train.raw"], ["wiki.valid.raw"], [], []),
+        (["train_test_split/train.jsonl"], [], ["train_test_split/test.jsonl"], []),
+        (["data/train-00000-of-00001.parquet"], [], [], ["data/unsupervised-00000-of-00001.parquet", "notes.md"]),
+    ],
+)
+@pytest.mark.parametrize("path", ["corpus", "corpus/**/*"])
+def test_names_tell_the_splits(xb, path, training, validation, test, left_out):
+    write_documents("corpus", *training, *validation, *test, *left_out)
+    expected = {"training": training, "validation": validation, "test": test}
+    splits = prepared(xb("prepare", job(path)))
+    assert splits == {split: documents_of(*names) for split, names in expected.items() if names}
+
+
+def test_every_word_of_the_datasets_library_names_the_same_split(xb):
+    words = [word for words in datasets.data_files.SPLIT_KEYWORDS.values() for word in words]
+    write_documents("corpus", *(f"my_{word}-1.jsonl" for word in words))
+    ours = prepared(xb("prepare", job("corpus")))
+    assert {split: sorted(own) for split, own in ours.items()} == {
+        split: sorted(own) for split, own in stock_splits("corpus").items()
+    }
+
+
+@pytest.mark.exhaustive
+def test_a_run_evaluates_on_the_data_sets_own_splits(xb):
+    write_documents("corpus", "train.jsonl", "validation.jsonl", "test.jsonl")
+    result = xb("train", job("corpus"))
+    assert "holding out validation.jsonl as validation data" in result.err
+    assert {"eval_loss", "test_loss"} <= read_metrics()[-1].keys()
+
+
+def test_the_jobs_own_validation_data_replaces_the_data_sets(xb):
+    write_documents("corpus", "train.jsonl", "validation.jsonl", "test.jsonl")
+    expected = {"training": texts("train.jsonl"), "test": texts("test.jsonl")}
+    assert prepared(xb("prepare", job("corpus", split=[3, 1]))) == expected
+    write_documents(".", "other.jsonl")
+    assert prepared(xb("prepare", job("corpus", "other.jsonl"))) == expected | {"validation": texts("other.jsonl")}
+    assert prepared(xb("prepare", job("corpus", "corpus"))) == expected | {"validation": texts("validation.jsonl")}
+
+
+def test_a_split_too_short_for_a_sample_is_left_out(xb):
+    write_documents("corpus", "train.jsonl")
+    write("corpus/test.jsonl", lines(["a"]))
+    result = xb("prepare", job("corpus"))
+    assert prepared(result) == {"training": texts("train.jsonl")}
+    assert "test.jsonl: a test split that is too short" in result.out
+
+
+@pytest.mark.parametrize("evaluation", ["corpus/more/b.jsonl", "corpus/more", "corpus/*/b.*", "link", "copy.jsonl"])
+@pytest.mark.parametrize("path", ["corpus", "corpus/**/*.jsonl"])
+def test_what_eval_path_names_is_never_trained_on(xb, path, evaluation):
+    write_documents("corpus", "a.jsonl", "more/b.jsonl")
+    os.symlink("corpus/more", "link")
+    shutil.copy("corpus/more/b.jsonl", "copy.jsonl")
+    splits = prepared(xb("prepare", job(path, evaluation)))
+    assert splits == {"training": texts("a.jsonl"), "validation": texts("more/b.jsonl")}
+
+
+def test_a_link_does_not_lead_a_held_out_folder_into_training(xb):
+    write_documents("corpus", "a.jsonl", "test/b.jsonl")
+    os.symlink("test", "corpus/alias")
+    assert prepared(xb("prepare", job("corpus"))) == {"training": texts("a.jsonl"), "test": texts("test/b.jsonl")}
+
+
+def test_held_out_files_are_trained_on_only_by_name(xb):
+    write_documents("corpus", "test-1.jsonl")
+    assert "has only held-out data" in xb("prepare", job("corpus")).err
+    assert "but what eval.path holds out" in xb("prepare", job("corpus/test-1.jsonl", "corpus")).err
+    for path in ("corpus/test-1.jsonl", "corpus/test-*.jsonl"):
+        assert prepared(xb("prepare", job(path))) == {"training": texts("test-1.jsonl")}
+
+
+def test_token_files_have_splits_too(xb):
+    write_with_megatron("tokens/train_text_document", [[*b"to train on", 0]])
+    write_with_megatron("tokens/valid_text_document", [[*b"to validate on", 0]])
+    assert prepared(xb("prepare", job("tokens"))) == {"training": ["to train on"], "validation": ["to validate on"]}
+
+
+def test_a_card_tells_the_files_of_each_split_of_its_default_subset(xb):
+    write_documents("corpus", "en/a.parquet", "en/b.parquet", "en/c.parquet", "stray.parquet")
+    write("corpus/fr/a.parquet", POINTER)
+    english = subset("en", train="en/[ab].*", test=["en/c.parquet"]) | {"default": True}
+    write("corpus/README.md", card(english, subset("fr", train="fr/*")))
+    result = xb("prepare", job("corpus"))
+    assert prepared(result) == stock_splits("corpus")
+    assert "fr/a.parquet: of the subset fr, not en" in result.out
+
+
+def test_of_several_subsets_the_user_chooses(xb):
+    write_documents("corpus", "en/train.jsonl", "en/test.jsonl", "fr/train.jsonl")
+    write("corpus/README.md", card(subset("en", train="en/train*", test="en/test*"), subset("fr", train="fr/*")))
+    assert "has 2 subsets and no default one" in xb("prepare", job("corpus")).err
+    english = {"training": texts("en/train.jsonl"), "test": texts("en/test.jsonl")}
+    assert prepared(xb("prepare", job("corpus/en"))) == english
+    shutil.rmtree("corpus/fr")
+    assert prepared(xb("prepare", job("corpus"))) == english
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (subset("default", train=["a.jsonl", "b/*"]), "lists b/* for the split train, and no file matches"),
+        (subset("default", train="a.jsonl") | {"field": "rows"}, "field, a setting that is not supported"),
+        ({"data_files": "a.jsonl"}, "its configs cannot be read"),
+    ],
+)
+def test_a_card_that_cannot_be_followed_is_an_error(xb, config, message):
+    write_documents("corpus", "a.jsonl")
+    write("corpus/README.md", card(config))
+    assert message in xb("prepare", job("corpus")).err
+
+
+def test_saved_data_sets_are_read_as_load_from_disk_reads_them(xb):
+    splits = {name: datasets.Dataset.from_dict({"text": texts(name, 5)}) for name in ("train", "test", "extra")}
+    datasets.DatasetDict(splits).save_to_disk("saved", num_shards={"train": 2, "test": 1, "extra": 1})
+    datasets.load_from_disk("saved")["train"].map(lambda row: {"text": row["text"].upper()})
+    stock = datasets.load_from_disk("saved")
+    expected = {"training": list(stock["train"]["text"]), "test": list(stock["test"]["text"])}
+    assert prepared(xb("prepare", job("saved"))) == expected
+    assert prepared(xb("prepare", job("saved/extra"))) == {"training": list(stock["extra"]["text"])}
+    os.remove("saved/train/data-00001-of-00002.arrow")
+    assert "data-00001-of-00002.arrow, which is missing" in xb("prepare", job("saved")).err
+
+
+def test_a_snapshot_in_the_hubs_cache_is_read_through_its_links(xb):
+    repository = Path("datasets--someone--corpus")
+    snapshot = repository / "snapshots/abc"
+    (snapshot / "data").mkdir(parents=True)
+    (repository / "snapshots/older").mkdir()
+    write(repository / "refs/main", "abc")
+    write_documents(repository / "blobs", "1f.parquet")
+    (repository / "blobs/1f.parquet").rename(repository / "blobs/1f")
+    (snapshot / "data/train-00000-of-00002.parquet").symlink_to("../../../blobs/1f")
+    for path in (repository, snapshot):
+        result = xb("prepare", job(str(path)))
+        assert prepared(result) == {"training": texts("1f.parquet")}
+        assert "has only 1 of the 2 shards data/train-*" in result.err
+    write(repository / "blobs/2e.incomplete", "")
+    assert "has not finished" in xb("prepare", job(str(snapshot))).err
+
+
+def test_data_beside_itself_is_read_once(xb):
+    write_documents("corpus", "a.jsonl", "b.jsonl", "b.parquet")
+    write("corpus/a.json", json.dumps([{"text": text} for text in texts("a.jsonl")]))
+    write("corpus/download.zip", zipped("b.jsonl", lines(texts("b.jsonl"))))
+    assert prepared(xb("prepare", job("corpus"))) == {"training": documents_of("a.jsonl", "b.jsonl", "b.parquet")}
+
+
+def test_check_lists_what_is_read_and_left_out_and_shows_samples(xb):
+    write("corpus/train.jsonl", lines(["one\n", "two \x1b", "three"]))
+    write_documents("corpus", "validation.jsonl", "README.md")
+    path = job("corpus", shuffle=False, seq_len=6)
+    out = xb("check", path, "--show", 2).out
+    assert "  train.jsonl (JSON): 3 documents, 17 tokens\n" in out
+    assert "corpus, left out:\n  README.md: a card or licence\n" in out
+    assert "Sample 1, from corpus at token 0:\n  'one\\n<|end|>t'\n" in out
+    assert "Sample 2, from corpus at token 6:\n  'wo \\x1b<|end|>t'\n" in out
+
+    report = json.loads(xb("check", path, "--show", 1, "--json").out)
+    (corpus,) = report["corpora"]
+    read = [(file["file"], file["split"], file["documents"]) for file in corpus["read"]]
+    assert read == [("train.jsonl", "training", 3), ("validation.jsonl", "validation", 3)]
+    assert corpus["left_out"] == [{"file": "README.md", "reason": "a card or licence"}]
+    assert [sample["tokens"] for sample in report["samples"]] == [[*b"one\n\0t"]]
+
+
+def test_evaluation_settings_are_idle_only_without_validation_data(xb):
+    write_documents("corpus", "train.jsonl")
+    arguments = ("check", job("corpus"), "--set", "eval.every_steps=2")
+    assert "eval.every_steps has no effect" in xb(*arguments).out
+    write_documents("corpus", "validation.jsonl")
+    assert "has no effect" not in xb(*arguments).out

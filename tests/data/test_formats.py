@@ -1,0 +1,199 @@
+"""Every format gives its documents, and a file that cannot be read is an error."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import zipfile
+from pathlib import Path
+
+import datasets
+import pyarrow
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.data.corpora import job, lines, parquet, prepared, write, write_documents, zstd
+
+TEXTS = ['she said "hi", twice\nand left', "山水; a\ttab 😀", "NA", "007"]
+RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+LINES = lines(TEXTS)
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 12345\n"
+
+
+def table(delimiter=",", documents=TEXTS):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("id", "text"), *enumerate(documents)])
+    return text.getvalue()
+
+
+def arrow(writer, kind=None, **options):
+    sink = pyarrow.BufferOutputStream()
+    content = pyarrow.table({"text": pyarrow.array(TEXTS, kind)})
+    with writer(sink, content.schema, options=pyarrow.ipc.IpcWriteOptions(**options)) as opened:
+        opened.write_table(content, max_chunksize=3)
+    return sink.getvalue().to_pybytes()
+
+
+def zipped(name, content):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+STOCK = {
+    "a.parquet": parquet(TEXTS, row_group_size=3),
+    "a.arrow": arrow(pyarrow.ipc.new_stream),
+    "file.arrow": arrow(pyarrow.ipc.new_file, pyarrow.large_string(), compression="zstd"),
+    "a.json": json.dumps(RECORDS, indent=2),
+    "strings.json": json.dumps(TEXTS),
+    "a.jsonl.bz2": bz2.compress(LINES),
+    "a.zip": zipped("inner/a.jsonl", LINES),
+}
+OTHERS = {
+    "a.csv": table().encode("utf-8-sig"),
+    "semicolons.csv": table(";").encode("utf-16"),
+    "a.tsv.gz": gzip.compress(table("\t").encode()),
+    "a.jsonl.zst": zstd(LINES[:30]) + zstd(LINES[30:]),
+    "a.jsonl.xz": lzma.compress(LINES),
+    "a.jsonl.lz4": pyarrow.compress(LINES, "lz4", asbytes=True),
+    "a.parquet.gzip": parquet(TEXTS, compression="gzip"),
+    "a.parquet.gz": gzip.compress(parquet(TEXTS)),
+    "categories.feather": arrow(pyarrow.ipc.new_file, pyarrow.dictionary(pyarrow.int8(), pyarrow.string())),
+    "binary.parquet": parquet([text.encode() for text in TEXTS]),
+    "indented.json": "".join(json.dumps(record, indent=1) for record in RECORDS),
+    "joined.jsonl": b"".join(b"\xef\xbb\xbf" + line for line in LINES.splitlines(keepends=True)),
+    "part-00000": LINES,
+    "part-00001.gz": gzip.compress(LINES),
+    "000000_0": parquet(TEXTS),
+    "part-00002": table(),
+    "a.jsonl.001": LINES,
+    "records.txt": LINES,
+    "packed.jsonl": gzip.compress(LINES),
+}
+
+
+@pytest.mark.parametrize("name", [*STOCK, *OTHERS])
+def test_a_file_gives_its_records_alone_and_in_a_folder(xb, name):
+    write(f"corpus/{name}", (STOCK | OTHERS)[name])
+    assert prepared(xb("prepare", job(f"corpus/{name}"))) == {"training": TEXTS}
+    assert prepared(xb("prepare", job("corpus"))) == {"training": TEXTS}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", STOCK)
+def test_the_datasets_library_reads_the_same(xb, name):
+    write(f"corpus/{name}", STOCK[name])
+    stock = datasets.load_dataset(str(Path("corpus").resolve()), cache_dir="stock", split="train")
+    assert prepared(xb("prepare", job("corpus"))) == {"training": list(stock["text"])}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("b.parquet", parquet(TEXTS)[:-9], "b.parquet cannot be read as Parquet"),
+        ("b.parquet", b"", "b.parquet cannot be read as Parquet"),
+        ("b.parquet", POINTER, "b.parquet is a Git LFS pointer"),
+        ("b.txt", POINTER, "b.txt is a Git LFS pointer"),
+        ("b.parquet", parquet([[1, 2]]), "holds list<element: int64>, but must hold text"),
+        ("b.arrow", arrow(pyarrow.ipc.new_stream)[:-30], "b.arrow cannot be read as Arrow"),
+        ("b.jsonl.zst", zstd(LINES)[:-5], "b.jsonl.zst cannot be read"),
+        ("b.jsonl.gz", gzip.compress(LINES)[:-5], "b.jsonl.gz cannot be read"),
+        ("b.jsonl.gz", b"", "b.jsonl.gz cannot be read"),
+        ("b.json", json.dumps(RECORDS)[:-1], "b.json:1: not JSON"),
+        ("b.json", json.dumps({"data": RECORDS}), "b.json:1: no key 'text'"),
+        ("b.json", '{"body": "a"}\n{"body": "b"}', "b.json:1: no key 'text'"),
+        ("b.jsonl", '["a", "b"]\n["c", "d"]', "expected one object per line"),
+        ("b.jsonl", "[" * 5000, "b.jsonl:1: "),
+        ("part-00001", LINES[:-9], "part-00001:4: not JSON"),
+        ("b.csv", 'id,text\n1,"cut\n2,short\n', "b.csv:2: a quote opens this field"),
+        ("b.csv", "id,text\n1,two,fields\n", "b.csv cannot be read as CSV"),
+        ("b.csv", "id,texts\n" + "1,a\n" * 99, "b.csv: no column 'text'. Set data.text_key. Did you mean texts?"),
+        ("b.csv", "id,text\n1,你好\n".encode("gbk"), "b.csv:2: this is not UTF-8 text"),
+        ("b.parquet.incomplete", b"PAR1", "a download that has not finished"),
+        (".cache/huggingface/download/x.incomplete", b"", "has not finished"),
+        ("b.xlsx", b"PK", "b.xlsx holds data in a form that is not read"),
+        ("b.tar.gz", gzip.compress(b"x"), "b.tar.gz is an archive"),
+        ("b.zip", b"PK", "b.zip cannot be read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
+)
+def test_one_bad_file_among_good_ones_is_an_error(xb, name, content, message):
+    write_documents("corpus", "a.jsonl")
+    write(f"corpus/{name}", content)
+    result = xb("prepare", job("corpus"))
+    assert (result.status, message in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize("path", ["corpus", "corpus/*"])
+@pytest.mark.parametrize("name", ["b.jsonl", "b.parquet", "more"])
+def test_a_dangling_link_among_the_shards_is_an_error(xb, path, name):
+    write_documents("corpus", "a.jsonl")
+    os.symlink("../gone", f"corpus/{name}")
+    result = xb("prepare", job(path))
+    assert result.status == 2
+    assert f"{name} is a link to ../gone, which does not exist" in result.err
+
+
+def test_quotes_are_text_in_a_table_that_has_no_quoting(xb):
+    documents = ['"Well," she said', '"an open quote', 'a 12" record']
+    write("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in documents))
+    assert prepared(xb("prepare", job("a.tsv"))) == {"training": documents}
+
+
+def test_a_row_may_be_longer_than_pyarrows_block(xb):
+    documents = [*(f"row {number}" for number in range(30_000)), "long\n" * 300_000, "last"]
+    write("a.csv", table(documents=documents))
+    assert prepared(xb("prepare", job("a.csv"))) == {"training": documents}
+
+
+def test_rows_without_text_are_counted(xb):
+    write("a.parquet", parquet([None, "some text", "", "more text"]))
+    result = xb("prepare", job("a.parquet"))
+    assert prepared(result) == {"training": ["some text", "more text"]}
+    assert "2 documents, 20 tokens, 2 without text" in result.out
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
+def test_an_encoding_is_named_and_a_byte_order_mark_overrules_it(xb, name):
+    content = {"a.txt": "你好。世界", "a.jsonl": '{"text": "你好。世界"}', "a.csv": "text\n你好。世界"}[name]
+    write(name, content.encode("gbk"))
+    refusal = xb("prepare", job(name))
+    assert refusal.status == 2
+    assert name in refusal.err
+    assert "data.encoding" in refusal.err
+    for encoding in ("gbk", "utf-8-sig", "utf-16"):
+        write(name, content.encode(encoding))
+        assert prepared(xb("prepare", job(name, encoding="gbk"))) == {"training": ["你好。世界"]}
+
+
+def test_the_encoding_is_part_of_the_caches_key(xb):
+    write("a.txt", "山水山水".encode("gbk"))
+    assert prepared(xb("prepare", job("a.txt"))) == {"training": ["ɽˮɽˮ"]}
+    assert prepared(xb("prepare", job("a.txt", encoding="gbk"))) == {"training": ["山水山水"]}
+
+
+STRINGS = st.text('ab "\\\n{[,😀é', max_size=150)
+VALUES = st.recursive(
+    st.none() | st.integers(-99, 99) | STRINGS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["text", "k"]), inner),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.tuples(VALUES, STRINGS, VALUES), max_size=3), st.booleans(), st.booleans())
+def test_json_that_overflows_the_window_reads_as_it_was_written(monkeypatch, rows, as_array, escaped):
+    from xbackend.data.corpus import json_records
+
+    records = [{"before": before, "text": text, "after": after} for before, text, after in rows]
+    dumped = [json.dumps(value, ensure_ascii=escaped) for value in ([records] if as_array else records)]
+    stretch = json_records._STRETCH.pattern.replace("{1,256}", "{1,3}").replace("{1,1024}", "{1,2}")
+    monkeypatch.setattr(json_records, "_STRETCH", json_records.re.compile(stretch))
+    monkeypatch.setattr(json_records, "_WINDOW_CHARACTERS", 30)
+    monkeypatch.setattr(json_records, "read_lines", lambda *_: iter("\n".join(dumped)))
+    passages = json_records.json_passages(Path("a.json"), "text", "utf-8")
+    assert [passage.text for passage in passages] == [record["text"] for record in records]

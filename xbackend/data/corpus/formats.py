@@ -1,0 +1,128 @@
+"""What a file is, by its name and by how it begins."""
+
+import csv
+import io
+import re
+from enum import StrEnum
+from pathlib import Path, PurePath
+
+from xbackend.data.corpus.compression import CODEC_ENDINGS, PARQUET_SIGNATURE, read_chunks
+from xbackend.errors import InputError
+from xbackend.text_files import decoded_chunks
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "JSON"
+    CSV = "CSV"
+    PARQUET = "Parquet"
+    ARROW = "Arrow"
+
+
+FORMAT_ENDINGS = {
+    **dict.fromkeys((".txt", ".text", ".md"), Format.TEXT),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines", ".jl"), Format.JSON),
+    **dict.fromkeys((".csv", ".tsv"), Format.CSV),
+    **dict.fromkeys((".parquet", ".parq", ".pq"), Format.PARQUET),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), Format.ARROW),
+}
+TOKEN_ENDINGS = (".bin", ".idx")
+ARCHIVE_ENDINGS = (".7z", ".rar", ".tar", ".tgz", ".zip")
+#: These hold data sets, in forms that are not read.
+UNREAD_ENDINGS = (
+    *(".avro", ".orc", ".lance", ".vortex", ".mds", ".tfrecord", ".tfrecords", ".h5", ".hdf5", ".npy", ".npz"),
+    *(".xls", ".xlsx", ".ods", ".sqlite", ".pkl", ".pickle", ".warc", ".wet", ".br", ".snappy", ".lzo", ".deflate"),
+)
+UNFINISHED_ENDINGS = (".incomplete", ".part", ".partial", ".crdownload", ".download", ".aria2", ".gstmp")
+
+_ARROW_SIGNATURES = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
+_START_BYTES = 1 << 16
+_JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+_DOCUMENTATION = (
+    "readme|licen[cs]es?|unlicense|copying|copyright|notice|citation|changelog|authors|contributing|contributors|"
+    "code_of_conduct|datasheet|data(set)?[-_]?card|terms[-_]of[-_]use|requirements"
+)
+#: In small letters only the word itself counts, since `license_plates.txt` may be data and `LICENSE-MIT` is not.
+_CARD_OR_LICENCE = re.compile(
+    rf"(?i:{_DOCUMENTATION}|readme[-_.][a-z_-]+|licen[cs]e[-_.](mit|apache|cc|odc|gpl|bsd|data|code).*)"
+    r"|([A-Z_-]+[-_])?(README|LICEN[CS]E|COPYING)([-_.].*)?"
+)
+_METADATA = re.compile(
+    r"(dataset_infos?|dataset_dict|state|config|dataset-metadata|croissant|datapackage)\.json|dummy_data\.zip"
+    r"|_(success|started|committed|metadata|common_metadata)(_\d+)?"
+    r"|(md5|sha\d*|check)sums?(\.\w+)?|.*\.(md5|sha\d+|crc|lock|idx\.npy|idx\.info)",
+    re.IGNORECASE,
+)
+_COMPUTED_BY_DATASETS = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
+
+
+def uncompressed_name(path: PurePath) -> PurePath:
+    if path.suffix.lower() in CODEC_ENDINGS:
+        return path.with_suffix("")
+    return path
+
+
+def ending(path: PurePath) -> str:
+    """In small letters, and without that of a compression."""
+    return uncompressed_name(path).suffix.lower()
+
+
+def bare_name(path: PurePath) -> str:
+    """The file's name without the endings of its format and compression."""
+    name = uncompressed_name(path)
+    if ending(path) in (*FORMAT_ENDINGS, *ARCHIVE_ENDINGS):
+        return name.stem
+    return name.name
+
+
+def why_no_data(path: PurePath) -> str | None:
+    """What a file is whose name shows that it only accompanies data."""
+    is_prose = FORMAT_ENDINGS.get(ending(path), Format.TEXT) is Format.TEXT
+    if is_prose and _CARD_OR_LICENCE.fullmatch(bare_name(path)):
+        return "a card or licence"
+    if _METADATA.fullmatch(path.name) or (path.name.startswith("_") and path.suffix == ".json"):
+        return "metadata"
+    if _COMPUTED_BY_DATASETS.fullmatch(path.name):
+        return "a result that the datasets library cached"
+    return None
+
+
+def format_of(path: Path, text_key: str, encoding: str) -> Format:
+    """Records are known by their content too, so that no name gets them trained on as raw text."""
+    if ending(path) in ARCHIVE_ENDINGS:
+        raise InputError(f"{path} is an archive that is not read. Unpack it, or move it out of data.path.")
+    if ending(path) in UNREAD_ENDINGS:
+        raise InputError(
+            f"{path} holds data in a form that is not read. "
+            "Convert it to JSON Lines or Parquet, or move it out of data.path."
+        )
+    by_name = FORMAT_ENDINGS.get(ending(path))
+    start = next(read_chunks(path, _START_BYTES), b"")
+    if start.startswith(PARQUET_SIGNATURE):
+        return Format.PARQUET
+    if start.startswith(_ARROW_SIGNATURES):
+        return Format.ARROW
+    if by_name not in (None, Format.TEXT):
+        return by_name
+    text = _first_text(path, encoding)
+    if _JSON_RECORD.match(text) and (by_name is None or re.search(rf'"{re.escape(text_key)}"\s*:', text)):
+        return Format.JSON
+    if by_name is None:
+        _, names = csv_header(path, text_key, encoding)
+        if len(names) > 1 and text_key in names:
+            return Format.CSV
+    return Format.TEXT
+
+
+def csv_header(path: Path, text_key: str, encoding: str) -> tuple[str, list[str]]:
+    """The delimiter under which the first row has `text_key`, or else the usual one, and the names that it gives."""
+    start = _first_text(path, encoding).lstrip("\r\n")
+    delimiters = "\t,;|" if ending(path) == ".tsv" else ",;\t|"
+    headers = {one: next(csv.reader(io.StringIO(start, newline=""), delimiter=one), []) for one in delimiters}
+    delimiter = next((one for one in delimiters if text_key in headers[one]), delimiters[0])
+    return delimiter, headers[delimiter]
+
+
+def _first_text(path: Path, encoding: str) -> str:
+    return next(decoded_chunks(read_chunks(path, _START_BYTES), path, encoding), "")

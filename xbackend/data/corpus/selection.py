@@ -1,0 +1,80 @@
+"""Which of the listed files a job trains on, validates on and tests on. No file is in two of those parts."""
+
+import os
+from collections.abc import Sequence
+
+from xbackend.data.corpus.listing import Listing
+from xbackend.data.corpus.splits import TEST, TRAIN, VALIDATION
+from xbackend.data.corpus.walk import Found
+from xbackend.digests import file_digests
+from xbackend.errors import InputError
+
+
+def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares: Sequence[float]) -> None:
+    """Leaves out the files that the job does not use. `evaluation` is of `eval.path`, and `shares` is `data.split`."""
+    if evaluation:
+        _keep_validation(evaluation)
+        everything = [file for listing in listings for file in listing.read]
+        for file in _among(everything, evaluation.read):
+            file.left_out = "held out by eval.path"
+
+    # A file that the job names by itself is trained on, also where another entry's folder would hold it out.
+    named = [file for listing in listings if listing.is_one_file for file in listing.read]
+    for file in _among(_held_out(listings), named):
+        file.left_out = "named for training by data.path"
+    training = [file for listing in listings for file in listing.of_split(TRAIN)]
+    for file in _among(training, _held_out(listings)):
+        file.left_out = "the same as a held-out file"
+
+    for listing in listings:
+        if not listing.of_split(TRAIN):
+            raise InputError(_nothing_to_train_on(listing))
+        if evaluation or any(shares[1:2]):
+            for file in listing.of_split(VALIDATION):
+                file.left_out = "a validation split, and the job names other validation data"
+        if any(shares[2:]):
+            for file in listing.of_split(TEST):
+                file.left_out = "a test split, and data.split gives other test data"
+
+
+def _held_out(listings: Sequence[Listing]) -> list[Found]:
+    return [file for listing in listings for file in listing.read if file.split != TRAIN]
+
+
+def _keep_validation(evaluation: Listing) -> None:
+    """Of a data set with splits, `eval.path` means the validation split, or else the test split."""
+    chosen = next(split for split in (VALIDATION, TEST, TRAIN) if evaluation.of_split(split))
+    for file in evaluation.read:
+        if file.split == chosen:
+            file.split = VALIDATION
+        else:
+            file.left_out = f"not of the {chosen} split"
+
+
+def _among(files: Sequence[Found], others: Sequence[Found]) -> list[Found]:
+    """The `files` that are one of the `others`, by whatever link, or a copy of one."""
+    if not others:
+        return []
+    common_sizes = ({_size(file) for file in files} & {_size(file) for file in others}) - {0}
+    suspects = [file for file in files if _size(file) in common_sizes]
+    digests = set(file_digests([file.path for file in others if _size(file) in common_sizes]))
+    own_digests = file_digests([file.path for file in suspects])
+    return [file for file, digest in zip(suspects, own_digests, strict=True) if digest in digests]
+
+
+def _size(file: Found) -> int:
+    """A file that cannot be read has none. It is refused when it is read."""
+    return file.path.stat().st_size if os.path.isfile(file.path) else 0
+
+
+def _nothing_to_train_on(listing: Listing) -> str:
+    if any(file.left_out == "held out by eval.path" for file in listing.files):
+        return (
+            f"data.path: {listing.entry} has nothing to train on but what eval.path holds out. "
+            "Give eval.path other files, or use data.split in its place."
+        )
+    example = (listing.read or listing.files)[0]
+    return (
+        f"data.path: {listing.entry} has only held-out data, such as {example.name}. "
+        "Add its training split, or name the files that you do want to train on."
+    )
