@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from xbackend.backend import Backend, MemoryStats
+from xbackend.host_memory import host_memory
 from xbackend.spec.intents import Intents
 
 from . import gloo, products
@@ -48,7 +49,7 @@ class CpuBackend(Backend):
         return resident_memory()
 
     def memory_capacity(self) -> int:
-        return int(psutil.virtual_memory().total)
+        return host_memory().total_bytes
 
     def release_memory(self) -> None:
         trim_heap()

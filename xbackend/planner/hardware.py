@@ -1,14 +1,14 @@
 """The table of devices: each backend's own rows, the user's over them, and which row this machine is."""
 
 import os
-import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
 
-import psutil
 from pydantic import Field
 
+from xbackend.documents import parse_toml, read_document
 from xbackend.errors import InputError, suggest
+from xbackend.host_memory import host_memory
 from xbackend.job.problems import validate
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
@@ -82,7 +82,7 @@ def hardware_table(extra: Path | None = None) -> dict[str, Hardware]:
 def _read(path: Path, table: dict[str, Hardware]) -> list[str]:
     """Adds its rows to `table`, and returns their names."""
     try:
-        rows = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        rows = parse_toml(read_document(path), path)
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is no table of hardware: {getattr(error, 'strerror', error)}.") from None
     if not rows or not all(isinstance(row, dict) for row in rows.values()):
@@ -92,7 +92,7 @@ def _read(path: Path, table: dict[str, Hardware]) -> list[str]:
             raise InputError(f"{path}: {name} is like {like!r}, which is unknown. {suggest(str(like), table)}")
         values = (table[like].model_dump() | {"matches": ""} if like else {}) | row | {"name": name}
         if values.get("is_memory_shared"):
-            values.setdefault("memory_gib", psutil.virtual_memory().total / GIB)
+            values.setdefault("memory_gib", host_memory().total_bytes / GIB)
         table[name] = validate(Hardware, values, lambda key, name=name: f"{path}: [{name}]")  # type: ignore[misc]
         try:
             backend_spec(table[name].platform)
