@@ -1,10 +1,12 @@
 """Each tracker is read back with its own library. W&B's server is a stand-in on loopback."""
 
+import collections
 import contextlib
 import errno
 import gzip
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,14 +19,16 @@ from pathlib import Path
 import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from tests.checkpoint.runs import train
-from tests.jobs import column, write_job
+from tests.jobs import column, exhaustive, write_job
 from xbackend.errors import RunError
 from xbackend.job.schema import Job
 from xbackend.training import tracker_wandb
 from xbackend.training import trackers as module
 from xbackend.training.folder import RunFolder
+from xbackend.training.metrics import json_lines
 from xbackend.training.trackers import trackers
 
 KEY = "k" * 40
@@ -37,13 +41,14 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.runs, self.history, self.exit_codes = [], {}, [], []
+        self.requests, self.runs, self.exit_codes = [], {}, []
+        self.histories = collections.defaultdict(list)
 
     def answer(self, path, body):
         self.requests.append((path, body))
         if path.endswith("file_stream"):
             if chunk := body.get("files", {}).get("wandb-history.jsonl"):
-                self.history[chunk["offset"] :] = chunk["content"]
+                self.histories[path.split("/")[-2]][chunk["offset"] :] = chunk["content"]
             self.exit_codes += [body["exitcode"]] if "exitcode" in body else []
             return {}
         given = body.get("variables") or {}
@@ -51,14 +56,15 @@ class Server(ThreadingHTTPServer):
         if "upsertBucket" in body.get("query", ""):
             name = given.get("name") or given["id"]
             self.runs.setdefault(name, {}).update({key: x for key, x in given.items() if x})
-            bucket = {"id": name, "name": name, "project": project, "historyLineCount": len(self.history)}
+            bucket = {"id": name, "name": name, "project": project, "historyLineCount": len(self.histories[name])}
             return {"data": {"upsertBucket": {"bucket": bucket}}}
         if "createRunFiles" in body.get("query", ""):
             files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in given["files"]]
             return {"data": {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}}
         if "RunResumeStatus" in body.get("query", ""):
-            bucket = {"id": given["name"], "name": given["name"], "historyLineCount": len(self.history)}
-            bucket |= {"historyTail": json.dumps(self.history[-1:]), "eventsTail": "[]", "config": "{}"}
+            history = self.histories[given["name"]]
+            bucket = {"id": given["name"], "name": given["name"], "historyLineCount": len(history)}
+            bucket |= {"historyTail": json.dumps(history[-1:]), "eventsTail": "[]", "config": "{}"}
             bucket |= {"summaryMetrics": "{}", "logLineCount": 0, "eventsLineCount": 0, "wandbConfig": '{"t": 1}'}
             return {"data": {"model": project | {"bucket": bucket if given["name"] in self.runs else None}}}
         return {"data": {"viewer": {"id": "u", "entity": "team", "username": "me", "flags": "{}"}}}
@@ -98,16 +104,26 @@ def server(tmp_path):
 def job_with(*names):
     output = {name: name in names for name in ("tensorboard", "wandb", "visualdl")}
     model = {"source": f"https://me:{SECRET}@models.invalid/llama"}
-    return Job.model_validate({"output": output, "model": model, "env": {"HF_TOKEN": SECRET, "NCCL_ALGO": "Ring"}})
+    job = Job.model_validate({"output": output, "env": {"HF_TOKEN": SECRET, "NCCL_ALGO": "Ring"}})
+    return job.with_values(model=model)
 
 
 def log(name, steps, shift=0.0, fails=False):
     """The loss of an update is its step plus `shift`. The second was skipped."""
     Path("run").mkdir(exist_ok=True)
-    with contextlib.suppress(RunError), trackers(job_with(name), RunFolder(Path("run")), steps[0]) as (record,):
+    folder = RunFolder(Path("run"))
+    if steps[0] > 1:
+        folder.begin(job_with(name), rehearsal=False, resumed_step=steps[0] - 1)
+    with (
+        contextlib.suppress(RunError),
+        json_lines(folder.metrics) as write,
+        trackers(job_with(name), folder, steps[0]) as (record,),
+    ):
         for step in steps:
             initial = {"initial_eval_loss": 9.0} if step == 1 else {}
-            record({"step": step, "loss": step + shift, "grad_norm": None if step == 2 else 1.0} | initial)
+            metrics = {"step": step, "loss": step + shift, "grad_norm": None if step == 2 else 1.0} | initial
+            write(metrics)
+            record(metrics)
         if fails:
             raise RunError("failed")
 
@@ -124,7 +140,9 @@ def read_visualdl(key):
 
 
 def read_wandb(server, key):
-    return [(row["_step"], row[key]) for row in map(json.loads, server.history) if key in row]
+    """Of the W&B run that the folder has logged to last."""
+    history = server.histories[Path("run/wandb/run-id").read_text().split()[-1]]
+    return [(row["_step"], row[key]) for row in map(json.loads, history) if key in row]
 
 
 def sync():
@@ -159,6 +177,16 @@ def test_a_resumed_run_replaces_the_updates_that_it_makes_again(name, read, capf
     assert capfd.readouterr() == ("", "")
 
 
+def test_tensorboards_files_hold_no_value_that_was_replaced():
+    """Most readers go through the records one by one, and know no mark of a restart."""
+    log("tensorboard", range(1, 6), fails=True)
+    log("tensorboard", range(3, 5), shift=0.5)
+    loaders = [LegacyEventFileLoader(str(path)) for path in sorted(Path("run/tensorboard").iterdir())]
+    events = [event for loader in loaders for event in loader.Load()]
+    losses = [(event.step, x.simple_value) for event in events for x in event.summary.value if x.tag == "loss"]
+    assert losses == [(1, 1), (2, 2), (3, 3.5), (4, 4.5)]
+
+
 def test_visualdl_cuts_off_a_torn_record():
     log("visualdl", range(1, 3))
     with next(Path("run/visualdl").iterdir()).open("ab") as file:
@@ -176,7 +204,7 @@ def test_a_folder_is_one_wandb_run_with_each_update_once_and_no_secret(server, c
 
     before = hooks()
     log("wandb", range(1, 6), fails=True)
-    log("wandb", range(4, 8), shift=0.5)
+    log("wandb", range(6, 8), shift=0.5)
     assert read_wandb(server, "loss") == [(1, 1), (2, 2), (3, 3), (4, 4), (5, 5), (6, 6.5), (7, 7.5)]
     assert read_wandb(server, "eval_loss") == [(0, 9)]
     assert server.exit_codes == [1, 0]
@@ -186,6 +214,36 @@ def test_a_folder_is_one_wandb_run_with_each_update_once_and_no_secret(server, c
     assert SECRET not in str(server.requests)
     assert capfd.readouterr() == ("", f"xb: W&B has this run at {server.url}/team/project/runs/{name}\n" * 2)
     assert (hooks(), wandb_processes()) == (before, [])
+
+
+@pytest.mark.parametrize("mode", ["online", exhaustive("offline")])
+def test_wandb_shows_the_updates_that_were_made_again_after_a_crash(mode, server, monkeypatch):
+    os.environ.update(WANDB_MODE=mode, WANDB_API_KEY=KEY)
+    monkeypatch.setattr(module, "_FAILING_SECONDS", 60)
+    log("wandb", range(1, 7), fails=True)
+    log("wandb", range(4, 6), shift=0.5)
+    if mode == "offline":
+        log("wandb", range(6, 7), shift=0.25)
+        sync()
+    assert read_wandb(server, "loss")[:5] == [(1, 1), (2, 2), (3, 3), (4, 4.5), (5, 5.5)]
+    assert read_wandb(server, "loss")[5:] == ([(6, 6.25)] if mode == "offline" else [])
+    assert read_wandb(server, "eval_loss") == [(0, 9)]
+    assert [step for step, _ in read_wandb(server, "grad_norm")][:3] == [1, 3, 4]
+    assert len(server.runs) == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("how", ["set aside", "deleted"])
+def test_a_run_that_starts_again_under_the_users_own_id_shows_its_own_values(how, server):
+    os.environ.update(WANDB_MODE="online", WANDB_API_KEY=KEY, WANDB_RUN_ID="mine")
+    log("wandb", range(1, 4))
+    if how == "deleted":
+        shutil.rmtree("run")
+    else:
+        RunFolder(Path("run")).begin(job_with(), rehearsal=False)
+    log("wandb", range(1, 3), shift=0.5)
+    assert read_wandb(server, "loss") == [(1, 1.5), (2, 2.5)]
+    assert len(server.histories["mine"]) == 4
 
 
 @pytest.mark.exhaustive
@@ -216,7 +274,7 @@ def test_a_rehearsal_never_goes_online(server):
 
 def test_the_offline_parts_of_a_resumed_run_sync_to_one(server):
     log("wandb", range(1, 6))
-    log("wandb", range(4, 8))
+    log("wandb", range(6, 8))
     assert not server.requests
     sync()
     assert len(server.runs) == 1

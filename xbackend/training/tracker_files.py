@@ -8,14 +8,16 @@ import contextlib
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from xbackend.training.metrics import Metrics, Recorder
 
-#: Before each of VisualDL's records.
+#: Before each record, in both formats.
 _LENGTH = struct.Struct("<Q")
+#: TensorBoard has a checksum after a record's length, and another after its content.
+_CHECKSUM_BYTES = 4
 
 
 @contextlib.contextmanager
@@ -24,7 +26,15 @@ def tensorboard(folder: Path, first_step: int) -> Iterator[Recorder]:
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.record_writer import RecordWriter
 
+    def step_of(content: bytes) -> int:
+        event = Event.FromString(content)
+        return int(event.step) if event.HasField("summary") else 0
+
     folder.mkdir(exist_ok=True)
+    # Not every reader heeds the mark below: TensorBoard's own fast loader drops old values only tag by tag.
+    for path in folder.glob("events.out.tfevents.*"):
+        with contextlib.suppress(PermissionError), path.open("r+b") as earlier:
+            earlier.truncate(_bytes_before(earlier, first_step, step_of, _CHECKSUM_BYTES))
     with (folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}").open("ab") as file:
 
         def write(**fields: object) -> None:
@@ -36,7 +46,7 @@ def tensorboard(folder: Path, first_step: int) -> Iterator[Recorder]:
             write(step=metrics["step"], summary=Summary(value=values))
 
         write(file_version="brain.Event:2")
-        # Makes TensorBoard forget the updates that a resumed run is about to repeat.
+        # Makes a TensorBoard that is running forget the updates that a resumed run is about to repeat.
         write(step=first_step, session_log=SessionLog(status=SessionLog.START))
         yield record
 
@@ -45,11 +55,15 @@ def tensorboard(folder: Path, first_step: int) -> Iterator[Recorder]:
 def visualdl(folder: Path, first_step: int) -> Iterator[Recorder]:
     """VisualDL shows one file of a folder, so a resumed run goes on in that file."""
     from visualdl.component.base_component import scalar
+    from visualdl.proto.record_pb2 import Record
     from visualdl.writer.record_writer import RecordWriter
+
+    def step_of(content: bytes) -> int:
+        return int(Record.FromString(content).values[0].id)
 
     folder.mkdir(exist_ok=True)
     with (folder / "vdlrecords.0000000000.log").open("a+b") as file:
-        file.truncate(_bytes_before(file, first_step) if first_step > 1 else 0)
+        file.truncate(_bytes_before(file, first_step, step_of, checksum_bytes=0) if first_step > 1 else 0)
 
         def record(metrics: Metrics) -> None:
             for key in metrics.keys() - {"step"}:
@@ -60,14 +74,23 @@ def visualdl(folder: Path, first_step: int) -> Iterator[Recorder]:
         yield record
 
 
-def _bytes_before(file: BinaryIO, step: int) -> int:
+def _bytes_before(file: BinaryIO, step: int, step_of: Callable[[bytes], int], checksum_bytes: int) -> int:
     """Up to the first record of `step` or later, or one that a crash left torn."""
-    from visualdl.proto.record_pb2 import Record
+    from google.protobuf.message import DecodeError
 
-    size, kept = file.seek(0, 2), file.seek(0)
+    size = file.seek(0, 2)
+    kept = 0
     while kept + _LENGTH.size <= size:
+        file.seek(kept)
         (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-        if not 0 < length <= size - kept - _LENGTH.size or Record.FromString(file.read(length)).values[0].id >= step:
+        end = kept + _LENGTH.size + length + 2 * checksum_bytes
+        if length == 0 or end > size:
             break
-        kept += _LENGTH.size + length
+        file.seek(checksum_bytes, 1)
+        try:
+            if step_of(file.read(length)) >= step:
+                break
+        except DecodeError:
+            break
+        kept = end
     return kept

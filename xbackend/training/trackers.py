@@ -11,7 +11,7 @@ from xbackend.extras import require_extra
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.training.folder import RunFolder
-from xbackend.training.metrics import Metrics, Recorder
+from xbackend.training.metrics import Metrics, Recorder, points
 from xbackend.training.tracker_files import tensorboard, visualdl
 from xbackend.training.tracker_wandb import CLOSING_SECONDS, wandb
 
@@ -33,7 +33,7 @@ def require_trackers(job: Job) -> None:
 def trackers(job: Job, folder: RunFolder, first_step: int) -> Iterator[list[Recorder]]:
     """On the first rank. Updates from `first_step` on may have been recorded before, by a run that then failed."""
     wanted = {
-        "W&B": (job.output.wandb, wandb(job, folder)),
+        "W&B": (job.output.wandb, wandb(job, folder, first_step)),
         "TensorBoard": (job.output.tensorboard, tensorboard(folder.tensorboard, first_step)),
         "VisualDL": (job.output.visualdl, visualdl(folder.visualdl, first_step)),
     }
@@ -89,7 +89,7 @@ class _Feed:
             with contextlib.suppress(_TrainingFailed), tracker as record:
                 self.opened.set()
                 while not self._given_up.locked() and (metrics := self._backlog.get()) is not None:
-                    for point in _points(metrics):
+                    for point in points(metrics):
                         record(point)
                 if self._has_failed:
                     raise _TrainingFailed
@@ -102,11 +102,3 @@ class _Feed:
         if self._given_up.acquire(blocking=False):
             with contextlib.suppress(OSError):  # The log may be on the disk that is full.
                 note(f"warning: {self._name} gets no more updates: {cause}. Training and metrics.jsonl go on")
-
-
-def _points(metrics: Metrics) -> list[Metrics]:
-    """Without nulls, and with what was measured before the first update at step 0."""
-    figures = {key: value for key, value in metrics.items() if value is not None}
-    initial: Metrics = {key.removeprefix("initial_"): x for key, x in figures.items() if key.startswith("initial_")}
-    own: Metrics = {key: value for key, value in figures.items() if not key.startswith("initial_")}
-    return [{"step": 0} | initial, own] if initial else [own]
