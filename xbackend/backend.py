@@ -132,6 +132,10 @@ class Backend(ABC):
         self._join_group(rank=self.rank, world_size=self.world_size, timeout=self.group_timeout, **rendezvous)
         Backend.active = self
 
+    def select_device_in_thread(self) -> None:
+        """Make this rank's device the current one of a further thread, which would otherwise use the first."""
+        self._select_device(self.local_rank)
+
     def apply_timeout(self) -> None:
         """Give `group_timeout` to the groups that a library has made with torch's default."""
         for group in dist.distributed_c10d._world.pg_map:

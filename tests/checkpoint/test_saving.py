@@ -7,20 +7,26 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from tests.checkpoint.runs import steps_saved, train
 from tests.harness import spawn, wrap
 from tests.jobs import column, exhaustive, layout, write_job
+from tests.test_host_memory import lay_out_cgroups
+from xbackend import host_memory
 from xbackend.checkpoint import folders, meeting, saving, tensors
 from xbackend.checkpoint.tensors import StoredTensors, write_metadata, write_pieces
 from xbackend.errors import InputError, RunError
 from xbackend.pieces import Piece
 from xbackend.spec.registry import backend_spec
+from xbackend.training.long_work import LongWork
 from xbackend.training.loop import Trainer
 
 LAST = Path("run/checkpoints/step-00000003")
+#: The run stops after it, and so does not finish.
+ONE_UPDATE = "train.max_minutes=1e-9"
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ def test_a_failed_save_never_costs_the_last_checkpoint(xb, fault, steps):
     result = train(xb, "train.steps=5")
     assert "step-00000004, which was never completed" in result.err
     assert "after update 3" in result.err
-    assert os.listdir("run/checkpoints") == ["step-00000005"]
+    assert sorted(os.listdir("run/checkpoints")) == ["step-00000003", "step-00000005"]
     assert column("step") == [1, 2, 3, 4, 5]
 
 
@@ -114,7 +120,7 @@ def _outlive_a_rank(placement, job, blocking):
     backend.all_reduce(torch.zeros(1))
     if placement.rank:
         return None
-    held = meeting.Meeting("m", backend, (lambda: backend.all_reduce(torch.zeros(1))) if blocking else tuple)
+    held = meeting.Meeting("m", backend, LongWork(backend).run) if blocking else meeting.Meeting("m", backend)
     if not blocking:
         threading.Timer(0.2, held.hurry).start()
     try:
@@ -129,19 +135,26 @@ def test_a_save_does_not_wait_out_the_timeout_for_a_dead_rank(blocking, outcome)
 
 
 def little_memory():
-    saving.psutil = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=1000))
+    psutil.virtual_memory = lambda: SimpleNamespace(total=2**40, available=1000)
     saving.ThreadPoolExecutor = None
 
 
-def test_saving_blocks_where_the_host_has_no_room_for_a_copy(xb):
+def little_memory_in_a_container():
+    host_memory._OWN_PROCESS = lay_out_cgroups(2, "/job/task", {"job": {"memory.max": 2000, "memory.current": 1000}})
+    saving.ThreadPoolExecutor = None
+
+
+@pytest.mark.parametrize("fault", [little_memory, little_memory_in_a_container])
+def test_saving_blocks_where_the_host_has_no_room_for_a_copy(xb, fault):
     write_job(checkpoint={"every_steps": 2})
-    train(xb, fault=little_memory)
+    train(xb, fault=fault)
     assert steps_saved() == [2, 3]
 
 
 def test_the_limit_holds_across_restarts_and_spares_what_is_not_ours(xb):
-    write_job(checkpoint={"keep": 1})
-    train(xb)
+    write_job(checkpoint={"keep": 1}, train={"steps": 9})
+    for _ in range(3):
+        train(xb, ONE_UPDATE, status=75)
     theirs = [LAST / "notes.txt", LAST / "assets/mine.json", LAST.with_name("step-00000001") / "__0_0.distcp"]
     theirs += [LAST.with_name("step-00000003-best") / "checkpoint.json", Path("outside.txt")]
     for path in theirs:
@@ -150,19 +163,19 @@ def test_the_limit_holds_across_restarts_and_spares_what_is_not_ours(xb):
     manifest = json.loads((LAST / "checkpoint.json").read_text())
     manifest["files"].append("../../../outside.txt")
     (LAST / "checkpoint.json").write_text(json.dumps(manifest | {"checksum": None}))
-    for steps in (4, 5, 6):
-        train(xb, f"train.steps={steps}")
+    for _ in range(3):
+        train(xb, ONE_UPDATE, status=75)
     assert [path.name for path in folders.checkpoint_folders(LAST.parent)] == ["step-00000006"]
     assert [path.read_text() for path in theirs] == ["mine"] * len(theirs)
     assert {path for path in LAST.rglob("*") if path.is_file()} == set(theirs[:2])
 
 
 def test_a_checkpoint_that_the_user_linked_is_kept(xb):
-    write_job(checkpoint={"keep": 1})
-    train(xb)
-    Path("run/checkpoints/best").symlink_to(LAST.name)
-    train(xb, "train.steps=5", "checkpoint.every_steps=1")
-    assert sorted(os.listdir("run/checkpoints")) == ["best", "step-00000003", "step-00000005"]
+    write_job(checkpoint={"keep": 1}, train={"steps": 5})
+    train(xb, ONE_UPDATE, status=75)
+    Path("run/checkpoints/best").symlink_to("step-00000001")
+    train(xb, "checkpoint.every_steps=1")
+    assert sorted(os.listdir("run/checkpoints")) == ["best", "step-00000001", "step-00000005"]
 
 
 class Payload:
@@ -232,7 +245,7 @@ def test_a_damaged_or_newer_checkpoint_is_one_clear_error(xb):
         (".metadata", lambda content: content[:99], ".metadata cannot be read"),
         ("checkpoint.json", lambda content: content[:99], "cannot be read as JSON"),
         ("checkpoint.json", lambda content: content.replace(b'"samples"', b'"s"'), "samples in checkpoint.json"),
-        ("checkpoint.json", lambda content: content.replace(b'_version": 1', b'_version": 99'), "Upgrade"),
+        ("checkpoint.json", lambda content: content.replace(b'_version": ', b'_version": 99'), "Upgrade"),
     ]:
         content = (LAST / name).read_bytes()
         (LAST / name).write_bytes(damage(content))

@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -43,6 +43,16 @@ def saved_folders(root: Path) -> list[Path]:
         for path in _step_folders(root)
         if (path / MANIFEST).exists() or (any(path.glob("*.distcp")) and not (path / _UNFINISHED).exists())
     ]
+
+
+def readable_checkpoints(root: Path) -> list[Checkpoint]:
+    """The complete ones whose manifests can be read, oldest first. Their other files are not looked at."""
+    checkpoints = []
+    for folder in checkpoint_folders(root):
+        with contextlib.suppress(OSError, ValueError):
+            manifest = Manifest.model_validate(json.loads((folder / MANIFEST).read_bytes()))
+            checkpoints.append(Checkpoint(folder, manifest))
+    return checkpoints
 
 
 def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) -> Checkpoint:
@@ -94,12 +104,15 @@ def write_durably(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def prune(root: Path, keep: int | None) -> None:
-    """Delete the unfinished checkpoints, and all but the newest `keep`."""
-    older = checkpoint_folders(root)[:-keep] if keep else []
+def delete_unfinished(root: Path) -> None:
+    delete(root, checkpoint_folders(root, complete=False))
+
+
+def delete(root: Path, folders: Iterable[Path]) -> None:
+    """Delete these checkpoints of `root`, unless the user has linked to them."""
     # A link, such as `best`, was made by the user, and so was the choice to keep what it points at.
     linked = {os.path.realpath(path) for path in (*root.glob("*"), *root.parent.glob("*")) if path.is_symlink()}
-    for folder in (*checkpoint_folders(root, complete=False), *older):
+    for folder in folders:
         if os.path.realpath(folder) not in linked:
             _delete(folder)
 

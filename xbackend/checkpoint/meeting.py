@@ -11,14 +11,25 @@ import torch.distributed as dist
 from xbackend.backend import Backend
 
 T = TypeVar("T")
+#: Runs each rank's own work, and returns once all ranks have done theirs.
+Together = Callable[[Callable[[], None]], None]
 _LONGEST_NAP, _HURRIED_SECONDS = 0.2, 30.0
 
 
-class Meeting:
-    """The store cannot tell a dead rank from a slow one. `barrier` is for when training waits, and a collective can."""
+def _alone(work: Callable[[], None]) -> None:
+    work()
 
-    def __init__(self, name: str, backend: Backend, barrier: Callable[[], object] = tuple) -> None:
-        self._name, self._backend, self._barrier = name, backend, barrier
+
+class Meeting:
+    """The store cannot tell a dead rank from a slow one, so it is waited for until a collective fails.
+
+    In the background, that is one of training's, and `hurry` is then called. Where training waits, `together` has them.
+    """
+
+    def __init__(self, name: str, backend: Backend, together: Together = _alone) -> None:
+        self._name = name
+        self._backend = backend
+        self._together = together
         self._store: Any = dist.distributed_c10d._get_default_store()
         self._is_hurried, self._own_seconds = False, 0.0
 
@@ -28,16 +39,22 @@ class Meeting:
 
     def hold(self, work: Callable[[], T], conclude: Callable[[list[T]], None]) -> str | None:
         """Every rank does its `work`, and the first concludes from all results. Each returns the first failure."""
-        rank, started = self._backend.rank, time.monotonic()
-        try:
-            self._send(f"rank {rank}", work())
-        except Exception as error:  # torch reports a full disk as a RuntimeError.
-            self._send(f"rank {rank}", OSError(f"rank {rank}: {error}"))
-        self._own_seconds = time.monotonic() - started
-        self._barrier()
-        if rank == 0:
-            self._send("the outcome", self._outcome(conclude))
-        self._barrier()
+        rank = self._backend.rank
+
+        def send_result() -> None:
+            started = time.monotonic()
+            try:
+                self._send(f"rank {rank}", work())
+            except Exception as error:  # torch reports a full disk as a RuntimeError.
+                self._send(f"rank {rank}", OSError(f"rank {rank}: {error}"))
+            self._own_seconds = time.monotonic() - started
+
+        def send_outcome() -> None:
+            if rank == 0:
+                self._send("the outcome", self._outcome(conclude))
+
+        self._together(send_result)
+        self._together(send_outcome)
         try:
             return cast("str | None", self._receive("the outcome"))
         except TimeoutError as error:
@@ -63,8 +80,6 @@ class Meeting:
         started = time.monotonic()
         while not self._store.check([f"{self._name}/{key}"]):
             waited = time.monotonic() - started
-            if waited > self._backend.intents.timeout_seconds:
-                raise TimeoutError(f"{key} is overdue by backend.timeout_seconds")
             if self._is_hurried and waited > _HURRIED_SECONDS + self._own_seconds:
                 raise TimeoutError(f"{key} did not come")
             time.sleep(min(0.002 + waited / 20, _LONGEST_NAP))

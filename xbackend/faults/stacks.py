@@ -26,10 +26,16 @@ def where() -> tuple[list[FrameSummary], str]:
     main = stacks.get(threading.main_thread().ident, [])
     text = as_text(main)
     for thread in threading.enumerate():
-        # An executor's thread idles in `_worker`.
-        if thread.name.startswith(_HELPERS) and (own := stacks.get(thread.ident)) and own[-1].name != "_worker":
+        own = stacks.get(thread.ident)
+        if thread.name.startswith(_HELPERS) and own and not _is_idle(own):
             text += f"\n  Its thread {thread.name}:\n{as_text(own)}"
     return main, text
+
+
+def _is_idle(frames: Sequence[FrameSummary]) -> bool:
+    """An executor's thread that has no work, or one that polls for other ranks, which is no progress of its own."""
+    is_polling = any(frame.filename.endswith("meeting.py") and frame.name == "_receive" for frame in frames)
+    return is_polling or frames[-1].name == "_worker"
 
 
 def _stacks() -> dict[int | None, list[FrameSummary]]:

@@ -1,5 +1,6 @@
 """A worker's watch over itself: it sends the rank's pulse, notices a stall, and explains a failure."""
 
+import contextlib
 import errno
 import faulthandler
 import itertools
@@ -9,10 +10,12 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, Self
+
+import psutil
 
 from xbackend.errors import InputError, OutOfMemory, RankError, RunError
 from xbackend.faults import stacks
@@ -25,6 +28,10 @@ _LISTENING_INTERVALS = 3
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|OutOfMemoryError|^MemoryError", re.I)
 _COLLECTIVE = re.compile(r"^Dist\w*Error|gloo|nccl|hccl|connection (closed|reset)|timed out waiting", re.I)
 _STANDARD_ERROR = 2
+#: However short the timeout, one call in long work may take this long. A file system shows no progress within a sync.
+_LEAST_LONG_WORK_SECONDS = 60
+#: More than this, read or written between two pulses, is progress of long work. Collectives and logs take less.
+_IDLE_BYTES = 1 << 14
 
 
 class Watch:
@@ -38,14 +45,41 @@ class Watch:
         self._interval, self._is_launched = interval(timeout, placement.world_size), launcher_placement() is not None
         self._step, self._is_training, self._ticks, self._counts = 0, False, 0, itertools.count()
         self._writing = threading.Lock()
+        self._is_in_long_work = False
+        self._has_moved = False
+        #: Whether other ranks wait for this one's long work. Before training, only that makes a standstill a stall.
+        self.is_awaited = False
         self._done, self._thread = threading.Event(), threading.Thread(target=self._keep, name="watch", daemon=True)
 
     def at(self, step: int) -> None:
-        """Training has finished update `step`, and goes on. A stall is only looked for from the first call on."""
-        self._step, self._is_training = step, True
-        self._ticks += 1
-        if self._ticks == 1:
+        """Training has finished update `step`, and goes on."""
+        is_first = not self._is_training
+        self._step = step
+        self._is_training = True
+        self.alive()
+        if is_first:
             self._beat()  # At once, or a failure in the first second would pass for one while starting.
+
+    def alive(self) -> None:
+        """There has been progress that the stack need not show."""
+        self._ticks += 1
+
+    @contextlib.contextmanager
+    def long_work(self) -> Iterator[None]:
+        """Around a save or an export, in which reading and writing count as progress too."""
+        self._is_in_long_work = True
+        try:
+            yield
+        finally:
+            self.alive()
+            self._is_in_long_work = False
+            self.is_awaited = False
+
+    def has_moved(self) -> bool:
+        """Whether this rank's own work has gone on since the last call."""
+        has_moved = self._has_moved
+        self._has_moved = False
+        return has_moved
 
     def _beat(self) -> Pulse:
         with self._writing:
@@ -92,25 +126,53 @@ class Watch:
     def _keep(self) -> None:
         # Early enough to end the job within the timeout, and before a library aborts it with less to say.
         patience = self._timeout - 2 * _LISTENING_INTERVALS * self._interval
-        seen, still, checked = None, 0.0, time.monotonic()
+        last_stack = ""
+        last_ticks = self._ticks
+        still_seconds = 0.0
+        checked = time.monotonic()
+        transferred_bytes = 0
         while True:
             pulse = self._beat()
             if self._is_training:
                 # For a call that hangs with the GIL held, which stops this thread too. `xb train` ends its own workers.
                 faulthandler.dump_traceback_later(patience, file=_STANDARD_ERROR, exit=self._is_launched)
             # The time for which the whole job was suspended does not count.
-            passed, checked = min(time.monotonic() - checked, 2 * self._interval), time.monotonic()
-            still = still + passed if self._is_training and seen == (self._ticks, pulse.stack) else 0.0
-            seen = self._ticks, pulse.stack
-            if still >= patience:
+            still_seconds += min(time.monotonic() - checked, 2 * self._interval)
+            checked = time.monotonic()
+
+            is_in_long_work = self._is_in_long_work
+            has_moved = pulse.stack != last_stack or (is_in_long_work and transferred_bytes > _IDLE_BYTES)
+            if has_moved:
+                self._has_moved = True
+            if has_moved or self._ticks != last_ticks or not (self._is_training or self.is_awaited):
+                still_seconds = 0.0
+            last_stack = pulse.stack
+            last_ticks = self._ticks
+
+            if still_seconds >= patience and (not is_in_long_work or still_seconds >= _LEAST_LONG_WORK_SECONDS):
                 faulthandler.cancel_dump_traceback_later()
                 symptom = f"nothing has moved for nearly backend.timeout_seconds, {self._timeout:g} s"
+                if still_seconds > self._timeout:
+                    symptom = f"nothing has moved for {still_seconds:.0f} s"
                 self._abandon(self._blame(replace(pulse, has_ended=True), symptom))
+
+            # Counted only over the pause, which leaves out this thread's own writing.
+            bytes_before = _bytes_transferred()
             if self._done.wait(self._interval):
                 return
+            transferred_bytes = _bytes_transferred() - bytes_before
 
     def _blame(self, last: Pulse, symptom: str) -> RankError:
         write_pulse(self._folder, last)
         before = read_pulses(self._folder)
         time.sleep(_LISTENING_INTERVALS * self._interval)
         return RankError(diagnose(before, read_pulses(self._folder), symptom))
+
+
+def _bytes_transferred() -> int:
+    """All that this process has read and written, or 0 on a system that does not tell."""
+    try:
+        counters = psutil.Process().io_counters()
+        return int(counters.read_chars + counters.write_chars)
+    except (AttributeError, OSError, ValueError, psutil.Error):
+        return 0

@@ -41,8 +41,10 @@ def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         yield f"schedule.warmup_steps = {warmup} outlasts the {job.train.steps} updates: optimizer.lr is never reached"
     elif job.schedule.kind != "constant" and warmup >= (job.schedule.decay_steps or math.inf):
         yield "schedule.decay_steps falls within the warm-up: the learning rate will drop straight to schedule.min_lr"
+    # A corpus may have a validation split of its own, so for text this is said once the data has been seen.
+    lacks_validation = sizes and sizes.media and not job.eval.path and not any(job.data.split[1:2])
     for key in ("every_steps", "every_epochs", "at_start"):
-        if getattr(job.eval, key) and not job.eval.path and not any(job.data.split[1:2]):
+        if lacks_validation and getattr(job.eval, key):
             yield f"eval.{key} has no effect: data.split leaves nothing for validation, and there is no eval.path"
 
 
@@ -82,11 +84,13 @@ def _media_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
 
 def long_intervals(job: Job) -> Iterator[str]:
     outcomes = {
-        "checkpoint": "the only checkpoint is the last, so a crash loses everything",
+        "checkpoint": "it gives no checkpoint before the last",
         "eval": "evaluation never runs before the end",
         "export": "the only export is the last",
         "sample": "samples are rendered only at the end",
     }
+    if job.checkpoint.every_minutes == 0:
+        outcomes["checkpoint"] = "the only checkpoint is the last, so a crash loses everything"
     for name, outcome in outcomes.items():
         for unit, length in (("steps", job.train.steps), ("epochs", job.train.epochs)):
             if length and (interval := getattr(getattr(job, name), f"every_{unit}", None) or 0) > length:

@@ -1,29 +1,34 @@
 """What may be due after an update: a checkpoint, an export, samples, or a stop."""
 
 import shutil
+from pathlib import Path
 from typing import Self
 
 from xbackend.backend import Backend
 from xbackend.checkpoint.export import ExportOptions, export
 from xbackend.checkpoint.folders import folder_for
-from xbackend.checkpoint.manifest import Position, read_checkpoint
+from xbackend.checkpoint.manifest import Occasion, Position, read_checkpoint
 from xbackend.checkpoint.saving import Saver
 from xbackend.engines.base import Engine
 from xbackend.family import Family
 from xbackend.faults.stopping import REASONS, StopRequest
+from xbackend.faults.watch import Watch
 from xbackend.job.schema import Export
 from xbackend.launch.plan import RunPlan
 from xbackend.messages import note
 from xbackend.training.agreement import highest
 from xbackend.training.cadence import Recurring, is_due
+from xbackend.training.folder import result_folder
+from xbackend.training.long_work import LongWork
 
 
 class Aftermath:
     """Every rank has one, and calls it at the same points."""
 
-    def __init__(self, plan: RunPlan, family: Family, engine: Engine, backend: Backend) -> None:
+    def __init__(self, plan: RunPlan, family: Family, engine: Engine, backend: Backend, watch: Watch) -> None:
         self._plan, self._job, self._family, self._engine, self._backend = plan, plan.setup.job, family, engine, backend
-        self._saver = Saver(plan, engine, backend)
+        self._saver = Saver(plan, engine, backend, watch)
+        self._long_work = LongWork(backend, watch)
         self.stopped_by: str | None = None
 
     def __enter__(self) -> Self:
@@ -40,6 +45,7 @@ class Aftermath:
         self._stop = stop
         midway = (Position(start.step + n, start.samples + n * batch) for n in range(1, plan.steps - start.step))
         recurs = (settings.every_steps or settings.every_epochs) and any(_is_due(plan, settings, at) for at in midway)
+        # For the default timer alone, the memory is taken at its first checkpoint, which a short job never comes to.
         if settings.background and (settings.every_minutes or recurs):
             self._saver.reserve()
         # The first rank decides, once it has tidied the folder.
@@ -56,27 +62,48 @@ class Aftermath:
         if reason and not is_last:
             # Time may be short. The next start makes up for an export or samples.
             self.stopped_by = REASONS[reason]
-            self._saver.save(position)
+            self._saver.save(position, occasion="stop")
             return False
         # The checkpoint comes first, so that a failure of the others costs no training.
-        saves = bool(is_time) or _is_due(plan, self._job.checkpoint, position)
+        occasion = self._occasion(position, is_time=bool(is_time))
         exports = self._job.export if self._job.export and _is_due(plan, self._job.export, position) else None
         self._saver.wait(only_if_done=True)
-        if saves:
-            self._saver.save(position, blocking=bool(exports) or is_last)
+        if occasion:
+            blocking = bool(exports) or is_last or not self._job.checkpoint.background
+            if not blocking:
+                self._saver.reserve()
+            self._saver.save(position, blocking, occasion)
         if exports:
-            self._export(exports, position, saves)
+            self._export(exports, position, has_checkpoint=occasion is not None)
         if _is_due(plan, self._job.sample, position):
             self._render(position.step)
         return True
+
+    def _occasion(self, position: Position, *, is_time: bool) -> Occasion | None:
+        """Why a checkpoint is due, if one is."""
+        settings = self._job.checkpoint
+        if position.step == self._plan.steps:
+            return "end"
+        if _is_due(self._plan, settings, position) or (is_time and settings.every_minutes):
+            return "interval"
+        if is_time and not self._saver.passes_over_timer():
+            return "timer"
+        return None
+
+    def _result_folder(self, root: Path, step: int) -> Path:
+        """As the first rank sees it, since the others' file system may not yet show how it has tidied the folder."""
+        own_number = self._plan.folder.result_number(root, step) if self._backend.rank == 0 else 0
+        (number,) = highest(self._backend, own_number)
+        return result_folder(root, step, number)
 
     def _render(self, step: int) -> None:
         if not self._job.sample.prompts:
             return
         from xbackend.training.samples import render_samples  # It loads diffusers.
 
-        folder = folder_for(self._plan.folder.samples, step)
-        render_samples(self._plan.setup, self._family, self._engine, self._backend, folder)
+        folder = self._result_folder(self._plan.folder.samples, step)
+        with self._engine.evaluation_weights():
+            render_samples(self._plan.setup, self._family, self._engine, self._long_work, folder)
 
     def _export(self, settings: Export, position: Position, has_checkpoint: bool) -> None:
         """Through a checkpoint's files, so that no rank gathers the model. One that is only for this is deleted."""
@@ -86,11 +113,10 @@ class Aftermath:
             self._saver.on_first_rank(lambda: shutil.rmtree(root, ignore_errors=True))
             self._saver.save_weights(root, position)
 
+        target = self._result_folder(folder.exports, position.step)
+
         def write() -> None:
-            target, options = (
-                folder_for(folder.exports, position.step),
-                ExportOptions(settings.dtype, settings.format, settings.ema),
-            )
+            options = ExportOptions(settings.dtype, settings.format, settings.ema)
             note(f"exported {export(read_checkpoint(folder_for(root, position.step)), target, options)} to {target}")
             shutil.rmtree(folder.exports / ".weights", ignore_errors=True)
 
@@ -106,7 +132,9 @@ def _owed(plan: RunPlan) -> tuple[bool, bool]:
     job, start = plan.setup.job, plan.start
     if not plan.in_place:
         return False, False
-    exported, rendered = (folder_for(root, start.step) for root in (plan.folder.exports, plan.folder.samples))
+    folder = plan.folder
+    exported = result_folder(folder.exports, start.step, folder.result_number(folder.exports, start.step))
+    rendered = result_folder(folder.samples, start.step, folder.result_number(folder.samples, start.step))
     return (
         bool(job.export and _is_due(plan, job.export, start) and not exported.exists()),
         _is_due(plan, job.sample, start) and len(list(rendered.glob("[0-9]*"))) < len(job.sample.prompts),

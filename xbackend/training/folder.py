@@ -4,19 +4,35 @@ import contextlib
 import fcntl
 import itertools
 import json
+import os
+import re
 import shutil
-from collections.abc import Iterable, Iterator
+import socket
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.checkpoint.folders import CHECKPOINTS, prune, saved_folders
+from xbackend.checkpoint.folders import CHECKPOINTS, delete_unfinished, folder_for, readable_checkpoints, saved_folders
+from xbackend.checkpoint.inputs import Inputs
+from xbackend.checkpoint.manifest import ASSETS
 from xbackend.errors import InputError
 from xbackend.job.file import dump_job
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.whole_files import written_whole
 
+#: Beside an update's samples: the list of their prompts.
+PROMPTS = "prompts.json"
 _REHEARSAL_MARK = "# A rehearsal: the job at toy size.\n"
+_RESULT_NAME = re.compile(r"step-([0-9]+)(\.[0-9]+)?")
+#: What the process that has claimed a folder writes into its lock.
+_HOLDER = re.compile(rb"process [0-9]+ on [!-~]+")
+
+
+def result_folder(root: Path, step: int, number: int) -> Path:
+    """Of an update's export or samples. `number` is `RunFolder.result_number`."""
+    folder = folder_for(root, step)
+    return folder if number == 1 else folder.with_name(f"{folder.name}.{number}")
 
 
 @dataclass(frozen=True)
@@ -68,6 +84,15 @@ class RunFolder:
         return self.path / "profiles"
 
     @property
+    def earlier(self) -> Path:
+        return self.path / "earlier"
+
+    @property
+    def _left_in_place(self) -> Path:
+        """Lists an earlier run's exports and samples that were not moved, since something reads them."""
+        return self.earlier / "left-in-place.json"
+
+    @property
     def holds_a_rehearsal(self) -> bool:
         return self.job.exists() and self.job.read_bytes().startswith(_REHEARSAL_MARK.encode())
 
@@ -76,35 +101,55 @@ class RunFolder:
         """Make the folder, and keep other runs out of it. The claim ends with the process, however that ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
+            lock = (self.path / ".lock").open("a+b", buffering=0)
         except OSError as error:
             raise InputError(f"cannot make the folder {self.path}: {error.strerror}. Use another --output.") from None
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"another run is using {self.path}. Wait for it, or use another --output.") from None
+                lock.seek(0)
+                holder = _HOLDER.match(lock.read(1000))
+                named = f": {holder[0].decode()}" if holder else ""
+                raise InputError(
+                    f"another run is using {self.path}{named}. Wait for it, end it, or use another --output."
+                ) from None
             except OSError:
                 note(f"{self.path} cannot be locked on its file system: start no second run in it")
+            with contextlib.suppress(OSError):  # On a full disk, the claim holds without a name.
+                lock.truncate(0)
+                lock.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
             yield
 
     def check(self, rehearsal: bool) -> None:
         """Refuse, before any work is done, a folder that this run may not write to."""
-        if rehearsal and (self.job.exists() or saved_folders(self.checkpoints)) and not self.holds_a_rehearsal:
+        holds_a_run = self.job.exists() or saved_folders(self.checkpoints) or self._results_after(-1)
+        if rehearsal and holds_a_run and not self.holds_a_rehearsal:
             raise InputError(f"{self.path} holds a real run, which a rehearsal leaves alone. Use another --output.")
+
+    def require_movable_checkpoints(self, job: Job, resumed_step: int | None, damaged: Sequence[Path]) -> None:
+        """Refuse a job that reads a checkpoint which `begin` must move, since the run will write its own there."""
+        inputs = Inputs.of([job.model_dump(mode="json")], self.path)
+        for checkpoint in saved_folders(self.checkpoints) if resumed_step is None else damaged:
+            if inputs.has(checkpoint) or inputs.lie_in(checkpoint / ASSETS):
+                raise InputError(
+                    f"the job reads {checkpoint}, which this run would have to set aside for its own checkpoints. "
+                    "Use another --output, or copy what the job reads to another place."
+                )
 
     def begin(self, job: Job, rehearsal: bool, resumed_step: int | None = None, damaged: Iterable[Path] = ()) -> None:
         """`resumed_step` is that of this folder's own checkpoint, if the run goes on from one."""
         try:
-            prune(self.checkpoints, keep=None)  # First, since a save that filled the disk has left it full.
+            delete_unfinished(self.checkpoints)  # First, since a save that filled the disk has left it full.
             if resumed_step is None:
                 # Checkpoints go one by one, since their folder may be a mount or hold the user's own files.
                 saved = saved_folders(self.checkpoints)
                 records = [self.job, self.metrics, self.tensorboard, self.wandb, self.visualdl]
                 records += [self.events] if saved else []  # One that failed before a save keeps its history.
-                self._shelve([*saved, *filter(Path.exists, records), *self._results_after(-1)])
+                records = [path for path in records if path.exists()]
+                self._set_aside(job, checkpoints=saved, records=records, results=self._results_after(-1))
             else:
-                self._shelve([*damaged, *self._results_after(resumed_step)])
+                self._set_aside(job, checkpoints=list(damaged), records=[], results=self._results_after(resumed_step))
                 if self.metrics.exists():
                     self._forget_after(resumed_step)
             with written_whole(self.job) as own:
@@ -114,13 +159,49 @@ class RunFolder:
                 f"cannot write to {self.path}: {error.strerror}. Make room, or use another --output."
             ) from None
 
+    def result_number(self, root: Path, step: int) -> int:
+        """1, unless an earlier run's export or samples of this update have been left in `root`."""
+        taken = self._results_left()
+        return next(number for number in itertools.count(1) if result_folder(root, step, number) not in taken)
+
+    def _results_left(self) -> set[Path]:
+        try:
+            listed = [self.path / name for name in json.loads(self._left_in_place.read_bytes())]
+        except (OSError, ValueError, TypeError):
+            return set()
+        return {path for path in listed if path.exists()}
+
     def _results_after(self, step: int) -> list[Path]:
         found = [path for root in (self.exports, self.samples, self.profiles) for path in root.glob("step-*")]
-        return [path for path in found if path.name[5:].isdecimal() and int(path.name[5:]) > step]
+        names = {path: _RESULT_NAME.fullmatch(path.name) for path in found}
+        return [path for path, name in names.items() if name and int(name[1]) > step]
+
+    def _set_aside(self, job: Job, *, checkpoints: list[Path], records: list[Path], results: list[Path]) -> None:
+        """Move them to `earlier/N`, but for what the job reads, or a checkpoint in this folder refers to."""
+        if not (checkpoints or records or results):
+            return
+        roots = [self.checkpoints, *self.earlier.glob(f"*/{CHECKPOINTS}")]
+        saved_jobs = [checkpoint.manifest.job for root in roots for checkpoint in readable_checkpoints(root)]
+        inputs = Inputs.of([job.model_dump(mode="json"), *saved_jobs], self.path)
+        staying = [path for path in results if inputs.overlap(path)]
+        left_before = self._results_left()
+
+        moving = [path for checkpoint in checkpoints for path in _parts_to_move(checkpoint, inputs)]
+        moving += records
+        moving += [path for path in results if path not in staying]
+        self._shelve(moving)
+
+        for path in staying:
+            if path not in left_before:
+                note(f"{path} stays where it is, since this job or an earlier run's checkpoint reads it")
+        left = self._results_left().union(staying)
+        if left or left_before:
+            with written_whole(self._left_in_place) as own:
+                own.write_text(json.dumps(sorted(str(path.relative_to(self.path)) for path in left)), encoding="ascii")
 
     def _shelve(self, earlier: list[Path]) -> None:
         if earlier:
-            shelves = (self.path / "earlier" / str(number) for number in itertools.count(1))
+            shelves = (self.earlier / str(number) for number in itertools.count(1))
             shelf = next(shelf for shelf in shelves if not shelf.exists())
             for path in earlier:
                 target = shelf / path.relative_to(self.path)
@@ -132,6 +213,13 @@ class RunFolder:
         """Cut the metrics where the updates begin that will be made again, or at a line that a crash left torn."""
         with self.metrics.open("r+b") as file:
             file.truncate(sum(map(len, itertools.takewhile(lambda line: _is_kept(line, step), file))))
+
+
+def _parts_to_move(checkpoint: Path, inputs: Inputs) -> list[Path]:
+    """The whole folder, unless the user has put something into it that is read, such as an export."""
+    entries = sorted(checkpoint.iterdir())
+    movable = [entry for entry in entries if entry.name == ASSETS or not inputs.lie_in(entry)]
+    return [checkpoint] if movable == entries or checkpoint.is_symlink() else movable
 
 
 def _is_kept(line: bytes, last_step: int) -> bool:

@@ -17,6 +17,7 @@ from xbackend.training.aftermath import Aftermath, is_owed
 from xbackend.training.agreement import agreed_start, highest, require_one_folder
 from xbackend.training.events import record_event
 from xbackend.training.finite import FiniteGuard
+from xbackend.training.long_work import LongWork
 from xbackend.training.loop import Trainer
 from xbackend.training.peak import peak_flops
 from xbackend.training.profile import Profiler
@@ -39,10 +40,14 @@ def run_worker(placement: Placement, plan: RunPlan) -> Ending:
 
 def _train(plan: RunPlan, backend: Backend, watch: Watch) -> Ending:
     setup, job, folder = plan.setup, plan.setup.job, plan.folder
+    resumed_step = plan.start.step if plan.in_place else None
+    damaged = [damage.folder for damage in plan.damaged]
+    long_work = LongWork(backend, watch)
+    long_work.on_first_rank(functools.partial(folder.require_movable_checkpoints, job, resumed_step, damaged))
     family = load_family(setup.model, job.train.precision)
-    splits = load_data(setup, family, backend)
+    splits = long_work.run(functools.partial(load_data, setup, family, backend))
     engine = _filled_engine(plan, family, backend)
-    aftermath = Aftermath(plan, family, engine, backend)
+    aftermath = Aftermath(plan, family, engine, backend, watch)
     peak = peak_flops(setup, backend) if backend.rank == 0 else 1
     steps = range(plan.start.step + 1, plan.steps + 1)
     profiler = Profiler(backend, folder.profiles if plan.profile else None, steps)
@@ -56,9 +61,7 @@ def _train(plan: RunPlan, backend: Backend, watch: Watch) -> Ending:
     trainer = Trainer(job, family, backend, engine, splits, peak, profiler, guard, watch.at)
     backend.release_memory()
     stop = StopRequest(plan.deadline, listens_to_script=backend.local_rank == 0)
-    if backend.rank == 0:
-        damaged = [damage.folder for damage in plan.damaged]
-        folder.begin(job, plan.rehearsal, plan.start.step if plan.in_place else None, damaged)
+    long_work.on_first_rank(functools.partial(folder.begin, job, plan.rehearsal, resumed_step, damaged))
     with reporting(plan, backend) as report, aftermath:
         watch.at(plan.start.step)
         aftermath.before_training(stop)

@@ -1,0 +1,116 @@
+"""Work that takes one rank longer than `backend.timeout_seconds`."""
+
+import functools
+import json
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoint.runs import steps_saved, train
+from tests.diffusion.conftest import pipelines  # noqa: F401
+from tests.diffusion.pipelines import write_media_job
+from tests.faults.injected import history, kill_self
+from tests.harness import wrap
+from tests.jobs import exhaustive, write_job
+from xbackend.checkpoint import saving
+from xbackend.faults import watch
+from xbackend.training import aftermath, run, samples
+
+TIMEOUT = 4
+PLACES = {
+    "export": (aftermath, "export", 0),
+    "save": (saving, "write_pieces", 1),
+    "encoding": (run, "load_data", 1),
+    "decoding": (samples, "write_sample", 0),
+}
+
+
+def one_long_call():
+    time.sleep(1.5 * TIMEOUT)
+
+
+def writing_in_one_line():
+    watch._LEAST_LONG_WORK_SECONDS = 0
+    with open(os.devnull, "wb", buffering=0) as file:
+        [(file.write(bytes(1 << 16)), time.sleep(0.1)) for _ in range(15 * TIMEOUT)]
+
+
+def asleep():
+    watch._LEAST_LONG_WORK_SECONDS = 0
+    time.sleep(1000)
+
+
+def suspended():
+    kill_self(signal.SIGSTOP)
+
+
+def _install(place, action):
+    module, name, rank = PLACES[place]
+    actions = [action] if int(os.environ["LOCAL_RANK"]) == rank else []
+
+    def delayed(original, *given, **named):
+        if actions:
+            actions.pop()()
+        return original(*given, **named)
+
+    wrap(module, name, delayed)
+
+
+def during(place, action):
+    """Once, on one rank."""
+    return functools.partial(_install, place, action)
+
+
+def write_two_rank_job(**tables):
+    write_job(export={}, cluster={"devices_per_node": 2}, backend={"timeout_seconds": TIMEOUT}, **tables)
+
+
+@pytest.mark.parametrize(
+    ("place", "action", "every_steps"),
+    [
+        ("export", one_long_call, None),
+        exhaustive("export", writing_in_one_line, None),
+        exhaustive("save", one_long_call, None),
+        exhaustive("save", one_long_call, 2),
+        exhaustive("encoding", one_long_call, None),
+    ],
+)
+def test_long_work_of_one_rank_does_not_end_the_run(xb, place, action, every_steps):
+    """With `every_steps`, the save is in the background."""
+    write_two_rank_job(checkpoint={"every_steps": every_steps})
+    train(xb, fault=during(place, action))
+    assert steps_saved() == ([2, 3] if every_steps else [3])
+    assert Path("run/exports/step-00000003/model.safetensors").is_file()
+
+
+@pytest.mark.exhaustive
+def test_a_sample_that_takes_long_to_decode_does_not_end_the_run(xb, pipelines):  # noqa: F811
+    sample = {"prompts": ["red"], "every_steps": 2, "steps": 1}
+    write_media_job("cogvideox", pipelines, sample=sample, backend={"timeout_seconds": TIMEOUT})
+    train(xb, devices=2, fault=during("decoding", one_long_call))
+    assert sorted(path.parent.name for path in Path("run/samples").glob("*/1.mp4")) == [
+        "step-00000002",
+        "step-00000003",
+    ]
+    assert json.loads(Path("run/samples/step-00000002/prompts.json").read_text()) == ["red"]
+
+
+@pytest.mark.parametrize(
+    ("place", "action", "every_steps", "verdict"),
+    [
+        ("export", asleep, None, "(?s)rank 0 stalled after update 3.*in asleep"),
+        exhaustive("export", suspended, None, "rank 0 died or froze"),
+        exhaustive("save", asleep, None, "(?s)rank 1 stalled after update 3.*in asleep"),
+        exhaustive("save", asleep, 2, "(?s)stalled after update 3.*Its thread checkpoint.*in asleep"),
+        exhaustive("encoding", asleep, None, "(?s)rank 1 stalled while starting.*in asleep"),
+    ],
+)
+def test_a_rank_that_freezes_in_long_work_is_found(xb, place, action, every_steps, verdict):
+    write_two_rank_job(checkpoint={"every_steps": every_steps})
+    error = train(xb, fault=during(place, action), status=1).err
+    assert re.search(verdict, error), error
+    assert history()[-1][0] == "failure"

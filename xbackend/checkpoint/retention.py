@@ -1,0 +1,38 @@
+"""Which of a run's complete checkpoints are no longer needed. The one that finished a run always is."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from xbackend.checkpoint.folders import readable_checkpoints
+from xbackend.checkpoint.manifest import Checkpoint, Manifest
+
+#: A checkpoint of the default timer stays while it is among this many of the newest. The second is for a damaged first.
+TIMED_CHECKPOINTS = 2
+_LENGTH_KEYS = ("steps", "epochs", "max_epochs")
+
+
+def surplus_checkpoints(root: Path, *, keep: int | None, keep_timed: int) -> list[Path]:
+    """`keep` counts the checkpoints that the job asked for, so the default timer's never displace one of those."""
+    checkpoints = readable_checkpoints(root)
+    timed = [one for one in checkpoints[:-keep_timed] if one.manifest.occasion == "timer"]
+    asked_for = [one for one in checkpoints if one.manifest.occasion != "timer"]
+    beyond_keep = asked_for[:-keep] if keep else []
+    unfinished = [one for one in beyond_keep if not _may_have_finished_a_run(one.manifest, checkpoints)]
+    return [checkpoint.folder for checkpoint in (*timed, *unfinished)]
+
+
+def _may_have_finished_a_run(manifest: Manifest, checkpoints: Sequence[Checkpoint]) -> bool:
+    if manifest.occasion is not None:
+        return manifest.occasion == "end"
+    # Format 1 recorded no occasion, so such a checkpoint goes only if its run is known to have been longer.
+    length = _length(manifest)
+    steps = length["steps"]
+    if isinstance(steps, int) and length["max_epochs"] is None:
+        return manifest.step >= steps
+    later = (checkpoint.manifest for checkpoint in checkpoints if checkpoint.manifest.step > manifest.step)
+    return not any(other.data == manifest.data and _length(other) == length for other in later)
+
+
+def _length(manifest: Manifest) -> dict[str, object]:
+    train = manifest.job.get("train", {})
+    return {key: train.get(key) for key in _LENGTH_KEYS}
