@@ -3,10 +3,12 @@
 The planner loads torch, so it is loaded only where it has something to say.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from xbackend.errors import InputError, RunError
+from xbackend.job.checks import require_settled
 from xbackend.job.file import JobFile
 from xbackend.job.media_checks import frame_choices, size_choices
 from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline, usual_model
@@ -21,6 +23,9 @@ from xbackend.spec.registry import load_object
 
 MISGIVINGS = "xbackend.planner.planning:misgivings"
 ADVICE = "xbackend.planner.recovery:after_running_out"
+_DEPTH_OR_WIDTH = re.compile("num_hidden_layers|n_layer|hidden_size|n_embd")
+#: The unsettled keys and flags that leave a model's size unknown.
+_SIZE_KEY = re.compile(rf"model\.config\.({_DEPTH_OR_WIDTH.pattern}|intermediate_size|n_inner)|num_experts")
 
 
 def hardware_for(file: JobFile, spec: BackendSpec | None) -> Hardware | None:
@@ -34,6 +39,7 @@ def hardware_for(file: JobFile, spec: BackendSpec | None) -> Hardware | None:
 
 
 def model_to_plan(file: JobFile) -> ResolvedModel:
+    _require_known_size(file.job)
     try:
         return resolve_model_offline(file) or resolve_model(file)
     except InputError as error:
@@ -41,6 +47,19 @@ def model_to_plan(file: JobFile) -> ResolvedModel:
             raise
         note(f"planning for the preset {usual[0]}, in place of {error}")
         return usual[1]
+
+
+def _require_known_size(job: Job) -> None:
+    """What an import left unknown would take the config class's default, and so plan another model."""
+    standing = [key for key, reason in job.unsettled.items() if reason]
+    for key in standing:
+        if _SIZE_KEY.fullmatch(key):
+            require_settled(job, only=key)
+    has_depth_and_width = sum(bool(_DEPTH_OR_WIDTH.fullmatch(key)) for key in job.model.config) >= 2
+    if job.model.source is None and not has_depth_and_width:
+        require_settled(job, only="model.source")
+    if standing:
+        note(f"the plan takes no account of what is unsettled: {', '.join(standing)}")
 
 
 def with_chosen_layout(file: JobFile, spec: BackendSpec | None, is_toy: bool = False) -> JobFile:
