@@ -107,7 +107,11 @@ class DenoisingFamily(DiffusersFamily):
 
     def _noised(self, sample: Sample) -> Noised:
         draws, level = Draws(sample.seed), sample.level
-        clean = self.clean(draws.from_posterior("latents", sample.values["latents"]))
+        posterior = sample.values["latents"]
+        if self.objective.posterior == "mean":
+            clean = self.clean(posterior[0].float())
+        else:
+            clean = self.clean(draws.from_posterior("latents", posterior))
         noise = draws.normal("noise", clean.shape)
         if level is None:
             tokens = math.prod(clean.shape[2:]) // self.rules.patch**2

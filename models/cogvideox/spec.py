@@ -154,7 +154,9 @@ class CogVideoXSpec(DiffusersSpec):
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
-        config = self.merge(config or _V15, {})
+        # Where the model's files are absent, `config` has only the job's overrides.
+        is_whole = "_class_name" in config or self.defaults.keys() <= config.keys()
+        config = self.merge(config, {}) if is_whole else self.merge(_V15, config)
         toy = {key: config[key] for key in (*_KEPT_IN_TOY, "use_learned_positional_embeddings", SCHEDULER)} | {
             "num_layers": layers,
             "num_attention_heads": heads,

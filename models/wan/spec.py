@@ -45,6 +45,7 @@ class WanSpec(DiffusersSpec):
         r"1[._]3b": "wan2.1-t2v-1.3b",
         ANY_SIZE: None,
     }
+    caption_version = 2  # Those of version 1 were cleaned only where ftfy happened to be installed.
     defaults: ClassVar[Config] = {
         "num_layers": 40,
         "num_attention_heads": 40,

@@ -19,7 +19,8 @@ from xbackend.diffusion.encode import encode_missing
 from xbackend.diffusion.generate import write_sample
 from xbackend.errors import InputError
 from xbackend.job.model import resolve_model
-from xbackend.spec.registry import backend_spec
+from xbackend.spec.media import MediaSpec
+from xbackend.spec.registry import backend_spec, family_spec
 
 #: Wider than a tile of Wan's VAE.
 WIDTH, HEIGHT = 320, 32
@@ -132,6 +133,16 @@ def test_wans_captions_are_cleaned_with_ftfy(pipelines, monkeypatch, written, cl
     pipeline = load_pipeline(pipelines("wan"))
     expected = pipeline.encode_prompt(clean, do_classifier_free_guidance=False, max_sequence_length=WORDS)[0]
     torch.testing.assert_close(encode()[1], list(expected))
+
+
+def test_embeddings_that_were_cached_before_captions_were_cleaned_are_not_reused(pipelines, monkeypatch):
+    write_job(pipelines, caption="a\uff0cb")
+    with monkeypatch.context() as patch:
+        patch.setattr(type(family_spec("wan")), "caption_version", MediaSpec.caption_version)
+        patch.setattr("ftfy.fix_text", str)
+        (stale,) = encode()[1]
+    (fresh,) = encode()[1]
+    assert not torch.equal(stale, fresh)
 
 
 def test_without_ftfy_wans_captions_are_refused(pipelines, monkeypatch):

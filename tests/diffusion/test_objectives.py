@@ -167,3 +167,16 @@ def test_spec_knows_the_keys_of_diffusers(name):
     stock = {key: value.default for key, value in inspect.signature(family.stock_class).parameters.items()}
     assert stock.keys() == family.spec.defaults.keys()
     assert name == "hidream" or json.loads(json.dumps(stock)) == family.spec.defaults
+
+
+def test_the_posteriors_mean_may_take_the_place_of_a_draw():
+    family, samples = load_family("wan"), Latents("wan", 4, 4)[:]
+    certain = []
+    for sample in samples:
+        posterior = sample.values["latents"].clone()
+        posterior[1] = 0
+        certain.append(dataclasses.replace(sample, values={**sample.values, "latents": posterior}))
+    expected = family.make_batch(certain)["target"]
+    assert not torch.equal(family.make_batch(samples)["target"], expected)
+    family.objective = Diffusion(posterior="mean")
+    assert torch.equal(family.make_batch(samples)["target"], expected)

@@ -7,18 +7,15 @@ from pathlib import Path
 from xbackend.dialects import common, values
 from xbackend.dialects.draft import Draft, Known, usual
 from xbackend.dialects.settings import Direct, Settings, Table
-from xbackend.dialects.shell.source import read_source
-from xbackend.dialects.side_files import find
+from xbackend.dialects.side_files import read_lines
 
 _TABLE = Table(
     direct={
         **common.ACCELERATE_FLAGS,
         "model-path pretrained-model-name-or-path": ("model.source", values.path),
-        "batch-size train-batch-size": ("train.micro_batch_size", values.count, 1),
         "weight-decay adam-weight-decay": ("optimizer.weight_decay", values.number, 1e-4),
         "gen-fps": ("sample.fps", values.number),
         "guidance-scale": ("sample.guidance_scale", values.number),
-        "noised-image-dropout": ("diffusion.image_dropout", values.number),
     },
     no_effect={
         common.LOGGING: "report-to logging-dir tracker-name",
@@ -37,6 +34,8 @@ _TABLE = Table(
     },
 )
 _NEW: Direct = {
+    "batch-size train-batch-size": ("train.micro_batch_size", values.count, 1),
+    "checkpointing-limit": ("checkpoint.keep", values.count, 10),
     "learning-rate": ("optimizer.lr", values.number, 2e-5),
     "seed": ("train.seed", values.whole, 42),
     "checkpointing-steps": ("checkpoint.every_steps", values.count, 200),
@@ -44,6 +43,8 @@ _NEW: Direct = {
     "enable-slicing": ("prepare.vae_slicing", values.switch, True),
 }
 _OLD: Direct = {
+    "train-batch-size batch-size": ("train.micro_batch_size", values.count, 4),
+    "skip-frames-start": ("data.skip_frames", values.whole),
     "learning-rate": ("optimizer.lr", values.number, 1e-4),
     "seed": ("train.seed", values.whole),
     "checkpointing-steps": ("checkpoint.every_steps", values.count, 500),
@@ -65,12 +66,20 @@ def recognises(flags: Settings, program: str) -> bool:
 
 def read(flags: Settings, draft: Draft, program: str) -> None:
     is_old = flags.has("pretrained-model-name-or-path", "instance-data-root", "max-num-frames")
-    hints = " ".join((program, *map(flags.peek, ("model-name", "model-type", "model-path"))))
+    named_by = ("model-name", "model-type", "model-path", "pretrained-model-name-or-path")
+    hints = " ".join((program.replace("image_to_video", "i2v"), *map(flags.peek, named_by)))
     draft.derive("model.family", "cogvideox", "the trainer is CogVideo's")
     flags.apply({**_TABLE.direct, **(_OLD if is_old else _NEW)})
-    common.stand_in(draft, common.cogvideox_preset(hints.replace("image_to_video", "i2v")), "the flags")
+    # The older trainer, and a --model_name without 1.5, are for the first version.
+    otherwise = "cogvideox-5b" if is_old or flags.has("model-name") else ""
+    common.stand_in(draft, [hints.replace("/", " "), otherwise], "the flags")
+    takes_image = flags.peek("model-type") == "i2v" if flags.has("model-type") else "i2v" in hints.lower()
+    if takes_image:
+        common.put_image_scaling(draft)
+    dropout = 0.05 if takes_image and is_old else None
+    flags.apply({"noised-image-dropout": ("diffusion.image_dropout", values.number, dropout)})
     common.put_length(draft, flags, "train-steps max-train-steps", "train-epochs num-train-epochs", 1 if is_old else 10)
-    common.put_optimizer(draft, flags)
+    common.put_optimizer(draft, flags, "adam" if is_old else "adamw")
     common.put_betas(draft, flags, "beta{} adam-beta{}", 0.95)
     common.put_schedule(draft, flags, *(("constant", 500) if is_old else ("constant_with_warmup", 100)))
     common.put_recompute(draft, recomputes := flags.on("gradient-checkpointing", not is_old))
@@ -84,12 +93,13 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
         flags.apply({"rank": ("lora.rank", values.count, 128), "target-modules": ("lora.targets", values.words)})
         flags.apply({"lora-alpha": ("lora.alpha", values.number, 128 if is_old else 64)})
     common.put_resume(draft, flags)
-    _data(flags, draft, is_old)
+    _data(flags, draft, is_old, crops="image_to_video" in program)
     _validation(flags, draft)
     flags.finish(_TABLE)
 
 
-def _data(flags: Settings, draft: Draft, is_old: bool) -> None:
+def _data(flags: Settings, draft: Draft, is_old: bool, crops: bool) -> None:
+    """`crops` says that the trainer's own --video_reshape_mode is center."""
     root = flags.take("data-root instance-data-root", values.path, key="data.path")
     columns = {"video-column": "data.path", "caption-column": "data.captions", "image-column": "data.images"}
     for flag, key in columns.items():
@@ -105,11 +115,15 @@ def _data(flags: Settings, draft: Draft, is_old: bool) -> None:
             draft.unsettled["data.path"] = replace(problem, fix="--set flags.data-root=FOLDER")
             if lists[1]:
                 draft.unsettle("data.captions", f"{lists[1]} is under an unknown folder", problem.place, problem.fix)
-    if (mode := flags.take("video-reshape-mode", values.lower)) and mode.value == "random":
+    mode = flags.take("video-reshape-mode", values.lower, "center" if crops else None)
+    if mode and mode.value != "center" and (crops or mode.value == "random"):
         draft.unsupported(mode, "a clip is cropped in the middle, or stretched")
     draft.put("data.fit", mode.instead("crop" if mode.value == "center" else "stretch") if mode else usual("stretch"))
     draft.put("data.clip_mode", usual("spread"))
-    draft.put("data.short_clips", usual("pad"))
+    draft.put("data.fps", usual("source", "upstream takes no account of a video's rate"))
+    draft.put("data.folder_repeats", usual(False))
+    shortens = is_old and not flags.has("frame-buckets", "height-buckets")
+    draft.put("data.short_clips", usual("shorten" if shortens else "pad"))
     if flags.has("frame-buckets", "height-buckets"):
         frames, heights, widths = (
             flags.take(f"{name}-buckets", lambda value: list(map(int, values.numbers(value))), key=f"data.{key}")
@@ -159,8 +173,8 @@ def _validation(flags: Settings, draft: Draft) -> None:
 def _lines(draft: Draft, named: Known | None, key: str) -> Known | None:
     if named is None:
         return None
-    if (path := find(draft, named.value)) is None:
+    lines = read_lines(draft, named.value)
+    if lines is None:
         draft.unsettle(key, f"{named.value} is not here, so {key} is unknown", named.origin.place)
         return None
-    lines = [line.strip() for line in read_source(path).split("\n") if line.strip()]
     return named.but(lambda name: [str(Path(name).parent / line) for line in lines] if "images" in key else lines)

@@ -1,12 +1,13 @@
 """What several dialects read alike."""
 
 import os
-import re
+from collections.abc import Sequence
 
 from xbackend.dialects import values
 from xbackend.dialects.draft import Draft, Known, derived, usual
 from xbackend.dialects.settings import Direct, Settings
-from xbackend.spec.media import MediaRules
+from xbackend.job.stand_ins import preset_for
+from xbackend.spec.media import MediaRules, MediaSpec
 from xbackend.spec.registry import family_spec
 
 LOGGING = "metrics go to the run's folder and TensorBoard, or with output.wandb or output.visualdl there too"
@@ -37,14 +38,20 @@ def put_frames(draft: Draft, frames: Known | None) -> None:
     """One count or several. Each becomes the next lower that the VAE takes."""
     if frames is None:
         return
-    step = (rules_of(draft.get("model.family")).frame_step if draft.get("model.family") else None) or 1
     asked = frames.value if isinstance(frames.value, list) else [frames.value]
-    valid = [count - (count - 1) % step for count in asked]
-    for count, lower in zip(asked, valid, strict=True):
-        if count != lower:
-            message = f"{frames.origin.cause} has {count} frames, but the VAE takes {step}n + 1: using {lower}"
-            draft.say("warning", message, frames, f"write {lower} or {lower + step}")
-    draft.put("data.frames", Known(valid, frames.origin) if valid == asked else derived(valid, f"{step}n + 1", frames))
+    valid = [valid_frames(draft, frames, count) for count in asked]
+    draft.put("data.frames", Known(valid, frames.origin) if valid == asked else derived(valid, "the VAE's", frames))
+
+
+def valid_frames(draft: Draft, stated: Known, count: int) -> int:
+    """`count`, or with a warning the next lower that the VAE takes."""
+    family = draft.get("model.family")
+    step = (rules_of(family).frame_step if family else None) or 1
+    lower = count - (count - 1) % step
+    if lower != count:
+        message = f"{stated.origin.cause} has {count} frames, but the VAE takes {step}n + 1: using {lower}"
+        draft.say("warning", message, stated, f"write {lower} or {lower + step}")
+    return lower
 
 
 def put_size(draft: Draft, width: Known | None, height: Known | None) -> None:
@@ -101,16 +108,15 @@ def put_schedule(draft: Draft, flags: Settings, default: str, warmup: int) -> No
         flags.apply({"lr-warmup-steps": ("schedule.warmup_steps", values.whole, warmup)})
 
 
-def put_optimizer(draft: Draft, flags: Settings) -> None:
-    name, in_8bit = flags.take("optimizer", values.lower, "adamw", "optimizer.name"), flags.on("use-8bit-adam")
+def put_optimizer(draft: Draft, flags: Settings, default: str = "adamw") -> None:
+    name = flags.take("optimizer", values.lower, default, "optimizer.name")
+    in_8bit = flags.on("use-8bit-adam")
     if name and name.value == "adam":
-        draft.say(
-            "note", "using AdamW, whose weight decay is decoupled, where upstream's Adam adds it to the gradient", name
-        )
+        name = _plain_adam(draft, name, in_8bit=bool(in_8bit))
     if in_8bit:
         draft.put("optimizer.name", in_8bit.instead("adamw8bit"))
     elif name:
-        draft.put("optimizer.name", name.instead("adamw") if name.value == "adam" else name)
+        draft.put("optimizer.name", name)
     if (scaled := flags.on("scale-lr")) and (rate := draft.values.pop("optimizer.lr", None)) is not None:
         if draft.world:
             samples = (
@@ -121,6 +127,19 @@ def put_optimizer(draft: Draft, flags: Settings) -> None:
             draft.unsettle(
                 "optimizer.lr", "--scale_lr multiplies by the devices, which are unknown", scaled.origin.place
             )
+
+
+def _plain_adam(draft: Draft, name: Known, in_8bit: bool) -> Known:
+    """Adam adds its weight decay to the gradient. AdamW, the one optimizer that can be sharded, decouples it."""
+    if "optimizer.betas" in draft.values or not draft.get("optimizer.weight_decay"):
+        # A DeepSpeed file's optimizer has replaced it, or there is no decay to differ in.
+        return name.instead("adamw")
+    zero = draft.values.get("parallel.zero") or draft.fallbacks.get("parallel.zero")
+    if not (in_8bit or zero or draft.get("parallel.cp", 1) > 1):
+        return name
+    message = "using AdamW, whose weight decay is decoupled, where upstream's Adam adds it to the gradient"
+    draft.say("warning", message, name, "--set optimizer.name=adam --set parallel.zero=0")
+    return name.instead("adamw")
 
 
 def put_half_precision(draft: Draft, flags: Settings, otherwise: Known) -> None:
@@ -149,14 +168,20 @@ def joined(folder: Known | None, name: Known | None) -> Known | None:
     return name.but(lambda text: os.path.join(folder.value, text)) if folder and name else None
 
 
-def cogvideox_preset(hints: str) -> str:
-    """For words such as a file's name."""
-    hints = hints.lower()
-    return f"cogvideox{'1.5' * bool(re.search(r'1[._-]5(?!b)', hints))}-5b{'-i2v' * ('i2v' in hints)}"
+def stand_in(draft: Draft, names: Sequence[str], how: str) -> None:
+    """While `model.source` is unsettled, the preset that `names` point to lets the job be checked and rehearsed."""
+    if "model.source" not in draft.unsettled:
+        return
+    spec = family_spec(draft.get("model.family"))
+    assert isinstance(spec, MediaSpec)
+    preset = preset_for(spec, names)
+    if preset is None:
+        draft.say("note", f"no preset of {spec.name} describes the model, so none stands in for model.source")
+        return
+    draft.values["model.source"] = derived(preset, f"a stand-in, from {how}")
+    draft.say("note", f"until model.source is given, checks and rehearsals take the preset {preset}, from {how}")
 
 
-def stand_in(draft: Draft, preset: str, how: str) -> None:
-    """While `model.source` is unsettled, a preset lets the job be checked and rehearsed."""
-    if "model.source" in draft.unsettled:
-        draft.values["model.source"] = derived(preset, f"a stand-in, from {how}")
-        draft.say("note", f"until model.source is given, checks and rehearsals take the preset {preset}, from {how}")
+def put_image_scaling(draft: Draft) -> None:
+    """CogVideoX's trainers multiply an image's latents by the VAE's factor. The stock pipeline of 1.5 divides."""
+    draft.put("model.config.vae.invert_scale_latents", usual(False, "upstream scales the image's latents as a clip's"))

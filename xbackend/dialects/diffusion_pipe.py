@@ -1,16 +1,44 @@
-"""diffusion-pipe's TOML, and its dataset file."""
+"""diffusion-pipe's TOML: its model, optimizer, schedule and evaluation."""
 
 import math
-from typing import Any
+from pathlib import PurePath
+from statistics import NormalDist
 
 from xbackend.dialects import common, values
-from xbackend.dialects.draft import Draft, Known, derived, usual
+from xbackend.dialects.diffusion_pipe_dataset import put_folder_rules, read_dataset
+from xbackend.dialects.draft import Draft, usual
 from xbackend.dialects.settings import Settings, Table
 from xbackend.dialects.side_files import open_side_file
 
-_PRESETS = {"hidream": "hidream-i1", "flux": "flux.1-dev", "wan": "wan2.1-t2v-1.3b"}
-_SPACING = ("min-ar", "max-ar", "num-ar-buckets")
+#: Each model that can be trained, with the blocks whose linear layers upstream gives a LoRA.
+_FAMILIES = {
+    "hidream": ["block.*"],
+    "flux": ["transformer_blocks.*", "single_transformer_blocks.*"],
+    "wan": ["blocks.*"],
+}
+_HIDREAM_T5_TOKENS = 128
 _OPTIMIZERS = {"adamw8bitkahan": "adamw8bit_kahan", "stableadamw": "stableadamw_optimi"}
+#: Upstream passes an optimizer only what the config states. These are the classes' own rates and weight decays.
+_OWN_DEFAULTS: dict[str, tuple[float | None, float]] = {
+    "adamw": (1e-3, 0.01),
+    "adamw8bit": (1e-3, 0.01),
+    "adamw8bit_kahan": (1e-3, 0.01),
+    "adamw_optimi": (None, 0.01),
+    "stableadamw_optimi": (None, 0.01),
+    "sgd": (1e-3, 0.0),
+    "adafactor": (1e-3, 0.0),
+    "ademamix": (1e-3, 0.0),
+    "adopt": (1e-3, 0.0),
+    "came": (2e-4, 0.0),
+    "dadaptadam": (1.0, 0.0),
+    "lion": (1e-4, 0.0),
+    "prodigy": (1.0, 0.0),
+    "schedulefreeadamw": (2.5e-3, 0.0),
+    "schedulefreeradam": (2.5e-3, 0.0),
+    "soap": (3e-3, 0.01),
+}
+#: Keys of `[optimizer]` that upstream acts on itself, and passes to no optimizer.
+_TRAINERS_OPTIONS = ("optimizer.gradient-release", "optimizer.beta2-half-life")
 _TABLE = Table(
     direct={
         "output-dir": ("output.dir", values.path),
@@ -19,8 +47,6 @@ _TABLE = Table(
         "pipeline-stages": ("parallel.pp", values.count, 1),
         "partition-method": ("parallel.partition", values.lower, "parameters"),
         "gradient-clipping": ("optimizer.clip_grad_norm", values.number, 1.0),
-        "warmup-steps": ("schedule.warmup_steps", values.whole, 0),
-        "lr-scheduler": ("schedule.kind", values.lower, "constant"),
         "blocks-to-swap": ("memory.swap_blocks", values.whole),
         "save-every-n-epochs": ("export.every_epochs", values.number),
         "save-every-n-steps": ("export.every_steps", values.count),
@@ -31,28 +57,31 @@ _TABLE = Table(
         "steps-per-print": ("output.log_every_steps", values.count),
         "uncond-fraction": ("diffusion.caption_dropout", values.number),
         "model.dtype": ("train.precision", values.precision),
-        "model.timestep-sample-method": ("diffusion.timesteps", values.lower),
+        "model.timestep-sample-method": ("diffusion.timesteps", values.lower, "logit_normal"),
         "model.sigmoid-scale": ("diffusion.sigmoid_scale", values.number),
         "model.shift": ("diffusion.shift", values.number),
         "model.flux-shift": ("diffusion.resolution_shift", values.switch),
         "model.llama3-4bit": ("memory.text_encoder_4bit", values.switch),
-        "model.max-llama3-sequence-length": ("data.caption_tokens", values.count),
-        "optimizer.lr": ("optimizer.lr", values.number),
-        "optimizer.weight-decay": ("optimizer.weight_decay", values.number, 0.01),
     },
     no_effect={
         common.LOGGING: "monitoring.* logging-steps x-axis-examples",
-        common.LOADING: "map-num-proc",
+        common.LOADING: "map-num-proc model.cache-text-embeddings",
+        "a run resumes by itself, and its cache sees changes": "resume-from-checkpoint regenerate-cache",
         common.KERNELS: "compile reentrant-activation-checkpointing",
         "an evaluation uses the training's batch and blocks": "eval-*batch* eval-gradient-* "
         "disable-block-swap-for-eval",
-        "the adapter has the job's precision": "adapter.dtype",
     },
-    unsupported={"a job has one micro-batch size": "image-micro-batch-size-per-gpu"},
-    neutral={"model.guidance": "1.0 1"},
-)
-_DATASET = Table(
-    no_effect={"the buckets are given another way": "*min-ar *max-ar *num-ar-buckets *ar-buckets *resolutions"}
+    unsupported={
+        "a job has one micro-batch size": "image-micro-batch-size-per-gpu",
+        "an update is made once, from the gradients of the whole batch": "optimizer.gradient-release",
+        "the betas are given as numbers": "optimizer.beta2-half-life",
+        "all noise levels are trained": "model.min-t model.max-t",
+        "the loss is the mean squared error": "huber-delta pseudo-huber-c smooth-l1-beta",
+        "FLUX.1-dev is trained at a guidance of 1": "model.guidance model.bypass-guidance-embedding",
+        "a text encoder has the job's precision": "model.text-encoder-fp8",
+        "each entry must be a table with a config": "eval-datasets",
+    },
+    neutral={"model.guidance": "1.0 1", "model.max-t": "1.0 1"},
 )
 
 
@@ -69,23 +98,18 @@ def read(keys: Settings, draft: Draft) -> None:
     common.put_length(draft, keys, "max-steps", "epochs", 1)
     if (recompute := keys.take("activation-checkpointing", values.as_it_is, False)) is not None:
         common.put_recompute(draft, recompute)
-    if warmup := draft.values.get("schedule.warmup_steps"):
-        draft.derive("schedule.warmup_start", 1 / warmup.value, "1 / warmup_steps", warmup)
-    if draft.get("schedule.kind") != "constant" and warmup:
-        draft.say("note", "the decay ends with the run, where upstream's would end a warm-up later", warmup)
-    if draft.get("schedule.kind") == "cosine":
-        draft.put("schedule.min_lr", usual(1e-6))
+    _put_every_n_examples(keys, draft, "save-every-n-examples", "export.every_steps")
+    _schedule(keys, draft)
     _model(keys, draft)
+    _adapter(keys, draft)
     _optimizer(keys, draft)
+    draft.put("prepare.vae_tiling", usual(False, "upstream never tiles"))
+    put_folder_rules(draft)
     if dataset := open_side_file(
         draft, keys.take("dataset", values.path, key="data.path"), "the data and its buckets are", "data.path"
     ):
-        _dataset(dataset, draft)
+        read_dataset(dataset, draft)
     _evaluation(keys, draft)
-    if draft.get("model.family") in ("hidream", "flux"):
-        keys.drop("video-clip-mode", "the model takes images only")
-    else:
-        keys.apply({"video-clip-mode": ("data.clip_mode", values.lower)})
     if (exports := draft.get("train.epochs", 0) / (draft.get("export.every_epochs") or math.inf)) > 100:
         draft.say(
             "warning",
@@ -96,9 +120,33 @@ def read(keys: Settings, draft: Draft) -> None:
     keys.finish(_TABLE)
 
 
+def _schedule(keys: Settings, draft: Draft) -> None:
+    forced = keys.take("force-constant-lr", values.number, key="optimizer.lr")
+    if forced is not None:
+        draft.put("optimizer.lr", forced)
+        keys.drop("optimizer.lr lr-scheduler warmup-steps", "force_constant_lr replaces the schedule")
+        return
+    keys.apply(
+        {
+            "warmup-steps": ("schedule.warmup_steps", values.whole, 0),
+            "lr-scheduler": ("schedule.kind", values.lower, "constant"),
+        }
+    )
+    if warmup := draft.values.get("schedule.warmup_steps"):
+        draft.derive("schedule.warmup_start", 1 / warmup.value, "1 / warmup_steps", warmup)
+    epochs = draft.values.get("train.max_epochs") or draft.values.get("train.epochs")
+    sets_length = draft.given.keys & {"train.steps", "train.epochs"}
+    if draft.get("schedule.kind") != "constant" and epochs and not sets_length:
+        draft.derive(
+            "schedule.decay_epochs", epochs.value, "upstream decays over its epochs, after the warm-up", epochs
+        )
+    if draft.get("schedule.kind") == "cosine":
+        draft.put("schedule.min_lr", usual(1e-6))
+
+
 def _model(keys: Settings, draft: Draft) -> None:
     kind = keys.take("model.type", values.lower, key="model.family")
-    if kind and kind.value in _PRESETS:
+    if kind and kind.value in _FAMILIES:
         draft.put("model.family", kind)
         keys.apply(
             {
@@ -107,26 +155,61 @@ def _model(keys: Settings, draft: Draft) -> None:
                 "model.llama3-path": ("model.components.text_encoder_4", values.path),
             }
         )
-        common.stand_in(draft, _PRESETS[kind.value], "model.type")
-        if kind.value == "wan":
-            draft.put("data.fps", usual(16))
+        names = [keys.peek(f"model.{name}-path") for name in ("transformer", "diffusers", "ckpt")]
+        common.stand_in(draft, names, "model.type and the paths")
+        _family_rules(keys, draft, kind.value)
     else:
         draft.unsettle(
-            "model.family", f"model.type must be one of {', '.join(_PRESETS)}", kind.origin.place if kind else None
+            "model.family", f"model.type must be one of {', '.join(_FAMILIES)}", kind.origin.place if kind else None
         )
         keys.drop("model.*", "the model cannot be trained")
     stored = keys.take("model.transformer-dtype", values.lower)
-    if adapter := keys.take("adapter.type", values.lower):
-        if adapter.value != "lora":
-            draft.unsupported(adapter, "the one kind of adapter is LoRA")
-        keys.apply({"adapter.rank": ("lora.rank", values.count), "adapter.dropout": ("lora.dropout", values.number)})
-        keys.apply({"adapter.init-from-existing": ("lora.adapter", values.path)})
-        draft.derive("lora.alpha", draft.get("lora.rank"), "upstream makes it the rank", draft.values.get("lora.rank"))
-        draft.put("export.format", usual("diffusers" if draft.get("model.family") == "flux" else "comfyui"))
     if stored and stored.value.startswith("float8"):
         draft.put("memory.frozen_dtype", stored.instead("float8"))
+        if stored.value == "float8_e5m2":
+            draft.say("warning", "frozen weights are stored as float8_e4m3fn, which rounds less than e5m2", stored)
     elif stored and stored.value not in ("bfloat16", "float16", "float32"):
         draft.unsupported(stored, "frozen weights are stored in float8, or in the job's precision")
+
+
+def _family_rules(keys: Settings, draft: Draft, family: str) -> None:
+    """What upstream's code for the model fixes."""
+    if family == "wan":
+        is_skyreels = "skyreels" in PurePath(keys.peek("model.ckpt-path")).name.lower()
+        draft.put("data.fps", usual(24 if is_skyreels else 16, "the model's rate"))
+        draft.put("diffusion.posterior", usual("mean", "Wan's VAE draws no noise"))
+        keys.apply({"video-clip-mode": ("data.clip_mode", values.lower, "single_beginning")})
+    else:
+        keys.drop("video-clip-mode", "the model takes images only")
+    if family == "flux":
+        draft.put("data.caption_tokens", usual(512, "upstream's length, for schnell too"))
+    if family == "hidream":
+        keys.apply({"model.max-llama3-sequence-length": ("data.caption_tokens", values.count)})
+        if draft.get("data.caption_tokens", _HIDREAM_T5_TOKENS) != _HIDREAM_T5_TOKENS:
+            message = f"T5's captions get this length too, where upstream keeps them at {_HIDREAM_T5_TOKENS} tokens"
+            draft.say("warning", message, draft.values["data.caption_tokens"])
+    keys.drop("model.max-llama3-sequence-length", "the model has no Llama")
+
+
+def _adapter(keys: Settings, draft: Draft) -> None:
+    adapter = keys.take("adapter.type", values.lower)
+    if not adapter:
+        return
+    family = draft.get("model.family")
+    if adapter.value != "lora":
+        draft.unsupported(adapter, "the one kind of adapter is LoRA")
+    keys.apply(
+        {
+            "adapter.rank": ("lora.rank", values.count),
+            "adapter.dropout": ("lora.dropout", values.number),
+            "adapter.init-from-existing": ("lora.adapter", values.path),
+        }
+    )
+    draft.derive("lora.alpha", draft.get("lora.rank"), "upstream makes it the rank", draft.values.get("lora.rank"))
+    draft.put("export.format", usual("diffusers" if family == "flux" else "comfyui"))
+    brings_targets = keys.has("adapter.init-from-existing") or "lora.adapter" in draft.given.keys
+    if family in _FAMILIES and not brings_targets:
+        draft.put("lora.targets", usual(_FAMILIES[family], "every linear layer of the blocks"))
 
 
 def _optimizer(keys: Settings, draft: Draft) -> None:
@@ -134,85 +217,41 @@ def _optimizer(keys: Settings, draft: Draft) -> None:
     draft.put("optimizer.name", name and name.but(lambda text: _OPTIMIZERS.get(text, text)))
     is_optimi, is_adamw = (word in draft.get("optimizer.name", "") for word in ("optimi", "adamw"))
     betas, eps = ([0.9, 0.99], 1e-6) if is_optimi else ([0.9, 0.999], 1e-8) if is_adamw else (None, None)
+    rate, decay = _OWN_DEFAULTS.get(draft.get("optimizer.name"), (None, None))
     keys.apply(
         {
             "optimizer.betas": ("optimizer.betas", values.numbers, betas),
             "optimizer.eps": ("optimizer.eps", values.number, eps),
+            "optimizer.weight-decay": ("optimizer.weight_decay", values.number, decay),
         }
     )
+    if not keys.has("force-constant-lr"):
+        keys.apply({"optimizer.lr": ("optimizer.lr", values.number, rate)})
+    for key in ("optimizer.lr", "optimizer.weight_decay"):
+        if key not in draft.values:
+            draft.unsettle(key, f"the config has no {key}, and its optimizer has no known default for it", None)
     for key in keys.left("optimizer.*"):
-        keys.apply({key: (f"optimizer.options.{key.rpartition('.')[2].replace('-', '_')}", values.as_it_is)})
+        if key not in _TRAINERS_OPTIONS:
+            keys.apply({key: (f"optimizer.options.{key.rpartition('.')[2].replace('-', '_')}", values.as_it_is)})
+    trained_in = keys.take("adapter.dtype", values.precision)
     if draft.get("train.precision") == "bf16":
-        draft.derive("train.master_weights", False, "upstream updates the weights in their own type")
+        is_fp32 = trained_in is not None and trained_in.value == "fp32"
+        draft.derive("train.master_weights", is_fp32, "upstream updates the weights in their own type", trained_in)
 
 
-def _dataset(keys: Settings, draft: Draft) -> None:
-    """A job has one set of buckets, so all directories must come to the same."""
-    directories = [name.removesuffix("path") for name in keys.left("directory.*.path")]
-
-    def shared(name: str, kind: values.Kind, default: Any = None) -> Known | None:
-        found = keys.take(f"directory.0.{name} {name}", kind, default)
-        others = [keys.take(f"{directory}{name} {name}", kind, default) for directory in directories]
-        keys.take(name, kind)
-        if len({repr(None if other is None else other.value) for other in others}) > 1:
-            place = next((other.origin.place for other in others if other is not None and other.origin.place), None)
-            message = f"the directories differ in {name.replace('-', '_')}, and a job has one for all"
-            draft.unsettle(name.replace("-", "_"), message, place)
-        return found
-
-    paths = []
-    for name in keys.left("directory.*.path"):
-        folder = keys.take(name, values.path, key="data.path")
-        repeats = keys.take(f"{name[:-4]}num-repeats num-repeats", values.count, 1)
-        paths += [folder.but(lambda text, n=repeats.value: {"path": text, "repeats": n})] if folder and repeats else []  # type: ignore[misc]
-    keys.take("num-repeats", values.count)
-    draft.put("data.path", Known([known.value for known in paths], paths[0].origin) if paths else None)
-    draft.put("data.caption_prefix", shared("caption-prefix", values.text))
-    frames = shared("frame-buckets", lambda value: list(map(int, values.numbers(value))), [1])
-    if exact := shared("size-buckets", lambda value: _rows(value, 3)):
-        draft.put("data.sizes", exact.but(lambda rows: list(dict.fromkeys(f"{w:.0f}x{h:.0f}" for w, h, _ in rows))))
-        frames = exact.but(lambda rows: sorted({int(row[2]) for row in rows}))
+def _put_every_n_examples(keys: Settings, draft: Draft, name: str, key: str) -> None:
+    """Upstream divides by the global batch, and the result replaces the same interval in steps."""
+    examples = keys.take(name, values.count, key=key)
+    if not examples:
+        return
+    draft.values.pop(key, None)
+    replicas = draft.world.value // draft.get("parallel.pp", 1) if draft.world else 0
+    batch = replicas * draft.get("train.micro_batch_size", 1) * draft.get("train.accumulation_steps", 1)
+    if batch:
+        draft.derive(key, max(examples.value // batch, 1), f"{examples.origin.cause} / the global batch", examples)
     else:
-        sides = shared("resolutions", lambda value: [round(math.sqrt(w * h)) for w, h in _rows(value, 2)])
-        draft.put("data.resolutions", sides)
-        if sides and draft.get("model.family") == "hidream" and max(sides.value) < 1024:
-            draft.say("warning", "HiDream is known to degrade when it is trained below 1024 pixels", sides)
-        if shared("enable-ar-bucket", values.switch, False):
-            ratios = shared("ar-buckets", _ratios) or _spaced(*(shared(name, values.number) for name in _SPACING))
-            draft.put("data.aspect_ratios", ratios)
-            if ratios is None:
-                draft.unsettle("data.aspect_ratios", "enable_ar_bucket is on, but no ratios are given", None)
-    common.put_frames(draft, frames)
-    draft.say(
-        "note", "no bucket is cut down to a multiple of the global batch, as upstream's are: its last batch is filled"
-    )
-    keys.finish(_DATASET)
-
-
-def _rows(value: values.Value, width: int) -> list[list[float]]:
-    """A number stands for a row of itself."""
-    items = value.content if isinstance(value.content, list) else [None]
-    rows = [
-        values.numbers(values.Value("", item if isinstance(item, list) else [item] * width, value.place))
-        for item in items
-    ]
-    if not rows or any(len(row) != width or not 0 < min(row) <= max(row) < 1e5 for row in rows):
-        raise ValueError(f"a list of positive numbers, or of lists of {width}")
-    return rows
-
-
-def _ratios(value: values.Value) -> list[float]:
-    """Each is a number, or a width and a height."""
-    rows = _rows(value, 2)
-    return [w / h if isinstance(item, list) else w for item, (w, h) in zip(value.content, rows, strict=True)]
-
-
-def _spaced(low: Known | None = None, high: Known | None = None, count: Known | None = None) -> Known | None:
-    if not (low and high and count) or min(low.value, high.value, count.value) < 0:
-        return None
-    steps = int(min(count.value, 100))
-    ratios = [round(low.value * (high.value / low.value) ** (i / max(steps - 1, 1)), 3) for i in range(steps)]
-    return derived(ratios, "from min_ar to max_ar, in equal steps of their logarithm", count)
+        message = f"{examples.origin.cause} gives no number of updates while the global batch is unknown"
+        draft.unsettle(key, message, examples.origin.place)
 
 
 def _evaluation(keys: Settings, draft: Draft) -> None:
@@ -239,4 +278,16 @@ def _evaluation(keys: Settings, draft: Draft) -> None:
             "eval-before-first-step": ("eval.at_start", values.switch, True),
         }
     )
-    draft.put("eval.noise_levels", usual([tenths / 10 for tenths in range(1, 10)]))
+    _put_every_n_examples(keys, draft, "eval-every-n-examples", "eval.every_steps")
+    levels = [_level_at(tenths / 10, draft) for tenths in range(1, 10)]
+    draft.put("eval.noise_levels", usual(levels, "the deciles of the training's noise levels"))
+
+
+def _level_at(quantile: float, draft: Draft) -> float:
+    """An evaluation has one list of levels for all buckets, so `flux_shift` cannot enter it."""
+    level = quantile
+    if draft.get("diffusion.timesteps") == "logit_normal":
+        logit = draft.get("diffusion.sigmoid_scale", 1.0) * NormalDist().inv_cdf(quantile)
+        level = (1 + math.tanh(logit / 2)) / 2
+    shift = max(draft.get("diffusion.shift", 0.0), 0.0) or 1.0
+    return float(round(shift * level / (1 - level + shift * level), 6))

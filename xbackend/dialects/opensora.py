@@ -1,8 +1,9 @@
 """Open-Sora-Plan's trainer, and its fork for autoregressive pyramid flow."""
 
 from xbackend.dialects import common, values
-from xbackend.dialects.draft import Draft, usual
+from xbackend.dialects.draft import Draft, Known, usual
 from xbackend.dialects.settings import Settings, Table
+from xbackend.dialects.side_files import read_lines
 
 _TABLE = Table(
     direct={
@@ -95,6 +96,18 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     flags.finish(_TABLE)
 
 
+def _manifests(draft: Draft, data: Known) -> Known | None:
+    """--data names CSV files, or one text file that lists them."""
+    if " " in data.value:
+        return data.but(str.split)
+    if not data.value.endswith(".txt"):
+        return data
+    listed = read_lines(draft, data.value)
+    if listed is None:
+        draft.unsettle("data.path", f"{data.value} is not here, so its CSV files are unknown", data.origin.place)
+    return data.instead(listed)
+
+
 def _pyramid(flags: Settings, draft: Draft) -> None:
     flags.apply(
         {
@@ -104,10 +117,19 @@ def _pyramid(flags: Settings, draft: Draft) -> None:
             "valid-data": ("eval.path", values.path),
         }
     )
-    common.stand_in(draft, "pyramid-flow-miniflux", "--model_type")
+    common.stand_in(draft, [flags.peek("model")], "--model_type")
     if data := flags.take("data", values.path, key="data.path"):
-        draft.put("data.path", data.but(lambda text: text.split() if " " in text else text))
+        draft.put("data.path", _manifests(draft, data))
         draft.derive("data.folder", ".", "a manifest's paths start at the working folder")
+    draft.put("data.folder_repeats", usual(False))
+    draft.put("prepare.vae_tiling", usual(True, "upstream always tiles"))
+    draft.say(
+        "warning",
+        "captions are trained as written, where upstream lowers their case and strips links, markup and Chinese",
+        data,
+        "clean them in the CSV, if the model is to see them so",
+    )
+    draft.say("note", "videos are resampled to --train_fps, where upstream takes every n-th frame, for the nearest n")
     if "eval.path" in draft.values:
         flags.apply(
             {

@@ -65,7 +65,7 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     flags.apply(_TABLE.direct)
     _model(flags, draft, "finetune" in program)
     if source := flags.take("input-dir", values.path, key="data.path"):
-        draft.put("data.path", source.but(values.blend))
+        draft.put("data.path", _token_files(draft, source))
     common.put_betas(draft, flags, "adam-beta{}", 0.999)
     _length_and_schedule(flags, draft)
     _layout(flags, draft)
@@ -82,6 +82,20 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
         flags.apply({"eval-steps": ("eval.every_steps", values.count)})
     flags.drop("recompute-granularity eval-steps evaluation-strategy", "what it is for is turned off")
     flags.finish(_TABLE)
+
+
+def _token_files(draft: Draft, source: Known) -> Known:
+    """Of a folder, upstream takes the token files at the top level, and gives each the same weight."""
+    folder = draft.root / os.path.expanduser(source.value)
+    if not os.path.isdir(folder):
+        return source.but(values.blend)
+    prefixes = [os.path.join(source.value, index.stem) for index in sorted(folder.glob("*.idx"))]
+    if len(prefixes) > 1:
+        blend = [{"path": prefix, "weight": 1.0} for prefix in prefixes]
+        return derived(blend, "the token files in --input_dir, with equal weights", source)
+    if prefixes and any(index.parent != folder for index in folder.rglob("*.idx")):
+        return derived(prefixes[0], "the one token file at the top of --input_dir", source)
+    return source
 
 
 def _model(flags: Settings, draft: Draft, finetunes: bool) -> None:

@@ -20,7 +20,7 @@ def tables_of(draft: Draft, to_run: bool) -> dict[str, Any]:
     tables: dict[str, Any] = {}
     for key, known in draft.values.items():
         if not (to_run and follows(draft, key)):
-            *parents, name = key.split(".", 1 if key.startswith(("env.", "unsettled.")) else 2)
+            *parents, name = key.split(".", 1 if key.startswith(("env.", "unsettled.")) else -1)
             table = tables
             for parent in parents:
                 table = table.setdefault(parent, {})
@@ -95,7 +95,7 @@ def as_toml(draft: Draft) -> Iterator[str]:
 def _flat(table: dict[str, Any], name: str) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, dict) and all(str(inner).isidentifier() for inner in value) and value:
-            yield from ((f"{key}.{inner}", item) for inner, item in value.items())
+            yield from ((f"{key}.{inner}", item) for inner, item in _flat(value, name))
         else:
             yield key, value
 

@@ -12,10 +12,23 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
+def with_decay_in_steps(schedule: Schedule, steps_per_epoch: float, steps: int) -> Schedule:
+    """`decay_epochs` as the update at which the decay ends. It starts when the warm-up is over."""
+    if schedule.decay_epochs is None:
+        return schedule
+    end = round(_warmup_steps(schedule, steps) + schedule.decay_epochs * steps_per_epoch)
+    return schedule.model_copy(update={"decay_steps": max(end, 1), "decay_epochs": None})
+
+
+def _warmup_steps(schedule: Schedule, steps: int) -> float:
+    share = (schedule.warmup_ratio or 0) * steps
+    return schedule.warmup_steps or (math.ceil(share) if schedule.round_warmup else share)
+
+
 def learning_rate(schedule: Schedule, peak: float, step: int, steps: int) -> float:
     """For update `step` (from 1) of `steps`. By default a warm-up starts from 0, as in Megatron and transformers."""
-    done, share = step - 1 + schedule.offset, (schedule.warmup_ratio or 0) * steps
-    warmup = schedule.warmup_steps or (math.ceil(share) if schedule.round_warmup else share)
+    done = step - 1 + schedule.offset
+    warmup = _warmup_steps(schedule, steps)
     if done < 0:
         return peak * schedule.warmup_start
     if done < warmup:
