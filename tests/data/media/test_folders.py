@@ -182,10 +182,18 @@ def test_a_blank_caption_is_missing_or_kept():
 
 
 def test_captions_that_are_valid_utf_8_by_chance_are_reported():
-    texts = ["山水".encode("gbk"), "一只猫".encode("gbk"), "«море» и 20 °C, café, η θάλασσα, שָׁלוֹם, 山水".encode()]  # noqa: RUF001
+    texts = ["山水".encode("gbk"), "一只猫".encode("gbk"), "«море» и 20 °C, café, η θάλασσα, שָׁלוֹם, 山水".encode()]
     photos("0.png", "1.png", "2.png")
     for number, text in enumerate(texts):
         Path(f"media/{number}.txt").write_bytes(text)
     (warning,) = surveyed("media").warnings(Data())
     assert warning.startswith("2 file(s)")
     assert "data.encoding" in warning
+
+
+def test_a_path_may_go_up_and_a_manifest_in_a_subfolder_may_name_files_beside_it():
+    photos("a.png", "pictures/b.png", captioned=False)
+    Path("media/captions.json").write_text('{"a.png": "one"}')
+    Path("media/labels").mkdir()
+    Path("media/labels/metadata.csv").write_text("path,text\n../pictures/b.png,two")
+    assert captions("media/labels/..", default_caption="none") == ["one", "two"]

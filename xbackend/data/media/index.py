@@ -62,7 +62,7 @@ def probe_files(files: Collection[str], memory: Path, timeout: float) -> dict[st
 def _why_missing(file: str, error: Exception) -> str:
     if WINDOWS_DRIVE.match(file):
         return "it is a path on a Windows drive. Write it relative to the file that lists it"
-    refuse_dangling(Path(file))
+    refuse_dangling(file)
     return "there is no such file" if isinstance(error, FileNotFoundError) else f"it cannot be read ({reason(error)})"
 
 

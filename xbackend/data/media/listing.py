@@ -47,7 +47,13 @@ class Lister:
         self._walker = Walker(data, ours, self.left_out)
 
     def rows(
-        self, key: str, path: Path, captions: Path | None = None, images: Path | None = None, has_repeats: bool = False
+        self,
+        key: str,
+        path: Path,
+        captions: Path | None = None,
+        images: Path | None = None,
+        *,
+        has_repeats: bool = False,
     ) -> list[Row]:
         """With `has_repeats` the job says how often `path` repeats, so the number in its own name does not count."""
         refuse_dangling(path)
@@ -104,8 +110,9 @@ class Lister:
             for row in self._through_manifest(key, manifest.file, captions, images):
                 found = by_path.get(os.path.normpath(row.file), manifest)
                 rows.append(self._as_found(row, found))
+        listed = {os.path.normpath(name) for row in rows for name in (row.file, row.image) if name}
         loose = []
-        for found in files:
+        for found in (found for path, found in by_path.items() if path not in listed):
             if found.is_held_out and key == "data.path":
                 self.left_out.add(_HELD_OUT, found.file)
             elif not manifests or manifests.keys().isdisjoint(found.file.parents):
@@ -125,10 +132,11 @@ class Lister:
     def _from_loose_files(self, root: Path, files: list[Found]) -> list[Row]:
         media = {str(found.file): found for found in files if found.file.suffix.lower() in MEDIA_ENDINGS}
         stems = {os.path.splitext(file)[0] for file in media}
-        named = self._named_captions(files, known={*media, *stems})
+        named = self._named_captions(files, known=set(map(os.path.normpath, stems)))
         rows = {}
         for file in media:
-            own = named.get(file, named.get(os.path.splitext(file)[0]))
+            path = os.path.normpath(file)
+            own = named.get(path, named.get(os.path.splitext(path)[0]))
             rows[file] = self._captioned(Row(file)) if own is None else self._compared(Row(file, own), "captions.json")
         for file in list(companions(root, list(media), {file for file, row in rows.items() if row.captions})):
             self.left_out.add(_COMPANIONS, file)
@@ -159,7 +167,7 @@ class Lister:
         return replace(row, repeats=found.concept.repeats)
 
     def _named_captions(self, files: list[Found], known: set[str]) -> dict[str, tuple[str, ...]]:
-        """What each `captions.json` says, by the path or the stem of a file. `known` are those that are there."""
+        """What each `captions.json` says, by the path or the stem of a file. `known` are the files' stems."""
         named = {}
         for file in (found.file for found in files if found.file.name.lower() == "captions.json"):
             self.texts_read.add(str(file))
@@ -245,11 +253,13 @@ class Lister:
 
     def _compared(self, row: Row, source: object) -> Row:
         """A row with captions from `source`, which win over those beside its file."""
-        for beside in filter(None, self._captions_beside(row.file)):
-            lines = tuple(filter(None, map(str.strip, beside[0].split("\n"))))
-            if beside[0] not in row.captions and lines != row.captions:
-                doubt = f"{{}} have a caption in {source} and another in a file beside them. {source} is used"
-                self.doubts.add(f"{doubt}: remove the one that is out of date", row.file)
+        try:
+            agrees = all(_agree(beside[0], row.captions) for beside in self._captions_beside(row.file) if beside)
+        except InputError:  # A file that is not used need not be readable.
+            agrees = False
+        if not agrees:
+            doubt = f"{{}} have a caption in {source} and another in a file beside them. The first is used"
+            self.doubts.add(f"{doubt}: remove the one that is out of date", row.file)
         return replace(row, captions=self._or_empty(row.captions))
 
     def _captions_beside(self, file: str) -> list[tuple[str, ...]]:
@@ -258,6 +268,12 @@ class Lister:
         texts = list(self._paths.files_in(Path(folder), names))
         self.texts_read.update(map(str, texts))
         return [as_captions(str(text), read_text(text, self._data.encoding)) for text in texts]
+
+
+def _agree(text: str, captions: tuple[str, ...]) -> bool:
+    """Whether a file's text is one of the captions, or has them all, a line each."""
+    lines = tuple(filter(None, map(str.strip, text.split("\n"))))
+    return text in captions or lines == captions
 
 
 def _topmost_manifests(files: list[Found]) -> dict[Path, Found]:

@@ -16,10 +16,11 @@ class PathFinder:
     def files_in(self, folder: Path, names: Iterable[str]) -> Iterator[Path]:
         """Those of `names` that are there."""
         for name in names:
-            path = Path(self.find(folder, name))
-            refuse_dangling(path)
+            path = self.find(folder, name)
             if os.path.isfile(path):
-                yield path
+                yield Path(path)
+            else:
+                refuse_dangling(path)
 
     def first_in(self, folder: Path, names: Iterable[str]) -> Path | None:
         return next(self.files_in(folder, names), None)

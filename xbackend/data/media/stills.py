@@ -55,7 +55,8 @@ def _float_tiff(path: str) -> Image.Image:
     if not isinstance(frame, av.VideoFrame) or not frame.format.name.startswith(("rgbf32", "rgbaf32")):
         raise ValueError("or it is a kind of TIFF that cannot be read")
     channels = len(frame.format.components)
-    rows = np.frombuffer(frame.planes[0], ">f4" if frame.format.is_big_endian else "<f4").reshape(frame.height, -1)
+    content = bytes(frame.planes[0])
+    rows = np.frombuffer(content, ">f4" if frame.format.is_big_endian else "<f4").reshape(frame.height, -1)
     image = Image.fromarray(_from_floats(rows[:, : frame.width * channels].reshape(frame.height, -1, channels)))
     icc_profile = frame.side_data.get("ICC_PROFILE")
     if icc_profile is not None:

@@ -62,7 +62,11 @@ class Walker:
             elif path.resolve() not in seen:
                 seen.add(path.resolve())
                 held_out = folder.is_held_out or is_held_out(entry.name, siblings)
-                concept = self._concept(path, numbered) if self._data.subfolders and not held_out else None
+                is_used = self._data.subfolders and not held_out
+                if not is_used and not os.access(path, os.R_OK):
+                    note(f"leaving out the folder {path}, which cannot be read")
+                    continue
+                concept = self._concept(path, numbered) if is_used else None
                 yield from self._walk(Found(path, concept or folder.concept, held_out), seen, is_below=True)
 
     def _concept(self, folder: Path, siblings: list[str]) -> Concept | None:
@@ -80,7 +84,7 @@ class Walker:
             note(f"leaving out the folder {path}, which is hidden, or a system's own")
 
 
-def refuse_dangling(path: Path) -> None:
+def refuse_dangling(path: Path | str) -> None:
     if os.path.islink(path) and not os.path.exists(path):
         raise InputError(f"{path} is a link to {os.readlink(path)}, which is not there. Mend or remove the link.")
 
