@@ -20,7 +20,7 @@ from xbackend.training.cadence import is_due
 from xbackend.training.finite import FiniteGuard
 from xbackend.training.metrics import Metrics
 from xbackend.training.profile import Profiler
-from xbackend.training.schedule import learning_rate
+from xbackend.training.schedule import learning_rate, with_decay_in_steps
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ class Trainer:
 
     def _update(self, end: Position, steps: int, updates: Iterator[list[MicroBatch]]) -> Metrics:
         job, step, phase, started = self.job, end.step, self.profiler.phase, time.perf_counter()
-        lr = learning_rate(job.schedule, job.optimizer.lr, step, steps)
+        schedule = with_decay_in_steps(job.schedule, len(self.splits.train) / job.global_batch_size, steps)
+        lr = learning_rate(schedule, job.optimizer.lr, step, steps)
         with phase("data"):
             batches = next(updates)
         with phase("compute"):
