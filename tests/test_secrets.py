@@ -16,7 +16,7 @@ TOKEN = f"hf_{HUSH}{'Ab3' * 8}"
 NAMES = """
 HF_TOKEN_WRITE HF_AUTH OBS_SK OBS_AK AUTHORIZATION HUGGING_FACE_HUB_TOKEN AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY
 WANDB_API_KEY_TEAM MYSQL_PWD REDIS_PASS DB_PASSWORD_PROD GITHUB_PAT apiToken HFTOKEN TOKEN KEY SSH_PASSPHRASE COOKIE
-SLACK_WEBHOOK_URL SENTRY_DSN
+SLACK_WEBHOOK_URL SENTRY_DSN LABEL_STUDIO_TOKEN TEXT_API_KEY N8N_TOKEN
 """
 VALUES = [
     f"me:{HUSH}@host:80",
@@ -57,6 +57,7 @@ SETTINGS = {
     "HF_ENDPOINT": "https://mirror.example:8443/a@main?lang=en",
     "WANDB_NAME": "llama3-8b-sft-lr1e-5-bs128-run2-final-try",
     "HCCL_ALGO": "level0:NA;level1:ring",
+    "INCLUDE": "node1:0,1@node2:0,1",
     "AUTHOR": "me@corp.example",
     "HF_TOKEN": "",
 }
@@ -129,12 +130,20 @@ def test_another_trainers_script_is_shown_without_its_secrets(xb):
         f"wandb login {HUSH}{'0f' * 16}\n"
         "torchrun --nproc_per_node 1 pretrain_gpt.py --num-layers 2 --hidden-size 8 --num-attention-heads 2 \\\n"
         f"  --seq-length 8 --train-iters 1 --lr 1e-4 --micro-batch-size 1 --token {HUSH} --strange {TOKEN} \\\n"
-        f"  --data-path 'https://data.example/a?sig={HUSH}'\n"
+        f"  --odd {HUSH}{'0f' * 16} --data-path 'https://data.example/a?sig={HUSH}'\n"
     )
     for command in (["import"], ["import", "--json"], ["check"], ["check", "--json"], ["render", "--platform", "cuda"]):
         result = xb(*command, "run.sh")
         assert [line for line in (result.out + result.err).splitlines() if HUSH in line] == [], command
     assert 'TOKENIZERS_PARALLELISM = "false"' in xb("import", "run.sh").out
+
+
+def test_an_import_prints_no_secret_that_an_option_or_an_older_script_gives(xb):
+    script = xb("render", write_job(env={"PLAIN": "kept"}), "--platform", "cpu").out
+    Path("run.sh").write_text(script.replace("[env]\n", f'[env]\nHF_AUTH = "{HUSH}"\n'))
+    for form in ([], ["--json"]):
+        result = xb("import", "run.sh", "--set", f"env.OBS_SK={HUSH}", *form)
+        assert (result.status, "kept" in result.out, HUSH in result.out + result.err) == (0, True, False)
 
 
 def test_workers_get_every_variable_and_a_runs_folder_only_the_platforms(xb, monkeypatch):

@@ -3,7 +3,7 @@
 Every pattern here takes time in proportion to its text, which may be a whole line of a stranger's file.
 """
 
-import itertools
+import functools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -25,10 +25,10 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 #: These mean a secret in any name. The endings also count when joined to another word, as in PGPASSWORD.
 _SECRET_WORDS = _set_of("secrets credential credentials creds authorization cookie cookies bearer jwt webhook")
 _SECRET_ENDINGS = ("secret", "password", "passwd", "passphrase", "apikey", "accesskey", "secretkey", "authkey")
-#: These mean a secret in a variable's name, unless one of the model's words is there too.
+#: These mean a secret in a variable's name, unless one of the model's words stands next to them.
 _LIKELY_WORDS = _set_of("key auth pass pwd pw pat ak sk aksk sas dsn sig signature")
 _MODEL_WORDS = _set_of("""
-    max min num n per len length limit count size eos bos eod pad unk mask sep cls special image placeholder trigger
+    max min num per len length limit count size eos bos eod pad unk mask sep cls special image placeholder trigger
     text json caption prompt label column heads dispatcher drop loss budget forward backward
     """)
 #: A trainer has tokens and keys of its own, so a flag's are secret only after one of these, or alone.
@@ -58,8 +58,12 @@ _CREDENTIALS = (
     re.compile(rf"(?<![\w/.-])(?P<secret>{'|'.join(_TOKEN_SHAPES)})"),
     # A login after a scheme. A password may have a slash or an @ in it, but a port is no password.
     re.compile(r"://(?P<secret>[^\s/]{1,300}|[^\s/:]{1,100}:(?!\d+/)\S{1,200})@(?!sha256:)"),
-    # A login without a scheme, as proxies take it. An image's digest and Slurm's B:USR1@300 look alike.
-    re.compile(r"(?<![\w/:.@%+\\-])(?P<secret>\w[\w.%+\\@-]{0,99}+:(?!//)\S{1,200})@(?!sha256:)(?:[A-Za-z\[]|\d+\.\d)"),
+    # A login without a scheme, as proxies take it. DeepSpeed's a:0,1@b, an image's digest and Slurm's B:USR1@300
+    # look alike.
+    re.compile(
+        r"(?<![\w/:.@%+\\-])(?P<secret>\w[\w.%+\\@-]{0,99}+:(?!//|\d+,[\d,]+@)\S{1,200})"
+        r"@(?!sha256:|\d++(?![\w-]|\.\d))[\w\[]"
+    ),
     re.compile(rf"[?&]{_QUERY_NAMES}=(?P<secret>[^\s&\"'`]+)", re.IGNORECASE),
     re.compile(r"(?:hooks\.slack\.com/services|/bot/v2/hook|/api/webhooks)/(?P<secret>[\w/-]+)"),
 )
@@ -79,21 +83,23 @@ _NAMED = re.compile(
     re.VERBOSE | re.MULTILINE,
 )
 _VALUE = re.compile(r"""\"\"\".*|'''.*|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|[^\s`]+""")
+_SHORT_WORD = re.compile(r"""["']?([\w+/=]{32,200}+)["']?(?![^\s`;,])""")
 #: In a message that shows what to type.
 _PLACEHOLDERS = ("VALUE", "value", HIDDEN)
 
 #: A whole value that is a key with no prefix to know it by, as W&B's and AWS's are. So is a commit, but for its name.
 _RANDOM_VALUE = re.compile(r"(?=.*\d)(?:(?=.*[A-Za-z])[A-Za-z0-9]{32,}|(?=.*[A-Z])(?=.*[a-z])\w[A-Za-z0-9+/]{39})=*")
-_DIGEST_WORDS = _set_of("commit sha hash rev revision version digest checksum md id dir path home cache")
+_DIGEST_WORDS = _set_of(
+    "commit sha hash rev revision version digest checksum crc md id uuid fingerprint dir path home cache data model"
+)
 
 
+@functools.lru_cache(maxsize=1024)  # Every message asks about every variable of the process.
 def is_secret(name: str, value: str = "") -> bool:
     """Whether a variable, or a flag with its hyphens, is a secret by its name or by its value."""
     if value.lower() in _SWITCHES:
         return False
-    if _has_secret_name(name) or masked(value) != value:
-        return True
-    return bool(_RANDOM_VALUE.fullmatch(value)) and _DIGEST_WORDS.isdisjoint(_words(name))
+    return _has_secret_name(name) or _is_random_key(name, value) or masked(value) != value
 
 
 def has_credential(text: str) -> bool:
@@ -138,12 +144,19 @@ def _has_secret_name(name: str) -> bool:
         return True
     if words in (["token"], ["key"], ["auth"], ["ak"], ["sk"]):
         return True
-    for first, second in itertools.pairwise(words):
-        if first in _SERVICE_WORDS and second in ("token", "tokens", "key", "keys", "auth", "ak", "sk"):
-            return _MODEL_WORDS.isdisjoint(words)
-    if name.startswith("--") or not _MODEL_WORDS.isdisjoint(words):
-        return False
-    return any(word in _LIKELY_WORDS or word.endswith("token") for word in words)
+    padded = ["", *words, ""]
+    for before, word, after in zip(padded, words, padded[2:], strict=False):
+        if before in _MODEL_WORDS or after in _MODEL_WORDS:
+            continue
+        if before in _SERVICE_WORDS and word in ("token", "tokens", "key", "keys", "auth", "ak", "sk"):
+            return True
+        if not name.startswith("--") and (word in _LIKELY_WORDS or word.endswith("token")):
+            return True
+    return False
+
+
+def _is_random_key(name: str, value: str) -> bool:
+    return bool(_RANDOM_VALUE.fullmatch(value)) and _DIGEST_WORDS.isdisjoint(_words(name))
 
 
 def _without_secret_group(match: re.Match[str]) -> str:
@@ -155,9 +168,15 @@ def _without_named_values(text: str) -> str:
     pieces = []
     copied = 0
     for named in _NAMED.finditer(text):
-        if named.start() < copied or not _has_secret_name(_as_variable_or_flag(named)):
+        if named.start() < copied:
             continue
-        value = _VALUE.match(text, named.end())
+        name = _as_variable_or_flag(named)
+        if _has_secret_name(name):
+            value = _VALUE.match(text, named.end())
+        else:
+            value = _SHORT_WORD.match(text, named.end())
+            if value is None or not _is_random_key(name, value[1]):
+                continue
         if value is None or value[0].startswith(_PLACEHOLDERS) or value[0].strip("\"',.").lower() in _SWITCHES:
             continue
         pieces += [text[copied : named.end()], HIDDEN]

@@ -190,6 +190,14 @@ def test_samples_are_embedded_under_their_prompts(xb):
     assert "2 could not be read" in samples.text
 
 
+def test_a_sample_keeps_the_prompt_that_it_was_made_from(xb):
+    write_run(sample={"prompts": ["new"]})
+    (write_sample("run", 5).parent / "prompts.json").write_text('["old"]')
+    write_sample("run", 9).parent.rename("run/samples/step-9.2")
+    captions = report(xb, "run").section("samples").all("figcaption")
+    assert [caption.text for caption in captions] == ["old", "update 5", "new", "update 9"]
+
+
 def test_the_samples_that_fit_are_the_last_the_first_and_the_middle(xb):
     write_run()
     for step in range(9):

@@ -1,6 +1,7 @@
 """Choosing the generated images and videos that a page has room for, and embedding them."""
 
 import base64
+import contextlib
 import io
 import itertools
 import re
@@ -10,13 +11,16 @@ from pathlib import Path
 
 from PIL import Image
 
+from xbackend.documents import parse_json, read_document
+from xbackend.errors import InputError
 from xbackend.report.runs import Run
+from xbackend.training.folder import PROMPTS
 
 #: A browser gives a page only so many players.
 _MOST_SAMPLES = 200
 #: A larger file, or a longer side, becomes a JPEG of this side.
 _LARGEST_IMAGE_BYTES, _LONGEST_SIDE = 150_000, 1024
-_SAMPLE = re.compile(r"step-([0-9]{1,15})/([1-9][0-9]{0,8})\.(?:png|mp4)")
+_SAMPLE = re.compile(r"step-([0-9]{1,15})(?:\.[0-9]+)?/([1-9][0-9]{0,8})\.(?:png|mp4)")
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,14 @@ class Sample:
 
     @property
     def prompt(self) -> str:
+        """A resume may change the prompts, so those that lie beside the sample come before the job's."""
         prompts = self.run.job.get("sample.prompts")
-        is_known = isinstance(prompts, list) and self.number <= len(prompts)
-        return str(self.run.job["sample.prompts"][self.number - 1]) if is_known else f"Sample {self.number}"
+        recorded = self.path.parent / PROMPTS
+        with contextlib.suppress(OSError, ValueError, InputError):
+            prompts = parse_json(read_document(recorded), recorded)
+        if isinstance(prompts, list) and self.number <= len(prompts):
+            return str(prompts[self.number - 1])
+        return f"Sample {self.number}"
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ def gallery(runs: Sequence[Run], budget: int) -> Gallery:
             budget = 0  # Or else every other image would be compressed, only to be left out too.
     chosen.sort(key=lambda pair: (pair[0].number, pair[0].run.index, pair[0].step))
     rows: dict[str, list[list[tuple[Sample, str]]]] = {}
-    for _, group in itertools.groupby(chosen, lambda pair: (pair[0].number, pair[0].run.index)):
+    for _, group in itertools.groupby(chosen, lambda pair: (pair[0].number, pair[0].run.index, pair[0].prompt)):
         row = list(group)
         rows.setdefault(row[0][0].prompt, []).append(row)
     return Gallery(rows, len(found), len(chosen), unreadable)
