@@ -37,17 +37,26 @@ def _launchers() -> list[psutil.Process]:
     found = []
     with contextlib.suppress(psutil.Error):
         ancestors = psutil.Process().parents()
-        if SCRIPT_FILE in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
-            found += ancestors[:1]  # Whatever its name is.
+        if ancestors and _is_unnamed_launcher(ancestors[0]):
+            found.append(ancestors[0])
         for ancestor in ancestors:
             if _is_launcher(ancestor.cmdline()):
                 found.append(ancestor)
     return found
 
 
+def _is_unnamed_launcher(parent: psutil.Process) -> bool:
+    """A rendered script may use a launcher of the user's, and any Python program may call torchrun's own code."""
+    return SCRIPT_FILE in os.environ or ("TORCHELASTIC_RUN_ID" in os.environ and _is_python(parent.cmdline()))
+
+
+def _is_python(command: list[str]) -> bool:
+    return bool(command) and PurePath(command[0]).name.startswith("python")
+
+
 def _is_launcher(command: list[str]) -> bool:
     """Every launcher is a Python program: `python [-u] [-m] PROGRAM ...`."""
-    if not command or not PurePath(command[0]).name.startswith("python"):
+    if not _is_python(command):
         return False
     program = next((PurePath(word).name for word in command[1:] if not word.startswith("-")), "")
     if program == "msrun":
@@ -56,9 +65,12 @@ def _is_launcher(command: list[str]) -> bool:
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """A process that has died stays listed until its parent asks for its status."""
+    """A process that has died stays listed until its parent asks for its status.
+
+    This avoids `is_running`, which compares start times, and so may go wrong when the system's clock is set.
+    """
     try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return False
 
