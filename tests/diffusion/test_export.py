@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
 from tests.diffusion.pipelines import LOOK, generate, load_pipeline, stock_pipeline, write_media_job
+from tests.diffusion.test_adapter_strength import products
 from tests.jobs import column, exhaustive
 from xbackend.diffusion import generate as writing
 
@@ -128,9 +129,9 @@ def test_the_comfyui_form_has_its_keys_and_scale_and_can_be_trained_on(xb, pipel
     train(xb)
     file = Path("run/exports/step-00000003/comfyui_lora.safetensors")
     tensors, layer = load_file(file), "diffusion_model.double_stream_blocks.0.block.attn1.to_q"
-    alphas = [tensors.pop(key).item() for key in list(tensors) if key.endswith(".alpha")]
-    assert alphas == [alpha] * (len(tensors) // 2 if alpha != 2 else 0)
-    assert_identical(tensors, {f"diffusion_model.{k}": v for k, v in stored().items() if "optimizer." not in k})
+    trained = {f"diffusion_model.{key}": tensor for key, tensor in stored().items() if "optimizer." not in key}
+    assert tensors.keys() == trained.keys()
+    torch.testing.assert_close(products(tensors), {key: alpha / 2 * x for key, x in products(trained).items()})
     assert (tensors[f"{layer}.lora_A.weight"].shape, tensors[f"{layer}.lora_B.weight"].shape) == ((2, 24), (24, 2))
     write_media_job("hidream", pipelines, lora={"adapter": str(file)}, eval=at_start, train={"steps": 1})
     train(xb, output="next")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.checkpoint.runs import assert_identical, stored, train
 from tests.checkpoint.test_export import export, job_on, load, loss_of
+from tests.checkpoint.test_released import assert_continued
 from tests.harness import run_trace
 from tests.jobs import OPTIMIZER, exhaustive, layout, read_metrics
 from tests.reference import samples_for
@@ -77,6 +78,13 @@ def test_muon_resumes_exactly_and_only_with_the_groups_that_it_began_with(xb):
     assert_identical(stored(), stored("straight"))
 
 
+@pytest.mark.exhaustive
+def test_a_muon_run_of_the_first_release_goes_on_as_it_began(xb):
+    shutil.copytree(Path(__file__).parent / "fixtures/v1-muon", ".", dirs_exist_ok=True)
+    assert "resuming from" in train(xb, devices=1).err
+    assert_continued()
+
+
 def test_every_optimizer_that_has_an_evaluation_mode_is_known_to_average():
     names = pytorch_optimizer.get_supported_optimizers()
     assert sorted(AVERAGING) == [name for name in names if hasattr(pytorch_optimizer.load_optimizer(name), "eval")]
@@ -111,6 +119,7 @@ def stock_run(name, updates, lr):
 )
 def test_evaluation_and_exports_use_a_schedule_free_optimizers_average(xb, name, lr, parallel):
     optimizer = {"name": name, "lr": lr, "clip_grad_norm": 0} | OWN_DEFAULTS
+    torch.manual_seed(0)
     tables = {"eval": {"path": "held-out.txt", "every_steps": 1}, "export": {"every_steps": 3}}
     job_on("llama", optimizer=optimizer, train={"steps": 4}, parallel=parallel, **tables)
     shutil.copy("text.txt", "held-out.txt")

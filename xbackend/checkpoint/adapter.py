@@ -7,11 +7,14 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
+from xbackend.checkpoint.side_files import CONFIG, folder_with
 from xbackend.checkpoint.tokenizer_files import write_json
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.job.adapters import DIFFUSERS_CONFIG, FOLDED_SCALE, FORMS, HALVES, PEFT_CONFIG, UPSTREAM_NAMES
+from xbackend.job.hub import read_json
 from xbackend.job.lora import LoraSettings
 from xbackend.messages import note
+from xbackend.spec.family import Config
 from xbackend.spec.media import MediaSpec
 from xbackend.training.lora import LoraFamily
 
@@ -60,6 +63,22 @@ def write_adapter(model: TrainedModel, form: str, folder: Path) -> None:
         for half in HALVES:
             tensors[name + half] = model.read_scaled(layer + half, factors[half])
     save_file(tensors, folder / FORMS[form].file, metadata)
+
+
+def warn_of_overrides(model: TrainedModel, overrides: Config | None) -> None:
+    """A language model's adapter has no place for the job's `model.config`, so its loader takes the base's own."""
+    if not overrides or not model.resolved.pretrained:
+        return
+    spec = model.resolved.family
+    source = folder_with(str(model.resolved.location), ())
+    if source and (source / CONFIG).is_file():
+        base = read_json(source / CONFIG)
+        if spec.identity(spec.merge(base, overrides)) == spec.identity(spec.merge(base, {})):
+            return
+    note(
+        f"warning: the run set {', '.join(f'model.config.{key}' for key in overrides)}, which an adapter cannot hold. "
+        "Give the base the same as you load it, or use --merge, whose config has them."
+    )
 
 
 def _scale(settings: LoraSettings) -> float:

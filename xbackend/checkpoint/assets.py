@@ -5,9 +5,9 @@ beside the tokenizer is among them, since transformers reads the tokenizer by it
 """
 
 import contextlib
-import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -21,11 +21,6 @@ from xbackend.data.tokens import TokenData
 from xbackend.job.hub import read_json
 from xbackend.launch.plan import Setup
 from xbackend.messages import note
-
-
-def save_tokenizer(location: str, folder: Path) -> None:
-    """Write the files from which transformers loads it."""
-    (stock_byte_tokenizer() if location == BYTES else PretrainedTokenizer(location).stock).save_pretrained(folder)
 
 
 def checkpoint_assets(setup: Setup) -> dict[str, bytes]:
@@ -85,10 +80,9 @@ def _gather_model_files(source: str, folder: Path) -> None:
 
 
 def _translate_generation_config(source: str, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
-    """For a run whose tokenizer is not from its source. A source that has none is taken to share the run's."""
+    """For a run whose tokenizer is not from its source."""
     origin = side_files.folder_with(source, ())
-    source_tokenizer = tokenizer_at(source)
-    if origin is None or source_tokenizer is None:
+    if origin is None:
         return
     path = folder / GENERATION_CONFIG
     if path.is_file():
@@ -97,28 +91,33 @@ def _translate_generation_config(source: str, folder: Path, tokenizer: PreTraine
         generation = special_tokens.default_generation_config(read_json(origin / CONFIG))
     else:
         return
-    translated = special_tokens.translated_generation_config(generation, source_tokenizer, tokenizer)
+    translated = special_tokens.translated_generation_config(generation, tokenizer_at(source), tokenizer)
     if translated != generation:
         write_json(path, translated)
 
 
+@dataclass(frozen=True)
+class RunAssets:
+    folder: Path
+    #: None for a run on token files that was given no tokenizer.
+    tokenizer: PreTrainedTokenizerBase | None
+
+
 @contextlib.contextmanager
-def run_assets(checkpoint: Checkpoint, source: str | None) -> Iterator[Path]:
+def run_assets(checkpoint: Checkpoint, source: str | None) -> Iterator[RunAssets]:
     """A temporary folder of a language model's assets, whose generation config agrees with the tokenizer.
 
     `source` is where the run's source is now.
     """
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name) / ASSETS
-        folder.mkdir()
-        if (checkpoint.folder / ASSETS).is_dir():
-            side_files.copy_files(checkpoint.folder / ASSETS, ["**/*"], folder)
+        folder = Path(name)
+        side_files.copy_files(checkpoint.folder / ASSETS, ["**/*"], folder)
         tokenizer = tokenizer_at(folder)
         if checkpoint.manifest.format_version == 1:
             _restore_source_files(checkpoint, source, folder, tokenizer)
         if tokenizer is not None:
             _settle_generation_config(checkpoint, folder, tokenizer)
-        yield folder
+        yield RunAssets(folder, tokenizer)
 
 
 def _restore_source_files(
@@ -164,9 +163,9 @@ def _settle_generation_config(checkpoint: Checkpoint, folder: Path, tokenizer: P
 def export_assets(checkpoint: Checkpoint, source: str | None, target: Path) -> None:
     """Add a language model's assets to its export in `target`, and make the config there agree with them."""
     with run_assets(checkpoint, source) as assets:
-        tokenizer = tokenizer_at(assets)
-        (assets / CONFIG).unlink(missing_ok=True)
-        shutil.copytree(assets, target, dirs_exist_ok=True)
+        (assets.folder / CONFIG).unlink(missing_ok=True)
+        side_files.copy_files(assets.folder, ["**/*"], target)
+        tokenizer = assets.tokenizer
         if tokenizer is None:
             return
         # An adapter has no config, and a plug-in's family may have one that is not transformers'.

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from xbackend.checkpoint.adapter import write_adapter
+from xbackend.checkpoint.adapter import warn_of_overrides, write_adapter
 from xbackend.checkpoint.assets import export_assets
 from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.weights import TrainedModel
@@ -68,25 +68,10 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
             _move(folder, target)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {target}: {error}.") from None
-    if as_adapter:
-        _warn_of_overrides(checkpoint, model)
+    if as_adapter and not is_media:
+        warn_of_overrides(model, checkpoint.manifest.job["model"]["config"])
     what = "adapter" if as_adapter else "merged model" if model.adapter_names else "model"
     return f"the {'averaged ' * options.ema}{what}"
-
-
-def _warn_of_overrides(checkpoint: Checkpoint, model: TrainedModel) -> None:
-    """An adapter has no place for a config, so its loader takes the base's own."""
-    if model.record.fingerprint is None:
-        return
-    spec = model.resolved.family
-    overrides = checkpoint.manifest.job["model"]["config"] or {}
-    identity = spec.identity(model.record.config)
-    changed = [f"model.config.{key}" for key in overrides if key in identity]
-    if changed:
-        note(
-            f"warning: the run set {', '.join(changed)}, which an adapter cannot hold. "
-            "Give the base the same as you load it, or use --merge, whose config has them."
-        )
 
 
 def _move(folder: Path, target: Path) -> None:

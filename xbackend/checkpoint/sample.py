@@ -10,7 +10,6 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.checkpoint.assets import run_assets
 from xbackend.checkpoint.manifest import Checkpoint
-from xbackend.checkpoint.tokenizer_files import tokenizer_at
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.data.media.buckets import Clip
 from xbackend.diffusion.family import MediaFamily, Predict
@@ -27,14 +26,14 @@ def sample_text(checkpoint: Checkpoint, model: TrainedModel, request: Sampling, 
     family = model.family.base
     assert isinstance(family, TextFamily)
     with run_assets(checkpoint, model.resolved.location) as assets:
-        if tokenizer_at(assets) is None:
+        if assets.tokenizer is None:
             raise InputError(
                 f"{checkpoint.folder} has no tokenizer: the run read token files, and its job did not set "
                 "data.tokenizer. Set it and train one more update, or use `xb export` and a tokenizer of your own."
             )
         weights = {name: model.read(name) for name in model.model_names}
         backend.seed(seed)
-        return family.sample(weights, assets, request, backend.device)
+        return family.sample(weights, assets.folder, request, backend.device)
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from xbackend.errors import InputError
 from xbackend.job.hub import cached_file, fetch
+from xbackend.messages import note
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -39,7 +40,10 @@ def folder_with(location: str, patterns: Sequence[str]) -> Path | None:
     except InputError:
         # Offline, the hub's client refuses a download that lacks any matching file, such as a licence.
         cached = cached_file(location, TOKENIZER_CONFIG) or cached_file(location, CONFIG)
-        return cached.parent if cached else None
+        if cached is None:
+            return None
+        note(f"the hub did not give {location}, so exports carry only those of its files that are on this machine")
+        return cached.parent
     return folder if folder.is_dir() else None
 
 

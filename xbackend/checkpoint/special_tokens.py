@@ -29,14 +29,22 @@ def default_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def translated_generation_config(
-    generation: Mapping[str, Any], old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase
+    generation: Mapping[str, Any], old: PreTrainedTokenizerBase | None, new: PreTrainedTokenizerBase
 ) -> dict[str, Any]:
-    """For a model that was made with the tokenizer `old`, and is trained with `new`."""
-    old_vocabulary = old.get_vocab()
-    if old_vocabulary.items() <= new.get_vocab().items():
+    """For a model that was made with the tokenizer `old`, and is trained with `new`.
+
+    A model that came without a tokenizer is taken to be made for `new`, unless its one end token is another.
+    """
+    old_ends = end_tokens(generation)
+    if old is None:
+        old_vocabulary = {}
+        keeps_numbers = len(old_ends) != 1 or old_ends == [new.eos_token_id]
+    else:
+        old_vocabulary = old.get_vocab()
+        keeps_numbers = old_vocabulary.items() <= new.get_vocab().items()
+    if keeps_numbers:
         return dict(generation)
     # An end token carries over by its text. No other number means anything in the new vocabulary.
-    old_ends = end_tokens(generation)
     ends = [number for text, number in new.get_added_vocab().items() if old_vocabulary.get(text) in old_ends]
     translated = {key: value for key, value in generation.items() if key not in _OTHER_TOKEN_KEYS}
     translated[_END] = _one_or_list(ends)

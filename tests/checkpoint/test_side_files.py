@@ -1,0 +1,203 @@
+"""An export has its source's tokenizer and side files as they were, and special tokens that agree."""
+
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from huggingface_hub import constants
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from tests.checkpoint import published
+from tests.checkpoint.published import read_json, write_json
+from tests.checkpoint.runs import train
+from tests.checkpoint.test_export import TEXT, export, job_on, load
+from tests.jobs import LORA, exhaustive, write_job
+from xbackend.checkpoint import side_files
+from xbackend.checkpoint.special_tokens import agreeing_config, agreeing_generation_config
+
+SIDE_FILES = ("LICENSE.txt", "USE_POLICY.md", "chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+STALE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "optimizer.pt", "README.md", "trainer_state.json")
+
+
+def train_from(xb, source, tokenizer=None, **tables):
+    write_job(model={"source": source, "config": None}, data={"tokenizer": tokenizer}, train={"steps": 1}, **tables)
+    return train(xb)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def without_model(files):
+    return {name: content for name, content in files.items() if name not in ("config.json", "model.safetensors")}
+
+
+def special_tokens(folder):
+    """The start and end tokens by the config, the generation config and the tokenizer."""
+    readers = (AutoConfig, GenerationConfig, AutoTokenizer)
+    return [(read.bos_token_id, read.eos_token_id) for read in (kind.from_pretrained(folder) for kind in readers)]
+
+
+def test_an_export_has_the_sources_side_files_unchanged_and_nothing_stale(xb):
+    published.write_model("base", bos_token_id=1, eos_token_id=2)
+    published.write_sentencepiece_tokenizer("base")
+    write_json("base/generation_config.json", {"bos_token_id": 1, "eos_token_id": [2, 7]})
+    Path("base/additional_chat_templates").mkdir()
+    for name in SIDE_FILES:
+        Path("base", name).write_text(f"{name}\r\n")
+    expected = without_model(contents("base"))
+    for name in (*STALE_FILES, ".env", "notes.txt"):
+        Path("base", name).write_text("{}")
+    train_from(xb, "base")
+    shutil.rmtree("base")
+    export(xb, "run", "out")
+    assert without_model(contents("out")) == expected
+    load("out")
+
+
+def test_side_files_come_from_a_hub_names_download(xb, monkeypatch, tmp_path):
+    """In this process, since workers have read the hub's settings before the test starts."""
+    repository = tmp_path / "hub/models--acme--chat"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text("a" * 40)
+    published.write_chat_model(repository / "blobs")
+    snapshot = repository / "snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    for blob in (repository / "blobs").iterdir():
+        (snapshot / blob.name).symlink_to(blob)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    patterns = (*side_files.TOKENIZER_FILES, *side_files.MODEL_FILES)
+    side_files.copy_files(side_files.folder_with("acme/chat", patterns), patterns, Path("out"))
+    assert contents("out") == without_model(contents(snapshot))
+    assert not any(path.is_symlink() for path in Path("out").iterdir())
+
+
+def test_an_adapter_has_the_sources_tokenizer_and_warns_of_a_config_that_it_cannot_hold(xb):
+    published.write_chat_model("base")
+    write_job(model={"source": "base", "config": {"rope_theta": 5e6}}, data={"tokenizer": None}, lora=LORA)
+    train(xb)
+    assert "the run set model.config.rope_theta" in xb("export", "run", "out").err
+    assert without_model(contents("base")).items() <= contents("out").items()
+    assert not Path("out/config.json").exists()
+    assert peft.PeftConfig.from_pretrained("out").lora_alpha == LORA["alpha"]
+
+
+def test_stock_generate_and_xb_sample_stop_at_the_end_tokens(xb):
+    Path("text.txt").write_text(TEXT)
+    write_job(data={"path": "text.txt"}, train={"steps": 60, "global_batch_size": 1})
+    train(xb)
+    export(xb, "run", "out")
+    assert special_tokens("out") == [(None, 0)] * 3
+    prompt = AutoTokenizer.from_pretrained("out")("abc", return_tensors="pt")
+    assert load("out").generate(**prompt, max_new_tokens=30)[0].tolist() == [*TEXT.encode(), 0]
+
+    write_json("out/generation_config.json", {"eos_token_id": [0, ord("k"), ord("h")]})
+    write_job(
+        model={"source": "out", "config": None}, data={"tokenizer": None}, optimizer={"lr": 0}, train={"steps": 1}
+    )
+    train(xb, output="next")
+    assert bytes(load("out").generate(**prompt, max_new_tokens=30)[0].tolist()) == b"abcdefgh"
+    assert xb("sample", "next", "abc", "--platform", "cpu").out == "abcdefgh\n"
+
+
+def test_with_another_tokenizer_the_end_tokens_carry_over_by_their_text(xb):
+    published.write_chat_model("base")
+    Path("base/chat_template.jinja").write_text("The source's, whose tokens the other lacks.")
+    special = ["<|pad|>", "<|user|>", "<|end_of_turn|>", "<|other|>", "<|end_of_text|>", "<|begin|>"]
+    published.write_bpe_tokenizer("other", special)
+    train_from(xb, "base", tokenizer="other")
+    export(xb, "run", "out")
+    assert special_tokens("out") == [(5, 4), (5, [2, 4]), (5, 4)]
+    assert GenerationConfig.from_pretrained("out").temperature == 0.6
+    files = without_model(contents("out"))
+    del files["generation_config.json"]
+    assert files == contents("other")
+
+
+@pytest.mark.parametrize("tables", [{}, exhaustive({"lora": LORA})], ids=["full", "lora"])
+def test_a_tokenizer_whose_class_only_its_own_model_tells_reads_the_same_in_the_export(xb, tables):
+    """GPT-2's published files are like this."""
+    published.write_model("base")
+    published.write_bpe_tokenizer("gpt2", ["<|begin|>", "<|other|>", "<|endoftext|>"])
+    Path("gpt2/special_tokens_map.json").unlink()
+    write_json("gpt2/tokenizer_config.json", {"model_max_length": 1024})
+    write_json("gpt2/config.json", {"model_type": "gpt2"})
+    train_from(xb, "base", tokenizer="gpt2", **tables)
+    export(xb, "run", "out")
+    original = AutoTokenizer.from_pretrained("gpt2")
+    exported = AutoTokenizer.from_pretrained("out")
+    assert exported.encode(published.TEXT) == original.encode(published.TEXT)
+    assert exported.eos_token_id == GenerationConfig.from_pretrained("out").eos_token_id == 2
+    assert contents("out")["tokenizer.json"] == contents("gpt2")["tokenizer.json"]
+
+
+@pytest.mark.parametrize(
+    ("generation_ends", "config_ends", "job_ends", "expected_generation", "expected_config"),
+    [
+        ([3, 1], 1, [], [3, 1], 1),
+        ([3, 1], [1, 3], [], [3, 1], [1, 3]),
+        (3, 3, [], [1, 3], 1),
+        (50, 50, [], 1, 1),
+        ([50, 60, 9000], 50, [], [1, 50, 60], 1),
+        (1, [1, 50], [1, 50], [1, 50], [1, 50]),
+        (None, None, [], 1, 1),
+    ],
+)
+def test_the_end_tokens_are_the_tokenizers_and_those_that_someone_chose(
+    generation_ends, config_ends, job_ends, expected_generation, expected_config
+):
+    published.write_bpe_tokenizer("tokenizer")
+    tokenizer = AutoTokenizer.from_pretrained("tokenizer")
+    ends = agreeing_generation_config({"eos_token_id": generation_ends}, tokenizer, job_ends)["eos_token_id"]
+    assert ends == expected_generation
+    config = agreeing_config({"eos_token_id": config_ends}, tokenizer, ends if isinstance(ends, list) else [ends])
+    assert config["eos_token_id"] == expected_config
+
+
+@pytest.mark.parametrize("keeps_source", [True, exhaustive(False)])
+def test_a_checkpoint_of_the_first_format_exports_its_sources_files_or_a_portable_tokenizer(xb, keeps_source):
+    published.write_chat_model("base")
+    Path("base/LICENSE").write_text("Terms.")
+    expected = without_model(contents("base"))
+    train_from(xb, "base")
+    as_first_format("run/checkpoints/step-00000001")
+    if not keeps_source:
+        shutil.rmtree("base")
+    export(xb, "run", "out")
+    assert special_tokens("out") == [(0, 1), (0, [1, 3]), (0, 1)]
+    if keeps_source:
+        assert without_model(contents("out")) == expected
+    settings = read_json("out/tokenizer_config.json")
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert settings["additional_special_tokens"] == ["<|user|>"]
+
+
+def as_first_format(checkpoint):
+    """That format kept the tokenizer as transformers 5 saves it, and the generation config."""
+    assets = Path(checkpoint, "assets")
+    tokenizer = AutoTokenizer.from_pretrained(assets)
+    for file in assets.iterdir():
+        if file.name != "generation_config.json":
+            file.unlink()
+    tokenizer.save_pretrained(assets)
+    manifest = read_json(Path(checkpoint, "checkpoint.json"))
+    files = [name for name in manifest["files"] if Path(checkpoint, name).exists()]
+    changes = {"format_version": 1, "files": files, "checksums": {}, "checksum": None}
+    write_json(Path(checkpoint, "checkpoint.json"), manifest | changes)
+
+
+def test_a_merge_and_a_sample_refuse_a_base_with_two_rows_edited(xb):
+    job_on("llama", lora=LORA)
+    train(xb)
+    base = AutoModelForCausalLM.from_pretrained("base")
+    with torch.no_grad():
+        base.lm_head.weight[5:7] = 0
+    base.save_pretrained("base")
+    for command in (("export", "run", "out", "--merge"), ("sample", "run", "abc", "--platform", "cpu")):
+        result = xb(*command)
+        assert result.status == 2
+        assert "does not hold the weights that this adapter was trained on" in result.err
+    assert not Path("out").exists()
