@@ -82,9 +82,11 @@ def _identity(folder: Path, name: str, model: ResolvedModel, has_weights: bool =
 
 
 def _small_files(path: Path, has_weights: bool) -> list[str]:
-    patterns = (
-        ["config.json"] if has_weights else ["token*.json", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model"]
-    )
+    if has_weights:
+        # transformers applies an adapter that lies in the encoder's folder.
+        patterns = ["config.json", "adapter_config.json", "adapter_model.*"]
+    else:
+        patterns = ["token*.json", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model", "tokenizer.model"]
     files = sorted({file for pattern in patterns for file in path.glob(pattern)})
     return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
 

@@ -15,7 +15,11 @@ class PathFinder:
 
     def files_in(self, folder: Path, names: Iterable[str]) -> Iterator[Path]:
         """Those of `names` that are there."""
+        present = self._names_in(str(folder))
         for name in names:
+            # Most names are not there, and one look at the folder tells that for all its files.
+            if present and _folded(name) not in present:
+                continue
             path = self.find(folder, name)
             if os.path.isfile(path):
                 yield Path(path)
@@ -41,11 +45,15 @@ class PathFinder:
         if os.path.exists(path):
             return path
         parent, name = os.path.split(path)
+        return self._names_in(parent).get(_folded(name)) if name else None
+
+    def _names_in(self, parent: str) -> dict[str, str]:
+        """The paths in a folder by their folded names. Empty if it cannot be listed."""
         if parent not in self._folders:
-            real = self._in_any_case(parent) if name else None
+            real = self._in_any_case(parent)
             names = sorted(os.listdir(real)) if real and os.path.isdir(real) and os.access(real, os.R_OK) else []
             self._folders[parent] = {_folded(other): os.path.join(str(real), other) for other in names}
-        return self._folders[parent].get(_folded(name))
+        return self._folders[parent]
 
 
 def _folded(name: str) -> str:
