@@ -32,18 +32,21 @@ def stock_splits(folder):
 def test_a_downloaded_data_set_trains_on_its_shards_and_not_its_card(xb, ending):
     shards = [f"data/train-0000{number}.{ending}" for number in range(2)]
     write_documents("corpus", *shards)
-    for name in ("README.md", "LICENSE", "LICENSE-MIT.txt", "README_zh.md", "data/_SUCCESS", "SHA256SUMS.txt"):
+    for name in ("README.md", "LICENSE", "LICENSE-MIT.txt", "README_zh.md", "data/_SUCCESS", "ABOUT.md"):
         write(f"corpus/{name}", "This is no data, though it is long enough to be.")
     result = xb("prepare", job("corpus"))
     assert prepared(result) == {"training": documents_of(*shards)}
-    assert "leaving out 6 other file(s), such as LICENSE (a card or licence)" in result.err
+    assert "leaving out 6 other file(s), such as ABOUT.md (a card or licence)" in result.err
 
 
 def test_json_shards_are_read_beside_json_lines_and_descriptions_are_not(xb):
-    names = ["a.jsonl.gz", "b.json", "c4-train.00001.json.gz"]
+    names = ["a.jsonl.gz", "b.json", "c4-train.00001.json.gz", "summary.jsonl"]
     write_documents("corpus", *names, "metadata.jsonl")
     write("corpus/counts.json", json.dumps({"rows": 9, "features": {"text": {"dtype": "string"}}}, indent=2))
     write("corpus/shards.json", json.dumps(names))
+    write("corpus/index.jsonl", '{"file": "a"}\n{"file": "b"}')
+    write("corpus/download.log.1", "a log")
+    write("corpus/pictures.zip", zipped("a.png", "a picture"))
     write("corpus/labels.csv", "file,label\na,1\n")
     assert prepared(xb("prepare", job("corpus"))) == {"training": documents_of(*names)}
 
@@ -58,6 +61,10 @@ def test_json_shards_are_read_beside_json_lines_and_descriptions_are_not(xb):
         (["books/a.txt", "wiki/train.jsonl"], ["wiki/valid.jsonl"], [], []),
         (["stories-train.txt"], ["stories-valid.txt"], [], []),
         (["a.txt", "the train.txt", "the-turing-test.txt"], [], [], []),
+        (["plays.txt"], ["plays_val.txt"], [], []),
+        (["train.txt"], [], ["my_test.txt"], ["input.txt"]),
+        (["a.txt", "b.txt", "c.txt", "training.txt"], [], ["testing.txt"], []),
+        (["index.md", "testing.md", "training.md"], [], [], []),
         (["wiki.train.raw"], ["wiki.valid.raw"], [], []),
         (["train_test_split/train.jsonl"], [], ["train_test_split/test.jsonl"], []),
         (["data/train-00000-of-00001.parquet"], [], [], ["data/unsupervised-00000-of-00001.parquet", "notes.md"]),
@@ -83,7 +90,7 @@ def test_every_word_of_the_datasets_library_names_the_same_split(xb):
 @pytest.mark.exhaustive
 def test_a_run_evaluates_on_the_data_sets_own_splits(xb):
     write_documents("corpus", "train.jsonl", "validation.jsonl", "test.jsonl")
-    result = xb("train", job("corpus"))
+    result = xb("train", job("corpus/*.jsonl"))
     assert "holding out validation.jsonl as validation data" in result.err
     assert {"eval_loss", "test_loss"} <= read_metrics()[-1].keys()
 
@@ -115,6 +122,30 @@ def test_what_eval_path_names_is_never_trained_on(xb, path, evaluation):
     assert splits == {"training": texts("a.jsonl"), "validation": texts("more/b.jsonl")}
 
 
+def test_all_of_a_folder_without_a_training_split_is_held_out_in_every_form(xb):
+    write_documents("corpus", "a.jsonl", "more/b.jsonl", "more/math_test.jsonl", "more/b.parquet")
+    held_out = documents_of("more/b.jsonl", "more/math_test.jsonl")
+    assert prepared(xb("prepare", job("corpus", "corpus/more/*.jsonl"))) == {
+        "training": texts("a.jsonl"),
+        "validation": held_out,
+    }
+
+
+def test_parts_without_an_ending_are_all_text_or_all_records(xb):
+    write("corpus/Makefile", "all: download")
+    write("corpus/part-00001", "plain text")
+    assert prepared(xb("prepare", job("corpus"))) == {"training": ["plain text"]}
+    write_documents("corpus", "part-00000")
+    assert "part-00001 does not begin with a record" in xb("prepare", job("corpus")).err
+
+
+def test_a_folder_that_is_mostly_unread_is_warned_of(xb):
+    write("corpus/notes.txt", "some notes")
+    write("corpus/book.rst", "the real data of this folder")
+    assert "most of corpus is in formats that are not read, such as book.rst" in xb("prepare", job("corpus")).err
+    assert prepared(xb("prepare", job("corpus/*.rst"))) == {"training": ["the real data of this folder"]}
+
+
 def test_a_link_does_not_lead_a_held_out_folder_into_training(xb):
     write_documents("corpus", "a.jsonl", "test/b.jsonl")
     os.symlink("test", "corpus/alias")
@@ -127,6 +158,7 @@ def test_held_out_files_are_trained_on_only_by_name(xb):
     assert "but what eval.path holds out" in xb("prepare", job("corpus/test-1.jsonl", "corpus")).err
     for path in ("corpus/test-1.jsonl", "corpus/test-*.jsonl"):
         assert prepared(xb("prepare", job(path))) == {"training": texts("test-1.jsonl")}
+    assert "in spite of its name" in xb("prepare", job(["builtin:rehearsal", "corpus/test-1.jsonl"])).err
 
 
 def test_token_files_have_splits_too(xb):

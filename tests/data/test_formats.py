@@ -145,7 +145,7 @@ def test_quotes_are_text_in_a_table_that_has_no_quoting(xb):
 
 
 def test_a_row_may_be_longer_than_pyarrows_block(xb):
-    documents = [*(f"row {number}" for number in range(30_000)), "long\n" * 300_000, "last"]
+    documents = [*(f"row {number} " * 200 for number in range(300)), "long line " * 80_000, "last"]
     write("a.csv", table(documents=documents))
     assert prepared(xb("prepare", job("a.csv"))) == {"training": documents}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend.data.corpus.compression import reading
-from xbackend.data.corpus.formats import Format, csv_header, format_of
+from xbackend.data.corpus.formats import Format, csv_header, format_of, starts_with_key
 from xbackend.data.corpus.json_records import is_description, json_passages
 from xbackend.data.corpus.passages import Passage
 from xbackend.data.corpus.plain_text import text_passages
@@ -35,6 +35,10 @@ class Reader:
     def is_description(self, path: Path) -> bool:
         return is_description(path, self.text_key, self.encoding)
 
-    def has_text_column(self, csv_file: Path) -> bool:
-        _, names = csv_header(csv_file, self.text_key, self.encoding)
-        return self.text_key in names
+    def lacks_text_key(self, path: Path) -> bool:
+        """Whether this is a JSON or CSV file whose records have no text."""
+        form = self.format_of(path)
+        if form is Format.CSV:
+            _, names = csv_header(path, self.text_key, self.encoding)
+            return self.text_key not in names
+        return form is Format.JSON and not starts_with_key(path, self.text_key, self.encoding)

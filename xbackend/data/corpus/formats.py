@@ -81,7 +81,7 @@ def why_no_data(path: PurePath) -> str | None:
     is_prose = FORMAT_ENDINGS.get(ending(path), Format.TEXT) is Format.TEXT
     if is_prose and _CARD_OR_LICENCE.fullmatch(bare_name(path)):
         return "a card or licence"
-    if _METADATA.fullmatch(path.name) or (path.name.startswith("_") and path.suffix == ".json"):
+    if _METADATA.fullmatch(path.name):
         return "metadata"
     if _COMPUTED_BY_DATASETS.fullmatch(path.name):
         return "a result that the datasets library cached"
@@ -105,14 +105,20 @@ def format_of(path: Path, text_key: str, encoding: str) -> Format:
         return Format.ARROW
     if by_name not in (None, Format.TEXT):
         return by_name
-    text = _first_text(path, encoding)
-    if _JSON_RECORD.match(text) and (by_name is None or re.search(rf'"{re.escape(text_key)}"\s*:', text)):
+    if _JSON_RECORD.match(_first_text(path, encoding)) and (
+        by_name is None or starts_with_key(path, text_key, encoding)
+    ):
         return Format.JSON
     if by_name is None:
         _, names = csv_header(path, text_key, encoding)
         if len(names) > 1 and text_key in names:
             return Format.CSV
     return Format.TEXT
+
+
+def starts_with_key(path: Path, key: str, encoding: str) -> bool:
+    """Whether the first records of a JSON file have `key`."""
+    return re.search(rf'"{re.escape(key)}"\s*:', _first_text(path, encoding)) is not None
 
 
 def csv_header(path: Path, text_key: str, encoding: str) -> tuple[str, list[str]]:

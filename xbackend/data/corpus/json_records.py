@@ -52,10 +52,18 @@ def is_description(path: Path, text_key: str, encoding: str) -> bool:
             return False
     try:
         value = json.loads(text)
-        is_table = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-        return not is_table and not _holds_text(value, text_key)
+        if isinstance(value, list):
+            return not any(_may_be_a_document(item) for item in value)
+        return not _holds_text(value, text_key)
     except (ValueError, RecursionError):
         return False
+
+
+def _may_be_a_document(item: object) -> bool:
+    """Numbers, and names of files or labels, are none."""
+    if isinstance(item, str):
+        return " " in item or not item.isascii()
+    return isinstance(item, dict)
 
 
 def _holds_text(value: object, text_key: str) -> bool:

@@ -1,17 +1,16 @@
 """What a path of the job holds: the files of each split, and every file that is left out, with the reason."""
 
+import itertools
 import os
 import re
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from xbackend.data.corpus import formats
-from xbackend.data.corpus.compression import codec_of
 from xbackend.data.corpus.declared import apply_declarations
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.formats import FORMAT_ENDINGS, Format, bare_name, ending
+from xbackend.data.corpus.sifting import leave_out_descriptions, leave_out_other_formats, outweighing_files, unpacked
 from xbackend.data.corpus.splits import SHARD, TRAIN, assign_splits, split_named
 from xbackend.data.corpus.walk import (
     Found,
@@ -24,11 +23,6 @@ from xbackend.data.corpus.walk import (
 )
 from xbackend.data.indexed import token_files
 from xbackend.errors import InputError
-
-#: Endings that say nothing of a format, as in `part-00000`, `data.jsonl.001` or `wiki.train.raw`.
-_VAGUE_ENDING = re.compile(r"|\.(raw|tokens|data|dat|[-_a-z]*\d\d+|\d+|(jsonl?|parquet|csv|txt|part)[-_\d]\w*)")
-_NAMES_OF_METADATA = re.compile(r"meta(data)?|manifest|index|stat(istic)?s|summary|file_?list|files|urls", re.I)
-_NO_DATA_FORMAT = "not a format that is read"
 
 
 @dataclass
@@ -73,7 +67,8 @@ class Lister:
             path = path.with_suffix(".bin")
         file = Found(path, PurePath(path.name))
         if path.suffix.lower() == ".zip":
-            return self._sorted(Listing(key, entry, members_of(file, self.cache)))
+            members = members_of(file, self.cache)
+            return self._sorted(Listing(key, entry, members, warnings=apply_declarations(members)))
         _require_finished(file)
         file.split = TRAIN
         return Listing(key, entry, [file], is_one_file=True)
@@ -98,7 +93,8 @@ class Lister:
         asks_for_ending = bool(PurePath(last).suffix) and not is_glob(PurePath(last).suffix)
         listing = self._sorted(Listing(key, entry, files), any_ending=asks_for_ending)
         # A pattern such as `test-*.parquet` asks for those files, as naming one does.
-        asked_for = split_named(" ".join(re.split(r"[*?/]", pattern[len(re.split(r"[^/]*[*?[]", pattern)[0]) :])))
+        wild_parts = itertools.dropwhile(lambda part: not is_glob(part), PurePath(pattern).parts)
+        asked_for = split_named(re.sub(r"[*?]", " ", " ".join(wild_parts)))
         if {file.split for file in listing.read} == {asked_for}:
             for file in listing.read:
                 file.split = TRAIN
@@ -106,7 +102,7 @@ class Lister:
 
     def _sorted(self, listing: Listing, *, any_ending: bool = False) -> Listing:
         """Decides about every file. With `any_ending`, a file of an unknown ending is data."""
-        listing.files = [member for file in listing.files for member in self._unpacked(file)]
+        listing.files = [member for file in listing.files for member in unpacked(file, self.cache)]
         for file in listing.files:
             file.left_out = formats.why_no_data(file.name) or file.left_out
         for file in listing.read:
@@ -115,100 +111,24 @@ class Lister:
             _keep_token_files(listing)
         else:
             if not any_ending:
-                self._leave_out_other_formats(listing.read)
-            self._leave_out_descriptions(listing.read)
+                leave_out_other_formats(listing.read, self.reader)
+            leave_out_descriptions(listing.read, self.reader)
         if not listing.read:
             raise InputError(_no_data(listing))
         assign_splits([file for file in listing.files if file.is_undecided])
         _leave_out_second_routes(listing.read)
+        unread = outweighing_files(listing.files)
+        if unread:
+            listing.warnings.append(
+                f"most of {listing.entry} is in formats that are not read, such as {unread[0].name}. "
+                "If those files are text to train on, name them by a glob with their ending"
+            )
         return listing
-
-    def _unpacked(self, file: Found) -> list[Found]:
-        if file.left_out or ending(file.name) not in formats.ARCHIVE_ENDINGS or formats.why_no_data(file.name):
-            return [file]
-        if _lies_unpacked(file.path):
-            file.left_out = "an archive that lies unpacked beside it"
-        elif file.path.suffix.lower() == ".zip":
-            return members_of(file, self.cache)
-        return [file]
-
-    def _leave_out_other_formats(self, files: Sequence[Found]) -> None:
-        known = (*FORMAT_ENDINGS, *formats.ARCHIVE_ENDINGS, *formats.UNREAD_ENDINGS)
-        unknown = [file for file in files if ending(file.name) not in known]
-        for file in unknown:
-            if not (_VAGUE_ENDING.fullmatch(ending(file.name)) or split_named(ending(file.name))):
-                file.left_out = _NO_DATA_FORMAT
-                continue
-            is_named_like_data = re.search(r"\d", file.name.name) or split_named(file.name.name) or file.name.suffix
-            if not is_named_like_data and len(unknown) < len(files) and not self._holds_records(file):
-                file.left_out = _NO_DATA_FORMAT
-
-    def _holds_records(self, file: Found) -> bool:
-        codec_of(file.path)  # A dangling link may have led to a folder of shards.
-        try:
-            return self.reader.format_of(file.path) is not Format.TEXT
-        except InputError:
-            return False
-
-    def _leave_out_descriptions(self, files: Sequence[Found]) -> None:
-        """Files in a format of data that describe the rest. Where there is no rest, they are the data."""
-        has_records = any(_format_by_name(file) is not Format.TEXT and not _is_named_metadata(file) for file in files)
-        descriptions = [file for file in files if self._is_description(file, has_records=has_records)]
-        if len(descriptions) < len(files):
-            for file in descriptions:
-                file.left_out = "metadata"
-
-        remaining = [file for file in files if file.left_out is None]
-        tables = [file for file in remaining if _format_by_name(file) is Format.CSV]
-        # Small tables beside other data list or label it. Large ones are the data, and data.text_key is wrong.
-        if not tables or 2 * _size(tables) >= _size(remaining):
-            return
-        if not any(_is_named_like_a_shard(file) or self.reader.has_text_column(file.path) for file in tables):
-            for file in tables:
-                file.left_out = f"a table with no column {self.reader.text_key!r}"
-
-    def _is_description(self, file: Found, *, has_records: bool) -> bool:
-        if _is_named_metadata(file) and (has_records or _format_by_name(file) is not Format.TEXT):
-            return True
-        if file.path.suffix.lower() != ".json" or _is_named_like_a_shard(file):
-            return False
-        return self.reader.is_description(file.path)
-
-
-def _format_by_name(file: Found) -> Format | None:
-    return FORMAT_ENDINGS.get(ending(file.name))
-
-
-def _is_named_metadata(file: Found) -> bool:
-    return _NAMES_OF_METADATA.fullmatch(bare_name(file.name)) is not None
-
-
-def _is_named_like_a_shard(file: Found) -> bool:
-    name = bare_name(file.name)
-    return (split_named(name) is not None and name.isalpha()) or re.search(r"\d$", name) is not None
-
-
-def _size(files: Sequence[Found]) -> int:
-    return sum(file.path.stat().st_size for file in files if file.path.is_file())
 
 
 def _require_finished(file: Found) -> None:
     if file.path.suffix.lower() in formats.UNFINISHED_ENDINGS:
         raise InputError(f"{file.path} belongs to a download that has not finished. Finish it, or delete this file.")
-
-
-def _lies_unpacked(archive: Path) -> bool:
-    """Whether the archive's content stands beside it, in a folder of its name or as the archive has it."""
-    if archive.with_name(bare_name(archive)).exists():
-        return True
-    if not archive.is_file() or not zipfile.is_zipfile(archive):
-        return False
-    try:
-        with zipfile.ZipFile(archive) as opened:
-            names = [name for name in opened.namelist() if not name.startswith("__MACOSX")]
-    except zipfile.BadZipFile:
-        return False
-    return all((archive.parent / name).exists() for name in names)
 
 
 def _keep_token_files(listing: Listing) -> None:

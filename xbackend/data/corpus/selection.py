@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
+from xbackend.data.corpus.formats import bare_name
 from xbackend.data.corpus.listing import Listing
-from xbackend.data.corpus.splits import TEST, TRAIN, VALIDATION
+from xbackend.data.corpus.splits import TEST, TRAIN, VALIDATION, split_named
 from xbackend.data.corpus.walk import Found
 from xbackend.digests import file_digests
 from xbackend.errors import InputError
+
+_HELD_OUT_BY_JOB = "held out by eval.path"
 
 
 def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares: Sequence[float]) -> None:
@@ -16,7 +20,12 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
         _keep_validation(evaluation)
         everything = [file for listing in listings for file in listing.read]
         for file in _among(everything, evaluation.read):
-            file.left_out = "held out by eval.path"
+            file.left_out = _HELD_OUT_BY_JOB
+        # `a.jsonl.gz` and `a.parquet` are, as a rule, other forms of the `a.jsonl` beside them.
+        namesakes = {_without_endings(file) for file in evaluation.read}
+        for file in everything:
+            if _without_endings(file) in namesakes:
+                file.left_out = _HELD_OUT_BY_JOB
 
     # A file that the job names by itself is trained on, also where another entry's folder would hold it out.
     named = [file for listing in listings if listing.is_one_file for file in listing.read]
@@ -29,6 +38,8 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
     for listing in listings:
         if not listing.of_split(TRAIN):
             raise InputError(_nothing_to_train_on(listing))
+        if len(listings) > 1 and listing.is_one_file and split_named(listing.files[0].name.name) in (VALIDATION, TEST):
+            listing.warnings.append(f"data.path lists {listing.entry}, so it is trained on, in spite of its name")
         if evaluation or any(shares[1:2]):
             for file in listing.of_split(VALIDATION):
                 file.left_out = "a validation split, and the job names other validation data"
@@ -37,12 +48,20 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
                 file.left_out = "a test split, and data.split gives other test data"
 
 
+def _without_endings(file: Found) -> Path:
+    return file.path.parent.resolve() / bare_name(file.path)
+
+
 def _held_out(listings: Sequence[Listing]) -> list[Found]:
     return [file for listing in listings for file in listing.read if file.split != TRAIN]
 
 
 def _keep_validation(evaluation: Listing) -> None:
-    """Of a data set with splits, `eval.path` means the validation split, or else the test split."""
+    """Of a data set that has a training split, `eval.path` means the validation split, or else the test split."""
+    if all(file.is_unlabelled for file in evaluation.of_split(TRAIN)):
+        for file in evaluation.read:
+            file.split = VALIDATION
+        return
     chosen = next(split for split in (VALIDATION, TEST, TRAIN) if evaluation.of_split(split))
     for file in evaluation.read:
         if file.split == chosen:
@@ -68,7 +87,7 @@ def _size(file: Found) -> int:
 
 
 def _nothing_to_train_on(listing: Listing) -> str:
-    if any(file.left_out == "held out by eval.path" for file in listing.files):
+    if any(file.left_out == _HELD_OUT_BY_JOB for file in listing.files):
         return (
             f"data.path: {listing.entry} has nothing to train on but what eval.path holds out. "
             "Give eval.path other files, or use data.split in its place."

@@ -1,6 +1,7 @@
 """Which split a file belongs to, by the words in its name and its folders' names."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -46,48 +47,76 @@ class _Mention:
     is_folder: bool
 
 
+def _own_words(name: str) -> tuple[str, ...]:
+    return tuple(word for word in _words(name) if word not in _SPLIT_OF_WORD and word not in _FILLERS)
+
+
 def _mentions(name: PurePath) -> list[_Mention]:
     """From the outermost folder to the file."""
-    parts = [*name.parent.parts, bare_name(name)]
+    parts = list(name.parent.parts)
+    if ending(name) != ".md":  # `training.md` and `testing.md` are pages of a manual.
+        parts.append(bare_name(name))
     mentions = []
     for depth, part in enumerate(parts):
         split = split_named(part)
         if split:
-            rest = tuple(word for word in _words(part) if word not in _SPLIT_OF_WORD and word not in _FILLERS)
-            mentions.append(_Mention(split, PurePath(*parts[:depth]), rest, is_folder=depth < len(parts) - 1))
+            is_folder = depth < len(name.parent.parts)
+            mentions.append(_Mention(split, PurePath(*parts[:depth]), _own_words(part), is_folder))
     return mentions
+
+
+def _is_text(file: Found) -> bool:
+    return FORMAT_ENDINGS.get(ending(file.name)) is Format.TEXT
+
+
+def _deciding_mentions(files: Sequence[Found]) -> list[_Mention | None]:
+    """For each file, the name that gives it a split: a plainly held-out folder, or else the innermost."""
+    mentions = [_mentions(file.name) for file in files]
+    twins: dict[tuple[PurePath, tuple[str, ...]], set[str | None]] = defaultdict(set)
+    for file, own in zip(files, mentions, strict=True):
+        for mention in own:
+            twins[mention.parent, mention.rest].add(mention.split)
+        if not own:
+            twins[file.name.parent, _own_words(bare_name(file.name))].add(None)
+
+    def has_a_twin(mention: _Mention) -> bool:
+        return len(twins[mention.parent, mention.rest]) > 1 or TRAIN in twins[mention.parent, ()]
+
+    deciding: list[_Mention | None] = []
+    for file, own in zip(files, mentions, strict=True):
+        if _is_text(file):
+            # A text file is named for its subject: `the-turing-test.txt` is no split, unless it has a twin in another.
+            own = [one for one in own if not one.rest or has_a_twin(one)]
+        held_out_folders = [one for one in own if one.is_folder and one.split != TRAIN and not one.rest]
+        deciding.append(next(iter([*held_out_folders, *reversed(own)]), None))
+    return deciding
 
 
 def assign_splits(files: Sequence[Found]) -> None:
     """Gives each file a split, or leaves it out."""
-    mentions = [_mentions(file.name) for file in files]
-    splits_of_twins: dict[tuple[PurePath, tuple[str, ...]], set[str]] = {}
-    for own in mentions:
-        for mention in own:
-            splits_of_twins.setdefault((mention.parent, mention.rest), set()).add(mention.split)
+    data_sets: dict[PurePath, list[Found]] = defaultdict(list)
+    for file, mention in zip(files, _deciding_mentions(files), strict=True):
+        if mention:
+            file.split = mention.split
+            is_hub_layout = mention.parent.name == "data"  # Its data files stand one folder down.
+            data_sets[mention.parent.parent if is_hub_layout else mention.parent].append(file)
 
-    splits_in_folder: dict[PurePath, set[str]] = {}
-    complete: set[PurePath] = set()
-    for file, own in zip(files, mentions, strict=True):
-        if FORMAT_ENDINGS.get(ending(file.name)) is Format.TEXT:
-            # A text file is named for its subject: `the-turing-test.txt` is no split, unless it has a twin in another.
-            own = [one for one in own if not one.rest or len(splits_of_twins[one.parent, one.rest]) > 1]
-        if not own:
-            continue
-        held_out_folders = [one for one in own if one.is_folder and one.split != TRAIN and not one.rest]
-        deciding = held_out_folders[0] if held_out_folders else own[-1]
-        file.split = deciding.split
-        folder = deciding.parent
-        if folder.name == "data":  # The hub's layout, in which a data set's files stand one folder down.
-            folder = folder.parent
-            if file.split == TRAIN and SHARD.match(file.name.name):
-                complete.add(folder)
-        splits_in_folder.setdefault(folder, set()).add(file.split)
-
-    # Beside a whole set of splits, a file of none is often the one that they were all cut from.
-    complete |= {folder for folder, splits in splits_in_folder.items() if TRAIN in splits and len(splits) > 1}
-    for file in files:
-        if file.split is None and complete.intersection(file.name.parents):
+    unlabelled = [file for file in files if file.split is None]
+    unlabelled_under = Counter(folder for file in unlabelled for folder in file.name.parents)
+    complete = {folder for folder, own in data_sets.items() if _is_complete(own, unlabelled_under[folder])}
+    for file in unlabelled:
+        if complete.intersection(file.name.parents):
             file.left_out = "in none of the data set's splits"
-        elif file.split is None:
+        else:
             file.split = TRAIN
+            file.is_unlabelled = True
+
+
+def _is_complete(labelled: Sequence[Found], others: int) -> bool:
+    """Whether these splits are all of a data set. A file beside them is then often the one that they were cut from."""
+    training = [file for file in labelled if file.split == TRAIN]
+    if any(file.name.parent.name == "data" and SHARD.match(file.name.name) for file in training):
+        return True
+    if all(map(_is_text, labelled)) and others > len(labelled):
+        return False  # A collection of texts, some of which happen to have such names.
+    return 0 < len(training) < len(labelled)

@@ -26,6 +26,8 @@ class Found:
     #: Its place under that path.
     name: PurePath
     split: str | None = None
+    #: Whether it is for training only because nothing gives it a split.
+    is_unlabelled: bool = False
     #: Why it is not read.
     left_out: str | None = None
 
@@ -94,6 +96,16 @@ def require_finished_download(folder: Path) -> None:
             f"the download of {folder} has not finished. Run it again, or, to train on what has arrived, "
             f"delete the .incomplete files, such as {unfinished[0]}."
         )
+
+
+def zipped_names(archive: Path) -> list[PurePath]:
+    """The names of a zip archive's files. There are none if it is no such archive."""
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            names = [PurePath(member.filename) for member in opened.infolist() if not member.is_dir()]
+    except (OSError, zipfile.BadZipFile):
+        return []
+    return [name for name in names if not set(name.parts) & set(_HIDDEN)]
 
 
 def members_of(archive: Found, cache: Path) -> list[Found]:
