@@ -55,6 +55,7 @@ STOCK = {
 }
 OTHERS = {
     "a.csv": table().encode("utf-8-sig"),
+    "blank-lines.csv": table() + "\r\n  \r\n",
     "semicolons.csv": table(";").encode("utf-16"),
     "a.tsv.gz": gzip.compress(table("\t").encode()),
     "a.jsonl.zst": zstd(LINES[:30]) + zstd(LINES[30:]),
@@ -148,6 +149,12 @@ def test_a_row_may_be_longer_than_pyarrows_block(xb):
     documents = [*(f"row {number} " * 200 for number in range(300)), "long line " * 80_000, "last"]
     write("a.csv", table(documents=documents))
     assert prepared(xb("prepare", job("a.csv"))) == {"training": documents}
+
+
+def test_an_empty_shard_is_warned_of(xb):
+    write_documents("corpus", "a.jsonl")
+    write("corpus/b.jsonl", "")
+    assert "b.jsonl: there is no text at all" in xb("prepare", job("corpus")).err
 
 
 def test_rows_without_text_are_counted(xb):

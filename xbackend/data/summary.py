@@ -64,9 +64,12 @@ def source_warnings(source: Source) -> Iterator[str]:
                 f"{_some(seamed, 1)}: a document is too long to tokenize whole, and the tokenizer looks so far around "
                 "that some tokens at the cuts may differ from the whole document's. No text is lost"
             )
-        hollow = [name for name, counts in corpus.files.items() if counts.empty > max(counts.documents, 1)]
+        hollow = [name for name, counts in corpus.files.items() if counts.empty > counts.documents > 0]
         if hollow:
             yield f"{_some(hollow, 1)}: most records have no text. Check data.text_key"
+        empty = [name for name, counts in corpus.files.items() if not counts.documents]
+        if empty:
+            yield f"{_some(empty, 1)}: there is no text at all. Check that the download or export has finished"
 
 
 def source_as_json(source: Source) -> dict[str, object]:

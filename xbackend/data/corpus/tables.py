@@ -134,7 +134,9 @@ def _csv_arrays(readable: Path, column: Column) -> Iterator[pyarrow.Array]:
         )
     # Many tab-separated files have no quoting, so that their quotes are text.
     quote = False if stray_line else '"'
-    parsing = pyarrow.csv.ParseOptions(delimiter=delimiter, quote_char=quote, newlines_in_values=True)
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=delimiter, quote_char=quote, newlines_in_values=True, invalid_row_handler=_skip_if_blank
+    )
     converting = pyarrow.csv.ConvertOptions(include_columns=[column.name], column_types={column.name: pyarrow.string()})
     block_size = _BATCH_BYTES // 4
     rows_given = 0
@@ -153,6 +155,10 @@ def _csv_arrays(readable: Path, column: Column) -> Iterator[pyarrow.Array]:
         # A row must fit pyarrow's block, and one did not.
         block_size *= 4
         rows_given = max(rows_given, rows_read)
+
+
+def _skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
+    return "error" if row.text.strip() else "skip"
 
 
 def _line_of_stray_quote(readable: Path, delimiter: str) -> int | None:
