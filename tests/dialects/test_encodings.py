@@ -54,6 +54,18 @@ def test_a_file_in_gbk_is_refused_by_name_or_read_right(xb, case):
     assert (job[key], job["data.encoding"]) == (value, "gbk")
 
 
+def test_gbk_that_happens_to_be_valid_utf8_is_unsettled():
+    Path("run.toml").write_text(PIPE)
+    dataset = "resolutions = [512]\ncaption_prefix = '山水, '\n[[directory]]\npath = 'a'\n"
+    Path("dataset.toml").write_bytes(dataset.encode("gbk"))
+    (reason,) = load_job("run.toml", []).job.unsettled.values()
+    assert "data.encoding" in reason
+    job = load_job("run.toml", ["data.encoding=gbk"]).job
+    assert (job.data.caption_prefix, job.unsettled) == ("山水, ", {})
+    Path("dataset.toml").write_text(dataset.replace("山水", "été, Łódź, пейзаж, τοπίο"), encoding="utf-8")
+    assert load_job("run.toml", []).job.unsettled == {}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_byte_order_mark_decides(encoding):
     Path("run.toml").write_text(PIPE, encoding=encoding)

@@ -12,10 +12,13 @@ from PIL import Image
 
 from tests.data.media.files import write_video
 from tests.dialects.scripts import COGVIDEO, OPENSORA, PADDLE, PIPE, as_lines, imported
+from tests.diffusion.pipelines import stock_pipeline
 from tests.harness import load_family
+from tests.jobs import column
 from xbackend.cli.options import load_job
 from xbackend.data.media.survey import survey
 from xbackend.dialects.common import rules_of
+from xbackend.dialects.opening import implied_keys, import_with
 from xbackend.engines.optimizers.library import optimizer_class
 from xbackend.job.lora import resolve_lora
 from xbackend.training.lora import LoraFamily
@@ -202,6 +205,7 @@ def test_an_optimizer_has_its_own_rate_and_decay_where_the_config_states_none(na
         ("max_steps", "eval_datasets = []\nresume_from_checkpoint = true\nmax_steps", {}),
         ("[adapter]", "min_t = 0.875\n[adapter]", {"unsettled.model_min_t": True}),
         ("lr = 1e-3", "lr = 1e-3\ngradient_release = true", {"unsettled.optimizer_gradient_release": True}),
+        ("'adamw_optimi'", "'AdamW8bitKahan'\nstabilize = false", {"optimizer.options.stabilize": None}),
         ("'adamw_optimi'", "'Ranger'", {"unsettled.optimizer.weight_decay": True}),
     ],
 )
@@ -219,6 +223,23 @@ def test_diffusion_pipes_intervals_in_examples_and_its_evaluations_quantiles(xb)
     levels = torch.distributions.Normal(0, 1).icdf(torch.arange(1, 10) / 10).sigmoid()
     assert job["export.every_steps"] == 25
     assert job["eval.noise_levels"] == pytest.approx((3 * levels / (1 + 2 * levels)).tolist(), abs=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_an_imported_flux_lora_trains_at_its_trainers_rates_and_diffusers_loads_all_its_layers(xb):
+    pipeline = stock_pipeline("flux")
+    pipeline.save_pretrained("model")
+    add_image("a.png")
+    add_image("b.png", caption="another")
+    config = PIPE.replace("max_steps = 20\nwarmup_steps = 5", "max_steps = 3\nepochs = 5\nlr_scheduler = 'linear'")
+    pipe_job(config, "resolutions = [32]")
+    result = xb("train", "run.toml", "--platform", "cpu", "--output", "run", "--set", "data.caption_tokens=5")
+    assert result.status == 0, result.err
+    assert column("lr") == pytest.approx([1e-3, 0.9e-3, 0.8e-3])
+    assert xb("export", "run", "adapter").status == 0
+    pipeline.load_lora_weights("adapter")
+    block = pipeline.transformer.transformer_blocks[0]
+    assert all(layer.lora_B["default_0"].weight.any() for layer in (block.norm1.linear, block.attn.to_q))
 
 
 def script_job(text, *arguments):
@@ -282,6 +303,15 @@ def test_mindspeed_mm_keeps_its_order_skips_frames_and_spreads_short_clips():
 def test_what_mindspeed_mm_would_do_to_captions_is_unsettled():
     file = mindspeed_job({"use_text_processer": True}, text_encoder={"use_attention_mask": True})
     assert {"enable_text_preprocessing", "text_encoder_use_attention_mask"} <= file.job.unsettled.keys()
+
+
+def test_a_trainers_rules_are_told_from_what_its_file_or_an_option_states():
+    pipe_job(PIPE)
+    overrides = ["data.subfolders=true"]
+    (draft,) = import_with(Path("run.toml"), (), overrides).drafts
+    implied = implied_keys(draft, overrides, {})
+    assert {"lora.targets", "prepare.vae_tiling", "data.aspect_ratios"} <= implied
+    assert not implied & {"data.subfolders", "lora.rank", "optimizer.lr", "train.steps", "train.micro_batch_size"}
 
 
 def test_opensora_always_tiles_and_says_what_it_would_do_to_captions(xb):

@@ -1,6 +1,8 @@
 """`xb import`"""
 
+import io
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -47,6 +49,8 @@ def import_job(
         return
     if len(drafts) > 1:
         note(f"{file} has {len(drafts)} jobs: this is the first. Choose another with --job N")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # A job file is UTF-8 in any locale.
     print("\n".join(result.as_toml(drafts[0])))
     note(
         f"{report.count('error')} error(s) and {report.count('warning')} warning(s). "

@@ -37,8 +37,8 @@ _OWN_DEFAULTS: dict[str, tuple[float | None, float]] = {
     "schedulefreeradam": (2.5e-3, 0.0),
     "soap": (3e-3, 0.01),
 }
-#: Keys of `[optimizer]` that upstream acts on itself, and passes to no optimizer.
-_TRAINERS_OPTIONS = ("optimizer.gradient-release", "optimizer.beta2-half-life")
+#: Keys of `[optimizer]` that only upstream's own code knows.
+_TRAINERS_OPTIONS = ("optimizer.gradient-release", "optimizer.beta2-half-life", "optimizer.stabilize")
 _TABLE = Table(
     direct={
         "output-dir": ("output.dir", values.path),
@@ -74,6 +74,7 @@ _TABLE = Table(
     unsupported={
         "a job has one micro-batch size": "image-micro-batch-size-per-gpu",
         "an update is made once, from the gradients of the whole batch": "optimizer.gradient-release",
+        "the 8-bit AdamW does not clip its updates": "optimizer.stabilize",
         "the betas are given as numbers": "optimizer.beta2-half-life",
         "all noise levels are trained": "model.min-t model.max-t",
         "the loss is the mean squared error": "huber-delta pseudo-huber-c smooth-l1-beta",

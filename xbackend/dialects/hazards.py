@@ -1,10 +1,12 @@
 """Mistakes of a script as a script, whatever its trainer."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
 
-from xbackend.dialects.draft import Draft
+from xbackend.data.media.rows import looks_garbled
+from xbackend.dialects.draft import Draft, settling_name
 from xbackend.dialects.launchers import Launch
 from xbackend.dialects.settings import is_flag
 from xbackend.dialects.shell.script import Script
@@ -74,6 +76,16 @@ def check_shared_data(drafts: list[Draft]) -> None:
         if first.get("model.family") != draft.get("model.family"):
             message = f"the job at {first.place} reads the same token files, with another model's vocabulary"
             draft.say("warning", message, draft.values["data.path"], "give each job its own")
+
+
+def check_garbled(draft: Draft) -> None:
+    """A short text in GBK is often valid UTF-8, so its file decodes, but to other letters."""
+    for key, known in draft.values.items():
+        if key not in draft.given.keys and looks_garbled(json.dumps(known.value, ensure_ascii=False, default=str)):
+            message = f"{key} looks garbled, as if its file were not in {draft.given.encoding.upper()}"
+            name = settling_name(f"garbled.{key}")
+            fix = f"--set data.encoding=gbk, or the file's own. If the text is right, --set unsettled.{name}=false"
+            draft.unsettle(name, message, known.origin.place, fix)
 
 
 def check_name(draft: Draft) -> None:

@@ -53,13 +53,15 @@ class Imported:
 
 def is_foreign(path: Path) -> bool:
     """Whether it is for `import_file`, and not a job file of our own."""
-    if path.suffix in (".sh", ".bash", ".slurm", ".sbatch", ".json"):
+    if path.suffix.lower() in (".sh", ".bash", ".slurm", ".sbatch", ".json"):
         return True
     with contextlib.suppress(InputError):
         text = read_source(path, is_script=True)
-        if path.suffix == ".toml" and re.search(r"^(micro_batch_size_per_gpu|output_dir|dataset) *=", text, re.M):
+        if path.suffix.lower() == ".toml" and re.search(
+            r"^(micro_batch_size_per_gpu|output_dir|dataset) *=", text, re.M
+        ):
             return True  # Even if it does not parse.
-        if path.suffix != ".toml" and (text.startswith("#!") or " --" in text):
+        if path.suffix.lower() != ".toml" and (text.startswith("#!") or " --" in text):
             return True
         return diffusion_pipe.recognises(Settings(read_keys(path.with_suffix(".toml"), text), Draft(Place(""), Path())))
     return False
@@ -75,10 +77,10 @@ def import_file(
     """`flags` take the place of the file's own. `keys` are those of the job that the user goes on to set."""
     own_flags = {plain(name): _typed_in(name, text) for name, text in (flags or {}).items()}
     given = Surroundings(own_flags, frozenset(keys), encoding=encoding)
-    if path.suffix in (".toml", ".json"):
+    if path.suffix.lower() in (".toml", ".json"):
         draft = Draft(Place(str(path), 1), Path.cwd(), given=given)
         stated = read_keys(path, read_source(path, encoding))
-        _read_config(Settings(stated, draft, is_trainers=True), draft, path.suffix)
+        _read_config(Settings(stated, draft, is_trainers=True), draft, path.suffix.lower())
         return Imported([_finished(draft)], [])
     text = read_source(path, encoding, is_script=True)
     if re.search("^export XB_JOB$", text, re.M):
@@ -150,7 +152,7 @@ def _read_launch(launch: Launch, allocation: slurm.Allocation, given: Surroundin
     stated = flags_of(arguments, draft)
     flags = Settings(stated, draft, is_trainers=True)
     name = next((name for name, dialect in _DIALECTS.items() if dialect.recognises(flags, launch.program)), None)
-    is_pipe = flags.has("deepspeed") and flags.peek("config").endswith(".toml")
+    is_pipe = flags.has("deepspeed") and flags.peek("config").lower().endswith(".toml")
     if not (name or is_pipe or file or launch.launcher != "python" or unknown.recognises(flags, launch.program)):
         return None
     read_variables(launch.command.exported, draft)
@@ -196,6 +198,7 @@ def _finished(draft: Draft) -> Draft:
         if not draft.is_stated(key):
             draft.put(key, known)
     derive_batch(draft)
+    hazards.check_garbled(draft)
     hazards.check_name(draft)
     hazards.check_network(draft)
     return draft

@@ -13,6 +13,10 @@ from xbackend.job.file import JobFile, not_in_file, validate_job
 from xbackend.job.schema import ALTERNATIVES
 
 _FLAGS = "flags."
+#: Keys that follow from a trainer's rules rather than from its defaults.
+_RULES = ("data.shuffle", "data.skip_frames", "schedule.decay_epochs", "train.master_weights", "optimizer.name")
+#: A run's length and batch are the file's to change between runs, even by leaving a flag out.
+_LENGTH_AND_BATCH = ("train.epochs", "train.micro_batch_size", "train.accumulation_steps")
 
 
 def import_with(path: Path, arguments: Sequence[str], overrides: Sequence[str], devices: int | None = None) -> Imported:
@@ -44,6 +48,18 @@ def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, Any])
     overrides = [text for text in overrides if not text.startswith(_FLAGS)]
     job = validate_job(tables_of(draft, to_run=True), overrides, options, lambda key: str(places.get(key, draft.place)))
     return JobFile(job, Path(draft.place.file).stem, draft.root, places=places | not_in_file(overrides, options))
+
+
+def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, Any]) -> frozenset[str]:
+    """The keys that the importer states for the trainer. A run that an older importer began keeps its own values."""
+    if draft.dialect == "xbackend":
+        return frozenset()
+    implied = {key for key, known in draft.values.items() if known.origin.kind == "default" or key in _RULES}
+    if draft.get("optimizer.name") != "adam":
+        implied.discard("optimizer.name")  # Plain Adam alone has been imported as another optimizer.
+    if "data.path" in draft.values and draft.values["data.path"].origin.kind == "derived":
+        implied.add("data.path")
+    return frozenset(implied - {*_LENGTH_AND_BATCH, *not_in_file(overrides, options)})
 
 
 def adopt(draft: Draft, file: JobFile) -> None:

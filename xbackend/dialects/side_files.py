@@ -88,9 +88,9 @@ def read_keys(path: Path, text: str, top: Place | None = None) -> list[Value]:
 
 def _parse(path: Path, text: str) -> Any:
     try:
-        if path.suffix == ".toml":
+        if path.suffix.lower() == ".toml":
             content = parse_toml(text, path)
-        elif path.suffix == ".json" or text.lstrip().startswith("{"):
+        elif path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
             content = parse_json(text, path)  # CogVideo's zero2.yaml is JSON.
         else:
             content = _yaml(text)
