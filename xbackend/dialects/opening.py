@@ -11,6 +11,7 @@ from xbackend.dialects.result import drop_invalid, follows, tables_of
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile, not_in_file, validate_job
 from xbackend.job.schema import ALTERNATIVES
+from xbackend.secrets import is_secret
 
 _FLAGS = "flags."
 #: Keys that follow from a trainer's rules rather than from its defaults.
@@ -73,6 +74,10 @@ def adopt(draft: Draft, file: JobFile) -> None:
             draft.values.pop(other, None)
         if value is not None and not key.startswith("unsettled."):
             draft.values[key] = Known(value, Origin("stated", "an option"))
+    for name, text in file.job.env.items():
+        if text and is_secret(name, text):
+            draft.values.pop(f"env.{name}", None)
+            draft.fates[name] = "no effect: a job holds no secret: the workers get it from the shell"
     draft.unsettled = {key: found for key, found in draft.unsettled.items() if file.job.unsettled.get(key)}
     if changed and (per_node := file.job.cluster.devices_per_node):
         draft.values = {key: known for key, known in draft.values.items() if not follows(draft, key)}
