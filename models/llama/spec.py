@@ -56,10 +56,11 @@ class LlamaSpec(CausalSpec):
     def read_config(self, stored: Config) -> Config:
         config = super().read_config(stored)
         # A Mistral has its window in every layer. AutoConfig makes a Ministral of one that lists its layers.
-        has_window = config.get("sliding_window", True)
-        if config.get("model_type") == "mistral" and has_window and FULL in (config.get("layer_types") or ()):
+        if config.get("model_type") != "mistral" or FULL not in (config.get("layer_types") or ()):
+            return config
+        if config.get("sliding_window", True):
             return {**config, "model_type": "ministral"}
-        return config
+        return {key: value for key, value in config.items() if key != "layer_types"}
 
     def merge(self, base: Config, overrides: Config) -> Config:
         config = super().merge(base, overrides)

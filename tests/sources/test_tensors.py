@@ -10,6 +10,7 @@ import torch
 from tests.checkpoint.runs import train
 from tests.jobs import column, exhaustive
 from tests.sources.folders import (
+    TOKENS,
     assert_same_model,
     checked,
     edit_json,
@@ -117,6 +118,13 @@ def test_xb_check_finds_weights_that_cannot_be_used(xb, change, message):
     assert message in checked(xb)
 
 
+def test_xb_check_finds_a_download_that_was_cut_short(xb):
+    save_model()
+    file = Path("base/model.safetensors")
+    file.write_bytes(file.read_bytes()[:-100])
+    assert "Download or copy it again" in checked(xb)
+
+
 def test_files_left_from_an_earlier_save_are_reported(xb):
     save_model()
     earlier = stock()
@@ -189,6 +197,18 @@ def test_a_lora_job_trains_on_the_adapter_beside_the_weights(xb):
     shutil.copytree("plain", "base")
     save_adapter("other", ["v_proj"])
     assert "an adapter of its own" in checked(xb, "model.source=adapted", "lora.adapter=other")
+
+
+@pytest.mark.exhaustive
+def test_the_exports_of_a_lora_on_a_source_with_an_adapter_compute_what_was_trained(xb):
+    save_model()
+    save_adapter("base")
+    job_on(lora={}, checkpoint={"every_steps": 2})
+    train(xb)
+    assert xb("export", "run", "tuned", "--step", 2).status == 0
+    assert xb("export", "run", "whole", "--step", 2, "--merge").status == 0
+    for model in (peft.AutoPeftModelForCausalLM.from_pretrained("tuned"), stock("whole")):
+        assert model(TOKENS, labels=TOKENS).loss.item() == pytest.approx(column("loss")[2], rel=1e-5)
 
 
 def test_an_adapter_that_cannot_be_applied_is_not_passed_over(xb):

@@ -77,13 +77,15 @@ def test_an_adapter_is_read_by_peft(xb, monkeypatch):
 @pytest.mark.parametrize(
     "tables", [{}, exhaustive({"lora": {}}), exhaustive({"train": {"precision": "bf16"}})], ids=str
 )
-def test_an_adapter_beside_the_weights_is_applied_by_transformers(xb, tables):
+def test_an_adapter_beside_the_weights_is_applied_by_transformers(xb, monkeypatch, tables):
     save_model()
     save_adapter("base")
     job_on(**tables)
     result = verify(xb, "--layers", 1, "--record", "trace.json")
     assert_passes(result)
     assert "left unused" not in result.err
+    monkeypatch.setattr("xbackend.job.model._with_source_adapter", lambda file, model, weights: model)
+    assert "FAIL" in verify(xb, "--steps", 1).out
 
 
 @pytest.mark.parametrize("name", ["wan", *map(exhaustive, ["flux", "hidream", "cogvideox", "cogvideox-i2v"])])

@@ -1,16 +1,12 @@
 """A diffusion model's frozen components, as the stock libraries' objects and as their folders."""
 
 import contextlib
-import json
 import math
-import os
-import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
 import transformers
 from safetensors import SafetensorError
@@ -20,17 +16,16 @@ from xbackend.data.tokenizer import stock_byte_tokenizer
 from xbackend.diffusion.family import MediaFamily
 from xbackend.diffusion.noise import Draws
 from xbackend.errors import InputError
-from xbackend.job.components import MODEL_INDEX, locate
+from xbackend.job.adapters import FORMS, PEFT_CONFIG
+from xbackend.job.components import locate
 from xbackend.job.hub import read_json
 from xbackend.job.media_tables import Prepare
 from xbackend.job.model import ResolvedModel
 from xbackend.job.stored import StoredTensor, stored_weights, unread_files, unread_files_warning, unused_tensors_warning
 from xbackend.messages import note
 from xbackend.quiet import quiet_transformers
-from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, VAE
+from xbackend.spec.media import RANDOM, VAE
 
-#: Files of a component's folder that no export needs.
-_OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".md")
 #: What diffusers converts of a VAE that has the names of the original latent diffusion code.
 _LDM_MODULES = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")
 
@@ -113,6 +108,9 @@ class Components:
         if tensors:
             note(f"warning: {unused_tensors_warning(path, tensors, f'model.config.{name}')}")
         unread = unread_files(path)
+        if name != VAE and (path / PEFT_CONFIG).is_file():
+            # transformers applies an adapter that lies beside an encoder.
+            unread = [file for file in unread if file.name != FORMS["peft"].file]
         if unread:
             note(f"warning: {unread_files_warning(path, unread)}")
 
@@ -189,40 +187,6 @@ class Components:
         if name not in self._model.config:
             raise _unusable(name, file, "neither model.source nor its own folder has a config.json for it")
         return {}
-
-    def write_pipeline(self, folder: Path) -> None:
-        """All that the published folder has around the transformer."""
-        spec = self._spec
-        index: dict[str, Any] = {"_class_name": self._family.pipeline, "_diffusers_version": diffusers.__version__}
-        index |= {TRANSFORMER: ["diffusers", next(iter(spec.model_types))], VAE: ["diffusers", spec.vae_class]}
-        if spec.has_scheduler:
-            scheduler = dict(self._model.config[SCHEDULER])
-            getattr(diffusers, scheduler["_class_name"]).from_config(scheduler).save_pretrained(folder / SCHEDULER)
-            index[SCHEDULER] = ["diffusers", scheduler["_class_name"]]
-        self.stock_vae().save_pretrained(folder / spec.folders_of(VAE)[0])
-        for name, encoder in spec.text_encoders.items():
-            with self.encoder_folder(name) as source:
-                _share_files(source, folder / name)
-            tokenizer = self.tokenizer(encoder.tokenizer)
-            tokenizer.save_pretrained(folder / encoder.tokenizer)
-            index |= {
-                name: ["transformers", encoder.stock_class],
-                encoder.tokenizer: ["transformers", type(tokenizer).__name__],
-            }
-        if self._family.pipeline:
-            (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
-
-
-def _share_files(source: Path, target: Path) -> None:
-    """Weights are linked where the file system allows, since every export of a run has the same ones."""
-    target.mkdir()
-    for file in source.glob("[!.]*"):
-        if file.is_file() and not file.name.endswith(_OTHER_FORMATS):
-            with contextlib.suppress(OSError):
-                if file.suffix == ".safetensors":
-                    os.link(file.resolve(), target / file.name)
-                    continue
-            shutil.copyfile(file, target / file.name)
 
 
 def _without_values(stored: Mapping[str, StoredTensor]) -> dict[str, torch.Tensor]:

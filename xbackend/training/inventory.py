@@ -82,7 +82,7 @@ def _unused_tensors(family: Family, weights: Path) -> list[str]:
     used = set()
     for name, tensor in named_tensors(empty, family).items():
         found = find_pretrained(name, tuple(tensor.shape), family, weights, stored)
-        _require_plain_numbers(found, tensor)
+        _require_usable(found, tensor)
         # A file may hold a tensor under several of its names, as it may a tied head.
         for other in family.stored_names(name):
             if other in stored and (stored[other] is found or have_same_values(stored[other], found)):
@@ -91,7 +91,9 @@ def _unused_tensors(family: Family, weights: Path) -> list[str]:
     return [name for name in stored if name not in used and not re.search("|".join(harmless), name)]
 
 
-def _require_plain_numbers(stored: StoredTensor, tensor: Tensor) -> None:
+def _require_usable(stored: StoredTensor, tensor: Tensor) -> None:
+    if stored.span.stop > stored.file.stat().st_size:
+        raise InputError(f"{stored.file} cannot be read: it ends before {stored.key} does. Download or copy it again.")
     if tensor.is_floating_point() and not stored.dtype.startswith(("F", "BF")):
         raise InputError(f"{stored.file}: {stored.key} is quantized to {stored.dtype}. Name weights in bf16 or fp32.")
 

@@ -16,10 +16,12 @@ import peft
 import torch
 import transformers
 from peft.tuners.lora import LoraLayer
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from xbackend.errors import InputError
 from xbackend.family import Family, named_tensors
+from xbackend.job.adapters import FOLDED_SCALE
 from xbackend.job.model import ResolvedModel
 from xbackend.launch.plan import Setup
 from xbackend.messages import note
@@ -35,7 +37,7 @@ _FILE_PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "dit.")
 
 def starting_model(setup: Setup, family: Family) -> nn.Module:
     """In fp32, with its adapter, and with the weights that the job begins with."""
-    with quiet_transformers(), warnings.catch_warnings():
+    with _stock_errors(), quiet_transformers(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="peft")  # It remarks on the layers that were cut.
         model = _base_model(setup, family.base)
         if not isinstance(family, LoraFamily):
@@ -48,6 +50,15 @@ def starting_model(setup: Setup, family: Family) -> nn.Module:
     family.adapt(model)
     _fill_as_the_job_does(model, setup, family, adapters=True)
     return model
+
+
+@contextlib.contextmanager
+def _stock_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"the stock library cannot load the job's model, so it has no reference: {cause}") from None
 
 
 def _base_model(setup: Setup, family: Family) -> nn.Module:
@@ -145,7 +156,7 @@ def _load_adapter(model: Any, file: Path) -> bool:
         keys = list(opened.keys())
         metadata = opened.metadata() or {}
     # With the scale inside the tensors, a stock loader gives the same model in other coordinates, and other gradients.
-    if "folded_scale" in metadata or any(key.endswith(".alpha") for key in keys):
+    if FOLDED_SCALE in metadata or any(key.endswith(".alpha") for key in keys):
         return False
     if file.name == "adapter_model.safetensors" and all(key.startswith("base_model.model.") for key in keys):
         peft.PeftModel.from_pretrained(model, file.parent, is_trainable=True, torch_device="cpu")
