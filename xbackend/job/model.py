@@ -13,6 +13,7 @@ from xbackend.job.hub import cached_file, fetch, read_json
 from xbackend.job.limits import require_model_limits
 from xbackend.job.lora import LoraSettings, continued, read_adapter, resolve_lora
 from xbackend.job.media_tables import Diffusion
+from xbackend.job.stand_ins import preset_for
 from xbackend.job.stored import stored_weights
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, ModelSizes
 from xbackend.spec.media import RANDOM, TRANSFORMER, MediaSpec
@@ -137,13 +138,17 @@ def resolve_model_offline(file: JobFile) -> ResolvedModel | None:
 
 
 def usual_model(file: JobFile) -> tuple[str, ResolvedModel] | None:
-    """A diffusion family's first preset and its name, to stand in for files that are not here."""
-    if file.job.model.family and isinstance(spec := family_spec(file.job.model.family), MediaSpec):
-        preset = next(iter(spec.presets))
-        job = file.job.with_values(model={"source": preset, "components": {}, "init": None})
-        if model := resolve_model_offline(replace(file, job=job)):
-            return preset, model
-    return None
+    """The diffusion preset that the model's name points to, and its model, to stand in for files that are not here."""
+    table = file.job.model
+    spec = family_spec(table.family) if table.family else None
+    if not isinstance(spec, MediaSpec):
+        return None
+    preset = preset_for(spec, [table.components.get(TRANSFORMER, ""), table.source or ""])
+    if preset is None:
+        return None
+    job = file.job.with_values(model={"source": preset, "components": {}, "init": None})
+    model = resolve_model_offline(replace(file, job=job))
+    return None if model is None else (preset, model)
 
 
 def fetch_weights(family: FamilySpec, location: str) -> Path:

@@ -3,11 +3,11 @@
 import math
 from dataclasses import asdict, replace
 
-import psutil
 import torch
 
 from xbackend.errors import InputError
 from xbackend.family import Family, named_tensors
+from xbackend.host_memory import host_memory
 from xbackend.job.fingerprint import fingerprint, sampled_fingerprint
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
@@ -59,7 +59,7 @@ def _layers_that_fit(model: ResolvedModel) -> int:
             return sum(tensor.numel() for tensor in named_tensors(family.build(), family).values())
 
     # The total and not what is free, since under a launcher every worker must come to the same answer.
-    most = min(_MOST_PARAMETERS, psutil.virtual_memory().total // _BYTES_PER_PARAMETER)
+    most = min(_MOST_PARAMETERS, host_memory().total_bytes // _BYTES_PER_PARAMETER)
     one, two = parameters(1), parameters(2)
     return int(1 + (most - one) // (two - one))
 
