@@ -107,6 +107,7 @@ def write_media_job(name, pipelines, **tables):
         "output": {"dir": "run", "tensorboard": False},
     }
     job["data"]["frames"] = 1 if name in IMAGE_MODELS else FRAMES
+    job["data"]["fps"] = "source"
     for table, values in tables.items():
         job[table] = {key: value for key, value in (job.get(table, {}) | values).items() if value is not None}
     Path("job.toml").write_text(tomlkit.dumps(job))
