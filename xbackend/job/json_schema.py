@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import webencodings
+
 from xbackend.job.descriptions import descriptions
+from xbackend.job.limits import JOB_LIMITS
 from xbackend.job.schema import CHOICES, LAUNCHER_VARIABLES, SCRIPT_VARIABLES, Job
 
 Schema = dict[str, Any]
@@ -48,11 +51,26 @@ def _completed(key: str, schema: Schema, described: dict[str, str]) -> Schema:
     notes: Schema = {"description": described[key]} if key in described else {}
     if "default" in schema:
         notes["default"] = schema.pop("default")
+    if key in JOB_LIMITS:
+        schema = _at_most(JOB_LIMITS[key], schema)
     if key in _BEYOND_TYPES:
         schema = _BEYOND_TYPES[key](schema)
     if key in CHOICES:
         schema = schema | {"enum": [*schema["enum"], "auto"]} if "enum" in schema else _any(schema, {"const": "auto"})
     return notes | schema
+
+
+def _at_most(limit: int, schema: Schema) -> Schema:
+    """A list's limit is that of each entry."""
+    if "items" in schema:
+        return schema | {"items": _at_most(limit, schema["items"])}
+    return schema | {"maximum": limit}
+
+
+def _encodings(schema: Schema) -> Schema:
+    """The loader takes a label in any letter case, which a pattern here has no flag for."""
+    labels = sorted({spelling for label in webencodings.LABELS for spelling in (label, label.upper())})
+    return schema | {"enum": [*labels, "Big5", "Shift_JIS", "Windows-1252"]}
 
 
 def _any(*schemas: Schema) -> Schema:
@@ -89,6 +107,7 @@ def _variables(table: Schema) -> Schema:
 #: By table or key: what its validators and the loader add to its type.
 _BEYOND_TYPES: dict[str, Callable[[Schema], Schema]] = {
     "data": _not_both("sizes", "resolutions"),
+    "data.encoding": _encodings,
     "data.path": _paths,
     "data.split": _also({"allOf": [{"items": [{"exclusiveMinimum": 0}]}]}),
     "data.sizes": lambda array: _one_or_many(array | {"items": array["items"] | _BUCKET}),

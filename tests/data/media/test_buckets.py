@@ -26,7 +26,8 @@ def _images():
 
 def check(xb, *options):
     result = xb("check", "job.toml", "--json", *options)
-    return result.status, *json.loads(result.out).values()
+    report = json.loads(result.out)
+    return result.status, report["findings"], report["buckets"]
 
 
 def test_no_bucket_is_dropped_however_large_the_batch(xb):
