@@ -79,7 +79,7 @@ def leave_out_descriptions(files: Sequence[Found], reader: Reader) -> None:
 
 def _leave_out_pages(files: Sequence[Found]) -> None:
     """Markdown at or above a data set's shards is its card, under whatever name."""
-    folders = set()
+    folders: set[PurePath] = set()
     for file in files:
         form = _format_by_name(file)
         if form in (Format.PARQUET, Format.ARROW) or (form is not Format.TEXT and split_named(bare_name(file.name))):
