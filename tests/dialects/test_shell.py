@@ -70,7 +70,7 @@ class Generator:
                 lambda: f"N=$((({self.number()}) % 50))",
                 lambda: f"L{self.pick(['=', '+='])}(\n{self.words()} # 'note\n)",
                 lambda: f"if {self.condition()}; then\n{inner()}\nelif {self.condition()}\nthen :\nelse {inner()}\nfi",
-                lambda: f"{self.condition()} && launch yes || launch no",
+                lambda: f"{self.condition()} && {{ launch yes; true; }} || launch no",
                 lambda: f"for v in {self.word()} {{1..2}}; do launch $v\n{inner()}\ndone",
                 lambda: f"for ((i{depth} = 0; i{depth} < 2; i{depth}++)); do\n{inner()}\ndone",
                 lambda: f'case "$B" in\n x|*.gz) {inner()}\n;;\n *) launch other;;\nesac',
@@ -142,6 +142,7 @@ def test_only_what_an_undecided_branch_changes_is_unknown():
         ("A=xxxx; for i in {1..99}; do A=$A$A; done", "characters|expansions"),
         ("for a in {1..999}; do for b in {1..999}; do :; done; done", "expansions"),
         ("go {1..9999}{1..9999}", "expansions"),
+        ("A=({1..9000}); for i in {1..999}; do go ${#A[@]}; done", "expansions"),
     ],
     ids=lambda value: value[:20],
 )

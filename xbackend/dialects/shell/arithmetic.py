@@ -1,99 +1,371 @@
 """bash's arithmetic: on 64-bit integers, with C's operators."""
 
+import contextlib
 import operator
 import re
-from collections.abc import Callable
-from typing import Any
+import string
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
-from xbackend.dialects.shell.values import MOST_NESTING
+from xbackend.dialects.shell import store
+from xbackend.dialects.shell.limits import MOST_NESTING
+from xbackend.dialects.shell.shell import Shell
+from xbackend.dialects.shell.values import Piece, Text, Unknown
+from xbackend.dialects.shell.variables import Attribute, Key
+from xbackend.findings import Place
 
-_TOKEN = re.compile(r"\s*(\d+#\w+|\w+|\+\+|--|\*\*|<<|>>|&&|\|\||[-+*/%<>=!]=|\S)")
+_SUBSCRIPT = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
+_REFERENCE = re.compile(rf"([A-Za-z_]\w*)({_SUBSCRIPT})?", re.ASCII)
+_TOKEN = re.compile(
+    rf"\d[\w#@]*|[A-Za-z_]\w*(?:{_SUBSCRIPT})?|\+\+|--|\*\*|<<=?|>>=?|&&|\|\||[-+*/%<>=!&|^]=|\S", re.ASCII
+)
+_ASSIGNING = ("=", "+=", "-=", "*=", "/=", "%=", "<<=", ">>=", "&=", "|=", "^=")
+_STEPS = {"++": 1, "--": -1}
+_DIGITS = string.digits + string.ascii_lowercase + string.ascii_uppercase + "@_"
+#: Stands for an unknown piece of an expression, which is taken to be a number.
+_UNKNOWN_OPERAND = "unknown__operand"
+#: A number, or why it is unknown.
+_Number = int | Piece
 
 
-def _quotient(a: int, b: int) -> int:
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+@dataclass(frozen=True)
+class _Element:
+    """What an expression reads or assigns."""
+
+    #: None if it is unknown which variable that is.
+    name: str | None
+    #: A piece if the key is unknown.
+    key: Key | Piece
+
+
+class _Invalid(Exception):
+    """bash reports an error."""
+
+
+def _quotient(left: int, right: int) -> int:
+    if right == 0:
+        raise _Invalid
+    size = abs(left) // abs(right)
+    return size if (left < 0) == (right < 0) else -size
+
+
+def _power(base: int, exponent: int) -> int:
+    if exponent < 0:
+        raise _Invalid
+    return pow(base, exponent, 2**64)
 
 
 #: From the loosest to the tightest.
-_LEVELS: list[dict[str, Callable[[int, int], Any]]] = [
-    {"||": lambda a, b: bool(a or b)},
-    {"&&": lambda a, b: bool(a and b)},
+_LEVELS: list[dict[str, Callable[[int, int], int]]] = [
+    {"||": lambda left, right: bool(left or right)},
+    {"&&": lambda left, right: bool(left and right)},
     {"|": operator.or_},
     {"^": operator.xor},
     {"&": operator.and_},
     {"==": operator.eq, "!=": operator.ne},
     {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
-    {"<<": lambda a, b: a << (b & 63), ">>": lambda a, b: a >> (b & 63)},
+    {"<<": lambda left, right: left << (right & 63), ">>": lambda left, right: left >> (right & 63)},
     {"+": operator.add, "-": operator.sub},
-    {"*": operator.mul, "/": _quotient, "%": lambda a, b: a - b * _quotient(a, b)},
-    {"**": lambda a, b: pow(a, b, 2**64) if b >= 0 else 1 // 0},
+    {"*": operator.mul, "/": _quotient, "%": lambda left, right: left - right * _quotient(left, right)},
+    {"**": _power},
 ]
-_BINARY = {sign: (level, apply) for level, signs in enumerate(_LEVELS) for sign, apply in signs.items()}
+_LEVEL_OF = {sign: level for level, signs in enumerate(_LEVELS) for sign in signs}
 _UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos, "!": operator.not_, "~": operator.inv}
 
 
-def evaluate(text: str, read: Callable[[str], int], write: Callable[[str, int], None]) -> int:
-    """Raises ValueError or ZeroDivisionError where bash would fail."""
-    tokens = [*_TOKEN.findall(text), ""][::-1]
+def calculate(shell: Shell, expression: Text, place: Place, *, unset_is_zero: bool = False) -> Text:
+    """The expression's value. A variable that is not set makes it unknown, so that the variable can be reported."""
+    written = f"$(({str(expression).strip()[:60]}))"
+    evaluator = _Evaluator(shell, place, unset_is_zero)
+    try:
+        result = evaluator.evaluate(expression)
+    except (_Invalid, Unknown):
+        result = expression.gap or Piece(written, place, "output")
+        # An expression with a variable that is not set is meant to run where that variable is set.
+        if not expression.gap:
+            shell.may_fail(place)
+        _forget_assigned(shell, str(expression), result.derived())
+    if isinstance(result, Piece):
+        return Text((replace(result.derived(), flags=(), is_inert=True),))
+    return Text.of(result, place)
 
-    def take(*wanted: str) -> str | None:
-        return tokens.pop() if tokens[-1] in wanted else None
 
-    def stored(name: str, value: int) -> int:
-        write(name, value)
-        return value
+def integer(shell: Shell, expression: Text, place: Place) -> int:
+    """Raises Unknown if the expression's value is unknown."""
+    return int(calculate(shell, expression, place, unset_is_zero=True).require())
 
-    def operand(depth: int) -> int:
-        if depth > MOST_NESTING or not tokens[-1]:
-            raise ValueError(text)
-        if (token := tokens.pop()) == "(":
-            value = expression(depth + 1)
-            if not take(")"):
-                raise ValueError(text)
-            return value
-        if token in ("++", "--"):
-            change, name = 1 if token == "++" else -1, tokens[-1]
-            return stored(tokens.pop(), read(name) + change) if name.isidentifier() else operand(depth + 1)
-        if token in _UNARY:
-            return int(_UNARY[token](operand(depth + 1)))
-        if not token.isidentifier():
-            base, _, digits = token.rpartition("#")
-            return int(digits, int(base) if base else 16 if token[:2] == "0x" else 8 if token[0] == "0" else 10)
-        if sign := take("=", "+=", "-=", "*=", "/=", "%="):
-            value = conditional(depth + 1)
-            return stored(token, value if sign == "=" else _BINARY[sign[0]][1](read(token), value))
-        if sign := take("++", "--"):
-            stored(token, (value := read(token)) + (1 if sign == "++" else -1))
-            return value
-        return read(token)
 
-    def binary(lowest: int, depth: int) -> int:
-        left = operand(depth)
+def key_of(shell: Shell, name: str, subscript: Text, place: Place) -> Key:
+    """Of an element of the array `name`. Raises Unknown if it is unknown, or if bash rejects it."""
+    variable = store.find(shell.state, name, place)
+    if variable.kind == "associative":
+        key = subscript.require()
+        if not key:
+            raise Unknown(subscript.gap)
+        return key
+    index = integer(shell, subscript, place)
+    if index < 0:
+        shell.spend(len(variable.elements) / 50, place)
+        index += replace(variable, elements=variable.all_elements()).next_index
+    if index < 0 or variable.has(Attribute.UNKNOWN):
+        raise Unknown
+    return index
+
+
+def _forget_assigned(shell: Shell, expression: str, cause: Piece) -> None:
+    """For an expression that was not followed to its end."""
+    tokens = ["", *_TOKEN.findall(expression), ""]
+    for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        reference = _REFERENCE.fullmatch(token)
+        if reference and (after in _ASSIGNING or after in _STEPS or before in _STEPS):
+            store.forget(shell.state, reference[1], cause, may_be_array=bool(reference[2]))
+
+
+def _wrapped(number: int) -> int:
+    return (int(number) + 2**63) % 2**64 - 2**63
+
+
+def _constant(token: str) -> int:
+    written_base, separator, digits = token.rpartition("#")
+    if separator:
+        if not re.fullmatch("[1-9][0-9]?", written_base):
+            raise _Invalid
+        base = int(written_base)
+    elif token[:2] in ("0x", "0X"):
+        base = 16
+        digits = token[2:]
+    else:
+        base = 8 if token.startswith("0") else 10
+    if base <= 36:
+        digits = digits.lower()
+    if not digits or not 2 <= base <= 64 or any(digit not in _DIGITS[:base] for digit in digits):
+        raise _Invalid
+    number = 0
+    for digit in digits:
+        number = _wrapped(number * base + _DIGITS.index(digit))
+    return number
+
+
+class _Evaluator:
+    """Works an expression out while it parses it, as bash does."""
+
+    def __init__(self, shell: Shell, place: Place, unset_is_zero: bool) -> None:
+        self._shell = shell
+        self._place = place
+        self._unset_is_zero = unset_is_zero
+        #: The tokens that are left, with the next one last.
+        self._tokens: list[str] = []
+        self._gap: Piece | None = None
+        self._depth = 0
+        #: Whether the part at hand is evaluated, which `&&`, `||` and `?:` decide. None is unknown.
+        self._is_live: bool | None = True
+
+    def evaluate(self, expression: Text) -> _Number:
+        source = ""
+        gap = None
+        for piece in expression.pieces:
+            if not piece.unknown and not piece.is_home:
+                source += piece.text
+            elif not (piece.is_empty and self._unset_is_zero):
+                source += _UNKNOWN_OPERAND
+                gap = gap or piece
+        self._shell.spend(1 + len(source) / 8, self._place)
+        outer_tokens = self._tokens
+        outer_gap = self._gap
+        self._tokens = ["", *reversed(_TOKEN.findall(source))]
+        self._gap = gap
+        with self._nested():
+            result = self._sequence() if self._tokens[-1] else 0
+        if self._tokens[-1]:
+            raise _Invalid
+        self._tokens = outer_tokens
+        self._gap = outer_gap
+        return gap or result
+
+    @contextlib.contextmanager
+    def _nested(self) -> Iterator[None]:
+        self._depth += 1
+        if self._depth > MOST_NESTING:
+            raise Unknown
+        yield
+        self._depth -= 1
+
+    @contextlib.contextmanager
+    def _only_if(self, number: _Number, wanted: bool) -> Iterator[None]:
+        outer = self._is_live
+        if outer is not False:
+            if isinstance(number, Piece):
+                self._is_live = None
+            elif bool(number) != wanted:
+                self._is_live = False
+        yield
+        self._is_live = outer
+
+    def _take(self, *wanted: str) -> str | None:
+        return self._tokens.pop() if self._tokens[-1] in wanted else None
+
+    def _expect(self, token: str) -> None:
+        if not self._take(token):
+            raise _Invalid
+
+    def _sequence(self) -> _Number:
+        result = self._assignment()
+        while self._take(","):
+            result = self._assignment()
+        return result
+
+    def _assignment(self) -> _Number:
+        if len(self._tokens) < 3 or self._tokens[-2] not in _ASSIGNING:
+            return self._conditional()
+        reference = self._tokens.pop()
+        sign = self._tokens.pop()
+        with self._nested():
+            if sign == "=":
+                result = self._assignment()
+                self._write(self._locate(reference), result)
+                return result
+            element = self._locate(reference)
+            old = self._read(element, unset_is_zero=True)
+            result = self._apply(sign[:-1], old, self._assignment())
+        self._write(element, result)
+        return result
+
+    def _conditional(self) -> _Number:
+        condition = self._binary(0)
+        if not self._take("?"):
+            return condition
+        with self._nested():
+            with self._only_if(condition, True):
+                first = self._sequence()
+            self._expect(":")
+            with self._only_if(condition, False):
+                second = self._conditional()
+        if isinstance(condition, Piece):
+            return condition
+        return first if condition else second
+
+    def _binary(self, lowest: int) -> _Number:
+        left = self._operand()
         while True:
-            if tokens[-1] in ("++", "--"):  # As in 3--1.
-                tokens[-1:] = list(tokens[-1])
-            if tokens[-1] not in _BINARY or _BINARY[tokens[-1]][0] < lowest:
+            if self._tokens[-1] in _STEPS:  # As in 3--1. Before a name, bash takes it for a decrement.
+                if _REFERENCE.fullmatch(self._tokens[-2]):
+                    raise _Invalid
+                self._tokens[-1:] = list(self._tokens[-1])
+            sign = self._tokens[-1]
+            if _LEVEL_OF.get(sign, -1) < lowest:
                 return left
-            level, apply = _BINARY[sign := tokens.pop()]
-            left = (int(apply(left, binary(level + (sign != "**"), depth + 1))) + 2**63) % 2**64 - 2**63
+            self._tokens.pop()
+            tighter = _LEVEL_OF[sign] if sign == "**" else _LEVEL_OF[sign] + 1
+            if sign in ("&&", "||"):
+                with self._only_if(left, sign == "&&"):
+                    right = self._binary(tighter)
+            else:
+                with self._nested():
+                    right = self._binary(tighter)
+            left = self._apply(sign, left, right)
 
-    def conditional(depth: int) -> int:
-        value = binary(0, depth)
-        if not take("?"):
-            return value
-        first = conditional(depth + 1)
-        if not take(":"):
-            raise ValueError(text)
-        second = conditional(depth + 1)
-        return first if value else second
+    def _apply(self, sign: str, left: _Number, right: _Number) -> _Number:
+        if self._is_live is False:
+            return 0
+        if isinstance(left, Piece):
+            return left
+        if isinstance(right, Piece):
+            return right
+        return _wrapped(_LEVELS[_LEVEL_OF[sign]][sign](left, right))
 
-    def expression(depth: int) -> int:
-        value = conditional(depth)
-        while take(","):
-            value = conditional(depth)
-        return value
+    def _operand(self) -> _Number:
+        token = self._tokens[-1]
+        if not token:
+            raise _Invalid
+        self._tokens.pop()
+        if token[0] in string.digits:
+            if _UNKNOWN_OPERAND in token and self._gap:
+                return self._gap
+            return _constant(token)
+        if token in _STEPS and _REFERENCE.fullmatch(self._tokens[-1]):
+            element = self._locate(self._tokens.pop())
+            result = self._apply("+", self._read(element, unset_is_zero=True), _STEPS[token])
+            self._write(element, result)
+            return result
+        if token == "(" or token in _STEPS or token in _UNARY:
+            with self._nested():
+                return self._prefixed(token)
+        element = self._locate(token)
+        step = self._take(*_STEPS)
+        result = self._read(element, unset_is_zero=self._unset_is_zero or bool(step))
+        if step:
+            self._write(element, self._apply("+", result, _STEPS[step]))
+        return result
 
-    result = expression(0) if tokens[-1] else 0
-    if tokens[-1]:
-        raise ValueError(text)
-    return result
+    def _prefixed(self, token: str) -> _Number:
+        if token == "(":
+            result = self._sequence()
+            self._expect(")")
+            return result
+        result = self._operand()
+        if isinstance(result, Piece) or token in _STEPS:
+            return result
+        return _wrapped(_UNARY[token](result))
+
+    def _locate(self, token: str) -> _Element:
+        reference = _REFERENCE.fullmatch(token)
+        if not reference:
+            raise _Invalid
+        if self._is_live is False:
+            return _Element("", 0)
+        if _UNKNOWN_OPERAND in reference[1] and self._gap:
+            return _Element(None, self._gap)
+        self._shell.reading.used_variables.add(reference[1])
+        try:
+            name = store.resolve(self._shell.state, reference[1], self._place)
+        except Unknown as unknown:
+            return _Element(None, unknown.as_piece(token, self._place))
+        if _UNKNOWN_OPERAND in token and self._gap:
+            return _Element(name, self._gap)
+        if not reference[2]:
+            return _Element(name, store.find(self._shell.state, name, self._place).first_key)
+        if self._is_live is None and re.search(r"=|\+\+|--", reference[2]):
+            raise Unknown
+        try:
+            with self._shell.within(self._shell.deeper(self._place)):
+                subscript = self._shell.expand_code(reference[2][1:-1], self._place)
+                return _Element(name, key_of(self._shell, name, subscript, self._place))
+        except Unknown as unknown:
+            return _Element(name, unknown.as_piece(token, self._place))
+
+    def _read(self, element: _Element, *, unset_is_zero: bool) -> _Number:
+        if self._is_live is False:
+            return 0
+        if isinstance(element.key, Piece):
+            return element.key
+        assert element.name
+        state = self._shell.state
+        try:
+            value = store.find(state, element.name, self._place).element(element.key)
+        except Unknown as unknown:
+            return unknown.as_piece(f"${element.name}", self._place)
+        if value is not None:
+            return self.evaluate(value)
+        if unset_is_zero or element.name in store.holder(state, element.name):
+            return 0
+        return Piece(f"${element.name}", self._place, "unset")
+
+    def _write(self, element: _Element, number: _Number) -> None:
+        state = self._shell.state
+        if self._is_live is False:
+            return
+        if element.name is None:
+            store.forget_all(state, self._place)
+            return
+        variable = store.find(state, element.name, self._place)
+        if variable.has(Attribute.READONLY):
+            raise _Invalid
+        if isinstance(element.key, Piece) or self._is_live is None:
+            cause = Piece(f"${element.name}", self._place, "branch")
+            store.forget(state, element.name, cause, may_be_array=element.key != 0)
+            return
+        value = Text.of(number, self._place)
+        if isinstance(number, Piece):
+            value = Text((replace(number.derived(), flags=(), is_inert=True),))
+        self._shell.spend(len(variable.elements) / 100, self._place)
+        store.put(state, element.name, variable.with_element(element.key, value), self._place)

@@ -1,55 +1,218 @@
-"""The few commands whose results follow from their arguments alone. Each gives None where it cannot tell."""
+"""A simple command: its words, redirections and assignments, and the function, builtin or program that it names."""
 
-import os
-import re
-from collections.abc import Iterator, Sequence
+import functools
+from dataclasses import replace
 
-KNOWN = re.compile(r"\s*(echo|expr|printf|cd|pwd|dirname|realpath|readlink)\b")
+from xbackend.dialects.shell import programs, store, streams, syntax, unread
+from xbackend.dialects.shell.assignment import Binding, Item, assign
+from xbackend.dialects.shell.braces import expand_braces
+from xbackend.dialects.shell.builtins.table import BUILTINS
+from xbackend.dialects.shell.call import Call
+from xbackend.dialects.shell.children import read_child_shell
+from xbackend.dialects.shell.expansion import expand_fields, expand_text
+from xbackend.dialects.shell.redirections import Redirections, redirected
+from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, RETURN, Shell
+from xbackend.dialects.shell.state import File, State
+from xbackend.dialects.shell.values import Piece, Text, unknown_text
+from xbackend.dialects.shell.variables import Attribute, Variable
+from xbackend.findings import Place
 
-
-def path_named(steps: Sequence[Sequence[str]], folder: str) -> str | None:
-    """By the last of these commands, of which the others are `cd`."""
-    for words in steps[:-1]:
-        if words[0] != "cd" or len(words) != 2:
-            return None
-        folder = os.path.join(folder, words[1])
-    match steps[-1]:
-        case ["pwd"]:
-            return os.path.abspath(folder)
-        case ["dirname", path]:
-            return os.path.dirname(path.rstrip("/") or path) or os.curdir
-        case ["realpath", path] | ["readlink", "-f", path]:
-            return os.path.abspath(os.path.join(folder, path))
-    return None
+_PREFIXES = ("builtin", "command", "exec")
 
 
-def printed(words: Sequence[str]) -> str | None:
-    """By `echo` or `printf`, without the last line break."""
-    name, *rest = words
-    if name == "echo" and not (rest and rest[0].startswith("-") and not rest[0].startswith("--")):
-        return " ".join(rest)
-    if name == "printf" and len(rest) == 2 and rest[0] in ("%s", "%s\\n"):
-        return rest[1]
-    return None
+def run_simple(shell: Shell, node: syntax.Simple) -> None:
+    place = node.place
+    shell.spend(1, place)
+    substitutions = shell.substitution_count
+    with streams.temporary_pipes(shell):
+        call = _expanded(shell, node)
+        if shell.state.option("xtrace") is not False or shell.state.option("verbose") is not False:
+            streams.write_error(shell, place)
+        if not call.words:
+            _assign_all(shell, node)
+            status = shell.state.status if shell.substitution_count > substitutions else 0
+            with redirected(shell, node.redirections) as redirections:
+                shell.state.status = None if redirections.may_fail else status
+        elif len(call.words) == 1 and call.words[0].exact == "exec":
+            redirections = Redirections(shell)
+            redirections.apply(node.redirections)
+            shell.state.status = None if redirections.may_fail else 0
+        else:
+            with redirected(shell, node.redirections) as redirections:
+                _run_redirected(shell, node, call, redirections.may_fail)
 
 
-def calculated(words: Sequence[str], piped_into: Sequence[str]) -> str | None:
-    """What `expr` or `echo | bc` works out, where bash's own arithmetic gives the same."""
-    expression = " ".join(words[1:])
-    is_known = (words[0], *piped_into) in (("expr",), ("echo", "bc"))
-    is_plain = re.fullmatch(r"[\d\s()*/+-]+", expression) and not re.search(r"\b0\d|\*\*|--|\+\+", expression)
-    return expression if is_known and is_plain else None
+def _expanded(shell: Shell, node: syntax.Simple) -> Call:
+    expanded: list[Text | Binding] = []
+    is_launch = False
+    for word in node.words:
+        if isinstance(word, syntax.Assignment):
+            expanded += _declared(shell, word)
+            continue
+        fields = expand_fields(shell, word, lists_files=is_launch)
+        is_launch = is_launch or any(str(field).endswith(".py") for field in fields)
+        expanded += fields
+    # A variable that is not set leaves no word for a command's name.
+    while expanded and isinstance(expanded[0], Text) and expanded[0].vanishes:
+        del expanded[0]
+    words = [word for word in expanded if isinstance(word, Text)]
+    return Call(words, node.place, declared=tuple(expanded[1:]))
 
 
-def options(letters: str, arguments: Sequence[str]) -> Iterator[tuple[str, str, int]]:
-    """What `getopts` finds call after call: the letter, its value, and the number of the next argument."""
-    index = 0
-    while index < len(arguments) and re.fullmatch("-.+", word := arguments[index]) and word != "--":
-        index += 1
-        for at, letter in enumerate(word[1:], 2):
-            if f"{letter}:" not in letters:
-                yield letter if letter in letters else "?", "", index + 1
-                continue
-            value = word[at:] or "".join(arguments[index : (index := index + 1)])
-            yield letter, value, index + 1
-            break
+def _declared(shell: Shell, node: syntax.Assignment) -> list[Binding]:
+    """Unlike a plain assignment, a declaration's argument has its braces expanded, into several."""
+    binding = _binding(shell, node)
+    count = len(expand_braces(node.value, shell.reading.budget))
+    if count == 1:
+        return [binding]
+    return [replace(binding, value=unknown_text(str(binding.value), node.place))] * count
+
+
+def _binding(shell: Shell, node: syntax.Assignment) -> Binding:
+    value: Text | list[Item]
+    if node.elements is None:
+        value = expand_text(shell, node.value, is_assignment=True)
+    else:
+        value = []
+        for element in node.elements:
+            if element.key is None:
+                value += [Item(field) for field in expand_fields(shell, element.value)]
+            else:
+                value.append(Item(expand_text(shell, element.value), expand_text(shell, element.key), element.appends))
+    subscript = None if node.index is None else expand_text(shell, node.index)
+    return Binding(node.name, node.place, value, subscript, node.appends)
+
+
+def _assign_all(shell: Shell, node: syntax.Simple) -> None:
+    for assignment in node.assignments:
+        if not assign(shell, _binding(shell, assignment)):
+            shell.may_jump(END_OF_LINE, None, node.place)
+
+
+def _run_redirected(shell: Shell, node: syntax.Simple, call: Call, may_fail: bool) -> None:
+    def run() -> None:
+        _run_with_assignments(shell, node, call)
+
+    if not may_fail:
+        run()
+        return
+    output = shell.state.descriptors[1]
+    only_prints = call.name not in shell.state.functions and (call.name == "echo" or call.name not in BUILTINS)
+    if only_prints and not streams.is_pipe(output):
+        # If the file is there at all it has this text, which is what a trainer that opens it needs.
+        run()
+        if output in shell.state.files:
+            shell.state.files[output] = File(shell.state.files[output].text, is_stale=True)
+    else:
+        shell.maybe(run, call.place)
+    shell.state.status = None
+
+
+def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None:
+    """Assignments before a command hold, and are exported, for that command alone."""
+    if not node.assignments:
+        _look_up(shell, call)
+        return
+    level = len(shell.state.scopes)
+    shell.state.scopes.append({})
+    with shell.afterwards(functools.partial(_close_scope, level=level)):
+        for assignment in node.assignments:
+            binding = _binding(shell, assignment)
+            outer = store.find(shell.state, binding.name, node.place)
+            variable = Variable(outer.elements, outer.tail, attributes=Attribute.EXPORTED | Attribute.TEMPORARY)
+            is_plain = outer.kind == "scalar" and not outer.has(~variable.attributes)
+            if not is_plain or assignment.elements is not None or assignment.index is not None:
+                variable = replace(variable, attributes=variable.attributes | Attribute.UNKNOWN)
+            shell.state.scopes[level][binding.name] = variable
+            assign(shell, binding, level)
+        _look_up(shell, call)
+
+
+def _close_scope(state: State, level: int) -> None:
+    del state.scopes[level:]
+
+
+def _look_up(shell: Shell, call: Call) -> None:
+    name = call.words[0].exact or ""
+    if name in shell.reading.aliases and shell.state.option("expand_aliases") is not False:
+        shell.state.lost_at = call.place
+    actions = []
+    for body in shell.state.functions.get(name, (None,)):
+        if body is None:
+            actions.append(functools.partial(_builtin_or_program, shell, call))
+        else:
+            actions.append(functools.partial(call_function, shell, body, call.arguments, call.place))
+    shell.either(actions, call.place)
+
+
+def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], place: Place) -> None:
+    level = len(shell.state.scopes)
+    outer_arguments = shell.state.arguments
+    context = replace(shell.deeper(place), function_scope=level, can_return=True, loops=0, loops_outside_subshell=0)
+
+    def leave(state: State) -> None:
+        _close_scope(state, level)
+        state.arguments = outer_arguments
+
+    shell.state.scopes.append({})
+    shell.state.arguments = tuple(arguments)
+    with shell.afterwards(leave), shell.within(context):
+        shell.up_to(RETURN, lambda: shell.run([body]), place)
+
+
+def _builtin_or_program(shell: Shell, call: Call) -> None:
+    name = call.words[0].exact
+    if name in _PREFIXES:
+        _run_prefixed(shell, call)
+    elif name in BUILTINS:
+        BUILTINS[name].run(shell, call)
+    else:
+        _run_program(shell, call)
+
+
+def _run_prefixed(shell: Shell, call: Call) -> None:
+    """`builtin`, `command` and `exec` run the command after them, and pass functions over."""
+    words = [word for word in call.arguments if not word.vanishes]
+    option = str(words[0]) if words and words[0].known_start.startswith("-") else ""
+    if call.name == "exec":
+        _run_program(shell, call if option or not words else Call(words, call.place))
+        shell.jump(EXIT, shell.state.status, call.place)
+        return
+    if option in ("--", "-p"):
+        words = words[1:]
+    elif option or (call.name == "builtin" and words and words[0].exact not in (None, *BUILTINS, *_PREFIXES)):
+        streams.write(shell, unknown_text(f"$({call.name} {option})", call.place, is_inert=True), call.place)
+        shell.state.status = None
+        return
+    if words:
+        _builtin_or_program(shell, Call(words, call.place))
+    else:
+        shell.state.status = 0
+
+
+def _run_program(shell: Shell, call: Call) -> None:
+    programs.note(shell, call)
+    if not read_child_shell(shell, call):
+        programs.run_program(shell, call)
+    if call.name in unread.SETUP_COMMANDS:
+        unread.set_up_machine(shell, call.place)
+    elif _may_be_shell_code(shell, call):
+        unread.run_unknown_code(shell, call.place)
+
+
+def _may_be_shell_code(shell: Shell, call: Call) -> bool:
+    """Whether what looks like a program may be a builtin or a function, which can change the shell."""
+    word = call.words[0]
+    if programs.runs_python(call) or ("/" in word.known_part and "=" not in word.known_part):
+        return False
+    gap: Piece | None = word.gap if word.plain is None else None
+    if gap is None:
+        may_be_function = bool(shell.state.unread_code) or "command_not_found_handle" in shell.state.functions
+        return may_be_function and not programs.is_known_program(call.name) and not call.name.startswith("-")
+    if word.known_part:
+        return True
+    if gap.choices:
+        return not all(
+            programs.is_known_program(choice) and choice not in shell.state.functions for choice in gap.choices
+        )
+    return not (gap.unknown in ("output", "undecodable") and gap.is_inert) and gap.unknown != "placeholder"

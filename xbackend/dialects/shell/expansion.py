@@ -1,270 +1,249 @@
-"""A script's variables, and its words expanded with them."""
+"""Expanding a word: its braces, `~`, variables, arithmetic and commands, then splitting and names of files."""
 
 import fnmatch
+import functools
 import glob
+import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
-from xbackend.dialects.shell import arithmetic, commands
-from xbackend.dialects.shell.parser import Parser
-from xbackend.dialects.shell.syntax import Arithmetic, Chain, Literal, Node, Opaque, Parameter, Simple, Word, bare
-from xbackend.dialects.shell.values import MOST_CHARACTERS, MOST_NESTING, MOST_WORK, Piece, Text, Variable, beyond
+from xbackend.dialects.shell import patterns, store, streams
+from xbackend.dialects.shell.arithmetic import calculate
+from xbackend.dialects.shell.braces import expand_braces
+from xbackend.dialects.shell.limits import LONGEST_PATTERN, MOST_ROUNDS, check_length
+from xbackend.dialects.shell.parameters import ParameterExpansion
+from xbackend.dialects.shell.shell import Shell
+from xbackend.dialects.shell.source import UNDECODABLE
+from xbackend.dialects.shell.splitting import Chunk, Quoting, split, text_of
+from xbackend.dialects.shell.state import File
+from xbackend.dialects.shell.syntax import (
+    Arithmetic,
+    Chain,
+    Literal,
+    Opaque,
+    Parameter,
+    Part,
+    Simple,
+    Substitution,
+    Word,
+    bare,
+)
+from xbackend.dialects.shell.values import Piece, Text, Unknown, any_words, unknown_text
 from xbackend.findings import Place
 
-#: A piece with whether it is split into fields. None parts the elements of an array.
-_Chunk = tuple[Piece, bool] | None
-_BRACES = re.compile(r"\{(-?\d{1,4})\.\.(-?\d{1,4})\}|\{([^{}]*,[^{}]*)\}")
-#: Patterns are tried on every part of a text, so only on a short one.
-_LONGEST_MATCHED = 400
+#: For bytes that did not decode, and for the unknown pieces of code that is parsed again.
+_STAND_INS = re.compile(f"({UNDECODABLE}+|[\U00100000-\U0010ffff])")
+#: A flag, an assignment or a URL is taken to match no file.
+_NO_FILE = re.compile(r"-|\w+://|\w+(?:\[\w+\])?[*+]?=")
+_WILDCARD = re.compile(r"[*?]|[+@!]\(|\[\w-\w\]")
 
 
-class _Unknown(Exception):
-    def __init__(self, piece: Piece) -> None:
-        self.piece = piece
-
-
-class Expander:
-    def __init__(self, arguments: list[Text]) -> None:
-        """`arguments` start with the script's name."""
-        self.arguments, self.variables = arguments, dict[str, Variable]()
-        self.keyed, self.used = set[str](), set[str]()
-        #: Where `cd` has led, from the working folder.
-        self.folder = os.curdir
-        self._work = 0
-
-    def spend(self, work: int, place: Place) -> None:
-        self._work += work
-        if self._work > MOST_WORK:
-            raise beyond(place, f"more than {MOST_WORK:,} commands and expansions")
-
-    def output(self, part: Opaque) -> Text | None:
-        """Of a command that only prints, calculates or names a folder."""
-        code = part.text.removeprefix("$")[1:-1]
-        if part.is_placeholder or len(code) > _LONGEST_MATCHED or not commands.KNOWN.match(code):
-            return None
-        self.spend(len(code) // 4, part.place)
-        chains = Parser(code, part.place.file, part.place.line or 1).parse()
-        pipelines = [link[2] for chain in chains if isinstance(chain, Chain) for link in chain.links]
-        stages = [self._known_words(command) for pipeline in pipelines for command in pipeline]
-        if not (stages and all(stages)):
-            return None
-        if len(stages) == len(pipelines) and (path := commands.path_named(stages, self.folder)):
-            return Text.of(path, part.place)
-        if len(pipelines) > 1 or len(stages) > 2:
-            return None
-        if expression := commands.calculated(stages[0], stages[1] if stages[1:] else ()):
-            return self.number(Text.of(expression, part.place), part.place)
-        text = None if stages[1:] else commands.printed(stages[0])
-        return None if text is None else Text.of(text, part.place)
-
-    def _known_words(self, command: Node) -> list[str]:
-        if not isinstance(command, Simple) or command.output or command.assignments:
-            return []
-        words = [text for word in command.words if isinstance(word, list) for text in self.fields(word)]
-        return [] if _first_gap(words) else list(map(str, words))
-
-    def fields(self, word: Word) -> list[Text]:
-        """After brace expansion and word splitting. Names of files are not expanded."""
-        if (text := bare(word)) and (braces := _BRACES.search(text)):
-            first, last, place = int(braces[1] or 0), int(braces[2] or 0), word[0].place
-            step = 1 if first <= last else -1
-            items = braces[3].split(",") if braces[3] else map(str, range(first, last + step, step))
-            if len(_BRACES.findall(text)) > 8:
-                raise beyond(place, "more than 8 brace expansions in a word")
-            before, after = text[: braces.start()], text[braces.end() :]
-            return [made for item in items for made in self.fields([Literal(before + item + after, place, False)])]
-        fields: list[list[Piece]] = [[]]
-        for chunk in self._chunks(word):
-            if chunk is None:
-                fields.append([])
-            elif chunk[0].unknown or not chunk[1]:
-                fields[-1].append(chunk[0])
-            else:
-                for index, part in enumerate(re.split(r"[ \t\n]+", chunk[0].text)):
-                    fields += [[]] * bool(index)
-                    fields[-1] = fields[-1] + [replace(chunk[0], text=part)] * bool(part)
-        return [Text(tuple(pieces)) for pieces in fields if pieces]
-
-    def text(self, word: Word) -> Text:
-        """Without splitting, as in an assignment."""
-        return Text(tuple(chunk[0] if chunk else Piece(" ", word[0].place) for chunk in self._chunks(word)))
-
-    def pattern(self, word: Word) -> str | None:
-        """For `fnmatch`. What is quoted matches only itself."""
-        texts = [(self.text([part]).plain, part.quoted) for part in word]
-        if any(text is None for text, _ in texts):
-            return None
-        return "".join(glob.escape(str(text)) if quoted else str(text) for text, quoted in texts)
-
-    def number(self, expression: Text, place: Place, depth: int = 0) -> Text:
-        def known(text: Text) -> str:
-            if text.gap:
-                raise _Unknown(text.gap)
-            return str(text)
-
-        def read(name: str) -> int:
-            self.used.add(name)
-            value = self.variables.get(name, {}).get("0", Text((Piece(f"${name}", place, "unset"),)))
-            return int(known(self.number(value, place, depth + 1)))
-
-        def write(name: str, value: int) -> None:
-            self.variables[name] = {"0": Text.of(value, place)}
-
-        self.spend(1 + len(str(expression)) // 4, place)
+def expand_fields(shell: Shell, word: Word, *, lists_files: bool = False) -> list[Text]:
+    """The words that `word` becomes. A pattern is unknown, unless `lists_files` asks for the files that are here."""
+    fields = []
+    alternatives = [word]
+    if shell.state.option("braceexpand") is not False:
+        alternatives = expand_braces(word, shell.reading.budget)
+    if alternatives != [word] and shell.state.option("braceexpand") is None:
+        alternatives = [[Opaque("{...}", word[0].place, quoted=False)]]
+    if _mixes_lists(word):
+        expand_text(shell, word)  # For what it assigns. bash splits such a mixture in ways of its own.
+        alternatives = [[Opaque("$@ and $*", word[0].place, quoted=False)]]
+    for alternative in filter(None, alternatives):
+        place = alternative[0].place
+        chunks = expand_chunks(shell, alternative, will_split=True)
         try:
-            if depth > MOST_NESTING // 8:
-                raise ValueError
-            return Text.of(arithmetic.evaluate(known(expression), read, write), place)
-        except _Unknown as unknown:
-            gap = unknown.piece
-        except (ValueError, ZeroDivisionError):
-            gap = Piece(f"$(({str(expression).strip()[:60]}))", place, "output")
-        for name in re.findall(r"(\w+)\s*(?:[-+*/%]?=(?!=)|\+\+|--)", str(expression)):
-            self.variables[name] = {"0": Text((gap,))}
-        return Text((gap,))
-
-    def key(self, name: str, index: Word, place: Place) -> str:
-        """Of an element. One that is unknown matches none."""
-        if name in self.keyed:
-            return str(self.text(index))
-        number = self.number(self.text(index), place)
-        if not number.gap and int(str(number)) < 0:
-            return str(len(self.variables.get(name, ())) + int(str(number)))
-        return str(number)
-
-    def _chunks(self, word: Word) -> list[_Chunk]:
-        chunks: list[_Chunk] = []
-        size = 0
-        for part in word:
-            if isinstance(part, Literal):
-                new: list[_Chunk] = [
-                    (Piece(part.text, part.place, "undecodable" if "\ufffd" in part.text else None), False)
-                ]
-            elif isinstance(part, Opaque) and (output := self.output(part)) is not None:
-                new = [(piece, not part.quoted) for piece in output.pieces]
-            elif isinstance(part, Opaque):
-                new = [(Piece(part.text, part.place, "placeholder" if part.is_placeholder else "output"), False)]
-            elif isinstance(part, Arithmetic):
-                new = [(piece, False) for piece in self.number(self.text(part.expression), part.place).pieces]
-            else:
-                new = list(self._parameter(part))
-            chunks += new
-            size += (added := sum(len(chunk[0].text) for chunk in new if chunk))
-            self.spend(len(new) // 8 + added // 200 + 1, part.place)
-            if size > MOST_CHARACTERS:
-                raise beyond(part.place, f"a word expands to more than {MOST_CHARACTERS:,} characters")
-        return chunks
-
-    def _lookup(self, part: Parameter) -> tuple[list[Text], str]:
-        """Its values, and `@` or `*` if it stands for all elements."""
-        name, place = part.name, part.place
-        self.used.add(name)
-        if name in ("@", "*"):
-            return self.arguments[1:], name
-        if name.isdigit():
-            return self.arguments[int(name[:6]) :][:1], ""
-        if name in ("#", "?"):
-            return [Text.of((len(self.arguments) - 1) * (name == "#"), place)], ""
-        if name in ("$", "!", "-", "RANDOM", "SECONDS", "HOSTNAME"):
-            return [Text((Piece(f"${name}", place, "output"),))], ""
-        elements = self.variables.get(name, {})
-        if name in ("HOME", "PWD") and name not in self.variables:
-            elements = {"0": Text.of("~" if name == "HOME" else os.curdir, place)}
-        written = "".join(getattr(inner, "text", "?") for inner in part.index or ())
-        if written in ("@", "*"):
-            return [Text.of(key, place) for key in elements] if part.prefix == "!" else list(elements.values()), written
-        key = self.key(name, part.index, place) if part.index else "0"
-        if part.prefix == "!" and key in elements:
-            return self._lookup(Parameter(str(elements[key]), place, part.quoted))
-        return [elements[key]] if key in elements else [], ""
-
-    def _parameter(self, part: Parameter) -> Iterator[_Chunk]:
-        (values, spread), operator, place = self._lookup(part), part.operator, part.place
-        unset = Text((Piece(f"${part.name}", place, "unset"),))
-        if operator[-1:] in ("-", "=", "+"):
-            is_missing = not values or (operator[0] == ":" and all(value.plain == "" for value in values))
-            if is_missing != (operator[-1] == "+"):
-                if operator[-1] == "=":
-                    self.variables[part.name] = {"0": self.text(part.operands[0])}
-                yield from self._operand(part)
-                return
-            values = [Text()] if operator[-1] == "+" else values
-        elif part.prefix == "#":
-            gap = None if spread else (values or [unset])[0].gap
-            values = [Text((gap,)) if gap and gap.unknown != "unset" else Text.of(_length(values, spread), place)]
-            spread = ""
-        elif not values and not spread:
-            values = [unset]
-        elif operator == ":":
-            values = self._slice(self.arguments if part.name in "@*" else values, bool(spread), part)
-        elif operator and operator[-1] != "?":
-            values = [self._edited(value, part) for value in values]
-        if part.quoted and not (spread == "@" and not values):
-            yield Piece("", place), False
-        for index, value in enumerate(values):
-            if index:
-                yield (Piece(" ", place), False) if spread == "*" and part.quoted else None
-                yield from [(Piece("", place), False)] * part.quoted
-            yield from ((piece, not part.quoted) for piece in value.pieces)
-
-    def _operand(self, part: Parameter) -> Iterator[_Chunk]:
-        yield from [(Piece("", part.place), False)] * part.quoted
-        for inner in part.operands[0]:
-            yield from (chunk and (chunk[0], not (inner.quoted or part.quoted)) for chunk in self._chunks([inner]))
-
-    def _slice(self, values: list[Text], of_elements: bool, part: Parameter) -> list[Text]:
-        numbers = [self.number(self.text(operand), part.place) for operand in part.operands]
-        if gap := _first_gap([*numbers, *values * (not of_elements)]):
-            return [Text((gap,))]
-        start, length = int(str(numbers[0])), int(str(numbers[1])) if numbers[1:] else None
-        if of_elements:
-            return values[start:][:length]
-        return [Text.of(str(values[0])[start:][:length] if -start <= len(str(values[0])) else "", part.place)]
-
-    def _edited(self, value: Text, part: Parameter) -> Text:
-        operator, text, pattern = part.operator, str(value), self.pattern(part.operands[0])
-        new = self.text(part.operands[1]) if part.operands[1:] else Text()
-        is_literal = operator in ("/", "//") and pattern and not glob.has_magic(pattern)
-        if (
-            value.gap
-            or new.gap
-            or pattern is None
-            or operator == "@"
-            or (len(text) > _LONGEST_MATCHED and not is_literal)
-        ):
-            return Text((value.gap or new.gap or Piece(f"${{{part.name}{operator}...}}", part.place, "output"),))
-        self.spend(len(text) * (1 + len(str(new)) // 100), part.place)
-        if operator[0] in "^,":
-            count, change = len(text) if operator[1:] else 1, str.upper if operator[0] == "^" else str.lower
-            return Text.of(change(text[:count]) + text[count:], part.place)
-        if is_literal:
-            return Text.of(text.replace(pattern, str(new), -1 if operator == "//" else 1), part.place)
-        return Text.of(_without(text, pattern, operator, str(new)), part.place)
+            separators = store.separators(shell.state, place)
+        except Unknown:
+            separators = None
+        shell.spend(sum(len(chunk.piece.text) for chunk in chunks) / 40, place)
+        for field in split(chunks, separators):
+            fields += _file_names(shell, field, lists_files)
+    return fields
 
 
-def _length(values: list[Text], spread: str) -> int:
-    return len(values) if spread else len((values[0].plain or "") if values else "")
+def _mixes_lists(word: Word) -> bool:
+    """As in `"$@ ${*:2}"`."""
+    parameters = [part for part in word if isinstance(part, Parameter) and part.prefix != "#"]
+    spreads = [bare(part.index) if part.index else part.name for part in parameters]
+    return "@" in spreads and any(part.name == "*" and part.operator for part in parameters)
 
 
-def _first_gap(texts: Iterable[Text]) -> Piece | None:
-    return next(filter(None, (text.gap for text in texts)), None)
+def expand_text(shell: Shell, word: Word, *, is_assignment: bool = False) -> Text:
+    """Without splitting, as in an assignment or between double quotes."""
+    return text_of(expand_chunks(shell, word, will_split=False, is_assignment=is_assignment)).as_one_word()
 
 
-def _without(text: str, pattern: str, operator: str, new: str) -> str:
-    """With the part that the pattern matches removed, or replaced by `new`."""
-    cuts = range(len(text) + 1)
-    if operator in ("#", "##", "/#"):
-        stops = (stop for stop in cuts[:: 1 if operator == "#" else -1] if fnmatch.fnmatchcase(text[:stop], pattern))
-        return next((new + text[stop:] for stop in stops), text)
-    if operator in ("%", "%%", "/%"):
-        starts = (at for at in cuts[:: -1 if operator == "%" else 1] if fnmatch.fnmatchcase(text[at:], pattern))
-        return next((text[:start] + new for start in starts), text)
-    result, start = "", 0
-    while start < len(text):
-        stop = next((stop for stop in cuts[:start:-1] if fnmatch.fnmatchcase(text[start:stop], pattern)), None)
-        result, start = (result + new, stop) if stop else (result + text[start], start + 1)
-        if stop and operator == "/":
-            break
-    return result + text[start:]
+def expand_pattern(shell: Shell, word: Word, escape: Callable[[str], str]) -> str:
+    """With `escape` applied to what is quoted. Raises Unknown if a part is unknown."""
+    return patterns.source_of(expand_chunks(shell, word, will_split=False), escape)
+
+
+def expand_chunks(shell: Shell, word: Word, will_split: bool, is_assignment: bool = False) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    size = 0
+    for index, part in enumerate(word):
+        if isinstance(part, Literal) and not part.quoted and "~" in part.text:
+            is_last = index == len(word) - 1
+            new = _with_home(shell, part, is_first=index == 0, is_last=is_last, is_assignment=is_assignment)
+        else:
+            new = _expand_part(shell, part, will_split)
+        chunks += new
+        added = sum(len(chunk.piece.text) for chunk in new)
+        size += added
+        shell.spend(1 + len(new) / 8 + added / 200, part.place)
+        check_length(size, part.place)
+    return chunks
+
+
+def _expand_part(shell: Shell, part: Part, will_split: bool) -> list[Chunk]:
+    if isinstance(part, Literal):
+        return _literal(shell, part)
+    if isinstance(part, Opaque):
+        text = Text((Piece(part.text, part.place, "placeholder" if part.is_placeholder else "output"),))
+    elif isinstance(part, Substitution):
+        text = _output(shell, part) if part.kind == "$" else _pipe_name(shell, part)
+    elif isinstance(part, Arithmetic):
+        text = calculate(shell, expand_text(shell, part.expression), part.place)
+    else:
+        return ParameterExpansion(shell, part, functools.partial(expand_chunks, shell), will_split).chunks()
+    if shell.state.lost_at:
+        text = unknown_text(str(text.gap.text if text.gap else "an expansion"), shell.state.lost_at)
+    if part.quoted:
+        return [Chunk(piece, Quoting.QUOTED) for piece in (Piece("", part.place), *text.pieces)]
+    return [Chunk(piece, Quoting.EXPANDED) for piece in text.pieces]
+
+
+def _literal(shell: Shell, part: Literal) -> list[Chunk]:
+    quoting = Quoting.QUOTED if part.quoted else Quoting.BARE
+    if part.text.isascii():
+        return [Chunk(Piece(part.text, part.place), quoting)]
+    chunks = []
+    line = part.place.line or 1
+    for text in filter(None, _STAND_INS.split(part.text)):
+        piece = Piece(text, replace(part.place, line=line))
+        line += text.count("\n")
+        if text in shell.reading.embedded:
+            embedded = shell.reading.embedded[text]
+            chunks.append(Chunk(embedded, Quoting.QUOTED if part.quoted else Quoting.EXPANDED))
+        elif UNDECODABLE in text:
+            chunks.append(Chunk(replace(piece, unknown="undecodable", is_inert=True), quoting))
+        else:
+            chunks.append(Chunk(piece, quoting))
+    return chunks
+
+
+def _with_home(shell: Shell, part: Literal, *, is_first: bool, is_last: bool, is_assignment: bool) -> list[Chunk]:
+    """Tilde expansion, at the start of a word and after a colon in an assignment."""
+    starts = ["^"] if is_first else []
+    if is_assignment:
+        starts.append("(?<=:)")
+    if not starts:
+        return _literal(shell, part)
+    ending = "(?=[/:]|$)" if is_last else "(?=[/:])"
+    chunks = []
+    for index, text in enumerate(re.split(rf"(?:{'|'.join(starts)})(~[\w+-]*){ending}", part.text)):
+        if index % 2 == 0:
+            chunks += _literal(shell, replace(part, text=text))
+            continue
+        home = store.find(shell.state, "HOME", part.place).elements.get(0)
+        if text != "~" or home is None:
+            home = unknown_text(text, part.place)
+        chunks += [Chunk(piece, Quoting.QUOTED) for piece in home.pieces]
+    return chunks
+
+
+def _output(shell: Shell, part: Substitution) -> Text:
+    def run() -> None:
+        if shell.state.option("errexit") is not False and not shell.state.option("inherit_errexit"):
+            shell.state.options["errexit"] = shell.state.option("inherit_errexit")
+        if not part.body:
+            shell.state.status = 0
+        elif _only_input(part):
+            _print_file(shell, part)
+        else:
+            shell.run(part.body)
+
+    with shell.within(replace(shell.context, in_substitution=True)):
+        output = streams.captured(shell, run, part.place).strip_end("\n")
+    shell.substitution_count += 1
+    pieces = []
+    for piece in output.pieces:
+        if piece.unknown in ("output", "branch") and len(output.pieces) == 1:
+            piece = replace(piece, text=part.text, place=part.place)
+        pieces.append(replace(piece, text=piece.text.replace("\0", "")))
+    return Text(tuple(pieces))
+
+
+def _only_input(part: Substitution) -> Word | None:
+    """The file's name in `$(<file)`."""
+    chain = part.body[0]
+    if len(part.body) != 1 or not isinstance(chain, Chain) or len(chain.pipelines) != 1:
+        return None
+    match chain.pipelines[0].commands:
+        case [Simple(assignments=[], words=[], redirections=[redirection])] if redirection.operator == "<":
+            return redirection.target
+    return None
+
+
+def _print_file(shell: Shell, part: Substitution) -> None:
+    name = expand_text(shell, _only_input(part) or [])
+    text = streams.content(shell.state, name, part.place)
+    streams.write(shell, text, part.place)
+    shell.state.status = None if text.gap else 0
+
+
+def _pipe_name(shell: Shell, part: Substitution) -> Text:
+    """Process substitution. The commands of `>(...)` run alongside, so what they read and when is unknown."""
+    status = shell.state.status
+    pipe = shell.new_pipe()
+
+    def consume() -> None:
+        shell.state.descriptors[0] = pipe
+        shell.run(part.body)
+
+    with shell.within(replace(shell.context, in_substitution=True)):
+        if part.kind == "<":
+            output = streams.captured(shell, lambda: shell.run(part.body), part.place)
+            shell.state.files[pipe] = File(output)
+        else:
+            shell.maybe(lambda: shell.subshell(consume, part.place), part.place)
+    shell.state.status = status
+    return Text.of(pipe, part.place)
+
+
+def _file_names(shell: Shell, field: list[Chunk], lists_files: bool) -> list[Text]:
+    text = text_of(field)
+    active = "".join(c.piece.text for c in field if c.quoting is not Quoting.QUOTED and not c.piece.unknown)
+    has_wildcard = bool(_WILDCARD.search(active))
+    if not (has_wildcard or ("[" in active and "]" in active)) or shell.state.option("noglob"):
+        return [text]
+    place = text.pieces[0].place
+    unknown = [any_words(Piece(str(text), place, "output"))]
+    changing = ("nullglob", "failglob", "dotglob", "nocaseglob", "globstar", "extglob")
+    if any(shell.state.option(name) is not False for name in changing[:2]):
+        return unknown
+    if _NO_FILE.match(text.known_start):
+        return [text]
+    if text.exact is None or (has_wildcard and not lists_files):
+        return unknown if has_wildcard else [text]
+    names = _files_here(shell, field, place)
+    if names == []:
+        return [text]
+    if names is None or not lists_files or any(shell.state.option(name) is not False for name in (*changing, "noglob")):
+        return unknown
+    return [Text.of(name, place) for name in names]
+
+
+def _files_here(shell: Shell, field: list[Chunk], place: Place) -> list[str] | None:
+    """None if they are not listed: only the last part of a path may be a pattern."""
+    pattern = patterns.source_of(field, glob.escape)
+    if len(pattern) > LONGEST_PATTERN or glob.has_magic(os.path.dirname(pattern)) or re.search(r"\[[:^]", pattern):
+        return None
+    shell.spend(20 + len(shell.state.files) / 10, place)
+    if fnmatch.filter(shell.state.files, shell.state.absolute(pattern)):
+        return None
+    names = sorted(itertools.islice(glob.iglob(pattern, root_dir=shell.state.absolute("")), MOST_ROUNDS + 1))
+    return None if len(names) > MOST_ROUNDS else names

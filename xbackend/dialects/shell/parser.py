@@ -1,43 +1,84 @@
-"""From words to commands. A line that cannot be parsed is reported and left out, and the rest is still read."""
+"""From words to commands. A line that cannot be parsed is reported, and the rest is still read."""
 
 import re
+from dataclasses import dataclass
 
 from xbackend.dialects.shell import syntax
+from xbackend.dialects.shell.limits import MOST_UNPARSED_LINES, Budget, beyond
 from xbackend.dialects.shell.scanner import PLACEHOLDER, Scanner, Unparsable
-from xbackend.dialects.shell.syntax import Arithmetic, Assignment, Literal, Node, Parameter, Simple, Word, bare
-from xbackend.dialects.shell.values import beyond
-from xbackend.findings import Finding
+from xbackend.dialects.shell.syntax import Arithmetic, Assignment, Literal, Node, Parameter, Redirection, Word, bare
+from xbackend.findings import Finding, Place
 
+DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 _END = r"(?=[\s;&|()<>]|\Z)"
 _CLOSERS = re.compile(rf"(?:then|else|elif|fi|do|done|esac|\}}){_END}|\)|;;|;&")
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?=(?:\[[^\]\n]*\])?\+?=)", re.ASCII)
-_REDIRECTION = re.compile(r"\d*(<<<|<<-?|&>>?|>>|>&|<&|>\||<>|[<>])(?!\()")
-_FUNCTION = re.compile(r"function[ \t]+([\w:.-]+)(?:[ \t]*\([ \t]*\))?|([\w:.-]+)[ \t]*\([ \t]*\)")
-DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
-_MOST_ERRORS = 50
+_OPENS_BLOCK = re.compile(r"(?:^|[;&|])\s*(?:if|for|while|until|case|select|coproc|function)\s|[{(]\s*\{|\{\s*$|<<")
+_SUBSCRIPT = r"\[(?:[^\[\]\n]|\[[^\[\]\n]*\])*\]"
+_ASSIGNMENT = re.compile(rf"([A-Za-z_]\w*)(?=(?:{_SUBSCRIPT})?\+?=)", re.ASCII)
+_REDIRECTION = re.compile(r"(\d{1,4}(?!&)|\{[A-Za-z_]\w*\}|)(<<<|<<-?|&>>?|>>|>&|<&|>\||<>|[<>](?!\())")
+_FUNCTION = re.compile(r"function[ \t]+([\w:./+-]+)(?:[ \t]*\([ \t]*\))?|([\w:./+-]+)[ \t]*\([ \t]*\)")
+_BINARY_TEST = re.compile(r"(?:==?|!=|=~|-(?:eq|ne|lt|le|gt|ge|nt|ot|ef))(?=\s)|[<>]")
+
+
+@dataclass
+class _Document:
+    """A here-document whose body begins after the current line."""
+
+    body: Word
+    delimiter: str
+    expands: bool
+    strips_tabs: bool
 
 
 class Parser(Scanner):
-    def parse(self) -> list[Node]:
-        #: Each here-document that begins after this line: its word, its delimiter and whether it is expanded.
-        self._documents: list[tuple[Word, str, bool]] = []
-        self._errors = 0
-        nodes = self._list()
-        while self.at < len(self.text):
-            self._give_up(self.at, "this closes nothing")
-            nodes += self._list()
-        return nodes
+    def __init__(self, text: str, start: Place, budget: Budget, depth: int = 0) -> None:
+        super().__init__(text, start, budget, depth)
+        budget.spend(len(text) / 50, start)
+        self._documents: list[_Document] = []
+        self._unparsed_lines = 0
+        self._open_substitutions = 0
 
-    def _give_up(self, start: int, cause: str) -> None:
-        self.at, self._errors = start, self._errors + 1
-        if self._errors > _MOST_ERRORS:
-            raise beyond(self.place, f"more than {_MOST_ERRORS} lines are not bash")
-        self.findings.append(Finding("warning", f"this line cannot be parsed, and is left out: {cause}", self.place))
-        self.match("[^\n]*\n?")
+    def lines(self) -> list[list[Node]]:
+        """The script's commands by line. After some errors, bash drops the rest of a line."""
+        lines = []
+        while self.at < len(self.text):
+            self._skip_lines(";")
+            if self.sees(_CLOSERS):
+                lines.append([self._give_up(self.at, "this closes nothing")])
+            else:
+                lines.append(self._list(one_line=True))
+        return lines
+
+    def commands_in_parentheses(self) -> list[Node]:
+        outer_documents = self._documents
+        self._documents = []
+        self._open_substitutions += 1
+        try:
+            body = self._list()
+            self.expect(")")
+        finally:
+            self._open_substitutions -= 1
+            self._documents = outer_documents + self._documents
+        return body
+
+    def commands_in(self, code: str, place: Place) -> list[Node]:
+        inner = Parser(code + "\n)", place, self.budget, self.depth)
+        return inner.commands_in_parentheses()
+
+    def _give_up(self, start: int, cause: str) -> Node:
+        self.at = start
+        place = self.place
+        self._unparsed_lines += 1
+        if self._unparsed_lines > MOST_UNPARSED_LINES:
+            raise beyond(place, f"more than {MOST_UNPARSED_LINES} lines are not bash")
+        self.findings.append(Finding("warning", f"this line cannot be parsed, and is left out: {cause}", place))
+        self.take("[^\n]*\n?")
+        line = self.text[start : self.at]
+        return syntax.Unparsed(line, place, opens_block=bool(_OPENS_BLOCK.search(line[:1000])))
 
     def _keyword(self, *words: str) -> str | None:
         self.skip_blanks()
-        found = self.match(f"({'|'.join(map(re.escape, words))}){_END}")
+        found = self.take(f"({'|'.join(map(re.escape, words))}){_END}")
         return found[0] if found else None
 
     def _require(self, word: str) -> None:
@@ -45,131 +86,210 @@ class Parser(Scanner):
         if not self._keyword(word):
             raise Unparsable(f"`{word}` is missing")
 
-    def _skip_lines(self, separators: str = "") -> None:
+    def _skip_lines(self, separator: str = "") -> None:
         while True:
             self.skip_blanks()
-            if self.match("\n"):
+            if self.take("\n+" if not self._documents else "\n"):
                 self._read_documents()
-            elif not separators or self.sees(";[;&]") or not self.match(f"[{separators}]"):
+            elif not separator or self.sees(";[;&]") or not self.take(separator):
                 return
 
     def _read_documents(self) -> None:
-        for word, delimiter, expands in self._documents:
-            place = self.place
-            end = re.compile(rf"^\t*{re.escape(delimiter)}$\n?|\Z", re.M).search(self.text, self.at)
-            assert end
-            body, self.at = self.text[self.at : end.start()], end.end()
-            try:
-                inner = Scanner(body, place.file, place.line or 1, self._depth)
-                word += inner.word("", quoted=True) if expands else [Literal(body, place, True)]
-            except Unparsable:
-                word.append(syntax.Opaque("a here-document", place, True))
+        documents = self._documents
         self._documents = []
+        for document in documents:
+            place = self.place
+            indent = r"\t*" if document.strips_tabs else ""
+            closing = r"(?:$\n?|(?=\)))" if self._open_substitutions else r"$\n?"
+            end = re.compile(rf"^{indent}{re.escape(document.delimiter)}{closing}|\Z", re.M).search(self.text, self.at)
+            assert end
+            body = self.text[self.at : end.start()]
+            self.at = end.end()
+            if document.strips_tabs:
+                body = re.sub(r"(?m)^\t+", "", body)
+            if not document.expands:
+                document.body.append(Literal(body, place, quoted=True))
+                continue
+            try:
+                document.body += Parser(body, place, self.budget, self.depth).word("", quoted=True)
+            except Unparsable:
+                document.body.append(syntax.Opaque("a here-document", place, quoted=True))
 
-    def _list(self) -> list[Node]:
+    def _list(self, *, one_line: bool = False) -> list[Node]:
         nodes: list[Node] = []
         with self.nested():
             while True:
-                self._skip_lines(";&")
-                if (start := self.at) == len(self.text) or self.sees(_CLOSERS):
+                self.skip_blanks()
+                if one_line and self.sees("\n"):
+                    return nodes
+                self._skip_lines(";")
+                start = self.at
+                if start == len(self.text) or self.sees(_CLOSERS):
                     return nodes
                 try:
                     nodes.append(self._chain())
                 except Unparsable as error:
-                    self._give_up(start, str(error))
+                    if self._open_substitutions:
+                        raise
+                    nodes.append(self._give_up(start, str(error)))
+                self.take(";(?![;&])")
 
     def _chain(self) -> Node:
-        links, joint = [], ""
+        chain = syntax.Chain([], self.place)
+        joint = ""
         while True:
-            is_negated, pipeline = bool(self._keyword("!")), [self._command()]
-            while self.match(r"\|(?!\|)&?"):
-                self._skip_lines()
-                pipeline.append(self._command())
-            links.append((joint, is_negated, pipeline))
-            if not (found := self.match(r"&&|\|\|")):
-                return syntax.Chain(links)
+            chain.pipelines.append(self._pipeline(joint))
+            found = self.take(r"&&|\|\|")
+            if not found:
+                chain.in_background = bool(self.take("&"))
+                return chain
             joint = found[0]
             self._skip_lines()
 
+    def _pipeline(self, joint: str) -> syntax.Pipeline:
+        pipeline = syntax.Pipeline([], is_negated=False, joint=joint, place=self.place)
+        self.budget.spend(1, pipeline.place)
+        while True:
+            if self._keyword("!"):
+                pipeline.is_negated = not pipeline.is_negated
+            elif self._keyword("time"):
+                self._keyword("-p")
+            else:
+                break
+        while True:
+            command = self._command()
+            pipe = self.take(r"\|(?!\|)&?")
+            if pipe and pipe[0] == "|&":
+                both = Redirection("2", ">&", [Literal("1", self.place, quoted=False)], self.place)
+                command = syntax.Redirected(command, [both], self.place)
+            pipeline.commands.append(command)
+            if not pipe:
+                return pipeline
+            self._skip_lines()
+
     def _command(self) -> Node:
-        self._keyword("time")
         self.skip_blanks()
-        place, node = self.place, None
+        place = self.place
         with self.nested():
-            if named := self.match(_FUNCTION):
+            named = self.take(_FUNCTION)
+            if named:
                 self._skip_lines()
-                return syntax.Function(named[1] or named[2], self._command())
-            if self.match(r"\(\("):
-                node = self._arithmetic()
-            elif self.match(r"\("):
-                node = syntax.Group(self._list(), place, is_subshell=True)
-                self.expect(")")
-            elif keyword := self._keyword("if", "case", "for", "while", "until", "{", "[["):
-                node = self._compound(keyword)
+                return syntax.Function(named[1] or named[2], self._command(), place)
+            node = self._compound(place)
         if node is None:
             return self._simple()
-        while self._redirection(Simple(place)):
+        redirections: list[Redirection] = []
+        while self._redirection(redirections):
             pass
-        return node
+        return syntax.Redirected(node, redirections, place) if redirections else node
 
-    def _arithmetic(self) -> Node:
-        return Arithmetic(self.enclosed("(", "))"), self.place, True)
+    def _compound(self, place: Place) -> Node | None:
+        expression = self.arithmetic()
+        if expression is not None:
+            return Arithmetic(expression, place, quoted=True)
+        if self.take(r"\("):
+            subshell = syntax.Group(self._list(), place, is_subshell=True)
+            self.expect(")")
+            return subshell
+        keyword = self._keyword("if", "case", "for", "while", "until", "{", "[[", "select", "coproc")
+        match keyword:
+            case "{":
+                group = syntax.Group(self._list(), place)
+                self._require("}")
+                return group
+            case "[[":
+                test = syntax.Test(self._logic("||"), place)
+                self._require("]]")
+                return test
+            case "if":
+                return self._if()
+            case "case":
+                return self._case()
+            case "for":
+                return self._for()
+            case "while" | "until":
+                return syntax.While(self._list(), self._body(), place, until=keyword == "until")
+            case "select":
+                return self._select()
+            case "coproc":
+                raise Unparsable("coproc is not understood")
+        return None
 
-    def _compound(self, keyword: str) -> Node:
-        place = self.place
-        if keyword == "{":
-            group = syntax.Group(self._list(), place)
-            self._require("}")
-            return group
-        if keyword == "[[":
-            return syntax.Test(self._test_words(), place)
-        if keyword == "case":
-            return self._case()
-        if keyword == "for":
-            return self._for()
-        if keyword != "if":
-            return syntax.While(self._list(), self._body(), place, until=keyword == "until")
-        arms, following = [], "elif"
-        while following in ("elif", "else"):
-            condition = self._list() if following == "elif" else []
-            if following == "elif":
-                self._require("then")
-            arms.append((condition, self._list()))
-            following = self._keyword("elif", "else") or ""
+    def _if(self) -> Node:
+        first = syntax.If([], [], [], self.place)
+        arm = first
+        while True:
+            arm.condition = self._list()
+            self._require("then")
+            arm.body = self._list()
+            if not self._keyword("elif"):
+                break
+            following = syntax.If([], [], [], self.place)
+            arm.otherwise = [following]
+            arm = following
+        if self._keyword("else"):
+            arm.otherwise = self._list()
         self._require("fi")
-        return syntax.Branches(arms, place)
+        return first
 
     def _body(self) -> list[Node]:
-        self._require("do")
+        self._skip_lines(";")
+        closing = "}"
+        if not self._keyword("{"):
+            self._require("do")
+            closing = "done"
         body = self._list()
-        self._require("done")
+        self._require(closing)
         return body
 
-    def _words(self, across_lines: bool = False) -> list[Word]:
+    def _words(self) -> list[Word]:
         words: list[Word] = []
         while True:
-            self._skip_lines() if across_lines else self.skip_blanks()
-            if not (word := self.word()):
+            self.skip_blanks()
+            word = self.word()
+            if not word:
                 return words
             words.append(word)
 
     def _for(self) -> Node:
         self.skip_blanks()
         place = self.place
-        if self.match(r"\(\("):
-            clauses: list[Word] = [[]]
-            for part in self.enclosed("(", "))"):
-                first, *others = part.text.split(";") if isinstance(part, Literal) else [""]
-                clauses[-1].append(Literal(first, place, True) if others else part)
-                clauses += [[Literal(text, place, True)] for text in others]
-            if len(clauses) != 3:
-                raise Unparsable("the loop must have three clauses")
-            start, condition, step = (Arithmetic(clause, place, True) for clause in clauses)
-            return syntax.Group([start, syntax.While([condition], self._body(), place, step=[step])], place)
+        header = self.arithmetic()
+        if header is None:
+            return self._for_each()
+        clauses: list[Word] = [[]]
+        for part in header:
+            if not isinstance(part, Literal):
+                clauses[-1].append(part)
+                continue
+            for index, text in enumerate(part.text.split(";")):
+                if index:
+                    clauses.append([])
+                clauses[-1].append(Literal(text, place, quoted=True))
+        if len(clauses) != 3:
+            raise Unparsable("the loop must have three clauses")
+        start, condition, step = (Arithmetic(clause, place, quoted=True) for clause in clauses)
+        is_endless = all(isinstance(part, Literal) and not part.text.strip() for part in condition.expression)
+        return syntax.While([] if is_endless else [condition], self._body(), place, start=start, step=step)
+
+    def _for_each(self) -> syntax.For:
+        self.skip_blanks()
+        place = self.place
         name = bare(self.word()) or ""
+        if not name.isidentifier():
+            raise Unparsable("the loop's variable has no name")
         self._skip_lines()
-        items: list[Word] = self._words() if self._keyword("in") else [[Parameter("@", place, True)]]
+        items: list[Word] = [[Parameter("@", place, quoted=True)]]
+        if self._keyword("in"):
+            items = self._words()
         return syntax.For(name, items, self._body(), place)
+
+    def _select(self) -> Node:
+        """As a loop over the user's answers, which are unknown."""
+        loop = self._for_each()
+        answers: Word = [syntax.Opaque("select", loop.place, quoted=False)]
+        loop.items = [answers]
+        return syntax.Group([syntax.For("REPLY", [answers], [loop], loop.place)], loop.place)
 
     def _case(self) -> Node:
         self.skip_blanks()
@@ -179,69 +299,125 @@ class Parser(Scanner):
             self._skip_lines()
             if self._keyword("esac"):
                 return case
-            self.match(r"\(")
+            self.take(r"\(")
             patterns = self._words()
-            while self.match(r"\|"):
+            while self.take(r"\|"):
                 patterns += self._words()
             self.expect(")")
-            case.arms.append((patterns, self._list()))
-            self.match(";;&?|;&")
+            body = self._list()
+            ending = self.take(";;&?|;&")
+            case.arms.append(syntax.CaseArm(patterns, body, ending[0] if ending else ";;"))
 
-    def _test_words(self) -> list[Word]:
-        words: list[Word] = []
+    def _logic(self, operator: str) -> syntax.Comparison | syntax.Logic:
+        """Tests in `[[` that are joined by `operator`. `&&` binds more tightly than `||`."""
+        operands = []
         while True:
+            operands.append(self._logic("&&") if operator == "||" else self._comparison())
             self._skip_lines()
-            if self._keyword("]]"):
-                return words
-            if words and bare(words[-1]) == "=~":
-                words.append(self.word(" \t\n"))
-            elif operator := self.match(r"&&|\|\||[()<>]"):
-                words.append([Literal(operator[0], self.place, False)])
-            else:
-                words.append(self.word())
-            if not words[-1]:
-                raise Unparsable("`]]` is missing")
+            if not self.take(re.escape(operator)):
+                return syntax.Logic(operator, operands)
 
-    def _redirection(self, command: Simple) -> bool:
+    def _comparison(self) -> syntax.Comparison | syntax.Logic:
+        self._skip_lines()
+        with self.nested():
+            if self._keyword("!"):
+                return syntax.Logic("!", [self._comparison()])
+            if self.take(r"\("):
+                inner = self._logic("||")
+                self.expect(")")
+                return inner
+        unary = self.take(r"-[a-zA-Z](?=[ \t])")
+        if unary:
+            return syntax.Comparison(unary[0], [self._test_operand()])
+        left = self._test_operand()
         self.skip_blanks()
-        if self.sees(PLACEHOLDER) or not (found := self.match(_REDIRECTION)):
+        binary = self.take(_BINARY_TEST)
+        if not binary:
+            return syntax.Comparison("-n", [left])
+        right = self._regular_expression() if binary[0] == "=~" else self._test_operand()
+        return syntax.Comparison(binary[0], [left, right])
+
+    def _test_operand(self) -> Word:
+        self.skip_blanks()
+        word = self.word()
+        if not word or bare(word) == "]]":
+            raise Unparsable("a test lacks its operand")
+        return word
+
+    def _regular_expression(self) -> Word:
+        """It may hold `|`, and anything between parentheses."""
+        self.skip_blanks()
+        parts = self.word(" \t\n()&;")
+        while self.take(r"\("):
+            place = self.place
+            inside = self.enclosed("(", ")", quoted=False)
+            parts += [Literal("(", place, quoted=False), *inside, Literal(")", place, quoted=False)]
+            parts += self.word(" \t\n()&;")
+        return parts
+
+    def _redirection(self, redirections: list[Redirection]) -> bool:
+        self.skip_blanks()
+        place = self.place
+        found = None if self.sees(PLACEHOLDER) else self.take(_REDIRECTION)
+        if not found:
             return False
         self.skip_blanks()
-        target = [] if self.match(r"[<>](?=\()") and self.skip_parentheses() else self.word()
-        if found[1] == "<<<":
-            command.given = [*target, Literal("\n", self.place, True)]
-        elif found[1].startswith("<<"):
-            command.given, delimiter = [], "".join(part.text for part in target if isinstance(part, Literal))
-            self._documents.append((command.given, delimiter, bare(target) is not None))
-        elif found[0] in (">", "1>"):
-            command.output = target
+        target = self.word()
+        if found[2] in ("<<", "<<-"):
+            delimiter = "".join(part.text for part in target if isinstance(part, Literal))
+            document = _Document([], delimiter, expands=bare(target) is not None, strips_tabs=found[2] == "<<-")
+            self._documents.append(document)
+            target = document.body
+        redirections.append(Redirection(found[1], found[2], target, place))
         return True
 
     def _assignment(self) -> Assignment | None:
         place = self.place
-        if not (name := self.match(_ASSIGNMENT)):
+        name = self.take(_ASSIGNMENT)
+        if not name:
             return None
-        index = self.enclosed("[", "]") if self.match(r"\[") else None
-        appends = bool(self.match(r"\+"))
+        index = self.enclosed("[", "]", quoted=False) if self.take(r"\[") else None
+        appends = bool(self.take(r"\+"))
         self.expect("=")
-        if not self.match(r"\("):
-            return Assignment(name[1], index, appends, self.word(), None, place)
-        elements = self._words(across_lines=True)
-        self.expect(")")
-        return Assignment(name[1], index, appends, [], elements, place)
+        if self.take(r"\("):
+            return Assignment(name[1], index, appends, [], self._elements(), place)
+        return Assignment(name[1], index, appends, self.word(), None, place)
 
-    def _simple(self) -> Simple:
-        command, start = Simple(self.place), self.at
+    def _elements(self) -> list[syntax.Element]:
+        elements = []
         while True:
-            if self._redirection(command):
+            self._skip_lines()
+            if self.sees(rf"{_SUBSCRIPT}\+?="):
+                self.expect("[")
+                key = self.enclosed("[", "]", quoted=False)
+                appends = bool(self.take(r"\+"))
+                self.expect("=")
+                elements.append(syntax.Element(self.word(), key, appends))
                 continue
-            first = command.words[0] if command.words else None
-            takes_assignments = first is None or (isinstance(first, list) and bare(first) in DECLARATIONS)
-            if takes_assignments and (assignment := self._assignment()):
-                (command.words if command.words else command.assignments).append(assignment)
-            elif self.match(r"[<>](?=\()"):
-                command.words.append([syntax.Opaque(self.skip_parentheses(), self.place, True)])
-            elif word := self.word():
+            word = self.word()
+            if not word:
+                self.expect(")")
+                return elements
+            elements.append(syntax.Element(word))
+
+    def _simple(self) -> syntax.Simple:
+        command = syntax.Simple(self.place)
+        start = self.at
+        is_declaration = False
+        while True:
+            if self._redirection(command.redirections):
+                continue
+            assignment = self._assignment() if is_declaration or not command.words else None
+            if assignment and is_declaration:
+                command.words.append(assignment)
+                continue
+            if assignment:
+                command.assignments.append(assignment)
+                continue
+            word = self.word()
+            if word:
+                if not command.words:
+                    is_declaration = bare(word) in DECLARATIONS
                 command.words.append(word)
             elif self.at == start or self.sees(r"\("):
                 raise Unparsable(f"`{self.text[self.at : self.at + 1]}` is unexpected")

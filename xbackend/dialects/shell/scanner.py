@@ -1,54 +1,74 @@
 """From a script's characters to words."""
 
+import abc
 import bisect
-import codecs
 import contextlib
 import re
 from collections.abc import Iterator
 
-from xbackend.dialects.shell.syntax import Arithmetic, Literal, Opaque, Parameter, Word
-from xbackend.dialects.shell.values import MOST_NESTING, beyond
+from xbackend.dialects.shell import escapes
+from xbackend.dialects.shell.limits import MOST_NESTING, Budget, beyond
+from xbackend.dialects.shell.syntax import Arithmetic, Literal, Node, Opaque, Parameter, Part, Substitution, Word
+from xbackend.dialects.shell.values import Unknown
 from xbackend.findings import Finding, Place
 
 METACHARACTERS = " \t\n;&|()<>"
 #: No space before its end, which tells it from `<in >out`.
 PLACEHOLDER = re.compile(r"<[^\W\d](?:[^<>\n|&;$]{0,200}[^\s<>|&;$\d]|[^<>\n|&;$]{0,200}[^\W\d]\d+)?>")
-_BLANKS = re.compile(r"(?:[ \t]|\\\n|\\\Z)*")
+_BLANKS = re.compile(r"(?:[ \t]|\\\n|\\\Z)*(?:#[^\n]*)?")
 _NAME = re.compile(r"[A-Za-z_]\w*|[0-9@*#?$!-]", re.ASCII)
-_BRACED = re.compile(r"([#!](?![}:]))?([A-Za-z_]\w*|\d+|[@*#?$!-])", re.ASCII)
-_OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|@")
-_ORDINARY = re.compile(r"[\w.=+-]+")
-_ANSI = re.compile(r"((?:[^'\\]|\\.)*)'", re.S)
+_BRACED = re.compile(r"([#!](?=[\w@*#]))?([A-Za-z_]\w*|\d+|[@*#?$!-])", re.ASCII)
+_OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|~~?|:|@|\*")
+_ANSI_STRING = re.compile(r"((?:[^'\\]|\\.)*)'", re.S)
+_BACKQUOTED = re.compile(r"((?:[^`\\]|\\.)*)`", re.S)
+_LONGEST_SHOWN = 60
 
 
 class Unparsable(Exception):
     """The message says what was expected."""
 
 
-class Scanner:
-    def __init__(self, text: str, file: str, first_line: int = 1, depth: int = 0) -> None:
-        self.text, self.at, self.findings = text, 0, list[Finding]()
-        self._file, self._first_line, self._depth, self._lines = file, first_line, depth, text.split("\n")
-        self._ends = [match.start() for match in re.finditer("\n", text)]
+class Scanner(abc.ABC):
+    def __init__(self, text: str, start: Place, budget: Budget, depth: int = 0) -> None:
+        self.text = text
+        self.at = 0
+        self.findings: list[Finding] = []
+        self.budget = budget
+        self.depth = depth
+        self._start = start
+        self._lines = text.split("\n")
+        self._line_ends = [match.start() for match in re.finditer("\n", text)]
+
+    @abc.abstractmethod
+    def commands_in_parentheses(self) -> list[Node]:
+        """From after an opening parenthesis, up to and past the closing one."""
+
+    @abc.abstractmethod
+    def commands_in(self, code: str, place: Place) -> list[Node]:
+        """Of code that was written between backquotes."""
 
     @property
     def place(self) -> Place:
-        index = bisect.bisect_left(self._ends, self.at)
-        return Place(self._file, self._first_line + index, self._lines[index][:200])
+        return self._place_at(self.at)
+
+    def _place_at(self, position: int) -> Place:
+        index = bisect.bisect_left(self._line_ends, position)
+        return Place(self._start.file, (self._start.line or 1) + index, self._lines[index][:200])
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
-        self._depth += 1
+        self.depth += 1
         try:
-            if self._depth > MOST_NESTING:
+            if self.depth > MOST_NESTING:
                 raise beyond(self.place, f"more than {MOST_NESTING} levels of nesting")
             yield
         finally:
-            self._depth -= 1
+            self.depth -= 1
 
-    def match(self, pattern: re.Pattern[str] | str) -> re.Match[str] | None:
+    def take(self, pattern: re.Pattern[str] | str) -> re.Match[str] | None:
         """Moves past it, if it comes next."""
-        if found := re.compile(pattern).match(self.text, self.at):
+        found = re.compile(pattern).match(self.text, self.at)
+        if found:
             self.at = found.end()
         return found
 
@@ -56,123 +76,190 @@ class Scanner:
         return bool(re.compile(pattern).match(self.text, self.at))
 
     def expect(self, text: str) -> None:
-        if not self.match(re.escape(text)):
+        if not self.take(re.escape(text)):
             raise Unparsable(f"`{text}` is missing")
 
     def skip_blanks(self) -> None:
         """And a comment."""
-        self.match(_BLANKS)
-        self.match("#[^\n]*")
+        self.take(_BLANKS)
 
-    def word(self, stops: str = METACHARACTERS, quoted: bool = False, is_operand: bool = False) -> Word:
+    def word(self, stops: str = METACHARACTERS, *, quoted: bool = False, is_operand: bool = False) -> Word:
         """Up to one of `stops`. `quoted` is inside double quotes, where an operand may have quotes of its own."""
+        ordinary = re.compile(
+            rf"[^{re.escape(stops)}\\$`'\"<\n]+\n?" if quoted else rf"[^{re.escape(stops)}\\$`'\"<\n]+"
+        )
         parts: Word = []
         while self.at < len(self.text):
-            character, place = self.text[self.at], self.place
-            if character == "<" and (placeholder := self.match(PLACEHOLDER)):
-                parts.append(Opaque(placeholder[0], place, True, is_placeholder=True))
-                continue
-            if character in stops:
+            character = self.text[self.at]
+            place = self.place
+            self.budget.spend(0.5, place)
+            placeholder = self.take(PLACEHOLDER) if character == "<" else None
+            if placeholder:
+                parts.append(Opaque(placeholder[0], place, quoted=True, is_placeholder=True))
+            elif stops == METACHARACTERS and self.sees(r"[<>]\("):
+                self.at += 2
+                parts.append(self._substitution(character, place, quoted=True))
+            elif stops == METACHARACTERS and character == "(" and _opens_pattern_list(parts):
+                self.at += 1
+                inside = self.enclosed("(", ")", quoted=False)
+                parts += [Literal("(", place, quoted=False), *inside, Literal(")", place, quoted=False)]
+            elif character in stops:
                 break
-            self.at += 1
-            if character == "\\":
-                parts += self._escape(place, quoted, stops)
-            elif character == "$":
-                parts.append(self._dollar(place, quoted))
-            elif character == "`":
-                parts.append(Opaque("`" + self._until(r"((?:[^`\\]|\\[\s\S])*)`", "`") + "`", place, quoted))
-            elif character == "'" and not quoted:
-                lines = self._until("([^']*)'", "'").splitlines(keepends=True) or [""]
-                parts += [Literal(text, self._below(place, count), True) for count, text in enumerate(lines)]
-            elif character == '"' and (not quoted or is_operand):
-                with self.nested():
-                    parts += self.word('"', quoted=True) or [Literal("", place, True)]
-                self.expect('"')
             else:
-                rest = self.match(_ORDINARY) if character != "\n" else None
-                parts.append(Literal(character + (rest[0] if rest else ""), place, quoted))
+                run = self.take(ordinary)
+                if run:
+                    parts.append(Literal(run[0], place, quoted))
+                else:
+                    parts += self._special(stops, quoted=quoted, is_operand=is_operand)
         return parts
 
-    def _below(self, place: Place, count: int) -> Place:
-        index = min((place.line or 0) - self._first_line + count, len(self._lines) - 1)
-        return Place(self._file, self._first_line + index, self._lines[index][:200])
+    def _special(self, stops: str, *, quoted: bool, is_operand: bool) -> Word:
+        """What begins with a quote, a backslash or a dollar sign."""
+        character = self.text[self.at]
+        place = self.place
+        self.at += 1
+        if character == "\\":
+            escapable = stops
+            if is_operand:
+                escapable += '"'
+            return self._escape(place, quoted, escapable)
+        if character == "$":
+            return self._dollar(place, quoted)
+        if character == "`":
+            return [self._backquoted(place, quoted)]
+        if character == "'" and not quoted:
+            return self._single_quoted(place)
+        if character == '"' and (is_operand or not quoted):
+            with self.nested():
+                inside = self.word('"', quoted=True)
+            self.expect('"')
+            return inside or [Literal("", place, quoted=True)]
+        return [Literal(character, place, quoted)]
 
     def _until(self, pattern: re.Pattern[str] | str, end: str) -> str:
-        if not (found := self.match(pattern)):
+        found = self.take(pattern)
+        if not found:
             raise Unparsable(f"the closing {end} is missing")
         return found[1]
 
-    def _escape(self, place: Place, quoted: bool, stops: str) -> Word:
+    def _single_quoted(self, place: Place) -> Word:
+        position = self.at
+        parts: Word = []
+        for line in self._until("([^']*)'", "'").splitlines(keepends=True):
+            self.budget.spend(0.5, place)
+            parts.append(Literal(line, self._place_at(position), quoted=True))
+            position += len(line)
+        return parts or [Literal("", place, quoted=True)]
+
+    def _backquoted(self, place: Place, quoted: bool) -> Substitution:
+        written = self._until(_BACKQUOTED, "`")
+        escaped = r'\\([$`\\"])' if quoted else r"\\([$`\\])"
+        body = self.commands_in(re.sub(escaped, r"\1", written), place)
+        return Substitution(body, _shown(f"`{written}`"), place, quoted)
+
+    def _substitution(self, kind: str, place: Place, *, quoted: bool) -> Substitution:
+        start = self.at - 2
+        body = self.commands_in_parentheses()
+        return Substitution(body, _shown(self.text[start : self.at]), place, quoted, kind)
+
+    def _escape(self, place: Place, quoted: bool, escapable: str) -> Word:
         if self.sees(r"[ \t]+\n"):
             cause = "a space follows the backslash, so it does not continue the line"
             self.findings.append(Finding("warning" if quoted else "error", cause, place, "remove the space"))
         following = self.text[self.at : self.at + 1]
-        if quoted and following not in f"$`\\\n{stops}":
-            return [Literal("\\", place, True)]
+        if quoted and following not in f"$`\\\n{escapable}":
+            return [Literal("\\", place, quoted=True)]
         self.at += len(following)
-        return [] if following in ("", "\n") else [Literal(following, place, True)]
+        if following in ("", "\n"):
+            return []
+        return [Literal(following, place, quoted=True)]
 
-    def _dollar(self, place: Place, quoted: bool) -> Literal | Opaque | Arithmetic | Parameter:
+    def _dollar(self, place: Place, quoted: bool) -> Word:
         with self.nested():
-            if self.match(r"\(\("):
-                return Arithmetic(self.enclosed("(", "))"), place, quoted)
-            if self.match(r"\["):
-                return Arithmetic(self.enclosed("[", "]"), place, quoted)
-            if self.sees(r"\("):
-                return Opaque(f"${self.skip_parentheses()}", place, quoted)
-            if self.match("{"):
-                return self._braced(place, quoted)
-        if not quoted and self.match("'"):
-            return Literal(_unescaped(self._until(_ANSI, "'")), place, True)
-        name = self.match(_NAME)
-        return (
-            Parameter(name[0], place, quoted) if name else Literal("$" * (quoted or not self.sees('"')), place, quoted)
-        )
+            expression = self.arithmetic()
+            if expression is not None:
+                return [Arithmetic(expression, place, quoted)]
+            if self.take(r"\["):
+                return [Arithmetic(self.enclosed("[", "]", quoted=True), place, quoted)]
+            if self.take(r"\("):
+                return [self._substitution("$", place, quoted=quoted)]
+            if self.take("{"):
+                return [self._braced(place, quoted)]
+        if not quoted and self.take("'"):
+            return [self._ansi_string(place)]
+        if not quoted and self.sees('"'):
+            return []  # A string to translate is itself.
+        name = self.take(_NAME)
+        if name:
+            return [Parameter(name[0], place, quoted)]
+        return [Literal("$", place, quoted)]
 
-    def enclosed(self, opening: str, end: str) -> Word:
-        """An arithmetic expression, up to and past its end."""
+    def _ansi_string(self, place: Place) -> Part:
+        written = self._until(_ANSI_STRING, "'")
+        try:
+            text = escapes.unescape(written, escapes.IN_FORMAT)
+        except Unknown:
+            return Opaque(_shown(f"$'{written}'"), place, quoted=True)
+        return Literal(text.partition("\0")[0], place, quoted=True)
+
+    def arithmetic(self) -> Word | None:
+        """The inside of `((...))`, if that comes next. Two parentheses may also open two subshells."""
+        start = self.at
+        if not self.take(r"\(\("):
+            return None
+        expression = self.enclosed("(", ")", quoted=True)
+        if self.take(r"\)"):
+            return expression
+        self.at = start
+        return None
+
+    def enclosed(self, opening: str, closing: str, *, quoted: bool) -> Word:
+        """From after an opening bracket, up to and past the one that closes it."""
         parts: Word = []
         depth = 0
         while True:
-            parts += self.word(opening + end[0], quoted=True, is_operand=True)
-            if self.at == len(self.text) or (not depth and self.text[self.at] == end[0]):
-                self.expect(end)
+            parts += self.word(opening + closing, quoted=quoted, is_operand=True)
+            if self.at == len(self.text) or (depth == 0 and self.text[self.at] == closing):
+                self.expect(closing)
                 return parts
             depth += 1 if self.text[self.at] == opening else -1
-            parts.append(Literal(self.text[self.at], self.place, True))
+            parts.append(Literal(self.text[self.at], self.place, quoted))
             self.at += 1
 
-    def skip_parentheses(self) -> str:
-        """A command whose output is unknown anyway."""
-        start, depth = self.at, 0
-        while self.at < len(self.text):
-            self.word("()")
-            depth += 1 if self.sees(r"\(") else -1
-            self.at = min(self.at + 1, len(self.text))
-            if depth == 0 and self.text[self.at - 1] == ")":
-                return " ".join(self.text[start : self.at].split())[:60]
-        raise Unparsable("the closing ) is missing")
-
     def _braced(self, place: Place, quoted: bool) -> Parameter:
-        if not (head := self.match(_BRACED)):
+        head = self.take(_BRACED)
+        if not head:
             raise Unparsable("a variable's name is missing after ${")
-        parameter = Parameter(head[2], place, quoted, head[1] or "")
-        if self.match(r"\["):
-            parameter.index = self.enclosed("[", "]")
-        if operator := self.match(_OPERATOR):
-            parameter.operator, is_default = operator[0], operator[0][-1] in "-=+?"
-            separator = operator[0][0] if operator[0][0] in "/:" and not is_default else ""
-            parameter.operands.append(self.word("}" + separator, quoted and is_default, is_operand=True))
-            if separator and self.match(separator):
-                parameter.operands.append(self.word("}", is_operand=True))
+        parameter = Parameter(head[2], place, quoted, prefix=head[1] or "", is_braced=True)
+        if self.take(r"\["):
+            parameter.index = self.enclosed("[", "]", quoted=False)
+        operator = self.take(_OPERATOR)
+        if operator:
+            parameter.operator = operator[0]
+            parameter.operands = self._operands(operator[0], quoted)
         self.expect("}")
         return parameter
 
+    def _operands(self, operator: str, quoted: bool) -> list[Word]:
+        if operator[-1] in "-=+?":
+            return [self.word("}", quoted=quoted, is_operand=True)]
+        if operator[0] not in "/:":
+            return [self.word("}", is_operand=True)]
+        separator = operator[0]
+        first: Word = []
+        if operator == "//" and self.take("/"):  # As in ${path////_}, whose pattern is a slash.
+            first.append(Literal("/", self.place, quoted=True))
+        first += self.word("}" + separator, is_operand=True)
+        if self.take(separator):
+            return [first, self.word("}", is_operand=True)]
+        return [first]
 
-def _unescaped(text: str) -> str:
-    """The inside of `$'...'`."""
 
-    def byte(escape: re.Match[bytes]) -> bytes:
-        return codecs.decode(escape[0], "unicode_escape").encode("latin-1", "replace")
+def _opens_pattern_list(parts: Word) -> bool:
+    """Whether a parenthesis after these parts belongs to a pattern such as `@(a|b)`."""
+    last = parts[-1] if parts else None
+    return isinstance(last, Literal) and not last.quoted and last.text.endswith(tuple("?*+@!"))
 
-    return re.sub(rb"\\(x[0-9a-fA-F]{2}|[0-3]?[0-7]{1,2}|[abfnrtv\\'\"])", byte, text.encode()).decode(errors="replace")
+
+def _shown(code: str) -> str:
+    return " ".join(code[:1000].split())[:_LONGEST_SHOWN]

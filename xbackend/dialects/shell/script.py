@@ -16,6 +16,8 @@ class Command:
     folder: str
     #: The command that it is piped into, where that hides its status.
     hidden_by: str | None
+    #: The text of the files that the script has written by then, by each name that the command may give them.
+    written: Mapping[str, Text] = field(default_factory=dict)
 
 
 @dataclass
@@ -26,7 +28,7 @@ class Script:
     #: At its end.
     variables: dict[str, Text] = field(default_factory=dict)
     never_used: list[str] = field(default_factory=list)
-    #: The text of the files that it would write, by their names.
+    #: What `Command.written` holds for any of its commands. A file that differs between them is as the last saw it.
     written: dict[str, Text] = field(default_factory=dict)
     #: Whether a file that it sources is missing.
     is_incomplete: bool = False

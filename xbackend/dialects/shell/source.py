@@ -5,7 +5,7 @@ from pathlib import Path
 
 import webencodings
 
-from xbackend.dialects.shell.values import MOST_BYTES, beyond
+from xbackend.dialects.shell.limits import MOST_BYTES, beyond
 from xbackend.errors import InputError
 from xbackend.findings import Place
 from xbackend.text_files import decode, undecodable

@@ -1,94 +1,91 @@
-"""Assignments, and the builtins that change a shell's variables, arguments, options or folder."""
+"""All that a shell knows at one point on one path through a script."""
 
-import itertools
 import os
-import re
-from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from xbackend.dialects.shell import commands
-from xbackend.dialects.shell.expansion import Expander
-from xbackend.dialects.shell.syntax import Assignment, Simple
-from xbackend.dialects.shell.values import MOST_ROUNDS, Piece, Text, Variable
+from xbackend.dialects.shell.syntax import Node
+from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.variables import Variable
 from xbackend.findings import Place
 
-#: Whether a command succeeded. None is unknown.
-Status = bool | None
+#: A command's exit status. None is unknown.
+Status = int | None
+#: What a descriptor leads to, when it is not one of `State.files`.
+OUTSIDE = "<outside>"
+ANYWHERE = "<anywhere>"
+DEFAULT_OPTIONS: dict[str, bool | None] = {"braceexpand": True}
 
 
-class ShellState(Expander):
-    def __init__(self, arguments: list[Text], pipefail: bool) -> None:
-        super().__init__(arguments)
-        self.exported = set[str]()
-        #: Per running function, what its local variables hide.
-        self._hidden: list[dict[str, Variable | None]] = []
-        self._pipefail, self._options_read = pipefail, 0
+@dataclass(frozen=True)
+class File:
+    """A file that the script wrote, or a pipe."""
 
-    def _assign(self, node: Assignment) -> None:
-        old = self.variables.get(node.name, {})
-        if node.elements is None:
-            key = self.key(node.name, node.index, node.place) if node.index else "0"
-            value = self.text(node.value) if node.value else Text.of("", node.place)
-            self.variables[node.name] = old | {key: old.get(key, Text()) + value if node.appends else value}
-            return
-        new = dict(old) if node.appends else {}
-        self.spend(len(new) // 20, node.place)
-        for word in node.elements:
-            if node.name in self.keyed and (pair := re.match(r"\[(.*?)\]=", str(text := self.text(word)))):
-                new[pair[1]] = text.after(pair.end())
-            else:
-                new |= {str(index): text for index, text in enumerate(self.fields(word), len(new))}
-        self.variables[node.name] = new
+    text: Text
+    #: A program has run since, which may have changed it without naming it.
+    is_stale: bool = False
 
-    def _restore(self, values: Mapping[str, Variable | None]) -> None:
-        self.variables = {name: value for name, value in (self.variables | dict(values)).items() if value is not None}
 
-    def _declare(self, node: Simple, words: list[str]) -> None:
-        assignments = node.assignments + [word for word in node.words if isinstance(word, Assignment)]
-        options = "".join(word for word in words if word.startswith("-"))
-        names = [assignment.name for assignment in assignments] + [word for word in words[1:] if word.isidentifier()]
-        if words and words[0] in ("local", "declare") and self._hidden:
-            self._hidden[-1] = {name: self.variables.get(name) for name in names} | self._hidden[-1]
-        if words and (words[0] == "export" or "x" in options):
-            self.exported |= {*names}
-        self.keyed |= {*names} if "A" in options else set()
-        for assignment in assignments:
-            self._assign(assignment)
+@dataclass(frozen=True)
+class Folder:
+    #: From the working folder of `xb`.
+    path: str = os.curdir
+    #: A `presumed` folder is not on this machine, so `cd` may have failed. An `unknown` one has the last known path.
+    certainty: Literal["certain", "presumed", "unknown"] = "certain"
 
-    def _next_option(self, letters: str, name: str, place: Place) -> Status:
-        found = list(itertools.islice(commands.options(letters, list(map(str, self.arguments[1:]))), MOST_ROUNDS))
-        self.spend(len(found) // 10, place)
-        if self._options_read >= len(found):
-            self.variables["OPTIND"], self._options_read = {"0": Text.of(found[-1][2] if found else 1, place)}, 0
-            return False
-        for key, value in zip((name, "OPTARG", "OPTIND"), found[self._options_read], strict=True):
-            self.variables[key] = {"0": Text.of(value, place)}
-        self._options_read += 1
-        return True
 
-    def _builtin(self, name: str, words: list[Text], node: Simple) -> Status:
-        texts, place = list(map(str, words)), node.place
-        names = [text for text in texts if text.isidentifier()]
-        if name == "set" and "--" in texts:
-            self.arguments = [self.arguments[0], *words[texts.index("--") + 1 :]]
-        elif name == "set" and "pipefail" in texts:
-            self._pipefail = "+o" not in texts
-        elif name == "shift":
-            count = int(texts[0]) if texts and re.fullmatch("[0-9]{1,4}", texts[0]) else 1
-            if count >= len(self.arguments):
-                return False
-            self.arguments = [self.arguments[0], *self.arguments[1 + count :]]
-        elif name == "unset":
-            self._restore(dict.fromkeys(names))
-            self.exported -= {*names}
-        elif name == "let":
-            for word in words:
-                self.number(word, place)
-        elif name == "cd" and words and not words[0].gap:
-            self.folder = os.path.normpath(os.path.join(self.folder, texts[0]))
-        elif name == "read":
-            is_whole = node.given and "-d" in texts
-            for target in names:
-                unknown = Text((Piece(f"${target}", place, "output"),))
-                self.variables[target] = {"0": self.text(node.given or []) if is_whole else unknown}
-            return None
-        return True
+@dataclass
+class State:
+    #: The global variables, then those of each running function or command.
+    scopes: list[dict[str, Variable]]
+    #: The positional parameters, from `$1`.
+    arguments: tuple[Text, ...]
+    status: Status = 0
+    #: Those of `set` and `shopt`. One that is absent is off, and None is unknown.
+    options: dict[str, bool | None] = field(default_factory=DEFAULT_OPTIONS.copy)
+    #: The bodies that each may have. None is no function at all.
+    functions: dict[str, tuple[Node | None, ...]] = field(default_factory=dict)
+    #: The code that each signal may run.
+    traps: dict[str, tuple[Text, ...]] = field(default_factory=dict)
+    folder: Folder = field(default_factory=Folder)
+    #: What `pushd` has left behind. None is unknown.
+    folder_stack: tuple[Folder, ...] | None = ()
+    #: By absolute path. Pipes have names of their own.
+    files: dict[str, File] = field(default_factory=dict)
+    descriptors: dict[int, str] = field(default_factory=lambda: dict.fromkeys((0, 1, 2), OUTSIDE))
+    #: How far `getopts` is into a word such as `-abc`.
+    option_offset: int = 0
+    #: Where code ran that could not be read. It may have set any variable, and defined functions.
+    unread_code: Place | None = None
+    #: Where bash began to follow rules that are not modelled. No expansion is known after that.
+    lost_at: Place | None = None
+
+    def copy(self) -> "State":
+        return replace(
+            self,
+            scopes=[dict(scope) for scope in self.scopes],
+            options=dict(self.options),
+            functions=dict(self.functions),
+            traps=dict(self.traps),
+            files=dict(self.files),
+            descriptors=dict(self.descriptors),
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.scopes)) + len(self.functions) + len(self.files)
+
+    def option(self, name: str) -> bool | None:
+        return self.options.get(name, False)
+
+    def visible_variables(self) -> dict[str, Variable]:
+        return {name: variable for scope in self.scopes for name, variable in scope.items()}
+
+    def absolute(self, path: str) -> str:
+        return os.path.abspath(os.path.join(os.path.expanduser(self.folder.path), path))
+
+
+def status_of(holds: bool | None) -> Status:
+    if holds is None:
+        return None
+    return 0 if holds else 1

@@ -14,12 +14,25 @@ class Literal:
 
 @dataclass
 class Opaque:
-    """A command's output, or a placeholder."""
+    """A placeholder such as `<your path>`, or a part of a word that is not modelled."""
 
     text: str
     place: Place
     quoted: bool
     is_placeholder: bool = False
+
+
+@dataclass
+class Substitution:
+    """`$(...)`, backquotes, `<(...)` or `>(...)`."""
+
+    body: "list[Node]"
+    #: As it was written, for messages.
+    text: str
+    place: Place
+    quoted: bool
+    #: `$`, `<` or `>`.
+    kind: str = "$"
 
 
 @dataclass
@@ -39,9 +52,11 @@ class Parameter:
     index: "Word | None" = None
     operator: str = ""
     operands: "list[Word]" = field(default_factory=list)
+    is_braced: bool = False
 
 
-Word = list[Literal | Opaque | Arithmetic | Parameter]
+Part = Literal | Opaque | Substitution | Arithmetic | Parameter
+Word = list[Part]
 
 
 def bare(word: Word) -> str | None:
@@ -51,13 +66,32 @@ def bare(word: Word) -> str | None:
 
 
 @dataclass
+class Element:
+    """A word of an array's list, or `[key]=word`."""
+
+    value: Word
+    key: Word | None = None
+    appends: bool = False
+
+
+@dataclass
 class Assignment:
     name: str
     index: Word | None
     appends: bool
     value: Word
     #: In place of `value`, for an array.
-    elements: list[Word] | None
+    elements: list[Element] | None
+    place: Place
+
+
+@dataclass
+class Redirection:
+    #: As written before the operator: nothing, a number or `{name}`.
+    descriptor: str
+    operator: str
+    #: For a here-document, its body, which is filled in at the end of the line.
+    target: Word
     place: Place
 
 
@@ -67,31 +101,55 @@ class Simple:
     assignments: list[Assignment] = field(default_factory=list)
     #: A declaration's arguments may be assignments.
     words: list[Word | Assignment] = field(default_factory=list)
-    #: A here-document or here-string. It is filled in at the end of the line.
-    given: Word | None = None
-    #: The file that its output replaces.
-    output: Word | None = None
+    redirections: list[Redirection] = field(default_factory=list)
+
+
+@dataclass
+class Redirected:
+    """A compound command with redirections."""
+
+    command: "Node"
+    redirections: list[Redirection]
+    place: Place
+
+
+@dataclass
+class Pipeline:
+    commands: "list[Node]"
+    is_negated: bool
+    #: The `&&` or `||` that joins it to the pipeline before, or nothing.
+    joint: str
+    place: Place
 
 
 @dataclass
 class Chain:
-    """Pipelines, each after the `&&` or `||` that joins it to the one before, and whether it is negated."""
-
-    links: "list[tuple[str, bool, list[Node]]]"
+    pipelines: list[Pipeline]
+    place: Place
+    in_background: bool = False
 
 
 @dataclass
-class Branches:
-    """`if`. The last condition of one with an `else` is empty."""
-
-    arms: "list[tuple[list[Node], list[Node]]]"
+class If:
+    condition: "list[Node]"
+    body: "list[Node]"
+    #: An `elif` is an `If` here.
+    otherwise: "list[Node]"
     place: Place
+
+
+@dataclass
+class CaseArm:
+    patterns: list[Word]
+    body: "list[Node]"
+    #: `;;`, `;&` or `;;&`.
+    ending: str
 
 
 @dataclass
 class Case:
     subject: Word
-    arms: "list[tuple[list[Word], list[Node]]]"
+    arms: list[CaseArm]
     place: Place
 
 
@@ -109,8 +167,9 @@ class While:
     body: "list[Node]"
     place: Place
     until: bool = False
-    #: What a C-style `for` does after each round.
-    step: "list[Node]" = field(default_factory=list)
+    #: What a C-style `for` does before the first round, and after each.
+    start: Arithmetic | None = None
+    step: Arithmetic | None = None
 
 
 @dataclass
@@ -124,14 +183,41 @@ class Group:
 class Function:
     name: str
     body: "Node"
+    place: Place
+
+
+@dataclass
+class Comparison:
+    """A test in `[[`, with one operand or two."""
+
+    operator: str
+    operands: list[Word]
+
+
+@dataclass
+class Logic:
+    """`!`, `&&` or `||` in `[[`."""
+
+    operator: str
+    operands: "list[Comparison | Logic]"
 
 
 @dataclass
 class Test:
     """`[[ ... ]]`"""
 
-    words: list[Word]
+    condition: Comparison | Logic
     place: Place
 
 
-Node = Simple | Chain | Branches | Case | For | While | Group | Function | Test | Arithmetic
+@dataclass
+class Unparsed:
+    """A line that could not be parsed."""
+
+    text: str
+    place: Place
+    #: It opens a block, so the lines after it may not run as they stand.
+    opens_block: bool
+
+
+Node = Simple | Redirected | Chain | If | Case | For | While | Group | Function | Test | Arithmetic | Unparsed

@@ -1,17 +1,10 @@
 """Shell text that remembers where it was written, and which parts of it cannot be known."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from xbackend.errors import InputError
 from xbackend.findings import Place
-
-#: What the reader refuses beyond. docs/shell-reader.md states them.
-MOST_BYTES, MOST_NESTING, MOST_ROUNDS, MOST_CHARACTERS, MOST_WORK = 1_000_000, 40, 1000, 200_000, 100_000
-
-
-def beyond(place: Place, what: str) -> InputError:
-    return InputError(f"{place}: the script is beyond what can be read: {what}. Move the launch to a simpler one.")
 
 
 @dataclass(frozen=True)
@@ -22,6 +15,36 @@ class Piece:
     unknown: Literal["unset", "output", "placeholder", "branch", "undecodable"] | None = None
     #: The flags that an unknown piece may stand for.
     flags: tuple[str, ...] = ()
+    #: The texts that an unknown piece may stand for, if all of them can be listed.
+    choices: tuple[str, ...] = ()
+    #: It is a variable that is not set. bash puts nothing there, and the piece is kept so that it can be reported.
+    is_empty: bool = False
+    #: It is unknown and was not quoted, so it may stand for any number of words.
+    splits: bool = False
+    #: It is unknown, but holds no shell code: a date, a number or a host's name.
+    is_inert: bool = False
+    #: It is `~`, which a job keeps as it is. The folder that it stands for is unknown.
+    is_home: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        return self.is_empty or not (self.unknown or self.is_home)
+
+    def derived(self) -> "Piece":
+        """What is computed from this piece: unknown for the same reason."""
+        return Piece(self.text, self.place, self.unknown or "output", flags=self.flags)
+
+
+class Unknown(Exception):
+    """The result depends on `piece`, or without one, on something that is not modelled."""
+
+    def __init__(self, piece: Piece | None = None) -> None:
+        self.piece = piece
+
+    def as_piece(self, written: str, place: Place) -> Piece:
+        if self.piece:
+            return self.piece.derived()
+        return Piece(written, place, "output")
 
 
 @dataclass(frozen=True)
@@ -40,25 +63,142 @@ class Text:
 
     @property
     def gap(self) -> Piece | None:
-        """Its first unknown piece."""
-        return next((piece for piece in self.pieces if piece.unknown), None)
+        """Its first unknown piece. One that did not decode comes before the others, since that is an error."""
+        gaps = [piece for piece in self.pieces if piece.unknown]
+        return min(gaps, key=lambda piece: piece.unknown != "undecodable", default=None)
 
     @property
     def plain(self) -> str | None:
-        """What bash makes of it in an empty environment, if that is known."""
-        if any(piece.unknown not in (None, "unset") for piece in self.pieces):
+        """What bash makes of it in an empty environment, if that is known. The home folder is written `~`."""
+        if any(piece.unknown and not piece.is_empty for piece in self.pieces):
             return None
+        return self.known_part
+
+    @property
+    def exact(self) -> str | None:
+        """Like `plain`, but fit to compute with: the home folder counts as unknown."""
+        if all(piece.is_exact for piece in self.pieces):
+            return self.known_part
+        return None
+
+    @property
+    def known_part(self) -> str:
         return "".join(piece.text for piece in self.pieces if not piece.unknown)
+
+    @property
+    def known_start(self) -> str:
+        """The characters before its first unknown piece."""
+        start = ""
+        for piece in self.pieces:
+            if piece.unknown or piece.is_home:
+                break
+            start += piece.text
+        return start
+
+    @property
+    def is_blank(self) -> bool | None:
+        """Whether it has no characters. None if that is unknown."""
+        if self.known_part:
+            return False
+        if self.exact is None:
+            return None
+        return True
+
+    @property
+    def vanishes(self) -> bool:
+        """As a word: it is only unquoted variables that are not set, so bash drops it."""
+        return bool(self.pieces) and all(piece.is_empty and piece.splits for piece in self.pieces)
+
+    @property
+    def is_uncounted(self) -> bool:
+        """As a word: it may stand for any number of words."""
+        return any(piece.splits and not piece.is_empty for piece in self.pieces)
+
+    def require(self) -> str:
+        """Its exact text. Raises Unknown if it has none."""
+        inexact = Text(tuple(piece for piece in self.pieces if not piece.is_exact))
+        if inexact.pieces:
+            raise Unknown(inexact.gap)
+        return self.known_part
 
     def after(self, count: int) -> "Text":
         """Without its first `count` characters."""
         kept = []
         for piece in self.pieces:
-            if count < len(piece.text):
-                kept.append(replace(piece, text=piece.text[max(count, 0) :]))
+            if count <= 0:
+                kept.append(piece)
+            elif count < len(piece.text):
+                kept.append(replace(piece, text=piece.text[count:]))
             count -= len(piece.text)
         return Text(tuple(kept))
 
+    def strip_end(self, characters: str) -> "Text":
+        pieces = list(self.pieces)
+        while pieces and not pieces[-1].unknown:
+            last = pieces.pop()
+            stripped = last.text.rstrip(characters)
+            if stripped:
+                pieces.append(replace(last, text=stripped))
+                break
+        return Text(tuple(pieces))
 
-#: A variable's elements by index or key. A plain variable has only "0".
-Variable = dict[str, Text]
+    def as_one_word(self) -> "Text":
+        return Text(tuple(replace(piece, splits=False) if piece.splits else piece for piece in self.pieces))
+
+
+def unknown_text(written: str, place: Place, *, is_inert: bool = False) -> Text:
+    """What only running the script would tell."""
+    return Text((Piece(written, place, "output", is_inert=is_inert),))
+
+
+def unset_text(name: str, place: Place) -> Text:
+    return Text((Piece(f"${name}", place, "unset", is_empty=True),))
+
+
+def any_words(piece: Piece) -> Text:
+    """A word that stands for a list of which nothing is known, not even its length."""
+    return Text((replace(piece, splits=True, is_empty=False),))
+
+
+def joined(words: Iterable[Text], separator: str, place: Place) -> Text:
+    pieces: list[Piece] = []
+    is_first = True
+    for word in words:
+        if not word.vanishes:
+            if not is_first:
+                pieces.append(Piece(separator, place))
+            is_first = False
+        pieces += word.as_one_word().pieces
+    return Text(tuple(pieces))
+
+
+def counted(words: Iterable[Text]) -> list[Text]:
+    """The words that bash has. Raises Unknown if their number is unknown."""
+    kept = [word for word in words if not word.vanishes]
+    for word in kept:
+        if word.is_uncounted:
+            raise Unknown(word.gap)
+    return kept
+
+
+def leading(words: Iterable[Text]) -> list[Text]:
+    """The first words, as far as their positions are known."""
+    kept = []
+    for word in words:
+        if word.is_uncounted:
+            break
+        if not word.vanishes:
+            kept.append(word)
+    return kept
+
+
+def require_ascii(text: str) -> str:
+    """Beyond ASCII, what a character or a letter is depends on the machine's locale."""
+    if not text.isascii():
+        raise Unknown
+    return text
+
+
+def names(listing: str) -> frozenset[str]:
+    """Of a table that is written as words."""
+    return frozenset(listing.split())

@@ -1,0 +1,122 @@
+"""A value that the shell reader gives is the one that real bash gives, or it is unknown."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, assume, given, settings
+
+from tests.dialects.bash import compare
+from tests.dialects.generated_scripts import scripts
+from tests.dialects.scripts import MEGATRON, imported
+from tests.jobs import exhaustive
+from xbackend.dialects.shell.builtins.table import BUILTINS
+from xbackend.dialects.shell.reader import read_script
+
+
+def computed(snippet):
+    return compare(f'{snippet}\nlaunch "$N"\n')
+
+
+@pytest.mark.parametrize(("file", "share_known"), [("common_idioms.txt", 0.95), ("rare_idioms.txt", 0.7)])
+def test_no_idiom_gives_a_wrong_value_and_most_are_known(file, share_known):
+    snippets = Path(__file__).with_name(file).read_text().split("---\n")[1:]
+    results = {snippet: computed(snippet) for snippet in snippets}
+    assert {snippet: result for snippet, result in results.items() if not result.is_sound} == {}
+    assert sum(result.is_known for result in results.values()) >= share_known * len(results)
+
+
+@pytest.mark.parametrize(
+    "snippet",
+    [
+        """IFS=',' read -ra G <<< "0,1,2,3"; N=${#G[@]}""",
+        'N=1; for kv in N=5; do export "$kv"; done',
+        "declare -i N=2; N+=3",
+    ],
+    ids=["a list's length", "an expanded assignment", "an attribute"],
+)
+def test_the_job_states_what_bash_computes(xb, snippet):
+    job, origins, _ = imported(xb, f"{snippet}\n" + MEGATRON.replace('"$@"', "--seed $N"))
+    assert [[str(job["train.seed"])]] == computed(snippet).in_bash
+    assert origins["train.seed"]["origin"] == "stated"
+
+
+@pytest.mark.parametrize(
+    "snippet",
+    [
+        "G=($(ls /)); N=${#G[@]}",
+        "N=1; export $(echo N=5 | fold)",
+        "N=1; command -v absent >/dev/null || N=3",
+        "N=1; [[ $OSTYPE == linux* ]] && N=3",
+        "N=1; set -o posix; N=2 :",
+    ],
+    ids=["a list's length", "an assignment", "a status", "a variable of bash", "an option"],
+)
+def test_what_only_running_would_tell_is_unsettled(xb, snippet):
+    job, _, _ = imported(xb, MEGATRON.replace("torchrun", f"{snippet}\ntorchrun").replace('"$@"', "--seed $N"))
+    assert "train.seed" not in job
+    assert "unsettled.train.seed" in job
+
+
+@pytest.mark.parametrize("examples", [100, exhaustive(5000)])
+@pytest.mark.timeout(1800)
+def test_generated_scripts_give_no_wrong_value(examples):
+    @settings(max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+    @given(scripts())
+    def check(script):
+        result = compare(script)
+        # An unknown operand of arithmetic is taken to be a number, which text such as `x  y` is not.
+        has_unknown = any(word in (None, ...) for words in result.read for word in words)
+        assume(not (has_unknown and "error token" in result.errors))
+        assert result.is_sound, result
+
+    check()
+
+
+def test_every_builtin_of_bash_has_a_rule():
+    listed = subprocess.check_output(["bash", "-c", "compgen -b"], text=True, timeout=60).split()
+    assert set(listed) - set(BUILTINS) == {"builtin", "command", "exec"}
+
+
+def test_no_variable_of_bash_is_taken_for_unset():
+    names = subprocess.check_output(["bash", "-c", "compgen -v"], text=True, env={}, timeout=60).split()
+    assert len(names) > 30
+    for name in names:
+        Path("run.sh").write_text(f"launch ${{{name}+set}}")
+        assert read_script(Path("run.sh")).commands[0].words[-1].plain in ("set", None), name
+
+
+@pytest.mark.parametrize(
+    "preamble",
+    [
+        "source activate train; conda activate train; module load cuda/12.1",
+        'source ~/.bashrc; eval "$(conda shell.bash hook)"; . /opt/conda/etc/profile.d/conda.sh',
+        "source venv/bin/activate; source /usr/local/Ascend/ascend-toolkit/set_env.sh; ulimit -n 65535",
+        'set -euxo pipefail; mkdir -p "$HOME/logs" || exit 1; cd "$(dirname "$0")" || exit',
+        "GPUS=$(nvidia-smi -L | wc -l); [ $GPUS -gt 0 ] || { echo none; exit 1; }; pkill -f old || true",
+        'LOG=logs/$(date +%F).log; exec > >(tee -a "$LOG") 2>&1; trap "echo failed; exit 1" ERR INT',
+        "for host in $(cat hosts); do ssh $host true; done; while ! nc -z master 80; do sleep 1; done",
+        'PY=$(which python); $PY -c "import torch"; eval "echo started $(date)"',
+        'command -v torchrun >/dev/null || { echo "install it"; exit 1; }; pip install -e . && wandb offline',
+    ],
+    ids=lambda preamble: preamble[:25],
+)
+def test_what_scripts_do_before_a_launch_leaves_the_job_known(xb, preamble):
+    job, _, findings = imported(xb, MEGATRON.replace("torchrun", f"{preamble}\ntorchrun"))
+    assert job == imported(xb, MEGATRON)[0]
+    assert "error" not in findings
+
+
+def test_a_missing_file_may_have_set_any_variable_but_those_that_are_assigned_after_it():
+    Path("run.sh").write_text("A=1; source missing.sh; B=2; launch $A $B ${C:-3}")
+    assert [word.plain for word in read_script(Path("run.sh")).commands[0].words] == ["launch", None, "2", None]
+
+
+def test_a_launch_sees_a_side_file_as_it_was_written_before_it():
+    Path("run.sh").write_text("for n in 1 2; do echo $n > ds.json; launch; done; sed -i s/2/3/ ds.json; launch")
+    launches = [command for command in read_script(Path("run.sh")).commands if str(command.words[0]) == "launch"]
+    assert [command.written["ds.json"].plain for command in launches] == ["1\n", "2\n", None]
+
+
+def test_a_launch_in_an_unknown_folder_is_reported(xb):
+    assert "the folder of this launch is known only" in imported(xb, "cd $(cat where)\n" + MEGATRON)[2]

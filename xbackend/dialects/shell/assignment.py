@@ -1,0 +1,155 @@
+"""Assigning to a variable, with all that its attributes do to the value."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from xbackend.dialects.shell import store
+from xbackend.dialects.shell.arithmetic import calculate, integer, key_of
+from xbackend.dialects.shell.limits import check_length
+from xbackend.dialects.shell.shell import Shell
+from xbackend.dialects.shell.values import Text, Unknown, any_words, counted, require_ascii
+from xbackend.dialects.shell.variables import Attribute, Key, Variable
+from xbackend.findings import Place
+
+_REFERENCE = re.compile(r"([A-Za-z_]\w*)(?:\[(.+)\])?", re.ASCII | re.S)
+_CONVERTING = Attribute.INTEGER | Attribute.LOWER_CASE | Attribute.UPPER_CASE
+
+
+@dataclass(frozen=True)
+class Item:
+    """An expanded word of an array's list, or `[key]=word`."""
+
+    value: Text
+    key: Text | None = None
+    appends: bool = False
+
+
+@dataclass(frozen=True)
+class Binding:
+    """An assignment whose words have been expanded."""
+
+    name: str
+    place: Place
+    #: A list for an array. None declares the name and assigns nothing.
+    value: Text | Sequence[Item] | None = None
+    subscript: Text | None = None
+    appends: bool = False
+
+
+def binding_for(shell: Shell, reference: str, place: Place, value: Text | Sequence[Item] | None = None) -> Binding:
+    """For a builtin's argument `name` or `name[subscript]`. Raises Unknown if it is neither."""
+    found = _REFERENCE.fullmatch(reference)
+    if not found:
+        raise Unknown
+    subscript = shell.expand_code(found[2], place) if found[2] else None
+    return Binding(found[1], place, value, subscript)
+
+
+def assign(shell: Shell, binding: Binding, scope: int | None = None) -> bool:
+    """False if the variable is read-only. `scope` is the index of one that holds it, if not the innermost such."""
+    place = binding.place
+    name = binding.name
+    if scope is None:
+        try:
+            name = store.resolve(shell.state, name, place)
+        except Unknown:
+            store.forget_all(shell.state, place)
+            return True
+    old = store.find(shell.state, name, place) if scope is None else shell.state.scopes[scope][name]
+    if old.has(Attribute.READONLY):
+        return False
+    if binding.value is None:
+        return True
+    shell.spend((len(old.elements) + len(old.tail)) / 100, place)
+    try:
+        if isinstance(binding.value, Text):
+            new = _with_text(shell, name, old, binding, binding.value)
+        else:
+            new = _with_items(shell, old, binding, binding.value)
+    except Unknown as unknown:
+        array = replace(old, kind="indexed") if old.kind == "scalar" else old
+        new = array.forgotten(unknown.as_piece(f"${name}", place))
+    if shell.state.option("allexport") is not False:
+        new = replace(new, attributes=new.attributes | Attribute.EXPORTED)
+    store.put(shell.state, name, new, place, None if scope is None else shell.state.scopes[scope])
+    return True
+
+
+def _with_text(shell: Shell, name: str, old: Variable, binding: Binding, value: Text) -> Variable:
+    key = old.first_key
+    if binding.subscript is not None:
+        key = key_of(shell, name, binding.subscript, binding.place)
+        if old.kind == "scalar":
+            old = replace(old, kind="indexed")
+    return _with_element(shell, old, key, Item(value, appends=binding.appends), binding.place)
+
+
+def _with_element(shell: Shell, variable: Variable, key: Key, item: Item, place: Place) -> Variable:
+    value = item.value.as_one_word()
+    if not value.pieces:
+        value = Text.of("", place)
+    if item.appends:
+        try:
+            before = variable.element(key) or Text()
+        except Unknown as unknown:
+            before = Text((unknown.as_piece("", place),))
+        if variable.has(Attribute.INTEGER):
+            before = calculate(shell, before, place) + Text.of("+", place)
+            value = calculate(shell, value, place)
+        value = before + value
+        shell.spend(len(value.pieces) / 100, place)
+        check_length(len(str(value)), place)
+    return variable.with_element(key, _converted(shell, variable, value, place))
+
+
+def _converted(shell: Shell, variable: Variable, value: Text, place: Place) -> Text:
+    if not variable.has(_CONVERTING):
+        return value
+    if variable.has(Attribute.INTEGER):
+        converted = calculate(shell, value, place)
+    else:
+        change = str.lower if variable.has(Attribute.LOWER_CASE) else str.upper
+        try:
+            converted = Text.of(change(require_ascii(value.require())), place)
+        except Unknown as unknown:
+            converted = Text((unknown.as_piece(str(value), place),))
+    if value.is_uncounted and converted.gap:
+        return any_words(converted.gap)
+    return converted
+
+
+def _with_items(shell: Shell, old: Variable, binding: Binding, items: Sequence[Item]) -> Variable:
+    place = binding.place
+    if binding.subscript is not None:
+        shell.may_fail(place)
+        raise Unknown
+    array = old if binding.appends else replace(old, elements={}, tail=())
+    if old.kind == "associative":
+        return _with_pairs(shell, array, items, place)
+    array = replace(array, kind="indexed")
+    if all(item.key is None for item in items):
+        words = [item.value for item in items if not (item.value.vanishes and array.has(_CONVERTING))]
+        return array.extended(_converted(shell, array, word, place) for word in words)
+    array = replace(array, elements=array.all_elements(), tail=())
+    index = array.next_index
+    for item in items:
+        shell.spend(len(array.elements) / 100, place)
+        if item.key is not None:
+            index = integer(shell, item.key, place)
+        if index < 0:
+            raise Unknown
+        if counted([item.value]):
+            array = _with_element(shell, array, index, item, place)
+            index += 1
+    return array
+
+
+def _with_pairs(shell: Shell, array: Variable, items: Sequence[Item], place: Place) -> Variable:
+    for item in items:
+        shell.spend(len(array.elements) / 100, place)
+        # A list of keys and values without brackets is read differently by different releases.
+        if item.key is None or not item.key.require() or item.appends:
+            raise Unknown
+        array = _with_element(shell, array, item.key.require(), item, place)
+    return array

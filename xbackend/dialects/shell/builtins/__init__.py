@@ -1,0 +1,1 @@
+"""What bash's builtin commands do to a shell."""

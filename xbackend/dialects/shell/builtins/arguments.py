@@ -1,0 +1,96 @@
+"""`shift` and `getopts`."""
+
+from dataclasses import dataclass
+
+from xbackend.dialects.shell import store, streams
+from xbackend.dialects.shell.assignment import Binding, assign
+from xbackend.dialects.shell.call import Call, whole_number
+from xbackend.dialects.shell.shell import Shell
+from xbackend.dialects.shell.state import Status
+from xbackend.dialects.shell.values import Text, Unknown, any_words, counted, leading
+from xbackend.dialects.shell.variables import Variable
+
+
+def shift(shell: Shell, call: Call) -> Status:
+    arguments = shell.state.arguments
+    shell.spend(len(arguments) / 50, call.place)
+    try:
+        count = whole_number((call.exact_arguments() or ["1"])[0])
+        if count > len(leading(arguments)) and count > len(counted(arguments)):
+            return 1
+    except Unknown as unknown:
+        shell.state.arguments = (any_words(unknown.as_piece("$@", call.place)),)
+        return None
+    positions = [index for index, word in enumerate(arguments) if not word.vanishes]
+    if count:
+        shell.state.arguments = arguments[positions[count - 1] + 1 :]
+    return 0
+
+
+@dataclass(frozen=True)
+class _Option:
+    """What one call of getopts finds. Without a letter, the options have ended."""
+
+    letter: str | None
+    value: Text | None
+    #: Of the argument to look at next, from 1, and how far into that.
+    index: int
+    offset: int = 0
+
+
+def getopts(shell: Shell, call: Call) -> Status:
+    words = counted(call.arguments[:2])
+    if len(words) < 2 or not words[1].require().isidentifier():
+        raise Unknown
+    name = words[1].require()
+    place = call.place
+    try:
+        index = store.find(shell.state, "OPTIND", place).element(0) or Text()
+        arguments = counted(call.arguments[2:]) or counted(shell.state.arguments)
+        shell.spend(len(arguments) / 50, place)
+        found = _next_option(shell, call, arguments, max(whole_number(index.require() or "1"), 1))
+    except Unknown as unknown:
+        for changed in (name, "OPTARG", "OPTIND"):
+            store.forget(shell.state, changed, unknown.as_piece(f"${changed}", place))
+        return None
+    assign(shell, Binding(name, place, Text.of(found.letter or "?", place)))
+    if found.value is None:
+        store.put(shell.state, "OPTARG", Variable(), place)
+    else:
+        assign(shell, Binding("OPTARG", place, found.value))
+    assign(shell, Binding("OPTIND", place, Text.of(found.index, place)))
+    shell.state.option_offset = found.offset
+    if found.letter == "?":
+        streams.write_error(shell, place)
+    return 0 if found.letter else 1
+
+
+def _next_option(shell: Shell, call: Call, arguments: list[Text], index: int) -> _Option:
+    letters = counted(call.arguments[:2])[0].require()
+    offset = shell.state.option_offset or 1
+    if index > len(arguments):
+        return _Option(None, None, len(arguments) + 1)
+    word = arguments[index - 1].require()
+    if offset > 1 and offset >= len(word):
+        raise Unknown  # The arguments have changed in the middle of a word.
+    if word == "--":
+        return _Option(None, None, index + 1)
+    if len(word) < 2 or not word.startswith("-"):
+        return _Option(None, None, index)
+    letter = word[offset]
+    rest = word[offset + 1 :]
+    is_listed = letter != ":" and letter in letters
+    #: After a leading colon, a wrong option is named in OPTARG in place of a message.
+    culprit = Text.of(letter, call.place) if letters.startswith(":") else None
+    if is_listed and letters.partition(letter)[2].startswith(":"):
+        if rest:
+            return _Option(letter, Text.of(rest, call.place), index + 1)
+        if index < len(arguments):
+            return _Option(letter, arguments[index], index + 2)
+        return _Option(":" if culprit else "?", culprit, index + 1)
+    value = None if is_listed else culprit
+    if not is_listed:
+        letter = "?"
+    if rest:
+        return _Option(letter, value, index, offset + 1)
+    return _Option(letter, value, index + 1)

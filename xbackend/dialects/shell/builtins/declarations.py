@@ -1,0 +1,202 @@
+"""`declare`, `local`, `export`, `readonly` and `unset`."""
+
+import re
+from dataclasses import dataclass, replace
+
+from xbackend.dialects.shell import store, streams
+from xbackend.dialects.shell.arithmetic import key_of
+from xbackend.dialects.shell.assignment import Binding, assign, binding_for
+from xbackend.dialects.shell.call import Call
+from xbackend.dialects.shell.shell import Shell
+from xbackend.dialects.shell.state import Status
+from xbackend.dialects.shell.values import Piece, Text, Unknown, unknown_text
+from xbackend.dialects.shell.variables import Attribute, Variable
+from xbackend.findings import Place
+
+_ATTRIBUTES = {
+    "i": Attribute.INTEGER,
+    "l": Attribute.LOWER_CASE,
+    "u": Attribute.UPPER_CASE,
+    "n": Attribute.NAMEREF,
+    "x": Attribute.EXPORTED,
+    "t": Attribute.NONE,
+    "c": Attribute.UNKNOWN,
+    "I": Attribute.UNKNOWN,
+}
+_LETTERS = {"export": "fnpaA", "readonly": "fpaA"}
+_LETTERS_OF_DECLARE = "".join(_ATTRIBUTES) + "aArgfFp"
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*(?:\[[^=]*\])?)(\+?)=", re.ASCII)
+
+
+@dataclass(frozen=True)
+class _Request:
+    #: The letters after `-`, and those after `+`.
+    on: str
+    off: str
+    is_local: bool
+
+
+def declare(shell: Shell, call: Call) -> Status:
+    arguments = [word for word in call.declared or call.arguments if not (isinstance(word, Text) and word.vanishes)]
+    letters = {"-": "", "+": ""}
+    while arguments and isinstance(arguments[0], Text) and arguments[0].known_start[:1] in letters:
+        option = arguments[0].require()
+        del arguments[0]
+        if option == "--":
+            break
+        if len(option) == 1 or not set(option[1:]) <= set(_LETTERS.get(call.name, _LETTERS_OF_DECLARE)):
+            shell.state.lost_at = call.place
+        letters[option[0]] += option[1:]
+    if call.name == "local" and shell.context.function_scope is None:
+        return 1
+    if call.name == "export" and "f" in letters["-"]:
+        shell.reading.exported_functions.update(map(str, arguments))
+        return None
+    prints = "p" in letters["-"] and call.name not in _LETTERS
+    if not arguments or prints or "f" in letters["-"].lower():
+        streams.write(shell, unknown_text(call.name, call.place), call.place)
+        return None
+    request = _request(shell, call.name, letters["-"], letters["+"])
+    bindings = [word if isinstance(word, Binding) else _parsed(shell, word, call.place) for word in arguments]
+    results = [binding is not None and _declare_one(shell, request, binding) for binding in bindings]
+    return 0 if all(results) else 1
+
+
+def _request(shell: Shell, command: str, on: str, off: str) -> _Request:
+    if command == "export" and "n" in on:
+        return _Request(on.replace("n", ""), "x", is_local=False)
+    if command == "export":
+        return _Request(on + "x", off, is_local=False)
+    if command == "readonly":
+        return _Request(on + "r", off, is_local=False)
+    return _Request(on, off, is_local=shell.context.function_scope is not None and "g" not in on)
+
+
+def _parsed(shell: Shell, word: Text, place: Place) -> Binding | None:
+    """An argument that only became an assignment when it was expanded. None if it names no variable."""
+    if word.is_uncounted:
+        raise Unknown(word.gap)
+    found = _ASSIGNMENT.match(word.known_start)
+    if found:
+        binding = binding_for(shell, found[1], place, word.after(found.end()))
+        return replace(binding, appends=bool(found[2]))
+    name = word.require()
+    if "[" in name or word.gap:
+        raise Unknown
+    return Binding(name, place) if name.isascii() and name.isidentifier() else None
+
+
+def _declare_one(shell: Shell, request: _Request, binding: Binding) -> bool:
+    state = shell.state
+    place = binding.place
+    name = binding.name
+    if not request.is_local and "n" not in request.on + request.off:
+        name = store.resolve(state, name, place)
+    visible = store.find(state, name, place)
+    if visible.has(Attribute.TEMPORARY) and not (request.is_local and binding.value is not None):
+        state.lost_at = place  # bash may then keep the variable beyond its command.
+    level = _scope_for(shell, request, name)
+    variable = state.scopes[level].get(name)
+    if variable is None and request.is_local:
+        if visible.has(Attribute.READONLY):
+            raise Unknown
+        variable = Variable(attributes=visible.attributes & Attribute.EXPORTED)
+    variable = variable or store.inherited(state, name, place)
+    if variable.has(Attribute.READONLY) and (binding.value is not None or set(request.on + request.off) - set("rxg")):
+        return False
+    if variable.has(Attribute.NAMEREF) and "n" not in request.on:
+        state.lost_at = place
+    variable = _with_attributes(variable, request)
+    store.put(state, name, variable, place, state.scopes[level])
+    if isinstance(binding.value, Text) and variable.kind != "scalar" and str(binding.value)[:1] in ("(", "$", "`"):
+        # bash parses such a value again, as an array's list.
+        store.put(state, name, variable.forgotten(Piece(f"${name}", place, "output")), place, state.scopes[level])
+    else:
+        assign(shell, replace(binding, name=name), level)
+    if "r" in request.on:
+        scope = shell.state.scopes[level]
+        scope[name] = replace(scope[name], attributes=scope[name].attributes | Attribute.READONLY)
+    return True
+
+
+def _scope_for(shell: Shell, request: _Request, name: str) -> int:
+    if request.is_local:
+        assert shell.context.function_scope is not None
+        return shell.context.function_scope
+    if "g" in request.on:
+        return 0
+    return max((level for level, scope in enumerate(shell.state.scopes) if name in scope), default=0)
+
+
+def _with_attributes(variable: Variable, request: _Request) -> Variable:
+    attributes = variable.attributes
+    if "l" in request.on or "u" in request.on:
+        attributes &= ~(Attribute.LOWER_CASE | Attribute.UPPER_CASE)
+    for letter in request.on:
+        attributes |= _ATTRIBUTES.get(letter, Attribute.NONE)
+    for letter in request.off:
+        attributes &= ~_ATTRIBUTES.get(letter, Attribute.NONE)
+    converts_array = ("A" in request.on and variable.kind == "indexed") or (
+        "a" in request.on and variable.kind == "associative"
+    )
+    is_contradictory = {"l", "u"} <= set(request.on) or {"a", "A"} <= set(request.on) or "a" in request.off.lower()
+    if converts_array or is_contradictory:
+        attributes |= Attribute.UNKNOWN
+    variable = replace(variable, attributes=attributes)
+    if "A" in request.on and variable.kind != "associative":
+        return replace(variable, kind="associative", elements={str(k): text for k, text in variable.elements.items()})
+    if "a" in request.on and variable.kind == "scalar":
+        return replace(variable, kind="indexed")
+    return variable
+
+
+def unset(shell: Shell, call: Call) -> Status:
+    options = call.options("fvn")
+    status: Status = 0
+    for reference in options.operands:
+        is_variable = reference in store.holder(shell.state, reference) or "v" in options
+        if "f" in options or (reference in shell.state.functions and not is_variable):
+            shell.state.functions.pop(reference, None)
+        elif not _unset_one(shell, binding_for(shell, reference, call.place), follows_nameref="n" not in options):
+            status = 1
+    return status
+
+
+def _unset_one(shell: Shell, binding: Binding, *, follows_nameref: bool) -> bool:
+    name = binding.name
+    place = binding.place
+    if follows_nameref:
+        name = store.resolve(shell.state, name, place)
+    variable = store.find(shell.state, name, place)
+    if variable.has(Attribute.READONLY):
+        return False
+    if not follows_nameref and not variable.has(Attribute.NAMEREF):
+        raise Unknown
+    if binding.subscript is not None:
+        _unset_element(shell, name, binding.subscript, place)
+        return True
+    state = shell.state
+    scope = store.holder(state, name)
+    level = shell.context.function_scope
+    if variable.has(Attribute.UNKNOWN):
+        return True
+    if scope is state.scopes[0] or (level is not None and scope is state.scopes[level]):
+        store.put(state, name, Variable(), place, scope)
+    else:
+        del scope[name]  # That of a caller: the variable that it hid shows again.
+    return True
+
+
+def _unset_element(shell: Shell, name: str, subscript: Text, place: Place) -> None:
+    try:
+        if subscript.require() in ("@", "*"):
+            raise Unknown
+        key = key_of(shell, name, subscript, place)
+        variable = store.find(shell.state, name, place)
+        elements = variable.all_elements()
+    except Unknown as unknown:
+        store.forget(shell.state, name, unknown.as_piece(f"${name}", place))
+        return
+    shell.spend(len(elements) / 100, place)
+    elements.pop(key, None)
+    store.put(shell.state, name, replace(variable, elements=elements, tail=()), place)

@@ -1,0 +1,169 @@
+"""`echo` and `printf`."""
+
+import math
+import re
+from dataclasses import replace
+from fractions import Fraction
+
+from xbackend.dialects.shell import escapes, streams
+from xbackend.dialects.shell.assignment import assign, binding_for
+from xbackend.dialects.shell.call import Call
+from xbackend.dialects.shell.limits import check_length
+from xbackend.dialects.shell.shell import Shell
+from xbackend.dialects.shell.state import Status
+from xbackend.dialects.shell.values import Text, Unknown, counted, joined, require_ascii
+from xbackend.findings import Place
+
+_CONVERSION = re.compile(r"%([-+ 0#]*)(\*|\d{0,4})(?:\.(\*|\d{0,2}))?(.?)", re.S | re.ASCII)
+_INTEGER = re.compile(r"[-+]?(?:0[xX][0-9a-fA-F]{1,15}|0[0-7]{0,18}|[1-9][0-9]{0,17})")
+_DECIMAL = re.compile(r"[-+]?(?:[0-9]{1,18}\.?[0-9]{0,20}|\.[0-9]{1,20})(?:[eE][-+]?[0-9]{1,2})?")
+
+
+def echo(shell: Shell, call: Call) -> Status:
+    words = call.arguments
+    letters = ""
+    while words and (words[0].vanishes or re.fullmatch("-[neE]+", words[0].exact or "")):
+        if words[0].vanishes and not any(word.known_start.startswith("-") for word in words):
+            break
+        letters += words[0].known_part
+        words = words[1:]
+    text = joined(words, " ", call.place)
+    if letters.rfind("e") > letters.rfind("E") and "\\" in text.known_part:
+        try:
+            text = Text.of(escapes.unescape(text.require(), escapes.IN_ECHO), call.place)
+        except Unknown as unknown:
+            text = Text((unknown.as_piece("echo -e", call.place),))
+    if "n" not in letters:
+        text += Text.of("\n", call.place)
+    streams.write(shell, text, call.place)
+    return 0
+
+
+def printf(shell: Shell, call: Call) -> Status:
+    words = [word for word in call.arguments if not word.vanishes]
+    target = None
+    if words and words[0].exact == "-v":
+        target = binding_for(shell, counted(words[1:2] or [Text()])[0].require(), call.place)
+        words = words[2:]
+    if words and words[0].exact == "--":
+        words = words[1:]
+    elif words and words[0].known_start.startswith("-"):
+        raise Unknown
+    if words and re.search(r"%[-+ #\d.]*n", words[0].known_part.replace("%%", "")):
+        raise Unknown  # %n assigns to a variable.
+    status: Status = 0
+    try:
+        text = _Formatter(shell, counted(words), call.place).format()
+    except Unknown as unknown:
+        text = Text((unknown.as_piece("printf", call.place),))
+        streams.write_error(shell, call.place)
+    if text.exact is None:
+        status = None
+    if target is None:
+        streams.write(shell, text, call.place)
+    elif "\0" in text.known_part or not assign(shell, replace(target, value=text)):
+        raise Unknown
+    return status
+
+
+class _Formatter:
+    def __init__(self, shell: Shell, words: list[Text], place: Place) -> None:
+        if not words:
+            raise Unknown
+        self._shell = shell
+        self._format = words[0].require()
+        self._format_word = words[0]
+        #: With the next one last.
+        self._arguments = words[:0:-1]
+        self._place = place
+
+    def format(self) -> Text:
+        """The format is used again for as long as arguments are left."""
+        if not re.search(r"[%\\]", self._format):
+            return self._format_word
+        parts: list[Text] = []
+        size = 0
+        while True:
+            count = len(self._arguments)
+            self._shell.spend(1 + len(self._format) / 20, self._place)
+            at = 0
+            for conversion in _CONVERSION.finditer(self._format):
+                parts += [self._literal(self._format[at : conversion.start()]), self._converted(conversion)]
+                size += len(str(parts[-1])) + len(str(parts[-2]))
+                check_length(size, self._place)
+                at = conversion.end()
+            parts.append(self._literal(self._format[at:]))
+            if len(self._arguments) in (0, count):
+                return Text(tuple(piece for part in parts for piece in part.pieces))
+
+    def _literal(self, text: str) -> Text:
+        return Text.of(escapes.unescape(text, escapes.IN_FORMAT), self._place)
+
+    def _next(self) -> Text:
+        return self._arguments.pop() if self._arguments else Text()
+
+    def _size(self, written: str | None) -> int | None:
+        if written == "*":
+            written = self._next().require()
+            if not re.fullmatch("0|[1-9][0-9]{0,2}", written):
+                raise Unknown
+        return None if written is None else int(written or 0)
+
+    def _converted(self, conversion: re.Match[str]) -> Text:
+        flags, written_width, written_precision, kind = conversion.groups()
+        if conversion[0] == "%%":
+            return Text.of("%", self._place)
+        width = self._size(written_width)
+        precision = self._size(written_precision)
+        argument = self._next()
+        if conversion[0] == "%s":
+            return argument
+        if argument.gap:
+            raise Unknown(argument.gap)
+        text = argument.require()
+        specification = f"%{flags}{width or ''}"
+        if precision is not None:
+            specification += f".{precision}"
+        if kind and kind in "diuxXo" and precision is None and "#" not in flags:
+            return Text.of(_integer(specification + kind, text or "0"), self._place)
+        if kind and kind in "feEgG":
+            return Text.of(_decimal(specification + kind, text or "0"), self._place)
+        if width or precision is not None:
+            require_ascii(text)
+        return Text.of(f"{specification}s" % _string(kind, text), self._place)
+
+
+def _string(kind: str, text: str) -> str:
+    if kind == "b":
+        return escapes.unescape(text, escapes.IN_ARGUMENT)
+    if kind == "c" and text:
+        return require_ascii(text)[0]
+    if kind == "q" and re.fullmatch(r"[\w ./:=@%+-]*", text, re.ASCII):
+        return text.replace(" ", "\\ ") or "''"
+    if kind != "s":
+        raise Unknown
+    return text
+
+
+def _integer(specification: str, text: str) -> str:
+    if re.fullmatch("['\"][ -~]", text):
+        text = str(ord(text[1]))
+    if not _INTEGER.fullmatch(text):
+        raise Unknown
+    is_octal = re.fullmatch("[-+]?0[0-7]+", text)
+    number = int(text, 8 if is_octal else 0)
+    if specification[-1] in "uxXo" and (number < 0 or "+" in specification or " " in specification):
+        raise Unknown
+    return specification % number
+
+
+def _decimal(specification: str, text: str) -> str:
+    """bash rounds a long double, whose precision differs between machines. So a result must not hang on that."""
+    if not _DECIMAL.fullmatch(text):
+        raise Unknown
+    number = float(text)
+    if Fraction(number) != Fraction(text):
+        neighbours = (math.nextafter(number, -math.inf), math.nextafter(number, math.inf))
+        if specification % neighbours[0] != specification % neighbours[1]:
+            raise Unknown
+    return specification % number

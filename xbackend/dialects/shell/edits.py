@@ -1,0 +1,87 @@
+"""What `${name#pattern}`, `${name/pattern/text}`, `${name^^}` and their kin do to a text."""
+
+import re
+import string
+
+from xbackend.dialects.shell import patterns
+from xbackend.dialects.shell.limits import check_length
+from xbackend.dialects.shell.shell import Shell
+from xbackend.dialects.shell.values import Text, Unknown, require_ascii
+from xbackend.findings import Place
+
+_CASES = {"^": str.upper, ",": str.lower, "~": str.swapcase}
+#: `${name@U}` is `${name^^}`, and so on.
+_TRANSFORMATIONS = {"U": "^^", "u": "^", "L": ",,"}
+
+
+class Edit:
+    def __init__(self, shell: Shell, operator: str, source: str, replacement: str, place: Place) -> None:
+        """`source` is the pattern. Raises Unknown for an operator that is not modelled."""
+        if operator == "@" and source in _TRANSFORMATIONS:
+            operator = _TRANSFORMATIONS[source]
+            source = ""
+        if operator[0] not in "#%/^,~":
+            raise Unknown
+        self._shell = shell
+        self._operator = operator
+        self._source = source
+        self._replacement = replacement
+        self._place = place
+        self._pattern = patterns.compiled(shell, source, place, may_ignore_case=operator.startswith("/"))
+
+    def apply(self, word: Text) -> Text:
+        if word.gap and word.exact == "" and not self._replacement:
+            return word  # It stays a variable that is not set.
+        if self._operator == "%" and self._source == "/" and str(word).startswith("~") and not word.gap:
+            return word.strip_end("/") if not str(word).endswith("//") else Text.of(word.require(), self._place)
+        text = word.require()
+        self._shell.spend(len(text) / 50, self._place)
+        if self._operator[0] in _CASES:
+            text = self._with_case(require_ascii(text))
+        elif self._operator in ("#", "##", "/#"):
+            text = self._without_start(text)
+        elif self._operator in ("%", "%%", "/%"):
+            text = self._without_end(text)
+        else:
+            text = self._replaced(text)
+        return Text.of(text, self._place)
+
+    def _with_case(self, text: str) -> str:
+        change = _CASES[self._operator[0]]
+        count = len(text) if len(self._operator) == 2 else 1
+        letters = [letter for letter in string.ascii_letters if not self._source or self._pattern.matches(letter)]
+        return text[:count].translate({ord(letter): change(letter) for letter in letters}) + text[count:]
+
+    def _without_start(self, text: str) -> str:
+        ends = self._pattern.ends(text, 0)
+        if not ends:
+            return text
+        end = min(ends) if self._operator == "#" else max(ends)
+        return self._replacement + text[end:]
+
+    def _without_end(self, text: str) -> str:
+        starts = range(len(text) + 1)
+        for start in reversed(starts) if self._operator == "%" else starts:
+            if len(text) in self._pattern.ends(text, start):
+                return text[:start] + self._replacement
+        return text
+
+    def _replaced(self, text: str) -> str:
+        if not self._source:
+            return text
+        # bash treats an empty match, and a `#` or `%` that an expansion puts first, in ways of its own.
+        is_anchored = self._operator == "/" and self._source[0] in "#%"
+        if is_anchored or (self._pattern.matches("") and not (text and re.fullmatch(r"\*+", self._source))):
+            raise Unknown
+        parts = []
+        size = 0
+        start = 0
+        while start < len(text):
+            ends = self._pattern.ends(text, start)
+            parts.append(self._replacement if ends else text[start])
+            size += len(parts[-1])
+            check_length(size, self._place)
+            start = max(ends, default=start + 1)
+            if ends and self._operator == "/":
+                break
+        return "".join(parts) + text[start:]

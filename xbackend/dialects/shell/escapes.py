@@ -1,0 +1,33 @@
+"""Backslash escapes, which `$'...'`, `printf` and `echo -e` each read a little differently."""
+
+import re
+
+from xbackend.dialects.shell.values import Unknown
+
+_LETTERS = {"a": "\a", "b": "\b", "e": "\x1b", "E": "\x1b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
+_OTHERS = r"x[0-9a-fA-F]{1,2}|[abeEfnrtv\\cuU]"
+#: In `$'...'` and in a format of printf.
+IN_FORMAT = re.compile(rf"\\([0-7]{{1,3}}|['\"?]|{_OTHERS})")
+IN_ECHO = re.compile(rf"\\(0[0-7]{{0,3}}|{_OTHERS})")
+#: In an argument for printf's `%b`.
+IN_ARGUMENT = re.compile(rf"\\(0[0-7]{{0,3}}|[0-7]{{1,3}}|{_OTHERS})")
+
+
+def unescape(text: str, escapes: re.Pattern[str]) -> str:
+    """Raises Unknown for `\\c`, and for an escape whose result depends on the locale."""
+    return escapes.sub(_character, text)
+
+
+def _character(escape: re.Match[str]) -> str:
+    body = escape[1]
+    if body in "cuU":
+        raise Unknown
+    if body[0] == "x":
+        code = int(body[1:], 16)
+    elif body.isdigit():
+        code = int(body, 8)
+    else:
+        return _LETTERS.get(body, body)
+    if code > 127:
+        raise Unknown
+    return chr(code)

@@ -1,0 +1,114 @@
+"""`for`, `while` and `until`. Where the number of rounds is unknown, so is all that a round changes."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from xbackend.dialects.shell import store, syntax
+from xbackend.dialects.shell.assignment import Binding, assign
+from xbackend.dialects.shell.branches import is_same, merge
+from xbackend.dialects.shell.expansion import expand_fields
+from xbackend.dialects.shell.limits import MOST_ROUNDS, beyond
+from xbackend.dialects.shell.shell import Action, PathEnded, Shell
+from xbackend.dialects.shell.values import Text, leading
+from xbackend.dialects.shell.variables import Attribute
+from xbackend.findings import Place
+
+#: A loop that something undecided may leave, such as a retry, is followed round by round only this far.
+_ROUNDS_BEFORE_MERGING = 200
+
+
+def run_for(shell: Shell, node: syntax.For) -> None:
+    words = [field for word in node.items for field in expand_fields(shell, word)]
+    known = leading(words)
+    rest = next((word.gap for word in words if word.is_uncounted), None)
+    if len(known) > MOST_ROUNDS:
+        raise _too_long(node.place)
+
+    def run_round(item: Text) -> None:
+        variable = store.find(shell.state, node.name, node.place)
+        if variable.has(Attribute.NAMEREF):
+            store.put(shell.state, node.name, variable.with_element(0, item), node.place)
+        elif not assign(shell, Binding(node.name, node.place, item)):
+            shell.jump(_target(shell, "break"), 1, node.place)
+        _run_body(shell, node)
+
+    def run_undecided_round(_: bool) -> bool:
+        assert rest
+        shell.may_jump(_target(shell, "break"), None, node.place)
+        run_round(Text((rest.derived(),)))
+        return False
+
+    def run_rounds() -> None:
+        for item in known:
+            run_round(item)
+        if rest:
+            _repeat(shell, run_undecided_round, node.place)
+        elif not known:
+            shell.state.status = 0
+
+    _in_loop(shell, run_rounds, node.place)
+
+
+def run_while(shell: Shell, node: syntax.While) -> None:
+    def run_round(is_first: bool) -> bool:
+        last_status = 0 if is_first else shell.state.status
+        with shell.within(replace(shell.context, in_condition=True)):
+            shell.up_to(_target(shell, "continue"), lambda: shell.run(node.condition), node.place)
+        status = shell.state.status if node.condition else 0
+        if status is None:
+            shell.may_jump(_target(shell, "break"), last_status, node.place)
+        elif (status == 0) == node.until:
+            shell.jump(_target(shell, "break"), last_status, node.place)
+        _run_body(shell, node)
+        _run_clause(shell, node.step)
+        return status is not None
+
+    _run_clause(shell, node.start)
+    _in_loop(shell, functools.partial(_repeat, shell, run_round, node.place), node.place)
+
+
+def _run_clause(shell: Shell, clause: syntax.Arithmetic | None) -> None:
+    if clause:
+        status = shell.state.status
+        shell.run([clause])
+        shell.state.status = status
+
+
+def _target(shell: Shell, jump: str) -> str:
+    return f"{jump} {shell.context.loops}"
+
+
+def _in_loop(shell: Shell, action: Action, place: Place) -> None:
+    with shell.within(replace(shell.context, loops=shell.context.loops + 1)):
+        shell.up_to(_target(shell, "break"), action, place)
+
+
+def _run_body(shell: Shell, node: syntax.For | syntax.While) -> None:
+    shell.up_to(_target(shell, "continue"), lambda: shell.run(node.body), node.place)
+
+
+def _repeat(shell: Shell, run_round: Callable[[bool], bool], place: Place) -> None:
+    """Until a round jumps out, or changes nothing more.
+
+    `run_round` is told whether it is the first, and says whether it was decided that the round takes place.
+    """
+    has_merged = False
+    for count in range(MOST_ROUNDS + 1):
+        before = shell.snapshot(place)
+        waiting = shell.waiting_paths
+        is_decided = run_round(count == 0)
+        may_leave = shell.waiting_paths > waiting
+        shell.spend(before.size / 50, place)
+        if not is_decided or (may_leave and count >= _ROUNDS_BEFORE_MERGING):
+            shell.state = merge(before, shell.state, place, coarsely=has_merged)
+            has_merged = True
+        if count and is_same(before, shell.state):
+            if may_leave:
+                raise PathEnded
+            return  # It never ends. What follows it is still read.
+    raise _too_long(place)
+
+
+def _too_long(place: Place) -> Exception:
+    return beyond(place, f"a loop of more than {MOST_ROUNDS:,} rounds")

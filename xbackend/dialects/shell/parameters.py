@@ -1,0 +1,307 @@
+"""Parameter expansion: `$name`, and all that can be written between `${` and `}`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from xbackend.dialects.shell import edits, patterns, store
+from xbackend.dialects.shell.arithmetic import integer, key_of
+from xbackend.dialects.shell.assignment import Binding, assign
+from xbackend.dialects.shell.shell import EXIT, Shell
+from xbackend.dialects.shell.splitting import Chunk, Quoting, text_of
+from xbackend.dialects.shell.syntax import Literal, Parameter, Word, bare
+from xbackend.dialects.shell.values import (
+    Piece,
+    Text,
+    Unknown,
+    any_words,
+    counted,
+    joined,
+    require_ascii,
+    unknown_text,
+    unset_text,
+)
+from xbackend.dialects.shell.variables import Attribute, Variable
+
+_REFERENCE = re.compile(r"([A-Za-z_]\w*|[0-9]+|[@*#?])(?:\[(.+)\])?", re.ASCII)
+_DEFAULTING = ("-", ":-", "=", ":=", "+", ":+", "?", ":?")
+
+
+@dataclass(frozen=True)
+class _Value:
+    #: Nothing, if the parameter is not set.
+    words: list[Text]
+    #: `@` or `*`, if it stands for all elements.
+    spread: str = ""
+    #: The array that those are of.
+    array: Variable | None = None
+
+
+class ParameterExpansion:
+    def __init__(
+        self, shell: Shell, part: Parameter, expand: Callable[[Word, bool], list[Chunk]], will_split: bool
+    ) -> None:
+        """`expand` expands an operand. It is told, like `will_split`, whether the result goes on to be split."""
+        self._shell = shell
+        self._part = part
+        self._place = part.place
+        self._expand = expand
+        self._will_split = will_split
+        self._subscript: Text | None = None
+
+    def chunks(self) -> list[Chunk]:
+        part = self._part
+        value = self._value()
+        self._shell.spend(len(value.words) / 10, self._place)
+        try:
+            if part.operator in _DEFAULTING:
+                return self._defaulted(value)
+            if not value.words and not value.spread:
+                self._may_exit_if_unset()
+            if part.prefix == "#":
+                value = _Value([Text.of(self._length(value), self._place)])
+            elif part.operator == ":":
+                value = self._slice(value)
+            elif part.operator:
+                value = self._edited(value)
+            return self._as_chunks(value)
+        except Unknown as unknown:
+            return self._as_chunks(self._unknown(unknown, value.spread))
+
+    def _text(self, word: Word) -> Text:
+        return text_of(self._expand(word, False)).as_one_word()
+
+    def _unknown(self, unknown: Unknown, spread: str) -> _Value:
+        piece = unknown.as_piece(f"${{{self._part.name}...}}", self._place)
+        if self._part.prefix == "#":
+            return _Value([Text((replace(piece, flags=(), is_inert=True),))])
+        return _Value([any_words(piece)], "@" if spread == "@" else "")
+
+    def _value(self) -> _Value:
+        """Where even whether it is set is unknown, it is one word that stands for any number."""
+        part = self._part
+        is_list = part.name == "@" or bare(part.index or []) == "@"
+        try:
+            if part.prefix != "!":
+                return self._look_up(part.name, part.index)
+            if part.index and bare(part.index) in ("@", "*"):
+                return self._keys(str(bare(part.index)))
+            is_list = True  # The name that it holds may be that of a list.
+            return self._indirect()
+        except Unknown as unknown:
+            piece = unknown.piece or unknown.as_piece(f"${part.name}", self._place)
+            is_own_value = part.prefix != "!" and not part.index and part.name.isidentifier()
+            return _Value([any_words(piece if is_own_value else piece.derived())], "@" if is_list else "")
+
+    def _look_up(self, name: str, index: Word | None) -> _Value:
+        state = self._shell.state
+        if not name.isidentifier():
+            return self._special(name)
+        self._shell.reading.used_variables.add(name)
+        if index is not None and bare(index) not in ("@", "*"):
+            self._subscript = self._text(index)
+            state = self._shell.state
+        name = store.resolve(state, name, self._place)
+        self._shell.reading.used_variables.add(name)
+        if index is not None and bare(index) in ("@", "*"):
+            array = store.find(state, name, self._place)
+            return _Value(self._in_order(array, array.words), str(bare(index)), array)
+        key = store.find(state, name, self._place).first_key
+        if index is not None and self._subscript is not None:
+            key = key_of(self._shell, name, self._subscript, self._place)
+        variable = store.find(self._shell.state, name, self._place)
+        if variable.tail:
+            self._shell.spend((len(variable.elements) + len(variable.tail)) / 20, self._place)
+        element = variable.element(key)
+        return _Value([] if element is None else [element])
+
+    def _in_order(self, array: Variable, words: list[Text]) -> list[Text]:
+        """The order of an associative array differs between releases of bash, so only its length is known."""
+        if array.kind != "associative" or len(words) < 2:
+            return words
+        unknown = unknown_text(f"${{{self._part.name}[@]}}", self._place)
+        return [any_words(unknown.pieces[0])] if array.tail else [unknown for _ in words]
+
+    def _special(self, name: str) -> _Value:
+        state = self._shell.state
+        if state.lost_at:
+            raise Unknown
+        if name in ("@", "*"):
+            return _Value(list(state.arguments), name)
+        if name == "#":
+            return _Value([Text.of(len(counted(state.arguments)), self._place)])
+        if name == "?" and state.status is not None:
+            return _Value([Text.of(state.status, self._place)])
+        if not name.isdigit():
+            raise Unknown(Piece(f"${name}", self._place, "output", is_inert=True))
+        number = int(name[:18])
+        if number == 0:
+            return _Value([self._shell.context.script_name])
+        self._shell.spend(len(state.arguments) / 20, self._place)
+        argument = Variable.array(state.arguments).element(number - 1)
+        return _Value([] if argument is None else [argument])
+
+    def _keys(self, spread: str) -> _Value:
+        if self._part.operator:
+            raise Unknown
+        name = store.resolve(self._shell.state, self._part.name, self._place)
+        array = store.find(self._shell.state, name, self._place)
+        keys = [Text.of(key, self._place) for key in sorted(array.all_elements())]
+        return _Value(self._in_order(array, keys), spread)
+
+    def _indirect(self) -> _Value:
+        part = self._part
+        if part.operator in ("*", "@", "=", ":="):
+            if "=" in part.operator:
+                store.forget_all(self._shell.state, self._place)
+            raise Unknown
+        variable = store.find(self._shell.state, part.name, self._place)
+        if variable.has(Attribute.NAMEREF):
+            return _Value(variable.words)
+        named = self._look_up(part.name, part.index).words
+        reference = _REFERENCE.fullmatch(named[0].require()) if len(named) == 1 else None
+        if not reference:
+            self._shell.may_fail(self._place)
+            raise Unknown
+        index: Word | None = None
+        if reference[2]:
+            subscript = self._shell.expand_code(reference[2], self._place).require()
+            index = [Literal(subscript, self._place, quoted=subscript not in ("@", "*"))]
+        return self._look_up(reference[1], index)
+
+    def _may_exit_if_unset(self) -> None:
+        # The variable may well be set where the script runs, so the path goes on too.
+        if self._shell.state.option("nounset") is not False:
+            self._shell.may_jump(EXIT, None, self._place)
+
+    def _is_missing(self, value: _Value) -> bool | None:
+        """Whether it is unset or, for an operator with a colon, empty."""
+        words = [word for word in value.words if not word.vanishes]
+        if not words:
+            return True
+        if not self._part.operator.startswith(":"):
+            return None if all(word.is_uncounted for word in words) else False
+        if any(word.is_blank is False for word in words):
+            return False
+        return words[0].is_blank if len(words) == 1 else None
+
+    def _defaulted(self, value: _Value) -> list[Chunk]:
+        part = self._part
+        kind = part.operator[-1]
+        is_missing = self._is_missing(value)
+        if kind == "?":
+            if is_missing is not False:
+                self._shell.may_jump(EXIT, None, self._place)
+            return self._as_chunks(value)
+        if is_missing is None:
+            return self._undecided_default(value)
+        if kind == "+" and is_missing:
+            return self._as_chunks(_Value([] if value.spread and not value.words else [Text()], value.spread))
+        if kind != "+" and not is_missing:
+            return self._as_chunks(value)
+        if kind == "=":
+            self._assign_default()
+            return self._as_chunks(self._value())
+        chunks = [Chunk(Piece("", self._place), Quoting.QUOTED)] if part.quoted else []
+        for chunk in self._expand(part.operands[0], self._will_split):
+            chunks.append(replace(chunk, quoting=Quoting.EXPANDED) if chunk.quoting is Quoting.BARE else chunk)
+        return chunks
+
+    def _undecided_default(self, value: _Value) -> list[Chunk]:
+        operand = self._part.operands[0]
+        if self._part.operator.endswith("="):
+            self._shell.maybe(self._assign_default, self._place)
+        else:
+            self._shell.maybe(lambda: self._text(operand), self._place)
+        gap = joined(value.words, " ", self._place).gap
+        if gap and not self._part.operator.endswith("+"):
+            raise Unknown(gap)
+        written = " ".join(inner.text for inner in operand if isinstance(inner, Literal))
+        flags = tuple(re.findall(r"(?<!\S)--[a-zA-Z][\w-]*", written))
+        raise Unknown(replace(gap, flags=flags) if gap else None)
+
+    def _assign_default(self) -> None:
+        if not self._part.name.isidentifier():
+            self._shell.may_fail(self._place)
+            return
+        default = self._text(self._part.operands[0])
+        if not assign(self._shell, Binding(self._part.name, self._place, default, self._subscript)):
+            self._shell.may_fail(self._place)
+
+    def _length(self, value: _Value) -> int:
+        if self._part.operator:
+            self._shell.may_fail(self._place)
+            raise Unknown
+        if value.spread:
+            return len(counted(value.words))
+        return len(require_ascii(value.words[0].require())) if value.words else 0
+
+    def _slice(self, value: _Value) -> _Value:
+        if not value.words and not value.spread:
+            return value
+        bounds = [integer(self._shell, self._text(operand), self._place) for operand in self._part.operands]
+        start = bounds[0]
+        length = bounds[1] if len(bounds) > 1 else None
+        if not value.spread:
+            return _Value([Text.of(self._substring(value.words[0].require(), start, length), self._place)])
+        if length is not None and length < 0:
+            self._shell.may_fail(self._place)
+            raise Unknown
+        if value.array and value.array.kind != "indexed" and value.words:
+            raise Unknown
+        array = value.array or Variable.array([self._shell.context.script_name, *value.words])
+        elements = {int(key): word for key, word in array.all_elements().items()}
+        if start < 0:
+            start += max(elements, default=-1) + 1
+        words = [elements[index] for index in sorted(elements) if 0 <= start <= index]
+        return _Value(words[:length], value.spread)
+
+    def _substring(self, text: str, start: int, length: int | None) -> str:
+        if abs(start) > len(require_ascii(text)):
+            return ""
+        rest = text[start:]
+        if length is not None and -length > len(rest):
+            self._shell.may_fail(self._place)
+            raise Unknown
+        return rest[:length]
+
+    def _edited(self, value: _Value) -> _Value:
+        part = self._part
+        if not value.words:
+            return value
+        operands = [self._expand(operand, False) for operand in part.operands]
+        source = patterns.source_of(operands[0], patterns.escape)
+        replacement = ""
+        if len(operands) > 1:
+            replacement = text_of(operands[1]).require()
+            # Since bash 5.2, an unquoted & stands for the match.
+            if any(re.search(r"[&\\]", c.piece.text) for c in operands[1] if c.quoting is not Quoting.QUOTED):
+                raise Unknown
+        edit = edits.Edit(self._shell, part.operator, source, replacement, self._place)
+        return _Value([edit.apply(word) for word in counted(value.words)], value.spread)
+
+    def _as_chunks(self, value: _Value) -> list[Chunk]:
+        quoted = self._part.quoted
+        words = value.words
+        if not words and not value.spread:
+            words = [unset_text(self._part.name, self._place)]
+        if value.spread == "@" and quoted and self._will_split:
+            return self._separate(words, Quoting.QUOTED)
+        separator = " "
+        if len(words) > 1 and (value.spread == "*" or self._will_split):
+            separator = store.separators(self._shell.state, self._place)[:1]
+        if not separator and self._will_split and not quoted:
+            return self._separate(words, Quoting.EXPANDED)
+        text = joined(words, separator, self._place)
+        if quoted:
+            return [Chunk(piece, Quoting.QUOTED) for piece in (Piece("", self._place), *text.pieces)]
+        return [Chunk(piece, Quoting.EXPANDED) for piece in text.pieces]
+
+    def _separate(self, words: list[Text], quoting: Quoting) -> list[Chunk]:
+        nothing = Piece("", self._place)
+        chunks: list[Chunk] = []
+        for index, word in enumerate(words):
+            if index:
+                chunks.append(Chunk(nothing, Quoting.BOUNDARY))
+            chunks += [Chunk(piece, quoting) for piece in word.pieces or (nothing,)]
+        return chunks

@@ -1,0 +1,104 @@
+"""POSIX regular expressions, for `=~`, grep and sed, rewritten for the `regex` library."""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xbackend.dialects.shell.limits import LONGEST_PATTERN
+from xbackend.dialects.shell.patterns import CLASSES
+from xbackend.dialects.shell.values import Unknown, require_ascii
+
+_TOKEN = re.compile(r"\[\^?+\]?+(?:\[:\w+:\]|[^\]])*+\]|\\.|.", re.S)
+_OPERATORS_IF_EXTENDED = "(){}|+?"
+#: Read differently by POSIX and by the library: lazy and stacked repeats, `(?`, and a repeat of nothing.
+_DOUBTFUL = re.compile(r"[*+?}][*+?{]|(?:^|[(|^])[*+?{]|\{(?!\d{1,3}(?:,\d{0,3})?\})")
+_MOST_REPEATS = 10_000
+_MOST_SECONDS = 1
+_STEPS_PER_SECOND = 50_000
+
+
+@dataclass(frozen=True)
+class Match:
+    start: int
+    end: int
+    #: The whole match, then each group.
+    groups: list[str]
+
+
+def escape(text: str) -> str:
+    """For an extended expression."""
+    return re.sub(r"([\\.\[\](){}*+?|^$])", r"\\\1", text)
+
+
+class Regex:
+    def __init__(self, source: str, spend: Callable[[float], None], *, extended: bool, ignores_case: bool) -> None:
+        import regex  # type: ignore[import-untyped]
+
+        if len(source) > LONGEST_PATTERN:
+            raise Unknown
+        spend(5 + len(source))
+        self._spend = spend
+        flags = regex.POSIX | regex.DOTALL | regex.ASCII
+        if ignores_case:
+            flags |= regex.IGNORECASE
+        try:
+            self._compiled = regex.compile(_translated(require_ascii(source), extended), flags)
+        except regex.error:
+            raise Unknown from None
+
+    def search(self, text: str, start: int = 0) -> Match | None:
+        started = time.process_time()
+        try:
+            found = self._compiled.search(require_ascii(text), start, timeout=_MOST_SECONDS)
+        except TimeoutError:
+            raise Unknown from None
+        finally:
+            # Only an expression that backtracks takes a time worth counting.
+            self._spend(0.2 + (time.process_time() - started) * _STEPS_PER_SECOND)
+        if found is None:
+            return None
+        return Match(found.start(), found.end(), [found[0], *found.groups("")])
+
+
+def _translated(source: str, extended: bool) -> str:
+    tokens = _TOKEN.findall(source)
+    translated = ""
+    #: The operators as they are, and `x` for all else.
+    outline = ""
+    for index, token in enumerate(tokens):
+        if not extended and token[-1] in _OPERATORS_IF_EXTENDED and len(token) <= 2:
+            token = token[1:] if len(token) == 2 else f"\\{token}"
+        is_inner_anchor = (token == "^" and index > 0) or (token == "$" and index < len(tokens) - 1)
+        if token in ("[", "\\") or (is_inner_anchor and not extended):
+            raise Unknown
+        outline += token if len(token) == 1 else "x"
+        if token.startswith("["):
+            translated += _bracket(token)
+        elif token.startswith("\\") and token[1] not in "wWsS" and (token[1].isalnum() or token[1] in "<>`'"):
+            raise Unknown
+        else:
+            translated += r"\Z" if token == "$" else token
+    counts = [max(int(count), 1) for count in re.findall(r"[{,](\d{1,3})(?=[,}])", outline)]
+    if _DOUBTFUL.search(outline) or math.prod(counts) > _MOST_REPEATS:
+        raise Unknown
+    return translated
+
+
+def _bracket(token: str) -> str:
+    negation = "^" if token.startswith("[^") else ""
+    body = token[1 + len(negation) : -1]
+    if "\\" in body or re.search(r"\[[.=]|^:.*:$", body):
+        raise Unknown
+    members = ""
+    for name, first, last in re.findall(r"\[:(\w+):\]|(.)(?:-(.))?", body, re.S):
+        if name and name not in CLASSES:
+            raise Unknown
+        if name:
+            members += re.escape(CLASSES[name])
+        elif last:
+            members += f"{re.escape(first)}-{re.escape(last)}"
+        else:
+            members += re.escape(first)
+    return f"[{negation}{members}]"

@@ -1,0 +1,114 @@
+"""Finding, setting and forgetting variables in a state's scopes."""
+
+from dataclasses import replace
+
+from xbackend.dialects.shell.state import State
+from xbackend.dialects.shell.values import Piece, Text, Unknown, any_words
+from xbackend.dialects.shell.variables import (
+    CHANGING_THE_LANGUAGE,
+    COMPUTED_BY_BASH,
+    SET_BY_THE_MACHINE,
+    Attribute,
+    Variable,
+)
+from xbackend.findings import Place
+
+_MOST_NAMEREFS = 8
+_BASH = Place("bash")
+_DEFAULTS = {"IFS": " \t\n", "OPTIND": "1", "OPTERR": "1"}
+
+
+def inherited(state: State, name: str, place: Place = _BASH) -> Variable:
+    """What a variable is while the script has not assigned it."""
+    if name in _DEFAULTS:
+        return Variable({0: Text.of(_DEFAULTS[name], place)})
+    if name == "HOME":
+        return Variable({0: Text((Piece("~", place, is_home=True),))})
+    if name == "BASH_SOURCE":
+        callers = any_words(Piece("$BASH_SOURCE", place, "output"))
+        return Variable({0: Text.of(place.file, place)}, (callers,), "indexed")
+    if name == "PWD" and state.folder.certainty == "certain":
+        return Variable({0: Text.of(state.absolute(""), place)})
+    if name == "PWD" or name in SET_BY_THE_MACHINE or name in COMPUTED_BY_BASH:
+        return Variable().forgotten(Piece(f"${name}", place, "output", is_inert=True))
+    if state.unread_code:
+        return Variable().forgotten(Piece(f"${name}", state.unread_code, "output"))
+    return Variable()
+
+
+def holder(state: State, name: str) -> dict[str, Variable]:
+    """The scope that an assignment to `name` goes to."""
+    for scope in reversed(state.scopes):
+        if name in scope:
+            return scope
+    return state.scopes[0]
+
+
+def find(state: State, name: str, place: Place) -> Variable:
+    """The variable of this very name, even if it is a nameref."""
+    if state.lost_at:
+        return Variable().forgotten(Piece(f"${name}", state.lost_at, "output"))
+    scope = holder(state, name)
+    if name in scope and name not in COMPUTED_BY_BASH:
+        return scope[name]
+    return inherited(state, name, place)
+
+
+def resolve(state: State, name: str, place: Place) -> str:
+    """The name that namerefs lead to. Raises Unknown if it is unknown, or is that of an element."""
+    for _ in range(_MOST_NAMEREFS):
+        variable = find(state, name, place)
+        if not variable.has(Attribute.NAMEREF):
+            return name
+        target = variable.element(0)
+        if target is None:
+            return name
+        name = target.require()
+        if not name.isidentifier():
+            break
+    raise Unknown
+
+
+def put(state: State, name: str, variable: Variable, place: Place, scope: dict[str, Variable] | None = None) -> None:
+    if name in CHANGING_THE_LANGUAGE:
+        state.lost_at = place
+    if name == "OPTIND":
+        state.option_offset = 0
+    if variable.has(Attribute.UNKNOWN):
+        variable = variable.forgotten(Piece(f"${name}", place, "output"))
+    if scope is None:
+        scope = holder(state, name)
+    scope[name] = variable
+
+
+def forget(state: State, name: str, cause: Piece, *, may_be_array: bool = False) -> None:
+    """Something that is not modelled may have assigned or unset this variable."""
+    try:
+        name = resolve(state, name, cause.place)
+    except Unknown:
+        forget_all(state, cause.place)
+        return
+    variable = find(state, name, cause.place)
+    if variable.has(Attribute.READONLY):
+        return
+    if may_be_array and variable.kind == "scalar":
+        variable = replace(variable, kind="indexed")
+    put(state, name, variable.forgotten(cause), cause.place)
+
+
+def forget_all(state: State, place: Place) -> None:
+    """Something that is not modelled may have assigned or unset any variable.
+
+    IFS is taken to be left as it was, like the shell's options: otherwise no later word could be split.
+    """
+    state.unread_code = place
+    for scope in state.scopes:
+        for name, variable in scope.items():
+            if name != "IFS" and not variable.has(Attribute.READONLY):
+                scope[name] = variable.forgotten(Piece(f"${name}", place, "output"))
+
+
+def separators(state: State, place: Place) -> str:
+    """The characters of IFS. Raises Unknown if they are unknown."""
+    value = find(state, "IFS", place).element(0)
+    return _DEFAULTS["IFS"] if value is None else value.require()

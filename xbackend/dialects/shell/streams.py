@@ -1,0 +1,168 @@
+"""Descriptors, pipes and the files that a script writes. All of them are text in the state: no file is touched."""
+
+import contextlib
+import fnmatch
+import glob
+import os
+from collections.abc import Iterator
+
+from xbackend.dialects.shell.limits import check_length
+from xbackend.dialects.shell.shell import Action, Shell
+from xbackend.dialects.shell.state import ANYWHERE, OUTSIDE, File, State
+from xbackend.dialects.shell.values import Piece, Text, unknown_text
+from xbackend.findings import Place
+
+NULL = "/dev/null"
+_DEVICES = {
+    "/dev/stdin": 0,
+    "/dev/stdout": 1,
+    "/dev/stderr": 2,
+    **{f"/dev/fd/{number}": number for number in range(64)},
+}
+
+
+def is_pipe(path: str) -> bool:
+    return path.startswith("/dev/fd/")
+
+
+def path_of(state: State, name: Text) -> str | None:
+    """What a file's name leads to: a key of `State.files`, or what a descriptor holds. None if that is unknown."""
+    path = name.plain
+    if not path:
+        return None
+    if path in _DEVICES:
+        return state.descriptors.get(_DEVICES[path], OUTSIDE)
+    if path.startswith("~"):
+        return os.path.normpath(os.path.expanduser(path))
+    if state.folder.certainty == "unknown" and not os.path.isabs(path):
+        return None
+    return state.absolute(path)
+
+
+def content(state: State, name: Text, place: Place) -> Text:
+    """Of a file. Only what the script itself wrote is known. Reading a pipe empties it."""
+    path = path_of(state, name)
+    if path == NULL:
+        return Text()
+    file = state.files.get(path or "")
+    if path is None or file is None or file.is_stale:
+        return unknown_text(str(name), place)
+    if is_pipe(path):
+        state.files[path] = File(Text())
+    return file.text
+
+
+def read_all(state: State, place: Place, descriptor: int = 0) -> Text:
+    """What is left to read. `unread` puts back what was not wanted."""
+    path = state.descriptors.get(descriptor, OUTSIDE)
+    if path == ANYWHERE:
+        _forget_matching(state, "/dev/fd/*", Piece("the input", place, "output"))
+    if not is_pipe(path) or path not in state.files:
+        return unknown_text("the input", place)
+    text = state.files[path].text
+    state.files[path] = File(Text())
+    return text
+
+
+def unread(state: State, text: Text, descriptor: int = 0) -> None:
+    path = state.descriptors.get(descriptor, OUTSIDE)
+    if is_pipe(path):
+        state.files[path] = File(text)
+
+
+def may_read(state: State, place: Place, descriptor: int = 0) -> None:
+    """Something has read an unknown amount."""
+    if read_all(state, place, descriptor).exact != "":
+        unread(state, unknown_text("the input", place), descriptor)
+
+
+def write(shell: Shell, text: Text, place: Place, descriptor: int = 1) -> None:
+    state = shell.state
+    path = state.descriptors.get(descriptor, OUTSIDE)
+    if state.lost_at:
+        text = unknown_text("the output", state.lost_at)
+    if path == ANYWHERE:
+        _forget_matching(state, "*", Piece("the output", place, "output"))
+    elif path in state.files:
+        append(shell, path, text, place)
+
+
+def append(shell: Shell, path: str, text: Text, place: Place) -> None:
+    old = shell.state.files.get(path)
+    if old is None:
+        old = File(unknown_text(os.path.basename(path), place)) if os.path.exists(path) else File(Text())
+    whole = old.text + text
+    shell.spend(len(whole.pieces) / 200, place)
+    check_length(sum(len(piece.text) for piece in whole.pieces), place)
+    shell.state.files[path] = File(whole, old.is_stale)
+
+
+def write_error(shell: Shell, place: Place) -> None:
+    write(shell, unknown_text("an error message", place), place, descriptor=2)
+
+
+def may_change(state: State, name: Text, cause: Piece) -> None:
+    """Something that is not modelled writes to, or removes, the file or the folder of this name."""
+    path = path_of(state, name)
+    if path in (NULL, OUTSIDE, ANYWHERE):
+        return
+    if path is not None:
+        state.files[path] = File(Text((cause,)), is_stale=True)
+        _forget_matching(state, f"{glob.escape(path)}/*", cause)
+        return
+    parts = ["*" if piece.unknown else glob.escape(piece.text) for piece in name.pieces]
+    pattern = "*" + os.path.basename("".join(parts)).rpartition("*")[2]
+    for path, file in state.files.items():
+        if not is_pipe(path) and fnmatch.fnmatchcase(path, pattern):
+            state.files[path] = File(file.text, is_stale=True)
+
+
+def _forget_matching(state: State, pattern: str, cause: Piece) -> None:
+    for path in fnmatch.filter(state.files, pattern):
+        state.files[path] = File(Text((cause,)), is_stale=True)
+
+
+def captured(shell: Shell, action: Action, place: Place) -> Text:
+    """What `action` prints, in a subshell."""
+    pipe = shell.new_pipe()
+    shell.state.files[pipe] = File(Text())
+
+    def run() -> None:
+        shell.state.descriptors[1] = pipe
+        action()
+
+    shell.subshell(run, place)
+    return shell.state.files.pop(pipe).text
+
+
+def is_writable(shell: Shell, path: str) -> bool:
+    """Whether a file can surely be made: it lies in the working folder, or in one that the script made."""
+    folder = os.path.dirname(path)
+    if os.path.isdir(path) or path in shell.reading.made_folders:
+        return False
+    return is_ours(folder) or folder in shell.reading.made_folders
+
+
+def is_ours(folder: str) -> bool:
+    is_near = folder == "/tmp" or not os.path.relpath(folder).startswith(os.pardir)
+    return is_near and os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
+def may_change_any_file(state: State) -> None:
+    for path, file in state.files.items():
+        if not is_pipe(path):
+            state.files[path] = File(file.text, is_stale=True)
+
+
+@contextlib.contextmanager
+def temporary_pipes(shell: Shell) -> Iterator[None]:
+    """The pipes that are made for one command end with it, unless `exec` has kept one open."""
+    older = set(shell.state.files)
+
+    def close(state: State) -> None:
+        for path in state.files.keys() - older - set(state.descriptors.values()):
+            if is_pipe(path):
+                del state.files[path]
+
+    with shell.afterwards(close):
+        yield

@@ -1,0 +1,213 @@
+"""`seq`, `expr` and `bc`."""
+
+import ast
+import math
+import operator
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+
+from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
+from xbackend.dialects.shell.values import Unknown, require_ascii
+
+_INTEGER = re.compile("-?[0-9]{1,18}")
+_MOST_NUMBERS = 20_000
+_LONGEST_EXPRESSION = 300
+_COMPARISONS: dict[str, Callable[[Fraction, Fraction], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "=": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+#: The operators of expr, from the loosest to the tightest.
+_EXPR_LEVELS = (tuple(_COMPARISONS), ("+", "-"), ("*", "/", "%"), (":",))
+
+
+def _integer(text: str) -> int:
+    if not _INTEGER.fullmatch(text):
+        raise Unknown
+    return int(text)
+
+
+def seq(tool: Invocation) -> Output:
+    arguments = tool.arguments()
+    first_number = next((index for index, text in enumerate(arguments) if _INTEGER.fullmatch(text)), 0)
+    options = tool.options("s:w", arguments[:first_number])
+    written = arguments[first_number:]
+    if options.operands or not 1 <= len(written) <= 3 or "-0" in written:
+        raise Unknown
+    bounds = [_integer(text) for text in written]
+    first = bounds[0] if len(bounds) > 1 else 1
+    step = bounds[1] if len(bounds) > 2 else 1
+    if step == 0:
+        raise Unknown
+    numbers = range(first, bounds[-1] + (1 if step > 0 else -1), step)
+    if len(numbers) > _MOST_NUMBERS:
+        raise Unknown
+    tool.spend(len(numbers) / 20 + len(numbers) * len(options.text("s", "")) / 100)
+    width = max(len(written[0]), len(written[-1])) if "w" in options else 1
+    if not numbers:
+        return Output("")
+    return as_lines([options.text("s", "\n").join(f"{number:0{width}}" for number in numbers)])
+
+
+def expr(tool: Invocation) -> Output:
+    tokens = tool.arguments()
+    if len(tokens) > 60:
+        raise Unknown
+    result = _expr_level(tool, tokens, 0)
+    if tokens:
+        raise Unknown
+    is_null = re.fullmatch("(-?0+)?", result)
+    return Output(f"{result}\n", 1 if is_null else 0)
+
+
+def _expr_level(tool: Invocation, tokens: list[str], level: int) -> str:
+    """Takes its tokens off the list."""
+    if level == len(_EXPR_LEVELS):
+        return _expr_operand(tool, tokens)
+    left = _expr_level(tool, tokens, level + 1)
+    while tokens and tokens[0] in _EXPR_LEVELS[level]:
+        sign = tokens.pop(0)
+        left = _expr_apply(tool, left, sign, _expr_level(tool, tokens, level + 1))
+    return left
+
+
+def _expr_operand(tool: Invocation, tokens: list[str]) -> str:
+    if not tokens or tokens[0] in ("+", ")", "match", "index") or tokens[0].startswith("--"):
+        raise Unknown
+    token = tokens.pop(0)
+    if token == "length":
+        return str(len(require_ascii(_expr_operand(tool, tokens))))
+    if token == "substr":
+        text = require_ascii(_expr_operand(tool, tokens))
+        start = _integer(_expr_operand(tool, tokens))
+        length = _integer(_expr_operand(tool, tokens))
+        return text[start - 1 :][:length] if start > 0 and length > 0 else ""
+    if token != "(":
+        return token
+    inner = _expr_level(tool, tokens, 0)
+    if not tokens or tokens.pop(0) != ")":
+        raise Unknown
+    return inner
+
+
+def _expr_apply(tool: Invocation, left: str, sign: str, right: str) -> str:
+    if sign == ":":
+        found = tool.regex(right, extended=False).search(left)
+        if found is None or found.start > 0:
+            return "" if "\\(" in right else "0"
+        return found.groups[1] if len(found.groups) > 1 else str(found.end)
+    first = Fraction(_integer(left))
+    second = Fraction(_integer(right))
+    if sign in _COMPARISONS:
+        return str(int(_COMPARISONS[sign](first, second)))
+    return _Decimal(first, 0).apply(sign, _Decimal(second, 0), scale=0).written()
+
+
+@dataclass(frozen=True)
+class _Decimal:
+    """A number of bc, which has a fixed count of digits after the point."""
+
+    value: Fraction
+    digits: int
+
+    @classmethod
+    def truncated(cls, value: Fraction, digits: int) -> "_Decimal":
+        if digits > 60 or abs(value) > 10**60:
+            raise Unknown
+        return cls(Fraction(math.trunc(value * 10**digits), 10**digits), digits)
+
+    def apply(self, sign: str, other: "_Decimal", scale: int) -> "_Decimal":
+        most = max(self.digits, other.digits)
+        if sign in "/%" and not other.value:
+            raise Unknown
+        match sign:
+            case "+":
+                return self.truncated(self.value + other.value, most)
+            case "-":
+                return self.truncated(self.value - other.value, most)
+            case "*":
+                return self.truncated(self.value * other.value, min(self.digits + other.digits, max(scale, most)))
+            case "/":
+                return self.truncated(self.value / other.value, scale)
+            case "%":
+                quotient = self.apply("/", other, scale).value
+                return self.truncated(self.value - quotient * other.value, max(scale + other.digits, self.digits))
+        if other.digits or abs(other.value) > 200 or (other.value < 0 and not self.value):
+            raise Unknown
+        exponent = int(other.value)
+        digits = scale if exponent < 0 else min(self.digits * exponent, max(scale, self.digits))
+        return self.truncated(self.value**exponent, digits)
+
+    def written(self) -> str:
+        if not self.value:
+            return "0"
+        figures = str(abs(self.value * 10**self.digits)).rjust(self.digits, "0")
+        point = len(figures) - self.digits
+        sign = "-" if self.value < 0 else ""
+        return sign + f"{figures[:point]}.{figures[point:]}".removesuffix(".")
+
+
+SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%", ast.Pow: "^"}
+_COMPARISON_SIGNS = {ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!=", ast.GtE: ">=", ast.Gt: ">"}
+
+
+def parse_expression(source: str) -> ast.expr:
+    """With Python's parser, whose precedence is that of bc and awk. The tree is only walked, and never compiled."""
+    if len(source) > _LONGEST_EXPRESSION or re.search(r"\+\+|--|\*\*|#", source):
+        raise Unknown
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            return ast.parse(source.strip().replace("^", "**"), mode="eval").body
+    except (SyntaxError, ValueError, MemoryError):
+        raise Unknown from None
+
+
+def bc(tool: Invocation) -> Output:
+    options = tool.options("lq")
+    text = tool.input([])
+    if options.operands or not text.endswith("\n"):
+        raise Unknown
+    scale = 20 if "l" in options else 0
+    results = []
+    for statement in filter(str.strip, re.split("[;\n]", text)):
+        tool.spend(1 + len(statement) / 10)
+        setting = re.fullmatch(r"\s*scale\s*=\s*([0-9]{1,2})\s*", statement)
+        if setting:
+            scale = int(setting[1])
+            continue
+        if not re.fullmatch(r"(?:[0-9. \t()*/%^<>=!+-]|sqrt)*", statement) or re.search(r"[0-9.]\s+[0-9.]", statement):
+            raise Unknown
+        # In quotes, a number keeps the digits that it was written with.
+        results.append(_bc_value(parse_expression(re.sub(r"[0-9.]+", r'"\g<0>"', statement)), scale).written())
+    if any(len(result) > 60 for result in results):  # bc breaks long lines.
+        raise Unknown
+    return as_lines(results)
+
+
+def _bc_value(node: ast.expr, scale: int) -> _Decimal:
+    match node:
+        case ast.Constant(value=str(written)) if re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", written):
+            return _Decimal(Fraction(written), len(written.partition(".")[2]))
+        # In bc, a minus sign binds more tightly than a power.
+        case ast.UnaryOp(op=ast.USub(), operand=operand) if not isinstance(getattr(operand, "op", None), ast.Pow):
+            number = _bc_value(operand, scale)
+            return _Decimal(-number.value, number.digits)
+        case ast.BinOp(left=left, op=sign, right=right) if type(sign) in SIGNS:
+            return _bc_value(left, scale).apply(SIGNS[type(sign)], _bc_value(right, scale), scale)
+        case ast.Compare(left=left, ops=[comparison], comparators=[right]):
+            compare = _COMPARISONS[_COMPARISON_SIGNS[type(comparison)]]
+            return _Decimal(Fraction(compare(_bc_value(left, scale).value, _bc_value(right, scale).value)), 0)
+        case ast.Call(func=ast.Name(id="sqrt"), args=[argument], keywords=[]):
+            number = _bc_value(argument, scale)
+            digits = max(scale, number.digits)
+            if number.value > 0 and number.value != 1:
+                return _Decimal(Fraction(math.isqrt(int(number.value * 100**digits)), 10**digits), digits)
+    raise Unknown

@@ -1,0 +1,62 @@
+"""`basename`, `dirname`, `realpath`, `readlink -f` and `mkdir`."""
+
+import os
+
+from xbackend.dialects.shell import streams
+from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
+from xbackend.dialects.shell.values import Text, Unknown
+
+
+def basename(tool: Invocation) -> Output:
+    arguments = tool.arguments()
+    if arguments[:1] == ["--"]:
+        arguments = arguments[1:]
+    if not 1 <= len(arguments) <= 2 or arguments[0].startswith("-"):
+        raise Unknown
+    name = os.path.basename(arguments[0].rstrip("/")) or arguments[0][:1]
+    if len(arguments) == 2 and name != arguments[1]:
+        name = name.removesuffix(arguments[1])
+    return as_lines([name])
+
+
+def dirname(tool: Invocation) -> Output:
+    paths = tool.options("").operands
+    if len(paths) != 1 or paths[0].startswith("//"):
+        raise Unknown
+    return as_lines([os.path.dirname(paths[0].rstrip("/") or paths[0][:1]) or os.curdir])
+
+
+def realpath(tool: Invocation) -> Output:
+    options = tool.options("fm")
+    is_readlink = tool.call.name.endswith("readlink")
+    is_valid = bool(options.values) if is_readlink else "f" not in options
+    if len(options.operands) != 1 or not options.operands[0] or not is_valid:
+        raise Unknown
+    folder = tool.shell.state.folder
+    path = os.path.join(folder.path, options.operands[0])
+    if folder.certainty != "certain" and not os.path.isabs(options.operands[0]):
+        raise Unknown
+    parent = os.path.dirname(path.rstrip("/")) or "/"
+    if not ("m" in options or os.path.isdir(parent) or os.path.abspath(parent) in tool.shell.reading.made_folders):
+        raise Unknown  # It fails here, but perhaps not where the script is meant to run.
+    return as_lines([os.path.realpath(path)])
+
+
+def mkdir(tool: Invocation) -> Output:
+    """It is taken to succeed only below the working folder."""
+    options = tool.options("p")
+    shell = tool.shell
+    status = 0 if options.operands and "p" in options else None
+    for name in options.operands:
+        path = streams.path_of(shell.state, Text.of(name, tool.call.place))
+        if path is None or len(path) > 1000:
+            raise Unknown
+        missing = []
+        while not os.path.lexists(path) and path not in shell.state.files:
+            missing.append(path)
+            path = os.path.dirname(path)
+        if not streams.is_ours(path) or ("p" not in options and len(missing) > 1):
+            status = None
+        else:
+            shell.reading.made_folders.update(missing)
+    return Output("", status)
