@@ -157,6 +157,15 @@ def test_the_end_tokens_are_the_tokenizers_and_those_that_someone_chose(
     assert config["eos_token_id"] == expected_config
 
 
+@pytest.mark.exhaustive
+def test_a_generation_config_that_transformers_passes_over_does_not_stop_an_export(xb):
+    published.write_chat_model("base")
+    Path("base/generation_config.json").write_text('{"eos_token_id": [1, 3],}')
+    train_from(xb, "base")
+    assert "generation_config.json is no JSON object" in xb("export", "run", "out").err
+    assert load("out").generation_config.eos_token_id == load("base").generation_config.eos_token_id
+
+
 @pytest.mark.parametrize("keeps_source", [True, exhaustive(False)])
 def test_a_checkpoint_of_the_first_format_exports_its_sources_files_or_a_portable_tokenizer(xb, keeps_source):
     published.write_chat_model("base")

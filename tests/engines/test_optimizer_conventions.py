@@ -10,7 +10,7 @@ from pytorch_optimizer.optimizer.scion import LMONorm
 from safetensors.torch import load_file
 
 from tests.checkpoint.runs import assert_identical, stored, train
-from tests.checkpoint.test_export import export, job_on, load, loss_of
+from tests.checkpoint.test_export import export, job_on, load
 from tests.checkpoint.test_released import assert_continued
 from tests.harness import run_trace
 from tests.jobs import OPTIMIZER, exhaustive, layout, read_metrics
@@ -18,6 +18,7 @@ from tests.reference import samples_for
 from xbackend.job.optimizer import AVERAGING
 
 OWN_DEFAULTS = {"betas": None, "eps": None}
+HELD_OUT = "abcdefghijklmnoz"
 LR = OPTIMIZER["lr"]
 DECAY = OPTIMIZER["weight_decay"]
 
@@ -90,6 +91,11 @@ def test_every_optimizer_that_has_an_evaluation_mode_is_known_to_average():
     assert sorted(AVERAGING) == [name for name in names if hasattr(pytorch_optimizer.load_optimizer(name), "eval")]
 
 
+def held_out_loss(model):
+    tokens = torch.tensor([[*HELD_OUT.encode(), 0]])
+    return model(tokens, labels=tokens).loss.item()
+
+
 def stock_run(name, updates, lr):
     """The stock model, trained by the stock optimizer on the job's one sample, and switched to its average."""
     model = load("base")
@@ -103,9 +109,9 @@ def stock_run(name, updates, lr):
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    training_loss = loss_of(model)
+    training_loss = held_out_loss(model)
     optimizer.eval()
-    assert loss_of(model) != pytest.approx(training_loss, rel=1e-3)
+    assert held_out_loss(model) != pytest.approx(training_loss, rel=1e-3)
     return model
 
 
@@ -122,13 +128,13 @@ def test_evaluation_and_exports_use_a_schedule_free_optimizers_average(xb, name,
     torch.manual_seed(0)
     tables = {"eval": {"path": "held-out.txt", "every_steps": 1}, "export": {"every_steps": 3}}
     job_on("llama", optimizer=optimizer, train={"steps": 4}, parallel=parallel, **tables)
-    shutil.copy("text.txt", "held-out.txt")
+    Path("held-out.txt").write_text(HELD_OUT)
     train(xb)
     export(xb, "run", "out")
     for updates, folder in ((3, "run/exports/step-00000003"), (4, "out")):
         expected = stock_run(name, updates, lr)
-        assert read_metrics()[updates - 1]["eval_loss"] == pytest.approx(loss_of(expected), rel=1e-4)
-        assert loss_of(load(folder)) == pytest.approx(loss_of(expected), rel=1e-4)
+        assert read_metrics()[updates - 1]["eval_loss"] == pytest.approx(held_out_loss(expected), rel=1e-4)
+        assert held_out_loss(load(folder)) == pytest.approx(held_out_loss(expected), rel=1e-4)
 
 
 @pytest.mark.exhaustive
@@ -144,11 +150,11 @@ def test_neither_an_evaluation_nor_a_resume_changes_a_schedule_free_run(xb, name
     optimizer = {"name": name} | OWN_DEFAULTS
     tables = {"train": {"steps": 8, "precision": precision}, "checkpoint": {"every_steps": 4}}
     job_on("llama", optimizer=optimizer, parallel={"engine": engine}, **tables)
-    shutil.copy("text.txt", "held-out.txt")
+    Path("held-out.txt").write_text(HELD_OUT)
     train(xb, output="straight", devices=2)
     shutil.copytree("straight", "run", ignore=shutil.ignore_patterns("step-00000008"))
     train(xb, "eval.path=held-out.txt", "eval.every_steps=1", devices=2)
     assert_identical(stored(), stored("straight"))
     export(xb, "run", "out", "--dtype", "fp32")
     assert not torch.equal(load_file("out/model.safetensors")["lm_head.weight"], stored()["lm_head.weight"])
-    assert loss_of(load("out")) == pytest.approx(read_metrics()[-1]["eval_loss"], rel=1e-2)
+    assert held_out_loss(load("out")) == pytest.approx(read_metrics()[-1]["eval_loss"], rel=1e-2)

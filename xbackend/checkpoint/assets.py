@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -18,6 +19,7 @@ from xbackend.checkpoint.side_files import CONFIG, GENERATION_CONFIG, MODEL_FILE
 from xbackend.checkpoint.tokenizer_files import make_read_as, reads_as, save_portable, tokenizer_at, write_json
 from xbackend.data.tokenizer import BYTES, PretrainedTokenizer, stock_byte_tokenizer
 from xbackend.data.tokens import TokenData
+from xbackend.errors import InputError
 from xbackend.job.hub import read_json
 from xbackend.launch.plan import Setup
 from xbackend.messages import note
@@ -84,16 +86,23 @@ def _translate_generation_config(source: str, folder: Path, tokenizer: PreTraine
     origin = side_files.folder_with(source, ())
     if origin is None:
         return
-    path = folder / GENERATION_CONFIG
-    if path.is_file():
-        generation = read_json(path)
-    elif (origin / CONFIG).is_file():
-        generation = special_tokens.default_generation_config(read_json(origin / CONFIG))
-    else:
-        return
+    generation = _generation_config_in(folder)
+    if generation is None:
+        config = read_json(origin / CONFIG) if (origin / CONFIG).is_file() else {}
+        generation = special_tokens.default_generation_config(config)
     translated = special_tokens.translated_generation_config(generation, tokenizer_at(source), tokenizer)
     if translated != generation:
-        write_json(path, translated)
+        write_json(folder / GENERATION_CONFIG, translated)
+
+
+def _generation_config_in(folder: Path) -> dict[str, Any] | None:
+    if not (folder / GENERATION_CONFIG).is_file():
+        return None
+    try:
+        return read_json(folder / GENERATION_CONFIG)
+    except InputError:
+        note(f"the source's {GENERATION_CONFIG} is no JSON object: as transformers does, going by the model's config")
+        return None
 
 
 @dataclass(frozen=True)
@@ -148,8 +157,7 @@ def _restore_source_files(
 
 
 def _settle_generation_config(checkpoint: Checkpoint, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
-    path = folder / GENERATION_CONFIG
-    stored = read_json(path) if path.is_file() else None
+    stored = _generation_config_in(folder)
     generation = stored
     if generation is None:
         defaults = special_tokens.default_generation_config(checkpoint.manifest.model.config)
@@ -157,7 +165,7 @@ def _settle_generation_config(checkpoint: Checkpoint, folder: Path, tokenizer: P
     job_ends = special_tokens.end_tokens(checkpoint.manifest.job["model"]["config"] or {})
     agreeing = special_tokens.agreeing_generation_config(generation, tokenizer, job_ends)
     if agreeing != stored:
-        write_json(path, agreeing)
+        write_json(folder / GENERATION_CONFIG, agreeing)
 
 
 def export_assets(checkpoint: Checkpoint, source: str | None, target: Path) -> None:

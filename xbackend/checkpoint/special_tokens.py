@@ -17,9 +17,8 @@ _OTHER_TOKEN_KEYS = (
 def end_tokens(settings: Mapping[str, Any]) -> list[int]:
     """Of a config or a generation config, which may state none, one or a list."""
     stated = settings.get(_END)
-    if isinstance(stated, int):
-        return [stated]
-    return list(stated or ())
+    listed = stated if isinstance(stated, list) else [stated]
+    return [token for token in listed if isinstance(token, int)]
 
 
 def default_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`xb sample`"""
 
+import contextlib
 import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -65,7 +66,8 @@ def sample(
     if rules:
         job = validate(Job, checkpoint.manifest.job, lambda _: str(checkpoint.folder))
         look, first, path = _settle(job, rules, of_look | {"seed": seed}, image, output)
-    with open_backend(platform, emulate=emulate) as backend:
+    # Closed after a refusal too: sampling takes no collective in which another rank could be waiting.
+    with contextlib.closing(open_backend(platform, emulate=emulate)) as backend:
         from xbackend.checkpoint.sample import sample_media, sample_text
         from xbackend.checkpoint.weights import TrainedModel
         from xbackend.family import Sampling
