@@ -9,7 +9,7 @@ from transformers.utils import logging
 @contextlib.contextmanager
 def quiet_transformers() -> Iterator[None]:
     verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 from tests.sources.folders import assert_same_model, edit_json, job_file, save_model, starting_model, stock
 from xbackend.errors import InputError
 from xbackend.job.model import resolve_model
+from xbackend.messages import collected_notes
 
 BASE = 500000.0
 PLAIN = {"rope_type": "default", "rope_theta": BASE}
@@ -138,5 +139,9 @@ def test_both_spellings_of_a_config_are_the_same_model_on_resume():
 
 def test_a_run_from_format_1_keeps_the_config_that_it_began_with():
     save_model(rope_parameters=PLAIN)
-    config = resolve_model(job_file("model.config.rope_theta=5e6"), format_1=True).config
+    with collected_notes() as notes:
+        resolve_model(job_file(), format_1=True)
+        config = resolve_model(job_file("model.config.rope_theta=5e6"), format_1=True).config
+    (warning,) = notes
+    assert '"rope_theta": 5000000.0' in warning
     assert AutoConfig.for_model(**config).rope_parameters == PLAIN

@@ -1,6 +1,7 @@
 """From the `[model]` table to a family and its config, without torch and without weights."""
 
 import itertools
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from xbackend.job.lora import LoraSettings, continued, read_adapter, resolve_lor
 from xbackend.job.media_tables import Diffusion
 from xbackend.job.stand_ins import preset_for
 from xbackend.job.stored import stored_weights
+from xbackend.messages import note
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, ModelSizes
 from xbackend.spec.media import RANDOM, TRANSFORMER, MediaSpec
 from xbackend.spec.registry import family_spec, family_specs, family_with, unloaded_families
@@ -65,8 +67,28 @@ def resolve_model(file: JobFile, format_1: bool = False) -> ResolvedModel:
     if lora and lora.adapter:
         require_fitting_base(lora.adapter, model.location or file.job.model.source or "model.config", model.sizes)
     model = replace(model, lora=lora)
+    if format_1:
+        _warn_of_older_reading(file, model)
+        return model
     weights = weights_on_this_machine(model)
     return _read_weights(file, model, weights) if weights else model
+
+
+def _warn_of_older_reading(file: JobFile, begun: ResolvedModel) -> None:
+    """Say so where a new run of the same job would be another model, or none."""
+    start = "warning: the run goes on with the model that an earlier release made of its source. A new run would"
+    try:
+        new = resolve_model(file)
+    except InputError as error:
+        note(f"{start} be refused: {error}")
+        return
+    before = begun.family.identity(begun.config)
+    now = new.family.identity(new.config)
+    differences = [f"{key} = {json.dumps(value)}" for key, value in now.items() if before.get(key) != value]
+    if new.merged_adapter or new.lora != begun.lora:
+        differences.append("its adapter applied as PEFT applies it")
+    if differences:
+        note(f"{start} have {', '.join(differences)}")
 
 
 def with_weights_read(file: JobFile, model: ResolvedModel) -> ResolvedModel:

@@ -179,7 +179,7 @@ def _quiet_diffusers() -> Iterator[None]:
     from diffusers.utils import logging
 
     verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity_error()
     try:
         yield
     finally:
