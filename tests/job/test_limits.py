@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import CONFIGS, write_job
+from tests.jobs import CONFIGS, column, write_job
 from xbackend.job.file import parse_job
 
 COMMANDS = (["check"], ["plan"], ["render", "--platform", "cuda"], ["train", "--platform", "cpu"])
@@ -79,6 +79,23 @@ def test_the_largest_real_jobs_are_within_the_limits():
         "job.toml",
     )
     assert job.train.steps == 10**9
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("length", [{"steps": 10**10}, {"steps": None, "epochs": 1e9}])
+def test_a_job_at_the_limits_trains(xb, length):
+    train = length | {"seed": 2**64 - 1, "max_minutes": 0.001}
+    write_job(train=train, schedule={"kind": "cosine", "warmup_ratio": 0.1}, checkpoint={"every_epochs": 1e-9})
+    result = xb("train", "job.toml", "--platform", "cpu")
+    assert result.status == 75, result.err
+    assert column("step") == [1]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("assignment", ["train.global_batch_size=1048576", "model.config.num_hidden_layers=2048"])
+def test_a_job_at_the_limits_is_planned(xb, assignment):
+    result = xb("plan", write_job(), "--set", assignment)
+    assert result.status == 0, result.err
 
 
 DEEP = "[" * 2000 + "]" * 2000

@@ -14,7 +14,7 @@ from tests.jobs import column, write_job
 from tests.launch.scripts import TOOLS, finish, free_port, render, start, wait_for_training
 
 PADDLE_PYTHON = Path(os.environ.get("PADDLE_PYTHON") or Path(__file__).parents[2] / ".venv-paddle/bin/python")
-MSRUN_TOOLS = Path(__file__).parents[2] / ".venv-launchers/bin"
+MSRUN_TOOLS = Path(os.environ.get("MSRUN_TOOLS") or Path(__file__).parents[2] / ".venv-launchers/bin")
 LAUNCHERS = [
     *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("torchrun", "torchrun-elastic", "deepspeed")),
     pytest.param("accelerate", marks=pytest.mark.exhaustive),
@@ -29,11 +29,12 @@ subprocess.run([sys.executable, "-c", worker, *sys.argv[1:]], start_new_session=
 
 
 @pytest.fixture(autouse=True)
-def _ctrl_c_is_heeded():
-    """A test run in the background inherits an ignored SIGINT, and would pass that on."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+def _signals_are_heeded():
+    """A test run in the background or under nohup inherits ignored signals, and would pass that on."""
+    before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGHUP)}
     yield
-    signal.signal(signal.SIGINT, before)
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 def is_alive(process):
