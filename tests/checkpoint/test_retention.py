@@ -15,6 +15,7 @@ from tests.faults.injected import in_update, kill_self
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, write_job
 from xbackend.checkpoint import saving
+from xbackend.checkpoint.retention import surplus_checkpoints
 from xbackend.training.loop import Trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -48,7 +49,7 @@ def test_a_job_with_no_checkpoint_table_loses_little_and_keeps_two(xb):
         exhaustive({"every_steps": 3, "keep": 2}, [6, 8, 9]),
         exhaustive({"keep": 1, "background": False}, [9]),
         exhaustive({"every_minutes": 30}, [2, 4, 6, 8, 9]),
-        ({"every_minutes": 0}, [9]),
+        exhaustive({"every_minutes": 0}, [9]),
     ],
     ids=str,
 )
@@ -90,7 +91,8 @@ class SmallDisk:
             file.write(f"{given[1].step} ")
 
 
-@pytest.mark.parametrize(("room", "saves"), [(1.2, "7"), exhaustive(2.2, "2 4 6 7")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("room", "saves"), [(1.2, "7"), (2.2, "2 4 6 7")])
 def test_the_default_timer_leaves_the_disk_room_for_the_last_checkpoint(xb, room, saves):
     write_job(train={"steps": 7})
     train(xb, "train.steps=1", output="probe")
@@ -110,6 +112,15 @@ def test_a_finished_runs_model_survives_other_data_and_more_steps(xb):
     assert_identical(stored(step=3), finished)
 
 
+@pytest.mark.exhaustive
+def test_the_model_of_a_run_that_was_stopped_survives_other_data(xb):
+    write_job(checkpoint={"keep": 1, "every_steps": 1}, train={"steps": 4})
+    train(xb, "train.max_minutes=1e-9", status=75)
+    Path("other.txt").write_text("other words " * 40)
+    train(xb, "data.path=other.txt")
+    assert steps_saved() == [1, 4]
+
+
 def released_checkpoint(step, data="same", **length):
     """The manifest of a release that did not record why it saved."""
     source = next(FIXTURES.glob("v1-full/run/checkpoints/*/checkpoint.json"))
@@ -121,8 +132,6 @@ def released_checkpoint(step, data="same", **length):
 
 
 def test_a_checkpoint_of_format_1_goes_only_if_its_run_is_known_to_have_been_longer():
-    from xbackend.checkpoint.retention import surplus_checkpoints
-
     released_checkpoint(1, steps=2)
     released_checkpoint(2, steps=2)
     released_checkpoint(3, epochs=1.0)

@@ -17,6 +17,7 @@ from tests.faults.injected import history, kill_self
 from tests.harness import wrap
 from tests.jobs import exhaustive, write_job
 from xbackend.checkpoint import saving
+from xbackend.engines.base import Engine
 from xbackend.faults import watch
 from xbackend.training import aftermath, run, samples
 
@@ -97,6 +98,49 @@ def test_a_sample_that_takes_long_to_decode_does_not_end_the_run(xb, pipelines):
         "step-00000003",
     ]
     assert json.loads(Path("run/samples/step-00000002/prompts.json").read_text()) == ["red"]
+
+
+ON_DEVICES = """
+import time
+
+from xbackend.launch.workers import run_workers
+from xbackend.spec.intents import Intents
+from xbackend.spec.registry import backend_spec
+
+
+def work(placement, platform):
+    from xbackend.training.long_work import LongWork
+
+    with backend_spec(platform).load(Intents(timeout_seconds=30)) as backend:
+        backend.start(placement)
+        return LongWork(backend).run(lambda: time.sleep(14 * backend.rank) or backend.rank)
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("platform", ["cuda", "ascend"])
+def test_a_working_rank_answers_on_its_own_device(simulated, platform):
+    Path("on_devices.py").write_text(ON_DEVICES)
+    command = f"import on_devices; print(on_devices.run_workers(2, 'on_devices:work', {platform!r}))"
+    result = simulated(platform).run("python", "-c", command, path=[Path.cwd()])
+    assert result.stdout == "[0, 1]\n", result.stderr
+
+
+def slow_passes():
+    """The stack is the same whenever it is looked at, as where a device does the work."""
+    watch.stacks.where = lambda: ([], "waiting for the device")
+    for name in ("predict", "evaluate"):
+        wrap(Engine, name, lambda original, *given: time.sleep(TIMEOUT / 5) or original(*given))
+
+
+@pytest.mark.exhaustive
+def test_many_denoising_steps_and_a_long_evaluation_do_not_end_the_run(xb, pipelines):  # noqa: F811
+    sample = {"prompts": ["red"], "steps": 6, "guidance_scale": 1.0}
+    tables = {"eval": {"path": "media", "noise_levels": [0.2, 0.5, 0.8]}, "train": {"steps": 1}}
+    write_media_job("cogvideox", pipelines, sample=sample, backend={"timeout_seconds": TIMEOUT}, **tables)
+    train(xb, fault=slow_passes)
+    assert history()[-1] == ("finish", 1)
+    assert Path("run/samples/step-00000001/1.mp4").is_file()
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,7 @@ def test_a_source_that_the_user_has_put_into_a_checkpoint_stays_without_it():
     assert steps_saved("run/earlier/1") == [3]
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_that_the_job_reads_is_neither_pruned_nor_set_aside(xb):
     write_job(train={"steps": 4}, checkpoint={"keep": 1, "every_steps": 1})
     train(xb, "train.max_minutes=1e-9", status=75)

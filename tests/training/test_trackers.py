@@ -65,7 +65,8 @@ class Server(ThreadingHTTPServer):
             history = self.histories[given["name"]]
             bucket = {"id": given["name"], "name": given["name"], "historyLineCount": len(history)}
             bucket |= {"historyTail": json.dumps(history[-1:]), "eventsTail": "[]", "config": "{}"}
-            bucket |= {"summaryMetrics": "{}", "logLineCount": 0, "eventsLineCount": 0, "wandbConfig": '{"t": 1}'}
+            bucket["summaryMetrics"] = history[-1] if history else "{}"
+            bucket |= {"logLineCount": 0, "eventsLineCount": 0, "wandbConfig": '{"t": 1}'}
             return {"data": {"model": project | {"bucket": bucket if given["name"] in self.runs else None}}}
         return {"data": {"viewer": {"id": "u", "entity": "team", "username": "me", "flags": "{}"}}}
 

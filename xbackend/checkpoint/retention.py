@@ -1,5 +1,6 @@
-"""Which of a run's complete checkpoints are no longer needed. The one that finished a run always is."""
+"""Which of a run's complete checkpoints are no longer needed. A finished model never is among them."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +19,16 @@ def surplus_checkpoints(root: Path, *, keep: int | None, keep_timed: int) -> lis
     asked_for = [one for one in checkpoints if one.manifest.occasion != "timer"]
     beyond_keep = asked_for[:-keep] if keep else []
     unfinished = [one for one in beyond_keep if not _may_have_finished_a_run(one.manifest, checkpoints)]
-    return [checkpoint.folder for checkpoint in (*timed, *unfinished)]
+    # A run that was stopped by hand or by the clock, and went on with other data, has left a model too.
+    pairs = itertools.pairwise(checkpoints)
+    last_of_their_data = [one for one, after in pairs if not _have_same_data(one.manifest, after.manifest)]
+    return [one.folder for one in (*timed, *unfinished) if one not in last_of_their_data]
+
+
+def _have_same_data(first: Manifest, second: Manifest) -> bool:
+    if first.data_fingerprint and second.data_fingerprint:
+        return first.data_fingerprint == second.data_fingerprint
+    return first.data == second.data
 
 
 def _may_have_finished_a_run(manifest: Manifest, checkpoints: Sequence[Checkpoint]) -> bool:

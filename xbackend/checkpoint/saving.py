@@ -86,7 +86,11 @@ class Saver:
         lacks_room = False
         if self._backend.rank == 0:
             saved = folders.readable_checkpoints(self._plan.folder.checkpoints)
-            replaces_one = any(checkpoint.manifest.occasion == "timer" for checkpoint in saved)
+            replaces_one = any(
+                newest.manifest.occasion == "timer"
+                and newest.manifest.data_fingerprint == self._plan.setup.data_fingerprint
+                for newest in saved[-1:]
+            )
             lacks_room = not self._has_room(size if replaces_one else 2 * size)
             if lacks_room and not self._has_warned_of_room:
                 self._has_warned_of_room = True

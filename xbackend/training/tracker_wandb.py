@@ -154,7 +154,8 @@ class _Relay:
         if was_set_aside or ids.last_step() >= self._first_step:
             self._succeed(ids)
         run = self._open(ids)
-        if run.resumed and run.step > self._first_step:  # Another folder has logged to it.
+        # Another folder may have logged to it. In wandb 0.32, `run.step` does not tell before the first update.
+        if run.resumed and run.summary.get("_step", -1) >= self._first_step:
             run.finish()
             self._succeed(ids)
             run = self._open(ids)
