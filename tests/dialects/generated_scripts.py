@@ -76,7 +76,16 @@ GRAMMAR = {
     ],
     "simple": [
         *("«name»=«word»", "«name»=«word»", "«name»+=«word»", "N=$((«number»))", "let 'N«update»«digit»'"),
-        *("L=(«words»)", "L+=(«words»)", "L[«digit»]=«word»", "T[«text»]=«word»", "unset «name»", "unset 'L[«digit»]'"),
+        *(
+            "L=(«words»)",
+            "L=($(«output»))",
+            "set -- $(«output»)",
+            "L+=(«words»)",
+            "L[«digit»]=«word»",
+            "T[«text»]=«word»",
+            "unset «name»",
+            "unset 'L[«digit»]'",
+        ),
         *("declare «attribute» «name»=«word»", "declare «attribute» «name»", 'export "«name»=«digit»"', "R=«word»"),
         *("declare -n R=«name»", "eval «name»=«digit»", 'eval "$(echo «name»=«digit» | «filter»)"', "«option»"),
         *("read -r «name» «input»", "IFS=«separator» read «name» «name» «input»", "IFS=«separator» read -ra L «input»"),

@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, assume, given, reject, settings
 
 from tests.dialects.bash import compare
 from tests.dialects.generated_scripts import scripts
@@ -12,6 +12,7 @@ from tests.dialects.scripts import MEGATRON, imported
 from tests.jobs import exhaustive
 from xbackend.dialects.shell.builtins.table import BUILTINS
 from xbackend.dialects.shell.reader import read_script
+from xbackend.errors import InputError
 
 
 def computed(snippet):
@@ -64,7 +65,10 @@ def test_generated_scripts_give_no_wrong_value(examples):
     @settings(max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
     @given(scripts())
     def check(script):
-        result = compare(script)
+        try:
+            result = compare(script)
+        except InputError:  # Nested loops can make a word that is beyond the limits.
+            reject()
         # An unknown operand of arithmetic is taken to be a number, which text such as `x  y` is not.
         has_unknown = any(word in (None, ...) for words in result.read for word in words)
         assume(not (has_unknown and "error token" in result.errors))
@@ -116,6 +120,11 @@ def test_a_launch_sees_a_side_file_as_it_was_written_before_it():
     Path("run.sh").write_text("for n in 1 2; do echo $n > ds.json; launch; done; sed -i s/2/3/ ds.json; launch")
     launches = [command for command in read_script(Path("run.sh")).commands if str(command.words[0]) == "launch"]
     assert [command.written["ds.json"].plain for command in launches] == ["1\n", "2\n", None]
+
+
+def test_a_flag_whose_variable_is_not_set_is_reported_through_eval(xb):
+    findings = imported(xb, 'CMD="python pretrain_gpt.py --micro-batch-size $MBS --lr 1"; eval $CMD')[2]
+    assert "$MBS is not set" in findings
 
 
 def test_a_launch_in_an_unknown_folder_is_reported(xb):

@@ -104,7 +104,7 @@ def key_of(shell: Shell, name: str, subscript: Text, place: Place) -> Key:
             raise Unknown(subscript.gap)
         return key
     index = integer(shell, subscript, place)
-    if index < 0:
+    if index < 0 and variable.kind == "indexed":
         shell.spend(len(variable.elements) / 50, place)
         index += replace(variable, elements=variable.all_elements()).next_index
     if index < 0 or variable.has(Attribute.UNKNOWN):

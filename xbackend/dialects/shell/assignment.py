@@ -68,6 +68,8 @@ def assign(shell: Shell, binding: Binding, scope: int | None = None) -> bool:
         else:
             new = _with_items(shell, old, binding, binding.value)
     except Unknown as unknown:
+        if unknown.piece is None:  # bash may reject it, as it does an empty key.
+            shell.may_fail(place)
         array = replace(old, kind="indexed") if old.kind == "scalar" else old
         new = array.forgotten(unknown.as_piece(f"${name}", place))
     if shell.state.option("allexport") is not False:
@@ -122,7 +124,6 @@ def _converted(shell: Shell, variable: Variable, value: Text, place: Place) -> T
 def _with_items(shell: Shell, old: Variable, binding: Binding, items: Sequence[Item]) -> Variable:
     place = binding.place
     if binding.subscript is not None:
-        shell.may_fail(place)
         raise Unknown
     array = old if binding.appends else replace(old, elements={}, tail=())
     if old.kind == "associative":

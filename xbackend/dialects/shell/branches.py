@@ -36,6 +36,7 @@ def merge(ours: State, theirs: State, place: Place, *, coarsely: bool = False) -
         merged.folder = replace(ours.folder, certainty="unknown")
     if ours.folder_stack != theirs.folder_stack:
         merged.folder_stack = None
+    merged.made_folders = ours.made_folders & theirs.made_folders
     for path in ours.files | theirs.files:
         merged.files[path] = merger.file(path, ours.files.get(path), theirs.files.get(path))
     for number in ours.descriptors | theirs.descriptors:

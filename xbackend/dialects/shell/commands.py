@@ -125,7 +125,12 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
                 variable = replace(variable, attributes=variable.attributes | Attribute.UNKNOWN)
             shell.state.scopes[level][binding.name] = variable
             assign(shell, binding, level)
+        before = dict(shell.state.scopes[level])
         _look_up(shell, call)
+        changed = [name for name, variable in shell.state.scopes[level].items() if variable is not before.get(name)]
+    if call.name in BUILTINS:
+        for name in changed:  # Some builtins assign past such a variable, to the one that it hides.
+            store.forget(shell.state, name, Piece(f"${name}", node.place, "output"))
 
 
 def _close_scope(state: State, level: int) -> None:
@@ -212,7 +217,6 @@ def _may_be_shell_code(shell: Shell, call: Call) -> bool:
     if word.known_part:
         return True
     if gap.choices:
-        return not all(
-            programs.is_known_program(choice) and choice not in shell.state.functions for choice in gap.choices
-        )
+        first_words = [choice.partition(" ")[0] for choice in gap.choices]
+        return any(name in shell.state.functions or not programs.is_known_program(name) for name in first_words)
     return not (gap.unknown in ("output", "undecodable") and gap.is_inert) and gap.unknown != "placeholder"

@@ -6,7 +6,7 @@ import string
 from xbackend.dialects.shell import patterns
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.values import Text, Unknown, require_ascii
+from xbackend.dialects.shell.values import Text, Unknown, from_home, require_ascii
 from xbackend.findings import Place
 
 _CASES = {"^": str.upper, ",": str.lower, "~": str.swapcase}
@@ -32,8 +32,11 @@ class Edit:
     def apply(self, word: Text) -> Text:
         if word.gap and word.exact == "" and not self._replacement:
             return word  # It stays a variable that is not set.
-        if self._operator == "%" and self._source == "/" and str(word).startswith("~") and not word.gap:
-            return word.strip_end("/") if not str(word).endswith("//") else Text.of(word.require(), self._place)
+        path = word.below_home
+        if path and self._operator + self._source == "##*/":
+            return Text.of(self._without_start(path), self._place)
+        if path and self._operator + self._source in ("%/", "%/*"):
+            return from_home(self._without_end(path), self._place)
         text = word.require()
         self._shell.spend(len(text) / 50, self._place)
         if self._operator[0] in _CASES:

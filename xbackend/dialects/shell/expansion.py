@@ -48,12 +48,11 @@ def expand_fields(shell: Shell, word: Word, *, lists_files: bool = False) -> lis
         alternatives = expand_braces(word, shell.reading.budget)
     if alternatives != [word] and shell.state.option("braceexpand") is None:
         alternatives = [[Opaque("{...}", word[0].place, quoted=False)]]
-    if _mixes_lists(word):
-        expand_text(shell, word)  # For what it assigns. bash splits such a mixture in ways of its own.
-        alternatives = [[Opaque("$@ and $*", word[0].place, quoted=False)]]
     for alternative in filter(None, alternatives):
         place = alternative[0].place
         chunks = expand_chunks(shell, alternative, will_split=True)
+        if _is_irregular(alternative, chunks):
+            chunks = [Chunk(Piece("$@", place, "output"), Quoting.EXPANDED)]
         try:
             separators = store.separators(shell.state, place)
         except Unknown:
@@ -64,11 +63,16 @@ def expand_fields(shell: Shell, word: Word, *, lists_files: bool = False) -> lis
     return fields
 
 
-def _mixes_lists(word: Word) -> bool:
-    """As in `"$@ ${*:2}"`."""
+def _is_irregular(word: Word, chunks: list[Chunk]) -> bool:
+    """Whether bash splits it by no general rule: `"$@ ${*:2}"`, and `"$empty$@"` where that has no text."""
     parameters = [part for part in word if isinstance(part, Parameter) and part.prefix != "#"]
     spreads = [bare(part.index) if part.index else part.name for part in parameters]
-    return "@" in spreads and any(part.name == "*" and part.operator for part in parameters)
+    if "@" not in spreads or len(parameters) < 2:
+        return False
+    if any(spread == "*" and part.operator for part, spread in zip(parameters, spreads, strict=True)):
+        return True
+    is_one_word = bool(chunks) and all(chunk.quoting is not Quoting.BOUNDARY for chunk in chunks)
+    return is_one_word and text_of(chunks).exact == ""
 
 
 def expand_text(shell: Shell, word: Word, *, is_assignment: bool = False) -> Text:

@@ -99,6 +99,8 @@ class Interpreter(Shell):
             if redirections.may_fail:
                 self.maybe(functools.partial(self._run, node.command), node.place)
                 self.state.status = None
+                if not self.context.in_condition:
+                    self._after_failure(None, node.place)
             else:
                 self._run(node.command)
 
@@ -141,6 +143,8 @@ class Interpreter(Shell):
                 statuses = [self.state.status]
             else:
                 statuses = self._stages(pipeline)
+        if pipeline.is_timed:
+            streams.write_error(self, pipeline.place)
         is_compound = len(pipeline.commands) == 1 and _is_compound(pipeline.commands[0])
         if self.reading.mentions_pipe_status and not is_compound:
             self._keep_statuses(statuses, pipeline.place)

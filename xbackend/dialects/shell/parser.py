@@ -153,6 +153,7 @@ class Parser(Scanner):
             if self._keyword("!"):
                 pipeline.is_negated = not pipeline.is_negated
             elif self._keyword("time"):
+                pipeline.is_timed = True
                 self._keyword("-p")
             else:
                 break

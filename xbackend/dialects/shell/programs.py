@@ -75,8 +75,10 @@ def runs_python(call: Call) -> bool:
 
 def exported_variables(state: State) -> dict[str, Text]:
     exported = {}
-    for name, variable in state.visible_variables().items():
-        if variable.has(Attribute.EXPORTED) and variable.kind == "scalar" and variable.words:
+    # A local variable that is not set does not hide an exported one.
+    variables = {name: variable for scope in state.scopes for name, variable in scope.items() if variable.words}
+    for name, variable in variables.items():
+        if variable.has(Attribute.EXPORTED) and variable.kind == "scalar":
             exported[name] = variable.words[0].as_one_word()
             if state.lost_at:
                 exported[name] = Text((Piece(f"${name}", state.lost_at, "output"),))
@@ -158,8 +160,8 @@ def _may_change_files(shell: Shell, name: str, call: Call) -> None:
     for target in targets:
         streams.may_change(state, target, Piece(f"`{name}`", call.place, "output"))
     if name in ("rm", "rmdir", "mv"):
-        shell.reading.made_folders.clear()
-    if not is_utility(name) or name in ("awk", "dd", "sed", "sort", "uniq"):
+        state.made_folders = frozenset()
+    if not is_utility(name) or name in ("awk", "dd", "ln", "sed", "sort", "uniq"):
         streams.may_change_any_file(state)
 
 

@@ -72,6 +72,7 @@ class Redirections:
     def _opened_to_read(self, redirection: Redirection, target: Text) -> str:
         state = self._shell.state
         text = target
+        pipe = self._shell.new_pipe()
         if redirection.operator == "<<<":
             text += Text.of("\n", redirection.place)
         elif redirection.operator == "<":
@@ -81,7 +82,7 @@ class Redirections:
             text = streams.content(state, target, redirection.place)
             if text.gap:
                 self.may_fail = True
-        pipe = self._shell.new_pipe()
+            pipe += path or ""  # So that a write to the file finds those who are reading it.
         state.files[pipe] = File(text)
         return pipe
 
@@ -99,6 +100,7 @@ class Redirections:
         if redirection.operator.endswith(">>"):
             streams.append(self._shell, path, Text(), redirection.place)
         elif state.option("noclobber") is False or redirection.operator == ">|":
+            streams.disturb_readers(state, path, redirection.place)
             state.files[path] = File(Text())
         else:
             streams.may_change(state, target, Piece(str(target), redirection.place, "output"))

@@ -67,7 +67,6 @@ class Reading:
     used_variables: set[str] = field(default_factory=set)
     exported_functions: set[str] = field(default_factory=set)
     aliases: set[str] = field(default_factory=set)
-    made_folders: set[str] = field(default_factory=set)
     #: The unknown pieces in code that is parsed again, as by `eval`, by the character that stands for each there.
     embedded: dict[str, Piece] = field(default_factory=dict)
 
@@ -229,6 +228,7 @@ class Shell(abc.ABC):
             self.up_to(None, action, place)
             self._run_exit_trap(place)
         outer.files = self.state.files
+        outer.made_folders = self.state.made_folders
         outer.status = None if self.state.lost_at else self.state.status
         self.state = outer
 

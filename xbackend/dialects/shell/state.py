@@ -52,6 +52,7 @@ class State:
     folder_stack: tuple[Folder, ...] | None = ()
     #: By absolute path. Pipes have names of their own.
     files: dict[str, File] = field(default_factory=dict)
+    made_folders: frozenset[str] = frozenset()
     descriptors: dict[int, str] = field(default_factory=lambda: dict.fromkeys((0, 1, 2), OUTSIDE))
     #: How far `getopts` is into a word such as `-abc`.
     option_offset: int = 0
@@ -82,7 +83,7 @@ class State:
         return {name: variable for scope in self.scopes for name, variable in scope.items()}
 
     def absolute(self, path: str) -> str:
-        return os.path.abspath(os.path.join(os.path.expanduser(self.folder.path), path))
+        return os.path.abspath(os.path.join(self.folder.path, path))
 
 
 def status_of(holds: bool | None) -> Status:

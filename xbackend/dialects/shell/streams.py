@@ -88,6 +88,7 @@ def write(shell: Shell, text: Text, place: Place, descriptor: int = 1) -> None:
 
 
 def append(shell: Shell, path: str, text: Text, place: Place) -> None:
+    disturb_readers(shell.state, path, place)
     old = shell.state.files.get(path)
     if old is None:
         old = File(unknown_text(os.path.basename(path), place)) if os.path.exists(path) else File(Text())
@@ -95,6 +96,13 @@ def append(shell: Shell, path: str, text: Text, place: Place) -> None:
     shell.spend(len(whole.pieces) / 200, place)
     check_length(sum(len(piece.text) for piece in whole.pieces), place)
     shell.state.files[path] = File(whole, old.is_stale)
+
+
+def disturb_readers(state: State, path: str, place: Place) -> None:
+    """A file changes while it is open for reading, so what is left to read is unknown."""
+    for pipe in state.descriptors.values():
+        if is_pipe(pipe) and pipe != path and pipe.endswith(path):
+            state.files[pipe] = File(unknown_text(path, place))
 
 
 def write_error(shell: Shell, place: Place) -> None:
@@ -107,6 +115,7 @@ def may_change(state: State, name: Text, cause: Piece) -> None:
     if path in (NULL, OUTSIDE, ANYWHERE):
         return
     if path is not None:
+        disturb_readers(state, path, cause.place)
         state.files[path] = File(Text((cause,)), is_stale=True)
         _forget_matching(state, f"{glob.escape(path)}/*", cause)
         return
@@ -138,9 +147,9 @@ def captured(shell: Shell, action: Action, place: Place) -> Text:
 def is_writable(shell: Shell, path: str) -> bool:
     """Whether a file can surely be made: it lies in the working folder, or in one that the script made."""
     folder = os.path.dirname(path)
-    if os.path.isdir(path) or path in shell.reading.made_folders:
+    if os.path.isdir(path) or path in shell.state.made_folders:
         return False
-    return is_ours(folder) or folder in shell.reading.made_folders
+    return is_ours(folder) or folder in shell.state.made_folders
 
 
 def is_ours(folder: str) -> bool:

@@ -120,6 +120,7 @@ class Pipeline:
     #: The `&&` or `||` that joins it to the pipeline before, or nothing.
     joint: str
     place: Place
+    is_timed: bool = False
 
 
 @dataclass

@@ -96,6 +96,15 @@ class Text:
         return start
 
     @property
+    def below_home(self) -> str | None:
+        """The path after the home folder, from its slash, if the text is such a path."""
+        pieces = [piece for piece in self.pieces if piece.text]
+        if not pieces or not pieces[0].is_home:
+            return None
+        rest = Text(tuple(pieces[1:])).exact
+        return rest if rest and rest.startswith("/") else None
+
+    @property
     def is_blank(self) -> bool | None:
         """Whether it has no characters. None if that is unknown."""
         if self.known_part:
@@ -149,6 +158,10 @@ class Text:
 def unknown_text(written: str, place: Place, *, is_inert: bool = False) -> Text:
     """What only running the script would tell."""
     return Text((Piece(written, place, "output", is_inert=is_inert),))
+
+
+def from_home(rest: str, place: Place) -> Text:
+    return Text((Piece("~", place, is_home=True), Piece(rest, place)))
 
 
 def unset_text(name: str, place: Place) -> Text:

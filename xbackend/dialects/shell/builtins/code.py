@@ -17,7 +17,11 @@ def evaluate(shell: Shell, call: Call) -> Status:
     words = call.arguments
     if words and words[0].exact == "--":
         words = words[1:]
-    code = joined(words, " ", call.place)
+    spaced = []
+    for before, word in zip([Text(), *words], words, strict=False):
+        # In place of a flag's value, a variable that is not set stays a word, so that it can be reported.
+        spaced.append(word.as_one_word() if before.known_start.startswith("--") else word)
+    code = joined(spaced, " ", call.place)
     if unread.is_setup_code(code):
         unread.set_up_machine(shell, call.place)
     else:
@@ -82,5 +86,5 @@ def find_script(shell: Shell, name: Text) -> Path | None:
     if streams.path_of(shell.state, name) is None:
         return None
     relative = os.path.expanduser(name.known_part)
-    folders = (Path(os.path.expanduser(shell.state.folder.path)), shell.reading.path.parent)
+    folders = (Path(shell.state.folder.path), shell.reading.path.parent)
     return next((folder / relative for folder in folders if os.path.isfile(folder / relative)), None)

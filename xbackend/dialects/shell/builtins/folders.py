@@ -13,20 +13,20 @@ from xbackend.findings import Place
 
 
 def cd(shell: Shell, call: Call) -> Status:
-    words = counted(call.arguments)
+    words = call.arguments
     follows_links = False
     while words and words[0].exact in ("-P", "-L", "--"):
         follows_links = follows_links or words[0].exact == "-P"
         words = words[1:]
     if len(words) > 1:
-        return 1
+        raise Unknown
     target = words[0] if words else store.find(shell.state, "HOME", call.place).element(0)
     if target is not None and target.exact == "-":
         target = store.find(shell.state, "OLDPWD", call.place).element(0)
         streams.write(shell, unknown_text("cd -", call.place), call.place)
-    if target is None or target.plain is None or target.plain.startswith("-") or "CDPATH" in shell.state.scopes[0]:
+    if target is None or target.gap or str(target).startswith("-") or "CDPATH" in shell.state.scopes[0]:
         raise Unknown
-    folder = _reached(shell, target.plain, is_home=target.exact is None)
+    folder = _reached(shell, str(target), is_home=target.exact is None)
     if follows_links and folder.certainty == "certain":
         folder = Folder(os.path.realpath(folder.path))
     _move(shell, folder, call.place)
@@ -39,13 +39,13 @@ def cd(shell: Shell, call: Call) -> Status:
 def _reached(shell: Shell, target: str, *, is_home: bool) -> Folder:
     start = shell.state.folder
     if is_home:
-        return Folder(os.path.normpath(target), "presumed")
+        return Folder(os.path.normpath(os.path.expanduser(target)), "presumed")
     path = os.path.normpath(os.path.join(start.path, target))
     if start.certainty != "certain" and not os.path.isabs(target):
         return Folder(path, start.certainty)
     absolute = os.path.abspath(path)
     is_here = os.path.isdir(os.path.join(start.path, target)) and absolute not in shell.state.files
-    return Folder(path, "certain" if is_here or absolute in shell.reading.made_folders else "presumed")
+    return Folder(path, "certain" if is_here or absolute in shell.state.made_folders else "presumed")
 
 
 def _move(shell: Shell, folder: Folder, place: Place) -> None:

@@ -4,11 +4,18 @@ import os
 
 from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
-from xbackend.dialects.shell.values import Text, Unknown
+from xbackend.dialects.shell.values import Text, Unknown, from_home
+
+
+def _below_home(tool: Invocation) -> str | None:
+    """The only argument, if it is a path below the home folder."""
+    path = tool.call.arguments[0].below_home if len(tool.call.arguments) == 1 else None
+    return path if path and path.strip("/") else None
 
 
 def basename(tool: Invocation) -> Output:
-    arguments = tool.arguments()
+    path = _below_home(tool)
+    arguments = [path] if path else tool.arguments()
     if arguments[:1] == ["--"]:
         arguments = arguments[1:]
     if not 1 <= len(arguments) <= 2 or arguments[0].startswith("-"):
@@ -20,6 +27,9 @@ def basename(tool: Invocation) -> Output:
 
 
 def dirname(tool: Invocation) -> Output:
+    path = _below_home(tool)
+    if path:
+        return Output(from_home(os.path.dirname(path.rstrip("/")).rstrip("/") + "\n", tool.call.place))
     paths = tool.options("").operands
     if len(paths) != 1 or paths[0].startswith("//"):
         raise Unknown
@@ -37,7 +47,7 @@ def realpath(tool: Invocation) -> Output:
     if folder.certainty != "certain" and not os.path.isabs(options.operands[0]):
         raise Unknown
     parent = os.path.dirname(path.rstrip("/")) or "/"
-    if not ("m" in options or os.path.isdir(parent) or os.path.abspath(parent) in tool.shell.reading.made_folders):
+    if not ("m" in options or os.path.isdir(parent) or os.path.abspath(parent) in tool.shell.state.made_folders):
         raise Unknown  # It fails here, but perhaps not where the script is meant to run.
     return as_lines([os.path.realpath(path)])
 
@@ -58,5 +68,5 @@ def mkdir(tool: Invocation) -> Output:
         if not streams.is_ours(path) or ("p" not in options and len(missing) > 1):
             status = None
         else:
-            shell.reading.made_folders.update(missing)
+            shell.state.made_folders |= set(missing)
     return Output("", status)
