@@ -312,6 +312,13 @@ def test_what_may_change_the_training_is_unsettled(xb, before, flags, unsettled)
     assert unsettled not in job
 
 
+def test_each_launch_has_the_side_file_that_the_script_wrote_before_it(xb):
+    launch = MEGATRON.replace('"$@"', "--deepspeed --deepspeed_config ds.json")
+    Path("run.sh").write_text(f"for stage in 1 2; do\n{WRITTEN.replace('$((1 + 2))', '$stage')}{launch}done\n")
+    jobs = json.loads(xb("import", "run.sh", "--json").out)["jobs"]
+    assert [entry["job"]["parallel"]["zero"] for entry in jobs] == [1, 2]
+
+
 def test_a_trainer_of_no_dialect_still_gives_its_sizes(xb):
     flags = "--train_batch_size=2 --learning_rate 1e-6 --max_train_steps 9 --mixed_precision bf16 --rank 8"
     job = imported(xb, f"accelerate launch --num_processes 4 train_dreambooth.py {flags}")[0]

@@ -16,7 +16,7 @@ from xbackend.dialects.draft import Draft, Known, Origin, Surroundings
 from xbackend.dialects.launchers import Launch, launch_of, read_launcher
 from xbackend.dialects.settings import Settings, Table, flags_of, plain, require_decoded
 from xbackend.dialects.shell.reader import Effort, read_script
-from xbackend.dialects.shell.script import Script
+from xbackend.dialects.shell.script import Command, Script
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.side_files import open_side_file, read_keys
@@ -42,6 +42,7 @@ _EFFORTS = {
     Effort.EVERY_FUNCTION: "as it is called, the script launches nothing. Each of its functions was read as if called",
 }
 _MOST_JOBS = 100
+_SIDE_FILE_ENDINGS = (".json", ".toml", ".yaml", ".yml")
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def import_file(
             if flags:
                 raise InputError(f"{path} was rendered from a job, which has no flags. Use --set KEY=VALUE.")
             return Imported([_rendered(script, path)], [])
-        given = replace(given, written=script.written, is_incomplete=script.is_incomplete)
+        given = replace(given, is_incomplete=script.is_incomplete)
         if pairs := _read_launches(script, path, allocation, given):
             findings = [*script.findings, *hazards.script_hazards(script, str(path), [launch for launch, _ in pairs])]
             if effort != Effort.AS_CALLED:
@@ -115,7 +116,7 @@ def _typed_in(name: str, text: str) -> Value:
 def _read_launches(
     script: Script, path: Path, allocation: slurm.Allocation, given: Surroundings
 ) -> list[tuple[Launch, Draft]]:
-    launches = {(*map(str, command.words), command.folder): launch_of(command) for command in script.commands}
+    launches = {_identity(command): launch_of(command) for command in script.commands}
     pairs = []
     for launch in filter(None, launches.values()):
         if draft := _read_launch(launch, allocation, given):
@@ -140,7 +141,14 @@ def _read_launches(
     return trainers or pairs
 
 
+def _identity(command: Command) -> tuple[str, ...]:
+    """Two launches are one job if they have the same words, folder and side files from the script."""
+    side_files = [str(text) for name, text in command.written.items() if name.lower().endswith(_SIDE_FILE_ENDINGS)]
+    return (*map(str, command.words), command.folder, *side_files)
+
+
 def _read_launch(launch: Launch, allocation: slurm.Allocation, given: Surroundings) -> Draft | None:
+    given = replace(given, written=launch.command.written)
     folder = Path(os.path.abspath(os.path.expanduser(launch.command.folder)))
     draft = Draft(launch.command.place, folder if os.path.isdir(folder) else Path.cwd(), given=given)
     arguments, file = launch.arguments, None
