@@ -76,7 +76,7 @@ def visualdl(folder: Path, first_step: int) -> Iterator[Recorder]:
 
 def _bytes_before(file: BinaryIO, step: int, step_of: Callable[[bytes], int], checksum_bytes: int) -> int:
     """Up to the first record of `step` or later, or one that a crash left torn."""
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     size = file.seek(0, 2)
     kept = 0

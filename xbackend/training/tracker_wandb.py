@@ -22,7 +22,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TextIO
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TextIO
 
 import psutil
 
@@ -178,7 +178,7 @@ class _Relay:
 
         config = json.loads((self._folder / _CONFIG).read_bytes())
         # A successor is new to the server, whatever WANDB_RESUME says of the user's own id.
-        resume = None if ids.current == ids.first else "allow"
+        resume: Literal["allow"] | None = None if ids.current == ids.first else "allow"
         try:
             settings = library.Settings(use_dot_wandb=False)
             return library.init(id=ids.current, resume=resume, config=config, settings=settings)
