@@ -124,6 +124,13 @@ def test_placeholders_parse_errors_and_sourced_files_do_not_stop_it():
     assert launched(text) == [["<your data path>", "<dir>/x", "5"]]
 
 
+def test_a_here_document_that_never_ends_is_reported():
+    Path("run.sh").write_text("cat <<END\ntext\nEND \ngo\n")
+    assert ["takes the rest of the file" in finding.message for finding in read_script(Path("run.sh")).findings] == [
+        True
+    ]
+
+
 def test_only_what_an_undecided_branch_changes_is_unknown():
     text = 'A=(--a 1); B="--b 2"; C=3\nif [ -d x ]; then A+=(--c); B="$B --d"; C=4; D=5; else D=5; fi\n'
     assert launched(text + "[ -f y ] || exit 1\ngo ${A[@]} $B $C $D") == [

@@ -303,5 +303,7 @@ class ParameterExpansion:
         for index, word in enumerate(words):
             if index:
                 chunks.append(Chunk(nothing, Quoting.BOUNDARY))
-            chunks += [Chunk(piece, quoting) for piece in word.pieces or (nothing,)]
+            chunks += [Chunk(piece, quoting) for piece in word.pieces]
+            if word.is_blank and not word.vanishes:
+                chunks.append(Chunk(nothing, quoting))
         return chunks

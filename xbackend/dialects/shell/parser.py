@@ -103,6 +103,9 @@ class Parser(Scanner):
             closing = r"(?:$\n?|(?=\)))" if self._open_substitutions else r"$\n?"
             end = re.compile(rf"^{indent}{re.escape(document.delimiter)}{closing}|\Z", re.M).search(self.text, self.at)
             assert end
+            if not end[0] and self.at < len(self.text):
+                message = f"no line is exactly `{document.delimiter}`, so this here-document takes the rest of the file"
+                self.findings.append(Finding("warning", message, place, "remove the spaces around that word"))
             body = self.text[self.at : end.start()]
             self.at = end.end()
             if document.strips_tabs:

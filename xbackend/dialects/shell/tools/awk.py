@@ -1,4 +1,4 @@
-"""Programs of `awk` with one `print` or `printf`, of fields and arithmetic."""
+"""Programs of `awk` with one `print` or `printf`, of fields, arithmetic and a sum over the lines."""
 
 import ast
 import math
@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xbackend.dialects.shell.tools.calculators import SIGNS, parse_expression
-from xbackend.dialects.shell.tools.invocation import Invocation, Output
+from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
 from xbackend.dialects.shell.values import Unknown, require_ascii
 
 _PROGRAM = re.compile(r"\s*(BEGIN|END|NR\s*==\s*([0-9]{1,6}))?\s*\{\s*(printf|print)\b([^{};\n]*);?\s*\}\s*")
+_SUM = re.compile(r"\s*\{\s*([a-z]+)\s*\+=([^{};\n]*);?\s*\}\s*(?=END)")
 _NUMBER = re.compile(r"\s*[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?\s*")
 _STRING = re.compile(r'"(?:[^"\\^$]|\\[nt])*"')
 _OPERATIONS: dict[str, Callable[[float, float], float]] = {
@@ -41,27 +42,39 @@ def awk(tool: Invocation) -> Output:
             separator = value
         else:
             variables[name] = text
-    program = _PROGRAM.fullmatch(arguments[0][:400]) if arguments and len(arguments[0]) < 400 else None
-    if not program or len(separator) != 1 or separator == "t":
+    if not arguments or len(arguments[0]) > 400 or len(separator) != 1 or separator == "t":
+        raise Unknown
+    summing = _SUM.match(arguments[0])
+    program = _PROGRAM.fullmatch(arguments[0], summing.end() if summing else 0)
+    if not program:
         raise Unknown
     expressions = _expressions(program[4].strip() or "$0")
     lines = [] if program[1] == "BEGIN" else tool.lines(arguments[1:])
-    records = list(enumerate(lines, 1))
-    if program[1] in ("BEGIN", "END"):
-        records = records[-1:] or [(0, "")]
-    elif program[2]:
-        records = [record for record in records if record[0] == int(program[2])]
-    output = ""
-    for number, line in records:
-        tool.spend(1 + len(program[4]) / 20 + len(line) * len(expressions) / 100)
-        fields = re.findall(r"[^ \t]+", line) if separator == " " or not line else line.split(separator)
-        record = _Record([line, *fields], variables | {"NR": float(number), "NF": float(len(fields))})
-        try:
-            values = [record.value(expression) for expression in expressions]
-            output += _formatted(values) if program[3] == "printf" else " ".join(map(_as_text, values)) + "\n"
-        except (ArithmeticError, ValueError):
-            raise Unknown from None
-    return Output(output)
+    tool.spend(sum(1 + len(arguments[0]) / 20 + len(line) * len(expressions) / 100 for line in lines))
+    records = [_Record.of(line, number, separator, variables) for number, line in enumerate(lines, 1)]
+    try:
+        if summing:
+            records[-1].variables[summing[1]] = _total(records, summing[1], summing[2])
+        if program[1] in ("BEGIN", "END"):
+            records = records[-1:] or [_Record.of("", 0, separator, variables)]
+        elif program[2]:
+            records = [record for record in records if record.variables["NR"] == int(program[2])]
+        rows = [[record.value(expression) for expression in expressions] for record in records]
+        if program[3] == "printf":
+            return Output("".join(map(_formatted, rows)))
+        return as_lines([" ".join(map(_as_text, row)) for row in rows])
+    except (ArithmeticError, ValueError):
+        raise Unknown from None
+
+
+def _total(records: "list[_Record]", name: str, term: str) -> float:
+    expressions = _expressions(term)
+    if not records or len(expressions) != 1 or name in records[0].variables:
+        raise Unknown
+    total = 0.0
+    for record in records:  # Python's sum() rounds more carefully than awk does.
+        total += _as_number(record.value(expressions[0]))
+    return total
 
 
 def _expressions(written: str) -> list[ast.expr]:
@@ -79,6 +92,11 @@ class _Record:
     #: The whole line, then each field.
     fields: list[str]
     variables: dict[str, _Value]
+
+    @classmethod
+    def of(cls, line: str, number: int, separator: str, variables: dict[str, _Value]) -> "_Record":
+        fields = re.findall(r"[^ \t]+", line) if separator == " " or not line else line.split(separator)
+        return cls([line, *fields], variables | {"NR": float(number), "NF": float(len(fields))})
 
     def value(self, node: ast.expr) -> _Value:
         match node:
