@@ -8,6 +8,7 @@ import torch
 
 from tests.diffusion.conftest import pipelines  # noqa: F401
 from tests.diffusion.pipelines import write_media_job
+from tests.jobs import exhaustive
 from tests.sources.folders import checked, edit_json, edit_tensors
 from xbackend.job.stored import stored_weights
 
@@ -27,7 +28,7 @@ def folder(pipelines, tmp_path):  # noqa: F811
     return copy
 
 
-@pytest.mark.parametrize("name", ["wan", "flux", "hidream", "cogvideox-5b-i2v"])
+@pytest.mark.parametrize("name", ["wan", *map(exhaustive, ["flux", "hidream", "cogvideox-5b-i2v"])])
 def test_a_stock_pipeline_has_nothing_unused(xb, folder, name):
     folder(name)
     assert "/model" not in checked(xb)

@@ -110,7 +110,7 @@ def read_adapter(key: str, weights: Path, format_1: bool = False) -> LoraSetting
 
 def _require_known_scale(subject: str, weights: Path, config: dict[str, Any], rank: int, alphas: set[float]) -> None:
     if config.get("r", rank) != rank:
-        raise InputError(f"{subject} has the rank {rank}, but its config says {config['r']}. Give it its own config.")
+        raise InputError(f"{subject} has the rank {rank}, but its config says {config['r']!r}. Give it its own config.")
     if config and alphas and (config.get("use_rslora") or {config.get("lora_alpha")} != alphas):
         raise InputError(f"{subject} has one scale in its alpha tensors, and another in its config. Remove one.")
     is_from_peft = any(name.startswith(FORMS["peft"].prefix) for name in tensors_in(weights))
