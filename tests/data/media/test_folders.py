@@ -103,6 +103,14 @@ def test_an_eval_path_inside_the_data_is_not_trained_on():
     assert [example.caption for example in found.validation] == ["of checks/b.png"]
 
 
+def test_a_copy_of_a_held_out_file_is_not_trained_on():
+    photos("a.png", "b.png")
+    Path("checks").mkdir()
+    for ending in ("png", "txt"):
+        Path(f"checks/copy.{ending}").write_bytes(Path(f"media/b.{ending}").read_bytes())
+    assert [example.caption for example in surveyed("media", held_out={"path": "checks"}).train] == ["of a.png"]
+
+
 def test_a_manifests_splits_are_kept_apart():
     photos("a.png", "b.png", "c.png", captioned=False)
     Path("media/m.csv").write_text("path,text,split\na.png,one,train\nb.png,two,validation\nc.png,three,\n")

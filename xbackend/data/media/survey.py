@@ -3,13 +3,14 @@
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xbackend.data import builtin
 from xbackend.data.cache import cache_folder, name_of
 from xbackend.data.media.buckets import Buckets, Example, Unusable, enlargement
+from xbackend.data.media.decode import Probe
 from xbackend.data.media.generated import write_generated
 from xbackend.data.media.index import probe_files
 from xbackend.data.media.listing import Lister
@@ -147,16 +148,16 @@ def survey(file: JobFile, rules: MediaRules) -> Survey:
         for row in rows("data.path", entry.path, data.captions, data.images, has_repeats=bool(entry.repeats))
     ]
     held_out = rows("eval.path", job.eval.path, job.eval.captions) if job.eval.path else []
-    listed = _without(listed, held_out)
-    every_row = [*listed, *held_out]
-    readable = [row for row in every_row if not row.problem]
+    readable = [row for row in (*listed, *held_out) if not row.problem]
     names = [name for row in readable for name in (row.file, row.image if rules.needs_image else None) if name]
-    accounted_for = {*names, *(row.file for row in every_row), *lister.texts_read}
+    accounted_for = {*names, *(row.file for row in (*listed, *held_out)), *lister.texts_read}
     lister.left_out.forget(accounted_for | set(map(os.path.normpath, accounted_for)))
     for line in lister.left_out.lines():
         note(line)
     memory = _probes_file(cache, [file.path(entry.path) for entry in data.path])
     probes = probe_files(dict.fromkeys(names), memory, job.prepare.file_timeout_seconds)
+    listed = _without(listed, held_out, probes)
+    every_row = [*listed, *held_out]
     buckets, skipped = Buckets(data, rules), []
 
     def examples(part: Sequence[Row]) -> Iterator[tuple[Example, int]]:
@@ -194,18 +195,18 @@ def survey(file: JobFile, rules: MediaRules) -> Survey:
     return found
 
 
-def _without(train: list[Row], held_out: list[Row]) -> list[Row]:
+def _without(train: list[Row], held_out: list[Row], probes: Mapping[str, Probe]) -> list[Row]:
     """The rows that share no frame with a held-out one. A job that validates on all its training data keeps it."""
     if not held_out:
         return train
     spans = defaultdict(list)
     for row in held_out:
         if not row.problem:
-            spans[_real_path(row)].append(row.span)
+            spans[_content(row, probes)].append(row.span)
     kept = []
     shared = Tally()
     for row in train:
-        if any(_overlap(row.span, span) for span in spans.get(_real_path(row), ())):
+        if any(_overlap(row.span, span) for span in spans.get(_content(row, probes), ())):
             shared.add("{} of data.path are in eval.path too, and are not trained on", row.file)
         else:
             kept.append(row)
@@ -216,9 +217,10 @@ def _without(train: list[Row], held_out: list[Row]) -> list[Row]:
     return kept
 
 
-def _real_path(row: Row) -> str:
-    """A name with a NUL in it is no file's, which probing reports."""
-    return row.file if "\0" in row.file else os.path.realpath(row.file)
+def _content(row: Row, probes: Mapping[str, Probe]) -> str:
+    """The same for every link to a file and every copy of it. A file that cannot be decoded has only its name."""
+    probe = probes.get(row.file)
+    return probe.digest if probe and probe.digest else row.file
 
 
 def _overlap(one: tuple[int, int | None], other: tuple[int, int | None]) -> bool:
