@@ -8,8 +8,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.runs import train
+from tests.dialects.scripts import PIPE
 from tests.jobs import column
 from xbackend.checkpoint.carried import with_carried_settings
+from xbackend.cli.options import load_job
 from xbackend.job.file import open_job
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -87,3 +89,19 @@ def test_a_stated_key_takes_the_place_of_an_earlier_default():
 def test_a_branch_onto_other_data_has_todays_defaults():
     copy_fixture("v1-released-diffusion")
     assert carried_job("output.dir=branch", "checkpoint.start_from=run", "data.path=other").data.sizes is None
+
+
+def test_an_imported_job_keeps_what_its_run_had_where_the_trainer_implies_otherwise():
+    copy_fixture("v1-released-diffusion")
+    Path("run.toml").write_text(PIPE.replace("'flux'", "'wan'").replace("diffusers_path", "ckpt_path"))
+    Path("dataset.toml").write_text("resolutions = [64]\n[[directory]]\npath = 'clips'\n")
+    fresh = load_job("run.toml", ["output.dir=run"])
+    job = fresh.job
+    assert (job.data.subfolders, job.prepare.vae_tiling, job.diffusion.posterior) == (
+        False,
+        False,
+        "mean",
+    )
+    job = with_carried_settings(fresh)[0].job
+    assert (job.data.subfolders, job.prepare.vae_tiling, job.diffusion.posterior) == (True, True, "sample")
+    assert job.data.resolutions == [64]

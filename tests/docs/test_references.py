@@ -14,7 +14,20 @@ from xbackend.planner.hardware import named_hardware
 
 KEYS = known_keys(Job)
 #: Flags that a page gives alone, and that belong to another program.
-OTHERS_FLAGS = {"--gres", "--mm-model", "--mm-data", "--results", "--tiny"}
+OTHERS_FLAGS = {
+    "--gres",
+    "--mm-model",
+    "--mm-data",
+    "--results",
+    "--tiny",
+    "--train_fps",
+    "--input_dir",
+    "--join",
+    "--token",
+    "--api-key",
+    "--tokenizer",
+    "--id_token",
+}
 #: Spans that look like a job's key, and are something else.
 NOT_KEYS = {"optimizer.exp_avg.NAME", "optimizer.exp_avg_sq.NAME", "ema.NAME"}
 _FILE = re.compile(r".*\.(json|jsonl|toml|py|mp4|png|partial|html|txt|safetensors)")

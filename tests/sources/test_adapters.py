@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from dataclasses import replace
 
 import peft
 import pytest
@@ -40,7 +41,7 @@ def by_peft():
 def test_an_adapter_that_rewrites_its_base_is_refused(xb, start):
     save_adapter(init_lora_weights=start)
     assert f'it has init_lora_weights = "{start}"' in checked(xb)
-    assert resolve_model(job_file(), format_1=True).lora.rank == 2
+    assert resolve_model(replace(job_file(), began_in_format_1=True)).lora.rank == 2
 
 
 @pytest.mark.parametrize(

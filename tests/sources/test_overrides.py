@@ -1,6 +1,7 @@
 """An override applies in either of transformers' spellings and keeps what it does not name, or is refused."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -140,8 +141,8 @@ def test_both_spellings_of_a_config_are_the_same_model_on_resume():
 def test_a_run_from_format_1_keeps_the_config_that_it_began_with():
     save_model(rope_parameters=PLAIN)
     with collected_notes() as notes:
-        resolve_model(job_file(), format_1=True)
-        config = resolve_model(job_file("model.config.rope_theta=5e6"), format_1=True).config
+        resolve_model(replace(job_file(), began_in_format_1=True))
+        config = resolve_model(replace(job_file("model.config.rope_theta=5e6"), began_in_format_1=True)).config
     (warning,) = notes
     assert '"rope_theta": 5000000.0' in warning
     assert AutoConfig.for_model(**config).rope_parameters == PLAIN

@@ -1,6 +1,7 @@
 """A folder means what `from_pretrained` makes of it, and each of its tensors is used or reported."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -247,6 +248,6 @@ def test_a_run_from_format_1_keeps_its_tied_head_and_takes_no_adapter():
     save_adapter("base", init_lora_weights="pissa")
     with pytest.raises(InputError, match="pissa"):
         resolve_model(job_file())
-    model = resolve_model(job_file(), format_1=True)
+    model = resolve_model(replace(job_file(), began_in_format_1=True))
     assert model.config["tie_word_embeddings"]
     assert model.merged_adapter is None

@@ -9,6 +9,7 @@ from xbackend.checkpoint.manifest import Carried, Checkpoint, read_checkpoint
 from xbackend.checkpoint.migration import carried_by
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
+from xbackend.job.overrides import dotted
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.training.folder import RunFolder
@@ -23,14 +24,14 @@ def with_carried_settings(file: JobFile) -> tuple[JobFile, Carried]:
     checkpoint = _checkpoint_to_go_on_from(file)
     if checkpoint is None:
         return file, carried
-    earlier = carried_by(checkpoint.manifest)
+    earlier = carried_by(checkpoint.manifest, file)
     carried.began_in_format_1 = earlier.began_in_format_1
-    carried.defaults = {key: value for key, value in earlier.defaults.items() if not _settles(file.job, key)}
+    carried.defaults = {key: value for key, value in earlier.defaults.items() if not _is_users_choice(file, key)}
     if _is_branch_onto_other_data(file, checkpoint):
         carried.defaults = {key: value for key, value in carried.defaults.items() if not _is_about_data(key)}
     job = _with_defaults(file.job, carried)
     job = _with_global_batch(job, checkpoint, earlier)
-    return replace(file, job=job), carried
+    return replace(file, job=job, began_in_format_1=carried.began_in_format_1), carried
 
 
 def _checkpoint_to_go_on_from(file: JobFile) -> Checkpoint | None:
@@ -51,9 +52,10 @@ def _checkpoint_to_go_on_from(file: JobFile) -> Checkpoint | None:
         return None
 
 
-def _settles(job: Job, key: str) -> bool:
-    """Whether the job states `key`, or another key that takes its place."""
-    return any(job.states(name) for name in (key, *_REPLACED_BY.get(key, ())))
+def _is_users_choice(file: JobFile, key: str) -> bool:
+    """Whether the user states `key`, or another key that takes its place."""
+    stated = dotted(file.job.model_dump(exclude_unset=True)).keys() - file.implied
+    return any(name in stated for name in (key, *_REPLACED_BY.get(key, ())))
 
 
 def _is_branch_onto_other_data(file: JobFile, checkpoint: Checkpoint) -> bool:
@@ -69,13 +71,26 @@ def _is_about_data(key: str) -> bool:
 
 
 def _with_defaults(job: Job, carried: Carried) -> Job:
+    if not carried.defaults:
+        return job
+    tables = job.model_dump(exclude_unset=True, exclude_none=True)
+    listed = []
     for key, value in carried.defaults.items():
-        table, name = key.split(".")
-        job = job.with_values(**{table: {name: value}})
-    if carried.defaults:
-        listed = ", ".join(f"{key} = {json.dumps(value)}" for key, value in carried.defaults.items())
-        note(f"keeping the defaults that the run began with: {listed}")
-    return job
+        *parents, name = key.split(".")
+        table = tables
+        for parent in parents:
+            table = table.setdefault(parent, {})
+        if value is None:
+            table.pop(name, None)
+            listed.append(f"no {key}")
+        else:
+            table[name] = value
+            listed.append(f"{key} = {json.dumps(value)}")
+    note(f"keeping the defaults that the run began with: {', '.join(listed)}")
+    # Only the changed tables are taken, so that the keys that are "auto" stay so.
+    changed = Job.model_validate(tables)
+    names = {key.partition(".")[0] for key in carried.defaults}
+    return job.model_copy(update={name: getattr(changed, name) for name in names})
 
 
 def _with_global_batch(job: Job, checkpoint: Checkpoint, earlier: Carried) -> Job:

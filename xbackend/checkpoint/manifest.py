@@ -93,7 +93,7 @@ class Carried(BaseModel):
 
     #: `train.accumulation_steps` as the job stated it, if it did.
     accumulation_steps: int | None = None
-    #: By dotted key, the values that the run began with by default, and that are no longer the defaults.
+    #: By dotted key, the defaults that the run began with and that have since changed. None leaves a key out.
     defaults: dict[str, JsonValue] = {}
     #: The run began in format 1, and goes on as the model that its release made of the source.
     began_in_format_1: bool = False

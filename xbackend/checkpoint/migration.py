@@ -3,17 +3,31 @@
 from pydantic import JsonValue
 
 from xbackend.checkpoint.manifest import Carried, Manifest
+from xbackend.job.file import JobFile
 from xbackend.job.optimizer import ADAMWS
+from xbackend.job.overrides import dotted
 from xbackend.spec.media import MediaRules
 
+#: How the keys begin that decide what is learned. The rest are about where and how fast.
+_TRAINING_KEYS = (
+    "data.",
+    "prepare.",
+    "diffusion.",
+    "optimizer.",
+    "schedule.",
+    "lora.targets",
+    "model.config.",
+    "train.master_weights",
+)
 
-def carried_by(manifest: Manifest) -> Carried:
-    """What a checkpoint of any format hands on to the run that resumes it."""
+
+def carried_by(manifest: Manifest, file: JobFile) -> Carried:
+    """What a checkpoint of any format hands on to the job that resumes it."""
     if manifest.format_version > 1:
         return manifest.carried
     return Carried(
         accumulation_steps=_accumulation_steps(manifest),
-        defaults=_defaults_of_format_1(manifest),
+        defaults=_importers_defaults(manifest, file) | _defaults_of_format_1(manifest),
         began_in_format_1=True,
     )
 
@@ -26,6 +40,14 @@ def _accumulation_steps(manifest: Manifest) -> int:
     devices = cluster["nodes"] * cluster["devices_per_node"]
     replicas = devices // (parallel["tp"] * parallel["pp"] * parallel["cp"])
     return int(train["global_batch_size"] // (train["micro_batch_size"] * replicas))
+
+
+def _importers_defaults(manifest: Manifest, file: JobFile) -> dict[str, JsonValue]:
+    """The run's own values where today's importer implies others. None is for a key that the run left out."""
+    before = dotted(manifest.job)
+    now = dotted(file.job.model_dump(mode="json"))
+    keys = [key for key in sorted(file.implied) if key.startswith(_TRAINING_KEYS)]
+    return {key: before.get(key) for key in keys if before.get(key) != now.get(key)}
 
 
 def _defaults_of_format_1(manifest: Manifest) -> dict[str, JsonValue]:

@@ -48,7 +48,13 @@ def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, Any])
     places = {key: known.origin.place for key, known in draft.values.items() if known.origin.place}
     overrides = [text for text in overrides if not text.startswith(_FLAGS)]
     job = validate_job(tables_of(draft, to_run=True), overrides, options, lambda key: str(places.get(key, draft.place)))
-    return JobFile(job, Path(draft.place.file).stem, draft.root, places=places | not_in_file(overrides, options))
+    return JobFile(
+        job,
+        Path(draft.place.file).stem,
+        draft.root,
+        places=places | not_in_file(overrides, options),
+        implied=implied_keys(draft, overrides, options),
+    )
 
 
 def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, Any]) -> frozenset[str]:
@@ -58,8 +64,6 @@ def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, A
     implied = {key for key, known in draft.values.items() if known.origin.kind == "default" or key in _RULES}
     if draft.get("optimizer.name") != "adam":
         implied.discard("optimizer.name")  # Plain Adam alone has been imported as another optimizer.
-    if "data.path" in draft.values and draft.values["data.path"].origin.kind == "derived":
-        implied.add("data.path")
     return frozenset(implied - {*_LENGTH_AND_BATCH, *not_in_file(overrides, options)})
 
 

@@ -43,6 +43,10 @@ class JobFile:
     rendered: Job | None = None
     #: Where each key is written. One that an option has set has none.
     places: Mapping[str, Place | None] = field(default_factory=dict)
+    #: The keys that an importer states for its trainer, and that the user's own file does not.
+    implied: frozenset[str] = frozenset()
+    #: The job goes on with a run that began in checkpoint format 1, as the model that it began as.
+    began_in_format_1: bool = False
 
     def place_of(self, key: str) -> Place | None:
         while key and key not in self.places:

@@ -36,8 +36,8 @@ class LoraSettings:
         return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
 
-def resolve_lora(file: JobFile, format_1: bool = False) -> LoraSettings | None:
-    """`format_1` is for a run that began in checkpoint format 1, which took any adapter for a plain one."""
+def resolve_lora(file: JobFile) -> LoraSettings | None:
+    """A run that began in checkpoint format 1 takes any adapter for a plain one, as it did then."""
     table = file.job.lora
     if table is None:
         return None
@@ -49,7 +49,7 @@ def resolve_lora(file: JobFile, format_1: bool = False) -> LoraSettings | None:
     path = fetch("lora.adapter", location, PEFT_CONFIG, *names)
     for weights in (path, *(path / name for name in names)):
         if weights.is_file():
-            return continued(table, read_adapter("lora.adapter", weights, format_1))
+            return continued(table, read_adapter("lora.adapter", weights, file.began_in_format_1))
     raise InputError(
         f"lora.adapter: {path} is no safetensors file, and has no {' or '.join(names[:2])}. "
         "Name what `xb export`, PEFT or diffusers wrote."

@@ -56,18 +56,15 @@ class ResolvedModel:
         return self.family.sizes(self.config)
 
 
-def resolve_model(file: JobFile, format_1: bool = False) -> ResolvedModel:
-    """The job's model. A hub model's config is downloaded if need be, but not its weights.
-
-    `format_1` is for a run that began in that checkpoint format. It goes on as the model that it began as.
-    """
-    model = _resolve(file, download=True, format_1=format_1)
+def resolve_model(file: JobFile) -> ResolvedModel:
+    """The job's model. A hub model's config is downloaded if need be, but not its weights."""
+    model = _resolve(file, download=True)
     assert model is not None
-    lora = resolve_lora(file, format_1)
+    lora = resolve_lora(file)
     if lora and lora.adapter:
         require_fitting_base(lora.adapter, model.location or file.job.model.source or "model.config", model.sizes)
     model = replace(model, lora=lora)
-    if format_1:
+    if model.format_1:
         _warn_of_older_reading(file, model)
         return model
     weights = weights_on_this_machine(model)
@@ -78,7 +75,7 @@ def _warn_of_older_reading(file: JobFile, begun: ResolvedModel) -> None:
     """Say so where a new run of the same job would be another model, or none."""
     start = "warning: the run goes on with the model that an earlier release made of its source. A new run would"
     try:
-        new = resolve_model(file)
+        new = resolve_model(replace(file, began_in_format_1=False))
     except InputError as error:
         note(f"{start} be refused: {error}")
         return
@@ -181,7 +178,7 @@ def fetch_weights(family: FamilySpec, location: str) -> Path:
     return fetch("model.source", location, *patterns)
 
 
-def _resolve(file: JobFile, download: bool, format_1: bool = False) -> ResolvedModel | None:
+def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
     table = file.job.model
     named = family_spec(table.family) if table.family else None
     specs = [spec for spec in ([named] if named else family_specs()) if isinstance(spec, MediaSpec)]
@@ -226,7 +223,7 @@ def _resolve(file: JobFile, download: bool, format_1: bool = False) -> ResolvedM
         )
     pretrained = location is not None and table.init != "random"
     require_model_limits(base, f"the config of {table.source}")
-    if format_1:
+    if file.began_in_format_1:
         config = family.merge_as_format_1(base, table.config)
     else:
         config = family.merge(family.read_config(base), table.config)
@@ -239,7 +236,7 @@ def _resolve(file: JobFile, download: bool, format_1: bool = False) -> ResolvedM
         components=components,
         objective=file.job.diffusion,
         overrides=table.config,
-        format_1=format_1,
+        format_1=file.began_in_format_1,
     )
 
 

@@ -5,7 +5,6 @@ import os
 from dataclasses import replace
 
 from xbackend.checkpoint.carried import with_carried_settings
-from xbackend.checkpoint.manifest import Carried
 from xbackend.errors import InputError
 from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile
@@ -30,12 +29,11 @@ def check_job(file: JobFile, report: Report, spec: BackendSpec | None) -> None:
     """What is unsettled has been reported, and is not looked for. `spec` is the platform to run on, if one is known."""
     report.file, model, standing = file, None, {key for key, reason in file.job.unsettled.items() if reason}
     os.environ.update(file.job.env)  # It may say where the caches are.
-    carried = Carried()
     with report.step():
-        file, carried = with_carried_settings(file)
+        file, _ = with_carried_settings(file)
     if not standing & {"model.source", "model.family"}:
         with report.step():
-            model = resolve_model(file, format_1=carried.began_in_format_1)
+            model = resolve_model(file)
     if model:
         check_weights(model, report)
         if isinstance(model.family, MediaSpec) and file.job.export and file.job.export.format == "comfyui":

@@ -17,8 +17,8 @@ from xbackend.spec.backend import BackendSpec
 def prepare(file: JobFile, spec: BackendSpec, emulate: bool, devices: int | None) -> list[str]:
     """Returns the lines to print. Under a launcher, only the first rank has any."""
     os.environ.update(file.job.env)  # It may say where the caches are.
-    file, carried = with_carried_settings(file)
-    model = resolve_model(file, format_1=carried.began_in_format_1)
+    file, _ = with_carried_settings(file)
+    model = resolve_model(file)
     if (rules := model.sizes.media) is None:
         return prepare_tokens(file, model).describe(file.job)
     if problems := list(media_problems(file.job, model.sizes)):

@@ -58,7 +58,7 @@ def train(
             raise InputError("workers that a launcher started must share a folder to rehearse in. Give --output.")
         output = output or tempfile.mkdtemp(prefix="xb-rehearsal-")
         file = replace(file, job=file.job.with_values(output={"dir": output}, data={"cache": f"{output}/cache"}))
-    model = resolve_model(file, format_1=carried.began_in_format_1)
+    model = resolve_model(file)
     file = replace(file, job=settle_layout(file.job, model.sizes, machine.available))
     is_first = machine.placement is None or machine.placement.rank == 0
     if is_first and not (rehearse or emulate):
