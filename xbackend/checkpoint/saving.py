@@ -34,8 +34,8 @@ from xbackend.launch.plan import RunPlan
 from xbackend.messages import note
 from xbackend.pieces import Piece
 from xbackend.pinned import host_bytes, host_tensors
-from xbackend.training.agreement import highest
 from xbackend.training.long_work import LongWork
+from xbackend.training.votes import highest
 
 #: From one checkpoint to the next, where the job does not state `checkpoint.every_minutes`.
 DEFAULT_MINUTES = 30.0

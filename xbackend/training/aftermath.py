@@ -16,10 +16,10 @@ from xbackend.faults.watch import Watch
 from xbackend.job.schema import Export
 from xbackend.launch.plan import RunPlan
 from xbackend.messages import note
-from xbackend.training.agreement import highest
 from xbackend.training.cadence import Recurring, is_due
 from xbackend.training.folder import result_folder
 from xbackend.training.long_work import LongWork
+from xbackend.training.votes import highest
 
 
 class Aftermath:

@@ -1,10 +1,9 @@
 """What the ranks must agree on before they train: the folder, the data, and a checkpoint that is whole."""
 
+import functools
 import secrets
 import time
 from pathlib import Path
-
-import torch
 
 from xbackend.backend import Backend
 from xbackend.checkpoint.checksums import first_mismatch
@@ -12,14 +11,10 @@ from xbackend.checkpoint.manifest import altered
 from xbackend.errors import InputError
 from xbackend.launch.plan import RunPlan, plan_again
 from xbackend.seeds import derive_seed
+from xbackend.training.long_work import LongWork
+from xbackend.training.votes import highest
 
 _SHARING_SECONDS = 10
-
-
-def highest(backend: Backend, *numbers: int) -> list[int]:
-    """Each number's largest value on any rank."""
-    values: list[int] = backend.all_reduce(backend.to_device(torch.tensor(list(map(int, numbers)))), "max").tolist()
-    return values
 
 
 def require_one_folder(folder: Path, backend: Backend) -> None:
@@ -44,7 +39,7 @@ def require_one_folder(folder: Path, backend: Backend) -> None:
         )
 
 
-def agreed_start(plan: RunPlan, backend: Backend) -> RunPlan:
+def agreed_start(plan: RunPlan, backend: Backend, long_work: LongWork) -> RunPlan:
     """The plan, or one from an earlier checkpoint if its own is damaged. The ranks share out the reading."""
     while True:
         _require_one_start(plan, backend)
@@ -52,7 +47,8 @@ def agreed_start(plan: RunPlan, backend: Backend) -> RunPlan:
             return plan
         folder, checksums = plan.resume.folder, plan.resume.manifest.checksums
         names = sorted(checksums)
-        own = first_mismatch(folder, checksums, names[backend.rank :: backend.world_size])
+        share = names[backend.rank :: backend.world_size]
+        own = long_work.run(functools.partial(first_mismatch, folder, checksums, share))
         (found,) = highest(backend, names.index(own) if own else -1)
         if found < 0:
             return plan

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from xbackend.backend import Backend
 from xbackend.faults.watch import Watch
-from xbackend.training.agreement import highest
+from xbackend.training.votes import highest
 
 T = TypeVar("T")
 _CALLS_PER_TIMEOUT = 5

@@ -14,13 +14,13 @@ from xbackend.data.samples import Dataset, Splits
 from xbackend.engines.base import Engine, MicroBatch
 from xbackend.family import Family
 from xbackend.job.schema import Job
-from xbackend.training.agreement import highest
 from xbackend.training.batches import micro_batches, prefetched
 from xbackend.training.cadence import is_due
 from xbackend.training.finite import FiniteGuard
 from xbackend.training.metrics import Metrics
 from xbackend.training.profile import Profiler
 from xbackend.training.schedule import learning_rate, with_decay_in_steps
+from xbackend.training.votes import highest
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from xbackend.launch.ranks import Placement
 from xbackend.messages import note
 from xbackend.spec.registry import backend_spec
 from xbackend.training.aftermath import Aftermath, is_owed
-from xbackend.training.agreement import agreed_start, highest, require_one_folder
+from xbackend.training.agreement import agreed_start, require_one_folder
 from xbackend.training.events import record_event
 from xbackend.training.finite import FiniteGuard
 from xbackend.training.long_work import LongWork
@@ -23,6 +23,7 @@ from xbackend.training.peak import peak_flops
 from xbackend.training.profile import Profiler
 from xbackend.training.reporting import reporting
 from xbackend.training.setup import fill_start, load_data, load_engine, load_family
+from xbackend.training.votes import highest
 
 
 def run_worker(placement: Placement, plan: RunPlan) -> Ending:
@@ -32,7 +33,7 @@ def run_worker(placement: Placement, plan: RunPlan) -> Ending:
         # From here on the folder is known to be this run's, since rank 0 has claimed it.
         require_one_folder(folder.path, backend)
         with Watch(folder.ranks, placement, job.backend.timeout_seconds, functools.partial(abandon, folder)) as watch:
-            plan = agreed_start(plan, backend)
+            plan = agreed_start(plan, backend, LongWork(backend, watch))
             if plan.start.step >= plan.steps and not any(highest(backend, is_owed(plan))):
                 return Ending(plan.start.step, _nothing_to_train(plan), is_event=False)
             return _train(plan, backend, watch)
