@@ -102,11 +102,9 @@ def note(shell: Shell, call: Call) -> None:
         written=_written_files(state),
     )
     script.commands.append(command)
-    if runs_python(call):
-        script.written |= command.written
-        if state.folder.certainty == "unknown":
-            message = f"the folder of this launch is known only when it runs. Its paths are taken from {command.folder}"
-            script.findings.append(Finding("warning", message, call.place, "give the paths in full"))
+    if runs_python(call) and state.folder.certainty == "unknown":
+        message = f"the folder of this launch is known only when it runs. Its paths are taken from `{command.folder}`"
+        script.findings.append(Finding("warning", message, call.place, "give the paths in full"))
 
 
 def _written_files(state: State) -> dict[str, Text]:

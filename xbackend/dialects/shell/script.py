@@ -28,7 +28,5 @@ class Script:
     #: At its end.
     variables: dict[str, Text] = field(default_factory=dict)
     never_used: list[str] = field(default_factory=list)
-    #: What `Command.written` holds for any of its commands. A file that differs between them is as the last saw it.
-    written: dict[str, Text] = field(default_factory=dict)
     #: Whether a file that it sources is missing.
     is_incomplete: bool = False

@@ -53,7 +53,8 @@ def getopts(shell: Shell, call: Call) -> Status:
         for changed in (name, "OPTARG", "OPTIND"):
             store.forget(shell.state, changed, unknown.as_piece(f"${changed}", place))
         return None
-    assign(shell, Binding(name, place, Text.of(found.letter or "?", place)))
+    if not assign(shell, Binding(name, place, Text.of(found.letter or "?", place))):
+        raise Unknown
     if found.value is None:
         store.put(shell.state, "OPTARG", Variable(), place)
     else:
