@@ -96,7 +96,7 @@ GRAMMAR = {
             "shift",
             "getopts ab: «name»",
         ),
-        *("echo «words» > f", "echo «name»=«digit» > g; . ./g", "«name»=${BASH_REMATCH[1]}", "launch «words»"),
+        *("echo «words» > f", "echo «name»=«digit» > g; . ./g", "«name»=${BASH_REMATCH[1]}", "launch train.py «words»"),
     ],
     "jump": ["break", "continue", "return «digit»"],
     "statement": [

@@ -87,7 +87,7 @@ def exported_variables(state: State) -> dict[str, Text]:
 
 def note(shell: Shell, call: Call) -> None:
     """Adds it to the script's commands."""
-    if shell.context.in_substitution:
+    if shell.context.in_substitution and not runs_python(call):
         return
     state = shell.state
     script = shell.reading.script

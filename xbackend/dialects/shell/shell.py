@@ -47,7 +47,7 @@ class Context:
     #: Where a failure is expected, so that `set -e` does not apply.
     in_condition: bool = False
     in_trap: bool = False
-    #: Commands whose output becomes a word are no launches.
+    #: A command whose output becomes a word is no launch, unless it names a Python program.
     in_substitution: bool = False
     piped_into: str | None = None
     #: The words before the shell that is being read, such as srun's.
