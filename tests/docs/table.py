@@ -102,6 +102,7 @@ TABLE = {
     "python -m benchmarks.startup": Run("--tiny --pairs 1", shows="start-up", slow=True),
     "python -m benchmarks.scaling": Run("--tiny", shows="mesh: ", slow=True),
     "python -m benchmarks.indexing": Run("--tiny", shows="again: ", slow=True),
+    "python -m benchmarks.corpus": Run("--tiny", shows="one document of ", slow=True),
     "python -m benchmarks.checkpoint_memory": Run("--tiny", shows="an export", slow=True),
     "python -m benchmarks.finetune bible.txt --steps 20": Run(
         files={
