@@ -54,6 +54,7 @@ def _defaults_of_format_1(manifest: Manifest) -> dict[str, JsonValue]:
     """The value that now says each default of format 1, for the keys that the run left at theirs."""
     rules = manifest.model.resolved().sizes.media
     defaults = _media_defaults(manifest, rules) if rules else _text_defaults()
+    defaults["data.file_rules"] = 1
     if manifest.job["optimizer"]["name"] not in ADAMWS:
         defaults["optimizer.separate_embeddings"] = False
     return defaults
@@ -65,7 +66,7 @@ def _text_defaults() -> dict[str, JsonValue]:
 
 def _media_defaults(manifest: Manifest, rules: MediaRules) -> dict[str, JsonValue]:
     data = manifest.job["data"]
-    defaults: dict[str, JsonValue] = {"data.folder_repeats": False}
+    defaults: dict[str, JsonValue] = {"data.folder_repeats": False, "data.last_batch": "fill"}
     if data["fps"] is None:
         defaults["data.fps"] = "source"
     if data["resolutions"] and not data["aspect_ratios"]:

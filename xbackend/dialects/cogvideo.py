@@ -122,6 +122,7 @@ def _data(flags: Settings, draft: Draft, is_old: bool, crops: bool) -> None:
     draft.put("data.clip_mode", usual("spread"))
     draft.put("data.fps", usual("source", "upstream takes no account of a video's rate"))
     draft.put("data.folder_repeats", usual(False))
+    draft.put("data.last_batch", usual("fill", "upstream ends an epoch with an update on the samples that are left"))
     shortens = is_old and not flags.has("frame-buckets", "height-buckets")
     draft.put("data.short_clips", usual("shorten" if shortens else "pad"))
     if flags.has("frame-buckets", "height-buckets"):

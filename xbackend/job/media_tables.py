@@ -25,6 +25,8 @@ def _checked_bucket(text: str) -> str:
 Size = Annotated[str, AfterValidator(_checked_size)]
 Bucket = Annotated[str, AfterValidator(_checked_bucket)]
 FrameRate = Annotated[float, Field(gt=0, le=1000)]
+#: What becomes of the samples of a bucket that fill no whole batch in an epoch.
+LastBatch = Literal["carry", "fill", "drop"]
 
 
 def width_and_height(size: str) -> tuple[int, int]:
@@ -56,6 +58,7 @@ class MediaData(Table):
     resolutions: Annotated[list[Count], Field(min_length=1)] | None = None
     aspect_ratios: Annotated[list[Annotated[float, Field(ge=0.01, le=100)]], Field(min_length=1)] | None = None
     fit: Literal["crop", "stretch"] = "crop"
+    last_batch: LastBatch = "carry"
 
     frames: Annotated[list[Count], Field(min_length=1)] | None = None
     fps: FrameRate | Literal["source"] | None = None

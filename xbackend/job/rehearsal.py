@@ -113,6 +113,7 @@ def _with_toy_media(job: Job, rules: MediaRules) -> Job:
             "skip_frames": 0,
             "short_clips": "pad",
             "repeats": 1,
+            "last_batch": "fill",  # So that the few updates meet every bucket.
             "caption_tokens": max(TOY_CAPTION_TOKENS, cp),
         },
         sample={

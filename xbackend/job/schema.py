@@ -45,6 +45,9 @@ class Data(MediaData):
     path: Annotated[list[WeightedPath], Field(min_length=1)] | None = None
     seq_len: Count = 512
     split: Annotated[list[NonNegative], Field(min_length=1, max_length=3)] = Field(default_factory=lambda: [1.0])
+    named_splits: bool = True
+    #: 1 chooses files by their endings alone, as the runs of checkpoint format 1 did.
+    file_rules: Annotated[int, Field(ge=1, le=2)] = 2
     shuffle: bool = True
     tokenizer: Text | None = None
     text_key: Text = "text"

@@ -12,7 +12,7 @@ from xbackend.data.media.buckets import Clip, Example
 from xbackend.data.media.cache import MediaCache, open_cache, read_entry
 from xbackend.data.media.decode import probe, reason
 from xbackend.data.media.generated import write_generated
-from xbackend.data.media.order import BucketEpochs, FixedNoise
+from xbackend.data.media.order import BucketEpochs, FixedNoise, never_drawn
 from xbackend.data.media.survey import Survey, survey
 from xbackend.data.samples import Splits, Values
 from xbackend.errors import InputError
@@ -53,7 +53,10 @@ class EncodedMedia:
         """Of the files and captions, since the encodings differ by rounding between machines."""
         epochs = self._epochs(job)
         first = [epochs.example(position) for position in range(count)]
-        return name_of(len(epochs), [(e.clip.content, e.caption, e.image and e.image.content) for e in first])
+        contents = [(e.clip.content, e.caption, e.image and e.image.content) for e in first]
+        if epochs.carries_over:  # The order depends on the batch, and an epoch's length does not show it.
+            return name_of(len(epochs), contents, job.global_batch_size)
+        return name_of(len(epochs), contents)
 
     def fingerprint(self, job: Job) -> str:
         contents = [(e.clip.content, e.caption, e.image and e.image.content) for e in self.survey.train]
@@ -84,7 +87,10 @@ class EncodedMedia:
 
     def _epochs(self, job: Job) -> BucketEpochs:
         seed = job.train.seed if job.data.shuffle else None
-        return BucketEpochs(self.survey.train, job.global_batch_size, seed, functools.partial(self._load, job))
+        load = functools.partial(self._load, job)
+        return BucketEpochs(
+            self.survey.train, load, batch=job.global_batch_size, seed=seed, last_batch=job.data.last_batch
+        )
 
     def _held_out(self, job: Job) -> list[list[Example]]:
         parts = (self.survey.validation, self.survey.test)
@@ -130,6 +136,17 @@ def sample_images(file: JobFile, rules: MediaRules) -> list[Clip]:
     return [first_frame("sample.images", path, shape, job.prepare.file_timeout_seconds) for path in files]
 
 
+def _report_dropped_buckets(found: Survey, job: Job) -> None:
+    """`xb prepare` may not know the batch."""
+    dropped = never_drawn(found.train, job.train.global_batch_size or 1, job.data.last_batch)
+    if dropped is None:
+        return
+    message, is_most = dropped
+    if is_most:
+        raise InputError(f"{message}.")
+    note(f"warning: {message}")
+
+
 def prepare_media(file: JobFile, model: ResolvedModel, rules: MediaRules) -> EncodedMedia:
     """Find and check the files. The workers encode them."""
     job, found = file.job, survey(file, rules)
@@ -139,6 +156,7 @@ def prepare_media(file: JobFile, model: ResolvedModel, rules: MediaRules) -> Enc
         note(f"{len(found.skipped) - _LISTED:,} more files are skipped: `xb check` lists them all")
     if problem := found.problem(job, rules):
         raise InputError(problem)
+    _report_dropped_buckets(found, job)
     tokens, images = job.data.caption_tokens or rules.caption_tokens, sample_images(file, rules)
     return EncodedMedia(
         found, open_cache(cache_folder(file), job, model, tokens), tokens, images, rules.evaluated_apart
