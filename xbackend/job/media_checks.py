@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from xbackend.job.media_tables import Look, MediaData, width_and_height
 from xbackend.job.schema import Job
 from xbackend.spec.family import ModelSizes
-from xbackend.spec.media import MediaRules, MediaSpec, Shape
+from xbackend.spec.media import MediaRules, MediaSpec, Shape, TextEncoder
 from xbackend.spec.registry import family_spec
 
 #: Width over height. Cameras' and screens' own are among them, and up to 8:1 a crop to the nearest loses under 15%.
@@ -113,6 +113,13 @@ def frame_rate(data: MediaData, rules: MediaRules) -> float | None:
     return float(data.fps or rules.fps)
 
 
+def encoder_tokens(data: MediaData, encoder: TextEncoder, caption_tokens: int) -> int:
+    """The length of captions for one text encoder, where the job's is `caption_tokens`."""
+    if data.llama_tokens and encoder.stock_class.startswith("Llama"):
+        return data.llama_tokens
+    return caption_tokens
+
+
 def sample_rate(look: Look, data: MediaData, rules: MediaRules) -> float:
     """The rate at which a generated video plays."""
     return look.fps or frame_rate(data, rules) or rules.fps
@@ -169,7 +176,9 @@ def media_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     yield from look_problems(sample, rules, "sample.")
     shapes = shape_choices(data, rules)
     shapes += [sample_shape(sample, data, rules)] * bool(sample.prompts)
-    if 0 < (fewest := min(data.caption_tokens or rules.caption_tokens, *map(rules.tokens, shapes))) < job.parallel.cp:
+    caption_tokens = data.caption_tokens or rules.caption_tokens
+    fewest = min(caption_tokens, data.llama_tokens or caption_tokens, *map(rules.tokens, shapes))
+    if 0 < fewest < job.parallel.cp:
         yield f"parallel.cp = {job.parallel.cp} is more than a caption's or a bucket's {fewest} tokens. Lower it."
     if rules.needs_image and len(sample.images) != len(sample.prompts):
         yield (

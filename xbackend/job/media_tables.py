@@ -48,7 +48,10 @@ class MediaData(Table):
     caption_prefix: str = ""
     default_caption: str | None = None
     empty_captions: Literal["missing", "keep"] = "missing"
+    captions_json: Literal["first", "only"] = "first"
+    clean_captions: bool = False
     caption_tokens: Count | None = None
+    llama_tokens: Count | None = None
     repeats: Count = 1
     folder_repeats: bool = True
     folder_manifests: bool = True
@@ -62,6 +65,7 @@ class MediaData(Table):
 
     frames: Annotated[list[Count], Field(min_length=1)] | None = None
     fps: FrameRate | Literal["source"] | None = None
+    fps_mode: Literal["resample", "stride"] = "resample"
     skip_frames: Natural = 0
     clip_mode: Literal["single_beginning", "single_middle", "multiple_overlapping", "spread"] = "single_beginning"
     short_clips: Literal["skip", "pad", "shorten", "spread"] = "skip"

@@ -102,7 +102,9 @@ def _with_toy_media(job: Job, rules: MediaRules) -> Job:
         )
     sizes = [native.size, *[f"{native.width}x{native.height - rules.side_multiple}"] * (not rules.size_is_fixed)]
     frames = sorted({native.frames, max(native.frames - (rules.frame_step or 0), 1)})
-    cleared = dict.fromkeys(("captions", "images", "folder", "file_key", "resolutions", "aspect_ratios"))
+    cleared = dict.fromkeys(
+        ("captions", "images", "folder", "file_key", "resolutions", "aspect_ratios", "llama_tokens")
+    )
     prompts = job.sample.prompts[:2]
     return job.with_values(
         data=cleared

@@ -150,6 +150,10 @@ class Buckets:
         if not rate:
             return _Timeline(count, start=float(first), gap=1.0)
         own_gap = found.seconds / found.frames
+        if self._data.fps_mode == "stride":
+            # Rounded twice, so that a container's rounded timestamps do not decide a tie such as 60 / 24.
+            stride = max(round(round(1 / own_gap / rate, 2)), 1)
+            return _Timeline(math.ceil(count / stride), start=float(first), gap=float(stride))
         gap = 1 / rate
         # A little into each frame, and rounded to the nearest count, since containers round their timestamps.
         start = first * own_gap + min(own_gap, gap) / 4
