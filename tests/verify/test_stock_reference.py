@@ -7,8 +7,10 @@ from pathlib import Path
 import diffusers
 import peft
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
+from tests.checkpoint.runs import train
 from tests.diffusion.conftest import pipelines  # noqa: F401
 from tests.diffusion.pipelines import write_media_job
 from tests.harness import run_with_fault, wrap
@@ -107,6 +109,36 @@ def test_single_files_are_read_without_our_loader(xb, pipelines, monkeypatch):  
     diffusers.FluxPipeline.save_lora_weights("lora", layers, transformer_lora_adapter_metadata=config.to_dict())
     model = {"components": {"transformer": "dit.safetensors"}}
     write_media_job("flux", pipelines, model=model, lora={"adapter": "lora"})
+    assert_passes(verify(xb, "--layers", 2, "--steps", 1))
+    assert_fails_if_misread(xb, monkeypatch, misread_adapter)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", ["diffusers", "comfyui"])
+def test_an_exported_adapter_with_a_folded_scale_is_read_without_our_loader(xb, pipelines, monkeypatch, form):  # noqa: F811
+    lora = {"rank": 3, "alpha": 20, "rslora": True}
+    write_media_job("wan", pipelines, lora=lora, train={"steps": 1}, export={"format": form})
+    train(xb)
+    write_media_job("wan", pipelines, lora={"adapter": "run/exports/step-00000001"})
+    assert_passes(verify(xb, "--layers", 2, "--steps", 1))
+    assert_fails_if_misread(xb, monkeypatch, misread_adapter)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("scale_in", ["tensors", "config"])
+def test_another_trainers_adapter_in_comfyuis_form_is_read_without_our_loader(xb, pipelines, monkeypatch, scale_in):  # noqa: F811
+    transformer = diffusers.FluxTransformer2DModel.from_pretrained(pipelines("flux") / "transformer")
+    config = peft.LoraConfig(r=2, lora_alpha=5, target_modules=["to_q", "to_v"])
+    transformer.add_adapter(config)
+    layers = peft.get_peft_model_state_dict(scattered(transformer))
+    tensors = {f"diffusion_model.{name}": tensor for name, tensor in layers.items()}
+    config.save_pretrained("lora")
+    file = "lora/adapter_model.safetensors"
+    if scale_in == "tensors":
+        file = "lora.safetensors"
+        tensors |= {f"{name.rsplit('.', 2)[0]}.alpha": torch.tensor(5.0) for name in tensors}
+    save_file(tensors, file)
+    write_media_job("flux", pipelines, lora={"adapter": file})
     assert_passes(verify(xb, "--layers", 2, "--steps", 1))
     assert_fails_if_misread(xb, monkeypatch, misread_adapter)
 

@@ -6,9 +6,10 @@ It calls none of the code that reads weights for training, so a source that we m
 import contextlib
 import inspect
 import json
+import re
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,12 @@ import torch
 import transformers
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import nn
 
 from xbackend.errors import InputError
 from xbackend.family import Family, named_tensors
-from xbackend.job.adapters import FOLDED_SCALE
+from xbackend.job.adapters import FOLDED_SCALE, UPSTREAM_NAMES
 from xbackend.job.model import ResolvedModel
 from xbackend.launch.plan import Setup
 from xbackend.messages import note
@@ -33,6 +35,8 @@ from xbackend.training.setup import fill_start
 
 #: What single files put before diffusers' names.
 _FILE_PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "dit.")
+_COMFYUI_PREFIXES = ("diffusion_model.", "transformer.")
+_PEFT_FILE = "adapter_model.safetensors"
 
 
 def starting_model(setup: Setup, family: Family) -> nn.Module:
@@ -155,22 +159,71 @@ def _load_adapter(model: Any, file: Path) -> bool:
     with safe_open(file, framework="pt") as opened:
         keys = list(opened.keys())
         metadata = opened.metadata() or {}
-    # With the scale inside the tensors, a stock loader gives the same model in other coordinates, and other gradients.
-    if FOLDED_SCALE in metadata or any(key.endswith(".alpha") for key in keys):
-        return False
-    if file.name == "adapter_model.safetensors" and all(key.startswith("base_model.model.") for key in keys):
+    has_alphas = any(key.endswith(".alpha") for key in keys)
+    is_from_peft = file.name == _PEFT_FILE and all(key.startswith("base_model.model.") for key in keys)
+    is_from_diffusers = file.name != _PEFT_FILE and all(key.startswith("transformer.") for key in keys)
+    if is_from_peft and not has_alphas:
         peft.PeftModel.from_pretrained(model, file.parent, is_trainable=True, torch_device="cpu")
-    elif hasattr(model, "load_lora_adapter") and all(key.startswith("transformer.") for key in keys):
+    elif not hasattr(model, "load_lora_adapter"):
+        return False
+    elif is_from_diffusers and not has_alphas:
         with _quiet_diffusers():
             model.load_lora_adapter(str(file.parent), weight_name=file.name, adapter_name="default")
+    elif all(key.startswith(_COMFYUI_PREFIXES) for key in keys):
+        _load_comfyui_adapter(model, file, json.loads(metadata.get(UPSTREAM_NAMES, "{}")))
     else:
         return False
+    if FOLDED_SCALE in metadata:
+        _unfold_scale(model, json.loads(metadata[FOLDED_SCALE]))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(".lora_" in name)
     for layer in model.modules():
         if isinstance(layer, LoraLayer):
             layer.lora_dropout["default"] = nn.Identity()
     return True
+
+
+def _load_comfyui_adapter(model: Any, file: Path, layer_names: Mapping[str, str]) -> None:
+    """diffusers loads the halves at the scale 1. A layer's alpha is then its `.alpha` tensor, or that of PEFT's config.
+
+    `layer_names` has diffusers' name for each layer that the file calls otherwise.
+    """
+    halves = {}
+    alphas = {}
+    for key, tensor in load_file(file).items():
+        stored_layer = re.sub(r"\.(lora_[AB]\.weight|alpha)$", "", key)
+        layer = layer_names.get(stored_layer, stored_layer.partition(".")[2])
+        if key.endswith(".alpha"):
+            alphas[layer] = tensor.item()
+        else:
+            halves[f"transformer.{layer}{key.removeprefix(stored_layer)}"] = tensor
+    with _quiet_diffusers():
+        model.load_lora_adapter(halves, adapter_name="default")
+
+    config = peft.LoraConfig.from_pretrained(str(file.parent)) if file.name == _PEFT_FILE else None
+    for name, module in model.named_modules():
+        if not isinstance(module, LoraLayer):
+            continue
+        if isinstance(config, peft.LoraConfig):
+            module.lora_alpha["default"] = config.lora_alpha
+            module.use_rslora["default"] = config.use_rslora
+        if name in alphas:
+            module.lora_alpha["default"] = alphas[name]
+        module.set_scale("default", 1.0)
+
+
+@torch.no_grad()
+def _unfold_scale(model: nn.Module, factors: Mapping[str, float]) -> None:
+    """Move what an export multiplied into each half to the layer's scale, where training has it.
+
+    The model computes what it did as the stock loader made it, and its gradients are those of the trained halves.
+    """
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            for half in ("lora_A", "lora_B"):
+                factor = factors.get(f".{half}.weight", 1.0)
+                getattr(layer, half)["default"].weight.div_(factor)
+                layer.scaling["default"] *= factor
 
 
 @contextlib.contextmanager
