@@ -143,6 +143,10 @@ class Checkpoint:
         return str(self.manifest.job["train"]["precision"])
 
     @property
+    def began_in_format_1(self) -> bool:
+        return self.manifest.format_version == 1 or self.manifest.carried.began_in_format_1
+
+    @property
     def has_average(self) -> bool:
         return self.manifest.job.get("ema") is not None
 
@@ -164,7 +168,7 @@ def record_model(
         family=model.family.name,
         config=dict(model.config),
         location=model.location,
-        fingerprint=fingerprint_of(stored_weights(weights)) if weights else None,
+        fingerprint=fingerprint_of(stored_weights(weights, format_1=model.format_1)) if weights else None,
         seed=seed,
         no_zeros=no_zeros,
         lora=lora,

@@ -1,6 +1,7 @@
 """A checkpoint's model as whole tensors, one at a time, in one process and without any engine."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ class TrainedModel:
         if ema and not checkpoint.has_average:
             raise InputError(f"{checkpoint.folder} has no average: its job had no [ema] table. Leave --ema out.")
         self.record, self._ema = checkpoint.manifest.model, ema
-        self.resolved = self.record.resolved(base)
+        self.resolved = replace(self.record.resolved(base), format_1=checkpoint.began_in_format_1)
         self._stored = StoredTensors(checkpoint.folder)
         self._average = StoredAverage(checkpoint) if needs_averaging(checkpoint) and not ema else None
         self.family = load_family(self.resolved, precision)
@@ -87,7 +88,7 @@ class TrainedModel:
         location = str(self.resolved.location)
         if not Path(location).is_absolute() or Path(location).exists():
             path = fetch_weights(self.resolved.family, location)
-            stored = stored_weights(path)
+            stored = stored_weights(path, format_1=self.resolved.format_1)
             if has_fingerprint(stored, str(self.record.fingerprint)):
                 return path, stored
         raise InputError(

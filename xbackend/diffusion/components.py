@@ -53,7 +53,7 @@ class Components:
         with torch.device("meta"):
             vae = self._family.vae_class.from_config(dict(self._model.config[VAE]))
         try:
-            stored = stored_weights(path)
+            stored = stored_weights(path, format_1=self._model.format_1)
             if with_values:
                 files = sorted({tensor.file for tensor in stored.values()})
                 weights = {name: tensor for file in files for name, tensor in load_file(file).items()}
@@ -107,7 +107,7 @@ class Components:
         path = locate(self._spec, name, self._model.components)
         if tensors:
             note(f"warning: {unused_tensors_warning(path, tensors, f'model.config.{name}')}")
-        unread = unread_files(path)
+        unread = unread_files(path, format_1=self._model.format_1 and name == VAE)
         if name != VAE and (path / PEFT_CONFIG).is_file():
             # transformers applies an adapter that lies beside an encoder.
             unread = [file for file in unread if file.name != FORMS["peft"].file]

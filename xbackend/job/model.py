@@ -15,7 +15,7 @@ from xbackend.job.limits import require_model_limits
 from xbackend.job.lora import LoraSettings, continued, read_adapter, resolve_lora
 from xbackend.job.media_tables import Diffusion
 from xbackend.job.stand_ins import preset_for
-from xbackend.job.stored import stored_weights
+from xbackend.job.stored import stored_weights, unread_files
 from xbackend.messages import note
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, ModelSizes
 from xbackend.spec.media import RANDOM, TRANSFORMER, MediaSpec
@@ -84,6 +84,9 @@ def _warn_of_older_reading(file: JobFile, begun: ResolvedModel) -> None:
     differences = [f"{key} = {json.dumps(value)}" for key, value in now.items() if before.get(key) != value]
     if new.merged_adapter or new.lora != begun.lora:
         differences.append("its adapter applied as PEFT applies it")
+    weights = weights_on_this_machine(new)
+    if weights and unread_files(weights) != unread_files(weights, format_1=True):
+        differences.append(f"the weights that the stock library reads, which are other files of {weights}")
     if differences:
         note(f"{start} have {', '.join(differences)}")
 
@@ -109,7 +112,7 @@ def weights_on_this_machine(model: ResolvedModel) -> Path | None:
             if config is None:
                 return None
             weights = config.parent
-        stored_weights(weights)
+        stored_weights(weights, format_1=model.format_1)
     except InputError:  # Whatever needs the weights says what is wrong with them.
         return None
     return weights

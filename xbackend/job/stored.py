@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 
 #: How transformers and diffusers begin the names of their weights' files.
 TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
+#: A run that began in checkpoint format 1 read the first of these, whatever else the folder had or its config said.
+_FILES_OF_FORMAT_1 = (
+    f"{TRANSFORMERS_STEM}.safetensors",
+    f"{TRANSFORMERS_STEM}.safetensors.index.json",
+    f"{DIFFUSERS_STEM}.safetensors",
+    f"{DIFFUSERS_STEM}.safetensors.index.json",
+)
 #: What stands beside weights that mean something else without it.
 _SCALES = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale(_inv)?|comfy_quant|absmax|SCB|qweight)$")
 #: Per floating-point type of safetensors: how NumPy reads its bytes. It has no bfloat16, so those are read as bits.
@@ -66,22 +73,29 @@ def tensors_in(file: Path) -> dict[str, StoredTensor]:
     return _header(file)[1]
 
 
-def stored_weights(path: Path) -> dict[str, StoredTensor]:
-    """The tensors of a single file, or of a folder that `save_pretrained` wrote."""
-    tensors = _listed_weights(path)
+def stored_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTensor]:
+    """The tensors of a single file, or of a folder that `save_pretrained` wrote.
+
+    `format_1` is for a run that began in that checkpoint format, and goes on with the files that it began with.
+    """
+    tensors = _listed_weights(path, format_1)
     if scale := next(filter(_SCALES.search, tensors), None):
         raise InputError(f"{path} is quantized with scales, such as {scale}. Name weights in bf16, fp16 or fp32.")
     return tensors
 
 
-def _listed_weights(path: Path) -> dict[str, StoredTensor]:
+def _listed_weights(path: Path, format_1: bool) -> dict[str, StoredTensor]:
     if path.is_file():
         return {without_prefix(name): tensor for name, tensor in tensors_in(path).items()}
-    return {name: tensor for file in _weight_files(path) for name, tensor in tensors_in(file).items()}
+    return {name: tensor for file in _weight_files(path, format_1) for name, tensor in tensors_in(file).items()}
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def _weight_files(folder: Path, format_1: bool) -> list[Path]:
     """The files that the folder's own library reads. Saving twice into a folder can leave others behind."""
+    if format_1:
+        for name in _FILES_OF_FORMAT_1:
+            if (folder / name).exists():
+                return _files_of(folder / name)
     config = folder / "config.json"
     named = read_json(config).get("transformers_weights") if config.is_file() else None
     if named:
@@ -116,11 +130,11 @@ def _files_of(entry: Path) -> list[Path]:
         raise InputError(f"{entry} is damaged ({error!r}). Download or copy it again.") from None
 
 
-def unread_files(path: Path) -> list[Path]:
+def unread_files(path: Path, *, format_1: bool = False) -> list[Path]:
     """The safetensors files of a folder that hold none of its `stored_weights`."""
     if path.is_file():
         return []
-    return sorted(set(path.glob("[!.]*.safetensors")) - set(_weight_files(path)))
+    return sorted(set(path.glob("[!.]*.safetensors")) - set(_weight_files(path, format_1)))
 
 
 def have_same_values(first: StoredTensor, second: StoredTensor) -> bool:

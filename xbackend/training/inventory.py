@@ -52,14 +52,14 @@ def source_warnings(model: ResolvedModel, family: Family, weights: Path | None) 
         value = str(change.value).lower()
         warnings.append(f"{weights} is trained with {key} = {value}, as the stock library loads it: {change.reason}")
     warnings += _file_warnings(model, weights)
-    unused = _unused_tensors(family.base, weights)
+    unused = _unused_tensors(family.base, weights, model.format_1)
     if unused:
         warnings.append(unused_tensors_warning(weights, unused, "model.config"))
     return warnings
 
 
 def _file_warnings(model: ResolvedModel, weights: Path) -> Iterator[str]:
-    unread = unread_files(weights)
+    unread = unread_files(weights, format_1=model.format_1)
     own_adapter = weights / FORMS["peft"].file
     applied = model.merged_adapter or model.lora
     if applied and applied.adapter and applied.adapter in unread:
@@ -76,8 +76,8 @@ def _empty_model(family: Family) -> nn.Module:
         return family.build()
 
 
-def _unused_tensors(family: Family, weights: Path) -> list[str]:
-    stored = stored_weights(weights)
+def _unused_tensors(family: Family, weights: Path, format_1: bool) -> list[str]:
+    stored = stored_weights(weights, format_1=format_1)
     empty = _empty_model(family)
     used = set()
     for name, tensor in named_tensors(empty, family).items():

@@ -12,6 +12,7 @@ from xbackend.engines.base import Engine
 from xbackend.errors import InputError
 from xbackend.family import Family
 from xbackend.job.model import ResolvedModel
+from xbackend.job.stored import stored_weights
 from xbackend.launch.plan import Setup
 from xbackend.messages import note
 from xbackend.pieces import Piece
@@ -65,7 +66,7 @@ def fill_start(pieces: Iterable[Piece], setup: Setup, family: Family, report: bo
     elif setup.model.merged_adapter:
         fill_merged(base, family, setup.weights, setup.model.merged_adapter)
     else:
-        fill_pretrained(base, family, setup.weights)
+        fill_pretrained(base, family, setup.weights, stored_weights(setup.weights, format_1=setup.model.format_1))
     if lora and lora.adapter:
         fill_adapter(adapters, lora.adapter, setup.job.model.source)
     else:
