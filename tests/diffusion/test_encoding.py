@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from tests.diffusion.pipelines import load_pipeline, write_media_job
 from tests.diffusion.stock import WORDS
+from xbackend import host_memory
 from xbackend.cli.options import load_job
 from xbackend.data.media.plan import prepare_media
 from xbackend.diffusion.components import Components
@@ -99,6 +100,22 @@ def test_a_bucket_that_does_not_fit_is_tiled_from_then_on_and_every_run_says_so(
     torch.testing.assert_close(encode()[0], [stock_posterior(pipeline, name, tiled=False) for name in "ab"])
 
 
+def leave_host_memory(monkeypatch, available):
+    """As the files of a cgroup with that limit would."""
+    bound = host_memory.HostMemory(total_bytes=available, available_bytes=available)
+    monkeypatch.setattr(host_memory, "_cgroups", lambda: [(None, None)])
+    monkeypatch.setattr(host_memory, "_bound_of", lambda folder, controller: bound)
+
+
+@pytest.mark.parametrize(("available", "tiled"), [(2**19, True), (2**24, False)])
+def test_on_the_host_a_bucket_is_tiled_before_whole_frames_would_exhaust_its_memory(
+    pipelines, monkeypatch, available, tiled
+):
+    write_job(pipelines)
+    leave_host_memory(monkeypatch, available)
+    torch.testing.assert_close(encode()[0], [stock_posterior(load_pipeline(pipelines("wan")), "a", tiled)])
+
+
 def test_a_job_that_forbids_tiles_runs_out_of_memory(pipelines, monkeypatch):
     write_job(pipelines, vae_tiling=False)
     fit_only_tiles(monkeypatch, "_encode")
@@ -106,9 +123,10 @@ def test_a_job_that_forbids_tiles_runs_out_of_memory(pipelines, monkeypatch):
         encode()
 
 
-@pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.parametrize("short_of", [None, "device", "host"])
 @torch.no_grad()
-def test_a_sample_is_decoded_in_tiles_only_if_it_does_not_fit(pipelines, monkeypatch, capsys, fits):
+def test_a_sample_is_decoded_in_tiles_only_if_it_does_not_fit(pipelines, monkeypatch, capsys, short_of):
+    fits = short_of is None
     write_job(pipelines)
     file, model, family = opened()
     latents = torch.randn(1, family.rules.channels, HEIGHT // 8, WIDTH // 8, generator=torch.Generator().manual_seed(0))
@@ -116,8 +134,10 @@ def test_a_sample_is_decoded_in_tiles_only_if_it_does_not_fit(pipelines, monkeyp
     pipeline.vae.use_tiling = not fits
     decoded = pipeline.vae.decode(latents.transpose(0, 1)[None]).sample
     expected = pipeline.video_processor.postprocess_video(decoded, "pil")[0][0]
-    if not fits:
+    if short_of == "device":
         fit_only_tiles(monkeypatch, "_decode")
+    if short_of == "host":
+        leave_host_memory(monkeypatch, 2**19)
     components = Components(model, family)
     write_sample(Path("out.png"), latents, file.job.sample, file.job, family, components, torch.device("cpu"))
     assert np.abs(np.asarray(Image.open("out.png"), int) - np.asarray(expected, int)).max() <= 1

@@ -24,6 +24,7 @@ from xbackend.data.media.decode import ERRORS, read_frames, reason
 from xbackend.data.media.plan import EncodedMedia
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.family import MediaFamily
+from xbackend.diffusion.host_fit import run_within_host_memory
 from xbackend.diffusion.noise import Draws
 from xbackend.diffusion.tiling import run_untiled_if_it_fits
 from xbackend.errors import InputError
@@ -107,10 +108,19 @@ def encode_missing(job: Job, model: ResolvedModel, family: MediaFamily, data: En
 
 def _encode_batch(job: Job, family: MediaFamily, vae: Any, pixels: Tensor, cache: MediaCache) -> Tensor:
     """Once a bucket has not fitted on one rank, every rank and every later run encodes it in tiles."""
-    encode = functools.partial(family.encode, vae, pixels)
     if job.prepare.vae_tiling is not None:
-        return encode()
-    _, frames, _, height, width = pixels.shape
+        return family.encode(vae, pixels)
+    clips, frames, _, height, width = pixels.shape
+
+    def encode() -> Tensor:
+        return run_within_host_memory(
+            vae,
+            functools.partial(family.encode, vae),
+            pixels,
+            pixels=clips * frames * height * width,
+            processes=job.cluster.devices_per_node or 1,
+        )
+
     marker = _tiling_marker(cache, Shape(frames, height, width))
     if marker.exists():
         vae.use_tiling = True
