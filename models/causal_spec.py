@@ -111,6 +111,12 @@ class CausalSpec(FamilySpec):
             identity["rope_parameters"] = effective_rope(config)
         return identity
 
+    def base_identity(self, config: Config) -> Config:
+        identity = dict(self.identity(config))
+        if self._has_rope(config["model_type"]) and identity["rope_parameters"].get("rope_type") == "default":
+            identity.pop("max_position_embeddings", None)  # Only a scaled rope reads it.
+        return identity
+
     def size(self, config: Config, key: str, derived: int = 0) -> int:
         """A size as transformers will see it, which is `derived` if neither the config nor a default gives it."""
         return config.get(key, self.default_sizes[config["model_type"]].get(key)) or derived

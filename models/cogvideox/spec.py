@@ -36,6 +36,11 @@ _OBJECTIVE = (*FLOW_KEYS, "snr_gamma", "noise_offset")
 _KEPT_IN_TOY = ("in_channels", "out_channels", "patch_size_t", "patch_bias", "use_rotary_positional_embeddings")
 
 
+def _has_only_bounds(config: Config) -> bool:
+    """In version 1.5, `sample_width` and `sample_height` say how long the rotary table is, and move no position."""
+    return bool(config["patch_size_t"]) and not config["use_learned_positional_embeddings"]
+
+
 class CogVideoXSpec(DiffusersSpec):
     name = "cogvideox"
     runtime = f"{__package__}.family:CogVideoXFamily"
@@ -152,6 +157,17 @@ class CogVideoXSpec(DiffusersSpec):
             text_width=config["text_embed_dim"],
             objective_keys=(*_OBJECTIVE, *("image_dropout", "image_noise_draws") * needs_image),
         )
+
+    def config_for_size(self, config: Config, width: int, height: int) -> Config:
+        if not _has_only_bounds(config):
+            return {}
+        scale = self.compression(config)
+        needed = {"sample_width": width // scale, "sample_height": height // scale}
+        return {key: side for key, side in needed.items() if side > config[key]}
+
+    def base_identity(self, config: Config) -> Config:
+        bounds = ("sample_width", "sample_height") if _has_only_bounds(config) else ()
+        return {key: value for key, value in self.identity(config).items() if key not in bounds}
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
         # Where the model's files are absent, `config` has only the job's overrides.

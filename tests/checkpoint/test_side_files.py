@@ -13,7 +13,9 @@ from tests.checkpoint import published
 from tests.checkpoint.published import read_json, write_json
 from tests.checkpoint.runs import train
 from tests.checkpoint.test_export import TEXT, export, job_on, load
+from tests.checkpoint.under_transformers4 import logits_of
 from tests.jobs import LORA, exhaustive, write_job
+from tests.reference import CONFIGS
 from xbackend.checkpoint import side_files
 from xbackend.checkpoint.special_tokens import agreeing_config, agreeing_generation_config
 
@@ -75,14 +77,51 @@ def test_side_files_come_from_a_hub_names_download(xb, monkeypatch, tmp_path):
     assert not any(path.is_symlink() for path in Path("out").iterdir())
 
 
-def test_an_adapter_has_the_sources_tokenizer_and_warns_of_a_config_that_it_cannot_hold(xb):
+def train_lora_with(xb, config, **tables):
     published.write_chat_model("base")
-    write_job(model={"source": "base", "config": {"rope_theta": 5e6}}, data={"tokenizer": None}, lora=LORA)
+    write_job(model={"source": "base", "config": config}, data={"tokenizer": None}, lora=LORA, **tables)
     train(xb)
-    assert "the run set model.config.rope_theta" in xb("export", "run", "out").err
+
+
+def test_an_adapter_whose_run_changed_its_base_is_merged_or_has_that_base_beside_it(xb):
+    train_lora_with(xb, {"rope_theta": 5.0}, export={})
+    export(xb, "run", "out", "--format", "peft")
     assert without_model(contents("base")).items() <= contents("out").items()
-    assert not Path("out/config.json").exists()
     assert peft.PeftConfig.from_pretrained("out").lora_alpha == LORA["alpha"]
+
+    unchanged = logits_of(peft.PeftModel.from_pretrained(load("base"), "out"))
+    config = AutoConfig.from_pretrained("base")
+    config.rope_parameters["rope_theta"] = 5.0
+    changed = AutoModelForCausalLM.from_pretrained("base", config=config)
+    expected = torch.tensor(logits_of(peft.PeftModel.from_pretrained(changed, "out")))
+    assert not torch.allclose(torch.tensor(unchanged), expected, atol=1e-3)
+    (merged,) = Path("run/exports").glob("step-*")
+    assert not (merged / "adapter_config.json").exists()
+    for model in (load(merged), peft.AutoPeftModelForCausalLM.from_pretrained("out")):
+        torch.testing.assert_close(torch.tensor(logits_of(model)), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_overrides_that_leave_the_base_as_it_is_give_a_plain_adapter_even_without_the_source(xb):
+    train_lora_with(xb, {"attention_dropout": 0.1, "eos_token_id": 3})
+    export(xb, "run", "out")
+    shutil.rmtree("base")
+    export(xb, "run", "later")
+    assert contents("later").keys() == contents("out").keys()
+    assert Path("out/adapter_config.json").exists()
+    assert not any(Path("out", name).exists() for name in ("config.json", "base"))
+
+
+def test_beside_a_qwen2_config_another_tokenizer_reads_as_it_did_in_training(xb):
+    published.write_bpe_tokenizer("other")
+    write_job(model={"config": CONFIGS["qwen2"] | {"vocab_size": 300}}, data={"tokenizer": "other"}, train={"steps": 1})
+    train(xb)
+    export(xb, "run", "out")
+    text = f"{published.TEXT} It's 1234567, e\u0301!"
+    expected = AutoTokenizer.from_pretrained("other")
+    for options in ({}, {"trust_remote_code": True}):
+        exported = AutoTokenizer.from_pretrained("out", **options)
+        assert (exported.encode(text), exported.get_vocab()) == (expected.encode(text), expected.get_vocab())
 
 
 def test_stock_generate_and_xb_sample_stop_at_the_end_tokens(xb):

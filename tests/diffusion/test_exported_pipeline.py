@@ -3,14 +3,19 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from diffusers import WanTransformer3DModel
 from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
 
 from tests.checkpoint import published
 from tests.checkpoint.published import read_json, write_json
-from tests.checkpoint.runs import train
+from tests.checkpoint.runs import stored, train
 from tests.checkpoint.test_side_files import contents
-from tests.diffusion.pipelines import load_pipeline, write_media_job
+from tests.diffusion.pipelines import FRAMES, LOOK, generate, load_pipeline, write_media_job
+from tests.diffusion.stock import WORDS
+from tests.diffusion.test_export import _frames_as_arrays, assert_shows, keep_frames  # noqa: F401
 
 
 def test_a_pipeline_keeps_its_sources_tokenizer_encoders_and_licence(xb, pipelines):
@@ -51,3 +56,46 @@ def test_components_from_places_of_their_own_are_written_as_both_versions_of_tra
     assert read_json("out/model_index.json")["tokenizer_4"] == ["transformers", "PreTrainedTokenizerFast"]
     assert read_json("out/text_encoder_4/config.json")["rope_theta"] == 500000.0
     assert load_pipeline("out").text_encoder_4.config.rope_parameters["rope_theta"] == 500000.0
+
+
+@pytest.mark.exhaustive
+def test_a_cogvideox_export_renders_a_trained_size_beyond_its_sources_bounds(xb, pipelines):
+    source = read_json(pipelines("cogvideox") / "transformer/config.json")
+    size = {"width": 8 * source["sample_width"] + 32, "height": 32}
+    sample = LOOK | {"prompts": "red"}
+    data = {"sizes": ["{width}x{height}".format(**size)]}
+    write_media_job("cogvideox", pipelines, data=data, sample=sample, train={"steps": 1}, export={})
+    train(xb, fault=keep_frames)
+    pipeline = load_pipeline("run/exports/step-00000001")
+    options = {"num_inference_steps": 3, "guidance_scale": 2.0, "negative_prompt": "bad", "max_sequence_length": WORDS}
+    generator = torch.Generator().manual_seed(5)
+    frames = pipeline("red", num_frames=FRAMES, generator=generator, output_type="np", **size, **options).frames[0]
+    assert_shows("run/samples/step-00000001/1.npy", frames * 255)
+
+
+@pytest.mark.exhaustive
+def test_a_diffusion_adapter_whose_run_changed_its_transformer_is_merged_or_has_that_base_beside_it(xb, pipelines):
+    tables = {"lora": {"rank": 2}, "sample": LOOK | {"prompts": "red"}, "data": {"sizes": ["48x48"]}, "export": {}}
+    write_media_job("wan", pipelines, model={"config": {"eps": 0.1}}, **tables)
+    train(xb, fault=keep_frames)
+    assert xb("export", "run", "adapter", "--format", "diffusers").status == 0
+    pipeline = load_pipeline(pipelines("wan"))
+    pipeline.transformer = WanTransformer3DModel.from_pretrained("run/exports/step-00000003")
+    assert_shows("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
+    pipeline.transformer = WanTransformer3DModel.from_pretrained("adapter/base")
+    pipeline.load_lora_weights("adapter")
+    assert_shows("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
+
+
+@pytest.mark.exhaustive
+def test_a_runs_samples_show_a_schedule_free_optimizers_average(xb, pipelines):
+    optimizer = {"name": "schedulefreeadamw", "betas": [0.5, 0.99]}
+    tables = {"sample": LOOK | {"prompts": "red"}, "data": {"sizes": ["48x48"]}, "train": {"steps": 6}, "export": {}}
+    write_media_job("wan", pipelines, optimizer=optimizer, **tables)
+    train(xb, fault=keep_frames)
+    pipeline = load_pipeline("run/exports/step-00000006")
+    averaged = generate(pipeline, "red")
+    assert_shows("run/samples/step-00000006/1.npy", averaged)
+    live = {name: tensor for name, tensor in stored().items() if name in pipeline.transformer.state_dict()}
+    pipeline.transformer.load_state_dict(live)
+    assert np.abs(generate(pipeline, "red") - averaged).max() > 2

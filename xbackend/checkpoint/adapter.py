@@ -7,19 +7,16 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from xbackend.checkpoint.side_files import CONFIG, folder_with
 from xbackend.checkpoint.tokenizer_files import write_json
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.job.adapters import DIFFUSERS_CONFIG, FOLDED_SCALE, FORMS, HALVES, PEFT_CONFIG, UPSTREAM_NAMES
-from xbackend.job.hub import read_json
-from xbackend.job.lora import LoraSettings
 from xbackend.messages import note
-from xbackend.spec.family import Config
 from xbackend.spec.media import MediaSpec
 from xbackend.training.lora import LoraFamily
 
 
-def write_adapter(model: TrainedModel, form: str, folder: Path) -> None:
+def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: Path | None = None) -> None:
+    """`own_base` is the base that the adapter names in place of the run's source."""
     family = model.family
     assert isinstance(family, LoraFamily)
     settings = family.settings
@@ -35,16 +32,16 @@ def write_adapter(model: TrainedModel, form: str, folder: Path) -> None:
     if model.record.fingerprint is None:
         note("the adapter's frozen weights are random, so no file has them: --merge writes a model that stands alone")
     else:
-        metadata["base_model"] = str(model.resolved.location)
+        metadata["base_model"] = str(own_base or model.resolved.location)
 
     prefix = FORMS[form].prefix
     names = {layer: prefix + layer for layer in family.targets}
     factors = dict.fromkeys(HALVES, 1.0)
     if form == "peft":
         _write_peft_config(family, metadata.get("base_model"), folder)
-    elif _scale(settings) != 1:
+    elif settings.scale != 1:
         # ComfyUI reads no header, and diffusers reads `.alpha` tensors for few models. A scale of 1 needs neither.
-        factors = _split_over_halves(_scale(settings))
+        factors = _split_over_halves(settings.scale)
         metadata[FOLDED_SCALE] = json.dumps({"lora_alpha": settings.alpha, "use_rslora": settings.rslora} | factors)
     if form == "diffusers":
         targets = sorted(family.peft_config().target_modules or ())
@@ -63,29 +60,6 @@ def write_adapter(model: TrainedModel, form: str, folder: Path) -> None:
         for half in HALVES:
             tensors[name + half] = model.read_scaled(layer + half, factors[half])
     save_file(tensors, folder / FORMS[form].file, metadata)
-
-
-def warn_of_overrides(model: TrainedModel, overrides: Config | None) -> None:
-    """A language model's adapter has no place for the job's `model.config`, so its loader takes the base's own."""
-    if not overrides or not model.resolved.pretrained:
-        return
-    spec = model.resolved.family
-    source = folder_with(str(model.resolved.location), ())
-    if source and (source / CONFIG).is_file():
-        base = read_json(source / CONFIG)
-        if spec.identity(spec.merge(base, overrides)) == spec.identity(spec.merge(base, {})):
-            return
-    note(
-        f"warning: the run set {', '.join(f'model.config.{key}' for key in overrides)}, which an adapter cannot hold. "
-        "Give the base the same as you load it, or use --merge, whose config has them."
-    )
-
-
-def _scale(settings: LoraSettings) -> float:
-    """What PEFT multiplies the product of the two halves by."""
-    if settings.rslora:
-        return settings.alpha / math.sqrt(settings.rank)
-    return settings.alpha / settings.rank
 
 
 def _split_over_halves(scale: float) -> dict[str, float]:

@@ -9,17 +9,25 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from xbackend.checkpoint.adapter import warn_of_overrides, write_adapter
+from xbackend.checkpoint.adapter import write_adapter
 from xbackend.checkpoint.assets import export_assets
+from xbackend.checkpoint.changed_base import changes_the_base
 from xbackend.checkpoint.manifest import Checkpoint
+from xbackend.checkpoint.side_files import CONFIG
+from xbackend.checkpoint.tokenizer_files import write_json
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.diffusion.family import MediaFamily
 from xbackend.errors import InputError, RunError
+from xbackend.job.hub import read_json
+from xbackend.job.media_checks import sample_shape, shape_choices
+from xbackend.job.media_tables import Look, MediaData
 from xbackend.job.stored import DIFFUSERS_STEM, TRANSFORMERS_STEM
 from xbackend.messages import note
 from xbackend.spec.media import TRANSFORMER
 
 _FORMAT = {"format": "pt"}
+#: The folder inside an adapter's for a base that differs from the run's source.
+_OWN_BASE = "base"
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,12 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
     model = TrainedModel(checkpoint, options.precision or checkpoint.precision, options.base, options.ema)
     if options.merge and not model.adapter_names:
         note("--merge has no effect: the run trained the whole model")
-    as_adapter, is_media = bool(model.adapter_names) and not options.merge, isinstance(model.family.base, MediaFamily)
+    is_media = isinstance(model.family.base, MediaFamily)
+    as_adapter = bool(model.adapter_names) and not options.merge
+    has_own_base = as_adapter and changes_the_base(model.resolved, checkpoint.manifest.job["model"]["config"] or {})
+    if has_own_base:
+        as_adapter = options.form is not None
+        _say_why_the_base_is_exported(target, as_adapter=as_adapter, usual_form="diffusers" if is_media else "peft")
     forms = ["diffusers", *["comfyui"] * as_adapter] if is_media else ["peft"] * as_adapter
     if options.form and options.form not in forms:
         fix = f"Use {' or '.join(forms)}" if forms else "Leave it out"
@@ -54,12 +67,15 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
         with tempfile.TemporaryDirectory(prefix=".xb-export-", dir=target if target.exists() else target.parent) as at:
             folder = Path(at) / "model"
             folder.mkdir()
-            if as_adapter:
+            if as_adapter and has_own_base:
+                write_adapter(model, options.form or forms[0], folder, own_base=target.resolve() / _OWN_BASE)
+                _write_model(checkpoint, model, folder / _OWN_BASE, options.shard_bytes, merged=False)
+            elif as_adapter:
                 write_adapter(model, options.form or forms[0], folder)
-            elif is_media and not options.bare:
-                _write_pipeline(model, folder, options.shard_bytes)
+            elif is_media and not options.bare and not has_own_base:
+                _write_pipeline(checkpoint, model, folder, options.shard_bytes)
             else:
-                _write_model(model, folder, DIFFUSERS_STEM if is_media else TRANSFORMERS_STEM, options.shard_bytes)
+                _write_model(checkpoint, model, folder, options.shard_bytes)
             if not is_media:
                 export_assets(checkpoint, model.resolved.location, folder)
             for file in (file for file in folder.rglob("*.safetensors") if file.stat().st_nlink == 1):
@@ -68,10 +84,16 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
             _move(folder, target)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {target}: {error}.") from None
-    if as_adapter and not is_media:
-        warn_of_overrides(model, checkpoint.manifest.job["model"]["config"])
     what = "adapter" if as_adapter else "merged model" if model.adapter_names else "model"
     return f"the {'averaged ' * options.ema}{what}"
+
+
+def _say_why_the_base_is_exported(target: Path, *, as_adapter: bool, usual_form: str) -> None:
+    cause = "the run's model.config makes its base another model than its source, and an adapter holds no config"
+    if as_adapter:
+        note(f"{cause}: writing that base to {target / _OWN_BASE}. Load the adapter on no other")
+    else:
+        note(f"{cause}: writing the merged weights. --format {usual_form} writes the adapter and that base apart")
 
 
 def _move(folder: Path, target: Path) -> None:
@@ -82,7 +104,7 @@ def _move(folder: Path, target: Path) -> None:
         path.rename(target / path.name)
 
 
-def _write_pipeline(model: TrainedModel, folder: Path, shard_bytes: int) -> None:
+def _write_pipeline(checkpoint: Checkpoint, model: TrainedModel, folder: Path, shard_bytes: int) -> None:
     from xbackend.checkpoint.pipeline import write_frozen_components  # It loads diffusers.
 
     assert isinstance(model.family.base, MediaFamily)
@@ -95,21 +117,43 @@ def _write_pipeline(model: TrainedModel, folder: Path, shard_bytes: int) -> None
     # Where there are several, the folder's name says which variant the model is.
     names, source = model.family.base.spec.folders_of(TRANSFORMER), Path(model.resolved.location or "")
     name = next((name for name in names if source.name == name or (source / name).is_dir()), names[0])
-    _write_model(model, folder / name, DIFFUSERS_STEM, shard_bytes)
+    _write_model(checkpoint, model, folder / name, shard_bytes)
 
 
-def _write_model(model: TrainedModel, folder: Path, stem: str, shard_bytes: int) -> None:
+def _write_model(
+    checkpoint: Checkpoint, model: TrainedModel, folder: Path, shard_bytes: int, *, merged: bool = True
+) -> None:
+    folder.mkdir(exist_ok=True)
     model.family.write_config(folder, model.family.dtype)
+    stem = TRANSFORMERS_STEM
+    if isinstance(model.family.base, MediaFamily):
+        stem = DIFFUSERS_STEM
+        _allow_trained_sizes(checkpoint, model.family.base, folder)
     sizes = {name: model.size_in_bytes(name) for name in model.model_names}
     shards = _deal(sizes.items(), shard_bytes)
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({name: model.read(name) for name in names}, folder / file, _FORMAT)
+        save_file({name: model.read(name, merged) for name in names}, folder / file, _FORMAT)
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _allow_trained_sizes(checkpoint: Checkpoint, family: MediaFamily, folder: Path) -> None:
+    """Where the config in `folder` bounds what the stock pipeline renders, raise it to the run's largest sides."""
+    if family.rules.stock_bounds is None:
+        return
+    job = checkpoint.manifest.job
+    data = MediaData.model_validate({key: job["data"][key] for key in ("sizes", "resolutions", "aspect_ratios")})
+    look = Look(size=job["sample"]["size"])
+    shapes = [*shape_choices(data, family.rules), sample_shape(look, data, family.rules)]
+    width = max(shape.width for shape in shapes)
+    height = max(shape.height for shape in shapes)
+    changes = family.spec.config_for_size(family.config, width, height)
+    if changes:
+        write_json(folder / CONFIG, {**read_json(folder / CONFIG), **changes})
 
 
 def _deal(sizes: Iterable[tuple[str, int]], most: int) -> list[list[str]]:

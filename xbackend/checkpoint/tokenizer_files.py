@@ -10,10 +10,17 @@ from xbackend.checkpoint.side_files import TOKENIZER_CONFIG
 from xbackend.data.tokenizer import PretrainedTokenizer
 from xbackend.errors import InputError
 from xbackend.job.hub import read_json
-from xbackend.messages import note
 
 #: The class that takes tokenizer.json as it is, by the name that both versions know.
 GENERIC_CLASS = "PreTrainedTokenizerFast"
+_OWN_MODULE = "tokenization_as_trained"
+_OWN_CLASS = "AsTrainedTokenizer"
+_OWN_MODULE_TEXT = f'''from transformers import {GENERIC_CLASS}
+
+
+class {_OWN_CLASS}({GENERIC_CLASS}):
+    """Takes tokenizer.json as it is. Loading it needs no trust_remote_code."""
+'''
 #: Text on which tokenizers of one vocabulary differ: in spaces, digits, contractions, case and normalisation.
 _PROBES = ("Hello world, it's 1234567!", "  Two  spaces\n\n\tand I'LL wait…\r\n", "中文，é e\u0301 ﬁ 🙂 x=f(y);")  # noqa: RUF001
 
@@ -54,11 +61,25 @@ def make_read_as(folder: Path, expected: PreTrainedTokenizerBase) -> None:
     if reads_as(folder, expected):
         return
     save_portable(expected, folder)
+    if reads_as(folder, expected):
+        return
+    _insist_on_named_class(folder)
     if not reads_as(folder, expected):
-        note(
-            "warning: beside this model's config, AutoTokenizer of transformers 5 applies the model's usual rules and "
-            f"not those of the run's tokenizer. Load the tokenizer with {GENERIC_CLASS}.from_pretrained."
+        raise InputError(
+            "transformers reads the run's tokenizer as another one beside this model's config, however its files are "
+            "written. Use the model's own tokenizer, or one that has a tokenizer.json."
         )
+
+
+def _insist_on_named_class(folder: Path) -> None:
+    """Beside some configs, such as Qwen2's, transformers 5.27 puts the model's usual class in place of the named one.
+
+    It does not where there is an `auto_map`. The module that this names is run only under `trust_remote_code=True`.
+    """
+    settings = read_json(folder / TOKENIZER_CONFIG)
+    settings["auto_map"] = {"AutoTokenizer": [None, f"{_OWN_MODULE}.{_OWN_CLASS}"]}
+    write_json(folder / TOKENIZER_CONFIG, settings)
+    (folder / f"{_OWN_MODULE}.py").write_text(_OWN_MODULE_TEXT, encoding="utf-8")
 
 
 def class_name(tokenizer: PreTrainedTokenizerBase) -> str:

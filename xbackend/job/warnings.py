@@ -61,11 +61,12 @@ def _media_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         widest, highest = map(
             max, zip(*(size for group in size_choices(job.data, rules) for size in group), strict=True)
         )
-        if (bounds := rules.stock_bounds) and (widest > bounds[0] or highest > bounds[1]):
+        bounds = rules.stock_bounds
+        # An export of the whole model raises them, but an adapter has no config.
+        if job.lora and bounds and (widest > bounds[0] or highest > bounds[1]):
             yield (
-                f"the stock pipeline renders this model at no more than {bounds[0]}x{bounds[1]}. For all the job's "
-                f"sizes, it needs sample_width = {widest // rules.compression} and sample_height = "
-                f"{highest // rules.compression} in the transformer's config, which model.config gives an export"
+                f"the stock pipeline refuses sizes above {bounds[0]}x{bounds[1]} for this adapter's base. "
+                "`xb export --merge` writes a pipeline that renders all the job's sizes"
             )
         lacking = [key for key in Diffusion.model_fields if key not in rules.objective_keys]
         unconditioned = [] if rules.needs_image else changed("data", ["images"]) + changed("sample", ["images"])

@@ -82,6 +82,10 @@ class FamilySpec(ABC):
     def identity(self, config: Config) -> Config:
         """The keys that make it this model and no other. A run resumes whatever becomes of the rest."""
 
+    def base_identity(self, config: Config) -> Config:
+        """The part of `identity` on which it depends what an adapter computes on this base."""
+        return self.identity(config)
+
     def load(self, config: Config, precision: str) -> "Family":
         family: Family = load_runtime(self.name, self.runtime)(config, precision)
         return family

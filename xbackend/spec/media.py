@@ -141,6 +141,10 @@ class MediaSpec(FamilySpec):
     def folders_of(self, component: str) -> tuple[str, ...]:
         return self.folders.get(component, (component,))
 
+    def config_for_size(self, config: Config, width: int, height: int) -> Config:
+        """The keys of the transformer's config that must change for the stock pipeline to render up to this size."""
+        return {}
+
     def comfyui_name(self, layer: str) -> str:
         """What ComfyUI calls the layer in an adapter."""
         return f"diffusion_model.{layer}"
