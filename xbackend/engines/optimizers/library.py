@@ -42,6 +42,9 @@ def arguments(settings: Optimizer, kind: Callable[..., Any]) -> dict[str, Any]:
     # optimi's Triton kernels would make its state differ between platforms.
     chosen: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay, "triton": False}
     chosen = {key: value for key, value in chosen.items() if key in takes}
+    if settings.name == "adafactor" and settings.options.keys().isdisjoint({"relative_step", "warmup_init"}):
+        # As transformers' Trainer builds it. With the class's own defaults, it would ignore the rate.
+        chosen |= {"relative_step": False, "scale_parameter": False}
     for place, value in stated.items():
         key = place.rpartition(".")[2]
         if key in ("lr", "weight_decay"):

@@ -20,8 +20,13 @@ from xbackend.engines.optimizers.library import arguments, optimizer_class
 from xbackend.errors import InputError
 from xbackend.job.optimizer import has_masters, whole_state
 from xbackend.job.schema import Job
+from xbackend.messages import note
 
 _PLAIN = (bool, int, float, Tensor, type(None))
+#: An update at the rate 0, as a warm-up begins with, would divide by it, so it is left out.
+_DIVIDING_BY_THE_RATE = ("asgd", "ftrl", "gravity")
+#: Weights of about 1 that have moved by no more than this were only averaged with themselves.
+_ROUNDING = 1e-4
 
 
 class WholeOptimizer(torch.optim.Optimizer):
@@ -76,6 +81,8 @@ class WholeOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         if self.gradient_factor is None:
+            return
+        if self._settings.name in _DIVIDING_BY_THE_RATE and self.param_groups[0]["lr"] == 0:
             return
         for name, weight in self._weights.items():
             master = self.master(name)
@@ -181,6 +188,15 @@ def try_optimizer(job: Job) -> None:
                 weight.grad = torch.randn_like(weight)
             optimizer.step()
 
+    def movement(rate: float) -> Tensor:
+        torch.manual_seed(0)
+        weights = {key: torch.randn(shape, dtype=dtype) for key, shape in shapes.items()}
+        start = {key: weight.clone() for key, weight in weights.items()}
+        optimizer = WholeOptimizer(weights, job, roles)
+        optimizer.param_groups[0]["lr"] = rate
+        update(optimizer, weights, range(8))
+        return torch.cat([(weights[key] - start[key]).flatten() for key in shapes])
+
     name = job.optimizer.name
     unstorable = InputError(f"{name} keeps state that a checkpoint cannot hold, so no run would resume. Use another.")
     try:
@@ -194,6 +210,8 @@ def try_optimizer(job: Job) -> None:
             (second := WholeOptimizer(copies, job, roles)).import_state([load_state(io.BytesIO(saved.getvalue()))])
             update(first, weights, range(3, 8))
             update(second, copies, range(3, 8))
+            at_rest = movement(0.0)
+            ignores_the_rate = bool(at_rest.any()) and torch.equal(at_rest, movement(1.0))
     except InputError:
         raise
     except pickle.UnpicklingError:
@@ -206,3 +224,7 @@ def try_optimizer(job: Job) -> None:
         ) from None
     if not all(torch.equal(weights[key].nan_to_num(), copies[key].nan_to_num()) for key in shapes):
         raise unstorable
+    if ignores_the_rate:
+        note(f"warning: optimizer.lr and the schedule have no effect: {name} chooses its own steps")
+    elif at_rest.abs().max() > _ROUNDING:
+        note(f"warning: {name} moves the weights even at a rate of 0, so a warm-up or decay only partly holds it back")
