@@ -42,19 +42,23 @@ def sample_media(
 ) -> None:
     """The device holds one component at a time, and the transformer as the run stored it."""
     # These load diffusers, which sampling text does not need.
+    from xbackend.diffusion.captions import embed_captions
     from xbackend.diffusion.components import Components
     from xbackend.diffusion.encode import pixels_of
     from xbackend.diffusion.generate import request_for, write_sample
 
     family, device = model.family.base, backend.device
     assert isinstance(family, MediaFamily)
-    components, tokens = Components(model.resolved, family), job.data.caption_tokens or family.rules.caption_tokens
+    components = Components(model.resolved, family)
 
     def embed(name: str) -> list[Tensor]:
         encoder = components.text_encoder(name, device, job.memory.text_encoder_4bit)
         tokenizer = components.tokenizer(family.spec.text_encoders[name].tokenizer)
         return [
-            family.embed(name, encoder, tokenizer, [text], tokens)[0].cpu() for text in (prompt, look.negative_prompt)
+            embed_captions([text], data=job.data, family=family, name=name, encoder=encoder, tokenizer=tokenizer)[
+                0
+            ].cpu()
+            for text in (prompt, look.negative_prompt)
         ]
 
     def encode(clip: Clip) -> Tensor:

@@ -184,11 +184,11 @@ def _family_rules(keys: Settings, draft: Draft, family: str) -> None:
         keys.drop("video-clip-mode", "the model takes images only")
     if family == "flux":
         draft.put("data.caption_tokens", usual(512, "upstream's length, for schnell too"))
-    if family == "hidream":
-        keys.apply({"model.max-llama3-sequence-length": ("data.caption_tokens", values.count)})
-        if draft.get("data.caption_tokens", _HIDREAM_T5_TOKENS) != _HIDREAM_T5_TOKENS:
-            message = f"T5's captions get this length too, where upstream keeps them at {_HIDREAM_T5_TOKENS} tokens"
-            draft.say("warning", message, draft.values["data.caption_tokens"])
+    if family == "hidream" and "data.caption_tokens" in draft.given.keys:
+        keys.drop("model.max-llama3-sequence-length", "data.caption_tokens is set for all the text encoders")
+    elif family == "hidream":
+        draft.put("data.caption_tokens", usual(_HIDREAM_T5_TOKENS, "upstream's length for T5 and CLIP"))
+        keys.apply({"model.max-llama3-sequence-length": ("data.llama_tokens", values.count)})
     keys.drop("model.max-llama3-sequence-length", "the model has no Llama")
 
 
@@ -234,6 +234,8 @@ def _optimizer(keys: Settings, draft: Draft) -> None:
     for key in keys.left("optimizer.*"):
         if key not in _TRAINERS_OPTIONS:
             keys.apply({key: (f"optimizer.options.{key.rpartition('.')[2].replace('-', '_')}", values.as_it_is)})
+    if draft.get("optimizer.name") == "adafactor" and "optimizer.options.relative_step" not in draft.values:
+        draft.put("optimizer.options.relative_step", usual(True, "the class's own, under which it ignores the rate"))
     trained_in = keys.take("adapter.dtype", values.precision)
     if draft.get("train.precision") == "bf16":
         is_fp32 = trained_in is not None and trained_in.value == "fp32"

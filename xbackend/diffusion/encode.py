@@ -22,6 +22,7 @@ from xbackend.data.media.buckets import Clip
 from xbackend.data.media.cache import MediaCache, write_entry, write_whole
 from xbackend.data.media.decode import ERRORS, read_frames, reason
 from xbackend.data.media.plan import EncodedMedia
+from xbackend.diffusion.captions import embed_captions
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.family import MediaFamily
 from xbackend.diffusion.host_fit import run_within_host_memory
@@ -76,7 +77,10 @@ def encode_missing(job: Job, model: ResolvedModel, family: MediaFamily, data: En
         return [part if is_stack else part[0] for part, (_, is_stack) in zip(parts, clips, strict=True)]
 
     def embed(name: str, loaded: tuple[Any, Any], texts: list[str]) -> list[Tensor]:
-        return list(family.embed(name, *loaded, texts, data.caption_tokens))
+        encoder, tokenizer = loaded
+        return list(
+            embed_captions(texts, data=job.data, family=family, name=name, encoder=encoder, tokenizer=tokenizer)
+        )
 
     def load(name: str) -> tuple[Any, Any]:
         encoder = components.text_encoder(name, backend.device, job.memory.text_encoder_4bit)

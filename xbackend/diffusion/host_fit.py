@@ -16,8 +16,10 @@ from xbackend.diffusion.compat import unfolds_its_input
 from xbackend.host_memory import host_memory
 from xbackend.planner.tensors import Tracer
 
-#: For what the allocator keeps, and the smaller kernels' own buffers.
+#: For the smaller kernels' own buffers.
 _MARGIN = 1.2
+#: The allocator keeps the memory of small tensors that are freed, up to about this much.
+_MOST_KEPT_BYTES = 2**28
 #: No VAE holds more copies of its widest layer at the picture's full size, even with a convolution's input unfolded.
 _MOST_COPIES = 64
 
@@ -49,7 +51,7 @@ def estimate_peak_bytes(run: Callable[[Tensor], Tensor], inputs: Tensor) -> int:
     shapes = inputs.to("meta")
     with torch.no_grad(), _FusedAttention(), _HostTracer() as tracer:
         run(shapes)
-    return math.ceil(_MARGIN * tracer.peak)
+    return math.ceil(_MARGIN * tracer.peak) + min(tracer.peak, _MOST_KEPT_BYTES)
 
 
 class _HostTracer(Tracer):

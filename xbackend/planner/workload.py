@@ -8,7 +8,7 @@ import torch
 from xbackend.data.samples import Sample, Values
 from xbackend.diffusion.family import MediaFamily
 from xbackend.family import Family
-from xbackend.job.media_checks import shape_choices
+from xbackend.job.media_checks import encoder_tokens, shape_choices
 from xbackend.job.schema import Job
 from xbackend.spec.media import MediaRules, Shape
 
@@ -37,7 +37,11 @@ def _values(job: Job, family: Family) -> Values:
     rules = family.rules
     shape = largest_bucket(job, rules)
     frame = (rules.channels, shape.height // rules.compression, shape.width // rules.compression)
-    captions = family.embedding_shapes(job.data.caption_tokens or rules.caption_tokens)
+    tokens = job.data.caption_tokens or rules.caption_tokens
+    captions = {
+        name: family.embedding_shapes(encoder_tokens(job.data, encoder, tokens))[name]
+        for name, encoder in family.spec.text_encoders.items()
+    }
     shapes = {"latents": (2, rules.encoded_frames(shape.frames), *frame), "image": (1, 2, 1, *frame)}
     shapes |= captions | {f"empty.{name}": size for name, size in captions.items()}
     return {name: torch.ones((), dtype=family.dtype).expand(size) for name, size in shapes.items()}
