@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from xbackend.errors import InputError, suggest
 from xbackend.job.stored import StoredTensor, have_same_values
-from xbackend.spec.family import Config, ConfigChange, FamilySpec
+from xbackend.spec.family import Config, ConfigChange, FamilySpec, without_login
 
 from .rope_config import ROPE_KEYS, effective_rope, with_rope_overrides
 
@@ -45,7 +45,7 @@ class CausalSpec(FamilySpec):
         return self.merge({**base, **overrides}, {})
 
     def merge(self, base: Config, overrides: Config) -> Config:
-        base = self._without_aliases(base)
+        base = self._without_aliases(without_login(base))
         for alias, key in self.aliases.items():
             if alias in overrides and overrides.get(key, overrides[alias]) != overrides[alias]:
                 raise InputError(f"model.config.{alias} is another name for {key}, but their values differ. Keep one.")
@@ -64,7 +64,31 @@ class CausalSpec(FamilySpec):
             value = config.get(key)
             if value is not None and (type(value) is not int or value < 1):
                 raise InputError(f"model.config.{key} is {value!r}, but must be a whole number from 1 up.")
+        self._require_valid_overrides(overrides, vocabulary=self.size(config, "vocab_size"))
         return config
+
+    def _require_valid_overrides(self, overrides: Config, vocabulary: int) -> None:
+        """transformers takes these values as they come, and fails later or never."""
+        for key, value in overrides.items():
+            is_number = type(value) in (int, float)
+            if key in self.dropout_keys and not (is_number and 0 <= value <= 1):
+                raise InputError(f"model.config.{key} is {value!r}, but must be a number from 0 to 1.")
+            if key.endswith(("_eps", "_epsilon", "initializer_range")) and not (is_number and value >= 0):
+                raise InputError(f"model.config.{key} is {value!r}, but must be a number from 0 up.")
+            if key.endswith("_token_id") and value is not None:
+                tokens = value if isinstance(value, list) else [value]
+                if not all(type(token) is int and token < vocabulary for token in tokens):
+                    raise InputError(f"model.config.{key} is {value!r}, but the model has only {vocabulary} tokens.")
+
+    def config_warnings(self, config: Config) -> list[str]:
+        parameters = config.get("rope_parameters")
+        theta = parameters.get("rope_theta") if isinstance(parameters, Mapping) else None
+        if theta is None or effective_rope(config).get("rope_theta") == theta:
+            return []
+        return [
+            f"the source's config has rope_scaling beside rope_parameters, so transformers and this job ignore the "
+            f"rope_theta = {theta} in the latter. To keep it, set model.config.rope_theta = {theta}"
+        ]
 
     def _without_aliases(self, config: Config) -> dict[str, Any]:
         """Where a config has both names, transformers takes the value of the second one."""

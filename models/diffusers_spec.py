@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from xbackend.errors import InputError, suggest
-from xbackend.spec.family import Config
+from xbackend.spec.family import Config, without_login
 from xbackend.spec.media import SCHEDULER, VAE, MediaSpec
 
 #: The byte tokenizer's, which a rehearsal's text encoders read.
@@ -101,7 +101,7 @@ class DiffusersSpec(MediaSpec):
         usual = self.usual_parts(config)
         for name in tables:
             if table := {**base.get(name, usual.get(name, {})), **overrides.get(name, {})}:
-                config[name] = table
+                config[name] = without_login(table)
         if new := [key for key in overrides.get(VAE, ()) if key not in {**usual[VAE], **base.get(VAE, {})}]:
             config[NEW_VAE_KEYS] = new
         if (kind := config[VAE].get("_class_name", self.vae_class)) != self.vae_class:

@@ -14,8 +14,7 @@ from tests.checkpoint.published import read_json, write_json
 from tests.checkpoint.runs import train
 from tests.checkpoint.test_export import TEXT, export, job_on, load
 from tests.checkpoint.under_transformers4 import logits_of
-from tests.jobs import LORA, exhaustive, write_job
-from tests.reference import CONFIGS
+from tests.jobs import CONFIGS, LORA, exhaustive, write_job
 from xbackend.checkpoint import side_files
 from xbackend.checkpoint.special_tokens import agreeing_config, agreeing_generation_config
 

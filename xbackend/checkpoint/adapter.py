@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -9,14 +10,30 @@ from torch import Tensor
 
 from xbackend.checkpoint.tokenizer_files import write_json
 from xbackend.checkpoint.weights import TrainedModel
-from xbackend.job.adapters import DIFFUSERS_CONFIG, FOLDED_SCALE, FORMS, HALVES, PEFT_CONFIG, UPSTREAM_NAMES
+from xbackend.job.adapters import (
+    BASE_OVERRIDES,
+    DIFFUSERS_CONFIG,
+    FOLDED_SCALE,
+    FORMS,
+    HALVES,
+    PEFT_CONFIG,
+    UPSTREAM_NAMES,
+)
 from xbackend.messages import note
+from xbackend.spec.family import Config
 from xbackend.spec.media import MediaSpec
 from xbackend.training.lora import LoraFamily
 
 
-def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: Path | None = None) -> None:
-    """`own_base` is the base that the adapter names in place of the run's source."""
+@dataclass(frozen=True)
+class OwnBase:
+    """The base that an adapter names in place of the run's source, and the `model.config` that made it of that."""
+
+    folder: Path
+    overrides: Config
+
+
+def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBase | None = None) -> None:
     family = model.family
     assert isinstance(family, LoraFamily)
     settings = family.settings
@@ -31,8 +48,11 @@ def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: Path |
     }
     if model.record.fingerprint is None:
         note("the adapter's frozen weights are random, so no file has them: --merge writes a model that stands alone")
+    elif own_base:
+        metadata["base_model"] = str(own_base.folder)
+        metadata[BASE_OVERRIDES] = json.dumps(own_base.overrides)
     else:
-        metadata["base_model"] = str(own_base or model.resolved.location)
+        metadata["base_model"] = str(model.resolved.location)
 
     prefix = FORMS[form].prefix
     names = {layer: prefix + layer for layer in family.targets}

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from xbackend.checkpoint import side_files, special_tokens
 from xbackend.checkpoint.manifest import ASSETS, Checkpoint
-from xbackend.checkpoint.side_files import CONFIG, GENERATION_CONFIG, MODEL_FILES, TOKENIZER_FILES
+from xbackend.checkpoint.side_files import CONFIG, GENERATION_CONFIG, MODEL_FILES, TOKENIZER_CONFIG, TOKENIZER_FILES
 from xbackend.checkpoint.tokenizer_files import make_read_as, reads_as, save_portable, tokenizer_at, write_json
 from xbackend.data.tokenizer import BYTES, PretrainedTokenizer, stock_byte_tokenizer
 from xbackend.data.tokens import TokenData
@@ -23,6 +23,7 @@ from xbackend.errors import InputError
 from xbackend.job.hub import read_json
 from xbackend.launch.plan import Setup
 from xbackend.messages import note
+from xbackend.spec.family import without_login
 
 
 def checkpoint_assets(setup: Setup) -> dict[str, bytes]:
@@ -30,7 +31,7 @@ def checkpoint_assets(setup: Setup) -> dict[str, bytes]:
     if not isinstance(setup.data, TokenData):
         return {}
     source = setup.model.location
-    location = setup.job.data.tokenizer or source
+    location = setup.job.data.tokenizer or setup.model.tokenizer_location
     if location is None and any(corpus.from_text for corpus in setup.data.corpora):
         location = BYTES
     with tempfile.TemporaryDirectory() as name:
@@ -66,8 +67,17 @@ def _gather_tokenizer(location: str, folder: Path, tokenizer: PreTrainedTokenize
     origin = side_files.folder_with(location, TOKENIZER_FILES)
     if origin:
         side_files.copy_files(origin, (*TOKENIZER_FILES, CONFIG), folder)
+        _remove_logins(folder)
     if tokenizer is not None:
         make_read_as(folder, tokenizer)
+
+
+def _remove_logins(folder: Path) -> None:
+    for name in (CONFIG, TOKENIZER_CONFIG):
+        with contextlib.suppress(InputError):  # It is absent, or no library reads it either.
+            settings = read_json(folder / name)
+            if without_login(settings) != settings:
+                write_json(folder / name, without_login(settings))
 
 
 def _gather_model_files(source: str, folder: Path) -> None:

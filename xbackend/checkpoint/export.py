@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from xbackend.checkpoint.adapter import write_adapter
+from xbackend.checkpoint.adapter import OwnBase, write_adapter
 from xbackend.checkpoint.assets import export_assets
 from xbackend.checkpoint.changed_base import changes_the_base
 from xbackend.checkpoint.manifest import Checkpoint
@@ -53,7 +53,8 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
         note("--merge has no effect: the run trained the whole model")
     is_media = isinstance(model.family.base, MediaFamily)
     as_adapter = bool(model.adapter_names) and not options.merge
-    has_own_base = as_adapter and changes_the_base(model.resolved, checkpoint.manifest.job["model"]["config"] or {})
+    overrides = checkpoint.manifest.job["model"]["config"] or {}
+    has_own_base = as_adapter and changes_the_base(model.resolved, overrides)
     if has_own_base:
         as_adapter = options.form is not None
         _say_why_the_base_is_exported(target, as_adapter=as_adapter, usual_form="diffusers" if is_media else "peft")
@@ -68,7 +69,7 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
             folder = Path(at) / "model"
             folder.mkdir()
             if as_adapter and has_own_base:
-                write_adapter(model, options.form or forms[0], folder, own_base=target.resolve() / _OWN_BASE)
+                write_adapter(model, options.form or forms[0], folder, OwnBase(target.resolve() / _OWN_BASE, overrides))
                 _write_model(checkpoint, model, folder / _OWN_BASE, options.shard_bytes, merged=False)
             elif as_adapter:
                 write_adapter(model, options.form or forms[0], folder)

@@ -22,6 +22,12 @@ from xbackend.training.setup import load_family
 from xbackend.training.weights import fill_pretrained, fill_random
 
 
+def _without_overflow(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.float16 and tensor.isinf().any():
+        raise InputError(f"{name} has values beyond fp16's largest, 65504. Export it in bf16 or fp32.")
+    return tensor
+
+
 class TrainedModel:
     def __init__(self, checkpoint: Checkpoint, precision: str, base: str | None = None, ema: bool = False) -> None:
         """`base` is where the run's source is, if it is no longer where it was."""
@@ -46,6 +52,9 @@ class TrainedModel:
 
     def read(self, name: str, merged: bool = True) -> Tensor:
         """In the chosen precision. `merged` adds its adapter to a weight that has one."""
+        return _without_overflow(name, self._read(name, merged))
+
+    def _read(self, name: str, merged: bool) -> Tensor:
         if self.record.lora is None or is_adapter(name):
             return self._trained(name, self._dtype(name))
         layer = name.removesuffix(".weight")
@@ -59,7 +68,7 @@ class TrainedModel:
 
     def read_scaled(self, name: str, factor: float) -> Tensor:
         """A trained weight times `factor`, rounded to the chosen precision only once."""
-        return self._trained(name, torch.float32).mul_(factor).to(self._dtype(name))
+        return _without_overflow(name, self._trained(name, torch.float32).mul_(factor).to(self._dtype(name)))
 
     def _trained(self, name: str, dtype: torch.dtype) -> Tensor:
         if self._average is None or not self._empty[name].requires_grad:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import unicodedata
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from xbackend.data.media.buckets import Clip
 
 _TEXT, _MEDIA = "For text. ", "For images and videos. "
+#: Below this, a draw gives the likeliest token anyway, and dividing by it can overflow.
+_LEAST_TEMPERATURE = 1e-6
 
 
 def sample(
@@ -55,6 +58,12 @@ def sample(
     """Generate text, an image or a video from a run."""
     from xbackend.checkpoint.folders import find_checkpoint
 
+    for text in (prompt, negative_prompt or ""):
+        # Python hands on the bytes of an argument that do not decode as lone surrogates.
+        if any(unicodedata.category(character) == "Cs" for character in text):
+            raise InputError(f"the prompt {text!a} has bytes that are not UTF-8. Set the terminal's encoding to UTF-8.")
+    if temperature is not None and temperature < _LEAST_TEMPERATURE:
+        temperature = 0.0
     checkpoint = find_checkpoint(run, step)
     rules = checkpoint.manifest.model.resolved().sizes.media
     for_text = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}

@@ -20,6 +20,8 @@ DIFFUSERS_CONFIG = "lora_adapter_metadata"
 UPSTREAM_NAMES = "upstream_names"
 #: The entry in which we keep a scale that has been multiplied into the tensors.
 FOLDED_SCALE = "folded_scale"
+#: The entry in which we keep the `model.config` that made the adapter's base another model than its source.
+BASE_OVERRIDES = "base_overrides"
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ def peft_config(weights: Path, any_name: bool = True) -> dict[str, Any]:
 def folded_scale(weights: Path) -> dict[str, Any]:
     """The run's `lora_alpha` and `use_rslora`, and under each of HALVES what an export multiplied that half by."""
     return _json_entry(weights, FOLDED_SCALE)
+
+
+def base_overrides(weights: Path) -> dict[str, Any]:
+    return _json_entry(weights, BASE_OVERRIDES)
 
 
 def stated_alphas(tensors: list[StoredTensor]) -> set[float]:

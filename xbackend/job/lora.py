@@ -15,6 +15,9 @@ from xbackend.job.schema import Lora
 from xbackend.job.stored import tensors_in
 
 DEFAULT_RANK = 16
+#: A folder with one of these has a tokenizer.
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "*_tokens*.json", "merges.txt", "chat_template*")
 #: What PEFT takes for a config that states no `lora_alpha`.
 _PEFT_ALPHA = 8
 
@@ -46,7 +49,7 @@ def resolve_lora(file: JobFile) -> LoraSettings | None:
         return LoraSettings(rank, table.alpha or rank, bool(table.rslora), table.dropout, targets or None)
     is_local = file.path(table.adapter).exists() or not is_hub_name(table.adapter)
     location, names = str(file.path(table.adapter)) if is_local else table.adapter, [f.file for f in FORMS.values()]
-    path = fetch("lora.adapter", location, PEFT_CONFIG, *names)
+    path = fetch("lora.adapter", location, PEFT_CONFIG, *names, *VOCABULARY_FILES, *_TOKENIZER_SETTINGS)
     for weights in (path, *(path / name for name in names)):
         if weights.is_file():
             return continued(table, read_adapter("lora.adapter", weights, file.began_in_format_1))
@@ -73,6 +76,12 @@ def read_adapter(key: str, weights: Path, format_1: bool = False) -> LoraSetting
     subject = f"{key}: {weights}"
     config = peft_config(weights, any_name=not format_1)
     tensors = adapter_tensors(weights)
+    of_encoders = [name for name in tensors if name.startswith(("text_encoder", "lora_te"))]
+    if of_encoders:
+        raise InputError(
+            f"{subject} also adapts a text encoder ({of_encoders[0]}), which a job keeps frozen. Merge that part into "
+            "the encoder with diffusers, name the result in model.components, and save the transformer's part alone."
+        )
     alpha_tensors = [tensors.pop(name) for name in list(tensors) if name.endswith(".alpha")]
     alphas = stated_alphas(alpha_tensors)
     # From the tensors, which settle whatever the config's patterns and exclusions meant.

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from xbackend.errors import InputError, suggest
 from xbackend.job import components as parts
-from xbackend.job.adapters import FORMS, PEFT_CONFIG, require_fitting_base
+from xbackend.job.adapters import FORMS, PEFT_CONFIG, base_overrides, require_fitting_base
 from xbackend.job.file import JobFile
 from xbackend.job.hub import cached_file, fetch, read_json
 from xbackend.job.limits import require_model_limits
-from xbackend.job.lora import LoraSettings, continued, read_adapter, resolve_lora
+from xbackend.job.lora import VOCABULARY_FILES, LoraSettings, continued, read_adapter, resolve_lora
 from xbackend.job.media_tables import Diffusion
 from xbackend.job.stand_ins import preset_for
 from xbackend.job.stored import stored_weights, unread_files
@@ -55,6 +55,15 @@ class ResolvedModel:
     def sizes(self) -> ModelSizes:
         return self.family.sizes(self.config)
 
+    @property
+    def tokenizer_location(self) -> str | None:
+        """Where the model's own tokenizer is. One in its adapter's folder is the one that it was last trained with."""
+        adapter = self.lora.adapter if self.lora else None
+        if adapter is None or self.format_1 or adapter.name != FORMS["peft"].file:
+            return self.location
+        has_vocabulary = any((adapter.parent / name).is_file() for name in VOCABULARY_FILES)
+        return str(adapter.parent) if has_vocabulary else self.location
+
 
 def resolve_model(file: JobFile) -> ResolvedModel:
     """The job's model. A hub model's config is downloaded if need be, but not its weights."""
@@ -63,12 +72,25 @@ def resolve_model(file: JobFile) -> ResolvedModel:
     lora = resolve_lora(file)
     if lora and lora.adapter:
         require_fitting_base(lora.adapter, model.location or file.job.model.source or "model.config", model.sizes)
+        _require_the_adapters_overrides(model, lora.adapter)
     model = replace(model, lora=lora)
     if model.format_1:
         _warn_of_older_reading(file, model)
         return model
     weights = weights_on_this_machine(model)
     return _read_weights(file, model, weights) if weights else model
+
+
+def _require_the_adapters_overrides(model: ResolvedModel, adapter: Path) -> None:
+    """A job may change what the adapter's run had in `model.config`, but not lose it by leaving it out."""
+    left_out = {key: value for key, value in base_overrides(adapter).items() if key not in model.overrides}
+    if not left_out:
+        return
+    spec = model.family
+    trained_on = spec.merge(spec.merge(model.config, left_out), model.overrides)
+    if spec.base_identity(trained_on) != spec.base_identity(model.config):
+        settings = ", ".join(f"model.config.{key} = {json.dumps(value)}" for key, value in left_out.items())
+        raise InputError(f"lora.adapter: {adapter} was trained with {settings}, which the job lacks. Set that too.")
 
 
 def _warn_of_older_reading(file: JobFile, begun: ResolvedModel) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from xbackend.secrets import has_credential
 from xbackend.spec.registry import load_runtime
 
 if TYPE_CHECKING:
@@ -14,6 +15,13 @@ if TYPE_CHECKING:
 
 #: A model's configuration, in upstream's names.
 Config = Mapping[str, Any]
+
+
+def without_login(config: Config) -> dict[str, Any]:
+    """The libraries note in a config where it was loaded from, which can be an address with a password in it."""
+    return {
+        key: value for key, value in config.items() if not (key.endswith("name_or_path") and has_credential(str(value)))
+    }
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,10 @@ class FamilySpec(ABC):
     def merge_as_format_1(self, base: Config, overrides: Config) -> Config:
         """The config of a run that began in checkpoint format 1, and must go on as the model that it began as."""
         return self.merge(base, overrides)
+
+    def config_warnings(self, config: Config) -> list[str]:
+        """Where the stock loader, and so the job, makes something of a merged config that its author hardly meant."""
+        return []
 
     def changes_by_weights(self, config: Config, tensors: Mapping[str, "StoredTensor"]) -> Mapping[str, ConfigChange]:
         """By key, where the stock loader departs from a merged config because of what the weights hold."""

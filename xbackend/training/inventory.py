@@ -41,6 +41,7 @@ def source_warnings(model: ResolvedModel, family: Family, weights: Path | None) 
         for key in ("dtype", "torch_dtype")
         if key in model.overrides
     ]
+    warnings += model.family.config_warnings(model.config)
     if model.lora and model.lora.adapter:
         _require_fitting_adapter(model, family, model.lora)
     if model.merged_adapter:

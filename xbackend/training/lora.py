@@ -21,6 +21,8 @@ from xbackend.job.lora import LoraSettings
 
 #: What PEFT adds to upstream's names: its wrapper around a layer, and the adapter's own name.
 _WRAPPERS = re.compile(r"\.base_layer(?=\.[^.]+$)|(?<=\.lora_[AB])\.default")
+#: PEFT's word for every linear layer but the head.
+_ALL_LINEAR = "all-linear"
 
 
 def is_adapter(name: str) -> bool:
@@ -138,7 +140,7 @@ def layers_named(target: str, layers: Iterable[str]) -> list[str]:
 def _select(targets: Sequence[str], linears: Sequence[str]) -> list[str]:
     chosen: set[str] = set()
     for target in targets:
-        found = layers_named(target, linears)
+        found = list(linears) if target == _ALL_LINEAR else layers_named(target, linears)
         if not found:
             hint = suggest(target, set(map(_kind, linears)))
             raise InputError(f"the LoRA target {target} is no linear layer in the model's blocks. {hint}")

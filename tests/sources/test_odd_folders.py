@@ -1,0 +1,132 @@
+"""Folders and settings on which stock libraries go on in silence, or fail far from the cause."""
+
+import codecs
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoTokenizer
+
+from tests.checkpoint import published
+from tests.checkpoint.runs import train
+from tests.jobs import LORA, write_job
+from tests.sources.folders import checked, edit_json, edit_tensors, job_file, job_on, save_adapter, save_model, stock
+from xbackend.data.indexed import open_tokens
+from xbackend.data.tokens import prepare_tokens
+from xbackend.errors import InputError
+from xbackend.job.lora import read_adapter
+from xbackend.job.model import resolve_model
+from xbackend.training.setup import load_family
+
+
+def job_with_own_tokenizer(**tables):
+    Path("text.txt").write_text(published.TEXT)
+    write_job(model={"source": "base", "config": None}, data={"path": "text.txt", "tokenizer": None}, **tables)
+
+
+def tokens(*settings):
+    file = job_file(*settings)
+    (corpus,) = prepare_tokens(file, resolve_model(file)).corpora
+    return open_tokens(corpus.prefixes[0]).tolist()
+
+
+def test_documents_end_with_the_configs_end_token_where_the_tokenizer_has_none():
+    published.write_chat_model("base")
+    expected = [*AutoTokenizer.from_pretrained("base").encode(published.TEXT, add_special_tokens=False), 1]
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        Path("base", name).unlink()
+    job_with_own_tokenizer()
+    assert tokens()[-len(expected) :] == expected
+    edit_json("base/config.json", eos_token_id=50)
+    with pytest.raises(InputError, match="documents would run into each other"):
+        tokens()
+    assert tokens("model.config.eos_token_id=50")[-1] == 50
+
+
+@pytest.mark.exhaustive
+def test_a_continued_adapter_brings_its_own_tokenizer(xb):
+    published.write_chat_model("base")
+    save_adapter()
+    tokenizer = AutoTokenizer.from_pretrained("base", eos_token="<|end_of_turn|>")
+    tokenizer.chat_template = "The adapter's."
+    tokenizer.save_pretrained("adapter")
+    job_with_own_tokenizer(lora={"adapter": "adapter"}, train={"steps": 1})
+    assert tokens()[-1] == tokenizer.eos_token_id == 3
+    train(xb)
+    assert xb("export", "run", "out").status == 0
+    exported = AutoTokenizer.from_pretrained("out")
+    assert (exported.eos_token_id, exported.chat_template) == (3, "The adapter's.")
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_is_continued_only_on_the_base_that_its_runs_config_made(xb):
+    save_model()
+    job_on(config={"rope_theta": 50.0}, lora=LORA, train={"steps": 1})
+    train(xb)
+    assert xb("export", "run", "adapter", "--format", "peft").status == 0
+    job_on(lora={"adapter": "adapter"})
+    assert "was trained with model.config.rope_theta = 50.0" in checked(xb)
+    for setting in ("model.config.rope_theta=50.0", "model.config.rope_theta=60.0", "model.source=adapter/base"):
+        assert "error" not in checked(xb, setting)
+
+
+@pytest.mark.exhaustive
+def test_an_export_refuses_fp16_overflow_and_no_checkpoint_has_the_sources_login(xb):
+    published.write_chat_model("base")
+    edit_tensors(lambda tensors: tensors | {"model.norm.weight": 1e5 * torch.ones_like(tensors["model.norm.weight"])})
+    edit_json("base/config.json", _name_or_path="https://me:made-up-password@localhost/m")
+    job_with_own_tokenizer(train={"steps": 1, "global_batch_size": 1})
+    train(xb)
+    result = xb("export", "run", "out", "--dtype", "fp16")
+    assert (result.status, "beyond fp16's largest" in result.err, Path("out").exists()) == (2, True, False)
+    assert [
+        file for file in Path("run").rglob("*") if file.is_file() and b"made-up-password" in file.read_bytes()
+    ] == []
+
+    likeliest = xb("sample", "run", "the", "--platform", "cpu", "--max-tokens", 3)
+    assert (
+        xb("sample", "run", "the", "--platform", "cpu", "--max-tokens", 3, "--temperature", 1e-45).out == likeliest.out
+    )
+    assert "not UTF-8" in xb("sample", "run", "a\udcff", "--platform", "cpu").err
+
+
+def test_a_rope_scaling_that_hides_the_configs_theta_is_reported(xb):
+    save_model(rope_parameters={"rope_type": "default", "rope_theta": 100.0})
+    edit_json("base/config.json", rope_scaling={"rope_type": "linear", "factor": 2.0})
+    assert stock().config.rope_parameters["rope_theta"] != 100.0
+    assert "set model.config.rope_theta = 100.0" in checked(xb)
+    assert "rope_scaling beside" not in checked(xb, "model.config.rope_theta=100.0")
+
+
+@pytest.mark.parametrize("setting", ["attention_dropout=1.5", "rms_norm_eps=-1", "eos_token_id=[0, 999]"])
+def test_an_override_out_of_range_is_refused(setting):
+    write_job()
+    with pytest.raises(InputError, match=setting.partition("=")[0]):
+        resolve_model(job_file(f"model.config.{setting}"))
+
+
+def test_all_linear_targets_what_peft_does():
+    save_model()
+    job_on(lora={"targets": ["all-linear"]})
+    adapted = peft.get_peft_model(stock(), peft.LoraConfig(target_modules="all-linear"))
+    assert set(load_family(resolve_model(job_file()), "fp32").targets) == set(adapted.targeted_module_names)
+
+
+def test_messages_name_the_true_cause():
+    halves = {f"text_encoder.q_proj.lora_{half}.weight": torch.zeros(2, 2) for half in "AB"}
+    save_file(halves, "lora.safetensors")
+    with pytest.raises(InputError, match="also adapts a text encoder"):
+        read_adapter("lora.adapter", Path("lora.safetensors"))
+
+    published.write_chat_model("base")
+    job_with_own_tokenizer()
+    edit_json("base/config.json", vocab_size=270)
+    with pytest.raises(InputError, match="resize_token_embeddings"):
+        tokens()
+    config = Path("base/config.json")
+    config.write_bytes(codecs.BOM_UTF8 + json.dumps(json.loads(config.read_text())).encode())
+    with pytest.raises(InputError, match=r"config\.json begins with a byte-order mark"):
+        tokens()
