@@ -32,11 +32,11 @@ def stock_splits(folder):
 def test_a_downloaded_data_set_trains_on_its_shards_and_not_its_card(xb, ending):
     shards = [f"data/train-0000{number}.{ending}" for number in range(2)]
     write_documents("corpus", *shards)
-    for name in ("README.md", "LICENSE", "LICENSE-MIT.txt", "README_zh.md", "data/_SUCCESS", "ABOUT.md"):
+    for name in ("README.md", "LICENSE", "LICENSE-MIT.txt", "README_zh.md", "data/_SUCCESS", "ABOUT.md", "HOW.md"):
         write(f"corpus/{name}", "This is no data, though it is long enough to be.")
     result = xb("prepare", job("corpus"))
     assert prepared(result) == {"training": documents_of(*shards)}
-    assert "leaving out 6 other file(s), such as ABOUT.md (a card or licence)" in result.err
+    assert "leaving out 7 other file(s), such as ABOUT.md (a note on the data)" in result.err
 
 
 def test_json_shards_are_read_beside_json_lines_and_descriptions_are_not(xb):

@@ -111,7 +111,7 @@ def test_the_models_own_tokenizer_is_the_default_and_part_of_the_caches_key(prep
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "a.jsonl:3: not JSON"),
         ("a.jsonl", b'{"texts": "a"}', "a.jsonl:1: no key 'text'. Set data.text_key. Did you mean texts?"),
-        ("a.jsonl", b'{"text": null}', "'text' is null"),
+        ("a.jsonl", b'{"text": 7}', "'text' is 7"),
         ("a.json", b'[["text", "a"]]', "expected one object per line"),
         ("a.txt", "fine\nnaïve".encode("latin-1"), "a.txt:2: this is not UTF-8"),
         ("a.txt.gz", b"plain", "cannot be read"),
@@ -130,7 +130,7 @@ def test_bad_text_is_named_and_leaves_no_tokens_behind(prepare, name, content, m
 def test_a_folder_is_read_through_links_and_without_our_own_files(xb):
     for name in ("corpus/a.jsonl", "elsewhere/b.jsonl", "corpus/dataset_info.json"):
         Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text('{"text": "' + "x" * 99 + '"}\n')
+        Path(name).write_text('{"text": "' + name[0] * 99 + '"}\n')
     Path("corpus/more").symlink_to("../elsewhere")
     Path("elsewhere/loop").symlink_to("../corpus")
     write_job(data={"path": "corpus", "cache": "corpus/cache"})

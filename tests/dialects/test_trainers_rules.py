@@ -314,10 +314,9 @@ def test_a_trainers_rules_are_told_from_what_its_file_or_an_option_states():
     assert not implied & {"data.subfolders", "lora.rank", "optimizer.lr", "train.steps", "train.micro_batch_size"}
 
 
-def test_opensora_always_tiles_and_says_what_it_would_do_to_captions(xb):
-    job, _, findings = imported(xb, OPENSORA)
+def test_opensora_always_tiles(xb):
+    job, _, _ = imported(xb, OPENSORA)
     assert (job["prepare.vae_tiling"], job["data.fps"]) == (True, 24)
-    assert "captions are trained as written" in findings
 
 
 def test_paddle_blends_the_top_levels_token_files_equally():

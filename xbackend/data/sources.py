@@ -12,10 +12,10 @@ from xbackend.data.corpus.compression import codec_of
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.formats import bare_name
 from xbackend.data.corpus.listing import Lister, Listing
-from xbackend.data.corpus.selection import select_files
-from xbackend.data.corpus.splits import SPLITS, TRAIN
+from xbackend.data.corpus.selection import keep_every_file, select_files
 from xbackend.data.corpus.walk import Found
 from xbackend.data.indexed import count_documents, open_tokens, token_files
+from xbackend.data.split_names import SPLITS, TRAIN
 from xbackend.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from xbackend.data.tokenizing import Counts, text_digest, tokenized
 from xbackend.errors import InputError
@@ -56,7 +56,10 @@ def prepare_sources(file: JobFile, model: ResolvedModel) -> list[Source]:
     preparation = _Preparation(file, model)
     listings = [preparation.listing("data.path", entry.path) for entry in data.path]
     evaluation = preparation.listing("eval.path", file.job.eval.path) if file.job.eval.path else None
-    select_files(listings, evaluation, data.split)
+    if data.file_rules == 1:
+        keep_every_file(listings, evaluation)
+    else:
+        select_files(listings, evaluation, data.split)
     sources = [preparation.source(listing, entry.weight) for listing, entry in zip(listings, data.path, strict=True)]
     if evaluation:
         sources.append(preparation.source(evaluation, weight=None))
@@ -69,7 +72,13 @@ class _Preparation:
         self._model = model
         self._data = file.job.data
         self._cache = cache_folder(file)
-        self._reader = Reader(self._data.text_key, self._data.encoding, self._data.text_part_characters)
+        self._reader = Reader(
+            text_key=self._data.text_key,
+            encoding=self._data.encoding,
+            text_part_characters=self._data.text_part_characters,
+            named_splits=self._data.named_splits,
+            goes_by_ending=self._data.file_rules == 1,
+        )
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -87,7 +96,8 @@ class _Preparation:
     def source(self, listing: Listing, weight: float | None) -> Source:
         corpora = {}
         for split in SPLITS:
-            self._leave_out_other_forms(listing.of_split(split))
+            if not self._reader.goes_by_ending:
+                self._leave_out_other_forms(listing.of_split(split))
             files = listing.of_split(split)
             if not files:
                 continue

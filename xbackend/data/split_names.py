@@ -37,6 +37,8 @@ class Name:
     split_words: tuple[str, ...]
     #: Those that are neither of a split nor fillers.
     other_words: tuple[str, ...]
+    #: A number alone has none.
+    has_words: bool
 
 
 def read_name(name: str) -> Name:
@@ -45,8 +47,9 @@ def read_name(name: str) -> Name:
     other_words = tuple(word for word in words if word not in _SPLIT_OF_WORD and word not in _FILLERS)
     splits = {_SPLIT_OF_WORD[word] for word in split_words}
     if splits == {VALIDATION, TEST}:
-        return Name(TEST, split_words, other_words)
-    return Name(splits.pop() if len(splits) == 1 else None, split_words, other_words)
+        splits = {TEST}
+    split = splits.pop() if len(splits) == 1 else None
+    return Name(split, split_words, other_words, has_words=bool(words))
 
 
 def split_named(name: str) -> str | None:

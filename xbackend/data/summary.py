@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from xbackend.data.corpus.splits import TRAIN
 from xbackend.data.indexed import open_tokens
 from xbackend.data.sources import Corpus, Source
+from xbackend.data.split_names import TRAIN
 from xbackend.findings import printable
 
 #: A longer list is cut short. `--json` has all of it.

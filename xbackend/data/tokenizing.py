@@ -23,7 +23,7 @@ from xbackend.messages import note
 from xbackend.whole_files import written_whole
 
 #: Part of every name. Raise it when the same text and tokenizer would give other tokens.
-_VERSION = 2
+_VERSION = 3
 _REPORT_SECONDS = 10
 
 
@@ -110,6 +110,7 @@ def _write(prefix: Path, files: Sequence[Path], tokenizer: Tokenizer, reader: Re
 
     def passages() -> Iterator[tuple[int, Passage]]:
         for number, file in enumerate(files):
+            reader.require_one_split(file, prefix.parent)
             for passage in reader.passages(file, prefix.parent):
                 if passage.text:
                     yield number, passage

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xbackend.data.cache import name_of
-from xbackend.data.corpus.splits import SPLITS, TEST, TRAIN, VALIDATION
 from xbackend.data.indexed import open_tokens, token_files
 from xbackend.data.samples import Concatenation, Dataset, Epochs, First, Splits, Values, blend, digest, split_range
 from xbackend.data.sources import Corpus, Source, prepare_sources
+from xbackend.data.split_names import SPLITS, TEST, TRAIN, VALIDATION
 from xbackend.data.summary import describe_source, source_in_short, source_warnings
 from xbackend.digests import file_digests
 from xbackend.errors import InputError

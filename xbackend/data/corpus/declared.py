@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xbackend.data.corpus.compression import reading
-from xbackend.data.corpus.splits import TRAIN, split_named
 from xbackend.data.corpus.walk import Found
+from xbackend.data.split_names import TRAIN, split_named
 from xbackend.errors import InputError
 from xbackend.text_files import decode
 

@@ -38,6 +38,9 @@ UNFINISHED_ENDINGS = (".incomplete", ".part", ".partial", ".crdownload", ".downl
 _ARROW_SIGNATURES = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
 _START_BYTES = 1 << 16
 _JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"')
+_TWO_JSON_LINES = re.compile(r'\s*\{\s*".*\}\s*\n\{\s*"')
+_TAR_SIGNATURE_AT = 257
+_ERROR_PAGE = re.compile(rb"\s*<(!doctype html|html).{0,500}?<title>\s*(error )?[45]\d\d\b", re.IGNORECASE | re.DOTALL)
 
 _DOCUMENTATION = (
     "readme|licen[cs]es?|unlicense|copying|copyright|notice|citation|changelog|authors|contributing|contributors|"
@@ -91,7 +94,7 @@ def why_no_data(path: PurePath) -> str | None:
 def format_of(path: Path, text_key: str, encoding: str) -> Format:
     """Records are known by their content too, so that no name gets them trained on as raw text."""
     if ending(path) in ARCHIVE_ENDINGS:
-        raise InputError(f"{path} is an archive that is not read. Unpack it, or move it out of data.path.")
+        raise _unread_archive(path)
     if ending(path) in UNREAD_ENDINGS:
         raise InputError(
             f"{path} holds data in a form that is not read. "
@@ -105,8 +108,10 @@ def format_of(path: Path, text_key: str, encoding: str) -> Format:
         return Format.ARROW
     if by_name not in (None, Format.TEXT):
         return by_name
-    if _JSON_RECORD.match(_first_text(path, encoding)) and (
-        by_name is None or starts_with_key(path, text_key, encoding)
+    _refuse_what_is_no_text(path, start)
+    text = _first_text(path, encoding)
+    if _JSON_RECORD.match(text) and (
+        by_name is None or _TWO_JSON_LINES.match(text) or starts_with_key(path, text_key, encoding)
     ):
         return Format.JSON
     if by_name is None:
@@ -114,6 +119,19 @@ def format_of(path: Path, text_key: str, encoding: str) -> Format:
         if len(names) > 1 and text_key in names:
             return Format.CSV
     return Format.TEXT
+
+
+def _refuse_what_is_no_text(path: Path, start: bytes) -> None:
+    if start[_TAR_SIGNATURE_AT:].startswith((b"ustar\0", b"ustar  \0")):
+        raise _unread_archive(path)
+    if start.startswith(b"{\\rtf"):
+        raise InputError(f"{path} is RTF, whose markup would be trained on. Save it as plain text.")
+    if _ERROR_PAGE.match(start):
+        raise InputError(f"{path} is a web server's error page. Download it again, or delete it.")
+
+
+def _unread_archive(path: Path) -> InputError:
+    return InputError(f"{path} is an archive that is not read. Unpack it, or move it out of data.path.")
 
 
 def starts_with_key(path: Path, key: str, encoding: str) -> bool:

@@ -67,12 +67,15 @@ def _may_be_a_document(item: object) -> bool:
 
 
 def _holds_text(value: object, text_key: str) -> bool:
+    """At any depth. A schema's `"text": {"dtype": "string"}` is none, and pandas' `"text": {"0": "..."}` is."""
+    if isinstance(value, list):
+        return any(_holds_text(item, text_key) for item in value)
     if not isinstance(value, dict):
         return False
-    if isinstance(value.get(text_key), str | list):
+    text = value.get(text_key)
+    if isinstance(text, str | list) or (isinstance(text, dict) and any(key.isdigit() for key in text)):
         return True
-    lists = [member for member in value.values() if isinstance(member, list)]
-    return any(_holds_text(item, text_key) for member in lists for item in member)
+    return _holds_text(list(value.values()), text_key)
 
 
 def _record(window: "_Window", text_key: str) -> Iterator[Passage]:
@@ -84,6 +87,8 @@ def _record(window: "_Window", text_key: str) -> Iterator[Passage]:
         yield from _long_record(window, text_key)
     elif text_key not in record:
         raise window.error(_no_key(text_key, list(record)))
+    elif record[text_key] is None:
+        yield Passage("")
     elif not isinstance(record[text_key], str):
         raise window.error(f"{text_key!r} is {json.dumps(record[text_key])[:40]}, but must be text.")
     else:
@@ -96,6 +101,9 @@ def _long_record(window: "_Window", text_key: str) -> Iterator[Passage]:
         key = window.key()
         if key != text_key:
             window.skip()
+        elif window.peek() == "n" and key not in keys:
+            window.skip()  # Only null begins so.
+            yield Passage("")
         elif window.peek() != '"' or key in keys:
             raise window.error(f"{text_key!r} must be text, and stand once in its record.")
         else:

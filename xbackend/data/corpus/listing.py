@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from xbackend.data.corpus import formats
+from xbackend.data.corpus.by_ending import choose_by_ending, warnings_of_other_data
 from xbackend.data.corpus.declared import apply_declarations
 from xbackend.data.corpus.documents import Reader
+from xbackend.data.corpus.side_files import leave_out_notes, leave_out_slight_text, leave_out_writers_folders
 from xbackend.data.corpus.sifting import leave_out_descriptions, leave_out_other_formats, outweighing_files, unpacked
-from xbackend.data.corpus.splits import SHARD, TRAIN, assign_splits, split_named
+from xbackend.data.corpus.splits import SHARD, assign_splits
+from xbackend.data.corpus.versions import leave_out_copies, require_one_version
 from xbackend.data.corpus.walk import (
     Found,
     current_snapshot,
@@ -22,6 +25,7 @@ from xbackend.data.corpus.walk import (
     require_finished_download,
 )
 from xbackend.data.indexed import token_files
+from xbackend.data.split_names import TRAIN, split_named
 from xbackend.errors import InputError
 
 
@@ -74,9 +78,15 @@ class Lister:
         return Listing(key, entry, [file], is_one_file=True)
 
     def _folder(self, key: str, entry: str, folder: Path) -> Listing:
-        require_finished_download(folder)
         files = files_in(folder, self.ours)
-        listing = self._sorted(Listing(key, entry, files, warnings=apply_declarations(files)))
+        if self.reader.goes_by_ending:
+            return _chosen_by_ending(Listing(key, entry, files))
+        require_finished_download(folder)
+        warnings = apply_declarations(files)
+        has_declared_splits = any(file.split for file in files)
+        listing = self._sorted(Listing(key, entry, files, warnings=warnings))
+        if key == "data.path" and not has_declared_splits:
+            require_one_version(entry, listing.of_split(TRAIN))
         listing.warnings += _missing_shards(listing)
         return listing
 
@@ -98,6 +108,7 @@ class Lister:
         if {file.split for file in listing.read} == {asked_for}:
             for file in listing.read:
                 file.split = TRAIN
+                file.doubt = None
         return listing
 
     def _sorted(self, listing: Listing, *, any_ending: bool = False) -> Listing:
@@ -105,6 +116,7 @@ class Lister:
         listing.files = [member for file in listing.files for member in unpacked(file, self.cache)]
         for file in listing.files:
             file.left_out = formats.why_no_data(file.name) or file.left_out
+        leave_out_writers_folders(listing.read)
         for file in listing.read:
             _require_finished(file)
         if any(file.path.suffix in formats.TOKEN_ENDINGS for file in listing.read):
@@ -112,11 +124,23 @@ class Lister:
         else:
             if not any_ending:
                 leave_out_other_formats(listing.read, self.reader)
+            leave_out_notes(listing.read)
             leave_out_descriptions(listing.read, self.reader)
+            listing.warnings += leave_out_slight_text(listing.read)
         if not listing.read:
             raise InputError(_no_data(listing))
-        assign_splits([file for file in listing.files if file.is_undecided])
+        undecided = [file for file in listing.files if file.is_undecided]
+        if self.reader.named_splits:
+            warnings = assign_splits(undecided)
+            if listing.key == "data.path":
+                listing.warnings += warnings
+        else:
+            for file in undecided:
+                file.split = TRAIN
+                file.is_unlabelled = True
         _leave_out_second_routes(listing.read)
+        # Token files often have one size, and must open without being read.
+        leave_out_copies([file for file in listing.of_split(TRAIN) if file.path.suffix != ".bin"])
         unread = outweighing_files(listing.files)
         if unread:
             listing.warnings.append(
@@ -124,6 +148,18 @@ class Lister:
                 "If those files are text to train on, name them by a glob with their ending"
             )
         return listing
+
+
+def _chosen_by_ending(listing: Listing) -> Listing:
+    choose_by_ending(listing.files)
+    if any(file.path.suffix in formats.TOKEN_ENDINGS for file in listing.read):
+        _keep_token_files(listing)
+    if not listing.read:
+        raise InputError(f"{listing.key}: data.file_rules = 1 reads no file of {listing.entry}. Set it to 2.")
+    _leave_out_second_routes(listing.read)
+    if listing.key == "data.path":
+        listing.warnings += warnings_of_other_data(listing.read)
+    return listing
 
 
 def _require_finished(file: Found) -> None:

@@ -1,13 +1,12 @@
 """Which of the listed files a job trains on, validates on and tests on. No file is in two of those parts."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from xbackend.data.corpus.formats import bare_name
 from xbackend.data.corpus.listing import Listing
-from xbackend.data.corpus.splits import TEST, TRAIN, VALIDATION, split_named
-from xbackend.data.corpus.walk import Found
+from xbackend.data.corpus.walk import Found, total_size
+from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_named
 from xbackend.digests import file_digests
 from xbackend.errors import InputError
 
@@ -18,6 +17,8 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
     """Leaves out the files that the job does not use. `evaluation` is of `eval.path`, and `shares` is `data.split`."""
     if evaluation:
         _keep_validation(evaluation)
+    _require_no_doubt(listings, evaluation)
+    if evaluation:
         everything = [file for listing in listings for file in listing.read]
         for file in _among(everything, evaluation.read):
             file.left_out = _HELD_OUT_BY_JOB
@@ -31,6 +32,9 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
     named = [file for listing in listings if listing.is_one_file for file in listing.read]
     for file in _among(_held_out(listings), named):
         file.left_out = "named for training by data.path"
+    for file in _held_out(listings):
+        if file.doubt:  # Since it was not refused, a glob of data.path has it for training.
+            file.left_out = "named for training by data.path"
     training = [file for listing in listings for file in listing.of_split(TRAIN)]
     for file in _among(training, _held_out(listings)):
         file.left_out = "the same as a held-out file"
@@ -46,6 +50,41 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
         if any(shares[2:]):
             for file in listing.of_split(TEST):
                 file.left_out = "a test split, and data.split gives other test data"
+
+
+def keep_every_file(listings: Sequence[Listing], evaluation: Listing | None) -> None:
+    """In place of `select_files`, for `data.file_rules = 1`: what eval.path names may be trained on too."""
+    if evaluation is None:
+        return
+    _keep_validation(evaluation)
+    for listing in listings:
+        shared = _among(listing.of_split(TRAIN), evaluation.read)
+        if shared:
+            listing.warnings.append(
+                f"{len(shared):,} file(s) of eval.path, such as {shared[0].name}, are trained on too. "
+                "To hold them out, set data.file_rules = 2"
+            )
+
+
+def _require_no_doubt(listings: Sequence[Listing], evaluation: Listing | None) -> None:
+    """A doubt is settled where eval.path or another entry of data.path has the file."""
+    named = [file for listing in listings for file in listing.of_split(TRAIN)]
+    if evaluation:
+        named += evaluation.read
+    if not any(file.doubt for listing in listings for file in listing.files):
+        return
+    settled = {file.path.resolve() for file in named}
+    for listing in listings:
+        doubtful = [file for file in listing.files if file.doubt and file.path.resolve() not in settled]
+        if not doubtful:
+            continue
+        others = [str(file.name) for file in doubtful[1:] if file.doubt == doubtful[0].doubt]
+        more = f" So it is with {len(others):,} more, such as {', '.join(others[:3])}." if others else ""
+        raise InputError(
+            f"data.path: in {listing.entry}, {doubtful[0].name} {doubtful[0].doubt}.{more} "
+            "To train on every file whatever its name, set data.named_splits = false. Otherwise add such a file to "
+            "data.path to train on it, name it in eval.path to hold it out, or give a glob that passes it over."
+        )
 
 
 def _without_endings(file: Found) -> Path:
@@ -82,8 +121,7 @@ def _among(files: Sequence[Found], others: Sequence[Found]) -> list[Found]:
 
 
 def _size(file: Found) -> int:
-    """A file that cannot be read has none. It is refused when it is read."""
-    return file.path.stat().st_size if os.path.isfile(file.path) else 0
+    return total_size([file])
 
 
 def _nothing_to_train_on(listing: Listing) -> str:

@@ -8,18 +8,19 @@ from xbackend.data.corpus import formats
 from xbackend.data.corpus.compression import codec_of
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.formats import FORMAT_ENDINGS, Format, bare_name, ending
-from xbackend.data.corpus.splits import split_named
-from xbackend.data.corpus.walk import Found, members_of, zipped_names
+from xbackend.data.corpus.walk import Found, members_of, total_size, zipped_names
+from xbackend.data.split_names import split_named
 from xbackend.errors import InputError
 
 #: Endings that say nothing of a format, as in `part-00000`, `data.jsonl.001` or `wiki.train.raw`.
-_VAGUE_ENDING = re.compile(r"|\.(raw|tokens|data|dat|[-_a-z]*\d\d+|\d+|(jsonl?|parquet|csv|txt|part)[-_\d]\w*)")
+_VAGUE_ENDING = re.compile(r"|\.(raw|tokens|data|dat|[-_a-z\d]*\d\d+|\d+|(jsonl?|parquet|csv|txt|part)[-_\d]\w*)")
 #: What `split`, Spark or WikiExtractor would call a file.
 _NAME_OF_A_PART = re.compile(r".*\d.*|x[a-z][a-z]")
 _NAMES_OF_METADATA = re.compile(r"metadata|manifest|stat(istic)?s|file_?list|urls", re.IGNORECASE)
 #: Data has these names too, so such a file is metadata only if it lacks the text.
 _LIKELY_NAMES_OF_METADATA = re.compile(r"meta|index|summary|files|.*[-_.](meta(data)?|stats|index)", re.IGNORECASE)
 _DATA_ENDINGS = (*FORMAT_ENDINGS, *formats.ARCHIVE_ENDINGS, *formats.UNREAD_ENDINGS)
+_SMALL_BYTES = 1 << 16
 _NO_DATA_FORMAT = "not a format that is read"
 
 
@@ -37,7 +38,7 @@ def unpacked(file: Found, cache: Path) -> list[Found]:
 
 
 def leave_out_other_formats(files: Sequence[Found], reader: Reader) -> None:
-    """A name that tells no format is read if it holds records. Plain text under one is read if it is all there is."""
+    """A name that tells no format is read if it holds records. So is plain text, unless other data outweighs it."""
     vague = []
     for file in files:
         if _has_a_vague_name(file.name):
@@ -49,10 +50,14 @@ def leave_out_other_formats(files: Sequence[Found], reader: Reader) -> None:
         file.left_out = _NO_DATA_FORMAT
     others = [file for file in files if file.left_out is None]
     series = {_series(file) for file in others}
+    parts = [file for file in plain if split_named(file.name.name) or _is_named_like_data(file)]
+    has_records = any(_format_by_name(file) is not Format.TEXT for file in others)
+    is_the_corpus = not others or (not has_records and total_size(parts) > total_size(others))
     for file in plain:
-        if _series(file) in series and _size([file]):
+        if _series(file) in series and total_size([file]):
             raise InputError(f"{file.path} does not begin with a record, as its fellow shards do. Copy it again.")
-        if not others and (split_named(file.name.name) or _is_named_like_data(file)):
+    for file in parts:
+        if is_the_corpus or (split_named(file.name.name) and not has_records):
             file.left_out = None
 
 
@@ -67,9 +72,11 @@ def _holds_records(file: Found, reader: Reader) -> bool:
 
 
 def leave_out_descriptions(files: Sequence[Found], reader: Reader) -> None:
-    """Files in a format of data that describe the rest. Where there is no rest, they are the data."""
+    """Files in a format of data that describe the rest. Where there is no rest, or they outweigh it, they are data."""
     has_records = any(_format_by_name(file) is not Format.TEXT and not _is_named_metadata(file) for file in files)
     descriptions = [file for file in files if _is_description(file, reader, has_records=has_records)]
+    rest = total_size(files) - total_size(descriptions)
+    descriptions = [file for file in descriptions if total_size([file]) <= max(rest, _SMALL_BYTES)]
     if len(descriptions) < len(files):
         for file in descriptions:
             file.left_out = "metadata"
@@ -92,7 +99,7 @@ def _leave_out_pages(files: Sequence[Found]) -> None:
 def _leave_out_small_tables(files: Sequence[Found], reader: Reader) -> None:
     """Small tables beside other data list or label it. Large ones are the data, and data.text_key is wrong."""
     tables = [file for file in files if _format_by_name(file) is Format.CSV]
-    if not tables or 2 * _size(tables) >= _size(files):
+    if not tables or 2 * total_size(tables) >= total_size(files):
         return
     if all(not _is_named_like_a_shard(file) and reader.lacks_text_key(file.path) for file in tables):
         for file in tables:
@@ -102,7 +109,7 @@ def _leave_out_small_tables(files: Sequence[Found], reader: Reader) -> None:
 def outweighing_files(files: Sequence[Found]) -> list[Found]:
     """The files in formats that are not read, if they are so much of a folder that they may be its real data."""
     unread = [file for file in files if file.left_out == _NO_DATA_FORMAT]
-    if unread and _size(unread) > _size([file for file in files if file.left_out is None]):
+    if unread and total_size(unread) > total_size([file for file in files if file.left_out is None]):
         return unread
     return []
 
@@ -141,10 +148,6 @@ def _is_named_metadata(file: Found) -> bool:
 def _is_named_like_a_shard(file: Found) -> bool:
     name = bare_name(file.name)
     return (split_named(name) is not None and name.isalpha()) or re.search(r"\d$", name) is not None
-
-
-def _size(files: Sequence[Found]) -> int:
-    return sum(file.path.stat().st_size for file in files if file.path.is_file())
 
 
 def _lies_unpacked(archive: Path) -> bool:

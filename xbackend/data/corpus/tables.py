@@ -38,7 +38,8 @@ class Column:
 
     def require_in(self, names: Sequence[str]) -> None:
         if self.name not in names:
-            raise InputError(f"{self.path}: no column {self.name!r}. Set data.text_key. {suggest(self.name, names)}")
+            choice = suggest(self.name, filter(None, names))
+            raise InputError(f"{self.path}: no column {self.name!r}. Set data.text_key. {choice}")
         if names.count(self.name) > 1:
             raise InputError(f"{self.path} has several columns called {self.name!r}. Rename all but one.")
 
@@ -55,7 +56,10 @@ def table_passages(column: Column, form: Format, scratch: Path) -> Iterator[Pass
             readable = stack.enter_context(_written(read_chunks(column.path), scratch))
         try:
             for array in read(readable, column):
-                yield from _passages(array, column)
+                for passage in _passages(array, column):
+                    # Files that were joined with cat have a header each.
+                    if form is not Format.CSV or passage != Passage(column.name):
+                        yield passage
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
             raise InputError(f"{column.path} cannot be read as {form}: {cause}. Mend it, or copy it again.") from None
@@ -133,7 +137,8 @@ def _csv_arrays(readable: Path, column: Column) -> Iterator[pyarrow.Array]:
             "Put the whole field in quotes and double the quotes inside it, or copy the file again."
         )
     # Many tab-separated files have no quoting, so that their quotes are text.
-    quote = False if stray_line else '"'
+    is_unquoted = stray_line or (delimiter == "\t" and _quotes_span_whole_rows(readable, len(names)))
+    quote = False if is_unquoted else '"'
     parsing = pyarrow.csv.ParseOptions(
         delimiter=delimiter, quote_char=quote, newlines_in_values=True, invalid_row_handler=_skip_if_blank
     )
@@ -159,6 +164,17 @@ def _csv_arrays(readable: Path, column: Column) -> Iterator[pyarrow.Array]:
 
 def _skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
     return "error" if row.text.strip() else "skip"
+
+
+def _quotes_span_whole_rows(readable: Path, columns: int) -> bool:
+    """Whether a quote is left open on a line, though every line of this tab-separated file is a row by itself."""
+    has_open_quote = False
+    with readable.open("rb") as file:
+        for line in file:
+            if line.strip() and line.count(b"\t") != columns - 1:
+                return False
+            has_open_quote = has_open_quote or line.count(b'"') % 2 == 1
+    return has_open_quote and columns > 1
 
 
 def _line_of_stray_quote(readable: Path, delimiter: str) -> int | None:

@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
@@ -30,10 +30,17 @@ class Found:
     is_unlabelled: bool = False
     #: Why it is not read.
     left_out: str | None = None
+    #: Why the job must say what this file is for, as the rest of a sentence about it.
+    doubt: str | None = None
 
     @property
     def is_undecided(self) -> bool:
         return self.split is None and self.left_out is None
+
+
+def total_size(files: Iterable[Found]) -> int:
+    """A file that cannot be read has none. It is refused when it is read."""
+    return sum(file.path.stat().st_size for file in files if os.path.isfile(file.path))
 
 
 def files_in(folder: Path, ours: set[Path]) -> list[Found]:

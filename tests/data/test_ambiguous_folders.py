@@ -1,0 +1,195 @@
+"""Folders whose names or content could be misread. They are read right, or the job stops with the cause."""
+
+import io
+import json
+import lzma
+import shutil
+import tarfile
+
+import pytest
+
+from tests.data.corpora import documents_of, job, lines, parquet, prepared, texts, write, write_documents
+
+
+def refusal(xb, *arguments, **data):
+    result = xb("prepare", job(*arguments, **data))
+    assert result.status == 2, result.out
+    return result.err
+
+
+@pytest.mark.parametrize(
+    ("training", "validation", "test"),
+    [
+        (["trainset.jsonl"], ["valset.jsonl"], ["testset.jsonl"]),
+        (["trainData.jsonl"], [], ["testData.jsonl"]),
+        (["训练集.jsonl"], ["验证集.jsonl"], ["测试集.jsonl"]),
+        (["train.jsonl"], [], ["test(1).jsonl"]),
+        (["train.jsonl"], [], ["dev_test.jsonl"]),
+        (["wikitrain.jsonl"], [], ["wikitest.jsonl"]),
+        (["split=train/part-0.jsonl"], [], ["split=test/part-0.jsonl"]),
+        (["TinyStories-train.txt"], ["TinyStoriesV2-GPT4-valid.txt"], []),
+        (["shakespeare_train.txt"], ["val_data.txt"], ["my_test_set.txt"]),
+        (["books.jsonl", "training_manuals.jsonl", "wiki.jsonl"], [], []),
+        (["training-mono/news.en-00001-of-00100"], ["heldout-mono/news.en.heldout-00000-of-00050"], []),
+        (["data/train-00000-of-00002-123456.jsonl", "data/train-00001-of-00002-abc123.jsonl"], [], []),
+    ],
+    ids=str,
+)
+def test_splits_are_known_however_they_are_spelled(xb, training, validation, test):
+    write_documents("corpus", *training, *validation, *test)
+    expected = {"training": training, "validation": validation, "test": test}
+    splits = prepared(xb("prepare", job("corpus")))
+    assert splits == {split: documents_of(*names) for split, names in expected.items() if names}
+
+
+@pytest.mark.parametrize(
+    ("names", "doubtful"),
+    [
+        (["books.jsonl", "dev_to_articles.jsonl", "training_manuals.jsonl", "wiki.jsonl"], "dev_to_articles.jsonl"),
+        (["dev_to_articles.jsonl", "training_manuals.jsonl"], "dev_to_articles.jsonl"),
+        (["books.jsonl", "unit_test_code.jsonl", "wiki.jsonl"], "unit_test_code.jsonl"),
+        (["cooking/a.jsonl", "dog-training/a.jsonl", "game-dev/a.jsonl"], "game-dev/a.jsonl"),
+        (["2019.jsonl", "2020.jsonl", "test.jsonl", "train_extra.jsonl"], "2019.jsonl"),
+        (["a.jsonl", "dev/a.jsonl", "dev/b.jsonl", "dev/c.jsonl"], "dev/a.jsonl"),
+        (["plays_val.txt", "wiki.txt"], "plays_val.txt"),
+    ],
+    ids=str,
+)
+def test_ambiguous_names_stop_the_job_until_it_says_what_they_mean(xb, names, doubtful):
+    write_documents("corpus", *names)
+    message = refusal(xb, "corpus")
+    assert doubtful in message
+    assert "data.named_splits = false" in message
+    assert prepared(xb("prepare", job("corpus", named_splits=False))) == {"training": documents_of(*names)}
+
+
+def test_naming_a_doubtful_file_settles_it(xb):
+    write_documents("corpus", "books.jsonl", "unit_test_code.jsonl")
+    books, code = texts("books.jsonl"), texts("unit_test_code.jsonl")
+    assert prepared(xb("prepare", job("corpus", "corpus/unit_*"))) == {"training": books, "validation": code}
+    assert prepared(xb("prepare", job(["corpus", "corpus/unit_test_code.jsonl"]))) == {"training": books + code}
+
+
+def test_a_text_whose_title_has_a_splits_word_is_trained_on_with_a_warning(xb):
+    write_documents("corpus", "a.txt", "the-turing-test.txt")
+    assert "warning: the-turing-test.txt" in xb("prepare", job("corpus")).err
+
+
+@pytest.mark.parametrize("data", ["data.jsonl", "input.txt", "wiki.train.tokens"])
+def test_side_files_are_not_trained_on(xb, data):
+    write(f"corpus/{data}", lines(["the data"]) if data.endswith("jsonl") else "the data")
+    for name in ("vocab.txt", "merges.txt", "DESCRIPTION.md", "about.txt", "urls.txt", "notes.txt"):
+        write(f"corpus/{name}", f"{name}, which accompanies the data")
+    assert prepared(xb("prepare", job("corpus"))) == {"training": ["the data"]}
+    assert prepared(xb("prepare", job("corpus/about.txt"))) == {"training": ["about.txt, which accompanies the data"]}
+
+
+def test_text_beside_records_is_left_out_if_slight_and_else_warned_of(xb):
+    write("corpus/a.jsonl", lines(texts("a", 100)))
+    write("corpus/how I made this.txt", "with a crawler")
+    assert prepared(xb("prepare", job("corpus"))) == {"training": texts("a", 100)}
+    write("corpus/how I made this.txt", "a long story " * 100)
+    assert "warning: how I made this.txt" in xb("prepare", job("corpus")).err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"id0": {"text": "one"}, "id1": {"text": "two"}},
+        {"text": {"0": "one", "1": "two"}},
+        {f"id{number}": "a poem of some length " * 9 for number in range(999)},
+    ],
+    ids=["by id", "by column", "large"],
+)
+def test_json_that_holds_text_in_another_shape_is_not_taken_for_metadata(xb, content):
+    write_documents("corpus", "wiki.jsonl")
+    write("corpus/poems.json", json.dumps(content))
+    assert "poems.json:1: " in refusal(xb, "corpus")
+
+
+def test_a_copy_of_a_file_is_read_once(xb):
+    write_documents("corpus", "a.jsonl")
+    shutil.copy("corpus/a.jsonl", "corpus/a (1).jsonl")
+    assert prepared(xb("prepare", job("corpus"))) == {"training": texts("a.jsonl")}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["wiki-raw-v1/train.jsonl", "wiki-v1/train.jsonl"],
+        ["data/train-00000-of-00001-abc123.jsonl", "data/train-00000-of-00001.jsonl"],
+        ["train-00000-of-00001.jsonl", "train-00000-of-00002.jsonl"],
+    ],
+    ids=str,
+)
+def test_two_versions_of_a_data_set_are_read_together_only_by_a_glob(xb, names):
+    write_documents("corpus", *names)
+    assert "two versions" in refusal(xb, "corpus")
+    assert sorted(prepared(xb("prepare", job("corpus/**/*.jsonl")))["training"]) == sorted(documents_of(*names))
+
+
+def test_a_writers_own_folders_are_no_data(xb):
+    write_documents("corpus", "part-0.jsonl", "_temporary/0/part-1.jsonl")
+    write("corpus/_delta_log/0.json", '{"add": {"path": "part-0.jsonl"}}')
+    assert prepared(xb("prepare", job("corpus"))) == {"training": texts("part-0.jsonl")}
+    write("corpus/_delta_log/1.json", '{"remove": {"path": "part-0.jsonl"}}')
+    assert "Delta table" in refusal(xb, "corpus")
+
+
+@pytest.mark.parametrize("name", ["all.jsonl", "all.csv", "all.parquet"])
+def test_rows_of_several_splits_in_one_file_stop_the_job(xb, name):
+    import pyarrow.parquet
+
+    rows = [{"text": "to train on", "split": "train"}, {"text": "to test on", "split": "test"}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "all.parquet")
+    write("all.jsonl", "\n".join(map(json.dumps, rows)))
+    write("all.csv", "text,split\nto train on,train\nto test on,test\n")
+    assert "column 'split'" in refusal(xb, name)
+    assert prepared(xb("prepare", job(name, named_splits=False))) == {"training": ["to train on", "to test on"]}
+
+
+def tar_of_one_file():
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", '{"content": "one"}\n{"content": "two"}\n', "no key 'text'"),
+        ("a.txt", r"{\rtf1\ansi some words}", "is RTF"),
+        ("a.txt", "<!DOCTYPE html><html><title>404 Not Found</title></html>", "a web server's error page"),
+        ("subset-1_data.xz", lzma.compress(tar_of_one_file()), "is an archive"),
+        ("a.csv", ",content\n0,some words\n", "Choose from: content."),
+    ],
+    ids=["records", "rtf", "error page", "tar", "column"],
+)
+def test_a_file_that_is_not_what_its_name_says_stops_the_job(xb, name, content, message):
+    write(f"corpus/{name}", content)
+    assert message in refusal(xb, "corpus")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "documents"),
+    [
+        ("a.jsonl", '{"text": "one more"}\n{"text": null}\n', ["one more"]),
+        ("a.csv", ",text\n0,one\n,text\n0,two\n", ["one", "two"]),
+        ("a.tsv", 'id\ttext\n1\t"one\n2\ttwo\n3\t5 inch"\n', ['"one', "two", '5 inch"']),
+        ("a.tsv", 'id\ttext\n1\t"one\nline more"\n', ["one\nline more"]),
+        ("a.parquet", parquet(["text", "more"]), ["text", "more"]),
+    ],
+    ids=["null", "joined tables", "stray quotes", "quoted lines", "the column's name"],
+)
+def test_rows_are_read_as_they_were_meant(xb, name, content, documents):
+    write(name, content)
+    assert prepared(xb("prepare", job(name))) == {"training": documents}
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("gbk", "你好你好"), ("windows-1252", "un café noir")])
+def test_utf_8_among_files_of_the_stated_encoding_stops_the_job(xb, encoding, text):
+    write("corpus/a.txt", text.encode(encoding))
+    write("corpus/b.txt", text.encode())
+    assert "b.txt is valid UTF-8" in refusal(xb, "corpus", encoding=encoding)
+    write("corpus/b.txt", text.encode("utf-8-sig"))
+    assert prepared(xb("prepare", job("corpus", encoding=encoding))) == {"training": [text, text]}
