@@ -1,6 +1,7 @@
 """Run folders that released versions wrote. Each `continued.json` has the figures with which that release went on."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -8,11 +9,17 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.runs import train
+from tests.data.corpora import write, write_documents
 from tests.dialects.scripts import PIPE
 from tests.jobs import column
 from xbackend.checkpoint.carried import with_carried_settings
+from xbackend.checkpoint.folders import find_checkpoint
 from xbackend.cli.options import load_job
+from xbackend.data.media.plan import prepare_media
+from xbackend.data.tokens import prepare_tokens
 from xbackend.job.file import open_job
+from xbackend.job.model import resolve_model
+from xbackend.messages import collected_notes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -77,6 +84,59 @@ def test_only_the_job_changes_a_runs_batch(settings, batch):
     """The run had two replicas, each accumulating two micro-batches of one. None leaves the batch to the layout."""
     copy_fixture("v1-released-lora")
     assert carried_job(*settings).train.global_batch_size == batch
+
+
+def has_its_samples(*settings):
+    """Whether the resumed job's samples have the digest that the release stored."""
+    file, _ = with_carried_settings(open_job("job.toml", ["output.dir=run", *settings]))
+    model = resolve_model(file)
+    rules = model.sizes.media
+    data = prepare_media(file, model, rules) if rules else prepare_tokens(file, model)
+    return data.digest(file.job, 16) == find_checkpoint(Path("run")).manifest.data
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("dev_to_articles.txt", "training_manuals.jsonl"), ("README.txt", "test.jsonl"), ("about.txt", "val/b.jsonl")],
+    ids=str,
+)
+def test_a_run_goes_on_with_the_text_files_that_it_began_with(names):
+    """The release read files of these names as it did the fixture's, and read no tables."""
+    copy_fixture("v1-released-full")
+    os.renames("corpus/a.txt", f"corpus/{names[0]}")
+    os.renames("corpus/b.jsonl", f"corpus/{names[1]}")
+    write_documents("corpus", "more.parquet", "more.jsonl.zst")
+    write("corpus/more.csv", "text\n" + "one more row\n" * 99)
+    assert has_its_samples()
+    assert has_its_samples("eval.path=corpus")
+
+
+def test_a_run_is_told_of_held_out_files_that_it_trains_on():
+    copy_fixture("v1-released-full")
+    os.rename("corpus/b.jsonl", "corpus/test.jsonl")
+    with collected_notes() as notes:
+        assert has_its_samples()
+    assert "warning: data.file_rules = 1 trains on test.jsonl" in "\n".join(notes)
+    assert not has_its_samples("data.file_rules=2")
+
+
+def test_a_run_keeps_filling_the_last_batch_of_its_buckets():
+    copy_fixture("v1-released-diffusion")
+    assert carried_job().data.last_batch == "fill"
+
+
+def test_other_samples_under_the_same_job_are_refused(xb):
+    copy_fixture("v1-released-full")
+    write_documents("corpus", "c.jsonl")
+    assert "--set data.file_rules=1" in train(xb, status=2).err
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("setting", ["data.file_rules=1", "data.seq_len=8"])
+def test_other_samples_that_the_job_asks_for_are_accepted(xb, setting):
+    copy_fixture("v1-released-full")
+    write_documents("corpus", "c.jsonl")
+    assert "have changed" in train(xb, setting, "train.steps=3").err
 
 
 def test_a_stated_key_takes_the_place_of_an_earlier_default():

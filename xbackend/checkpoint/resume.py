@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from xbackend.checkpoint.folders import checkpoint_folders, find_checkpoint, saved_folders
 from xbackend.checkpoint.manifest import Carried, Checkpoint, Damaged, ModelRecord, Position, read_checkpoint
@@ -15,6 +16,8 @@ from xbackend.messages import note
 from xbackend.spec.registry import family_spec
 
 _OPEN_TABLES = ("env.", "model.config.", "model.components.", "optimizer.options.", "backend.allocator.")
+_SAMPLE_KEYS = ("data.", "train.seed", "train.global_batch_size")
+_DATA_LOCATIONS = ("data.tokenizer", "data.captions", "data.images", "data.folder")
 _UNREMARKABLE = ("output.dir", "checkpoint.resume", "checkpoint.start_from")
 
 
@@ -89,6 +92,37 @@ def _require_fitting_optimizer(checkpoint: Checkpoint, job: Job) -> None:
             f"the state of {kind} cannot be resharded over other pipeline stages. Use parallel.pp = {stages[0]} and "
             f'parallel.partition = "{stages[1]}", as {checkpoint.folder} did. {fresh}'
         )
+
+
+def require_same_samples(checkpoint: Checkpoint, job: Job, carried: Carried) -> None:
+    """For a run whose samples are not its checkpoint's.
+
+    Format 1 does not record which files were read, so a change that the job does not explain may be ours.
+    """
+    manifest = checkpoint.manifest
+    if manifest.format_version > 1 or "data.file_rules" not in carried.defaults:
+        return
+    before = _sample_settings(manifest.job)
+    now = _sample_settings(job.model_dump(mode="json"))
+    if any(before[key] != now.get(key) for key in before.keys() - carried.defaults.keys()):
+        return
+    raise InputError(
+        f"the samples are not those that {checkpoint.folder} was trained on: a file has changed, or this release "
+        "reads one in another way. `xb check` lists what is read. To go on with that, use --set data.file_rules=1, "
+        "or --set data.file_rules=2 to choose the files as a new run does."
+    )
+
+
+def _sample_settings(job: dict[str, Any]) -> dict[str, object]:
+    """The keys that decide the samples and their order. A path counts by its last name, so that a move is no change."""
+    settings = {key: value for key, value in dotted(job).items() if key.startswith(_SAMPLE_KEYS)}
+    for key in _DATA_LOCATIONS:
+        if settings.get(key):
+            settings[key] = Path(settings[key]).name
+    entries = settings["data.path"]
+    settings["data.path"] = [(Path(one["path"]).name, one.get("weight"), one.get("repeats")) for one in entries]
+    settings["data.cache"] = None
+    return settings
 
 
 def start_position(checkpoint: Checkpoint, *, is_same_data: bool, is_own: bool) -> Position:

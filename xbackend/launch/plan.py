@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xbackend.checkpoint.manifest import Carried, Checkpoint, Damaged, ModelRecord, Position, record_model
-from xbackend.checkpoint.resume import check_resume, find_resume, start_position
+from xbackend.checkpoint.resume import check_resume, find_resume, require_same_samples, start_position
 from xbackend.data import builtin
 from xbackend.data.media.plan import prepare_media
 from xbackend.data.samples import PreparedData
@@ -128,6 +128,8 @@ def plan_run(setup: Setup, rehearsal: bool, damaged: tuple[Damaged, ...] = ()) -
     if resume:
         check_resume(resume, job, record_in(format_version=resume.manifest.format_version), setup.carried)
         is_same_data = resume.manifest.has_data(digest=setup.data_digest, fingerprint=setup.data_fingerprint)
+        if in_place and not is_same_data:
+            require_same_samples(resume, job, setup.carried)
         start = start_position(resume, is_same_data=is_same_data, is_own=in_place)
         start = Position(start.step, setup.data.aligned(job, start.samples))
     limits = (count * setup.samples_per_epoch for count in (job.train.epochs, job.train.max_epochs) if count)
