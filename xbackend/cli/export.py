@@ -30,8 +30,8 @@ def export(
         typer.Option(
             "--format",
             metavar="NAME",
-            help="For a diffusion LoRA: diffusers (default) or comfyui.",
-            autocompletion=lambda: ["diffusers", "comfyui"],
+            help="For an adapter: peft, or for diffusion diffusers (default) or comfyui.",
+            autocompletion=lambda: ["peft", "diffusers", "comfyui"],
         ),
     ] = None,
     ema: Averaged = False,

@@ -19,7 +19,7 @@ def unfolds_its_input(inputs: Tensor, weight: Tensor, bias: Tensor | None, *sett
     It does for small inputs, and for a type that oneDNN lacks on this processor. Only the tensors' shapes are read.
     """
     on_host = [torch.empty((), dtype=tensor.dtype).expand(tensor.shape) for tensor in (inputs, weight)]
-    select: Any = torch._C._select_conv_backend  # type: ignore[attr-defined]
+    select: Any = torch._C._select_conv_backend
     return bool(select(*on_host, None, *settings).name.startswith("Slow"))
 
 

@@ -51,7 +51,8 @@ def estimate_peak_bytes(run: Callable[[Tensor], Tensor], inputs: Tensor) -> int:
     shapes = inputs.to("meta")
     with torch.no_grad(), _FusedAttention(), _HostTracer() as tracer:
         run(shapes)
-    return math.ceil(_MARGIN * tracer.peak) + min(tracer.peak, _MOST_KEPT_BYTES)
+    peak: int = tracer.peak
+    return math.ceil(_MARGIN * peak) + min(peak, _MOST_KEPT_BYTES)
 
 
 class _HostTracer(Tracer):
