@@ -57,6 +57,8 @@ def _defaults_of_format_1(manifest: Manifest) -> dict[str, JsonValue]:
     defaults["data.file_rules"] = 1
     if manifest.job["optimizer"]["name"] not in ADAMWS:
         defaults["optimizer.separate_embeddings"] = False
+    if manifest.job["optimizer"]["name"] == "adafactor":
+        defaults["optimizer.options.relative_step"] = True
     return defaults
 
 

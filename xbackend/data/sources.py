@@ -16,7 +16,7 @@ from xbackend.data.corpus.selection import keep_every_file, select_files
 from xbackend.data.corpus.walk import Found
 from xbackend.data.indexed import count_documents, open_tokens, token_files
 from xbackend.data.split_names import SPLITS, TRAIN
-from xbackend.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from xbackend.data.tokenizer import BYTES, Tokenizer, load_tokenizer, with_end_token
 from xbackend.data.tokenizing import Counts, text_digest, tokenized
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
@@ -83,7 +83,7 @@ class _Preparation:
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
         """Token files need none."""
-        return job_tokenizer(self._file, self._model)
+        return with_end_token(job_tokenizer(self._file, self._model), self._model)
 
     def listing(self, key: str, entry: str) -> Listing:
         if entry.startswith(builtin.PREFIX):
@@ -151,13 +151,16 @@ def job_tokenizer(file: JobFile, model: ResolvedModel) -> Tokenizer:
     if stated and stated != BYTES and file.path(stated).exists():
         location = str(file.path(stated))
     else:
-        location = stated or model.location or BYTES
+        location = stated or model.tokenizer_location or BYTES
     if not stated and not model.location:
         note(f"the model has no tokenizer and data.tokenizer is not set: tokenizing as {BYTES}")
     tokenizer = load_tokenizer(location)
     if tokenizer.vocabulary > model.sizes.vocabulary:
+        fix = f"set model.config.vocab_size = {tokenizer.vocabulary}"
+        if model.pretrained:
+            fix = "give the model as many with transformers' resize_token_embeddings, and save it"
         raise InputError(
             f"the tokenizer {location} has {tokenizer.vocabulary} tokens, but the model only {model.sizes.vocabulary}. "
-            f"Use the model's own tokenizer, or set model.config.vocab_size = {tokenizer.vocabulary}."
+            f"Use the model's own tokenizer, or {fix}."
         )
     return tokenizer
