@@ -59,6 +59,18 @@ def test_the_default_timer_displaces_no_checkpoint_that_was_asked_for(xb, table,
     assert steps_saved() == expected
 
 
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [({"every_steps": 2}, [2, 3, 4]), exhaustive({}, [3, 4]), exhaustive({"keep": 3}, [2, 3, 4])],
+    ids=str,
+)
+def test_the_checkpoints_of_stops_do_not_pile_up(xb, table, expected):
+    write_job(train={"steps": 9, "max_minutes": 1e-9}, checkpoint=table)
+    for _ in range(4):
+        train(xb, status=75)
+    assert steps_saved() == expected
+
+
 def no_memory_for_a_copy():
     saving.host_tensors = None
 

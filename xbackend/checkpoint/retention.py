@@ -7,22 +7,27 @@ from pathlib import Path
 from xbackend.checkpoint.folders import readable_checkpoints
 from xbackend.checkpoint.manifest import Checkpoint, Manifest
 
-#: A checkpoint of the default timer stays while it is among this many of the newest. The second is for a damaged first.
+#: A checkpoint that serves only to resume stays while it is among this many of the newest, since one may be damaged.
 TIMED_CHECKPOINTS = 2
 _LENGTH_KEYS = ("steps", "epochs", "max_epochs")
 
 
 def surplus_checkpoints(root: Path, *, keep: int | None, keep_timed: int) -> list[Path]:
-    """`keep` counts the checkpoints that the job asked for, so the default timer's never displace one of those."""
+    """`keep` counts the checkpoints that the job asked for, so those that only serve to resume never displace one."""
     checkpoints = readable_checkpoints(root)
-    timed = [one for one in checkpoints[:-keep_timed] if one.manifest.occasion == "timer"]
-    asked_for = [one for one in checkpoints if one.manifest.occasion != "timer"]
+    timed = [one for one in checkpoints[:-keep_timed] if is_only_for_resuming(one.manifest, keep=keep)]
+    asked_for = [one for one in checkpoints if not is_only_for_resuming(one.manifest, keep=keep)]
     beyond_keep = asked_for[:-keep] if keep else []
     unfinished = [one for one in beyond_keep if not _may_have_finished_a_run(one.manifest, checkpoints)]
     # A run that was stopped by hand or by the clock, and went on with other data, has left a model too.
     pairs = itertools.pairwise(checkpoints)
     last_of_their_data = [one for one, after in pairs if not _have_same_data(one.manifest, after.manifest)]
     return [one.folder for one in (*timed, *unfinished) if one not in last_of_their_data]
+
+
+def is_only_for_resuming(manifest: Manifest, *, keep: int | None) -> bool:
+    """Whether later checkpoints supersede it: the default timer's, and a stop's where no `keep` bounds those."""
+    return manifest.occasion == "timer" or (manifest.occasion == "stop" and keep is None)
 
 
 def _have_same_data(first: Manifest, second: Manifest) -> bool:

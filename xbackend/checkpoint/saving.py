@@ -21,7 +21,7 @@ from xbackend.checkpoint.checksums import file_checksum
 from xbackend.checkpoint.inputs import Inputs
 from xbackend.checkpoint.manifest import LossScaleRecord, Manifest, Occasion, Position
 from xbackend.checkpoint.meeting import Meeting
-from xbackend.checkpoint.retention import TIMED_CHECKPOINTS, surplus_checkpoints
+from xbackend.checkpoint.retention import TIMED_CHECKPOINTS, is_only_for_resuming, surplus_checkpoints
 from xbackend.checkpoint.state import optimizer_files, stored_pieces
 from xbackend.checkpoint.tensors import METADATA, Written, rank_file, stored_parts, write_metadata, write_pieces
 from xbackend.engines.base import Engine
@@ -87,7 +87,7 @@ class Saver:
         if self._backend.rank == 0:
             saved = folders.readable_checkpoints(self._plan.folder.checkpoints)
             replaces_one = any(
-                newest.manifest.occasion == "timer"
+                is_only_for_resuming(newest.manifest, keep=self._job.checkpoint.keep)
                 and newest.manifest.data_fingerprint == self._plan.setup.data_fingerprint
                 for newest in saved[-1:]
             )

@@ -62,7 +62,8 @@ class Aftermath:
         if reason and not is_last:
             # Time may be short. The next start makes up for an export or samples.
             self.stopped_by = REASONS[reason]
-            self._saver.save(position, occasion="stop")
+            is_asked_for = self._is_asked_for(position, is_time=bool(is_time))
+            self._saver.save(position, occasion="interval" if is_asked_for else "stop")
             return False
         # The checkpoint comes first, so that a failure of the others costs no training.
         occasion = self._occasion(position, is_time=bool(is_time))
@@ -81,14 +82,18 @@ class Aftermath:
 
     def _occasion(self, position: Position, *, is_time: bool) -> Occasion | None:
         """Why a checkpoint is due, if one is."""
-        settings = self._job.checkpoint
         if position.step == self._plan.steps:
             return "end"
-        if _is_due(self._plan, settings, position) or (is_time and settings.every_minutes):
+        if self._is_asked_for(position, is_time=is_time):
             return "interval"
         if is_time and not self._saver.passes_over_timer():
             return "timer"
         return None
+
+    def _is_asked_for(self, position: Position, *, is_time: bool) -> bool:
+        """Whether one of the job's own intervals has come round."""
+        settings = self._job.checkpoint
+        return _is_due(self._plan, settings, position) or bool(is_time and settings.every_minutes)
 
     def _result_folder(self, root: Path, step: int) -> Path:
         """As the first rank sees it, since the others' file system may not yet show how it has tidied the folder."""
