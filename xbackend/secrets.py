@@ -14,6 +14,7 @@ UNRECORDED_NAMES = "XB_JOB_UNRECORDED"
 #: A shorter value, like `true`, cannot be told from the text around it.
 _SHORTEST_SOUGHT = 8
 _LONGEST_NAME = 200
+_LONGEST_SETTING_DIGITS = 5
 
 
 def _set_of(words: str) -> frozenset[str]:
@@ -24,12 +25,16 @@ def _set_of(words: str) -> frozenset[str]:
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 #: These mean a secret in any name. The endings also count when joined to another word, as in PGPASSWORD.
 _SECRET_WORDS = _set_of("secrets credential credentials creds authorization cookie cookies bearer jwt webhook")
-_SECRET_ENDINGS = ("secret", "password", "passwd", "passphrase", "apikey", "accesskey", "secretkey", "authkey")
+_SECRET_ENDINGS = (
+    *("secret", "password", "passwd", "passphrase"),
+    *(f"{owner}pass" for owner in ("ssh", "db", "pg", "sql", "user", "proxy", "smtp", "mail", "ftp", "store", "key")),
+    *(f"{kind}key" for kind in ("api", "access", "secret", "auth", "send", "app", "account", "private", "license")),
+)
 #: These mean a secret in a variable's name, unless one of the model's words stands next to them.
-_LIKELY_WORDS = _set_of("key auth pass pwd pw pat ak sk aksk sas dsn sig signature")
+_LIKELY_WORDS = _set_of("key auth pass pwd pw pat ak sk aksk sas dsn sig signature headers")
 _MODEL_WORDS = _set_of("""
     max min num per len length limit count size eos bos eod pad unk mask sep cls special image placeholder trigger
-    text json caption prompt label column heads dispatcher drop loss budget forward backward
+    text json caption prompt label column heads dispatcher drop loss budget forward backward at
     """)
 #: A trainer has tokens and keys of its own, so a flag's are secret only after one of these, or alone.
 _SERVICE_WORDS = _set_of("""
@@ -38,15 +43,28 @@ _SERVICE_WORDS = _set_of("""
     """)
 #: A name that ends in one of these says where a secret is or how it is used, and holds none.
 _ABOUT_A_SECRET = _set_of("file path dir sock type mode method name timeout region")
+#: A name that ends in one of these is a setting where its value is a small number, as in NCCL_PAT_ENABLE=2.
+_NUMBERED_SETTINGS = _set_of(
+    "enable enabled disable disabled level version threshold retries interval seconds ttl port"
+)
+#: Before `key`, these name what something is looked up by. A cache's access key is told by its value.
+_LOOKUP_WORDS = _set_of("cache sort partition group primary foreign index lookup metric split shard routing run")
+_ACCESS_KEY = re.compile(r"[A-Za-z0-9+/=]{16,}")
+#: After one of these, such an ending says what the secret is for, as in HF_TOKEN_FOR_DIR.
+_PREPOSITIONS = _set_of("for of to with")
 _SWITCHES = frozenset(("0", "1", "true", "false", "yes", "no", "on", "off"))
 
 _TOKEN_SHAPES = (
-    r"(?:hf|api_org)_[A-Za-z0-9]{20,}",
-    r"(?:gh[pousr]|github_pat|wandb_v1|dckr_pat|npm|[sr]k_live)_[A-Za-z0-9][\w-]{19,}",
-    r"(?:glpat|nvapi|xox[abeprs]|pypi-AgE)-?[\w-]{20,}",
-    r"sk-(?:\w{1,12}-){0,2}\w{20}[\w-]*",
+    r"(?:hf|api_org|gh[pousr]|npm)_[A-Za-z0-9]{30,}",
+    r"[sr]k_live_[A-Za-z0-9]{20,}",
+    r"(?:github_pat|wandb_v1|dckr_pat)_[A-Za-z0-9][\w-]{19,}",
+    r"(?:glpat-|nvapi-|xox[abeprs]-|pypi-AgE)[\w-]{20,}",
+    # A long run of letters and digits, or a maker's own word, tells a key from a name like sk-telecom_dialogues.
+    r"sk-(?:[a-z0-9]{1,12}-){0,2}(?=[A-Za-z]{0,64}\d|[A-Za-z]{40})[A-Za-z0-9]{20}[\w-]*",
+    r"sk-(?:proj|svcacct|admin|ant-[a-z]{3,5}\d\d)-[\w-]{40,}",
     r"(?:AKIA|ASIA)[A-Z0-9]{16}\b",
-    r"(?:LTAI|AKID|AIza|ya29\.)[\w-]{16,}",
+    r"(?:LTAI|AKID)[A-Za-z0-9]{16,}",
+    r"(?:AIza|ya29\.)[\w-]{30,}",
     r"local-[0-9a-f]{40}",
     r"ms-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}",
     r"eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*",
@@ -61,23 +79,28 @@ _CREDENTIALS = (
     # A login without a scheme, as proxies take it. DeepSpeed's a:0,1@b, an image's digest and Slurm's B:USR1@300
     # look alike.
     re.compile(
-        r"(?<![\w/:.@%+\\-])(?P<secret>\w[\w.%+\\@-]{0,99}+:(?!//|\d+,[\d,]+@)\S{1,200})"
+        r"(?<![\w/:.@%+\\-])(?!mailto:)(?P<secret>\w[\w.%+\\@-]{0,99}+:(?!//|\d+,[\d,]+@)\S{1,200})"
         r"@(?!sha256:|\d++(?![\w-]|\.\d))[\w\[]"
     ),
     re.compile(rf"[?&]{_QUERY_NAMES}=(?P<secret>[^\s&\"'`]+)", re.IGNORECASE),
     re.compile(r"(?:hooks\.slack\.com/services|/bot/v2/hook|/api/webhooks)/(?P<secret>[\w/-]+)"),
+    re.compile(r"(?:/bot|(?<![\w.-]))(?P<secret>\d{6,12}:AA[\w-]{28,})"),  # Telegram's.
 )
+#: Whatever it begins like, this is no token.
+_FILE_NAME = re.compile(r"[\w-]++(?:\.\w{1,12}+)++")
 #: What the words before it show to be a secret, in a command or a header.
 _ANNOUNCED = (
     re.compile(r"\b(?:authorization[\"']?[:=] *[\"']?\w+|(?-i:Bearer)) +(?P<secret>[^\s\"'`]+)", re.IGNORECASE),
     re.compile(r"\b(?:wandb|swanlab) +login +(?:-\S+ +){0,3}(?P<secret>[^\s\"'`-]\S{15,})"),
     re.compile(r"(?:\blogin\b.{0,200}? -p|\bsshpass -p|\bcurl\b.{0,200}? (?:-u|--user)) +(?P<secret>\S+)"),
+    re.compile(r"(?<![\w-])(?:-[uU]|--user|--proxy-user)[ =][\"']?(?!\d+:\d)(?P<secret>[\w.@\\-]{1,100}+:[^\s\"']+)"),
+    re.compile(r"(?:\bredis-cli\b.{0,200}? -a +|\b(?:mysql|mariadb)\w{0,8}\b.{0,200}? -p)(?P<secret>[^\s)`]+)"),
 )
-#: A name and what joins it to a value: --flag VALUE, NAME=VALUE, "name": VALUE, or YAML's `name: VALUE`.
+#: A name and what joins it to a value: --flag VALUE, [-D]NAME=VALUE, "name": VALUE, or YAML's `name: VALUE`.
 _NAMED = re.compile(
     r"""
       (?<![\w.-]) (?P<flag>--[\w.-]++) (?:=|[ \t]++(?!--)|["'],[ ]*)
-    | (?<![\w.-]) (?P<name>\w[\w.-]*+) (?:=|["']?[ \t]*+=[ \t]*+|["']:[ \t]*+)
+    | (?<![\w.-]) (?:-D)? (?P<name>\w[\w.-]*+) (?:=|["']?[ \t]*+=[ \t]*+|["']:[ \t]*+)
     | (?:^[ \t-]*+|["']) (?P<key>\w[\w-]*+) :[ \t]++ (?=\S++[ \t]*+(?:\#|$))
     """,
     re.VERBOSE | re.MULTILINE,
@@ -90,7 +113,8 @@ _PLACEHOLDERS = ("VALUE", "value", HIDDEN)
 #: A whole value that is a key with no prefix to know it by, as W&B's and AWS's are. So is a commit, but for its name.
 _RANDOM_VALUE = re.compile(r"(?=.*\d)(?:(?=.*[A-Za-z])[A-Za-z0-9]{32,}|(?=.*[A-Z])(?=.*[a-z])\w[A-Za-z0-9+/]{39})=*")
 _DIGEST_WORDS = _set_of(
-    "commit sha hash rev revision version digest checksum crc md id uuid fingerprint dir path home cache data model"
+    "commit sha hash rev revision version digest checksum crc md id uuid fingerprint dir path home cache data model "
+    "name project group tags"
 )
 
 
@@ -99,21 +123,31 @@ def is_secret(name: str, value: str = "") -> bool:
     """Whether a variable, or a flag with its hyphens, is a secret by its name or by its value."""
     if value.lower() in _SWITCHES:
         return False
-    return _has_secret_name(name) or _is_random_key(name, value) or masked(value) != value
+    if _has_secret_name(name) and not _is_setting(name, value):
+        return True
+    return _is_random_key(name, value) or masked(value) != value
 
 
 def has_credential(text: str) -> bool:
-    """Whether the text has an access token, a login or a signed URL in it. No path or name has one by chance."""
+    """Whether a path or a name has an access token, a login or a signed URL in it."""
+    if _FILE_NAME.fullmatch(text):
+        return False
     return any(pattern.search(text) for pattern in _CREDENTIALS)
 
 
 def masked(text: str, values: Iterable[str] = ()) -> str:
     """The text with its secrets replaced by `***`, and with each of `values` replaced too."""
-    for value in sorted(values, key=len, reverse=True):
-        text = text.replace(value, HIDDEN)
+    text = without_values(text, values)
     for pattern in (*_ANNOUNCED, *_CREDENTIALS):
         text = pattern.sub(_without_secret_group, text)
     return _without_named_values(text)
+
+
+def without_values(text: str, values: Iterable[str]) -> str:
+    """The text with each of `values` replaced by `***`."""
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, HIDDEN)
+    return text
 
 
 def secret_values(variables: Mapping[str, str]) -> list[str]:
@@ -138,7 +172,9 @@ def _words(name: str) -> list[str]:
 
 def _has_secret_name(name: str) -> bool:
     words = _words(name)
-    if not words or name in ("PWD", "OLDPWD") or words[-1] in _ABOUT_A_SECRET:
+    if not words or name in ("PWD", "OLDPWD"):
+        return False
+    if words[-1] in _ABOUT_A_SECRET and _PREPOSITIONS.isdisjoint(words[-2:-1]):
         return False
     if any(word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS) for word in words):
         return True
@@ -153,6 +189,17 @@ def _has_secret_name(name: str) -> bool:
         if not name.startswith("--") and (word in _LIKELY_WORDS or word.endswith("token")):
             return True
     return False
+
+
+def _is_setting(name: str, value: str) -> bool:
+    """Whether the value shows that a name like a secret's holds none. Being short does not: passwords can be."""
+    words = _words(name)
+    if words[-1] in _NUMBERED_SETTINGS:
+        return value.isdigit() and len(value) <= _LONGEST_SETTING_DIGITS
+    is_lookup_key = words[-1] == "key" and not _LOOKUP_WORDS.isdisjoint(words[-2:-1])
+    if not is_lookup_key or _has_secret_name("_".join(words[:-1])):
+        return False
+    return not _ACCESS_KEY.fullmatch(value)
 
 
 def _is_random_key(name: str, value: str) -> bool:

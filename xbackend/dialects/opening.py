@@ -47,7 +47,8 @@ def chosen(imported: Imported, number: int | None) -> list[Draft]:
 def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, Any]) -> JobFile:
     places = {key: known.origin.place for key, known in draft.values.items() if known.origin.place}
     overrides = [text for text in overrides if not text.startswith(_FLAGS)]
-    job = validate_job(tables_of(draft, to_run=True), overrides, options, lambda key: str(places.get(key, draft.place)))
+    tables = tables_of(draft, to_run=True)
+    job = validate_job(tables, overrides, options, lambda key: str(places.get(key, draft.place)), root=draft.root)
     return JobFile(
         job,
         Path(draft.place.file).stem,

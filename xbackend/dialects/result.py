@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from xbackend.dialects.draft import Draft, Origin
 from xbackend.findings import printable
+from xbackend.job.credentials import REFUSAL, keys_with_credentials
 from xbackend.job.file import inline
 from xbackend.job.schema import Job
 
@@ -36,6 +37,9 @@ def follows(draft: Draft, key: str) -> bool:
 
 def drop_invalid(draft: Draft) -> None:
     """A value that no job may have becomes unsettled."""
+    for refused in keys_with_credentials(tables_of(draft, to_run=False), draft.root):
+        for key in [key for key in draft.values if f"{key}.".startswith(f"{refused}.")]:
+            _drop(draft, key, f"{draft.values[key].origin.cause} gives a {key} that {REFUSAL}")
     for _ in range(10):
         try:
             Job.model_validate(tables_of(draft, to_run=False))
@@ -46,13 +50,17 @@ def drop_invalid(draft: Draft) -> None:
                 for key in [key for key in draft.values if f"{place}.".startswith(f"{key}.")] or [
                     key for key in draft.values if key.startswith(f"{place}.")
                 ][-1:]:
-                    known = draft.values.pop(key)
+                    known = draft.values[key]
                     cause = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
-                    message = f"{known.origin.cause} gives {key} = {known.value!r}, but {cause}"
-                    if key.startswith(("backend.", "env.", "output.")):
-                        draft.say("warning", f"{message}, so it is left out", known)
-                    else:
-                        draft.unsettle(key, message, known.origin.place)
+                    _drop(draft, key, f"{known.origin.cause} gives {key} = {known.value!r}, but {cause}")
+
+
+def _drop(draft: Draft, key: str, message: str) -> None:
+    known = draft.values.pop(key)
+    if key.startswith(("backend.", "env.", "output.")):
+        draft.say("warning", f"{message}, so it is left out", known)
+    else:
+        draft.unsettle(key, message, known.origin.place)
 
 
 def _origins(draft: Draft) -> dict[str, Origin]:

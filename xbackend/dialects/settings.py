@@ -10,7 +10,7 @@ from xbackend.dialects import values
 from xbackend.dialects.draft import Draft, Known, Origin, settling_name, usual
 from xbackend.dialects.shell.values import Piece, Text
 from xbackend.dialects.values import Kind, Value
-from xbackend.secrets import is_secret
+from xbackend.secrets import is_secret, masked
 from xbackend.text_files import undecodable
 
 #: Per flag: the job's key, its type, and the dialect's default if it has one.
@@ -90,7 +90,9 @@ def why_unknown(value: Value, draft: Draft) -> str:
     """For a value that the job needs."""
     assert value.gap
     require_decoded(value.gap, draft.given.encoding)
-    return _GAPS[str(value.gap.unknown)].format(value.gap.text)
+    # A command's arguments may hold a password that nothing tells from the other words.
+    named = re.sub(r"^\$\(([^\s()]+) .*", r"$(\1 ...)", value.gap.text, flags=re.DOTALL)
+    return _GAPS[str(value.gap.unknown)].format(named)
 
 
 def report_extra(draft: Draft, value: Value) -> None:
@@ -98,7 +100,7 @@ def report_extra(draft: Draft, value: Value) -> None:
     if value.gap.unknown == "unset" and not draft.given.is_incomplete:
         draft.say("warning", f"{why_unknown(value, draft)}, so any flags in it are left out", value.gap.place)
     else:
-        name = settling_name(value.gap.text[:40]).strip("_") or "flags"
+        name = settling_name(masked(value.gap.text)[:40]).strip("_") or "flags"
         draft.unsettle(name, f"{why_unknown(value, draft)}, so the flags in it are unknown", value.gap.place)
 
 

@@ -15,6 +15,7 @@ import tomlkit
 from xbackend.documents import parse_toml, read_document
 from xbackend.errors import InputError, suggest
 from xbackend.findings import Place
+from xbackend.job.credentials import REFUSAL, keys_with_credentials
 from xbackend.job.limits import job_excesses
 from xbackend.job.overrides import apply_override, echo, set_key
 from xbackend.job.problems import Locate, validate
@@ -45,6 +46,8 @@ class JobFile:
     places: Mapping[str, Place | None] = field(default_factory=dict)
     #: The keys that an importer states for its trainer, and that the user's own file does not.
     implied: frozenset[str] = frozenset()
+    #: The keys that a rendered script states only because its run began with those values.
+    kept: frozenset[str] = frozenset()
     #: The job goes on with a run that began in checkpoint format 1, as the model that it began as.
     began_in_format_1: bool = False
 
@@ -87,13 +90,16 @@ def open_job(argument: str | None, overrides: Sequence[str] = (), options: Mappi
             raise InputError(f"{argument}: the variable {variable} is not set. Export the job's TOML in it.")
         overrides = [_from_variable(assignment) for assignment in overrides]
         job = parse_job(os.environ[variable], f"${variable}", overrides, options)
-        return JobFile(job, "job", here, rendered=parse_job(os.environ[variable], f"${variable}"))
+        rendered = parse_job(os.environ[variable], f"${variable}")
+        kept = frozenset(os.environ.get(f"{variable}_KEPT", "").split()).difference(not_in_file(overrides, {}))
+        return JobFile(job, "job", here, rendered=rendered, kept=kept)
     path = Path(argument or DEFAULT_FILE)
     text = _read(path)
     lines = text.split("\n")
     places = {key: Place(str(path), line, lines[line - 1]) for key, line in _key_lines(text).items()}
-    job = parse_job(text, str(path), overrides, options)
-    return JobFile(job, path.stem, path.absolute().parent, places=places | not_in_file(overrides, options or {}))
+    root = path.absolute().parent
+    job = parse_job(text, str(path), overrides, options, root=root)
+    return JobFile(job, path.stem, root, places=places | not_in_file(overrides, options or {}))
 
 
 def _from_variable(assignment: str) -> str:
@@ -114,7 +120,15 @@ def _read(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}. Name a job file; `xb init` writes one.") from None
 
 
-def parse_job(text: str, source: str, overrides: Sequence[str] = (), options: Mapping[str, Any] | None = None) -> Job:
+def parse_job(
+    text: str,
+    source: str,
+    overrides: Sequence[str] = (),
+    options: Mapping[str, Any] | None = None,
+    *,
+    root: Path = Path(),
+) -> Job:
+    """`root` is where the job's relative paths start."""
     try:
         tables = parse_toml(text, source)
     except tomllib.TOMLDecodeError as error:
@@ -127,10 +141,17 @@ def parse_job(text: str, source: str, overrides: Sequence[str] = (), options: Ma
             key = key.rpartition(".")[0]
         return f"{source}:{lines[key]}" if key else source
 
-    return validate_job(tables, overrides, options or {}, locate)
+    return validate_job(tables, overrides, options or {}, locate, root=root)
 
 
-def validate_job(tables: dict[str, Any], overrides: Sequence[str], options: Mapping[str, Any], in_file: Locate) -> Job:
+def validate_job(
+    tables: dict[str, Any],
+    overrides: Sequence[str],
+    options: Mapping[str, Any],
+    in_file: Locate,
+    *,
+    root: Path = Path(),
+) -> Job:
     for key, value in options.items():
         set_key(tables, key, value)
     set_by = {apply_override(tables, assignment): echo(assignment) for assignment in overrides}
@@ -151,6 +172,9 @@ def validate_job(tables: dict[str, Any], overrides: Sequence[str], options: Mapp
     excesses = list(itertools.islice(job_excesses(tables), _MOST_EXCESSES))
     if excesses:
         raise InputError("\n".join(f"{locate(excess.key)}: {excess}" for excess in excesses))
+    with_credentials = keys_with_credentials(tables, root)
+    if with_credentials:
+        raise InputError("\n".join(f"{locate(key)}: {key} {REFUSAL}." for key in with_credentials))
     job._automatic = tuple(automatic)
     return job
 

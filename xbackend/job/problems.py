@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from xbackend.errors import InputError, suggest
+from xbackend.secrets import HIDDEN, is_secret
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -53,6 +54,8 @@ def _key(values: Any, path: Sequence[str | int]) -> str:
 
 def _explain(table: type[BaseModel], key: str, problem: "ErrorDetails") -> str:
     kind, value = problem["type"], problem["input"]
+    if isinstance(value, str) and is_secret("", value):
+        value = HIDDEN
     if kind == "extra_forbidden":
         return _unknown(table, key, isinstance(value, dict))
     if kind == "value_error":

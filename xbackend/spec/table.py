@@ -2,24 +2,14 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
-
-from xbackend.secrets import has_credential
-
-
-def _without_credential(text: str) -> str:
-    """A job's keys are copied into scripts, checkpoints and reports, and none of them is a URL that is fetched."""
-    if has_credential(text):
-        raise ValueError("has a token or a login in it, which a job must not hold. Pass secrets in the environment")
-    return text
-
+from pydantic import BaseModel, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), AfterValidator(_without_credential)]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
 class Table(BaseModel):
