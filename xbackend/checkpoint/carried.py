@@ -1,6 +1,7 @@
 """What a run keeps on a resume where its job is silent: its global batch, and the defaults that it began with."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from xbackend.training.folder import RunFolder
 _REPLACED_BY = {"data.sizes": ("data.resolutions", "data.aspect_ratios"), "data.aspect_ratios": ("data.sizes",)}
 
 
-def with_carried_settings(file: JobFile) -> tuple[JobFile, Carried]:
+def with_carried_settings(file: JobFile, *, with_batch: bool = True) -> tuple[JobFile, Carried]:
     """The job as its run goes on with it, and what the run's checkpoints must hand on to the next resume."""
     carried = Carried(accumulation_steps=file.job.train.accumulation_steps)
     checkpoint = _checkpoint_to_go_on_from(file)
@@ -30,7 +31,10 @@ def with_carried_settings(file: JobFile) -> tuple[JobFile, Carried]:
     if _is_branch_onto_other_data(file, checkpoint):
         carried.defaults = {key: value for key, value in carried.defaults.items() if not _is_about_data(key)}
     job = _with_defaults(file.job, carried)
-    job = _with_global_batch(job, checkpoint, earlier)
+    stated = dotted(job.model_dump(mode="json", exclude_unset=True))
+    carried.defaults |= {key: stated.get(key) for key in sorted(file.kept) if not _is_replaced(stated, key)}
+    if with_batch:
+        job = _with_global_batch(job, checkpoint, earlier)
     return replace(file, job=job, began_in_format_1=carried.began_in_format_1), carried
 
 
@@ -56,6 +60,10 @@ def _is_users_choice(file: JobFile, key: str) -> bool:
     """Whether the user states `key`, or another key that takes its place."""
     stated = dotted(file.job.model_dump(exclude_unset=True)).keys() - file.implied
     return any(name in stated for name in (key, *_REPLACED_BY.get(key, ())))
+
+
+def _is_replaced(stated: Mapping[str, object], key: str) -> bool:
+    return key not in stated and any(name in stated for name in _REPLACED_BY.get(key, ()))
 
 
 def _is_branch_onto_other_data(file: JobFile, checkpoint: Checkpoint) -> bool:

@@ -51,6 +51,7 @@ def plan(
     calibrate: Calibrate = None,
 ) -> None:
     """Rank the job's layouts by estimated time and memory. It needs no accelerator, data or weights."""
+    from xbackend.checkpoint.carried import with_carried_settings
     from xbackend.launch.fitting import hardware_for, model_to_plan
     from xbackend.planner.hardware import hardware_table, named_hardware
 
@@ -61,6 +62,7 @@ def plan(
         write_calibration(calibrate, spec, devices)
         return
     file = load_job(job, for_platform(overrides, platform), devices, None, arguments, number)
+    file, _ = with_carried_settings(file)
     row = named_hardware(hardware) if hardware else hardware_for(file, spec if platform else None)
     if (row := row or hardware_for(replace(file, job=file.job.with_values(cluster={"hardware": None})), spec)) is None:
         known = ", ".join(name for name, other in hardware_table().items() if other.platform == spec.name)

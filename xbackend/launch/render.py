@@ -37,13 +37,16 @@ def render(file: JobFile, spec: BackendSpec, options: Options) -> str:
     templates, launcher = open_templates(options.templates, spec.templates), options.launcher
     if launcher is not None and launcher not in launcher_names(templates):
         raise InputError(f"unknown launcher {launcher!r}. {suggest(launcher, launcher_names(templates))}")
+    if not options.rehearse:
+        # Most scripts leave the batch to their workers, which find the run's. These two kinds state it.
+        states_batch = launcher == "torchrun-elastic" or bool(file.job.automatic)
+        file, carried = with_carried_settings(file, with_batch=states_batch)
+        file = replace(file, kept=frozenset(carried.defaults))
     file = with_chosen_layout(file, spec, is_toy=options.rehearse or options.emulate)
     if options.rehearse:
         if options.devices is None:
             note_layout_problems(file.job)
         file = rehearsal(file, options.devices)
-    elif launcher == "torchrun-elastic":
-        file, _ = with_carried_settings(file)
     job = _for_launcher(replace(file, job=_settled(file, spec)), launcher)
     context = _context(replace(file, job=job), file.job, spec, options)
     with blaming_templates(options.templates or spec.templates):
@@ -131,6 +134,7 @@ def _context(file: JobFile, stated: Job, spec: BackendSpec, options: Options) ->
         "job": job,
         "cluster": cluster,
         "job_text": text,
+        "kept": sorted(file.kept),
         "job_end": next(end for end in (f"END_OF_JOB{'_' * n}" for n in itertools.count()) if end not in text),
         "name": "-".join(["xb", *re.findall("[a-z0-9]+", file.name.lower())])[:40].rstrip("-"),
         "platform": spec.name,
@@ -138,6 +142,7 @@ def _context(file: JobFile, stated: Job, spec: BackendSpec, options: Options) ->
         "resource": cluster.resource or (None if options.emulate else spec.resources.get(options.launcher or "")),
         "environment": environment,
         "secrets": secrets,
+        "recorded": list(job.without_secrets().env),
         "search_paths": SEARCH_PATHS,
         "root": str(file.root),
         "output": options.output if options.rehearse else file.output,
