@@ -6,8 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkpoint.runs import train
+from tests.faults.injected import in_update
 from tests.jobs import write_job
 from tests.report.runs import event, start, write_run
+from xbackend.errors import InputError
+from xbackend.job.file import open_job
+from xbackend.job.schema import Job
 from xbackend.secrets import is_secret, masked
 from xbackend.training.events import record_event
 
@@ -17,6 +22,7 @@ NAMES = """
 HF_TOKEN_WRITE HF_AUTH OBS_SK OBS_AK AUTHORIZATION HUGGING_FACE_HUB_TOKEN AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY
 WANDB_API_KEY_TEAM MYSQL_PWD REDIS_PASS DB_PASSWORD_PROD GITHUB_PAT apiToken HFTOKEN TOKEN KEY SSH_PASSPHRASE COOKIE
 SLACK_WEBHOOK_URL SENTRY_DSN LABEL_STUDIO_TOKEN TEXT_API_KEY N8N_TOKEN
+SSHPASS SERVERCHAN_SENDKEY OTEL_EXPORTER_OTLP_HEADERS HF_TOKEN_FOR_DIR
 """
 VALUES = [
     f"me:{HUSH}@host:80",
@@ -34,6 +40,9 @@ VALUES = [
     f"Authorization: Basic {HUSH}",
     f'{{"password": "{HUSH}"}}',
     f"Server=db;Password={HUSH};",
+    f"-Xmx1g -Dhttp.proxyPassword={HUSH}",
+    f"-s -u me:{HUSH}",
+    f"https://bots.example/bot123456789:AA{HUSH}{'x1' * 12}/sendMessage",
     TOKEN,
     f"ghp_{HUSH}{'x1' * 14}",
     f"sk-proj-{HUSH}{'x1' * 14}",
@@ -60,6 +69,14 @@ SETTINGS = {
     "INCLUDE": "node1:0,1@node2:0,1",
     "AUTHOR": "me@corp.example",
     "HF_TOKEN": "",
+    "NCCL_PAT_ENABLE": "2",
+    "CACHE_KEY": "v3",
+    "PASS_AT_K": "10",
+    "NOTIFY": "mailto:me@corp.example",
+    "RUN_NAME": "llama3SftLr2e5Bs128Seq4096Warmup100Run2",
+    "DOCKER_ARGS": "-u 1000:1000",
+    "SORT_KEY": "created_at",
+    "DATA_NAME": "sk-telecom_customer_dialogues_2024",
 }
 
 
@@ -101,6 +118,7 @@ def test_a_models_own_tokens_and_keys_are_no_secrets(flag):
         f"[model]\ntoken = {HUSH}",
         f"[model]\nsource = {TOKEN}",
         f'[train]\nsteps = "{TOKEN}"',
+        f'[output]\nwandb = "{HUSH}{"0f" * 16}"',
         f'[model]\nsource = "https://me:{HUSH}@models.example/a"',
         f'[data]\npath = "https://data.example/a.jsonl?token={HUSH}"',
     ],
@@ -136,6 +154,19 @@ def test_another_trainers_script_is_shown_without_its_secrets(xb):
         result = xb(*command, "run.sh")
         assert [line for line in (result.out + result.err).splitlines() if HUSH in line] == [], command
     assert 'TOKENIZERS_PARALLELISM = "false"' in xb("import", "run.sh").out
+
+
+@pytest.mark.parametrize("command", [f"redis-cli -a {HUSH} get length", f"mysql -uroot -p{HUSH} -e x"])
+def test_a_command_whose_output_is_unknown_is_named_without_its_arguments(xb, command):
+    Path("run.sh").write_text(
+        f"LENGTH=$({command})\n"
+        "torchrun --nproc_per_node 1 pretrain_gpt.py --num-layers 2 --hidden-size 8 --num-attention-heads 2 \\\n"
+        "  --seq-length $LENGTH --train-iters 1 --lr 1e-4 --micro-batch-size 1\n"
+    )
+    for name in ("import", "check"):
+        result = xb(name, "run.sh")
+        assert f"the value of $({command.split()[0]} ...) is known only" in result.out + result.err
+        assert HUSH not in result.out + result.err
 
 
 def test_an_import_prints_no_secret_that_an_option_or_an_older_script_gives(xb):
@@ -177,3 +208,58 @@ def test_a_report_hides_the_variables_that_an_older_run_recorded(xb):
     page = xb("report", "run").out
     assert [value for value in (HUSH, HUSH[::-1], "q7Zx9") if value in page] == []
     assert "Ring" in page
+
+
+def quote_a_variable():
+    raise ValueError(f"cannot reach {os.environ['PLAIN']}")
+
+
+def test_an_error_that_quotes_a_variable_leaves_it_in_no_file_or_message(xb):
+    write_job(env={"PLAIN": HUSH})
+    failed = train(xb, fault=in_update(1, quote_a_variable, rank=0), status=1)
+    assert ("cannot reach ***" in failed.err, HUSH in failed.err) == (True, False)
+    assert "cannot reach ***" in Path("run/ranks/0.json").read_text()
+    assert [path for path in Path("run").rglob("*") if path.is_file() and HUSH.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("DB_PASS", "42"),
+        ("CACHE_PASS", "v3"),
+        ("API_KEY", "v3"),
+        ("SECRET_CACHE_KEY", "v3"),
+        ("PASSWORD_ENABLE", "cisco"),
+        ("REDIS_CACHE_KEY", f"{HUSH}Zm9vYmFy+/w="),
+    ],
+)
+def test_a_short_password_is_a_secret_and_so_is_a_caches_access_key(name, value):
+    assert is_secret(name, value)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "sk-telecom_customer_dialogues_2024.jsonl",
+        "sk-telecom_customer_dialogues_2024/train",
+        "sk-SlovakParliamentaryDebates/*.txt",
+        "sk-wikipedia20240101articles.jsonl",
+        "hf_Qwen2ForCausalLMConverted",
+        "npm_package_readmes_and_docs_2024",
+        "LTAI_speech_transcripts_2024",
+    ],
+)
+def test_a_name_that_begins_like_a_token_is_a_path(path):
+    assert open_job(write_job(data={"path": path})).job.data.path[0].path == path
+
+
+@pytest.mark.parametrize("path", ["books:v2@cleaned", TOKEN])
+def test_a_path_that_exists_is_no_secret_and_a_stored_job_opens_without_it(path):
+    Path("jobs").mkdir()
+    Path(write_job(data={"path": path})).rename("jobs/job.toml")
+    with pytest.raises(InputError, match="has a token or a login"):
+        open_job("jobs/job.toml")
+    Path("jobs", path).touch()
+    stored = open_job("jobs/job.toml").job.model_dump(mode="json")
+    Path("jobs", path).unlink()
+    assert Job.model_validate(stored).data.path[0].path == path

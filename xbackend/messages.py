@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from xbackend.secrets import masked, secret_values
+from xbackend.secrets import masked, unrecorded_values
 
 _REPORT_SECONDS = 10
 _collectors: list[list[str]] = []
@@ -68,7 +68,7 @@ def error(text: str) -> None:
 
 def without_secrets(text: str) -> str:
     """A message may quote the user's input or a library's error, and a rendered script logs it."""
-    return masked(text, secret_values(os.environ))
+    return masked(text, unrecorded_values())
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from tests.jobs import exhaustive, write_job
 from xbackend.checkpoint import saving
 from xbackend.engines.base import Engine
 from xbackend.faults import watch
+from xbackend.launch.ranks import Placement
 from xbackend.training import aftermath, run, samples
 
 TIMEOUT = 4
@@ -158,3 +159,13 @@ def test_a_rank_that_freezes_in_long_work_is_found(xb, place, action, every_step
     error = train(xb, fault=during(place, action), status=1).err
     assert re.search(verdict, error), error
     assert history()[-1][0] == "failure"
+
+
+def test_a_roll_call_that_ends_after_the_work_makes_no_stall_of_a_slow_start(tmp_path):
+    stalls = []
+    with watch.Watch(tmp_path, Placement(0, 1, 0, 1, ""), 0.2, stalls.append) as watchdog:
+        with watchdog.long_work():
+            pass
+        watchdog.is_awaited = True
+        time.sleep(1)
+    assert stalls == []

@@ -19,12 +19,13 @@ NASTY = "a b'\"$(touch {0}/hacked)`touch {0}/hacked` ${{HOME}} {{{{ 7*7 }}}} \\ 
 
 
 def fake_launchers(*names, status=0):
+    """They print in hexadecimal, since a script's log hides the values of [env]."""
     folder = Path("fakes").absolute()
     folder.mkdir()
     for name in names:
         (folder / name).write_text(
             f"#!{sys.executable}\nimport json, os, sys\n"
-            f"print(json.dumps([sys.argv, dict(os.environ), os.getcwd()]))\nsys.exit({status})"
+            f"print(json.dumps([sys.argv, dict(os.environ), os.getcwd()]).encode().hex())\nsys.exit({status})"
         )
         (folder / name).chmod(0o755)
     return [folder]
@@ -33,7 +34,7 @@ def fake_launchers(*names, status=0):
 def launched(*arguments, **options):
     status, output = finish(start(*arguments, **options))
     assert status == 0, output
-    words, variables, folder = json.loads(output.splitlines()[-1])
+    words, variables, folder = json.loads(bytes.fromhex(output.splitlines()[-1]))
     return " ".join([Path(words[0]).name, *words[1:]]), variables, folder
 
 

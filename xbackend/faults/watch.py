@@ -22,6 +22,7 @@ from xbackend.faults import stacks
 from xbackend.faults.diagnosis import diagnose
 from xbackend.faults.pulse import Pulse, interval, read_pulses, write_pulse
 from xbackend.launch.ranks import Placement, launcher_placement
+from xbackend.secrets import masked, unrecorded_values, without_values
 
 #: A rank that has sent no pulse for this many intervals is silent.
 _LISTENING_INTERVALS = 3
@@ -45,9 +46,11 @@ class Watch:
         self._interval, self._is_launched = interval(timeout, placement.world_size), launcher_placement() is not None
         self._step, self._is_training, self._ticks, self._counts = 0, False, 0, itertools.count()
         self._writing = threading.Lock()
+        self._unrecorded_values = unrecorded_values()
         self._is_in_long_work = False
         self._has_moved = False
         #: Whether other ranks wait for this one's long work. Before training, only that makes a standstill a stall.
+        #: It counts only within long work, since another thread may set it just after the work has ended.
         self.is_awaited = False
         self._done, self._thread = threading.Event(), threading.Thread(target=self._keep, name="watch", daemon=True)
 
@@ -67,13 +70,13 @@ class Watch:
     @contextlib.contextmanager
     def long_work(self) -> Iterator[None]:
         """Around a save or an export, in which reading and writing count as progress too."""
+        self.is_awaited = False
         self._is_in_long_work = True
         try:
             yield
         finally:
             self.alive()
             self._is_in_long_work = False
-            self.is_awaited = False
 
     def has_moved(self) -> bool:
         """Whether this rank's own work has gone on since the last call."""
@@ -83,8 +86,15 @@ class Watch:
 
     def _beat(self) -> Pulse:
         with self._writing:
-            write_pulse(self._folder, pulse := self._pulse())
+            pulse = self._pulse()
+            self._write(pulse)
         return pulse
+
+    def _write(self, pulse: Pulse) -> None:
+        """An error may quote a value of `[env]`, and a stack's paths may begin with one."""
+        stack = without_values(pulse.stack, self._unrecorded_values)
+        error = pulse.error and masked(pulse.error, self._unrecorded_values)
+        write_pulse(self._folder, replace(pulse, stack=stack, error=error))
 
     def __enter__(self) -> Self:
         faulthandler.enable(_STANDARD_ERROR)
@@ -99,14 +109,14 @@ class Watch:
         if error:
             last = replace(last, stack=stacks.as_text(traceback.extract_tb(error.__traceback__)))
         if not isinstance(error, Exception):
-            write_pulse(self._folder, replace(last, is_waiting=error is None))
+            self._write(replace(last, is_waiting=error is None))
             return
         summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
         is_known = isinstance(error, InputError | RunError)
         is_memory = not is_known and _OUT_OF_MEMORY.search(summary)
         if isinstance(error, RuntimeError) and not is_memory and _COLLECTIVE.search(summary):
             raise self._blame(replace(last, is_waiting=True), f"rank {self._rank} met {summary.rstrip('.')}") from None
-        write_pulse(self._folder, replace(last, error=str(error) if is_known else summary))
+        self._write(replace(last, error=str(error) if is_known else summary))
         when = last.when
         if is_memory:
             raise OutOfMemory(f"rank {self._rank} ran out of memory {when}: {summary}") from None
@@ -144,7 +154,8 @@ class Watch:
             has_moved = pulse.stack != last_stack or (is_in_long_work and transferred_bytes > _IDLE_BYTES)
             if has_moved:
                 self._has_moved = True
-            if has_moved or self._ticks != last_ticks or not (self._is_training or self.is_awaited):
+            can_stall = self._is_training or (is_in_long_work and self.is_awaited)
+            if has_moved or self._ticks != last_ticks or not can_stall:
                 still_seconds = 0.0
             last_stack = pulse.stack
             last_ticks = self._ticks
@@ -163,7 +174,7 @@ class Watch:
             transferred_bytes = _bytes_transferred() - bytes_before
 
     def _blame(self, last: Pulse, symptom: str) -> RankError:
-        write_pulse(self._folder, last)
+        self._write(last)
         before = read_pulses(self._folder)
         time.sleep(_LISTENING_INTERVALS * self._interval)
         return RankError(diagnose(before, read_pulses(self._folder), symptom))
