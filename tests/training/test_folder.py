@@ -1,12 +1,15 @@
 """Starting a run in a folder that another has used, or is using."""
 
 import os
+import shutil
+import signal
 import socket
 from pathlib import Path
 
 import pytest
 
 from tests.checkpoint.runs import steps_saved, train
+from tests.faults.injected import in_update, kill_self
 from tests.jobs import LORA, write_job
 from xbackend.errors import InputError
 from xbackend.job.schema import Job
@@ -45,6 +48,22 @@ def test_a_source_in_the_runs_own_folder_stays_usable_and_so_does_a_loras_base(x
     assert contents(EXPORT) == base
     assert os.listdir("run/earlier/2/exports") == ["step-00000003.2"]
     assert xb("export", "run/earlier/2", "merged", "--merge").status == 0
+
+
+def test_starting_again_spares_an_export_while_a_lora_in_another_folder_needs_it(xb):
+    write_job(export={})
+    train(xb)
+    base = contents(EXPORT)
+    write_job(model={"source": str(EXPORT), "config": None}, lora=LORA)
+    train(xb, output="adapter")
+
+    RunFolder(Path("run")).begin(Job(), rehearsal=False)
+    assert contents(EXPORT) == base
+    assert xb("export", "adapter", "merged", "--merge").status == 0
+
+    shutil.rmtree("adapter")
+    RunFolder(Path("run")).begin(Job(), rehearsal=False)
+    assert not EXPORT.exists()
 
 
 def job_reading(key, path):
@@ -111,3 +130,44 @@ def test_a_rehearsal_leaves_alone_a_folder_that_has_only_exports():
     EXPORT.mkdir(parents=True)
     with pytest.raises(InputError, match="holds a real run"):
         RunFolder(Path("run")).check(rehearsal=True)
+
+
+@pytest.mark.exhaustive
+def test_a_start_with_nothing_to_train_keeps_the_record_and_the_export(xb):
+    write_job(lora=LORA)
+    train(xb)
+    record = Path("run/job.resolved.toml").read_text()
+    assert "Nothing to train" in train(xb, "lora.alpha=32", "export.dtype=fp32").out
+    assert (EXPORT.exists(), Path("run/job.resolved.toml").read_text()) == (True, record)
+    assert "Its export stays as it was written" in train(xb, "export.dtype=bf16").out
+
+
+@pytest.mark.exhaustive
+def test_a_stop_after_a_restart_says_that_the_same_command_would_start_again(xb):
+    write_job(train={"max_minutes": 1e-9}, checkpoint={"resume": False}, cluster={"max_restarts": 1})
+    stopped = train(xb, fault=in_update(1, kill_self, signal.SIGKILL, rank=0), status=75)
+    assert ("restart 1 of 1" in stopped.err, "without checkpoint.resume=false" in stopped.out) == (True, True)
+
+
+@pytest.mark.exhaustive
+def test_a_renamed_checkpoint_is_named_with_the_way_to_resume_it(xb):
+    write_job()
+    train(xb)
+    Path("run/checkpoints/step-00000003").rename("run/checkpoints/best")
+    assert "checkpoints/best has update 3" in train(xb, "train.steps=1").err
+    Path("run/checkpoints/step-00000003").symlink_to("best")
+    resumed = train(xb, "train.steps=4").err
+    assert ("after update 3" in resumed, "passed over" in resumed) == (True, False)
+
+
+def test_a_run_whose_checkpoints_lead_to_another_runs_is_refused(xb):
+    Path("disk").mkdir()
+    for name in ("run", "other"):
+        Path(name).mkdir()
+        Path(name, "checkpoints").symlink_to("../disk")
+    write_job(train={"steps": 1})
+    train(xb)
+    assert "holds that run's checkpoints" in train(xb, "checkpoint.resume=false", output="other", status=2).err
+    assert steps_saved() == [1]
+    Path("run").rename("moved")
+    RunFolder(Path("moved")).check(rehearsal=False)

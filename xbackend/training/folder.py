@@ -8,17 +8,20 @@ import os
 import re
 import shutil
 import socket
+import tomllib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from xbackend.checkpoint.folders import CHECKPOINTS, delete_unfinished, folder_for, readable_checkpoints, saved_folders
 from xbackend.checkpoint.inputs import Inputs
-from xbackend.checkpoint.manifest import ASSETS
+from xbackend.checkpoint.manifest import ASSETS, MANIFEST, read_checkpoint
 from xbackend.errors import InputError
 from xbackend.job.file import dump_job
 from xbackend.job.schema import Job
 from xbackend.messages import note
+from xbackend.training.readers import readers_of, register_reader
 from xbackend.whole_files import written_whole
 
 #: Beside an update's samples: the list of their prompts.
@@ -126,6 +129,35 @@ class RunFolder:
         holds_a_run = self.job.exists() or saved_folders(self.checkpoints) or self._results_after(-1)
         if rehearsal and holds_a_run and not self.holds_a_rehearsal:
             raise InputError(f"{self.path} holds a real run, which a rehearsal leaves alone. Use another --output.")
+        other = self._run_sharing_checkpoints()
+        if other:
+            raise InputError(
+                f"{self.checkpoints} is the same folder as {other.checkpoints}, and holds that run's checkpoints. "
+                "Link each run's to a folder of its own. To go on from the other run, use checkpoint.start_from."
+            )
+
+    def _run_sharing_checkpoints(self) -> "RunFolder | None":
+        """The one that wrote the newest checkpoint here, through a link. A run that was moved or copied is none."""
+        for folder in saved_folders(self.checkpoints)[-1:]:
+            with contextlib.suppress(InputError, OSError, KeyError, TypeError):
+                writer = RunFolder(Path(read_checkpoint(folder).manifest.job["output"]["dir"]))
+                if writer.checkpoints.samefile(self.checkpoints) and not writer.path.samefile(self.path):
+                    return writer
+        return None
+
+    def note_renamed_checkpoints(self, *, after_step: int) -> None:
+        """A renamed one may be an earlier run's, so it is never resumed unasked."""
+        saved = {folder.resolve() for folder in saved_folders(self.checkpoints)}
+        for manifest in sorted(self.checkpoints.glob(f"*/{MANIFEST}")):
+            if manifest.parent.resolve() in saved:
+                continue
+            with contextlib.suppress(InputError):
+                step = read_checkpoint(manifest.parent).manifest.step
+                if step > after_step:
+                    note(
+                        f"warning: {manifest.parent} has update {step}, but is passed over for its name. "
+                        f"To go on from it, link or rename it to {folder_for(self.checkpoints, step)}"
+                    )
 
     def require_movable_checkpoints(self, job: Job, resumed_step: int | None, damaged: Sequence[Path]) -> None:
         """Refuse a job that reads a checkpoint which `begin` must move, since the run will write its own there."""
@@ -137,8 +169,19 @@ class RunFolder:
                     "Use another --output, or copy what the job reads to another place."
                 )
 
-    def begin(self, job: Job, rehearsal: bool, resumed_step: int | None = None, damaged: Iterable[Path] = ()) -> None:
-        """`resumed_step` is that of this folder's own checkpoint, if the run goes on from one."""
+    def begin(
+        self,
+        job: Job,
+        rehearsal: bool,
+        resumed_step: int | None = None,
+        damaged: Iterable[Path] = (),
+        *,
+        has_updates: bool = True,
+    ) -> None:
+        """`resumed_step` is that of this folder's own checkpoint, if the run goes on from one.
+
+        A start that only makes up an export or samples has no updates, and the record of what was trained stays.
+        """
         try:
             delete_unfinished(self.checkpoints)  # First, since a save that filled the disk has left it full.
             if resumed_step is None:
@@ -152,12 +195,37 @@ class RunFolder:
                 self._set_aside(job, checkpoints=list(damaged), records=[], results=self._results_after(resumed_step))
                 if self.metrics.exists():
                     self._forget_after(resumed_step)
-            with written_whole(self.job) as own:
-                own.write_text(_REHEARSAL_MARK * rehearsal + dump_job(job, complete=True), encoding="utf-8")
+            if has_updates or not self.job.exists():
+                with written_whole(self.job) as own:
+                    own.write_text(_REHEARSAL_MARK * rehearsal + dump_job(job, complete=True), encoding="utf-8")
         except OSError as error:
             raise InputError(
                 f"cannot write to {self.path}: {error.strerror}. Make room, or use another --output."
             ) from None
+        if not rehearsal:
+            register_reader(self.path, runs=self._other_runs_read_by(job))
+
+    def _other_runs_read_by(self, job: Job) -> set[Path]:
+        """The folders of those whose exports the job reads."""
+        inputs = Inputs.of([job.model_dump(mode="json")], self.path)
+        above = {parent for path in inputs.paths for parent in path.parents}
+        runs = [RunFolder(folder.parent.resolve()) for folder in above if folder.name == self.exports.name]
+        return {run.path for run in runs if os.path.isfile(run.job)} - {self.path.resolve()}
+
+    def _saved_jobs(self) -> list[dict[str, Any]]:
+        """Of its checkpoints, and of those that were set aside."""
+        roots = [self.checkpoints, *self.earlier.glob(f"*/{CHECKPOINTS}")]
+        return [checkpoint.manifest.job for root in roots for checkpoint in readable_checkpoints(root)]
+
+    def _jobs_of_readers(self) -> list[dict[str, Any]]:
+        """Of the runs in other folders that have read this one's exports, whether or not they have saved yet."""
+        jobs = []
+        for reader in map(RunFolder, readers_of(self.path)):
+            with contextlib.suppress(OSError, ValueError):
+                jobs += reader._saved_jobs()
+                with reader.job.open("rb") as file:
+                    jobs.append(tomllib.load(file))
+        return jobs
 
     def result_number(self, root: Path, step: int) -> int:
         """1, unless an earlier run's export or samples of this update have been left in `root`."""
@@ -177,13 +245,12 @@ class RunFolder:
         return [path for path, name in names.items() if name and int(name[1]) > step]
 
     def _set_aside(self, job: Job, *, checkpoints: list[Path], records: list[Path], results: list[Path]) -> None:
-        """Move them to `earlier/N`, but for what the job reads, or a checkpoint in this folder refers to."""
+        """Move them to `earlier/N`, but for what the job, a checkpoint in this folder or another run reads."""
         if not (checkpoints or records or results):
             return
-        roots = [self.checkpoints, *self.earlier.glob(f"*/{CHECKPOINTS}")]
-        saved_jobs = [checkpoint.manifest.job for root in roots for checkpoint in readable_checkpoints(root)]
-        inputs = Inputs.of([job.model_dump(mode="json"), *saved_jobs], self.path)
-        staying = [path for path in results if inputs.overlap(path)]
+        inputs = Inputs.of([job.model_dump(mode="json"), *self._saved_jobs()], self.path)
+        inputs_of_others = Inputs.of(self._jobs_of_readers(), self.path)
+        staying = [path for path in results if inputs.overlap(path) or inputs_of_others.overlap(path)]
         left_before = self._results_left()
 
         moving = [path for checkpoint in checkpoints for path in _parts_to_move(checkpoint, inputs)]
@@ -193,7 +260,7 @@ class RunFolder:
 
         for path in staying:
             if path not in left_before:
-                note(f"{path} stays where it is, since this job or an earlier run's checkpoint reads it")
+                note(f"{path} stays where it is, since this job or another run reads it")
         left = self._results_left().union(staying)
         if left or left_before:
             with written_whole(self._left_in_place) as own:
