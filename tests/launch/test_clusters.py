@@ -141,6 +141,19 @@ def test_slurms_warning_of_its_time_limit_has_the_run_saved(xb, node):
     assert "Stopped by SIGUSR1" in events()[-1]["message"] and steps_saved() == column("step")[-1:]
 
 
+def test_a_cancelled_slurm_job_saves(xb, node):
+    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000})
+    render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", "slurm")
+    with slurm(node) as variables:
+        script = start(through=[*node.enter, "sbatch", "--wait", f"--output={Path.cwd()}/slurm.out"], **variables)
+        wait_for_update(script, 1)
+        ranks = list(workers().values())
+        node.run("scancel", "1", **variables)
+        finish(script)
+        assert psutil.wait_procs(ranks, timeout=60)[1] == []
+    assert steps_saved() == column("step")[-1:], Path("slurm.out").read_text()
+
+
 def test_an_elastic_run_goes_on_from_its_checkpoint(xb, node):
     write_job(train={"steps": 30}, checkpoint={"every_steps": 2, "keep": 1})
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", "torchrun-elastic")

@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.checkpoint.runs import steps_saved
+from tests.faults.injected import history
 from tests.jobs import column, write_job
 from tests.launch.scripts import TOOLS, finish, free_port, render, start, wait_for_training
 
@@ -20,6 +22,10 @@ LAUNCHERS = [
     pytest.param("accelerate", marks=pytest.mark.exhaustive),
     *(pytest.param(name, marks=pytest.mark.launchers) for name in ("paddle", "msrun")),
 ]
+TORCHRUN = "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m xbackend"
+DEEPSPEED = "deepspeed --hostfile /dev/null --num_gpus 1 --master_port {port} --no_local_rank --module xbackend"
+#: With one process it gives no rank, so that `xb train` starts a worker of its own.
+ACCELERATE = "accelerate launch --num_processes 1 --module xbackend"
 #: As real launchers do, it gives its worker a session of its own.
 SLEEPY_LAUNCHER = f"""#!{sys.executable}
 import subprocess, sys
@@ -60,13 +66,18 @@ def launcher_of(script):
     return next(child for child in psutil.Process(script.pid).children() if "env:XB_JOB" in child.cmdline())
 
 
-def start_sleepy(xb, **options):
-    render(xb, "--platform", "cuda")
+def fake_torchrun(program):
+    """The folder that has it."""
     launcher = Path("fakes/torchrun").absolute()
     launcher.parent.mkdir()
-    launcher.write_text(SLEEPY_LAUNCHER)
+    launcher.write_text(program)
     launcher.chmod(0o755)
-    script = start(before=[launcher.parent], **options)
+    return launcher.parent
+
+
+def start_sleepy(xb, program=SLEEPY_LAUNCHER, **options):
+    render(xb, "--platform", "cuda")
+    script = start(before=[fake_torchrun(program)], **options)
     return script, wait_for_training(script)
 
 
@@ -108,20 +119,17 @@ def test_workers_end_with_a_killed_script_or_launcher(xb, launcher, victim):
     assert [path for path in Path("run").rglob("*") if path.is_file() and b"hush" in path.read_bytes()] == []
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "launcher",
-    [
-        "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m xbackend",
-        "deepspeed --hostfile /dev/null --num_gpus 1 --master_port {port} --no_local_rank --module xbackend",
-    ],
-    ids=["torchrun", "deepspeed"],
-)
-def test_workers_end_with_a_launcher_that_no_script_started(launcher):
+def start_launcher(launcher, job):
     program, *options = launcher.format(port=free_port()).split()
-    command = [TOOLS / program, *options, "train", write_job(train={"steps": 10**6}), "--platform", "cpu"]
+    command = [TOOLS / program, *options, "train", job, "--platform", "cpu"]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    started = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("launcher", [TORCHRUN, DEEPSPEED], ids=["torchrun", "deepspeed"])
+def test_workers_end_with_a_launcher_that_no_script_started(launcher):
+    started = start_launcher(launcher, write_job(train={"steps": 10**6}))
     processes = wait_for_training(started)
     started.kill()
     assert killed_survivors(processes) == []
@@ -164,3 +172,111 @@ def test_ctrl_c_gives_a_message_and_no_traceback(moment):
     command = [sys.executable, "-c", CTRL_C_AT, moment, "render", write_job(), "--platform", "cpu"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stderr) == (130, "xb: error: ended by SIGINT.\n")
+
+
+#: As `sitecustomize`, it makes each update one long call, in which Python runs no signal handler.
+SLOW_UPDATES = """
+import hashlib, os, sys, time
+def slow_down(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("metrics.jsonl"):
+        engine = sys.modules.get("xbackend.engines.base")
+        if engine and not hasattr(engine, "is_slow"):
+            engine.is_slow = True
+            step = engine.Engine.backward
+            def backward(self, batches):
+                hashlib.pbkdf2_hmac("sha256", b"", b"", 4_000_000)
+                time.sleep(2)
+                return step(self, batches)
+            engine.Engine.backward = backward
+sys.addaudithook(slow_down)
+"""
+
+
+def write_slow_job(**tables):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(SLOW_UPDATES)
+    os.environ["PYTHONPATH"] = str(Path("site").absolute())
+    return write_job(train={"steps": 10**6}, **tables)
+
+
+def signal_all(processes, number):
+    for process in filter(is_alive, processes):
+        process.send_signal(number)
+
+
+def assert_stopped_and_saved(output):
+    assert ("Saved update" in output, "has ended" in output) == (True, False), output
+    assert (history()[-1][0], steps_saved()) == ("stop", column("step")[-1:])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("launcher", "number"),
+    [(DEEPSPEED, signal.SIGINT), (DEEPSPEED, signal.SIGTERM), (TORCHRUN, signal.SIGUSR1), (ACCELERATE, signal.SIGTERM)],
+    ids=["deepspeed-ctrl-c", "deepspeed-term", "torchrun-usr1", "accelerate-term"],
+)
+def test_workers_save_though_their_signal_ends_the_launcher(launcher, number):
+    started = start_launcher(launcher, write_slow_job())
+    processes = wait_for_training(started)
+    time.sleep(0.5)
+    signal_all([psutil.Process(started.pid), *processes], number)
+    assert_stopped_and_saved(finish(started)[1])
+    assert killed_survivors(processes) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=["term", "usr1"])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_script_waits_for_the_save_when_every_process_is_signalled(xb, launcher, number):
+    render(xb, write_slow_job(), "--platform", "cpu", "--devices", 2, "--launcher", launcher)
+    script = start(after=[MSRUN_TOOLS], PADDLE_PYTHON=str(PADDLE_PYTHON))
+    processes = wait_for_training(script)
+    time.sleep(0.5)
+    signal_all([*processes, psutil.Process(script.pid)], number)
+    assert script.wait(200) == 75, finish(script)
+    assert (history()[-1][0], steps_saved()) == ("stop", column("step")[-1:])
+    assert killed_survivors(processes) == []
+    finish(script)
+
+
+#: A worker that is in an update without end, under a launcher that dies of any signal.
+STUCK_LAUNCHER = f"""#!{sys.executable}
+import subprocess, sys
+worker = '''
+import os, time
+from xbackend.faults.stopping import StopRequest
+from xbackend.launch.lifeline import end_with_launcher
+end_with_launcher()
+StopRequest(None, timeout_seconds=float(os.environ["TIMEOUT"]), listens_to_script=True)
+print("step 1/2", flush=True)
+time.sleep(3)
+open(os.environ["MARK"], "w").close()
+time.sleep(200)
+'''
+subprocess.run([sys.executable, "-c", worker, *sys.argv[1:]], start_new_session=True)
+"""
+
+
+def test_a_signalled_worker_outlives_its_launcher_until_the_timeout(xb):
+    script, processes = start_sleepy(xb, STUCK_LAUNCHER, TIMEOUT="4", MARK=str(Path("mark").absolute()))
+    signal_all(processes, signal.SIGTERM)
+    assert (killed_survivors(processes), Path("mark").exists()) == ([], True)
+    assert finish(script)[0] != 0
+
+
+def test_a_second_ctrl_c_waits_for_no_save(xb):
+    script, processes = start_sleepy(xb, STUCK_LAUNCHER, TIMEOUT="200", MARK=os.devnull)
+    script.send_signal(signal.SIGINT)
+    assert "finishing the update" in script.stdout.readline()
+    script.send_signal(signal.SIGINT)
+    assert killed_survivors(processes) == []
+    assert finish(script)[0] == 130
+
+
+def test_a_scripts_log_holds_no_value_of_env_whoever_prints_it(xb):
+    talkative = '#!/bin/sh\nprintf "%s" "$MINE"\necho " $PASSED $HF_AUTH $NCCL_ALGO" >&2\nprintf "step 1/2 $MINE"\n'
+    render(xb, write_job(env={"MINE": "hush-mine", "NCCL_ALGO": "CollnetChain"}), "--platform", "cuda")
+    script = start(
+        "--set", "env.PASSED=hush-passed", before=[fake_torchrun(talkative)], HF_AUTH="hush-auth", PASSED="hush-passed"
+    )
+    assert finish(script)[0] == 0
+    assert Path("run/logs/node0.log").read_text() == "*** *** *** CollnetChain\nstep 1/2 ***"

@@ -1,14 +1,17 @@
 """Ranks finishing a piece of work together through the rendezvous store, while training has the collectives."""
 
+import contextlib
 import pickle
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from xbackend.backend import Backend
+from xbackend.training.votes import highest
 
 T = TypeVar("T")
 #: Runs each rank's own work, and returns once all ranks have done theirs.
@@ -18,6 +21,19 @@ _LONGEST_NAP, _HURRIED_SECONDS = 0.2, 30.0
 
 def _alone(work: Callable[[], None]) -> None:
     work()
+
+
+def _outcome(collect: Callable[[], list[Any]], conclude: Callable[[list[T]], None]) -> str | None:
+    """The first failure, of a rank's work or of concluding from all their results."""
+    try:
+        results = collect()
+        for result in results:
+            if isinstance(result, OSError):
+                raise result
+        conclude(results)
+    except (OSError, ValueError) as error:
+        return str(error)
+    return None
 
 
 class Meeting:
@@ -32,6 +48,7 @@ class Meeting:
         self._together = together
         self._store: Any = dist.distributed_c10d._get_default_store()
         self._is_hurried, self._own_seconds = False, 0.0
+        self._has_lost_store = False
 
     def hurry(self) -> None:
         """The run has failed, perhaps by a rank's death. The others get about as long again as this one took."""
@@ -39,38 +56,73 @@ class Meeting:
 
     def hold(self, work: Callable[[], T], conclude: Callable[[list[T]], None]) -> str | None:
         """Every rank does its `work`, and the first concludes from all results. Each returns the first failure."""
-        rank = self._backend.rank
+        is_first = self._backend.rank == 0
+        result: T | OSError | None = None
+        outcomes: list[str | None] = []
 
         def send_result() -> None:
+            nonlocal result
             started = time.monotonic()
             try:
-                self._send(f"rank {rank}", work())
+                result = work()
             except Exception as error:  # torch reports a full disk as a RuntimeError.
-                self._send(f"rank {rank}", OSError(f"rank {rank}: {error}"))
+                result = OSError(f"rank {self._backend.rank}: {error}")
+            with self._store_may_be_lost():
+                self._send(f"rank {self._backend.rank}", result)
             self._own_seconds = time.monotonic() - started
 
         def send_outcome() -> None:
-            if rank == 0:
-                self._send("the outcome", self._outcome(conclude))
+            if is_first:
+                with self._store_may_be_lost():
+                    outcomes.append(_outcome(self._received_results, conclude))
+                    self._send("the outcome", outcomes[0])
 
         self._together(send_result)
         self._together(send_outcome)
-        try:
-            return cast("str | None", self._receive("the outcome"))
-        except TimeoutError as error:
-            return str(error)
+        outcome = None
+        with self._store_may_be_lost():
+            try:
+                outcome = cast("str | None", self._receive("the outcome"))
+            except TimeoutError as error:
+                return str(error)
+        if self._together is _alone or not highest(self._backend, self._has_lost_store)[0]:
+            return outcome
 
-    def _outcome(self, conclude: Callable[[list[T]], None]) -> str | None:
+        results = self._gathered(result)
+
+        def conclude_once() -> None:
+            if is_first and not outcomes:
+                outcomes.append(_outcome(lambda: results, conclude))
+
+        self._together(conclude_once)
+        return cast("str | None", self._gathered(outcomes)[0][0])
+
+    @contextlib.contextmanager
+    def _store_may_be_lost(self) -> Iterator[None]:
+        """torchrun holds the store, and dies of some signals that stop a run. A blocking save can do without it."""
         try:
-            results = [self._receive(f"rank {rank}") for rank in range(self._backend.world_size)]
-            for rank, result in enumerate(results):
-                self._store.delete_key(f"{self._name}/rank {rank}")
-                if isinstance(result, OSError):
-                    raise result
-            conclude(results)
-        except (OSError, ValueError) as error:
-            return str(error)
-        return None
+            yield
+        except dist.DistError:
+            if self._together is _alone:
+                raise
+            self._has_lost_store = True
+
+    def _received_results(self) -> list[Any]:
+        keys = [f"rank {rank}" for rank in range(self._backend.world_size)]
+        results = [self._receive(key) for key in keys]
+        for key in keys:
+            self._store.delete_key(f"{self._name}/{key}")
+        return results
+
+    def _gathered(self, value: object) -> list[Any]:
+        """Every rank's value, through the one collective that every platform has: a sum of rows that are else zero."""
+        backend = self._backend
+        content = zlib.compress(pickle.dumps(value), 1)
+        (longest,) = highest(backend, len(content))
+        rows = torch.zeros(backend.world_size, longest // torch.int32.itemsize + 1, dtype=torch.int32)
+        rows[backend.rank].view(torch.uint8)[: len(content)] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        rows = backend.all_reduce(backend.to_device(rows)).cpu()
+        return [pickle.loads(zlib.decompress(row.numpy().tobytes())) for row in rows]
 
     def _send(self, key: str, value: object) -> None:
         self._store.set(f"{self._name}/{key}", zlib.compress(pickle.dumps(value), 1))

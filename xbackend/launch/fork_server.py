@@ -4,6 +4,7 @@ A device's driver does not survive a fork, and any library may open it while bei
 forks only if torch finds no device at all, and ends otherwise.
 """
 
+import atexit
 import contextlib
 import importlib
 import os
@@ -25,6 +26,8 @@ def _end_if_there_is_a_device() -> None:
         os._exit(0)
 
 
+# The server ends after its command. This runs last at its exit, and spares it taking the libraries apart.
+atexit.register(os._exit, 0)
 hide_extensions()
 _import_all(["torch"])
 _end_if_there_is_a_device()

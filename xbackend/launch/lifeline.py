@@ -1,4 +1,7 @@
-"""A worker ends with the launcher that started it, even one that was killed before it could pass the word on."""
+"""A worker ends with the launcher that started it, even one that was killed before it could pass the word on.
+
+A worker that has been asked to stop saves first, since launchers die of the signals that stop a run.
+"""
 
 import contextlib
 import os
@@ -8,7 +11,7 @@ from pathlib import PurePath
 
 import psutil
 
-from xbackend.faults.stopping import SCRIPT_FILE
+from xbackend.faults.stopping import SCRIPT_FILE, seconds_to_save
 from xbackend.messages import error
 
 _POLL_SECONDS = 0.5
@@ -77,6 +80,10 @@ def is_alive(process: psutil.Process) -> bool:
 
 def _watch(launchers: list[psutil.Process]) -> None:
     while all(is_alive(launcher) for launcher in launchers):
+        time.sleep(_POLL_SECONDS)
+    ended = time.monotonic()
+    time.sleep(_POLL_SECONDS)  # A signal to every process may reach the launcher first.
+    while time.monotonic() - ended < seconds_to_save():
         time.sleep(_POLL_SECONDS)
     try:
         error("the launcher has ended, so its workers end too. The checkpoints are whole.")

@@ -14,7 +14,7 @@ from types import FrameType
 from xbackend.errors import InputError, Interrupted, OutOfMemory, RankError, RunError
 from xbackend.faults.diagnosis import diagnose, with_last_words
 from xbackend.faults.pulse import clear_pulses, interval, is_writable, read_pulses
-from xbackend.faults.stopping import heeded_signals
+from xbackend.faults.stopping import announce_save, heeded_signals
 from xbackend.job.checks import settle_layout
 from xbackend.launch.ending import Ending, verdict
 from xbackend.launch.machine import Machine, available_devices
@@ -32,7 +32,8 @@ _RECENT_INTERVALS = 5
 def supervise(machine: Machine, plan: RunPlan) -> Ending:
     """Raises the failure that was not, or no longer, answered by a restart."""
     allowed = 0 if plan.rehearsal else plan.setup.job.cluster.max_restarts or 0
-    restarts, signals = 0, _Signals()
+    restarts = 0
+    signals = _Signals(plan.setup.job.backend.timeout_seconds)
     with signals.passed_on():
         while True:
             try:
@@ -66,7 +67,8 @@ def _interruption(plan: RunPlan, signals: "_Signals", step: int | None) -> Inter
 class _Signals:
     """The first asks the workers to stop. Until they train, that ends them. A second Ctrl-C ends them at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
         self.first: signal.Signals | None = None
         self._when = 0.0
 
@@ -87,6 +89,7 @@ class _Signals:
             self.first, self._when = received, time.monotonic()
             if not signal_workers(signal.SIGTERM):
                 raise Interrupted(f"ended by {received.name} at the start.", received)
+            announce_save(self._timeout_seconds)
             hint = " Ctrl-C again ends it without saving." * (received == signal.SIGINT)
             with contextlib.suppress(OSError):  # Not `note`, whose stream the interrupted code may hold.
                 os.write(2, f"xb: {received.name}: finishing the update, and saving.{hint}\n".encode())

@@ -69,7 +69,15 @@ def train(
     folder, minutes = RunFolder(file.path(file.output)), file.job.train.max_minutes
     with folder.claimed() if is_first else contextlib.nullcontext():
         plan = replace(plan_run(setup, rehearse), profile=profile, deadline=minutes and started + 60 * minutes)
-        if status := conclude(folder, _run(machine, plan, file, spec), machine.placement):
+        if is_first and file.job.checkpoint.resume:
+            folder.note_renamed_checkpoints(after_step=plan.start.step)
+        ending = _run(machine, plan, file, spec)
+        if ending.stopped_by and not rehearse:
+            # By the job as it was typed: after a restart, the workers' own job resumes.
+            again = "the same command" if file.job.checkpoint.resume else "it without checkpoint.resume=false"
+            ending = replace(ending, summary=f"{ending.summary} Run {again} to go on.")
+        status = conclude(folder, ending, machine.placement)
+        if status:
             sys.exit(status)
 
 

@@ -35,7 +35,7 @@ def run_worker(placement: Placement, plan: RunPlan) -> Ending:
         with Watch(folder.ranks, placement, job.backend.timeout_seconds, functools.partial(abandon, folder)) as watch:
             plan = agreed_start(plan, backend, LongWork(backend, watch))
             if plan.start.step >= plan.steps and not any(highest(backend, is_owed(plan))):
-                return Ending(plan.start.step, _nothing_to_train(plan), is_event=False)
+                return Ending(plan.start.step, _nothing_to_train(plan) + _kept_export(plan), is_event=False)
             return _train(plan, backend, watch)
 
 
@@ -61,8 +61,11 @@ def _train(plan: RunPlan, backend: Backend, watch: Watch) -> Ending:
     guard = FiniteGuard(job, engine, backend, splits.train, skipped)
     trainer = Trainer(job, family, backend, engine, splits, peak, profiler, guard, watch.at)
     backend.release_memory()
-    stop = StopRequest(plan.deadline, listens_to_script=backend.local_rank == 0)
-    long_work.on_first_rank(functools.partial(folder.begin, job, plan.rehearsal, resumed_step, damaged))
+    stop = StopRequest(
+        plan.deadline, timeout_seconds=job.backend.timeout_seconds, listens_to_script=backend.local_rank == 0
+    )
+    begin = functools.partial(folder.begin, job, plan.rehearsal, resumed_step, damaged, has_updates=bool(steps))
+    long_work.on_first_rank(begin)
     with reporting(plan, backend) as report, aftermath:
         watch.at(plan.start.step)
         aftermath.before_training(stop)
@@ -71,10 +74,7 @@ def _train(plan: RunPlan, backend: Backend, watch: Watch) -> Ending:
         return Ending(plan.start.step, _nothing_to_train(plan))
     step = int(last["step"] or 0)
     if aftermath.stopped_by:
-        again = "the same command" if job.checkpoint.resume else "it without checkpoint.resume=false"
-        summary = f"Saved update {step} of {plan.steps} in {folder.path}."
-        summary += "" if plan.rehearsal else f" Run {again} to go on."
-        return Ending(step, summary, aftermath.stopped_by)
+        return Ending(step, f"Saved update {step} of {plan.steps} in {folder.path}.", aftermath.stopped_by)
     validation = f", validation loss {last['eval_loss']:.4f}" if "eval_loss" in last else ""
     verb = "Rehearsed" if plan.rehearsal else "Trained"
     return Ending(step, f"{verb} {plan.steps} updates: loss {last['loss']:.4f}{validation}. Output in {folder.path}")
@@ -100,3 +100,13 @@ def _nothing_to_train(plan: RunPlan) -> str:
         "Raise train.steps or train.epochs to go on"
         f"{', or use --set checkpoint.resume=false to start again' * plan.in_place}."
     )
+
+
+def _kept_export(plan: RunPlan) -> str:
+    """A sentence for a finished run whose job now asks for another export than the one that it has."""
+    settings = plan.setup.job.export
+    if not (settings and plan.in_place and plan.resume):
+        return ""
+    if settings.model_dump(mode="json") == plan.resume.manifest.job.get("export"):
+        return ""
+    return " Its export stays as it was written: `xb export` writes one with other settings."
