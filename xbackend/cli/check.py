@@ -77,7 +77,13 @@ def check(
             review_platform(file.job, spec, report)
     if as_json:
         findings = [finding.as_json() for finding in in_order(report.findings)]
-        result = {"findings": findings, "buckets": report.buckets, "corpora": report.corpora, "samples": report.samples}
+        result = {
+            "findings": findings,
+            "buckets": report.buckets,
+            "media": report.media,
+            "corpora": report.corpora,
+            "samples": report.samples,
+        }
         print(json.dumps(result, indent=2))
     else:
         print("\n".join(report.lines()))

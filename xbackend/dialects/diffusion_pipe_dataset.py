@@ -34,6 +34,7 @@ def put_folder_rules(draft: Draft) -> None:
     draft.put("data.folder_repeats", usual(False, "upstream repeats by num_repeats alone"))
     draft.put("data.folder_manifests", usual(False, "upstream reads no metadata.csv"))
     draft.put("data.empty_captions", usual("keep", "upstream trains on an empty caption file"))
+    draft.put("data.last_batch", usual("drop", "upstream cuts each bucket down to whole global batches"))
     draft.put("data.max_skipped", usual(1.0, "upstream goes on without any file that it cannot use"))
 
 
@@ -50,9 +51,6 @@ def read_dataset(keys: Settings, draft: Draft) -> None:
     elif not keys.has("*size-buckets"):
         _put_resolutions(directories, draft)
         _put_frame_buckets(directories, draft)
-    draft.say(
-        "note", "no bucket is cut down to a multiple of the global batch, as upstream's are: its last batch is filled"
-    )
     keys.finish(_TABLE)
 
 

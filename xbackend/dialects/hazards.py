@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from xbackend.data.media.rows import looks_garbled
+from xbackend.data.media.caption_encoding import looks_garbled
 from xbackend.dialects.draft import Draft, settling_name
 from xbackend.dialects.launchers import Launch
 from xbackend.dialects.settings import is_flag

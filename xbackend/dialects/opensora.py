@@ -122,6 +122,7 @@ def _pyramid(flags: Settings, draft: Draft) -> None:
         draft.put("data.path", _manifests(draft, data))
         draft.derive("data.folder", ".", "a manifest's paths start at the working folder")
     draft.put("data.folder_repeats", usual(False))
+    draft.put("data.last_batch", usual("drop", "upstream drops each bucket's last partial global batch"))
     draft.put("prepare.vae_tiling", usual(True, "upstream always tiles"))
     draft.say(
         "warning",

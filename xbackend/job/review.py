@@ -22,6 +22,8 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
     buckets: list[dict[str, object]] = field(default_factory=list)
+    #: For images and videos: what becomes of each file.
+    media: list[dict[str, object]] = field(default_factory=list)
     #: For text: the files of each path that are read and left out, and the samples that were asked for.
     corpora: list[dict[str, object]] = field(default_factory=list)
     samples: list[dict[str, object]] = field(default_factory=list)

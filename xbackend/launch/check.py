@@ -61,7 +61,7 @@ def check_job(file: JobFile, report: Report, spec: BackendSpec | None) -> None:
         if model and model.sizes.media is None:
             check_corpora(file, model, report)
         elif model and model.sizes.media and not any(media_problems(file.job, sizes)):
-            check_media(file, model.sizes.media, job.global_batch_size if job else None, report)
+            check_media(file, model, model.sizes.media, job.global_batch_size if job else None, report)
 
 
 def _check_fit(file: JobFile, job: Job, model: ResolvedModel, hardware: Hardware | None, report: Report) -> None:

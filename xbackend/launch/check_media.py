@@ -3,28 +3,53 @@
 import math
 
 from xbackend.data.cache import cache_folder, name_of
+from xbackend.data.media.caption_lengths import cut_captions
+from xbackend.data.media.order import never_drawn
 from xbackend.data.media.plan import sample_images
+from xbackend.data.media.rows import Tally
 from xbackend.data.media.sheet import MOST_SAMPLES, chosen, write_sheet
 from xbackend.data.media.survey import Survey, survey
+from xbackend.errors import InputError
 from xbackend.findings import Finding
 from xbackend.job.file import JobFile
+from xbackend.job.model import ResolvedModel
 from xbackend.job.review import Report
 from xbackend.spec.media import MediaRules
 
 
-def check_media(file: JobFile, rules: MediaRules, batch: int | None, report: Report) -> None:
+def check_media(file: JobFile, model: ResolvedModel, rules: MediaRules, batch: int | None, report: Report) -> None:
     job, found = file.job, survey(file, rules)
     tokens = job.data.caption_tokens or rules.caption_tokens
-    report.summary += found.table(rules, batch, tokens)
+    report.summary += found.table(rules, batch, tokens, job.data.last_batch)
     report.summary += [f"For example, {example.clip.file}: {example.caption[:200]!r}" for example in found.train[:1]]
     report.summary.append(f"The cache will take about {math.ceil(found.cache_bytes(rules, job, tokens) / 1e6):,} MB.")
-    report.buckets = found.buckets(rules, batch)
+    report.buckets = found.buckets(rules, batch, job.data.last_batch)
+    report.media = found.inventory()
     report.findings += [Finding("warning", text) for text in (*found.skipped, *found.warnings(job.data))]
     if problem := found.problem(job, rules):
         report.add("error", problem)
+    lost = never_drawn(found.train, batch or 1, job.data.last_batch)
+    if lost:
+        message, is_most = lost
+        report.add("error" if is_most else "warning", message)
+    _count_cut_captions(found, model, tokens, report)
     sample_images(file, rules)
     if report.show and found.train:
         _show(file, found, report)
+
+
+def _count_cut_captions(found: Survey, model: ResolvedModel, tokens: int, report: Report) -> None:
+    examples = [*found.train, *found.validation, *found.test]
+    try:
+        cut = cut_captions({example.caption for example in examples}, model, tokens)
+    except InputError as error:
+        report.add("note", f"the captions that are cut at {tokens} tokens cannot be counted: {error}")
+        return
+    tally = Tally()
+    for example in examples:
+        if example.caption in cut:
+            tally.add(f"{{}} have a caption that is cut at {tokens} tokens", example.clip.file)
+    report.findings += [Finding("warning", line) for line in tally.lines()]
 
 
 def _show(file: JobFile, found: Survey, report: Report) -> None:

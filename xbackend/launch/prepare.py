@@ -37,7 +37,7 @@ def prepare(file: JobFile, spec: BackendSpec, emulate: bool, devices: int | None
         return []
     size = sum(path.stat().st_size for path in entries)
     return [
-        *data.survey.table(rules, None, data.caption_tokens),
+        *data.survey.table(rules, None, data.caption_tokens, file.job.data.last_batch),
         f"Encoded {missing:,} entries and found {len(entries) - missing:,} cached: {size / 1e6:,.1f} MB in "
         f"{data.cache.folder}",
     ]

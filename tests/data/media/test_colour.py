@@ -11,9 +11,8 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
-from tests.data.media.files import pixels, surveyed
+from tests.data.media.files import pixels, surveyed, write_video
 from xbackend.data.media.write import write_media
-from xbackend.job.schema import Data
 
 GREEN, SKIN, GREY = (30, 200, 30), (220, 170, 140), (128, 128, 128)
 #: From linear sRGB. The first is ITU-R BT.2087's.
@@ -42,7 +41,9 @@ def pq(light):
 
 
 def hlg(light):
-    scene = 0.265 * light
+    """For a display of 1000 nits, with white at 203."""
+    display = 0.203 * light
+    scene = display * np.dot([0.2627, 0.6780, 0.0593], display) ** (1 / 1.2 - 1)
     bright = 0.17883277 * np.log(np.maximum(12 * scene - 0.28466892, 1e-9)) + 0.55991073
     return np.where(scene <= 1 / 12, np.sqrt(3 * scene), bright)
 
@@ -216,10 +217,50 @@ def test_grey_and_cmyk_profiles_are_applied():
     assert seen("press.tif") == pytest.approx(expected.getpixel((0, 0)), abs=1)
 
 
-def test_a_damaged_profile_is_reported():
+def test_a_file_with_a_damaged_profile_is_skipped():
     Image.new("RGB", (32, 32), GREEN).save("a.png", icc_profile=b"no profile")
+    assert "ICC profile is damaged" in found("a.png").skipped[0]
+
+
+def test_a_profile_that_was_left_over_from_another_kind_of_image_does_not_apply():
+    grey = icc_profile(b"mntr", b"GRAY", b"XYZ ", {b"kTRC": LINEAR_CURVE})
+    Image.new("RGB", (32, 32), GREEN).save("a.png", icc_profile=grey)
     assert seen("a.png") == list(GREEN)
-    assert "ICC profile that is damaged" in next(found("a.png").warnings(Data()))
+
+
+def test_a_cameras_adobe_rgb_is_converted_without_a_profile():
+    exif = Image.Exif()
+    exif.get_ifd(0x8769).update({0xA001: 0xFFFF, 0xA005: {1: "R03"}})
+    Image.new("RGB", (32, 32), (200, 160, 120)).save("a.jpg", exif=exif, quality=100)
+    # By colour-science 0.4.7.
+    assert seen("a.jpg") == pytest.approx((215, 161, 119), abs=2)
+
+
+@pytest.mark.parametrize(
+    ("signal", "expected"),
+    [((0.38, 0.38, 0.38), (101, 101, 101)), ((0.2, 0.2, 0.2), (46, 46, 46)), ((0.45, 0.6, 0.3), (93, 175, 70))],
+)
+def test_hlg_is_what_the_reference_display_shows(signal, expected):
+    """The values are colour-science 0.4.7's: `eotf_BT2100_HLG(signal, L_W=1000) / 203`, converted to sRGB."""
+    write_flat_video("a.mkv", np.array(signal), 9, colorspace=9, color_trc=18, color_primaries=9)
+    assert seen("a.mkv") == pytest.approx(expected, abs=3)
+
+
+def test_12_bits_in_16_are_scaled_where_the_file_says_so_and_else_skipped():
+    image = Image.fromarray(np.full((32, 32), 2048, np.uint16))
+    image.save("stated.tif", tiffinfo={281: 4095})
+    assert seen("stated.tif") == list(GREY)
+    image.save("grey.tif")
+    write_video("colour.png", np.full((1, 32, 32, 3), 8, np.uint8), codec="png", pixels="rgb48be")
+    for name in ("grey.tif", "colour.png"):
+        assert "fewer bits" in found(name).skipped[0]
+
+
+def test_the_transparent_level_of_16_bit_grey_is_white():
+    Image.fromarray(np.full((32, 32), 9000, np.uint16)).save("a.png", transparency=9000)
+    Image.fromarray(np.full((32, 32), 9001, np.uint16)).save("b.png", transparency=9000)
+    assert seen("a.png") == [255] * 3
+    assert seen("b.png") == [35] * 3
 
 
 def test_heic_png_and_avif_are_read_by_their_code_points():

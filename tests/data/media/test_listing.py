@@ -81,7 +81,6 @@ def test_a_folder_has_its_captions_beside_its_files_or_in_one_json():
         ("m.csv", "", "It is empty"),
         ("m.csv", "path,caption,prompt\nclips/b.png,a,b", "Set data.text_key"),
         ("m.jsonl", '\n{"file": "clips\\a.MP4"}', "m.jsonl:2: not valid JSON.*backslash"),
-        ("m.jsonl", '{"file": "clips/b.png", "text": 3}', "m.jsonl:1: a caption must be text"),
         ("m.xlsx", "PK", "Save it as one of these"),
     ],
 )

@@ -20,7 +20,7 @@ from xbackend.spec.media import RANDOM, VAE, MediaSpec
 from xbackend.whole_files import written_whole
 
 #: Part of the name of all latents. Raise it when the same input, encoder and settings would give other values.
-_LATENTS_VERSION = 2
+_LATENTS_VERSION = 3
 _KEY = "values"
 #: Keys of a VAE's config that are applied after the cache.
 _SCALES = ("scaling_factor", "shift_factor", "invert_scale_latents")

@@ -29,16 +29,27 @@ _UNKNOWN_TRANSFERS = {9: "logarithmic", 10: "logarithmic", 17: "SMPTE 428"}
 _BT709_MATRIX = 1
 _BT2020_MATRIX = 9
 
-#: Diffuse white, by ITU-R BT.2408: in PQ's nits, and in HLG's scene light, where it has a signal of 75%.
-_PQ_WHITE = 203
-_HLG_WHITE = 0.26496
+#: Diffuse white, by ITU-R BT.2408.
+_WHITE_NITS = 203
+#: BT.2100's reference display for HLG. On it, a signal of 75% is diffuse white.
+_HLG_PEAK_NITS = 1000
+_HLG_SYSTEM_GAMMA = 1.2
+_BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_ADOBE_RGB_GAMMA = 563 / 256
+#: Between linear values. The two share their red, blue and white.
+_ADOBE_RGB_TO_SRGB = np.array([[1.39836, -0.39836, 0], [0, 1, 0], [0, -0.04293, 1.04293]], np.float32)
 #: Light up to this share of diffuse white is kept as it is, and all that is brighter shares the rest of the range.
 _KNEE = 0.8
 _LEVELS = 65535
+_MODE_OF_PROFILE = {"GRAY": "L", "RGB": "RGB", "CMYK": "CMYK"}
 
 
 class UnknownColours(Exception):
     """A file's colours cannot be converted. The message says why."""
+
+
+class DoubtfulColours(UnknownColours):
+    """They could be taken as they are stored, but would likely be wrong."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +112,7 @@ def signal_to_srgb(signal: NDArray[np.uint16], tags: ColourTags) -> Image.Image:
     if tags.transfer in _UNKNOWN_TRANSFERS:
         raise UnknownColours(f"its {_UNKNOWN_TRANSFERS[tags.transfer]} transfer curve cannot be read. Export it as SDR")
     if tags.is_hdr:
-        signal = _encoded(_rolled_off(_light_table(tags.transfer)[signal]))
+        signal = _encoded(_rolled_off(_displayed(signal, tags.transfer)))
     elif tags.transfer == _LINEAR:
         signal = _srgb_table()[signal]
     primaries = _BT2020_PRIMARIES if tags.is_hdr and tags.primaries == _UNSPECIFIED else tags.primaries
@@ -110,17 +121,26 @@ def signal_to_srgb(signal: NDArray[np.uint16], tags: ColourTags) -> Image.Image:
     return Image.fromarray((signal / 257).round().astype(np.uint8))
 
 
+def _displayed(signal: NDArray[np.uint16], transfer: int) -> NDArray[np.float32]:
+    """The light that a display gives for an HDR signal by ITU-R BT.2100, with diffuse white at 1."""
+    light = _light_table(transfer)[signal]
+    if transfer == _PQ:
+        return light
+    luminance = light @ _BT2020_LUMINANCE
+    gain = _HLG_PEAK_NITS / _WHITE_NITS * luminance ** (_HLG_SYSTEM_GAMMA - 1)
+    return np.asarray(light * gain[..., None], np.float32)
+
+
 @functools.cache
 def _light_table(transfer: int) -> NDArray[np.float32]:
-    """The light of each 16-bit signal by ITU-R BT.2100, with diffuse white at 1."""
+    """For each 16-bit signal: PQ's displayed light with diffuse white at 1, or HLG's scene light from 0 to 1."""
     signal = np.linspace(0, 1, _LEVELS + 1)
     if transfer == _PQ:
         power = signal ** (1 / 78.84375)
         nits = 10_000 * (np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593017578125)
-        return np.asarray(nits / _PQ_WHITE, np.float32)
-    # HLG's system gamma falls with the display's brightness, and is taken as 1 for an sRGB display.
+        return np.asarray(nits / _WHITE_NITS, np.float32)
     bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-    return np.asarray(np.where(signal <= 0.5, signal**2 / 3, bright) / _HLG_WHITE, np.float32)
+    return np.asarray(np.where(signal <= 0.5, signal**2 / 3, bright), np.float32)
 
 
 def _rolled_off(light: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -163,13 +183,24 @@ def _in_srgb_primaries(signal: NDArray[np.uint16], primaries: str) -> NDArray[np
     return graph.vpull().to_ndarray(format="gbrp16le")[:height, :width].astype(np.uint16, copy=False)
 
 
-def profile_to_srgb(image: Image.Image, icc_profile: bytes) -> Image.Image | None:
-    """`image` is in L, RGB or CMYK. None if the profile is damaged, or is for another kind of image."""
+def adobe_rgb_to_srgb(image: Image.Image) -> Image.Image:
+    """`image` is in RGB."""
+    light_of_level = np.linspace(0, 1, 256, dtype=np.float32) ** _ADOBE_RGB_GAMMA
+    light = light_of_level[np.asarray(image)] @ _ADOBE_RGB_TO_SRGB.T
+    return Image.fromarray((_encoded(light.clip(0, 1)) / 257).round().astype(np.uint8))
+
+
+def profile_to_srgb(image: Image.Image, icc_profile: bytes) -> Image.Image:
+    """`image` is in L, RGB or CMYK."""
     try:
         profile = ImageCms.ImageCmsProfile(io.BytesIO(icc_profile))
-        if image.mode == "L" and profile.profile.xcolor_space.strip() == "RGB":
+        mode = _MODE_OF_PROFILE.get(profile.profile.xcolor_space.strip())
+        if image.mode == "L" and mode == "RGB":
             image = image.convert("RGB")
-        return ImageCms.profileToProfile(
+        if mode != image.mode:
+            # A program has converted the pixels, and kept the old profile. Viewers ignore it too.
+            return image.convert("RGB")
+        converted = ImageCms.profileToProfile(
             image,
             profile,
             ImageCms.createProfile("sRGB"),
@@ -178,4 +209,8 @@ def profile_to_srgb(image: Image.Image, icc_profile: bytes) -> Image.Image | Non
             flags=ImageCms.Flags.BLACKPOINTCOMPENSATION,
         )
     except (OSError, ImageCms.PyCMSError):
-        return None
+        raise DoubtfulColours(
+            "its ICC profile is damaged, so its colours are unknown. Export it again, or strip the profile for sRGB"
+        ) from None
+    assert converted is not None  # It is None only where it converts in place.
+    return converted

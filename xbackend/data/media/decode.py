@@ -1,11 +1,12 @@
 """Decoding images and videos as a viewer shows them: upright, in sRGB, and on white where they are transparent."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from xbackend.data.media.colour import UnknownColours, frame_to_srgb
 from xbackend.data.media.container import open_video
 from xbackend.data.media.container import reason as reason
 from xbackend.data.media.formats import IMAGE_ENDINGS
+from xbackend.data.media.playback import TimedFrame, deinterlaced, turns, upright
 from xbackend.data.media.stills import on_white, open_image, read_still, shown, stated_colours
 
 #: A probe remembers a keyframe about this often, to seek to.
@@ -27,7 +29,8 @@ _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _TICKS_PER_SECOND = 1_000_000
 #: How long browsers show an animation's frame that states no duration.
 _UNSTATED_MILLISECONDS = 100
-_INTERLACED = "are interlaced, and are trained with their combing. Deinterlace them"
+#: A mask or a map of classes has no more colours than this.
+_FLAT_COLOURS = 32
 #: What decoders raise for a file that is damaged.
 ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, UnknownColours)
 
@@ -48,6 +51,16 @@ class Probe:
     keyframes: Sequence[Sequence[float]] = field(default_factory=tuple)
     #: What may be wrong with a file that can be used, as the rest of a sentence about files.
     doubt: str | None = None
+    #: Why it is skipped, though it decodes. `data.file_rules = 1` overlooks this.
+    flaw: str | None = None
+    is_interlaced: bool = False
+    #: Whether it is an image of a few plain colours.
+    is_flat: bool = False
+    #: An image at 8x8 in grey, as hexadecimal digits, by which its copy in another format is known.
+    thumbnail: str = ""
+    #: The left, top, right and bottom of the part that a manifest asks for, as shares of the sides. `digest`, `width`
+    #: and `height` are then that part's.
+    crop: Sequence[float] | None = None
 
 
 def probe(path: str, deadline: float) -> Probe:
@@ -63,7 +76,16 @@ def probe(path: str, deadline: float) -> Probe:
         if kind == "animation":
             return _probe_animation(path, digest, deadline)
         still = read_still(path)
-        return Probe(None, digest, *still.image.size, frames=1, doubt=still.doubt)
+        return Probe(
+            digest=digest,
+            width=still.image.width,
+            height=still.image.height,
+            frames=1,
+            doubt=still.doubt,
+            flaw=still.flaw,
+            is_flat=still.image.getcolors(_FLAT_COLOURS) is not None,
+            thumbnail=still.image.convert("L").resize((8, 8), Image.Resampling.BOX).tobytes().hex(),
+        )
     except TimeoutError:
         raise
     except UnknownColours as error:
@@ -101,7 +123,7 @@ def _probe_animation(path: str, digest: str, deadline: float) -> Probe:
         gaps.append(end - start)
     first = read_still(path)
     is_uneven = bool(np.ptp(gaps) > 0.5 * np.median(gaps))
-    return Probe(None, digest, *first.image.size, len(gaps), sum(gaps), is_uneven, doubt=first.doubt)
+    return Probe(None, digest, *first.image.size, len(gaps), sum(gaps), is_uneven, flaw=first.flaw)
 
 
 def _animation_at(path: str, moments: Sequence[float], in_seconds: bool) -> Iterator[Image.Image]:
@@ -126,14 +148,15 @@ def _probe_video(path: str, digest: str, deadline: float) -> Probe:
         times: list[float] = []
         keyframes: list[tuple[int, float, int]] = []
         remembered = 0
+        is_interlaced = False
         for frame in _decoded(container, stream):
             if time.monotonic() > deadline:
                 raise TimeoutError
             times.append(len(times) / _rate(stream) if frame.time is None else frame.time)
+            is_interlaced = is_interlaced or frame.interlaced_frame
             if len(times) == 1:
                 sides = frame.width * float(stream.sample_aspect_ratio or 1), frame.height
-                width, height = sides[::-1] if round(frame.rotation / 90) % 2 else sides
-                doubt = _INTERLACED if frame.interlaced_frame else None
+                width, height = sides[::-1] if Image.Transpose.TRANSPOSE in turns(frame) else sides
                 frame_to_srgb(frame, needed_scale=0.01)  # Colours that cannot be converted are found now.
             elif frame.key_frame and frame.pts is not None and len(times) > _SEEK_FRAMES + remembered:
                 remembered = len(times) - 1
@@ -147,7 +170,18 @@ def _probe_video(path: str, digest: str, deadline: float) -> Probe:
     if stated - seconds > max(0.1 * stated, 3 * usual):
         return Probe(f"it is cut short: only {seconds:.2f} of its {stated:.2f} seconds decode")
     is_uneven = bool(np.ptp(gaps) > 0.5 * usual)
-    return Probe(None, digest, width, height, len(times), seconds, is_uneven, keyframes, doubt)
+    return Probe(None, digest, width, height, len(times), seconds, is_uneven, keyframes, is_interlaced=is_interlaced)
+
+
+@functools.lru_cache(maxsize=1)
+def frame_times(path: str, digest: str) -> list[float]:
+    """When each frame of a video shows, in seconds from the first. `digest` tells a file that has changed."""
+    if _kind(path) == "animation":
+        return [start for start, _, _ in _animation(path)]
+    with open_video(path) as (container, stream):
+        packets = container.demux(stream)
+        stamps = sorted(packet.pts for packet in packets if packet.pts is not None and not packet.is_discard)
+        return [float((stamp - stamps[0]) * stream.time_base) for stamp in stamps]
 
 
 def _decoded(container: Any, stream: Any, is_strict: bool = True) -> Iterator[Any]:
@@ -177,34 +211,34 @@ def read_frames(
     path: str, found: Probe, moments: Sequence[float], in_seconds: bool, size: tuple[int, int], stretch: bool
 ) -> NDArray[np.uint8]:
     """(moments, height, width, 3): the frame that shows at each moment, which is in seconds or else an index."""
-    whole = (found.width, found.height)
     if not found.seconds:
-        return np.stack([_fitted(read_still(path).image, whole, size, stretch)] * len(moments))
+        return np.stack([_fitted(read_still(path).image, found, size, stretch)] * len(moments))
     if _kind(path) == "animation":
-        return np.stack([_fitted(image, whole, size, stretch) for image in _animation_at(path, moments, in_seconds)])
+        return np.stack([_fitted(image, found, size, stretch) for image in _animation_at(path, moments, in_seconds)])
     needed_scale = max(size[0] / found.width, size[1] / found.height)
     chosen, last, pixels = [], None, None
     for frame in _frames_at(path, found, moments, in_seconds):
         if frame is not last or pixels is None:
             last = frame
             image = on_white(frame_to_srgb(frame, needed_scale))
-            pixels = _fitted(image.rotate(90 * round(frame.rotation / 90), expand=True), whole, size, stretch)
+            pixels = _fitted(upright(image, frame), found, size, stretch)
         chosen.append(pixels)
     return np.stack(chosen)
 
 
 def _frames_at(path: str, found: Probe, moments: Sequence[float], in_seconds: bool) -> Iterator[Any]:
-    frames = _numbered(path, found, [key for key in found.keyframes if key[in_seconds] <= moments[0]])
-    with contextlib.closing(frames):
+    stored = _numbered(path, found, [key for key in found.keyframes if key[in_seconds] <= moments[0]])
+    frames = deinterlaced(stored) if found.is_interlaced else stored
+    with contextlib.closing(stored):
         (*_, showing), ahead = next(frames), next(frames, None)
         for moment in moments:
-            while ahead is not None and ahead[in_seconds] <= moment:
-                showing, ahead = ahead[2], next(frames, None)
+            while ahead is not None and (ahead.seconds if in_seconds else ahead.number) <= moment:
+                showing, ahead = ahead.frame, next(frames, None)
             yield showing
 
 
-def _numbered(path: str, found: Probe, keyframes: Sequence[Sequence[float]]) -> Any:
-    """(index, seconds, frame), from the last of `keyframes` on, or from the start."""
+def _numbered(path: str, found: Probe, keyframes: Sequence[Sequence[float]]) -> Generator[TimedFrame, None, None]:
+    """From the last of `keyframes` on, or from the start."""
     index, seconds, stamp = keyframes[-1] if keyframes else (0, 0.0, None)
     with open_video(path) as (container, stream):
         if stamp is not None:
@@ -217,14 +251,17 @@ def _numbered(path: str, found: Probe, keyframes: Sequence[Sequence[float]]) -> 
                 break
             now = index / _rate(stream) if frame.time is None else frame.time
             origin = now - seconds if origin is None else origin
-            yield index, now - origin, frame
+            yield TimedFrame(int(index), now - origin, frame)
             index += 1
     if origin is None and keyframes:
         yield from _numbered(path, found, ())  # Not every container seeks exactly.
 
 
-def _fitted(image: Image.Image, shown: tuple[float, float], size: tuple[int, int], stretch: bool) -> NDArray[np.uint8]:
-    """Resized to cover `size`, and cropped in the middle. `shown` gives the aspect, as pixels need not be square."""
-    spare = 1.0 if stretch else (shown[0] / shown[1]) / (size[0] / size[1])
+def _fitted(image: Image.Image, found: Probe, size: tuple[int, int], stretch: bool) -> NDArray[np.uint8]:
+    """Resized to cover `size`, and cropped in the middle. `found` gives the aspect, as pixels need not be square."""
+    if found.crop:
+        edges = [round(share * side) for share, side in zip(found.crop, image.size * 2, strict=True)]
+        image = image.crop((edges[0], edges[1], edges[2], edges[3]))
+    spare = 1.0 if stretch else (found.width / found.height) / (size[0] / size[1])
     left, top = image.width * (1 - min(1 / spare, 1)) / 2, image.height * (1 - min(spare, 1)) / 2
     return np.asarray(image.resize(size, Image.Resampling.BICUBIC, (left, top, image.width - left, image.height - top)))

@@ -15,3 +15,8 @@ UNREAD_ENDINGS = (
     *(".exr", ".hdr", ".jxl", ".psd", ".svg", ".braw", ".r3d"),
 )
 CAPTION_ENDINGS = (".txt", ".caption")
+#: With `data.file_rules = 1`, these are not among a folder's images and videos.
+ENDINGS_SINCE_RULES_2 = (
+    *(".apng", ".heic", ".heif", ".hif", ".jp2", ".jpe", ".pgm", ".ppm", ".tga"),
+    *(".asf", ".f4v", ".vob", ".y4m"),
+)

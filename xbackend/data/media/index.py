@@ -20,7 +20,7 @@ from xbackend.data.media.walk import refuse_dangling
 from xbackend.messages import progress_bar
 
 #: Part of each remembered probe's key. Raise it when the same file would give another probe.
-_VERSION = 2
+_VERSION = 3
 
 
 def probe_files(files: Collection[str], memory: Path, timeout: float) -> dict[str, Probe]:

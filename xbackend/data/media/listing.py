@@ -1,31 +1,38 @@
 """From a folder, a manifest or a list to files with their captions. No media file is opened here."""
 
+import itertools
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from xbackend.data.media.folder_names import companions, is_held_out
-from xbackend.data.media.formats import CAPTION_ENDINGS, MEDIA_ENDINGS, UNREAD_ENDINGS
+from xbackend.data.media.caption_encoding import stated_encoding
+from xbackend.data.media.caption_text import NoCaption, captions_in
+from xbackend.data.media.folder_names import COMPANIONS, companions
+from xbackend.data.media.formats import CAPTION_ENDINGS, ENDINGS_SINCE_RULES_2, MEDIA_ENDINGS, UNREAD_ENDINGS
+from xbackend.data.media.manifests import Manifest, file_keys
+from xbackend.data.media.other_captions import OtherCaptions, refuse_missed_captions
 from xbackend.data.media.paths import PathFinder
-from xbackend.data.media.rows import Row, Tally, as_captions
-from xbackend.data.media.tables import Record, csv_records, json_records, parse_json, plain, read_lines, read_text
+from xbackend.data.media.rows import BadRow, Captioned, Row, Tally, as_captions
+from xbackend.data.media.tables import (
+    Record,
+    csv_records,
+    json_records,
+    parquet_records,
+    parse_json,
+    read_lines,
+    read_text,
+)
 from xbackend.data.media.walk import Found, Walker, refuse_dangling
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 from xbackend.messages import note
 
-_IMAGE_KEYS = ("image", "image_path")
-_FILE_KEYS = ("path", "file", "file_name", "filename", "file_path", "media_path", "video", "video_path", *_IMAGE_KEYS)
-_TEXT_KEYS = ("text", "caption", "captions", "prompt", "cap", "description")
-_NEXT_ROW = re.compile(rf"\n([^\n,;]+(?:{'|'.join(map(re.escape, MEDIA_ENDINGS))}))[,;\t|]", re.I)
-_MANIFESTS = ("metadata.csv", "metadata.jsonl", "videos.txt")
+_MANIFESTS = ("metadata.csv", "metadata.jsonl", "videos.txt", "metadata.parquet")
 
 _HELD_OUT = "leaving out {} held out for validation or testing. To validate on them, set eval.path"
 _FOR_TRAINING = "eval.path leaves out {} that its manifest does not hold out"
-_COMPANIONS = "leaving out {} that are masks or control images. To train on a folder of them, name it in data.path"
 _UNLISTED = "leaving out {} that their folder's manifest or list does not name"
 _STRAY_CAPTIONS = "leaving out {} of text that no image or video is named like"
 _OTHERS = "leaving out {} that are no images or videos"
@@ -37,6 +44,7 @@ class Lister:
         """The folders in `ours` hold no data of the user's. A manifest's paths start at `folder`, or else its own."""
         self._data = data
         self._folder = folder
+        self._encoding = stated_encoding(data)
         self._paths = PathFinder()
         #: Files that are no samples, and are not meant to be.
         self.left_out = Tally()
@@ -45,6 +53,8 @@ class Lister:
         #: The captions, lists and manifests that were read.
         self.texts_read: set[str] = set()
         self._walker = Walker(data, ours, self.left_out)
+        self._other_captions = OtherCaptions(self._paths, self._encoding, self.texts_read)
+        self._looks_elsewhere = data.folder_manifests and data.file_rules > 1
 
     def rows(
         self,
@@ -65,7 +75,13 @@ class Lister:
             rows = self._from_folder(key, path, files, captions, images)
         else:
             rows = self._from_file(key, path, captions, images)
-        return self._own_split(rows, is_for_training, is_named=path.is_file())
+        if self._data.file_rules == 1:
+            return rows
+        rows = self._own_split(list(map(_with_true_captions, rows)), is_for_training, is_named=path.is_file())
+        if is_for_training and "folder_repeats" not in self._data.model_fields_set and path.is_dir():
+            has_default = self._data.default_caption is not None
+            _refuse_stray_counts([row for row in rows if row.captions or has_default], files)
+        return rows
 
     def _own_split(self, rows: list[Row], is_for_training: bool, is_named: bool) -> list[Row]:
         """A manifest that the job names is taken whole, unless it has rows of both kinds."""
@@ -87,19 +103,23 @@ class Lister:
             return self._from_lists(path, captions, images)
         _refuse_lists(key, path, captions or images)
         if ending in (".csv", ".tsv"):
-            records = csv_records(path, self._data.encoding, self._file_keys().__contains__)
+            records = csv_records(path, self._encoding, file_keys(self._data).__contains__)
             return list(self._from_records(path, records))
         if ending in (".jsonl", ".ndjson", ".json"):
-            return list(self._from_records(path, json_records(path, self._data.encoding)))
+            return list(self._from_records(path, json_records(path, self._encoding)))
+        if ending == ".parquet":
+            return list(self._from_records(path, parquet_records(path)))
         if ending in MEDIA_ENDINGS:
             return [self._captioned(Row(str(path)))]
-        raise InputError(f"{key}: {path} is no folder, CSV, JSON Lines or list of files. Save it as one of these.")
+        raise InputError(f"{key}: {path} is no folder, CSV, JSON Lines, Parquet or list. Save it as one of these.")
 
     def _from_folder(
         self, key: str, root: Path, files: list[Found], captions: Path | None, images: Path | None
     ) -> list[Row]:
         """A folder with a manifest is read through it, with all that is below."""
         manifests = _topmost_manifests(files) if self._data.folder_manifests else {}
+        if self._data.file_rules == 1:
+            manifests = {folder: found for folder, found in manifests.items() if folder == root and _is_text(found)}
         if root not in manifests:
             _refuse_lists(key, root, captions or images)
         by_path = {os.path.normpath(found.file): found for found in files}
@@ -130,26 +150,60 @@ class Lister:
         return self._from_file(key, manifest, captions, images)
 
     def _from_loose_files(self, root: Path, files: list[Found]) -> list[Row]:
-        media = {str(found.file): found for found in files if found.file.suffix.lower() in MEDIA_ENDINGS}
-        stems = {os.path.splitext(file)[0] for file in media}
+        has_first_rules = self._data.file_rules == 1
+        endings = set(MEDIA_ENDINGS).difference(ENDINGS_SINCE_RULES_2 if has_first_rules else ())
+        media = {str(found.file): found for found in files if found.file.suffix.lower() in endings}
+        stems = Counter(os.path.splitext(file)[0] for file in media)
         named = self._named_captions(files, known=set(map(os.path.normpath, stems)))
+        with_json = {found.file.parent for found in files if found.file.name.lower() == "captions.json"}
         rows = {}
         for file in media:
             path = os.path.normpath(file)
-            own = named.get(path, named.get(os.path.splitext(path)[0]))
-            rows[file] = self._captioned(Row(file)) if own is None else self._compared(Row(file, own), "captions.json")
-        for file in list(companions(root, list(media), {file for file, row in rows.items() if row.captions})):
-            self.left_out.add(_COMPANIONS, file)
+            stem = os.path.splitext(path)[0]
+            if path in named:
+                rows[file] = self._compared(Row(file, named[path]), "captions.json")
+            elif stem in named:
+                rows[file] = self._compared(Row(file, named[stem], captioned=Captioned.BY_STEM), "captions.json")
+            elif self._data.captions_json == "only" and Path(file).parent in with_json:
+                rows[file] = Row(file, captioned=Captioned.NOT)
+            else:
+                has_namesake = stems[os.path.splitext(file)[0]] > 1
+                rows[file] = self._loose_row(file, has_namesake=has_namesake and not has_first_rules)
+        captions = {file: row.captions for file, row in rows.items() if row.captions}
+        for file in [] if has_first_rules else list(companions(root, list(media), captions)):
+            self.left_out.add(COMPANIONS, file)
             del rows[file]
         kept = [self._as_found(row, media[file]) for file, row in rows.items()]
+        if self._looks_elsewhere:
+            self._refuse_missed_captions(kept, files)
         for found in files:
             stem, ending = os.path.splitext(found.file)
-            if ending.lower() in UNREAD_ENDINGS and stem not in stems:
+            if ending.lower() in UNREAD_ENDINGS and stem not in stems and not has_first_rules:
                 problem = f"{ending} files cannot be read. Convert it to PNG, JPEG or MP4"
                 kept.append(Row(str(found.file), problem=problem))
             elif str(found.file) not in media:
                 self._count_other(found.file)
         return kept
+
+    def _loose_row(self, file: str, *, has_namesake: bool) -> Row:
+        """Beside `cat.png`, the caption of `cat.jpg` is `cat.jpg.txt` before `cat.txt`."""
+        path = Path(file)
+        own = (
+            self._paths.first_in(path.parent, (f"{path.name}{end}" for end in CAPTION_ENDINGS))
+            if has_namesake
+            else None
+        )
+        if own:
+            self.texts_read.add(str(own))
+            return Row(file, self._or_empty(as_captions(read_text(own, self._encoding))))
+        row = self._captioned(Row(file))
+        return replace(row, captioned=Captioned.BY_STEM if row.captions else Captioned.NOT)
+
+    def _refuse_missed_captions(self, rows: list[Row], files: list[Found]) -> None:
+        has_default = self._data.default_caption is not None
+        replaced = [row.file for row in rows if row.captioned is Captioned.NOT and (has_default or row.captions)]
+        read = set(map(os.path.normpath, self.texts_read))
+        refuse_missed_captions(replaced, (found.file for found in files if os.path.normpath(found.file) not in read))
 
     def _count_other(self, file: Path) -> None:
         if str(file) not in self.texts_read:
@@ -171,25 +225,30 @@ class Lister:
         named = {}
         for file in (found.file for found in files if found.file.name.lower() == "captions.json"):
             self.texts_read.add(str(file))
-            content = parse_json(file, read_text(file, self._data.encoding))
+            content = parse_json(file, read_text(file, self._encoding))
             if not isinstance(content, dict):
                 raise InputError(f'{file} must map file names to captions, like {{"a.png": ["A cat."]}}.')
             for name, value in content.items():
                 path = os.path.normpath(self._paths.find(file.parent, name))
-                named[path] = as_captions(str(file), value)
+                try:
+                    named[path] = as_captions(value)
+                except BadRow as error:
+                    raise InputError(f"{file}: for {name}, {error}.") from None
                 if path not in known and not os.path.exists(path):
                     self.doubts.add(f"{{}} have a caption in {file}, but are not there", name)
         return named
 
     def _from_lists(self, path: Path, captions: Path | None, images: Path | None) -> list[Row]:
-        files = read_lines(path, self._data.encoding)
-        beside = {other: read_lines(other, self._data.encoding) for other in (captions, images) if other}
+        files = read_lines(path, self._encoding)
+        beside = {other: read_lines(other, self._encoding) for other in (captions, images) if other}
         for other, lines in beside.items():
             if len(lines) != len(files):
                 raise InputError(
                     f"{path} lists {len(files)} files, but {other} has {len(lines)} lines that are not blank. "
                     "They are matched by position, so each needs one line per file."
                 )
+            if self._data.file_rules > 1:
+                _refuse_stray_blank(other, [number for number, _ in lines], [number for number, _ in files])
         rows = [
             Row(
                 self._paths.find(path.parent, name),
@@ -201,46 +260,18 @@ class Lister:
         ]
         return [self._compared(row, captions) if captions else self._captioned(row) for row in rows]
 
-    def _file_keys(self) -> Sequence[str]:
-        return [plain(self._data.file_key)] if self._data.file_key else _FILE_KEYS
-
     def _from_records(self, path: Path, records: Iterable[Record]) -> Iterator[Row]:
-        folder, stated = self._folder or path.parent, self._data.text_key != Data().text_key
-        file_keys, text_keys = self._file_keys(), [plain(self._data.text_key)] if stated else _TEXT_KEYS
-        for index, (number, record) in enumerate(records):
-            place = f"{path}:{number}"
-            named = [key for key in file_keys if key in record]
-            if not named:
-                is_map = next(iter(record), "").endswith(MEDIA_ENDINGS)
-                fix = "Save it as captions.json, and name its folder" if is_map else "Set data.file_key"
-                raise InputError(f"{place}: none of its keys ({', '.join(list(record)[:8])}) names a file. {fix}.")
-            file_key = next((key for key in named if record[key]), named[0])
-            texts = [key for key in text_keys if key in record]
-            if len(texts) > 1 and texts[0] != "text":
-                raise InputError(f"{place}: both {texts[0]} and {texts[1]} could be the caption. Set data.text_key.")
-            if not texts and stated:
-                raise InputError(f"{place}: there is no {text_keys[0]} among {', '.join(record)}. Check data.text_key.")
-            if not texts and not index and len(record) > 1:
-                note(f"{path} has no caption among {', '.join(record)}: looking beside the files. See data.text_key")
-            if texts and (swallowed := _NEXT_ROW.search(str(record[texts[0]]))):
-                raise InputError(f"{place}: a quote is left open, so the caption runs into the row of {swallowed[1]}.")
-            image = next((record[key] for key in _IMAGE_KEYS if key != file_key and record.get(key)), None)
-            row = Row(
-                self._paths.find(folder, str(record[file_key] or "")),
-                as_captions(place, record[texts[0]]) if texts else (),
-                place,
-                image and self._paths.find(folder, str(image)),
-                (_frame(place, record, "start_frame") or 0, _frame(place, record, "end_frame")),
-                None if record[file_key] else "the row names no file",
-                is_held_out=is_held_out(str(record.get("split") or "").strip()),
-            )
-            yield self._compared(row, path) if texts else self._captioned(row)
+        manifest = Manifest(path, self._folder or path.parent, self._data, self._paths, self.doubts)
+        for row, has_caption_column in manifest.rows(records):
+            yield self._compared(row, path) if has_caption_column else self._captioned(row)
 
     def _captioned(self, row: Row) -> Row:
         """With the caption in the file beside it."""
         beside = self._captions_beside(row.file)
         if len(set(beside)) > 1:
             self.doubts.add("{} have several caption files that disagree. NAME.txt comes first: keep one", row.file)
+        if not beside and self._looks_elsewhere:
+            return replace(row, captions=self._other_captions.of(row.file))
         if not beside:
             return row
         return replace(row, captions=self._or_empty(beside[0]))
@@ -264,10 +295,11 @@ class Lister:
 
     def _captions_beside(self, file: str) -> list[tuple[str, ...]]:
         folder, name = os.path.split(file)
-        names = [f"{stem}{ending}" for ending in CAPTION_ENDINGS for stem in (os.path.splitext(name)[0], name)]
+        endings = (".txt",) if self._data.file_rules == 1 else CAPTION_ENDINGS
+        names = [f"{stem}{ending}" for ending in endings for stem in (os.path.splitext(name)[0], name)]
         texts = list(self._paths.files_in(Path(folder), names))
         self.texts_read.update(map(str, texts))
-        return [as_captions(str(text), read_text(text, self._data.encoding)) for text in texts]
+        return [as_captions(read_text(text, self._encoding)) for text in texts]
 
 
 def _agree(text: str, captions: tuple[str, ...]) -> bool:
@@ -291,9 +323,39 @@ def _refuse_lists(key: str, path: Path, other_list: Path | None) -> None:
         raise InputError(f"{other_list} goes with a list of files, but {key} is {path}. Leave it out.")
 
 
-def _frame(place: str, record: Mapping[str, Any], key: str) -> int | None:
-    if (value := record.get(key)) in (None, ""):
-        return None
-    if not (number := re.fullmatch(r"(\d+)(\.0)?", str(value))):
-        raise InputError(f"{place}: {key} is {value!r}, but must be a whole number of frames.")
-    return int(number[1])
+def _is_text(manifest: Found) -> bool:
+    return manifest.file.suffix.lower() != ".parquet"
+
+
+def _with_true_captions(row: Row) -> Row:
+    try:
+        return replace(row, captions=tuple(caption for text in row.captions for caption in captions_in(text)))
+    except NoCaption as error:
+        return replace(row, problem=row.problem or str(error))
+
+
+def _refuse_stray_blank(path: Path, numbers: list[int], numbers_of_files: list[int]) -> None:
+    """`numbers` are those of the lines that are not blank. A blank one may be a gap, or stand for a file."""
+    gaps = {after - before for before, after in itertools.pairwise(numbers)}
+    is_evenly_spaced = numbers[:1] == [1] and len(gaps) <= 1
+    if is_evenly_spaced or numbers == numbers_of_files:
+        return
+    blank = next(expected for expected, number in enumerate(numbers, 1) if number != expected)
+    raise InputError(
+        f"{path}:{blank}: this line is blank, so it is unclear which files the lines below it belong to. They are "
+        "matched by position: give each file one line, and remove the blank ones."
+    )
+
+
+def _refuse_stray_counts(rows: list[Row], files: list[Found]) -> None:
+    """kohya's trainers read no folder without a count, so beside one, a number may well mean something else."""
+    concepts = {str(found.file): found.concept for found in files}
+    usable = [row for row in rows if not row.problem and row.file in concepts]
+    repeated = next((row for row in usable if row.repeats > 1), None)
+    uncounted = next((row for row in usable if concepts[row.file] is None), None)
+    if repeated and uncounted:
+        raise InputError(
+            f"{repeated.file} would repeat {repeated.repeats} times by its folder's name, but {uncounted.file} is in "
+            "no such folder, so that number may be no count. Set data.folder_repeats to true if it is one, or else to "
+            "false."
+        )

@@ -1,17 +1,28 @@
 """What a listing gives: rows that name a file each, and an account of all else that was there."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
-
-from xbackend.errors import InputError
 
 WINDOWS_DRIVE = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 _EXAMPLES = 3
-#: A word of the characters that two bytes of GBK, Big5 or EUC-KR come out as, where they happen to be valid UTF-8.
-_TWO_BYTE_WORD = re.compile(r"(?<![A-Za-z\x80-\u07ff])[\xa1-\u07ff]{2,}(?![A-Za-z\x80-\u07ff])")
+
+
+class BadRow(Exception):
+    """A row cannot be used, though the others may. The message says why."""
+
+
+class Captioned(Enum):
+    """How a file came by its caption."""
+
+    #: A manifest or a list has it, or it is named like `cat.jpg.txt`.
+    BY_NAME = auto()
+    #: Named like `cat.txt`, and so for `cat.png` as much as for `cat.jpg`.
+    BY_STEM = auto()
+    #: It was found in a folder, and has no caption of its own.
+    NOT = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +42,11 @@ class Row:
     repeats: int = 1
     #: Its manifest gives it to validation or testing.
     is_held_out: bool = False
+    #: The part to use, where the manifest gives it in time. It becomes `span` once the file is probed.
+    seconds: tuple[float, float | None] | None = None
+    #: The left, top, right and bottom of the part to use, in pixels.
+    crop: tuple[int, int, int, int] | None = None
+    captioned: Captioned = Captioned.BY_NAME
 
 
 class Tally:
@@ -47,8 +63,9 @@ class Tally:
         for kind, own in self._files.items():
             self._files[kind] = {file: None for file in own if file not in files}
 
-    def count(self) -> int:
-        return len({file for files in self._files.values() for file in files})
+    def reasons(self) -> dict[str, str]:
+        """By file."""
+        return {file: kind.replace("{}", "files", 1) for kind, files in self._files.items() for file in files}
 
     def lines(self) -> list[str]:
         return [kind.replace("{}", _some(list(files)), 1) for kind, files in self._files.items() if files]
@@ -59,19 +76,9 @@ def _some(files: list[str]) -> str:
     return f"{len(files):,} file(s) ({', '.join(files[:_EXAMPLES])}{more})"
 
 
-def as_captions(place: str, value: object) -> tuple[str, ...]:
+def as_captions(value: object) -> tuple[str, ...]:
+    """Raises BadRow for what is not text."""
     entries: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
     if not all(isinstance(entry, str) for entry in entries):
-        raise InputError(f"{place}: a caption must be text or a list of texts, not {value!r}.")
+        raise BadRow(f"a caption must be text or a list of texts, not {value!r:.80}")
     return tuple(filter(None, (entry.replace("\r\n", "\n").strip() for entry in entries)))
-
-
-def looks_garbled(caption: str) -> bool:
-    """Whether it has a word that mixes alphabets as no language does. 山水 in GBK is valid UTF-8 for such a word."""
-    for word in _TWO_BYTE_WORD.findall(caption):
-        letters = [letter for letter in word if unicodedata.category(letter)[0] in "LMC"]
-        alphabets = {unicodedata.name(letter, "UNASSIGNED").split()[0] for letter in letters} - {"COMBINING"}
-        is_in_those_encodings = all(byte > 0xA0 for byte in word.encode())
-        if is_in_those_encodings and len(alphabets) > 1:
-            return True
-    return False

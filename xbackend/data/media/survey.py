@@ -4,21 +4,26 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xbackend.data import builtin
 from xbackend.data.cache import cache_folder, name_of
 from xbackend.data.media.buckets import Buckets, Example, Unusable, enlargement
+from xbackend.data.media.caption_encoding import looks_garbled
 from xbackend.data.media.decode import Probe
 from xbackend.data.media.generated import write_generated
 from xbackend.data.media.index import probe_files
 from xbackend.data.media.listing import Lister
-from xbackend.data.media.rows import Row, Tally, looks_garbled
+from xbackend.data.media.namesakes import Namesakes
+from xbackend.data.media.order import bucket_figures
+from xbackend.data.media.parts import cropped, located
+from xbackend.data.media.rows import Row, Tally
 from xbackend.data.samples import split_range
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
-from xbackend.job.media_checks import aspect_distance
+from xbackend.job.media_checks import aspect_distance, frame_choices, frame_rate
+from xbackend.job.media_tables import LastBatch
 from xbackend.job.schema import Data, Job
 from xbackend.messages import note
 from xbackend.spec.media import MediaRules
@@ -36,12 +41,40 @@ class Survey:
     validation: list[Example]
     test: list[Example]
     files: int
-    #: Each file that is left out, with the reason.
-    skipped: list[str]
-    #: How many more files are there, which are not meant as samples.
-    left_out: int = 0
+    #: Each row that gives no sample, with the reason as its problem.
+    skipped_rows: Sequence[Row]
+    #: The other files, which are not meant as samples, each with the reason.
+    left_out_files: Mapping[str, str] = field(default_factory=dict)
     #: What else the user should know of the files.
     doubts: Sequence[str] = ()
+
+    @property
+    def skipped(self) -> list[str]:
+        lines = []
+        for row in self.skipped_rows:
+            place = f"{row.place}: " if row.place else ""
+            lines.append(f"{place}{row.file} is skipped: {row.problem}")
+        return lines
+
+    @property
+    def left_out(self) -> int:
+        return len(self.left_out_files)
+
+    def inventory(self) -> list[dict[str, object]]:
+        """What becomes of every file."""
+        entries: list[dict[str, object]] = []
+        for use, part in (("training", self.train), ("validation", self.validation), ("test", self.test)):
+            by_file = defaultdict(list)
+            for example in part:
+                by_file[example.clip.file].append(example)
+            for file, examples in by_file.items():
+                captions = list(dict.fromkeys(example.caption for example in examples))
+                buckets = list(dict.fromkeys(str(example.clip.shape) for example in examples))
+                own = {"captions": captions, "buckets": buckets, "samples": len(examples)}
+                entries.append({"file": file, "use": use, **own})
+        entries += [{"file": row.file, "use": "skipped", "reason": row.problem} for row in self.skipped_rows]
+        entries += [{"file": file, "use": "left out", "reason": why} for file, why in self.left_out_files.items()]
+        return entries
 
     def warnings(self, data: Data) -> Iterator[str]:
         yield from self.doubts
@@ -59,9 +92,9 @@ class Survey:
         data = job.data
         if not self.train:
             return f"data.path gives no sample: none of its {self.files} images and videos can be used."
-        if len(self.skipped) > data.max_skipped * self.files:
+        if len(self.skipped_rows) > data.max_skipped * self.files:
             return (
-                f"{len(self.skipped)} of {self.files} files cannot be used, which is more than data.max_skipped = "
+                f"{len(self.skipped_rows)} of {self.files} files cannot be used, which is more than data.max_skipped = "
                 f"{data.max_skipped:g} allows. Mend or remove them, or raise it."
             )
         if job.eval.path and not self.validation:
@@ -89,12 +122,12 @@ class Survey:
                 tally.add(f"{{}} {change}, as no bucket is near their shape", clip.file)
         return tally.lines()
 
-    def buckets(self, rules: MediaRules, batch: int | None) -> list[dict[str, object]]:
+    def buckets(self, rules: MediaRules, batch: int | None, last_batch: LastBatch) -> list[dict[str, object]]:
         train, held_out = (Counter(e.clip.shape for e in part) for part in (self.train, self.validation + self.test))
         return [
             {"size": shape.size, "frames": shape.frames, "latent_frames": rules.latent_frames(shape.frames)}
             | {"tokens": rules.tokens(shape), "samples": train[shape], "dropped": 0, "held_out": held_out[shape]}
-            | ({"updates": -(-train[shape] // batch), "repeated": -train[shape] % batch} if batch else {})
+            | (bucket_figures(train[shape], batch, last_batch) if batch else {})
             for shape in sorted(train | held_out)
         ]
 
@@ -111,16 +144,17 @@ class Survey:
         text = len({example.caption for example in examples}) * caption_tokens * rules.text_width
         return (2 * rules.channels * latents + text) * (4 if job.train.precision == "fp32" else 2)
 
-    def table(self, rules: MediaRules, batch: int | None, caption_tokens: int) -> list[str]:
-        buckets = self.buckets(rules, batch)
+    def table(self, rules: MediaRules, batch: int | None, caption_tokens: int, last_batch: LastBatch) -> list[str]:
+        buckets = self.buckets(rules, batch, last_batch)
         rows = [[key.replace("_", " ") for key in bucket] for bucket in buckets[:1]]
         rows += [[v if isinstance(v, str) else f"{v:,}" for v in bucket.values()] for bucket in buckets]
         widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
         lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=False)) for row in rows]
+        skipped = len(self.skipped_rows)
         others = [f"{self.left_out:,} other file(s) are left out."] if self.left_out else []
         return [
             *lines,
-            f"{self.files - len(self.skipped):,} of {self.files:,} files are used and {len(self.skipped):,} skipped. "
+            f"{self.files - skipped:,} of {self.files:,} files are used and {skipped:,} skipped. "
             f"They give {len(self.train):,} training sample(s). Captions are cut at "
             f"{caption_tokens} tokens.",
             *others,
@@ -152,47 +186,64 @@ def survey(file: JobFile, rules: MediaRules) -> Survey:
     names = [name for row in readable for name in (row.file, row.image if rules.needs_image else None) if name]
     accounted_for = {*names, *(row.file for row in (*listed, *held_out)), *lister.texts_read}
     lister.left_out.forget(accounted_for | set(map(os.path.normpath, accounted_for)))
-    for line in lister.left_out.lines():
-        note(line)
     memory = _probes_file(cache, [file.path(entry.path) for entry in data.path])
     probes = probe_files(dict.fromkeys(names), memory, job.prepare.file_timeout_seconds)
-    listed = _without(listed, held_out, probes)
+    if data.file_rules > 1:
+        probes = {name: Probe(found.flaw) if found.flaw else found for name, found in probes.items()}
+        namesakes = Namesakes(probes, lister.left_out, lister.doubts, takes_images=1 in frame_choices(data, rules))
+        is_resampled = frame_rate(data, rules) is not None
+
+        def settled(part: list[Row]) -> list[Row]:
+            kept = namesakes.sorted_out(part)
+            return [row if row.problem else located(row, probes[row.file], is_resampled=is_resampled) for row in kept]
+
+        held_out = settled(held_out)
+        listed = _without(settled(listed), held_out, probes)
+    for line in lister.left_out.lines():
+        note(line)
     every_row = [*listed, *held_out]
     buckets, skipped = Buckets(data, rules), []
 
     def examples(part: Sequence[Row]) -> Iterator[tuple[Example, int]]:
         for row in part:
             try:
-                yield from ((example, row.repeats) for example in buckets.examples(row, probes))
+                yield from ((example, row.repeats) for example in buckets.examples(row, _probes_of(row, probes)))
             except Unusable as error:
-                skipped.append(f"{f'{row.place}: ' if row.place else ''}{row.file} is skipped: {error}")
+                skipped.append(replace(row, problem=str(error)))
 
     for row in every_row:
-        if any(map(looks_garbled, row.captions)):
+        if not job.states("data.encoding") and any(map(looks_garbled, row.captions)):
             lister.doubts.add(_GARBLED, row.file)
     for name, probe in probes.items():
         if probe.doubt:
             lister.doubts.add(f"{{}} {probe.doubt}", name)
     usable = list(examples(listed))
     # Files are held out whole and by their content, so that neither a copy nor another clip of one is trained on.
-    digests = sorted({example.clip.probe.digest for example, _ in usable})
+    digests = sorted({probes[example.clip.file].digest for example, _ in usable})
     part_of = {digests[i]: part for part, own in enumerate(split_range(len(digests), data.split)) for i in own}
     parts: list[list[Example]] = [[], [example for example, _ in examples(held_out)], []]
     for example, repeats in usable:
-        part = part_of[example.clip.probe.digest]
+        part = part_of[probes[example.clip.file].digest]
         parts[part] += [example] * (1 if part else repeats)
     found = Survey(
         train=parts[0],
         validation=parts[1],
         test=parts[2],
         files=len(every_row),
-        skipped=skipped,
-        left_out=lister.left_out.count(),
+        skipped_rows=skipped,
+        left_out_files=lister.left_out.reasons(),
         doubts=lister.doubts.lines(),
     )
     for line in found.misfits(data):
         note(line)
     return found
+
+
+def _probes_of(row: Row, probes: Mapping[str, Probe]) -> Mapping[str, Probe]:
+    if row.problem or not row.crop:
+        return probes
+    own = {name: probes[name] for name in (row.file, row.image) if name and name in probes}
+    return own | {row.file: cropped(row, probes[row.file])}
 
 
 def _without(train: list[Row], held_out: list[Row], probes: Mapping[str, Probe]) -> list[Row]:

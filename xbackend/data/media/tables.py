@@ -3,44 +3,47 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from xbackend.data.media.caption_encoding import decode_captions
 from xbackend.errors import InputError
-from xbackend.text_files import decode, undecodable
+from xbackend.text_files import undecodable
 
 #: A line's number, and its values under their plain names.
 Record = tuple[int, Mapping[str, Any]]
 _DELIMITERS = ",;\t|"
 #: Titles and notes may stand above the header.
 _HEADER_WITHIN = 20
+_PARQUET_ROWS = 256
 
 
 def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def read_text(path: Path, encoding: str) -> str:
-    """With `\\n` for every kind of line end."""
+def read_text(path: Path, encoding: str | None) -> str:
+    """With `\\n` for every kind of line end. `encoding` is None where the job states none."""
     try:
-        text = decode(path.read_bytes(), path, encoding)
+        text = decode_captions(path.read_bytes(), path, encoding)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise undecodable(f"{path}:{line}", encoding)
+        raise undecodable(f"{path}:{line}", encoding or "utf-8")
     return re.sub("\r+\n|\r", "\n", text).rstrip("\x1a")
 
 
-def read_lines(path: Path, encoding: str) -> list[tuple[int, str]]:
+def read_lines(path: Path, encoding: str | None) -> list[tuple[int, str]]:
     """Those that are not blank, with their numbers."""
     lines = read_text(path, encoding).split("\n")
     return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def json_records(path: Path, encoding: str) -> Iterator[Record]:
+def json_records(path: Path, encoding: str | None) -> Iterator[Record]:
     """JSON Lines, or one array, whose entries are then counted in place of lines."""
     lines = read_lines(path, encoding)
     entries: Iterable[tuple[int, object]]
@@ -53,7 +56,26 @@ def json_records(path: Path, encoding: str) -> Iterator[Record]:
             raise InputError(
                 f'{path}:{number}: an entry must be an object, like {{"path": "a.mp4", "text": "A cat."}}.'
             )
-        yield number, {plain(key): value for key, value in entry.items()}
+        yield number, _plain_record(entry)
+
+
+def parquet_records(path: Path) -> Iterator[Record]:
+    """Rows are counted in place of lines."""
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_ROWS)
+        entries = (entry for batch in batches for entry in batch.to_pylist())
+        yield from enumerate(map(_plain_record, entries), 1)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _plain_record(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """pandas writes a missing value as NaN."""
+    return {
+        plain(key): None if isinstance(value, float) and math.isnan(value) else value for key, value in entry.items()
+    }
 
 
 def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
@@ -64,7 +86,7 @@ def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
         raise InputError(f"{path}:{first_line + error.lineno - 1}: not valid JSON: {error.msg}.{hint}") from None
 
 
-def csv_records(path: Path, encoding: str, names_files: Callable[[str], bool]) -> Iterator[Record]:
+def csv_records(path: Path, encoding: str | None, names_files: Callable[[str], bool]) -> Iterator[Record]:
     """The header is the first row with a column that `names_files`, and decides the delimiter."""
     lines = read_text(path, encoding).split("\n")
     above, delimiter, header = _header(path, lines, names_files)

@@ -48,20 +48,21 @@ class Walker:
         entries = _entries(folder.file)
         siblings = _subfolders(entries)
         numbered = list(filter(is_numbered, siblings))
+        reads_splits = self._data.named_splits and self._data.file_rules > 1
         for entry in entries:
             path = folder.file / entry.name
-            if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+            if entry.name.startswith(".") or (entry.name in _SYSTEM_FOLDERS and self._data.file_rules > 1):
                 self._count_hidden(path)
             elif not os.path.isdir(entry):
                 if is_below and not self._data.subfolders:
                     self._left_out.add(_BELOW, path)
                     continue
-                if not folder.is_held_out and path.suffix.lower() in _NEEDED_ENDINGS:
+                if not folder.is_held_out and path.suffix.lower() in _NEEDED_ENDINGS and self._data.file_rules > 1:
                     refuse_dangling(path)
                 yield Found(path, folder.concept, folder.is_held_out)
             elif path.resolve() not in seen:
                 seen.add(path.resolve())
-                held_out = folder.is_held_out or is_held_out(entry.name, siblings)
+                held_out = folder.is_held_out or (reads_splits and is_held_out(entry.name, siblings))
                 is_used = self._data.subfolders and not held_out
                 if not is_used and not os.access(path, os.R_OK):
                     note(f"leaving out the folder {path}, which cannot be read")
