@@ -3,7 +3,7 @@
 import math
 
 from xbackend.data.cache import cache_folder, name_of
-from xbackend.data.media.caption_lengths import cut_captions
+from xbackend.data.media.caption_lengths import cut_captions, main_encoder
 from xbackend.data.media.order import never_drawn
 from xbackend.data.media.plan import sample_images
 from xbackend.data.media.rows import Tally
@@ -12,6 +12,7 @@ from xbackend.data.media.survey import Survey, survey
 from xbackend.errors import InputError
 from xbackend.findings import Finding
 from xbackend.job.file import JobFile
+from xbackend.job.media_checks import encoder_tokens
 from xbackend.job.model import ResolvedModel
 from xbackend.job.review import Report
 from xbackend.spec.media import MediaRules
@@ -32,7 +33,7 @@ def check_media(file: JobFile, model: ResolvedModel, rules: MediaRules, batch: i
     if lost:
         message, is_most = lost
         report.add("error" if is_most else "warning", message)
-    _count_cut_captions(found, model, tokens, report)
+    _count_cut_captions(found, model, encoder_tokens(job.data, main_encoder(model), tokens), report)
     sample_images(file, rules)
     if report.show and found.train:
         _show(file, found, report)

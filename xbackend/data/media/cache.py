@@ -12,6 +12,7 @@ from xbackend.data.media.buckets import Clip
 from xbackend.errors import InputError
 from xbackend.job.components import locate
 from xbackend.job.fingerprint import fingerprint
+from xbackend.job.media_checks import encoder_tokens
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.job.stored import stored_weights
@@ -54,7 +55,10 @@ def open_cache(cache: Path, job: Job, model: ResolvedModel, caption_tokens: int)
     for name, encoder in spec.text_encoders.items():
         tokenizer = _identity(folder, encoder.tokenizer, model, has_weights=False)
         is_4bit = job.memory.text_encoder_4bit and encoder.is_large
-        settings[name] = (tokenizer, sorted(model.config.get(name, {}).items()), caption_tokens, is_4bit)
+        tokens = encoder_tokens(job.data, encoder, caption_tokens)
+        settings[name] = (tokenizer, sorted(model.config.get(name, {}).items()), tokens, is_4bit)
+        if job.data.clean_captions:
+            settings[name] += ("cleaned",)
     shared = spec.name, job.train.precision
     encoders = {name: name_of(shared, name, _identity(folder, name, model), own) for name, own in settings.items()}
     return MediaCache(folder, encoders, spec.caption_version)
@@ -69,7 +73,8 @@ def _identity(folder: Path, name: str, model: ResolvedModel, has_weights: bool =
     try:
         path = locate(model.family, name, model.components)
         found = name_of(
-            has_weights and fingerprint(stored_weights(path)), name != VAE and _small_files(path, has_weights)
+            has_weights and fingerprint(stored_weights(path, format_1=model.format_1 and name == VAE)),
+            name != VAE and _small_files(path, has_weights),
         )
     except InputError as error:
         if not memory.is_file():
