@@ -33,6 +33,7 @@ def put_folder_rules(draft: Draft) -> None:
     draft.put("data.subfolders", usual(False, "upstream reads a directory's top level"))
     draft.put("data.folder_repeats", usual(False, "upstream repeats by num_repeats alone"))
     draft.put("data.folder_manifests", usual(False, "upstream reads no metadata.csv"))
+    draft.put("data.captions_json", usual("only", "beside a captions.json, upstream reads no caption file"))
     draft.put("data.empty_captions", usual("keep", "upstream trains on an empty caption file"))
     draft.put("data.last_batch", usual("drop", "upstream cuts each bucket down to whole global batches"))
     draft.put("data.max_skipped", usual(1.0, "upstream goes on without any file that it cannot use"))

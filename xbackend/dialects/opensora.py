@@ -124,13 +124,8 @@ def _pyramid(flags: Settings, draft: Draft) -> None:
     draft.put("data.folder_repeats", usual(False))
     draft.put("data.last_batch", usual("drop", "upstream drops each bucket's last partial global batch"))
     draft.put("prepare.vae_tiling", usual(True, "upstream always tiles"))
-    draft.say(
-        "warning",
-        "captions are trained as written, where upstream lowers their case and strips links, markup and Chinese",
-        data,
-        "clean them in the CSV, if the model is to see them so",
-    )
-    draft.say("note", "videos are resampled to --train_fps, where upstream takes every n-th frame, for the nearest n")
+    draft.put("data.clean_captions", usual(True, "upstream lowers their case, and strips links, markup and Chinese"))
+    draft.put("data.fps_mode", usual("stride", "upstream takes every n-th frame"))
     if "eval.path" in draft.values:
         flags.apply(
             {
