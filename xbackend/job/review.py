@@ -16,6 +16,9 @@ from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.family import ModelSizes
 from xbackend.spec.intents import Intents
 
+#: A dotted key, and not a file's name such as `train.csv`.
+_KEY = re.compile(r"(?<![\w/.-])[a-z]+\.(?!(?:csv|tsv|jsonl?|txt|parquet|arrow|bin|idx|zip)\b)[a-z_0-9.]*\w")
+
 
 @dataclass
 class Report:
@@ -35,7 +38,7 @@ class Report:
     def add(self, severity: Severity, messages: str) -> None:
         """Each line is placed by the file that it starts with, or by the first key that it names."""
         for message in messages.split("\n"):
-            keys = re.findall(r"\b[a-z]+\.[a-z_0-9.]*\w", message) if self.file else []
+            keys = _KEY.findall(message) if self.file else []
             places = (self.file.place_of(key) for key in keys if self.file)
             stated = re.match(r"(\S+\.(?:toml|sh)):(\d+): ", message)
             place = Place(stated[1], int(stated[2])) if stated else next(filter(None, places), None)
