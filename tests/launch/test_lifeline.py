@@ -212,8 +212,8 @@ def assert_stopped_and_saved(output):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("launcher", "number"),
-    [(DEEPSPEED, signal.SIGINT), (DEEPSPEED, signal.SIGTERM), (TORCHRUN, signal.SIGUSR1), (ACCELERATE, signal.SIGTERM)],
-    ids=["deepspeed-ctrl-c", "deepspeed-term", "torchrun-usr1", "accelerate-term"],
+    [(DEEPSPEED, signal.SIGINT), (DEEPSPEED, signal.SIGTERM), (TORCHRUN, signal.SIGUSR1), (ACCELERATE, signal.SIGUSR1)],
+    ids=["deepspeed-ctrl-c", "deepspeed-term", "torchrun-usr1", "accelerate-usr1"],
 )
 def test_workers_save_though_their_signal_ends_the_launcher(launcher, number):
     started = start_launcher(launcher, write_slow_job())
