@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.runs import train
@@ -118,6 +119,17 @@ def test_a_run_is_told_of_held_out_files_that_it_trains_on():
         assert has_its_samples()
     assert "warning: data.file_rules = 1 trains on test.jsonl" in "\n".join(notes)
     assert not has_its_samples("data.file_rules=2")
+
+
+@pytest.mark.parametrize("folder", ["test", "masks"])
+def test_a_run_goes_on_with_the_pictures_that_it_began_with(folder):
+    copy_fixture("v1-released-diffusion")
+    for ending in ("png", "txt"):
+        os.renames(f"clips/3_stripes/red.{ending}", f"clips/{folder}/bar.{ending}")
+    Image.new("RGB", (32, 32)).save("clips/unread.tga")
+    Path("clips/unread.txt").write_text("in a format that the release passed over")
+    assert has_its_samples()
+    assert has_its_samples(f"eval.path=clips/{folder}")
 
 
 def test_a_run_keeps_filling_the_last_batch_of_its_buckets():

@@ -39,9 +39,9 @@ def test_no_bucket_is_dropped_however_large_the_batch(xb):
     status, findings, buckets = check(xb, "--devices", 16)
     assert (status, [finding for finding in findings if finding["severity"] != "note"]) == (0, [])
     assert [[b[key] for key in ("size", "tokens", "samples", "dropped", "updates", "repeated")] for b in buckets] == [
-        ["720x368", 1035, 3, 0, 1, 13],
-        ["512x512", 1024, 7, 0, 1, 9],
-        ["368x720", 1035, 1, 0, 1, 15],
+        ["720x368", 1035, 3, 0, 0.19, 0],
+        ["512x512", 1024, 7, 0, 0.44, 0],
+        ["368x720", 1035, 1, 0, 0.06, 0],
     ]
     assert "11 of 11 files are used and 0 skipped" in xb("check", "job.toml").out
 
