@@ -31,6 +31,8 @@ def manifest(*rows, **data):
     [
         {"start_time": 2, "end_time": 4.03},
         {"start_sec": "2.0", "end_sec": float("nan")},
+        {"start_time": "2,0", "end_time": "4E+00"},
+        {"start_time": 2, "duration": 2},
         {"start_ms": 2000, "end_ms": 4000},
         {"start": "00:00:02.000", "end": "0:04"},
         {"cut": [32, 64]},

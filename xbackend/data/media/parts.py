@@ -21,7 +21,8 @@ _TIME_KEYS = {
     ("start", "end"): 1,
 }
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:[.,]\d+)?)")
-_NUMBER = re.compile(r"\d+(?:\.\d*)?|\.\d+")
+#: With three digits after it, a comma could as well mark thousands.
+_NUMBER = re.compile(r"(?:\d+(?:\.\d*|,\d\d?)?|\.\d+)(?:[eE][-+]?\d\d?)?")
 #: People round an end up to whole seconds, and programs count a frame more than decodes.
 _SPARE_SECONDS = 1
 _SPARE_FRAMES = 2
@@ -102,7 +103,7 @@ def _seconds(row: Row, key: str, value: object, per_second: int) -> float | None
             f"{row.place}: {key} is {value}, which may count frames or seconds. Name the columns start_frame and "
             "end_frame, or start_time and end_time."
         )
-    return float(str(value)) / per_second
+    return float(str(value).replace(",", ".")) / per_second
 
 
 def located(row: Row, found: Probe, *, is_resampled: bool) -> Row:
