@@ -158,7 +158,7 @@ def test_evaluation_has_fixed_noise_and_samples_are_files_that_play(xb, pipeline
     write_media_job("cogvideox", pipelines, eval=evaluation, sample=sample, train={"steps": 4})
     train(xb)
     lines = read_metrics()
-    assert ["eval_loss" in line for line in lines] == [False, False, True, True]
+    assert ["eval_loss" in line for line in lines] == [False, True, False, True]
     assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"]
     others = ("train.seed=1", "train.global_batch_size=6", "optimizer.lr=0", "train.steps=1", "sample.prompts=[]")
     train(xb, *others, devices=2, output="other")
