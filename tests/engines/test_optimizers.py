@@ -118,6 +118,15 @@ def test_statistics_that_depend_on_the_stages_are_noted(xb):
     assert "stage" in xb("check", "job.toml").out
 
 
+def test_an_optimizer_that_draws_from_numpy_makes_the_same_run_twice(xb):
+    """Kron balances its preconditioner at random, which by default is too seldom to show in a few updates."""
+    optimizer = {"name": "kron", "options": {"balance_prob": 0.5}}
+    write_job(optimizer=optimizer, parallel={"engine": "mesh", "zero": 0}, train={"steps": 6})
+    for output in ("first", "second"):
+        train(xb, output=output)
+    assert_identical(stored("first"), stored("second"))
+
+
 def test_nearly_every_name_in_pytorch_optimizer_updates_and_resumes():
     refused, needed = [], {"bsam": {"num_data": 100}, "ranger21": {"num_iterations": 100}}
     for name in pytorch_optimizer.get_supported_optimizers():

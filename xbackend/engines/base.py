@@ -12,6 +12,7 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.engines.layout import Held, RankLayout
 from xbackend.engines.loss_scale import LossScale
+from xbackend.engines.optimizers.draws import seed_global_generators
 from xbackend.engines.optimizers.ema import decay_at, move_averages
 from xbackend.engines.optimizers.whole import WholeOptimizer
 from xbackend.engines.stage import Work, packed_size
@@ -181,7 +182,9 @@ class Engine(ABC):
             if group.get("fused") and not self._backend.has_fused_adamw:
                 group.update(fused=False, foreach=True)
         # Replicas must stay alike under an optimizer that draws random numbers.
-        self._backend.seed(derive_seed(self._job.train.seed, "optimizer", self.optimizer_steps))
+        seed = derive_seed(self._job.train.seed, "optimizer", self.optimizer_steps)
+        self._backend.seed(seed)
+        seed_global_generators(seed)
         with self._backend.computing():
             self._update(clip / scale if finite else None)
             self.optimizer_steps += finite

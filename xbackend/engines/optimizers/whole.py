@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import MappingKey, tree_map_with_path
 
 from xbackend.engines.optimizers.adamw import AdamW, scale_gradients
+from xbackend.engines.optimizers.draws import seed_global_generators
 from xbackend.engines.optimizers.groups import EMBEDDINGS, Role, learning_rate_factor, parameter_groups
 from xbackend.engines.optimizers.library import arguments, optimizer_class
 from xbackend.errors import InputError
@@ -184,6 +185,7 @@ def try_optimizer(job: Job) -> None:
     def update(optimizer: WholeOptimizer, weights: Mapping[str, Tensor], steps: range) -> None:
         for step in steps:
             torch.manual_seed(step)
+            seed_global_generators(step)
             for weight in weights.values():
                 weight.grad = torch.randn_like(weight)
             optimizer.step()
