@@ -80,7 +80,6 @@ def test_what_would_silently_train_otherwise_is_refused(xb, pipelines):
         ("model.config.vae.invert_scale_latent=false", "Did you mean invert_scale_latents?"),
         ("model.components.vae={}", "is a AutoencoderKL, but cogvideox needs"),
         ("model.components.text_encoder={}", "is a clip_text_model, but cogvideox needs"),
-        ("data.sizes=48x64", "sample_height = 8"),
         ("model.source=Wan-AI/Wan2.2-T2V-A14B-Diffusers", "Only version 2.1"),
         ("model.source=Wan-AI/Wan2.1-T2V-14B", "Wan's own format"),
         ("eval.path=media", "are trained on too"),
@@ -89,6 +88,13 @@ def test_what_would_silently_train_otherwise_is_refused(xb, pipelines):
 def test_xb_check_finds(xb, pipelines, setting, finding):
     write_media_job("cogvideox", pipelines)
     assert finding in "\n".join(findings(xb, setting.format(pipelines("hidream")))[1])
+
+
+def test_only_an_adapter_is_warned_of_a_size_that_its_base_does_not_render(xb, pipelines):
+    """A whole model's export has its bounds raised."""
+    for tables, is_warned in (({}, False), ({"lora": {"rank": 2}}, True)):
+        write_media_job("cogvideox", pipelines, **tables)
+        assert ("refuses sizes above" in "\n".join(findings(xb, "data.sizes=48x64")[1])) == is_warned
 
 
 @pytest.mark.parametrize("name", ["transformer", "vae", "text_encoder"])
