@@ -38,7 +38,9 @@ def train(xb):
     return run
 
 
-@pytest.mark.parametrize(("name", "parallel", "devices"), [("gpt2", {"tp": 2}, 4), ("llama", {"pp": 2, "cp": 2}, 8)])
+@pytest.mark.parametrize(
+    ("name", "parallel", "devices"), [exhaustive("gpt2", {"tp": 2}, 4), ("llama", {"pp": 2, "cp": 2}, 8)]
+)
 def test_twenty_updates_and_their_evaluations_are_the_plain_loops(train, name, parallel, devices):
     model = scattered(stock_model(name))
     model.save_pretrained("model")

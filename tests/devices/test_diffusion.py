@@ -8,7 +8,7 @@ from tests.jobs import column
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = ("cogvideox_i2v", "cogvideox_t2v", "flux_lora", "hidream_lora", "pyramid_flow", "wan_lora")
-IN_MAKE_TEST = {("cuda", "flux_lora"), ("ascend", "wan_lora")}
+IN_MAKE_TEST = {("cuda", "flux_lora")}
 #: The examples are in bf16.
 TOLERANCE = 2**-7
 

@@ -28,7 +28,6 @@ LAYOUTS = {
 IN_MAKE_TEST = {
     ("cuda", "deepspeed-zero2-offload", "bf16"),
     ("ascend", "megatron-tp", "bf16"),
-    ("cuda", "mesh-pp", "fp32"),
 }
 #: Relative, for the loss. The gradient norm has four times as much. In bf16 it is one rounding.
 TOLERANCES = {"fp32": 1e-5, "bf16": 2**-7}

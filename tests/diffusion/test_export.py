@@ -139,6 +139,7 @@ def test_the_comfyui_form_has_its_keys_and_scale_and_can_be_trained_on(xb, pipel
     assert f'"eval_loss": {column("initial_eval_loss", "next")[0]}' in last
 
 
+@pytest.mark.exhaustive
 def test_wans_comfyui_form_has_the_original_names_which_diffusers_and_xb_read_back(xb, pipelines):
     write_media_job("wan", pipelines, lora={"rank": 2}, sample=LOOK | {"prompts": "red"}, export={"format": "comfyui"})
     train(xb, fault=keep_frames)

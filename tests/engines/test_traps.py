@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.harness import run_trace, spawn, started, wrap
-from tests.jobs import layout
+from tests.jobs import exhaustive, layout
 from tests.reference import assert_parity, samples_for
 from xbackend import family
 from xbackend.engines import cross_entropy, sharding
@@ -150,7 +150,7 @@ def test_ranks_with_different_activations_drop_differently(options, shared):
     assert len({*first["residual"], *second["residual"]}) == job.micro_batches * (1 if shared else 2)
 
 
-@pytest.mark.parametrize("mode", ["full", "selective"])
+@pytest.mark.parametrize("mode", [exhaustive("full"), "selective"])
 def test_recompute_repeats_the_dropout_masks(pretrained, mode):
     samples = samples_for("gpt2")
     kept, redone = (

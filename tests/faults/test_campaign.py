@@ -15,7 +15,7 @@ def unhurried():
     wrap(Trainer, "_update", lambda update, *given: time.sleep(0.03) or update(*given))
 
 
-@pytest.mark.parametrize("layout", [*list(LAYOUTS)[:3], *map(exhaustive, list(LAYOUTS)[3:])])
+@pytest.mark.parametrize("layout", [*list(LAYOUTS)[:1], *map(exhaustive, list(LAYOUTS)[1:])])
 def test_ranks_that_are_killed_at_random_change_no_bit(xb, tmp_path, layout):
     def here(job, run, saboteur):
         with run_with_fault(unhurried if saboteur.blows else None):
