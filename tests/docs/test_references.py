@@ -20,6 +20,7 @@ OTHERS_FLAGS = {
     "--mm-data",
     "--results",
     "--tiny",
+    "--bytes",
     "--train_fps",
     "--input_dir",
     "--join",

@@ -120,7 +120,7 @@ def test_statistics_that_depend_on_the_stages_are_noted(xb):
 
 def test_an_optimizer_that_draws_from_numpy_makes_the_same_run_twice(xb):
     """Kron balances its preconditioner at random, which by default is too seldom to show in a few updates."""
-    optimizer = {"name": "kron", "options": {"balance_prob": 0.5}}
+    optimizer = {"name": "kron", "betas": None, "eps": None, "options": {"balance_prob": 0.5}}
     write_job(optimizer=optimizer, parallel={"engine": "mesh", "zero": 0}, train={"steps": 6})
     for output in ("first", "second"):
         train(xb, output=output)
