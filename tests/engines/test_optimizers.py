@@ -118,13 +118,17 @@ def test_statistics_that_depend_on_the_stages_are_noted(xb):
     assert "stage" in xb("check", "job.toml").out
 
 
-def test_an_optimizer_that_draws_from_numpy_makes_the_same_run_twice(xb):
-    """Kron balances its preconditioner at random, which by default is too seldom to show in a few updates."""
-    optimizer = {"name": "kron", "betas": None, "eps": None, "options": {"balance_prob": 0.5}}
-    write_job(optimizer=optimizer, parallel={"engine": "mesh", "zero": 0}, train={"steps": 6})
-    for output in ("first", "second"):
-        train(xb, output=output)
-    assert_identical(stored("first"), stored("second"))
+#: Kron balances its preconditioner at random, which by default is too seldom to show in a few updates.
+KRON = {"name": "kron", "betas": None, "eps": None, "options": {"balance_prob": 0.5}}
+
+
+@pytest.mark.exhaustive
+def test_an_optimizer_that_draws_from_numpy_resumes_bit_for_bit(xb):
+    write_job(optimizer=KRON, parallel={"engine": "mesh", "zero": 0}, train={"steps": 6})
+    train(xb, output="straight")
+    train(xb, "train.steps=2")
+    train(xb)
+    assert_identical(stored(), stored("straight"))
 
 
 def test_nearly_every_name_in_pytorch_optimizer_updates_and_resumes():
