@@ -148,6 +148,26 @@ def test_rows_of_several_splits_in_one_file_stop_the_job(xb, name):
     assert prepared(xb("prepare", job(name, named_splits=False))) == {"training": ["to train on", "to test on"]}
 
 
+@pytest.mark.parametrize("column", ["Split", "set", "partition"])
+def test_a_column_of_splits_is_known_by_its_other_names(xb, column):
+    write("all.csv", f"text,{column}\nto train on,train\nto test on,test\n")
+    assert f"column {column!r}" in refusal(xb, "all.csv")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>',
+        "404: Not Found",
+        "Entry not found\n",
+        "Access to dataset a/b is restricted. You must have access to it.",
+    ],
+)
+def test_a_servers_refusal_in_the_place_of_a_download_stops_the_job(xb, answer):
+    write("corpus/a.txt", answer)
+    assert "a web server's error page" in refusal(xb, "corpus")
+
+
 def tar_of_one_file():
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
         archive.addfile(tarfile.TarInfo("a.txt"))

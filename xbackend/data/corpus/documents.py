@@ -14,7 +14,7 @@ from xbackend.data.corpus.plain_text import text_passages
 from xbackend.data.split_names import TRAIN, split_named
 from xbackend.errors import InputError
 
-_SPLIT_COLUMN = "split"
+_SPLIT_COLUMNS = ("split", "Split", "SPLIT", "set", "Set", "partition", "Partition")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,11 @@ class Reader:
         """A file is trained on whole, so none of its rows may be marked as held out while others are for training."""
         if self.goes_by_ending or not self.named_splits or self.format_of(path) is Format.TEXT:
             return
-        labels = replace(self, text_key=_SPLIT_COLUMN)
+        for column in _SPLIT_COLUMNS:
+            self._require_one_split_in(column, path, scratch)
+
+    def _require_one_split_in(self, column: str, path: Path, scratch: Path) -> None:
+        labels = replace(self, text_key=column)
         if labels.lacks_text_key(path):
             return
         splits = set()
@@ -58,7 +62,7 @@ class Reader:
                 splits.add(split_of(passage.text))
         if TRAIN in splits and splits - {TRAIN, None}:
             raise InputError(
-                f"{path}: the column {_SPLIT_COLUMN!r} gives some rows to training and holds others out. "
+                f"{path}: the column {column!r} gives some rows to training and holds others out. "
                 "Write a file for each split, or set data.named_splits = false to train on every row."
             )
 

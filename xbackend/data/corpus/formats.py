@@ -40,7 +40,14 @@ _START_BYTES = 1 << 16
 _JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"')
 _TWO_JSON_LINES = re.compile(r'\s*\{\s*".*\}\s*\n\{\s*"')
 _TAR_SIGNATURE_AT = 257
-_ERROR_PAGE = re.compile(rb"\s*<(!doctype html|html).{0,500}?<title>\s*(error )?[45]\d\d\b", re.IGNORECASE | re.DOTALL)
+#: What a failed download leaves: a page of HTML, an object store's XML, or the one line of GitHub or of the hub.
+_ERROR_ANSWERS = (
+    rb"<(!doctype html|html).{0,500}?<title>\s*(error )?[45]\d\d\b",
+    rb"(<\?xml[^>]*>\s*)?<Error>\s*<Code>",
+    rb"(40[134]:? (not found|forbidden|unauthorized)|(entry|repository) not found)\s*\Z",
+    rb"access to (dataset|model) \S+ is restricted",
+)
+_ERROR_PAGE = re.compile(rb"\s*(" + b"|".join(_ERROR_ANSWERS) + rb")", re.IGNORECASE | re.DOTALL)
 
 _DOCUMENTATION = (
     "readme|licen[cs]es?|unlicense|copying|copyright|notice|citation|changelog|authors|contributing|contributors|"
