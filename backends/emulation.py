@@ -17,7 +17,7 @@ from .cpu.runtime import join_gloo_group, resident_memory, trim_heap
 _DEVICES = 16
 
 
-class StandIn:
+class Emulator:
     _device_type: str
     _collectives: str
     _name: str
@@ -76,7 +76,7 @@ class StandIn:
         """Called before the process group is made."""
 
 
-class CudaStandIn(StandIn):
+class CudaEmulator(Emulator):
     _device_type, _collectives, _name = "cuda", "nccl", "CUDA GPU"
     _visible_devices, _interface = "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME"
 
@@ -84,7 +84,7 @@ class CudaStandIn(StandIn):
         return (9, 0)
 
 
-def stand_in_driver(api: StandIn) -> Driver:
+def stand_in_driver(api: Emulator) -> Driver:
     def device(kind: str, index: int) -> torch.device:
         if kind != api._device_type:
             raise RuntimeError(f"this platform has no device of the type {kind}")

@@ -10,19 +10,20 @@ from pathlib import Path
 from benchmarks.runs import command_line, plan_of, write_job
 from xbackend.backend import Backend
 from xbackend.checkpoint.export import ExportOptions, export
-from xbackend.checkpoint.folders import find_checkpoint
-from xbackend.checkpoint.manifest import Position
 from xbackend.checkpoint.saving import Saver
 from xbackend.checkpoint.state import restore
-from xbackend.launch.plan import RunPlan
+from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.launch.processes import preload
-from xbackend.launch.ranks import Placement
 from xbackend.launch.workers import run_workers
-from xbackend.spec.engine import ENGINES, engine_spec
+from xbackend.modeling.loading import fill_start, load_family
+from xbackend.ranks import RankInfo
+from xbackend.rundir.checkpoints import find_checkpoint
+from xbackend.rundir.manifest import Position
+from xbackend.runplan import RunPlan
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 from xbackend.training.batches import micro_batches
-from xbackend.training.setup import fill_start, load_data, load_engine, load_family
+from xbackend.training.setup import load_data, load_engine
 
 _MODULE = "benchmarks.checkpoint_memory"
 #: 310 million parameters.
@@ -45,11 +46,11 @@ def _restart_peak(backend: Backend) -> int:
     return backend.memory().current_bytes
 
 
-def measure_rank(placement: Placement, plan: RunPlan) -> dict[str, int]:
+def measure_rank(rank_info: RankInfo, plan: RunPlan) -> dict[str, int]:
     setup, job = plan.setup, plan.setup.job
     family = load_family(setup.model, job.train.precision)
     with backend_spec("cpu").load(job.backend) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
         baseline = _restart_peak(backend)
         engine = load_engine(setup, family, backend)
         fill_start(engine.pieces("weight"), setup, family)
@@ -68,7 +69,7 @@ def measure_rank(placement: Placement, plan: RunPlan) -> dict[str, int]:
         return figures | {"a load adds": backend.memory().peak_bytes - held}
 
 
-def measure_export(placement: Placement, run: Path) -> int:
+def measure_export(rank_info: RankInfo, run: Path) -> int:
     backend, checkpoint = backend_spec("cpu").load(Intents()), find_checkpoint(run)
     held = _restart_peak(backend)
     export(checkpoint, run / "exported", ExportOptions(shard_bytes=_SHARD_BYTES))
@@ -93,7 +94,7 @@ def main() -> None:
             "xbackend.training.run",
             "xbackend.checkpoint.export",
             "xbackend.models.llama.family",
-            *(engine_spec(name).runtime for name in ENGINES),
+            *(engine_spec(name).runtime for name in engine_names()),
         ]
     )
     shell = dict(os.environ)

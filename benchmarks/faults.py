@@ -20,8 +20,8 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from benchmarks.runs import command_line, read_metrics, write_job
-from xbackend.faults.pulse import read_pulses
-from xbackend.launch.ending import STOPPED
+from xbackend.faults.heartbeat import read_heartbeats
+from xbackend.faults.outcome import STOPPED
 
 LAYOUTS: dict[str, dict[str, dict[str, Any]]] = {
     "megatron tp 2": {"parallel": {"engine": "megatron", "tp": 2}},
@@ -113,7 +113,11 @@ class Saboteur:
             pass
 
     def _ranks(self) -> list[int]:
-        return [pulse.pid for pulse in read_pulses(self.run / "ranks").values() if pulse.pid not in self.struck]
+        return [
+            heartbeat.pid
+            for heartbeat in read_heartbeats(self.run / "ranks").values()
+            if heartbeat.pid not in self.struck
+        ]
 
     def _is_training(self) -> bool:
         """Until then, the metrics and an unfinished checkpoint are those that the last blow left."""

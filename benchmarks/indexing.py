@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.runs import command_line, write_job, xb
-from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, MediaSpec
+from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, DiffusionSpec
 from xbackend.spec.registry import family_spec
 
 #: Ten times the rows may take this many times as long.
@@ -18,7 +18,7 @@ _TARGET = 12
 
 def _seconds(rows: int) -> list[float]:
     spec = family_spec("hidream")
-    assert isinstance(spec, MediaSpec)
+    assert isinstance(spec, DiffusionSpec)
     with tempfile.TemporaryDirectory() as name:
         folder, lines = Path(name), ["Path;Caption"]
         (folder / "images").mkdir()

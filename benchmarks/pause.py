@@ -7,20 +7,21 @@ from pathlib import Path
 
 from benchmarks.runs import alternate, command_line, plan_of, spread, start_fork_server
 from benchmarks.workloads import lay_out, llama
-from xbackend.checkpoint.manifest import Position
 from xbackend.checkpoint.saving import Saver
-from xbackend.launch.plan import RunPlan
-from xbackend.launch.ranks import Placement
 from xbackend.launch.workers import run_workers
+from xbackend.modeling.loading import fill_start, load_family
+from xbackend.ranks import RankInfo
+from xbackend.rundir.manifest import Position
+from xbackend.runplan import RunPlan
 from xbackend.spec.registry import backend_spec
-from xbackend.training.setup import fill_start, load_engine, load_family
+from xbackend.training.setup import load_engine
 
 
-def measure(placement: Placement, plan: RunPlan, pairs: int) -> list[tuple[float, float]]:
+def measure(rank_info: RankInfo, plan: RunPlan, pairs: int) -> list[tuple[float, float]]:
     setup, job = plan.setup, plan.setup.job
     family, steps = load_family(setup.model, job.train.precision), iter(range(1, 2 * pairs + 3))
     with backend_spec(setup.platform).load(job.backend) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
         engine = load_engine(setup, family, backend)
         fill_start(engine.pieces("weight"), setup, family)
         saver = Saver(plan, engine, backend)

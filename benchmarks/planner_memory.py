@@ -10,23 +10,23 @@ from unittest import mock
 import torch
 
 from xbackend.data.samples import Sample
+from xbackend.hardware.table import hardware_table
 from xbackend.job.checks import settle_layout
+from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.job.file import JobFile, validate_job
 from xbackend.job.model import ResolvedModel, resolve_model
 from xbackend.job.schema import Job
+from xbackend.kernels.tracer import LiveTensors
 from xbackend.launch.processes import preload
-from xbackend.launch.ranks import Placement
 from xbackend.launch.workers import run_workers
 from xbackend.messages import collected_notes
+from xbackend.modeling.loading import load_family
+from xbackend.modeling.weights import fill_random
 from xbackend.planner.estimate import Estimator
-from xbackend.planner.hardware import hardware_table
-from xbackend.planner.tensors import LiveTensors
 from xbackend.planner.workload import largest_sample
-from xbackend.spec.engine import ENGINES, engine_spec
+from xbackend.ranks import RankInfo
 from xbackend.spec.registry import backend_spec, family_specs
 from xbackend.training.batches import micro_batches
-from xbackend.training.setup import load_family
-from xbackend.training.weights import fill_random
 
 _MEAN, _WORST = 0.05, 0.10
 _HEADS = {"num_attention_heads": 4, "attention_head_dim": 32}
@@ -113,7 +113,7 @@ class _OnDevice(LiveTensors):
             super().count(storage)
 
 
-def measure(placement: Placement, job: Job, model: ResolvedModel, platform: str) -> int:
+def measure(rank_info: RankInfo, job: Job, model: ResolvedModel, platform: str) -> int:
     """The most bytes in tensors during the second update."""
     family, live, resize = load_family(model, job.train.precision), _OnDevice(), torch.UntypedStorage.resize_
     samples: list[Sample] = [largest_sample(job, family)] * job.global_batch_size
@@ -123,7 +123,7 @@ def measure(placement: Placement, job: Job, model: ResolvedModel, platform: str)
         live.count(storage)
 
     with backend_spec(platform).load(job.backend) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
         if backend.device.type == "cpu":
             backend.to_device = torch.clone  # type: ignore[assignment]  # So that a batch counts, as on a device.
         batches = micro_batches(job, family, samples, 0, 1)
@@ -155,7 +155,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the cases that have this text")
     parser.add_argument("--platform", default="cpu", help="on another, only the cases of one rank run")
     options, errors = parser.parse_args(), []
-    runtimes = [engine_spec(name).runtime for name in ENGINES] + [spec.runtime for spec in family_specs()]
+    runtimes = [engine_spec(name).runtime for name in engine_names()] + [spec.runtime for spec in family_specs()]
     preload(["xbackend.planner.estimate", "xbackend.training.run", *runtimes])
     for case in (case for case in CASES if options.only in case):
         if options.platform != "cpu" and case.split()[1] != "1":

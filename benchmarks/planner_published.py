@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from xbackend.hardware.table import GIB, named_hardware
 from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile, validate_job
 from xbackend.job.model import resolve_model
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimate, Estimator
-from xbackend.planner.hardware import GIB, named_hardware
 
 _Row = dict[str, str]
 _ESTIMATORS: dict[str, Estimator] = {}

@@ -12,14 +12,15 @@ import torch
 from benchmarks.bare.video import model_and_loss
 from benchmarks.runs import command_line, plan_of
 from benchmarks.workloads import changed, cogvideox, lay_out
-from xbackend.launch.plan import RunPlan
-from xbackend.launch.ranks import Placement
+from xbackend.kernels.tracer import LiveTensors
 from xbackend.launch.workers import run_workers
-from xbackend.planner.tensors import LiveTensors
+from xbackend.modeling.loading import fill_start, load_family
 from xbackend.planner.workload import largest_sample
+from xbackend.ranks import RankInfo
+from xbackend.runplan import RunPlan
 from xbackend.spec.registry import backend_spec
 from xbackend.training.batches import micro_batches
-from xbackend.training.setup import fill_start, load_engine, load_family
+from xbackend.training.setup import load_engine
 
 
 def _peak(passes: Callable[[], object]) -> int:
@@ -31,11 +32,11 @@ def _peak(passes: Callable[[], object]) -> int:
     return peak
 
 
-def measure(placement: Placement, plan: RunPlan) -> tuple[int, int]:
+def measure(rank_info: RankInfo, plan: RunPlan) -> tuple[int, int]:
     setup, job = plan.setup, plan.setup.job
     family, (model, loss) = load_family(setup.model, job.train.precision), model_and_loss(job, torch.device("cpu"))
     with backend_spec("cpu").load(job.backend) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
         engine = load_engine(setup, family, backend)
         fill_start(engine.pieces("weight"), setup, family)
         batches = micro_batches(job, family, [largest_sample(job, family)], 0, 1)

@@ -21,8 +21,8 @@ from xbackend.job.file import open_job
 from xbackend.job.model import resolve_model
 from xbackend.launch import processes
 from xbackend.launch.environment import apply_environment, job_request
-from xbackend.launch.plan import RunPlan, plan_run, plan_setup
 from xbackend.messages import collected_notes
+from xbackend.runplan import RunPlan, plan_run, plan_setup
 from xbackend.spec.registry import backend_spec
 
 T = TypeVar("T")

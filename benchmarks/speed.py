@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from benchmarks.runs import alternate, command_line, read_metrics, spread, start_fork_server, xb_here
 from benchmarks.workloads import Tables, changed, cogvideox, lay_out, llama
 from xbackend.job.checks import settle_layout
+from xbackend.job.engine_spec import engine_spec
 from xbackend.job.file import open_job
 from xbackend.launch.workers import run_workers
 from xbackend.messages import collected_notes
-from xbackend.spec.engine import engine_spec
 from xbackend.spec.registry import family_spec
 
 _WARMUP_STEPS = 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.runs import write_job
 from xbackend.data.indexed import write_tokens
-from xbackend.spec.media import RANDOM, VAE
+from xbackend.spec.diffusion import RANDOM, VAE
 from xbackend.spec.registry import family_spec
 
 Tables = dict[str, Any]

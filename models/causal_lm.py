@@ -20,7 +20,7 @@ from xbackend.data.samples import Sample
 from xbackend.errors import InputError
 from xbackend.family import Attention, Batch, Sampling, TextFamily
 from xbackend.job.hub import read_json
-from xbackend.portable_config import write_portable_config
+from xbackend.libraries.portable_config import write_portable_config
 from xbackend.spec.family import Config
 
 IGNORED_LABEL = -100

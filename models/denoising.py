@@ -16,8 +16,8 @@ from xbackend.diffusion.family import Generation, Predict
 from xbackend.diffusion.noise import Draws, noise_level
 from xbackend.errors import InputError
 from xbackend.family import Batch
+from xbackend.spec.diffusion import SCHEDULER
 from xbackend.spec.family import Config
-from xbackend.spec.media import SCHEDULER
 
 from .diffusers_family import DiffusersFamily
 from .patches import latents_of, patches_of

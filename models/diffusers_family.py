@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xbackend.data.samples import Sample
-from xbackend.diffusion.family import Generation, MediaFamily
+from xbackend.diffusion.family import DiffusionFamily, Generation
 from xbackend.diffusion.noise import Draws
 from xbackend.errors import InputError, suggest
 from xbackend.family import Batch, Initial, Streams
+from xbackend.spec.diffusion import VAE
 from xbackend.spec.family import Config
-from xbackend.spec.media import VAE
 
 from .diffusers_spec import NEW_VAE_KEYS, DiffusersSpec
 
@@ -54,7 +54,7 @@ class AttentionThrough(TorchFunctionMode):
         return next(self._attentions)(query, key, value, scale=scale)
 
 
-class DiffusersFamily(MediaFamily):
+class DiffusersFamily(DiffusionFamily):
     spec: DiffusersSpec
     stock_class: Any
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from xbackend.errors import InputError, suggest
+from xbackend.spec.diffusion import SCHEDULER, VAE, DiffusionSpec
 from xbackend.spec.family import Config, without_login
-from xbackend.spec.media import SCHEDULER, VAE, MediaSpec
 
 #: The byte tokenizer's, which a rehearsal's text encoders read.
 TOY_VOCABULARY = 256
@@ -71,7 +71,7 @@ def require_rotary_axes(config: Config) -> None:
         raise InputError("the model's axes_dims_rope must add up to its attention_head_dim. Set both.")
 
 
-class DiffusersSpec(MediaSpec):
+class DiffusersSpec(DiffusionSpec):
     #: Every argument of the stock transformer, with the value that it has where a config leaves it out.
     defaults: ClassVar[Config]
     #: Those of them that count something.

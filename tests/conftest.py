@@ -7,8 +7,8 @@ import torch
 from tests.simulator.build import Unavailable, build
 from tests.simulator.machine import SimulatedMachine
 from xbackend.cli.app import main
-from xbackend.extensions import hide_extensions
 from xbackend.launch.processes import preload, start_fork_server
+from xbackend.libraries.extensions import hide_extensions
 
 hide_extensions()  # As `xb` does, and before any test module imports a library.
 

@@ -13,14 +13,14 @@ import transformers
 from tests.diffusion.stock import TRANSFORMERS, vae_scales
 from tests.jobs import CONFIGS
 from tests.toy_family import ToyFamily
+from xbackend.job.engine_spec import engine_spec
 from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
 from xbackend.launch.workers import run_workers
-from xbackend.spec.engine import engine_spec
+from xbackend.modeling.lora import LoraFamily, is_adapter
+from xbackend.modeling.weights import fill_pretrained, fill_random
 from xbackend.spec.registry import backend_spec, family_spec, load_object
 from xbackend.training.batches import micro_batches
-from xbackend.training.lora import LoraFamily, is_adapter
-from xbackend.training.weights import fill_pretrained, fill_random
 
 for _name in (
     *("backends.ascend.runtime", "backends.cuda.runtime", "models.gpt2.family", "models.llama.family"),
@@ -61,12 +61,12 @@ def wrap(owner, name, wrapper):
 
 
 @contextlib.contextmanager
-def started(placement, job, model, weights=None, platform="cpu", emulate=False):
+def started(rank_info, job, model, weights=None, platform="cpu", emulate=False):
     family = load_family(model, job.train.precision)
     if job.lora:
         family = LoraFamily(family, resolve_lora(JobFile(job, "job", Path())))
     with backend_spec(platform).load(job.backend, emulate) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
         engine = engine_spec(job.parallel.engine).load(job, family, backend)
         fill_random(engine.pieces("weight"), family, job.train.seed, no_zeros=True)
         if weights:
@@ -109,11 +109,11 @@ class Trace:
     average: object = ()
 
 
-def _trace_rank(placement, fault, job, model, samples, *options):
+def _trace_rank(rank_info, fault, job, model, samples, *options):
     if fault:
         fault()
     trace = Trace()
-    with started(placement, job, model, *options) as (family, _, engine):
+    with started(rank_info, job, model, *options) as (family, _, engine):
         trace.weights.append(snapshot(engine, "weight"))
         for step in range(1, job.train.steps + 1):
             trace.losses.append(float(engine.backward(micro_batches(job, family, samples, engine.dp_rank, step))))
@@ -142,9 +142,9 @@ def run_trace(job, model, samples, weights=None, platform="cpu", emulate=False, 
     return Trace(first.losses, first.steps, weights, grads, first.eval_loss, assemble(r.average for r in ranks))
 
 
-def _faulty(placement, fault, worker, *arguments):
+def _faulty(rank_info, fault, worker, *arguments):
     fault()
-    return load_object(worker)(placement, *arguments)
+    return load_object(worker)(rank_info, *arguments)
 
 
 @contextlib.contextmanager

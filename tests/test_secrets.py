@@ -13,8 +13,8 @@ from tests.report.runs import event, start, write_run
 from xbackend.errors import InputError
 from xbackend.job.file import open_job
 from xbackend.job.schema import Job
+from xbackend.rundir.events import record_event
 from xbackend.secrets import is_secret, masked
-from xbackend.training.events import record_event
 
 HUSH = "hushHUSH7"
 TOKEN = f"hf_{HUSH}{'Ab3' * 8}"
@@ -183,9 +183,9 @@ def test_workers_get_every_variable_and_a_runs_folder_only_the_platforms(xb, mon
     given = []
     start_process = workers.start_process
 
-    def start_and_record(work, placement, call, variables, pipe):
+    def start_and_record(work, rank_info, call, variables, pipe):
         given.append(variables)
-        return start_process(work, placement, call, variables, pipe)
+        return start_process(work, rank_info, call, variables, pipe)
 
     monkeypatch.setattr(workers, "start_process", start_and_record)
     monkeypatch.setenv("PLAIN", "the shell's")

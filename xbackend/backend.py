@@ -20,10 +20,10 @@ from torch.utils.checkpoint import checkpoint
 
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
-from xbackend.launch.ranks import Placement
-from xbackend.older_torch import quieten
-from xbackend.recompute import keeping_attention
-from xbackend.sliding_window import attend_in_window
+from xbackend.kernels.recompute import keeping_attention
+from xbackend.kernels.sliding_window import attend_in_window
+from xbackend.libraries.older_torch import quieten
+from xbackend.ranks import RankInfo
 from xbackend.spec.intents import Intents
 
 P = ParamSpec("P")
@@ -106,31 +106,37 @@ class Backend(ABC):
         """The timeout to give every process group."""
         return timedelta(seconds=self.intents.timeout_seconds)
 
-    def start(self, placement: Placement) -> None:
+    def start(self, rank_info: RankInfo) -> None:
         """Take a device and join the process group."""
         if dist.is_initialized():
             raise InputError("this process is in a process group already. Close that one first, or keep using it.")
         count = self.device_count()
-        if count is not None and placement.local_rank >= count:
+        if count is not None and rank_info.local_rank >= count:
             raise InputError(
-                f"worker {placement.local_rank} of this machine has no device: only {count} are visible. "
+                f"worker {rank_info.local_rank} of this machine has no device: only {count} are visible. "
                 f"Start at most {count} workers per machine."
             )
         quieten()
-        self.rank, self.local_rank, self.world_size = placement.rank, placement.local_rank, placement.world_size
-        self.device = self._select_device(placement.local_rank)
+        self.rank, self.local_rank, self.world_size = rank_info.rank, rank_info.local_rank, rank_info.world_size
+        self.device = self._select_device(rank_info.local_rank)
         if self.intents.deterministic:
             torch.use_deterministic_algorithms(True)
         if self.intents.threads:
             torch.set_num_threads(self.intents.threads)
         elif "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // placement.local_size))
-        if placement.local_size == placement.world_size:
+            torch.set_num_threads(max(1, torch.get_num_threads() // rank_info.local_size))
+        if rank_info.local_size == rank_info.world_size:
             # gloo would otherwise listen on whatever address the host's name resolves to.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-        rendezvous = {"init_method": placement.rendezvous} if placement.rendezvous else {"store": HashStore()}
+        rendezvous = {"init_method": rank_info.rendezvous} if rank_info.rendezvous else {"store": HashStore()}
         self._join_group(rank=self.rank, world_size=self.world_size, timeout=self.group_timeout, **rendezvous)
         Backend.active = self
+
+    def max_over_ranks(self, *numbers: int) -> list[int]:
+        """Return each number's largest value on any rank. Every rank must call this at the same point."""
+        own = self.to_device(torch.tensor([int(number) for number in numbers]))
+        largest: list[int] = self.all_reduce(own, "max").tolist()
+        return largest
 
     def select_device_in_thread(self) -> None:
         """Make this rank's device the current one of a further thread, which would otherwise use the first."""

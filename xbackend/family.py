@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from xbackend.attention import Timeline
 from xbackend.data.samples import Sample
 from xbackend.fused import FusedKernels, fuse_rms_norm
+from xbackend.kernels.attention import Timeline
 from xbackend.spec.family import Config
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -28,7 +28,7 @@ class Piece:
     is_frozen: bool = False
 
     @classmethod
-    def whole(cls, name: str, tensor: Tensor, kind: Kind = "weight") -> "Piece":
+    def unsharded(cls, name: str, tensor: Tensor, kind: Kind = "weight") -> "Piece":
         return cls(name, kind, tuple(tensor.shape), (0,) * tensor.ndim, tensor.detach())
 
     def parts(self, most_elements: int) -> Iterator["Piece"]:

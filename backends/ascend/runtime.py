@@ -13,13 +13,13 @@ from torch import Tensor
 
 from xbackend.backend import Backend
 from xbackend.errors import InputError
-from xbackend.extras import how_to_install
 from xbackend.fused import FusedKernels
+from xbackend.libraries.extras import how_to_install
 from xbackend.spec.intents import Intents
 
 from ..accelerator import AcceleratorBackend, Driver, unavailable
 from . import kernels
-from .stand_in.library import stand_in
+from .emulator.library import stand_in
 from .variables import longest_wait_seconds
 
 

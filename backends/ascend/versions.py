@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from xbackend.extras import how_to_install
+from xbackend.libraries.extras import how_to_install
 from xbackend.spec.diagnosis import Diagnosis, installed_version
 
 #: By CANN release: its torch_npu packages, whose first three numbers are torch's version.

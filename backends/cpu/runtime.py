@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from xbackend.backend import Backend, MemoryStats
-from xbackend.host_memory import host_memory
+from xbackend.hardware.host_memory import host_memory
 from xbackend.spec.intents import Intents
 
 from . import gloo, products

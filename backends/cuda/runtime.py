@@ -11,7 +11,7 @@ from xbackend.fused import FusedKernels
 from xbackend.spec.intents import Intents
 
 from ..accelerator import AcceleratorBackend, Driver, unavailable
-from ..emulation import CudaStandIn, stand_in_driver
+from ..emulation import CudaEmulator, stand_in_driver
 from . import kernels
 
 
@@ -51,7 +51,7 @@ class CudaBackend(AcceleratorBackend):
 
 def load(intents: Intents, emulate: bool) -> Backend:
     if emulate:
-        return CudaBackend(intents, stand_in_driver(CudaStandIn()))
+        return CudaBackend(intents, stand_in_driver(CudaEmulator()))
     if not torch.backends.cuda.is_built():
         raise InputError(unavailable("cuda", f"torch {torch.__version__} was built without CUDA"))
     if torch.cuda.device_count() == 0:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from benchmarks.bare.timing import join, random_tokens, time_updates
 from xbackend.job.schema import Job
-from xbackend.launch.ranks import Placement
+from xbackend.ranks import RankInfo
 
 
 def _pretend_cuda() -> None:
@@ -38,8 +38,8 @@ def _pretend_cuda() -> None:
     torch.compiler.set_stance("force_eager")  # Its fused functions would be compiled, which gains nothing here.
 
 
-def run(placement: Placement, job: Job, platform: str, output: Path) -> None:
-    device, sizes, parallel = join(placement, platform), job.model.config, job.parallel
+def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
+    device, sizes, parallel = join(rank_info, platform), job.model.config, job.parallel
     _pretend_cuda()
     parallel_state.initialize_model_parallel(parallel.tp, parallel.pp)
     config = TransformerConfig(

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from xbackend.job.schema import Job
-from xbackend.launch.ranks import Placement
+from xbackend.ranks import RankInfo
 from xbackend.spec.registry import backend_spec
 
 
@@ -37,13 +37,13 @@ class Clock:
         self.gauge.close()
 
 
-def join(placement: Placement, platform: str) -> torch.device:
-    os.environ.update(RANK=str(placement.rank), WORLD_SIZE=str(placement.world_size))
-    os.environ.update(LOCAL_WORLD_SIZE=str(placement.local_size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    torch.set_num_threads(max(torch.get_num_threads() // placement.local_size, 1))
+def join(rank_info: RankInfo, platform: str) -> torch.device:
+    os.environ.update(RANK=str(rank_info.rank), WORLD_SIZE=str(rank_info.world_size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(rank_info.local_size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    torch.set_num_threads(max(torch.get_num_threads() // rank_info.local_size, 1))
     collectives = "gloo" if platform == "cpu" else "nccl"
-    dist.init_process_group(collectives, placement.rendezvous, rank=placement.rank, world_size=placement.world_size)
-    return torch.device("cpu") if platform == "cpu" else torch.device(platform, placement.local_rank)
+    dist.init_process_group(collectives, rank_info.rendezvous, rank=rank_info.rank, world_size=rank_info.world_size)
+    return torch.device("cpu") if platform == "cpu" else torch.device(platform, rank_info.local_rank)
 
 
 def time_updates(job: Job, platform: str, output: Path, device: torch.device, update: Callable[[], None]) -> None:

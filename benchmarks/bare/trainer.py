@@ -8,11 +8,11 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback
 
 from benchmarks.bare.timing import Clock, join, random_tokens
 from xbackend.job.schema import Job
-from xbackend.launch.ranks import Placement
+from xbackend.ranks import RankInfo
 
 
-def run(placement: Placement, job: Job, platform: str, output: Path) -> None:
-    device, clock, steps = join(placement, platform), Clock(job, platform), job.train.steps or 0
+def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
+    device, clock, steps = join(rank_info, platform), Clock(job, platform), job.train.steps or 0
 
     class Ticking(TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:

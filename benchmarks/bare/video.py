@@ -14,7 +14,7 @@ from torch import Tensor
 
 from benchmarks.bare.timing import join, time_updates
 from xbackend.job.schema import Job
-from xbackend.launch.ranks import Placement
+from xbackend.ranks import RankInfo
 
 
 def model_and_loss(job: Job, device: torch.device) -> tuple[Any, Callable[[Any], Tensor]]:
@@ -50,8 +50,8 @@ def model_and_loss(job: Job, device: torch.device) -> tuple[Any, Callable[[Any],
     return model, loss
 
 
-def run(placement: Placement, job: Job, platform: str, output: Path) -> None:
-    device, precision = join(placement, platform), "bf16" if job.train.precision == "bf16" else "no"
+def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
+    device, precision = join(rank_info, platform), "bf16" if job.train.precision == "bf16" else "no"
     accelerator = Accelerator(
         mixed_precision=precision, gradient_accumulation_steps=job.micro_batches, cpu=platform == "cpu"
     )

@@ -10,11 +10,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.bare.timing import join, random_tokens, time_updates
 from xbackend.job.schema import Job
-from xbackend.launch.ranks import Placement
+from xbackend.ranks import RankInfo
 
 
-def run(placement: Placement, job: Job, platform: str, output: Path) -> None:
-    device, deepspeed = join(placement, platform), vars(compat)["deepspeed"]
+def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
+    device, deepspeed = join(rank_info, platform), vars(compat)["deepspeed"]
     deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
     # Otherwise it runs numactl for every layer, which would flatter us.
     deepspeed.get_accelerator().device_count = lambda: 1
@@ -27,7 +27,7 @@ def run(placement: Placement, job: Job, platform: str, output: Path) -> None:
     model = LlamaForCausalLM(LlamaConfig(**job.model.config, use_cache=False))
     optimizer = torch.optim.AdamW(model.parameters(), job.optimizer.lr, fused=True)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-    batches = random_tokens(job, placement.rank)
+    batches = random_tokens(job, rank_info.rank)
 
     def update() -> None:
         for _ in range(job.micro_batches):

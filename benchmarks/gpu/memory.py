@@ -6,13 +6,13 @@ from pathlib import Path
 
 from benchmarks.runs import command_line, read_metrics, xb
 from benchmarks.workloads import changed, lay_out, llama
+from xbackend.hardware.table import GIB, named_hardware, present_hardware
 from xbackend.job.checks import settle_layout
+from xbackend.job.engine_spec import engine_names
 from xbackend.job.file import open_job
 from xbackend.job.model import resolve_model
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimator
-from xbackend.planner.hardware import GIB, named_hardware, present_hardware
-from xbackend.spec.engine import ENGINES
 from xbackend.spec.registry import backend_spec
 
 _WORST = 0.10
@@ -35,7 +35,7 @@ def main() -> None:
     tables = llama("cuda", options.tiny)
     tables["model"]["config"]["num_hidden_layers"] = _LAYERS
     errors = []
-    for engine in ENGINES:
+    for engine in engine_names():
         with tempfile.TemporaryDirectory() as folder:
             path = lay_out(Path(folder), changed(tables, parallel={"engine": engine}), steps=3)
             xb("train", path, "--platform", "cuda", "--output", Path(folder, "run"))

@@ -1,7 +1,7 @@
 """The checks, by part, with the most telling first."""
 
 from benchmarks.gpu.runner import SCRATCH, Check
-from xbackend.spec.engine import ENGINES
+from xbackend.job.engine_spec import engine_names
 
 _DEMO = "examples/demo.toml"
 #: The machine's own plug-ins may be for another pytest.
@@ -16,7 +16,7 @@ def checks_by_part(devices: int, tiny: bool) -> dict[str, list[Check]]:
     return {
         "demo": _demo(on_gpu),
         "engines": _engines(on_gpu),
-        "resume": [_resume(engine, on_gpu) for engine in ENGINES],
+        "resume": [_resume(engine, on_gpu) for engine in engine_names()],
         "diffusion": [_diffusion(example, on_gpu) for example in _DIFFUSION_EXAMPLES],
         "kernels": [
             Check("kernels doctor", [f"xbackend doctor {on_gpu}"]),
@@ -43,7 +43,7 @@ def _demo(on_gpu: str) -> list[Check]:
 def _engines(on_gpu: str) -> list[Check]:
     checks = []
     for precision in ("fp32", "bf16"):
-        for engine in ENGINES:
+        for engine in engine_names():
             settings = f"--set parallel.engine={engine} --set train.precision={precision}"
             checks.append(Check(f"engines {engine} {precision}", [f"xbackend verify {_DEMO} {on_gpu} {settings}"]))
     return checks

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.gpu.runner import Outcome
-from xbackend.whole_files import written_whole
+from xbackend.files.atomic import atomic_write
 
 _LAST_LINES = 200
 
@@ -17,5 +17,5 @@ def write_results(path: Path, machine: str, outcomes: Iterable[Outcome]) -> None
         if outcome.output:
             printed = [f"    {line}" for line in outcome.output.splitlines()[-_LAST_LINES:]]
             sections += ["", f"## {outcome.check.name}: {outcome.status}", "", *printed]
-    with written_whole(path) as unfinished:
+    with atomic_write(path) as unfinished:
         unfinished.write_text("\n".join(["# ci/gpu", "", machine, "", *table, *sections, ""]), encoding="utf-8")

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from xbackend.diffusion.family import Generation
 from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, Streams, Unit
+from xbackend.spec.diffusion import SCHEDULER
 from xbackend.spec.family import Config
-from xbackend.spec.media import SCHEDULER
 
 from ..captions import states_with_padding
 from ..denoising import DenoisingFamily, Noised

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from xbackend.errors import InputError
+from xbackend.spec.diffusion import SCHEDULER, TOY_CAPTION_TOKENS, VAE, DiffusionRules, Shape, TextEncoder
 from xbackend.spec.family import Config, ModelSizes
-from xbackend.spec.media import SCHEDULER, TOY_CAPTION_TOKENS, VAE, MediaRules, Shape, TextEncoder
 
 from ..diffusers_spec import ANY_SIZE, FLOW_KEYS, TOY_VAE, DiffusersSpec, toy_t5
 from .foreign import foreign_format
@@ -133,15 +133,15 @@ class CogVideoXSpec(DiffusersSpec):
     def sizes(self, config: Config) -> ModelSizes:
         heads = config["num_attention_heads"]
         width = heads * config["attention_head_dim"]
-        return ModelSizes(config["num_layers"], width, {"attention heads": heads}, media=self.rules(config))
+        return ModelSizes(config["num_layers"], width, {"attention heads": heads}, diffusion=self.rules(config))
 
-    def rules(self, config: Config) -> MediaRules:
+    def rules(self, config: Config) -> DiffusionRules:
         scale, needs_image = self.compression(config), config["in_channels"] > config["out_channels"]
         native = Shape(config["sample_frames"], config["sample_height"] * scale, config["sample_width"] * scale)
         bounds = (native.width, native.height) if config["patch_size_t"] else None
         if config["patch_size_t"] and native.height * native.width > 768 * 1360:
             native = Shape(81, 768, 1360)  # Here the config gives only the bounds of the rotary table.
-        return MediaRules(
+        return DiffusionRules(
             native=native,
             fps=16 if config["patch_size_t"] else 8,
             guidance_scale=6.0,

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import ClassVar
 
 from xbackend.errors import InputError
+from xbackend.spec.diffusion import SCHEDULER, VAE, DiffusionRules, Shape, TextEncoder
 from xbackend.spec.family import Config, ModelSizes
-from xbackend.spec.media import SCHEDULER, VAE, MediaRules, Shape, TextEncoder
 
 from ..diffusers_spec import (
     ANY_SIZE,
@@ -76,11 +76,11 @@ class FluxSpec(DiffusersSpec):
     def sizes(self, config: Config) -> ModelSizes:
         heads, layers = config["num_attention_heads"], config["num_layers"] + config["num_single_layers"]
         width = heads * config["attention_head_dim"]
-        return ModelSizes(layers, width, {"attention heads": heads}, media=self.rules(config))
+        return ModelSizes(layers, width, {"attention heads": heads}, diffusion=self.rules(config))
 
-    def rules(self, config: Config) -> MediaRules:
+    def rules(self, config: Config) -> DiffusionRules:
         is_dev = config["guidance_embeds"]
-        return MediaRules(
+        return DiffusionRules(
             native=Shape(1, 1024, 1024),
             fps=1,
             guidance_scale=3.5 if is_dev else 1.0,

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import ClassVar
 
 from xbackend.errors import InputError
+from xbackend.spec.diffusion import SCHEDULER, VAE, DiffusionRules, Shape, TextEncoder
 from xbackend.spec.family import Config, ModelSizes
-from xbackend.spec.media import SCHEDULER, VAE, MediaRules, Shape, TextEncoder
 
 from ..diffusers_spec import (
     FLOW_KEYS,
@@ -89,11 +89,13 @@ class HiDreamSpec(DiffusersSpec):
             "feed-forward units": _feed_forward_units(4 * width),
             "shared feed-forward units": _feed_forward_units(2 * width),
         }
-        return ModelSizes(config["num_layers"] + config["num_single_layers"], width, split, media=self.rules(config))
+        return ModelSizes(
+            config["num_layers"] + config["num_single_layers"], width, split, diffusion=self.rules(config)
+        )
 
-    def rules(self, config: Config) -> MediaRules:
+    def rules(self, config: Config) -> DiffusionRules:
         scale, (t5, llama) = self.compression(config), config["caption_channels"]
-        return MediaRules(
+        return DiffusionRules(
             native=Shape(1, *(side * scale for side in config["max_resolution"])),
             fps=1,
             guidance_scale=5.0,

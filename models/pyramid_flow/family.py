@@ -16,11 +16,11 @@ from diffusers import FluxTransformer2DModel
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from xbackend.attention import attend_in_time
 from xbackend.data.samples import Sample
 from xbackend.diffusion.family import Generation, Predict
 from xbackend.diffusion.noise import Draws
 from xbackend.family import Batch, Initial, Kernels, Unit
+from xbackend.kernels.attention import attend_in_time
 
 from ..captions import clip_pooled, states_without_padding
 from ..diffusers_family import AttentionThrough, DiffusersFamily

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from xbackend.attention import Run
 from xbackend.family import Batch
+from xbackend.kernels.attention import Run
 
 from ..patches import patches_of
 

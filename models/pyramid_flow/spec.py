@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from xbackend.errors import InputError
+from xbackend.spec.diffusion import TRANSFORMER, VAE, DiffusionRules, Shape
 from xbackend.spec.family import Config
-from xbackend.spec.media import TRANSFORMER, VAE, MediaRules, Shape
 
 from ..flux.spec import FluxSpec, toy_transformer
 
@@ -50,7 +50,7 @@ def history_levels(stage: int, frames: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class PyramidRules(MediaRules):
+class PyramidRules(DiffusionRules):
     def tokens(self, shape: Shape) -> int:
         """Of the longest sequence: the last frame at the last stage, with its history."""
         sizes = level_sizes(shape.height // self.compression, shape.width // self.compression)
@@ -94,7 +94,7 @@ class PyramidFlowSpec(FluxSpec):
                 raise InputError(f"the VAE's {key} is {config[VAE][key]!r}, but only {published!r} is supported.")
         return config
 
-    def rules(self, config: Config) -> MediaRules:
+    def rules(self, config: Config) -> DiffusionRules:
         return PyramidRules(
             native=Shape(121, 768, 1280),
             fps=24,

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from xbackend.errors import InputError
+from xbackend.spec.diffusion import SCHEDULER, VAE, DiffusionRules, Shape, TextEncoder
 from xbackend.spec.family import Config, ModelSizes
-from xbackend.spec.media import SCHEDULER, VAE, MediaRules, Shape, TextEncoder
 
 from ..diffusers_spec import ANY_SIZE, FLOW_KEYS, DiffusersSpec, toy_t5
 
@@ -85,10 +85,10 @@ class WanSpec(DiffusersSpec):
     def sizes(self, config: Config) -> ModelSizes:
         split = {"attention heads": config["num_attention_heads"], "feed-forward units": config["ffn_dim"]}
         width = config["num_attention_heads"] * config["attention_head_dim"]
-        return ModelSizes(config["num_layers"], width, split, media=self.rules(config))
+        return ModelSizes(config["num_layers"], width, split, diffusion=self.rules(config))
 
-    def rules(self, config: Config) -> MediaRules:
-        return MediaRules(
+    def rules(self, config: Config) -> DiffusionRules:
+        return DiffusionRules(
             native=Shape(81, 480, 832),
             fps=16,
             guidance_scale=5.0,

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-from xbackend.backends.ascend.stand_in import library, operators
+from xbackend.backends.ascend.emulator import library, operators
 
 import xbackend
 from tests.backends.test_runtime import load, spelled_out_attention
@@ -92,7 +92,7 @@ def test_a_llama_uses_each_kernel_in_every_layer_unless_told_not_to(fused, fault
     assert json.loads(Path("calls.json").read_text()) == (expected if fused else {})
 
 
-def _profile(placement, platform):
+def _profile(rank_info, platform):
     with xbackend.open_backend(platform, emulate=platform != "cpu") as backend, backend.profile("trace"):
         torch.ones(4, 4) @ torch.ones(4, 4)
 

@@ -81,9 +81,9 @@ def test_products_by_onednn_are_as_exact_as_fp32_and_only_where_asked_for():
     assert max(errors) < 1e-6 and calls == 5
 
 
-def _collectives(placement):
+def _collectives(rank_info):
     with backend_spec("cpu").load(Intents()) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
         all_gather, reduce_scatter = backend.own_collectives
         for group in (None, dist.new_subgroups_by_enumeration([[0, 2, 3], [1]])[0]):
             ranks, rank = dist.get_world_size(group), dist.get_rank(group)

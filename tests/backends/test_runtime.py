@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from xbackend.backends.emulation import CudaStandIn
+from xbackend.backends.emulation import CudaEmulator
 
 import xbackend
 from tests.harness import spawn
-from xbackend.launch.ranks import Placement
+from xbackend.ranks import RankInfo
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 
@@ -26,9 +26,9 @@ def load(platform, **intents):
     return backend_spec(platform).load(Intents(**intents), emulate=platform != "cpu")
 
 
-def _collectives(placement, platform):
+def _collectives(rank_info, platform):
     with load(platform) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
 
         def own():
             return backend.to_device(torch.tensor([[1.0, 2.0], [3.0, 4.0]]) * (backend.rank + 1)).t()
@@ -83,7 +83,7 @@ def test_recompute_keeps_less_and_gives_the_same_gradients(platform, mode):
     assert torch.equal(gradient, expected)
 
 
-def _switches(placement, platform, tf32):
+def _switches(rank_info, platform, tf32):
     with xbackend.open_backend(platform, emulate=True, tf32=tf32, deterministic=True, timeout_seconds=60) as backend:
         switches = [torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32]
         if platform == "ascend":
@@ -100,20 +100,20 @@ def test_intents_that_are_calls_reach_the_device(tf32, is_reduced):
 
 
 def test_the_cuda_stand_in_has_only_names_that_torch_has():
-    assert {name for name in dir(CudaStandIn()) if not name.startswith("_")} <= set(dir(torch.cuda))
+    assert {name for name in dir(CudaEmulator()) if not name.startswith("_")} <= set(dir(torch.cuda))
 
 
 @pytest.mark.parametrize(("devices", "message"), [("1,0", "ascending order"), ("0,99", "gives only 1 devices")])
 def test_ascend_explains_a_device_list_that_cann_would_drop_silently(devices, message):
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = devices
     with pytest.raises(xbackend.InputError, match=message):
-        load("ascend").start(Placement())
+        load("ascend").start(RankInfo())
 
 
 def test_a_worker_without_a_device_is_refused():
     os.environ["CUDA_VISIBLE_DEVICES"] = "4,5"
     with pytest.raises(xbackend.InputError, match="only 2 are visible"):
-        load("cuda").start(Placement(2, 3, 2, 3))
+        load("cuda").start(RankInfo(2, 3, 2, 3))
 
 
 @without_gpu

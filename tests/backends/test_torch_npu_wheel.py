@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from xbackend.backends.ascend.stand_in.library import stand_in
+from xbackend.backends.ascend.emulator.library import stand_in
 
 ROOT = Path(__file__).parents[2]
 WHEELS = sorted(Path(os.environ.get("TORCH_NPU_WHEELS", ROOT / ".wheels")).glob("torch_npu-*.whl"))

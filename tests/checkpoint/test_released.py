@@ -13,14 +13,14 @@ from tests.checkpoint.runs import train
 from tests.data.corpora import write, write_documents
 from tests.dialects.scripts import PIPE
 from tests.jobs import column
-from xbackend.checkpoint.carried import with_carried_settings
-from xbackend.checkpoint.folders import find_checkpoint
 from xbackend.cli.options import load_job
 from xbackend.data.media.plan import prepare_media
 from xbackend.data.tokens import prepare_tokens
 from xbackend.job.file import open_job
 from xbackend.job.model import resolve_model
 from xbackend.messages import collected_notes
+from xbackend.rundir.carried import with_carried_settings
+from xbackend.rundir.checkpoints import find_checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -91,7 +91,7 @@ def has_its_samples(*settings):
     """Whether the resumed job's samples have the digest that the release stored."""
     file, _ = with_carried_settings(open_job("job.toml", ["output.dir=run", *settings]))
     model = resolve_model(file)
-    rules = model.sizes.media
+    rules = model.sizes.diffusion
     data = prepare_media(file, model, rules) if rules else prepare_tokens(file, model)
     return data.digest(file.job, 16) == find_checkpoint(Path("run")).manifest.data
 

@@ -9,10 +9,10 @@ from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
 from tests.harness import wrap
 from tests.jobs import CONFIGS, LORA, column, exhaustive, read_metrics, write_job
 from tests.reference import scattered, stock_model
-from xbackend.checkpoint.manifest import Position
 from xbackend.errors import InputError
+from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.manifest import Position
 from xbackend.training import batches, loop
-from xbackend.training.folder import RunFolder
 
 GPT2 = CONFIGS["gpt2"] | {"vocab_size": 259, "n_layer": 2}
 #: Devices, and settings.

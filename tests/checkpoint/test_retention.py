@@ -15,7 +15,7 @@ from tests.faults.injected import in_update, kill_self
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, write_job
 from xbackend.checkpoint import saving
-from xbackend.checkpoint.retention import surplus_checkpoints
+from xbackend.rundir.retention import surplus_checkpoints
 from xbackend.training.loop import Trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -12,16 +12,18 @@ import pytest
 import torch
 
 from tests.checkpoint.runs import steps_saved, train
+from tests.hardware.test_host_memory import lay_out_cgroups
 from tests.harness import spawn, wrap
 from tests.jobs import column, exhaustive, layout, write_job
-from tests.test_host_memory import lay_out_cgroups
-from xbackend import host_memory
-from xbackend.checkpoint import folders, meeting, saving, tensors
+from xbackend.checkpoint import barrier as meeting
+from xbackend.checkpoint import saving, tensors
 from xbackend.checkpoint.tensors import StoredTensors, write_metadata, write_pieces
 from xbackend.errors import InputError, RunError
+from xbackend.faults.long_work import LongWork
+from xbackend.hardware import host_memory
 from xbackend.pieces import Piece
+from xbackend.rundir import checkpoints as folders
 from xbackend.spec.registry import backend_spec
-from xbackend.training.long_work import LongWork
 from xbackend.training.loop import Trainer
 
 LAST = Path("run/checkpoints/step-00000003")
@@ -112,13 +114,13 @@ def test_a_save_in_the_background_has_the_state_of_its_own_update_and_outlasts_a
     assert (column("loss"), column("grad_norm")) == (column("loss", "unbroken"), column("grad_norm", "unbroken"))
 
 
-def _outlive_a_rank(placement, job, blocking):
+def _outlive_a_rank(rank_info, job, blocking):
     """As under a launcher that ends nobody."""
     meeting._HURRIED_SECONDS = 0.1
     backend = backend_spec("cpu").load(job.backend)
-    backend.start(placement)
+    backend.start(rank_info)
     backend.all_reduce(torch.zeros(1))
-    if placement.rank:
+    if rank_info.rank:
         return None
     held = meeting.Meeting("m", backend, LongWork(backend).run) if blocking else meeting.Meeting("m", backend)
     if not blocking:
@@ -188,8 +190,8 @@ def save_pieces(pieces, folder):
 
 
 def saved_tensor():
-    save_pieces([Piece.whole("w", torch.arange(600.0).view(20, 30))], Path("saved"))
-    return Piece.whole("w", torch.zeros(20, 30))
+    save_pieces([Piece.unsharded("w", torch.arange(600.0).view(20, 30))], Path("saved"))
+    return Piece.unsharded("w", torch.zeros(20, 30))
 
 
 class TestTensors:

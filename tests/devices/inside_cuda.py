@@ -7,8 +7,8 @@ import torch
 from simulated_device import native
 from torch.nn import functional
 
-from xbackend.launch.ranks import Placement
-from xbackend.pinned import host_bytes, host_tensors
+from xbackend.engines.pinned import host_bytes, host_tensors
+from xbackend.ranks import RankInfo
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 
@@ -16,7 +16,7 @@ from xbackend.spec.registry import backend_spec
 @pytest.fixture(scope="module")
 def backend():
     with backend_spec("cuda").load(Intents()) as started:
-        started.start(Placement())
+        started.start(RankInfo())
         yield started
 
 

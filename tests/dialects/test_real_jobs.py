@@ -16,7 +16,7 @@ from tests.data.test_indexed import write_with_megatron
 from tests.dialects.scripts import ZERO, as_lines
 from tests.diffusion.pipelines import stock_pipeline, write_media_job
 from tests.jobs import column, exhaustive
-from xbackend.spec.media import RANDOM
+from xbackend.spec.diffusion import RANDOM
 from xbackend.spec.registry import family_spec
 
 FOLDER = Path(os.environ.get("REAL_JOBS", Path(__file__).parents[3] / "shared/jobs")).absolute()

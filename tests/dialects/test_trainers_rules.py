@@ -21,7 +21,7 @@ from xbackend.dialects.common import rules_of
 from xbackend.dialects.opening import implied_keys, import_with
 from xbackend.engines.optimizers.library import optimizer_class
 from xbackend.job.lora import resolve_lora
-from xbackend.training.lora import LoraFamily
+from xbackend.modeling.lora import LoraFamily
 from xbackend.training.schedule import learning_rate, with_decay_in_steps
 
 WAN = PIPE.replace("'flux'", "'wan'").replace("diffusers_path = 'model'", "ckpt_path = 'wan2.1-t2v-1.3b'")

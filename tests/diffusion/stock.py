@@ -10,10 +10,10 @@ import diffusers.training_utils
 import torch
 
 from tests.diffusion.pyramid import pyramid_loss
-from xbackend.attention import attend_in_time
 from xbackend.data.samples import Sample
 from xbackend.diffusion.noise import Draws
 from xbackend.family import Kernels
+from xbackend.kernels.attention import attend_in_time
 
 CHANNELS, WORDS = 4, 5
 _COGVIDEOX = {

@@ -12,15 +12,15 @@ from safetensors.torch import load_file
 
 from tests.diffusion.pipelines import load_pipeline, write_media_job
 from tests.diffusion.stock import WORDS
-from xbackend import host_memory
 from xbackend.cli.options import load_job
 from xbackend.data.media.plan import prepare_media
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.encode import encode_missing
 from xbackend.diffusion.generate import write_sample
 from xbackend.errors import InputError
+from xbackend.hardware import host_memory
 from xbackend.job.model import resolve_model
-from xbackend.spec.media import MediaSpec
+from xbackend.spec.diffusion import DiffusionSpec
 from xbackend.spec.registry import backend_spec, family_spec
 
 #: Wider than a tile of Wan's VAE.
@@ -158,7 +158,7 @@ def test_wans_captions_are_cleaned_with_ftfy(pipelines, monkeypatch, written, cl
 def test_embeddings_that_were_cached_before_captions_were_cleaned_are_not_reused(pipelines, monkeypatch):
     write_job(pipelines, caption="a\uff0cb")
     with monkeypatch.context() as patch:
-        patch.setattr(type(family_spec("wan")), "caption_version", MediaSpec.caption_version)
+        patch.setattr(type(family_spec("wan")), "caption_version", DiffusionSpec.caption_version)
         patch.setattr("ftfy.fix_text", str)
         (stale,) = encode()[1]
     (fresh,) = encode()[1]

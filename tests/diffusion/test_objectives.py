@@ -15,10 +15,10 @@ from tests.diffusion.stock import KERNELS, TRANSFORMERS, Latents, diffusion_loss
 from tests.harness import load_family
 from tests.reference import scattered, stock_model
 from xbackend.diffusion.noise import Draws, noise_level
+from xbackend.job.diffusion_tables import Diffusion
 from xbackend.job.lora import LoraSettings
-from xbackend.job.media_tables import Diffusion
+from xbackend.modeling.lora import LoraFamily
 from xbackend.spec.registry import family_spec
-from xbackend.training.lora import LoraFamily
 
 
 def through_units(family, model, samples):

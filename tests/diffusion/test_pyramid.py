@@ -22,7 +22,7 @@ from tests.harness import load_family
 from tests.jobs import column, layout, read_metrics
 from tests.reference import scattered
 from xbackend.diffusion.family import Generation
-from xbackend.spec.media import RANDOM, Shape
+from xbackend.spec.diffusion import RANDOM, Shape
 from xbackend.training.batches import micro_batches
 
 TOY = SPEC.toy({}, layers=2, heads=2)

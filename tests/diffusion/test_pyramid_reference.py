@@ -17,7 +17,7 @@ from xbackend.models.pyramid_flow.vae import CausalVideoVAE
 from tests.checkpoint.runs import train
 from tests.diffusion.pipelines import write_media_job
 from tests.diffusion.stock import KERNELS
-from xbackend.spec.media import RANDOM
+from xbackend.spec.diffusion import RANDOM
 
 FOLDER = Path(os.environ.get("PYRAMID_FLOW_REFERENCE", Path(__file__).parents[3] / "shared/reference/pyramid-flow"))
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="PYRAMID_FLOW_REFERENCE names no folder")

@@ -32,7 +32,7 @@ def run_code(code):
     return spawn(1, _execute, code)[0]
 
 
-def _execute(placement, code):
+def _execute(rank_info, code):
     exec(code, {"__name__": "__main__"})
     return 0, ""
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.docs.pages import PAGES, ROOT, XB, anchors, blocks, lines, links, spans
+from xbackend.hardware.table import named_hardware
 from xbackend.job.file import parse_job
 from xbackend.job.problems import known_keys
 from xbackend.job.schema import Job
-from xbackend.planner.hardware import named_hardware
 
 KEYS = known_keys(Job)
 #: Flags that a page gives alone, and that belong to another program.

@@ -31,7 +31,7 @@ def install(name, version, module=None, code="", entry_points=""):
 
 def test_a_sound_machine_passes_every_check(xb, monkeypatch):
     monkeypatch.setattr(installs, "_import_failure", lambda: None)
-    monkeypatch.setattr(training, "ENGINES", ["mesh"])  # tests/devices has every engine.
+    monkeypatch.setattr(training, "engine_names", lambda: ["mesh"])  # tests/devices has every engine.
     result = xb("doctor", "--platform", "ascend", "--emulate", "--json")
     checks = {check["subject"]: check for check in json.loads(result.out)["checks"]}
     assert (result.status, {check["status"] for check in checks.values()}) == (0, {"ok"})
@@ -50,9 +50,9 @@ def test_it_does_not_vouch_for_a_machine_on_which_training_fails(xb, monkeypatch
     assert "built for another Python" in result.out
 
 
-def _with_faults(placement):
+def _with_faults(rank_info):
     collectives._TIMED_BYTES = 1 << 20
-    if placement.rank == 1:
+    if rank_info.rank == 1:
         wrap(
             kernels,
             "attention",
@@ -60,7 +60,7 @@ def _with_faults(placement):
         )
         kernels.swiglu = lambda *_: 1 / 0
         wrap(torch.distributed, "broadcast", lambda broadcast, tensor, source: broadcast(tensor.clone(), source))
-    return try_device(placement, "ascend", True, Intents())
+    return try_device(rank_info, "ascend", True, Intents())
 
 
 def test_a_wrong_kernel_or_collective_on_any_rank_is_named():

@@ -34,8 +34,8 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-def _record_update(placement, job, model):
-    with started(placement, job, model) as (family, _, engine):
+def _record_update(rank_info, job, model):
+    with started(rank_info, job, model) as (family, _, engine):
         batches = micro_batches(job, family, samples_for(model), engine.dp_rank, 1)
         with Recorder() as backward:
             engine.backward(batches)
@@ -73,8 +73,8 @@ def test_recompute_redoes_what_it_says_on_each_stage(memory, redone_blocks, redo
     assert attentions == list(blocks + redone_attentions)
 
 
-def _record_start(placement, job, config, weights):
-    with Recorder() as recorder, started(placement, job, config, weights) as (_, _, engine):
+def _record_start(rank_info, job, config, weights):
+    with Recorder() as recorder, started(rank_info, job, config, weights) as (_, _, engine):
         held = sum(held.tensor.numel() for held in engine.layout.held.values())
         owned = sum(piece.view.numel() for piece in engine.pieces("weight"))
     made = sum(math.prod(shape) for name, shape in recorder.sizes if name in ("zeros", "empty", "clone", "_to_copy"))
@@ -102,7 +102,7 @@ def test_gradient_reduce_and_parameter_gather_overlap_with_compute():
     assert spawn(2, _overlapped_collectives, plain)[0] == {}
 
 
-def _overlapped_collectives(placement, job):
+def _overlapped_collectives(rank_info, job):
     """The bucket collectives of the second update that start between its first and last matrix product."""
     from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as Buckets
 
@@ -115,7 +115,7 @@ def _overlapped_collectives(placement, job):
     wrap(Buckets, "start_grad_sync", spy)
     wrap(Buckets, "start_param_sync", spy)
     recorder = Recorder()
-    with started(placement, job, "llama") as (family, _, engine):
+    with started(rank_info, job, "llama") as (family, _, engine):
         for step in (1, 2):
             started_at.clear()
             with Recorder() as recorder:

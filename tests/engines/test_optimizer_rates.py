@@ -4,7 +4,7 @@ import pytest
 import pytorch_optimizer
 import torch
 
-from xbackend.engines.optimizers.whole import WholeOptimizer, try_optimizer
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, try_optimizer
 from xbackend.job.schema import Job
 
 
@@ -30,7 +30,7 @@ def trained(make_optimizer, rates):
 )
 def test_adafactor_follows_the_rate_unless_it_is_asked_for_its_own_steps(options, stock_options):
     rates = [0.001, 0.02, 0.01]
-    ours = trained(lambda weight: WholeOptimizer({"w": weight}, job_with("adafactor", options=options)), rates)
+    ours = trained(lambda weight: UnshardedOptimizer({"w": weight}, job_with("adafactor", options=options)), rates)
     torch.testing.assert_close(
         ours, trained(lambda weight: pytorch_optimizer.AdaFactor([weight], **stock_options), rates)
     )
@@ -38,7 +38,7 @@ def test_adafactor_follows_the_rate_unless_it_is_asked_for_its_own_steps(options
 
 @pytest.mark.parametrize("name", ["asgd", "ftrl", "gravity"])
 def test_an_optimizer_that_divides_by_the_rate_passes_over_a_rate_of_zero(name):
-    ours = trained(lambda weight: WholeOptimizer({"w": weight}, job_with(name)), [0.0, 0.01, 0.01])
+    ours = trained(lambda weight: UnshardedOptimizer({"w": weight}, job_with(name)), [0.0, 0.01, 0.01])
     stock = pytorch_optimizer.load_optimizer(name)
     torch.testing.assert_close(ours, trained(lambda weight: stock([weight], lr=0.01), [0.01, 0.01]))
 

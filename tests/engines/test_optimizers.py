@@ -15,7 +15,7 @@ from tests.checkpoint.runs import assert_identical, stored, train
 from tests.harness import run_trace
 from tests.jobs import GLOBAL_BATCH, LORA, OPTIMIZER, column, layout, write_job
 from tests.reference import assert_gradients, samples_for
-from xbackend.engines.optimizers.whole import WholeOptimizer, try_optimizer
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, try_optimizer
 from xbackend.errors import InputError
 
 STOCK = {"adamw_optimi": optimi.AdamW, "adamw8bit": AdamW8bit, "prodigy": pytorch_optimizer.Prodigy}
@@ -58,7 +58,7 @@ def test_kahan_summation_keeps_updates_that_bf16_would_round_away(name, keeps_up
     settings = {"name": name, "lr": 1e-3, "weight_decay": 0.0}
     job = layout(engine="mesh", zero=0, precision="bf16", optimizer=settings)
     weight, exact = torch.ones(64, 64, dtype=torch.bfloat16), torch.ones(64, 64)
-    ours = WholeOptimizer({"weight": weight}, job.with_values(train={"master_weights": False}))
+    ours = UnshardedOptimizer({"weight": weight}, job.with_values(train={"master_weights": False}))
     stock = torch.optim.AdamW([exact], 1e-3, OPTIMIZER["betas"], OPTIMIZER["eps"], weight_decay=0.0)
     for _ in range(100):
         weight.grad, exact.grad = torch.ones_like(weight), torch.ones_like(exact)

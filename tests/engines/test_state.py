@@ -21,8 +21,8 @@ OTHERS = [
 ]
 
 
-def _overflow_then_update(placement, job):
-    with started(placement, job, "gpt2") as (family, _, engine):
+def _overflow_then_update(rank_info, job):
+    with started(rank_info, job, "gpt2") as (family, _, engine):
         batches, results = micro_batches(job, family, samples_for("gpt2"), engine.dp_rank, 1), []
         for scale in (1024, 2.0**40, 1024):
             engine.loss_scale = LossScale(scale)
@@ -48,9 +48,9 @@ def test_random_weights_are_the_same_under_every_engine():
         assert all(np.array_equal(other.weights[0][name], weight) for name, weight in first.weights[0].items())
 
 
-def _owned(placement, job):
+def _owned(rank_info, job):
     cpp_extension.load = lambda *args, **kwargs: pytest.fail("it compiles an operator")
-    with started(placement, job, "llama") as (_, _, engine):
+    with started(rank_info, job, "llama") as (_, _, engine):
         return [sum(piece.view.numel() for piece in engine.pieces(kind)) for kind in ("weight", "exp_avg")]
 
 

@@ -32,8 +32,8 @@ def test_training_is_the_stock_models_on_the_stored_weights(pretrained, model, o
     assert {name for name in rounded if "caption_projection" not in name} == expected
 
 
-def most_blocks_present(placement, job):
-    with started(placement, job, "llama") as (family, _, engine):
+def most_blocks_present(rank_info, job):
+    with started(rank_info, job, "llama") as (family, _, engine):
         stored = [held for held in engine.layout.held.values() if held.stored is not None]
         assert {held.stored.dtype for held in stored} == {torch.float8_e4m3fn}
         counts = []

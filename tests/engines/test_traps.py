@@ -128,10 +128,10 @@ def test_tp_ranks_drop_the_same_shared_activations(pretrained):
         run_trace(job, "gpt2-dropout", samples, pretrained("gpt2"), fault=dropout_drifts_between_tp_ranks)
 
 
-def _masks(placement, job):
+def _masks(rank_info, job):
     """What each rank's generator would draw in attention, and in the dropout after it, per micro-batch."""
     draws = {"attention": [], "residual": []}
-    with started(placement, job, "gpt2-dropout") as (gpt2, backend, megatron):
+    with started(rank_info, job, "gpt2-dropout") as (gpt2, backend, megatron):
         wrap(backend, "attention", lambda f, *a, **k: (draws["attention"].append(torch.rand(1).item()), f(*a, **k))[1])
         block = megatron.layout.model.transformer.h[0]
         block.attn.resid_dropout.register_forward_pre_hook(lambda *_: draws["residual"].append(torch.rand(1).item()))
@@ -161,9 +161,9 @@ def test_recompute_repeats_the_dropout_masks(pretrained, mode):
     assert all(np.array_equal(grad, redone.grads[-1][name]) for name, grad in kept.grads[-1].items())
 
 
-def _after_an_update(placement, job):
+def _after_an_update(rank_info, job):
     cuda = dict(vars(torch.cuda))
-    with started(placement, job, "llama") as (llama, _, megatron):
+    with started(rank_info, job, "llama") as (llama, _, megatron):
         megatron.backward(micro_batches(job, llama, samples_for("llama"), megatron.dp_rank, 1))
         megatron.step(1e-3)
         names = {held.tensor.type() for held in megatron.layout.held.values()}
@@ -175,8 +175,8 @@ def test_torch_is_left_unpatched_and_nothing_is_compiled():
     assert spawn(2, _after_an_update, layout(tp=2)) == [({"torch.FloatTensor"}, [], {})] * 2
 
 
-def _strided_gradient(placement):
-    with started(placement, layout(tp=2), "toy") as (_, _, megatron):
+def _strided_gradient(rank_info):
+    with started(rank_info, layout(tp=2), "toy") as (_, _, megatron):
         x = torch.ones(2, 3, requires_grad=True)
         megatron.layout._split.sum_gradient(x).backward(torch.arange(6.0).view(3, 2).t())
     return x.grad.tolist()

@@ -18,9 +18,10 @@ from tests.harness import wrap
 from tests.jobs import exhaustive, write_job
 from xbackend.checkpoint import saving
 from xbackend.engines.base import Engine
-from xbackend.faults import watch
-from xbackend.launch.ranks import Placement
-from xbackend.training import aftermath, run, samples
+from xbackend.faults import watchdog as watch
+from xbackend.ranks import RankInfo
+from xbackend.training import post_step as aftermath
+from xbackend.training import run, samples
 
 TIMEOUT = 4
 PLACES = {
@@ -110,7 +111,7 @@ from xbackend.spec.registry import backend_spec
 
 
 def work(placement, platform):
-    from xbackend.training.long_work import LongWork
+    from xbackend.faults.long_work import LongWork
 
     with backend_spec(platform).load(Intents(timeout_seconds=30)) as backend:
         backend.start(placement)
@@ -163,7 +164,7 @@ def test_a_rank_that_freezes_in_long_work_is_found(xb, place, action, every_step
 
 def test_a_roll_call_that_ends_after_the_work_makes_no_stall_of_a_slow_start(tmp_path):
     stalls = []
-    with watch.Watch(tmp_path, Placement(0, 1, 0, 1, ""), 0.2, stalls.append) as watchdog:
+    with watch.Watch(tmp_path, RankInfo(0, 1, 0, 1, ""), 0.2, stalls.append) as watchdog:
         with watchdog.long_work():
             pass
         watchdog.is_awaited = True

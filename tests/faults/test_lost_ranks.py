@@ -15,9 +15,9 @@ from tests.checkpoint.runs import steps_saved, train
 from tests.faults.injected import assert_same_run, events, history, in_update, kill_self, worker_ids
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, write_job
-from xbackend.faults import watch
+from xbackend.faults import watchdog as watch
 from xbackend.faults.diagnosis import diagnose, silenced_first
-from xbackend.faults.pulse import Pulse, is_writable
+from xbackend.faults.heartbeat import Heartbeat, is_writable
 from xbackend.launch import supervisor
 from xbackend.training import loop
 
@@ -97,12 +97,12 @@ def test_a_stall_in_reading_data_shows_the_readers_stack(xb):
 
 
 def slow_but_moving():
-    """With pulses that stop being written, as on a disk that has no room for them."""
-    wrap(watch, "write_pulse", lambda write, folder, pulse: pulse.step > 1 or write(folder, pulse))
+    """With heartbeats that stop being written, as on a disk that has no room for them."""
+    wrap(watch, "write_heartbeat", lambda write, folder, heartbeat: heartbeat.step > 1 or write(folder, heartbeat))
     wrap(loop.Trainer, "_update", lambda update, *given: time.sleep(0.5) or update(*given))
 
 
-def test_slow_updates_are_no_stall_even_where_no_pulse_can_be_written(xb, monkeypatch):
+def test_slow_updates_are_no_stall_even_where_no_heartbeat_can_be_written(xb, monkeypatch):
     monkeypatch.setattr(supervisor, "is_writable", lambda folder: is_writable(folder / "absent"))
     write_job(train={"steps": 8}, backend={"timeout_seconds": 3})
     train(xb, fault=slow_but_moving)
@@ -110,14 +110,16 @@ def test_slow_updates_are_no_stall_even_where_no_pulse_can_be_written(xb, monkey
 
 
 def test_once_all_are_gone_the_first_to_fall_silent_is_named():
-    pulses = {rank: Pulse(rank, "node", rank, 1, 7 - (rank == 2), True, f"stack {rank}", True) for rank in range(4)}
-    text = silenced_first(pulses, {0: 130.0, 1: 130.5, 2: 100.0, 3: 129.0})
+    heartbeats = {
+        rank: Heartbeat(rank, "node", rank, 1, 7 - (rank == 2), True, f"stack {rank}", True) for rank in range(4)
+    }
+    text = silenced_first(heartbeats, {0: 130.0, 1: 130.5, 2: 100.0, 3: 129.0})
     assert text.startswith("rank 2 fell silent") and "That was after update 7" in text and text.endswith("stack 2")
 
 
 def test_where_all_wait_nobody_is_blamed_and_each_stack_stands_once():
-    before = {rank: Pulse(rank, "node", 100 + rank, 1, 7, True, f"stack {rank == 5}", True) for rank in range(64)}
-    text = diagnose(before, {rank: replace(pulse, count=2) for rank, pulse in before.items()}, "a timeout")
+    before = {rank: Heartbeat(rank, "node", 100 + rank, 1, 7, True, f"stack {rank == 5}", True) for rank in range(64)}
+    text = diagnose(before, {rank: replace(heartbeat, count=2) for rank, heartbeat in before.items()}, "a timeout")
     assert "suspect the network" in text and "and 54 more" in text
     assert re.findall("stack .*", text) == ["stack True", "stack False"]
 

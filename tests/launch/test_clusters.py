@@ -15,7 +15,7 @@ from tests.faults.injected import events
 from tests.jobs import column, exhaustive, write_job
 from tests.launch.nodes import nodes, slurm
 from tests.launch.scripts import finish, render, start, survivors
-from xbackend.spec.engine import ENGINES
+from xbackend.job.engine_spec import engine_names
 
 pytestmark = [pytest.mark.launchers, pytest.mark.timeout(600)]
 ROOT = Path(__file__).parents[2]
@@ -76,7 +76,7 @@ def slurm_steps():
 
 def support_table():
     """Each launcher with each platform and each engine. `-m 'launchers and exhaustive'` has the rest of the product."""
-    cells = itertools.product(*map(enumerate, (LAUNCHERS, ("ascend", "cuda", "cpu"), ENGINES)))
+    cells = itertools.product(*map(enumerate, (LAUNCHERS, ("ascend", "cuda", "cpu"), engine_names())))
     for (first, launcher), (second, platform), (third, engine) in cells:
         yield (launcher, platform, engine) if (first + second) % 3 == third else exhaustive(launcher, platform, engine)
 

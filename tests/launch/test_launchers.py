@@ -11,7 +11,7 @@ from tests.checkpoint.runs import steps_saved
 from tests.faults.injected import history
 from tests.jobs import CONFIGS, column, exhaustive, write_job
 from tests.launch.scripts import TOOLS, finish, render, start, survivors, wait_for_training
-from xbackend.faults.pulse import read_pulses
+from xbackend.faults.heartbeat import read_heartbeats
 
 MSRUN_TOOLS = Path(__file__).parents[2] / ".venv-launchers/bin"
 CASES = [
@@ -101,7 +101,7 @@ def test_under_a_launcher_running_out_of_memory_ends_with_advice(xb):
 def test_the_script_names_a_rank_that_no_other_has_outlived(xb):
     render(xb, write_job(train={"steps": 10**6}), "--platform", "cpu")
     wait_for_training(script := start())
-    os.kill(read_pulses(Path("run/ranks"))[0].pid, signal.SIGKILL)
+    os.kill(read_heartbeats(Path("run/ranks"))[0].pid, signal.SIGKILL)
     status, output = finish(script)
     assert (status, "rank 0 fell silent" in output, history()[-1][0]) == (1, True, "failure"), output
 

@@ -8,15 +8,15 @@ import pytest
 
 from tests.harness import spawn
 from xbackend.errors import InputError, RunError
-from xbackend.launch.ranks import Placement, is_bystander, launcher_placement
 from xbackend.launch.workers import run_workers
+from xbackend.ranks import RankInfo, is_bystander, launcher_rank_info
 
 
-def _fail(placement, how):
-    Path(f"pid{placement.rank}").write_text(str(os.getpid()))
-    while len(list(Path().glob("pid*"))) < placement.world_size:
+def _fail(rank_info, how):
+    Path(f"pid{rank_info.rank}").write_text(str(os.getpid()))
+    while len(list(Path().glob("pid*"))) < rank_info.world_size:
         time.sleep(0.01)
-    if placement.rank != 1:
+    if rank_info.rank != 1:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         time.sleep(100)
     if how == "killed":
@@ -33,7 +33,7 @@ def test_a_failing_worker_is_named_and_ends_the_others(how, message):
     assert not any(psutil.pid_exists(int(file.read_text())) for file in Path().glob("pid*"))
 
 
-def _sleep(placement):
+def _sleep(rank_info):
     time.sleep(100)
 
 
@@ -42,7 +42,7 @@ def test_a_timeout_ends_the_workers():
         run_workers(1, f"{__name__}:_sleep", timeout=0.2)
 
 
-def _variable(placement):
+def _variable(rank_info):
     return os.environ.get("LATE")
 
 
@@ -53,12 +53,12 @@ def test_workers_see_the_environment_as_it_is_now():
 
 def test_launchers_variables_become_a_placement():
     torchrun = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
-    assert launcher_placement(torchrun | {"MASTER_ADDR": "head", "MASTER_PORT": "1"}) == Placement(5, 8, 1, 4, "env://")
+    assert launcher_rank_info(torchrun | {"MASTER_ADDR": "head", "MASTER_PORT": "1"}) == RankInfo(5, 8, 1, 4, "env://")
     msrun = {"MS_ROLE": "MS_WORKER", "RANK_ID": "1", "MS_WORKER_NUM": "2", "DEVICE_ID": "1"}
     msrun |= {"MS_SCHED_HOST": "head", "MS_SCHED_PORT": "8118"}
-    assert launcher_placement(msrun) == Placement(1, 2, 1, 1, "tcp://head:8118")
-    assert launcher_placement(msrun | {"MS_SCHED_HOST": "127.0.0.1"}).local_size == 2
+    assert launcher_rank_info(msrun) == RankInfo(1, 2, 1, 1, "tcp://head:8118")
+    assert launcher_rank_info(msrun | {"MS_SCHED_HOST": "127.0.0.1"}).local_size == 2
     assert (is_bystander(msrun), is_bystander(msrun | {"MS_ROLE": "MS_SCHED"})) == (False, True)
-    assert launcher_placement({"RANK": "0", "WORLD_SIZE": "2"}) is None
+    assert launcher_rank_info({"RANK": "0", "WORLD_SIZE": "2"}) is None
     with pytest.raises(InputError, match="MASTER_PORT is not set"):
-        launcher_placement(torchrun)
+        launcher_rank_info(torchrun)

@@ -12,10 +12,10 @@ from tests.reference import mean_loss, samples_for, scattered, stock_model
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError
 from xbackend.family import Kernels
+from xbackend.modeling.weights import fill_random
 from xbackend.pieces import Piece
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec, family_spec
-from xbackend.training.weights import fill_random
 
 MODEL_TYPES = [(spec, model_type) for spec in map(family_spec, ("gpt2", "llama")) for model_type in spec.model_types]
 

@@ -12,8 +12,8 @@ from tests.backends.test_runtime import load
 from tests.harness import load_family, spawn, wrap
 from tests.jobs import layout
 from tests.reference import samples_for
-from xbackend.engines.layout import Place, RankLayout
-from xbackend.engines.stage import Work
+from xbackend.engines.layout import MeshCoordinates, RankLayout
+from xbackend.engines.stage import QueuedBatch
 from xbackend.errors import RunError
 from xbackend.training.batches import micro_batches
 
@@ -23,7 +23,7 @@ _REGISTER = getattr(backend_registration, "_setup_privateuseone_for_python_backe
 KIND = "npu" if _REGISTER else "lazy"
 
 
-def _step(placement, model, fault=None):
+def _step(rank_info, model, fault=None):
     if _REGISTER:
         _REGISTER(KIND)
     else:
@@ -42,9 +42,9 @@ def _step(placement, model, fault=None):
         FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
         torch.autograd.set_multithreading_enabled(False),
     ):
-        rank = RankLayout(job, family, backend, Place())
+        rank = RankLayout(job, family, backend, MeshCoordinates())
         (stage,) = rank.stages
-        stage.queue([Work(batch, 0, rank.shapes(batch))], 0, rank.loss_factor)
+        stage.queue([QueuedBatch(batch, 0, rank.shapes(batch))], 0, rank.loss_factor)
         stage().backward()
     return {str(held.tensor.grad.device) for held in rank.held.values() if held.trained}
 

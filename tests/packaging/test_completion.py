@@ -72,4 +72,4 @@ def test_completion_loads_no_torch():
     calls = "c.platforms(), c.launchers(), c.hardware_names(), c.assignments('')"
     code = f"import sys, xbackend.cli.app, xbackend.cli.completion as c; assert all([{calls}]); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "xbackend.planner.hardware" in loaded and not {"torch", "transformers"} & {*loaded}
+    assert "xbackend.hardware.table" in loaded and not {"torch", "transformers"} & {*loaded}

@@ -9,7 +9,7 @@ import pytest
 
 from tests.jobs import write_job
 from xbackend.errors import InputError
-from xbackend.extras import require_extra
+from xbackend.libraries.extras import require_extra
 
 _GIT = {"url": "ssh://git@git.example/xb.git", "vcs_info": {"vcs": "git", "commit_id": "1a2b"}}
 

@@ -33,7 +33,7 @@ def plug(monkeypatch):
     """Put a folder of packages on the import path, which workers inherit."""
 
     def forget():
-        for cached in (registry._installed, registry._claims, registry.note_once):
+        for cached in (registry.installed_plugins, registry._claims, registry.note_once):
             cached.cache_clear()
         for name in [name for name in sys.modules if name.startswith(("xb_acme", "xb_other"))]:
             del sys.modules[name]

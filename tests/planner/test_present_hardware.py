@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from xbackend.hardware.table import present_hardware
 from xbackend.job.schema import Job
-from xbackend.planner.hardware import present_hardware
 from xbackend.spec.registry import backend_spec
 
 NVIDIA_SMI = """

@@ -8,8 +8,8 @@ from tests.report.runs import report, start, write_run
 from xbackend.report.layout import AXES, Layout
 
 
-def place(placement, job):
-    with started(placement, job, "llama") as (_, _, engine):
+def place(rank_info, job):
+    with started(rank_info, job, "llama") as (_, _, engine):
         return asdict(engine.layout.place)
 
 

@@ -14,9 +14,9 @@ from xbackend.family import named_tensors
 from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile, parse_job
 from xbackend.job.model import resolve_model
-from xbackend.launch.plan import plan_setup
+from xbackend.modeling.loading import fill_start, load_family
 from xbackend.pieces import Piece
-from xbackend.training.setup import fill_start, load_family
+from xbackend.runplan import plan_setup
 
 TEXT = "sixteen letters!"
 TOKENS = torch.tensor([[*TEXT.encode(), 0]])
@@ -82,7 +82,7 @@ def starting_model(*settings):
     setup = plan_setup(file, resolved, "cpu", False, no_zeros=False)
     family = load_family(setup.model, "fp32")
     model = family.build_plain()
-    fill_start([Piece.whole(name, tensor) for name, tensor in named_tensors(model, family).items()], setup, family)
+    fill_start([Piece.unsharded(name, tensor) for name, tensor in named_tensors(model, family).items()], setup, family)
     return model
 
 

@@ -19,7 +19,7 @@ from xbackend.data.tokens import prepare_tokens
 from xbackend.errors import InputError
 from xbackend.job.lora import read_adapter
 from xbackend.job.model import resolve_model
-from xbackend.training.setup import load_family
+from xbackend.modeling.loading import load_family
 
 
 def job_with_own_tokenizer(**tables):

@@ -20,8 +20,8 @@ MODEL |= {"num_hidden_layers": 2}
 SAMPLE = Sample({key: torch.arange(SEQ_LEN).numpy() for key in ("tokens", "labels")}, seed=0)
 
 
-def _flops(placement, job):
-    with started(placement, job, MODEL) as (family, _, engine):
+def _flops(rank_info, job):
+    with started(rank_info, job, MODEL) as (family, _, engine):
         engine.backward(micro_batches(job, family, [SAMPLE] * GLOBAL_BATCH, engine.dp_rank, 1))
         return float(engine.flops)
 

@@ -25,10 +25,10 @@ from tests.checkpoint.runs import train
 from tests.jobs import column, exhaustive, write_job
 from xbackend.errors import RunError
 from xbackend.job.schema import Job
+from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.metrics import json_lines
 from xbackend.training import tracker_wandb
 from xbackend.training import trackers as module
-from xbackend.training.folder import RunFolder
-from xbackend.training.metrics import json_lines
 from xbackend.training.trackers import trackers
 
 KEY = "k" * 40
@@ -289,7 +289,7 @@ def test_wandb_closes_the_run_of_a_killed_worker_and_leaves_no_process(server):
     worker = """if True:
         import os, pathlib, signal
         from xbackend.job.schema import Job
-        from xbackend.training.folder import RunFolder
+        from xbackend.rundir.folder import RunFolder
         from xbackend.training.tracker_wandb import wandb
         with wandb(Job(), RunFolder(pathlib.Path("run"))) as record:
             record({"step": 1, "loss": 2.5})

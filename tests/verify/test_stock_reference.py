@@ -17,7 +17,7 @@ from tests.harness import run_with_fault, wrap
 from tests.jobs import exhaustive
 from tests.reference import scattered
 from tests.sources.folders import edit_json, edit_tensors, give_another_head, job_on, save_adapter, save_model
-from xbackend.training import setup
+from xbackend.modeling import loading as setup
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

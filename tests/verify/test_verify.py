@@ -194,7 +194,7 @@ def test_a_recorded_trace_of_every_released_format_still_checks(xb):
 @pytest.mark.parametrize("shape", [(300,), (90, 70), (9, 8, 30), (3, 5), ()])
 def test_sketches_of_pieces_add_up_to_the_whole_tensors(shape):
     tensor = torch.randn(shape)
-    whole = Piece.whole("w", tensor)
+    whole = Piece.unsharded("w", tensor)
     assert np.allclose(sum(map(sketch, whole.parts(7))), sketch(whole))
 
 
@@ -205,6 +205,8 @@ def test_a_sketch_keeps_a_tensors_norm_to_about_a_tenth(kind):
     if kind.startswith("one"):
         tensor[1:] = 0
         tensor[0, 1:] *= kind == "one row"
-    ratios = np.array([np.linalg.norm(sketch(Piece.whole(f"w{n}", tensor))) / tensor.norm().item() for n in range(100)])
+    ratios = np.array(
+        [np.linalg.norm(sketch(Piece.unsharded(f"w{n}", tensor))) / tensor.norm().item() for n in range(100)]
+    )
     assert np.sqrt(np.mean((ratios - 1) ** 2)) < 0.1
     assert np.abs(ratios - 1).max() < 0.35

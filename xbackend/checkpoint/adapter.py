@@ -20,9 +20,9 @@ from xbackend.job.adapters import (
     UPSTREAM_NAMES,
 )
 from xbackend.messages import note
+from xbackend.modeling.lora import LoraFamily
+from xbackend.spec.diffusion import DiffusionSpec
 from xbackend.spec.family import Config
-from xbackend.spec.media import MediaSpec
-from xbackend.training.lora import LoraFamily
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBas
         metadata[DIFFUSERS_CONFIG] = json.dumps({prefix + key: value for key, value in stated.items()})
     if form == "comfyui":
         spec = model.resolved.family
-        assert isinstance(spec, MediaSpec)
+        assert isinstance(spec, DiffusionSpec)
         names = {layer: spec.comfyui_name(layer) for layer in names}
         renamed = {name: layer for layer, name in names.items() if not name.endswith(f".{layer}")}
         if renamed:

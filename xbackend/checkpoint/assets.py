@@ -14,15 +14,15 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from xbackend.checkpoint import side_files, special_tokens
-from xbackend.checkpoint.manifest import ASSETS, Checkpoint
 from xbackend.checkpoint.side_files import CONFIG, GENERATION_CONFIG, MODEL_FILES, TOKENIZER_CONFIG, TOKENIZER_FILES
 from xbackend.checkpoint.tokenizer_files import make_read_as, reads_as, save_portable, tokenizer_at, write_json
 from xbackend.data.tokenizer import BYTES, PretrainedTokenizer, stock_byte_tokenizer
 from xbackend.data.tokens import TokenData
 from xbackend.errors import InputError
 from xbackend.job.hub import read_json
-from xbackend.launch.plan import Setup
 from xbackend.messages import note
+from xbackend.rundir.manifest import ASSETS, Checkpoint
+from xbackend.runplan import Setup
 from xbackend.spec.family import without_login
 
 

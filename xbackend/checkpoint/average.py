@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.state import optimizer_files, optimizer_states
 from xbackend.engines.optimizers.groups import parameter_groups
 from xbackend.engines.optimizers.library import arguments, optimizer_class
 from xbackend.job.optimizer import AVERAGING
 from xbackend.job.schema import Optimizer
+from xbackend.rundir.manifest import Checkpoint
 
 
 def needs_averaging(checkpoint: Checkpoint) -> bool:

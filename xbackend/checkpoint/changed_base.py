@@ -4,14 +4,14 @@ from xbackend.checkpoint.side_files import CONFIG, folder_with
 from xbackend.job.components import stored_config
 from xbackend.job.hub import read_json
 from xbackend.job.model import ResolvedModel
+from xbackend.spec.diffusion import TRANSFORMER, DiffusionSpec
 from xbackend.spec.family import Config
-from xbackend.spec.media import TRANSFORMER, MediaSpec
 
 
 def changes_the_base(model: ResolvedModel, overrides: Config) -> bool:
     """Whether the adapter would compute something else on its source than it did in training."""
     spec = model.family
-    if isinstance(spec, MediaSpec):
+    if isinstance(spec, DiffusionSpec):
         overrides = {key: value for key, value in overrides.items() if key not in spec.components}
     if not overrides or not model.pretrained:
         return False
@@ -25,7 +25,7 @@ def changes_the_base(model: ResolvedModel, overrides: Config) -> bool:
 def _source_config(model: ResolvedModel) -> Config | None:
     """None if the source has none, or is out of reach."""
     location = str(model.location)
-    if isinstance(model.family, MediaSpec):
+    if isinstance(model.family, DiffusionSpec):
         return stored_config(model.family, TRANSFORMER, location, download=False)
     folder = folder_with(location, ())
     if folder is None or not (folder / CONFIG).is_file():

@@ -12,18 +12,18 @@ from safetensors.torch import save_file
 from xbackend.checkpoint.adapter import OwnBase, write_adapter
 from xbackend.checkpoint.assets import export_assets
 from xbackend.checkpoint.changed_base import changes_the_base
-from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.side_files import CONFIG
 from xbackend.checkpoint.tokenizer_files import write_json
 from xbackend.checkpoint.weights import TrainedModel
-from xbackend.diffusion.family import MediaFamily
+from xbackend.diffusion.family import DiffusionFamily
 from xbackend.errors import InputError, RunError
+from xbackend.job.diffusion_shapes import sample_shape, shape_choices
+from xbackend.job.diffusion_tables import DiffusionData, GenerationSettings
 from xbackend.job.hub import read_json
-from xbackend.job.media_checks import sample_shape, shape_choices
-from xbackend.job.media_tables import Look, MediaData
 from xbackend.job.stored import DIFFUSERS_STEM, TRANSFORMERS_STEM
 from xbackend.messages import note
-from xbackend.spec.media import TRANSFORMER
+from xbackend.rundir.manifest import Checkpoint
+from xbackend.spec.diffusion import TRANSFORMER
 
 _FORMAT = {"format": "pt"}
 #: The folder inside an adapter's for a base that differs from the run's source.
@@ -51,7 +51,7 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
     model = TrainedModel(checkpoint, options.precision or checkpoint.precision, options.base, options.ema)
     if options.merge and not model.adapter_names:
         note("--merge has no effect: the run trained the whole model")
-    is_media = isinstance(model.family.base, MediaFamily)
+    is_media = isinstance(model.family.base, DiffusionFamily)
     as_adapter = bool(model.adapter_names) and not options.merge
     overrides = checkpoint.manifest.job["model"]["config"] or {}
     has_own_base = as_adapter and changes_the_base(model.resolved, overrides)
@@ -108,7 +108,7 @@ def _move(folder: Path, target: Path) -> None:
 def _write_pipeline(checkpoint: Checkpoint, model: TrainedModel, folder: Path, shard_bytes: int) -> None:
     from xbackend.checkpoint.pipeline import write_frozen_components  # It loads diffusers.
 
-    assert isinstance(model.family.base, MediaFamily)
+    assert isinstance(model.family.base, DiffusionFamily)
     try:
         write_frozen_components(model.resolved, model.family.base, folder)
     except InputError as error:
@@ -127,7 +127,7 @@ def _write_model(
     folder.mkdir(exist_ok=True)
     model.family.write_config(folder, model.family.dtype)
     stem = TRANSFORMERS_STEM
-    if isinstance(model.family.base, MediaFamily):
+    if isinstance(model.family.base, DiffusionFamily):
         stem = DIFFUSERS_STEM
         _allow_trained_sizes(checkpoint, model.family.base, folder)
     sizes = {name: model.size_in_bytes(name) for name in model.model_names}
@@ -142,13 +142,13 @@ def _write_model(
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def _allow_trained_sizes(checkpoint: Checkpoint, family: MediaFamily, folder: Path) -> None:
+def _allow_trained_sizes(checkpoint: Checkpoint, family: DiffusionFamily, folder: Path) -> None:
     """Where the config in `folder` bounds what the stock pipeline renders, raise it to the run's largest sides."""
     if family.rules.stock_bounds is None:
         return
     job = checkpoint.manifest.job
-    data = MediaData.model_validate({key: job["data"][key] for key in ("sizes", "resolutions", "aspect_ratios")})
-    look = Look(size=job["sample"]["size"])
+    data = DiffusionData.model_validate({key: job["data"][key] for key in ("sizes", "resolutions", "aspect_ratios")})
+    look = GenerationSettings(size=job["sample"]["size"])
     shapes = [*shape_choices(data, family.rules), sample_shape(look, data, family.rules)]
     width = max(shape.width for shape in shapes)
     height = max(shape.height for shape in shapes)

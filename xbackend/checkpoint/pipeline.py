@@ -13,18 +13,18 @@ from xbackend.checkpoint import side_files
 from xbackend.checkpoint.side_files import CONFIG, LICENCE_FILES, TOKENIZER_FILES
 from xbackend.checkpoint.tokenizer_files import GENERIC_CLASS, class_name, make_read_as, save_portable, write_json
 from xbackend.diffusion.components import Components
-from xbackend.diffusion.family import MediaFamily
+from xbackend.diffusion.family import DiffusionFamily
 from xbackend.job.components import MODEL_INDEX, locate
 from xbackend.job.hub import fetch, read_json
 from xbackend.job.model import ResolvedModel
-from xbackend.portable_config import write_portable_config
-from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, VAE
+from xbackend.libraries.portable_config import write_portable_config
+from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, VAE
 
 #: Files of a component's folder that no export needs.
 _OTHER_FORMATS = (".bin", ".bin.index.json", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".md")
 
 
-def write_frozen_components(model: ResolvedModel, family: MediaFamily, folder: Path) -> None:
+def write_frozen_components(model: ResolvedModel, family: DiffusionFamily, folder: Path) -> None:
     spec = family.spec
     components = Components(model, family)
     source = side_files.folder_with(model.source, (MODEL_INDEX, *LICENCE_FILES)) if model.source else None
@@ -56,7 +56,7 @@ def write_frozen_components(model: ResolvedModel, family: MediaFamily, folder: P
     write_json(folder / MODEL_INDEX, index)
 
 
-def _write_text_encoder(model: ResolvedModel, family: MediaFamily, name: str, target: Path) -> None:
+def _write_text_encoder(model: ResolvedModel, family: DiffusionFamily, name: str, target: Path) -> None:
     with Components(model, family).encoder_folder(name) as origin:
         _share_files(origin, target)
     is_published = model.components.get(name) != RANDOM and locate(family.spec, name, model.components).is_dir()
@@ -67,7 +67,7 @@ def _write_text_encoder(model: ResolvedModel, family: MediaFamily, name: str, ta
     write_portable_config(stock_class.config_class.from_pretrained(target, **overrides), target)
 
 
-def _write_tokenizer(model: ResolvedModel, family: MediaFamily, name: str, target: Path) -> str:
+def _write_tokenizer(model: ResolvedModel, family: DiffusionFamily, name: str, target: Path) -> str:
     """Returns the name of the class that loads it."""
     tokenizer = Components(model, family).tokenizer(name)
     if model.components.get(name) == RANDOM:

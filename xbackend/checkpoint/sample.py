@@ -9,17 +9,17 @@ from torch import Tensor
 
 from xbackend.backend import Backend
 from xbackend.checkpoint.assets import run_assets
-from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.data.media.buckets import Clip
-from xbackend.diffusion.family import MediaFamily, Predict
-from xbackend.engines.layout import Place, RankLayout
-from xbackend.engines.stage import Work
+from xbackend.diffusion.family import DiffusionFamily, Predict
+from xbackend.engines.layout import MeshCoordinates, RankLayout
+from xbackend.engines.stage import QueuedBatch
 from xbackend.errors import InputError
 from xbackend.family import Batch, Sampling, TextFamily
-from xbackend.job.media_tables import Look
+from xbackend.job.diffusion_tables import GenerationSettings
 from xbackend.job.schema import Job, Parallel
 from xbackend.messages import progress_bar
+from xbackend.rundir.manifest import Checkpoint
 
 
 def sample_text(checkpoint: Checkpoint, model: TrainedModel, request: Sampling, seed: int, backend: Backend) -> str:
@@ -38,7 +38,13 @@ def sample_text(checkpoint: Checkpoint, model: TrainedModel, request: Sampling, 
 
 @torch.no_grad()
 def sample_media(
-    job: Job, model: TrainedModel, prompt: str, look: Look, image: Clip | None, path: Path, backend: Backend
+    job: Job,
+    model: TrainedModel,
+    prompt: str,
+    look: GenerationSettings,
+    image: Clip | None,
+    path: Path,
+    backend: Backend,
 ) -> None:
     """The device holds one component at a time, and the transformer as the run stored it."""
     # These load diffusers, which sampling text does not need.
@@ -48,7 +54,7 @@ def sample_media(
     from xbackend.diffusion.generate import request_for, write_sample
 
     family, device = model.family.base, backend.device
-    assert isinstance(family, MediaFamily)
+    assert isinstance(family, DiffusionFamily)
     components = Components(model.resolved, family)
 
     def embed(name: str) -> list[Tensor]:
@@ -76,13 +82,13 @@ def sample_media(
 
 
 def _predictor(job: Job, model: TrainedModel, backend: Backend, advance: Callable[[int], None]) -> Predict:
-    layout = RankLayout(job.model_copy(update={"parallel": Parallel()}), model.family, backend, Place())
+    layout = RankLayout(job.model_copy(update={"parallel": Parallel()}), model.family, backend, MeshCoordinates())
     for name, held in layout.held.items():
         (held.tensor if held.stored is None else held.stored).copy_(model.read(name, merged=False))
     stage = layout.stages[0].eval()
 
     def predict(batch: Batch, shape: Sequence[int]) -> Tensor:
-        stage.queue([Work(batch, 0, {})], 0, layout.loss_factor)
+        stage.queue([QueuedBatch(batch, 0, {})], 0, layout.loss_factor)
         stage()
         advance(1)
         assert stage.prediction is not None

@@ -15,27 +15,26 @@ import torch
 from torch import Tensor
 
 from xbackend.backend import Backend
-from xbackend.checkpoint import folders
 from xbackend.checkpoint.assets import checkpoint_assets
-from xbackend.checkpoint.checksums import file_checksum
-from xbackend.checkpoint.inputs import Inputs
-from xbackend.checkpoint.manifest import LossScaleRecord, Manifest, Occasion, Position
-from xbackend.checkpoint.meeting import Meeting
-from xbackend.checkpoint.retention import TIMED_CHECKPOINTS, is_only_for_resuming, surplus_checkpoints
+from xbackend.checkpoint.barrier import StoreBarrier
 from xbackend.checkpoint.state import optimizer_files, stored_pieces
 from xbackend.checkpoint.tensors import METADATA, Written, rank_file, stored_parts, write_metadata, write_pieces
 from xbackend.engines.base import Engine
-from xbackend.engines.optimizers.whole import WholeOptimizer
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
+from xbackend.engines.pinned import host_bytes, host_tensors
 from xbackend.errors import RunError
-from xbackend.faults.watch import Watch
-from xbackend.host_memory import host_memory
+from xbackend.faults.long_work import LongWork
+from xbackend.faults.watchdog import Watchdog
+from xbackend.hardware.host_memory import host_memory
 from xbackend.job.optimizer import state_kind
-from xbackend.launch.plan import RunPlan
 from xbackend.messages import note
 from xbackend.pieces import Piece
-from xbackend.pinned import host_bytes, host_tensors
-from xbackend.training.long_work import LongWork
-from xbackend.training.votes import highest
+from xbackend.rundir import checkpoints as folders
+from xbackend.rundir.checksums import file_checksum
+from xbackend.rundir.inputs import Inputs
+from xbackend.rundir.manifest import LossScaleRecord, Manifest, Occasion, Position
+from xbackend.rundir.retention import TIMED_CHECKPOINTS, is_only_for_resuming, surplus_checkpoints
+from xbackend.runplan import RunPlan
 
 #: From one checkpoint to the next, where the job does not state `checkpoint.every_minutes`.
 DEFAULT_MINUTES = 30.0
@@ -44,17 +43,17 @@ DEFAULT_MINUTES = 30.0
 class Saver:
     """Every rank has one, and calls it at the same points."""
 
-    def __init__(self, plan: RunPlan, engine: Engine, backend: Backend, watch: Watch | None = None) -> None:
+    def __init__(self, plan: RunPlan, engine: Engine, backend: Backend, watchdog: Watchdog | None = None) -> None:
         self._plan, self._job, self._engine, self._backend = plan, plan.setup.job, engine, backend
         # Read now, so that a tokenizer which cannot be found stops the run before it has cost anything.
         self._assets = checkpoint_assets(plan.setup) if backend.rank == 0 else {}
         self._last_time = time.monotonic()
-        self._whole = engine.optimizer if isinstance(engine.optimizer, WholeOptimizer) else None
+        self._whole = engine.optimizer if isinstance(engine.optimizer, UnshardedOptimizer) else None
         self._copies: list[Tensor] | None = None
         self._pending: Future[None] | None = None
-        self._meeting: Meeting | None = None
-        self._watch = watch
-        self._long_work = LongWork(backend, watch)
+        self._meeting: StoreBarrier | None = None
+        self._watchdog = watchdog
+        self._long_work = LongWork(backend, watchdog)
         self._has_tried_to_reserve = False
         self._has_warned_of_room = False
 
@@ -121,7 +120,7 @@ class Saver:
         return disk.total == 0 or disk.free >= size
 
     def _highest(self, number: int) -> int:
-        return highest(self._backend, number)[0]
+        return self._backend.max_over_ranks(number)[0]
 
     def _await_pending(self) -> None:
         """Between collectives, which notice a dead rank."""
@@ -183,7 +182,7 @@ class Saver:
             self._meeting.hurry()
         if self._pending and not self._pending.done() and self._backend.rank == 0:
             note("the run has stopped, but is finishing a checkpoint")
-        watched = self._watch.long_work() if self._watch else contextlib.nullcontext()
+        watched = self._watchdog.long_work() if self._watchdog else contextlib.nullcontext()
         with watched, contextlib.suppress(RunError, RuntimeError):  # The store may have died with its rank.
             self.wait()
 
@@ -210,7 +209,7 @@ class Saver:
             except OSError as error:
                 raise _failure(folder, error) from None
         name = f"xb/checkpoint/{self._highest(secrets.randbelow(2**31) if backend.rank == 0 else 0)}"
-        meeting = Meeting(name, backend, self._long_work.run) if copies is None else Meeting(name, backend)
+        meeting = StoreBarrier(name, backend, self._long_work.run) if copies is None else StoreBarrier(name, backend)
         self._meeting = meeting
         parts = self._parts(weights_only)
         state = whole.export_state() if whole and place.dp == 0 else None

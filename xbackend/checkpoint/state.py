@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from xbackend.checkpoint.manifest import Checkpoint, Damaged
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.engines.base import Engine
 from xbackend.engines.loss_scale import LossScale
-from xbackend.engines.optimizers.whole import WholeOptimizer, load_state
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, load_state
 from xbackend.job.schema import Job
 from xbackend.pieces import MOMENTS, Piece
+from xbackend.rundir.manifest import Checkpoint, Damaged
 
 
 def stored_pieces(engine: Engine, job: Job, moments: bool, average: bool) -> Iterator[Piece]:
@@ -25,7 +25,7 @@ def optimizer_files(stages: int) -> list[str]:
 
 
 def optimizer_states(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    """What a `WholeOptimizer` exported, for each pipeline stage. The tensors stay on disk until they are used."""
+    """What a `UnshardedOptimizer` exported, for each pipeline stage. The tensors stay on disk until they are used."""
     try:
         return [load_state(checkpoint.folder / name, mmap=True) for name in optimizer_files(checkpoint.stages)]
     except Exception as error:  # Unpickling raises whatever the bytes lead it to.
@@ -35,12 +35,12 @@ def optimizer_states(checkpoint: Checkpoint) -> list[dict[str, Any]]:
 def restore(checkpoint: Checkpoint, engine: Engine, job: Job) -> None:
     """All but what LoRA has frozen."""
     manifest, optimizer, stored = checkpoint.manifest, engine.optimizer, StoredTensors(checkpoint.folder)
-    stored.fill(stored_pieces(engine, job, moments=not isinstance(optimizer, WholeOptimizer), average=False))
+    stored.fill(stored_pieces(engine, job, moments=not isinstance(optimizer, UnshardedOptimizer), average=False))
     engine.start_average()
     if job.ema and checkpoint.has_average:
         stored.fill(engine.pieces("ema"))
     engine.set_optimizer_steps(manifest.optimizer_steps)
-    if isinstance(optimizer, WholeOptimizer):
+    if isinstance(optimizer, UnshardedOptimizer):
         stages = optimizer_states(checkpoint)
         own_stage = stages.pop(min(engine.layout.place.pp, len(stages) - 1))
         stages.insert(0, own_stage)

@@ -19,9 +19,9 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.storage import WriteResult
 
-from xbackend.checkpoint.manifest import Damaged
 from xbackend.errors import InputError
 from xbackend.pieces import Piece
+from xbackend.rundir.manifest import Damaged
 
 METADATA = ".metadata"
 #: Pieces are stored in parts of this size at most, since a part is copied whole to be written or read.

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from xbackend.checkpoint.average import StoredAverage, needs_averaging
-from xbackend.checkpoint.manifest import Checkpoint
 from xbackend.checkpoint.tensors import StoredTensors
 from xbackend.errors import InputError
 from xbackend.family import named_tensors
 from xbackend.job.fingerprint import has_fingerprint
 from xbackend.job.model import fetch_weights
 from xbackend.job.stored import StoredTensor, stored_weights
+from xbackend.modeling.loading import load_family
+from xbackend.modeling.lora import is_adapter
+from xbackend.modeling.weights import fill_pretrained, fill_random
 from xbackend.pieces import Piece
-from xbackend.training.lora import is_adapter
-from xbackend.training.setup import load_family
-from xbackend.training.weights import fill_pretrained, fill_random
+from xbackend.rundir.manifest import Checkpoint
 
 
 def _without_overflow(name: str, tensor: Tensor) -> Tensor:
@@ -80,16 +80,16 @@ class TrainedModel:
     def _read_stored(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(self._empty[name].shape, dtype=dtype)
         self._stored.fill(
-            [Piece.whole(name, tensor, "ema" if self._ema and self._empty[name].requires_grad else "weight")]
+            [Piece.unsharded(name, tensor, "ema" if self._ema and self._empty[name].requires_grad else "weight")]
         )
         return tensor
 
     def _frozen(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor, record = torch.empty(self._empty[name].shape, dtype=dtype), self.record
         if record.fingerprint is None:
-            fill_random([Piece.whole(name, tensor)], self.family, record.seed, record.no_zeros)
+            fill_random([Piece.unsharded(name, tensor)], self.family, record.seed, record.no_zeros)
         else:
-            fill_pretrained([Piece.whole(name, tensor)], self.family, *self._base)
+            fill_pretrained([Piece.unsharded(name, tensor)], self.family, *self._base)
         return tensor
 
     @functools.cached_property

@@ -19,9 +19,9 @@ from xbackend.cli.options import (
     load_job,
 )
 from xbackend.errors import InputError
-from xbackend.findings import Finding, in_order
 from xbackend.job.file import JobFile
-from xbackend.job.review import Report, review_platform, unsettled
+from xbackend.job.findings import Finding, in_order
+from xbackend.job.review import CheckReport, review_platform, unsettled
 from xbackend.spec.registry import backend_spec
 
 Destination = Annotated[
@@ -47,7 +47,7 @@ def check(
     """Find mistakes in a job or a script, and its data. It needs no accelerator."""
     from xbackend.launch.check import check_job
 
-    report = Report(show=show)
+    report = CheckReport(show=show)
     status = 0
     spec = backend_spec(platform) if platform else None
     overrides = for_platform(overrides, platform)

@@ -23,12 +23,12 @@ from xbackend.cli.schema import schema
 from xbackend.cli.train import train
 from xbackend.cli.verify import verify
 from xbackend.errors import InputError, Interrupted, RunError
-from xbackend.extensions import hide_extensions
 from xbackend.faults.stopping import tell_script
 from xbackend.launch.lifeline import end_with_launcher
-from xbackend.launch.ranks import is_bystander
 from xbackend.launch.threads import drop_torchruns_thread_limit
+from xbackend.libraries.extensions import hide_extensions
 from xbackend.messages import error
+from xbackend.ranks import is_bystander
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (init, train, render, check, plan, prepare, verify, compare, export, sample, report, doctor, schema):

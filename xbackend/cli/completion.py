@@ -17,7 +17,7 @@ def launchers() -> list[str]:
 
 
 def hardware_names() -> list[str]:
-    from xbackend.planner.hardware import hardware_table
+    from xbackend.hardware.table import hardware_table
 
     try:
         return list(hardware_table())

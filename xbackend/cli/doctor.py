@@ -6,7 +6,7 @@ from dataclasses import asdict
 import typer
 
 from xbackend.cli.options import Devices, Emulate, Json, Platform
-from xbackend.launch.ranks import launcher_placement
+from xbackend.ranks import launcher_rank_info
 from xbackend.spec.registry import backend_spec
 
 
@@ -14,8 +14,8 @@ def doctor(platform: Platform = None, devices: Devices = None, emulate: Emulate 
     """Check this machine: its libraries, variables, devices, collectives and fused kernels, then a toy training."""
     from xbackend.doctor.run import diagnose
 
-    spec, placement, found = backend_spec(platform, emulate), launcher_placement(), []
-    speaks = placement is None or placement.local_rank == 0
+    spec, rank_info, found = backend_spec(platform, emulate), launcher_rank_info(), []
+    speaks = rank_info is None or rank_info.local_rank == 0
     for diagnosis in diagnose(spec, emulate, devices):
         found.append(diagnosis)
         if speaks and not as_json:

@@ -41,7 +41,7 @@ def export(
     base: Base = None,
 ) -> None:
     """Write weights or an adapter that stock libraries load."""
-    from xbackend.checkpoint.folders import find_checkpoint
+    from xbackend.rundir.checkpoints import find_checkpoint
 
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"--dtype is {dtype}, but must be fp32, bf16 or fp16.")

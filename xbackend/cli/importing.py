@@ -10,9 +10,9 @@ import typer
 
 from xbackend.cli.options import Arguments, Devices, Json, Number, Overrides
 from xbackend.errors import InputError
-from xbackend.findings import in_order
+from xbackend.job.findings import in_order
 from xbackend.job.model import resolve_model_offline
-from xbackend.job.review import Report, review_layout, unsettled
+from xbackend.job.review import CheckReport, review_layout, unsettled
 from xbackend.messages import note
 
 
@@ -33,7 +33,7 @@ def import_job(
             f"{file} is no script, and no config of diffusion-pipe or PaddleNLP. A job file needs no import."
         )
     imported = opening.import_with(file, arguments or (), overrides or (), devices)
-    drafts, report = opening.chosen(imported, number), Report(list(imported.findings))
+    drafts, report = opening.chosen(imported, number), CheckReport(list(imported.findings))
     for draft in drafts:
         opened = opening.job_file(draft, overrides or (), {"cluster.devices_per_node": devices} if devices else {})
         opening.adopt(draft, opened)

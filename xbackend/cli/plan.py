@@ -51,9 +51,9 @@ def plan(
     calibrate: Calibrate = None,
 ) -> None:
     """Rank the job's layouts by estimated time and memory. It needs no accelerator, data or weights."""
-    from xbackend.checkpoint.carried import with_carried_settings
+    from xbackend.hardware.table import hardware_table, named_hardware
     from xbackend.launch.fitting import hardware_for, model_to_plan
-    from xbackend.planner.hardware import hardware_table, named_hardware
+    from xbackend.rundir.carried import with_carried_settings
 
     spec = backend_spec(platform)
     if calibrate:

@@ -11,11 +11,11 @@ import typer
 from xbackend import open_backend
 from xbackend.cli.options import Averaged, Base, Emulate, Platform, Run, Step, existing_folder, positive
 from xbackend.errors import InputError
-from xbackend.job.media_checks import look_problems, sample_shape
-from xbackend.job.media_tables import Look
+from xbackend.job.diffusion_shapes import look_problems, sample_shape
+from xbackend.job.diffusion_tables import GenerationSettings
 from xbackend.job.problems import validate
 from xbackend.job.schema import Job
-from xbackend.spec.media import MediaRules
+from xbackend.spec.diffusion import DiffusionRules
 
 if TYPE_CHECKING:
     from xbackend.data.media.buckets import Clip
@@ -56,7 +56,7 @@ def sample(
     base: Base = None,
 ) -> None:
     """Generate text, an image or a video from a run."""
-    from xbackend.checkpoint.folders import find_checkpoint
+    from xbackend.rundir.checkpoints import find_checkpoint
 
     for text in (prompt, negative_prompt or ""):
         # Python hands on the bytes of an argument that do not decode as lone surrogates.
@@ -65,7 +65,7 @@ def sample(
     if temperature is not None and temperature < _LEAST_TEMPERATURE:
         temperature = 0.0
     checkpoint = find_checkpoint(run, step)
-    rules = checkpoint.manifest.model.resolved().sizes.media
+    rules = checkpoint.manifest.model.resolved().sizes.diffusion
     for_text = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     of_look = {"size": size, "frames": frames, "fps": fps, "steps": steps, "guidance_scale": guidance_scale}
     of_look["negative_prompt"] = negative_prompt
@@ -95,13 +95,15 @@ def _flag(name: str) -> str:
 
 
 def _settle(
-    job: Job, rules: MediaRules, stated: dict[str, Any], image: Path | None, output: Path | None
-) -> "tuple[Look, Clip | None, Path]":
+    job: Job, rules: DiffusionRules, stated: dict[str, Any], image: Path | None, output: Path | None
+) -> "tuple[GenerationSettings, Clip | None, Path]":
     from xbackend.data.media.plan import first_frame
     from xbackend.data.media.write import ending_for
 
-    values = job.sample.model_dump(include=set(Look.model_fields)) | {k: v for k, v in stated.items() if v is not None}
-    look = validate(Look, values, _flag)
+    values = job.sample.model_dump(include=set(GenerationSettings.model_fields)) | {
+        k: v for k, v in stated.items() if v is not None
+    }
+    look = validate(GenerationSettings, values, _flag)
     if problems := list(look_problems(look, rules, "--")):
         raise InputError("\n".join(problems))
     if rules.needs_image != (image is not None):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from xbackend.data.cache import unwritable
 from xbackend.errors import InputError, suggest
+from xbackend.files.atomic import atomic_write
 from xbackend.seeds import derive_seed
-from xbackend.whole_files import written_whole
 
 PREFIX = "builtin:"
 REHEARSAL = f"{PREFIX}rehearsal"
@@ -34,7 +34,7 @@ def write_builtin(name: str, text_key: str, folder: Path) -> Path:
     path = folder / f"{name.removeprefix(PREFIX)}-{derive_seed(content):x}.jsonl"
     if not path.exists():
         try:
-            with written_whole(path) as own:
+            with atomic_write(path) as own:
                 own.write_text(content, encoding="utf-8")
         except OSError as error:
             raise unwritable(folder, error) from None

@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from xbackend.digests import user_cache
 from xbackend.errors import InputError
+from xbackend.files.digests import user_cache
 from xbackend.job.file import JobFile
 
 

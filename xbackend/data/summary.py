@@ -7,7 +7,7 @@ from dataclasses import asdict
 from xbackend.data.indexed import open_tokens
 from xbackend.data.sources import Corpus, Source
 from xbackend.data.split_names import TRAIN
-from xbackend.findings import printable
+from xbackend.job.findings import printable
 
 #: A longer list is cut short. `--json` has all of it.
 _LISTED = 20

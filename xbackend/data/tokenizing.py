@@ -17,10 +17,10 @@ from xbackend.data.corpus.passages import Passage
 from xbackend.data.indexed import token_files, write_tokens
 from xbackend.data.stitching import encode_passages
 from xbackend.data.tokenizer import Tokenizer, Tokens
-from xbackend.digests import file_digests
 from xbackend.errors import InputError
+from xbackend.files.atomic import atomic_write
+from xbackend.files.digests import file_digests
 from xbackend.messages import note
-from xbackend.whole_files import written_whole
 
 #: Part of every name. Raise it when the same text and tokenizer would give other tokens.
 _VERSION = 3
@@ -70,7 +70,7 @@ def text_digest(file: Path, reader: Reader, cache: Path) -> str:
                 digest.update(passage.text.encode())
                 if passage.text and passage.ends:
                     digest.update(b"\xff")
-            with written_whole(memo) as own:
+            with atomic_write(memo) as own:
                 own.write_bytes(digest.digest())
         return memo.read_bytes().hex()
     except OSError as error:
@@ -138,6 +138,6 @@ def _write(prefix: Path, files: Sequence[Path], tokenizer: Tokenizer, reader: Re
     except BaseException:
         tokens.unlink(missing_ok=True)
         raise
-    with written_whole(prefix.with_suffix(".counts")) as own:
+    with atomic_write(prefix.with_suffix(".counts")) as own:
         own.write_text(json.dumps([asdict(one) for one in counts]))
     return counts

@@ -14,8 +14,8 @@ from xbackend.data.samples import Concatenation, Dataset, Epochs, First, Splits,
 from xbackend.data.sources import Corpus, Source, prepare_sources
 from xbackend.data.split_names import SPLITS, TEST, TRAIN, VALIDATION
 from xbackend.data.summary import describe_source, source_in_short, source_warnings
-from xbackend.digests import file_digests
 from xbackend.errors import InputError
+from xbackend.files.digests import file_digests
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Data, Job

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from xbackend.dialects import values
 from xbackend.dialects.draft import Draft, Known, derived, usual
 from xbackend.dialects.settings import Direct, Settings
-from xbackend.job.stand_ins import preset_for
-from xbackend.spec.media import MediaRules, MediaSpec
+from xbackend.job.presets import preset_for
+from xbackend.spec.diffusion import DiffusionRules, DiffusionSpec
 from xbackend.spec.registry import family_spec
 
 LOGGING = "metrics go to the run's folder and TensorBoard, or with output.wandb or output.visualdl there too"
@@ -27,9 +27,9 @@ ACCELERATE_FLAGS: Direct = {
 _SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
 
 
-def rules_of(family: str) -> MediaRules:
+def rules_of(family: str) -> DiffusionRules:
     spec = family_spec(family)
-    rules = spec.sizes(spec.merge(next(iter(spec.presets.values())), {})).media
+    rules = spec.sizes(spec.merge(next(iter(spec.presets.values())), {})).diffusion
     assert rules
     return rules
 
@@ -173,7 +173,7 @@ def stand_in(draft: Draft, names: Sequence[str], how: str) -> None:
     if "model.source" not in draft.unsettled:
         return
     spec = family_spec(draft.get("model.family"))
-    assert isinstance(spec, MediaSpec)
+    assert isinstance(spec, DiffusionSpec)
     preset = preset_for(spec, names)
     if preset is None:
         draft.say("note", f"no preset of {spec.name} describes the model, so none stands in for model.source")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.values import Value
-from xbackend.findings import Finding, Place, Severity
+from xbackend.job.findings import Finding, Place, Severity
 
 
 @dataclass(frozen=True)

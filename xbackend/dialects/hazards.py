@@ -10,7 +10,7 @@ from xbackend.dialects.draft import Draft, settling_name
 from xbackend.dialects.launchers import Launch
 from xbackend.dialects.settings import is_flag
 from xbackend.dialects.shell.script import Script
-from xbackend.findings import Finding, Place
+from xbackend.job.findings import Finding, Place
 
 _DEGREES = re.compile(r"(?<![a-z])(dp|mp|tp|pp|cp)([0-9]{1,3})(?![0-9])")
 

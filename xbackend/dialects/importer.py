@@ -22,9 +22,9 @@ from xbackend.dialects.shell.values import Text
 from xbackend.dialects.side_files import open_side_file, read_keys
 from xbackend.dialects.values import Value
 from xbackend.dialects.variables import read_variables
-from xbackend.documents import parse_toml
 from xbackend.errors import InputError
-from xbackend.findings import Finding, Place
+from xbackend.files.documents import parse_toml
+from xbackend.job.findings import Finding, Place
 from xbackend.secrets import masked
 
 #: The first that recognises a launch's flags reads it.

@@ -8,9 +8,9 @@ import tomlkit
 from pydantic import ValidationError
 
 from xbackend.dialects.draft import Draft, Origin
-from xbackend.findings import printable
 from xbackend.job.credentials import REFUSAL, keys_with_credentials
 from xbackend.job.file import inline
+from xbackend.job.findings import printable
 from xbackend.job.schema import Job
 
 _BATCH = ("train.global_batch_size", "train.accumulation_steps")

@@ -10,8 +10,8 @@ from xbackend.dialects import values
 from xbackend.dialects.draft import Draft, Known, Origin, settling_name, usual
 from xbackend.dialects.shell.values import Piece, Text
 from xbackend.dialects.values import Kind, Value
+from xbackend.files.text import undecodable
 from xbackend.secrets import is_secret, masked
-from xbackend.text_files import undecodable
 
 #: Per flag: the job's key, its type, and the dialect's default if it has one.
 Direct = Mapping[str, tuple[str, Kind] | tuple[str, Kind, Any]]

@@ -12,9 +12,9 @@ from xbackend.dialects.settings import Settings, plain, require_decoded
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.values import Value
-from xbackend.documents import parse_json, parse_toml, require_within_limits
 from xbackend.errors import InputError
-from xbackend.findings import Place
+from xbackend.files.documents import parse_json, parse_toml, require_within_limits
+from xbackend.job.findings import Place
 from xbackend.secrets import masked
 
 _MOST_KEYS, _MOST_ALIASES = 5000, 16

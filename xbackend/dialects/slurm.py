@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from xbackend.dialects.draft import Known, Origin, derived
 from xbackend.dialects.shell.values import Text
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 #: By `nodes`, `tasks`, `tasks-per-node` and `gpus-per-node`.
 Allocation = Mapping[str, Known]

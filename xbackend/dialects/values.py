@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from xbackend.dialects.shell.values import Piece, Text
-from xbackend.documents import parse_toml
-from xbackend.findings import Place
+from xbackend.files.documents import parse_toml
+from xbackend.job.findings import Place
 
 _PLACEHOLDER = re.compile(r"(?<![a-z])your(?![a-z])|path[/_ ]to[/_ ]|x{3}|<.*>|^/path/|\{[\w -]+\}|^specify", re.I)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

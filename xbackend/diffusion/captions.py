@@ -5,13 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from xbackend.diffusion.compat import clean_caption
-from xbackend.diffusion.family import MediaFamily
-from xbackend.job.media_checks import encoder_tokens
-from xbackend.job.media_tables import MediaData
+from xbackend.diffusion.family import DiffusionFamily
+from xbackend.job.diffusion_shapes import encoder_tokens
+from xbackend.job.diffusion_tables import DiffusionData
 
 
 def embed_captions(
-    texts: list[str], *, data: MediaData, family: MediaFamily, name: str, encoder: Any, tokenizer: Any
+    texts: list[str], *, data: DiffusionData, family: DiffusionFamily, name: str, encoder: Any, tokenizer: Any
 ) -> Tensor:
     if data.clean_captions:
         texts = [clean_caption(text) for text in texts]

@@ -13,25 +13,25 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_model
 
 from xbackend.data.tokenizer import stock_byte_tokenizer
-from xbackend.diffusion.family import MediaFamily
+from xbackend.diffusion.family import DiffusionFamily
 from xbackend.diffusion.noise import Draws
 from xbackend.errors import InputError
 from xbackend.job.adapters import FORMS, PEFT_CONFIG
 from xbackend.job.components import locate
+from xbackend.job.diffusion_tables import Prepare
 from xbackend.job.hub import read_json
-from xbackend.job.media_tables import Prepare
 from xbackend.job.model import ResolvedModel
 from xbackend.job.stored import StoredTensor, stored_weights, unread_files, unread_files_warning, unused_tensors_warning
+from xbackend.libraries.quiet import quiet_transformers
 from xbackend.messages import note
-from xbackend.quiet import quiet_transformers
-from xbackend.spec.media import RANDOM, VAE
+from xbackend.spec.diffusion import RANDOM, VAE
 
 #: What diffusers converts of a VAE that has the names of the original latent diffusion code.
 _LDM_MODULES = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")
 
 
 class Components:
-    def __init__(self, model: ResolvedModel, family: MediaFamily) -> None:
+    def __init__(self, model: ResolvedModel, family: DiffusionFamily) -> None:
         self._model, self._family, self._spec = model, family, family.spec
         transformers.utils.logging.disable_progress_bar()
 

@@ -24,17 +24,17 @@ from xbackend.data.media.decode import ERRORS, read_frames, reason
 from xbackend.data.media.plan import EncodedMedia
 from xbackend.diffusion.captions import embed_captions
 from xbackend.diffusion.components import Components
-from xbackend.diffusion.family import MediaFamily
+from xbackend.diffusion.family import DiffusionFamily
 from xbackend.diffusion.host_fit import run_within_host_memory
 from xbackend.diffusion.noise import Draws
 from xbackend.diffusion.tiling import run_untiled_if_it_fits
 from xbackend.errors import InputError
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
-from xbackend.launch.ranks import Placement
 from xbackend.messages import note, progress_bar
+from xbackend.ranks import RankInfo
 from xbackend.seeds import derive_seed
-from xbackend.spec.media import VAE, Shape
+from xbackend.spec.diffusion import VAE, Shape
 from xbackend.spec.registry import backend_spec
 
 T = TypeVar("T")
@@ -56,17 +56,19 @@ def pixels_of(clip: Clip, noised_copies: int | None = None) -> Tensor:
 
 
 def prepare_worker(
-    placement: Placement, job: Job, model: ResolvedModel, data: EncodedMedia, platform: str, emulate: bool
+    rank_info: RankInfo, job: Job, model: ResolvedModel, data: EncodedMedia, platform: str, emulate: bool
 ) -> None:
     family = model.family.load(model.config, job.train.precision)
-    assert isinstance(family, MediaFamily)
+    assert isinstance(family, DiffusionFamily)
     with backend_spec(platform).load(job.backend, emulate) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
         encode_missing(job, model, family, data, backend)
 
 
 @torch.no_grad()
-def encode_missing(job: Job, model: ResolvedModel, family: MediaFamily, data: EncodedMedia, backend: Backend) -> None:
+def encode_missing(
+    job: Job, model: ResolvedModel, family: DiffusionFamily, data: EncodedMedia, backend: Backend
+) -> None:
     """An encoder is loaded only by a rank that has work for it."""
     components, size = Components(model, family), job.prepare.batch_size
 
@@ -110,7 +112,7 @@ def encode_missing(job: Job, model: ResolvedModel, family: MediaFamily, data: En
     backend.release_memory()
 
 
-def _encode_batch(job: Job, family: MediaFamily, vae: Any, pixels: Tensor, cache: MediaCache) -> Tensor:
+def _encode_batch(job: Job, family: DiffusionFamily, vae: Any, pixels: Tensor, cache: MediaCache) -> Tensor:
     """Once a bucket has not fitted on one rank, every rank and every later run encodes it in tiles."""
     if job.prepare.vae_tiling is not None:
         return family.encode(vae, pixels)

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from xbackend.family import Batch, Family
-from xbackend.job.media_tables import Diffusion
+from xbackend.job.diffusion_tables import Diffusion
+from xbackend.spec.diffusion import DiffusionSpec, Shape
 from xbackend.spec.family import Config
-from xbackend.spec.media import MediaSpec, Shape
 
 #: The model's `prediction` for a batch, which has the given shape, on the host and in fp32.
 Predict = Callable[[Batch, Sequence[int]], Tensor]
@@ -29,14 +29,14 @@ class Generation:
     image: Tensor | None = None
 
 
-class MediaFamily(Family):
+class DiffusionFamily(Family):
     """Latents are (frames, channels, height, width). A posterior stacks their mean and standard deviation.
 
     A sample's values are the posterior `latents`; `image`, several posteriors of a noised first frame; and under
     each text encoder's name its embedding of the caption, with that of no caption under `empty.` and the name.
     """
 
-    spec: MediaSpec
+    spec: DiffusionSpec
     #: diffusers' name for the pipeline that loads an export, if it has one.
     pipeline: str | None
     objective = Diffusion()

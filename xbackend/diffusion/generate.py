@@ -10,17 +10,21 @@ from torch import Tensor
 
 from xbackend.data.media.write import write_media
 from xbackend.diffusion.components import Components
-from xbackend.diffusion.family import Generation, MediaFamily
+from xbackend.diffusion.family import DiffusionFamily, Generation
 from xbackend.diffusion.host_fit import run_within_host_memory
 from xbackend.diffusion.tiling import run_untiled_if_it_fits
-from xbackend.job.media_checks import sample_rate, sample_shape
-from xbackend.job.media_tables import Look
+from xbackend.job.diffusion_shapes import sample_rate, sample_shape
+from xbackend.job.diffusion_tables import GenerationSettings
 from xbackend.job.schema import Job
 from xbackend.messages import note
 
 
 def request_for(
-    look: Look, job: Job, family: MediaFamily, texts: Sequence[Mapping[str, Tensor]], image: Tensor | None
+    look: GenerationSettings,
+    job: Job,
+    family: DiffusionFamily,
+    texts: Sequence[Mapping[str, Tensor]],
+    image: Tensor | None,
 ) -> Generation:
     """`texts` are the embeddings of the prompt and of the negative prompt."""
     shape, guidance = sample_shape(look, job.data, family.rules), look.guidance_scale or family.rules.guidance_scale
@@ -29,7 +33,13 @@ def request_for(
 
 @torch.no_grad()
 def write_sample(
-    path: Path, latents: Tensor, look: Look, job: Job, family: MediaFamily, components: Components, device: torch.device
+    path: Path,
+    latents: Tensor,
+    look: GenerationSettings,
+    job: Job,
+    family: DiffusionFamily,
+    components: Components,
+    device: torch.device,
 ) -> None:
     vae = components.vae(device, job.prepare)
     latents = latents.to(device, vae.dtype)

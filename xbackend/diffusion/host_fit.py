@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xbackend.diffusion.compat import unfolds_its_input
-from xbackend.host_memory import host_memory
-from xbackend.planner.tensors import Tracer
+from xbackend.hardware.host_memory import host_memory
+from xbackend.kernels.tracer import Tracer
 
 #: For the smaller kernels' own buffers.
 _MARGIN = 1.2

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xbackend.job.media_tables import Diffusion
+from xbackend.job.diffusion_tables import Diffusion
 from xbackend.seeds import derive_seed
 
 

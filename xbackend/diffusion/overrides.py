@@ -5,12 +5,12 @@ from collections.abc import Collection
 
 from xbackend.errors import InputError, suggest
 from xbackend.job.model import ResolvedModel
-from xbackend.spec.media import SCHEDULER, MediaSpec
+from xbackend.spec.diffusion import SCHEDULER, DiffusionSpec
 
 
 def require_known_overrides(model: ResolvedModel) -> None:
     """Both libraries would pass over a key that they do not know."""
-    assert isinstance(model.family, MediaSpec)
+    assert isinstance(model.family, DiffusionSpec)
     if SCHEDULER in model.overrides:
         import diffusers
 

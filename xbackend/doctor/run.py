@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from xbackend.doctor import installs
 from xbackend.doctor.training import check_training
 from xbackend.errors import InputError, RunError
+from xbackend.job.plugin_groups import ENGINES, TASKS
 from xbackend.launch.environment import apply_environment
 from xbackend.launch.machine import available_devices, prepare_workers
-from xbackend.launch.ranks import launcher_placement
 from xbackend.launch.workers import run_workers
+from xbackend.ranks import launcher_rank_info
 from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.diagnosis import Diagnosis
 from xbackend.spec.intents import Intents
@@ -35,10 +36,10 @@ def diagnose(spec: BackendSpec, emulate: bool, devices: int | None) -> Iterator[
 
     try:
         apply_environment(spec, Request(_INTENTS))
-        placement = launcher_placement()
-        if placement:
-            ranks = placement.local_size
-            trial = load_object(_WORKER)(placement, spec.name, emulate, _INTENTS)
+        rank_info = launcher_rank_info()
+        if rank_info:
+            ranks = rank_info.local_size
+            trial = load_object(_WORKER)(rank_info, spec.name, emulate, _INTENTS)
         else:
             prepare_workers(spec, emulate, [_WORKER])
             ranks = devices or available_devices(spec, _INTENTS, emulate, None) or 2
@@ -50,13 +51,13 @@ def diagnose(spec: BackendSpec, emulate: bool, devices: int | None) -> Iterator[
 
     if has_errors or any(diagnosis.status == "error" for diagnosis in trial):
         yield Diagnosis("unknown", "training", "not tried while there are errors above")
-    elif placement is None or placement.local_rank == 0:
+    elif rank_info is None or rank_info.local_rank == 0:
         yield from check_training(spec.name, emulate=emulate, devices=ranks, variables=shell_variables)
 
 
 def _installation(spec: BackendSpec, emulate: bool) -> Iterator[Diagnosis]:
     yield from installs.libraries()
-    yield from (Diagnosis("warning", "plug-ins", problem) for problem in plugin_problems())
+    yield from (Diagnosis("warning", "plug-ins", problem) for problem in plugin_problems(ENGINES, TASKS))
     for other in backend_specs():
         yield from other.diagnose_install(is_needed=other is spec and not emulate)
     variables = list(spec.diagnose_variables(os.environ))

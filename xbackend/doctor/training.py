@@ -12,10 +12,10 @@ from typing import Any
 import tomlkit
 
 from xbackend.errors import RunError
-from xbackend.launch.ranks import without_launcher
+from xbackend.job.engine_spec import engine_names
+from xbackend.ranks import without_launcher
+from xbackend.rundir.folder import RunFolder
 from xbackend.spec.diagnosis import Diagnosis
-from xbackend.spec.engine import ENGINES
-from xbackend.training.folder import RunFolder
 
 _UPDATES_PER_RUN = 2
 _RUN_SECONDS = 600
@@ -51,7 +51,7 @@ def check_training(platform: str, *, emulate: bool, devices: int, variables: Map
             command.append("--emulate")
 
         saved_step = 0
-        for engine in ENGINES:
+        for engine in engine_names():
             subject = f"{engine} training"
             last_step = saved_step + _UPDATES_PER_RUN
             settings = ["--set", f"parallel.engine={engine}", "--set", f"train.steps={last_step}"]

@@ -7,17 +7,17 @@ import torch.distributed as dist
 
 from xbackend.doctor.collectives import check_collectives
 from xbackend.doctor.kernels import check_kernels
-from xbackend.launch.ranks import Placement
+from xbackend.ranks import RankInfo
 from xbackend.spec.diagnosis import Diagnosis
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 
 
-def try_device(placement: Placement, platform: str, emulate: bool, intents: Intents) -> list[Diagnosis]:
+def try_device(rank_info: RankInfo, platform: str, emulate: bool, intents: Intents) -> list[Diagnosis]:
     """Every rank's errors, or else the first rank's figures."""
     warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* is deprecated")
     with backend_spec(platform).load(intents, emulate) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
         found = list(check_collectives(backend))
         if not backend.supports(torch.bfloat16):
             found.append(Diagnosis("warning", "bf16", f"{backend.describe()} lacks it. Train in fp16 or fp32"))

@@ -14,8 +14,8 @@ from xbackend.engines.layout import Held, RankLayout
 from xbackend.engines.loss_scale import LossScale
 from xbackend.engines.optimizers.draws import seed_global_generators
 from xbackend.engines.optimizers.ema import decay_at, move_averages
-from xbackend.engines.optimizers.whole import WholeOptimizer
-from xbackend.engines.stage import Work, packed_size
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
+from xbackend.engines.stage import QueuedBatch, packed_size
 from xbackend.family import Batch, Family
 from xbackend.job.optimizer import AVERAGING
 from xbackend.job.schema import Job
@@ -139,7 +139,7 @@ class Engine(ABC):
     def evaluation_weights(self) -> contextlib.AbstractContextManager[None]:
         """Inside, the weights are the model that the run has made so far: a schedule-free optimizer's average."""
         has_average = self._job.optimizer.name in AVERAGING and self.optimizer_steps > 0
-        if has_average and isinstance(self.optimizer, WholeOptimizer):
+        if has_average and isinstance(self.optimizer, UnshardedOptimizer):
             return self.optimizer.averaged()
         return contextlib.nullcontext()
 
@@ -210,7 +210,9 @@ class Engine(ABC):
     def _run(self, micro_batches: Sequence[MicroBatch], training: bool) -> Tensor:
         """The global batch's summed loss."""
         parts = [self._own_part(micro.batch) for micro in micro_batches]
-        work = [Work(p, micro.seed, self.layout.shapes(p)) for p, micro in zip(parts, micro_batches, strict=True)]
+        work = [
+            QueuedBatch(p, micro.seed, self.layout.shapes(p)) for p, micro in zip(parts, micro_batches, strict=True)
+        ]
         # Every stage knows every shape, so none is exchanged: all micro-batches travel at the size of the largest.
         elements = max(packed_size(item.shapes) for item in work)
         self.layout.flops.total = 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from xbackend.attention import attention_flops
+from xbackend.kernels.attention import attention_flops
 from xbackend.pieces import Shard
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from xbackend.attention import Timeline, attend_in_time
 from xbackend.backend import Backend
 from xbackend.engines.dropout import DropoutSeeds
 from xbackend.engines.flops import FlopCounter
 from xbackend.engines.partition import balance_units, split_units
+from xbackend.engines.pinned import host_tensors
 from xbackend.engines.sharding import shard_model
 from xbackend.engines.stage import Shapes, Stage, Step
 from xbackend.engines.stored import FLOAT8, StoredWeights, in_float8
@@ -21,12 +21,12 @@ from xbackend.engines.tensor_split import TensorSplit
 from xbackend.errors import InputError
 from xbackend.family import Attention, Batch, Family, Kernels, Streams, Unit
 from xbackend.job.schema import Job
+from xbackend.kernels.attention import Timeline, attend_in_time
 from xbackend.pieces import Shard
-from xbackend.pinned import host_tensors
 
 
 @dataclass(frozen=True)
-class Place:
+class MeshCoordinates:
     """A rank's coordinates."""
 
     dp: int = 0
@@ -67,7 +67,7 @@ class RankLayout:
         job: Job,
         family: Family,
         backend: Backend,
-        place: Place,
+        place: MeshCoordinates,
         split: TensorSplit | None = None,
         *,
         over_ranks: Callable[[Attention], Attention] = lambda attention: attention,

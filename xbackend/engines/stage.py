@@ -15,7 +15,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Work:
+class QueuedBatch:
     """This rank's part of a micro-batch, on the host, and the shapes of its streams."""
 
     batch: Batch
@@ -54,7 +54,7 @@ class Stage(nn.Module):
         self.is_first, self.is_last = is_first, is_last
         self._to_device, self._flops = to_device, flops
 
-    def queue(self, work: Sequence[Work], elements: int, loss_factor: Tensor) -> None:
+    def queue(self, work: Sequence[QueuedBatch], elements: int, loss_factor: Tensor) -> None:
         self._work, self._elements, self._loss_factor = deque(work), elements, loss_factor
         self.losses: list[Tensor] = []
         self.prediction: Tensor | None = None

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from xbackend.errors import RankError
 from xbackend.faults.diagnosis import silenced_first
-from xbackend.faults.pulse import VERDICT, read_pulses, written_at
-from xbackend.launch.ending import verdict
+from xbackend.faults.heartbeat import VERDICT, read_heartbeats, written_at
+from xbackend.faults.outcome import verdict
 from xbackend.messages import error
-from xbackend.training.folder import RunFolder
+from xbackend.rundir.folder import RunFolder
 
 
 def explain(folder: RunFolder) -> None:
-    pulses = read_pulses(folder.ranks)
-    times = {rank: written_at(folder.ranks, rank) for rank, pulse in pulses.items() if not pulse.has_ended}
+    heartbeats = read_heartbeats(folder.ranks)
+    times = {rank: written_at(folder.ranks, rank) for rank, heartbeat in heartbeats.items() if not heartbeat.has_ended}
     if times and not (folder.ranks / VERDICT).exists():
-        error(str(verdict(folder, RankError(silenced_first(pulses, times)))))
+        error(str(verdict(folder, RankError(silenced_first(heartbeats, times)))))
 
 
 if __name__ == "__main__":

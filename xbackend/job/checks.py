@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable, Iterator
 
 from xbackend.errors import InputError
+from xbackend.job.diffusion_shapes import media_problems, trains_media
 from xbackend.job.engine import choose_engine
+from xbackend.job.engine_spec import engine_spec
 from xbackend.job.limits import MAX_BATCH, MAX_RANKS, Excess
-from xbackend.job.media_checks import media_problems, trains_media
 from xbackend.job.schema import Job
 from xbackend.job.warnings import job_warnings
 from xbackend.messages import note
-from xbackend.spec.engine import engine_spec
 from xbackend.spec.family import ModelSizes
 
 DEFAULT_STEPS = 100

@@ -8,8 +8,8 @@ from xbackend.errors import InputError, suggest
 from xbackend.job.file import JobFile
 from xbackend.job.hub import cached_file, fetch, is_hub_name, read_json
 from xbackend.job.stored import tensors_in, without_prefix
+from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, VAE, DiffusionSpec
 from xbackend.spec.family import Config
-from xbackend.spec.media import RANDOM, SCHEDULER, TRANSFORMER, VAE, MediaSpec
 
 MODEL_INDEX = "model_index.json"
 #: The components whose configs are part of the model's.
@@ -28,7 +28,7 @@ def place(file: JobFile, text: str) -> str:
     return str(file.path(text))
 
 
-def locations(file: JobFile, spec: MediaSpec, source: str | None) -> dict[str, str]:
+def locations(file: JobFile, spec: DiffusionSpec, source: str | None) -> dict[str, str]:
     """Of every component that has one. A tokenizer that the job does not name is sought beside its encoder first."""
     stated = {name: place(file, text) for name, text in file.job.model.components.items()}
     for name in stated:
@@ -51,11 +51,11 @@ def _may_hold_tokenizer(location: str, name: str) -> bool:
     return not path.is_absolute() or (path / name).is_dir() or (path / "tokenizer_config.json").is_file()
 
 
-def _inside(root: Path, spec: MediaSpec, name: str) -> Path | None:
+def _inside(root: Path, spec: DiffusionSpec, name: str) -> Path | None:
     return next((root / folder for folder in spec.folders_of(name) if (root / folder).is_dir()), None)
 
 
-def locate(spec: MediaSpec, name: str, components: Mapping[str, str], weights: bool = True) -> Path:
+def locate(spec: DiffusionSpec, name: str, components: Mapping[str, str], weights: bool = True) -> Path:
     """The component's own folder or file, downloaded if need be. Without `weights`, only its small files are."""
     key = f"model.components.{name}"
     if name not in components:
@@ -75,7 +75,7 @@ def locate(spec: MediaSpec, name: str, components: Mapping[str, str], weights: b
     return fetch(key, location, *patterns)
 
 
-def refuse_foreign(key: str, path: Path, specs: list[MediaSpec]) -> None:
+def refuse_foreign(key: str, path: Path, specs: list[DiffusionSpec]) -> None:
     names = tensors_in(path) if path.is_file() and path.suffix == ".safetensors" else {}
     for spec in specs:
         spec.refuse_foreign(key, path, names)
@@ -83,7 +83,7 @@ def refuse_foreign(key: str, path: Path, specs: list[MediaSpec]) -> None:
         raise InputError(f"{key}: {path} is no safetensors file. Convert it, or name a diffusers folder.")
 
 
-def config_of_file(key: str, path: Path, specs: list[MediaSpec]) -> Config:
+def config_of_file(key: str, path: Path, specs: list[DiffusionSpec]) -> Config:
     shapes = {without_prefix(name): tensor.shape for name, tensor in tensors_in(path).items()}
     for spec in specs:
         if (config := spec.config_of(shapes)) is not None:
@@ -93,7 +93,7 @@ def config_of_file(key: str, path: Path, specs: list[MediaSpec]) -> Config:
 
 
 def stored_config(
-    spec: MediaSpec, name: str, location: str, download: bool, own_folder: bool = True
+    spec: DiffusionSpec, name: str, location: str, download: bool, own_folder: bool = True
 ) -> dict[str, Any] | None:
     """None where the component has none, or it is not on this machine and may not be fetched."""
     inside = (
@@ -111,7 +111,7 @@ def stored_config(
 
 
 def with_stored_configs(
-    spec: MediaSpec, base: Config, components: Mapping[str, str], source: str | None, download: bool
+    spec: DiffusionSpec, base: Config, components: Mapping[str, str], source: str | None, download: bool
 ) -> Config:
     """`base` with the configs that the components bring. One that brings none has the source's."""
     stored = {

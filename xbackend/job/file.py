@@ -12,10 +12,10 @@ from typing import Any
 
 import tomlkit
 
-from xbackend.documents import parse_toml, read_document
 from xbackend.errors import InputError, suggest
-from xbackend.findings import Place
+from xbackend.files.documents import parse_toml, read_document
 from xbackend.job.credentials import REFUSAL, keys_with_credentials
+from xbackend.job.findings import Place
 from xbackend.job.limits import job_excesses
 from xbackend.job.overrides import apply_override, echo, set_key
 from xbackend.job.problems import Locate, validate

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 
-from xbackend.digests import Span, span_digests
+from xbackend.files.digests import Span, span_digests
 from xbackend.job.stored import StoredTensor
 
 #: How the fingerprints begin that cover every byte. Those without it were written in format 1, and are sampled.

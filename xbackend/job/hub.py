@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from xbackend.documents import parse_json, read_document
 from xbackend.errors import InputError
+from xbackend.files.documents import parse_json, read_document
 
 #: Checkpoints' manifests and the indexes of large models are read here too.
 _MAX_JSON_BYTES = 2**28

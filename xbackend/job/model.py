@@ -9,22 +9,22 @@ from pathlib import Path
 from xbackend.errors import InputError, suggest
 from xbackend.job import components as parts
 from xbackend.job.adapters import FORMS, PEFT_CONFIG, base_overrides, require_fitting_base
+from xbackend.job.diffusion_tables import Diffusion
 from xbackend.job.file import JobFile
 from xbackend.job.hub import cached_file, fetch, read_json
 from xbackend.job.limits import require_model_limits
 from xbackend.job.lora import VOCABULARY_FILES, LoraSettings, continued, read_adapter, resolve_lora
-from xbackend.job.media_tables import Diffusion
-from xbackend.job.stand_ins import preset_for
+from xbackend.job.presets import preset_for
 from xbackend.job.stored import stored_weights, unread_files
 from xbackend.messages import note
+from xbackend.spec.diffusion import RANDOM, TRANSFORMER, DiffusionSpec
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, ModelSizes
-from xbackend.spec.media import RANDOM, TRANSFORMER, MediaSpec
 from xbackend.spec.registry import family_spec, family_specs, family_with, unloaded_families
 
 
 def _config_files() -> list[str]:
     """Where a transformers folder, a diffusers folder or a family's own describes the model that is trained."""
-    own = (spec.folders_of(TRANSFORMER) for spec in family_specs() if isinstance(spec, MediaSpec))
+    own = (spec.folders_of(TRANSFORMER) for spec in family_specs() if isinstance(spec, DiffusionSpec))
     return ["config.json", *(f"{name}/config.json" for name in dict.fromkeys(itertools.chain([TRANSFORMER], *own)))]
 
 
@@ -150,7 +150,7 @@ def _read_weights(file: JobFile, model: ResolvedModel, weights: Path) -> Resolve
             raise InputError(f"model.config.{key} cannot apply to {model.location}: {change.reason}. Leave it out.")
     config = {**model.config, **{key: change.value for key, change in changes.items()}}
     model = replace(model, config=config, changed_by_weights={**model.changed_by_weights, **changes})
-    if isinstance(model.family, MediaSpec) or not (weights / PEFT_CONFIG).is_file():
+    if isinstance(model.family, DiffusionSpec) or not (weights / PEFT_CONFIG).is_file():
         return model
     return _with_source_adapter(file, model, weights / FORMS["peft"].file)
 
@@ -185,7 +185,7 @@ def usual_model(file: JobFile) -> tuple[str, ResolvedModel] | None:
     """The diffusion preset that the model's name points to, and its model, to stand in for files that are not here."""
     table = file.job.model
     spec = family_spec(table.family) if table.family else None
-    if not isinstance(spec, MediaSpec):
+    if not isinstance(spec, DiffusionSpec):
         return None
     preset = preset_for(spec, [table.components.get(TRANSFORMER, ""), table.source or ""])
     if preset is None:
@@ -197,7 +197,7 @@ def usual_model(file: JobFile) -> tuple[str, ResolvedModel] | None:
 
 def fetch_weights(family: FamilySpec, location: str) -> Path:
     """The folder or file of the trained model's weights."""
-    if isinstance(family, MediaSpec):
+    if isinstance(family, DiffusionSpec):
         return parts.locate(family, TRANSFORMER, {TRANSFORMER: location})
     patterns = ("model*.safetensors", "model*.index.json", "generation_config.json", PEFT_CONFIG, FORMS["peft"].file)
     return fetch("model.source", location, *patterns)
@@ -206,7 +206,7 @@ def fetch_weights(family: FamilySpec, location: str) -> Path:
 def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
     table = file.job.model
     named = family_spec(table.family) if table.family else None
-    specs = [spec for spec in ([named] if named else family_specs()) if isinstance(spec, MediaSpec)]
+    specs = [spec for spec in ([named] if named else family_specs()) if isinstance(spec, DiffusionSpec)]
     presets = {name: config for spec in family_specs() for name, config in spec.presets.items()}
     location: str | None = None
     base: Config | None = {}
@@ -232,7 +232,7 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
         return None
     family = _family(named, table.config.get("model_type", base.get("model_type", base.get("_class_name"))))
     source, components = location, dict[str, str]()
-    if isinstance(family, MediaSpec):
+    if isinstance(family, DiffusionSpec):
         components = parts.locations(file, family, location)
         for name in table.components:
             if Path(components[name]).is_absolute():
@@ -286,7 +286,7 @@ def _family(named: FamilySpec | None, model_type: object) -> FamilySpec:
     return found
 
 
-def _local_config(path: Path, specs: list[MediaSpec], required: bool) -> Config | None:
+def _local_config(path: Path, specs: list[DiffusionSpec], required: bool) -> Config | None:
     for name in _config_files():
         if (path / name).is_file():
             return read_json(path / name)
@@ -308,7 +308,7 @@ def _hub_config(file: JobFile, name: str, download: bool, presets: Mapping[str, 
         for inside in _config_files():
             if cached := cached_file(name, inside):
                 return read_json(cached)
-        known = (spec.published.get(name) for spec in family_specs() if isinstance(spec, MediaSpec))
+        known = (spec.published.get(name) for spec in family_specs() if isinstance(spec, DiffusionSpec))
         return next((presets[preset] for preset in known if preset), None)
     from huggingface_hub import hf_hub_download
 

@@ -24,7 +24,7 @@ def has_masters(job: Job) -> bool:
     return job.optimizer.name not in KAHAN if job.train.master_weights is None else job.train.master_weights
 
 
-def whole_state(job: Job) -> str | None:
+def reason_for_unsharded_state(job: Job) -> str | None:
     """The setting, in words, for which the optimizer must see whole tensors. None if any engine can shard it."""
     if job.optimizer.name != "adamw":
         return f'optimizer.name = "{job.optimizer.name}"'
@@ -48,7 +48,7 @@ def settle_optimizer(job: Job) -> Job:
             raise InputError(f"optimizer.betas has {len(settings.betas)} entries, but {settings.name} takes 2.")
         betas, eps = adamw_arguments(settings)
         job = job.with_values(optimizer={"betas": list(betas), "eps": eps})
-    if (cause := whole_state(job)) is None:
+    if (cause := reason_for_unsharded_state(job)) is None:
         if settings.options:
             raise InputError("optimizer.options is for the other optimizers: adamw has none. Leave it out.")
         return job

@@ -5,8 +5,8 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
-from xbackend.documents import MAX_NESTING, parse_toml, too_deep
 from xbackend.errors import InputError
+from xbackend.files.documents import MAX_NESTING, parse_toml, too_deep
 from xbackend.job.problems import known_keys
 from xbackend.job.schema import ALTERNATIVES, Job
 from xbackend.secrets import HIDDEN, is_secret, masked

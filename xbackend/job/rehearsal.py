@@ -10,8 +10,16 @@ from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.schema import Job, Model, WeightedPath
 from xbackend.messages import note
+from xbackend.spec.diffusion import (
+    RANDOM,
+    SCHEDULER,
+    TOY_CAPTION_TOKENS,
+    TRANSFORMER,
+    DiffusionRules,
+    DiffusionSpec,
+    Shape,
+)
 from xbackend.spec.intents import Intents
-from xbackend.spec.media import RANDOM, SCHEDULER, TOY_CAPTION_TOKENS, TRANSFORMER, MediaRules, MediaSpec, Shape
 from xbackend.spec.registry import family_spec
 
 STEPS = 3
@@ -91,7 +99,7 @@ def _warms_up(job: Job) -> bool:
     return bool(job.schedule.warmup_steps or job.schedule.warmup_ratio)
 
 
-def _with_toy_media(job: Job, rules: MediaRules) -> Job:
+def _with_toy_media(job: Job, rules: DiffusionRules) -> Job:
     """Two buckets, so that shapes vary between updates."""
     native, cp = rules.native, job.parallel.cp
     if not rules.size_is_fixed:
@@ -129,7 +137,7 @@ def _with_toy_media(job: Job, rules: MediaRules) -> Job:
     )
 
 
-def _toy_model(file: JobFile) -> tuple[Model, MediaRules | None]:
+def _toy_model(file: JobFile) -> tuple[Model, DiffusionRules | None]:
     job, parallel = file.job, file.job.parallel
     real = resolve_model_offline(file)
     # A rehearsal that passed would otherwise vouch for a layout that the real model cannot take.
@@ -143,7 +151,7 @@ def _toy_model(file: JobFile) -> tuple[Model, MediaRules | None]:
     family = real.family if real else family_spec(str(job.model.family))
     layers = max(_LAYERS, parallel.pp * parallel.virtual_stages)
     config = family.toy(real.config if real else job.model.config, layers, math.lcm(_HEADS, parallel.tp))
-    frozen = family.components if isinstance(family, MediaSpec) else []
+    frozen = family.components if isinstance(family, DiffusionSpec) else []
     components = {name: RANDOM for name in frozen if name not in (TRANSFORMER, SCHEDULER)}
     model = Model(family=family.name, init="random", config=dict(config), components=components)
-    return model, family.sizes(family.merge({}, config)).media
+    return model, family.sizes(family.merge({}, config)).diffusion

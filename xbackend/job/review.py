@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from xbackend.errors import InputError
-from xbackend.findings import Finding, Place, Severity, in_order
 from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile
+from xbackend.job.findings import Finding, Place, Severity, in_order
 from xbackend.job.schema import Job
 from xbackend.job.warnings import job_warnings, long_intervals
 from xbackend.messages import collected_notes
@@ -21,7 +21,7 @@ _KEY = re.compile(r"(?<![\w/.-])[a-z]+\.(?!(?:csv|tsv|jsonl?|txt|parquet|arrow|b
 
 
 @dataclass
-class Report:
+class CheckReport:
     findings: list[Finding] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
     buckets: list[dict[str, object]] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Report:
         return [*self.summary, *listed, f"{self.count('error')} error(s), {self.count('warning')} warning(s)"]
 
 
-def review_layout(file: JobFile, sizes: ModelSizes | None, report: Report) -> Job | None:
+def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) -> Job | None:
     """Returns the settled job, if it has a layout that can run."""
     job, report.file = None, file
     with report.step():
@@ -78,7 +78,7 @@ def review_layout(file: JobFile, sizes: ModelSizes | None, report: Report) -> Jo
     return job
 
 
-def review_platform(job: Job, spec: BackendSpec, report: Report) -> None:
+def review_platform(job: Job, spec: BackendSpec, report: CheckReport) -> None:
     """What becomes of each intent there, and what the platform may be unable to do."""
     with report.step():
         usual = spec.environment(Request(Intents())).variables

@@ -5,12 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from xbackend.job.media_tables import Diffusion, MediaData, Prepare, Samples
+from xbackend.files.text import is_encoding
+from xbackend.job.diffusion_tables import Diffusion, DiffusionData, Prepare, SampleSettings
+from xbackend.job.plugin_groups import EngineName
 from xbackend.job.variables import platform_variables
 from xbackend.secrets import HIDDEN
 from xbackend.spec.intents import Intents
 from xbackend.spec.table import Count, Natural, NonNegative, Positive, Share, Table, Text
-from xbackend.text_files import is_encoding
 
 #: Keys that say the same thing in two ways. Setting one with --set removes the other.
 ALTERNATIVES = (
@@ -41,7 +42,7 @@ class WeightedPath(Table):
     repeats: Count | None = None
 
 
-class Data(MediaData):
+class Data(DiffusionData):
     path: Annotated[list[WeightedPath], Field(min_length=1)] | None = None
     seq_len: Count = 512
     split: Annotated[list[NonNegative], Field(min_length=1, max_length=3)] = Field(default_factory=lambda: [1.0])
@@ -178,7 +179,7 @@ class Eval(Table):
 
 
 class Parallel(Table):
-    engine: Literal["megatron", "deepspeed", "mesh"] | None = None
+    engine: EngineName | None = None
     tp: Count = 1
     pp: Count = 1
     cp: Count = 1
@@ -284,7 +285,7 @@ class Job(Table):
     schedule: Schedule = Schedule()
     ema: Ema | None = None
     eval: Eval = Eval()
-    sample: Samples = Samples()
+    sample: SampleSettings = SampleSettings()
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
     cluster: Cluster = Cluster()

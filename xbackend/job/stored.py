@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from xbackend.digests import Span, span_digests
 from xbackend.errors import InputError
+from xbackend.files.digests import Span, span_digests
 from xbackend.job.hub import read_json
 
 if TYPE_CHECKING:

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from xbackend.job.media_checks import size_choices
-from xbackend.job.media_tables import Diffusion, MediaData, Prepare, Samples
+from xbackend.job.diffusion_shapes import size_choices
+from xbackend.job.diffusion_tables import Diffusion, DiffusionData, Prepare, SampleSettings
 from xbackend.job.optimizer import ADAMWS, has_masters
 from xbackend.job.schema import Job
 from xbackend.spec.family import ModelSizes
 
 _MEDIA_KEYS: dict[str, Iterable[str]] = {
-    "data": MediaData.model_fields,
+    "data": DiffusionData.model_fields,
     "prepare": Prepare.model_fields,
     "diffusion": Diffusion.model_fields,
-    "sample": Samples.model_fields,
+    "sample": SampleSettings.model_fields,
     "eval": ("noise_levels", "captions"),
     "memory": ("text_encoder_4bit",),
 }
@@ -28,7 +28,7 @@ def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         )
     if job.optimizer.name in ("adamw", "adamw8bit") and not has_masters(job):
         yield f"without master weights, {job.optimizer.name} loses the updates that bf16 rounds away; Kahan's do not"
-    if sizes and not sizes.media and job.data.seq_len > sizes.positions:
+    if sizes and not sizes.diffusion and job.data.seq_len > sizes.positions:
         yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
     if job.optimizer.name.startswith(("prodigy", "dadapt")) and job.optimizer.lr < 0.1:
         yield f"optimizer.lr is {job.optimizer.lr:g}, but {job.optimizer.name} finds its own rate, and expects lr = 1"
@@ -42,7 +42,7 @@ def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     elif job.schedule.kind != "constant" and warmup >= (job.schedule.decay_steps or math.inf):
         yield "schedule.decay_steps falls within the warm-up: the learning rate will drop straight to schedule.min_lr"
     # A corpus may have a validation split of its own, so for text this is said once the data has been seen.
-    lacks_validation = sizes and sizes.media and not job.eval.path and not any(job.data.split[1:2])
+    lacks_validation = sizes and sizes.diffusion and not job.eval.path and not any(job.data.split[1:2])
     for key in ("every_steps", "every_epochs", "at_start"):
         if lacks_validation and getattr(job.eval, key):
             yield f"eval.{key} has no effect: data.split leaves nothing for validation, and there is no eval.path"
@@ -55,7 +55,7 @@ def _media_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
 
     if sizes is None:
         return
-    if (rules := sizes.media) is None:
+    if (rules := sizes.diffusion) is None:
         idle = {"a language model trains on text": [k for table in _MEDIA_KEYS.items() for k in changed(*table)]}
     else:
         widest, highest = map(

@@ -6,11 +6,11 @@ from typing import Any
 import tomlkit
 
 from xbackend.errors import InputError
+from xbackend.hardware.table import present_hardware
 from xbackend.job.file import inline
 from xbackend.launch.environment import apply_environment
 from xbackend.launch.machine import available_devices, prepare_workers
 from xbackend.launch.workers import run_workers
-from xbackend.planner.hardware import present_hardware
 from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.intents import Intents
 

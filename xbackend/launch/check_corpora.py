@@ -7,10 +7,10 @@ from xbackend.data.tokens import TokenData
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
-from xbackend.job.review import Report
+from xbackend.job.review import CheckReport
 
 
-def check_corpora(file: JobFile, model: ResolvedModel, report: Report) -> None:
+def check_corpora(file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
     data = TokenData(prepare_sources(file, model), model.sizes.vocabulary)
     report.corpora += map(source_as_json, data.sources)
     for warning in data.warnings(file.job):

@@ -10,15 +10,17 @@ from xbackend.data.media.rows import Tally
 from xbackend.data.media.sheet import MOST_SAMPLES, chosen, write_sheet
 from xbackend.data.media.survey import Survey, survey
 from xbackend.errors import InputError
-from xbackend.findings import Finding
+from xbackend.job.diffusion_shapes import encoder_tokens
 from xbackend.job.file import JobFile
-from xbackend.job.media_checks import encoder_tokens
+from xbackend.job.findings import Finding
 from xbackend.job.model import ResolvedModel
-from xbackend.job.review import Report
-from xbackend.spec.media import MediaRules
+from xbackend.job.review import CheckReport
+from xbackend.spec.diffusion import DiffusionRules
 
 
-def check_media(file: JobFile, model: ResolvedModel, rules: MediaRules, batch: int | None, report: Report) -> None:
+def check_media(
+    file: JobFile, model: ResolvedModel, rules: DiffusionRules, batch: int | None, report: CheckReport
+) -> None:
     job, found = file.job, survey(file, rules)
     tokens = job.data.caption_tokens or rules.caption_tokens
     report.summary += found.table(rules, batch, tokens, job.data.last_batch)
@@ -39,7 +41,7 @@ def check_media(file: JobFile, model: ResolvedModel, rules: MediaRules, batch: i
         _show(file, found, report)
 
 
-def _count_cut_captions(found: Survey, model: ResolvedModel, tokens: int, report: Report) -> None:
+def _count_cut_captions(found: Survey, model: ResolvedModel, tokens: int, report: CheckReport) -> None:
     examples = [*found.train, *found.validation, *found.test]
     try:
         cut = cut_captions({example.caption for example in examples}, model, tokens)
@@ -53,7 +55,7 @@ def _count_cut_captions(found: Survey, model: ResolvedModel, tokens: int, report
     report.findings += [Finding("warning", line) for line in tally.lines()]
 
 
-def _show(file: JobFile, found: Survey, report: Report) -> None:
+def _show(file: JobFile, found: Survey, report: CheckReport) -> None:
     if report.show > MOST_SAMPLES:
         report.add("note", f"a contact sheet holds at most {MOST_SAMPLES} samples")
     examples = chosen(found.train, min(report.show, MOST_SAMPLES))

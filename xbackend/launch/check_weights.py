@@ -8,17 +8,17 @@ from xbackend.errors import InputError
 from xbackend.job.components import locate
 from xbackend.job.hub import read_json
 from xbackend.job.model import ResolvedModel, weights_on_this_machine
-from xbackend.job.review import Report
+from xbackend.job.review import CheckReport
 from xbackend.job.stored import stored_weights
 from xbackend.messages import collected_notes
+from xbackend.spec.diffusion import RANDOM, TRANSFORMER, VAE, DiffusionSpec
 from xbackend.spec.family import Config
-from xbackend.spec.media import RANDOM, TRANSFORMER, VAE, MediaSpec
 
 
-def check_weights(model: ResolvedModel, report: Report) -> None:
+def check_weights(model: ResolvedModel, report: CheckReport) -> None:
     """Those that are on this machine. Nothing large is downloaded."""
     spec = model.family
-    if isinstance(spec, MediaSpec):
+    if isinstance(spec, DiffusionSpec):
         readable = _readable_components(spec, model, report)
     else:
         readable = []
@@ -28,13 +28,13 @@ def check_weights(model: ResolvedModel, report: Report) -> None:
 
     weights = weights_on_this_machine(model)
     has_adapter = model.lora is not None and model.lora.adapter is not None
-    tables = spec.components if isinstance(spec, MediaSpec) else ["dtype", "torch_dtype"]
+    tables = spec.components if isinstance(spec, DiffusionSpec) else ["dtype", "torch_dtype"]
     # Only the libraries know a model's tensors and settings, and importing them takes seconds.
     if weights or readable or has_adapter or any(key in model.overrides for key in tables):
         _check_tensors(model, weights, readable, report)
 
 
-def _readable_components(spec: MediaSpec, model: ResolvedModel, report: Report) -> list[str]:
+def _readable_components(spec: DiffusionSpec, model: ResolvedModel, report: CheckReport) -> list[str]:
     """The frozen components whose weights are on this machine, and of the right kind."""
     readable = []
     weighted = [*[TRANSFORMER] * model.pretrained, VAE, *spec.text_encoders]
@@ -53,8 +53,8 @@ def _readable_components(spec: MediaSpec, model: ResolvedModel, report: Report) 
     return readable
 
 
-def _check_tensors(model: ResolvedModel, weights: Path | None, components: list[str], report: Report) -> None:
-    from xbackend.training.setup import load_family, report_source
+def _check_tensors(model: ResolvedModel, weights: Path | None, components: list[str], report: CheckReport) -> None:
+    from xbackend.modeling.loading import load_family, report_source
 
     family = None
     with _step(report):
@@ -64,16 +64,16 @@ def _check_tensors(model: ResolvedModel, weights: Path | None, components: list[
         return
 
     from xbackend.diffusion.components import Components
-    from xbackend.diffusion.family import MediaFamily
+    from xbackend.diffusion.family import DiffusionFamily
 
-    assert isinstance(family.base, MediaFamily)
+    assert isinstance(family.base, DiffusionFamily)
     for name in components:
         with _step(report):
             Components(model, family.base).check(name)
 
 
 @contextlib.contextmanager
-def _step(report: Report) -> Iterator[None]:
+def _step(report: CheckReport) -> Iterator[None]:
     """What `xb train` would print as a warning is one here too."""
     with report.step(), collected_notes() as notes:
         yield
@@ -81,7 +81,7 @@ def _step(report: Report) -> Iterator[None]:
             report.add("warning", text.removeprefix("warning: "))
 
 
-def _check_kind(spec: MediaSpec, name: str, config: Config) -> None:
+def _check_kind(spec: DiffusionSpec, name: str, config: Config) -> None:
     needed = spec.vae_class if name == VAE else spec.text_encoders[name].stock_class
     kind = str(config.get("model_type") or config.get("_class_name") or needed)
     if not needed.lower().startswith(kind.lower().partition("_")[0]):

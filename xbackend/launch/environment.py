@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
+from xbackend.job.engine_spec import engine_spec
 from xbackend.job.schema import Job
 from xbackend.job.variables import is_platform_variable
 from xbackend.secrets import UNRECORDED_NAMES
 from xbackend.spec.backend import BackendSpec, Environment, Request
-from xbackend.spec.engine import engine_spec
 from xbackend.spec.intents import Intents
 
 #: A job's value goes before what is there, such as CANN's own folders.

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from xbackend.errors import InputError, RunError
+from xbackend.hardware.table import GIB, Hardware, hardware_on, hardware_table, named_hardware
 from xbackend.job.checks import require_settled
+from xbackend.job.diffusion_shapes import frame_choices, size_choices
 from xbackend.job.file import JobFile
-from xbackend.job.media_checks import frame_choices, size_choices
 from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline, usual_model
 from xbackend.job.schema import Job
-from xbackend.launch.ranks import launcher_placement
 from xbackend.messages import note
-from xbackend.planner.hardware import GIB, Hardware, hardware_on, hardware_table, named_hardware
+from xbackend.ranks import launcher_rank_info
 from xbackend.spec.backend import BackendSpec
+from xbackend.spec.diffusion import Shape
 from xbackend.spec.family import ModelSizes
-from xbackend.spec.media import Shape
 from xbackend.spec.registry import load_object
 
 MISGIVINGS = "xbackend.planner.planning:misgivings"
@@ -78,8 +78,8 @@ def with_chosen_layout(file: JobFile, spec: BackendSpec | None, is_toy: bool = F
         )
     if hardware.is_memory_shared and (named := hardware_for(file, None)) and named.platform != hardware.platform:
         note(f'"auto" plans for {hardware.name}. To plan for {named.name}, give --platform {named.platform}')
-    if placement := launcher_placement():
-        cluster = {"nodes": placement.world_size // placement.local_size, "devices_per_node": placement.local_size}
+    if rank_info := launcher_rank_info():
+        cluster = {"nodes": rank_info.world_size // rank_info.local_size, "devices_per_node": rank_info.local_size}
         file = replace(file, job=file.job.with_values(cluster=cluster))
     return replace(
         file, job=load_object("xbackend.planner.planning:choose_layout")(file, model_to_plan(file), hardware)
@@ -111,7 +111,7 @@ def memory_advice(file: JobFile, model: ResolvedModel, spec: BackendSpec, run: C
 def _is_far_below(job: Job, sizes: ModelSizes, hardware: Hardware) -> bool:
     """By a bound of several times what any family takes, with nothing sharded, fused or recomputed."""
     tokens = job.data.seq_len
-    if rules := sizes.media:
+    if rules := sizes.diffusion:
         frames, sides = (
             frame_choices(job.data, rules)[-1],
             (size for group in size_choices(job.data, rules) for size in group),

@@ -10,8 +10,8 @@ import importlib
 import os
 import sys
 
-from xbackend.extensions import hide_extensions
 from xbackend.launch.processes import PRELOAD_VARIABLE
+from xbackend.libraries.extensions import hide_extensions
 
 
 def _import_all(modules: list[str]) -> None:

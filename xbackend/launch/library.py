@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from xbackend.job.problems import validate
 from xbackend.launch.environment import apply_environment
-from xbackend.launch.ranks import Placement, is_bystander, launcher_placement
 from xbackend.messages import note
+from xbackend.ranks import RankInfo, is_bystander, launcher_rank_info
 from xbackend.spec.backend import Request
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
@@ -23,5 +23,5 @@ def open_backend(platform: str | None, emulate: bool, values: Mapping[str, Any])
     for text in apply_environment(spec, Request(intents)):
         note(text)
     backend = spec.load(intents, emulate)
-    backend.start(launcher_placement() or Placement())
+    backend.start(launcher_rank_info() or RankInfo())
     return backend

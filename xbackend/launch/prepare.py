@@ -3,14 +3,14 @@
 import os
 from dataclasses import replace
 
-from xbackend.checkpoint.carried import with_carried_settings
 from xbackend.data.media.plan import prepare_media
 from xbackend.data.tokens import prepare_tokens
 from xbackend.errors import InputError
+from xbackend.job.diffusion_shapes import media_problems
 from xbackend.job.file import JobFile
-from xbackend.job.media_checks import media_problems
 from xbackend.job.model import resolve_model
 from xbackend.launch.machine import prepare_machine
+from xbackend.rundir.carried import with_carried_settings
 from xbackend.spec.backend import BackendSpec
 
 
@@ -19,7 +19,7 @@ def prepare(file: JobFile, spec: BackendSpec, emulate: bool, devices: int | None
     os.environ.update(file.job.env)  # It may say where the caches are.
     file, _ = with_carried_settings(file)
     model = resolve_model(file)
-    if (rules := model.sizes.media) is None:
+    if (rules := model.sizes.diffusion) is None:
         return prepare_tokens(file, model).describe(file.job)
     if problems := list(media_problems(file.job, model.sizes)):
         raise InputError("\n".join(problems))
@@ -31,9 +31,9 @@ def prepare(file: JobFile, spec: BackendSpec, emulate: bool, devices: int | None
         raise InputError(f"--devices is {ranks}, but this machine has {machine.available} visible. Use that or less.")
     entries = data.entries(file.job)
     missing = sum(not path.exists() for path in entries)
-    if missing or machine.placement:  # A launcher's other ranks may lack what this one has, and wait for it to join.
+    if missing or machine.rank_info:  # A launcher's other ranks may lack what this one has, and wait for it to join.
         machine.run(ranks, file.job, model, data, spec.name, emulate)
-    if machine.placement and machine.placement.rank:
+    if machine.rank_info and machine.rank_info.rank:
         return []
     size = sum(path.stat().st_size for path in entries)
     return [

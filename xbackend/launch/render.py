@@ -7,7 +7,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from xbackend.checkpoint.carried import with_carried_settings
 from xbackend.errors import InputError, suggest
 from xbackend.job.checks import note_layout_problems, require_settled, settle_layout
 from xbackend.job.file import JobFile, dump_job
@@ -18,6 +17,7 @@ from xbackend.launch.environment import SEARCH_PATHS, job_request, plan_environm
 from xbackend.launch.fitting import with_chosen_layout
 from xbackend.launch.templates import blaming_templates, launcher_names, open_templates
 from xbackend.messages import note
+from xbackend.rundir.carried import with_carried_settings
 from xbackend.secrets import is_secret
 from xbackend.spec.backend import BackendSpec
 

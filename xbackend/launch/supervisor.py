@@ -13,23 +13,23 @@ from types import FrameType
 
 from xbackend.errors import InputError, Interrupted, OutOfMemory, RankError, RunError
 from xbackend.faults.diagnosis import diagnose, with_last_words
-from xbackend.faults.pulse import clear_pulses, interval, is_writable, read_pulses
+from xbackend.faults.heartbeat import clear_heartbeats, interval, is_writable, read_heartbeats
+from xbackend.faults.outcome import Outcome, verdict
 from xbackend.faults.stopping import announce_save, heeded_signals
 from xbackend.job.checks import settle_layout
-from xbackend.launch.ending import Ending, verdict
 from xbackend.launch.machine import Machine, available_devices
-from xbackend.launch.plan import RunPlan, Setup, plan_run
 from xbackend.launch.workers import RankLost, signal_workers
 from xbackend.messages import collected_notes, error, note
+from xbackend.rundir.events import record_event
+from xbackend.runplan import RunPlan, Setup, plan_run
 from xbackend.spec.registry import backend_spec
-from xbackend.training.events import record_event
 
 #: Tools that pass Ctrl-C on deliver it twice.
 _ECHO_SECONDS = 0.5
 _RECENT_INTERVALS = 5
 
 
-def supervise(machine: Machine, plan: RunPlan) -> Ending:
+def supervise(machine: Machine, plan: RunPlan) -> Outcome:
     """Raises the failure that was not, or no longer, answered by a restart."""
     allowed = 0 if plan.rehearsal else plan.setup.job.cluster.max_restarts or 0
     restarts = 0
@@ -40,17 +40,21 @@ def supervise(machine: Machine, plan: RunPlan) -> Ending:
                 ending = _attempt(machine, plan)
                 return replace(ending, stopped_by=signals.name) if ending.stopped_by and signals.name else ending
             except (RankError, Interrupted) as failure:
-                pulses = read_pulses(plan.folder.ranks).values()
-                has_trained = bool(pulses) and all(pulse.is_training for pulse in pulses)
+                heartbeats = read_heartbeats(plan.folder.ranks).values()
+                has_trained = bool(heartbeats) and all(heartbeat.is_training for heartbeat in heartbeats)
                 if isinstance(failure, Interrupted) or (signals.first and not has_trained):
-                    raise _interruption(plan, signals, max(p.step for p in pulses) if has_trained else None) from None
+                    raise _interruption(
+                        plan, signals, max(p.step for p in heartbeats) if has_trained else None
+                    ) from None
                 if restarts == allowed or signals.first:
                     raise
                 error(str(verdict(plan.folder, failure)))
             restarts += 1
             note(f"restart {restarts} of {allowed}")
             setup = _on_remaining_devices(plan.setup)
-            if any(pulse.rank == 0 and pulse.is_training for pulse in pulses):  # The folder is now this run's own.
+            if any(
+                heartbeat.rank == 0 and heartbeat.is_training for heartbeat in heartbeats
+            ):  # The folder is now this run's own.
                 setup = replace(setup, job=setup.job.with_values(checkpoint={"resume": True}))
             plan = replace(plan_run(setup, plan.rehearsal), deadline=plan.deadline)
 
@@ -97,15 +101,15 @@ class _Signals:
             raise Interrupted(f"ended by {received.name}.", received)
 
 
-def _attempt(machine: Machine, plan: RunPlan) -> Ending:
+def _attempt(machine: Machine, plan: RunPlan) -> Outcome:
     job, folder = plan.setup.job, plan.folder.ranks
-    clear_pulses(folder)
+    clear_heartbeats(folder)
     lookout = _Lookout(folder, job.backend.timeout_seconds, job.world_size)
     try:
         with _in_a_thread(lookout.keep):
-            ending: Ending = machine.run(job.world_size, plan)
+            ending: Outcome = machine.run(job.world_size, plan)
     except RankLost as lost:
-        pulses = read_pulses(folder)
+        heartbeats = read_heartbeats(folder)
         if lookout.verdict:
             raise RankError(lookout.verdict) from None
         kind: type[RunError] = RankError
@@ -116,7 +120,9 @@ def _attempt(machine: Machine, plan: RunPlan) -> Ending:
                 kind = OutOfMemory
             else:
                 headline += " checkpoint.background, offloading and block swapping all take some."
-        raise kind(with_last_words(headline, [pulses[lost.rank]] if lost.rank in pulses else [], pulses)) from None
+        raise kind(
+            with_last_words(headline, [heartbeats[lost.rank]] if lost.rank in heartbeats else [], heartbeats)
+        ) from None
     return ending
 
 
@@ -129,15 +135,17 @@ class _Lookout:
         self.kills_for_memory = deque([_kills_for_memory()], _RECENT_INTERVALS)
 
     def keep(self, done: threading.Event) -> None:
-        before, silent = read_pulses(self._folder), 0.0
+        before, silent = read_heartbeats(self._folder), 0.0
         while not done.wait(self._interval):
             self.kills_for_memory.append(_kills_for_memory())
-            pulses = read_pulses(self._folder)
-            is_silent = pulses == before and any(p.is_training for p in pulses.values()) and is_writable(self._folder)
-            before, silent = pulses, silent + self._interval if is_silent else 0.0
+            heartbeats = read_heartbeats(self._folder)
+            is_silent = (
+                heartbeats == before and any(p.is_training for p in heartbeats.values()) and is_writable(self._folder)
+            )
+            before, silent = heartbeats, silent + self._interval if is_silent else 0.0
             if silent >= self._timeout - 3 * self._interval:
                 symptom = f"nothing has been heard for nearly backend.timeout_seconds, {self._timeout:g} s"
-                self.verdict = diagnose(pulses, pulses, symptom)
+                self.verdict = diagnose(heartbeats, heartbeats, symptom)
                 signal_workers(signal.SIGKILL)
                 return
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import jinja2
 
-from xbackend.documents import read_document
 from xbackend.errors import InputError
-from xbackend.findings import printable
+from xbackend.files.documents import read_document
+from xbackend.job.findings import printable
 
 #: Before a name, it means our template even where the user has one of that name, which can so extend it.
 _OURS = "xbackend"

@@ -10,22 +10,22 @@ import tempfile
 import time
 from dataclasses import replace
 
-from xbackend.checkpoint.carried import with_carried_settings
-from xbackend.checkpoint.manifest import Carried
 from xbackend.errors import InputError, OutOfMemory, RunError
-from xbackend.faults.pulse import clear_pulses
+from xbackend.faults.heartbeat import clear_heartbeats
+from xbackend.faults.outcome import Outcome, conclude, verdict
 from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile
 from xbackend.job.model import resolve_model
-from xbackend.launch.ending import Ending, conclude, verdict
 from xbackend.launch.fitting import ADVICE, MISGIVINGS, fit_warnings, hardware_for, memory_advice, with_chosen_layout
 from xbackend.launch.machine import Machine, prepare_machine
-from xbackend.launch.plan import RunPlan, plan_run, plan_setup
-from xbackend.launch.ranks import launcher_placement
 from xbackend.launch.supervisor import supervise
 from xbackend.messages import note
+from xbackend.ranks import launcher_rank_info
+from xbackend.rundir.carried import with_carried_settings
+from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.manifest import Carried
+from xbackend.runplan import RunPlan, plan_run, plan_setup
 from xbackend.spec.backend import BackendSpec
-from xbackend.training.folder import RunFolder
 
 _EXIT_SECONDS = 120
 
@@ -45,7 +45,7 @@ def train(
     if not rehearse:
         file, carried = with_carried_settings(file)
     file = with_chosen_layout(file, spec, is_toy=rehearse or emulate)
-    if file.job.cluster.nodes > 1 and not rehearse and launcher_placement() is None:
+    if file.job.cluster.nodes > 1 and not rehearse and launcher_rank_info() is None:
         raise InputError(
             f"cluster.nodes is {file.job.cluster.nodes}, but `xb train` starts workers on this machine only. "
             "Run the script from `xb render` on every node, or use --set cluster.nodes=1."
@@ -54,13 +54,13 @@ def train(
         raise InputError("torchrun would begin again at each restart, since checkpoint.resume is false. Leave it out.")
     file, machine = prepare_machine(file, spec, "xbackend.training.run:run_worker", emulate, rehearse, devices)
     if rehearse:
-        if machine.placement and machine.placement.world_size > 1 and not output:
+        if machine.rank_info and machine.rank_info.world_size > 1 and not output:
             raise InputError("workers that a launcher started must share a folder to rehearse in. Give --output.")
         output = output or tempfile.mkdtemp(prefix="xb-rehearsal-")
         file = replace(file, job=file.job.with_values(output={"dir": output}, data={"cache": f"{output}/cache"}))
     model = resolve_model(file)
     file = replace(file, job=settle_layout(file.job, model.sizes, machine.available))
-    is_first = machine.placement is None or machine.placement.rank == 0
+    is_first = machine.rank_info is None or machine.rank_info.rank == 0
     if is_first and not (rehearse or emulate):
         estimate = functools.partial(replace(machine, worker=MISGIVINGS).run, 1)
         for text in fit_warnings(file.job, model, hardware_for(file, spec), estimate):
@@ -76,20 +76,20 @@ def train(
             # By the job as it was typed: after a restart, the workers' own job resumes.
             again = "the same command" if file.job.checkpoint.resume else "it without checkpoint.resume=false"
             ending = replace(ending, summary=f"{ending.summary} Run {again} to go on.")
-        status = conclude(folder, ending, machine.placement)
+        status = conclude(folder, ending, machine.rank_info)
         if status:
             sys.exit(status)
 
 
-def _run(machine: Machine, plan: RunPlan, file: JobFile, spec: BackendSpec) -> Ending:
+def _run(machine: Machine, plan: RunPlan, file: JobFile, spec: BackendSpec) -> Outcome:
     try:
-        if machine.placement is None:
+        if machine.rank_info is None:
             return supervise(machine, plan)
         # After a failure, the exit of a collective library may wait for the others, and SIGTERM would not end it.
         atexit.register(signal.alarm, _EXIT_SECONDS)
-        if machine.placement.rank == 0:
-            clear_pulses(plan.folder.ranks)
-        ending: Ending = machine.run(file.job.world_size, plan)
+        if machine.rank_info.rank == 0:
+            clear_heartbeats(plan.folder.ranks)
+        ending: Outcome = machine.run(file.job.world_size, plan)
     except OutOfMemory as error:
         advice = memory_advice(file, plan.setup.model, spec, functools.partial(replace(machine, worker=ADVICE).run, 1))
         raise verdict(plan.folder, OutOfMemory("\n".join([str(error), *advice]))) from None

@@ -11,7 +11,6 @@ import threading
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -20,17 +19,16 @@ from typing import Any
 import psutil
 
 from xbackend.errors import InputError, RankError, RunError
-from xbackend.extensions import hide_extensions
+from xbackend.faults.parent import WorkerFailure, connect_to_parent, tell_parent
 from xbackend.faults.stopping import SIGNALS
 from xbackend.launch.processes import start_process
-from xbackend.launch.ranks import Placement
+from xbackend.libraries.extensions import hide_extensions
+from xbackend.ranks import RankInfo
 from xbackend.spec.registry import load_object
 
 #: Ranks fail in a cascade. This is how long the first cause has to arrive.
 _GRACE_SECONDS = 0.5
-#: In a worker, its pipe to the process that started it.
-_to_parent: list[Connection] = []
-#: In that process, the workers of the present call.
+#: The workers of the present call.
 _started: list[BaseProcess] = []
 
 
@@ -41,12 +39,6 @@ class RankLost(RankError):
         how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
         super().__init__(f"rank {rank} {how}.")
         self.rank, self.status = rank, status
-
-
-@dataclass(frozen=True)
-class _Failure:
-    when: float
-    error: InputError | RunError
 
 
 def run_workers(count: int, function: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
@@ -62,8 +54,8 @@ def run_workers(count: int, function: str, *arguments: Any, timeout: float | Non
         try:
             for rank in range(count):
                 receiver, sender = multiprocessing.Pipe(duplex=False)
-                placement = Placement(rank, count, rank, count, rendezvous)
-                processes.append(start_process(_work, placement, call, dict(os.environ), sender))
+                rank_info = RankInfo(rank, count, rank, count, rendezvous)
+                processes.append(start_process(_work, rank_info, call, dict(os.environ), sender))
                 sender.close()
                 pipes.append(receiver)
             results = _collect(processes, pipes, timeout)
@@ -87,7 +79,7 @@ def signal_workers(number: int) -> bool:
 def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Any], timeout: float | None) -> list[Any]:
     deadline = None if timeout is None else time.monotonic() + timeout
     results: dict[int, Any] = {}
-    failures: list[_Failure] = []
+    failures: list[WorkerFailure] = []
     while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
         ready = wait(waiting, None if deadline is None else max(deadline - time.monotonic(), 0))
         if not ready:
@@ -98,8 +90,8 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Any], timeout: fl
             except EOFError:
                 # It said nothing, so it was killed, and the errors of the others only follow from that.
                 processes[rank].join()
-                results[rank] = _Failure(0.0, RankLost(rank, processes[rank].exitcode or 0))
-            if isinstance(results[rank], _Failure):
+                results[rank] = WorkerFailure(0.0, RankLost(rank, processes[rank].exitcode or 0))
+            if isinstance(results[rank], WorkerFailure):
                 deadline = deadline if failures else time.monotonic() + _GRACE_SECONDS
                 failures.append(results[rank])
     if failures:
@@ -122,31 +114,24 @@ def _end(processes: Sequence[BaseProcess]) -> None:
         process.join()
 
 
-def tell_parent(error: InputError | RunError) -> bool:
-    """Whether this is a worker of `run_workers`, which has then been given the error."""
-    for pipe in _to_parent:
-        pipe.send(_Failure(time.monotonic(), error))
-    return bool(_to_parent)
-
-
-def _work(placement: Placement, call: bytes, variables: dict[str, str], pipe: Connection) -> None:
+def _work(rank_info: RankInfo, call: bytes, variables: dict[str, str], pipe: Connection) -> None:
     # The fork server's environment is as old as the server.
     os.environ.clear()
-    os.environ.update(variables, LOCAL_RANK=str(placement.local_rank))
+    os.environ.update(variables, LOCAL_RANK=str(rank_info.local_rank))
     # Ctrl-C reaches every process of the terminal. The parent answers it for all.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-    _to_parent.append(pipe)
+    connect_to_parent(pipe)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     hide_extensions()
     try:
         function, arguments = pickle.loads(call)
-        pipe.send(load_object(function)(placement, *arguments))
+        pipe.send(load_object(function)(rank_info, *arguments))
         return
     except (InputError, RunError) as error:
         tell_parent(error)
     except Exception:
-        tell_parent(RankError(f"rank {placement.rank} failed:\n{traceback.format_exc()}"))
+        tell_parent(RankError(f"rank {rank_info.rank} failed:\n{traceback.format_exc()}"))
     sys.stderr.flush()
     os._exit(1)  # An orderly exit would wait for collectives that can no longer finish.
 

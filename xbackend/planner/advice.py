@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from xbackend.errors import InputError
+from xbackend.hardware.table import GIB
 from xbackend.job.checks import with_global_batch
 from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import CHOICES, Job, Lora
 from xbackend.planner.estimate import Estimate, Estimator
-from xbackend.planner.hardware import GIB
 from xbackend.planner.search import rank_layouts, value_of
 
 _MOST_DOUBLINGS = 7

@@ -8,21 +8,21 @@ import torch
 
 from xbackend.backend import Backend
 from xbackend.family import DTYPES
-from xbackend.launch.ranks import Placement
-from xbackend.planner.hardware import GIB
+from xbackend.hardware.table import GIB
 from xbackend.planner.timing import LINK_SHARE, MEMORY_SHARE
+from xbackend.ranks import RankInfo
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 
 _SECONDS_EACH = 0.5
 
 
-def measure(placement: Placement, platform: str) -> dict[str, Any]:
+def measure(rank_info: RankInfo, platform: str) -> dict[str, Any]:
     """Every rank measures at once, as they would train."""
     spec = backend_spec(platform)
     side, size = (8192, 1 << 28) if spec.is_accelerator else (512, 1 << 24)
     with spec.load(Intents()) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
         row: dict[str, Any] = {"platform": platform, "source": f"Measured on {backend.describe()}", "tflops": {}}
         for name, dtype in DTYPES.items():
             if backend.supports(dtype):

@@ -3,18 +3,18 @@
 import functools
 from dataclasses import dataclass
 
+from xbackend.hardware.table import GIB, Hardware
+from xbackend.job.engine_spec import engine_spec
+from xbackend.job.footprint import Footprint
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
-from xbackend.planner.hardware import GIB, Hardware
+from xbackend.modeling.loading import load_family
 from xbackend.planner.memory import StageMemory, stage_memory
 from xbackend.planner.stages import Key, PlannedStage, planned_stages
 from xbackend.planner.timing import StepTime, step_time
 from xbackend.planner.trace import ModelTrace
 from xbackend.planner.workload import largest_sample
-from xbackend.spec.engine import engine_spec
-from xbackend.spec.footprint import Footprint
 from xbackend.spec.registry import backend_spec
-from xbackend.training.setup import load_family
 
 #: With less than this share of a device's memory to spare, the estimate's own error decides whether a layout fits.
 MARGIN = 0.05

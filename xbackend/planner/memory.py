@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from xbackend.hardware.table import GIB, Hardware
+from xbackend.job.footprint import Footprint, working_bytes
 from xbackend.job.schema import Job
-from xbackend.planner.hardware import GIB, Hardware
 from xbackend.planner.stages import PlannedStage, Stretch
-from xbackend.spec.footprint import Footprint, working_bytes
 
 #: What a caching allocator holds beyond its tensors, with expandable segments.
 _ALLOCATOR_SLACK = 0.04

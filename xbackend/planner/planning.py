@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xbackend.errors import InputError
+from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.checks import with_global_batch
 from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
 from xbackend.job.model import ResolvedModel
-from xbackend.job.optimizer import whole_state
+from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import CHOICES, Job
-from xbackend.launch.plan import try_optimizer
-from xbackend.launch.ranks import Placement
 from xbackend.messages import note
 from xbackend.planner import report
 from xbackend.planner.advice import set_flags, what_would_fit
 from xbackend.planner.estimate import Estimator
-from xbackend.planner.hardware import GIB, Hardware
 from xbackend.planner.search import Ranking, omitted_keys, rank_layouts, value_of, with_keys
+from xbackend.ranks import RankInfo
+from xbackend.runplan import try_optimizer
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, only_auto: boo
     if job.train.global_batch_size is None:
         job = with_global_batch(job)
         note(f"train.global_batch_size is not set: keeping the {job.global_batch_size} that the job's own layout has")
-    if whole_state(job):
+    if reason_for_unsharded_state(job):
         try_optimizer(None, job)
     model = replace(model, lora=model.lora or resolve_lora(file))
     estimator = Estimator(job, model, hardware)
@@ -66,7 +66,7 @@ def choose_layout(file: JobFile, model: ResolvedModel, hardware: Hardware) -> Jo
     )
 
 
-def misgivings(placement: Placement | None, job: Job, model: ResolvedModel, hardware: Hardware) -> list[str]:
+def misgivings(rank_info: RankInfo | None, job: Job, model: ResolvedModel, hardware: Hardware) -> list[str]:
     """For a settled job."""
     return list(_misgivings(job, Estimator(job, model, hardware)))
 

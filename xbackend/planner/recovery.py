@@ -1,19 +1,17 @@
 """Advice for a job that has run out of memory, whatever the estimate had been."""
 
+from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
-from xbackend.launch.ranks import Placement
 from xbackend.planner.advice import what_would_fit
 from xbackend.planner.estimate import Estimator
-from xbackend.planner.hardware import GIB, Hardware
+from xbackend.ranks import RankInfo
 
 #: Of a job that was expected to fit, a remedy takes at most this share of the memory.
 _SAFER = 0.85
 
 
-def after_running_out(
-    placement: Placement | None, file: JobFile, model: ResolvedModel, hardware: Hardware
-) -> list[str]:
+def after_running_out(rank_info: RankInfo | None, file: JobFile, model: ResolvedModel, hardware: Hardware) -> list[str]:
     """For a settled job."""
     estimate = Estimator(file.job, model, hardware)(file.job)
     needed = estimate.fullest.total

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from xbackend.hardware.table import GIB
 from xbackend.job.schema import CHOICES, Job
 from xbackend.planner.advice import set_flags
 from xbackend.planner.estimate import MARGIN, Estimate, Estimator
-from xbackend.planner.hardware import GIB
 from xbackend.planner.search import Ranking, value_of
 from xbackend.planner.workload import largest_bucket
 from xbackend.spec.family import ModelSizes
@@ -63,7 +63,7 @@ def assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[s
     devices = f"{job.world_size} x {hardware.name} of {hardware.memory_gib:.3g} GiB"
     yield f"{devices}, {hardware.ranks_per_node(job)} to a node, in {precision}. Attention: {kernel}."
     sample = f"{estimator.tokens:,} tokens"
-    if rules := sizes.media:
+    if rules := sizes.diffusion:
         shape = largest_bucket(job, rules)
         frames = f"{shape.frames} frames, {rules.latent_frames(shape.frames)} latent frames, " * (shape.frames > 1)
         sample = f"at most {shape.size}: {frames}{sample}"

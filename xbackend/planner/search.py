@@ -8,12 +8,12 @@ from typing import Any
 
 from xbackend.errors import InputError
 from xbackend.job.checks import divisors, settle_layout, with_global_batch
+from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.job.model import ResolvedModel
-from xbackend.job.optimizer import whole_state
+from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import CHOICES, Job
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimate, Estimator
-from xbackend.spec.engine import ENGINES, engine_spec
 from xbackend.spec.family import ModelSizes
 
 _MOST_SAMPLES, _MOST_CP = 64, 16
@@ -85,11 +85,12 @@ def _layouts(job: Job, sizes: ModelSizes, open_keys: Collection[str], per_node: 
             continue
         batches = [size for size in divisors(job.global_batch_size // replicas) if size <= _MOST_SAMPLES]
         for engine, zero, splits in itertools.product(
-            options("parallel.engine", ENGINES),
+            options("parallel.engine", engine_names()),
             options(
-                "parallel.zero", [0] if whole_state(job) else [1, 0, 2, 3] if replicas * cp > 1 or offloads else [1]
+                "parallel.zero",
+                [0] if reason_for_unsharded_state(job) else [1, 0, 2, 3] if replicas * cp > 1 or offloads else [1],
             ),
-            options("parallel.sequence_parallel", [False, True][: 1 + (tp > 1 and not sizes.media)]),
+            options("parallel.sequence_parallel", [False, True][: 1 + (tp > 1 and not sizes.diffusion)]),
         ):
             keys = {"engine": engine, "zero": zero, "sequence_parallel": splits, "tp": tp, "pp": pp, "cp": cp}
             layout = job.with_values(parallel=keys)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from xbackend.engines.partition import balance_units, split_units
+from xbackend.job.footprint import Holding
 from xbackend.job.schema import Job
 from xbackend.planner.trace import ModelTrace, Passes, Weights
-from xbackend.spec.footprint import Holding
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from xbackend.hardware.table import Hardware, Precision
+from xbackend.job.footprint import Footprint, gradient_bytes, working_bytes
 from xbackend.job.schema import Job
-from xbackend.planner.hardware import Hardware, Precision
+from xbackend.kernels.tracer import OperatorCost
 from xbackend.planner.stages import PlannedStage
-from xbackend.planner.tensors import Work
-from xbackend.spec.footprint import Footprint, gradient_bytes, working_bytes
 
 #: The shares of their rated speeds that memory and links reach.
 MEMORY_SHARE, LINK_SHARE = 0.8, 0.8
@@ -132,9 +132,9 @@ def _stage_seconds(hardware: Hardware, setting: _Setting, stage: PlannedStage) -
     compute = recompute = over_tensor = over_context = 0.0
     for stretch in stage.stretches:
         passes, count = stretch.passes, stretch.count
-        again = passes.forward if stretch.is_recomputed else Work()
+        again = passes.forward if stretch.is_recomputed else OperatorCost()
         again = replace(again, attention_flops=0) if setting.keeps_attention else again
-        accumulating = Work(moved_bytes=stretch.weights.trained * setting.accumulated_bytes)
+        accumulating = OperatorCost(moved_bytes=stretch.weights.trained * setting.accumulated_bytes)
         compute += count * sum(
             _seconds(hardware, setting.precision, w) for w in (passes.forward, passes.backward, accumulating)
         )
@@ -151,7 +151,7 @@ def _exposed(collective: float, beside: float) -> float:
     return collective - _OVERLAP * min(collective, beside)
 
 
-def _seconds(hardware: Hardware, precision: Precision, work: Work) -> float:
+def _seconds(hardware: Hardware, precision: Precision, work: OperatorCost) -> float:
     """Products are bound by arithmetic or their operands, the rest by memory, and all by the launching host."""
     peak, bandwidth = hardware.peak_flops(precision), hardware.memory_gbps * 1e9 * MEMORY_SHARE
     products = max(work.matmul_flops / (peak * hardware.matmul_share), work.matmul_bytes / bandwidth)

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from xbackend.data.samples import Sample
-from xbackend.engines.layout import Place, RankLayout
+from xbackend.engines.layout import MeshCoordinates, RankLayout
 from xbackend.engines.stage import Step
 from xbackend.engines.stored import in_float8
 from xbackend.family import Batch, Family, Streams
+from xbackend.hardware.table import Hardware
 from xbackend.job.schema import Job, Memory
-from xbackend.planner.hardware import Hardware
-from xbackend.planner.stand_ins import FusedDropout, TracedBackend, TracedSplit
-from xbackend.planner.tensors import Tracer, Work, tensors_in
+from xbackend.kernels.tracer import OperatorCost, Tracer, tensors_in
+from xbackend.planner.meta_device import FusedDropout, TracedBackend, TracedSplit
 from xbackend.spec.registry import backend_spec
 
 
@@ -33,8 +33,8 @@ class Passes:
     backward_peak: float = 0
     #: The micro-batch itself, which the input unit accounts for.
     batch: float = 0
-    forward: Work = field(default_factory=Work)
-    backward: Work = field(default_factory=Work)
+    forward: OperatorCost = field(default_factory=OperatorCost)
+    backward: OperatorCost = field(default_factory=OperatorCost)
     #: For MFU. Attention's backward pass counts as two forward ones, though its kernel does more.
     model_flops: float = 0
 
@@ -82,7 +82,7 @@ class ModelTrace:
             update={"memory": Memory()}
         )
         split = TracedSplit(job, family.dtype, self._tracer) if job.parallel.tp > 1 else None
-        layout = RankLayout(whole, family, self._backend, Place(), split)
+        layout = RankLayout(whole, family, self._backend, MeshCoordinates(), split)
         steps: list[Step] = list(layout.stages[0].steps)  # type: ignore[arg-type]
         names = {id(tensor): name for name, tensor in layout.model.named_parameters()}
         self.weights = [_weights(job, family, step, steps[0], names) for step in steps]
@@ -123,10 +123,10 @@ class ModelTrace:
         base = tracer.peak = tracer.live
         with tracer:
             streams = {name: leaf.clone() for name, leaf in leaves.items()}
-            tracer.work, self._backend.attention_results = Work(), 0
+            tracer.work, self._backend.attention_results = OperatorCost(), 0
             with self._dropout():
                 results = step(streams, batch, 0)
-            forward, forward_peak, tracer.work = tracer.work, tracer.peak - base, Work()
+            forward, forward_peak, tracer.work = tracer.work, tracer.peak - base, OperatorCost()
             handed_on = {name: streams[name] for name in streams if results.get(name) is streams[name]}
             shared = sum(x.nbytes for x in handed_on.values())
             inputs = sum(x.nbytes for x in streams.values()) - shared

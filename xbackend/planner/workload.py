@@ -6,17 +6,17 @@ import numpy as np
 import torch
 
 from xbackend.data.samples import Sample, Values
-from xbackend.diffusion.family import MediaFamily
+from xbackend.diffusion.family import DiffusionFamily
 from xbackend.family import Family
-from xbackend.job.media_checks import encoder_tokens, shape_choices
+from xbackend.job.diffusion_shapes import encoder_tokens, shape_choices
 from xbackend.job.schema import Job
-from xbackend.spec.media import MediaRules, Shape
+from xbackend.spec.diffusion import DiffusionRules, Shape
 
 #: Where a family draws a sample's length, as pyramid flow does, so many draws are compared.
 _DRAWS = 64
 
 
-def largest_bucket(job: Job, rules: MediaRules) -> Shape:
+def largest_bucket(job: Job, rules: DiffusionRules) -> Shape:
     return max(shape_choices(job.data, rules), key=math.prod)
 
 
@@ -32,7 +32,7 @@ def largest_sample(job: Job, family: Family) -> Sample:
 
 
 def _values(job: Job, family: Family) -> Values:
-    if not isinstance(family, MediaFamily):
+    if not isinstance(family, DiffusionFamily):
         return dict.fromkeys(("tokens", "labels"), np.zeros(job.data.seq_len, np.int64))
     rules = family.rules
     shape = largest_bucket(job, rules)

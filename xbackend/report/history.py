@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from xbackend.documents import parse_json
 from xbackend.errors import InputError
+from xbackend.files.documents import parse_json
+from xbackend.files.text import decode
 from xbackend.report.layout import Layout, parse_layout
-from xbackend.report.redaction import redacted_text
-from xbackend.text_files import decode
+from xbackend.rundir.redaction import redacted_text
 
 ENDINGS = {"finish": "finished", "stop": "stopped", "failure": "failed"}
 _KINDS = ("start", "skip", "damage", *ENDINGS)

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from xbackend.errors import InputError
+from xbackend.files.atomic import atomic_write
 from xbackend.messages import note
-from xbackend.whole_files import written_whole
 
 #: Near the start of every report.
 _MARK = b'<meta name="generator" content="xb report">'
@@ -41,7 +41,7 @@ def write_page(page: str, path: Path | None) -> None:
         elif path.exists() and not path.is_file():
             path.write_bytes(content)  # A device or a pipe.
         else:
-            with written_whole(Path(os.path.realpath(path))) as own:
+            with atomic_write(Path(os.path.realpath(path))) as own:
                 own.write_bytes(content)
             note(f"wrote {path}, {len(content) / 1e6:.2f} MB")
     except BrokenPipeError:

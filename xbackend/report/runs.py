@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xbackend.documents import parse_toml, read_document
 from xbackend.errors import InputError
+from xbackend.files.documents import parse_toml, read_document
 from xbackend.job.overrides import dotted
 from xbackend.report.history import Event, read_events
-from xbackend.report.redaction import known_secrets, redacted_job
-from xbackend.training.folder import RunFolder
+from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.redaction import known_secrets, redacted_job
 from xbackend.verify.curves import Curves, read_curves
 
 

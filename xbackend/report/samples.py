@@ -11,10 +11,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from xbackend.documents import parse_json, read_document
 from xbackend.errors import InputError
+from xbackend.files.documents import parse_json, read_document
 from xbackend.report.runs import Run
-from xbackend.training.folder import PROMPTS
+from xbackend.rundir.folder import PROMPTS
 
 #: A browser gives a page only so many players.
 _MOST_SAMPLES = 200

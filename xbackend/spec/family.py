@@ -11,7 +11,7 @@ from xbackend.spec.registry import load_runtime
 if TYPE_CHECKING:
     from xbackend.family import Family
     from xbackend.job.stored import StoredTensor
-    from xbackend.spec.media import MediaRules
+    from xbackend.spec.diffusion import DiffusionRules
 
 #: A model's configuration, in upstream's names.
 Config = Mapping[str, Any]
@@ -35,7 +35,7 @@ class ModelSizes:
     #: A learned table cannot go past `positions`; rotary embeddings can.
     positions_are_learned: bool = False
     #: What a diffusion model has in place of the three above.
-    media: "MediaRules | None" = None
+    diffusion: "DiffusionRules | None" = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
 from xbackend.errors import InputError, suggest
-from xbackend.extensions import extensions_visible_to
+from xbackend.libraries.extensions import extensions_visible_to
 from xbackend.messages import note
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ PADDLE = "paddle"
 
 
 @dataclass(frozen=True)
-class _Group:
+class PluginGroup:
     name: str
     #: What a user calls one of its members.
     what: str
@@ -31,11 +31,11 @@ class _Group:
     kind: str
     required: tuple[str, ...]
     #: The attribute with a spec's other names.
-    other_names: str
+    other_names: str | None = None
 
 
-_BACKENDS = _Group("xbackend.backends", "platform", "xbackend.spec.backend:BackendSpec", ("runtime",), "known_as")
-_FAMILIES = _Group(
+_BACKENDS = PluginGroup("xbackend.backends", "platform", "xbackend.spec.backend:BackendSpec", ("runtime",), "known_as")
+_FAMILIES = PluginGroup(
     "xbackend.models",
     "model.family",
     "xbackend.spec.family:FamilySpec",
@@ -81,7 +81,7 @@ def is_built_in(path: str) -> bool:
 
 
 @functools.cache
-def _installed(group: _Group) -> dict[str, list[EntryPoint]]:
+def installed_plugins(group: PluginGroup) -> dict[str, list[EntryPoint]]:
     found: dict[str, list[EntryPoint]] = {}
     for point in sorted(entry_points(group=group.name), key=lambda point: (point.name, point.value)):
         found.setdefault(point.name, []).append(point)
@@ -91,11 +91,11 @@ def _installed(group: _Group) -> dict[str, list[EntryPoint]]:
 
 
 @functools.cache
-def _claims(group: _Group, name: str) -> list[_Claim]:
-    return [_claim(group, point) for point in _installed(group)[name]]
+def _claims(group: PluginGroup, name: str) -> list[_Claim]:
+    return [_claim(group, point) for point in installed_plugins(group)[name]]
 
 
-def _claim(group: _Group, point: EntryPoint) -> _Claim:
+def _claim(group: PluginGroup, point: EntryPoint) -> _Claim:
     package = point.dist.name if point.dist else point.module
     try:
         with extensions_visible_to(point.module):
@@ -106,7 +106,7 @@ def _claim(group: _Group, point: EntryPoint) -> _Claim:
     return _Claim(package, point.value, None if fault else spec, fault)
 
 
-def _fault(group: _Group, name: str, spec: Any) -> str | None:
+def _fault(group: PluginGroup, name: str, spec: Any) -> str | None:
     kind = load_object(group.kind)
     if not isinstance(spec, kind):
         return f"is no instance of {kind.__name__}"
@@ -125,7 +125,7 @@ def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def _problem(group: _Group, name: str) -> str | None:
+def _problem(group: PluginGroup, name: str) -> str | None:
     first, *others = claims = _claims(group, name)
     if others:
         packages = " and ".join(f"{claim.package} ({claim.target})" for claim in claims)
@@ -135,38 +135,40 @@ def _problem(group: _Group, name: str) -> str | None:
     return None
 
 
-def _usable(group: _Group) -> list[Any]:
-    return [_claims(group, name)[0].spec for name in _installed(group) if not _problem(group, name)]
+def usable_plugins(group: PluginGroup) -> list[Any]:
+    return [_claims(group, name)[0].spec for name in installed_plugins(group) if not _problem(group, name)]
 
 
-def _loaded(group: _Group) -> list[_Claim]:
+def _loaded(group: PluginGroup) -> list[_Claim]:
     """Also those whose name is taken twice."""
-    return [claim for name in _installed(group) for claim in _claims(group, name) if claim.spec]
+    return [claim for name in installed_plugins(group) for claim in _claims(group, name) if claim.spec]
 
 
-def _find(group: _Group, name: str) -> Any:
-    if name not in _installed(group):
-        meant = [spec.name for spec in _usable(group) if name.lower() in getattr(spec, group.other_names)]
-        hint = f"Did you mean {meant[0]}?" if meant else suggest(name, _installed(group))
+def find_plugin(group: PluginGroup, name: str) -> Any:
+    if name not in installed_plugins(group):
+        meant = []
+        if group.other_names:
+            meant = [spec.name for spec in usable_plugins(group) if name.lower() in getattr(spec, group.other_names)]
+        hint = f"Did you mean {meant[0]}?" if meant else suggest(name, installed_plugins(group))
         raise InputError(f"unknown {group.what} {name!r}. {hint}")
     if problem := _problem(group, name):
         raise InputError(problem)
     return _claims(group, name)[0].spec
 
 
-def plugin_problems() -> Iterator[str]:
-    """Of every entry point that no job can use."""
-    for group in (_BACKENDS, _FAMILIES):
-        yield from filter(None, (_problem(group, name) for name in _installed(group)))
+def plugin_problems(*other_groups: PluginGroup) -> Iterator[str]:
+    """Say what is wrong with each backend, family or member of `other_groups` that no job can use."""
+    for group in (_BACKENDS, _FAMILIES, *other_groups):
+        yield from filter(None, (_problem(group, name) for name in installed_plugins(group)))
 
 
 def platform_names() -> list[str]:
-    return list(_installed(_BACKENDS))
+    return list(installed_plugins(_BACKENDS))
 
 
 def backend_spec(platform: str | None, emulate: bool = False) -> "BackendSpec":
     """The spec of `platform`, or else that of this machine's accelerator, or else the host's."""
-    spec: BackendSpec = _find(_BACKENDS, _detected() if platform is None or platform == PADDLE else platform)
+    spec: BackendSpec = find_plugin(_BACKENDS, _detected() if platform is None or platform == PADDLE else platform)
     if emulate and not spec.is_accelerator:
         others = [other.name for other in backend_specs() if other.is_accelerator]
         raise InputError(f"--emulate stands in for an accelerator. Name one with --platform: {', '.join(others)}.")
@@ -176,7 +178,7 @@ def backend_spec(platform: str | None, emulate: bool = False) -> "BackendSpec":
 def _detected() -> str:
     """Among equals a built-in platform wins, so that installing a package moves no job."""
     present = []
-    for name in _installed(_BACKENDS):
+    for name in installed_plugins(_BACKENDS):
         for claim in _claims(_BACKENDS, name):
             try:
                 if claim.fault:
@@ -196,17 +198,17 @@ def note_once(text: str) -> None:
 
 def backend_specs() -> list["BackendSpec"]:
     """Those that a job can use."""
-    return _usable(_BACKENDS)
+    return usable_plugins(_BACKENDS)
 
 
 def family_spec(name: str) -> "FamilySpec":
-    spec: FamilySpec = _find(_FAMILIES, name)
+    spec: FamilySpec = find_plugin(_FAMILIES, name)
     return spec
 
 
 def family_specs() -> list["FamilySpec"]:
     """Those that a job can use."""
-    return _usable(_FAMILIES)
+    return usable_plugins(_FAMILIES)
 
 
 def family_with(member: str, value: object) -> "FamilySpec | None":
@@ -219,5 +221,5 @@ def family_with(member: str, value: object) -> "FamilySpec | None":
 
 def unloaded_families() -> str:
     """To end a message that finds no family, since one of these may have been meant."""
-    faulty = (name for name in _installed(_FAMILIES) if any(claim.fault for claim in _claims(_FAMILIES, name)))
+    faulty = (name for name in installed_plugins(_FAMILIES) if any(claim.fault for claim in _claims(_FAMILIES, name)))
     return "".join(f" The {_problem(_FAMILIES, name)}" for name in faulty)

@@ -6,13 +6,12 @@ import time
 from pathlib import Path
 
 from xbackend.backend import Backend
-from xbackend.checkpoint.checksums import first_mismatch
-from xbackend.checkpoint.manifest import altered
 from xbackend.errors import InputError
-from xbackend.launch.plan import RunPlan, plan_again
+from xbackend.faults.long_work import LongWork
+from xbackend.rundir.checksums import first_mismatch
+from xbackend.rundir.manifest import altered
+from xbackend.runplan import RunPlan, plan_again
 from xbackend.seeds import derive_seed
-from xbackend.training.long_work import LongWork
-from xbackend.training.votes import highest
 
 _SHARING_SECONDS = 10
 
@@ -25,11 +24,11 @@ def require_one_folder(folder: Path, backend: Backend) -> None:
             (folder / f".shared-{number}").touch()
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error.strerror}. Use another --output.") from None
-    mark, deadline = folder / f".shared-{highest(backend, number)[0]}", time.monotonic() + _SHARING_SECONDS
+    mark, deadline = folder / f".shared-{backend.max_over_ranks(number)[0]}", time.monotonic() + _SHARING_SECONDS
     # A network file system may take a moment. Listing the folder refreshes what it remembers.
     while mark not in folder.glob(".shared-*") and time.monotonic() < deadline:
         time.sleep(0.2)
-    (blind,) = highest(backend, 0 if mark.exists() else backend.rank)
+    (blind,) = backend.max_over_ranks(0 if mark.exists() else backend.rank)
     if backend.rank == 0:
         mark.unlink()
     if blind:
@@ -49,7 +48,7 @@ def agreed_start(plan: RunPlan, backend: Backend, long_work: LongWork) -> RunPla
         names = sorted(checksums)
         share = names[backend.rank :: backend.world_size]
         own = long_work.run(functools.partial(first_mismatch, folder, checksums, share))
-        (found,) = highest(backend, names.index(own) if own else -1)
+        (found,) = backend.max_over_ranks(names.index(own) if own else -1)
         if found < 0:
             return plan
         plan = plan_again(plan, altered(folder, names[found]))
@@ -59,7 +58,7 @@ def _require_one_start(plan: RunPlan, backend: Backend) -> None:
     """Under a launcher, every worker has looked for the data and for a checkpoint on its own."""
     step = plan.start.step
     data = derive_seed(plan.setup.data_digest, plan.setup.data_fingerprint, plan.setup.samples_per_epoch) % 2**31
-    latest, earliest, *digests = map(abs, highest(backend, step, -step, data, -data))
+    latest, earliest, *digests = map(abs, backend.max_over_ranks(step, -step, data, -data))
     if digests[0] != digests[1]:
         raise InputError("the workers have found different data. Run `xb check` on each node, and compare.")
     if latest != earliest:

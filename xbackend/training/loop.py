@@ -9,18 +9,17 @@ from dataclasses import dataclass
 import torch
 
 from xbackend.backend import Backend
-from xbackend.checkpoint.manifest import Position
 from xbackend.data.samples import Dataset, Splits
 from xbackend.engines.base import Engine, MicroBatch
 from xbackend.family import Family
 from xbackend.job.schema import Job
+from xbackend.rundir.manifest import Position
+from xbackend.rundir.metrics import Metrics
 from xbackend.training.batches import micro_batches, prefetched
-from xbackend.training.cadence import is_due
 from xbackend.training.finite import FiniteGuard
-from xbackend.training.metrics import Metrics
+from xbackend.training.intervals import is_due
 from xbackend.training.profile import Profiler
 from xbackend.training.schedule import learning_rate, with_decay_in_steps
-from xbackend.training.votes import highest
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Trainer:
         with phase("optimizer"):
             result = self.engine.step(lr)
         # Reading these waits for the device, so the time below covers the whole update.
-        loss, peak = float(queued_loss), highest(self.backend, self.backend.memory().peak_bytes)[0]
+        loss, peak = float(queued_loss), self.backend.max_over_ranks(self.backend.memory().peak_bytes)[0]
         seconds = time.perf_counter() - started
         self.guard.check(step, end.samples - job.global_batch_size, loss, result)
         tokens = next(iter(self.family.stream_shapes(batches[0].batch).values()))[1]

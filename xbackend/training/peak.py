@@ -9,8 +9,8 @@ import torch
 from xbackend.backend import Backend
 from xbackend.errors import InputError
 from xbackend.family import DTYPES
-from xbackend.launch.plan import Setup
-from xbackend.planner.hardware import hardware_on, named_hardware
+from xbackend.hardware.table import hardware_on, named_hardware
+from xbackend.runplan import Setup
 from xbackend.spec.registry import backend_spec
 
 _SHORTEST_SECONDS, _LARGEST_SIDE = 0.002, 8192

@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from xbackend.messages import Forgiving
-from xbackend.training.metrics import Metrics, Recorder
+from xbackend.rundir.metrics import Metrics, Recorder
 
 _RECENT_UPDATES = 20
 #: A job may state more epochs than it will ever make, and timedelta overflows at a billion days.

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from xbackend.backend import Backend
 from xbackend.job.engine import degrees, degrees_in_words
-from xbackend.launch.plan import RunPlan
 from xbackend.messages import note
-from xbackend.training.events import record_event
-from xbackend.training.metrics import Metrics, Recorder, json_lines
+from xbackend.rundir.events import record_event
+from xbackend.rundir.metrics import Metrics, Recorder, json_lines
+from xbackend.runplan import RunPlan
 from xbackend.training.progress import progress
 from xbackend.training.trackers import trackers
 
@@ -44,7 +44,7 @@ def _announce(plan: RunPlan, backend: Backend) -> None:
         f"{plan.steps} updates of {job.global_batch_size} samples ({job.train.micro_batch_size} per micro-batch x "
         f"{job.micro_batches} micro-batches x dp {job.dp})"
         + f", {job.data.seq_len} tokens each"
-        * (not model.sizes.media)
+        * (not model.sizes.diffusion)
     )
     for damage in plan.damaged:
         record_event(events, "damage", plan.start.step, damage.finding)

@@ -11,27 +11,27 @@ from xbackend.data.media.cache import read_entry
 from xbackend.data.media.plan import EncodedMedia
 from xbackend.data.media.write import ending_for
 from xbackend.diffusion.components import Components
-from xbackend.diffusion.family import MediaFamily
+from xbackend.diffusion.family import DiffusionFamily
 from xbackend.diffusion.generate import request_for, write_sample
 from xbackend.engines.base import Engine
-from xbackend.engines.layout import Place
+from xbackend.engines.layout import MeshCoordinates
 from xbackend.family import Batch, Family
-from xbackend.launch.plan import Setup
+from xbackend.faults.long_work import LongWork
+from xbackend.files.atomic import atomic_write
 from xbackend.messages import note
-from xbackend.training.folder import PROMPTS
-from xbackend.training.long_work import LongWork
-from xbackend.whole_files import written_whole
+from xbackend.rundir.folder import PROMPTS
+from xbackend.runplan import Setup
 
 
 def render_samples(setup: Setup, family: Family, engine: Engine, long_work: LongWork, folder: Path) -> None:
     """Every rank calls it. Each data-parallel replica takes a prompt of its own, and its first rank decodes."""
     job, data, media, prompts = setup.job, setup.data, family.base, setup.job.sample.prompts
-    if not (prompts and isinstance(data, EncodedMedia) and isinstance(media, MediaFamily)):
+    if not (prompts and isinstance(data, EncodedMedia) and isinstance(media, DiffusionFamily)):
         return
     backend = long_work.backend
     if backend.rank == 0:
         # A later start of the run may have other prompts.
-        with written_whole(folder / PROMPTS) as own:
+        with atomic_write(folder / PROMPTS) as own:
             own.write_text(json.dumps(prompts, ensure_ascii=False, indent=1), encoding="utf-8")
 
     def predict(replicas: int, batch: Batch, shape: Sequence[int]) -> Tensor:
@@ -53,6 +53,6 @@ def render_samples(setup: Setup, family: Family, engine: Engine, long_work: Long
         request = request_for(job.sample, job, media, texts, image)
         latents = media.generate(functools.partial(predict, replicas), request)
         path = folder / f"{number + 1}{ending_for(request.shape.frames)}"
-        is_own = engine.layout.place == Place(dp=number - first)
+        is_own = engine.layout.place == MeshCoordinates(dp=number - first)
         long_work.run(functools.partial(decode, latents, path, is_own=is_own))
     note(f"rendered {len(prompts)} sample{'s' * (len(prompts) > 1)} to {folder}")

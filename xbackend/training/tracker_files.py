@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from xbackend.training.metrics import Metrics, Recorder
+from xbackend.rundir.metrics import Metrics, Recorder
 
 #: Before each record, in both formats.
 _LENGTH = struct.Struct("<Q")

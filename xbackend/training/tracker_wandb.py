@@ -28,12 +28,12 @@ import psutil
 
 from xbackend.faults.stopping import SIGNALS
 from xbackend.messages import note
-from xbackend.report.redaction import known_secrets, redacted_job, redacted_text
-from xbackend.training.metrics import Metrics, Recorder, points_before
+from xbackend.rundir.metrics import Metrics, Recorder, points_before
+from xbackend.rundir.redaction import known_secrets, redacted_job, redacted_text
 
 if TYPE_CHECKING:
     from xbackend.job.schema import Job
-    from xbackend.training.folder import RunFolder
+    from xbackend.rundir.folder import RunFolder
 
 #: From the worker's end to this process's, at most.
 CLOSING_SECONDS = 60

@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from xbackend.extras import require_extra
 from xbackend.job.schema import Job
+from xbackend.libraries.extras import require_extra
 from xbackend.messages import note
-from xbackend.training.folder import RunFolder
-from xbackend.training.metrics import Metrics, Recorder, points
+from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.metrics import Metrics, Recorder, points
 from xbackend.training.tracker_files import tensorboard, visualdl
 from xbackend.training.tracker_wandb import CLOSING_SECONDS, wandb
 

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from xbackend.documents import parse_toml, read_document
 from xbackend.errors import InputError
-from xbackend.text_files import decode, undecodable
-from xbackend.training.folder import RunFolder
+from xbackend.files.documents import parse_toml, read_document
+from xbackend.files.text import decode, undecodable
+from xbackend.rundir.folder import RunFolder
 from xbackend.verify.verdict import Verdict
 
 #: Rounding differences grow over a run, so these are wider than those for a few updates.

@@ -6,22 +6,23 @@ import numpy as np
 import torch.distributed as dist
 
 from xbackend.job.engine import degrees_in_words
-from xbackend.launch.plan import Setup
-from xbackend.launch.ranks import Placement
+from xbackend.modeling.loading import fill_start, load_family
+from xbackend.ranks import RankInfo
+from xbackend.runplan import Setup
 from xbackend.spec.registry import backend_spec
 from xbackend.training.batches import micro_batches
-from xbackend.training.setup import fill_start, load_data, load_engine, load_family
+from xbackend.training.setup import load_data, load_engine
 from xbackend.verify.probe import Readings, layers_of
 from xbackend.verify.sketch import sketch_together
 from xbackend.verify.trace import Subject, Trace
 
 
-def trace_engine(placement: Placement, setup: Setup, subject: Subject) -> Trace | None:
+def trace_engine(rank_info: RankInfo, setup: Setup, subject: Subject) -> Trace | None:
     """The first rank returns the trace."""
     job = setup.job
     family = load_family(setup.model, job.train.precision)
     with backend_spec(setup.platform).load(job.backend, setup.emulate) as backend:
-        backend.start(placement)
+        backend.start(rank_info)
         samples = load_data(setup, family, backend).train
         engine = load_engine(setup, family, backend)
         fill_start(engine.pieces("weight"), setup, family, report=False)
@@ -49,7 +50,7 @@ def trace_engine(placement: Placement, setup: Setup, subject: Subject) -> Trace 
         ranks = [own] * backend.world_size
         dist.all_gather_object(ranks, own)
         made_on = f"{job.parallel.engine} on {job.world_size} x {backend.describe()} ({degrees_in_words(job)})"
-    if placement.rank > 0:
+    if rank_info.rank > 0:
         return None
     reduced = job.train.precision == "fp32" and job.backend.tf32 and backend.device.type != "cpu"
     return Trace(

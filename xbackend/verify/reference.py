@@ -12,10 +12,10 @@ import torch
 from xbackend.engines.stored import FLOAT8, in_float8
 from xbackend.family import DTYPES, named_tensors
 from xbackend.job.optimizer import adamw_arguments
-from xbackend.launch.plan import Setup
+from xbackend.modeling.loading import load_family
 from xbackend.pieces import Piece
+from xbackend.runplan import Setup
 from xbackend.training.batches import micro_batches
-from xbackend.training.setup import load_family
 from xbackend.verify.probe import Readings, layers_of
 from xbackend.verify.sketch import sketch_together
 from xbackend.verify.stock import starting_model
@@ -44,7 +44,7 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
         for p in trained.values()
     ]
     optimizer = torch.optim.AdamW(groups, settings.lr, *adamw_arguments(settings))
-    weights = [Piece.whole(name, tensor) for name, tensor in trained.items()]
+    weights = [Piece.unsharded(name, tensor) for name, tensor in trained.items()]
     start = sketch_together(weights)
     # It also makes the batches, since a diffusion model's inputs have the precision of its weights.
     working_family = family if precision == "fp32" else load_family(setup.model, precision)
@@ -73,7 +73,7 @@ def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str
             hook.remove()
         gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained.items()}
         if step == 1:
-            readings.add_gradients(Piece.whole(name, gradient, "grad") for name, gradient in gradients.items())
+            readings.add_gradients(Piece.unsharded(name, gradient, "grad") for name, gradient in gradients.items())
         # In fp64, since torch's fp32 norm of a large tensor is less exact than what is compared here.
         norm = math.hypot(*(float(torch.linalg.vector_norm(g, dtype=torch.float64)) for g in gradients.values()))
         norms.append(norm)

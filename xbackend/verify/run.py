@@ -6,17 +6,17 @@ from pathlib import Path
 
 from xbackend.errors import InputError
 from xbackend.job.checks import settle_layout
+from xbackend.job.diffusion_tables import SampleSettings
 from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
-from xbackend.job.media_tables import Samples
 from xbackend.job.model import resolve_model, weights_on_this_machine, with_weights_read
-from xbackend.job.optimizer import whole_state
+from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job
 from xbackend.launch.fitting import with_chosen_layout
 from xbackend.launch.machine import prepare_machine
-from xbackend.launch.plan import plan_setup
-from xbackend.launch.ranks import launcher_placement
 from xbackend.messages import note
+from xbackend.ranks import launcher_rank_info
+from xbackend.runplan import plan_setup
 from xbackend.spec.backend import BackendSpec
 from xbackend.verify.trace import Trace, read_trace, require_writable, write_trace
 from xbackend.verify.verdict import Verdict, judge, measure_rounding, require_same_subject
@@ -49,14 +49,14 @@ def verify(
         options = _as_recorded(options, recorded)
     if options.record:
         require_writable(options.record)
-    if file.job.cluster.nodes > 1 and not rehearse and launcher_placement() is None:
+    if file.job.cluster.nodes > 1 and not rehearse and launcher_rank_info() is None:
         note(f"verifying on this machine alone, not on {file.job.cluster.nodes} nodes")
         file = replace(file, job=file.job.with_values(cluster={"nodes": 1}))
     steps, file = options.steps or DEFAULT_STEPS, with_chosen_layout(file, spec, is_toy=rehearse or emulate)
     file = replace(file, job=_plainly_trained(file.job, steps))
     file, machine = prepare_machine(file, spec, WORKER, emulate, rehearse, devices)
     # Only now, since torch reads some variables as it loads.
-    from xbackend.training.setup import load_family, report_source
+    from xbackend.modeling.loading import load_family, report_source
     from xbackend.verify.scope import cut_batch, cut_model, subject_of
 
     model = resolve_model(file)
@@ -92,12 +92,12 @@ def verify(
 
 def _plainly_trained(job: Job, steps: int) -> Job:
     """With the one optimizer that the tolerances are for, and nothing that does not reach the weights."""
-    if cause := whole_state(job):
+    if cause := reason_for_unsharded_state(job):
         note(f"verifying with adamw and master weights, in place of {cause}")
         plain: dict[str, object] = {"name": "adamw", "betas": None, "eps": None, "options": {}}
         job = choose_engine(job).with_values(optimizer=plain, train={"master_weights": None})
     job = job.with_values(train={"steps": steps, "epochs": None, "max_epochs": None}, optimizer={"lr": _LR})
-    return job.model_copy(update={"ema": None, "export": None, "sample": Samples()})
+    return job.model_copy(update={"ema": None, "export": None, "sample": SampleSettings()})
 
 
 def _as_recorded(options: Options, trace: Trace) -> Options:

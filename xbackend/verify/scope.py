@@ -7,15 +7,15 @@ import torch
 
 from xbackend.errors import InputError
 from xbackend.family import Family, named_tensors
-from xbackend.host_memory import host_memory
+from xbackend.hardware.host_memory import host_memory
 from xbackend.job.fingerprint import fingerprint, sampled_fingerprint
 from xbackend.job.lora import LoraSettings
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.job.stored import stored_weights, tensors_in
-from xbackend.launch.plan import Setup
 from xbackend.messages import note
-from xbackend.training.lora import layers_named
+from xbackend.modeling.lora import layers_named
+from xbackend.runplan import Setup
 from xbackend.verify.trace import Fingerprints, Subject
 
 #: More would take the reference too long on a CPU.
@@ -98,7 +98,7 @@ def subject_of(setup: Setup, steps: int) -> Subject:
         steps=steps,
         layers=model.sizes.layers,
         global_batch_size=job.global_batch_size,
-        seq_len=0 if model.sizes.media else job.data.seq_len,
+        seq_len=0 if model.sizes.diffusion else job.data.seq_len,
         seed=job.train.seed,
         model={**model.family.identity(model.config), **_changed(job)},
         lora=lora,

@@ -25,13 +25,13 @@ from xbackend.errors import InputError
 from xbackend.family import Family, named_tensors
 from xbackend.job.adapters import FOLDED_SCALE, UPSTREAM_NAMES
 from xbackend.job.model import ResolvedModel
-from xbackend.launch.plan import Setup
+from xbackend.libraries.quiet import quiet_transformers
 from xbackend.messages import note
+from xbackend.modeling.loading import fill_start
+from xbackend.modeling.lora import LoraFamily, is_adapter
 from xbackend.pieces import Piece
-from xbackend.quiet import quiet_transformers
-from xbackend.spec.media import MediaSpec
-from xbackend.training.lora import LoraFamily, is_adapter
-from xbackend.training.setup import fill_start
+from xbackend.runplan import Setup
+from xbackend.spec.diffusion import DiffusionSpec
 
 #: What single files put before diffusers' names.
 _FILE_PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "dit.")
@@ -71,7 +71,7 @@ def _base_model(setup: Setup, family: Family) -> nn.Module:
             stock_class = type(family.build_plain())
         if issubclass(stock_class, transformers.PreTrainedModel):
             return _from_transformers(setup.model, setup.weights)
-        if isinstance(setup.model.family, MediaSpec):
+        if isinstance(setup.model.family, DiffusionSpec):
             model = _from_diffusers(stock_class, setup.model, setup.weights, family)
             if model is not None:
                 return model
@@ -83,7 +83,7 @@ def _base_model(setup: Setup, family: Family) -> nn.Module:
 
 def _fill_as_the_job_does(model: nn.Module, setup: Setup, family: Family, adapters: bool) -> None:
     tensors = named_tensors(model, family)
-    pieces = [Piece.whole(name, tensor) for name, tensor in tensors.items() if is_adapter(name) == adapters]
+    pieces = [Piece.unsharded(name, tensor) for name, tensor in tensors.items() if is_adapter(name) == adapters]
     fill_start(pieces, setup, family, report=False)
 
 

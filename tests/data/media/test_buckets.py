@@ -100,7 +100,7 @@ def test_a_run_gives_a_stray_picture_no_more_than_its_share(xb):
     Path("job.toml").write_text(Path("job.toml").read_text().partition("resolutions")[0])
     file = open_job("job.toml", ["train.global_batch_size=16"])
     model = resolve_model(file)
-    order = prepare_media(file, model, model.sizes.media).splits(file.job).train
+    order = prepare_media(file, model, model.sizes.diffusion).splits(file.job).train
     assert len(order) == 20
     drawn = collections.Counter(order.origin(position) for position in range(16 * 20))
     assert list(drawn.values()) == [16] * 20
@@ -120,7 +120,7 @@ def test_buckets_that_are_dropped_whole_are_reported(xb):
         file = open_job("job.toml", [f"train.global_batch_size={batch}", "data.last_batch=drop"])
         model = resolve_model(file)
         with collected_notes() as notes:
-            prepare_media(file, model, model.sizes.media)
+            prepare_media(file, model, model.sizes.diffusion)
         return "\n".join(notes)
 
     assert "warning: 4 of 11 samples" in prepare(4)

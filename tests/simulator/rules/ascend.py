@@ -1,4 +1,4 @@
-"""What only the simulated NPU has. tests/backends/test_ascend_stand_in.py goes through each limit in full."""
+"""What only the simulated NPU has. tests/backends/test_ascend_emulator.py goes through each limit in full."""
 
 import pytest
 import torch

@@ -11,7 +11,7 @@ from xbackend.data.corpus.compression import reading
 from xbackend.data.corpus.walk import Found
 from xbackend.data.split_names import TRAIN, split_named
 from xbackend.errors import InputError
-from xbackend.text_files import decode
+from xbackend.files.text import decode
 
 #: The settings of a subset that leave its rows as we read them.
 _KNOWN_SETTINGS = ("data_files", "data_dir", "default", "description", "version", "features", "sep", "delimiter")

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 
 from xbackend.data.corpus.compression import CODEC_ENDINGS, PARQUET_SIGNATURE, read_chunks
 from xbackend.errors import InputError
-from xbackend.text_files import decoded_chunks
+from xbackend.files.text import decoded_chunks
 
 
 class Format(StrEnum):

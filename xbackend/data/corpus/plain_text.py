@@ -7,7 +7,7 @@ from pathlib import Path
 from xbackend.data.corpus.compression import read_chunks
 from xbackend.data.corpus.passages import Passage, passages_of
 from xbackend.errors import InputError
-from xbackend.text_files import decoded_chunks
+from xbackend.files.text import decoded_chunks
 
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:

@@ -7,8 +7,8 @@ from xbackend.data.corpus.formats import bare_name
 from xbackend.data.corpus.listing import Listing
 from xbackend.data.corpus.walk import Found, total_size
 from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_named
-from xbackend.digests import file_digests
 from xbackend.errors import InputError
+from xbackend.files.digests import file_digests
 
 _HELD_OUT_BY_JOB = "held out by eval.path"
 

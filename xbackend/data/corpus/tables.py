@@ -18,7 +18,7 @@ from xbackend.data.corpus.formats import Format, csv_header
 from xbackend.data.corpus.passages import PASSAGE_CHARACTERS, Passage, passages_of
 from xbackend.data.corpus.plain_text import read_text
 from xbackend.errors import InputError, suggest
-from xbackend.text_files import decoded_chunks
+from xbackend.files.text import decoded_chunks
 
 _BATCH_BYTES = 1 << 20
 #: A row group states only its total size, and its long rows may lie together.

@@ -9,8 +9,8 @@ from xbackend.data.corpus.formats import bare_name
 from xbackend.data.corpus.splits import SHARD, without_hash
 from xbackend.data.corpus.walk import Found, total_size
 from xbackend.data.split_names import TRAIN, read_name
-from xbackend.digests import file_digests
 from xbackend.errors import InputError
+from xbackend.files.digests import file_digests
 
 
 def leave_out_copies(files: Sequence[Found]) -> None:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from xbackend.data.corpus.compression import codec_of, reading
-from xbackend.digests import file_digests
 from xbackend.errors import InputError
+from xbackend.files.digests import file_digests
 
 #: Beside those that start with a dot.
 _HIDDEN = ("__MACOSX", "__pycache__")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from xbackend.data.media.decode import Probe
 from xbackend.data.media.rows import Row
-from xbackend.job.media_checks import (
+from xbackend.job.diffusion_shapes import (
     aspect_distance,
     frame_choices,
     frame_rate,
@@ -16,7 +16,7 @@ from xbackend.job.media_checks import (
     stated_shapes,
 )
 from xbackend.job.schema import Data
-from xbackend.spec.media import MediaRules, Shape
+from xbackend.spec.diffusion import DiffusionRules, Shape
 
 #: Where the job states no size, a file's sides are enlarged by no more than this, if the model has a size that small.
 _MOST_ENLARGEMENT = 1.2
@@ -70,7 +70,7 @@ class _Timeline:
 
 
 class Buckets:
-    def __init__(self, data: Data, rules: MediaRules) -> None:
+    def __init__(self, data: Data, rules: DiffusionRules) -> None:
         self._data = data
         self._rules = rules
         self._sizes = size_choices(data, rules)
@@ -201,7 +201,7 @@ class Buckets:
         return size
 
 
-def _smaller_sizes(rules: MediaRules) -> list[list[tuple[int, int]]]:
+def _smaller_sizes(rules: DiffusionRules) -> list[list[tuple[int, int]]]:
     """Groups of sizes, each of half the area of the one before, down to a single token."""
     groups = []
     area = rules.native.width * rules.native.height / 2

@@ -10,15 +10,15 @@ from typing import Any
 from xbackend.data.cache import name_of
 from xbackend.data.media.buckets import Clip
 from xbackend.errors import InputError
+from xbackend.files.atomic import atomic_write
 from xbackend.job.components import locate
+from xbackend.job.diffusion_shapes import encoder_tokens
 from xbackend.job.fingerprint import fingerprint
-from xbackend.job.media_checks import encoder_tokens
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.job.stored import stored_weights
 from xbackend.messages import note
-from xbackend.spec.media import RANDOM, VAE, MediaSpec
-from xbackend.whole_files import written_whole
+from xbackend.spec.diffusion import RANDOM, VAE, DiffusionSpec
 
 #: Part of the name of all latents. Raise it when the same input, encoder and settings would give other values.
 _LATENTS_VERSION = 3
@@ -49,7 +49,7 @@ class MediaCache:
 
 def open_cache(cache: Path, job: Job, model: ResolvedModel, caption_tokens: int) -> MediaCache:
     spec, folder = model.family, cache / "media"
-    assert isinstance(spec, MediaSpec)
+    assert isinstance(spec, DiffusionSpec)
     vae = sorted((key, repr(value)) for key, value in model.config[VAE].items() if key[0] != "_" and key not in _SCALES)
     settings: dict[str, tuple[object, ...]] = {VAE: (vae, job.prepare.vae_tiling)}
     for name, encoder in spec.text_encoders.items():
@@ -68,7 +68,7 @@ def _identity(folder: Path, name: str, model: ResolvedModel, has_weights: bool =
     """Remembered by place, so that a machine that has the cache can train without the encoders."""
     if model.components.get(name) == RANDOM:
         return RANDOM
-    assert isinstance(model.family, MediaSpec)
+    assert isinstance(model.family, DiffusionSpec)
     memory = folder / "encoders" / name_of(name, model.components.get(name))
     try:
         path = locate(model.family, name, model.components)
@@ -98,7 +98,7 @@ def _small_files(path: Path, has_weights: bool) -> list[str]:
 
 def write_whole(path: Path, content: bytes) -> None:
     try:
-        with written_whole(path) as own, own.open("wb") as file:
+        with atomic_write(path) as own, own.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

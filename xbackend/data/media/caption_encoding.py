@@ -6,8 +6,8 @@ import unicodedata
 from pathlib import Path
 
 from xbackend.errors import InputError
+from xbackend.files.text import decode
 from xbackend.job.schema import Data
-from xbackend.text_files import decode
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 #: A word of the characters that two bytes of GBK, Big5 or EUC-KR come out as, where they happen to be valid UTF-8.

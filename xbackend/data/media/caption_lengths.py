@@ -5,14 +5,14 @@ from collections.abc import Collection
 from xbackend.errors import InputError
 from xbackend.job.components import locate
 from xbackend.job.model import ResolvedModel
-from xbackend.spec.media import RANDOM, MediaSpec, TextEncoder
+from xbackend.spec.diffusion import RANDOM, DiffusionSpec, TextEncoder
 
 #: A tokenizer adds at most so many of its own: a start, an end, and a mark before the first word.
 _ADDED_TOKENS = 3
 
 
 def main_encoder(model: ResolvedModel) -> TextEncoder:
-    assert isinstance(model.family, MediaSpec)
+    assert isinstance(model.family, DiffusionSpec)
     return max(model.family.text_encoders.values(), key=lambda encoder: encoder.is_large)
 
 
@@ -23,7 +23,7 @@ def cut_captions(captions: Collection[str], model: ResolvedModel, tokens: int) -
     if not long:
         return set()
     spec = model.family
-    assert isinstance(spec, MediaSpec)
+    assert isinstance(spec, DiffusionSpec)
     name = main_encoder(model).tokenizer
     if model.components.get(name) == RANDOM:
         return {caption for caption in long if len(caption.encode(errors="replace")) > tokens}

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from xbackend.data.media.buckets import Example
 from xbackend.data.samples import Sample, Values, permute
-from xbackend.job.media_tables import LastBatch
+from xbackend.job.diffusion_tables import LastBatch
 from xbackend.seeds import derive_seed
-from xbackend.spec.media import Shape
+from xbackend.spec.diffusion import Shape
 
 
 def _by_bucket(examples: Iterable[Example]) -> list[list[Example]]:

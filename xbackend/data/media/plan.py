@@ -16,12 +16,12 @@ from xbackend.data.media.order import BucketEpochs, FixedNoise, never_drawn
 from xbackend.data.media.survey import Survey, survey
 from xbackend.data.samples import Splits, Values
 from xbackend.errors import InputError
+from xbackend.job.diffusion_shapes import sample_shape
 from xbackend.job.file import JobFile
-from xbackend.job.media_checks import sample_shape
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.messages import note
-from xbackend.spec.media import VAE, MediaRules, Shape
+from xbackend.spec.diffusion import VAE, DiffusionRules, Shape
 
 _LISTED = 20
 
@@ -126,7 +126,7 @@ def first_frame(key: str, path: Path, shape: Shape, timeout: float) -> Clip:
     return Clip(str(path), found, shape._replace(frames=1))
 
 
-def sample_images(file: JobFile, rules: MediaRules) -> list[Clip]:
+def sample_images(file: JobFile, rules: DiffusionRules) -> list[Clip]:
     job = file.job
     shape, paths = sample_shape(job.sample, job.data, rules), job.sample.images * rules.needs_image
     files = [
@@ -147,7 +147,7 @@ def _report_dropped_buckets(found: Survey, job: Job) -> None:
     note(f"warning: {message}")
 
 
-def prepare_media(file: JobFile, model: ResolvedModel, rules: MediaRules) -> EncodedMedia:
+def prepare_media(file: JobFile, model: ResolvedModel, rules: DiffusionRules) -> EncodedMedia:
     """Find and check the files. The workers encode them."""
     job, found = file.job, survey(file, rules)
     for line in (*found.skipped[:_LISTED], *found.warnings(job.data)):

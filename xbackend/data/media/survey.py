@@ -21,12 +21,12 @@ from xbackend.data.media.parts import cropped, located
 from xbackend.data.media.rows import Row, Tally
 from xbackend.data.samples import split_range
 from xbackend.errors import InputError
+from xbackend.job.diffusion_shapes import aspect_distance, frame_choices, frame_rate
+from xbackend.job.diffusion_tables import LastBatch
 from xbackend.job.file import JobFile
-from xbackend.job.media_checks import aspect_distance, frame_choices, frame_rate
-from xbackend.job.media_tables import LastBatch
 from xbackend.job.schema import Data, Job
 from xbackend.messages import note
-from xbackend.spec.media import MediaRules
+from xbackend.spec.diffusion import DiffusionRules
 
 #: From here on, the user is told what fitting a file to its bucket does to it.
 _GROSS_ENLARGEMENT = 2
@@ -88,7 +88,7 @@ class Survey:
                 "as they come: leave data.fps out to space them evenly"
             )
 
-    def problem(self, job: Job, rules: MediaRules) -> str | None:
+    def problem(self, job: Job, rules: DiffusionRules) -> str | None:
         data = job.data
         if not self.train:
             return f"data.path gives no sample: none of its {self.files} images and videos can be used."
@@ -122,7 +122,7 @@ class Survey:
                 tally.add(f"{{}} {change}, as no bucket is near their shape", clip.file)
         return tally.lines()
 
-    def buckets(self, rules: MediaRules, batch: int | None, last_batch: LastBatch) -> list[dict[str, object]]:
+    def buckets(self, rules: DiffusionRules, batch: int | None, last_batch: LastBatch) -> list[dict[str, object]]:
         train, held_out = (Counter(e.clip.shape for e in part) for part in (self.train, self.validation + self.test))
         return [
             {"size": shape.size, "frames": shape.frames, "latent_frames": rules.latent_frames(shape.frames)}
@@ -131,7 +131,7 @@ class Survey:
             for shape in sorted(train | held_out)
         ]
 
-    def cache_bytes(self, rules: MediaRules, job: Job, caption_tokens: int) -> int:
+    def cache_bytes(self, rules: DiffusionRules, job: Job, caption_tokens: int) -> int:
         """An estimate."""
         examples = [*self.train, *self.validation, *self.test]
         frames = {e.clip.content: (e.clip.shape, rules.latent_frames(e.clip.shape.frames)) for e in examples}
@@ -144,7 +144,7 @@ class Survey:
         text = len({example.caption for example in examples}) * caption_tokens * rules.text_width
         return (2 * rules.channels * latents + text) * (4 if job.train.precision == "fp32" else 2)
 
-    def table(self, rules: MediaRules, batch: int | None, caption_tokens: int, last_batch: LastBatch) -> list[str]:
+    def table(self, rules: DiffusionRules, batch: int | None, caption_tokens: int, last_batch: LastBatch) -> list[str]:
         buckets = self.buckets(rules, batch, last_batch)
         rows = [[key.replace("_", " ") for key in bucket] for bucket in buckets[:1]]
         rows += [[v if isinstance(v, str) else f"{v:,}" for v in bucket.values()] for bucket in buckets]
@@ -161,7 +161,7 @@ class Survey:
         ]
 
 
-def survey(file: JobFile, rules: MediaRules) -> Survey:
+def survey(file: JobFile, rules: DiffusionRules) -> Survey:
     job, cache = file.job, cache_folder(file)
     ours = {cache.resolve(), file.path(file.output).resolve()}
     data, lister = job.data, Lister(job.data, ours, file.path(job.data.folder) if job.data.folder else None)

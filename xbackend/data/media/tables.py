@@ -11,7 +11,7 @@ from typing import Any
 
 from xbackend.data.media.caption_encoding import decode_captions
 from xbackend.errors import InputError
-from xbackend.text_files import undecodable
+from xbackend.files.text import undecodable
 
 #: A line's number, and its values under their plain names.
 Record = tuple[int, Mapping[str, Any]]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from xbackend.errors import RunError
-from xbackend.whole_files import written_whole
+from xbackend.files.atomic import atomic_write
 
 _LARGEST_UNTAGGED = 576
 #: Its code point as a matrix, as primaries and as a transfer curve.
@@ -22,7 +22,7 @@ def ending_for(frames: int) -> str:
 def write_media(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
     """`frames` is (frames, height, width, 3). The file appears whole or not at all."""
     try:
-        with written_whole(path, path.suffix) as own:
+        with atomic_write(path, path.suffix) as own:
             if path.suffix.lower() == ".mp4":
                 _write_video(own, frames, fps)
             else:

@@ -12,7 +12,7 @@ from xbackend.dialects.shell.limits import MOST_NESTING
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.values import Piece, Text, Unknown
 from xbackend.dialects.shell.variables import Attribute, Key
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _SUBSCRIPT = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
 _REFERENCE = re.compile(rf"([A-Za-z_]\w*)({_SUBSCRIPT})?", re.ASCII)

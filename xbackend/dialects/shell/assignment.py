@@ -10,7 +10,7 @@ from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.values import Text, Unknown, any_words, counted, require_ascii
 from xbackend.dialects.shell.variables import Attribute, Key, Variable
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _REFERENCE = re.compile(r"([A-Za-z_]\w*)(?:\[(.+)\])?", re.ASCII | re.S)
 _CONVERTING = Attribute.INTEGER | Attribute.LOWER_CASE | Attribute.UPPER_CASE

@@ -8,7 +8,7 @@ from xbackend.dialects.shell.state import ANYWHERE, File, State
 from xbackend.dialects.shell.store import inherited
 from xbackend.dialects.shell.values import Piece, Text, any_words
 from xbackend.dialects.shell.variables import Attribute, Variable
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _FLAG = re.compile(r"(?<!\S)--[a-zA-Z][\w-]*")
 _SHELL_SYNTAX = re.compile(r"[^\w \t=.,:/+@%-]")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell.assignment import Binding
 from xbackend.dialects.shell.values import Text, Unknown, counted
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 #: Stands for an unknown word among options. No word can hold it.
 UNKNOWN_WORD = "\0"

@@ -15,7 +15,7 @@ from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, RETURN, Shell
 from xbackend.dialects.shell.state import File, State
 from xbackend.dialects.shell.values import Piece, Text, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _PREFIXES = ("builtin", "command", "exec")
 

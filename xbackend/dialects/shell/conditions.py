@@ -14,7 +14,7 @@ from xbackend.dialects.shell.state import Status, status_of
 from xbackend.dialects.shell.syntax import Comparison, Logic, Word
 from xbackend.dialects.shell.values import Piece, Text, Unknown, counted, require_ascii
 from xbackend.dialects.shell.variables import Variable
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _NUMERIC: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")

@@ -7,7 +7,7 @@ from xbackend.dialects.shell import patterns
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.values import Text, Unknown, from_home, require_ascii
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _CASES = {"^": str.upper, ",": str.lower, "~": str.swapcase}
 #: `${name@U}` is `${name^^}`, and so on.

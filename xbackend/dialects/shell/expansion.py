@@ -31,7 +31,7 @@ from xbackend.dialects.shell.syntax import (
     bare,
 )
 from xbackend.dialects.shell.values import Piece, Text, Unknown, any_words, unknown_text
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 #: For bytes that did not decode, and for the unknown pieces of code that is parsed again.
 _STAND_INS = re.compile(f"({UNDECODABLE}+|[\U00100000-\U0010ffff])")

@@ -17,7 +17,7 @@ from xbackend.dialects.shell.state import OUTSIDE, File, State, Status, status_o
 from xbackend.dialects.shell.syntax import Node
 from xbackend.dialects.shell.values import Piece, Text, unknown_text
 from xbackend.dialects.shell.variables import Variable
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 #: In arithmetic, what is no comparison.
 _ASSIGNS = re.compile("(?<![=!<>])=(?!=)")

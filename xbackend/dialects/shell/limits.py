@@ -1,7 +1,7 @@
 """What the reader refuses beyond. docs/shell-reader.md states each limit."""
 
 from xbackend.errors import InputError
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 MOST_BYTES = 1_000_000
 MOST_NESTING = 40

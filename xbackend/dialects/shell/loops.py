@@ -12,7 +12,7 @@ from xbackend.dialects.shell.limits import MOST_ROUNDS, beyond
 from xbackend.dialects.shell.shell import Action, PathEnded, Shell
 from xbackend.dialects.shell.values import Text, leading
 from xbackend.dialects.shell.variables import Attribute
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 #: A loop that something undecided may leave, such as a retry, is followed round by round only this far.
 _ROUNDS_BEFORE_MERGING = 200

@@ -7,7 +7,7 @@ from xbackend.dialects.shell import syntax
 from xbackend.dialects.shell.limits import MOST_UNPARSED_LINES, Budget, beyond
 from xbackend.dialects.shell.scanner import PLACEHOLDER, Scanner, Unparsable
 from xbackend.dialects.shell.syntax import Arithmetic, Assignment, Literal, Node, Parameter, Redirection, Word, bare
-from xbackend.findings import Finding, Place
+from xbackend.job.findings import Finding, Place
 
 DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 _END = r"(?=[\s;&|()<>]|\Z)"

@@ -9,7 +9,7 @@ from xbackend.dialects.shell.limits import LONGEST_PATTERN, MOST_NESTING
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.splitting import Chunk, Quoting
 from xbackend.dialects.shell.values import Text, Unknown, require_ascii
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 CLASSES = {
     "alnum": string.ascii_letters + string.digits,

@@ -14,7 +14,7 @@ from xbackend.dialects.shell.tools import awk, calculators, matching, paths, tex
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
 from xbackend.dialects.shell.values import Piece, Text, Unknown, names
 from xbackend.dialects.shell.variables import Attribute
-from xbackend.findings import Finding
+from xbackend.job.findings import Finding
 
 _MODELLED: dict[str, Callable[[Invocation], Output]] = {
     "awk": awk.awk,

@@ -23,7 +23,7 @@ from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.state import State
 from xbackend.dialects.shell.values import Text, joined, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
-from xbackend.findings import Finding, Place
+from xbackend.job.findings import Finding, Place
 
 
 class Effort(enum.Enum):

@@ -10,7 +10,7 @@ from xbackend.dialects.shell import escapes
 from xbackend.dialects.shell.limits import MOST_NESTING, Budget, beyond
 from xbackend.dialects.shell.syntax import Arithmetic, Literal, Node, Opaque, Parameter, Part, Substitution, Word
 from xbackend.dialects.shell.values import Unknown
-from xbackend.findings import Finding, Place
+from xbackend.job.findings import Finding, Place
 
 METACHARACTERS = " \t\n;&|()<>"
 #: No space before its end, which tells it from `<in >out`.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xbackend.dialects.shell.values import Text
-from xbackend.findings import Finding, Place
+from xbackend.job.findings import Finding, Place
 
 
 @dataclass(frozen=True)

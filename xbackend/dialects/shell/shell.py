@@ -15,7 +15,7 @@ from xbackend.dialects.shell.script import Script
 from xbackend.dialects.shell.state import State, Status
 from xbackend.dialects.shell.syntax import Node
 from xbackend.dialects.shell.values import Piece, Text
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 Action = Callable[[], object]
 #: Where a jump leads. Those of `break` and `continue` also name their loop.

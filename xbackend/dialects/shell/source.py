@@ -7,8 +7,8 @@ import webencodings
 
 from xbackend.dialects.shell.limits import MOST_BYTES, beyond
 from xbackend.errors import InputError
-from xbackend.findings import Place
-from xbackend.text_files import decode, undecodable
+from xbackend.files.text import decode, undecodable
+from xbackend.job.findings import Place
 
 #: Stands in a script's text for what could not be decoded.
 UNDECODABLE = "\ufffd"

@@ -7,7 +7,7 @@ from typing import Literal
 from xbackend.dialects.shell.syntax import Node
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.shell.variables import Variable
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 #: A command's exit status. None is unknown.
 Status = int | None

@@ -11,7 +11,7 @@ from xbackend.dialects.shell.variables import (
     Attribute,
     Variable,
 )
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _MOST_NAMEREFS = 8
 _BASH = Place("bash")

@@ -10,7 +10,7 @@ from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Action, Shell
 from xbackend.dialects.shell.state import ANYWHERE, OUTSIDE, File, State
 from xbackend.dialects.shell.values import Piece, Text, unknown_text
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 NULL = "/dev/null"
 _DEVICES = {

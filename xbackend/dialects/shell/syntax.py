@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import replace
 from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.shell import EXIT, Shell
 from xbackend.dialects.shell.values import Piece, Text, any_words, names, unknown_text
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _SETUP_FILE = re.compile(
     r"(?:^|/)(?:(?:de)?activate|conda\.sh|mamba\.sh|setvars\.sh|\.(?:bashrc|bash_profile|profile))$"

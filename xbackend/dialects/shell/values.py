@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from xbackend.backend import Backend
 from xbackend.engines.deepspeed.footprint import BUCKET_ELEMENTS
-from xbackend.job.optimizer import whole_state
+from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job
 
 _MOST_PERSISTENT_ELEMENTS = 100_000
@@ -12,7 +12,7 @@ _MOST_PERSISTENT_ELEMENTS = 100_000
 
 def deepspeed_config(job: Job, backend: Backend) -> dict[str, Any]:
     # Told of half precision, DeepSpeed would put masters of its own between the weights and a whole optimizer.
-    precision = None if whole_state(job) else job.train.precision
+    precision = None if reason_for_unsharded_state(job) else job.train.precision
     return {
         "train_micro_batch_size_per_gpu": job.train.micro_batch_size,
         "gradient_accumulation_steps": job.micro_batches,

@@ -15,10 +15,10 @@ from xbackend.engines.deepspeed.config import deepspeed_config
 from xbackend.engines.deepspeed.pipeline import Pipeline, pipeline_module
 from xbackend.engines.deepspeed.state import state_of
 from xbackend.engines.gradients import accumulate_in_fp32, pipeline_ends, sum_over
-from xbackend.engines.layout import Held, Place, RankLayout
+from xbackend.engines.layout import Held, MeshCoordinates, RankLayout
 from xbackend.engines.optimizers.adamw import AdamW, create_state
 from xbackend.engines.optimizers.groups import weight_roles
-from xbackend.engines.optimizers.whole import WholeOptimizer, make_optimizer
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, make_optimizer
 from xbackend.engines.stage import Step
 from xbackend.family import Family
 from xbackend.job.optimizer import has_masters
@@ -27,7 +27,7 @@ from xbackend.pieces import Kind
 
 
 class DeepSpeedEngine(Engine):
-    optimizer: AdamW | WholeOptimizer
+    optimizer: AdamW | UnshardedOptimizer
 
     def __init__(self, job: Job, family: Family, backend: Backend) -> None:
         super().__init__(job, family, backend)
@@ -35,7 +35,7 @@ class DeepSpeedEngine(Engine):
         self._gradient_divisor = job.dp
         self._config = deepspeed_config(job, backend)
         stage_index, dp_rank = divmod(backend.rank, job.dp)
-        self.layout = RankLayout(job, family, backend, Place(dp_rank, stage_index), allocated=self._partition)
+        self.layout = RankLayout(job, family, backend, MeshCoordinates(dp_rank, stage_index), allocated=self._partition)
         (stage,) = self.layout.stages
         trained = {name: held for name, held in self.layout.held.items() if held.trained}
         weights = {name: held.tensor for name, held in trained.items()}
@@ -62,12 +62,12 @@ class DeepSpeedEngine(Engine):
             deepspeed.zero.Init(step, config_dict_or_path=self._config, dtype=self._family.dtype)
 
     def weights_changed(self) -> None:
-        (self.optimizer if isinstance(self.optimizer, WholeOptimizer) else self._state).publish_masters()
+        (self.optimizer if isinstance(self.optimizer, UnshardedOptimizer) else self._state).publish_masters()
 
     def _share(self, held: Held, kind: Kind) -> Share | None:
         if not held.trained:
             return self._state.frozen(held.tensor)
-        if kind == "weight" and isinstance(self.optimizer, WholeOptimizer):
+        if kind == "weight" and isinstance(self.optimizer, UnshardedOptimizer):
             return Share(self.optimizer.master(held.shard.name).detach().view(-1))
         if (fragment := self._state.fragment(held.tensor)) is None:
             return None

@@ -1,9 +1,9 @@
 """The memory and traffic of DeepSpeed's ZeRO stages."""
 
+from xbackend.job.footprint import Footprint, Holding, gradient_bytes, state_bytes, working_bytes
 from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
-from xbackend.spec.footprint import Footprint, Holding, gradient_bytes, state_bytes, working_bytes
 
 BUCKET_ELEMENTS = 50_000_000
 #: Without ZeRO, it flattens gradients into buckets of this size, whatever the config says.

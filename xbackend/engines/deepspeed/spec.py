@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
-from xbackend.job.optimizer import whole_state
+from xbackend.job.engine_spec import EngineSpec
+from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job
 from xbackend.messages import note
-from xbackend.spec.engine import EngineSpec
 
 
 class DeepSpeedSpec(EngineSpec):
+    name = "deepspeed"
+    preference = 2
     runtime = "xbackend.engines.deepspeed.engine:DeepSpeedEngine"
     ignores = ("virtual_stages", "overlap_param_gather")
 
@@ -27,7 +29,7 @@ class DeepSpeedSpec(EngineSpec):
         yield from self._half_gradients(job)
 
     def adjust(self, job: Job) -> Job:
-        if job.parallel.zero == 0 and job.train.precision != "fp32" and not whole_state(job):
+        if job.parallel.zero == 0 and job.train.precision != "fp32" and not reason_for_unsharded_state(job):
             note(f"changed parallel.zero to 1: without ZeRO, DeepSpeed would add up gradients in {job.train.precision}")
             return job.with_values(parallel={"zero": 1})
         return job

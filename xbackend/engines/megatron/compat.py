@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from xbackend.backend import Backend
-from xbackend.extensions import loaded_extensions_hidden
+from xbackend.libraries.extensions import loaded_extensions_hidden
 
 with warnings.catch_warnings(), loaded_extensions_hidden():
     # On import it warns of each NVIDIA extension that is missing. None is needed.

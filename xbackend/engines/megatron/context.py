@@ -9,8 +9,8 @@ from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from xbackend.attention import rearranged
 from xbackend.family import Attention, Batch
+from xbackend.kernels.attention import rearranged
 
 
 def own_part(batch: Batch, sequence: Collection[str], cp: ProcessGroup) -> Batch:

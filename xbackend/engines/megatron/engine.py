@@ -15,7 +15,7 @@ from torch import Tensor
 from xbackend.backend import Backend
 from xbackend.engines.base import Engine, Share
 from xbackend.engines.gradients import sum_over
-from xbackend.engines.layout import Held, Place, RankLayout
+from xbackend.engines.layout import Held, MeshCoordinates, RankLayout
 from xbackend.engines.megatron.context import over_whole_sequence, own_part
 from xbackend.engines.megatron.groups import make_groups
 from xbackend.engines.megatron.layers import MegatronSplit
@@ -60,7 +60,7 @@ class MegatronEngine(Engine):
             job,
             family,
             backend,
-            Place(groups.dp.rank(), groups.pp.rank(), groups.cp.rank(), groups.tp.rank()),
+            MeshCoordinates(groups.dp.rank(), groups.pp.rank(), groups.cp.rank(), groups.tp.rank()),
             MegatronSplit(groups.tp, job.parallel.sequence_parallel, family.dtype) if job.parallel.tp > 1 else None,
             over_ranks=functools.partial(over_whole_sequence, cp=groups.cp),
         )

@@ -1,8 +1,8 @@
 """The memory and traffic of megatron-core's data parallelism and optimizer."""
 
+from xbackend.job.footprint import Footprint, Holding, gradient_bytes, working_bytes
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
-from xbackend.spec.footprint import Footprint, Holding, gradient_bytes, working_bytes
 
 
 def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:

@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 
 from xbackend.job.checks import nearest_multiples
-from xbackend.job.optimizer import whole_state
+from xbackend.job.engine_spec import EngineSpec
+from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job
-from xbackend.spec.engine import EngineSpec
 
 
 class MegatronSpec(EngineSpec):
+    name = "megatron"
+    preference = 1
     runtime = "xbackend.engines.megatron.engine:MegatronEngine"
 
     def lacks(self, job: Job) -> Iterator[str]:
         if job.parallel.zero > 1:
             yield f"parallel.zero = {job.parallel.zero}"
-        if cause := whole_state(job):
+        if cause := reason_for_unsharded_state(job):
             yield cause
         yield from self._offloading(job)
 

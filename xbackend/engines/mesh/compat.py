@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
-from xbackend.older_torch import IS_OLDER
+from xbackend.libraries.older_torch import IS_OLDER
 
 #: For a schedule's `step`. Without the option, it would be handed on to the stage.
 WITHOUT_OUTPUTS: dict[str, Any] = (

@@ -10,13 +10,13 @@ from torch.distributed.tensor import DTensor
 from xbackend.backend import Backend
 from xbackend.engines.base import Engine, Share
 from xbackend.engines.gradients import pipeline_ends, sum_over
-from xbackend.engines.layout import Held, Place, RankLayout
+from xbackend.engines.layout import Held, MeshCoordinates, RankLayout
 from xbackend.engines.mesh.api import ProcessMesh, data_mesh, ready_for_stage, shard_state
 from xbackend.engines.mesh.layers import MeshSplit
 from xbackend.engines.mesh.pipeline import Pipeline
 from xbackend.engines.optimizers.adamw import AdamW, create_state
 from xbackend.engines.optimizers.groups import weight_roles
-from xbackend.engines.optimizers.whole import WholeOptimizer, make_optimizer
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, make_optimizer
 from xbackend.family import Family
 from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
@@ -29,7 +29,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 class MeshEngine(Engine):
-    optimizer: AdamW | WholeOptimizer
+    optimizer: AdamW | UnshardedOptimizer
 
     def __init__(self, job: Job, family: Family, backend: Backend) -> None:
         super().__init__(job, family, backend)
@@ -44,7 +44,7 @@ class MeshEngine(Engine):
             job,
             family,
             backend,
-            Place(dp=mesh.get_local_rank("dp"), pp=mesh.get_local_rank("pp"), tp=mesh.get_local_rank("mp")),
+            MeshCoordinates(dp=mesh.get_local_rank("dp"), pp=mesh.get_local_rank("pp"), tp=mesh.get_local_rank("mp")),
             MeshSplit(mesh["mp"], parallel.sequence_parallel, family.dtype) if parallel.tp > 1 else None,
             trained_dtype=torch.float32 if has_masters(job) else None,
             allocated=lambda step: self._shard(step) if step.is_block else None,

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from xbackend.job.footprint import Footprint, Holding, state_bytes, working_bytes
 from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
-from xbackend.spec.footprint import Footprint, Holding, state_bytes, working_bytes
 
 
 def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:

@@ -5,9 +5,9 @@ import functools
 import torch
 import torch.distributed as dist
 from simulated_device import collectives, native
-from xbackend.backends.ascend.stand_in import operators, rules
-from xbackend.backends.ascend.stand_in.collectives import hold_to_hccl
-from xbackend.backends.ascend.stand_in.facilities import host_profiler
+from xbackend.backends.ascend.emulator import operators, rules
+from xbackend.backends.ascend.emulator.collectives import hold_to_hccl
+from xbackend.backends.ascend.emulator.facilities import host_profiler
 
 torch.utils.rename_privateuse1_backend("npu")
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from simulated_device import driver as common
 from simulated_device import native
-from xbackend.backends.ascend.stand_in.facilities import Config, Hf32Switch
+from xbackend.backends.ascend.emulator.facilities import Config, Hf32Switch
 from xbackend.backends.ascend.variables import variable_problems
 
 _driver = common.Driver("npu", "ASCEND_RT_VISIBLE_DEVICES")

@@ -10,7 +10,7 @@ from xbackend.dialects.shell.shell import RETURN, Shell
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.state import State, Status
 from xbackend.dialects.shell.values import Text, Unknown, joined
-from xbackend.findings import Finding, Place
+from xbackend.job.findings import Finding, Place
 
 
 def evaluate(shell: Shell, call: Call) -> Status:

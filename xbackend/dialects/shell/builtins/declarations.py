@@ -11,7 +11,7 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Status
 from xbackend.dialects.shell.values import Piece, Text, Unknown, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _ATTRIBUTES = {
     "i": Attribute.INTEGER,

@@ -9,7 +9,7 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Folder, Status
 from xbackend.dialects.shell.values import Piece, Text, Unknown, counted, unknown_text
 from xbackend.dialects.shell.variables import Variable
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 
 def cd(shell: Shell, call: Call) -> Status:

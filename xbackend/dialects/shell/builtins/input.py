@@ -10,7 +10,7 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.splitting import WHITE_SPACE
 from xbackend.dialects.shell.state import Status
 from xbackend.dialects.shell.values import Text, Unknown, require_ascii
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Status
 from xbackend.dialects.shell.values import Text, Unknown, counted, names, unknown_text
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _LETTERS = {
     "a": "allexport",

@@ -12,7 +12,7 @@ from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Status
 from xbackend.dialects.shell.values import Text, Unknown, counted, joined, require_ascii
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 _CONVERSION = re.compile(r"%([-+ 0#]*)(\*|\d{0,4})(?:\.(\*|\d{0,2}))?(.?)", re.S | re.ASCII)
 _INTEGER = re.compile(r"[-+]?(?:0[xX][0-9a-fA-F]{1,15}|0[0-7]{0,18}|[1-9][0-9]{0,17})")

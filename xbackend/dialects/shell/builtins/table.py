@@ -14,7 +14,7 @@ from xbackend.dialects.shell.conditions import single_bracket
 from xbackend.dialects.shell.shell import EXIT, RETURN, Shell
 from xbackend.dialects.shell.state import Status
 from xbackend.dialects.shell.values import Unknown, counted
-from xbackend.findings import Place
+from xbackend.job.findings import Place
 
 
 def _lose_variables(shell: Shell, place: Place) -> None:

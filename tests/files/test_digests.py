@@ -1,0 +1,61 @@
+import hashlib
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from xbackend.errors import InputError
+from xbackend.files import digests
+from xbackend.files.digests import Span, file_digests, span_digests
+
+CONTENT = random.Random(0).randbytes(1000)
+
+
+@pytest.fixture
+def file(monkeypatch):
+    """A file of several blocks, whose digests are remembered."""
+    monkeypatch.setattr(digests, "_BLOCK_BYTES", 300)
+    monkeypatch.setattr(digests, "_READ_BYTES", 70)
+    monkeypatch.setattr(digests, "_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(digests, "_SETTLED_SECONDS", 0)
+    Path("file").write_bytes(CONTENT)
+    return Path("file")
+
+
+def expected(content):
+    blocks = [hashlib.sha256(content[start : start + 300]).digest() for start in range(0, len(content), 300)]
+    return hashlib.sha256(b"".join(blocks)).hexdigest()
+
+
+def test_a_digest_is_that_of_the_digests_of_its_blocks(file):
+    ranges = [range(1000), range(10, 611), range(10, 611), range(5, 5)]
+    wanted = [expected(CONTENT[offsets.start : offsets.stop]) for offsets in ranges]
+    assert span_digests([Span(file, offsets) for offsets in ranges]) == wanted
+
+
+def test_a_file_is_read_once(file, monkeypatch):
+    file_digests([file])
+    monkeypatch.setattr(digests, "_block_digest", lambda block: pytest.fail("it was read again"))
+    assert file_digests([file]) == [expected(CONTENT)]
+
+
+def test_an_edit_that_keeps_the_size_and_the_modification_time_is_seen(file):
+    before = file.stat()
+    file_digests([file])
+    while file.stat().st_ctime_ns == before.st_ctime_ns:
+        file.write_bytes(CONTENT[::-1])
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert file_digests([file]) == [expected(CONTENT[::-1])]
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(file, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file.absolute()))
+    assert file_digests([file]) == [expected(CONTENT)]
+
+
+def test_a_file_that_is_absent_or_cut_short_is_named(file):
+    with pytest.raises(InputError, match="absent cannot be read"):
+        file_digests([Path("absent")])
+    with pytest.raises(InputError, match="file is cut short"):
+        span_digests([Span(file, range(2000))])

@@ -1,0 +1,1 @@
+"""Reading and writing files: text, TOML and JSON documents, atomic writes and digests."""

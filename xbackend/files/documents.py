@@ -1,0 +1,76 @@
+"""Reading a user's TOML and JSON, within limits that keep a stray or damaged file from stalling a command."""
+
+import json
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from xbackend.errors import InputError
+from xbackend.files.text import decode
+
+MAX_BYTES = 16 * 2**20
+MAX_NESTING = 32
+#: Python refuses to print a whole number of some thousand digits, so no message could show one.
+MAX_DIGITS = 100
+
+#: tomllib's time and memory grow with the square of a dotted key's parts, so such a key is found before it parses.
+_KEY_PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
+_DEEP_KEY = re.compile(rf"^[ \t\[]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}", re.MULTILINE)
+
+
+def read_document(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    """The text of a file of settings. Raises OSError, and InputError if the file is too large or is no text."""
+    with path.open("rb") as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise InputError(f"{path} has more than {max_bytes // 2**20} MiB, the limit for such a file. Check its name.")
+    return decode(content, path)
+
+
+def parse_toml(text: str, source: Path | str) -> dict[str, Any]:
+    """Raises tomllib.TOMLDecodeError for bad syntax, and InputError beyond the limits."""
+    if _DEEP_KEY.search(text):
+        raise too_deep(source)
+    tables: dict[str, Any] = _parse(tomllib.loads, text, source)
+    return tables
+
+
+def parse_json(text: str, source: Path | str) -> Any:
+    """Raises json.JSONDecodeError for bad syntax, and InputError beyond the limits."""
+    return _parse(json.loads, text, source)
+
+
+def _parse(parser: Callable[[str], object], text: str, source: Path | str) -> Any:
+    try:
+        content = parser(text)
+    except RecursionError:
+        raise too_deep(source) from None
+    except (tomllib.TOMLDecodeError, json.JSONDecodeError):
+        raise
+    except ValueError:  # Python's own limit on digits.
+        raise _too_long(source) from None
+    require_within_limits(content, source)
+    return content
+
+
+def require_within_limits(content: object, source: Path | str, depth: int = 0) -> None:
+    """Raises InputError if parsed `content` is nested too deep, or holds too long a number."""
+    if depth > MAX_NESTING:
+        raise too_deep(source)
+    if isinstance(content, int) and abs(content) >= 10**MAX_DIGITS:
+        raise _too_long(source)
+    if isinstance(content, dict):
+        content = list(content.values())
+    if isinstance(content, list):
+        for item in content:
+            require_within_limits(item, source, depth + 1)
+
+
+def too_deep(source: Path | str) -> InputError:
+    return InputError(f"{source}: lists or tables are nested more than {MAX_NESTING} deep, the limit. Flatten them.")
+
+
+def _too_long(source: Path | str) -> InputError:
+    return InputError(f"{source}: a number has more than {MAX_DIGITS} digits, the limit. Correct it.")

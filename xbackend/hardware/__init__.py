@@ -1,0 +1,1 @@
+"""What is known of a machine: the table of devices, and the memory of the host."""

@@ -1,0 +1,1 @@
+"""Coping with third-party libraries: hidden packages, optional extras and older versions."""

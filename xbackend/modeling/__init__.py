@@ -1,0 +1,1 @@
+"""Building a job's model: its family, its LoRA and its starting weights."""

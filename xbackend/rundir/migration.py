@@ -1,0 +1,80 @@
+"""What a checkpoint of format 1 leaves unsaid, since its release had other defaults."""
+
+from pydantic import JsonValue
+
+from xbackend.job.file import JobFile
+from xbackend.job.optimizer import ADAMWS
+from xbackend.job.overrides import dotted
+from xbackend.rundir.manifest import Carried, Manifest
+from xbackend.spec.diffusion import DiffusionRules
+
+#: How the keys begin that decide what is learned. The rest are about where and how fast.
+_TRAINING_KEYS = (
+    "data.",
+    "prepare.",
+    "diffusion.",
+    "optimizer.",
+    "schedule.",
+    "lora.targets",
+    "model.config.",
+    "train.master_weights",
+)
+
+
+def carried_by(manifest: Manifest, file: JobFile) -> Carried:
+    """What a checkpoint of any format hands on to the job that resumes it."""
+    if manifest.format_version > 1:
+        return manifest.carried
+    return Carried(
+        accumulation_steps=_accumulation_steps(manifest),
+        defaults=_importers_defaults(manifest, file) | _defaults_of_format_1(manifest),
+        began_in_format_1=True,
+    )
+
+
+def _accumulation_steps(manifest: Manifest) -> int:
+    """Format 1 has only the global batch that they came to."""
+    train = manifest.job["train"]
+    cluster = manifest.job["cluster"]
+    parallel = manifest.job["parallel"]
+    devices = cluster["nodes"] * cluster["devices_per_node"]
+    replicas = devices // (parallel["tp"] * parallel["pp"] * parallel["cp"])
+    return int(train["global_batch_size"] // (train["micro_batch_size"] * replicas))
+
+
+def _importers_defaults(manifest: Manifest, file: JobFile) -> dict[str, JsonValue]:
+    """The run's own values where today's importer implies others. None is for a key that the run left out."""
+    before = dotted(manifest.job)
+    now = dotted(file.job.model_dump(mode="json"))
+    keys = [key for key in sorted(file.implied) if key.startswith(_TRAINING_KEYS)]
+    return {key: before.get(key) for key in keys if before.get(key) != now.get(key)}
+
+
+def _defaults_of_format_1(manifest: Manifest) -> dict[str, JsonValue]:
+    """The value that now says each default of format 1, for the keys that the run left at theirs."""
+    rules = manifest.model.resolved().sizes.diffusion
+    defaults = _media_defaults(manifest, rules) if rules else _text_defaults()
+    defaults["data.file_rules"] = 1
+    if manifest.job["optimizer"]["name"] not in ADAMWS:
+        defaults["optimizer.separate_embeddings"] = False
+    if manifest.job["optimizer"]["name"] == "adafactor":
+        defaults["optimizer.options.relative_step"] = True
+    return defaults
+
+
+def _text_defaults() -> dict[str, JsonValue]:
+    return {"data.text_part_characters": 1 << 23}
+
+
+def _media_defaults(manifest: Manifest, rules: DiffusionRules) -> dict[str, JsonValue]:
+    data = manifest.job["data"]
+    defaults: dict[str, JsonValue] = {"data.folder_repeats": False, "data.last_batch": "fill"}
+    if data["fps"] is None:
+        defaults["data.fps"] = "source"
+    if data["resolutions"] and not data["aspect_ratios"]:
+        defaults["data.aspect_ratios"] = [1.0]
+    if not (data["sizes"] or data["resolutions"] or data["aspect_ratios"]):
+        defaults["data.sizes"] = [f"{rules.native.width}x{rules.native.height}"]
+    if manifest.job["prepare"]["vae_tiling"]:
+        defaults["prepare.vae_tiling"] = True
+    return defaults
