@@ -264,7 +264,7 @@ def test_a_caption_in_another_usual_place_wins_over_the_default(name, content):
         ("1_ohwx/a.txt.txt", "a cat"),
         ("blip/a.txt", "a cat"),
         ("1_ohwx/captions.csv", "file_name,text\na.png,a cat"),
-        ("meta_cap.json", '{"1_ohwx/a.png": {"caption": "a cat"}}'),
+        ("blip.json", '{"1_ohwx/a.png": {"caption": "a cat"}}'),
     ],
 )
 def test_captions_that_are_not_read_stop_a_job_that_would_replace_them(name, content):

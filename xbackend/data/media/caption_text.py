@@ -1,54 +1,150 @@
-"""Telling a caption from a file format that stands in its place."""
+"""Takes a caption out of what a tool wrote around it, and recognises text that is no caption at all."""
 
 import ast
 import json
 import re
 
+from xbackend.data.media.formats import MEDIA_ENDINGS
 from xbackend.data.media.tables import plain
 
+#: The names of a caption's column or key, in order of preference.
 TEXT_KEYS = ("text", "caption", "captions", "prompt", "cap", "description")
-_OTHER_FORMATS = {
-    "RTF. Save it as plain text": re.compile(r"\{\\rtf"),
-    "XML or HTML": re.compile(r"<(?:\?xml|!doctype|html|annotation>)", re.IGNORECASE),
-    "a list of numbers, like boxes for detection": re.compile(r"[\[(\s]*(?:[-+.\deE]+(?:[\s,;()\[\]]+|$)){4,}+\Z"),
+#: Other keys that by their name hold a caption, such as `blip_caption` or `caption_en`.
+CAPTION_LIKE_KEY = re.compile(r"(?!neg|auto)(?:\w+_)?(?:captions?|prompts?|tags)(?:_(?:en|zh|short|long|text|\d+))?")
+#: A caption like this is the path of the file that holds the caption.
+CAPTION_PATH = re.compile(r"(?:[^\n]*[\\/][^\n\\/]*|\S+)\.(?:txt|caption|json)", re.IGNORECASE)
+
+_MEDIA_ENDING = "|".join(map(re.escape, MEDIA_ENDINGS))
+_NUMBER = r"(?:[-+.\deE]+(?:[\s,;()\[\]]+|$))"
+
+#: Each pattern is matched at the start of a caption. Its key completes the sentence "its caption is ...".
+_NOT_CAPTIONS = {
+    "RTF. Save it as plain text": r"\{\\rtf",
+    "XML or HTML": r"(?i)<(?:\?xml|!doctype|html|annotation>)",
+    "a list of numbers, like boxes for detection": rf"(?:[\[(\s]*{_NUMBER}{{4,}}+|(?:\w+ {_NUMBER}{{7,}}+)++)\Z",
+    "subtitles": r"WEBVTT|\[Script Info\]|(?:\d+\s+)?\[?[\d:]+[,.]\d+ *--> *\d",
+    "a spreadsheet's error value": r"(?:#(?:N/A|NAME\?|VALUE!|REF!|DIV/0!|NULL!|NUM!|SPILL!|ERROR!)|Err:5\d\d)\Z",
+    "a model's reasoning, cut off before the answer": r"<think(?:ing)?>",
+    "an error message": r"Traceback \(most recent|\[?(?:\w*Error|ERROR|\w+Exception)(?: code)?[:\]] |\[object Object\]",
+    "a captioner's refusal": (
+        r"(?i)(?:(?:I['\u2019]m |I am )?sorry,? (?:but )?)?"
+        r"I(?: can['\u2019]?t| cannot|['\u2019]m unable to| am unable to)"
+        r" (?:help|assist|describe|provide|identify|caption|fulfill)"
+    ),
+    "a web address": r"https?://\S+\Z",
+    "a Git LFS pointer. Run `git lfs pull`": r"version https://git-lfs",
+    "the name of a file": rf"(?i)(?:[^\s]*[\\/][^\n,]*|\S+)(?:{_MEDIA_ENDING}|\.txt|\.caption)\Z",
+    "a ComfyUI workflow": r'(?s)\{.*"(?:class_type|last_node_id)"',
 }
-#: How pandas writes a list of texts into a CSV, and JSON too.
-_LIST_OF_TEXTS = re.compile(r"""\[\s*(?:['"].*['"],?\s*)?\]""", re.DOTALL)
-_LONGEST_LIST = 100_000
+_NOT_CAPTION_PATTERNS = {cause: re.compile(pattern) for cause, pattern in _NOT_CAPTIONS.items()}
+
+#: How pandas, Python and JavaScript write a missing value as text.
+_MISSING_VALUES = ("NaN", "nan", "None", "null", "NULL", "N/A", "<NA>", "undefined")
+
+#: Each pattern matches a whole text, and its group is the caption inside.
+_WRAPPERS = (
+    # A Markdown code block.
+    re.compile(r"```\w*\n(.*)```", re.DOTALL),
+    # The reasoning of a model, whose opening tag may have been part of the prompt.
+    re.compile(r".*</think(?:ing)?>(.*)", re.DOTALL),
+    re.compile(r"<(?:answer|caption)>(.*)</(?:answer|caption)>", re.DOTALL),
+    # A whole conversation with a captioner, and the token that ends it.
+    re.compile(r"USER:.*ASSISTANT:(.*)", re.DOTALL),
+    re.compile(r"\[INST\].*\[/INST\](.*)", re.DOTALL),
+    re.compile(r"(?:<\|im_start\|>)?(?:system|user)\n.*\n(?:<\|im_start\|>)?assistant\n(.*)", re.DOTALL),
+    re.compile(r"(?:<s>)?(.*)(?:</s>|<\|(?:im_end|eot_id|endoftext|end)\|>|<end_of_turn>)", re.DOTALL),
+)
+
+#: The Stable Diffusion web UI saves the prompt, then the negative prompt, then a line of settings.
+_GENERATION_SETTINGS = re.compile(r"^(?:Negative prompt:|Steps: \d+, (?:Sampler|CFG scale|Seed): )", re.MULTILINE)
+_ADAPTER_TAG = re.compile(r",? *<(?:lora|lyco|hypernet):[^<>]*>")
+
+#: The keys under which captioning models and their servers return text, and those that lead there.
+_ANSWER_KEYS = ("generated_text", "response", "output", "answer", "result", "content")
+_ENVELOPE_KEYS = ("choices", "candidates", "message", "content", "parts")
+#: Florence-2 returns its caption under the name of its task.
+_FLORENCE_TASK = re.compile(r"<\w*caption\w*>")
+#: Keys that say where a caption came from. Beside them, a caption is no part of a prompt written in JSON.
+_BOOKKEEPING_KEY = re.compile(
+    r"(?:\w+_)?(?:id|key|file|filename|name|path|image|video|url|model|source|status|role|type|lang|language|date|time"
+    r"|timestamp|at|reason|hash|md5|sha256|license|split|version)"
+)
+
+_PLACEHOLDER = re.compile(r"\[trigger\]|\[name\]|\[filewords\]|\{trigger(?:_word)?\}")
+_LONGEST_LITERAL = 100_000
 
 
 class NoCaption(Exception):
-    """What stands in a caption's place is none. The message says what it is."""
+    """The text in a caption's place is something else. The message says what it is."""
 
 
 def captions_in(text: str) -> tuple[str, ...]:
-    """Most often the text itself. Raises NoCaption."""
-    for name, pattern in _OTHER_FORMATS.items():
+    """Return the captions that `text` holds, which is most often the text itself. Raises NoCaption."""
+    literal = _parse_literal(text)
+    inner = _unwrap(text) if literal is None else text
+    if inner != text:
+        if not inner:
+            raise NoCaption("its caption is a tool's output with no text in it")
+        return captions_in(inner)
+
+    for cause, pattern in _NOT_CAPTION_PATTERNS.items():
         if pattern.match(text):
-            raise NoCaption(f"its caption is {name}")
-    if text in ("NaN", "nan"):  # How pandas writes a missing value as text.
+            raise NoCaption(f"its caption is {cause}")
+    if text in _MISSING_VALUES:
         return ()
-    if len(text) < _LONGEST_LIST and _LIST_OF_TEXTS.fullmatch(text):
-        texts = _texts(_parsed(text))
-        return (text,) if texts is None else texts
-    record = _parsed(text) if text.startswith("{") else None
-    if not isinstance(record, dict):
+
+    texts = _texts_of_literal(literal)
+    if texts is None:
         return (text,)
-    if len(record) == 1 and captions_of_record(record):
-        return captions_of_record(record)
-    if not _has_words(record):
-        raise NoCaption("its caption is JSON with no text")
-    return (text,)  # Some models are prompted in JSON.
+
+    captions: list[str] = []
+    for entry in texts:
+        captions += captions_in(entry)
+    return tuple(captions)
+
+
+def caption_doubt(caption: str) -> str | None:
+    """Return why a caption may not be what its owner wants trained, as the rest of a sentence about files."""
+    if isinstance(_parse_literal(caption), dict | list):
+        return "have a caption in JSON, which is trained as written. To train one field, save that as the caption"
+    if _PLACEHOLDER.search(caption):
+        return "have a placeholder such as [trigger] in their caption, which is trained as written. Replace it"
+    return None
 
 
 def captions_of_record(record: object) -> tuple[str, ...]:
-    """Those of a JSON object that describes one file. Empty if it has none."""
-    values = {plain(str(key)): value for key, value in record.items()} if isinstance(record, dict) else {}
-    return next(filter(None, (_texts(values.get(key)) for key in TEXT_KEYS)), ())
+    """Return the captions in a JSON object that describes one file. The result is empty if it has none."""
+    if not isinstance(record, dict):
+        return ()
+
+    values = {plain(str(key)): value for key, value in record.items()}
+    captioners_keys = [key for key in values if key == "generated_text" or _FLORENCE_TASK.fullmatch(key)]
+    for key in (*TEXT_KEYS, *captioners_keys):
+        texts = _as_texts(values.get(key))
+        if texts:
+            return texts
+    return ()
 
 
-def _parsed(text: str) -> object:
-    """None if it is neither JSON nor a Python literal."""
+def _unwrap(text: str) -> str:
+    """Remove one layer of what a tool wrote around a caption, if there is one."""
+    settings = _GENERATION_SETTINGS.search(text)
+    if settings:
+        prompt = text[: settings.start()]
+        return _ADAPTER_TAG.sub("", prompt).strip(", \n")
+
+    for wrapper in _WRAPPERS:
+        wrapped = wrapper.fullmatch(text)
+        if wrapped:
+            return wrapped[1].strip()
+    return text
+
+
+def _parse_literal(text: str) -> object:
+    """Return the value of a list, an object or bytes written in JSON or in Python, and None for any other text."""
+    if not text.startswith(("{", "[", "b'", 'b"')) or len(text) > _LONGEST_LITERAL:
+        return None
+
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)
@@ -57,18 +153,72 @@ def _parsed(text: str) -> object:
     return None
 
 
-def _texts(value: object) -> tuple[str, ...] | None:
+def _texts_of_literal(value: object) -> tuple[str, ...] | None:
+    """Return the texts that a parsed caption stands for, or None if it is to be trained as written."""
+    if isinstance(value, bytes):
+        if not value.isascii():
+            raise NoCaption("its caption is bytes as Python prints them. Save the text itself")
+        return _as_texts("".join(map(chr, value)))
+    if not isinstance(value, dict | list):
+        return None
+
+    texts = _as_texts(value)
+    if texts is not None:
+        return texts
+
+    answers = _answers_in(value)
+    if answers:
+        return answers
+
+    if isinstance(value, dict) and value.get("error"):
+        raise NoCaption("its caption is an error message")
+    if not _has_words(value):
+        raise NoCaption("its caption is JSON with no text")
+    return None  # Some models are prompted in JSON.
+
+
+def _answers_in(value: object) -> tuple[str, ...]:
+    """Return the texts in a captioner's JSON. The result is empty for JSON that says more than one caption."""
+    if isinstance(value, list):
+        answers = [_answers_in(entry) for entry in value]
+        return sum(answers, ()) if all(answers) else ()
+    if not isinstance(value, dict):
+        return ()
+
+    fields = {plain(str(key)): field for key, field in value.items()}
+    for key in _ENVELOPE_KEYS:
+        if _answers_in(fields.get(key)):
+            return _answers_in(fields[key])
+
+    keys_with_words = [key for key in fields if _has_words(fields[key]) and not _BOOKKEEPING_KEY.fullmatch(key)]
+    if len(keys_with_words) != 1:
+        return ()
+
+    key = keys_with_words[0]
+    if key in TEXT_KEYS or key in _ANSWER_KEYS or _FLORENCE_TASK.fullmatch(key) or CAPTION_LIKE_KEY.fullmatch(key):
+        texts = _as_texts(fields[key]) or ()
+        return (", ".join(texts),) if texts and key.endswith("tags") else texts
+    return ()
+
+
+def _as_texts(value: object) -> tuple[str, ...] | None:
+    """Return a text or a list of texts, without the blank ones, and None for any other value."""
     entries = value if isinstance(value, list) else [value]
     texts = [entry.strip() for entry in entries if isinstance(entry, str)]
-    return tuple(filter(None, texts)) if len(texts) == len(entries) else None
+    if len(texts) != len(entries):
+        return None
+    return tuple(filter(None, texts))
 
 
-def _has_words(record: dict[object, object]) -> bool:
-    values = list(record.values())
-    while values:
-        value = values.pop()
-        if isinstance(value, str) and value.strip():
+def _has_words(value: object) -> bool:
+    """Return whether any text that is not blank stands in a JSON value, at any depth."""
+    waiting = [value]
+    while waiting:
+        entry = waiting.pop()
+        if isinstance(entry, dict):
+            waiting += entry.values()
+        elif isinstance(entry, list):
+            waiting += entry
+        elif isinstance(entry, str) and entry.strip():
             return True
-        if isinstance(value, dict | list):
-            values += value.values() if isinstance(value, dict) else value
     return False

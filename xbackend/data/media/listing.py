@@ -8,13 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from xbackend.data.media.caption_encoding import stated_encoding
-from xbackend.data.media.caption_text import NoCaption, captions_in
+from xbackend.data.media.caption_text import CAPTION_PATH, NoCaption, caption_doubt, captions_in
 from xbackend.data.media.folder_names import COMPANIONS, companions
 from xbackend.data.media.formats import CAPTION_ENDINGS, ENDINGS_SINCE_RULES_2, MEDIA_ENDINGS, UNREAD_ENDINGS
+from xbackend.data.media.keyed_captions import (
+    KOHYA_METADATA,
+    KeyedLine,
+    read_keyed_lines,
+    read_kohya_metadata,
+    split_names_and_captions,
+    without_own_name,
+)
 from xbackend.data.media.manifests import Manifest, file_keys
+from xbackend.data.media.mentions import MediaIndex
 from xbackend.data.media.other_captions import OtherCaptions, refuse_missed_captions
 from xbackend.data.media.paths import PathFinder
 from xbackend.data.media.rows import BadRow, Captioned, Row, Tally, as_captions
+from xbackend.data.media.split_lists import find_tables, read_split_lists
 from xbackend.data.media.tables import (
     Record,
     csv_records,
@@ -32,10 +42,19 @@ from xbackend.messages import note
 _MANIFESTS = ("metadata.csv", "metadata.jsonl", "videos.txt", "metadata.parquet")
 
 _HELD_OUT = "leaving out {} held out for validation or testing. To validate on them, set eval.path"
-_FOR_TRAINING = "eval.path leaves out {} that its manifest does not hold out"
+_FOR_TRAINING = "eval.path leaves out {} that no manifest, list or folder's name holds out"
 _UNLISTED = "leaving out {} that their folder's manifest or list does not name"
 _STRAY_CAPTIONS = "leaving out {} of text that no image or video is named like"
 _OTHERS = "leaving out {} that are no images or videos"
+_IN_BOTH_SPLITS = "{} are listed both for training and as held out, and are not trained on"
+_IN_NO_SPLIT = (
+    "{} are trained on, though the folder's list of training files does not name them. To train on that list alone, "
+    "name it in data.path"
+)
+_UNREAD_TABLES = (
+    "{} name images or videos of their folder, but are not read. If one holds captions or says which files to train "
+    "on, name it in data.path"
+)
 _NAMED_BY_FOLDER = "{} have no caption, and get the words in their folder's name"
 
 
@@ -52,6 +71,10 @@ class Lister:
         self.doubts = Tally()
         #: The captions, lists and manifests that were read.
         self.texts_read: set[str] = set()
+        #: The lists that give files to a split. They are read again for eval.path.
+        self.split_lists_read: set[str] = set()
+        #: The files below data.path that are left out because they are held out.
+        self.held_out_files: list[str] = []
         self._walker = Walker(data, ours, self.left_out)
         self._other_captions = OtherCaptions(self._paths, self._encoding, self.texts_read)
         self._looks_elsewhere = data.folder_manifests and data.file_rules > 1
@@ -73,15 +96,43 @@ class Lister:
         if path.is_dir():
             files = self._walker.files(path, counts_own_name=is_for_training and not has_repeats)
             rows = self._from_folder(key, path, files, captions, images)
+            if self._data.file_rules > 1:
+                rows = self._with_split_lists(path, files, rows)
         else:
             rows = self._from_file(key, path, captions, images)
         if self._data.file_rules == 1:
             return rows
         rows = self._own_split(list(map(_with_true_captions, rows)), is_for_training, is_named=path.is_file())
+        for row in rows:
+            for doubt in filter(None, map(caption_doubt, row.captions)):
+                self.doubts.add(f"{{}} {doubt}", row.file)
         if is_for_training and "folder_repeats" not in self._data.model_fields_set and path.is_dir():
             has_default = self._data.default_caption is not None
             _refuse_stray_counts([row for row in rows if row.captions or has_default], files)
         return rows
+
+    def _with_split_lists(self, root: Path, files: list[Found], rows: list[Row]) -> list[Row]:
+        """Mark the rows that a list in the folder holds out, and report the other tables that name its files."""
+        index = MediaIndex(root, (found.file for found in files))
+        tables = find_tables([found for found in files if str(found.file) not in self.texts_read], index)
+        if not tables:
+            return rows
+
+        lists = read_split_lists(tables, files, index)
+        if self._data.folder_manifests:
+            for table in lists.tables_unread:
+                self.doubts.add(_UNREAD_TABLES, table)
+        if not self._data.named_splits:
+            return rows
+
+        self.split_lists_read.update(map(str, lists.tables_read))
+        for file in sorted(lists.held_out & lists.for_training):
+            self.doubts.add(_IN_BOTH_SPLITS, file)
+        listed = lists.held_out | lists.for_training
+        for row in rows if lists.for_training else ():
+            if not row.is_held_out and os.path.normpath(row.file) not in listed:
+                self.doubts.add(_IN_NO_SPLIT, row.file)
+        return [replace(row, is_held_out=True) if os.path.normpath(row.file) in lists.held_out else row for row in rows]
 
     def _own_split(self, rows: list[Row], is_for_training: bool, is_named: bool) -> list[Row]:
         """A manifest that the job names is taken whole, unless it has rows of both kinds."""
@@ -92,8 +143,11 @@ class Lister:
         for row in rows:
             if row.is_held_out != is_for_training:
                 kept.append(row)
+            elif is_for_training:
+                self.left_out.add(_HELD_OUT, row.file)
+                self.held_out_files.append(row.file)
             else:
-                self.left_out.add(_HELD_OUT if is_for_training else _FOR_TRAINING, row.file)
+                self.left_out.add(_FOR_TRAINING, row.file)
         return kept
 
     def _from_file(self, key: str, path: Path, captions: Path | None, images: Path | None) -> list[Row]:
@@ -135,6 +189,8 @@ class Lister:
         for found in (found for path, found in by_path.items() if path not in listed):
             if found.is_held_out and key == "data.path":
                 self.left_out.add(_HELD_OUT, found.file)
+                if found.file.suffix.lower() in MEDIA_ENDINGS:
+                    self.held_out_files.append(str(found.file))
             elif not manifests or manifests.keys().isdisjoint(found.file.parents):
                 loose.append(found)
             elif found.file.suffix.lower() in MEDIA_ENDINGS:
@@ -169,13 +225,18 @@ class Lister:
             else:
                 has_namesake = stems[os.path.splitext(file)[0]] > 1
                 rows[file] = self._loose_row(file, has_namesake=has_namesake and not has_first_rules)
+        index = MediaIndex(root, (found.file for found in files))
+        if self._looks_elsewhere:
+            for file, caption in self._kohya_captions(files, index).items():
+                if not rows[file].captions:
+                    rows[file] = Row(file, (caption,))
         captions = {file: row.captions for file, row in rows.items() if row.captions}
         for file in [] if has_first_rules else list(companions(root, list(media), captions)):
             self.left_out.add(COMPANIONS, file)
             del rows[file]
         kept = [self._as_found(row, media[file]) for file, row in rows.items()]
         if self._looks_elsewhere:
-            self._refuse_missed_captions(kept, files)
+            self._refuse_missed_captions(kept, files, index)
         for found in files:
             stem, ending = os.path.splitext(found.file)
             if ending.lower() in UNREAD_ENDINGS and stem not in stems and not has_first_rules:
@@ -199,11 +260,23 @@ class Lister:
         row = self._captioned(Row(file))
         return replace(row, captioned=Captioned.BY_STEM if row.captions else Captioned.NOT)
 
-    def _refuse_missed_captions(self, rows: list[Row], files: list[Found]) -> None:
+    def _kohya_captions(self, files: list[Found], index: MediaIndex) -> dict[str, str]:
+        sources = [found.file for found in files if found.file.name.lower() in KOHYA_METADATA]
+        sources.sort(key=lambda source: KOHYA_METADATA.index(source.name.lower()))
+        captions: dict[str, str] = {}
+        for source in sources:
+            own = read_kohya_metadata(source, self._encoding, index)
+            if own:
+                self.texts_read.add(str(source))
+            captions = own | captions
+        return captions
+
+    def _refuse_missed_captions(self, rows: list[Row], files: list[Found], index: MediaIndex) -> None:
         has_default = self._data.default_caption is not None
         replaced = [row.file for row in rows if row.captioned is Captioned.NOT and (has_default or row.captions)]
         read = set(map(os.path.normpath, self.texts_read))
-        refuse_missed_captions(replaced, (found.file for found in files if os.path.normpath(found.file) not in read))
+        unread = (found.file for found in files if os.path.normpath(found.file) not in read)
+        refuse_missed_captions(replaced, unread, index)
 
     def _count_other(self, file: Path) -> None:
         if str(file) not in self.texts_read:
@@ -240,8 +313,18 @@ class Lister:
 
     def _from_lists(self, path: Path, captions: Path | None, images: Path | None) -> list[Row]:
         files = read_lines(path, self._encoding)
+        if not captions and not images and self._data.file_rules > 1:
+            named = split_names_and_captions(files)
+            if named:
+                return [self._named_in_list(path, line) for line in named]
         beside = {other: read_lines(other, self._encoding) for other in (captions, images) if other}
+        paths = [self._paths.find(path.parent, name) for _, name in files]
+        keyed = None
+        if captions and self._data.file_rules > 1:
+            keyed = read_keyed_lines(captions, beside[captions], paths)
         for other, lines in beside.items():
+            if keyed and other == captions:
+                continue
             if len(lines) != len(files):
                 raise InputError(
                     f"{path} lists {len(files)} files, but {other} has {len(lines)} lines that are not blank. "
@@ -251,19 +334,45 @@ class Lister:
                 _refuse_stray_blank(other, [number for number, _ in lines], [number for number, _ in files])
         rows = [
             Row(
-                self._paths.find(path.parent, name),
-                (beside[captions][index][1],) if captions else (),
+                paths[index],
+                as_captions(keyed[paths[index]]) if keyed else (beside[captions][index][1],) if captions else (),
                 f"{path}:{number}",
                 self._paths.find(images.parent, beside[images][index][1]) if images else None,
             )
-            for index, (number, name) in enumerate(files)
+            for index, (number, _) in enumerate(files)
         ]
-        return [self._compared(row, captions) if captions else self._captioned(row) for row in rows]
+        if not captions:
+            return [self._captioned(row) for row in rows]
+        return [self._compared(self._with_paths_read(row, captions.parent), captions) for row in rows]
+
+    def _named_in_list(self, path: Path, line: KeyedLine) -> Row:
+        row = Row(self._paths.find(path.parent, line.name), as_captions(line.caption), f"{path}:{line.number}")
+        return self._compared(self._with_paths_read(row, path.parent), path) if row.captions else self._captioned(row)
+
+    def _with_paths_read(self, row: Row, folder: Path) -> Row:
+        """Replace each caption that is the path of a text file, from `folder`, by the text of that file."""
+        if self._data.file_rules == 1:
+            return row
+        captions: list[str] = []
+        for caption in row.captions:
+            source = self._paths.find(folder, caption) if CAPTION_PATH.fullmatch(caption) else ""
+            if os.path.isfile(source):
+                self.texts_read.add(source)
+                captions += as_captions(read_text(Path(source), self._encoding))
+            else:
+                captions.append(caption)
+        return replace(row, captions=tuple(captions))
 
     def _from_records(self, path: Path, records: Iterable[Record]) -> Iterator[Row]:
         manifest = Manifest(path, self._folder or path.parent, self._data, self._paths, self.doubts)
         for row, has_caption_column in manifest.rows(records):
-            yield self._compared(row, path) if has_caption_column else self._captioned(row)
+            if has_caption_column:
+                yield self._compared(self._with_paths_read(row, self._folder or path.parent), path)
+                continue
+            row = self._captioned(row)
+            if self._looks_elsewhere and not row.captions and self._data.default_caption is not None:
+                manifest.refuse_unread_captions(row)
+            yield row
 
     def _captioned(self, row: Row) -> Row:
         """With the caption in the file beside it."""
@@ -329,7 +438,8 @@ def _is_text(manifest: Found) -> bool:
 
 def _with_true_captions(row: Row) -> Row:
     try:
-        return replace(row, captions=tuple(caption for text in row.captions for caption in captions_in(text)))
+        texts = [without_own_name(text, row.file) for text in row.captions]
+        return replace(row, captions=tuple(caption for text in texts for caption in captions_in(text)))
     except NoCaption as error:
         return replace(row, problem=row.problem or str(error))
 

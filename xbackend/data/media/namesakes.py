@@ -20,6 +20,9 @@ _MOST_DIFFERENCE = 4
 
 _LIVE_PHOTOS = "leaving out {} that are the other half of a Live Photo"
 _COPIES = "leaving out {} that are another file's picture in a second format"
+_THUMBNAILS = "leaving out {} that are a video's thumbnail"
+#: What media servers and downloaders add to a video's name to name its thumbnail.
+_THUMBNAIL_SUFFIX = re.compile(r"[-_. ](?:poster|cover|fanart|preview)$", re.IGNORECASE)
 _STILL_OF_VIDEO = "{} share their caption with a video of the same name. Remove them if they are only its cover"
 
 
@@ -34,6 +37,7 @@ class Namesakes:
         """Without the files that are no samples, and with a problem for those whose caption may be another's."""
         usable = {row.file: row for row in rows if not row.problem and not self._probes[row.file].problem}
         others = dict.fromkeys(self._masks(usable), COMPANIONS)
+        others |= dict.fromkeys(self._thumbnails(usable), _THUMBNAILS)
         by_stem: dict[str, list[str]] = defaultdict(list)
         for file, row in usable.items():
             if row.captioned is not Captioned.BY_NAME and file not in others:
@@ -62,6 +66,27 @@ class Namesakes:
                 beginnings = [stem[: mark.start()] for mark in re.finditer(r"[-_. ]|$", stem)]
                 if any((beginning, found.width, found.height) in pictures for beginning in beginnings):
                     yield file
+
+    def _thumbnails(self, rows: Mapping[str, Row]) -> Iterator[str]:
+        """Yield the images that are named after a video, and are no samples of their own."""
+        videos = [file for file in rows if self._probes[file].seconds]
+        video_by_name = {name: file for file in videos for name in (file, os.path.splitext(file)[0])}
+        for file, row in rows.items():
+            if self._probes[file].seconds or row.captioned is Captioned.BY_NAME:
+                continue
+            stem = os.path.splitext(file)[0]
+            video = video_by_name.get(stem) or video_by_name.get(_THUMBNAIL_SUFFIX.sub("", stem))
+            if not video:
+                continue
+            if stem != os.path.splitext(video)[0]:
+                is_thumbnail = row.captioned is Captioned.NOT
+            elif self._takes_images:
+                is_thumbnail = os.path.exists(f"{stem}.info.json")  # yt-dlp writes this file.
+            else:
+                is_live_photo = video.lower().endswith(".mov") and self._probes[video].seconds <= _LIVE_PHOTO_SECONDS
+                is_thumbnail = not is_live_photo
+            if is_thumbnail:
+                yield file
 
     def _doubles(self, files: list[str]) -> dict[str, str]:
         """Those that show what another of `files` does, each with what is said of it."""

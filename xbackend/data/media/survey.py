@@ -17,6 +17,7 @@ from xbackend.data.media.index import probe_files
 from xbackend.data.media.listing import Lister
 from xbackend.data.media.namesakes import Namesakes
 from xbackend.data.media.order import bucket_figures
+from xbackend.data.media.overlap import find_copies, find_look_alikes
 from xbackend.data.media.parts import cropped, located
 from xbackend.data.media.rows import Row, Tally
 from xbackend.data.samples import split_range
@@ -31,6 +32,8 @@ from xbackend.spec.diffusion import DiffusionRules
 #: From here on, the user is told what fitting a file to its bucket does to it.
 _GROSS_ENLARGEMENT = 2
 _LEAST_SHARE_KEPT = 2 / 3
+_COPIES_OF_HELD_OUT = "{} are trained on, but have a copy among the held-out files. Remove one of the two"
+_LOOK_ALIKES = "{} are held out, but look like a file that is trained on. Remove one of the two if it is a copy"
 _GARBLED = '{} have a caption that looks garbled. If the captions are not in UTF-8, set data.encoding, such as "gbk"'
 
 
@@ -185,6 +188,8 @@ def survey(file: JobFile, rules: DiffusionRules) -> Survey:
     readable = [row for row in (*listed, *held_out) if not row.problem]
     names = [name for row in readable for name in (row.file, row.image if rules.needs_image else None) if name]
     accounted_for = {*names, *(row.file for row in (*listed, *held_out)), *lister.texts_read}
+    accounted_for |= lister.split_lists_read
+    lister.doubts.forget(lister.texts_read)
     lister.left_out.forget(accounted_for | set(map(os.path.normpath, accounted_for)))
     memory = _probes_file(cache, [file.path(entry.path) for entry in data.path])
     probes = probe_files(dict.fromkeys(names), memory, job.prepare.file_timeout_seconds)
@@ -225,6 +230,12 @@ def survey(file: JobFile, rules: DiffusionRules) -> Survey:
     for example, repeats in usable:
         part = part_of[probes[example.clip.file].digest]
         parts[part] += [example] * (1 if part else repeats)
+    trained = {example.clip.file: example.clip.probe for example in parts[0]}
+    evaluated = {example.clip.file: example.clip.probe for example in (*parts[1], *parts[2])}
+    for name in find_copies(trained, lister.held_out_files):
+        lister.doubts.add(_COPIES_OF_HELD_OUT, name)
+    for name in find_look_alikes(trained.values(), evaluated):
+        lister.doubts.add(_LOOK_ALIKES, name)
     found = Survey(
         train=parts[0],
         validation=parts[1],

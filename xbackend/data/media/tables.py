@@ -15,6 +15,8 @@ from xbackend.files.text import undecodable
 
 #: A line's number, and its values under their plain names.
 Record = tuple[int, Mapping[str, Any]]
+#: A line's number and its text.
+Line = tuple[int, str]
 _DELIMITERS = ",;\t|"
 #: Titles and notes may stand above the header.
 _HEADER_WITHIN = 20

@@ -1,0 +1,123 @@
+"""Reads captions that are stored under their file's name: lines like `b.jpg<TAB>a dog`, and kohya's metadata."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xbackend.data.media.formats import MEDIA_ENDINGS
+from xbackend.data.media.mentions import MediaIndex
+from xbackend.data.media.tables import Line, parse_json, read_text
+from xbackend.errors import InputError
+
+#: kohya's fine-tuning scripts write these in turn, each from the one after it here.
+KOHYA_METADATA = ("meta_lat.json", "meta_clean.json", "meta_cap_dd.json", "meta_cap.json")
+
+_ENDING = "|".join(map(re.escape, MEDIA_ENDINGS))
+#: Flickr's captions number the lines of a picture, as in `a.jpg#0`.
+_NAME_THEN_CAPTION = re.compile(rf'"?(?P<name>[^\t|"]+?(?:{_ENDING}))"?(?:#\d+)?(?:\s*[\t,;|:]|\s)(?P<text>.*)', re.I)
+_STEM_THEN_CAPTION = re.compile(r"(?P<name>[^\t|:]+)[\t|:](?P<text>.*)")
+_JSON_WITH_NAME = re.compile(rf'(?P<text>\{{.*"(?P<name>[^"]+(?:{_ENDING}))".*\}})', re.IGNORECASE)
+_HEADER = re.compile(r'[\w "]+[\t,;|] ?"?(?:text|captions?|prompts?|comment|description)"?', re.IGNORECASE)
+_CLASS_NUMBER = re.compile(r"-?\d+")
+
+
+@dataclass(frozen=True)
+class KeyedLine:
+    """A line of a list that has both a file's name and its caption."""
+
+    number: int
+    name: str
+    caption: str
+
+
+def split_names_and_captions(lines: Sequence[Line]) -> list[KeyedLine] | None:
+    """Split each line of a list of files into a name and a caption. Return None if a line has only a name."""
+    keyed_lines = []
+    for number, line in _without_header(lines):
+        keyed = _NAME_THEN_CAPTION.fullmatch(line)
+        if not keyed or line.lower().rstrip('"').endswith(MEDIA_ENDINGS):
+            return None
+
+        caption = _unquoted(keyed["text"])
+        if _CLASS_NUMBER.fullmatch(caption):
+            caption = ""
+        keyed_lines.append(KeyedLine(number, keyed["name"], caption))
+    return keyed_lines
+
+
+def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) -> dict[str, list[str]] | None:
+    """Return the captions of each of `files`, or None if the lines of `source` do not begin with their names."""
+    index = MediaIndex(Path(), map(Path, files))
+    captions: dict[str, list[str]] = defaultdict(list)
+    lines_without_name = []
+    has_full_names = False
+
+    for number, line in _without_header(lines):
+        keyed = _JSON_WITH_NAME.fullmatch(line) or _NAME_THEN_CAPTION.fullmatch(line)
+        has_full_name = keyed is not None
+        keyed = keyed or _STEM_THEN_CAPTION.fullmatch(line)
+        if not keyed:
+            lines_without_name.append(number)
+            continue
+
+        named_files = set(index.find(keyed["name"].strip(), near=source))
+        if len(named_files) > 1:
+            raise InputError(f"{source}:{number}: several files are named {keyed['name']}. Write the folder too.")
+        for file in named_files:
+            captions[str(file)].append(_unquoted(keyed["text"]))
+            has_full_names = has_full_names or has_full_name
+
+    # A caption such as `cat: asleep` may begin with a file's stem by chance.
+    if not has_full_names and 2 * len(captions) <= len(set(files)):
+        return None
+    if lines_without_name:
+        raise InputError(
+            f"{source}:{lines_without_name[0]}: this line names no file, but others begin with a file's name. Begin "
+            "every line with its file's name and a tab, or none of them."
+        )
+    return {file: captions[str(Path(file))] for file in files}
+
+
+def _without_header(lines: Sequence[Line]) -> Sequence[Line]:
+    if lines and _HEADER.fullmatch(lines[0][1]):
+        return lines[1:]
+    return lines
+
+
+def without_own_name(caption: str, file: str) -> str:
+    """Remove the name of `file` from the start of its caption, as in `a.png, a cat`."""
+    name = os.path.basename(file)
+    keyed = _NAME_THEN_CAPTION.fullmatch(caption) if caption.startswith(name) else None
+    if keyed and keyed["name"] == name:
+        return _unquoted(keyed["text"])
+    return caption
+
+
+def read_kohya_metadata(source: Path, encoding: str | None, index: MediaIndex) -> dict[str, str]:
+    """Return the caption of each file that `source` names. As in kohya's trainers, the tags follow the caption."""
+    content = parse_json(source, read_text(source, encoding))
+    if not isinstance(content, dict):
+        return {}
+
+    captions = {}
+    for name, entry in content.items():
+        files = index.find(name, near=source)
+        if len(files) != 1 or not isinstance(entry, dict):
+            continue
+
+        parts = [entry.get("caption"), entry.get("tags")]
+        texts = [part.strip() for part in parts if isinstance(part, str) and part.strip()]
+        if texts:
+            captions[str(files[0])] = ", ".join(texts)
+    return captions
+
+
+def _unquoted(text: str) -> str:
+    """Return a field without the quotes of CSV."""
+    text = text.strip()
+    if re.fullmatch(r'"(?:[^"]|"")*"', text):
+        return text[1:-1].replace('""', '"')
+    return text

@@ -1,0 +1,286 @@
+"""Finds the images and videos that a list or a table names, whatever its layout, and the split that it gives each."""
+
+import functools
+import json
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xbackend.data.media.formats import MEDIA_ENDINGS
+from xbackend.data.media.tables import parquet_records, read_text
+from xbackend.data.split_names import plain_split
+from xbackend.errors import InputError
+
+_JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
+TABLE_ENDINGS = (*_JSON_ENDINGS, ".txt", ".lst", ".list", ".csv", ".tsv", ".yaml", ".yml", ".parquet", ".token")
+
+#: A larger table, such as the outlines of a detection data set, is judged by its first lines.
+_LARGEST_TABLE_BYTES = 64 << 20
+_EXCERPT_BYTES = 1 << 20
+_EXCERPT_ROWS = 1000
+_LONGEST_SPLIT_NAME = 24
+
+_FIELD_SEPARATOR = re.compile(r"""[\t,;|"\[\]{}]|: |:$|^\s*- """)
+_LEADING_FILE_NAME = re.compile(rf".+?(?:{'|'.join(map(re.escape, MEDIA_ENDINGS))})(?=$|[\s#:'])", re.IGNORECASE)
+#: In a list of a classification data set, numbers follow each name, as in `2008_000008 -1`.
+_TRAILING_NUMBERS = re.compile(r"(?<=\S)(?: +-?[\d.]+)+$")
+#: A JSON value under such a key may be a file's name without its ending.
+_NAME_KEY = re.compile(r"(?:id|key|name|file|image|img|video|clip|path)s?$", re.IGNORECASE)
+_SPLIT_KEY = re.compile(r"split|^(?:set|subset|partition|phase|fold)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A file or folder that a table names."""
+
+    files: Sequence[Path]
+    #: The split that the table's own content gives it, as in `a.png,test` or `{"test": ["a.png"]}`.
+    split: str | None
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A text in a table that may be the name of a file."""
+
+    name: str
+    split: str | None
+
+
+class MediaIndex:
+    """The images and videos below a folder, looked up by any tail of their paths, with or without the ending."""
+
+    def __init__(self, root: Path, files: Iterable[Path]) -> None:
+        self._root = root
+        self._files = [file for file in files if file.suffix.lower() in MEDIA_ENDINGS]
+
+    def is_sidecar(self, path: Path) -> bool:
+        """Return whether `path` goes with a single image or video, as `cat.txt` or `cat.info.json` with `cat.mp4`."""
+        stem = path.with_suffix("")
+        if _folded(str(stem.with_suffix(""))) in self._full_stems or _folded(str(stem)) in self._full_stems:
+            return True
+
+        is_in_folder_of_sidecars = stem.name.isdigit() or plain_split(stem.name) is None
+        return is_in_folder_of_sidecars and (_folded(stem.name),) in self._files_by_tail
+
+    def has_media_below(self, folder: Path) -> bool:
+        return folder in self._folders
+
+    def find(self, name: str, *, near: Path, finds_folders: bool = False) -> list[Path]:
+        """Return the files that `name` means in a table at `near`. Of several that fit, the nearest are meant."""
+        parts = tuple(part for part in re.split(r"[\\/]", _folded(name)) if part not in ("", ".", ".."))
+
+        # The table may have been written elsewhere, so its leading folders need not exist here.
+        for start in range(len(parts)):
+            files = self._files_by_tail.get(parts[start:])
+            if not files and finds_folders:
+                files = self._files_by_folder_tail.get(parts[start:])
+            if files:
+                return _nearest(files, near)
+            if plain_split(parts[start]):
+                break  # A missing `test/1.png` is not `train/1.png`.
+        return []
+
+    @functools.cached_property
+    def _folders(self) -> set[Path]:
+        folders: set[Path] = set()
+        for parent in {file.parent for file in self._files}:
+            folders.update((parent, *parent.parents))
+        return folders
+
+    @functools.cached_property
+    def _full_stems(self) -> set[str]:
+        return {_folded(os.path.splitext(file)[0]) for file in self._files}
+
+    @functools.cached_property
+    def _files_by_tail(self) -> dict[tuple[str, ...], list[Path]]:
+        index = defaultdict(list)
+        for file in self._files:
+            *folders, name = self._parts(file)
+            for start in range(len(folders) + 1):
+                index[*folders[start:], name].append(file)
+                index[*folders[start:], os.path.splitext(name)[0]].append(file)
+        return index
+
+    @functools.cached_property
+    def _files_by_folder_tail(self) -> dict[tuple[str, ...], list[Path]]:
+        index = defaultdict(list)
+        for file in self._files:
+            folders = self._parts(file)[:-1]
+            for start in range(len(folders)):
+                index[folders[start:]].append(file)
+        return index
+
+    def _parts(self, file: Path) -> tuple[str, ...]:
+        return tuple(map(_folded, file.parts[len(self._root.parts) :]))
+
+
+def read_mentions(table: Path, index: MediaIndex, *, finds_folders: bool = False) -> list[Mention]:
+    """Return the images and videos that `table` names. A table that cannot be read names none."""
+    full_names = []
+    bare_names = []
+    bare_candidate_count = 0
+    for candidate in _candidates(table):
+        files = index.find(candidate.name, near=table, finds_folders=finds_folders)
+        has_ending = candidate.name.lower().endswith(MEDIA_ENDINGS)
+        if not has_ending:
+            bare_candidate_count += 1
+        if files and has_ending:
+            full_names.append(Mention(files, candidate.split))
+        elif files:
+            bare_names.append(Mention(files, candidate.split))
+
+    if full_names:
+        return full_names
+
+    # A word may be a file's stem by chance, as in a list of prompts beside `cat.png`.
+    is_list_of_names = 2 * len(bare_names) >= bare_candidate_count
+    return bare_names if is_list_of_names else []
+
+
+def _candidates(table: Path) -> Iterator[_Candidate]:
+    if not table.is_file() or not os.access(table, os.R_OK):
+        return
+
+    ending = table.suffix.lower()
+    is_large = table.stat().st_size > _LARGEST_TABLE_BYTES
+    if ending == ".parquet":
+        yield from _parquet_candidates(table, is_large=is_large)
+        return
+
+    text = _text_of(table, is_large=is_large)
+    documents = _json_documents(text) if ending in _JSON_ENDINGS else None
+    if documents is None:
+        yield from _line_candidates(text)
+    else:
+        yield from _json_candidates(documents, split=None)
+
+
+def _text_of(table: Path, *, is_large: bool) -> str:
+    """Return the text of a table. One that does not decode is searched as file names are stored, in raw bytes."""
+    if is_large:
+        with table.open("rb") as file:
+            return os.fsdecode(file.read(_EXCERPT_BYTES))
+    try:
+        return read_text(table, "utf-8")
+    except InputError:
+        return os.fsdecode(table.read_bytes())
+
+
+def _parquet_candidates(table: Path, *, is_large: bool) -> Iterator[_Candidate]:
+    try:
+        for number, record in parquet_records(table):
+            yield from _json_candidates(dict(record), split=None, are_keys_names=False)
+            if is_large and number > _EXCERPT_ROWS:
+                return
+    except InputError:
+        return
+
+
+def _json_documents(text: str) -> object:
+    """Return the parsed JSON, or a list for JSON Lines, or None if the text is neither."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return [json.loads(line) for line in text.split("\n") if line.strip()]
+    except (ValueError, RecursionError):
+        return None
+
+
+def _json_candidates(value: object, split: str | None, *, are_keys_names: bool = True) -> Iterator[_Candidate]:
+    if isinstance(value, str):
+        yield _Candidate(value, split)
+    elif isinstance(value, list):
+        for entry in value:
+            if split and isinstance(entry, int):
+                yield _Candidate(str(entry), split)
+            yield from _json_candidates(entry, split, are_keys_names=False)
+    elif isinstance(value, dict):
+        yield from _object_candidates(value, _split_of_object(value) or split, are_keys_names=are_keys_names)
+
+
+def _object_candidates(record: dict[str, object], split: str | None, *, are_keys_names: bool) -> Iterator[_Candidate]:
+    """Yield the candidates in a JSON object, which is a record, a map from files, or a map from splits."""
+    for key, value in record.items():
+        split_of_key = _split_of_field(key)
+        if are_keys_names and not split_of_key:
+            yield _Candidate(key, _split_of_field(value) or _split_of_object(value) or split)
+
+        if isinstance(value, str):
+            if value.lower().endswith(MEDIA_ENDINGS) or (_NAME_KEY.search(key) and not are_keys_names):
+                yield _Candidate(value, split)
+        elif split_of_key:
+            yield from _json_candidates(value, split_of_key)
+        else:
+            is_list_of_words = isinstance(value, list) and not _NAME_KEY.search(key)
+            for candidate in _json_candidates(value, split, are_keys_names=False):
+                if not is_list_of_words or candidate.name.lower().endswith(MEDIA_ENDINGS):
+                    yield candidate
+
+
+def _split_of_object(record: object) -> str | None:
+    if not isinstance(record, dict):
+        return None
+    for key, value in record.items():
+        if _SPLIT_KEY.search(key) and _split_of_field(value):
+            return _split_of_field(value)
+    return None
+
+
+def _line_candidates(text: str) -> Iterator[_Candidate]:
+    """Yield each field that has a media ending, or else the first field of its line."""
+    section = None
+    for line in text.splitlines():
+        fields = [field.strip(" '") for field in _FIELD_SEPARATOR.split(line.rstrip())]
+        fields = list(filter(None, fields))
+        if not fields:
+            continue
+
+        # A line such as `val:` or `[test]` heads the lines below it.
+        if len(fields) == 1 and fields[0] != line.strip() and _split_of_field(fields[0]):
+            section = _split_of_field(fields[0])
+            continue
+
+        names = []
+        other_fields = []
+        for field in fields:
+            name = _LEADING_FILE_NAME.match(field)
+            if name:
+                names.append(name[0])
+                other_fields.append(field[name.end() :])
+            else:
+                other_fields.append(field)
+
+        split = next(filter(None, map(_split_of_field, other_fields)), section)
+        for name_in_line in names or [_TRAILING_NUMBERS.sub("", fields[0])]:
+            yield _Candidate(name_in_line, split)
+
+
+def _split_of_field(value: object) -> str | None:
+    """Return the split that a short text names, if it says nothing else."""
+    if not isinstance(value, str) or len(value) > _LONGEST_SPLIT_NAME:
+        return None
+    return _cached_plain_split(value)
+
+
+_cached_plain_split = functools.lru_cache(maxsize=1024)(plain_split)
+
+
+def _nearest(files: list[Path], table: Path) -> list[Path]:
+    """Return those of `files` that share the most leading folders with `table`."""
+    if len(files) == 1:
+        return files
+    for folder in table.parents:
+        below = [file for file in files if file.is_relative_to(folder)]
+        if below:
+            return below
+    return files
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
