@@ -53,7 +53,7 @@ def test_the_time_limit_stops_it_and_the_next_start_makes_up_the_export(xb):
 
 
 def killed_before_exporting():
-    wrap(run.Aftermath, "_export", lambda *_: kill_self(signal.SIGKILL))
+    wrap(run.PostStepActions, "_export", lambda *_: kill_self(signal.SIGKILL))
 
 
 def test_a_kill_after_the_last_checkpoint_does_not_cost_the_export(xb):
