@@ -1,32 +1,94 @@
-"""Which units each pipeline stage runs. Unit 0 is the input and the last unit the output; every stage has a block."""
+"""Choosing which units each pipeline stage runs, and which blocks are recomputed or swapped to the host.
+
+A model is a list of units: the input at index 0, then the blocks, then the output. The engines and the planner both
+use these functions, so that an estimate is for the stages that will run.
+"""
 
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
+
+
+def partition_units(unit_parameters: Sequence[int], stages: int, *, by_parameters: bool) -> list[range]:
+    """Return the indices of the units that each stage runs. Every stage gets at least one block.
+
+    Args:
+        unit_parameters: The number of parameters of each unit, the input and the output included.
+        stages: The number of stages, which is the pipeline degree times the virtual stages per rank.
+        by_parameters: Whether to even out the stages' parameters, and not their numbers of blocks.
+    """
+    if by_parameters:
+        return balance_units(unit_parameters, stages)
+    return split_units(len(unit_parameters) - 2, stages)
+
+
+def recomputed_blocks(stage_units: range, unit_count: int, limit: int | None) -> range:
+    """Return the indices of the first `limit` blocks among a stage's units, or of all its blocks for None."""
+    first_block = max(stage_units.start, 1)
+    blocks_end = min(stage_units.stop, unit_count - 1)
+    return range(first_block, blocks_end)[:limit]
+
+
+def swapped_blocks(unit_count: int, swap_blocks: int) -> range:
+    """Return the indices of the model's last `swap_blocks` blocks, whose frozen weights are kept on the host."""
+    output_index = unit_count - 1
+    return range(max(output_index - swap_blocks, 1), output_index)
 
 
 def split_units(blocks: int, stages: int) -> list[range]:
-    """Evenly. Blocks that do not divide go to the middle stages first, since the outer ones have more to do."""
-    counts = [blocks // stages] * stages
-    for stage in [*range(1, stages - 1), 0][: blocks % stages]:
-        counts[stage] += 1
-    counts[0] += 1
-    counts[-1] += 1
-    return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+    """Give every stage the same number of blocks, as nearly as possible.
+
+    Spare blocks go to the middle stages first, because the outer stages also run the input and the output.
+    """
+    blocks_per_stage, spare_blocks = divmod(blocks, stages)
+    unit_counts = [blocks_per_stage] * stages
+
+    middle_stages_then_first = [*range(1, stages - 1), 0]
+    for stage in middle_stages_then_first[:spare_blocks]:
+        unit_counts[stage] += 1
+
+    unit_counts[0] += 1  # The input.
+    unit_counts[-1] += 1  # The output.
+    return _ranges_ending_at(list(itertools.accumulate(unit_counts)))
+
+
+class _Partition(NamedTuple):
+    """A candidate of `balance_units`. Candidates compare as tuples, and the smaller one is the more even."""
+
+    #: The summed size of each stage, largest first.
+    loads: list[int]
+    #: For each stage in order, the index after its last unit.
+    ends: tuple[int, ...]
 
 
 def balance_units(sizes: Sequence[int], stages: int) -> list[range]:
-    """So that the stages' summed sizes are as even as they can be: the largest first, then the next, and so on."""
-    before, count = list(itertools.accumulate(sizes, initial=0)), len(sizes)
+    """Make the largest stage as small as possible, then the second largest, and so on."""
+    unit_count = len(sizes)
+    size_before = list(itertools.accumulate(sizes, initial=0))
 
     @functools.cache
-    def best(start: int, left: int) -> tuple[list[int], tuple[int, ...]]:
-        """The loads, largest first, and the ends of the `left` stages that run the units from `start` on."""
-        if left == 1:
-            return [before[count] - before[start]], (count,)
-        rests = ((stop, *best(stop, left - 1)) for stop in range(max(start, 1) + 1, count - left + 1))
-        return min(
-            (sorted([before[stop] - before[start], *loads], reverse=True), (stop, *ends)) for stop, loads, ends in rests
-        )
+    def best_partition(start: int, stages_left: int) -> _Partition:
+        """Return the most even partition of the units from `start` on into `stages_left` stages."""
+        if stages_left == 1:
+            load = size_before[unit_count] - size_before[start]
+            return _Partition([load], (unit_count,))
 
-    return [range(*ends) for ends in itertools.pairwise((0, *best(0, stages)[1]))]
+        # This stage needs a block, and so does each later one.
+        earliest_end = max(start, 1) + 1
+        latest_end = unit_count - stages_left
+
+        candidates = []
+        for end in range(earliest_end, latest_end + 1):
+            load = size_before[end] - size_before[start]
+            rest = best_partition(end, stages_left - 1)
+            loads = sorted([load, *rest.loads], reverse=True)
+            candidates.append(_Partition(loads, (end, *rest.ends)))
+        return min(candidates)
+
+    return _ranges_ending_at(best_partition(0, stages).ends)
+
+
+def _ranges_ending_at(ends: Sequence[int]) -> list[range]:
+    """Return consecutive ranges that start at 0 and stop at each of `ends`."""
+    return [range(start, end) for start, end in itertools.pairwise([0, *ends])]
