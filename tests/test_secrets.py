@@ -23,6 +23,7 @@ HF_TOKEN_WRITE HF_AUTH OBS_SK OBS_AK AUTHORIZATION HUGGING_FACE_HUB_TOKEN AWS_AC
 WANDB_API_KEY_TEAM MYSQL_PWD REDIS_PASS DB_PASSWORD_PROD GITHUB_PAT apiToken HFTOKEN TOKEN KEY SSH_PASSPHRASE COOKIE
 SLACK_WEBHOOK_URL SENTRY_DSN LABEL_STUDIO_TOKEN TEXT_API_KEY N8N_TOKEN
 SSHPASS SERVERCHAN_SENDKEY OTEL_EXPORTER_OTLP_HEADERS HF_TOKEN_FOR_DIR
+WANDB_LOGIN DB_PSW SMTP_PSWD VPN_PSK GIT_CRED DOOR_PASSCODE
 """
 VALUES = [
     f"me:{HUSH}@host:80",
@@ -48,8 +49,63 @@ VALUES = [
     f"sk-proj-{HUSH}{'x1' * 14}",
     f"eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.{HUSH}",
     f"{HUSH}{'0f' * 16}",
+    f"upload --id 7 -z {HUSH}q8Zr2LmX0vTe4Kd9Wn",
+    f"scott/{HUSH}@orcl",
+    f"upload a b -k {HUSH}",
+    f"{HUSH}q8Zr2LmX0vTe",
+    f"{HUSH}-1111-2222-3333-444455556666",
 ]
-SECRETS = dict.fromkeys(NAMES.split(), HUSH) | {f"PLAIN_{number}": value for number, value in enumerate(VALUES)}
+#: Texts with a key in a URL, or a password in a command. Messages hide these too.
+URLS_AND_COMMANDS = [
+    f"https://hooks.slack.com/workflows/T01/A02/3/{HUSH}",
+    f"https://open.larksuite.com/open-apis/bot/hook/{HUSH}",
+    f"https://oapi.dingtalk.com/robot/send?access_token=1&sign={HUSH}",
+    f"https://discord.com/api/v10/webhooks/1/{HUSH}",
+    f"https://corp.webhook.office.com/webhookb2/{HUSH}",
+    f"https://chat.example/hooks/{HUSH}",
+    f"https://maker.ifttt.com/trigger/done/with/key/{HUSH}",
+    f"https://hc-ping.com/{HUSH}/nightly",
+    f"https://ntfy.sh/{HUSH}",
+    f"https://api.day.app/{HUSH}/finished",
+    f"https://sctapi.ftqq.com/{HUSH}.send",
+    f"https://any.example/v1/{HUSH}q8Zr2LmX0vTe/done",
+    f"https://any.example/{HUSH}-1111-2222-3333-444455556666",
+    f"https://any.example/run?code={HUSH}q8Zr2LmX0vTe",
+    f"https://status.example/api/push/{HUSH}?status=up",
+    f"keytool -list -storepass {HUSH}",
+    f"htpasswd -bc users me {HUSH}",
+    f"tgram://{HUSH}/42",
+    f"hc-ping.com/{HUSH}",
+    f"ossutil cp a b -i me -k {HUSH}",
+    f"./obsutil config -i=me -k={HUSH} -e=obs.example",
+    f"coscli cp a b -i me -k '{HUSH}'",
+    f"mc alias set store https://store.example me {HUSH}",
+    f"qshell account me {HUSH} name",
+    f"aws configure set aws_secret_access_key {HUSH}",
+    f"rclone config create box sftp user me pass {HUSH}",
+    f"ngrok config add-authtoken {HUSH}",
+    f"mongosh -u me -p {HUSH}",
+    f"sshpass -p{HUSH} ssh node1",
+    f"sqlcmd -U me -P {HUSH}",
+    f"7z x -p{HUSH} data.7z",
+    f"unzip -P {HUSH} data.zip",
+    f"ldapsearch -D me -w {HUSH}",
+    f"openssl enc -d -pass pass:{HUSH}",
+    f"smbclient //nas/data -U me%{HUSH}",
+    f"lftp -u me,{HUSH} ftp.example",
+    f"echo {HUSH} | sudo -S mount /data",
+    f"echo '{HUSH}' | docker login -u me --password-stdin",
+    f"curl -H 'X-Api-Key: {HUSH}' https://any.example",
+    f'curl -H "PRIVATE-TOKEN:{HUSH}" https://any.example',
+    f"machine git.example login me password {HUSH}",
+    f"scott/{HUSH}@db:1521/orcl",
+    f"scott/{HUSH}@//db/orcl",
+    f"sqlplus -s scott/{HUSH}@main",
+    f"jdbc:oracle:thin:scott/{HUSH}@db",
+]
+SECRETS = dict.fromkeys(NAMES.split(), HUSH)
+SECRETS["ALERT_URL"] = f"https://any.example/{HUSH}"
+SECRETS |= {f"PLAIN_{number}": value for number, value in enumerate(VALUES + URLS_AND_COMMANDS)}
 SETTINGS = {
     "MAX_TOKENS": "4096",
     "MAX_TOKEN_LEN": "512",
@@ -77,6 +133,14 @@ SETTINGS = {
     "DOCKER_ARGS": "-u 1000:1000",
     "SORT_KEY": "created_at",
     "DATA_NAME": "sk-telecom_customer_dialogues_2024",
+    "BASE": "Qwen/Qwen2.5-7B@main",
+    "TEACHER_MODEL": "org/model@step1000",
+    "WEIGHTS": f"https://hub.example/meta/Meta-Llama-3-8B-Instruct/resolve/{'0f' * 20}/config.json",
+    "INDEX": "https://mirror.example/whl/cu121/Qwen2ForCausalLMConverted/wikipedia20240101",
+    "GATEWAY": "http://pushgateway.example:9091/metrics/job/train",
+    "SYNC": "ossutil cp -r a oss://bucket/b && mkdir -p out && ssh -p 2222 node1 sort -k 2",
+    "CUDA_MPS_DEVICE": "GPU-0f0f0f0f-1111-2222-3333-444455556666",
+    "LOGIN_NODE": "login01",
 }
 
 
@@ -87,6 +151,16 @@ def test_a_script_names_each_secret_and_holds_none(xb, launcher):
     assert [line for line in (result.out + result.err).splitlines() if HUSH in line] == []
     assert {name for name in SECRETS | SETTINGS if f"${{{name}:?" in result.out} == set(SECRETS)
     assert all(json.dumps(value) in result.out for value in SETTINGS.values())
+
+
+@pytest.mark.parametrize("text", URLS_AND_COMMANDS)
+def test_a_key_in_a_url_or_a_password_in_a_command_is_masked(text):
+    assert HUSH not in masked(f"cannot run {text}")
+
+
+def test_a_sentence_about_tokens_and_keys_is_left_alone():
+    sentence = "the config has no secret key here, and the machine has a token limit"
+    assert masked(sentence) == sentence
 
 
 @pytest.mark.parametrize("flag", ["--token", "--hf_token", "--push_to_hub_token", "--wandb-api-key", "--password"])

@@ -26,12 +26,12 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 #: These mean a secret in any name. The endings also count when joined to another word, as in PGPASSWORD.
 _SECRET_WORDS = _set_of("secrets credential credentials creds authorization cookie cookies bearer jwt webhook")
 _SECRET_ENDINGS = (
-    *("secret", "password", "passwd", "passphrase"),
+    *("secret", "password", "passwd", "passphrase", "passcode", "pswd"),
     *(f"{owner}pass" for owner in ("ssh", "db", "pg", "sql", "user", "proxy", "smtp", "mail", "ftp", "store", "key")),
     *(f"{kind}key" for kind in ("api", "access", "secret", "auth", "send", "app", "account", "private", "license")),
 )
 #: These mean a secret in a variable's name, unless one of the model's words stands next to them.
-_LIKELY_WORDS = _set_of("key auth pass pwd pw pat ak sk aksk sas dsn sig signature headers")
+_LIKELY_WORDS = _set_of("key auth pass pwd pw psw psk cred login pat ak sk aksk sas dsn sig signature headers")
 _MODEL_WORDS = _set_of("""
     max min num per len length limit count size eos bos eod pad unk mask sep cls special image placeholder trigger
     text json caption prompt label column heads dispatcher drop loss budget forward backward at
@@ -42,7 +42,7 @@ _SERVICE_WORDS = _set_of("""
     modelscope ms swanlab comet neptune mlflow openai aws obs oss s sdk client service bot slack
     """)
 #: A name that ends in one of these says where a secret is or how it is used, and holds none.
-_ABOUT_A_SECRET = _set_of("file path dir sock type mode method name timeout region")
+_ABOUT_A_SECRET = _set_of("file path dir sock type mode method name timeout region node nodes host shell")
 #: A name that ends in one of these is a setting where its value is a small number, as in NCCL_PAT_ENABLE=2.
 _NUMBERED_SETTINGS = _set_of(
     "enable enabled disable disabled level version threshold retries interval seconds ttl port"
@@ -96,6 +96,91 @@ _ANNOUNCED = (
     re.compile(r"(?<![\w-])(?:-[uU]|--user|--proxy-user)[ =][\"']?(?!\d+:\d)(?P<secret>[\w.@\\-]{1,100}+:[^\s\"']+)"),
     re.compile(r"(?:\bredis-cli\b.{0,200}? -a +|\b(?:mysql|mariadb)\w{0,8}\b.{0,200}? -p)(?P<secret>[^\s)`]+)"),
 )
+#: Programs that take a password or a key after a short flag, by that flag. Elsewhere `-p` is a port and `-k` a column.
+_PROGRAMS_BY_PASSWORD_FLAG = {
+    "-k": "swanlab ossutil obsutil coscli tosutil openssl",
+    "-t": "ossutil obsutil tosutil",
+    "-s": "coscmd",
+    "-p": "sshpass mongo mongosh mongodump mongorestore mongoexport mongoimport beeline cqlsh 7z 7za 7zz rar unrar",
+    "-P": "sqlcmd bcp isql zip unzip ipmitool mosquitto_pub mosquitto_sub",
+    "-w": "ldapsearch ldapadd ldapmodify",
+    "-b": "curl",
+}
+#: One argument of a command, quoted or not.
+_ARGUMENT = r"""(?P<secret>"[^"\n]++"|'[^'\n]++'|[^\s)`]++)"""
+#: The arguments between a program's name and a later one of the same command.
+_SAME_COMMAND = r"[^;|&\n]{0,400}?"
+
+
+def _password_flag_pattern(flag: str, programs: str) -> re.Pattern[str]:
+    names = "|".join(programs.split())
+    return re.compile(rf"\b(?:{names})(?:64|\.exe)?(?= ){_SAME_COMMAND} {flag}(?:=| *+){_ARGUMENT}")
+
+
+#: Passwords in commands, where the program's name or the argument's position shows them.
+_IN_COMMANDS = (
+    *(_password_flag_pattern(flag, programs) for flag, programs in _PROGRAMS_BY_PASSWORD_FLAG.items()),
+    re.compile(rf"\b(?:mcli|mc) (?:alias set|config host add)(?: +\S++){{3}} +{_ARGUMENT}"),
+    re.compile(rf"\bqshell account +\S++ +{_ARGUMENT}"),
+    re.compile(
+        rf"\b(?:(?:configure|config) (?:set|create|update)|machine \S++ login|ngrok) {_SAME_COMMAND}"
+        rf"(?<![a-z])(?:secret(?:_access)?_key|secret|pass|password|(?:auth)?[Tt]oken|api[_-]key) +{_ARGUMENT}"
+    ),
+    re.compile(rf"(?<![\w-])(?:--pass|-pass(?:in|out|word)?|-storepass|-keypass)[ =]+{_ARGUMENT}"),
+    re.compile(r"\bhtpasswd +-\w{0,9}b\w{0,9}(?: +\S++){2} +(?P<secret>\S++)"),
+    re.compile(rf"\b(?:smbclient|lftp) {_SAME_COMMAND}-[uU] *+[^\s%,]{{1,100}}+[%,]{_ARGUMENT}"),
+    re.compile(rf"\becho +(?:-n +)?{_ARGUMENT} *\|{_SAME_COMMAND}(?:sudo -S|-stdin|--with-token|kinit|passwd)\b"),
+    re.compile(r"(?:-H|--header)[ =][\"'][\w-]{0,40}(?i:key|token|secret|cookie|auth): *(?P<secret>[^\"'\n]++)"),
+    # Oracle's user/password@database, which is told from a hub's owner/name@revision by its client or its address.
+    re.compile(rf"\b(?:sqlplus|sqlldr|expdp|impdp|rman|jdbc:oracle){_SAME_COMMAND}[ :=]\w++/(?P<secret>[^\s@]++)"),
+    re.compile(r"(?<![\w/.-])\w{1,100}+/(?P<secret>[^\s/@]{1,200}+)@(?!sha256:)(?://|\(|[\w.-]{1,200}+:\d)"),
+)
+#: A whole value of the form user/password@database, unless a revision follows the `@`.
+_DATABASE_LOGIN = re.compile(
+    r"\w++/[^\s/@]++@(?!(?:main|master|dev|latest|v?\d[\w.-]*|[0-9a-f]{7,}|(?:refs/|sha256:).*)$)\S+"
+)
+_REPOSITORY_WORDS = _set_of(
+    "model models dataset data repo repository tokenizer checkpoint ckpt adapter image dir path"
+)
+
+#: Services whose URLs are keys in themselves: whoever knows the path can post to it.
+_NOTIFICATION_HOSTS = (
+    r"hc-ping\.com|ntfy\.sh|api\.day\.app|(?:ftqq|ft07|ifttt)\.com|pushplus\.plus|cronitor\.link|nosnch\.in"
+)
+_IN_NOTIFICATION_URLS = (
+    re.compile(rf"\b(?:{_NOTIFICATION_HOSTS})/(?P<secret>[^\s\"'`]++)"),
+    re.compile(r"://(?:[\w-]{1,63}\.){0,4}(?:web)?hooks?\.[\w.:-]{1,200}+/(?P<secret>[^\s\"'`]++)"),
+    re.compile(
+        r"https?://[^\s\"'`]{1,200}?/(?:[\w-]{0,20}webhook\w{0,4}|hooks?|push|ping|heartbeat|notify)/(?P<secret>[^\s\"'`]++)"
+    ),
+    re.compile(r"https?://[^\s\"'`]{1,200}?/(?:robot|webhook)/send\?(?P<secret>[^\s\"'`]++)"),
+    # Apprise has a scheme for each service.
+    re.compile(
+        r"\b(?:slack|tgram|discord|dingtalk|feishu|lark|wecombot|msteams|barks?|ntfys?|pover|schan|gotifys?)://(?P<secret>[^\s\"'`]++)"
+    ),
+)
+_URL = re.compile(r"(?P<origin>https?://[^\s/?\"'`]++)(?P<path>[^\s\"'`]*+)")
+_URL_PART = re.compile(r"[\w-]++")
+#: What stands before a commit's hash in a URL.
+_BEFORE_COMMIT = ("@", "/commit/", "/resolve/", "/blob/", "/tree/", "/raw/", "/archive/", "sha256:", "sha256=")
+_UUID = re.compile(r"\w{8,}+(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+_LETTERS_AND_DIGITS = re.compile(r"[A-Za-z0-9]{16,}+")
+_WORD_OR_NUMBER = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+#: Generated keys change between digits, capitals and small letters more often than this, and names less often.
+_LONGEST_MEAN_WORD_OF_A_KEY = 3.5
+#: So many letters and digits without a separator are a key, however they read.
+_CERTAIN_KEY_LENGTH = 32
+#: In any program's command, such a flag with a word of capitals, small letters and digits after it.
+_SHORT_FLAG_WITH_PASSWORD = re.compile(
+    r"(?:^|\s)-[kpPasw][ =]['\"]?(?=\S{0,99}\d)(?=\S{0,99}[a-z])(?=\S{0,99}[A-Z])[^\s/._-]{8,}+(?!\S)"
+)
+#: Under a name with one of these, a URL with a path is one that anyone could post to.
+_NOTIFICATION_WORDS = _set_of(
+    "hook hooks notify notification alert alerts ping bot robot slack feishu lark dingtalk discord"
+)
+#: A value that is one word needs more evidence, since a run's name may be as terse as lr2e5Bs128Seq4096.
+_LONGEST_MEAN_WORD_OF_A_BARE_KEY = 2.1
+_KEY_ARGUMENT = re.compile(r"[\w+=-]{20,}")
 #: A name and what joins it to a value: --flag VALUE, [-D]NAME=VALUE, "name": VALUE, or YAML's `name: VALUE`.
 _NAMED = re.compile(
     r"""
@@ -125,7 +210,11 @@ def is_secret(name: str, value: str = "") -> bool:
         return False
     if _has_secret_name(name) and not _is_setting(name, value):
         return True
-    return _is_random_key(name, value) or masked(value) != value
+    if _is_random_key(name, value) or _is_database_login(name, value):
+        return True
+    if _is_bare_key(name, value) or _is_notification_url(name, value):
+        return True
+    return _has_key_argument(name, value) or masked(value) != value
 
 
 def has_credential(text: str) -> bool:
@@ -138,8 +227,9 @@ def has_credential(text: str) -> bool:
 def masked(text: str, values: Iterable[str] = ()) -> str:
     """The text with its secrets replaced by `***`, and with each of `values` replaced too."""
     text = without_values(text, values)
-    for pattern in (*_ANNOUNCED, *_CREDENTIALS):
+    for pattern in (*_ANNOUNCED, *_CREDENTIALS, *_IN_COMMANDS, *_IN_NOTIFICATION_URLS):
         text = pattern.sub(_without_secret_group, text)
+    text = _URL.sub(_without_generated_parts, text)
     return _without_named_values(text)
 
 
@@ -204,6 +294,66 @@ def _is_setting(name: str, value: str) -> bool:
 
 def _is_random_key(name: str, value: str) -> bool:
     return bool(_RANDOM_VALUE.fullmatch(value)) and _DIGEST_WORDS.isdisjoint(_words(name))
+
+
+def _is_database_login(name: str, value: str) -> bool:
+    return bool(_DATABASE_LOGIN.fullmatch(value)) and _REPOSITORY_WORDS.isdisjoint(_words(name))
+
+
+def _is_bare_key(name: str, value: str) -> bool:
+    """Return whether the whole value is a UUID or a short generated key, under a name that is no identifier's."""
+    if not _DIGEST_WORDS.isdisjoint(_words(name)):
+        return False
+    if _UUID.fullmatch(value):
+        return True
+    is_mixed_case = value not in (value.lower(), value.upper())
+    if not is_mixed_case or not _LETTERS_AND_DIGITS.fullmatch(value):
+        return False
+    return _mean_word_length(value) < _LONGEST_MEAN_WORD_OF_A_BARE_KEY
+
+
+def _is_notification_url(name: str, value: str) -> bool:
+    url = _URL.match(value)
+    if url is None or url["path"] in ("", "/"):
+        return False
+    return not _NOTIFICATION_WORDS.isdisjoint(_words(name))
+
+
+def _mean_word_length(run: str) -> float:
+    return len(run) / len(_WORD_OR_NUMBER.findall(run))
+
+
+def _has_key_argument(name: str, value: str) -> bool:
+    """Return whether a value of several words, such as a command of any program, has a generated key among them."""
+    arguments = [argument.strip("\"'") for argument in value.split()]
+    if len(arguments) < 2 or not _DIGEST_WORDS.isdisjoint(_words(name)):
+        return False
+    if _SHORT_FLAG_WITH_PASSWORD.search(value):
+        return True
+    return any(_KEY_ARGUMENT.fullmatch(argument) and _looks_generated(argument) for argument in arguments)
+
+
+def _looks_generated(text: str) -> bool:
+    """Return whether the text has a UUID, or a long run of letters and digits that does not read as words."""
+    if _UUID.match(text):
+        return True
+    for run in _LETTERS_AND_DIGITS.findall(text):
+        if len(run) >= _CERTAIN_KEY_LENGTH or _mean_word_length(run) < _LONGEST_MEAN_WORD_OF_A_KEY:
+            return True
+    return False
+
+
+def _without_generated_parts(url: re.Match[str]) -> str:
+    """Return the URL with `***` for each generated key in its path or its query, whatever its host."""
+    path = url["path"]
+
+    def mask_if_key(part: re.Match[str]) -> str:
+        is_commit = path.endswith(_BEFORE_COMMIT, 0, part.start())
+        if _looks_generated(part[0]) and not is_commit:
+            return HIDDEN
+        return part[0]
+
+    return url["origin"] + _URL_PART.sub(mask_if_key, path)
 
 
 def _without_secret_group(match: re.Match[str]) -> str:
