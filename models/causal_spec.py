@@ -7,6 +7,7 @@ from xbackend.errors import InputError, suggest
 from xbackend.job.stored import StoredTensor, have_same_values
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, without_login
 
+from .config_values import require_activation, require_boolean, require_dropout, require_small_number
 from .rope_config import ROPE_KEYS, effective_rope, with_rope_overrides
 
 #: Keys that change nothing of what trained weights compute.
@@ -19,6 +20,18 @@ COMMON_KEYS = ("model_type", "tie_word_embeddings", *_INCIDENTAL_KEYS)
 TOY_VOCABULARY = 259
 #: The last parts of the names that transformers' models give their token embedding.
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
+#: The keys of `transformers.activations.ACT2CLS`, which cannot be imported without torch.
+_ACTIVATIONS = (
+    *("gelu", "gelu_10", "gelu_accurate", "gelu_fast", "gelu_new", "gelu_python", "gelu_python_tanh"),
+    *("gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "relu6", "leaky_relu", "prelu", "silu", "swish"),
+    *("hardswish", "laplace", "linear", "mish", "sigmoid", "sqrtsoftplus", "tanh", "xielu"),
+)
+#: Papers and Megatron name the gated feed-forward layer, where transformers names the activation inside it.
+_ACTIVATION_OF_GATED_LAYER = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
+_BOOLEAN_KEYS = (
+    *("tie_word_embeddings", "use_cache", "attention_bias", "mlp_bias", "add_cross_attention"),
+    *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn"),
+)
 
 
 class CausalSpec(FamilySpec):
@@ -70,17 +83,24 @@ class CausalSpec(FamilySpec):
     def _require_valid_overrides(self, overrides: Config, vocabulary: int) -> None:
         """transformers takes these values as they come, and fails later or never."""
         for key, value in overrides.items():
-            is_number = type(value) in (int, float)
-            if key in self.dropout_keys and not (is_number and 0 <= value <= 1):
-                raise InputError(f"model.config.{key} is {value!r}, but must be a number from 0 to 1.")
-            if key.endswith(("_eps", "_epsilon", "initializer_range")) and not (is_number and value >= 0):
-                raise InputError(f"model.config.{key} is {value!r}, but must be a number from 0 up.")
-            if key.endswith("_token_id") and value is not None:
-                tokens = value if isinstance(value, list) else [value]
-                if not all(type(token) is int and token < vocabulary for token in tokens):
-                    raise InputError(f"model.config.{key} is {value!r}, but the model has only {vocabulary} tokens.")
+            if key in self.dropout_keys:
+                require_dropout(key, value)
+            elif key in _BOOLEAN_KEYS:
+                require_boolean(key, value)
+            elif key in ("hidden_act", "activation_function"):
+                _require_activation(key, value)
+            elif key.endswith(("_eps", "_epsilon", "initializer_range")):
+                require_small_number(key, value)
+            elif key.endswith("_token_id") and value is not None:
+                _require_token_ids(key, value, vocabulary)
 
     def config_warnings(self, config: Config) -> list[str]:
+        warnings = self._ignored_theta_warnings(config)
+        if config.get("initializer_range") == 0:
+            warnings.append("model.config.initializer_range is 0: random weights start as zeros, and cannot learn")
+        return warnings
+
+    def _ignored_theta_warnings(self, config: Config) -> list[str]:
         parameters = config.get("rope_parameters")
         theta = parameters.get("rope_theta") if isinstance(parameters, Mapping) else None
         if theta is None or effective_rope(config).get("rope_theta") == theta:
@@ -144,6 +164,28 @@ class CausalSpec(FamilySpec):
     def size(self, config: Config, key: str, derived: int = 0) -> int:
         """A size as transformers will see it, which is `derived` if neither the config nor a default gives it."""
         return config.get(key, self.default_sizes[config["model_type"]].get(key)) or derived
+
+
+def _require_activation(key: str, value: object) -> None:
+    inner = _ACTIVATION_OF_GATED_LAYER.get(str(value).lower())
+    if key == "hidden_act" and inner is not None:
+        raise InputError(
+            f"model.config.{key} is {value!r}, which names a whole layer. The model's feed-forward layers are "
+            f'gated already, so use "{inner}".'
+        )
+    require_activation(key, value, _ACTIVATIONS)
+
+
+def _require_token_ids(key: str, value: object, vocabulary: int) -> None:
+    """Require a token of the vocabulary. Only the end of a text may have a list of them."""
+    tokens = [value]
+    if key == "eos_token_id" and isinstance(value, list):
+        tokens = value
+    for token in tokens:
+        if type(token) is not int:
+            raise InputError(f"model.config.{key} is {value!r}, but must be a token's number.")
+        if not -vocabulary <= token < vocabulary:
+            raise InputError(f"model.config.{key} is {value!r}, but the model has only {vocabulary} tokens.")
 
 
 def _stored_as(tensors: Mapping[str, StoredTensor], endings: tuple[str, ...]) -> StoredTensor | None:

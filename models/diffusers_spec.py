@@ -9,6 +9,8 @@ from xbackend.errors import InputError, suggest
 from xbackend.spec.diffusion import SCHEDULER, VAE, DiffusionSpec
 from xbackend.spec.family import Config, without_login
 
+from .config_values import require_activation, require_boolean, require_dropout, require_number, require_small_number
+
 #: The byte tokenizer's, which a rehearsal's text encoders read.
 TOY_VOCABULARY = 256
 #: Keys that diffusers writes for itself, and those that change nothing of what trained weights compute.
@@ -20,6 +22,8 @@ FLOW_KEYS = (
     *("caption_dropout", "dropped_caption", "posterior"),
     *("timesteps", "sigmoid_scale", "shift", "resolution_shift"),
 )
+#: What `diffusers.models.activations.get_activation` knows.
+_TIMESTEP_ACTIVATIONS = ("gelu", "mish", "relu", "silu", "swish")
 #: A count of parameters in a model's name, such as 9b or a14b.
 ANY_SIZE = r"(?<![a-z0-9])a?\d{1,3}b(?![a-z0-9])"
 FLUX_VAE = {
@@ -69,6 +73,22 @@ def require_rotary_axes(config: Config) -> None:
     require_whole_numbers(config, "axes_dims_rope", 3)
     if sum(config["axes_dims_rope"]) != config["attention_head_dim"]:
         raise InputError("the model's axes_dims_rope must add up to its attention_head_dim. Set both.")
+    if any(width % 2 or width < 0 for width in config["axes_dims_rope"]):
+        raise InputError("each of model.config.axes_dims_rope must be even: rotary embeddings turn pairs of channels.")
+
+
+def _require_value_like_default(key: str, value: object, default: object) -> None:
+    """Refuse an override of another kind than the stock argument's default."""
+    if key == "dropout":
+        require_dropout(key, value)
+    elif key == "eps" or key.endswith("_eps"):
+        require_small_number(key, value)
+    elif key == "timestep_activation_fn":
+        require_activation(key, str(value).lower(), _TIMESTEP_ACTIVATIONS)
+    elif isinstance(default, bool):
+        require_boolean(key, value)
+    elif isinstance(default, int | float):
+        require_number(key, value)
 
 
 class DiffusersSpec(DiffusionSpec):
@@ -98,6 +118,8 @@ class DiffusersSpec(DiffusionSpec):
             value = config[key]
             if (value is not None or self.defaults[key] is not None) and (type(value) is not int or value < 1):
                 raise InputError(f"model.config.{key} is {value!r}, but must be a whole number from 1 up.")
+        for key, value in overrides.items():
+            _require_value_like_default(key, value, self.defaults.get(key))
         usual = self.usual_parts(config)
         for name in tables:
             if table := {**base.get(name, usual.get(name, {})), **overrides.get(name, {})}:

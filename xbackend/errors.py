@@ -33,3 +33,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     options = sorted(known)
     near = difflib.get_close_matches(word.lower(), options, n=1)
     return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(options)}."
+
+
+def suggest_negative_exponent(number: float) -> str:
+    """Return "Did you mean 1e-4?" for 1e4, or nothing for a number that cannot have lost its exponent's minus sign."""
+    if number < 10:
+        return ""
+    mantissa, _, exponent = f"{number:e}".partition("e")
+    return f"Did you mean {float(mantissa):g}e-{int(exponent)}?"

@@ -3,9 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import ClassVar
 
+from xbackend.errors import InputError
 from xbackend.spec.family import Config, ModelSizes
 
 from ..causal_spec import TOY_VOCABULARY, CausalSpec, require_multiple
+from ..rope_config import ROPE_KEYS, effective_rope
+from .rope_checks import require_usable_rope
 from .windows import FULL, with_window_overrides
 
 _LLAMA: dict[str, int | None] = {
@@ -69,6 +72,15 @@ class LlamaSpec(CausalSpec):
         require_multiple("num_attention_heads", heads, "num_key_value_heads", self._kv_heads(config))
         if config["model_type"] == "llama" or not self.size(config, "head_dim"):
             require_multiple("hidden_size", self.size(config, "hidden_size"), "num_attention_heads", heads)
+
+        head_dim = self.size(config, "head_dim", self.size(config, "hidden_size") // heads)
+        if head_dim % 2:
+            raise InputError(
+                f"the model's heads are {head_dim} wide, but the width must be even, since rotary embeddings turn "
+                "pairs of channels. Change model.config.head_dim, or hidden_size and num_attention_heads."
+            )
+        if any(key in overrides for key in ROPE_KEYS):
+            require_usable_rope(effective_rope(config), head_dim)
         return config
 
     def _kv_heads(self, config: Config) -> int:

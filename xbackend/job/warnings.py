@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from xbackend.job.diffusion_shapes import size_choices
 from xbackend.job.diffusion_tables import Diffusion, DiffusionData, Prepare, SampleSettings
+from xbackend.job.likely_mistakes import likely_mistakes
 from xbackend.job.optimizer import ADAMWS, has_masters
 from xbackend.job.schema import Job
 from xbackend.spec.family import ModelSizes
@@ -20,6 +21,7 @@ _MEDIA_KEYS: dict[str, Iterable[str]] = {
 
 
 def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
+    yield from likely_mistakes(job, sizes)
     yield from _media_warnings(job, sizes)
     if job.parallel.pp > 1 and job.optimizer.name not in ADAMWS:
         yield (
@@ -35,7 +37,7 @@ def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     if job.optimizer.lr == 0:
         yield "optimizer.lr is 0: the weights will not change"
     elif job.schedule.kind != "constant" and job.schedule.min_lr > job.optimizer.lr:
-        yield "schedule.min_lr is above optimizer.lr: the learning rate will rise"
+        yield "schedule.min_lr is above optimizer.lr: the learning rate will rise. It is a rate, not a share of lr"
     warmup = job.schedule.warmup_steps or 0
     if job.train.steps and warmup >= job.train.steps:
         yield f"schedule.warmup_steps = {warmup} outlasts the {job.train.steps} updates: optimizer.lr is never reached"
