@@ -59,6 +59,35 @@ def test_what_only_running_would_tell_is_unsettled(xb, snippet):
     assert "unsettled.train.seed" in job
 
 
+@pytest.mark.parametrize(
+    ("before", "seed", "reason"),
+    [
+        ("N=4; N=$((N*0.5))", "$N", "$((N*0.5)) fails, since bash's arithmetic has no fractions"),
+        ("N=4; HALF=.5", "$((N*HALF))", "$((N*HALF)) fails, since bash's arithmetic has no fractions"),
+        ("N=$((8/0))", "$N", "$((8/0)) fails, since bash rejects its arithmetic"),
+    ],
+)
+def test_arithmetic_that_bash_rejects_is_named_as_the_cause(xb, before, seed, reason):
+    job, _, _ = imported(xb, f"{before}\n" + MEGATRON.replace('"$@"', f"--seed {seed}"))
+    assert reason in job["unsettled.train.seed"]
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--lr", "3", "x", "-vn4"], ["--lr=it's", "--verb", "--", "-n"], ["-n", ""], []], ids=str
+)
+def test_getopt_is_known(arguments):
+    script = 'ALL=$(getopt -o vn: --long lr:,verbose -n "$0" -- "$@") || exit; eval set -- "$ALL"; launch "$ALL" "$@"'
+    assert compare(script, arguments).is_known
+
+
+def test_a_sourced_file_knows_itself_by_the_name_that_sourced_it():
+    Path("sub").mkdir()
+    Path("sub/env.sh").write_text('DATA=$(dirname "${BASH_SOURCE[0]}")/data')
+    Path("run.sh").write_text("cd sub; source env.sh; echo $DATA; /bin/echo $DATA")
+    in_bash = subprocess.check_output(["bash", "run.sh"], text=True, timeout=60).split()[0]
+    assert read_script(Path("run.sh")).commands[-1].words[1].plain == in_bash
+
+
 @pytest.mark.parametrize("examples", [100, exhaustive(5000)])
 @pytest.mark.timeout(1800)
 def test_generated_scripts_give_no_wrong_value(examples):

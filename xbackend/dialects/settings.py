@@ -24,6 +24,8 @@ _GAPS = {
     "output": "the value of {} is known only when the script runs",
     "placeholder": "{} is a placeholder",
     "branch": "{} depends on a condition that is decided only when the script runs",
+    "fraction": "{} fails, since bash's arithmetic has no fractions",
+    "invalid": "{} fails, since bash rejects its arithmetic",
 }
 
 

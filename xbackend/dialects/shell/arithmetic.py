@@ -12,13 +12,14 @@ from xbackend.dialects.shell.limits import MOST_NESTING
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.values import Piece, Text, Unknown
 from xbackend.dialects.shell.variables import Attribute, Key
-from xbackend.job.findings import Place
+from xbackend.job.findings import Finding, Place
 
 _SUBSCRIPT = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
 _REFERENCE = re.compile(rf"([A-Za-z_]\w*)({_SUBSCRIPT})?", re.ASCII)
 _TOKEN = re.compile(
     rf"\d[\w#@]*|[A-Za-z_]\w*(?:{_SUBSCRIPT})?|\+\+|--|\*\*|<<=?|>>=?|&&|\|\||[-+*/%<>=!&|^]=|\S", re.ASCII
 )
+_FRACTION = re.compile(r"(?<![\w.])\d*\.\d")
 _ASSIGNING = ("=", "+=", "-=", "*=", "/=", "%=", "<<=", ">>=", "&=", "|=", "^=")
 _STEPS = {"++": 1, "--": -1}
 _DIGITS = string.digits + string.ascii_lowercase + string.ascii_uppercase + "@_"
@@ -79,8 +80,12 @@ def calculate(shell: Shell, expression: Text, place: Place, *, unset_is_zero: bo
     evaluator = _Evaluator(shell, place, unset_is_zero)
     try:
         result = evaluator.evaluate(expression)
-    except (_Invalid, Unknown):
-        result = expression.gap or Piece(written, place, "output")
+    except (_Invalid, Unknown) as error:
+        is_invalid = isinstance(error, _Invalid)
+        result = expression.gap or Piece(written, place, "invalid" if is_invalid else "output")
+        if is_invalid and evaluator.has_met_fraction:
+            result = Piece(written, place, "fraction")
+            _report_fraction(shell, written, place)
         # An expression with a variable that is not set is meant to run where that variable is set.
         if not expression.gap:
             shell.may_fail(place)
@@ -88,6 +93,14 @@ def calculate(shell: Shell, expression: Text, place: Place, *, unset_is_zero: bo
     if isinstance(result, Piece):
         return Text((replace(result.derived(), flags=(), is_inert=True),))
     return Text.of(result, place)
+
+
+def _report_fraction(shell: Shell, written: str, place: Place) -> None:
+    message = f"`{written}` fails, since bash's arithmetic has no fractions"
+    finding = Finding("warning", message, place, "compute with whole numbers, or with bc or awk")
+    findings = shell.reading.script.findings
+    if all(other.place != place or other.fix != finding.fix for other in findings):
+        findings.append(finding)
 
 
 def integer(shell: Shell, expression: Text, place: Place) -> int:
@@ -157,6 +170,7 @@ class _Evaluator:
         self._tokens: list[str] = []
         self._gap: Piece | None = None
         self._depth = 0
+        self.has_met_fraction = False
         #: Whether the part at hand is evaluated, which `&&`, `||` and `?:` decide. None is unknown.
         self._is_live: bool | None = True
 
@@ -174,6 +188,8 @@ class _Evaluator:
         outer_gap = self._gap
         self._tokens = ["", *reversed(_TOKEN.findall(source))]
         self._gap = gap
+        if "." in self._tokens and _FRACTION.search(source):
+            self.has_met_fraction = True
         with self._nested():
             result = self._sequence() if self._tokens[-1] else 0
         if self._tokens[-1]:

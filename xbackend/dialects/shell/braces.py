@@ -37,6 +37,10 @@ def _expanded(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
         budget.spend(len(parts) / 20, part.place)
         items, end = _items(parts, start)
         alternatives = iter(items) if len(items) > 1 else _sequence(items, part)
+        if alternatives is None and items and _has_stray_closing(parts[end + 1 :]):
+            # bash goes on to the later brace, and expands `{a}b,c}` into `a}b` and `c`.
+            yield [Opaque("{...}", part.place, quoted=False)]
+            return
         if alternatives is None:
             continue
         if depth == MOST_BRACES:
@@ -48,6 +52,12 @@ def _expanded(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
                     yield [*parts[:start], *middle, *rest]
         return
     yield parts
+
+
+def _has_stray_closing(parts: Word) -> bool:
+    """Whether the parts hold a comma, and close more braces than they open."""
+    texts = [_text(part) for part in parts]
+    return "," in texts and texts.count("}") > texts.count("{")
 
 
 def _items(parts: Word, start: int) -> tuple[list[Word], int]:

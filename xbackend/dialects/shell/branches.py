@@ -1,7 +1,7 @@
 """What is still known where two paths through a script meet, after a condition that only running it would decide."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from xbackend.dialects.shell.state import ANYWHERE, File, State
@@ -37,6 +37,8 @@ def merge(ours: State, theirs: State, place: Place, *, coarsely: bool = False) -
     if ours.folder_stack != theirs.folder_stack:
         merged.folder_stack = None
     merged.made_folders = ours.made_folders & theirs.made_folders
+    merged.disk_changes = max(ours.disk_changes, theirs.disk_changes)
+    merged.source_names = merger.source_names(ours.source_names, theirs.source_names)
     for path in ours.files | theirs.files:
         merged.files[path] = merger.file(path, ours.files.get(path), theirs.files.get(path))
     for number in ours.descriptors | theirs.descriptors:
@@ -111,6 +113,10 @@ class _Merger:
         for text in texts:
             if text.gap and text.gap.unknown == "undecodable":
                 return replace(piece, place=text.gap.place, unknown="undecodable")
+        for text in texts:
+            # An error in arithmetic opens the second path itself, so no condition is to blame.
+            if text.gap and text.gap.unknown in ("fraction", "invalid"):
+                return replace(piece, text=text.gap.text, place=text.gap.place, unknown=text.gap.unknown)
         return piece
 
     def _one_of(self, name: str, ours: Text, theirs: Text) -> Text:
@@ -169,6 +175,13 @@ class _Merger:
             merged = Text((replace(disputed, flags=_flags_in(before)),)) + space + merged
         if after.strip() or not before.strip():
             merged += Text((replace(disputed, flags=_flags_in(after)),)) + space
+        return merged
+
+    def source_names(self, ours: Mapping[str, Text], theirs: Mapping[str, Text]) -> dict[str, Text]:
+        """Merge the names under which files were sourced."""
+        merged = {**ours, **theirs}
+        for file in ours.keys() & theirs.keys():
+            merged[file] = self._one_of("BASH_SOURCE", ours[file], theirs[file])
         return merged
 
     def file(self, path: str, ours: File | None, theirs: File | None) -> File:

@@ -10,7 +10,7 @@ from xbackend.dialects.shell.builtins.table import BUILTINS
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Context, Shell
 from xbackend.dialects.shell.state import DEFAULT_OPTIONS
-from xbackend.dialects.shell.values import Text
+from xbackend.dialects.shell.values import Text, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 
 #: They start their command with another environment.
@@ -54,6 +54,8 @@ def _start(shell: Shell, wrapper: list[Text], call: Call) -> None:
     state = shell.state
     inherited = programs.exported_variables(state)
     inherited.pop("IFS", None)
+    if "HOME" in state.visible_variables():  # Whether the login has exported it is unknown.
+        inherited.setdefault("HOME", unknown_text("$HOME", call.place))
     texts = [str(word) for word in wrapper]
     clears = "env" in texts and any(text.startswith("-") for text in texts[texts.index("env") :])
     state.scopes = [{name: Variable({0: text}, attributes=Attribute.EXPORTED) for name, text in inherited.items()}]
@@ -87,10 +89,10 @@ def _follow(shell: Shell, call: Call) -> None:
     if "c" in letters and words:
         shell.state.arguments = tuple(words[2:])
         with shell.within(replace(shell.context, script_name=words[1] if words[1:] else call.words[0])):
-            code.run_text(shell, words[0], call.place)
+            code.run_text_as_file(shell, words[0], call.place)
     elif "s" in letters or not words:
         shell.state.arguments = tuple(words)
-        code.run_text(shell, streams.read_all(shell.state, call.place), call.place)
+        code.run_text_as_file(shell, streams.read_all(shell.state, call.place), call.place)
     else:
         shell.state.arguments = tuple(words[1:])
         with shell.within(replace(shell.context, script_name=words[0])):

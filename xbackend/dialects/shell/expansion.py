@@ -37,6 +37,7 @@ from xbackend.job.findings import Place
 _STAND_INS = re.compile(f"({UNDECODABLE}+|[\U00100000-\U0010ffff])")
 #: A flag, an assignment or a URL is taken to match no file.
 _NO_FILE = re.compile(r"-|\w+://|\w+(?:\[\w+\])?[*+]?=")
+_ASSIGNED_NAME = re.compile(r"[A-Za-z_]\w*\+?=", re.ASCII)
 _WILDCARD = re.compile(r"[*?]|[+@!]\(|\[\w-\w\]")
 
 
@@ -88,10 +89,17 @@ def expand_pattern(shell: Shell, word: Word, escape: Callable[[str], str]) -> st
 def expand_chunks(shell: Shell, word: Word, will_split: bool, is_assignment: bool = False) -> list[Chunk]:
     chunks: list[Chunk] = []
     size = 0
+    # bash also expands `~` in an argument that looks like an assignment, as in `env CACHE=~/cache`.
+    is_assignment_argument = will_split and bool(word) and bool(_ASSIGNED_NAME.match(bare(word[:1]) or ""))
     for index, part in enumerate(word):
         if isinstance(part, Literal) and not part.quoted and "~" in part.text:
             is_last = index == len(word) - 1
-            new = _with_home(shell, part, is_first=index == 0, is_last=is_last, is_assignment=is_assignment)
+            starts = ["^"] if index == 0 else []
+            if is_assignment or is_assignment_argument:
+                starts.append("(?<=:)")
+            if is_assignment_argument and index == 0:
+                starts.append(f"(?<=^.{{{part.text.index('=')}}}=)")
+            new = _with_home(shell, part, starts, is_last=is_last)
         else:
             new = _expand_part(shell, part, will_split)
         chunks += new
@@ -139,11 +147,8 @@ def _literal(shell: Shell, part: Literal) -> list[Chunk]:
     return chunks
 
 
-def _with_home(shell: Shell, part: Literal, *, is_first: bool, is_last: bool, is_assignment: bool) -> list[Chunk]:
+def _with_home(shell: Shell, part: Literal, starts: list[str], *, is_last: bool) -> list[Chunk]:
     """Tilde expansion, at the start of a word and after a colon in an assignment."""
-    starts = ["^"] if is_first else []
-    if is_assignment:
-        starts.append("(?<=:)")
     if not starts:
         return _literal(shell, part)
     ending = "(?=[/:]|$)" if is_last else "(?=[/:])"
@@ -247,7 +252,8 @@ def _files_here(shell: Shell, field: list[Chunk], place: Place) -> list[str] | N
     if len(pattern) > LONGEST_PATTERN or glob.has_magic(os.path.dirname(pattern)) or re.search(r"\[[:^]", pattern):
         return None
     shell.spend(20 + len(shell.state.files) / 10, place)
-    if fnmatch.filter(shell.state.files, shell.state.absolute(pattern)):
+    made_by_script = [*shell.state.files, *shell.state.made_folders]
+    if fnmatch.filter(made_by_script, shell.state.absolute(pattern)):
         return None
     names = sorted(itertools.islice(glob.iglob(pattern, root_dir=shell.state.absolute("")), MOST_ROUNDS + 1))
     return None if len(names) > MOST_ROUNDS else names

@@ -239,6 +239,9 @@ class ParameterExpansion:
     def _slice(self, value: _Value) -> _Value:
         if not value.words and not value.spread:
             return value
+        if self._part.operands == [[]]:  # `${name:}` is an error.
+            self._shell.may_fail(self._place)
+            raise Unknown
         bounds = [integer(self._shell, self._text(operand), self._place) for operand in self._part.operands]
         start = bounds[0]
         length = bounds[1] if len(bounds) > 1 else None
@@ -292,6 +295,8 @@ class ParameterExpansion:
             separator = store.separators(self._shell.state, self._place)[:1]
         if not separator and self._will_split and not quoted:
             return self._separate(words, Quoting.EXPANDED)
+        if separator.strip() and (quoted or not self._will_split):
+            words = counted(words)  # How many separators there are depends on how many words.
         text = joined(words, separator, self._place)
         if quoted:
             return [Chunk(piece, Quoting.QUOTED) for piece in (Piece("", self._place), *text.pieces)]

@@ -9,8 +9,8 @@ from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.script import Command
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.tools import awk, calculators, matching, paths, text
+from xbackend.dialects.shell.state import DiskChanges, State
+from xbackend.dialects.shell.tools import awk, calculators, matching, option_parser, paths, text
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
 from xbackend.dialects.shell.values import Piece, Text, Unknown, names
 from xbackend.dialects.shell.variables import Attribute
@@ -24,6 +24,7 @@ _MODELLED: dict[str, Callable[[Invocation], Output]] = {
     "cut": text.cut,
     "dirname": paths.dirname,
     "expr": calculators.expr,
+    "getopt": option_parser.getopt_program,
     "grep": matching.grep,
     "head": text.head_or_tail,
     "mkdir": paths.mkdir,
@@ -52,6 +53,8 @@ _ONLY_LOOKING = _INERT - {"wc"} | names(
 #: They change the files that their arguments name, or that the last one names.
 _WRITING_EACH = names("dd mv rm rmdir shred tee touch truncate unlink")
 _WRITING_LAST = names("cp install ln rsync scp")
+#: These utilities can write to files that no operand names, as `dd of=out` does.
+_WRITING_UNNAMED = names("awk dd ln sed sort uniq")
 _COMMON = names(
     """accelerate bash curl deepspeed docker env find git jq mpirun msrun nohup numactl perl pip pip3 pkill sbatch
     sh srun ssh sudo tar taskset timeout torchrun unzip uv wandb wget"""
@@ -119,6 +122,8 @@ def _written_files(state: State) -> dict[str, Text]:
 def run_program(shell: Shell, call: Call) -> None:
     name = re.sub("^(/usr)?/bin/", "", call.words[0].exact or "")
     cause = Piece(f"$({' '.join(map(str, call.words[:8]))[:60]})", call.place, "output")
+    input_path = shell.state.descriptors[0]
+    input_before = shell.state.files.get(input_path)
     try:
         if name not in _MODELLED or shell.state.lost_at:
             raise Unknown
@@ -126,6 +131,8 @@ def run_program(shell: Shell, call: Call) -> None:
     except Unknown as unknown:
         if unknown.piece and unknown.piece.unknown != "output":
             cause = unknown.piece.derived()
+        if input_before:  # The model may have taken all the input, where the program takes only some.
+            shell.state.files[input_path] = input_before
         _may_change_files(shell, name, call)
         output = Output(Text((replace(cause, is_inert=name in _INERT),)), status=None)
     printed = output.text if isinstance(output.text, Text) else Text.of(output.text, call.place)
@@ -151,6 +158,9 @@ def _may_change_files(shell: Shell, name: str, call: Call) -> None:
     if edits_in_place or name in _WRITING_EACH:
         targets = operands
     if name in (*_WRITING_LAST, "mv") and operands:
+        has_target_option = any(re.match("-[a-zA-Z]*t|--t", word.known_start) for word in call.arguments)
+        if has_target_option or any(source.plain is None for source in operands[:-1]):
+            streams.may_change_any_file(state)
         targets = [*targets, *_copies(operands[:-1], operands[-1], call)]
     if name == "touch":
         targets = [target for target in targets if not _exists(state, target)]
@@ -159,8 +169,10 @@ def _may_change_files(shell: Shell, name: str, call: Call) -> None:
         streams.may_change(state, target, Piece(f"`{name}`", call.place, "output"))
     if name in ("rm", "rmdir", "mv"):
         state.made_folders = frozenset()
-    if not is_utility(name) or name in ("awk", "dd", "ln", "sed", "sort", "uniq"):
+    if not is_utility(name) or name in _WRITING_UNNAMED:
         streams.may_change_any_file(state)
+    if name == "ln":
+        state.disk_changes = DiskChanges.NEW_LINKS
 
 
 def _exists(state: State, name: Text) -> bool:

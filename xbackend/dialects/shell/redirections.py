@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from xbackend.dialects.shell import store, streams
-from xbackend.dialects.shell.expansion import expand_text
+from xbackend.dialects.shell.expansion import expand_fields, expand_text
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import ANYWHERE, OUTSIDE, File, State
 from xbackend.dialects.shell.syntax import Redirection
-from xbackend.dialects.shell.values import Piece, Text
+from xbackend.dialects.shell.values import Piece, Text, unknown_text
 
 
 class Redirections:
@@ -22,7 +22,7 @@ class Redirections:
 
     def apply(self, redirections: Sequence[Redirection]) -> None:
         for redirection in redirections:
-            target = expand_text(self._shell, redirection.target)
+            target = self._expand_target(redirection)
             if redirection.descriptor.startswith("{"):
                 name = redirection.descriptor[1:-1]
                 cause = Piece(f"${name}", redirection.place, "output")
@@ -34,6 +34,15 @@ class Redirections:
 
     def undo(self, state: State) -> None:
         state.descriptors |= self._replaced
+
+    def _expand_target(self, redirection: Redirection) -> Text:
+        """Expand what follows the operator. A file's name is unknown unless it becomes exactly one word."""
+        if redirection.operator.startswith("<<"):
+            return expand_text(self._shell, redirection.target)
+        fields = expand_fields(self._shell, redirection.target)
+        if len(fields) != 1:
+            return unknown_text(" ".join(map(str, fields)), redirection.place)
+        return fields[0].as_one_word()
 
     def _redirect(self, redirection: Redirection, target: Text) -> None:
         operator = redirection.operator
@@ -101,7 +110,8 @@ class Redirections:
             streams.append(self._shell, path, Text(), redirection.place)
         elif state.option("noclobber") is False or redirection.operator == ">|":
             streams.disturb_readers(state, path, redirection.place)
-            state.files[path] = File(Text())
+            # Two descriptors of one file each keep their own position, and overwrite each other's text.
+            state.files[path] = File(Text(), is_stale=path in state.descriptors.values())
         else:
             streams.may_change(state, target, Piece(str(target), redirection.place, "output"))
             self.may_fail = True

@@ -229,6 +229,7 @@ class Shell(abc.ABC):
             self._run_exit_trap(place)
         outer.files = self.state.files
         outer.made_folders = self.state.made_folders
+        outer.disk_changes = self.state.disk_changes
         outer.status = None if self.state.lost_at else self.state.status
         self.state = outer
 

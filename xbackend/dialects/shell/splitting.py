@@ -4,9 +4,7 @@ import enum
 import re
 from dataclasses import dataclass, replace
 
-from xbackend.dialects.shell.values import Piece, Text
-
-WHITE_SPACE = " \t\n"
+from xbackend.dialects.shell.values import WHITE_SPACE, Piece, Text
 
 
 class Quoting(enum.Enum):

@@ -1,6 +1,8 @@
 """All that a shell knows at one point on one path through a script."""
 
+import enum
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -34,6 +36,15 @@ class Folder:
     certainty: Literal["certain", "presumed", "unknown"] = "certain"
 
 
+class DiskChanges(enum.IntEnum):
+    """What programs may have done to files, beyond what `State.files` records. Each level includes the lower ones."""
+
+    NONE = 0
+    NEW_FILES = 1
+    #: Two names may lead to one file, so a write to either changes both.
+    NEW_LINKS = 2
+
+
 @dataclass
 class State:
     #: The global variables, then those of each running function or command.
@@ -53,6 +64,9 @@ class State:
     #: By absolute path. Pipes have names of their own.
     files: dict[str, File] = field(default_factory=dict)
     made_folders: frozenset[str] = frozenset()
+    disk_changes: DiskChanges = DiskChanges.NONE
+    #: The value of `BASH_SOURCE` in each file, by `Place.file`, where the two may differ.
+    source_names: Mapping[str, Text] = field(default_factory=dict)
     descriptors: dict[int, str] = field(default_factory=lambda: dict.fromkeys((0, 1, 2), OUTSIDE))
     #: How far `getopts` is into a word such as `-abc`.
     option_offset: int = 0

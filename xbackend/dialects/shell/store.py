@@ -26,7 +26,8 @@ def inherited(state: State, name: str, place: Place = _BASH) -> Variable:
         return Variable({0: Text((Piece("~", place, is_home=True),))})
     if name == "BASH_SOURCE":
         callers = any_words(Piece("$BASH_SOURCE", place, "output"))
-        return Variable({0: Text.of(place.file, place)}, (callers,), "indexed")
+        own_name = state.source_names.get(place.file, Text.of(place.file, place))
+        return Variable({0: own_name}, (callers,), "indexed")
     if name == "PWD" and state.folder.certainty == "certain":
         return Variable({0: Text.of(state.absolute(""), place)})
     if name == "PWD" or name in SET_BY_THE_MACHINE or name in COMPUTED_BY_BASH:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Action, Shell
-from xbackend.dialects.shell.state import ANYWHERE, OUTSIDE, File, State
+from xbackend.dialects.shell.state import ANYWHERE, OUTSIDE, DiskChanges, File, State
 from xbackend.dialects.shell.values import Piece, Text, unknown_text
 from xbackend.job.findings import Place
 
@@ -49,6 +49,9 @@ def content(state: State, name: Text, place: Place) -> Text:
         return unknown_text(str(name), place)
     if is_pipe(path):
         state.files[path] = File(Text())
+    elif state.disk_changes == DiskChanges.NEW_LINKS or path == state.descriptors[1]:
+        # The file may have been written under another name, or it grows while it is read.
+        return unknown_text(str(name), place)
     return file.text
 
 
@@ -90,8 +93,10 @@ def write(shell: Shell, text: Text, place: Place, descriptor: int = 1) -> None:
 def append(shell: Shell, path: str, text: Text, place: Place) -> None:
     disturb_readers(shell.state, path, place)
     old = shell.state.files.get(path)
+    if old is None and os.path.exists(path):
+        old = File(unknown_text(os.path.basename(path), place))
     if old is None:
-        old = File(unknown_text(os.path.basename(path), place)) if os.path.exists(path) else File(Text())
+        old = File(Text(), is_stale=shell.state.disk_changes >= DiskChanges.NEW_FILES)
     whole = old.text + text
     shell.spend(len(whole.pieces) / 200, place)
     check_length(sum(len(piece.text) for piece in whole.pieces), place)
@@ -158,6 +163,7 @@ def is_ours(folder: str) -> bool:
 
 
 def may_change_any_file(state: State) -> None:
+    state.disk_changes = max(state.disk_changes, DiskChanges.NEW_FILES)
     for path, file in state.files.items():
         if not is_pipe(path):
             state.files[path] = File(file.text, is_stale=True)

@@ -1,10 +1,15 @@
 """Shell text that remembers where it was written, and which parts of it cannot be known."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from xbackend.job.findings import Place
+
+#: Why a piece is unknown. `output` is whatever only running the script would tell, and `branch` is a value that
+#: differs between the paths of an undecided condition. `fraction` and `invalid` are arithmetic that bash rejects.
+Reason = Literal["unset", "output", "placeholder", "branch", "undecodable", "fraction", "invalid"]
+WHITE_SPACE = " \t\n"
 
 
 @dataclass(frozen=True)
@@ -12,7 +17,7 @@ class Piece:
     #: For an unknown piece, how it was written.
     text: str
     place: Place
-    unknown: Literal["unset", "output", "placeholder", "branch", "undecodable"] | None = None
+    unknown: Reason | None = None
     #: The flags that an unknown piece may stand for.
     flags: tuple[str, ...] = ()
     #: The texts that an unknown piece may stand for, if all of them can be listed.
@@ -106,12 +111,13 @@ class Text:
 
     @property
     def is_blank(self) -> bool | None:
-        """Whether it has no characters. None if that is unknown."""
-        if self.known_part:
+        """Whether the text has no characters, or None if that is unknown."""
+        if self.exact is not None:
+            return not self.exact
+        # White space beside an unknown piece is not there if that piece is empty: `$(echo; true)` strips it.
+        if self.known_part.strip(WHITE_SPACE):
             return False
-        if self.exact is None:
-            return None
-        return True
+        return None
 
     @property
     def vanishes(self) -> bool:
@@ -141,18 +147,31 @@ class Text:
             count -= len(piece.text)
         return Text(tuple(kept))
 
+    def strip_start(self, characters: str) -> "Text":
+        """Remove `characters` from the start, also after variables that are not set, up to any other unknown piece."""
+        return Text(_stripped(self.pieces, lambda text: text.lstrip(characters)))
+
     def strip_end(self, characters: str) -> "Text":
-        pieces = list(self.pieces)
-        while pieces and not pieces[-1].unknown:
-            last = pieces.pop()
-            stripped = last.text.rstrip(characters)
-            if stripped:
-                pieces.append(replace(last, text=stripped))
-                break
-        return Text(tuple(pieces))
+        """Remove `characters` from the end, as `strip_start` does from the start."""
+        backwards = _stripped(self.pieces[::-1], lambda text: text.rstrip(characters))
+        return Text(backwards[::-1])
 
     def as_one_word(self) -> "Text":
         return Text(tuple(replace(piece, splits=False) if piece.splits else piece for piece in self.pieces))
+
+
+def _stripped(pieces: tuple[Piece, ...], strip: Callable[[str], str]) -> tuple[Piece, ...]:
+    """Apply `strip` to the first pieces, until one of them keeps some text or is unknown."""
+    unset: list[Piece] = []
+    for index, piece in enumerate(pieces):
+        if piece.is_empty:
+            unset.append(piece)
+        elif piece.unknown:
+            return (*unset, *pieces[index:])
+        elif strip(piece.text):
+            shortened = replace(piece, text=strip(piece.text))
+            return (*unset, shortened, *pieces[index + 1 :])
+    return tuple(unset)
 
 
 def unknown_text(written: str, place: Place, *, is_inert: bool = False) -> Text:

@@ -9,7 +9,7 @@ from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import RETURN, Shell
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.state import State, Status
-from xbackend.dialects.shell.values import Text, Unknown, joined
+from xbackend.dialects.shell.values import Text, Unknown, joined, unknown_text
 from xbackend.job.findings import Finding, Place
 
 
@@ -34,6 +34,14 @@ def run_text(shell: Shell, code: Text, place: Place) -> None:
     shell.run_code(shell.reading.as_code(code), code.pieces[0].place if code.pieces else place)
     if any(piece.unknown and not (piece.is_empty or piece.is_inert) for piece in code.pieces):
         unread.run_unknown_code(shell, place)
+
+
+def run_text_as_file(shell: Shell, code: Text, place: Place) -> None:
+    """Follow code that bash takes for a file of its own, though its lines stand in the script that wrote it."""
+    if "BASH_SOURCE" in code.known_part:
+        writer = code.pieces[0].place.file
+        shell.state.source_names = {**shell.state.source_names, writer: unknown_text("$BASH_SOURCE", place)}
+    run_text(shell, code, place)
 
 
 def source(shell: Shell, call: Call) -> Status:
@@ -71,12 +79,15 @@ def _source_file(shell: Shell, name: Text, place: Place) -> None:
 def run_file(shell: Shell, name: Text, place: Place) -> bool:
     """False if the file is not here."""
     if streams.path_of(shell.state, name) in shell.state.files:
-        run_text(shell, streams.content(shell.state, name, place), place)
+        run_text_as_file(shell, streams.content(shell.state, name, place), place)
         return True
     path = find_script(shell, name)
     if path is None:
         shell.reading.script.findings.append(Finding("note", f"{name} is not here, so what it sets is unknown", place))
         return False
+    is_where_named = path == Path(shell.state.folder.path, os.path.expanduser(name.known_part))
+    source_name = name if is_where_named else Text.of(os.path.relpath(path, shell.state.folder.path), place)
+    shell.state.source_names = {**shell.state.source_names, str(path): source_name}
     shell.run_code(read_source(path, shell.reading.encoding, is_script=True), Place(str(path), 1))
     return True
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.arithmetic import key_of
 from xbackend.dialects.shell.assignment import Binding, assign, binding_for
-from xbackend.dialects.shell.call import Call
+from xbackend.dialects.shell.call import UNKNOWN_WORD, Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Status
 from xbackend.dialects.shell.values import Piece, Text, Unknown, unknown_text
@@ -153,6 +153,8 @@ def _with_attributes(variable: Variable, request: _Request) -> Variable:
 def unset(shell: Shell, call: Call) -> Status:
     options = call.options("fvn")
     status: Status = 0
+    if UNKNOWN_WORD in options.operands:
+        raise Unknown
     for reference in options.operands:
         is_variable = reference in store.holder(shell.state, reference) or "v" in options
         if "f" in options or (reference in shell.state.functions and not is_variable):

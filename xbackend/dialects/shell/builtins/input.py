@@ -7,9 +7,8 @@ from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.assignment import Binding, Item, assign, binding_for
 from xbackend.dialects.shell.call import Call, Options
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.splitting import WHITE_SPACE
 from xbackend.dialects.shell.state import Status
-from xbackend.dialects.shell.values import Text, Unknown, require_ascii
+from xbackend.dialects.shell.values import WHITE_SPACE, Text, Unknown, require_ascii
 from xbackend.job.findings import Place
 
 
@@ -67,8 +66,7 @@ def _takes_everything(options: Options, available: Text) -> bool:
 def _trimmed(text: Text, separators: str) -> Text:
     if separators.strip(WHITE_SPACE):
         raise Unknown
-    start = text.known_start
-    return text.after(len(start) - len(start.lstrip(separators))).strip_end(separators)
+    return text.strip_start(separators).strip_end(separators)
 
 
 def _readable(available: Text) -> str:

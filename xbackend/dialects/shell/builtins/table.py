@@ -22,6 +22,13 @@ def _lose_variables(shell: Shell, place: Place) -> None:
     streams.may_read(shell.state, place)
 
 
+def _lose_variables_and_functions(shell: Shell, place: Place) -> None:
+    _lose_variables(shell, place)
+    for name, bodies in shell.state.functions.items():
+        if None not in bodies:
+            shell.state.functions[name] = (*bodies, None)
+
+
 def _lose_everything(shell: Shell, place: Place) -> None:
     shell.state.lost_at = place
 
@@ -149,7 +156,7 @@ BUILTINS = {
     **dict.fromkeys(
         ("declare", "typeset", "local", "export", "readonly"), Builtin(declarations.declare, _lose_variables)
     ),
-    "unset": Builtin(declarations.unset, _lose_variables),
+    "unset": Builtin(declarations.unset, _lose_variables_and_functions),
     "let": Builtin(_let, _lose_variables),
     "read": Builtin(read, _lose_variables),
     **dict.fromkeys(("mapfile", "readarray"), Builtin(mapfile, unread.run_unknown_code)),

@@ -83,6 +83,9 @@ def _expressions(written: str) -> list[ast.expr]:
         r"(?<![\w.])0\w|\d_", outside_strings
     ):
         raise Unknown
+    # To Python `r"a"` is one string. To awk it is a variable and a string.
+    if any(written[: string.start()][-1:].isalpha() for string in _STRING.finditer(written)):
+        raise Unknown
     tree = parse_expression(re.sub(r"\$(\w+)", r"field(\1)", written).replace("$(", "field("))
     return tree.elts if isinstance(tree, ast.Tuple) else [tree]
 

@@ -58,7 +58,7 @@ def grep(tool: Invocation) -> Output:
 def sed(tool: Invocation) -> Output:
     options = tool.options("e:nrE")
     operands = [options.values["e"], *options.operands] if "e" in options else options.operands
-    if not operands or len(operands[0]) > 1000:
+    if not operands or not 0 < len(operands[0]) <= 1000:
         raise Unknown
     script = operands[0]
     text = tool.input(operands[1:])

@@ -53,7 +53,7 @@ def tr(tool: Invocation) -> Output:
     if "d" in options and len(sets) == (2 if "s" in options else 1):
         text = text.translate(dict.fromkeys(map(ord, sets[0])))
     elif "d" not in options and len(sets) == 2 and sets[1]:
-        if "[:" in options.operands[1] and not set(options.operands) <= {"[:upper:]", "[:lower:]", "A-Z", "a-z"}:
+        if "[:" in options.operands[1] and not set(options.operands) <= {"[:upper:]", "[:lower:]"}:
             raise Unknown
         text = text.translate(str.maketrans(sets[0], sets[1].ljust(len(sets[0]), sets[1][-1])[: len(sets[0])]))
     elif "d" in options or "s" not in options or len(sets) != 1:
@@ -90,7 +90,9 @@ def cut(tool: Invocation) -> Output:
     delimiter = options.text("d", "\t")
     if len(lists) != 1 or len(delimiter) != 1 or delimiter == "\n" or ("f" not in options and len(options.values) > 1):
         raise Unknown
-    ranges = [_range(item) for item in lists[0][:200].split(",")]
+    if len(lists[0]) > 200:
+        raise Unknown
+    ranges = [_range(item) for item in lists[0].split(",")]
     lines = []
     for line in tool.lines(options.operands):
         if "f" in options and require_ascii(delimiter) not in line:
