@@ -10,50 +10,67 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, ClassVar, Literal, ParamSpec, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, ParamSpec, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import HashStore
 from torch.utils.checkpoint import checkpoint
 
 from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
-from xbackend.kernels.recompute import keeping_attention
+from xbackend.kernels.recompute import selective_recompute_contexts
 from xbackend.kernels.sliding_window import attend_in_window
 from xbackend.libraries.older_torch import quieten
+from xbackend.libraries.torch_compat import all_process_groups
 from xbackend.ranks import RankInfo
 from xbackend.spec.intents import Intents
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+#: A mean is a sum of terms that were divided first, because not every collective library has an average.
+_REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+_LOOPBACK_INTERFACE_INDEX = 1
+_SECONDS_BEFORE_CLOSING = 0.1
+#: At any lower level, torch's profiler announces each start and stop.
+_SILENT_PROFILER_LOG_LEVEL = "6"
+
 
 @dataclass(frozen=True)
 class MemoryStats:
-    """Bytes that this process holds: reserved on the device, or resident on a CPU."""
+    """The bytes that this process holds: reserved on the device, or resident on a CPU."""
 
     current_bytes: int
     peak_bytes: int
 
 
+class Collectives(NamedTuple):
+    """A platform's replacements for two of torch's collectives, with the same arguments."""
+
+    #: Replaces `torch.distributed.all_gather_into_tensor`.
+    all_gather: Callable[..., object]
+    #: Replaces `torch.distributed.reduce_scatter_tensor`.
+    reduce_scatter: Callable[..., object]
+
+
 class Backend(ABC):
-    """One process's view of its platform. `xbackend.open_backend` returns one that has been started."""
+    """One process's view of its platform. `xbackend.open_backend` returns a backend that has been started."""
 
     #: The collective library, as torch.distributed names it.
     collectives: str
-    #: How many gradient elements are best reduced at once. None leaves it to the engine.
+    #: How many gradient elements are best reduced at once. None leaves the choice to the engine.
     bucket_elements: int | None = None
-    #: For the engines' libraries, in place of torch's `all_gather_into_tensor` and `reduce_scatter_tensor`.
-    own_collectives: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+    #: Faster collectives that the engines' libraries should call in place of torch's.
+    own_collectives: Collectives | None = None
     #: Whether torch's fused AdamW has a kernel for the device.
     has_fused_adamw: bool = True
     fused = FusedKernels()
 
-    #: The one that this process has started and not yet closed.
+    #: The backend that this process has started and not yet closed.
     active: ClassVar["Backend | None"] = None
 
+    # `start` sets these four.
     device: torch.device
     rank: int
     local_rank: int
@@ -64,22 +81,23 @@ class Backend(ABC):
 
     @abstractmethod
     def device_count(self) -> int | None:
-        """Devices that this machine offers, or None if any number of ranks can share it."""
+        """Return how many devices this machine offers, or None if any number of ranks can share one."""
 
     @abstractmethod
     def describe(self) -> str:
-        """The device, in a few words."""
+        """Return the device's name, for people to read."""
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait until the device has finished all that was queued."""
+        """Wait until the device has finished all queued work."""
 
     @abstractmethod
-    def memory(self) -> MemoryStats: ...
+    def memory(self) -> MemoryStats:
+        """Return how much of the device's memory this process holds now, and has held at most."""
 
     @abstractmethod
     def memory_capacity(self) -> int:
-        """The bytes that the device has."""
+        """Return the size of the device's memory, in bytes."""
 
     @abstractmethod
     def release_memory(self) -> None:
@@ -87,19 +105,24 @@ class Backend(ABC):
 
     @abstractmethod
     def _select_device(self, local_rank: int) -> torch.device:
-        """Make this rank's device the current one, and apply the intents that are not variables."""
+        """Make this rank's device the current one, and apply the intents that are not environment variables."""
 
     @abstractmethod
     def _generator(self) -> torch.Generator:
-        """The generator that dropout on this device draws from."""
+        """Return the generator that dropout on this device draws from."""
 
     @abstractmethod
     def _join_group(self, **options: Any) -> None:
-        """`init_process_group` with this platform's library."""
+        """Call `init_process_group` with this platform's collective library and the given keywords."""
 
     def supports(self, dtype: torch.dtype) -> bool:
-        """Whether the device computes in `dtype`."""
+        """Return whether the device computes in `dtype`."""
         return True
+
+    @property
+    def computes_on_host(self) -> bool:
+        """Whether the device's tensors live in the host's memory, as they also do under emulation."""
+        return self.device.type == "cpu"
 
     @property
     def group_timeout(self) -> timedelta:
@@ -107,45 +130,69 @@ class Backend(ABC):
         return timedelta(seconds=self.intents.timeout_seconds)
 
     def start(self, rank_info: RankInfo) -> None:
-        """Take a device and join the process group."""
+        """Take this rank's device, and join the process group."""
         if dist.is_initialized():
             raise InputError("this process is in a process group already. Close that one first, or keep using it.")
-        count = self.device_count()
-        if count is not None and rank_info.local_rank >= count:
-            raise InputError(
-                f"worker {rank_info.local_rank} of this machine has no device: only {count} are visible. "
-                f"Start at most {count} workers per machine."
-            )
+        self._require_device_for(rank_info.local_rank)
         quieten()
-        self.rank, self.local_rank, self.world_size = rank_info.rank, rank_info.local_rank, rank_info.world_size
+
+        self.rank = rank_info.rank
+        self.local_rank = rank_info.local_rank
+        self.world_size = rank_info.world_size
         self.device = self._select_device(rank_info.local_rank)
+
         if self.intents.deterministic:
             torch.use_deterministic_algorithms(True)
+        self._set_thread_count(ranks_on_machine=rank_info.local_size)
+        self._rendezvous(rank_info)
+        Backend.active = self
+
+    def _require_device_for(self, local_rank: int) -> None:
+        count = self.device_count()
+        if count is not None and local_rank >= count:
+            raise InputError(
+                f"worker {local_rank} of this machine has no device: only {count} are visible. "
+                f"Start at most {count} workers per machine."
+            )
+
+    def _set_thread_count(self, ranks_on_machine: int) -> None:
+        """Use the number of threads that the job or the shell states, or else this rank's share of the cores."""
         if self.intents.threads:
             torch.set_num_threads(self.intents.threads)
         elif "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // rank_info.local_size))
-        if rank_info.local_size == rank_info.world_size:
-            # gloo would otherwise listen on whatever address the host's name resolves to.
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-        rendezvous = {"init_method": rank_info.rendezvous} if rank_info.rendezvous else {"store": HashStore()}
-        self._join_group(rank=self.rank, world_size=self.world_size, timeout=self.group_timeout, **rendezvous)
-        Backend.active = self
+            share = torch.get_num_threads() // ranks_on_machine
+            torch.set_num_threads(max(1, share))
+
+    def _rendezvous(self, rank_info: RankInfo) -> None:
+        """Form the default process group with the other ranks, or alone if there is no rendezvous address."""
+        is_single_machine = rank_info.local_size == rank_info.world_size
+        if is_single_machine:
+            # torch's library for host tensors would otherwise listen on whatever address the host's name resolves to.
+            loopback = socket.if_indextoname(_LOOPBACK_INTERFACE_INDEX)
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+
+        options: dict[str, object] = {"rank": self.rank, "world_size": self.world_size, "timeout": self.group_timeout}
+        if rank_info.rendezvous:
+            options["init_method"] = rank_info.rendezvous
+        else:
+            options["store"] = dist.HashStore()  # type: ignore[attr-defined]
+        self._join_group(**options)
 
     def max_over_ranks(self, *numbers: int) -> list[int]:
         """Return each number's largest value on any rank. Every rank must call this at the same point."""
-        own = self.to_device(torch.tensor([int(number) for number in numbers]))
-        largest: list[int] = self.all_reduce(own, "max").tolist()
+        on_host = torch.tensor([int(number) for number in numbers])
+        on_device = self.to_device(on_host)
+        largest: list[int] = self.all_reduce(on_device, "max").tolist()
         return largest
 
     def select_device_in_thread(self) -> None:
-        """Make this rank's device the current one of a further thread, which would otherwise use the first."""
+        """Make this rank's device the current one in a new thread, which would otherwise use the first device."""
         self._select_device(self.local_rank)
 
     def apply_timeout(self) -> None:
-        """Give `group_timeout` to the groups that a library has made with torch's default."""
-        for group in dist.distributed_c10d._world.pg_map:
-            # Before torch_npu 2.12, a group may be unable to change it, and then keeps torch's half hour.
+        """Give `group_timeout` to the process groups that a library has made with torch's default timeout."""
+        for group in all_process_groups():
+            # Before torch_npu 2.12, a group may be unable to change its timeout, and then keeps torch's half hour.
             with contextlib.suppress(RuntimeError):
                 group.set_timeout(self.group_timeout)
 
@@ -153,8 +200,8 @@ class Backend(ABC):
         """Leave the process group."""
         self.synchronize()
         # In torch 2.13, gloo's threads need the GIL to free their last tensors, and deadlock with a destructor that
-        # holds it. Sleeping hands it over.
-        time.sleep(0.1)
+        # holds it. Sleeping hands the GIL over.
+        time.sleep(_SECONDS_BEFORE_CLOSING)
         dist.destroy_process_group()
         Backend.active = None
 
@@ -170,31 +217,35 @@ class Backend(ABC):
         self, tensor: Tensor, op: Literal["sum", "mean", "max"] = "sum", group: dist.ProcessGroup | None = None
     ) -> Tensor:
         """Reduce `tensor` in place over `group` (default: all ranks), and return it."""
-        buffer = tensor.contiguous()
-        ops = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
-        if op not in ops or (op == "mean" and not tensor.is_floating_point()):
+        is_integer_mean = op == "mean" and not tensor.is_floating_point()
+        if op not in _REDUCE_OPS or is_integer_mean:
             raise InputError(f"cannot reduce {tensor.dtype} by {op!r}. Use sum, max or, for floating point, mean.")
+
+        buffer = tensor.contiguous()
         if op == "mean":
-            # Dividing first keeps fp16 from overflowing, and not every library has an average.
+            # Dividing before the sum also keeps fp16 from overflowing.
             buffer.div_(dist.get_world_size(group))
-        dist.all_reduce(buffer, ops[op], group)
-        return tensor if buffer is tensor else tensor.copy_(buffer)
+        dist.all_reduce(buffer, _REDUCE_OPS[op], group)
+
+        if buffer is not tensor:
+            tensor.copy_(buffer)
+        return tensor
 
     def to_device(self, tensor: Tensor) -> Tensor:
         """Copy a host tensor to the device without waiting for the device."""
         return tensor.to(self.device)
 
     def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Zeros on the host, in memory that the device can read without waiting."""
+        """Return zeros on the host, in memory that the device can read without waiting."""
         return torch.zeros(shape, dtype=dtype, device="cpu")
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
-        """Around an update's work on the device. Under emulation, the platform's rules hold inside it."""
+        """Return the context for an update's work on the device. An emulator enforces its platform's rules in it."""
         return contextlib.nullcontext()
 
     def profile(self, folder: str | Path) -> contextlib.AbstractContextManager[object]:
-        """Trace what runs inside it with the platform's profiler, to files in `folder`."""
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces each start and stop.
+        """Return a context whose work the platform's profiler traces, to files in `folder`."""
+        os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT_PROFILER_LOG_LEVEL)
         handler = torch.profiler.tensorboard_trace_handler(str(folder), f"rank{self.rank}")
         return torch.profiler.profile(on_trace_ready=handler)
 
@@ -204,7 +255,7 @@ class Backend(ABC):
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """Draw from another stream for a while, then go on with the present one."""
+        """Seed this device's generator for the length of the context, and then restore its state."""
         state = self._generator().get_state()
         self.seed(seed)
         try:
@@ -215,18 +266,20 @@ class Backend(ABC):
     def recompute(self, function: Callable[P, R], mode: Literal["full", "selective"] = "full") -> Callable[P, R]:
         """Wrap `function` so that the backward pass runs it again in place of keeping its activations.
 
-        `selective` keeps the results of fused attention, which cost the most to redo for the memory they take.
+        `selective` keeps the results of fused attention, which cost the most to redo for the memory that they take.
         """
         options: dict[str, Any] = {"use_reentrant": False}
         if mode == "selective":
-            options["context_fn"] = keeping_attention
+            options["context_fn"] = selective_recompute_contexts
         elif mode != "full":
             raise InputError(f"unknown recompute mode {mode!r}. Choose from: full, selective.")
 
         def recomputed(*args: P.args, **kwargs: P.kwargs) -> R:
             if not torch.is_grad_enabled():
                 return function(*args, **kwargs)
-            result: R = checkpoint(functools.partial(function, **kwargs), *args, **options)
+            # The keywords are bound first, so that `checkpoint` cannot take one of them for its own.
+            with_keywords = functools.partial(function, **kwargs)
+            result: R = checkpoint(with_keywords, *args, **options)
             return result
 
         return recomputed
@@ -242,26 +295,47 @@ class Backend(ABC):
         scale: float | None = None,
         dropout: float = 0.0,
     ) -> Tensor:
-        """Fused attention over (batch, heads, sequence, head size). Keys and values may have fewer heads.
+        """Compute fused attention over (batch, heads, sequence, head size). Keys and values may have fewer heads.
 
-        With `window`, a position sees itself and the `window - 1` before it. Fewer queries than keys are the last
-        positions, as with a cache.
+        With `window`, a position sees itself and the `window - 1` positions before it. If there are fewer queries
+        than keys, the queries are the last positions, as they are with a key/value cache.
         """
-        if (causal or window is not None) and query.shape[2] > key.shape[2]:
-            raise InputError(f"causal attention has {query.shape[2]} queries, but only {key.shape[2]} keys.")
-        result = self._own_attention(query, key, value, causal, window, scale, dropout)
-        if result is not None:
-            return result
-        queries = query.shape[2]
-        keys = key.shape[2]
         causal = causal or window is not None
-        window = min(window or keys, keys)
-        # torch's own causal mask takes the queries for the first positions.
-        needs_mask = causal and (window < keys or queries != keys)
-        groups = query.shape[1] // key.shape[1]
-        if groups > 1 and not self._fuses_grouped_heads(query.dtype, masked=needs_mask):
-            key = key.repeat_interleave(groups, dim=1)
-            value = value.repeat_interleave(groups, dim=1)
+        if causal and query.shape[2] > key.shape[2]:
+            raise InputError(f"causal attention has {query.shape[2]} queries, but only {key.shape[2]} keys.")
+
+        output = self._own_attention(query, key, value, causal, window, scale, dropout)
+        if output is not None:
+            return output
+        return self._torch_attention(query, key, value, causal=causal, window=window, scale=scale, dropout=dropout)
+
+    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
+        """Compute `attention` with an operator of the platform's own, or return None to leave it to torch."""
+        return None
+
+    def _torch_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        causal: bool,
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+    ) -> Tensor:
+        """Compute `attention` with torch's `scaled_dot_product_attention`."""
+        query_count = query.shape[2]
+        key_count = key.shape[2]
+        window = min(window or key_count, key_count)
+        # torch's own causal mask has no window, and takes the queries for the first positions.
+        needs_mask = causal and (window < key_count or query_count != key_count)
+
+        queries_per_key = query.shape[1] // key.shape[1]
+        if queries_per_key > 1 and not self._fuses_grouped_heads(query.dtype, masked=needs_mask):
+            key = key.repeat_interleave(queries_per_key, dim=1)
+            value = value.repeat_interleave(queries_per_key, dim=1)
+
         attend = functools.partial(
             torch.nn.functional.scaled_dot_product_attention,
             dropout_p=dropout,
@@ -273,12 +347,12 @@ class Backend(ABC):
         return attend_in_window(attend, query, key, value, window=window, mask_dtype=self._mask_dtype(query.dtype))
 
     def _mask_dtype(self, query_dtype: torch.dtype) -> torch.dtype:
-        """Additive by default, since torch makes a new additive mask of a boolean one at every call, and keeps it."""
+        """Return the type of attention masks.
+
+        The default is an additive mask, because torch converts a boolean one in every call, and keeps each copy.
+        """
         return query_dtype
 
-    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
-        """Through an operator of the platform's, with `attention`'s options in order. None leaves it to torch."""
-        return None
-
     def _fuses_grouped_heads(self, dtype: torch.dtype, masked: bool) -> bool:
+        """Return whether torch's attention stays on a fused kernel when keys have fewer heads than queries."""
         return True

@@ -1,63 +1,80 @@
-"""A platform's fused kernels, and putting them into the modules of one stock model. No class or library is patched."""
+"""A platform's fused kernels, and functions that put them into the modules of one stock model.
 
-import inspect
-import types
+Only the `forward` of the given module instance is replaced. Its class and its library stay as they are.
+"""
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
+
+from xbackend.libraries.transformers_compat import replace_rotary_function, stock_rotary_function
 
 
 @dataclass(frozen=True)
 class FusedKernels:
-    """None where the platform has none. A kernel returns None for inputs that its contract does not cover."""
+    """The kernels that a platform has. A kernel returns None for inputs that it does not cover."""
 
-    #: (x, weight, eps), over the last dimension.
+    #: `(hidden, weight, eps)` gives the RMS norm over the last dimension.
     rms_norm: Callable[[Tensor, Tensor, float], Tensor | None] | None = None
-    #: (gate, up) -> silu(gate) * up.
+    #: `(gate, up)` gives `silu(gate) * up`.
     swiglu: Callable[[Tensor, Tensor], Tensor | None] | None = None
-    #: (x, cos, sin): (batch, heads, sequence, head size), and tables of (1, 1, sequence, head size). It pairs each
-    #: feature with the one half a head away.
+    #: `(states, cos, sin)` rotates states of shape (batch, heads, sequence, head size) by tables of shape
+    #: (1, 1, sequence, head size). Each feature is paired with the one half a head away.
     rotary: Callable[[Tensor, Tensor, Tensor], Tensor | None] | None = None
 
 
-def fuse_rms_norm(norm: Any, eps: float, kernels: FusedKernels) -> None:
-    if (kernel := kernels.rms_norm) is None:
+def fuse_rms_norm(norm: nn.Module, eps: float, kernels: FusedKernels) -> None:
+    """Make an RMS norm module that has a `weight` use the platform's kernel, if there is one."""
+    kernel = kernels.rms_norm
+    if kernel is None:
         return
-    stock: Callable[[Tensor], Tensor] = norm.forward
+    stock_forward: Callable[[Tensor], Tensor] = norm.forward
 
     def forward(x: Tensor) -> Tensor:
-        return stock(x) if (result := kernel(x, norm.weight, eps)) is None else result
+        # The weight is looked up in each call, because engines replace it when they shard or gather it.
+        output = kernel(x, norm.weight, eps)  # type: ignore[arg-type]
+        if output is None:
+            return stock_forward(x)
+        return output
 
     norm.forward = forward
 
 
-def fuse_swiglu(mlp: Any, gate: str, up: str, down: str, kernels: FusedKernels) -> None:
-    """For a module that computes `down(silu(gate(x)) * up(x))` with its layers of these names."""
-    if (kernel := kernels.swiglu) is None:
+def fuse_swiglu(mlp: nn.Module, kernels: FusedKernels, *, gate: str, up: str, down: str) -> None:
+    """Make a module that computes `down(silu(gate(x)) * up(x))` use the platform's kernel, if there is one.
+
+    `gate`, `up` and `down` are the names of the module's linear layers.
+    """
+    kernel = kernels.swiglu
+    if kernel is None:
         return
 
-    def forward(x: Tensor) -> Any:
-        gates, ups = getattr(mlp, gate)(x), getattr(mlp, up)(x)
-        result = kernel(gates, ups)
-        return getattr(mlp, down)(nn.functional.silu(gates) * ups if result is None else result)
+    # The argument keeps the stock modules' name for it, by which a sharding plan refers to it.
+    def forward(x: Tensor) -> Tensor:
+        gate_output = getattr(mlp, gate)(x)
+        up_output = getattr(mlp, up)(x)
+        activated = kernel(gate_output, up_output)
+        if activated is None:
+            activated = nn.functional.silu(gate_output) * up_output
+        output: Tensor = getattr(mlp, down)(activated)
+        return output
 
     mlp.forward = forward
 
 
-def fuse_rotary(attention: Any, kernels: FusedKernels) -> None:
-    """For transformers' attention. Its own `forward` runs, but finds another `apply_rotary_pos_emb`."""
-    if (kernel := kernels.rotary) is None:
+def fuse_rotary(attention: nn.Module, kernels: FusedKernels) -> None:
+    """Make an attention module of transformers use the platform's rotary kernel, if there is one."""
+    kernel = kernels.rotary
+    if kernel is None:
         return
-    forward = inspect.unwrap(type(attention).forward)
-    stock = forward.__globals__["apply_rotary_pos_emb"]
+    stock_rotate = stock_rotary_function(attention)
 
-    def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
-        turned = [kernel(x, cos.unsqueeze(1), sin.unsqueeze(1)) for x in (query, key)]
-        return stock(query, key, cos, sin) if any(x is None for x in turned) else turned
+    def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        rotated_query = kernel(query, cos.unsqueeze(1), sin.unsqueeze(1))
+        rotated_key = kernel(key, cos.unsqueeze(1), sin.unsqueeze(1))
+        if rotated_query is None or rotated_key is None:
+            return stock_rotate(query, key, cos, sin)
+        return rotated_query, rotated_key
 
-    names = forward.__globals__ | {"apply_rotary_pos_emb": rotate}
-    copy = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
-    copy.__kwdefaults__ = forward.__kwdefaults__
-    attention.forward = types.MethodType(copy, attention)
+    replace_rotary_function(attention, rotate)

@@ -105,7 +105,7 @@ class HiDreamFamily(ImageFamily):
         super().fuse(model, kernels)
         for mlp in model.modules():
             if isinstance(mlp, HiDreamImageFeedForwardSwiGLU):
-                fuse_swiglu(mlp, "w1", "w3", "w2", kernels)
+                fuse_swiglu(mlp, kernels, gate="w1", up="w3", down="w2")
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         (count, image), t5, llama = batch["noisy"].shape[:2], batch["t5"].shape[1], batch["llama"].shape[1]

@@ -80,7 +80,7 @@ class LlamaFamily(CausalLM):
         for layer in model.model.layers:
             fuse_rotary(layer.self_attn, kernels)
             if self.config.hidden_act == "silu":
-                fuse_swiglu(layer.mlp, "gate_proj", "up_proj", "down_proj", kernels)
+                fuse_swiglu(layer.mlp, kernels, gate="gate_proj", up="up_proj", down="down_proj")
 
     def initial(self, name: str) -> Initial:
         if name.endswith("norm.weight"):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from xbackend.family import Batch
-from xbackend.kernels.attention import Run
+from xbackend.kernels.attention import Segment
 
 from ..patches import patches_of
 
@@ -36,9 +36,9 @@ def lay_out(clips: Sequence[Sequence[Tensor]], is_word: Tensor, rotary: Any, is_
     times = []
     for own, flags in zip(tokens, is_word.tolist(), strict=True):
         # The text has the first frame's time, so the two see each other.
-        runs = [Run(len(list(group)), 0 if flag else None) for flag, group in itertools.groupby(flags)]
-        runs += [Run(len(frame), time * is_causal) for time, frame in enumerate(own)]
-        times.append((*runs, Run(noisy.shape[1] - sum(map(len, own)), None)))
+        runs = [Segment(len(list(group)), 0 if flag else None) for flag, group in itertools.groupby(flags)]
+        runs += [Segment(len(frame), time * is_causal) for time, frame in enumerate(own)]
+        times.append((*runs, Segment(noisy.shape[1] - sum(map(len, own)), None)))
     stops = [sum(map(len, own)) for own in tokens]
     return {
         "noisy": noisy,

@@ -1,63 +1,106 @@
-"""What is made of fused attention calls: their arithmetic, and attention that is causal by time without a mask."""
+"""Helpers around fused attention: counting its FLOPs, and attention that is causal by time step without a mask."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+#: Attention is two matrix products, and each takes a multiplication and an addition per pair of values.
+_FLOPS_PER_VALUE_AND_KEY = 4
 
-class Run(NamedTuple):
-    """Neighbouring tokens of one time."""
+
+class Segment(NamedTuple):
+    """Neighbouring tokens that belong to one time step, such as the patches of a frame."""
 
     length: int
-    #: None for padding, which nothing sees.
+    #: None marks padding, which no token attends to.
     time: int | None
 
 
-#: Per sample, its sequence from end to end.
-Timeline = Sequence[Sequence[Run]]
+#: For each sample of a batch, the segments that make up its sequence, in order.
+Timeline = Sequence[Sequence[Segment]]
+
+#: A function from a query, a key and a value to the result of unmasked attention.
+FullAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def attention_flops(query: Tensor, key: Tensor, causal: bool, window: int | None) -> float:
-    """Of the forward pass, without the scores that are masked."""
-    keys = key.shape[2]
-    reach = min(window or keys, keys)
-    return 4 * query.numel() * (reach * (1 - reach / keys / 2) if causal or window else keys)
+    """Count the FLOPs of the forward pass, leaving out the scores that are masked.
 
-
-def attend_in_time(
-    attention: Callable[[Tensor, Tensor, Tensor], Tensor], query: Tensor, key: Tensor, value: Tensor, times: Timeline
-) -> Tensor:
-    """A token sees its own time and all earlier ones. Padding comes out as zeros.
-
-    Over (batch, heads, sequence, head size), with one call per sample and time.
-    The calls' keys are views of one tensor, so memory is linear in the tokens.
+    The tensors are (batch, heads, sequence, head size).
     """
-    results = []
-    for runs, *tensors in zip(times, query.split(1), key.split(1), value.split(1), strict=True):
-        queries, keys, values = (tensor.split([run.length for run in runs], 2) for tensor in tensors)
-        order = sorted((run.time, index) for index, run in enumerate(runs) if run.time is not None)
-        all_keys, all_values = (torch.cat([parts[index] for _, index in order], 2) for parts in (keys, values))
-        made: dict[int, Tensor] = {}
-        seen = 0
-        for _, group in itertools.groupby(order, key=lambda entry: entry[0]):
-            lengths = {index: runs[index].length for _, index in group}
-            seen += sum(lengths.values())
-            own = torch.cat([queries[index] for index in lengths], 2)
-            result = attention(own, all_keys[:, :, :seen], all_values[:, :, :seen])
-            made.update(zip(lengths, result.split(list(lengths.values()), 2), strict=True))
-        results.append(torch.cat([made[i] if i in made else torch.zeros_like(q) for i, q in enumerate(queries)], 2))
-    return torch.cat(results)
+    key_count = key.shape[2]
+    mean_keys_per_query: float = key_count
+    if causal or window:
+        # The first `reach` queries see half as many keys as the rest, on average.
+        reach = min(window or key_count, key_count)
+        mean_keys_per_query = reach * (1 - reach / key_count / 2)
+    return _FLOPS_PER_VALUE_AND_KEY * query.numel() * mean_keys_per_query
 
 
-def rearranged(runs: Sequence[Run], spans: Sequence[range]) -> list[Run]:
-    """The runs of the sequence that these spans of it make, one after the other."""
-    starts = list(itertools.accumulate((run.length for run in runs), initial=0))
-    cuts = (
-        Run(min(span.stop, start + run.length) - max(span.start, start), run.time)
-        for span in spans
-        for start, run in zip(starts, runs, strict=False)
-    )
-    return [cut for cut in cuts if cut.length > 0]
+def attend_in_time(attention: FullAttention, query: Tensor, key: Tensor, value: Tensor, times: Timeline) -> Tensor:
+    """Let each token attend to the tokens of its own time step and of all earlier ones. Padding comes out as zeros.
+
+    The tensors are (batch, heads, sequence, head size). `attention` is called once per sample and time step.
+    """
+    samples = zip(times, query.split(1), key.split(1), value.split(1), strict=True)
+    outputs = []
+    for segments, sample_query, sample_key, sample_value in samples:
+        outputs.append(_attend_in_one_sample(attention, sample_query, sample_key, sample_value, segments=segments))
+    return torch.cat(outputs)
+
+
+def _attend_in_one_sample(
+    attention: FullAttention, query: Tensor, key: Tensor, value: Tensor, *, segments: Sequence[Segment]
+) -> Tensor:
+    """Do the work of `attend_in_time` for tensors of shape (1, heads, sequence, head size)."""
+    lengths = [segment.length for segment in segments]
+    queries = query.split(lengths, dim=2)
+    keys = key.split(lengths, dim=2)
+    values = value.split(lengths, dim=2)
+
+    # With the keys sorted by time, each call takes a view of one tensor's start, so memory is linear in the tokens.
+    time_steps = _indices_by_time(segments)
+    in_time_order = []
+    for indices in time_steps:
+        in_time_order += indices
+    sorted_keys = torch.cat([keys[index] for index in in_time_order], dim=2)
+    sorted_values = torch.cat([values[index] for index in in_time_order], dim=2)
+
+    outputs: dict[int, Tensor] = {}
+    visible = 0
+    for indices in time_steps:
+        step_lengths = [lengths[index] for index in indices]
+        visible += sum(step_lengths)
+        step_query = torch.cat([queries[index] for index in indices], dim=2)
+        step_output = attention(step_query, sorted_keys[:, :, :visible], sorted_values[:, :, :visible])
+        outputs.update(zip(indices, step_output.split(step_lengths, dim=2), strict=True))
+
+    for index, segment in enumerate(segments):
+        if segment.time is None:
+            outputs[index] = torch.zeros_like(queries[index])
+    return torch.cat([outputs[index] for index in sorted(outputs)], dim=2)
+
+
+def _indices_by_time(segments: Sequence[Segment]) -> list[list[int]]:
+    """Return the indices of the segments in each time step, earliest step first. Padding is left out."""
+    indices: dict[int, list[int]] = {}
+    for index, segment in enumerate(segments):
+        if segment.time is not None:
+            indices.setdefault(segment.time, []).append(index)
+    return [indices[time] for time in sorted(indices)]
+
+
+def rearranged(segments: Sequence[Segment], spans: Sequence[range]) -> list[Segment]:
+    """Return the segments of the sequence that results from joining `spans` of the original one, in their order."""
+    result = []
+    for span in spans:
+        start = 0
+        for segment in segments:
+            stop = start + segment.length
+            overlap = min(span.stop, stop) - max(span.start, start)
+            if overlap > 0:
+                result.append(Segment(overlap, segment.time))
+            start = stop
+    return result

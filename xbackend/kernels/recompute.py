@@ -1,38 +1,63 @@
-"""Selective recompute: a block runs again in the backward pass, but for its fused attention.
+"""Selective recompute: a block runs again in the backward pass, except for its fused attention.
 
-torch 2.13's own policy demands the same operators in both passes, and ZeRO-3 gathers weights as it sees fit.
+torch 2.13 has a selective policy too, but it demands the same operators in both passes. ZeRO-3 breaks that rule,
+because it gathers weights whenever it sees fit.
 """
 
 from collections import deque
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+
+from xbackend.libraries.torch_compat import Operator, TorchDispatchMode, arguments_by_name, tree_map_only
 
 
-def keeping_attention() -> tuple[TorchDispatchMode, TorchDispatchMode]:
-    """For the first pass, and for the second."""
-    results: deque[Any] = deque()
-    return _Keeping(results, is_first=True), _Keeping(results, is_first=False)
+def selective_recompute_contexts() -> tuple[TorchDispatchMode, TorchDispatchMode]:
+    """Return the contexts of the forward pass and of its repetition, as `checkpoint` wants them from `context_fn`."""
+    results: deque[object] = deque()
+    return _RecordAttention(results), _ReplayAttention(results)
 
 
-class _Keeping(TorchDispatchMode):
-    def __init__(self, results: deque[Any], is_first: bool) -> None:
+class _AttentionMode(TorchDispatchMode):
+    """The base of the two modes, which share a queue of attention results."""
+
+    def __init__(self, results: deque[object]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._results, self._is_first = results, is_first
+        self._results = results
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A kernel that draws random numbers is run again: skipping it would shift the draws of every dropout after it.
-        is_kept = "attention" in operator.__name__ and not _drops_out(operator, args, kwargs or {})
-        if is_kept and not self._is_first and self._results:
-            return self._results.popleft()
-        result = operator(*args, **kwargs or {})
-        if is_kept and self._is_first:
+
+class _RecordAttention(_AttentionMode):
+    """Runs every operator, and queues the results of fused attention."""
+
+    def __torch_dispatch__(
+        self, operator: Operator, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        result = operator(*args, **kwargs)
+        if _is_replayable(operator, args, kwargs):
             self._results.append(tree_map_only(Tensor, Tensor.detach, result))
         return result
 
 
-def _drops_out(operator: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
-    values = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
-    return bool(values.get("dropout_p")) or values.get("keep_prob", 1.0) != 1.0
+class _ReplayAttention(_AttentionMode):
+    """Answers fused attention from the queue, and runs every other operator."""
+
+    def __torch_dispatch__(
+        self, operator: Operator, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if self._results and _is_replayable(operator, args, kwargs):
+            return self._results.popleft()
+        return operator(*args, **kwargs)
+
+
+def _is_replayable(operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Return whether the call is fused attention without dropout.
+
+    A kernel that draws random numbers must run again, or the draws of every later dropout would shift.
+    """
+    if "attention" not in operator.__name__:
+        return False
+    arguments = arguments_by_name(operator, args, kwargs)
+    has_dropout = bool(arguments.get("dropout_p")) or arguments.get("keep_prob", 1.0) != 1.0
+    return not has_dropout

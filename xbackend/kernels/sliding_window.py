@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+
+from xbackend.libraries.torch_compat import disable_dispatch_modes
 
 _BLOCK_QUERIES = 1024
-#: CUDA's kernels copy a mask whose rows are not aligned, and refuse one whose first element is not.
+#: Fused kernels copy a mask whose rows are not aligned, and refuse one whose first element is not.
 _ALIGNMENT = 64
 
 
@@ -26,41 +27,55 @@ def attend_in_window(
     window: int,
     mask_dtype: torch.dtype,
 ) -> Tensor:
-    """A position sees itself and the `window - 1` before it. Fewer queries than keys are the last positions.
+    """Let each position attend to itself and to the `window - 1` positions before it.
 
-    Tensors are (batch, heads, sequence, head size). `attend` takes a query, a key, a value and a mask.
+    The tensors are (batch, heads, sequence, head size). If there are fewer queries than keys, the queries are the last
+    positions. `attend` takes a query, a key, a value and a mask.
     """
     length = key.shape[2]
     first_query = length - query.shape[2]
-    block = min(_BLOCK_QUERIES, _aligned(length))
-    mask = _band(block, window, mask_dtype, query.device)
-    keys_before_block = mask.shape[1] - block
+    block_size = min(_BLOCK_QUERIES, _round_up_to_alignment(length))
+    mask = _band_mask(block_size, window, mask_dtype, query.device)
+    keys_before_block = mask.shape[1] - block_size
 
-    results = []
-    for block_start in range(first_query // block * block, length, block):
+    outputs = []
+    first_block_start = first_query // block_size * block_size
+    for block_start in range(first_block_start, length, block_size):
+        # These four are positions in the sequence. The mask's first column may stand for one before its start.
+        first_column = block_start - keys_before_block
         query_start = max(block_start, first_query)
-        end = min(block_start + block, length)
-        first_column = block_start - keys_before_block  # The position that the mask's first column stands for.
         key_start = max(first_column, 0)
+        end = min(block_start + block_size, length)
+
         rows = slice(query_start - block_start, end - block_start)
         columns = slice(key_start - first_column, end - first_column)
-        queries = query[:, :, query_start - first_query : end - first_query]
-        results.append(attend(queries, key[:, :, key_start:end], value[:, :, key_start:end], mask[rows, columns]))
-    return results[0] if len(results) == 1 else torch.cat(results, dim=2)
+        block_query = query[:, :, query_start - first_query : end - first_query]
+        block_key = key[:, :, key_start:end]
+        block_value = value[:, :, key_start:end]
+        outputs.append(attend(block_query, block_key, block_value, mask[rows, columns]))
+
+    if len(outputs) == 1:
+        return outputs[0]
+    return torch.cat(outputs, dim=2)
 
 
-def _aligned(count: int) -> int:
+def _round_up_to_alignment(count: int) -> int:
     return math.ceil(count / _ALIGNMENT) * _ALIGNMENT
 
 
 @functools.lru_cache(maxsize=4)
-def _band(block: int, window: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """(block, earlier keys + block). A boolean mask is true, and any other is zero, where a query sees a key."""
-    earlier_keys = _aligned(window - 1)
-    # It outlives this call, so it must not belong to whichever mode happens to be on.
-    with _disable_current_modes(), torch.inference_mode(False):
-        is_seen = torch.ones(block, earlier_keys + block, dtype=torch.bool, device=device)
-        is_seen.tril_(earlier_keys).triu_(earlier_keys - window + 1)
+def _band_mask(block_size: int, window: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the mask of one block of queries, of shape (block size, earlier keys + block size).
+
+    Where a query sees a key, a boolean mask is true and an additive mask is zero.
+    """
+    earlier_keys = _round_up_to_alignment(window - 1)
+    # The mask outlives this call, so it must not belong to whichever mode happens to be on.
+    with disable_dispatch_modes(), torch.inference_mode(False):
+        is_visible = torch.ones(block_size, earlier_keys + block_size, dtype=torch.bool, device=device)
+        is_visible.tril_(earlier_keys)
+        is_visible.triu_(earlier_keys - window + 1)
         if dtype == torch.bool:
-            return is_seen
-        return torch.zeros_like(is_seen, dtype=dtype).masked_fill_(~is_seen, -torch.inf)
+            return is_visible
+        additive = torch.zeros_like(is_visible, dtype=dtype)
+        return additive.masked_fill_(~is_visible, -torch.inf)

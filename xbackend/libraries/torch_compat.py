@@ -1,0 +1,120 @@
+"""The private names of torch that xbackend uses, each with the reason why no public one serves.
+
+They are the same in torch 2.9 and 2.13, which are the versions that the tests run on. The mesh engine keeps what it
+needs of DTensor, FSDP and pipelining in a compat module of its own.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# torch documents dispatch modes as an extension point, but exports their base class from no public module.
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+# torch has no public way to walk the nested arguments and results of an operator.
+from torch.utils._pytree import MappingKey, tree_leaves, tree_map_only, tree_map_with_path
+
+__all__ = [
+    "BACKEND_SELECT",
+    "DispatchKeySet",
+    "MappingKey",
+    "Operator",
+    "TorchDispatchMode",
+    "all_process_groups",
+    "arguments_by_name",
+    "disable_dispatch_modes",
+    "disable_function_modes",
+    "flash_attention_in_window",
+    "has_kernel",
+    "has_onednn_linear",
+    "is_tensor_wrapper",
+    "onednn_linear",
+    "operator_name",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_map_with_path",
+]
+
+#: One overload of an operator, such as `torch.ops.aten.mm.default`. A dispatch mode is handed these.
+Operator = torch._ops.OpOverload
+#: The dispatch keys of a call. A kernel that is registered with `with_keyset=True` is handed these.
+DispatchKeySet = torch._C.DispatchKeySet
+#: The dispatch key that every call passes on its way to a device's kernel.
+BACKEND_SELECT = torch._C.DispatchKey.BackendSelect
+
+
+def operator_name(operator: Operator) -> str:
+    """Return the operator's name without its namespace and overload, such as `mm`."""
+    return str(operator._opname)
+
+
+def arguments_by_name(operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+    """Return the arguments of a call under the names that the operator's schema gives them, without defaults."""
+    names = [argument.name for argument in operator._schema.arguments]
+    positional = dict(zip(names, args, strict=False))
+    return {**positional, **kwargs}
+
+
+def is_tensor_wrapper(tensor_type: type) -> bool:
+    """Return whether the type is a subclass, such as DTensor, that holds its values in other tensors."""
+    return hasattr(tensor_type, "__tensor_flatten__")
+
+
+def disable_dispatch_modes() -> AbstractContextManager[object]:
+    """Return a context in which no `TorchDispatchMode` sees operators. A mode's own `with` cannot be left early."""
+    context: AbstractContextManager[object] = _disable_current_modes()
+    return context
+
+
+def disable_function_modes() -> AbstractContextManager[object]:
+    """Return a context in which no `TorchFunctionMode` sees calls."""
+    context: AbstractContextManager[object] = torch._C.DisableTorchFunction()
+    return context
+
+
+def has_kernel(operator: str, dispatch_key: str) -> bool:
+    """Return whether the operator has a kernel of its own for the key. Calling it would hide a slow fallback."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator, dispatch_key)
+
+
+def all_process_groups() -> Iterable[dist.ProcessGroup]:
+    """Return every process group of this process, including those that a library has made and keeps to itself."""
+    return dist.distributed_c10d._world.pg_map
+
+
+def has_onednn_linear() -> bool:
+    """Return whether this build of torch has the operator behind `onednn_linear`."""
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `inputs @ weight.T + bias` with oneDNN. The public `linear` sends fp32 to MKL."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return output
+
+
+def flash_attention_in_window(query: Tensor, key: Tensor, value: Tensor, *, window: int, scale: float | None) -> Tensor:
+    """Run causal FlashAttention in a sliding window, over (batch, heads, sequence, head size).
+
+    `scaled_dot_product_attention` calls the same operator, but cannot pass a window on to it.
+    """
+    results = torch.ops.aten._flash_attention_forward(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=query.shape[2],
+        max_k=key.shape[2],
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=window - 1,
+        window_size_right=0,
+    )
+    output: Tensor = results[0]
+    return output.transpose(1, 2)

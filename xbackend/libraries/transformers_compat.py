@@ -1,0 +1,37 @@
+"""What xbackend relies on inside transformers 5, beyond its public interface.
+
+An attention module calls `apply_rotary_pos_emb`, a global of its modeling file. transformers has no hook to replace
+that function for one model, and patching the global would also change the stock model that `xb verify` compares with.
+"""
+
+import inspect
+import types
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+_ROTARY_FUNCTION = "apply_rotary_pos_emb"
+
+#: A function from `(query, key, cos, sin)` to the rotated query and key.
+RotaryFunction = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def stock_rotary_function(attention: nn.Module) -> RotaryFunction:
+    """Return the function with which the attention module's class rotates queries and keys."""
+    forward = inspect.unwrap(type(attention).forward)
+    function: RotaryFunction = forward.__globals__[_ROTARY_FUNCTION]
+    return function
+
+
+def replace_rotary_function(attention: nn.Module, rotate: RotaryFunction) -> None:
+    """Give one attention module a copy of its stock `forward` that calls `rotate` to rotate queries and keys."""
+    stock_forward = inspect.unwrap(type(attention).forward)
+    forward = types.FunctionType(
+        stock_forward.__code__,
+        globals=stock_forward.__globals__ | {_ROTARY_FUNCTION: rotate},
+        name=stock_forward.__name__,
+        argdefs=stock_forward.__defaults__,
+        closure=stock_forward.__closure__,
+    )
+    forward.__kwdefaults__ = stock_forward.__kwdefaults__
+    attention.forward = types.MethodType(forward, attention)
