@@ -66,3 +66,10 @@ def prepared(result):
         content = bytes(open_tokens(Path(prefix)).tolist())
         splits.setdefault(split or "training", []).extend(content.decode().split("\0")[:-1])
     return splits
+
+
+def refusal(xb, *arguments, **data):
+    """The message with which `xb prepare` refuses the job."""
+    result = xb("prepare", job(*arguments, **data))
+    assert result.status == 2, result.out
+    return result.err

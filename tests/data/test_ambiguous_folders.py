@@ -8,13 +8,7 @@ import tarfile
 
 import pytest
 
-from tests.data.corpora import documents_of, job, lines, parquet, prepared, texts, write, write_documents
-
-
-def refusal(xb, *arguments, **data):
-    result = xb("prepare", job(*arguments, **data))
-    assert result.status == 2, result.out
-    return result.err
+from tests.data.corpora import documents_of, job, lines, parquet, prepared, refusal, texts, write, write_documents
 
 
 @pytest.mark.parametrize(
@@ -211,5 +205,5 @@ def test_utf_8_among_files_of_the_stated_encoding_stops_the_job(xb, encoding, te
     write("corpus/a.txt", text.encode(encoding))
     write("corpus/b.txt", text.encode())
     assert "b.txt is valid UTF-8" in refusal(xb, "corpus", encoding=encoding)
-    write("corpus/b.txt", text.encode("utf-8-sig"))
-    assert prepared(xb("prepare", job("corpus", encoding=encoding))) == {"training": [text, text]}
+    write("corpus/b.txt", f"{text}!".encode("utf-8-sig"))
+    assert prepared(xb("prepare", job("corpus", encoding=encoding))) == {"training": [text, f"{text}!"]}

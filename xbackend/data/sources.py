@@ -3,21 +3,23 @@
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from xbackend.data import builtin
 from xbackend.data.cache import cache_folder
+from xbackend.data.corpus import format_1
 from xbackend.data.corpus.compression import codec_of
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.formats import bare_name
 from xbackend.data.corpus.listing import Lister, Listing
-from xbackend.data.corpus.selection import keep_every_file, select_files
+from xbackend.data.corpus.selection import select_files
 from xbackend.data.corpus.walk import Found
+from xbackend.data.duplicates import remove_duplicates
 from xbackend.data.indexed import count_documents, open_tokens, token_files
 from xbackend.data.split_names import SPLITS, TRAIN
 from xbackend.data.tokenizer import BYTES, Tokenizer, load_tokenizer, with_end_token
-from xbackend.data.tokenizing import Counts, text_digest, tokenized
+from xbackend.data.tokenizing import Counts, Tokenized, cache_error, text_digest, tokenized
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
@@ -50,35 +52,85 @@ class Source:
 
 
 def prepare_sources(file: JobFile, model: ResolvedModel) -> list[Source]:
-    data = file.job.data
-    if data.path is None:
+    """Find, choose and tokenize the job's files. The result has each entry of `data.path`, and then `eval.path`."""
+    if file.job.data.path is None:
         raise InputError("the job has no data. Set data.path to a data file, a folder, a glob or a .bin/.idx prefix.")
-    preparation = _Preparation(file, model)
-    listings = [preparation.listing("data.path", entry.path) for entry in data.path]
-    evaluation = preparation.listing("eval.path", file.job.eval.path) if file.job.eval.path else None
-    if data.file_rules == 1:
-        keep_every_file(listings, evaluation)
-    else:
-        select_files(listings, evaluation, data.split)
-    sources = [preparation.source(listing, entry.weight) for listing, entry in zip(listings, data.path, strict=True)]
-    if evaluation:
-        sources.append(preparation.source(evaluation, weight=None))
-    return sources
+    if file.job.data.file_rules == 1:
+        preparation = _Preparation(file, model, format_1.Format1Reader, format_1.Format1Lister)
+        format_1.select_files(preparation.listings, preparation.evaluation)
+        return preparation.sources()
+
+    preparation = _Preparation(file, model, Reader, Lister)
+    select_files(preparation.listings, preparation.evaluation, file.job.data.split)
+    preparation.leave_out_other_forms()
+    return preparation.without_duplicates(preparation.sources())
 
 
 class _Preparation:
-    def __init__(self, file: JobFile, model: ResolvedModel) -> None:
+    def __init__(
+        self, file: JobFile, model: ResolvedModel, reader_type: type[Reader], lister_type: type[Lister]
+    ) -> None:
         self._file = file
         self._model = model
         self._data = file.job.data
         self._cache = cache_folder(file)
-        self._reader = Reader(
+        self._reader = reader_type(
             text_key=self._data.text_key,
             encoding=self._data.encoding,
             text_part_characters=self._data.text_part_characters,
             named_splits=self._data.named_splits,
-            goes_by_ending=self._data.file_rules == 1,
         )
+        ours = (self._cache / "tokens", self._cache / "unpacked", file.path(file.output))
+        self._lister = lister_type(self._reader, file.root, self._cache, {folder.resolve() for folder in ours})
+        self.listings = [self.listing("data.path", entry.path) for entry in self._data.path or ()]
+        self.evaluation = self.listing("eval.path", file.job.eval.path) if file.job.eval.path else None
+
+    def sources(self) -> list[Source]:
+        weights = [entry.weight for entry in self._data.path or ()]
+        sources = [self.source(listing, weight) for listing, weight in zip(self.listings, weights, strict=True)]
+        if self.evaluation:
+            sources.append(self.source(self.evaluation, weight=None))
+        return sources
+
+    def leave_out_other_forms(self) -> None:
+        for listing in filter(None, [*self.listings, self.evaluation]):
+            for split in SPLITS:
+                self._leave_out_other_forms(listing.of_split(split))
+
+    def without_duplicates(self, sources: Sequence[Source]) -> list[Source]:
+        """Remove from each source's training text the held-out documents of all sources, and redundant files."""
+        held_out: list[Path] = []
+        for source in sources:
+            for split, corpus in source.corpora.items():
+                if split != TRAIN and corpus.from_text:
+                    held_out += corpus.prefixes
+        return [self._without_duplicates(source, held_out) for source in sources]
+
+    def _without_duplicates(self, source: Source, held_out: Sequence[Path]) -> Source:
+        corpus = source.corpora.get(TRAIN)
+        if corpus is None or not corpus.from_text:
+            return source
+        training = Tokenized(corpus.prefixes[0], list(corpus.files.values()))
+        try:
+            filtered = remove_duplicates(training, held_out, self._tokenizer.vocabulary)
+        except OSError as error:
+            raise cache_error(self._cache, error) from None
+
+        files = {}
+        left_out = dict(source.left_out)
+        for name, counts in zip(corpus.files, filtered.counts, strict=True):
+            if counts.is_redundant:
+                left_out[name] = "its documents are all in other files"
+            else:
+                files[name] = counts
+        has_documents = any(counts.documents for counts in files.values())
+        if not has_documents and any(counts.held_out for counts in files.values()):
+            raise InputError(
+                f"data.path: every document of {source.entry} is also held out, so none is left to train on. "
+                "Hold out other documents, or use data.split."
+            )
+        corpus = replace(corpus, prefixes=(filtered.prefix,), files=files)
+        return replace(source, corpora={**source.corpora, TRAIN: corpus}, left_out=left_out)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -89,15 +141,11 @@ class _Preparation:
         if entry.startswith(builtin.PREFIX):
             path = builtin.write_builtin(entry, self._data.text_key, self._cache)
             return Listing(key, entry, [Found(path, PurePath(entry), TRAIN)], is_one_file=True)
-        ours = (self._cache / "tokens", self._cache / "unpacked", self._file.path(self._file.output))
-        lister = Lister(self._reader, self._file.root, self._cache, {folder.resolve() for folder in ours})
-        return lister.listing(key, entry)
+        return self._lister.listing(key, entry)
 
     def source(self, listing: Listing, weight: float | None) -> Source:
         corpora = {}
         for split in SPLITS:
-            if not self._reader.goes_by_ending:
-                self._leave_out_other_forms(listing.of_split(split))
             files = listing.of_split(split)
             if not files:
                 continue

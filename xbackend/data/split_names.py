@@ -11,8 +11,8 @@ SPLITS = (TRAIN, VALIDATION, TEST)
 #: Those of the `datasets` library are among them. They stand here since plain text needs no such library.
 _WORDS_OF_SPLIT = {
     TRAIN: "train training trn 训练 訓練 学習 훈련 학습",
-    VALIDATION: "validation valid dev val heldout holdout 验证 驗證 検証 开发 開發 검증",
-    TEST: "test testing eval evaluation tst 测试 測試 评估 评测 評估 テスト 評価 테스트 평가",
+    VALIDATION: "validation valid dev val heldout holdout testa newsdev minival 验证 驗證 検証 开发 開發 검증",
+    TEST: "test testing eval evaluation tst testb newstest 测试 測試 评估 评测 評估 テスト 評価 테스트 평가",
 }
 _SPLIT_OF_WORD = {word: split for split, words in _WORDS_OF_SPLIT.items() for word in words.split()}
 #: These leave the name of a split as plain as it was, as in `test_set`, `test copy` or `valid-00001-of-00002`.

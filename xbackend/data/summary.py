@@ -12,6 +12,9 @@ from xbackend.job.findings import printable
 #: A longer list is cut short. `--json` has all of it.
 _LISTED = 20
 _NAMED = 5
+#: A larger share of repeated tokens is warned of. Repeats matter sooner where `data.split` may hold a copy out.
+_TOLERATED_REPEATS = 0.1
+_TOLERATED_REPEATS_WITH_SHARES = 0.01
 
 
 def describe_source(source: Source) -> Iterator[str]:
@@ -34,6 +37,8 @@ def _describe_files(corpus: Corpus) -> Iterator[str]:
         line = f"  {printable(name)} ({counts.format}): {counts.documents:,} documents, {counts.tokens:,} tokens"
         if counts.empty:
             line += f", {counts.empty:,} without text"
+        if counts.held_out:
+            line += f", {counts.held_out:,} left out as held-out documents"
         yield line
     if len(corpus.files) > _LISTED:
         yield f"  and {len(corpus.files) - _LISTED:,} more, which `xb check --json` lists"
@@ -55,7 +60,7 @@ def source_in_short(source: Source) -> Iterator[str]:
         )
 
 
-def source_warnings(source: Source) -> Iterator[str]:
+def source_warnings(source: Source, *, holds_out_shares: bool) -> Iterator[str]:
     yield from source.warnings
     for corpus in source.corpora.values():
         seamed = [name for name, counts in corpus.files.items() if counts.seams]
@@ -64,12 +69,39 @@ def source_warnings(source: Source) -> Iterator[str]:
                 f"{_some(seamed, 1)}: a document is too long to tokenize whole, and the tokenizer looks so far around "
                 "that some tokens at the cuts may differ from the whole document's. No text is lost"
             )
+        tables = [name for name, counts in corpus.files.items() if counts.looks_like_table]
+        if tables:
+            yield (
+                f"{_some(tables, 1)}: this looks like a table, and is read as one text with all its columns. "
+                "To read one column, name the columns in a first row, and set data.text_key"
+            )
+        yield from _duplicate_warnings(corpus, holds_out_shares=holds_out_shares)
         hollow = [name for name, counts in corpus.files.items() if counts.empty > counts.documents > 0]
         if hollow:
             yield f"{_some(hollow, 1)}: most records have no text. Check data.text_key"
-        empty = [name for name, counts in corpus.files.items() if not counts.documents]
+        empty = [name for name, counts in corpus.files.items() if not counts.documents and not counts.held_out]
         if empty:
             yield f"{_some(empty, 1)}: there is no text at all. Check that the download or export has finished"
+
+
+def _duplicate_warnings(corpus: Corpus, *, holds_out_shares: bool) -> Iterator[str]:
+    held_out = sum(counts.held_out for counts in corpus.files.values())
+    if held_out:
+        names = [name for name, counts in corpus.files.items() if counts.held_out]
+        yield f"{_some(names, 1)}: leaving out {held_out:,} document(s) that are also held out for validation or test"
+
+    tokens = sum(counts.tokens for counts in corpus.files.values())
+    repeated_tokens = sum(counts.repeated_tokens for counts in corpus.files.values())
+    tolerated = _TOLERATED_REPEATS_WITH_SHARES if holds_out_shares else _TOLERATED_REPEATS
+    if repeated_tokens > tolerated * tokens:
+        worst = max(corpus.files, key=lambda name: corpus.files[name].repeated_tokens)
+        warning = (
+            f"{repeated_tokens / tokens:.0%} of the tokens of {corpus.name} are in documents that repeat others, "
+            f"most of all in {worst}. Each copy is trained on"
+        )
+        if holds_out_shares:
+            warning += ", and data.split may hold out copies of training documents"
+        yield f"{warning}. Remove the repeats unless they are meant"
 
 
 def source_as_json(source: Source) -> dict[str, object]:

@@ -12,8 +12,9 @@ from filelock import FileLock
 from xbackend.data.cache import name_of
 from xbackend.data.corpus.compression import codec_of
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.formats import ending
+from xbackend.data.corpus.formats import Format, ending, looks_like_table
 from xbackend.data.corpus.passages import Passage
+from xbackend.data.document_log import DocumentLogWriter, log_path
 from xbackend.data.indexed import token_files, write_tokens
 from xbackend.data.stitching import encode_passages
 from xbackend.data.tokenizer import Tokenizer, Tokens
@@ -23,7 +24,7 @@ from xbackend.files.digests import file_digests
 from xbackend.messages import note
 
 #: Part of every name. Raise it when the same text and tokenizer would give other tokens.
-_VERSION = 3
+_VERSION = 4
 _REPORT_SECONDS = 10
 
 
@@ -38,6 +39,14 @@ class Counts:
     empty: int = 0
     #: Cuts in long documents at which the tokens may differ from the whole document's.
     seams: int = 0
+    #: Whether this is a text file whose lines look like the rows of a table.
+    looks_like_table: bool = False
+    #: Documents that were removed because the validation or test data has them too.
+    held_out: int = 0
+    #: Tokens in the documents that repeat another of the corpus.
+    repeated_tokens: int = 0
+    #: Whether the file was removed because other files have all of its documents.
+    is_redundant: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,7 @@ def tokenized(files: Sequence[Path], tokenizer: Tokenizer, reader: Reader, cache
             with FileLock(f"{prefix}.lock"):
                 counts = _recall(prefix) or _write(prefix, files, tokenizer, reader)
     except OSError as error:
-        raise _cache_error(cache, error) from None
+        raise cache_error(cache, error) from None
     return Tokenized(prefix, counts)
 
 
@@ -74,7 +83,7 @@ def text_digest(file: Path, reader: Reader, cache: Path) -> str:
                 own.write_bytes(digest.digest())
         return memo.read_bytes().hex()
     except OSError as error:
-        raise _cache_error(cache, error) from None
+        raise cache_error(cache, error) from None
 
 
 def _folder(cache: Path) -> Path:
@@ -83,7 +92,7 @@ def _folder(cache: Path) -> Path:
     return folder
 
 
-def _cache_error(cache: Path, error: OSError) -> InputError:
+def cache_error(cache: Path, error: OSError) -> InputError:
     return InputError(
         f"cannot tokenize into {cache}: {error}. If that folder is the trouble, set data.cache to another."
     )
@@ -96,8 +105,17 @@ def _contents(files: Sequence[Path]) -> list[tuple[str | None, str, str]]:
 
 
 def _recall(prefix: Path) -> list[Counts] | None:
-    if not all(file.exists() for file in token_files(prefix)):
+    if not all(file.exists() for file in (*token_files(prefix), log_path(prefix))):
         return None
+    return read_counts(prefix)
+
+
+def write_counts(prefix: Path, counts: Sequence[Counts]) -> None:
+    with atomic_write(prefix.with_suffix(".counts")) as own:
+        own.write_text(json.dumps([asdict(one) for one in counts]))
+
+
+def read_counts(prefix: Path) -> list[Counts] | None:
     try:
         return [Counts(**one) for one in json.loads(prefix.with_suffix(".counts").read_bytes())]
     except (FileNotFoundError, ValueError, TypeError):
@@ -107,20 +125,24 @@ def _recall(prefix: Path) -> list[Counts] | None:
 def _write(prefix: Path, files: Sequence[Path], tokenizer: Tokenizer, reader: Reader) -> list[Counts]:
     counts = [Counts(str(reader.format_of(file))) for file in files]
     note(f"tokenizing {files[0]}" + (f" and {len(files) - 1} more" if len(files) > 1 else ""))
+    reader.require_one_split(files, prefix.parent)
 
-    def passages() -> Iterator[tuple[int, Passage]]:
+    def passages(log: DocumentLogWriter) -> Iterator[tuple[int, Passage]]:
         for number, file in enumerate(files):
-            reader.require_one_split(file, prefix.parent)
             for passage in reader.passages(file, prefix.parent):
+                if passage.starts and counts[number].format == Format.TEXT:
+                    counts[number].looks_like_table = looks_like_table(passage.text)
                 if passage.text:
+                    log.add_passage(passage)
                     yield number, passage
                 else:
                     counts[number].empty += 1
 
-    def sequences() -> Iterator[tuple[Tokens, bool]]:
+    def sequences(log: DocumentLogWriter) -> Iterator[tuple[Tokens, bool]]:
         reported = time.monotonic()
-        for encoded in encode_passages(passages(), tokenizer):
+        for encoded in encode_passages(passages(log), tokenizer):
             own = counts[encoded.file]
+            log.add_tokens(len(encoded.tokens), ends_document=encoded.ends_document)
             own.tokens += len(encoded.tokens)
             if encoded.ends_document:
                 own.documents += 1
@@ -133,11 +155,12 @@ def _write(prefix: Path, files: Sequence[Path], tokenizer: Tokenizer, reader: Re
 
     tokens, index = token_files(prefix)
     index.unlink(missing_ok=True)
+    prefix.with_suffix(".counts").unlink(missing_ok=True)
     try:
-        write_tokens(prefix, sequences(), tokenizer.vocabulary)
+        with log_path(prefix).open("wb") as log_file:
+            write_tokens(prefix, sequences(DocumentLogWriter(log_file)), tokenizer.vocabulary)
     except BaseException:
         tokens.unlink(missing_ok=True)
         raise
-    with atomic_write(prefix.with_suffix(".counts")) as own:
-        own.write_text(json.dumps([asdict(one) for one in counts]))
+    write_counts(prefix, counts)
     return counts

@@ -60,7 +60,11 @@ class TokenData:
         ]
 
     def warnings(self, job: Job) -> list[str]:
-        warnings = [text for source in self.sources for text in source_warnings(source)]
+        warnings = [
+            text
+            for source in self.sources
+            for text in source_warnings(source, holds_out_shares=any(job.data.split[1:]))
+        ]
         if not self._corpora_of(VALIDATION) and not any(job.data.split[1:2]):
             warnings += [
                 f"eval.{key} has no effect: data.split leaves nothing for validation, and there is no eval.path"

@@ -5,8 +5,9 @@ import contextlib
 import gzip
 import lzma
 import re
+import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -69,6 +70,15 @@ def read_chunks(path: Path, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
             if not chunk:
                 return
             yield chunk
+
+
+@contextlib.contextmanager
+def temporary_file(chunks: Iterable[bytes], folder: Path) -> Iterator[Path]:
+    """Write `chunks` to a hidden file in `folder`, which is deleted on leaving the context."""
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".") as file:
+        file.writelines(chunks)
+        file.flush()
+        yield Path(file.name)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import itertools
 import re
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path, PurePath
 
@@ -17,6 +19,14 @@ class Format(StrEnum):
     CSV = "CSV"
     PARQUET = "Parquet"
     ARROW = "Arrow"
+
+
+@dataclass(frozen=True)
+class CsvHeader:
+    delimiter: str
+    names: list[str]
+    #: Excel's first line, such as `sep=;`, without its line end. It is empty if the file has no such line.
+    delimiter_line: str = ""
 
 
 FORMAT_ENDINGS = {
@@ -39,6 +49,9 @@ _ARROW_SIGNATURES = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
 _START_BYTES = 1 << 16
 _JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"')
 _TWO_JSON_LINES = re.compile(r'\s*\{\s*".*\}\s*\n\{\s*"')
+_DELIMITER_LINE = re.compile(r'"?sep=(?P<delimiter>[\t !#-~])"?(?=[\r\n])', re.IGNORECASE)
+#: This many rows of a text file must have the same number of fields for the file to count as a table.
+_TABLE_ROWS = 8
 _TAR_SIGNATURE_AT = 257
 #: What a failed download leaves: a page of HTML, an object store's XML, or the one line of GitHub or of the hub.
 _ERROR_ANSWERS = (
@@ -121,11 +134,31 @@ def format_of(path: Path, text_key: str, encoding: str) -> Format:
         by_name is None or _TWO_JSON_LINES.match(text) or starts_with_key(path, text_key, encoding)
     ):
         return Format.JSON
-    if by_name is None:
-        _, names = csv_header(path, text_key, encoding)
-        if len(names) > 1 and text_key in names:
+    if ending(path) == ".md":
+        return Format.TEXT
+    if re.match(rf"\{{'(.*, ')?{re.escape(text_key)}': .*\}}\r?\n\{{'", text):
+        raise InputError(f"{path} holds Python dicts, one on each line. Write them with json.dumps, as JSON Lines.")
+    if text_key in text:
+        header = csv_header(path, text_key, encoding)
+        has_text_column = len(header.names) > 1 and text_key in header.names
+        if has_text_column and (by_name is None or _has_even_rows(text, header)):
             return Format.CSV
     return Format.TEXT
+
+
+def _has_even_rows(start: str, header: CsvHeader) -> bool:
+    """Whether rows follow the header, and most of the first ones have a field for each of its names."""
+    rows = csv.reader(io.StringIO(start.removeprefix(header.delimiter_line), newline=""), delimiter=header.delimiter)
+    first_rows = list(itertools.islice(filter(None, rows), 1, _TABLE_ROWS))
+    even_rows = [row for row in first_rows if len(row) == len(header.names)]
+    return 2 * len(even_rows) > len(first_rows)
+
+
+def looks_like_table(start: str) -> bool:
+    """Whether the first lines of a text all have the same number of tabs, other than as indentation."""
+    lines = start.split("\n", _TABLE_ROWS)[:-1]
+    tab_counts = {line.lstrip().count("\t") for line in lines}
+    return len(lines) == _TABLE_ROWS and len(tab_counts) == 1 and tab_counts != {0}
 
 
 def _refuse_what_is_no_text(path: Path, start: bytes) -> None:
@@ -146,13 +179,25 @@ def starts_with_key(path: Path, key: str, encoding: str) -> bool:
     return re.search(rf'"{re.escape(key)}"\s*:', _first_text(path, encoding)) is not None
 
 
-def csv_header(path: Path, text_key: str, encoding: str) -> tuple[str, list[str]]:
-    """The delimiter under which the first row has `text_key`, or else the usual one, and the names that it gives."""
-    start = _first_text(path, encoding).lstrip("\r\n")
+def csv_header(path: Path, text_key: str, encoding: str) -> CsvHeader:
+    """Read a CSV file's first row with the delimiter that it states, or that yields `text_key`, or the usual one."""
+    start = _first_text(path, encoding)
+    stated = _DELIMITER_LINE.match(start)
+    if stated:
+        names = _first_row(start[stated.end() :], stated["delimiter"])
+        return CsvHeader(stated["delimiter"], names, delimiter_line=stated[0])
+
     delimiters = "\t,;|" if ending(path) == ".tsv" else ",;\t|"
-    headers = {one: next(csv.reader(io.StringIO(start, newline=""), delimiter=one), []) for one in delimiters}
-    delimiter = next((one for one in delimiters if text_key in headers[one]), delimiters[0])
-    return delimiter, headers[delimiter]
+    headers = [CsvHeader(delimiter, _first_row(start, delimiter)) for delimiter in delimiters]
+    for header in headers:
+        if text_key in header.names:
+            return header
+    return headers[0]
+
+
+def _first_row(start: str, delimiter: str) -> list[str]:
+    lines = io.StringIO(start.lstrip("\r\n"), newline="")
+    return next(csv.reader(lines, delimiter=delimiter), [])
 
 
 def _first_text(path: Path, encoding: str) -> str:

@@ -4,13 +4,16 @@ The standard library parses every value. It needs no pyarrow, which would refuse
 and it is fed a window of the file at a time, since the libraries hold a whole array or a whole record in memory.
 """
 
+import contextlib
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from xbackend.data.corpus.passages import Passage, passages_of
 from xbackend.data.corpus.plain_text import read_lines
+from xbackend.data.corpus.split_columns import Label
 from xbackend.errors import InputError, suggest
 
 #: A value that fits this window is parsed in one call, and a longer one member by member.
@@ -23,6 +26,8 @@ _DECODER = json.JSONDecoder()
 _TOO_LONG = object()
 #: A larger file is taken for data, whatever it holds.
 _DESCRIPTION_CHARACTERS = 1 << 24
+#: A file has no labels if this many records at its start have none.
+_RECORDS_SEARCHED_FOR_LABELS = 16
 
 
 def json_passages(path: Path, text_key: str, encoding: str) -> Iterator[Passage]:
@@ -41,6 +46,50 @@ def json_passages(path: Path, text_key: str, encoding: str) -> Iterator[Passage]
             yield from _record(window, text_key)
     except RecursionError:
         raise window.error("this JSON is nested too deeply to be read.") from None
+
+
+def json_labels(path: Path, encoding: str, is_wanted: Callable[[str], bool]) -> Iterator[Label]:
+    """Yield each record's values under the keys, nested ones too, whose dotted names `is_wanted` accepts."""
+    window = _Window(path, encoding)
+    is_array = window.peek() == "["
+    places = window.members("]") if is_array else iter(window.peek, "")
+
+    has_labels = False
+    with contextlib.suppress(RecursionError):  # Reading the file's text reports this.
+        for number, _ in enumerate(places):
+            if number == _RECORDS_SEARCHED_FOR_LABELS and not has_labels:
+                return
+            for label in _labels_in(_short_members(window), is_wanted):
+                has_labels = True
+                yield label
+
+
+def _short_members(window: "_Window") -> dict[str, object]:
+    """Take the next value, and return those of its members that fit the window. Only an object has any."""
+    if window.peek() != "{":
+        window.skip()
+        return {}
+    record = window.value()
+    if isinstance(record, dict):
+        return record
+
+    members = {}
+    for _ in window.members("}"):
+        key = window.key()
+        value = window.value()
+        if value is _TOO_LONG:
+            window.skip()
+        else:
+            members[key] = value
+    return members
+
+
+def _labels_in(record: dict[str, object], is_wanted: Callable[[str], bool], parents: str = "") -> Iterator[Label]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _labels_in(value, is_wanted, f"{parents}{key}.")
+        elif is_wanted(parents + key):
+            yield Label(parents + key, str(value))
 
 
 def is_description(path: Path, text_key: str, encoding: str) -> bool:
@@ -87,12 +136,17 @@ def _record(window: "_Window", text_key: str) -> Iterator[Passage]:
         yield from _long_record(window, text_key)
     elif text_key not in record:
         raise window.error(_no_key(text_key, list(record)))
-    elif record[text_key] is None:
+    elif _is_missing(record[text_key]):
         yield Passage("")
     elif not isinstance(record[text_key], str):
         raise window.error(f"{text_key!r} is {json.dumps(record[text_key])[:40]}, but must be text.")
     else:
         yield from passages_of([_whole_characters(record[text_key])])
+
+
+def _is_missing(value: object) -> bool:
+    """Python's json module writes pandas' missing values as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _long_record(window: "_Window", text_key: str) -> Iterator[Passage]:
@@ -101,8 +155,8 @@ def _long_record(window: "_Window", text_key: str) -> Iterator[Passage]:
         key = window.key()
         if key != text_key:
             window.skip()
-        elif window.peek() == "n" and key not in keys:
-            window.skip()  # Only null begins so.
+        elif window.peek() in ("n", "N") and key not in keys:
+            window.skip()  # Only null and NaN begin so.
             yield Passage("")
         elif window.peek() != '"' or key in keys:
             raise window.error(f"{text_key!r} must be text, and stand once in its record.")

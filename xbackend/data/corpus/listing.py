@@ -8,11 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from xbackend.data.corpus import formats
-from xbackend.data.corpus.by_ending import choose_by_ending, warnings_of_other_data
+from xbackend.data.corpus.credential_files import leave_out_credential_files
 from xbackend.data.corpus.declared import apply_declarations
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.side_files import leave_out_notes, leave_out_slight_text, leave_out_writers_folders
-from xbackend.data.corpus.sifting import leave_out_descriptions, leave_out_other_formats, outweighing_files, unpacked
+from xbackend.data.corpus.sifting import (
+    leave_out_descriptions,
+    leave_out_other_formats,
+    leave_out_placeholders,
+    outweighing_files,
+    unpacked,
+)
 from xbackend.data.corpus.splits import SHARD, assign_splits
 from xbackend.data.corpus.versions import leave_out_copies, require_one_version
 from xbackend.data.corpus.walk import (
@@ -64,7 +70,7 @@ class Lister:
         if any(os.path.lexists(file) for file in token_files(path)):
             path = token_files(path)[0]
         elif os.path.isdir(path):
-            return self._folder(key, entry, current_snapshot(path))
+            return self.list_folder(key, entry, current_snapshot(path))
         elif not os.path.lexists(path):
             return self._glob(key, entry, pattern)
         if path.suffix in formats.TOKEN_ENDINGS:
@@ -77,10 +83,8 @@ class Lister:
         file.split = TRAIN
         return Listing(key, entry, [file], is_one_file=True)
 
-    def _folder(self, key: str, entry: str, folder: Path) -> Listing:
+    def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
         files = files_in(folder, self.ours)
-        if self.reader.goes_by_ending:
-            return _chosen_by_ending(Listing(key, entry, files))
         require_finished_download(folder)
         warnings = apply_declarations(files)
         has_declared_splits = any(file.split for file in files)
@@ -117,13 +121,15 @@ class Lister:
         for file in listing.files:
             file.left_out = formats.why_no_data(file.name) or file.left_out
         leave_out_writers_folders(listing.read)
+        leave_out_placeholders(listing.read, any_ending=any_ending)
         for file in listing.read:
             _require_finished(file)
         if any(file.path.suffix in formats.TOKEN_ENDINGS for file in listing.read):
-            _keep_token_files(listing)
+            keep_token_files(listing)
         else:
             if not any_ending:
                 leave_out_other_formats(listing.read, self.reader)
+            leave_out_credential_files(listing.read, self.reader.encoding)
             leave_out_notes(listing.read)
             leave_out_descriptions(listing.read, self.reader)
             listing.warnings += leave_out_slight_text(listing.read)
@@ -138,7 +144,7 @@ class Lister:
             for file in undecided:
                 file.split = TRAIN
                 file.is_unlabelled = True
-        _leave_out_second_routes(listing.read)
+        leave_out_second_routes(listing.read)
         # Token files often have one size, and must open without being read.
         leave_out_copies([file for file in listing.of_split(TRAIN) if file.path.suffix != ".bin"])
         unread = outweighing_files(listing.files)
@@ -150,24 +156,12 @@ class Lister:
         return listing
 
 
-def _chosen_by_ending(listing: Listing) -> Listing:
-    choose_by_ending(listing.files)
-    if any(file.path.suffix in formats.TOKEN_ENDINGS for file in listing.read):
-        _keep_token_files(listing)
-    if not listing.read:
-        raise InputError(f"{listing.key}: data.file_rules = 1 reads no file of {listing.entry}. Set it to 2.")
-    _leave_out_second_routes(listing.read)
-    if listing.key == "data.path":
-        listing.warnings += warnings_of_other_data(listing.read)
-    return listing
-
-
 def _require_finished(file: Found) -> None:
     if file.path.suffix.lower() in formats.UNFINISHED_ENDINGS:
         raise InputError(f"{file.path} belongs to a download that has not finished. Finish it, or delete this file.")
 
 
-def _keep_token_files(listing: Listing) -> None:
+def keep_token_files(listing: Listing) -> None:
     """A pair is listed as its .bin, also where that is missing, so that opening it fails."""
     files = {}
     for file in listing.files:
@@ -180,7 +174,7 @@ def _keep_token_files(listing: Listing) -> None:
     listing.files = sorted(files.values(), key=lambda file: file.path.with_suffix(""))
 
 
-def _leave_out_second_routes(files: Sequence[Found]) -> None:
+def leave_out_second_routes(files: Sequence[Found]) -> None:
     """Links can lead into a folder twice. A route that holds a file out comes before one that would train on it."""
     first_routes: dict[Path, Found] = {}
     for file in sorted(files, key=lambda file: file.split == TRAIN):

@@ -16,11 +16,11 @@ _HELD_OUT_BY_JOB = "held out by eval.path"
 def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares: Sequence[float]) -> None:
     """Leaves out the files that the job does not use. `evaluation` is of `eval.path`, and `shares` is `data.split`."""
     if evaluation:
-        _keep_validation(evaluation)
+        keep_validation(evaluation)
     _require_no_doubt(listings, evaluation)
     if evaluation:
         everything = [file for listing in listings for file in listing.read]
-        for file in _among(everything, evaluation.read):
+        for file in copies_among(everything, evaluation.read):
             file.left_out = _HELD_OUT_BY_JOB
         # `a.jsonl.gz` and `a.parquet` are, as a rule, other forms of the `a.jsonl` beside them.
         namesakes = {_without_endings(file) for file in evaluation.read}
@@ -30,13 +30,13 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
 
     # A file that the job names by itself is trained on, also where another entry's folder would hold it out.
     named = [file for listing in listings if listing.is_one_file for file in listing.read]
-    for file in _among(_held_out(listings), named):
+    for file in copies_among(_held_out(listings), named):
         file.left_out = "named for training by data.path"
     for file in _held_out(listings):
         if file.doubt:  # Since it was not refused, a glob of data.path has it for training.
             file.left_out = "named for training by data.path"
     training = [file for listing in listings for file in listing.of_split(TRAIN)]
-    for file in _among(training, _held_out(listings)):
+    for file in copies_among(training, _held_out(listings)):
         file.left_out = "the same as a held-out file"
 
     for listing in listings:
@@ -50,20 +50,6 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
         if any(shares[2:]):
             for file in listing.of_split(TEST):
                 file.left_out = "a test split, and data.split gives other test data"
-
-
-def keep_every_file(listings: Sequence[Listing], evaluation: Listing | None) -> None:
-    """In place of `select_files`, for `data.file_rules = 1`: what eval.path names may be trained on too."""
-    if evaluation is None:
-        return
-    _keep_validation(evaluation)
-    for listing in listings:
-        shared = _among(listing.of_split(TRAIN), evaluation.read)
-        if shared:
-            listing.warnings.append(
-                f"{len(shared):,} file(s) of eval.path, such as {shared[0].name}, are trained on too. "
-                "To hold them out, set data.file_rules = 2"
-            )
 
 
 def _require_no_doubt(listings: Sequence[Listing], evaluation: Listing | None) -> None:
@@ -95,7 +81,7 @@ def _held_out(listings: Sequence[Listing]) -> list[Found]:
     return [file for listing in listings for file in listing.read if file.split != TRAIN]
 
 
-def _keep_validation(evaluation: Listing) -> None:
+def keep_validation(evaluation: Listing) -> None:
     """Of a data set that has a training split, `eval.path` means the validation split, or else the test split."""
     if all(file.is_unlabelled for file in evaluation.of_split(TRAIN)):
         for file in evaluation.read:
@@ -109,7 +95,7 @@ def _keep_validation(evaluation: Listing) -> None:
             file.left_out = f"not of the {chosen} split"
 
 
-def _among(files: Sequence[Found], others: Sequence[Found]) -> list[Found]:
+def copies_among(files: Sequence[Found], others: Sequence[Found]) -> list[Found]:
     """The `files` that are one of the `others`, by whatever link, or a copy of one."""
     if not others:
         return []

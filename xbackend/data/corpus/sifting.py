@@ -8,6 +8,7 @@ from xbackend.data.corpus import formats
 from xbackend.data.corpus.compression import codec_of
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.formats import FORMAT_ENDINGS, Format, bare_name, ending
+from xbackend.data.corpus.placeholders import name_stood_for
 from xbackend.data.corpus.walk import Found, members_of, total_size, zipped_names
 from xbackend.data.split_names import split_named
 from xbackend.errors import InputError
@@ -35,6 +36,21 @@ def unpacked(file: Found, cache: Path) -> list[Found]:
     elif file.path.suffix.lower() == ".zip":
         return members_of(file, cache)
     return [file]
+
+
+def leave_out_placeholders(files: Sequence[Found], *, any_ending: bool) -> None:
+    """Leave out cloud placeholders, but raise InputError for one whose missing file would have been read."""
+    for file in files:
+        name = name_stood_for(file.path)
+        if name is None:
+            continue
+        original = file.path.with_name(name)
+        is_data = any_ending or _has_a_vague_name(original) or ending(original) in (*_DATA_ENDINGS, ".bin", ".idx")
+        if is_data and not original.exists() and not formats.why_no_data(original):
+            raise InputError(
+                f"{file.path} stands for {name}, which has not been downloaded. Download it, or delete the placeholder."
+            )
+        file.left_out = "a placeholder"
 
 
 def leave_out_other_formats(files: Sequence[Found], reader: Reader) -> None:

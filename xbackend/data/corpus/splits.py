@@ -18,6 +18,8 @@ _WORDS_FOR_THE_WHOLE |= {"source", "original", "全部", "全量", "原始"}
 _JARGON = {"val", "valid", "validation", "heldout", "holdout", "eval", "tst"}
 #: As in the hub's `train-00000-of-00002-1f0c9e`.
 _HASH_AFTER_A_SHARD = re.compile(r"(\d-of-\d+)-[0-9a-f]{6,}$")
+#: A word that ends like the name of a split, as `blindtest` does, and is no ordinary English word.
+_ENDS_LIKE_A_SPLIT = re.compile(r"(?!(?:la|con|pro|grea|fas|shor)test$).+(?:test|valid|dev)|test.{1,2}")
 _TRAIN_AT_THE_END = re.compile(r"([a-z]{3,})train(?![a-z])")
 
 _MAY_BE_A_SUBJECT = "may be held-out data, or only be named like it"
@@ -97,6 +99,7 @@ def assign_splits(files: Sequence[Found]) -> list[str]:
 
     unlabelled_under = Counter(folder for file in files if file.split is None for folder in file.name.parents)
     complete = {folder for folder, own in data_sets.items() if _is_complete(own, unlabelled_under[folder])}
+    titles += _lookalikes_beside_training(files)
     is_sharded = any(map(_is_training_shard, files))
     for file, route in zip(files, routes, strict=True):
         if file.split:
@@ -112,6 +115,18 @@ def assign_splits(files: Sequence[Found]) -> list[str]:
             file.doubt = _MAY_BE_THE_WHOLE
     _doubt_a_held_out_majority(files)
     return _warnings_of_titles([file for file in titles if file.split == TRAIN])
+
+
+def _lookalikes_beside_training(files: Sequence[Found]) -> list[Found]:
+    """Return the files of no split that lie beside a training split and have a word such as `blindtest`."""
+    training_folders = {file.name.parent for file in files if file.split == TRAIN}
+    lookalikes = []
+    for file in files:
+        if file.split is None and file.name.parent in training_folders:
+            words = read_name(bare_name(file.name)).other_words
+            if any(_ENDS_LIKE_A_SPLIT.fullmatch(word) for word in words):
+                lookalikes.append(file)
+    return lookalikes
 
 
 def without_hash(name: str) -> str:

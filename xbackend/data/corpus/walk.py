@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from xbackend.data.corpus.compression import codec_of, reading
+from xbackend.data.corpus.placeholders import name_stood_for, placeholder_patterns
 from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
 
@@ -53,7 +54,8 @@ def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
     with reading(folder):
         paths = sorted(folder.iterdir())
     for path in paths:
-        if path.name.startswith(".") or path.name in _HIDDEN:
+        is_hidden = path.name.startswith(".") or path.name in _HIDDEN
+        if is_hidden and not name_stood_for(path):
             continue
         if not os.path.isdir(path):
             yield path  # A dangling link too, which must not go unseen.
@@ -70,7 +72,11 @@ def files_matching(pattern: str, root: Path, ours: set[Path]) -> list[Found]:
     parts = PurePath(pattern).parts
     fixed = next(number for number, part in enumerate(parts) if is_glob(part))
     base = root.joinpath(*parts[:fixed])
-    matches = sorted(base / name for name in glob.glob(str(PurePath(*parts[fixed:])), root_dir=base, recursive=True))
+    wild_part = PurePath(*parts[fixed:])
+    matches = []
+    for one in (wild_part, *placeholder_patterns(wild_part)):
+        matches += [base / name for name in glob.glob(str(one), root_dir=base, recursive=True)]
+    matches.sort()
     skipped = {folder for folder in ours if not base.resolve().is_relative_to(folder)}
     paths: list[Path] = []
     for match in matches:

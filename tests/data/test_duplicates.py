@@ -1,0 +1,79 @@
+"""Documents that a corpus has twice, or that are also held out."""
+
+import json
+
+import pytest
+
+from tests.data.corpora import job, lines, parquet, prepared, refusal, texts, write
+
+FIRST = texts("first", 5)
+SECOND = texts("second", 4)
+
+
+def test_held_out_documents_are_not_trained_on(xb):
+    write("all.jsonl", lines([*FIRST[:2], *SECOND, *FIRST[2:]]))
+    write("validation.parquet", parquet([f"{text}\n" for text in SECOND]))
+
+    result = xb("prepare", job("all.jsonl", "validation.parquet"))
+
+    assert prepared(result)["training"] == FIRST
+    assert "leaving out 4 document(s) that are also held out" in result.err
+
+
+def test_a_data_sets_own_splits_are_kept_out_of_every_entry(xb):
+    write("corpus/train.jsonl", lines([*FIRST, SECOND[0]]))
+    write("corpus/test.jsonl", lines(SECOND))
+    write("more.jsonl", lines([SECOND[1], "one more document"]))
+    path = job(["corpus", "more.jsonl"])
+
+    assert prepared(xb("prepare", path)) == {"training": [*FIRST, "one more document"], "test": SECOND}
+    report = json.loads(xb("check", path, "--json").out)
+    assert [corpus["read"][0]["held_out"] for corpus in report["corpora"]] == [1, 1]
+
+
+def test_a_corpus_that_is_all_held_out_stops_the_job(xb):
+    write("a.jsonl", lines(FIRST))
+    write("b.jsonl", lines(FIRST[::-1] + SECOND))
+    assert "every document of a.jsonl is also held out" in refusal(xb, "a.jsonl", "b.jsonl")
+
+
+@pytest.mark.parametrize("merged", ["merged.jsonl", "whole.jsonl"])
+def test_a_merged_file_beside_its_parts_is_read_once(xb, merged):
+    write("corpus/part1.jsonl", lines(FIRST))
+    write("corpus/part2.parquet", parquet(SECOND))
+    write(f"corpus/{merged}", lines(SECOND + FIRST))
+
+    result = xb("prepare", job("corpus"))
+
+    assert prepared(result) == {"training": SECOND + FIRST}
+    assert "part1.jsonl, part2.parquet: its documents are all in other files" in result.out
+
+
+def test_repeated_documents_are_trained_on_with_a_warning(xb):
+    write("a.jsonl", lines(FIRST + FIRST))
+    result = xb("prepare", job("a.jsonl"))
+    assert prepared(result) == {"training": FIRST + FIRST}
+    assert "50% of the tokens of a.jsonl are in documents that repeat" in result.err
+
+
+def test_a_few_repeats_are_warned_of_only_where_a_share_is_held_out(xb):
+    write("a.jsonl", lines(texts("a", 30) + texts("a", 1)))
+    assert "warning" not in xb("prepare", job("a.jsonl")).err
+    assert "data.split may hold out copies" in xb("prepare", job("a.jsonl", split=[9, 1])).err
+
+
+def test_more_documents_than_fit_in_memory_are_compared_in_buckets(xb, monkeypatch):
+    monkeypatch.setattr("xbackend.data.duplicates._DOCUMENTS_IN_MEMORY", 7)
+    documents = texts("a", 60)
+    write("corpus/a.jsonl", lines(documents))
+    write("corpus/b.jsonl", lines(documents[10:40]))
+    write("corpus/test.jsonl", lines(documents[::2]))
+    assert prepared(xb("prepare", job("corpus")))["training"] == documents[1::2]
+
+
+def test_the_first_file_rules_keep_every_document(xb):
+    write("corpus/a.jsonl", lines(FIRST + SECOND))
+    write("corpus/b.jsonl", lines(FIRST))
+    write("validation.jsonl", lines(SECOND))
+    splits = prepared(xb("prepare", job("corpus", "validation.jsonl", file_rules=1)))
+    assert splits["training"] == FIRST + SECOND + FIRST

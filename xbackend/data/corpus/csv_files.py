@@ -1,0 +1,148 @@
+"""Reading a column of a CSV file with pyarrow, once it is clear how the file quotes its fields."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow
+import pyarrow.csv
+
+from xbackend.data.corpus.compression import temporary_file
+from xbackend.data.corpus.formats import CsvHeader
+from xbackend.data.corpus.plain_text import read_text
+from xbackend.errors import InputError
+
+_FIRST_BLOCK_BYTES = 1 << 18
+_BLOCK_GROWTH = 4
+_QUOTES = re.compile(b'"+')
+_QUOTE_OR_ESCAPE = re.compile(rb'\\["\\]|"')
+_STANDARD_SPELLING = {rb"\"": b'""', rb"\\": b"\\"}
+
+
+def csv_arrays(path: Path, header: CsvHeader, *, column: str, encoding: str, scratch: Path) -> Iterator[pyarrow.Array]:
+    """Yield the column's cells, a block at a time. pyarrow reads a UTF-8 copy of the file, made in `scratch`."""
+    delimiter = header.delimiter
+    with contextlib.ExitStack() as stack:
+        copy = stack.enter_context(temporary_file(_utf8_chunks(path, header, encoding), scratch))
+
+        stray_line = _line_of_stray_quote(copy, delimiter)
+        if stray_line:
+            # Spark and MySQL write a quote inside a field as \" and not as "".
+            unescaped = stack.enter_context(temporary_file(_without_backslash_escapes(copy, delimiter), scratch))
+            if _line_of_stray_quote(unescaped, delimiter) is None:
+                copy = unescaped
+                stray_line = None
+
+        is_quoted = True
+        if delimiter == "\t":
+            # Many tab-separated files have no quoting, so that their quotes are text.
+            is_quoted = not stray_line and not _quotes_span_whole_rows(copy, len(header.names))
+        elif stray_line:
+            raise InputError(
+                f"{path}:{stray_line}: a quote opens this field, and none ends it. "
+                "Put the whole field in quotes and double the quotes inside it, or copy the file again."
+            )
+
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            quote_char='"' if is_quoted else False,
+            newlines_in_values=True,
+            invalid_row_handler=_skip_if_blank,
+        )
+        yield from _read_column(copy, column, parsing)
+
+
+def _utf8_chunks(path: Path, header: CsvHeader, encoding: str) -> Iterator[bytes]:
+    """Yield the file as UTF-8. Excel's `sep=;` line is left blank, so that the other lines keep their numbers."""
+    characters_to_skip = len(header.delimiter_line)
+    for text in read_text(path, encoding):
+        yield text[characters_to_skip:].encode()
+        characters_to_skip = 0
+
+
+def _read_column(path: Path, column: str, parsing: pyarrow.csv.ParseOptions) -> Iterator[pyarrow.Array]:
+    """Yield the column's cells. A row must fit pyarrow's block, so a longer one starts over with larger blocks."""
+    converting = pyarrow.csv.ConvertOptions(include_columns=[column], column_types={column: pyarrow.string()})
+    block_size = _FIRST_BLOCK_BYTES
+    rows_yielded = 0
+    while True:
+        blocks = pyarrow.csv.ReadOptions(block_size=block_size, use_threads=False)
+        rows_read = 0
+        try:
+            with pyarrow.csv.open_csv(pyarrow.OSFile(bytes(path)), blocks, parsing, converting) as reader:
+                for batch in reader:
+                    rows_to_skip = max(rows_yielded - rows_read, 0)
+                    yield batch.column(0)[rows_to_skip:]
+                    rows_read += len(batch)
+            return
+        except pyarrow.ArrowInvalid as error:
+            is_row_too_long = "straddl" in str(error)
+            if not is_row_too_long:
+                raise
+        block_size *= _BLOCK_GROWTH
+        rows_yielded = max(rows_yielded, rows_read)
+
+
+def _skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
+    return "error" if row.text.strip() else "skip"
+
+
+def _quotes_span_whole_rows(path: Path, column_count: int) -> bool:
+    """Whether a quote is left open on a line, though every line of this tab-separated file is a row by itself."""
+    has_open_quote = False
+    with path.open("rb") as file:
+        for line in file:
+            if line.strip() and line.count(b"\t") != column_count - 1:
+                return False
+            if line.count(b'"') % 2 == 1:
+                has_open_quote = True
+    return has_open_quote and column_count > 1
+
+
+def _line_of_stray_quote(path: Path, delimiter: str) -> int | None:
+    """Return the first line on which a field opens with a quote and does not end with one, or None.
+
+    pyarrow would run such rows together in silence.
+    """
+    opening_line = None
+    with path.open("rb") as file:
+        for line_number, line in enumerate(file, 1):
+            for run in _QUOTES.finditer(line):
+                quote_count = len(run[0])
+                if opening_line is None:
+                    if not _is_outside_fields(line, run.start() - 1, delimiter):
+                        continue
+                    opening_line = line_number
+                    quote_count -= 1
+
+                # Within a field, two quotes stand for one. So an odd number of them closes the field.
+                if quote_count % 2 == 1:
+                    if not _is_outside_fields(line, run.end(), delimiter):
+                        return opening_line
+                    opening_line = None
+    return opening_line
+
+
+def _without_backslash_escapes(path: Path, delimiter: str) -> Iterator[bytes]:
+    """Yield the file's lines, with the backslash escapes of quoted fields spelled as standard CSV has them."""
+    is_in_quotes = False
+
+    def respell(match: re.Match[bytes]) -> bytes:
+        nonlocal is_in_quotes
+        if match[0] == b'"':
+            is_in_quotes = not is_in_quotes and _is_outside_fields(match.string, match.start() - 1, delimiter)
+        elif is_in_quotes:
+            return _STANDARD_SPELLING[match[0]]
+        return match[0]
+
+    with path.open("rb") as file:
+        for line in file:
+            yield _QUOTE_OR_ESCAPE.sub(respell, line)
+
+
+def _is_outside_fields(line: bytes, position: int, delimiter: str) -> bool:
+    """Whether `position` is at a delimiter, at a line end, or beyond either end of the line."""
+    if not 0 <= position < len(line):
+        return True
+    return chr(line[position]) in (delimiter, "\r", "\n")

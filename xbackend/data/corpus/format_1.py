@@ -1,0 +1,103 @@
+"""The rules by which runs of checkpoint format 1 chose and read their files, which `data.file_rules = 1` selects.
+
+A resumed run must see the samples that it began with. So these rules go by endings alone and hold nothing out.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
+
+from xbackend.data.corpus.documents import Reader
+from xbackend.data.corpus.formats import FORMAT_ENDINGS, TOKEN_ENDINGS, Format, bare_name, ending, why_no_data
+from xbackend.data.corpus.listing import Lister, Listing, keep_token_files, leave_out_second_routes
+from xbackend.data.corpus.passages import Passage
+from xbackend.data.corpus.selection import copies_among, keep_validation
+from xbackend.data.corpus.walk import Found, files_in
+from xbackend.data.split_names import TRAIN, plain_split
+from xbackend.errors import InputError
+
+_JSON_LINES_ENDINGS = (".jsonl", ".ndjson")
+_TEXT_ENDINGS = (".txt", ".text", ".md")
+_FILES_NAMED_IN_WARNING = 3
+
+
+class Format1Reader(Reader):
+    """Reads a text file as text whatever it holds, and every record as it is stored."""
+
+    def format_of(self, path: Path) -> Format:
+        if FORMAT_ENDINGS.get(ending(path)) is Format.TEXT:
+            return Format.TEXT
+        return super().format_of(path)
+
+    def passages(self, path: Path, scratch: Path) -> Iterator[Passage]:
+        return self.stored_passages(path, self.format_of(path), scratch)
+
+    def require_one_split(self, paths: Sequence[Path], scratch: Path) -> None:
+        """Accept any files: rows are trained on whichever split they are labelled with."""
+
+
+class Format1Lister(Lister):
+    """Trains on every file of a folder that has one of format 1's endings."""
+
+    def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
+        listing = Listing(key, entry, files_in(folder, self.ours))
+        _choose_by_ending(listing.files)
+        if any(file.path.suffix in TOKEN_ENDINGS for file in listing.read):
+            keep_token_files(listing)
+        if not listing.read:
+            raise InputError(f"{key}: data.file_rules = 1 reads no file of {entry}. Set data.file_rules = 2.")
+
+        leave_out_second_routes(listing.read)
+        if key == "data.path":
+            _warn_of_cards_and_held_out_files(listing)
+        return listing
+
+
+def select_files(listings: Sequence[Listing], evaluation: Listing | None) -> None:
+    """Choose the validation files of `eval.path`, and warn of those that `data.path` trains on too."""
+    if evaluation is None:
+        return
+    keep_validation(evaluation)
+    for listing in listings:
+        shared = copies_among(listing.of_split(TRAIN), evaluation.read)
+        if shared:
+            listing.warnings.append(
+                f"{len(shared):,} file(s) of eval.path, such as {shared[0].name}, are trained on too. "
+                "To hold them out, set data.file_rules = 2"
+            )
+
+
+def _choose_by_ending(files: Sequence[Found]) -> None:
+    """Mark each file for training or leave it out. `.json` files count only where there are no JSON Lines."""
+    endings = [*_TEXT_ENDINGS, *_JSON_LINES_ENDINGS]
+    has_json_lines = any(_ending_without_gzip(file) in _JSON_LINES_ENDINGS for file in files)
+    if not has_json_lines:
+        endings.append(".json")
+
+    for file in files:
+        is_text = _ending_without_gzip(file) in endings and file.path.is_file()
+        if is_text or file.path.suffix in TOKEN_ENDINGS:
+            file.split = TRAIN
+            file.is_unlabelled = True
+        else:
+            file.left_out = "not read under data.file_rules = 1"
+
+
+def _ending_without_gzip(file: Found) -> str:
+    name = file.name.name.lower().removesuffix(".gz")
+    return PurePath(name).suffix
+
+
+def _warn_of_cards_and_held_out_files(listing: Listing) -> None:
+    suspects = [file for file in listing.read if why_no_data(file.name) or _is_named_held_out(file.name)]
+    if not suspects:
+        return
+    names = ", ".join(str(file.name) for file in suspects[:_FILES_NAMED_IN_WARNING])
+    listing.warnings.append(
+        f"data.file_rules = 1 trains on {names}, which a new run leaves out. "
+        "To leave out cards and held-out files, set data.file_rules = 2"
+    )
+
+
+def _is_named_held_out(name: PurePath) -> bool:
+    parts = [*name.parent.parts, bare_name(name)]
+    return any(plain_split(part) not in (None, TRAIN) for part in parts)

@@ -1,0 +1,69 @@
+"""Records whose text is a printed Python value, as pandas writes a column of bytes or of lists."""
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from xbackend.data.corpus.passages import Passage, passages_of
+from xbackend.errors import InputError
+from xbackend.files.text import decode
+
+#: A file is judged by this many passages, so that one literal among other documents stays text.
+_PASSAGES_INSPECTED = 16
+#: These are the only escapes that `repr` writes for bytes.
+_BYTES_LITERAL = re.compile(r"""b(['"])(?:(?!\1)[ -\[\]-~]|\\[\\'nrt]|\\x[0-9a-f]{2})*+\1""")
+_BYTES_OPENINGS = ("b'", 'b"')
+#: JSON has no single quotes, so a column of JSON, which may be meant as text, does not match.
+_CONTAINER_OPENINGS = ("['", "{'", "[{'", "[['")
+
+
+def undo_python_literals(passages: Iterator[Passage], path: Path, encoding: str, *, is_csv: bool) -> Iterator[Passage]:
+    """Yield the passages of a file's records, decoded if the file's first documents are all like `b'caf\\xc3\\xa9'`.
+
+    A CSV column of printed lists or dicts raises InputError, as a column of real lists does in other formats.
+    """
+    first_passages = list(itertools.islice(passages, _PASSAGES_INSPECTED))
+    openings = [passage for passage in first_passages if passage.starts and passage.text]
+    passages = itertools.chain(first_passages, passages)
+
+    if is_csv and _are_containers(openings):
+        raise InputError(
+            f"{path}: the text's column holds Python lists or dicts, such as {openings[0].text[:40]!r}. "
+            "Join each into one text, or set data.text_key to another column."
+        )
+    if openings and all(_opens_bytes_literal(passage) for passage in openings):
+        yield from _decode_bytes_literals(passages, path, encoding)
+    else:
+        yield from passages
+
+
+def _are_containers(openings: list[Passage]) -> bool:
+    has_single_quotes = any(passage.text.startswith(_CONTAINER_OPENINGS) for passage in openings)
+    return has_single_quotes and all(_is_bracketed(passage) for passage in openings)
+
+
+def _is_bracketed(passage: Passage) -> bool:
+    closes = passage.text.endswith(("]", "}")) or not passage.ends
+    return passage.text.startswith(("[", "{")) and closes
+
+
+def _opens_bytes_literal(passage: Passage) -> bool:
+    if passage.ends:
+        return _BYTES_LITERAL.fullmatch(passage.text) is not None
+    return passage.text.startswith(_BYTES_OPENINGS)
+
+
+def _decode_bytes_literals(passages: Iterator[Passage], path: Path, encoding: str) -> Iterator[Passage]:
+    """Yield the text that each bytes literal stands for. A document that is no such literal stays as it is."""
+    pieces = []
+    for passage in passages:
+        pieces.append(passage.text)
+        if not passage.ends:
+            continue
+        text = "".join(pieces)
+        pieces.clear()
+        if _BYTES_LITERAL.fullmatch(text):
+            text = decode(ast.literal_eval(text), path, encoding)
+        yield from passages_of([text])

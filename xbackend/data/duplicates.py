@@ -1,0 +1,238 @@
+"""Finding the training documents that are also held out, or that a corpus has more than once.
+
+Documents are compared by the digests that tokenizing has recorded. The digests are dealt into buckets on disk and
+compared a bucket at a time, so that time grows with the number of documents and memory does not.
+"""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from enum import IntEnum
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from xbackend.data.cache import name_of
+from xbackend.data.document_log import DOCUMENT_RECORD, log_path
+from xbackend.data.indexed import open_tokens, token_files, write_tokens
+from xbackend.data.tokenizer import Tokens
+from xbackend.data.tokenizing import Counts, Tokenized, read_counts, write_counts
+
+_DOCUMENTS_IN_MEMORY = 1 << 17
+_TOKENS_IN_MEMORY = 1 << 20
+_MAX_BUCKETS = 1 << 10
+
+#: One occurrence of a document. `number` is its place in the training data. Of the occurrences of one digest, the one
+#: with the lowest `priority`, and then the lowest `number`, is the original.
+_OCCURRENCE = np.dtype([("digest", "<u8"), ("priority", "<i4"), ("number", "<i8")])
+_HELD_OUT_PRIORITY = -1
+
+#: A NumPy array of `_OCCURRENCE` or of `DOCUMENT_RECORD`.
+_Records = NDArray[np.void]
+#: A `_Status` for each training document.
+_Statuses = NDArray[np.uint8]
+
+
+class _Status(IntEnum):
+    """How a training document relates to the other documents of the job."""
+
+    ORIGINAL = 0
+    REPEATS_IN_ITS_FILE = 1
+    REPEATS_ANOTHER_FILE = 2
+    HELD_OUT = 3
+
+
+def remove_duplicates(training: Tokenized, held_out: Sequence[Path], vocabulary: int) -> Tokenized:
+    """Return `training` without held-out documents, and without files whose documents are all in larger files.
+
+    `held_out` has the prefixes of the tokenized validation and test data. Other repeats are counted and kept. The
+    result is cached, and the tokens are copied only if a document is removed.
+    """
+    held_out_names = [prefix.name for prefix in held_out]
+    filtered = training.prefix.with_name(name_of(training.prefix.name, held_out_names))
+
+    with FileLock(f"{filtered}.lock"):
+        result = _cached_result(training, filtered)
+        if result is not None:
+            return result
+
+        with tempfile.TemporaryDirectory(dir=filtered.parent, prefix=".") as scratch:
+            statuses = _classify_documents(training, held_out, Path(scratch))
+            counts = _recount_files(training, statuses)
+            prefix = training.prefix
+            if _removes_documents(counts):
+                write_tokens(filtered, _kept_tokens(training, counts, statuses), vocabulary)
+                prefix = filtered
+        write_counts(filtered, counts)
+    return Tokenized(prefix, counts)
+
+
+def _cached_result(training: Tokenized, filtered: Path) -> Tokenized | None:
+    counts = read_counts(filtered)
+    if counts is None:
+        return None
+    if not _removes_documents(counts):
+        return Tokenized(training.prefix, counts)
+    if all(file.exists() for file in token_files(filtered)):
+        return Tokenized(filtered, counts)
+    return None
+
+
+def _removes_documents(counts: Sequence[Counts]) -> bool:
+    return any(file.held_out or file.is_redundant for file in counts)
+
+
+def _classify_documents(training: Tokenized, held_out: Sequence[Path], scratch: Path) -> _Statuses:
+    """Return the status of each training document, in an array that is mapped from a file in `scratch`."""
+    document_count = sum(file.documents for file in training.counts)
+    if document_count == 0:
+        return np.empty(0, np.uint8)
+
+    logged_bytes = sum(log_path(prefix).stat().st_size for prefix in (training.prefix, *held_out))
+    occurrence_count = logged_bytes // DOCUMENT_RECORD.itemsize
+    bucket_count = min(math.ceil(occurrence_count / _DOCUMENTS_IN_MEMORY), _MAX_BUCKETS)
+    buckets = [scratch / f"bucket-{number}" for number in range(bucket_count)]
+    for occurrences in _training_occurrences(training):
+        _append_to_buckets(occurrences, buckets)
+    for occurrences in _held_out_occurrences(held_out):
+        _append_to_buckets(occurrences, buckets)
+
+    statuses = np.memmap(scratch / "statuses", np.uint8, mode="w+", shape=document_count)
+    for bucket in buckets:
+        if bucket.exists():
+            _classify_bucket(bucket, statuses)
+    return statuses
+
+
+def _training_occurrences(training: Tokenized) -> Iterator[_Records]:
+    """Yield the training documents in batches. Larger files come first in priority, so a whole outranks its parts."""
+    largest_first = np.argsort([-file.tokens for file in training.counts], kind="stable")
+    priority_of_file = np.argsort(largest_first)
+    file_ends = np.cumsum([file.documents for file in training.counts])
+
+    first_number = 0
+    for documents in _read_records(log_path(training.prefix), DOCUMENT_RECORD):
+        numbers = first_number + np.arange(len(documents))
+        files = np.searchsorted(file_ends, numbers, side="right")
+        occurrences = np.empty(len(documents), _OCCURRENCE)
+        occurrences["digest"] = documents["digest"]
+        occurrences["priority"] = priority_of_file[files]
+        occurrences["number"] = numbers
+        yield occurrences
+        first_number += len(documents)
+
+
+def _held_out_occurrences(held_out: Sequence[Path]) -> Iterator[_Records]:
+    for prefix in held_out:
+        for documents in _read_records(log_path(prefix), DOCUMENT_RECORD):
+            occurrences = np.zeros(len(documents), _OCCURRENCE)
+            occurrences["digest"] = documents["digest"]
+            occurrences["priority"] = _HELD_OUT_PRIORITY
+            yield occurrences
+
+
+def _append_to_buckets(occurrences: _Records, buckets: Sequence[Path]) -> None:
+    """Append each occurrence to the bucket file that its digest chooses."""
+    bucket_numbers = occurrences["digest"] % len(buckets)
+    order = np.argsort(bucket_numbers)
+    used_buckets, starts = np.unique(bucket_numbers[order], return_index=True)
+    groups = np.split(occurrences[order], starts[1:])
+    for number, group in zip(used_buckets, groups, strict=True):
+        with buckets[number].open("ab") as file:
+            file.write(group.tobytes())
+
+
+def _classify_bucket(bucket: Path, statuses: _Statuses) -> None:
+    """Set the status of the bucket's training documents, by comparing each with the original of its digest."""
+    originals = _find_originals(bucket)
+    for occurrences in _read_records(bucket, _OCCURRENCE):
+        training = occurrences[occurrences["priority"] != _HELD_OUT_PRIORITY]
+        original = originals[np.searchsorted(originals["digest"], training["digest"])]
+
+        # Each line overrules the lines above it.
+        status = np.full(len(training), _Status.ORIGINAL, np.uint8)
+        status[original["number"] != training["number"]] = _Status.REPEATS_IN_ITS_FILE
+        status[original["priority"] != training["priority"]] = _Status.REPEATS_ANOTHER_FILE
+        status[original["priority"] == _HELD_OUT_PRIORITY] = _Status.HELD_OUT
+        statuses[training["number"]] = status
+
+
+def _find_originals(bucket: Path) -> _Records:
+    """Return the original occurrence of each digest in the bucket, sorted by digest."""
+    originals = np.empty(0, _OCCURRENCE)
+    # A document that repeats millions of times fills one bucket, so even a bucket is read in batches.
+    for occurrences in _read_records(bucket, _OCCURRENCE):
+        candidates = np.concatenate([originals, occurrences])
+        order = np.lexsort([candidates["number"], candidates["priority"], candidates["digest"]])
+        _, firsts = np.unique(candidates["digest"][order], return_index=True)
+        originals = candidates[order[firsts]]
+    return originals
+
+
+def _recount_files(training: Tokenized, statuses: _Statuses) -> list[Counts]:
+    """Return what each training file gives once its held-out documents are removed."""
+    recounted = []
+    for file, batches in zip(training.counts, _documents_by_file(training, statuses), strict=True):
+        documents = np.zeros(len(_Status), np.int64)
+        tokens = np.zeros(len(_Status), np.int64)
+        for lengths, status in batches:
+            np.add.at(documents, status, 1)
+            np.add.at(tokens, status, lengths)
+
+        held_out_documents = int(documents[_Status.HELD_OUT])
+        counts = replace(
+            file,
+            documents=file.documents - held_out_documents,
+            tokens=file.tokens - int(tokens[_Status.HELD_OUT]),
+            held_out=held_out_documents,
+            repeated_tokens=int(tokens[_Status.REPEATS_IN_ITS_FILE] + tokens[_Status.REPEATS_ANOTHER_FILE]),
+            is_redundant=bool(documents[_Status.REPEATS_ANOTHER_FILE] and not documents[_Status.ORIGINAL]),
+        )
+        recounted.append(counts)
+    return recounted
+
+
+def _kept_tokens(training: Tokenized, counts: Sequence[Counts], statuses: _Statuses) -> Iterator[tuple[Tokens, bool]]:
+    """Yield the tokens of the documents that stay, in pieces, each with whether it ends its document."""
+    dtype = open_tokens(training.prefix).dtype
+    with token_files(training.prefix)[0].open("rb") as source:
+        for file, batches in zip(counts, _documents_by_file(training, statuses), strict=True):
+            for lengths, status in batches:
+                for length, is_held_out in zip(lengths.tolist(), status == _Status.HELD_OUT, strict=True):
+                    if is_held_out or file.is_redundant:
+                        source.seek(length * dtype.itemsize, 1)
+                        continue
+                    for start in range(0, length, _TOKENS_IN_MEMORY):
+                        size = min(_TOKENS_IN_MEMORY, length - start)
+                        piece = np.frombuffer(source.read(size * dtype.itemsize), dtype)
+                        yield piece, start + size == length
+
+
+def _documents_by_file(
+    training: Tokenized, statuses: _Statuses
+) -> Iterator[Iterator[tuple[NDArray[np.int64], _Statuses]]]:
+    """Yield, for each training file, batches of the lengths and the statuses of its documents."""
+
+    def batches(numbers: range) -> Iterator[tuple[NDArray[np.int64], _Statuses]]:
+        for start in numbers[::_DOCUMENTS_IN_MEMORY]:
+            stop = min(start + _DOCUMENTS_IN_MEMORY, numbers.stop)
+            offset = start * DOCUMENT_RECORD.itemsize
+            documents = np.fromfile(log_path(training.prefix), DOCUMENT_RECORD, count=stop - start, offset=offset)
+            yield documents["tokens"], statuses[start:stop]
+
+    first_number = 0
+    for file in training.counts:
+        yield batches(range(first_number, first_number + file.documents))
+        first_number += file.documents
+
+
+def _read_records(path: Path, dtype: np.dtype[np.void]) -> Iterator[_Records]:
+    with path.open("rb") as file:
+        while True:
+            content = file.read(_DOCUMENTS_IN_MEMORY * dtype.itemsize)
+            if not content:
+                return
+            yield np.frombuffer(content, dtype)
