@@ -13,7 +13,7 @@ from tests.harness import load_family, spawn, started
 from tests.jobs import GLOBAL_BATCH, LORA, SEQ_LEN, column, exhaustive, layout, write_job
 from xbackend.data.samples import Sample
 from xbackend.training.batches import micro_batches
-from xbackend.training.profile import exposed_collectives
+from xbackend.training.chrome_trace import exposed_collectives
 
 MODEL = {"model_type": "llama", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 MODEL |= {"num_hidden_layers": 2}

@@ -1,86 +1,132 @@
-"""Each collective that the engines use, on values whose result is known."""
+"""Checks each collective that the engines use on values whose result is known, and measures the bandwidth."""
 
-import time
+import statistics
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from xbackend.backend import Backend
+from xbackend.kernels.timing import seconds_of_each_call
 from xbackend.spec.diagnosis import Diagnosis
 
-_TIMED_BYTES, _TIMED_ROUNDS = 64 << 20, 5
+_MIB = 2**20
+_TIMED_BYTES = 64 * _MIB
+_TIMED_CALLS = 5
+#: The elements that one rank sends to another in a reduce-scatter or an all-to-all.
+_CHUNK_ELEMENTS = 8
+
+
+@dataclass(frozen=True)
+class _CollectiveCase:
+    name: str
+    #: This function takes the rank's input, and returns what the rank holds after the collective.
+    run: Callable[[Tensor], Tensor]
+    expected: Tensor
 
 
 def check_collectives(backend: Backend) -> Iterator[Diagnosis]:
-    rank, ranks = backend.rank, backend.world_size
-    # Row r is rank r's. All sums of these stay exact in half precision, on up to 512 ranks.
-    table = ((torch.arange(ranks)[:, None] + torch.arange(8 * ranks)) % 2).float()
-    table[:, 1::8] = (torch.arange(ranks) == 0)[:, None]
-    expected: dict[Callable[[Tensor], Tensor], Tensor] = {
-        _all_reduce: table.sum(0),
-        _broadcast: table[0],
-        _all_gather: table.flatten(),
-        _reduce_scatter: table.sum(0).chunk(ranks)[rank],
-        _all_to_all: table.chunk(ranks, 1)[rank].flatten(),
-        **({_send_and_receive: table[rank - 1]} if ranks > 1 else {}),
-    }
-    dtypes = [dtype for dtype in (torch.float32, torch.bfloat16) if backend.supports(dtype)]
-    for collective, result in expected.items():
-        made = [collective(table[rank].to(backend.device, dtype, copy=True)).float().cpu() for dtype in dtypes]
-        is_wrong = torch.tensor([int(not all(torch.equal(own, result) for own in made))])
-        name = collective.__name__[1:].replace("_", " ")
-        if wrong := int(backend.all_reduce(backend.to_device(is_wrong))) or int(is_wrong):
-            yield Diagnosis("error", name, f"wrong values on {wrong} of {ranks} ranks")
-        else:
-            yield Diagnosis("ok", name, f"right on {ranks} rank(s)")
-    if ranks > 1:
-        yield _bandwidth(backend)
+    """Yield a diagnosis for each collective, then the bandwidth. Every rank must call this at the same point."""
+    inputs = _inputs_by_rank(backend.world_size)
+    for case in _cases(inputs, backend.rank):
+        yield _check_collective(case, inputs[backend.rank], backend)
+    if backend.world_size > 1:
+        yield _measure_bandwidth(backend)
 
 
-def _all_reduce(own: Tensor) -> Tensor:
-    dist.all_reduce(own)
-    return own
+def _inputs_by_rank(world_size: int) -> Tensor:
+    """Return zeros and ones of (ranks, elements). Their sums stay exact in half precision on up to 512 ranks."""
+    ranks = torch.arange(world_size)[:, None]
+    positions = torch.arange(_CHUNK_ELEMENTS * world_size)
+    inputs = ((ranks + positions) % 2).float()
+    # One element of each chunk tells rank 0 from the other even ranks.
+    inputs[:, 1::_CHUNK_ELEMENTS] = ranks == 0
+    return inputs
 
 
-def _broadcast(own: Tensor) -> Tensor:
-    dist.broadcast(own, 0)
-    return own
+def _cases(inputs: Tensor, rank: int) -> Iterator[_CollectiveCase]:
+    """Yield each collective with the result that `rank` must get, given every rank's row of `inputs`."""
+    world_size = len(inputs)
+    total = inputs.sum(dim=0)
+    yield _CollectiveCase("all reduce", _all_reduce, expected=total)
+    yield _CollectiveCase("broadcast", _broadcast, expected=inputs[0])
+    yield _CollectiveCase("all gather", _all_gather, expected=inputs.flatten())
+    yield _CollectiveCase("reduce scatter", _reduce_scatter, expected=total.chunk(world_size)[rank])
+    yield _CollectiveCase("all to all", _all_to_all, expected=inputs.chunk(world_size, dim=1)[rank].flatten())
+    if world_size > 1:
+        yield _CollectiveCase("send and receive", _send_to_next_rank, expected=inputs[rank - 1])
 
 
-def _all_gather(own: Tensor) -> Tensor:
-    dist.all_gather_into_tensor(result := own.new_empty(len(own) * dist.get_world_size()), own)
+def _check_collective(case: _CollectiveCase, local_input: Tensor, backend: Backend) -> Diagnosis:
+    """Run the collective in fp32 and bf16, and report on how many ranks its result is wrong."""
+    is_wrong = False
+    for dtype in (torch.float32, torch.bfloat16):
+        if not backend.supports(dtype):
+            continue
+        result = case.run(local_input.to(backend.device, dtype, copy=True))
+        if not torch.equal(result.float().cpu(), case.expected):
+            is_wrong = True
+
+    vote = backend.to_device(torch.tensor([int(is_wrong)]))
+    wrong_ranks = int(backend.all_reduce(vote))
+    if is_wrong and not wrong_ranks:
+        # The all-reduce that counts the votes may be the broken collective.
+        wrong_ranks = 1
+
+    if wrong_ranks:
+        return Diagnosis("error", case.name, f"wrong values on {wrong_ranks} of {backend.world_size} ranks")
+    return Diagnosis("ok", case.name, f"right on {backend.world_size} rank(s)")
+
+
+def _all_reduce(local: Tensor) -> Tensor:
+    dist.all_reduce(local)
+    return local
+
+
+def _broadcast(local: Tensor) -> Tensor:
+    dist.broadcast(local, 0)
+    return local
+
+
+def _all_gather(local: Tensor) -> Tensor:
+    result = local.new_empty(len(local) * dist.get_world_size())
+    dist.all_gather_into_tensor(result, local)
     return result
 
 
-def _reduce_scatter(own: Tensor) -> Tensor:
-    dist.reduce_scatter_tensor(result := own.new_empty(len(own) // dist.get_world_size()), own)
+def _reduce_scatter(local: Tensor) -> Tensor:
+    result = local.new_empty(len(local) // dist.get_world_size())
+    dist.reduce_scatter_tensor(result, local)
     return result
 
 
-def _all_to_all(own: Tensor) -> Tensor:
-    dist.all_to_all_single(result := torch.empty_like(own), own)
+def _all_to_all(local: Tensor) -> Tensor:
+    result = torch.empty_like(local)
+    dist.all_to_all_single(result, local)
     return result
 
 
-def _send_and_receive(own: Tensor) -> Tensor:
-    rank, ranks, result = dist.get_rank(), dist.get_world_size(), torch.empty_like(own)
-    transfers = [dist.P2POp(dist.isend, own, (rank + 1) % ranks), dist.P2POp(dist.irecv, result, (rank - 1) % ranks)]
-    for work in dist.batch_isend_irecv(transfers):
-        work.wait()
-    return result
+def _send_to_next_rank(local: Tensor) -> Tensor:
+    """Send `local` to the next rank of a ring, and return what the previous rank has sent."""
+    next_rank = (dist.get_rank() + 1) % dist.get_world_size()
+    previous_rank = (dist.get_rank() - 1) % dist.get_world_size()
+    received = torch.empty_like(local)
+
+    send = dist.P2POp(dist.isend, local, next_rank)
+    receive = dist.P2POp(dist.irecv, received, previous_rank)
+    for transfer in dist.batch_isend_irecv([send, receive]):
+        transfer.wait()
+    return received
 
 
-def _bandwidth(backend: Backend) -> Diagnosis:
-    """As nccl-tests counts it: what each link of a ring would carry."""
-    buffer, seconds = torch.zeros(_TIMED_BYTES // 4, device=backend.device), []
-    for _ in range(1 + _TIMED_ROUNDS):
-        backend.synchronize()
-        started = time.perf_counter()
-        backend.all_reduce(buffer)
-        backend.synchronize()
-        seconds.append(time.perf_counter() - started)
-    carried = _TIMED_BYTES * 2 * (backend.world_size - 1) / backend.world_size
-    rate = carried / sorted(seconds[1:])[_TIMED_ROUNDS // 2] / 1e9
-    return Diagnosis("ok", "bandwidth", f"{rate:.2f} GB/s on the bus, in an all-reduce of {_TIMED_BYTES >> 20} MiB")
+def _measure_bandwidth(backend: Backend) -> Diagnosis:
+    """Report an all-reduce's bus bandwidth as nccl-tests defines it: the rate that each link of a ring carries."""
+    buffer = torch.zeros(_TIMED_BYTES // torch.float32.itemsize, device=backend.device)
+    seconds = seconds_of_each_call(backend, lambda: backend.all_reduce(buffer), calls=_TIMED_CALLS)
+
+    bytes_per_link = _TIMED_BYTES * 2 * (backend.world_size - 1) / backend.world_size
+    gigabytes_per_second = bytes_per_link / statistics.median(seconds) / 1e9
+    text = f"{gigabytes_per_second:.2f} GB/s on the bus, in an all-reduce of {_TIMED_BYTES // _MIB} MiB"
+    return Diagnosis("ok", "bandwidth", text)

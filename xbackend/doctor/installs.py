@@ -1,19 +1,21 @@
-"""The libraries on the import path, of which none is imported here."""
+"""Checks the libraries on the import path, without importing any of them into this process."""
 
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from xbackend.spec.diagnosis import Diagnosis, installed_version
 from xbackend.spec.registry import backend_specs
 
-#: By distribution: the folder that it is imported from.
-_LIBRARIES = {
+#: Each distribution that every platform needs, with the folder that it is imported from.
+_REQUIRED_LIBRARIES = {
     "torch": "torch",
     "megatron-core": "megatron/core",
     "deepspeed": "deepspeed",
@@ -21,59 +23,108 @@ _LIBRARIES = {
     "diffusers": "diffusers",
     "peft": "peft",
 }
-_IMPORT_SECONDS = 300
+_IMPORT_TIMEOUT_SECONDS = 300
 
 
-def libraries() -> Iterator[Diagnosis]:
-    wanted = {need.name: need.specifier for need in map(Requirement, metadata.requires("xbackend") or ())}
-    optional = {name: folder for spec in backend_specs() for name, folder in spec.libraries.items()}
-    for name, folder in (_LIBRARIES | optional).items():
-        copies, version = _copies(name, folder), installed_version(name)
-        if len(copies) > 1:
-            listed = "".join(f"\n{found} in {path}" for path, found in copies)
-            yield Diagnosis("error", name, f"installed {len(copies)} times, which may mix. Keep one:{listed}")
-        elif version is None and name in _LIBRARIES and not copies:
-            yield Diagnosis("error", name, "not installed. Install xbackend with its dependencies")
-        elif version is None and copies:
-            yield Diagnosis("unknown", name, f"a copy of no known version, in {copies[0][0]}")
-        elif version and name in wanted and not wanted[name].contains(version, prereleases=True):
-            yield Diagnosis("error", name, f"{version}, but xbackend needs {wanted[name]}")
-        elif version:
-            yield Diagnosis("ok", name, version + "".join(f" in {path}" for path, _ in copies))
+@dataclass(frozen=True)
+class _InstalledCopy:
+    path: Path
+    version: str
 
 
-def _copies(name: str, folder: str) -> list[tuple[Path, str]]:
-    """Each with its version. Two records of versions beside one folder are left by a broken upgrade."""
+def check_libraries() -> Iterator[Diagnosis]:
+    """Yield a diagnosis for each required library, and for each platform's library that is installed."""
+    allowed_versions = {}
+    for line in metadata.requires("xbackend") or ():
+        requirement = Requirement(line)
+        allowed_versions[requirement.name] = requirement.specifier
+
+    folders = dict(_REQUIRED_LIBRARIES)
+    for spec in backend_specs():
+        folders.update(spec.libraries)
+
+    for name, folder in folders.items():
+        diagnosis = _check_library(name, folder, allowed_versions.get(name))
+        if diagnosis is not None:
+            yield diagnosis
+
+
+def _check_library(name: str, folder: str, allowed_versions: SpecifierSet | None) -> Diagnosis | None:
+    """Check that a library is installed once, in an allowed version. Return None if it is optional and absent."""
+    copies = _find_copies(name, folder)
+    if len(copies) > 1:
+        lines = [f"installed {len(copies)} times, and the copies may mix. Keep one:"]
+        lines += [f"{copy.version} in {copy.path}" for copy in copies]
+        return Diagnosis("error", name, "\n".join(lines))
+
+    version = installed_version(name)
+    if version is None:
+        if copies:
+            return Diagnosis("unknown", name, f"a copy of no known version, in {copies[0].path}")
+        if name in _REQUIRED_LIBRARIES:
+            return Diagnosis("error", name, "not installed. Install xbackend with its dependencies")
+        return None
+
+    if allowed_versions is not None and not allowed_versions.contains(version, prereleases=True):
+        return Diagnosis("error", name, f"{version}, but xbackend needs {allowed_versions}")
+    if copies:
+        return Diagnosis("ok", name, f"{version} in {copies[0].path}")
+    return Diagnosis("ok", name, version)
+
+
+def _find_copies(name: str, folder: str) -> list[_InstalledCopy]:
+    """Return each copy of a library on `sys.path`.
+
+    A broken upgrade leaves the metadata of two versions beside one folder, which counts as two copies.
+    """
+    roots = dict.fromkeys(os.path.realpath(entry) for entry in sys.path)
     copies = []
-    for root in dict.fromkeys(os.path.realpath(entry) for entry in sys.path):
-        if os.path.isfile(os.path.join(root, folder, "__init__.py")):
-            versions = [found.version for found in metadata.distributions(name=name, path=[root])]
-            copies += [(Path(root, folder), version) for version in versions or ["an unknown version"]]
+    for root in roots:
+        if not os.path.isfile(os.path.join(root, folder, "__init__.py")):
+            continue
+        versions = [distribution.version for distribution in metadata.distributions(name=name, path=[root])]
+        for version in versions or ["an unknown version"]:
+            copies.append(_InstalledCopy(Path(root, folder), version))
     return copies
 
 
-def torch_import() -> Diagnosis:
-    """In another process, since a plug-in that cannot load takes torch with it."""
-    if (failure := _import_failure()) is None:
+def check_torch_import() -> Diagnosis:
+    """Import torch in another process. If that fails, say whether torch or a device plug-in of it is to blame."""
+    failure = _import_failure()
+    if failure is None:
         return Diagnosis("ok", "import torch", "works")
-    if _import_failure(TORCH_DEVICE_BACKEND_AUTOLOAD="0") is not None:
+
+    failure_without_plugins = _import_failure(TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    if failure_without_plugins is not None:
         return Diagnosis("error", "import torch", f"fails: {failure}\nInstall torch again")
-    plugins = sorted({point.name for point in metadata.entry_points(group="torch.backends")})
-    advice = [spec.load_advice for spec in backend_specs() if {*plugins} & {*spec.libraries.values()}]
-    lines = [f"fails, since it loads {' and '.join(plugins)}, which cannot load: {failure}", *advice]
+
+    plugins = {entry_point.name for entry_point in metadata.entry_points(group="torch.backends")}
+    plugin_names = " and ".join(sorted(plugins))
+    lines = [f"fails, since it loads {plugin_names}, which cannot load: {failure}"]
+    for spec in backend_specs():
+        if plugins.intersection(spec.libraries.values()):
+            lines.append(spec.load_advice)
     return Diagnosis("error", "import torch", "\n".join(lines))
 
 
 def _import_failure(**variables: str) -> str | None:
-    command = [sys.executable, "-P", "-c", "import torch"]
+    """Return why `import torch` fails in a new process with these extra variables, or None if it works."""
     try:
         result = subprocess.run(
-            command, env=os.environ | variables, capture_output=True, errors="replace", timeout=_IMPORT_SECONDS
+            [sys.executable, "-P", "-c", "import torch"],
+            env=os.environ | variables,
+            capture_output=True,
+            errors="replace",
+            timeout=_IMPORT_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        return f"it took more than {_IMPORT_SECONDS} s"
+        return f"the import took more than {_IMPORT_TIMEOUT_SECONDS} s"
     if result.returncode == 0:
         return None
-    # The first error is the cause. torch's own, which follows, says only that a plug-in failed.
-    errors = (line for line in result.stderr.splitlines() if line[:1].isalpha() and not line.startswith("Traceback"))
-    return next((line for line in errors if "Error" in line or "Exception" in line), f"status {result.returncode}")
+
+    # The first exception is the cause. torch's own, which follows, says only that a plug-in failed.
+    for line in result.stderr.splitlines():
+        is_message = line[:1].isalpha() and not line.startswith("Traceback")
+        if is_message and ("Error" in line or "Exception" in line):
+            return line
+    return f"status {result.returncode}"

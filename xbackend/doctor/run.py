@@ -1,7 +1,8 @@
-"""The doctor's checks in order. This process loads no torch, which may be what is broken."""
+"""Runs the doctor's checks in order. This process loads no torch, since torch may be what is broken."""
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from xbackend.doctor import installs
 from xbackend.doctor.training import check_training
@@ -10,55 +11,83 @@ from xbackend.job.plugin_groups import ENGINES, TASKS
 from xbackend.launch.environment import apply_environment
 from xbackend.launch.machine import available_devices, prepare_workers
 from xbackend.launch.workers import run_workers
-from xbackend.ranks import launcher_rank_info
+from xbackend.ranks import RankInfo, launcher_rank_info
 from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.diagnosis import Diagnosis
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_specs, load_object, plugin_problems
 
 _WORKER = "xbackend.doctor.trial:try_device"
-#: With less patience than a run has.
+#: The doctor waits less long for a collective than a run does.
 _INTENTS = Intents(timeout_seconds=120, connect_timeout_seconds=120)
-_TRIAL_SECONDS = 600
+_TRIAL_TIMEOUT_SECONDS = 600
+#: A platform that does not count devices gets the fewest ranks that can communicate.
+_DEFAULT_RANKS = 2
+
+
+@dataclass(frozen=True)
+class _DeviceTrial:
+    #: The ranks on this machine that took part.
+    local_ranks: int
+    diagnoses: list[Diagnosis]
 
 
 def diagnose(spec: BackendSpec, emulate: bool, devices: int | None) -> Iterator[Diagnosis]:
+    """Check the installation, then the devices, then a toy training. Each diagnosis is yielded as it is made."""
+    # The device checks set variables, which the toy training must not inherit.
     shell_variables = dict(os.environ)
-    has_errors = False
-    for diagnosis in _installation(spec, emulate):
-        has_errors |= diagnosis.status == "error"
+
+    findings = []
+    for diagnosis in _check_installation(spec, emulate):
+        findings.append(diagnosis)
         yield diagnosis
-    loading = installs.torch_import()
-    yield loading
-    if loading.status == "error":
+
+    torch_import = installs.check_torch_import()
+    yield torch_import
+    if torch_import.status == "error":
         yield Diagnosis("unknown", "devices", "not tried, since torch does not load")
         return
 
     try:
         apply_environment(spec, Request(_INTENTS))
         rank_info = launcher_rank_info()
-        if rank_info:
-            ranks = rank_info.local_size
-            trial = load_object(_WORKER)(rank_info, spec.name, emulate, _INTENTS)
-        else:
-            prepare_workers(spec, emulate, [_WORKER])
-            ranks = devices or available_devices(spec, _INTENTS, emulate, None) or 2
-            trial = run_workers(ranks, _WORKER, spec.name, emulate, _INTENTS, timeout=_TRIAL_SECONDS)[0]
+        trial = _try_devices(spec, rank_info, emulate=emulate, devices=devices)
     except (InputError, RunError) as error:
         yield Diagnosis("error", "devices", str(error))
         return
-    yield from trial
+    findings += trial.diagnoses
+    yield from trial.diagnoses
 
-    if has_errors or any(diagnosis.status == "error" for diagnosis in trial):
+    if any(diagnosis.status == "error" for diagnosis in findings):
         yield Diagnosis("unknown", "training", "not tried while there are errors above")
     elif rank_info is None or rank_info.local_rank == 0:
-        yield from check_training(spec.name, emulate=emulate, devices=ranks, variables=shell_variables)
+        yield from check_training(spec.name, emulate=emulate, devices=trial.local_ranks, variables=shell_variables)
 
 
-def _installation(spec: BackendSpec, emulate: bool) -> Iterator[Diagnosis]:
-    yield from installs.libraries()
-    yield from (Diagnosis("warning", "plug-ins", problem) for problem in plugin_problems(ENGINES, TASKS))
-    for other in backend_specs():
-        yield from other.diagnose_install(is_needed=other is spec and not emulate)
-    variables = list(spec.diagnose_variables(os.environ))
-    yield from variables or [Diagnosis("ok", "variables", f"none conflicts on {spec.name}")]
+def _check_installation(spec: BackendSpec, emulate: bool) -> Iterator[Diagnosis]:
+    """Check the libraries, the plug-ins, each platform's own install, and the environment variables."""
+    yield from installs.check_libraries()
+
+    for problem in plugin_problems(ENGINES, TASKS):
+        yield Diagnosis("warning", "plug-ins", problem)
+
+    for platform in backend_specs():
+        is_needed = platform is spec and not emulate
+        yield from platform.diagnose_install(is_needed=is_needed)
+
+    conflicts = list(spec.diagnose_variables(os.environ))
+    yield from conflicts
+    if not conflicts:
+        yield Diagnosis("ok", "variables", f"none conflicts on {spec.name}")
+
+
+def _try_devices(spec: BackendSpec, rank_info: RankInfo | None, *, emulate: bool, devices: int | None) -> _DeviceTrial:
+    """Check collectives and kernels: in this process if a launcher has made it a rank, or else in new workers."""
+    if rank_info is not None:
+        try_device = load_object(_WORKER)
+        return _DeviceTrial(rank_info.local_size, try_device(rank_info, spec.name, emulate, _INTENTS))
+
+    prepare_workers(spec, emulate, [_WORKER])
+    ranks = devices or available_devices(spec, _INTENTS, emulate, None) or _DEFAULT_RANKS
+    diagnoses_by_rank = run_workers(ranks, _WORKER, spec.name, emulate, _INTENTS, timeout=_TRIAL_TIMEOUT_SECONDS)
+    return _DeviceTrial(ranks, diagnoses_by_rank[0])

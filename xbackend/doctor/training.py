@@ -17,8 +17,10 @@ from xbackend.ranks import without_launcher
 from xbackend.rundir.folder import RunFolder
 from xbackend.spec.diagnosis import Diagnosis
 
+_JsonObject = dict[str, Any]
+
 _UPDATES_PER_RUN = 2
-_RUN_SECONDS = 600
+_RUN_TIMEOUT_SECONDS = 600
 _QUOTED_LINES = 12
 _TOY_JOB = {
     "model": {
@@ -41,7 +43,10 @@ _TOY_JOB = {
 
 
 def check_training(platform: str, *, emulate: bool, devices: int, variables: Mapping[str, str]) -> Iterator[Diagnosis]:
-    """On `devices` of this machine, with the environment `variables`. A launcher's other machines take no part."""
+    """Train the toy job under each engine in turn, and yield a diagnosis for each engine.
+
+    The runs use `devices` of this machine and the environment `variables`. A launcher's other machines take no part.
+    """
     with tempfile.TemporaryDirectory(prefix="xb-doctor-") as temporary:
         job = Path(temporary, "toy.toml")
         job.write_text(tomlkit.dumps(_TOY_JOB), encoding="utf-8")
@@ -59,39 +64,47 @@ def check_training(platform: str, *, emulate: bool, devices: int, variables: Map
                 _run_xb([*command, *settings], without_launcher(variables))
             except RunError as error:
                 yield Diagnosis("error", subject, str(error))
-                # The next engine is judged on its own, and not by what this one has left.
+                # The next engine is judged on its own, and not by what this engine has left.
                 shutil.rmtree(folder.path, ignore_errors=True)
                 saved_step = 0
             else:
-                yield _judge(subject, folder, saved_step)
+                yield _judge_run(subject, folder, saved_step)
                 saved_step = last_step
 
 
 def _run_xb(arguments: list[str], variables: Mapping[str, str]) -> None:
+    """Run `xb` in a new process, and raise RunError with its last lines if it fails."""
     command = [sys.executable, "-P", "-m", "xbackend", *arguments]
     try:
-        result = subprocess.run(command, env=variables, capture_output=True, errors="replace", timeout=_RUN_SECONDS)
+        result = subprocess.run(
+            command,
+            env=variables,
+            capture_output=True,
+            errors="replace",
+            timeout=_RUN_TIMEOUT_SECONDS,
+        )
     except subprocess.TimeoutExpired:
-        raise RunError(f"`xb train` did not finish a toy job within {_RUN_SECONDS} s") from None
+        raise RunError(f"`xb train` did not finish a toy job within {_RUN_TIMEOUT_SECONDS} s") from None
     if result.returncode:
         last_lines = result.stderr.strip().splitlines()[-_QUOTED_LINES:]
         raise RunError("\n".join([f"`xb train` ends a toy job with status {result.returncode}:", *last_lines]))
 
 
-def _judge(subject: str, folder: RunFolder, saved_step: int) -> Diagnosis:
-    """Of a run that has ended well, and should have begun after `saved_step`."""
-    starts = [event for event in _read_lines(folder.events) if event["event"] == "start"]
+def _judge_run(subject: str, folder: RunFolder, saved_step: int) -> Diagnosis:
+    """Check that a run which exited cleanly resumed after update `saved_step`, and that its loss fell."""
+    starts = [event for event in _read_json_lines(folder.events) if event["event"] == "start"]
     start_step = starts[-1]["step"]
     if start_step != saved_step:
         return Diagnosis("error", subject, f"began after update {start_step}, though update {saved_step} was saved")
-    losses = [update["loss"] for update in _read_lines(folder.metrics)]
-    course = f"the loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} updates"
+
+    losses = [update["loss"] for update in _read_json_lines(folder.metrics)]
+    progress = f"the loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} updates"
     if not losses[-1] < losses[0]:
-        return Diagnosis("error", subject, f"does not learn: {course}")
+        return Diagnosis("error", subject, f"does not learn: {progress}")
     if saved_step:
-        return Diagnosis("ok", subject, f"resumed, trained and saved: {course}")
-    return Diagnosis("ok", subject, f"trained and saved: {course}")
+        return Diagnosis("ok", subject, f"resumed, trained and saved: {progress}")
+    return Diagnosis("ok", subject, f"trained and saved: {progress}")
 
 
-def _read_lines(path: Path) -> list[dict[str, Any]]:
+def _read_json_lines(path: Path) -> list[_JsonObject]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]

@@ -1,6 +1,9 @@
-"""What each of the doctor's workers does on its device."""
+"""The checks that each of the doctor's workers runs on its device, and their summary over the ranks."""
 
 import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -13,20 +16,45 @@ from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 
 
+@dataclass(frozen=True)
+class _RankReport:
+    device_name: str
+    #: Every rank checks the same kernels in the same order.
+    kernels: list[Diagnosis]
+
+
 def try_device(rank_info: RankInfo, platform: str, emulate: bool, intents: Intents) -> list[Diagnosis]:
-    """Every rank's errors, or else the first rank's figures."""
+    """Check the collectives and this rank's kernels, and return diagnoses that speak for all ranks."""
     warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* is deprecated")
     with backend_spec(platform).load(intents, emulate) as backend:
         backend.start(rank_info)
-        found = list(check_collectives(backend))
+        diagnoses = list(check_collectives(backend))
         if not backend.supports(torch.bfloat16):
-            found.append(Diagnosis("warning", "bf16", f"{backend.describe()} lacks it. Train in fp16 or fp32"))
-        ranks: list[tuple[str, list[Diagnosis]]] = [("", [])] * backend.world_size
-        dist.all_gather_object(ranks, (backend.describe(), list(check_kernels(backend))))
-    names = [name for name, _ in ranks]
-    devices = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
-    for results in zip(*(kernels for _, kernels in ranks), strict=True):
-        failed = [rank for rank, result in enumerate(results) if result.status == "error"]
-        first = results[failed[0] if failed else 0]
-        found.append(Diagnosis(first.status, first.subject, f"on ranks {failed}: " * bool(failed) + first.text))
-    return [Diagnosis("ok" if len({*names}) == 1 else "warning", "devices", devices), *found]
+            diagnoses.append(Diagnosis("warning", "bf16", f"{backend.describe()} lacks bf16. Train in fp16 or fp32"))
+
+        local_report = _RankReport(backend.describe(), list(check_kernels(backend)))
+        reports = [local_report] * backend.world_size
+        dist.all_gather_object(reports, local_report)
+
+    kernels_by_rank = [report.kernels for report in reports]
+    for kernel_on_each_rank in zip(*kernels_by_rank, strict=True):
+        diagnoses.append(_summarize_kernel(kernel_on_each_rank))
+    return [_summarize_devices(reports), *diagnoses]
+
+
+def _summarize_devices(reports: Sequence[_RankReport]) -> Diagnosis:
+    """Count the devices by name, and warn if they are not all of one kind."""
+    counts = Counter(report.device_name for report in reports)
+    text = ", ".join(f"{count} x {name}" for name, count in counts.items())
+    if len(counts) > 1:
+        return Diagnosis("warning", "devices", text)
+    return Diagnosis("ok", "devices", text)
+
+
+def _summarize_kernel(diagnoses_by_rank: Sequence[Diagnosis]) -> Diagnosis:
+    """Return the first error with a list of the ranks that failed, or rank 0's figures if none failed."""
+    failed_ranks = [rank for rank, diagnosis in enumerate(diagnoses_by_rank) if diagnosis.status == "error"]
+    if not failed_ranks:
+        return diagnoses_by_rank[0]
+    first_error = diagnoses_by_rank[failed_ranks[0]]
+    return replace(first_error, text=f"on ranks {failed_ranks}: {first_error.text}")

@@ -14,7 +14,7 @@ _OWN_PROCESS = Path("/proc/self")
 @dataclass(frozen=True)
 class HostMemory:
     total_bytes: int
-    #: What can still be taken without swapping or being killed.
+    #: The bytes that this process can still take without swapping or being killed.
     available_bytes: int
 
 
@@ -43,7 +43,7 @@ _CONTROLLERS = {
 
 
 def host_memory() -> HostMemory:
-    """The least that the machine, this process's cgroup or any cgroup above it allows."""
+    """Return the least memory that the machine, this process's cgroup or any cgroup above it allows."""
     machine = psutil.virtual_memory()
     bounds = [HostMemory(total_bytes=machine.total, available_bytes=machine.available)]
     for folder, controller in _cgroups():
@@ -57,27 +57,38 @@ def host_memory() -> HostMemory:
 
 
 def _cgroups() -> Iterator[tuple[Path, _Controller]]:
-    """The folders of this process's memory cgroup and of its visible ancestors. Slurm limits a job, not its tasks."""
+    """Yield the folder and controller of this process's memory cgroup, and of each ancestor that is visible.
+
+    The ancestors matter because Slurm puts its limit on a job, and not on the job's tasks.
+    """
     memberships = _memberships()
-    for line in _lines(_OWN_PROCESS / "mountinfo"):
+    for line in _read_lines(_OWN_PROCESS / "mountinfo"):
         mount, _, file_system = line.partition(" - ")
-        kind = file_system.split(" ")[0]
-        options = file_system.split(" ")[-1].split(",")
-        if kind not in memberships or (kind == "cgroup" and "memory" not in options):
+        file_system_fields = file_system.split(" ")
+        kind = file_system_fields[0]
+        options = file_system_fields[-1].split(",")
+        if kind not in memberships:
             continue
-        mounted_cgroup, mount_point = map(_unescaped, mount.split(" ")[3:5])
+        if kind == "cgroup" and "memory" not in options:
+            continue
+
+        mount_fields = mount.split(" ")
+        mounted_cgroup = _unescape(mount_fields[3])
+        mount_point = _unescape(mount_fields[4])
+
         # A container may be given only its own cgroup, under a name that differs from the one it is known by.
+        own_cgroup = memberships[kind]
         inside = PurePosixPath()
-        if memberships[kind].is_relative_to(mounted_cgroup) and ".." not in memberships[kind].parts:
-            inside = memberships[kind].relative_to(mounted_cgroup)
+        if own_cgroup.is_relative_to(mounted_cgroup) and ".." not in own_cgroup.parts:
+            inside = own_cgroup.relative_to(mounted_cgroup)
         for level in (inside, *inside.parents):
             yield Path(mount_point) / level, _CONTROLLERS[kind]
 
 
 def _memberships() -> dict[str, PurePosixPath]:
-    """This process's memory cgroup, by the type of the file system that shows it."""
+    """Return the path of this process's memory cgroup, by the type of the file system that shows it."""
     memberships = {}
-    for line in _lines(_OWN_PROCESS / "cgroup"):
+    for line in _read_lines(_OWN_PROCESS / "cgroup"):
         _, controllers, path = line.split(":", 2)
         if not controllers:
             memberships["cgroup2"] = PurePosixPath(path)
@@ -87,37 +98,43 @@ def _memberships() -> dict[str, PurePosixPath]:
 
 
 def _bound_of(folder: Path, controller: _Controller) -> HostMemory | None:
-    """None if the cgroup sets no limit."""
-    rows = (line.partition(" ") for line in _lines(folder / "memory.stat"))
-    statistics = {name: int(value) for name, _, value in rows if value.isdecimal()}
-    stated = [_number_in(folder / name) for name in controller.limit_files]
+    """Return the memory that the cgroup in `folder` allows, or None if it sets no limit."""
+    statistics = {}
+    for line in _read_lines(folder / "memory.stat"):
+        row, _, value = line.partition(" ")
+        if value.isdecimal():
+            statistics[row] = int(value)
+
+    stated = [_read_number(folder / name) for name in controller.limit_files]
     # Version 1 also tells the limit of ancestors that a container cannot see.
     stated.append(statistics.get("hierarchical_memory_limit"))
     limits = [limit for limit in stated if limit is not None]
     if not limits:
         return None
-    usage = _number_in(folder / controller.usage_file) or 0
+    limit = min(limits)
+
+    usage = _read_number(folder / controller.usage_file) or 0
     cache = sum(statistics.get(row, 0) for row in controller.cache_rows)
     held = max(usage - cache, 0)
-    return HostMemory(total_bytes=min(limits), available_bytes=max(min(limits) - held, 0))
+    return HostMemory(total_bytes=limit, available_bytes=max(limit - held, 0))
 
 
-def _number_in(path: Path) -> int | None:
-    """None if the file is absent, or says `max`."""
-    lines = _lines(path)
+def _read_number(path: Path) -> int | None:
+    """Return the number in a cgroup's file, or None if the file is absent or says `max`."""
+    lines = _read_lines(path)
     if lines and lines[0].isdecimal():
         return int(lines[0])
     return None
 
 
-def _lines(path: Path) -> list[str]:
-    """Of a file that the kernel writes. There are none on a system without it."""
+def _read_lines(path: Path) -> list[str]:
+    """Return the lines of a file that the kernel writes, or no lines if this system lacks the file."""
     try:
         return [os.fsdecode(line) for line in path.read_bytes().splitlines()]
     except OSError:
         return []
 
 
-def _unescaped(field: str) -> str:
-    """`mountinfo` writes blanks and backslashes in octal."""
+def _unescape(field: str) -> str:
+    """Undo the octal escapes in which `mountinfo` writes blanks and backslashes."""
     return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)

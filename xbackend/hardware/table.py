@@ -1,8 +1,8 @@
-"""The table of devices: each backend's own rows, the user's over them, and which row this machine is."""
+"""The hardware table: reading each backend's rows and the user's, and finding the row of this machine's devices."""
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -16,13 +16,18 @@ from xbackend.spec.registry import backend_spec, backend_specs, is_built_in, not
 from xbackend.spec.table import Count, NonNegative, Positive, Table, Text
 
 GIB = 2**30
+#: This variable lists the user's own hardware files, separated as in PATH.
 USER_TABLE = "XB_HARDWARE"
 Precision = Literal["fp32", "bf16", "fp16"]
-_Reached = Annotated[float, Field(gt=0, le=1)]
+_ShareOfPeak = Annotated[float, Field(gt=0, le=1)]
+_TomlTable = dict[str, Any]
 
 
 class Hardware(Table):
-    """Rates are per device, and those of links per direction. docs/planning.md explains each key."""
+    """One kind of device, and the links between such devices. docs/planning.md explains each key.
+
+    Rates are per device, and those of links are per direction. `gbps` stands for gigabytes per second.
+    """
 
     name: Text
     platform: Text
@@ -34,8 +39,8 @@ class Hardware(Table):
     communicator_mib: NonNegative = 0.0
     tflops: dict[Precision, Positive]
     tf32_tflops: NonNegative = 0.0
-    matmul_share: _Reached = 0.8
-    attention_share: _Reached = 0.55
+    matmul_share: _ShareOfPeak = 0.8
+    attention_share: _ShareOfPeak = 0.55
     attention_kernel: Text = "fused attention"
     attention_precisions: list[Precision] | None = None
     attention_drops_out: bool = True
@@ -48,93 +53,135 @@ class Hardware(Table):
     host_gbps: Positive = 25.0
 
     def set_for(self, job: Job) -> "Hardware":
-        """With TF32's rate for fp32, where the job turns it on."""
-        tflops = self.tflops | ({"fp32": self.tf32_tflops} if job.backend.tf32 and self.tf32_tflops else {})
+        """Return this row with TF32's rate in place of fp32's, if the job turns TF32 on and the device has it."""
+        tflops = dict(self.tflops)
+        if job.backend.tf32 and self.tf32_tflops:
+            tflops["fp32"] = self.tf32_tflops
         return self.model_copy(update={"tflops": tflops})
 
     def peak_flops(self, precision: Precision) -> float:
-        """A precision that the device lacks runs at its lowest rate."""
-        return self.tflops.get(precision, min(self.tflops.values())) * 1e12
+        """Return the peak operations per second. A precision that the device lacks runs at its lowest rate."""
+        lowest_rate = min(self.tflops.values())
+        return self.tflops.get(precision, lowest_rate) * 1e12
 
     def ranks_per_node(self, job: Job) -> int:
-        """More devices than a node has are taken to be on several."""
-        stated = job.world_size // job.cluster.nodes
-        return stated if self.is_memory_shared else min(stated, self.devices_per_node)
+        """Return how many of the job's ranks share a node. Ranks beyond a node's devices count as on other nodes."""
+        stated_ranks = job.world_size // job.cluster.nodes
+        if self.is_memory_shared:
+            return stated_ranks
+        return min(stated_ranks, self.devices_per_node)
 
     def fuses_attention(self, precision: str) -> bool:
+        """Return whether the device has a fused attention kernel for `precision`."""
         return precision in (self.attention_precisions or self.tflops)
 
 
-def hardware_table(extra: Path | None = None) -> dict[str, Hardware]:
+def hardware_table() -> dict[str, Hardware]:
+    """Return every known row by name. Plug-ins' rows replace built-in ones, and the user's rows replace both."""
     table: dict[str, Hardware] = {}
-    for spec in sorted(backend_specs(), key=lambda spec: not is_built_in(spec.runtime)):
+    built_in_first = sorted(backend_specs(), key=lambda spec: not is_built_in(spec.runtime))
+    for spec in built_in_first:
         try:
             if spec.hardware:
-                _read(spec.hardware, table)
+                _add_rows(table, spec.hardware)
         except InputError as error:
             note_once(f"left out the hardware of {spec.name}: {error}")
-    users = os.environ.get(USER_TABLE, "").split(os.pathsep)
-    for path in filter(None, (*users, extra)):
-        _read(Path(path), table)
+
+    for path in os.environ.get(USER_TABLE, "").split(os.pathsep):
+        if path:
+            _add_rows(table, Path(path))
     return table
 
 
-def _read(path: Path, table: dict[str, Hardware]) -> list[str]:
-    """Adds its rows to `table`, and returns their names."""
+def _add_rows(table: dict[str, Hardware], path: Path) -> Hardware:
+    """Add the rows of the file at `path` to `table`, and return the file's last row."""
     try:
         rows = parse_toml(read_document(path), path)
     except (OSError, ValueError) as error:
-        raise InputError(f"{path} is no table of hardware: {getattr(error, 'strerror', error)}.") from None
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"{path} is no table of hardware: {reason}.") from None
     if not rows or not all(isinstance(row, dict) for row in rows.values()):
         raise InputError(f"{path} must hold a table per device, such as [my-gpu], and nothing else.")
+
     for name, row in rows.items():
-        if (like := row.pop("like", None)) is not None and str(like) not in table:
-            raise InputError(f"{path}: {name} is like {like!r}, which is unknown. {suggest(str(like), table)}")
-        values = (table[like].model_dump() | {"matches": ""} if like else {}) | row | {"name": name}
-        if values.get("is_memory_shared"):
-            values.setdefault("memory_gib", host_memory().total_bytes / GIB)
-        table[name] = validate(Hardware, values, lambda key, name=name: f"{path}: [{name}]")  # type: ignore[misc]
-        try:
-            backend_spec(table[name].platform)
-        except InputError as error:
-            raise InputError(f"{path}: [{name}]: {error}") from None
-        if not table[name].tflops:
-            raise InputError(f"{path}: [{name}]: tflops is empty. Give it a precision, such as {{ bf16 = 100 }}.")
-    return list(rows)
+        table[name] = _parse_row(name, row, known_rows=table, path=path)
+    last_name = list(rows)[-1]
+    return table[last_name]
+
+
+def _parse_row(name: str, row: _TomlTable, *, known_rows: dict[str, Hardware], path: Path) -> Hardware:
+    """Validate one row of a file. A row with `like` inherits the keys that it omits from that known row."""
+    values: _TomlTable = {}
+    parent = row.pop("like", None)
+    if parent is not None:
+        if str(parent) not in known_rows:
+            raise InputError(f"{path}: {name} is like {parent!r}, which is unknown. {suggest(str(parent), known_rows)}")
+        values = known_rows[str(parent)].model_dump()
+        # A derived row must not be taken for the devices that its parent describes.
+        values["matches"] = ""
+    values.update(row, name=name)
+    if values.get("is_memory_shared"):
+        values.setdefault("memory_gib", host_memory().total_bytes / GIB)
+
+    location = f"{path}: [{name}]"
+    hardware = validate(Hardware, values, lambda key: location)
+    try:
+        backend_spec(hardware.platform)
+    except InputError as error:
+        raise InputError(f"{location}: {error}") from None
+    if not hardware.tflops:
+        raise InputError(f"{location}: tflops is empty. Give it a precision, such as {{ bf16 = 100 }}.")
+    return hardware
 
 
 def named_hardware(name: str, folder: Path = Path()) -> Hardware:
-    """A row's name, or a file, of which it is the last row."""
+    """Return the row called `name`, in any case. A name that ends in .toml gives that file's last row.
+
+    A relative path starts from `folder`.
+    """
     table = hardware_table()
     if name.lower().endswith(".toml"):
-        return table[_read(folder / os.path.expanduser(name), table)[-1]]
-    if name.lower() not in (by_lower := {key.lower(): row for key, row in table.items()}):
+        return _add_rows(table, folder / os.path.expanduser(name))
+
+    by_lowercase_name = {row_name.lower(): row for row_name, row in table.items()}
+    if name.lower() not in by_lowercase_name:
         raise InputError(f"unknown hardware {name!r}. {suggest(name, table)} A file's name must end in .toml.")
-    return by_lower[name.lower()]
+    return by_lowercase_name[name.lower()]
 
 
 def hardware_on(spec: BackendSpec, named: Hardware | None, job: Job) -> Hardware | None:
-    """The row that a job names, if it is of this platform. Otherwise this machine's."""
-    return named if named and named.platform == spec.name else present_hardware(spec, job)
+    """Return `named`, the row that the job names, if it is of this platform. Otherwise return this machine's row."""
+    if named is not None and named.platform == spec.name:
+        return named
+    return present_hardware(spec, job)
 
 
 def present_hardware(spec: BackendSpec, job: Job | None = None) -> Hardware | None:
-    """This machine's row, with as many devices as are visible. None if there are none, or the table lacks them."""
+    """Return the row of this machine's devices, with `devices_per_node` set to the number that are visible.
+
+    Return None if the machine has no device of the platform, or if the table does not know the device.
+    """
     if not spec.is_present():
         return None
-    names = spec.visible_device_names(_listed_devices(spec, job))
-    for row in reversed(hardware_table().values()) if names else ():
-        if row.platform == spec.name and row.matches and all(word in names[0] for word in row.matches.split()):
-            return row.model_copy(update={"devices_per_node": len(names)})
+    device_names = spec.visible_device_names(_visible_devices_setting(spec, job))
+    if not device_names:
+        return None
+
+    # The user's rows come last in the table, and take precedence.
+    for row in reversed(hardware_table().values()):
+        if row.platform != spec.name or not row.matches:
+            continue
+        if all(word in device_names[0] for word in row.matches.split()):
+            return row.model_copy(update={"devices_per_node": len(device_names)})
     return None
 
 
-def _listed_devices(spec: BackendSpec, job: Job | None) -> str | None:
-    """The value that the workers will have for the variable that chooses devices. The job beats the shell."""
+def _visible_devices_setting(spec: BackendSpec, job: Job | None) -> str | None:
+    """Return the value that workers will have for the variable that chooses devices. The job overrides the shell."""
     if spec.visible_devices is None:
         return None
     if job and spec.visible_devices in job.env:
         return job.env[spec.visible_devices]
     if job and job.backend.visible_devices:
-        return ",".join(map(str, job.backend.visible_devices))
+        return ",".join(str(device) for device in job.backend.visible_devices)
     return os.environ.get(spec.visible_devices)

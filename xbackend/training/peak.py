@@ -1,41 +1,61 @@
-"""The rate of arithmetic that MFU is a share of."""
-
-import contextlib
-import itertools
-import time
+"""Finds a device's peak rate of arithmetic, which is the denominator of MFU."""
 
 import torch
 
 from xbackend.backend import Backend
 from xbackend.errors import InputError
 from xbackend.family import DTYPES
-from xbackend.hardware.table import hardware_on, named_hardware
+from xbackend.hardware.table import Hardware, hardware_on, named_hardware
+from xbackend.kernels.timing import Action, matmul_flops_per_second, seconds_of_each_call
 from xbackend.runplan import Setup
 from xbackend.spec.registry import backend_spec
 
-_SHORTEST_SECONDS, _LARGEST_SIDE = 0.002, 8192
+_SMALLEST_SIDE = 64
+_LARGEST_SIDE = 8192
+#: A product that takes this long keeps the device busy, so no larger one is timed.
+_LONG_ENOUGH_SECONDS = 0.002
+_TIMED_CALLS = 9
 
 
 def peak_flops(setup: Setup, backend: Backend) -> float:
-    """Of one rank: an accelerator's from the hardware table, or else the best of products that are timed now."""
-    spec, precision, named = backend_spec(setup.platform), setup.job.train.precision, setup.job.cluster.hardware
-    if spec.is_accelerator and not setup.emulate:
-        with contextlib.suppress(InputError):
-            if row := hardware_on(spec, named_hardware(named) if named else None, setup.job):
-                return row.set_for(setup.job).peak_flops(precision)
-    side, seconds, best = 64, 0.0, 0.0
-    while seconds < _SHORTEST_SECONDS and side <= _LARGEST_SIDE:
-        seconds = _product_seconds(backend, side, DTYPES[precision])
-        side, best = 2 * side, max(best, 2 * side**3 / seconds)
-    return best
+    """Return one rank's peak operations per second: from the hardware table if it has the device, or else measured."""
+    precision = setup.job.train.precision
+    hardware = _known_accelerator(setup)
+    if hardware is not None:
+        return hardware.set_for(setup.job).peak_flops(precision)
+    return _measure_peak_flops(backend, DTYPES[precision])
 
 
-def _product_seconds(backend: Backend, side: int, dtype: torch.dtype) -> float:
-    """The best of a few."""
-    matrix, ends = torch.ones(side, side, dtype=dtype, device=backend.device), []
-    for _ in range(10):
-        with backend.computing():
-            torch.mm(matrix, matrix.t())
-        backend.synchronize()
-        ends.append(time.perf_counter())
-    return min(end - start for start, end in itertools.pairwise(ends))
+def _known_accelerator(setup: Setup) -> Hardware | None:
+    """Return the hardware table's row for the real accelerator that the run uses, if there is one."""
+    spec = backend_spec(setup.platform)
+    if setup.emulate or not spec.is_accelerator:
+        return None
+
+    name = setup.job.cluster.hardware
+    try:
+        named = named_hardware(name) if name else None
+        return hardware_on(spec, named, setup.job)
+    except InputError:
+        # A table that cannot be read is no reason to stop a run.
+        return None
+
+
+def _measure_peak_flops(backend: Backend, dtype: torch.dtype) -> float:
+    """Time ever larger matrix products until one keeps the device busy, and return the best rate."""
+
+    def best_seconds(action: Action) -> float:
+        return min(seconds_of_each_call(backend, action, calls=_TIMED_CALLS))
+
+    best_rate = 0.0
+    side = _SMALLEST_SIDE
+    while side <= _LARGEST_SIDE:
+        matrix = torch.ones(side, side, dtype=dtype, device=backend.device)
+        rate = matmul_flops_per_second(backend, matrix, best_seconds)
+        best_rate = max(best_rate, rate)
+
+        product_seconds = 2 * side**3 / rate
+        if product_seconds >= _LONG_ENOUGH_SECONDS:
+            break
+        side *= 2
+    return best_rate

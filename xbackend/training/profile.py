@@ -1,117 +1,121 @@
-"""`xb train --profile`: a trace of a few updates, and where their time went."""
+"""`xb train --profile`: traces a few updates, and summarizes where their time went."""
 
 import contextlib
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from xbackend.backend import Backend
+from xbackend.training.chrome_trace import PHASE_PREFIX, PHASES, Phase, exposed_collectives
 
-Phase = Literal["data", "compute", "optimizer"]
-_Spans = list[tuple[float, float]]
-_WARMUP_UPDATES, _TRACED_UPDATES = 2, 3
-_PHASES: tuple[Phase, ...] = ("compute", "data", "optimizer")
+_WARMUP_UPDATES = 2
+_TRACED_UPDATES = 3
+#: The rows of the summary.
+_ACTIVITIES = ("compute", "collectives", "data", "optimizer")
 
 
 class Profiler:
-    """Every rank has one. Without a folder, it does nothing."""
+    """Traces a few early updates on one rank. Every rank must have a profiler, since they report together.
+
+    `steps` are the updates that this run will make. Without a `folder` for the traces, the profiler does nothing.
+    """
 
     def __init__(self, backend: Backend, folder: Path | None, steps: range) -> None:
-        self._backend, self._folder = backend, folder
-        self._steps = steps[: _WARMUP_UPDATES + _TRACED_UPDATES][-_TRACED_UPDATES:] if folder else range(0)
-        self._steps = self._steps[len(self._steps) > 1 and self._steps[0] == steps[0] :]
-        self._stack, self._is_on = contextlib.ExitStack(), False
-        self._seconds = dict.fromkeys(_PHASES, 0.0)
+        self._backend = backend
+        self._folder = folder
+        self._traced_steps = _steps_to_trace(steps)
+        self._open_trace = contextlib.ExitStack()
+        self._is_in_traced_update = False
+        self._phase_seconds = dict.fromkeys(PHASES, 0.0)
 
     @contextlib.contextmanager
     def update(self, step: int) -> Iterator[None]:
-        if self._folder is None or step not in self._steps:
+        """Wrap one update. The trace starts before the first traced update, and is reported after the last."""
+        if self._folder is None or step not in self._traced_steps:
             yield
             return
-        folder = self._folder / f"step-{self._steps[0]:08}" / f"rank{self._backend.rank}"
-        if step == self._steps[0]:
-            self._stack.enter_context(self._backend.profile(folder))
-            self._backend.all_reduce(torch.zeros(1, device=self._backend.device))  # Profilers start unevenly.
-        self._is_on = True
+
+        first_step = self._traced_steps[0]
+        rank_folder = self._folder / f"step-{first_step:08}" / f"rank{self._backend.rank}"
+        if step == first_step:
+            self._open_trace.enter_context(self._backend.profile(rank_folder))
+            # Profilers take uneven times to start, so the ranks wait for each other.
+            self._backend.all_reduce(torch.zeros(1, device=self._backend.device))
+
+        self._is_in_traced_update = True
         yield
-        self._is_on = False
-        if step == self._steps[-1]:
-            self._stack.close()
-            self._report(folder)
+        self._is_in_traced_update = False
+
+        if step == self._traced_steps[-1]:
+            self._open_trace.close()
+            self._report(rank_folder)
 
     @contextlib.contextmanager
     def phase(self, name: Phase) -> Iterator[None]:
-        if not self._is_on:
+        """Wrap one phase of an update. In a traced update, mark the phase in the trace and add up its time."""
+        if not self._is_in_traced_update:
             yield
             return
+
         started = time.perf_counter()
-        with torch.profiler.record_function(f"xb::{name}"):
+        with torch.profiler.record_function(PHASE_PREFIX + name):
             yield
             self._backend.synchronize()
-        self._seconds[name] += time.perf_counter() - started
+        self._phase_seconds[name] += time.perf_counter() - started
 
-    def _report(self, folder: Path) -> None:
-        backend, traces = self._backend, sorted(folder.glob("*.pt.trace.json"))
-        waits = exposed_collectives(json.loads(traces[-1].read_bytes())["traceEvents"]) if traces else {}
-        own = [self._seconds[name] - waits.get(name, 0) for name in _PHASES]
-        table = torch.zeros(backend.world_size, len(_PHASES) + 1)
-        table[backend.rank] = torch.tensor([own[0], sum(waits.values()), *own[1:]]) / len(self._steps)
-        table = backend.all_reduce(backend.to_device(table)).cpu()
-        if backend.rank:
+    def _report(self, rank_folder: Path) -> None:
+        """Gather every rank's times. Rank 0 prints the summary, and writes it beside the traces."""
+        traces = sorted(rank_folder.glob("*.pt.trace.json"))
+        waiting_seconds: dict[str, float] = {}
+        if traces:
+            trace = json.loads(traces[-1].read_bytes())
+            waiting_seconds = exposed_collectives(trace["traceEvents"])
+
+        seconds_by_rank = self._gather_seconds(waiting_seconds)
+        if self._backend.rank != 0:
             return
-        lines = [f"Seconds per update, over updates {self._steps[0]} to {self._steps[-1]}:"]
-        lines.append(f"{'':12} {'mean':>9} {'share':>6} {'least':>9} {'most':>9} of the ranks")
-        for name, column in zip(("compute", "collectives", "data", "optimizer"), table.t(), strict=True):
-            share = column.sum() / table.sum()
-            lines.append(f"{name:12} {column.mean():9.4f} {share:6.1%} {column.min():9.4f} {column.max():9.4f}")
+
+        summary = _format_summary(seconds_by_rank, self._traced_steps)
         if not traces:
-            lines.append("This platform's trace has another format, so collectives are counted with the rest.")
-        summary = "".join(f"{line}\n" for line in lines)
-        (folder.parent / "summary.txt").write_text(summary)
-        print(f"{summary}The traces are in {folder.parent}", flush=True)
+            summary += "This platform's trace has another format, so collectives are counted with the rest.\n"
+        (rank_folder.parent / "summary.txt").write_text(summary)
+        print(f"{summary}The traces are in {rank_folder.parent}", flush=True)
+
+    def _gather_seconds(self, waiting_seconds: dict[str, float]) -> Tensor:
+        """Return the seconds per update, as (ranks, activities).
+
+        `waiting_seconds` is the time that each phase waited for collectives, which becomes an activity of its own.
+        """
+        seconds = {"collectives": sum(waiting_seconds.values())}
+        for phase in PHASES:
+            seconds[phase] = self._phase_seconds[phase] - waiting_seconds.get(phase, 0)
+        local_row = torch.tensor([seconds[activity] for activity in _ACTIVITIES])
+
+        backend = self._backend
+        seconds_by_rank = torch.zeros(backend.world_size, len(_ACTIVITIES))
+        seconds_by_rank[backend.rank] = local_row / len(self._traced_steps)
+        return backend.all_reduce(backend.to_device(seconds_by_rank)).cpu()
 
 
-def exposed_collectives(events: Iterable[dict[str, Any]]) -> dict[str, float]:
-    """Per phase of a Chrome trace, the seconds in which a collective was under way and nothing was computed."""
-    timed = [event for event in events if event.get("ph") == "X"]
-    kernels = [event for event in timed if event.get("cat") == "kernel"]
-    if kernels:
-        collectives = _merged(event for event in kernels if "ccl" in event["name"].lower()[:5])
-        work = [event for event in kernels if "ccl" not in event["name"].lower()[:5]]
-    else:
-        collectives = _merged(event for event in timed if event["name"].startswith(("gloo:", "c10d::")))
-        threads = {event["tid"] for event in timed if event["name"].startswith("xb::")}
-        work = [event for event in timed if event["name"].startswith("aten::") and event["tid"] in threads]
-    busy, waits = _merged(work), dict[str, float]()
-    for name in _PHASES:
-        marks = (event for event in timed if event["name"] == f"xb::{name}" and event.get("cat") == "user_annotation")
-        inside = _shared(collectives, _merged(marks))
-        waits[name] = (_length(inside) - _length(_shared(inside, busy))) / 1e6
-    return waits
+def _steps_to_trace(steps: range) -> range:
+    """Choose the updates after the warm-up. A short run warms up less, but for one update at least if it has two."""
+    early_steps = steps[: _WARMUP_UPDATES + _TRACED_UPDATES]
+    if len(early_steps) > 1:
+        early_steps = early_steps[1:]
+    return early_steps[-_TRACED_UPDATES:]
 
 
-def _merged(events: Iterable[dict[str, Any]]) -> _Spans:
-    spans: _Spans = []
-    for start, end in sorted((event["ts"], event["ts"] + event["dur"]) for event in events):
-        if spans and start <= spans[-1][1]:
-            spans[-1] = (spans[-1][0], max(end, spans[-1][1]))
-        else:
-            spans.append((start, end))
-    return spans
-
-
-def _shared(first: _Spans, second: _Spans) -> _Spans:
-    spans, ours, theirs = [], 0, 0
-    while ours < len(first) and theirs < len(second):
-        start, end = max(first[ours][0], second[theirs][0]), min(first[ours][1], second[theirs][1])
-        spans += [(start, end)] * (start < end)
-        ours, theirs = (ours + 1, theirs) if first[ours][1] == end else (ours, theirs + 1)
-    return spans
-
-
-def _length(spans: _Spans) -> float:
-    return sum(end - start for start, end in spans)
+def _format_summary(seconds_by_rank: Tensor, steps: range) -> str:
+    """Format seconds of (ranks, activities) as a table with one line for each activity."""
+    lines = [
+        f"Seconds per update, over updates {steps[0]} to {steps[-1]}:",
+        f"{'':12} {'mean':>9} {'share':>6} {'least':>9} {'most':>9} of the ranks",
+    ]
+    for activity, seconds in zip(_ACTIVITIES, seconds_by_rank.t(), strict=True):
+        share = seconds.sum() / seconds_by_rank.sum()
+        lines.append(f"{activity:12} {seconds.mean():9.4f} {share:6.1%} {seconds.min():9.4f} {seconds.max():9.4f}")
+    return "\n".join(lines) + "\n"
