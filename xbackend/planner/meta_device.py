@@ -81,8 +81,16 @@ class TracedBackend(Backend):
 
         return _kernel(run, False, x, *others)
 
-    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
-        causal, window, _, dropout = options
+    def _own_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        causal: bool,
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+    ) -> Tensor | None:
         (batch, heads, queries, size), dtype = query.shape, query.dtype
         exchanged, self.heads = 2 * (query.nbytes + key.nbytes), (heads, key.shape[1])
         if not self._hardware.fuses_attention(self._precision) or (dropout and not self._hardware.attention_drops_out):

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from xbackend.engines.partition import balance_units, split_units
+from xbackend.engines.partition import partition_units
 from xbackend.job.footprint import Holding
 from xbackend.job.schema import Job
 from xbackend.planner.trace import ModelTrace, Passes, Weights
@@ -83,9 +83,7 @@ class Key:
 
 
 def _runs(trace: ModelTrace, stages: int, by_parameters: bool) -> list[range]:
-    if by_parameters:
-        return balance_units([unit.trained + unit.frozen for unit in trace.weights], stages)
-    return split_units(len(trace.weights) - 2, stages)
+    return partition_units([unit.trained + unit.frozen for unit in trace.weights], stages, by_parameters=by_parameters)
 
 
 def _without_tied(weights: Weights) -> Weights:
