@@ -1,7 +1,10 @@
-"""The errors that a user sees as one message, without a traceback."""
+"""The errors that a user sees as one message, without a traceback, and the suggestions that end such messages."""
 
 import difflib
 from collections.abc import Iterable
+
+#: A shell reports a command that a signal ended with this status plus the signal's number.
+_SIGNAL_STATUS_BASE = 128
 
 
 class InputError(Exception):
@@ -17,7 +20,7 @@ class RankError(RunError):
 
 
 class OutOfMemory(RunError):
-    """A restart would not help, but the planner may."""
+    """A rank ran out of memory. A restart would not help, but the planner may find a layout that fits."""
 
 
 class Interrupted(BaseException):
@@ -25,14 +28,16 @@ class Interrupted(BaseException):
 
     def __init__(self, message: str, number: int) -> None:
         super().__init__(message)
-        self.status = 128 + number
+        self.status = _SIGNAL_STATUS_BASE + number
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of `known`, or all of them when none is near."""
+    """Return a sentence that names the option in `known` that is nearest to `word`, or all of them if none is near."""
     options = sorted(known)
-    near = difflib.get_close_matches(word.lower(), options, n=1)
-    return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(options)}."
+    nearest = difflib.get_close_matches(word.lower(), options, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(options)}."
 
 
 def suggest_negative_exponent(number: float) -> str:

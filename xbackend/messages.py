@@ -10,12 +10,17 @@ from typing import Any, TextIO
 
 from xbackend.secrets import masked, unrecorded_values
 
-_REPORT_SECONDS = 10
+#: Where there is no terminal for a bar, progress gets a line this often.
+_PROGRESS_LINE_SECONDS = 10
+#: The lists of the `collected_notes` blocks that are open, the innermost last.
 _collectors: list[list[str]] = []
 
 
 class Forgiving:
-    """A stream whose failure ends nothing. Ctrl-C also ends the `tee` that reads it, and the run has yet to save."""
+    """A text stream that flushes each write, and ignores a write that fails.
+
+    Ctrl-C also ends the `tee` that reads a run's output, and the run has yet to save its checkpoint.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -28,67 +33,94 @@ class Forgiving:
             self._stream.write(text)
             self._stream.flush()
         except OSError as failure:
-            if failure.errno in (errno.EPIPE, errno.EIO):  # For good, and Python would fail to flush it as it exits.
-                with open(os.devnull, "w") as nowhere:
-                    os.dup2(nowhere.fileno(), self._stream.fileno())
+            if failure.errno in (errno.EPIPE, errno.EIO):
+                self._redirect_to_devnull()
         return len(text)
 
     def flush(self) -> None:
-        """Each write has."""
+        """Do nothing, since `write` has flushed already."""
+
+    def _redirect_to_devnull(self) -> None:
+        """Give up a stream whose reader is gone for good, which Python would otherwise fail to flush as it exits."""
+        with open(os.devnull, "w") as devnull:
+            os.dup2(devnull.fileno(), self._stream.fileno())
 
 
-def _speaks() -> bool:
-    """Of the workers that a launcher started on a machine, only the first does."""
-    names = ("LOCAL_RANK", "PADDLE_LOCAL_RANK", *["DEVICE_ID"] * ("MS_ROLE" in os.environ))
-    return next(filter(None, map(os.environ.get, names)), "0") == "0"
+def _is_first_process_on_machine() -> bool:
+    """Return whether this is local rank 0 of a launcher's workers, or a process that no launcher started."""
+    variables = ["LOCAL_RANK", "PADDLE_LOCAL_RANK"]
+    # Other tools set DEVICE_ID too, so it is a rank only under MindSpore's launcher.
+    if "MS_ROLE" in os.environ:
+        variables.append("DEVICE_ID")
+
+    for variable in variables:
+        local_rank = os.environ.get(variable)
+        if local_rank:
+            return local_rank == "0"
+    return True
 
 
 def note(text: str) -> None:
-    """Say something once per machine."""
+    """Print a message, without its secrets, once per machine. Inside `collected_notes`, collect it instead."""
     text = without_secrets(text)
     if _collectors:
         _collectors[-1].append(text)
-    elif _speaks():
+    elif _is_first_process_on_machine():
         Forgiving(sys.stderr).write(f"xb: {text}\n")
 
 
 @contextlib.contextmanager
 def collected_notes() -> Iterator[list[str]]:
-    """Notes go to this list, and are not printed."""
-    _collectors.append([])
+    """Yield a list that receives the block's notes, which are then not printed."""
+    notes: list[str] = []
+    _collectors.append(notes)
     try:
-        yield _collectors[-1]
+        yield notes
     finally:
         _collectors.pop()
 
 
 def error(text: str) -> None:
+    """Print an error, without its secrets, whichever rank this process is."""
     Forgiving(sys.stderr).write(f"xb: error: {without_secrets(text)}\n")
 
 
 def without_secrets(text: str) -> str:
-    """A message may quote the user's input or a library's error, and a rendered script logs it."""
+    """Mask the secrets in a message, which may quote the user's input or a library's error, and may be logged."""
     return masked(text, unrecorded_values())
 
 
 @contextlib.contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and elsewhere a line now and then. The function that it gives moves it on."""
-    if total and _speaks() and sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
+    """Yield a function that takes how many more of `total` items are done.
 
-        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
-            task = bar.add_task(label, total=total)
-            yield lambda count: bar.advance(task, count)
+    Progress shows as a bar on a terminal, and elsewhere as a line now and then.
+    """
+    if not (total and _is_first_process_on_machine() and sys.stderr.isatty()):
+        yield _ProgressLines(label, total).advance
         return
-    done, reported = 0, time.monotonic()
 
-    def advance(count: int) -> None:
-        nonlocal done, reported
-        done += count
-        if time.monotonic() - reported > _REPORT_SECONDS and _speaks():
-            print(f"xb: {label}: {done:,} of {total:,}", file=sys.stderr, flush=True)
-            reported = time.monotonic()
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
 
-    yield advance
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda count: bar.advance(task, count)
+
+
+class _ProgressLines:
+    """Progress for a log, where a bar would leave a line for every redraw."""
+
+    def __init__(self, label: str, total: int) -> None:
+        self._label = label
+        self._total = total
+        self._done = 0
+        self._last_line_at = time.monotonic()
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        line_is_due = time.monotonic() - self._last_line_at > _PROGRESS_LINE_SECONDS
+        if line_is_due and _is_first_process_on_machine():
+            print(f"xb: {self._label}: {self._done:,} of {self._total:,}", file=sys.stderr, flush=True)
+            self._last_line_at = time.monotonic()

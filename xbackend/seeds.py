@@ -4,6 +4,8 @@ import hashlib
 
 
 def derive_seed(*key: int | str) -> int:
-    """A 63-bit seed that is the same for `key` on every machine and Python version."""
-    digest = hashlib.blake2b("\0".join(map(str, key)).encode(), digest_size=8).digest()
+    """Return a 63-bit seed that is the same for `key` on every machine and Python version."""
+    name = "\0".join(str(part) for part in key)
+    digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
+    # Dropping one bit makes the seed fit a signed 64-bit integer.
     return int.from_bytes(digest, "little") >> 1

@@ -8,12 +8,15 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def atomic_write(path: Path, ending: str = "") -> Iterator[Path]:
-    """A hidden file to write, which then takes the place of `path`. `ending` is for a writer that goes by it."""
-    own = path.with_name(f".{os.urandom(4).hex()}{ending}")
+    """Yield a hidden temporary path to write to, which takes the place of `path` if the block succeeds.
+
+    `ending` ends the temporary name, for a writer that chooses its format by the file's extension.
+    """
+    temporary = path.with_name(f".{os.urandom(4).hex()}{ending}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        yield own
-        own.replace(path)
+        yield temporary
+        temporary.replace(path)
     finally:
-        if own.exists():
-            own.unlink()
+        if temporary.exists():
+            temporary.unlink()

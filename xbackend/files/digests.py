@@ -1,12 +1,14 @@
-"""Digests of every byte of large files: taken on all cores, and remembered until a file changes."""
+"""Digests of every byte of large files: taken on all cores, and remembered until a file changes.
+
+The digests of a file are remembered in a small JSON file in the user's cache, which is called its memo here.
+"""
 
 import contextlib
 import hashlib
 import json
 import os
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,86 +20,103 @@ from xbackend.files.atomic import atomic_write
 from xbackend.messages import note
 
 #: A span is hashed in blocks of this size, so that the cores can share a large file. Every digest depends on it.
-_BLOCK_BYTES = 1 << 26
-_READ_BYTES = 1 << 20
-#: Reading a smaller file again costs no more than looking it up.
-_REMEMBERED_BYTES = 1 << 20
+_BLOCK_BYTES = 64 * 2**20
+_READ_BYTES = 2**20
+#: Reading a smaller file again costs no more than looking up its memo.
+_REMEMBERED_BYTES = 2**20
 #: Some file systems keep times to the second or two, so a file this fresh could change again with no trace in them.
 _SETTLED_SECONDS = 2
-#: From this much on, the user is told what the wait is for.
-_ANNOUNCED_BYTES = 1 << 32
+#: From this size on, the user is told what the wait is for.
+_ANNOUNCED_BYTES = 4 * 2**30
 _MOST_THREADS = 32
+_MEMO_NAME_LENGTH = 32
 
 
 @dataclass(frozen=True)
 class Span:
-    """Some bytes of a file."""
+    """A range of bytes in a file."""
 
     file: Path
     offsets: range
 
     @property
     def key(self) -> str:
-        """Its name among the remembered digests of its file."""
+        """The span's name in the memo of its file."""
         return f"{self.offsets.start}-{self.offsets.stop}"
 
 
 def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xbackend"
+    """Return the folder in which xbackend caches things for this user."""
+    cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache_home) / "xbackend"
 
 
 def file_digests(files: Sequence[Path]) -> list[str]:
-    """The digest of each whole file. Give all the files in one call, so that the cores share them."""
-    with _reading():
-        spans = [Span(file, range(file.stat().st_size)) for file in files]
+    """Return the digest of each whole file. Give all the files in one call, so that the cores share them."""
+    spans = []
+    with _read_failure_as_input_error():
+        for file in files:
+            size = file.stat().st_size
+            spans.append(Span(file, range(size)))
     return span_digests(spans)
 
 
 def span_digests(spans: Sequence[Span]) -> list[str]:
-    """The digest of each span, which depends on its bytes alone."""
-    with _reading():
-        memos = {file: _memo_of(file) for file in dict.fromkeys(span.file for span in spans)}
-        with _one_process_at_a_time(memos):
-            known = {file: _recall(memo) for file, memo in memos.items()}
-            missing = [span for span in spans if span.key not in known[span.file]]
-            for span, digest in _hashed(missing).items():
-                known[span.file][span.key] = digest
+    """Return the digest of each span, which depends on its bytes alone. Only spans without a memo are read."""
+    files = dict.fromkeys(span.file for span in spans)
+    with _read_failure_as_input_error():
+        memos = {file: _memo_path(file) for file in files}
+        with _one_process_at_a_time(memos.values()):
+            digests_by_file = {file: _read_memo(memo) for file, memo in memos.items()}
+            missing = [span for span in spans if span.key not in digests_by_file[span.file]]
+
+            for span, digest in _hash_spans(missing).items():
+                digests_by_file[span.file][span.key] = digest
             for file in {span.file for span in missing}:
-                _remember(memos[file], known[file])
-    return [known[span.file][span.key] for span in spans]
+                _write_memo(memos[file], digests_by_file[file])
+
+    return [digests_by_file[span.file][span.key] for span in spans]
 
 
 @contextlib.contextmanager
-def _reading() -> Iterator[None]:
+def _read_failure_as_input_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise InputError(f"{error.filename or 'a file'} cannot be read: {error.strerror}.") from None
 
 
-def _memo_of(file: Path) -> Path | None:
-    """Where the digests of the file, as it is now, are remembered. None if they are not to be."""
+def _memo_path(file: Path) -> Path | None:
+    """Return the memo for the file as it is now, or None if the file is too small or too fresh to have one."""
     status = file.stat()
-    if status.st_size < _REMEMBERED_BYTES or abs(time.time() - status.st_ctime) < _SETTLED_SECONDS:
+    is_fresh = abs(time.time() - status.st_ctime) < _SETTLED_SECONDS
+    if status.st_size < _REMEMBERED_BYTES or is_fresh:
         return None
+
     # No program can set the time of the last change, so this also sees an edit that restores the modification time.
     state = (os.fsencode(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return user_cache() / "digests" / f"{hashlib.sha256(repr(state).encode()).hexdigest()[:32]}.json"
+    name = hashlib.sha256(repr(state).encode()).hexdigest()[:_MEMO_NAME_LENGTH]
+    return user_cache() / "digests" / f"{name}.json"
 
 
 @contextlib.contextmanager
-def _one_process_at_a_time(memos: dict[Path, Path | None]) -> Iterator[None]:
-    """Under a launcher every rank asks for the same files at once. One reads them, and the others then recall."""
-    first = next((memo for memo in memos.values() if memo), None)
+def _one_process_at_a_time(memos: Iterable[Path | None]) -> Iterator[None]:
+    """Hold a lock beside the first memo, if there is one.
+
+    Under a launcher every rank asks for the same files at once. With the lock, one rank reads the files, and the
+    others then find the memos.
+    """
+    first_memo = next(filter(None, memos), None)
     with contextlib.ExitStack() as locks:
-        if first:
+        if first_memo is not None:
             with contextlib.suppress(OSError):  # Without a writable cache, each process reads for itself.
-                first.parent.mkdir(parents=True, exist_ok=True)
-                locks.enter_context(FileLock(first.with_suffix(".lock")))
+                first_memo.parent.mkdir(parents=True, exist_ok=True)
+                locks.enter_context(FileLock(first_memo.with_suffix(".lock")))
         yield
 
 
-def _recall(memo: Path | None) -> dict[str, str]:
+def _read_memo(memo: Path | None) -> dict[str, str]:
+    """Return the remembered digests by `Span.key`. A missing or damaged memo has none."""
     if memo is None:
         return {}
     try:
@@ -106,34 +125,43 @@ def _recall(memo: Path | None) -> dict[str, str]:
         return {}
 
 
-def _remember(memo: Path | None, digests: dict[str, str]) -> None:
+def _write_memo(memo: Path | None, digests: dict[str, str]) -> None:
     if memo is None:
         return
-    with contextlib.suppress(OSError), atomic_write(memo) as own:
-        own.write_text(json.dumps(digests))
+    with contextlib.suppress(OSError), atomic_write(memo) as temporary:
+        temporary.write_text(json.dumps(digests))
 
 
-def _hashed(spans: Sequence[Span]) -> dict[Span, str]:
-    """Each span's digest is that of the digests of its blocks."""
+def _hash_spans(spans: Sequence[Span]) -> dict[Span, str]:
+    """Read the spans on all cores. A span's digest is the SHA-256 of the digests of its blocks."""
     size = sum(len(span.offsets) for span in spans)
     if size >= _ANNOUNCED_BYTES:
         note(f"fingerprinting {size / 1e9:,.0f} GB, from {spans[0].file} on. This is done once")
-    blocks = [(span, block) for span in dict.fromkeys(spans) for block in _blocks(span)]
-    hashes: dict[Span, hashlib._Hash] = defaultdict(hashlib.sha256)
-    # Reading and hashing both release the interpreter's lock.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        digests = pool.map(_block_digest, [block for _, block in blocks])
-        for (span, _), digest in zip(blocks, digests, strict=True):
+
+    hashes = {span: hashlib.sha256() for span in spans}
+    blocks = []
+    span_of_each_block = []
+    for span in hashes:
+        for block in _split_into_blocks(span):
+            blocks.append(block)
+            span_of_each_block.append(span)
+
+    # Threads are enough, since reading and hashing both release the interpreter's lock.
+    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        block_digests = pool.map(_block_digest, blocks)
+        for span, digest in zip(span_of_each_block, block_digests, strict=True):
             hashes[span].update(digest)
-    return {span: hashes[span].hexdigest() for span in spans}
+    return {span: span_hash.hexdigest() for span, span_hash in hashes.items()}
 
 
-def _blocks(span: Span) -> list[Span]:
+def _split_into_blocks(span: Span) -> list[Span]:
     starts = range(0, len(span.offsets), _BLOCK_BYTES)
     return [Span(span.file, span.offsets[start : start + _BLOCK_BYTES]) for start in starts]
 
 
 def _block_digest(block: Span) -> bytes:
+    """Return the SHA-256 of the block's bytes. Raises InputError if the file ends before the block does."""
     digest = hashlib.sha256()
     with block.file.open("rb") as stream:
         stream.seek(block.offsets.start)

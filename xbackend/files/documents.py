@@ -5,10 +5,15 @@ import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from xbackend.errors import InputError
 from xbackend.files.text import decode
+
+#: A parsed value of TOML or JSON: text, a number, a boolean, or a list or a table of such values.
+DocumentValue: TypeAlias = Any
+#: A parsed TOML table or JSON object.
+DocumentTable: TypeAlias = dict[str, DocumentValue]
 
 MAX_BYTES = 16 * 2**20
 MAX_NESTING = 32
@@ -21,7 +26,7 @@ _DEEP_KEY = re.compile(rf"^[ \t\[]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_NESTIN
 
 
 def read_document(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    """The text of a file of settings. Raises OSError, and InputError if the file is too large or is no text."""
+    """Return the text of a file of settings. Raises OSError, and InputError if the file is too large or is no text."""
     with path.open("rb") as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
@@ -29,38 +34,39 @@ def read_document(path: Path, max_bytes: int = MAX_BYTES) -> str:
     return decode(content, path)
 
 
-def parse_toml(text: str, source: Path | str) -> dict[str, Any]:
-    """Raises tomllib.TOMLDecodeError for bad syntax, and InputError beyond the limits."""
+def parse_toml(text: str, source: Path | str) -> DocumentTable:
+    """Parse TOML from `source`. Raises tomllib.TOMLDecodeError for bad syntax, and InputError beyond the limits."""
     if _DEEP_KEY.search(text):
         raise too_deep(source)
-    tables: dict[str, Any] = _parse(tomllib.loads, text, source)
+    tables: DocumentTable = _parse_within_limits(tomllib.loads, text, source)
     return tables
 
 
-def parse_json(text: str, source: Path | str) -> Any:
-    """Raises json.JSONDecodeError for bad syntax, and InputError beyond the limits."""
-    return _parse(json.loads, text, source)
+def parse_json(text: str, source: Path | str) -> DocumentValue:
+    """Parse JSON from `source`. Raises json.JSONDecodeError for bad syntax, and InputError beyond the limits."""
+    return _parse_within_limits(json.loads, text, source)
 
 
-def _parse(parser: Callable[[str], object], text: str, source: Path | str) -> Any:
+def _parse_within_limits(parser: Callable[[str], object], text: str, source: Path | str) -> DocumentValue:
     try:
         content = parser(text)
     except RecursionError:
         raise too_deep(source) from None
     except (tomllib.TOMLDecodeError, json.JSONDecodeError):
         raise
-    except ValueError:  # Python's own limit on digits.
+    except ValueError:  # A number is beyond Python's own limit on digits.
         raise _too_long(source) from None
     require_within_limits(content, source)
     return content
 
 
 def require_within_limits(content: object, source: Path | str, depth: int = 0) -> None:
-    """Raises InputError if parsed `content` is nested too deep, or holds too long a number."""
+    """Raise InputError if parsed `content` is nested too deep, or holds too long a number."""
     if depth > MAX_NESTING:
         raise too_deep(source)
     if isinstance(content, int) and abs(content) >= 10**MAX_DIGITS:
         raise _too_long(source)
+
     if isinstance(content, dict):
         content = list(content.values())
     if isinstance(content, list):
@@ -69,6 +75,7 @@ def require_within_limits(content: object, source: Path | str, depth: int = 0) -
 
 
 def too_deep(source: Path | str) -> InputError:
+    """Return the error for a document that is nested deeper than the limit."""
     return InputError(f"{source}: lists or tables are nested more than {MAX_NESTING} deep, the limit. Flatten them.")
 
 

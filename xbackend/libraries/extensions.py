@@ -10,9 +10,8 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from types import ModuleType
-from typing import Any
 
 EXTENSIONS = (
     # Transformer Engine and Apex. Their FusedAdam counts its steps in a place of its own, which no checkpoint has.
@@ -38,7 +37,7 @@ _modules: MutableMapping[str, ModuleType | None] = sys.modules  # type: ignore[a
 
 
 def hide_extensions() -> None:
-    """For the rest of this process. Call it before the libraries are imported."""
+    """Make every extension look uninstalled for the rest of this process. Call this before importing the libraries."""
     os.environ.update(_NO_HUB_CODE)
     # On processors with AVX-512 BF16, bitsandbytes 0.50 would ask the user to install `kernels`.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -48,19 +47,26 @@ def hide_extensions() -> None:
 
 @contextlib.contextmanager
 def extensions_visible_to(module: str) -> Iterator[None]:
-    """For importing a plug-in's module. Only its own package's import statements find an extension, which stays loaded.
+    """Inside the block, let the import statements of `module`'s own package find the extensions.
 
-    A library that the plug-in imports must not find one: it would remember that, and use it for every job.
+    This is for importing a plug-in, and an extension that it loads stays loaded. A library that the plug-in imports
+    must not find an extension: the library would remember that, and use it for every job.
     """
-    package = module.partition(".")[0]
+    plugin_package = _top_package(module)
     stock_import = builtins.__import__
 
-    def import_for_plugin(name: str, globals: Any = None, *others: Any, **options: Any) -> ModuleType:
-        importer = (globals or {}).get("__name__", "")
-        if name.partition(".")[0] in EXTENSIONS and importer.partition(".")[0] == package:
-            with _unhidden():
-                return stock_import(name, globals, *others, **options)
-        return stock_import(name, globals, *others, **options)
+    def import_for_plugin(
+        name: str,
+        globals: Mapping[str, object] | None = None,
+        locals: Mapping[str, object] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        importer = str(globals.get("__name__", "")) if globals else ""
+        if _top_package(name) in EXTENSIONS and _top_package(importer) == plugin_package:
+            with _extensions_unhidden():
+                return stock_import(name, globals, locals, fromlist, level)
+        return stock_import(name, globals, locals, fromlist, level)
 
     builtins.__import__ = import_for_plugin
     try:
@@ -70,7 +76,8 @@ def extensions_visible_to(module: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unhidden() -> Iterator[None]:
+def _extensions_unhidden() -> Iterator[None]:
+    """Undo `hide_extensions` inside the block. Afterwards, hide again those that were not loaded in it."""
     hidden = [name for name in EXTENSIONS if name in _modules and _modules[name] is None]
     for name in hidden:
         del _modules[name]
@@ -83,10 +90,18 @@ def _unhidden() -> Iterator[None]:
 
 @contextlib.contextmanager
 def loaded_extensions_hidden() -> Iterator[None]:
-    """For importing a library that must not find even those that a plug-in has loaded."""
-    loaded = {name: module for name, module in _modules.items() if module and name.partition(".")[0] in EXTENSIONS}
+    """Inside the block, hide even the extensions that a plug-in has loaded, from a library that is being imported."""
+    loaded = {}
+    for name, module in _modules.items():
+        if module is not None and _top_package(name) in EXTENSIONS:
+            loaded[name] = module
+
     _modules.update(dict.fromkeys(loaded))
     try:
         yield
     finally:
         _modules.update(loaded)
+
+
+def _top_package(module: str) -> str:
+    return module.partition(".")[0]

@@ -10,22 +10,34 @@ from xbackend.errors import InputError
 
 
 def require_extra(module: str, extra: str, user: str) -> None:
-    """`user` is the key or option that needs `module`, which is not imported here."""
+    """Raise InputError unless `module`, which the key or option `user` needs, is installed. Nothing is imported."""
     if find_spec(module) is None:
         raise InputError(f"{user} needs {module}, which is not installed. {how_to_install(extra)}.")
 
 
 def how_to_install(extra: str) -> str:
-    """With a command that names where this copy came from, since no package index has xbackend."""
+    """Return advice with a pip command that names where this copy came from, since no package index has xbackend."""
     advice = f"Install xbackend's extra {extra}: pip install"
-    origin = json.loads(metadata.distribution("xbackend").read_text("direct_url.json") or "{}")
+
+    # pip records in this file where it installed a package from.
+    recorded = metadata.distribution("xbackend").read_text("direct_url.json")
+    origin = json.loads(recorded or "{}")
     if "url" not in origin:
         return f"{advice} '.[{extra}]' in its checkout"
-    url = urlsplit(origin["url"])
-    if versioned := origin.get("vcs_info"):
+
+    if origin.get("dir_info", {}).get("editable"):
+        advice += " --editable"
+    requirement = _requirement(extra, origin["url"], origin.get("vcs_info"))
+    return f"{advice} {shlex.quote(requirement)}"
+
+
+def _requirement(extra: str, url: str, vcs_info: dict[str, str] | None) -> str:
+    """Return pip's argument for xbackend with the extra, from a repository's commit, a local path or an archive."""
+    parts = urlsplit(url)
+    if vcs_info:
         # In this form, pip 23 refuses a URL that has no host.
-        address = url._replace(netloc=url.netloc or "localhost").geturl()
-        source = f"xbackend[{extra}] @ {versioned['vcs']}+{address}@{versioned['commit_id']}"
-    else:
-        source = f"{unquote(url.path)}[{extra}]" if url.scheme == "file" else f"xbackend[{extra}] @ {origin['url']}"
-    return f"{advice} {'--editable ' * origin.get('dir_info', {}).get('editable', False)}{shlex.quote(source)}"
+        address = parts._replace(netloc=parts.netloc or "localhost").geturl()
+        return f"xbackend[{extra}] @ {vcs_info['vcs']}+{address}@{vcs_info['commit_id']}"
+    if parts.scheme == "file":
+        return f"{unquote(parts.path)}[{extra}]"
+    return f"xbackend[{extra}] @ {url}"

@@ -11,25 +11,34 @@ import torch
 from packaging.version import Version
 from torch.distributed import distributed_c10d
 
+#: Whether torch is older than the release that xbackend is tested with.
 IS_OLDER = Version(torch.__version__).release < (2, 13)
+_STDOUT_DESCRIPTOR = 1
 
 
 @functools.cache
 def quieten() -> None:
-    """In torch 2.9, gloo announces each new group on standard output, which is for results."""
-    if IS_OLDER:
-        distributed_c10d._new_process_group_helper = _without_output()(distributed_c10d._new_process_group_helper)
-        # Its own checkpoint writer sets off the first. The second is for switches that later releases accept.
-        warnings.filterwarnings("ignore", "TypedStorage is deprecated")
-        warnings.filterwarnings("ignore", "Please use the new API settings to control TF32")
+    """Silence, once per process, what an older torch prints to no purpose."""
+    if not IS_OLDER:
+        return
+
+    # In torch 2.9, gloo announces each new group on standard output, which is for results.
+    silenced = _standard_output_discarded()
+    distributed_c10d._new_process_group_helper = silenced(distributed_c10d._new_process_group_helper)
+
+    # torch's own checkpoint writer sets off this warning.
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")
+    # Later releases accept the older TF32 switches without a warning.
+    warnings.filterwarnings("ignore", "Please use the new API settings to control TF32")
 
 
 @contextlib.contextmanager
-def _without_output() -> Iterator[None]:
+def _standard_output_discarded() -> Iterator[None]:
+    """Redirect the file descriptor itself, since C++ code does not write through `sys.stdout`."""
     sys.stdout.flush()
-    with open(os.dup(1), "wb") as kept, open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 1)
+    with open(os.dup(_STDOUT_DESCRIPTOR), "wb") as original, open(os.devnull, "wb") as devnull:
+        os.dup2(devnull.fileno(), _STDOUT_DESCRIPTOR)
         try:
             yield
         finally:
-            os.dup2(kept.fileno(), 1)
+            os.dup2(original.fileno(), _STDOUT_DESCRIPTOR)

@@ -5,32 +5,40 @@ transformers 5 writes keys that version 4 passes over in silence, and it still r
 
 import json
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedConfig
 
-#: It names the source's file of weights, which an export does not have.
+from xbackend.files.documents import DocumentTable
+
+#: This key names the source's file of weights, which an export does not have.
 _WEIGHTS_FILE_KEY = "transformers_weights"
 
 
 def write_portable_config(config: PreTrainedConfig, folder: Path) -> None:
+    """Write `folder/config.json` with version 4's keys for the data type, rotary embeddings and sliding windows."""
     values = json.loads(config.to_json_string())
     values.pop(_WEIGHTS_FILE_KEY, None)
     if values.get("dtype"):
         values["torch_dtype"] = values["dtype"]
+
     # With both spellings in the file, an edit of either would reach only one version.
     rope_parameters = values.pop("rope_parameters", None)
     if rope_parameters:
         values |= _older_rope_keys(rope_parameters, config)
     if values.get("use_sliding_window") and values.get("layer_types"):
         values |= _older_window_keys(values["layer_types"])
+
+    text = json.dumps(values, indent=2, sort_keys=True) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    (folder / "config.json").write_text(text, encoding="utf-8")
 
 
-def _older_rope_keys(rope_parameters: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
+def _older_rope_keys(rope_parameters: DocumentTable, config: PreTrainedConfig) -> DocumentTable:
+    """Return version 5's `rope_parameters` as version 4's `rope_theta` and `rope_scaling`."""
     scaling = dict(rope_parameters)
-    keys = {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    theta = scaling.pop("rope_theta")
+    keys = {"rope_theta": theta, "rope_scaling": scaling}
+
     rope_type = scaling["rope_type"]
     if "type" in scaling:
         scaling["type"] = rope_type
@@ -43,12 +51,16 @@ def _older_rope_keys(rope_parameters: dict[str, Any], config: PreTrainedConfig) 
 
         # Version 4 looks for the original length at the top level only, and then disregards a stated factor.
         keys["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
-        _, scaling["attention_factor"] = ROPE_INIT_FUNCTIONS[rope_type](config)
+        _, attention_factor = ROPE_INIT_FUNCTIONS[rope_type](config)
+        scaling["attention_factor"] = attention_factor
     return keys
 
 
 def _older_window_keys(layer_types: list[str]) -> dict[str, int]:
-    """For readers that know no `layer_types`, and slide in every layer from `max_window_layers` on."""
+    """Return `max_window_layers`, from which on every layer slides, for readers that know no `layer_types`.
+
+    The result is empty where a full layer follows a sliding one, which that key cannot express.
+    """
     full_layers = layer_types.count("full_attention")
     if "full_attention" in layer_types[full_layers:]:
         return {}

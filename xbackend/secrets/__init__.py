@@ -1,0 +1,93 @@
+"""Telling secrets by their names and by their values, to keep them out of scripts, job files and messages.
+
+Every pattern in this package takes time in proportion to its text, which may be a whole line of a stranger's file.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+from xbackend.secrets.assignments import mask_assigned_secrets
+from xbackend.secrets.names import SWITCH_VALUES, has_secret_name, is_plain_setting
+from xbackend.secrets.patterns import ANNOUNCED, CREDENTIALS, HIDDEN, IN_COMMANDS, IN_NOTIFICATION_URLS
+from xbackend.secrets.values import has_secret_value, mask_keys_in_urls
+
+__all__ = [
+    "HIDDEN",
+    "UNRECORDED_NAMES",
+    "has_credential",
+    "is_secret",
+    "long_enough",
+    "masked",
+    "secret_values",
+    "unrecorded_values",
+    "without_values",
+]
+
+#: This variable lists the names in the running job's `[env]` whose values the run's folder must not hold.
+UNRECORDED_NAMES = "XB_JOB_UNRECORDED"
+#: A shorter value, like `true`, cannot be told from the text around it.
+_SHORTEST_SEARCHABLE_VALUE = 8
+#: A name with an extension, which is a file's whatever it begins like.
+_FILE_NAME = re.compile(r"[\w-]++(?:\.\w{1,12}+)++")
+
+
+@functools.lru_cache(maxsize=1024)  # Every message asks about every variable of the process.
+def is_secret(name: str, value: str = "") -> bool:
+    """Return whether a variable, or a flag with its hyphens, is a secret by its name or by its value."""
+    if value.lower() in SWITCH_VALUES:
+        return False
+    if has_secret_name(name) and not is_plain_setting(name, value):
+        return True
+    if has_secret_value(name, value):
+        return True
+    return masked(value) != value
+
+
+def has_credential(text: str) -> bool:
+    """Return whether a path or a name has an access token, a login or a signed URL in it."""
+    if _FILE_NAME.fullmatch(text):
+        return False
+    return any(pattern.search(text) for pattern in CREDENTIALS)
+
+
+def masked(text: str, values: Iterable[str] = ()) -> str:
+    """Return the text with `***` in place of each secret that it shows, and of each of `values`."""
+    text = without_values(text, values)
+    for pattern in (*ANNOUNCED, *CREDENTIALS, *IN_COMMANDS, *IN_NOTIFICATION_URLS):
+        text = pattern.sub(_mask_secret_group, text)
+    text = mask_keys_in_urls(text)
+    return mask_assigned_secrets(text)
+
+
+def _mask_secret_group(match: re.Match[str]) -> str:
+    """Return the matched text with `***` in place of its group `secret`."""
+    before = match.string[match.start() : match.start("secret")]
+    after = match.string[match.end("secret") : match.end()]
+    return before + HIDDEN + after
+
+
+def without_values(text: str, values: Iterable[str]) -> str:
+    """Return the text with `***` in place of each of `values`."""
+    # The longest goes first, since a shorter value may be a part of it.
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, HIDDEN)
+    return text
+
+
+def secret_values(variables: Mapping[str, str]) -> list[str]:
+    """Return the values of the secret variables, for `masked` to find wherever a message repeats them."""
+    return long_enough(value for name, value in variables.items() if is_secret(name, value))
+
+
+def unrecorded_values() -> list[str]:
+    """Return this process's secrets, and the values of its job's `[env]` that a run's folder must not hold."""
+    names = os.environ.get(UNRECORDED_NAMES, "").split()
+    job_values = [os.environ.get(name, "") for name in names]
+    return secret_values(os.environ) + long_enough(job_values)
+
+
+def long_enough(values: Iterable[str]) -> list[str]:
+    """Return the values that are long enough to be searched for in a text."""
+    return [value for value in values if len(value) >= _SHORTEST_SEARCHABLE_VALUE]

@@ -1,0 +1,72 @@
+"""Masking the values that a text gives to secret names, in the syntax of a shell, TOML, JSON or YAML."""
+
+import re
+
+from xbackend.secrets.names import SWITCH_VALUES, has_secret_name
+from xbackend.secrets.patterns import HIDDEN
+from xbackend.secrets.values import is_long_key
+
+#: A name, and what joins it to a value. The value begins where the match ends.
+_ASSIGNMENT = re.compile(
+    r"""
+      # --flag VALUE, --flag=VALUE, or "--flag", VALUE in a list
+      (?<![\w.-]) (?P<flag>--[\w.-]++) (?:=|[ \t]++(?!--)|["'],[ ]*)
+      # NAME=VALUE, Java's -DNAME=VALUE, or JSON's "name": VALUE
+    | (?<![\w.-]) (?:-D)? (?P<name>\w[\w.-]*+) (?:=|["']?[ \t]*+=[ \t]*+|["']:[ \t]*+)
+      # YAML's name: VALUE, where the value is one word that ends its line
+    | (?:^[ \t-]*+|["']) (?P<yaml_key>\w[\w-]*+) :[ \t]++ (?=\S++[ \t]*+(?:\#|$))
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+#: A value in triple, double or single quotes, which may be left open, or else a bare word.
+_ANY_VALUE = re.compile(r"""\"\"\".*|'''.*|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|[^\s`]+""")
+_LONG_WORD = re.compile(r"""["']?(?P<word>[\w+/=]{32,200}+)["']?(?![^\s`;,])""")
+#: These stand for a value in a message that shows what to type.
+_PLACEHOLDERS = ("VALUE", "value", HIDDEN)
+
+
+def mask_assigned_secrets(text: str) -> str:
+    """Return the text with `***` for each value that has a secret's name, or that is a long key under any name."""
+    pieces = []
+    copied_up_to = 0
+    for assignment in _ASSIGNMENT.finditer(text):
+        is_inside_masked_value = assignment.start() < copied_up_to
+        if is_inside_masked_value:
+            continue
+        value = _secret_value_after(assignment)
+        if value is None or _is_harmless(value[0]):
+            continue
+
+        pieces.append(text[copied_up_to : assignment.end()])
+        pieces.append(HIDDEN)
+        copied_up_to = value.end()
+
+    pieces.append(text[copied_up_to:])
+    return "".join(pieces)
+
+
+def _secret_value_after(assignment: re.Match[str]) -> re.Match[str] | None:
+    """Match the assignment's value, if its name or its look makes it a secret."""
+    name = _as_variable_or_flag(assignment)
+    if has_secret_name(name):
+        return _ANY_VALUE.match(assignment.string, assignment.end())
+
+    value = _LONG_WORD.match(assignment.string, assignment.end())
+    if value is not None and is_long_key(name, value["word"]):
+        return value
+    return None
+
+
+def _is_harmless(value: str) -> bool:
+    return value.startswith(_PLACEHOLDERS) or value.strip("\"',.").lower() in SWITCH_VALUES
+
+
+def _as_variable_or_flag(assignment: re.Match[str]) -> str:
+    """Return the name to judge. A dotted key of a job or a config is judged as a flag is, unless it is in `[env]`."""
+    if assignment["flag"]:
+        return assignment["flag"]
+    dotted_key = assignment["name"] or assignment["yaml_key"]
+    table, _, name = dotted_key.rpartition(".")
+    if table and table != "env":
+        return f"--{name}"
+    return name

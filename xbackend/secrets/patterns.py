@@ -1,0 +1,127 @@
+"""The known forms of secrets in a text. In each pattern, the group `secret` is the part to hide."""
+
+import re
+
+#: What is shown in place of a secret.
+HIDDEN = "***"
+
+_TOKEN_SHAPES = (
+    r"(?:hf|api_org|gh[pousr]|npm)_[A-Za-z0-9]{30,}",  # Hugging Face, GitHub and npm.
+    r"[sr]k_live_[A-Za-z0-9]{20,}",  # Stripe.
+    r"(?:github_pat|wandb_v1|dckr_pat)_[A-Za-z0-9][\w-]{19,}",  # GitHub, W&B and Docker.
+    r"(?:glpat-|nvapi-|xox[abeprs]-|pypi-AgE)[\w-]{20,}",  # GitLab, NVIDIA, Slack and PyPI.
+    # A long run of letters and digits, or a maker's own word, tells a key from a name like sk-telecom_dialogues.
+    r"sk-(?:[a-z0-9]{1,12}-){0,2}(?=[A-Za-z]{0,64}\d|[A-Za-z]{40})[A-Za-z0-9]{20}[\w-]*",
+    r"sk-(?:proj|svcacct|admin|ant-[a-z]{3,5}\d\d)-[\w-]{40,}",
+    r"(?:AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS.
+    r"(?:LTAI|AKID)[A-Za-z0-9]{16,}",  # Alibaba Cloud and Tencent Cloud.
+    r"(?:AIza|ya29\.)[\w-]{30,}",  # Google.
+    r"local-[0-9a-f]{40}",  # A self-hosted W&B.
+    r"ms-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}",  # ModelScope.
+    r"eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*",  # A JSON Web Token.
+    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*",
+)
+_ANY_TOKEN = "|".join(_TOKEN_SHAPES)
+_QUERY_NAMES = r"(?:[\w-]{0,40}(?:token|secret|password|signature|credential|api[_-]?key|key-?id)|key|sig|auth|pwd)"
+
+#: What is a secret wherever it stands, even in a path.
+CREDENTIALS = (
+    re.compile(rf"(?<![\w/.-])(?P<secret>{_ANY_TOKEN})"),
+    # A login after a scheme. A password may have a slash or an @ in it, but a port is no password.
+    re.compile(r"://(?P<secret>[^\s/]{1,300}|[^\s/:]{1,100}:(?!\d+/)\S{1,200})@(?!sha256:)"),
+    # A login without a scheme, as proxies take it. DeepSpeed's a:0,1@b, an image's digest and Slurm's B:USR1@300
+    # look alike, and are ruled out.
+    re.compile(
+        r"(?<![\w/:.@%+\\-])(?!mailto:)(?P<secret>\w[\w.%+\\@-]{0,99}+:(?!//|\d+,[\d,]+@)\S{1,200})"
+        r"@(?!sha256:|\d++(?![\w-]|\.\d))[\w\[]"
+    ),
+    # A signed URL.
+    re.compile(rf"[?&]{_QUERY_NAMES}=(?P<secret>[^\s&\"'`]+)", re.IGNORECASE),
+    # The webhooks of Slack, Feishu and Discord.
+    re.compile(r"(?:hooks\.slack\.com/services|/bot/v2/hook|/api/webhooks)/(?P<secret>[\w/-]+)"),
+    # The token of a Telegram bot.
+    re.compile(r"(?:/bot|(?<![\w.-]))(?P<secret>\d{6,12}:AA[\w-]{28,})"),
+)
+
+#: What the words before it show to be a secret, in a header or a login command.
+ANNOUNCED = (
+    # Authorization: Basic SECRET, or Bearer SECRET.
+    re.compile(r"\b(?:authorization[\"']?[:=] *[\"']?\w+|(?-i:Bearer)) +(?P<secret>[^\s\"'`]+)", re.IGNORECASE),
+    # wandb login SECRET.
+    re.compile(r"\b(?:wandb|swanlab) +login +(?:-\S+ +){0,3}(?P<secret>[^\s\"'`-]\S{15,})"),
+    # docker login -p SECRET, sshpass -p SECRET, or curl -u SECRET.
+    re.compile(r"(?:\blogin\b.{0,200}? -p|\bsshpass -p|\bcurl\b.{0,200}? (?:-u|--user)) +(?P<secret>\S+)"),
+    # -u me:SECRET for any program, but not Docker's -u 1000:1000.
+    re.compile(r"(?<![\w-])(?:-[uU]|--user|--proxy-user)[ =][\"']?(?!\d+:\d)(?P<secret>[\w.@\\-]{1,100}+:[^\s\"']+)"),
+    # redis-cli -a SECRET, or mysql -pSECRET.
+    re.compile(r"(?:\bredis-cli\b.{0,200}? -a +|\b(?:mysql|mariadb)\w{0,8}\b.{0,200}? -p)(?P<secret>[^\s)`]+)"),
+)
+
+#: Programs that take a password or a key after a short flag, by that flag. Elsewhere `-p` is a port and `-k` a column.
+_PROGRAMS_BY_PASSWORD_FLAG = {
+    "-k": "swanlab ossutil obsutil coscli tosutil openssl",
+    "-t": "ossutil obsutil tosutil",
+    "-s": "coscmd",
+    "-p": "sshpass mongo mongosh mongodump mongorestore mongoexport mongoimport beeline cqlsh 7z 7za 7zz rar unrar",
+    "-P": "sqlcmd bcp isql zip unzip ipmitool mosquitto_pub mosquitto_sub",
+    "-w": "ldapsearch ldapadd ldapmodify",
+    "-b": "curl",
+}
+#: One argument of a command, quoted or not.
+_ARGUMENT = r"""(?P<secret>"[^"\n]++"|'[^'\n]++'|[^\s)`]++)"""
+#: The arguments between a program's name and a later one of the same command.
+_SAME_COMMAND = r"[^;|&\n]{0,400}?"
+
+
+def _password_flag_pattern(flag: str, programs: str) -> re.Pattern[str]:
+    """Return the pattern of `PROGRAM ... FLAG SECRET`, for each of the space-separated `programs`."""
+    names = "|".join(programs.split())
+    return re.compile(rf"\b(?:{names})(?:64|\.exe)?(?= ){_SAME_COMMAND} {flag}(?:=| *+){_ARGUMENT}")
+
+
+#: Passwords in commands, where the program's name or the argument's position shows them.
+IN_COMMANDS = (
+    *(_password_flag_pattern(flag, programs) for flag, programs in _PROGRAMS_BY_PASSWORD_FLAG.items()),
+    # mc alias set NAME URL USER SECRET.
+    re.compile(rf"\b(?:mcli|mc) (?:alias set|config host add)(?: +\S++){{3}} +{_ARGUMENT}"),
+    # qshell account USER SECRET.
+    re.compile(rf"\bqshell account +\S++ +{_ARGUMENT}"),
+    # aws configure set aws_secret_access_key SECRET and its like, or a line of a .netrc.
+    re.compile(
+        rf"\b(?:(?:configure|config) (?:set|create|update)|machine \S++ login|ngrok) {_SAME_COMMAND}"
+        rf"(?<![a-z])(?:secret(?:_access)?_key|secret|pass|password|(?:auth)?[Tt]oken|api[_-]key) +{_ARGUMENT}"
+    ),
+    # The long flags with one hyphen that openssl and keytool have.
+    re.compile(rf"(?<![\w-])(?:--pass|-pass(?:in|out|word)?|-storepass|-keypass)[ =]+{_ARGUMENT}"),
+    # htpasswd -b FILE USER SECRET.
+    re.compile(r"\bhtpasswd +-\w{0,9}b\w{0,9}(?: +\S++){2} +(?P<secret>\S++)"),
+    # smbclient -U me%SECRET, or lftp -u me,SECRET.
+    re.compile(rf"\b(?:smbclient|lftp) {_SAME_COMMAND}-[uU] *+[^\s%,]{{1,100}}+[%,]{_ARGUMENT}"),
+    # echo SECRET | a program that reads a password.
+    re.compile(rf"\becho +(?:-n +)?{_ARGUMENT} *\|{_SAME_COMMAND}(?:sudo -S|-stdin|--with-token|kinit|passwd)\b"),
+    # -H "X-Api-Key: SECRET".
+    re.compile(r"(?:-H|--header)[ =][\"'][\w-]{0,40}(?i:key|token|secret|cookie|auth): *(?P<secret>[^\"'\n]++)"),
+    # Oracle's user/SECRET@database, which is told from a hub's owner/name@revision by its client or its address.
+    re.compile(rf"\b(?:sqlplus|sqlldr|expdp|impdp|rman|jdbc:oracle){_SAME_COMMAND}[ :=]\w++/(?P<secret>[^\s@]++)"),
+    re.compile(r"(?<![\w/.-])\w{1,100}+/(?P<secret>[^\s/@]{1,200}+)@(?!sha256:)(?://|\(|[\w.-]{1,200}+:\d)"),
+)
+
+_REST_OF_URL = r"(?P<secret>[^\s\"'`]++)"
+_START_OF_URL = r"https?://[^\s\"'`]{1,200}?"
+_NOTIFICATION_HOSTS = (
+    r"hc-ping\.com|ntfy\.sh|api\.day\.app|(?:ftqq|ft07|ifttt)\.com|pushplus\.plus|cronitor\.link|nosnch\.in"
+)
+#: The Apprise library has a scheme for each service.
+_NOTIFICATION_SCHEMES = r"slack|tgram|discord|dingtalk|feishu|lark|wecombot|msteams|barks?|ntfys?|pover|schan|gotifys?"
+
+#: URLs that are keys in themselves, since whoever knows the path can post to it.
+IN_NOTIFICATION_URLS = (
+    re.compile(rf"\b(?:{_NOTIFICATION_HOSTS})/{_REST_OF_URL}"),
+    # Any host that is called hooks.* or webhook.*.
+    re.compile(rf"://(?:[\w-]{{1,63}}\.){{0,4}}(?:web)?hooks?\.[\w.:-]{{1,200}}+/{_REST_OF_URL}"),
+    # Any host, after a part of the path that names a webhook.
+    re.compile(rf"{_START_OF_URL}/(?:[\w-]{{0,20}}webhook\w{{0,4}}|hooks?|push|ping|heartbeat|notify)/{_REST_OF_URL}"),
+    # The robots of DingTalk and WeCom.
+    re.compile(rf"{_START_OF_URL}/(?:robot|webhook)/send\?{_REST_OF_URL}"),
+    re.compile(rf"\b(?:{_NOTIFICATION_SCHEMES})://{_REST_OF_URL}"),
+)
