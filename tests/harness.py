@@ -26,7 +26,7 @@ for _name in (
     *("backends.ascend.runtime", "backends.cuda.runtime", "models.gpt2.family", "models.llama.family"),
     *("engines.megatron.engine", "engines.deepspeed.engine", "engines.mesh.engine"),
     *(f"models.{name}.family" for name in ("cogvideox", "flux", "hidream", "pyramid_flow", "wan")),
-    *("diffusion.encode", "training.run", "verify.engine_run"),
+    *("tasks.denoising.task", "tasks.pretraining.task", "training.run", "verify.engine_run"),
 ):
     importlib.import_module(f"xbackend.{_name}")
 for _name in ("Llama", "Mistral", "Qwen2", "Qwen3"):

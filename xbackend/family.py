@@ -222,6 +222,54 @@ class TextFamily(Family):
         """Generate with whole `weights`. `assets` is the folder of the run's tokenizer."""
 
 
+class FamilyWrapper(Family):
+    """A family around another, which it passes every call on to. LoRA is one, and so is a task's own objective."""
+
+    def __init__(self, inner: Family) -> None:
+        self.inner = inner
+        self.dtype = inner.dtype
+        self.plan = inner.plan
+        self.peft_task = inner.peft_task
+        self.lora_targets = inner.lora_targets
+
+    @property
+    def base(self) -> Family:
+        return self.inner.base
+
+    def build(self) -> nn.Module:
+        return self.inner.build()
+
+    def build_plain(self) -> nn.Module:
+        return self.inner.build_plain()
+
+    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
+        return self.inner.units(model, kernels)
+
+    def initial(self, name: str) -> Initial:
+        return self.inner.initial(name)
+
+    def upstream_name(self, name: str) -> str:
+        return self.inner.upstream_name(name)
+
+    def stored_names(self, name: str) -> Sequence[str]:
+        return self.inner.stored_names(name)
+
+    def make_batch(self, samples: Sequence[Sample]) -> Batch:
+        return self.inner.make_batch(samples)
+
+    def loss_weight(self, batch: Batch) -> float:
+        return self.inner.loss_weight(batch)
+
+    def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
+        return self.inner.stream_shapes(batch)
+
+    def plain_loss(self, model: Any, batch: Batch) -> Tensor:
+        return self.inner.plain_loss(model, batch)
+
+    def write_config(self, folder: Path, dtype: torch.dtype) -> None:
+        self.inner.write_config(folder, dtype)
+
+
 def named_tensors(model: nn.Module, family: Family) -> dict[str, Tensor]:
     """The state of a whole model that `family` built, by upstream name."""
     return {family.upstream_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}

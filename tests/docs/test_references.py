@@ -88,7 +88,7 @@ def test_its_toml_loads(page):
         tables = tomllib.loads(block)
         if "project" in tables or "build-system" in tables:
             groups = tables["project"].get("entry-points", {})
-            assert groups.keys() <= {"xbackend.backends", "xbackend.models"}
+            assert groups.keys() <= {"xbackend.backends", "xbackend.engines", "xbackend.models", "xbackend.tasks"}
         elif any("like" in table or "tflops" in table for table in tables.values()):
             Path("hardware.toml").write_text(block)
             assert named_hardware("hardware.toml").name == list(tables)[-1]

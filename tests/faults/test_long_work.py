@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from xbackend.tasks.denoising import sample_run
 
 from tests.checkpoint.runs import steps_saved, train
 from tests.diffusion.conftest import pipelines  # noqa: F401
@@ -21,14 +22,14 @@ from xbackend.engines.base import Engine
 from xbackend.faults import watchdog as watch
 from xbackend.ranks import RankInfo
 from xbackend.training import post_step as aftermath
-from xbackend.training import run, samples
+from xbackend.training import run
 
 TIMEOUT = 4
 PLACES = {
     "export": (aftermath, "export", 0),
     "save": (saving, "write_pieces", 1),
     "encoding": (run, "load_data", 1),
-    "decoding": (samples, "write_sample", 0),
+    "decoding": (sample_run, "write_sample", 0),
 }
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.jobs import column, write_job
+from tests.jobs import CONFIGS, OPTIMIZER, column, write_job
 from xbackend.spec import registry
 
 ACME = Path(__file__).with_name("acme")
@@ -102,6 +102,78 @@ def test_a_plugin_trains_resumes_in_another_layout_and_exports(xb, acme):
 def test_a_plugin_agrees_with_its_stock_model(xb, acme):
     result = xb("verify", "--set", "parallel.tp=2")
     assert result.status == 0, result.out
+
+
+QUESTIONS = [{"question": f"{a}+{b}=", "answer": str(a * 37 + b)} for a in range(2) for b in range(9, 11)]
+
+
+@pytest.fixture
+def answers(acme, xb):
+    """A job for the plug-in's task, on a model in a folder. Every update has all four rows."""
+    config = AutoConfig.for_model(**CONFIGS["llama"] | {"vocab_size": 259, "num_hidden_layers": 2})
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained("base")
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in QUESTIONS))
+    write_job(
+        "xb.toml",
+        model={"source": "base", "config": None},
+        data={"path": "rows.jsonl"},
+        train={"objective": "answers"},
+        optimizer={"clip_grad_norm": 0.0, "weight_decay": 0.0},
+    )
+
+
+def train_answers_in_a_plain_loop(updates):
+    """Stock transformers and torch's AdamW, on one row at a time. Returns the model and its figures per update."""
+    model = AutoModelForCausalLM.from_pretrained("base")
+    optimizer = torch.optim.AdamW(model.parameters(), OPTIMIZER["lr"], OPTIMIZER["betas"], OPTIMIZER["eps"], 0.0)
+    answer_tokens = sum(len(row["answer"]) for row in QUESTIONS)
+    losses = []
+    gradient_norms = []
+    for _ in range(updates):
+        loss = 0
+        for row in QUESTIONS:
+            tokens = torch.tensor([list((row["question"] + row["answer"]).encode())])
+            labels = tokens.clone()
+            labels[:, : len(row["question"])] = -100
+            loss = loss + model(tokens, labels=labels, num_items_in_batch=answer_tokens).loss
+        loss.backward()
+        losses.append(loss.item())
+        gradient_norms.append(torch.nn.utils.get_total_norm(weight.grad for weight in model.parameters()).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, {"loss": losses, "grad_norm": gradient_norms}
+
+
+def test_a_plugins_task_trains_resumes_and_exports_as_a_plain_loop_does(xb, answers):
+    assert xb("prepare").out == "4 training samples\n"
+    assert xb("check").status == 0
+    first = xb("train", "--platform", "cpu", "--set", "train.steps=2")
+    assert first.status == 0, first.err
+    resumed = xb("train", "--set", "parallel.tp=2")
+    assert resumed.status == 0, resumed.err
+    assert "resuming from" in resumed.err
+    assert xb("export", "run", "trained").status == 0
+
+    expected_model, expected = train_answers_in_a_plain_loop(updates=3)
+    assert column("loss") == pytest.approx(expected["loss"], rel=1e-4)
+    assert column("grad_norm") == pytest.approx(expected["grad_norm"], rel=1e-4)
+    tokens = torch.tensor([list(b"1+9=46")])
+    logits = AutoModelForCausalLM.from_pretrained("trained")(tokens).logits
+    torch.testing.assert_close(logits, expected_model(tokens).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.exhaustive
+def test_a_plugins_task_is_verified_planned_and_rehearsed_with_a_lora(xb, answers):
+    for command in (["verify"], ["plan"], ["train", "--rehearse"]):
+        result = xb(*command, "--set", "lora.rank=2", "--set", "parallel.tp=2")
+        assert result.status == 0, result.out + result.err
+
+
+def test_a_task_that_is_unknown_or_for_other_models_is_refused(xb):
+    write_job("xb.toml")
+    assert "Did you mean pretraining?" in xb("render", "--set", "train.objective=pretrain").err
+    assert "trains diffusion models" in xb("render", "--set", "train.objective=denoising").err
 
 
 def test_the_example_imports_only_what_the_docs_allow():

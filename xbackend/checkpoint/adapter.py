@@ -21,8 +21,8 @@ from xbackend.job.adapters import (
 )
 from xbackend.messages import note
 from xbackend.modeling.lora import LoraFamily
-from xbackend.spec.diffusion import DiffusionSpec
 from xbackend.spec.family import Config
+from xbackend.task import load_task
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBas
         metadata["base_model"] = str(model.resolved.location)
 
     prefix = FORMS[form].prefix
-    names = {layer: prefix + layer for layer in family.targets}
+    task = load_task(model.resolved)
+    names = {layer: task.adapter_layer_name(form, layer) for layer in family.targets}
     factors = dict.fromkeys(HALVES, 1.0)
     if form == "peft":
         _write_peft_config(family, metadata.get("base_model"), folder)
@@ -67,13 +68,9 @@ def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBas
         targets = sorted(family.peft_config().target_modules or ())
         stated = {"r": settings.rank, "lora_alpha": settings.rank, "use_rslora": False, "target_modules": targets}
         metadata[DIFFUSERS_CONFIG] = json.dumps({prefix + key: value for key, value in stated.items()})
-    if form == "comfyui":
-        spec = model.resolved.family
-        assert isinstance(spec, DiffusionSpec)
-        names = {layer: spec.comfyui_name(layer) for layer in names}
-        renamed = {name: layer for layer, name in names.items() if not name.endswith(f".{layer}")}
-        if renamed:
-            metadata[UPSTREAM_NAMES] = json.dumps(renamed)
+    renamed = {name: layer for layer, name in names.items() if not name.endswith(f".{layer}")}
+    if renamed:
+        metadata[UPSTREAM_NAMES] = json.dumps(renamed)
 
     tensors: dict[str, Tensor] = {}
     for layer, name in names.items():

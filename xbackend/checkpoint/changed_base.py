@@ -11,8 +11,7 @@ from xbackend.spec.family import Config
 def changes_the_base(model: ResolvedModel, overrides: Config) -> bool:
     """Whether the adapter would compute something else on its source than it did in training."""
     spec = model.family
-    if isinstance(spec, DiffusionSpec):
-        overrides = {key: value for key, value in overrides.items() if key not in spec.components}
+    overrides = {key: value for key, value in overrides.items() if key not in spec.components}
     if not overrides or not model.pretrained:
         return False
     source = _source_config(model)

@@ -1,103 +1,125 @@
-"""`xb export`: a folder that the stock libraries load."""
+"""`xb export`: a folder that the stock libraries load. The run's task decides what goes into it."""
 
-import json
+import contextlib
 import tempfile
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from xbackend.checkpoint.adapter import OwnBase, write_adapter
-from xbackend.checkpoint.assets import export_assets
 from xbackend.checkpoint.changed_base import changes_the_base
-from xbackend.checkpoint.side_files import CONFIG
-from xbackend.checkpoint.tokenizer_files import write_json
+from xbackend.checkpoint.model_export import ModelExport
 from xbackend.checkpoint.weights import TrainedModel
-from xbackend.diffusion.family import DiffusionFamily
 from xbackend.errors import InputError, RunError
-from xbackend.job.diffusion_shapes import sample_shape, shape_choices
-from xbackend.job.diffusion_tables import DiffusionData, GenerationSettings
-from xbackend.job.hub import read_json
-from xbackend.job.stored import DIFFUSERS_STEM, TRANSFORMERS_STEM
 from xbackend.messages import note
 from xbackend.rundir.manifest import Checkpoint
-from xbackend.spec.diffusion import TRANSFORMER
+from xbackend.task import Task, load_task
 
-_FORMAT = {"format": "pt"}
 #: The folder inside an adapter's for a base that differs from the run's source.
 _OWN_BASE = "base"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExportOptions:
-    """None is the run's precision, and the family's usual form of adapter."""
+    """The flags of `xb export`, or the job's `[export]` table."""
 
+    #: None is the run's own precision.
     precision: str | None = None
+    #: The value of `--format`. None is the task's default.
     form: str | None = None
+    #: Export the moving average of the weights, in place of the live ones.
     ema: bool = False
+    #: For a LoRA run, export the whole model and not the adapter.
     merge: bool = False
-    #: Leave out the pipeline around a diffusion transformer.
+    #: Leave out the frozen models around the trained one.
     bare: bool = False
     shard_bytes: int = 2 * 10**9
+    #: Where the run's source is, if it has moved.
     base: str | None = None
 
 
 def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
-    """Returns what was written, in words. `target` appears whole or not at all."""
+    """Write a checkpoint's model or adapter to `target`, which appears whole or not at all.
+
+    Return what was written, in words such as "the merged model".
+    """
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists already, and is not an empty folder. Name a new one.")
+
     model = TrainedModel(checkpoint, options.precision or checkpoint.precision, options.base, options.ema)
-    if options.merge and not model.adapter_names:
+    task = load_task(model.resolved)
+    is_lora = bool(model.adapter_names)
+    if options.merge and not is_lora:
         note("--merge has no effect: the run trained the whole model")
-    is_media = isinstance(model.family.base, DiffusionFamily)
-    as_adapter = bool(model.adapter_names) and not options.merge
+
+    # An adapter holds no config. So if the job's `model.config` changed the base, the adapter alone would be wrong.
+    as_adapter = is_lora and not options.merge
     overrides = checkpoint.manifest.job["model"]["config"] or {}
     has_own_base = as_adapter and changes_the_base(model.resolved, overrides)
     if has_own_base:
         as_adapter = options.form is not None
-        _say_why_the_base_is_exported(target, as_adapter=as_adapter, usual_form="diffusers" if is_media else "peft")
-    forms = ["diffusers", *["comfyui"] * as_adapter] if is_media else ["peft"] * as_adapter
-    if options.form and options.form not in forms:
-        fix = f"Use {' or '.join(forms)}" if forms else "Leave it out"
-        raise InputError(f"--format {options.form} is no form of this {'adapter' if as_adapter else 'model'}. {fix}.")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # Inside a folder that exists, since that may be a mount or the working folder, which cannot be replaced.
-        with tempfile.TemporaryDirectory(prefix=".xb-export-", dir=target if target.exists() else target.parent) as at:
-            folder = Path(at) / "model"
-            folder.mkdir()
-            if as_adapter and has_own_base:
-                write_adapter(model, options.form or forms[0], folder, OwnBase(target.resolve() / _OWN_BASE, overrides))
-                _write_model(checkpoint, model, folder / _OWN_BASE, options.shard_bytes, merged=False)
-            elif as_adapter:
-                write_adapter(model, options.form or forms[0], folder)
-            elif is_media and not options.bare and not has_own_base:
-                _write_pipeline(checkpoint, model, folder, options.shard_bytes)
-            else:
-                _write_model(checkpoint, model, folder, options.shard_bytes)
-            if not is_media:
-                export_assets(checkpoint, model.resolved.location, folder)
-            for file in (file for file in folder.rglob("*.safetensors") if file.stat().st_nlink == 1):
-                # safetensors makes its files private, whatever the umask.
-                file.chmod(folder.stat().st_mode & 0o666)
-            _move(folder, target)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"cannot write {target}: {error}.") from None
-    what = "adapter" if as_adapter else "merged model" if model.adapter_names else "model"
-    return f"the {'averaged ' * options.ema}{what}"
+        _say_why_the_base_is_exported(target, task, as_adapter=as_adapter)
+
+    formats = task.export_formats(as_adapter=as_adapter)
+    if options.form and options.form not in formats:
+        subject = "adapter" if as_adapter else "model"
+        fix = f"Use {' or '.join(formats)}" if formats else "Leave it out"
+        raise InputError(f"--format {options.form} is no form of this {subject}. {fix}.")
+
+    model_export = ModelExport(checkpoint=checkpoint, model=model, shard_bytes=options.shard_bytes)
+    with _staging_folder(target) as folder:
+        if as_adapter and has_own_base:
+            own_base = OwnBase(folder=target.resolve() / _OWN_BASE, overrides=overrides)
+            write_adapter(model, options.form or formats[0], folder, own_base)
+            task.write_model(replace(model_export, merged=False), folder / _OWN_BASE)
+        elif as_adapter:
+            write_adapter(model, options.form or formats[0], folder)
+        elif options.bare or has_own_base:
+            task.write_model(model_export, folder)
+        else:
+            task.write_pipeline(model_export, folder)
+        task.write_assets(checkpoint, folder)
+
+    return _describe(as_adapter=as_adapter, is_lora=is_lora, is_averaged=options.ema)
 
 
-def _say_why_the_base_is_exported(target: Path, *, as_adapter: bool, usual_form: str) -> None:
+def _say_why_the_base_is_exported(target: Path, task: Task, *, as_adapter: bool) -> None:
     cause = "the run's model.config makes its base another model than its source, and an adapter holds no config"
     if as_adapter:
         note(f"{cause}: writing that base to {target / _OWN_BASE}. Load the adapter on no other")
     else:
-        note(f"{cause}: writing the merged weights. --format {usual_form} writes the adapter and that base apart")
+        usual_format = task.export_formats(as_adapter=True)[0]
+        note(f"{cause}: writing the merged weights. --format {usual_format} writes the adapter and that base apart")
 
 
-def _move(folder: Path, target: Path) -> None:
+@contextlib.contextmanager
+def _staging_folder(target: Path) -> Iterator[Path]:
+    """Yield an empty folder to write into. If nothing fails, its files then become those of `target`."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # A target that exists can be a mount point or the working folder, which cannot be replaced, only filled.
+        parent = target if target.exists() else target.parent
+        with tempfile.TemporaryDirectory(prefix=".xb-export-", dir=parent) as temporary:
+            folder = Path(temporary) / "model"
+            folder.mkdir()
+            yield folder
+            _apply_umask(folder)
+            _move_into_place(folder, target)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot write {target}: {error}.") from None
+
+
+def _apply_umask(folder: Path) -> None:
+    """safetensors makes its files private, whatever the umask. A hard link to the source's weights is left as it is."""
+    usual_mode = folder.stat().st_mode & 0o666
+    for file in folder.rglob("*.safetensors"):
+        if file.stat().st_nlink == 1:
+            file.chmod(usual_mode)
+
+
+def _move_into_place(folder: Path, target: Path) -> None:
     if not target.exists():
         folder.rename(target)
         return
@@ -105,66 +127,14 @@ def _move(folder: Path, target: Path) -> None:
         path.rename(target / path.name)
 
 
-def _write_pipeline(checkpoint: Checkpoint, model: TrainedModel, folder: Path, shard_bytes: int) -> None:
-    from xbackend.checkpoint.pipeline import write_frozen_components  # It loads diffusers.
+def _describe(*, as_adapter: bool, is_lora: bool, is_averaged: bool) -> str:
+    if as_adapter:
+        subject = "adapter"
+    elif is_lora:
+        subject = "merged model"
+    else:
+        subject = "model"
 
-    assert isinstance(model.family.base, DiffusionFamily)
-    try:
-        write_frozen_components(model.resolved, model.family.base, folder)
-    except InputError as error:
-        raise InputError(
-            f"{error} Name the source's new place with --base, or export the transformer alone with --bare."
-        ) from None
-    # Where there are several, the folder's name says which variant the model is.
-    names, source = model.family.base.spec.folders_of(TRANSFORMER), Path(model.resolved.location or "")
-    name = next((name for name in names if source.name == name or (source / name).is_dir()), names[0])
-    _write_model(checkpoint, model, folder / name, shard_bytes)
-
-
-def _write_model(
-    checkpoint: Checkpoint, model: TrainedModel, folder: Path, shard_bytes: int, *, merged: bool = True
-) -> None:
-    folder.mkdir(exist_ok=True)
-    model.family.write_config(folder, model.family.dtype)
-    stem = TRANSFORMERS_STEM
-    if isinstance(model.family.base, DiffusionFamily):
-        stem = DIFFUSERS_STEM
-        _allow_trained_sizes(checkpoint, model.family.base, folder)
-    sizes = {name: model.size_in_bytes(name) for name in model.model_names}
-    shards = _deal(sizes.items(), shard_bytes)
-    files: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        file = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({name: model.read(name, merged) for name in names}, folder / file, _FORMAT)
-        files |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
-
-
-def _allow_trained_sizes(checkpoint: Checkpoint, family: DiffusionFamily, folder: Path) -> None:
-    """Where the config in `folder` bounds what the stock pipeline renders, raise it to the run's largest sides."""
-    if family.rules.stock_bounds is None:
-        return
-    job = checkpoint.manifest.job
-    data = DiffusionData.model_validate({key: job["data"][key] for key in ("sizes", "resolutions", "aspect_ratios")})
-    look = GenerationSettings(size=job["sample"]["size"])
-    shapes = [*shape_choices(data, family.rules), sample_shape(look, data, family.rules)]
-    width = max(shape.width for shape in shapes)
-    height = max(shape.height for shape in shapes)
-    changes = family.spec.config_for_size(family.config, width, height)
-    if changes:
-        write_json(folder / CONFIG, {**read_json(folder / CONFIG), **changes})
-
-
-def _deal(sizes: Iterable[tuple[str, int]], most: int) -> list[list[str]]:
-    """Names in order, in runs of `most` bytes at most. A larger tensor stands alone."""
-    shards: list[list[str]] = []
-    room = 0
-    for name, size in sizes:
-        if not shards or size > room:
-            shards.append([])
-            room = most
-        shards[-1].append(name)
-        room -= size
-    return shards
+    if is_averaged:
+        return f"the averaged {subject}"
+    return f"the {subject}"

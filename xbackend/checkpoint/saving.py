@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from xbackend.backend import Backend
-from xbackend.checkpoint.assets import checkpoint_assets
 from xbackend.checkpoint.barrier import StoreBarrier
 from xbackend.checkpoint.state import optimizer_files, stored_pieces
 from xbackend.checkpoint.tensors import METADATA, Written, rank_file, stored_parts, write_metadata, write_pieces
@@ -35,6 +34,7 @@ from xbackend.rundir.inputs import Inputs
 from xbackend.rundir.manifest import LossScaleRecord, Manifest, Occasion, Position
 from xbackend.rundir.retention import TIMED_CHECKPOINTS, is_only_for_resuming, surplus_checkpoints
 from xbackend.runplan import RunPlan
+from xbackend.task import load_task
 
 #: From one checkpoint to the next, where the job does not state `checkpoint.every_minutes`.
 DEFAULT_MINUTES = 30.0
@@ -46,7 +46,7 @@ class Saver:
     def __init__(self, plan: RunPlan, engine: Engine, backend: Backend, watchdog: Watchdog | None = None) -> None:
         self._plan, self._job, self._engine, self._backend = plan, plan.setup.job, engine, backend
         # Read now, so that a tokenizer which cannot be found stops the run before it has cost anything.
-        self._assets = checkpoint_assets(plan.setup) if backend.rank == 0 else {}
+        self._assets = load_task(plan.setup.model).checkpoint_assets(plan.setup) if backend.rank == 0 else {}
         self._last_time = time.monotonic()
         self._whole = engine.optimizer if isinstance(engine.optimizer, UnshardedOptimizer) else None
         self._copies: list[Tensor] | None = None

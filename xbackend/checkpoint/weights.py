@@ -1,7 +1,6 @@
 """A checkpoint's model as whole tensors, one at a time, in one process and without any engine."""
 
 import functools
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,7 @@ class TrainedModel:
         if ema and not checkpoint.has_average:
             raise InputError(f"{checkpoint.folder} has no average: its job had no [ema] table. Leave --ema out.")
         self.record, self._ema = checkpoint.manifest.model, ema
-        self.resolved = replace(self.record.resolved(base), format_1=checkpoint.began_in_format_1)
+        self.resolved = checkpoint.manifest.resolved_model(base)
         self._stored = StoredTensors(checkpoint.folder)
         self._average = StoredAverage(checkpoint) if needs_averaging(checkpoint) and not ema else None
         self.family = load_family(self.resolved, precision)

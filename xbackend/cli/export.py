@@ -52,6 +52,14 @@ def export(
     from xbackend.checkpoint.export import ExportOptions, export
 
     shard_bytes = int(float(size[1]) * _UNITS[size[2]])
-    options = ExportOptions(dtype and _DTYPES[dtype], form, ema, merge, bare, shard_bytes, existing_folder(base))
+    options = ExportOptions(
+        precision=dtype and _DTYPES[dtype],
+        form=form,
+        ema=ema,
+        merge=merge,
+        bare=bare,
+        shard_bytes=shard_bytes,
+        base=existing_folder(base),
+    )
     what = export(checkpoint, folder, options)
     print(f"Exported {what} of update {checkpoint.manifest.step} to {folder}")

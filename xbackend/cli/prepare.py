@@ -1,6 +1,7 @@
 """`xb prepare`"""
 
 from xbackend.cli.options import Arguments, Devices, Emulate, JobArgument, Number, Overrides, Platform, load_job
+from xbackend.launch.options import LaunchOptions
 from xbackend.spec.registry import backend_spec
 
 
@@ -16,7 +17,7 @@ def prepare(
     """Tokenize the job's text, or encode its images, videos and captions, ahead of time."""
     from xbackend.launch import prepare as launch
 
-    for line in launch.prepare(
-        load_job(job, overrides, devices, None, arguments, number), backend_spec(platform, emulate), emulate, devices
-    ):
+    file = load_job(job, overrides, devices, None, arguments, number)
+    options = LaunchOptions(platform=backend_spec(platform, emulate), emulate=emulate, devices=devices)
+    for line in launch.prepare(file, options):
         print(line)

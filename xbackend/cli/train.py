@@ -18,6 +18,7 @@ from xbackend.cli.options import (
     for_platform,
     load_job,
 )
+from xbackend.launch.options import LaunchOptions
 from xbackend.spec.registry import backend_spec
 
 
@@ -38,13 +39,12 @@ def train(
     """Train: start workers on this machine, or join the launcher that started this one."""
     from xbackend.launch import train as launch
 
-    spec, overrides = backend_spec(platform, emulate), for_platform(overrides, platform)
-    launch.train(
-        load_job(job, overrides, devices, output, arguments, number),
-        spec,
-        emulate,
-        rehearse,
-        devices,
-        absolute(output),
-        profile,
+    options = LaunchOptions(
+        platform=backend_spec(platform, emulate),
+        emulate=emulate,
+        rehearse=rehearse,
+        devices=devices,
+        output=absolute(output),
     )
+    file = load_job(job, for_platform(overrides, platform), devices, output, arguments, number)
+    launch.train(file, options, profile=profile)

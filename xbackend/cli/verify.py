@@ -18,6 +18,7 @@ from xbackend.cli.options import (
     load_job,
     positive,
 )
+from xbackend.launch.options import LaunchOptions
 from xbackend.spec.registry import backend_spec
 
 
@@ -40,10 +41,12 @@ def verify(
     """Hold the job's layout, engine and platform to the stock model in one process."""
     from xbackend.verify import run
 
-    spec, overrides = backend_spec(platform, emulate), for_platform(overrides, platform)
-    options = run.Options(steps, layers, samples, record, against, slack)
-    if verdict := run.verify(
-        load_job(job, overrides, devices, None, arguments, number), spec, emulate, rehearse, devices, options
-    ):
+    launch = LaunchOptions(
+        platform=backend_spec(platform, emulate), emulate=emulate, rehearse=rehearse, devices=devices
+    )
+    file = load_job(job, for_platform(overrides, platform), devices, None, arguments, number)
+    options = run.Options(steps=steps, layers=layers, samples=samples, record=record, against=against, slack=slack)
+    verdict = run.verify(file, launch, options)
+    if verdict:
         print("\n".join(verdict.lines))
         raise typer.Exit(0 if verdict.passed else 1)

@@ -1,14 +1,15 @@
 """Settling a job's devices and batch, and refusing a layout that cannot run, before anything is launched."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from xbackend.errors import InputError
-from xbackend.job.diffusion_shapes import media_problems, trains_media
+from xbackend.job.divisors import divisors, nearest, nearest_multiples
 from xbackend.job.engine import choose_engine
 from xbackend.job.engine_spec import engine_spec
 from xbackend.job.limits import MAX_BATCH, MAX_RANKS, Excess
 from xbackend.job.schema import Job
+from xbackend.job.task_spec import task_of
 from xbackend.job.warnings import job_warnings
 from xbackend.messages import note
 from xbackend.spec.family import ModelSizes
@@ -60,6 +61,11 @@ def with_global_batch(job: Job) -> Job:
     return job.with_values(train={"global_batch_size": batch, "accumulation_steps": None})
 
 
+def unsettled_keys(job: Job) -> list[str]:
+    """Return the keys and flags that an import could not settle, and that the user has not settled since."""
+    return [key for key, reason in job.unsettled.items() if reason]
+
+
 def require_settled(job: Job, only: str | None = None) -> None:
     if reasons := [f"unsettled.{key}: {why}" for key, why in job.unsettled.items() if why and only in (None, key)]:
         raise InputError("\n".join(["the job has what would change its training, or is unknown:", *reasons]))
@@ -72,30 +78,20 @@ def note_layout_problems(job: Job) -> None:
             note(f"outside a rehearsal this job is refused: {problem}")
 
 
-def nearest(value: int, valid: Iterable[int]) -> str:
-    """The valid values just below and above `value`, as `2 or 4`."""
-    options = sorted(valid)
-    return " or ".join(map(str, [v for v in options if v < value][-1:] + [v for v in options if v > value][:1]))
-
-
-def nearest_multiples(value: int, of: int) -> str:
-    return nearest(value, [max(value // of, 1) * of, (value // of + 1) * of])
-
-
-def divisors(number: int) -> list[int]:
-    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})
-
-
 def _drop_what_does_not_apply(job: Job, sizes: ModelSizes | None) -> Job:
     """Options that change only speed are no reason to refuse a layout."""
     parallel = job.parallel
-    unsplit = "parallel.tp is 1" if parallel.tp == 1 else "a diffusion model's sequence is split by parallel.cp alone"
+    task = task_of(job, sizes)
+    unsplit = (
+        "parallel.tp is 1"
+        if parallel.tp == 1
+        else f"a {task.model_kind} model's sequence is split by parallel.cp alone"
+    )
     rules = (
         (
             "sequence_parallel",
             False,
-            parallel.sequence_parallel and (parallel.tp == 1 or trains_media(job, sizes)),
+            parallel.sequence_parallel and (parallel.tp == 1 or not task.allows_sequence_parallel),
             unsplit,
         ),
         ("virtual_stages", 1, parallel.virtual_stages > 1 and parallel.pp == 1, "parallel.pp is 1"),
@@ -140,20 +136,14 @@ def _offered(job: Job, available: int) -> str:
 
 def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     """What is wrong between the layout and the model, whatever the devices. `sizes` is None for an unknown model."""
-    parallel, seq_len = job.parallel, job.data.seq_len
-    parts = parallel.cp * (parallel.tp if parallel.sequence_parallel else 1)
+    parallel = job.parallel
+    task = task_of(job, sizes)
     yield from _memory_problems(job, sizes)
-    yield from media_problems(job, sizes)
+    if sizes:
+        yield from task.problems(job, sizes)
     if job.eval.path and any(job.data.split[1:2]):
         yield "eval.path and data.split both give validation data. Keep one."
-    if seq_len % parts and not trains_media(job, sizes):
-        cutters = "parallel.cp x tp (sequence parallel)" if parallel.sequence_parallel else "parallel.cp"
-        degrees = [d for d in divisors(seq_len) if seq_len % (d * parts // parallel.cp) == 0]
-        also = f", or parallel.cp = {nearest(parallel.cp, degrees)}" if degrees else ""
-        yield (
-            f"{cutters} = {parts} does not divide data.seq_len = {seq_len}. "
-            f"Use data.seq_len = {nearest_multiples(seq_len, parts)}{also}."
-        )
+    yield from task.layout_problems(job)
     if sizes is None:
         return
     if undivided := [f"{count} {what}" for what, count in sizes.split_by_tp.items() if count % parallel.tp]:
@@ -169,11 +159,6 @@ def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         yield (
             f"parallel.pp x virtual_stages makes {parallel.pp * parallel.virtual_stages} stages, but the model has "
             f"only {sizes.layers} layers. Use parallel.{key} = {most} or less."
-        )
-    if sizes.positions_are_learned and seq_len > sizes.positions:
-        yield (
-            f"data.seq_len = {seq_len} is more than the model's {sizes.positions} learned positions. "
-            f"Use data.seq_len = {sizes.positions} or less."
         )
 
 

@@ -1,26 +1,16 @@
-"""Holding a job's buckets and objective to its diffusion model, before any file or weight is read."""
+"""The sizes, lengths and frame rates of a diffusion job's buckets and samples, from its keys and its model's rules."""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 
 from xbackend.job.diffusion_tables import DiffusionData, GenerationSettings, width_and_height
-from xbackend.job.schema import Job
-from xbackend.spec.diffusion import DiffusionRules, DiffusionSpec, Shape, TextEncoder
-from xbackend.spec.family import ModelSizes
-from xbackend.spec.registry import family_spec
+from xbackend.spec.diffusion import DiffusionRules, Shape, TextEncoder
 
 #: Width over height. Cameras' and screens' own are among them, and up to 8:1 a crop to the nearest loses under 15%.
 _WIDE_RATIOS = (5 / 4, 4 / 3, 3 / 2, 16 / 9, 2, 12 / 5, 3, 4, 5, 6, 8)
 _USUAL_RATIOS = (1, *_WIDE_RATIOS, *(1 / ratio for ratio in _WIDE_RATIOS))
 _SAME_ASPECT = 0.05
-
-
-def trains_media(job: Job, sizes: ModelSizes | None) -> bool:
-    if sizes:
-        return sizes.diffusion is not None
-    return bool(job.model.family) and isinstance(family_spec(str(job.model.family)), DiffusionSpec)
 
 
 def size_choices(data: DiffusionData, rules: DiffusionRules) -> list[list[tuple[int, int]]]:
@@ -139,51 +129,3 @@ def sample_shape(look: GenerationSettings, data: DiffusionData, rules: Diffusion
     else:
         width, height = sizes[0]
     return Shape(look.frames or frames, height, width)
-
-
-def look_problems(look: GenerationSettings, rules: DiffusionRules, prefix: str) -> Iterator[str]:
-    if look.size:
-        yield from rules.size_problems(f"{prefix}size", *width_and_height(look.size))
-    if look.frames:
-        yield from rules.frame_problems(f"{prefix}frames", look.frames)
-
-
-def media_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
-    data, sample = job.data, job.sample
-    if sizes is None:
-        return
-    if (rules := sizes.diffusion) is None:
-        if any(entry.repeats for entry in data.path or ()):
-            yield "data.path has repeats, which are for images and videos. Give the paths weights."
-        if job.export and job.export.format:
-            yield "export.format is for diffusion models. Leave it out."
-        return
-    if any(entry.weight for entry in data.path or ()):
-        yield 'data.path has weights, which are for text. Use repeats: [{ path = "a", repeats = 3 }, ...].'
-    if rules.size_is_fixed and data.caption_tokens not in (None, rules.caption_tokens):
-        yield f"data.caption_tokens is set, but this model has learned positions for {rules.caption_tokens} alone."
-    if data.sizes and data.aspect_ratios:
-        yield "data.aspect_ratios shapes data.resolutions, but data.sizes are exact. Keep one."
-    for width, height in (size for group in size_choices(data, rules) for size in group):
-        yield from rules.size_problems("data.sizes" if data.sizes else "data.resolutions", width, height)
-    whole_shapes = stated_shapes(data)
-    if whole_shapes and len(whole_shapes) != len(data.sizes or ()):
-        yield "data.sizes gives only some of its entries a number of frames. Give one to all of them, or to none."
-    if whole_shapes and data.frames:
-        yield "data.frames is set, but the entries of data.sizes have their own numbers of frames. Keep one."
-    for frames in frame_choices(data, rules):
-        yield from rules.frame_problems("data.sizes" if whole_shapes else "data.frames", frames)
-    yield from look_problems(sample, rules, "sample.")
-    shapes = shape_choices(data, rules)
-    shapes += [sample_shape(sample, data, rules)] * bool(sample.prompts)
-    caption_tokens = data.caption_tokens or rules.caption_tokens
-    fewest = min(caption_tokens, data.llama_tokens or caption_tokens, *map(rules.tokens, shapes))
-    if 0 < fewest < job.parallel.cp:
-        yield f"parallel.cp = {job.parallel.cp} is more than a caption's or a bucket's {fewest} tokens. Lower it."
-    if rules.needs_image and len(sample.images) != len(sample.prompts):
-        yield (
-            f"sample.prompts has {len(sample.prompts)} entries and sample.images {len(sample.images)}, but this model "
-            "starts from an image. Give one for each prompt."
-        )
-    if job.export and job.export.format == "comfyui" and job.lora is None:
-        yield 'export.format = "comfyui" is for adapters, but the job trains the whole model. Leave it out.'

@@ -16,6 +16,7 @@ from xbackend.job.limits import require_model_limits
 from xbackend.job.lora import VOCABULARY_FILES, LoraSettings, continued, read_adapter, resolve_lora
 from xbackend.job.presets import preset_for
 from xbackend.job.stored import stored_weights, unread_files
+from xbackend.job.task_spec import TaskSpec, task_spec
 from xbackend.messages import note
 from xbackend.spec.diffusion import RANDOM, TRANSFORMER, DiffusionSpec
 from xbackend.spec.family import Config, ConfigChange, FamilySpec, ModelSizes
@@ -50,6 +51,13 @@ class ResolvedModel:
     changed_by_weights: Mapping[str, ConfigChange] = field(default_factory=dict)
     #: An adapter beside the source's weights, which a job without a LoRA merges into them.
     merged_adapter: LoraSettings | None = None
+    #: The job's `train.objective`. None is the family's default task.
+    task_name: str | None = None
+
+    @property
+    def task(self) -> TaskSpec:
+        """The task that the model is trained with."""
+        return task_spec(self.task_name or self.family.default_task)
 
     @property
     def sizes(self) -> ModelSizes:
@@ -231,6 +239,7 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
     if base is None:
         return None
     family = _family(named, table.config.get("model_type", base.get("model_type", base.get("_class_name"))))
+    _require_fitting_task(file.job.train.objective, family)
     source, components = location, dict[str, str]()
     if isinstance(family, DiffusionSpec):
         components = parts.locations(file, family, location)
@@ -262,7 +271,19 @@ def _resolve(file: JobFile, download: bool) -> ResolvedModel | None:
         objective=file.job.diffusion,
         overrides=table.config,
         format_1=file.began_in_format_1,
+        task_name=file.job.train.objective,
     )
+
+
+def _require_fitting_task(task_name: str | None, family: FamilySpec) -> None:
+    if task_name is None:
+        return
+    task = task_spec(task_name)
+    if not task.can_train(family):
+        raise InputError(
+            f"train.objective is {task_name}, which trains {task.model_kind} models, but not those of the family "
+            f"{family.name}. Leave it out."
+        )
 
 
 def _family(named: FamilySpec | None, model_type: object) -> FamilySpec:

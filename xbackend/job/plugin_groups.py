@@ -14,13 +14,11 @@ TASKS = PluginGroup(
     name="xbackend.tasks",
     what="train.objective",
     kind="xbackend.job.task_spec:TaskSpec",
-    required=("data_reader", "runtime"),
+    required=("data_reader", "runtime", "model_kind"),
 )
 
 # The schema takes the installed names as a Literal, so that error messages, completion and editors all list them.
 if TYPE_CHECKING:
     EngineName = str
-    TaskName = str
 else:
     EngineName = Literal[tuple(installed_plugins(ENGINES))]
-    TaskName = Literal[tuple(installed_plugins(TASKS))]

@@ -45,15 +45,18 @@ class CheckReport:
             self.findings.append(Finding(severity, message.removeprefix(stated[0] if stated else ""), place))
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        """Its notes and its failure become findings."""
+    def step(self, *, notes_are_warnings: bool = False) -> Iterator[None]:
+        """Run one step of a check. Its notes and its InputError become findings, and the check goes on."""
         with collected_notes() as notes:
             try:
                 yield
             except InputError as error:
                 self.add("error", str(error))
         for text in notes:
-            self.add("note", text)
+            if notes_are_warnings:
+                self.add("warning", text.removeprefix("warning: "))
+            else:
+                self.add("note", text)
 
     def count(self, severity: Severity) -> int:
         return sum(finding.severity == severity for finding in in_order(self.findings))

@@ -93,6 +93,7 @@ class Data(DiffusionData):
 
 
 class Train(Table):
+    objective: Text | None = None
     steps: Count | None = None
     epochs: Positive | None = None
     max_epochs: Positive | None = None

@@ -3,82 +3,139 @@
 import contextlib
 import os
 from dataclasses import replace
+from pathlib import Path
 
+from xbackend.data.reader import load_reader
 from xbackend.errors import InputError
-from xbackend.hardware.table import Hardware
-from xbackend.job.checks import settle_layout
-from xbackend.job.diffusion_shapes import media_problems
+from xbackend.job.checks import settle_layout, unsettled_keys
 from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
-from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline, usual_model
+from xbackend.job.model import (
+    ResolvedModel,
+    fetch_weights,
+    resolve_model,
+    resolve_model_offline,
+    usual_model,
+    weights_on_this_machine,
+)
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.review import CheckReport, review_layout
 from xbackend.job.schema import Job
-from xbackend.launch.check_corpora import check_corpora
-from xbackend.launch.check_media import check_media
-from xbackend.launch.check_weights import check_weights
+from xbackend.job.stored import stored_weights
 from xbackend.launch.fitting import MISGIVINGS, fit_warnings, hardware_for, with_chosen_layout
+from xbackend.launch.resolve import try_optimizer
 from xbackend.rundir.carried import with_carried_settings
-from xbackend.runplan import try_optimizer
 from xbackend.spec.backend import BackendSpec
-from xbackend.spec.diffusion import VAE, DiffusionSpec
 from xbackend.spec.registry import load_object
 
 
-def check_job(file: JobFile, report: CheckReport, spec: BackendSpec | None) -> None:
-    """What is unsettled has been reported, and is not looked for. `spec` is the platform to run on, if one is known."""
-    report.file, model, standing = file, None, {key for key, reason in file.job.unsettled.items() if reason}
-    os.environ.update(file.job.env)  # It may say where the caches are.
+def check_job(file: JobFile, report: CheckReport, platform: BackendSpec | None) -> None:
+    """Add to `report` all that is wrong with the job's model, layout and data.
+
+    The caller has reported the keys that an import left unsettled, so nothing that depends on them is looked for.
+    `platform` is the one that the job will run on, if that is known.
+    """
+    report.file = file
+    unsettled = unsettled_keys(file.job)
+    # The job's variables can say where the caches are.
+    os.environ.update(file.job.env)
     with report.step():
         file, _ = with_carried_settings(file)
-    if not standing & {"model.source", "model.family"}:
+
+    model = None
+    if "model.source" not in unsettled and "model.family" not in unsettled:
         with report.step():
             model = resolve_model(file)
     if model:
-        check_weights(model, report)
-        if isinstance(model.family, DiffusionSpec) and file.job.export and file.job.export.format == "comfyui":
-            with report.step():
-                model.family.comfyui_name("")
-        # Only the libraries know these names, and importing them takes seconds.
-        if (model.lora and model.lora.targets) or VAE in file.job.model.config:
-            with report.step():
-                load_object("xbackend.modeling.loading:load_family")(model, file.job.train.precision)
-    elif "model.family" not in standing:
-        model = _stand_in(file, report)
-    sizes = model.sizes if model else None
-    if model:
+        _check_weights(file, model, report)
+    elif "model.family" not in unsettled:
+        model = _substitute_model(file, report)
+
+    if model is None:
+        _check_layout(file, None, platform, report)
+        return
+
+    with report.step():
+        file = with_chosen_layout(file, platform, is_toy=platform is None, model=model)
+    job = _check_layout(file, model, platform, report)
+
+    if not any(key.startswith("data.") for key in unsettled):
+        global_batch_size = job.global_batch_size if job else None
         with report.step():
-            file = with_chosen_layout(file, spec, is_toy=spec is None)
-    if (job := review_layout(file, sizes, report)) and reason_for_unsharded_state(job):
+            load_reader(model).check(file, model, global_batch_size, report)
+
+
+def _substitute_model(file: JobFile, report: CheckReport) -> ResolvedModel | None:
+    """Where the model cannot be resolved, find a config to check the layout and the data against.
+
+    That is the model's own if it is on this machine, and else the preset that its name points to.
+    """
+    with contextlib.suppress(InputError):
+        model = resolve_model_offline(file)
+        if model:
+            return model
+
+    with contextlib.suppress(InputError):
+        usual = usual_model(file)
+        if usual:
+            preset, model = usual
+            report.add("note", f"checking the rest against the preset {preset}")
+            return model
+    return None
+
+
+def _check_weights(file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
+    """Check the headers of the weights that are on this machine. Nothing large is downloaded."""
+    if model.pretrained and model.location and Path(model.location).is_absolute():
+        with report.step():
+            stored_weights(fetch_weights(model.family, model.location))
+
+    weights = weights_on_this_machine(model)
+    if weights or _needs_the_library(model):
+        # These imports take seconds, which a job with nothing for them to check is spared.
+        from xbackend.modeling.loading import load_family, report_source
+
+        with report.step(notes_are_warnings=True):
+            report_source(model, load_family(model, "fp32"), weights)
+
+    with report.step():
+        load_reader(model).check_models(file, model, report)
+
+
+def _needs_the_library(model: ResolvedModel) -> bool:
+    """Return whether the job names layers or settings that only the model's own library knows."""
+    if model.lora and (model.lora.adapter or model.lora.targets):
+        return True
+    return any(key in model.overrides for key in ("dtype", "torch_dtype", *model.family.components))
+
+
+def _check_layout(
+    file: JobFile, model: ResolvedModel | None, platform: BackendSpec | None, report: CheckReport
+) -> Job | None:
+    """Check the devices, the batch, the optimizer and the memory. Return the settled job, if its layout can run."""
+    job = review_layout(file, model.sizes if model else None, report)
+    if job is None:
+        return None
+
+    if reason_for_unsharded_state(job):
         with report.step():
             try_optimizer(None, job)
-    if job and model:
+    if model:
         with report.step():
-            _check_fit(file, job, model, hardware_for(file, spec), report)
-    if any(key.startswith("data.") for key in standing):
-        return
-    with report.step():
-        if model and model.sizes.diffusion is None:
-            check_corpora(file, model, report)
-        elif model and model.sizes.diffusion and not any(media_problems(file.job, sizes)):
-            check_media(file, model, model.sizes.diffusion, job.global_batch_size if job else None, report)
+            for text in _memory_warnings(file, job, model, platform):
+                report.add("warning", text)
+    return job
 
 
-def _check_fit(file: JobFile, job: Job, model: ResolvedModel, hardware: Hardware | None, report: CheckReport) -> None:
+def _memory_warnings(file: JobFile, job: Job, model: ResolvedModel, platform: BackendSpec | None) -> list[str]:
+    """Ask the planner whether the settled `job` fits. One that states no device count takes a whole node."""
+    hardware = hardware_for(file, platform)
     if hardware and not hardware.is_memory_shared and file.job.cluster.devices_per_node is None:
         job = settle_layout(file.job, model.sizes, hardware.devices_per_node, warn=False)
+
+    def estimate(*arguments: object) -> list[str]:
+        warnings: list[str] = load_object(MISGIVINGS)(None, *arguments)
+        return warnings
+
     model = replace(model, lora=model.lora or resolve_lora(file))
-    for text in fit_warnings(job, model, hardware, lambda *given: load_object(MISGIVINGS)(None, *given)):
-        report.add("warning", text)
-
-
-def _stand_in(file: JobFile, report: CheckReport) -> ResolvedModel | None:
-    """The data can be checked without the model's files, against what such a model usually is."""
-    with contextlib.suppress(InputError):
-        if model := resolve_model_offline(file):
-            return model
-    with contextlib.suppress(InputError):
-        if usual := usual_model(file):
-            report.add("note", f"checking the rest against the preset {usual[0]}")
-            return usual[1]
-    return None
+    return fit_warnings(job, model, hardware, estimate)

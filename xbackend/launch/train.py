@@ -1,4 +1,4 @@
-"""`xb train`: check the machine, settle the job, then start workers or become one."""
+"""`xb train`: resolve the job, plan the run, and then start workers or become one."""
 
 import atexit
 import contextlib
@@ -13,11 +13,11 @@ from dataclasses import replace
 from xbackend.errors import InputError, OutOfMemory, RunError
 from xbackend.faults.heartbeat import clear_heartbeats
 from xbackend.faults.outcome import Outcome, conclude, verdict
-from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile
-from xbackend.job.model import resolve_model
-from xbackend.launch.fitting import ADVICE, MISGIVINGS, fit_warnings, hardware_for, memory_advice, with_chosen_layout
-from xbackend.launch.machine import Machine, prepare_machine
+from xbackend.job.schema import Job
+from xbackend.launch.fitting import ADVICE, MISGIVINGS, fit_warnings, hardware_for, memory_advice
+from xbackend.launch.options import LaunchOptions
+from xbackend.launch.resolve import ResolvedJob, resolve_job
 from xbackend.launch.supervisor import supervise
 from xbackend.messages import note
 from xbackend.ranks import launcher_rank_info
@@ -27,72 +27,112 @@ from xbackend.rundir.manifest import Carried
 from xbackend.runplan import RunPlan, plan_run, plan_setup
 from xbackend.spec.backend import BackendSpec
 
+_WORKER = "xbackend.training.run:run_worker"
+#: How long a launcher's worker may take to exit, once its run is over.
 _EXIT_SECONDS = 120
 
 
-def train(
-    file: JobFile,
-    spec: BackendSpec,
-    emulate: bool,
-    rehearse: bool,
-    devices: int | None,
-    output: str | None,
-    profile: bool,
-) -> None:
-    """`devices` and `output` are the options as typed, which a rehearsal obeys where it ignores the job's keys."""
+def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
+    """Run the job to its end. A run that is stopped early, and has saved, exits with a status of its own."""
     started = time.time()
+
     carried = Carried()
-    if not rehearse:
+    if not options.rehearse:
+        # A job that resumes a run keeps that run's global batch, and the defaults that it began with.
         file, carried = with_carried_settings(file)
-    file = with_chosen_layout(file, spec, is_toy=rehearse or emulate)
-    if file.job.cluster.nodes > 1 and not rehearse and launcher_rank_info() is None:
-        raise InputError(
-            f"cluster.nodes is {file.job.cluster.nodes}, but `xb train` starts workers on this machine only. "
-            "Run the script from `xb render` on every node, or use --set cluster.nodes=1."
-        )
-    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not file.job.checkpoint.resume:
-        raise InputError("torchrun would begin again at each restart, since checkpoint.resume is false. Leave it out.")
-    file, machine = prepare_machine(file, spec, "xbackend.training.run:run_worker", emulate, rehearse, devices)
-    if rehearse:
-        if machine.rank_info and machine.rank_info.world_size > 1 and not output:
-            raise InputError("workers that a launcher started must share a folder to rehearse in. Give --output.")
-        output = output or tempfile.mkdtemp(prefix="xb-rehearsal-")
-        file = replace(file, job=file.job.with_values(output={"dir": output}, data={"cache": f"{output}/cache"}))
-    model = resolve_model(file)
-    file = replace(file, job=settle_layout(file.job, model.sizes, machine.available))
-    is_first = machine.rank_info is None or machine.rank_info.rank == 0
-    if is_first and not (rehearse or emulate):
-        estimate = functools.partial(replace(machine, worker=MISGIVINGS).run, 1)
-        for text in fit_warnings(file.job, model, hardware_for(file, spec), estimate):
-            note(text)
-    setup = replace(plan_setup(file, model, spec.name, emulate, no_zeros=rehearse), carried=carried)
-    folder, minutes = RunFolder(file.path(file.output)), file.job.train.max_minutes
-    with folder.claimed() if is_first else contextlib.nullcontext():
-        plan = replace(plan_run(setup, rehearse), profile=profile, deadline=minutes and started + 60 * minutes)
-        if is_first and file.job.checkpoint.resume:
+    _require_fitting_launcher(file.job, options)
+
+    resolved = resolve_job(file, options, worker=_WORKER)
+    machine = resolved.machine
+    file = resolved.file
+    if options.rehearse:
+        file = _in_rehearsal_folder(resolved, options.output)
+    if machine.is_first_rank and not options.is_toy:
+        _warn_if_memory_is_short(resolved, options.platform)
+
+    setup = plan_setup(
+        file, resolved.model, options.platform.name, options.emulate, no_zeros=options.rehearse, carried=carried
+    )
+    deadline = None
+    if file.job.train.max_minutes:
+        deadline = started + 60 * file.job.train.max_minutes
+
+    folder = RunFolder(file.path(file.output))
+    with contextlib.ExitStack() as stack:
+        if machine.is_first_rank:
+            stack.enter_context(folder.claimed())
+
+        plan = plan_run(setup, options.rehearse, profile=profile, deadline=deadline)
+        if machine.is_first_rank and file.job.checkpoint.resume:
             folder.note_renamed_checkpoints(after_step=plan.start.step)
-        ending = _run(machine, plan, file, spec)
-        if ending.stopped_by and not rehearse:
-            # By the job as it was typed: after a restart, the workers' own job resumes.
-            again = "the same command" if file.job.checkpoint.resume else "it without checkpoint.resume=false"
-            ending = replace(ending, summary=f"{ending.summary} Run {again} to go on.")
-        status = conclude(folder, ending, machine.rank_info)
+
+        outcome = _run(plan, resolved, options.platform)
+        if outcome.stopped_by and not options.rehearse:
+            outcome = _with_advice_to_go_on(outcome, file.job)
+
+        status = conclude(folder, outcome, machine.rank_info)
         if status:
             sys.exit(status)
 
 
-def _run(machine: Machine, plan: RunPlan, file: JobFile, spec: BackendSpec) -> Outcome:
+def _require_fitting_launcher(job: Job, options: LaunchOptions) -> None:
+    """Refuse a job of several nodes that no launcher has started, and one that a launcher's restart would wipe."""
+    if job.cluster.nodes > 1 and not options.rehearse and launcher_rank_info() is None:
+        raise InputError(
+            f"cluster.nodes is {job.cluster.nodes}, but `xb train` starts workers on this machine only. "
+            "Run the script from `xb render` on every node, or use --set cluster.nodes=1."
+        )
+
+    torchrun_restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if torchrun_restarts and not job.checkpoint.resume:
+        raise InputError("torchrun would begin again at each restart, since checkpoint.resume is false. Leave it out.")
+
+
+def _in_rehearsal_folder(resolved: ResolvedJob, output: str | None) -> JobFile:
+    """Return the toy job with its output and its cache in `output`, or else in a new temporary folder."""
+    if not output:
+        rank_info = resolved.machine.rank_info
+        if rank_info and rank_info.world_size > 1:
+            raise InputError("workers that a launcher started must share a folder to rehearse in. Give --output.")
+        output = tempfile.mkdtemp(prefix="xb-rehearsal-")
+
+    job = resolved.file.job.with_values(output={"dir": output}, data={"cache": f"{output}/cache"})
+    return replace(resolved.file, job=job)
+
+
+def _warn_if_memory_is_short(resolved: ResolvedJob, platform: BackendSpec) -> None:
+    """Have the planner estimate the job's memory, in a worker, so that this process loads no torch."""
+    estimate = functools.partial(replace(resolved.machine, worker=MISGIVINGS).run, 1)
+    hardware = hardware_for(resolved.file, platform)
+    for text in fit_warnings(resolved.file.job, resolved.model, hardware, estimate):
+        note(text)
+
+
+def _run(plan: RunPlan, resolved: ResolvedJob, platform: BackendSpec) -> Outcome:
+    """Supervise the workers, or be one of a launcher's. A failure is recorded in the run's folder, and raised."""
+    machine = resolved.machine
     try:
         if machine.rank_info is None:
             return supervise(machine, plan)
-        # After a failure, the exit of a collective library may wait for the others, and SIGTERM would not end it.
+
+        # After a failure, the exit of a collective library can wait for the other ranks, and SIGTERM would not end it.
         atexit.register(signal.alarm, _EXIT_SECONDS)
         if machine.rank_info.rank == 0:
             clear_heartbeats(plan.folder.ranks)
-        ending: Outcome = machine.run(file.job.world_size, plan)
+        outcome: Outcome = machine.run(machine.rank_info.world_size, plan)
     except OutOfMemory as error:
-        advice = memory_advice(file, plan.setup.model, spec, functools.partial(replace(machine, worker=ADVICE).run, 1))
+        find_remedies = functools.partial(replace(machine, worker=ADVICE).run, 1)
+        advice = memory_advice(resolved.file, plan.setup.model, platform, find_remedies)
         raise verdict(plan.folder, OutOfMemory("\n".join([str(error), *advice]))) from None
     except (InputError, RunError) as error:
         raise verdict(plan.folder, error) from None
-    return ending
+    return outcome
+
+
+def _with_advice_to_go_on(outcome: Outcome, typed_job: Job) -> Outcome:
+    """The advice follows the job as it was typed. After a restart, the workers' own job always resumes."""
+    if typed_job.checkpoint.resume:
+        advice = "Run the same command to go on."
+    else:
+        advice = "Run it without checkpoint.resume=false to go on."
+    return replace(outcome, summary=f"{outcome.summary} {advice}")

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from xbackend.diffusion.family import DiffusionFamily
-from xbackend.diffusion.overrides import require_known_overrides
 from xbackend.family import Family
 from xbackend.job.model import ResolvedModel
 from xbackend.job.stored import stored_weights
@@ -14,14 +12,12 @@ from xbackend.modeling.lora import LoraFamily, is_adapter
 from xbackend.modeling.weights import fill_adapter, fill_merged, fill_pretrained, fill_random
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
+from xbackend.task import load_task
 
 
 def load_family(model: ResolvedModel, precision: str) -> Family:
-    family = model.family.load(model.config, precision)
-    if isinstance(family, DiffusionFamily):
-        family.objective = model.objective
-        if not model.format_1:
-            require_known_overrides(model)
+    """Return the model as its task trains it, with the job's LoRA around it."""
+    family = load_task(model).load_family(precision)
     return LoraFamily(family, model.lora) if model.lora else family
 
 

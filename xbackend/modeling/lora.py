@@ -6,16 +6,13 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import peft
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from xbackend.data.samples import Sample
 from xbackend.errors import InputError, suggest
-from xbackend.family import Batch, Family, Initial, Kernels, Linear, ShardingPlan, Unit, matching
+from xbackend.family import Family, FamilyWrapper, Initial, Linear, ShardingPlan, matching
 from xbackend.job.adapters import HALVES
 from xbackend.job.lora import LoraSettings
 
@@ -29,9 +26,10 @@ def is_adapter(name: str) -> bool:
     return name.endswith(HALVES)
 
 
-class LoraFamily(Family):
+class LoraFamily(FamilyWrapper):
     def __init__(self, base: Family, settings: LoraSettings) -> None:
-        self._base, self.settings, self.dtype = base, settings, base.dtype
+        super().__init__(base)
+        self.settings = settings
         with torch.device("meta"):
             stock = base.build()
         modules, plan = dict(stock.named_modules()), base.plan
@@ -49,10 +47,6 @@ class LoraFamily(Family):
             name: stock.get_parameter(f"{name}.weight").shape[name not in self._transposed] for name in self.targets
         }
         self.plan = self._extend(plan, columns, rows, dict(stock.named_parameters()))
-
-    @property
-    def base(self) -> Family:
-        return self._base
 
     def _extend(
         self, plan: ShardingPlan, columns: dict[str, Linear], rows: dict[str, Linear], parameters: Iterable[str]
@@ -90,40 +84,19 @@ class LoraFamily(Family):
             return peft.inject_adapter_in_model(self.peft_config(), model)
 
     def build(self) -> nn.Module:
-        return self.adapt(self.base.build())
+        return self.adapt(self.inner.build())
 
     def build_plain(self) -> nn.Module:
-        return self.adapt(self.base.build_plain())
+        return self.adapt(self.inner.build_plain())
 
     def upstream_name(self, name: str) -> str:
-        return self.base.upstream_name(_WRAPPERS.sub("", name))
+        return self.inner.upstream_name(_WRAPPERS.sub("", name))
 
     def initial(self, name: str) -> Initial:
         """As PEFT starts them, so that a new adapter changes nothing."""
         if name.endswith(".lora_A.weight"):
             return Initial(std=1 / math.sqrt(3 * self._inputs[name.rsplit(".", 2)[0]]), uniform=True)
-        return Initial() if is_adapter(name) else self.base.initial(name)
-
-    def stored_names(self, name: str) -> Sequence[str]:
-        return self.base.stored_names(name)
-
-    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
-        return self.base.units(model, kernels)
-
-    def make_batch(self, samples: Sequence[Sample]) -> Batch:
-        return self.base.make_batch(samples)
-
-    def loss_weight(self, batch: Batch) -> float:
-        return self.base.loss_weight(batch)
-
-    def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
-        return self.base.stream_shapes(batch)
-
-    def plain_loss(self, model: Any, batch: Batch) -> Tensor:
-        return self.base.plain_loss(model, batch)
-
-    def write_config(self, folder: Path, dtype: torch.dtype) -> None:
-        self.base.write_config(folder, dtype)
+        return Initial() if is_adapter(name) else self.inner.initial(name)
 
 
 def _kind(name: str) -> str:

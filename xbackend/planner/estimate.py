@@ -73,7 +73,7 @@ class Estimator:
     def __init__(self, job: Job, model: ResolvedModel, hardware: Hardware) -> None:
         self.hardware, self._job, self._spec = hardware.set_for(job), job, backend_spec(hardware.platform)
         self._family = load_family(model, job.train.precision)
-        self._sample = largest_sample(job, self._family)
+        self._sample = largest_sample(job, model, self._family)
         self._traces: dict[tuple[int, bool], ModelTrace] = {}
         self._stages: dict[object, list[PlannedStage]] = {}
         self.tokens = next(iter(self._family.stream_shapes(self._family.make_batch([self._sample])).values()))[1]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from xbackend.engines.optimizers.unsharded import try_optimizer
 from xbackend.errors import InputError
 from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.checks import with_global_batch
@@ -17,7 +18,6 @@ from xbackend.planner.advice import set_flags, what_would_fit
 from xbackend.planner.estimate import Estimator
 from xbackend.planner.search import Ranking, omitted_keys, rank_layouts, value_of, with_keys
 from xbackend.ranks import RankInfo
-from xbackend.runplan import try_optimizer
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, only_auto: boo
         job = with_global_batch(job)
         note(f"train.global_batch_size is not set: keeping the {job.global_batch_size} that the job's own layout has")
     if reason_for_unsharded_state(job):
-        try_optimizer(None, job)
+        try_optimizer(job)
     model = replace(model, lora=model.lora or resolve_lora(file))
     estimator = Estimator(job, model, hardware)
     return Plan(replace(file, job=job), model, estimator, rank_layouts(job, model, estimator, open_keys))

@@ -6,10 +6,10 @@ from typing import Any
 
 from xbackend.hardware.table import GIB
 from xbackend.job.schema import CHOICES, Job
+from xbackend.job.task_spec import task_of
 from xbackend.planner.advice import set_flags
 from xbackend.planner.estimate import MARGIN, Estimate, Estimator
 from xbackend.planner.search import Ranking, value_of
-from xbackend.planner.workload import largest_bucket
 from xbackend.spec.family import ModelSizes
 
 _SHOWN = 5
@@ -62,11 +62,7 @@ def assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[s
     kernel = hardware.attention_kernel if hardware.fuses_attention(precision) else "unfused, with quadratic memory"
     devices = f"{job.world_size} x {hardware.name} of {hardware.memory_gib:.3g} GiB"
     yield f"{devices}, {hardware.ranks_per_node(job)} to a node, in {precision}. Attention: {kernel}."
-    sample = f"{estimator.tokens:,} tokens"
-    if rules := sizes.diffusion:
-        shape = largest_bucket(job, rules)
-        frames = f"{shape.frames} frames, {rules.latent_frames(shape.frames)} latent frames, " * (shape.frames > 1)
-        sample = f"at most {shape.size}: {frames}{sample}"
+    sample = task_of(job, sizes).describe_sample(job, sizes, estimator.tokens)
     yield f"An update has {job.global_batch_size} sample{'s' * (job.global_batch_size > 1)} of {sample}."
 
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from xbackend.errors import InputError
-from xbackend.job.checks import divisors, settle_layout, with_global_batch
+from xbackend.job.checks import settle_layout, with_global_batch
+from xbackend.job.divisors import divisors
 from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.job.model import ResolvedModel
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import CHOICES, Job
+from xbackend.job.task_spec import task_of
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimate, Estimator
 from xbackend.spec.family import ModelSizes
@@ -90,7 +92,10 @@ def _layouts(job: Job, sizes: ModelSizes, open_keys: Collection[str], per_node: 
                 "parallel.zero",
                 [0] if reason_for_unsharded_state(job) else [1, 0, 2, 3] if replicas * cp > 1 or offloads else [1],
             ),
-            options("parallel.sequence_parallel", [False, True][: 1 + (tp > 1 and not sizes.diffusion)]),
+            options(
+                "parallel.sequence_parallel",
+                [False, True][: 1 + (tp > 1 and task_of(job, sizes).allows_sequence_parallel)],
+            ),
         ):
             keys = {"engine": engine, "zero": zero, "sequence_parallel": splits, "tp": tp, "pp": pp, "cp": cp}
             layout = job.with_values(parallel=keys)

@@ -1,6 +1,6 @@
 """`checkpoint.json`: all that a checkpoint holds beside its tensors. Reading it needs no torch."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -124,6 +124,16 @@ class Manifest(BaseModel):
     checksums: dict[str, int] = {}
     checksum: int | None = None
 
+    @property
+    def began_in_format_1(self) -> bool:
+        return self.format_version == 1 or self.carried.began_in_format_1
+
+    def resolved_model(self, base: str | None = None) -> ResolvedModel:
+        """Return the run's model with its task. `base` is where the run's source is, if it has moved."""
+        return replace(
+            self.model.resolved(base), format_1=self.began_in_format_1, task_name=self.job["train"].get("objective")
+        )
+
     def has_data(self, *, digest: str, fingerprint: str) -> bool:
         """Whether the run was reading this data, as far as its checkpoint tells."""
         return self.data == digest and self.data_fingerprint in (None, fingerprint)
@@ -141,10 +151,6 @@ class Checkpoint:
     @property
     def precision(self) -> str:
         return str(self.manifest.job["train"]["precision"])
-
-    @property
-    def began_in_format_1(self) -> bool:
-        return self.manifest.format_version == 1 or self.manifest.carried.began_in_format_1
 
     @property
     def has_average(self) -> bool:

@@ -6,7 +6,6 @@ from xbackend.job.file import JobFile
 from xbackend.job.optimizer import ADAMWS
 from xbackend.job.overrides import dotted
 from xbackend.rundir.manifest import Carried, Manifest
-from xbackend.spec.diffusion import DiffusionRules
 
 #: How the keys begin that decide what is learned. The rest are about where and how fast.
 _TRAINING_KEYS = (
@@ -52,29 +51,11 @@ def _importers_defaults(manifest: Manifest, file: JobFile) -> dict[str, JsonValu
 
 def _defaults_of_format_1(manifest: Manifest) -> dict[str, JsonValue]:
     """The value that now says each default of format 1, for the keys that the run left at theirs."""
-    rules = manifest.model.resolved().sizes.diffusion
-    defaults = _media_defaults(manifest, rules) if rules else _text_defaults()
+    model = manifest.resolved_model()
+    defaults = model.task.defaults_of_format_1(manifest.job, model.sizes)
     defaults["data.file_rules"] = 1
     if manifest.job["optimizer"]["name"] not in ADAMWS:
         defaults["optimizer.separate_embeddings"] = False
     if manifest.job["optimizer"]["name"] == "adafactor":
         defaults["optimizer.options.relative_step"] = True
-    return defaults
-
-
-def _text_defaults() -> dict[str, JsonValue]:
-    return {"data.text_part_characters": 1 << 23}
-
-
-def _media_defaults(manifest: Manifest, rules: DiffusionRules) -> dict[str, JsonValue]:
-    data = manifest.job["data"]
-    defaults: dict[str, JsonValue] = {"data.folder_repeats": False, "data.last_batch": "fill"}
-    if data["fps"] is None:
-        defaults["data.fps"] = "source"
-    if data["resolutions"] and not data["aspect_ratios"]:
-        defaults["data.aspect_ratios"] = [1.0]
-    if not (data["sizes"] or data["resolutions"] or data["aspect_ratios"]):
-        defaults["data.sizes"] = [f"{rules.native.width}x{rules.native.height}"]
-    if manifest.job["prepare"]["vae_tiling"]:
-        defaults["prepare.vae_tiling"] = True
     return defaults

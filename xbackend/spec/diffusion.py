@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from xbackend.spec.family import Config, FamilySpec
 
@@ -60,6 +60,8 @@ class DiffusionRules:
     #: Parts of the objective that each get a validation loss of their own.
     evaluated_apart: tuple[str, ...] = ()
 
+    default_task: ClassVar[str] = "denoising"
+
     @property
     def side_multiple(self) -> int:
         return self.compression * self.patch
@@ -112,6 +114,7 @@ class TextEncoder:
 class DiffusionSpec(FamilySpec):
     """Its config is the transformer's, with those of other components as tables under their names."""
 
+    default_task = DiffusionRules.default_task
     text_encoders: Mapping[str, TextEncoder]
     #: The name of the VAE's class.
     vae_class: str
@@ -130,6 +133,9 @@ class DiffusionSpec(FamilySpec):
     def components(self) -> list[str]:
         tokenizers = [encoder.tokenizer for encoder in self.text_encoders.values()]
         return [TRANSFORMER, VAE, *[SCHEDULER] * self.has_scheduler, *self.text_encoders, *tokenizers]
+
+    def toy_components(self) -> dict[str, str]:
+        return {name: RANDOM for name in self.components if name not in (TRANSFORMER, SCHEDULER)}
 
     @abstractmethod
     def rules(self, config: Config) -> DiffusionRules: ...

@@ -37,6 +37,13 @@ class ModelSizes:
     #: What a diffusion model has in place of the three above.
     diffusion: "DiffusionRules | None" = None
 
+    @property
+    def default_task(self) -> str:
+        """The task that trains such a model where the job names none."""
+        if self.diffusion:
+            return self.diffusion.default_task
+        return FamilySpec.default_task
+
 
 @dataclass(frozen=True)
 class ConfigChange:
@@ -54,6 +61,17 @@ class FamilySpec(ABC):
     presets: Mapping[str, Config]
     #: `module:class` of the `Family`, which takes the config and the name of the training precision.
     runtime: str
+    #: The task that trains the family's models where the job names none.
+    default_task: str = "pretraining"
+
+    @property
+    def components(self) -> list[str]:
+        """The parts of a model that is published as a pipeline of several. A model in one folder has none."""
+        return []
+
+    def toy_components(self) -> dict[str, str]:
+        """Return the `model.components` with which a rehearsal needs none of the model's files."""
+        return {}
 
     def read_config(self, stored: Config) -> Config:
         """What the stock loader makes of a source's config.json, before any override."""

@@ -10,7 +10,7 @@ from xbackend.errors import InputError
 from xbackend.faults.long_work import LongWork
 from xbackend.rundir.checksums import first_mismatch
 from xbackend.rundir.manifest import altered
-from xbackend.runplan import RunPlan, plan_again
+from xbackend.runplan import RunPlan, plan_without_checkpoint
 from xbackend.seeds import derive_seed
 
 _SHARING_SECONDS = 10
@@ -51,7 +51,7 @@ def agreed_start(plan: RunPlan, backend: Backend, long_work: LongWork) -> RunPla
         (found,) = backend.max_over_ranks(names.index(own) if own else -1)
         if found < 0:
             return plan
-        plan = plan_again(plan, altered(folder, names[found]))
+        plan = plan_without_checkpoint(plan, altered(folder, names[found]))
 
 
 def _require_one_start(plan: RunPlan, backend: Backend) -> None:

@@ -18,6 +18,7 @@ from xbackend.rundir.checkpoints import folder_for
 from xbackend.rundir.folder import result_folder
 from xbackend.rundir.manifest import Occasion, Position, read_checkpoint
 from xbackend.runplan import RunPlan
+from xbackend.task import load_task
 from xbackend.training.intervals import Recurring, is_due
 
 
@@ -103,11 +104,11 @@ class PostStepActions:
     def _render(self, step: int) -> None:
         if not self._job.sample.prompts:
             return
-        from xbackend.training.samples import render_samples  # It loads diffusers.
-
         folder = self._result_folder(self._plan.folder.samples, step)
         with self._engine.evaluation_weights():
-            render_samples(self._plan.setup, self._family, self._engine, self._long_work, folder)
+            load_task(self._plan.setup.model).render_samples(
+                self._plan.setup, family=self._family, engine=self._engine, long_work=self._long_work, folder=folder
+            )
 
     def _export(self, settings: Export, position: Position, has_checkpoint: bool) -> None:
         """Through a checkpoint's files, so that no rank gathers the model. One that is only for this is deleted."""
@@ -120,7 +121,7 @@ class PostStepActions:
         target = self._result_folder(folder.exports, position.step)
 
         def write() -> None:
-            options = ExportOptions(settings.dtype, settings.format, settings.ema)
+            options = ExportOptions(precision=settings.dtype, form=settings.format, ema=settings.ema)
             note(f"exported {export(read_checkpoint(folder_for(root, position.step)), target, options)} to {target}")
             shutil.rmtree(folder.exports / ".weights", ignore_errors=True)
 

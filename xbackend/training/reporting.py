@@ -40,12 +40,14 @@ def _announce(plan: RunPlan, backend: Backend) -> None:
         f"training {what} in {job.train.precision} with {parallel.engine} on {job.world_size} x "
         f"{backend.describe()}: {degrees_in_words(job)}"
     )
-    note(
+    batch = (
         f"{plan.steps} updates of {job.global_batch_size} samples ({job.train.micro_batch_size} per micro-batch x "
         f"{job.micro_batches} micro-batches x dp {job.dp})"
-        + f", {job.data.seq_len} tokens each"
-        * (not model.sizes.diffusion)
     )
+    tokens = model.task.fixed_tokens(job)
+    if tokens:
+        batch += f", {tokens} tokens each"
+    note(batch)
     for damage in plan.damaged:
         record_event(events, "damage", plan.start.step, damage.finding)
     record_event(

@@ -1,23 +1,22 @@
 """`xb verify`: trace the job as configured, and hold it to the reference or to a recorded trace."""
 
+import functools
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xbackend.errors import InputError
-from xbackend.job.checks import settle_layout
 from xbackend.job.diffusion_tables import SampleSettings
 from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
-from xbackend.job.model import resolve_model, weights_on_this_machine, with_weights_read
+from xbackend.job.model import weights_on_this_machine, with_weights_read
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job
-from xbackend.launch.fitting import with_chosen_layout
-from xbackend.launch.machine import prepare_machine
+from xbackend.launch.options import LaunchOptions
+from xbackend.launch.resolve import resolve_job
 from xbackend.messages import note
 from xbackend.ranks import launcher_rank_info
 from xbackend.runplan import plan_setup
-from xbackend.spec.backend import BackendSpec
 from xbackend.verify.trace import Trace, read_trace, require_writable, write_trace
 from xbackend.verify.verdict import Verdict, judge, measure_rounding, require_same_subject
 
@@ -40,36 +39,35 @@ class Options:
     slack: float = 1.0
 
 
-def verify(
-    file: JobFile, spec: BackendSpec, emulate: bool, rehearse: bool, devices: int | None, options: Options
-) -> Verdict | None:
+def verify(file: JobFile, launch: LaunchOptions, options: Options) -> Verdict | None:
     """Under a launcher, only the first rank has a verdict."""
     recorded = read_trace(options.against) if options.against else None
     if recorded:
         options = _as_recorded(options, recorded)
     if options.record:
         require_writable(options.record)
-    if file.job.cluster.nodes > 1 and not rehearse and launcher_rank_info() is None:
+    if file.job.cluster.nodes > 1 and not launch.rehearse and launcher_rank_info() is None:
         note(f"verifying on this machine alone, not on {file.job.cluster.nodes} nodes")
         file = replace(file, job=file.job.with_values(cluster={"nodes": 1}))
-    steps, file = options.steps or DEFAULT_STEPS, with_chosen_layout(file, spec, is_toy=rehearse or emulate)
-    file = replace(file, job=_plainly_trained(file.job, steps))
-    file, machine = prepare_machine(file, spec, WORKER, emulate, rehearse, devices)
+    steps = options.steps or DEFAULT_STEPS
+    resolved = resolve_job(file, launch, worker=WORKER, simplify=functools.partial(_plainly_trained, steps=steps))
+    file = resolved.file
+    job = file.job
     # Only now, since torch reads some variables as it loads.
     from xbackend.modeling.loading import load_family, report_source
     from xbackend.verify.scope import cut_batch, cut_model, subject_of
 
-    model = resolve_model(file)
-    job = settle_layout(file.job, model.sizes, machine.available)
-    model = with_weights_read(file, model)
+    model = with_weights_read(file, resolved.model)
     # Of the whole model, since the layers that are cut here are not unused in training.
     report_source(model, load_family(model, "fp32"), weights_on_this_machine(model))
     model = cut_model(job, model, options.layers)
-    setup = plan_setup(replace(file, job=cut_batch(job, options.samples)), model, spec.name, emulate, no_zeros=True)
+    setup = plan_setup(
+        replace(file, job=cut_batch(job, options.samples)), model, launch.platform.name, launch.emulate, no_zeros=True
+    )
     subject = subject_of(setup, steps)
     if recorded:
         require_same_subject(subject, recorded.subject)
-    trace: Trace | None = machine.run(job.world_size, setup, subject)
+    trace: Trace | None = resolved.machine.run(job.world_size, setup, subject)
     if trace is None:
         return None
     if recorded is None:

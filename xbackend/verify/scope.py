@@ -83,9 +83,11 @@ def cut_batch(job: Job, size: int | None) -> Job:
     return job.with_values(train={"global_batch_size": size, "micro_batch_size": micro})
 
 
-def _changed(job: Job) -> dict[str, object]:
+def _changed(job: Job, model: ResolvedModel) -> dict[str, object]:
     """Settings beside the config that change what the model computes, where they are not the defaults."""
-    objective = {f"diffusion.{key}": value for key, value in job.diffusion.model_dump(exclude_defaults=True).items()}
+    objective = model.task.objective_settings(job)
+    if model.task.name != model.family.default_task:
+        objective["train.objective"] = model.task.name
     stored = job.memory.model_dump(include={"frozen_dtype", "text_encoder_4bit"}, exclude_defaults=True)
     return objective | stored
 
@@ -98,9 +100,9 @@ def subject_of(setup: Setup, steps: int) -> Subject:
         steps=steps,
         layers=model.sizes.layers,
         global_batch_size=job.global_batch_size,
-        seq_len=0 if model.sizes.diffusion else job.data.seq_len,
+        seq_len=model.task.fixed_tokens(job) or 0,
         seed=job.train.seed,
-        model={**model.family.identity(model.config), **_changed(job)},
+        model={**model.family.identity(model.config), **_changed(job, model)},
         lora=lora,
         optimizer=job.optimizer.model_dump(include=_ADAMW_KEYS),
         weights=sampled_fingerprint(stored_weights(setup.weights)) if setup.weights else None,

@@ -31,7 +31,6 @@ from xbackend.modeling.loading import fill_start
 from xbackend.modeling.lora import LoraFamily, is_adapter
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
-from xbackend.spec.diffusion import DiffusionSpec
 
 #: What single files put before diffusers' names.
 _FILE_PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "dit.")
@@ -71,7 +70,7 @@ def _base_model(setup: Setup, family: Family) -> nn.Module:
             stock_class = type(family.build_plain())
         if issubclass(stock_class, transformers.PreTrainedModel):
             return _from_transformers(setup.model, setup.weights)
-        if isinstance(setup.model.family, DiffusionSpec):
+        if setup.model.family.components:
             model = _from_diffusers(stock_class, setup.model, setup.weights, family)
             if model is not None:
                 return model

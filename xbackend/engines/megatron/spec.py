@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from xbackend.job.checks import nearest_multiples
+from xbackend.job.divisors import nearest_multiples
 from xbackend.job.engine_spec import EngineSpec
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job

@@ -13,32 +13,29 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from xbackend.checkpoint import side_files, special_tokens
+from xbackend.checkpoint import side_files
 from xbackend.checkpoint.side_files import CONFIG, GENERATION_CONFIG, MODEL_FILES, TOKENIZER_CONFIG, TOKENIZER_FILES
 from xbackend.checkpoint.tokenizer_files import make_read_as, reads_as, save_portable, tokenizer_at, write_json
 from xbackend.data.tokenizer import BYTES, PretrainedTokenizer, stock_byte_tokenizer
-from xbackend.data.tokens import TokenData
 from xbackend.errors import InputError
 from xbackend.job.hub import read_json
 from xbackend.messages import note
 from xbackend.rundir.manifest import ASSETS, Checkpoint
-from xbackend.runplan import Setup
 from xbackend.spec.family import without_login
 
+from . import special_tokens
 
-def checkpoint_assets(setup: Setup) -> dict[str, bytes]:
-    """The files that make a checkpoint usable without its source, by their names in it."""
-    if not isinstance(setup.data, TokenData):
-        return {}
-    source = setup.model.location
-    location = setup.job.data.tokenizer or setup.model.tokenizer_location
-    if location is None and any(corpus.from_text for corpus in setup.data.corpora):
-        location = BYTES
+
+def gather_assets(
+    *, source: str | None, tokenizer_location: str | None, is_tokenizer_required: bool
+) -> dict[str, bytes]:
+    """Return the files that make a checkpoint usable without its source, by their names in the checkpoint."""
+    location = tokenizer_location
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tokenizer = None
         if location:
-            tokenizer = _load_tokenizer(location, required=setup.job.data.tokenizer is not None)
+            tokenizer = _load_tokenizer(location, required=is_tokenizer_required)
             _gather_tokenizer(location, folder, tokenizer)
         if source:
             _gather_model_files(source, folder)

@@ -1,0 +1,1 @@
+"""Training a diffusion model to denoise captioned images and videos."""

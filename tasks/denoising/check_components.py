@@ -1,0 +1,122 @@
+"""Checking the frozen models around a diffusion transformer: its VAE, text encoders and tokenizers."""
+
+from pathlib import Path
+
+from xbackend.errors import InputError
+from xbackend.job.components import locate
+from xbackend.job.hub import read_json
+from xbackend.job.model import ResolvedModel
+from xbackend.job.review import CheckReport
+from xbackend.job.schema import Job
+from xbackend.job.stored import stored_weights
+from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, VAE, DiffusionSpec
+
+
+def require_later_components(job: Job, model: ResolvedModel) -> None:
+    """Raise InputError now if a component is missing that the run will need to decode a sample or to export.
+
+    A full cache lets a run train without its encoders, so it would otherwise fail only at its end.
+    """
+    spec = _spec_of(model)
+    _require_export_format(job, spec)
+
+    needed_by: dict[str, str] = {}
+    if job.sample.prompts:
+        needed_by[VAE] = "sample.prompts"
+    if job.export and not job.lora:
+        for name in spec.components:
+            if name not in (TRANSFORMER, SCHEDULER):
+                needed_by[name] = "[export]"
+
+    for name, key in needed_by.items():
+        if model.components.get(name) == RANDOM:
+            continue
+        try:
+            locate(spec, name, model.components)
+        except InputError as error:
+            raise InputError(f"{key} needs the {name}: {error}") from None
+
+
+def check_components(job: Job, model: ResolvedModel, report: CheckReport) -> None:
+    """Report each component that is missing, is of the wrong kind, or lacks tensors. No weights are fetched."""
+    spec = _spec_of(model)
+    with report.step():
+        _require_export_format(job, spec)
+
+    if model.pretrained:
+        with report.step():
+            _locate_and_read(model, TRANSFORMER)
+
+    readable = []
+    for name in (VAE, *spec.text_encoders):
+        with report.step():
+            if _check_frozen_model(model, name):
+                readable.append(name)
+
+    for encoder in spec.text_encoders.values():
+        if model.components.get(encoder.tokenizer) != RANDOM:
+            with report.step():
+                locate(spec, encoder.tokenizer, model.components, weights=False)
+
+    if readable:
+        _check_tensors(model, readable, report)
+
+
+def _spec_of(model: ResolvedModel) -> DiffusionSpec:
+    assert isinstance(model.family, DiffusionSpec)
+    return model.family
+
+
+def _require_export_format(job: Job, spec: DiffusionSpec) -> None:
+    """A family that ComfyUI does not know raises InputError when it is asked for any layer's name there."""
+    if job.export and job.export.format == "comfyui":
+        spec.comfyui_name("")
+
+
+def _is_on_this_machine(model: ResolvedModel, name: str) -> bool:
+    """A component's location is an absolute path, or else a hub name."""
+    return Path(model.components[name]).is_absolute()
+
+
+def _locate_and_read(model: ResolvedModel, name: str) -> Path:
+    """Return the component's folder or file. Raises InputError if it is missing, or has damaged weights here."""
+    path = locate(_spec_of(model), name, model.components, weights=False)
+    if _is_on_this_machine(model, name):
+        stored_weights(path)
+    return path
+
+
+def _check_frozen_model(model: ResolvedModel, name: str) -> bool:
+    """Raise InputError if the VAE or text encoder `name` is missing or of another kind.
+
+    Return whether its weights are on this machine, so that its tensors can be checked too.
+    """
+    if model.components.get(name) == RANDOM:
+        return False
+
+    config_file = _locate_and_read(model, name) / "config.json"
+    if config_file.is_file():
+        spec = _spec_of(model)
+        needed_class = spec.vae_class if name == VAE else spec.text_encoders[name].stock_class
+        config = read_json(config_file)
+        kind = str(config.get("model_type") or config.get("_class_name") or needed_class)
+        # A class's name begins with the first word of its model type: CLIPTextModel has the type clip_text_model.
+        if not needed_class.lower().startswith(kind.lower().partition("_")[0]):
+            raise InputError(f"model.components.{name} is a {kind}, but {spec.name} needs a {needed_class}.")
+
+    return _is_on_this_machine(model, name)
+
+
+def _check_tensors(model: ResolvedModel, names: list[str], report: CheckReport) -> None:
+    """Hold the components' files to the tensors that their stock classes expect."""
+    # These imports take seconds, which a check without local weights is spared.
+    from xbackend.diffusion.components import Components
+    from xbackend.diffusion.family import DiffusionFamily
+    from xbackend.task import load_task
+
+    with report.step():
+        family = load_task(model).load_family("fp32")
+        assert isinstance(family, DiffusionFamily)
+        for name in names:
+            with report.step(notes_are_warnings=True):
+                Components(model, family).check(name)

@@ -1,0 +1,63 @@
+"""Writing a trained diffusion transformer, alone or inside the folder that its stock pipeline loads."""
+
+from pathlib import Path
+
+from xbackend.checkpoint.model_export import ModelExport
+from xbackend.checkpoint.side_files import CONFIG
+from xbackend.checkpoint.tokenizer_files import write_json
+from xbackend.diffusion.family import DiffusionFamily
+from xbackend.errors import InputError
+from xbackend.job.diffusion_shapes import sample_shape, shape_choices
+from xbackend.job.diffusion_tables import DiffusionData, GenerationSettings
+from xbackend.job.hub import read_json
+from xbackend.job.stored import DIFFUSERS_STEM
+from xbackend.rundir.manifest import Checkpoint
+from xbackend.spec.diffusion import TRANSFORMER
+
+from .pipeline import write_frozen_components
+
+
+def write_transformer(export: ModelExport, family: DiffusionFamily, folder: Path) -> None:
+    """Write the transformer's config and weights, as diffusers' `from_pretrained` loads them."""
+    export.write_config(folder)
+    _allow_trained_sizes(export.checkpoint, family, folder / CONFIG)
+    export.write_weights(folder, stem=DIFFUSERS_STEM)
+
+
+def write_pipeline(export: ModelExport, family: DiffusionFamily, folder: Path) -> None:
+    """Write the transformer together with the source's VAE, text encoders and scheduler."""
+    model = export.model.resolved
+    try:
+        write_frozen_components(model, family, folder)
+    except InputError as error:
+        raise InputError(
+            f"{error} Name the source's new place with --base, or export the transformer alone with --bare."
+        ) from None
+    write_transformer(export, family, folder / _transformer_folder(family, Path(model.location or "")))
+
+
+def _transformer_folder(family: DiffusionFamily, source: Path) -> str:
+    """Return the source's own name for the transformer's folder, since that can say which variant the model is."""
+    names = family.spec.folders_of(TRANSFORMER)
+    for name in names:
+        if source.name == name or (source / name).is_dir():
+            return name
+    return names[0]
+
+
+def _allow_trained_sizes(checkpoint: Checkpoint, family: DiffusionFamily, config_file: Path) -> None:
+    """Where the config bounds what the stock pipeline renders, raise the bounds to the run's largest sides."""
+    if family.rules.stock_bounds is None:
+        return
+
+    job = checkpoint.manifest.job
+    bucket_keys = {key: job["data"][key] for key in ("sizes", "resolutions", "aspect_ratios")}
+    data = DiffusionData.model_validate(bucket_keys)
+    generation = GenerationSettings(size=job["sample"]["size"])
+    shapes = [*shape_choices(data, family.rules), sample_shape(generation, data, family.rules)]
+
+    width = max(shape.width for shape in shapes)
+    height = max(shape.height for shape in shapes)
+    changes = family.spec.config_for_size(family.config, width, height)
+    if changes:
+        write_json(config_file, {**read_json(config_file), **changes})

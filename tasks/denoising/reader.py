@@ -1,0 +1,47 @@
+"""Finding a diffusion job's images, videos and captions, and the frozen models that encode them."""
+
+from xbackend.data.media.plan import EncodedMedia, prepare_media
+from xbackend.data.reader import DataReader
+from xbackend.data.samples import PreparedData
+from xbackend.job.file import JobFile
+from xbackend.job.model import ResolvedModel
+from xbackend.job.review import CheckReport
+from xbackend.job.schema import Job
+
+from .check_components import check_components, require_later_components
+from .check_media import check_media
+from .spec import rules_of
+
+
+class MediaReader(DataReader):
+    """Lists and probes the files on the host. Workers then encode them into the cache, on their devices."""
+
+    encoding_worker = "xbackend.diffusion.encode:prepare_worker"
+
+    def prepare(self, file: JobFile, model: ResolvedModel) -> EncodedMedia:
+        return prepare_media(file, model, rules_of(model.sizes))
+
+    def require_models(self, job: Job, model: ResolvedModel) -> None:
+        require_later_components(job, model)
+
+    def check_models(self, file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
+        check_components(file.job, model, report)
+
+    def check(self, file: JobFile, model: ResolvedModel, global_batch_size: int | None, report: CheckReport) -> None:
+        # The files cannot be sorted into buckets that the model refuses. Those have been reported already.
+        if not any(model.task.problems(file.job, model.sizes)):
+            check_media(file, model, global_batch_size, report)
+
+    def count_unencoded(self, job: Job, data: PreparedData) -> int:
+        assert isinstance(data, EncodedMedia)
+        return sum(not path.exists() for path in data.entries(job))
+
+    def describe(self, job: Job, model: ResolvedModel, data: PreparedData, newly_encoded: int) -> list[str]:
+        assert isinstance(data, EncodedMedia)
+        entries = data.entries(job)
+        megabytes = sum(path.stat().st_size for path in entries) / 1e6
+        return [
+            *data.survey.table(rules_of(model.sizes), None, data.caption_tokens, job.data.last_batch),
+            f"Encoded {newly_encoded:,} entries and found {len(entries) - newly_encoded:,} cached: "
+            f"{megabytes:,.1f} MB in {data.cache.folder}",
+        ]

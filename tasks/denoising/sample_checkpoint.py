@@ -1,0 +1,168 @@
+"""`xb sample` for a diffusion model: generating an image or a video from a checkpoint, on one device."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from xbackend.backend import Backend
+from xbackend.checkpoint.weights import TrainedModel
+from xbackend.data.media.buckets import Clip
+from xbackend.data.media.plan import first_frame
+from xbackend.data.media.write import ending_for
+from xbackend.diffusion.captions import embed_captions
+from xbackend.diffusion.components import Components
+from xbackend.diffusion.encode import pixels_of
+from xbackend.diffusion.family import DiffusionFamily, Predict
+from xbackend.diffusion.generate import request_for, write_sample
+from xbackend.engines.layout import MeshCoordinates, RankLayout
+from xbackend.engines.stage import QueuedBatch
+from xbackend.errors import InputError
+from xbackend.family import Batch
+from xbackend.job.diffusion_shapes import sample_shape
+from xbackend.job.diffusion_tables import GenerationSettings
+from xbackend.job.problems import validate
+from xbackend.job.schema import Job, Parallel
+from xbackend.messages import progress_bar
+from xbackend.spec.diffusion import DiffusionRules
+from xbackend.spec.family import ModelSizes
+from xbackend.task import SampleRequest
+
+from .checks import generation_problems
+from .spec import rules_of
+
+#: A still picture can also be written in these forms, beside the default one.
+_OTHER_IMAGE_ENDINGS = (".jpg", ".jpeg", ".webp")
+
+
+def sample_checkpoint(
+    request: SampleRequest, sizes: ModelSizes, load_model: Callable[[], TrainedModel], backend: Backend
+) -> Path:
+    """Check the request, generate, and return the file that was written."""
+    rules = rules_of(sizes)
+    job = validate(Job, request.checkpoint.manifest.job, lambda key: str(request.checkpoint.folder))
+    settings = _generation_settings(request, job, rules)
+
+    image = request.options.get("image")
+    if rules.needs_image and image is None:
+        raise InputError("this model starts from an image. Name one with --image.")
+    if image is not None and not rules.needs_image:
+        raise InputError("this model does not start from an image. Leave --image out.")
+
+    shape = sample_shape(settings, job.data, rules)
+    path = _output_path(request.options.get("output"), frames=shape.frames)
+    start = None
+    if image is not None:
+        start = first_frame("--image", image, shape, job.prepare.file_timeout_seconds)
+
+    trained = load_model()
+    family = trained.family.base
+    assert isinstance(family, DiffusionFamily)
+    generator = _Generator(
+        job=job, trained=trained, family=family, components=Components(trained.resolved, family), backend=backend
+    )
+    generator.generate(request.prompt, settings, start, path)
+    return path
+
+
+def _generation_settings(request: SampleRequest, job: Job, rules: DiffusionRules) -> GenerationSettings:
+    """Return the run's own `[sample]` settings, with the typed options over them."""
+    values = job.sample.model_dump(include=set(GenerationSettings.model_fields))
+    values |= {name: value for name, value in request.options.items() if name in GenerationSettings.model_fields}
+    if request.seed is not None:
+        values["seed"] = request.seed
+
+    settings = validate(GenerationSettings, values, lambda key: f"--{key.replace('_', '-')}")
+    problems = list(generation_problems(settings, rules, key_prefix="--"))
+    if problems:
+        raise InputError("\n".join(problems))
+    return settings
+
+
+def _output_path(stated: Path | None, *, frames: int) -> Path:
+    """Return the file to write: the stated one, or else the first of sample.mp4, sample-2.mp4, ... that is free."""
+    default_ending = ending_for(frames)
+    if stated is None:
+        path = Path(f"sample{default_ending}")
+        number = 1
+        while path.exists():
+            number += 1
+            path = Path(f"sample-{number}{default_ending}")
+        return path
+
+    if stated.exists():
+        raise InputError(f"{stated} exists already. Name a new file.")
+    endings = [default_ending]
+    if frames == 1:
+        endings += _OTHER_IMAGE_ENDINGS
+    if stated.suffix.lower() not in endings:
+        raise InputError(f"--output is {stated}, but must end in {' or '.join(endings)}.")
+    return stated
+
+
+@dataclass(frozen=True)
+class _Generator:
+    """Runs the text encoders, the transformer and the VAE in turn, so that the device holds one at a time."""
+
+    job: Job
+    trained: TrainedModel
+    family: DiffusionFamily
+    components: Components
+    backend: Backend
+
+    @torch.no_grad()
+    def generate(self, prompt: str, settings: GenerationSettings, start: Clip | None, path: Path) -> None:
+        """Write one sample to `path`. `start` is the first frame, for a model that begins from one."""
+        positive = {}
+        negative = {}
+        for name in self.family.spec.text_encoders:
+            positive[name], negative[name] = self._embed(name, [prompt, settings.negative_prompt])
+        posterior = self._encode(start) if start else None
+        request = request_for(settings, self.job, self.family, [positive, negative], posterior)
+        gc.collect()
+
+        with progress_bar("denoising", self.family.predictions(request)) as advance:
+            latents = self.family.generate(self._load_transformer(advance), request)
+        gc.collect()
+
+        write_sample(path, latents, settings, self.job, self.family, self.components, self.backend.device)
+
+    def _embed(self, name: str, texts: list[str]) -> list[Tensor]:
+        """Return what the text encoder `name` makes of each text, on the host."""
+        encoder = self.components.text_encoder(name, self.backend.device, self.job.memory.text_encoder_4bit)
+        tokenizer = self.components.tokenizer(self.family.spec.text_encoders[name].tokenizer)
+        embeddings = []
+        for text in texts:
+            batch = embed_captions(
+                [text], data=self.job.data, family=self.family, name=name, encoder=encoder, tokenizer=tokenizer
+            )
+            embeddings.append(batch[0].cpu())
+        return embeddings
+
+    def _encode(self, clip: Clip) -> Tensor:
+        """Return the VAE's posterior of a first frame, on the host."""
+        vae = self.components.vae(self.backend.device, self.job.prepare)
+        pixels = pixels_of(clip).to(self.backend.device, vae.dtype)
+        return self.family.encode(vae, pixels)[0].cpu()
+
+    def _load_transformer(self, advance: Callable[[int], None]) -> Predict:
+        """Put the transformer on the device as one unsharded stage, stored as in the run, and return its call."""
+        unsharded_job = self.job.model_copy(update={"parallel": Parallel()})
+        layout = RankLayout(unsharded_job, self.trained.family, self.backend, MeshCoordinates())
+        for name, held in layout.held.items():
+            # A frozen weight that is kept in float8, or on the host, has its values in `stored`.
+            target = held.tensor if held.stored is None else held.stored
+            target.copy_(self.trained.read(name, merged=False))
+        stage = layout.stages[0].eval()
+
+        def predict(batch: Batch, shape: Sequence[int]) -> Tensor:
+            stage.queue([QueuedBatch(batch, 0, {})], 0, layout.loss_factor)
+            stage()
+            advance(1)
+            assert stage.prediction is not None
+            return stage.prediction.float().cpu()
+
+        return predict

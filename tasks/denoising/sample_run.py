@@ -1,0 +1,90 @@
+"""Rendering `sample.prompts` during a run, through the engine, so that no rank needs the whole model for it."""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from xbackend.data.media.cache import read_entry
+from xbackend.data.media.plan import EncodedMedia
+from xbackend.data.media.write import ending_for
+from xbackend.diffusion.components import Components
+from xbackend.diffusion.family import DiffusionFamily, Generation
+from xbackend.diffusion.generate import request_for, write_sample
+from xbackend.engines.base import Engine
+from xbackend.engines.layout import MeshCoordinates
+from xbackend.family import Batch
+from xbackend.faults.long_work import LongWork
+from xbackend.files.atomic import atomic_write
+from xbackend.messages import note
+from xbackend.rundir.folder import PROMPTS
+from xbackend.runplan import Setup
+
+
+@dataclass(frozen=True)
+class PromptRenderer:
+    """Each data-parallel replica denoises a prompt of its own, and the replica's first rank decodes and writes it."""
+
+    setup: Setup
+    family: DiffusionFamily
+    engine: Engine
+    long_work: LongWork
+
+    def render_all(self, folder: Path) -> None:
+        """Write a file for each prompt into `folder`, named by its number. Every rank calls this."""
+        job = self.setup.job
+        prompts = job.sample.prompts
+        if self.long_work.backend.rank == 0:
+            # The prompts stay beside their samples, since a later start of the run may have others.
+            with atomic_write(folder / PROMPTS) as draft:
+                draft.write_text(json.dumps(prompts, ensure_ascii=False, indent=1), encoding="utf-8")
+
+        for first_prompt in range(0, len(prompts), job.dp):
+            self._render_round(folder, first_prompt, replicas=min(job.dp, len(prompts) - first_prompt))
+
+        noun = "sample" if len(prompts) == 1 else "samples"
+        note(f"rendered {len(prompts)} {noun} to {folder}")
+
+    def _render_round(self, folder: Path, first_prompt: int, *, replicas: int) -> None:
+        """Render `replicas` prompts at once. A spare replica repeats another's, since all take part in collectives."""
+        replica = self.engine.dp_rank % replicas
+        prompt_index = first_prompt + replica
+        request = self._request(prompt_index)
+        latents = self.family.generate(functools.partial(self._predict, replicas), request)
+
+        path = folder / f"{prompt_index + 1}{ending_for(request.shape.frames)}"
+        if self.engine.layout.place == MeshCoordinates(dp=replica):
+            self.long_work.run(functools.partial(self._decode, latents, path))
+        else:
+            # The other ranks only wait, which they must do in the same way.
+            self.long_work.run(lambda: None)
+
+    def _request(self, prompt_index: int) -> Generation:
+        """Gather a prompt's embeddings, and its first frame if it has one, from the cache."""
+        job = self.setup.job
+        data = self.setup.data
+        assert isinstance(data, EncodedMedia)
+
+        embeddings = [data.embeddings(job.sample.prompts[prompt_index]), data.embeddings(job.sample.negative_prompt)]
+        first_frame = None
+        if data.sample_images:
+            first_frame = read_entry(data.cache.latents(data.sample_images[prompt_index]))
+        return request_for(job.sample, job, self.family, embeddings, first_frame)
+
+    def _predict(self, replicas: int, batch: Batch, shape: Sequence[int]) -> Tensor:
+        prediction = self.engine.predict(batch, shape, replicas).cpu()
+        self.long_work.alive()
+        return prediction
+
+    def _decode(self, latents: Tensor, path: Path) -> None:
+        """Load the VAE beside the model that is being trained, write the file, and give the memory back."""
+        job = self.setup.job
+        backend = self.long_work.backend
+        backend.release_memory()
+        components = Components(self.setup.model, self.family)
+        write_sample(path, latents, job.sample, job, self.family, components, backend.device)
+        del components
+        backend.release_memory()

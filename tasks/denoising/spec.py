@@ -1,0 +1,91 @@
+"""The spec of the denoising task."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import JsonValue
+
+from xbackend.job.diffusion_shapes import frame_choices, shape_choices, size_choices
+from xbackend.job.schema import Job
+from xbackend.job.task_spec import TaskSpec
+from xbackend.spec.diffusion import DiffusionRules, DiffusionSpec, Shape
+from xbackend.spec.family import FamilySpec, ModelSizes
+
+from .checks import job_problems, job_warnings
+from .rehearsal import with_toy_media
+
+#: No family puts more than this many captions' worth of text tokens before a sample's own.
+_MOST_CAPTIONS = 3
+
+
+def rules_of(sizes: ModelSizes) -> DiffusionRules:
+    """Return the shapes that the model allows. This task trains only models that have such rules."""
+    assert sizes.diffusion is not None
+    return sizes.diffusion
+
+
+def largest_bucket(job: Job, rules: DiffusionRules) -> Shape:
+    """Return the job's bucket with the most pixels over all its frames."""
+    return max(shape_choices(job.data, rules), key=math.prod)
+
+
+class DenoisingSpec(TaskSpec):
+    """Frozen encoders turn pictures and captions into latents and embeddings, and the transformer learns to denoise."""
+
+    name = "denoising"
+    data_reader = "xbackend.tasks.denoising.reader:MediaReader"
+    runtime = "xbackend.tasks.denoising.task:DenoisingTask"
+    model_kind = "diffusion"
+    allows_sequence_parallel = False
+    sample_options = ("size", "frames", "fps", "steps", "guidance_scale", "negative_prompt", "output", "image")
+
+    def can_train(self, family: FamilySpec) -> bool:
+        return isinstance(family, DiffusionSpec)
+
+    def problems(self, job: Job, sizes: ModelSizes) -> Iterable[str]:
+        return job_problems(job, rules_of(sizes))
+
+    def warnings(self, job: Job, sizes: ModelSizes) -> Iterable[str]:
+        return job_warnings(job, rules_of(sizes))
+
+    def with_toy_data(self, job: Job, toy_sizes: ModelSizes) -> Job:
+        return with_toy_media(job, rules_of(toy_sizes))
+
+    def most_tokens(self, job: Job, sizes: ModelSizes) -> int:
+        rules = rules_of(sizes)
+        frames = max(frame_choices(job.data, rules))
+        picture_tokens = 0
+        for group in size_choices(job.data, rules):
+            for width, height in group:
+                picture_tokens = max(picture_tokens, rules.tokens(Shape(frames, height, width)))
+        return picture_tokens + _MOST_CAPTIONS * rules.caption_tokens
+
+    def describe_sample(self, job: Job, sizes: ModelSizes, tokens: int) -> str:
+        rules = rules_of(sizes)
+        shape = largest_bucket(job, rules)
+        frames = ""
+        if shape.frames > 1:
+            frames = f"{shape.frames} frames, {rules.latent_frames(shape.frames)} latent frames, "
+        return f"at most {shape.size}: {frames}{tokens:,} tokens"
+
+    def objective_settings(self, job: Job) -> dict[str, object]:
+        changed = job.diffusion.model_dump(exclude_defaults=True)
+        return {f"diffusion.{key}": value for key, value in changed.items()}
+
+    def defaults_of_format_1(self, stored_job: Mapping[str, Any], sizes: ModelSizes) -> dict[str, JsonValue]:
+        """Those runs kept each file's frame rate, cropped to one shape, and filled a bucket's last batch."""
+        data = stored_job["data"]
+        defaults: dict[str, JsonValue] = {"data.folder_repeats": False, "data.last_batch": "fill"}
+        if data["fps"] is None:
+            defaults["data.fps"] = "source"
+        if data["resolutions"] and not data["aspect_ratios"]:
+            defaults["data.aspect_ratios"] = [1.0]
+        if not (data["sizes"] or data["resolutions"] or data["aspect_ratios"]):
+            defaults["data.sizes"] = [rules_of(sizes).native.size]
+        if stored_job["prepare"]["vae_tiling"]:
+            defaults["prepare.vae_tiling"] = True
+        return defaults
+
+
+SPEC = DenoisingSpec()

@@ -1,0 +1,88 @@
+"""What a job must keep to, whichever task it trains a causal language model with."""
+
+import math
+from collections.abc import Iterator
+
+from xbackend.job.diffusion_tables import Diffusion, DiffusionData, Prepare, SampleSettings
+from xbackend.job.divisors import divisors, nearest, nearest_multiples
+from xbackend.job.idle_keys import changed_keys, no_effect
+from xbackend.job.schema import Job
+from xbackend.job.task_spec import TaskSpec
+from xbackend.spec.family import FamilySpec, ModelSizes
+
+#: Every layout up to TP x CP = 4 divides this length, so they all rehearse the same training.
+_TOY_SEQ_LEN = 48
+
+#: By table, the keys that only a diffusion job reads.
+_DIFFUSION_KEYS = {
+    "data": list(DiffusionData.model_fields),
+    "prepare": list(Prepare.model_fields),
+    "diffusion": list(Diffusion.model_fields),
+    "sample": list(SampleSettings.model_fields),
+    "eval": ["noise_levels", "captions"],
+    "memory": ["text_encoder_4bit"],
+}
+
+
+class LanguageSpec(TaskSpec):
+    """The base of a task whose samples are `data.seq_len` tokens with a label for each."""
+
+    runtime = "xbackend.tasks.language.task:LanguageTask"
+    model_kind = "language"
+    sample_options = ("max_tokens", "temperature", "top_p")
+
+    def can_train(self, family: FamilySpec) -> bool:
+        return family.default_task == "pretraining"
+
+    def problems(self, job: Job, sizes: ModelSizes) -> Iterator[str]:
+        if any(entry.repeats for entry in job.data.path or ()):
+            yield "data.path has repeats, which are for images and videos. Give the paths weights."
+
+        if job.export and job.export.format:
+            yield "export.format is for diffusion models. Leave it out."
+
+        if sizes.positions_are_learned and job.data.seq_len > sizes.positions:
+            yield (
+                f"data.seq_len = {job.data.seq_len} is more than the model's {sizes.positions} learned positions. "
+                f"Use data.seq_len = {sizes.positions} or less."
+            )
+
+    def layout_problems(self, job: Job) -> Iterator[str]:
+        """Context parallelism, and sequence parallelism on top of it, cut a sample into equal parts."""
+        seq_len = job.data.seq_len
+        cp = job.parallel.cp
+        if job.parallel.sequence_parallel:
+            parts_per_cp_rank = job.parallel.tp
+            keys = "parallel.cp x tp (sequence parallel)"
+        else:
+            parts_per_cp_rank = 1
+            keys = "parallel.cp"
+
+        parts = cp * parts_per_cp_rank
+        if seq_len % parts == 0:
+            return
+
+        fix = f"data.seq_len = {nearest_multiples(seq_len, parts)}"
+        valid_degrees = [degree for degree in divisors(seq_len) if seq_len % (degree * parts_per_cp_rank) == 0]
+        if valid_degrees:
+            fix += f", or parallel.cp = {nearest(cp, valid_degrees)}"
+        yield f"{keys} = {parts} does not divide data.seq_len = {seq_len}. Use {fix}."
+
+    def warnings(self, job: Job, sizes: ModelSizes) -> Iterator[str]:
+        idle_keys = []
+        for table, keys in _DIFFUSION_KEYS.items():
+            idle_keys += changed_keys(job, table, keys)
+        yield from no_effect(idle_keys, "a language model trains on text")
+
+        if job.data.seq_len > sizes.positions:
+            yield f"data.seq_len = {job.data.seq_len} goes past the {sizes.positions} positions in the model's config"
+
+    def with_toy_data(self, job: Job, toy_sizes: ModelSizes) -> Job:
+        seq_len = math.lcm(_TOY_SEQ_LEN, job.parallel.tp * job.parallel.cp)
+        return job.with_values(data={"seq_len": seq_len, "tokenizer": "bytes"})
+
+    def most_tokens(self, job: Job, sizes: ModelSizes) -> int:
+        return job.data.seq_len
+
+    def fixed_tokens(self, job: Job) -> int:
+        return job.data.seq_len

@@ -1,0 +1,1 @@
+"""Next-token prediction on a stream of text."""

@@ -1,0 +1,27 @@
+"""The spec of the pretraining task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import JsonValue
+
+from xbackend.spec.family import ModelSizes
+
+from ..language.spec import LanguageSpec
+
+#: Runs of checkpoint format 1 cut a long text into parts of this many characters before they tokenized it.
+_FORMAT_1_PART_CHARACTERS = 1 << 23
+
+
+class PretrainingSpec(LanguageSpec):
+    """Documents are joined into one stream of tokens, and each token is the label of the one before it."""
+
+    name = "pretraining"
+    data_reader = "xbackend.tasks.pretraining.reader:CorpusReader"
+    runtime = "xbackend.tasks.pretraining.task:PretrainingTask"
+
+    def defaults_of_format_1(self, stored_job: Mapping[str, Any], sizes: ModelSizes) -> dict[str, JsonValue]:
+        return {"data.text_part_characters": _FORMAT_1_PART_CHARACTERS}
+
+
+SPEC = PretrainingSpec()

@@ -1,0 +1,56 @@
+"""The part of a task that finds, checks and prepares its data, before any worker starts."""
+
+from abc import ABC, abstractmethod
+
+from xbackend.data.samples import PreparedData
+from xbackend.job.file import JobFile
+from xbackend.job.model import ResolvedModel
+from xbackend.job.review import CheckReport
+from xbackend.job.schema import Job
+from xbackend.spec.registry import load_runtime
+
+
+class DataReader(ABC):
+    """Turns a job's files into the `PreparedData` that every worker is sent.
+
+    A reader runs in the process that starts the workers, so it must not take a device.
+    """
+
+    #: For data that must pass through frozen models first: `module:function` of the worker that `xb prepare` starts.
+    #: It is called with (rank info, job, model, prepared data, platform, emulate).
+    encoding_worker: str | None = None
+
+    @abstractmethod
+    def prepare(self, file: JobFile, model: ResolvedModel) -> PreparedData:
+        """Find and index the job's data. Raises InputError if it cannot be trained on."""
+
+    def require_models(self, job: Job, model: ResolvedModel) -> None:
+        """Raise InputError if a frozen model that the run needs only later, to export or to sample, is missing."""
+        return
+
+    def check_models(self, file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
+        """For `xb check`: add to `report` what is wrong with the frozen models that encode the data."""
+        return
+
+    def check(self, file: JobFile, model: ResolvedModel, global_batch_size: int | None, report: CheckReport) -> None:
+        """For `xb check`: add to `report` what will be read, what is left out, and `report.show` samples.
+
+        `global_batch_size` is None if the job's layout cannot run.
+        """
+        data = self.prepare(file, model)
+        report.summary += self.describe(file.job, model, data, newly_encoded=0)
+
+    def count_unencoded(self, job: Job, data: PreparedData) -> int:
+        """Return how many cache entries the `encoding_worker` has yet to write."""
+        return 0
+
+    def describe(self, job: Job, model: ResolvedModel, data: PreparedData, newly_encoded: int) -> list[str]:
+        """Return the lines that `xb prepare` prints once the data is ready."""
+        return [f"{len(data.splits(job).train):,} training samples"]
+
+
+def load_reader(model: ResolvedModel) -> DataReader:
+    """Import and make the reader of the task that `model` is trained with."""
+    reader_class = load_runtime(model.task.name, model.task.data_reader)
+    reader: DataReader = reader_class()
+    return reader

@@ -1,0 +1,29 @@
+"""Finding the valid values that lie nearest to a refused one, for the advice in a message."""
+
+import math
+from collections.abc import Iterable
+
+
+def divisors(number: int) -> list[int]:
+    """Return every divisor of `number`, in rising order."""
+    found = set()
+    for candidate in range(1, math.isqrt(number) + 1):
+        if number % candidate == 0:
+            found.add(candidate)
+            found.add(number // candidate)
+    return sorted(found)
+
+
+def nearest(value: int, valid: Iterable[int]) -> str:
+    """Return the valid values just below and just above `value` as text, such as "2 or 4"."""
+    options = sorted(valid)
+    below = [option for option in options if option < value]
+    above = [option for option in options if option > value]
+    return " or ".join(str(option) for option in below[-1:] + above[:1])
+
+
+def nearest_multiples(value: int, of: int) -> str:
+    """Return the positive multiples of `of` just below and just above `value` as text."""
+    lower = max(value // of, 1) * of
+    upper = (value // of + 1) * of
+    return nearest(value, [lower, upper])

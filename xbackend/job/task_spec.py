@@ -1,0 +1,96 @@
+"""The quick half of a task: what it asks of a job's keys. It loads no torch and reads no data.
+
+A task says what is learned from which data. It has three parts, which are loaded one after the other, so that each
+command pays only for what it uses:
+
+- this spec, which `xb import` and `xb render` need;
+- a `DataReader` (xbackend/data/reader.py), which finds, checks and prepares the data before any worker starts;
+- a `Task` (xbackend/task.py), which runs in the workers and writes exports.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from pydantic import JsonValue
+
+from xbackend.job.plugin_groups import TASKS
+from xbackend.job.schema import Job
+from xbackend.spec.family import FamilySpec, ModelSizes
+from xbackend.spec.registry import family_spec, find_plugin
+
+
+class TaskSpec(ABC):
+    """What an entry point in `xbackend.tasks` names. A job chooses one with `train.objective`."""
+
+    name: str
+    #: `module:class` of the task's `DataReader`, which takes no arguments.
+    data_reader: str
+    #: `module:class` of the `Task`, which takes the resolved model.
+    runtime: str
+    #: What messages call the models that this task trains, as in "a language model".
+    model_kind: str
+    #: Whether tensor-parallel ranks can split a sample's tokens between the layers that they share.
+    allows_sequence_parallel: bool = True
+    #: The options of `xb sample` that mean something to this task, by their names in `SampleRequest.options`.
+    sample_options: Collection[str] = ()
+
+    @abstractmethod
+    def can_train(self, family: FamilySpec) -> bool:
+        """Return whether this task's batches fit the models of `family`."""
+
+    def problems(self, job: Job, sizes: ModelSizes) -> Iterable[str]:
+        """Give a message for each key of the job that this task or the model cannot take."""
+        return ()
+
+    def layout_problems(self, job: Job) -> Iterable[str]:
+        """Give a message for each way in which the job's parallel degrees do not divide its samples."""
+        return ()
+
+    def warnings(self, job: Job, sizes: ModelSizes) -> Iterable[str]:
+        """Give a message for each key that this task can run with, but that the user probably does not mean."""
+        return ()
+
+    @abstractmethod
+    def with_toy_data(self, job: Job, toy_sizes: ModelSizes) -> Job:
+        """Return the job with a few small, generated samples in place of its data, for `--rehearse`."""
+
+    @abstractmethod
+    def most_tokens(self, job: Job, sizes: ModelSizes) -> int:
+        """Return an upper bound on the tokens of one sample."""
+
+    def fixed_tokens(self, job: Job) -> int | None:
+        """Return the number of tokens that every sample has, or None if samples differ in length."""
+        return None
+
+    def describe_sample(self, job: Job, sizes: ModelSizes, tokens: int) -> str:
+        """Describe the job's largest sample, which has `tokens` tokens, for `xb plan`."""
+        return f"{tokens:,} tokens"
+
+    def objective_settings(self, job: Job) -> dict[str, object]:
+        """Return, by dotted key, the settings that change the loss. Compared traces must agree in them."""
+        return {}
+
+    def defaults_of_format_1(self, stored_job: Mapping[str, Any], sizes: ModelSizes) -> dict[str, JsonValue]:
+        """Return, by dotted key, the defaults that a run began with if its checkpoint has format 1."""
+        return {}
+
+
+def task_spec(name: str) -> TaskSpec:
+    """Return the spec of the task `name`. Raises InputError if it is not installed, or is broken."""
+    spec: TaskSpec = find_plugin(TASKS, name)
+    return spec
+
+
+def task_of(job: Job, sizes: ModelSizes | None) -> TaskSpec:
+    """Return the task that the job names, or else its model's default.
+
+    `sizes` is None where the model's config is not on this machine. The job's `model.family` then decides.
+    """
+    if job.train.objective:
+        return task_spec(job.train.objective)
+    if sizes:
+        return task_spec(sizes.default_task)
+    if job.model.family:
+        return task_spec(family_spec(job.model.family).default_task)
+    return task_spec(FamilySpec.default_task)

@@ -1,0 +1,151 @@
+"""The one way from a loaded job to a job that is ready to start on this machine.
+
+`xb train` and `xb verify` both take it, and each step happens once:
+
+1. The job's own variables are set, since they can say where models are cached.
+2. The model is resolved. In a rehearsal, a toy model takes its place.
+3. What the job leaves open is chosen: the keys that are "auto", the engine, and the number of devices.
+4. The layout is checked against the model and the machine.
+
+The result is frozen. `xbackend.runplan` adds the data, the weights and the checkpoint to resume.
+"""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from xbackend.errors import InputError
+from xbackend.job.checks import note_layout_problems, require_settled, settle_layout
+from xbackend.job.engine import choose_engine
+from xbackend.job.file import JobFile
+from xbackend.job.model import ResolvedModel, resolve_model
+from xbackend.job.optimizer import reason_for_unsharded_state
+from xbackend.job.rehearsal import is_network_variable, toy_job, with_toy_devices
+from xbackend.job.schema import Job
+from xbackend.launch.environment import apply_job_variables
+from xbackend.launch.fitting import with_chosen_layout
+from xbackend.launch.machine import Machine, open_machine
+from xbackend.launch.options import LaunchOptions
+from xbackend.messages import note
+from xbackend.ranks import RankInfo, launcher_rank_info
+from xbackend.spec.registry import load_object
+from xbackend.training.trackers import require_trackers
+
+
+@dataclass(frozen=True)
+class ResolvedJob:
+    """A job that has passed every check that needs no data, with the machine that will run it."""
+
+    #: Its job has an engine, a number of devices and a global batch.
+    file: JobFile
+    model: ResolvedModel
+    machine: Machine
+
+
+def resolve_job(
+    file: JobFile, options: LaunchOptions, *, worker: str, simplify: Callable[[Job], Job] | None = None
+) -> ResolvedJob:
+    """Resolve and check a job, and set this process's variables for it. Raises InputError if it cannot run here.
+
+    `worker` is the `module:function` that the ranks will run. `simplify` takes settings out of the job once its
+    layout has been chosen, so that `xb verify` tests the layout that `xb train` would use.
+    """
+    rank_info = launcher_rank_info()
+    apply_job_variables(file)
+
+    real_model = None
+    if not options.rehearse:
+        require_settled(file.job)
+        real_model = resolve_model(file)
+
+    file = with_chosen_layout(file, options.platform, is_toy=options.is_toy, model=real_model)
+    if simplify:
+        file = replace(file, job=simplify(file.job))
+    file = replace(file, job=fit_to_machine(file.job, options, rank_info))
+
+    if real_model:
+        model = real_model
+    else:
+        file = _toy_version(file, options, rank_info)
+        model = resolve_model(file)
+
+    machine = open_machine(file, model, options, worker=worker)
+    job = _with_devices(file, options, machine)
+    job = settle_layout(job, model.sizes, machine.available)
+
+    require_trackers(job)
+    if reason_for_unsharded_state(job):
+        # A worker tries the optimizer, so that the process that supervises the run loads no torch.
+        replace(machine, worker=f"{__name__}:try_optimizer").run(1, job)
+    return ResolvedJob(file=replace(file, job=job), model=model, machine=machine)
+
+
+def try_optimizer(rank_info: RankInfo | None, job: Job) -> None:
+    """Raise InputError if the job's optimizer cannot make an update of a tiny model with the job's options."""
+    load_object("xbackend.engines.optimizers.unsharded:try_optimizer")(job)
+
+
+def fit_to_machine(job: Job, options: LaunchOptions, rank_info: RankInfo | None) -> Job:
+    """Return the job with an engine, with the launcher's number of workers, and with no network card that is absent."""
+    if not options.rehearse:
+        job = _without_absent_interface(job)
+    job = choose_engine(job)
+    if rank_info:
+        job = _with_launchers_workers(job, rank_info, options.devices)
+    return job
+
+
+def _without_absent_interface(job: Job) -> Job:
+    """A job from another site can name a network interface that this machine lacks, and that one node does not need."""
+    wanted = job.backend.interface
+    # As in NCCL_SOCKET_IFNAME, "^" begins a list of interfaces to avoid, and "=" a list of exact names.
+    if not wanted or job.cluster.nodes > 1 or wanted.startswith("^"):
+        return job
+
+    prefixes = tuple(wanted.lstrip("=").split(","))
+    if any(name.startswith(prefixes) for _, name in socket.if_nameindex()):
+        return job
+
+    note(f"dropped backend.interface: this machine has no {wanted}, and one node needs none")
+    return job.with_values(backend={"interface": None})
+
+
+def _with_launchers_workers(job: Job, rank_info: RankInfo, typed_devices: int | None) -> Job:
+    """Under a launcher the workers exist already, so their number overrules the job's."""
+    world_size = rank_info.world_size
+    if job.cluster.devices_per_node and job.world_size == world_size:
+        return job
+
+    if typed_devices is not None:
+        raise InputError(
+            f"--devices is {typed_devices}, but the launcher started {world_size} workers. Leave --devices out."
+        )
+    if job.cluster.devices_per_node:
+        note(f"the launcher started {world_size} workers: using those in place of the job's {job.world_size}")
+
+    per_node = rank_info.local_size
+    if world_size % per_node:
+        # The nodes have different numbers of workers, so each worker counts as a node.
+        per_node = 1
+    return job.with_values(cluster={"nodes": world_size // per_node, "devices_per_node": per_node, "min_nodes": None})
+
+
+def _toy_version(file: JobFile, options: LaunchOptions, rank_info: RankInfo | None) -> JobFile:
+    """Return the job at toy size, and take the site's network settings out of this process's variables."""
+    if options.devices is None and rank_info is None:
+        note_layout_problems(file.job)
+    for name in list(os.environ):
+        if is_network_variable(name):
+            del os.environ[name]
+    return toy_job(file)
+
+
+def _with_devices(file: JobFile, options: LaunchOptions, machine: Machine) -> Job:
+    """A rehearsal and the demo take the devices that the machine has. Any other job keeps those that it states."""
+    if options.rehearse:
+        devices = machine.rank_info.world_size if machine.rank_info else options.devices
+        return with_toy_devices(file.job, devices, machine.available)
+    if file.is_demo and machine.available == 1 and options.devices is None:
+        return file.job.with_values(cluster={"devices_per_node": 1})
+    return file.job
