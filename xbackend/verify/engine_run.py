@@ -52,7 +52,7 @@ def trace_engine(rank_info: RankInfo, setup: Setup, subject: Subject) -> Trace |
         made_on = f"{job.parallel.engine} on {job.world_size} x {backend.describe()} ({degrees_in_words(job)})"
     if rank_info.rank > 0:
         return None
-    reduced = job.train.precision == "fp32" and job.backend.tf32 and backend.device.type != "cpu"
+    reduced = job.train.precision == "fp32" and job.backend.tf32 and not backend.computes_on_host
     return Trace(
         made_on=made_on,
         arithmetic="tf32" if reduced else job.train.precision,
