@@ -20,6 +20,7 @@ from tests.jobs import exhaustive, write_job
 from xbackend.checkpoint import saving
 from xbackend.engines.base import Engine
 from xbackend.faults import watchdog as watch
+from xbackend.faults.stacks import StackSnapshot
 from xbackend.ranks import RankInfo
 from xbackend.training import post_step as aftermath
 from xbackend.training import run
@@ -38,13 +39,13 @@ def one_long_call():
 
 
 def writing_in_one_line():
-    watch._LEAST_LONG_WORK_SECONDS = 0
+    watch._MIN_LONG_WORK_SECONDS = 0
     with open(os.devnull, "wb", buffering=0) as file:
         [(file.write(bytes(1 << 16)), time.sleep(0.1)) for _ in range(15 * TIMEOUT)]
 
 
 def asleep():
-    watch._LEAST_LONG_WORK_SECONDS = 0
+    watch._MIN_LONG_WORK_SECONDS = 0
     time.sleep(1000)
 
 
@@ -131,7 +132,7 @@ def test_a_working_rank_answers_on_its_own_device(simulated, platform):
 
 def slow_passes():
     """The stack is the same whenever it is looked at, as where a device does the work."""
-    watch.stacks.where = lambda: ([], "waiting for the device")
+    watch.snapshot_stacks = lambda: StackSnapshot("waiting for the device", is_waiting=False)
     for name in ("predict", "evaluate"):
         wrap(Engine, name, lambda original, *given: time.sleep(TIMEOUT / 5) or original(*given))
 

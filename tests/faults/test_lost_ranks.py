@@ -16,9 +16,9 @@ from tests.faults.injected import assert_same_run, events, history, in_update, k
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, write_job
 from xbackend.faults import watchdog as watch
-from xbackend.faults.diagnosis import diagnose, silenced_first
+from xbackend.faults.diagnosis import diagnose, diagnose_ended_job
 from xbackend.faults.heartbeat import Heartbeat, is_writable
-from xbackend.launch import supervisor
+from xbackend.launch import monitor, supervisor
 from xbackend.training import loop
 
 #: The tests have no clock: one that did not end by the timeout would meet the harness's own.
@@ -103,7 +103,7 @@ def slow_but_moving():
 
 
 def test_slow_updates_are_no_stall_even_where_no_heartbeat_can_be_written(xb, monkeypatch):
-    monkeypatch.setattr(supervisor, "is_writable", lambda folder: is_writable(folder / "absent"))
+    monkeypatch.setattr(monitor, "is_writable", lambda folder: is_writable(folder / "absent"))
     write_job(train={"steps": 8}, backend={"timeout_seconds": 3})
     train(xb, fault=slow_but_moving)
     assert steps_saved() == [8]
@@ -113,7 +113,7 @@ def test_once_all_are_gone_the_first_to_fall_silent_is_named():
     heartbeats = {
         rank: Heartbeat(rank, "node", rank, 1, 7 - (rank == 2), True, f"stack {rank}", True) for rank in range(4)
     }
-    text = silenced_first(heartbeats, {0: 130.0, 1: 130.5, 2: 100.0, 3: 129.0})
+    text = diagnose_ended_job(heartbeats, {0: 130.0, 1: 130.5, 2: 100.0, 3: 129.0})
     assert text.startswith("rank 2 fell silent") and "That was after update 7" in text and text.endswith("stack 2")
 
 
@@ -181,7 +181,7 @@ def test_out_of_memory_ends_with_advice_that_works(xb, how):
 
 
 def test_a_kill_by_the_kernel_for_memory_gets_advice_too(xb, monkeypatch):
-    monkeypatch.setattr(supervisor, "_kills_for_memory", lambda: int(os.path.exists("struck")))
+    monkeypatch.setattr(monitor, "_count_oom_kills", lambda: int(os.path.exists("struck")))
     write_job(cluster={"max_restarts": 1})
     error = train(xb, fault=in_update(2, kill_self, signal.SIGKILL, rank=0), status=1).err
     assert "The host was out of memory" in error and "The estimate is" in error

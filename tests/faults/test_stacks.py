@@ -3,12 +3,12 @@ import sys
 import threading
 import weakref
 
-from xbackend.faults.stacks import where
+from xbackend.faults.stacks import snapshot_stacks
 
 #: Garbage whose freeing takes the interpreter's lock of threads, with a collection at each point in turn.
 PROGRAM = """
 import gc, threading
-from xbackend.faults.stacks import where
+from xbackend.faults.stacks import snapshot_stacks
 
 for turn in range(600):
     gc.collect(0)
@@ -16,7 +16,7 @@ for turn in range(600):
     cycle.append(cycle)
     del cycle
     gc.set_threshold(1 + turn % 30)
-    where()
+    snapshot_stacks()
 print(gc.isenabled())
 """
 
@@ -30,10 +30,10 @@ def test_a_stack_has_its_source_and_keeps_nothing_alive():
 
     def work():
         held = set()
-        watcher = threading.Thread(target=lambda: seen.append(where()))
+        watcher = threading.Thread(target=lambda: seen.append(snapshot_stacks()))
         watcher.start()
         watcher.join()
         return weakref.ref(held)
 
     assert work()() is None
-    assert ", in work\n    watcher." in seen[0][1]
+    assert ", in work\n    watcher." in seen[0].text

@@ -11,11 +11,11 @@ ACCELERATORS = ["cuda", "ascend"]
 @pytest.fixture
 def start_method(monkeypatch):
     """For a command that has asked for forks, on a machine where torch finds no device."""
-    monkeypatch.setattr(processes, "_preloaded", ["json"])
+    monkeypatch.setattr(processes, "_preloaded_modules", ["json"])
     monkeypatch.setattr(processes, "_fork_server_answers", lambda: True)
     for platform in ACCELERATORS:
         monkeypatch.setattr(type(backend_spec(platform)), "is_present", lambda spec: False)
-    return lambda: processes._context.__wrapped__().get_start_method()
+    return lambda: processes._multiprocessing_context.__wrapped__().get_start_method()
 
 
 def test_workers_are_forks_where_there_is_no_device(start_method):

@@ -27,8 +27,8 @@ from xbackend.errors import RunError
 from xbackend.job.schema import Job
 from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.metrics import json_lines
-from xbackend.training import tracker_wandb
 from xbackend.training import trackers as module
+from xbackend.training import wandb_relay
 from xbackend.training.trackers import trackers
 
 KEY = "k" * 40
@@ -198,7 +198,7 @@ def test_visualdl_cuts_off_a_torn_record():
 
 def test_a_folder_is_one_wandb_run_with_each_update_once_and_no_secret(server, capfd, monkeypatch):
     os.environ.update(WANDB_MODE="online", WANDB_API_KEY=KEY, WANDB_PROJECT="mine")
-    monkeypatch.setattr(module, "_FAILING_SECONDS", 60)
+    monkeypatch.setattr(module, "_CLOSING_SECONDS_AFTER_FAILURE", 60)
 
     def hooks():
         return sys.excepthook, sys.stderr.write, [signal.getsignal(number) for number in signal.valid_signals()]
@@ -220,7 +220,7 @@ def test_a_folder_is_one_wandb_run_with_each_update_once_and_no_secret(server, c
 @pytest.mark.parametrize("mode", ["online", exhaustive("offline")])
 def test_wandb_shows_the_updates_that_were_made_again_after_a_crash(mode, server, monkeypatch):
     os.environ.update(WANDB_MODE=mode, WANDB_API_KEY=KEY)
-    monkeypatch.setattr(module, "_FAILING_SECONDS", 60)
+    monkeypatch.setattr(module, "_CLOSING_SECONDS_AFTER_FAILURE", 60)
     log("wandb", range(1, 7), fails=True)
     log("wandb", range(4, 6), shift=0.5)
     if mode == "offline":
@@ -290,8 +290,8 @@ def test_wandb_closes_the_run_of_a_killed_worker_and_leaves_no_process(server):
         import os, pathlib, signal
         from xbackend.job.schema import Job
         from xbackend.rundir.folder import RunFolder
-        from xbackend.training.tracker_wandb import wandb
-        with wandb(Job(), RunFolder(pathlib.Path("run"))) as record:
+        from xbackend.training.tracker_wandb import open_wandb
+        with open_wandb(Job(), RunFolder(pathlib.Path("run"))) as record:
             record({"step": 1, "loss": 2.5})
             os.kill(os.getpid(), signal.SIGKILL)
     """
@@ -302,7 +302,7 @@ def test_wandb_closes_the_run_of_a_killed_worker_and_leaves_no_process(server):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("victim", ["tracker_wandb", "wandb-core"])
+@pytest.mark.parametrize("victim", ["wandb_relay", "wandb-core"])
 def test_a_wandb_process_that_dies_is_one_warning(victim, capfd):
     Path("run").mkdir()
     with trackers(job_with("wandb"), RunFolder(Path("run")), 1) as (record,):
@@ -317,10 +317,10 @@ def test_a_wandb_process_that_dies_is_one_warning(victim, capfd):
 
 
 def test_wandb_looks_for_room_itself(monkeypatch):
-    tracker_wandb._require_room(".")
+    wandb_relay._require_disk_space(".")
     monkeypatch.setattr("tempfile.TemporaryFile", lambda buffering, dir: open("/dev/full", "wb", buffering))  # noqa: SIM115
     with pytest.raises(OSError, match="No space"):
-        tracker_wandb._require_room(".")
+        wandb_relay._require_disk_space(".")
 
 
 @pytest.mark.parametrize("name", ["tensorboard", "visualdl"])
@@ -348,8 +348,8 @@ def test_a_tracker_that_cannot_start_is_one_warning(name, capfd):
 @pytest.mark.parametrize(("updates", "cause"), [(500, "100 updates behind"), (5, "has not finished")])
 def test_a_tracker_that_hangs_holds_up_nothing_and_hoards_nothing(updates, cause, capfd, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(module, "tensorboard", lambda *_: contextlib.nullcontext(lambda _: release.wait()))
-    monkeypatch.setattr(module, "_BACKLOG", 100)
+    monkeypatch.setattr(module, "open_tensorboard", lambda *_: contextlib.nullcontext(lambda _: release.wait()))
+    monkeypatch.setattr(module, "_MAX_BACKLOG", 100)
     monkeypatch.setattr(module, "_CLOSING_SECONDS", 0.05)
     with trackers(job_with("tensorboard"), RunFolder(Path("run")), 1) as (record,):
         for step in range(updates):

@@ -1,56 +1,96 @@
-"""From the ranks' heartbeats to a message that names the rank at fault."""
+"""Turning the ranks' heartbeats into a message that names the rank at fault, and shows its stack."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from xbackend.faults.heartbeat import Heartbeat, interval
+from xbackend.faults.heartbeat import Heartbeat, heartbeat_interval
 
-_MOST_STACKS, _MOST_NAMED = 4, 8
+_MAX_STACKS_SHOWN = 4
+_MAX_RANKS_NAMED = 8
+#: Ranks whose last heartbeats are at most this many intervals apart count as having fallen silent together.
+_SIMULTANEOUS_INTERVALS = 2
 
 
 def diagnose(before: Mapping[int, Heartbeat], after: Mapping[int, Heartbeat], symptom: str) -> str:
-    """The heartbeats were read some intervals apart. `symptom` is what the rank that asks has met."""
-    if failed := [heartbeat for heartbeat in after.values() if heartbeat.error]:
-        return f"{_named(failed[:1])} failed {failed[0].when}: {failed[0].error}"
-    if silent := [
-        heartbeat for rank, heartbeat in after.items() if not heartbeat.has_ended and heartbeat == before.get(rank)
-    ]:
-        return with_last_words(f"{_named(silent)} died or froze: {symptom}.", silent, after)
-    if stuck := [heartbeat for heartbeat in after.values() if not heartbeat.is_waiting]:
-        return "\n".join([f"{_named(stuck)} stalled {stuck[0].when}: {symptom}.", *_stacks(stuck, "is")])
-    cause = "Every rank waits for another or for its device, so suspect the network or a device"
-    return "\n".join([f"{symptom}. {cause}.", *_stacks(after.values(), "waits")])
+    """Return a message that says which rank has caused a running job to hang or fail.
+
+    The suspects are, in this order: a rank that has reported an error, ranks whose heartbeats have stopped, ranks that
+    are alive and not waiting for any other, and lastly the network or a device.
+
+    Args:
+        before: The ranks' heartbeats, by rank.
+        after: The same, read a few intervals later.
+        symptom: What the caller has observed, such as a timeout.
+    """
+    for heartbeat in after.values():
+        if heartbeat.error:
+            return f"rank {heartbeat.rank} failed {heartbeat.when}: {heartbeat.error}"
+
+    silent = []
+    for rank, heartbeat in after.items():
+        if heartbeat == before.get(rank) and not heartbeat.has_ended:
+            silent.append(heartbeat)
+    if silent:
+        return describe_lost_ranks(f"{_name_ranks(silent)} died or froze: {symptom}.", silent, after)
+
+    stalled = [heartbeat for heartbeat in after.values() if not heartbeat.is_waiting]
+    if stalled:
+        headline = f"{_name_ranks(stalled)} stalled {stalled[0].when}: {symptom}."
+        return _with_stacks(headline, stalled, verb="is")
+
+    headline = f"{symptom}. Every rank waits for another or for its device, so suspect the network or a device."
+    return _with_stacks(headline, after.values(), verb="waits")
 
 
-def silenced_first(heartbeats: Mapping[int, Heartbeat], times: Mapping[int, float]) -> str:
-    """Once all are gone. `times` are those of the last heartbeats that were not meant to be the last."""
-    first = min(times.values()) + 2 * interval(math.inf, len(heartbeats))
-    lost = [heartbeats[rank] for rank, time in times.items() if time <= first]
-    return with_last_words(f"{_named(lost)} fell silent, and the launcher has ended the job.", lost, heartbeats)
+def diagnose_ended_job(heartbeats: Mapping[int, Heartbeat], silent_since: Mapping[int, float]) -> str:
+    """Return a message that blames the ranks that fell silent first, in a job whose workers are all gone.
+
+    `silent_since` has, for each rank that never sent a final heartbeat, the time of the last one that it did send.
+    """
+    longest_interval = heartbeat_interval(timeout_seconds=math.inf, world_size=len(heartbeats))
+    cutoff = min(silent_since.values()) + _SIMULTANEOUS_INTERVALS * longest_interval
+    lost = [heartbeats[rank] for rank, time in silent_since.items() if time <= cutoff]
+
+    headline = f"{_name_ranks(lost)} fell silent, and the launcher has ended the job."
+    return describe_lost_ranks(headline, lost, heartbeats)
 
 
-def with_last_words(headline: str, lost: Sequence[Heartbeat], heartbeats: Mapping[int, Heartbeat]) -> str:
-    """A lost rank's last heartbeat may be some updates old. The others know how far the run had come."""
+def describe_lost_ranks(headline: str, lost: Sequence[Heartbeat], heartbeats: Mapping[int, Heartbeat]) -> str:
+    """Return `headline`, followed by how far the run had come and by the last known stacks of the `lost` ranks."""
     if not lost:
         return headline
-    latest = max(heartbeats.values(), key=lambda heartbeat: heartbeat.step)
-    return "\n".join([f"{headline} That was {latest.when}.", *_stacks(lost, "was last seen")])
+
+    # A lost rank's last heartbeat may be some updates old. The other ranks know how far the run had come.
+    furthest = max(heartbeats.values(), key=lambda heartbeat: heartbeat.step)
+    return _with_stacks(f"{headline} That was {furthest.when}.", lost, verb="was last seen")
 
 
-def _named(heartbeats: Sequence[Heartbeat]) -> str:
-    if len(heartbeats) == 1:
-        return f"rank {heartbeats[0].rank}"
-    more = f" and {len(heartbeats) - _MOST_NAMED} more" * (len(heartbeats) > _MOST_NAMED)
-    return f"ranks {', '.join(str(heartbeat.rank) for heartbeat in heartbeats[:_MOST_NAMED])}{more}"
+def _with_stacks(headline: str, heartbeats: Iterable[Heartbeat], *, verb: str) -> str:
+    """Return `headline`, followed by a few of the ranks' distinct stacks. Each begins "Rank N ... VERB here".
 
-
-def _stacks(heartbeats: Iterable[Heartbeat], verb: str) -> list[str]:
-    """Each once, the rarest first."""
-    groups: dict[str, list[Heartbeat]] = {}
+    The rarest stack comes first, since the odd one out is the likeliest culprit.
+    """
+    by_stack: dict[str, list[Heartbeat]] = {}
     for heartbeat in heartbeats:
-        groups.setdefault(heartbeat.stack, []).append(heartbeat)
-    return [
-        f"Rank {first.rank} (process {first.pid} on {first.host}){f', like {_named(others)},' if others else ''} "
-        f"{verb} here, {first.when}:\n{first.stack}"
-        for first, *others in sorted(groups.values(), key=len)[:_MOST_STACKS]
-    ]
+        by_stack.setdefault(heartbeat.stack, []).append(heartbeat)
+    rarest_first = sorted(by_stack.values(), key=len)
+
+    paragraphs = [headline]
+    for first, *others in rarest_first[:_MAX_STACKS_SHOWN]:
+        subject = f"Rank {first.rank} (process {first.pid} on {first.host})"
+        if others:
+            subject += f", like {_name_ranks(others)},"
+        paragraphs.append(f"{subject} {verb} here, {first.when}:\n{first.stack}")
+    return "\n".join(paragraphs)
+
+
+def _name_ranks(heartbeats: Sequence[Heartbeat]) -> str:
+    """Return a phrase such as "rank 3" or "ranks 0, 1, 2". A long list ends in a count of the rest."""
+    ranks = [str(heartbeat.rank) for heartbeat in heartbeats]
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+
+    phrase = "ranks " + ", ".join(ranks[:_MAX_RANKS_NAMED])
+    if len(ranks) > _MAX_RANKS_NAMED:
+        phrase += f" and {len(ranks) - _MAX_RANKS_NAMED} more"
+    return phrase

@@ -1,4 +1,4 @@
-"""Work that one rank may take longer over than a collective waits: a save, an export, decoding or encoding."""
+"""Work that may take one rank longer than a collective's timeout: a save, an export, decoding or encoding."""
 
 import contextlib
 import threading
@@ -10,70 +10,90 @@ from typing import TypeVar
 from xbackend.backend import Backend
 from xbackend.faults.watchdog import Watchdog
 
-T = TypeVar("T")
-_CALLS_PER_TIMEOUT = 5
-_LONGEST_PAUSE_SECONDS = 60
+Result = TypeVar("Result")
+
+#: A working rank answers a poll this many times within the timeout of a collective, and at least once a minute.
+_POLLS_PER_TIMEOUT = 5
+_MAX_SECONDS_BETWEEN_POLLS = 60
 
 
 @dataclass(frozen=True)
-class _RollCall:
-    """What holds for at least one rank."""
+class _PollResult:
+    """What the ranks have told each other in one poll."""
 
-    is_working: bool
-    is_waiting: bool
-    has_moved: bool
+    any_working: bool
+    any_waiting: bool
+    any_progressed: bool
 
 
 @dataclass(frozen=True)
 class LongWork:
-    """Ranks that are done wait in a series of short collectives, which a thread of each working rank answers.
+    """Runs work on every rank, and then acts as a barrier that does not time out while a rank is still working.
 
-    So no collective times out while the work goes on, and a rank that dies or freezes is noticed as in an update.
+    Ranks that are done wait in a series of polls. A poll is a short collective, which a thread of each working rank
+    answers. So no collective times out while the work goes on, and a rank that dies or freezes is noticed as it would
+    be in an update.
     """
 
     backend: Backend
     watchdog: Watchdog | None = None
 
-    def run(self, work: Callable[[], T]) -> T:
-        """Every rank calls it, each with its own `work`, which takes no collective. It returns once all are done."""
+    def run(self, work: Callable[[], Result]) -> Result:
+        """Run this rank's `work`, and return its result once all ranks are done. Every rank must call this.
+
+        `work` must not use a collective, since the polls run beside it.
+        """
         done = threading.Event()
-        answered: Future[None] = Future()
-        threading.Thread(target=self._answer, args=(done, answered), name="roll call", daemon=True).start()
+        polling: Future[None] = Future()
+        threading.Thread(target=self._answer_polls, args=(done, polling), name="long work", daemon=True).start()
+
+        watched = self.watchdog.long_work() if self.watchdog else contextlib.nullcontext()
         try:
-            with self.watchdog.long_work() if self.watchdog else contextlib.nullcontext():
+            with watched:
                 result = work()
         finally:
             done.set()
-        answered.result()
-        while self._roll_call(is_working=False, has_moved=False).is_working:
+
+        polling.result()  # The thread's last collective must end before this thread begins one.
+        while self._poll(is_working=False, has_progressed=False).any_working:
             self.alive()
         return result
 
     def on_first_rank(self, work: Callable[[], None]) -> None:
-        """The others wait for it. If it fails, they are ended with it."""
-        self.run(work if self.backend.rank == 0 else lambda: None)
+        """Run `work` on rank 0, while the other ranks wait. Every rank must call this. A failure ends them all."""
+        if self.backend.rank == 0:
+            self.run(work)
+        else:
+            self.run(lambda: None)
 
     def alive(self) -> None:
         """Tell the watchdog that there has been progress."""
         if self.watchdog:
             self.watchdog.alive()
 
-    def _answer(self, done: threading.Event, answered: Future[None]) -> None:
-        pause = min(self.backend.intents.timeout_seconds / _CALLS_PER_TIMEOUT, _LONGEST_PAUSE_SECONDS)
+    def _answer_polls(self, done: threading.Event, polling: Future[None]) -> None:
+        """Answer polls as a working rank until `done` is set, and then complete `polling`."""
+        pause = min(self.backend.intents.timeout_seconds / _POLLS_PER_TIMEOUT, _MAX_SECONDS_BETWEEN_POLLS)
         try:
             while not done.wait(pause):
-                self.backend.select_device_in_thread()
-                has_moved = self.watchdog is not None and self.watchdog.has_moved()
-                ranks = self._roll_call(is_working=True, has_moved=has_moved)
-                # This rank may be waiting for the work of another, such as for its part of a checkpoint.
-                if ranks.has_moved:
-                    self.alive()
-                if ranks.is_waiting and self.watchdog:
-                    self.watchdog.is_awaited = True
+                self._answer_one_poll()
         except Exception as error:  # The working thread raises it.
-            answered.set_exception(error)
+            polling.set_exception(error)
         else:
-            answered.set_result(None)
+            polling.set_result(None)
 
-    def _roll_call(self, *, is_working: bool, has_moved: bool) -> _RollCall:
-        return _RollCall(*map(bool, self.backend.max_over_ranks(is_working, not is_working, has_moved)))
+    def _answer_one_poll(self) -> None:
+        """Tell the other ranks whether this one's work is progressing, and tell the watchdog what they report."""
+        self.backend.select_device_in_thread()
+        has_progressed = self.watchdog is not None and self.watchdog.take_progress()
+        ranks = self._poll(is_working=True, has_progressed=has_progressed)
+
+        # This rank may be waiting for the work of another, such as for its part of a checkpoint.
+        if ranks.any_progressed:
+            self.alive()
+        if ranks.any_waiting and self.watchdog:
+            self.watchdog.is_awaited = True
+
+    def _poll(self, *, is_working: bool, has_progressed: bool) -> _PollResult:
+        working, waiting, progressed = self.backend.max_over_ranks(is_working, not is_working, has_progressed)
+        return _PollResult(any_working=bool(working), any_waiting=bool(waiting), any_progressed=bool(progressed))

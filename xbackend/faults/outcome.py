@@ -1,4 +1,4 @@
-"""How a run ends: its last words, its entry among the events, and its exit status."""
+"""Reporting a run's outcome: its closing message, its entry in `events.jsonl`, and its exit status."""
 
 import os
 import sys
@@ -7,45 +7,76 @@ from typing import NoReturn
 
 from xbackend import messages
 from xbackend.errors import InputError, RunError
-from xbackend.faults.heartbeat import claim_verdict, read_heartbeats
+from xbackend.faults.heartbeat import claim_failure_report, read_heartbeats
 from xbackend.faults.parent import tell_parent
 from xbackend.faults.stopping import tell_script
 from xbackend.ranks import RankInfo
-from xbackend.rundir.events import record_event
+from xbackend.rundir.events import EventKind, record_event
 from xbackend.rundir.folder import RunFolder
 
-#: sysexits' EX_TEMPFAIL: the run is saved, and the same command goes on with it.
+#: The exit status of a run that has stopped early and saved. It is sysexits' EX_TEMPFAIL: the same command goes on.
 STOPPED = 75
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of a run that did not fail."""
+    """How a run ended, if it did not fail."""
 
+    #: The last update that has been made.
     step: int
+    #: The closing message for the user.
     summary: str
-    #: What stopped it early.
+    #: The signal or the setting that stopped the run early, if any did.
     stopped_by: str | None = None
+    #: Whether the outcome is recorded in `events.jsonl`. That of a start which found nothing to do is not.
     is_event: bool = True
 
 
-def conclude(folder: RunFolder, ending: Outcome, rank_info: RankInfo | None) -> int:
-    """Returns this process's exit status."""
+def conclude(folder: RunFolder, outcome: Outcome, rank_info: RankInfo | None) -> int:
+    """Record and print the outcome, once for the whole job, and return this process's exit status.
+
+    `rank_info` is that of a worker under a launcher, and None in a command that has started its own workers.
+    """
     if rank_info is None or rank_info.rank == 0:
-        text = f"Stopped by {ending.stopped_by}. {ending.summary}" if ending.stopped_by else ending.summary
-        if ending.is_event:
-            record_event(folder.events, "stop" if ending.stopped_by else "finish", ending.step, text)
-        messages.Forgiving(sys.stdout).write(f"{text}\n")
-    # A launcher would take the status for a failure, and an elastic one would start again.
-    return STOPPED if ending.stopped_by and not (rank_info and tell_script(f"exit {STOPPED}")) else 0
+        _record_and_print(folder, outcome)
+
+    if not outcome.stopped_by:
+        return 0
+    # A launcher would take the status for a failure, and an elastic one would start again. So where a rendered script
+    # has started the launcher, the script exits with the status instead.
+    if rank_info and tell_script(f"exit {STOPPED}"):
+        return 0
+    return STOPPED
+
+
+def _record_and_print(folder: RunFolder, outcome: Outcome) -> None:
+    kind: EventKind = "finish"
+    text = outcome.summary
+    if outcome.stopped_by:
+        kind = "stop"
+        text = f"Stopped by {outcome.stopped_by}. {outcome.summary}"
+
+    if outcome.is_event:
+        record_event(folder.events, kind, outcome.step, text)
+    messages.Forgiving(sys.stdout).write(f"{text}\n")
 
 
 def verdict(folder: RunFolder, error: InputError | RunError) -> InputError | RunError:
-    """Under a launcher every rank fails. The first records its error and says it whole, and the others a line."""
-    if not (heartbeats := read_heartbeats(folder.ranks)):
-        return error
-    if not claim_verdict(folder.ranks):
-        return (InputError if isinstance(error, InputError) else RunError)(str(error).splitlines()[0])
+    """Record a failure in `events.jsonl`, once for the whole job, and return the error that this process should show.
+
+    Under a launcher every rank fails. The first to get here shows its whole error, and the others only a first line.
+    """
+    heartbeats = read_heartbeats(folder.ranks)
+    if not heartbeats:
+        return error  # No worker has started, so there is no run to record a failure of.
+
+    if not claim_failure_report(folder.ranks):
+        first_line = str(error).splitlines()[0]
+        if isinstance(error, InputError):
+            return InputError(first_line)
+        return RunError(first_line)
+
+    # Bad input that is found before training begins is no event in the run's history.
     steps = [heartbeat.step for heartbeat in heartbeats.values() if heartbeat.is_training]
     if steps or isinstance(error, RunError):
         record_event(folder.events, "failure", max(steps, default=None), str(error))
@@ -53,7 +84,7 @@ def verdict(folder: RunFolder, error: InputError | RunError) -> InputError | Run
 
 
 def abandon(folder: RunFolder, error: RunError) -> NoReturn:
-    """End a worker whose main thread cannot."""
+    """Report `error` and end this worker at once. Another thread calls this when the main thread is stuck."""
     try:
         if not tell_parent(error):
             messages.error(str(verdict(folder, error)))

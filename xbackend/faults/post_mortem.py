@@ -1,25 +1,34 @@
-"""`python -m xbackend.faults.post_mortem RUN`: a rendered script's last resort, where no worker lived to say why.
+"""`python -m xbackend.faults.post_mortem RUN`: explaining a failure that no worker lived to report.
 
-A launcher kills the others once one is dead, and on an accelerator they may sit in a collective until then.
+A rendered script runs this as a last resort. A launcher kills the other workers once one is dead, and on an accelerator
+they may sit in a collective until then.
 """
 
 import sys
 from pathlib import Path
 
+from xbackend import messages
 from xbackend.errors import RankError
-from xbackend.faults.diagnosis import silenced_first
-from xbackend.faults.heartbeat import VERDICT, read_heartbeats, written_at
+from xbackend.faults.diagnosis import diagnose_ended_job
+from xbackend.faults.heartbeat import is_failure_reported, last_heartbeat_time, read_heartbeats
 from xbackend.faults.outcome import verdict
-from xbackend.messages import error
 from xbackend.rundir.folder import RunFolder
 
 
-def explain(folder: RunFolder) -> None:
+def explain_failure(folder: RunFolder) -> None:
+    """Print and record which ranks fell silent first, unless none did or the failure has been reported already."""
     heartbeats = read_heartbeats(folder.ranks)
-    times = {rank: written_at(folder.ranks, rank) for rank, heartbeat in heartbeats.items() if not heartbeat.has_ended}
-    if times and not (folder.ranks / VERDICT).exists():
-        error(str(verdict(folder, RankError(silenced_first(heartbeats, times)))))
+
+    silent_since = {}
+    for rank, heartbeat in heartbeats.items():
+        if not heartbeat.has_ended:
+            silent_since[rank] = last_heartbeat_time(folder.ranks, rank)
+    if not silent_since or is_failure_reported(folder.ranks):
+        return
+
+    failure = RankError(diagnose_ended_job(heartbeats, silent_since))
+    messages.error(str(verdict(folder, failure)))
 
 
 if __name__ == "__main__":
-    explain(RunFolder(Path(sys.argv[1])))
+    explain_failure(RunFolder(Path(sys.argv[1])))

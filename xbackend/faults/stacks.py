@@ -1,7 +1,7 @@
-"""Where this process is, as another of its threads sees it.
+"""Taking a snapshot of this process's stacks from another of its threads.
 
 The stacks come from faulthandler, which makes no objects. `sys._current_frames` would keep the main thread's tensors
-alive, to be freed on this one, and in Python 3.11.7 it deadlocks if a garbage collection falls inside it.
+alive, to be freed on the calling thread, and in Python 3.11.7 it deadlocks if a garbage collection falls inside it.
 """
 
 import faulthandler
@@ -10,54 +10,100 @@ import re
 import tempfile
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from traceback import FrameSummary
+from typing import BinaryIO
 
-_MOST_FRAMES = 16
-#: The helper threads whose work the main one may wait for.
-_HELPERS = ("prefetch", "checkpoint")
-_THREAD, _FRAME = re.compile(r"^.*[Tt]hread 0x(\w+) .*$", re.M), re.compile(r'File "(.*)", line (\S+) in (.*)')
+#: Only this many of a stack's innermost frames are kept.
+_MAX_FRAMES = 16
+#: How the names begin of the helper threads whose work the main thread may wait for.
+_HELPER_THREADS = ("prefetch", "checkpoint")
+
+#: The two kinds of line in faulthandler's dump.
+_THREAD_LINE = re.compile(r"^.*[Tt]hread 0x(\w+) .*$", re.MULTILINE)
+_FRAME_LINE = re.compile(r'File "(.*)", line (\S+) in (.*)')
+
+#: The source files of torch's and DeepSpeed's collectives.
 _COLLECTIVE_FILE = re.compile(r"/(distributed/(?!checkpoint)|deepspeed/comm/)")
+#: A line of source at which the host waits for a collective or for its device.
 _WAITING_LINE = re.compile(r"\.(wait|synchronize|item|tolist|cpu)\(\)|run_backward\(|all_reduce\(|\bfloat\(")
 
 
-def where() -> tuple[list[FrameSummary], str]:
-    """The main thread's frames, outermost first, and as text those of every thread that matters."""
-    stacks = _stacks()
-    main = stacks.get(threading.main_thread().ident, [])
-    text = as_text(main)
+@dataclass(frozen=True)
+class StackSnapshot:
+    """Where this process was at one moment."""
+
+    #: The stacks of the main thread and of each busy helper thread, laid out as in a traceback.
+    text: str
+    #: Whether the main thread was in a collective, or was waiting for its device, which may be in one.
+    is_waiting: bool
+
+
+def snapshot_stacks() -> StackSnapshot:
+    """Return where the main thread is now, and where its helper threads are if they are busy."""
+    stacks = _stacks_by_thread_id()
+    main_frames = stacks.get(threading.main_thread().ident, [])
+
+    text = format_frames(main_frames)
     for thread in threading.enumerate():
-        own = stacks.get(thread.ident)
-        if thread.name.startswith(_HELPERS) and own and not _is_idle(own):
-            text += f"\n  Its thread {thread.name}:\n{as_text(own)}"
-    return main, text
+        frames = stacks.get(thread.ident)
+        if thread.name.startswith(_HELPER_THREADS) and frames and not _is_idle(frames):
+            text += f"\n  Its thread {thread.name}:\n{format_frames(frames)}"
+
+    return StackSnapshot(text=text, is_waiting=_is_waiting(main_frames))
 
 
-def _is_idle(frames: Sequence[FrameSummary]) -> bool:
-    """An executor's thread that has no work, or one that polls for other ranks, which is no progress of its own."""
-    is_polling = any(frame.filename.endswith("meeting.py") and frame.name == "_receive" for frame in frames)
-    return is_polling or frames[-1].name == "_worker"
-
-
-def _stacks() -> dict[int | None, list[FrameSummary]]:
-    # In memory where it can be, since the disk may be full.
-    with open(os.memfd_create("stacks"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
-        faulthandler.dump_traceback(file)
-        file.seek(0)
-        parts = _THREAD.split(file.read().decode("unicode_escape", "replace"))
-    return {
-        int(ident, 16): [
-            FrameSummary(path, int(line) if line.isdecimal() else 0, name, lookup_line=False)
-            for path, line, name in reversed(_FRAME.findall(text)[:_MOST_FRAMES])
-        ]
-        for ident, text in zip(parts[1::2], parts[2::2], strict=True)
-    }
-
-
-def as_text(frames: Sequence[FrameSummary]) -> str:
-    lines = (f'  File "{f.filename}", line {f.lineno}, in {f.name}\n    {f.line}' for f in frames[-_MOST_FRAMES:])
+def format_frames(frames: Sequence[FrameSummary]) -> str:
+    """Lay out the innermost of these frames, which come outermost first, as a traceback does."""
+    lines = []
+    for frame in frames[-_MAX_FRAMES:]:
+        lines.append(f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}')
+        lines.append(f"    {frame.line}")
     return "\n".join(lines)
 
 
-def is_waiting(frames: Sequence[FrameSummary]) -> bool:
-    """In a collective, or where the host waits for a device, which may be in one."""
-    return any(_COLLECTIVE_FILE.search(f.filename) or _WAITING_LINE.search(f.line or "") for f in frames[-1:])
+def _is_waiting(frames: Sequence[FrameSummary]) -> bool:
+    """Return whether the innermost frame is in a collective, or at a line that waits for the device."""
+    if not frames:
+        return False
+    innermost = frames[-1]
+    return bool(_COLLECTIVE_FILE.search(innermost.filename) or _WAITING_LINE.search(innermost.line or ""))
+
+
+def _is_idle(frames: Sequence[FrameSummary]) -> bool:
+    """Return whether a helper thread has no work, or only polls for other ranks, which is no progress of its own."""
+    if frames[-1].name == "_worker":  # This is where a ThreadPoolExecutor's thread waits for work.
+        return True
+    return any(frame.filename.endswith("meeting.py") and frame.name == "_receive" for frame in frames)
+
+
+def _stacks_by_thread_id() -> dict[int | None, list[FrameSummary]]:
+    """Return every thread's frames, outermost first."""
+    with _open_scratch_file() as file:
+        faulthandler.dump_traceback(file)
+        file.seek(0)
+        dump = file.read().decode("unicode_escape", "replace")
+
+    # After what precedes the first thread, the parts alternate between a thread's id and its frames.
+    parts = _THREAD_LINE.split(dump)[1:]
+    stacks: dict[int | None, list[FrameSummary]] = {}
+    for hexadecimal_id, text in zip(parts[::2], parts[1::2], strict=True):
+        stacks[int(hexadecimal_id, 16)] = _parse_frames(text)
+    return stacks
+
+
+def _open_scratch_file() -> BinaryIO:
+    """Open a nameless file for faulthandler, which needs a descriptor. It is in memory if possible: disks fill up."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("stacks"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def _parse_frames(text: str) -> list[FrameSummary]:
+    """Return the innermost frames of one thread's dump, outermost first. The dump has them the other way round."""
+    innermost_first = _FRAME_LINE.findall(text)[:_MAX_FRAMES]
+    frames = []
+    for path, line, function in reversed(innermost_first):
+        line_number = int(line) if line.isdecimal() else 0
+        frames.append(FrameSummary(path, line_number, function, lookup_line=False))
+    return frames

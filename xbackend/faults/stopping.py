@@ -1,4 +1,14 @@
-"""Requests to stop: signals, the time limit, and a rendered script's word. A run obeys them between updates."""
+"""Requests to stop: a signal, the time limit, or a line from a rendered script. A run obeys them between updates.
+
+Launchers pass on neither signals nor exit statuses faithfully. So a rendered script and its workers append lines to a
+status file that they share:
+
+    training TIMEOUT   from a worker: training begins, and a stop may take this many seconds
+    saving PID         from a worker: this process has had a stop signal itself
+    exit STATUS        from a worker: the script is to exit with this status
+    stop SIGNAL        from the script: finish the update, save and end
+    abandon            from the script: end without waiting for a save
+"""
 
 import contextlib
 import os
@@ -9,120 +19,157 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
-#: Slurm warns with SIGUSR1.
+#: The signals that stop a run. Slurm warns of its time limit with SIGUSR1.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 TIME_LIMIT = "train.max_minutes"
-#: Ranks agree on a reason by its place here.
-REASONS = (None, TIME_LIMIT, *(number.name for number in SIGNALS))
-#: Names a file in which a rendered script and its workers write each other lines, since launchers pass on neither
-#: signals nor exit statuses faithfully. A worker writes `training TIMEOUT`, `saving PID` and `exit STATUS`, and the
-#: script `stop SIGNAL` and `abandon`.
-SCRIPT_FILE = "XB_STATUS"
-#: Once this process has been signalled to stop: the seconds that it may take to save.
-_own_save_seconds: list[float] = []
+#: Every reason to stop, after None for no reason. Ranks agree on a reason by its index here.
+REASONS = (None, TIME_LIMIT, *[number.name for number in SIGNALS])
+#: The environment variable that holds the path of the status file.
+STATUS_FILE_VARIABLE = "XB_STATUS"
+
+#: The seconds that this process may take to save, once it has had a stop signal itself.
+_own_save_seconds: float | None = None
 
 
 def heeded_signals() -> list[signal.Signals]:
-    """Under nohup, a closed terminal is no reason to stop."""
-    return [number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+    """Return the signals that stop this process. SIGHUP is left out if it is ignored, as it is under nohup."""
+    heeded: list[signal.Signals] = list(SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        heeded.remove(signal.SIGHUP)
+    return heeded
 
 
 def tell_script(line: str) -> bool:
-    """Whether a script has started this process, and has been told."""
-    with contextlib.suppress(KeyError, OSError):
-        with open(os.environ[SCRIPT_FILE], "a", encoding="ascii") as file:
+    """Append `line` to the status file. Return False if no rendered script started this process, or writing failed."""
+    try:
+        with open(os.environ[STATUS_FILE_VARIABLE], "a", encoding="ascii") as file:
             file.write(f"{line}\n")
-        return True
-    return False
+    except (KeyError, OSError):
+        return False
+    return True
 
 
 @dataclass
 class ScriptStatus:
-    """What a rendered script and its workers have written so far."""
+    """What a rendered script and its workers have written to their status file so far."""
 
-    #: The job's `backend.timeout_seconds`, or 0 until it trains.
+    #: The job's `backend.timeout_seconds`, or 0 until training begins.
     timeout_seconds: float = 0.0
     #: The signal for which the script has asked its workers to stop.
     stop_signal: str | None = None
-    #: The ids of the workers that have had a signal themselves.
+    #: The process ids of the workers that have had a signal themselves.
     saving_workers: set[int] = field(default_factory=set)
-    #: After a second Ctrl-C, nothing waits for a save.
+    #: Whether the script no longer waits for a save, as after a second Ctrl-C.
     is_abandoned: bool = False
 
 
 def read_script_status() -> ScriptStatus:
-    """Empty where no script has started this process."""
+    """Read the status file. The result is empty if no rendered script has started this process."""
     status = ScriptStatus()
     try:
-        lines = Path(os.environ[SCRIPT_FILE]).read_text("ascii", "replace").splitlines()
+        text = Path(os.environ[STATUS_FILE_VARIABLE]).read_text(encoding="ascii", errors="replace")
     except (KeyError, OSError):
         return status
-    for line in lines:
-        word, _, value = line.partition(" ")
+
+    for line in text.splitlines():
+        keyword, _, value = line.partition(" ")
         with contextlib.suppress(ValueError):  # Appends from several nodes can tear a line.
-            if word == "training":
+            if keyword == "training":
                 status.timeout_seconds = float(value)
-            elif word == "stop" and value in REASONS:
+            elif keyword == "stop" and value in REASONS:
                 status.stop_signal = status.stop_signal or value
-            elif word == "saving":
+            elif keyword == "saving":
                 status.saving_workers.add(int(value))
-            elif word == "abandon":
+            elif keyword == "abandon":
                 status.is_abandoned = True
     return status
 
 
 def announce_save(timeout_seconds: float) -> None:
-    """This process has had a stop signal. The same signal may end its launcher, and must not cost the save."""
-    if not _own_save_seconds:
-        _own_save_seconds.append(timeout_seconds)
+    """Record that this process has had a stop signal, and needs up to `timeout_seconds` to save.
+
+    The same signal may end the launcher. Without this record, the workers would then be ended too, before they save.
+    """
+    global _own_save_seconds
+    if _own_save_seconds is None:
+        _own_save_seconds = timeout_seconds
         tell_script(f"saving {os.getpid()}")
 
 
 def seconds_to_save() -> float:
-    """How long this process may outlive its launcher: 0 unless it has been asked to stop and save."""
+    """Return how long this process may outlive its launcher, which is 0 unless it has been asked to stop and save."""
     status = read_script_status()
     if status.is_abandoned:
         return 0.0
-    if _own_save_seconds:
-        return _own_save_seconds[0]
-    return status.timeout_seconds if status.stop_signal else 0.0
+    if _own_save_seconds is not None:
+        return _own_save_seconds
+    if status.stop_signal:
+        return status.timeout_seconds
+    return 0.0
 
 
 class StopRequest:
-    """Once there is one, the signals no longer end this process. A repeated one means no more than the first."""
+    """Tells the training loop whether this rank has been asked to stop.
+
+    Creating one installs signal handlers, so that the stop signals no longer end the process. A repeated signal means
+    no more than the first.
+    """
 
     def __init__(self, deadline: float | None, *, timeout_seconds: float, listens_to_script: bool) -> None:
-        """`deadline` is as `time.time()` counts."""
+        """Begin to listen for requests to stop.
+
+        Args:
+            deadline: The `time.time()` at which the job's time limit runs out, if it has one.
+            timeout_seconds: How long finishing the update and saving may take.
+            listens_to_script: Whether this rank is the one on its node that reads a rendered script's status file.
+        """
         self._deadline = deadline
-        self._signal: str | None = None
+        self._first_signal: str | None = None
+
         for number in heeded_signals():
-            signal.signal(number, self._receive)
-        self._announce_signals(timeout_seconds)
-        self._listens_to_script = listens_to_script and tell_script(f"training {timeout_seconds}")
+            signal.signal(number, self._handle_signal)
+        _announce_save_on_signal(timeout_seconds)
 
-    @staticmethod
-    def _announce_signals(timeout_seconds: float) -> None:
-        """From a thread, since a handler does not run while the main thread is in a kernel or a collective."""
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # A child's signals are not this one's.
-
-        def listen() -> None:
-            while os.read(reader, 1)[0] not in SIGNALS:
-                pass
-            announce_save(timeout_seconds)
-
-        threading.Thread(target=listen, name="signals", daemon=True).start()
-
-    def _receive(self, number: int, _: FrameType | None) -> None:
-        self._signal = self._signal or signal.Signals(number).name
+        self._listens_to_script = False
+        if listens_to_script:
+            self._listens_to_script = tell_script(f"training {timeout_seconds}")
 
     @property
     def reason(self) -> str | None:
-        """As this rank sees it."""
-        is_late = self._deadline is not None and time.time() >= self._deadline
-        return self._signal or self._from_script() or (TIME_LIMIT if is_late else None)
+        """The reason to stop that this rank knows of, as one of `REASONS`. Other ranks may not know of it yet."""
+        if self._first_signal:
+            return self._first_signal
 
-    def _from_script(self) -> str | None:
-        return read_script_status().stop_signal if self._listens_to_script else None
+        if self._listens_to_script:
+            script_signal = read_script_status().stop_signal
+            if script_signal:
+                return script_signal
+
+        if self._deadline is not None and time.time() >= self._deadline:
+            return TIME_LIMIT
+        return None
+
+    def _handle_signal(self, number: int, _frame: FrameType | None) -> None:
+        if self._first_signal is None:
+            self._first_signal = signal.Signals(number).name
+
+
+def _announce_save_on_signal(timeout_seconds: float) -> None:
+    """Start a thread that announces a save as soon as a stop signal arrives.
+
+    A signal handler would be too late, since Python runs none while the main thread is in a kernel or a collective.
+    The interpreter does, however, write each signal's number to the wake-up descriptor at once.
+    """
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # A child's signals are not this process's.
+
+    def wait_for_stop_signal() -> None:
+        while True:
+            number = os.read(reader, 1)[0]
+            if number in SIGNALS:
+                announce_save(timeout_seconds)
+                return
+
+    threading.Thread(target=wait_for_stop_signal, name="signals", daemon=True).start()

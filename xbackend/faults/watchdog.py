@@ -1,4 +1,4 @@
-"""A worker's watch over itself: it sends the rank's heartbeat, notices a stall, and explains a failure."""
+"""A worker's watchdog: it writes the rank's heartbeats, notices a stall, and explains a failure."""
 
 import contextlib
 import errno
@@ -13,63 +13,122 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from types import TracebackType
 from typing import NoReturn, Self
 
 import psutil
 
 from xbackend.errors import InputError, OutOfMemory, RankError, RunError
-from xbackend.faults import stacks
 from xbackend.faults.diagnosis import diagnose
-from xbackend.faults.heartbeat import Heartbeat, interval, read_heartbeats, write_heartbeat
+from xbackend.faults.heartbeat import Heartbeat, heartbeat_interval, read_heartbeats, write_heartbeat
+from xbackend.faults.stacks import format_frames, snapshot_stacks
 from xbackend.ranks import RankInfo, launcher_rank_info
 from xbackend.secrets import masked, unrecorded_values, without_values
 
 #: A rank that has sent no heartbeat for this many intervals is silent.
-_LISTENING_INTERVALS = 3
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|OutOfMemoryError|^MemoryError", re.I)
-_COLLECTIVE = re.compile(r"^Dist\w*Error|gloo|nccl|hccl|connection (closed|reset)|timed out waiting", re.I)
-_STANDARD_ERROR = 2
+_SILENT_INTERVALS = 3
 #: However short the timeout, one call in long work may take this long. A file system shows no progress within a sync.
-_LEAST_LONG_WORK_SECONDS = 60
+_MIN_LONG_WORK_SECONDS = 60
 #: More than this, read or written between two heartbeats, is progress of long work. Collectives and logs take less.
 _IDLE_BYTES = 1 << 14
+_STDERR = 2
+
+#: These match the first line of an exception, which reads "Type: message".
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|bad_alloc|OutOfMemoryError|^MemoryError", re.IGNORECASE
+)
+_COLLECTIVE_FAILURE = re.compile(
+    r"^Dist\w*Error|gloo|nccl|hccl|connection (closed|reset)|timed out waiting", re.IGNORECASE
+)
 
 
 class Watchdog:
-    """Around a rank's work. It turns whatever is raised there into an error for the user."""
+    """A context manager around all of a rank's work.
+
+    Within the block, a thread writes a heartbeat at every interval, and ends the process if the rank makes no progress
+    for nearly the job's timeout. Progress is a change in the rank's stacks, or a call of `at` or `alive`. An exception
+    that leaves the block is turned into an error for the user, which names the rank at fault.
+    """
 
     def __init__(
         self, folder: Path, rank_info: RankInfo, timeout: float, abandon: Callable[[RunError], NoReturn]
     ) -> None:
-        """`abandon` ends the process from another thread."""
-        self._folder, self._rank, self._timeout, self._abandon = folder, rank_info.rank, timeout, abandon
-        self._interval, self._is_launched = interval(timeout, rank_info.world_size), launcher_rank_info() is not None
-        self._step, self._is_training, self._ticks, self._counts = 0, False, 0, itertools.count()
-        self._writing = threading.Lock()
-        self._unrecorded_values = unrecorded_values()
+        """Set up the watchdog, which starts when its block is entered.
+
+        Args:
+            folder: The folder of all ranks' heartbeat files.
+            timeout: The job's `backend.timeout_seconds`.
+            abandon: Reports a stall and ends the process. It is called from the watchdog's thread.
+        """
+        self._folder = folder
+        self._rank = rank_info.rank
+        self._timeout_seconds = timeout
+        self._abort = abandon
+        self._interval = heartbeat_interval(timeout, rank_info.world_size)
+        # This leaves time to diagnose a stall within the timeout, before a library aborts the job with less to say.
+        self._stall_seconds = timeout - 2 * _SILENT_INTERVALS * self._interval
+        self._is_under_launcher = launcher_rank_info() is not None
+        self._values_to_hide = unrecorded_values()
+
+        self._step = 0
+        self._is_training = False
         self._is_in_long_work = False
-        self._has_moved = False
+        #: Counts the calls of `alive`.
+        self._progress_reports = 0
+        #: Whether the stacks have changed, or long work has read or written, since the last call of `take_progress`.
+        self._has_progressed = False
         #: Whether other ranks wait for this one's long work. Before training, only that makes a standstill a stall.
         #: It counts only within long work, since another thread may set it just after the work has ended.
         self.is_awaited = False
-        self._done, self._thread = threading.Event(), threading.Thread(target=self._keep, name="watch", daemon=True)
+
+        self._heartbeat_counter = itertools.count()
+        self._heartbeat_lock = threading.Lock()
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._monitor, name="watchdog", daemon=True)
+
+    def __enter__(self) -> Self:
+        faulthandler.enable(_STDERR)
+        self._thread.start()
+        return self
+
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        """Stop the thread and write the rank's final heartbeat. If the block has failed, explain the failure."""
+        self._done.set()
+        self._thread.join()
+        faulthandler.cancel_dump_traceback_later()
+
+        final = replace(self._current_heartbeat(), has_ended=True)
+        if error is None:
+            self._write(replace(final, is_waiting=True))  # A rank that has finished is never blamed for a stall.
+            return
+
+        final = replace(final, stack=format_frames(traceback.extract_tb(error.__traceback__)))
+        if not isinstance(error, Exception):  # It is a KeyboardInterrupt or a SystemExit.
+            self._write(replace(final, is_waiting=False))
+            return
+
+        explanation = self._record_failure(error, final)
+        if explanation is not None:
+            raise explanation from None
 
     def at(self, step: int) -> None:
-        """Training has finished update `step`, and goes on."""
-        is_first = not self._is_training
+        """Report that training has finished update `step`, and goes on."""
+        is_first_call = not self._is_training
         self._step = step
         self._is_training = True
         self.alive()
-        if is_first:
-            self._beat()  # At once, or a failure in the first second would pass for one while starting.
+        if is_first_call:
+            self._send_heartbeat()  # Otherwise a failure in the first second would pass for one while starting.
 
     def alive(self) -> None:
-        """There has been progress that the stack need not show."""
-        self._ticks += 1
+        """Report progress that the stacks may not show."""
+        self._progress_reports += 1
 
     @contextlib.contextmanager
     def long_work(self) -> Iterator[None]:
-        """Around a save or an export, in which reading and writing count as progress too."""
+        """Mark a block as long work, such as a save or an export, in which reading and writing count as progress."""
         self.is_awaited = False
         self._is_in_long_work = True
         try:
@@ -78,110 +137,140 @@ class Watchdog:
             self.alive()
             self._is_in_long_work = False
 
-    def has_moved(self) -> bool:
-        """Whether this rank's own work has gone on since the last call."""
-        has_moved = self._has_moved
-        self._has_moved = False
-        return has_moved
+    def take_progress(self) -> bool:
+        """Return whether the watchdog has seen this rank's own work go on since the last call."""
+        has_progressed = self._has_progressed
+        self._has_progressed = False
+        return has_progressed
 
-    def _beat(self) -> Heartbeat:
-        with self._writing:
-            heartbeat = self._heartbeat()
-            self._write(heartbeat)
-        return heartbeat
-
-    def _write(self, heartbeat: Heartbeat) -> None:
-        """An error may quote a value of `[env]`, and a stack's paths may begin with one."""
-        stack = without_values(heartbeat.stack, self._unrecorded_values)
-        error = heartbeat.error and masked(heartbeat.error, self._unrecorded_values)
-        write_heartbeat(self._folder, replace(heartbeat, stack=stack, error=error))
-
-    def __enter__(self) -> Self:
-        faulthandler.enable(_STANDARD_ERROR)
-        self._thread.start()
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
-        self._done.set()
-        self._thread.join()
-        faulthandler.cancel_dump_traceback_later()
-        last = replace(self._heartbeat(), has_ended=True)
-        if error:
-            last = replace(last, stack=stacks.as_text(traceback.extract_tb(error.__traceback__)))
-        if not isinstance(error, Exception):
-            self._write(replace(last, is_waiting=error is None))
-            return
-        summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-        is_known = isinstance(error, InputError | RunError)
-        is_memory = not is_known and _OUT_OF_MEMORY.search(summary)
-        if isinstance(error, RuntimeError) and not is_memory and _COLLECTIVE.search(summary):
-            raise self._blame(replace(last, is_waiting=True), f"rank {self._rank} met {summary.rstrip('.')}") from None
-        self._write(replace(last, error=str(error) if is_known else summary))
-        when = last.when
-        if is_memory:
-            raise OutOfMemory(f"rank {self._rank} ran out of memory {when}: {summary}") from None
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise RunError(
-                f"rank {self._rank} cannot write {error.filename or 'its files'} {when}: {error.strerror}. "
-                "The checkpoints are whole. Make room, and run it again."
-            ) from None
-        if not is_known:
-            raise RankError(f"rank {self._rank} failed {when}:\n{''.join(traceback.format_exception(error))}") from None
-
-    def _heartbeat(self) -> Heartbeat:
-        frames, text = stacks.where()
-        place = self._rank, socket.gethostname(), os.getpid()
-        return Heartbeat(*place, next(self._counts), self._step, self._is_training, text, stacks.is_waiting(frames))
-
-    def _keep(self) -> None:
-        # Early enough to end the job within the timeout, and before a library aborts it with less to say.
-        patience = self._timeout - 2 * _LISTENING_INTERVALS * self._interval
-        last_stack = ""
-        last_ticks = self._ticks
-        still_seconds = 0.0
-        checked = time.monotonic()
+    def _monitor(self) -> None:
+        """Write a heartbeat and look for a stall at every interval, until the block ends. This is the thread's work."""
+        previous_stack = ""
+        previous_reports = self._progress_reports
+        previous_time = time.monotonic()
+        idle_seconds = 0.0
         transferred_bytes = 0
+
         while True:
-            heartbeat = self._beat()
+            heartbeat = self._send_heartbeat()
             if self._is_training:
-                # For a call that hangs with the GIL held, which stops this thread too. `xb train` ends its own workers.
-                faulthandler.dump_traceback_later(patience, file=_STANDARD_ERROR, exit=self._is_launched)
-            # The time for which the whole job was suspended does not count.
-            still_seconds += min(time.monotonic() - checked, 2 * self._interval)
-            checked = time.monotonic()
+                self._restart_native_timer()
 
-            is_in_long_work = self._is_in_long_work
-            has_moved = heartbeat.stack != last_stack or (is_in_long_work and transferred_bytes > _IDLE_BYTES)
-            if has_moved:
-                self._has_moved = True
+            # A much longer gap means that the whole job was suspended, and that time does not count.
+            idle_seconds += min(time.monotonic() - previous_time, 2 * self._interval)
+            previous_time = time.monotonic()
+
+            is_in_long_work = self._is_in_long_work  # The main thread may change it, so it is read once.
+            is_transferring = is_in_long_work and transferred_bytes > _IDLE_BYTES
+            has_progressed = heartbeat.stack != previous_stack or is_transferring
+            if has_progressed:
+                self._has_progressed = True
+
             can_stall = self._is_training or (is_in_long_work and self.is_awaited)
-            if has_moved or self._ticks != last_ticks or not can_stall:
-                still_seconds = 0.0
-            last_stack = heartbeat.stack
-            last_ticks = self._ticks
+            if has_progressed or self._progress_reports != previous_reports or not can_stall:
+                idle_seconds = 0.0
+            previous_stack = heartbeat.stack
+            previous_reports = self._progress_reports
 
-            if still_seconds >= patience and (not is_in_long_work or still_seconds >= _LEAST_LONG_WORK_SECONDS):
-                faulthandler.cancel_dump_traceback_later()
-                symptom = f"nothing has moved for nearly backend.timeout_seconds, {self._timeout:g} s"
-                if still_seconds > self._timeout:
-                    symptom = f"nothing has moved for {still_seconds:.0f} s"
-                self._abandon(self._blame(replace(heartbeat, has_ended=True), symptom))
+            allowed_seconds = self._stall_seconds
+            if is_in_long_work:
+                allowed_seconds = max(allowed_seconds, _MIN_LONG_WORK_SECONDS)
+            if idle_seconds >= allowed_seconds:
+                self._abort_for_stall(heartbeat, idle_seconds)
 
-            # Counted only over the pause, which leaves out this thread's own writing.
+            # The bytes are counted only over the pause, which leaves out this thread's own writing.
             bytes_before = _bytes_transferred()
             if self._done.wait(self._interval):
                 return
             transferred_bytes = _bytes_transferred() - bytes_before
 
-    def _blame(self, last: Heartbeat, symptom: str) -> RankError:
-        self._write(last)
+    def _restart_native_timer(self) -> None:
+        """Have faulthandler dump the stacks unless this is called again in time.
+
+        This catches a call that hangs with the GIL held, which stops the watchdog's thread too. Under a launcher the
+        process then exits. `xb train` ends its own workers.
+        """
+        faulthandler.dump_traceback_later(self._stall_seconds, file=_STDERR, exit=self._is_under_launcher)
+
+    def _abort_for_stall(self, heartbeat: Heartbeat, idle_seconds: float) -> None:
+        """Find the rank that has caused the stall, report it, and end the process."""
+        faulthandler.cancel_dump_traceback_later()
+
+        symptom = f"nothing has moved for nearly backend.timeout_seconds, {self._timeout_seconds:g} s"
+        if idle_seconds > self._timeout_seconds:
+            symptom = f"nothing has moved for {idle_seconds:.0f} s"
+
+        final = replace(heartbeat, has_ended=True)
+        self._abort(self._find_rank_at_fault(final, symptom))
+
+    def _record_failure(self, error: Exception, final: Heartbeat) -> RunError | None:
+        """Write the final heartbeat of a rank that has raised `error`, and return the error to raise in its place.
+
+        The result is None for our own errors, which are already worded for the user.
+        """
+        summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+        is_ours = isinstance(error, InputError | RunError)
+        is_out_of_memory = not is_ours and bool(_OUT_OF_MEMORY.search(summary))
+
+        # A collective fails when another rank dies or hangs, so this rank records no error of its own.
+        if isinstance(error, RuntimeError) and not is_out_of_memory and _COLLECTIVE_FAILURE.search(summary):
+            symptom = f"rank {self._rank} met {summary.rstrip('.')}"
+            return self._find_rank_at_fault(replace(final, is_waiting=True), symptom)
+
+        if is_ours:
+            self._write(replace(final, error=str(error)))
+            return None
+
+        self._write(replace(final, error=summary))
+        if is_out_of_memory:
+            return OutOfMemory(f"rank {self._rank} ran out of memory {final.when}: {summary}")
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return RunError(
+                f"rank {self._rank} cannot write {error.filename or 'its files'} {final.when}: {error.strerror}. "
+                "The checkpoints are whole. Make room, and run it again."
+            )
+        full_traceback = "".join(traceback.format_exception(error))
+        return RankError(f"rank {self._rank} failed {final.when}:\n{full_traceback}")
+
+    def _find_rank_at_fault(self, final: Heartbeat, symptom: str) -> RankError:
+        """Write this rank's final heartbeat, see whose heartbeats still come, and return an error with the findings."""
+        self._write(final)
         before = read_heartbeats(self._folder)
-        time.sleep(_LISTENING_INTERVALS * self._interval)
-        return RankError(diagnose(before, read_heartbeats(self._folder), symptom))
+        time.sleep(_SILENT_INTERVALS * self._interval)
+        after = read_heartbeats(self._folder)
+        return RankError(diagnose(before, after, symptom))
+
+    def _send_heartbeat(self) -> Heartbeat:
+        """Write the rank's present state, and return it. The lock keeps an older state from replacing a newer one."""
+        with self._heartbeat_lock:
+            heartbeat = self._current_heartbeat()
+            self._write(heartbeat)
+        return heartbeat
+
+    def _current_heartbeat(self) -> Heartbeat:
+        stacks = snapshot_stacks()
+        return Heartbeat(
+            rank=self._rank,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            count=next(self._heartbeat_counter),
+            step=self._step,
+            is_training=self._is_training,
+            stack=stacks.text,
+            is_waiting=stacks.is_waiting,
+        )
+
+    def _write(self, heartbeat: Heartbeat) -> None:
+        """Write a heartbeat without the values of `[env]`, which an error may quote and a stack's paths may contain."""
+        stack = without_values(heartbeat.stack, self._values_to_hide)
+        error = heartbeat.error
+        if error:
+            error = masked(error, self._values_to_hide)
+        write_heartbeat(self._folder, replace(heartbeat, stack=stack, error=error))
 
 
 def _bytes_transferred() -> int:
-    """All that this process has read and written, or 0 on a system that does not tell."""
+    """Return the bytes that this process has read and written so far, or 0 on a system that does not tell."""
     try:
         counters = psutil.Process().io_counters()
         return int(counters.read_chars + counters.write_chars)

@@ -1,7 +1,9 @@
-"""What the fork server does as it starts. Importing this module does it, so nothing else imports it.
+"""The fork server's start-up: importing the libraries once, for all the workers that will be forked from it.
 
-A device's driver does not survive a fork, and any library may open it while being imported. So the server offers
-forks only if torch finds no device at all, and ends otherwise.
+Importing this module does the work, so nothing but the fork server may import it.
+
+A device's driver does not survive a fork, and any library may open the driver while it is being imported. So the server
+offers forks only if torch finds no device at all. Otherwise it exits, and the workers start as new interpreters.
 """
 
 import atexit
@@ -15,21 +17,24 @@ from xbackend.libraries.extensions import hide_extensions
 
 
 def _import_all(modules: list[str]) -> None:
+    """Import these modules, and pass over any that fail. A worker that needs one fails in its turn, and says why."""
     for module in modules:
-        with contextlib.suppress(Exception):  # A worker that needs the module fails in its turn, and reports why.
+        with contextlib.suppress(Exception):
             importlib.import_module(module)
 
 
-def _end_if_there_is_a_device() -> None:
+def _exit_if_torch_finds_a_device() -> None:
     torch = sys.modules.get("torch")
     if torch and torch.accelerator.is_available():
         os._exit(0)
 
 
-# The server ends after its command. This runs last at its exit, and spares it taking the libraries apart.
+# The first handler to be registered runs last. It spares the server the slow teardown of the libraries.
 atexit.register(os._exit, 0)
 hide_extensions()
+
 _import_all(["torch"])
-_end_if_there_is_a_device()
+_exit_if_torch_finds_a_device()
+
 _import_all(os.environ.pop(PRELOAD_VARIABLE).split())
-_end_if_there_is_a_device()  # A library may have added a type of device to torch.
+_exit_if_torch_finds_a_device()  # A library may have added a type of device to torch.

@@ -1,6 +1,6 @@
-"""A worker ends with the launcher that started it, even one that was killed before it could pass the word on.
+"""Ending a worker when its launcher has ended, even if the launcher was killed before it could stop its workers.
 
-A worker that has been asked to stop saves first, since launchers die of the signals that stop a run.
+A worker that has been asked to stop is first given time to save, since launchers die of the signals that stop a run.
 """
 
 import contextlib
@@ -11,66 +11,43 @@ from pathlib import PurePath
 
 import psutil
 
-from xbackend.faults.stopping import SCRIPT_FILE, seconds_to_save
-from xbackend.messages import error
+from xbackend import messages
+from xbackend.faults.stopping import STATUS_FILE_VARIABLE, seconds_to_save
 
 _POLL_SECONDS = 0.5
-#: Launchers that stay for as long as their workers, as a command line names them.
-_LAUNCHERS = frozenset(
-    (
-        *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
-        *("deepspeed", "ds", "deepspeed.launcher.launch", "deepspeed.launcher.runner"),
-        *("accelerate", "accelerate-launch", "accelerate.commands.launch"),
-        *("paddle.distributed.launch", "fleetrun"),
-    )
-)
-#: msrun leaves its workers behind on purpose, unless it is told to join them.
-_MSRUN_JOINS = ("--join=true", "--join true")
+#: The launchers that stay for as long as their workers, by the program or module that a command line names.
+_LAUNCHER_PROGRAMS = {
+    "torchrun",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "deepspeed",
+    "ds",
+    "deepspeed.launcher.launch",
+    "deepspeed.launcher.runner",
+    "accelerate",
+    "accelerate-launch",
+    "accelerate.commands.launch",
+    "paddle.distributed.launch",
+    "fleetrun",
+}
+#: msrun leaves its workers behind on purpose, unless it has one of these options.
+_MSRUN_JOIN_OPTIONS = ("--join=true", "--join true")
 
 
 def end_with_launcher() -> None:
-    """Does nothing where no launcher has started this process: a shell may close, and leave a run going."""
-    launchers = _launchers()
+    """Start a thread that ends this process once its launcher has ended.
+
+    Without a launcher this does nothing, since a shell may close and leave a run going.
+    """
+    launchers = _find_launchers()
     if launchers:
-        threading.Thread(target=_watch, args=(launchers,), daemon=True).start()
-
-
-def _launchers() -> list[psutil.Process]:
-    """The launchers among this process's ancestors. DeepSpeed's is two processes, and a wrapper may stand between."""
-    found = []
-    with contextlib.suppress(psutil.Error):
-        ancestors = psutil.Process().parents()
-        if ancestors and _is_unnamed_launcher(ancestors[0]):
-            found.append(ancestors[0])
-        for ancestor in ancestors:
-            if _is_launcher(ancestor.cmdline()):
-                found.append(ancestor)
-    return found
-
-
-def _is_unnamed_launcher(parent: psutil.Process) -> bool:
-    """A rendered script may use a launcher of the user's, and any Python program may call torchrun's own code."""
-    return SCRIPT_FILE in os.environ or ("TORCHELASTIC_RUN_ID" in os.environ and _is_python(parent.cmdline()))
-
-
-def _is_python(command: list[str]) -> bool:
-    return bool(command) and PurePath(command[0]).name.startswith("python")
-
-
-def _is_launcher(command: list[str]) -> bool:
-    """Every launcher is a Python program: `python [-u] [-m] PROGRAM ...`."""
-    if not _is_python(command):
-        return False
-    program = next((PurePath(word).name for word in command[1:] if not word.startswith("-")), "")
-    if program == "msrun":
-        return any(option in " ".join(command).lower() for option in _MSRUN_JOINS)
-    return program in _LAUNCHERS
+        threading.Thread(target=_exit_after_any, args=(launchers,), daemon=True).start()
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """A process that has died stays listed until its parent asks for its status.
+    """Return whether the process is running. A zombie, which has died but is still listed, is not.
 
-    This avoids `is_running`, which compares start times, and so may go wrong when the system's clock is set.
+    This avoids psutil's `is_running`, which compares start times, and so may go wrong when the system's clock is set.
     """
     try:
         return bool(process.status() != psutil.STATUS_ZOMBIE)
@@ -78,14 +55,60 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _watch(launchers: list[psutil.Process]) -> None:
+def _find_launchers() -> list[psutil.Process]:
+    """Return the launchers among this process's ancestors. DeepSpeed's is two, and a wrapper may stand in between."""
+    launchers = []
+    with contextlib.suppress(psutil.Error):
+        ancestors = psutil.Process().parents()
+        if ancestors and _environment_shows_launcher(parent=ancestors[0]):
+            launchers.append(ancestors[0])
+        for ancestor in ancestors:
+            if _is_launcher_command(ancestor.cmdline()):
+                launchers.append(ancestor)
+    return launchers
+
+
+def _environment_shows_launcher(parent: psutil.Process) -> bool:
+    """Return whether this process's environment shows its parent to be a launcher, whatever the parent is called."""
+    if STATUS_FILE_VARIABLE in os.environ:
+        return True  # A rendered script has started the parent, which may be a launcher of the user's own.
+    # Any Python program may call torchrun's code.
+    return "TORCHELASTIC_RUN_ID" in os.environ and _is_python_command(parent.cmdline())
+
+
+def _is_python_command(command: list[str]) -> bool:
+    if not command:
+        return False
+    return PurePath(command[0]).name.startswith("python")
+
+
+def _is_launcher_command(command: list[str]) -> bool:
+    """Return whether a command line runs a known launcher. Each is a Python program: `python [-u] [-m] PROGRAM ...`."""
+    if not _is_python_command(command):
+        return False
+
+    operands = [word for word in command[1:] if not word.startswith("-")]
+    if not operands:
+        return False
+
+    program = PurePath(operands[0]).name
+    if program == "msrun":
+        command_line = " ".join(command).lower()
+        return any(option in command_line for option in _MSRUN_JOIN_OPTIONS)
+    return program in _LAUNCHER_PROGRAMS
+
+
+def _exit_after_any(launchers: list[psutil.Process]) -> None:
+    """Wait until one of the launchers has ended, allow time for a save that is under way, and end this process."""
     while all(is_alive(launcher) for launcher in launchers):
         time.sleep(_POLL_SECONDS)
-    ended = time.monotonic()
+    launcher_end_time = time.monotonic()
+
     time.sleep(_POLL_SECONDS)  # A signal to every process may reach the launcher first.
-    while time.monotonic() - ended < seconds_to_save():
+    while time.monotonic() - launcher_end_time < seconds_to_save():
         time.sleep(_POLL_SECONDS)
+
     try:
-        error("the launcher has ended, so its workers end too. The checkpoints are whole.")
+        messages.error("the launcher has ended, so its workers end too. The checkpoints are whole.")
     finally:
         os._exit(1)  # An orderly exit would wait for collectives that can no longer finish.

@@ -1,4 +1,4 @@
-"""How a worker's process is made: as a new interpreter, or on a machine without devices as a fork.
+"""Creating a worker's process: as a new interpreter, or as a fork on a machine without devices.
 
 A fork comes from a server that has imported the libraries once for all workers, which saves seconds. The command's
 own process is never forked, since a fork hangs once its parent has run a threaded operation.
@@ -17,42 +17,65 @@ from multiprocessing.process import BaseProcess
 from xbackend.faults.stopping import SIGNALS
 from xbackend.spec.registry import backend_specs
 
-#: Tells the fork server which modules to import.
+#: The environment variable that tells the fork server which modules to import.
 PRELOAD_VARIABLE = "XB_PRELOAD"
-_preloaded: list[str] = []
+
+_preloaded_modules: list[str] = []
 
 
 def preload(objects: Iterable[str]) -> None:
     """Have the modules of these `module:name` paths imported once for all workers, if forking is safe here.
 
-    Call it before the first worker starts. Without it, every worker is a new interpreter.
+    Call this before the first worker starts. Without it, every worker is a new interpreter.
     """
-    _preloaded.extend(path.partition(":")[0] for path in objects)
+    for path in objects:
+        module, _, _ = path.partition(":")
+        _preloaded_modules.append(module)
 
 
 def start_process(target: Callable[..., None], *arguments: object) -> BaseProcess:
-    """The process begins with the signals that stop a run blocked, and must unblock them."""
-    context = _context()
-    _start_helpers(with_fork_server=isinstance(context, ForkServerContext))
+    """Start a process that calls `target(*arguments)`, which must unblock the stop signals: they start out blocked."""
+    context = _multiprocessing_context()
+    if isinstance(context, ForkServerContext):
+        start_fork_server()
+    else:
+        _start_resource_tracker()
+
     process = context.Process(target=target, args=arguments)
-    with _signals_blocked():
+    with _stop_signals_blocked():
         process.start()
     return process
 
 
 def start_fork_server() -> None:
-    """Let the server begin its imports now, with the present environment."""
-    _start_helpers(with_fork_server=True)
+    """Start the fork server with the present environment, unless it is running. It begins its imports at once."""
+    _start_resource_tracker()
+
+    forkserver.set_forkserver_preload(["xbackend.launch.fork_server"])
+    os.environ[PRELOAD_VARIABLE] = " ".join(_preloaded_modules)
+    try:
+        with _stop_signals_blocked():
+            forkserver.ensure_running()
+    finally:
+        del os.environ[PRELOAD_VARIABLE]
+
+
+def _start_resource_tracker() -> None:
+    """Start multiprocessing's resource tracker, which it would otherwise start later without the signals blocked."""
+    with _stop_signals_blocked():
+        resource_tracker.ensure_running()
 
 
 @functools.cache
-def _context() -> ForkServerContext | SpawnContext:
-    if _preloaded and not _may_have_devices() and _fork_server_answers():
+def _multiprocessing_context() -> ForkServerContext | SpawnContext:
+    """Choose, once for this process, between forking workers and starting each as a new interpreter."""
+    if _preloaded_modules and not _may_have_devices() and _fork_server_answers():
         return multiprocessing.get_context("forkserver")
     return multiprocessing.get_context("spawn")
 
 
 def _may_have_devices() -> bool:
+    """Return whether any backend detects an accelerator on this machine, or fails to find out."""
     accelerators = [spec for spec in backend_specs() if spec.is_accelerator]
     try:
         return any(spec.is_present() for spec in accelerators)
@@ -61,7 +84,7 @@ def _may_have_devices() -> bool:
 
 
 def _fork_server_answers() -> bool:
-    """The server ends without an answer if torch finds a device that no backend has detected."""
+    """Try one fork. The server exits without an answer if torch finds a device that no backend has detected."""
     start_fork_server()
     trial = multiprocessing.get_context("forkserver").Process()
     try:
@@ -72,25 +95,14 @@ def _fork_server_answers() -> bool:
     return True
 
 
-def _start_helpers(with_fork_server: bool) -> None:
-    """They ignore the signals that stop a run: a scheduler sends those to every process, and workers need them."""
-    with _signals_blocked():
-        resource_tracker.ensure_running()
-    if not with_fork_server:
-        return
-    forkserver.set_forkserver_preload(["xbackend.launch.fork_server"])
-    os.environ[PRELOAD_VARIABLE] = " ".join(_preloaded)
-    try:
-        with _signals_blocked():
-            forkserver.ensure_running()
-    finally:
-        del os.environ[PRELOAD_VARIABLE]
-
-
 @contextlib.contextmanager
-def _signals_blocked() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+def _stop_signals_blocked() -> Iterator[None]:
+    """Block the signals that stop a run, so that a process that is started in the block inherits them blocked.
+
+    A scheduler sends these signals to every process. multiprocessing's helpers must survive them: workers need those.
+    """
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)

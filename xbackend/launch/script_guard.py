@@ -1,7 +1,8 @@
-"""`python -m xbackend.launch.script_guard SCRIPT LAUNCHER SIGNAL`: what a rendered script leaves on guard.
+"""`python -m xbackend.launch.script_guard SCRIPT_PID LAUNCHER_PID SIGNAL`: cleaning up after a rendered script.
 
 A script that is killed cannot stop its launcher, and a launcher that is killed cannot stop its workers. The guard
-outlives both. When either has gone, it ends what is left of the run on this node, once any stop has been saved.
+outlives both. When either has gone, the guard waits for any save that is under way, and then ends what is left of the
+run on this node.
 """
 
 import contextlib
@@ -12,62 +13,88 @@ import time
 
 import psutil
 
-from xbackend.faults.stopping import SCRIPT_FILE, read_script_status
+from xbackend.faults.stopping import STATUS_FILE_VARIABLE, read_script_status
 from xbackend.launch.lifeline import is_alive
 
 _POLL_SECONDS = 0.2
-#: srun needs a moment to end its tasks on the other nodes.
-_GRACE_SECONDS = 5
+#: The time that a launcher has to end before it is killed. srun needs a moment to end its tasks on the other nodes.
+_LAUNCHER_GRACE_SECONDS = 5
 #: A signal to every process may reach the workers this much later than the launcher.
-_SIGNAL_SECONDS = 1
+_SIGNAL_DELAY_SECONDS = 1
+#: A rendered script passes its job to the workers with this argument.
+_WORKER_ARGUMENT = "env:XB_JOB"
 
 
-def guard(script_id: int, launcher_id: int, stop: signal.Signals) -> None:
-    """The script is this process's parent. The launcher leads a process group of its own."""
+def guard(script_pid: int, launcher_pid: int, stop_signal: signal.Signals) -> None:
+    """Wait until the script or the launcher has gone, and then end the launcher and the workers.
+
+    The script must be this process's parent, and the launcher must lead a process group of its own. `stop_signal` is
+    the signal on which this launcher ends its workers.
+    """
     with contextlib.suppress(psutil.NoSuchProcess):
-        launcher = psutil.Process(launcher_id)
-        while os.getppid() == script_id and is_alive(launcher):
+        launcher = psutil.Process(launcher_pid)
+        while os.getppid() == script_pid and is_alive(launcher):
             time.sleep(_POLL_SECONDS)
-    _await_save()
-    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-        launcher = psutil.Process(launcher_id)
-        os.killpg(launcher_id, stop)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while is_alive(launcher) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(launcher_id, signal.SIGKILL)
-    for worker in _workers():
+
+    _wait_for_save()
+    _end_launcher(launcher_pid, stop_signal)
+
+    for worker in _find_workers():
         with contextlib.suppress(psutil.Error):
             worker.kill()
 
 
-def _await_save() -> None:
-    """Workers that have been asked to stop have the job's timeout to finish their update and save."""
+def _wait_for_save() -> None:
+    """Give workers that have been asked to stop up to the job's timeout to finish their update, save and exit."""
     started = time.monotonic()
-    workers = _workers()
+    workers = _find_workers()
     while workers:
         status = read_script_status()
-        waited = time.monotonic() - started
-        if status.is_abandoned or waited >= status.timeout_seconds:
+        waited_seconds = time.monotonic() - started
+        if status.is_abandoned or waited_seconds >= status.timeout_seconds:
             return
+
         is_saving = status.stop_signal or any(worker.pid in status.saving_workers for worker in workers)
-        if not is_saving and waited >= _SIGNAL_SECONDS:
+        if not is_saving and waited_seconds >= _SIGNAL_DELAY_SECONDS:
             return
+
         time.sleep(_POLL_SECONDS)
         workers = [worker for worker in workers if is_alive(worker)]
 
 
-def _workers() -> list[psutil.Process]:
-    """Most launchers give each worker a session of its own. The script's status file marks those that are ours."""
-    found = []
+def _end_launcher(launcher_pid: int, stop_signal: signal.Signals) -> None:
+    """Send the launcher's process group `stop_signal`, and kill what is left of the group after a grace period."""
+    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        launcher = psutil.Process(launcher_pid)
+        os.killpg(launcher_pid, stop_signal)
+        deadline = time.monotonic() + _LAUNCHER_GRACE_SECONDS
+        while is_alive(launcher) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(launcher_pid, signal.SIGKILL)
+
+
+def _find_workers() -> list[psutil.Process]:
+    """Return the script's workers on this node.
+
+    Most launchers give each worker a session of its own, so the workers are recognised by the script's status file,
+    whose path is in their environment.
+    """
+    workers = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            is_worker = "env:XB_JOB" in process.cmdline()
-            if is_worker and process.environ().get(SCRIPT_FILE) == os.environ[SCRIPT_FILE]:
-                found.append(process)
-    return found
+            if _WORKER_ARGUMENT not in process.cmdline():
+                continue
+            if process.environ().get(STATUS_FILE_VARIABLE) == os.environ[STATUS_FILE_VARIABLE]:
+                workers.append(process)
+    return workers
+
+
+def main() -> None:
+    signal_name = "SIG" + sys.argv[3].removeprefix("SIG")
+    guard(script_pid=int(sys.argv[1]), launcher_pid=int(sys.argv[2]), stop_signal=signal.Signals[signal_name])
 
 
 if __name__ == "__main__":
-    guard(int(sys.argv[1]), int(sys.argv[2]), signal.Signals[f"SIG{sys.argv[3].removeprefix('SIG')}"])
+    main()

@@ -1,7 +1,9 @@
-"""`python -m xbackend.launch.script_log [NAME...]`: the filter in front of a rendered script's log.
+"""`python -m xbackend.launch.script_log [NAME...]`: the filter that masks secrets in a rendered script's log.
 
-Launchers and libraries print what they like, and the log lies in the run's folder, which holds no value of `[env]`
-but those of the platforms' own variables, which the arguments name. Every script waits for it, so it imports little.
+Launchers and libraries print what they like. But the log lies in the run's folder, which must hold no value of `[env]`
+except those of the platforms' own variables. The arguments name those variables.
+
+Every script waits for this module to start, so it imports little.
 """
 
 import contextlib
@@ -12,42 +14,64 @@ import tomllib
 from xbackend.secrets import HIDDEN, long_enough, secret_values
 
 _CHUNK_BYTES = 1 << 16
-#: Output without a line's end is passed on at this length.
-_LONGEST_LINE_BYTES = 1 << 20
+#: Output that has no line break is passed on once it is this long.
+_MAX_LINE_BYTES = 1 << 20
 
 
-def hidden_values(recorded_names: list[str]) -> list[str]:
-    """The shell's secrets, the script's `[env]` but for `recorded_names`, and each `--set env.NAME=VALUE`."""
+def values_to_hide(recorded_names: list[str]) -> list[str]:
+    """Return the shell's secrets, and the values of the job's `[env]` and of `--set env.NAME=VALUE`.
+
+    The variables of `[env]` that are in `recorded_names` are left out.
+    """
     values = secret_values(os.environ)
-    with contextlib.suppress(tomllib.TOMLDecodeError):  # The workers report it.
-        variables = tomllib.loads(os.environ["XB_JOB"]).get("env", {})
-        values += [str(value) for name, value in variables.items() if name not in recorded_names]
+
+    with contextlib.suppress(tomllib.TOMLDecodeError):  # The workers report a job that is not valid TOML.
+        job = tomllib.loads(os.environ["XB_JOB"])
+        for name, value in job.get("env", {}).items():
+            if name not in recorded_names:
+                values.append(str(value))
+
+    # The script keeps each `--set env.NAME=VALUE` off the command line, in a variable of its own.
     for name, assignment in os.environ.items():
         if name.startswith("XB_JOB_SET"):
-            values.append(assignment.partition("=")[2].strip("\"' "))
+            _, _, value = assignment.partition("=")
+            values.append(value.strip("\"' "))
     return values
 
 
 def copy_masked(values: list[str]) -> None:
-    """From standard input to standard output, by whole lines, so that no value is cut in two."""
-    lines = long_enough(line for value in values for line in value.splitlines())
-    sought = sorted(set(map(os.fsencode, lines)), key=len, reverse=True)
+    """Copy standard input to standard output with `values` masked, in whole lines so that no value is cut in two."""
+    patterns = _byte_patterns(values)
     pending = b""
     while True:
         chunk = os.read(sys.stdin.fileno(), _CHUNK_BYTES)
+        is_at_end = not chunk
         pending += chunk
-        end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
-        if not chunk or len(pending) > _LONGEST_LINE_BYTES:
-            end = len(pending)
-        text = pending[:end]
-        pending = pending[end:]
-        for value in sought:
-            text = text.replace(value, HIDDEN.encode())
-        sys.stdout.buffer.write(text)
+
+        if is_at_end or len(pending) > _MAX_LINE_BYTES:
+            ready_bytes = len(pending)
+        else:
+            ready_bytes = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+        output = pending[:ready_bytes]
+        pending = pending[ready_bytes:]
+
+        for pattern in patterns:
+            output = output.replace(pattern, HIDDEN.encode())
+        sys.stdout.buffer.write(output)
         sys.stdout.buffer.flush()
-        if not chunk:
+
+        if is_at_end:
             return
 
 
+def _byte_patterns(values: list[str]) -> list[bytes]:
+    """Return each line of the values that is long enough to mask. The longest is first, as it may contain another."""
+    lines = []
+    for value in values:
+        lines += value.splitlines()
+    patterns = {os.fsencode(line) for line in long_enough(lines)}
+    return sorted(patterns, key=len, reverse=True)
+
+
 if __name__ == "__main__":
-    copy_masked(hidden_values(sys.argv[1:]))
+    copy_masked(values_to_hide(recorded_names=sys.argv[1:]))

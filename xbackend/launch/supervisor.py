@@ -1,188 +1,200 @@
-"""The process that has started a run's workers: it passes signals on, explains a loss, and starts them again."""
+"""Supervising the workers that `xb train` starts: passing signals on, explaining a lost worker, and restarting."""
 
 import contextlib
 import os
 import signal
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from types import FrameType
 
+from xbackend import messages
 from xbackend.errors import InputError, Interrupted, OutOfMemory, RankError, RunError
-from xbackend.faults.diagnosis import diagnose, with_last_words
-from xbackend.faults.heartbeat import clear_heartbeats, interval, is_writable, read_heartbeats
+from xbackend.faults.diagnosis import describe_lost_ranks
+from xbackend.faults.heartbeat import Heartbeat, clear_heartbeats, read_heartbeats
 from xbackend.faults.outcome import Outcome, verdict
 from xbackend.faults.stopping import announce_save, heeded_signals
 from xbackend.job.checks import settle_layout
+from xbackend.job.schema import Job
 from xbackend.launch.machine import Machine, available_devices
+from xbackend.launch.monitor import WorkerMonitor
 from xbackend.launch.workers import RankLost, signal_workers
-from xbackend.messages import collected_notes, error, note
 from xbackend.rundir.events import record_event
 from xbackend.runplan import RunPlan, Setup, plan_run
 from xbackend.spec.registry import backend_spec
 
-#: Tools that pass Ctrl-C on deliver it twice.
+#: Tools that pass Ctrl-C on deliver it twice. A second one within this time is taken for such an echo.
 _ECHO_SECONDS = 0.5
-_RECENT_INTERVALS = 5
+_STDERR = 2
 
 
 def supervise(machine: Machine, plan: RunPlan) -> Outcome:
-    """Raises the failure that was not, or no longer, answered by a restart."""
-    allowed = 0 if plan.rehearsal else plan.setup.job.cluster.max_restarts or 0
+    """Run the plan on this machine's workers, and start them again after a rank fails, up to `cluster.max_restarts`.
+
+    Raises the failure that is not, or is no longer, answered by a restart.
+    """
+    max_restarts = plan.setup.job.cluster.max_restarts or 0
+    if plan.rehearsal:
+        max_restarts = 0
+
     restarts = 0
-    signals = _Signals(plan.setup.job.backend.timeout_seconds)
-    with signals.passed_on():
+    signals = _SignalForwarder(plan.setup.job.backend.timeout_seconds)
+    with signals.installed():
         while True:
             try:
-                ending = _attempt(machine, plan)
-                return replace(ending, stopped_by=signals.name) if ending.stopped_by and signals.name else ending
+                outcome = _run_once(machine, plan)
+                if outcome.stopped_by and signals.first:
+                    # The workers know only of the SIGTERM that was forwarded to them.
+                    return replace(outcome, stopped_by=signals.first.name)
+                return outcome
             except (RankError, Interrupted) as failure:
-                heartbeats = read_heartbeats(plan.folder.ranks).values()
-                has_trained = bool(heartbeats) and all(heartbeat.is_training for heartbeat in heartbeats)
-                if isinstance(failure, Interrupted) or (signals.first and not has_trained):
-                    raise _interruption(
-                        plan, signals, max(p.step for p in heartbeats) if has_trained else None
-                    ) from None
-                if restarts == allowed or signals.first:
+                heartbeats = read_heartbeats(plan.folder.ranks)
+                last_step = _last_trained_step(heartbeats)
+
+                # Until the workers train, a forwarded signal kills them. That is an interruption too, and no failure.
+                was_killed_by_signal = signals.first is not None and last_step is None
+                if isinstance(failure, Interrupted) or was_killed_by_signal:
+                    raise _record_interruption(plan, signals.first, last_step) from None
+                if restarts == max_restarts or signals.first:
                     raise
-                error(str(verdict(plan.folder, failure)))
+                messages.error(str(verdict(plan.folder, failure)))
+
             restarts += 1
-            note(f"restart {restarts} of {allowed}")
-            setup = _on_remaining_devices(plan.setup)
-            if any(
-                heartbeat.rank == 0 and heartbeat.is_training for heartbeat in heartbeats
-            ):  # The folder is now this run's own.
-                setup = replace(setup, job=setup.job.with_values(checkpoint={"resume": True}))
-            plan = replace(plan_run(setup, plan.rehearsal), deadline=plan.deadline)
+            messages.note(f"restart {restarts} of {max_restarts}")
+            plan = _plan_restart(plan, heartbeats)
 
 
-def _interruption(plan: RunPlan, signals: "_Signals", step: int | None) -> Interrupted:
-    """`step` is None if training had not begun."""
-    how = "at the start." if step is None else "without saving. The checkpoints are whole."
-    text = f"ended by {signals.name} {how}"
-    if step is not None:
-        record_event(plan.folder.events, "failure", step, text)
-    return Interrupted(text, signals.first or signal.SIGINT)
+class _SignalForwarder:
+    """Handles the stop signals for the workers.
 
-
-class _Signals:
-    """The first asks the workers to stop. Until they train, that ends them. A second Ctrl-C ends them at once."""
+    The first signal asks the workers to finish their update and save. Before they train, it ends them instead. A second
+    Ctrl-C ends them at once, by raising Interrupted in the main thread.
+    """
 
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout_seconds = timeout_seconds
+        #: The first signal that has arrived, if any has.
         self.first: signal.Signals | None = None
-        self._when = 0.0
-
-    @property
-    def name(self) -> str | None:
-        return self.first.name if self.first else None
+        self._first_time = 0.0
 
     @contextlib.contextmanager
-    def passed_on(self) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
+        """Handle the signals within the block. Python allows that only in the main thread: elsewhere, do nothing."""
         with contextlib.ExitStack() as stack:
-            for number in heeded_signals() if threading.current_thread() is threading.main_thread() else ():
-                stack.callback(signal.signal, number, signal.signal(number, self._receive))
+            if threading.current_thread() is threading.main_thread():
+                for number in heeded_signals():
+                    previous_handler = signal.signal(number, self._handle_signal)
+                    stack.callback(signal.signal, number, previous_handler)
             yield
 
-    def _receive(self, number: int, _: FrameType | None) -> None:
+    def _handle_signal(self, number: int, _frame: FrameType | None) -> None:
         received = signal.Signals(number)
         if self.first is None:
-            self.first, self._when = received, time.monotonic()
-            if not signal_workers(signal.SIGTERM):
-                raise Interrupted(f"ended by {received.name} at the start.", received)
-            announce_save(self._timeout_seconds)
-            hint = " Ctrl-C again ends it without saving." * (received == signal.SIGINT)
-            with contextlib.suppress(OSError):  # Not `note`, whose stream the interrupted code may hold.
-                os.write(2, f"xb: {received.name}: finishing the update, and saving.{hint}\n".encode())
-        elif received == signal.SIGINT and time.monotonic() - self._when > _ECHO_SECONDS:
+            self.first = received
+            self._first_time = time.monotonic()
+            self._ask_workers_to_stop(received)
+        elif received == signal.SIGINT and time.monotonic() - self._first_time > _ECHO_SECONDS:
             raise Interrupted(f"ended by {received.name}.", received)
 
+    def _ask_workers_to_stop(self, received: signal.Signals) -> None:
+        """Send the workers SIGTERM, and tell the user. Raises Interrupted if there are no workers yet."""
+        if not signal_workers(signal.SIGTERM):
+            raise Interrupted(f"ended by {received.name} at the start.", received)
+        announce_save(self._timeout_seconds)
 
-def _attempt(machine: Machine, plan: RunPlan) -> Outcome:
-    job, folder = plan.setup.job, plan.folder.ranks
-    clear_heartbeats(folder)
-    lookout = _Lookout(folder, job.backend.timeout_seconds, job.world_size)
+        text = f"xb: {received.name}: finishing the update, and saving."
+        if received == signal.SIGINT:
+            text += " Ctrl-C again ends it without saving."
+        with contextlib.suppress(OSError):
+            os.write(_STDERR, f"{text}\n".encode())  # The interrupted code may hold the lock of `sys.stderr`.
+
+
+def _run_once(machine: Machine, plan: RunPlan) -> Outcome:
+    """Start the workers and wait for their outcome, while monitoring their heartbeats."""
+    job = plan.setup.job
+    clear_heartbeats(plan.folder.ranks)
+    monitor = WorkerMonitor(plan.folder.ranks, timeout_seconds=job.backend.timeout_seconds, world_size=job.world_size)
     try:
-        with _in_a_thread(lookout.keep):
-            ending: Outcome = machine.run(job.world_size, plan)
+        with monitor.running():
+            outcome: Outcome = machine.run(job.world_size, plan)
     except RankLost as lost:
-        heartbeats = read_heartbeats(folder)
-        if lookout.verdict:
-            raise RankError(lookout.verdict) from None
-        kind: type[RunError] = RankError
-        headline = str(lost)
-        if lost.status == -signal.SIGKILL and _kills_for_memory() > lookout.kills_for_memory[0]:
-            headline += " The host was out of memory."
-            if plan.setup.emulate or not backend_spec(plan.setup.platform).is_accelerator:
-                kind = OutOfMemory
-            else:
-                headline += " checkpoint.background, offloading and block swapping all take some."
-        raise kind(
-            with_last_words(headline, [heartbeats[lost.rank]] if lost.rank in heartbeats else [], heartbeats)
-        ) from None
-    return ending
+        raise _explain_lost_rank(lost, plan, monitor) from None
+    return outcome
 
 
-class _Lookout:
-    """Ranks watch each other. This is for when all are frozen, or there is only one."""
+def _explain_lost_rank(lost: RankLost, plan: RunPlan, monitor: WorkerMonitor) -> RunError:
+    """Return the error for a worker that died without reporting one, with its last known stack."""
+    heartbeats = read_heartbeats(plan.folder.ranks)
+    if monitor.diagnosis:
+        return RankError(monitor.diagnosis)  # The monitor has killed the workers, because they were frozen.
 
-    def __init__(self, folder: Path, timeout: float, ranks: int) -> None:
-        self._folder, self._timeout, self._interval = folder, timeout, interval(timeout, ranks)
-        self.verdict: str | None = None
-        self.kills_for_memory = deque([_kills_for_memory()], _RECENT_INTERVALS)
+    error_type: type[RunError] = RankError
+    headline = str(lost)
+    if lost.status == -signal.SIGKILL and monitor.saw_recent_oom_kill():
+        headline += " The host was out of memory."
+        model_is_on_host = plan.setup.emulate or not backend_spec(plan.setup.platform).is_accelerator
+        if model_is_on_host:
+            error_type = OutOfMemory  # This error gets advice on a layout that needs less memory.
+        else:
+            headline += " checkpoint.background, offloading and block swapping all take some."
 
-    def keep(self, done: threading.Event) -> None:
-        before, silent = read_heartbeats(self._folder), 0.0
-        while not done.wait(self._interval):
-            self.kills_for_memory.append(_kills_for_memory())
-            heartbeats = read_heartbeats(self._folder)
-            is_silent = (
-                heartbeats == before and any(p.is_training for p in heartbeats.values()) and is_writable(self._folder)
-            )
-            before, silent = heartbeats, silent + self._interval if is_silent else 0.0
-            if silent >= self._timeout - 3 * self._interval:
-                symptom = f"nothing has been heard for nearly backend.timeout_seconds, {self._timeout:g} s"
-                self.verdict = diagnose(heartbeats, heartbeats, symptom)
-                signal_workers(signal.SIGKILL)
-                return
+    if lost.rank not in heartbeats:
+        return error_type(headline)
+    return error_type(describe_lost_ranks(headline, [heartbeats[lost.rank]], heartbeats))
 
 
-@contextlib.contextmanager
-def _in_a_thread(work: Callable[[threading.Event], None]) -> Iterator[None]:
-    done = threading.Event()
-    thread = threading.Thread(target=work, args=(done,), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+def _last_trained_step(heartbeats: Mapping[int, Heartbeat]) -> int | None:
+    """Return the last update that any rank has finished, or None unless every rank had begun to train."""
+    if not heartbeats or not all(heartbeat.is_training for heartbeat in heartbeats.values()):
+        return None
+    return max(heartbeat.step for heartbeat in heartbeats.values())
 
 
-def _kills_for_memory() -> int:
-    """By Linux, of any process, since it booted."""
-    with contextlib.suppress(OSError), open("/proc/vmstat", encoding="ascii") as counts:
-        return next((int(line.split()[1]) for line in counts if line.startswith("oom_kill ")), 0)
-    return 0
+def _record_interruption(plan: RunPlan, received: signal.Signals | None, last_step: int | None) -> Interrupted:
+    """Return the error for a run that a signal has ended unsaved, and record an event if training had begun."""
+    received = received or signal.SIGINT
+    if last_step is None:
+        return Interrupted(f"ended by {received.name} at the start.", received)
+
+    text = f"ended by {received.name} without saving. The checkpoints are whole."
+    record_event(plan.folder.events, "failure", last_step, text)
+    return Interrupted(text, received)
 
 
-def _on_remaining_devices(setup: Setup) -> Setup:
-    """With fewer replicas if devices are gone. The global batch stays, so it is the same training."""
-    job = setup.job
-    available = available_devices(backend_spec(setup.platform), job.backend, setup.emulate, None)
-    if available is None or available >= job.world_size:
+def _plan_restart(plan: RunPlan, heartbeats: Mapping[int, Heartbeat]) -> RunPlan:
+    """Return the plan for the next attempt, given the last heartbeats of the attempt that has failed."""
+    setup = _fit_to_remaining_devices(plan.setup)
+
+    # Once rank 0 has begun to train, the folder's checkpoints are this run's own, even if the job said not to resume.
+    if 0 in heartbeats and heartbeats[0].is_training:
+        setup = replace(setup, job=setup.job.with_values(checkpoint={"resume": True}))
+
+    return replace(plan_run(setup, plan.rehearsal), deadline=plan.deadline)
+
+
+def _fit_to_remaining_devices(setup: Setup) -> Setup:
+    """Return the setup with fewer replicas if devices are gone. The global batch stays, so it is the same training."""
+    world_size = setup.job.world_size
+    available = available_devices(backend_spec(setup.platform), setup.job.backend, setup.emulate, None)
+    if available is None or available >= world_size:
         return setup
-    for devices in range(available, 0, -1):
-        with contextlib.suppress(InputError), collected_notes():
-            job = settle_layout(job.with_values(cluster={"devices_per_node": devices}), setup.model.sizes, available)
-            break
-    else:
+
+    smaller_job = _largest_job_that_fits(setup, available)
+    if smaller_job is None:
         raise RunError(
-            f"only {available} of {job.world_size} devices are left, too few for this layout. "
+            f"only {available} of {world_size} devices are left, too few for this layout. "
             "Resume with a lower parallel.tp, parallel.pp or parallel.cp."
         )
-    note(f"only {available} of {setup.job.world_size} devices are left: going on with {job.world_size}")
-    return replace(setup, job=job)
+
+    messages.note(f"only {available} of {world_size} devices are left: going on with {smaller_job.world_size}")
+    return replace(setup, job=smaller_job)
+
+
+def _largest_job_that_fits(setup: Setup, available: int) -> Job | None:
+    """Return the job on as many of the `available` devices as its layout and batch allow, or None if none will do."""
+    for devices in range(available, 0, -1):
+        with contextlib.suppress(InputError), messages.collected_notes():  # Notes on these trials are not shown.
+            job = setup.job.with_values(cluster={"devices_per_node": devices})
+            return settle_layout(job, setup.model.sizes, available)
+    return None

@@ -1,4 +1,4 @@
-"""The templates of launch scripts: ours, under those of the user's folder, with filters that keep text from running."""
+"""Loading the Jinja templates of launch scripts, with the filters that keep a user's text from running as code."""
 
 import contextlib
 import json
@@ -14,15 +14,21 @@ from xbackend.errors import InputError
 from xbackend.files.documents import read_document
 from xbackend.job.findings import printable
 
-#: Before a name, it means our template even where the user has one of that name, which can so extend it.
-_OURS = "xbackend"
-_LAUNCHER = re.compile(r"launchers/([\w-]+)\.j2")
+#: `xbackend/NAME` always means the built-in template, so that a user's template of the same name can extend it.
+_BUILT_IN_PREFIX = "xbackend"
+_LAUNCHER_TEMPLATE = re.compile(r"launchers/(?P<name>[\w-]+)\.j2")
+
+#: Text that bash takes literally without any quotes.
+_PLAIN_WORD = re.compile(r"[\w%+=:./-]+", re.ASCII)
+#: A single quote, and the characters that would look expandable inside single quotes.
+_UNFIT_FOR_SINGLE_QUOTES = re.compile(r"['$`\\~]")
 
 
-class _UsersTemplates(jinja2.FileSystemLoader):
-    """Decodes a template as any other file of the user's is decoded."""
+class _FolderLoader(jinja2.FileSystemLoader):
+    """Loads templates from one folder, and decodes them as any other file of the user's is decoded."""
 
     def get_source(self, environment: jinja2.Environment, template: str) -> tuple[str, str, Callable[[], bool]]:
+        """Return what Jinja asks of a loader: the text, its file, and a check that the text is still up to date."""
         path = Path(self.searchpath[0], *jinja2.loaders.split_template_path(template))
         if not path.is_file():
             raise jinja2.TemplateNotFound(template)
@@ -30,63 +36,117 @@ class _UsersTemplates(jinja2.FileSystemLoader):
 
 
 def open_templates(folder: Path | None, platforms: Path | None = None) -> jinja2.Environment:
-    """`folder` is the user's, and `platforms` that of the platform's own package."""
+    """Return an environment that looks for a template in `folder`, then in `platforms`, then among the built-in ones.
+
+    `folder` holds the user's templates, and `platforms` those that come with the platform's own package.
+    """
     if folder and not folder.is_dir():
         raise InputError(f"--templates: there is no folder {folder}.")
-    ours = jinja2.FileSystemLoader(str(resources.files("xbackend.templates")))
-    theirs = [_UsersTemplates(path) for path in (folder, platforms) if path]
+
+    built_in = jinja2.FileSystemLoader(str(resources.files("xbackend.templates")))
+    loaders: list[jinja2.BaseLoader] = [_FolderLoader(path) for path in (folder, platforms) if path]
+    loaders.append(built_in)
+    loaders.append(jinja2.PrefixLoader({_BUILT_IN_PREFIX: built_in}))
+
     templates = jinja2.Environment(
-        loader=jinja2.ChoiceLoader([*theirs, ours, jinja2.PrefixLoader({_OURS: ours})]),
+        loader=jinja2.ChoiceLoader(loaders),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters.update(quote=quote, comment=printable, yaml=_yaml, unexpanded=_unexpanded)
+    templates.filters.update(
+        quote=_quote_for_bash,
+        comment=printable,
+        yaml=_quote_for_yaml,
+        unexpanded=_escape_for_kubernetes,
+    )
     return templates
 
 
 def launcher_names(templates: jinja2.Environment) -> list[str]:
-    return [found[1] for name in templates.list_templates() if (found := _LAUNCHER.fullmatch(name))]
+    """Return the NAME of each template `launchers/NAME.j2`."""
+    names = []
+    for template in templates.list_templates():
+        match = _LAUNCHER_TEMPLATE.fullmatch(template)
+        if match:
+            names.append(match["name"])
+    return names
 
 
 @contextlib.contextmanager
 def blaming_templates(folder: Path | None) -> Iterator[None]:
-    """A failure in the user's templates is bad input, with its file and line."""
+    """Turn an exception in the block into an InputError that names the template and its line.
+
+    `folder` holds the user's templates. Without one, the fault cannot be the user's, and the exception is left alone.
+    """
     try:
         yield
     except Exception as error:  # A template can raise whatever its expressions do.
         if folder is None or isinstance(error, InputError):
             raise
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(".j2")]
-        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else folder
+
+        location = _innermost_template_line(error) or folder
         if isinstance(error, RecursionError):
-            raise InputError(f'{place}: it extends itself. Ours is named like "{_OURS}/base.sh.j2".') from None
-        raise InputError(f"{place}: {type(error).__name__}: {error}") from None
+            raise InputError(
+                f'{location}: the template extends itself. Name a built-in one like "{_BUILT_IN_PREFIX}/base.sh.j2".'
+            ) from None
+        raise InputError(f"{location}: {type(error).__name__}: {error}") from None
 
 
-def quote(value: object) -> str:
-    """One bash word that stands for exactly this text."""
+def _innermost_template_line(error: Exception) -> str | None:
+    """Return the `file:line` of the template in which `error` was raised, if its traceback has one."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename.endswith(".j2"):
+            return f"{frame.filename}:{frame.lineno}"
+    return None
+
+
+def _quote_for_bash(value: object) -> str:
+    """Return one bash word that stands for exactly this text."""
     text = str(value)
-    if re.fullmatch(r"[\w%+=:./-]+", text, re.ASCII):
+    if _PLAIN_WORD.fullmatch(text):
         return text
-    if text.isascii() and text.isprintable() and not re.search(r"""['$`\\~]""", text):
+    if text.isascii() and text.isprintable() and not _UNFIT_FOR_SINGLE_QUOTES.search(text):
         return f"'{text}'"
-    # Escapes keep a line break or a control character out of the script, and leave nothing that looks expandable.
-    content = text.encode("utf-8", "surrogateescape")
-    escaped = (chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}" for b in content)
-    return f"$'{''.join(escaped)}'"
+
+    # In $'...', escapes keep line breaks and control characters out of the script.
+    escaped = ""
+    for byte in text.encode("utf-8", "surrogateescape"):
+        character = chr(byte)
+        if character.isascii() and character.isprintable() and character not in "'\\":
+            escaped += character
+        else:
+            escaped += f"\\x{byte:02x}"
+    return f"$'{escaped}'"
 
 
-def _yaml(text: str, indent: int = 0) -> str:
-    """With `indent`, as a block where YAML has one for this text."""
+def _quote_for_yaml(text: str, indent: int = 0) -> str:
+    """Return a YAML scalar for `text`: a block that is indented by `indent` if one can hold it, or else a string."""
     lines = text.split("\n")
-    if indent and text.endswith("\n") and all(line.isprintable() for line in lines):
-        return "|" + "".join(f"\n{' ' * indent * bool(line)}{line}" for line in lines[:-1])
-    escaped = (json.dumps(c)[1:-1] if c.isascii() else f"\\U{ord(c):08x}" for c in text)
-    return f'"{"".join(escaped)}"'
+    fits_a_block = text.endswith("\n") and all(line.isprintable() for line in lines)
+    if indent and fits_a_block:
+        return _yaml_block(lines[:-1], indent)
+
+    escaped = ""
+    for character in text:
+        if character.isascii():
+            escaped += json.dumps(character)[1:-1]  # YAML has all of JSON's escapes for ASCII.
+        else:
+            escaped += f"\\U{ord(character):08x}"
+    return f'"{escaped}"'
 
 
-def _unexpanded(command: str) -> str:
-    """Kubernetes expands `$(NAME)` in a command, and turns `$$` into `$`."""
+def _yaml_block(lines: list[str], indent: int) -> str:
+    """Return a literal block scalar of these lines. Empty lines get no trailing spaces."""
+    block = ["|"]
+    for line in lines:
+        if line:
+            line = " " * indent + line
+        block.append(line)
+    return "\n".join(block)
+
+
+def _escape_for_kubernetes(command: str) -> str:
+    """Double each `$` that Kubernetes would act on: it expands `$(NAME)` in a command, and turns `$$` into `$`."""
     return re.sub(r"\$(?=[$(])", "$$", command)

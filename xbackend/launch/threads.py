@@ -4,24 +4,33 @@ import os
 
 import psutil
 
-_THREADS = "OMP_NUM_THREADS"
-#: torchrun gives this to its workers, and does not have it itself.
-_MARK_OF_A_WORKER = "TORCHELASTIC_RUN_ID"
+_THREADS_VARIABLE = "OMP_NUM_THREADS"
+#: torchrun sets this variable for its workers, and does not have it itself.
+_WORKER_VARIABLE = "TORCHELASTIC_RUN_ID"
 
 
 def drop_torchruns_thread_limit() -> None:
-    """The workers then share out the cores, as under `xb train` alone. Call it before torch is imported.
+    """Unset OMP_NUM_THREADS if torchrun, and not the user, has set it to 1. Call this before torch is imported.
 
-    A limit that the user has set stays: then torchrun was started with it too.
+    The workers then share out the cores, as they do under `xb train` alone.
     """
-    if _MARK_OF_A_WORKER not in os.environ or os.environ.get(_THREADS) != "1":
+    if _WORKER_VARIABLE not in os.environ or os.environ.get(_THREADS_VARIABLE) != "1":
         return
+
+    torchrun_variables = _environment_of_torchrun()
+    if torchrun_variables is None:
+        return  # Who set the limit is unknown, so it stays.
+    if _THREADS_VARIABLE not in torchrun_variables:
+        del os.environ[_THREADS_VARIABLE]
+
+
+def _environment_of_torchrun() -> dict[str, str] | None:
+    """Return the environment that the nearest ancestor which is no worker was started with, if it can be read."""
     try:
         for ancestor in psutil.Process().parents():
-            started_with = ancestor.environ()
-            if _MARK_OF_A_WORKER not in started_with:
-                if _THREADS not in started_with:
-                    del os.environ[_THREADS]
-                return
+            variables: dict[str, str] = ancestor.environ()
+            if _WORKER_VARIABLE not in variables:
+                return variables
     except psutil.Error:
-        return  # Who set the limit is unknown, so it stays.
+        return None
+    return None

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import psutil
 
@@ -26,117 +26,179 @@ from xbackend.libraries.extensions import hide_extensions
 from xbackend.ranks import RankInfo
 from xbackend.spec.registry import load_object
 
-#: Ranks fail in a cascade. This is how long the first cause has to arrive.
-_GRACE_SECONDS = 0.5
-#: The workers of the present call.
-_started: list[BaseProcess] = []
+#: Whatever a worker's function returns. The function is named by a string, so its type is not known here.
+WorkerResult: TypeAlias = Any
+
+#: Ranks fail in a cascade. Once one has failed, the failure that caused it has this long to arrive.
+_FAILURE_GRACE_SECONDS = 0.5
+#: A worker that has sent its result has this long to exit before it is killed.
+_EXIT_SECONDS = 5
+
+#: The processes of the `run_workers` call that is under way, by rank. A signal handler finds them here.
+_running_workers: list[BaseProcess] = []
 
 
 class RankLost(RankError):
-    """A worker ended without a word. A negative status is a signal."""
+    """A worker ended without sending a result or an error. A negative `status` is the signal that killed it."""
 
     def __init__(self, rank: int, status: int) -> None:
-        how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
-        super().__init__(f"rank {rank} {how}.")
-        self.rank, self.status = rank, status
+        if status >= 0:
+            super().__init__(f"rank {rank} exited with status {status}.")
+        else:
+            super().__init__(f"rank {rank} was killed by {signal.Signals(-status).name}.")
+        self.rank = rank
+        self.status = status
 
 
-def run_workers(count: int, function: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
-    """Call `function` (`module:name`) as `function(placement, *arguments)` in `count` processes.
+def run_workers(count: int, function: str, *arguments: object, timeout: float | None = None) -> list[WorkerResult]:
+    """Call `function`, which is given as `module:name`, as `function(rank_info, *arguments)` in `count` processes.
 
-    Returns each rank's result, or raises the error of the rank that failed first.
+    Returns each rank's result, or raises the error of the rank that failed first. No worker outlives the call.
     """
-    # As bytes, so that a worker imports the arguments' modules only once it has set itself up.
-    call = pickle.dumps((function, arguments))
+    # The call travels as bytes, so that a worker imports the arguments' modules only once it has set itself up.
+    pickled_call = pickle.dumps((function, arguments))
+
     with tempfile.TemporaryDirectory(prefix="xb-rendezvous-") as folder:
         rendezvous = (Path(folder) / "store").as_uri()
-        processes, pipes = _started, []
+        pipes = []
         try:
             for rank in range(count):
-                receiver, sender = multiprocessing.Pipe(duplex=False)
-                rank_info = RankInfo(rank, count, rank, count, rendezvous)
-                processes.append(start_process(_work, rank_info, call, dict(os.environ), sender))
-                sender.close()
-                pipes.append(receiver)
-            results = _collect(processes, pipes, timeout)
-            for started in processes:
-                started.join(10 * _GRACE_SECONDS)
+                rank_info = RankInfo(
+                    rank=rank, world_size=count, local_rank=rank, local_size=count, rendezvous=rendezvous
+                )
+                pipes.append(_start_worker(rank_info, pickled_call))
+
+            results = _collect_results(_running_workers, pipes, timeout)
+            for process in _running_workers:
+                process.join(_EXIT_SECONDS)
             return results
         finally:
-            _end(processes)
-            processes.clear()
+            _kill_workers(_running_workers)
+            _running_workers.clear()
 
 
 def signal_workers(number: int) -> bool:
-    """Whether there are any. It goes by their ids: multiprocessing would read exit statuses under `run_workers`."""
-    ids = [process.pid for process in _started if process.pid]
-    for pid in ids:
+    """Send a signal to the running workers, and return whether there are any.
+
+    This goes by process id, since multiprocessing's own methods would take exit statuses that `run_workers` needs.
+    """
+    pids = [process.pid for process in _running_workers if process.pid]
+    for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
-    return bool(ids)
+    return bool(pids)
 
 
-def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Any], timeout: float | None) -> list[Any]:
-    deadline = None if timeout is None else time.monotonic() + timeout
-    results: dict[int, Any] = {}
+def _start_worker(rank_info: RankInfo, pickled_call: bytes) -> Connection:
+    """Start one worker, add it to the running ones, and return the pipe on which its result or failure will arrive."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = start_process(_worker_main, rank_info, pickled_call, dict(os.environ), sender)
+    _running_workers.append(process)
+    sender.close()  # With the worker holding the only sending end, its death shows as the end of the pipe.
+    return receiver
+
+
+def _collect_results(
+    processes: Sequence[BaseProcess], pipes: Sequence[Connection], timeout: float | None
+) -> list[WorkerResult]:
+    """Wait for each rank's result. If ranks fail, raise the error that happened first."""
+    deadline = None
+    if timeout is not None:
+        deadline = time.monotonic() + timeout
+
+    pending = dict(enumerate(pipes))
+    results: dict[int, WorkerResult] = {}
     failures: list[WorkerFailure] = []
-    while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
-        ready = wait(waiting, None if deadline is None else max(deadline - time.monotonic(), 0))
-        if not ready:
+    while pending:
+        ready_ranks = _wait_for_messages(pending, deadline)
+        if not ready_ranks:
             break
-        for rank in map(pipes.index, ready):
-            try:
-                results[rank] = pipes[rank].recv()
-            except EOFError:
-                # It said nothing, so it was killed, and the errors of the others only follow from that.
-                processes[rank].join()
-                results[rank] = WorkerFailure(0.0, RankLost(rank, processes[rank].exitcode or 0))
-            if isinstance(results[rank], WorkerFailure):
-                deadline = deadline if failures else time.monotonic() + _GRACE_SECONDS
-                failures.append(results[rank])
+
+        for rank in ready_ranks:
+            message = _receive_message(rank, pending.pop(rank), processes[rank])
+            if isinstance(message, WorkerFailure):
+                if not failures:
+                    deadline = time.monotonic() + _FAILURE_GRACE_SECONDS
+                failures.append(message)
+            else:
+                results[rank] = message
+
     if failures:
-        raise min(failures, key=lambda failure: failure.when).error
-    if len(results) < len(pipes):
+        earliest = min(failures, key=lambda failure: failure.when)
+        raise earliest.error
+    if pending:
         raise RunError(f"the workers did not finish within {timeout} s")
     return [results[rank] for rank in range(len(pipes))]
 
 
-def _end(processes: Sequence[BaseProcess]) -> None:
-    """With what they have started. SIGTERM would only ask a worker to finish its update."""
-    for process in filter(BaseProcess.is_alive, processes):
+def _wait_for_messages(pipes: dict[int, Connection], deadline: float | None) -> list[int]:
+    """Return the ranks whose pipes can be read, as soon as there are any. At the deadline, the list is empty."""
+    seconds_left = None
+    if deadline is not None:
+        seconds_left = max(deadline - time.monotonic(), 0)
+
+    rank_by_pipe: dict[object, int] = {pipe: rank for rank, pipe in pipes.items()}
+    ready_pipes = wait(list(pipes.values()), seconds_left)
+    return [rank_by_pipe[pipe] for pipe in ready_pipes]
+
+
+def _receive_message(rank: int, pipe: Connection, process: BaseProcess) -> WorkerResult | WorkerFailure:
+    """Return what the worker has sent, or a failure if it has ended without sending anything."""
+    try:
+        return pipe.recv()
+    except EOFError:
+        # The worker was killed, and the errors of the others only follow from that. So its failure counts as first.
+        process.join()
+        return WorkerFailure(when=0.0, error=RankLost(rank, process.exitcode or 0))
+
+
+def _kill_workers(processes: Sequence[BaseProcess]) -> None:
+    """Kill the workers and all that they have started. SIGTERM would only ask a worker to finish its update."""
+    for process in processes:
+        if not process.is_alive():
+            continue
         with contextlib.suppress(psutil.Error):
             worker = psutil.Process(process.pid)
-            for doomed in (worker, *worker.children(recursive=True)):
+            process_tree = [worker, *worker.children(recursive=True)]
+            for member in process_tree:
                 with contextlib.suppress(psutil.Error):
-                    doomed.kill()
+                    member.kill()
+
     for process in processes:
         process.kill()
         process.join()
 
 
-def _work(rank_info: RankInfo, call: bytes, variables: dict[str, str], pipe: Connection) -> None:
-    # The fork server's environment is as old as the server.
+def _worker_main(rank_info: RankInfo, pickled_call: bytes, variables: dict[str, str], pipe: Connection) -> None:
+    """Set up a new worker's process, make the call, and send its result or its error to the parent."""
+    # A forked worker has the fork server's environment, which is as old as the server.
     os.environ.clear()
     os.environ.update(variables, LOCAL_RANK=str(rank_info.local_rank))
+
     # Ctrl-C reaches every process of the terminal. The parent answers it for all.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
     connect_to_parent(pipe)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     hide_extensions()
+
     try:
-        function, arguments = pickle.loads(call)
-        pipe.send(load_object(function)(rank_info, *arguments))
+        function_path, arguments = pickle.loads(pickled_call)
+        function = load_object(function_path)
+        pipe.send(function(rank_info, *arguments))
         return
     except (InputError, RunError) as error:
         tell_parent(error)
     except Exception:
         tell_parent(RankError(f"rank {rank_info.rank} failed:\n{traceback.format_exc()}"))
+
     sys.stderr.flush()
     os._exit(1)  # An orderly exit would wait for collectives that can no longer finish.
 
 
-def _die_with_parent() -> None:
+def _exit_with_parent() -> None:
+    """Wait until the process that started this worker has ended, and then end the worker."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -1,7 +1,7 @@
 """Checkpoint folders: finding, completing and deleting them.
 
-A folder is complete while it has its manifest. While it is written or deleted, the manifest has another name, so
-that the folder can still be told from one that is not ours.
+A checkpoint is complete while its folder has a manifest. While the checkpoint is being written or deleted, the manifest
+has another name, so that an unfinished folder can still be told from a folder that is not ours.
 """
 
 import contextlib
@@ -16,82 +16,135 @@ from xbackend.errors import InputError
 from xbackend.rundir.checksums import first_mismatch, manifest_checksum
 from xbackend.rundir.manifest import MANIFEST, Checkpoint, Manifest, altered, read_checkpoint
 
+#: The subfolder of a run's folder that holds its checkpoints.
 CHECKPOINTS = "checkpoints"
-_UNFINISHED = f"{MANIFEST}.partial"
-_DRAFT = f"{MANIFEST}.tmp"
+_STEP_FOLDER = re.compile(r"step-\d{8,}")
+_UNFINISHED_MANIFEST = f"{MANIFEST}.partial"
+#: This name is fixed, so that deleting an unfinished checkpoint finds a draft that a crash has left behind.
+_DRAFT_MANIFEST = f"{MANIFEST}.tmp"
+#: torch.distributed.checkpoint writes its metadata under this name first.
+_DRAFT_METADATA = ".metadata.tmp"
 
 
 def folder_for(root: Path, step: int) -> Path:
+    """Return the folder under `root` that is named for update `step`."""
     return root / f"step-{step:08}"
 
 
 def _step_folders(root: Path) -> list[Path]:
-    named = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
-    return sorted(named, key=lambda path: int(path.name[5:]))
+    """Return the entries of `root` that are named for an update, oldest first."""
+    folders = [path for path in root.glob("step-*") if _STEP_FOLDER.fullmatch(path.name)]
+    return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def _is_complete(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def _is_unfinished(folder: Path) -> bool:
+    """Return whether a checkpoint was being written or deleted in `folder`."""
+    return (folder / _UNFINISHED_MANIFEST).exists() and not _is_complete(folder)
+
+
+def _has_lost_its_manifest(folder: Path) -> bool:
+    """Return whether `folder`, which is not complete, has tensor files although no save or deletion was under way."""
+    return any(folder.glob("*.distcp")) and not (folder / _UNFINISHED_MANIFEST).exists()
 
 
 def checkpoint_folders(root: Path, complete: bool = True) -> list[Path]:
-    """The complete ones, or else the unfinished ones, oldest first."""
-    ours = [path for path in _step_folders(root) if (path / MANIFEST).exists() or (path / _UNFINISHED).exists()]
-    return [path for path in ours if (path / MANIFEST).exists() == complete]
+    """Return the complete checkpoints in `root`, or with `complete=False` the unfinished ones, oldest first."""
+    if complete:
+        return [folder for folder in _step_folders(root) if _is_complete(folder)]
+    return [folder for folder in _step_folders(root) if _is_unfinished(folder)]
 
 
 def saved_folders(root: Path) -> list[Path]:
-    """The complete ones, and those that have lost their manifest, as in a copy that was cut short. Oldest first."""
-    return [
-        path
-        for path in _step_folders(root)
-        if (path / MANIFEST).exists() or (any(path.glob("*.distcp")) and not (path / _UNFINISHED).exists())
-    ]
+    """Return the checkpoints in `root` that were once complete, oldest first.
+
+    These include checkpoints that have since lost their manifest, as in a copy that was cut short.
+    """
+    return [folder for folder in _step_folders(root) if _is_complete(folder) or _has_lost_its_manifest(folder)]
 
 
 def readable_checkpoints(root: Path) -> list[Checkpoint]:
-    """The complete ones whose manifests can be read, oldest first. Their other files are not looked at."""
+    """Return the complete checkpoints whose manifests can be read, oldest first. No other file is looked at."""
     checkpoints = []
     for folder in checkpoint_folders(root):
         with contextlib.suppress(OSError, ValueError):
-            manifest = Manifest.model_validate(json.loads((folder / MANIFEST).read_bytes()))
-            checkpoints.append(Checkpoint(folder, manifest))
+            content = json.loads((folder / MANIFEST).read_bytes())
+            checkpoints.append(Checkpoint(folder, Manifest.model_validate(content)))
     return checkpoints
 
 
 def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) -> Checkpoint:
-    """The one at `path`, or the newest of the run there, or that run's checkpoint of `step`."""
-    found = [path] if (path / MANIFEST).exists() else saved_folders(path / CHECKPOINTS) or saved_folders(path)
-    if not found:
+    """Return the checkpoint that a user means by `path`. Raises InputError if it is missing or damaged.
+
+    `path` is a checkpoint, a run's folder or a folder of checkpoints. Of several, the newest is taken, or the one of
+    update `step`. With `verify`, every file is read and compared with its checksum.
+    """
+    candidates = [path]
+    if not _is_complete(path):
+        candidates = saved_folders(path / CHECKPOINTS) or saved_folders(path)
+    if not candidates:
         raise InputError(f"there is no complete checkpoint in {path}. Name a run's folder, or one of its checkpoints.")
-    if not (wanted := [folder for folder in found if step is None or folder.name == folder_for(path, step).name]):
-        raise InputError(f"{path} has no checkpoint of update {step}. It has: {', '.join(f.name for f in found)}.")
-    checkpoint = read_checkpoint(wanted[-1])
-    checksums = checkpoint.manifest.checksums
-    if verify and (name := first_mismatch(checkpoint.folder, checksums, checksums)):
-        raise altered(checkpoint.folder, name)
+
+    chosen = candidates[-1]
+    if step is not None:
+        by_name = {folder.name: folder for folder in candidates}
+        wanted_name = folder_for(path, step).name
+        if wanted_name not in by_name:
+            raise InputError(f"{path} has no checkpoint of update {step}. It has: {', '.join(by_name)}.")
+        chosen = by_name[wanted_name]
+
+    checkpoint = read_checkpoint(chosen)
+    if verify:
+        checksums = checkpoint.manifest.checksums
+        damaged_file = first_mismatch(checkpoint.folder, checksums, names=checksums.keys())
+        if damaged_file:
+            raise altered(checkpoint.folder, damaged_file)
     return checkpoint
 
 
 def begin(folder: Path, manifest: Manifest) -> None:
+    """Create an unfinished checkpoint in `folder`, whose manifest lists the files that are about to be written.
+
+    Raises FileExistsError if one of those files is there already, since the folder may not be ours.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    # Of a folder that is not ours, nothing may be overwritten.
-    if taken := [name for name in (MANIFEST, *manifest.files) if (folder / name).exists()]:
-        raise FileExistsError(f"{taken[0]} is there already")
-    write_durably(folder / _UNFINISHED, manifest.model_dump_json(indent=1).encode())
+    for name in (MANIFEST, *manifest.files):
+        if (folder / name).exists():
+            raise FileExistsError(f"{name} is there already")
+
+    write_durably(folder / _UNFINISHED_MANIFEST, manifest.model_dump_json(indent=1).encode())
 
 
 def complete(folder: Path, manifest: Manifest) -> None:
+    """Write the final manifest, with its own checksum, once every other file of the checkpoint is on disk."""
     content = json.loads(manifest.model_dump_json())
-    write_durably(folder / _DRAFT, json.dumps(content | {"checksum": manifest_checksum(content)}, indent=1).encode())
-    (folder / _DRAFT).replace(folder / _UNFINISHED)
-    (folder / _UNFINISHED).rename(folder / MANIFEST)
-    for path in (folder, folder.parent):
-        # Not every file system can sync a folder.
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            descriptor = os.open(path, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
+    content["checksum"] = manifest_checksum(content)
+    write_durably(folder / _DRAFT_MANIFEST, json.dumps(content, indent=1).encode())
+
+    # With two renames, the folder has exactly one manifest at every moment.
+    (folder / _DRAFT_MANIFEST).replace(folder / _UNFINISHED_MANIFEST)
+    (folder / _UNFINISHED_MANIFEST).rename(folder / MANIFEST)
+
+    _sync_folder(folder)
+    _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Flush the folder's entries to disk, on the file systems that can do so."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
             os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager
 def durable(path: Path) -> Iterator[BinaryIO]:
+    """Open `path` for writing, and flush its content to disk when the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         yield file
@@ -100,35 +153,54 @@ def durable(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_durably(path: Path, content: bytes) -> None:
+    """Write `content` to `path`, and return once it is on disk."""
     with durable(path) as file:
         file.write(content)
 
 
 def delete_unfinished(root: Path) -> None:
+    """Delete the checkpoints in `root` whose save or deletion was cut short."""
     delete(root, checkpoint_folders(root, complete=False))
 
 
 def delete(root: Path, folders: Iterable[Path]) -> None:
-    """Delete these checkpoints of `root`, unless the user has linked to them."""
+    """Delete these checkpoints of `root`, except those that a symbolic link in or beside `root` points at."""
     # A link, such as `best`, was made by the user, and so was the choice to keep what it points at.
-    linked = {os.path.realpath(path) for path in (*root.glob("*"), *root.parent.glob("*")) if path.is_symlink()}
+    entries = [*root.glob("*"), *root.parent.glob("*")]
+    linked = {os.path.realpath(entry) for entry in entries if entry.is_symlink()}
+
     for folder in folders:
         if os.path.realpath(folder) not in linked:
-            _delete(folder)
+            _delete_checkpoint(folder)
 
 
-def _delete(folder: Path) -> None:
-    if (folder / MANIFEST).exists():
-        (folder / MANIFEST).rename(folder / _UNFINISHED)
-    try:
-        # torch writes its metadata under a temporary name first.
-        names = [*map(str, json.loads((folder / _UNFINISHED).read_bytes())["files"]), ".metadata.tmp", _DRAFT]
-    except (ValueError, KeyError, TypeError):
-        names = []  # The manifest is written first, so if it is torn, nothing else was.
-    files = [folder / name for name in names if (folder / name).resolve().is_relative_to(folder.resolve())]
-    for file in (*files, folder / _UNFINISHED):
+def _delete_checkpoint(folder: Path) -> None:
+    """Delete the files that the manifest lists, and the folders that this leaves empty. The user's own files stay."""
+    unfinished_manifest = folder / _UNFINISHED_MANIFEST
+    if _is_complete(folder):
+        (folder / MANIFEST).rename(unfinished_manifest)
+
+    # The manifest goes last, so that a deletion that is cut short can be finished later.
+    files = _files_of_unfinished(folder)
+    for file in files:
         file.unlink(missing_ok=True)
-    parents = {parent for file in files for parent in file.parents if parent.is_relative_to(folder)}
-    for parent in sorted(parents | {folder}, reverse=True):
+    unfinished_manifest.unlink(missing_ok=True)
+
+    folders = {folder}
+    for file in files:
+        folders.update(parent for parent in file.parents if parent.is_relative_to(folder))
+    for path in sorted(folders, reverse=True):  # This order has each folder before its parent.
         with contextlib.suppress(OSError):
-            parent.rmdir()
+            path.rmdir()
+
+
+def _files_of_unfinished(folder: Path) -> list[Path]:
+    """Return the files that an unfinished checkpoint may have beside its manifest. None lies outside `folder`."""
+    try:
+        content = json.loads((folder / _UNFINISHED_MANIFEST).read_bytes())
+        names = [str(name) for name in content["files"]]
+    except (ValueError, KeyError, TypeError):
+        return []  # The manifest is written first, so if it is torn, nothing else was written.
+
+    files = [folder / name for name in (*names, _DRAFT_METADATA, _DRAFT_MANIFEST)]
+    return [file for file in files if file.resolve().is_relative_to(folder.resolve())]

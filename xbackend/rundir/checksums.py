@@ -1,4 +1,4 @@
-"""Checksums of a checkpoint's files, which show damage that nothing else would: a flipped bit loads without a word."""
+"""Checksums of a checkpoint's files. Nothing else would reveal a flipped bit, since such a file loads without error."""
 
 import json
 import time
@@ -6,42 +6,56 @@ import zlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from xbackend.errors import InputError
 
-_BLOCK_BYTES, _READERS = 1 << 20, 8
-#: Seconds before each try. A network file system's passing error is no damage.
-_PAUSES = (0, 1, 10)
+_BLOCK_BYTES = 1 << 20
+_READER_THREADS = 8
+#: The pause before each attempt to read a file. A passing error of a network file system is not damage.
+_SECONDS_BEFORE_ATTEMPTS = (0, 1, 10)
 
 
 def file_checksum(path: Path) -> int:
-    value = 0
+    """Return the CRC-32 of a file's content."""
+    checksum = 0
     with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
-            value = zlib.crc32(block, value)
-    return value
+        while True:
+            block = file.read(_BLOCK_BYTES)
+            if not block:
+                return checksum
+            checksum = zlib.crc32(block, checksum)
 
 
-def manifest_checksum(content: Mapping[str, Any]) -> int:
-    """Of its values, however the file is laid out, but for this checksum itself."""
+def manifest_checksum(content: Mapping[str, object]) -> int:
+    """Return the CRC-32 of a manifest's values other than "checksum". Key order and spacing make no difference."""
     values = {key: value for key, value in content.items() if key != "checksum"}
-    return zlib.crc32(json.dumps(values, sort_keys=True, separators=(",", ":")).encode())
+    canonical_json = json.dumps(values, sort_keys=True, separators=(",", ":"))
+    return zlib.crc32(canonical_json.encode())
 
 
 def first_mismatch(folder: Path, checksums: Mapping[str, int], names: Iterable[str]) -> str | None:
-    """The first of `names` that is not as it was written, or cannot be read."""
+    """Return the first of the files `names` in `folder` that differs from its checksum or cannot be read, if any."""
+    names = list(names)
 
-    def mismatch(name: str) -> str | None:
-        for pause in _PAUSES:
-            time.sleep(pause)
-            try:
-                return None if file_checksum(folder / name) == checksums[name] else name
-            except PermissionError:
-                raise InputError(f"{folder / name} may not be read. Mend its permissions.") from None
-            except OSError:
-                continue
-        return name
+    def is_intact(name: str) -> bool:
+        return _has_checksum(folder / name, checksums[name])
 
-    with ThreadPoolExecutor(_READERS) as readers:
-        return next(filter(None, readers.map(mismatch, names)), None)
+    with ThreadPoolExecutor(_READER_THREADS) as readers:
+        for name, intact in zip(names, readers.map(is_intact, names), strict=True):
+            if not intact:
+                readers.shutdown(cancel_futures=True)
+                return name
+    return None
+
+
+def _has_checksum(path: Path, expected: int) -> bool:
+    """Return whether the file can be read, in a few attempts, and has this checksum."""
+    for seconds in _SECONDS_BEFORE_ATTEMPTS:
+        time.sleep(seconds)
+        try:
+            return file_checksum(path) == expected
+        except PermissionError:
+            raise InputError(f"{path} may not be read. Mend its permissions.") from None
+        except OSError:
+            continue
+    return False

@@ -1,22 +1,42 @@
-"""`events.jsonl`: what has happened to a run, over all its restarts. docs/faults.md has the format."""
+"""Writing `events.jsonl`, the history of a run over all its restarts. docs/faults.md describes the format."""
 
 import contextlib
 import json
 import os
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import BinaryIO, Literal
 
 from xbackend.secrets import masked, unrecorded_values
 
-Kind = Literal["start", "finish", "stop", "failure", "skip", "damage"]
+EventKind = Literal["start", "finish", "stop", "failure", "skip", "damage"]
 
 
-def record_event(path: Path, kind: Kind, step: int | None, message: str, **details: Any) -> None:
-    """`step` is the last update that had been made. A full disk costs the event, and not the run or its message."""
-    time = datetime.now(UTC).isoformat(timespec="seconds")
-    message = masked(message, unrecorded_values())
-    line = json.dumps({"time": time, "event": kind, "step": step, "message": message, **details}) + "\n"
+def record_event(path: Path, kind: EventKind, step: int | None, message: str, **details: object) -> None:
+    """Append an event to the file at `path`, with any secrets in its message masked.
+
+    `step` is the last update that had been made, and `details` are further JSON fields. An event that cannot be
+    written is dropped, so that a full disk does not also cost the run or its error message.
+    """
+    event = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "event": kind,
+        "step": step,
+        "message": masked(message, unrecorded_values()),
+        **details,
+    }
+    line = json.dumps(event) + "\n"
+
     with contextlib.suppress(OSError), path.open("a+b") as file:
-        is_torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-        file.write(("\n" * is_torn + line).encode())
+        if _ends_in_torn_line(file):
+            line = "\n" + line
+        file.write(line.encode())
+
+
+def _ends_in_torn_line(file: BinaryIO) -> bool:
+    """Return whether a file that was opened for appending ends in the middle of a line, as after a crash."""
+    size = file.tell()
+    if size == 0:
+        return False
+    last_byte = os.pread(file.fileno(), 1, size - 1)
+    return last_byte != b"\n"

@@ -1,4 +1,4 @@
-"""The files that a job reads. Where they lie in its own folder, a run must neither move nor delete them."""
+"""The files that a job reads. Where they lie in the job's own output folder, a run must not move or delete them."""
 
 import contextlib
 import glob
@@ -8,73 +8,109 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-#: The tables and keys that name a model's files. Such a folder is often put together from links to others.
+from xbackend.job.schema import Job
+
+#: The tables and keys that name a model's files. Such a folder is often put together from links to other folders.
 _MODEL_KEYS = ("model.source", "model.components", "lora.adapter", "data.tokenizer")
+#: The other tables and keys that name files. Their paths may be glob patterns.
 _OTHER_KEYS = ("data", "eval", "sample.images", "checkpoint.start_from")
-#: A pipeline's folder has a folder for each component, which has its files.
+#: Links are sought two levels down, since a pipeline's folder has a folder for each component.
 _LINK_DEPTH = 2
 
 
 @dataclass(frozen=True)
 class Inputs:
-    #: Each path as the job names it, and also with its links followed.
+    """The files and folders that one or more jobs read."""
+
+    #: Each input as the job names it, and also with its links followed.
     paths: frozenset[Path]
 
     @classmethod
-    def of(cls, jobs: Iterable[Mapping[str, object]], run: Path) -> Self:
-        """`jobs` are resolved ones, as plain data. `run` is the run's folder."""
-        models: set[str] = set()
-        others: set[str] = set()
-        for job in jobs:
-            models.update(_paths_at(job, _MODEL_KEYS))
-            others.update(_paths_at(job, _OTHER_KEYS))
-        named = models | others
-        for folder in models:
-            named.update(_links_in(folder, _LINK_DEPTH))
-        for pattern in others:
-            named.update(_matches_inside(pattern, run))
-        # A folder of data or a model may have the run's folder in it, and does not thereby read the run's files.
-        around_the_run = {folder for spelling in _spellings(run) for folder in (spelling, *spelling.parents)}
-        return cls(frozenset(spelling for name in named for spelling in _spellings(name)) - around_the_run)
+    def from_job(cls, job: Job, run: Path) -> Self:
+        """Collect the inputs of a resolved job whose output folder is `run`."""
+        return cls.of([job.model_dump(mode="json")], run)
 
-    def has(self, path: Path) -> bool:
+    @classmethod
+    def of(cls, jobs: Iterable[Mapping[str, object]], run: Path) -> Self:
+        """Collect the inputs of resolved jobs that are given as plain data. `run` is the output folder to protect."""
+        model_paths: set[str] = set()
+        other_paths: set[str] = set()
+        for job in jobs:
+            model_paths.update(_paths_under_keys(job, _MODEL_KEYS))
+            other_paths.update(_paths_under_keys(job, _OTHER_KEYS))
+
+        named = model_paths | other_paths
+        for folder in model_paths:
+            named.update(_links_in(folder, _LINK_DEPTH))
+        for pattern in other_paths:
+            named.update(_glob_inside_run(pattern, run))
+
+        paths: set[Path] = set()
+        for name in named:
+            paths.update(_spellings(name))
+
+        # A folder of data or a model may contain the run's folder, and the job does not thereby read the run's files.
+        for spelling in _spellings(run):
+            paths -= {spelling, *spelling.parents}
+        return cls(frozenset(paths))
+
+    def includes(self, path: Path) -> bool:
+        """Return whether `path` is itself an input."""
         return not self.paths.isdisjoint(_spellings(path))
 
     def lie_in(self, path: Path) -> bool:
-        """Whether `path` is an input, or has one inside it."""
-        return any(own.is_relative_to(spelling) for spelling in _spellings(path) for own in self.paths)
+        """Return whether `path` is an input, or has an input inside it."""
+        for spelling in _spellings(path):
+            if any(input_path.is_relative_to(spelling) for input_path in self.paths):
+                return True
+        return False
 
     def overlap(self, path: Path) -> bool:
-        """Whether `path` is an input, has one inside it, or is a part of one."""
-        is_a_part = any(not self.paths.isdisjoint(spelling.parents) for spelling in _spellings(path))
-        return is_a_part or self.lie_in(path)
+        """Return whether `path` is an input, has an input inside it, or lies inside an input."""
+        for spelling in _spellings(path):
+            if not self.paths.isdisjoint(spelling.parents):
+                return True
+        return self.lie_in(path)
 
 
 def _spellings(path: str | Path) -> set[Path]:
-    """As it is written, with the links above it followed, and with all links followed."""
-    written = Path(os.path.abspath(path))
-    return {written, Path(os.path.realpath(written.parent), written.name), Path(os.path.realpath(path))}
+    """Return the absolute path as it is written, with the links above it followed, and with all links followed."""
+    as_written = Path(os.path.abspath(path))
+    in_real_parent = Path(os.path.realpath(as_written.parent), as_written.name)
+    real = Path(os.path.realpath(path))
+    return {as_written, in_real_parent, real}
 
 
-def _paths_at(job: Mapping[str, object], keys: Iterable[str]) -> Iterator[str]:
-    for key in keys:
-        value: object = job
-        for name in key.split("."):
-            value = value.get(name) if isinstance(value, Mapping) else None
-        yield from _absolute_paths(value)
+def _paths_under_keys(job: Mapping[str, object], dotted_keys: Iterable[str]) -> Iterator[str]:
+    """Yield the absolute paths that the job has at or below these keys."""
+    for dotted_key in dotted_keys:
+        yield from _absolute_paths_in(_look_up(job, dotted_key))
 
 
-def _absolute_paths(value: object) -> Iterator[str]:
+def _look_up(job: Mapping[str, object], dotted_key: str) -> object:
+    """Return the job's value for a key such as `model.source`, or None if it has none."""
+    value: object = job
+    for name in dotted_key.split("."):
+        if not isinstance(value, Mapping):
+            return None
+        value = value.get(name)
+    return value
+
+
+def _absolute_paths_in(value: object) -> Iterator[str]:
+    """Yield every string in a nest of tables and lists that is an absolute path."""
     if isinstance(value, Mapping):
         value = list(value.values())
+
     if isinstance(value, list):
         for item in value:
-            yield from _absolute_paths(item)
+            yield from _absolute_paths_in(item)
     elif isinstance(value, str) and os.path.isabs(value) and "\0" not in value:
         yield value
 
 
 def _links_in(folder: str, depth: int) -> Iterator[str]:
+    """Yield the symbolic links in the top `depth` levels of `folder`. A folder that cannot be listed has none."""
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_symlink():
@@ -83,10 +119,13 @@ def _links_in(folder: str, depth: int) -> Iterator[str]:
                 yield from _links_in(entry.path, depth - 1)
 
 
-def _matches_inside(pattern: str, run: Path) -> list[str]:
-    """The files of a glob that starts inside the run's folder."""
+def _glob_inside_run(pattern: str, run: Path) -> list[str]:
+    """Return the matches of a glob pattern that starts inside the run's folder. No other pattern is expanded."""
     if os.path.exists(pattern):
         return []
-    if not any(spelling.is_relative_to(folder) for spelling in _spellings(pattern) for folder in _spellings(run)):
-        return []
-    return glob.glob(pattern, recursive=True)
+
+    run_spellings = _spellings(run)
+    for spelling in _spellings(pattern):
+        if any(spelling.is_relative_to(folder) for folder in run_spellings):
+            return glob.glob(pattern, recursive=True)
+    return []

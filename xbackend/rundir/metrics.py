@@ -1,4 +1,4 @@
-"""Each update's figures: metrics.jsonl, and the points that trackers get."""
+"""Each update's metrics: writing and reading `metrics.jsonl`, and turning its lines into points for trackers."""
 
 import contextlib
 import json
@@ -6,38 +6,83 @@ import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+#: One update's figures by name, with its number under "step". None stands for a figure that has no value.
 Metrics = dict[str, float | None]
+#: A function that is given each update's metrics, to store or to show them.
 Recorder = Callable[[Metrics], None]
+
+#: The prefix of figures that were measured before the first update, and are reported together with it.
+_INITIAL = "initial_"
 
 
 @contextlib.contextmanager
 def json_lines(path: Path) -> Iterator[Recorder]:
+    """Yield a recorder that appends each update's metrics to `path` as a line of JSON, and flushes it."""
     with path.open("a", encoding="utf-8") as file:
 
         def record(metrics: Metrics) -> None:
-            # JSON has no NaN.
-            finite = {key: value if math.isfinite(value or 0) else None for key, value in metrics.items()}
-            print(json.dumps(finite), file=file, flush=True)
+            line = {name: _finite_or_none(value) for name, value in metrics.items()}
+            print(json.dumps(line), file=file, flush=True)
 
         yield record
 
 
-def points(metrics: Metrics) -> list[Metrics]:
-    """For a tracker: without nulls, and with what was measured before the first update at step 0."""
-    figures = {key: value for key, value in metrics.items() if value is not None}
-    initial: Metrics = {key.removeprefix("initial_"): x for key, x in figures.items() if key.startswith("initial_")}
-    own: Metrics = {key: value for key, value in figures.items() if not key.startswith("initial_")}
-    return [{"step": 0} | initial, own] if initial else [own]
+def _finite_or_none(value: float | None) -> float | None:
+    """Replace NaN and the infinities, which JSON cannot hold, by None."""
+    if value is None or not math.isfinite(value):
+        return None
+    return value
 
 
-def points_before(path: Path, step: int) -> Iterator[Metrics]:
-    """What the metrics file has of the updates before `step`."""
+def truncate_metrics(path: Path, *, last_step: int) -> None:
+    """Cut the metrics file at the first update after `last_step`, or at a last line that a crash left unfinished."""
+    with path.open("r+b") as file:
+        kept_bytes = 0
+        for line in file:
+            if not _survives_resume(line, last_step):
+                break
+            kept_bytes += len(line)
+        file.truncate(kept_bytes)
+
+
+def _survives_resume(line: bytes, last_step: int) -> bool:
+    """Return whether a line stays in the metrics file when the run resumes after `last_step`."""
+    if not line.endswith(b"\n"):
+        return False
+    try:
+        return bool(json.loads(line)["step"] <= last_step)
+    except (ValueError, KeyError, TypeError):
+        return True  # Cutting at a damaged line would lose the sound lines after it.
+
+
+def tracker_points(metrics: Metrics) -> list[Metrics]:
+    """Return an update's metrics as a tracker takes them: one point, without the figures that have no value.
+
+    Figures that were measured before the first update lose their prefix, and come first as a point at step 0.
+    """
+    initial_figures: Metrics = {}
+    point: Metrics = {}
+    for name, value in metrics.items():
+        if value is None:
+            continue
+        if name.startswith(_INITIAL):
+            initial_figures[name.removeprefix(_INITIAL)] = value
+        else:
+            point[name] = value
+
+    if initial_figures:
+        return [{"step": 0, **initial_figures}, point]
+    return [point]
+
+
+def read_tracker_points(path: Path, *, before_step: int) -> Iterator[Metrics]:
+    """Yield the tracker points of the updates before `before_step`, from a metrics file that may not exist."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             try:
                 metrics = json.loads(line)
-                if metrics["step"] >= step:
+                if metrics["step"] >= before_step:
                     return
             except (ValueError, KeyError, TypeError):
-                continue  # A crash has torn it.
-            yield from points(metrics)
+                continue  # A crash has torn this line.
+            yield from tracker_points(metrics)

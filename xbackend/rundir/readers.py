@@ -1,4 +1,4 @@
-"""A run that reads another run's export leaves its address there, so that starting again spares the export."""
+"""Recording which other runs read a run's exports, so that starting that run again leaves the exports in place."""
 
 import contextlib
 import hashlib
@@ -8,25 +8,31 @@ from pathlib import Path
 
 from xbackend.files.atomic import atomic_write
 
-#: In a run's folder: a file for each other run that reads it, with the path of that run's folder.
+#: A subfolder of a run's folder. It has a file for each other run that reads this one, which holds that run's path.
 READERS = "readers"
+#: Each such file is named with this many digits of the path's hash.
+_NAME_DIGITS = 16
 
 
 def register_reader(reader: Path, *, runs: Iterable[Path]) -> None:
-    """A run that cannot be written to, such as another user's, is passed over."""
-    address = os.fsencode(reader.resolve())
-    name = hashlib.sha256(address).hexdigest()[:16]
+    """Record in each of `runs` that the run in the folder `reader` reads it.
+
+    A run that cannot be written to, such as another user's, is passed over.
+    """
+    reader_path = os.fsencode(reader.resolve())
+    name = hashlib.sha256(reader_path).hexdigest()[:_NAME_DIGITS]
     for run in runs:
         with contextlib.suppress(OSError):
             (run / READERS).mkdir(exist_ok=True)
-            with atomic_write(run / READERS / name) as own:
-                own.write_bytes(address)
+            with atomic_write(run / READERS / name) as draft:
+                draft.write_bytes(reader_path)
 
 
 def readers_of(run: Path) -> list[Path]:
-    """Their folders, which may since have gone, or hold another job."""
-    found = []
+    """Return the folders of the runs that registered as readers of `run`. They may be gone, or hold another job."""
+    readers = []
     for entry in (run / READERS).glob("*"):
         with contextlib.suppress(OSError):
-            found.append(Path(os.fsdecode(entry.read_bytes())))
-    return found
+            reader_path = os.fsdecode(entry.read_bytes())
+            readers.append(Path(reader_path))
+    return readers

@@ -2,45 +2,73 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from xbackend.job.variables import is_platform_variable
 from xbackend.secrets import HIDDEN, is_secret, long_enough, masked, secret_values
 
-_LONGEST_LINE = 2000
+_MAX_LINE_CHARACTERS = 2000
 
 
 def known_secrets(variables: Mapping[str, object]) -> list[str]:
-    """The values to hide in any text: this process's secrets, and all of a job's `[env]` but the platforms' own."""
-    values = (str(value) for name, value in variables.items() if not is_platform_variable(name, str(value)))
-    return secret_values(os.environ) + long_enough(values)
+    """Return the values to hide in any text, given a job's `[env]` table.
+
+    They are the secrets in this process's environment, and every value in the table that is long enough to be
+    recognised, except those of the platforms' own variables (such as NCCL_ALGO).
+    """
+    job_values = []
+    for name, value in variables.items():
+        if not is_platform_variable(name, str(value)):
+            job_values.append(str(value))
+    return secret_values(os.environ) + long_enough(job_values)
 
 
 def redacted_text(text: str, secrets: Iterable[str]) -> str:
-    lines = masked(text, secrets).split("\n")
-    return "\n".join(line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…" for line in lines)
+    """Return `text` with the secrets masked and very long lines cut short."""
+    lines = []
+    for line in masked(text, secrets).split("\n"):
+        if len(line) > _MAX_LINE_CHARACTERS:
+            line = f"{line[:_MAX_LINE_CHARACTERS]}…"
+        lines.append(line)
+    return "\n".join(lines)
 
 
-def redacted_job(tables: Mapping[str, Any], secrets: list[str]) -> dict[str, Any]:
-    """An older run's folder has the values of `[env]`, which are hidden here."""
-    redacted = {name: _redacted(table, secrets) for name, table in tables.items()}
+def redacted_job(tables: Mapping[str, object], secrets: list[str]) -> dict[str, object]:
+    """Return a copy of a job's tables with the secrets masked.
+
+    The values in `[env]` are hidden too, since a folder that an earlier release wrote still has them.
+    """
+    redacted = {name: _redacted_value(table, secrets) for name, table in tables.items()}
     if "env" in tables:
-        redacted["env"] = _redacted_variables(tables["env"])
+        redacted["env"] = _redacted_env(tables["env"])
     return redacted
 
 
-def _redacted_variables(variables: object) -> object:
+def _redacted_env(variables: object) -> object:
+    """Return a job's `[env]` table with every value hidden, except those of the platforms' own variables."""
     if not isinstance(variables, dict):
         return HIDDEN
-    return {name: value if is_platform_variable(name, str(value)) else HIDDEN for name, value in variables.items()}
+
+    redacted = dict.fromkeys(variables, HIDDEN)
+    for name, value in variables.items():
+        if is_platform_variable(name, str(value)):
+            redacted[name] = value
+    return redacted
 
 
-def _redacted(value: object, secrets: list[str]) -> object:
-    if isinstance(value, dict):
-        # A key is judged as a flag is: `text_key` and `eos_token_id` are no secrets.
-        return {key: HIDDEN if is_secret(f"--{key}") else _redacted(item, secrets) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_redacted(item, secrets) for item in value]
+def _redacted_value(value: object, secrets: list[str]) -> object:
+    """Return a job's value, of any depth, with secrets masked in its text and the values of secret keys hidden."""
     if isinstance(value, str):
         return redacted_text(value, secrets)
-    return value
+    if isinstance(value, list):
+        return [_redacted_value(item, secrets) for item in value]
+    if not isinstance(value, dict):
+        return value
+
+    redacted: dict[str, object] = {}
+    for key, item in value.items():
+        # A key is judged as a flag of that name would be, so that `text_key` and `eos_token_id` are not secrets.
+        if is_secret(f"--{key}"):
+            redacted[key] = HIDDEN
+        else:
+            redacted[key] = _redacted_value(item, secrets)
+    return redacted

@@ -1,4 +1,4 @@
-"""Which of a run's complete checkpoints are no longer needed. A finished model never is among them."""
+"""Choosing which of a run's complete checkpoints may be deleted. A finished model is never among them."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,45 +9,82 @@ from xbackend.rundir.manifest import Checkpoint, Manifest
 
 #: A checkpoint that serves only to resume stays while it is among this many of the newest, since one may be damaged.
 TIMED_CHECKPOINTS = 2
+#: The keys of `[train]` that say how long a run is.
 _LENGTH_KEYS = ("steps", "epochs", "max_epochs")
 
 
 def surplus_checkpoints(root: Path, *, keep: int | None, keep_timed: int) -> list[Path]:
-    """`keep` counts the checkpoints that the job asked for, so those that only serve to resume never displace one."""
+    """Return the folders of the checkpoints in `root` that are no longer needed.
+
+    Args:
+        keep: How many of the checkpoints that the job asked for stay, or None for all. Checkpoints that serve only to
+            resume are not counted, so they never displace one that was asked for.
+        keep_timed: A checkpoint that serves only to resume stays while it is among this many of the newest.
+    """
     checkpoints = readable_checkpoints(root)
-    timed = [one for one in checkpoints[:-keep_timed] if is_only_for_resuming(one.manifest, keep=keep)]
-    asked_for = [one for one in checkpoints if not is_only_for_resuming(one.manifest, keep=keep)]
-    beyond_keep = asked_for[:-keep] if keep else []
-    unfinished = [one for one in beyond_keep if not _may_have_finished_a_run(one.manifest, checkpoints)]
-    # A run that was stopped by hand or by the clock, and went on with other data, has left a model too.
-    pairs = itertools.pairwise(checkpoints)
-    last_of_their_data = [one for one, after in pairs if not _have_same_data(one.manifest, after.manifest)]
-    return [one.folder for one in (*timed, *unfinished) if one not in last_of_their_data]
+    surplus = []
+
+    for checkpoint in checkpoints[:-keep_timed]:
+        if is_only_for_resuming(checkpoint.manifest, keep=keep):
+            surplus.append(checkpoint)
+
+    if keep:
+        requested = [saved for saved in checkpoints if not is_only_for_resuming(saved.manifest, keep=keep)]
+        for checkpoint in requested[:-keep]:
+            if not _may_have_finished_a_run(checkpoint.manifest, checkpoints):
+                surplus.append(checkpoint)
+
+    # A run that was stopped by hand or by the clock, and went on with other data, has left a finished model too.
+    last_before_new_data = _last_before_data_changes(checkpoints)
+    return [checkpoint.folder for checkpoint in surplus if checkpoint not in last_before_new_data]
 
 
 def is_only_for_resuming(manifest: Manifest, *, keep: int | None) -> bool:
-    """Whether later checkpoints supersede it: the default timer's, and a stop's where no `keep` bounds those."""
-    return manifest.occasion == "timer" or (manifest.occasion == "stop" and keep is None)
+    """Return whether later checkpoints supersede this one.
+
+    They supersede a checkpoint of the default timer. They also supersede one that was written on a stop, unless
+    `checkpoint.keep` already limits the number of those.
+    """
+    if manifest.occasion == "stop":
+        return keep is None
+    return manifest.occasion == "timer"
+
+
+def _last_before_data_changes(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Return each of the checkpoints, which come oldest first, whose successor was trained on other data."""
+    found = []
+    for checkpoint, successor in itertools.pairwise(checkpoints):
+        if not _have_same_data(checkpoint.manifest, successor.manifest):
+            found.append(checkpoint)
+    return found
 
 
 def _have_same_data(first: Manifest, second: Manifest) -> bool:
+    """Compare two checkpoints' training data by its fingerprint, or by its digest where format 1 recorded none."""
     if first.data_fingerprint and second.data_fingerprint:
         return first.data_fingerprint == second.data_fingerprint
     return first.data == second.data
 
 
 def _may_have_finished_a_run(manifest: Manifest, checkpoints: Sequence[Checkpoint]) -> bool:
+    """Return whether this may be the final checkpoint of a run. `checkpoints` are all those in its folder."""
     if manifest.occasion is not None:
         return manifest.occasion == "end"
+
     # Format 1 recorded no occasion, so such a checkpoint goes only if its run is known to have been longer.
-    length = _length(manifest)
+    length = _length_settings(manifest)
     steps = length["steps"]
     if isinstance(steps, int) and length["max_epochs"] is None:
         return manifest.step >= steps
-    later = (checkpoint.manifest for checkpoint in checkpoints if checkpoint.manifest.step > manifest.step)
-    return not any(other.data == manifest.data and _length(other) == length for other in later)
+
+    for checkpoint in checkpoints:
+        other = checkpoint.manifest
+        if other.step > manifest.step and other.data == manifest.data and _length_settings(other) == length:
+            return False
+    return True
 
 
-def _length(manifest: Manifest) -> dict[str, object]:
+def _length_settings(manifest: Manifest) -> dict[str, object]:
+    """Return the settings that gave the checkpoint's run its length, with None for those that were not set."""
     train = manifest.job.get("train", {})
     return {key: train.get(key) for key in _LENGTH_KEYS}

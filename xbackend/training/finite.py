@@ -1,4 +1,4 @@
-"""What becomes of an update whose loss or gradients are not finite. The engine has not applied it."""
+"""Deciding what follows an update whose loss or gradients are not finite. The engine has not applied such an update."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,55 +11,99 @@ from xbackend.engines.base import Engine, StepResult
 from xbackend.errors import RunError
 from xbackend.job.schema import Job
 
-_MOST_NAMED = 8
+_MAX_SAMPLES_NAMED = 8
 
 
 class FiniteGuard:
-    """Every rank has one. All have the same loss and norm, so they skip or stop together."""
+    """Skips non-finite updates, up to `train.skip_nonfinite` in a row, and ends the run at the next one.
+
+    Every rank has a guard. All ranks see the same loss and gradient norm, so they skip or stop together.
+    """
 
     def __init__(
         self, job: Job, engine: Engine, backend: Backend, dataset: Dataset, skipped: Callable[[int, str], None]
     ) -> None:
-        self._job, self._engine, self._backend, self._dataset, self._skipped = job, engine, backend, dataset, skipped
-        self._in_a_row = 0
+        """`skipped` is called with the number of each update that is skipped, and a message for the user."""
+        self._job = job
+        self._engine = engine
+        self._backend = backend
+        self._dataset = dataset
+        self._report_skip = skipped
+        self._nonfinite_in_a_row = 0
 
     def check(self, step: int, first_sample: int, loss: float, result: StepResult) -> None:
-        # An overflow is the loss scale's business, for as long as that can fall.
-        norm_is_fine = result.loss_scale != 1 if result.grad_norm is None else math.isfinite(result.grad_norm)
-        if math.isfinite(loss) and norm_is_fine:
-            self._in_a_row = 0
-            return
-        self._in_a_row += 1
-        train, suspects = self._job.train, self._suspects(first_sample)
-        blame = "The loss is not finite for" if suspects else "It had"
-        samples = suspects or range(first_sample, first_sample + self._job.global_batch_size)
-        finding = (
-            f"update {step} is not finite (loss {loss}, gradient norm {result.grad_norm or math.nan}). "
-            f"{blame} {self._named(samples)}."
-        )
-        if self._in_a_row <= train.skip_nonfinite:
-            self._skipped(step, f"{finding} It is skipped.")
-            return
-        skipping = (
-            f"It is number {self._in_a_row} in a row, and train.skip_nonfinite is {train.skip_nonfinite}."
-            if train.skip_nonfinite
-            else "train.skip_nonfinite passes over such updates."
-        )
-        raise RunError(
-            f"{finding} No checkpoint has it. Look at those samples, or try a lower optimizer.lr or a longer "
-            f"warm-up{', or bf16' * (train.precision == 'fp16')}. {skipping}"
-        )
+        """Check update `step`, and raise RunError if it is not finite and may not be skipped. Every rank calls this.
 
-    def _suspects(self, first_sample: int) -> list[int]:
-        """The positions of the samples in the micro-batches whose own loss is not finite."""
+        `first_sample` is the position, counted over the whole run, of the update's first sample.
+        """
+        if math.isfinite(loss) and _gradients_are_acceptable(result):
+            self._nonfinite_in_a_row = 0
+            return
+
+        self._nonfinite_in_a_row += 1
+        gradient_norm = result.grad_norm or math.nan
+        samples = self._describe_suspects(first_sample)
+        finding = f"update {step} is not finite (loss {loss}, gradient norm {gradient_norm}). {samples}"
+
+        if self._nonfinite_in_a_row > self._job.train.skip_nonfinite:
+            raise RunError(f"{finding} No checkpoint has the update. {self._advice()}")
+        self._report_skip(step, f"{finding} The update is skipped.")
+
+    def _describe_suspects(self, first_sample: int) -> str:
+        """Return a sentence that names the samples with a non-finite loss, or else all the update's samples."""
+        suspects = self._samples_with_nonfinite_loss(first_sample)
+        if suspects:
+            return f"The loss is not finite for {self._name_samples(suspects)}."
+
+        all_samples = range(first_sample, first_sample + self._job.global_batch_size)
+        return f"The update had {self._name_samples(all_samples)}."
+
+    def _samples_with_nonfinite_loss(self, first_sample: int) -> list[int]:
+        """Return the positions of the samples in those micro-batches, on any rank, whose own loss is not finite."""
         job = self._job
-        flags = torch.zeros(job.dp, job.micro_batches, device=self._backend.device)
-        if losses := self._engine.layout.stages[-1].losses:
-            flags[self._engine.dp_rank] = ~torch.stack(losses).flatten().isfinite()
-        by_sample = self._backend.all_reduce(flags).cpu().repeat_interleave(job.train.micro_batch_size)
-        return [first_sample + index for index in by_sample.nonzero().flatten().tolist()]
 
-    def _named(self, positions: Sequence[int]) -> str:
-        names = [f"{position} ({self._dataset.origin(position)})" for position in positions[:_MOST_NAMED]]
-        more = f" and {len(positions) - _MOST_NAMED} more, up to {positions[-1]}" * (len(positions) > _MOST_NAMED)
-        return f"sample{'s' * (len(positions) > 1)} {', '.join(names)}{more}"
+        # The shape is (replicas, micro-batches). Only a pipeline's last stage has losses to fill in.
+        is_nonfinite = torch.zeros(job.dp, job.micro_batches, device=self._backend.device)
+        losses = self._engine.layout.stages[-1].losses
+        if losses:
+            is_nonfinite[self._engine.dp_rank] = ~torch.stack(losses).flatten().isfinite()
+        is_nonfinite = self._backend.all_reduce(is_nonfinite).cpu()
+
+        # The shape is (global batch size,).
+        is_suspect = is_nonfinite.repeat_interleave(job.train.micro_batch_size)
+        offsets = is_suspect.nonzero().flatten().tolist()
+        return [first_sample + offset for offset in offsets]
+
+    def _name_samples(self, positions: Sequence[int]) -> str:
+        """Return a phrase that lists the first few samples by position and origin, and counts the rest."""
+        names = []
+        for position in positions[:_MAX_SAMPLES_NAMED]:
+            names.append(f"{position} ({self._dataset.origin(position)})")
+
+        noun = "samples" if len(positions) > 1 else "sample"
+        phrase = f"{noun} {', '.join(names)}"
+        if len(positions) > _MAX_SAMPLES_NAMED:
+            phrase += f" and {len(positions) - _MAX_SAMPLES_NAMED} more, up to {positions[-1]}"
+        return phrase
+
+    def _advice(self) -> str:
+        """Return what the user can try, once a non-finite update has ended the run."""
+        train = self._job.train
+
+        advice = "Look at those samples, or try a lower optimizer.lr or a longer warm-up"
+        if train.precision == "fp16":
+            advice += ", or bf16"
+
+        if not train.skip_nonfinite:
+            return f"{advice}. train.skip_nonfinite passes over such updates."
+        return (
+            f"{advice}. This update is number {self._nonfinite_in_a_row} in a row, "
+            f"and train.skip_nonfinite is {train.skip_nonfinite}."
+        )
+
+
+def _gradients_are_acceptable(result: StepResult) -> bool:
+    """Return whether the gradients are finite, or have only overflowed at a loss scale that can still be lowered."""
+    if result.grad_norm is None:  # The gradients have overflowed.
+        return result.loss_scale != 1
+    return math.isfinite(result.grad_norm)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from xbackend.job.schema import Schedule
 
-#: What is left of the way from the peak down to `min_lr`, by how far the decay has come.
+#: For each kind of decay, a function from its progress (0 to 1) to the share of the way down that is left (1 to 0).
 _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -13,30 +13,57 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def with_decay_in_steps(schedule: Schedule, steps_per_epoch: float, steps: int) -> Schedule:
-    """`decay_epochs` as the update at which the decay ends. It starts when the warm-up is over."""
+    """Return the schedule with `decay_epochs` turned into `decay_steps`, for a run of `steps` updates.
+
+    `decay_epochs` counts from the end of the warm-up, whereas `decay_steps` is the update at which the decay ends.
+    """
     if schedule.decay_epochs is None:
         return schedule
-    end = round(_warmup_steps(schedule, steps) + schedule.decay_epochs * steps_per_epoch)
-    return schedule.model_copy(update={"decay_steps": max(end, 1), "decay_epochs": None})
 
-
-def _warmup_steps(schedule: Schedule, steps: int) -> float:
-    share = (schedule.warmup_ratio or 0) * steps
-    return schedule.warmup_steps or (math.ceil(share) if schedule.round_warmup else share)
+    decay_end = round(_warmup_steps(schedule, steps) + schedule.decay_epochs * steps_per_epoch)
+    return schedule.model_copy(update={"decay_steps": max(decay_end, 1), "decay_epochs": None})
 
 
 def learning_rate(schedule: Schedule, peak: float, step: int, steps: int) -> float:
-    """For update `step` (from 1) of `steps`. By default a warm-up starts from 0, as in Megatron and transformers."""
-    done = step - 1 + schedule.offset
-    warmup = _warmup_steps(schedule, steps)
-    if done < 0:
-        return peak * schedule.warmup_start
-    if done < warmup:
-        part, whole = (
-            (math.log(done + 1), math.log(max(warmup, 2))) if schedule.warmup_kind == "log" else (done, warmup)
-        )
-        return peak * schedule.warmup_start + peak * (1 - schedule.warmup_start) * part / whole
+    """Return the learning rate for update `step`, counted from 1, in a run of `steps` updates.
+
+    The rate rises to `peak` over the warm-up, and then decays to `schedule.min_lr`. By default the first update of a
+    warm-up has a rate of 0, as in Megatron and transformers.
+    """
+    # The offset reproduces other trainers, whose schedules run ahead of their updates or behind them.
+    steps_done = step - 1 + schedule.offset
+    warmup_steps = _warmup_steps(schedule, steps)
+
+    if steps_done < warmup_steps:
+        return _warmup_rate(schedule, peak, steps_done=steps_done, warmup_steps=warmup_steps)
     if schedule.kind == "constant":
         return peak
-    progress = min(1.0, (done - warmup) / max(1, (schedule.decay_steps or steps) - warmup))
-    return schedule.min_lr + (peak - schedule.min_lr) * _DECAYS[schedule.kind](progress)
+
+    decay_end = schedule.decay_steps or steps
+    decay_length = max(1, decay_end - warmup_steps)
+    progress = min(1.0, (steps_done - warmup_steps) / decay_length)
+    share_left = _DECAYS[schedule.kind](progress)
+    return schedule.min_lr + (peak - schedule.min_lr) * share_left
+
+
+def _warmup_steps(schedule: Schedule, steps: int) -> float:
+    """Return the length of the warm-up in updates. A length that comes from `warmup_ratio` may be fractional."""
+    if schedule.warmup_steps:
+        return schedule.warmup_steps
+
+    length = (schedule.warmup_ratio or 0) * steps
+    if schedule.round_warmup:
+        return math.ceil(length)
+    return length
+
+
+def _warmup_rate(schedule: Schedule, peak: float, *, steps_done: float, warmup_steps: float) -> float:
+    """Return the rate within the warm-up, which rises from the share `schedule.warmup_start` of `peak` to `peak`."""
+    start_rate = peak * schedule.warmup_start
+    if steps_done < 0:
+        return start_rate
+
+    rise = peak * (1 - schedule.warmup_start)
+    if schedule.warmup_kind == "log":
+        return start_rate + rise * math.log(steps_done + 1) / math.log(max(warmup_steps, 2))
+    return start_rate + rise * steps_done / warmup_steps

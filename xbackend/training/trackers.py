@@ -1,4 +1,4 @@
-"""Sending each update's figures to the trackers that `[output]` asks for. None of them can end or hold up the run."""
+"""Sending each update's metrics to the trackers that `[output]` asks for. No tracker can end or hold up the run."""
 
 import contextlib
 import queue
@@ -11,19 +11,22 @@ from xbackend.job.schema import Job
 from xbackend.libraries.extras import require_extra
 from xbackend.messages import note
 from xbackend.rundir.folder import RunFolder
-from xbackend.rundir.metrics import Metrics, Recorder, points
-from xbackend.training.tracker_files import tensorboard, visualdl
-from xbackend.training.tracker_wandb import CLOSING_SECONDS, wandb
+from xbackend.rundir.metrics import Metrics, Recorder, tracker_points
+from xbackend.training.tracker_files import open_tensorboard, open_visualdl
+from xbackend.training.tracker_wandb import open_wandb
+from xbackend.training.wandb_relay import WANDB_CLOSING_SECONDS
 
 #: A tracker that is this many updates behind is given up.
-_BACKLOG = 10_000
-_OPENING_SECONDS, _CLOSING_SECONDS = 10, CLOSING_SECONDS + 5
-#: In place of the latter, once the training or the tracker has failed.
-_FAILING_SECONDS = 3
+_MAX_BACKLOG = 10_000
+#: How long the run waits for the trackers to open, and to close.
+_OPENING_SECONDS = 10
+_CLOSING_SECONDS = WANDB_CLOSING_SECONDS + 5
+#: How long the run waits for a tracker to close once the training or that tracker has failed.
+_CLOSING_SECONDS_AFTER_FAILURE = 3
 
 
 def require_trackers(job: Job) -> None:
-    """Before any worker starts."""
+    """Refuse a job that asks for a tracker whose library is not installed. Call this before any worker starts."""
     for name in ("wandb", "visualdl"):
         if getattr(job.output, name):
             require_extra(name, name, f"output.{name}")
@@ -31,74 +34,107 @@ def require_trackers(job: Job) -> None:
 
 @contextlib.contextmanager
 def trackers(job: Job, folder: RunFolder, first_step: int) -> Iterator[list[Recorder]]:
-    """On the first rank. Updates from `first_step` on may have been recorded before, by a run that then failed."""
-    wanted = {
-        "W&B": (job.output.wandb, wandb(job, folder, first_step)),
-        "TensorBoard": (job.output.tensorboard, tensorboard(folder.tensorboard, first_step)),
-        "VisualDL": (job.output.visualdl, visualdl(folder.visualdl, first_step)),
-    }
-    patience = job.backend.timeout_seconds / 4  # A longer wait could pass for a hang.
-    feeds = [_Feed(name, tracker) for name, (is_on, tracker) in wanted.items() if is_on]
-    has_failed = True
+    """Open the job's trackers, and yield a recorder for each that never blocks. Only rank 0 calls this.
+
+    Updates from `first_step` on may have been recorded before, by a run that then failed. They are replaced.
+    """
+    longest_wait = job.backend.timeout_seconds / 4  # A longer wait could pass for a hang.
+
+    threads = []
+    if job.output.wandb:
+        threads.append(_TrackerThread("W&B", open_wandb(job, folder, first_step)))
+    if job.output.tensorboard:
+        threads.append(_TrackerThread("TensorBoard", open_tensorboard(folder.tensorboard, first_step)))
+    if job.output.visualdl:
+        threads.append(_TrackerThread("VisualDL", open_visualdl(folder.visualdl, first_step)))
+
+    training_failed = True
     try:
-        deadline = time.monotonic() + min(_OPENING_SECONDS, patience)
-        for feed in feeds:
-            feed.opened.wait(deadline - time.monotonic())
-        yield [feed.record for feed in feeds]
-        has_failed = False
+        deadline = time.monotonic() + min(_OPENING_SECONDS, longest_wait)
+        for thread in threads:
+            thread.wait_until_open(deadline)
+        yield [thread.record for thread in threads]
+        training_failed = False
     finally:
-        deadline = time.monotonic() + min(_FAILING_SECONDS if has_failed else _CLOSING_SECONDS, patience)
-        for feed in feeds:
-            feed.end(has_failed)
-        for feed in feeds:
-            feed.join(deadline)
+        closing_seconds = _CLOSING_SECONDS_AFTER_FAILURE if training_failed else _CLOSING_SECONDS
+        deadline = time.monotonic() + min(closing_seconds, longest_wait)
+        for thread in threads:
+            thread.request_close(training_failed=training_failed)
+        for thread in threads:
+            thread.wait_until_closed(deadline)
 
 
 class _TrainingFailed(Exception):
-    """Raised inside a tracker, to tell it how the run ended."""
+    """Raised inside a tracker's `with` block, to tell the tracker that the run has failed."""
 
 
-class _Feed:
-    """A thread that opens, feeds and closes one tracker. Its first fault is a warning, and its end."""
+class _TrackerThread:
+    """A thread that opens, feeds and closes one tracker. At its first error, the tracker is given up with a warning.
+
+    Deadlines are values of `time.monotonic()`.
+    """
 
     def __init__(self, name: str, tracker: AbstractContextManager[Recorder]) -> None:
-        self._name, self._has_failed = name, False
+        self._name = name
+        self._training_failed = False
+        #: The updates that the tracker has yet to get. None marks the end.
         self._backlog: queue.SimpleQueue[Metrics | None] = queue.SimpleQueue()
-        self.opened, self._given_up = threading.Event(), threading.Lock()
-        self._thread = threading.Thread(target=self._feed, args=(tracker,), name=name, daemon=True)
+        self._opened = threading.Event()
+        #: Never released. The thread that acquires it gives the one warning.
+        self._given_up = threading.Lock()
+
+        self._thread = threading.Thread(target=self._run, args=(tracker,), name=name, daemon=True)
         self._thread.start()
 
+    def wait_until_open(self, deadline: float) -> None:
+        """Wait until the tracker has opened or has failed to, but not beyond `deadline`."""
+        self._opened.wait(deadline - time.monotonic())
+
     def record(self, metrics: Metrics) -> None:
-        if self._backlog.qsize() >= _BACKLOG:
-            self._give_up(f"it is {_BACKLOG:,} updates behind")
+        """Queue an update's metrics for the tracker."""
+        if self._backlog.qsize() >= _MAX_BACKLOG:
+            self._give_up(f"it is {_MAX_BACKLOG:,} updates behind")
         if not self._given_up.locked():
             self._backlog.put(dict(metrics))
 
-    def end(self, has_failed: bool) -> None:
-        self._has_failed = has_failed
+    def request_close(self, *, training_failed: bool) -> None:
+        """Have the tracker close once it has worked off its backlog."""
+        self._training_failed = training_failed
         self._backlog.put(None)
 
-    def join(self, deadline: float) -> None:
-        left = max(deadline - time.monotonic(), 0)
-        self._thread.join(min(left, _FAILING_SECONDS) if self._given_up.locked() else left)
-        if self._thread.is_alive() and not self._has_failed:
+    def wait_until_closed(self, deadline: float) -> None:
+        """Wait for the thread until `deadline`. If it is still busy after a run that succeeded, give a warning."""
+        seconds = max(deadline - time.monotonic(), 0)
+        if self._given_up.locked():
+            seconds = min(seconds, _CLOSING_SECONDS_AFTER_FAILURE)
+        self._thread.join(seconds)
+
+        if self._thread.is_alive() and not self._training_failed:
             self._give_up("it has not finished writing")
 
-    def _feed(self, tracker: AbstractContextManager[Recorder]) -> None:
+    def _run(self, tracker: AbstractContextManager[Recorder]) -> None:
         try:
             with contextlib.suppress(_TrainingFailed), tracker as record:
-                self.opened.set()
-                while not self._given_up.locked() and (metrics := self._backlog.get()) is not None:
-                    for point in points(metrics):
-                        record(point)
-                if self._has_failed:
+                self._opened.set()
+                self._feed(record)
+                if self._training_failed:
                     raise _TrainingFailed
         except Exception as error:  # Whatever a tracker's library raises, the training is worth more.
             self._give_up(getattr(error, "strerror", None) or str(error) or type(error).__name__)
         finally:
-            self.opened.set()
+            self._opened.set()
+
+    def _feed(self, record: Recorder) -> None:
+        """Pass the backlog on to the tracker, until its end is marked or the tracker is given up."""
+        while not self._given_up.locked():
+            metrics = self._backlog.get()
+            if metrics is None:
+                return
+            for point in tracker_points(metrics):
+                record(point)
 
     def _give_up(self, cause: str) -> None:
+        """Send the tracker no more updates. Only the first call gives a warning."""
         if self._given_up.acquire(blocking=False):
             with contextlib.suppress(OSError):  # The log may be on the disk that is full.
                 note(f"warning: {self._name} gets no more updates: {cause}. Training and metrics.jsonl go on")

@@ -1,0 +1,87 @@
+"""Checks of a run's folder that come before any work is done. None of them writes to the folder."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from xbackend.errors import InputError
+from xbackend.job.schema import Job
+from xbackend.messages import note
+from xbackend.rundir.checkpoints import folder_for, saved_folders
+from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.inputs import Inputs
+from xbackend.rundir.manifest import ASSETS, MANIFEST, read_checkpoint
+from xbackend.rundir.results import list_results
+
+
+def require_usable_folder(folder: RunFolder, *, rehearsal: bool) -> None:
+    """Refuse a rehearsal in a real run's folder, and any run whose checkpoints would mix with another run's."""
+    holds_a_run = folder.job.exists() or saved_folders(folder.checkpoints) or list_results(folder)
+    if rehearsal and holds_a_run and not folder.holds_a_rehearsal:
+        raise InputError(f"{folder.path} holds a real run, which a rehearsal leaves alone. Use another --output.")
+
+    other_run = _run_sharing_checkpoints(folder)
+    if other_run:
+        raise InputError(
+            f"{folder.checkpoints} is the same folder as {other_run.checkpoints}, and holds that run's checkpoints. "
+            "Link each run's checkpoints to a folder of its own. "
+            "To go on from the other run, use checkpoint.start_from."
+        )
+
+
+def _run_sharing_checkpoints(folder: RunFolder) -> RunFolder | None:
+    """Return the other run that wrote the newest checkpoint here, if both runs link to one folder of checkpoints.
+
+    The checkpoints of a run that was moved or copied name another folder too, but that folder does not lead here.
+    """
+    saved = saved_folders(folder.checkpoints)
+    if not saved:
+        return None
+
+    with contextlib.suppress(InputError, OSError, KeyError, TypeError):
+        saved_job = read_checkpoint(saved[-1]).manifest.job
+        writer = RunFolder(Path(saved_job["output"]["dir"]))
+        if writer.checkpoints.samefile(folder.checkpoints) and not writer.path.samefile(folder.path):
+            return writer
+    return None
+
+
+def warn_of_renamed_checkpoints(folder: RunFolder, *, after_step: int) -> None:
+    """Warn of each checkpoint that is newer than `after_step` but is not named `step-N`.
+
+    A renamed checkpoint may be an earlier run's, so a run never resumes from one unasked.
+    """
+    resumable = {path.resolve() for path in saved_folders(folder.checkpoints)}
+    for manifest_path in sorted(folder.checkpoints.glob(f"*/{MANIFEST}")):
+        checkpoint = manifest_path.parent
+        if checkpoint.resolve() in resumable:
+            continue
+
+        with contextlib.suppress(InputError):
+            step = read_checkpoint(checkpoint).manifest.step
+            if step > after_step:
+                note(
+                    f"warning: {checkpoint} has update {step}, but is passed over for its name. "
+                    f"To go on from it, link or rename it to {folder_for(folder.checkpoints, step)}"
+                )
+
+
+def require_movable_checkpoints(
+    folder: RunFolder, job: Job, *, resumed_step: int | None, damaged: Sequence[Path]
+) -> None:
+    """Refuse a job that reads a checkpoint which must be moved away to make room for the run's own.
+
+    A run that starts afresh (`resumed_step` is None) moves every checkpoint. A resumed run moves the `damaged` ones.
+    """
+    inputs = Inputs.from_job(job, folder.path)
+
+    to_move = damaged
+    if resumed_step is None:
+        to_move = saved_folders(folder.checkpoints)
+
+    for checkpoint in to_move:
+        if inputs.includes(checkpoint) or inputs.lie_in(checkpoint / ASSETS):
+            raise InputError(
+                f"the job reads {checkpoint}, which this run would have to set aside for its own checkpoints. "
+                "Use another --output, or copy what the job reads to another place."
+            )
