@@ -1,6 +1,5 @@
 """The torch-free half of a backend: detection, and the variables that a job's intents become."""
 
-import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,11 +14,15 @@ from xbackend.spec.registry import load_runtime
 if TYPE_CHECKING:
     from xbackend.backend import Backend
 
+#: Keys of the `[backend]` table with their values.
+IntentValues = Mapping[str, object]
+
 
 @dataclass(frozen=True)
 class Request:
-    """All that a platform's variables depend on."""
+    """Everything that a platform's environment variables depend on."""
 
+    #: The job's `[backend]` table.
     intents: Intents
     #: Variables that will be set whatever the backend chooses, and that its choices must fit.
     given: Mapping[str, str] = field(default_factory=dict)
@@ -31,12 +34,12 @@ class Request:
 
 @dataclass
 class Environment:
-    """A platform's answer to a request."""
+    """The environment variables with which a platform answers a `Request`."""
 
     variables: dict[str, str] = field(default_factory=dict)
     #: Variables that must not be inherited from the shell.
     unset: list[str] = field(default_factory=list)
-    #: Every intent that was changed or dropped, and why.
+    #: A message for each key of `[backend]` that was changed or dropped, with the reason.
     notes: list[str] = field(default_factory=list)
 
     def set(self, name: str, value: object | None) -> None:
@@ -47,118 +50,170 @@ class Environment:
     def drop(self, intents: Intents, reason: str, *keys: str) -> None:
         """Report those of `keys` that the job states and this platform cannot honour."""
         defaults = Intents()
-        stated = [f"backend.{key}" for key in keys if getattr(intents, key) != getattr(defaults, key)]
+        stated = []
+        for key in keys:
+            if getattr(intents, key) != getattr(defaults, key):
+                stated.append(f"backend.{key}")
         if stated:
             self.notes.append(f"dropped {', '.join(stated)}: {reason}")
 
 
 @dataclass(frozen=True)
 class Variable:
-    """What a variable that a script exports means. With no `key` and no `read`, it is passed on as written."""
+    """What one of a platform's variables means, when a script that is being imported exports it.
 
-    #: The intent that takes its value.
+    A variable with no `key` and no `read` is passed on as written.
+    """
+
+    #: The key of `[backend]` that takes the variable's value.
     key: str | None = None
+    #: The whole numbers that the variable may have. None allows any text.
     allowed: range | None = None
-    #: From its text to intents, or to None if no intent says that.
-    read: Callable[[str], Mapping[str, object] | None] | None = None
-    #: The backend sets it by itself.
+    #: Turns the variable's text into keys of `[backend]`, or into None if no key says that.
+    read: Callable[[str], IntentValues | None] | None = None
+    #: Whether the backend sets the variable by itself.
     is_managed: bool = False
 
-    def intents(self, text: str) -> Mapping[str, object] | None:
-        """Raises ValueError, with what it takes."""
-        if (allowed := self.allowed) and not (re.fullmatch("-?[0-9]{1,12}", text) and int(text) in allowed):
-            raise ValueError(
-                f"{allowed[0]} to {allowed[-1]}" + f", in multiples of {allowed.step}" * (allowed.step > 1)
-            )
+    def intents(self, text: str) -> IntentValues | None:
+        """Return the keys of `[backend]` that the value `text` stands for, or None if there are none.
+
+        Raises ValueError for a bad value, with words that complete "NAME=VALUE must be ...".
+        """
+        if self.allowed:
+            _require_number_in(self.allowed, text)
         if self.read:
             return self.read(text)
-        return {self.key: int(text) if allowed else text} if self.key else None
+        if not self.key:
+            return None
+        if self.allowed:
+            return {self.key: int(text)}
+        return {self.key: text}
+
+
+def _require_number_in(allowed: range, text: str) -> None:
+    if re.fullmatch("-?[0-9]{1,12}", text) and int(text) in allowed:
+        return
+    expected = f"{allowed[0]} to {allowed[-1]}"
+    if allowed.step > 1:
+        expected += f", in multiples of {allowed.step}"
+    raise ValueError(expected)
 
 
 def out_of_range(known: Mapping[str, Variable], variables: Mapping[str, str]) -> Iterator[str]:
-    for name in filter(variables.get, known):
+    """Yield a message for each of the `known` variables that is set to a value that it does not take."""
+    for name, variable in known.items():
+        value = variables.get(name)
+        if not value:
+            continue
         try:
-            known[name].intents(variables[name])
+            variable.intents(value)
         except ValueError as error:
-            yield f"{name}={variables[name]} must be {error}"
+            yield f"{name}={value} must be {error}"
 
 
-def one_of(key: str, meanings: Mapping[str, object]) -> Callable[[str], Mapping[str, object]]:
-    def read(text: str) -> Mapping[str, object]:
+def one_of(key: str, meanings: Mapping[str, object]) -> Callable[[str], IntentValues]:
+    """Return a `Variable.read` that takes the words of `meanings`, in any case, and sets `key` to their meaning."""
+    *first_words, expected = meanings
+    if first_words:
+        expected = f"{', '.join(first_words)} or {expected}"
+
+    def read(text: str) -> IntentValues:
         if text.lower() not in meanings:
-            raise ValueError(" or ".join(", ".join(meanings).rsplit(", ", 1)))
+            raise ValueError(expected)
         return {key: meanings[text.lower()]}
 
     return read
 
 
-def device_list(text: str) -> Mapping[str, object]:
+def device_list(text: str) -> IntentValues:
+    """Read a value such as "0,1,2" as `backend.visible_devices`. This is a `Variable.read`."""
     if not re.fullmatch(r"[0-9]{1,4}(, ?[0-9]{1,4})*,?", text):
         raise ValueError("device numbers with commas between them")
-    return {"visible_devices": [int(number) for number in re.findall("[0-9]+", text)]}
+    numbers = re.findall("[0-9]+", text)
+    return {"visible_devices": [int(number) for number in numbers]}
 
 
 class BackendSpec(ABC):
-    """What an entry point in `xbackend.backends` names."""
+    """A platform, as far as it can be known without torch. An entry point in `xbackend.backends` names one."""
 
     name: str
-    #: What else users call it, to point them to `name`.
+    #: Other names that users give the platform. They are not accepted, but lead to a suggestion of `name`.
     known_as: tuple[str, ...] = ()
     is_accelerator: bool = True
     #: `module:function`, which takes the intents and whether to emulate, and returns the `Backend`.
     runtime: str
+    #: The platform's collective library, as torch.distributed names it. An error that mentions it is blamed on
+    #: another rank.
+    collectives: str = ""
+
+    #: The template of a rendered script.
     template: str = "base.sh.j2"
     #: A plug-in's folder of templates, which are found before the built-in ones.
     templates: Path | None = None
-    #: A rendered script uses the first of these that is installed.
+    #: A rendered script uses the first of these launchers that is installed.
     launchers: tuple[str, ...] = ("torchrun",)
-    #: For reading scripts: its variables, and how the names begin of which it may have more.
-    variables: Mapping[str, Variable] = {}
-    variable_prefixes: tuple[str, ...] = ()
-    #: By a job's key: what may go wrong with it here.
-    caveats: Mapping[str, str] = {}
-    #: The variable that chooses devices.
-    visible_devices: str | None = None
     #: What a device is called, by the launcher that books it.
     resources: Mapping[str, str] = {}
-    #: For `xb doctor`: its own distributions with their modules, and what to do when torch fails to load those.
+
+    #: The platform's own environment variables, for reading scripts.
+    variables: Mapping[str, Variable] = {}
+    #: A variable that begins with one of these is the platform's too, even if `variables` does not list it.
+    variable_prefixes: tuple[str, ...] = ()
+    #: The name of the variable that chooses devices.
+    visible_devices: str | None = None
+    #: What may go wrong on this platform, by the job's key that asks for it.
+    caveats: Mapping[str, str] = {}
+
+    #: For `xb doctor`: the platform's own distributions, each with its module.
     libraries: Mapping[str, str] = {}
+    #: For `xb doctor`: what to do when torch fails to load those libraries.
     load_advice: str = ""
-    #: For the planner: its table of devices, and the members of `FusedKernels` that it has.
+
+    #: For the planner: the file with the platform's table of devices.
     hardware: Path | None = None
+    #: For the planner: the members of `FusedKernels` that the platform has.
     fuses: tuple[str, ...] = ()
-    #: How many gradient elements are best reduced at once. None leaves it to the engine.
+    #: How many gradient elements are best reduced at once. None leaves that to the engine.
     bucket_elements: int | None = None
 
     def device_names(self) -> list[str]:
-        """Of this machine's devices, without taking any."""
+        """Return the name of each device in this machine, without taking any."""
         return []
 
     def visible_device_names(self, listed: str | None) -> list[str]:
-        """Of the devices that are left when the variable `visible_devices` has the value `listed`."""
+        """Return the names of the devices that are left when the variable `visible_devices` has the value `listed`."""
         names = self.device_names()
         if listed is None:
             return names
-        words = [word.strip() for word in listed.split(",")]
-        numbers = itertools.takewhile(lambda word: word.isdecimal() and int(word) < len(names), words)
-        return [names[int(number)] for number in numbers]
+
+        visible = []
+        for entry in listed.split(","):
+            number = entry.strip()
+            # The list ends at its first invalid entry, as it does for the drivers.
+            if not number.isdecimal() or int(number) >= len(names):
+                break
+            visible.append(names[int(number)])
+        return visible
 
     def diagnose_install(self, is_needed: bool) -> Iterable[Diagnosis]:
-        """Whether its software fits together. Unless it `is_needed`, having none is no fault."""
+        """Report whether the platform's software fits together. Having none is a fault only if it `is_needed`."""
         return ()
 
     def diagnose_variables(self, variables: Mapping[str, str]) -> Iterable[Diagnosis]:
-        return [Diagnosis("error", "variables", problem) for problem in out_of_range(self.variables, variables)]
+        """Report the platform's variables that have a value that they do not take."""
+        problems = out_of_range(self.variables, variables)
+        return [Diagnosis("error", "variables", problem) for problem in problems]
 
     @abstractmethod
     def is_present(self) -> bool:
-        """Whether this machine has the hardware, be it usable or not."""
+        """Return whether this machine has the hardware, be it usable or not."""
 
     @abstractmethod
     def environment(self, request: Request) -> Environment:
-        """Turn intents into this platform's variables."""
+        """Turn a job's intents into this platform's variables."""
 
     def load(self, intents: Intents, emulate: bool = False) -> "Backend":
-        """The runtime half. Raises InputError when the machine cannot run this platform."""
-        backend: Backend = load_runtime(self.name, self.runtime)(intents, emulate)
+        """Import and start the runtime half. Raises InputError when the machine cannot run this platform."""
+        open_backend = load_runtime(self.name, self.runtime)
+        backend: Backend = open_backend(intents, emulate)
         return backend

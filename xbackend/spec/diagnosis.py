@@ -1,4 +1,4 @@
-"""A line of `xb doctor`."""
+"""The result of one of `xb doctor`'s checks, which backends give without loading torch."""
 
 from dataclasses import dataclass
 from importlib import metadata
@@ -7,14 +7,16 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Diagnosis:
-    #: `unknown` is what no table vouches for, and nothing speaks against.
+    """One line of `xb doctor`."""
+
+    #: "unknown" means that no table of versions vouches for the subject, and nothing speaks against it.
     status: Literal["ok", "unknown", "warning", "error"]
     subject: str
     text: str
 
 
 def installed_version(distribution: str) -> str | None:
-    """Without importing it."""
+    """Return a distribution's version without importing it, or None if it is not installed."""
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:

@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from xbackend.errors import InputError, suggest
 from xbackend.libraries.extensions import extensions_visible_to
@@ -18,102 +18,132 @@ if TYPE_CHECKING:
     from xbackend.spec.backend import BackendSpec
     from xbackend.spec.family import FamilySpec
 
-#: As a platform: the mesh engine under Paddle's launcher, on the device that is detected.
+#: An object that is imported by its name at run time, so that no type checker can know it. Callers state its type.
+Imported: TypeAlias = Any
+
+#: As a platform, this name means the mesh engine under Paddle's launcher, on the device that is detected.
 PADDLE = "paddle"
 
 
 @dataclass(frozen=True)
 class PluginGroup:
+    """A group of entry points, each of which names a spec."""
+
+    #: The group's name in a package's metadata.
     name: str
-    #: What a user calls one of its members.
+    #: What a user calls one of the group's members.
     what: str
-    #: `module:class` of its specs, and the attributes to which that gives no value.
+    #: `module:class` of the specs' base class.
     kind: str
+    #: The attributes that every spec must set, besides `name`.
     required: tuple[str, ...]
-    #: The attribute with a spec's other names.
+    #: The attribute that lists a spec's other names, for suggestions.
     other_names: str | None = None
 
 
-_BACKENDS = PluginGroup("xbackend.backends", "platform", "xbackend.spec.backend:BackendSpec", ("runtime",), "known_as")
+_BACKENDS = PluginGroup(
+    name="xbackend.backends",
+    what="platform",
+    kind="xbackend.spec.backend:BackendSpec",
+    required=("runtime",),
+    other_names="known_as",
+)
 _FAMILIES = PluginGroup(
-    "xbackend.models",
-    "model.family",
-    "xbackend.spec.family:FamilySpec",
-    ("runtime", "model_types", "presets"),
-    "model_types",
+    name="xbackend.models",
+    what="model.family",
+    kind="xbackend.spec.family:FamilySpec",
+    required=("runtime", "model_types", "presets"),
+    other_names="model_types",
 )
 
 
 @dataclass(frozen=True)
 class _Claim:
-    """One package's entry point."""
+    """One package's claim to a name in a group: its entry point, and what loading that gave."""
 
     package: str
+    #: The entry point's `module:name`.
     target: str
-    #: None if it has a fault.
-    spec: Any = None
+    #: None if the entry point has a fault.
+    spec: Imported = None
+    #: What is wrong, in words that follow `target` in a sentence.
     fault: str | None = None
 
 
-def load_object(path: str) -> Any:
+def load_object(path: str) -> Imported:
     """Import `module:name`. This is how a spec reaches its runtime half, and torch with it, only on demand."""
     return pkgutil.resolve_name(path)
 
 
-def load_runtime(name: str, path: str) -> Any:
-    """The runtime half of the backend or family `name`. A plug-in's may need a library that this machine lacks."""
+def load_runtime(name: str, path: str) -> Imported:
+    """Import `module:name`, the runtime half of the backend or family `name`.
+
+    A plug-in's runtime may need a library that this machine lacks, which becomes an InputError.
+    """
     if is_built_in(path):
         return load_object(path)
+
+    module = path.partition(":")[0]
     try:
-        with extensions_visible_to(path.partition(":")[0]):
+        with extensions_visible_to(module):
             return load_object(path)
     except InputError:
         raise
     except Exception as error:  # Importing another's module can raise anything.
         raise InputError(
-            f"{name} cannot run here: {path} does not load ({_described(error)}). Check its package's install."
+            f"{name} cannot run here: {path} does not load ({_in_one_line(error)}). Check its package's install."
         ) from error
 
 
 def is_built_in(path: str) -> bool:
-    """Of `module:name`. Only such modules are imported before workers fork, since a plug-in's may fail there."""
+    """Return whether `module:name` is xbackend's own, and so is safe to import before workers fork."""
     return path.startswith("xbackend.")
 
 
 @functools.cache
 def installed_plugins(group: PluginGroup) -> dict[str, list[EntryPoint]]:
-    found: dict[str, list[EntryPoint]] = {}
-    for point in sorted(entry_points(group=group.name), key=lambda point: (point.name, point.value)):
-        found.setdefault(point.name, []).append(point)
-    if not found:
+    """Return the group's entry points by name, without loading any. Several packages may give one name."""
+    points = sorted(entry_points(group=group.name), key=lambda point: (point.name, point.value))
+    if not points:
         raise InputError(f"no entry points in the group {group.name}: xbackend must be installed. Run `pip install .`.")
-    return found
+
+    by_name: dict[str, list[EntryPoint]] = {}
+    for point in points:
+        by_name.setdefault(point.name, []).append(point)
+    return by_name
 
 
 @functools.cache
 def _claims(group: PluginGroup, name: str) -> list[_Claim]:
-    return [_claim(group, point) for point in installed_plugins(group)[name]]
+    """Load each entry point that has the name, once per process."""
+    return [_load_claim(group, point) for point in installed_plugins(group)[name]]
 
 
-def _claim(group: PluginGroup, point: EntryPoint) -> _Claim:
+def _load_claim(group: PluginGroup, point: EntryPoint) -> _Claim:
     package = point.dist.name if point.dist else point.module
     try:
         with extensions_visible_to(point.module):
             spec = point.load()
-        fault = _fault(group, point.name, spec)
+        fault = _fault_of_spec(group, point.name, spec)
     except (Exception, SystemExit) as error:  # Importing another's module can raise anything.
-        spec, fault = None, f"does not load ({_described(error)})"
-    return _Claim(package, point.value, None if fault else spec, fault)
+        return _Claim(package, point.value, fault=f"does not load ({_in_one_line(error)})")
+
+    if fault:
+        return _Claim(package, point.value, fault=fault)
+    return _Claim(package, point.value, spec=spec)
 
 
-def _fault(group: PluginGroup, name: str, spec: Any) -> str | None:
-    kind = load_object(group.kind)
-    if not isinstance(spec, kind):
-        return f"is no instance of {kind.__name__}"
-    if lacking := [member for member in ("name", *group.required) if not hasattr(spec, member)]:
-        return f"has no `{lacking[0]}`"
+def _fault_of_spec(group: PluginGroup, name: str, spec: Imported) -> str | None:
+    """Return why the object that the entry point `name` gave is no usable spec, or None if it is one."""
+    base_class = load_object(group.kind)
+    if not isinstance(spec, base_class):
+        return f"is no instance of {base_class.__name__}"
+    for attribute in ("name", *group.required):
+        if not hasattr(spec, attribute):
+            return f"has no `{attribute}`"
     if spec.name != name:
         return f"calls itself {spec.name}, which is not its entry point's name"
+
     if group is _BACKENDS and name == PADDLE:
         return f"takes the name {PADDLE}, which is reserved"
     if group is _BACKENDS and spec.hardware and not spec.hardware.is_file():
@@ -121,105 +151,149 @@ def _fault(group: PluginGroup, name: str, spec: Any) -> str | None:
     return None
 
 
-def _described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+def _in_one_line(error: BaseException) -> str:
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message}"
 
 
-def _problem(group: PluginGroup, name: str) -> str | None:
-    first, *others = claims = _claims(group, name)
-    if others:
+def _why_unusable(group: PluginGroup, name: str) -> str | None:
+    """Return the message for a job that asks for an installed name and cannot have it, or None if it can."""
+    claims = _claims(group, name)
+    if len(claims) > 1:
         packages = " and ".join(f"{claim.package} ({claim.target})" for claim in claims)
         return f"{group.what} {name} is given by several packages: {packages}. Uninstall one, or rename its own."
-    if first.fault:
-        return f"{group.what} {name} is broken: {first.target} {first.fault}. Mend or uninstall {first.package}."
+
+    (claim,) = claims
+    if claim.fault:
+        return f"{group.what} {name} is broken: {claim.target} {claim.fault}. Mend or uninstall {claim.package}."
     return None
 
 
-def usable_plugins(group: PluginGroup) -> list[Any]:
-    return [_claims(group, name)[0].spec for name in installed_plugins(group) if not _problem(group, name)]
+def usable_plugins(group: PluginGroup) -> list[Imported]:
+    """Return the group's specs that load, and whose names only one package gives."""
+    specs = []
+    for name in installed_plugins(group):
+        if _why_unusable(group, name) is None:
+            specs.append(_claims(group, name)[0].spec)
+    return specs
 
 
-def _loaded(group: PluginGroup) -> list[_Claim]:
-    """Also those whose name is taken twice."""
-    return [claim for name in installed_plugins(group) for claim in _claims(group, name) if claim.spec]
-
-
-def find_plugin(group: PluginGroup, name: str) -> Any:
+def find_plugin(group: PluginGroup, name: str) -> Imported:
+    """Return the spec `name`. Raises InputError if it is unknown, broken, or given by several packages."""
     if name not in installed_plugins(group):
-        meant = []
-        if group.other_names:
-            meant = [spec.name for spec in usable_plugins(group) if name.lower() in getattr(spec, group.other_names)]
-        hint = f"Did you mean {meant[0]}?" if meant else suggest(name, installed_plugins(group))
-        raise InputError(f"unknown {group.what} {name!r}. {hint}")
-    if problem := _problem(group, name):
+        raise InputError(f"unknown {group.what} {name!r}. {_suggest_plugin(group, name)}")
+
+    problem = _why_unusable(group, name)
+    if problem:
         raise InputError(problem)
     return _claims(group, name)[0].spec
+
+
+def _suggest_plugin(group: PluginGroup, name: str) -> str:
+    """Suggest the spec that has `name` among its other names, or else the nearest name."""
+    if group.other_names:
+        for spec in usable_plugins(group):
+            if name.lower() in getattr(spec, group.other_names):
+                return f"Did you mean {spec.name}?"
+    return suggest(name, installed_plugins(group))
 
 
 def plugin_problems(*other_groups: PluginGroup) -> Iterator[str]:
     """Say what is wrong with each backend, family or member of `other_groups` that no job can use."""
     for group in (_BACKENDS, _FAMILIES, *other_groups):
-        yield from filter(None, (_problem(group, name) for name in installed_plugins(group)))
+        for name in installed_plugins(group):
+            problem = _why_unusable(group, name)
+            if problem:
+                yield problem
 
 
 def platform_names() -> list[str]:
+    """Return the names of the installed backends, without loading any."""
     return list(installed_plugins(_BACKENDS))
 
 
 def backend_spec(platform: str | None, emulate: bool = False) -> "BackendSpec":
-    """The spec of `platform`, or else that of this machine's accelerator, or else the host's."""
-    spec: BackendSpec = find_plugin(_BACKENDS, _detected() if platform is None or platform == PADDLE else platform)
+    """Return the spec of `platform`, or else that of this machine's accelerator, or else the host's."""
+    if platform is None or platform == PADDLE:
+        platform = _detect_platform()
+    spec: BackendSpec = find_plugin(_BACKENDS, platform)
+
     if emulate and not spec.is_accelerator:
-        others = [other.name for other in backend_specs() if other.is_accelerator]
-        raise InputError(f"--emulate stands in for an accelerator. Name one with --platform: {', '.join(others)}.")
+        accelerators = ", ".join(other.name for other in backend_specs() if other.is_accelerator)
+        raise InputError(f"--emulate stands in for an accelerator. Name one with --platform: {accelerators}.")
     return spec
 
 
-def _detected() -> str:
-    """Among equals a built-in platform wins, so that installing a package moves no job."""
+def _detect_platform() -> str:
+    """Return the name of the platform that this machine has, an accelerator before the host.
+
+    Among equals a built-in platform wins, so that installing a package moves no job.
+    """
     present = []
     for name in installed_plugins(_BACKENDS):
         for claim in _claims(_BACKENDS, name):
-            try:
-                if claim.fault:
-                    note_once(f"did not look for the platform {name}: {claim.target} {claim.fault}")
-                elif claim.spec.is_present():
-                    present.append(claim)
-            except Exception as error:  # A vendor's probe can raise anything.
-                note_once(f"did not look for the platform {name}: its is_present failed ({_described(error)})")
-    return str(max(present, key=lambda claim: (claim.spec.is_accelerator, claim.package == "xbackend")).spec.name)
+            if _has_hardware(name, claim):
+                present.append(claim)
+
+    best = max(present, key=lambda claim: (claim.spec.is_accelerator, claim.package == "xbackend"))
+    return str(best.spec.name)
+
+
+def _has_hardware(name: str, claim: _Claim) -> bool:
+    """Ask a backend whether its hardware is here. A backend that cannot answer is passed over, with a note."""
+    if claim.fault:
+        note_once(f"did not look for the platform {name}: {claim.target} {claim.fault}")
+        return False
+    try:
+        return bool(claim.spec.is_present())
+    except Exception as error:  # A vendor's probe can raise anything.
+        note_once(f"did not look for the platform {name}: its is_present failed ({_in_one_line(error)})")
+        return False
 
 
 @functools.cache
 def note_once(text: str) -> None:
-    """Of a plug-in that is passed over, since a job that was meant for it would else run elsewhere without a word."""
+    """Say once that a plug-in is passed over, since a job meant for it would otherwise run elsewhere in silence."""
     note(text)
 
 
 def backend_specs() -> list["BackendSpec"]:
-    """Those that a job can use."""
+    """Return the backends that a job can use."""
     return usable_plugins(_BACKENDS)
 
 
 def family_spec(name: str) -> "FamilySpec":
+    """Return the family `name`. Raises InputError if no job can use it."""
     spec: FamilySpec = find_plugin(_FAMILIES, name)
     return spec
 
 
 def family_specs() -> list["FamilySpec"]:
-    """Those that a job can use."""
+    """Return the families that a job can use."""
     return usable_plugins(_FAMILIES)
 
 
-def family_with(member: str, value: object) -> "FamilySpec | None":
-    """The one family that has `value` among its `model_types` or its `presets`."""
-    names = sorted({claim.spec.name for claim in _loaded(_FAMILIES) if value in list(getattr(claim.spec, member))})
+def family_with(member: Literal["model_types", "presets"], value: object) -> "FamilySpec | None":
+    """Return the one family that has `value` among its `model_types` or its `presets`, if any has."""
+    # A family whose name is given twice counts too, so that `family_spec` can report that.
+    names = []
+    for name in installed_plugins(_FAMILIES):
+        specs = [claim.spec for claim in _claims(_FAMILIES, name) if claim.spec]
+        # A value from a config may be unhashable, so it is sought in a list.
+        if any(value in list(getattr(spec, member)) for spec in specs):
+            names.append(name)
+
+    if not names:
+        return None
     if len(names) > 1:
         raise InputError(f"the families {' and '.join(names)} each take {value}. Set model.family to one of them.")
-    return family_spec(names[0]) if names else None
+    return family_spec(names[0])
 
 
 def unloaded_families() -> str:
-    """To end a message that finds no family, since one of these may have been meant."""
-    faulty = (name for name in installed_plugins(_FAMILIES) if any(claim.fault for claim in _claims(_FAMILIES, name)))
-    return "".join(f" The {_problem(_FAMILIES, name)}" for name in faulty)
+    """Return a sentence on each broken family, to end a message that finds no family. One may have been meant."""
+    sentences = ""
+    for name in installed_plugins(_FAMILIES):
+        if any(claim.fault for claim in _claims(_FAMILIES, name)):
+            sentences += f" The {_why_unusable(_FAMILIES, name)}"
+    return sentences
