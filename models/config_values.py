@@ -22,6 +22,11 @@ def require_number(key: str, value: object) -> None:
         raise InputError(f"model.config.{key} is {value!r}, but must be a number.")
 
 
+def require_count(key: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise InputError(f"model.config.{key} is {value!r}, but must be a whole number from 1 up.")
+
+
 def require_boolean(key: str, value: object) -> None:
     """Refuse text such as "False", which Python would take for true."""
     if not isinstance(value, bool):

@@ -3,29 +3,39 @@
 import math
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from xbackend.errors import InputError, suggest
+from xbackend.files.documents import DocumentTable
 from xbackend.spec.diffusion import SCHEDULER, VAE, DiffusionSpec
 from xbackend.spec.family import Config, without_login
 
-from .config_values import require_activation, require_boolean, require_dropout, require_number, require_small_number
+from .config_values import (
+    require_activation,
+    require_boolean,
+    require_count,
+    require_dropout,
+    require_number,
+    require_small_number,
+)
 
-#: The byte tokenizer's, which a rehearsal's text encoders read.
+#: The vocabulary of the byte tokenizer, which a rehearsal's text encoders read.
 TOY_VOCABULARY = 256
 #: Keys that diffusers writes for itself, and those that change nothing of what trained weights compute.
 _INCIDENTAL_KEYS = ("_class_name", "_diffusers_version", "_name_or_path", "dropout", "force_inference_output")
-#: In a merged config: the keys that only the job gives the VAE, for the runtime to hold to its class.
+#: Under this key, a merged config lists the VAE's keys that only the job gives. The runtime checks that its class
+#: takes them.
 NEW_VAE_KEYS = "_new_vae_keys"
 #: The keys of `[diffusion]` that drop captions, and draw latents and noise levels.
 FLOW_KEYS = (
     *("caption_dropout", "dropped_caption", "posterior"),
     *("timesteps", "sigmoid_scale", "shift", "resolution_shift"),
 )
-#: What `diffusers.models.activations.get_activation` knows.
+#: The activations that `diffusers.models.activations.get_activation` knows.
 _TIMESTEP_ACTIVATIONS = ("gelu", "mish", "relu", "silu", "swish")
-#: A count of parameters in a model's name, such as 9b or a14b.
+#: The pattern of a count of parameters in a model's name, such as 9b or a14b.
 ANY_SIZE = r"(?<![a-z0-9])a?\d{1,3}b(?![a-z0-9])"
+#: The config of Flux's VAE, which other families use too.
 FLUX_VAE = {
     "block_out_channels": [128, 256, 512, 512],
     "layers_per_block": 2,
@@ -38,17 +48,28 @@ FLUX_VAE = {
     "use_quant_conv": False,
     "use_post_quant_conv": False,
 }
+#: The sizes that make a VAE tiny, for a rehearsal.
 TOY_VAE = {"block_out_channels": [8] * 4, "layers_per_block": 1, "norm_num_groups": 2}
-TOY_STACK = {"vocab_size": TOY_VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
-TOY_STACK |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+#: The sizes that make a transformers text encoder tiny, for a rehearsal.
+TOY_STACK = {
+    "vocab_size": TOY_VOCABULARY,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_attention_heads": 4,
+}
+#: A VAE whose config does not list its blocks has this many.
+_DEFAULT_VAE_BLOCKS = 4
 
 
 def toy_blocks(layers: int, heads: int) -> Config:
-    """Of a transformer that has double blocks and then single ones."""
-    doubles = math.ceil(layers / 3)
+    """Return the tiny sizes of a transformer that has double-stream blocks and then twice as many single ones."""
+    double_blocks = math.ceil(layers / 3)
     return {
-        "num_layers": doubles,
-        "num_single_layers": layers - doubles,
+        "num_layers": double_blocks,
+        "num_single_layers": layers - double_blocks,
         "num_attention_heads": heads,
         "attention_head_dim": 8,
         "axes_dims_rope": [4, 2, 2],
@@ -56,20 +77,33 @@ def toy_blocks(layers: int, heads: int) -> Config:
 
 
 def toy_clip() -> Config:
+    """Return the config of a tiny CLIP text encoder."""
     return TOY_STACK | {"num_hidden_layers": 1, "max_position_embeddings": 128}
 
 
 def toy_t5(width: int) -> Config:
-    sizes = {"d_model": width, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 4}
-    return sizes | {"vocab_size": TOY_VOCABULARY, "feed_forward_proj": "gated-gelu"}
+    """Return the config of a tiny T5 encoder whose output is `width` wide."""
+    return {
+        "d_model": width,
+        "d_kv": 16,
+        "d_ff": 64,
+        "num_layers": 2,
+        "num_heads": 4,
+        "vocab_size": TOY_VOCABULARY,
+        "feed_forward_proj": "gated-gelu",
+    }
 
 
 def require_whole_numbers(config: Config, key: str, count: int) -> None:
-    if not isinstance(config[key], list) or [type(value) for value in config[key]] != [int] * count:
-        raise InputError(f"model.config.{key} is {config[key]!r}, but must list {count} whole numbers.")
+    """Raise InputError unless the config's `key` is a list of `count` whole numbers."""
+    values = config[key]
+    has_right_length = isinstance(values, list) and len(values) == count
+    if not has_right_length or any(type(value) is not int for value in values):
+        raise InputError(f"model.config.{key} is {values!r}, but must list {count} whole numbers.")
 
 
 def require_rotary_axes(config: Config) -> None:
+    """Raise InputError unless `axes_dims_rope` shares a head's channels out among three axes, in pairs."""
     require_whole_numbers(config, "axes_dims_rope", 3)
     if sum(config["axes_dims_rope"]) != config["attention_head_dim"]:
         raise InputError("the model's axes_dims_rope must add up to its attention_head_dim. Set both.")
@@ -92,62 +126,105 @@ def _require_value_like_default(key: str, value: object, default: object) -> Non
 
 
 class DiffusersSpec(DiffusionSpec):
+    """The base of a diffusion family's spec.
+
+    A merged config has the transformer's arguments, and a table for each other component that has a config.
+    """
+
     #: Every argument of the stock transformer, with the value that it has where a config leaves it out.
     defaults: ClassVar[Config]
-    #: Those of them that count something.
+    #: The arguments that count something, and so must be whole numbers from 1 up.
     counts: ClassVar[Collection[str]]
 
     @abstractmethod
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
-        """The configs of the VAE and the scheduler that were published with such a transformer."""
+        """Return the configs of the VAE and the scheduler that were published with such a transformer."""
 
     def merge(self, base: Config, overrides: Config) -> Config:
-        tables, known = (
-            (VAE, *[SCHEDULER] * self.has_scheduler, *self.text_encoders),
-            {*self.defaults, *_INCIDENTAL_KEYS},
-        )
-        for key, value in overrides.items():
-            if key not in (*known, *tables):
-                raise InputError(f"unknown key model.config.{key} for {self.name}. {suggest(key, (*known, *tables))}")
-            if key in tables and not isinstance(value, dict):
-                raise InputError(f"model.config.{key} must be a table. For its path, use model.components.{key}.")
+        """Return the source's config `base` with the defaults filled in and the job's overrides applied.
+
+        Raises InputError for an unknown key, an unusable value, a quantized model or another family's VAE.
+        """
+        self._require_known_keys(overrides)
         if "quantization_config" in base:
             raise InputError("model.source is quantized. Name the original model, and see memory.frozen_dtype.")
-        config: dict[str, Any] = {key: {**self.defaults, **base, **overrides}[key] for key in self.defaults}
-        for key in self.counts:
-            value = config[key]
-            if (value is not None or self.defaults[key] is not None) and (type(value) is not int or value < 1):
-                raise InputError(f"model.config.{key} is {value!r}, but must be a whole number from 1 up.")
-        for key, value in overrides.items():
-            _require_value_like_default(key, value, self.defaults.get(key))
-        usual = self.usual_parts(config)
-        for name in tables:
-            if table := {**base.get(name, usual.get(name, {})), **overrides.get(name, {})}:
-                config[name] = without_login(table)
-        if new := [key for key in overrides.get(VAE, ()) if key not in {**usual[VAE], **base.get(VAE, {})}]:
-            config[NEW_VAE_KEYS] = new
-        if (kind := config[VAE].get("_class_name", self.vae_class)) != self.vae_class:
-            raise InputError(f"model.components.vae is a {kind}, but {self.name} needs a {self.vae_class}.")
+
+        config = self._merge_transformer(base, overrides)
+        config |= self._merge_components(base, overrides, usual=self.usual_parts(config))
+
+        vae_class = config[VAE].get("_class_name", self.vae_class)
+        if vae_class != self.vae_class:
+            raise InputError(f"model.components.vae is a {vae_class}, but {self.name} needs a {self.vae_class}.")
         return config
 
+    def _component_tables(self) -> list[str]:
+        """Return the names of the components that have a table in the config."""
+        if self.has_scheduler:
+            return [VAE, SCHEDULER, *self.text_encoders]
+        return [VAE, *self.text_encoders]
+
+    def _require_known_keys(self, overrides: Config) -> None:
+        tables = self._component_tables()
+        known = {*self.defaults, *_INCIDENTAL_KEYS, *tables}
+        for key, value in overrides.items():
+            if key not in known:
+                raise InputError(f"unknown key model.config.{key} for {self.name}. {suggest(key, known)}")
+            if key in tables and not isinstance(value, dict):
+                raise InputError(f"model.config.{key} must be a table. For its path, use model.components.{key}.")
+
+    def _merge_transformer(self, base: Config, overrides: Config) -> DocumentTable:
+        """Return each argument of the transformer, from the overrides, or else the source, or else the defaults."""
+        layered = {**self.defaults, **base, **overrides}
+        config = {key: layered[key] for key in self.defaults}
+
+        for key in self.counts:
+            is_optional_and_unset = config[key] is None and self.defaults[key] is None
+            if not is_optional_and_unset:
+                require_count(key, config[key])
+        for key, value in overrides.items():
+            _require_value_like_default(key, value, self.defaults.get(key))
+        return config
+
+    def _merge_components(self, base: Config, overrides: Config, usual: Mapping[str, Config]) -> DocumentTable:
+        """Return each component's table: the source's, or else the `usual` one, with the overrides laid over it."""
+        tables: DocumentTable = {}
+        for name in self._component_tables():
+            stored = base.get(name, usual.get(name, {}))
+            table = {**stored, **overrides.get(name, {})}
+            if table:
+                tables[name] = without_login(table)
+
+        if overrides.get(VAE):
+            known_vae_keys = {*usual[VAE], *base.get(VAE, {})}
+            new_vae_keys = [key for key in overrides[VAE] if key not in known_vae_keys]
+            if new_vae_keys:
+                tables[NEW_VAE_KEYS] = new_vae_keys
+        return tables
+
     def without_dropout(self, config: Config) -> Config:
-        return {**config, "dropout": 0.0} if "dropout" in config else config
+        if "dropout" in config:
+            return {**config, "dropout": 0.0}
+        return config
 
     def identity(self, config: Config) -> Config:
+        """Return the transformer's arguments that decide what its weights compute."""
         return {key: config[key] for key in sorted(self.defaults) if key not in _INCIDENTAL_KEYS}
 
     def with_layers(self, config: Config, layers: int) -> Config:
-        """Where it has double and single blocks, the first of both, in the model's proportion."""
+        """Cut the model to `layers` blocks. One with double-stream and single-stream blocks keeps their proportion."""
         if "num_single_layers" not in config:
             return {**config, "num_layers": layers}
-        share = config["num_layers"] / (config["num_layers"] + config["num_single_layers"])
-        doubles = max(1, round(layers * share))
-        return {**config, "num_layers": doubles, "num_single_layers": layers - doubles}
+        double_share = config["num_layers"] / (config["num_layers"] + config["num_single_layers"])
+        double_blocks = max(1, round(layers * double_share))
+        return {**config, "num_layers": double_blocks, "num_single_layers": layers - double_blocks}
 
     @staticmethod
     def compression(config: Config) -> int:
-        """Every block of these VAEs but the last halves both sides."""
-        blocks = config[VAE].get("block_out_channels", [0] * 4)
-        if not isinstance(blocks, list) or not blocks:
-            raise InputError(f"model.config.vae.block_out_channels is {blocks!r}, but must be a list of widths.")
-        return 1 << (len(blocks) - 1)
+        """Return the pixels per latent along a side. Every block of these VAEs but the last halves both sides."""
+        blocks = _DEFAULT_VAE_BLOCKS
+        if "block_out_channels" in config[VAE]:
+            widths = config[VAE]["block_out_channels"]
+            if not isinstance(widths, list) or not widths:
+                raise InputError(f"model.config.vae.block_out_channels is {widths!r}, but must be a list of widths.")
+            blocks = len(widths)
+        return 1 << (blocks - 1)

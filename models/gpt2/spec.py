@@ -8,13 +8,17 @@ from xbackend.spec.family import Config, ModelSizes
 
 from ..causal_spec import TOY_VOCABULARY, CausalSpec, require_multiple
 
+#: The keys that change what the model computes, and none of its sizes.
 _BEHAVIOUR = (
     *("activation_function", "resid_pdrop", "embd_pdrop", "attn_pdrop", "layer_norm_epsilon"),
     *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn"),
 )
+_TOY_HEAD_DIM = 8
 
 
 class Gpt2Spec(CausalSpec):
+    """The torch-free half of the GPT-2 family."""
+
     name = "gpt2"
     runtime = f"{__package__}.family:Gpt2Family"
     model_types = ("gpt2",)
@@ -29,12 +33,15 @@ class Gpt2Spec(CausalSpec):
         "num_hidden_layers": "n_layer",
     }
     dropout_keys = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
+    depth_and_width_keys = ("n_layer", "n_embd")
+    feed_forward_keys = ("n_inner",)
     presets: Mapping[str, Config] = {
         # The vocabulary is GPT-2's 50,257 rounded up to 128, as Megatron and PaddleNLP train it.
         "gpt2-medium": {"model_type": "gpt2", "vocab_size": 50304, "n_embd": 1024, "n_layer": 24, "n_head": 16}
     }
 
     def merge(self, base: Config, overrides: Config) -> Config:
+        """Apply the overrides, and refuse heads that do not divide the width, or a model with cross-attention."""
         config = super().merge(base, overrides)
         require_multiple("n_embd", self.size(config, "n_embd"), "n_head", self.size(config, "n_head"))
         if config.get("add_cross_attention"):
@@ -42,12 +49,13 @@ class Gpt2Spec(CausalSpec):
         return config
 
     def sizes(self, config: Config) -> ModelSizes:
+        width = self.size(config, "n_embd")
         return ModelSizes(
             layers=self.size(config, "n_layer"),
-            width=self.size(config, "n_embd"),
+            width=width,
             split_by_tp={
                 "attention heads": self.size(config, "n_head"),
-                "feed-forward units": self.size(config, "n_inner", 4 * self.size(config, "n_embd")),
+                "feed-forward units": self.size(config, "n_inner", derived=4 * width),
             },
             vocabulary=self.size(config, "vocab_size"),
             positions=self.size(config, "n_positions"),
@@ -55,9 +63,11 @@ class Gpt2Spec(CausalSpec):
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
-        return {key: config[key] for key in (*_BEHAVIOUR, "tie_word_embeddings") if key in config} | {
+        """Return a tiny config with the model's own activation, dropout, scaling and tying."""
+        kept = {key: config[key] for key in (*_BEHAVIOUR, "tie_word_embeddings") if key in config}
+        return kept | {
             "vocab_size": TOY_VOCABULARY,
-            "n_embd": 8 * heads,
+            "n_embd": _TOY_HEAD_DIM * heads,
             "n_layer": layers,
             "n_head": heads,
             "bos_token_id": 0,

@@ -4,6 +4,7 @@ from xbackend.errors import InputError
 from xbackend.spec.family import Config
 
 from ..config_values import is_number
+from ..rope_config import require_positive_setting
 
 _POSITIVE_SETTINGS = ("attention_factor", "beta_fast", "beta_slow", "low_freq_factor", "high_freq_factor")
 
@@ -11,11 +12,8 @@ _POSITIVE_SETTINGS = ("attention_factor", "beta_fast", "beta_slow", "low_freq_fa
 def require_usable_rope(rope: Config, head_dim: int) -> None:
     """Check a complete `rope_parameters` table, for attention heads that are `head_dim` wide."""
     for key in _POSITIVE_SETTINGS:
-        value = rope.get(key)
-        if value is not None and not (is_number(value) and value > 0):
-            raise InputError(
-                f"model.config sets {key} to {value!r} for rotary embeddings. It must be a positive number."
-            )
+        if rope.get(key) is not None:
+            require_positive_setting(key, rope[key])
 
     theta = rope.get("rope_theta")
     if is_number(theta) and theta <= 1:

@@ -1,4 +1,4 @@
-"""Llama's presets and sizes."""
+"""The presets, sizes and config checks of Llama, and of the models that share its layers: Mistral and Qwen."""
 
 from collections.abc import Collection, Mapping
 from typing import ClassVar
@@ -11,6 +11,7 @@ from ..rope_config import ROPE_KEYS, effective_rope
 from .rope_checks import require_usable_rope
 from .windows import FULL, with_window_overrides
 
+# transformers' default sizes. None means that the size follows from the others.
 _LLAMA: dict[str, int | None] = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -28,12 +29,17 @@ _QWEN = _LLAMA | {
     "max_position_embeddings": 32768,
 }
 _MISTRAL = _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+
+#: The keys besides the sizes that all of these models have.
 _KEYS = ("hidden_act", "rms_norm_eps", "attention_dropout", "rope_parameters", "rope_theta", "rope_scaling")
 _QWEN_KEYS = (*_KEYS, "use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 _KEPT_IN_TOY = ("model_type", "hidden_act", "attention_bias", "mlp_bias", "attention_dropout", "tie_word_embeddings")
+_TOY_HEAD_DIM = 8
 
 
 class LlamaSpec(CausalSpec):
+    """The torch-free half of the Llama family."""
+
     name = "llama"
     runtime = f"{__package__}.family:LlamaFamily"
     default_sizes: ClassVar[Mapping[str, Mapping[str, int | None]]] = {
@@ -52,28 +58,41 @@ class LlamaSpec(CausalSpec):
     }
     model_types = tuple(default_sizes)
     dropout_keys = ("attention_dropout",)
+    depth_and_width_keys = ("num_hidden_layers", "hidden_size")
+    feed_forward_keys = ("intermediate_size",)
     ties_by_default = False
     # transformers' defaults are this model's sizes.
     presets: Mapping[str, Config] = {"llama-7b": {"model_type": "llama", "pad_token_id": 0}}
 
     def read_config(self, stored: Config) -> Config:
+        """Return a source's config as `AutoConfig` reads it.
+
+        A Mistral has its sliding window in every layer, so one that lists layers without a window is a Ministral.
+        """
         config = super().read_config(stored)
-        # A Mistral has its window in every layer. AutoConfig makes a Ministral of one that lists its layers.
-        if config.get("model_type") != "mistral" or FULL not in (config.get("layer_types") or ()):
+        lists_full_layers = FULL in (config.get("layer_types") or ())
+        if config.get("model_type") != "mistral" or not lists_full_layers:
             return config
-        if config.get("sliding_window", True):
+
+        # A Mistral that does not mention its window has the default one.
+        has_window = config.get("sliding_window", True)
+        if has_window:
             return {**config, "model_type": "ministral"}
         return {key: value for key, value in config.items() if key != "layer_types"}
 
     def merge(self, base: Config, overrides: Config) -> Config:
+        """Apply the overrides, those of the sliding window too, and check the heads and the rotary embedding."""
         config = super().merge(base, overrides)
         config = with_window_overrides(config, overrides, layers=self.size(config, "num_hidden_layers"))
+
+        width = self.size(config, "hidden_size")
         heads = self.size(config, "num_attention_heads")
         require_multiple("num_attention_heads", heads, "num_key_value_heads", self._kv_heads(config))
+        # Llama's own config demands this even where it states head_dim.
         if config["model_type"] == "llama" or not self.size(config, "head_dim"):
-            require_multiple("hidden_size", self.size(config, "hidden_size"), "num_attention_heads", heads)
+            require_multiple("hidden_size", width, "num_attention_heads", heads)
 
-        head_dim = self.size(config, "head_dim", self.size(config, "hidden_size") // heads)
+        head_dim = self.size(config, "head_dim", derived=width // heads)
         if head_dim % 2:
             raise InputError(
                 f"the model's heads are {head_dim} wide, but the width must be even, since rotary embeddings turn "
@@ -84,7 +103,8 @@ class LlamaSpec(CausalSpec):
         return config
 
     def _kv_heads(self, config: Config) -> int:
-        return self.size(config, "num_key_value_heads", self.size(config, "num_attention_heads"))
+        heads = self.size(config, "num_attention_heads")
+        return self.size(config, "num_key_value_heads", derived=heads)
 
     def sizes(self, config: Config) -> ModelSizes:
         return ModelSizes(
@@ -101,16 +121,22 @@ class LlamaSpec(CausalSpec):
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
+        """Return a tiny config with `heads` key/value heads. It has grouped-query attention if the model has."""
         config = {"model_type": self.name, **config}
-        grouped = self._kv_heads(config) < self.size(config, "num_attention_heads")
-        return {key: config[key] for key in _KEPT_IN_TOY if key in config} | {
+        query_heads = heads
+        if self._kv_heads(config) < self.size(config, "num_attention_heads"):
+            query_heads = 2 * heads
+
+        kept = {key: config[key] for key in _KEPT_IN_TOY if key in config}
+        width = _TOY_HEAD_DIM * heads
+        return kept | {
             "vocab_size": TOY_VOCABULARY,
-            "hidden_size": 8 * heads,
-            "intermediate_size": 16 * heads,
+            "hidden_size": width,
+            "intermediate_size": 2 * width,
             "num_hidden_layers": layers,
-            "num_attention_heads": heads * (2 if grouped else 1),
+            "num_attention_heads": query_heads,
             "num_key_value_heads": heads,
-            "head_dim": 8,
+            "head_dim": _TOY_HEAD_DIM,
         }
 
 
