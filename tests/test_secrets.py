@@ -16,8 +16,10 @@ from xbackend.job.schema import Job
 from xbackend.rundir.events import record_event
 from xbackend.secrets import is_secret, masked
 
+#: Every made-up secret has this in it, so that a test can search any output for it.
 HUSH = "hushHUSH7"
 TOKEN = f"hf_{HUSH}{'Ab3' * 8}"
+#: Names that make any value a secret.
 NAMES = """
 HF_TOKEN_WRITE HF_AUTH OBS_SK OBS_AK AUTHORIZATION HUGGING_FACE_HUB_TOKEN AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY
 WANDB_API_KEY_TEAM MYSQL_PWD REDIS_PASS DB_PASSWORD_PROD GITHUB_PAT apiToken HFTOKEN TOKEN KEY SSH_PASSPHRASE COOKIE
@@ -25,6 +27,7 @@ SLACK_WEBHOOK_URL SENTRY_DSN LABEL_STUDIO_TOKEN TEXT_API_KEY N8N_TOKEN
 SSHPASS SERVERCHAN_SENDKEY OTEL_EXPORTER_OTLP_HEADERS HF_TOKEN_FOR_DIR
 WANDB_LOGIN DB_PSW SMTP_PSWD VPN_PSK GIT_CRED DOOR_PASSCODE
 """
+#: Values that are secrets under any name.
 VALUES = [
     f"me:{HUSH}@host:80",
     f"me@corp.example:{HUSH}@10.0.0.1:8080",
@@ -106,6 +109,7 @@ URLS_AND_COMMANDS = [
 SECRETS = dict.fromkeys(NAMES.split(), HUSH)
 SECRETS["ALERT_URL"] = f"https://any.example/{HUSH}"
 SECRETS |= {f"PLAIN_{number}": value for number, value in enumerate(VALUES + URLS_AND_COMMANDS)}
+#: Variables that look like secrets, and are none.
 SETTINGS = {
     "MAX_TOKENS": "4096",
     "MAX_TOKEN_LEN": "512",
@@ -144,12 +148,27 @@ SETTINGS = {
 }
 
 
+def leaked_lines(result):
+    """Return the lines of a command's output and messages that have a secret in them."""
+    lines = (result.out + result.err).splitlines()
+    return [line for line in lines if HUSH in line]
+
+
+def leaked_files(folder):
+    """Return the files at any depth of a folder that have a secret in them."""
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return [file for file in files if HUSH.encode() in file.read_bytes()]
+
+
 @pytest.mark.parametrize("launcher", ["torchrun", "kubernetes"])
 def test_a_script_names_each_secret_and_holds_none(xb, launcher):
     result = xb("render", write_job(env=SECRETS | SETTINGS), "--platform", "cuda", "--launcher", launcher)
     assert result.status == 0, result.err
-    assert [line for line in (result.out + result.err).splitlines() if HUSH in line] == []
-    assert {name for name in SECRETS | SETTINGS if f"${{{name}:?" in result.out} == set(SECRETS)
+    assert leaked_lines(result) == []
+
+    # A script demands a variable with the shell's ${NAME:?message}.
+    demanded = {name for name in SECRETS | SETTINGS if f"${{{name}:?" in result.out}
+    assert demanded == set(SECRETS)
     assert all(json.dumps(value) in result.out for value in SETTINGS.values())
 
 
@@ -212,7 +231,9 @@ def test_a_mistake_in_a_job_file_is_shown_without_its_secret(xb, text):
 )
 def test_a_bad_option_is_repeated_without_its_secret(xb, assignment):
     result = xb("check", "--set", assignment)
-    assert (result.status, "--set" in result.err, HUSH in result.err) == (2, True, False), result.err
+    assert result.status == 2, result.err
+    assert "--set" in result.err
+    assert HUSH not in result.err
 
 
 def test_another_trainers_script_is_shown_without_its_secrets(xb):
@@ -226,7 +247,7 @@ def test_another_trainers_script_is_shown_without_its_secrets(xb):
     )
     for command in (["import"], ["import", "--json"], ["check"], ["check", "--json"], ["render", "--platform", "cuda"]):
         result = xb(*command, "run.sh")
-        assert [line for line in (result.out + result.err).splitlines() if HUSH in line] == [], command
+        assert leaked_lines(result) == [], command
     assert 'TOKENIZERS_PARALLELISM = "false"' in xb("import", "run.sh").out
 
 
@@ -248,7 +269,9 @@ def test_an_import_prints_no_secret_that_an_option_or_an_older_script_gives(xb):
     Path("run.sh").write_text(script.replace("[env]\n", f'[env]\nHF_AUTH = "{HUSH}"\n'))
     for form in ([], ["--json"]):
         result = xb("import", "run.sh", "--set", f"env.OBS_SK={HUSH}", *form)
-        assert (result.status, "kept" in result.out, HUSH in result.out + result.err) == (0, True, False)
+        assert result.status == 0
+        assert "kept" in result.out
+        assert leaked_lines(result) == []
 
 
 def test_workers_get_every_variable_and_a_runs_folder_only_the_platforms(xb, monkeypatch):
@@ -264,10 +287,11 @@ def test_workers_get_every_variable_and_a_runs_folder_only_the_platforms(xb, mon
     monkeypatch.setattr(workers, "start_process", start_and_record)
     monkeypatch.setenv("PLAIN", "the shell's")
     variables = SECRETS | {"PLAIN": HUSH, "NCCL_ALGO": "Ring"}
+
     trained = xb("train", write_job(env=variables), "--platform", "cpu")
     assert trained.status == 0, trained.err
     assert variables.items() <= given[-1].items()
-    assert [path for path in Path("run").rglob("*") if path.is_file() and HUSH.encode() in path.read_bytes()] == []
+    assert leaked_files("run") == []
     assert 'NCCL_ALGO = "Ring"' in Path("run/job.resolved.toml").read_text()
     assert HUSH not in trained.err + xb("report", "run").out
 
@@ -285,15 +309,17 @@ def test_a_report_hides_the_variables_that_an_older_run_recorded(xb):
 
 
 def quote_a_variable():
+    """Fail in a worker as a library might, with a variable's value in the message."""
     raise ValueError(f"cannot reach {os.environ['PLAIN']}")
 
 
 def test_an_error_that_quotes_a_variable_leaves_it_in_no_file_or_message(xb):
     write_job(env={"PLAIN": HUSH})
     failed = train(xb, fault=in_update(1, quote_a_variable, rank=0), status=1)
-    assert ("cannot reach ***" in failed.err, HUSH in failed.err) == (True, False)
+    assert "cannot reach ***" in failed.err
+    assert HUSH not in failed.err
     assert "cannot reach ***" in Path("run/ranks/0.json").read_text()
-    assert [path for path in Path("run").rglob("*") if path.is_file() and HUSH.encode() in path.read_bytes()] == []
+    assert leaked_files("run") == []
 
 
 @pytest.mark.parametrize(
@@ -324,7 +350,8 @@ def test_a_short_password_is_a_secret_and_so_is_a_caches_access_key(name, value)
     ],
 )
 def test_a_name_that_begins_like_a_token_is_a_path(path):
-    assert open_job(write_job(data={"path": path})).job.data.path[0].path == path
+    file = open_job(write_job(data={"path": path}))
+    assert file.job.data.path[0].path == path
 
 
 @pytest.mark.parametrize("path", ["books:v2@cleaned", TOKEN])
@@ -333,6 +360,7 @@ def test_a_path_that_exists_is_no_secret_and_a_stored_job_opens_without_it(path)
     Path(write_job(data={"path": path})).rename("jobs/job.toml")
     with pytest.raises(InputError, match="has a token or a login"):
         open_job("jobs/job.toml")
+
     Path("jobs", path).touch()
     stored = open_job("jobs/job.toml").job.model_dump(mode="json")
     Path("jobs", path).unlink()

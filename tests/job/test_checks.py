@@ -10,7 +10,11 @@ from xbackend.job.rehearsal import rehearsal
 
 
 def sets(*assignments):
-    return [word for assignment in assignments for word in ("--set", assignment)]
+    """Return the command-line options that apply each `key=value`."""
+    options = []
+    for assignment in assignments:
+        options += ["--set", assignment]
+    return options
 
 
 @pytest.mark.parametrize(
@@ -50,7 +54,8 @@ def sets(*assignments):
 )
 def test_refused_with_the_nearest_values_that_would_do(xb, options, message):
     result = xb("render", *options)
-    assert (result.status, result.out) == (2, "")
+    assert result.status == 2
+    assert result.out == ""
     assert message in result.err
 
 
@@ -72,12 +77,15 @@ def test_the_family_and_sizes_come_from_the_sources_config(xb):
     Path("model/config.json").write_text(json.dumps({"model_type": "mistral", "num_attention_heads": 16}))
     Path("xb.toml").write_text('model.source = "model"')
     assert "8 key/value heads" in xb("render", *sets("parallel.tp=16")).err
+
     Path("model/config.json").write_text(json.dumps({"model_type": "bert"}))
     assert "no family trains the model_type 'bert'" in xb("render").err
 
 
 def rehearsed(*assignments, devices=None):
-    return rehearsal(open_job(None, ["model={ source = 'llama-7b' }", "data.seq_len=96", *assignments]), devices).job
+    """Return the rehearsal of a Llama job with each `key=value` applied."""
+    file = open_job(None, ["model={ source = 'llama-7b' }", "data.seq_len=96", *assignments])
+    return rehearsal(file, devices).job
 
 
 def test_a_rehearsal_is_the_same_training_for_every_small_layout():
@@ -88,7 +96,10 @@ def test_a_rehearsal_is_the_same_training_for_every_small_layout():
         rehearsed(),
     ]
     assert [job.cluster.devices_per_node for job in jobs] == [32, 12, 9, 2]
-    assert all((job.model, job.data, job.global_batch_size) == (jobs[0].model, jobs[0].data, 24) for job in jobs)
+    for job in jobs:
+        assert job.model == jobs[0].model
+        assert job.data == jobs[0].data
+        assert job.global_batch_size == 24
 
 
 def test_a_rehearsal_leaves_the_sites_network_out_and_keeps_the_rest():
@@ -98,4 +109,6 @@ def test_a_rehearsal_leaves_the_sites_network_out_and_keeps_the_rest():
         "cluster.master_addr=head",
     )
     assert job.backend.model_dump(exclude_defaults=True) == {"tf32": True, "threads": 1}
-    assert (job.env, job.cluster.master_addr, job.cluster.nodes) == ({"MINE": "1"}, None, 1)
+    assert job.env == {"MINE": "1"}
+    assert job.cluster.master_addr is None
+    assert job.cluster.nodes == 1

@@ -1,3 +1,5 @@
+"""A job gets an engine that can run it, or is refused with the name of one."""
+
 import pytest
 
 from xbackend.errors import InputError
@@ -6,6 +8,7 @@ from xbackend.job.file import dump_job, parse_job
 
 
 def job(*settings):
+    """Return the default job with each `key=value` applied."""
     return parse_job("", "job", settings)
 
 
@@ -45,7 +48,9 @@ def test_what_an_engine_cannot_run_is_refused_with_one_that_can(settings, messag
 def test_what_an_engine_changes_or_drops_is_said(capsys):
     settings = ("parallel.engine=deepspeed", "parallel.virtual_stages=2", "parallel.zero=0", "train.precision=bf16")
     parallel = choose_engine(job(*settings)).parallel
-    assert (parallel.virtual_stages, parallel.zero) == (1, 1)
+    assert parallel.virtual_stages == 1
+    assert parallel.zero == 1
+
     notes = capsys.readouterr().err
     assert "dropped parallel.virtual_stages" in notes
     assert "changed parallel.zero to 1" in notes
@@ -53,5 +58,8 @@ def test_what_an_engine_changes_or_drops_is_said(capsys):
 
 @pytest.mark.parametrize("complete", [False, True])
 def test_an_empty_lora_table_survives_rendering(complete):
-    assert parse_job(dump_job(parse_job("[lora]", "job"), complete), "job").lora is not None
-    assert parse_job(dump_job(job(), complete), "job").lora is None
+    with_table = dump_job(parse_job("[lora]", "job"), complete)
+    without_table = dump_job(job(), complete)
+
+    assert parse_job(with_table, "job").lora is not None
+    assert parse_job(without_table, "job").lora is None

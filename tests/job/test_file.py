@@ -1,3 +1,5 @@
+"""Reading a job from TOML and `--set`, naming its mistakes, and writing it back."""
+
 import re
 from pathlib import Path
 
@@ -68,7 +70,8 @@ def test_all_mistakes_are_reported_at_once():
 )
 def test_set_takes_a_toml_value_or_bare_text(assignment, read, expected):
     text = "[model]\nconfig = { n_head = 1 }\n[train]\nsteps = 1\naccumulation_steps = 2"
-    assert read(parse_job(text, "x.toml", [assignment])) == expected
+    job = parse_job(text, "x.toml", [assignment])
+    assert read(job) == expected
 
 
 @pytest.mark.parametrize(
@@ -94,7 +97,8 @@ def test_variables_stay_as_written():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(encoding):
-    Path("job.toml").write_bytes(example_text("demo").replace("\n", "\r\n").encode(encoding))
+    text = example_text("demo").replace("\n", "\r\n")
+    Path("job.toml").write_bytes(text.encode(encoding))
     assert open_job("job.toml").job == parse_job(example_text("demo"), "demo")
 
 
@@ -102,14 +106,16 @@ def test_a_file_saved_on_windows_reads_the_same(encoding):
 @pytest.mark.parametrize("name", example_names())
 def test_a_dumped_job_reads_back_the_same(name, complete):
     job = parse_job(example_text(name), name, ["model.config.rope_parameters.rope_theta=5.0", "env.A=a\n'\"\\"])
-    assert parse_job(dump_job(job, complete), "dump").model_dump() == job.model_dump()
+    read_back = parse_job(dump_job(job, complete), "dump")
+    assert read_back.model_dump() == job.model_dump()
 
 
 def test_paths_start_at_the_job_file(tmp_path):
     (tmp_path / "jobs").mkdir()
     (tmp_path / "jobs/a.toml").write_text("")
     file = open_job("jobs/a.toml")
-    assert (file.path("x"), file.path(file.output)) == (tmp_path / "jobs/x", tmp_path / "jobs/runs/a")
+    assert file.path("x") == tmp_path / "jobs/x"
+    assert file.path(file.output) == tmp_path / "jobs/runs/a"
 
 
 def test_the_docs_list_every_key_and_no_other():

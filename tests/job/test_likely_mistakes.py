@@ -13,11 +13,13 @@ GPT2 = "gpt2-medium"
 
 
 def warnings_for(settings):
+    """Return, as one text, the warnings for a job of 1,000 updates with the space-separated `settings`."""
     file = open_job(None, [f"model={{source='{LLAMA}'}}", "schedule={}", "train.steps=1000", *settings.split()])
     return "\n".join(job_warnings(file.job, resolve_model(file).sizes))
 
 
 def overridden(preset, settings):
+    """Resolve a preset with the space-separated `settings` as overrides in `model.config`."""
     overrides = [f"model.config.{setting}" for setting in settings.split()]
     return resolve_model(open_job(None, [f"model={{source='{preset}'}}", *overrides]))
 

@@ -12,6 +12,7 @@ COMMANDS = (["check"], ["plan"], ["render", "--platform", "cuda"], ["train", "--
 
 
 def refusals(xb, *arguments):
+    """Run each command, require that it refuses before a run begins, and return what each one printed."""
     results = [xb(*command, *arguments) for command in COMMANDS]
     assert all(result.status in (1, 2) for result in results), results
     assert not Path("run").exists()
@@ -46,8 +47,9 @@ def refusals(xb, *arguments):
     ],
 )
 def test_a_number_beyond_its_limit_is_refused(xb, assignment):
+    key = assignment.partition("=")[0]
     for text in refusals(xb, write_job(), "--set", assignment):
-        assert f"{assignment.partition('=')[0]} is " in text
+        assert f"{key} is " in text
         assert "its limit of" in text
 
 
@@ -68,7 +70,8 @@ def test_a_batch_that_is_too_large_only_as_a_product_is_refused(xb):
 def test_a_size_in_a_models_own_config_is_refused(xb, file, config):
     Path("model/transformer").mkdir(parents=True)
     Path("model", file).write_text(json.dumps(config))
-    assert all("its limit of" in text for text in refusals(xb, write_job(model={"source": "model", "config": None})))
+    write_job(model={"source": "model", "config": None})
+    assert all("its limit of" in text for text in refusals(xb, "job.toml"))
 
 
 def test_the_largest_real_jobs_are_within_the_limits():
@@ -98,6 +101,7 @@ def test_a_job_at_the_limits_is_planned(xb, assignment):
     assert result.status == 0, result.err
 
 
+#: Lists that are nested beyond Python's own limit on recursion.
 DEEP = "[" * 2000 + "]" * 2000
 
 
@@ -135,5 +139,7 @@ def test_a_config_or_a_hardware_file_that_is_nested_too_deep_is_refused(xb):
     Path("model/config.json").write_text(f'{{"model_type": "llama", "a": {DEEP}}}')
     write_job(model={"source": "model", "config": None})
     assert all("nested more than" in text for text in refusals(xb, "job.toml"))
+
     Path("hardware.toml").write_text(f"[mine]\ntflops = {DEEP}")
-    assert "nested more than" in xb("plan", write_job(cluster={"hardware": "hardware.toml"})).err
+    write_job(cluster={"hardware": "hardware.toml"})
+    assert "nested more than" in xb("plan", "job.toml").err

@@ -41,7 +41,12 @@ def test_a_tokenizers_own_code_is_neither_run_nor_asked_about(monkeypatch):
     config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     questions = []
-    monkeypatch.setattr("builtins.input", lambda question: questions.append(question) or "no")
+
+    def decline(question):
+        questions.append(question)
+        return "no"
+
+    monkeypatch.setattr("builtins.input", decline)
 
     with pytest.raises(InputError, match="tokenizer"):
         PretrainedTokenizer(str(folder))
@@ -52,10 +57,11 @@ def test_a_tokenizers_own_code_is_neither_run_nor_asked_about(monkeypatch):
 def test_a_language_model_trains_without_av_bitsandbytes_deepspeed_and_diffusers():
     site = Path("site")
     site.mkdir()
-    absent = "av", "bitsandbytes", "deepspeed", "diffusers"
+    absent = ("av", "bitsandbytes", "deepspeed", "diffusers")
     (site / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
     os.environ["PYTHONPATH"] = str(site.absolute())
-    command = [sys.executable, "-m", "xbackend", "train", write_job(lora={"rank": 2}), "--platform", "cpu"]
+    job = write_job(lora={"rank": 2})
+    command = [sys.executable, "-m", "xbackend", "train", job, "--platform", "cpu"]
 
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
 

@@ -14,6 +14,7 @@ from tests.sources.folders import (
     assert_same_model,
     checked,
     edit_json,
+    edit_tensors,
     job_file,
     job_on,
     save_adapter,
@@ -29,11 +30,13 @@ CONFIG = "adapter/adapter_config.json"
 
 @pytest.fixture(autouse=True)
 def _job(_own_folder_and_environment):
+    """Give each test a model in ./base, and a job that continues the adapter in ./adapter."""
     save_model()
     job_on(lora={"adapter": "adapter"})
 
 
 def by_peft():
+    """Load ./adapter on ./base with PEFT alone."""
     return peft.PeftModel.from_pretrained(stock(), "adapter", is_trainable=True)
 
 
@@ -41,13 +44,21 @@ def by_peft():
 def test_an_adapter_that_rewrites_its_base_is_refused(xb, start):
     save_adapter(init_lora_weights=start)
     assert f'it has init_lora_weights = "{start}"' in checked(xb)
-    assert resolve_model(replace(job_file(), began_in_format_1=True)).lora.rank == 2
+
+    older_run = replace(job_file(), began_in_format_1=True)
+    assert resolve_model(older_run).lora.rank == 2
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"init_lora_weights": start} for start in (False, "gaussian", "orthogonal")]
-    + [{"use_rslora": True}, {"layers_to_transform": [1]}, {"bias": "all"}],
+    [
+        {"init_lora_weights": False},
+        {"init_lora_weights": "gaussian"},
+        {"init_lora_weights": "orthogonal"},
+        {"use_rslora": True},
+        {"layers_to_transform": [1]},
+        {"bias": "all"},
+    ],
     ids=str,
 )
 def test_settings_that_leave_a_plain_lora_are_taken(options):
@@ -84,18 +95,31 @@ def test_a_renamed_file_keeps_its_scale_or_is_refused(xb):
     save_adapter()
     shutil.copy("adapter/adapter_model.safetensors", "adapter/mine.safetensors")
     assert_same_model(starting_model("lora.adapter=adapter/mine.safetensors"), by_peft())
+
     shutil.move("adapter/mine.safetensors", ".")
     assert "keeps its scale in adapter_config.json" in checked(xb, "lora.adapter=./mine.safetensors")
 
 
 def single_file(alphas=(), **settings):
-    tensors = {f"transformer.{layer}.alpha": torch.tensor(alpha) for layer, alpha in zip("ab", alphas, strict=False)}
-    for layer in "ab":
-        tensors[f"transformer.{layer}.lora_A.weight"] = torch.ones(2, 4)
-        tensors[f"transformer.{layer}.lora_B.weight"] = torch.ones(4, 2)
-    config = dataclasses.asdict(peft.LoraConfig(r=2, **settings))
-    header = json.dumps({f"transformer.{key}": value for key, value in config.items()})
-    save_file(tensors, "file.safetensors", {"lora_adapter_metadata": header} if settings else None)
+    """Return a job on an adapter file of two layers in diffusers' form.
+
+    The first layers get `alphas` as tensors, and any `settings` make a PEFT config in the file's metadata.
+    """
+    layers = ("transformer.first", "transformer.second")
+    tensors = {}
+    for layer in layers:
+        tensors[f"{layer}.lora_A.weight"] = torch.ones(2, 4)
+        tensors[f"{layer}.lora_B.weight"] = torch.ones(4, 2)
+    for layer, alpha in zip(layers, alphas, strict=False):
+        tensors[f"{layer}.alpha"] = torch.tensor(alpha)
+
+    metadata = None
+    if settings:
+        config = dataclasses.asdict(peft.LoraConfig(r=2, **settings))
+        pipeline_config = {f"transformer.{key}": value for key, value in config.items()}
+        metadata = {"lora_adapter_metadata": json.dumps(pipeline_config)}
+
+    save_file(tensors, "file.safetensors", metadata)
     return job_file("lora.adapter=./file.safetensors")
 
 
@@ -112,3 +136,11 @@ def test_a_single_file_is_held_to_the_same_list(contents, message):
     assert resolve_model(single_file(lora_alpha=3)).lora.alpha == 3
     with pytest.raises(InputError, match=message):
         resolve_model(single_file(**contents))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64], ids=str)
+def test_an_alpha_tensor_is_read_in_each_type(dtype):
+    file = single_file()
+    alphas = {f"transformer.{layer}.alpha": torch.tensor(6, dtype=dtype) for layer in ("first", "second")}
+    edit_tensors(lambda tensors: tensors | alphas, "file.safetensors")
+    assert resolve_model(file).lora.alpha == 6

@@ -21,6 +21,8 @@ FILES = {
 
 @pytest.fixture
 def folder(pipelines, tmp_path):  # noqa: F811
+    """Give a function that copies a family's tiny pipeline to ./model, writes a job on it, and returns the copy."""
+
     def copy(name):
         write_media_job(name, pipelines, model={"source": "model"})
         return shutil.copytree(pipelines(name), tmp_path / "model")
@@ -28,7 +30,7 @@ def folder(pipelines, tmp_path):  # noqa: F811
     return copy
 
 
-@pytest.mark.parametrize("name", ["wan", *map(exhaustive, ["flux", "hidream", "cogvideox-5b-i2v"])])
+@pytest.mark.parametrize("name", ["wan", exhaustive("flux"), exhaustive("hidream"), exhaustive("cogvideox-5b-i2v")])
 def test_a_stock_pipeline_has_nothing_unused(xb, folder, name):
     folder(name)
     assert "/model" not in checked(xb)
@@ -39,6 +41,7 @@ def test_a_tensor_too_many_is_reported_and_one_too_few_is_an_error(xb, folder, c
     file = folder("wan") / component / FILES[component]
     edit_tensors(lambda tensors: tensors | {"control.weight": torch.ones(2)}, file)
     assert f"warning: {file.parent} has 1 tensor(s) that the model has no place for" in checked(xb)
+
     lost = max(name for name in stored_weights(file) if "norm" in name)
     edit_tensors(lambda tensors: {name: tensor for name, tensor in tensors.items() if name != lost}, file)
     assert f"no weights for {lost}" in checked(xb)
@@ -55,6 +58,7 @@ def test_shards_beside_a_single_file_are_read_as_diffusers_reads_them(xb, folder
     newer.proj_out.weight.data.zero_()
     newer.save_pretrained("newer", max_shard_size="50KB")
     shutil.copytree("newer", path, dirs_exist_ok=True)
+
     assert not diffusers.WanTransformer3DModel.from_pretrained(path).proj_out.weight.any()
     assert "-of-" in stored_weights(path)["proj_out.weight"].file.name
     assert f"not read: {FILES['transformer']}" in checked(xb)

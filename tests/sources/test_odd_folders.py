@@ -1,7 +1,6 @@
 """Folders and settings on which stock libraries go on in silence, or fail far from the cause."""
 
 import codecs
-import json
 from pathlib import Path
 
 import peft
@@ -23,11 +22,13 @@ from xbackend.modeling.loading import load_family
 
 
 def job_with_own_tokenizer(**tables):
+    """Write ./job.toml on ./base, with a text that the model's own tokenizer is to read."""
     Path("text.txt").write_text(published.TEXT)
     write_job(model={"source": "base", "config": None}, data={"path": "text.txt", "tokenizer": None}, **tables)
 
 
 def tokens(*settings):
+    """Tokenize the corpus of ./job.toml, with each `key=value` applied, and return its tokens."""
     file = job_file(*settings)
     (corpus,) = prepare_tokens(file, resolve_model(file)).corpora
     return open_tokens(corpus.prefixes[0]).tolist()
@@ -35,11 +36,14 @@ def tokens(*settings):
 
 def test_documents_end_with_the_configs_end_token_where_the_tokenizer_has_none():
     published.write_chat_model("base")
-    expected = [*AutoTokenizer.from_pretrained("base").encode(published.TEXT, add_special_tokens=False), 1]
+    tokenizer = AutoTokenizer.from_pretrained("base")
+    end_token_in_config = 1
+    expected = [*tokenizer.encode(published.TEXT, add_special_tokens=False), end_token_in_config]
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         Path("base", name).unlink()
     job_with_own_tokenizer()
     assert tokens()[-len(expected) :] == expected
+
     edit_json("base/config.json", eos_token_id=50)
     with pytest.raises(InputError, match="documents would run into each other"):
         tokens()
@@ -58,7 +62,8 @@ def test_a_continued_adapter_brings_its_own_tokenizer(xb):
     train(xb)
     assert xb("export", "run", "out").status == 0
     exported = AutoTokenizer.from_pretrained("out")
-    assert (exported.eos_token_id, exported.chat_template) == (3, "The adapter's.")
+    assert exported.eos_token_id == 3
+    assert exported.chat_template == "The adapter's."
 
 
 @pytest.mark.exhaustive
@@ -80,16 +85,19 @@ def test_an_export_refuses_fp16_overflow_and_no_checkpoint_has_the_sources_login
     edit_json("base/config.json", _name_or_path="https://me:made-up-password@localhost/m")
     job_with_own_tokenizer(train={"steps": 1, "global_batch_size": 1})
     train(xb)
-    result = xb("export", "run", "out", "--dtype", "fp16")
-    assert (result.status, "beyond fp16's largest" in result.err, Path("out").exists()) == (2, True, False)
-    assert [
-        file for file in Path("run").rglob("*") if file.is_file() and b"made-up-password" in file.read_bytes()
-    ] == []
 
-    likeliest = xb("sample", "run", "the", "--platform", "cpu", "--max-tokens", 3)
-    assert (
-        xb("sample", "run", "the", "--platform", "cpu", "--max-tokens", 3, "--temperature", 1e-45).out == likeliest.out
-    )
+    result = xb("export", "run", "out", "--dtype", "fp16")
+    assert result.status == 2
+    assert "beyond fp16's largest" in result.err
+    assert not Path("out").exists()
+
+    for file in Path("run").rglob("*"):
+        assert file.is_dir() or b"made-up-password" not in file.read_bytes(), file
+
+    sample_command = ("sample", "run", "the", "--platform", "cpu", "--max-tokens", 3)
+    greedy = xb(*sample_command)
+    nearly_greedy = xb(*sample_command, "--temperature", 1e-45)
+    assert nearly_greedy.out == greedy.out
     assert "not UTF-8" in xb("sample", "run", "a\udcff", "--platform", "cpu").err
 
 
@@ -112,21 +120,25 @@ def test_all_linear_targets_what_peft_does():
     save_model()
     job_on(lora={"targets": ["all-linear"]})
     adapted = peft.get_peft_model(stock(), peft.LoraConfig(target_modules="all-linear"))
-    assert set(load_family(resolve_model(job_file()), "fp32").targets) == set(adapted.targeted_module_names)
+    family = load_family(resolve_model(job_file()), "fp32")
+    assert set(family.targets) == set(adapted.targeted_module_names)
 
 
-def test_messages_name_the_true_cause():
+def test_an_adapter_of_a_text_encoder_is_named_as_one():
     halves = {f"text_encoder.q_proj.lora_{half}.weight": torch.zeros(2, 2) for half in "AB"}
     save_file(halves, "lora.safetensors")
     with pytest.raises(InputError, match="also adapts a text encoder"):
         read_adapter("lora.adapter", Path("lora.safetensors"))
 
+
+def test_a_vocabulary_that_is_too_small_and_a_byte_order_mark_are_named_as_the_cause():
     published.write_chat_model("base")
     job_with_own_tokenizer()
     edit_json("base/config.json", vocab_size=270)
     with pytest.raises(InputError, match="resize_token_embeddings"):
         tokens()
+
     config = Path("base/config.json")
-    config.write_bytes(codecs.BOM_UTF8 + json.dumps(json.loads(config.read_text())).encode())
+    config.write_bytes(codecs.BOM_UTF8 + config.read_bytes())
     with pytest.raises(InputError, match=r"config\.json begins with a byte-order mark"):
         tokens()

@@ -23,20 +23,29 @@ SLIDING = "sliding_attention"
 
 
 def stock_with(**changes):
-    """The source's weights under a config.json that says `changes`."""
+    """Load with transformers the source's weights, under a config.json that has `changes`."""
     shutil.copytree("base", "expected", dirs_exist_ok=True)
     edit_json("expected/config.json", remove=("rope_theta", "rope_scaling"), **changes)
     return stock("expected")
 
 
+def in_model_config(settings):
+    return [f"model.config.{setting}" for setting in settings]
+
+
 def overridden(*settings):
-    return starting_model(*(f"model.config.{setting}" for setting in settings))
+    """Build the job's starting model with each `key=value` as an override in `model.config`."""
+    return starting_model(*in_model_config(settings))
 
 
 def spell_as_version_4(rope):
-    scaling = {key.replace("rope_type", "type"): value for key, value in rope.items() if key != "rope_theta"}
-    scaling = None if rope["rope_type"] == "default" else scaling
-    edit_json("base/config.json", remove=["rope_parameters"], rope_theta=rope["rope_theta"], rope_scaling=scaling)
+    """Rewrite the source's `rope_parameters` as transformers 4 saved them."""
+    scaling = dict(rope)
+    theta = scaling.pop("rope_theta")
+    scaling["type"] = scaling.pop("rope_type")
+    if scaling["type"] == "default":
+        scaling = None
+    edit_json("base/config.json", remove=["rope_parameters"], rope_theta=theta, rope_scaling=scaling)
 
 
 @pytest.mark.parametrize("saved_by", [4, 5])
@@ -119,7 +128,7 @@ def test_an_override_that_would_have_no_effect_is_refused(model, settings, messa
     save_model(model)
     edit_json("base/config.json", rope_interleaved=False, n_ctx=32)
     with pytest.raises(InputError, match=message):
-        resolve_model(job_file(*(f"model.config.{setting}" for setting in settings)))
+        resolve_model(job_file(*in_model_config(settings)))
 
 
 def test_an_override_wins_over_a_second_name_in_the_source():
@@ -133,16 +142,22 @@ def test_both_spellings_of_a_config_are_the_same_model_on_resume():
     save_model(rope_parameters=LLAMA3)
     model = resolve_model(job_file())
     spell_as_version_4(LLAMA3)
+    respelt = resolve_model(job_file())
+    changed = resolve_model(job_file("model.config.rope_theta=5e6"))
+
     identity = model.family.identity
-    assert identity(resolve_model(job_file()).config) == identity(model.config)
-    assert identity(resolve_model(job_file("model.config.rope_theta=5e6")).config) != identity(model.config)
+    assert identity(respelt.config) == identity(model.config)
+    assert identity(changed.config) != identity(model.config)
 
 
 def test_a_run_from_format_1_keeps_the_config_that_it_began_with():
     save_model(rope_parameters=PLAIN)
+    plain_run = replace(job_file(), began_in_format_1=True)
+    run_with_override = replace(job_file("model.config.rope_theta=5e6"), began_in_format_1=True)
     with collected_notes() as notes:
-        resolve_model(replace(job_file(), began_in_format_1=True))
-        config = resolve_model(replace(job_file("model.config.rope_theta=5e6"), began_in_format_1=True)).config
+        resolve_model(plain_run)
+        config = resolve_model(run_with_override).config
+
     (warning,) = notes
     assert '"rope_theta": 5000000.0' in warning
     assert AutoConfig.for_model(**config).rope_parameters == PLAIN

@@ -25,6 +25,7 @@ from tests.sources.folders import (
     save_model,
     starting_model,
     stock,
+    total_norm,
 )
 from xbackend.errors import InputError
 from xbackend.job.model import resolve_model
@@ -34,9 +35,10 @@ EMBEDDING = "model.embed_tokens.weight"
 
 
 def assert_first_update_is(expected):
+    """Require that the first update of ./run had the loss and the gradient norm of the model `expected`."""
     loss, gradients = loss_and_gradients(expected)
-    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm().item()
-    assert [column("loss")[0], column("grad_norm")[0]] == pytest.approx([loss, norm], rel=1e-5)
+    assert column("loss")[0] == pytest.approx(loss, rel=1e-5)
+    assert column("grad_norm")[0] == pytest.approx(total_norm(gradients).item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2"])
@@ -59,16 +61,26 @@ def test_an_untied_head_is_trained_resumed_and_exported(xb):
     assert_same_model(stock("out"), stock())
 
 
-def with_head(tensors, dtype=torch.float32):
-    return tensors | {"lm_head.weight": tensors[EMBEDDING].to(dtype)}
+def with_head(tensors):
+    """Add the tied head as a tensor of its own, in fp32."""
+    return tensors | {"lm_head.weight": tensors[EMBEDDING].to(torch.float32)}
 
 
+def without_embedding(tensors):
+    return {name: tensor for name, tensor in tensors.items() if name != EMBEDDING}
+
+
+def in_bf16(tensors):
+    return {name: tensor.bfloat16() for name, tensor in tensors.items()}
+
+
+#: Other ways to store a tied model, each as a function of its usual tensors.
 LAYOUTS = {
     "the head stored too": with_head,
-    "the head in a wider type": lambda tensors: with_head({name: t.bfloat16() for name, t in tensors.items()}),
-    "only the head": lambda tensors: {name: t for name, t in with_head(tensors).items() if name != EMBEDDING},
-    "no prefix": lambda tensors: {name.removeprefix("model."): t for name, t in tensors.items()},
-    "a second prefix": lambda tensors: {f"model.{name}": t for name, t in tensors.items()},
+    "the head in a wider type": lambda tensors: with_head(in_bf16(tensors)),
+    "only the head": lambda tensors: without_embedding(with_head(tensors)),
+    "no prefix": lambda tensors: {name.removeprefix("model."): tensor for name, tensor in tensors.items()},
+    "a second prefix": lambda tensors: {f"model.{name}": tensor for name, tensor in tensors.items()},
     "rotary tables": lambda tensors: tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)},
 }
 
@@ -108,7 +120,7 @@ def test_tensors_that_the_config_has_no_place_for_are_reported(xb, saved, stated
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda tensors: {name: t for name, t in tensors.items() if name != EMBEDDING}, f"no weights for {EMBEDDING}"),
+        (without_embedding, f"no weights for {EMBEDDING}"),
         (lambda tensors: tensors | {EMBEDDING: torch.ones(9, 32)}, "has the shape (9, 32)"),
         (lambda tensors: tensors | {EMBEDDING: torch.ones(259, 32, dtype=torch.int8)}, "quantized to I8"),
     ],
@@ -160,9 +172,8 @@ def test_a_source_that_attends_both_ways_is_refused(xb):
 
 def test_tying_a_model_that_has_two_matrices_is_refused(xb):
     save_model()
-    assert "error: model.config.tie_word_embeddings cannot apply" in checked(
-        xb, "model.config.tie_word_embeddings=true"
-    )
+    findings = checked(xb, "model.config.tie_word_embeddings=true")
+    assert "error: model.config.tie_word_embeddings cannot apply" in findings
 
 
 @pytest.mark.parametrize(("name", "targets"), [("llama", ["q_proj", "down_proj"]), ("gpt2", ["c_attn", "c_proj"])])
@@ -191,8 +202,10 @@ def test_a_lora_job_trains_on_the_adapter_beside_the_weights(xb):
     shutil.copytree("base", "plain")
     save_adapter("base")
     job_on(lora={})
-    assert_same_model(starting_model(), peft.PeftModel.from_pretrained(stock("plain"), "base", is_trainable=True))
+    by_peft = peft.PeftModel.from_pretrained(stock("plain"), "base", is_trainable=True)
+    assert_same_model(starting_model(), by_peft)
     assert "the adapter's is 2" in checked(xb, "lora.rank=8")
+
     job_on("plain")
     shutil.move("base", "adapted")
     shutil.copytree("plain", "base")
@@ -224,6 +237,8 @@ def test_a_hub_model_is_read_as_a_folder_is(monkeypatch):
     save_model("qwen3")
     give_another_head()
     save_adapter("base")
+
+    # The hub's cache has only the config at first, and a download brings the rest.
     snapshot = Path("hub/models--acme--tiny/snapshots", "0" * 40).absolute()
     snapshot.mkdir(parents=True)
     shutil.copy("base/config.json", snapshot)
@@ -248,6 +263,7 @@ def test_a_run_from_format_1_keeps_its_tied_head_and_takes_no_adapter():
     save_adapter("base", init_lora_weights="pissa")
     with pytest.raises(InputError, match="pissa"):
         resolve_model(job_file())
+
     model = resolve_model(replace(job_file(), began_in_format_1=True))
     assert model.config["tie_word_embeddings"]
     assert model.merged_adapter is None

@@ -23,15 +23,18 @@ _ALLOWED_VALUES: Mapping[str, tuple[object, ...]] = {
 
 
 def unknown_settings(config: Mapping[str, object]) -> list[str]:
-    """The settings under which the same tensors may compute something else, each as `key = value`."""
-    found = []
+    """Return, as `key = value`, the settings under which the same tensors may compute something else."""
+    unknown = []
     for key, value in config.items():
-        if key in (*_READ, *_LAYER_CHOICES, *_INCIDENTAL):
-            continue
-        if key in _ALLOWED_VALUES:
-            is_allowed = value in _ALLOWED_VALUES[key]
-        else:
-            is_allowed = value is None or value is False or value in ([], {})
-        if not is_allowed:
-            found.append(f"{key} = {json.dumps(value)}")
-    return found
+        if not _is_plain_lora_setting(key, value):
+            unknown.append(f"{key} = {json.dumps(value)}")
+    return unknown
+
+
+def _is_plain_lora_setting(key: str, value: object) -> bool:
+    if key in _READ or key in _LAYER_CHOICES or key in _INCIDENTAL:
+        return True
+    if key in _ALLOWED_VALUES:
+        return value in _ALLOWED_VALUES[key]
+    # Any other setting must be switched off. The number 0 is a value, though it equals False.
+    return value is None or value is False or value in ([], {})

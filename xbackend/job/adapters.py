@@ -2,30 +2,35 @@
 
 import json
 import re
-import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from xbackend.errors import InputError
+from xbackend.files.documents import DocumentTable
 from xbackend.job.hub import read_json
 from xbackend.job.stored import StoredTensor, metadata_of, tensors_in
 from xbackend.spec.family import ModelSizes
 
+#: How the names of a layer's two low-rank matrices end.
 HALVES = (".lora_A.weight", ".lora_B.weight")
 PEFT_CONFIG = "adapter_config.json"
-#: The entry of a safetensors header in which diffusers keeps PEFT's config.
+
+# The entries of an adapter's safetensors metadata. Each holds a JSON object.
+#: diffusers keeps PEFT's config here.
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
-#: The entry in which we keep upstream's name of each layer that a form calls otherwise.
+#: An export keeps here the upstream name of each layer that its form calls otherwise.
 UPSTREAM_NAMES = "upstream_names"
-#: The entry in which we keep a scale that has been multiplied into the tensors.
+#: An export keeps here a scale that it has multiplied into the tensors.
 FOLDED_SCALE = "folded_scale"
-#: The entry in which we keep the `model.config` that made the adapter's base another model than its source.
+#: An export keeps here the `model.config` that made the adapter's base another model than its source.
 BASE_OVERRIDES = "base_overrides"
 
 
 @dataclass(frozen=True)
 class AdapterForm:
+    """How one library stores an adapter."""
+
+    #: The usual name of the safetensors file.
     file: str
     #: What stands before a tensor's upstream name.
     prefix: str
@@ -36,77 +41,104 @@ FORMS = {
     "diffusers": AdapterForm("pytorch_lora_weights.safetensors", "transformer."),
     "comfyui": AdapterForm("comfyui_lora.safetensors", "diffusion_model."),
 }
-_PREFIXES = re.compile("^(" + "|".join(re.escape(form.prefix) for form in FORMS.values()) + ")")
+_TENSOR_ENDING = re.compile(r"\.(lora_[AB]\.weight|alpha)$")
 
 
 def adapter_tensors(weights: Path) -> dict[str, StoredTensor]:
-    """By upstream name, whichever form the file has."""
-    layers = _json_entry(weights, UPSTREAM_NAMES)
+    """Return the adapter's tensors by the names that they have in the upstream model, whichever form the file has."""
+    upstream_layers = _metadata_entry(weights, UPSTREAM_NAMES)
 
-    def upstream(name: str) -> str:
-        layer = re.sub(r"\.(lora_[AB]\.weight|alpha)$", "", name)
-        return _PREFIXES.sub("", str(layers.get(layer, layer))) + name.removeprefix(layer)
+    tensors = {}
+    for name, tensor in tensors_in(weights).items():
+        layer = _TENSOR_ENDING.sub("", name)
+        ending = name.removeprefix(layer)
+        upstream_layer = str(upstream_layers.get(layer, layer))
+        tensors[_without_form_prefix(upstream_layer) + ending] = tensor
+    return tensors
 
-    return {upstream(name): tensor for name, tensor in tensors_in(weights).items()}
+
+def _without_form_prefix(layer: str) -> str:
+    for form in FORMS.values():
+        if layer.startswith(form.prefix):
+            return layer.removeprefix(form.prefix)
+    return layer
 
 
-def _json_entry(weights: Path, key: str) -> dict[str, Any]:
+def _metadata_entry(weights: Path, key: str) -> DocumentTable:
+    """Return the JSON object in one entry of the file's metadata. A missing entry counts as empty."""
+    text = metadata_of(weights).get(key, "{}")
     try:
-        return dict(json.loads(metadata_of(weights).get(key, "{}")).items())
-    except (ValueError, AttributeError, RecursionError):
-        raise InputError(f"{weights}: its {key} is damaged. Download or copy it again.") from None
+        content = json.loads(text)
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise InputError(f"{weights}: its {key} is damaged. Download or copy it again.")
+    return content
 
 
 def made_for(weights: Path) -> str:
-    named = metadata_of(weights).get("base_model") or peft_config(weights).get("base_model_name_or_path")
-    return named or "a model that it does not name"
+    """Return the name of the adapter's base model, for a message."""
+    base = metadata_of(weights).get("base_model")
+    if not base:
+        base = peft_config(weights).get("base_model_name_or_path")
+    return base or "a model that it does not name"
 
 
 def require_fitting_base(weights: Path, source: str, sizes: ModelSizes) -> None:
-    """For an adapter that records its base's sizes. Any other is found out by its tensors, as they are loaded."""
-    stated = metadata_of(weights)
-    width, depth = stated.get("base_width", str(sizes.width)), stated.get("base_depth", str(sizes.layers))
-    if (width, depth) != (str(sizes.width), str(sizes.layers)):
+    """Raise InputError if the adapter records a base of another width or depth than the job's model, `source`.
+
+    An adapter that records neither is found out by its tensors, as they are loaded.
+    """
+    metadata = metadata_of(weights)
+    width = metadata.get("base_width", str(sizes.width))
+    depth = metadata.get("base_depth", str(sizes.layers))
+    if width != str(sizes.width) or depth != str(sizes.layers):
         raise InputError(
             f"lora.adapter: {weights} was made for {made_for(weights)} (width {width}, depth {depth}), "
             f"but the job's model is {source} (width {sizes.width}, depth {sizes.layers})."
         )
 
 
-def peft_config(weights: Path, any_name: bool = True) -> dict[str, Any]:
-    """PEFT's config of the adapter, from its header or from beside it. `any_name` also finds that of a renamed file."""
-    packed = _json_entry(weights, DIFFUSERS_CONFIG)
-    if packed:
-        # A pipeline's file has a config for each component, under the component's name.
-        settings = {key.removeprefix(FORMS["diffusers"].prefix): value for key, value in packed.items()}
-        return {key: value for key, value in settings.items() if "." not in key}
-    beside = weights.parent / PEFT_CONFIG
+def peft_config(weights: Path, any_name: bool = True) -> DocumentTable:
+    """Return PEFT's config of the adapter, from the file's metadata or from beside the file. It may be empty.
+
+    With `any_name`, the config beside a file of PEFT's is found even if the file has been renamed.
+    """
+    pipeline_config = _metadata_entry(weights, DIFFUSERS_CONFIG)
+    if pipeline_config:
+        return _transformer_settings(pipeline_config)
+
+    config_file = weights.parent / PEFT_CONFIG
     if weights.name == FORMS["peft"].file:
-        return read_json(beside)
-    if any_name and beside.is_file() and any(name.startswith(FORMS["peft"].prefix) for name in tensors_in(weights)):
-        return read_json(beside)
+        return read_json(config_file)
+    if any_name and config_file.is_file() and is_saved_by_peft(weights):
+        return read_json(config_file)
     return {}
 
 
-def folded_scale(weights: Path) -> dict[str, Any]:
-    """The run's `lora_alpha` and `use_rslora`, and under each of HALVES what an export multiplied that half by."""
-    return _json_entry(weights, FOLDED_SCALE)
+def _transformer_settings(pipeline_config: DocumentTable) -> DocumentTable:
+    """Pick the transformer's settings from a pipeline's config, whose keys begin with their component's name."""
+    settings = {}
+    for dotted_key, value in pipeline_config.items():
+        key = dotted_key.removeprefix(FORMS["diffusers"].prefix)
+        if "." not in key:
+            settings[key] = value
+    return settings
 
 
-def base_overrides(weights: Path) -> dict[str, Any]:
-    return _json_entry(weights, BASE_OVERRIDES)
+def is_saved_by_peft(weights: Path) -> bool:
+    """Return whether the file's tensors have the names that PEFT gives them."""
+    return any(name.startswith(FORMS["peft"].prefix) for name in tensors_in(weights))
 
 
-def stated_alphas(tensors: list[StoredTensor]) -> set[float]:
-    """ComfyUI's form has a scalar for each layer."""
-    alphas = set()
-    for tensor in tensors:
-        with tensor.file.open("rb") as stream:
-            stream.seek(tensor.span.start)
-            raw = stream.read(len(tensor.span))
-        code = {"F64": "<d", "F32": "<f", "BF16": "<f", "F16": "<e", "I64": "<q", "I32": "<i"}.get(tensor.dtype, "")
-        try:
-            alphas.add(float(struct.unpack(code, b"\0\0" * (tensor.dtype == "BF16") + raw)[0]))
-        except struct.error:
-            raise InputError(f"{tensor.file}: {tensor.key} is not a single number.") from None
-    return alphas
+def folded_scale(weights: Path) -> DocumentTable:
+    """Return what an export recorded when it multiplied the adapter's scale into the tensors, or else nothing.
+
+    That is the run's `lora_alpha` and `use_rslora`, and under each of `HALVES` the factor that this half got.
+    """
+    return _metadata_entry(weights, FOLDED_SCALE)
+
+
+def base_overrides(weights: Path) -> DocumentTable:
+    """Return the `model.config` of the run that exported the adapter, as far as it changed the base model."""
+    return _metadata_entry(weights, BASE_OVERRIDES)

@@ -1,10 +1,13 @@
-"""Where the components of a diffusion model are: in its diffusers folder, on the hub, or each at a path of its own."""
+"""Where the components of a diffusion model are: in its diffusers folder, on the hub, or each at a path of its own.
 
-from collections.abc import Mapping
+A location is an absolute path or else a hub name, as text.
+"""
+
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from xbackend.errors import InputError, suggest
+from xbackend.files.documents import DocumentTable
 from xbackend.job.file import JobFile
 from xbackend.job.hub import cached_file, fetch, is_hub_name, read_json
 from xbackend.job.stored import tensors_in, without_prefix
@@ -22,105 +25,172 @@ _WEIGHT_FILES = ("model*.safetensors", "diffusion_pytorch_model*.safetensors")
 
 
 def place(file: JobFile, text: str) -> str:
-    """An absolute path, or else a hub name."""
-    if text == RANDOM or (is_hub_name(text) and not file.path(text).exists() and not text.endswith(".safetensors")):
+    """Return the location that a job's `text` means: an absolute path, a hub name, or the name for random weights."""
+    if text == RANDOM:
         return text
-    return str(file.path(text))
+    path = file.path(text)
+    if is_hub_name(text) and not path.exists() and not text.endswith(".safetensors"):
+        return text
+    return str(path)
 
 
 def locations(file: JobFile, spec: DiffusionSpec, source: str | None) -> dict[str, str]:
-    """Of every component that has one. A tokenizer that the job does not name is sought beside its encoder first."""
-    stated = {name: place(file, text) for name, text in file.job.model.components.items()}
-    for name in stated:
+    """Return the location of each component that has one: the one in `model.components`, or else `source`.
+
+    A tokenizer that the job does not name is sought beside its encoder first.
+    """
+    stated = {}
+    for name, text in file.job.model.components.items():
         if name not in spec.components:
-            raise InputError(
-                f"{spec.name} has no component {name} (model.components). {suggest(name, spec.components)}"
-            )
-    found: dict[str, str] = {}
-    if source:
-        is_pipeline = not Path(source).is_absolute() or _inside(Path(source), spec, TRANSFORMER)
-        found = dict.fromkeys(spec.components if is_pipeline else [TRANSFORMER], source)
+            advice = suggest(name, spec.components)
+            raise InputError(f"{spec.name} has no component {name} (model.components). {advice}")
+        stated[name] = place(file, text)
+
+    implied: dict[str, str] = {}
+    if source and _may_be_pipeline(source, spec):
+        implied = dict.fromkeys(spec.components, source)
+    elif source:
+        implied = {TRANSFORMER: source}
+
     for name, encoder in spec.text_encoders.items():
         if name in stated and _may_hold_tokenizer(stated[name], encoder.tokenizer):
-            found[encoder.tokenizer] = stated[name]
-    return found | stated
+            implied[encoder.tokenizer] = stated[name]
+    return implied | stated
+
+
+def _may_be_pipeline(location: str, spec: DiffusionSpec) -> bool:
+    """Return whether the location may hold every component. A hub model is taken to, since nothing is downloaded."""
+    path = Path(location)
+    return not path.is_absolute() or _component_folder(path, spec, TRANSFORMER) is not None
 
 
 def _may_hold_tokenizer(location: str, name: str) -> bool:
+    """Return whether an encoder's location may hold its tokenizer `name`. A hub model is taken to."""
     path = Path(location)
-    return not path.is_absolute() or (path / name).is_dir() or (path / "tokenizer_config.json").is_file()
+    if not path.is_absolute():
+        return True
+    return (path / name).is_dir() or (path / "tokenizer_config.json").is_file()
 
 
-def _inside(root: Path, spec: DiffusionSpec, name: str) -> Path | None:
-    return next((root / folder for folder in spec.folders_of(name) if (root / folder).is_dir()), None)
+def _component_folder(root: Path, spec: DiffusionSpec, name: str) -> Path | None:
+    """Return the subfolder of a pipeline's folder that holds the component, if there is one."""
+    for folder in spec.folders_of(name):
+        if (root / folder).is_dir():
+            return root / folder
+    return None
 
 
 def locate(spec: DiffusionSpec, name: str, components: Mapping[str, str], weights: bool = True) -> Path:
-    """The component's own folder or file, downloaded if need be. Without `weights`, only its small files are."""
+    """Return the own folder or file of the component `name`, whose location is in `components`.
+
+    A hub model's files are downloaded if need be. Without `weights`, only the component's small files are.
+    """
     key = f"model.components.{name}"
     if name not in components:
         raise InputError(
             f"the model has no {name}. Set model.source to a diffusers folder or hub name, or {key} to its place."
         )
-    location, patterns = components[name], (*_SMALL_FILES, *_WEIGHT_FILES * weights)
-    # A hub repository that is the component itself has only its config to match.
-    small = (f"{folder}/{pattern}" for folder in spec.folders_of(name) for pattern in _SMALL_FILES)
-    root = fetch(key, location, MODEL_INDEX, "config.json", *small)
-    if own := _inside(root, spec, name):
-        return fetch(key, location, *(f"{own.name}/{pattern}" for pattern in patterns)) / own.name
-    if (root / MODEL_INDEX).exists() or _inside(root, spec, TRANSFORMER):
+    location = components[name]
+    wanted = list(_SMALL_FILES)
+    if weights:
+        wanted += _WEIGHT_FILES
+
+    # A few small files show whether the location is a pipeline, or is the component itself.
+    telling_files = [MODEL_INDEX, "config.json"]
+    for folder in spec.folders_of(name):
+        telling_files += _within(folder, _SMALL_FILES)
+    root = fetch(key, location, *telling_files)
+
+    subfolder = _component_folder(root, spec, name)
+    if subfolder is not None:
+        pipeline = fetch(key, location, *_within(subfolder.name, wanted))
+        return pipeline / subfolder.name
+
+    is_pipeline = (root / MODEL_INDEX).exists() or _component_folder(root, spec, TRANSFORMER) is not None
+    if is_pipeline:
         raise InputError(f"{location} has no {name}. Set {key} to a folder, file or hub name that has it.")
     if Path(location).is_absolute() and not root.exists():
         raise InputError(f"{key}: there is no {location}. Paths start at the job file, or a script's working folder.")
-    return fetch(key, location, *patterns)
+    return fetch(key, location, *wanted)
+
+
+def _within(folder: str, patterns: Iterable[str]) -> list[str]:
+    return [f"{folder}/{pattern}" for pattern in patterns]
 
 
 def refuse_foreign(key: str, path: Path, specs: list[DiffusionSpec]) -> None:
-    names = tensors_in(path) if path.is_file() and path.suffix == ".safetensors" else {}
+    """Raise InputError if `path` is another trainer's checkpoint that one of `specs` knows, or a file of no use."""
+    tensors = {}
+    if path.is_file() and path.suffix == ".safetensors":
+        tensors = tensors_in(path)
     for spec in specs:
-        spec.refuse_foreign(key, path, names)
-    if path.is_file() and not names:
+        spec.refuse_foreign(key, path, tensors)
+    if path.is_file() and not tensors:
         raise InputError(f"{key}: {path} is no safetensors file. Convert it, or name a diffusers folder.")
 
 
 def config_of_file(key: str, path: Path, specs: list[DiffusionSpec]) -> Config:
+    """Infer a transformer's config from the shapes in a single file, by the first of `specs` that knows them."""
     shapes = {without_prefix(name): tensor.shape for name, tensor in tensors_in(path).items()}
     for spec in specs:
-        if (config := spec.config_of(shapes)) is not None:
+        config = spec.config_of(shapes)
+        if config is not None:
             return config
-    known = " or ".join(spec.name for spec in specs) or "a diffusion model"
-    raise InputError(f"{key}: {path} holds no transformer of {known}. For a language model, name its folder.")
+
+    families = " or ".join(spec.name for spec in specs) or "a diffusion model"
+    raise InputError(f"{key}: {path} holds no transformer of {families}. For a language model, name its folder.")
 
 
 def stored_config(
     spec: DiffusionSpec, name: str, location: str, download: bool, own_folder: bool = True
-) -> dict[str, Any] | None:
-    """None where the component has none, or it is not on this machine and may not be fetched."""
-    inside = (
-        *(f"{folder}/{_CONFIG_FILES[name]}" for folder in spec.folders_of(name)),
-        *[_CONFIG_FILES[name]] * own_folder,
-    )
+) -> DocumentTable | None:
+    """Return the config of the component `name` at `location`, from its subfolder there.
+
+    With `own_folder`, the location may also be the component's own folder. The result is None where there is no
+    config, or where it is not on this machine and `download` is false.
+    """
     if location == RANDOM:
         return None
-    if Path(location).is_absolute() or download:
-        root = fetch(f"model.components.{name}", location, *inside)
-        files: list[Path | None] = [root / path for path in inside]
+    candidates = [f"{folder}/{_CONFIG_FILES[name]}" for folder in spec.folders_of(name)]
+    if own_folder:
+        candidates.append(_CONFIG_FILES[name])
+
+    files: list[Path | None]
+    if download or Path(location).is_absolute():
+        root = fetch(f"model.components.{name}", location, *candidates)
+        files = [root / candidate for candidate in candidates]
     else:
-        files = [cached_file(location, path) for path in inside]
-    return next((read_json(path) for path in files if path and path.is_file()), None)
+        files = [cached_file(location, candidate) for candidate in candidates]
+
+    for file in files:
+        if file is not None and file.is_file():
+            return read_json(file)
+    return None
 
 
 def with_stored_configs(
     spec: DiffusionSpec, base: Config, components: Mapping[str, str], source: str | None, download: bool
 ) -> Config:
-    """`base` with the configs that the components bring. One that brings none has the source's."""
-    stored = {
-        name: stored_config(spec, name, components[name], download) for name in _CONFIG_FILES if name in components
-    }
-    if download and not stored.get(SCHEDULER, True) and components[SCHEDULER] != source:
+    """Return the transformer's config, with the configs of the VAE and the scheduler as tables inside it.
+
+    `base` is the source's or the preset's config, and stands in for whatever the components do not bring.
+    """
+    stored = {}
+    for name in _CONFIG_FILES:
+        if name in components:
+            stored[name] = stored_config(spec, name, components[name], download)
+
+    lacks_scheduler_config = SCHEDULER in stored and not stored[SCHEDULER]
+    if download and lacks_scheduler_config and components[SCHEDULER] != source:
         raise InputError(f"model.components.{SCHEDULER}: {components[SCHEDULER]} has no {_CONFIG_FILES[SCHEDULER]}.")
-    if source and not stored.get(VAE, True):
+
+    # A VAE in a single file has no config, and is taken to be like the source's own.
+    lacks_vae_config = VAE in stored and not stored[VAE]
+    if source and lacks_vae_config:
         stored[VAE] = stored_config(spec, VAE, source, download, own_folder=False)
-    if transformer := stored.pop(TRANSFORMER, None):
-        base = transformer
-    return {**base, **{name: config for name, config in stored.items() if config}}
+
+    config = dict(stored.get(TRANSFORMER) or base)
+    for name in (VAE, SCHEDULER):
+        if stored.get(name):
+            config[name] = stored[name]
+    return config

@@ -20,24 +20,33 @@ _NAMING_KEYS = (
 
 
 def keys_with_credentials(tables: Mapping[str, object], root: Path) -> list[str]:
-    """A path that exists is a path, whatever it looks like. Relative ones start at `root`."""
-    found = []
+    """Return the dotted keys of a job's `tables` whose path or name has a token or a login in it.
+
+    A path that exists is a path, whatever it looks like. Relative paths start at `root`.
+    """
+    keys = []
     for key in _NAMING_KEYS:
         table_name, name = key.split(".")
         table = tables.get(table_name)
         if not isinstance(table, Mapping):
             continue
-        suspects = filter(has_credential, _texts(table.get(name)))
-        if not all(os.path.lexists(root / os.path.expanduser(text)) for text in suspects):
-            found.append(key)
-    return found
+
+        texts = _texts_in(table.get(name))
+        if any(has_credential(text) and not _path_exists(root, text) for text in texts):
+            keys.append(key)
+    return keys
 
 
-def _texts(value: object) -> Iterator[str]:
+def _path_exists(root: Path, text: str) -> bool:
+    return os.path.lexists(root / os.path.expanduser(text))
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    """Yield each text in a value, at any depth of its lists and tables."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list):
         for item in value:
-            yield from _texts(item)
+            yield from _texts_in(item)
     elif isinstance(value, str):
         yield value

@@ -2,8 +2,8 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from xbackend.job.plugin_groups import ENGINES
 from xbackend.spec.registry import find_plugin, load_object, usable_plugins
@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from xbackend.job.schema import Job
     from xbackend.spec.backend import BackendSpec
 
+    FootprintFunction = Callable[[Job, Holding, BackendSpec], Footprint]
+
 
 class EngineSpec(ABC):
-    """What an entry point in `xbackend.engines` names."""
+    """An engine, as far as it can be known without torch. An entry point in `xbackend.engines` names one."""
 
     name: str
     #: A job that names no engine gets, of those that can run it, the one with the lowest number.
@@ -30,49 +32,64 @@ class EngineSpec(ABC):
 
     @abstractmethod
     def lacks(self, job: "Job") -> Iterable[str]:
-        """What the job asks for and this engine cannot do on any devices, each as the settings that ask for it."""
+        """Name, as a job file would, each of the job's settings that this engine cannot run on any devices."""
 
     @staticmethod
     def _offloading(job: "Job") -> Iterator[str]:
-        return (f"memory.{key}" for key in ("offload_optimizer", "offload_parameters") if getattr(job.memory, key))
+        """Name the job's offloading settings, for the `lacks` of an engine that cannot offload."""
+        if job.memory.offload_optimizer:
+            yield "memory.offload_optimizer"
+        if job.memory.offload_parameters:
+            yield "memory.offload_parameters"
 
     @staticmethod
     def _half_gradients(job: "Job") -> Iterator[str]:
+        """Name the job's request for bf16 gradients, for the `lacks` of an engine that adds them up in fp32."""
         if not job.train.fp32_gradients:
             yield "train.fp32_gradients = false"
 
     @staticmethod
     def _storing_apart(job: "Job") -> Iterator[str]:
-        """For the engines that have `parallel.zero = 3`, which shards frozen weights too."""
-        for key in ("frozen_dtype", "swap_blocks"):
-            if getattr(job.memory, key) and job.parallel.zero == 3:
-                yield f"memory.{key} together with parallel.zero = 3"
+        """Name the job's special storage of frozen weights, for the `lacks` of an engine whose ZeRO-3 shards them."""
+        if job.parallel.zero != 3:
+            return
+        if job.memory.frozen_dtype:
+            yield "memory.frozen_dtype together with parallel.zero = 3"
+        if job.memory.swap_blocks:
+            yield "memory.swap_blocks together with parallel.zero = 3"
 
     def adjust(self, job: "Job") -> "Job":
         """Change, with a note, settings that would keep this engine from training as the others do."""
         return job
 
     def batch_problems(self, job: "Job") -> Iterable[str]:
-        """Why this engine cannot run a job whose devices and batch are settled."""
+        """Say why this engine cannot run a job whose devices and batch are settled, if it cannot."""
         return ()
 
     def needs_ordered_launches(self, job: "Job") -> bool:
-        """See `Request.ordered_launches`."""
+        """Return whether the engine counts on a collective starting before the computation that is queued after it."""
         return False
 
     def footprint(self, job: "Job", holding: "Holding", platform: "BackendSpec") -> "Footprint":
-        """What it keeps and sends for these weights. It is in the `footprint` module beside the spec's."""
-        found: Footprint = _footprint(type(self).__module__)(job, holding, platform)
-        return found
+        """Estimate the bytes that the engine keeps and sends for one rank's weights, `holding`.
+
+        The function `footprint`, in the module of that name beside the spec's own, does the work.
+        """
+        estimate = _footprint_function(type(self).__module__)
+        return estimate(job, holding, platform)
 
     def load(self, job: "Job", family: "Family", backend: "Backend") -> "Engine":
-        engine: Engine = load_object(self.runtime)(job, family, backend)
+        """Import the runtime half, and build it for the job."""
+        engine_class = load_object(self.runtime)
+        engine: Engine = engine_class(job, family, backend)
         return engine
 
 
-@functools.cache
-def _footprint(spec_module: str) -> Any:
-    return load_object(f"{spec_module.rpartition('.')[0]}.footprint:footprint")
+@functools.cache  # The planner asks for each of thousands of layouts.
+def _footprint_function(spec_module: str) -> "FootprintFunction":
+    package = spec_module.rpartition(".")[0]
+    function: FootprintFunction = load_object(f"{package}.footprint:footprint")
+    return function
 
 
 def engine_spec(name: str | None) -> EngineSpec:

@@ -7,57 +7,83 @@ from typing import Literal
 from xbackend.messages import without_secrets
 
 Severity = Literal["error", "warning", "note"]
+#: The order in which findings are listed. The worst come last, where a terminal still shows them.
+_LISTING_ORDER = ("note", "warning", "error")
 _LONGEST_TEXT = 2000
+_LONGEST_QUOTED_LINE = 110
 
 
 @dataclass(frozen=True)
 class Place:
+    """A file, or a line in it."""
+
     file: str
     line: int | None = None
-    #: The line itself.
+    #: The text of the line.
     source: str = field(default="", compare=False)
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}" if self.line else self.file
+        if self.line:
+            return f"{self.file}:{self.line}"
+        return self.file
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One error, warning or note. Its texts lose their secrets as it is made."""
+
     severity: Severity
     message: str
     place: Place | None = None
+    #: What the user can do about it, if the message does not say.
     fix: str = ""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "message", _shown(self.message))
-        object.__setattr__(self, "fix", _shown(self.fix))
+        object.__setattr__(self, "message", _masked_and_cut(self.message))
+        object.__setattr__(self, "fix", _masked_and_cut(self.fix))
 
     def as_json(self) -> dict[str, object]:
-        file, line = (self.place.file, self.place.line) if self.place else (None, None)
-        return {"severity": self.severity, "file": file, "line": line, "message": self.message, "fix": self.fix}
+        return {
+            "severity": self.severity,
+            "file": self.place.file if self.place else None,
+            "line": self.place.line if self.place else None,
+            "message": self.message,
+            "fix": self.fix,
+        }
 
     def lines(self) -> Iterator[str]:
+        """Yield the finding as a compiler would print it: the message, the place, the quoted line and the fix."""
         yield f"{self.severity}: {self.message}"
-        margin = " " * len(str(self.place.line or "")) if self.place else ""
+
+        margin = ""
         if self.place:
+            line_number = str(self.place.line or "")
+            margin = " " * len(line_number)
             yield f"{margin}--> {self.place}"
             if self.place.source and self.severity != "note":
-                yield f"{self.place.line} | {printable(_shown(self.place.source.strip()))[:110]}"
+                quoted = printable(_masked_and_cut(self.place.source.strip()))
+                yield f"{self.place.line} | {quoted[:_LONGEST_QUOTED_LINE]}"
         if self.fix:
             yield f"{margin} = fix: {self.fix}"
 
 
-def _shown(text: str) -> str:
-    """The text is cut after it is masked, since half a secret might not be known as one."""
-    return without_secrets(text[: 2 * _LONGEST_TEXT])[:_LONGEST_TEXT]
+def _masked_and_cut(text: str) -> str:
+    # The final cut comes after the masking, since half a secret might not be known as one.
+    masked = without_secrets(text[: 2 * _LONGEST_TEXT])
+    return masked[:_LONGEST_TEXT]
 
 
 def printable(text: str) -> str:
-    """Text that can neither leave its line nor command a terminal."""
+    """Replace control characters by spaces, so that the text can neither leave its line nor command a terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    """Each once, with the worst last, where a terminal shows it."""
-    order = ["note", "warning", "error"]
-    return sorted(dict.fromkeys(findings), key=lambda f: (order.index(f.severity), (f.place and f.place.line) or 0))
+    """Return each finding once, sorted by severity and then by line."""
+    distinct = dict.fromkeys(findings)
+    return sorted(distinct, key=_listing_position)
+
+
+def _listing_position(finding: Finding) -> tuple[int, int]:
+    line = finding.place.line if finding.place else None
+    return _LISTING_ORDER.index(finding.severity), line or 0

@@ -2,22 +2,24 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 from xbackend.errors import InputError
-from xbackend.files.documents import parse_json, read_document
+from xbackend.files.documents import DocumentTable, parse_json, read_document
 
 #: Checkpoints' manifests and the indexes of large models are read here too.
 _MAX_JSON_BYTES = 2**28
 
 
 def is_hub_name(text: str) -> bool:
+    """Return whether the text has the form of a hub name, `owner/name` or `name`. It may be a path too."""
     return re.fullmatch(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?", text) is not None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> DocumentTable:
+    """Return the JSON object in a file. Raises InputError if the file cannot be read, or holds anything else."""
     try:
-        content = parse_json(read_document(path, max_bytes=_MAX_JSON_BYTES), path)
+        text = read_document(path, max_bytes=_MAX_JSON_BYTES)
+        content = parse_json(text, path)
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read as JSON: {error}.") from None
     if not isinstance(content, dict):
@@ -26,7 +28,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def fetch(key: str, location: str, *patterns: str) -> Path:
-    """The folder of `location`, an absolute path or a hub name, whose files that match `patterns` are downloaded."""
+    """Return the local path of `location`, which is an absolute path or a hub name.
+
+    Of a hub model, the files that match `patterns` are downloaded. `key` is the job's key to name if that fails.
+    """
     if Path(location).is_absolute():
         return Path(location)
     from huggingface_hub import snapshot_download
@@ -38,12 +43,20 @@ def fetch(key: str, location: str, *patterns: str) -> Path:
 
 
 def cached_file(name: str, inside: str) -> Path | None:
-    """A hub model's file, if it has been downloaded."""
+    """Return the file `inside` of the hub model `name` if it has been downloaded, without using the network."""
     from huggingface_hub import constants
 
-    # Read from the cache's layout: the hub's client alone takes longer to import than rendering may.
-    cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
-    if not (cache / "refs/main").is_file():
+    # The look-up's module takes a fifth of a second to import, which a machine without a cache is spared.
+    if not Path(constants.HF_HUB_CACHE).is_dir():
         return None
-    path = cache / "snapshots" / (cache / "refs/main").read_text().strip() / inside
-    return path if path.is_file() else None
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        found = try_to_load_from_cache(name, inside)
+    except HFValidationError:  # No model can have such a name.
+        return None
+    # Anything but a path means that the file is not cached, or is known not to exist.
+    if isinstance(found, str):
+        return Path(found)
+    return None

@@ -17,7 +17,7 @@ MAX_RANKS = 2**20
 #: An interval or a length in epochs is divided by, so it has a lower limit too.
 MIN_EPOCHS = 1e-9
 
-#: By the job's key. A list's limit is that of each entry.
+#: The limits by the job's dotted key. A list's limit holds for each of its entries.
 JOB_LIMITS: Mapping[str, int] = {
     "train.steps": 10**10,
     "train.epochs": 10**9,
@@ -49,8 +49,8 @@ JOB_LIMITS: Mapping[str, int] = {
     "backend.visible_devices": 2**16,
 }
 
-#: By a pattern for the name of a key, at any depth of a model's config. The first that matches applies. A config may
-#: also have keys that no model reads, such as a count of its parameters, so only the names of sizes are listed.
+#: The limits by a pattern for a key's name, at any depth of a model's config. The first pattern that matches applies.
+#: A config may also have keys that no model reads, such as a count of parameters, so only sizes are listed.
 MODEL_LIMITS: Mapping[str, int] = {
     r"num_\w*(?:layers|blocks|experts)|n_layer|layers_per_block|\w+_layers_per_block": 2**11,
     r"\w*_heads|n_head": 2**12,
@@ -70,19 +70,17 @@ class Excess:
     limit: float
 
     def __str__(self) -> str:
-        value = _written(self.value)
+        value = _format_number(self.value)
+        limit = _format_number(self.limit)
         if abs(self.value) < self.limit:
-            return f"{self.key} is {value}, below its limit of {_written(self.limit)}. Use a larger value."
-        return f"{self.key} is {value}, beyond its limit of {_written(self.limit)}. Use a smaller value."
+            return f"{self.key} is {value}, below its limit of {limit}. Use a larger value."
+        return f"{self.key} is {value}, beyond its limit of {limit}. Use a smaller value."
 
 
 def job_excesses(tables: Mapping[str, object]) -> Iterator[Excess]:
-    """The numbers in a job's tables that are beyond their limits, `model.config` included."""
-    for key, value in _numbers(tables):
-        if key.startswith("model.config."):
-            limit = _model_limit(key, value)
-        else:
-            limit = JOB_LIMITS.get(key, _general_limit(value))
+    """Yield the numbers in a job's tables that are beyond their limits, `model.config` included."""
+    for key, value in _keys_and_numbers(tables):
+        limit = _job_limit(key, value)
         if abs(value) > limit:
             yield Excess(key, value, limit)
         elif key.endswith("epochs") and 0 < value < MIN_EPOCHS:
@@ -90,14 +88,25 @@ def job_excesses(tables: Mapping[str, object]) -> Iterator[Excess]:
 
 
 def require_model_limits(config: Mapping[str, object], source: object) -> None:
-    """Raises InputError if a size in a model's `config` is beyond its limit. `source` names the config."""
-    for key, value in _numbers(config):
-        limit = _size_limit(key)
+    """Raise InputError if a size in a model's `config` is beyond its limit. `source` names the config."""
+    for key, value in _keys_and_numbers(config):
+        limit = _model_size_limit(key)
         if limit is not None and abs(value) > limit:
             raise InputError(f"{source}: {Excess(key, value, limit)}")
 
 
-def _size_limit(key: str) -> int | None:
+def _job_limit(key: str, value: float) -> float:
+    """Return the limit of a job's dotted key, or the general one for such a number if the key has none."""
+    own_limit = _model_size_limit(key) if key.startswith("model.config.") else JOB_LIMITS.get(key)
+    if own_limit is not None:
+        return own_limit
+    if isinstance(value, int):
+        return MAX_WHOLE_NUMBER
+    return MAX_NUMBER
+
+
+def _model_size_limit(key: str) -> int | None:
+    """Return the limit of a dotted key of a model's config, or None if the key names no size."""
     name = key.rpartition(".")[2]
     for pattern, limit in MODEL_LIMITS.items():
         if re.fullmatch(pattern, name):
@@ -105,25 +114,20 @@ def _size_limit(key: str) -> int | None:
     return None
 
 
-def _model_limit(key: str, value: float) -> float:
-    return _size_limit(key) or _general_limit(value)
-
-
-def _general_limit(value: float) -> float:
-    return MAX_WHOLE_NUMBER if isinstance(value, int) else MAX_NUMBER
-
-
-def _numbers(content: object, key: str = "") -> Iterator[tuple[str, float]]:
-    """Each number with its dotted key. The entries of a list share the list's key."""
+def _keys_and_numbers(content: object, key: str = "") -> Iterator[tuple[str, float]]:
+    """Yield each number in nested tables with its dotted key. The entries of a list share the list's key."""
     if isinstance(content, Mapping):
+        prefix = f"{key}." if key else ""
         for name, value in content.items():
-            yield from _numbers(value, f"{key}.{name}" if key else str(name))
+            yield from _keys_and_numbers(value, f"{prefix}{name}")
     elif isinstance(content, list | tuple):
         for value in content:
-            yield from _numbers(value, key)
+            yield from _keys_and_numbers(value, key)
     elif isinstance(content, int | float):
         yield key, content
 
 
-def _written(number: float) -> str:
-    return f"{number:,}" if isinstance(number, int) else f"{number:g}"
+def _format_number(number: float) -> str:
+    if isinstance(number, int):
+        return f"{number:,}"
+    return f"{number:g}"

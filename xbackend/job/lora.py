@@ -3,64 +3,111 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from xbackend.errors import InputError
+from xbackend.files.documents import DocumentTable
 from xbackend.job.adapter_settings import unknown_settings
-from xbackend.job.adapters import FORMS, HALVES, PEFT_CONFIG, adapter_tensors, folded_scale, peft_config, stated_alphas
+from xbackend.job.adapters import (
+    FORMS,
+    HALVES,
+    PEFT_CONFIG,
+    adapter_tensors,
+    folded_scale,
+    is_saved_by_peft,
+    peft_config,
+)
 from xbackend.job.file import JobFile
 from xbackend.job.hub import fetch, is_hub_name
 from xbackend.job.limits import JOB_LIMITS
 from xbackend.job.schema import Lora
-from xbackend.job.stored import tensors_in
+from xbackend.job.stored import StoredTensor, read_scalar
 
 DEFAULT_RANK = 16
-#: A folder with one of these has a tokenizer.
+#: A folder with one of these files has a tokenizer.
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "*_tokens*.json", "merges.txt", "chat_template*")
+#: How diffusers and kohya begin the names of a text encoder's adapter tensors.
+_TEXT_ENCODER_PREFIXES = ("text_encoder", "lora_te")
 #: What PEFT takes for a config that states no `lora_alpha`.
-_PEFT_ALPHA = 8
+_PEFT_DEFAULT_ALPHA = 8
 
 
 @dataclass(frozen=True)
 class LoraSettings:
+    """The `[lora]` table with its defaults, or the continued adapter's values, filled in."""
+
     rank: int
     alpha: float
     rslora: bool = False
     dropout: float = 0.0
-    #: None is the family's choice.
+    #: The ends of the adapted layers' names. None leaves the choice to the family.
     targets: tuple[str, ...] | None = None
     #: The safetensors file of the adapter to start from.
     adapter: Path | None = None
 
     @property
     def scale(self) -> float:
-        """What the product of the two halves is multiplied by."""
-        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
+        """The factor by which the product of a layer's two low-rank matrices is multiplied."""
+        if self.rslora:
+            return self.alpha / math.sqrt(self.rank)
+        return self.alpha / self.rank
+
+
+@dataclass(frozen=True)
+class _TensorSummary:
+    """What an adapter's tensors show, which settles whatever its config's patterns and exclusions meant."""
+
+    #: The adapted layers, sorted.
+    targets: tuple[str, ...]
+    ranks: set[int]
+    #: The values of the layers' `.alpha` scalars, which ComfyUI's form has.
+    alphas: set[float]
+    #: The names of the tensors that are neither such a scalar nor a low-rank matrix.
+    other_tensors: list[str]
 
 
 def resolve_lora(file: JobFile) -> LoraSettings | None:
-    """A run that began in checkpoint format 1 takes any adapter for a plain one, as it did then."""
+    """Return the job's LoRA settings, or None if it trains every weight. An adapter is downloaded if need be."""
     table = file.job.lora
     if table is None:
         return None
-    if table.adapter is None:
-        rank, targets = table.rank or DEFAULT_RANK, table.targets and tuple(table.targets)
-        return LoraSettings(rank, table.alpha or rank, bool(table.rslora), table.dropout, targets or None)
-    is_local = file.path(table.adapter).exists() or not is_hub_name(table.adapter)
-    location, names = str(file.path(table.adapter)) if is_local else table.adapter, [f.file for f in FORMS.values()]
-    path = fetch("lora.adapter", location, PEFT_CONFIG, *names, *VOCABULARY_FILES, *_TOKENIZER_SETTINGS)
-    for weights in (path, *(path / name for name in names)):
-        if weights.is_file():
-            return continued(table, read_adapter("lora.adapter", weights, file.began_in_format_1))
+
+    if table.adapter is not None:
+        weights = _find_adapter_file(file, table.adapter)
+        adapter = read_adapter("lora.adapter", weights, format_1=file.began_in_format_1)
+        return continued(table, adapter)
+
+    rank = table.rank or DEFAULT_RANK
+    return LoraSettings(
+        rank=rank,
+        alpha=table.alpha or rank,
+        rslora=bool(table.rslora),
+        dropout=table.dropout,
+        targets=tuple(table.targets) if table.targets else None,
+    )
+
+
+def _find_adapter_file(file: JobFile, adapter: str) -> Path:
+    """Return the safetensors file that `lora.adapter` means, which may name the file, its folder or a hub model."""
+    location = adapter
+    if file.path(adapter).exists() or not is_hub_name(adapter):
+        location = str(file.path(adapter))
+
+    usual_names = [form.file for form in FORMS.values()]
+    path = fetch("lora.adapter", location, PEFT_CONFIG, *usual_names, *VOCABULARY_FILES, *_TOKENIZER_SETTINGS)
+    if path.is_file():
+        return path
+    for name in usual_names:
+        if (path / name).is_file():
+            return path / name
     raise InputError(
-        f"lora.adapter: {path} is no safetensors file, and has no {' or '.join(names[:2])}. "
+        f"lora.adapter: {path} is no safetensors file, and has no {FORMS['peft'].file} or {FORMS['diffusers'].file}. "
         "Name what `xb export`, PEFT or diffusers wrote."
     )
 
 
 def continued(table: Lora, adapter: LoraSettings) -> LoraSettings:
-    """The settings of a job that trains `adapter` on. Raises InputError where the job states others."""
+    """Return the settings of a job that goes on training `adapter`. Raises InputError where `table` states others."""
     for key in ("rank", "alpha", "rslora"):
         stated = getattr(table, key)
         own = getattr(adapter, key)
@@ -72,56 +119,92 @@ def continued(table: Lora, adapter: LoraSettings) -> LoraSettings:
 
 
 def read_adapter(key: str, weights: Path, format_1: bool = False) -> LoraSettings:
-    """The settings of the adapter in the file `weights`, to which the job's `key` leads. Only a plain LoRA is taken."""
+    """Return the settings of the adapter in the file `weights`. Raises InputError unless it is a plain LoRA.
+
+    `key` is the job's key that leads to the file. `format_1` is for a run that began in that checkpoint format: it
+    goes on as it began, judging the adapter by its tensors and not by the other settings of its config.
+    """
     subject = f"{key}: {weights}"
     config = peft_config(weights, any_name=not format_1)
     tensors = adapter_tensors(weights)
-    of_encoders = [name for name in tensors if name.startswith(("text_encoder", "lora_te"))]
-    if of_encoders:
-        raise InputError(
-            f"{subject} also adapts a text encoder ({of_encoders[0]}), which a job keeps frozen. Merge that part into "
-            "the encoder with diffusers, name the result in model.components, and save the transformer's part alone."
-        )
-    alpha_tensors = [tensors.pop(name) for name in list(tensors) if name.endswith(".alpha")]
-    alphas = stated_alphas(alpha_tensors)
-    # From the tensors, which settle whatever the config's patterns and exclusions meant.
-    targets = sorted({name.rsplit(".", 2)[0] for name in tensors})
-    ranks = {tensor.shape[0] for name, tensor in tensors.items() if name.endswith(HALVES[0]) and tensor.shape}
+    _refuse_text_encoder_adapter(subject, tensors)
 
-    extras = [name for name in tensors if not name.endswith(HALVES)]
-    if not format_1:
-        extras += unknown_settings(config)
-        if 0 < len(alpha_tensors) < len(targets):
-            alphas |= ranks  # A layer without an alpha has the scale 1.
-    if len(ranks) != 1 or len(alphas) > 1:
-        extras.append("no one rank and alpha for all its layers")
-    if extras:
-        raise InputError(
-            f"{subject} is not a plain LoRA: it has {extras[0]}. "
-            "Merge it into its model with PEFT, save that in a folder of its own, and name it in model.source."
-        )
+    summary = _summarize(tensors, format_1)
+    _require_plain_lora(subject, summary, settings=[] if format_1 else unknown_settings(config))
+    (rank,) = summary.ranks
+    highest_rank = JOB_LIMITS["lora.rank"]
+    if not 1 <= rank <= highest_rank:
+        raise InputError(f"{subject} has the rank {rank:,}, but a rank must be from 1 to {highest_rank:,}.")
 
-    (rank,) = ranks
-    if not 1 <= rank <= JOB_LIMITS["lora.rank"]:
-        raise InputError(f"{subject} has the rank {rank:,}, but a rank must be from 1 to {JOB_LIMITS['lora.rank']:,}.")
     if format_1:
         config = {"lora_alpha": rank} | config
     else:
-        _require_known_scale(subject, weights, config, rank, alphas)
+        _require_one_scale(subject, weights, config, rank=rank, alphas=summary.alphas)
     config |= folded_scale(weights)
-    alpha = config.get("lora_alpha", _PEFT_ALPHA) if config else rank
-    if alphas:
-        (alpha,) = alphas
+
+    if summary.alphas:
+        (alpha,) = summary.alphas
+    elif config:
+        alpha = config.get("lora_alpha", _PEFT_DEFAULT_ALPHA)
+    else:
+        alpha = rank
     if type(alpha) not in (int, float):
         raise InputError(f"{key}: the lora_alpha of {weights} must be a number.")
-    return LoraSettings(rank, alpha, bool(config.get("use_rslora")), targets=tuple(targets), adapter=weights)
+
+    rslora = bool(config.get("use_rslora"))
+    return LoraSettings(rank=rank, alpha=alpha, rslora=rslora, targets=summary.targets, adapter=weights)
 
 
-def _require_known_scale(subject: str, weights: Path, config: dict[str, Any], rank: int, alphas: set[float]) -> None:
+def _refuse_text_encoder_adapter(subject: str, tensors: dict[str, StoredTensor]) -> None:
+    for name in tensors:
+        if name.startswith(_TEXT_ENCODER_PREFIXES):
+            raise InputError(
+                f"{subject} also adapts a text encoder ({name}), which a job keeps frozen. Merge that part into the "
+                "encoder with diffusers, name the result in model.components, and save the transformer's part alone."
+            )
+
+
+def _summarize(tensors: dict[str, StoredTensor], format_1: bool) -> _TensorSummary:
+    """Sort an adapter's tensors, given by upstream name, into layers, ranks and alphas."""
+    layers = set()
+    ranks = set()
+    layer_alphas = []
+    other_tensors = []
+    for name, tensor in tensors.items():
+        if name.endswith(".alpha"):
+            layer_alphas.append(read_scalar(tensor))
+            continue
+        layers.add(name.rsplit(".", 2)[0])
+        if not name.endswith(HALVES):
+            other_tensors.append(name)
+        # The first matrix has the shape (rank, input features).
+        if name.endswith(HALVES[0]) and tensor.shape:
+            ranks.add(tensor.shape[0])
+
+    alphas = set(layer_alphas)
+    only_some_layers_have_alpha = 0 < len(layer_alphas) < len(layers)
+    if only_some_layers_have_alpha and not format_1:
+        alphas |= ranks  # A layer without an alpha has the scale 1, as if its alpha were its rank.
+    return _TensorSummary(targets=tuple(sorted(layers)), ranks=ranks, alphas=alphas, other_tensors=other_tensors)
+
+
+def _require_plain_lora(subject: str, summary: _TensorSummary, settings: list[str]) -> None:
+    """Raise InputError for other tensors, for any of the config's unknown `settings`, or for several scales."""
+    oddities = [*summary.other_tensors, *settings]
+    if len(summary.ranks) != 1 or len(summary.alphas) > 1:
+        oddities.append("no one rank and alpha for all its layers")
+    if oddities:
+        raise InputError(
+            f"{subject} is not a plain LoRA: it has {oddities[0]}. "
+            "Merge it into its model with PEFT, save that in a folder of its own, and name it in model.source."
+        )
+
+
+def _require_one_scale(subject: str, weights: Path, config: DocumentTable, *, rank: int, alphas: set[float]) -> None:
+    """Raise InputError where the config and the tensors disagree on the adapter's scale, or where it is lost."""
     if config.get("r", rank) != rank:
         raise InputError(f"{subject} has the rank {rank}, but its config says {config['r']!r}. Give it its own config.")
     if config and alphas and (config.get("use_rslora") or {config.get("lora_alpha")} != alphas):
         raise InputError(f"{subject} has one scale in its alpha tensors, and another in its config. Remove one.")
-    is_from_peft = any(name.startswith(FORMS["peft"].prefix) for name in tensors_in(weights))
-    if is_from_peft and not config and not alphas:
+    if not config and not alphas and is_saved_by_peft(weights):
         raise InputError(f"{subject} was saved by PEFT, which keeps its scale in {PEFT_CONFIG}. Put that beside it.")

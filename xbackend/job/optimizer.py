@@ -1,64 +1,107 @@
 """Which optimizers there are, and the layouts that each one's state allows."""
 
+from typing import NamedTuple
+
 from xbackend.errors import InputError
 from xbackend.job.schema import Job, Optimizer
 from xbackend.messages import note
 
-#: Each updates an element from that element's history alone, so no layout changes what it does.
+#: These optimizers update an element from that element's history alone, so no layout changes what they do.
 ADAMWS = ("adamw", "adamw_optimi", "adamw8bit", "adamw8bit_kahan")
+#: These optimizers make up for bf16's rounding by Kahan's summation, and so need no master weights.
 KAHAN = ("adamw_optimi", "adamw8bit_kahan")
-#: Each trains one set of weights, and its model is an average that it keeps of them.
+#: These optimizers train one set of weights, and their model is an average that they keep of those.
 AVERAGING = ("schedulefreeadamw", "schedulefreeradam", "schedulefreesgd", "splus")
-_BETAS, _EPS = (0.9, 0.95), 1e-8
+
+_DEFAULT_BETAS = (0.9, 0.95)
+_DEFAULT_EPS = 1e-8
+#: The values of `[parallel]` under which every rank has whole tensors.
+_UNSHARDED_LAYOUT = {"zero": 0, "tp": 1, "cp": 1}
 
 
-def adamw_arguments(settings: Optimizer) -> tuple[tuple[float, float], float]:
-    """Its betas and epsilon."""
-    first, second = (settings.betas or _BETAS)[:2]
-    return (first, second), settings.eps or _EPS
+class AdamWArguments(NamedTuple):
+    betas: tuple[float, float]
+    eps: float
+
+
+def adamw_arguments(settings: Optimizer) -> AdamWArguments:
+    """Return AdamW's betas and epsilon, with the defaults for those that the job leaves out."""
+    betas = settings.betas or _DEFAULT_BETAS
+    return AdamWArguments(betas=(betas[0], betas[1]), eps=settings.eps or _DEFAULT_EPS)
 
 
 def has_masters(job: Job) -> bool:
+    """Return whether the optimizer updates fp32 weights, be they the model's own or master copies of them."""
     if job.train.precision != "bf16":
         return True
-    return job.optimizer.name not in KAHAN if job.train.master_weights is None else job.train.master_weights
+    if job.train.master_weights is not None:
+        return job.train.master_weights
+    return job.optimizer.name not in KAHAN
 
 
 def reason_for_unsharded_state(job: Job) -> str | None:
-    """The setting, in words, for which the optimizer must see whole tensors. None if any engine can shard it."""
+    """Return the setting for which the optimizer must see unsharded tensors, or None if any engine can shard them."""
     if job.optimizer.name != "adamw":
         return f'optimizer.name = "{job.optimizer.name}"'
-    return None if has_masters(job) else "train.master_weights = false"
+    if not has_masters(job):
+        return "train.master_weights = false"
+    return None
 
 
 def state_kind(job: Job) -> str:
-    """A run resumes only with the same."""
-    return job.optimizer.name + " without master weights" * (not has_masters(job))
+    """Name the kind of the optimizer's state. A checkpoint records it, and resumes only with the same kind."""
+    if has_masters(job):
+        return job.optimizer.name
+    return f"{job.optimizer.name} without master weights"
 
 
 def settle_optimizer(job: Job) -> Job:
-    """Raises InputError if the optimizer's state would have to be sharded."""
-    settings, parallel = job.optimizer, job.parallel
-    if job.train.master_weights is False and job.train.precision == "fp16":
+    """Return the job with AdamW's defaults filled in, and with ZeRO off if the optimizer needs that.
+
+    Raises InputError if the optimizer cannot work in the job's precision or layout.
+    """
+    _require_workable_precision(job)
+    if job.optimizer.name in ADAMWS:
+        job = _with_adamw_defaults(job)
+
+    reason = reason_for_unsharded_state(job)
+    if reason is not None:
+        return _with_unsharded_state(job, reason)
+    if job.optimizer.options:
+        raise InputError("optimizer.options is for the other optimizers: adamw has none. Leave it out.")
+    return job
+
+
+def _require_workable_precision(job: Job) -> None:
+    if job.train.precision != "fp16":
+        return
+    if job.train.master_weights is False:
         raise InputError("train.master_weights = false needs bf16: in fp16, Adam's moments underflow. Use bf16.")
-    if not job.train.fp32_gradients and job.train.precision == "fp16":
+    if not job.train.fp32_gradients:
         raise InputError("train.fp32_gradients = false needs bf16: in fp16, their sum overflows. Use bf16.")
-    if settings.name in ADAMWS:
-        if settings.betas and len(settings.betas) != 2:
-            raise InputError(f"optimizer.betas has {len(settings.betas)} entries, but {settings.name} takes 2.")
-        betas, eps = adamw_arguments(settings)
-        job = job.with_values(optimizer={"betas": list(betas), "eps": eps})
-    if (cause := reason_for_unsharded_state(job)) is None:
-        if settings.options:
-            raise InputError("optimizer.options is for the other optimizers: adamw has none. Leave it out.")
-        return job
-    if parallel.zero and "zero" not in parallel.model_fields_set:
-        note(f"parallel.zero is not set: using 0, since with {cause} the optimizer's state cannot be sharded")
+
+
+def _with_adamw_defaults(job: Job) -> Job:
+    settings = job.optimizer
+    if settings.betas and len(settings.betas) != 2:
+        raise InputError(f"optimizer.betas has {len(settings.betas)} entries, but {settings.name} takes 2.")
+    arguments = adamw_arguments(settings)
+    return job.with_values(optimizer={"betas": list(arguments.betas), "eps": arguments.eps})
+
+
+def _with_unsharded_state(job: Job, reason: str) -> Job:
+    """Turn off a ZeRO stage that is only the default. Raises InputError if the job itself asks for any sharding."""
+    if job.parallel.zero and not job.states("parallel.zero"):
+        note(f"parallel.zero is not set: using 0, since with {reason} the optimizer's state cannot be sharded")
         job = job.with_values(parallel={"zero": 0})
-    fixes = {"zero": 0, "tp": 1, "cp": 1}
-    if split := {key: value for key, value in fixes.items() if getattr(job.parallel, key) != value}:
-        fix = " and ".join(f"parallel.{key} = {value}" for key, value in split.items())
+
+    changes = []
+    for key, value in _UNSHARDED_LAYOUT.items():
+        if getattr(job.parallel, key) != value:
+            changes.append(f"parallel.{key} = {value}")
+    if changes:
         raise InputError(
-            f"with {cause}, the optimizer's state cannot be sharded. Use {fix}, or adamw with master weights."
+            f"with {reason}, the optimizer's state cannot be sharded. "
+            f"Use {' and '.join(changes)}, or adamw with master weights."
         )
     return job

@@ -3,84 +3,115 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from typing import Any
 
 from xbackend.errors import InputError
-from xbackend.files.documents import MAX_NESTING, parse_toml, too_deep
+from xbackend.files.documents import MAX_NESTING, DocumentTable, DocumentValue, parse_toml, too_deep
 from xbackend.job.problems import known_keys
 from xbackend.job.schema import ALTERNATIVES, Job
 from xbackend.secrets import HIDDEN, is_secret, masked
 
 _LONGEST_ECHO = 200
-#: What else the setting of a key settles.
-_SETTLES = {key: other for pair in ALTERNATIVES for key, other in (pair, pair[::-1])}
-_SETTLES |= {"model.init": "model.source", "model.source": "model.config.vocab_size"}
+#: For each of two keys that say the same thing, such as `train.steps` and `train.epochs`, the other one.
+_ALTERNATIVE_OF = dict(ALTERNATIVES) | {second: first for first, second in ALTERNATIVES}
+#: Setting a key removes its own entry from `[unsettled]`, and also the entry that it maps to here.
+_ALSO_SETTLES = _ALTERNATIVE_OF | {"model.init": "model.source", "model.source": "model.config.vocab_size"}
+#: Numbers such as .001 and 1., which command lines have and TOML does not.
+_BARE_POINT_NUMBER = re.compile(r"(\.\d+|\d+\.)(e-?\d+)?")
 
 
-def apply_override(tables: dict[str, Any], assignment: str) -> str:
-    """Change `tables` in place, and return the dotted key that was set."""
-    key, equals, text = (part.strip() for part in assignment.partition("="))
-    if not equals or not all(key.split(".")):
+def apply_override(tables: DocumentTable, assignment: str) -> str:
+    """Apply `key=value` to `tables` in place, and return the dotted key that was set."""
+    key, equals_sign, text = assignment.partition("=")
+    key = key.strip()
+    if not equals_sign or "" in key.split("."):
         raise InputError(f"{echo(assignment)}: expected key=value, such as --set parallel.tp=2.")
     if key.count(".") >= MAX_NESTING:
         raise too_deep(echo(assignment))
-    if key.startswith("env."):
-        text = assignment.partition("=")[2]
-    set_key(tables, key, _value(key, text))
+
+    # Spaces can be a part of a variable's value.
+    if not key.startswith("env."):
+        text = text.strip()
+    set_key(tables, key, _parse_value(key, text))
     return key
 
 
 def echo(assignment: str) -> str:
-    """The option as a message may repeat it: without a variable's value, or any other that may be a secret."""
-    key = re.split(r"[=:\s]", assignment.strip(), maxsplit=1)[0]
-    value = assignment.strip()[len(key) + 1 :]
+    """Return the option as a message may repeat it: without a variable's value, or any other that may be a secret."""
+    stripped = assignment.strip()
+    # The assignment may be malformed, with a colon or a space in place of its equals sign.
+    key = re.split(r"[=:\s]", stripped, maxsplit=1)[0]
+    value = stripped[len(key) + 1 :]
+
     is_variable = key.partition(".")[0] == "env"
     if value and (is_variable or is_secret(f"--{key}", value)):
         assignment = f"{key}={HIDDEN}"
+
     shown = masked(assignment)
     if len(shown) > _LONGEST_ECHO:
         shown = f"{shown[:_LONGEST_ECHO]}..."
     return f"--set {shown}"
 
 
-def set_key(tables: dict[str, Any], key: str, value: object) -> None:
-    *parents, name = key.split(".", 1 if key.startswith("unsettled.") else -1)
-    if isinstance(standing := tables.get("unsettled"), dict):
-        for settled in (key, _SETTLES.get(key)):
-            standing.pop(settled, None)
+def set_key(tables: DocumentTable, key: str, value: object) -> None:
+    """Set a dotted key in `tables`, and remove the key's alternative and what the key settles."""
+    unsettled = tables.get("unsettled")
+    if isinstance(unsettled, dict):
+        unsettled.pop(key, None)
+        unsettled.pop(_ALSO_SETTLES.get(key), None)
+
+    if key.startswith("unsettled."):
+        # The names in that table are dotted keys themselves.
+        *parents, name = key.split(".", maxsplit=1)
+    else:
+        *parents, name = key.split(".")
+
     table = tables
     for parent in parents:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):
             raise InputError(f"cannot set {key}: {parent} holds a value, not a table. Set {parent} as a whole.")
     table[name] = value
-    for pair in ALTERNATIVES:
-        if key in pair:
-            table.pop(pair[1 - pair.index(key)].rpartition(".")[2], None)
+
+    if key in _ALTERNATIVE_OF:
+        alternative_name = _ALTERNATIVE_OF[key].rpartition(".")[2]
+        table.pop(alternative_name, None)
 
 
-def _value(key: str, text: str) -> object:
-    """A TOML value, or else the text itself. A key that takes text keeps `1e3` or `2026-01-01` as typed."""
-    if key.startswith("env.") and not text.lstrip().startswith(("'", '"')):
+def _parse_value(key: str, text: str) -> object:
+    """Return `text` as a TOML value, or else as it is. A key that takes text keeps `1e3` or `2026-01-01` as typed."""
+    is_quoted = text.lstrip().startswith(("'", '"'))
+    if key.startswith("env.") and not is_quoted:
         return text
+
     try:
         parsed = parse_toml(f"value = {text}", f"--set {key}")
     except tomllib.TOMLDecodeError:
-        # TOML has no .001 or 1., but command lines do.
-        is_number = float in known_keys(Job).get(key, ()) and re.fullmatch(r"(\.\d+|\d+\.)(e-?\d+)?", text)
-        return float(text) if is_number else text
-    value = parsed["value"]
+        if _takes(key, float) and _BARE_POINT_NUMBER.fullmatch(text):
+            return float(text)
+        return text
+
+    # A text of several lines may parse as a value and further keys.
     if len(parsed) > 1:
         return text
-    if key.startswith("unsettled."):
+    value = parsed["value"]
+    if key.startswith("unsettled.") or isinstance(value, str | list | dict):
         return value
-    takes_text = key == "data.path" or str in known_keys(Job).get(key, ())
-    return text if takes_text and not isinstance(value, str | list | dict) else value
+    if key == "data.path" or _takes(key, str):
+        return text
+    return value
 
 
-def dotted(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Each value by its key as `--set` has it."""
-    flat: dict[str, Any] = {}
-    for key, value in tables.items():
-        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+def _takes(key: str, value_type: type) -> bool:
+    """Return whether the schema's annotation of a dotted key mentions the type."""
+    return value_type in known_keys(Job).get(key, ())
+
+
+def dotted(tables: Mapping[str, DocumentValue], prefix: str = "") -> DocumentTable:
+    """Flatten nested tables, so that each value stands under its key as `--set` spells it."""
+    flat = {}
+    for name, value in tables.items():
+        if isinstance(value, dict):
+            flat.update(dotted(value, f"{prefix}{name}."))
+        else:
+            flat[prefix + name] = value
     return flat

@@ -2,21 +2,23 @@
 
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from xbackend.errors import InputError, suggest
+from xbackend.files.documents import DocumentValue
 from xbackend.secrets import HIDDEN, is_secret
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
 
-T = TypeVar("T", bound=BaseModel)
+TableT = TypeVar("TableT", bound=BaseModel)
 
-#: Gives the file and line, or the option, that a dotted key came from.
+#: A function that gives the file and line, or the option, that a dotted key came from.
 Locate = Callable[[str], str]
 
+#: What a value must be, by pydantic's type of error.
 _EXPECTED = {
     "int_type": "a whole number",
     "float_type": "a number",
@@ -27,57 +29,70 @@ _EXPECTED = {
     "model_type": "a table",
     "string_too_short": "at least one character long",
 }
+#: The errors that quotes around a right value would cause.
+_ERRORS_OF_QUOTING = ("int_type", "float_type", "bool_type")
 
 
-def validate(table: type[T], values: Mapping[str, Any], locate: Locate) -> T:
+def validate(table: type[TableT], values: Mapping[str, DocumentValue], locate: Locate) -> TableT:
+    """Build `table` from `values`. Raises InputError with a line for each key that is wrong."""
     try:
         return table.model_validate(values)
     except ValidationError as error:
-        # Each member of a union reports the same bad value, under a longer path: keep the first.
-        problems: dict[str, str] = {}
+        message_by_key: dict[str, str] = {}
         for problem in error.errors():
-            key = _key(values, problem["loc"])
-            problems.setdefault(key, f"{locate(key)}: {_explain(table, key, problem)}")
-        raise InputError("\n".join(problems.values())) from None
+            key = _dotted_key(values, problem["loc"])
+            # Each member of a union reports the same bad value, and the first report is enough.
+            if key not in message_by_key:
+                message_by_key[key] = f"{locate(key)}: {_explain(table, key, problem)}"
+        raise InputError("\n".join(message_by_key.values())) from None
 
 
-def _key(values: Any, path: Sequence[str | int]) -> str:
-    parts = []
+def _dotted_key(values: DocumentValue, path: Sequence[str | int]) -> str:
+    """Return pydantic's path to a problem as a dotted key, without list indices or the names of unions' members."""
+    names = []
     for part in path:
         if isinstance(values, Mapping):
-            parts.append(str(part))
+            names.append(str(part))
             values = values.get(part)
         elif isinstance(values, list) and isinstance(part, int):
             values = values[part]
-    return ".".join(parts)
+    return ".".join(names)
 
 
 def _explain(table: type[BaseModel], key: str, problem: "ErrorDetails") -> str:
-    kind, value = problem["type"], problem["input"]
+    """Return one of pydantic's errors as a sentence about `key`."""
+    kind = problem["type"]
+    value = problem["input"]
+    context = problem.get("ctx", {})
     if isinstance(value, str) and is_secret("", value):
         value = HIDDEN
+
     if kind == "extra_forbidden":
-        return _unknown(table, key, isinstance(value, dict))
+        what = "table" if isinstance(value, dict) else "key"
+        return f"unknown {what} {key}. {_suggest_key(table, key)}"
     if kind == "value_error":
-        return f"{key} {problem['ctx']['error']}."
+        return f"{key} {context['error']}."
     if kind == "missing":
         return f"{key} is missing. Add it."
-    if kind in ("too_short", "too_long"):
-        bound = problem["ctx"].get("min_length") or problem["ctx"]["max_length"]
-        return f"{key} has {len(value)} entries, but takes at {'least' if kind == 'too_short' else 'most'} {bound}."
+    if kind == "too_short":
+        return f"{key} has {len(value)} entries, but takes at least {context['min_length']}."
+    if kind == "too_long":
+        return f"{key} has {len(value)} entries, but takes at most {context['max_length']}."
     if kind == "string_pattern_mismatch":
-        pattern = problem["ctx"]["pattern"]
-        return (
-            f"{key} is {value!r}, but must {'be free of NUL characters' if 'x00' in pattern else f'match {pattern}'}."
-        )
+        if "x00" in context["pattern"]:
+            return f"{key} is {value!r}, but must be free of NUL characters."
+        return f"{key} is {value!r}, but must match {context['pattern']}."
+
     expected = _EXPECTED.get(kind) or problem["msg"].removeprefix("Input should be ")
     if key.partition(".")[0] == "env":
-        return f"{key} must be {expected}."  # Its value may be a secret.
-    quoted = isinstance(value, str) and kind in ("int_type", "float_type", "bool_type") and _is_bare_value(value)
-    return f"{key} is {value!r}, but must be {expected}.{' Remove the quotes.' if quoted else ''}"
+        return f"{key} must be {expected}."  # The value is left out, since it may be a secret.
+    message = f"{key} is {value!r}, but must be {expected}."
+    if kind in _ERRORS_OF_QUOTING and isinstance(value, str) and _is_number_or_boolean(value):
+        message += " Remove the quotes."
+    return message
 
 
-def _is_bare_value(text: str) -> bool:
+def _is_number_or_boolean(text: str) -> bool:
     try:
         float(text)
     except ValueError:
@@ -85,26 +100,44 @@ def _is_bare_value(text: str) -> bool:
     return True
 
 
-def _unknown(table: type[BaseModel], key: str, is_table: bool) -> str:
-    parent, _, name = key.rpartition(".")
-    known = list(known_keys(table))
-    elsewhere = [other for other in known if other.rpartition(".")[2] == name]
-    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == parent]
-    hint = f"Did you mean {' or '.join(elsewhere)}?" if elsewhere else suggest(name, siblings or known)
-    return f"unknown {'table' if is_table else 'key'} {key}. {hint}"
+def _suggest_key(table: type[BaseModel], unknown_key: str) -> str:
+    """Suggest the keys of the same name in other tables, or else the nearest name in the unknown key's own table."""
+    unknown_parent, _, unknown_name = unknown_key.rpartition(".")
+    all_keys = known_keys(table)
+
+    namesakes = []
+    siblings = []
+    for key in all_keys:
+        parent, _, name = key.rpartition(".")
+        if name == unknown_name:
+            namesakes.append(key)
+        if parent == unknown_parent:
+            siblings.append(name)
+
+    if namesakes:
+        return f"Did you mean {' or '.join(namesakes)}?"
+    return suggest(unknown_name, siblings or all_keys)
 
 
-def known_keys(table: type[BaseModel]) -> dict[str, set[object]]:
-    """Every dotted key under `table`, with the types that its annotation mentions."""
-    keys: dict[str, set[object]] = {}
+def known_keys(table: type[BaseModel]) -> dict[str, set[type]]:
+    """Return every dotted key under `table`, with the types that its annotation mentions."""
+    keys = {}
     for name, field in table.model_fields.items():
-        keys[name] = _mentioned(field.annotation)
-        for inner in keys[name].copy():
-            if isinstance(inner, type) and issubclass(inner, BaseModel):
-                keys |= {f"{name}.{key}": types for key, types in known_keys(inner).items()}
+        types = _types_mentioned(field.annotation)
+        keys[name] = types
+        for inner_table in types:
+            if not issubclass(inner_table, BaseModel):
+                continue
+            for inner_key, inner_types in known_keys(inner_table).items():
+                keys[f"{name}.{inner_key}"] = inner_types
     return keys
 
 
-def _mentioned(annotation: object) -> set[object]:
-    found: set[object] = {annotation} if isinstance(annotation, type) else set()
-    return found.union(*map(_mentioned, typing.get_args(annotation)))
+def _types_mentioned(annotation: object) -> set[type]:
+    """Return the classes at any depth of an annotation, such as `str` and `NoneType` for `list[str] | None`."""
+    types = set()
+    if isinstance(annotation, type):
+        types.add(annotation)
+    for argument in typing.get_args(annotation):
+        types |= _types_mentioned(argument)
+    return types

@@ -1,4 +1,4 @@
-"""Stored weights, by their safetensors headers alone. Nothing here loads torch."""
+"""Finding and inspecting the weights in safetensors files and `save_pretrained` folders, without torch."""
 
 import json
 import re
@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
 
 from xbackend.errors import InputError
 from xbackend.files.digests import Span, span_digests
@@ -17,165 +19,227 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 #: How transformers and diffusers begin the names of their weights' files.
-TRANSFORMERS_STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
+TRANSFORMERS_STEM = "model"
+DIFFUSERS_STEM = "diffusion_pytorch_model"
+_TRANSFORMERS_FILE = f"{TRANSFORMERS_STEM}.safetensors"
+_TRANSFORMERS_INDEX = f"{_TRANSFORMERS_FILE}.index.json"
+_DIFFUSERS_FILE = f"{DIFFUSERS_STEM}.safetensors"
+_DIFFUSERS_INDEX = f"{_DIFFUSERS_FILE}.index.json"
 #: A run that began in checkpoint format 1 read the first of these, whatever else the folder had or its config said.
-_FILES_OF_FORMAT_1 = (
-    f"{TRANSFORMERS_STEM}.safetensors",
-    f"{TRANSFORMERS_STEM}.safetensors.index.json",
-    f"{DIFFUSERS_STEM}.safetensors",
-    f"{DIFFUSERS_STEM}.safetensors.index.json",
-)
-#: What stands beside weights that mean something else without it.
-_SCALES = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale(_inv)?|comfy_quant|absmax|SCB|qweight)$")
-#: Per floating-point type of safetensors: how NumPy reads its bytes. It has no bfloat16, so those are read as bits.
-_NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_COMPARED_ELEMENTS = 1 << 22
-_LISTED_TENSORS = 12
+_FILES_OF_FORMAT_1 = (_TRANSFORMERS_FILE, _TRANSFORMERS_INDEX, _DIFFUSERS_FILE, _DIFFUSERS_INDEX)
+
+#: A safetensors file begins with the length of its JSON header.
+_HEADER_LENGTH = struct.Struct("<Q")
+_MOST_HEADER_BYTES = 2**27
+#: The names of quantization's scales. The weights beside one mean something else without it.
+_QUANTIZATION_SCALE = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale(_inv)?|comfy_quant|absmax|SCB|qweight)$")
+#: NumPy's type for the bytes of each safetensors type. NumPy has no bfloat16, so those are read as bits.
+_FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_NUMBER_TYPES = _FLOAT_TYPES | {"I64": "<i8", "I32": "<i4"}
+_ELEMENTS_PER_READ = 2**22
+_MOST_LISTED_TENSORS = 12
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor's entry in the header of a safetensors file."""
+
     file: Path
+    #: The tensor's name in the file.
     key: str
+    #: safetensors' name of the type, such as "BF16".
     dtype: str
     shape: tuple[int, ...]
-    #: Its bytes in the file.
+    #: The offsets of the tensor's bytes, from the start of the file.
     span: range
 
 
 def without_prefix(name: str) -> str:
-    """The upstream name of a tensor in a single file, which ComfyUI nests in its own modules."""
+    """Return the upstream name of a tensor in a single file, which ComfyUI nests in its own modules."""
     return name.removeprefix("model.diffusion_model.").removeprefix("diffusion_model.")
 
 
-def _header(file: Path) -> tuple[dict[str, str], dict[str, StoredTensor]]:
-    try:
-        with file.open("rb") as stream:
-            (length,) = struct.unpack("<Q", stream.read(8))
-            header = json.loads(stream.read(min(length, 1 << 27)))
-        metadata, start = dict(header.pop("__metadata__", None) or {}), 8 + length
-        return metadata, {
-            key: StoredTensor(
-                file, key, e["dtype"], tuple(e["shape"]), range(*(start + at for at in e["data_offsets"]))
-            )
-            for key, e in header.items()
-        }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, struct.error) as error:
-        raise InputError(f"{file} cannot be read ({error}). Download or copy it again.") from None
-
-
 def metadata_of(file: Path) -> dict[str, str]:
-    return _header(file)[0]
+    """Return the free-form entries of a safetensors file's header."""
+    try:
+        with safe_open(file, framework="numpy") as opened:
+            return opened.metadata() or {}
+    except (OSError, SafetensorError) as error:
+        raise _unreadable(file, error) from None
 
 
 def tensors_in(file: Path) -> dict[str, StoredTensor]:
-    """What a safetensors file's header lists."""
-    return _header(file)[1]
+    """Return the tensors that a safetensors file lists, by their names in it.
+
+    The header is parsed here because `safe_open` does not tell where a tensor's bytes lie, which fingerprints need.
+    """
+    try:
+        with file.open("rb") as stream:
+            (header_bytes,) = _HEADER_LENGTH.unpack(stream.read(_HEADER_LENGTH.size))
+            header = json.loads(stream.read(min(header_bytes, _MOST_HEADER_BYTES)))
+        header.pop("__metadata__", None)
+
+        data_start = _HEADER_LENGTH.size + header_bytes
+        tensors = {}
+        for key, entry in header.items():
+            start, stop = entry["data_offsets"]
+            span = range(data_start + start, data_start + stop)
+            tensors[key] = StoredTensor(file, key, dtype=entry["dtype"], shape=tuple(entry["shape"]), span=span)
+        return tensors
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, struct.error) as error:
+        raise _unreadable(file, error) from None
+
+
+def _unreadable(file: Path, error: Exception) -> InputError:
+    return InputError(f"{file} cannot be read ({error}). Download or copy it again.")
 
 
 def stored_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTensor]:
-    """The tensors of a single file, or of a folder that `save_pretrained` wrote.
+    """Return the tensors of a single file, or of a folder that `save_pretrained` wrote, by their upstream names.
 
     `format_1` is for a run that began in that checkpoint format, and goes on with the files that it began with.
+    Raises InputError for quantized weights.
     """
-    tensors = _listed_weights(path, format_1)
-    if scale := next(filter(_SCALES.search, tensors), None):
-        raise InputError(f"{path} is quantized with scales, such as {scale}. Name weights in bf16, fp16 or fp32.")
+    tensors = {}
+    if path.is_file():
+        for name, tensor in tensors_in(path).items():
+            tensors[without_prefix(name)] = tensor
+    else:
+        for file in _weight_files(path, format_1):
+            tensors.update(tensors_in(file))
+
+    for name in tensors:
+        if _QUANTIZATION_SCALE.search(name):
+            raise InputError(f"{path} is quantized with scales, such as {name}. Name weights in bf16, fp16 or fp32.")
     return tensors
 
 
-def _listed_weights(path: Path, format_1: bool) -> dict[str, StoredTensor]:
-    if path.is_file():
-        return {without_prefix(name): tensor for name, tensor in tensors_in(path).items()}
-    return {name: tensor for file in _weight_files(path, format_1) for name, tensor in tensors_in(file).items()}
-
-
 def _weight_files(folder: Path, format_1: bool) -> list[Path]:
-    """The files that the folder's own library reads. Saving twice into a folder can leave others behind."""
+    """Return the files that the folder's own library reads. Saving twice into a folder can leave others behind."""
     if format_1:
         for name in _FILES_OF_FORMAT_1:
             if (folder / name).exists():
-                return _files_of(folder / name)
+                return _shards_or_file(folder / name)
+
+    files = _files_that_transformers_reads(folder)
+    if files is None:
+        files = _files_that_diffusers_reads(folder)
+    if files is None:
+        raise InputError(
+            f"{folder} has no {_TRANSFORMERS_FILE} or {_DIFFUSERS_FILE}, nor an index of one. For weights in another "
+            "format, load the model with its library and call save_pretrained. For the model that is trained, "
+            'model.init = "random" starts from scratch.'
+        )
+    return files
+
+
+def _files_that_transformers_reads(folder: Path) -> list[Path] | None:
+    """transformers prefers a file that the config names, then the single file, and then the index."""
     config = folder / "config.json"
-    named = read_json(config).get("transformers_weights") if config.is_file() else None
-    if named:
-        return _files_of(folder / str(named))
-    # transformers prefers the single file.
-    for name in (f"{TRANSFORMERS_STEM}.safetensors", f"{TRANSFORMERS_STEM}.safetensors.index.json"):
+    if config.is_file():
+        named_file = read_json(config).get("transformers_weights")
+        if named_file:
+            return _shards_or_file(folder / str(named_file))
+
+    for name in (_TRANSFORMERS_FILE, _TRANSFORMERS_INDEX):
         if (folder / name).exists():
-            return _files_of(folder / name)
-    # diffusers prefers the index. One whose shards are all gone is left over from an earlier save.
-    whole = folder / f"{DIFFUSERS_STEM}.safetensors"
-    index = folder / f"{DIFFUSERS_STEM}.safetensors.index.json"
+            return _shards_or_file(folder / name)
+    return None
+
+
+def _files_that_diffusers_reads(folder: Path) -> list[Path] | None:
+    """diffusers prefers the index. An index whose shards are all gone is left over from an earlier save."""
+    single_file = folder / _DIFFUSERS_FILE
+    index = folder / _DIFFUSERS_INDEX
     if index.exists():
-        shards = _files_of(index)
-        if not whole.exists() or any(shard.exists() for shard in shards):
+        shards = _shards_or_file(index)
+        if not single_file.exists() or any(shard.exists() for shard in shards):
             return shards
-    if whole.exists():
-        return [whole]
-    raise InputError(
-        f"{folder} has no {TRANSFORMERS_STEM}.safetensors or {DIFFUSERS_STEM}.safetensors, nor an index of one. For "
-        "weights in another format, load the model with its library and call save_pretrained. For the model that is "
-        'trained, model.init = "random" starts from scratch.'
-    )
+    if single_file.exists():
+        return [single_file]
+    return None
 
 
-def _files_of(entry: Path) -> list[Path]:
-    """The shards that an index lists, or else the file itself."""
-    if entry.suffix != ".json":
-        return [entry]
+def _shards_or_file(path: Path) -> list[Path]:
+    """Return the shards that `path` lists if it is an index, or else the file itself."""
+    if path.suffix != ".json":
+        return [path]
+    index = read_json(path)
     try:
-        return sorted({entry.parent / name for name in read_json(entry)["weight_map"].values()})
+        return sorted({path.parent / name for name in index["weight_map"].values()})
     except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{entry} is damaged ({error!r}). Download or copy it again.") from None
+        raise InputError(f"{path} is damaged ({error!r}). Download or copy it again.") from None
 
 
 def unread_files(path: Path, *, format_1: bool = False) -> list[Path]:
-    """The safetensors files of a folder that hold none of its `stored_weights`."""
+    """Return the safetensors files of a folder that hold none of its `stored_weights`."""
     if path.is_file():
         return []
-    return sorted(set(path.glob("[!.]*.safetensors")) - set(_weight_files(path, format_1)))
+    present = set(path.glob("[!.]*.safetensors"))
+    return sorted(present.difference(_weight_files(path, format_1)))
 
 
 def have_same_values(first: StoredTensor, second: StoredTensor) -> bool:
-    """Whether two tensors are equal, also where one is stored in a wider type."""
+    """Return whether two tensors are equal, also where one is stored in a wider floating-point type."""
     if first.shape != second.shape:
         return False
     if first.dtype == second.dtype:
         digests = span_digests([Span(first.file, first.span), Span(second.file, second.span)])
         return digests[0] == digests[1]
-    if first.dtype not in _NUMPY_TYPES or second.dtype not in _NUMPY_TYPES:
+    if first.dtype not in _FLOAT_TYPES or second.dtype not in _FLOAT_TYPES:
         return False
-    pairs = zip(_values(first), _values(second), strict=False)
-    return all(ours.shape == theirs.shape and (ours == theirs).all() for ours, theirs in pairs)
+
+    for first_values, second_values in zip(_read_values(first), _read_values(second), strict=False):
+        if first_values.shape != second_values.shape or (first_values != second_values).any():
+            return False
+    return True
 
 
-def _values(tensor: StoredTensor) -> Iterator["NDArray[np.floating]"]:
-    """The tensor's numbers, a few million at a time."""
+def read_scalar(tensor: StoredTensor) -> float:
+    """Return the tensor's one number. Raises InputError if it holds anything else."""
+    if tensor.dtype in _NUMBER_TYPES:
+        values = next(_read_values(tensor), None)
+        if values is not None and values.size == 1:
+            return float(values[0])
+    raise InputError(f"{tensor.file}: {tensor.key} is not a single number.")
+
+
+def _read_values(tensor: StoredTensor) -> Iterator["NDArray[np.number]"]:
+    """Yield the tensor's numbers in flat arrays of a few million. safetensors reads bfloat16 only with torch."""
     import numpy as np
 
-    dtype = np.dtype(_NUMPY_TYPES[tensor.dtype])
-    count = len(tensor.span) // dtype.itemsize
-    for start in range(0, count, _COMPARED_ELEMENTS):
+    dtype = np.dtype(_NUMBER_TYPES[tensor.dtype])
+    elements = len(tensor.span) // dtype.itemsize
+    for start in range(0, elements, _ELEMENTS_PER_READ):
+        count = min(_ELEMENTS_PER_READ, elements - start)
         offset = tensor.span.start + start * dtype.itemsize
-        values = np.fromfile(tensor.file, dtype, count=min(_COMPARED_ELEMENTS, count - start), offset=offset)
+        values = np.fromfile(tensor.file, dtype, count=count, offset=offset)
         if tensor.dtype == "BF16":
+            # A bfloat16 is the upper half of a float32.
             values = (values.astype("<u4") << 16).view("<f4")
         yield values
 
 
 def unread_files_warning(folder: Path, files: Collection[Path]) -> str:
-    return f"{folder} also has weights that are not read: {', '.join(file.name for file in files)}"
+    names = ", ".join(file.name for file in files)
+    return f"{folder} also has weights that are not read: {names}"
 
 
 def unused_tensors_warning(path: object, names: Collection[str], key: str) -> str:
-    """Names each kind of tensor once, however many layers have it. `key` is the job's key that describes the model."""
-    kinds: dict[str, list[str]] = {}
+    """Return a warning that names each kind of unused tensor once, however many layers have it.
+
+    `key` is the job's key that describes the model.
+    """
+    example_by_kind: dict[str, str] = {}
     for name in sorted(names):
-        kinds.setdefault(re.sub(r"\d+", "", name), []).append(name)
-    listed = [alike[0] for alike in kinds.values()][:_LISTED_TENSORS]
-    rest = f", and {len(names) - len(listed)} more" if len(names) > len(listed) else ""
+        kind = re.sub(r"\d+", "", name)
+        example_by_kind.setdefault(kind, name)
+
+    examples = list(example_by_kind.values())[:_MOST_LISTED_TENSORS]
+    listed = ", ".join(examples)
+    if len(names) > len(examples):
+        listed += f", and {len(names) - len(examples)} more"
     return (
         f"{path} has {len(names)} tensor(s) that the model has no place for, and that are left unused: "
-        f"{', '.join(listed)}{rest}. Check {key} if they belong to it"
+        f"{listed}. Check {key} if they belong to it"
     )
