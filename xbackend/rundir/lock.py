@@ -1,6 +1,6 @@
 """Keeping a second run out of a folder that a run is using.
 
-This calls `flock` itself, because filelock truncates the lock file, in which the holder has written its name.
+This calls `flock` itself, and not through filelock, because the holder writes its name into the locked file.
 """
 
 import contextlib
