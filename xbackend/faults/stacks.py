@@ -18,6 +18,9 @@ from typing import BinaryIO
 _MAX_FRAMES = 16
 #: How the names begin of the helper threads whose work the main thread may wait for.
 _HELPER_THREADS = ("prefetch", "checkpoint")
+#: Where the thread of a background save polls for the other ranks.
+_BARRIER_FILE = "checkpoint/barrier.py"
+_BARRIER_POLL_FUNCTION = "_receive"
 
 #: The two kinds of line in faulthandler's dump.
 _THREAD_LINE = re.compile(r"^.*[Tt]hread 0x(\w+) .*$", re.MULTILINE)
@@ -74,7 +77,7 @@ def _is_idle(frames: Sequence[FrameSummary]) -> bool:
     """Return whether a helper thread has no work, or only polls for other ranks, which is no progress of its own."""
     if frames[-1].name == "_worker":  # This is where a ThreadPoolExecutor's thread waits for work.
         return True
-    return any(frame.filename.endswith("meeting.py") and frame.name == "_receive" for frame in frames)
+    return any(frame.filename.endswith(_BARRIER_FILE) and frame.name == _BARRIER_POLL_FUNCTION for frame in frames)
 
 
 def _stacks_by_thread_id() -> dict[int | None, list[FrameSummary]]:
