@@ -1,4 +1,4 @@
-"""Over a long run with saves and evaluations, the memory, open files and threads of its processes must stay flat."""
+"""Check that the memory, open files and threads of a long run with saves and evaluations stay flat."""
 
 import contextlib
 import os
@@ -12,61 +12,89 @@ from pathlib import Path
 import psutil
 
 from benchmarks.faults import LAYOUTS, job_for
-from benchmarks.runs import command_line, write_job
+from benchmarks.runs import MIB, command_line, write_job
+from benchmarks.workloads import with_changes
 
-_NAMES, _LOOK_SECONDS, _RUN_SECONDS = ("MiB", "open files", "threads"), 0.2, 3600
-#: How much each may grow between the second tenth of the run and the last.
-_ALLOWED = (8, 0, 0)
+#: The amount of each resource that a run's processes use together, by the resource's printed name.
+_Usage = dict[str, float]
+
+_POLL_SECONDS = 0.2
+_RUN_TIMEOUT_SECONDS = 3600
+#: How much the use of each resource may grow between the second tenth of the run and the last tenth.
+_ALLOWED_GROWTH = {"MiB": 8, "open files": 0, "threads": 0}
 
 
-def _usage(command: psutil.Process) -> tuple[float, float, float]:
-    """Each process's resident memory counts whole. Its share of common pages would move with other programs' use."""
+def _usage_of(command: psutil.Process) -> _Usage:
+    """Add up the usage of a command and its descendants.
+
+    Shared pages count in full for each process, since a proportional share would move with other programs' use.
+    """
     processes = [command, *command.children(recursive=True)]
-    memory = sum(process.memory_info().rss for process in processes) / 2**20
-    return memory, sum(process.num_fds() for process in processes), sum(process.num_threads() for process in processes)
+    return {
+        "MiB": sum(process.memory_info().rss for process in processes) / MIB,
+        "open files": sum(process.num_fds() for process in processes),
+        "threads": sum(process.num_threads() for process in processes),
+    }
 
 
-def watch(folder: Path, layout: str, updates: int) -> dict[int, tuple[float, float, float]]:
-    """The usage, by the updates that had been made."""
-    job, seen = job_for(layout, blows=0), {}
-    job["train"]["steps"], job["checkpoint"]["every_steps"], job["eval"]["every_steps"] = updates, 20, 50
-    words = [sys.executable, "-m", "xbackend", "train", write_job(folder, job), "--platform", "cpu", "--output", folder]
-    deadline = time.monotonic() + _RUN_SECONDS
+def _train_and_sample_usage(folder: Path, layout: str, updates: int) -> dict[int, _Usage]:
+    """Train in `folder`, and return samples of the run's usage by the number of updates that it had made."""
+    tables = with_changes(
+        job_for(layout, faults=0), train={"steps": updates}, checkpoint={"every_steps": 20}, eval={"every_steps": 50}
+    )
+    job = write_job(folder, tables)
+    words = [sys.executable, "-m", "xbackend", "train", job, "--platform", "cpu", "--output", folder]
+
+    usage_by_update = {}
+    deadline = time.monotonic() + _RUN_TIMEOUT_SECONDS
     with (folder / "log").open("w") as log, psutil.Popen(words, stdout=log, stderr=subprocess.STDOUT) as command:
         while command.poll() is None and time.monotonic() < deadline:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
+            # A process may end while it is read, and the metrics appear only after the first update.
             with contextlib.suppress(psutil.Error, FileNotFoundError):
-                usage, made = _usage(command), (folder / "metrics.jsonl").read_bytes().count(b"\n")
-                seen[made] = usage
+                usage = _usage_of(command)
+                updates_made = (folder / "metrics.jsonl").read_bytes().count(b"\n")
+                usage_by_update[updates_made] = usage
         if command.poll() is None:
             command.kill()
+
     if command.returncode:
         sys.exit((folder / "log").read_text())
-    return seen
+    return usage_by_update
+
+
+def _median_usage(usage_by_update: dict[int, _Usage], *, tenth: int, updates: int) -> _Usage:
+    """Return each resource's median use in one tenth of the run, counted from 0."""
+    samples = [usage for update, usage in usage_by_update.items() if update * 10 // updates == tenth]
+    medians = {}
+    for resource in _ALLOWED_GROWTH:
+        medians[resource] = statistics.median_low(usage[resource] for usage in samples)
+    return medians
 
 
 def main() -> None:
     options = command_line(__doc__).parse_args()
-    updates, is_flat = 300 if options.tiny else 5000, True
+    updates = 300 if options.tiny else 5000
+    # The first three layouts have one engine each.
+    layout_count = 1 if options.tiny else 3
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    for layout in list(LAYOUTS)[: 1 if options.tiny else 3]:
+
+    is_flat = True
+    for layout in list(LAYOUTS)[:layout_count]:
         with tempfile.TemporaryDirectory() as folder:
-            seen = watch(Path(folder), layout, updates)
-        early, late = (
-            map(
-                statistics.median_low,
-                zip(*(use for step, use in seen.items() if step * 10 // updates == n), strict=True),
-            )
-            for n in (1, 9)
-        )
-        changes = list(zip(_NAMES, early, late, _ALLOWED, strict=True))
-        print(
-            f"{layout}: {', '.join(f'{first:.0f} to {last:.0f} {name}' for name, first, last, _ in changes)}",
-            flush=True,
-        )
-        is_flat &= all(last - first <= allowed for _, first, last, allowed in changes)
-    if not (is_flat or options.tiny):
-        sys.exit("not flat")
+            usage_by_update = _train_and_sample_usage(Path(folder), layout, updates)
+        early = _median_usage(usage_by_update, tenth=1, updates=updates)
+        late = _median_usage(usage_by_update, tenth=9, updates=updates)
+
+        changes = []
+        for resource, allowed_growth in _ALLOWED_GROWTH.items():
+            changes.append(f"{early[resource]:.0f} to {late[resource]:.0f} {resource}")
+            if late[resource] - early[resource] > allowed_growth:
+                is_flat = False
+        print(f"{layout}: {', '.join(changes)}", flush=True)
+
+    if not is_flat and not options.tiny:
+        sys.exit("The use of a resource has grown during a run.")
 
 
 if __name__ == "__main__":

@@ -1,20 +1,20 @@
-"""Hold the planner's peak tensor memory to real runs, over families, engines, layouts and recompute."""
+"""Compare the planner's peak tensor memory with real runs, over families, engines, layouts and recompute modes."""
 
 import argparse
 import statistics
 import sys
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 
-from xbackend.data.samples import Sample
+from benchmarks.runs import MIB, TIMEOUT_SECONDS, SettledJob, Table, settle
 from xbackend.hardware.table import hardware_table
-from xbackend.job.checks import settle_layout
 from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.job.file import JobFile, validate_job
-from xbackend.job.model import ResolvedModel, resolve_model
+from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.kernels.tracer import LiveTensors
 from xbackend.launch.processes import preload
@@ -28,37 +28,75 @@ from xbackend.ranks import RankInfo
 from xbackend.spec.registry import backend_spec, family_specs
 from xbackend.training.batches import micro_batches
 
-_MEAN, _WORST = 0.05, 0.10
+_ALLOWED_MEAN_ERROR = 0.05
+_ALLOWED_WORST_ERROR = 0.10
+
+
+@dataclass(frozen=True)
+class _SmallModel:
+    """A preset, the changes to its config that make it small, and the job's `[data]` table."""
+
+    source: str
+    config: Table
+    data: Table
+
+
+class MemoryComparison(NamedTuple):
+    #: The estimate divided by the measurement, less one.
+    error: float
+    measured_bytes: int
+
+
 _HEADS = {"num_attention_heads": 4, "attention_head_dim": 32}
-_ROTARY = {"axes_dims_rope": [8, 12, 12]}
-_LLAMA = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
-_FLUX = _HEADS | _ROTARY | {"num_layers": 2, "num_single_layers": 2, "joint_attention_dim": 128}
-_VIDEO = {"sizes": "160x128", "frames": 17, "caption_tokens": 32}
-#: Each one's source, changes to its config, and data.
-MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
-    "llama": (
-        "llama-7b",
-        _LLAMA | {"num_hidden_layers": 4, "num_key_value_heads": 2, "head_dim": 64},
-        {"seq_len": 256},
+_ROTARY_HEADS = _HEADS | {"axes_dims_rope": [8, 12, 12]}
+_FLUX = _ROTARY_HEADS | {"num_layers": 2, "num_single_layers": 2, "joint_attention_dim": 128}
+_TEXT_DATA = {"seq_len": 256}
+_IMAGE_DATA = {"sizes": "256x256", "caption_tokens": 32}
+_VIDEO_DATA = {"sizes": "160x128", "frames": 17, "caption_tokens": 32}
+_MODELS = {
+    "llama": _SmallModel(
+        source="llama-7b",
+        config={
+            "vocab_size": 4096,
+            "hidden_size": 256,
+            "intermediate_size": 688,
+            "num_attention_heads": 4,
+            "num_hidden_layers": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 64,
+        },
+        data=_TEXT_DATA,
     ),
-    "gpt2": (
-        "gpt2-medium",
-        {"vocab_size": 4096, "n_embd": 192, "n_head": 4, "n_layer": 4, "n_positions": 256},
-        {"seq_len": 256},
+    "gpt2": _SmallModel(
+        source="gpt2-medium",
+        config={"vocab_size": 4096, "n_embd": 192, "n_head": 4, "n_layer": 4, "n_positions": 256},
+        data=_TEXT_DATA,
     ),
-    "cogvideox": ("cogvideox1.5-5b", _HEADS | {"num_layers": 4, "text_embed_dim": 128, "time_embed_dim": 64}, _VIDEO),
-    "wan": ("wan2.1-t2v-1.3b", _HEADS | {"num_layers": 4, "ffn_dim": 512, "text_dim": 128}, _VIDEO),
-    "flux": ("flux.1-dev", _FLUX, {"sizes": "256x256", "caption_tokens": 32}),
-    "pyramid_flow": ("pyramid-flow-miniflux", _FLUX, {"sizes": "192x192", "frames": 17, "caption_tokens": 32}),
-    "hidream": (
-        "hidream-i1",
-        _HEADS
-        | _ROTARY
-        | {"num_layers": 1, "num_single_layers": 2, "caption_channels": [64, 64], "llama_layers": [0, 1, 1]},
-        {"sizes": "256x256", "caption_tokens": 32},
+    "cogvideox": _SmallModel(
+        source="cogvideox1.5-5b",
+        config=_HEADS | {"num_layers": 4, "text_embed_dim": 128, "time_embed_dim": 64},
+        data=_VIDEO_DATA,
+    ),
+    "wan": _SmallModel(
+        source="wan2.1-t2v-1.3b",
+        config=_HEADS | {"num_layers": 4, "ffn_dim": 512, "text_dim": 128},
+        data=_VIDEO_DATA,
+    ),
+    "flux": _SmallModel(source="flux.1-dev", config=_FLUX, data=_IMAGE_DATA),
+    "pyramid_flow": _SmallModel(source="pyramid-flow-miniflux", config=_FLUX, data=_VIDEO_DATA | {"sizes": "192x192"}),
+    "hidream": _SmallModel(
+        source="hidream-i1",
+        config={
+            **_ROTARY_HEADS,
+            "num_layers": 1,
+            "num_single_layers": 2,
+            "caption_channels": [64, 64],
+            "llama_layers": [0, 1, 1],
+        },
+        data=_IMAGE_DATA,
     ),
 }
-#: A model, its ranks, and `--set`s, with the table's name left out where it is `parallel`.
+#: Each case is a model, a number of ranks, and settings as for `--set`. A key without a table is in `[parallel]`.
 CASES = """
 llama 1 engine=megatron
 llama 2 engine=megatron zero=0 train.precision=bf16
@@ -91,80 +129,106 @@ hidream 2 engine=mesh zero=3
 """.strip().split("\n")
 
 
-def job_of(case: str) -> tuple[Job, ResolvedModel]:
-    name, ranks, *settings = case.split()
-    source, config, data = MODELS[name]
+def _job_for(case: str) -> SettledJob:
+    """Build the job that one line of `CASES` describes."""
+    model_name, ranks, *settings = case.split()
+    model = _MODELS[model_name]
     tables = {
-        "model": {"source": source, "config": dict(config)},
-        "data": dict(data),
+        "model": {"source": model.source, "config": dict(model.config)},
+        "data": dict(model.data),
         "train": {"steps": 2, "global_batch_size": 4},
         "parallel": {"bucket_elements": 200_000},
         "cluster": {"devices_per_node": int(ranks)},
     }
-    overrides = [text if "." in text.partition("=")[0] else f"parallel.{text}" for text in settings]
+
+    overrides = []
+    for setting in settings:
+        key, _, _ = setting.partition("=")
+        overrides.append(setting if "." in key else f"parallel.{setting}")
+
     with collected_notes():
-        model = resolve_model(file := JobFile(validate_job(tables, overrides, {}, str), name, Path()))
-        return settle_layout(file.job, model.sizes), model
+        job = validate_job(tables, overrides, {}, str)
+    return settle(JobFile(job, model_name, Path()))
 
 
-class _OnDevice(LiveTensors):
+class _LiveDeviceTensors(LiveTensors):
+    """Counts live tensors except those on the meta device, where an engine first builds the model."""
+
     def count(self, storage: torch.UntypedStorage) -> None:
         if storage.device.type != "meta":
             super().count(storage)
 
 
 def measure(rank_info: RankInfo, job: Job, model: ResolvedModel, platform: str) -> int:
-    """The most bytes in tensors during the second update."""
-    family, live, resize = load_family(model, job.train.precision), _OnDevice(), torch.UntypedStorage.resize_
-    samples: list[Sample] = [largest_sample(job, family)] * job.global_batch_size
+    """Make two updates on one rank, and return the most bytes in tensors during the second."""
+    family = load_family(model, job.train.precision)
+    samples = [largest_sample(job, model, family)] * job.global_batch_size
+    live_tensors = _LiveDeviceTensors()
+    stock_resize = torch.UntypedStorage.resize_
 
-    def counted_resize(storage: torch.UntypedStorage, size: int) -> None:
-        resize(storage, size)
-        live.count(storage)
+    def resize_and_count(storage: torch.UntypedStorage, size: int) -> None:
+        # Engines free and refill sharded weights by resizing their storage, which no dispatch mode sees.
+        stock_resize(storage, size)
+        live_tensors.count(storage)
 
     with backend_spec(platform).load(job.backend) as backend:
         backend.start(rank_info)
         if backend.device.type == "cpu":
-            backend.to_device = torch.clone  # type: ignore[assignment]  # So that a batch counts, as on a device.
+            # With a copy, a batch counts as it does on an accelerator.
+            backend.to_device = torch.clone  # type: ignore[assignment]
         batches = micro_batches(job, family, samples, 0, 1)
-        with mock.patch.object(torch.UntypedStorage, "resize_", counted_resize), live:
+
+        with mock.patch.object(torch.UntypedStorage, "resize_", resize_and_count), live_tensors:
             engine = engine_spec(job.parallel.engine).load(job, family, backend)
             fill_random(engine.pieces("weight"), family, 0, no_zeros=False)
             engine.start_average()
             engine.weights_changed()
             for _ in range(2):
-                live.peak = live.live
+                live_tensors.peak = live_tensors.live
                 engine.backward(batches)
                 engine.step(1e-4)
-    return live.peak
+    return live_tensors.peak
 
 
-def error_of(case: str, platform: str = "cpu") -> tuple[float, int]:
-    """The estimate over the measurement, less one, on the fullest rank. Then the measurement."""
-    job, model = job_of(case)
-    # Tensors take the same on all of a platform's devices that fuse attention, also in fp32.
-    row = next(row for row in hardware_table().values() if row.platform == platform)
-    measured = max(
-        run_workers(job.world_size, "benchmarks.planner_memory:measure", job, model, row.platform, timeout=600)
-    )
-    return max(stage.tensors for stage in Estimator(job, model, row)(job).stages) / measured - 1, measured
+def error_of(case: str, platform: str = "cpu") -> MemoryComparison:
+    """Run one of `CASES`, and compare the fullest rank's peak with the planner's estimate."""
+    settled = _job_for(case)
+    job = settled.job
+    worker = "benchmarks.planner_memory:measure"
+    measured_bytes = max(run_workers(job.world_size, worker, job, settled.model, platform, timeout=TIMEOUT_SECONDS))
+
+    # Tensors take the same on all of a platform's devices that fuse attention, so any of its rows serves.
+    hardware = next(row for row in hardware_table().values() if row.platform == platform)
+    estimator = Estimator(job, settled.model, hardware)
+    estimated_bytes = max(stage.tensors for stage in estimator(job).stages)
+    return MemoryComparison(estimated_bytes / measured_bytes - 1, measured_bytes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the cases that have this text")
     parser.add_argument("--platform", default="cpu", help="on another, only the cases of one rank run")
-    options, errors = parser.parse_args(), []
-    runtimes = [engine_spec(name).runtime for name in engine_names()] + [spec.runtime for spec in family_specs()]
-    preload(["xbackend.planner.estimate", "xbackend.training.run", *runtimes])
-    for case in (case for case in CASES if options.only in case):
-        if options.platform != "cpu" and case.split()[1] != "1":
-            continue
-        error, measured = error_of(case, options.platform)
-        errors.append(abs(error))
-        print(f"{error:+7.1%} of {measured / 2**20:6.1f} MiB  {case}", flush=True)
-    print(f"{len(errors)} cases: off by {statistics.mean(errors):.1%} on average, and {max(errors):.1%} at worst")
-    sys.exit(statistics.mean(errors) > _MEAN or max(errors) > _WORST)
+    options = parser.parse_args()
+
+    engines = [engine_spec(name).runtime for name in engine_names()]
+    families = [spec.runtime for spec in family_specs()]
+    preload(["xbackend.planner.estimate", "xbackend.training.run", *engines, *families])
+
+    cases = [case for case in CASES if options.only in case]
+    if options.platform != "cpu":
+        cases = [case for case in cases if case.split()[1] == "1"]
+
+    errors = []
+    for case in cases:
+        comparison = error_of(case, options.platform)
+        errors.append(abs(comparison.error))
+        print(f"{comparison.error:+7.1%} of {comparison.measured_bytes / MIB:6.1f} MiB  {case}", flush=True)
+
+    mean_error = statistics.mean(errors)
+    worst_error = max(errors)
+    print(f"{len(errors)} cases: off by {mean_error:.1%} on average, and {worst_error:.1%} at worst")
+    if mean_error > _ALLOWED_MEAN_ERROR or worst_error > _ALLOWED_WORST_ERROR:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

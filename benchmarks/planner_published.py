@@ -1,140 +1,249 @@
-"""Hold the planner to published runs. Their tables are not ours to copy, so they are read from a Markdown file."""
+"""Compare the planner with published runs. Their tables are not ours to copy, so they are read from a Markdown file."""
 
 import argparse
+import math
 import re
 import statistics
 import sys
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from benchmarks.runs import Table, settle
 from xbackend.hardware.table import GIB, named_hardware
-from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile, validate_job
-from xbackend.job.model import resolve_model
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimate, Estimator
 
+#: The cells of one row of a Markdown table, by the column's heading.
 _Row = dict[str, str]
-_ESTIMATORS: dict[str, Estimator] = {}
+
+_DEVICES_PER_NODE = 8
+#: Table A passes with these errors in step time, in whether a run fits, and in the time of the planner's first choice.
+_ALLOWED_MEAN_ERROR = 0.1
+_REQUIRED_RIGHT_VERDICTS = 0.85
+_ALLOWED_SLOWDOWN = 0.05
+
+#: Tracing a model is slow, so rows with the same model share an estimator.
+_estimators: dict[str, Estimator] = {}
 
 
-def _rows(text: str, section: str, first_column: str) -> list[_Row]:
-    body = re.split(r"^## ", text.partition(f"\n## {section}. ")[2], flags=re.M)[0]
-    lines = body[body.index(f"| {first_column} |") :].partition("\n\n")[0].split("\n")
-    header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines if line)
-    return [dict(zip(header, row, strict=True)) for row in rows]
+@dataclass(frozen=True)
+class _PublishedRun:
+    estimate: Estimate
+    #: Infinity stands for a run that ran out of memory.
+    step_seconds: float
+    fused_rms_norm: str
+
+    @property
+    def has_fitted(self) -> bool:
+        return math.isfinite(self.step_seconds)
 
 
-def _estimate(hardware: str, devices: int, model: dict[str, Any], data: dict[str, Any], **keys: Any) -> Estimate:
-    tables = {"model": model, "data": data, "cluster": {"nodes": max(devices // 8, 1), "devices_per_node": 8}}
-    options = {"train.precision": "bf16", "parallel.engine": "megatron"} | {
-        k.replace("__", "."): v for k, v in keys.items()
-    }
+def _read_table(text: str, *, section: str, first_column: str) -> list[_Row]:
+    """Return the rows of the table that begins with `first_column`, under a heading such as "## A. Title"."""
+    _, _, after_heading = text.partition(f"\n## {section}. ")
+    body = re.split(r"^## ", after_heading, flags=re.MULTILINE)[0]
+    table_start = body.index(f"| {first_column} |")
+    table, _, _ = body[table_start:].partition("\n\n")
+
+    heading_line, _rule, *row_lines = table.strip().split("\n")
+    headings = _split_cells(heading_line)
+    return [dict(zip(headings, _split_cells(line), strict=True)) for line in row_lines]
+
+
+def _split_cells(line: str) -> list[str]:
+    return [cell.strip() for cell in line.strip("|").split("|")]
+
+
+def _estimate(*, hardware: str, devices: int, model: Table, data: Table, settings: Table) -> Estimate:
+    """Estimate one job. `settings` has dotted keys, and by default the job runs in bf16 under megatron."""
+    cluster = {"nodes": max(devices // _DEVICES_PER_NODE, 1), "devices_per_node": _DEVICES_PER_NODE}
+    tables = {"model": model, "data": data, "cluster": cluster}
+    settings = {"train.precision": "bf16", "parallel.engine": "megatron"} | settings
     with collected_notes():
-        resolved = resolve_model(file := JobFile(validate_job(tables, (), options, str), "job", Path()))
-        job = settle_layout(file.job, resolved.sizes)
-    if (key := repr((hardware, model, data, job.backend, job.lora))) not in _ESTIMATORS:
-        _ESTIMATORS[key] = Estimator(job.with_values(train={"micro_batch_size": 1}), resolved, named_hardware(hardware))
-    return _ESTIMATORS[key](job)
+        file = JobFile(validate_job(tables, (), settings, str), "job", Path())
+    settled = settle(file)
+
+    key = repr((hardware, model, data, settled.job.backend, settled.job.lora))
+    if key not in _estimators:
+        traced_job = settled.job.with_values(train={"micro_batch_size": 1})
+        _estimators[key] = Estimator(traced_job, settled.model, named_hardware(hardware))
+    return _estimators[key](settled.job)
 
 
-def _llama(layers: int, width: int, heads: int, kv_heads: int, inner: int, words: int) -> dict[str, Any]:
-    names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
-    return {
-        "family": "llama",
-        "config": dict(zip(names, (layers, width, heads, kv_heads, inner), strict=True)) | {"vocab_size": words},
+def _llama(*, layers: int, width: int, heads: int, kv_heads: int, mlp_width: int, vocabulary: int) -> Table:
+    config = {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": mlp_width,
+        "vocab_size": vocabulary,
     }
+    return {"family": "llama", "config": config}
 
 
-def _gpt(row: _Row, words: int, positions: int) -> dict[str, Any]:
-    sizes = {"n_layer": int(row["Layers"]), "n_embd": int(row["Hidden"]), "n_head": int(row["Heads"])}
-    others = {"vocab_size": words, "n_positions": positions, "activation_function": "gelu_pytorch_tanh"}
-    return {"family": "gpt2", "config": sizes | others}
+def _gpt(row: _Row, *, vocabulary: int, positions: int) -> Table:
+    config = {
+        "n_layer": int(row["Layers"]),
+        "n_embd": int(row["Hidden"]),
+        "n_head": int(row["Heads"]),
+        "vocab_size": vocabulary,
+        "n_positions": positions,
+        "activation_function": "gelu_pytorch_tanh",
+    }
+    return {"family": "gpt2", "config": config}
 
 
-def _hagemann(rows: list[_Row], is_verbose: bool) -> bool:
-    errors, right, groups = [], 0, dict[str, list[tuple[Estimate, float]]]()
-    for row in rows:
-        estimate = _estimate(
-            *("a100-80gb", int(row["GPUs"]), _llama(40, 5120, 40, 40, 13824, 128_000), {"seq_len": 2048}),
-            parallel__tp=int(row["TP"]),
-            parallel__pp=int(row["PP"]),
-            train__micro_batch_size=int(row["Micro-batch"]),
-            train__global_batch_size=2048,
-            train__fp32_gradients=False,
-            memory__recompute=row["Recompute"],
-            backend__fused_kernels=row["Fused RMSNorm"] == "yes",
-        )
-        measured = float(row["Step s"].replace("OOM", "inf"))
-        right += estimate.fits == (row["Step s"] != "OOM")
-        errors += [estimate.time.total / measured - 1] * (row["Step s"] != "OOM")
-        groups.setdefault(row["Fused RMSNorm"], []).append((estimate, measured))
-        if is_verbose:
-            print(*list(row.values())[1:-1], f"| {estimate.time.total:.2f} s, {estimate.fullest.total / GIB:.1f} GiB")
-    mean, worst = statistics.mean(map(abs, errors)), max(map(abs, errors))
-    print(f"A. Step time over {len(errors)} runs: off by {mean:.1%} on average, and {worst:.1%} at worst")
-    print(f"A. Fits or not: right in {right} of {len(rows)} rows ({right / len(rows):.0%})")
-    regrets = []
-    for fused, group in groups.items():
-        _, chosen = min((pair for pair in group if pair[0].fits), key=lambda pair: pair[0].time.total)
-        regrets.append(chosen / min(measured for _, measured in group) - 1)
-        print(f"A. With fused RMS norm {fused}: the first choice measured {regrets[-1]:.1%} slower than the best")
-    return mean <= 0.1 and right >= 0.85 * len(rows) and max(regrets) <= 0.05
+def _estimate_hagemann_row(row: _Row) -> _PublishedRun:
+    estimate = _estimate(
+        hardware="a100-80gb",
+        devices=int(row["GPUs"]),
+        model=_llama(layers=40, width=5120, heads=40, kv_heads=40, mlp_width=13824, vocabulary=128_000),
+        data={"seq_len": 2048},
+        settings={
+            "parallel.tp": int(row["TP"]),
+            "parallel.pp": int(row["PP"]),
+            "train.micro_batch_size": int(row["Micro-batch"]),
+            "train.global_batch_size": 2048,
+            "train.fp32_gradients": False,
+            "memory.recompute": row["Recompute"],
+            "backend.fused_kernels": row["Fused RMSNorm"] == "yes",
+        },
+    )
+    step_seconds = math.inf if row["Step s"] == "OOM" else float(row["Step s"])
+    return _PublishedRun(estimate, step_seconds, fused_rms_norm=row["Fused RMSNorm"])
 
 
-def _say(table: str, ratios: list[float]) -> None:
-    print(
-        f"{table}: the estimate is {min(ratios):.2f} to {max(ratios):.2f} of the measurement, over {len(ratios)} runs"
+def _compare_hagemann(text: str, *, print_rows: bool) -> bool:
+    """Print how well the planner predicts table A, Llama 13B in many layouts, and return whether that is enough."""
+    runs = []
+    for row in _read_table(text, section="A", first_column="GPUs"):
+        run = _estimate_hagemann_row(row)
+        runs.append(run)
+        if print_rows:
+            cells = list(row.values())[1:-1]
+            print(*cells, f"| {run.estimate.time.total:.2f} s, {run.estimate.fullest.total / GIB:.1f} GiB")
+
+    errors = [abs(run.estimate.time.total / run.step_seconds - 1) for run in runs if run.has_fitted]
+    mean_error = statistics.mean(errors)
+    print(f"A. Step time over {len(errors)} runs: off by {mean_error:.1%} on average, and {max(errors):.1%} at worst")
+
+    right_verdicts = sum(1 for run in runs if run.estimate.fits == run.has_fitted)
+    print(f"A. Fits or not: right in {right_verdicts} of {len(runs)} rows ({right_verdicts / len(runs):.0%})")
+
+    slowdowns = []
+    for fused in dict.fromkeys(run.fused_rms_norm for run in runs):
+        slowdown = _slowdown_of_first_choice([run for run in runs if run.fused_rms_norm == fused])
+        slowdowns.append(slowdown)
+        print(f"A. With fused RMS norm {fused}: the first choice measured {slowdown:.1%} slower than the best")
+
+    return (
+        mean_error <= _ALLOWED_MEAN_ERROR
+        and right_verdicts >= _REQUIRED_RIGHT_VERDICTS * len(runs)
+        and max(slowdowns) <= _ALLOWED_SLOWDOWN
     )
 
 
-def _others(text: str) -> None:
-    times, sizes = [], []
-    for row in (row for row in _rows(text, "B", "Llama 3.1") if row["Options"] == "eager"):
-        devices, micro = int(row["GPUs"]), int(row["Batch"])
+def _slowdown_of_first_choice(runs: list[_PublishedRun]) -> float:
+    """Return how much slower than the fastest run the planner's choice among `runs` really was."""
+    expected_to_fit = [run for run in runs if run.estimate.fits]
+    first_choice = min(expected_to_fit, key=lambda run: run.estimate.time.total)
+    fastest_seconds = min(run.step_seconds for run in runs)
+    return first_choice.step_seconds / fastest_seconds - 1
+
+
+def _compare_torchtitan(text: str) -> None:
+    seq_len = 8192
+    time_ratios = []
+    memory_ratios = []
+    for row in _read_table(text, section="B", first_column="Llama 3.1"):
+        if row["Options"] != "eager":
+            continue
+        micro_batch_size = int(row["Batch"])
         estimate = _estimate(
-            *("h100-80gb", devices, _llama(32, 4096, 32, 8, 14336, 128_256), {"seq_len": 8192}),
-            parallel__engine="mesh",
-            parallel__zero=3,
-            train__micro_batch_size=micro,
-            memory__recompute="selective",
+            hardware="h100-80gb",
+            devices=int(row["GPUs"]),
+            model=_llama(layers=32, width=4096, heads=32, kv_heads=8, mlp_width=14336, vocabulary=128_256),
+            data={"seq_len": seq_len},
+            settings={
+                "parallel.engine": "mesh",
+                "parallel.zero": 3,
+                "train.micro_batch_size": micro_batch_size,
+                "memory.recompute": "selective",
+            },
         )
-        times.append(estimate.time.total * float(row["Tokens/s/GPU"]) / (micro * 8192))
-        sizes.append(estimate.fullest.total / GIB / float(row["GiB"]))
-    _say("B. torchtitan, eager, step time", times)
-    _say("B. torchtitan, eager, memory", sizes)
-    times = []
-    for row in _rows(text, "C", "Size"):
+        step_seconds = micro_batch_size * seq_len / float(row["Tokens/s/GPU"])
+        time_ratios.append(estimate.time.total / step_seconds)
+        memory_ratios.append(estimate.fullest.total / GIB / float(row["GiB"]))
+    _print_ratios("B. torchtitan, eager, step time", time_ratios)
+    _print_ratios("B. torchtitan, eager, memory", memory_ratios)
+
+
+def _compare_megatron_weak_scaling(text: str) -> None:
+    time_ratios = []
+    for row in _read_table(text, section="C", first_column="Size"):
         estimate = _estimate(
-            *("h100-80gb", int(row["GPUs"]), _gpt(row, 131_072, 4096), {"seq_len": 4096}),
-            parallel__tp=int(row["TP"]),
-            parallel__pp=int(row["PP"]),
-            parallel__sequence_parallel=True,
-            train__global_batch_size=int(row["Global batch"]),
+            hardware="h100-80gb",
+            devices=int(row["GPUs"]),
+            model=_gpt(row, vocabulary=131_072, positions=4096),
+            data={"seq_len": 4096},
+            settings={
+                "parallel.tp": int(row["TP"]),
+                "parallel.pp": int(row["PP"]),
+                "parallel.sequence_parallel": True,
+                "train.global_batch_size": int(row["Global batch"]),
+            },
         )
-        times.append(float(row["MFU %"]) / 100 / estimate.mfu)
-    _say("C. Megatron-LM on H100, step time", times)
-    times = []
-    for row in _rows(text, "D", "Size"):
+        # The table gives MFU, which is inversely proportional to the step time.
+        time_ratios.append(float(row["MFU %"]) / 100 / estimate.mfu)
+    _print_ratios("C. Megatron-LM on H100, step time", time_ratios)
+
+
+def _compare_korthikanti(text: str) -> None:
+    time_ratios = []
+    for row in _read_table(text, section="D", first_column="Size"):
         estimate = _estimate(
-            *("a100-80gb", int(row["GPUs"]), _gpt(row, 51_200, 2048), {"seq_len": 2048}),
-            parallel__tp=8,
-            parallel__pp=int(row["PP"]),
-            memory__recompute="full",
-            train__global_batch_size=int(row["Global batch"]),
-            train__micro_batch_size=int(row["Micro-batch"]),
+            hardware="a100-80gb",
+            devices=int(row["GPUs"]),
+            model=_gpt(row, vocabulary=51_200, positions=2048),
+            data={"seq_len": 2048},
+            settings={
+                "parallel.tp": 8,
+                "parallel.pp": int(row["PP"]),
+                "memory.recompute": "full",
+                "train.global_batch_size": int(row["Global batch"]),
+                "train.micro_batch_size": int(row["Micro-batch"]),
+            },
         )
-        times.append(estimate.time.total / float(row["Step s, full"]))
-    _say("D. Korthikanti et al., full recompute, step time", times)
-    times = []
-    for row in _rows(text, "E", "Model")[:4]:
-        source = f"cogvideox{'1.5' * ('1.5' in row['Model'])}-5b{'-i2v' * ('I2V' in row['Model'])}"
-        data = {"sizes": "720x480", "frames": int(row["Frames x height x width"].split()[0])}
-        keys = {"parallel__tp": 4, "train__global_batch_size": 8, "memory__recompute": "full"}
-        times.append(
-            _estimate("ascend-910b2", 8, {"source": source}, data, **keys).time.total * float(row["NPU samples/s"]) / 8
+        time_ratios.append(estimate.time.total / float(row["Step s, full"]))
+    _print_ratios("D. Korthikanti et al., full recompute, step time", time_ratios)
+
+
+def _compare_mindspeed(text: str) -> None:
+    global_batch_size = 8
+    cogvideox_rows = _read_table(text, section="E", first_column="Model")[:4]
+    time_ratios = []
+    for row in cogvideox_rows:
+        source = "cogvideox1.5-5b" if "1.5" in row["Model"] else "cogvideox-5b"
+        if "I2V" in row["Model"]:
+            source += "-i2v"
+        frames = int(row["Frames x height x width"].split()[0])
+        estimate = _estimate(
+            hardware="ascend-910b2",
+            devices=8,
+            model={"source": source},
+            data={"sizes": "720x480", "frames": frames},
+            settings={"parallel.tp": 4, "train.global_batch_size": global_batch_size, "memory.recompute": "full"},
         )
-    _say("E. MindSpeed-MM on Ascend, step time", times)
+        step_seconds = global_batch_size / float(row["NPU samples/s"])
+        time_ratios.append(estimate.time.total / step_seconds)
+    _print_ratios("E. MindSpeed-MM on Ascend, step time", time_ratios)
+
+
+def _print_ratios(title: str, ratios: list[float]) -> None:
+    extent = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"{title}: the estimate is {extent} of the measurement, over {len(ratios)} runs")
 
 
 def main() -> None:
@@ -143,10 +252,15 @@ def main() -> None:
     parser.add_argument("--rows", action="store_true", help="print each row of table A, and no other table")
     options = parser.parse_args()
     text = options.tables.read_text()
-    passed = _hagemann(_rows(text, "A", "GPUs"), options.rows)
+
+    has_passed = _compare_hagemann(text, print_rows=options.rows)
     if not options.rows:
-        _others(text)
-    sys.exit(not passed)
+        _compare_torchtitan(text)
+        _compare_megatron_weak_scaling(text)
+        _compare_korthikanti(text)
+        _compare_mindspeed(text)
+    if not has_passed:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

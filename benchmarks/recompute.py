@@ -1,6 +1,6 @@
-"""CogVideoX's activation memory under selective recompute, beside that under diffusers' gradient checkpointing.
+"""Measure CogVideoX's activation memory under selective recompute, beside diffusers' gradient checkpointing.
 
-It is the most bytes in tensors during a forward and backward pass, above the weights, gradients and optimizer.
+The figure is the most bytes in tensors during a forward and backward pass, above the weights, gradients and optimizer.
 """
 
 import tempfile
@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.bare.video import model_and_loss
-from benchmarks.runs import command_line, plan_of
-from benchmarks.workloads import changed, cogvideox, lay_out
+from benchmarks.bare.video import DenoisingLoss, build_model
+from benchmarks.runs import MIB, TIMEOUT_SECONDS, Pair, command_line, plan_cpu_run
+from benchmarks.workloads import cogvideox, with_changes, write_job_and_data
 from xbackend.kernels.tracer import LiveTensors
 from xbackend.launch.workers import run_workers
 from xbackend.modeling.loading import fill_start, load_family
@@ -23,42 +23,52 @@ from xbackend.training.batches import micro_batches
 from xbackend.training.setup import load_engine
 
 
-def _peak(passes: Callable[[], object]) -> int:
-    """Of the second time, when the gradients exist."""
-    passes()
-    with LiveTensors() as live:
-        passes()
-    peak: int = live.peak
-    return peak
+def _peak_bytes(forward_and_backward: Callable[[], object]) -> int:
+    """Return the peak bytes in new tensors during a second call, when the gradients exist already."""
+    forward_and_backward()
+    live_tensors = LiveTensors()
+    with live_tensors:
+        forward_and_backward()
+    return live_tensors.peak
 
 
-def measure(rank_info: RankInfo, plan: RunPlan) -> tuple[int, int]:
-    setup, job = plan.setup, plan.setup.job
-    family, (model, loss) = load_family(setup.model, job.train.precision), model_and_loss(job, torch.device("cpu"))
+def measure(rank_info: RankInfo, plan: RunPlan) -> Pair[int]:
+    """Return the peak activation bytes of the stock model and of ours."""
+    setup = plan.setup
+    job = setup.job
+    family = load_family(setup.model, job.train.precision)
+    stock_model = build_model(job, torch.device("cpu"))
+    stock_loss = DenoisingLoss(job, torch.device("cpu"))
+
     with backend_spec("cpu").load(job.backend) as backend:
         backend.start(rank_info)
         engine = load_engine(setup, family, backend)
         fill_start(engine.pieces("weight"), setup, family)
-        batches = micro_batches(job, family, [largest_sample(job, family)], 0, 1)
-        return _peak(lambda: torch.autograd.backward(loss(model))), _peak(lambda: engine.backward(batches))
+        batches = micro_batches(job, family, [largest_sample(job, setup.model, family)], 0, 1)
+
+        stock_peak = _peak_bytes(lambda: torch.autograd.backward(stock_loss(stock_model)))
+        our_peak = _peak_bytes(lambda: engine.backward(batches))
+    return Pair(baseline=stock_peak, ours=our_peak)
 
 
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--layers", type=int, default=4)
     options = parser.parse_args()
-    tables = cogvideox("cpu", options.tiny)
-    tables = changed(
-        tables,
-        model={"config": tables["model"]["config"] | {"num_layers": options.layers}},
+
+    tables = with_changes(
+        cogvideox("cpu", options.tiny),
         memory={"recompute": "selective"},
         train={"global_batch_size": 1},
         cluster={"devices_per_node": 1},
     )
+    tables["model"]["config"]["num_layers"] = options.layers
     with tempfile.TemporaryDirectory() as folder:
-        plan = plan_of(lay_out(Path(folder), tables, steps=1))
-        ((theirs, ours),) = run_workers(1, "benchmarks.recompute:measure", plan, timeout=900)
-    print(f"activations {ours / theirs:.2f}x: {ours / 2**20:.0f} MiB, beside {theirs / 2**20:.0f} MiB")
+        plan = plan_cpu_run(write_job_and_data(Path(folder), tables, steps=1))
+        (peaks,) = run_workers(1, "benchmarks.recompute:measure", plan, timeout=TIMEOUT_SECONDS)
+
+    ratio = peaks.ours / peaks.baseline
+    print(f"activations {ratio:.2f}x: {peaks.ours / MIB:.0f} MiB, beside {peaks.baseline / MIB:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Throughput and peak memory beside the libraries used directly, on the same model, batch and precision.
+"""Compare throughput and peak memory with the libraries used directly, on the same model, batch and precision.
 
 Results go to standard output, and the runs' own messages to standard error.
 """
@@ -6,11 +6,21 @@ Results go to standard output, and the runs' own messages to standard error.
 import shutil
 import statistics
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from benchmarks.runs import alternate, command_line, read_metrics, spread, start_fork_server, xb_here
-from benchmarks.workloads import Tables, changed, cogvideox, lay_out, llama
+from benchmarks.runs import (
+    TIMEOUT_SECONDS,
+    Pair,
+    Tables,
+    command_line,
+    format_ratios,
+    measure_in_pairs,
+    read_metrics,
+    start_fork_server,
+    xb_in_process,
+)
+from benchmarks.workloads import cogvideox, llama, with_changes, write_job_and_data
 from xbackend.job.checks import settle_layout
 from xbackend.job.engine_spec import engine_spec
 from xbackend.job.file import open_job
@@ -21,79 +31,112 @@ from xbackend.spec.registry import family_spec
 _WARMUP_STEPS = 1
 
 
-class Figures(NamedTuple):
-    seconds: float
+@dataclass(frozen=True)
+class _Comparison:
+    #: The module in `benchmarks.bare` that trains the same job without xbackend.
+    baseline: str
+    tables: Tables
+
+
+@dataclass(frozen=True)
+class _Measurement:
+    update_seconds: float
     peak_bytes: int
+    #: A baseline reports no MFU, and has 0.
     mfu: float
 
 
-def races(platform: str, tiny: bool = False) -> dict[str, tuple[str, Tables]]:
-    """Each one's rival in `benchmarks.bare`, and its job."""
-    text, video, lora = llama(platform, tiny), cogvideox(platform, tiny), {"rank": 32}
+def _comparisons(platform: str, tiny: bool = False) -> dict[str, _Comparison]:
+    """Return the comparisons that run on the platform, by the names that the command line takes."""
+    text = llama(platform, tiny)
+    video = cogvideox(platform, tiny)
+    video_lora = with_changes(video, lora={"rank": 32})
     if platform != "cpu":
         return {
-            "llama": ("trainer", text),
-            "video-lora": ("video", changed(video, lora=lora, memory={"recompute": "selective"})),
+            "llama": _Comparison("trainer", text),
+            "video-lora": _Comparison("video", with_changes(video_lora, memory={"recompute": "selective"})),
         }
     return {
-        "llama": ("trainer", text),
-        "llama-plain": ("trainer", changed(text, backend={"fused_kernels": False})),
-        "tp2": ("gpt_model", changed(text, parallel={"tp": 2})),
-        "pp2": ("gpt_model", changed(text, parallel={"pp": 2})),
-        "zero2": ("zero", changed(text, parallel={"engine": "deepspeed", "zero": 2})),
-        "zero3": ("zero", changed(text, parallel={"engine": "deepspeed", "zero": 3})),
-        "video-full": ("video", video),
-        "video-lora": ("video", changed(video, lora=lora)),
-        "video-selective": ("video", changed(video, memory={"recompute": "selective"})),
+        "llama": _Comparison("trainer", text),
+        "llama-plain": _Comparison("trainer", with_changes(text, backend={"fused_kernels": False})),
+        "tp2": _Comparison("gpt_model", with_changes(text, parallel={"tp": 2})),
+        "pp2": _Comparison("gpt_model", with_changes(text, parallel={"pp": 2})),
+        "zero2": _Comparison("zero", with_changes(text, parallel={"engine": "deepspeed", "zero": 2})),
+        "zero3": _Comparison("zero", with_changes(text, parallel={"engine": "deepspeed", "zero": 3})),
+        "video-full": _Comparison("video", video),
+        "video-lora": _Comparison("video", video_lora),
+        "video-selective": _Comparison("video", with_changes(video, memory={"recompute": "selective"})),
     }
 
 
-def _figures(output: Path) -> Figures:
-    lines: list[dict[str, Any]] = read_metrics(output)[_WARMUP_STEPS:]
-    shutil.rmtree(output)
-    seconds, mfu = (statistics.mean(line.get(key, 0) for line in lines) for key in ("step_seconds", "mfu"))
-    return Figures(seconds, lines[-1]["peak_memory_bytes"], mfu)
-
-
-def _race(path: Path, rival: str, platform: str, pairs: int) -> str:
-    with collected_notes():
-        job, output = settle_layout(open_job(str(path)).job, None), path.with_name("run")
-
-    def theirs() -> Figures:
-        run_workers(job.world_size, f"benchmarks.bare.{rival}:run", job, platform, output, timeout=900)
-        return _figures(output)
-
-    def ours() -> Figures:
-        xb_here("train", path, "--platform", platform, "--output", output)
-        return _figures(output)
-
-    results = alternate(pairs, theirs, ours)
-    middle = [Figures(*map(statistics.median, zip(*side, strict=True))) for side in zip(*results, strict=True)]
-    return (
-        f"speed {spread(a.seconds / b.seconds for a, b in results)}, "
-        f"peak memory {spread(b.peak_bytes / a.peak_bytes for a, b in results)}; "
-        f"{middle[1].seconds:.3g} s per update at {middle[1].mfu:.0%} MFU, beside {middle[0].seconds:.3g} s"
+def _read_and_remove_run(run: Path) -> _Measurement:
+    """Return a run's figures after the warm-up, and delete its folder so that the next run starts anew."""
+    updates = read_metrics(run)[_WARMUP_STEPS:]
+    shutil.rmtree(run)
+    return _Measurement(
+        update_seconds=statistics.mean(update["step_seconds"] for update in updates),
+        peak_bytes=updates[-1]["peak_memory_bytes"],
+        mfu=statistics.mean(update.get("mfu", 0) for update in updates),
     )
+
+
+def _compare(job_path: Path, *, baseline: str, platform: str, pairs: int) -> list[Pair[_Measurement]]:
+    """Train the job in turns with the baseline's loop and with `xb train`."""
+    with collected_notes():
+        job = settle_layout(open_job(str(job_path)).job, None)
+    run = job_path.with_name("run")
+
+    def train_baseline() -> _Measurement:
+        run_workers(job.world_size, f"benchmarks.bare.{baseline}:run", job, platform, run, timeout=TIMEOUT_SECONDS)
+        return _read_and_remove_run(run)
+
+    def train_ours() -> _Measurement:
+        xb_in_process("train", job_path, "--platform", platform, "--output", run)
+        return _read_and_remove_run(run)
+
+    return measure_in_pairs(pairs, baseline=train_baseline, ours=train_ours)
+
+
+def _format_results(pairs: list[Pair[_Measurement]]) -> str:
+    speed = format_ratios(pair.baseline.update_seconds / pair.ours.update_seconds for pair in pairs)
+    memory = format_ratios(pair.ours.peak_bytes / pair.baseline.peak_bytes for pair in pairs)
+    our_seconds = statistics.median(pair.ours.update_seconds for pair in pairs)
+    our_mfu = statistics.median(pair.ours.mfu for pair in pairs)
+    baseline_seconds = statistics.median(pair.baseline.update_seconds for pair in pairs)
+    return (
+        f"speed {speed}, peak memory {memory}; "
+        f"{our_seconds:.3g} s per update at {our_mfu:.0%} MFU, beside {baseline_seconds:.3g} s"
+    )
+
+
+def _modules_to_preload(comparisons: list[_Comparison]) -> list[str]:
+    modules = ["xbackend.training.run", engine_spec("megatron").runtime]
+    for comparison in comparisons:
+        modules.append(f"benchmarks.bare.{comparison.baseline}")
+        modules.append(family_spec(comparison.tables["model"]["family"]).runtime)
+        if comparison.baseline == "zero":
+            modules.append(engine_spec("deepspeed").runtime)
+    return modules
 
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("only", nargs="*", help=f"of {', '.join(races('cpu'))}")
+    parser.add_argument("only", nargs="*", help=f"of {', '.join(_comparisons('cpu'))}")
     parser.add_argument("--platform", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--pairs", type=int, default=3, help="pairs that count, after a discarded one")
     parser.add_argument("--steps", type=int, default=2, help="timed updates per run")
     options = parser.parse_args()
-    known = races(options.platform, options.tiny)
-    chosen = {name: known[name] for name in options.only or known}
-    modules = ["xbackend.training.run", engine_spec("megatron").runtime]
-    for rival, tables in chosen.values():
-        modules += [f"benchmarks.bare.{rival}", family_spec(tables["model"]["family"]).runtime]
-        modules += [engine_spec(tables.get("parallel", {}).get("engine")).runtime] if rival == "zero" else []
-    start_fork_server(modules)
+
+    comparisons = _comparisons(options.platform, options.tiny)
+    if options.only:
+        comparisons = {name: comparisons[name] for name in options.only}
+    start_fork_server(_modules_to_preload(list(comparisons.values())))
+
     with tempfile.TemporaryDirectory() as folder:
-        for name, (rival, tables) in chosen.items():
-            path = lay_out(Path(folder), tables, _WARMUP_STEPS + options.steps)
-            print(f"{name}: {_race(path, rival, options.platform, options.pairs)}", flush=True)
+        for name, comparison in comparisons.items():
+            job = write_job_and_data(Path(folder), comparison.tables, steps=_WARMUP_STEPS + options.steps)
+            pairs = _compare(job, baseline=comparison.baseline, platform=options.platform, pairs=options.pairs)
+            print(f"{name}: {_format_results(pairs)}", flush=True)
 
 
 if __name__ == "__main__":

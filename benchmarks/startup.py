@@ -1,4 +1,4 @@
-"""From the command to the end of the first update on 8 CPU ranks: `xb train`, beside the same under torchrun."""
+"""Time `xb train` on 8 CPU ranks up to the end of the first update, beside the same command under torchrun."""
 
 import functools
 import shutil
@@ -8,15 +8,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.runs import alternate, command_line, spread, torchrun, xb
-from benchmarks.workloads import changed, lay_out, small_llama
+from benchmarks.runs import command_line, format_ratios, measure_in_pairs, xb, xb_under_torchrun
+from benchmarks.workloads import small_llama, with_changes, write_job_and_data
 
 _RANKS = 8
 
 
-def _seconds(start: Callable[..., None], job: Path) -> float:
-    output, started = job.with_name("run"), time.time()
-    start("train", job, "--platform", "cpu", "--output", output)
+def _seconds_to_first_update(run_xb: Callable[..., None], job: Path) -> float:
+    """Train a job of one update with `run_xb`, and return the time until that update's metrics were written."""
+    output = job.with_name("run")
+    started = time.time()
+    run_xb("train", job, "--platform", "cpu", "--output", output)
     seconds = (output / "metrics.jsonl").stat().st_mtime - started
     shutil.rmtree(output)
     return seconds
@@ -26,13 +28,22 @@ def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--pairs", type=int, default=3)
     options = parser.parse_args()
+
     ranks = 1 if options.tiny else _RANKS
-    launched = functools.partial(torchrun, ranks, "xbackend")
+    tables = with_changes(small_llama(), cluster={"devices_per_node": ranks})
+    torchrun = functools.partial(xb_under_torchrun, ranks=ranks)
     with tempfile.TemporaryDirectory() as folder:
-        job = lay_out(Path(folder), changed(small_llama(), cluster={"devices_per_node": ranks}), steps=1)
-        results = alternate(options.pairs, lambda: _seconds(launched, job), lambda: _seconds(xb, job))
-    theirs, ours = map(statistics.median, zip(*results, strict=True))
-    print(f"start-up {spread(b / a for a, b in results)}: {ours:.1f} s, beside {theirs:.1f} s")
+        job = write_job_and_data(Path(folder), tables, steps=1)
+        pairs = measure_in_pairs(
+            options.pairs,
+            baseline=lambda: _seconds_to_first_update(torchrun, job),
+            ours=lambda: _seconds_to_first_update(xb, job),
+        )
+
+    ratios = format_ratios(pair.ours / pair.baseline for pair in pairs)
+    our_seconds = statistics.median(pair.ours for pair in pairs)
+    torchrun_seconds = statistics.median(pair.baseline for pair in pairs)
+    print(f"start-up {ratios}: {our_seconds:.1f} s, beside {torchrun_seconds:.1f} s")
 
 
 if __name__ == "__main__":

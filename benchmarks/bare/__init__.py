@@ -1,1 +1,1 @@
-"""What people would write instead: each library used directly, with the settings that its own documentation gives."""
+"""The baselines: training loops that use each library directly, with the settings that its documentation gives."""

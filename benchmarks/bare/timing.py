@@ -1,4 +1,4 @@
-"""What the bare loops share: a plain process group, the data, and metrics in our own format."""
+"""What the baseline loops share: a plain process group, random data, and metrics in xbackend's format."""
 
 import itertools
 import json
@@ -15,50 +15,73 @@ from xbackend.job.schema import Job
 from xbackend.ranks import RankInfo
 from xbackend.spec.registry import backend_spec
 
+MAX_GRADIENT_NORM = 1.0
 
-class Clock:
-    """Its backend is never started, so none of our tuning applies: it only waits, and reads the memory."""
+
+class UpdateClock:
+    """Records when each update ends, and writes the times and the peak memory as a run's metrics."""
 
     def __init__(self, job: Job, platform: str) -> None:
-        self.gauge = backend_spec(platform).load(job.backend)
-        self._ends: list[float] = []
+        # The backend is never started, so none of xbackend's tuning applies. It only synchronizes and reads memory.
+        self._backend = backend_spec(platform).load(job.backend)
+        self._ticks: list[float] = []
 
     def tick(self) -> None:
-        self.gauge.synchronize()
-        self._ends.append(time.perf_counter())
+        """Wait for the device, and note the time. Call this before the first update, and after each update."""
+        self._backend.synchronize()
+        self._ticks.append(time.perf_counter())
 
-    def write(self, output: Path, device: torch.device) -> None:
-        peak = torch.tensor([self.gauge.memory().peak_bytes], device=device)
-        dist.all_reduce(peak, dist.ReduceOp.MAX)
+    def finish(self, output: Path, device: torch.device) -> None:
+        """Write the metrics to the folder `output`, with the fullest rank's peak, and leave the process group."""
+        peak_bytes = torch.tensor([self._backend.memory().peak_bytes], device=device)
+        dist.all_reduce(peak_bytes, dist.ReduceOp.MAX)
+
         if dist.get_rank() == 0:
-            lines = [{"step_seconds": b - a, "peak_memory_bytes": int(peak)} for a, b in itertools.pairwise(self._ends)]
             output.mkdir(exist_ok=True)
-            (output / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-        self.gauge.close()
+            with (output / "metrics.jsonl").open("w") as file:
+                for start, end in itertools.pairwise(self._ticks):
+                    metrics = {"step_seconds": end - start, "peak_memory_bytes": int(peak_bytes)}
+                    print(json.dumps(metrics), file=file)
+        self._backend.close()
 
 
-def join(rank_info: RankInfo, platform: str) -> torch.device:
-    os.environ.update(RANK=str(rank_info.rank), WORLD_SIZE=str(rank_info.world_size))
-    os.environ.update(LOCAL_WORLD_SIZE=str(rank_info.local_size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+def join_process_group(rank_info: RankInfo, platform: str) -> torch.device:
+    """Join a process group with the variables that torchrun would set, and return this rank's device."""
+    os.environ.update(
+        RANK=str(rank_info.rank),
+        WORLD_SIZE=str(rank_info.world_size),
+        LOCAL_WORLD_SIZE=str(rank_info.local_size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT="0",
+    )
     torch.set_num_threads(max(torch.get_num_threads() // rank_info.local_size, 1))
+
     collectives = "gloo" if platform == "cpu" else "nccl"
     dist.init_process_group(collectives, rank_info.rendezvous, rank=rank_info.rank, world_size=rank_info.world_size)
-    return torch.device("cpu") if platform == "cpu" else torch.device(platform, rank_info.local_rank)
+    if platform == "cpu":
+        return torch.device("cpu")
+    return torch.device(platform, rank_info.local_rank)
 
 
-def time_updates(job: Job, platform: str, output: Path, device: torch.device, update: Callable[[], None]) -> None:
-    clock = Clock(job, platform)
-    if device.type == "cuda":  # Users load a model in its precision, where these loops cast one.
+def time_updates(update: Callable[[], None], *, job: Job, platform: str, device: torch.device, output: Path) -> None:
+    """Call `update` for each of the job's steps, and write the metrics to the folder `output`."""
+    clock = UpdateClock(job, platform)
+    if device.type == "cuda":
+        # These loops build a model in fp32 and cast it, where users load one in its precision. That peak is left out.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+
     clock.tick()
     for _ in range(job.train.steps or 0):
         update()
         clock.tick()
-    clock.write(output, device)
+    clock.finish(output, device)
 
 
 def random_tokens(job: Job, seed: int) -> Iterator[Tensor]:
-    generator, words = torch.Generator().manual_seed(seed), job.model.config["vocab_size"]
+    """Yield random micro-batches of (samples, sequence) without end."""
+    generator = torch.Generator().manual_seed(seed)
+    vocabulary = job.model.config["vocab_size"]
+    shape = (job.train.micro_batch_size, job.data.seq_len)
     while True:
-        yield torch.randint(words, (job.train.micro_batch_size, job.data.seq_len), generator=generator)
+        yield torch.randint(vocabulary, shape, generator=generator)

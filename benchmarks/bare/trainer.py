@@ -1,29 +1,39 @@
-"""transformers' Trainer with its own defaults: SDPA, fused AdamW and torch's DDP."""
+"""A baseline that trains Llama with transformers' Trainer and its defaults: SDPA, fused AdamW and torch's DDP."""
 
 import itertools
 from pathlib import Path
-from typing import Any
 
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+import torch.distributed as dist
+from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from benchmarks.bare.timing import Clock, join, random_tokens
+from benchmarks.bare.timing import UpdateClock, join_process_group, random_tokens
+from benchmarks.untyped import StockObject
 from xbackend.job.schema import Job
 from xbackend.ranks import RankInfo
 
 
+class _TickAfterUpdate(TrainerCallback):
+    def __init__(self, clock: UpdateClock) -> None:
+        self._clock = clock
+
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        self._clock.tick()
+
+
 def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
-    device, clock, steps = join(rank_info, platform), Clock(job, platform), job.train.steps or 0
+    """Train the job on one rank, and write the time of each update to the folder `output`."""
+    device = join_process_group(rank_info, platform)
+    clock = UpdateClock(job, platform)
+    steps = job.train.steps or 0
 
-    class Ticking(TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            clock.tick()
+    endless_rows = itertools.chain.from_iterable(random_tokens(job, seed=0))
+    rows = itertools.islice(endless_rows, steps * job.global_batch_size)
+    samples: StockObject = [{"input_ids": row, "labels": row} for row in rows]
 
-    rows = itertools.islice(itertools.chain.from_iterable(random_tokens(job, 0)), steps * job.global_batch_size)
-    samples: Any = [{"input_ids": row, "labels": row} for row in rows]
     arguments = TrainingArguments(
         str(output),
         use_cpu=platform == "cpu",
-        ddp_backend=clock.gauge.collectives,
+        ddp_backend=dist.get_backend(),
         ddp_find_unused_parameters=False,
         max_steps=steps,
         per_device_train_batch_size=job.train.micro_batch_size,
@@ -35,10 +45,12 @@ def run(rank_info: RankInfo, job: Job, platform: str, output: Path) -> None:
         report_to="none",
         disable_tqdm=True,
     )
+
     model = LlamaForCausalLM(LlamaConfig(**job.model.config, use_cache=False))
-    trainer = Trainer(model, arguments, train_dataset=samples, callbacks=[Ticking()])
-    trainer.remove_callback(type(trainer.callback_handler.callbacks[-1]))  # It prints a summary.
+    trainer = Trainer(model, arguments, train_dataset=samples, callbacks=[_TickAfterUpdate(clock)])
+    trainer.remove_callback(PrinterCallback)
     assert arguments.world_size == job.world_size
+
     clock.tick()
     trainer.train()
-    clock.write(output, device)
+    clock.finish(output, device)

@@ -1,4 +1,4 @@
-"""The checks for a machine with a GPU. It goes on past a failure, and keeps one results file up to date."""
+"""Run the checks for a machine with a GPU. The run goes on past a failure, and keeps one results file up to date."""
 
 import argparse
 import platform
@@ -16,9 +16,9 @@ from benchmarks.gpu.parts import checks_by_part
 from benchmarks.gpu.results import write_results
 from benchmarks.gpu.runner import Check, Outcome, end_descendants, run_checks
 
-_NAME_THE_CARDS = "import torch; [print(torch.cuda.get_device_name(n)) for n in range(torch.cuda.device_count())]"
+_LIST_GPUS_PROGRAM = "import torch; [print(torch.cuda.get_device_name(n)) for n in range(torch.cuda.device_count())]"
 _MOST_DEVICES = 2
-_INTERRUPTED = 130
+_INTERRUPTED_STATUS = 130
 
 
 def _read_options() -> argparse.Namespace:
@@ -36,15 +36,16 @@ def _read_options() -> argparse.Namespace:
     return options
 
 
-def _card_names() -> list[str]:
-    """Asked in another process, which then gives its memory on the cards back."""
-    asked = subprocess.run([sys.executable, "-c", _NAME_THE_CARDS], capture_output=True, text=True)
-    if asked.returncode or not asked.stdout:
-        sys.exit(f"{asked.stderr}ci/gpu needs a CUDA GPU, and the torch of {sys.executable} finds none.")
-    return asked.stdout.splitlines()
+def _gpu_names() -> list[str]:
+    """Return each GPU's name. Another process asks for them, so that this one takes no memory on the GPUs."""
+    result = subprocess.run([sys.executable, "-c", _LIST_GPUS_PROGRAM], capture_output=True, text=True)
+    if result.returncode or not result.stdout:
+        sys.exit(f"{result.stderr}ci/gpu needs a CUDA GPU, and the torch of {sys.executable} finds none.")
+    return result.stdout.splitlines()
 
 
-def _record(checks: list[Check], path: Path, machine: str) -> list[Outcome]:
+def _run_and_record(checks: list[Check], path: Path, machine: str) -> list[Outcome]:
+    """Run the checks. As each one ends, print its status and write the results file at `path` anew."""
     outcomes = {check.name: Outcome(check) for check in checks}
     write_results(path, machine, outcomes.values())
     for outcome in run_checks(checks):
@@ -56,25 +57,30 @@ def _record(checks: list[Check], path: Path, machine: str) -> list[Outcome]:
 
 def main() -> None:
     options = _read_options()
-    cards = _card_names()[:_MOST_DEVICES]
-    parts = checks_by_part(len(cards), options.tiny)
-    checks = [check for part in dict.fromkeys(options.parts or parts) for check in parts[part]]
+    gpus = _gpu_names()[:_MOST_DEVICES]
+    parts = checks_by_part(len(gpus), options.tiny)
+    checks = []
+    for part in dict.fromkeys(options.parts or parts):
+        checks += parts[part]
+
     path = options.results or Path("runs/gpu", time.strftime("results-%Y%m%d-%H%M%S.md"))
-    machine = f"{len(cards)} x {cards[0]}, torch {metadata.version('torch')}, Python {platform.python_version()}."
+    machine = f"{len(gpus)} x {gpus[0]}, torch {metadata.version('torch')}, Python {platform.python_version()}."
     if options.tiny:
         machine += " At toy size, so memory and speed mean nothing."
     print(f"{machine} Results go to {path.absolute()}", flush=True)
 
+    # SIGTERM then raises KeyboardInterrupt too, so that the checks' processes are ended.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        outcomes = _record(checks, path, machine)
+        outcomes = _run_and_record(checks, path, machine)
     except KeyboardInterrupt:
         print(f"Stopped. {path} has the checks that had ended.")
-        sys.exit(_INTERRUPTED)
+        sys.exit(_INTERRUPTED_STATUS)
     except OSError as error:
         sys.exit(f"ci/gpu: {error}")
     finally:
         end_descendants(psutil.Process())
+
     counts = Counter(outcome.status for outcome in outcomes)
     print(", ".join(f"{count} {status}" for status, count in counts.items()))
     if counts["failed"] or counts["timed out"]:

@@ -1,4 +1,4 @@
-"""The results file: the machine, a table of the checks, and what each one printed."""
+"""Writes the results file: the machine, a table of the checks, and what each one printed."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +10,7 @@ _LAST_LINES = 200
 
 
 def write_results(path: Path, machine: str, outcomes: Iterable[Outcome]) -> None:
+    """Write the results as Markdown. The file is replaced at once, so that an interrupted run leaves a whole one."""
     table = ["| Check | Outcome | Seconds |", "|---|---|---|"]
     sections = []
     for outcome in outcomes:
@@ -17,5 +18,7 @@ def write_results(path: Path, machine: str, outcomes: Iterable[Outcome]) -> None
         if outcome.output:
             printed = [f"    {line}" for line in outcome.output.splitlines()[-_LAST_LINES:]]
             sections += ["", f"## {outcome.check.name}: {outcome.status}", "", *printed]
+
+    lines = ["# ci/gpu", "", machine, "", *table, *sections, ""]
     with atomic_write(path) as unfinished:
-        unfinished.write_text("\n".join(["# ci/gpu", "", machine, "", *table, *sections, ""]), encoding="utf-8")
+        unfinished.write_text("\n".join(lines), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Running checks, each to its own end or time limit, whatever became of the others."""
+"""Runs checks, each to its own end or time limit, whatever became of the others."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from typing import IO, Literal
 import psutil
 
 CHECKOUT = Path(__file__).parents[2]
-#: In a command, it stands for a folder that the check has to itself.
+#: In a command, this text stands for a folder that the check has to itself.
 SCRATCH = "{scratch}"
 _CORES_PER_CHECK = 2
 
@@ -27,20 +27,24 @@ Status = Literal["passed", "failed", "timed out", "skipped", "unfinished"]
 
 @dataclass(frozen=True)
 class Check:
+    """Commands that must all succeed within one time limit."""
+
     name: str
-    #: Each is a module and its arguments, for `python -m` in the checkout. They run in order, until one fails.
+    #: Each command is a module and its arguments, for `python -m` in the checkout. They run in order until one fails.
     commands: Sequence[str]
     limit_seconds: float = 300
     #: Text that the output must have.
     shows: str = ""
     #: A module without which the check is skipped.
     needs: str | None = None
-    #: It measures the GPU, so nothing runs beside it.
+    #: A check that measures the GPU must have nothing running beside it.
     runs_alone: bool = False
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of a check, and all that its commands printed."""
+
     check: Check
     status: Status = "unfinished"
     seconds: float = 0.0
@@ -48,27 +52,33 @@ class Outcome:
 
 
 def run_checks(checks: Sequence[Check]) -> Iterator[Outcome]:
-    """They begin in order, several at once where there are cores for it. Outcomes come as they end."""
-    at_once = max(len(os.sched_getaffinity(0)) // _CORES_PER_CHECK, 1)
+    """Start the checks in order, several at once where there are cores for it, and yield each outcome as it comes."""
+    cores = len(os.sched_getaffinity(0))
+    at_once = max(cores // _CORES_PER_CHECK, 1)
     for runs_alone, group in groupby(checks, key=lambda check: check.runs_alone):
         pool = ThreadPoolExecutor(1 if runs_alone else at_once)
         try:
-            for future in as_completed([pool.submit(_run_check, check) for check in group]):
+            futures = [pool.submit(_run_check, check) for check in group]
+            for future in as_completed(futures):
                 yield future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
 def end_descendants(process: psutil.Process) -> None:
+    """Kill every process that `process` has started, directly or not."""
     for descendant in process.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             descendant.kill()
 
 
 def _run_check(check: Check) -> Outcome:
+    """Run a check's commands with a scratch folder of their own, and collect their output."""
     if check.needs and find_spec(check.needs) is None:
-        return Outcome(check, "skipped", output=f"It needs {check.needs}, which is not installed.")
+        return Outcome(check, "skipped", output=f"The check needs {check.needs}, which is not installed.")
+
     started = time.monotonic()
+    deadline = started + check.limit_seconds
     with (
         tempfile.TemporaryDirectory(prefix="xb-gpu-") as scratch,
         tempfile.TemporaryFile("a+", errors="replace") as log,
@@ -77,31 +87,34 @@ def _run_check(check: Check) -> Outcome:
         for command in check.commands:
             print(f"$ python -m {command.replace(SCRATCH, 'SCRATCH')}", file=log, flush=True)
             words = [word.replace(SCRATCH, scratch) for word in shlex.split(command)]
-            status = _run_module(words, _variables(check, scratch), log, deadline=started + check.limit_seconds)
+            status = _run_module(words, _environment_for(check, scratch), log=log, deadline=deadline)
             if status != "passed":
                 break
         log.seek(0)
         output = log.read()
+
     if status == "passed" and check.shows not in output:
         status = "failed"
         output += f"The output lacks {check.shows!r}.\n"
     return Outcome(check, status, time.monotonic() - started, output)
 
 
-def _variables(check: Check, scratch: str) -> dict[str, str]:
+def _environment_for(check: Check, scratch: str) -> dict[str, str]:
     variables = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "TMPDIR": scratch}
     if not check.runs_alone:
-        # Each would take every core, and threads that spin on a busy core can slow a process tenfold.
+        # Each check would take every core, and threads that spin on a busy core can slow a process tenfold.
         variables["OMP_NUM_THREADS"] = "1"
     return variables
 
 
-def _run_module(words: list[str], variables: dict[str, str], log: IO[str], deadline: float) -> Status:
+def _run_module(words: list[str], variables: dict[str, str], *, log: IO[str], deadline: float) -> Status:
+    """Run `python -m` with `words`. At `deadline`, on the monotonic clock, kill it and all that it has started."""
     command = [sys.executable, "-m", *words]
     with subprocess.Popen(command, cwd=CHECKOUT, env=variables, stdout=log, stderr=log) as process:
         try:
-            return "failed" if process.wait(deadline - time.monotonic()) else "passed"
+            exit_status = process.wait(deadline - time.monotonic())
         except subprocess.TimeoutExpired:
             end_descendants(psutil.Process(process.pid))
             process.kill()
             return "timed out"
+    return "failed" if exit_status else "passed"

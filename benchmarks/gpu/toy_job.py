@@ -11,8 +11,11 @@ from xbackend.job.schema import Job, WeightedPath
 
 
 def toy_job(example: str, folder: Path) -> Job:
-    job = rehearsal(JobFile(parse_job(example_text(example), example), example, folder), devices=1).job
+    """Return the example at toy size for one device, with its data and cache in `folder`."""
+    example_job = parse_job(example_text(example), example)
+    job = rehearsal(JobFile(example_job, example, folder), devices=1).job
     job = job.with_values(data={"cache": str(folder / "cache")})
+
     if find_spec("av") is None and job.data.frames != [1]:
         print("av is not installed, so this video model trains on images, and samples images.")
         images = write_generated(folder, is_video=False)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from xbackend.backends.ascend import kernels, versions
+from xbackend.backends.ascend.runtime import AscendBackend
 
 from tests.harness import spawn, wrap
 from xbackend.doctor import collectives, installs, training
@@ -53,11 +54,7 @@ def test_it_does_not_vouch_for_a_machine_on_which_training_fails(xb, monkeypatch
 def _with_faults(rank_info):
     collectives._TIMED_BYTES = 1 << 20
     if rank_info.rank == 1:
-        wrap(
-            kernels,
-            "attention",
-            lambda attend, library, q, k, v, causal, _, *rest: attend(library, q, k, v, causal, None, *rest),
-        )
+        wrap(AscendBackend, "attention", lambda attend, *args, **options: attend(*args, **options | {"window": None}))
         kernels.swiglu = lambda *_: 1 / 0
         wrap(torch.distributed, "broadcast", lambda broadcast, tensor, source: broadcast(tensor.clone(), source))
     return try_device(rank_info, "ascend", True, Intents())

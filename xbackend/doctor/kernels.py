@@ -172,7 +172,8 @@ def _adamw_movement(device: torch.device, *, fused: bool) -> Tensor:
     for gradient in gradients:
         weight.grad = gradient.to(device)
         optimizer.step()
-    return weight.cpu() - initial_weight
+    movement: Tensor = weight.cpu() - initial_weight
+    return movement
 
 
 def _largest_relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:
