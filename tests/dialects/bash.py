@@ -39,7 +39,7 @@ def fits(read, real):
 def word_of(text):
     if text.plain is not None:
         return text.plain
-    return ... if any(getattr(piece, "splits", True) for piece in text.pieces if piece.unknown) else None
+    return ... if any(getattr(fragment, "splits", True) for fragment in text.fragments if fragment.unknown) else None
 
 
 def compare(script, arguments=()):
@@ -70,4 +70,4 @@ def compare(script, arguments=()):
 
 
 def is_dropped(word):
-    return bool(word.pieces) and all(piece.unknown for piece in word.pieces)
+    return bool(word.fragments) and all(fragment.unknown for fragment in word.fragments)

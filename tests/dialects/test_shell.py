@@ -93,7 +93,7 @@ def test_the_arguments_are_those_that_bash_passes(seeds):
         expected = [call.split("\0")[:-1] for call in output.stdout.split("\1")[:-1]]
         commands = read_script(Path("run.sh"), ARGUMENTS).commands
         # bash drops a word that is only a variable which is not set, and the reader keeps it as unknown.
-        read = [[word.plain for word in c.words if any(not piece.unknown for piece in word.pieces)] for c in commands]
+        read = [[word.plain for word in c.words if any(not fragment.unknown for fragment in word.fragments)] for c in commands]
         assert read == expected, f"seed {seed}:\n{text}\n{output.stderr}"
 
 

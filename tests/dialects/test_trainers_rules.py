@@ -17,7 +17,7 @@ from tests.harness import load_family
 from tests.jobs import column
 from xbackend.cli.options import load_job
 from xbackend.data.media.survey import survey
-from xbackend.dialects.common import rules_of
+from xbackend.dialects.diffusion_models import family_rules
 from xbackend.dialects.opening import implied_keys, import_with
 from xbackend.engines.optimizers.library import optimizer_class
 from xbackend.job.lora import resolve_lora
@@ -55,7 +55,7 @@ def pipe_job(config, dataset="resolutions = [64]", folder="media", overrides=())
 
 
 def examples(file):
-    rules = rules_of(file.job.model.family)
+    rules = family_rules(file.job.model.family)
     found = survey(file, rules)
     assert found.problem(file.job, rules) is None
     return found.train

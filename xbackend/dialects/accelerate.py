@@ -1,40 +1,73 @@
-"""accelerate's config, and the flags of its launcher that say the same."""
+"""The flags of `accelerate launch`, and the config file that can state the same."""
 
-from xbackend.dialects import values
-from xbackend.dialects.deepspeed import put_offload, read_deepspeed
-from xbackend.dialects.draft import Draft, Known
-from xbackend.dialects.settings import Settings, Table
+from dataclasses import dataclass
 
-_ACCELERATE = Table(no_effect={"`xb train` starts its own workers, and configures its engine from the job": "*"})
+from xbackend.dialects.deepspeed import put_offload, read_deepspeed_config
+from xbackend.dialects.draft import Draft, JobValue
+from xbackend.dialects.settings import Settings, UnmappedFlags
+from xbackend.dialects.side_files import open_side_file
+from xbackend.dialects.values import as_count, as_float, as_int, as_path, as_precision, as_yaml_word
+
+_UNMAPPED = UnmappedFlags(no_effect={"`xb train` starts its own workers, and configures its engine from the job": "*"})
 
 
-def _distribution(value: values.Value) -> str:
-    return "no" if value.content is False else values.lower(value)  # YAML reads a bare NO as false.
+@dataclass(frozen=True)
+class ConfigCounts:
+    """The number of processes and of machines that accelerate's config file states."""
+
+    processes: JobValue | None = None
+    machines: JobValue | None = None
 
 
-def read_accelerate(config: Settings, draft: Draft, from_flags: bool = False) -> tuple[Known | None, Known | None]:
-    """Returns the processes and the machines."""
-    prefix = "" if from_flags else "deepspeed-config."
-    kind = config.on("use-deepspeed") if from_flags else config.take("distributed-type", _distribution, "")
-    if mixed := config.take("mixed-precision", values.precision, key="train.precision"):
-        draft.fallbacks.setdefault("train.precision", mixed)
-    if kind and kind.value in (True, "deepspeed"):
-        draft.put("parallel.engine", kind.instead("deepspeed"))
-        config.apply(
-            {
-                f"{prefix}zero-stage": ("parallel.zero", values.whole),
-                f"{prefix}gradient-accumulation-steps": ("train.accumulation_steps", values.count),
-                f"{prefix}gradient-clipping": ("optimizer.clip_grad_norm", values.number),
-            }
-        )
-        put_offload(config, draft, f"{prefix}offload-optimizer-device", f"{prefix}offload-param-device")
-        read_deepspeed(config.take(f"{prefix}deepspeed-config-file", values.path, key=""), draft)
-    elif kind and kind.value == "fsdp":
-        draft.put("parallel.engine", kind.instead("mesh"))
-        is_whole = any(word in config.peek("fsdp-config.fsdp-sharding-strategy") for word in ("GRAD_OP", "2"))
-        draft.put("parallel.zero", kind.instead(2 if is_whole else 3))
-    if from_flags:
-        return None, None
-    counts = config.take("num-processes", values.count), config.take("num-machines", values.count, 1)
-    config.finish(_ACCELERATE)
-    return counts
+def read_accelerate(options: Settings, draft: Draft) -> ConfigCounts:
+    """Put the engine and the precision into the job, from the launcher's options and then from its config file."""
+    uses_deepspeed = options.read_switch("use-deepspeed")
+    _read_precision(options, draft)
+    if uses_deepspeed:
+        draft.put("parallel.engine", uses_deepspeed.with_value("deepspeed"))
+        _read_deepspeed_settings(options, draft, prefix="")
+
+    name = options.read("config-file", as_path, optional=True)
+    config = open_side_file(draft, name, if_missing="the device count, the global batch and the ZeRO stage are unknown")
+    if config is None:
+        return ConfigCounts()
+    return _read_config(config, draft)
+
+
+def _read_config(config: Settings, draft: Draft) -> ConfigCounts:
+    distribution = config.read("distributed-type", as_yaml_word)
+    _read_precision(config, draft)
+
+    if distribution and distribution.value == "deepspeed":
+        draft.put("parallel.engine", distribution)
+        _read_deepspeed_settings(config, draft, prefix="deepspeed-config.")
+    elif distribution and distribution.value == "fsdp":
+        # SHARD_GRAD_OP, or 2 in older configs, keeps the parameters unsharded as ZeRO 2 does.
+        strategy = config.peek("fsdp-config.fsdp-sharding-strategy")
+        zero_stage = 2 if "GRAD_OP" in strategy or "2" in strategy else 3
+        draft.put("parallel.engine", distribution.with_value("mesh"))
+        draft.put("parallel.zero", distribution.with_value(zero_stage))
+
+    processes = config.read("num-processes", as_count)
+    machines = config.read("num-machines", as_count, default=1)
+    config.account_for_unread(_UNMAPPED)
+    return ConfigCounts(processes, machines)
+
+
+def _read_precision(settings: Settings, draft: Draft) -> None:
+    """Read accelerate's precision, which counts only where the trainer's own flags state none."""
+    precision = settings.read("mixed-precision", as_precision, key="train.precision")
+    if precision:
+        draft.fallbacks.setdefault("train.precision", precision)
+
+
+def _read_deepspeed_settings(settings: Settings, draft: Draft, *, prefix: str) -> None:
+    """Read what accelerate passes on to DeepSpeed. In a config file the names have a `prefix`."""
+    settings.map_flag(f"{prefix}zero-stage", "parallel.zero", as_int)
+    settings.map_flag(f"{prefix}gradient-accumulation-steps", "train.accumulation_steps", as_count)
+    settings.map_flag(f"{prefix}gradient-clipping", "optimizer.clip_grad_norm", as_float)
+    put_offload(settings, draft, name=f"{prefix}offload-optimizer-device", key="memory.offload_optimizer")
+    put_offload(settings, draft, name=f"{prefix}offload-param-device", key="memory.offload_parameters")
+
+    config_name = settings.read(f"{prefix}deepspeed-config-file", as_path, optional=True)
+    read_deepspeed_config(config_name, draft)

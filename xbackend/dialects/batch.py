@@ -1,43 +1,90 @@
-"""The batch sizes that follow from those that a script states."""
+"""The batch sizes, or the device count, that follow from those that a script states."""
 
 import math
 
 from xbackend.dialects.draft import Draft, derived
 
-_MICRO, _ROUNDS, _GLOBAL = "train.micro_batch_size", "train.accumulation_steps", "train.global_batch_size"
+_MICRO_BATCH = "train.micro_batch_size"
+_ACCUMULATION = "train.accumulation_steps"
+_GLOBAL_BATCH = "train.global_batch_size"
+_BATCH_KEYS = (_MICRO_BATCH, _ACCUMULATION, _GLOBAL_BATCH)
+_MODEL_PARALLEL_KEYS = ("parallel.tp", "parallel.pp", "parallel.cp")
 
 
 def derive_batch(draft: Draft) -> None:
-    degrees = [f"parallel.{key}" for key in ("tp", "pp", "cp")]
-    replica, micro = math.prod(draft.get(key, 1) for key in degrees), draft.get(_MICRO)
-    if draft.is_stated(_GLOBAL) and not draft.is_stated(_ROUNDS):
-        draft.values.pop(_ROUNDS, None)
-    if not draft.world and all(map(draft.is_stated, (_MICRO, _ROUNDS, _GLOBAL))):
-        _derive_devices(draft, replica)
-    if not draft.world and "cluster.devices_per_node" in draft.given.keys:
+    """Fill in the missing term of global batch = micro-batch x accumulation x dp, or check that it holds."""
+    devices_per_replica = math.prod(draft.get(key, 1) for key in _MODEL_PARALLEL_KEYS)
+
+    if draft.is_stated(_GLOBAL_BATCH) and not draft.is_stated(_ACCUMULATION):
+        draft.values.pop(_ACCUMULATION, None)
+    if not draft.world_size and all(draft.is_stated(key) for key in _BATCH_KEYS):
+        _derive_world_size(draft, devices_per_replica)
+    if not draft.world_size:
+        _warn_of_unknown_devices(draft)
         return
-    if not draft.world:
-        what = "number of nodes" if "cluster.devices_per_node" in draft.values else "device count"
-        unknown = f"the {what} is unknown" + ", and so is the global batch" * (_GLOBAL not in draft.values)
-        draft.say("warning", f"{unknown}: `xb train` takes one machine", None, "--devices N")
+
+    data_parallel_degree, spare_devices = divmod(draft.world_size.value, devices_per_replica)
+    has_unsettled_term = any(key in draft.unsettled for key in _MODEL_PARALLEL_KEYS + _BATCH_KEYS)
+    if draft.get(_MICRO_BATCH) and not spare_devices and not has_unsettled_term:
+        _complete_batch(draft, data_parallel_degree)
+
+
+def is_derived_batch_size(draft: Draft, key: str) -> bool:
+    """Whether `key` is a batch size that only follows from the device count, and so changes with it."""
+    if key not in (_GLOBAL_BATCH, _ACCUMULATION) or key not in draft.values:
+        return False
+    return draft.values[key].origin.kind == "derived"
+
+
+def _derive_world_size(draft: Draft, devices_per_replica: int) -> None:
+    """Work the device count out from the three batch sizes, if it comes out even on the job's nodes."""
+    samples_per_replica = draft.get(_MICRO_BATCH) * draft.get(_ACCUMULATION)
+    replicas, spare_samples = divmod(draft.get(_GLOBAL_BATCH), samples_per_replica)
+    world_size = replicas * devices_per_replica
+    nodes = draft.get("cluster.nodes")
+    if spare_samples or not nodes or world_size % nodes:
         return
-    if not micro or draft.world.value % replica or draft.unsettled.keys() & {*degrees, _MICRO, _ROUNDS, _GLOBAL}:
+
+    draft.world_size = derived(world_size, "the three batch sizes")
+    draft.put_derived("cluster.devices_per_node", world_size // nodes, "the three batch sizes")
+
+
+def _warn_of_unknown_devices(draft: Draft) -> None:
+    if draft.user_sets("cluster.devices_per_node"):
         return
-    dp, rounds, total = draft.world.value // replica, draft.get(_ROUNDS), draft.get(_GLOBAL)
-    if total is None:
-        draft.derive(
-            _GLOBAL, micro * (rounds or 1) * dp, f"{micro} per micro-batch x {rounds or 1} micro-batches x dp {dp}"
+
+    if "cluster.devices_per_node" in draft.values:
+        message = "the number of nodes is unknown"
+    else:
+        message = "the device count is unknown"
+    if _GLOBAL_BATCH not in draft.values:
+        message += ", and so is the global batch"
+    draft.warn(f"{message}: `xb train` takes one machine", fix="--devices N")
+
+
+def _complete_batch(draft: Draft, dp: int) -> None:
+    """Derive the global batch or the accumulation. If the script states both, they must agree."""
+    micro_batch = draft.get(_MICRO_BATCH)
+    accumulation = draft.get(_ACCUMULATION)
+    global_batch = draft.get(_GLOBAL_BATCH)
+    samples_per_pass = micro_batch * dp
+
+    if global_batch is None:
+        accumulation = accumulation or 1
+        reason = f"{micro_batch} per micro-batch x {accumulation} micro-batches x dp {dp}"
+        draft.put_derived(_GLOBAL_BATCH, samples_per_pass * accumulation, reason)
+    elif accumulation is None and global_batch % samples_per_pass == 0:
+        reason = f"{global_batch} samples / {micro_batch} per micro-batch / dp {dp}"
+        draft.put_derived(_ACCUMULATION, global_batch // samples_per_pass, reason)
+    elif accumulation and global_batch != samples_per_pass * accumulation:
+        message = (
+            f"the global batch is {_with_origin(draft, _GLOBAL_BATCH)}, "
+            f"but a micro-batch of {_with_origin(draft, _MICRO_BATCH)} "
+            f"x an accumulation of {_with_origin(draft, _ACCUMULATION)} "
+            f"x dp {dp} = {samples_per_pass * accumulation}"
         )
-    elif rounds is None and total % (micro * dp) == 0:
-        draft.derive(_ROUNDS, total // (micro * dp), f"{total} samples / {micro} per micro-batch / dp {dp}")
-    elif rounds and total != micro * rounds * dp:
-        parts = (f"{draft.get(key)} ({draft.values[key].origin})" for key in (_GLOBAL, _MICRO, _ROUNDS))
-        message = "the global batch is {}, but a micro-batch of {} x an accumulation of {}".format(*parts)
-        draft.unsettle(_GLOBAL, f"{message} x dp {dp} = {micro * rounds * dp}", draft.values[_GLOBAL].origin.place)
+        draft.mark_unsettled(_GLOBAL_BATCH, message, draft.values[_GLOBAL_BATCH].place)
 
 
-def _derive_devices(draft: Draft, replica: int) -> None:
-    replicas, rest = divmod(draft.get(_GLOBAL), draft.get(_MICRO) * draft.get(_ROUNDS))
-    if not rest and (nodes := draft.get("cluster.nodes")) and replicas * replica % nodes == 0:
-        draft.world = derived(replicas * replica, "the three batch sizes")
-        draft.derive("cluster.devices_per_node", draft.world.value // nodes, "the three batch sizes")
+def _with_origin(draft: Draft, key: str) -> str:
+    return f"{draft.get(key)} ({draft.values[key].origin})"

@@ -1,31 +1,99 @@
-"""CogVideo's finetune trainer, and its older one in the style of diffusers' examples."""
+"""CogVideo's finetune trainer, and its older trainer in the style of diffusers' examples."""
 
+import os
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from xbackend.dialects import common, values
-from xbackend.dialects.draft import Draft, Known, usual
-from xbackend.dialects.settings import Direct, Settings, Table
+from xbackend.dialects import common, diffusers_style, diffusion_models
+from xbackend.dialects.draft import Draft, JobValue
+from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
 from xbackend.dialects.side_files import read_lines
+from xbackend.dialects.values import (
+    Setting,
+    as_bool,
+    as_count,
+    as_float,
+    as_int,
+    as_ints,
+    as_lowercase,
+    as_path,
+    as_text,
+    as_words,
+)
 
-_TABLE = Table(
-    direct={
-        **common.ACCELERATE_FLAGS,
-        "model-path pretrained-model-name-or-path": ("model.source", values.path),
-        "weight-decay adam-weight-decay": ("optimizer.weight_decay", values.number, 1e-4),
-        "gen-fps": ("sample.fps", values.number),
-        "guidance-scale": ("sample.guidance_scale", values.number),
-    },
+
+@dataclass(frozen=True)
+class _Version:
+    """The flags and the defaults in which the two trainers differ."""
+
+    flags: tuple[Flag, ...]
+    epochs: int
+    optimizer: str
+    scheduler: str
+    warmup_steps: int
+    recomputes: bool
+    lora_alpha: int
+    #: The dropout of an image-to-video model's image.
+    image_dropout: float | None
+
+
+_NEWER = _Version(
+    flags=(
+        Flag("batch-size train-batch-size", "train.micro_batch_size", as_count, default=1),
+        Flag("checkpointing-limit", "checkpoint.keep", as_count, default=10),
+        Flag("learning-rate", "optimizer.lr", as_float, default=2e-5),
+        Flag("seed", "train.seed", as_int, default=42),
+        Flag("checkpointing-steps", "checkpoint.every_steps", as_count, default=200),
+        Flag("enable-tiling", "prepare.vae_tiling", as_bool, default=True),
+        Flag("enable-slicing", "prepare.vae_slicing", as_bool, default=True),
+    ),
+    epochs=10,
+    optimizer="adamw",
+    scheduler="constant_with_warmup",
+    warmup_steps=100,
+    recomputes=True,
+    lora_alpha=64,
+    image_dropout=None,
+)
+_OLDER = _Version(
+    flags=(
+        Flag("train-batch-size batch-size", "train.micro_batch_size", as_count, default=4),
+        Flag("skip-frames-start", "data.skip_frames", as_int),
+        Flag("learning-rate", "optimizer.lr", as_float, default=1e-4),
+        Flag("seed", "train.seed", as_int),
+        Flag("checkpointing-steps", "checkpoint.every_steps", as_count, default=500),
+        Flag("enable-tiling", "prepare.vae_tiling", as_bool, default=False),
+        Flag("enable-slicing", "prepare.vae_slicing", as_bool, default=False),
+        Flag("fps", "sample.fps", as_float),
+        Flag("id-token", "data.caption_prefix", as_text),
+    ),
+    epochs=1,
+    optimizer="adam",
+    scheduler="constant",
+    warmup_steps=500,
+    recomputes=False,
+    lora_alpha=128,
+    image_dropout=0.05,
+)
+_MAPPED = (
+    *diffusers_style.MAPPED,
+    Flag("model-path pretrained-model-name-or-path", "model.source", as_path),
+    Flag("weight-decay adam-weight-decay", "optimizer.weight_decay", as_float, default=1e-4),
+    Flag("gen-fps", "sample.fps", as_float),
+    Flag("guidance-scale", "sample.guidance_scale", as_float),
+)
+_UNMAPPED = UnmappedFlags(
     no_effect={
-        common.LOGGING: "report-to logging-dir tracker-name",
-        common.LOADING: "low-vram vae-mini-batch num-workers dataloader-num-workers pin-memory cache-dir",
+        common.LOGGING_REASON: "report-to logging-dir tracker-name",
+        common.LOADING_REASON: "low-vram vae-mini-batch num-workers dataloader-num-workers pin-memory cache-dir",
         "the model's own config tells": "model-name model-type revision variant",
         "nothing is uploaded": "push-to-hub hub-*",
-        "what it is for is turned off": "validation-* num-validation-videos use-dynamic-cfg "
-        "rank lora-alpha target-modules",
+        "what it is for is turned off": (
+            "validation-* num-validation-videos use-dynamic-cfg rank lora-alpha target-modules"
+        ),
     },
-    neutral={
+    neutral_values={
         "lr-num-cycles": "1",
         "lr-power": "1.0 1",
         "skip-frames-start": "0",
@@ -33,149 +101,249 @@ _TABLE = Table(
         "video-repeat": "1",
     },
 )
-_NEW: Direct = {
-    "batch-size train-batch-size": ("train.micro_batch_size", values.count, 1),
-    "checkpointing-limit": ("checkpoint.keep", values.count, 10),
-    "learning-rate": ("optimizer.lr", values.number, 2e-5),
-    "seed": ("train.seed", values.whole, 42),
-    "checkpointing-steps": ("checkpoint.every_steps", values.count, 200),
-    "enable-tiling": ("prepare.vae_tiling", values.switch, True),
-    "enable-slicing": ("prepare.vae_slicing", values.switch, True),
-}
-_OLD: Direct = {
-    "train-batch-size batch-size": ("train.micro_batch_size", values.count, 4),
-    "skip-frames-start": ("data.skip_frames", values.whole),
-    "learning-rate": ("optimizer.lr", values.number, 1e-4),
-    "seed": ("train.seed", values.whole),
-    "checkpointing-steps": ("checkpoint.every_steps", values.count, 500),
-    "enable-tiling": ("prepare.vae_tiling", values.switch, False),
-    "enable-slicing": ("prepare.vae_slicing", values.switch, False),
-    "fps": ("sample.fps", values.number),
-    "id-token": ("data.caption_prefix", values.text),
-}
+_MODEL_NAME_FLAGS = ("model-name", "model-type", "model-path", "pretrained-model-name-or-path")
+#: Each of these flags names a list in the data's folder, with a line for each sample.
+_LIST_FLAGS = {"video-column": "data.path", "caption-column": "data.captions", "image-column": "data.images"}
+_MAX_BUCKETS_PER_SIDE = 50
+
+
+@dataclass(frozen=True)
+class _Resolution:
+    frames: int
+    height: int
+    width: int
 
 
 def recognises(flags: Settings, program: str) -> bool:
-    named = program + flags.peek("pretrained-model-name-or-path") + flags.peek("model-path")
-    return (
-        flags.has("train-resolution")
-        or flags.has("video-column")
-        or ("cogvideo" in named.lower() and flags.has("*batch-size"))
-    )
+    if flags.has("train-resolution", "video-column"):
+        return True
+    names = program + flags.peek("pretrained-model-name-or-path") + flags.peek("model-path")
+    return "cogvideo" in names.lower() and flags.has("*batch-size")
 
 
 def read(flags: Settings, draft: Draft, program: str) -> None:
-    is_old = flags.has("pretrained-model-name-or-path", "instance-data-root", "max-num-frames")
-    named_by = ("model-name", "model-type", "model-path", "pretrained-model-name-or-path")
-    hints = " ".join((program.replace("image_to_video", "i2v"), *map(flags.peek, named_by)))
-    draft.derive("model.family", "cogvideox", "the trainer is CogVideo's")
-    flags.apply({**_TABLE.direct, **(_OLD if is_old else _NEW)})
-    # The older trainer, and a --model_name without 1.5, are for the first version.
-    otherwise = "cogvideox-5b" if is_old or flags.has("model-name") else ""
-    common.stand_in(draft, [hints.replace("/", " "), otherwise], "the flags")
-    takes_image = flags.peek("model-type") == "i2v" if flags.has("model-type") else "i2v" in hints.lower()
+    """Fill in the draft from the flags of either trainer."""
+    is_older = flags.has("pretrained-model-name-or-path", "instance-data-root", "max-num-frames")
+    version = _OLDER if is_older else _NEWER
+
+    draft.put_derived("model.family", "cogvideox", "the trainer is CogVideo's")
+    flags.map_flags(_MAPPED + version.flags)
+    _read_model(flags, draft, program, version=version)
+    _read_optimization(flags, draft, version)
+    _read_lora(flags, draft, program, version=version)
+    diffusers_style.read_resume(flags, draft)
+
+    _read_data_lists(flags, draft)
+    _read_fit(flags, draft, crops_by_default="image_to_video" in program)
+    _read_clips(flags, draft, version)
+    _read_validation(flags, draft)
+    flags.account_for_unread(_UNMAPPED)
+
+
+def _read_model(flags: Settings, draft: Draft, program: str, *, version: _Version) -> None:
+    """Work out from the names which CogVideoX this is, and whether it takes an image."""
+    names = [program.replace("image_to_video", "i2v")]
+    names += [flags.peek(name) for name in _MODEL_NAME_FLAGS]
+    description = " ".join(names)
+
+    # The older trainer, and a --model_name without 1.5, are for the first version of the model.
+    fallback = "cogvideox-5b" if version is _OLDER or flags.has("model-name") else ""
+    hints = [description.replace("/", " "), fallback]
+    diffusion_models.put_preset_for_missing_weights(draft, hints, hint_source="the flags")
+
+    takes_image = "i2v" in description.lower()
+    if flags.has("model-type"):
+        takes_image = flags.peek("model-type") == "i2v"
+
+    default_dropout = None
     if takes_image:
-        common.put_image_scaling(draft)
-    dropout = 0.05 if takes_image and is_old else None
-    flags.apply({"noised-image-dropout": ("diffusion.image_dropout", values.number, dropout)})
-    common.put_length(draft, flags, "train-steps max-train-steps", "train-epochs num-train-epochs", 1 if is_old else 10)
-    common.put_optimizer(draft, flags, "adam" if is_old else "adamw")
-    common.put_betas(draft, flags, "beta{} adam-beta{}", 0.95)
-    common.put_schedule(draft, flags, *(("constant", 500) if is_old else ("constant_with_warmup", 100)))
-    common.put_recompute(draft, recomputes := flags.on("gradient-checkpointing", not is_old))
-    if not is_old and not recomputes:
-        draft.say("note", "upstream reads any word here as true, and would recompute", recomputes)
-    draft.put("optimizer.decay_1d", usual(True))
-    kind = flags.take("training-type", values.lower, "lora" if "lora" in program or flags.has("rank") else "sft")
-    if kind and kind.value not in ("lora", "sft"):
-        draft.unsupported(kind, "the kinds are lora and sft")
-    if kind and (kind.value == "lora" or (kind.value != "sft" and flags.has("rank"))):
-        flags.apply({"rank": ("lora.rank", values.count, 128), "target-modules": ("lora.targets", values.words)})
-        flags.apply({"lora-alpha": ("lora.alpha", values.number, 128 if is_old else 64)})
-    common.put_resume(draft, flags)
-    _data(flags, draft, is_old, crops="image_to_video" in program)
-    _validation(flags, draft)
-    flags.finish(_TABLE)
+        diffusion_models.put_cogvideox_image_scaling(draft)
+        default_dropout = version.image_dropout
+    flags.map_flag("noised-image-dropout", "diffusion.image_dropout", as_float, default=default_dropout)
 
 
-def _data(flags: Settings, draft: Draft, is_old: bool, crops: bool) -> None:
-    """`crops` says that the trainer's own --video_reshape_mode is center."""
-    root = flags.take("data-root instance-data-root", values.path, key="data.path")
-    columns = {"video-column": "data.path", "caption-column": "data.captions", "image-column": "data.images"}
-    for flag, key in columns.items():
-        draft.put(key, common.joined(root, flags.take(flag, values.path, key=key)))
-    if root is None and (problem := draft.unsettled.get("data.path")):
-        # A folder is read through lists of the usual names only.
-        lists = [flags.peek(flag) for flag in columns]
-        if lists[0] == "videos.txt" and lists[1] in ("prompt.txt", "prompts.txt") and not lists[2]:
-            draft.unsettled["data.path"] = replace(
-                problem, fix="--set flags.data-root=FOLDER, or --set data.path=FOLDER"
-            )
-        else:
-            draft.unsettled["data.path"] = replace(problem, fix="--set flags.data-root=FOLDER")
-            if lists[1]:
-                draft.unsettle("data.captions", f"{lists[1]} is under an unknown folder", problem.place, problem.fix)
-    mode = flags.take("video-reshape-mode", values.lower, "center" if crops else None)
-    if mode and mode.value != "center" and (crops or mode.value == "random"):
-        draft.unsupported(mode, "a clip is cropped in the middle, or stretched")
-    draft.put("data.fit", mode.instead("crop" if mode.value == "center" else "stretch") if mode else usual("stretch"))
-    draft.put("data.clip_mode", usual("spread"))
-    draft.put("data.fps", usual("source", "upstream takes no account of a video's rate"))
-    draft.put("data.folder_repeats", usual(False))
-    draft.put("data.last_batch", usual("fill", "upstream ends an epoch with an update on the samples that are left"))
-    shortens = is_old and not flags.has("frame-buckets", "height-buckets")
-    draft.put("data.short_clips", usual("shorten" if shortens else "pad"))
+def _read_optimization(flags: Settings, draft: Draft, version: _Version) -> None:
+    """Read the run's length, the optimizer, the schedule and recomputation."""
+    common.read_length(
+        flags,
+        step_names="train-steps max-train-steps",
+        epoch_names="train-epochs num-train-epochs",
+        default_epochs=version.epochs,
+    )
+    diffusers_style.read_optimizer(flags, draft, default=version.optimizer)
+    common.read_betas(flags, draft, beta1_names="beta1 adam-beta1", beta2_names="beta2 adam-beta2", default_beta2=0.95)
+    diffusers_style.read_schedule(flags, draft, default=version.scheduler, default_warmup=version.warmup_steps)
+
+    recomputes = flags.read_switch("gradient-checkpointing", default=version.recomputes)
+    common.put_full_recompute(draft, recomputes)
+    if version is _NEWER and not recomputes:
+        draft.note("upstream reads any word here as true, and would recompute", recomputes.place)
+    draft.put_default("optimizer.decay_1d", True)
+
+
+def _read_lora(flags: Settings, draft: Draft, program: str, *, version: _Version) -> None:
+    default_type = "lora" if "lora" in program or flags.has("rank") else "sft"
+    training_type = flags.read("training-type", as_lowercase, default=default_type)
+    if not training_type or training_type.value == "sft":
+        return
+
+    if training_type.value != "lora":
+        draft.mark_unsupported(training_type, "the kinds are lora and sft")
+    if training_type.value == "lora" or flags.has("rank"):
+        flags.map_flag("rank", "lora.rank", as_count, default=128)
+        flags.map_flag("target-modules", "lora.targets", as_words)
+        flags.map_flag("lora-alpha", "lora.alpha", as_float, default=version.lora_alpha)
+
+
+def _read_data_lists(flags: Settings, draft: Draft) -> None:
+    """Read the paths of the lists of videos, captions and images."""
+    root = flags.read("data-root instance-data-root", as_path, key="data.path")
+    for flag, key in _LIST_FLAGS.items():
+        list_name = flags.read(flag, as_path, key=key)
+        draft.put(key, _join_path(root, list_name))
+
+    if root is None and "data.path" in draft.unsettled:
+        _advise_on_unknown_root(flags, draft)
+
+
+def _advise_on_unknown_root(flags: Settings, draft: Draft) -> None:
+    """Say how to supply the data's folder. As `data.path`, a folder is read only through lists of the usual names."""
+    error = draft.unsettled["data.path"]
+    captions = flags.peek("caption-column")
+    has_usual_lists = (
+        flags.peek("video-column") == "videos.txt"
+        and captions in ("prompt.txt", "prompts.txt")
+        and not flags.peek("image-column")
+    )
+
+    fix = "--set flags.data-root=FOLDER"
+    if has_usual_lists:
+        fix += ", or --set data.path=FOLDER"
+    elif captions:
+        draft.mark_unsettled("data.captions", f"{captions} is under an unknown folder", error.place, fix=error.fix)
+    draft.unsettled["data.path"] = replace(error, fix=fix)
+
+
+def _join_path(folder: JobValue | None, name: JobValue | None) -> JobValue | None:
+    if not folder or not name:
+        return None
+    return name.with_value(os.path.join(folder.value, name.value))
+
+
+def _read_fit(flags: Settings, draft: Draft, *, crops_by_default: bool) -> None:
+    """Read whether a video is cropped or stretched to the training's size."""
+    default_mode = "center" if crops_by_default else None
+    mode = flags.read("video-reshape-mode", as_lowercase, default=default_mode)
+    if not mode:
+        draft.put_default("data.fit", "stretch")
+    elif mode.value == "center":
+        draft.put("data.fit", mode.with_value("crop"))
+    else:
+        if crops_by_default or mode.value == "random":
+            draft.mark_unsupported(mode, "a clip is cropped in the middle, or stretched")
+        draft.put("data.fit", mode.with_value("stretch"))
+
+
+def _read_clips(flags: Settings, draft: Draft, version: _Version) -> None:
+    """State how the trainer cuts clips from videos, and read the clips' frames and sizes."""
+    draft.put_default("data.clip_mode", "spread")
+    draft.put_default("data.fps", "source", "upstream takes no account of a video's rate")
+    draft.put_default("data.folder_repeats", False)
+    draft.put_default("data.last_batch", "fill", "upstream ends an epoch with an update on the samples that are left")
+
     if flags.has("frame-buckets", "height-buckets"):
-        frames, heights, widths = (
-            flags.take(f"{name}-buckets", lambda value: list(map(int, values.numbers(value))), key=f"data.{key}")
-            for name, key in (("frame", "frames"), ("height", "sizes"), ("width", "sizes"))
-        )
-        common.put_frames(draft, frames)
-        flags.drop("max-num-frames", "the buckets are given")
-        if heights and widths:
-            draft.put("data.sizes", widths.instead([f"{w}x{h}" for h in heights.value[:50] for w in widths.value[:50]]))
-    elif is_old:
-        common.put_frames(draft, flags.take("max-num-frames", values.count, 49, "data.frames"))
-        common.put_size(
-            draft, *(flags.take(n, values.count, d, "data.sizes") for n, d in (("width", 720), ("height", 480)))
-        )
-    elif shape := flags.take("train-resolution", _resolution, key="data.sizes"):
-        common.put_frames(draft, shape.but(lambda sides: sides[0]))
-        draft.put("data.sizes", shape.but(lambda sides: [f"{sides[2]}x{sides[1]}"]))
+        draft.put_default("data.short_clips", "pad")
+        _read_buckets(flags, draft)
+    elif version is _OLDER:
+        draft.put_default("data.short_clips", "shorten")
+        diffusion_models.put_frames(draft, flags.read("max-num-frames", as_count, default=49, key="data.frames"))
+        width = flags.read("width", as_count, default=720, key="data.sizes")
+        height = flags.read("height", as_count, default=480, key="data.sizes")
+        diffusion_models.put_size(draft, width, height)
+    else:
+        draft.put_default("data.short_clips", "pad")
+        resolution = flags.read("train-resolution", _as_resolution, key="data.sizes")
+        if resolution:
+            shape = resolution.value
+            diffusion_models.put_frames(draft, resolution.with_value(shape.frames))
+            draft.put("data.sizes", resolution.with_value([f"{shape.width}x{shape.height}"]))
 
 
-def _resolution(value: values.Value) -> list[int]:
-    if not re.fullmatch(r"([1-9][0-9]{0,4}x){2}[1-9][0-9]{0,4}", text := values.text(value)):
+def _read_buckets(flags: Settings, draft: Draft) -> None:
+    """Read the buckets, of which there is one for each pair of a height and a width."""
+    frames = flags.read("frame-buckets", as_ints, key="data.frames")
+    heights = flags.read("height-buckets", as_ints, key="data.sizes")
+    widths = flags.read("width-buckets", as_ints, key="data.sizes")
+    diffusion_models.put_frames(draft, frames)
+    flags.ignore("max-num-frames", "the buckets are given")
+    if not heights or not widths:
+        return
+
+    sizes = []
+    for height in heights.value[:_MAX_BUCKETS_PER_SIDE]:
+        sizes += [f"{width}x{height}" for width in widths.value[:_MAX_BUCKETS_PER_SIDE]]
+    draft.put("data.sizes", widths.with_value(sizes))
+
+
+def _as_resolution(setting: Setting) -> _Resolution:
+    text = as_text(setting)
+    if not re.fullmatch(r"([1-9][0-9]{0,4}x){2}[1-9][0-9]{0,4}", text):
         raise ValueError("FRAMESxHEIGHTxWIDTH")
-    return list(map(int, text.split("x")))
+    frames, height, width = text.split("x")
+    return _Resolution(int(frames), int(height), int(width))
 
 
-def _validation(flags: Settings, draft: Draft) -> None:
-    """Upstream's is sampling. It has no validation loss."""
-    if prompts := flags.take("validation-prompt", values.text, key=""):
-        separator = (flags.take("validation-prompt-separator", values.text) or usual(":::")).value
-        draft.put("sample.prompts", prompts.but(lambda text: text.split(separator)))
-        if images := flags.take("validation-images", values.path, key="sample.images"):
-            draft.put("sample.images", images.but(lambda text: text.split(separator)))
-        flags.apply({"validation-epochs": ("sample.every_epochs", values.number, 50)})
-    elif flags.on("do-validation"):
-        folder = flags.take("validation-dir", values.path, key="sample.prompts")
-        for flag, key in (("validation-prompts", "sample.prompts"), ("validation-images", "sample.images")):
-            draft.put(key, _lines(draft, common.joined(folder, flags.take(flag, values.path, key=key)), key))
-        if "sample.prompts" not in draft.values and "sample.prompts" not in draft.given.keys:
-            flags.drop("validation-steps", "the prompts are unknown")
-            return
-        flags.apply({"validation-steps": ("sample.every_steps", values.count)})
-        if draft.get("sample.every_steps", 0) % draft.get("checkpoint.every_steps", 1):
-            message = "upstream refuses an interval that is no multiple of --checkpointing_steps. Here it may be any"
-            draft.say("note", message, draft.values["sample.every_steps"])
+def _read_validation(flags: Settings, draft: Draft) -> None:
+    """Read the trainer's validation, which generates videos from prompts and computes no loss."""
+    prompts = flags.read("validation-prompt", as_text, optional=True)
+    if prompts:
+        _read_prompts_in_flags(flags, draft, prompts)
+    elif flags.read_switch("do-validation"):
+        _read_prompts_in_files(flags, draft)
 
 
-def _lines(draft: Draft, named: Known | None, key: str) -> Known | None:
-    if named is None:
+def _read_prompts_in_flags(flags: Settings, draft: Draft, prompts: JobValue) -> None:
+    """Read the older trainer's prompts and images, which stand in one flag each, between separators."""
+    stated_separator = flags.read("validation-prompt-separator", as_text)
+    separator = stated_separator.value if stated_separator else ":::"
+    draft.put("sample.prompts", prompts.with_value(prompts.value.split(separator)))
+
+    images = flags.read("validation-images", as_path, key="sample.images")
+    if images:
+        draft.put("sample.images", images.with_value(images.value.split(separator)))
+    flags.map_flag("validation-epochs", "sample.every_epochs", as_float, default=50)
+
+
+def _read_prompts_in_files(flags: Settings, draft: Draft) -> None:
+    """Read the newer trainer's prompts and images, which two files in `--validation_dir` list."""
+    folder = flags.read("validation-dir", as_path, key="sample.prompts")
+
+    prompts_file = _join_path(folder, flags.read("validation-prompts", as_path, key="sample.prompts"))
+    draft.put("sample.prompts", _read_list(draft, prompts_file, key="sample.prompts"))
+
+    images_file = _join_path(folder, flags.read("validation-images", as_path, key="sample.images"))
+    images = _read_list(draft, images_file, key="sample.images")
+    if images_file and images is not None:
+        images_folder = Path(images_file.value).parent
+        paths = [str(images_folder / name) for name in images.value]
+        draft.put("sample.images", images.with_value(paths))
+
+    if "sample.prompts" not in draft.values and not draft.user_sets("sample.prompts"):
+        flags.ignore("validation-steps", "the prompts are unknown")
+        return
+
+    flags.map_flag("validation-steps", "sample.every_steps", as_count)
+    if draft.get("sample.every_steps", 0) % draft.get("checkpoint.every_steps", 1):
+        message = "upstream refuses an interval that is no multiple of --checkpointing_steps. Here it may be any"
+        draft.note(message, draft.values["sample.every_steps"].place)
+
+
+def _read_list(draft: Draft, file: JobValue | None, *, key: str) -> JobValue | None:
+    """Return the lines of `file`. If it is not here, the job's `key` is unsettled."""
+    if file is None:
         return None
-    lines = read_lines(draft, named.value)
+    lines = read_lines(draft, file.value)
     if lines is None:
-        draft.unsettle(key, f"{named.value} is not here, so {key} is unknown", named.origin.place)
+        draft.mark_unsettled(key, f"{file.value} is not here, so {key} is unknown", file.place)
         return None
-    return named.but(lambda name: [str(Path(name).parent / line) for line in lines] if "images" in key else lines)
+    return file.with_value(lines)

@@ -1,62 +1,94 @@
-"""DeepSpeed's JSON, which several dialects take."""
+"""DeepSpeed's JSON config, which several dialects take as a side file."""
 
-from xbackend.dialects import values
-from xbackend.dialects.draft import Draft, Known
-from xbackend.dialects.settings import Settings, Table
+from xbackend.dialects.draft import Draft, JobValue
+from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
+from xbackend.dialects.values import as_count, as_float, as_floats, as_int, as_lowercase, as_text
 
-_DEEPSPEED = Table(
-    direct={
-        "train-micro-batch-size-per-gpu": ("train.micro_batch_size", values.count),
-        "gradient-accumulation-steps": ("train.accumulation_steps", values.count),
-        "train-batch-size": ("train.global_batch_size", values.count),
-        "gradient-clipping": ("optimizer.clip_grad_norm", values.number),
-        "zero-optimization.stage": ("parallel.zero", values.whole, 0),
-        "optimizer.params.lr": ("optimizer.lr", values.number),
-        "optimizer.params.betas": ("optimizer.betas", values.numbers),
-        "optimizer.params.eps": ("optimizer.eps", values.number),
-        "optimizer.params.weight-decay": ("optimizer.weight_decay", values.number),
-        "scheduler.params.warmup-num-steps": ("schedule.warmup_steps", values.whole),
-        "scheduler.params.total-num-steps": ("schedule.decay_steps", values.count),
-        "scheduler.params.warmup-max-lr": ("optimizer.lr", values.number),
-    },
+_MAPPED = (
+    Flag("train-micro-batch-size-per-gpu", "train.micro_batch_size", as_count),
+    Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count),
+    Flag("train-batch-size", "train.global_batch_size", as_count),
+    Flag("gradient-clipping", "optimizer.clip_grad_norm", as_float),
+    Flag("zero-optimization.stage", "parallel.zero", as_int, default=0),
+    Flag("optimizer.params.lr", "optimizer.lr", as_float),
+    Flag("optimizer.params.betas", "optimizer.betas", as_floats),
+    Flag("optimizer.params.eps", "optimizer.eps", as_float),
+    Flag("optimizer.params.weight-decay", "optimizer.weight_decay", as_float),
+    Flag("scheduler.params.warmup-num-steps", "schedule.warmup_steps", as_int),
+    Flag("scheduler.params.total-num-steps", "schedule.decay_steps", as_count),
+    Flag("scheduler.params.warmup-max-lr", "optimizer.lr", as_float),
+)
+_UNMAPPED = UnmappedFlags(
     no_effect={
-        "it changes only speed, memory or logging": "zero-optimization.* zero-* steps-per-print wall-clock-breakdown "
-        "communication-data-type data-types.* optimizer.params.torch-adam aio.* "
-        "flops-profiler.* activation-checkpointing.* memory-breakdown tensorboard.* wandb.* "
-        "dump-state prescale-gradients",
+        "it changes only speed, memory or logging": (
+            "zero-optimization.* zero-* steps-per-print wall-clock-breakdown communication-data-type data-types.* "
+            "optimizer.params.torch-adam aio.* flops-profiler.* activation-checkpointing.* memory-breakdown "
+            "tensorboard.* wandb.* dump-state prescale-gradients"
+        ),
         "the loss scale finds its own level": "fp16.*",
     },
-    neutral={"scheduler.params.warmup-min-lr": "auto 0 0.0", "optimizer.params.adam-w-mode": "true"},
+    neutral_values={"scheduler.params.warmup-min-lr": "auto 0 0.0", "optimizer.params.adam-w-mode": "true"},
 )
+#: A larger power of two would overflow in fp32.
+_MAX_LOSS_SCALE_POWER = 100
 
 
-def put_offload(config: Settings, draft: Draft, *names: str) -> None:
-    for name, key in zip(names, ("memory.offload_optimizer", "memory.offload_parameters"), strict=True):
-        if (device := config.take(name, values.lower)) and device.value != "none":
-            draft.put(key, device.but(bool))
-
-
-def read_deepspeed(named: Known | None, draft: Draft) -> None:
-    if (config := open_side_file(draft, named, "the ZeRO stage, and any optimizer or schedule in it, are")) is None:
+def read_deepspeed_config(name: JobValue | None, draft: Draft) -> None:
+    """Put the values of the DeepSpeed config `name` into the job, if the script names one."""
+    config = open_side_file(draft, name, if_missing="the ZeRO stage, and any optimizer or schedule in it, are unknown")
+    if config is None:
         return
-    config.apply(_DEEPSPEED.direct)
-    put_offload(config, draft, *(f"zero-optimization.offload-{what}.device" for what in ("optimizer", "param")))
-    for name in ("bf16", "fp16"):
-        if enabled := config.on(f"{name}.enabled"):
-            draft.put("train.precision", enabled.instead(name))
-    if draft.get("train.precision") == "fp16" and (power := config.take("fp16.initial-scale-power", values.whole)):
-        draft.fallbacks["train.loss_scale"] = power.but(lambda exponent: 2.0 ** min(exponent, 100))
-    if optimizer := config.take("optimizer.type", values.lower):
-        if optimizer.value not in ("adam", "adamw", "fusedadam"):
-            draft.unsupported(optimizer, "only DeepSpeed's Adam and AdamW are read")
-        draft.derive("optimizer.betas", [0.9, 0.999], "DeepSpeed's optimizer has torch's", optimizer)
-        message = "with this optimizer, upstream would ignore the script's own choice of one, and its clipping"
-        draft.say("note", message, optimizer)
-    if schedule := config.take("scheduler.type", values.text):
-        if schedule.value not in ("WarmupLR", "WarmupDecayLR"):
-            draft.unsupported(schedule, "only WarmupLR and WarmupDecayLR are read")
-        draft.put("schedule.kind", schedule.but(lambda name: "linear" if "Decay" in name else "constant"))
-        draft.put("schedule.warmup_kind", config.take("scheduler.params.warmup-type", values.lower, "log"))
-        draft.derive("schedule.offset", -1, "DeepSpeed's schedules start an update late", schedule)
-    config.finish(_DEEPSPEED)
+
+    config.map_flags(_MAPPED)
+    put_offload(config, draft, name="zero-optimization.offload-optimizer.device", key="memory.offload_optimizer")
+    put_offload(config, draft, name="zero-optimization.offload-param.device", key="memory.offload_parameters")
+    _read_precision(config, draft)
+    _read_optimizer(config, draft)
+    _read_schedule(config, draft)
+    config.account_for_unread(_UNMAPPED)
+
+
+def put_offload(config: Settings, draft: Draft, *, name: str, key: str) -> None:
+    """Turn the job's `key` on if the setting `name` gives a device to offload to."""
+    device = config.read(name, as_lowercase)
+    if device and device.value != "none":
+        draft.put(key, device.with_value(True))
+
+
+def _read_precision(config: Settings, draft: Draft) -> None:
+    for precision in ("bf16", "fp16"):
+        enabled = config.read_switch(f"{precision}.enabled")
+        if enabled:
+            draft.put("train.precision", enabled.with_value(precision))
+
+    if draft.get("train.precision") == "fp16":
+        power = config.read("fp16.initial-scale-power", as_int)
+        if power:
+            loss_scale = 2.0 ** min(power.value, _MAX_LOSS_SCALE_POWER)
+            draft.fallbacks["train.loss_scale"] = power.with_value(loss_scale)
+
+
+def _read_optimizer(config: Settings, draft: Draft) -> None:
+    optimizer = config.read("optimizer.type", as_lowercase)
+    if not optimizer:
+        return
+
+    if optimizer.value not in ("adam", "adamw", "fusedadam"):
+        draft.mark_unsupported(optimizer, "only DeepSpeed's Adam and AdamW are read")
+    draft.put_derived("optimizer.betas", [0.9, 0.999], "DeepSpeed's optimizer has torch's", source=optimizer)
+    message = "with this optimizer, upstream would ignore the script's own choice of one, and its clipping"
+    draft.note(message, optimizer.place)
+
+
+def _read_schedule(config: Settings, draft: Draft) -> None:
+    scheduler = config.read("scheduler.type", as_text)
+    if not scheduler:
+        return
+
+    if scheduler.value not in ("WarmupLR", "WarmupDecayLR"):
+        draft.mark_unsupported(scheduler, "only WarmupLR and WarmupDecayLR are read")
+    kind = "linear" if "Decay" in scheduler.value else "constant"
+    draft.put("schedule.kind", scheduler.with_value(kind))
+    draft.put("schedule.warmup_kind", config.read("scheduler.params.warmup-type", as_lowercase, default="log"))
+    draft.put_derived("schedule.offset", -1, "DeepSpeed's schedules start an update late", source=scheduler)

@@ -1,19 +1,34 @@
 """diffusion-pipe's dataset file: its directories, and the buckets that their files go to."""
 
 import math
-from typing import Any
 
-from xbackend.dialects import common, values
-from xbackend.dialects.draft import Draft, Known, derived, usual
-from xbackend.dialects.settings import Settings, Table
+from xbackend.dialects import diffusion_models
+from xbackend.dialects.draft import Draft, JobValue, derived, trainer_default
+from xbackend.dialects.settings import Settings, UnmappedFlags
+from xbackend.dialects.values import (
+    ConfigValue,
+    Converter,
+    Setting,
+    as_any,
+    as_bool,
+    as_count,
+    as_float,
+    as_floats,
+    as_ints,
+    as_path,
+    as_text,
+)
 
-_SPACING = ("min-ar", "max-ar", "num-ar-buckets")
-#: Upstream rounds aspect ratios to so many digits.
-_DIGITS = 3
-_TABLE = Table(
+#: The trainer rounds aspect ratios to this many digits.
+_RATIO_DIGITS = 3
+_MAX_RATIOS = 100
+_MAX_SIDE = 100_000
+_HIDREAM_RESOLUTION = 1024
+_UNMAPPED = UnmappedFlags(
     no_effect={
-        "the buckets are given another way": "*min-ar *max-ar *num-ar-buckets *ar-buckets *resolutions "
-        "*frame-buckets *enable-ar-bucket",
+        "the buckets are given another way": (
+            "*min-ar *max-ar *num-ar-buckets *ar-buckets *resolutions *frame-buckets *enable-ar-bucket"
+        ),
         "samples are shuffled in every epoch": "*shuffle-metadata",
         "the cache sees a changed caption": "*online-captions",
         "it only serves the shuffling of tags": "*cache-shuffle-delimiter",
@@ -24,136 +39,202 @@ _TABLE = Table(
         "no model here takes a control image": "*control-path",
         "an epoch has all the samples": "subsample-ratio",
     },
-    neutral={"subsample-ratio": "1 1.0 0"},
+    neutral_values={"subsample-ratio": "1 1.0 0"},
 )
 
 
-def put_folder_rules(draft: Draft) -> None:
-    """How upstream reads a directory, whatever the dataset file says."""
-    draft.put("data.subfolders", usual(False, "upstream reads a directory's top level"))
-    draft.put("data.folder_repeats", usual(False, "upstream repeats by num_repeats alone"))
-    draft.put("data.folder_manifests", usual(False, "upstream reads no metadata.csv"))
-    draft.put("data.captions_json", usual("only", "beside a captions.json, upstream reads no caption file"))
-    draft.put("data.empty_captions", usual("keep", "upstream trains on an empty caption file"))
-    draft.put("data.last_batch", usual("drop", "upstream cuts each bucket down to whole global batches"))
-    draft.put("data.max_skipped", usual(1.0, "upstream goes on without any file that it cannot use"))
-
-
-def read_dataset(keys: Settings, draft: Draft) -> None:
-    directories = _Directories(keys, draft)
-    _put_paths(keys, draft)
-    draft.put("data.caption_prefix", directories.shared("caption-prefix", values.text))
-    skips = directories.shared("skip-empty-caption", values.switch, True)
-    if skips is not None and not skips.value:
-        draft.put("data.default_caption", skips.instead(""))
-    shapes = directories.shared("size-buckets", lambda value: _rows(value, 3))
-    if shapes:
-        _put_size_buckets(draft, shapes)
-    elif not keys.has("*size-buckets"):
-        _put_resolutions(directories, draft)
-        _put_frame_buckets(directories, draft)
-    keys.finish(_TABLE)
-
-
 class _Directories:
-    """The `[[directory]]` tables, each of which may override a top-level key."""
+    """The `[[directory]]` tables, each of which may override a top-level key of the file."""
 
-    def __init__(self, keys: Settings, draft: Draft) -> None:
-        self._keys = keys
+    def __init__(self, dataset: Settings, draft: Draft) -> None:
+        self._dataset = dataset
         self._draft = draft
-        self._prefixes = [name.removesuffix("path") for name in keys.left("directory.*.path")]
+        #: The start of each table's keys, such as `directory.0.`.
+        self._prefixes = [name.removesuffix("path") for name in dataset.unread_names("directory.*.path")]
 
-    def shared(self, name: str, kind: values.Kind, default: Any = None) -> Known | None:
-        """A job has one value for all its paths, so the directories must come to the same."""
-        found = self._keys.take(f"directory.0.{name} {name}", kind, default)
-        others = [self._keys.take(f"{prefix}{name} {name}", kind, default) for prefix in self._prefixes]
-        self._keys.take(name, kind)
-        if len({repr(None if other is None else other.value) for other in others}) > 1:
-            place = next((other.origin.place for other in others if other is not None and other.origin.place), None)
-            message = f"the directories differ in {name.replace('-', '_')}, and a job has one for all"
-            self._draft.unsettle(name.replace("-", "_"), message, place)
-        return found
+    def read_paths(self) -> JobValue | None:
+        """Return the job's `data.path`: each directory with its repeats."""
+        entries = []
+        for prefix in self._prefixes:
+            folder = self._dataset.read(f"{prefix}path", as_path, key="data.path")
+            stated_repeats = self._dataset.read(f"{prefix}num-repeats num-repeats", as_count)
+            if folder:
+                repeats = stated_repeats.value if stated_repeats else 1
+                entries.append(folder.with_value({"path": folder.value, "repeats": repeats}))
+
+        # The top-level key counts as read even where every directory overrides it.
+        self._dataset.read("num-repeats", as_count)
+        if not entries:
+            return None
+        return entries[0].with_value([entry.value for entry in entries])
+
+    def read_shared(self, name: str, convert: Converter, *, default: ConfigValue = None) -> JobValue | None:
+        """Return the first directory's value of a key. A job has one for all its paths, so the others must agree."""
+        first = self._dataset.read(f"directory.0.{name} {name}", convert, default=default)
+
+        distinct_values = set()
+        places = []
+        for prefix in self._prefixes:
+            own = self._dataset.read(f"{prefix}{name} {name}", convert, default=default)
+            distinct_values.add(None if own is None else repr(own.value))
+            if own is not None and own.place:
+                places.append(own.place)
+        self._dataset.read(name, convert)
+
+        if len(distinct_values) > 1:
+            spelling = name.replace("-", "_")
+            message = f"the directories differ in {spelling}, and a job has one for all"
+            self._draft.mark_unsettled(spelling, message, places[0] if places else None)
+        return first
 
 
-def _put_paths(keys: Settings, draft: Draft) -> None:
-    paths = []
-    for name in keys.left("directory.*.path"):
-        folder = keys.take(name, values.path, key="data.path")
-        repeats = keys.take(f"{name.removesuffix('path')}num-repeats num-repeats", values.count, 1)
-        if folder:
-            paths.append(folder.instead({"path": folder.value, "repeats": repeats.value if repeats else 1}))
-    keys.take("num-repeats", values.count)
-    if paths:
-        draft.put("data.path", paths[0].instead([known.value for known in paths]))
+def put_folder_rules(draft: Draft) -> None:
+    """State how the trainer reads a directory, whatever the dataset file says."""
+    draft.put_default("data.subfolders", False, "upstream reads a directory's top level")
+    draft.put_default("data.folder_repeats", False, "upstream repeats by num_repeats alone")
+    draft.put_default("data.folder_manifests", False, "upstream reads no metadata.csv")
+    draft.put_default("data.captions_json", "only", "beside a captions.json, upstream reads no caption file")
+    draft.put_default("data.empty_captions", "keep", "upstream trains on an empty caption file")
+    draft.put_default("data.last_batch", "drop", "upstream cuts each bucket down to whole global batches")
+    draft.put_default("data.max_skipped", 1.0, "upstream goes on without any file that it cannot use")
 
 
-def _put_size_buckets(draft: Draft, shapes: Known) -> None:
-    """Each is a width, a height and a length. Upstream rounds them to what the model takes, and adds none."""
+def read_dataset(dataset: Settings, draft: Draft) -> None:
+    """Put the dataset file's paths, caption settings and buckets into the job."""
+    directories = _Directories(dataset, draft)
+    draft.put("data.path", directories.read_paths())
+    draft.put("data.caption_prefix", directories.read_shared("caption-prefix", as_text))
+
+    skips_uncaptioned = directories.read_shared("skip-empty-caption", as_bool, default=True)
+    if skips_uncaptioned is not None and not skips_uncaptioned.value:
+        draft.put("data.default_caption", skips_uncaptioned.with_value(""))
+
+    size_buckets = directories.read_shared("size-buckets", _as_size_buckets)
+    if size_buckets:
+        _put_size_buckets(draft, size_buckets)
+    elif not dataset.has("*size-buckets"):
+        _read_resolutions(directories, draft)
+        _read_aspect_ratios(directories, draft)
+        _read_frame_buckets(directories, draft)
+    dataset.account_for_unread(_UNMAPPED)
+
+
+def _put_size_buckets(draft: Draft, buckets: JobValue) -> None:
+    """Round each bucket's width, height and length to what the model takes. A model of images skips video buckets."""
     family = draft.get("model.family")
     if family is None:
         return
-    rules = common.rules_of(family)
-    step = rules.side_multiple
+    rules = diffusion_models.family_rules(family)
+    multiple = rules.side_multiple
+
     sizes = []
-    for width, height, length in shapes.value:
+    for width, height, length in buckets.value:
         if length > 1 and rules.frame_step is None:
             continue
-        frames = common.valid_frames(draft, shapes, int(length))
-        size = f"{round(width / step) * step}x{round(height / step) * step}"
-        # The user's own data.frames takes the place of the lengths.
-        sizes.append(size if "data.frames" in draft.given.keys else f"{size}x{frames}")
-    draft.put("data.sizes", shapes.instead(list(dict.fromkeys(sizes))))
+        frames = diffusion_models.round_down_frames(draft, int(length), source=buckets)
+        rounded_width = round(width / multiple) * multiple
+        rounded_height = round(height / multiple) * multiple
+
+        size = f"{rounded_width}x{rounded_height}"
+        if not draft.user_sets("data.frames"):  # The user's own frames take the place of the lengths.
+            size += f"x{frames}"
+        if size not in sizes:
+            sizes.append(size)
+    draft.put("data.sizes", buckets.with_value(sizes))
 
 
-def _put_resolutions(directories: _Directories, draft: Draft) -> None:
-    sides = directories.shared("resolutions", lambda value: [round(math.sqrt(w * h)) for w, h in _rows(value, 2)])
-    draft.put("data.resolutions", sides)
-    if sides and draft.get("model.family") == "hidream" and max(sides.value) < 1024:
-        draft.say("warning", "HiDream is known to degrade when it is trained below 1024 pixels", sides)
-    if sides is None:
-        draft.unsettle("data.resolutions", "the dataset file has neither resolutions nor size_buckets", None)
-    keeps_shapes = directories.shared("enable-ar-bucket", values.switch, False)
-    ratios: Known | None = usual([1.0], "without enable_ar_bucket, every bucket is square")
-    if keeps_shapes:
-        ratios = directories.shared("ar-buckets", _ratios)
-        ratios = ratios or _spaced(*(directories.shared(name, values.number) for name in _SPACING))
-    if "data.sizes" in draft.given.keys:
+def _read_resolutions(directories: _Directories, draft: Draft) -> None:
+    resolutions = directories.read_shared("resolutions", _as_resolutions)
+    if resolutions is None:
+        draft.mark_unsettled("data.resolutions", "the dataset file has neither resolutions nor size_buckets")
         return
-    draft.put("data.aspect_ratios", ratios)
+
+    draft.put("data.resolutions", resolutions)
+    if draft.get("model.family") == "hidream" and max(resolutions.value) < _HIDREAM_RESOLUTION:
+        message = f"HiDream is known to degrade when it is trained below {_HIDREAM_RESOLUTION} pixels"
+        draft.warn(message, resolutions.place)
+
+
+def _read_aspect_ratios(directories: _Directories, draft: Draft) -> None:
+    ratios: JobValue | None
+    if directories.read_shared("enable-ar-bucket", as_bool, default=False):
+        ratios = directories.read_shared("ar-buckets", _as_aspect_ratios) or _read_spaced_ratios(directories)
+    else:
+        ratios = trainer_default([1.0], "without enable_ar_bucket, every bucket is square")
+
+    if draft.user_sets("data.sizes"):
+        return
     if ratios is None:
-        draft.unsettle("data.aspect_ratios", "enable_ar_bucket is on, but no ratios are given", None)
+        draft.mark_unsettled("data.aspect_ratios", "enable_ar_bucket is on, but no ratios are given")
+    else:
+        draft.put("data.aspect_ratios", ratios)
 
 
-def _put_frame_buckets(directories: _Directories, draft: Draft) -> None:
-    """Upstream always has a bucket for images, and a model of images uses no other."""
-    frames = directories.shared("frame-buckets", lambda value: sorted({1, *map(int, values.numbers(value))}), [1])
-    family = draft.get("model.family")
-    if frames and family and common.rules_of(family).frame_step is None:
-        frames = frames.instead([1])
-    common.put_frames(draft, frames)
-
-
-def _rows(value: values.Value, width: int) -> list[list[float]]:
-    """A number stands for a row of itself."""
-    items = values.as_it_is(value)
-    rows = [
-        values.numbers(values.Value("", item if isinstance(item, list) else [item] * width, value.place))
-        for item in (items if isinstance(items, list) else [])
-    ]
-    if not rows or any(len(row) != width or not 0 < min(row) <= max(row) < 1e5 for row in rows):
-        raise ValueError(f"a list of positive numbers, or of lists of {width}")
-    return rows
-
-
-def _ratios(value: values.Value) -> list[float]:
-    """Each is a number, or a width and a height."""
-    pairs = zip(values.as_it_is(value), _rows(value, 2), strict=True)
-    return [round(w / h if isinstance(item, list) else w, _DIGITS) for item, (w, h) in pairs]
-
-
-def _spaced(low: Known | None = None, high: Known | None = None, count: Known | None = None) -> Known | None:
-    if not (low and high and count) or min(low.value, high.value, count.value) < 0:
+def _read_spaced_ratios(directories: _Directories) -> JobValue | None:
+    """Return `num_ar_buckets` ratios from `min_ar` to `max_ar` in a geometric series, if all three are positive."""
+    lowest = directories.read_shared("min-ar", as_float)
+    highest = directories.read_shared("max-ar", as_float)
+    bucket_count = directories.read_shared("num-ar-buckets", as_float)
+    if lowest is None or highest is None or bucket_count is None:
         return None
-    steps = int(min(count.value, 100))
-    ratios = [round(low.value * (high.value / low.value) ** (i / max(steps - 1, 1)), _DIGITS) for i in range(steps)]
-    return derived(ratios, "from min_ar to max_ar, in equal steps of their logarithm", count)
+    if min(lowest.value, highest.value, bucket_count.value) <= 0:
+        return None
+
+    count = int(min(bucket_count.value, _MAX_RATIOS))
+    span = highest.value / lowest.value
+    ratios = []
+    for index in range(count):
+        position = index / max(count - 1, 1)
+        ratios.append(round(lowest.value * span**position, _RATIO_DIGITS))
+    return derived(ratios, "from min_ar to max_ar, in equal steps of their logarithm", bucket_count)
+
+
+def _read_frame_buckets(directories: _Directories, draft: Draft) -> None:
+    """Read the buckets' lengths. A model of images uses only the bucket of one frame."""
+    frames = directories.read_shared("frame-buckets", _as_frame_buckets, default=[1])
+    family = draft.get("model.family")
+    if frames and family and diffusion_models.family_rules(family).frame_step is None:
+        frames = frames.with_value([1])
+    diffusion_models.put_frames(draft, frames)
+
+
+def _as_frame_buckets(setting: Setting) -> list[int]:
+    """Read the lengths, and add the bucket for images, which the trainer always has."""
+    return sorted({1, *as_ints(setting)})
+
+
+def _as_size_buckets(setting: Setting) -> list[list[float]]:
+    """Read a width, a height and a length for each bucket."""
+    return _as_rows(setting, row_length=3)
+
+
+def _as_resolutions(setting: Setting) -> list[int]:
+    """Read the side of a square for each item. A width and a height stand for the square of the same area."""
+    return [round(math.sqrt(width * height)) for width, height in _as_rows(setting, row_length=2)]
+
+
+def _as_aspect_ratios(setting: Setting) -> list[float]:
+    """Read a list whose items are each a ratio, or a width and a height."""
+    ratios = []
+    rows = _as_rows(setting, row_length=2)
+    for item, row in zip(as_any(setting), rows, strict=True):
+        ratio = row[0] / row[1] if isinstance(item, list) else row[0]
+        ratios.append(round(ratio, _RATIO_DIGITS))
+    return ratios
+
+
+def _as_rows(setting: Setting, *, row_length: int) -> list[list[float]]:
+    """Read a list of rows of positive numbers. A single number stands for a row that repeats it."""
+    error = ValueError(f"a list of positive numbers, or of lists of {row_length}")
+    items = as_any(setting)
+    if not isinstance(items, list) or not items:
+        raise error
+
+    rows = []
+    for item in items:
+        numbers = item if isinstance(item, list) else [item] * row_length
+        rows.append(as_floats(Setting(setting.name, numbers, setting.place)))
+    for row in rows:
+        if len(row) != row_length or min(row) <= 0 or max(row) >= _MAX_SIDE:
+            raise error
+    return rows

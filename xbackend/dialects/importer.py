@@ -1,235 +1,222 @@
-"""From a script or a config to its jobs."""
+"""From another trainer's script or config to the drafts of its jobs."""
 
-import contextlib
-import os
 import re
-import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from xbackend.dialects import cogvideo, diffusion_pipe, hazards, megatron, opensora, paddle, slurm, unknown, values
+from xbackend.dialects import diffusion_pipe, hazards, rendered, slurm, trainers, unknown_trainer
 from xbackend.dialects.batch import derive_batch
-from xbackend.dialects.deepspeed import read_deepspeed
-from xbackend.dialects.draft import Draft, Known, Origin, Surroundings
-from xbackend.dialects.launchers import Launch, launch_of, read_launcher
-from xbackend.dialects.settings import Settings, Table, flags_of, plain, require_decoded
+from xbackend.dialects.draft import Draft, ImportContext
+from xbackend.dialects.launches import Launch, parse_launch
+from xbackend.dialects.settings import Settings, normalize_name
 from xbackend.dialects.shell.reader import Effort, read_script
 from xbackend.dialects.shell.script import Command, Script
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.values import Text
-from xbackend.dialects.side_files import open_side_file, read_keys
-from xbackend.dialects.values import Value
-from xbackend.dialects.variables import read_variables
+from xbackend.dialects.side_files import read_keys
+from xbackend.dialects.values import Setting
 from xbackend.errors import InputError
-from xbackend.files.documents import parse_toml
 from xbackend.job.findings import Finding, Place
-from xbackend.secrets import masked
 
-#: The first that recognises a launch's flags reads it.
-_DIALECTS: dict[str, Any] = {"megatron": megatron, "paddlenlp": paddle, "opensora": opensora, "cogvideo": cogvideo}
-_PIPE_FLAGS = Table(
-    no_effect={
-        "a run resumes by itself, and its cache sees changes": "resume-from-checkpoint *regenerate-cache trust-cache",
-        "`xb train` starts its own workers": "deepspeed local-rank master-port i-know-what-i-am-doing",
-    },
-    unsupported={"`xb prepare` encodes without training": "cache-only"},
-)
-_RATE = re.compile(r"--(lr|learning.rate)\b|\.(json|toml)\b")
-_EFFORTS = {
+_CONFIG_READERS = {".toml": trainers.read_diffusion_pipe_config, ".json": trainers.read_paddle_config}
+_FOREIGN_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".json")
+_SIDE_FILE_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
+#: Top-level keys of diffusion-pipe's TOML, which no job file has.
+_DIFFUSION_PIPE_KEY = re.compile(r"^(micro_batch_size_per_gpu|output_dir|dataset) *=", re.MULTILINE)
+#: A learning rate, or a config that may hold one.
+_SIGN_OF_TRAINING = re.compile(r"--(lr|learning.rate)\b|\.(json|toml)\b")
+_EFFORT_WARNINGS = {
     Effort.PAST_EXITS: "as it is called, the script exits before its launch. It was read as if it did not",
     Effort.EVERY_FUNCTION: "as it is called, the script launches nothing. Each of its functions was read as if called",
 }
-_MOST_JOBS = 100
-_SIDE_FILE_ENDINGS = (".json", ".toml", ".yaml", ".yml")
+_MAX_JOBS = 100
+_MAX_FINDINGS_IN_ERROR = 3
 
 
 @dataclass(frozen=True)
 class Imported:
+    """The jobs of one file, and the findings about the file as a whole."""
+
     drafts: list[Draft]
-    #: Of the file as a whole.
     findings: list[Finding]
 
 
+@dataclass(frozen=True)
+class _LaunchedJob:
+    launch: Launch
+    draft: Draft
+
+
 def is_foreign(path: Path) -> bool:
-    """Whether it is for `import_file`, and not a job file of our own."""
-    if path.suffix.lower() in (".sh", ".bash", ".slurm", ".sbatch", ".json"):
+    """Whether a file is another trainer's script or config, and no job file of xbackend's."""
+    suffix = path.suffix.lower()
+    if suffix in _FOREIGN_SUFFIXES:
         return True
-    with contextlib.suppress(InputError):
+
+    try:
         text = read_source(path, is_script=True)
-        if path.suffix.lower() == ".toml" and re.search(
-            r"^(micro_batch_size_per_gpu|output_dir|dataset) *=", text, re.M
-        ):
-            return True  # Even if it does not parse.
-        if path.suffix.lower() != ".toml" and (text.startswith("#!") or " --" in text):
+        # The text is searched before it is parsed, so that a config with a syntax error is recognised too.
+        if suffix == ".toml" and _DIFFUSION_PIPE_KEY.search(text):
             return True
-        return diffusion_pipe.recognises(Settings(read_keys(path.with_suffix(".toml"), text), Draft(Place(""), Path())))
-    return False
+        if suffix != ".toml" and (text.startswith("#!") or " --" in text):
+            return True
+        keys = read_keys(path.with_suffix(".toml"), text)
+    except InputError:
+        return False
+    return diffusion_pipe.recognises_config(Settings(keys, Draft(Place(""), Path())))
 
 
 def import_file(
     path: Path,
-    arguments: Sequence[str] = (),
-    flags: Mapping[str, str] | None = None,
-    keys: Iterable[str] = (),
-    encoding: str = "utf-8",
+    arguments: Sequence[str],
+    *,
+    user_flags: Mapping[str, str],
+    user_keys: Iterable[str],
+    encoding: str,
 ) -> Imported:
-    """`flags` take the place of the file's own. `keys` are those of the job that the user goes on to set."""
-    own_flags = {plain(name): _typed_in(name, text) for name, text in (flags or {}).items()}
-    given = Surroundings(own_flags, frozenset(keys), encoding=encoding)
-    if path.suffix.lower() in (".toml", ".json"):
-        draft = Draft(Place(str(path), 1), Path.cwd(), given=given)
-        stated = read_keys(path, read_source(path, encoding))
-        _read_config(Settings(stated, draft, is_trainers=True), draft, path.suffix.lower())
-        return Imported([_finished(draft)], [])
-    text = read_source(path, encoding, is_script=True)
-    if re.search("^export XB_JOB$", text, re.M):
-        encoding = "utf-8"  # As `xb render` writes, whatever the encoding of the job's data.
-    if re.search("^kind: TrainJob", text, re.M):
-        raise InputError(f"{path} is a Kubernetes manifest. Name the job file that it was rendered from.")
-    allocation = slurm.header(text, str(path))
-    for effort in Effort:
-        script = read_script(path, arguments, effort, slurm.variables_of(allocation), encoding)
-        if "XB_JOB" in script.variables:
-            if flags:
-                raise InputError(f"{path} was rendered from a job, which has no flags. Use --set KEY=VALUE.")
-            return Imported([_rendered(script, path)], [])
-        given = replace(given, is_incomplete=script.is_incomplete)
-        if pairs := _read_launches(script, path, allocation, given):
-            findings = [*script.findings, *hazards.script_hazards(script, str(path), [launch for launch, _ in pairs])]
-            if effort != Effort.AS_CALLED:
-                findings.append(Finding("warning", _EFFORTS[effort], Place(str(path)), "give its arguments after --"))
-            return Imported([draft for _, draft in pairs], findings)
-    unparsed = "".join(f"\n{finding.place}: {finding.message}" for finding in script.findings[:3])
-    raise InputError(
-        f"{path} launches no trainer that can be read: {', '.join(_DIALECTS)} or diffusion-pipe. If the script takes "
-        f"arguments, give them after --.{unparsed}"
-    )
+    """Read a script, called with `arguments`, or a config. Nothing in the file is run.
+
+    `user_flags` take the place of the file's own flags. `user_keys` are the job's keys that the user sets afterwards.
+    """
+    settings = {normalize_name(name): _user_setting(name, text) for name, text in user_flags.items()}
+    context = ImportContext(user_flags=settings, user_keys=frozenset(user_keys), encoding=encoding)
+    if path.suffix.lower() in _CONFIG_READERS:
+        return _import_config(path, context)
+    return _import_script(path, arguments, context)
 
 
-def _typed_in(name: str, text: str) -> Value:
+def _user_setting(name: str, text: str) -> Setting:
     place = Place(f"--set flags.{name}")
-    return Value.of_words(f"--{name}", [Text.of(text, place)], place)
+    return Setting.from_words(f"--{name}", [Text.known(text, place)], place)
 
 
-def _read_launches(
-    script: Script, path: Path, allocation: slurm.Allocation, given: Surroundings
-) -> list[tuple[Launch, Draft]]:
-    launches = {_identity(command): launch_of(command) for command in script.commands}
-    pairs = []
-    for launch in filter(None, launches.values()):
-        if draft := _read_launch(launch, allocation, given):
-            pairs.append((launch, _finished(draft)))
-        if len(pairs) > _MOST_JOBS:
+def _import_config(path: Path, context: ImportContext) -> Imported:
+    draft = Draft(Place(str(path), 1), Path.cwd(), context=context)
+    keys = read_keys(path, read_source(path, context.encoding))
+
+    read_config = _CONFIG_READERS[path.suffix.lower()]
+    read_config(Settings(keys, draft, is_trainer=True), draft)
+    _finish(draft)
+    return Imported([draft], findings=[])
+
+
+def _import_script(path: Path, arguments: Sequence[str], context: ImportContext) -> Imported:
+    """Read the script as it is called. If it launches nothing that way, read it again with more effort."""
+    text = read_source(path, context.encoding, is_script=True)
+    if re.search("^kind: TrainJob", text, re.MULTILINE):
+        raise InputError(f"{path} is a Kubernetes manifest. Name the job file that it was rendered from.")
+
+    # `xb render` writes UTF-8, whatever the encoding of the job's data.
+    encoding = "utf-8" if rendered.is_rendered(text) else context.encoding
+    allocation = slurm.parse_header(text, str(path))
+    variables = slurm.sbatch_variables(allocation)
+
+    for effort in Effort:
+        script = read_script(path, arguments, effort=effort, variables=variables, encoding=encoding)
+        if rendered.JOB_VARIABLE in script.variables:
+            if context.user_flags:
+                raise InputError(f"{path} was rendered from a job, which has no flags. Use --set KEY=VALUE.")
+            return Imported([rendered.read_rendered_job(script, path)], findings=[])
+
+        context = replace(context, has_missing_source=script.has_missing_source)
+        jobs = _read_jobs(script, path, allocation=allocation, context=context)
+        if jobs:
+            return Imported([job.draft for job in jobs], _script_findings(script, path, jobs=jobs, effort=effort))
+    raise _no_trainer_error(script, path)
+
+
+def _script_findings(script: Script, path: Path, *, jobs: list[_LaunchedJob], effort: Effort) -> list[Finding]:
+    launches = [job.launch for job in jobs]
+    findings = [*script.findings, *hazards.find_script_hazards(script, str(path), launches)]
+    if effort in _EFFORT_WARNINGS:
+        warning = Finding("warning", _EFFORT_WARNINGS[effort], Place(str(path)), fix="give its arguments after --")
+        findings.append(warning)
+    return findings
+
+
+def _no_trainer_error(script: Script, path: Path) -> InputError:
+    dialects = ", ".join(dialect.name for dialect in trainers.DIALECTS)
+    message = (
+        f"{path} launches no trainer that can be read: {dialects} or diffusion-pipe. "
+        "If the script takes arguments, give them after --."
+    )
+    for finding in script.findings[:_MAX_FINDINGS_IN_ERROR]:
+        message += f"\n{finding.place}: {finding.message}"
+    return InputError(message)
+
+
+def _read_jobs(
+    script: Script, path: Path, *, allocation: slurm.Allocation, context: ImportContext
+) -> list[_LaunchedJob]:
+    """Return a job for each distinct launch of a trainer among the script's commands."""
+    distinct_commands = {_job_identity(command): command for command in script.commands}
+    jobs = []
+    for command in distinct_commands.values():
+        launch = parse_launch(command)
+        if launch is None:
+            continue
+        draft = trainers.read_launch(launch, allocation, context)
+        if draft is None:
+            continue
+
+        _finish(draft)
+        jobs.append(_LaunchedJob(launch, draft))
+        if len(jobs) > _MAX_JOBS:
             raise InputError(
-                f"{path} launches more than {_MOST_JOBS} jobs. Move the one that you want to a script of its own."
+                f"{path} launches more than {_MAX_JOBS} jobs. Move the one that you want to a script of its own."
             )
-    for command in script.commands if not pairs else ():
-        if str(command.words[-1]).endswith("run_benchmark.sh") and "device_num" in command.exported:
-            draft = Draft(command.place, Path.cwd(), "paddlenlp", given)
-            unknown.read_benchmark(command.exported, draft, str(command.words[-1]))
-            pairs.append((Launch(command, "paddle", (), (), "", ()), _finished(draft)))
-    # Beside a trainer, a launch with no learning rate is a helper, such as one that converts weights.
-    trainers = [pair for pair in pairs if _RATE.search(" ".join(map(str, pair[0].arguments)))]
-    for launch, _ in pairs if trainers else ():
-        if all(launch is not trainer for trainer, _ in trainers):
-            script.findings.append(
-                Finding("note", f"{launch.program} trains nothing: it is not run", launch.command.place)
-            )
-    hazards.check_shared_data([draft for _, draft in pairs])
-    return trainers or pairs
+
+    if not jobs:
+        jobs = _read_paddle_benchmarks(script, context)
+    hazards.check_shared_token_files([job.draft for job in jobs])
+    return _without_helpers(jobs, script)
 
 
-def _identity(command: Command) -> tuple[str, ...]:
-    """Two launches are one job if they have the same words, folder and side files from the script."""
-    side_files = [str(text) for name, text in command.written.items() if name.lower().endswith(_SIDE_FILE_ENDINGS)]
-    return (*map(str, command.words), command.folder, *side_files)
+def _job_identity(command: Command) -> tuple[str, ...]:
+    """Two launches are one job if they have the same words, the same folder and the same written side files."""
+    words = [str(word) for word in command.words]
+    side_files = [str(text) for name, text in command.written.items() if name.lower().endswith(_SIDE_FILE_SUFFIXES)]
+    return (*words, command.folder, *side_files)
 
 
-def _read_launch(launch: Launch, allocation: slurm.Allocation, given: Surroundings) -> Draft | None:
-    given = replace(given, written=launch.command.written)
-    folder = Path(os.path.abspath(os.path.expanduser(launch.command.folder)))
-    draft = Draft(launch.command.place, folder if os.path.isdir(folder) else Path.cwd(), given=given)
-    arguments, file = launch.arguments, None
-    if arguments and str(arguments[0]).endswith(".json") and (launch.launcher == "paddle" or "run_" in launch.program):
-        file, arguments = Known(str(arguments[0]), Origin("stated", "arguments", draft.place)), arguments[1:]
-    elif arguments and str(arguments[0]).endswith((".yaml", ".yml")):
-        draft.say("warning", f"{arguments[0]} is the config of a trainer that cannot be read, so its keys are unknown")
-        arguments = arguments[1:]
-    stated = flags_of(arguments, draft)
-    flags = Settings(stated, draft, is_trainers=True)
-    name = next((name for name, dialect in _DIALECTS.items() if dialect.recognises(flags, launch.program)), None)
-    is_pipe = flags.has("deepspeed") and flags.peek("config").lower().endswith(".toml")
-    if not (name or is_pipe or file or launch.launcher != "python" or unknown.recognises(flags, launch.program)):
-        return None
-    read_variables(launch.command.exported, draft)
-    read_launcher(launch, draft, allocation)
-    if is_pipe or file:
-        draft.dialect = "diffusion-pipe" if is_pipe else "paddlenlp"
-        named = flags.take("config" if is_pipe else "arguments", values.path) or file
-        draft.claimed |= {"config", "arguments"}
-        if not is_pipe:
-            # Flags after the file replace its keys.
-            draft.given = replace(given, flags={plain(value.name): value for value in stated} | dict(given.flags))
-        if keys := open_side_file(draft, named, "the whole job is", "model.source", is_trainers=True):
-            _read_config(keys, draft, ".toml" if is_pipe else ".json")
-        elif not is_pipe:
-            unknown.read_sizes(flags, draft)
-        draft.claimed |= given.flags.keys()
-        if is_pipe:
-            flags.finish(_PIPE_FLAGS)
-    elif name:
-        draft.dialect = name
-        read_deepspeed(flags.take("deepspeed-config", values.path, key=""), draft)
-        _DIALECTS[name].read(flags, draft, launch.program)
-    else:
-        unknown.read(flags, draft, launch.program)
-    return draft
+def _read_paddle_benchmarks(script: Script, context: ImportContext) -> list[_LaunchedJob]:
+    """Return a job for each call of PaddleNLP's `run_benchmark.sh`, which takes its sizes from variables."""
+    jobs = []
+    for command in script.commands:
+        program = str(command.words[-1])
+        if program.endswith("run_benchmark.sh") and "device_num" in command.exported:
+            draft = Draft(command.place, Path.cwd(), dialect="paddlenlp", context=context)
+            unknown_trainer.read_benchmark(command.exported, draft, program)
+            _finish(draft)
+            jobs.append(_LaunchedJob(Launch(command, launcher="paddle"), draft))
+    return jobs
 
 
-def _read_config(keys: Settings, draft: Draft, ending: str) -> None:
-    if ending == ".toml":
-        draft.dialect = "diffusion-pipe"
-        diffusion_pipe.read(keys, draft)
-    elif paddle.recognises(keys, ""):
-        draft.dialect = "paddlenlp"
-        paddle.read(keys, draft, "")
-    else:
-        raise InputError(
-            f"{draft.place.file}: the JSON is not PaddleNLP's arguments. For a side file, name its script."
-        )
+def _without_helpers(jobs: list[_LaunchedJob], script: Script) -> list[_LaunchedJob]:
+    """Leave out the launches with no learning rate, such as one that converts weights, unless all are like that."""
+    training = []
+    helpers = []
+    for job in jobs:
+        arguments = " ".join(str(word) for word in job.launch.arguments)
+        if _SIGN_OF_TRAINING.search(arguments):
+            training.append(job)
+        else:
+            helpers.append(job.launch)
+
+    if not training:
+        return jobs
+    for helper in helpers:
+        script.findings.append(Finding("note", f"{helper.program} trains nothing: it is not run", helper.command.place))
+    return training
 
 
-def _finished(draft: Draft) -> Draft:
-    for key, known in draft.fallbacks.items():
+def _finish(draft: Draft) -> None:
+    """Fill in and check what needs all of a job's values."""
+    for key, fallback in draft.fallbacks.items():
         if not draft.is_stated(key):
-            draft.put(key, known)
+            draft.put(key, fallback)
     derive_batch(draft)
-    hazards.check_garbled(draft)
-    hazards.check_name(draft)
-    hazards.check_network(draft)
-    return draft
-
-
-def own_job(text: str, path: Path, root: Path) -> Draft:
-    """A job file of ours."""
-    draft = Draft(Place(str(path), 1), root, "xbackend")
-    try:
-        tables = parse_toml(text, path)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: its job is not valid TOML: {masked(str(error))}.") from None
-    for name, table in tables.items():
-        pairs = table.items() if isinstance(table, dict) and table else [("", table)]
-        for key, value in pairs:
-            draft.values[f"{name}.{key}".rstrip(".")] = Known(value, Origin("stated", key or name, Place(str(path))))
-    return draft
-
-
-def _rendered(script: Script, path: Path) -> Draft:
-    root, output = (script.variables.get(name, Text()).plain for name in ("XB_ROOT", "XB_OUTPUT"))
-    for name in ("XB_JOB", "XB_ROOT", "XB_OUTPUT"):
-        require_decoded(script.variables.get(name, Text()).gap, "utf-8")
-    draft = own_job(str(script.variables["XB_JOB"]), path, Path(root) if root and os.path.isdir(root) else Path.cwd())
-    draft.put("output.dir", Known(output or None, Origin("stated", "XB_OUTPUT", Place(str(path)))))
-    return draft
+    hazards.check_garbled_text(draft)
+    hazards.check_degrees_in_name(draft)
+    hazards.check_unused_network(draft)

@@ -2,130 +2,254 @@
 
 import os
 import re
+from dataclasses import dataclass
 
-from xbackend.dialects import values
-from xbackend.dialects.draft import Draft, Known, derived, usual
+from xbackend.dialects.draft import Draft, JobValue, derived, trainer_default
 from xbackend.dialects.settings import Settings
+from xbackend.dialects.values import as_count, as_float, as_lowercase, as_words
 
-#: Per flag: its key for Llama, and for GPT-2.
-_SIZES = {
-    "num-layers": ("num_hidden_layers", "n_layer"),
-    "hidden-size": ("hidden_size", "n_embd"),
-    "num-attention-heads": ("num_attention_heads", "n_head"),
-    "ffn-hidden-size": ("intermediate_size", "n_inner"),
-    "max-position-embeddings": ("max_position_embeddings", "n_positions"),
-}
-_GPT2_WORDS = 50257
-#: Per layer of Megatron's, under its names old and new: those of the stock models.
-_LAYERS = {
-    "linear_qkv query_key_value proj_qkv": {
-        "llama": "q_proj k_proj v_proj",
-        "gpt2": "c_attn",
-        "cogvideox": "to_q to_k to_v",
+
+@dataclass(frozen=True)
+class _ConfigKeys:
+    """The names that a stock model's config has for Megatron's flags."""
+
+    sizes: dict[str, str]
+    norm_epsilon: str
+    attention_dropout: str
+
+
+_LLAMA_KEYS = _ConfigKeys(
+    sizes={
+        "num-layers": "num_hidden_layers",
+        "hidden-size": "hidden_size",
+        "num-attention-heads": "num_attention_heads",
+        "ffn-hidden-size": "intermediate_size",
+        "max-position-embeddings": "max_position_embeddings",
     },
-    "linear_proj dense proj_out": {"llama": "o_proj", "gpt2": "attn.c_proj", "cogvideox": "to_out.0"},
-    "linear_fc1 dense_h_to_4h": {"llama": "gate_proj up_proj", "gpt2": "c_fc"},
-    "linear_fc2 dense_4h_to_h": {"llama": "down_proj", "gpt2": "mlp.c_proj"},
+    norm_epsilon="rms_norm_eps",
+    attention_dropout="attention_dropout",
+)
+_GPT2_KEYS = _ConfigKeys(
+    sizes={
+        "num-layers": "n_layer",
+        "hidden-size": "n_embd",
+        "num-attention-heads": "n_head",
+        "ffn-hidden-size": "n_inner",
+        "max-position-embeddings": "n_positions",
+    },
+    norm_epsilon="layer_norm_epsilon",
+    attention_dropout="attn_pdrop",
+)
+_GPT2_VOCABULARY_SIZE = 50257
+_DEFAULT_VOCABULARY_MULTIPLE = 128
+#: Megatron rounds the default width of a SwiGLU layer down to a multiple of this.
+_SWIGLU_WIDTH_MULTIPLE = 64
+#: A model's name in a program such as `pretrain_bert.py`.
+_OTHER_MODEL = re.compile(r"(?<![a-z])(bert|t5|mamba|retro|vlm|vision|ict|glm)(?![a-z])")
+#: For each of Megatron's layers, under all of its names: the stock layers that it holds, by family.
+_STOCK_LAYERS = {
+    ("linear_qkv", "query_key_value", "proj_qkv"): {
+        "llama": ["q_proj", "k_proj", "v_proj"],
+        "gpt2": ["c_attn"],
+        "cogvideox": ["to_q", "to_k", "to_v"],
+    },
+    ("linear_proj", "dense", "proj_out"): {"llama": ["o_proj"], "gpt2": ["attn.c_proj"], "cogvideox": ["to_out.0"]},
+    ("linear_fc1", "dense_h_to_4h"): {"llama": ["gate_proj", "up_proj"], "gpt2": ["c_fc"]},
+    ("linear_fc2", "dense_4h_to_h"): {"llama": ["down_proj"], "gpt2": ["mlp.c_proj"]},
 }
+
+
+@dataclass(frozen=True)
+class _Architecture:
+    """The flags that tell a Llama from a GPT-2. A flag that cannot be read is None."""
+
+    positions: JobValue | None
+    norm: JobValue | None
+    swiglu: JobValue
+    no_bias: JobValue
+    has_grouped_queries: bool
+
+    @property
+    def is_llama(self) -> bool:
+        return self._has(positions="rope", norm="rmsnorm") and bool(self.swiglu)
+
+    @property
+    def is_gpt2(self) -> bool:
+        has_newer_parts = self.swiglu or self.no_bias or self.has_grouped_queries
+        return self._has(positions="learned_absolute", norm="layernorm") and not has_newer_parts
+
+    def _has(self, *, positions: str, norm: str) -> bool:
+        return _name(self.positions) == positions and _name(self.norm) == norm
+
+    def __str__(self) -> str:
+        activation = "SwiGLU" if self.swiglu else "GELU"
+        description = f"{_name(self.positions)} positions, {_name(self.norm)} and {activation}"
+        if self.no_bias:
+            description += ", without biases"
+        return description
+
+
+def _name(choice: JobValue | None) -> str | None:
+    return None if choice is None else str(choice.value)
 
 
 def read_language_model(flags: Settings, draft: Draft, program: str) -> None:
-    flags.drop("no-position-embedding", "the positions are rotary, or the model is another")
-    has_rope = flags.on("use-rotary-position-embeddings")
-    positions = flags.take("position-embedding-type", values.lower, "rope" if has_rope else "learned_absolute")
-    norm, gated = flags.take("normalization", values.lower, "layernorm"), flags.on("swiglu")
-    no_bias, untied = flags.on("disable-bias-linear"), flags.on("untie-embeddings-and-output-weights")
-    shape = positions and positions.value, norm and norm.value, gated.value
-    is_gpt2 = shape == ("learned_absolute", "layernorm", False) and not (no_bias or flags.has("group-query-attention"))
-    if other := re.search(r"(?<![a-z])(bert|t5|mamba|retro|vlm|vision|ict|glm)(?![a-z])", os.path.basename(program)):
-        draft.unsettle("model.family", f"the model is neither a Llama nor a GPT-2, but {other[1]}", draft.place)
+    """Put the model's family and config into the job. A model that is no GPT-2 gets a Llama's keys."""
+    architecture = _read_architecture(flags)
+    untied = flags.read_switch("untie-embeddings-and-output-weights")
+    _put_family(flags, draft, architecture, program=program)
+
+    keys = _GPT2_KEYS if architecture.is_gpt2 else _LLAMA_KEYS
+    for flag, key in keys.sizes.items():
+        flags.map_flag(flag, f"model.config.{key}", as_count)
+    flags.map_flag("init-method-std", "model.config.initializer_range", as_float, default=0.02)
+    draft.put("model.config.tie_word_embeddings", untied.with_value(not untied))
+
+    norm_epsilon = flags.read("norm-epsilon layernorm-epsilon", as_float, default=1e-5)
+    draft.put(f"model.config.{keys.norm_epsilon}", norm_epsilon)
+    attention_dropout = flags.read("attention-dropout", as_float, default=0.1)
+    draft.put(f"model.config.{keys.attention_dropout}", attention_dropout)
+    hidden_dropout = flags.read("hidden-dropout", as_float, default=0.1)
+    draft.put("model.config.vocab_size", _read_vocabulary_size(flags, draft))
+
+    if architecture.is_gpt2:
+        _read_gpt2(flags, draft, hidden_dropout)
+    else:
+        _refuse_hidden_dropout(draft, hidden_dropout)
+        _read_llama_variant(flags, draft, architecture.no_bias)
+        _read_llama_sizes(flags, draft)
+
+
+def _read_architecture(flags: Settings) -> _Architecture:
+    flags.ignore("no-position-embedding", "the positions are rotary, or the model is another")
+    uses_rope = flags.read_switch("use-rotary-position-embeddings")
+    default_positions = "rope" if uses_rope else "learned_absolute"
+    return _Architecture(
+        positions=flags.read("position-embedding-type", as_lowercase, default=default_positions),
+        norm=flags.read("normalization", as_lowercase, default="layernorm"),
+        swiglu=flags.read_switch("swiglu"),
+        no_bias=flags.read_switch("disable-bias-linear"),
+        has_grouped_queries=flags.has("group-query-attention"),
+    )
+
+
+def _put_family(flags: Settings, draft: Draft, architecture: _Architecture, *, program: str) -> None:
+    other_model = _OTHER_MODEL.search(os.path.basename(program))
+    if other_model:
+        draft.mark_unsettled("model.family", f"the model is neither a Llama nor a GPT-2, but {other_model[1]}")
     elif not flags.has("num-layers") or flags.has("model-id", "init-from-hf-path"):
-        draft.unsettle("model.family", "the model is not described by Megatron's flags", draft.place)
-    elif is_gpt2 or shape == ("rope", "rmsnorm", True):
-        draft.derive("model.family", "gpt2" if is_gpt2 else "llama", "its positions, norms and activation", norm)
+        draft.mark_unsettled("model.family", "the model is not described by Megatron's flags")
+    elif architecture.is_gpt2 or architecture.is_llama:
+        family = "gpt2" if architecture.is_gpt2 else "llama"
+        draft.put_derived("model.family", family, "its positions, norms and activation", source=architecture.norm)
     else:
-        described = (
-            f"{shape[0]} positions, {shape[1]} and {'SwiGLU' if gated else 'GELU'}{', without biases' * no_bias.value}"
-        )
-        draft.unsettle("model.family", f"the model is neither a Llama nor a GPT-2: it has {described}", draft.place)
+        draft.mark_unsettled("model.family", f"the model is neither a Llama nor a GPT-2: it has {architecture}")
 
-    def put(key: str, known: Known | None) -> None:
-        draft.put(f"model.config.{key}", known)
 
-    flags.apply({flag: (f"model.config.{keys[is_gpt2]}", values.count) for flag, keys in _SIZES.items()})
-    flags.apply({"init-method-std": ("model.config.initializer_range", values.number, 0.02)})
-    put("tie_word_embeddings", untied.but(lambda on: not on))
-    put(
-        "layer_norm_epsilon" if is_gpt2 else "rms_norm_eps",
-        flags.take("norm-epsilon layernorm-epsilon", values.number, 1e-5),
-    )
-    put("attn_pdrop" if is_gpt2 else "attention_dropout", flags.take("attention-dropout", values.number, 0.1))
-    hidden_dropout = flags.take("hidden-dropout", values.number, 0.1)
-    put("vocab_size", _vocabulary(flags, draft))
-    if is_gpt2:
-        put("resid_pdrop", hidden_dropout)
-        put("embd_pdrop", hidden_dropout)
-        put("activation_function", flags.on("openai-gelu").but(lambda on: "gelu_new" if on else "gelu"))
+def _read_gpt2(flags: Settings, draft: Draft, hidden_dropout: JobValue | None) -> None:
+    draft.put("model.config.resid_pdrop", hidden_dropout)
+    draft.put("model.config.embd_pdrop", hidden_dropout)
+
+    openai_gelu = flags.read_switch("openai-gelu")
+    activation = "gelu_new" if openai_gelu else "gelu"
+    draft.put("model.config.activation_function", openai_gelu.with_value(activation))
+
+
+def _refuse_hidden_dropout(draft: Draft, hidden_dropout: JobValue | None) -> None:
+    if not hidden_dropout or not draft.get("model.family"):
         return
-    if hidden_dropout and draft.get("model.family"):
-        default = ", which is Megatron's default" * (hidden_dropout.origin.kind == "default")
-        message = f"--hidden-dropout is {hidden_dropout.value:g}{default}, but the stock Llama has no such dropout"
-        draft.unsettle("hidden_dropout", message, hidden_dropout.origin.place)
-    _llama(flags, draft, no_bias)
+
+    message = f"--hidden-dropout is {hidden_dropout.value:g}"
+    if hidden_dropout.origin.kind == "default":
+        message += ", which is Megatron's default"
+    message += ", but the stock Llama has no such dropout"
+    draft.mark_unsettled("hidden_dropout", message, hidden_dropout.place)
 
 
-def _llama(flags: Settings, draft: Draft, no_bias: Known) -> None:
-    qkv_bias, qk_norm = flags.on("add-qkv-bias"), flags.on("qk-layernorm")
-    kind = "qwen3" if qk_norm else "qwen2" if qkv_bias and no_bias else "llama"
-    draft.derive("model.config.model_type", kind, "its biases and norms", qk_norm or qkv_bias)
-    if kind == "llama":
-        draft.put("model.config.attention_bias", no_bias.but(lambda on: not on))
-        draft.put("model.config.mlp_bias", no_bias.but(lambda on: not on))
+def _read_llama_variant(flags: Settings, draft: Draft, no_bias: JobValue) -> None:
+    """Tell Llama, Qwen2 and Qwen3 apart by their biases and by the norms on queries and keys."""
+    qkv_bias = flags.read_switch("add-qkv-bias")
+    qk_norm = flags.read_switch("qk-layernorm")
+    if qk_norm:
+        model_type = "qwen3"
+    elif qkv_bias and no_bias:
+        model_type = "qwen2"
+    else:
+        model_type = "llama"
+    draft.put_derived("model.config.model_type", model_type, "its biases and norms", source=qk_norm or qkv_bias)
+
+    if model_type == "llama":
+        has_bias = no_bias.with_value(not no_bias)
+        draft.put("model.config.attention_bias", has_bias)
+        draft.put("model.config.mlp_bias", has_bias)
     if "qwen3_spec" in flags.peek("spec"):
-        flags.drop("spec", "the stock Qwen3 has these layers")
-    heads, width = (draft.values.get(f"model.config.{key}") for key in ("num_attention_heads", "hidden_size"))
-    if flags.on("group-query-attention") or flags.has("num-key-value-heads"):
-        flags.apply({"num-query-groups num-key-value-heads": ("model.config.num_key_value_heads", values.count, 1)})
+        flags.ignore("spec", "the stock Qwen3 has these layers")
+
+
+def _read_llama_sizes(flags: Settings, draft: Draft) -> None:
+    """Read the sizes of attention and of the MLP, or derive them as Megatron does."""
+    heads = draft.values.get("model.config.num_attention_heads")
+    width = draft.values.get("model.config.hidden_size")
+
+    if flags.read_switch("group-query-attention") or flags.has("num-key-value-heads"):
+        flags.map_flag("num-query-groups num-key-value-heads", "model.config.num_key_value_heads", as_count, default=1)
     elif heads:
-        draft.derive("model.config.num_key_value_heads", heads.value, "one per attention head", heads)
-    flags.drop("num-query-groups", "--group-query-attention is not given")
-    flags.apply(
-        {
-            "kv-channels": ("model.config.head_dim", values.count),
-            "rotary-base": ("model.config.rope_theta", values.number, 1e4),
-        }
-    )
+        draft.put_derived("model.config.num_key_value_heads", heads.value, "one per attention head", source=heads)
+    flags.ignore("num-query-groups", "--group-query-attention is not given")
+
+    flags.map_flag("kv-channels", "model.config.head_dim", as_count)
+    flags.map_flag("rotary-base", "model.config.rope_theta", as_float, default=1e4)
+
     if width and heads:
-        draft.derive("model.config.head_dim", width.value // heads.value, "the width / the heads", width)
-        draft.derive(
-            "model.config.intermediate_size", int(8 * width.value / 3 / 64) * 64, "Megatron's rule for SwiGLU", width
-        )
+        draft.put_derived("model.config.head_dim", width.value // heads.value, "the width / the heads", source=width)
+        mlp_width = int(8 * width.value / 3 / _SWIGLU_WIDTH_MULTIPLE) * _SWIGLU_WIDTH_MULTIPLE
+        draft.put_derived("model.config.intermediate_size", mlp_width, "Megatron's rule for SwiGLU", source=width)
 
 
-def _vocabulary(flags: Settings, draft: Draft) -> Known | None:
+def _read_vocabulary_size(flags: Settings, draft: Draft) -> JobValue | None:
+    """Return the number of rows in the embedding, which Megatron pads so that each tensor-parallel rank's is even."""
     key = "model.config.vocab_size"
-    padded, words = (
-        flags.take(name, values.count, key=key) for name in ("padded-vocab-size pad-vocab-size-to", "vocab-size")
-    )
-    if not words and flags.peek("tokenizer-type") in ("", "GPT2BPETokenizer") and flags.has("merge-file"):
-        words = usual(_GPT2_WORDS)
-    if padded or not words:
-        if not padded and "model.source" not in draft.values:
-            draft.unsettle(key, "the vocabulary's size is the tokenizer's, which the script does not state", None)
+    padded = flags.read("padded-vocab-size pad-vocab-size-to", as_count, key=key)
+    unpadded = flags.read("vocab-size", as_count, key=key)
+    if padded:
         return padded
-    step = (flags.take("make-vocab-size-divisible-by", values.count, 128) or usual(128)).value * draft.get(
-        "parallel.tp", 1
-    )
-    return derived(words.value + -words.value % step, f"{words.value} words, padded to a multiple of {step}", words)
+
+    uses_gpt2_tokenizer = flags.peek("tokenizer-type") in ("", "GPT2BPETokenizer") and flags.has("merge-file")
+    if not unpadded and uses_gpt2_tokenizer:
+        unpadded = trainer_default(_GPT2_VOCABULARY_SIZE)
+    if not unpadded:
+        if "model.source" not in draft.values:
+            draft.mark_unsettled(key, "the vocabulary's size is the tokenizer's, which the script does not state")
+        return None
+
+    stated_multiple = flags.read("make-vocab-size-divisible-by", as_count)
+    multiple_per_rank = stated_multiple.value if stated_multiple else _DEFAULT_VOCABULARY_MULTIPLE
+    multiple = multiple_per_rank * draft.get("parallel.tp", 1)
+    padding = -unpadded.value % multiple
+    return derived(unpadded.value + padding, f"{unpadded.value} words, padded to a multiple of {multiple}", unpadded)
 
 
-def put_lora_targets(flags: Settings, draft: Draft) -> None:
-    family, named = draft.get("model.family"), flags.take("lora-target-modules", values.words, key="lora.targets")
-    if not (family and named):
+def read_lora_targets(flags: Settings, draft: Draft) -> None:
+    """Translate `--lora-target-modules` from Megatron's fused layers to the stock model's."""
+    family = draft.get("model.family")
+    targets = flags.read("lora-target-modules", as_words, key="lora.targets")
+    if not family or not targets:
         return
-    stock = {name: row[family].split() for names, row in _LAYERS.items() for name in names.split() if family in row}
-    if others := [name for name in named.value if name not in stock]:
-        draft.unsettle("lora.targets", f"{others[0]} is no layer whose stock name is known", named.origin.place)
-    else:
-        draft.put("lora.targets", named.instead([layer for name in named.value for layer in stock[name]]))
-        draft.say("note", "where upstream fuses layers, they share one adapter. Here each has its own", named)
+
+    stock_targets = []
+    for target in targets.value:
+        stock_layers = _stock_layers(target, family)
+        if not stock_layers:
+            draft.mark_unsettled("lora.targets", f"{target} is no layer whose stock name is known", targets.place)
+            return
+        stock_targets += stock_layers
+
+    draft.put("lora.targets", targets.with_value(stock_targets))
+    draft.note("where upstream fuses layers, they share one adapter. Here each has its own", targets.place)
+
+
+def _stock_layers(megatron_layer: str, family: str) -> list[str]:
+    for names, layers_by_family in _STOCK_LAYERS.items():
+        if megatron_layer in names:
+            return layers_by_family.get(family, [])
+    return []

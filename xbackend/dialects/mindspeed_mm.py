@@ -1,16 +1,24 @@
-"""MindSpeed-MM's JSON files, which describe its model and its data."""
+"""MindSpeed-MM's two JSON files, which describe its model and its data."""
 
-from xbackend.dialects import common, values
-from xbackend.dialects.draft import Draft, usual
-from xbackend.dialects.settings import Settings, Table
+from xbackend.dialects import common, diffusion_models
+from xbackend.dialects.draft import Draft, JobValue
+from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
+from xbackend.dialects.values import as_bool, as_count, as_float, as_int, as_lowercase, as_path, as_text
 
-_BASIC, _VIDEO = "dataset-param.basic-parameters", "dataset-param.preprocess-parameters"
-_LANGUAGE_FLAGS = "num-layers hidden-size num-attention-heads *vocab-size normalization swiglu qk-layernorm position-*"
-_LANGUAGE_FLAGS += " untie-embeddings-and-output-weights"
+#: The tables of the two files that hold several keys which are read.
+_PATHS = "dataset-param.basic-parameters"
+_VIDEO = "dataset-param.preprocess-parameters"
 _IMAGE = "ae.i2v-processor"
-#: Switches of the model file that change the training, with the reason that each must be off.
-_REFUSED = {
+_SAMPLER = "diffusion.sigma-sampler-config"
+
+#: Megatron requires these flags even where the model file describes the model.
+_LANGUAGE_MODEL_FLAGS = (
+    "num-layers hidden-size num-attention-heads *vocab-size normalization swiglu qk-layernorm position-* "
+    "untie-embeddings-and-output-weights"
+)
+#: The model file's switches that change the training, each with the reason that it must be off.
+_UNSUPPORTED_SWITCHES = {
     "text-encoder.use-attention-mask": "CogVideoX's T5 attends to its padding",
     "text-encoder.load-in-8bit": "a text encoder has the job's precision",
     f"{_IMAGE}.noised-image-all-concat": "the image conditions the first latent frame alone",
@@ -18,128 +26,182 @@ _REFUSED = {
     "load-video-features": "MindSpeed-MM's encoded features cannot be read",
     "load-text-features": "MindSpeed-MM's encoded features cannot be read",
 }
-_MODEL = Table(
-    direct={
-        "text-encoder.ucg-rate": ("diffusion.caption_dropout", values.number),
-        "ae.use-tiling": ("prepare.vae_tiling", values.switch, False),
-    },
+_MODEL_UNMAPPED = UnmappedFlags(
     no_effect={
-        "the transformer, the VAE, the text encoder and the schedule are those of model.source": "predictor.* ae.* "
-        "text-encoder.* diffusion.* task",
+        "the transformer, the VAE, the text encoder and the schedule are those of model.source": (
+            "predictor.* ae.* text-encoder.* diffusion.* task"
+        ),
         "the data file gives the clips' shape": "frames resolution",
         "everything is encoded once, by all ranks": "enable-encoder-dp allow-internal-format",
     },
 )
-_DATA = Table(
-    direct={
-        f"{_BASIC}.data-path": ("data.path", values.path),
-        f"{_BASIC}.data-folder": ("data.folder", values.path),
-        f"{_VIDEO}.train-fps": ("data.fps", values.number, "source"),
-        f"{_VIDEO}.skip-frame-num": ("data.skip_frames", values.whole),
-        "dataset-param.tokenizer-config.model-max-length": ("data.caption_tokens", values.count),
-    },
+_DATA_MAPPED = (
+    Flag(f"{_PATHS}.data-path", "data.path", as_path),
+    Flag(f"{_PATHS}.data-folder", "data.folder", as_path),
+    Flag(f"{_VIDEO}.train-fps", "data.fps", as_float, default="source"),
+    Flag(f"{_VIDEO}.skip-frame-num", "data.skip_frames", as_int),
+    Flag("dataset-param.tokenizer-config.model-max-length", "data.caption_tokens", as_count),
+)
+_DATA_UNMAPPED = UnmappedFlags(
     no_effect={
-        common.LOADING: f"dataloader-param.* {_BASIC}.data-storage-mode {_VIDEO}.*-reader-type "
-        "dataset-param.dataset-type",
-        "the tokenizer is that of model.source, and captions are taken as written": "dataset-param.tokenizer-config.* "
-        f"dataset-param.*-text-* dataset-param.use-clean-caption dataset-param.support-chinese {_VIDEO}.cfg",
+        common.LOADING_REASON: (
+            f"dataloader-param.* {_PATHS}.data-storage-mode {_VIDEO}.*-reader-type dataset-param.dataset-type"
+        ),
+        "the tokenizer is that of model.source, and captions are taken as written": (
+            "dataset-param.tokenizer-config.* dataset-param.*-text-* dataset-param.use-clean-caption "
+            f"dataset-param.support-chinese {_VIDEO}.cfg"
+        ),
         "CogVideoX's processor applies no such pipeline": f"{_VIDEO}.train-pipeline.video*",
     },
-    unsupported={
-        "an image is cropped as a clip is": f"{_VIDEO}.train-pipeline.image*",
-    },
+    unsupported={"an image is cropped as a clip is": f"{_VIDEO}.train-pipeline.image*"},
 )
 
 
 def read_multimodal(flags: Settings, draft: Draft) -> None:
-    draft.put("optimizer.decay_1d", usual(True))
-    if draft.given.keys & {"data.split", "eval.path"}:
-        flags.apply({"eval-interval": ("eval.every_steps", values.count)})
-    elif evaluation := flags.take("eval-interval", values.whole):
-        message = "evaluation never runs: MindSpeed-MM builds no validation data"
-        draft.say("warning", message, evaluation, "--set data.split=[99,1]")
-    flags.drop("eval-iters", "there is no validation data")
-    flags.drop(_LANGUAGE_FLAGS, "the model is that of --mm-model")
-    named = flags.take("mm-model", values.path, key="")
-    model = open_side_file(draft, named, "the model and its caption dropout are")
-    hints = named.value if named else ""
+    """Read the model and the data of a Megatron launch that has `--mm-model` and `--mm-data`."""
+    draft.put_default("optimizer.decay_1d", True)
+    _read_evaluation(flags, draft)
+    flags.ignore(_LANGUAGE_MODEL_FLAGS, "the model is that of --mm-model")
+
+    model_name = flags.read("mm-model", as_path, optional=True)
+    model = open_side_file(draft, model_name, if_missing="the model and its caption dropout are unknown")
+    _put_family(draft, model_name, model)
     if model:
-        kind = model.take("predictor.model-id", values.lower)
-        hints = _name_of(model) if kind and kind.value == "satdit" else ""
-    if "cogvideo" in hints.lower():
-        draft.derive("model.family", "cogvideox", "the predictor" if model else f"the name of {hints}", named)
-        draft.values.pop("data.seq_len", None)
-        if "model.source" not in draft.values:
-            draft.unsettle("model.source", "there is no --load, so the weights are unknown", None)
-        names = [hints.replace("/", " "), "cogvideox-5b"]
-        common.stand_in(draft, names, "the model file" if model else f"the name of {hints}")
-        if "i2v" in hints.lower():
-            common.put_image_scaling(draft)
+        _read_model_file(model, draft)
+
+    data_name = flags.read("mm-data", as_path, key="data.path")
+    data = open_side_file(draft, data_name, if_missing="the data and its shape are unknown", key="data.path")
+    if data:
+        _read_data_file(data, draft)
+
+
+def _read_evaluation(flags: Settings, draft: Draft) -> None:
+    """Keep `--eval-interval` only if the user supplies validation data, of which MindSpeed-MM has none."""
+    if draft.user_sets("data.split", "eval.path"):
+        flags.map_flag("eval-interval", "eval.every_steps", as_count)
     else:
-        place = named.origin.place if named else None
-        draft.unsettle("model.family", "of MindSpeed-MM's models, only CogVideoX is read", place)
+        interval = flags.read("eval-interval", as_int)
+        if interval:
+            message = "evaluation never runs: MindSpeed-MM builds no validation data"
+            draft.warn(message, interval.place, fix="--set data.split=[99,1]")
+    flags.ignore("eval-iters", "there is no validation data")
+
+
+def _put_family(draft: Draft, file_name: JobValue | None, model: Settings | None) -> None:
+    """Recognise CogVideoX by the model file, or by the file's name where the file is missing."""
     if model:
-        _read_model(model, draft)
-    if data := open_side_file(
-        draft, flags.take("mm-data", values.path, key="data.path"), "the data and its shape are", "data.path"
-    ):
-        _read_data(data, draft)
+        description = _describe_model(model)
+        family_source = "the predictor"
+        preset_source = "the model file"
+    else:
+        description = file_name.value if file_name else ""
+        family_source = f"the name of {description}"
+        preset_source = family_source
+
+    if "cogvideo" not in description.lower():
+        place = file_name.place if file_name else None
+        draft.mark_unsettled("model.family", "of MindSpeed-MM's models, only CogVideoX is read", place)
+        return
+
+    draft.put_derived("model.family", "cogvideox", family_source, source=file_name)
+    draft.values.pop("data.seq_len", None)
+    if "model.source" not in draft.values:
+        draft.mark_unsettled("model.source", "there is no --load, so the weights are unknown")
+
+    hints = [description.replace("/", " "), "cogvideox-5b"]
+    diffusion_models.put_preset_for_missing_weights(draft, hints, hint_source=preset_source)
+    if "i2v" in description.lower():
+        diffusion_models.put_cogvideox_image_scaling(draft)
 
 
-def _name_of(model: Settings) -> str:
-    """The published model that the file describes, as far as it tells."""
+def _describe_model(model: Settings) -> str:
+    """Name the published CogVideoX that the file describes, as in `cogvideox i2v 1.5 5b`. Another model has no name."""
+    predictor = model.read("predictor.model-id", as_lowercase)
+    if not predictor or predictor.value != "satdit":
+        return ""
+
     words = ["cogvideox", model.peek("task")]
-    if model.peek("predictor.patch-size").startswith("[2"):
+    has_temporal_patches = model.peek("predictor.patch-size").startswith("[2")
+    if has_temporal_patches:
         words.append("1.5")
     words.append("2b" if model.peek("predictor.num-heads") == "30" else "5b")
     return " ".join(words)
 
 
-def _read_model(model: Settings, draft: Draft) -> None:
-    model.apply(_MODEL.direct)
-    for name, reason in _REFUSED.items():
-        if switch := model.on(name):
-            draft.unsupported(switch, reason)
-    if weights := model.take("predictor.from-pretrained", values.text):
-        draft.unsupported(weights, "the transformer's weights are those of model.source")
-    if dropout := model.take("predictor.dropout", values.number):
+def _read_model_file(model: Settings, draft: Draft) -> None:
+    model.map_flag("text-encoder.ucg-rate", "diffusion.caption_dropout", as_float)
+    model.map_flag("ae.use-tiling", "prepare.vae_tiling", as_bool, default=False)
+
+    for name, reason in _UNSUPPORTED_SWITCHES.items():
+        switch = model.read_switch(name)
+        if switch:
+            draft.mark_unsupported(switch, reason)
+    weights = model.read("predictor.from-pretrained", as_text)
+    if weights:
+        draft.mark_unsupported(weights, "the transformer's weights are those of model.source")
+
+    dropout = model.read("predictor.dropout", as_float)
+    if dropout:
         draft.put("model.config.dropout", dropout)
     if draft.get("diffusion.caption_dropout"):
-        draft.derive("diffusion.dropped_caption", "zeros", "MindSpeed-MM zeroes the embedding")
+        draft.put_derived("diffusion.dropped_caption", "zeros", "MindSpeed-MM zeroes the embedding")
+
     if model.has(f"{_IMAGE}.*"):
-        model.apply({f"{_IMAGE}.noised-image-dropout": ("diffusion.image_dropout", values.number, 0.05)})
-        is_noised = model.on(f"{_IMAGE}.noised-image-input", default=True)
-        if not is_noised:
-            draft.put("diffusion.image_noise_draws", is_noised.instead(0))
-    shift = model.take("diffusion.sigma-sampler-config.discretization-config.shift-scale", values.number)
+        _read_image_conditioning(model, draft)
+    _read_noise_sampler(model, draft)
+    model.account_for_unread(_MODEL_UNMAPPED)
+
+
+def _read_image_conditioning(model: Settings, draft: Draft) -> None:
+    model.map_flag(f"{_IMAGE}.noised-image-dropout", "diffusion.image_dropout", as_float, default=0.05)
+    adds_noise = model.read_switch(f"{_IMAGE}.noised-image-input", default=True)
+    if not adds_noise:
+        draft.put("diffusion.image_noise_draws", adds_noise.with_value(0))
+
+
+def _read_noise_sampler(model: Settings, draft: Draft) -> None:
+    shift = model.read(f"{_SAMPLER}.discretization-config.shift-scale", as_float)
     draft.put("model.config.scheduler.snr_shift_scale", shift)
-    if stratified := model.on("diffusion.sigma-sampler-config.uniform-sampling"):
-        draft.say(
-            "note", "timesteps are uniform on every rank, where upstream gives each rank a range of its own", stratified
-        )
-    model.finish(_MODEL)
+
+    stratified = model.read_switch(f"{_SAMPLER}.uniform-sampling")
+    if stratified:
+        message = "timesteps are uniform on every rank, where upstream gives each rank a range of its own"
+        draft.note(message, stratified.place)
 
 
-def _read_data(data: Settings, draft: Draft) -> None:
-    data.apply(_DATA.direct)
-    processor = data.take(f"{_VIDEO}.video-processor-type", values.text)
-    if processor and processor.value != "CogVideoXProcessor":
-        draft.unsupported(processor, "clips are cut as CogVideoXProcessor cuts them")
-    common.put_frames(draft, data.take(f"{_VIDEO}.num-frames", values.count, 16, "data.frames"))
-    width = data.take(f"{_VIDEO}.max-width", values.count, 640, "data.sizes")
-    height = data.take(f"{_VIDEO}.max-height", values.count, 480, "data.sizes")
-    common.put_size(draft, width, height)
-    draft.put("data.short_clips", usual("spread"))
-    draft.put("data.folder_repeats", usual(False))
-    sampler = data.take("dataloader-param.sampler-type", values.text)
-    if sampler and sampler.value == "SequentialSampler":
-        draft.derive("data.shuffle", False, "SequentialSampler keeps the file's order", sampler)
-        data.drop("dataloader-param.shuffle", "SequentialSampler ignores it")
-    else:
-        data.apply({"dataloader-param.shuffle": ("data.shuffle", values.switch)})
-    tokenizes = data.on("dataset-param.use-text-processer")
-    cleans = data.on("dataset-param.enable-text-preprocessing", default=True)
-    if tokenizes and cleans:
+def _read_data_file(data: Settings, draft: Draft) -> None:
+    data.map_flags(_DATA_MAPPED)
+    _read_clips(data, draft)
+    _read_order(data, draft)
+
+    tokenizes = data.read_switch("dataset-param.use-text-processer")
+    cleans_captions = data.read_switch("dataset-param.enable-text-preprocessing", default=True)
+    if tokenizes and cleans_captions:
         message = "with enable_text_preprocessing, which is on by default, upstream rewrites captions and drops some"
-        draft.unsettle("enable_text_preprocessing", message, cleans.origin.place)
-    data.finish(_DATA)
+        draft.mark_unsettled("enable_text_preprocessing", message, cleans_captions.place)
+    data.account_for_unread(_DATA_UNMAPPED)
+
+
+def _read_clips(data: Settings, draft: Draft) -> None:
+    """Read the clips' frames and size, and state how the trainer cuts them."""
+    processor = data.read(f"{_VIDEO}.video-processor-type", as_text)
+    if processor and processor.value != "CogVideoXProcessor":
+        draft.mark_unsupported(processor, "clips are cut as CogVideoXProcessor cuts them")
+
+    frames = data.read(f"{_VIDEO}.num-frames", as_count, default=16, key="data.frames")
+    diffusion_models.put_frames(draft, frames)
+    width = data.read(f"{_VIDEO}.max-width", as_count, default=640, key="data.sizes")
+    height = data.read(f"{_VIDEO}.max-height", as_count, default=480, key="data.sizes")
+    diffusion_models.put_size(draft, width, height)
+
+    draft.put_default("data.short_clips", "spread")
+    draft.put_default("data.folder_repeats", False)
+
+
+def _read_order(data: Settings, draft: Draft) -> None:
+    sampler = data.read("dataloader-param.sampler-type", as_text)
+    if sampler and sampler.value == "SequentialSampler":
+        draft.put_derived("data.shuffle", False, "SequentialSampler keeps the file's order", source=sampler)
+        data.ignore("dataloader-param.shuffle", "SequentialSampler ignores it")
+    else:
+        data.map_flag("dataloader-param.shuffle", "data.shuffle", as_bool)

@@ -1,90 +1,143 @@
-"""Any command's JOB argument, which may be another trainer's script or config."""
+"""Opening another trainer's script or config as a command's JOB, with the command's options applied.
+
+`overrides` are the texts of `--set KEY=VALUE`. `options` are the job's keys that options such as `--devices` set.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from xbackend.dialects.batch import derive_batch
-from xbackend.dialects.draft import Draft, Known, Origin, derived
+from xbackend.dialects.batch import derive_batch, is_derived_batch_size
+from xbackend.dialects.draft import Draft, derived, stated
 from xbackend.dialects.importer import Imported, import_file
-from xbackend.dialects.result import drop_invalid, follows, tables_of
+from xbackend.dialects.rendered import OWN_DIALECT
+from xbackend.dialects.tables import drop_invalid_values, to_tables
+from xbackend.dialects.values import ConfigValue
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile, not_in_file, validate_job
 from xbackend.job.schema import ALTERNATIVES
 from xbackend.secrets import is_secret
 
-_FLAGS = "flags."
-#: Keys that follow from a trainer's rules rather than from its defaults.
-_RULES = ("data.shuffle", "data.skip_frames", "schedule.decay_epochs", "train.master_weights", "optimizer.name")
-#: A run's length and batch are the file's to change between runs, even by leaving a flag out.
-_LENGTH_AND_BATCH = ("train.epochs", "train.micro_batch_size", "train.accumulation_steps")
+_FLAG_PREFIX = "flags."
+#: These keys follow from a trainer's rules, though their origin is no default.
+_RULE_KEYS = ("data.shuffle", "data.skip_frames", "schedule.decay_epochs", "train.master_weights", "optimizer.name")
+#: A script may change its length and batch between runs, even by leaving a flag out.
+_LENGTH_AND_BATCH_KEYS = ("train.epochs", "train.micro_batch_size", "train.accumulation_steps")
 
 
 def import_with(path: Path, arguments: Sequence[str], overrides: Sequence[str], devices: int | None = None) -> Imported:
-    """`--set flags.NAME=VALUE` is applied before the dialect reads the flags."""
-    pairs = (text.removeprefix(_FLAGS).partition("=") for text in overrides if text.startswith(_FLAGS))
-    keys = [text.partition("=")[0].strip() for text in overrides] + ["cluster.devices_per_node"] * bool(devices)
-    encoding = _encoding_in(overrides)
-    imported = import_file(path, arguments, {name.strip(): value for name, _, value in pairs}, keys, encoding)
+    """Import a file. The overrides of `flags.NAME` and `data.encoding` apply before a dialect reads it."""
+    user_flags = {}
+    for override in overrides:
+        if override.startswith(_FLAG_PREFIX):
+            name, _, value = override.removeprefix(_FLAG_PREFIX).partition("=")
+            user_flags[name.strip()] = value
+
+    user_keys = [_overridden_key(override) for override in overrides]
+    if devices:
+        user_keys.append("cluster.devices_per_node")
+
+    encoding = _requested_encoding(overrides)
+    imported = import_file(path, arguments, user_flags=user_flags, user_keys=user_keys, encoding=encoding)
     for draft in imported.drafts:
-        if draft.dialect != "xbackend":
-            drop_invalid(draft)
+        if draft.dialect != OWN_DIALECT:
+            drop_invalid_values(draft)
     return imported
 
 
-def _encoding_in(overrides: Sequence[str]) -> str:
-    """The user's `data.encoding`, which is needed before there is a job to set it in."""
-    own = [text for text in overrides if text.partition("=")[0].strip() == "data.encoding"]
-    return validate_job({}, own, {}, lambda key: "--set").data.encoding
+def _overridden_key(override: str) -> str:
+    return override.partition("=")[0].strip()
+
+
+def _requested_encoding(overrides: Sequence[str]) -> str:
+    """Return the user's `data.encoding`, validated in an empty job, since it is needed to read the real one."""
+    encoding_overrides = [override for override in overrides if _overridden_key(override) == "data.encoding"]
+    return validate_job({}, encoding_overrides, {}, lambda key: "--set").data.encoding
 
 
 def chosen(imported: Imported, number: int | None) -> list[Draft]:
-    if number is not None and number > len(imported.drafts):
+    """Return the job that `--job NUMBER` picks, counted from 1, or without a number all jobs."""
+    if number is None:
+        return imported.drafts
+    if number > len(imported.drafts):
         raise InputError(f"--job is {number}, but the file has {len(imported.drafts)} job(s).")
-    return imported.drafts if number is None else [imported.drafts[number - 1]]
+    return [imported.drafts[number - 1]]
 
 
-def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, Any]) -> JobFile:
-    places = {key: known.origin.place for key, known in draft.values.items() if known.origin.place}
-    overrides = [text for text in overrides if not text.startswith(_FLAGS)]
-    tables = tables_of(draft, to_run=True)
-    job = validate_job(tables, overrides, options, lambda key: str(places.get(key, draft.place)), root=draft.root)
+def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, ConfigValue]) -> JobFile:
+    """Validate the draft as a job, with the user's overrides and options on top."""
+    key_overrides = [override for override in overrides if not override.startswith(_FLAG_PREFIX)]
+    places = {key: job_value.place for key, job_value in draft.values.items() if job_value.place}
+
+    def locate(key: str) -> str:
+        return str(places.get(key, draft.place))
+
+    tables = to_tables(draft, with_derived_batch=False)
+    job = validate_job(tables, key_overrides, options, locate, root=draft.root)
     return JobFile(
         job,
         Path(draft.place.file).stem,
         draft.root,
-        places=places | not_in_file(overrides, options),
-        implied=implied_keys(draft, overrides, options),
+        places=places | not_in_file(key_overrides, options),
+        implied=implied_keys(draft, key_overrides, options),
     )
 
 
-def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, Any]) -> frozenset[str]:
-    """The keys that the importer states for the trainer. A run that an older importer began keeps its own values."""
-    if draft.dialect == "xbackend":
+def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, ConfigValue]) -> frozenset[str]:
+    """Return the keys that the importer states on the trainer's behalf.
+
+    A run that an older importer began keeps its own values of these keys when it resumes.
+    """
+    if draft.dialect == OWN_DIALECT:
         return frozenset()
-    implied = {key for key, known in draft.values.items() if known.origin.kind == "default" or key in _RULES}
+
+    implied = {key for key, job_value in draft.values.items() if job_value.origin.kind == "default"}
+    implied.update(key for key in _RULE_KEYS if key in draft.values)
+
+    # Plain Adam is the only optimizer that an older importer read as another.
     if draft.get("optimizer.name") != "adam":
-        implied.discard("optimizer.name")  # Plain Adam alone has been imported as another optimizer.
-    return frozenset(implied - {*_LENGTH_AND_BATCH, *not_in_file(overrides, options)})
+        implied.discard("optimizer.name")
+    implied.difference_update(_LENGTH_AND_BATCH_KEYS, not_in_file(overrides, options))
+    return frozenset(implied)
 
 
 def adopt(draft: Draft, file: JobFile) -> None:
-    """Bring the draft up to what options have made of its job."""
-    tables, changed = file.job.model_dump(exclude_none=True), [key for key, place in file.places.items() if not place]
-    for key in changed:
-        value: Any = tables
-        for name in key.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
-        for other in (other for pair in ALTERNATIVES if key in pair for other in pair):
-            draft.values.pop(other, None)
-        if value is not None and not key.startswith("unsettled."):
-            draft.values[key] = Known(value, Origin("stated", "an option"))
-    for name, text in file.job.env.items():
+    """Copy what the user's options changed in `file` back into its draft, so that `xb import` prints it."""
+    job = file.job
+    tables = job.model_dump(exclude_none=True)
+    changed_keys = [key for key, place in file.places.items() if place is None]
+    for key in changed_keys:
+        _copy_option(draft, key, _get_dotted(tables, key))
+
+    for name, text in job.env.items():
         if text and is_secret(name, text):
             draft.values.pop(f"env.{name}", None)
-            draft.fates[name] = "no effect: a job holds no secret: the workers get it from the shell"
-    draft.unsettled = {key: found for key, found in draft.unsettled.items() if file.job.unsettled.get(key)}
-    if changed and (per_node := file.job.cluster.devices_per_node):
-        draft.values = {key: known for key, known in draft.values.items() if not follows(draft, key)}
-        draft.world = derived(per_node * file.job.cluster.nodes, "nodes x devices")
+            draft.flag_outcomes[name] = "no effect: a job holds no secret: the workers get it from the shell"
+
+    draft.unsettled = {key: error for key, error in draft.unsettled.items() if job.unsettled.get(key)}
+
+    if changed_keys and job.cluster.devices_per_node:
+        outdated_keys = [key for key in draft.values if is_derived_batch_size(draft, key)]
+        for key in outdated_keys:
+            del draft.values[key]
+        draft.world_size = derived(job.cluster.devices_per_node * job.cluster.nodes, "nodes x devices")
         derive_batch(draft)
+
+
+def _copy_option(draft: Draft, key: str, value: ConfigValue) -> None:
+    """Set a key in place of its alternatives, as `train.steps` replaces `train.epochs`."""
+    for alternatives in ALTERNATIVES:
+        if key in alternatives:
+            for alternative in alternatives:
+                draft.values.pop(alternative, None)
+    if value is not None and not key.startswith("unsettled."):
+        draft.values[key] = stated(value, "an option")
+
+
+def _get_dotted(tables: dict[str, ConfigValue], key: str) -> ConfigValue:
+    """Return the value at a dotted key, or None."""
+    value: ConfigValue = tables
+    for name in key.split("."):
+        if not isinstance(value, dict):
+            return None
+        value = value.get(name)
+    return value

@@ -1,36 +1,40 @@
-"""Open-Sora-Plan's trainer, and its fork for autoregressive pyramid flow."""
+"""Open-Sora-Plan's trainer, and its fork for autoregressive pyramid flow, which is the one that can train here."""
 
-from xbackend.dialects import common, values
-from xbackend.dialects.draft import Draft, Known, usual
-from xbackend.dialects.settings import Settings, Table
+from xbackend.dialects import common, diffusers_style, diffusion_models
+from xbackend.dialects.draft import Draft, JobValue, trainer_default
+from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
 from xbackend.dialects.side_files import read_lines
+from xbackend.dialects.values import as_count, as_float, as_int, as_path, as_text
 
-_TABLE = Table(
-    direct={
-        **common.ACCELERATE_FLAGS,
-        "learning-rate": ("optimizer.lr", values.number, 1e-4),
-        "adam-weight-decay": ("optimizer.weight_decay", values.number, 0.01),
-        "train-batch-size": ("train.micro_batch_size", values.count, 1),
-        "seed": ("train.seed", values.whole),
-        "cfg": ("diffusion.caption_dropout", values.number, 0.1),
-        "train-fps": ("data.fps", values.number, 24),
-        "checkpointing-steps": ("checkpoint.every_steps", values.count, 500),
-        "sp-size": ("parallel.cp", values.count, 1),
-    },
+_MAPPED = (
+    *diffusers_style.MAPPED,
+    Flag("learning-rate", "optimizer.lr", as_float, default=1e-4),
+    Flag("adam-weight-decay", "optimizer.weight_decay", as_float, default=0.01),
+    Flag("train-batch-size", "train.micro_batch_size", as_count, default=1),
+    Flag("seed", "train.seed", as_int),
+    Flag("cfg", "diffusion.caption_dropout", as_float, default=0.1),
+    Flag("train-fps", "data.fps", as_float, default=24),
+    Flag("checkpointing-steps", "checkpoint.every_steps", as_count, default=500),
+    Flag("sp-size", "parallel.cp", as_count, default=1),
+)
+_UNMAPPED = UnmappedFlags(
     no_effect={
-        common.LOGGING: "report-to logging-dir log-* proj-name enable-tracker trained-data-global-step",
-        common.LOADING: "dataloader-num-workers cache-dir dataset drop-short-ratio group-data "
-        "enable-stable-fp32 use-decord",
-        common.KERNELS: "attention-mode local-rank foreach-ema offload-ema compile",
+        common.LOGGING_REASON: "report-to logging-dir log-* proj-name enable-tracker trained-data-global-step",
+        common.LOADING_REASON: (
+            "dataloader-num-workers cache-dir dataset drop-short-ratio group-data enable-stable-fp32 use-decord"
+        ),
+        common.KERNELS_REASON: "attention-mode local-rank foreach-ema offload-ema compile",
         "a run resumes from its own newest checkpoint": "start-from-middle",
     },
     unsupported={
-        "it is for a model or an objective that xbackend does not have": "sparse* skip-connection *mask* ae* "
-        "text-encoder-name* interpolation-* use-rope prediction-type v1-5-scheduler rescale-* snr-gamma noise-offset "
-        "rf-scheduler cogvideox-scheduler weighting-scheme max-hxw min-hxw hw-stride force-resolution "
-        "use-image-num vae-* enable-tiling tile-* pretrained video-* image-data data-path",
+        "it is for a model or an objective that xbackend does not have": (
+            "sparse* skip-connection *mask* ae* text-encoder-name* interpolation-* use-rope prediction-type "
+            "v1-5-scheduler rescale-* snr-gamma noise-offset rf-scheduler cogvideox-scheduler weighting-scheme "
+            "max-hxw min-hxw hw-stride force-resolution use-image-num vae-* enable-tiling tile-* pretrained video-* "
+            "image-data data-path"
+        ),
     },
-    neutral={
+    neutral_values={
         "stages": "3",
         "task": "t2v",
         "frame-per-unit": "1",
@@ -40,128 +44,186 @@ _TABLE = Table(
         "sample-rate": "1",
     },
 )
-_IGNORED_BY_PYRAMID = {
-    "upstream ignores it for pyramid flow": "snr-gamma noise-offset reflow use-rope interpolation-scale-* "
-    "weighting-scheme sample-rate speed-factor group-frame group-resolution use-image-num ae "
-    "text-encoder-name bucket-name",
+_PYRAMID_MAPPED = (
+    Flag("model", "model.source", as_path),
+    Flag("ae-path", "model.components.vae", as_path),
+    Flag("pretrained", "model.components.transformer", as_path),
+    Flag("valid-data", "eval.path", as_path),
+)
+_PYRAMID_NO_EFFECT = {
+    "upstream ignores it for pyramid flow": (
+        "snr-gamma noise-offset reflow use-rope interpolation-scale-* weighting-scheme sample-rate speed-factor "
+        "group-frame group-resolution use-image-num ae text-encoder-name bucket-name"
+    ),
     "upstream ignores it for pyramid flow, and cuts captions at 128 tokens": "model-max-length",
     "upstream ignores it for pyramid flow, and tiles with an overlap of 1/4": "enable-tiling tile-overlap-factor",
     "every frame of a clip is trained and evaluated with its whole history": "max-unit-num max-history-len",
 }
+_MAX_NOISE_LEVELS = 100
+#: The fork divides a batch among its three stages as 1:2:1.
+_STAGE_SPLIT_SAMPLES = 4
+#: The fork deals a clip's frames out to this many ranks.
+_RANKS_FOR_ALL_FRAMES = 8
 
 
 def recognises(flags: Settings, program: str) -> bool:
-    return flags.has("ae", "ae-path", "diffusion-formula") or ("opensora" in program and flags.has("train-batch-size"))
+    if flags.has("ae", "ae-path", "diffusion-formula"):
+        return True
+    return "opensora" in program and flags.has("train-batch-size")
 
 
 def read(flags: Settings, draft: Draft, program: str) -> None:
-    flags.apply(_TABLE.direct)
-    draft.put("checkpoint.keep", usual(10))
-    common.put_length(draft, flags, "max-train-steps", "num-train-epochs", 100)
-    common.put_resume(draft, flags)
-    common.put_optimizer(draft, flags)
-    common.put_betas(draft, flags, "adam-beta{}", 0.999)
-    common.put_schedule(draft, flags, "constant", 500)
-    common.put_recompute(draft, flags.on("gradient-checkpointing"))
-    formula = flags.take("diffusion-formula", values.text, "DDPM")
+    """Fill in the draft from the trainer's flags."""
+    flags.map_flags(_MAPPED)
+    draft.put_default("checkpoint.keep", 10)
+    common.read_length(flags, step_names="max-train-steps", epoch_names="num-train-epochs", default_epochs=100)
+    diffusers_style.read_resume(flags, draft)
+    diffusers_style.read_optimizer(flags, draft)
+    common.read_betas(flags, draft)
+    diffusers_style.read_schedule(flags, draft, default="constant", default_warmup=500)
+    common.put_full_recompute(draft, flags.read_switch("gradient-checkpointing"))
+
+    formula = flags.read("diffusion-formula", as_text, default="DDPM")
     if formula and formula.value == "AutoregressivePyramidFlow" and flags.peek("model-type") == "flux_arpf":
-        flags.take("model-type", values.text)
-        draft.put("model.family", formula.instead("pyramid_flow"))
-        _pyramid(flags, draft)
+        flags.read("model-type", as_text)
+        draft.put("model.family", formula.with_value("pyramid_flow"))
+        _read_pyramid_flow(flags, draft)
     else:
-        model = flags.take("model", values.text, key="") or formula
-        reason = "of this trainer's models, only the flux_arpf one for AutoregressivePyramidFlow is supported"
-        draft.unsettle("model.family", f"the model cannot be trained: {reason}", model.origin.place if model else None)
-        flags.apply({"model-max-length": ("data.caption_tokens", values.count), "data": ("data.path", values.path)})
-        draft.put("optimizer.decay_1d", usual(True))
-    common.put_frames(draft, flags.take("num-frames", values.count, 65, "data.frames"))
-    if side := flags.take("max-image-size", values.count, key="data.sizes"):
-        common.put_size(draft, side, side)
+        _read_unsupported_model(flags, draft, formula)
+
+    _read_clip_shape(flags, draft)
+    _read_layout(flags, draft)
+    _read_lora_or_ema(flags)
+    flags.account_for_unread(_UNMAPPED)
+
+
+def _read_unsupported_model(flags: Settings, draft: Draft, formula: JobValue | None) -> None:
+    """Stop the job from training, and read enough that its data can still be checked."""
+    model = flags.read("model", as_text, optional=True) or formula
+    message = (
+        "the model cannot be trained: of this trainer's models, "
+        "only the flux_arpf one for AutoregressivePyramidFlow is supported"
+    )
+    draft.mark_unsettled("model.family", message, model.place if model else None)
+
+    flags.map_flag("model-max-length", "data.caption_tokens", as_count)
+    flags.map_flag("data", "data.path", as_path)
+    draft.put_default("optimizer.decay_1d", True)
+
+
+def _read_clip_shape(flags: Settings, draft: Draft) -> None:
+    diffusion_models.put_frames(draft, flags.read("num-frames", as_count, default=65, key="data.frames"))
+
+    side = flags.read("max-image-size", as_count, key="data.sizes")
+    if side:
+        diffusion_models.put_size(draft, side, side)
     elif not flags.has("max-hxw"):
-        usual_sides = (("max-width", 240), ("max-height", 320))
-        common.put_size(draft, *(flags.take(name, values.count, side, "data.sizes") for name, side in usual_sides))
-    if zero := flags.on("use-deepspeed"):
-        draft.fallbacks["parallel.engine"] = zero.instead("deepspeed")
-    factor = flags.take("train-sp-batch-size", values.count, 1) if draft.get("parallel.cp", 1) > 1 else None
-    if factor and factor.value > 1:
-        size = draft.values.pop("train.micro_batch_size", usual(1))
-        draft.derive("train.micro_batch_size", size.value * factor.value, "times --train_sp_batch_size", size)
-    if lora := flags.on("lora"):
-        flags.apply({"rank": ("lora.rank", values.count, 128), "lora-alpha": ("lora.alpha", values.number, 128)})
-    if flags.on("use-ema") and not lora:
-        flags.apply(
-            {"ema-decay": ("ema.decay", values.number, 0.999), "ema-start-step": ("ema.start_step", values.whole, 0)}
-        )
-    flags.drop("ema-* rank lora-alpha", "what it is for is turned off")
-    flags.finish(_TABLE)
+        width = flags.read("max-width", as_count, default=240, key="data.sizes")
+        height = flags.read("max-height", as_count, default=320, key="data.sizes")
+        diffusion_models.put_size(draft, width, height)
 
 
-def _manifests(draft: Draft, data: Known) -> Known | None:
-    """--data names CSV files, or one text file that lists them."""
+def _read_layout(flags: Settings, draft: Draft) -> None:
+    """Read the engine, and the factor by which sequence parallelism enlarges the micro-batch."""
+    uses_deepspeed = flags.read_switch("use-deepspeed")
+    if uses_deepspeed:
+        draft.fallbacks["parallel.engine"] = uses_deepspeed.with_value("deepspeed")
+
+    if draft.get("parallel.cp", 1) > 1:
+        factor = flags.read("train-sp-batch-size", as_count, default=1)
+        if factor and factor.value > 1:
+            batch = draft.values.pop("train.micro_batch_size", trainer_default(1))
+            enlarged = batch.value * factor.value
+            draft.put_derived("train.micro_batch_size", enlarged, "times --train_sp_batch_size", source=batch)
+
+
+def _read_lora_or_ema(flags: Settings) -> None:
+    """Read the LoRA, or else the moving average, which the trainer keeps only of a fully trained model."""
+    uses_lora = flags.read_switch("lora")
+    if uses_lora:
+        flags.map_flag("rank", "lora.rank", as_count, default=128)
+        flags.map_flag("lora-alpha", "lora.alpha", as_float, default=128)
+
+    uses_ema = flags.read_switch("use-ema")
+    if uses_ema and not uses_lora:
+        flags.map_flag("ema-decay", "ema.decay", as_float, default=0.999)
+        flags.map_flag("ema-start-step", "ema.start_step", as_int, default=0)
+    flags.ignore("ema-* rank lora-alpha", "what it is for is turned off")
+
+
+def _read_pyramid_flow(flags: Settings, draft: Draft) -> None:
+    flags.map_flags(_PYRAMID_MAPPED)
+    diffusion_models.put_preset_for_missing_weights(draft, [flags.peek("model")], hint_source="--model_type")
+    _read_pyramid_data(flags, draft)
+
+    if "eval.path" in draft.values:
+        _read_pyramid_evaluation(flags, draft)
+    flags.ignore("evaluation-* max-num-evaluate-samples", "there is no --valid_data")
+
+    for reason, names in _PYRAMID_NO_EFFECT.items():
+        flags.ignore(names, reason)
+    _report_pyramid_differences(flags, draft)
+
+
+def _read_pyramid_data(flags: Settings, draft: Draft) -> None:
+    """Read the manifests, and state how the fork reads them."""
+    data = flags.read("data", as_path, key="data.path")
+    if data:
+        draft.put("data.path", _list_manifests(draft, data))
+        draft.put_derived("data.folder", ".", "a manifest's paths start at the working folder")
+
+    draft.put_default("data.folder_repeats", False)
+    draft.put_default("data.last_batch", "drop", "upstream drops each bucket's last partial global batch")
+    draft.put_default("prepare.vae_tiling", True, "upstream always tiles")
+    draft.put_default("data.clean_captions", True, "upstream lowers their case, and strips links, markup and Chinese")
+    draft.put_default("data.fps_mode", "stride", "upstream takes every n-th frame")
+
+
+def _list_manifests(draft: Draft, data: JobValue) -> JobValue | None:
+    """Return the CSV files that `--data` names, either itself or in one text file that lists them."""
     if " " in data.value:
-        return data.but(str.split)
+        return data.with_value(data.value.split())
     if not data.value.endswith(".txt"):
         return data
-    listed = read_lines(draft, data.value)
-    if listed is None:
-        draft.unsettle("data.path", f"{data.value} is not here, so its CSV files are unknown", data.origin.place)
-    return data.instead(listed)
+
+    manifests = read_lines(draft, data.value)
+    if manifests is None:
+        draft.mark_unsettled("data.path", f"{data.value} is not here, so its CSV files are unknown", data.place)
+        return None
+    return data.with_value(manifests)
 
 
-def _pyramid(flags: Settings, draft: Draft) -> None:
-    flags.apply(
-        {
-            "model": ("model.source", values.path),
-            "ae-path": ("model.components.vae", values.path),
-            "pretrained": ("model.components.transformer", values.path),
-            "valid-data": ("eval.path", values.path),
-        }
-    )
-    common.stand_in(draft, [flags.peek("model")], "--model_type")
-    if data := flags.take("data", values.path, key="data.path"):
-        draft.put("data.path", _manifests(draft, data))
-        draft.derive("data.folder", ".", "a manifest's paths start at the working folder")
-    draft.put("data.folder_repeats", usual(False))
-    draft.put("data.last_batch", usual("drop", "upstream drops each bucket's last partial global batch"))
-    draft.put("prepare.vae_tiling", usual(True, "upstream always tiles"))
-    draft.put("data.clean_captions", usual(True, "upstream lowers their case, and strips links, markup and Chinese"))
-    draft.put("data.fps_mode", usual("stride", "upstream takes every n-th frame"))
-    if "eval.path" in draft.values:
-        flags.apply(
-            {
-                "evaluation-every": ("eval.every_steps", values.count, 1000),
-                "max-num-evaluate-samples": ("eval.max_samples", values.count, 5),
-            }
-        )
-        if levels := flags.take("evaluation-steps", values.count, 5):
-            draft.put(
-                "eval.noise_levels",
-                levels.but(lambda n: [round((i + 0.5) / min(n, 100), 4) for i in range(min(n, 100))]),
-            )
-        draft.derive("eval.at_start", True, "upstream evaluates after its first update")
-    flags.drop("evaluation-* max-num-evaluate-samples", "there is no --valid_data")
-    for reason, names in _IGNORED_BY_PYRAMID.items():
-        flags.drop(names, reason)
+def _read_pyramid_evaluation(flags: Settings, draft: Draft) -> None:
+    flags.map_flag("evaluation-every", "eval.every_steps", as_count, default=1000)
+    flags.map_flag("max-num-evaluate-samples", "eval.max_samples", as_count, default=5)
+
+    evaluation_steps = flags.read("evaluation-steps", as_count, default=5)
+    if evaluation_steps:
+        count = min(evaluation_steps.value, _MAX_NOISE_LEVELS)
+        midpoints = [round((index + 0.5) / count, 4) for index in range(count)]
+        draft.put("eval.noise_levels", evaluation_steps.with_value(midpoints))
+    draft.put_derived("eval.at_start", True, "upstream evaluates after its first update")
+
+
+def _report_pyramid_differences(flags: Settings, draft: Draft) -> None:
+    """Report where the fork would not do what its flags say."""
     batch = draft.values.get("train.micro_batch_size")
-    draft.say(
-        "note", "the frames, size and batch are those of the flags. Upstream takes them from a table in its code", batch
-    )
-    if batch and batch.value % 4:
+    message = "the frames, size and batch are those of the flags. Upstream takes them from a table in its code"
+    draft.note(message, batch.place if batch else None)
+
+    if batch and batch.value % _STAGE_SPLIT_SAMPLES:
         message = f"a batch of {batch.value} cannot hold upstream's 1:2:1 split of stages. Here they take turns"
-        draft.say("note", message, batch)
-    if draft.world and draft.world.value < 8:
-        draft.say(
-            "note", f"with {draft.world.value} process(es), upstream would train only some frames. Here all are trained"
-        )
-    if "768" in draft.get("output.dir", "") and flags.peek("max-height") not in ("", "768"):
-        draft.say(
-            "warning",
-            f"the output folder is named for 768p, but --max_height is {flags.peek('max-height')}",
-            draft.values["output.dir"],
-        )
+        draft.note(message, batch.place)
+
+    if draft.world_size and draft.world_size.value < _RANKS_FOR_ALL_FRAMES:
+        processes = draft.world_size.value
+        draft.note(f"with {processes} process(es), upstream would train only some frames. Here all are trained")
+
+    height = flags.peek("max-height")
+    if "768" in draft.get("output.dir", "") and height not in ("", "768"):
+        message = f"the output folder is named for 768p, but --max_height is {height}"
+        draft.warn(message, draft.values["output.dir"].place)
+
     if draft.get("train.precision") == "bf16":
-        draft.say(
-            "note",
-            "the weights have fp32 masters, where upstream updates them in bf16",
-            draft.values["train.precision"],
-        )
+        message = "the weights have fp32 masters, where upstream updates them in bf16"
+        draft.note(message, draft.values["train.precision"].place)

@@ -1,174 +1,265 @@
-"""PaddleNLP's pretraining scripts."""
+"""PaddleNLP's pretraining scripts, and the JSON files of their arguments."""
 
 import os
 import re
 
-from xbackend.dialects import common, values
-from xbackend.dialects.draft import Draft, Known, derived, usual
-from xbackend.dialects.settings import Settings, Table
+from xbackend.dialects import common
+from xbackend.dialects.draft import Draft, JobValue, derived
+from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
+from xbackend.dialects.values import (
+    Setting,
+    as_bool,
+    as_count,
+    as_float,
+    as_int,
+    as_lowercase,
+    as_path,
+    as_split,
+    as_text,
+    parse_blend,
+)
 
+#: xbackend's preset for each of PaddleNLP's built-in models.
 _PRESETS = {"facebook/llama-7b": "llama-7b", "gpt2-medium-en": "gpt2-medium"}
-_FAMILIES = {"llama|qwen[23]|mistral": "llama", "gpt": "gpt2"}
-_TABLE = Table(
-    direct={
-        "output-dir": ("output.dir", values.path),
-        "split": ("data.split", values.shares, [949.0, 50.0, 1.0]),
-        "max-seq-length max-length": ("data.seq_len", values.count, 1024),
-        "per-device-train-batch-size": ("train.micro_batch_size", values.count, 8),
-        "gradient-accumulation-steps": ("train.accumulation_steps", values.count, 1),
-        "seed": ("train.seed", values.whole, 42),
-        "learning-rate": ("optimizer.lr", values.number, 5e-5),
-        "min-learning-rate": ("schedule.min_lr", values.number, 1e-5),
-        "adam-epsilon": ("optimizer.eps", values.number, 1e-8),
-        "weight-decay": ("optimizer.weight_decay", values.number, 0.0),
-        "max-grad-norm": ("optimizer.clip_grad_norm", values.number, 1.0),
-        "save-steps": ("checkpoint.every_steps", values.count, 500),
-        "save-total-limit": ("checkpoint.keep", values.count),
-        "logging-steps": ("output.log_every_steps", values.count),
-        "sequence-parallel": ("parallel.sequence_parallel", values.switch),
-        "ddp-timeout": ("backend.timeout_seconds", values.count),
-        **{
-            name.replace("_", "-"): (f"model.config.{name}", values.count)
-            for name in ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size", "num_key_value_heads")
-        },
-    },
+#: Each family, with a pattern for the model names that belong to it.
+_FAMILY_PATTERNS = {"llama": "llama|qwen[23]|mistral", "gpt2": "gpt"}
+_GPT2_POSITIONS = 1024
+_MAPPED = (
+    Flag("output-dir", "output.dir", as_path),
+    Flag("split", "data.split", as_split, default=[949.0, 50.0, 1.0]),
+    Flag("max-seq-length max-length", "data.seq_len", as_count, default=1024),
+    Flag("per-device-train-batch-size", "train.micro_batch_size", as_count, default=8),
+    Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count, default=1),
+    Flag("seed", "train.seed", as_int, default=42),
+    Flag("learning-rate", "optimizer.lr", as_float, default=5e-5),
+    Flag("min-learning-rate", "schedule.min_lr", as_float, default=1e-5),
+    Flag("adam-epsilon", "optimizer.eps", as_float, default=1e-8),
+    Flag("weight-decay", "optimizer.weight_decay", as_float, default=0.0),
+    Flag("max-grad-norm", "optimizer.clip_grad_norm", as_float, default=1.0),
+    Flag("save-steps", "checkpoint.every_steps", as_count, default=500),
+    Flag("save-total-limit", "checkpoint.keep", as_count),
+    Flag("logging-steps", "output.log_every_steps", as_count),
+    Flag("sequence-parallel", "parallel.sequence_parallel", as_bool),
+    Flag("ddp-timeout", "backend.timeout_seconds", as_count),
+    Flag("num-hidden-layers", "model.config.num_hidden_layers", as_count),
+    Flag("hidden-size", "model.config.hidden_size", as_count),
+    Flag("num-attention-heads", "model.config.num_attention_heads", as_count),
+    Flag("vocab-size", "model.config.vocab_size", as_count),
+    Flag("num-key-value-heads", "model.config.num_key_value_heads", as_count),
+)
+_UNMAPPED = UnmappedFlags(
     no_effect={
-        common.LOGGING: "report-to disable-tqdm logging-* skip-memory-metrics skip-profile-timer profile* "
-        "save-*-flag metric-for-best-model",
-        common.LOADING: "dataloader-* data-cache skip-warmup share-folder distributed-dataloader",
-        common.KERNELS: "use-flash-attention use-fused-* fuse-* use-fast-* enable-linear-fused-grad-add "
-        "fused-linear* eliminate-transpose "
-        "*-parallel-config pipeline-schedule-mode sharding-comm-* release-grads recompute-use-reentrant "
-        "pp-recompute-interval auto-parallel-*",
+        common.LOGGING_REASON: (
+            "report-to disable-tqdm logging-* skip-memory-metrics skip-profile-timer profile* save-*-flag "
+            "metric-for-best-model"
+        ),
+        common.LOADING_REASON: "dataloader-* data-cache skip-warmup share-folder distributed-dataloader",
+        common.KERNELS_REASON: (
+            "use-flash-attention use-fused-* fuse-* use-fast-* enable-linear-fused-grad-add fused-linear* "
+            "eliminate-transpose *-parallel-config pipeline-schedule-mode sharding-comm-* release-grads "
+            "recompute-use-reentrant pp-recompute-interval auto-parallel-*"
+        ),
         "the mesh engine is eager, and always auto-parallel": "to-static enable-auto-parallel use-intermediate-api",
         "--platform chooses the device": "device",
         "token files need no tokenizer": "tokenizer-name-or-path",
         "an evaluation uses the training's micro-batch": "per-device-eval-batch-size eval-accumulation-steps",
-        "a run always trains, and resumes from its own newest checkpoint": "do-train do-predict resume-from-checkpoint "
-        "overwrite-output-dir unified-checkpoint* save-strategy save-sharded-model",
+        "a run always trains, and resumes from its own newest checkpoint": (
+            "do-train do-predict resume-from-checkpoint overwrite-output-dir unified-checkpoint* save-strategy "
+            "save-sharded-model"
+        ),
         "gradients and masters are always fp32": "amp-*",
     },
     unsupported={
-        "only pretraining on token files is": "flash-mask zero-padding eval-with-do-generation lora* dataset-*"
+        "only pretraining on token files is": "flash-mask zero-padding eval-with-do-generation lora* dataset-*",
     },
-    neutral={"data-impl": "mmap", "expert-parallel-degree": "1 -1"},
+    neutral_values={"data-impl": "mmap", "expert-parallel-degree": "1 -1"},
 )
 
 
 def recognises(flags: Settings, program: str) -> bool:
-    return flags.has("*-parallel-degree", "input-dir") and flags.has(
-        "model-name-or-path", "per-device-train-batch-size"
-    )
+    has_paddles_own_flag = flags.has("*-parallel-degree", "input-dir")
+    return has_paddles_own_flag and flags.has("model-name-or-path", "per-device-train-batch-size")
 
 
 def read(flags: Settings, draft: Draft, program: str) -> None:
-    flags.apply(_TABLE.direct)
-    _model(flags, draft, "finetune" in program)
-    if source := flags.take("input-dir", values.path, key="data.path"):
-        draft.put("data.path", _token_files(draft, source))
-    common.put_betas(draft, flags, "adam-beta{}", 0.999)
-    _length_and_schedule(flags, draft)
-    _layout(flags, draft)
-    common.put_half_precision(draft, flags, usual("fp32", "neither --fp16 nor --bf16 is on"))
-    if flags.on("lora"):
-        flags.apply({"lora-rank": ("lora.rank", values.count, 8)})
-    if draft.get("train.precision") == "fp16":
-        flags.apply({"scale-loss": ("train.loss_scale", values.number, 32768.0)})
-    flags.drop("fp16-opt-level scale-loss", f"the job is plain {draft.get('train.precision')}, with fp32 masters")
-    if enabled := flags.on("recompute"):
-        extent = flags.take("recompute-granularity", values.lower, "full") or usual("full")
-        draft.put("memory.recompute", enabled.instead("full" if extent.value == "full" else "selective"))
-    if flags.on("do-eval"):
-        flags.apply({"eval-steps": ("eval.every_steps", values.count)})
-    flags.drop("recompute-granularity eval-steps evaluation-strategy", "what it is for is turned off")
-    flags.finish(_TABLE)
+    """Fill in the draft from the trainer's flags, or from the same keys in its JSON."""
+    flags.map_flags(_MAPPED)
+    _read_model(flags, draft, continues_by_default="finetune" in program)
+
+    input_dir = flags.read("input-dir", as_path, key="data.path")
+    if input_dir:
+        draft.put("data.path", _list_token_files(draft, input_dir))
+
+    common.read_betas(flags, draft)
+    _read_length(flags)
+    _read_schedule(flags, draft)
+    _read_layout(flags, draft)
+    _read_sharding(flags, draft)
+    common.read_half_precision(flags, draft, default_reason="neither --fp16 nor --bf16 is on")
+
+    if flags.read_switch("lora"):
+        flags.map_flag("lora-rank", "lora.rank", as_count, default=8)
+
+    precision = draft.get("train.precision")
+    if precision == "fp16":
+        flags.map_flag("scale-loss", "train.loss_scale", as_float, default=32768.0)
+    flags.ignore("fp16-opt-level scale-loss", f"the job is plain {precision}, with fp32 masters")
+
+    _read_recompute(flags, draft)
+    if flags.read_switch("do-eval"):
+        flags.map_flag("eval-steps", "eval.every_steps", as_count)
+    flags.ignore("recompute-granularity eval-steps evaluation-strategy", "what it is for is turned off")
+    flags.account_for_unread(_UNMAPPED)
 
 
-def _token_files(draft: Draft, source: Known) -> Known:
-    """Of a folder, upstream takes the token files at the top level, and gives each the same weight."""
-    folder = draft.root / os.path.expanduser(source.value)
+def _list_token_files(draft: Draft, input_dir: JobValue) -> JobValue:
+    """Return the job's `data.path`. Of a folder, the trainer blends the token files at its top level equally."""
+    folder = draft.root / os.path.expanduser(input_dir.value)
     if not os.path.isdir(folder):
-        return source.but(values.blend)
-    prefixes = [os.path.join(source.value, index.stem) for index in sorted(folder.glob("*.idx"))]
+        return input_dir.with_value(parse_blend(input_dir.value))
+
+    index_files = sorted(folder.glob("*.idx"))
+    prefixes = [os.path.join(input_dir.value, file.stem) for file in index_files]
     if len(prefixes) > 1:
         blend = [{"path": prefix, "weight": 1.0} for prefix in prefixes]
-        return derived(blend, "the token files in --input_dir, with equal weights", source)
-    if prefixes and any(index.parent != folder for index in folder.rglob("*.idx")):
-        return derived(prefixes[0], "the one token file at the top of --input_dir", source)
-    return source
+        return derived(blend, "the token files in --input_dir, with equal weights", input_dir)
+
+    # A job would read a folder's subfolders too.
+    if prefixes and any(file.parent != folder for file in folder.rglob("*.idx")):
+        return derived(prefixes[0], "the one token file at the top of --input_dir", input_dir)
+    return input_dir
 
 
-def _model(flags: Settings, draft: Draft, finetunes: bool) -> None:
-    name = flags.take("model-name-or-path", values.path, key="model.source")
-    kind = flags.take("model-type", values.lower) or name
-    hints = f"{name.value if name else ''} {kind.value if kind else ''}".lower()
-    family = next((family for pattern, family in _FAMILIES.items() if re.search(pattern, hints)), None)
-    if name and not family and not os.path.isfile(draft.root / name.value / "config.json"):
-        draft.unsettle("model.family", f"{name.value} is no model of a family that xbackend trains", name.origin.place)
-    draft.put("model.family", kind and kind.instead(family))
-    continues = flags.on("continue-training", finetunes)
-    draft.put("model.source", name if continues or not name else name.but(lambda text: _PRESETS.get(text, text)))
-    draft.put("model.init", continues.but(lambda on: "pretrained" if on else "random"))
-    flags.apply(
-        {"intermediate-size": (f"model.config.{'n_inner' if family == 'gpt2' else 'intermediate_size'}", values.count)}
-    )
-    if family == "gpt2" and draft.get("data.seq_len", 0) > 1024:
-        draft.derive("model.config.n_positions", draft.get("data.seq_len"), "raised to the sequence length")
+def _read_model(flags: Settings, draft: Draft, *, continues_by_default: bool) -> None:
+    """Read the model's family, its source, and whether it starts from that source's weights."""
+    source = flags.read("model-name-or-path", as_path, key="model.source")
+    family = _read_family(flags, draft, source)
+
+    continues = flags.read_switch("continue-training", default=continues_by_default)
+    if source and not continues and source.value in _PRESETS:
+        source = source.with_value(_PRESETS[source.value])
+    draft.put("model.source", source)
+    draft.put("model.init", continues.with_value("pretrained" if continues else "random"))
+
     if family == "gpt2":
-        for key in ("resid_pdrop", "embd_pdrop"):
-            flags.apply({"hidden-dropout-prob": (f"model.config.{key}", values.number)})
-        flags.apply({"attention-probs-dropout-prob": ("model.config.attn_pdrop", values.number)})
-    flags.drop("hidden-dropout-prob attention-probs-dropout-prob", "upstream gives it to GPT alone")
+        _read_gpt2_config(flags, draft)
+    else:
+        flags.map_flag("intermediate-size", "model.config.intermediate_size", as_count)
+    flags.ignore("hidden-dropout-prob attention-probs-dropout-prob", "upstream gives it to GPT alone")
+
     if not continues:
-        draft.say(
-            "note",
-            "random weights start as transformers starts them, where upstream leaves Paddle's defaults",
-            continues,
-        )
+        message = "random weights start as transformers starts them, where upstream leaves Paddle's defaults"
+        draft.note(message, continues.place)
 
 
-def _length_and_schedule(flags: Settings, draft: Draft) -> None:
+def _read_family(flags: Settings, draft: Draft, source: JobValue | None) -> str | None:
+    """Tell the family from the model's name and `--model_type`. A folder with a config can tell its own later."""
+    model_type = flags.read("model-type", as_lowercase) or source
+    if not model_type:
+        return None
+
+    names = [name.value for name in (source, model_type) if name]
+    description = " ".join(names).lower()
+    for family, pattern in _FAMILY_PATTERNS.items():
+        if re.search(pattern, description):
+            draft.put("model.family", model_type.with_value(family))
+            return family
+
+    if source and not os.path.isfile(draft.root / source.value / "config.json"):
+        message = f"{source.value} is no model of a family that xbackend trains"
+        draft.mark_unsettled("model.family", message, source.place)
+    return None
+
+
+def _read_gpt2_config(flags: Settings, draft: Draft) -> None:
+    flags.map_flag("intermediate-size", "model.config.n_inner", as_count)
+    sequence_length = draft.get("data.seq_len", 0)
+    if sequence_length > _GPT2_POSITIONS:
+        draft.put_derived("model.config.n_positions", sequence_length, "raised to the sequence length")
+    flags.map_flag("hidden-dropout-prob", "model.config.resid_pdrop", as_float)
+    flags.map_flag("hidden-dropout-prob", "model.config.embd_pdrop", as_float)
+    flags.map_flag("attention-probs-dropout-prob", "model.config.attn_pdrop", as_float)
+
+
+def _read_length(flags: Settings) -> None:
+    """Read the run's length. `--max_steps -1` leaves it to the epochs."""
     if flags.peek("max-steps") in ("", "-1"):
-        flags.apply({"num-train-epochs": ("train.epochs", values.number)})
+        flags.map_flag("num-train-epochs", "train.epochs", as_float)
     else:
-        common.put_length(draft, flags, "max-steps", "num-train-epochs", 1)
-    if (kind := flags.take("lr-scheduler-type", values.lower, "linear")) and kind.value not in ("linear", "cosine"):
-        draft.unsupported(kind, "upstream's pretraining has only linear and cosine")
+        common.read_length(flags, step_names="max-steps", epoch_names="num-train-epochs", default_epochs=1)
+
+
+def _read_schedule(flags: Settings, draft: Draft) -> None:
+    scheduler = flags.read("lr-scheduler-type", as_lowercase, default="linear")
+    if scheduler and scheduler.value not in ("linear", "cosine"):
+        draft.mark_unsupported(scheduler, "upstream's pretraining has only linear and cosine")
     else:
-        draft.put("schedule.kind", kind)
-    draft.put("schedule.decay_steps", flags.take("decay-steps", values.whole, key="schedule.decay_steps") or None)
-    if steps := flags.take("warmup-steps", values.number, key="schedule.warmup_steps"):
-        draft.put("schedule.warmup_steps", steps)
-        flags.drop("warmup-ratio", "--warmup_steps is given")
+        draft.put("schedule.kind", scheduler)
+
+    decay_steps = flags.read("decay-steps", as_int, key="schedule.decay_steps")
+    if decay_steps:
+        draft.put("schedule.decay_steps", decay_steps)
+
+    warmup_steps = flags.read("warmup-steps", as_float, key="schedule.warmup_steps")
+    if warmup_steps:
+        draft.put("schedule.warmup_steps", warmup_steps)
+        flags.ignore("warmup-ratio", "--warmup_steps is given")
     else:
-        flags.apply({"warmup-ratio": ("schedule.warmup_ratio", values.number, 0.0)})
-        draft.put("schedule.round_warmup", usual(False))
-    draft.put("schedule.offset", usual(1))
+        flags.map_flag("warmup-ratio", "schedule.warmup_ratio", as_float, default=0.0)
+        draft.put_default("schedule.round_warmup", False)
+
+    # Paddle's schedules count updates from 1.
+    draft.put_default("schedule.offset", 1)
 
 
-def _degree(flags: Settings, name: str, key: str) -> Known | None:
-    """-1 stands for 1."""
-    return flags.take(name, lambda value: max(values.whole(value), 1), 1, key)
+def _as_degree(setting: Setting) -> int:
+    """Read a parallel degree, for which Paddle writes -1 where it means 1."""
+    return max(as_int(setting), 1)
 
 
-def _layout(flags: Settings, draft: Draft) -> None:
-    along = "sep" if flags.peek("context-parallel-degree") in ("", "1", "-1") else "context"
-    for name, key in (("tensor", "parallel.tp"), ("pipeline", "parallel.pp"), (along, "parallel.cp")):
-        draft.put(key, _degree(flags, f"{name}-parallel-degree", key))
-    flags.drop("sep-parallel-degree context-parallel-degree", "the other of the two splits the sequence")
-    draft.derive(
-        "parallel.engine", "mesh" if draft.get("parallel.cp", 1) == 1 else "megatron", "Paddle's auto-parallel"
-    )
-    if (virtual := _degree(flags, "virtual-pp-degree", "")) and virtual.value > 1:
-        draft.put("parallel.virtual_stages", virtual)
+def _read_layout(flags: Settings, draft: Draft) -> None:
+    """Read the model-parallel degrees, and choose the engine that has them."""
+    flags.map_flag("tensor-parallel-degree", "parallel.tp", _as_degree, default=1)
+    flags.map_flag("pipeline-parallel-degree", "parallel.pp", _as_degree, default=1)
+
+    # Paddle has two ways to split the sequence, and either becomes the job's context parallelism.
+    if flags.peek("context-parallel-degree") in ("", "1", "-1"):
+        flags.map_flag("sep-parallel-degree", "parallel.cp", _as_degree, default=1)
+    else:
+        flags.map_flag("context-parallel-degree", "parallel.cp", _as_degree, default=1)
+    flags.ignore("sep-parallel-degree context-parallel-degree", "the other of the two splits the sequence")
+
+    engine = "mesh" if draft.get("parallel.cp", 1) == 1 else "megatron"
+    draft.put_derived("parallel.engine", engine, "Paddle's auto-parallel")
+
+    virtual_stages = flags.read("virtual-pp-degree", _as_degree, optional=True)
+    if virtual_stages and virtual_stages.value > 1:
+        draft.put("parallel.virtual_stages", virtual_stages)
+
+
+def _as_zero_stage(setting: Setting) -> int:
+    """Read the stage in a value of `--sharding` such as `stage2 offload`. Without one, nothing is sharded."""
+    stage = re.search("stage([123])", as_text(setting))
+    return int(stage[1]) if stage else 0
+
+
+def _read_sharding(flags: Settings, draft: Draft) -> None:
     if "offload" in flags.peek("sharding"):
-        draft.say("note", "the mesh engine does not offload, which changes only memory and speed")
-    stage = flags.take(
-        "sharding", lambda value: int((re.findall("stage([123])", values.text(value)) or [0])[0]), 0, "parallel.zero"
-    )
-    degree = flags.take("sharding-parallel-degree", values.whole, -1)
+        draft.note("the mesh engine does not offload, which changes only memory and speed")
+
+    stage = flags.read("sharding", _as_zero_stage, default=0, key="parallel.zero")
+    degree = flags.read("sharding-parallel-degree", as_int)
     if stage and degree and degree.value == 1:
-        draft.say("note", "sharding is off, since --sharding_parallel_degree is 1", stage)
+        draft.note("sharding is off, since --sharding_parallel_degree is 1", stage.place)
         stage = derived(0, "a sharding degree of 1", degree)
     draft.put("parallel.zero", stage)
-    flags.drop("data-parallel-degree", "the data-parallel degree is what the others leave")
+    flags.ignore("data-parallel-degree", "the data-parallel degree is what the others leave")
+
+
+def _read_recompute(flags: Settings, draft: Draft) -> None:
+    enabled = flags.read_switch("recompute")
+    if not enabled:
+        return
+    granularity = flags.read("recompute-granularity", as_lowercase)
+    extent = "selective" if granularity and granularity.value != "full" else "full"
+    draft.put("memory.recompute", enabled.with_value(extent))

@@ -1,112 +1,120 @@
-"""An imported job as tables, as JSON and as a job file with its origins in comments."""
+"""What `xb import` prints: a job as JSON, or as a job file with each value's origin in a comment."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import tomlkit
-from pydantic import ValidationError
 
-from xbackend.dialects.draft import Draft, Origin
-from xbackend.job.credentials import REFUSAL, keys_with_credentials
+from xbackend.dialects.batch import is_derived_batch_size
+from xbackend.dialects.draft import MAPPED, Draft, Origin
+from xbackend.dialects.tables import FREE_FORM_TABLES, to_tables
+from xbackend.dialects.values import ConfigValue
 from xbackend.job.file import inline
 from xbackend.job.findings import printable
-from xbackend.job.schema import Job
 
-_BATCH = ("train.global_batch_size", "train.accumulation_steps")
-
-
-def tables_of(draft: Draft, to_run: bool) -> dict[str, Any]:
-    """`to_run` leaves out the batch size that only follows from the devices, which may change."""
-    tables: dict[str, Any] = {}
-    for key, known in draft.values.items():
-        if not (to_run and follows(draft, key)):
-            *parents, name = key.split(".", 1 if key.startswith(("env.", "unsettled.")) else -1)
-            table = tables
-            for parent in parents:
-                table = table.setdefault(parent, {})
-            table[name] = known.value
-    if draft.unsettled:
-        tables["unsettled"] = {key: f"{found.message}. Fix: {found.fix}" for key, found in draft.unsettled.items()}
-    return {name: tables[name] for name in (*Job.model_fields, *tables) if name in tables}
+#: A line is padded to this width before its comment.
+_COMMENT_COLUMN = 40
 
 
-def follows(draft: Draft, key: str) -> bool:
-    return key in _BATCH and draft.values[key].origin.kind == "derived"
+def as_json(draft: Draft) -> dict[str, ConfigValue]:
+    """Return the job with its origins, its dialect and the outcome of each flag, ready for `json.dumps`."""
+    origins = {key: _origin_as_json(origin) for key, origin in _collect_origins(draft).items()}
+    return {"job": to_tables(draft), "origins": origins, "dialect": draft.dialect, "flags": draft.flag_outcomes}
 
 
-def drop_invalid(draft: Draft) -> None:
-    """A value that no job may have becomes unsettled."""
-    for refused in keys_with_credentials(tables_of(draft, to_run=False), draft.root):
-        for key in [key for key in draft.values if f"{key}.".startswith(f"{refused}.")]:
-            _drop(draft, key, f"{draft.values[key].origin.cause} gives a {key} that {REFUSAL}")
-    for _ in range(10):
-        try:
-            Job.model_validate(tables_of(draft, to_run=False))
-            return
-        except ValidationError as error:
-            for problem in error.errors():
-                place = ".".join(map(str, problem["loc"]))
-                for key in [key for key in draft.values if f"{place}.".startswith(f"{key}.")] or [
-                    key for key in draft.values if key.startswith(f"{place}.")
-                ][-1:]:
-                    known = draft.values[key]
-                    cause = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
-                    _drop(draft, key, f"{known.origin.cause} gives {key} = {known.value!r}, but {cause}")
+def _origin_as_json(origin: Origin) -> dict[str, ConfigValue]:
+    fields: dict[str, ConfigValue] = {"origin": origin.kind, "from": origin.cause, "file": None, "line": None}
+    if origin.place:
+        fields["file"] = origin.place.file
+        fields["line"] = origin.place.line
+    return fields
 
 
-def _drop(draft: Draft, key: str, message: str) -> None:
-    known = draft.values.pop(key)
-    if key.startswith(("backend.", "env.", "output.")):
-        draft.say("warning", f"{message}, so it is left out", known)
-    else:
-        draft.unsettle(key, message, known.origin.place)
-
-
-def _origins(draft: Draft) -> dict[str, Origin]:
-    unknown = {key: Origin("unknown", f.message, f.place) for key, f in draft.unsettled.items() if "." in key}
-    if not draft.world and "cluster.devices_per_node" not in draft.values:
-        unknown["cluster.devices_per_node"] = Origin("unknown", "the file does not tell")
-    return {key: known.origin for key, known in draft.values.items()} | unknown
-
-
-def as_json(draft: Draft) -> dict[str, Any]:
-    origins = {
-        key: {"origin": o.kind, "from": o.cause, "file": o.place and o.place.file, "line": o.place and o.place.line}
-        for key, o in _origins(draft).items()
-    }
-    return {"job": tables_of(draft, to_run=False), "origins": origins, "dialect": draft.dialect, "flags": draft.fates}
+def _collect_origins(draft: Draft) -> dict[str, Origin]:
+    """Return the origin of each of the job's keys, including those that are unknown."""
+    origins = {key: job_value.origin for key, job_value in draft.values.items()}
+    for key, error in draft.unsettled.items():
+        is_job_key = "." in key
+        if is_job_key:
+            origins[key] = Origin("unknown", error.message, error.place)
+    if not draft.world_size and "cluster.devices_per_node" not in draft.values:
+        origins["cluster.devices_per_node"] = Origin("unknown", "the file does not tell")
+    return origins
 
 
 def as_toml(draft: Draft) -> Iterator[str]:
-    yield printable(f"# Imported from {draft.place}{f', in the {draft.dialect} dialect' * bool(draft.dialect)}.")
-    where = os.path.relpath(draft.root)
-    yield printable(f"# Its relative paths start at {'the working folder' if where == '.' else where}: save it there.")
-    origins = _origins(draft)
-    for name, table in tables_of(draft, to_run=False).items():
+    """Yield the lines of a job file."""
+    yield from _header_lines(draft)
+
+    origins = _collect_origins(draft)
+    for name, table in to_tables(draft).items():
         yield f"\n[{name}]"
         if name == "unsettled":
-            yield "# `xb train` refuses the job while any of these stands. Settle each, and delete its line."
-            yield "# A --set of flags.NAME is for the script, so import that again with it."
-        for key, value in _flat(table, name):
-            line = f"{tomlkit.key(key).as_string() if name in ('env', 'unsettled') else key} = {_written(value)}"
-            origin = origins.get(f"{name}.{key}") if name != "unsettled" else None
-            is_aside = origin and f"{name}.{key}" in draft.values and follows(draft, f"{name}.{key}")
-            yield "# " * bool(is_aside) + (f"{line:40}  # {printable(str(origin))}" if origin else line)
-    idle: dict[str, list[str]] = {}
-    for flag, fate in draft.fates.items():
-        idle.setdefault(fate, []).append(flag)
+            yield from _unsettled_lines(table)
+        else:
+            yield from _table_lines(name, table, draft=draft, origins=origins)
+
     yield ""
-    yield from (printable(f"# {', '.join(flags)}: {fate}") for fate, flags in idle.items() if fate != "mapped")
+    yield from _unmapped_flag_lines(draft)
 
 
-def _flat(table: dict[str, Any], name: str) -> Iterator[tuple[str, Any]]:
+def _header_lines(draft: Draft) -> Iterator[str]:
+    source = str(draft.place)
+    if draft.dialect:
+        source += f", in the {draft.dialect} dialect"
+    yield printable(f"# Imported from {source}.")
+
+    folder = os.path.relpath(draft.root)
+    if folder == os.curdir:
+        folder = "the working folder"
+    yield printable(f"# Its relative paths start at {folder}: save it there.")
+
+
+def _unsettled_lines(table: dict[str, ConfigValue]) -> Iterator[str]:
+    yield "# `xb train` refuses the job while any of these stands. Settle each, and delete its line."
+    yield "# A --set of flags.NAME is for the script, so import that again with it."
+    for key, value in _flatten(table):
+        yield _assignment(key, value, table_name="unsettled")
+
+
+def _table_lines(
+    name: str, table: dict[str, ConfigValue], *, draft: Draft, origins: dict[str, Origin]
+) -> Iterator[str]:
+    """Yield a table's values with their origins. A batch size that follows from the device count is commented out."""
+    for key, value in _flatten(table):
+        line = _assignment(key, value, table_name=name)
+        dotted_key = f"{name}.{key}"
+        if dotted_key in origins:
+            comment = printable(str(origins[dotted_key]))
+            line = f"{line:{_COMMENT_COLUMN}}  # {comment}"
+        if is_derived_batch_size(draft, dotted_key):
+            line = f"# {line}"
+        yield line
+
+
+def _assignment(key: str, value: ConfigValue, *, table_name: str) -> str:
+    if table_name in FREE_FORM_TABLES:
+        key = tomlkit.key(key).as_string()
+    written_value = tomlkit.item(inline(value)).as_string()
+    return f"{key} = {written_value}"
+
+
+def _flatten(table: dict[str, ConfigValue]) -> Iterator[tuple[str, ConfigValue]]:
+    """Yield each value under its dotted key. An inner table whose keys would need quotes stays one value."""
     for key, value in table.items():
-        if isinstance(value, dict) and all(str(inner).isidentifier() for inner in value) and value:
-            yield from ((f"{key}.{inner}", item) for inner, item in _flat(value, name))
+        if isinstance(value, dict) and value and all(str(name).isidentifier() for name in value):
+            for inner_key, inner_value in _flatten(value):
+                yield f"{key}.{inner_key}", inner_value
         else:
             yield key, value
 
 
-def _written(value: Any) -> str:
-    return tomlkit.item(inline(value)).as_string()
+def _unmapped_flag_lines(draft: Draft) -> Iterator[str]:
+    """Yield a comment for each reason that flags were not mapped."""
+    flags_by_outcome: dict[str, list[str]] = defaultdict(list)
+    for flag, outcome in draft.flag_outcomes.items():
+        if outcome != MAPPED:
+            flags_by_outcome[outcome].append(flag)
+    for outcome, flags in flags_by_outcome.items():
+        yield printable(f"# {', '.join(flags)}: {outcome}")

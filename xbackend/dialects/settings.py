@@ -1,215 +1,254 @@
-"""The flags of a command or the keys of a config, each of which must be accounted for."""
+"""The flags of a command or the keys of a config. Each must be read, ignored for a reason, or refused."""
 
 import fnmatch
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from xbackend.dialects import values
-from xbackend.dialects.draft import Draft, Known, Origin, settling_name, usual
-from xbackend.dialects.shell.values import Piece, Text
-from xbackend.dialects.values import Kind, Value
-from xbackend.files.text import undecodable
-from xbackend.secrets import is_secret, masked
+from xbackend.dialects.command_line import explain_unknown, report_unknown_flags
+from xbackend.dialects.draft import MAPPED, Draft, JobValue, stated, trainer_default
+from xbackend.dialects.values import (
+    ConfigValue,
+    Converter,
+    Setting,
+    as_bool,
+    as_path,
+    is_off,
+    is_placeholder,
+    stray_words,
+)
+from xbackend.secrets import is_secret
 
-#: Per flag: the job's key, its type, and the dialect's default if it has one.
-Direct = Mapping[str, tuple[str, Kind] | tuple[str, Kind, Any]]
-#: With one hyphen, or with a word processor's dash.
-_MISTYPED, _STRAY = re.compile("(-|-?[\u2010-\u2015]+)[a-zA-Z]"), "?"
-#: A flag that is not known here asks for nothing when it is off, if its name says that it turns something on.
-_SWITCHES = ("use-", "enable-", "with-", "do-")
-_GAPS = {
-    "unset": "{} is not set",
-    "output": "the value of {} is known only when the script runs",
-    "placeholder": "{} is a placeholder",
-    "branch": "{} depends on a condition that is decided only when the script runs",
-    "fraction": "{} fails, since bash's arithmetic has no fractions",
-    "invalid": "{} fails, since bash rejects its arithmetic",
-}
+#: A longer name is cut before it is looked up on disk, where it would raise an error.
+MAX_PATH_LENGTH = 200
+#: An unknown flag whose name starts like this turns something on, so it asks for nothing when it is off.
+_SWITCH_PREFIXES = ("use-", "enable-", "with-", "do-")
+#: These keys choose the output folder or the speed. Leaving one out does not change the training.
+_OPTIONAL_KEY_PREFIXES = ("output.", "backend.", "cluster.master")
 
 
 @dataclass(frozen=True)
-class Table:
-    """A dialect's flags. Names are separated by spaces, and `*` stands for anything."""
+class Flag:
+    """A trainer's flag or config key that gives one of the job's keys its value."""
 
-    direct: Direct = field(default_factory=dict)
-    #: By reason.
+    #: The flag's spellings, between spaces. The first that the script uses is read.
+    names: str
+    key: str
+    convert: Converter
+    #: The trainer's own default, if the job must state it.
+    default: ConfigValue = None
+
+
+@dataclass(frozen=True)
+class UnmappedFlags:
+    """What becomes of the flags that a dialect does not read. Names stand between spaces, and may hold `*`."""
+
+    #: Flags that change nothing here, by the reason.
     no_effect: Mapping[str, str] = field(default_factory=dict)
+    #: Flags that stop the job, by the reason.
     unsupported: Mapping[str, str] = field(default_factory=dict)
-    #: The values at which an unsupported flag asks for nothing, where those are not the ones that turn it off.
-    neutral: Mapping[str, str] = field(default_factory=dict)
+    #: By flag, the values at which it asks for nothing, where those are not the usual ones such as `false`.
+    neutral_values: Mapping[str, str] = field(default_factory=dict)
 
 
-def plain(name: str) -> str:
+def normalize_name(name: str) -> str:
+    """Return the spelling by which settings are looked up: `max-steps` for `--max_steps`."""
     return name.lstrip("-").replace("_", "-").lower()
 
 
-def is_flag(word: Text) -> bool:
-    written = str(word)
-    return written.startswith("--") and written[2:3].isalpha()
-
-
-def flags_of(words: Sequence[Text], draft: Draft) -> list[Value]:
-    """Each flag with the words after it. Those that are unknown and not its first may be further flags."""
-    groups: list[tuple[str, Text, list[Text]]] = []
-    disputed: list[Value] = []
-    for word in words:
-        if is_flag(word):
-            name, equals, _ = str(word).partition("=")
-            groups.append((name, word, [word.after(len(name) + 1)] * bool(equals)))
-        elif word.gap and word.gap.flags:
-            disputed += [Value(name, [], word.gap.place, word.gap, True) for name in word.gap.flags]
-        elif _MISTYPED.match(str(word)):
-            groups.append((f"{_STRAY}{word}", word, []))
-        elif groups and not (_is_all_unknown(word) and groups[-1][2] and _is_extra(word, groups[-1][0])):
-            groups[-1][2].append(word)
-        elif word.gap:
-            report_extra(draft, Value.of_words("", [word], word.pieces[0].place))
-        else:
-            draft.say("warning", f"the word {str(word)!r} belongs to no flag, and is left out", word.pieces[0].place)
-    for name, word, _ in groups:
-        if name.startswith(_STRAY):
-            draft.unsettle(settling_name(str(word)), f"{word} is no flag: one starts with --", word.pieces[0].place)
-    return [Value.of_words(name, own, w.pieces[0].place) for name, w, own in groups if name[0] != _STRAY] + disputed
-
-
-def _is_all_unknown(word: Text) -> bool:
-    return all(piece.unknown or not piece.text for piece in word.pieces) and word.gap is not None
-
-
-def _is_extra(word: Text, flag: str) -> bool:
-    return "path" not in flag or "arg" in str(word).lower() or "opt" in str(word).lower()
-
-
-def require_decoded(gap: Piece | None, encoding: str) -> None:
-    """Raises InputError if what is unknown about a value is bytes that did not decode."""
-    if gap and gap.unknown == "undecodable":
-        raise undecodable(str(gap.place), encoding)
-
-
-def why_unknown(value: Value, draft: Draft) -> str:
-    """For a value that the job needs."""
-    assert value.gap
-    require_decoded(value.gap, draft.given.encoding)
-    # A command's arguments may hold a password that nothing tells from the other words.
-    named = re.sub(r"^\$\(([^\s()]+) .*", r"$(\1 ...)", value.gap.text, flags=re.DOTALL)
-    return _GAPS[str(value.gap.unknown)].format(named)
-
-
-def report_extra(draft: Draft, value: Value) -> None:
-    assert value.gap
-    if value.gap.unknown == "unset" and not draft.given.is_incomplete:
-        draft.say("warning", f"{why_unknown(value, draft)}, so any flags in it are left out", value.gap.place)
-    else:
-        name = settling_name(masked(value.gap.text)[:40]).strip("_") or "flags"
-        draft.unsettle(name, f"{why_unknown(value, draft)}, so the flags in it are unknown", value.gap.place)
-
-
 class Settings:
-    def __init__(self, given: Iterable[Value], draft: Draft, is_trainers: bool = False) -> None:
-        """The user's flags replace those of the same name. The trainer's own settings also gain the others."""
-        self._draft, self._left = draft, dict[str, Value]()
-        for value in given:
-            old = self._left.get(plain(value.name))
-            if old and old.content != value.content and not value.gap:
-                draft.say(
-                    "warning", f"`{value}` replaces `{old}` of {old.place}: the last one counts", value, "keep one"
-                )
-            self._left[plain(value.name)] = value
-        own = {name: value for name, value in draft.given.flags.items() if is_trainers or name in self._left}
-        self._foreign = own.keys() - self._left.keys()
-        self._left |= own
-        if not is_trainers:
-            draft.claimed |= own.keys()
-        self._all = dict(self._left)
+    """The settings of one command or file, which remembers those that have not been read yet."""
+
+    def __init__(self, settings: Iterable[Setting], draft: Draft, *, is_trainer: bool = False) -> None:
+        """The user's `--set flags.NAME` replace settings of the same name.
+
+        The user's other flags are added if these are the trainer's own settings, and no launcher's or side file's.
+        """
+        self._draft = draft
+        self._all: dict[str, Setting] = {}
+        for setting in settings:
+            self._add(setting)
+
+        user_flags = draft.context.user_flags
+        if not is_trainer:
+            user_flags = {name: setting for name, setting in user_flags.items() if name in self._all}
+            draft.claimed_user_flags.update(user_flags)
+        self._added_by_user = user_flags.keys() - self._all.keys()
+        self._all.update(user_flags)
+        self._unread = dict(self._all)
+
+    def _add(self, setting: Setting) -> None:
+        name = normalize_name(setting.name)
+        earlier = self._all.get(name)
+        if earlier and earlier.content != setting.content and not setting.unknown_part:
+            message = f"`{setting}` replaces `{earlier}` of {earlier.place}: the last one counts"
+            self._draft.warn(message, setting.place, fix="keep one")
+        self._all[name] = setting
 
     def has(self, *patterns: str) -> bool:
+        """Whether any setting, read or not, matches any of the patterns."""
         return any(fnmatch.filter(self._all, pattern) for pattern in patterns)
 
-    def left(self, pattern: str) -> list[str]:
-        return fnmatch.filter(self._left, pattern)
+    def unread_names(self, pattern: str) -> list[str]:
+        return fnmatch.filter(self._unread, pattern)
 
     def peek(self, name: str) -> str:
-        value = self._all.get(name)
-        return "" if value is None else " ".join(value.content) if value.is_typed_in else str(value.content)
+        """Return a setting's text, or an empty string, and leave the setting unread."""
+        if name not in self._all:
+            return ""
+        return self._all[name].raw_text
 
-    def take(self, names: str, kind: Kind, default: Any = None, key: str | None = None) -> Known | None:
-        """The first of `names` that is given. If it is unknown, so is the job's `key`, whatever the default."""
-        draft, value = self._draft, next((self._all[name] for name in names.split() if name in self._all), None)
-        if value is None or value.content is None or (value.content == "auto" and not value.is_typed_in):
-            if value:
-                draft.fates[self._left.pop(plain(value.name), value).name] = "mapped"
-            return None if default is None else usual(default, names.split()[0])
-        is_new = self._left.pop(plain(value.name), None)
-        draft.fates.setdefault(value.name, "mapped")
-        if value.gap and kind is values.switch and value.content and value.gap.unknown != "placeholder":
-            report_extra(draft, value)
-            value = replace(value, gap=None, content=[])
+    def read(
+        self,
+        names: str,
+        convert: Converter,
+        *,
+        default: ConfigValue = None,
+        key: str | None = None,
+        optional: bool = False,
+    ) -> JobValue | None:
+        """Convert the first of the space-separated `names` that is given, or return the trainer's `default`.
+
+        A setting that is unknown or invalid gives None, whatever the default. It makes the job's `key` unsettled,
+        or without a key the flag itself. An `optional` one gets only a warning.
+        """
+        spellings = names.split()
+        given = [name for name in spellings if name in self._all]
+        if given:
+            setting = self._all[given[0]]
+            is_first_read = self._unread.pop(given[0], None) is not None
+            if not _is_left_open(setting):
+                self._draft.flag_outcomes.setdefault(setting.name, MAPPED)
+                return self._convert(setting, convert, key=key, optional=optional, is_first_read=is_first_read)
+            self._draft.flag_outcomes[setting.name] = MAPPED
+
+        if default is None:
+            return None
+        return trainer_default(default, spellings[0])
+
+    def _convert(
+        self, setting: Setting, convert: Converter, *, key: str | None, optional: bool, is_first_read: bool
+    ) -> JobValue | None:
+        """Return the setting's value, or report why it has none. Only a job's key is reported at every read."""
+        unknown = setting.unknown_part
+        if unknown and convert is as_bool and setting.content and unknown.unknown != "placeholder":
+            # In `--bf16 $EXTRA` the switch is on, and the variable may hold more flags.
+            report_unknown_flags(unknown, self._draft)
+            setting = replace(setting, unknown_part=None, content=[])
+
         try:
-            if value.gap is None:
-                result = kind(value)
-                if is_new and (stray := values.stray_words(value, kind)):
-                    message = f"`{' '.join(stray)}` after {value.name} belongs to no flag, and is left out"
-                    draft.say("warning", message, value)
-                if kind is not values.path or not values.is_placeholder(result) or (draft.root / result[:200]).exists():
-                    return Known(result, Origin("stated", value.name, value.written or value.place))
-            problem = (
-                f"{value.name} is unknown: {why_unknown(value, draft)}" if value.gap else f"`{value}` is a placeholder"
-            )
+            value = self._require_value(setting, convert, warns_of_strays=is_first_read)
+        except _UnusableSetting as problem:
+            if key or is_first_read:
+                self._report(setting, str(problem), key=key, optional=optional)
+            return None
+        return stated(value, setting.name, setting.value_place or setting.place)
+
+    def _require_value(self, setting: Setting, convert: Converter, *, warns_of_strays: bool) -> ConfigValue:
+        """Apply `convert`. Raises _UnusableSetting for a value that is unknown, invalid or a placeholder."""
+        if setting.unknown_part:
+            reason = explain_unknown(setting.unknown_part, self._draft)
+            raise _UnusableSetting(f"{setting.name} is unknown: {reason}")
+
+        try:
+            value = convert(setting)
+            if convert is as_path and is_placeholder(value) and not self._exists(value):
+                raise _UnusableSetting(f"`{setting}` is a placeholder")
         except ValueError as error:
-            problem = f"`{value}` must be {error}"
+            raise _UnusableSetting(f"`{setting}` must be {error}") from None
         except OSError:
-            problem = f"`{value}` is no path"
-        if key or is_new:
-            self._report(value, problem, key)
-        return None
+            raise _UnusableSetting(f"`{setting}` is no path") from None
 
-    def _report(self, value: Value, problem: str, key: str | None) -> None:
-        draft, place = self._draft, value.gap.place if value.gap else value.place
-        if key == "":
-            draft.say("warning", f"{problem}, so it is left out", place)
-        else:
-            supply = f"--set {key}=VALUE" if key else f"--set flags.{plain(value.name)}=VALUE"
-            draft.values.pop(key or "", None)
-            draft.unsettle(key or plain(value.name).replace("-", "_").replace(".", "_"), problem, place, supply)
+        strays = stray_words(setting, convert)
+        if strays and warns_of_strays:
+            message = f"`{' '.join(strays)}` after {setting.name} belongs to no flag, and is left out"
+            self._draft.warn(message, setting.place)
+        return value
 
-    def on(self, names: str, default: bool = False, key: str | None = None) -> Known:
-        known = self.take(names, values.switch, default, key)
-        return usual(default) if known is None else known
+    def _exists(self, path: str) -> bool:
+        return (self._draft.root / path[:MAX_PATH_LENGTH]).exists()
 
-    def drop(self, names: str, reason: str) -> None:
-        self._draft.without_effect(self._pop(names), reason)
-
-    def _pop(self, patterns: str) -> list[Value]:
-        names = dict.fromkeys(name for pattern in patterns.split() for name in fnmatch.filter(self._left, pattern))
-        return [self._left.pop(name) for name in names]
-
-    def apply(self, direct: Direct) -> None:
-        for names, (key, kind, *default) in direct.items():
-            # Only a choice of the output folder or of speed may be left out without changing the training.
-            optional = key.startswith(("output.", "backend.", "cluster.master"))
-            self._draft.put(key, self.take(names, kind, next(iter(default), None), "" if optional else key))
-
-    def finish(self, table: Table) -> None:
-        """Accounts for all that has not been taken."""
+    def _report(self, setting: Setting, problem: str, *, key: str | None, optional: bool) -> None:
         draft = self._draft
-        for name in self._foreign & draft.claimed:
-            self._left.pop(name, None)
-        self.drop(" ".join(name for name in self._left if is_secret(f"--{name}")), "a job holds no secret")
-        for reason, names in table.no_effect.items():
-            self.drop(names, reason)
-        refusable = {name for names in table.unsupported.values() for word in names.split() for name in self.left(word)}
+        place = setting.unknown_part.place if setting.unknown_part else setting.place
+        if optional:
+            draft.warn(f"{problem}, so it is left out", place)
+        elif key:
+            draft.values.pop(key, None)
+            draft.mark_unsettled(key, problem, place, fix=f"--set {key}=VALUE")
+        else:
+            flag = normalize_name(setting.name)
+            name = flag.replace("-", "_").replace(".", "_")
+            draft.mark_unsettled(name, problem, place, fix=f"--set flags.{flag}=VALUE")
 
-        def asks_for_nothing(name: str) -> bool:
-            if name in table.neutral:
-                return self.peek(name).lower() in table.neutral[name].split()
-            is_switch = name in refusable or name.rpartition(".")[2].startswith(_SWITCHES)
-            return is_switch and values.is_off(self._left[name])
+    def read_switch(self, names: str, *, default: bool = False, key: str | None = None) -> JobValue:
+        """Read a flag that is on or off. One that cannot be read is reported, and has its default."""
+        switch = self.read(names, as_bool, default=default, key=key)
+        if switch is None:
+            return trainer_default(default)
+        return switch
 
-        neutral = list(filter(asks_for_nothing, self._left))
-        draft.without_effect([self._left.pop(name) for name in neutral], "at this value it asks for nothing")
-        for reason, names in {**table.unsupported, "it is not known here, and may change the training": "*"}.items():
-            for value in self._pop(names):
-                origin = Origin("stated", value.name, value.place)
-                draft.unsupported(Known(self.peek(plain(value.name)) or True, origin), reason)
+    def map_flag(self, names: str, key: str, convert: Converter, *, default: ConfigValue = None) -> None:
+        """Read a flag, and give its value to the job's `key`."""
+        if key.startswith(_OPTIONAL_KEY_PREFIXES):
+            job_value = self.read(names, convert, default=default, optional=True)
+        else:
+            job_value = self.read(names, convert, default=default, key=key)
+        self._draft.put(key, job_value)
+
+    def map_flags(self, flags: Iterable[Flag]) -> None:
+        for flag in flags:
+            self.map_flag(flag.names, flag.key, flag.convert, default=flag.default)
+
+    def ignore(self, patterns: str, reason: str) -> None:
+        """Record that the unread settings which match the space-separated patterns have no effect."""
+        self._draft.mark_no_effect(self._pop_unread(patterns), reason)
+
+    def _pop_unread(self, patterns: str) -> list[Setting]:
+        settings = []
+        for pattern in patterns.split():
+            for name in self.unread_names(pattern):
+                settings.append(self._unread.pop(name))
+        return settings
+
+    def account_for_unread(self, table: UnmappedFlags) -> None:
+        """Give every unread setting its outcome. A setting that `table` does not list stops the job."""
+        for name in self._added_by_user & self._draft.claimed_user_flags:
+            self._unread.pop(name, None)
+
+        secrets = [name for name in self._unread if is_secret(f"--{name}")]
+        self.ignore(" ".join(secrets), "a job holds no secret")
+        for reason, patterns in table.no_effect.items():
+            self.ignore(patterns, reason)
+
+        neutral_names = [name for name in self._unread if self._asks_for_nothing(name, table)]
+        neutral = [self._unread.pop(name) for name in neutral_names]
+        self._draft.mark_no_effect(neutral, "at this value it asks for nothing")
+
+        for reason, patterns in table.unsupported.items():
+            self._refuse(patterns, reason)
+        self._refuse("*", "it is not known here, and may change the training")
+
+    def _asks_for_nothing(self, name: str, table: UnmappedFlags) -> bool:
+        """Whether a setting that would be refused has a value at which it is harmless."""
+        if name in table.neutral_values:
+            return self.peek(name).lower() in table.neutral_values[name].split()
+
+        unsupported_patterns = " ".join(table.unsupported.values()).split()
+        is_listed = any(fnmatch.fnmatch(name, pattern) for pattern in unsupported_patterns)
+        last_part = name.rpartition(".")[2]
+        is_switch = is_listed or last_part.startswith(_SWITCH_PREFIXES)
+        return is_switch and is_off(self._unread[name])
+
+    def _refuse(self, patterns: str, reason: str) -> None:
+        for setting in self._pop_unread(patterns):
+            asked = stated(setting.raw_text or True, setting.name, setting.place)
+            self._draft.mark_unsupported(asked, reason)
+
+
+class _UnusableSetting(Exception):
+    """A setting gives no value. The message says why."""
+
+
+def _is_left_open(setting: Setting) -> bool:
+    """Whether a config names a key and leaves its value to the trainer, with null or DeepSpeed's `auto`."""
+    return not setting.is_words and setting.content in (None, "auto")

@@ -1,131 +1,173 @@
-"""JSON, TOML and YAML files beside a script, as flat keys with their lines."""
+"""The JSON, TOML and YAML files that a script names, read as flat keys with their lines."""
 
 import bisect
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from xbackend.dialects.draft import Draft, Known
-from xbackend.dialects.settings import Settings, plain, require_decoded
+from xbackend.dialects.command_line import require_decoded
+from xbackend.dialects.draft import Draft, JobValue
+from xbackend.dialects.settings import Settings, normalize_name
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.values import Text
-from xbackend.dialects.values import Value
+from xbackend.dialects.values import ConfigValue, Setting
 from xbackend.errors import InputError
 from xbackend.files.documents import parse_json, parse_toml, require_within_limits
 from xbackend.job.findings import Place
 from xbackend.secrets import masked
 
-_MOST_KEYS, _MOST_ALIASES = 5000, 16
+_MAX_KEYS = 5000
+_MAX_ALIASES = 16
+_MAX_TABLE_DEPTH = 10
+_MAX_SEARCHED_LENGTH = 2000
+_MAX_SHOWN_LENGTH = 200
+#: A key before its `:` or `=`, in any of the three formats.
+_KEY = re.compile(r"""(?<![\w-])([\w-]+)["']?\s*[:=]""")
+_EXPONENT_NUMBER = re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$")
 
 
-def find(draft: Draft, name: str) -> Path | None:
-    """From the working folder, as upstream would. Failing that, from the script's own."""
-    name, beside = os.path.expanduser(name), Path(draft.place.file).parent
-    places = (draft.root / name, beside / name, beside / os.path.basename(name))
-    return next((Path(os.path.relpath(place)) for place in places if os.path.isfile(place)), None)
-
-
-def open_side_file(
-    draft: Draft, named: Known | None, gives: str, key: str | None = None, is_trainers: bool = False
-) -> Settings | None:
-    """Without it, the job's `key` is unsettled. `gives` is what it would have told.
-
-    Raises InputError for a file that is here but cannot be read as text.
-    """
-    if named is None:
-        return None
-    written = draft.given.written.get(os.path.normpath(named.value), Text())
-    require_decoded(written.gap, draft.given.encoding)
-    path = None if written.pieces else find(draft, named.value)
-    text = read_source(path, draft.given.encoding) if path else ""
-    try:
-        if written.pieces:
-            if written.gap:
-                raise InputError(f"the script writes it from {written.gap.text}, which is unknown")
-            keys = read_keys(Path(named.value), str(written), written.pieces[0].place)
-        elif path:
-            keys = read_keys(path, text)
-        else:
-            raise InputError("it is not here")
-        return Settings(keys, draft, is_trainers)
-    except InputError as error:
-        message = f"{named.value} is not checked, so {gives} unknown: {str(error).rstrip('.')}"
-    fix = f"--set flags.{plain(named.origin.cause)}=FILE"
-    if key:
-        draft.unsettle(key, message, named.origin.place, f"{fix}, or --set {key}=VALUE")
-    else:
-        draft.say("warning", message, named, fix)
+def find_side_file(draft: Draft, name: str) -> Path | None:
+    """Look for a file from the job's working folder, as its trainer would, and then beside the script."""
+    name = os.path.expanduser(name)
+    script_folder = Path(draft.place.file).parent
+    for candidate in (draft.root / name, script_folder / name, script_folder / os.path.basename(name)):
+        if os.path.isfile(candidate):
+            return Path(os.path.relpath(candidate))
     return None
 
 
+def open_side_file(
+    draft: Draft, name: JobValue | None, *, if_missing: str, key: str | None = None, is_trainer: bool = False
+) -> Settings | None:
+    """Return the keys of the side file `name`, which is on disk or is written by the script.
+
+    A file that is missing or does not parse gives None, with a message that says `if_missing`. That message makes
+    the job's `key` unsettled, and without a key it is a warning. Raises InputError for a file that does not decode.
+    """
+    if name is None:
+        return None
+
+    written = draft.context.written_files.get(os.path.normpath(name.value), Text())
+    require_decoded(written.unknown_part, draft.context.encoding)
+    path = None if written.fragments else find_side_file(draft, name.value)
+    text = read_source(path, draft.context.encoding) if path else ""
+
+    try:
+        keys = read_keys(path, text) if path else _read_written_keys(name.value, written)
+    except InputError as error:
+        reason = str(error).rstrip(".")
+    else:
+        return Settings(keys, draft, is_trainer=is_trainer)
+
+    message = f"{name.value} is not checked, so {if_missing}: {reason}"
+    fix = f"--set flags.{normalize_name(name.origin.cause)}=FILE"
+    if key:
+        draft.mark_unsettled(key, message, name.place, fix=f"{fix}, or --set {key}=VALUE")
+    else:
+        draft.warn(message, name.place, fix=fix)
+    return None
+
+
+def _read_written_keys(name: str, written: Text) -> list[Setting]:
+    """Read a file that is not on disk from the text that the script writes to it, if there is any."""
+    if not written.fragments:
+        raise InputError("it is not here")
+    if written.unknown_part:
+        raise InputError(f"the script writes it from {written.unknown_part.text}, which is unknown")
+    return read_keys(Path(name), str(written), start=written.place)
+
+
 def read_lines(draft: Draft, name: str) -> list[str] | None:
-    """Those of a side file that are not blank. None if it is not here."""
-    path = find(draft, name)
+    """Return the lines of a side file that are not blank, or None if the file is not here."""
+    path = find_side_file(draft, name)
     if path is None:
         return None
-    lines = read_source(path, draft.given.encoding).split("\n")
+    lines = read_source(path, draft.context.encoding).split("\n")
     return [line.strip() for line in lines if line.strip()]
 
 
-def read_keys(path: Path, text: str, top: Place | None = None) -> list[Value]:
-    """Tables become dotted names, and so do lists of tables, by index. `top` is where a script has the text."""
-    top = top or Place(str(path), 1)
-    lines, keys, index = text.split("\n"), list[Value](), 0
-    indices: dict[str, list[int]] = {}
-    for number, line in enumerate(lines):
-        for word in re.findall(r"""(?<![\w-])([\w-]+)["']?\s*[:=]""", line[:2000].partition("#")[0]):
-            indices.setdefault(word, []).append(number)
-    for name, content in _flat(_parse(path, text), ""):
-        if len(keys) == _MOST_KEYS:
-            raise InputError(f"{path} has more than {_MOST_KEYS:,} keys")
-        if found := indices.get(name.rpartition(".")[2]):
-            index = found[bisect.bisect_left(found, index) % len(found)]
-        keys.append(Value(name, content, Place(top.file, (top.line or 1) + index, lines[index][:200])))
-    return keys
+def read_keys(path: Path, text: str, *, start: Place | None = None) -> list[Setting]:
+    """Parse a config into settings with dotted names. `start` is the text's place, if it stands in a script."""
+    start = start or Place(str(path), 1)
+    lines = text.split("\n")
+    lines_by_key = _index_keys(lines)
+
+    settings: list[Setting] = []
+    line_index = 0
+    for name, content in _flatten(_parse(path, text), prefix=""):
+        if len(settings) == _MAX_KEYS:
+            raise InputError(f"{path} has more than {_MAX_KEYS:,} keys")
+
+        # The parsers keep no lines. They do keep the order, so a key is at its next mention, or else at its first.
+        mentions = lines_by_key.get(name.rpartition(".")[2])
+        if mentions:
+            position = bisect.bisect_left(mentions, line_index)
+            line_index = mentions[position % len(mentions)]
+
+        line_number = (start.line or 1) + line_index
+        place = Place(start.file, line_number, lines[line_index][:_MAX_SHOWN_LENGTH])
+        settings.append(Setting(name, content, place))
+    return settings
 
 
-def _parse(path: Path, text: str) -> Any:
+def _index_keys(lines: list[str]) -> dict[str, list[int]]:
+    """Return the indices of the lines on which each key is written."""
+    lines_by_key: dict[str, list[int]] = {}
+    for index, line in enumerate(lines):
+        without_comment = line[:_MAX_SEARCHED_LENGTH].partition("#")[0]
+        for key in _KEY.findall(without_comment):
+            lines_by_key.setdefault(key, []).append(index)
+    return lines_by_key
+
+
+def _parse(path: Path, text: str) -> dict[str, ConfigValue]:
+    """Parse TOML, JSON or YAML. Raises InputError unless the text holds a table."""
+    suffix = path.suffix.lower()
+    content: ConfigValue
     try:
-        if path.suffix.lower() == ".toml":
+        if suffix == ".toml":
             content = parse_toml(text, path)
-        elif path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
-            content = parse_json(text, path)  # CogVideo's zero2.yaml is JSON.
+        elif suffix == ".json" or text.lstrip().startswith("{"):  # CogVideo's zero2.yaml is JSON.
+            content = parse_json(text, path)
         else:
-            content = _yaml(text)
+            content = _parse_yaml(text)
             require_within_limits(content, path)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} cannot be parsed: {' '.join(masked(str(error)).split())[:200]}") from None
+        on_one_line = " ".join(masked(str(error)).split())
+        raise InputError(f"{path} cannot be parsed: {on_one_line[:_MAX_SHOWN_LENGTH]}") from None
+
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no table of keys")
     return content
 
 
-def _yaml(text: str) -> Any:
+def _parse_yaml(text: str) -> ConfigValue:
+    """Parse YAML. Raises ValueError if it is invalid, or has so many aliases that it could grow without bound."""
     import yaml
 
     class Loader(yaml.SafeLoader):  # type: ignore[misc]
         """Reads 1e-4 as a number, as YAML 1.2 does."""
 
-    Loader.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-    )
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT_NUMBER, list("-+0123456789"))
     try:
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MOST_ALIASES:
-            raise ValueError(f"it has more than {_MOST_ALIASES} aliases")
+        alias_count = sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text))
+        if alias_count > _MAX_ALIASES:
+            raise ValueError(f"it has more than {_MAX_ALIASES} aliases")
         return yaml.load(text, Loader)
     except yaml.YAMLError as error:
         raise ValueError(error) from None
 
 
-def _flat(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    if prefix.count(".") > 10:
-        raise InputError("its tables are nested more than 10 deep")
+def _flatten(table: Mapping[ConfigValue, ConfigValue], prefix: str) -> Iterator[tuple[str, ConfigValue]]:
+    """Yield each value with its dotted name. The tables in a list are named by their indices."""
+    if prefix.count(".") > _MAX_TABLE_DEPTH:
+        raise InputError(f"its tables are nested more than {_MAX_TABLE_DEPTH} deep")
+
     for key, value in table.items():
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             value = dict(enumerate(value))
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, prefix=f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -1,22 +1,31 @@
-"""The nodes and tasks that `#SBATCH` lines, srun and mpirun ask for."""
+"""The nodes, tasks and GPUs that `#SBATCH` lines, srun and mpirun ask for."""
 
 import re
 from collections.abc import Mapping
 
-from xbackend.dialects.draft import Known, Origin, derived
+from xbackend.dialects.draft import JobValue, derived, stated
 from xbackend.dialects.shell.values import Text
 from xbackend.job.findings import Place
 
-#: By `nodes`, `tasks`, `tasks-per-node` and `gpus-per-node`.
-Allocation = Mapping[str, Known]
-_NAMES = {
-    **dict.fromkeys(("--nodes", "-N"), "nodes"),
-    **dict.fromkeys(("--ntasks", "-np", "-n"), "tasks"),
-    **dict.fromkeys(("--ntasks-per-node", "--tasks-per-node", "-npernode"), "tasks-per-node"),
-    **dict.fromkeys(("--gpus-per-node", "--gres"), "gpus-per-node"),
+#: The amounts that are asked for, by `nodes`, `tasks`, `tasks-per-node` and `gpus-per-node`.
+Allocation = Mapping[str, JobValue]
+
+_RESOURCE_BY_OPTION = {
+    "--nodes": "nodes",
+    "-N": "nodes",
+    "--ntasks": "tasks",
+    "-np": "tasks",
+    "-n": "tasks",
+    "--ntasks-per-node": "tasks-per-node",
+    "--tasks-per-node": "tasks-per-node",
+    "-npernode": "tasks-per-node",
+    "--gpus-per-node": "gpus-per-node",
+    "--gres": "gpus-per-node",
 }
-_OPTION = re.compile(rf"(?<!\S)({'|'.join(_NAMES)})[= ]?\s*(?:[\w-]+:)*([1-9][0-9]{{0,5}})(?!\S)")
-_VARIABLES = {
+#: An option with its amount, which may follow a type, as in `--gres=gpu:a100:8`.
+_OPTION = re.compile(rf"(?<!\S)({'|'.join(_RESOURCE_BY_OPTION)})[= ]?\s*(?:[\w-]+:)*([1-9][0-9]{{0,5}})(?!\S)")
+_MAX_SEARCHED_LENGTH = 2000
+_VARIABLES_BY_RESOURCE = {
     "nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
     "tasks": ("SLURM_NTASKS", "SLURM_NPROCS"),
     "tasks-per-node": ("SLURM_NTASKS_PER_NODE",),
@@ -24,25 +33,33 @@ _VARIABLES = {
 }
 
 
-def asked_in(words: str, place: Place) -> dict[str, Known]:
-    found = _OPTION.findall(words[:2000])
-    return {_NAMES[name]: Known(int(amount), Origin("stated", name, place)) for name, amount in found}
+def parse_options(options: str, place: Place) -> dict[str, JobValue]:
+    """Return the allocation that the options of sbatch, srun or mpirun ask for."""
+    allocation = {}
+    for option, amount in _OPTION.findall(options[:_MAX_SEARCHED_LENGTH]):
+        allocation[_RESOURCE_BY_OPTION[option]] = stated(int(amount), option, place)
+    return allocation
 
 
-def header(text: str, file: str) -> dict[str, Known]:
-    found: dict[str, Known] = {}
-    for number, line in enumerate(text.split("\n"), 1):
+def parse_header(script: str, file: str) -> Allocation:
+    """Return the allocation that a script's `#SBATCH` lines ask for."""
+    allocation: dict[str, JobValue] = {}
+    for number, line in enumerate(script.split("\n"), start=1):
         if line.startswith("#SBATCH"):
-            found |= asked_in(line[1:].partition("#")[0], Place(file, number, line))
-    if "nodes" in found and (each := found.get("tasks-per-node")):
-        found.setdefault("tasks", derived(found["nodes"].value * each.value, "nodes x tasks per node", each))
-    return found
+            without_comment = line[1:].partition("#")[0]
+            allocation |= parse_options(without_comment, Place(file, number, line))
+
+    nodes = allocation.get("nodes")
+    tasks_per_node = allocation.get("tasks-per-node")
+    if nodes and tasks_per_node and "tasks" not in allocation:
+        allocation["tasks"] = derived(nodes.value * tasks_per_node.value, "nodes x tasks per node", tasks_per_node)
+    return allocation
 
 
-def variables_of(allocation: Allocation) -> dict[str, Text]:
-    """Those that sbatch would set."""
-    return {
-        name: Text.of(known.value, known.origin.place or Place(""))
-        for key, known in allocation.items()
-        for name in _VARIABLES[key]
-    }
+def sbatch_variables(allocation: Allocation) -> dict[str, Text]:
+    """Return the environment variables in which sbatch tells a script its allocation."""
+    variables = {}
+    for resource, amount in allocation.items():
+        for name in _VARIABLES_BY_RESOURCE[resource]:
+            variables[name] = Text.known(amount.value, amount.place or Place(""))
+    return variables

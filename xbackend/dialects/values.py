@@ -1,4 +1,7 @@
-"""A value as another trainer's script or config states it, and its conversion to a type."""
+"""A setting as another trainer's script or config states it, and the converters that give it a type.
+
+A converter raises ValueError with a description of what it accepts, which completes "`--flag x` must be ...".
+"""
 
 import math
 import re
@@ -7,146 +10,218 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xbackend.dialects.shell.values import Piece, Text
+from xbackend.dialects.shell.values import Fragment, Text
 from xbackend.files.documents import parse_toml
 from xbackend.job.findings import Place
 
+#: What a JSON, TOML or YAML parser gives, and what a job's key holds.
+ConfigValue = Any
+
 _PLACEHOLDER = re.compile(r"(?<![a-z])your(?![a-z])|path[/_ ]to[/_ ]|x{3}|<.*>|^/path/|\{[\w -]+\}|^specify", re.I)
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_PRECISIONS = {"no": "fp32", "fp32": "fp32", "fp16": "fp16", "bf16": "bf16"}
-_PRECISIONS |= {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_PLACEHOLDER_SEARCH_LENGTH = 500
+_LARGEST_EXACT_FLOAT = 2**53
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_OFF_VALUES = ("false", "no", "off", "0", "0.0", "none", "", "[]", "{}", "-1")
+_PRECISIONS = {
+    "no": "fp32",
+    "fp32": "fp32",
+    "float32": "fp32",
+    "fp16": "fp16",
+    "float16": "fp16",
+    "bf16": "bf16",
+    "bfloat16": "bf16",
+}
 
 
 @dataclass(frozen=True)
-class Value:
-    #: The flag or key.
+class Setting:
+    """A command-line flag with its words, or a config's key with its value."""
+
     name: str
-    #: A flag's words, or what a config's parser made.
-    content: Any
+    #: A list of words if `is_words`, and otherwise the value that the config's parser made.
+    content: ConfigValue
     place: Place
-    #: The part that the script alone does not tell.
-    gap: Piece | None = None
-    #: It is text, to be read as whatever type is wanted.
-    is_typed_in: bool = False
-    #: Where its text was written, if that is in a variable.
-    written: Place | None = None
+    #: The part of the words that only running the script would tell.
+    unknown_part: Fragment | None = None
+    #: Words have no type yet, so a converter may read them as whichever it needs.
+    is_words: bool = False
+    #: Where the words were written. That differs from `place` when they come from a variable.
+    value_place: Place | None = None
 
     @classmethod
-    def of_words(cls, name: str, words: Sequence[Text], place: Place) -> "Value":
-        gaps = [word.gap for word in words if word.gap]
-        undecoded = [gap for gap in gaps if gap.unknown == "undecodable"]
-        gap = next(iter(undecoded or gaps), None)
-        written = next((piece.place for word in words for piece in word.pieces if piece.text), place)
-        return cls(name, [str(word) for word in words], place, gap, True, written)
+    def from_words(cls, name: str, words: Sequence[Text], place: Place) -> "Setting":
+        """Make the setting of a flag at `place`, which `words` follow."""
+        all_words = sum(words, Text())
+        places = [fragment.place for fragment in all_words.fragments if fragment.text]
+        return cls(
+            name,
+            content=[str(word) for word in words],
+            place=place,
+            unknown_part=all_words.unknown_part,
+            is_words=True,
+            value_place=places[0] if places else place,
+        )
+
+    @property
+    def raw_text(self) -> str:
+        """The content as text, whatever its type."""
+        if self.is_words:
+            return " ".join(self.content)
+        return str(self.content)
 
     def __str__(self) -> str:
-        return " ".join((self.name, *self.content)) if self.is_typed_in else f"{self.name} = {self.content!r}"
+        if self.is_words:
+            return " ".join([self.name, *self.content])
+        return f"{self.name} = {self.content!r}"
 
 
-#: Each raises ValueError, with what it takes.
-Kind = Callable[[Value], Any]
+Converter = Callable[[Setting], ConfigValue]
 
 
-def text(value: Value) -> str:
-    if not value.is_typed_in and not isinstance(value.content, str):
+def as_text(setting: Setting) -> str:
+    if not setting.is_words and not isinstance(setting.content, str):
         raise ValueError("text")
-    return " ".join(value.content) if value.is_typed_in else str(value.content)
+    return setting.raw_text
 
 
-def path(value: Value) -> str:
-    if not (found := text(value)):
+def as_lowercase(setting: Setting) -> str:
+    return as_text(setting).lower()
+
+
+def as_path(setting: Setting) -> str:
+    path = as_text(setting)
+    if not path:
         raise ValueError("a path")
-    return found
+    return path
 
 
-def lower(value: Value) -> str:
-    return text(value).lower()
+def as_words(setting: Setting) -> list[str]:
+    """Split the text at spaces and commas."""
+    return re.findall(r"[^\s,]+", as_text(setting))
 
 
-def is_placeholder(written: str) -> bool:
-    return bool(_PLACEHOLDER.search(written[:500]))
-
-
-def stray_words(value: Value, kind: Kind) -> list[str]:
-    """Those after a flag that a `kind` of one word does not read."""
-    if not value.is_typed_in or kind not in (number, whole, count, switch):
-        return []
-    return list(value.content[kind is not switch or " ".join(value.content[:1]).lower() in _TRUTH :])
-
-
-def number(value: Value) -> float:
-    content = (value.content or [""])[0] if value.is_typed_in else value.content
-    if isinstance(content, str) and not value.is_typed_in:
+def as_float(setting: Setting) -> float:
+    """Read a finite number. Of a flag's words, only the first is read."""
+    content = setting.content
+    if setting.is_words:
+        content = content[0] if content else ""
+    elif isinstance(content, str):
         raise ValueError("a number, without quotes")
+
     try:
-        if isinstance(content, bool) or not math.isfinite(result := float(content)):
-            raise ValueError
+        number = float(content)
     except (TypeError, ValueError, OverflowError):
         raise ValueError("a number") from None
-    return result
+    if isinstance(content, bool) or not math.isfinite(number):
+        raise ValueError("a number")
+    return number
 
 
-def whole(value: Value) -> int:
-    if not (result := number(value)).is_integer() or abs(result) > 2**53:
+def as_int(setting: Setting) -> int:
+    """Read a whole number, which may be written like `1e4`."""
+    number = as_float(setting)
+    if not number.is_integer() or abs(number) > _LARGEST_EXACT_FLOAT:
         raise ValueError("a whole number")
-    return int(result)
+    return int(number)
 
 
-def count(value: Value) -> int:
-    if (result := whole(value)) < 1:
+def as_count(setting: Setting) -> int:
+    count = as_int(setting)
+    if count < 1:
         raise ValueError("a whole number from 1 up")
-    return result
+    return count
 
 
-def switch(value: Value) -> bool:
-    """A flag that stands alone is on. A word after it that is no truth value is not its own."""
-    if value.is_typed_in:
-        return _TRUTH.get(value.content[0].lower(), True) if value.content else True
-    if value.content not in (True, False):
+def as_floats(setting: Setting) -> list[float]:
+    """Read a config's list of numbers, or a flag's numbers between spaces or commas."""
+    if setting.is_words:
+        items = [Setting(setting.name, [word], setting.place, is_words=True) for word in as_words(setting)]
+    elif isinstance(setting.content, list):
+        items = [Setting(setting.name, item, setting.place) for item in setting.content]
+    else:
+        raise ValueError("a list of numbers")
+    return [as_float(item) for item in items]
+
+
+def as_ints(setting: Setting) -> list[int]:
+    """Read a list of numbers, and cut off their fractions."""
+    return [int(number) for number in as_floats(setting)]
+
+
+def as_bool(setting: Setting) -> bool:
+    """Read a switch. A flag is on unless the word after it turns it off."""
+    if setting.is_words:
+        first_word = setting.content[0] if setting.content else ""
+        return _BOOLEANS.get(first_word.lower(), True)
+    if setting.content not in (True, False):
         raise ValueError("true or false")
-    return bool(value.content)
+    return bool(setting.content)
 
 
-def words(value: Value) -> list[str]:
-    return re.findall(r"[^\s,]+", text(value))
-
-
-def numbers(value: Value) -> list[float]:
-    items = [[word] for word in words(value)] if value.is_typed_in else value.content
-    if not isinstance(items, list):
-        raise ValueError("a list of numbers")
-    return [number(Value(value.name, item, value.place, is_typed_in=value.is_typed_in)) for item in items]
-
-
-def as_it_is(value: Value) -> Any:
+def as_any(setting: Setting) -> ConfigValue:
+    """Keep a config's value as it is. Read a flag's words as a TOML value, or else as text."""
+    if not setting.is_words:
+        return setting.content
     try:
-        return parse_toml(f"value = {text(value)}", value.name)["value"] if value.is_typed_in else value.content
+        return parse_toml(f"value = {setting.raw_text}", setting.name)["value"]
     except tomllib.TOMLDecodeError:
-        return text(value)
+        return setting.raw_text
 
 
-def shares(value: Value) -> list[float]:
-    """As Megatron and Paddle read `--split`: whatever is no number separates."""
-    written = " ".join(value.content) if value.is_typed_in else str(value.content)
-    if not (found := re.findall(r"[0-9]{1,12}(?:\.[0-9]+)?|\.[0-9]+", written)):
+def as_split(setting: Setting) -> list[float]:
+    """Read `--split` as Megatron and Paddle do: whatever is no number separates the numbers."""
+    shares = re.findall(r"[0-9]{1,12}(?:\.[0-9]+)?|\.[0-9]+", setting.raw_text)
+    if not shares:
         raise ValueError("a list of numbers")
-    return list(map(float, found))
+    return [float(share) for share in shares]
 
 
-def is_off(value: Value) -> bool:
-    content = " ".join(value.content) or (not value.content) if value.is_typed_in else value.content
-    return str(content).lower() in ("false", "no", "off", "0", "0.0", "none", "", "[]", "{}", "-1")
-
-
-def precision(value: Value) -> str:
-    if (name := "no" if value.content is False else lower(value)) not in _PRECISIONS:
+def as_precision(setting: Setting) -> str:
+    """Read the name of a floating-point type as `fp32`, `fp16` or `bf16`."""
+    name = as_yaml_word(setting)
+    if name not in _PRECISIONS:
         raise ValueError("no, fp16 or bf16")
     return _PRECISIONS[name]
 
 
-def blend(written: str) -> object:
-    """Paths, each perhaps after its weight."""
-    parts = written.split()
-    if len(parts) % 2 or not all(re.fullmatch(r"[0-9]+\.?[0-9]*", part) for part in parts[::2]):
-        return written if len(parts) == 1 else parts
-    return [{"path": name, "weight": float(weight)} for weight, name in zip(parts[::2], parts[1::2], strict=True)]
+def as_yaml_word(setting: Setting) -> str:
+    """Read a lowercase word that may be `no`, which YAML's parser has turned into false."""
+    if setting.content is False:
+        return "no"
+    return as_lowercase(setting)
+
+
+def stray_words(setting: Setting, convert: Converter) -> list[str]:
+    """Return the words after a flag that `convert` leaves unread, because it takes one word at most."""
+    if not setting.is_words or convert not in (as_float, as_int, as_count, as_bool):
+        return []
+    words = list(setting.content)
+    if convert is as_bool and words and words[0].lower() not in _BOOLEANS:
+        return words
+    return words[1:]
+
+
+def is_off(setting: Setting) -> bool:
+    """Whether the setting has a value that usually turns a feature off. A flag that stands alone is on."""
+    if setting.is_words and not setting.content:
+        return False
+    return setting.raw_text.lower() in _OFF_VALUES
+
+
+def is_placeholder(path: str) -> bool:
+    """Whether the path is one that the script's user is meant to replace, such as `/path/to/your/data`."""
+    return bool(_PLACEHOLDER.search(path[:_PLACEHOLDER_SEARCH_LENGTH]))
+
+
+def parse_blend(text: str) -> ConfigValue:
+    """Turn Megatron's `PATH ...` or `WEIGHT PATH ...` into a value for the job's `data.path`."""
+    parts = text.split()
+    if len(parts) == 1:
+        return text
+
+    weights = parts[::2]
+    paths = parts[1::2]
+    are_weights = all(re.fullmatch(r"[0-9]+\.?[0-9]*", weight) for weight in weights)
+    if len(weights) != len(paths) or not are_weights:
+        return parts
+    return [{"path": path, "weight": float(weight)} for weight, path in zip(weights, paths, strict=True)]

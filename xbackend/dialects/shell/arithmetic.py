@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import store
-from xbackend.dialects.shell.limits import MOST_NESTING
+from xbackend.dialects.shell.limits import MAX_NESTING
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.values import Piece, Text, Unknown
+from xbackend.dialects.shell.values import Fragment, Text, Unknown
 from xbackend.dialects.shell.variables import Attribute, Key
 from xbackend.job.findings import Finding, Place
 
@@ -23,10 +23,10 @@ _FRACTION = re.compile(r"(?<![\w.])\d*\.\d")
 _ASSIGNING = ("=", "+=", "-=", "*=", "/=", "%=", "<<=", ">>=", "&=", "|=", "^=")
 _STEPS = {"++": 1, "--": -1}
 _DIGITS = string.digits + string.ascii_lowercase + string.ascii_uppercase + "@_"
-#: Stands for an unknown piece of an expression, which is taken to be a number.
+#: Stands for an unknown fragment of an expression, which is taken to be a number.
 _UNKNOWN_OPERAND = "unknown__operand"
 #: A number, or why it is unknown.
-_Number = int | Piece
+_Number = int | Fragment
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class _Element:
 
     #: None if it is unknown which variable that is.
     name: str | None
-    #: A piece if the key is unknown.
-    key: Key | Piece
+    #: A fragment if the key is unknown.
+    key: Key | Fragment
 
 
 class _Invalid(Exception):
@@ -74,7 +74,7 @@ _LEVEL_OF = {sign: level for level, signs in enumerate(_LEVELS) for sign in sign
 _UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos, "!": operator.not_, "~": operator.inv}
 
 
-def calculate(shell: Shell, expression: Text, place: Place, *, unset_is_zero: bool = False) -> Text:
+def evaluate_arithmetic(shell: Shell, expression: Text, place: Place, *, unset_is_zero: bool = False) -> Text:
     """The expression's value. A variable that is not set makes it unknown, so that the variable can be reported."""
     written = f"$(({str(expression).strip()[:60]}))"
     evaluator = _Evaluator(shell, place, unset_is_zero)
@@ -82,17 +82,17 @@ def calculate(shell: Shell, expression: Text, place: Place, *, unset_is_zero: bo
         result = evaluator.evaluate(expression)
     except (_Invalid, Unknown) as error:
         is_invalid = isinstance(error, _Invalid)
-        result = expression.gap or Piece(written, place, "invalid" if is_invalid else "output")
+        result = expression.unknown_part or Fragment(written, place, "invalid" if is_invalid else "output")
         if is_invalid and evaluator.has_met_fraction:
-            result = Piece(written, place, "fraction")
+            result = Fragment(written, place, "fraction")
             _report_fraction(shell, written, place)
         # An expression with a variable that is not set is meant to run where that variable is set.
-        if not expression.gap:
+        if not expression.unknown_part:
             shell.may_fail(place)
         _forget_assigned(shell, str(expression), result.derived())
-    if isinstance(result, Piece):
+    if isinstance(result, Fragment):
         return Text((replace(result.derived(), flags=(), is_inert=True),))
-    return Text.of(result, place)
+    return Text.known(result, place)
 
 
 def _report_fraction(shell: Shell, written: str, place: Place) -> None:
@@ -103,20 +103,20 @@ def _report_fraction(shell: Shell, written: str, place: Place) -> None:
         findings.append(finding)
 
 
-def integer(shell: Shell, expression: Text, place: Place) -> int:
+def evaluate_integer(shell: Shell, expression: Text, place: Place) -> int:
     """Raises Unknown if the expression's value is unknown."""
-    return int(calculate(shell, expression, place, unset_is_zero=True).require())
+    return int(evaluate_arithmetic(shell, expression, place, unset_is_zero=True).require_exact())
 
 
-def key_of(shell: Shell, name: str, subscript: Text, place: Place) -> Key:
+def element_key(shell: Shell, name: str, subscript: Text, place: Place) -> Key:
     """Of an element of the array `name`. Raises Unknown if it is unknown, or if bash rejects it."""
     variable = store.find(shell.state, name, place)
     if variable.kind == "associative":
-        key = subscript.require()
+        key = subscript.require_exact()
         if not key:
-            raise Unknown(subscript.gap)
+            raise Unknown(subscript.unknown_part)
         return key
-    index = integer(shell, subscript, place)
+    index = evaluate_integer(shell, subscript, place)
     if index < 0 and variable.kind == "indexed":
         shell.spend(len(variable.elements) / 50, place)
         index += replace(variable, elements=variable.all_elements()).next_index
@@ -125,7 +125,7 @@ def key_of(shell: Shell, name: str, subscript: Text, place: Place) -> Key:
     return index
 
 
-def _forget_assigned(shell: Shell, expression: str, cause: Piece) -> None:
+def _forget_assigned(shell: Shell, expression: str, cause: Fragment) -> None:
     """For an expression that was not followed to its end."""
     tokens = ["", *_TOKEN.findall(expression), ""]
     for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
@@ -168,7 +168,7 @@ class _Evaluator:
         self._unset_is_zero = unset_is_zero
         #: The tokens that are left, with the next one last.
         self._tokens: list[str] = []
-        self._gap: Piece | None = None
+        self._unknown_part: Fragment | None = None
         self._depth = 0
         self.has_met_fraction = False
         #: Whether the part at hand is evaluated, which `&&`, `||` and `?:` decide. None is unknown.
@@ -176,18 +176,18 @@ class _Evaluator:
 
     def evaluate(self, expression: Text) -> _Number:
         source = ""
-        gap = None
-        for piece in expression.pieces:
-            if not piece.unknown and not piece.is_home:
-                source += piece.text
-            elif not (piece.is_empty and self._unset_is_zero):
+        unknown_part = None
+        for fragment in expression.fragments:
+            if not fragment.unknown and not fragment.is_home:
+                source += fragment.text
+            elif not (fragment.is_unset and self._unset_is_zero):
                 source += _UNKNOWN_OPERAND
-                gap = gap or piece
+                unknown_part = unknown_part or fragment
         self._shell.spend(1 + len(source) / 8, self._place)
         outer_tokens = self._tokens
-        outer_gap = self._gap
+        outer_unknown_part = self._unknown_part
         self._tokens = ["", *reversed(_TOKEN.findall(source))]
-        self._gap = gap
+        self._unknown_part = unknown_part
         if "." in self._tokens and _FRACTION.search(source):
             self.has_met_fraction = True
         with self._nested():
@@ -195,13 +195,13 @@ class _Evaluator:
         if self._tokens[-1]:
             raise _Invalid
         self._tokens = outer_tokens
-        self._gap = outer_gap
-        return gap or result
+        self._unknown_part = outer_unknown_part
+        return unknown_part or result
 
     @contextlib.contextmanager
     def _nested(self) -> Iterator[None]:
         self._depth += 1
-        if self._depth > MOST_NESTING:
+        if self._depth > MAX_NESTING:
             raise Unknown
         yield
         self._depth -= 1
@@ -210,7 +210,7 @@ class _Evaluator:
     def _only_if(self, number: _Number, wanted: bool) -> Iterator[None]:
         outer = self._is_live
         if outer is not False:
-            if isinstance(number, Piece):
+            if isinstance(number, Fragment):
                 self._is_live = None
             elif bool(number) != wanted:
                 self._is_live = False
@@ -256,7 +256,7 @@ class _Evaluator:
             self._expect(":")
             with self._only_if(condition, False):
                 second = self._conditional()
-        if isinstance(condition, Piece):
+        if isinstance(condition, Fragment):
             return condition
         return first if condition else second
 
@@ -283,9 +283,9 @@ class _Evaluator:
     def _apply(self, sign: str, left: _Number, right: _Number) -> _Number:
         if self._is_live is False:
             return 0
-        if isinstance(left, Piece):
+        if isinstance(left, Fragment):
             return left
-        if isinstance(right, Piece):
+        if isinstance(right, Fragment):
             return right
         return _wrapped(_LEVELS[_LEVEL_OF[sign]][sign](left, right))
 
@@ -295,8 +295,8 @@ class _Evaluator:
             raise _Invalid
         self._tokens.pop()
         if token[0] in string.digits:
-            if _UNKNOWN_OPERAND in token and self._gap:
-                return self._gap
+            if _UNKNOWN_OPERAND in token and self._unknown_part:
+                return self._unknown_part
             return _constant(token)
         if token in _STEPS and _REFERENCE.fullmatch(self._tokens[-1]):
             element = self._locate(self._tokens.pop())
@@ -319,7 +319,7 @@ class _Evaluator:
             self._expect(")")
             return result
         result = self._operand()
-        if isinstance(result, Piece) or token in _STEPS:
+        if isinstance(result, Fragment) or token in _STEPS:
             return result
         return _wrapped(_UNARY[token](result))
 
@@ -329,42 +329,42 @@ class _Evaluator:
             raise _Invalid
         if self._is_live is False:
             return _Element("", 0)
-        if _UNKNOWN_OPERAND in reference[1] and self._gap:
-            return _Element(None, self._gap)
+        if _UNKNOWN_OPERAND in reference[1] and self._unknown_part:
+            return _Element(None, self._unknown_part)
         self._shell.reading.used_variables.add(reference[1])
         try:
             name = store.resolve(self._shell.state, reference[1], self._place)
         except Unknown as unknown:
-            return _Element(None, unknown.as_piece(token, self._place))
-        if _UNKNOWN_OPERAND in token and self._gap:
-            return _Element(name, self._gap)
+            return _Element(None, unknown.as_fragment(token, self._place))
+        if _UNKNOWN_OPERAND in token and self._unknown_part:
+            return _Element(name, self._unknown_part)
         if not reference[2]:
             return _Element(name, store.find(self._shell.state, name, self._place).first_key)
         if self._is_live is None and re.search(r"=|\+\+|--", reference[2]):
             raise Unknown
         try:
-            with self._shell.within(self._shell.deeper(self._place)):
+            with self._shell.using_context(self._shell.nested_context(self._place)):
                 subscript = self._shell.expand_code(reference[2][1:-1], self._place)
-                return _Element(name, key_of(self._shell, name, subscript, self._place))
+                return _Element(name, element_key(self._shell, name, subscript, self._place))
         except Unknown as unknown:
-            return _Element(name, unknown.as_piece(token, self._place))
+            return _Element(name, unknown.as_fragment(token, self._place))
 
     def _read(self, element: _Element, *, unset_is_zero: bool) -> _Number:
         if self._is_live is False:
             return 0
-        if isinstance(element.key, Piece):
+        if isinstance(element.key, Fragment):
             return element.key
         assert element.name
         state = self._shell.state
         try:
             value = store.find(state, element.name, self._place).element(element.key)
         except Unknown as unknown:
-            return unknown.as_piece(f"${element.name}", self._place)
+            return unknown.as_fragment(f"${element.name}", self._place)
         if value is not None:
             return self.evaluate(value)
-        if unset_is_zero or element.name in store.holder(state, element.name):
+        if unset_is_zero or element.name in store.scope_of(state, element.name):
             return 0
-        return Piece(f"${element.name}", self._place, "unset")
+        return Fragment(f"${element.name}", self._place, "unset")
 
     def _write(self, element: _Element, number: _Number) -> None:
         state = self._shell.state
@@ -376,12 +376,12 @@ class _Evaluator:
         variable = store.find(state, element.name, self._place)
         if variable.has(Attribute.READONLY):
             raise _Invalid
-        if isinstance(element.key, Piece) or self._is_live is None:
-            cause = Piece(f"${element.name}", self._place, "branch")
+        if isinstance(element.key, Fragment) or self._is_live is None:
+            cause = Fragment(f"${element.name}", self._place, "branch")
             store.forget(state, element.name, cause, may_be_array=element.key != 0)
             return
-        value = Text.of(number, self._place)
-        if isinstance(number, Piece):
+        value = Text.known(number, self._place)
+        if isinstance(number, Fragment):
             value = Text((replace(number.derived(), flags=(), is_inert=True),))
         self._shell.spend(len(variable.elements) / 100, self._place)
         store.put(state, element.name, variable.with_element(element.key, value), self._place)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import store
-from xbackend.dialects.shell.arithmetic import calculate, integer, key_of
+from xbackend.dialects.shell.arithmetic import element_key, evaluate_arithmetic, evaluate_integer
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.values import Text, Unknown, any_words, counted, require_ascii
+from xbackend.dialects.shell.values import Text, Unknown, require_ascii, require_known_count, unknown_words
 from xbackend.dialects.shell.variables import Attribute, Key, Variable
 from xbackend.job.findings import Place
 
@@ -37,7 +37,7 @@ class Binding:
     appends: bool = False
 
 
-def binding_for(shell: Shell, reference: str, place: Place, value: Text | Sequence[Item] | None = None) -> Binding:
+def parse_reference(shell: Shell, reference: str, place: Place, value: Text | Sequence[Item] | None = None) -> Binding:
     """For a builtin's argument `name` or `name[subscript]`. Raises Unknown if it is neither."""
     found = _REFERENCE.fullmatch(reference)
     if not found:
@@ -68,10 +68,10 @@ def assign(shell: Shell, binding: Binding, scope: int | None = None) -> bool:
         else:
             new = _with_items(shell, old, binding, binding.value)
     except Unknown as unknown:
-        if unknown.piece is None:  # bash may reject it, as it does an empty key.
+        if unknown.fragment is None:  # bash may reject it, as it does an empty key.
             shell.may_fail(place)
         array = replace(old, kind="indexed") if old.kind == "scalar" else old
-        new = array.forgotten(unknown.as_piece(f"${name}", place))
+        new = array.forgotten(unknown.as_fragment(f"${name}", place))
     if shell.state.option("allexport") is not False:
         new = replace(new, attributes=new.attributes | Attribute.EXPORTED)
     store.put(shell.state, name, new, place, None if scope is None else shell.state.scopes[scope])
@@ -81,7 +81,7 @@ def assign(shell: Shell, binding: Binding, scope: int | None = None) -> bool:
 def _with_text(shell: Shell, name: str, old: Variable, binding: Binding, value: Text) -> Variable:
     key = old.first_key
     if binding.subscript is not None:
-        key = key_of(shell, name, binding.subscript, binding.place)
+        key = element_key(shell, name, binding.subscript, binding.place)
         if old.kind == "scalar":
             old = replace(old, kind="indexed")
     return _with_element(shell, old, key, Item(value, appends=binding.appends), binding.place)
@@ -89,18 +89,18 @@ def _with_text(shell: Shell, name: str, old: Variable, binding: Binding, value: 
 
 def _with_element(shell: Shell, variable: Variable, key: Key, item: Item, place: Place) -> Variable:
     value = item.value.as_one_word()
-    if not value.pieces:
-        value = Text.of("", place)
+    if not value.fragments:
+        value = Text.known("", place)
     if item.appends:
         try:
             before = variable.element(key) or Text()
         except Unknown as unknown:
-            before = Text((unknown.as_piece("", place),))
+            before = Text((unknown.as_fragment("", place),))
         if variable.has(Attribute.INTEGER):
-            before = calculate(shell, before, place) + Text.of("+", place)
-            value = calculate(shell, value, place)
+            before = evaluate_arithmetic(shell, before, place) + Text.known("+", place)
+            value = evaluate_arithmetic(shell, value, place)
         value = before + value
-        shell.spend(len(value.pieces) / 100, place)
+        shell.spend(len(value.fragments) / 100, place)
         check_length(len(str(value)), place)
     return variable.with_element(key, _converted(shell, variable, value, place))
 
@@ -109,15 +109,15 @@ def _converted(shell: Shell, variable: Variable, value: Text, place: Place) -> T
     if not variable.has(_CONVERTING):
         return value
     if variable.has(Attribute.INTEGER):
-        converted = calculate(shell, value, place)
+        converted = evaluate_arithmetic(shell, value, place)
     else:
         change = str.lower if variable.has(Attribute.LOWER_CASE) else str.upper
         try:
-            converted = Text.of(change(require_ascii(value.require())), place)
+            converted = Text.known(change(require_ascii(value.require_exact())), place)
         except Unknown as unknown:
-            converted = Text((unknown.as_piece(str(value), place),))
-    if value.is_uncounted and converted.gap:
-        return any_words(converted.gap)
+            converted = Text((unknown.as_fragment(str(value), place),))
+    if value.has_unknown_count and converted.unknown_part:
+        return unknown_words(converted.unknown_part)
     return converted
 
 
@@ -130,17 +130,17 @@ def _with_items(shell: Shell, old: Variable, binding: Binding, items: Sequence[I
         return _with_pairs(shell, array, items, place)
     array = replace(array, kind="indexed")
     if all(item.key is None for item in items):
-        words = [item.value for item in items if not (item.value.vanishes and array.has(_CONVERTING))]
+        words = [item.value for item in items if not (item.value.expands_to_nothing and array.has(_CONVERTING))]
         return array.extended(_converted(shell, array, word, place) for word in words)
     array = replace(array, elements=array.all_elements(), tail=())
     index = array.next_index
     for item in items:
         shell.spend(len(array.elements) / 100, place)
         if item.key is not None:
-            index = integer(shell, item.key, place)
+            index = evaluate_integer(shell, item.key, place)
         if index < 0:
             raise Unknown
-        if counted([item.value]):
+        if require_known_count([item.value]):
             array = _with_element(shell, array, index, item, place)
             index += 1
     return array
@@ -150,7 +150,7 @@ def _with_pairs(shell: Shell, array: Variable, items: Sequence[Item], place: Pla
     for item in items:
         shell.spend(len(array.elements) / 100, place)
         # A list of keys and values without brackets is read differently by different releases.
-        if item.key is None or not item.key.require() or item.appends:
+        if item.key is None or not item.key.require_exact() or item.appends:
             raise Unknown
-        array = _with_element(shell, array, item.key.require(), item, place)
+        array = _with_element(shell, array, item.key.require_exact(), item, place)
     return array

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from xbackend.dialects.shell.limits import MOST_BRACES, Budget, beyond
-from xbackend.dialects.shell.syntax import Literal, Opaque, Parameter, Part, Word, bare
+from xbackend.dialects.shell.limits import MAX_BRACES, Budget, limit_error
+from xbackend.dialects.shell.syntax import Literal, Opaque, Parameter, Part, Word, unquoted_text
 
 _SEQUENCE = re.compile(r"(?:([-+]?[0-9]+)\.\.([-+]?[0-9]+)|([a-zA-Z])\.\.([a-zA-Z]))(?:\.\.([-+]?[0-9]+))?")
 
@@ -43,8 +43,8 @@ def _expanded(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
             return
         if alternatives is None:
             continue
-        if depth == MOST_BRACES:
-            raise beyond(part.place, f"more than {MOST_BRACES} brace expansions in a word")
+        if depth == MAX_BRACES:
+            raise limit_error(part.place, f"more than {MAX_BRACES} brace expansions in a word")
         for alternative in alternatives:
             budget.spend(0.5, part.place)
             for middle in _expanded(alternative, budget, depth + 1):
@@ -77,7 +77,7 @@ def _items(parts: Word, start: int) -> tuple[list[Word], int]:
 
 
 def _sequence(items: list[Word], brace: Part) -> Iterator[Word] | None:
-    written = bare(items[0]) if items else None
+    written = unquoted_text(items[0]) if items else None
     found = _SEQUENCE.fullmatch(written or "")
     if not found:
         return None

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from xbackend.dialects.shell.state import ANYWHERE, File, State
-from xbackend.dialects.shell.store import inherited
-from xbackend.dialects.shell.values import Piece, Text, any_words
+from xbackend.dialects.shell.store import initial_variable
+from xbackend.dialects.shell.values import Fragment, Text, unknown_words
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Place
 
 _FLAG = re.compile(r"(?<!\S)--[a-zA-Z][\w-]*")
 _SHELL_SYNTAX = re.compile(r"[^\w \t=.,:/+@%-]")
-_MOST_CHOICES = 16
+_MAX_CHOICES = 16
 
 
 def merge(ours: State, theirs: State, place: Place, *, coarsely: bool = False) -> State:
@@ -44,19 +44,19 @@ def merge(ours: State, theirs: State, place: Place, *, coarsely: bool = False) -
     for number in ours.descriptors | theirs.descriptors:
         if ours.descriptors.get(number) != theirs.descriptors.get(number):
             merged.descriptors[number] = ANYWHERE
-    merged.unread_code = ours.unread_code or theirs.unread_code
-    merged.lost_at = ours.lost_at or theirs.lost_at
+    merged.unreadable_code_at = ours.unreadable_code_at or theirs.unreadable_code_at
+    merged.unmodelled_at = ours.unmodelled_at or theirs.unmodelled_at
     return merged
 
 
 def _outline(text: Text) -> str:
-    """Equal for two texts that have the same known characters, with unknown pieces in the same places."""
+    """Equal for two texts that have the same known characters, with unknown fragments in the same places."""
     outline = ""
-    for piece in text.pieces:
-        if piece.unknown or piece.is_home:
-            outline += f"\0{piece.is_empty, piece.splits, piece.is_inert, piece.is_home, piece.flags, piece.choices}\0"
+    for fragment in text.fragments:
+        if fragment.unknown or fragment.is_home:
+            outline += f"\0{fragment.is_unset, fragment.splits, fragment.is_inert, fragment.is_home, fragment.flags, fragment.choices}\0"
         else:
-            outline += piece.text
+            outline += fragment.text
     return outline
 
 
@@ -71,13 +71,15 @@ def _all_agree(ours: Sequence[Text], theirs: Sequence[Text]) -> bool:
 def _choices(text: Text) -> tuple[str, ...]:
     if text.plain is not None:
         return (text.plain,)
-    pieces = [piece for piece in text.pieces if piece.text]
-    return pieces[0].choices if len(pieces) == 1 else ()
+    fragments = [fragment for fragment in text.fragments if fragment.text]
+    return fragments[0].choices if len(fragments) == 1 else ()
 
 
 def _is_inert(text: Text) -> bool:
-    has_inert_gaps = all(piece.is_inert or piece.is_empty for piece in text.pieces if piece.unknown)
-    return has_inert_gaps and not _SHELL_SYNTAX.search(text.known_part)
+    has_inert_unknown_parts = all(
+        fragment.is_inert or fragment.is_unset for fragment in text.fragments if fragment.unknown
+    )
+    return has_inert_unknown_parts and not _SHELL_SYNTAX.search(text.known_part)
 
 
 class _Merger:
@@ -96,7 +98,9 @@ class _Merger:
                     self._forget_hidden(merged, name, level)
                     first = first or Variable().forgotten(self._disputed(name, []))
                     second = second or Variable().forgotten(self._disputed(name, []))
-                scope[name] = self._variable(name, first or inherited(ours, name), second or inherited(theirs, name))
+                scope[name] = self._variable(
+                    name, first or initial_variable(ours, name), second or initial_variable(theirs, name)
+                )
         if ours.option_offset != theirs.option_offset:
             self._forget_hidden(merged, "OPTIND", len(merged.scopes))
 
@@ -105,28 +109,33 @@ class _Merger:
         holder = next((scope for scope in reversed(merged.scopes[:level]) if name in scope), merged.scopes[0])
         holder[name] = holder.get(name, Variable()).forgotten(self._disputed(name, []))
 
-    def _disputed(self, name: str, texts: Sequence[Text]) -> Piece:
+    def _disputed(self, name: str, texts: Sequence[Text]) -> Fragment:
         flags = _FLAG.findall(" ".join(text.known_part for text in texts))
-        flags += [flag for text in texts for piece in text.pieces for flag in piece.flags]
+        flags += [flag for text in texts for fragment in text.fragments for flag in fragment.flags]
         is_inert = bool(texts) and all(map(_is_inert, texts))
-        piece = Piece(f"${name}", self._place, "branch", flags=tuple(sorted(set(flags))), is_inert=is_inert)
+        fragment = Fragment(f"${name}", self._place, "branch", flags=tuple(sorted(set(flags))), is_inert=is_inert)
         for text in texts:
-            if text.gap and text.gap.unknown == "undecodable":
-                return replace(piece, place=text.gap.place, unknown="undecodable")
+            if text.unknown_part and text.unknown_part.unknown == "undecodable":
+                return replace(fragment, place=text.unknown_part.place, unknown="undecodable")
         for text in texts:
             # An error in arithmetic opens the second path itself, so no condition is to blame.
-            if text.gap and text.gap.unknown in ("fraction", "invalid"):
-                return replace(piece, text=text.gap.text, place=text.gap.place, unknown=text.gap.unknown)
-        return piece
+            if text.unknown_part and text.unknown_part.unknown in ("fraction", "invalid"):
+                return replace(
+                    fragment,
+                    text=text.unknown_part.text,
+                    place=text.unknown_part.place,
+                    unknown=text.unknown_part.unknown,
+                )
+        return fragment
 
     def _one_of(self, name: str, ours: Text, theirs: Text) -> Text:
         if _agree(ours, theirs):
             return ours
-        piece = self._disputed(name, [ours, theirs])
+        fragment = self._disputed(name, [ours, theirs])
         choices = sorted({*_choices(ours), *_choices(theirs)})
-        if _choices(ours) and _choices(theirs) and len(choices) <= _MOST_CHOICES and not self._coarsely:
-            piece = replace(piece, choices=tuple(choices))
-        return Text((piece,))
+        if _choices(ours) and _choices(theirs) and len(choices) <= _MAX_CHOICES and not self._coarsely:
+            fragment = replace(fragment, choices=tuple(choices))
+        return Text((fragment,))
 
     def _variable(self, name: str, ours: Variable, theirs: Variable) -> Variable:
         attributes = ours.attributes | theirs.attributes
@@ -153,10 +162,10 @@ class _Merger:
             return tuple(ours)
         shared = 0
         while shared < min(len(ours), len(theirs)) and _agree(ours[shared], theirs[shared]):
-            if self._coarsely and ours[shared].is_uncounted:
+            if self._coarsely and ours[shared].has_unknown_count:
                 break
             shared += 1
-        return (*ours[:shared], any_words(self._disputed(name, [*ours[shared:], *theirs[shared:]])))
+        return (*ours[:shared], unknown_words(self._disputed(name, [*ours[shared:], *theirs[shared:]])))
 
     def _scalar(self, name: str, ours: Text, theirs: Text) -> Text:
         """Where one path adds flags before or after those of the other, the flags that both have stay known."""
@@ -168,7 +177,7 @@ class _Merger:
         adds_only_flags = before.strip()[:1] in "-\0" and after.strip()[:1] in "-\0"
         if not (found and shared.startswith("--") and adds_only_flags):
             return self._one_of(name, ours, theirs)
-        space = Text.of(" ", self._place)
+        space = Text.known(" ", self._place)
         disputed = self._disputed(name, [longer])
         merged = shorter + space
         if before.strip():
@@ -192,11 +201,11 @@ class _Merger:
 
 
 def _flags_in(outline: str) -> tuple[str, ...]:
-    """Both those that are written in it, and those that its unknown pieces may stand for."""
+    """Both those that are written in it, and those that its unknown fragments may stand for."""
     return tuple(dict.fromkeys(_FLAG.findall(outline.replace("'", " "))))
 
 
-def is_same(ours: State, theirs: State) -> bool:
+def states_agree(ours: State, theirs: State) -> bool:
     """Whether going on from either would give the same."""
     if len(ours.scopes) != len(theirs.scopes) or ours.files.keys() != theirs.files.keys():
         return False

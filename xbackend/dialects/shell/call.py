@@ -4,7 +4,7 @@ import getopt
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell.assignment import Binding
-from xbackend.dialects.shell.values import Text, Unknown, counted
+from xbackend.dialects.shell.values import Text, Unknown, require_known_count
 from xbackend.job.findings import Place
 
 #: Stands for an unknown word among options. No word can hold it.
@@ -28,7 +28,7 @@ class Options:
         return value
 
     def count(self, letter: str, default: int) -> int:
-        return whole_number(self.text(letter, str(default)))
+        return parse_count(self.text(letter, str(default)))
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class Call:
 
     def exact_arguments(self) -> list[str]:
         """Raises Unknown if one is unknown."""
-        return [word.require() for word in counted(self.arguments)]
+        return [word.require_exact() for word in require_known_count(self.arguments)]
 
     def options(self, letters: str) -> Options:
         """`letters` are written as for getopts. Raises Unknown for any other option."""
-        texts = [UNKNOWN_WORD if word.exact is None else word.exact for word in counted(self.arguments)]
+        texts = [UNKNOWN_WORD if word.exact is None else word.exact for word in require_known_count(self.arguments)]
         try:
             pairs, operands = getopt.getopt(texts, letters)
         except getopt.GetoptError:
@@ -64,7 +64,7 @@ class Call:
         return replace(self, words=self.words[count:], declared=())
 
 
-def whole_number(text: str) -> int:
+def parse_count(text: str) -> int:
     """Raises Unknown for anything but plain digits."""
     if not (text.isascii() and text.isdigit() and len(text) <= 18):
         raise Unknown

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import replace
 
-from xbackend.dialects.shell import programs, store, streams, unread
+from xbackend.dialects.shell import programs, store, streams, unreadable
 from xbackend.dialects.shell.builtins import code
 from xbackend.dialects.shell.builtins.table import BUILTINS
 from xbackend.dialects.shell.call import Call
@@ -38,14 +38,14 @@ def read_child_shell(shell: Shell, call: Call) -> bool:
             piped_into=shell.context.piped_into,
             wrapper=(*shell.context.wrapper, *wrapper),
         )
-        with shell.within(context):
+        with shell.using_context(context):
             _follow(shell, call.without_first(start))
 
     if is_exact:
         shell.subshell(run, call.place)
     else:
-        shell.maybe(lambda: shell.subshell(run, call.place), call.place)
-        unread.print_unknown(shell, call.place)
+        shell.run_or_skip(lambda: shell.subshell(run, call.place), call.place)
+        unreadable.print_unknown(shell, call.place)
     return True
 
 
@@ -75,26 +75,26 @@ def _start(shell: Shell, wrapper: list[Text], call: Call) -> None:
 
 
 def _follow(shell: Shell, call: Call) -> None:
-    words = [word for word in call.arguments if not word.vanishes]
+    words = [word for word in call.arguments if not word.expands_to_nothing]
     letters = ""
     while words and words[0].known_start.startswith("-"):
         option = str(words.pop(0))
         if option in _IGNORED_OPTIONS:
             continue
         letters += option
-        settings = [Text.of(re.sub("[cils]", "", option), call.place)]
+        settings = [Text.known(re.sub("[cils]", "", option), call.place)]
         if "o" in option and words:
             settings.append(words.pop(0))
-        BUILTINS["set"].run(shell, Call([Text.of("set", call.place), *settings], call.place))
+        BUILTINS["set"].run(shell, Call([Text.known("set", call.place), *settings], call.place))
     if "c" in letters and words:
         shell.state.arguments = tuple(words[2:])
-        with shell.within(replace(shell.context, script_name=words[1] if words[1:] else call.words[0])):
+        with shell.using_context(replace(shell.context, script_name=words[1] if words[1:] else call.words[0])):
             code.run_text_as_file(shell, words[0], call.place)
     elif "s" in letters or not words:
         shell.state.arguments = tuple(words)
         code.run_text_as_file(shell, streams.read_all(shell.state, call.place), call.place)
     else:
         shell.state.arguments = tuple(words[1:])
-        with shell.within(replace(shell.context, script_name=words[0])):
+        with shell.using_context(replace(shell.context, script_name=words[0])):
             if not code.run_file(shell, words[0], call.place):
-                unread.run_unknown_code(shell, call.place)
+                unreadable.run_unknown_code(shell, call.place)

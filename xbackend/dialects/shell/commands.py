@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from xbackend.dialects.shell import programs, store, streams, syntax, unread
+from xbackend.dialects.shell import programs, store, streams, syntax, unreadable
 from xbackend.dialects.shell.assignment import Binding, Item, assign
 from xbackend.dialects.shell.braces import expand_braces
 from xbackend.dialects.shell.builtins.table import BUILTINS
@@ -13,7 +13,7 @@ from xbackend.dialects.shell.expansion import expand_fields, expand_text
 from xbackend.dialects.shell.redirections import Redirections, redirected
 from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, RETURN, Shell
 from xbackend.dialects.shell.state import File, State
-from xbackend.dialects.shell.values import Piece, Text, unknown_text
+from xbackend.dialects.shell.values import Fragment, Text, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Place
 
@@ -53,7 +53,7 @@ def _expanded(shell: Shell, node: syntax.Simple) -> Call:
         is_launch = is_launch or any(str(field).endswith(".py") for field in fields)
         expanded += fields
     # A variable that is not set leaves no word for a command's name.
-    while expanded and isinstance(expanded[0], Text) and expanded[0].vanishes:
+    while expanded and isinstance(expanded[0], Text) and expanded[0].expands_to_nothing:
         del expanded[0]
     words = [word for word in expanded if isinstance(word, Text)]
     return Call(words, node.place, declared=tuple(expanded[1:]))
@@ -104,7 +104,7 @@ def _run_redirected(shell: Shell, node: syntax.Simple, call: Call, may_fail: boo
         if output in shell.state.files:
             shell.state.files[output] = File(shell.state.files[output].text, is_stale=True)
     else:
-        shell.maybe(run, call.place)
+        shell.run_or_skip(run, call.place)
     shell.state.status = None
 
 
@@ -115,7 +115,7 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
         return
     level = len(shell.state.scopes)
     shell.state.scopes.append({})
-    with shell.afterwards(functools.partial(_close_scope, level=level)):
+    with shell.on_leaving(functools.partial(_close_scope, level=level)):
         for assignment in node.assignments:
             binding = _binding(shell, assignment)
             outer = store.find(shell.state, binding.name, node.place)
@@ -130,7 +130,7 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
         changed = [name for name, variable in shell.state.scopes[level].items() if variable is not before.get(name)]
     if call.name in BUILTINS:
         for name in changed:  # Some builtins assign past such a variable, to the one that it hides.
-            store.forget(shell.state, name, Piece(f"${name}", node.place, "output"))
+            store.forget(shell.state, name, Fragment(f"${name}", node.place, "output"))
 
 
 def _close_scope(state: State, level: int) -> None:
@@ -140,20 +140,22 @@ def _close_scope(state: State, level: int) -> None:
 def _look_up(shell: Shell, call: Call) -> None:
     name = call.words[0].exact or ""
     if name in shell.reading.aliases and shell.state.option("expand_aliases") is not False:
-        shell.state.lost_at = call.place
+        shell.state.unmodelled_at = call.place
     actions = []
     for body in shell.state.functions.get(name, (None,)):
         if body is None:
             actions.append(functools.partial(_builtin_or_program, shell, call))
         else:
             actions.append(functools.partial(call_function, shell, body, call.arguments, call.place))
-    shell.either(actions, call.place)
+    shell.run_one_of(actions, call.place)
 
 
 def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], place: Place) -> None:
     level = len(shell.state.scopes)
     outer_arguments = shell.state.arguments
-    context = replace(shell.deeper(place), function_scope=level, can_return=True, loops=0, loops_outside_subshell=0)
+    context = replace(
+        shell.nested_context(place), function_scope=level, can_return=True, loops=0, loops_outside_subshell=0
+    )
 
     def leave(state: State) -> None:
         _close_scope(state, level)
@@ -161,8 +163,8 @@ def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], place:
 
     shell.state.scopes.append({})
     shell.state.arguments = tuple(arguments)
-    with shell.afterwards(leave), shell.within(context):
-        shell.up_to(RETURN, lambda: shell.run([body]), place)
+    with shell.on_leaving(leave), shell.using_context(context):
+        shell.run_to_target(RETURN, lambda: shell.run([body]), place)
 
 
 def _builtin_or_program(shell: Shell, call: Call) -> None:
@@ -177,7 +179,7 @@ def _builtin_or_program(shell: Shell, call: Call) -> None:
 
 def _run_prefixed(shell: Shell, call: Call) -> None:
     """`builtin`, `command` and `exec` run the command after them, and pass functions over."""
-    words = [word for word in call.arguments if not word.vanishes]
+    words = [word for word in call.arguments if not word.expands_to_nothing]
     option = str(words[0]) if words and words[0].known_start.startswith("-") else ""
     if call.name == "exec":
         _run_program(shell, call if option or not words else Call(words, call.place))
@@ -196,13 +198,13 @@ def _run_prefixed(shell: Shell, call: Call) -> None:
 
 
 def _run_program(shell: Shell, call: Call) -> None:
-    programs.note(shell, call)
+    programs.record_command(shell, call)
     if not read_child_shell(shell, call):
         programs.run_program(shell, call)
-    if call.name in unread.SETUP_COMMANDS:
-        unread.set_up_machine(shell, call.place)
+    if call.name in unreadable.SETUP_COMMANDS:
+        unreadable.set_up_machine(shell, call.place)
     elif _may_be_shell_code(shell, call):
-        unread.run_unknown_code(shell, call.place)
+        unreadable.run_unknown_code(shell, call.place)
 
 
 def _may_be_shell_code(shell: Shell, call: Call) -> bool:
@@ -210,13 +212,16 @@ def _may_be_shell_code(shell: Shell, call: Call) -> bool:
     word = call.words[0]
     if programs.runs_python(call) or ("/" in word.known_part and "=" not in word.known_part):
         return False
-    gap: Piece | None = word.gap if word.plain is None else None
-    if gap is None:
-        may_be_function = bool(shell.state.unread_code) or "command_not_found_handle" in shell.state.functions
+    unknown_part: Fragment | None = word.unknown_part if word.plain is None else None
+    if unknown_part is None:
+        may_be_function = bool(shell.state.unreadable_code_at) or "command_not_found_handle" in shell.state.functions
         return may_be_function and not programs.is_known_program(call.name) and not call.name.startswith("-")
     if word.known_part:
         return True
-    if gap.choices:
-        first_words = [choice.partition(" ")[0] for choice in gap.choices]
+    if unknown_part.choices:
+        first_words = [choice.partition(" ")[0] for choice in unknown_part.choices]
         return any(name in shell.state.functions or not programs.is_known_program(name) for name in first_words)
-    return not (gap.unknown in ("output", "undecodable") and gap.is_inert) and gap.unknown != "placeholder"
+    return (
+        not (unknown_part.unknown in ("output", "undecodable") and unknown_part.is_inert)
+        and unknown_part.unknown != "placeholder"
+    )

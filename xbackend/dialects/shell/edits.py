@@ -27,17 +27,17 @@ class Edit:
         self._source = source
         self._replacement = replacement
         self._place = place
-        self._pattern = patterns.compiled(shell, source, place, may_ignore_case=operator.startswith("/"))
+        self._pattern = patterns.compile_pattern(shell, source, place, may_ignore_case=operator.startswith("/"))
 
     def apply(self, word: Text) -> Text:
-        if word.gap and word.exact == "" and not self._replacement:
+        if word.unknown_part and word.exact == "" and not self._replacement:
             return word  # It stays a variable that is not set.
         path = word.below_home
         if path and self._operator + self._source == "##*/":
-            return Text.of(self._without_start(path), self._place)
+            return Text.known(self._without_start(path), self._place)
         if path and self._operator + self._source in ("%/", "%/*"):
             return from_home(self._without_end(path), self._place)
-        text = word.require()
+        text = word.require_exact()
         self._shell.spend(len(text) / 50, self._place)
         if self._operator[0] in _CASES:
             text = self._with_case(require_ascii(text))
@@ -47,7 +47,7 @@ class Edit:
             text = self._without_end(text)
         else:
             text = self._replaced(text)
-        return Text.of(text, self._place)
+        return Text.known(text, self._place)
 
     def _with_case(self, text: str) -> str:
         change = _CASES[self._operator[0]]

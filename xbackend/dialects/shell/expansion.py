@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from xbackend.dialects.shell import patterns, store, streams
-from xbackend.dialects.shell.arithmetic import calculate
+from xbackend.dialects.shell.arithmetic import evaluate_arithmetic
 from xbackend.dialects.shell.braces import expand_braces
-from xbackend.dialects.shell.limits import LONGEST_PATTERN, MOST_ROUNDS, check_length
+from xbackend.dialects.shell.limits import MAX_PATTERN_LENGTH, MAX_ROUNDS, check_length
 from xbackend.dialects.shell.parameters import ParameterExpansion
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.source import UNDECODABLE
-from xbackend.dialects.shell.splitting import Chunk, Quoting, split, text_of
+from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text, split
 from xbackend.dialects.shell.state import File
 from xbackend.dialects.shell.syntax import (
     Arithmetic,
@@ -28,12 +28,12 @@ from xbackend.dialects.shell.syntax import (
     Simple,
     Substitution,
     Word,
-    bare,
+    unquoted_text,
 )
-from xbackend.dialects.shell.values import Piece, Text, Unknown, any_words, unknown_text
+from xbackend.dialects.shell.values import Fragment, Text, Unknown, unknown_text, unknown_words
 from xbackend.job.findings import Place
 
-#: For bytes that did not decode, and for the unknown pieces of code that is parsed again.
+#: For bytes that did not decode, and for the unknown fragments of code that is parsed again.
 _STAND_INS = re.compile(f"({UNDECODABLE}+|[\U00100000-\U0010ffff])")
 #: A flag, an assignment or a URL is taken to match no file.
 _NO_FILE = re.compile(r"-|\w+://|\w+(?:\[\w+\])?[*+]?=")
@@ -53,12 +53,12 @@ def expand_fields(shell: Shell, word: Word, *, lists_files: bool = False) -> lis
         place = alternative[0].place
         chunks = expand_chunks(shell, alternative, will_split=True)
         if _is_irregular(alternative, chunks):
-            chunks = [Chunk(Piece("$@", place, "output"), Quoting.EXPANDED)]
+            chunks = [Chunk(Fragment("$@", place, "output"), Quoting.EXPANDED)]
         try:
             separators = store.separators(shell.state, place)
         except Unknown:
             separators = None
-        shell.spend(sum(len(chunk.piece.text) for chunk in chunks) / 40, place)
+        shell.spend(sum(len(chunk.fragment.text) for chunk in chunks) / 40, place)
         for field in split(chunks, separators):
             fields += _file_names(shell, field, lists_files)
     return fields
@@ -67,30 +67,30 @@ def expand_fields(shell: Shell, word: Word, *, lists_files: bool = False) -> lis
 def _is_irregular(word: Word, chunks: list[Chunk]) -> bool:
     """Whether bash splits it by no general rule: `"$@ ${*:2}"`, and `"$empty$@"` where that has no text."""
     parameters = [part for part in word if isinstance(part, Parameter) and part.prefix != "#"]
-    spreads = [bare(part.index) if part.index else part.name for part in parameters]
+    spreads = [unquoted_text(part.index) if part.index else part.name for part in parameters]
     if "@" not in spreads or len(parameters) < 2:
         return False
     if any(spread == "*" and part.operator for part, spread in zip(parameters, spreads, strict=True)):
         return True
     is_one_word = bool(chunks) and all(chunk.quoting is not Quoting.BOUNDARY for chunk in chunks)
-    return is_one_word and text_of(chunks).exact == ""
+    return is_one_word and chunks_to_text(chunks).exact == ""
 
 
 def expand_text(shell: Shell, word: Word, *, is_assignment: bool = False) -> Text:
     """Without splitting, as in an assignment or between double quotes."""
-    return text_of(expand_chunks(shell, word, will_split=False, is_assignment=is_assignment)).as_one_word()
+    return chunks_to_text(expand_chunks(shell, word, will_split=False, is_assignment=is_assignment)).as_one_word()
 
 
 def expand_pattern(shell: Shell, word: Word, escape: Callable[[str], str]) -> str:
     """With `escape` applied to what is quoted. Raises Unknown if a part is unknown."""
-    return patterns.source_of(expand_chunks(shell, word, will_split=False), escape)
+    return patterns.pattern_source(expand_chunks(shell, word, will_split=False), escape)
 
 
 def expand_chunks(shell: Shell, word: Word, will_split: bool, is_assignment: bool = False) -> list[Chunk]:
     chunks: list[Chunk] = []
     size = 0
     # bash also expands `~` in an argument that looks like an assignment, as in `env CACHE=~/cache`.
-    is_assignment_argument = will_split and bool(word) and bool(_ASSIGNED_NAME.match(bare(word[:1]) or ""))
+    is_assignment_argument = will_split and bool(word) and bool(_ASSIGNED_NAME.match(unquoted_text(word[:1]) or ""))
     for index, part in enumerate(word):
         if isinstance(part, Literal) and not part.quoted and "~" in part.text:
             is_last = index == len(word) - 1
@@ -103,7 +103,7 @@ def expand_chunks(shell: Shell, word: Word, will_split: bool, is_assignment: boo
         else:
             new = _expand_part(shell, part, will_split)
         chunks += new
-        added = sum(len(chunk.piece.text) for chunk in new)
+        added = sum(len(chunk.fragment.text) for chunk in new)
         size += added
         shell.spend(1 + len(new) / 8 + added / 200, part.place)
         check_length(size, part.place)
@@ -114,36 +114,38 @@ def _expand_part(shell: Shell, part: Part, will_split: bool) -> list[Chunk]:
     if isinstance(part, Literal):
         return _literal(shell, part)
     if isinstance(part, Opaque):
-        text = Text((Piece(part.text, part.place, "placeholder" if part.is_placeholder else "output"),))
+        text = Text((Fragment(part.text, part.place, "placeholder" if part.is_placeholder else "output"),))
     elif isinstance(part, Substitution):
         text = _output(shell, part) if part.kind == "$" else _pipe_name(shell, part)
     elif isinstance(part, Arithmetic):
-        text = calculate(shell, expand_text(shell, part.expression), part.place)
+        text = evaluate_arithmetic(shell, expand_text(shell, part.expression), part.place)
     else:
         return ParameterExpansion(shell, part, functools.partial(expand_chunks, shell), will_split).chunks()
-    if shell.state.lost_at:
-        text = unknown_text(str(text.gap.text if text.gap else "an expansion"), shell.state.lost_at)
+    if shell.state.unmodelled_at:
+        text = unknown_text(
+            str(text.unknown_part.text if text.unknown_part else "an expansion"), shell.state.unmodelled_at
+        )
     if part.quoted:
-        return [Chunk(piece, Quoting.QUOTED) for piece in (Piece("", part.place), *text.pieces)]
-    return [Chunk(piece, Quoting.EXPANDED) for piece in text.pieces]
+        return [Chunk(fragment, Quoting.QUOTED) for fragment in (Fragment("", part.place), *text.fragments)]
+    return [Chunk(fragment, Quoting.EXPANDED) for fragment in text.fragments]
 
 
 def _literal(shell: Shell, part: Literal) -> list[Chunk]:
     quoting = Quoting.QUOTED if part.quoted else Quoting.BARE
     if part.text.isascii():
-        return [Chunk(Piece(part.text, part.place), quoting)]
+        return [Chunk(Fragment(part.text, part.place), quoting)]
     chunks = []
     line = part.place.line or 1
     for text in filter(None, _STAND_INS.split(part.text)):
-        piece = Piece(text, replace(part.place, line=line))
+        fragment = Fragment(text, replace(part.place, line=line))
         line += text.count("\n")
         if text in shell.reading.embedded:
             embedded = shell.reading.embedded[text]
             chunks.append(Chunk(embedded, Quoting.QUOTED if part.quoted else Quoting.EXPANDED))
         elif UNDECODABLE in text:
-            chunks.append(Chunk(replace(piece, unknown="undecodable", is_inert=True), quoting))
+            chunks.append(Chunk(replace(fragment, unknown="undecodable", is_inert=True), quoting))
         else:
-            chunks.append(Chunk(piece, quoting))
+            chunks.append(Chunk(fragment, quoting))
     return chunks
 
 
@@ -160,7 +162,7 @@ def _with_home(shell: Shell, part: Literal, starts: list[str], *, is_last: bool)
         home = store.find(shell.state, "HOME", part.place).elements.get(0)
         if text != "~" or home is None:
             home = unknown_text(text, part.place)
-        chunks += [Chunk(piece, Quoting.QUOTED) for piece in home.pieces]
+        chunks += [Chunk(fragment, Quoting.QUOTED) for fragment in home.fragments]
     return chunks
 
 
@@ -175,15 +177,15 @@ def _output(shell: Shell, part: Substitution) -> Text:
         else:
             shell.run(part.body)
 
-    with shell.within(replace(shell.context, in_substitution=True)):
-        output = streams.captured(shell, run, part.place).strip_end("\n")
+    with shell.using_context(replace(shell.context, in_substitution=True)):
+        output = streams.capture_output(shell, run, part.place).strip_end("\n")
     shell.substitution_count += 1
-    pieces = []
-    for piece in output.pieces:
-        if piece.unknown in ("output", "branch") and len(output.pieces) == 1:
-            piece = replace(piece, text=part.text, place=part.place)
-        pieces.append(replace(piece, text=piece.text.replace("\0", "")))
-    return Text(tuple(pieces))
+    fragments = []
+    for fragment in output.fragments:
+        if fragment.unknown in ("output", "branch") and len(output.fragments) == 1:
+            fragment = replace(fragment, text=part.text, place=part.place)
+        fragments.append(replace(fragment, text=fragment.text.replace("\0", "")))
+    return Text(tuple(fragments))
 
 
 def _only_input(part: Substitution) -> Word | None:
@@ -199,9 +201,9 @@ def _only_input(part: Substitution) -> Word | None:
 
 def _print_file(shell: Shell, part: Substitution) -> None:
     name = expand_text(shell, _only_input(part) or [])
-    text = streams.content(shell.state, name, part.place)
+    text = streams.read_file(shell.state, name, part.place)
     streams.write(shell, text, part.place)
-    shell.state.status = None if text.gap else 0
+    shell.state.status = None if text.unknown_part else 0
 
 
 def _pipe_name(shell: Shell, part: Substitution) -> Text:
@@ -213,24 +215,24 @@ def _pipe_name(shell: Shell, part: Substitution) -> Text:
         shell.state.descriptors[0] = pipe
         shell.run(part.body)
 
-    with shell.within(replace(shell.context, in_substitution=True)):
+    with shell.using_context(replace(shell.context, in_substitution=True)):
         if part.kind == "<":
-            output = streams.captured(shell, lambda: shell.run(part.body), part.place)
+            output = streams.capture_output(shell, lambda: shell.run(part.body), part.place)
             shell.state.files[pipe] = File(output)
         else:
-            shell.maybe(lambda: shell.subshell(consume, part.place), part.place)
+            shell.run_or_skip(lambda: shell.subshell(consume, part.place), part.place)
     shell.state.status = status
-    return Text.of(pipe, part.place)
+    return Text.known(pipe, part.place)
 
 
 def _file_names(shell: Shell, field: list[Chunk], lists_files: bool) -> list[Text]:
-    text = text_of(field)
-    active = "".join(c.piece.text for c in field if c.quoting is not Quoting.QUOTED and not c.piece.unknown)
+    text = chunks_to_text(field)
+    active = "".join(c.fragment.text for c in field if c.quoting is not Quoting.QUOTED and not c.fragment.unknown)
     has_wildcard = bool(_WILDCARD.search(active))
     if not (has_wildcard or ("[" in active and "]" in active)) or shell.state.option("noglob"):
         return [text]
-    place = text.pieces[0].place
-    unknown = [any_words(Piece(str(text), place, "output"))]
+    place = text.fragments[0].place
+    unknown = [unknown_words(Fragment(str(text), place, "output"))]
     changing = ("nullglob", "failglob", "dotglob", "nocaseglob", "globstar", "extglob")
     if any(shell.state.option(name) is not False for name in changing[:2]):
         return unknown
@@ -243,17 +245,17 @@ def _file_names(shell: Shell, field: list[Chunk], lists_files: bool) -> list[Tex
         return [text]
     if names is None or not lists_files or any(shell.state.option(name) is not False for name in (*changing, "noglob")):
         return unknown
-    return [Text.of(name, place) for name in names]
+    return [Text.known(name, place) for name in names]
 
 
 def _files_here(shell: Shell, field: list[Chunk], place: Place) -> list[str] | None:
     """None if they are not listed: only the last part of a path may be a pattern."""
-    pattern = patterns.source_of(field, glob.escape)
-    if len(pattern) > LONGEST_PATTERN or glob.has_magic(os.path.dirname(pattern)) or re.search(r"\[[:^]", pattern):
+    pattern = patterns.pattern_source(field, glob.escape)
+    if len(pattern) > MAX_PATTERN_LENGTH or glob.has_magic(os.path.dirname(pattern)) or re.search(r"\[[:^]", pattern):
         return None
     shell.spend(20 + len(shell.state.files) / 10, place)
     made_by_script = [*shell.state.files, *shell.state.made_folders]
     if fnmatch.filter(made_by_script, shell.state.absolute(pattern)):
         return None
-    names = sorted(itertools.islice(glob.iglob(pattern, root_dir=shell.state.absolute("")), MOST_ROUNDS + 1))
-    return None if len(names) > MOST_ROUNDS else names
+    names = sorted(itertools.islice(glob.iglob(pattern, root_dir=shell.state.absolute("")), MAX_ROUNDS + 1))
+    return None if len(names) > MAX_ROUNDS else names

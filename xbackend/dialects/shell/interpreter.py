@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xbackend.dialects.shell import conditions, loops, store, streams, syntax
-from xbackend.dialects.shell.arithmetic import calculate
+from xbackend.dialects.shell.arithmetic import evaluate_arithmetic
 from xbackend.dialects.shell.commands import run_simple
 from xbackend.dialects.shell.expansion import expand_text
 from xbackend.dialects.shell.parser import Parser
 from xbackend.dialects.shell.redirections import redirected
 from xbackend.dialects.shell.scanner import Unparsable
 from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, Shell
-from xbackend.dialects.shell.state import OUTSIDE, File, State, Status, status_of
+from xbackend.dialects.shell.state import OUTSIDE, File, State, Status, exit_status
 from xbackend.dialects.shell.syntax import Node
-from xbackend.dialects.shell.values import Piece, Text, unknown_text
+from xbackend.dialects.shell.values import Fragment, Text, unknown_text
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
@@ -25,18 +25,18 @@ _ASSIGNS = re.compile("(?<![=!<>])=(?!=)")
 
 class Interpreter(Shell):
     def run_code(self, code: str, start: Place) -> None:
-        with self.within(self.deeper(start)):
+        with self.using_context(self.nested_context(start)):
             parser = Parser(code, start, self.reading.budget)
             lines = [line for line in parser.lines() if line]
             self.reading.script.findings += parser.findings
             if not lines:
                 self.state.status = 0
             for line in lines:
-                self.up_to(END_OF_LINE, functools.partial(self.run, line), start)
+                self.run_to_target(END_OF_LINE, functools.partial(self.run, line), start)
 
     def expand_code(self, code: str, place: Place) -> Text:
         if not re.search("[$`'\"\\\\]", code):
-            return Text.of(code, place)
+            return Text.known(code, place)
         try:
             return expand_text(self, Parser(code, place, self.reading.budget).word(""))
         except Unparsable:
@@ -66,7 +66,7 @@ class Interpreter(Shell):
             case syntax.Arithmetic():
                 self._arithmetic(node)
             case syntax.Test():
-                status = status_of(conditions.double_bracket(self, node.condition, node.place))
+                status = exit_status(conditions.double_bracket(self, node.condition, node.place))
                 self.state.status = status
             case syntax.If():
                 self._if(node)
@@ -81,23 +81,23 @@ class Interpreter(Shell):
 
     def _unparsed(self, node: syntax.Unparsed) -> None:
         if node.opens_block:
-            self.state.lost_at = node.place
+            self.state.unmodelled_at = node.place
         visible = self.state.visible_variables()
         for name, sign in set(re.findall(r"(?<![\w${])([A-Za-z_]\w*)(\+?=|\[)?", node.text, re.ASCII)):
             if sign or name in visible:
-                store.forget(self.state, name, Piece(f"${name}", node.place, "output"), may_be_array=True)
+                store.forget(self.state, name, Fragment(f"${name}", node.place, "output"), may_be_array=True)
         self.state.status = None
 
     def _arithmetic(self, node: syntax.Arithmetic) -> None:
         expression = expand_text(self, node.expression)
         is_test = not _ASSIGNS.search(expression.known_part)
-        value = calculate(self, expression, node.place, unset_is_zero=is_test).exact
-        self.state.status = None if value is None else status_of(value != "0")
+        value = evaluate_arithmetic(self, expression, node.place, unset_is_zero=is_test).exact
+        self.state.status = None if value is None else exit_status(value != "0")
 
     def _redirected(self, node: syntax.Redirected) -> None:
         with streams.temporary_pipes(self), redirected(self, node.redirections) as redirections:
             if redirections.may_fail:
-                self.maybe(functools.partial(self._run, node.command), node.place)
+                self.run_or_skip(functools.partial(self._run, node.command), node.place)
                 self.state.status = None
                 if not self.context.in_condition:
                     self._after_failure(None, node.place)
@@ -112,7 +112,7 @@ class Interpreter(Shell):
             self._chain(chain)
 
         # What it writes may not be there yet for the next command.
-        self.maybe(functools.partial(self.subshell, run, chain.place), chain.place)
+        self.run_or_skip(functools.partial(self.subshell, run, chain.place), chain.place)
         self.state.status = 0
 
     def _chain(self, chain: syntax.Chain) -> None:
@@ -124,20 +124,20 @@ class Interpreter(Shell):
                 arriving = succeeded if pipeline.joint == "&&" else failed
                 if not arriving:
                     continue
-                self.join(arriving, pipeline.place)
+                self.merge_paths(arriving, pipeline.place)
                 arriving.clear()
             is_last = pipeline is chain.pipelines[-1]
-            end = self.follow(self.state, functools.partial(self._pipeline, pipeline, is_last))
+            end = self.run_path(self.state, functools.partial(self._pipeline, pipeline, is_last))
             if end is None:
                 continue
             if end.status is None and not is_last:
                 succeeded.append(replace(self.snapshot(pipeline.place), status=0))
             (succeeded if end.status == 0 else failed).append(end)
-        self.join(succeeded + failed, chain.place)
+        self.merge_paths(succeeded + failed, chain.place)
 
     def _pipeline(self, pipeline: syntax.Pipeline, is_last: bool) -> None:
         may_fail = self.context.in_condition or pipeline.is_negated or not is_last
-        with self.within(replace(self.context, in_condition=True) if may_fail else self.context):
+        with self.using_context(replace(self.context, in_condition=True) if may_fail else self.context):
             if len(pipeline.commands) == 1:
                 self._run(pipeline.commands[0])
                 statuses = [self.state.status]
@@ -148,9 +148,9 @@ class Interpreter(Shell):
         is_compound = len(pipeline.commands) == 1 and _is_compound(pipeline.commands[0])
         if self.reading.mentions_pipe_status and not is_compound:
             self._keep_statuses(statuses, pipeline.place)
-        status = None if self.state.lost_at else self._status_of_all(statuses)
+        status = None if self.state.unmodelled_at else self._status_of_all(statuses)
         if pipeline.is_negated and status is not None:
-            status = status_of(status != 0)
+            status = exit_status(status != 0)
         self.state.status = status
         if status != 0 and not may_fail and not is_compound:
             self._after_failure(status, pipeline.place)
@@ -164,7 +164,7 @@ class Interpreter(Shell):
 
     def _keep_statuses(self, statuses: list[Status], place: Place) -> None:
         unknown = unknown_text("$PIPESTATUS", place, is_inert=True)
-        words = [unknown if status is None else Text.of(status, place) for status in statuses]
+        words = [unknown if status is None else Text.known(status, place) for status in statuses]
         self.state.scopes[0]["PIPESTATUS"] = Variable.array(words)
 
     def _after_failure(self, status: Status, place: Place) -> None:
@@ -186,9 +186,9 @@ class Interpreter(Shell):
         statuses = []
         source = self.state.descriptors[0]
         with streams.temporary_pipes(self):
-            with self.within(replace(self.context, piped_into=_name_of(pipeline.commands[-1]))):
+            with self.using_context(replace(self.context, piped_into=_name_of(pipeline.commands[-1]))):
                 for command in pipeline.commands[:-1]:
-                    output = streams.captured(self, functools.partial(self._stage, command, source), place)
+                    output = streams.capture_output(self, functools.partial(self._stage, command, source), place)
                     statuses.append(self.state.status)
                     source = self.new_pipe()
                     self.state.files[source] = File(output)
@@ -202,7 +202,7 @@ class Interpreter(Shell):
     def _stage(self, command: Node, source: str) -> None:
         outer = self.state.descriptors[0]
         self.state.descriptors[0] = source
-        with self.afterwards(lambda state: state.descriptors.update({0: outer})):
+        with self.on_leaving(lambda state: state.descriptors.update({0: outer})):
             self._run(command)
 
     def _if(self, node: syntax.If) -> None:
@@ -210,24 +210,24 @@ class Interpreter(Shell):
         ends: list[State | None] = []
         arm = node
         while True:
-            with self.within(replace(self.context, in_condition=True)):
-                tested = self.follow(self.state, functools.partial(self.run, arm.condition))
+            with self.using_context(replace(self.context, in_condition=True)):
+                tested = self.run_path(self.state, functools.partial(self.run, arm.condition))
             if tested is None:
                 break
             status = tested.status
             if status in (0, None):
                 start = tested if status == 0 else self.snapshot(arm.place)
-                ends.append(self.follow(start, functools.partial(self.run, arm.body)))
+                ends.append(self.run_path(start, functools.partial(self.run, arm.body)))
             if status == 0:
                 break
             self.state = tested
             if not arm.otherwise:
                 tested.status = 0
             if not arm.otherwise or not isinstance(arm.otherwise[0], syntax.If):
-                ends.append(self.follow(tested, functools.partial(self.run, arm.otherwise)))
+                ends.append(self.run_path(tested, functools.partial(self.run, arm.otherwise)))
                 break
             arm = arm.otherwise[0]
-        self.join(ends, node.place)
+        self.merge_paths(ends, node.place)
 
     def _case(self, node: syntax.Case) -> None:
         subject = expand_text(self, node.subject)
@@ -239,21 +239,21 @@ class Interpreter(Shell):
             entering = falling
             falling = []
             if any(testing):
-                self.join(testing, node.place)
+                self.merge_paths(testing, node.place)
                 is_match = self._matches_any(subject, arm.patterns, node.place)
                 testing = [] if is_match else [self.state]
                 if is_match is not False:
                     entering.append(self.state if is_match else self.snapshot(node.place))
             if any(entering):
-                self.join(entering, node.place)
+                self.merge_paths(entering, node.place)
                 if not arm.body:
                     self.state.status = 0
-                end = self.follow(self.state, functools.partial(self.run, arm.body))
+                end = self.run_path(self.state, functools.partial(self.run, arm.body))
                 {";;": ends, ";&": falling, ";;&": testing}[arm.ending].append(end)
         has_run = any(arm.ending == ";;&" for arm in node.arms)
         for state in filter(None, testing):
             state.status = None if has_run else 0
-        self.join([*ends, *falling, *testing], node.place)
+        self.merge_paths([*ends, *falling, *testing], node.place)
 
     def _matches_any(self, subject: Text, patterns: list[syntax.Word], place: Place) -> bool | None:
         results = []
@@ -275,5 +275,5 @@ def _is_compound(command: Node) -> bool:
 
 def _name_of(command: Node) -> str | None:
     if isinstance(command, syntax.Simple) and command.words and isinstance(command.words[0], list):
-        return syntax.bare(command.words[0])
+        return syntax.unquoted_text(command.words[0])
     return None

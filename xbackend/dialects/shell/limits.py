@@ -3,18 +3,18 @@
 from xbackend.errors import InputError
 from xbackend.job.findings import Place
 
-MOST_BYTES = 1_000_000
-MOST_NESTING = 40
-MOST_ROUNDS = 1000
-MOST_CHARACTERS = 200_000
-MOST_STEPS = 100_000
-MOST_BRACES = 8
-MOST_UNPARSED_LINES = 50
+MAX_BYTES = 1_000_000
+MAX_NESTING = 40
+MAX_ROUNDS = 1000
+MAX_CHARACTERS = 200_000
+MAX_STEPS = 100_000
+MAX_BRACES = 8
+MAX_UNPARSED_LINES = 50
 #: What a longer pattern or regular expression matches is unknown.
-LONGEST_PATTERN = 2000
+MAX_PATTERN_LENGTH = 2000
 
 
-def beyond(place: Place, what: str) -> InputError:
+def limit_error(place: Place, what: str) -> InputError:
     return InputError(f"{place}: the script is beyond what can be read: {what}. Move the launch to a simpler one.")
 
 
@@ -26,10 +26,10 @@ class Budget:
 
     def spend(self, steps: float, place: Place) -> None:
         self._spent += steps
-        if self._spent > MOST_STEPS:
-            raise beyond(place, f"more than {MOST_STEPS:,} commands and expansions")
+        if self._spent > MAX_STEPS:
+            raise limit_error(place, f"more than {MAX_STEPS:,} commands and expansions")
 
 
 def check_length(characters: int, place: Place) -> None:
-    if characters > MOST_CHARACTERS:
-        raise beyond(place, f"a word or an output has more than {MOST_CHARACTERS:,} characters")
+    if characters > MAX_CHARACTERS:
+        raise limit_error(place, f"a word or an output has more than {MAX_CHARACTERS:,} characters")

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from xbackend.dialects.shell import store, syntax
 from xbackend.dialects.shell.assignment import Binding, assign
-from xbackend.dialects.shell.branches import is_same, merge
+from xbackend.dialects.shell.branches import merge, states_agree
 from xbackend.dialects.shell.expansion import expand_fields
-from xbackend.dialects.shell.limits import MOST_ROUNDS, beyond
+from xbackend.dialects.shell.limits import MAX_ROUNDS, limit_error
 from xbackend.dialects.shell.shell import Action, PathEnded, Shell
-from xbackend.dialects.shell.values import Text, leading
+from xbackend.dialects.shell.values import Text, words_at_known_positions
 from xbackend.dialects.shell.variables import Attribute
 from xbackend.job.findings import Place
 
@@ -20,9 +20,9 @@ _ROUNDS_BEFORE_MERGING = 200
 
 def run_for(shell: Shell, node: syntax.For) -> None:
     words = [field for word in node.items for field in expand_fields(shell, word)]
-    known = leading(words)
-    rest = next((word.gap for word in words if word.is_uncounted), None)
-    if len(known) > MOST_ROUNDS:
+    known = words_at_known_positions(words)
+    rest = next((word.unknown_part for word in words if word.has_unknown_count), None)
+    if len(known) > MAX_ROUNDS:
         raise _too_long(node.place)
 
     def run_round(item: Text) -> None:
@@ -53,8 +53,8 @@ def run_for(shell: Shell, node: syntax.For) -> None:
 def run_while(shell: Shell, node: syntax.While) -> None:
     def run_round(is_first: bool) -> bool:
         last_status = 0 if is_first else shell.state.status
-        with shell.within(replace(shell.context, in_condition=True)):
-            shell.up_to(_target(shell, "continue"), lambda: shell.run(node.condition), node.place)
+        with shell.using_context(replace(shell.context, in_condition=True)):
+            shell.run_to_target(_target(shell, "continue"), lambda: shell.run(node.condition), node.place)
         status = shell.state.status if node.condition else 0
         if status is None:
             shell.may_jump(_target(shell, "break"), last_status, node.place)
@@ -80,12 +80,12 @@ def _target(shell: Shell, jump: str) -> str:
 
 
 def _in_loop(shell: Shell, action: Action, place: Place) -> None:
-    with shell.within(replace(shell.context, loops=shell.context.loops + 1)):
-        shell.up_to(_target(shell, "break"), action, place)
+    with shell.using_context(replace(shell.context, loops=shell.context.loops + 1)):
+        shell.run_to_target(_target(shell, "break"), action, place)
 
 
 def _run_body(shell: Shell, node: syntax.For | syntax.While) -> None:
-    shell.up_to(_target(shell, "continue"), lambda: shell.run(node.body), node.place)
+    shell.run_to_target(_target(shell, "continue"), lambda: shell.run(node.body), node.place)
 
 
 def _repeat(shell: Shell, run_round: Callable[[bool], bool], place: Place) -> None:
@@ -94,7 +94,7 @@ def _repeat(shell: Shell, run_round: Callable[[bool], bool], place: Place) -> No
     `run_round` is told whether it is the first, and says whether it was decided that the round takes place.
     """
     has_merged = False
-    for count in range(MOST_ROUNDS + 1):
+    for count in range(MAX_ROUNDS + 1):
         before = shell.snapshot(place)
         waiting = shell.waiting_paths
         is_decided = run_round(count == 0)
@@ -103,7 +103,7 @@ def _repeat(shell: Shell, run_round: Callable[[bool], bool], place: Place) -> No
         if not is_decided or (may_leave and count >= _ROUNDS_BEFORE_MERGING):
             shell.state = merge(before, shell.state, place, coarsely=has_merged)
             has_merged = True
-        if count and is_same(before, shell.state):
+        if count and states_agree(before, shell.state):
             if may_leave:
                 raise PathEnded
             return  # It never ends. What follows it is still read.
@@ -111,4 +111,4 @@ def _repeat(shell: Shell, run_round: Callable[[bool], bool], place: Place) -> No
 
 
 def _too_long(place: Place) -> Exception:
-    return beyond(place, f"a loop of more than {MOST_ROUNDS:,} rounds")
+    return limit_error(place, f"a loop of more than {MAX_ROUNDS:,} rounds")

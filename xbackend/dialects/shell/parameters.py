@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import edits, patterns, store
-from xbackend.dialects.shell.arithmetic import integer, key_of
+from xbackend.dialects.shell.arithmetic import element_key, evaluate_integer
 from xbackend.dialects.shell.assignment import Binding, assign
 from xbackend.dialects.shell.shell import EXIT, Shell
-from xbackend.dialects.shell.splitting import Chunk, Quoting, text_of
-from xbackend.dialects.shell.syntax import Literal, Parameter, Word, bare
+from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text
+from xbackend.dialects.shell.syntax import Literal, Parameter, Word, unquoted_text
 from xbackend.dialects.shell.values import (
-    Piece,
+    Fragment,
     Text,
     Unknown,
-    any_words,
-    counted,
-    joined,
+    join_words,
     require_ascii,
+    require_known_count,
     unknown_text,
+    unknown_words,
     unset_text,
 )
 from xbackend.dialects.shell.variables import Attribute, Variable
@@ -59,7 +59,7 @@ class ParameterExpansion:
             if not value.words and not value.spread:
                 self._may_exit_if_unset()
             if part.prefix == "#":
-                value = _Value([Text.of(self._length(value), self._place)])
+                value = _Value([Text.known(self._length(value), self._place)])
             elif part.operator == ":":
                 value = self._slice(value)
             elif part.operator:
@@ -69,46 +69,46 @@ class ParameterExpansion:
             return self._as_chunks(self._unknown(unknown, value.spread))
 
     def _text(self, word: Word) -> Text:
-        return text_of(self._expand(word, False)).as_one_word()
+        return chunks_to_text(self._expand(word, False)).as_one_word()
 
     def _unknown(self, unknown: Unknown, spread: str) -> _Value:
-        piece = unknown.as_piece(f"${{{self._part.name}...}}", self._place)
+        fragment = unknown.as_fragment(f"${{{self._part.name}...}}", self._place)
         if self._part.prefix == "#":
-            return _Value([Text((replace(piece, flags=(), is_inert=True),))])
-        return _Value([any_words(piece)], "@" if spread == "@" else "")
+            return _Value([Text((replace(fragment, flags=(), is_inert=True),))])
+        return _Value([unknown_words(fragment)], "@" if spread == "@" else "")
 
     def _value(self) -> _Value:
         """Where even whether it is set is unknown, it is one word that stands for any number."""
         part = self._part
-        is_list = part.name == "@" or bare(part.index or []) == "@"
+        is_list = part.name == "@" or unquoted_text(part.index or []) == "@"
         try:
             if part.prefix != "!":
                 return self._look_up(part.name, part.index)
-            if part.index and bare(part.index) in ("@", "*"):
-                return self._keys(str(bare(part.index)))
+            if part.index and unquoted_text(part.index) in ("@", "*"):
+                return self._keys(str(unquoted_text(part.index)))
             is_list = True  # The name that it holds may be that of a list.
             return self._indirect()
         except Unknown as unknown:
-            piece = unknown.piece or unknown.as_piece(f"${part.name}", self._place)
+            fragment = unknown.fragment or unknown.as_fragment(f"${part.name}", self._place)
             is_own_value = part.prefix != "!" and not part.index and part.name.isidentifier()
-            return _Value([any_words(piece if is_own_value else piece.derived())], "@" if is_list else "")
+            return _Value([unknown_words(fragment if is_own_value else fragment.derived())], "@" if is_list else "")
 
     def _look_up(self, name: str, index: Word | None) -> _Value:
         state = self._shell.state
         if not name.isidentifier():
             return self._special(name)
         self._shell.reading.used_variables.add(name)
-        if index is not None and bare(index) not in ("@", "*"):
+        if index is not None and unquoted_text(index) not in ("@", "*"):
             self._subscript = self._text(index)
             state = self._shell.state
         name = store.resolve(state, name, self._place)
         self._shell.reading.used_variables.add(name)
-        if index is not None and bare(index) in ("@", "*"):
+        if index is not None and unquoted_text(index) in ("@", "*"):
             array = store.find(state, name, self._place)
-            return _Value(self._in_order(array, array.words), str(bare(index)), array)
+            return _Value(self._in_order(array, array.words), str(unquoted_text(index)), array)
         key = store.find(state, name, self._place).first_key
         if index is not None and self._subscript is not None:
-            key = key_of(self._shell, name, self._subscript, self._place)
+            key = element_key(self._shell, name, self._subscript, self._place)
         variable = store.find(self._shell.state, name, self._place)
         if variable.tail:
             self._shell.spend((len(variable.elements) + len(variable.tail)) / 20, self._place)
@@ -120,20 +120,20 @@ class ParameterExpansion:
         if array.kind != "associative" or len(words) < 2:
             return words
         unknown = unknown_text(f"${{{self._part.name}[@]}}", self._place)
-        return [any_words(unknown.pieces[0])] if array.tail else [unknown for _ in words]
+        return [unknown_words(unknown.fragments[0])] if array.tail else [unknown for _ in words]
 
     def _special(self, name: str) -> _Value:
         state = self._shell.state
-        if state.lost_at:
+        if state.unmodelled_at:
             raise Unknown
         if name in ("@", "*"):
             return _Value(list(state.arguments), name)
         if name == "#":
-            return _Value([Text.of(len(counted(state.arguments)), self._place)])
+            return _Value([Text.known(len(require_known_count(state.arguments)), self._place)])
         if name == "?" and state.status is not None:
-            return _Value([Text.of(state.status, self._place)])
+            return _Value([Text.known(state.status, self._place)])
         if not name.isdigit():
-            raise Unknown(Piece(f"${name}", self._place, "output", is_inert=True))
+            raise Unknown(Fragment(f"${name}", self._place, "output", is_inert=True))
         number = int(name[:18])
         if number == 0:
             return _Value([self._shell.context.script_name])
@@ -146,7 +146,7 @@ class ParameterExpansion:
             raise Unknown
         name = store.resolve(self._shell.state, self._part.name, self._place)
         array = store.find(self._shell.state, name, self._place)
-        keys = [Text.of(key, self._place) for key in sorted(array.all_elements())]
+        keys = [Text.known(key, self._place) for key in sorted(array.all_elements())]
         return _Value(self._in_order(array, keys), spread)
 
     def _indirect(self) -> _Value:
@@ -159,13 +159,13 @@ class ParameterExpansion:
         if variable.has(Attribute.NAMEREF):
             return _Value(variable.words)
         named = self._look_up(part.name, part.index).words
-        reference = _REFERENCE.fullmatch(named[0].require()) if len(named) == 1 else None
+        reference = _REFERENCE.fullmatch(named[0].require_exact()) if len(named) == 1 else None
         if not reference:
             self._shell.may_fail(self._place)
             raise Unknown
         index: Word | None = None
         if reference[2]:
-            subscript = self._shell.expand_code(reference[2], self._place).require()
+            subscript = self._shell.expand_code(reference[2], self._place).require_exact()
             index = [Literal(subscript, self._place, quoted=subscript not in ("@", "*"))]
         return self._look_up(reference[1], index)
 
@@ -176,11 +176,11 @@ class ParameterExpansion:
 
     def _is_missing(self, value: _Value) -> bool | None:
         """Whether it is unset or, for an operator with a colon, empty."""
-        words = [word for word in value.words if not word.vanishes]
+        words = [word for word in value.words if not word.expands_to_nothing]
         if not words:
             return True
         if not self._part.operator.startswith(":"):
-            return None if all(word.is_uncounted for word in words) else False
+            return None if all(word.has_unknown_count for word in words) else False
         if any(word.is_blank is False for word in words):
             return False
         return words[0].is_blank if len(words) == 1 else None
@@ -202,7 +202,7 @@ class ParameterExpansion:
         if kind == "=":
             self._assign_default()
             return self._as_chunks(self._value())
-        chunks = [Chunk(Piece("", self._place), Quoting.QUOTED)] if part.quoted else []
+        chunks = [Chunk(Fragment("", self._place), Quoting.QUOTED)] if part.quoted else []
         for chunk in self._expand(part.operands[0], self._will_split):
             chunks.append(replace(chunk, quoting=Quoting.EXPANDED) if chunk.quoting is Quoting.BARE else chunk)
         return chunks
@@ -210,15 +210,15 @@ class ParameterExpansion:
     def _undecided_default(self, value: _Value) -> list[Chunk]:
         operand = self._part.operands[0]
         if self._part.operator.endswith("="):
-            self._shell.maybe(self._assign_default, self._place)
+            self._shell.run_or_skip(self._assign_default, self._place)
         else:
-            self._shell.maybe(lambda: self._text(operand), self._place)
-        gap = joined(value.words, " ", self._place).gap
-        if gap and not self._part.operator.endswith("+"):
-            raise Unknown(gap)
+            self._shell.run_or_skip(lambda: self._text(operand), self._place)
+        unknown_part = join_words(value.words, " ", self._place).unknown_part
+        if unknown_part and not self._part.operator.endswith("+"):
+            raise Unknown(unknown_part)
         written = " ".join(inner.text for inner in operand if isinstance(inner, Literal))
         flags = tuple(re.findall(r"(?<!\S)--[a-zA-Z][\w-]*", written))
-        raise Unknown(replace(gap, flags=flags) if gap else None)
+        raise Unknown(replace(unknown_part, flags=flags) if unknown_part else None)
 
     def _assign_default(self) -> None:
         if not self._part.name.isidentifier():
@@ -233,8 +233,8 @@ class ParameterExpansion:
             self._shell.may_fail(self._place)
             raise Unknown
         if value.spread:
-            return len(counted(value.words))
-        return len(require_ascii(value.words[0].require())) if value.words else 0
+            return len(require_known_count(value.words))
+        return len(require_ascii(value.words[0].require_exact())) if value.words else 0
 
     def _slice(self, value: _Value) -> _Value:
         if not value.words and not value.spread:
@@ -242,11 +242,11 @@ class ParameterExpansion:
         if self._part.operands == [[]]:  # `${name:}` is an error.
             self._shell.may_fail(self._place)
             raise Unknown
-        bounds = [integer(self._shell, self._text(operand), self._place) for operand in self._part.operands]
+        bounds = [evaluate_integer(self._shell, self._text(operand), self._place) for operand in self._part.operands]
         start = bounds[0]
         length = bounds[1] if len(bounds) > 1 else None
         if not value.spread:
-            return _Value([Text.of(self._substring(value.words[0].require(), start, length), self._place)])
+            return _Value([Text.known(self._substring(value.words[0].require_exact(), start, length), self._place)])
         if length is not None and length < 0:
             self._shell.may_fail(self._place)
             raise Unknown
@@ -273,15 +273,15 @@ class ParameterExpansion:
         if not value.words:
             return value
         operands = [self._expand(operand, False) for operand in part.operands]
-        source = patterns.source_of(operands[0], patterns.escape)
+        source = patterns.pattern_source(operands[0], patterns.escape)
         replacement = ""
         if len(operands) > 1:
-            replacement = text_of(operands[1]).require()
+            replacement = chunks_to_text(operands[1]).require_exact()
             # Since bash 5.2, an unquoted & stands for the match.
-            if any(re.search(r"[&\\]", c.piece.text) for c in operands[1] if c.quoting is not Quoting.QUOTED):
+            if any(re.search(r"[&\\]", c.fragment.text) for c in operands[1] if c.quoting is not Quoting.QUOTED):
                 raise Unknown
         edit = edits.Edit(self._shell, part.operator, source, replacement, self._place)
-        return _Value([edit.apply(word) for word in counted(value.words)], value.spread)
+        return _Value([edit.apply(word) for word in require_known_count(value.words)], value.spread)
 
     def _as_chunks(self, value: _Value) -> list[Chunk]:
         quoted = self._part.quoted
@@ -296,19 +296,19 @@ class ParameterExpansion:
         if not separator and self._will_split and not quoted:
             return self._separate(words, Quoting.EXPANDED)
         if separator.strip() and (quoted or not self._will_split):
-            words = counted(words)  # How many separators there are depends on how many words.
-        text = joined(words, separator, self._place)
+            words = require_known_count(words)  # How many separators there are depends on how many words.
+        text = join_words(words, separator, self._place)
         if quoted:
-            return [Chunk(piece, Quoting.QUOTED) for piece in (Piece("", self._place), *text.pieces)]
-        return [Chunk(piece, Quoting.EXPANDED) for piece in text.pieces]
+            return [Chunk(fragment, Quoting.QUOTED) for fragment in (Fragment("", self._place), *text.fragments)]
+        return [Chunk(fragment, Quoting.EXPANDED) for fragment in text.fragments]
 
     def _separate(self, words: list[Text], quoting: Quoting) -> list[Chunk]:
-        nothing = Piece("", self._place)
+        nothing = Fragment("", self._place)
         chunks: list[Chunk] = []
         for index, word in enumerate(words):
             if index:
                 chunks.append(Chunk(nothing, Quoting.BOUNDARY))
-            chunks += [Chunk(piece, quoting) for piece in word.pieces]
-            if word.is_blank and not word.vanishes:
+            chunks += [Chunk(fragment, quoting) for fragment in word.fragments]
+            if word.is_blank and not word.expands_to_nothing:
                 chunks.append(Chunk(nothing, quoting))
         return chunks

@@ -4,9 +4,18 @@ import re
 from dataclasses import dataclass
 
 from xbackend.dialects.shell import syntax
-from xbackend.dialects.shell.limits import MOST_UNPARSED_LINES, Budget, beyond
+from xbackend.dialects.shell.limits import MAX_UNPARSED_LINES, Budget, limit_error
 from xbackend.dialects.shell.scanner import PLACEHOLDER, Scanner, Unparsable
-from xbackend.dialects.shell.syntax import Arithmetic, Assignment, Literal, Node, Parameter, Redirection, Word, bare
+from xbackend.dialects.shell.syntax import (
+    Arithmetic,
+    Assignment,
+    Literal,
+    Node,
+    Parameter,
+    Redirection,
+    Word,
+    unquoted_text,
+)
 from xbackend.job.findings import Finding, Place
 
 DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
@@ -69,8 +78,8 @@ class Parser(Scanner):
         self.at = start
         place = self.place
         self._unparsed_lines += 1
-        if self._unparsed_lines > MOST_UNPARSED_LINES:
-            raise beyond(place, f"more than {MOST_UNPARSED_LINES} lines are not bash")
+        if self._unparsed_lines > MAX_UNPARSED_LINES:
+            raise limit_error(place, f"more than {MAX_UNPARSED_LINES} lines are not bash")
         self.findings.append(Finding("warning", f"this line cannot be parsed, and is left out: {cause}", place))
         self.take("[^\n]*\n?")
         line = self.text[start : self.at]
@@ -279,7 +288,7 @@ class Parser(Scanner):
     def _for_each(self) -> syntax.For:
         self.skip_blanks()
         place = self.place
-        name = bare(self.word()) or ""
+        name = unquoted_text(self.word()) or ""
         if not name.isidentifier():
             raise Unparsable("the loop's variable has no name")
         self._skip_lines()
@@ -344,7 +353,7 @@ class Parser(Scanner):
     def _test_operand(self) -> Word:
         self.skip_blanks()
         word = self.word()
-        if not word or bare(word) == "]]":
+        if not word or unquoted_text(word) == "]]":
             raise Unparsable("a test lacks its operand")
         return word
 
@@ -369,7 +378,9 @@ class Parser(Scanner):
         target = self.word()
         if found[2] in ("<<", "<<-"):
             delimiter = "".join(part.text for part in target if isinstance(part, Literal))
-            document = _Document([], delimiter, expands=bare(target) is not None, strips_tabs=found[2] == "<<-")
+            document = _Document(
+                [], delimiter, expands=unquoted_text(target) is not None, strips_tabs=found[2] == "<<-"
+            )
             self._documents.append(document)
             target = document.body
         redirections.append(Redirection(found[1], found[2], target, place))
@@ -421,7 +432,7 @@ class Parser(Scanner):
             word = self.word()
             if word:
                 if not command.words:
-                    is_declaration = bare(word) in DECLARATIONS
+                    is_declaration = unquoted_text(word) in DECLARATIONS
                 command.words.append(word)
             elif self.at == start or self.sees(r"\("):
                 raise Unparsable(f"`{self.text[self.at : self.at + 1]}` is unexpected")

@@ -5,7 +5,7 @@ import string
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xbackend.dialects.shell.limits import LONGEST_PATTERN, MOST_NESTING
+from xbackend.dialects.shell.limits import MAX_NESTING, MAX_PATTERN_LENGTH
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.splitting import Chunk, Quoting
 from xbackend.dialects.shell.values import Text, Unknown, require_ascii
@@ -48,16 +48,18 @@ def escape(text: str) -> str:
     return re.sub(r"([^\w\s/])", r"\\\1", text)
 
 
-def source_of(chunks: list[Chunk], escape: Callable[[str], str]) -> str:
+def pattern_source(chunks: list[Chunk], escape: Callable[[str], str]) -> str:
     """An expanded word as a pattern, with `escape` applied to what is quoted. Raises Unknown if a part is unknown."""
     source = ""
     for chunk in chunks:
-        text = Text((chunk.piece,)).require()
+        text = Text((chunk.fragment,)).require_exact()
         source += escape(text) if chunk.quoting is Quoting.QUOTED else text
     return source
 
 
-def compiled(shell: Shell, source: str, place: Place, *, may_ignore_case: bool, extended: bool = False) -> "Pattern":
+def compile_pattern(
+    shell: Shell, source: str, place: Place, *, may_ignore_case: bool, extended: bool = False
+) -> "Pattern":
     """Under the shell's options. Raises Unknown if those are unknown."""
     is_extended = extended or shell.state.option("extglob")
     ignores_case = may_ignore_case and shell.state.option("nocasematch")
@@ -76,7 +78,7 @@ class Pattern:
         self._ignores_case = ignores_case
         self._at = 0
         self._counts_characters = ignores_case
-        if len(source) > LONGEST_PATTERN:
+        if len(source) > MAX_PATTERN_LENGTH:
             raise Unknown
         spend(len(source) / 20 + source.count("[") ** 2 / 1000)
         self._items = self._sequence(depth=0)
@@ -91,7 +93,7 @@ class Pattern:
         return len(text) in self.ends(text, 0)
 
     def _sequence(self, depth: int) -> list[_Item]:
-        if depth > MOST_NESTING:
+        if depth > MAX_NESTING:
             raise Unknown
         source = self._source
         items: list[_Item] = []

@@ -12,7 +12,7 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import DiskChanges, State
 from xbackend.dialects.shell.tools import awk, calculators, matching, option_parser, paths, text
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
-from xbackend.dialects.shell.values import Piece, Text, Unknown, names
+from xbackend.dialects.shell.values import Fragment, Text, Unknown, name_set
 from xbackend.dialects.shell.variables import Attribute
 from xbackend.job.findings import Finding
 
@@ -44,18 +44,18 @@ _MODELLED: dict[str, Callable[[Invocation], Output]] = {
     "xargs": text.xargs,
 }
 #: They print a date, a number or a name, and no shell code.
-_INERT = names("date hostname id mktemp nproc seq uname uuidgen wc which whoami")
+_INERT = name_set("date hostname id mktemp nproc seq uname uuidgen wc which whoami")
 #: They change no file's text and read no input.
-_ONLY_LOOKING = _INERT - {"wc"} | names(
+_ONLY_LOOKING = _INERT - {"wc"} | name_set(
     """basename chmod df dirname expr free ifconfig ls lscpu mkdir npu-smi nvidia-smi printenv ps readlink realpath
     scontrol sleep"""
 )
 #: They change the files that their arguments name, or that the last one names.
-_WRITING_EACH = names("dd mv rm rmdir shred tee touch truncate unlink")
-_WRITING_LAST = names("cp install ln rsync scp")
+_WRITING_EACH = name_set("dd mv rm rmdir shred tee touch truncate unlink")
+_WRITING_LAST = name_set("cp install ln rsync scp")
 #: These utilities can write to files that no operand names, as `dd of=out` does.
-_WRITING_UNNAMED = names("awk dd ln sed sort uniq")
-_COMMON = names(
+_WRITING_UNNAMED = name_set("awk dd ln sed sort uniq")
+_COMMON = name_set(
     """accelerate bash curl deepspeed docker env find git jq mpirun msrun nohup numactl perl pip pip3 pkill sbatch
     sh srun ssh sudo tar taskset timeout torchrun unzip uv wandb wget"""
 )
@@ -83,12 +83,12 @@ def exported_variables(state: State) -> dict[str, Text]:
     for name, variable in variables.items():
         if variable.has(Attribute.EXPORTED) and variable.kind == "scalar":
             exported[name] = variable.words[0].as_one_word()
-            if state.lost_at:
-                exported[name] = Text((Piece(f"${name}", state.lost_at, "output"),))
+            if state.unmodelled_at:
+                exported[name] = Text((Fragment(f"${name}", state.unmodelled_at, "output"),))
     return exported
 
 
-def note(shell: Shell, call: Call) -> None:
+def record_command(shell: Shell, call: Call) -> None:
     """Adds it to the script's commands."""
     if shell.context.in_substitution and not runs_python(call):
         return
@@ -121,21 +121,21 @@ def _written_files(state: State) -> dict[str, Text]:
 
 def run_program(shell: Shell, call: Call) -> None:
     name = re.sub("^(/usr)?/bin/", "", call.words[0].exact or "")
-    cause = Piece(f"$({' '.join(map(str, call.words[:8]))[:60]})", call.place, "output")
+    cause = Fragment(f"$({' '.join(map(str, call.words[:8]))[:60]})", call.place, "output")
     input_path = shell.state.descriptors[0]
     input_before = shell.state.files.get(input_path)
     try:
-        if name not in _MODELLED or shell.state.lost_at:
+        if name not in _MODELLED or shell.state.unmodelled_at:
             raise Unknown
         output = _MODELLED[name](Invocation(shell, call))
     except Unknown as unknown:
-        if unknown.piece and unknown.piece.unknown != "output":
-            cause = unknown.piece.derived()
+        if unknown.fragment and unknown.fragment.unknown != "output":
+            cause = unknown.fragment.derived()
         if input_before:  # The model may have taken all the input, where the program takes only some.
             shell.state.files[input_path] = input_before
         _may_change_files(shell, name, call)
         output = Output(Text((replace(cause, is_inert=name in _INERT),)), status=None)
-    printed = output.text if isinstance(output.text, Text) else Text.of(output.text, call.place)
+    printed = output.text if isinstance(output.text, Text) else Text.known(output.text, call.place)
     streams.write(shell, printed, call.place)
     if output.status is None:
         streams.write_error(shell, call.place)
@@ -149,7 +149,7 @@ def _may_change_files(shell: Shell, name: str, call: Call) -> None:
     streams.may_read(state, call.place)
     for word in call.arguments:
         if streams.is_pipe(str(word)):
-            streams.may_change(state, word, Piece("the input", call.place, "output"))
+            streams.may_change(state, word, Fragment("the input", call.place, "output"))
     operands = [word for word in call.arguments if not word.known_start.startswith("-")]
     edits_in_place = name in ("sed", "perl", "yq") and any(
         re.match("-[a-zA-Z]*i|--in-place", word.known_start) for word in call.arguments
@@ -166,7 +166,7 @@ def _may_change_files(shell: Shell, name: str, call: Call) -> None:
         targets = [target for target in targets if not _exists(state, target)]
     shell.spend(len(targets) * len(state.files) / 20, call.place)
     for target in targets:
-        streams.may_change(state, target, Piece(f"`{name}`", call.place, "output"))
+        streams.may_change(state, target, Fragment(f"`{name}`", call.place, "output"))
     if name in ("rm", "rmdir", "mv"):
         state.made_folders = frozenset()
     if not is_utility(name) or name in _WRITING_UNNAMED:
@@ -176,12 +176,12 @@ def _may_change_files(shell: Shell, name: str, call: Call) -> None:
 
 
 def _exists(state: State, name: Text) -> bool:
-    path = streams.path_of(state, name) or ""
+    path = streams.resolve_path(state, name) or ""
     return path in state.files or os.path.exists(path)
 
 
 def _copies(sources: list[Text], destination: Text, call: Call) -> list[Text]:
     """The files that a copy makes: the destination itself, or files in it if it is a folder."""
-    inside = [destination + Text.of(f"/{os.path.basename(str(source))}", call.place) for source in sources]
+    inside = [destination + Text.known(f"/{os.path.basename(str(source))}", call.place) for source in sources]
     is_folder = str(destination).endswith("/") or os.path.isdir(str(destination))
     return inside if is_folder else [destination, *inside]

@@ -16,12 +16,12 @@ from pathlib import Path
 
 from xbackend.dialects.shell.commands import call_function
 from xbackend.dialects.shell.interpreter import Interpreter
-from xbackend.dialects.shell.limits import MOST_NESTING, beyond
+from xbackend.dialects.shell.limits import MAX_NESTING, limit_error
 from xbackend.dialects.shell.script import Script
 from xbackend.dialects.shell.shell import Context, PathEnded, Reading
 from xbackend.dialects.shell.source import read_source
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import Text, joined, unknown_text
+from xbackend.dialects.shell.values import Text, join_words, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Finding, Place
 
@@ -37,16 +37,18 @@ class Effort(enum.Enum):
 def read_script(
     path: Path,
     arguments: Sequence[str] = (),
+    *,
     effort: Effort = Effort.AS_CALLED,
-    given: Mapping[str, Text] | None = None,
+    variables: Mapping[str, Text] | None = None,
     encoding: str | None = None,
 ) -> Script:
     """`given` are variables that are set before it starts. `encoding` is the job's `data.encoding`."""
     script = Script(read_source(path, encoding, is_script=True))
     command_line = Place("the command line")
     start = Place(str(path), 1)
-    variables = {name: Variable({0: text}) for name, text in (given or {}).items()}
-    state = State([variables], tuple(Text.of(argument, command_line) for argument in arguments))
+    global_scope = {name: Variable({0: text}) for name, text in (variables or {}).items()}
+    positional_parameters = tuple(Text.known(argument, command_line) for argument in arguments)
+    state = State([global_scope], positional_parameters)
     reading = Reading(
         script,
         path,
@@ -54,14 +56,14 @@ def read_script(
         past_exits=effort != Effort.AS_CALLED,
         mentions_pipe_status="PIPESTATUS" in script.text,
     )
-    shell = Interpreter(reading, state, Context(script_name=Text.of(path, command_line)))
+    shell = Interpreter(reading, state, Context(script_name=Text.known(path, command_line)))
     try:
         with contextlib.suppress(PathEnded):
             shell.run_code(script.text, start)
         if effort == Effort.EVERY_FUNCTION:
             _call_every_function(shell, start)
     except RecursionError:
-        raise beyond(Place(str(path)), f"more than {MOST_NESTING} levels of nesting") from None
+        raise limit_error(Place(str(path)), f"more than {MAX_NESTING} levels of nesting") from None
     _summarize(script, shell.state, reading, start)
     return script
 
@@ -76,11 +78,13 @@ def _summarize(script: Script, state: State, reading: Reading, start: Place) -> 
     for name, variable in state.scopes[0].items():
         if not variable.words:
             continue
-        script.variables[name] = joined(variable.words, " ", start)
-        if state.lost_at:
-            script.variables[name] = unknown_text(f"${name}", state.lost_at)
+        script.variables[name] = join_words(variable.words, " ", start)
+        if state.unmodelled_at:
+            script.variables[name] = unknown_text(f"${name}", state.unmodelled_at)
         if name not in reading.used_variables and not variable.has(Attribute.EXPORTED):
             script.never_used.append(name)
-    if state.lost_at:
+    if state.unmodelled_at:
         message = "the reader does not follow what this does to bash, so every variable after it is unknown"
-        script.findings.append(Finding("warning", message, state.lost_at, "remove it, or give the values with --set"))
+        script.findings.append(
+            Finding("warning", message, state.unmodelled_at, "remove it, or give the values with --set")
+        )

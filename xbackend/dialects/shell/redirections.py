@@ -8,7 +8,7 @@ from xbackend.dialects.shell.expansion import expand_fields, expand_text
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import ANYWHERE, OUTSIDE, File, State
 from xbackend.dialects.shell.syntax import Redirection
-from xbackend.dialects.shell.values import Piece, Text, unknown_text
+from xbackend.dialects.shell.values import Fragment, Text, unknown_text
 
 
 class Redirections:
@@ -25,7 +25,7 @@ class Redirections:
             target = self._expand_target(redirection)
             if redirection.descriptor.startswith("{"):
                 name = redirection.descriptor[1:-1]
-                cause = Piece(f"${name}", redirection.place, "output")
+                cause = Fragment(f"${name}", redirection.place, "output")
                 store.forget(self._shell.state, name, cause)
                 if redirection.operator.endswith(">"):
                     streams.may_change(self._shell.state, target, cause)
@@ -52,7 +52,7 @@ class Redirections:
         if copies or (operator in ("<&", ">&") and target.exact == "-"):
             self._point(descriptor, self._copied(target))
         elif operator == "<>":
-            streams.may_change(self._shell.state, target, Piece(str(target), redirection.place, "output"))
+            streams.may_change(self._shell.state, target, Fragment(str(target), redirection.place, "output"))
             self._point(descriptor, OUTSIDE)
         elif operator.startswith("<"):
             self._point(descriptor, self._opened_to_read(redirection, target))
@@ -83,13 +83,13 @@ class Redirections:
         text = target
         pipe = self._shell.new_pipe()
         if redirection.operator == "<<<":
-            text += Text.of("\n", redirection.place)
+            text += Text.known("\n", redirection.place)
         elif redirection.operator == "<":
-            path = streams.path_of(state, target)
+            path = streams.resolve_path(state, target)
             if path and streams.is_pipe(path):
                 return path
-            text = streams.content(state, target, redirection.place)
-            if text.gap:
+            text = streams.read_file(state, target, redirection.place)
+            if text.unknown_part:
                 self.may_fail = True
             pipe += path or ""  # So that a write to the file finds those who are reading it.
         state.files[pipe] = File(text)
@@ -97,9 +97,9 @@ class Redirections:
 
     def _opened_to_write(self, redirection: Redirection, target: Text) -> str:
         state = self._shell.state
-        path = streams.path_of(state, target)
+        path = streams.resolve_path(state, target)
         if path is None:
-            streams.may_change(state, target, Piece(str(target), redirection.place, "output"))
+            streams.may_change(state, target, Fragment(str(target), redirection.place, "output"))
             self.may_fail = True
             return OUTSIDE
         if path in (streams.NULL, OUTSIDE, ANYWHERE) or streams.is_pipe(path):
@@ -113,7 +113,7 @@ class Redirections:
             # Two descriptors of one file each keep their own position, and overwrite each other's text.
             state.files[path] = File(Text(), is_stale=path in state.descriptors.values())
         else:
-            streams.may_change(state, target, Piece(str(target), redirection.place, "output"))
+            streams.may_change(state, target, Fragment(str(target), redirection.place, "output"))
             self.may_fail = True
         return path
 
@@ -121,6 +121,6 @@ class Redirections:
 @contextlib.contextmanager
 def redirected(shell: Shell, redirections: Sequence[Redirection]) -> Iterator[Redirections]:
     applied = Redirections(shell)
-    with shell.afterwards(applied.undo):
+    with shell.on_leaving(applied.undo):
         applied.apply(redirections)
         yield applied

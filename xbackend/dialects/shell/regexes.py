@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xbackend.dialects.shell.limits import LONGEST_PATTERN
+from xbackend.dialects.shell.limits import MAX_PATTERN_LENGTH
 from xbackend.dialects.shell.patterns import CLASSES
 from xbackend.dialects.shell.values import Unknown, require_ascii
 
@@ -14,8 +14,8 @@ _TOKEN = re.compile(r"\[\^?+\]?+(?:\[:\w+:\]|[^\]])*+\]|\\.|.", re.S)
 _OPERATORS_IF_EXTENDED = "(){}|+?"
 #: Read differently by POSIX and by the library: lazy and stacked repeats, `(?`, and a repeat of nothing.
 _DOUBTFUL = re.compile(r"[*+?}][*+?{]|(?:^|[(|^])[*+?{]|\{(?!\d{1,3}(?:,\d{0,3})?\})")
-_MOST_REPEATS = 10_000
-_MOST_SECONDS = 1
+_MAX_REPEATS = 10_000
+_MAX_SECONDS = 1
 _STEPS_PER_SECOND = 50_000
 
 
@@ -36,7 +36,7 @@ class Regex:
     def __init__(self, source: str, spend: Callable[[float], None], *, extended: bool, ignores_case: bool) -> None:
         import regex  # type: ignore[import-untyped]
 
-        if len(source) > LONGEST_PATTERN:
+        if len(source) > MAX_PATTERN_LENGTH:
             raise Unknown
         spend(5 + len(source))
         self._spend = spend
@@ -51,7 +51,7 @@ class Regex:
     def search(self, text: str, start: int = 0) -> Match | None:
         started = time.process_time()
         try:
-            found = self._compiled.search(require_ascii(text), start, timeout=_MOST_SECONDS)
+            found = self._compiled.search(require_ascii(text), start, timeout=_MAX_SECONDS)
         except TimeoutError:
             raise Unknown from None
         finally:
@@ -81,7 +81,7 @@ def _translated(source: str, extended: bool) -> str:
         else:
             translated += r"\Z" if token == "$" else token
     counts = [max(int(count), 1) for count in re.findall(r"[{,](\d{1,3})(?=[,}])", outline)]
-    if _DOUBTFUL.search(outline) or math.prod(counts) > _MOST_REPEATS:
+    if _DOUBTFUL.search(outline) or math.prod(counts) > _MAX_REPEATS:
         raise Unknown
     return translated
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from xbackend.dialects.shell import escapes
-from xbackend.dialects.shell.limits import MOST_NESTING, Budget, beyond
+from xbackend.dialects.shell.limits import MAX_NESTING, Budget, limit_error
 from xbackend.dialects.shell.syntax import Arithmetic, Literal, Node, Opaque, Parameter, Part, Substitution, Word
 from xbackend.dialects.shell.values import Unknown
 from xbackend.job.findings import Finding, Place
@@ -21,7 +21,7 @@ _BRACED = re.compile(r"([#!](?=[\w@*#]))?([A-Za-z_]\w*|\d+|[@*#?$!-])", re.ASCII
 _OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|~~?|:|@|\*")
 _ANSI_STRING = re.compile(r"((?:[^'\\]|\\.)*)'", re.S)
 _BACKQUOTED = re.compile(r"((?:[^`\\]|\\.)*)`", re.S)
-_LONGEST_SHOWN = 60
+_MAX_SHOWN_LENGTH = 60
 
 
 class Unparsable(Exception):
@@ -59,8 +59,8 @@ class Scanner(abc.ABC):
     def nested(self) -> Iterator[None]:
         self.depth += 1
         try:
-            if self.depth > MOST_NESTING:
-                raise beyond(self.place, f"more than {MOST_NESTING} levels of nesting")
+            if self.depth > MAX_NESTING:
+                raise limit_error(self.place, f"more than {MAX_NESTING} levels of nesting")
             yield
         finally:
             self.depth -= 1
@@ -262,4 +262,4 @@ def _opens_pattern_list(parts: Word) -> bool:
 
 
 def _shown(code: str) -> str:
-    return " ".join(code[:1000].split())[:_LONGEST_SHOWN]
+    return " ".join(code[:1000].split())[:_MAX_SHOWN_LENGTH]

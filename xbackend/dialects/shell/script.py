@@ -29,4 +29,4 @@ class Script:
     variables: dict[str, Text] = field(default_factory=dict)
     never_used: list[str] = field(default_factory=list)
     #: Whether a file that it sources is missing.
-    is_incomplete: bool = False
+    has_missing_source: bool = False

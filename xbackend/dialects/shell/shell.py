@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xbackend.dialects.shell.branches import merge
-from xbackend.dialects.shell.limits import MOST_NESTING, Budget, beyond
+from xbackend.dialects.shell.limits import MAX_NESTING, Budget, limit_error
 from xbackend.dialects.shell.script import Script
 from xbackend.dialects.shell.state import State, Status
 from xbackend.dialects.shell.syntax import Node
-from xbackend.dialects.shell.values import Piece, Text
+from xbackend.dialects.shell.values import Fragment, Text
 from xbackend.job.findings import Place
 
 Action = Callable[[], object]
@@ -67,19 +67,19 @@ class Reading:
     used_variables: set[str] = field(default_factory=set)
     exported_functions: set[str] = field(default_factory=set)
     aliases: set[str] = field(default_factory=set)
-    #: The unknown pieces in code that is parsed again, as by `eval`, by the character that stands for each there.
-    embedded: dict[str, Piece] = field(default_factory=dict)
+    #: The unknown fragments in code that is parsed again, as by `eval`, by the character that stands for each there.
+    embedded: dict[str, Fragment] = field(default_factory=dict)
 
     def as_code(self, text: Text) -> str:
         """To be parsed. A variable that is not set is kept only as a flag's value, where it is worth reporting."""
         code = ""
-        for piece in text.pieces:
-            if not piece.unknown and not piece.is_home:
-                code += piece.text
-            elif not piece.is_empty or _BEFORE_A_VALUE.search(code[-100:]):
-                self.budget.spend(2, piece.place)
+        for fragment in text.fragments:
+            if not fragment.unknown and not fragment.is_home:
+                code += fragment.text
+            elif not fragment.is_unset or _BEFORE_A_VALUE.search(code[-100:]):
+                self.budget.spend(2, fragment.place)
                 character = chr(_FIRST_PRIVATE_CHARACTER + len(self.embedded))
-                self.embedded[character] = piece
+                self.embedded[character] = fragment
                 code += character
         return code
 
@@ -129,7 +129,7 @@ class Shell(abc.ABC):
         return f"/dev/fd/{next(self._pipe_numbers)}"
 
     @contextlib.contextmanager
-    def within(self, context: Context) -> Iterator[None]:
+    def using_context(self, context: Context) -> Iterator[None]:
         outer = self.context
         self.context = context
         try:
@@ -137,13 +137,13 @@ class Shell(abc.ABC):
         finally:
             self.context = outer
 
-    def deeper(self, place: Place) -> Context:
-        if self.context.depth >= MOST_NESTING:
-            raise beyond(place, f"more than {MOST_NESTING} levels of functions and sourced files")
+    def nested_context(self, place: Place) -> Context:
+        if self.context.depth >= MAX_NESTING:
+            raise limit_error(place, f"more than {MAX_NESTING} levels of functions and sourced files")
         return replace(self.context, depth=self.context.depth + 1)
 
     @contextlib.contextmanager
-    def afterwards(self, undo: Callable[[State], object]) -> Iterator[None]:
+    def on_leaving(self, undo: Callable[[State], object]) -> Iterator[None]:
         """Applies `undo` to every path that leaves the block, whether at its end or by a jump."""
         first_jump = len(self._jumps)
         try:
@@ -174,7 +174,7 @@ class Shell(abc.ABC):
         self.may_jump(END_OF_LINE, None, place)
         self.may_jump(EXIT, None, place)
 
-    def follow(self, state: State, action: Action) -> State | None:
+    def run_path(self, state: State, action: Action) -> State | None:
         """The state in which `action` ends, unless each of its paths jumps away."""
         self.state = state
         try:
@@ -183,7 +183,7 @@ class Shell(abc.ABC):
             return None
         return self.state
 
-    def join(self, states: Iterable[State | None], place: Place) -> None:
+    def merge_paths(self, states: Iterable[State | None], place: Place) -> None:
         """Goes on with what these paths agree on."""
         paths = [state for state in states if state]
         if not paths:
@@ -193,29 +193,29 @@ class Shell(abc.ABC):
             self.spend(1 + other.size / 20, place)
             self.state = merge(self.state, other, place)
 
-    def either(self, actions: Sequence[Action], place: Place) -> None:
+    def run_one_of(self, actions: Sequence[Action], place: Place) -> None:
         """One of the actions happens, and it is unknown which."""
         starts = [self.snapshot(place) for _ in actions[1:]] + [self.state]
-        self.join(list(map(self.follow, starts, actions)), place)
+        self.merge_paths(list(map(self.run_path, starts, actions)), place)
 
-    def maybe(self, action: Action, place: Place) -> None:
-        self.either([action, lambda: None], place)
+    def run_or_skip(self, action: Action, place: Place) -> None:
+        self.run_one_of([action, lambda: None], place)
 
     def branch(self, holds: bool | None, then: Action, otherwise: Action, place: Place) -> None:
         if holds is None:
-            self.either([then, otherwise], place)
+            self.run_one_of([then, otherwise], place)
         elif holds:
             then()
         else:
             otherwise()
 
-    def up_to(self, target: str | None, action: Action, place: Place) -> None:
+    def run_to_target(self, target: str | None, action: Action, place: Place) -> None:
         """Follows `action`, and is joined at its end by the paths that jumped to `target`, or with None by all."""
         first_jump = len(self._jumps)
-        end = self.follow(self.state, action)
+        end = self.run_path(self.state, action)
         jumps = self._jumps[first_jump:]
         self._jumps[first_jump:] = [jump for jump in jumps if target not in (None, jump.target)]
-        self.join([end, *(jump.state for jump in jumps if target in (None, jump.target))], place)
+        self.merge_paths([end, *(jump.state for jump in jumps if target in (None, jump.target))], place)
 
     def subshell(self, action: Action, place: Place) -> None:
         """Of what `action` does, only its status and what it reads and writes outlast it."""
@@ -224,18 +224,18 @@ class Shell(abc.ABC):
         self.state.traps = {}
         if "ERR" in outer.traps and outer.option("errtrace") is not False:
             self.state.traps["ERR"] = (*outer.traps["ERR"], Text())
-        with self.within(replace(self.context, in_subshell=True, loops_outside_subshell=self.context.loops)):
-            self.up_to(None, action, place)
+        with self.using_context(replace(self.context, in_subshell=True, loops_outside_subshell=self.context.loops)):
+            self.run_to_target(None, action, place)
             self._run_exit_trap(place)
         outer.files = self.state.files
         outer.made_folders = self.state.made_folders
         outer.disk_changes = self.state.disk_changes
-        outer.status = None if self.state.lost_at else self.state.status
+        outer.status = None if self.state.unmodelled_at else self.state.status
         self.state = outer
 
     def _run_exit_trap(self, place: Place) -> None:
         if "EXIT" in self.state.traps:
-            self.up_to(None, lambda: self.run_trap("EXIT", place), place)
+            self.run_to_target(None, lambda: self.run_trap("EXIT", place), place)
 
     def run_trap(self, signal: str, place: Place) -> None:
         if self.context.in_trap or signal not in self.state.traps:
@@ -246,5 +246,5 @@ class Shell(abc.ABC):
             self.run_code(self.reading.as_code(action), place)
             self.state.status = status
 
-        with self.within(replace(self.context, in_trap=True, in_condition=True)):
-            self.either([functools.partial(run, action) for action in self.state.traps[signal]], place)
+        with self.using_context(replace(self.context, in_trap=True, in_condition=True)):
+            self.run_one_of([functools.partial(run, action) for action in self.state.traps[signal]], place)

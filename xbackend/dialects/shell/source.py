@@ -5,7 +5,7 @@ from pathlib import Path
 
 import webencodings
 
-from xbackend.dialects.shell.limits import MOST_BYTES, beyond
+from xbackend.dialects.shell.limits import MAX_BYTES, limit_error
 from xbackend.errors import InputError
 from xbackend.files.text import decode, undecodable
 from xbackend.job.findings import Place
@@ -23,11 +23,11 @@ def read_source(path: Path, encoding: str | None = None, *, is_script: bool = Fa
     """
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    if len(content) > MOST_BYTES:
-        raise beyond(Place(str(path)), f"more than {MOST_BYTES:,} bytes")
+    if len(content) > MAX_BYTES:
+        raise limit_error(Place(str(path)), f"more than {MAX_BYTES:,} bytes")
     decoder = _decode_script if is_script else decode
     text = decoder(content, path, encoding or "utf-8")
     return re.sub("\r+\n?", "\n", text).replace("\0", "")

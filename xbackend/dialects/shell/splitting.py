@@ -4,7 +4,7 @@ import enum
 import re
 from dataclasses import dataclass, replace
 
-from xbackend.dialects.shell.values import WHITE_SPACE, Piece, Text
+from xbackend.dialects.shell.values import WHITE_SPACE, Fragment, Text
 
 
 class Quoting(enum.Enum):
@@ -19,29 +19,29 @@ class Quoting(enum.Enum):
 
 @dataclass(frozen=True)
 class Chunk:
-    piece: Piece
+    fragment: Fragment
     quoting: Quoting
 
 
-def text_of(chunks: list[Chunk]) -> Text:
-    return Text(tuple(chunk.piece for chunk in chunks))
+def chunks_to_text(chunks: list[Chunk]) -> Text:
+    return Text(tuple(chunk.fragment for chunk in chunks))
 
 
 def split(chunks: list[Chunk], separators: str | None) -> list[list[Chunk]]:
     """`separators` are the characters of IFS, or None if those are unknown."""
     splitter = _Splitter()
     for chunk in chunks:
-        piece = chunk.piece
+        fragment = chunk.fragment
         if chunk.quoting is Quoting.BOUNDARY:
             splitter.end_field()
-        elif chunk.quoting is not Quoting.EXPANDED or piece.is_home or piece.unknown == "undecodable":
+        elif chunk.quoting is not Quoting.EXPANDED or fragment.is_home or fragment.unknown == "undecodable":
             splitter.add(chunk)
-        elif piece.unknown:
-            splitter.add(replace(chunk, piece=replace(piece, splits=True)))
+        elif fragment.unknown:
+            splitter.add(replace(chunk, fragment=replace(fragment, splits=True)))
         elif separators is None:
-            splitter.add(replace(chunk, piece=Piece("$IFS", piece.place, "output", splits=True)))
+            splitter.add(replace(chunk, fragment=Fragment("$IFS", fragment.place, "output", splits=True)))
         else:
-            splitter.add_split(piece, separators)
+            splitter.add_split(fragment, separators)
     splitter.end_field()
     return splitter.fields
 
@@ -62,18 +62,18 @@ class _Splitter:
         self._field = []
         if field:
             self.fields.append(field)
-        return bool(field) and not text_of(field).vanishes
+        return bool(field) and not chunks_to_text(field).expands_to_nothing
 
-    def add_split(self, piece: Piece, separators: str) -> None:
-        parts = re.split(f"([{re.escape(separators)}])", piece.text) if separators else [piece.text]
+    def add_split(self, fragment: Fragment, separators: str) -> None:
+        parts = re.split(f"([{re.escape(separators)}])", fragment.text) if separators else [fragment.text]
         for index, part in enumerate(parts):
             if index % 2 == 0:
                 if part:
-                    self.add(Chunk(Piece(part, piece.place), Quoting.EXPANDED))
+                    self.add(Chunk(Fragment(part, fragment.place), Quoting.EXPANDED))
             elif part in WHITE_SPACE:
                 if self.end_field():
                     self._follows_white_space = True
             else:
                 if not self.end_field() and not self._follows_white_space:
-                    self.fields.append([Chunk(Piece("", piece.place), Quoting.QUOTED)])
+                    self.fields.append([Chunk(Fragment("", fragment.place), Quoting.QUOTED)])
                 self._follows_white_space = False

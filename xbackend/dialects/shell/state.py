@@ -71,9 +71,9 @@ class State:
     #: How far `getopts` is into a word such as `-abc`.
     option_offset: int = 0
     #: Where code ran that could not be read. It may have set any variable, and defined functions.
-    unread_code: Place | None = None
+    unreadable_code_at: Place | None = None
     #: Where bash began to follow rules that are not modelled. No expansion is known after that.
-    lost_at: Place | None = None
+    unmodelled_at: Place | None = None
 
     def copy(self) -> "State":
         return replace(
@@ -100,7 +100,7 @@ class State:
         return os.path.abspath(os.path.join(self.folder.path, path))
 
 
-def status_of(holds: bool | None) -> Status:
+def exit_status(holds: bool | None) -> Status:
     if holds is None:
         return None
     return 0 if holds else 1

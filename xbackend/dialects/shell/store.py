@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from xbackend.dialects.shell.state import State
-from xbackend.dialects.shell.values import Piece, Text, Unknown, any_words
+from xbackend.dialects.shell.values import Fragment, Text, Unknown, unknown_words
 from xbackend.dialects.shell.variables import (
     CHANGING_THE_LANGUAGE,
     COMPUTED_BY_BASH,
@@ -13,31 +13,31 @@ from xbackend.dialects.shell.variables import (
 )
 from xbackend.job.findings import Place
 
-_MOST_NAMEREFS = 8
+_MAX_NAMEREFS = 8
 _BASH = Place("bash")
 _DEFAULTS = {"IFS": " \t\n", "OPTIND": "1", "OPTERR": "1"}
 
 
-def inherited(state: State, name: str, place: Place = _BASH) -> Variable:
+def initial_variable(state: State, name: str, place: Place = _BASH) -> Variable:
     """What a variable is while the script has not assigned it."""
     if name in _DEFAULTS:
-        return Variable({0: Text.of(_DEFAULTS[name], place)})
+        return Variable({0: Text.known(_DEFAULTS[name], place)})
     if name == "HOME":
-        return Variable({0: Text((Piece("~", place, is_home=True),))})
+        return Variable({0: Text((Fragment("~", place, is_home=True),))})
     if name == "BASH_SOURCE":
-        callers = any_words(Piece("$BASH_SOURCE", place, "output"))
-        own_name = state.source_names.get(place.file, Text.of(place.file, place))
+        callers = unknown_words(Fragment("$BASH_SOURCE", place, "output"))
+        own_name = state.source_names.get(place.file, Text.known(place.file, place))
         return Variable({0: own_name}, (callers,), "indexed")
     if name == "PWD" and state.folder.certainty == "certain":
-        return Variable({0: Text.of(state.absolute(""), place)})
+        return Variable({0: Text.known(state.absolute(""), place)})
     if name == "PWD" or name in SET_BY_THE_MACHINE or name in COMPUTED_BY_BASH:
-        return Variable().forgotten(Piece(f"${name}", place, "output", is_inert=True))
-    if state.unread_code:
-        return Variable().forgotten(Piece(f"${name}", state.unread_code, "output"))
+        return Variable().forgotten(Fragment(f"${name}", place, "output", is_inert=True))
+    if state.unreadable_code_at:
+        return Variable().forgotten(Fragment(f"${name}", state.unreadable_code_at, "output"))
     return Variable()
 
 
-def holder(state: State, name: str) -> dict[str, Variable]:
+def scope_of(state: State, name: str) -> dict[str, Variable]:
     """The scope that an assignment to `name` goes to."""
     for scope in reversed(state.scopes):
         if name in scope:
@@ -47,24 +47,24 @@ def holder(state: State, name: str) -> dict[str, Variable]:
 
 def find(state: State, name: str, place: Place) -> Variable:
     """The variable of this very name, even if it is a nameref."""
-    if state.lost_at:
-        return Variable().forgotten(Piece(f"${name}", state.lost_at, "output"))
-    scope = holder(state, name)
+    if state.unmodelled_at:
+        return Variable().forgotten(Fragment(f"${name}", state.unmodelled_at, "output"))
+    scope = scope_of(state, name)
     if name in scope and name not in COMPUTED_BY_BASH:
         return scope[name]
-    return inherited(state, name, place)
+    return initial_variable(state, name, place)
 
 
 def resolve(state: State, name: str, place: Place) -> str:
     """The name that namerefs lead to. Raises Unknown if it is unknown, or is that of an element."""
-    for _ in range(_MOST_NAMEREFS):
+    for _ in range(_MAX_NAMEREFS):
         variable = find(state, name, place)
         if not variable.has(Attribute.NAMEREF):
             return name
         target = variable.element(0)
         if target is None:
             return name
-        name = target.require()
+        name = target.require_exact()
         if not name.isidentifier():
             break
     raise Unknown
@@ -72,17 +72,17 @@ def resolve(state: State, name: str, place: Place) -> str:
 
 def put(state: State, name: str, variable: Variable, place: Place, scope: dict[str, Variable] | None = None) -> None:
     if name in CHANGING_THE_LANGUAGE:
-        state.lost_at = place
+        state.unmodelled_at = place
     if name == "OPTIND":
         state.option_offset = 0
     if variable.has(Attribute.UNKNOWN):
-        variable = variable.forgotten(Piece(f"${name}", place, "output"))
+        variable = variable.forgotten(Fragment(f"${name}", place, "output"))
     if scope is None:
-        scope = holder(state, name)
+        scope = scope_of(state, name)
     scope[name] = variable
 
 
-def forget(state: State, name: str, cause: Piece, *, may_be_array: bool = False) -> None:
+def forget(state: State, name: str, cause: Fragment, *, may_be_array: bool = False) -> None:
     """Something that is not modelled may have assigned or unset this variable."""
     try:
         name = resolve(state, name, cause.place)
@@ -102,14 +102,14 @@ def forget_all(state: State, place: Place) -> None:
 
     IFS is taken to be left as it was, like the shell's options: otherwise no later word could be split.
     """
-    state.unread_code = place
+    state.unreadable_code_at = place
     for scope in state.scopes:
         for name, variable in scope.items():
             if name != "IFS" and not variable.has(Attribute.READONLY):
-                scope[name] = variable.forgotten(Piece(f"${name}", place, "output"))
+                scope[name] = variable.forgotten(Fragment(f"${name}", place, "output"))
 
 
 def separators(state: State, place: Place) -> str:
     """The characters of IFS. Raises Unknown if they are unknown."""
     value = find(state, "IFS", place).element(0)
-    return _DEFAULTS["IFS"] if value is None else value.require()
+    return _DEFAULTS["IFS"] if value is None else value.require_exact()

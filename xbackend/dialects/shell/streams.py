@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Action, Shell
 from xbackend.dialects.shell.state import ANYWHERE, OUTSIDE, DiskChanges, File, State
-from xbackend.dialects.shell.values import Piece, Text, unknown_text
+from xbackend.dialects.shell.values import Fragment, Text, unknown_text
 from xbackend.job.findings import Place
 
 NULL = "/dev/null"
@@ -25,7 +25,7 @@ def is_pipe(path: str) -> bool:
     return path.startswith("/dev/fd/")
 
 
-def path_of(state: State, name: Text) -> str | None:
+def resolve_path(state: State, name: Text) -> str | None:
     """What a file's name leads to: a key of `State.files`, or what a descriptor holds. None if that is unknown."""
     path = name.plain
     if not path:
@@ -39,9 +39,9 @@ def path_of(state: State, name: Text) -> str | None:
     return state.absolute(path)
 
 
-def content(state: State, name: Text, place: Place) -> Text:
+def read_file(state: State, name: Text, place: Place) -> Text:
     """Of a file. Only what the script itself wrote is known. Reading a pipe empties it."""
-    path = path_of(state, name)
+    path = resolve_path(state, name)
     if path == NULL:
         return Text()
     file = state.files.get(path or "")
@@ -59,7 +59,7 @@ def read_all(state: State, place: Place, descriptor: int = 0) -> Text:
     """What is left to read. `unread` puts back what was not wanted."""
     path = state.descriptors.get(descriptor, OUTSIDE)
     if path == ANYWHERE:
-        _forget_matching(state, "/dev/fd/*", Piece("the input", place, "output"))
+        _forget_matching(state, "/dev/fd/*", Fragment("the input", place, "output"))
     if not is_pipe(path) or path not in state.files:
         return unknown_text("the input", place)
     text = state.files[path].text
@@ -67,7 +67,7 @@ def read_all(state: State, place: Place, descriptor: int = 0) -> Text:
     return text
 
 
-def unread(state: State, text: Text, descriptor: int = 0) -> None:
+def put_back(state: State, text: Text, descriptor: int = 0) -> None:
     path = state.descriptors.get(descriptor, OUTSIDE)
     if is_pipe(path):
         state.files[path] = File(text)
@@ -76,16 +76,16 @@ def unread(state: State, text: Text, descriptor: int = 0) -> None:
 def may_read(state: State, place: Place, descriptor: int = 0) -> None:
     """Something has read an unknown amount."""
     if read_all(state, place, descriptor).exact != "":
-        unread(state, unknown_text("the input", place), descriptor)
+        put_back(state, unknown_text("the input", place), descriptor)
 
 
 def write(shell: Shell, text: Text, place: Place, descriptor: int = 1) -> None:
     state = shell.state
     path = state.descriptors.get(descriptor, OUTSIDE)
-    if state.lost_at:
-        text = unknown_text("the output", state.lost_at)
+    if state.unmodelled_at:
+        text = unknown_text("the output", state.unmodelled_at)
     if path == ANYWHERE:
-        _forget_matching(state, "*", Piece("the output", place, "output"))
+        _forget_matching(state, "*", Fragment("the output", place, "output"))
     elif path in state.files:
         append(shell, path, text, place)
 
@@ -98,8 +98,8 @@ def append(shell: Shell, path: str, text: Text, place: Place) -> None:
     if old is None:
         old = File(Text(), is_stale=shell.state.disk_changes >= DiskChanges.NEW_FILES)
     whole = old.text + text
-    shell.spend(len(whole.pieces) / 200, place)
-    check_length(sum(len(piece.text) for piece in whole.pieces), place)
+    shell.spend(len(whole.fragments) / 200, place)
+    check_length(sum(len(fragment.text) for fragment in whole.fragments), place)
     shell.state.files[path] = File(whole, old.is_stale)
 
 
@@ -114,9 +114,9 @@ def write_error(shell: Shell, place: Place) -> None:
     write(shell, unknown_text("an error message", place), place, descriptor=2)
 
 
-def may_change(state: State, name: Text, cause: Piece) -> None:
+def may_change(state: State, name: Text, cause: Fragment) -> None:
     """Something that is not modelled writes to, or removes, the file or the folder of this name."""
-    path = path_of(state, name)
+    path = resolve_path(state, name)
     if path in (NULL, OUTSIDE, ANYWHERE):
         return
     if path is not None:
@@ -124,19 +124,19 @@ def may_change(state: State, name: Text, cause: Piece) -> None:
         state.files[path] = File(Text((cause,)), is_stale=True)
         _forget_matching(state, f"{glob.escape(path)}/*", cause)
         return
-    parts = ["*" if piece.unknown else glob.escape(piece.text) for piece in name.pieces]
+    parts = ["*" if fragment.unknown else glob.escape(fragment.text) for fragment in name.fragments]
     pattern = "*" + os.path.basename("".join(parts)).rpartition("*")[2]
     for path, file in state.files.items():
         if not is_pipe(path) and fnmatch.fnmatchcase(path, pattern):
             state.files[path] = File(file.text, is_stale=True)
 
 
-def _forget_matching(state: State, pattern: str, cause: Piece) -> None:
+def _forget_matching(state: State, pattern: str, cause: Fragment) -> None:
     for path in fnmatch.filter(state.files, pattern):
         state.files[path] = File(Text((cause,)), is_stale=True)
 
 
-def captured(shell: Shell, action: Action, place: Place) -> Text:
+def capture_output(shell: Shell, action: Action, place: Place) -> Text:
     """What `action` prints, in a subshell."""
     pipe = shell.new_pipe()
     shell.state.files[pipe] = File(Text())
@@ -154,10 +154,10 @@ def is_writable(shell: Shell, path: str) -> bool:
     folder = os.path.dirname(path)
     if os.path.isdir(path) or path in shell.state.made_folders:
         return False
-    return is_ours(folder) or folder in shell.state.made_folders
+    return is_writable_folder(folder) or folder in shell.state.made_folders
 
 
-def is_ours(folder: str) -> bool:
+def is_writable_folder(folder: str) -> bool:
     is_near = folder == "/tmp" or not os.path.relpath(folder).startswith(os.pardir)
     return is_near and os.path.isdir(folder) and os.access(folder, os.W_OK)
 
@@ -179,5 +179,5 @@ def temporary_pipes(shell: Shell) -> Iterator[None]:
             if is_pipe(path):
                 del state.files[path]
 
-    with shell.afterwards(close):
+    with shell.on_leaving(close):
         yield

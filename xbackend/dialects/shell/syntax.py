@@ -59,7 +59,7 @@ Part = Literal | Opaque | Substitution | Arithmetic | Parameter
 Word = list[Part]
 
 
-def bare(word: Word) -> str | None:
+def unquoted_text(word: Word) -> str | None:
     """Its text, if it is written without quotes or expansions, as a keyword must be."""
     texts = [part.text for part in word if isinstance(part, Literal) and not part.quoted]
     return "".join(texts) if len(texts) == len(word) else None

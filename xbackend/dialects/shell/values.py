@@ -6,24 +6,24 @@ from typing import Literal
 
 from xbackend.job.findings import Place
 
-#: Why a piece is unknown. `output` is whatever only running the script would tell, and `branch` is a value that
+#: Why a fragment is unknown. `output` is whatever only running the script would tell, and `branch` is a value that
 #: differs between the paths of an undecided condition. `fraction` and `invalid` are arithmetic that bash rejects.
 Reason = Literal["unset", "output", "placeholder", "branch", "undecodable", "fraction", "invalid"]
 WHITE_SPACE = " \t\n"
 
 
 @dataclass(frozen=True)
-class Piece:
-    #: For an unknown piece, how it was written.
+class Fragment:
+    #: For an unknown fragment, how it was written.
     text: str
     place: Place
     unknown: Reason | None = None
-    #: The flags that an unknown piece may stand for.
+    #: The flags that an unknown fragment may stand for.
     flags: tuple[str, ...] = ()
-    #: The texts that an unknown piece may stand for, if all of them can be listed.
+    #: The texts that an unknown fragment may stand for, if all of them can be listed.
     choices: tuple[str, ...] = ()
-    #: It is a variable that is not set. bash puts nothing there, and the piece is kept so that it can be reported.
-    is_empty: bool = False
+    #: It is a variable that is not set. bash puts nothing there, and the fragment is kept so that it can be reported.
+    is_unset: bool = False
     #: It is unknown and was not quoted, so it may stand for any number of words.
     splits: bool = False
     #: It is unknown, but holds no shell code: a date, a number or a host's name.
@@ -33,80 +33,85 @@ class Piece:
 
     @property
     def is_exact(self) -> bool:
-        return self.is_empty or not (self.unknown or self.is_home)
+        return self.is_unset or not (self.unknown or self.is_home)
 
-    def derived(self) -> "Piece":
-        """What is computed from this piece: unknown for the same reason."""
-        return Piece(self.text, self.place, self.unknown or "output", flags=self.flags)
+    def derived(self) -> "Fragment":
+        """What is computed from this fragment: unknown for the same reason."""
+        return Fragment(self.text, self.place, self.unknown or "output", flags=self.flags)
 
 
 class Unknown(Exception):
-    """The result depends on `piece`, or without one, on something that is not modelled."""
+    """The result depends on `fragment`, or without one, on something that is not modelled."""
 
-    def __init__(self, piece: Piece | None = None) -> None:
-        self.piece = piece
+    def __init__(self, fragment: Fragment | None = None) -> None:
+        self.fragment = fragment
 
-    def as_piece(self, written: str, place: Place) -> Piece:
-        if self.piece:
-            return self.piece.derived()
-        return Piece(written, place, "output")
+    def as_fragment(self, written: str, place: Place) -> Fragment:
+        if self.fragment:
+            return self.fragment.derived()
+        return Fragment(written, place, "output")
 
 
 @dataclass(frozen=True)
 class Text:
-    pieces: tuple[Piece, ...] = ()
+    fragments: tuple[Fragment, ...] = ()
 
     @classmethod
-    def of(cls, text: object, place: Place) -> "Text":
-        return cls((Piece(str(text), place),))
+    def known(cls, text: object, place: Place) -> "Text":
+        return cls((Fragment(str(text), place),))
 
     def __str__(self) -> str:
-        return "".join(piece.text for piece in self.pieces)
+        return "".join(fragment.text for fragment in self.fragments)
 
     def __add__(self, other: "Text") -> "Text":
-        return Text(self.pieces + other.pieces)
+        return Text(self.fragments + other.fragments)
 
     @property
-    def gap(self) -> Piece | None:
-        """Its first unknown piece. One that did not decode comes before the others, since that is an error."""
-        gaps = [piece for piece in self.pieces if piece.unknown]
-        return min(gaps, key=lambda piece: piece.unknown != "undecodable", default=None)
+    def place(self) -> Place:
+        """Where the text begins. The text must have a fragment."""
+        return self.fragments[0].place
+
+    @property
+    def unknown_part(self) -> Fragment | None:
+        """Its first unknown fragment. One that did not decode comes before the others, since that is an error."""
+        unknown_parts = [fragment for fragment in self.fragments if fragment.unknown]
+        return min(unknown_parts, key=lambda fragment: fragment.unknown != "undecodable", default=None)
 
     @property
     def plain(self) -> str | None:
         """What bash makes of it in an empty environment, if that is known. The home folder is written `~`."""
-        if any(piece.unknown and not piece.is_empty for piece in self.pieces):
+        if any(fragment.unknown and not fragment.is_unset for fragment in self.fragments):
             return None
         return self.known_part
 
     @property
     def exact(self) -> str | None:
         """Like `plain`, but fit to compute with: the home folder counts as unknown."""
-        if all(piece.is_exact for piece in self.pieces):
+        if all(fragment.is_exact for fragment in self.fragments):
             return self.known_part
         return None
 
     @property
     def known_part(self) -> str:
-        return "".join(piece.text for piece in self.pieces if not piece.unknown)
+        return "".join(fragment.text for fragment in self.fragments if not fragment.unknown)
 
     @property
     def known_start(self) -> str:
-        """The characters before its first unknown piece."""
+        """The characters before its first unknown fragment."""
         start = ""
-        for piece in self.pieces:
-            if piece.unknown or piece.is_home:
+        for fragment in self.fragments:
+            if fragment.unknown or fragment.is_home:
                 break
-            start += piece.text
+            start += fragment.text
         return start
 
     @property
     def below_home(self) -> str | None:
         """The path after the home folder, from its slash, if the text is such a path."""
-        pieces = [piece for piece in self.pieces if piece.text]
-        if not pieces or not pieces[0].is_home:
+        fragments = [fragment for fragment in self.fragments if fragment.text]
+        if not fragments or not fragments[0].is_home:
             return None
-        rest = Text(tuple(pieces[1:])).exact
+        rest = Text(tuple(fragments[1:])).exact
         return rest if rest and rest.startswith("/") else None
 
     @property
@@ -114,112 +119,114 @@ class Text:
         """Whether the text has no characters, or None if that is unknown."""
         if self.exact is not None:
             return not self.exact
-        # White space beside an unknown piece is not there if that piece is empty: `$(echo; true)` strips it.
+        # White space beside an unknown fragment is not there if that fragment is empty: `$(echo; true)` strips it.
         if self.known_part.strip(WHITE_SPACE):
             return False
         return None
 
     @property
-    def vanishes(self) -> bool:
+    def expands_to_nothing(self) -> bool:
         """As a word: it is only unquoted variables that are not set, so bash drops it."""
-        return bool(self.pieces) and all(piece.is_empty and piece.splits for piece in self.pieces)
+        return bool(self.fragments) and all(fragment.is_unset and fragment.splits for fragment in self.fragments)
 
     @property
-    def is_uncounted(self) -> bool:
+    def has_unknown_count(self) -> bool:
         """As a word: it may stand for any number of words."""
-        return any(piece.splits and not piece.is_empty for piece in self.pieces)
+        return any(fragment.splits and not fragment.is_unset for fragment in self.fragments)
 
-    def require(self) -> str:
+    def require_exact(self) -> str:
         """Its exact text. Raises Unknown if it has none."""
-        inexact = Text(tuple(piece for piece in self.pieces if not piece.is_exact))
-        if inexact.pieces:
-            raise Unknown(inexact.gap)
+        inexact = Text(tuple(fragment for fragment in self.fragments if not fragment.is_exact))
+        if inexact.fragments:
+            raise Unknown(inexact.unknown_part)
         return self.known_part
 
     def after(self, count: int) -> "Text":
         """Without its first `count` characters."""
         kept = []
-        for piece in self.pieces:
+        for fragment in self.fragments:
             if count <= 0:
-                kept.append(piece)
-            elif count < len(piece.text):
-                kept.append(replace(piece, text=piece.text[count:]))
-            count -= len(piece.text)
+                kept.append(fragment)
+            elif count < len(fragment.text):
+                kept.append(replace(fragment, text=fragment.text[count:]))
+            count -= len(fragment.text)
         return Text(tuple(kept))
 
     def strip_start(self, characters: str) -> "Text":
-        """Remove `characters` from the start, also after variables that are not set, up to any other unknown piece."""
-        return Text(_stripped(self.pieces, lambda text: text.lstrip(characters)))
+        """Remove `characters` from the start, also after variables that are not set, up to any other unknown fragment."""
+        return Text(_stripped(self.fragments, lambda text: text.lstrip(characters)))
 
     def strip_end(self, characters: str) -> "Text":
         """Remove `characters` from the end, as `strip_start` does from the start."""
-        backwards = _stripped(self.pieces[::-1], lambda text: text.rstrip(characters))
+        backwards = _stripped(self.fragments[::-1], lambda text: text.rstrip(characters))
         return Text(backwards[::-1])
 
     def as_one_word(self) -> "Text":
-        return Text(tuple(replace(piece, splits=False) if piece.splits else piece for piece in self.pieces))
+        return Text(
+            tuple(replace(fragment, splits=False) if fragment.splits else fragment for fragment in self.fragments)
+        )
 
 
-def _stripped(pieces: tuple[Piece, ...], strip: Callable[[str], str]) -> tuple[Piece, ...]:
-    """Apply `strip` to the first pieces, until one of them keeps some text or is unknown."""
-    unset: list[Piece] = []
-    for index, piece in enumerate(pieces):
-        if piece.is_empty:
-            unset.append(piece)
-        elif piece.unknown:
-            return (*unset, *pieces[index:])
-        elif strip(piece.text):
-            shortened = replace(piece, text=strip(piece.text))
-            return (*unset, shortened, *pieces[index + 1 :])
+def _stripped(fragments: tuple[Fragment, ...], strip: Callable[[str], str]) -> tuple[Fragment, ...]:
+    """Apply `strip` to the first fragments, until one of them keeps some text or is unknown."""
+    unset: list[Fragment] = []
+    for index, fragment in enumerate(fragments):
+        if fragment.is_unset:
+            unset.append(fragment)
+        elif fragment.unknown:
+            return (*unset, *fragments[index:])
+        elif strip(fragment.text):
+            shortened = replace(fragment, text=strip(fragment.text))
+            return (*unset, shortened, *fragments[index + 1 :])
     return tuple(unset)
 
 
 def unknown_text(written: str, place: Place, *, is_inert: bool = False) -> Text:
     """What only running the script would tell."""
-    return Text((Piece(written, place, "output", is_inert=is_inert),))
+    return Text((Fragment(written, place, "output", is_inert=is_inert),))
 
 
 def from_home(rest: str, place: Place) -> Text:
-    return Text((Piece("~", place, is_home=True), Piece(rest, place)))
+    return Text((Fragment("~", place, is_home=True), Fragment(rest, place)))
 
 
 def unset_text(name: str, place: Place) -> Text:
-    return Text((Piece(f"${name}", place, "unset", is_empty=True),))
+    return Text((Fragment(f"${name}", place, "unset", is_unset=True),))
 
 
-def any_words(piece: Piece) -> Text:
+def unknown_words(fragment: Fragment) -> Text:
     """A word that stands for a list of which nothing is known, not even its length."""
-    return Text((replace(piece, splits=True, is_empty=False),))
+    return Text((replace(fragment, splits=True, is_unset=False),))
 
 
-def joined(words: Iterable[Text], separator: str, place: Place) -> Text:
-    pieces: list[Piece] = []
+def join_words(words: Iterable[Text], separator: str, place: Place) -> Text:
+    fragments: list[Fragment] = []
     is_first = True
     for word in words:
-        if not word.vanishes:
+        if not word.expands_to_nothing:
             if not is_first:
-                pieces.append(Piece(separator, place))
+                fragments.append(Fragment(separator, place))
             is_first = False
-        pieces += word.as_one_word().pieces
-    return Text(tuple(pieces))
+        fragments += word.as_one_word().fragments
+    return Text(tuple(fragments))
 
 
-def counted(words: Iterable[Text]) -> list[Text]:
+def require_known_count(words: Iterable[Text]) -> list[Text]:
     """The words that bash has. Raises Unknown if their number is unknown."""
-    kept = [word for word in words if not word.vanishes]
+    kept = [word for word in words if not word.expands_to_nothing]
     for word in kept:
-        if word.is_uncounted:
-            raise Unknown(word.gap)
+        if word.has_unknown_count:
+            raise Unknown(word.unknown_part)
     return kept
 
 
-def leading(words: Iterable[Text]) -> list[Text]:
+def words_at_known_positions(words: Iterable[Text]) -> list[Text]:
     """The first words, as far as their positions are known."""
     kept = []
     for word in words:
-        if word.is_uncounted:
+        if word.has_unknown_count:
             break
-        if not word.vanishes:
+        if not word.expands_to_nothing:
             kept.append(word)
     return kept
 
@@ -231,6 +238,6 @@ def require_ascii(text: str) -> str:
     return text
 
 
-def names(listing: str) -> frozenset[str]:
+def name_set(listing: str) -> frozenset[str]:
     """Of a table that is written as words."""
     return frozenset(listing.split())

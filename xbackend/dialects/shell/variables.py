@@ -5,24 +5,32 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from xbackend.dialects.shell.values import Piece, Text, Unknown, any_words, counted, leading, names
+from xbackend.dialects.shell.values import (
+    Fragment,
+    Text,
+    Unknown,
+    name_set,
+    require_known_count,
+    unknown_words,
+    words_at_known_positions,
+)
 
 #: An index, or an associative array's key. A scalar has only the index 0.
 Key = int | str
 
 #: Bash works these out each time, or keeps them from being assigned.
-COMPUTED_BY_BASH = names(
+COMPUTED_BY_BASH = name_set(
     """_ BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV BASH_ARGV0 BASH_CMDS BASH_COMMAND BASH_LINENO
     BASH_MONOSECONDS BASH_SUBSHELL BASH_TRAPSIG BASH_VERSINFO DIRSTACK EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME
     GROUPS HISTCMD LINENO PPID RANDOM SECONDS SHELLOPTS SRANDOM UID"""
 )
 #: Bash or the login sets these, so they are unknown rather than unset, until the script assigns them.
-SET_BY_THE_MACHINE = names(
+SET_BY_THE_MACHINE = name_set(
     """BASH BASH_EXECUTION_STRING BASH_LOADABLES_PATH BASH_VERSION COLUMNS COMP_WORDBREAKS HOSTNAME HOSTTYPE LANG
     LINES LOGNAME MACHTYPE OLDPWD OSTYPE PATH PIPESTATUS PS4 SHELL SHLVL TERM USER"""
 )
 #: Assigning one of these changes how bash reads the rest of the script.
-CHANGING_THE_LANGUAGE = names("BASH_ALIASES BASH_ARGV0 BASH_CMDS BASH_COMPAT BASH_ENV FUNCNEST POSIXLY_CORRECT")
+CHANGING_THE_LANGUAGE = name_set("BASH_ALIASES BASH_ARGV0 BASH_CMDS BASH_COMPAT BASH_ENV FUNCNEST POSIXLY_CORRECT")
 
 
 class Attribute(enum.Flag):
@@ -71,7 +79,7 @@ class Variable:
 
     def all_elements(self) -> dict[Key, Text]:
         """Raises Unknown unless it is known which elements there are."""
-        return {**self.elements, **dict(enumerate(counted(self.tail), self.next_index))}
+        return {**self.elements, **dict(enumerate(require_known_count(self.tail), self.next_index))}
 
     def element(self, key: Key) -> Text | None:
         """None if it is not set. Raises Unknown if that is unknown."""
@@ -79,7 +87,7 @@ class Variable:
             return self.elements[key]
         if not self.tail:
             return None
-        placed: dict[Key, Text] = dict(enumerate(leading(self.tail), self.next_index))
+        placed: dict[Key, Text] = dict(enumerate(words_at_known_positions(self.tail), self.next_index))
         if key in placed:
             return placed[key]
         return self.all_elements().get(key)
@@ -93,8 +101,8 @@ class Variable:
         try:
             return replace(array, elements={**self.all_elements(), key: value}, tail=())
         except Unknown as unknown:
-            assert unknown.piece
-            forgotten = array.forgotten(unknown.piece.derived())
+            assert unknown.fragment
+            forgotten = array.forgotten(unknown.fragment.derived())
             return replace(forgotten, elements={0: value}) if key == 0 else forgotten
 
     def extended(self, words: Iterable[Text]) -> "Variable":
@@ -102,13 +110,13 @@ class Variable:
         tail = list(self.tail)
         index = self.next_index
         for word in words:
-            if tail or word.vanishes or word.is_uncounted:
+            if tail or word.expands_to_nothing or word.has_unknown_count:
                 tail.append(word)
             else:
                 elements[index] = word
                 index += 1
         return replace(self, elements=elements, tail=tuple(tail), kind="indexed")
 
-    def forgotten(self, cause: Piece) -> "Variable":
+    def forgotten(self, cause: Fragment) -> "Variable":
         """With the same attributes, and nothing known of its value, not even whether it is set."""
-        return replace(self, elements={}, tail=(any_words(cause),))
+        return replace(self, elements={}, tail=(unknown_words(cause),))

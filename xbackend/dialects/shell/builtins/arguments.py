@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.assignment import Binding, assign
-from xbackend.dialects.shell.call import Call, whole_number
+from xbackend.dialects.shell.call import Call, parse_count
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Status
-from xbackend.dialects.shell.values import Text, Unknown, any_words, counted, leading
+from xbackend.dialects.shell.values import Text, Unknown, require_known_count, unknown_words, words_at_known_positions
 from xbackend.dialects.shell.variables import Variable
 
 
@@ -15,13 +15,13 @@ def shift(shell: Shell, call: Call) -> Status:
     arguments = shell.state.arguments
     shell.spend(len(arguments) / 50, call.place)
     try:
-        count = whole_number((call.exact_arguments() or ["1"])[0])
-        if count > len(leading(arguments)) and count > len(counted(arguments)):
+        count = parse_count((call.exact_arguments() or ["1"])[0])
+        if count > len(words_at_known_positions(arguments)) and count > len(require_known_count(arguments)):
             return 1
     except Unknown as unknown:
-        shell.state.arguments = (any_words(unknown.as_piece("$@", call.place)),)
+        shell.state.arguments = (unknown_words(unknown.as_fragment("$@", call.place)),)
         return None
-    positions = [index for index, word in enumerate(arguments) if not word.vanishes]
+    positions = [index for index, word in enumerate(arguments) if not word.expands_to_nothing]
     if count:
         shell.state.arguments = arguments[positions[count - 1] + 1 :]
     return 0
@@ -39,27 +39,27 @@ class _Option:
 
 
 def getopts(shell: Shell, call: Call) -> Status:
-    words = counted(call.arguments[:2])
-    if len(words) < 2 or not words[1].require().isidentifier():
+    words = require_known_count(call.arguments[:2])
+    if len(words) < 2 or not words[1].require_exact().isidentifier():
         raise Unknown
-    name = words[1].require()
+    name = words[1].require_exact()
     place = call.place
     try:
         index = store.find(shell.state, "OPTIND", place).element(0) or Text()
-        arguments = counted(call.arguments[2:]) or counted(shell.state.arguments)
+        arguments = require_known_count(call.arguments[2:]) or require_known_count(shell.state.arguments)
         shell.spend(len(arguments) / 50, place)
-        found = _next_option(shell, call, arguments, max(whole_number(index.require() or "1"), 1))
+        found = _next_option(shell, call, arguments, max(parse_count(index.require_exact() or "1"), 1))
     except Unknown as unknown:
         for changed in (name, "OPTARG", "OPTIND"):
-            store.forget(shell.state, changed, unknown.as_piece(f"${changed}", place))
+            store.forget(shell.state, changed, unknown.as_fragment(f"${changed}", place))
         return None
-    if not assign(shell, Binding(name, place, Text.of(found.letter or "?", place))):
+    if not assign(shell, Binding(name, place, Text.known(found.letter or "?", place))):
         raise Unknown
     if found.value is None:
         store.put(shell.state, "OPTARG", Variable(), place)
     else:
         assign(shell, Binding("OPTARG", place, found.value))
-    assign(shell, Binding("OPTIND", place, Text.of(found.index, place)))
+    assign(shell, Binding("OPTIND", place, Text.known(found.index, place)))
     shell.state.option_offset = found.offset
     if found.letter == "?":
         streams.write_error(shell, place)
@@ -67,11 +67,11 @@ def getopts(shell: Shell, call: Call) -> Status:
 
 
 def _next_option(shell: Shell, call: Call, arguments: list[Text], index: int) -> _Option:
-    letters = counted(call.arguments[:2])[0].require()
+    letters = require_known_count(call.arguments[:2])[0].require_exact()
     offset = shell.state.option_offset or 1
     if index > len(arguments):
         return _Option(None, None, len(arguments) + 1)
-    word = arguments[index - 1].require()
+    word = arguments[index - 1].require_exact()
     if offset > 1 and offset >= len(word):
         raise Unknown  # The arguments have changed in the middle of a word.
     if word == "--":
@@ -82,10 +82,10 @@ def _next_option(shell: Shell, call: Call, arguments: list[Text], index: int) ->
     rest = word[offset + 1 :]
     is_listed = letter != ":" and letter in letters
     #: After a leading colon, a wrong option is named in OPTARG in place of a message.
-    culprit = Text.of(letter, call.place) if letters.startswith(":") else None
+    culprit = Text.known(letter, call.place) if letters.startswith(":") else None
     if is_listed and letters.partition(letter)[2].startswith(":"):
         if rest:
-            return _Option(letter, Text.of(rest, call.place), index + 1)
+            return _Option(letter, Text.known(rest, call.place), index + 1)
         if index < len(arguments):
             return _Option(letter, arguments[index], index + 2)
         return _Option(":" if culprit else "?", culprit, index + 1)

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import store, streams
-from xbackend.dialects.shell.arithmetic import key_of
-from xbackend.dialects.shell.assignment import Binding, assign, binding_for
+from xbackend.dialects.shell.arithmetic import element_key
+from xbackend.dialects.shell.assignment import Binding, assign, parse_reference
 from xbackend.dialects.shell.call import UNKNOWN_WORD, Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Status
-from xbackend.dialects.shell.values import Piece, Text, Unknown, unknown_text
+from xbackend.dialects.shell.values import Fragment, Text, Unknown, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Place
 
@@ -37,15 +37,17 @@ class _Request:
 
 
 def declare(shell: Shell, call: Call) -> Status:
-    arguments = [word for word in call.declared or call.arguments if not (isinstance(word, Text) and word.vanishes)]
+    arguments = [
+        word for word in call.declared or call.arguments if not (isinstance(word, Text) and word.expands_to_nothing)
+    ]
     letters = {"-": "", "+": ""}
     while arguments and isinstance(arguments[0], Text) and arguments[0].known_start[:1] in letters:
-        option = arguments[0].require()
+        option = arguments[0].require_exact()
         del arguments[0]
         if option == "--":
             break
         if len(option) == 1 or not set(option[1:]) <= set(_LETTERS.get(call.name, _LETTERS_OF_DECLARE)):
-            shell.state.lost_at = call.place
+            shell.state.unmodelled_at = call.place
         letters[option[0]] += option[1:]
     if call.name == "local" and shell.context.function_scope is None:
         return 1
@@ -74,14 +76,14 @@ def _request(shell: Shell, command: str, on: str, off: str) -> _Request:
 
 def _parsed(shell: Shell, word: Text, place: Place) -> Binding | None:
     """An argument that only became an assignment when it was expanded. None if it names no variable."""
-    if word.is_uncounted:
-        raise Unknown(word.gap)
+    if word.has_unknown_count:
+        raise Unknown(word.unknown_part)
     found = _ASSIGNMENT.match(word.known_start)
     if found:
-        binding = binding_for(shell, found[1], place, word.after(found.end()))
+        binding = parse_reference(shell, found[1], place, word.after(found.end()))
         return replace(binding, appends=bool(found[2]))
-    name = word.require()
-    if "[" in name or word.gap:
+    name = word.require_exact()
+    if "[" in name or word.unknown_part:
         raise Unknown
     return Binding(name, place) if name.isascii() and name.isidentifier() else None
 
@@ -94,23 +96,23 @@ def _declare_one(shell: Shell, request: _Request, binding: Binding) -> bool:
         name = store.resolve(state, name, place)
     visible = store.find(state, name, place)
     if visible.has(Attribute.TEMPORARY) and not (request.is_local and binding.value is not None):
-        state.lost_at = place  # bash may then keep the variable beyond its command.
+        state.unmodelled_at = place  # bash may then keep the variable beyond its command.
     level = _scope_for(shell, request, name)
     variable = state.scopes[level].get(name)
     if variable is None and request.is_local:
         if visible.has(Attribute.READONLY):
             raise Unknown
         variable = Variable(attributes=visible.attributes & Attribute.EXPORTED)
-    variable = variable or store.inherited(state, name, place)
+    variable = variable or store.initial_variable(state, name, place)
     if variable.has(Attribute.READONLY) and (binding.value is not None or set(request.on + request.off) - set("rxg")):
         return False
     if variable.has(Attribute.NAMEREF) and "n" not in request.on:
-        state.lost_at = place
+        state.unmodelled_at = place
     variable = _with_attributes(variable, request)
     store.put(state, name, variable, place, state.scopes[level])
     if isinstance(binding.value, Text) and variable.kind != "scalar" and str(binding.value)[:1] in ("(", "$", "`"):
         # bash parses such a value again, as an array's list.
-        store.put(state, name, variable.forgotten(Piece(f"${name}", place, "output")), place, state.scopes[level])
+        store.put(state, name, variable.forgotten(Fragment(f"${name}", place, "output")), place, state.scopes[level])
     else:
         assign(shell, replace(binding, name=name), level)
     if "r" in request.on:
@@ -156,10 +158,10 @@ def unset(shell: Shell, call: Call) -> Status:
     if UNKNOWN_WORD in options.operands:
         raise Unknown
     for reference in options.operands:
-        is_variable = reference in store.holder(shell.state, reference) or "v" in options
+        is_variable = reference in store.scope_of(shell.state, reference) or "v" in options
         if "f" in options or (reference in shell.state.functions and not is_variable):
             shell.state.functions.pop(reference, None)
-        elif not _unset_one(shell, binding_for(shell, reference, call.place), follows_nameref="n" not in options):
+        elif not _unset_one(shell, parse_reference(shell, reference, call.place), follows_nameref="n" not in options):
             status = 1
     return status
 
@@ -178,7 +180,7 @@ def _unset_one(shell: Shell, binding: Binding, *, follows_nameref: bool) -> bool
         _unset_element(shell, name, binding.subscript, place)
         return True
     state = shell.state
-    scope = store.holder(state, name)
+    scope = store.scope_of(state, name)
     level = shell.context.function_scope
     if variable.has(Attribute.UNKNOWN):
         return True
@@ -191,13 +193,13 @@ def _unset_one(shell: Shell, binding: Binding, *, follows_nameref: bool) -> bool
 
 def _unset_element(shell: Shell, name: str, subscript: Text, place: Place) -> None:
     try:
-        if subscript.require() in ("@", "*"):
+        if subscript.require_exact() in ("@", "*"):
             raise Unknown
-        key = key_of(shell, name, subscript, place)
+        key = element_key(shell, name, subscript, place)
         variable = store.find(shell.state, name, place)
         elements = variable.all_elements()
     except Unknown as unknown:
-        store.forget(shell.state, name, unknown.as_piece(f"${name}", place))
+        store.forget(shell.state, name, unknown.as_fragment(f"${name}", place))
         return
     shell.spend(len(elements) / 100, place)
     elements.pop(key, None)

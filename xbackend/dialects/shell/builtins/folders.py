@@ -7,7 +7,7 @@ from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Folder, Status
-from xbackend.dialects.shell.values import Piece, Text, Unknown, counted, unknown_text
+from xbackend.dialects.shell.values import Fragment, Text, Unknown, require_known_count, unknown_text
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
@@ -24,7 +24,7 @@ def cd(shell: Shell, call: Call) -> Status:
     if target is not None and target.exact == "-":
         target = store.find(shell.state, "OLDPWD", call.place).element(0)
         streams.write(shell, unknown_text("cd -", call.place), call.place)
-    if target is None or target.gap or str(target).startswith("-") or "CDPATH" in shell.state.scopes[0]:
+    if target is None or target.unknown_part or str(target).startswith("-") or "CDPATH" in shell.state.scopes[0]:
         raise Unknown
     folder = _reached(shell, str(target), is_home=target.exact is None)
     if follows_links and folder.certainty == "certain":
@@ -51,19 +51,19 @@ def _reached(shell: Shell, target: str, *, is_home: bool) -> Folder:
 def _move(shell: Shell, folder: Folder, place: Place) -> None:
     state = shell.state
     state.scopes[0].pop("PWD", None)
-    state.scopes[0]["OLDPWD"] = store.inherited(state, "PWD", place)
+    state.scopes[0]["OLDPWD"] = store.initial_variable(state, "PWD", place)
     if folder.certainty != "certain":
-        state.scopes[0]["OLDPWD"] = Variable().forgotten(Piece("$OLDPWD", place, "output"))
+        state.scopes[0]["OLDPWD"] = Variable().forgotten(Fragment("$OLDPWD", place, "output"))
     state.folder = folder
 
 
-def lose_folder(shell: Shell, place: Place) -> None:
+def forget_folder(shell: Shell, place: Place) -> None:
     _move(shell, replace(shell.state.folder, certainty="unknown"), place)
     shell.state.folder_stack = None
 
 
 def pushd(shell: Shell, call: Call) -> Status:
-    words = counted(call.arguments)
+    words = require_known_count(call.arguments)
     if len(words) != 1 or words[0].known_start[:1] in ("+", "-"):
         raise Unknown
     left = shell.state.folder
@@ -72,7 +72,7 @@ def pushd(shell: Shell, call: Call) -> Status:
     try:
         status = cd(shell, call)
     except Unknown:
-        lose_folder(shell, call.place)
+        forget_folder(shell, call.place)
     if status != 0 and stack:
         stack = None  # If it failed, popd goes one folder further back.
     shell.state.folder_stack = None if stack is None else (*stack, left)
@@ -95,13 +95,13 @@ def popd(shell: Shell, call: Call) -> Status:
 
 def pwd(shell: Shell, call: Call) -> Status:
     options = call.options("LP")
-    folder = Text((Piece("$(pwd)", call.place, "output", is_inert=True),))
+    folder = Text((Fragment("$(pwd)", call.place, "output", is_inert=True),))
     if shell.state.folder.certainty == "certain":
         path = shell.state.absolute("")
-        folder = Text.of(os.path.realpath(path) if "P" in options else path, call.place)
-    streams.write(shell, folder + Text.of("\n", call.place), call.place)
+        folder = Text.known(os.path.realpath(path) if "P" in options else path, call.place)
+    streams.write(shell, folder + Text.known("\n", call.place), call.place)
     return 0
 
 
-def lose_stack(shell: Shell, place: Place) -> None:
+def forget_stack(shell: Shell, place: Place) -> None:
     shell.state.folder_stack = None

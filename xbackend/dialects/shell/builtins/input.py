@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import store, streams
-from xbackend.dialects.shell.assignment import Binding, Item, assign, binding_for
+from xbackend.dialects.shell.assignment import Binding, Item, assign, parse_reference
 from xbackend.dialects.shell.call import Call, Options
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Status
@@ -25,7 +25,7 @@ class _Line:
 def read(shell: Shell, call: Call) -> Status:
     options = call.options("a:d:i:n:N:p:t:u:ers")
     names = [options.text("a", "")] if "a" in options else options.operands
-    targets = [binding_for(shell, name, call.place) for name in names or ["REPLY"]]
+    targets = [parse_reference(shell, name, call.place) for name in names or ["REPLY"]]
     descriptor = options.count("u", 0)
     available = streams.read_all(shell.state, call.place, descriptor)
     try:
@@ -38,8 +38,8 @@ def read(shell: Shell, call: Call) -> Status:
         values = _values(shell, options, line, call.place)
     except Unknown as unknown:
         return _forget(shell, targets, unknown, descriptor, may_be_array="a" in options)
-    shell.spend(len(available.pieces) / 50 + line.length / 50, call.place)
-    streams.unread(shell.state, _rest(available, line.length, call.place), descriptor)
+    shell.spend(len(available.fragments) / 50 + line.length / 50, call.place)
+    streams.put_back(shell.state, _rest(available, line.length, call.place), descriptor)
     results = [assign(shell, replace(target, value=value)) for target, value in zip(targets, values, strict=True)]
     if not all(results):
         raise Unknown
@@ -48,18 +48,18 @@ def read(shell: Shell, call: Call) -> Status:
 
 def _forget(shell: Shell, targets: list[Binding], unknown: Unknown, descriptor: int, *, may_be_array: bool) -> Status:
     for target in targets:
-        cause = unknown.as_piece(f"${target.name}", target.place)
+        cause = unknown.as_fragment(f"${target.name}", target.place)
         if cause.unknown == "output":
             cause = replace(cause, text=f"${target.name}", place=target.place)
         store.forget(shell.state, target.name, cause, may_be_array=may_be_array or target.subscript is not None)
-        streams.unread(shell.state, Text((cause,)), descriptor)
+        streams.put_back(shell.state, Text((cause,)), descriptor)
     return None
 
 
 def _takes_everything(options: Options, available: Text) -> bool:
     """As in `read -r -d '' NAME <<END`, which keeps a here-document's lines and unknown parts as they are."""
     is_plain = options.values.keys() <= {"d", "r"} and ("r" in options or "\\" not in available.known_part)
-    is_document = available.known_part.endswith("\n") and not available.pieces[-1].unknown
+    is_document = available.known_part.endswith("\n") and not available.fragments[-1].unknown
     return is_plain and options.values.get("d") == "" and is_document and "\0" not in available.known_part
 
 
@@ -76,7 +76,7 @@ def _readable(available: Text) -> str:
 def _rest(available: Text, length: int, place: Place) -> Text:
     if available.exact is None:
         return available.after(length)
-    return Text.of(available.exact[length:], place)
+    return Text.known(available.exact[length:], place)
 
 
 def _next_line(options: Options, available: Text) -> _Line:
@@ -104,21 +104,21 @@ def _next_line(options: Options, available: Text) -> _Line:
             text.append(character)
             mask.append(character)
     if len(text) < most:
-        available.require()
+        available.require_exact()
     return _Line("".join(text), "".join(mask), at, is_complete=len(text) == most)
 
 
 def _values(shell: Shell, options: Options, line: _Line, place: Place) -> list[Text | list[Item]]:
     """One for each variable."""
     if "a" not in options and not options.operands:
-        return [Text.of(line.text, place)]
+        return [Text.known(line.text, place)]
     separators = "" if "N" in options else require_ascii(store.separators(shell.state, place))
     white = "".join(character for character in separators if character in WHITE_SPACE)
     spans = _fields(line.mask, separators, white)
     fields = [line.text[start:end] for start, end in spans]
     shell.spend(len(fields) / 10, place)
     if "a" in options:
-        return [[Item(Text.of(field, place)) for field in fields]]
+        return [[Item(Text.known(field, place)) for field in fields]]
     count = len(options.operands)
     if len(fields) > count:
         end = len(line.mask.rstrip(white))
@@ -126,7 +126,7 @@ def _values(shell: Shell, options: Options, line: _Line, place: Place) -> list[T
             raise Unknown  # bash strips some escaped spaces too.
         fields[count - 1 :] = [line.text[spans[count - 1][0] : end]]
     fields += [""] * (count - len(fields))
-    return [Text.of(field, place) for field in fields]
+    return [Text.known(field, place) for field in fields]
 
 
 def _fields(mask: str, separators: str, white: str) -> list[tuple[int, int]]:
@@ -152,23 +152,23 @@ def _skip(text: str, at: int, characters: str) -> int:
 
 def mapfile(shell: Shell, call: Call) -> Status:
     options = call.options("d:n:O:s:u:t")
-    target = binding_for(shell, (options.operands or ["MAPFILE"])[0], call.place)
+    target = parse_reference(shell, (options.operands or ["MAPFILE"])[0], call.place)
     descriptor = options.count("u", 0)
     available = streams.read_all(shell.state, call.place, descriptor)
     try:
         delimiter = require_ascii(options.text("d", "\n"))[:1] or "\0"
         escaped = re.escape(delimiter)
-        lines = re.findall(f"[^{escaped}]*{escaped}|[^{escaped}]+", available.require())
+        lines = re.findall(f"[^{escaped}]*{escaped}|[^{escaped}]+", available.require_exact())
         skipped = options.count("s", 0)
         end = skipped + (options.count("n", 0) or len(lines))
         origin = options.count("O", 0)
     except Unknown as unknown:
         return _forget(shell, [target], unknown, descriptor, may_be_array=True)
     shell.spend(len(lines) / 10, call.place)
-    streams.unread(shell.state, Text.of("".join(lines[end:]), call.place), descriptor)
+    streams.put_back(shell.state, Text.known("".join(lines[end:]), call.place), descriptor)
     items = []
     for index, line in enumerate(lines[skipped:end], origin):
         text = line.removesuffix(delimiter) if "t" in options else line
-        key = Text.of(index, call.place) if "O" in options else None
-        items.append(Item(Text.of(text.partition("\0")[0], call.place), key))
+        key = Text.known(index, call.place) if "O" in options else None
+        items.append(Item(Text.known(text.partition("\0")[0], call.place), key))
     return 0 if assign(shell, replace(target, value=items, appends="O" in options)) else 1

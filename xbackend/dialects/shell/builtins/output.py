@@ -6,12 +6,12 @@ from dataclasses import replace
 from fractions import Fraction
 
 from xbackend.dialects.shell import escapes, streams
-from xbackend.dialects.shell.assignment import assign, binding_for
+from xbackend.dialects.shell.assignment import assign, parse_reference
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Status
-from xbackend.dialects.shell.values import Text, Unknown, counted, joined, require_ascii
+from xbackend.dialects.shell.values import Text, Unknown, join_words, require_ascii, require_known_count
 from xbackend.job.findings import Place
 
 _CONVERSION = re.compile(r"%([-+ 0#]*)(\*|\d{0,4})(?:\.(\*|\d{0,2}))?(.?)", re.S | re.ASCII)
@@ -22,28 +22,28 @@ _DECIMAL = re.compile(r"[-+]?(?:[0-9]{1,18}\.?[0-9]{0,20}|\.[0-9]{1,20})(?:[eE][
 def echo(shell: Shell, call: Call) -> Status:
     words = call.arguments
     letters = ""
-    while words and (words[0].vanishes or re.fullmatch("-[neE]+", words[0].exact or "")):
-        if words[0].vanishes and not any(word.known_start.startswith("-") for word in words):
+    while words and (words[0].expands_to_nothing or re.fullmatch("-[neE]+", words[0].exact or "")):
+        if words[0].expands_to_nothing and not any(word.known_start.startswith("-") for word in words):
             break
         letters += words[0].known_part
         words = words[1:]
-    text = joined(words, " ", call.place)
+    text = join_words(words, " ", call.place)
     if letters.rfind("e") > letters.rfind("E") and "\\" in text.known_part:
         try:
-            text = Text.of(escapes.unescape(text.require(), escapes.IN_ECHO), call.place)
+            text = Text.known(escapes.unescape(text.require_exact(), escapes.IN_ECHO), call.place)
         except Unknown as unknown:
-            text = Text((unknown.as_piece("echo -e", call.place),))
+            text = Text((unknown.as_fragment("echo -e", call.place),))
     if "n" not in letters:
-        text += Text.of("\n", call.place)
+        text += Text.known("\n", call.place)
     streams.write(shell, text, call.place)
     return 0
 
 
 def printf(shell: Shell, call: Call) -> Status:
-    words = [word for word in call.arguments if not word.vanishes]
+    words = [word for word in call.arguments if not word.expands_to_nothing]
     target = None
     if words and words[0].exact == "-v":
-        target = binding_for(shell, counted(words[1:2] or [Text()])[0].require(), call.place)
+        target = parse_reference(shell, require_known_count(words[1:2] or [Text()])[0].require_exact(), call.place)
         words = words[2:]
     if words and words[0].exact == "--":
         words = words[1:]
@@ -53,9 +53,9 @@ def printf(shell: Shell, call: Call) -> Status:
         raise Unknown  # %n assigns to a variable.
     status: Status = 0
     try:
-        text = _Formatter(shell, counted(words), call.place).format()
+        text = _Formatter(shell, require_known_count(words), call.place).format()
     except Unknown as unknown:
-        text = Text((unknown.as_piece("printf", call.place),))
+        text = Text((unknown.as_fragment("printf", call.place),))
         streams.write_error(shell, call.place)
     if text.exact is None:
         status = None
@@ -71,7 +71,7 @@ class _Formatter:
         if not words:
             raise Unknown
         self._shell = shell
-        self._format = words[0].require()
+        self._format = words[0].require_exact()
         self._format_word = words[0]
         #: With the next one last.
         self._arguments = words[:0:-1]
@@ -94,17 +94,17 @@ class _Formatter:
                 at = conversion.end()
             parts.append(self._literal(self._format[at:]))
             if len(self._arguments) in (0, count):
-                return Text(tuple(piece for part in parts for piece in part.pieces))
+                return Text(tuple(fragment for part in parts for fragment in part.fragments))
 
     def _literal(self, text: str) -> Text:
-        return Text.of(escapes.unescape(text, escapes.IN_FORMAT), self._place)
+        return Text.known(escapes.unescape(text, escapes.IN_FORMAT), self._place)
 
     def _next(self) -> Text:
         return self._arguments.pop() if self._arguments else Text()
 
     def _size(self, written: str | None) -> int | None:
         if written == "*":
-            written = self._next().require()
+            written = self._next().require_exact()
             if not re.fullmatch("0|[1-9][0-9]{0,2}", written):
                 raise Unknown
         return None if written is None else int(written or 0)
@@ -112,25 +112,25 @@ class _Formatter:
     def _converted(self, conversion: re.Match[str]) -> Text:
         flags, written_width, written_precision, kind = conversion.groups()
         if conversion[0] == "%%":
-            return Text.of("%", self._place)
+            return Text.known("%", self._place)
         width = self._size(written_width)
         precision = self._size(written_precision)
         argument = self._next()
         if conversion[0] == "%s":
             return argument
-        if argument.gap:
-            raise Unknown(argument.gap)
-        text = argument.require()
+        if argument.unknown_part:
+            raise Unknown(argument.unknown_part)
+        text = argument.require_exact()
         specification = f"%{flags}{width or ''}"
         if precision is not None:
             specification += f".{precision}"
         if kind and kind in "diuxXo" and precision is None and "#" not in flags:
-            return Text.of(_integer(specification + kind, text or "0"), self._place)
+            return Text.known(_integer(specification + kind, text or "0"), self._place)
         if kind and kind in "feEgG":
-            return Text.of(_decimal(specification + kind, text or "0"), self._place)
+            return Text.known(_decimal(specification + kind, text or "0"), self._place)
         if width or precision is not None:
             require_ascii(text)
-        return Text.of(f"{specification}s" % _string(kind, text), self._place)
+        return Text.known(f"{specification}s" % _string(kind, text), self._place)
 
 
 def _string(kind: str, text: str) -> str:

@@ -5,35 +5,35 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xbackend.dialects.shell import store, streams, unread
-from xbackend.dialects.shell.arithmetic import calculate
+from xbackend.dialects.shell import store, streams, unreadable
+from xbackend.dialects.shell.arithmetic import evaluate_arithmetic
 from xbackend.dialects.shell.builtins import arguments, code, declarations, folders, options, output
 from xbackend.dialects.shell.builtins.input import mapfile, read
-from xbackend.dialects.shell.call import Call, whole_number
+from xbackend.dialects.shell.call import Call, parse_count
 from xbackend.dialects.shell.conditions import single_bracket
 from xbackend.dialects.shell.shell import EXIT, RETURN, Shell
 from xbackend.dialects.shell.state import Status
-from xbackend.dialects.shell.values import Unknown, counted
+from xbackend.dialects.shell.values import Unknown, require_known_count
 from xbackend.job.findings import Place
 
 
-def _lose_variables(shell: Shell, place: Place) -> None:
+def _forget_variables(shell: Shell, place: Place) -> None:
     store.forget_all(shell.state, place)
     streams.may_read(shell.state, place)
 
 
-def _lose_variables_and_functions(shell: Shell, place: Place) -> None:
-    _lose_variables(shell, place)
+def _forget_variables_and_functions(shell: Shell, place: Place) -> None:
+    _forget_variables(shell, place)
     for name, bodies in shell.state.functions.items():
         if None not in bodies:
             shell.state.functions[name] = (*bodies, None)
 
 
-def _lose_everything(shell: Shell, place: Place) -> None:
-    shell.state.lost_at = place
+def _forget_everything(shell: Shell, place: Place) -> None:
+    shell.state.unmodelled_at = place
 
 
-def _lose_nothing(shell: Shell, place: Place) -> None:
+def _forget_nothing(shell: Shell, place: Place) -> None:
     """The builtin changes nothing but its output and its status."""
 
 
@@ -42,14 +42,14 @@ class Builtin:
     #: Raises Unknown for what it does not model.
     model: Callable[[Shell, Call], Status]
     #: Makes unknown what the builtin may then have changed, besides its output and its status.
-    otherwise: Callable[[Shell, Place], None] = _lose_everything
+    otherwise: Callable[[Shell, Place], None] = _forget_everything
 
     def run(self, shell: Shell, call: Call) -> None:
         try:
             status = self.model(shell, call)
         except Unknown:
             self.otherwise(shell, call.place)
-            unread.print_unknown(shell, call.place)
+            unreadable.print_unknown(shell, call.place)
             return
         if status != 0 and call.name not in ("false", "read"):
             streams.write_error(shell, call.place)
@@ -61,9 +61,9 @@ def _not_modelled(shell: Shell, call: Call) -> Status:
 
 
 def _test(shell: Shell, call: Call) -> Status:
-    words = [word for word in call.arguments if not word.vanishes]
+    words = [word for word in call.arguments if not word.expands_to_nothing]
     if call.name == "[":
-        if not words or words[-1].require() != "]":
+        if not words or words[-1].require_exact() != "]":
             return 2
         words = words[:-1]
     return single_bracket(shell, words, call.place)
@@ -71,10 +71,10 @@ def _test(shell: Shell, call: Call) -> Status:
 
 def _let(shell: Shell, call: Call) -> Status:
     result = None
-    for word in counted(call.arguments):
+    for word in require_known_count(call.arguments):
         if word.exact is None and "=" not in word.known_start:
             raise Unknown
-        result = calculate(shell, word, call.place).exact
+        result = evaluate_arithmetic(shell, word, call.place).exact
     if result is None:
         return None
     return 1 if result == "0" else 0
@@ -82,7 +82,7 @@ def _let(shell: Shell, call: Call) -> Status:
 
 def _given_status(shell: Shell, call: Call) -> Status:
     """Of `exit` or `return`."""
-    words = [word for word in call.arguments if not word.vanishes]
+    words = [word for word in call.arguments if not word.expands_to_nothing]
     if not words:
         return None if shell.context.in_trap else shell.state.status
     written = words[0].exact or ""
@@ -105,7 +105,7 @@ def _leave_loop(shell: Shell, call: Call) -> Status:
     loops = shell.context.loops
     if not loops:
         return 0
-    count = whole_number((call.exact_arguments() or ["1"])[0])
+    count = parse_count((call.exact_arguments() or ["1"])[0])
     if not count:
         raise Unknown
     level = max(loops - count + 1, 1)
@@ -117,11 +117,11 @@ def _leave_loop(shell: Shell, call: Call) -> Status:
 
 
 def _alias(shell: Shell, call: Call) -> Status:
-    for word in counted(call.arguments):
-        if word.gap and "=" not in word.known_start:
+    for word in require_known_count(call.arguments):
+        if word.unknown_part and "=" not in word.known_start:
             raise Unknown
         shell.reading.aliases.add(word.known_start.partition("=")[0])
-    unread.print_unknown(shell, call.place)
+    unreadable.print_unknown(shell, call.place)
     return None
 
 
@@ -129,9 +129,9 @@ def _kill(shell: Shell, call: Call) -> Status:
     """The signal may go to the script itself."""
     if any(re.search(r"\$\$|BASHPID|^0$", str(word)) for word in call.arguments[-1:]):
         for signal in set(shell.state.traps) - {"EXIT", "ERR"}:
-            shell.maybe(functools.partial(shell.run_trap, signal, call.place), call.place)
+            shell.run_or_skip(functools.partial(shell.run_trap, signal, call.place), call.place)
         shell.may_jump(EXIT, None, call.place)
-    unread.print_unknown(shell, call.place)
+    unreadable.print_unknown(shell, call.place)
     return None
 
 
@@ -142,38 +142,38 @@ def _only_reports(*except_with: str) -> Builtin:
         letters = "".join(word.known_start for word in call.arguments if word.known_start.startswith("-"))
         if any(letter in letters for letter in except_with):
             raise Unknown
-        unread.print_unknown(shell, call.place)
+        unreadable.print_unknown(shell, call.place)
         return None
 
-    return Builtin(model, unread.run_unknown_code)
+    return Builtin(model, unreadable.run_unknown_code)
 
 
 #: `builtin`, `command` and `exec` run another command, so they are followed where commands are looked up.
 BUILTINS = {
     **dict.fromkeys((":", "true"), Builtin(lambda shell, call: 0)),
     "false": Builtin(lambda shell, call: 1),
-    **dict.fromkeys(("[", "test"), Builtin(_test, _lose_nothing)),
+    **dict.fromkeys(("[", "test"), Builtin(_test, _forget_nothing)),
     **dict.fromkeys(
-        ("declare", "typeset", "local", "export", "readonly"), Builtin(declarations.declare, _lose_variables)
+        ("declare", "typeset", "local", "export", "readonly"), Builtin(declarations.declare, _forget_variables)
     ),
-    "unset": Builtin(declarations.unset, _lose_variables_and_functions),
-    "let": Builtin(_let, _lose_variables),
-    "read": Builtin(read, _lose_variables),
-    **dict.fromkeys(("mapfile", "readarray"), Builtin(mapfile, unread.run_unknown_code)),
+    "unset": Builtin(declarations.unset, _forget_variables_and_functions),
+    "let": Builtin(_let, _forget_variables),
+    "read": Builtin(read, _forget_variables),
+    **dict.fromkeys(("mapfile", "readarray"), Builtin(mapfile, unreadable.run_unknown_code)),
     "echo": Builtin(output.echo),
-    "printf": Builtin(output.printf, _lose_variables),
+    "printf": Builtin(output.printf, _forget_variables),
     "set": Builtin(options.set_options),
     "shopt": Builtin(options.shopt),
     "trap": Builtin(options.trap),
     "shift": Builtin(arguments.shift),
-    "getopts": Builtin(arguments.getopts, _lose_variables),
-    "cd": Builtin(folders.cd, folders.lose_folder),
-    "pushd": Builtin(folders.pushd, folders.lose_folder),
-    "popd": Builtin(folders.popd, folders.lose_folder),
-    "pwd": Builtin(folders.pwd, _lose_nothing),
-    "dirs": Builtin(_not_modelled, folders.lose_stack),
+    "getopts": Builtin(arguments.getopts, _forget_variables),
+    "cd": Builtin(folders.cd, folders.forget_folder),
+    "pushd": Builtin(folders.pushd, folders.forget_folder),
+    "popd": Builtin(folders.popd, folders.forget_folder),
+    "pwd": Builtin(folders.pwd, _forget_nothing),
+    "dirs": Builtin(_not_modelled, folders.forget_stack),
     "eval": Builtin(code.evaluate),
-    **dict.fromkeys((".", "source"), Builtin(code.source, _lose_nothing)),
+    **dict.fromkeys((".", "source"), Builtin(code.source, _forget_nothing)),
     "exit": Builtin(_exit),
     "return": Builtin(_return),
     **dict.fromkeys(("break", "continue"), Builtin(_leave_loop)),

@@ -13,8 +13,8 @@ from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_line
 from xbackend.dialects.shell.values import Unknown, require_ascii
 
 _INTEGER = re.compile("-?[0-9]{1,18}")
-_MOST_NUMBERS = 20_000
-_LONGEST_EXPRESSION = 300
+_MAX_NUMBERS = 20_000
+_MAX_EXPRESSION_LENGTH = 300
 _COMPARISONS: dict[str, Callable[[Fraction, Fraction], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
@@ -47,7 +47,7 @@ def seq(tool: Invocation) -> Output:
     if step == 0:
         raise Unknown
     numbers = range(first, bounds[-1] + (1 if step > 0 else -1), step)
-    if len(numbers) > _MOST_NUMBERS:
+    if len(numbers) > _MAX_NUMBERS:
         raise Unknown
     tool.spend(len(numbers) / 20 + len(numbers) * len(options.text("s", "")) / 100)
     width = max(len(written[0]), len(written[-1])) if "w" in options else 1
@@ -160,7 +160,7 @@ _COMPARISON_SIGNS = {ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!=", 
 
 def parse_expression(source: str) -> ast.expr:
     """With Python's parser, whose precedence is that of bc and awk. The tree is only walked, and never compiled."""
-    if len(source) > _LONGEST_EXPRESSION or re.search(r"\+\+|--|\*\*|#", source):
+    if len(source) > _MAX_EXPRESSION_LENGTH or re.search(r"\+\+|--|\*\*|#", source):
         raise Unknown
     try:
         with warnings.catch_warnings():

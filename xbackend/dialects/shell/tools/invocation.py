@@ -40,7 +40,7 @@ class Invocation:
         if len(files) > 1:
             raise Unknown
         if files and files != ["-"]:
-            text = _known(streams.content(self.shell.state, Text.of(files[0], place), place))
+            text = _known(streams.read_file(self.shell.state, Text.known(files[0], place), place))
         else:
             text = _known(streams.read_all(self.shell.state, place))
         self.spend(len(text) / 50 + text.count("\n") / 5)
@@ -62,9 +62,9 @@ class Invocation:
 
 def _known(text: Text) -> str:
     """A variable that is not set is unknown too: a count made from it would pass for one that the script states."""
-    if text.gap:
-        raise Unknown(text.gap)
-    return text.require()
+    if text.unknown_part:
+        raise Unknown(text.unknown_part)
+    return text.require_exact()
 
 
 def as_lines(lines: list[str]) -> Output:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from xbackend.dialects.shell import regexes, streams
-from xbackend.dialects.shell.limits import MOST_CHARACTERS
+from xbackend.dialects.shell.limits import MAX_CHARACTERS
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
 from xbackend.dialects.shell.values import Unknown, unknown_text
 
@@ -46,7 +46,7 @@ def grep(tool: Invocation) -> Output:
     status = 0 if selected else 1
     if "q" in options:
         if not operands[1:]:  # It stops reading at the first match.
-            streams.unread(tool.shell.state, unknown_text("the input", tool.call.place))
+            streams.put_back(tool.shell.state, unknown_text("the input", tool.call.place))
         return Output("", status)
     if "c" in options:
         selected = [str(len(selected))]
@@ -80,7 +80,7 @@ def sed(tool: Invocation) -> Output:
         if selects:
             lines = [line for line in lines if regex.search(line)]
         lines = [_substituted(regex, line, command[3], everywhere="g" in command[4]) for line in lines]
-        if sum(map(len, lines)) > MOST_CHARACTERS:
+        if sum(map(len, lines)) > MAX_CHARACTERS:
             raise Unknown
     if text.endswith("\n"):
         return as_lines(lines)
@@ -93,7 +93,7 @@ def _substituted(regex: regexes.Regex, line: str, replacement: str, *, everywher
     for found in _matches(regex, line):
         result += line[end : found.start] + _replacement(replacement, found)
         end = found.end
-        if len(result) > MOST_CHARACTERS:
+        if len(result) > MAX_CHARACTERS:
             raise Unknown
         if not everywhere:
             break

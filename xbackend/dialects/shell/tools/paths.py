@@ -58,14 +58,14 @@ def mkdir(tool: Invocation) -> Output:
     shell = tool.shell
     status = 0 if options.operands and "p" in options else None
     for name in options.operands:
-        path = streams.path_of(shell.state, Text.of(name, tool.call.place))
+        path = streams.resolve_path(shell.state, Text.known(name, tool.call.place))
         if path is None or len(path) > 1000:
             raise Unknown
         missing = []
         while not os.path.lexists(path) and path not in shell.state.files:
             missing.append(path)
             path = os.path.dirname(path)
-        if not streams.is_ours(path) or ("p" not in options and len(missing) > 1):
+        if not streams.is_writable_folder(path) or ("p" not in options and len(missing) > 1):
             status = None
         else:
             shell.state.made_folders |= set(missing)

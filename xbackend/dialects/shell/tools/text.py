@@ -6,11 +6,11 @@ import shlex
 from fractions import Fraction
 
 from xbackend.dialects.shell import escapes, streams
-from xbackend.dialects.shell.call import whole_number
+from xbackend.dialects.shell.call import parse_count
 from xbackend.dialects.shell.patterns import CLASSES
 from xbackend.dialects.shell.state import File
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
-from xbackend.dialects.shell.values import Text, Unknown, counted, require_ascii
+from xbackend.dialects.shell.values import Text, Unknown, require_ascii, require_known_count
 
 _LINE = re.compile("[^\n]*\n|[^\n]+")
 
@@ -18,13 +18,13 @@ _LINE = re.compile("[^\n]*\n|[^\n]+")
 def cat(tool: Invocation) -> Output:
     state = tool.shell.state
     text = Text()
-    for name in counted(tool.call.arguments) or [Text.of("-", tool.call.place)]:
+    for name in require_known_count(tool.call.arguments) or [Text.known("-", tool.call.place)]:
         if name.exact == "-":
             text += streams.read_all(state, tool.call.place)
         elif name.known_start.startswith("-"):
             raise Unknown
         else:
-            text += streams.content(state, name, tool.call.place)
+            text += streams.read_file(state, name, tool.call.place)
     return Output(text, None if text.exact is None else 0)
 
 
@@ -32,7 +32,7 @@ def tee(tool: Invocation) -> Output:
     options = tool.options("a")
     state = tool.shell.state
     place = tool.call.place
-    paths = [streams.path_of(state, Text.of(name, place)) or "" for name in options.operands]
+    paths = [streams.resolve_path(state, Text.known(name, place)) or "" for name in options.operands]
     if not all(path.startswith("/") and not path.startswith("/dev/") for path in paths):
         raise Unknown
     text = streams.read_all(state, place)
@@ -107,8 +107,8 @@ def cut(tool: Invocation) -> Output:
 
 def _range(written: str) -> range:
     first, dash, last = written.partition("-")
-    start = whole_number(first or "1")
-    end = whole_number(last or "999999999") if dash else start
+    start = parse_count(first or "1")
+    end = parse_count(last or "999999999") if dash else start
     if not 1 <= start <= end or not (first or last):
         raise Unknown
     return range(start, end + 1)
@@ -136,14 +136,14 @@ def head_or_tail(tool: Invocation) -> Output:
     if len(options.values) > 1:
         raise Unknown
     written = options.text("c", options.text("n", "10"))
-    count = whole_number(written[1:] if written.startswith(("+", "-")) else written)
+    count = parse_count(written[1:] if written.startswith(("+", "-")) else written)
     text = tool.input(options.operands)
     units = list(require_ascii(text)) if "c" in options else _LINE.findall(text)
     from_end = max(len(units) - count, 0)
     if tool.call.name.endswith("tail"):
         return Output("".join(units[max(count - 1, 0) :] if written.startswith("+") else units[from_end:]))
     if not options.operands:  # How much head leaves unread depends on whether its input is a pipe.
-        streams.unread(tool.shell.state, Text((Unknown().as_piece("the input", tool.call.place),)))
+        streams.put_back(tool.shell.state, Text((Unknown().as_fragment("the input", tool.call.place),)))
     return Output("".join(units[:from_end] if written.startswith("-") else units[:count]))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.shell import EXIT, Shell
-from xbackend.dialects.shell.values import Piece, Text, any_words, names, unknown_text
+from xbackend.dialects.shell.values import Fragment, Text, name_set, unknown_text, unknown_words
 from xbackend.job.findings import Place
 
 _SETUP_FILE = re.compile(
@@ -16,7 +16,7 @@ _SETUP_FILE = re.compile(
 _SETUP_COMMAND = re.compile(r"conda.* ['\"]?shell\.|mamba['\"]? shell hook|pyenv (?:virtualenv-)?init|\$\(ssh-agent")
 #: Commands that are shell functions of an environment manager.
 SETUP_COMMANDS = ("conda", "mamba", "micromamba", "module", "ml", "deactivate", "spack", "workon")
-_SET_BY_SETUP = names(
+_SET_BY_SETUP = name_set(
     """ASCEND_HOME_PATH ASCEND_TOOLKIT_HOME CONDA_DEFAULT_ENV CONDA_PREFIX CUDA_HOME LD_LIBRARY_PATH PATH
     PYTHONPATH VIRTUAL_ENV"""
 )
@@ -24,9 +24,9 @@ _SET_BY_SETUP = names(
 
 def is_setup_file(name: Text) -> bool:
     """Whether it activates an environment or a vendor's toolkit, whichever of its possible names it has."""
-    gap = name.gap
-    if gap and gap.choices and not name.known_part:
-        return all(_SETUP_FILE.search(choice) for choice in gap.choices if choice)
+    unknown_part = name.unknown_part
+    if unknown_part and unknown_part.choices and not name.known_part:
+        return all(_SETUP_FILE.search(choice) for choice in unknown_part.choices if choice)
     return bool(_SETUP_FILE.search(str(name)[-300:]))
 
 
@@ -43,7 +43,7 @@ def is_setup_code(code: Text) -> bool:
 def set_up_machine(shell: Shell, place: Place) -> None:
     """It changes the environment, which the reader does not look at, and leaves the job's variables alone."""
     for name in _SET_BY_SETUP:
-        store.forget(shell.state, name, Piece(f"${name}", place, "output", is_inert=True))
+        store.forget(shell.state, name, Fragment(f"${name}", place, "output", is_inert=True))
     print_unknown(shell, place)
 
 
@@ -72,4 +72,4 @@ def run_unknown_code(shell: Shell, place: Place) -> None:
 
 
 def unknown_arguments(place: Place) -> Text:
-    return any_words(Piece("$@", place, "output"))
+    return unknown_words(Fragment("$@", place, "output"))

@@ -1,0 +1,114 @@
+"""Grouping a command's words into flags, and explaining why a flag's value is unknown."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from xbackend.dialects.draft import Draft, unsettled_name
+from xbackend.dialects.shell.values import Fragment, Text
+from xbackend.dialects.values import Setting
+from xbackend.files.text import undecodable
+from xbackend.secrets import masked
+
+#: A flag that is written with one hyphen, or with a word processor's dash.
+_MISTYPED_FLAG = re.compile("(-|-?[\u2010-\u2015]+)[a-zA-Z]")
+_MAX_NAME_LENGTH = 40
+_UNKNOWN_REASONS = {
+    "unset": "{} is not set",
+    "output": "the value of {} is known only when the script runs",
+    "placeholder": "{} is a placeholder",
+    "branch": "{} depends on a condition that is decided only when the script runs",
+    "fraction": "{} fails, since bash's arithmetic has no fractions",
+    "invalid": "{} fails, since bash rejects its arithmetic",
+}
+
+
+@dataclass
+class _FlagWords:
+    """A flag, with the words that have followed it so far."""
+
+    name: str
+    flag_word: Text
+    value_words: list[Text] = field(default_factory=list)
+
+
+def is_flag(word: Text) -> bool:
+    text = str(word)
+    return text.startswith("--") and text[2:3].isalpha()
+
+
+def parse_flags(words: Sequence[Text], draft: Draft) -> list[Setting]:
+    """Return each flag with the words after it. Words that belong to no flag are reported in `draft`."""
+    groups: list[_FlagWords] = []
+    conditional_flags: list[Setting] = []
+    for word in words:
+        unknown = word.unknown_part
+        if is_flag(word):
+            groups.append(_start_flag(word))
+        elif unknown and unknown.flags:
+            # The script passes these flags under a condition that only running it would decide.
+            for name in unknown.flags:
+                conditional_flags.append(Setting(name, [], unknown.place, unknown_part=unknown, is_words=True))
+        elif _MISTYPED_FLAG.match(str(word)):
+            groups.append(_FlagWords(str(word), word))
+        elif groups and not _may_hold_more_flags(word, groups[-1]):
+            groups[-1].value_words.append(word)
+        elif unknown:
+            report_unknown_flags(unknown, draft)
+        else:
+            draft.warn(f"the word {str(word)!r} belongs to no flag, and is left out", word.place)
+
+    settings = []
+    for group in groups:
+        place = group.flag_word.place
+        if is_flag(group.flag_word):
+            settings.append(Setting.from_words(group.name, group.value_words, place))
+        else:
+            draft.mark_unsettled(unsettled_name(group.name), f"{group.name} is no flag: one starts with --", place)
+    return settings + conditional_flags
+
+
+def _start_flag(word: Text) -> _FlagWords:
+    """Read `--name` or `--name=value`."""
+    name, equals_sign, _ = str(word).partition("=")
+    if equals_sign:
+        return _FlagWords(name, word, [word.after(len(name) + 1)])
+    return _FlagWords(name, word)
+
+
+def _may_hold_more_flags(word: Text, previous: _FlagWords) -> bool:
+    """Whether `word` is like `$EXTRA` in `--lr 1 $EXTRA`: wholly unknown, and after a flag that has its value."""
+    is_wholly_unknown = word.unknown_part is not None and not word.known_part
+    if not is_wholly_unknown or not previous.value_words:
+        return False
+
+    # A flag for paths takes several words, so only the variable's name can tell.
+    variable = str(word).lower()
+    return "path" not in previous.name or "arg" in variable or "opt" in variable
+
+
+def report_unknown_flags(unknown: Fragment, draft: Draft) -> None:
+    """Report a word that may stand for flags. It stops the job, unless it is a variable that is surely not set."""
+    reason = explain_unknown(unknown, draft)
+    if unknown.unknown == "unset" and not draft.context.has_missing_source:
+        draft.warn(f"{reason}, so any flags in it are left out", unknown.place)
+        return
+
+    shown = masked(unknown.text)[:_MAX_NAME_LENGTH]
+    name = unsettled_name(shown).strip("_") or "flags"
+    draft.mark_unsettled(name, f"{reason}, so the flags in it are unknown", unknown.place)
+
+
+def explain_unknown(unknown: Fragment, draft: Draft) -> str:
+    """Say why a value that the job needs is unknown. Raises InputError if its bytes did not decode."""
+    require_decoded(unknown, draft.context.encoding)
+
+    # A command's arguments may hold a password that nothing tells from the other words.
+    without_arguments = re.sub(r"^\$\(([^\s()]+) .*", r"$(\1 ...)", unknown.text, flags=re.DOTALL)
+    return _UNKNOWN_REASONS[str(unknown.unknown)].format(without_arguments)
+
+
+def require_decoded(unknown: Fragment | None, encoding: str) -> None:
+    """Raise InputError if the unknown part of a value is bytes that did not decode."""
+    if unknown and unknown.unknown == "undecodable":
+        raise undecodable(str(unknown.place), encoding)

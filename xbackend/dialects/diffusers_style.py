@@ -1,0 +1,118 @@
+"""The flags that CogVideo's and Open-Sora-Plan's trainers both have from diffusers' example scripts."""
+
+import os
+
+from xbackend.dialects.draft import Draft, JobValue
+from xbackend.dialects.settings import Flag, Settings
+from xbackend.dialects.values import as_bool, as_count, as_float, as_int, as_lowercase, as_path, as_precision, as_text
+
+MAPPED = (
+    Flag("output-dir", "output.dir", as_path),
+    Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count, default=1),
+    Flag("mixed-precision", "train.precision", as_precision, default="fp32"),
+    Flag("max-grad-norm", "optimizer.clip_grad_norm", as_float, default=1.0),
+    Flag("adam-epsilon epsilon", "optimizer.eps", as_float, default=1e-8),
+    Flag("checkpoints-total-limit checkpointing-limit", "checkpoint.keep", as_count),
+    Flag("allow-tf32", "backend.tf32", as_bool),
+    Flag("nccl-timeout", "backend.timeout_seconds", as_count),
+)
+#: The job's schedule for each of diffusers'.
+_SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
+_DEEPSPEED_MIN_WARMUP = 2
+
+
+def read_schedule(flags: Settings, draft: Draft, *, default: str, default_warmup: int) -> None:
+    """Read `--lr_scheduler` and its warm-up. A schedule in a DeepSpeed config takes the place of diffusers'."""
+    has_deepspeed_schedule = "schedule.offset" in draft.values
+    if has_deepspeed_schedule:
+        _read_deepspeed_warmup(flags, draft)
+        return
+
+    scheduler = flags.read("lr-scheduler", as_lowercase, default=default, key="schedule.kind")
+    if scheduler is None:
+        return
+    if scheduler.value == "cosine_with_restarts" and flags.peek("lr-num-cycles") in ("", "1"):
+        scheduler = scheduler.with_value("cosine")
+
+    if scheduler.value in _SCHEDULES:
+        draft.put("schedule.kind", scheduler.with_value(_SCHEDULES[scheduler.value]))
+    else:
+        draft.mark_unsupported(scheduler, "the schedules are constant, linear and cosine")
+
+    if scheduler.value == "constant":
+        flags.ignore("lr-warmup-steps", "diffusers' constant schedule has no warm-up")
+    else:
+        flags.map_flag("lr-warmup-steps", "schedule.warmup_steps", as_int, default=default_warmup)
+
+
+def _read_deepspeed_warmup(flags: Settings, draft: Draft) -> None:
+    flags.ignore("lr-scheduler", "the DeepSpeed file has a schedule")
+
+    warmup = flags.read("lr-warmup-steps", as_int, key="schedule.warmup_steps")
+    if warmup is None:
+        draft.put_derived("schedule.warmup_steps", _DEEPSPEED_MIN_WARMUP, "DeepSpeed's least")
+    else:
+        draft.note("upstream would lose this warm-up on its way to DeepSpeed, and take 2 updates", warmup.place)
+        draft.put("schedule.warmup_steps", warmup.with_value(max(warmup.value, _DEEPSPEED_MIN_WARMUP)))
+
+    if "train.epochs" in draft.values and draft.get("schedule.kind") == "linear":
+        draft.note("the rate decays over the run. Upstream counts its length once per device, and so decays less")
+
+
+def read_optimizer(flags: Settings, draft: Draft, *, default: str = "adamw") -> None:
+    """Read `--optimizer`, `--use_8bit_adam` and `--scale_lr`."""
+    optimizer = flags.read("optimizer", as_lowercase, default=default, key="optimizer.name")
+    in_8bit = flags.read_switch("use-8bit-adam")
+    if optimizer and optimizer.value == "adam":
+        optimizer = _adam_or_adamw(draft, optimizer, in_8bit=bool(in_8bit))
+
+    if in_8bit:
+        draft.put("optimizer.name", in_8bit.with_value("adamw8bit"))
+    elif optimizer:
+        draft.put("optimizer.name", optimizer)
+
+    scale_lr = flags.read_switch("scale-lr")
+    if scale_lr and "optimizer.lr" in draft.values:
+        _scale_rate_by_batch(draft, scale_lr)
+
+
+def _adam_or_adamw(draft: Draft, adam: JobValue, *, in_8bit: bool) -> JobValue:
+    """Keep plain Adam where it differs from AdamW and can run. Only AdamW can be sharded, or kept in 8 bits."""
+    replaced_by_deepspeed = "optimizer.betas" in draft.values
+    if replaced_by_deepspeed or not draft.get("optimizer.weight_decay"):
+        return adam.with_value("adamw")
+
+    zero_stage = draft.values.get("parallel.zero") or draft.fallbacks.get("parallel.zero")
+    needs_adamw = in_8bit or zero_stage or draft.get("parallel.cp", 1) > 1
+    if not needs_adamw:
+        return adam
+
+    message = "using AdamW, whose weight decay is decoupled, where upstream's Adam adds it to the gradient"
+    draft.warn(message, adam.place, fix="--set optimizer.name=adam --set parallel.zero=0")
+    return adam.with_value("adamw")
+
+
+def _scale_rate_by_batch(draft: Draft, scale_lr: JobValue) -> None:
+    rate = draft.values.pop("optimizer.lr")
+    if not draft.world_size:
+        draft.mark_unsettled("optimizer.lr", "--scale_lr multiplies by the devices, which are unknown", scale_lr.place)
+        return
+
+    samples_per_device = draft.get("train.micro_batch_size", 1) * draft.get("train.accumulation_steps", 1)
+    global_batch = draft.world_size.value * samples_per_device
+    draft.put_derived("optimizer.lr", rate.value * global_batch, "--scale_lr: times the global batch", source=rate)
+
+
+def read_resume(flags: Settings, draft: Draft) -> None:
+    """Read `--resume_from_checkpoint`. A job resumes from its own checkpoints, and from no other trainer's."""
+    checkpoint = flags.read("resume-from-checkpoint", as_text, optional=True)
+    if not checkpoint:
+        return
+
+    if checkpoint.value == "latest":
+        draft.note("as upstream does, the run goes on from whatever its output folder holds already", checkpoint.place)
+    elif os.path.isdir(draft.root / checkpoint.value):
+        reason = "another trainer's checkpoint cannot be read. Give its weights as model.source"
+        draft.mark_unsupported(checkpoint, reason)
+    else:
+        draft.note(f"{checkpoint.value} is not here. The run resumes from its own newest checkpoint", checkpoint.place)

@@ -1,0 +1,70 @@
+"""What the diffusion dialects need to know of a model family: its frame counts, its sizes and its presets."""
+
+from collections.abc import Sequence
+
+from xbackend.dialects.draft import Draft, JobValue, derived
+from xbackend.job.presets import preset_for
+from xbackend.spec.diffusion import DiffusionRules, DiffusionSpec
+from xbackend.spec.registry import family_spec
+
+
+def family_rules(family: str) -> DiffusionRules:
+    """Return the sizes and frame counts that a family's VAE takes, which its first preset shares with the others."""
+    spec = family_spec(family)
+    first_preset = next(iter(spec.presets.values()))
+    rules = spec.sizes(spec.merge(first_preset, {})).diffusion
+    assert rules
+    return rules
+
+
+def put_frames(draft: Draft, frames: JobValue | None) -> None:
+    """Put one frame count, or a list of them, into the job. Each becomes the next lower that the VAE takes."""
+    if frames is None:
+        return
+
+    asked = frames.value if isinstance(frames.value, list) else [frames.value]
+    valid = [round_down_frames(draft, count, source=frames) for count in asked]
+    if valid == asked:
+        draft.put("data.frames", frames.with_value(valid))
+    else:
+        draft.put_derived("data.frames", valid, "the VAE's", source=frames)
+
+
+def round_down_frames(draft: Draft, count: int, *, source: JobValue) -> int:
+    """Return the largest frame count up to `count` that the VAE takes, with a warning if that is lower."""
+    family = draft.get("model.family")
+    if not family:
+        return count
+
+    step = family_rules(family).frame_step or 1
+    valid = count - (count - 1) % step
+    if valid != count:
+        message = f"{source.origin.cause} has {count} frames, but the VAE takes {step}n + 1: using {valid}"
+        draft.warn(message, source.place, fix=f"write {valid} or {valid + step}")
+    return valid
+
+
+def put_size(draft: Draft, width: JobValue | None, height: JobValue | None) -> None:
+    if width and height:
+        draft.put("data.sizes", width.with_value([f"{width.value}x{height.value}"]))
+
+
+def put_preset_for_missing_weights(draft: Draft, hints: Sequence[str], *, hint_source: str) -> None:
+    """While `model.source` is unsettled, take the preset that `hints` point to, so that the job can be checked."""
+    if "model.source" not in draft.unsettled:
+        return
+
+    spec = family_spec(draft.get("model.family"))
+    assert isinstance(spec, DiffusionSpec)
+    preset = preset_for(spec, hints)
+    if preset is None:
+        draft.note(f"no preset of {spec.name} describes the model, so none stands in for model.source")
+        return
+
+    draft.values["model.source"] = derived(preset, f"a stand-in, from {hint_source}")
+    draft.note(f"until model.source is given, checks and rehearsals take the preset {preset}, from {hint_source}")
+
+
+def put_cogvideox_image_scaling(draft: Draft) -> None:
+    """Multiply an image's latents by the VAE's factor, as CogVideoX's trainers do. The pipeline of 1.5 divides."""
+    draft.put_default("model.config.vae.invert_scale_latents", False, "upstream scales the image's latents as a clip's")

@@ -1,0 +1,83 @@
+"""A launch's exported variables, as the job's `[backend]` settings and its `[env]`."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Mapping
+
+from xbackend.dialects.command_line import explain_unknown
+from xbackend.dialects.draft import MAPPED, Draft, JobValue, stated
+from xbackend.dialects.shell.values import Text
+from xbackend.dialects.values import Setting
+from xbackend.secrets import is_secret
+from xbackend.spec.backend import Variable
+from xbackend.spec.registry import backend_specs
+
+#: These variables belong to libraries that xbackend's workers load too, so they are passed on.
+_LIBRARY_PREFIXES = ("HF_", "TRANSFORMERS_", "TOKENIZERS_", "WANDB_", "TORCH_", "PYTORCH_", "GLOO_", "MKL_", "OMP_")
+_ON_EVERY_PLATFORM = {"OMP_NUM_THREADS": Variable("threads", allowed=range(1, 4097))}
+#: How similar a name must be to a platform's variable to count as a misspelling of it.
+_MISSPELLING_SIMILARITY = 0.93
+
+
+def read_environment(exported: Mapping[str, Text], draft: Draft) -> None:
+    """Put each exported variable into the job, or record why it is left out."""
+    known = dict(_ON_EVERY_PLATFORM)
+    platform_prefixes: tuple[str, ...] = ()
+    for spec in backend_specs():
+        known.update(spec.variables)
+        platform_prefixes += tuple(spec.variable_prefixes)
+
+    left_out: dict[str, list[Setting]] = defaultdict(list)
+    for name, text in exported.items():
+        place = text.place if text.fragments else draft.place
+        setting = Setting.from_words(name, [text], place)
+        variable = known.get(name)
+
+        intended_name = None
+        if variable is None and name.startswith(platform_prefixes):
+            intended_name = _correct_spelling(name, known)
+
+        if intended_name:
+            draft.warn(f"{name} is misspelt, so it has no effect", place, fix=f"write {intended_name}")
+            draft.flag_outcomes[name] = "no effect: it is misspelt"
+        elif is_secret(name, str(text)):
+            left_out["a job holds no secret: the workers get it from the shell"].append(setting)
+        elif variable is None and not name.startswith(platform_prefixes + _LIBRARY_PREFIXES):
+            left_out["nothing in a worker of xbackend reads it"].append(setting)
+        elif setting.unknown_part:
+            left_out[explain_unknown(setting.unknown_part, draft)].append(setting)
+        elif variable and variable.is_managed:
+            left_out["xbackend sets it where a layout needs it"].append(setting)
+        else:
+            _put_variable(stated(str(text), name, place), variable or Variable(), draft)
+
+    for reason, settings in left_out.items():
+        draft.mark_no_effect(settings, reason)
+
+
+def _correct_spelling(name: str, known: Mapping[str, Variable]) -> str | None:
+    """Return the known variable that has the same letters as `name`, or else nearly the same name."""
+    for candidate in known:
+        if sorted(candidate) == sorted(name):
+            return candidate
+    similar = difflib.get_close_matches(name, known, n=1, cutoff=_MISSPELLING_SIMILARITY)
+    return similar[0] if similar else None
+
+
+def _put_variable(exported: JobValue, variable: Variable, draft: Draft) -> None:
+    """Translate a variable into `[backend]` settings that suit any platform, or keep it in `[env]` if it has none."""
+    name = exported.origin.cause
+    try:
+        intents = variable.intents(exported.value)
+    except ValueError as error:
+        draft.warn(f"{name}={exported.value} is out of range, and is left out", exported.place, fix=f"give it {error}")
+        draft.flag_outcomes[name] = "no effect: it is out of range"
+        return
+
+    draft.flag_outcomes[name] = MAPPED
+    if intents is None:
+        draft.put(f"env.{name}", exported)
+        return
+    for key, value in intents.items():
+        if f"backend.{key}" not in draft.values:
+            draft.put(f"backend.{key}", exported.with_value(value))

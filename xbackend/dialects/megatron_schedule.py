@@ -1,0 +1,100 @@
+"""The length and the learning-rate schedule of a Megatron run, which its flags count in updates, samples or tokens."""
+
+from dataclasses import dataclass
+
+from xbackend.dialects.draft import Draft, JobValue, derived
+from xbackend.dialects.settings import Settings
+from xbackend.dialects.values import as_float, as_int, as_lowercase
+
+
+@dataclass(frozen=True)
+class _Duration:
+    """A length that `--PREFIX-iters`, `--PREFIX-samples` or `--PREFIX-tokens` gives."""
+
+    prefix: str
+    key: str
+    may_be_fractional: bool = False
+
+    def to_updates(self, amount: int, per_update: int) -> float:
+        if self.may_be_fractional:
+            return amount / per_update
+        return amount // per_update
+
+
+_TRAINING = _Duration("train", "train.steps")
+_DECAY = _Duration("lr-decay", "schedule.decay_steps")
+_WARMUP = _Duration("lr-warmup", "schedule.warmup_steps", may_be_fractional=True)
+
+
+def read_schedule(flags: Settings, draft: Draft) -> None:
+    """Put the run's length and its schedule into the job."""
+    draft.put("train.steps", _read_updates(flags, draft, _TRAINING))
+
+    style = flags.read("lr-decay-style", as_lowercase, default="linear", key="schedule.kind")
+    if style and style.value not in ("constant", "linear", "cosine"):
+        draft.mark_unsupported(style, "the schedules are constant, linear and cosine")
+    else:
+        draft.put("schedule.kind", style)
+
+    decay_steps = _read_updates(flags, draft, _DECAY)
+    draft.put("schedule.decay_steps", decay_steps)
+    _read_warmup_length(flags, draft, decay_steps)
+
+    first_rate = flags.read("lr-warmup-init", as_float, key="schedule.warmup_start")
+    peak_rate = draft.get("optimizer.lr")
+    if first_rate and peak_rate:
+        share = first_rate.value / peak_rate
+        draft.put_derived("schedule.warmup_start", share, "--lr-warmup-init / --lr", source=first_rate)
+
+
+def _read_warmup_length(flags: Settings, draft: Draft, decay_steps: JobValue | None) -> None:
+    """Read the warm-up. `--lr-warmup-fraction` is a share of the decay, which by default lasts the whole run."""
+    fraction = flags.read("lr-warmup-fraction", as_float, key="schedule.warmup_ratio")
+    if fraction and decay_steps:
+        steps = fraction.value * decay_steps.value
+        draft.put_derived("schedule.warmup_steps", steps, "the fraction x the decay's length", source=fraction)
+    elif fraction:
+        draft.put("schedule.warmup_ratio", fraction)
+        draft.put_default("schedule.round_warmup", False)
+    else:
+        draft.put("schedule.warmup_steps", _read_updates(flags, draft, _WARMUP))
+        draft.put_default("schedule.warmup_steps", 0)
+
+
+def _read_updates(flags: Settings, draft: Draft, duration: _Duration) -> JobValue | None:
+    """Return a duration in updates. Tokens replace the other units, except that training ends at the earlier."""
+    by_iters_or_samples = _read_iters_or_samples(flags, draft, duration)
+    tokens = flags.read(f"{duration.prefix}-tokens", as_int, key=duration.key)
+    if tokens is None:
+        return by_iters_or_samples
+
+    tokens_per_update = draft.get("train.global_batch_size", 0) * draft.get("data.seq_len", 0)
+    if not tokens_per_update or flags.has("rampup-batch-size"):
+        _report_unknown_batch(draft, duration, unit="tokens")
+        return None
+
+    updates = duration.to_updates(tokens.value, tokens_per_update)
+    if duration is _TRAINING and by_iters_or_samples and by_iters_or_samples.value < updates:
+        return by_iters_or_samples
+    return derived(updates, f"--{duration.prefix}-tokens / the tokens of an update", tokens)
+
+
+def _read_iters_or_samples(flags: Settings, draft: Draft, duration: _Duration) -> JobValue | None:
+    iters_flag = f"{duration.prefix}-iters"
+    samples_flag = f"{duration.prefix}-samples"
+    if flags.has(iters_flag) or not flags.has(samples_flag):
+        return flags.read(iters_flag, as_int, key=duration.key)
+
+    samples = flags.read(samples_flag, as_int, key=duration.key)
+    global_batch = draft.get("train.global_batch_size")
+    if samples is None or not global_batch or flags.has("rampup-batch-size"):
+        _report_unknown_batch(draft, duration, unit="samples")
+        return None
+
+    updates = duration.to_updates(samples.value, global_batch)
+    return derived(updates, f"--{samples_flag} / the global batch", samples)
+
+
+def _report_unknown_batch(draft: Draft, duration: _Duration, *, unit: str) -> None:
+    message = f"--{duration.prefix}-{unit} gives no number of updates without one global batch size"
+    draft.mark_unsettled(duration.key, message)

@@ -1,0 +1,54 @@
+"""Reading the job back out of a script that `xb render` wrote."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+
+from xbackend.dialects.command_line import require_decoded
+from xbackend.dialects.draft import Draft, stated
+from xbackend.dialects.shell.script import Script
+from xbackend.dialects.shell.values import Text
+from xbackend.errors import InputError
+from xbackend.files.documents import parse_toml
+from xbackend.job.findings import Place
+from xbackend.secrets import masked
+
+#: The dialect of a draft that holds a job of xbackend's own.
+OWN_DIALECT = "xbackend"
+#: The variable in which a rendered script has its job file.
+JOB_VARIABLE = "XB_JOB"
+
+
+def is_rendered(script_text: str) -> bool:
+    return bool(re.search(f"^export {JOB_VARIABLE}$", script_text, re.MULTILINE))
+
+
+def read_rendered_job(script: Script, path: Path) -> Draft:
+    """Return the job in a rendered script, with the working folder and the output folder that the script sets."""
+    job_text = script.variables[JOB_VARIABLE]
+    root = script.variables.get("XB_ROOT", Text())
+    output = script.variables.get("XB_OUTPUT", Text())
+    for text in (job_text, root, output):
+        require_decoded(text.unknown_part, "utf-8")
+
+    try:
+        tables = parse_toml(str(job_text), path)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: its job is not valid TOML: {masked(str(error))}.") from None
+
+    draft = Draft(Place(str(path), 1), Path.cwd(), OWN_DIALECT)
+    if root.plain and os.path.isdir(root.plain):
+        draft.root = Path(root.plain)
+
+    place = Place(str(path))
+    for name, table in tables.items():
+        if isinstance(table, dict) and table:
+            for key, value in table.items():
+                draft.values[f"{name}.{key}"] = stated(value, key, place)
+        else:
+            draft.values[name] = stated(table, name, place)
+
+    if output.plain:
+        draft.put("output.dir", stated(output.plain, "XB_OUTPUT", place))
+    return draft

@@ -1,0 +1,87 @@
+"""A draft as the nested tables of a job file, without the values that no job may have."""
+
+from pydantic import ValidationError
+
+from xbackend.dialects.batch import is_derived_batch_size
+from xbackend.dialects.draft import Draft
+from xbackend.dialects.values import ConfigValue
+from xbackend.job.credentials import REFUSAL, keys_with_credentials
+from xbackend.job.schema import Job
+
+#: In these tables a key is a name from the script, which may itself hold dots.
+FREE_FORM_TABLES = ("env", "unsettled")
+#: Leaving out one of these keys does not change the training.
+_OPTIONAL_KEY_PREFIXES = ("backend.", "env.", "output.")
+#: Dropping a value can make another invalid, so the job is validated again, up to this many times.
+_MAX_VALIDATIONS = 10
+
+
+def to_tables(draft: Draft, *, with_derived_batch: bool = True) -> dict[str, ConfigValue]:
+    """Return the draft's tables, in the schema's order.
+
+    A job that is to run leaves out the batch size that only follows from the device count, which may change.
+    """
+    tables: dict[str, ConfigValue] = {}
+    for key, job_value in draft.values.items():
+        if with_derived_batch or not is_derived_batch_size(draft, key):
+            _set_dotted(tables, key, job_value.value)
+
+    if draft.unsettled:
+        tables["unsettled"] = {key: f"{error.message}. Fix: {error.fix}" for key, error in draft.unsettled.items()}
+
+    in_schema_order = {name: tables[name] for name in Job.model_fields if name in tables}
+    return in_schema_order | tables
+
+
+def _set_dotted(tables: dict[str, ConfigValue], key: str, value: ConfigValue) -> None:
+    names = key.split(".")
+    if names[0] in FREE_FORM_TABLES:
+        names = key.split(".", maxsplit=1)
+
+    table = tables
+    for name in names[:-1]:
+        table = table.setdefault(name, {})
+    table[names[-1]] = value
+
+
+def drop_invalid_values(draft: Draft) -> None:
+    """Take out, and report, each value that holds a credential or that the job's schema refuses."""
+    for refused in keys_with_credentials(to_tables(draft), draft.root):
+        keys = [key for key in draft.values if _is_within(key, refused)]
+        for key in keys:
+            _drop(draft, key, f"{draft.values[key].origin.cause} gives a {key} that {REFUSAL}")
+
+    for _ in range(_MAX_VALIDATIONS):
+        try:
+            Job.model_validate(to_tables(draft))
+            return
+        except ValidationError as error:
+            for problem in error.errors():
+                location = ".".join(str(part) for part in problem["loc"])
+                _drop_refused(draft, location, problem["msg"])
+
+
+def _drop_refused(draft: Draft, location: str, pydantic_message: str) -> None:
+    """Drop the value that holds the dotted `location`. Where a whole table is refused, drop its last value."""
+    keys = [key for key in draft.values if _is_within(location, key)]
+    if not keys:
+        keys_in_table = [key for key in draft.values if _is_within(key, location)]
+        keys = keys_in_table[-1:]
+
+    rule = pydantic_message.removeprefix("Value error, ").replace("Input should be", "it must be")
+    for key in keys:
+        refused = draft.values[key]
+        _drop(draft, key, f"{refused.origin.cause} gives {key} = {refused.value!r}, but {rule}")
+
+
+def _is_within(inner: str, outer: str) -> bool:
+    """Whether the dotted key `inner` is `outer`, or lies in it."""
+    return inner == outer or inner.startswith(f"{outer}.")
+
+
+def _drop(draft: Draft, key: str, message: str) -> None:
+    dropped = draft.values.pop(key)
+    if key.startswith(_OPTIONAL_KEY_PREFIXES):
+        draft.warn(f"{message}, so it is left out", dropped.place)
+    else:
+        draft.mark_unsettled(key, message, dropped.place)

@@ -1,0 +1,100 @@
+"""A trainer of no dialect. Its sizes are read by their usual names, so that its script can still be checked."""
+
+import re
+from collections.abc import Mapping
+
+from xbackend.dialects.draft import Draft, JobValue
+from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
+from xbackend.dialects.shell.values import Text
+from xbackend.dialects.values import Setting, as_count, as_float, as_path, as_precision, as_text
+
+_BATCH_NAMES = "train-batch-size per-device-train-batch-size micro-batch-size batch-size"
+_STEP_NAMES = "max-train-steps max-steps train-iters max-iter"
+_EPOCH_NAMES = "num-train-epochs num-epochs epochs"
+_USUAL_FLAGS = (
+    Flag(_BATCH_NAMES, "train.micro_batch_size", as_count),
+    Flag("global-batch-size", "train.global_batch_size", as_count),
+    Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count),
+    Flag("learning-rate lr", "optimizer.lr", as_float),
+    Flag("mixed-precision fp-item", "train.precision", as_precision),
+    Flag("max-seq-length seq-length cutoff-len", "data.seq_len", as_count),
+    Flag("rank lora-rank lora-r", "lora.rank", as_count),
+    Flag("model-parallel-size tensor-parallel-degree mp-degree tp-size", "parallel.tp", as_count),
+    Flag("pipeline-parallel-degree pp-degree", "parallel.pp", as_count),
+    Flag("virtual-pp-degree vpp-degree", "parallel.virtual_stages", as_count),
+    Flag("sp-size cp-size", "parallel.cp", as_count),
+    Flag("output-dir", "output.dir", as_path),
+    Flag(_STEP_NAMES, "train.steps", as_count),
+)
+_UNMAPPED = UnmappedFlags(no_effect={"its trainer is unknown": "*"})
+#: How a benchmark's `run_mode`, such as `DP2_MP4_PP2`, spells each degree.
+_DEGREES_IN_RUN_MODE = {"parallel.tp": "[MT]P", "parallel.pp": "PP", "parallel.virtual_stages": "VPP"}
+
+
+def recognises(flags: Settings) -> bool:
+    """Whether the flags give a batch size and a learning rate, as any trainer's do."""
+    return flags.has(*_BATCH_NAMES.split()) and flags.has("learning-rate", "lr")
+
+
+def read(flags: Settings, draft: Draft, program: str) -> None:
+    """Read the sizes, and stop the job from training."""
+    draft.mark_unsettled("model.family", f"{program} is no trainer that can be read", fix="write a job file")
+    read_sizes(flags, draft)
+
+
+def read_sizes(flags: Settings, draft: Draft) -> None:
+    """Read the flags that have usual names, and pass over all others."""
+    for flag in _USUAL_FLAGS:
+        flags.map_flag(_with_sections(flags, flag.names), flag.key, flag.convert)
+    if "train.steps" not in draft.values:
+        flags.map_flag(_with_sections(flags, _EPOCH_NAMES), "train.epochs", as_float)
+
+    for precision in ("bf16", "fp16"):
+        enabled = flags.read_switch(_with_sections(flags, precision))
+        if enabled:
+            draft.put("train.precision", enabled.with_value(precision))
+
+    fsdp_size = flags.read(_with_sections(flags, "fsdp-size"), as_count, optional=True)
+    if fsdp_size:
+        draft.put("parallel.zero", fsdp_size.with_value(3))
+    flags.account_for_unread(_UNMAPPED)
+
+
+def _with_sections(flags: Settings, names: str) -> str:
+    """Add to `names` the flags that have one of them in a section, as `--training.lr` has `lr`."""
+    spellings = names.split()
+    for name in names.split():
+        spellings += flags.unread_names(f"*.{name}")
+    return " ".join(spellings)
+
+
+def read_benchmark(variables: Mapping[str, Text], draft: Draft, program: str) -> None:
+    """Read one of PaddleNLP's benchmarks, which give their sizes to a shared script as environment variables."""
+    settings = [Setting.from_words(name, [text], text.place) for name, text in variables.items() if text.fragments]
+    flags = Settings(settings, draft, is_trainer=True)
+    devices = flags.read("device-num", as_text, optional=True)
+    run_mode = flags.read("run-mode", as_text, optional=True)
+
+    if devices:
+        _put_benchmark_devices(devices, draft)
+    read(flags, draft, program)
+    if not run_mode:
+        return
+
+    for key, spelling in _DEGREES_IN_RUN_MODE.items():
+        degree = re.search(f"(?<![A-Z]){spelling}([0-9]{{1,4}})", run_mode.value)
+        if degree:
+            draft.put_derived(key, int(degree[1]), "the name in run_mode", source=run_mode)
+
+
+def _put_benchmark_devices(devices: JobValue, draft: Draft) -> None:
+    """Read a name such as `N4C32`, which stands for 4 nodes with 32 devices in all."""
+    counts = re.fullmatch("N([1-9][0-9]{0,4})C([1-9][0-9]{0,5})", devices.value)
+    if not counts:
+        return
+    nodes = int(counts[1])
+    world_size = int(counts[2])
+
+    draft.world_size = devices.with_value(world_size)
+    draft.put("cluster.nodes", devices.with_value(nodes))
+    draft.put_derived("cluster.devices_per_node", world_size // nodes, "the devices / the nodes", source=devices)
