@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.runs import Table, Tables, read_metrics, write_job, xb
-from xbackend.cli.options import existing_folder
+from xbackend.cli.options import absolute_if_local
 from xbackend.data.samples import Epochs, split_range
 from xbackend.seeds import derive_seed
 
@@ -84,7 +84,7 @@ def _next_token_loss(model: nn.Module, windows: Tensor) -> float:
 
 def _job_tables(case: _Case, text: Path, steps: int) -> Tables:
     return {
-        "model": {"source": existing_folder(case.model), "config": case.config},
+        "model": {"source": absolute_if_local(case.model), "config": case.config},
         "data": {"path": str(text.absolute()), "seq_len": _SEQ_LEN, "split": _SPLIT},
         "train": {"steps": steps, "global_batch_size": _BATCH_SIZE, "seed": _SEED},
         "eval": {"every_steps": 10, "max_samples": _EVAL_SAMPLES},

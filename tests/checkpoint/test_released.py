@@ -10,10 +10,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.runs import train
+from tests.commands import load_job
 from tests.data.corpora import write, write_documents
 from tests.dialects.scripts import PIPE
 from tests.jobs import column
-from xbackend.cli.options import load_job
 from xbackend.data.media.plan import prepare_media
 from xbackend.data.tokens import prepare_tokens
 from xbackend.job.file import open_job

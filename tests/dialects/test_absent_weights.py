@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.commands import load_job
 from tests.dialects.scripts import COGVIDEO, MEGATRON, PADDLE, PIPE
-from xbackend.cli.options import load_job
 from xbackend.errors import InputError
 from xbackend.launch.fitting import model_to_plan
 from xbackend.spec.registry import family_spec

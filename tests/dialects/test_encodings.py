@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.commands import load_job
 from tests.dialects.scripts import COGVIDEO, MEGATRON, OPENSORA, PIPE, flat, write_side_files
-from xbackend.cli.options import load_job
 
 GBK = ("--set", "data.encoding=gbk")
 DATASET = "resolutions = [512]\ncaption_prefix = '水墨画, '\n[[directory]]\npath = '图片'\n"

@@ -11,8 +11,8 @@ from deepspeed.runtime.lr_schedules import WarmupDecayLR
 from diffusers.optimization import get_scheduler
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
+from tests.commands import load_job
 from tests.dialects.scripts import COGVIDEO, MEGATRON, OPENSORA, PADDLE, PIPE, as_lines, imported, write_side_files
-from xbackend.cli.options import load_job
 from xbackend.training.schedule import learning_rate
 
 

@@ -10,12 +10,12 @@ import pytorch_optimizer
 import torch
 from PIL import Image
 
+from tests.commands import load_job
 from tests.data.media.files import write_video
 from tests.dialects.scripts import COGVIDEO, OPENSORA, PADDLE, PIPE, as_lines, imported
 from tests.diffusion.pipelines import stock_pipeline
 from tests.harness import load_family
 from tests.jobs import column
-from xbackend.cli.options import load_job
 from xbackend.data.media.survey import survey
 from xbackend.dialects.diffusion_models import family_rules
 from xbackend.dialects.opening import implied_keys, import_with

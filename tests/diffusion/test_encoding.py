@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from tests.commands import load_job
 from tests.diffusion.pipelines import load_pipeline, write_media_job
 from tests.diffusion.stock import WORDS
-from xbackend.cli.options import load_job
 from xbackend.data.media.plan import prepare_media
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.encode import encode_missing

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoint.test_released import copy_fixture
+from tests.commands import load_job
 from tests.dialects.scripts import PIPE
 from tests.launch.scripts import render
-from xbackend.cli.options import load_job
 from xbackend.job.file import open_job
 from xbackend.rundir.carried import with_carried_settings
 

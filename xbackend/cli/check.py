@@ -1,12 +1,12 @@
-"""`xb check`"""
+"""`xb check`: find the mistakes in a job and its data."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from xbackend.cli import completion
+from xbackend.cli.loading import JobSource
 from xbackend.cli.options import (
     Arguments,
     Devices,
@@ -14,14 +14,12 @@ from xbackend.cli.options import (
     Json,
     Number,
     Overrides,
-    for_platform,
-    is_imported,
-    load_job,
 )
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
-from xbackend.job.findings import Finding, in_order
+from xbackend.job.findings import in_order
 from xbackend.job.review import CheckReport, review_platform, unsettled
+from xbackend.spec.backend import BackendSpec
 from xbackend.spec.registry import backend_spec
 
 Destination = Annotated[
@@ -47,44 +45,65 @@ def check(
     """Find mistakes in a job or a script, and its data. It needs no accelerator."""
     from xbackend.launch.check import check_job
 
+    destination = backend_spec(platform) if platform else None
+    source = JobSource(
+        job=job, arguments=arguments, number=number, overrides=overrides, devices=devices, platform=platform
+    )
     report = CheckReport(show=show)
-    status = 0
-    spec = backend_spec(platform) if platform else None
-    overrides = for_platform(overrides, platform)
-    files: list[tuple[JobFile, dict[str, Finding]]] = []
     try:
-        if is_imported(job):
-            from xbackend.dialects import opening
-
-            imported = opening.import_with(Path(str(job)), arguments or (), overrides or (), devices)
-            report.findings += imported.findings
-            for draft in opening.chosen(imported, number):
-                report.findings += draft.findings
-                options = {"cluster.devices_per_node": devices} if devices else {}
-                files.append((opening.job_file(draft, overrides or (), options), draft.unsettled))
-        else:
-            files.append((load_job(job, overrides, devices, None, arguments, number), {}))
+        files = _load_all_jobs(source, report)
     except InputError as error:
         if not as_json:
             raise
+        # A program that asks for JSON gets JSON, even for a file that does not load.
         report.add("error", str(error))
-        status = 2
-    for file, found in files:
-        report.findings += unsettled(file, found)
-        # A laptop's CPU is rarely where the job will run.
-        check_job(file, report, spec or (present if (present := backend_spec(None)).is_accelerator else None))
-        if spec:
-            review_platform(file.job, spec, report)
+        print(_as_json(report))
+        raise typer.Exit(2) from None
+
+    for file in files:
+        check_job(file, report, destination or _local_accelerator())
+        if destination:
+            review_platform(file.job, destination, report)
+
     if as_json:
-        findings = [finding.as_json() for finding in in_order(report.findings)]
-        result = {
-            "findings": findings,
-            "buckets": report.buckets,
-            "media": report.media,
-            "corpora": report.corpora,
-            "samples": report.samples,
-        }
-        print(json.dumps(result, indent=2))
+        print(_as_json(report))
     else:
         print("\n".join(report.lines()))
-    raise typer.Exit(status or int(report.count("error") > 0))
+    raise typer.Exit(1 if report.count("error") else 0)
+
+
+def _load_all_jobs(source: JobSource, report: CheckReport) -> list[JobFile]:
+    """Return the job, or each of a script's jobs, and add to `report` what reading them has found or left unsettled."""
+    if not source.is_foreign:
+        file = source.load()
+        report.findings += unsettled(file, {})
+        return [file]
+
+    imported = source.import_jobs()
+    report.findings += imported.findings
+    files = []
+    for draft in imported.drafts:
+        report.findings += draft.findings
+        file = source.job_of(draft)
+        report.findings += unsettled(file, draft.unsettled)
+        files.append(file)
+    return files
+
+
+def _local_accelerator() -> BackendSpec | None:
+    """Return this machine's platform, unless that is the CPU: a laptop is rarely where the job will run."""
+    present = backend_spec(None)
+    if present.is_accelerator:
+        return present
+    return None
+
+
+def _as_json(report: CheckReport) -> str:
+    result = {
+        "findings": [finding.as_json() for finding in in_order(report.findings)],
+        "buckets": report.buckets,
+        "media": report.media,
+        "corpora": report.corpora,
+        "samples": report.samples,
+    }
+    return json.dumps(result, indent=2)

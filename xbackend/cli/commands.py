@@ -53,7 +53,7 @@ def _xb(
 
 def run(arguments: list[str] | None) -> None:
     """Run the command, and exit with its status. Without `arguments`, they are the process's own."""
-    if is_bystander():
+    if is_bystander():  # msrun starts the command once more as its scheduler, which must do nothing.
         return
     if arguments is None:
         end_with_launcher()
@@ -67,11 +67,14 @@ def run(arguments: list[str] | None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         _dispatch(arguments)
-    except (InputError, RunError) as problem:
+    except InputError as problem:
         error(str(problem))
-        if isinstance(problem, InputError):
-            tell_script("exit 2")
-        sys.exit(2 if isinstance(problem, InputError) else 1)
+        # A launcher does not hand its workers' status on, so a rendered script is told of it apart.
+        tell_script("exit 2")
+        sys.exit(2)
+    except RunError as problem:
+        error(str(problem))
+        sys.exit(1)
     except Interrupted as interruption:
         error(str(interruption))
         sys.exit(interruption.status)

@@ -1,4 +1,4 @@
-"""`xb compare`"""
+"""`xb compare`: compare two runs' metrics, or two traces."""
 
 from pathlib import Path
 from typing import Annotated

@@ -5,6 +5,8 @@ from typing import Any
 from xbackend.errors import InputError
 from xbackend.spec.registry import PADDLE, platform_names
 
+JsonSchema = dict[str, Any]
+
 
 def platforms() -> list[str]:
     return [*platform_names(), PADDLE]
@@ -26,29 +28,39 @@ def hardware_names() -> list[str]:
 
 
 def assignments(incomplete: str) -> list[str]:
-    """For `--set`: the tables, then one table's keys, then one key's values."""
+    """Offer what `--set` can go on with: first the tables, then one table's keys, then one key's values."""
     from xbackend.job.json_schema import job_schema
 
-    keys = {
-        f"{name}.{key}=": schema
-        for name, table in job_schema()["properties"].items()
-        for key, schema in table.get("properties", {}).items()
-    }
+    schemas: dict[str, JsonSchema] = {}
+    for table, table_schema in job_schema()["properties"].items():
+        for key, schema in table_schema.get("properties", {}).items():
+            schemas[f"{table}.{key}="] = schema
+
     if "=" in incomplete:
-        key = incomplete[: incomplete.index("=") + 1]
-        return [key + value for value in _values(keys.get(key, {}))]
-    matching = [key for key in keys if key.startswith(incomplete)]
-    if len(tables := dict.fromkeys(key.partition(".")[0] for key in matching)) > 1:
-        return [f"{name}." for name in tables]
+        start = incomplete.partition("=")[0] + "="
+        return [start + value for value in _allowed_values(schemas.get(start, {}))]
+
+    matching = [start for start in schemas if start.startswith(incomplete)]
+    tables = dict.fromkeys(start.partition(".")[0] for start in matching)
+    if len(tables) > 1:
+        return [f"{table}." for table in tables]
     if len(matching) != 1:
         return matching
+
     # A shell puts a space after a lone offer. Given several, it stops where they part, which is after the "=".
-    (key,) = matching
-    return [key, *(key + value for value in _values(keys[key]) or ["VALUE"])]
+    start = matching[0]
+    values = _allowed_values(schemas[start]) or ["VALUE"]
+    return [start] + [start + value for value in values]
 
 
-def _values(schema: dict[str, Any]) -> list[str]:
+def _allowed_values(schema: JsonSchema) -> list[str]:
+    """Return the values that a key's schema lists. A key that takes any number or text has none."""
     if schema.get("type") == "boolean":
         return ["false", "true"]
-    named = [schema["const"]] if "const" in schema else schema.get("enum", [])
-    return [*map(str, named), *(value for member in schema.get("anyOf", ()) for value in _values(member))]
+
+    values = [str(value) for value in schema.get("enum", ())]
+    if "const" in schema:
+        values.append(str(schema["const"]))
+    for alternative in schema.get("anyOf", ()):
+        values += _allowed_values(alternative)
+    return values

@@ -1,29 +1,44 @@
-"""`xb doctor`"""
+"""`xb doctor`: check this machine."""
 
 import json
+from collections import Counter
 from dataclasses import asdict
 
 import typer
 
 from xbackend.cli.options import Devices, Emulate, Json, Platform
 from xbackend.ranks import launcher_rank_info
+from xbackend.spec.diagnosis import Diagnosis
 from xbackend.spec.registry import backend_spec
+
+_TEXT_COLUMN = 28
 
 
 def doctor(platform: Platform = None, devices: Devices = None, emulate: Emulate = False, as_json: Json = False) -> None:
     """Check this machine: its libraries, variables, devices, collectives and fused kernels, then a toy training."""
     from xbackend.doctor.run import diagnose
 
-    spec, rank_info, found = backend_spec(platform, emulate), launcher_rank_info(), []
-    speaks = rank_info is None or rank_info.local_rank == 0
+    spec = backend_spec(platform, emulate)
+    # Under a launcher every worker takes part in the checks, and one on each machine prints them.
+    rank_info = launcher_rank_info()
+    prints = rank_info is None or rank_info.local_rank == 0
+
+    diagnoses = []
     for diagnosis in diagnose(spec, emulate, devices):
-        found.append(diagnosis)
-        if speaks and not as_json:
-            text = diagnosis.text.replace("\n", "\n" + " " * 28)
-            print(f"{diagnosis.status:8}{diagnosis.subject:19} {text}", flush=True)
-    counts = {status: sum(d.status == status for d in found) for status in ("error", "warning", "unknown")}
-    if speaks and as_json:
-        print(json.dumps({"platform": spec.name, "checks": list(map(asdict, found))}, indent=2))
-    elif speaks:
-        print("{}: {error} error(s), {warning} warning(s), {unknown} unknown".format(spec.name, **counts))
-    raise typer.Exit(int(counts["error"] > 0))
+        diagnoses.append(diagnosis)
+        if prints and not as_json:
+            print(_as_table_row(diagnosis), flush=True)
+
+    counts = Counter(diagnosis.status for diagnosis in diagnoses)
+    if prints and as_json:
+        checks = [asdict(diagnosis) for diagnosis in diagnoses]
+        print(json.dumps({"platform": spec.name, "checks": checks}, indent=2))
+    elif prints:
+        print(f"{spec.name}: {counts['error']} error(s), {counts['warning']} warning(s), {counts['unknown']} unknown")
+    raise typer.Exit(1 if counts["error"] else 0)
+
+
+def _as_table_row(diagnosis: Diagnosis) -> str:
+    """Return the status, the subject and the text in columns. Further lines of the text stay in its column."""
+    heading = f"{diagnosis.status:8}{diagnosis.subject:19} "
+    return heading + diagnosis.text.replace("\n", "\n" + " " * _TEXT_COLUMN)

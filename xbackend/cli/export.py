@@ -1,4 +1,4 @@
-"""`xb export`"""
+"""`xb export`: write a checkpoint in the form that stock libraries load."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from xbackend.cli.options import Averaged, Base, Run, Step, existing_folder
+from xbackend.cli.options import Averaged, Base, RunArgument, Step, absolute_if_local
 from xbackend.errors import InputError
 
 _DTYPES = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -14,7 +14,7 @@ _UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
 
 
 def export(
-    run: Run,
+    run: RunArgument,
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write. It must be new or empty.")],
     dtype: Annotated[
         str | None,
@@ -45,21 +45,28 @@ def export(
 
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"--dtype is {dtype}, but must be fp32, bf16 or fp16.")
-    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]B)", shard_size.upper())
-    if not size:
-        raise InputError(f"--shard-size is {shard_size}, but must be a size like 500MB or 2GB.")
+    shard_bytes = _parse_size(shard_size)
     checkpoint = find_checkpoint(run, step)
+
+    # This loads torch, so it comes after the checks that can refuse the command at once.
     from xbackend.checkpoint.export import ExportOptions, export
 
-    shard_bytes = int(float(size[1]) * _UNITS[size[2]])
     options = ExportOptions(
-        precision=dtype and _DTYPES[dtype],
+        precision=_DTYPES[dtype] if dtype else None,
         form=form,
         ema=ema,
         merge=merge,
         bare=bare,
         shard_bytes=shard_bytes,
-        base=existing_folder(base),
+        base=absolute_if_local(base),
     )
-    what = export(checkpoint, folder, options)
-    print(f"Exported {what} of update {checkpoint.manifest.step} to {folder}")
+    written = export(checkpoint, folder, options)
+    print(f"Exported {written} of update {checkpoint.manifest.step} to {folder}")
+
+
+def _parse_size(text: str) -> int:
+    """Return the bytes that a size such as "500MB" or "1.5 GB" stands for."""
+    match = re.fullmatch(r"(?P<number>\d+(\.\d+)?) ?(?P<unit>[KMG]B)", text.upper())
+    if not match:
+        raise InputError(f"--shard-size is {text}, but must be a size like 500MB or 2GB.")
+    return int(float(match["number"]) * _UNITS[match["unit"]])

@@ -1,4 +1,4 @@
-"""`xb import`"""
+"""`xb import`: print another trainer's script or config as a job file."""
 
 import io
 import json
@@ -8,12 +8,15 @@ from typing import Annotated
 
 import typer
 
+from xbackend.cli.loading import JobSource
 from xbackend.cli.options import Arguments, Devices, Json, Number, Overrides
 from xbackend.errors import InputError
+from xbackend.job.file import JobFile
 from xbackend.job.findings import in_order
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.review import CheckReport, review_layout, unsettled
 from xbackend.messages import note
+from xbackend.spec.family import ModelSizes
 
 
 def import_job(
@@ -26,33 +29,51 @@ def import_job(
 ) -> None:
     """Print another trainer's script or config as a job file. Nothing in it is run."""
     from xbackend.dialects import opening, result
-    from xbackend.dialects.importer import is_foreign
 
-    if file.is_file() and not is_foreign(file):
+    source = JobSource(job=str(file), arguments=arguments, number=number, overrides=overrides, devices=devices)
+    if file.is_file() and not source.is_foreign:
         raise InputError(
             f"{file} is no script, and no config of diffusion-pipe or PaddleNLP. A job file needs no import."
         )
-    imported = opening.import_with(file, arguments or (), overrides or (), devices)
-    drafts, report = opening.chosen(imported, number), CheckReport(list(imported.findings))
-    for draft in drafts:
-        opened = opening.job_file(draft, overrides or (), {"cluster.devices_per_node": devices} if devices else {})
-        opening.adopt(draft, opened)
-        report.findings += [*draft.findings, *unsettled(opened, draft.unsettled)]
+
+    imported = source.import_jobs()
+    report = CheckReport(findings=list(imported.findings))
+    for draft in imported.drafts:
+        job_file = source.job_of(draft)
+        # The printed job must show the values that `--set` and `--devices` gave it.
+        opening.adopt(draft, job_file)
+        report.findings += draft.findings
+        report.findings += unsettled(job_file, draft.unsettled)
+
         sizes = None
-        if "model.family" not in draft.unsettled and (opened.job.model.source or opened.job.model.config):
-            with report.step():
-                sizes = model.sizes if (model := resolve_model_offline(opened)) else None
-        review_layout(opened, sizes, report)
+        if "model.family" not in draft.unsettled:
+            sizes = _model_sizes(job_file, report)
+        review_layout(job_file, sizes, report)
+
     if as_json:
+        jobs = [result.as_json(draft) for draft in imported.drafts]
         findings = [finding.as_json() for finding in in_order(report.findings)]
-        print(json.dumps({"jobs": list(map(result.as_json, drafts)), "findings": findings}, indent=2, default=str))
+        print(json.dumps({"jobs": jobs, "findings": findings}, indent=2, default=str))
         return
-    if len(drafts) > 1:
-        note(f"{file} has {len(drafts)} jobs: this is the first. Choose another with --job N")
+
+    if len(imported.drafts) > 1:
+        note(f"{file} has {len(imported.drafts)} jobs: this is the first. Choose another with --job N")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # A job file is UTF-8 in any locale.
-    print("\n".join(result.as_toml(drafts[0])))
+        # A job file is UTF-8 in any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    print("\n".join(result.as_toml(imported.drafts[0])))
     note(
         f"{report.count('error')} error(s) and {report.count('warning')} warning(s). "
         f"`xb check {file}` shows them, and checks the data too"
     )
+
+
+def _model_sizes(file: JobFile, report: CheckReport) -> ModelSizes | None:
+    """Return the sizes of the job's model, if the job names one whose config is on this machine."""
+    if not file.job.model.source and not file.job.model.config:
+        return None
+    with report.step():
+        model = resolve_model_offline(file)
+        if model:
+            return model.sizes
+    return None

@@ -1,4 +1,4 @@
-"""`xb init`"""
+"""`xb init`: write an example job file."""
 
 from pathlib import Path
 from typing import Annotated

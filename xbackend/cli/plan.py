@@ -1,13 +1,14 @@
-"""`xb plan`"""
+"""`xb plan`: rank a job's layouts by estimated time and memory."""
 
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from xbackend.cli import completion
+from xbackend.cli.loading import JobSource
 from xbackend.cli.options import (
     Arguments,
     Devices,
@@ -16,13 +17,17 @@ from xbackend.cli.options import (
     Number,
     Overrides,
     Platform,
-    for_platform,
-    load_job,
 )
 from xbackend.errors import InputError
 from xbackend.job.checks import require_settled
+from xbackend.job.file import JobFile
 from xbackend.messages import note
+from xbackend.spec.backend import BackendSpec
 from xbackend.spec.registry import backend_spec
+
+if TYPE_CHECKING:
+    from xbackend.hardware.table import Hardware
+    from xbackend.planner.planning import Plan
 
 Named = Annotated[
     str | None,
@@ -51,40 +56,82 @@ def plan(
     calibrate: Calibrate = None,
 ) -> None:
     """Rank the job's layouts by estimated time and memory. It needs no accelerator, data or weights."""
-    from xbackend.hardware.table import hardware_table, named_hardware
-    from xbackend.launch.fitting import hardware_for, model_to_plan
-    from xbackend.rundir.carried import with_carried_settings
-
     spec = backend_spec(platform)
     if calibrate:
         from xbackend.launch.calibrate import write_calibration
 
         write_calibration(calibrate, spec, devices)
         return
-    file = load_job(job, for_platform(overrides, platform), devices, None, arguments, number)
+
+    from xbackend.launch.fitting import model_to_plan
+    from xbackend.rundir.carried import with_carried_settings
+
+    file = JobSource(
+        job=job, arguments=arguments, number=number, overrides=overrides, devices=devices, platform=platform
+    ).load()
     file, _ = with_carried_settings(file)
-    row = named_hardware(hardware) if hardware else hardware_for(file, spec if platform else None)
-    if (row := row or hardware_for(replace(file, job=file.job.with_values(cluster={"hardware": None})), spec)) is None:
-        known = ", ".join(name for name, other in hardware_table().items() if other.platform == spec.name)
-        raise InputError(f"this machine has no device of {spec.name} that is known. Give --hardware: {known}.")
-    if platform and row.platform != spec.name:
-        raise InputError(f"{row.name} is a device of {row.platform}, but --platform is {platform}. Leave one out.")
+    device = _device_to_plan_for(file, spec, named=hardware, is_platform_stated=platform is not None)
     require_settled(file.job, only="model.family")
     model = model_to_plan(file)
 
-    from xbackend.planner import planning, report
+    # The planner loads torch, so it comes after the checks that can refuse the command at once.
+    from xbackend.planner.planning import plan as plan_layouts
 
-    found = planning.plan(file, model, row)
-    ranking, tokens, remedies = found.ranking, found.estimator.tokens, found.remedies()
-    shown, warnings = report.shown(ranking, everything), list(report.warnings(found.file.job, found.estimator))
-    assumptions = list(report.assumptions(found.file.job, model.sizes, found.estimator))
+    _print_plan(plan_layouts(file, model, device), device, everything=everything, as_json=as_json)
+
+
+def _device_to_plan_for(file: JobFile, spec: BackendSpec, *, named: str | None, is_platform_stated: bool) -> "Hardware":
+    """Return the device that `--hardware` names, or else the job's `cluster.hardware`, or else this machine's."""
+    from xbackend.hardware.table import hardware_table, named_hardware
+    from xbackend.launch.fitting import hardware_for
+
+    if named:
+        device: Hardware | None = named_hardware(named)
+    else:
+        device = hardware_for(file, spec if is_platform_stated else None)
+    if device is None:
+        without_hardware = replace(file, job=file.job.with_values(cluster={"hardware": None}))
+        device = hardware_for(without_hardware, spec)
+
+    if device is None:
+        known = [name for name, other in hardware_table().items() if other.platform == spec.name]
+        raise InputError(
+            f"this machine has no device of {spec.name} that is known. Give --hardware: {', '.join(known)}."
+        )
+    if is_platform_stated and device.platform != spec.name:
+        raise InputError(
+            f"{device.name} is a device of {device.platform}, but --platform is {spec.name}. Leave one out."
+        )
+    return device
+
+
+def _print_plan(found: "Plan", device: "Hardware", *, everything: bool, as_json: bool) -> None:
+    """Print what the planner assumed, its best layouts, and if none fits what would."""
+    from xbackend.planner import report
+
+    job = found.file.job
+    tokens = found.estimator.tokens
+    remedies = found.remedies()
+    shown = report.shown(found.ranking, everything)
+    assumptions = list(report.assumptions(job, found.model.sizes, found.estimator))
+    warnings = list(report.warnings(job, found.estimator))
     for text in warnings:
         note(text)
+
     if as_json:
-        candidates = [report.as_json(estimate, ranking, tokens) for estimate in shown]
-        others = {"hardware": row.name, "assumptions": assumptions, "warnings": warnings, "would_fit": remedies}
-        print(json.dumps({"candidates": candidates, **others}, indent=2))
-    else:
-        lines = [*assumptions, "", *report.as_text(ranking, shown, tokens)]
-        lines += ["", "Nothing fits. What would:", *(f"- {text}" for text in remedies)] if remedies else []
-        print("\n".join([*lines, "", "These are estimates. docs/planning.md has their measured errors."]))
+        result = {
+            "candidates": [report.as_json(estimate, found.ranking, tokens) for estimate in shown],
+            "hardware": device.name,
+            "assumptions": assumptions,
+            "warnings": warnings,
+            "would_fit": remedies,
+        }
+        print(json.dumps(result, indent=2))
+        return
+
+    lines = [*assumptions, "", *report.as_text(found.ranking, shown, tokens)]
+    if remedies:
+        lines += ["", "Nothing fits. What would:"]
+        lines += [f"- {remedy}" for remedy in remedies]
+    lines += ["", "These are estimates. docs/planning.md has their measured errors."]
+    print("\n".join(lines))

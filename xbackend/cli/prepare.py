@@ -1,6 +1,7 @@
-"""`xb prepare`"""
+"""`xb prepare`: tokenize or encode a job's data ahead of its run."""
 
-from xbackend.cli.options import Arguments, Devices, Emulate, JobArgument, Number, Overrides, Platform, load_job
+from xbackend.cli.loading import JobSource
+from xbackend.cli.options import Arguments, Devices, Emulate, JobArgument, Number, Overrides, Platform
 from xbackend.launch.options import LaunchOptions
 from xbackend.spec.registry import backend_spec
 
@@ -17,7 +18,7 @@ def prepare(
     """Tokenize the job's text, or encode its images, videos and captions, ahead of time."""
     from xbackend.launch import prepare as launch
 
-    file = load_job(job, overrides, devices, None, arguments, number)
+    file = JobSource(job=job, arguments=arguments, number=number, overrides=overrides, devices=devices).load()
     options = LaunchOptions(platform=backend_spec(platform, emulate), emulate=emulate, devices=devices)
     for line in launch.prepare(file, options):
         print(line)

@@ -1,4 +1,4 @@
-"""`xb render`"""
+"""`xb render`: print a job as a launch script."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from xbackend.cli import completion
+from xbackend.cli.loading import PADDLE_ENGINE, JobSource
 from xbackend.cli.options import (
-    MESH,
     Arguments,
     Devices,
     Emulate,
@@ -17,10 +17,9 @@ from xbackend.cli.options import (
     Overrides,
     Platform,
     Rehearse,
-    absolute,
-    for_platform,
-    load_job,
+    absolute_output,
 )
+from xbackend.launch.options import LaunchOptions
 from xbackend.messages import note
 from xbackend.spec.registry import PADDLE, backend_spec
 
@@ -51,10 +50,27 @@ def render(
     """Print a self-contained launch script."""
     from xbackend.launch import render as launch
 
-    spec = backend_spec(platform, emulate)
-    file = load_job(job, for_platform(overrides, platform), devices, output, arguments, number)
+    options = LaunchOptions(
+        platform=backend_spec(platform, emulate),
+        emulate=emulate,
+        rehearse=rehearse,
+        devices=devices,
+        output=absolute_output(output),
+    )
+    source = JobSource(
+        job=job,
+        arguments=arguments,
+        number=number,
+        overrides=overrides,
+        devices=devices,
+        platform=platform,
+        output=output,
+    )
+    file = source.load()
     if platform == PADDLE:
         launcher = launcher or PADDLE
-        note(f"rendering for this machine's {spec.name}. For another: --platform NAME --launcher paddle --set {MESH}")
-    options = launch.Options(launcher, templates, emulate, rehearse, devices, absolute(output))
-    print(launch.render(file, spec, options), end="")
+        note(
+            f"rendering for this machine's {options.platform.name}. "
+            f"For another: --platform NAME --launcher paddle --set {PADDLE_ENGINE}"
+        )
+    print(launch.render(file, options, launcher=launcher, own_templates=templates), end="")

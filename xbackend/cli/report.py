@@ -1,4 +1,4 @@
-"""`xb report`"""
+"""`xb report`: write an HTML page about runs."""
 
 from pathlib import Path
 from typing import Annotated

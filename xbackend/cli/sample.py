@@ -1,4 +1,4 @@
-"""`xb sample`"""
+"""`xb sample`: generate text, an image or a video from a checkpoint."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from xbackend import open_backend
-from xbackend.cli.options import Averaged, Base, Emulate, Platform, Run, Step, existing_folder, positive
+from xbackend.cli.options import Averaged, Base, Emulate, Platform, RunArgument, Step, absolute_if_local, positive
 from xbackend.errors import InputError
 
 _TEXT = "For text. "
@@ -17,7 +17,7 @@ _MEDIA = "For images and videos. "
 
 
 def sample(
-    run: Run,
+    run: RunArgument,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to go on from, or to show.")],
     max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help=f"{_TEXT}Default: 100.")] = None,
     temperature: Annotated[
@@ -52,7 +52,7 @@ def sample(
     _require_decoded(prompt)
     _require_decoded(negative_prompt or "")
     checkpoint = find_checkpoint(run, step)
-    model = checkpoint.manifest.resolved_model(existing_folder(base))
+    model = checkpoint.manifest.resolved_model(absolute_if_local(base))
 
     all_options = {
         "max_tokens": max_tokens,
@@ -79,7 +79,7 @@ def sample(
         from xbackend.task import SampleRequest, load_task
 
         request = SampleRequest(checkpoint=checkpoint, prompt=prompt, seed=seed, options=options)
-        load_model = functools.partial(TrainedModel, checkpoint, checkpoint.precision, existing_folder(base), ema)
+        load_model = functools.partial(TrainedModel, checkpoint, checkpoint.precision, absolute_if_local(base), ema)
         print(load_task(model).sample(request, load_model, backend))
 
 

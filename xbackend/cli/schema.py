@@ -1,4 +1,4 @@
-"""`xb schema`"""
+"""`xb schema`: print the job file's JSON Schema."""
 
 import json
 

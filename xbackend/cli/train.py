@@ -1,9 +1,10 @@
-"""`xb train`"""
+"""`xb train`: train a job, on this machine or as a launcher's worker."""
 
 from typing import Annotated
 
 import typer
 
+from xbackend.cli.loading import JobSource
 from xbackend.cli.options import (
     Arguments,
     Devices,
@@ -14,9 +15,7 @@ from xbackend.cli.options import (
     Overrides,
     Platform,
     Rehearse,
-    absolute,
-    for_platform,
-    load_job,
+    absolute_output,
 )
 from xbackend.launch.options import LaunchOptions
 from xbackend.spec.registry import backend_spec
@@ -44,7 +43,15 @@ def train(
         emulate=emulate,
         rehearse=rehearse,
         devices=devices,
-        output=absolute(output),
+        output=absolute_output(output),
     )
-    file = load_job(job, for_platform(overrides, platform), devices, output, arguments, number)
-    launch.train(file, options, profile=profile)
+    source = JobSource(
+        job=job,
+        arguments=arguments,
+        number=number,
+        overrides=overrides,
+        devices=devices,
+        platform=platform,
+        output=output,
+    )
+    launch.train(source.load(), options, profile=profile)

@@ -1,10 +1,11 @@
-"""`xb verify`"""
+"""`xb verify`: hold a job's layout, engine and platform to the stock model."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from xbackend.cli.loading import JobSource
 from xbackend.cli.options import (
     Arguments,
     Devices,
@@ -14,8 +15,6 @@ from xbackend.cli.options import (
     Overrides,
     Platform,
     Rehearse,
-    for_platform,
-    load_job,
     positive,
 )
 from xbackend.launch.options import LaunchOptions
@@ -44,7 +43,9 @@ def verify(
     launch = LaunchOptions(
         platform=backend_spec(platform, emulate), emulate=emulate, rehearse=rehearse, devices=devices
     )
-    file = load_job(job, for_platform(overrides, platform), devices, None, arguments, number)
+    file = JobSource(
+        job=job, arguments=arguments, number=number, overrides=overrides, devices=devices, platform=platform
+    ).load()
     options = run.Options(steps=steps, layers=layers, samples=samples, record=record, against=against, slack=slack)
     verdict = run.verify(file, launch, options)
     if verdict:

@@ -1,7 +1,6 @@
 """`xb plan --calibrate`: measure this machine's devices, and write them down as hardware."""
 
 from pathlib import Path
-from typing import Any
 
 import tomlkit
 
@@ -15,17 +14,26 @@ from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.intents import Intents
 
 _WORKER = "xbackend.planner.calibration:measure"
+_TIMEOUT_SECONDS = 600
+#: A machine without devices is measured with the fewest ranks that have a link between them.
+_RANKS_ON_A_CPU = 2
 
 
 def write_calibration(path: Path, spec: BackendSpec, devices: int | None) -> None:
+    """Measure this machine, and write a hardware table with one row, which is named after the file."""
     if path.suffix != ".toml" or path.exists() or not path.parent.is_dir():
         raise InputError(f"--calibrate {path}: name a new file that ends in .toml, in a folder that exists.")
+
     apply_environment(spec, Request(Intents()))
     prepare_workers(spec, emulate=False, objects=[_WORKER])
-    ranks = devices or available_devices(spec, Intents(), False, None) or 2
-    row = run_workers(ranks, _WORKER, spec.name, timeout=600)[0]
-    if known := present_hardware(spec):
+    ranks = devices or available_devices(spec, Intents(), emulate=False, rank_info=None) or _RANKS_ON_A_CPU
+    row = run_workers(ranks, _WORKER, spec.name, timeout=_TIMEOUT_SECONDS)[0]
+
+    # A device that we know supplies what is not measured.
+    known = present_hardware(spec)
+    if known:
         row = {"like": known.name, "matches": known.matches} | row
+
     text = tomlkit.dumps({path.stem: {key: inline(_rounded(value)) for key, value in row.items()}})
     try:
         path.write_text(text, encoding="utf-8")
@@ -34,7 +42,10 @@ def write_calibration(path: Path, spec: BackendSpec, devices: int | None) -> Non
     print(f"{text}\nWrote {path}. Use it with --hardware {path}.")
 
 
-def _rounded(value: Any) -> Any:
+def _rounded(value: object) -> object:
+    """Return a measurement, or a table of them, to three significant digits."""
     if isinstance(value, dict):
         return {key: _rounded(inner) for key, inner in value.items()}
-    return float(f"{value:.3g}") if isinstance(value, float) else value
+    if isinstance(value, float):
+        return float(f"{value:.3g}")
+    return value

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 
 def open_backend(platform: str | None, emulate: bool, values: Mapping[str, Any]) -> "Backend":
-    if is_bystander():
+    """Set this process's variables for the `[backend]` keys in `values`, take a device, and join the process group."""
+    if is_bystander():  # msrun starts the program once more as its scheduler, which must do nothing.
         raise SystemExit(0)
     spec = backend_spec(platform, emulate)
     intents = validate(Intents, values, lambda key: "open_backend")

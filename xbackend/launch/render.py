@@ -1,152 +1,219 @@
 """From a job to a launch script. It needs no torch, no hardware and no data."""
 
-import itertools
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from xbackend.errors import InputError, suggest
-from xbackend.job.checks import note_layout_problems, require_settled, settle_layout
+from xbackend.job.checks import note_layout_problems, require_settled, settle_layout, unsettled_keys
 from xbackend.job.file import JobFile, dump_job
 from xbackend.job.model import resolve_model_offline
 from xbackend.job.rehearsal import rehearsal
 from xbackend.job.schema import Job
 from xbackend.launch.environment import SEARCH_PATHS, job_request, plan_environment
 from xbackend.launch.fitting import with_chosen_layout
+from xbackend.launch.options import LaunchOptions
 from xbackend.launch.templates import blaming_templates, launcher_names, open_templates
 from xbackend.messages import note
 from xbackend.rundir.carried import with_carried_settings
 from xbackend.secrets import is_secret
 from xbackend.spec.backend import BackendSpec
 
-
-@dataclass(frozen=True)
-class Options:
-    launcher: str | None = None
-    templates: Path | None = None
-    emulate: bool = False
-    rehearse: bool = False
-    #: These two as typed, which a rehearsal obeys where it ignores the job's keys.
-    devices: int | None = None
-    output: str | None = None
+_ELASTIC = "torchrun-elastic"
+#: The longest name that leaves Kubernetes room for the suffixes of its pods.
+_LONGEST_NAME = 40
 
 
-def render(file: JobFile, spec: BackendSpec, options: Options) -> str:
-    templates, launcher = open_templates(options.templates, spec.templates), options.launcher
+def render(file: JobFile, options: LaunchOptions, *, launcher: str | None, own_templates: Path | None) -> str:
+    """Return the job as a script for `launcher`, or by default for the platform's own launchers.
+
+    `own_templates` is a folder of the user's templates, which take the place of ours of the same names.
+    """
+    platform = options.platform
+    templates = open_templates(own_templates, platform.templates)
     if launcher is not None and launcher not in launcher_names(templates):
         raise InputError(f"unknown launcher {launcher!r}. {suggest(launcher, launcher_names(templates))}")
+
+    file = _as_it_will_run(file, options, launcher)
+    job = _settled_offline(file, platform)
+    job = _for_launcher(replace(file, job=job), launcher)
+    context = _template_context(file, job, options, launcher)
+
+    names = [launcher] if launcher else platform.launchers
+    with blaming_templates(own_templates or platform.templates):
+        # A launcher's template is a set of macros, which the platform's template calls.
+        launchers = {name: templates.get_template(f"launchers/{name}.j2").make_module(context) for name in names}
+        for name, macros in launchers.items():
+            if not hasattr(macros, "launch"):
+                raise InputError(f"{own_templates}/launchers/{name}.j2 has no macro `launch`. Add it.")
+        script = templates.get_template(platform.template).render(context, launchers=launchers)
+
+        # A scheduler's template puts the whole script inside a batch file or a manifest.
+        around = getattr(launchers[names[0]], "around", None)
+        if around is None:
+            return script
+        return str(around(script))
+
+
+def _as_it_will_run(file: JobFile, options: LaunchOptions, launcher: str | None) -> JobFile:
+    """Return the job with its run's carried settings and its "auto" keys chosen, or its toy version to rehearse."""
     if not options.rehearse:
         # Most scripts leave the batch to their workers, which find the run's. These two kinds state it.
-        states_batch = launcher == "torchrun-elastic" or bool(file.job.automatic)
+        states_batch = launcher == _ELASTIC or bool(file.job.automatic)
         file, carried = with_carried_settings(file, with_batch=states_batch)
         file = replace(file, kept=frozenset(carried.defaults))
-    file = with_chosen_layout(file, spec, is_toy=options.rehearse or options.emulate)
+
+    file = with_chosen_layout(file, options.platform, is_toy=options.is_toy)
+
     if options.rehearse:
         if options.devices is None:
             note_layout_problems(file.job)
         file = rehearsal(file, options.devices)
-    job = _for_launcher(replace(file, job=_settled(file, spec)), launcher)
-    context = _context(replace(file, job=job), file.job, spec, options)
-    with blaming_templates(options.templates or spec.templates):
-        names = [launcher] if launcher else spec.launchers
-        launchers = {name: templates.get_template(f"launchers/{name}.j2").make_module(context) for name in names}
-        if lacking := [name for name, macros in launchers.items() if not hasattr(macros, "launch")]:
-            raise InputError(f"{options.templates}/launchers/{lacking[0]}.j2 has no macro `launch`. Add it.")
-        script = templates.get_template(spec.template).render(context, launchers=launchers)
-        return str(getattr(launchers[names[0]], "around", str)(script))
+    return file
 
 
-def _settled(file: JobFile, spec: BackendSpec) -> Job:
+def _settled_offline(file: JobFile, platform: BackendSpec) -> Job:
+    """Check the layout against what this machine knows of the model, and say what must wait until the job starts."""
     job = file.job
     require_settled(job, only="model.family")
     model = resolve_model_offline(file)
     if model is None:
         note(f"the config of {job.model.source} is not on this machine: its sizes are checked when the job starts")
-    for key in filter(job.unsettled.get, job.unsettled):
+    for key in unsettled_keys(job):
         note(f"the script will refuse to train until it is passed a --set that settles {key}: {job.unsettled[key]}")
     if job.data.path is None and "data.path" not in job.unsettled:
         note("the job has no data.path: pass it to the script, as --set data.path=PATH")
-    visible = job.backend.visible_devices if spec.is_accelerator else None
-    job = settle_layout(job, model.sizes if model else None, len(visible) if visible else None)
-    if file.job.cluster.devices_per_node is None:
-        note(f"the job gives no device count: rendering for {job.cluster.devices_per_node} per node (see --devices)")
-    return job
+
+    available = None
+    if platform.is_accelerator and job.backend.visible_devices:
+        available = len(job.backend.visible_devices)
+    settled = settle_layout(job, model.sizes if model else None, available)
+    if job.cluster.devices_per_node is None:
+        devices = settled.cluster.devices_per_node
+        note(f"the job gives no device count: rendering for {devices} per node (see --devices)")
+    return settled
 
 
 def _for_launcher(file: JobFile, launcher: str | None) -> Job:
-    job, cluster = file.job, file.job.cluster
+    """Return the settled job without the keys that `launcher` cannot take, and with those that it needs."""
+    job = file.job
     if launcher in ("slurm", "kubernetes") and job.backend.visible_devices:
         note(f"dropped backend.visible_devices: under {launcher}, a node sees the devices that were booked")
         job = job.with_values(backend={"visible_devices": None})
-    if launcher == "torchrun-elastic":
-        _check_node_counts(job)
-    elif stated := [key for key in ("min_nodes", "max_restarts") if getattr(cluster, key)]:
-        note(f"cluster.{stated[0]} has no effect without --launcher torchrun-elastic")
-    if launcher == "kubernetes" and cluster.volume_claim is None:
+
+    if launcher == _ELASTIC:
+        _require_elastic(job)
+    elif job.cluster.min_nodes:
+        note(f"cluster.min_nodes has no effect without --launcher {_ELASTIC}")
+    elif job.cluster.max_restarts:
+        note(f"cluster.max_restarts has no effect without --launcher {_ELASTIC}")
+
+    if launcher != "kubernetes":
+        return job
+
+    if job.cluster.volume_claim is None:
         note("the job has no cluster.volume_claim: the pods see only their image, and the run's folder ends with them")
-    elif launcher == "kubernetes" and not file.path(file.output).is_relative_to(file.root):
+    elif not file.path(file.output).is_relative_to(file.root):
         note(
             f"the run's folder is outside {file.root}, where cluster.volume_claim is mounted, so it ends with the pods"
         )
-    if launcher == "kubernetes" and cluster.image is None:
+    if job.cluster.image is None:
         job = job.with_values(cluster={"image": f"xbackend:{version('xbackend')}"})
         note(f"the job has no cluster.image: naming {job.cluster.image}, which you must build")
     return job
 
 
-def _check_node_counts(job: Job) -> None:
-    """An elastic run keeps its global batch, whichever nodes it has."""
-    if (job.cluster.min_nodes or 0) > job.cluster.nodes:
-        raise InputError(f"cluster.min_nodes is above cluster.nodes, which is {job.cluster.nodes}. Lower it.")
+def _require_elastic(job: Job) -> None:
+    """An elastic run resumes after each restart, and keeps its global batch on every number of nodes that it allows."""
+    cluster = job.cluster
+    fewest_nodes = cluster.min_nodes or cluster.nodes
+    if fewest_nodes > cluster.nodes:
+        raise InputError(f"cluster.min_nodes is above cluster.nodes, which is {cluster.nodes}. Lower it.")
     if not job.checkpoint.resume:
         raise InputError("a restart would begin again, since checkpoint.resume is false. Leave that key out.")
-    for nodes in range(job.cluster.min_nodes or job.cluster.nodes, job.cluster.nodes):
+
+    for nodes in range(fewest_nodes, cluster.nodes):
         try:
             settle_layout(job.with_values(cluster={"nodes": nodes}), None, warn=False)
         except InputError as error:
             raise InputError(f"cluster.min_nodes allows {nodes} node(s), but then {error}") from None
 
 
-def _with_stated_batch(job: Job, stated: Job) -> Job:
-    """A batch that the user left open stays open, so that a resume on other devices keeps its run's."""
-    batch = {"global_batch_size": stated.train.global_batch_size, "accumulation_steps": stated.train.accumulation_steps}
-    return job.with_values(train=batch)
-
-
-def _context(file: JobFile, stated: Job, spec: BackendSpec, options: Options) -> dict[str, Any]:
-    """docs/launching.md lists these for users' templates. `stated` is the job before its layout was settled."""
-    secrets = [name for name, value in file.job.env.items() if value and is_secret(name, value)]
-    variables = {name: value for name, value in file.job.env.items() if name not in secrets}
-    job = file.job.model_copy(update={"env": variables})
+def _template_context(file: JobFile, job: Job, options: LaunchOptions, launcher: str | None) -> dict[str, object]:
+    """Return the values that templates see, which docs/launching.md lists. `job` is `file.job` once it is settled."""
+    platform = options.platform
+    secrets = [name for name, value in job.env.items() if value and is_secret(name, value)]
     if secrets:
         note(f"the script holds no secret: {', '.join(secrets)} must be set where it runs")
-    environment = plan_environment(spec, job_request(job))
+    job = job.model_copy(update={"env": {name: value for name, value in job.env.items() if name not in secrets}})
+
+    environment = plan_environment(platform, job_request(job))
     for text in environment.notes:
         note(text)
+
     # The timeout is stated, since a reader of the script looks for it and not every platform has a variable for it.
     job = job.with_values(output={"dir": None}, backend={"timeout_seconds": job.backend.timeout_seconds})
-    is_elastic = options.launcher == "torchrun-elastic"  # Its batch must not follow the number of nodes.
-    text = dump_job(job if is_elastic else _with_stated_batch(job, stated)).rstrip("\n")
-    cluster = job.cluster
+    job_text = _job_text(job, stated=file.job, launcher=launcher)
+
+    resource = job.cluster.resource
+    if resource is None and not options.emulate:
+        resource = platform.resources.get(launcher or "")
+    master_addr = job.cluster.master_addr
+    if master_addr is None and job.cluster.nodes == 1:
+        master_addr = "127.0.0.1"
+
+    flags = []
+    if options.emulate:
+        flags.append("--emulate")
+    if options.rehearse:
+        flags.append("--rehearse")
+
     return {
         "job": job,
-        "cluster": cluster,
-        "job_text": text,
+        "cluster": job.cluster,
+        "job_text": job_text,
         "kept": sorted(file.kept),
-        "job_end": next(end for end in (f"END_OF_JOB{'_' * n}" for n in itertools.count()) if end not in text),
-        "name": "-".join(["xb", *re.findall("[a-z0-9]+", file.name.lower())])[:40].rstrip("-"),
-        "platform": spec.name,
-        "spec": spec,
-        "resource": cluster.resource or (None if options.emulate else spec.resources.get(options.launcher or "")),
+        "job_end": _heredoc_delimiter(job_text),
+        "name": _scheduler_name(file.name),
+        "platform": platform.name,
+        "spec": platform,
+        "resource": resource,
         "environment": environment,
         "secrets": secrets,
         "recorded": list(job.without_secrets().env),
         "search_paths": SEARCH_PATHS,
         "root": str(file.root),
         "output": options.output if options.rehearse else file.output,
-        "master_addr": cluster.master_addr or ("127.0.0.1" if cluster.nodes == 1 else None),
+        "master_addr": master_addr,
         "rehearse": options.rehearse,
-        "flags": ["--emulate"] * options.emulate + ["--rehearse"] * options.rehearse,
+        "flags": flags,
     }
+
+
+def _job_text(job: Job, *, stated: Job, launcher: str | None) -> str:
+    """Return the settled job as the TOML that the script holds.
+
+    A batch that the user left open stays open, so that a resume on other devices keeps its run's. Only an elastic
+    script states it, since there it must not follow the number of nodes.
+    """
+    if launcher != _ELASTIC:
+        train = stated.train
+        job = job.with_values(
+            train={"global_batch_size": train.global_batch_size, "accumulation_steps": train.accumulation_steps}
+        )
+    return dump_job(job).rstrip("\n")
+
+
+def _heredoc_delimiter(text: str) -> str:
+    """Return a word that does not occur in `text`, so that nothing in the job can end its here-document early."""
+    delimiter = "END_OF_JOB"
+    while delimiter in text:
+        delimiter += "_"
+    return delimiter
+
+
+def _scheduler_name(job_name: str) -> str:
+    """Return a name of lower-case letters, digits and hyphens, which Slurm and Kubernetes both take."""
+    words = re.findall("[a-z0-9]+", job_name.lower())
+    return "-".join(["xb", *words])[:_LONGEST_NAME].rstrip("-")

@@ -9,60 +9,86 @@ from xbackend.backend import Backend
 from xbackend.errors import InputError
 from xbackend.faults.long_work import LongWork
 from xbackend.rundir.checksums import first_mismatch
-from xbackend.rundir.manifest import altered
+from xbackend.rundir.manifest import Checkpoint, altered
 from xbackend.runplan import RunPlan, plan_without_checkpoint
 from xbackend.seeds import derive_seed
 
+#: How long a network file system may take to show one node's file to the others.
 _SHARING_SECONDS = 10
+_POLL_SECONDS = 0.2
+#: The numbers that ranks exchange here stay below this, so that every collective library carries them exactly.
+_NUMBER_LIMIT = 2**31
 
 
 def require_one_folder(folder: Path, backend: Backend) -> None:
-    """Every rank writes its own part of a checkpoint, so all must see what the first one writes."""
-    number = secrets.randbelow(2**31) if backend.rank == 0 else 0
+    """Raise InputError on every rank unless all of them see a file that the first rank writes into `folder`.
+
+    Every rank writes its own part of a checkpoint, so a folder that is not shared could never hold a whole one.
+    """
+    own_number = 0
     if backend.rank == 0:
+        own_number = secrets.randbelow(_NUMBER_LIMIT)
         try:
-            (folder / f".shared-{number}").touch()
+            (folder / f".shared-{own_number}").touch()
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error.strerror}. Use another --output.") from None
-    mark, deadline = folder / f".shared-{backend.max_over_ranks(number)[0]}", time.monotonic() + _SHARING_SECONDS
-    # A network file system may take a moment. Listing the folder refreshes what it remembers.
-    while mark not in folder.glob(".shared-*") and time.monotonic() < deadline:
-        time.sleep(0.2)
-    (blind,) = backend.max_over_ranks(0 if mark.exists() else backend.rank)
+    (number,) = backend.max_over_ranks(own_number)
+    marker = folder / f".shared-{number}"
+
+    # Listing the folder refreshes what a network file system remembers of it.
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while marker not in folder.glob(".shared-*") and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+    (blind_rank,) = backend.max_over_ranks(0 if marker.exists() else backend.rank)
     if backend.rank == 0:
-        mark.unlink()
-    if blind:
+        marker.unlink()
+    if blind_rank:
         raise InputError(
-            f"rank {blind} does not see the files that rank 0 writes, so no checkpoint could be saved. "
+            f"rank {blind_rank} does not see the files that rank 0 writes, so no checkpoint could be saved. "
             f"Put {folder} on storage that all nodes share."
         )
 
 
 def agreed_start(plan: RunPlan, backend: Backend, long_work: LongWork) -> RunPlan:
-    """The plan, or one from an earlier checkpoint if its own is damaged. The ranks share out the reading."""
+    """Return the plan once all ranks have the same one, or a plan from an older checkpoint if its own is damaged."""
     while True:
         _require_one_start(plan, backend)
         if plan.resume is None:
             return plan
-        folder, checksums = plan.resume.folder, plan.resume.manifest.checksums
-        names = sorted(checksums)
-        share = names[backend.rank :: backend.world_size]
-        own = long_work.run(functools.partial(first_mismatch, folder, checksums, share))
-        (found,) = backend.max_over_ranks(names.index(own) if own else -1)
-        if found < 0:
+
+        damaged_file = _find_damaged_file(plan.resume, backend, long_work)
+        if damaged_file is None:
             return plan
-        plan = plan_without_checkpoint(plan, altered(folder, names[found]))
+        plan = plan_without_checkpoint(plan, altered(plan.resume.folder, damaged_file))
+
+
+def _find_damaged_file(checkpoint: Checkpoint, backend: Backend, long_work: LongWork) -> str | None:
+    """Return, on every rank, the name of a file that fails its checksum. The ranks share out the reading."""
+    checksums = checkpoint.manifest.checksums
+    names = sorted(checksums)
+    own_names = names[backend.rank :: backend.world_size]
+    own_damaged = long_work.run(functools.partial(first_mismatch, checkpoint.folder, checksums, own_names))
+
+    (index,) = backend.max_over_ranks(names.index(own_damaged) if own_damaged else -1)
+    if index < 0:
+        return None
+    return names[index]
 
 
 def _require_one_start(plan: RunPlan, backend: Backend) -> None:
-    """Under a launcher, every worker has looked for the data and for a checkpoint on its own."""
+    """Under a launcher, every worker has looked for the data and for a checkpoint on its own. They must agree."""
+    setup = plan.setup
     step = plan.start.step
-    data = derive_seed(plan.setup.data_digest, plan.setup.data_fingerprint, plan.setup.samples_per_epoch) % 2**31
-    latest, earliest, *digests = map(abs, backend.max_over_ranks(step, -step, data, -data))
-    if digests[0] != digests[1]:
+    data = derive_seed(setup.data_digest, setup.data_fingerprint, setup.samples_per_epoch) % _NUMBER_LIMIT
+
+    # The largest of the negated numbers gives the smallest number, so one collective brings both ends of each range.
+    latest_step, negated_step, largest_data, negated_data = backend.max_over_ranks(step, -step, data, -data)
+    earliest_step = -negated_step
+    if largest_data != -negated_data:
         raise InputError("the workers have found different data. Run `xb check` on each node, and compare.")
-    if latest != earliest:
+    if latest_step != earliest_step:
         raise InputError(
-            f"some workers would start after update {earliest} and others after {latest}. "
+            f"some workers would start after update {earliest_step} and others after {latest_step}. "
             f"Put {plan.folder.path} on storage that all nodes share."
         )

@@ -19,31 +19,42 @@ def micro_batches(
     dataset: Dataset | Sequence[Sample],
     dp_rank: int,
     step: int,
+    *,
     limit: int | None = None,
     shift: int = 0,
 ) -> list[MicroBatch]:
-    """A replica's share of global batch `step` (from 1). Positions from `limit` on are padding.
+    """Return the micro-batches that the replica `dp_rank` runs in update `step`, which counts from 1.
 
-    `shift` is how many more samples came before than at the present batch size, which a resume may have changed.
+    A sample's seed depends only on the update and on its index in the global batch, so no layout changes it.
+    Samples at position `limit` and beyond are padding. `shift` is how many more samples came before this update than
+    at the present batch size, which a resume may have changed.
     """
-    share, size = job.global_batch_size // job.dp, job.train.micro_batch_size
-    before = (step - 1) * job.global_batch_size + shift
+    samples_per_replica = job.global_batch_size // job.dp
+    samples_before = (step - 1) * job.global_batch_size + shift
 
-    def sample(index: int) -> Sample:
-        if isinstance(item := dataset[position := before + index], Sample):
-            return item
-        return Sample(
-            item, derive_seed(job.train.seed, step, index), limit is not None and position >= limit, None, position
-        )
+    samples = []
+    for index in range(dp_rank * samples_per_replica, (dp_rank + 1) * samples_per_replica):
+        position = samples_before + index
+        item = dataset[position]
+        if not isinstance(item, Sample):
+            item = Sample(
+                values=item,
+                seed=derive_seed(job.train.seed, step, index),
+                is_padding=limit is not None and position >= limit,
+                position=position,
+            )
+        samples.append(item)
 
-    samples = list(map(sample, range(dp_rank * share, (dp_rank + 1) * share)))
-    groups = [samples[start : start + size] for start in range(0, share, size)]
-    batches = map(family.make_batch, groups)
-    return [MicroBatch(b, family.loss_weight(b), group[0].seed) for b, group in zip(batches, groups, strict=True)]
+    result = []
+    for start in range(0, samples_per_replica, job.train.micro_batch_size):
+        group = samples[start : start + job.train.micro_batch_size]
+        batch = family.make_batch(group)
+        result.append(MicroBatch(batch=batch, loss_weight=family.loss_weight(batch), seed=group[0].seed))
+    return result
 
 
 def prefetched(read: Callable[[int], list[MicroBatch]], steps: Iterable[int]) -> Iterator[list[MicroBatch]]:
-    """`read(step)` for each step, from a thread that stays a little ahead."""
+    """Yield `read(step)` for each step, from a thread that stays a little ahead."""
     with ThreadPoolExecutor(max_workers=1, thread_name_prefix="prefetch") as reader:
         pending: deque[Future[list[MicroBatch]]] = deque()
         for step in steps:

@@ -1,4 +1,4 @@
-"""The training loop, the same for every family, engine and platform."""
+"""The training loop, the same for every task, family, engine and platform."""
 
 import functools
 import math
@@ -22,89 +22,140 @@ from xbackend.training.profile import Profiler
 from xbackend.training.schedule import learning_rate, with_decay_in_steps
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trainer:
+    """One rank's part in training and evaluating. Every rank calls the same methods at the same points."""
+
     job: Job
     family: Family
     backend: Backend
     engine: Engine
     splits: Splits
-    #: Of one rank.
+    #: The most floating-point operations per second that one rank can do, which MFU is a share of.
     peak_flops: float
     profiler: Profiler
+    #: Ends the run, or lets it skip the update, when a loss or a gradient is not finite.
     guard: FiniteGuard
-    #: Told the last finished update whenever there is progress.
-    alive: Callable[[int], None]
+    #: Tells the watchdog the number of the last finished update, whenever there has been progress.
+    report_progress: Callable[[int], None]
 
     def train(
-        self, start: Position, steps: int, report: Callable[[Metrics], None], after: Callable[[Position], bool]
+        self, start: Position, steps: int, report: Callable[[Metrics], None], after_update: Callable[[Position], bool]
     ) -> Metrics:
-        """From `start` to update `steps`, or until `after` an update says no more. Returns the last one's metrics."""
-        job, splits = self.job, self.splits
-        shift = start.samples - start.step * job.global_batch_size
-        remaining = range(start.step + 1, steps + 1)
-        initial: Metrics = {}
+        """Train from `start` up to update `steps`, and return the last update's metrics.
+
+        `report` is given each update's metrics. `after_update` then saves what is due, and returns False to stop.
+        """
+        job = self.job
+        remaining_steps = range(start.step + 1, steps + 1)
+        # A resume can change the global batch, so the samples so far need not be a multiple of the present one.
+        sample_offset = start.samples - start.step * job.global_batch_size
+
+        initial_metrics: Metrics = {}
+        if self.splits.validation and job.eval.at_start and start.step == 0:
+            initial_metrics = self.evaluate("initial_eval_loss", self.splits.validation, step=0)
+
+        updates = prefetched(self._batch_reader(self.splits.train, shift=sample_offset), remaining_steps)
         metrics: Metrics = {}
-        if splits.validation and job.eval.at_start and start.step == 0:
-            initial = self.evaluate("initial_eval_loss", splits.validation, 0)
-        updates = prefetched(self._reader(splits.train, shift=shift), remaining)
-        for step in remaining:
-            position = Position(step, step * job.global_batch_size + shift)
+        for step in remaining_steps:
+            position = Position(step=step, samples=step * job.global_batch_size + sample_offset)
             with self.profiler.update(step):
-                metrics = self._update(position, steps, updates) | (initial if step == 1 else {})
-            self.alive(step)
-            if splits.validation and (
-                step == steps or is_due(job.eval, position, job.global_batch_size, len(splits.train))
-            ):
-                metrics |= self.evaluate("eval_loss", splits.validation, step)
-            if splits.test and step == steps:
-                metrics |= self.evaluate("test_loss", splits.test, step)
+                metrics = self._update(position, steps, updates)
+            self.report_progress(step)
+
+            if step == 1:
+                metrics |= initial_metrics
+            metrics |= self._evaluate_if_due(position, is_last=step == steps)
             report(metrics)
-            if not after(position):
+
+            if not after_update(position):
                 break
         return metrics
 
     def _update(self, end: Position, steps: int, updates: Iterator[list[MicroBatch]]) -> Metrics:
-        job, step, phase, started = self.job, end.step, self.profiler.phase, time.perf_counter()
-        schedule = with_decay_in_steps(job.schedule, len(self.splits.train) / job.global_batch_size, steps)
-        lr = learning_rate(schedule, job.optimizer.lr, step, steps)
-        with phase("data"):
+        """Make the update that ends at `end`, of `steps` in all, on the next micro-batches of `updates`."""
+        job = self.job
+        started = time.perf_counter()
+
+        steps_per_epoch = len(self.splits.train) / job.global_batch_size
+        schedule = with_decay_in_steps(job.schedule, steps_per_epoch, steps)
+        lr = learning_rate(schedule, job.optimizer.lr, end.step, steps)
+
+        with self.profiler.phase("data"):
             batches = next(updates)
-        with phase("compute"):
-            queued_loss = self.engine.backward(batches)
-        with phase("optimizer"):
+        with self.profiler.phase("compute"):
+            loss_on_device = self.engine.backward(batches)
+        with self.profiler.phase("optimizer"):
             result = self.engine.step(lr)
-        # Reading these waits for the device, so the time below covers the whole update.
-        loss, peak = float(queued_loss), self.backend.max_over_ranks(self.backend.memory().peak_bytes)[0]
+
+        # Reading these two waits for the device, so the time below covers the whole update.
+        loss = float(loss_on_device)
+        (peak_memory_bytes,) = self.backend.max_over_ranks(self.backend.memory().peak_bytes)
         seconds = time.perf_counter() - started
-        self.guard.check(step, end.samples - job.global_batch_size, loss, result)
-        tokens = next(iter(self.family.stream_shapes(batches[0].batch).values()))[1]
+
+        first_sample = end.samples - job.global_batch_size
+        self.guard.check(end.step, first_sample, loss, result)
+
         metrics: Metrics = {
-            "step": step,
+            "step": end.step,
             "loss": loss,
             "grad_norm": result.grad_norm,
             "lr": lr,
             "step_seconds": seconds,
             "samples_per_second": job.global_batch_size / seconds,
-            "tokens_per_second": job.global_batch_size * tokens / seconds,
+            "tokens_per_second": job.global_batch_size * self._tokens_per_sample(batches[0]) / seconds,
             "mfu": float(self.engine.flops) / seconds / job.world_size / self.peak_flops,
-            "peak_memory_bytes": peak,
+            "peak_memory_bytes": peak_memory_bytes,
         }
         if result.loss_scale is not None:
             metrics["loss_scale"] = result.loss_scale
         return metrics
 
+    def _tokens_per_sample(self, micro_batch: MicroBatch) -> int:
+        """A family's first stream is (batch, tokens, ...)."""
+        shapes = self.family.stream_shapes(micro_batch.batch)
+        first_shape = next(iter(shapes.values()))
+        return first_shape[1]
+
+    def _evaluate_if_due(self, position: Position, *, is_last: bool) -> Metrics:
+        """Validation data is evaluated at the job's interval and at the end, and test data only at the end."""
+        splits = self.splits
+        metrics: Metrics = {}
+        interval_has_passed = is_due(self.job.eval, position, self.job.global_batch_size, len(splits.train))
+        if splits.validation and (is_last or interval_has_passed):
+            metrics |= self.evaluate("eval_loss", splits.validation, position.step)
+        if splits.test and is_last:
+            metrics |= self.evaluate("test_loss", splits.test, position.step)
+        return metrics
+
     def evaluate(self, name: str, dataset: Dataset, step: int) -> Metrics:
-        """The mean loss over the dataset, whatever the batch size, and that of each of its parts."""
-        count, parts = len(dataset), self.splits.parts
-        rounds = math.ceil(count / self.job.global_batch_size)
+        """Return the mean loss over `dataset` as the metric `name`, whatever the batch size.
+
+        Where the objective has parts, the dataset holds an equal run of batches for each, and each gets a metric too.
+        """
+        parts = self.splits.parts
+        rounds = math.ceil(len(dataset) / self.job.global_batch_size)
+        batches_by_round = prefetched(self._batch_reader(dataset, limit=len(dataset)), range(1, rounds + 1))
+
+        # (parts, 2): the summed loss of each part, and its summed weight.
         totals = torch.zeros(len(parts) or 1, 2, device=self.backend.device)
         with self.engine.evaluation_weights():
-            for index, batches in enumerate(prefetched(self._reader(dataset, limit=count), range(1, rounds + 1))):
-                totals[index * len(totals) // rounds] += torch.stack(self.engine.evaluate(batches))
-                self.alive(step)
-        sums = {name: totals.sum(0)} | {f"{name}_{part}": own for part, own in zip(parts, totals, strict=False)}
-        return {key: float(loss / weight) for key, (loss, weight) in sums.items()}
+            for index, batches in enumerate(batches_by_round):
+                part_index = index * len(totals) // rounds
+                totals[part_index] += torch.stack(self.engine.evaluate(batches))
+                self.report_progress(step)
 
-    def _reader(self, dataset: Dataset, **options: int) -> Callable[[int], list[MicroBatch]]:
-        return functools.partial(micro_batches, self.job, self.family, dataset, self.engine.dp_rank, **options)
+        loss, weight = totals.sum(0)
+        metrics: Metrics = {name: float(loss / weight)}
+        for part_index, part in enumerate(parts):
+            loss, weight = totals[part_index]
+            metrics[f"{name}_{part}"] = float(loss / weight)
+        return metrics
+
+    def _batch_reader(
+        self, dataset: Dataset, *, limit: int | None = None, shift: int = 0
+    ) -> Callable[[int], list[MicroBatch]]:
+        """Return a function from an update's number to this replica's micro-batches of `dataset`."""
+        return functools.partial(
+            micro_batches, self.job, self.family, dataset, self.engine.dp_rank, limit=limit, shift=shift
+        )

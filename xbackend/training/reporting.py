@@ -15,14 +15,20 @@ from xbackend.training.trackers import trackers
 
 @contextlib.contextmanager
 def reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
+    """Announce the run, and yield the function that sends an update's metrics to the file, trackers and terminal.
+
+    On every rank but the first, that function does nothing.
+    """
     if backend.rank != 0:
-        yield lambda _: None
+        yield lambda metrics: None
         return
-    job, folder = plan.setup.job, plan.folder
+
+    job = plan.setup.job
     _announce(plan, backend)
+    _record_start(plan, backend)
     with contextlib.ExitStack() as stack:
-        recorders = [stack.enter_context(json_lines(folder.metrics))]
-        recorders += stack.enter_context(trackers(job, folder, plan.start.step + 1))
+        recorders = [stack.enter_context(json_lines(plan.folder.metrics))]
+        recorders += stack.enter_context(trackers(job, plan.folder, plan.start.step + 1))
         recorders.append(stack.enter_context(progress(plan.steps, job.output.log_every_steps)))
 
         def report(metrics: Metrics) -> None:
@@ -33,30 +39,47 @@ def reporting(plan: RunPlan, backend: Backend) -> Iterator[Recorder]:
 
 
 def _announce(plan: RunPlan, backend: Backend) -> None:
-    job, model, events = plan.setup.job, plan.setup.model, plan.folder.events
-    parallel = job.parallel
-    what = model.family.name + (f" with LoRA of rank {model.lora.rank}" if model.lora else "")
+    """Tell the user what is trained, on what, and in which batches."""
+    job = plan.setup.job
+    model = plan.setup.model
+
+    subject = model.family.name
+    if model.lora:
+        subject += f" with LoRA of rank {model.lora.rank}"
     note(
-        f"training {what} in {job.train.precision} with {parallel.engine} on {job.world_size} x "
+        f"training {subject} in {job.train.precision} with {job.parallel.engine} on {job.world_size} x "
         f"{backend.describe()}: {degrees_in_words(job)}"
     )
-    batch = (
+
+    batches = (
         f"{plan.steps} updates of {job.global_batch_size} samples ({job.train.micro_batch_size} per micro-batch x "
         f"{job.micro_batches} micro-batches x dp {job.dp})"
     )
     tokens = model.task.fixed_tokens(job)
     if tokens:
-        batch += f", {tokens} tokens each"
-    note(batch)
+        batches += f", {tokens} tokens each"
+    note(batches)
+
+
+def _record_start(plan: RunPlan, backend: Backend) -> None:
+    """Add this start, and each damaged checkpoint that it passed over, to the run's events."""
+    job = plan.setup.job
+    events = plan.folder.events
     for damage in plan.damaged:
         record_event(events, "damage", plan.start.step, damage.finding)
+
+    layout = {
+        "engine": job.parallel.engine,
+        "nodes": job.cluster.nodes,
+        "devices_per_node": job.cluster.devices_per_node,
+        **degrees(job),
+    }
     record_event(
         events,
         "start",
         plan.start.step,
         f"resumed from {plan.resume.folder}" if plan.resume else "started",
-        layout={"engine": parallel.engine, "nodes": job.cluster.nodes, "devices_per_node": job.cluster.devices_per_node}
-        | degrees(job),
+        layout=layout,
         platform=plan.setup.platform,
         emulated=plan.setup.emulate,
         device=backend.describe(),

@@ -14,75 +14,90 @@ from xbackend.messages import note
 from xbackend.modeling.loading import fill_start, load_family
 from xbackend.ranks import RankInfo
 from xbackend.rundir.events import record_event
+from xbackend.rundir.metrics import Metrics
 from xbackend.runplan import RunPlan
 from xbackend.spec.registry import backend_spec
 from xbackend.training.agreement import agreed_start, require_one_folder
 from xbackend.training.finite import FiniteGuard
 from xbackend.training.loop import Trainer
 from xbackend.training.peak import peak_flops
-from xbackend.training.post_step import PostStepActions, is_owed
+from xbackend.training.post_step import PostStepActions, owed_results
 from xbackend.training.profile import Profiler
 from xbackend.training.reporting import reporting
 from xbackend.training.setup import load_data, load_engine
 
 
 def run_worker(rank_info: RankInfo, plan: RunPlan) -> Outcome:
-    setup, job, folder = plan.setup, plan.setup.job, plan.folder
-    with backend_spec(setup.platform).load(job.backend, setup.emulate) as backend:
+    """Take a device, agree with the other ranks on where the run starts, and train from there."""
+    job = plan.setup.job
+    folder = plan.folder
+    with backend_spec(plan.setup.platform).load(job.backend, plan.setup.emulate) as backend:
         backend.start(rank_info)
         # From here on the folder is known to be this run's, since rank 0 has claimed it.
         require_one_folder(folder.path, backend)
-        with Watchdog(
-            folder.ranks, rank_info, job.backend.timeout_seconds, functools.partial(abandon, folder)
-        ) as watchdog:
+
+        end_stalled_worker = functools.partial(abandon, folder)
+        with Watchdog(folder.ranks, rank_info, job.backend.timeout_seconds, end_stalled_worker) as watchdog:
             plan = agreed_start(plan, backend, LongWork(backend, watchdog))
-            if plan.start.step >= plan.steps and not any(backend.max_over_ranks(is_owed(plan))):
+            if _is_finished(plan, backend):
                 return Outcome(plan.start.step, _nothing_to_train(plan) + _kept_export(plan), is_event=False)
             return _train(plan, backend, watchdog)
 
 
+def _is_finished(plan: RunPlan, backend: Backend) -> bool:
+    """Return whether the run has all its updates, and every rank sees its last export and samples."""
+    if plan.start.step < plan.steps:
+        return False
+    owed = owed_results(plan)
+    (is_owed_anywhere,) = backend.max_over_ranks(owed.export or owed.samples)
+    return not is_owed_anywhere
+
+
 def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
-    setup, job, folder = plan.setup, plan.setup.job, plan.folder
+    """Load the data and the model, and only then touch the run's folder, so that a failure to load costs nothing."""
+    setup = plan.setup
+    job = setup.job
+    folder = plan.folder
     resumed_step = plan.start.step if plan.in_place else None
-    damaged = [damage.folder for damage in plan.damaged]
+    damaged_folders = [damage.folder for damage in plan.damaged]
+    remaining_steps = range(plan.start.step + 1, plan.steps + 1)
+
     long_work = LongWork(backend, watchdog)
-    long_work.on_first_rank(functools.partial(folder.require_movable_checkpoints, job, resumed_step, damaged))
+    long_work.on_first_rank(lambda: folder.require_movable_checkpoints(job, resumed_step, damaged_folders))
+
     family = load_family(setup.model, job.train.precision)
-    splits = long_work.run(functools.partial(load_data, setup, family, backend))
-    engine = _filled_engine(plan, family, backend)
-    aftermath = PostStepActions(plan, family, engine, backend, watchdog)
-    peak = peak_flops(setup, backend) if backend.rank == 0 else 1
-    steps = range(plan.start.step + 1, plan.steps + 1)
-    profiler = Profiler(backend, folder.profiles if plan.profile else None, steps)
-
-    def skipped(step: int, text: str) -> None:
-        if backend.rank == 0:
-            note(text)
-            record_event(folder.events, "skip", step, text)
-
-    guard = FiniteGuard(job, engine, backend, splits.train, skipped)
-    trainer = Trainer(job, family, backend, engine, splits, peak, profiler, guard, watchdog.at)
+    splits = long_work.run(lambda: load_data(setup, family, backend))
+    engine = _engine_with_weights(plan, family, backend)
+    actions = PostStepActions(plan, family=family, engine=engine, backend=backend, watchdog=watchdog)
+    trainer = Trainer(
+        job=job,
+        family=family,
+        backend=backend,
+        engine=engine,
+        splits=splits,
+        # Only the first rank reports MFU, and finding the peak can take a measurement.
+        peak_flops=peak_flops(setup, backend) if backend.rank == 0 else 1,
+        profiler=Profiler(backend, folder.profiles if plan.profile else None, remaining_steps),
+        guard=FiniteGuard(job, engine, backend, splits.train, functools.partial(_record_skip, plan, backend)),
+        report_progress=watchdog.at,
+    )
     backend.release_memory()
+
     stop = StopRequest(
         plan.deadline, timeout_seconds=job.backend.timeout_seconds, listens_to_script=backend.local_rank == 0
     )
-    begin = functools.partial(folder.begin, job, plan.rehearsal, resumed_step, damaged, has_updates=bool(steps))
-    long_work.on_first_rank(begin)
-    with reporting(plan, backend) as report, aftermath:
+    long_work.on_first_rank(
+        lambda: folder.begin(job, plan.rehearsal, resumed_step, damaged_folders, has_updates=bool(remaining_steps))
+    )
+    with reporting(plan, backend) as report, actions:
         watchdog.at(plan.start.step)
-        aftermath.before_training(stop)
-        last = trainer.train(plan.start, plan.steps, report, aftermath.after_update)
-    if not last:
-        return Outcome(plan.start.step, _nothing_to_train(plan))
-    step = int(last["step"] or 0)
-    if aftermath.stopped_by:
-        return Outcome(step, f"Saved update {step} of {plan.steps} in {folder.path}.", aftermath.stopped_by)
-    validation = f", validation loss {last['eval_loss']:.4f}" if "eval_loss" in last else ""
-    verb = "Rehearsed" if plan.rehearsal else "Trained"
-    return Outcome(step, f"{verb} {plan.steps} updates: loss {last['loss']:.4f}{validation}. Output in {folder.path}")
+        actions.before_training(stop)
+        last_metrics = trainer.train(plan.start, plan.steps, report, actions.after_update)
+    return _outcome(plan, last_metrics, actions.stopped_by)
 
 
-def _filled_engine(plan: RunPlan, family: Family, backend: Backend) -> Engine:
+def _engine_with_weights(plan: RunPlan, family: Family, backend: Backend) -> Engine:
+    """Make the engine, and fill it with the job's starting weights or with the checkpoint's state."""
     setup = plan.setup
     engine = load_engine(setup, family, backend)
     if plan.resume is None:
@@ -91,21 +106,46 @@ def _filled_engine(plan: RunPlan, family: Family, backend: Backend) -> Engine:
     else:
         restore(plan.resume, engine, setup.job)
         if setup.model.lora:
-            fill_start((piece for piece in engine.pieces("weight") if piece.is_frozen), setup, family)
+            # A LoRA run's checkpoint holds only the adapter.
+            frozen = (piece for piece in engine.pieces("weight") if piece.is_frozen)
+            fill_start(frozen, setup, family)
     engine.weights_changed()
     return engine
 
 
+def _record_skip(plan: RunPlan, backend: Backend, step: int, text: str) -> None:
+    """Tell the user, and the run's events, of an update that was skipped because it was not finite."""
+    if backend.rank == 0:
+        note(text)
+        record_event(plan.folder.events, "skip", step, text)
+
+
+def _outcome(plan: RunPlan, last_metrics: Metrics, stopped_by: str | None) -> Outcome:
+    """Sum up a run that has not failed. `last_metrics` is empty if it made no update."""
+    if not last_metrics:
+        return Outcome(plan.start.step, _nothing_to_train(plan))
+
+    step = int(last_metrics["step"] or 0)
+    if stopped_by:
+        return Outcome(step, f"Saved update {step} of {plan.steps} in {plan.folder.path}.", stopped_by)
+
+    losses = f"loss {last_metrics['loss']:.4f}"
+    if "eval_loss" in last_metrics:
+        losses += f", validation loss {last_metrics['eval_loss']:.4f}"
+    verb = "Rehearsed" if plan.rehearsal else "Trained"
+    return Outcome(step, f"{verb} {plan.steps} updates: {losses}. Output in {plan.folder.path}")
+
+
 def _nothing_to_train(plan: RunPlan) -> str:
-    return (
-        f"Nothing to train: {plan.resume.folder if plan.resume else 'the run'} has {plan.start.step} updates already. "
-        "Raise train.steps or train.epochs to go on"
-        f"{', or use --set checkpoint.resume=false to start again' * plan.in_place}."
-    )
+    subject = plan.resume.folder if plan.resume else "the run"
+    advice = "Raise train.steps or train.epochs to go on"
+    if plan.in_place:
+        advice += ", or use --set checkpoint.resume=false to start again"
+    return f"Nothing to train: {subject} has {plan.start.step} updates already. {advice}."
 
 
 def _kept_export(plan: RunPlan) -> str:
-    """A sentence for a finished run whose job now asks for another export than the one that it has."""
+    """Return a sentence for a finished run whose job now asks for another export than the one that it has."""
     settings = plan.setup.job.export
     if not (settings and plan.in_place and plan.resume):
         return ""
