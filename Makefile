@@ -4,7 +4,7 @@ LAUNCHERS := .venv-launchers
 PADDLE := .venv-paddle
 TRANSFORMERS4 := .venv-transformers4
 
-.PHONY: install demo test test-exhaustive test-launchers test-browser gpu-wheels lint benchmark learns campaign endurance
+.PHONY: install demo docs test test-exhaustive test-launchers test-browser gpu-wheels lint benchmark learns campaign endurance
 
 install: .venv/.installed
 
@@ -16,6 +16,10 @@ install: .venv/.installed
 
 demo: install
 	$(BIN)/xb train examples/demo.toml --platform cpu --set parallel.tp=2 --set checkpoint.resume=false --output runs/demo
+
+# Writes the tables of docs/job-file.md from the job's schema. A test fails while they are out of date.
+docs: install
+	$(BIN)/python -m tools.job_reference
 
 # Only to be read: installed without CANN, it would break `import torch`.
 .wheels/.downloaded: | install

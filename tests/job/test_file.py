@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tools import job_reference
 from xbackend.errors import InputError
 from xbackend.job.file import dump_job, example_names, example_text, open_job, parse_job
 from xbackend.job.problems import known_keys
@@ -118,11 +119,25 @@ def test_paths_start_at_the_job_file(tmp_path):
     assert file.path(file.output) == tmp_path / "jobs/runs/a"
 
 
+def test_the_reference_page_is_current():
+    page = job_reference.PAGE.read_text(encoding="utf-8")
+    assert page == job_reference.updated_page(page), "run `make docs`"
+
+
+def documented_keys(page):
+    """Return the dotted keys that have a row in a page of docs/, under a heading that names their table."""
+    text = (job_reference.PAGE.parent / page).read_text(encoding="utf-8")
+    keys = set()
+    for section in re.split(r"^#+ ", text, flags=re.MULTILINE):
+        heading = re.match(r"`\[(\w+)\]`", section)
+        if heading is None:
+            continue
+        for name in re.findall(r"^\| `(\w+)` \|", section, flags=re.MULTILINE):
+            keys.add(f"{heading[1]}.{name}")
+    return keys
+
+
 def test_the_docs_list_every_key_and_no_other():
-    documented = set()
-    for page in ("job-file.md", "backends.md"):
-        for section in re.split(r"^#+ ", (Path(__file__).parents[2] / "docs" / page).read_text(), flags=re.M):
-            if table := re.match(r"`\[(\w+)\]`", section):
-                rows = re.findall(r"^\| (`.*?) \|", section, re.M)
-                documented |= {f"{table[1]}.{key}" for row in rows for key in re.findall(r"`(\w+)`", row)}
-    assert documented == {key for key in known_keys(Job) if key.count(".") == 1}
+    keys = {key for key in known_keys(Job) if key.count(".") == 1}
+    assert documented_keys("job-file.md") == keys
+    assert documented_keys("backends.md") == {key for key in keys if key.startswith("backend.")}

@@ -1,11 +1,11 @@
 """The tables and keys that only diffusion jobs have."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
-from xbackend.spec.table import Count, Natural, NonNegative, Positive, Share, Table, Text
+from xbackend.spec.table import Count, Natural, NonNegative, Positive, Share, Table, Text, setting
 
 
 def _checked_size(text: str) -> str:
@@ -29,54 +29,134 @@ FrameRate = Annotated[float, Field(gt=0, le=1000)]
 LastBatch = Literal["carry", "fill", "drop"]
 
 
-def width_and_height(size: str) -> tuple[int, int]:
-    width, height = map(int, size.split("x")[:2])
-    return width, height
+class PixelSize(NamedTuple):
+    width: int
+    height: int
 
 
-def _listed(value: object) -> object:
-    return value if isinstance(value, list) or value is None else [value]
+def width_and_height(size: str) -> PixelSize:
+    """Parse a size such as "1360x768". A length in frames after it is left out."""
+    width, height, *_ = size.split("x")
+    return PixelSize(int(width), int(height))
+
+
+def _as_list(value: object) -> object:
+    """Take a single value for a list of one."""
+    if value is None or isinstance(value, list):
+        return value
+    return [value]
 
 
 class DiffusionData(Table):
-    """The keys of `[data]` for images and videos. None is the model's own value."""
+    """The keys of `[data]` for images and videos."""
 
-    captions: Text | None = None
-    images: Text | None = None
-    folder: Text | None = None
-    file_key: Text | None = None
-    caption_prefix: str = ""
-    default_caption: str | None = None
-    empty_captions: Literal["missing", "keep"] = "missing"
-    captions_json: Literal["first", "only"] = "first"
-    clean_captions: bool = False
-    caption_tokens: Count | None = None
-    llama_tokens: Count | None = None
-    repeats: Count = 1
-    folder_repeats: bool = True
-    folder_manifests: bool = True
-    subfolders: bool = True
+    captions: Text | None = setting(None, "This file lists the captions, where `path` is a list of files.")
+    images: Text | None = setting(
+        None,
+        "This file lists the first frames for image-to-video, where `path` is a list of files.",
+        if_absent="each clip's own",
+    )
+    folder: Text | None = setting(
+        None, "The paths inside a list or a manifest start at this folder.", if_absent="the list's or manifest's own"
+    )
+    file_key: Text | None = setting(None, "This column of a manifest names the files.", if_absent="a usual name")
+    caption_prefix: str = setting("", "This text is put before every caption, exactly as it is written.")
+    default_caption: str | None = setting(
+        None, "A file without a caption gets this one, which may be empty. Without this key, such a file is skipped."
+    )
+    empty_captions: Literal["missing", "keep"] = setting(
+        "missing",
+        'With `"missing"`, a blank caption counts as none. With `"keep"` it is trained as it is, after '
+        "`caption_prefix`.",
+    )
+    captions_json: Literal["first", "only"] = setting(
+        "first",
+        'With `"first"`, a folder\'s `captions.json` is the first place to look for a caption. With `"only"`, a '
+        "file that it does not name has no caption.",
+    )
+    clean_captions: bool = setting(
+        False,
+        "With true, captions and prompts are put in lower case and lose links, markup and Chinese, as in PixArt and "
+        "Open-Sora-Plan.",
+    )
+    caption_tokens: Count | None = setting(
+        None, "Captions are cut or padded to this many tokens.", if_absent="the model's"
+    )
+    llama_tokens: Count | None = setting(
+        None,
+        "For HiDream's Llama encoder alone, captions are cut or padded to this many tokens.",
+        if_absent="`caption_tokens`",
+    )
+    repeats: Count = setting(
+        1, "Each sample comes this many times per epoch. A path's own `repeats` replaces this value."
+    )
+    folder_repeats: bool = setting(
+        True,
+        "A folder named like `10_name` [repeats its files](media-data.md#repeats) 10 times. The job must state this "
+        "key where other samples are in folders without a count.",
+    )
+    folder_manifests: bool = setting(
+        True,
+        "A folder that holds `metadata.csv`, `metadata.jsonl`, `metadata.parquet` or `videos.txt` is read through "
+        "that file, and captions are looked for in [other usual places](media-data.md#naming-the-files).",
+    )
+    subfolders: bool = setting(
+        True, "A folder is read with its subfolders. With false, only the files directly in it are read."
+    )
+    sizes: Annotated[list[Bucket], Field(min_length=1)] | None = setting(
+        None,
+        'The buckets have these sizes, each as `"WIDTHxHEIGHT"`, or all as `"WIDTHxHEIGHTxFRAMES"` in place of '
+        "`frames`.",
+        if_absent="[each file's shape](media-data.md#buckets), up to the model's area",
+    )
+    resolutions: Annotated[list[Count], Field(min_length=1)] | None = setting(
+        None, "The buckets have these areas, each given as the side of a square, in place of `sizes`."
+    )
+    aspect_ratios: Annotated[list[Annotated[float, Field(ge=0.01, le=100)]], Field(min_length=1)] | None = setting(
+        None,
+        "The buckets of each resolution have these ratios of width to height.",
+        if_absent="the usual ones from 1:8 to 8:1",
+    )
+    fit: Literal["crop", "stretch"] = setting(
+        "crop", 'A picture is fitted to its bucket by `"crop"` or by `"stretch"`.'
+    )
+    last_batch: LastBatch = setting(
+        "carry",
+        'With `"carry"`, a [bucket\'s](media-data.md#buckets) samples that fill no batch go into its next one. The '
+        'other choices are `"fill"` and `"drop"`.',
+    )
+    frames: Annotated[list[Count], Field(min_length=1)] | None = setting(
+        None, "The buckets have these lengths in frames. The length 1 takes images.", if_absent="the model's"
+    )
+    fps: FrameRate | Literal["source"] | None = setting(
+        None,
+        'Videos are resampled to this frame rate. `"source"` takes each file\'s frames as they come.',
+        if_absent="the model's",
+    )
+    fps_mode: Literal["resample", "stride"] = setting(
+        "resample",
+        '`"resample"` reaches `fps` exactly. `"stride"` takes every n-th frame of a video, for the n that comes '
+        "nearest to `fps`.",
+    )
+    skip_frames: Natural = setting(0, "This many of a video's own first frames are passed over.")
+    clip_mode: Literal["single_beginning", "single_middle", "multiple_overlapping", "spread"] = setting(
+        "single_beginning",
+        'Clips are cut from a video as `"single_beginning"`, `"single_middle"`, `"multiple_overlapping"` or '
+        '`"spread"`.',
+    )
+    short_clips: Literal["skip", "pad", "shorten", "spread"] = setting(
+        "skip",
+        '[A video that fills no bucket](media-data.md#videos) is handled by `"skip"`, `"pad"`, `"shorten"` or '
+        '`"spread"`.',
+    )
+    max_skipped: Share = setting(0.1, "The job is refused if more than this share of its files is unusable.")
 
-    sizes: Annotated[list[Bucket], Field(min_length=1)] | None = None
-    resolutions: Annotated[list[Count], Field(min_length=1)] | None = None
-    aspect_ratios: Annotated[list[Annotated[float, Field(ge=0.01, le=100)]], Field(min_length=1)] | None = None
-    fit: Literal["crop", "stretch"] = "crop"
-    last_batch: LastBatch = "carry"
-
-    frames: Annotated[list[Count], Field(min_length=1)] | None = None
-    fps: FrameRate | Literal["source"] | None = None
-    fps_mode: Literal["resample", "stride"] = "resample"
-    skip_frames: Natural = 0
-    clip_mode: Literal["single_beginning", "single_middle", "multiple_overlapping", "spread"] = "single_beginning"
-    short_clips: Literal["skip", "pad", "shorten", "spread"] = "skip"
-    max_skipped: Share = 0.1
-
-    _one_or_many = field_validator("sizes", "resolutions", "aspect_ratios", "frames", mode="before")(_listed)
+    _one_or_many = field_validator("sizes", "resolutions", "aspect_ratios", "frames", mode="before")(_as_list)
 
     @field_validator("fps", mode="wrap")
     @classmethod
     def _rate_or_source(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
-        """One message, where pydantic would give one for each member of the union."""
+        """Give one message, where pydantic would give one for each member of the union."""
         try:
             return validate(value)
         except ValidationError:
@@ -86,44 +166,81 @@ class DiffusionData(Table):
 
 
 class Prepare(Table):
-    batch_size: Count = 1
-    #: None is untiled wherever that fits the device.
-    vae_tiling: bool | None = None
-    vae_slicing: bool = True
-    file_timeout_seconds: Positive = 120.0
+    """The `[prepare]` table."""
+
+    batch_size: Count = setting(1, "An encoder takes this many clips or captions per call.")
+    vae_tiling: bool | None = setting(
+        None,
+        "With true, the VAE works in overlapping tiles, which need less memory and [change its "
+        "results](diffusion.md#latents-and-captions). With false it never does.",
+        if_absent="untiled where that fits",
+    )
+    vae_slicing: bool = setting(True, "The VAE takes a batch one clip at a time.")
+    file_timeout_seconds: Positive = setting(120.0, "A file that takes longer than this to decode is skipped.")
 
 
 class Diffusion(Table):
-    caption_dropout: Share = 0.0
-    dropped_caption: Literal["empty", "zeros"] = "empty"
-    timesteps: Literal["uniform", "logit_normal"] | None = None
-    sigmoid_scale: Positive = 1.0
-    shift: Positive | None = None
-    resolution_shift: bool = False
-    posterior: Literal["sample", "mean"] = "sample"
-    snr_gamma: Positive | None = None
-    noise_offset: NonNegative = 0.0
-    image_dropout: Share = 0.0
-    image_noise_draws: Annotated[int, Field(ge=0, le=64)] = 4
+    """The `[diffusion]` table."""
+
+    caption_dropout: Share = setting(0.0, "A sample loses its caption with this chance.")
+    dropped_caption: Literal["empty", "zeros"] = setting(
+        "empty", 'A sample that has lost its caption gets the embedding of no text with `"empty"`, or gets `"zeros"`.'
+    )
+    timesteps: Literal["uniform", "logit_normal"] | None = setting(
+        None, 'Noise levels are drawn from a `"uniform"` or a `"logit_normal"` distribution.', if_absent="the model's"
+    )
+    sigmoid_scale: Positive = setting(1.0, 'The logit of a `"logit_normal"` noise level has this standard deviation.')
+    shift: Positive | None = setting(None, "A shift S moves a noise level t to S t / (1 + (S - 1) t).")
+    resolution_shift: bool = setting(
+        False, "With true, the shift follows the image's number of tokens by Flux's rule, unless `shift` is set."
+    )
+    posterior: Literal["sample", "mean"] = setting(
+        "sample",
+        'With `"sample"`, latents are drawn from the VAE\'s posterior at each use. With `"mean"` they are its mean.',
+    )
+    snr_gamma: Positive | None = setting(
+        None, "A sample's loss is weighted by min(SNR, gamma) / (SNR + 1), as in Min-SNR."
+    )
+    noise_offset: NonNegative = setting(
+        0.0, "A constant with this standard deviation is added to each channel's noise."
+    )
+    image_dropout: Share = setting(0.0, "The first frame's latents become zeros with this chance.")
+    image_noise_draws: Annotated[int, Field(ge=0, le=64)] = setting(
+        4, "Each first frame is encoded this many times, with other noise each time. 0 encodes it without noise."
+    )
 
 
 class GenerationSettings(Table):
-    """How a sample is generated. None is the first bucket's value, or the family's."""
+    """The keys of `[sample]` that say how one sample is generated. `xb sample` has them as options too."""
 
-    negative_prompt: str = ""
-    size: Size | None = None
-    frames: Count | None = None
-    fps: FrameRate | None = None
-    steps: Annotated[int, Field(ge=1, le=1000)] | None = None
-    guidance_scale: Annotated[float, Field(ge=1)] | None = None
-    seed: Annotated[int, Field(ge=0, le=2**63)] = 0
+    negative_prompt: str = setting("", "Guidance steers away from this prompt.")
+    size: Size | None = setting(
+        None,
+        'A sample has this size, as `"WIDTHxHEIGHT"`.',
+        if_absent="the first of `data.sizes`, the squarest of the first resolution, or the model's",
+    )
+    frames: Count | None = setting(None, "A sample has this many frames.", if_absent="the most of `data.frames`")
+    fps: FrameRate | None = setting(
+        None, "A generated video plays at this frame rate.", if_absent="`data.fps`, or else the model's"
+    )
+    steps: Annotated[int, Field(ge=1, le=1000)] | None = setting(
+        None, "A sample is denoised in this many steps.", if_absent="[the model's](diffusion.md#families)"
+    )
+    guidance_scale: Annotated[float, Field(ge=1)] | None = setting(
+        None, "Guidance has this strength. 1 turns it off.", if_absent="the model's"
+    )
+    seed: Annotated[int, Field(ge=0, le=2**63)] = setting(0, "The seed decides a sample's starting noise.")
 
 
 class SampleSettings(GenerationSettings):
-    prompts: list[str] = Field(default_factory=list)
-    images: list[Text] = Field(default_factory=list)
-    every_steps: Count | None = None
-    every_epochs: Positive | None = None
-    at_start: bool = False
+    """The `[sample]` table."""
 
-    _one_or_many = field_validator("prompts", "images", mode="before")(_listed)
+    prompts: list[str] = setting([], "A sample is generated for each of these prompts.")
+    images: list[Text] = setting([], "For image-to-video, each prompt starts from one of these first frames.")
+    every_steps: Count | None = setting(None, "Samples are generated after every so many updates.")
+    every_epochs: Positive | None = setting(
+        None, "Samples are generated after every so many epochs. A fraction is allowed."
+    )
+    at_start: bool = setting(False, "With true, samples are also generated before the first update.")
+
+    _one_or_many = field_validator("prompts", "images", mode="before")(_as_list)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from xbackend.errors import InputError, suggest
 from xbackend.files.documents import DocumentValue
@@ -123,14 +124,21 @@ def known_keys(table: type[BaseModel]) -> dict[str, set[type]]:
     """Return every dotted key under `table`, with the types that its annotation mentions."""
     keys = {}
     for name, field in table.model_fields.items():
-        types = _types_mentioned(field.annotation)
-        keys[name] = types
-        for inner_table in types:
-            if not issubclass(inner_table, BaseModel):
-                continue
-            for inner_key, inner_types in known_keys(inner_table).items():
-                keys[f"{name}.{inner_key}"] = inner_types
+        keys[name] = _types_mentioned(field.annotation)
+        inner_table = table_class(field)
+        if inner_table is None:
+            continue
+        for inner_key, types in known_keys(inner_table).items():
+            keys[f"{name}.{inner_key}"] = types
     return keys
+
+
+def table_class(field: FieldInfo) -> type[BaseModel] | None:
+    """Return the class of the table that a field holds, alone or in a list. A plain value or mapping has none."""
+    for mentioned in _types_mentioned(field.annotation):
+        if issubclass(mentioned, BaseModel):
+            return mentioned
+    return None
 
 
 def _types_mentioned(annotation: object) -> set[type]:

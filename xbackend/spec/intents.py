@@ -4,38 +4,71 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from xbackend.spec.table import Count, Natural, Table, Text
+from xbackend.spec.table import Count, Natural, Table, Text, setting
+
+_DAY_SECONDS = 24 * 60 * 60
 
 
 class Intents(Table):
-    """None leaves a setting to the backend. docs/backends.md shows what each becomes."""
+    """The `[backend]` table. None leaves a setting to the backend."""
 
-    visible_devices: Annotated[list[Natural], Field(min_length=1)] | None = None
-    threads: Count | None = None
-
-    expandable_segments: bool | None = None
-    allocator: dict[str, bool | int | float | Text] = Field(default_factory=dict)
-
-    interface: Text | None = None
-    rdma_adapters: Annotated[list[Text], Field(min_length=1, max_length=32)] | None = None
-    rdma_gid_index: Natural | None = None
-    rdma_traffic_class: Annotated[int, Field(ge=0, le=255)] | None = None
-    rdma_service_level: Annotated[int, Field(ge=0, le=15)] | None = None
-    rdma_timeout: Annotated[int, Field(ge=0, le=31)] | None = None
-    rdma_retries: Annotated[int, Field(ge=0, le=7)] | None = None
-    rdma_queue_pairs: Annotated[int, Field(ge=1, le=128)] | None = None
-    algorithm: Literal["ring", "tree"] | None = None
-
-    timeout_seconds: Annotated[int, Field(ge=1, le=30 * 86400)] = 1800
-    connect_timeout_seconds: Annotated[int, Field(ge=1, le=86400)] | None = None
-
-    deterministic: bool = False
-    tf32: bool | None = None
-    fused_kernels: bool = True
-
-    log_level: Literal["debug", "info", "warning", "error"] | None = None
-    blocking_launch: bool = False
-    blocking_wait: bool = False
+    visible_devices: Annotated[list[Natural], Field(min_length=1)] | None = setting(
+        None, "The run uses only the devices with these numbers.", if_absent="all"
+    )
+    threads: Count | None = setting(
+        None, "Each worker computes with this many CPU threads.", if_absent="its share of the cores"
+    )
+    expandable_segments: bool | None = setting(
+        None,
+        "The allocator grows its segments of memory, which keeps them from fragmenting.",
+        if_absent="the platform's",
+    )
+    allocator: dict[str, bool | int | float | Text] = setting(
+        {}, "The platform's allocator gets these further settings, such as `{ max_split_size_mb = 512 }`."
+    )
+    interface: Text | None = setting(None, "Collectives use the network interface of this name.")
+    rdma_adapters: Annotated[list[Text], Field(min_length=1, max_length=32)] | None = setting(
+        None, "Collectives use the RDMA adapters with exactly these names."
+    )
+    rdma_gid_index: Natural | None = setting(None, "RDMA uses this index of the adapter's table of global identifiers.")
+    rdma_traffic_class: Annotated[int, Field(ge=0, le=255)] | None = setting(
+        None, "RDMA packets have this traffic class."
+    )
+    rdma_service_level: Annotated[int, Field(ge=0, le=15)] | None = setting(
+        None, "RDMA packets have this service level."
+    )
+    rdma_timeout: Annotated[int, Field(ge=0, le=31)] | None = setting(
+        None, "RDMA waits this long for an answer, as an exponent of 2."
+    )
+    rdma_retries: Annotated[int, Field(ge=0, le=7)] | None = setting(
+        None, "RDMA sends a packet again up to this many times."
+    )
+    rdma_queue_pairs: Annotated[int, Field(ge=1, le=128)] | None = setting(
+        None, "Each connection has this many RDMA queue pairs."
+    )
+    algorithm: Literal["ring", "tree"] | None = setting(
+        None, 'Collectives use the `"ring"` or the `"tree"` algorithm.', if_absent="the platform's"
+    )
+    timeout_seconds: Annotated[int, Field(ge=1, le=30 * _DAY_SECONDS)] = setting(
+        1800, "A collective that takes longer than this fails."
+    )
+    connect_timeout_seconds: Annotated[int, Field(ge=1, le=_DAY_SECONDS)] | None = setting(
+        None, "The ranks may take this long to connect to each other.", if_absent="the platform's"
+    )
+    deterministic: bool = setting(False, "With true, only deterministic algorithms are used.")
+    tf32: bool | None = setting(
+        None,
+        "With true, fp32 products and convolutions may use the device's faster, less precise format.",
+        if_absent="false",
+    )
+    fused_kernels: bool = setting(True, "The platform's fused kernels are used where it has them.")
+    log_level: Literal["debug", "info", "warning", "error"] | None = setting(
+        None, 'The platform\'s libraries log at the level `"debug"`, `"info"`, `"warning"` or `"error"`.'
+    )
+    blocking_launch: bool = setting(
+        False, "With true, each kernel finishes before the next is launched, so that an error shows where it arose."
+    )
+    blocking_wait: bool = setting(False, "With true, the host blocks while it waits for a collective.")
 
     @field_validator("visible_devices")
     @classmethod
