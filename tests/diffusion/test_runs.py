@@ -19,7 +19,7 @@ from tests.diffusion.pipelines import CAPTIONS, findings, load_pipeline, write_m
 from tests.diffusion.stock import WORDS
 from tests.harness import run_with_fault, wrap
 from tests.jobs import LORA, column, exhaustive, read_metrics
-from xbackend.diffusion import encode
+from xbackend.diffusion import cache_filling
 from xbackend.diffusion.components import Components
 
 
@@ -65,7 +65,7 @@ def die_at_the_third_entry():
     def write(original, *arguments):
         return original(*arguments) if len(list(Path("cache").glob("*/latents/*/*.safetensors"))) < 2 else os._exit(9)
 
-    wrap(encode, "write_entry", write)
+    wrap(cache_filling, "write_entry", write)
 
 
 def no_encoders():

@@ -1,19 +1,26 @@
-"""From captions and prompts to one text encoder's embeddings, at the job's length and with its cleaning."""
-
-from typing import Any
+"""Embeds captions and prompts with one text encoder, at the job's length and with its cleaning."""
 
 from torch import Tensor
 
 from xbackend.diffusion.compat import clean_caption
-from xbackend.diffusion.family import DiffusionFamily
+from xbackend.diffusion.family import DiffusionFamily, StockTextEncoder, StockTokenizer
 from xbackend.job.diffusion_shapes import encoder_tokens
 from xbackend.job.diffusion_tables import DiffusionData
 
 
 def embed_captions(
-    texts: list[str], *, data: DiffusionData, family: DiffusionFamily, name: str, encoder: Any, tokenizer: Any
+    texts: list[str],
+    *,
+    data: DiffusionData,
+    family: DiffusionFamily,
+    name: str,
+    encoder: StockTextEncoder,
+    tokenizer: StockTokenizer,
 ) -> Tensor:
+    """Return one embedding for each of `texts`, from the family's text encoder `name`."""
     if data.clean_captions:
         texts = [clean_caption(text) for text in texts]
-    tokens = encoder_tokens(data, family.spec.text_encoders[name], data.caption_tokens or family.rules.caption_tokens)
+
+    caption_tokens = data.caption_tokens or family.rules.caption_tokens
+    tokens = encoder_tokens(data, family.spec.text_encoders[name], caption_tokens)
     return family.embed(name, encoder, tokenizer, texts, tokens)

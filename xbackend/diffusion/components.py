@@ -1,4 +1,4 @@
-"""A diffusion model's frozen components, as the stock libraries' objects and as their folders."""
+"""Loads a diffusion model's frozen components, which are its VAE, text encoders and tokenizers, as stock objects."""
 
 import contextlib
 import math
@@ -11,9 +11,10 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_model
+from torch import Tensor, nn
 
 from xbackend.data.tokenizer import stock_byte_tokenizer
-from xbackend.diffusion.family import DiffusionFamily
+from xbackend.diffusion.family import DiffusionFamily, StockTextEncoder, StockTokenizer, StockVae
 from xbackend.diffusion.noise import Draws
 from xbackend.errors import InputError
 from xbackend.job.adapters import FORMS, PEFT_CONFIG
@@ -26,104 +27,57 @@ from xbackend.libraries.quiet import quiet_transformers
 from xbackend.messages import note
 from xbackend.spec.diffusion import RANDOM, VAE
 
-#: What diffusers converts of a VAE that has the names of the original latent diffusion code.
+#: A VAE with this tensor has the names of the original latent diffusion code. diffusers converts these of its modules.
+_LDM_TENSOR = "encoder.down.0.block.0.conv1.weight"
 _LDM_MODULES = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")
+#: A language model that serves as a text encoder needs no head.
+_UNUSED_ENCODER_TENSORS = {"lm_head.weight"}
+_LONGEST_CAUSE = 300
 
 
 class Components:
+    """Loads the frozen components of one model. A missing tensor is an error, and an unused one gets a warning."""
+
     def __init__(self, model: ResolvedModel, family: DiffusionFamily) -> None:
-        self._model, self._family, self._spec = model, family, family.spec
+        self._model = model
+        self._family = family
+        self._spec = family.spec
         transformers.utils.logging.disable_progress_bar()
 
-    def vae(self, device: torch.device, settings: Prepare) -> Any:
-        # These VAEs overflow in fp16.
-        dtype = torch.float32 if self._family.dtype == torch.float16 else self._family.dtype
-        vae = torch.nn.Module.to(self.stock_vae(), device, dtype).eval().requires_grad_(False)
+    def vae(self, device: torch.device, settings: Prepare) -> StockVae:
+        """Return the VAE on `device`, ready to encode and decode."""
+        dtype = self._family.dtype
+        if dtype == torch.float16:
+            dtype = torch.float32  # These VAEs overflow in fp16.
+
+        # diffusers' own `to` warns of every change of dtype.
+        vae = self.stock_vae()
+        nn.Module.to(vae, device, dtype)
+        vae.eval().requires_grad_(False)
         vae.use_tiling = bool(settings.vae_tiling)
         vae.use_slicing = settings.vae_slicing
         return vae
 
-    def stock_vae(self) -> Any:
-        if self._model.components.get(VAE) == RANDOM:
-            return _randomised(self._family.vae_class.from_config(dict(self._model.config[VAE])))
-        return self._stored_vae(with_values=True)
+    def stock_vae(self) -> StockVae:
+        """Return the VAE on the host, in the dtype that it is stored in."""
+        if not self._is_random(VAE):
+            return self._load_vae(reads_values=True)
 
-    def _stored_vae(self, with_values: bool) -> Any:
-        path = locate(self._spec, VAE, self._model.components)
-        with torch.device("meta"):
-            vae = self._family.vae_class.from_config(dict(self._model.config[VAE]))
-        try:
-            stored = stored_weights(path, format_1=self._model.format_1)
-            if with_values:
-                files = sorted({tensor.file for tensor in stored.values()})
-                weights = {name: tensor for file in files for name, tensor in load_file(file).items()}
-            else:
-                weights = _without_values(stored)
-            left_out = []
-            if "encoder.down.0.block.0.conv1.weight" in weights:
-                from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
-
-                left_out = [name for name in weights if not name.startswith(_LDM_MODULES)]
-                weights = convert_ldm_vae_checkpoint(weights, vae.config)
-            report = vae.load_state_dict(weights, strict=False, assign=True)
-        except (OSError, KeyError, RuntimeError, SafetensorError) as error:
-            raise _unusable(VAE, path, " ".join(str(error).split())[:300]) from None
-        if report.missing_keys:
-            raise _unusable(VAE, path, f"it has no weights for {report.missing_keys[0]}")
-        self._report_unused(VAE, [*left_out, *report.unexpected_keys])
+        vae = self._build_vae()
+        _fill_with_random_weights(vae)
         return vae
 
-    def check(self, name: str) -> None:
-        """Say what loading the VAE or a text encoder would say, from its files' headers alone."""
-        if name == VAE:
-            self._stored_vae(with_values=False)
-            return
-        kind = getattr(transformers, self._spec.text_encoders[name].stock_class)
-        with self.encoder_folder(name) as folder, self._loading(name), quiet_transformers():
-            config = kind.config_class.from_pretrained(folder, **self._model.config.get(name, {}))
-            weights = _without_values(stored_weights(folder))
-            _, report = kind.from_pretrained(
-                None, config=config, state_dict=weights, device_map="meta", output_loading_info=True
-            )
-        self._judge_encoder(name, report)
-
-    @contextlib.contextmanager
-    def _loading(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            raise _unusable(name, self._model.components[name], str(error).partition("\n")[0]) from None
-
-    def _judge_encoder(self, name: str, report: Mapping[str, Collection[str]]) -> None:
-        # transformers would go on with random ones. No language model's head is used.
-        missing = sorted(set(report["missing_keys"]) - {"lm_head.weight"})
-        if missing:
-            raise _unusable(name, self._model.components[name], f"it has no weights for {missing[0]}")
-        self._report_unused(name, report["unexpected_keys"])
-
-    def _report_unused(self, name: str, tensors: Collection[str]) -> None:
-        if self._model.components[name] == RANDOM:
-            return
-        path = locate(self._spec, name, self._model.components)
-        if tensors:
-            note(f"warning: {unused_tensors_warning(path, tensors, f'model.config.{name}')}")
-        unread = unread_files(path, format_1=self._model.format_1 and name == VAE)
-        if name != VAE and (path / PEFT_CONFIG).is_file():
-            # transformers applies an adapter that lies beside an encoder.
-            unread = [file for file in unread if file.name != FORMS["peft"].file]
-        if unread:
-            note(f"warning: {unread_files_warning(path, unread)}")
-
-    def text_encoder(self, name: str, device: torch.device, in_4bit: bool) -> Any:
-        encoder, dtype = self._spec.text_encoders[name], self._family.dtype
-        options: dict[str, Any] = dict(self._model.config.get(name, {}))
-        if in_4bit and encoder.is_large:
+    def text_encoder(self, name: str, device: torch.device, in_4bit: bool) -> StockTextEncoder:
+        """Return the text encoder `name` on `device`. `in_4bit` applies only if the spec calls it large."""
+        dtype = self._family.dtype
+        options = self._config_overrides(name)
+        if in_4bit and self._spec.text_encoders[name].is_large:
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
-        kind = getattr(transformers, encoder.stock_class)
-        with self.encoder_folder(name) as folder, self._loading(name):
-            model, report = kind.from_pretrained(
+
+        with self.encoder_folder(name) as folder, self._explain_load_errors(name):
+            encoder, loading_info = self._encoder_class(name).from_pretrained(
                 folder,
                 dtype=dtype,
                 device_map={"": device},
@@ -131,78 +85,190 @@ class Components:
                 use_safetensors=True,
                 **options,
             )
-        self._judge_encoder(name, report)
-        for module in model.modules():
+        self._check_loading_info(name, loading_info)
+
+        for module in encoder.modules():
             # Some processors would get a kernel of bitsandbytes' that rounds to bf16 and fails on some widths.
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 module.support_avx512bf16_for_cpu = False
-        return model.eval().requires_grad_(False)
+        return encoder.eval().requires_grad_(False)
 
-    def tokenizer(self, name: str) -> Any:
-        if self._model.components.get(name) == RANDOM:
+    def tokenizer(self, name: str) -> StockTokenizer:
+        """Return the tokenizer `name`. One that has no padding token pads with its end token."""
+        if self._is_random(name):
             tokenizer = stock_byte_tokenizer()
             tokenizer.pad_token = tokenizer.eos_token
             return tokenizer
+
         path = locate(self._spec, name, self._model.components, weights=False)
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
         except Exception as error:  # The parsers' and transformers' errors have no common base.
-            raise _unusable(name, path, str(error).strip().partition("\n")[0]) from None
+            raise _load_error(name, path, _first_line(str(error).strip())) from None
+
+        # transformers makes an empty tokenizer of a folder that lacks the vocabulary's file.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise _unusable(name, path, "it has no vocabulary")
+            raise _load_error(name, path, "it has no vocabulary")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         return tokenizer
 
+    def check(self, name: str) -> None:
+        """Give the errors and warnings that loading the VAE or a text encoder would, from its files' headers alone."""
+        if name == VAE:
+            self._load_vae(reads_values=False)
+            return
+
+        encoder_class = self._encoder_class(name)
+        with self.encoder_folder(name) as folder, self._explain_load_errors(name), quiet_transformers():
+            config = encoder_class.config_class.from_pretrained(folder, **self._config_overrides(name))
+            weights = _as_meta_tensors(stored_weights(folder))
+            _, loading_info = encoder_class.from_pretrained(
+                None, config=config, state_dict=weights, device_map="meta", output_loading_info=True
+            )
+        self._check_loading_info(name, loading_info)
+
     @contextlib.contextmanager
     def encoder_folder(self, name: str) -> Iterator[Path]:
-        """A text encoder as `save_pretrained` would have left it."""
-        kind, config = (
-            getattr(transformers, self._spec.text_encoders[name].stock_class),
-            self._model.config.get(name, {}),
-        )
-        path = None if self._model.components.get(name) == RANDOM else locate(self._spec, name, self._model.components)
+        """Yield a folder that holds the text encoder `name` as `save_pretrained` leaves it.
+
+        For a random encoder, or one that is a single file, the folder is temporary.
+        """
+        encoder_class = self._encoder_class(name)
+        path = None if self._is_random(name) else self._locate(name)
         if path and path.is_dir():
             yield path
             return
+
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
+            weights_file = folder / "model.safetensors"
             if path is None:
-                # Not by its own `save_pretrained`, which in transformers 5 writes on the first rank only.
-                model = _randomised(kind(kind.config_class(**config)))
-                model.config.save_pretrained(folder)
-                save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
+                encoder = encoder_class(encoder_class.config_class(**self._config_overrides(name)))
+                _fill_with_random_weights(encoder)
+                # The encoder's own `save_pretrained` would write on the first rank only, in transformers 5.
+                encoder.config.save_pretrained(folder)
+                save_model(encoder, str(weights_file), {"format": "pt"})
             else:
-                kind.config_class(**self._config_for_file(name, path) | config).save_pretrained(folder)
-                (folder / "model.safetensors").symlink_to(path)
+                config = self._find_config_for_file(name, path) | self._config_overrides(name)
+                encoder_class.config_class(**config).save_pretrained(folder)
+                weights_file.symlink_to(path)
             yield folder
 
-    def _config_for_file(self, name: str, file: Path) -> dict[str, Any]:
+    def _is_random(self, name: str) -> bool:
+        return self._model.components.get(name) == RANDOM
+
+    def _locate(self, name: str) -> Path:
+        """Return the folder or the file of a component, which is downloaded if need be."""
+        return locate(self._spec, name, self._model.components)
+
+    def _config_overrides(self, name: str) -> dict[str, Any]:
+        return dict(self._model.config.get(name, {}))
+
+    def _encoder_class(self, name: str) -> StockTextEncoder:
+        return getattr(transformers, self._spec.text_encoders[name].stock_class)
+
+    def _build_vae(self) -> StockVae:
+        return self._family.vae_class.from_config(dict(self._model.config[VAE]))
+
+    def _load_vae(self, *, reads_values: bool) -> StockVae:
+        """Load the VAE from its files. Without `reads_values`, only their headers are read, into meta tensors."""
+        path = self._locate(VAE)
+        with torch.device("meta"):
+            vae = self._build_vae()
+
+        try:
+            stored = stored_weights(path, format_1=self._model.format_1)
+            weights = _read_tensors(stored) if reads_values else _as_meta_tensors(stored)
+
+            unconverted = []
+            if _LDM_TENSOR in weights:
+                from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
+
+                unconverted = [name for name in weights if not name.startswith(_LDM_MODULES)]
+                weights = convert_ldm_vae_checkpoint(weights, vae.config)
+            mismatch = vae.load_state_dict(weights, strict=False, assign=True)
+        except (OSError, KeyError, RuntimeError, SafetensorError) as error:
+            in_one_line = " ".join(str(error).split())
+            raise _load_error(VAE, path, in_one_line[:_LONGEST_CAUSE]) from None
+
+        if mismatch.missing_keys:
+            raise _load_error(VAE, path, f"it has no weights for {mismatch.missing_keys[0]}")
+        self._warn_of_unused(VAE, [*unconverted, *mismatch.unexpected_keys])
+        return vae
+
+    @contextlib.contextmanager
+    def _explain_load_errors(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise _load_error(name, self._model.components[name], _first_line(str(error))) from None
+
+    def _check_loading_info(self, name: str, loading_info: Mapping[str, Collection[str]]) -> None:
+        """Refuse a text encoder that lacks a tensor. transformers would go on with a random one."""
+        missing = set(loading_info["missing_keys"]) - _UNUSED_ENCODER_TENSORS
+        if missing:
+            raise _load_error(name, self._model.components[name], f"it has no weights for {min(missing)}")
+        self._warn_of_unused(name, loading_info["unexpected_keys"])
+
+    def _warn_of_unused(self, name: str, unused_tensors: Collection[str]) -> None:
+        """Warn of the tensors that the component has no place for, and of the weight files that were not read."""
+        if self._is_random(name):
+            return
+
+        path = self._locate(name)
+        if unused_tensors:
+            warning = unused_tensors_warning(path, unused_tensors, f"model.config.{name}")
+            note(f"warning: {warning}")
+
+        unread = unread_files(path, format_1=self._model.format_1 and name == VAE)
+        if name != VAE and (path / PEFT_CONFIG).is_file():
+            # transformers applies an adapter that lies beside an encoder.
+            unread = [file for file in unread if file.name != FORMS["peft"].file]
+        if unread:
+            note(f"warning: {unread_files_warning(path, unread)}")
+
+    def _find_config_for_file(self, name: str, file: Path) -> dict[str, Any]:
+        """Return the config of a text encoder that is a single file: from `model.source`, or else from beside it."""
+        places = {name: self._model.source} if self._model.source else {}
         with contextlib.suppress(InputError):
-            return read_json(
-                locate(self._spec, name, {name: self._model.source} if self._model.source else {}, False)
-                / "config.json"
-            )
-        if (file.parent / "config.json").is_file():
-            return read_json(file.parent / "config.json")
+            source_folder = locate(self._spec, name, places, weights=False)
+            return read_json(source_folder / "config.json")
+
+        neighbour = file.parent / "config.json"
+        if neighbour.is_file():
+            return read_json(neighbour)
         if name not in self._model.config:
-            raise _unusable(name, file, "neither model.source nor its own folder has a config.json for it")
+            raise _load_error(name, file, "neither model.source nor its own folder has a config.json for it")
         return {}
 
 
-def _without_values(stored: Mapping[str, StoredTensor]) -> dict[str, torch.Tensor]:
+def _read_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
+    tensors = {}
+    for file in sorted({tensor.file for tensor in stored.values()}):
+        tensors.update(load_file(file))
+    return tensors
+
+
+def _as_meta_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
     return {name: torch.empty(tensor.shape, device="meta") for name, tensor in stored.items()}
 
 
 @torch.no_grad()
-def _randomised(model: Any) -> Any:
-    """The same on every machine, and with activations that keep their size."""
+def _fill_with_random_weights(model: nn.Module) -> None:
+    """Give `model` weights that are the same on every machine, and that keep the size of its activations."""
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
-            parameter.copy_(Draws(0).normal(name, parameter.shape) / math.sqrt(math.prod(parameter.shape[1:])))
+            fan_in = math.prod(parameter.shape[1:])
+            parameter.copy_(Draws(seed=0).normal(name, parameter.shape) / math.sqrt(fan_in))
+        elif name.endswith("weight"):
+            parameter.fill_(1)
         else:
-            parameter.fill_(name.endswith("weight"))
-    return model
+            parameter.zero_()
 
 
-def _unusable(name: str, place: object, cause: str) -> InputError:
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
+
+
+def _load_error(name: str, place: Path | str, cause: str) -> InputError:
     return InputError(f"the {name} at {place} cannot be loaded: {cause.rstrip('.')}. Check model.components.{name}.")

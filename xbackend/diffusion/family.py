@@ -12,17 +12,25 @@ from xbackend.job.diffusion_tables import Diffusion
 from xbackend.spec.diffusion import DiffusionSpec, Shape
 from xbackend.spec.family import Config
 
-#: The model's `prediction` for a batch, which has the given shape, on the host and in fp32.
+# These objects of diffusers and transformers have no common typed base.
+#: A diffusers autoencoder, with the attributes `use_tiling` and `use_slicing`.
+StockVae = Any
+StockTextEncoder = Any
+StockTokenizer = Any
+
+#: Runs the transformer on a batch. It returns the stream `prediction`, of the given shape, on the host and in fp32.
 Predict = Callable[[Batch, Sequence[int]], Tensor]
 
 
 @dataclass(frozen=True)
 class Generation:
+    """A request to generate one image or video."""
+
     shape: Shape
     steps: int
     guidance_scale: float
     seed: int
-    #: What each text encoder made of the prompt, and of the negative prompt.
+    #: Each text encoder's embedding of the prompt, and of the negative prompt.
     prompt: Mapping[str, Tensor]
     negative: Mapping[str, Tensor]
     #: The posterior of the first frame, for a model that starts from one.
@@ -30,10 +38,15 @@ class Generation:
 
 
 class DiffusionFamily(Family):
-    """Latents are (frames, channels, height, width). A posterior stacks their mean and standard deviation.
+    """A diffusion transformer, with the ways into and out of its latent space.
 
-    A sample's values are the posterior `latents`; `image`, several posteriors of a noised first frame; and under
-    each text encoder's name its embedding of the caption, with that of no caption under `empty.` and the name.
+    Latents are (frames, channels, height, width). A posterior stacks their mean and their standard deviation.
+    A training sample has these values:
+
+    - `latents`: the posterior of the clip.
+    - `image`: for an image-to-video model, several posteriors of the noised first frame.
+    - Each text encoder's name: its embedding of the caption.
+    - `empty.` and that name: its embedding of the empty caption, if captions are dropped to that.
     """
 
     spec: DiffusionSpec
@@ -43,38 +56,43 @@ class DiffusionFamily(Family):
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
-        self.config, self.rules = config, self.spec.rules(config)
+        self.config = config
+        self.rules = self.spec.rules(config)
 
     @property
     @abstractmethod
-    def vae_class(self) -> Any:
-        """A diffusers model, with the attributes `use_tiling` and `use_slicing`."""
+    def vae_class(self) -> StockVae:
+        """The class of the family's VAE."""
 
     @abstractmethod
-    def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
-        """One embedding per caption from the text encoder `name`, as the stock pipeline makes it."""
+    def embed(
+        self, name: str, encoder: StockTextEncoder, tokenizer: StockTokenizer, captions: list[str], tokens: int
+    ) -> Tensor:
+        """Return one embedding per caption from the text encoder `name`, as the stock pipeline makes it."""
 
     def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
-        """Of what `embed` makes of one caption, for the planner. CLIP's is pooled."""
-        return {
-            name: (self.config["pooled_projection_dim"],)
-            if encoder.stock_class.startswith("CLIP")
-            else (tokens, self.rules.text_width)
-            for name, encoder in self.spec.text_encoders.items()
-        }
+        """Return the shape that `embed` gives one caption, by text encoder. The default is one state per token."""
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(self.spec.text_encoders, (tokens, self.rules.text_width))
+        for name, encoder in self.spec.text_encoders.items():
+            if encoder.stock_class.startswith("CLIP"):
+                shapes[name] = (self.config["pooled_projection_dim"],)
+        return shapes
 
     @abstractmethod
-    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
-        """A posterior per clip. `pixels` is (batch, frames, 3, height, width), from -1 to 1."""
+    def encode(self, vae: StockVae, pixels: Tensor) -> Tensor:
+        """Return a posterior for each clip in `pixels`, which is (batch, frames, 3, height, width), from -1 to 1."""
 
     @abstractmethod
     def generate(self, predict: Predict, request: Generation) -> Tensor:
-        """Latents as the VAE decodes them. It calls `predict` equally often for every prompt."""
+        """Return new latents, on the scale that the VAE decodes.
+
+        Ranks generate different prompts side by side, so `predict` must be called equally often for every prompt.
+        """
 
     def predictions(self, request: Generation) -> int:
-        """How often that is."""
+        """Return how often `generate` calls `predict` for this request."""
         return request.steps
 
     @abstractmethod
-    def decode(self, vae: Any, latents: Tensor) -> Tensor:
-        """(frames, 3, height, width), from -1 to 1."""
+    def decode(self, vae: StockVae, latents: Tensor) -> Tensor:
+        """Return the pixels of `latents`, as (frames, 3, height, width), from -1 to 1."""

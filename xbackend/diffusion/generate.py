@@ -1,4 +1,4 @@
-"""From a prompt's embeddings to a file, through whatever runs the transformer."""
+"""Builds the request for a sample, and decodes the latents that it yields into an image or a video file."""
 
 import functools
 import math
@@ -20,44 +20,68 @@ from xbackend.messages import note
 
 
 def request_for(
-    look: GenerationSettings,
+    settings: GenerationSettings,
     job: Job,
     family: DiffusionFamily,
     texts: Sequence[Mapping[str, Tensor]],
     image: Tensor | None,
 ) -> Generation:
-    """`texts` are the embeddings of the prompt and of the negative prompt."""
-    shape, guidance = sample_shape(look, job.data, family.rules), look.guidance_scale or family.rules.guidance_scale
-    return Generation(shape, look.steps or family.rules.steps, guidance, look.seed, texts[0], texts[1], image)
+    """Return a request with `settings`, and the model's own values for those that are not set.
+
+    `texts` are the embeddings of the prompt and of the negative prompt. `image` is the first frame's posterior.
+    """
+    prompt, negative = texts
+    return Generation(
+        shape=sample_shape(settings, job.data, family.rules),
+        steps=settings.steps or family.rules.steps,
+        guidance_scale=settings.guidance_scale or family.rules.guidance_scale,
+        seed=settings.seed,
+        prompt=prompt,
+        negative=negative,
+        image=image,
+    )
 
 
 @torch.no_grad()
 def write_sample(
     path: Path,
     latents: Tensor,
-    look: GenerationSettings,
+    settings: GenerationSettings,
     job: Job,
     family: DiffusionFamily,
     components: Components,
     device: torch.device,
 ) -> None:
+    """Load the VAE onto `device`, decode `latents`, and write the frames to `path`."""
     vae = components.vae(device, job.prepare)
     latents = latents.to(device, vae.dtype)
-    shape = sample_shape(look, job.data, family.rules)
-    if job.prepare.vae_tiling is None:
-        decode = functools.partial(
-            run_within_host_memory,
+    shape = sample_shape(settings, job.data, family.rules)
+
+    def decode() -> Tensor:
+        return run_within_host_memory(
             vae,
             functools.partial(family.decode, vae),
             latents,
-            pixels=math.prod(shape),
+            pixel_count=math.prod(shape),
             processes=job.cluster.devices_per_node or 1,
         )
-        message = f"decoding {path} in tiles, since whole frames do not fit the device"
-        pixels = run_untiled_if_it_fits(vae, decode, before_tiling=lambda: note(message))
+
+    def report_tiling() -> None:
+        note(f"decoding {path} in tiles, since whole frames do not fit the device")
+
+    if job.prepare.vae_tiling is None:
+        pixels = run_untiled_if_it_fits(vae, decode, before_tiling=report_tiling)
     else:
         pixels = family.decode(vae, latents)
-    frames = pixels.float().nan_to_num().clamp(-1, 1).add(1).mul(127.5).round().to(torch.uint8).permute(0, 2, 3, 1)
-    # CogVideoX's VAE decodes an even count of latent frames with more copies of the first.
-    frames = frames[-shape.frames :]
-    write_media(path, frames.contiguous().cpu().numpy(), sample_rate(look, job.data, family.rules))
+
+    # A VAE that pads its latent frames decodes the padding as more copies of the first frame.
+    frames = _to_8_bit_frames(pixels)[-shape.frames :]
+    fps = sample_rate(settings, job.data, family.rules)
+    write_media(path, frames.contiguous().cpu().numpy(), fps)
+
+
+def _to_8_bit_frames(pixels: Tensor) -> Tensor:
+    """Convert (frames, 3, height, width) from -1 to 1 into (frames, height, width, 3) from 0 to 255."""
+    in_range = pixels.float().nan_to_num().clamp(-1, 1)
+    levels = in_range.add_(1).mul_(127.5).round_()
+    return levels.to(torch.uint8).permute(0, 2, 3, 1)

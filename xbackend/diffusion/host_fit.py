@@ -1,9 +1,9 @@
-"""Keeping a VAE within the host's memory. Linux kills a process that runs short, where a device would refuse it."""
+"""Keeps a VAE on the CPU within the host's memory. A device refuses an allocation, but Linux kills the process."""
 
 import math
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,73 +12,90 @@ from filelock import FileLock
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from xbackend.diffusion.compat import unfolds_its_input
+from xbackend.diffusion.compat import convolution_unfolds_input
+from xbackend.diffusion.family import StockVae
 from xbackend.hardware.host_memory import host_memory
 from xbackend.kernels.tracer import Tracer
 
-#: For the smaller kernels' own buffers.
-_MARGIN = 1.2
+#: The estimate is raised by this factor, for the buffers of the smaller kernels.
+_SAFETY_FACTOR = 1.2
 #: The allocator keeps the memory of small tensors that are freed, up to about this much.
-_MOST_KEPT_BYTES = 2**28
+_MOST_RETAINED_BYTES = 2**28
 #: No VAE holds more copies of its widest layer at the picture's full size, even with a convolution's input unfolded.
-_MOST_COPIES = 64
+_MOST_ACTIVATION_COPIES = 64
 
 
 def run_within_host_memory(
-    vae: Any, run: Callable[[Tensor], Tensor], inputs: Tensor, *, pixels: int, processes: int
+    vae: StockVae, run: Callable[[Tensor], Tensor], inputs: Tensor, *, pixel_count: int, processes: int
 ) -> Tensor:
-    """`run(inputs)`, which uses `vae`. Raises MemoryError in its place if whole frames would not fit the host.
+    """Return `run(inputs)`, which uses `vae`, or raise MemoryError first if whole frames would not fit the host.
 
-    `pixels` counts those of all frames. `processes` on this host may be doing the same, and take turns if they must.
+    `pixel_count` covers all frames. As many as `processes` on this host may do the same, and take turns if they must.
     """
     if inputs.device.type != "cpu" or vae.use_tiling:
         return run(inputs)
-    share = host_memory().available_bytes / processes
-    widest = max(weight.shape[0] for weight in vae.parameters() if weight.ndim)
-    if _MOST_COPIES * widest * pixels * torch.float32.itemsize <= share:
+
+    # A crude upper bound spares small inputs the slower estimate.
+    own_share = host_memory().available_bytes / processes
+    widest_layer = max(weight.shape[0] for weight in vae.parameters() if weight.ndim)
+    upper_bound = _MOST_ACTIVATION_COPIES * widest_layer * pixel_count * torch.float32.itemsize
+    if upper_bound <= own_share:
         return run(inputs)
+
     needed = estimate_peak_bytes(run, inputs)
-    if needed <= share:
+    if needed <= own_share:
         return run(inputs)
-    with FileLock(Path(tempfile.gettempdir(), f"xbackend-vae-{os.getuid()}.lock")):
+
+    lock_path = Path(tempfile.gettempdir(), f"xbackend-vae-{os.getuid()}.lock")
+    with FileLock(lock_path):
         if needed > host_memory().available_bytes:
             raise MemoryError(f"the VAE needs about {needed:,} bytes for whole frames")
         return run(inputs)
 
 
 def estimate_peak_bytes(run: Callable[[Tensor], Tensor], inputs: Tensor) -> int:
-    """The most that `run(inputs)` adds to this process's memory, from a pass on meta tensors."""
-    shapes = inputs.to("meta")
+    """Estimate the most that `run(inputs)` adds to this process's memory, from a pass on the meta device."""
+    meta_inputs = inputs.to("meta")
     with torch.no_grad(), _FusedAttention(), _HostTracer() as tracer:
-        run(shapes)
+        run(meta_inputs)
+
     peak: int = tracer.peak
-    return math.ceil(_MARGIN * peak) + min(peak, _MOST_KEPT_BYTES)
+    return math.ceil(_SAFETY_FACTOR * peak) + min(peak, _MOST_RETAINED_BYTES)
 
 
 class _HostTracer(Tracer):
-    """It also counts what the CPU's convolutions hold while they run."""
+    """Tracks the peak bytes of live tensors, and adds what the CPU's convolutions hold while they run."""
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = super().call(operator, args, kwargs)
         if operator is torch.ops.aten.convolution.default:
-            self.peak = max(self.peak, self.live + result.nbytes + _workspace_bytes(args, result))
+            during_call = self.live + result.nbytes + _convolution_workspace_bytes(args, result)
+            self.peak = max(self.peak, during_call)
         return result
 
 
-def _workspace_bytes(arguments: tuple[Any, ...], result: Tensor) -> int:
-    inputs, weight = arguments[:2]
-    if unfolds_its_input(*arguments):
-        positions = result.numel() // result.shape[1]
-        return int(inputs.nbytes + positions * weight[0].nbytes)
+def _convolution_workspace_bytes(arguments: Sequence[Any], result: Tensor) -> int:
+    """Return the temporary memory of an `aten.convolution` with these `arguments` on the CPU."""
+    inputs: Tensor = arguments[0]
+    weight: Tensor = arguments[1]
+
+    if convolution_unfolds_input(*arguments):
+        # The unfolded input has one filter's worth of values for each position of the output.
+        output_channels = result.shape[1]
+        positions = result.numel() // output_channels
+        return inputs.nbytes + positions * weight[0].nbytes
+
     # oneDNN works on copies in a layout of its own.
-    return int(inputs.nbytes + weight.nbytes + result.nbytes)
+    return inputs.nbytes + weight.nbytes + result.nbytes
 
 
 class _FusedAttention(TorchFunctionMode):
-    """On meta tensors torch would make the whole matrix of scores, which the CPU's kernel never holds."""
+    """Gives attention only its output. On the meta device torch would make all scores, which the CPU never holds."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is nn.functional.scaled_dot_product_attention:
-            return torch.empty_like(args[0] if args else kwargs["query"])
-        return function(*args, **kwargs)
+        if function is not nn.functional.scaled_dot_product_attention:
+            return function(*args, **kwargs)
+
+        query = args[0] if args else kwargs["query"]
+        return torch.empty_like(query)

@@ -1,4 +1,4 @@
-"""All that is random about a diffusion sample. It follows from the sample's seed, and never from a rank or a device."""
+"""Draws all that is random about a diffusion sample. It follows from the sample's seed, never from a rank or device."""
 
 import math
 from collections.abc import Sequence
@@ -12,33 +12,55 @@ from torch import Tensor
 from xbackend.job.diffusion_tables import Diffusion
 from xbackend.seeds import derive_seed
 
+#: A derived seed has 63 bits. A float holds 52 of them, and half a step more, exactly.
+_SEED_BITS = 63
+_UNIFORM_BITS = 52
+
+#: With `diffusion.resolution_shift`, the logarithm of the shift is linear in the tokens: 0.5 at 256, 1.15 at 4,096.
+_BASE_TOKENS = 256
+_BASE_LOG_SHIFT = 0.5
+_TOKEN_RANGE = 3840
+_LOG_SHIFT_RANGE = 0.65
+
 
 @dataclass(frozen=True)
 class Draws:
-    """Each purpose has a stream of its own, so that turning one setting on changes no other draw."""
+    """The random numbers of one seed. Each `purpose` has its own stream, so that one setting changes no other draw."""
 
     seed: int
 
     def uniform(self, purpose: str) -> float:
-        """Between 0 and 1, and never either."""
-        return ((derive_seed(self.seed, purpose) >> 11) + 0.5) / 2**52
+        """Return a number between 0 and 1 that is never either."""
+        step = derive_seed(self.seed, purpose) >> (_SEED_BITS - _UNIFORM_BITS)
+        return float((step + 0.5) / 2**_UNIFORM_BITS)
 
     def normal(self, purpose: str, shape: Sequence[int]) -> Tensor:
-        # NumPy's, because torch draws other normal numbers on ARM hosts than on x86.
-        generator = np.random.Generator(np.random.PCG64(derive_seed(self.seed, purpose)))
-        return torch.from_numpy(generator.standard_normal(tuple(shape), dtype=np.float32))
+        """Return standard normal numbers, on the host and in fp32."""
+        # NumPy draws them, because torch draws other normal numbers on ARM hosts than on x86.
+        bits = np.random.PCG64(derive_seed(self.seed, purpose))
+        values = np.random.Generator(bits).standard_normal(tuple(shape), dtype=np.float32)
+        return torch.from_numpy(values)
 
     def from_posterior(self, purpose: str, posterior: Tensor) -> Tensor:
+        """Draw latents from a posterior, which stacks their mean and their standard deviation."""
         mean, deviation = posterior.float().unbind()
         return mean + deviation * self.normal(purpose, mean.shape)
 
 
 def noise_level(quantile: float, objective: Diffusion, usual_timesteps: str, tokens: int) -> float:
-    """From 0, which is clean, to 1."""
+    """Return the noise level at `quantile` of the objective's distribution, from 0, which is clean, to 1.
+
+    `usual_timesteps` is the model's own distribution, for a job that names none. `tokens` is the sample's length.
+    """
     level = quantile
     if (objective.timesteps or usual_timesteps) == "logit_normal":
-        level = 0.5 + 0.5 * math.tanh(objective.sigmoid_scale * NormalDist().inv_cdf(quantile) / 2)
-    # Flux's rule: the logarithm of the shift rises from 0.5 at 256 tokens to 1.15 at 4,096.
-    by_size = math.exp(0.5 + 0.65 * (tokens - 256) / 3840) if objective.resolution_shift else 1.0
-    shift = objective.shift or by_size
+        logit = objective.sigmoid_scale * NormalDist().inv_cdf(quantile)
+        level = 0.5 + 0.5 * math.tanh(logit / 2)  # The sigmoid, in a form that cannot overflow.
+
+    if objective.shift:
+        shift = objective.shift
+    elif objective.resolution_shift:
+        shift = math.exp(_BASE_LOG_SHIFT + _LOG_SHIFT_RANGE * (tokens - _BASE_TOKENS) / _TOKEN_RANGE)
+    else:
+        shift = 1.0
     return shift * level / (1 + (shift - 1) * level)

@@ -1,4 +1,4 @@
-"""Holding the job's `model.config` tables for the scheduler and the text encoders to the stock classes' settings."""
+"""Checks the keys that `model.config` sets for the scheduler and the text encoders against their stock classes."""
 
 import inspect
 from collections.abc import Collection
@@ -9,22 +9,33 @@ from xbackend.spec.diffusion import SCHEDULER, DiffusionSpec
 
 
 def require_known_overrides(model: ResolvedModel) -> None:
-    """Both libraries would pass over a key that they do not know."""
+    """Raise InputError for a key that the component lacks. diffusers and transformers would both pass over it."""
     assert isinstance(model.family, DiffusionSpec)
     if SCHEDULER in model.overrides:
-        import diffusers
+        known_keys = _scheduler_keys(model.config[SCHEDULER]["_class_name"])
+        _require_known_keys(model, SCHEDULER, known_keys)
 
-        scheduler = getattr(diffusers, model.config[SCHEDULER]["_class_name"])
-        _require_known(model, SCHEDULER, {"_class_name", *inspect.signature(scheduler).parameters})
     for name, encoder in model.family.text_encoders.items():
         if name in model.overrides:
-            import transformers
-
-            defaults = getattr(transformers, encoder.stock_class).config_class()
-            _require_known(model, name, {*defaults.to_dict(), *defaults.attribute_map})
+            _require_known_keys(model, name, _text_encoder_keys(encoder.stock_class))
 
 
-def _require_known(model: ResolvedModel, component: str, known: Collection[str]) -> None:
+def _scheduler_keys(class_name: str) -> set[str]:
+    import diffusers
+
+    signature = inspect.signature(getattr(diffusers, class_name))
+    return {"_class_name", *signature.parameters}
+
+
+def _text_encoder_keys(class_name: str) -> set[str]:
+    import transformers
+
+    default_config = getattr(transformers, class_name).config_class()
+    # `attribute_map` has the other names that some keys go by.
+    return {*default_config.to_dict(), *default_config.attribute_map}
+
+
+def _require_known_keys(model: ResolvedModel, component: str, known_keys: Collection[str]) -> None:
     for key in model.overrides[component]:
-        if key not in known:
-            raise InputError(f"unknown key model.config.{component}.{key}. {suggest(key, known)}")
+        if key not in known_keys:
+            raise InputError(f"unknown key model.config.{component}.{key}. {suggest(key, known_keys)}")

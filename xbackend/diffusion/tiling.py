@@ -1,4 +1,4 @@
-"""Running a VAE on whole frames wherever that fits the device, and else in tiles, which change its results."""
+"""Runs a VAE on whole frames wherever that fits the device, and else in tiles, which change its results a little."""
 
 import re
 from collections.abc import Callable
@@ -6,32 +6,39 @@ from typing import Protocol
 
 from torch import Tensor
 
-#: As CUDA, Ascend and the CPU's allocator say it. Some kernels also refuse tensors of more than 2**31 elements.
+#: How the allocators of devices and of the CPU fail. Some kernels also refuse tensors of more than 2**31 elements.
 _DOES_NOT_FIT = re.compile("out of memory|can't allocate memory|32-bit index", re.IGNORECASE)
 
 
-class Vae(Protocol):
+class TileableVae(Protocol):
+    """The two switches with which a diffusers VAE saves memory."""
+
     use_tiling: bool
     use_slicing: bool
 
 
-def run_untiled_if_it_fits(vae: Vae, run: Callable[[], Tensor], before_tiling: Callable[[], None]) -> Tensor:
-    """The result of `run`, which uses `vae`. `before_tiling` is called if it has to be run again in tiles."""
+def run_untiled_if_it_fits(vae: TileableVae, run: Callable[[], Tensor], before_tiling: Callable[[], None]) -> Tensor:
+    """Return the result of `run`, which uses `vae`. If it runs out of memory, call `before_tiling` and use tiles."""
     vae.use_tiling = False
-    result = _if_it_fits(run)
+    result = _try_to_run(run)
+
     if result is None and not vae.use_slicing:
         # One sample at a time gives the same result in less memory.
         vae.use_slicing = True
-        result = _if_it_fits(run)
+        result = _try_to_run(run)
     if result is not None:
         return result
+
     before_tiling()
     vae.use_tiling = True
     return run()
 
 
-def _if_it_fits(run: Callable[[], Tensor]) -> Tensor | None:
-    """The next attempt must start after this has returned: until then, the traceback holds the failed one's tensors."""
+def _try_to_run(run: Callable[[], Tensor]) -> Tensor | None:
+    """Return the result of `run`, or None if it runs out of memory.
+
+    The next attempt must start only after this has returned: until then, the traceback holds the failed one's tensors.
+    """
     try:
         return run()
     except MemoryError:

@@ -1,52 +1,126 @@
-"""Videos as PyAV writes them, and what a job makes of files."""
+"""Writes images, videos and captions for tests, and reads back what a job makes of them."""
 
+import collections
+import os
+import zlib
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
+from PIL import Image
 
-from xbackend.data.media.decode import read_frames
 from xbackend.data.media.survey import survey
 from xbackend.job.file import JobFile
-from xbackend.job.schema import Job
+from xbackend.job.schema import Data, Job
+from xbackend.messages import collected_notes
 from xbackend.spec.registry import family_spec
+
+#: A numbered frame shows its number in binary, as black and white stripes, which survive any codec.
+_STRIPES = 10
+_STRIPE_SIDE = 16
+#: The width and height of numbered frames and of photos, and so the size of the default bucket.
+SIZE = (_STRIPES * _STRIPE_SIDE, _STRIPE_SIDE)
+_MILLISECOND = Fraction(1, 1000)
 
 
 def write_video(path, frames, fps=8, codec="libx264", pixels="yuv420p", times=None, rotation=0, **options):
-    """`times` are each frame's, in seconds."""
-    with av.open(str(path), "w", options=options.pop("container", {})) as container:
-        stream = container.add_stream(codec, fps, options)
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
+    """Write (frames, height, width, 3 or 4) through PyAV.
+
+    `times` gives each frame's time in seconds. `options` go to the codec, but `container` to the container.
+    """
+    container_options = options.pop("container", {})
+    _, height, width, channels = frames.shape
+
+    with av.open(str(path), "w", options=container_options) as container:
+        stream = container.add_stream(codec, fps, options, width=width, height=height, pix_fmt=pixels)
         if rotation:
             stream.set_display_rotation(rotation)
         if times:
-            stream.codec_context.time_base = stream.time_base = Fraction(1, 1000)
+            stream.codec_context.time_base = _MILLISECOND
+            stream.time_base = _MILLISECOND
+
         for index, values in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(values, "rgba" if values.shape[-1] == 4 else "rgb24")
+            frame = av.VideoFrame.from_ndarray(values, "rgba" if channels == 4 else "rgb24")
             if times:
-                frame.pts, frame.time_base = round(1000 * times[index]), Fraction(1, 1000)
+                frame.pts = round(1000 * times[index])
+                frame.time_base = _MILLISECOND
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
 
-def counting(count):
-    """Each frame shows its number in binary, as 10 stripes, which survives any codec."""
-    bits = np.arange(count)[:, None] >> np.arange(10) & 1
-    return np.broadcast_to((255 * bits).repeat(16, 1)[:, None, :, None], (count, 16, 160, 3)).astype(np.uint8, "C")
+def numbered_frames(count):
+    """Return `count` frames that each show their number."""
+    bits = (np.arange(count)[:, None] >> np.arange(_STRIPES)) & 1
+    rows = (255 * bits).repeat(_STRIPE_SIDE, axis=1)
+
+    width, height = SIZE
+    frames = np.broadcast_to(rows[:, None, :, None], (count, height, width, 3))
+    return frames.astype(np.uint8, order="C")
 
 
 def numbers_shown(frames):
-    return ((frames[:, 8, 8::16, 0] > 127) << np.arange(10)).sum(1).tolist()
+    """Return the number that each of some numbered frames shows."""
+    middle = _STRIPE_SIDE // 2
+    bits = frames[:, middle, middle::_STRIPE_SIDE, 0] > 127
+    return (bits << np.arange(_STRIPES)).sum(axis=1).tolist()
 
 
-def surveyed(path, family="cogvideox", preset="cogvideox1.5-5b", held_out=None, **data):
+def _path_in_media(name):
+    path = Path("media", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_photos(*names, captioned=True):
+    """Write pictures below ./media, each of its own plain colour. The caption of `a.png` is "of a.png"."""
+    for name in names:
+        path = _path_in_media(name)
+        colour = zlib.crc32(name.encode()) >> 8
+        Image.new("RGB", SIZE, colour).save(path)
+        if captioned:
+            path.with_suffix(".txt").write_text(f"of {name}")
+
+
+def write_textured_photo(name, seed=0):
+    """Write a picture of many colours below ./media, without a caption."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 8, 3), np.uint8)
+    Image.fromarray(coarse).resize(SIZE).save(_path_in_media(name))
+
+
+def write_texts(contents_by_name):
+    """Write text files below ./media."""
+    for name, content in contents_by_name.items():
+        _path_in_media(name).write_text(content)
+
+
+def random_components(*names):
+    """Return the lines of a job's `[model]` table that give these components random weights."""
+    return "\n".join(f'components.{name} = "builtin:random"' for name in names)
+
+
+def survey_of(path, family="cogvideox", preset="cogvideox1.5-5b", held_out=None, **data):
+    """Survey `path` with buckets of 1 and 5 frames at SIZE. `data` sets `[data]`, and `held_out` sets `[eval]`."""
+    defaults = {"path": path, "cache": "cache", "frames": [1, 5], "sizes": "160x16", "fps": "source"}
+    job = Job.model_validate({"data": defaults | data, "eval": held_out or {}})
+
     spec = family_spec(family)
-    usual = {"path": path, "cache": "cache", "frames": [1, 5], "sizes": "160x16", "fps": "source"}
-    job = Job.model_validate({"data": usual | data, "eval": held_out or {}})
-    return survey(JobFile(job, "job", Path.cwd()), spec.rules(spec.merge(spec.presets[preset], {})))
+    config = spec.merge(spec.presets[preset], {})
+    return survey(JobFile(job, "job", Path.cwd()), spec.rules(config))
 
 
-def pixels(example):
-    clip = example.clip
-    return read_frames(clip.file, clip.probe, clip.moments, clip.in_seconds, clip.shape[:0:-1], clip.stretch)
+def trained_files(path="media", **data):
+    """Return how often each file comes in an epoch, by its path from ./media."""
+    examples = survey_of(path, **data).train
+    return collections.Counter(os.path.relpath(example.clip.file, "media") for example in examples)
+
+
+def trained_captions(path="media", **data):
+    return [example.caption for example in survey_of(path, **data).train]
+
+
+def messages_about(path="media", **data):
+    """Return all the notes and warnings that the user gets about the files, as one text."""
+    with collected_notes() as notes:
+        result = survey_of(path, **data)
+    return "\n".join([*notes, *result.skipped, *result.warnings(Data())])

@@ -5,10 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.media.files import counting, surveyed, write_video
-from tests.data.media.test_folders import captions, photos, trained
-from tests.data.media.test_held_out import write_texts
+from tests.data.media.files import (
+    messages_about,
+    survey_of,
+    trained_captions,
+    trained_files,
+    write_photos,
+    write_texts,
+)
 from xbackend.errors import InputError
+from xbackend.job.schema import Data
 
 
 @pytest.mark.parametrize(
@@ -32,10 +38,10 @@ from xbackend.errors import InputError
     ids=lambda content: ascii(content)[:40],
 )
 def test_a_caption_is_taken_out_of_what_a_tool_wrote_around_it(content):
-    photos("a.png")
+    write_photos("a.png")
     write_texts({"a.txt": content})
-    assert captions() == ["a cat"]
-    assert captions(file_rules=1) == [content]
+    assert trained_captions() == ["a cat"]
+    assert trained_captions(file_rules=1) == [content]
 
 
 @pytest.mark.parametrize(
@@ -56,10 +62,11 @@ def test_a_caption_is_taken_out_of_what_a_tool_wrote_around_it(content):
     ],
 )
 def test_a_file_whose_caption_is_something_else_is_skipped_with_the_cause(content, cause):
-    photos("a.png")
+    write_photos("a.png")
     write_texts({"a.txt": content})
 
-    files, messages = trained(default_caption="ohwx")
+    files = trained_files(default_caption="ohwx")
+    messages = messages_about(default_caption="ohwx")
     assert not files
     assert cause in messages
 
@@ -78,19 +85,19 @@ def test_a_file_whose_caption_is_something_else_is_skipped_with_the_cause(conten
     ],
 )
 def test_a_caption_that_only_resembles_a_tools_output_is_kept(content):
-    photos("a.png")
+    write_photos("a.png")
     write_texts({"a.txt": content})
-    assert captions() == [content]
+    assert trained_captions() == [content]
 
 
 @pytest.mark.parametrize(
     ("content", "warning"), [('{"subject": "a dog", "light": "dim"}', "JSON"), ("photo of [trigger]", "placeholder")]
 )
 def test_a_doubtful_caption_is_trained_as_written_with_a_warning(content, warning):
-    photos("a.png")
+    write_photos("a.png")
     write_texts({"a.txt": content})
-    assert captions() == [content]
-    assert warning in trained()[1]
+    assert trained_captions() == [content]
+    assert warning in messages_about()
 
 
 @pytest.mark.parametrize(
@@ -106,38 +113,38 @@ def test_a_doubtful_caption_is_trained_as_written_with_a_warning(content, warnin
     ],
 )
 def test_captions_that_begin_with_a_files_name_are_matched_by_name(lines):
-    photos("a.png", "b.png", captioned=False)
+    write_photos("a.png", "b.png", captioned=False)
     write_texts({"files.txt": "a.png\nb.png", "lines.txt": lines})
-    assert captions("media/files.txt", captions="media/lines.txt") == ["a cat", "a dog"]
+    assert trained_captions("media/files.txt", captions="media/lines.txt") == ["a cat", "a dog"]
 
 
 @pytest.mark.parametrize("lines", ["a.png\ta cat\nb.png\ta dog", 'image,caption\na.png,a cat\nb.png,"a dog"'])
 def test_a_list_may_have_each_caption_after_its_file(lines):
-    photos("a.png", "b.png", captioned=False)
+    write_photos("a.png", "b.png", captioned=False)
     write_texts({"files.txt": lines})
-    assert captions("media/files.txt") == ["a cat", "a dog"]
+    assert trained_captions("media/files.txt") == ["a cat", "a dog"]
 
 
 def test_captions_of_which_only_some_begin_with_a_name_stop_the_job():
-    photos("a.png", "b.png", captioned=False)
+    write_photos("a.png", "b.png", captioned=False)
     write_texts({"files.txt": "a.png\nb.png", "lines.txt": "b.png\ta dog\na cat"})
     with pytest.raises(InputError, match=r"lines\.txt:2: this line names no file"):
-        captions("media/files.txt", captions="media/lines.txt")
+        trained_captions("media/files.txt", captions="media/lines.txt")
 
 
 @pytest.mark.parametrize("column", ["caption", "caption_path"])
 def test_a_caption_that_is_a_path_is_read_from_that_file(column):
-    photos("a.png", "b.png", captioned=False)
+    write_photos("a.png", "b.png", captioned=False)
     write_texts({"metadata.csv": f"path,{column}\na.png,caps/1.txt\nb.png,caps/2.txt", "caps/1.txt": "a cat"})
-    assert captions(default_caption="ohwx") == ["a cat"]
-    assert "b.png is skipped: its caption is the name of a file" in trained()[1]
+    assert trained_captions(default_caption="ohwx") == ["a cat"]
+    assert "b.png is skipped: its caption is the name of a file" in messages_about()
 
 
 def test_kohyas_metadata_gives_the_caption_and_then_the_tags():
-    photos("img/a.png", "img/b.png", "img/c.png", captioned=False)
+    write_photos("img/a.png", "img/b.png", "img/c.png", captioned=False)
     metadata = {"a": {"caption": "a cat"}, "/old/img/b.png": {"caption": "a dog", "tags": "grass, sun"}}
     write_texts({"meta_cap.json": json.dumps(metadata)})
-    assert captions(default_caption="ohwx") == ["a cat", "a dog, grass, sun", "ohwx"]
+    assert trained_captions(default_caption="ohwx") == ["a cat", "a dog, grass, sun", "ohwx"]
 
 
 @pytest.mark.parametrize(
@@ -152,25 +159,87 @@ def test_kohyas_metadata_gives_the_caption_and_then_the_tags():
     ],
 )
 def test_the_default_caption_does_not_replace_one_that_is_not_read(name, content):
-    photos("a.png", captioned=False)
+    write_photos("a.png", captioned=False)
     write_texts({name: content})
     with pytest.raises(InputError, match=rf"{name}.* seems to hold"):
-        captions(default_caption="ohwx")
+        trained_captions(default_caption="ohwx")
 
 
-@pytest.mark.parametrize("thumbnail", ["a.webp", "a.mp4.jpg", "a-poster.jpg"])
-def test_the_thumbnail_of_a_video_is_left_out(thumbnail):
-    photos(thumbnail, captioned=False)
-    write_video("media/a.mp4", counting(8))
-    write_texts({"a.txt": "a cat"})
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("captions.json", '{"a.png": "old", "b.png": "of b.png"}'),
+        ("metadata.csv", "path,text\na.png,old\nb.png,of b.png"),
+        ("a.caption", "old"),
+    ],
+)
+def test_captions_that_disagree_are_reported(name, content):
+    write_photos("a.png", "b.png")
+    Path("media", name).write_text(content)
+    (warning,) = survey_of("media").warnings(Data())
+    assert warning.startswith(f"1 file(s) ({Path('media/a.png').absolute()}) have")
 
-    found = surveyed("media", frames=[5])
-    assert not found.skipped
-    assert "thumbnail" in found.left_out_files[str(Path("media", thumbnail).absolute())]
+
+def test_a_blank_caption_is_missing_or_kept():
+    write_photos("a.png", "b.png", captioned=False)
+    Path("media/a.txt").write_text("\n")
+    assert trained_captions(caption_prefix="ohwx") == []
+    assert trained_captions(caption_prefix="ohwx", empty_captions="keep") == ["ohwx"]
 
 
-def test_a_download_of_yt_dlp_trains_on_its_video_alone():
-    photos("a.webp", captioned=False)
-    write_video("media/a.mp4", counting(8))
-    write_texts({"a.info.json": '{"filename": "a.mp4", "automatic_captions": {}, "description": "Subscribe!"}'})
-    assert list(trained(default_caption="ohwx")[0]) == ["a.mp4"]
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("captions/a.txt", "a cat"), ("images/a.tags", "a cat"), ("images/a.json", '{"caption": "a cat", "url": "x"}')],
+)
+def test_a_caption_in_another_usual_place_wins_over_the_default(name, content):
+    write_photos("images/a.png", "images/b.png", captioned=False)
+    write_texts({name: content})
+    Path("media/images/b.json").write_text('{"width": 160}')
+    assert trained_captions(default_caption="ohwx") == ["a cat", "ohwx"]
+    assert trained_captions("media/images", default_caption="ohwx") == ["a cat", "ohwx"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("1_ohwx/a_caption.txt", "a cat"),
+        ("1_ohwx/a.txt.txt", "a cat"),
+        ("blip/a.txt", "a cat"),
+        ("1_ohwx/captions.csv", "file_name,text\na.png,a cat"),
+        ("blip.json", '{"1_ohwx/a.png": {"caption": "a cat"}}'),
+    ],
+)
+def test_captions_that_are_not_read_stop_a_job_that_would_replace_them(name, content):
+    write_photos("1_ohwx/a.png", captioned=False)
+    write_texts({name: content})
+    with pytest.raises(InputError, match=rf"{name} seems to hold.*data\.folder_manifests"):
+        trained_captions()
+    assert trained_captions(folder_manifests=False) == ["ohwx"]
+
+
+def test_boxes_and_notes_are_no_captions_that_were_missed():
+    write_photos("images/a.png", "labels/other.png", captioned=False)
+    Path("media/labels/a.txt").write_text("0 0.5 0.5 0.2 0.3")
+    Path("media/notes.txt").write_text("a.png is the best")
+    Path("media/sizes.csv").write_text("file,width\na.png,160")
+    assert trained_captions(default_caption="ohwx") == ["ohwx", "ohwx"]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("{\\rtf1\\ansi a cat}", []),
+        ("0 0.5 0.5 0.2 0.3\n1 0.1 0.1 0.2 0.3", []),
+        ('{"boxes": [[1, 2, 3, 4]]}', []),
+        ('<?xml version="1.0"?><annotation/>', []),
+        ('{"caption": "a dog"}', ["a dog"]),
+        ("['a cat', \"a cat's kitten\"]", ["a cat", "a cat's kitten"]),
+        ("[trigger] sits, {red|blue}", ["[trigger] sits, {red|blue}"]),
+        ("1984", ["1984"]),
+        ('{"subject": "a dog", "light": "dim"}', ['{"subject": "a dog", "light": "dim"}']),
+    ],
+)
+def test_a_caption_is_text_and_no_file_format(content, expected):
+    write_photos("a.png")
+    Path("media/a.txt").write_text(content)
+    assert trained_captions(default_caption="ohwx") == expected

@@ -1,6 +1,5 @@
 """The sizes and the rate that files get where the job states none, and what identifies the result."""
 
-import functools
 import re
 from pathlib import Path
 
@@ -8,59 +7,79 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.data.media.files import counting, numbers_shown, pixels, surveyed, write_video
+from tests.data.media.files import (
+    numbered_frames,
+    numbers_shown,
+    random_components,
+    survey_of,
+    write_video,
+)
+from xbackend.data.media.decode import read_clip
 from xbackend.data.media.plan import EncodedMedia
 from xbackend.messages import collected_notes
 
-wan = functools.partial(surveyed, family="wan", preset="wan2.1-t2v-1.3b", default_caption="a thing", sizes=None)
+
+def survey_for_wan(path, sizes=None, **data):
+    """Survey `path` for Wan, whose native size is 832x480 at 16 fps. By default the job states no size."""
+    return survey_of(path, family="wan", preset="wan2.1-t2v-1.3b", default_caption="a thing", sizes=sizes, **data)
 
 
-def bucket(size, **data):
+def bucket_size_for(size, **data):
+    """Return the width and height that a picture of `size` is trained at."""
     Image.new("L", size).save("a.png")
-    shape = wan("a.png", **data).train[0].clip.shape
+    shape = survey_for_wan("a.png", **data).train[0].clip.shape
     return shape.width, shape.height
 
 
 def test_a_portrait_and_a_thumbnail_keep_their_shapes():
-    assert bucket((1080, 1920)) == (480, 832)
-    assert bucket((1920, 1080)) == (832, 480)
-    assert bucket((64, 96)) == (64, 96)
+    assert bucket_size_for((1080, 1920)) == (480, 832)
+    assert bucket_size_for((1920, 1080)) == (832, 480)
+    assert bucket_size_for((64, 96)) == (64, 96)
 
 
 @pytest.mark.parametrize("size", [(512, 512), (1200, 900), (300, 200), (3000, 500), (333, 1000), (150, 100)], ids=str)
 def test_a_picture_is_hardly_cropped_or_enlarged_and_takes_no_more_than_the_models_area(size):
-    width, height = bucket(size)
-    assert width / height == pytest.approx(size[0] / size[1], rel=0.1)
-    assert max(width / size[0], height / size[1]) <= 1.2
-    assert 0.5 * min(size[0] * size[1], 832 * 480) < width * height <= 832 * 480
+    own_width, own_height = size
+    native_area = 832 * 480
+
+    width, height = bucket_size_for(size)
+    assert width / height == pytest.approx(own_width / own_height, rel=0.1)
+    assert max(width / own_width, height / own_height) <= 1.2
+    assert 0.5 * min(own_width * own_height, native_area) < width * height <= native_area
 
 
 def test_a_resolution_alone_keeps_the_shape_too():
-    width, height = bucket((600, 900), resolutions=512)
+    width, height = bucket_size_for((600, 900), resolutions=512)
     assert width / height == pytest.approx(2 / 3, rel=0.02)
-    assert bucket((600, 900), resolutions=512, aspect_ratios=1.0) == (512, 512)
+    assert bucket_size_for((600, 900), resolutions=512, aspect_ratios=1.0) == (512, 512)
 
 
 def test_what_a_stated_size_does_to_a_picture_is_said():
     with collected_notes() as notes:
-        assert bucket((64, 96), sizes="832x480") == (832, 480)
+        assert bucket_size_for((64, 96), sizes="832x480") == (832, 480)
     assert "enlarged to more than twice" in notes[0]
     assert "lose over a third to the crop" in notes[1]
 
 
 @pytest.mark.parametrize("rate", [24, 30, 60])
 def test_a_video_runs_at_the_models_rate(rate):
-    write_video("a.mp4", counting(2 * rate), fps=rate)
-    (example,) = wan("a.mp4", sizes="160x16", frames=17, fps=None).train
-    assert np.array(numbers_shown(pixels(example))) / rate == pytest.approx(np.arange(17) / 16, abs=1 / rate)
+    write_video("a.mp4", numbered_frames(2 * rate), fps=rate)
+    (example,) = survey_for_wan("a.mp4", sizes="160x16", frames=17, fps=None).train
+
+    seconds_shown = np.array(numbers_shown(read_clip(example.clip))) / rate
+    assert seconds_shown == pytest.approx(np.arange(17) / 16, abs=1 / rate)
 
 
 @pytest.mark.parametrize("name", ["a.webp", "a.avif", "a.gif"])
 def test_an_animation_is_a_video(name):
-    first, *rest = map(Image.fromarray, counting(10))
+    first, *rest = map(Image.fromarray, numbered_frames(10))
     first.save(name, append_images=rest, save_all=True, duration=100)
-    assert numbers_shown(pixels(wan(name, sizes="160x16").train[0])) == [0, 1, 2, 3, 4]
-    assert numbers_shown(pixels(wan(name, sizes="160x16", fps=5).train[0])) == [0, 2, 4, 6, 8]
+
+    at_own_rate = survey_for_wan(name, sizes="160x16").train[0]
+    assert numbers_shown(read_clip(at_own_rate.clip)) == [0, 1, 2, 3, 4]
+
+    at_half_rate = survey_for_wan(name, sizes="160x16", fps=5).train[0]
+    assert numbers_shown(read_clip(at_half_rate.clip)) == [0, 2, 4, 6, 8]
 
 
 def test_whole_shapes_are_chosen_by_aspect_and_then_by_length():
@@ -69,25 +88,28 @@ def test_whole_shapes_are_chosen_by_aspect_and_then_by_length():
     write_video("media/b.mp4", np.zeros((20, 32, 32, 3), np.uint8))
     write_video("media/c.mp4", np.zeros((6, 32, 32, 3), np.uint8))
     sizes = ["1024x1024x1", "64x64x9", "256x256x17", "64x32x5", "32x32x33"]
-    shapes = [tuple(example.clip.shape) for example in wan("media", sizes=sizes, frames=None).train]
+    shapes = [tuple(example.clip.shape) for example in survey_for_wan("media", sizes=sizes, frames=None).train]
     assert shapes == [(1, 1024, 1024), (17, 256, 256), (5, 32, 64)]
 
 
 def test_the_fingerprint_changes_with_any_file_caption_or_repeat():
     def fingerprint():
-        return EncodedMedia(wan("media"), None, 8, (), ()).fingerprint(None)
+        data = EncodedMedia(survey_for_wan("media"), cache=None, caption_tokens=8, sample_images=(), objective_parts=())
+        return data.fingerprint(job=None)
 
     Path("media/2_cats").mkdir(parents=True)
     for number in range(40):
         Image.new("L", (16, 16), number).save(f"media/2_cats/{number}.bmp")
-    seen = [fingerprint()]
-    assert fingerprint() == seen[0]
+    original = fingerprint()
+    assert fingerprint() == original
+
     Image.new("L", (16, 16), 99).save("media/2_cats/9.bmp")
-    seen.append(fingerprint())
+    with_other_file = fingerprint()
     Path("media/2_cats/9.txt").write_text("another")
-    seen.append(fingerprint())
+    with_other_caption = fingerprint()
     Path("media/2_cats").rename("media/3_cats")
-    assert len({*seen, fingerprint()}) == 4
+    with_other_repeats = fingerprint()
+    assert len({original, with_other_file, with_other_caption, with_other_repeats}) == 4
 
 
 def test_check_shows_samples_on_a_contact_sheet(xb):
@@ -96,11 +118,14 @@ def test_check_shows_samples_on_a_contact_sheet(xb):
     for number, colour in enumerate(colours):
         Image.new("RGB", (64, 32 + 32 * number), colour).save(f"media/{number}.png")
         Path(f"media/{number}.txt").write_text(f"山水 {number}")
-    parts = "\n".join(f'components.{name} = "builtin:random"' for name in ("vae", "text_encoder", "tokenizer"))
+    components = random_components("vae", "text_encoder", "tokenizer")
     data = '[data]\npath = "media"\ncache = "cache"\nframes = 1'
-    Path("job.toml").write_text(f'[model]\nsource = "wan2.1-t2v-1.3b"\n{parts}\n{data}')
-    out = xb("check", "job.toml", "--show", 2).out
-    with Image.open(re.search(r"contact sheet of 2 sample\(s\) is (\S+)", out)[1]) as sheet:
-        areas = {colour: count for count, colour in sheet.getcolors(1 << 16)}
-    assert [areas.get(colour) for colour in colours] == [64 * 32, 64 * 64, None]
-    assert "1.png at 64x64: '山水 1'" in out
+    Path("job.toml").write_text(f'[model]\nsource = "wan2.1-t2v-1.3b"\n{components}\n{data}')
+
+    output = xb("check", "job.toml", "--show", 2).out
+    assert "1.png at 64x64: '山水 1'" in output
+
+    sheet_path = re.search(r"contact sheet of 2 sample\(s\) is (\S+)", output)[1]
+    with Image.open(sheet_path) as sheet:
+        area_by_colour = {colour: area for area, colour in sheet.getcolors(maxcolors=1 << 16)}
+    assert [area_by_colour.get(colour) for colour in colours] == [64 * 32, 64 * 64, None]

@@ -1,4 +1,4 @@
-"""Files that a list, a table or a column holds out are not trained on, and an overlap with training is reported."""
+"""Files that a folder, a list or a column holds out are not trained on, and an overlap with training is reported."""
 
 import json
 import shutil
@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.data.media.files import surveyed
-from tests.data.media.test_folders import photos, textured, trained
+from tests.data.media.files import (
+    messages_about,
+    survey_of,
+    trained_captions,
+    trained_files,
+    write_photos,
+    write_texts,
+    write_textured_photo,
+)
 from xbackend.job.schema import Data
-
-
-def write_texts(texts):
-    for name, content in texts.items():
-        path = Path("media", name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(content)
 
 
 @pytest.mark.parametrize(
@@ -43,71 +43,123 @@ def write_texts(texts):
     ids=lambda texts: ascii(texts)[:60],
 )
 def test_a_file_that_a_list_or_a_table_holds_out_is_not_trained_on(texts):
-    photos("images/a.png", "images/b.png")
+    write_photos("images/a.png", "images/b.png")
     write_texts(texts)
 
-    files, messages = trained()
+    files = trained_files()
+    messages = messages_about()
     assert list(files) == ["images/a.png"]
     assert "held out" in messages
 
-    validation = surveyed("media", held_out={"path": "media"}).validation
+    validation = survey_of("media", held_out={"path": "media"}).validation
     assert [example.caption for example in validation] == ["of images/b.png"]
-    assert trained(named_splits=False)[0].total() == 2
-    assert trained(file_rules=1)[0].total() == 2
+    assert trained_files(named_splits=False).total() == 2
+    assert trained_files(file_rules=1).total() == 2
 
 
 def test_a_list_holds_out_only_the_nearest_file_of_a_name():
-    photos("cats/1.png", "dogs/1.png", "train/2.png", "test/2.png", "clips/bear/0.png")
+    write_photos("cats/1.png", "dogs/1.png", "train/2.png", "test/2.png", "clips/bear/0.png")
     write_texts({"cats/val.txt": "1.png", "test.txt": "2.png", "val.lst": "bear"})
-    assert list(trained()[0]) == ["dogs/1.png", "train/2.png"]
+    assert list(trained_files()) == ["dogs/1.png", "train/2.png"]
 
 
 def test_captions_and_prompts_named_like_a_split_hold_nothing_out():
-    photos("cat.png", "test.png")
+    write_photos("cat.png", "test.png")
     write_texts({"test.txt": "cat", "val.txt": "cat on a mat\ncat, sitting\na dog"})
-    assert trained()[0].total() == 2
+    assert trained_files().total() == 2
 
 
 def test_a_file_in_the_lists_of_both_splits_is_held_out_with_a_warning():
-    photos("a.png", "b.png")
+    write_photos("a.png", "b.png")
     write_texts({"train.txt": "a.png\nb.png", "val.txt": "b.png"})
 
-    files, messages = trained()
+    files = trained_files()
+    messages = messages_about()
     assert list(files) == ["a.png"]
     assert "b.png) are listed both for training and as held out" in messages
 
 
 def test_a_file_that_the_list_of_training_files_lacks_is_reported():
-    photos("1.png", "2.png", "3.png")
+    write_photos("1.png", "2.png", "3.png")
     write_texts({"split.json": '{"train": [1], "val": [2]}'})
 
-    files, messages = trained()
+    files = trained_files()
+    messages = messages_about()
     assert list(files) == ["1.png", "3.png"]
     assert "3.png) are trained on, though the folder's list" in messages
 
 
 def test_a_table_that_names_the_files_and_is_not_read_is_reported():
-    photos("a.png", "b.png")
+    write_photos("a.png", "b.png")
     write_texts({"list_eval_partition.txt": "a.png 0\nb.png 2", "a.info.json": '{"filename": "a.png"}'})
 
-    (warning,) = surveyed("media").warnings(Data())
+    (warning,) = survey_of("media").warnings(Data())
     assert "list_eval_partition.txt) name images or videos of their folder, but are not read" in warning
 
 
 def test_a_training_file_with_a_copy_in_a_held_out_folder_is_reported():
-    photos("a.png", "b.png", "val/c.png")
+    write_photos("a.png", "b.png", "val/c.png")
     shutil.copy("media/b.png", "media/val/copy.png")
 
-    (warning,) = surveyed("media").warnings(Data())
+    (warning,) = survey_of("media").warnings(Data())
     assert "b.png) are trained on, but have a copy among the held-out files" in warning
 
 
 def test_a_validation_picture_that_is_a_training_picture_saved_again_is_reported():
-    textured("train/a.png")
-    textured("val/other.png", seed=1)
+    write_textured_photo("train/a.png")
+    write_textured_photo("val/other.png", seed=1)
     Image.open("media/train/a.png").resize((320, 32)).save("media/val/again.jpg", quality=95, subsampling=0)
 
-    found = surveyed("media", held_out={"path": "media/val"}, default_caption="a photo")
-    (warning,) = found.warnings(Data())
+    result = survey_of("media", held_out={"path": "media/val"}, default_caption="a photo")
+    (warning,) = result.warnings(Data())
     assert warning.startswith("1 file(s)")
     assert "again.jpg) are held out, but look like a file that is trained on" in warning
+
+
+@pytest.mark.parametrize(
+    "held_out", ["val", "Test", "validation/cats", "val2017", "cats_val", "testset", "valData", "测试集"]
+)
+def test_a_held_out_folder_is_not_trained_on(held_out):
+    write_photos("cats_train/a.png", "contest/b.png", f"{held_out}/c.png")
+    files = trained_files()
+    messages = messages_about()
+    assert list(files) == ["cats_train/a.png", "contest/b.png"]
+    assert "held out" in messages
+    assert list(trained_files(f"media/{held_out}")) == [f"{held_out}/c.png"]
+
+
+def test_an_eval_path_inside_the_data_is_not_trained_on():
+    write_photos("a.png", "checks/b.png")
+    result = survey_of("media", held_out={"path": "media/checks"})
+    assert [example.caption for example in result.train] == ["of a.png"]
+    assert [example.caption for example in result.validation] == ["of checks/b.png"]
+
+
+def test_a_copy_of_a_held_out_file_is_not_trained_on():
+    write_photos("a.png", "b.png")
+    Path("checks").mkdir()
+    for ending in ("png", "txt"):
+        Path(f"checks/copy.{ending}").write_bytes(Path(f"media/b.{ending}").read_bytes())
+    assert [example.caption for example in survey_of("media", held_out={"path": "checks"}).train] == ["of a.png"]
+
+
+def test_a_manifests_splits_are_kept_apart():
+    write_photos("a.png", "b.png", "c.png", captioned=False)
+    Path("media/m.csv").write_text("path,text,split\na.png,one,train\nb.png,two,validation\nc.png,three,\n")
+    result = survey_of("media/m.csv", held_out={"path": "media/m.csv"})
+    assert [example.caption for example in result.train] == ["one", "three"]
+    assert [example.caption for example in result.validation] == ["two"]
+
+
+def test_a_downloaded_data_set_is_read_through_the_manifest_of_its_training_split():
+    write_photos("train/a.png", "train/unlisted.png", "test/a.png", captioned=False)
+    for split in ("train", "test"):
+        Path("media", split, "metadata.jsonl").write_text(f'{{"file_name": "a.png", "text": "for {split}"}}')
+    assert trained_captions(default_caption="none") == ["for train"]
+    assert "unlisted.png) that their folder's manifest" in messages_about()
+    assert trained_captions(default_caption="none", folder_manifests=False) == ["none", "none"]
+
+
+def test_the_names_of_splits_can_be_switched_off():
+    write_photos("a.png", "test/b.png")
+    assert trained_files(named_splits=False).total() == 2

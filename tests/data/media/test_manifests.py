@@ -9,20 +9,28 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from tests.data.media.files import counting, numbers_shown, pixels, surveyed, write_video
+from tests.data.media.files import (
+    numbered_frames,
+    numbers_shown,
+    survey_of,
+    write_video,
+)
+from xbackend.data.media.decode import read_clip
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 from xbackend.messages import collected_notes
 
 
 @pytest.fixture(autouse=True)
-def _video():
-    write_video("a.mp4", counting(64), fps=16)
+def _video_of_4_seconds():
+    write_video("a.mp4", numbered_frames(64), fps=16)
 
 
-def manifest(*rows, **data):
-    Path("m.json").write_text(json.dumps([{"path": "a.mp4", "text": "a scene"} | row for row in rows]))
-    return surveyed("m.json", **data)
+def survey_of_rows(*rows, **data):
+    """Survey a manifest whose rows name a.mp4 and a caption, and have the columns of `rows` on top."""
+    records = [{"path": "a.mp4", "text": "a scene"} | row for row in rows]
+    Path("m.json").write_text(json.dumps(records))
+    return survey_of("m.json", **data)
 
 
 @pytest.mark.parametrize("fps", ["source", 16])
@@ -41,15 +49,18 @@ def manifest(*rows, **data):
     ids=str,
 )
 def test_a_row_names_its_part_in_frames_or_in_time(part, fps):
-    (example,) = manifest(part, fps=fps).train
-    assert numbers_shown(pixels(example)) == [32, 33, 34, 35, 36]
+    (example,) = survey_of_rows(part, fps=fps).train
+    assert numbers_shown(read_clip(example.clip)) == [32, 33, 34, 35, 36]
 
 
 @pytest.mark.parametrize(("part", "fps"), [({"start_time": 4}, "source"), ({"start_frame": 8}, 16)], ids=str)
 def test_a_part_is_found_at_a_variable_rate(part, fps):
-    write_video("a.mp4", counting(64), times=[*np.arange(8) / 2, *(4 + np.arange(56) / 16)])
-    (example,) = manifest(part, fps=fps).train
-    assert numbers_shown(pixels(example))[:3] == [8, 9, 10]
+    times_at_2_fps = np.arange(8) / 2
+    times_at_16_fps = 4 + np.arange(56) / 16
+    write_video("a.mp4", numbered_frames(64), times=[*times_at_2_fps, *times_at_16_fps])
+
+    (example,) = survey_of_rows(part, fps=fps).train
+    assert numbers_shown(read_clip(example.clip))[:3] == [8, 9, 10]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +72,7 @@ def test_a_part_is_found_at_a_variable_rate(part, fps):
 )
 def test_a_part_in_unknown_terms_stops_the_job(rows, cause):
     with pytest.raises(InputError, match=cause):
-        manifest(*rows)
+        survey_of_rows(*rows)
 
 
 @pytest.mark.parametrize(
@@ -77,43 +88,43 @@ def test_a_part_in_unknown_terms_stops_the_job(rows, cause):
     ids=str,
 )
 def test_a_bad_row_is_skipped_alone(row, reason):
-    found = manifest({}, row)
-    assert len(found.train) == 1
-    assert reason in found.skipped[0]
+    result = survey_of_rows({}, row)
+    assert len(result.train) == 1
+    assert reason in result.skipped[0]
 
 
 def test_a_file_that_was_cut_to_its_part_already_is_taken_whole():
-    (example,) = manifest({"start_time": 100, "end_time": 104}).train
-    assert numbers_shown(pixels(example))[0] == 0
+    (example,) = survey_of_rows({"start_time": 100, "end_time": 104}).train
+    assert numbers_shown(read_clip(example.clip))[0] == 0
 
 
 def test_the_crop_of_open_sora_plan_is_applied():
     frames = np.zeros((8, 32, 320, 3), np.uint8)
-    frames[:, 16:, 160:] = counting(8)
+    frames[:, 16:, 160:] = numbered_frames(8)
     write_video("a.mp4", frames)
-    cropped, whole = manifest({"cut": [2, 8], "crop": [160, 320, 16, 32]}, {"cut": [2, 8]}).train
-    assert numbers_shown(pixels(cropped)) == [2, 3, 4, 5, 6]
+    cropped, whole = survey_of_rows({"cut": [2, 8], "crop": [160, 320, 16, 32]}, {"cut": [2, 8]}).train
+    assert numbers_shown(read_clip(cropped.clip)) == [2, 3, 4, 5, 6]
     assert cropped.clip.content != whole.clip.content
 
 
 def test_columns_that_are_not_read_are_named():
     with collected_notes() as notes:
-        found = manifest({"aesthetic": 5, "conditioning_image": "c.png"})
+        result = survey_of_rows({"aesthetic": 5, "conditioning_image": "c.png"})
     assert "aesthetic" in "".join(notes)
-    assert "conditioning_image" in next(found.warnings(Data()))
+    assert "conditioning_image" in next(result.warnings(Data()))
 
 
 def test_a_folder_is_read_through_its_parquet_manifest():
     Path("media").mkdir()
     Image.new("RGB", (160, 16)).save("media/a.png")
     pq.write_table(pa.table({"file_name": ["a.png"], "text": ["a cat"]}), "media/metadata.parquet")
-    assert [example.caption for example in surveyed("media", default_caption="ohwx").train] == ["a cat"]
+    assert [example.caption for example in survey_of("media", default_caption="ohwx").train] == ["a cat"]
 
 
 def test_a_blank_line_that_may_shift_the_captions_stops_the_job():
     Path("videos.txt").write_text("a.mp4\na.mp4\na.mp4\n")
     Path("prompts.txt").write_text("cat\n\ndog\nwrapped\n")
     with pytest.raises(InputError, match=r"prompts\.txt:2: this line is blank"):
-        surveyed("videos.txt", captions="prompts.txt")
+        survey_of("videos.txt", captions="prompts.txt")
     Path("videos.txt").write_text("a.mp4\n\na.mp4\na.mp4\n")
-    assert len(surveyed("videos.txt", captions="prompts.txt").train) == 3
+    assert len(survey_of("videos.txt", captions="prompts.txt").train) == 3

@@ -4,7 +4,10 @@ import av
 import numpy as np
 import pytest
 
-from tests.data.media.files import pixels, surveyed
+from tests.data.media.files import (
+    survey_of,
+)
+from xbackend.data.media.decode import read_clip
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
@@ -18,14 +21,18 @@ def test_a_mirrored_video_is_shown_as_its_matrix_says(degrees, flip):
         for _ in range(5):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(stored, "rgb24")))
         container.mux(stream.encode())
+
     # PyAV turns counter-clockwise, and mirrors after that.
-    expected = np.flip(np.rot90(stored, degrees // 90), axis=1 if "hflip" in flip else 0)
-    (example,) = surveyed("a.mov", sizes=["64x32", "32x64"], default_caption="a corner").train
-    np.testing.assert_array_equal(pixels(example)[0], expected)
+    turned = np.rot90(stored, degrees // 90)
+    expected = np.fliplr(turned) if "hflip" in flip else np.flipud(turned)
+
+    (example,) = survey_of("a.mov", sizes=["64x32", "32x64"], default_caption="a corner").train
+    np.testing.assert_array_equal(read_clip(example.clip)[0], expected)
 
 
 def test_an_interlaced_video_loses_its_combing():
     def field(number):
+        """Return a picture of a green bar, which moves 8 pixels to the right with each field."""
         picture = np.zeros((64, 160, 3), np.uint8)
         picture[:, 8 * number : 8 * number + 8] = (30, 200, 30)
         return picture
@@ -39,7 +46,11 @@ def test_an_interlaced_video_loses_its_combing():
             woven[1::2] = field(2 * index + 1)[1::2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(woven, "rgb24")))
         container.mux(stream.encode())
-    (example,) = surveyed("a.mp4", sizes="160x64", default_caption="a bar").train
-    green = pixels(example)[:, 8:-8, :, 1].astype(int)
-    assert np.abs(np.diff(green, axis=1)).max() < 40
-    assert (green[:, 0].argmax(axis=1) // 16).tolist() == [0, 1, 2, 3, 4]
+
+    (example,) = survey_of("a.mp4", sizes="160x64", default_caption="a bar").train
+    green = read_clip(example.clip)[:, 8:-8, :, 1].astype(int)
+    steps_between_rows = np.abs(np.diff(green, axis=1))
+    assert steps_between_rows.max() < 40
+
+    bar_positions = green[:, 0].argmax(axis=1)
+    assert (bar_positions // 16).tolist() == [0, 1, 2, 3, 4]

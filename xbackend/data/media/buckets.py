@@ -1,11 +1,11 @@
-"""Which clips a file gives, and at which size and length."""
+"""Chooses each file's bucket, which is a size and a number of frames, and cuts the file into clips of that shape."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from xbackend.data.media.decode import Probe
-from xbackend.data.media.rows import Row
+from xbackend.data.media.probe import Probe
+from xbackend.data.media.rows import FrameSpan, Row
 from xbackend.job.diffusion_shapes import (
     aspect_distance,
     frame_choices,
@@ -18,6 +18,9 @@ from xbackend.job.diffusion_shapes import (
 from xbackend.job.schema import Data
 from xbackend.spec.diffusion import DiffusionRules, Shape
 
+#: A width and a height, in pixels.
+_Size = tuple[int, int]
+
 #: Where the job states no size, a file's sides are enlarged by no more than this, if the model has a size that small.
 _MOST_ENLARGEMENT = 1.2
 
@@ -28,17 +31,20 @@ class Unusable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Clip:
-    """Pixels to encode."""
+    """Evenly spaced frames of a file, at the size of a bucket. An image is a clip of one frame."""
 
     file: str
     probe: Probe
     shape: Shape
-    #: The moment of its first frame, the gap between two, and the moment that none may pass.
+    #: The moment of the first frame.
     start: float = 0
+    #: From one frame's moment to the next.
     gap: float = 1
+    #: The moment that no frame may pass. A clip that is too long for its video repeats this frame.
     end: float = 0
-    #: Whether those are seconds, or indices of the file's own frames.
+    #: Whether moments are seconds. Otherwise they are the numbers of the file's own frames.
     in_seconds: bool = False
+    #: Whether the picture is distorted to the bucket's size. Otherwise it is cropped.
     stretch: bool = False
 
     @property
@@ -47,176 +53,237 @@ class Clip:
 
     @property
     def content(self) -> tuple[object, ...]:
-        """All that decides its pixels, and not the file's name."""
+        """All that decides the clip's pixels, without the file's name. Cache keys and fingerprints hash its repr."""
         return self.probe.digest, *self.shape, self.start, self.gap, self.end, self.in_seconds, self.stretch
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """A clip with one caption."""
+
     clip: Clip
     caption: str
-    #: The frame that it starts from, for a model that takes one.
+    #: The frame that the clip starts from, for an image-to-video model.
     image: Clip | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class _Timeline:
-    """The frames that a file offers at the job's rate. The fields are those of `Clip`."""
+    """The frames that a video offers at the job's frame rate."""
 
-    count: int
-    start: float = 0
-    gap: float = 1
+    frame_count: int
+    #: The moment of the first frame, and from one frame to the next, in seconds or in the file's own frames.
+    start: float
+    gap: float
     in_seconds: bool = False
+
+    def moment_of(self, frame_number: int) -> float:
+        return self.start + frame_number * self.gap
 
 
 class Buckets:
+    """The buckets that a job and its model allow."""
+
     def __init__(self, data: Data, rules: DiffusionRules) -> None:
         self._data = data
         self._rules = rules
-        self._sizes = size_choices(data, rules)
+        #: The rate that videos are resampled to. None takes their frames as they come.
+        self._frame_rate = frame_rate(data, rules)
+
+        #: The job's buckets, where it states each size with its frames, as in `256x256x17`. Otherwise every size
+        #: goes with every length.
+        self._stated_shapes = stated_shapes(data)
         self._lengths = frame_choices(data, rules)
         self._video_lengths = [length for length in self._lengths if length > 1]
-        self._stated_shapes = stated_shapes(data)
-        self._rate = frame_rate(data, rules)
-        self._smaller_sizes = _smaller_sizes(rules) if sizes_follow_files(data, rules) else []
 
-    def examples(self, row: Row, probes: Mapping[str, Probe]) -> list[Example]:
-        """Raises Unusable with all that is wrong with the row."""
-        if row.problem:
-            raise Unusable(row.problem)
-        found, image = probes[row.file], row.image if self._rules.needs_image else None
-        captions = row.captions or ([] if self._data.default_caption is None else [self._data.default_caption])
-        problems = [found.problem]
+        #: A list of sizes for each resolution. A file is used once for each.
+        self._sizes_per_resolution = size_choices(data, rules)
+        self._sizes_for_small_files = _halved_resolutions(rules) if sizes_follow_files(data, rules) else []
+
+    def make_examples(self, row: Row, probe: Probe, image_probe: Probe | None) -> list[Example]:
+        """Return an example for each clip and caption of `row`, or raise Unusable with all that is wrong with it.
+
+        `probe` is that of the row's file, and `image_probe` that of its first frame, if it has one that is needed.
+        """
+        problems = []
+        clips = []
+        try:
+            clips = self._cut_clips(row, probe)
+        except Unusable as error:
+            problems.append(str(error))
+
+        captions = row.captions
+        if not captions and self._data.default_caption is not None:
+            captions = (self._data.default_caption,)
         if not captions:
             problems.append("it has no caption")
-        if image and probes[image].problem:
-            problems.append(f"its image {image} cannot be used: {probes[image].problem}")
-        try:
-            clips = [] if found.problem else self._clips(row, found)
-        except Unusable as error:
-            problems.insert(0, str(error))
-        if any(problems):
-            raise Unusable("; ".join(filter(None, problems)))
+        if image_probe and image_probe.problem:
+            problems.append(f"its image {row.image} cannot be used: {image_probe.problem}")
+        if problems:
+            raise Unusable("; ".join(problems))
+
         examples = []
         for clip in clips:
-            first = None
-            if image:
-                first = Clip(image, probes[image], clip.shape._replace(frames=1), stretch=clip.stretch)
-            elif self._rules.needs_image:
-                first = replace(clip, shape=clip.shape._replace(frames=1))
-            examples += [Example(clip, self._data.caption_prefix + caption, first) for caption in captions]
+            first_frame = self._first_frame(clip, row.image, image_probe)
+            for caption in captions:
+                examples.append(Example(clip, self._data.caption_prefix + caption, first_frame))
         return examples
 
-    def _clips(self, row: Row, found: Probe) -> list[Clip]:
-        stretch = self._data.fit == "stretch"
-        key = "data.sizes" if self._stated_shapes else "data.frames"
-        if not found.seconds:
+    def _first_frame(self, clip: Clip, image: str | None, image_probe: Probe | None) -> Clip | None:
+        """Return the frame that an image-to-video model starts from: the row's image, or else the clip's own."""
+        if not self._rules.needs_image:
+            return None
+
+        shape = clip.shape._replace(frames=1)
+        if image and image_probe:
+            return Clip(image, image_probe, shape, stretch=clip.stretch)
+        return replace(clip, shape=shape)
+
+    def _cut_clips(self, row: Row, probe: Probe) -> list[Clip]:
+        if probe.problem:
+            raise Unusable(probe.problem)
+
+        job_key = "data.sizes" if self._stated_shapes else "data.frames"
+        if not probe.is_video:
             if 1 not in self._lengths:
-                raise Unusable(f"it is an image, but {key} has no bucket of 1 frame")
-            return [Clip(row.file, found, shape, stretch=stretch) for shape in self._shapes(found, lengths=[1])]
-        if not self._video_lengths:
-            cause = f"{key} has no bucket above 1 frame" if self._rules.frame_step else "the model takes images only"
-            raise Unusable(f"it is a video, but {cause}")
-        timeline = self._timeline(found, row.span, self._rate)
+                raise Unusable(f"it is an image, but {job_key} has no bucket of 1 frame")
+            shapes = self._choose_shapes(probe, lengths=[1])
+            return [Clip(row.file, probe, shape, stretch=self._data.fit == "stretch") for shape in shapes]
+
+        if self._video_lengths:
+            return self._cut_video(row, probe)
+        if self._rules.frame_step:
+            raise Unusable(f"it is a video, but {job_key} has no bucket above 1 frame")
+        raise Unusable("it is a video, but the model takes images only")
+
+    def _cut_video(self, row: Row, probe: Probe) -> list[Clip]:
+        timeline = self._timeline(probe, row.span, self._frame_rate)
         is_spread = self._data.clip_mode == "spread"
-        if self._data.short_clips == "spread" and timeline.count < self._video_lengths[0]:
-            timeline = self._timeline(found, row.span, rate=None)
+        if self._data.short_clips == "spread" and timeline.frame_count < self._video_lengths[0]:
+            timeline = self._timeline(probe, row.span, rate=None)
             is_spread = True
-        end = timeline.start + (timeline.count - 1) * timeline.gap
+
         clips = []
-        for shape in self._shapes(found, self._lengths_for(timeline.count)):
-            stride = max(timeline.count // shape.frames, 1) if is_spread else 1
-            clips += [
-                Clip(
-                    row.file,
-                    found,
-                    shape,
-                    start=timeline.start + first * timeline.gap,
+        for shape in self._choose_shapes(probe, self._allowed_lengths(timeline.frame_count)):
+            stride = max(timeline.frame_count // shape.frames, 1) if is_spread else 1
+            for first_frame in self._clip_starts(timeline.frame_count, shape.frames):
+                clip = Clip(
+                    file=row.file,
+                    probe=probe,
+                    shape=shape,
+                    start=timeline.moment_of(first_frame),
                     gap=stride * timeline.gap,
-                    end=end,
+                    end=timeline.moment_of(timeline.frame_count - 1),
                     in_seconds=timeline.in_seconds,
-                    stretch=stretch,
+                    stretch=self._data.fit == "stretch",
                 )
-                for first in self._first_frames(timeline.count, shape.frames)
-            ]
+                clips.append(clip)
         return clips
 
-    def _timeline(self, found: Probe, span: tuple[int, int | None], rate: float | None) -> _Timeline:
-        first = span[0] + self._data.skip_frames
-        stop = found.frames if span[1] is None else min(span[1], found.frames)
-        if first >= found.frames:
-            raise Unusable(f"its clip starts at frame {first}, but it has {found.frames} frames")
-        count = max(stop - first, 0)
+    def _timeline(self, probe: Probe, span: FrameSpan, rate: float | None) -> _Timeline:
+        """Return the frames that `span` of a video offers at `rate`, or with None as they are stored."""
+        first = span.start + self._data.skip_frames
+        if first >= probe.frames:
+            raise Unusable(f"its clip starts at frame {first}, but it has {probe.frames} frames")
+        stop = probe.frames if span.end is None else min(span.end, probe.frames)
+        stored_count = max(stop - first, 0)
+
         if not rate:
-            return _Timeline(count, start=float(first), gap=1.0)
-        own_gap = found.seconds / found.frames
+            return _Timeline(stored_count, start=float(first), gap=1.0)
+
+        stored_gap = probe.seconds / probe.frames
         if self._data.fps_mode == "stride":
-            # Rounded twice, so that a container's rounded timestamps do not decide a tie such as 60 / 24.
-            stride = max(round(round(1 / own_gap / rate, 2)), 1)
-            return _Timeline(math.ceil(count / stride), start=float(first), gap=float(stride))
+            # The ratio is rounded twice, so that a container's rounded timestamps do not decide a tie such as 60 / 24.
+            rate_ratio = round(1 / stored_gap / rate, 2)
+            stride = max(round(rate_ratio), 1)
+            return _Timeline(math.ceil(stored_count / stride), start=float(first), gap=float(stride))
+
+        # Containers round their timestamps, so moments lie a little into each frame, and the count is the nearest.
         gap = 1 / rate
-        # A little into each frame, and rounded to the nearest count, since containers round their timestamps.
-        start = first * own_gap + min(own_gap, gap) / 4
-        return _Timeline(round(count * own_gap * rate), start=start, gap=gap, in_seconds=True)
+        start = first * stored_gap + min(stored_gap, gap) / 4
+        return _Timeline(round(stored_count * stored_gap * rate), start=start, gap=gap, in_seconds=True)
 
-    def _lengths_for(self, count: int) -> list[int]:
-        """The lengths that a video of `count` frames may have."""
-        lengths = self._video_lengths
-        if count >= lengths[0]:
-            return [length for length in lengths if length <= count]
-        if count and self._data.short_clips in ("pad", "spread"):
-            return lengths[:1]
+    def _allowed_lengths(self, frame_count: int) -> list[int]:
+        """Return the bucket lengths that a video of `frame_count` frames may take, as `data.short_clips` allows."""
+        shortest = self._video_lengths[0]
+        if frame_count >= shortest:
+            return [length for length in self._video_lengths if length <= frame_count]
+
+        if frame_count and self._data.short_clips in ("pad", "spread"):
+            return [shortest]
+
+        # The VAE takes one frame, and then whole steps.
         step = self._rules.frame_step or 1
-        if count > step and self._data.short_clips == "shorten":
-            return [count - (count - 1) % step]
-        rate = f" at {self._rate:g} fps" if self._rate else ""
-        raise Unusable(f"it is too short: it has {count} frames{rate}, and the shortest bucket takes {lengths[0]}")
+        if frame_count > step and self._data.short_clips == "shorten":
+            return [frame_count - (frame_count - 1) % step]
 
-    def _first_frames(self, count: int, length: int) -> list[int]:
-        spare = max(count - length, 0)
+        length = f"{frame_count} frames"
+        if self._frame_rate:
+            length += f" at {self._frame_rate:g} fps"
+        raise Unusable(f"it is too short: it has {length}, and the shortest bucket takes {shortest}")
+
+    def _clip_starts(self, frame_count: int, clip_length: int) -> list[int]:
+        """Return the first frame of each clip that `data.clip_mode` takes from a video of `frame_count` frames."""
+        spare_frames = max(frame_count - clip_length, 0)
         if self._data.clip_mode == "single_middle":
-            return [spare // 2]
+            return [spare_frames // 2]
+
         if self._data.clip_mode == "multiple_overlapping":
-            clips = math.ceil(count / length)
-            return [round(spare * index / max(clips - 1, 1)) for index in range(clips)]
+            clip_count = math.ceil(frame_count / clip_length)
+            intervals = max(clip_count - 1, 1)
+            return [round(spare_frames * index / intervals) for index in range(clip_count)]
         return [0]
 
-    def _shapes(self, found: Probe, lengths: Sequence[int]) -> list[Shape]:
-        """The buckets that a file goes to: one for each resolution."""
+    def _choose_shapes(self, probe: Probe, lengths: Sequence[int]) -> list[Shape]:
+        """Return the buckets of a file that may take any of `lengths`: one for each resolution."""
         if self._stated_shapes:
-            own = (found.width, found.height)
-            filled = [shape for shape in self._stated_shapes if shape.frames in lengths]
-            if not filled:  # It is shortened.
-                shortest = [shape for shape in self._stated_shapes if shape.frames == self._video_lengths[0]]
-                filled = [shape._replace(frames=lengths[0]) for shape in shortest]
-            return [min(filled, key=lambda shape: (aspect_distance((shape.width, shape.height), own), -shape.frames))]
-        sizes = [self._size(found, group) for group in self._sizes]
-        return [Shape(max(lengths), height, width) for width, height in sizes]
+            return [self._choose_stated_shape(probe, lengths)]
 
-    def _size(self, found: Probe, largest: list[tuple[int, int]]) -> tuple[int, int]:
-        for sizes in (largest, *self._smaller_sizes):
-            size = min(sizes, key=lambda size: _distance(size, found))
-            if enlargement(size, found) <= _MOST_ENLARGEMENT:
+        shapes = []
+        for sizes in self._sizes_per_resolution:
+            width, height = self._choose_size(probe, sizes)
+            shapes.append(Shape(frames=max(lengths), height=height, width=width))
+        return shapes
+
+    def _choose_stated_shape(self, probe: Probe, lengths: Sequence[int]) -> Shape:
+        """Return the stated bucket of one of `lengths` that is nearest in aspect, and of several such the longest."""
+        candidates = [shape for shape in self._stated_shapes if shape.frames in lengths]
+        if not candidates:
+            # The video is shortened to a length of its own, and takes a size of the shortest buckets.
+            shortest = [shape for shape in self._stated_shapes if shape.frames == self._video_lengths[0]]
+            candidates = [shape._replace(frames=lengths[0]) for shape in shortest]
+
+        def misfit(shape: Shape) -> tuple[float, int]:
+            return aspect_distance((shape.width, shape.height), (probe.width, probe.height)), -shape.frames
+
+        return min(candidates, key=misfit)
+
+    def _choose_size(self, probe: Probe, full_sizes: list[_Size]) -> _Size:
+        """Return the size that is nearest in aspect, at the highest resolution that hardly enlarges the file."""
+
+        def misfit(size: _Size) -> tuple[float, float]:
+            width, height = size
+            area_ratio = width * height / (probe.width * probe.height)
+            return aspect_distance(size, (probe.width, probe.height)), abs(math.log(area_ratio))
+
+        for sizes in (full_sizes, *self._sizes_for_small_files):
+            nearest = min(sizes, key=misfit)
+            if enlargement(nearest, probe) <= _MOST_ENLARGEMENT:
                 break
-        return size
+        return nearest
 
 
-def _smaller_sizes(rules: DiffusionRules) -> list[list[tuple[int, int]]]:
-    """Groups of sizes, each of half the area of the one before, down to a single token."""
-    groups = []
+def enlargement(size: _Size, probe: Probe) -> float:
+    """Return the factor by which a file's sides are scaled to cover `size`."""
+    width, height = size
+    return max(width / probe.width, height / probe.height)
+
+
+def _halved_resolutions(rules: DiffusionRules) -> list[list[_Size]]:
+    """Return the sizes of half the model's native area, then those of a quarter, and so on down to a single token."""
+    resolutions = []
     area = rules.native.width * rules.native.height / 2
     while area >= rules.side_multiple**2:
-        groups.append(sizes_within(area, rules))
+        resolutions.append(sizes_within(area, rules))
         area /= 2
-    return groups
-
-
-def enlargement(size: tuple[int, int], found: Probe) -> float:
-    """The factor by which a file's sides are scaled to cover `size`."""
-    return max(size[0] / found.width, size[1] / found.height)
-
-
-def _distance(size: tuple[int, int], found: Probe) -> tuple[float, float]:
-    """By aspect, and between sizes of one aspect by area."""
-    area = size[0] * size[1] / (found.width * found.height)
-    return aspect_distance(size, (found.width, found.height)), abs(math.log(area))
+    return resolutions

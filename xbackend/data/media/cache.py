@@ -1,11 +1,14 @@
-"""The cache of encoded media. An entry is named by what was encoded, the encoder's weights, and the settings."""
+"""The cache of latents and embeddings. An entry is named by its input, its encoder's weights and the settings.
+
+The names are hashes of reprs. A change to what is hashed, or to its order, makes users encode everything again.
+"""
 
 import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xbackend.data.cache import name_of
 from xbackend.data.media.buckets import Clip
@@ -20,85 +23,123 @@ from xbackend.job.stored import stored_weights
 from xbackend.messages import note
 from xbackend.spec.diffusion import RANDOM, VAE, DiffusionSpec
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 #: Part of the name of all latents. Raise it when the same input, encoder and settings would give other values.
 _LATENTS_VERSION = 3
-_KEY = "values"
-#: Keys of a VAE's config that are applied after the cache.
-_SCALES = ("scaling_factor", "shift_factor", "invert_scale_latents")
+_TENSOR_NAME = "values"
+#: These keys of a VAE's config are applied after the cache, so they are no part of an entry's name.
+_SCALING_KEYS = ("scaling_factor", "shift_factor", "invert_scale_latents")
+
+#: Beside its weights, these files decide a text encoder's output. transformers applies an adapter that lies there.
+_ENCODER_FILES = ("config.json", "adapter_config.json", "adapter_model.*")
+_TOKENIZER_FILES = ("token*.json", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model", "tokenizer.model")
 
 
 @dataclass(frozen=True)
 class MediaCache:
+    """Names the files of the cache for one job."""
+
     folder: Path
-    #: Per encoder, a digest of all that decides its output.
+    #: For the VAE and each text encoder, a hash of all that decides its output.
     encoders: Mapping[str, str]
     caption_version: int = 1
 
     def latents(self, clip: Clip, noised_copies: int | None = None) -> Path:
-        """A posterior, or for the frame that a clip starts from, a stack of them."""
-        return self._path(VAE, clip.content, noised_copies)
+        """Return the file of a clip's posterior, or of a stack of posteriors for `noised_copies` of a first frame."""
+        name = name_of(_LATENTS_VERSION, self.encoders[VAE], clip.content, noised_copies)
+        return self._entry_path("latents", name)
 
     def caption(self, encoder: str, text: str) -> Path:
-        return self._path(encoder, text)
+        """Return the file of the embedding that the text encoder `encoder` makes of `text`."""
+        name = name_of(self.caption_version, self.encoders[encoder], text)
+        return self._entry_path("captions", name)
 
-    def _path(self, encoder: str, *content: object) -> Path:
-        version = _LATENTS_VERSION if encoder == VAE else self.caption_version
-        name = name_of(version, self.encoders[encoder], *content)
-        return self.folder / ("latents" if encoder == VAE else "captions") / name[:2] / f"{name}.safetensors"
+    def _entry_path(self, kind: str, name: str) -> Path:
+        # The subfolder keeps any one folder from holding millions of files.
+        return self.folder / kind / name[:2] / f"{name}.safetensors"
 
 
-def open_cache(cache: Path, job: Job, model: ResolvedModel, caption_tokens: int) -> MediaCache:
-    spec, folder = model.family, cache / "media"
+def open_cache(cache_root: Path, job: Job, model: ResolvedModel, *, caption_tokens: int) -> MediaCache:
+    """Return the cache below `cache_root` for the encoders and the settings of `job`."""
+    spec = model.family
     assert isinstance(spec, DiffusionSpec)
-    vae = sorted((key, repr(value)) for key, value in model.config[VAE].items() if key[0] != "_" and key not in _SCALES)
-    settings: dict[str, tuple[object, ...]] = {VAE: (vae, job.prepare.vae_tiling)}
+    folder = cache_root / "media"
+
+    settings: dict[str, tuple[object, ...]] = {VAE: (_vae_settings(model), job.prepare.vae_tiling)}
     for name, encoder in spec.text_encoders.items():
-        tokenizer = _identity(folder, encoder.tokenizer, model, has_weights=False)
-        is_4bit = job.memory.text_encoder_4bit and encoder.is_large
+        tokenizer = _identify_component(folder, encoder.tokenizer, model, is_tokenizer=True)
+        config = sorted(model.config.get(name, {}).items())
         tokens = encoder_tokens(job.data, encoder, caption_tokens)
-        settings[name] = (tokenizer, sorted(model.config.get(name, {}).items()), tokens, is_4bit)
+        is_4bit = job.memory.text_encoder_4bit and encoder.is_large
+
+        settings[name] = (tokenizer, config, tokens, is_4bit)
         if job.data.clean_captions:
             settings[name] += ("cleaned",)
-    shared = spec.name, job.train.precision
-    encoders = {name: name_of(shared, name, _identity(folder, name, model), own) for name, own in settings.items()}
+
+    encoders = {}
+    for name, own_settings in settings.items():
+        weights = _identify_component(folder, name, model, is_tokenizer=False)
+        encoders[name] = name_of((spec.name, job.train.precision), name, weights, own_settings)
     return MediaCache(folder, encoders, spec.caption_version)
 
 
-def _identity(folder: Path, name: str, model: ResolvedModel, has_weights: bool = True) -> str:
-    """Remembered by place, so that a machine that has the cache can train without the encoders."""
+def _vae_settings(model: ResolvedModel) -> list[tuple[str, str]]:
+    """Return the entries of the VAE's config that decide its latents, in the order of their keys."""
+    settings = []
+    for key, value in model.config[VAE].items():
+        if not key.startswith("_") and key not in _SCALING_KEYS:
+            settings.append((key, repr(value)))
+    return sorted(settings)
+
+
+def _identify_component(folder: Path, name: str, model: ResolvedModel, *, is_tokenizer: bool) -> str:
+    """Return a hash of a component's files.
+
+    The hash is also kept in the cache under the component's path, so that a machine with a full cache can train
+    without those files.
+    """
     if model.components.get(name) == RANDOM:
         return RANDOM
-    assert isinstance(model.family, DiffusionSpec)
-    memory = folder / "encoders" / name_of(name, model.components.get(name))
+
+    record = folder / "encoders" / name_of(name, model.components.get(name))
     try:
-        path = locate(model.family, name, model.components)
-        found = name_of(
-            has_weights and fingerprint(stored_weights(path, format_1=model.format_1 and name == VAE)),
-            name != VAE and _small_files(path, has_weights),
-        )
+        identity = _hash_component(name, model, is_tokenizer=is_tokenizer)
     except InputError as error:
-        if not memory.is_file():
+        if not record.is_file():
             raise
         note(f"going on with what the cache has from the {name}, which is not at hand: {error}")
-        return memory.read_text()
-    if not memory.is_file() or memory.read_text() != found:
-        write_whole(memory, found.encode())
-    return found
+        return record.read_text()
+
+    if not record.is_file() or record.read_text() != identity:
+        write_cache_file(record, identity.encode())
+    return identity
 
 
-def _small_files(path: Path, has_weights: bool) -> list[str]:
-    if has_weights:
-        # transformers applies an adapter that lies in the encoder's folder.
-        patterns = ["config.json", "adapter_config.json", "adapter_model.*"]
-    else:
-        patterns = ["token*.json", "*tokens*.json", "vocab.*", "merges.txt", "spiece.model", "tokenizer.model"]
-    files = sorted({file for pattern in patterns for file in path.glob(pattern)})
-    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+def _hash_component(name: str, model: ResolvedModel, *, is_tokenizer: bool) -> str:
+    """Hash a component's weights and its small files. False stands for whichever of the two it lacks."""
+    assert isinstance(model.family, DiffusionSpec)
+    path = locate(model.family, name, model.components)
+
+    if is_tokenizer:
+        return name_of(False, _hash_files(path, _TOKENIZER_FILES))
+    if name == VAE:
+        return name_of(fingerprint(stored_weights(path, format_1=model.format_1)), False)
+    return name_of(fingerprint(stored_weights(path)), _hash_files(path, _ENCODER_FILES))
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def _hash_files(folder: Path, patterns: tuple[str, ...]) -> list[str]:
+    files: set[Path] = set()
+    for pattern in patterns:
+        files.update(folder.glob(pattern))
+    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(files)]
+
+
+def write_cache_file(path: Path, content: bytes) -> None:
+    """Write a file of the cache so that it appears whole or not at all, even after a loss of power."""
     try:
-        with atomic_write(path) as own, own.open("wb") as file:
+        with atomic_write(path) as temporary, temporary.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -109,18 +150,18 @@ def write_whole(path: Path, content: bytes) -> None:
         ) from None
 
 
-def write_entry(path: Path, values: Any) -> None:
+def write_entry(path: Path, values: "Tensor") -> None:
     from safetensors.torch import save
 
-    write_whole(path, save({_KEY: values.contiguous().cpu()}))
+    write_cache_file(path, save({_TENSOR_NAME: values.contiguous().cpu()}))
 
 
-def read_entry(path: Path) -> Any:
+def read_entry(path: Path) -> "Tensor":
     from safetensors import SafetensorError
     from safetensors.torch import load
 
     try:
-        return load(path.read_bytes())[_KEY]
+        return load(path.read_bytes())[_TENSOR_NAME]
     except (OSError, KeyError, SafetensorError) as error:
         raise InputError(
             f"the cache's {path} cannot be read ({error}). Delete it, and it will be made again."

@@ -1,4 +1,4 @@
-"""Which captions are longer than the model takes."""
+"""Finds the captions that are longer than the model's text encoder takes."""
 
 from collections.abc import Collection
 
@@ -7,27 +7,33 @@ from xbackend.job.components import locate
 from xbackend.job.model import ResolvedModel
 from xbackend.spec.diffusion import RANDOM, DiffusionSpec, TextEncoder
 
-#: A tokenizer adds at most so many of its own: a start, an end, and a mark before the first word.
-_ADDED_TOKENS = 3
+#: A tokenizer adds at most this many tokens of its own: a start, an end, and a mark before the first word.
+_MOST_ADDED_TOKENS = 3
 
 
 def main_encoder(model: ResolvedModel) -> TextEncoder:
+    """Return the model's first large text encoder, or its first one if none is large."""
     assert isinstance(model.family, DiffusionSpec)
     return max(model.family.text_encoders.values(), key=lambda encoder: encoder.is_large)
 
 
 def cut_captions(captions: Collection[str], model: ResolvedModel, tokens: int) -> set[str]:
-    """By the tokenizer of the main text encoder. Raises InputError if that is needed and not at hand."""
+    """Return the captions that the main text encoder's tokenizer makes more than `tokens` tokens of.
+
+    Raises InputError if that tokenizer is needed and not at hand.
+    """
     # No token is shorter than a byte, so for short captions no tokenizer need be loaded.
-    long = [caption for caption in captions if len(caption.encode(errors="replace")) + _ADDED_TOKENS > tokens]
-    if not long:
+    candidates = [caption for caption in captions if _count_bytes(caption) + _MOST_ADDED_TOKENS > tokens]
+    if not candidates:
         return set()
-    spec = model.family
-    assert isinstance(spec, DiffusionSpec)
-    name = main_encoder(model).tokenizer
-    if model.components.get(name) == RANDOM:
-        return {caption for caption in long if len(caption.encode(errors="replace")) > tokens}
-    path = locate(spec, name, model.components, weights=False)
+
+    tokenizer_name = main_encoder(model).tokenizer
+    if model.components.get(tokenizer_name) == RANDOM:
+        # A random model has a token for each byte.
+        return {caption for caption in candidates if _count_bytes(caption) > tokens}
+
+    assert isinstance(model.family, DiffusionSpec)
+    path = locate(model.family, tokenizer_name, model.components, weights=False)
 
     from transformers import AutoTokenizer
 
@@ -36,4 +42,8 @@ def cut_captions(captions: Collection[str], model: ResolvedModel, tokens: int) -
     except Exception as error:  # The parsers' and transformers' errors have no common base.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{path} is no tokenizer: {cause}") from None
-    return {caption for caption in long if len(tokenizer.encode(caption, verbose=False)) > tokens}
+    return {caption for caption in candidates if len(tokenizer.encode(caption, verbose=False)) > tokens}
+
+
+def _count_bytes(caption: str) -> int:
+    return len(caption.encode(errors="replace"))

@@ -4,8 +4,8 @@ import ast
 import json
 import re
 
-from xbackend.data.media.formats import MEDIA_ENDINGS
-from xbackend.data.media.tables import plain
+from xbackend.data.media.formats import MEDIA_ENDING_PATTERN
+from xbackend.data.media.tables import normalize_key
 
 #: The names of a caption's column or key, in order of preference.
 TEXT_KEYS = ("text", "caption", "captions", "prompt", "cap", "description")
@@ -14,7 +14,6 @@ CAPTION_LIKE_KEY = re.compile(r"(?!neg|auto)(?:\w+_)?(?:captions?|prompts?|tags)
 #: A caption like this is the path of the file that holds the caption.
 CAPTION_PATH = re.compile(r"(?:[^\n]*[\\/][^\n\\/]*|\S+)\.(?:txt|caption|json)", re.IGNORECASE)
 
-_MEDIA_ENDING = "|".join(map(re.escape, MEDIA_ENDINGS))
 _NUMBER = r"(?:[-+.\deE]+(?:[\s,;()\[\]]+|$))"
 
 #: Each pattern is matched at the start of a caption. Its key completes the sentence "its caption is ...".
@@ -33,7 +32,7 @@ _NOT_CAPTIONS = {
     ),
     "a web address": r"https?://\S+\Z",
     "a Git LFS pointer. Run `git lfs pull`": r"version https://git-lfs",
-    "the name of a file": rf"(?i)(?:[^\s]*[\\/][^\n,]*|\S+)(?:{_MEDIA_ENDING}|\.txt|\.caption)\Z",
+    "the name of a file": rf"(?i)(?:[^\s]*[\\/][^\n,]*|\S+)(?:{MEDIA_ENDING_PATTERN}|\.txt|\.caption)\Z",
     "a ComfyUI workflow": r'(?s)\{.*"(?:class_type|last_node_id)"',
 }
 _NOT_CAPTION_PATTERNS = {cause: re.compile(pattern) for cause, pattern in _NOT_CAPTIONS.items()}
@@ -78,14 +77,14 @@ class NoCaption(Exception):
     """The text in a caption's place is something else. The message says what it is."""
 
 
-def captions_in(text: str) -> tuple[str, ...]:
+def extract_captions(text: str) -> tuple[str, ...]:
     """Return the captions that `text` holds, which is most often the text itself. Raises NoCaption."""
     literal = _parse_literal(text)
     inner = _unwrap(text) if literal is None else text
     if inner != text:
         if not inner:
             raise NoCaption("its caption is a tool's output with no text in it")
-        return captions_in(inner)
+        return extract_captions(inner)
 
     for cause, pattern in _NOT_CAPTION_PATTERNS.items():
         if pattern.match(text):
@@ -99,16 +98,16 @@ def captions_in(text: str) -> tuple[str, ...]:
 
     captions: list[str] = []
     for entry in texts:
-        captions += captions_in(entry)
+        captions += extract_captions(entry)
     return tuple(captions)
 
 
 def caption_doubt(caption: str) -> str | None:
-    """Return why a caption may not be what its owner wants trained, as the rest of a sentence about files."""
+    """Return why a caption may not be what its owner wants trained, as a sentence with `{}` for the files."""
     if isinstance(_parse_literal(caption), dict | list):
-        return "have a caption in JSON, which is trained as written. To train one field, save that as the caption"
+        return "{} have a caption in JSON, which is trained as written. To train one field, save that as the caption"
     if _PLACEHOLDER.search(caption):
-        return "have a placeholder such as [trigger] in their caption, which is trained as written. Replace it"
+        return "{} have a placeholder such as [trigger] in their caption, which is trained as written. Replace it"
     return None
 
 
@@ -117,7 +116,7 @@ def captions_of_record(record: object) -> tuple[str, ...]:
     if not isinstance(record, dict):
         return ()
 
-    values = {plain(str(key)): value for key, value in record.items()}
+    values = {normalize_key(str(key)): value for key, value in record.items()}
     captioners_keys = [key for key in values if key == "generated_text" or _FLORENCE_TASK.fullmatch(key)]
     for key in (*TEXT_KEYS, *captioners_keys):
         texts = _as_texts(values.get(key))
@@ -185,7 +184,7 @@ def _answers_in(value: object) -> tuple[str, ...]:
     if not isinstance(value, dict):
         return ()
 
-    fields = {plain(str(key)): field for key, field in value.items()}
+    fields = {normalize_key(str(key)): field for key, field in value.items()}
     for key in _ENVELOPE_KEYS:
         if _answers_in(fields.get(key)):
             return _answers_in(fields[key])

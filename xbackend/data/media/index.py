@@ -1,114 +1,181 @@
-"""Probing many files at once, each within a time limit, and remembering the results until a file changes."""
+"""Probes many files at once, each within a time limit, and remembers each result until its file changes."""
 
-import contextlib
 import json
 import os
 import queue
 import stat
 import threading
 import time
-from collections.abc import Collection, Iterator
-from dataclasses import astuple
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import TextIO
 
 from filelock import FileLock
 
 from xbackend.data.cache import unwritable
-from xbackend.data.media.decode import Probe, probe, reason
-from xbackend.data.media.rows import WINDOWS_DRIVE
-from xbackend.data.media.walk import refuse_dangling
+from xbackend.data.media.container import describe_error
+from xbackend.data.media.paths import WINDOWS_DRIVE, refuse_dangling_link
+from xbackend.data.media.probe import Probe, probe_file
 from xbackend.messages import progress_bar
 
 #: Part of each remembered probe's key. Raise it when the same file would give another probe.
-_VERSION = 3
+_PROBE_VERSION = 3
+_MOST_THREADS = 32
+_POLL_SECONDS = 0.1
 
 
-def probe_files(files: Collection[str], memory: Path, timeout: float) -> dict[str, Probe]:
-    """Of several processes that ask at once, one decodes, and the others read what it wrote to `memory`."""
-    found: dict[str, Probe] = {}
-    keys: dict[str, str] = {}
+@dataclass(frozen=True)
+class _ProbeResult:
+    file: str
+    probe: Probe
+    timed_out: bool = False
+    #: Whether reading failed for a reason that may pass, such as a permission. Such a result is not remembered.
+    is_transient: bool = False
+
+
+def probe_files(files: Collection[str], log_path: Path, timeout: float) -> dict[str, Probe]:
+    """Return the probe of each file, giving each `timeout` seconds to decode.
+
+    Results are kept in the JSON Lines file at `log_path`. Of several processes that ask at once, one decodes, and the
+    others read what it wrote.
+    """
+    probes = {}
+    keys = {}
     for file in files:
         try:
             status = os.stat(file)
         except (OSError, ValueError) as error:
-            found[file] = Probe(_why_missing(file, error))
+            probes[file] = Probe(problem=_explain_missing_file(file, error))
             continue
+
         if stat.S_ISREG(status.st_mode):
-            keys[file] = f"{_VERSION} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {file}"
+            keys[file] = f"{_PROBE_VERSION} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {file}"
         else:
-            found[file] = Probe("it is not a file")
+            probes[file] = Probe(problem="it is not a file")
+
     try:
-        memory.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{memory}.lock"), memory.open("a+", encoding="utf-8") as log:
-            log.seek(0)
-            known = dict(filter(None, map(_remembered, log)))
-            found |= {file: known[key] for file, key in keys.items() if key in known}
-            # So that the next rank neither waits for a slow file again nor comes to another verdict on it.
-            late = {file: f"within {timeout:g} s: {key}" for file, key in keys.items() if file not in found}
-            found |= {file: known[key] for file, key in late.items() if key in known}
-            new = [file for file in keys if file not in found]
-            with progress_bar("checking files", len(new)) as advance:
-                for file, result, lasts in _probe_each(new, timeout):
-                    found[file] = result
-                    if lasts or result == _late(timeout):
-                        # The line end comes first, to close a line that a kill left torn.
-                        log.write("\n" + json.dumps([(keys if lasts else late)[file], *astuple(result)]))
-                    advance(1)
+        log_path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{log_path}.lock"), log_path.open("a+", encoding="utf-8") as log:
+            probes |= _recall_or_probe(keys, log, timeout)
     except OSError as error:
-        raise unwritable(memory.parent, error) from None
-    return found
+        raise unwritable(log_path.parent, error) from None
+    return probes
 
 
-def _why_missing(file: str, error: Exception) -> str:
+def _explain_missing_file(file: str, error: Exception) -> str:
     if WINDOWS_DRIVE.match(file):
         return "it is a path on a Windows drive. Write it relative to the file that lists it"
-    refuse_dangling(file)
-    return "there is no such file" if isinstance(error, FileNotFoundError) else f"it cannot be read ({reason(error)})"
+
+    refuse_dangling_link(file)
+    if isinstance(error, FileNotFoundError):
+        return "there is no such file"
+    return f"it cannot be read ({describe_error(error)})"
 
 
-def _remembered(line: str) -> tuple[str, Probe] | None:
-    try:
-        key, *values = json.loads(line)
-        return key, Probe(*values)
-    except (ValueError, TypeError):
-        return None
+def _recall_or_probe(keys: Mapping[str, str], log: TextIO, timeout: float) -> dict[str, Probe]:
+    """Return the probe of each file in `keys`: from `log` if it has the file's key, and else by decoding."""
+
+    # A timeout is remembered too, so that the next rank neither waits again nor comes to another verdict.
+    def timeout_key(file: str) -> str:
+        return f"within {timeout:g} s: {keys[file]}"
+
+    remembered = _read_log(log)
+    probes = {}
+    for file, key in keys.items():
+        probe = remembered.get(key) or remembered.get(timeout_key(file))
+        if probe:
+            probes[file] = probe
+
+    new_files = [file for file in keys if file not in probes]
+    with progress_bar("checking files", len(new_files)) as advance:
+        for result in _ProbePool(new_files, timeout).results():
+            probes[result.file] = result.probe
+            if not result.is_transient:
+                key = timeout_key(result.file) if result.timed_out else keys[result.file]
+                # The line end comes first, to close a line that a kill left torn.
+                log.write("\n" + json.dumps([key, *astuple(result.probe)]))
+            advance(1)
+    return probes
 
 
-def _late(timeout: float) -> Probe:
-    return Probe(f"it did not decode within {timeout:g} seconds (to try again, raise prepare.file_timeout_seconds)")
+def _read_log(log: TextIO) -> dict[str, Probe]:
+    """Return the remembered probes by their keys. A torn line is passed over."""
+    log.seek(0)
+    probes = {}
+    for line in log:
+        try:
+            key, *fields = json.loads(line)
+            probes[key] = Probe(*fields)
+        except (ValueError, TypeError):
+            continue
+    return probes
 
 
-def _probe_each(files: list[str], timeout: float) -> Iterator[tuple[str, Probe, bool]]:
-    """Each file with its probe, and whether that will hold another time. A thread that hangs is left behind."""
-    waiting, running = files[::-1], dict[str, float]()
-    results: queue.SimpleQueue[tuple[str, Probe, bool]] = queue.SimpleQueue()
-    late = _late(timeout)
+class _ProbePool:
+    """Probes files on daemon threads. Unlike an executor, it can leave behind a thread that hangs in a decoder."""
 
-    def work() -> None:
-        with contextlib.suppress(IndexError):
-            while file := waiting.pop():
-                running[file] = deadline = time.monotonic() + timeout
-                try:
-                    result = file, probe(file, deadline), True
-                except TimeoutError:
-                    result = file, late, False
-                except Exception as error:  # Whatever it is, the other files must still be reported.
-                    result = file, Probe(f"it cannot be read ({reason(error)})"), False
-                if running.pop(file, None) is None:
-                    return
-                results.put(result)
+    def __init__(self, files: list[str], timeout: float) -> None:
+        self._timeout = timeout
+        self._file_count = len(files)
+        self._waiting = files[::-1]
+        #: Of the files in hand. Whichever thread removes a file from here reports it, so it is reported once.
+        self._deadlines: dict[str, float] = {}
+        self._results: queue.SimpleQueue[_ProbeResult] = queue.SimpleQueue()
 
-    for _ in range(min(os.cpu_count() or 1, 32, len(files))):
-        threading.Thread(target=work, daemon=True).start()
-    try:
-        left = len(files)
-        while left:
-            for file, deadline in running.copy().items():
-                if time.monotonic() > deadline and running.pop(file, None) is not None:
-                    results.put((file, late, False))
-                    threading.Thread(target=work, daemon=True).start()
-            with contextlib.suppress(queue.Empty):
-                yield results.get(timeout=0.1)
-                left -= 1
-    finally:
-        waiting.clear()
+    def results(self) -> Iterator[_ProbeResult]:
+        """Yield a result for each file, as they become ready."""
+        for _ in range(min(os.cpu_count() or 1, _MOST_THREADS, self._file_count)):
+            self._start_thread()
+
+        try:
+            for _ in range(self._file_count):
+                yield self._wait_for_result()
+        finally:
+            self._waiting.clear()
+
+    def _start_thread(self) -> None:
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def _wait_for_result(self) -> _ProbeResult:
+        while True:
+            self._replace_overdue_threads()
+            try:
+                return self._results.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                continue
+
+    def _replace_overdue_threads(self) -> None:
+        for file, deadline in self._deadlines.copy().items():
+            if time.monotonic() > deadline and self._deadlines.pop(file, None) is not None:
+                self._results.put(self._timeout_result(file))
+                self._start_thread()
+
+    def _work(self) -> None:
+        """Probe waiting files until none is left, or until this thread has been replaced."""
+        while True:
+            try:
+                file = self._waiting.pop()
+            except IndexError:
+                return
+
+            deadline = time.monotonic() + self._timeout
+            self._deadlines[file] = deadline
+            result = self._probe(file, deadline)
+            if self._deadlines.pop(file, None) is None:
+                return
+            self._results.put(result)
+
+    def _probe(self, file: str, deadline: float) -> _ProbeResult:
+        try:
+            return _ProbeResult(file, probe_file(file, deadline))
+        except TimeoutError:
+            return self._timeout_result(file)
+        except Exception as error:  # Whatever it is, the other files must still be reported.
+            return _ProbeResult(file, Probe(problem=f"it cannot be read ({describe_error(error)})"), is_transient=True)
+
+    def _timeout_result(self, file: str) -> _ProbeResult:
+        problem = (
+            f"it did not decode within {self._timeout:g} seconds (to try again, raise prepare.file_timeout_seconds)"
+        )
+        return _ProbeResult(file, Probe(problem=problem), timed_out=True)

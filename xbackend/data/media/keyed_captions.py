@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.media.formats import MEDIA_ENDINGS
+from xbackend.data.media.formats import MEDIA_ENDING_PATTERN, MEDIA_ENDINGS
 from xbackend.data.media.mentions import MediaIndex
 from xbackend.data.media.tables import Line, parse_json, read_text
 from xbackend.errors import InputError
@@ -15,11 +15,12 @@ from xbackend.errors import InputError
 #: kohya's fine-tuning scripts write these in turn, each from the one after it here.
 KOHYA_METADATA = ("meta_lat.json", "meta_clean.json", "meta_cap_dd.json", "meta_cap.json")
 
-_ENDING = "|".join(map(re.escape, MEDIA_ENDINGS))
 #: Flickr's captions number the lines of a picture, as in `a.jpg#0`.
-_NAME_THEN_CAPTION = re.compile(rf'"?(?P<name>[^\t|"]+?(?:{_ENDING}))"?(?:#\d+)?(?:\s*[\t,;|:]|\s)(?P<text>.*)', re.I)
+_NAME_THEN_CAPTION = re.compile(
+    rf'"?(?P<name>[^\t|"]+?{MEDIA_ENDING_PATTERN})"?(?:#\d+)?(?:\s*[\t,;|:]|\s)(?P<text>.*)', re.I
+)
 _STEM_THEN_CAPTION = re.compile(r"(?P<name>[^\t|:]+)[\t|:](?P<text>.*)")
-_JSON_WITH_NAME = re.compile(rf'(?P<text>\{{.*"(?P<name>[^"]+(?:{_ENDING}))".*\}})', re.IGNORECASE)
+_JSON_WITH_NAME = re.compile(rf'(?P<text>\{{.*"(?P<name>[^"]+{MEDIA_ENDING_PATTERN})".*\}})', re.IGNORECASE)
 _HEADER = re.compile(r'[\w "]+[\t,;|] ?"?(?:text|captions?|prompts?|comment|description)"?', re.IGNORECASE)
 _CLASS_NUMBER = re.compile(r"-?\d+")
 
@@ -82,7 +83,7 @@ def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) 
 
 
 def _without_header(lines: Sequence[Line]) -> Sequence[Line]:
-    if lines and _HEADER.fullmatch(lines[0][1]):
+    if lines and _HEADER.fullmatch(lines[0].text):
         return lines[1:]
     return lines
 

@@ -4,13 +4,13 @@ import functools
 import json
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.media.formats import MEDIA_ENDINGS
+from xbackend.data.media.formats import MEDIA_ENDING_PATTERN, MEDIA_ENDINGS
+from xbackend.data.media.paths import fold_case, without_ending
 from xbackend.data.media.tables import parquet_records, read_text
 from xbackend.data.split_names import plain_split
 from xbackend.errors import InputError
@@ -25,7 +25,7 @@ _EXCERPT_ROWS = 1000
 _LONGEST_SPLIT_NAME = 24
 
 _FIELD_SEPARATOR = re.compile(r"""[\t,;|"\[\]{}]|: |:$|^\s*- """)
-_LEADING_FILE_NAME = re.compile(rf".+?(?:{'|'.join(map(re.escape, MEDIA_ENDINGS))})(?=$|[\s#:'])", re.IGNORECASE)
+_LEADING_FILE_NAME = re.compile(rf".+?{MEDIA_ENDING_PATTERN}(?=$|[\s#:'])", re.IGNORECASE)
 #: In a list of a classification data set, numbers follow each name, as in `2008_000008 -1`.
 _TRAILING_NUMBERS = re.compile(r"(?<=\S)(?: +-?[\d.]+)+$")
 #: A JSON value under such a key may be a file's name without its ending.
@@ -59,19 +59,21 @@ class MediaIndex:
 
     def is_sidecar(self, path: Path) -> bool:
         """Return whether `path` goes with a single image or video, as `cat.txt` or `cat.info.json` with `cat.mp4`."""
-        stem = path.with_suffix("")
-        if _folded(str(stem.with_suffix(""))) in self._full_stems or _folded(str(stem)) in self._full_stems:
+        stem = without_ending(path)
+        if fold_case(stem) in self._full_stems or fold_case(without_ending(stem)) in self._full_stems:
             return True
 
-        is_in_folder_of_sidecars = stem.name.isdigit() or plain_split(stem.name) is None
-        return is_in_folder_of_sidecars and (_folded(stem.name),) in self._files_by_tail
+        # `labels/cat.txt` goes with `images/cat.jpg`, but `test.txt` does not go with `images/test.jpg`.
+        name = without_ending(path.name)
+        return (fold_case(name),) in self._files_by_tail and plain_split(name) is None
 
     def has_media_below(self, folder: Path) -> bool:
         return folder in self._folders
 
     def find(self, name: str, *, near: Path, finds_folders: bool = False) -> list[Path]:
         """Return the files that `name` means in a table at `near`. Of several that fit, the nearest are meant."""
-        parts = tuple(part for part in re.split(r"[\\/]", _folded(name)) if part not in ("", ".", ".."))
+        written_parts = re.split(r"[\\/]", fold_case(name))
+        parts = tuple(part for part in written_parts if part not in ("", ".", ".."))
 
         # The table may have been written elsewhere, so its leading folders need not exist here.
         for start in range(len(parts)):
@@ -93,7 +95,7 @@ class MediaIndex:
 
     @functools.cached_property
     def _full_stems(self) -> set[str]:
-        return {_folded(os.path.splitext(file)[0]) for file in self._files}
+        return {fold_case(without_ending(file)) for file in self._files}
 
     @functools.cached_property
     def _files_by_tail(self) -> dict[tuple[str, ...], list[Path]]:
@@ -102,7 +104,7 @@ class MediaIndex:
             *folders, name = self._parts(file)
             for start in range(len(folders) + 1):
                 index[*folders[start:], name].append(file)
-                index[*folders[start:], os.path.splitext(name)[0]].append(file)
+                index[*folders[start:], without_ending(name)].append(file)
         return index
 
     @functools.cached_property
@@ -115,7 +117,7 @@ class MediaIndex:
         return index
 
     def _parts(self, file: Path) -> tuple[str, ...]:
-        return tuple(map(_folded, file.parts[len(self._root.parts) :]))
+        return tuple(map(fold_case, file.parts[len(self._root.parts) :]))
 
 
 def read_mentions(table: Path, index: MediaIndex, *, finds_folders: bool = False) -> list[Mention]:
@@ -142,6 +144,7 @@ def read_mentions(table: Path, index: MediaIndex, *, finds_folders: bool = False
 
 
 def _candidates(table: Path) -> Iterator[_Candidate]:
+    """Yield every text in `table` that stands where a file's name could."""
     if not table.is_file() or not os.access(table, os.R_OK):
         return
 
@@ -172,8 +175,8 @@ def _text_of(table: Path, *, is_large: bool) -> str:
 
 def _parquet_candidates(table: Path, *, is_large: bool) -> Iterator[_Candidate]:
     try:
-        for number, record in parquet_records(table):
-            yield from _json_candidates(dict(record), split=None, are_keys_names=False)
+        for number, values in parquet_records(table):
+            yield from _json_candidates(dict(values), split=None, are_keys_names=False)
             if is_large and number > _EXCERPT_ROWS:
                 return
     except InputError:
@@ -193,6 +196,7 @@ def _json_documents(text: str) -> object:
 
 
 def _json_candidates(value: object, split: str | None, *, are_keys_names: bool = True) -> Iterator[_Candidate]:
+    """Yield the candidates in a JSON value that belongs to `split`. Only the keys at the top may be names of files."""
     if isinstance(value, str):
         yield _Candidate(value, split)
     elif isinstance(value, list):
@@ -224,6 +228,7 @@ def _object_candidates(record: dict[str, object], split: str | None, *, are_keys
 
 
 def _split_of_object(record: object) -> str | None:
+    """Return the split that a JSON object gives itself, as in `{"split": "test"}`."""
     if not isinstance(record, dict):
         return None
     for key, value in record.items():
@@ -280,7 +285,3 @@ def _nearest(files: list[Path], table: Path) -> list[Path]:
         if below:
             return below
     return files
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()

@@ -1,144 +1,200 @@
-"""The order of media samples. An update draws from one bucket, so that any micro-batch of it has one shape."""
+"""Orders the examples for training and evaluation. An update draws from one bucket, so its samples have one shape."""
 
 import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from xbackend.data.media.buckets import Example
 from xbackend.data.samples import Sample, Values, permute
 from xbackend.job.diffusion_tables import LastBatch
 from xbackend.seeds import derive_seed
-from xbackend.spec.diffusion import Shape
+
+#: Reads the cached tensors of an example.
+LoadExample = Callable[[Example], Values]
 
 
-def _by_bucket(examples: Iterable[Example]) -> list[list[Example]]:
-    buckets: dict[Shape, list[Example]] = {}
+class DroppedBuckets(NamedTuple):
+    """A finding about the buckets that give no update at all."""
+
+    message: str
+    hold_most_samples: bool
+
+
+class _BucketUpdate(NamedTuple):
+    bucket_index: int
+    #: How many updates have drawn from that bucket before.
+    earlier_updates: int
+
+
+class _EvaluationSlot(NamedTuple):
+    example: Example
+    noise_level: float
+    is_padding: bool = False
+
+
+def _group_by_bucket(examples: Iterable[Example]) -> list[list[Example]]:
+    buckets = defaultdict(list)
     for example in examples:
-        buckets.setdefault(example.clip.shape, []).append(example)
+        buckets[example.clip.shape].append(example)
     return [buckets[shape] for shape in sorted(buckets)]
 
 
-def drawn_per_epoch(samples: int, batch: int, last_batch: LastBatch) -> int:
-    """How many samples an epoch draws from a bucket of `samples`. With "carry" that is the mean over the epochs."""
-    if last_batch == "fill":
-        return samples + -samples % batch
+def _drawn_per_epoch(bucket_size: int, batch: int, last_batch: LastBatch) -> int:
+    """Return how many samples an epoch draws from a bucket. With "carry" that is the mean over the epochs."""
+    remainder = bucket_size % batch
+    if last_batch == "fill" and remainder:
+        return bucket_size - remainder + batch
     if last_batch == "drop":
-        return samples - samples % batch
-    return samples
+        return bucket_size - remainder
+    return bucket_size
 
 
-def bucket_figures(samples: int, batch: int, last_batch: LastBatch) -> dict[str, float]:
-    """Per epoch, for `xb check`."""
-    drawn = drawn_per_epoch(samples, batch, last_batch)
-    updates = drawn // batch if drawn % batch == 0 else float(f"{drawn / batch:.2f}")
-    return {"dropped": max(samples - drawn, 0), "updates": updates, "repeated": max(drawn - samples, 0)}
+def bucket_figures(bucket_size: int, batch: int, last_batch: LastBatch) -> dict[str, float]:
+    """Return a bucket's updates and its dropped and repeated samples per epoch, as `xb check` shows them."""
+    drawn = _drawn_per_epoch(bucket_size, batch, last_batch)
+    updates = round(drawn / batch, 2) if drawn % batch else drawn // batch
+    return {"dropped": max(bucket_size - drawn, 0), "updates": updates, "repeated": max(drawn - bucket_size, 0)}
 
 
-def never_drawn(examples: Sequence[Example], batch: int, last_batch: LastBatch) -> tuple[str, bool] | None:
-    """What to say of the buckets that give no update at all, and whether they hold most of the samples."""
-    buckets = _by_bucket(examples)
-    lost = [example for bucket in buckets if not drawn_per_epoch(len(bucket), batch, last_batch) for example in bucket]
-    if not lost:
+def never_drawn(examples: Sequence[Example], batch: int, last_batch: LastBatch) -> DroppedBuckets | None:
+    """Return a finding if some buckets are smaller than `batch` and are dropped whole."""
+    dropped = []
+    for bucket in _group_by_bucket(examples):
+        if _drawn_per_epoch(len(bucket), batch, last_batch) == 0:
+            dropped += bucket
+    if not dropped:
         return None
+
     message = (
-        f"{len(lost):,} of {len(examples):,} samples, such as {lost[0].clip.file}, are never trained on: their buckets "
-        f'are smaller than the global batch of {batch}, and data.last_batch is "drop". Set it to "carry"'
+        f"{len(dropped):,} of {len(examples):,} samples, such as {dropped[0].clip.file}, are never trained on: their "
+        f'buckets are smaller than the global batch of {batch}, and data.last_batch is "drop". Set it to "carry"'
     )
-    return message, 2 * len(lost) > len(examples)
+    return DroppedBuckets(message, hold_most_samples=2 * len(dropped) > len(examples))
 
 
 class BucketEpochs:
-    """Each bucket is read pass after pass, and gets updates in proportion to what an epoch draws from it.
+    """The training samples, epoch after epoch. Any position is valid, and the length is that of one epoch.
 
-    So with "carry" every sample comes equally often, to within one batch of its bucket. A bucket that is smaller than
-    the batch waits until it is owed a whole one.
+    Each bucket is read pass after pass, and gets updates in proportion to what an epoch draws from it. So with
+    "carry", every sample comes equally often, to within one batch of its bucket. A bucket that is smaller than the
+    batch waits until it is owed a whole one. With no `seed`, nothing is shuffled.
     """
 
     def __init__(
-        self,
-        examples: Sequence[Example],
-        load: Callable[[Example], Values],
-        *,
-        batch: int,
-        seed: int | None,
-        last_batch: LastBatch,
+        self, examples: Sequence[Example], load: LoadExample, *, batch: int, seed: int | None, last_batch: LastBatch
     ) -> None:
-        """With no seed, the order is the examples' own."""
-        self._buckets = _by_bucket(examples)
+        self._buckets = _group_by_bucket(examples)
         self._load = load
         self._batch = batch
         self._seed = seed
-        self._drawn = [drawn_per_epoch(len(bucket), batch, last_batch) for bucket in self._buckets]
+        self._drawn_per_epoch = [_drawn_per_epoch(len(bucket), batch, last_batch) for bucket in self._buckets]
+
         # Each bucket starts with the remainder of those before it, so that the small ones do not all fall due at once.
-        self._head_starts = [before % batch for before in itertools.accumulate(self._drawn[:-1], initial=0)]
+        drawn_before = itertools.accumulate(self._drawn_per_epoch[:-1], initial=0)
+        self._head_starts = [drawn % batch for drawn in drawn_before]
 
     @property
     def carries_over(self) -> bool:
-        return any(drawn % self._batch for drawn in self._drawn)
+        """Whether some bucket's samples fill no whole batches, so that an epoch leaves some for the next."""
+        return any(drawn % self._batch for drawn in self._drawn_per_epoch)
 
     def __len__(self) -> int:
-        return sum(self._drawn)
+        return sum(self._drawn_per_epoch)
 
     def __getitem__(self, position: int) -> Values:
         return self._load(self.example(position))
 
     def origin(self, position: int) -> str:
+        """Return the file of the sample at `position`."""
         return self.example(position).clip.file
 
     def example(self, position: int) -> Example:
-        update, slot = divmod(position, self._batch)
-        number, own_update = self._bucket_of(update)
-        bucket = self._buckets[number]
-        own_pass, place = divmod(own_update * self._batch + slot, self._drawn[number])
-        return bucket[self._shuffled(place % len(bucket), len(bucket), own_pass, number)]
+        """Return the example that the run draws after `position` others."""
+        update, position_in_batch = divmod(position, self._batch)
+        bucket_index, earlier_updates = self._locate_update(update)
+        bucket = self._buckets[bucket_index]
 
-    def _bucket_of(self, update: int) -> tuple[int, int]:
-        """The number of the bucket that the run's `update` draws from, and which of that bucket's updates it is."""
+        position_in_bucket = earlier_updates * self._batch + position_in_batch
+        pass_number, position_in_pass = divmod(position_in_bucket, self._drawn_per_epoch[bucket_index])
+
+        # A pass that is filled up to whole batches is longer than its bucket, and starts over.
+        index = self._shuffle(position_in_pass % len(bucket), len(bucket), key=(pass_number, bucket_index))
+        return bucket[index]
+
+    def _locate_update(self, update: int) -> _BucketUpdate:
+        """Return the bucket that the run's update number `update` draws from."""
+        epoch = self._epoch_of(update)
+        before_epoch = self._updates_before(epoch)
+        after_epoch = self._updates_before(epoch + 1)
+
+        # The epoch's updates are laid out bucket after bucket, and then shuffled.
+        counts = [after - before for before, after in zip(before_epoch, after_epoch, strict=True)]
+        bucket_starts = list(itertools.accumulate(counts, initial=0))
+        slot = self._shuffle(update - sum(before_epoch), sum(counts), key=(epoch,))
+
+        bucket_index = bisect.bisect_right(bucket_starts, slot) - 1
+        return _BucketUpdate(bucket_index, before_epoch[bucket_index] + slot - bucket_starts[bucket_index])
+
+    def _epoch_of(self, update: int) -> int:
         # No bucket is a whole update ahead of its share or behind it, which bounds the search.
-        earliest = max(update - len(self._buckets), 0) * self._batch // len(self)
-        epochs = range(earliest, (update + len(self._buckets)) * self._batch // len(self) + 1)
-        passed = bisect.bisect_right(epochs, update, key=lambda epoch: sum(self._updates_before(epoch)))
-        epoch = epochs[passed - 1]
-        before = self._updates_before(epoch)
-        counts = [end - start for start, end in zip(before, self._updates_before(epoch + 1), strict=True)]
-        starts = list(itertools.accumulate(counts, initial=0))
-        turn = self._shuffled(update - sum(before), starts[-1], epoch)
-        number = bisect.bisect_right(starts, turn) - 1
-        return number, before[number] + turn - starts[number]
+        slack = len(self._buckets)
+        earliest = max(update - slack, 0) * self._batch // len(self)
+        latest = (update + slack) * self._batch // len(self)
+        candidates = range(earliest, latest + 1)
+
+        begun = bisect.bisect_right(candidates, update, key=lambda epoch: sum(self._updates_before(epoch)))
+        return candidates[begun - 1]
 
     def _updates_before(self, epoch: int) -> list[int]:
-        """Of each bucket."""
-        owed = [epoch * drawn + head_start for drawn, head_start in zip(self._drawn, self._head_starts, strict=True)]
-        return [samples // self._batch for samples in owed]
+        """Return how many updates each bucket has had when `epoch` begins."""
+        updates = []
+        for drawn, head_start in zip(self._drawn_per_epoch, self._head_starts, strict=True):
+            samples_owed = epoch * drawn + head_start
+            updates.append(samples_owed // self._batch)
+        return updates
 
-    def _shuffled(self, index: int, size: int, *key: int) -> int:
-        return index if self._seed is None else permute(index, size, derive_seed(self._seed, "buckets", *key))
+    def _shuffle(self, index: int, size: int, key: tuple[int, ...]) -> int:
+        """Return where the shuffle of `range(size)` that `key` names sends `index`."""
+        if self._seed is None:
+            return index
+        return permute(index, size, derive_seed(self._seed, "buckets", *key))
 
 
 class FixedNoise:
-    """Each example at each level, once per part, with noise from neither seed nor batch. Padding ends each bucket."""
+    """The held-out samples: each example at each noise level, with noise that depends on neither seed nor batch.
+
+    Each bucket is padded to whole batches. All of this comes once for each of the objective's `part_count` parts.
+    """
 
     def __init__(
-        self,
-        examples: Sequence[Example],
-        levels: Sequence[float],
-        batch: int,
-        load: Callable[[Example], Values],
-        parts: int,
+        self, examples: Sequence[Example], load: LoadExample, *, levels: Sequence[float], batch: int, part_count: int
     ) -> None:
-        self._load, self._parts, self._slots = load, parts, list[tuple[Example, float, bool]]()
-        for bucket in _by_bucket(examples):
-            self._slots += [(example, level, False) for example in bucket for level in levels]
-            self._slots += [(bucket[0], levels[0], True)] * (-len(self._slots) % batch)
+        self._load = load
+        self._part_count = part_count
+
+        self._slots: list[_EvaluationSlot] = []
+        for bucket in _group_by_bucket(examples):
+            for example in bucket:
+                self._slots += [_EvaluationSlot(example, level) for level in levels]
+            while len(self._slots) % batch:
+                self._slots.append(_EvaluationSlot(bucket[0], levels[0], is_padding=True))
 
     def __len__(self) -> int:
-        return self._parts * len(self._slots)
+        return self._part_count * len(self._slots)
 
     def __getitem__(self, index: int) -> Sample:
-        part, slot = divmod(index, len(self._slots))
-        example, level, is_padding = self._slots[slot]
-        seed = derive_seed("evaluation", repr(example.clip.content), repr(level))
-        return Sample(self._load(example), seed, is_padding, level, part=part)
+        part, slot_index = divmod(index, len(self._slots))
+        slot = self._slots[slot_index]
+        return Sample(
+            values=self._load(slot.example),
+            seed=derive_seed("evaluation", repr(slot.example.clip.content), repr(slot.noise_level)),
+            is_padding=slot.is_padding,
+            level=slot.noise_level,
+            part=part,
+        )
 
     def origin(self, index: int) -> str:
-        return self._slots[index % len(self._slots)][0].clip.file
+        """Return the file of the sample at `index`."""
+        return self._slots[index % len(self._slots)].example.clip.file

@@ -1,19 +1,65 @@
-"""Finds held-out pictures and videos that are trained on under another name."""
+"""Keeps training and held-out data apart, also where one picture or video has two names."""
 
 import filecmp
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
-from xbackend.data.media.decode import Probe
+from xbackend.data.media.probe import Probe
+from xbackend.data.media.rows import FrameSpan, Row, Tally
+from xbackend.messages import note
 
 #: In levels of 255. Resizing a picture, or saving it as JPEG, changes its thumbnail by no more than this.
 _MOST_DIFFERENCE = 2
 #: Thumbnails with less contrast than this, such as those of line drawings, look alike whatever they show.
 _LEAST_CONTRAST = 32
+_EXCERPT_BYTES = 256
+
+_IN_EVAL_PATH = "{} of data.path are in eval.path too, and are not trained on"
+
+
+def remove_held_out_rows(training: list[Row], held_out: list[Row], probes: Mapping[str, Probe]) -> list[Row]:
+    """Return the training rows that share no frame with a held-out row, and note the others.
+
+    A job that validates on all of its training data evidently means to, and keeps it.
+    """
+    if not held_out:
+        return training
+
+    held_out_spans = defaultdict(list)
+    for row in held_out:
+        if not row.problem:
+            held_out_spans[_identity(row, probes)].append(row.span)
+
+    kept = []
+    removed = Tally()
+    for row in training:
+        spans = held_out_spans.get(_identity(row, probes), [])
+        if any(_spans_overlap(row.span, span) for span in spans):
+            removed.add(_IN_EVAL_PATH, row.file)
+        else:
+            kept.append(row)
+    if not kept:
+        return training
+
+    for line in removed.lines():
+        note(line)
+    return kept
+
+
+def _identity(row: Row, probes: Mapping[str, Probe]) -> str:
+    """Return what every link to a file and every copy of it have in common. An undecodable file has only its name."""
+    probe = probes.get(row.file)
+    if probe and probe.digest:
+        return probe.digest
+    return row.file
+
+
+def _spans_overlap(span: FrameSpan, other: FrameSpan) -> bool:
+    return span.start < (other.end or math.inf) and other.start < (span.end or math.inf)
 
 
 def find_copies(training_files: Iterable[str], held_out_files: Iterable[str]) -> Iterator[str]:
@@ -42,7 +88,7 @@ def find_copies(training_files: Iterable[str], held_out_files: Iterable[str]) ->
 def _middle_bytes(file: str) -> bytes:
     with open(file, "rb") as stream:
         stream.seek(os.path.getsize(file) // 2)
-        return stream.read(256)
+        return stream.read(_EXCERPT_BYTES)
 
 
 def find_look_alikes(training: Iterable[Probe], held_out: Mapping[str, Probe]) -> Iterator[str]:
@@ -55,14 +101,14 @@ def find_look_alikes(training: Iterable[Probe], held_out: Mapping[str, Probe]) -
         return
 
     # (images, pixels), sorted by brightness, so that each held-out image is compared with few others.
-    thumbnails = np.stack([_thumbnail(probe) for probe in training_images.values()])
+    thumbnails = np.stack([probe.thumbnail_levels() for probe in training_images.values()])
     thumbnails = thumbnails[thumbnails.mean(axis=1).argsort()]
     brightness = thumbnails.mean(axis=1)
 
     for file, probe in held_out.items():
         if not probe.thumbnail or probe.digest in training_images:
             continue
-        own = _thumbnail(probe)
+        own = probe.thumbnail_levels()
         if np.ptp(own) < _LEAST_CONTRAST:
             continue
 
@@ -70,7 +116,3 @@ def find_look_alikes(training: Iterable[Probe], held_out: Mapping[str, Probe]) -
         differences = np.abs(thumbnails[first:stop] - own).max(axis=1)
         if (differences <= _MOST_DIFFERENCE).any():
             yield file
-
-
-def _thumbnail(probe: Probe) -> NDArray[np.int16]:
-    return np.frombuffer(bytes.fromhex(probe.thumbnail), np.uint8).astype(np.int16)

@@ -1,149 +1,194 @@
-"""The part of a video that a manifest's row means: reading its columns, and finding it in the file."""
+"""Reads which part of a video or a picture a manifest's row means, and finds that part in the decoded file."""
 
 import bisect
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from xbackend.data.media.decode import Probe, frame_times
-from xbackend.data.media.rows import BadRow, Row
+from xbackend.data.media.probe import Probe, frame_times
+from xbackend.data.media.rows import WHOLE_VIDEO, BadRow, CropBox, FrameSpan, Row, TimeSpan
 from xbackend.errors import InputError
 
-_FRAME_KEYS = ("start_frame", "end_frame")
-#: The columns of a start and an end in time, and how many of their units make a second.
-_TIME_KEYS = {
-    ("start_time", "end_time"): 1,
-    ("start_sec", "end_sec"): 1,
-    ("start_seconds", "end_seconds"): 1,
-    ("time_start", "time_end"): 1,
-    ("start_ms", "end_ms"): 1000,
-    ("start", "end"): 1,
-}
-_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:[.,]\d+)?)")
-#: With three digits after it, a comma could as well mark thousands.
+#: A record's values, by the names of its columns.
+_Values = Mapping[str, object]
+
+
+class _TimeColumns(NamedTuple):
+    start: str
+    end: str
+    units_per_second: int = 1
+
+
+_TIME_COLUMNS = (
+    _TimeColumns("start_time", "end_time"),
+    _TimeColumns("start_sec", "end_sec"),
+    _TimeColumns("start_seconds", "end_seconds"),
+    _TimeColumns("time_start", "time_end"),
+    _TimeColumns("start_ms", "end_ms", units_per_second=1000),
+    _TimeColumns("start", "end"),
+)
+_CLOCK_TIME = re.compile(r"(?:(?P<hours>\d+):)?(?P<minutes>\d+):(?P<seconds>\d+(?:[.,]\d+)?)")
+#: With three digits after it, a comma could as well mark thousands, so that form is no number here.
 _NUMBER = re.compile(r"(?:\d+(?:\.\d*|,\d\d?)?|\.\d+)(?:[eE][-+]?\d\d?)?")
+
 #: People round an end up to whole seconds, and programs count a frame more than decodes.
-_SPARE_SECONDS = 1
-_SPARE_FRAMES = 2
+_TOLERANCE_SECONDS = 1
+_TOLERANCE_FRAMES = 2
 #: Containers round their timestamps to this.
 _MILLISECOND = 0.001
 
 
-def part_keys(record: Mapping[str, object]) -> set[str]:
-    """The columns of `record` that `with_part` understands."""
-    keys = {*_FRAME_KEYS, *(key for pair in _TIME_KEYS for key in pair)}
-    if any(start in record and end not in record for start, end in _TIME_KEYS):
-        keys.add("duration")
-    # Other manifests write a crop in other orders, so only Open-Sora-Plan's is read.
-    if "cut" in record or "cap" in record:
+def part_keys(values: _Values) -> set[str]:
+    """Return the columns that `add_part` understands in a record with these `values`."""
+    keys = {"start_frame", "end_frame"}
+    for columns in _TIME_COLUMNS:
+        keys |= {columns.start, columns.end}
+        if columns.start in values and columns.end not in values:
+            keys.add("duration")
+
+    # Other manifests write a crop in other orders, so only Open-Sora-Plan's is read, which these columns give away.
+    if "cut" in values or "cap" in values:
         keys |= {"cut", "crop"}
     return keys
 
 
-def with_frames(row: Row, record: Mapping[str, object]) -> Row:
-    start, end = (_frame(key, record.get(key)) for key in _FRAME_KEYS)
-    return replace(row, span=(start or 0, end))
+def add_frame_span(row: Row, values: _Values) -> Row:
+    """Return `row` with the span in the columns `start_frame` and `end_frame`. Raises BadRow."""
+    start = _read_frame_number(values, "start_frame")
+    end = _read_frame_number(values, "end_frame")
+    return replace(row, span=FrameSpan(start or 0, end))
 
 
-def with_part(row: Row, record: Mapping[str, object]) -> Row:
-    """Frames win over times. Raises BadRow."""
-    if "crop" in part_keys(record) and _has(record, "crop"):
-        left, right, top, bottom = _whole_numbers("crop", record["crop"], count=4)
-        row = replace(row, crop=(left, top, right, bottom))
-    if _has(record, *_FRAME_KEYS):
-        return with_frames(row, record)
-    if _has(record, "cut"):
-        start, end = _whole_numbers("cut", record["cut"], count=2)
-        return replace(row, span=(start, end))
-    for (start_key, end_key), per_second in _TIME_KEYS.items():
-        if _has(record, start_key, end_key):
-            begins, ends = (_seconds(row, key, record.get(key), per_second) for key in (start_key, end_key))
-            if end_key not in record and _has(record, "duration"):
-                ends = (begins or 0) + (_seconds(row, "duration", record["duration"], per_second) or 0)
-            return replace(row, seconds=(begins or 0, ends))
+def add_part(row: Row, values: _Values) -> Row:
+    """Return `row` with the crop and the span that its record gives. Frames win over times. Raises BadRow."""
+    if "crop" in part_keys(values) and _is_filled(values, "crop"):
+        left, right, top, bottom = _read_whole_numbers(values, "crop", count=4)
+        row = replace(row, crop=CropBox(left=left, top=top, right=right, bottom=bottom))
+
+    if _is_filled(values, "start_frame") or _is_filled(values, "end_frame"):
+        return add_frame_span(row, values)
+    if _is_filled(values, "cut"):
+        start, end = _read_whole_numbers(values, "cut", count=2)
+        return replace(row, span=FrameSpan(start, end))
+
+    for columns in _TIME_COLUMNS:
+        if _is_filled(values, columns.start) or _is_filled(values, columns.end):
+            return replace(row, seconds=_read_time_span(row, values, columns))
     return row
 
 
-def _has(record: Mapping[str, object], *keys: str) -> bool:
-    return any(record.get(key) not in (None, "") for key in keys)
+def _is_filled(values: _Values, key: str) -> bool:
+    return values.get(key) not in (None, "")
 
 
-def _frame(key: str, value: object) -> int | None:
-    if value in (None, ""):
+def _read_frame_number(values: _Values, key: str) -> int | None:
+    if not _is_filled(values, key):
         return None
-    number = re.fullmatch(r"(\d+)(\.0)?", str(value))
+
+    # pandas writes a column of whole numbers as floats if one of them is missing.
+    number = re.fullmatch(r"(\d+)(\.0)?", str(values[key]))
     if not number:
-        raise BadRow(f"its {key} is {value!r}, but must be a whole number of frames")
+        raise BadRow(f"its {key} is {values[key]!r}, but must be a whole number of frames")
     return int(number[1])
 
 
-def _whole_numbers(key: str, value: object, count: int) -> list[int]:
+def _read_whole_numbers(values: _Values, key: str, count: int) -> list[int]:
+    """Return the list of `count` numbers in a column. A CSV file has it as JSON text."""
+    value = values[key]
     try:
         numbers = json.loads(value) if isinstance(value, str) else value
     except ValueError:
         numbers = None
-    if not isinstance(numbers, list) or len(numbers) != count or not all(isinstance(one, int) for one in numbers):
+
+    if not isinstance(numbers, list) or len(numbers) != count or not all(isinstance(item, int) for item in numbers):
         raise BadRow(f"its {key} is {value!r}, but must be a list of {count} whole numbers")
     if min(numbers) < 0:
         raise BadRow(f"its {key} is {value!r}, but must not be negative")
     return numbers
 
 
-def _seconds(row: Row, key: str, value: object, per_second: int) -> float | None:
-    if value in (None, ""):
-        return None
-    clock = _CLOCK.fullmatch(str(value))
-    if clock:
-        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
-    if not _NUMBER.fullmatch(str(value)):
-        raise BadRow(f"its {key} is {value!r}, but must be a number or a time like 0:01:05.5")
-    if key in ("start", "end"):
-        raise InputError(
-            f"{row.place}: {key} is {value}, which may count frames or seconds. Name the columns start_frame and "
-            "end_frame, or start_time and end_time."
-        )
-    return float(str(value).replace(",", ".")) / per_second
+def _read_time_span(row: Row, values: _Values, columns: _TimeColumns) -> TimeSpan:
+    def read_seconds(key: str) -> float:
+        text = str(values[key])
+        clock = _CLOCK_TIME.fullmatch(text)
+        if clock:
+            whole_minutes = 60 * int(clock["hours"] or 0) + int(clock["minutes"])
+            return 60 * whole_minutes + float(clock["seconds"].replace(",", "."))
+
+        if not _NUMBER.fullmatch(text):
+            raise BadRow(f"its {key} is {values[key]!r}, but must be a number or a time like 0:01:05.5")
+        if key in ("start", "end"):
+            raise InputError(
+                f"{row.place}: {key} is {text}, which may count frames or seconds. Name the columns start_frame and "
+                "end_frame, or start_time and end_time."
+            )
+        return float(text.replace(",", ".")) / columns.units_per_second
+
+    start = read_seconds(columns.start) if _is_filled(values, columns.start) else 0
+    if _is_filled(values, columns.end):
+        return TimeSpan(start, read_seconds(columns.end))
+    if columns.end not in values and _is_filled(values, "duration"):
+        return TimeSpan(start, start + read_seconds("duration"))
+    return TimeSpan(start, None)
 
 
-def located(row: Row, found: Probe, *, is_resampled: bool) -> Row:
-    """With its part as a `span` that lies in the file, or else with a problem.
+def locate_span(row: Row, probe: Probe, *, is_resampled: bool) -> Row:
+    """Return `row` with its part as a span of frames that lies in the file, or else with a problem.
 
-    A video that `is_resampled` is read by time, and its span then counts frames of the average length.
+    A video that `is_resampled` is read by time, and its span then counts frames of the average duration.
     """
-    if found.problem or not found.seconds:
+    if probe.problem or not probe.is_video:
         return row
-    own_rate = found.frames / found.seconds
+
+    is_in_seconds = row.seconds is not None
     start, end = row.seconds or row.span
-    length = found.seconds if row.seconds else found.frames
-    spare = _SPARE_SECONDS if row.seconds else _SPARE_FRAMES
-    if end is not None and end > length + spare:
-        if abs(end - start - length) <= spare:  # The file was cut from a longer one, of which the row still speaks.
-            return replace(row, span=(0, None))
-        if row.seconds:
+    length = probe.seconds if is_in_seconds else probe.frames
+    tolerance = _TOLERANCE_SECONDS if is_in_seconds else _TOLERANCE_FRAMES
+
+    if end is not None and end > length + tolerance:
+        if abs(end - start - length) <= tolerance:
+            # The file was cut from a longer one, of which the row still speaks.
+            return replace(row, span=WHOLE_VIDEO)
+        if is_in_seconds:
             return replace(row, problem=f"its clip ends at {end:g} s, but it lasts {length:.2f} s")
         return replace(row, problem=f"its clip ends at frame {end}, but it has {length} frames")
     if not start and end is None:
         return row
-    has_other_unit = bool(row.seconds) != is_resampled
-    times = frame_times(row.file, found.digest) if found.has_variable_rate and has_other_unit else []
+
+    # Where the frames are unevenly spaced, only their own times convert between frames and seconds.
+    times = []
+    if probe.has_variable_rate and is_in_seconds != is_resampled:
+        times = frame_times(row.file, probe.digest)
+    average_rate = probe.frames / probe.seconds
 
     def frame_at(edge: float) -> int:
-        if row.seconds and times:
+        if is_in_seconds and times:
             return bisect.bisect_left(times, edge - _MILLISECOND)
-        if row.seconds:
-            return round(edge * own_rate)
-        return round(times[int(edge)] * own_rate) if edge < len(times) else int(edge)
+        if is_in_seconds:
+            return round(edge * average_rate)
+        if edge < len(times):
+            return round(times[int(edge)] * average_rate)
+        return int(edge)
 
-    return replace(row, span=(frame_at(start), None if end is None else frame_at(end)))
+    end_frame = None if end is None else frame_at(end)
+    return replace(row, span=FrameSpan(frame_at(start), end_frame))
 
 
-def cropped(row: Row, found: Probe) -> Probe:
-    """The probe of what the row's crop leaves of the file."""
-    if not row.crop or found.problem or row.crop == (0, 0, found.width, found.height):
-        return found
-    left, top, right, bottom = row.crop
-    if not (left < right <= found.width and top < bottom <= found.height):
-        return Probe(f"its crop does not lie within its {found.width:g}x{found.height:g} pixels")
-    shares = (left / found.width, top / found.height, right / found.width, bottom / found.height)
-    return replace(found, digest=f"{found.digest} {row.crop}", width=right - left, height=bottom - top, crop=shares)
+def crop_probe(probe: Probe, crop: CropBox) -> Probe:
+    """Return the probe of what `crop` leaves of a file."""
+    if probe.problem or crop == (0, 0, probe.width, probe.height):
+        return probe
+    if not (crop.left < crop.right <= probe.width and crop.top < crop.bottom <= probe.height):
+        return Probe(problem=f"its crop does not lie within its {probe.width:g}x{probe.height:g} pixels")
+
+    shares = (crop.left / probe.width, crop.top / probe.height, crop.right / probe.width, crop.bottom / probe.height)
+    return replace(
+        probe,
+        # The digest names the cached latents, so the spelling of the box must not change.
+        digest=f"{probe.digest} {tuple(crop)}",
+        width=crop.right - crop.left,
+        height=crop.bottom - crop.top,
+        crop=shares,
+    )

@@ -1,60 +1,87 @@
-"""Finding the file that a list or a manifest means, whichever system it was written on."""
+"""Finds the file that a list or a manifest means, whichever system it was written on."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from xbackend.data.media.rows import WINDOWS_DRIVE
-from xbackend.data.media.walk import refuse_dangling
+from xbackend.errors import InputError
+
+WINDOWS_DRIVE = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 
 
 class PathFinder:
+    """Resolves paths as Windows and macOS do, without regard to letter case. Each folder is listed at most once."""
+
     def __init__(self) -> None:
-        self._folders: dict[str, dict[str, str]] = {}
+        self._listings: dict[str, dict[str, str]] = {}
 
     def files_in(self, folder: Path, names: Iterable[str]) -> Iterator[Path]:
-        """Those of `names` that are there."""
-        present = self._names_in(str(folder))
+        """Yield those of `names` that are files in `folder`."""
+        listing = self._list_folder(str(folder))
         for name in names:
-            # Most names are not there, and one look at the folder tells that for all its files.
-            if present and _folded(name) not in present:
+            # Most names are not there, and one listing of the folder tells that for all its files.
+            if listing and fold_case(name) not in listing:
                 continue
+
             path = self.find(folder, name)
             if os.path.isfile(path):
                 yield Path(path)
             else:
-                refuse_dangling(path)
+                refuse_dangling_link(path)
 
     def first_in(self, folder: Path, names: Iterable[str]) -> Path | None:
+        """Return the first of `names` that is a file in `folder`."""
         return next(self.files_in(folder, names), None)
 
     def find(self, folder: Path, written: str) -> str:
-        """The file that a system without letter case would open. If there is none, the path as written."""
+        """Return the file that the path `written` means from `folder`. If there is none, return the path itself."""
         written = written.strip()
-        if written[:1] == written[-1:] == '"':
+        if written.startswith('"') and written.endswith('"'):
             written = written[1:-1]
-        if os.path.exists(path := os.path.join(folder, os.path.expanduser(written))):
+
+        path = os.path.join(folder, os.path.expanduser(written))
+        if os.path.exists(path):
             return path
         if WINDOWS_DRIVE.match(written):
             return written
-        path = os.path.normpath(os.path.join(folder, written.replace("\\", "/")))
-        return self._in_any_case(path) or path
 
-    def _in_any_case(self, path: str) -> str | None:
+        path = os.path.normpath(os.path.join(folder, written.replace("\\", "/")))
+        return self._find_in_any_case(path) or path
+
+    def _find_in_any_case(self, path: str) -> str | None:
         if os.path.exists(path):
             return path
+
         parent, name = os.path.split(path)
-        return self._names_in(parent).get(_folded(name)) if name else None
+        if not name:
+            return None
+        return self._list_folder(parent).get(fold_case(name))
 
-    def _names_in(self, parent: str) -> dict[str, str]:
-        """The paths in a folder by their folded names. Empty if it cannot be listed."""
-        if parent not in self._folders:
-            real = self._in_any_case(parent)
-            names = sorted(os.listdir(real)) if real and os.path.isdir(real) and os.access(real, os.R_OK) else []
-            self._folders[parent] = {_folded(other): os.path.join(str(real), other) for other in names}
-        return self._folders[parent]
+    def _list_folder(self, folder: str) -> dict[str, str]:
+        """Return the paths in `folder` by their case-folded names. A folder that cannot be listed has none."""
+        if folder in self._listings:
+            return self._listings[folder]
+
+        listing = {}
+        real_folder = self._find_in_any_case(folder)
+        if real_folder and os.path.isdir(real_folder) and os.access(real_folder, os.R_OK):
+            for name in sorted(os.listdir(real_folder)):
+                listing[fold_case(name)] = os.path.join(real_folder, name)
+        self._listings[folder] = listing
+        return listing
 
 
-def _folded(name: str) -> str:
+def fold_case(name: str) -> str:
+    """Return a form of `name` that is the same in every letter case and Unicode normal form."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def without_ending(path: str | Path) -> str:
+    return os.path.splitext(path)[0]
+
+
+def refuse_dangling_link(path: Path | str) -> None:
+    if os.path.islink(path) and not os.path.exists(path):
+        raise InputError(f"{path} is a link to {os.readlink(path)}, which is not there. Mend or remove the link.")

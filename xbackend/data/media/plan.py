@@ -1,19 +1,22 @@
-"""A diffusion job's data, ready for its workers: the examples, and where each one's encodings belong."""
+"""Prepares a diffusion job's data for its workers: the examples, and where in the cache their encodings belong."""
 
 import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from xbackend.data.builtin import REHEARSAL
 from xbackend.data.cache import cache_folder, name_of
 from xbackend.data.media.buckets import Clip, Example
 from xbackend.data.media.cache import MediaCache, open_cache, read_entry
-from xbackend.data.media.decode import probe, reason
+from xbackend.data.media.container import describe_error
 from xbackend.data.media.generated import write_generated
 from xbackend.data.media.order import BucketEpochs, FixedNoise, never_drawn
-from xbackend.data.media.survey import Survey, survey
+from xbackend.data.media.probe import probe_file
+from xbackend.data.media.summary import Survey
+from xbackend.data.media.survey import survey
 from xbackend.data.samples import Splits, Values
 from xbackend.errors import InputError
 from xbackend.job.diffusion_shapes import sample_shape
@@ -23,141 +26,227 @@ from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.spec.diffusion import VAE, DiffusionRules, Shape
 
-_LISTED = 20
+_MOST_SKIPPED_FILES_LISTED = 20
+
+
+class LatentsRequest(NamedTuple):
+    """What the VAE encodes into one entry of the cache."""
+
+    clip: Clip
+    #: For a first frame, how many differently noised copies of it the entry stacks.
+    noised_copies: int | None = None
 
 
 @dataclass(frozen=True)
 class EncodedMedia:
+    """A job's examples, found and checked. It is sent to every worker, which fills the cache and reads from it."""
+
     survey: Survey
     cache: MediaCache
     caption_tokens: int
     #: The frames that `sample.prompts` start from.
     sample_images: Sequence[Clip]
-    parts: tuple[str, ...]
+    #: The parts of the objective that each get a validation loss of their own.
+    objective_parts: tuple[str, ...]
 
     @property
     def text_encoders(self) -> list[str]:
         return [name for name in self.cache.encoders if name != VAE]
 
     def splits(self, job: Job) -> Splits:
-        load = functools.partial(self._load, job)
-        held_out = (
-            FixedNoise(examples, job.eval.noise_levels, job.global_batch_size, load, len(self.parts) or 1)
-            if examples
-            else None
-            for examples in self._held_out(job)
+        """Return the data sets for training, validation and testing, which read from the cache."""
+        return Splits(
+            train=self._training_set(job),
+            validation=self._held_out_set(job, self.survey.validation),
+            test=self._held_out_set(job, self.survey.test),
+            parts=self.objective_parts,
         )
-        return Splits(self._epochs(job), *held_out, parts=self.parts)
 
     def digest(self, job: Job, count: int) -> str:
-        """Of the files and captions, since the encodings differ by rounding between machines."""
-        epochs = self._epochs(job)
-        first = [epochs.example(position) for position in range(count)]
-        contents = [(e.clip.content, e.caption, e.image and e.image.content) for e in first]
-        if epochs.carries_over:  # The order depends on the batch, and an epoch's length does not show it.
-            return name_of(len(epochs), contents, job.global_batch_size)
-        return name_of(len(epochs), contents)
+        """Return a hash of the epoch's length and the first `count` samples, which a checkpoint stores.
+
+        It covers the files and captions, and not their encodings, which differ by rounding between machines.
+        """
+        training_set = self._training_set(job)
+        contents = [_content_of(training_set.example(position)) for position in range(count)]
+        if training_set.carries_over:
+            # The order then depends on the batch, and the epoch's length does not show that.
+            return name_of(len(training_set), contents, job.global_batch_size)
+        return name_of(len(training_set), contents)
 
     def fingerprint(self, job: Job) -> str:
-        contents = [(e.clip.content, e.caption, e.image and e.image.content) for e in self.survey.train]
-        return name_of(contents)
+        """Return a hash that changes with any training file, caption or repeat, wherever the files lie."""
+        return name_of([_content_of(example) for example in self.survey.train])
 
     def aligned(self, job: Job, position: int) -> int:
+        """Round a count of samples up to whole batches, since an update may not straddle two buckets."""
         return position + -position % job.global_batch_size
 
-    def clips(self, job: Job) -> dict[Path, tuple[Clip, int | None]]:
-        """Every entry of latents that the job reads, with its pixels and how many noised copies it stacks."""
-        draws, examples = job.diffusion.image_noise_draws, self._examples(job)
-        wanted: list[tuple[Clip, int | None]] = [(example.clip, None) for example in examples]
-        wanted += [(example.image, draws) for example in examples if example.image]
-        return {
-            self.cache.latents(*entry): entry for entry in (*wanted, *((clip, None) for clip in self.sample_images))
-        }
+    def clips(self, job: Job) -> dict[Path, LatentsRequest]:
+        """Return every entry of latents that the job reads, with what is encoded into it."""
+        examples = self._used_examples(job)
+        noised_copies = job.diffusion.image_noise_draws
+
+        requests = [LatentsRequest(example.clip) for example in examples]
+        requests += [LatentsRequest(example.image, noised_copies) for example in examples if example.image]
+        requests += [LatentsRequest(image) for image in self.sample_images]
+        return {self.cache.latents(request.clip, request.noised_copies): request for request in requests}
 
     def captions(self, job: Job, encoder: str) -> dict[Path, str]:
-        texts = [example.caption for example in self._examples(job)] + [""] * _drops_to_empty(job)
-        texts += job.sample.prompts and [*job.sample.prompts, job.sample.negative_prompt]
+        """Return every entry of the text encoder `encoder` that the job reads, with its text."""
+        texts = [example.caption for example in self._used_examples(job)]
+        if _needs_empty_caption(job):
+            texts.append("")
+        if job.sample.prompts:
+            texts += [*job.sample.prompts, job.sample.negative_prompt]
         return {self.cache.caption(encoder, text): text for text in dict.fromkeys(texts)}
 
     def entries(self, job: Job) -> list[Path]:
-        return [*self.clips(job), *(path for name in self.text_encoders for path in self.captions(job, name))]
+        """Return every file of the cache that the job reads."""
+        paths = list(self.clips(job))
+        for encoder in self.text_encoders:
+            paths += self.captions(job, encoder)
+        return paths
 
     def embeddings(self, text: str) -> Values:
+        """Read each text encoder's cached embedding of `text`."""
         return {name: read_entry(self.cache.caption(name, text)) for name in self.text_encoders}
 
-    def _epochs(self, job: Job) -> BucketEpochs:
-        seed = job.train.seed if job.data.shuffle else None
-        load = functools.partial(self._load, job)
+    def _training_set(self, job: Job) -> BucketEpochs:
         return BucketEpochs(
-            self.survey.train, load, batch=job.global_batch_size, seed=seed, last_batch=job.data.last_batch
+            self.survey.train,
+            functools.partial(self._load_example, job),
+            batch=job.global_batch_size,
+            seed=job.train.seed if job.data.shuffle else None,
+            last_batch=job.data.last_batch,
         )
 
-    def _held_out(self, job: Job) -> list[list[Example]]:
-        parts = (self.survey.validation, self.survey.test)
-        return [sorted(part, key=lambda example: example.clip.probe.digest)[: job.eval.max_samples] for part in parts]
+    def _held_out_set(self, job: Job, examples: Sequence[Example]) -> FixedNoise | None:
+        evaluated = _select_for_evaluation(job, examples)
+        if not evaluated:
+            return None
 
-    def _examples(self, job: Job) -> list[Example]:
+        return FixedNoise(
+            evaluated,
+            functools.partial(self._load_example, job),
+            levels=job.eval.noise_levels,
+            batch=job.global_batch_size,
+            part_count=len(self.objective_parts) or 1,
+        )
+
+    def _used_examples(self, job: Job) -> list[Example]:
+        """Return the examples that are trained on or evaluated, without their repeats."""
+        # A repeat is the same object again.
         distinct = {id(example): example for example in self.survey.train}
-        return [*distinct.values(), *(example for part in self._held_out(job) for example in part)]
+        return [
+            *distinct.values(),
+            *_select_for_evaluation(job, self.survey.validation),
+            *_select_for_evaluation(job, self.survey.test),
+        ]
 
     @functools.cached_property
-    def _empty(self) -> Values:
+    def _empty_embeddings(self) -> Values:
         return {f"empty.{name}": embedding for name, embedding in self.embeddings("").items()}
 
-    def _load(self, job: Job, example: Example) -> Values:
-        values = {"latents": read_entry(self.cache.latents(example.clip)), **self.embeddings(example.caption)}
+    def _load_example(self, job: Job, example: Example) -> Values:
+        """Read an example's latents and embeddings from the cache."""
+        values = {"latents": read_entry(self.cache.latents(example.clip))}
+        values.update(self.embeddings(example.caption))
         if example.image:
             values["image"] = read_entry(self.cache.latents(example.image, job.diffusion.image_noise_draws))
-        return {**values, **self._empty} if _drops_to_empty(job) else values
+        if _needs_empty_caption(job):
+            values.update(self._empty_embeddings)
+        return values
 
 
-def _drops_to_empty(job: Job) -> bool:
+def _content_of(example: Example) -> tuple[object, ...]:
+    """Return all that decides a sample, without file names. Stored hashes cover its repr, so that must not change."""
+    image_content = example.image.content if example.image else None
+    return example.clip.content, example.caption, image_content
+
+
+def _select_for_evaluation(job: Job, examples: Sequence[Example]) -> list[Example]:
+    """Return up to `eval.max_samples` examples. They are chosen by content, so that renaming files changes nothing."""
+    by_content = sorted(examples, key=lambda example: example.clip.probe.digest)
+    return by_content[: job.eval.max_samples]
+
+
+def _needs_empty_caption(job: Job) -> bool:
     return job.diffusion.caption_dropout > 0 and job.diffusion.dropped_caption == "empty"
 
 
-def first_frame(key: str, path: Path, shape: Shape, timeout: float) -> Clip:
-    """An image for a sample to start from."""
-    try:
-        found = probe(str(path), time.monotonic() + timeout)
-    except OSError as error:
-        raise InputError(f"{key}: {path} cannot be read ({reason(error)}).") from None
-    if found.problem:
-        raise InputError(f"{key}: {path} cannot be used: {found.problem}.")
-    return Clip(str(path), found, shape._replace(frames=1))
+def prepare_media(file: JobFile, model: ResolvedModel, rules: DiffusionRules) -> EncodedMedia:
+    """Find and check a job's files, and report what is skipped. The workers encode them later."""
+    job = file.job
+    surveyed = survey(file, rules)
+    _report_files(surveyed, job)
+
+    problem = surveyed.problem(job, rules)
+    if problem:
+        raise InputError(problem)
+    _report_dropped_buckets(surveyed, job)
+
+    images = sample_images(file, rules)
+    caption_tokens = job.data.caption_tokens or rules.caption_tokens
+    return EncodedMedia(
+        survey=surveyed,
+        cache=open_cache(cache_folder(file), job, model, caption_tokens=caption_tokens),
+        caption_tokens=caption_tokens,
+        sample_images=images,
+        objective_parts=rules.evaluated_apart,
+    )
+
+
+def _report_files(surveyed: Survey, job: Job) -> None:
+    skipped = surveyed.skipped
+    for message in skipped[:_MOST_SKIPPED_FILES_LISTED]:
+        note(message)
+    for message in surveyed.warnings(job.data):
+        note(message)
+
+    unlisted_count = len(skipped) - _MOST_SKIPPED_FILES_LISTED
+    if unlisted_count > 0:
+        note(f"{unlisted_count:,} more files are skipped: `xb check` lists them all")
+
+
+def _report_dropped_buckets(surveyed: Survey, job: Job) -> None:
+    """Warn of buckets that are never drawn from, or stop if they hold most of the samples."""
+    # `xb prepare` may not know the batch.
+    batch = job.train.global_batch_size or 1
+    dropped = never_drawn(surveyed.train, batch, job.data.last_batch)
+    if dropped is None:
+        return
+
+    if dropped.hold_most_samples:
+        raise InputError(f"{dropped.message}.")
+    note(f"warning: {dropped.message}")
 
 
 def sample_images(file: JobFile, rules: DiffusionRules) -> list[Clip]:
+    """Return the frames that `sample.prompts` start from. A model that takes no image has none."""
     job = file.job
-    shape, paths = sample_shape(job.sample, job.data, rules), job.sample.images * rules.needs_image
-    files = [
-        min(write_generated(cache_folder(file), is_video=False).glob("*.png")) if path == REHEARSAL else file.path(path)
-        for path in paths
-    ]
-    return [first_frame("sample.images", path, shape, job.prepare.file_timeout_seconds) for path in files]
+    shape = sample_shape(job.sample, job.data, rules)
+    if not rules.needs_image:
+        return []
+
+    clips = []
+    for written in job.sample.images:
+        if written == REHEARSAL:
+            generated = write_generated(cache_folder(file), is_video=False)
+            path = min(generated.glob("*.png"))
+        else:
+            path = file.path(written)
+        clips.append(first_frame("sample.images", path, shape, timeout=job.prepare.file_timeout_seconds))
+    return clips
 
 
-def _report_dropped_buckets(found: Survey, job: Job) -> None:
-    """`xb prepare` may not know the batch."""
-    dropped = never_drawn(found.train, job.train.global_batch_size or 1, job.data.last_batch)
-    if dropped is None:
-        return
-    message, is_most = dropped
-    if is_most:
-        raise InputError(f"{message}.")
-    note(f"warning: {message}")
+def first_frame(key: str, path: Path, shape: Shape, timeout: float) -> Clip:
+    """Return the image at `path` as the first frame of a sample of `shape`. Errors name the setting `key`."""
+    try:
+        probe = probe_file(str(path), deadline=time.monotonic() + timeout)
+    except OSError as error:
+        raise InputError(f"{key}: {path} cannot be read ({describe_error(error)}).") from None
 
-
-def prepare_media(file: JobFile, model: ResolvedModel, rules: DiffusionRules) -> EncodedMedia:
-    """Find and check the files. The workers encode them."""
-    job, found = file.job, survey(file, rules)
-    for line in (*found.skipped[:_LISTED], *found.warnings(job.data)):
-        note(line)
-    if len(found.skipped) > _LISTED:
-        note(f"{len(found.skipped) - _LISTED:,} more files are skipped: `xb check` lists them all")
-    if problem := found.problem(job, rules):
-        raise InputError(problem)
-    _report_dropped_buckets(found, job)
-    tokens, images = job.data.caption_tokens or rules.caption_tokens, sample_images(file, rules)
-    return EncodedMedia(
-        found, open_cache(cache_folder(file), job, model, tokens), tokens, images, rules.evaluated_apart
-    )
+    if probe.problem:
+        raise InputError(f"{key}: {path} cannot be used: {probe.problem}.")
+    return Clip(str(path), probe, shape._replace(frames=1))

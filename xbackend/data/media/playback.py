@@ -1,4 +1,4 @@
-"""What a player does to a video's frames as they are stored: it removes combing, and turns and mirrors them."""
+"""Does to a video's stored frames what a player does: it removes combing, and turns and mirrors them."""
 
 import itertools
 import struct
@@ -20,19 +20,31 @@ class TimedFrame(NamedTuple):
     frame: "VideoFrame"
 
 
-def turns(frame: "VideoFrame") -> list[Image.Transpose]:
-    """What its display matrix does, to the nearest quarter turn. PyAV's `rotation` knows nothing of mirroring."""
+class _FrameLayout(NamedTuple):
+    width: int
+    height: int
+    pixel_format: str
+
+
+def display_transposes(frame: "VideoFrame") -> list[Image.Transpose]:
+    """Return the steps that apply the frame's display matrix, to the nearest quarter turn.
+
+    The matrix is read here because PyAV's `rotation` knows nothing of mirroring.
+    """
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return []
     x_from_x, y_from_x, _, x_from_y, y_from_y = struct.unpack_from("5i", bytes(matrix))
+
     steps = []
-    horizontal = x_from_x
-    vertical = y_from_y
     if abs(y_from_x) > abs(x_from_x):
         steps.append(Image.Transpose.TRANSPOSE)
         horizontal = x_from_y
         vertical = y_from_x
+    else:
+        horizontal = x_from_x
+        vertical = y_from_y
+
     if horizontal < 0:
         steps.append(Image.Transpose.FLIP_LEFT_RIGHT)
     if vertical < 0:
@@ -40,35 +52,40 @@ def turns(frame: "VideoFrame") -> list[Image.Transpose]:
     return steps
 
 
-def upright(image: Image.Image, frame: "VideoFrame") -> Image.Image:
-    """`image` has the pixels of `frame`."""
-    for step in turns(frame):
+def turn_upright(image: Image.Image, frame: "VideoFrame") -> Image.Image:
+    """Turn and mirror `image`, which has the pixels of `frame`, as the frame's display matrix says."""
+    for step in display_transposes(frame):
         image = image.transpose(step)
     return image
 
 
-def deinterlaced(frames: Iterable[TimedFrame]) -> Iterator[TimedFrame]:
-    """One frame for each, made of its first field by FFmpeg's bwdif. A progressive frame stays as it is."""
+def deinterlace(frames: Iterable[TimedFrame]) -> Iterator[TimedFrame]:
+    """Yield one frame for each, made of its first field by FFmpeg's bwdif. A progressive frame stays as it is."""
     import av
 
-    # A broadcast can change its size, and a filter cannot.
-    for (width, height, pixel_format), alike in itertools.groupby(frames, _layout):
+    # A broadcast can change its size and a filter cannot, so each run of like frames gets its own.
+    for layout, like_frames in itertools.groupby(frames, _layout_of):
         graph = av.filter.Graph()
-        graph.link_nodes(
-            graph.add_buffer(width=width, height=height, format=av.VideoFormat(pixel_format), time_base=Fraction(1)),
-            graph.add("bwdif", "mode=send_frame:deint=interlaced"),
-            graph.add("buffersink"),
-        ).configure()
+        source = graph.add_buffer(
+            width=layout.width,
+            height=layout.height,
+            format=av.VideoFormat(layout.pixel_format),
+            time_base=Fraction(1),
+        )
+        deinterlacer = graph.add("bwdif", "mode=send_frame:deint=interlaced")
+        graph.link_nodes(source, deinterlacer, graph.add("buffersink")).configure()
+
         # The filter needs the next frame, so it gives each one back a step late.
         waiting: deque[TimedFrame] = deque()
-        for timed in alike:
+        for timed in like_frames:
             graph.vpush(timed.frame)
             waiting.append(timed)
             if len(waiting) > 1:
                 yield waiting.popleft()._replace(frame=graph.vpull())
+
         graph.vpush(None)
         yield waiting.popleft()._replace(frame=graph.vpull())
 
 
-def _layout(timed: TimedFrame) -> tuple[int, int, str]:
-    return timed.frame.width, timed.frame.height, timed.frame.format.name
+def _layout_of(timed: TimedFrame) -> _FrameLayout:
+    return _FrameLayout(timed.frame.width, timed.frame.height, timed.frame.format.name)

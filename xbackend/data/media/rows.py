@@ -1,84 +1,141 @@
-"""What a listing gives: rows that name a file each, and an account of all else that was there."""
+"""The result of listing a job's data: a row for each image or video, and a log of everything else that was there."""
 
-import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import NamedTuple
 
-WINDOWS_DRIVE = re.compile(r"[A-Za-z]:[\\/]|\\\\")
-_EXAMPLES = 3
+_EXAMPLES_PER_LINE = 3
 
 
 class BadRow(Exception):
-    """A row cannot be used, though the others may. The message says why."""
+    """One row cannot be used, though the others may. The message says why."""
 
 
-class Captioned(Enum):
-    """How a file came by its caption."""
+class CaptionMatch(Enum):
+    """How a file was matched with its caption."""
 
-    #: A manifest or a list has it, or it is named like `cat.jpg.txt`.
+    #: A manifest or a list has the caption, or its file is named like `cat.jpg.txt`.
     BY_NAME = auto()
-    #: Named like `cat.txt`, and so for `cat.png` as much as for `cat.jpg`.
+    #: The caption's file is named like `cat.txt`, and so fits `cat.png` as well as `cat.jpg`.
     BY_STEM = auto()
-    #: It was found in a folder, and has no caption of its own.
-    NOT = auto()
+    #: The file was found in a folder, and has no caption of its own.
+    NONE = auto()
+
+
+class FrameSpan(NamedTuple):
+    """A part of a video, in its own frames. `end` is not included, and None stands for the end of the video."""
+
+    start: int = 0
+    end: int | None = None
+
+
+class TimeSpan(NamedTuple):
+    """A part of a video, in seconds. An `end` of None stands for the end of the video."""
+
+    start: float
+    end: float | None
+
+
+class CropBox(NamedTuple):
+    """A part of a picture, in pixels."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+WHOLE_VIDEO = FrameSpan()
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """An image or a video, with all that its folder, list or manifest says of it."""
+
     file: str
-    #: Each makes a sample.
+    #: Each caption makes a sample.
     captions: tuple[str, ...] = ()
-    #: The manifest and line that name it.
+    #: The manifest and line that name the file, as `path:line`.
     place: str | None = None
-    #: The first frame, where that is not the video's own.
+    #: The file of the first frame, where that is not the video's own.
     image: str | None = None
-    #: The part of the video to use, in its own frames.
-    span: tuple[int, int | None] = (0, None)
-    #: Why it cannot be used, if that is known already.
+    span: FrameSpan = WHOLE_VIDEO
+    #: Why the row cannot be used, if that is known already.
     problem: str | None = None
-    #: As its folder's name asks.
+    #: How often the row comes in an epoch.
     repeats: int = 1
-    #: Its manifest gives it to validation or testing.
+    #: Whether the row is meant for validation or testing.
     is_held_out: bool = False
     #: The part to use, where the manifest gives it in time. It becomes `span` once the file is probed.
-    seconds: tuple[float, float | None] | None = None
-    #: The left, top, right and bottom of the part to use, in pixels.
-    crop: tuple[int, int, int, int] | None = None
-    captioned: Captioned = Captioned.BY_NAME
+    seconds: TimeSpan | None = None
+    crop: CropBox | None = None
+    caption_match: CaptionMatch = CaptionMatch.BY_NAME
 
 
 class Tally:
-    """Files that have something in common, to be reported in one line per kind."""
+    """Collects files under messages, so that each message is reported once, with a count and some examples."""
 
     def __init__(self) -> None:
-        self._files: dict[str, dict[str, None]] = defaultdict(dict)
+        # The inner dictionaries are sets that keep their order.
+        self._files_by_message: dict[str, dict[str, None]] = defaultdict(dict)
 
-    def add(self, kind: str, file: object) -> None:
-        """`kind` is a sentence with `{}` where the count and some examples go."""
-        self._files[kind][str(file)] = None
+    def add(self, message: str, file: object) -> None:
+        """Count `file` under `message`, a sentence with `{}` where the count and the examples go."""
+        self._files_by_message[message][str(file)] = None
 
     def forget(self, files: set[str]) -> None:
-        for kind, own in self._files.items():
-            self._files[kind] = {file: None for file in own if file not in files}
+        """Remove `files` from under every message."""
+        for message, counted in self._files_by_message.items():
+            self._files_by_message[message] = {file: None for file in counted if file not in files}
 
-    def reasons(self) -> dict[str, str]:
-        """By file."""
-        return {file: kind.replace("{}", "files", 1) for kind, files in self._files.items() for file in files}
+    def message_by_file(self) -> dict[str, str]:
+        messages = {}
+        for message, files in self._files_by_message.items():
+            messages |= dict.fromkeys(files, message.replace("{}", "files", 1))
+        return messages
 
     def lines(self) -> list[str]:
-        return [kind.replace("{}", _some(list(files)), 1) for kind, files in self._files.items() if files]
+        """Return each message that has files, with their count and some examples filled in."""
+        lines = []
+        for message, files in self._files_by_message.items():
+            if not files:
+                continue
+
+            examples = ", ".join(list(files)[:_EXAMPLES_PER_LINE])
+            if len(files) > _EXAMPLES_PER_LINE:
+                examples += ", ..."
+            lines.append(message.replace("{}", f"{len(files):,} file(s) ({examples})", 1))
+        return lines
 
 
-def _some(files: list[str]) -> str:
-    more = ", ..." if len(files) > _EXAMPLES else ""
-    return f"{len(files):,} file(s) ({', '.join(files[:_EXAMPLES])}{more})"
+@dataclass
+class ListingLog:
+    """What became of the files that gave no row, and what the user should know of those that did."""
+
+    #: Files that are no samples, and are not meant to be. They are reported as notes.
+    left_out: Tally = field(default_factory=Tally)
+    #: Files that may not be trained as their owner thinks. They are reported as warnings.
+    doubts: Tally = field(default_factory=Tally)
+    #: The captions, lists and manifests that were read.
+    texts_read: set[str] = field(default_factory=set)
+    #: The lists that give files to a split. Unlike `texts_read`, they are read again for eval.path.
+    split_lists_read: set[str] = field(default_factory=set)
+    #: The images and videos of data.path that are left out because they are held out.
+    held_out_files: list[str] = field(default_factory=list)
 
 
 def as_captions(value: object) -> tuple[str, ...]:
-    """Raises BadRow for what is not text."""
-    entries: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
-    if not all(isinstance(entry, str) for entry in entries):
-        raise BadRow(f"a caption must be text or a list of texts, not {value!r:.80}")
-    return tuple(filter(None, (entry.replace("\r\n", "\n").strip() for entry in entries)))
+    """Return the captions in a text, a list of texts or None, without the blank ones. Raises BadRow for the rest."""
+    if value is None:
+        return ()
+
+    entries = value if isinstance(value, list) else [value]
+    captions = []
+    for entry in entries:
+        if not isinstance(entry, str):
+            raise BadRow(f"a caption must be text or a list of texts, not {value!r:.80}")
+        caption = entry.replace("\r\n", "\n").strip()
+        if caption:
+            captions.append(caption)
+    return tuple(captions)

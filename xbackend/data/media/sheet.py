@@ -1,8 +1,9 @@
-"""A contact sheet: samples as the model will see them, with their captions."""
+"""Draws a contact sheet: samples as the model will see them, with their captions."""
 
 import math
 import os
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,97 +11,130 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from xbackend.data.media.buckets import Clip, Example
-from xbackend.data.media.decode import ERRORS, read_frames, reason
+from xbackend.data.media.decode import read_clip
 from xbackend.data.media.write import write_media
-from xbackend.errors import InputError
 
 #: A larger sheet is more than viewers open.
 MOST_SAMPLES = 200
-#: The side of the square that a frame is shown in, in pixels.
-_CELL = 256
+
+_CELLS_PER_ROW = 4
+_CAPTION_LINES = 4
+_BACKGROUND = "gainsboro"
+
+# These are in pixels. A cell is the square that one frame is shown in.
+_CELL_SIDE = 256
 _MARGIN = 8
-_COLUMNS = 4
 _FONT_SIZE = 13
 _LINE_HEIGHT = 17
-_CAPTION_LINES = 4
+
+#: Lines are wrapped by the mean width of so many of the caption's letters, and fill this share of their panel.
+_MEASURED_LETTERS = 200
+_LINE_FILL = 0.9
+_FEWEST_LETTERS_PER_LINE = 8
+
 #: Pillow finds these by name where the system has them. The first ones have Chinese, Japanese and Korean.
-_FONTS = (
-    *("NotoSansCJK-Regular.ttc", "wqy-microhei.ttc", "wqy-zenhei.ttc", "DroidSansFallbackFull.ttf"),
-    *("Arial Unicode.ttf", "DejaVuSans.ttf"),
+_FONT_FILES = (
+    "NotoSansCJK-Regular.ttc",
+    "wqy-microhei.ttc",
+    "wqy-zenhei.ttc",
+    "DroidSansFallbackFull.ttf",
+    "Arial Unicode.ttf",
+    "DejaVuSans.ttf",
 )
 
 _Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 def chosen(examples: Sequence[Example], count: int) -> list[Example]:
-    """Distinct examples, from each bucket in turn and from all over it."""
-    buckets: dict[object, list[Example]] = {}
-    for example in {id(example): example for example in examples}.values():
-        buckets.setdefault(example.clip.shape, []).append(example)
-    shares = dict.fromkeys(buckets, 0)
-    for _ in range(min(count, sum(map(len, buckets.values())))):
-        unfinished = [shape for shape, bucket in buckets.items() if shares[shape] < len(bucket)]
-        shares[min(unfinished, key=shares.__getitem__)] += 1
-    return [
-        bucket[index * len(bucket) // shares[shape]]
-        for shape, bucket in buckets.items()
-        for index in range(shares[shape])
-    ]
+    """Choose up to `count` distinct examples, as many from each bucket as from another, and spread over each."""
+    # A repeat is the same object again.
+    distinct = {id(example): example for example in examples}
+    buckets = defaultdict(list)
+    for example in distinct.values():
+        buckets[example.clip.shape].append(example)
+
+    quotas = dict.fromkeys(buckets, 0)
+    for _ in range(min(count, len(distinct))):
+        not_exhausted = [shape for shape in buckets if quotas[shape] < len(buckets[shape])]
+        least_shown = min(not_exhausted, key=lambda shape: quotas[shape])
+        quotas[least_shown] += 1
+
+    selection = []
+    for shape, bucket in buckets.items():
+        for index in range(quotas[shape]):
+            selection.append(bucket[index * len(bucket) // quotas[shape]])
+    return selection
 
 
 def write_sheet(path: Path, examples: Sequence[Example]) -> None:
-    """An image takes one cell. A video takes a row: the image that it starts from, if any, and then some frames."""
-    font = _font()
-    has_videos = any(example.clip.shape.frames > 1 for example in examples)
-    columns = 1 if has_videos else min(_COLUMNS, len(examples))
-    width = (_COLUMNS if has_videos else 1) * (_CELL + _MARGIN)
-    height = _CELL + (1 + _CAPTION_LINES) * _LINE_HEIGHT + 2 * _MARGIN
-    rows = math.ceil(len(examples) / columns)
-    sheet = Image.new("RGB", (columns * width + _MARGIN, rows * height + _MARGIN), "gainsboro")
+    """Write a sheet with a panel for each example. A panel is one cell wide, or a whole row if there are videos."""
+    if any(example.clip.shape.frames > 1 for example in examples):
+        column_count = 1
+        cells_per_panel = _CELLS_PER_ROW
+    else:
+        column_count = min(_CELLS_PER_ROW, len(examples))
+        cells_per_panel = 1
+    row_count = math.ceil(len(examples) / column_count)
+
+    column_width = cells_per_panel * (_CELL_SIDE + _MARGIN)
+    label_height = (1 + _CAPTION_LINES) * _LINE_HEIGHT
+    row_height = _CELL_SIDE + label_height + 2 * _MARGIN
+    sheet = Image.new("RGB", (column_count * column_width + _MARGIN, row_count * row_height + _MARGIN), _BACKGROUND)
+
+    font = _load_font()
     for index, example in enumerate(examples):
-        row, column = divmod(index, columns)
-        panel = Image.new("RGB", (width - _MARGIN, height - _MARGIN), "gainsboro")
-        for cell, frame in enumerate(_frames(example)):
-            frame.thumbnail((_CELL, _CELL))
-            panel.paste(frame, (cell * (_CELL + _MARGIN), _CELL - frame.height))
-        _write_label(panel, index + 1, example, font)
-        sheet.paste(panel, (_MARGIN + column * width, _MARGIN + row * height))
+        panel = Image.new("RGB", (column_width - _MARGIN, row_height - _MARGIN), _BACKGROUND)
+        _draw_frames(panel, example)
+        _draw_label(panel, example, number=index + 1, font=font)
+
+        row, column = divmod(index, column_count)
+        sheet.paste(panel, (_MARGIN + column * column_width, _MARGIN + row * row_height))
+
     write_media(path, np.asarray(sheet)[None], fps=1)
 
 
-def _frames(example: Example) -> list[Image.Image]:
-    first = _some_frames(example.image, 1) if example.image else []
-    return first + _some_frames(example.clip, _COLUMNS - len(first))
+def _draw_frames(panel: Image.Image, example: Example) -> None:
+    """Draw the image that the example starts from, if it has one, and then frames of its clip."""
+    frames = []
+    if example.image:
+        frames += _read_spread_frames(example.image, count=1)
+    frames += _read_spread_frames(example.clip, count=_CELLS_PER_ROW - len(frames))
+
+    for cell, frame in enumerate(frames):
+        frame.thumbnail((_CELL_SIDE, _CELL_SIDE))
+        panel.paste(frame, (cell * (_CELL_SIDE + _MARGIN), _CELL_SIDE - frame.height))
 
 
-def _some_frames(clip: Clip, count: int) -> list[Image.Image]:
-    """Evenly spaced, from the first to the last."""
-    indices = np.linspace(0, clip.shape.frames - 1, min(count, clip.shape.frames)).round().astype(int)
-    moments = [clip.moments[index] for index in indices]
-    size = (clip.shape.width, clip.shape.height)
-    try:
-        frames = read_frames(clip.file, clip.probe, moments, clip.in_seconds, size, clip.stretch)
-    except ERRORS as error:
-        raise InputError(f"{clip.file} no longer decodes ({reason(error)}). Run the command again.") from None
-    return list(map(Image.fromarray, frames))
+def _read_spread_frames(clip: Clip, count: int) -> list[Image.Image]:
+    """Return up to `count` frames, evenly spaced from the clip's first to its last."""
+    positions = np.linspace(0, clip.shape.frames - 1, min(count, clip.shape.frames))
+    moments = [clip.moments[index] for index in positions.round().astype(int)]
+    return [Image.fromarray(pixels) for pixels in read_clip(clip, moments)]
 
 
-def _write_label(panel: Image.Image, number: int, example: Example, font: _Font) -> None:
+def _draw_label(panel: Image.Image, example: Example, *, number: int, font: _Font) -> None:
+    """Write the example's number, bucket and file below its frames, and then the start of its caption."""
     caption = _printable(example.caption)
-    letter_width = max(font.getlength(caption[:200]) / max(len(caption[:200]), 1), 1)
-    letters = max(int(0.9 * panel.width / letter_width), 8)
-    title = f"{number}. {example.clip.shape}: {_printable(os.path.basename(example.clip.file))}"
-    lines = [title, *textwrap.wrap(caption, letters, max_lines=_CAPTION_LINES, placeholder="...")]
+    measured = caption[:_MEASURED_LETTERS]
+    letter_width = max(font.getlength(measured) / max(len(measured), 1), 1)
+    letters_per_line = max(int(_LINE_FILL * panel.width / letter_width), _FEWEST_LETTERS_PER_LINE)
+
+    file_name = _printable(os.path.basename(example.clip.file))
+    lines = [f"{number}. {example.clip.shape}: {file_name}"]
+    lines += textwrap.wrap(caption, letters_per_line, max_lines=_CAPTION_LINES, placeholder="...")
+
+    draw = ImageDraw.Draw(panel)
     for index, line in enumerate(lines):
-        ImageDraw.Draw(panel).text((0, _CELL + _MARGIN // 2 + index * _LINE_HEIGHT), line, "black", font)
+        top = _CELL_SIDE + _MARGIN // 2 + index * _LINE_HEIGHT
+        draw.text((0, top), line, fill="black", font=font)
 
 
 def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def _font() -> _Font:
-    for name in _FONTS:
+def _load_font() -> _Font:
+    for name in _FONT_FILES:
         try:
             return ImageFont.truetype(name, _FONT_SIZE)
         except OSError:

@@ -3,21 +3,33 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xbackend.data.media.folder_names import is_held_out
 from xbackend.data.media.mentions import TABLE_ENDINGS, MediaIndex, read_mentions
-from xbackend.data.media.walk import Found
+from xbackend.data.media.rows import ListingLog, Row
+from xbackend.data.media.walk import FolderEntry
 from xbackend.data.split_names import TEST, TRAIN, plain_split, split_named
+from xbackend.job.schema import Data
 
 #: These words leave the name of a list as plain as it was, as in `testlist01` or `val_ids`.
 _LIST_WORDS = re.compile(r"list|(?<![a-z])(?:ids?|files?|(?:file)?names?|paths?|labels?|meta(?:data)?)(?![a-z])", re.I)
 
+_IN_BOTH_SPLITS = "{} are listed both for training and as held out, and are not trained on"
+_IN_NO_SPLIT = (
+    "{} are trained on, though the folder's list of training files does not name them. To train on that list alone, "
+    "name it in data.path"
+)
+_UNREAD_TABLES = (
+    "{} name images or videos of their folder, but are not read. If one holds captions or says which files to train "
+    "on, name it in data.path"
+)
+
 
 @dataclass
-class SplitLists:
-    """What the tables of a folder say of its files. All paths of images and videos are normalised."""
+class _SplitLists:
+    """What the tables of a folder say of its images and videos, whose paths are normalised."""
 
     held_out: set[str] = field(default_factory=set)
     for_training: set[str] = field(default_factory=set)
@@ -27,56 +39,82 @@ class SplitLists:
     tables_unread: list[Path] = field(default_factory=list)
 
 
-def find_tables(files: Sequence[Found], index: MediaIndex) -> list[Found]:
-    """Return those of `files` that may be lists or tables of images and videos."""
-    tables = []
-    for found in files:
-        ending = found.file.suffix.lower()
-        is_table = ending in TABLE_ENDINGS or (not ending and split_named(found.file.name))
-        if not is_table or index.is_sidecar(found.file):
-            continue
+def apply_split_lists(
+    rows: list[Row], root: Path, entries: Sequence[FolderEntry], *, data: Data, log: ListingLog
+) -> list[Row]:
+    """Mark the rows that a table among the `entries` below `root` holds out. Warn of other tables that name files."""
+    index = MediaIndex(root, [entry.path for entry in entries])
+    unread = [entry for entry in entries if str(entry.path) not in log.texts_read]
+    tables = [entry for entry in unread if _may_list_files(entry, index)]
+    if not tables:
+        return rows
 
-        # A table among held-out pictures describes those, and they are held out already.
-        if not found.is_held_out or not index.has_media_below(found.file.parent):
-            tables.append(found)
-    return tables
+    in_held_out_folders = {entry.path for entry in entries if entry.is_held_out}
+    lists = _read_tables(tables, index, in_held_out_folders)
+    if data.folder_manifests:
+        for table in lists.tables_unread:
+            log.doubts.add(_UNREAD_TABLES, table)
+    if not data.named_splits:
+        return rows
+
+    log.split_lists_read.update(map(str, lists.tables_read))
+    for file in sorted(lists.held_out & lists.for_training):
+        log.doubts.add(_IN_BOTH_SPLITS, file)
+
+    marked_rows = []
+    for row in rows:
+        path = os.path.normpath(row.file)
+        if path in lists.held_out:
+            row = replace(row, is_held_out=True)
+        elif lists.for_training and path not in lists.for_training and not row.is_held_out:
+            log.doubts.add(_IN_NO_SPLIT, row.file)
+        marked_rows.append(row)
+    return marked_rows
 
 
-def read_split_lists(tables: Sequence[Found], files: Sequence[Found], index: MediaIndex) -> SplitLists:
-    """Find the split that each of `tables` gives to any of `files`, by the table's name or by its content."""
-    lists = SplitLists()
-    in_held_out_folders = {found.file for found in files if found.is_held_out}
-    split_names = list(filter(split_named, (_bare_name(found.file) for found in tables)))
+def _may_list_files(entry: FolderEntry, index: MediaIndex) -> bool:
+    """Return whether `entry` may be a list or a table of images and videos."""
+    is_bare_split_name = not entry.ending and split_named(entry.path.name) is not None
+    if entry.ending not in TABLE_ENDINGS and not is_bare_split_name:
+        return False
+    if index.is_sidecar(entry.path):
+        return False
 
-    for found in tables:
-        table = found.file
-        table_split = _split_by_name(table, split_names)
-        mentions = read_mentions(table, index)
-        if table_split and not mentions:
+    # A table among held-out pictures describes those, and they are held out already.
+    return not entry.is_held_out or not index.has_media_below(entry.path.parent)
+
+
+def _read_tables(tables: Sequence[FolderEntry], index: MediaIndex, in_held_out_folders: set[Path]) -> _SplitLists:
+    """Find the split that each table gives to the files that it names, by its content, its name or its folder."""
+    lists = _SplitLists()
+    table_names = [_bare_name(table.path) for table in tables]
+    names_of_splits = list(filter(split_named, table_names))
+
+    for table in tables:
+        split_by_name = _split_by_name(table.path, names_of_splits)
+        table_split = _split_by_folder(table, index) or split_by_name
+
+        mentions = read_mentions(table.path, index)
+        if split_by_name and not mentions:
             # The lists of a data set of frames name a folder for each video.
-            mentions = read_mentions(table, index, finds_folders=True)
-        if found.is_held_out:
-            table_split = TEST
-        elif not table_split and plain_split(table.parent.name) == TRAIN and not index.has_media_below(table.parent):
-            table_split = TRAIN
+            mentions = read_mentions(table.path, index, finds_folders=True)
 
-        # A lone word such as `test` may be a class or a caption. Beside `train`, it is a split.
+        # A lone word such as `test` in a row may be a class or a caption. Beside `train`, it is a split.
         has_split_field = any(mention.split == TRAIN for mention in mentions)
         for mention in mentions:
             split = mention.split if has_split_field else table_split
             if split == TRAIN:
-                lists.for_training.update(map(os.path.normpath, mention.files))
+                trained = set(mention.files) - in_held_out_folders
+                lists.for_training.update(map(os.path.normpath, trained))
             elif split:
                 # Where `train/1.png` and `test/1.png` both fit the name `1.png`, the second is meant.
-                meant = in_held_out_folders.intersection(mention.files) or mention.files
-                lists.held_out.update(map(os.path.normpath, meant))
+                held_out = in_held_out_folders.intersection(mention.files) or mention.files
+                lists.held_out.update(map(os.path.normpath, held_out))
 
         if mentions and (table_split or has_split_field):
-            lists.tables_read.append(table)
-        elif mentions and not _is_union_of_splits(table):
-            lists.tables_unread.append(table)
-
-    lists.for_training -= set(map(os.path.normpath, in_held_out_folders))
+            lists.tables_read.append(table.path)
+        elif mentions and "trainval" not in table.path.stem.lower():  # That list only joins two others.
+            lists.tables_unread.append(table.path)
     return lists
 
 
@@ -94,5 +132,12 @@ def _split_by_name(table: Path, other_names: Sequence[str]) -> str | None:
     return None
 
 
-def _is_union_of_splits(table: Path) -> bool:
-    return "trainval" in table.stem.lower()
+def _split_by_folder(table: FolderEntry, index: MediaIndex) -> str | None:
+    """Return TRAIN or TEST for a table such as `splits/val/list.txt`, whose folder holds no pictures."""
+    if table.is_held_out:
+        return TEST
+
+    folder = table.path.parent
+    if plain_split(folder.name) == TRAIN and not index.has_media_below(folder):
+        return TRAIN
+    return None

@@ -1,16 +1,17 @@
-"""Reading what Pillow reads as a viewer shows it: upright, in sRGB, and on white where it is transparent."""
+"""Reads an image through Pillow as a viewer shows it: upright, in sRGB, and on white where it is transparent."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from xbackend.data.media.bit_depth import floats_to_8_bits, stored_white_level, to_8_bits
 from xbackend.data.media.colour import (
+    LEVELS_16_PER_8,
     ColourTags,
     DoubtfulColours,
-    UnknownColours,
     adobe_rgb_to_srgb,
     profile_to_srgb,
     signal_to_srgb,
@@ -18,211 +19,179 @@ from xbackend.data.media.colour import (
 from xbackend.data.media.container import open_video
 
 #: A PNG names its colours before its pixels, and so within about this many bytes.
-_HEADER_BYTES = 1 << 16
-#: Floats run from 0 to 1, with some overshoot from sharpening or highlights. Larger ones run to 255.
-_MOST_OVERSHOOT = 4
+_PNG_HEADER_BYTES = 1 << 16
+#: The length and the name of the chunk that has a PNG's colour tags.
+_PNG_CICP_CHUNK = b"\0\0\0\4cICP"
 _SRGB_GAMMA = 1 / 2.2
-#: What Exif's ColorSpace says of a picture that is not in sRGB.
-_UNCALIBRATED = 0xFFFF
-_LARGEST_OF_12_BITS = 4095
-_LARGEST_OF_14_BITS = 16383
-_LARGEST_OF_16_BITS = 65535
+_GAMMA_TOLERANCE = 0.02
 
-_FEWER_BITS = (
-    "it is stored in 16 bits but nearly black, like data of fewer bits that was not scaled. Scale it, or save it in 8 "
-    "bits if it is meant to be so dark"
-)
-_PAGES = "have several pages, of which only the first is used"
+#: In Exif, these two values together mark a picture in Adobe RGB.
+_UNCALIBRATED_COLOUR_SPACE = 0xFFFF
+_ADOBE_RGB_INTEROP_INDEX = "R03"
+
+_SEVERAL_PAGES = "have several pages, of which only the first is used"
 
 
 @dataclass(frozen=True)
 class Still:
-    #: In RGB.
+    """A decoded image, in RGB."""
+
     image: Image.Image
-    #: What may be wrong with it, as the rest of a sentence about files.
+    #: What may be wrong with the image, as the rest of a sentence about files.
     doubt: str | None = None
     #: Why its colours are not to be trusted.
     flaw: str | None = None
 
 
+def read_still(path: str) -> Still:
+    """Return the image at `path`, or the first frame or page of a file that has several."""
+    with open_image(path) as opened:
+        still = render_frame(opened, read_colour_tags(path, opened))
+        if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
+            return replace(still, doubt=_SEVERAL_PAGES)
+        return still
+
+
 def open_image(path: str) -> Image.Image:
-    """By its content, whatever its ending says."""
+    """Open an image by its content, whatever its ending says."""
     try:
         return Image.open(path)
     except UnidentifiedImageError:
         if path.lower().endswith((".tif", ".tiff")):
-            return _float_tiff(path)
+            return _open_float_tiff(path)
+
     import pillow_heif
 
     pillow_heif.register_heif_opener()
     return Image.open(path)
 
 
-def _float_tiff(path: str) -> Image.Image:
-    """Pillow reads floats in grey only."""
+def _open_float_tiff(path: str) -> Image.Image:
+    """Read a TIFF of floats in colour through FFmpeg, since Pillow reads floats in grey only."""
     import av
 
+    # The decoder is named, since FFmpeg's own guess at the format is often wrong for these files.
+    decoder = av.CodecContext.create("tiff", "r")
     try:
-        # FFmpeg's own guess at the format is often wrong for these.
-        frames = av.CodecContext.create("tiff", "r").decode(av.Packet(Path(path).read_bytes()))
+        frames = decoder.decode(av.Packet(Path(path).read_bytes()))
     except av.FFmpegError:
         frames = []
+
     frame = next(iter(frames), None)
     if not isinstance(frame, av.VideoFrame) or not frame.format.name.startswith(("rgbf32", "rgbaf32")):
         raise ValueError("or it is a kind of TIFF that cannot be read")
+
+    # FFmpeg pads each row of a plane.
+    dtype = ">f4" if frame.format.is_big_endian else "<f4"
     channels = len(frame.format.components)
-    content = bytes(frame.planes[0])
-    rows = np.frombuffer(content, ">f4" if frame.format.is_big_endian else "<f4").reshape(frame.height, -1)
-    image = Image.fromarray(_from_floats(rows[:, : frame.width * channels].reshape(frame.height, -1, channels)))
+    padded_rows = np.frombuffer(bytes(frame.planes[0]), dtype).reshape(frame.height, -1)
+    values = padded_rows[:, : frame.width * channels].reshape(frame.height, frame.width, channels)
+
+    image = Image.fromarray(floats_to_8_bits(values))
     icc_profile = frame.side_data.get("ICC_PROFILE")
     if icc_profile is not None:
         image.info["icc_profile"] = bytes(icc_profile)
     return image
 
 
-def read_still(path: str) -> Still:
-    with open_image(path) as image:
-        still = shown(image, stated_colours(path, image))
-        if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
-            return replace(still, doubt=_PAGES)
-        return still
+def read_colour_tags(path: str, opened: Image.Image) -> ColourTags:
+    """Return the primaries and the curve that a HEIC, AVIF or PNG file names. Other formats have no such tags."""
+    heic_tags = opened.info.get("nclx_profile")
+    if heic_tags:
+        return ColourTags(heic_tags["color_primaries"], heic_tags["transfer_characteristics"])
+
+    # Pillow does not pass the tags of AVIF and PNG on, and FFmpeg does.
+    if opened.format == "AVIF" or (opened.format == "PNG" and _png_has_colour_tags(path)):
+        with open_video(path) as video:
+            return ColourTags(video.stream.codec_context.color_primaries, video.stream.codec_context.color_trc)
+    return ColourTags()
 
 
-def stated_colours(path: str, image: Image.Image) -> ColourTags:
-    """The code points in a HEIC, AVIF or PNG file."""
-    nclx = image.info.get("nclx_profile")
-    if nclx:
-        return ColourTags(nclx["color_primaries"], nclx["transfer_characteristics"])
-    if image.format == "PNG":
-        with open(path, "rb") as file:
-            if b"\0\0\0\4cICP" not in file.read(_HEADER_BYTES).partition(b"IDAT")[0]:
-                return ColourTags()
-    elif image.format != "AVIF":
-        return ColourTags()
-    # Pillow does not pass them on for these two.
-    with open_video(path) as (_, stream):
-        return ColourTags(stream.codec_context.color_primaries, stream.codec_context.color_trc)
+def _png_has_colour_tags(path: str) -> bool:
+    with open(path, "rb") as file:
+        before_pixels = file.read(_PNG_HEADER_BYTES).partition(b"IDAT")[0]
+    return _PNG_CICP_CHUNK in before_pixels
 
 
-def shown(opened: Image.Image, tags: ColourTags) -> Still:
-    """The frame at which `opened` stands."""
+def render_frame(opened: Image.Image, tags: ColourTags) -> Still:
+    """Convert the frame at which the file `opened` stands. Doubtful colours are taken as stored, with a flaw."""
     try:
-        return Still(_converted(opened, tags))
+        return Still(_convert_frame(opened, tags))
     except DoubtfulColours as error:
         stored = ImageOps.exif_transpose(opened)
         if stored.mode.startswith("I"):
-            stored = Image.fromarray((np.asarray(stored) >> 8).astype(np.uint8))
-        return Still(on_white(stored.convert("RGBA")), flaw=str(error))
+            high_bytes = np.asarray(stored) >> 8
+            stored = Image.fromarray(high_bytes.astype(np.uint8))
+        return Still(composite_on_white(stored.convert("RGBA")), flaw=str(error))
 
 
-def _converted(opened: Image.Image, tags: ColourTags) -> Image.Image:
-    white = _white_level(opened)
-    image = _in_8_bits(ImageOps.exif_transpose(opened), white)
+def composite_on_white(image: Image.Image) -> Image.Image:
+    """Return an RGB or RGBA image as RGB, with white behind what is transparent."""
+    if image.mode == "RGB":
+        return image
+
+    background = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(background, image).convert("RGB")
+
+
+def _convert_frame(opened: Image.Image, tags: ColourTags) -> Image.Image:
+    white_level = stored_white_level(opened)
+    image = to_8_bits(ImageOps.exif_transpose(opened), white_level)
+
+    # Transparency is set aside while the colours are converted.
     alpha = None
     if image.has_transparency_data:
-        image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+        colour_mode = "L" if image.mode in ("L", "LA") else "RGB"
+        image = image.convert(f"{colour_mode}A")
         alpha = image.getchannel("A")
-        image = image.convert(image.mode.removesuffix("A"))
+        image = image.convert(colour_mode)
     elif image.mode not in ("L", "CMYK"):
         image = image.convert("RGB")
-    image = _in_srgb(image, opened, tags)
+
+    image = _convert_colours(image, opened, tags)
     if alpha is not None:
         image.putalpha(alpha)
-    return on_white(image)
+    return composite_on_white(image)
 
 
-def _in_srgb(image: Image.Image, opened: Image.Image, tags: ColourTags) -> Image.Image:
+def _convert_colours(image: Image.Image, opened: Image.Image, tags: ColourTags) -> Image.Image:
+    """Return `image`, which has the pixels of the file `opened`, in sRGB. The file's best statement counts."""
     # Pillow has converted Lab already.
     icc_profile = None if opened.mode == "LAB" else opened.info.get("icc_profile")
-    if tags.is_hdr or not (icc_profile or tags.is_srgb):
-        return signal_to_srgb(_in_16_bits(image, opened), tags)
-    if icc_profile:
+    if icc_profile and not tags.is_hdr:
         return profile_to_srgb(image, icc_profile)
+    if not tags.is_srgb:
+        return signal_to_srgb(_read_16_bit_signal(image, opened), tags)
+
     image = image.convert("RGB")
-    gamma = opened.info.get("gamma")
-    if gamma and "srgb" not in opened.info and abs(gamma - _SRGB_GAMMA) > 0.02:
-        return image.point(lambda level: round(255 * (level / 255) ** (_SRGB_GAMMA / gamma)))
-    return adobe_rgb_to_srgb(image) if _is_marked_adobe_rgb(opened) else image
-
-
-def _in_16_bits(image: Image.Image, opened: Image.Image) -> NDArray[np.uint16]:
-    """In RGB. A deep HEIC is read again, since the 8 bits that Pillow keeps are too coarse for HDR's curves."""
-    if (
-        isinstance(opened, ImageFile.ImageFile)
-        and opened.format == "HEIF"
-        and opened.info.get("bit_depth", 8) > 8
-        and image.mode == "RGB"
-    ):
-        import pillow_heif
-
-        return np.asarray(pillow_heif.open_heif(opened.filename, convert_hdr_to_8bit=False))[..., :3]
-    return np.asarray(image.convert("RGB")).astype(np.uint16) * np.uint16(257)
-
-
-def _is_marked_adobe_rgb(image: Image.Image) -> bool:
-    """Cameras say so in Exif, and embed no profile."""
-    exif = image.getexif()
-    details = exif.get_ifd(ExifTags.IFD.Exif)
-    if ExifTags.IFD.Interop not in details or details.get(ExifTags.Base.ColorSpace) != _UNCALIBRATED:
-        return False
-    return exif.get_ifd(ExifTags.IFD.Interop).get(ExifTags.Interop.InteropIndex) == "R03"
-
-
-def _white_level(opened: Image.Image) -> int | None:
-    """As a TIFF or a PNG stores it. This must be asked before the pixels are loaded."""
-    if isinstance(opened, TiffImagePlugin.TiffImageFile):
-        bits = np.max(opened.tag_v2.get(ExifTags.Base.BitsPerSample, 1))
-        white = 2 ** int(bits) - 1
-        stated = int(np.max(opened.tag_v2.get(ExifTags.Base.MaxSampleValue, white)))
-        # Some programs state the brightest pixel here, which is not white.
-        is_bit_depth = stated > 0 and stated & (stated + 1) == 0
-        return stated if is_bit_depth and opened.mode.startswith("I;16") else white
-    if isinstance(opened, PngImagePlugin.PngImageFile) and any(";16" in str(tile.args) for tile in opened.tile):
-        return _LARGEST_OF_16_BITS
-    return None
-
-
-def _in_8_bits(image: Image.Image, white: int | None) -> Image.Image:
-    """Pillow would clip 16-bit grey to white, and round floats to black."""
-    if image.mode == "F":
-        return Image.fromarray(_from_floats(np.asarray(image)))
-    if image.mode.startswith("I"):
-        return _from_deep_grey(image, min(white or _LARGEST_OF_16_BITS, _LARGEST_OF_16_BITS))
-    if white == _LARGEST_OF_16_BITS and image.mode in ("RGB", "RGBA"):
-        # Pillow has kept the high byte of each value, except in the colour that is transparent.
-        if 0 < np.asarray(image)[..., :3].max() <= _LARGEST_OF_12_BITS >> 8:
-            raise DoubtfulColours(_FEWER_BITS)
-        if "transparency" in image.info:
-            image.info["transparency"] = tuple(level >> 8 for level in image.info["transparency"])
+    png_gamma = opened.info.get("gamma")
+    if png_gamma and "srgb" not in opened.info and abs(png_gamma - _SRGB_GAMMA) > _GAMMA_TOLERANCE:
+        exponent = _SRGB_GAMMA / png_gamma
+        return image.point(lambda level: round(255 * (level / 255) ** exponent))
+    if _is_marked_adobe_rgb(opened):
+        return adobe_rgb_to_srgb(image)
     return image
 
 
-def _from_deep_grey(image: Image.Image, white: int) -> Image.Image:
-    levels = np.asarray(image)
-    brightest = levels.max()
-    if levels.min() < 0 or brightest > _LARGEST_OF_16_BITS:
-        raise UnknownColours("its values are signed or above 16 bits, so no level is white. Save it in 8 or 16 bits")
-    if image.mode == "I" and brightest <= 255:
-        white = 255
-    elif brightest > white:
-        white = _LARGEST_OF_16_BITS
-    if white == _LARGEST_OF_16_BITS and (0 < brightest <= _LARGEST_OF_12_BITS or brightest == _LARGEST_OF_14_BITS):
-        raise DoubtfulColours(_FEWER_BITS)
-    grey = Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
-    return grey
+def _read_16_bit_signal(image: Image.Image, opened: Image.Image) -> NDArray[np.uint16]:
+    """Return (height, width, 3). A deep HEIC is read again, since Pillow's 8 bits are too coarse for HDR's curves."""
+    is_deep_heic = opened.format == "HEIF" and opened.info.get("bit_depth", 8) > 8
+    if is_deep_heic and image.mode == "RGB" and isinstance(opened, ImageFile.ImageFile):
+        import pillow_heif
+
+        deep_image = pillow_heif.open_heif(opened.filename, convert_hdr_to_8bit=False)
+        return np.asarray(deep_image)[..., :3]
+
+    levels = np.asarray(image.convert("RGB")).astype(np.uint16)
+    return levels * np.uint16(LEVELS_16_PER_8)
 
 
-def _from_floats(values: NDArray[np.float32]) -> NDArray[np.uint8]:
-    if not np.isfinite(values).all() or values.max() > 256 or values.min() < -0.5:
-        raise UnknownColours("its floats run neither from 0 to 1 nor from 0 to 255. Save it in 8 or 16 bits")
-    scale = 255 if values.max() <= _MOST_OVERSHOOT else 1
-    return (values * scale).round().clip(0, 255).astype(np.uint8)
+def _is_marked_adobe_rgb(opened: Image.Image) -> bool:
+    """Return whether Exif says that the picture is in Adobe RGB. Cameras say so there, and embed no profile."""
+    exif = opened.getexif()
+    details = exif.get_ifd(ExifTags.IFD.Exif)
+    if ExifTags.IFD.Interop not in details or details.get(ExifTags.Base.ColorSpace) != _UNCALIBRATED_COLOUR_SPACE:
+        return False
 
-
-def on_white(image: Image.Image) -> Image.Image:
-    """From RGB or RGBA."""
-    if image.mode == "RGB":
-        return image
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    interop = exif.get_ifd(ExifTags.IFD.Interop)
+    return interop.get(ExifTags.Interop.InteropIndex) == _ADOBE_RGB_INTEROP_INDEX

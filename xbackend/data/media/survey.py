@@ -1,293 +1,251 @@
-"""What a job's files will become: its examples, and every file that gives none. It needs no weights."""
+"""Finds, decodes and buckets the images and videos of a job. It needs no weights and no accelerator."""
 
-import math
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from xbackend.data import builtin
+from xbackend.data.builtin import REHEARSAL
 from xbackend.data.cache import cache_folder, name_of
-from xbackend.data.media.buckets import Buckets, Example, Unusable, enlargement
+from xbackend.data.media.buckets import Buckets, Example, Unusable
 from xbackend.data.media.caption_encoding import looks_garbled
-from xbackend.data.media.decode import Probe
 from xbackend.data.media.generated import write_generated
 from xbackend.data.media.index import probe_files
-from xbackend.data.media.listing import Lister
-from xbackend.data.media.namesakes import Namesakes
-from xbackend.data.media.order import bucket_figures
-from xbackend.data.media.overlap import find_copies, find_look_alikes
-from xbackend.data.media.parts import cropped, located
-from xbackend.data.media.rows import Row, Tally
+from xbackend.data.media.listing import Lister, Source
+from xbackend.data.media.namesakes import NamesakeFilter
+from xbackend.data.media.overlap import find_copies, find_look_alikes, remove_held_out_rows
+from xbackend.data.media.parts import crop_probe, locate_span
+from xbackend.data.media.probe import Probe
+from xbackend.data.media.rows import Row
+from xbackend.data.media.summary import Survey as Survey
 from xbackend.data.samples import split_range
 from xbackend.errors import InputError
-from xbackend.job.diffusion_shapes import aspect_distance, frame_choices, frame_rate
-from xbackend.job.diffusion_tables import LastBatch
+from xbackend.job.diffusion_shapes import frame_choices, frame_rate
 from xbackend.job.file import JobFile
-from xbackend.job.schema import Data, Job
+from xbackend.job.schema import Data
 from xbackend.messages import note
 from xbackend.spec.diffusion import DiffusionRules
 
-#: From here on, the user is told what fitting a file to its bucket does to it.
-_GROSS_ENLARGEMENT = 2
-_LEAST_SHARE_KEPT = 2 / 3
+_GARBLED = '{} have a caption that looks garbled. If the captions are not in UTF-8, set data.encoding, such as "gbk"'
 _COPIES_OF_HELD_OUT = "{} are trained on, but have a copy among the held-out files. Remove one of the two"
 _LOOK_ALIKES = "{} are held out, but look like a file that is trained on. Remove one of the two if it is a copy"
-_GARBLED = '{} have a caption that looks garbled. If the captions are not in UTF-8, set data.encoding, such as "gbk"'
 
 
-@dataclass(frozen=True)
-class Survey:
-    #: With its repeats.
-    train: list[Example]
-    validation: list[Example]
-    test: list[Example]
-    files: int
-    #: Each row that gives no sample, with the reason as its problem.
-    skipped_rows: Sequence[Row]
-    #: The other files, which are not meant as samples, each with the reason.
-    left_out_files: Mapping[str, str] = field(default_factory=dict)
-    #: What else the user should know of the files.
-    doubts: Sequence[str] = ()
+class _UsableRow(NamedTuple):
+    row: Row
+    examples: list[Example]
 
-    @property
-    def skipped(self) -> list[str]:
-        lines = []
-        for row in self.skipped_rows:
-            place = f"{row.place}: " if row.place else ""
-            lines.append(f"{place}{row.file} is skipped: {row.problem}")
-        return lines
 
-    @property
-    def left_out(self) -> int:
-        return len(self.left_out_files)
-
-    def inventory(self) -> list[dict[str, object]]:
-        """What becomes of every file."""
-        entries: list[dict[str, object]] = []
-        for use, part in (("training", self.train), ("validation", self.validation), ("test", self.test)):
-            by_file = defaultdict(list)
-            for example in part:
-                by_file[example.clip.file].append(example)
-            for file, examples in by_file.items():
-                captions = list(dict.fromkeys(example.caption for example in examples))
-                buckets = list(dict.fromkeys(str(example.clip.shape) for example in examples))
-                own = {"captions": captions, "buckets": buckets, "samples": len(examples)}
-                entries.append({"file": file, "use": use, **own})
-        entries += [{"file": row.file, "use": "skipped", "reason": row.problem} for row in self.skipped_rows]
-        entries += [{"file": file, "use": "left out", "reason": why} for file, why in self.left_out_files.items()]
-        return entries
-
-    def warnings(self, data: Data) -> Iterator[str]:
-        yield from self.doubts
-        trained = {example.clip.probe.digest for example in self.train}
-        if seen := {example.clip.file for example in self.validation if example.clip.probe.digest in trained}:
-            yield f"{len(seen)} file(s) of eval.path, such as {min(seen)}, are trained on too"
-        uneven = {example.clip.file for example in self.train if example.clip.probe.has_variable_rate}
-        if uneven and data.fps == "source":
-            yield (
-                f"{len(uneven)} video(s), such as {min(uneven)}, have a variable frame rate. Their frames are taken "
-                "as they come: leave data.fps out to space them evenly"
-            )
-
-    def problem(self, job: Job, rules: DiffusionRules) -> str | None:
-        data = job.data
-        if not self.train:
-            return f"data.path gives no sample: none of its {self.files} images and videos can be used."
-        if len(self.skipped_rows) > data.max_skipped * self.files:
-            return (
-                f"{len(self.skipped_rows)} of {self.files} files cannot be used, which is more than data.max_skipped = "
-                f"{data.max_skipped:g} allows. Mend or remove them, or raise it."
-            )
-        if job.eval.path and not self.validation:
-            return "eval.path gives no sample."
-        if any(share and not part for share, part in zip(data.split[1:], (self.validation, self.test), strict=False)):
-            return "data.path has too few files to hold some out. Change data.split."
-        clips = {example.clip.shape: example.clip for example in (*self.train, *self.validation, *self.test)}
-        smallest = min(clips, key=rules.tokens)
-        if rules.tokens(smallest) < job.parallel.cp:
-            return (
-                f"parallel.cp = {job.parallel.cp} is more than the {rules.tokens(smallest)} token(s) of "
-                f"{clips[smallest].file}. Remove so small a file, or set data.sizes."
-            )
-        return None
-
-    def misfits(self, data: Data) -> list[str]:
-        """What the buckets do to files that are far from their shape."""
-        tally = Tally()
-        change = "are stretched by more than half" if data.fit == "stretch" else "lose over a third to the crop"
-        for clip in (example.clip for example in self.train):
-            size = (clip.shape.width, clip.shape.height)
-            if enlargement(size, clip.probe) > _GROSS_ENLARGEMENT:
-                tally.add("{} are enlarged to more than twice their size, to fill their bucket", clip.file)
-            if math.exp(-aspect_distance(size, (clip.probe.width, clip.probe.height))) < _LEAST_SHARE_KEPT:
-                tally.add(f"{{}} {change}, as no bucket is near their shape", clip.file)
-        return tally.lines()
-
-    def buckets(self, rules: DiffusionRules, batch: int | None, last_batch: LastBatch) -> list[dict[str, object]]:
-        train, held_out = (Counter(e.clip.shape for e in part) for part in (self.train, self.validation + self.test))
-        return [
-            {"size": shape.size, "frames": shape.frames, "latent_frames": rules.latent_frames(shape.frames)}
-            | {"tokens": rules.tokens(shape), "samples": train[shape], "dropped": 0, "held_out": held_out[shape]}
-            | (bucket_figures(train[shape], batch, last_batch) if batch else {})
-            for shape in sorted(train | held_out)
-        ]
-
-    def cache_bytes(self, rules: DiffusionRules, job: Job, caption_tokens: int) -> int:
-        """An estimate."""
-        examples = [*self.train, *self.validation, *self.test]
-        frames = {e.clip.content: (e.clip.shape, rules.latent_frames(e.clip.shape.frames)) for e in examples}
-        frames |= {
-            ("image", *e.image.content): (e.image.shape, job.diffusion.image_noise_draws or 1)
-            for e in examples
-            if e.image
-        }
-        latents = sum(shape.height * shape.width * count for shape, count in frames.values()) // rules.compression**2
-        text = len({example.caption for example in examples}) * caption_tokens * rules.text_width
-        return (2 * rules.channels * latents + text) * (4 if job.train.precision == "fp32" else 2)
-
-    def table(self, rules: DiffusionRules, batch: int | None, caption_tokens: int, last_batch: LastBatch) -> list[str]:
-        buckets = self.buckets(rules, batch, last_batch)
-        rows = [[key.replace("_", " ") for key in bucket] for bucket in buckets[:1]]
-        rows += [[v if isinstance(v, str) else f"{v:,}" for v in bucket.values()] for bucket in buckets]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
-        lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=False)) for row in rows]
-        skipped = len(self.skipped_rows)
-        others = [f"{self.left_out:,} other file(s) are left out."] if self.left_out else []
-        return [
-            *lines,
-            f"{self.files - skipped:,} of {self.files:,} files are used and {skipped:,} skipped. "
-            f"They give {len(self.train):,} training sample(s). Captions are cut at "
-            f"{caption_tokens} tokens.",
-            *others,
-        ]
+@dataclass
+class _ExampleSplits:
+    train: list[Example] = field(default_factory=list)
+    validation: list[Example] = field(default_factory=list)
+    test: list[Example] = field(default_factory=list)
 
 
 def survey(file: JobFile, rules: DiffusionRules) -> Survey:
-    job, cache = file.job, cache_folder(file)
-    ours = {cache.resolve(), file.path(file.output).resolve()}
-    data, lister = job.data, Lister(job.data, ours, file.path(job.data.folder) if job.data.folder else None)
-    if data.path is None:
-        raise InputError("the job has no data. Set data.path to a folder, a CSV or JSON Lines manifest, or a list.")
-    if len(data.path) > 1 and (data.captions or data.images):
-        raise InputError("data.captions and data.images go with one list of files, but data.path has several.")
-
-    def rows(key: str, path: str, *beside: str | None, has_repeats: bool = False) -> list[Row]:
-        if path == builtin.REHEARSAL:
-            return Lister(Data(), ours).rows(key, write_generated(cache, rules.frame_step is not None))
-        lists = (file.path(other) if other else None for other in beside)
-        return lister.rows(key, file.path(path), *lists, has_repeats=has_repeats)
-
-    listed = [
-        replace(row, repeats=row.repeats * (entry.repeats or data.repeats))
-        for entry in data.path
-        for row in rows("data.path", entry.path, data.captions, data.images, has_repeats=bool(entry.repeats))
-    ]
-    held_out = rows("eval.path", job.eval.path, job.eval.captions) if job.eval.path else []
-    readable = [row for row in (*listed, *held_out) if not row.problem]
-    names = [name for row in readable for name in (row.file, row.image if rules.needs_image else None) if name]
-    accounted_for = {*names, *(row.file for row in (*listed, *held_out)), *lister.texts_read}
-    accounted_for |= lister.split_lists_read
-    lister.doubts.forget(lister.texts_read)
-    lister.left_out.forget(accounted_for | set(map(os.path.normpath, accounted_for)))
-    memory = _probes_file(cache, [file.path(entry.path) for entry in data.path])
-    probes = probe_files(dict.fromkeys(names), memory, job.prepare.file_timeout_seconds)
-    if data.file_rules > 1:
-        probes = {name: Probe(found.flaw) if found.flaw else found for name, found in probes.items()}
-        namesakes = Namesakes(probes, lister.left_out, lister.doubts, takes_images=1 in frame_choices(data, rules))
-        is_resampled = frame_rate(data, rules) is not None
-
-        def settled(part: list[Row]) -> list[Row]:
-            kept = namesakes.sorted_out(part)
-            return [row if row.problem else located(row, probes[row.file], is_resampled=is_resampled) for row in kept]
-
-        held_out = settled(held_out)
-        listed = _without(settled(listed), held_out, probes)
-    for line in lister.left_out.lines():
-        note(line)
-    every_row = [*listed, *held_out]
-    buckets, skipped = Buckets(data, rules), []
-
-    def examples(part: Sequence[Row]) -> Iterator[tuple[Example, int]]:
-        for row in part:
-            try:
-                yield from ((example, row.repeats) for example in buckets.examples(row, _probes_of(row, probes)))
-            except Unusable as error:
-                skipped.append(replace(row, problem=str(error)))
-
-    for row in every_row:
-        if not job.states("data.encoding") and any(map(looks_garbled, row.captions)):
-            lister.doubts.add(_GARBLED, row.file)
-    for name, probe in probes.items():
-        if probe.doubt:
-            lister.doubts.add(f"{{}} {probe.doubt}", name)
-    usable = list(examples(listed))
-    # Files are held out whole and by their content, so that neither a copy nor another clip of one is trained on.
-    digests = sorted({probes[example.clip.file].digest for example, _ in usable})
-    part_of = {digests[i]: part for part, own in enumerate(split_range(len(digests), data.split)) for i in own}
-    parts: list[list[Example]] = [[], [example for example, _ in examples(held_out)], []]
-    for example, repeats in usable:
-        part = part_of[probes[example.clip.file].digest]
-        parts[part] += [example] * (1 if part else repeats)
-    trained = {example.clip.file: example.clip.probe for example in parts[0]}
-    evaluated = {example.clip.file: example.clip.probe for example in (*parts[1], *parts[2])}
-    for name in find_copies(trained, lister.held_out_files):
-        lister.doubts.add(_COPIES_OF_HELD_OUT, name)
-    for name in find_look_alikes(trained.values(), evaluated):
-        lister.doubts.add(_LOOK_ALIKES, name)
-    found = Survey(
-        train=parts[0],
-        validation=parts[1],
-        test=parts[2],
-        files=len(every_row),
-        skipped_rows=skipped,
-        left_out_files=lister.left_out.reasons(),
-        doubts=lister.doubts.lines(),
-    )
-    for line in found.misfits(data):
-        note(line)
-    return found
+    """Return what the files of a job become, for a model that takes the shapes in `rules`."""
+    return _Surveyor(file, rules).run()
 
 
-def _probes_of(row: Row, probes: Mapping[str, Probe]) -> Mapping[str, Probe]:
-    if row.problem or not row.crop:
+class _Surveyor:
+    """Holds what the steps of one survey share."""
+
+    def __init__(self, file: JobFile, rules: DiffusionRules) -> None:
+        self._file = file
+        self._job = file.job
+        self._data = file.job.data
+        self._rules = rules
+
+        self._cache = cache_folder(file)
+        self._own_folders = {self._cache.resolve(), file.path(file.output).resolve()}
+        self._lister = Lister(self._data, self._own_folders, self._optional_path(self._data.folder))
+        self._log = self._lister.log
+        self._skipped_rows: list[Row] = []
+
+    def run(self) -> Survey:
+        training_rows = self._list_training_rows()
+        eval_rows = self._list_eval_rows()
+        probes = self._probe(training_rows + eval_rows)
+        self._clear_log_of_used_files(training_rows + eval_rows, probes)
+
+        if self._data.file_rules > 1:
+            eval_rows = self._apply_probes(eval_rows, probes)
+            training_rows = self._apply_probes(training_rows, probes)
+            training_rows = remove_held_out_rows(training_rows, eval_rows, probes)
+        for line in self._log.left_out.lines():
+            note(line)
+        self._log_doubts(training_rows + eval_rows, probes)
+
+        usable_training_rows = self._make_examples(training_rows, probes)
+        usable_eval_rows = self._make_examples(eval_rows, probes)
+        splits = self._split(usable_training_rows, usable_eval_rows, probes)
+        self._log_overlap(splits)
+
+        result = Survey(
+            train=splits.train,
+            validation=splits.validation,
+            test=splits.test,
+            row_count=len(training_rows) + len(eval_rows),
+            skipped_rows=self._skipped_rows,
+            left_out_files=self._log.left_out.message_by_file(),
+            doubts=self._log.doubts.lines(),
+        )
+        for line in result.fit_notes(self._data):
+            note(line)
+        return result
+
+    def _optional_path(self, written: str | None) -> Path | None:
+        return self._file.path(written) if written else None
+
+    def _list_training_rows(self) -> list[Row]:
+        """Return the rows of every entry of `data.path`, with the job's repeats multiplied in."""
+        data = self._data
+        if data.path is None:
+            raise InputError("the job has no data. Set data.path to a folder, a CSV or JSON Lines manifest, or a list.")
+        if len(data.path) > 1 and (data.captions or data.images):
+            raise InputError("data.captions and data.images go with one list of files, but data.path has several.")
+
+        rows = []
+        for entry in data.path:
+            if entry.path == REHEARSAL:
+                own_rows = self._list_generated_rows("data.path")
+            else:
+                source = Source(
+                    key="data.path",
+                    path=self._file.path(entry.path),
+                    caption_list=self._optional_path(data.captions),
+                    image_list=self._optional_path(data.images),
+                    has_repeats=bool(entry.repeats),
+                )
+                own_rows = self._lister.list_rows(source)
+
+            repeats = entry.repeats or data.repeats
+            rows += [replace(row, repeats=row.repeats * repeats) for row in own_rows]
+        return rows
+
+    def _list_eval_rows(self) -> list[Row]:
+        settings = self._job.eval
+        if not settings.path:
+            return []
+        if settings.path == REHEARSAL:
+            return self._list_generated_rows("eval.path")
+
+        source = Source("eval.path", self._file.path(settings.path), self._optional_path(settings.captions))
+        return self._lister.list_rows(source)
+
+    def _list_generated_rows(self, key: str) -> list[Row]:
+        """Return the rows of a rehearsal's own files. The job's settings for reading files do not apply to them."""
+        folder = write_generated(self._cache, is_video=self._rules.frame_step is not None)
+        return Lister(Data(), self._own_folders).list_rows(Source(key, folder))
+
+    def _needed_image(self, row: Row) -> str | None:
+        """Return the file of the row's first frame, if it has one and the model takes one."""
+        return row.image if self._rules.needs_image else None
+
+    def _probe(self, rows: Sequence[Row]) -> dict[str, Probe]:
+        """Decode every file that `rows` need, or recall what an earlier command found."""
+        files = []
+        for row in rows:
+            if not row.problem:
+                files += filter(None, (row.file, self._needed_image(row)))
+
+        sources = [str(self._file.path(entry.path)) for entry in self._data.path or ()]
+        log_path = self._cache / "media" / "probes" / f"{name_of(*sources)}.jsonl"
+        probes = probe_files(dict.fromkeys(files), log_path, self._job.prepare.file_timeout_seconds)
+
+        if self._data.file_rules > 1:
+            for file, probe in probes.items():
+                if probe.flaw:
+                    probes[file] = Probe(problem=probe.flaw)
         return probes
-    own = {name: probes[name] for name in (row.file, row.image) if name and name in probes}
-    return own | {row.file: cropped(row, probes[row.file])}
 
+    def _clear_log_of_used_files(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> None:
+        """Remove from the log the files that one path of the job passed over, but another one uses."""
+        used = {row.file for row in rows}
+        used.update(probes, self._log.texts_read, self._log.split_lists_read)
+        normalised = set(map(os.path.normpath, used))
 
-def _without(train: list[Row], held_out: list[Row], probes: Mapping[str, Probe]) -> list[Row]:
-    """The rows that share no frame with a held-out one. A job that validates on all its training data keeps it."""
-    if not held_out:
-        return train
-    spans = defaultdict(list)
-    for row in held_out:
-        if not row.problem:
-            spans[_content(row, probes)].append(row.span)
-    kept = []
-    shared = Tally()
-    for row in train:
-        if any(_overlap(row.span, span) for span in spans.get(_content(row, probes), ())):
-            shared.add("{} of data.path are in eval.path too, and are not trained on", row.file)
-        else:
-            kept.append(row)
-    if not kept:
-        return train
-    for line in shared.lines():
-        note(line)
-    return kept
+        self._log.left_out.forget(used | normalised)
+        self._log.doubts.forget(self._log.texts_read - set(probes))
 
+    def _apply_probes(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> list[Row]:
+        """Drop the rows that decoding shows to be masks or copies, and find each row's part in its video."""
+        takes_images = 1 in frame_choices(self._data, self._rules)
+        is_resampled = frame_rate(self._data, self._rules) is not None
+        namesakes = NamesakeFilter(probes, self._log, takes_images=takes_images)
 
-def _content(row: Row, probes: Mapping[str, Probe]) -> str:
-    """The same for every link to a file and every copy of it. A file that cannot be decoded has only its name."""
-    probe = probes.get(row.file)
-    return probe.digest if probe and probe.digest else row.file
+        located_rows = []
+        for row in namesakes.filter_rows(rows):
+            if not row.problem:
+                row = locate_span(row, probes[row.file], is_resampled=is_resampled)
+            located_rows.append(row)
+        return located_rows
 
+    def _log_doubts(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> None:
+        if not self._job.states("data.encoding"):
+            for row in rows:
+                if any(map(looks_garbled, row.captions)):
+                    self._log.doubts.add(_GARBLED, row.file)
 
-def _overlap(one: tuple[int, int | None], other: tuple[int, int | None]) -> bool:
-    return one[0] < (other[1] or math.inf) and other[0] < (one[1] or math.inf)
+        for file, probe in probes.items():
+            if probe.doubt:
+                self._log.doubts.add("{} " + probe.doubt, file)
 
+    def _make_examples(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> list[_UsableRow]:
+        """Return the rows that give examples. The others join the skipped rows, with the reason."""
+        buckets = Buckets(self._data, self._rules)
+        usable = []
+        for row in rows:
+            if row.problem:
+                self._skipped_rows.append(row)
+                continue
 
-def _probes_file(cache: Path, sources: list[Path]) -> Path:
-    return cache / "media" / "probes" / f"{name_of(*map(str, sources))}.jsonl"
+            probe = probes[row.file]
+            if row.crop:
+                probe = crop_probe(probe, row.crop)
+
+            image = self._needed_image(row)
+            image_probe = None
+            if image:
+                image_probe = probe if image == row.file else probes[image]
+
+            try:
+                usable.append(_UsableRow(row, buckets.make_examples(row, probe, image_probe)))
+            except Unusable as error:
+                self._skipped_rows.append(replace(row, problem=str(error)))
+        return usable
+
+    def _split(
+        self, training_rows: Sequence[_UsableRow], eval_rows: Sequence[_UsableRow], probes: Mapping[str, Probe]
+    ) -> _ExampleSplits:
+        """Divide the examples of data.path as `data.split` says. Those of eval.path are for validation."""
+        splits = _ExampleSplits()
+        for _, examples in eval_rows:
+            splits.validation += examples
+
+        # Files are held out whole and by their content, so that neither a copy nor another clip of one is trained on.
+        digests = sorted({probes[row.file].digest for row, _ in training_rows})
+        ranges = split_range(len(digests), self._data.split)
+        split_by_digest = {}
+        for split, positions in zip((splits.train, splits.validation, splits.test), ranges, strict=False):
+            for position in positions:
+                split_by_digest[digests[position]] = split
+
+        for row, examples in training_rows:
+            split = split_by_digest[probes[row.file].digest]
+            repeats = row.repeats if split is splits.train else 1
+            for example in examples:
+                split.extend([example] * repeats)
+        return splits
+
+    def _log_overlap(self, splits: _ExampleSplits) -> None:
+        """Warn of held-out pictures that are trained on under another name, or in another format."""
+        trained = {example.clip.file: example.clip.probe for example in splits.train}
+        for file in find_copies(trained, self._log.held_out_files):
+            self._log.doubts.add(_COPIES_OF_HELD_OUT, file)
+
+        evaluated = {example.clip.file: example.clip.probe for example in splits.validation + splits.test}
+        for file in find_look_alikes(trained.values(), evaluated):
+            self._log.doubts.add(_LOOK_ALIKES, file)

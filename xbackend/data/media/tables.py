@@ -1,133 +1,193 @@
-"""Reading manifests and list files as people and spreadsheets save them."""
+"""Reads manifests and list files as people and spreadsheets save them.
+
+Wherever a function takes an `encoding`, None means that the job states none.
+"""
 
 import csv
 import io
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from xbackend.data.media.caption_encoding import decode_captions
 from xbackend.errors import InputError
 from xbackend.files.text import undecodable
 
-#: A line's number, and its values under their plain names.
-Record = tuple[int, Mapping[str, Any]]
-#: A line's number and its text.
-Line = tuple[int, str]
+JsonValue = Any
+
 _DELIMITERS = ",;\t|"
-#: Titles and notes may stand above the header.
-_HEADER_WITHIN = 20
-_PARQUET_ROWS = 256
+#: Titles and notes may stand above the header. It is sought among this many lines that are not blank.
+_HEADER_CANDIDATES = 20
+_HEADER_WITHIN_LINES = 1000
+_LONGEST_HEADER = 10_000
+_PARQUET_BATCH_ROWS = 256
+#: Some Windows programs end a text file with this character.
+_DOS_END_OF_FILE = "\x1a"
 
 
-def plain(name: str) -> str:
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+class Record(NamedTuple):
+    """A row of a table."""
+
+    #: The number of its line, or its position in a JSON array or a Parquet file, from 1.
+    number: int
+    #: By the columns' names, as `normalize_key` gives them.
+    values: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class _CsvHeader:
+    line_number: int
+    delimiter: str
+    columns: list[str]
+
+
+def normalize_key(name: str) -> str:
+    """Return a column's name in one spelling, so that `File Name` and `file-name` both become `file_name`."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
 def read_text(path: Path, encoding: str | None) -> str:
-    """With `\\n` for every kind of line end. `encoding` is None where the job states none."""
+    """Return the text of a file, with `\\n` for every kind of line end."""
     try:
         text = decode_captions(path.read_bytes(), path, encoding)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+    # UTF-16 without a byte-order mark decodes as UTF-8, with a null after each letter.
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise undecodable(f"{path}:{line}", encoding or "utf-8")
-    return re.sub("\r+\n|\r", "\n", text).rstrip("\x1a")
+        line_number = text.count("\n", 0, text.index("\0")) + 1
+        raise undecodable(f"{path}:{line_number}", encoding or "utf-8")
+
+    return re.sub("\r+\n|\r", "\n", text).rstrip(_DOS_END_OF_FILE)
 
 
-def read_lines(path: Path, encoding: str | None) -> list[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
-    lines = read_text(path, encoding).split("\n")
-    return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+def read_lines(path: Path, encoding: str | None) -> list[Line]:
+    """Return the lines of a file that are not blank, stripped."""
+    texts = map(str.strip, read_text(path, encoding).split("\n"))
+    return [Line(number, text) for number, text in enumerate(texts, 1) if text]
+
+
+def parse_json(path: Path, text: str, first_line: int = 1) -> JsonValue:
+    """Parse `text`, which stands in the file `path` from the line `first_line` on."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        message = f"{path}:{first_line + error.lineno - 1}: not valid JSON: {error.msg}."
+        if "escape" in error.msg:
+            message += " Write a backslash twice, or use / in paths."
+        raise InputError(message) from None
 
 
 def json_records(path: Path, encoding: str | None) -> Iterator[Record]:
-    """JSON Lines, or one array, whose entries are then counted in place of lines."""
+    """Yield the objects of a JSON Lines file, or of a file that holds one array."""
     lines = read_lines(path, encoding)
-    entries: Iterable[tuple[int, object]]
-    if lines and lines[0][1].startswith("["):
-        entries = enumerate(parse_json(path, read_text(path, encoding)), 1)
+    if lines and lines[0].text.startswith("["):
+        entries = parse_json(path, read_text(path, encoding))
+        for number, entry in enumerate(entries, 1):
+            yield _record_of_object(path, number, entry)
     else:
-        entries = ((number, parse_json(path, line, number)) for number, line in lines)
-    for number, entry in entries:
-        if not isinstance(entry, dict):
-            raise InputError(
-                f'{path}:{number}: an entry must be an object, like {{"path": "a.mp4", "text": "A cat."}}.'
-            )
-        yield number, _plain_record(entry)
+        for line in lines:
+            yield _record_of_object(path, line.number, parse_json(path, line.text, line.number))
 
 
 def parquet_records(path: Path) -> Iterator[Record]:
-    """Rows are counted in place of lines."""
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_ROWS)
-        entries = (entry for batch in batches for entry in batch.to_pylist())
-        yield from enumerate(map(_plain_record, entries), 1)
+        number = 0
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_BATCH_ROWS):
+            for entry in batch.to_pylist():
+                number += 1
+                yield _record_of_object(path, number, entry)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _plain_record(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """pandas writes a missing value as NaN."""
-    return {
-        plain(key): None if isinstance(value, float) and math.isnan(value) else value for key, value in entry.items()
-    }
+def _record_of_object(path: Path, number: int, entry: JsonValue) -> Record:
+    if not isinstance(entry, dict):
+        raise InputError(f'{path}:{number}: an entry must be an object, like {{"path": "a.mp4", "text": "A cat."}}.')
+
+    values = {}
+    for key, value in entry.items():
+        # pandas writes a missing value as NaN.
+        is_missing = isinstance(value, float) and math.isnan(value)
+        values[normalize_key(key)] = None if is_missing else value
+    return Record(number, values)
 
 
-def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        hint = " Write a backslash twice, or use / in paths." if "escape" in error.msg else ""
-        raise InputError(f"{path}:{first_line + error.lineno - 1}: not valid JSON: {error.msg}.{hint}") from None
-
-
-def csv_records(path: Path, encoding: str | None, names_files: Callable[[str], bool]) -> Iterator[Record]:
-    """The header is the first row with a column that `names_files`, and decides the delimiter."""
+def csv_records(path: Path, encoding: str | None, file_keys: Collection[str]) -> Iterator[Record]:
+    """Yield the rows of a CSV file. Its header is the first line that has a column among `file_keys`."""
     lines = read_text(path, encoding).split("\n")
-    above, delimiter, header = _header(path, lines, names_files)
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise InputError(f"{path}:{above + 1}: two columns are named {twice[0]}. Rename one.")
-    body = io.StringIO("\n".join(lines[above + 1 :]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    number = above + 2
+    header = _find_csv_header(path, lines, file_keys)
+    column_count = len(header.columns)
+
+    body = io.StringIO("\n".join(lines[header.line_number :]))
+    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    line_number = header.line_number + 1
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells[len(header) :]):
+            if any(cells[column_count:]):
                 raise InputError(
-                    f"{path}:{number}: this row has {len(cells)} fields, but the header {len(header)}. "
-                    f"Put a caption that contains {delimiter!r} in double quotes."
+                    f"{path}:{line_number}: this row has {len(cells)} fields, but the header {column_count}. "
+                    f"Put a caption that contains {header.delimiter!r} in double quotes."
                 )
-            if any(cells) and [plain(cell) for cell in cells[: len(header)]] != header:
-                yield number, dict(zip(header, cells + [""] * len(header), strict=False))
-            number = above + 2 + reader.line_num
+
+            # Files that were joined with `cat` repeat their header.
+            is_header_again = list(map(normalize_key, cells[:column_count])) == header.columns
+            if any(cells) and not is_header_again:
+                values = dict.fromkeys(header.columns, "")
+                values.update(zip(header.columns, cells, strict=False))
+                yield Record(line_number, values)
+
+            # A quoted field may span lines, so the next row's line comes from the reader.
+            line_number = header.line_number + 1 + reader.line_num
     except csv.Error as error:
         raise InputError(
-            f"{path}:{number}: the quotes do not match ({error}). Put the caption in double quotes, and write each "
-            "one inside it twice."
+            f"{path}:{line_number}: the quotes do not match ({error}). Put the caption in double quotes, and write "
+            "each one inside it twice."
         ) from None
 
 
-def _header(path: Path, lines: list[str], names_files: Callable[[str], bool]) -> tuple[int, str, list[str]]:
-    filled = [index for index, line in enumerate(lines[: 50 * _HEADER_WITHIN]) if line.strip(f" {_DELIMITERS}")]
-    for index in filled[:_HEADER_WITHIN]:
-        readings = {
-            d: next(csv.reader([lines[index][:10_000]], delimiter=d, skipinitialspace=True)) for d in _DELIMITERS
-        }
-        delimiter = max(readings, key=lambda d: len(readings[d]))
-        header = [plain(name) for name in readings[delimiter]]
-        if any(map(names_files, header)):
-            while not header[-1]:
-                header.pop()
-            return index, delimiter, header
-    first = f" It begins with `{lines[filled[0]][:80]}`." if filled else " It is empty."
+def _find_csv_header(path: Path, lines: list[str], file_keys: Collection[str]) -> _CsvHeader:
+    candidates = []
+    for number, text in enumerate(lines[:_HEADER_WITHIN_LINES], 1):
+        if text.strip(f" {_DELIMITERS}"):
+            candidates.append(Line(number, text))
+
+    for line in candidates[:_HEADER_CANDIDATES]:
+        header = _read_as_header(line)
+        if not any(column in file_keys for column in header.columns):
+            continue
+
+        for column in header.columns:
+            if column and header.columns.count(column) > 1:
+                raise InputError(f"{path}:{line.number}: two columns are named {column}. Rename one.")
+        return header
+
+    content = f"It begins with `{candidates[0].text[:80]}`." if candidates else "It is empty."
     raise InputError(
-        f"{path} has no header that names a column of files.{first} Start it with `path,text`, or set data.file_key."
+        f"{path} has no header that names a column of files. {content} Start it with `path,text`, or set data.file_key."
     )
+
+
+def _read_as_header(line: Line) -> _CsvHeader:
+    """Split `line` at the delimiter that gives the most columns, and drop the unnamed columns at its end."""
+
+    def split_at(delimiter: str) -> list[str]:
+        return next(csv.reader([line.text[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True))
+
+    delimiter = max(_DELIMITERS, key=lambda candidate: len(split_at(candidate)))
+    columns = list(map(normalize_key, split_at(delimiter)))
+    while columns and not columns[-1]:
+        columns.pop()
+    return _CsvHeader(line.number, delimiter, columns)

@@ -1,12 +1,13 @@
-"""Going through a folder of images and videos, with an account of what is passed over."""
+"""Walks through a folder of images and videos, and logs what it passes over."""
 
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.media.folder_names import Concept, concept_of, is_held_out, is_numbered
+from xbackend.data.media.folder_names import Concept, is_held_out, is_numbered, read_concept
 from xbackend.data.media.formats import CAPTION_ENDINGS, MEDIA_ENDINGS
+from xbackend.data.media.paths import refuse_dangling_link
 from xbackend.data.media.rows import Tally
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
@@ -14,83 +15,112 @@ from xbackend.messages import note
 
 #: Where operating systems and file servers keep thumbnails and what was deleted.
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "lost+found", "System Volume Information")
+#: A dangling link with one of these endings may stand for data, so it stops the job.
 _NEEDED_ENDINGS = (*MEDIA_ENDINGS, *CAPTION_ENDINGS, ".csv", ".json", ".jsonl", "")
 
 _HIDDEN = "leaving out {} that are hidden, or a system's own"
-_BELOW = "leaving out {} in subfolders, as data.subfolders is false"
+_IN_SUBFOLDERS = "leaving out {} in subfolders, as data.subfolders is false"
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
-    file: Path
-    #: Of the nearest folder above it that is named as one.
+class FolderEntry:
+    """A file or a folder, with what the names of the folders above it say."""
+
+    path: Path
+    #: From the nearest folder that is named like `10_ohwx woman`.
     concept: Concept | None = None
+    #: Whether a folder is named like `val` or `test`.
     is_held_out: bool = False
 
+    @property
+    def ending(self) -> str:
+        return self.path.suffix.lower()
 
-class Walker:
-    def __init__(self, data: Data, ours: set[Path], left_out: Tally) -> None:
-        """The folders in `ours` hold no data of the user's."""
+
+class FolderWalker:
+    """Lists the files below a folder. It never enters `own_folders`, which hold our cache and the run's output."""
+
+    def __init__(self, data: Data, own_folders: set[Path], left_out: Tally) -> None:
         self._data = data
-        self._ours = ours
+        self._own_folders = own_folders
         self._left_out = left_out
 
-    def files(self, root: Path, *, counts_own_name: bool) -> list[Found]:
-        """In the order of their names, through links too, and each folder once."""
-        concept = None
-        named = Path(os.path.abspath(root))
-        if counts_own_name and is_numbered(named.name):
-            siblings = _subfolders(_entries(named.parent)) if os.access(named.parent, os.R_OK) else []
-            concept = self._concept(named, siblings)
-        return list(self._walk(Found(root, concept), seen=self._ours | {root.resolve()}))
+    def list_files(self, root: Path, *, reads_root_name: bool) -> list[FolderEntry]:
+        """Return the files below `root` in the order of their names. Links are followed, and each folder comes once.
 
-    def _walk(self, folder: Found, seen: set[Path], is_below: bool = False) -> Iterator[Found]:
-        entries = _entries(folder.file)
-        siblings = _subfolders(entries)
-        numbered = list(filter(is_numbered, siblings))
-        reads_splits = self._data.named_splits and self._data.file_rules > 1
+        With `reads_root_name`, a count of repeats in the name of `root` itself applies too.
+        """
+        concept = None
+        absolute_root = Path(os.path.abspath(root))
+        if reads_root_name and is_numbered(absolute_root.name):
+            siblings = []
+            if os.access(absolute_root.parent, os.R_OK):
+                siblings = _subfolder_names(_sorted_entries(absolute_root.parent))
+            concept = self._read_concept(absolute_root, siblings)
+
+        visited = self._own_folders | {root.resolve()}
+        return list(self._walk(FolderEntry(root, concept), visited, is_subfolder=False))
+
+    def _walk(self, folder: FolderEntry, visited: set[Path], *, is_subfolder: bool) -> Iterator[FolderEntry]:
+        entries = _sorted_entries(folder.path)
+        subfolders = _subfolder_names(entries)
+        numbered_subfolders = list(filter(is_numbered, subfolders))
+
         for entry in entries:
-            path = folder.file / entry.name
-            if entry.name.startswith(".") or (entry.name in _SYSTEM_FOLDERS and self._data.file_rules > 1):
-                self._count_hidden(path)
+            path = folder.path / entry.name
+            if self._is_hidden(entry.name):
+                self._log_hidden(path)
             elif not os.path.isdir(entry):
-                if is_below and not self._data.subfolders:
-                    self._left_out.add(_BELOW, path)
-                    continue
-                if not folder.is_held_out and path.suffix.lower() in _NEEDED_ENDINGS and self._data.file_rules > 1:
-                    refuse_dangling(path)
-                yield Found(path, folder.concept, folder.is_held_out)
-            elif path.resolve() not in seen:
-                seen.add(path.resolve())
-                held_out = folder.is_held_out or (reads_splits and is_held_out(entry.name, siblings))
-                is_used = self._data.subfolders and not held_out
-                if not is_used and not os.access(path, os.R_OK):
+                if is_subfolder and not self._data.subfolders:
+                    self._left_out.add(_IN_SUBFOLDERS, path)
+                else:
+                    yield self._file_entry(path, folder)
+            elif path.resolve() not in visited:
+                visited.add(path.resolve())
+                held_out = folder.is_held_out or self._is_named_held_out(entry.name, subfolders)
+
+                # A folder that is not trained on is walked only to count its files.
+                is_trained_on = self._data.subfolders and not held_out
+                if not is_trained_on and not os.access(path, os.R_OK):
                     note(f"leaving out the folder {path}, which cannot be read")
                     continue
-                concept = self._concept(path, numbered) if is_used else None
-                yield from self._walk(Found(path, concept or folder.concept, held_out), seen, is_below=True)
 
-    def _concept(self, folder: Path, siblings: list[str]) -> Concept | None:
-        if not self._data.folder_repeats or not is_numbered(folder.name):
+                concept = self._read_concept(path, numbered_subfolders) if is_trained_on else None
+                subfolder = FolderEntry(path, concept or folder.concept, held_out)
+                yield from self._walk(subfolder, visited, is_subfolder=True)
+
+    def _file_entry(self, path: Path, folder: FolderEntry) -> FolderEntry:
+        entry = FolderEntry(path, folder.concept, folder.is_held_out)
+        if self._data.file_rules > 1 and not entry.is_held_out and entry.ending in _NEEDED_ENDINGS:
+            refuse_dangling_link(path)
+        return entry
+
+    def _is_hidden(self, name: str) -> bool:
+        if name.startswith("."):
+            return True
+        return self._data.file_rules > 1 and name in _SYSTEM_FOLDERS
+
+    def _is_named_held_out(self, name: str, siblings: list[str]) -> bool:
+        return self._data.named_splits and self._data.file_rules > 1 and is_held_out(name, siblings)
+
+    def _read_concept(self, folder: Path, siblings: list[str]) -> Concept | None:
+        """Return the repeats and the words in the name of `folder`, if the job reads them, and tell the user."""
+        if not self._data.folder_repeats:
             return None
-        concept = concept_of(folder, siblings)
+
+        concept = read_concept(folder, siblings)
         if concept and concept.repeats > 1:
             note(f"{folder} repeats {concept.repeats} times, as its name says. data.folder_repeats = false stops that")
         return concept
 
-    def _count_hidden(self, path: Path) -> None:
+    def _log_hidden(self, path: Path) -> None:
         if not os.path.isdir(path):
             self._left_out.add(_HIDDEN, path)
-        elif path.resolve() not in self._ours:
+        elif path.resolve() not in self._own_folders:
             note(f"leaving out the folder {path}, which is hidden, or a system's own")
 
 
-def refuse_dangling(path: Path | str) -> None:
-    if os.path.islink(path) and not os.path.exists(path):
-        raise InputError(f"{path} is a link to {os.readlink(path)}, which is not there. Mend or remove the link.")
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _sorted_entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             return sorted(entries, key=lambda entry: entry.name)
@@ -98,5 +128,5 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         raise InputError(f"{folder} cannot be read: {error.strerror}. Allow reading it, or move it away.") from None
 
 
-def _subfolders(entries: list[os.DirEntry[str]]) -> list[str]:
+def _subfolder_names(entries: list[os.DirEntry[str]]) -> list[str]:
     return [entry.name for entry in entries if os.path.isdir(entry)]

@@ -1,0 +1,149 @@
+"""Reads captions that have a file each, beside their image or video or in a folder such as `captions`."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from xbackend.data.media.caption_encoding import stated_encoding
+from xbackend.data.media.caption_text import CAPTION_PATH, captions_of_record
+from xbackend.data.media.formats import CAPTION_ENDINGS
+from xbackend.data.media.paths import PathFinder, without_ending
+from xbackend.data.media.rows import ListingLog, Row, as_captions
+from xbackend.data.media.tables import parse_json, read_text
+from xbackend.errors import InputError
+from xbackend.job.schema import Data
+
+#: The endings of plain text that holds one file's caption, the less usual ones last.
+SIDECAR_ENDINGS = (*CAPTION_ENDINGS, ".tags", ".cap", ".prompt")
+_MEDIA_FOLDERS = ("images", "image", "imgs", "img", "videos", "video", "clips")
+_CAPTION_FOLDERS = ("captions", "caption", "texts", "text", "prompts")
+
+_SIDECARS_DISAGREE = "{} have several caption files that disagree. NAME.txt comes first: keep one"
+
+
+class CaptionFiles:
+    """Gives rows their captions from files. Every file that it reads is added to the log's `texts_read`."""
+
+    def __init__(self, data: Data, paths: PathFinder, log: ListingLog) -> None:
+        self._data = data
+        self._paths = paths
+        self._log = log
+        self._caption_folders = functools.cache(self._find_caption_folders)
+
+        self.encoding = stated_encoding(data)
+        #: Whether captions are sought anywhere but in `.txt` and `.caption` files and in `captions.json`.
+        self.looks_elsewhere = data.folder_manifests and data.file_rules > 1
+
+    def add_captions(self, row: Row) -> Row:
+        """Return `row` with the caption beside its file, or failing that, with one from another usual place."""
+        sidecars = self._read_sidecars(row.file)
+        if len(set(sidecars)) > 1:
+            self._log.doubts.add(_SIDECARS_DISAGREE, row.file)
+
+        if sidecars:
+            return replace(row, captions=self._keep_empty_if_asked(sidecars[0]))
+        if self.looks_elsewhere:
+            return replace(row, captions=self._read_from_other_places(row.file))
+        return row
+
+    def read_by_full_name(self, file: str) -> tuple[str, ...] | None:
+        """Return the captions in `cat.jpg.txt` for `cat.jpg`, or None if there is no such file."""
+        path = Path(file)
+        sidecar = self._paths.first_in(path.parent, [path.name + ending for ending in CAPTION_ENDINGS])
+        if sidecar is None:
+            return None
+        return self._keep_empty_if_asked(self._read(sidecar))
+
+    def accept_listed_captions(self, row: Row, source: Path | str) -> Row:
+        """Return a row whose captions came from the table `source`, and warn if a file beside it says otherwise."""
+        try:
+            sidecars = self._read_sidecars(row.file)
+            agrees = all(_says_the_same(sidecar[0], row.captions) for sidecar in sidecars if sidecar)
+        except InputError:
+            agrees = False  # A file that is not used need not be readable.
+
+        if not agrees:
+            doubt = (
+                f"{{}} have a caption in {source} and another in a file beside them. The first is used: remove the one "
+                "that is out of date"
+            )
+            self._log.doubts.add(doubt, row.file)
+        return replace(row, captions=self._keep_empty_if_asked(row.captions))
+
+    def follow_caption_paths(self, row: Row, folder: Path) -> Row:
+        """Replace each caption that is the path of a text file, from `folder`, by the text of that file."""
+        if self._data.file_rules == 1:
+            return row
+
+        captions: list[str] = []
+        for caption in row.captions:
+            source = self._paths.find(folder, caption) if CAPTION_PATH.fullmatch(caption) else None
+            if source and os.path.isfile(source):
+                captions += self._read(Path(source))
+            else:
+                captions.append(caption)
+        return replace(row, captions=tuple(captions))
+
+    def _keep_empty_if_asked(self, captions: tuple[str, ...]) -> tuple[str, ...]:
+        """Turn a caption that is there but blank into the empty text, if `data.empty_captions` keeps those."""
+        if not captions and self._data.empty_captions == "keep":
+            return ("",)
+        return captions
+
+    def _read(self, source: Path) -> tuple[str, ...]:
+        self._log.texts_read.add(str(source))
+        return as_captions(read_text(source, self.encoding))
+
+    def _read_sidecars(self, file: str) -> list[tuple[str, ...]]:
+        """Return the captions of each file such as `cat.txt` beside `file`, in order of preference."""
+        endings = (".txt",) if self._data.file_rules == 1 else CAPTION_ENDINGS
+        sidecars = self._paths.files_in(Path(file).parent, _sidecar_names(file, endings))
+        return [self._read(sidecar) for sidecar in list(sidecars)]
+
+    def _read_from_other_places(self, file: str) -> tuple[str, ...]:
+        """Read `captions/cat.txt` for `images/cat.jpg`, or else `cat.tags` or `cat.json` beside it."""
+        own_folder = Path(file).parent
+        names = _sidecar_names(file, (*SIDECAR_ENDINGS, ".json"))
+
+        for folder in (*self._caption_folders(own_folder), own_folder):
+            for source in self._paths.files_in(folder, names):
+                text = read_text(source, self.encoding)
+                if source.suffix.lower() == ".json" and text.strip():
+                    captions = captions_of_record(parse_json(source, text))
+                else:
+                    captions = as_captions(text)
+
+                if captions:
+                    self._log.texts_read.add(str(source))
+                    return captions
+        return ()
+
+    def _find_caption_folders(self, folder: Path) -> list[Path]:
+        """Return the folders that may hold captions for `folder`: `images/cats/captions` and `captions/cats`, say."""
+        candidates = [Path(self._paths.find(folder, name)) for name in _CAPTION_FOLDERS]
+
+        for ancestor in (folder, *folder.parents):
+            if ancestor.name.lower() in _MEDIA_FOLDERS:
+                for name in _CAPTION_FOLDERS:
+                    twin = Path(self._paths.find(ancestor.parent, name))
+                    candidates.append(twin / folder.relative_to(ancestor))
+                break
+
+        return list(filter(os.path.isdir, candidates))
+
+
+def _sidecar_names(file: str, endings: Sequence[str]) -> list[str]:
+    """Return `cat.txt` and `cat.jpg.txt` for `cat.jpg`, and so on for each of `endings`."""
+    name = os.path.basename(file)
+    names = []
+    for ending in endings:
+        names += [without_ending(name) + ending, name + ending]
+    return names
+
+
+def _says_the_same(text: str, captions: tuple[str, ...]) -> bool:
+    """Return whether a file's text is one of the captions, or has them all, a line each."""
+    lines = tuple(line.strip() for line in text.split("\n") if line.strip())
+    return text in captions or lines == captions

@@ -1,0 +1,101 @@
+"""Reads a list such as `videos.txt`, with a file on each line, and the lists of captions and images that go with it."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from xbackend.data.media.caption_files import CaptionFiles
+from xbackend.data.media.keyed_captions import KeyedLine, read_keyed_lines, split_names_and_captions
+from xbackend.data.media.paths import PathFinder
+from xbackend.data.media.rows import Row, as_captions
+from xbackend.data.media.tables import Line, read_lines
+from xbackend.errors import InputError
+from xbackend.job.schema import Data
+
+
+class FileListReader:
+    """Turns one list of files into rows."""
+
+    def __init__(self, path: Path, data: Data, *, paths: PathFinder, caption_files: CaptionFiles) -> None:
+        self._path = path
+        self._data = data
+        self._paths = paths
+        self._caption_files = caption_files
+        self._lines = read_lines(path, caption_files.encoding)
+
+    def read_rows(self, caption_list: Path | None, image_list: Path | None) -> list[Row]:
+        """Return a row for each line. Without a `caption_list`, captions come from the lines or from other files."""
+        if not caption_list and not image_list and self._data.file_rules > 1:
+            keyed_lines = split_names_and_captions(self._lines)
+            if keyed_lines:
+                return [self._row_of_keyed_line(line) for line in keyed_lines]
+
+        files = [self._paths.find(self._path.parent, line.text) for line in self._lines]
+        captions = self._read_captions(caption_list, files) if caption_list else None
+        images = self._read_images(image_list) if image_list else None
+
+        rows = []
+        for index, line in enumerate(self._lines):
+            row = Row(
+                file=files[index],
+                captions=captions[index] if captions else (),
+                place=f"{self._path}:{line.number}",
+                image=images[index] if images else None,
+            )
+            rows.append(self._complete_captions(row, caption_list))
+        return rows
+
+    def _row_of_keyed_line(self, line: KeyedLine) -> Row:
+        file = self._paths.find(self._path.parent, line.name)
+        row = Row(file, captions=as_captions(line.caption), place=f"{self._path}:{line.number}")
+        return self._complete_captions(row, self._path if row.captions else None)
+
+    def _complete_captions(self, row: Row, source: Path | None) -> Row:
+        """Check the captions that `row` has from the list `source`. With no such list, find its caption file."""
+        if source is None:
+            return self._caption_files.add_captions(row)
+
+        row = self._caption_files.follow_caption_paths(row, source.parent)
+        return self._caption_files.accept_listed_captions(row, source)
+
+    def _read_captions(self, caption_list: Path, files: Sequence[str]) -> list[tuple[str, ...]]:
+        """Return the captions of each file: by name where the lines begin with names, and else by position."""
+        lines = read_lines(caption_list, self._caption_files.encoding)
+        if self._data.file_rules > 1:
+            captions_by_file = read_keyed_lines(caption_list, lines, files)
+            if captions_by_file:
+                return [as_captions(captions_by_file[file]) for file in files]
+
+        self._require_line_per_file(caption_list, lines)
+        return [(line.text,) for line in lines]
+
+    def _read_images(self, image_list: Path) -> list[str]:
+        lines = read_lines(image_list, self._caption_files.encoding)
+        self._require_line_per_file(image_list, lines)
+        return [self._paths.find(image_list.parent, line.text) for line in lines]
+
+    def _require_line_per_file(self, other_list: Path, lines: Sequence[Line]) -> None:
+        """Raise InputError unless the `lines` of `other_list` can be matched with the files by position."""
+        if len(lines) != len(self._lines):
+            raise InputError(
+                f"{self._path} lists {len(self._lines)} files, but {other_list} has {len(lines)} lines that are not "
+                "blank. They are matched by position, so each needs one line per file."
+            )
+        if self._data.file_rules == 1:
+            return
+
+        # A blank line may be a mere gap, or stand for a file without a caption. Only a regular layout tells which.
+        numbers = [line.number for line in lines]
+        if numbers == [line.number for line in self._lines] or _are_evenly_spaced(numbers):
+            return
+
+        first_blank = min(set(range(1, numbers[-1] + 1)).difference(numbers))
+        raise InputError(
+            f"{other_list}:{first_blank}: this line is blank, so it is unclear which files the lines below it belong "
+            "to. They are matched by position: give each file one line, and remove the blank ones."
+        )
+
+
+def _are_evenly_spaced(line_numbers: Sequence[int]) -> bool:
+    gaps = {after - before for before, after in itertools.pairwise(line_numbers)}
+    return line_numbers[0] == 1 and len(gaps) <= 1

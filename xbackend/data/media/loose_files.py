@@ -1,0 +1,188 @@
+"""Makes rows of the images and videos in a folder that no manifest or list describes."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from xbackend.data.media.caption_files import CaptionFiles
+from xbackend.data.media.companions import COMPANIONS_LEFT_OUT, find_companions
+from xbackend.data.media.formats import CAPTION_ENDINGS, ENDINGS_SINCE_RULES_2, MEDIA_ENDINGS, UNREADABLE_ENDINGS
+from xbackend.data.media.keyed_captions import KOHYA_METADATA, read_kohya_metadata
+from xbackend.data.media.mentions import MediaIndex
+from xbackend.data.media.missed_captions import refuse_missed_captions
+from xbackend.data.media.paths import PathFinder, without_ending
+from xbackend.data.media.rows import BadRow, CaptionMatch, ListingLog, Row, as_captions
+from xbackend.data.media.tables import parse_json, read_text
+from xbackend.data.media.walk import FolderEntry
+from xbackend.errors import InputError
+from xbackend.job.schema import Data
+
+_CAPTIONS_JSON = "captions.json"
+
+_STRAY_CAPTIONS = "leaving out {} of text that no image or video is named like"
+_NOT_MEDIA = "leaving out {} that are no images or videos"
+_CAPTIONED_BY_FOLDER = "{} have no caption, and get the words in their folder's name"
+
+
+class LooseFileReader:
+    """Turns the `entries` below `root` into rows, and logs each entry that gives none."""
+
+    def __init__(
+        self,
+        root: Path,
+        entries: Sequence[FolderEntry],
+        data: Data,
+        *,
+        paths: PathFinder,
+        caption_files: CaptionFiles,
+        log: ListingLog,
+    ) -> None:
+        self._root = root
+        self._entries = entries
+        self._data = data
+        self._paths = paths
+        self._caption_files = caption_files
+        self._log = log
+
+        media_endings = set(MEDIA_ENDINGS)
+        if data.file_rules == 1:
+            media_endings -= set(ENDINGS_SINCE_RULES_2)
+        self._media = {str(entry.path): entry for entry in entries if entry.ending in media_endings}
+        self._files_per_stem = Counter(map(without_ending, self._media))
+        self._index = MediaIndex(root, [entry.path for entry in entries])
+
+    def read_rows(self) -> list[Row]:
+        row_by_file = self._rows_with_captions()
+        if self._caption_files.looks_elsewhere:
+            self._add_kohya_captions(row_by_file)
+        if self._data.file_rules > 1:
+            self._remove_companions(row_by_file)
+
+        rows = []
+        for file, row in row_by_file.items():
+            rows.append(apply_folder_names(row, self._media[file], data=self._data, log=self._log))
+        if self._caption_files.looks_elsewhere:
+            self._refuse_missed_captions(rows)
+
+        for entry in self._entries:
+            if self._is_unreadable_picture(entry):
+                problem = f"{entry.path.suffix} files cannot be read. Convert it to PNG, JPEG or MP4"
+                rows.append(Row(str(entry.path), problem=problem))
+            elif str(entry.path) not in self._media:
+                log_other_file(entry, self._log)
+        return rows
+
+    def _rows_with_captions(self) -> dict[str, Row]:
+        """Return a row for each image and video, with its captions from `captions.json` or else from its own file."""
+        json_files = [entry.path for entry in self._entries if entry.path.name.lower() == _CAPTIONS_JSON]
+        folders_with_json = {json_file.parent for json_file in json_files}
+        json_captions = self._read_captions_json(json_files)
+
+        rows = {}
+        for file in self._media:
+            path = os.path.normpath(file)
+            stem = without_ending(path)
+            if path in json_captions:
+                row = Row(file, json_captions[path])
+                rows[file] = self._caption_files.accept_listed_captions(row, _CAPTIONS_JSON)
+            elif stem in json_captions:
+                row = Row(file, json_captions[stem], caption_match=CaptionMatch.BY_STEM)
+                rows[file] = self._caption_files.accept_listed_captions(row, _CAPTIONS_JSON)
+            elif self._data.captions_json == "only" and Path(file).parent in folders_with_json:
+                rows[file] = Row(file, caption_match=CaptionMatch.NONE)
+            else:
+                rows[file] = self._row_with_caption_file(file)
+        return rows
+
+    def _read_captions_json(self, json_files: Sequence[Path]) -> dict[str, tuple[str, ...]]:
+        """Return the captions in `json_files`, by the normalised path that each is stored under. It may be a stem."""
+        known_stems = set(map(os.path.normpath, self._files_per_stem))
+        captions = {}
+        for json_file in json_files:
+            self._log.texts_read.add(str(json_file))
+            content = parse_json(json_file, read_text(json_file, self._caption_files.encoding))
+            if not isinstance(content, dict):
+                raise InputError(f'{json_file} must map file names to captions, like {{"a.png": ["A cat."]}}.')
+
+            for name, value in content.items():
+                path = os.path.normpath(self._paths.find(json_file.parent, name))
+                try:
+                    captions[path] = as_captions(value)
+                except BadRow as error:
+                    raise InputError(f"{json_file}: for {name}, {error}.") from None
+                if path not in known_stems and not os.path.exists(path):
+                    self._log.doubts.add(f"{{}} have a caption in {json_file}, but are not there", name)
+        return captions
+
+    def _row_with_caption_file(self, file: str) -> Row:
+        # Beside `cat.png`, the caption of `cat.jpg` is `cat.jpg.txt` before `cat.txt`.
+        has_namesake = self._files_per_stem[without_ending(file)] > 1
+        if has_namesake and self._data.file_rules > 1:
+            own_captions = self._caption_files.read_by_full_name(file)
+            if own_captions is not None:
+                return Row(file, own_captions)
+
+        row = self._caption_files.add_captions(Row(file))
+        match = CaptionMatch.BY_STEM if row.captions else CaptionMatch.NONE
+        return replace(row, caption_match=match)
+
+    def _add_kohya_captions(self, row_by_file: dict[str, Row]) -> None:
+        """Give each row that has no caption the one in kohya's metadata, from its latest stage that has one."""
+        sources = [entry.path for entry in self._entries if entry.path.name.lower() in KOHYA_METADATA]
+        sources.sort(key=lambda source: KOHYA_METADATA.index(source.name.lower()))
+
+        for source in sources:
+            captions = read_kohya_metadata(source, self._caption_files.encoding, self._index)
+            for file, caption in captions.items():
+                self._log.texts_read.add(str(source))
+                if not row_by_file[file].captions:
+                    row_by_file[file] = Row(file, (caption,))
+
+    def _remove_companions(self, row_by_file: dict[str, Row]) -> None:
+        """Remove the rows of masks and control images."""
+        captions = {file: row.captions for file, row in row_by_file.items() if row.captions}
+        for file in find_companions(self._root, list(row_by_file), captions):
+            self._log.left_out.add(COMPANIONS_LEFT_OUT, file)
+            del row_by_file[file]
+
+    def _refuse_missed_captions(self, rows: Sequence[Row]) -> None:
+        """Stop if a file would get the default caption, or its folder's words, while its own is not read."""
+        has_default = self._data.default_caption is not None
+        with_substitute = []
+        for row in rows:
+            if row.caption_match is CaptionMatch.NONE and (has_default or row.captions):
+                with_substitute.append(row.file)
+
+        read = set(map(os.path.normpath, self._log.texts_read))
+        unread = (entry.path for entry in self._entries if os.path.normpath(entry.path) not in read)
+        refuse_missed_captions(with_substitute, unread, self._index)
+
+    def _is_unreadable_picture(self, entry: FolderEntry) -> bool:
+        """Return whether `entry` is a picture such as a camera's raw file, with no readable one of the same name."""
+        if self._data.file_rules == 1 or entry.ending not in UNREADABLE_ENDINGS:
+            return False
+        return without_ending(entry.path) not in self._files_per_stem
+
+
+def apply_folder_names(row: Row, entry: FolderEntry, *, data: Data, log: ListingLog) -> Row:
+    """Return `row` with the split, the repeats and the fallback caption that the folders above `entry` give it."""
+    if entry.is_held_out:
+        row = replace(row, is_held_out=True)
+    if entry.concept is None:
+        return row
+
+    if not row.captions and data.default_caption is None:
+        log.doubts.add(_CAPTIONED_BY_FOLDER, row.file)
+        row = replace(row, captions=(entry.concept.words,))
+    return replace(row, repeats=entry.concept.repeats)
+
+
+def log_other_file(entry: FolderEntry, log: ListingLog) -> None:
+    """Log a file that is no image or video as left out, unless it was read as a caption or a manifest."""
+    if str(entry.path) in log.texts_read:
+        return
+
+    message = _STRAY_CAPTIONS if entry.ending in CAPTION_ENDINGS else _NOT_MEDIA
+    log.left_out.add(message, entry.path)

@@ -1,0 +1,215 @@
+"""Decodes a whole image or video once, to learn its size, its length and whether it is sound. No header is believed."""
+
+import functools
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+
+from xbackend.data.media.animations import animation_frames, choose_decoder
+from xbackend.data.media.colour import UnknownColours, frame_to_srgb
+from xbackend.data.media.container import OpenVideo, describe_error, open_video
+from xbackend.data.media.playback import display_transposes
+from xbackend.data.media.stills import read_still
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+
+#: What the decoders raise for a file that is damaged.
+DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, UnknownColours)
+
+#: A probe remembers a keyframe to seek to about this often.
+_FRAMES_PER_KEYFRAME = 100
+#: A mask or a map of classes has no more colours than this.
+_MOST_FLAT_COLOURS = 32
+_THUMBNAIL_SIZE = (8, 8)
+#: A video's rate is variable if the gaps between its frames differ by more than this share of the usual gap.
+_MOST_GAP_SPREAD = 0.5
+#: A video is cut short if it lacks more than this share of its stated duration, and more than this many frames.
+_MOST_MISSING_SHARE = 0.1
+_MOST_MISSING_FRAMES = 3
+
+
+class Keyframe(NamedTuple):
+    """A frame that decoding can start at."""
+
+    number: int
+    #: From the video's first frame.
+    seconds: float
+    #: In the stream's own time base.
+    timestamp: int
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """What decoding a whole file found. The cache stores the fields by position, so new ones go at the end."""
+
+    #: Why the file cannot be used. The other fields then say nothing.
+    problem: str | None = None
+    #: Of the file's bytes.
+    digest: str = ""
+    #: As the picture is shown: upright, and with square pixels.
+    width: float = 0
+    height: float = 0
+    frames: int = 0
+    #: 0 for an image.
+    seconds: float = 0.0
+    has_variable_rate: bool = False
+    #: The fields of a Keyframe for each. They come back from the cache as lists.
+    keyframes: Sequence[Sequence[float]] = field(default_factory=tuple)
+    #: What may be wrong with a file that can be used, as the rest of a sentence about files.
+    doubt: str | None = None
+    #: Why the file is skipped, though it decodes. `data.file_rules = 1` overlooks this.
+    flaw: str | None = None
+    is_interlaced: bool = False
+    #: Whether the file is an image of a few plain colours.
+    is_flat: bool = False
+    #: An image at 8x8 in grey, as hexadecimal digits, by which its copy in another format is known.
+    thumbnail: str = ""
+    #: The left, top, right and bottom of the part that a manifest asks for, as shares of the sides. `digest`, `width`
+    #: and `height` are then that part's.
+    crop: Sequence[float] | None = None
+
+    @property
+    def is_video(self) -> bool:
+        return bool(self.seconds)
+
+    def thumbnail_levels(self) -> NDArray[np.int16]:
+        """Return the thumbnail's 64 grey levels, in a type that can hold their differences."""
+        return np.frombuffer(bytes.fromhex(self.thumbnail), np.uint8).astype(np.int16)
+
+
+def probe_file(path: str, deadline: float) -> Probe:
+    """Decode the file at `path`. Raises TimeoutError once `time.monotonic` passes `deadline`."""
+    if os.path.getsize(path) == 0:
+        return Probe(problem="it is empty")
+    with open(path, "rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+
+    try:
+        decoder = choose_decoder(path)
+        if decoder == "video":
+            with open_video(path) as video:
+                return _probe_video(video, digest, deadline)
+        if decoder == "animation":
+            return _probe_animation(path, digest, deadline)
+        return _probe_still(path, digest)
+    except TimeoutError:
+        raise  # It is an OSError, but says nothing about the file.
+    except UnknownColours as error:
+        return Probe(problem=str(error))
+    except DECODE_ERRORS as error:
+        return Probe(problem=f"it is corrupt or cut short ({describe_error(error)})")
+
+
+@functools.lru_cache(maxsize=1)
+def frame_times(path: str, digest: str) -> list[float]:
+    """Return when each frame of a video shows, in seconds from the first. `digest` only keys the cached result."""
+    if choose_decoder(path) == "animation":
+        return [frame.start_seconds for frame in animation_frames(path)]
+
+    with open_video(path) as video:
+        timestamps = []
+        for packet in video.container.demux(video.stream):
+            if packet.pts is not None and not packet.is_discard:
+                timestamps.append(packet.pts)
+        timestamps.sort()
+        return [video.to_seconds(timestamp - timestamps[0]) for timestamp in timestamps]
+
+
+def _probe_still(path: str, digest: str) -> Probe:
+    still = read_still(path)
+    thumbnail = still.image.convert("L").resize(_THUMBNAIL_SIZE, Image.Resampling.BOX)
+    return Probe(
+        digest=digest,
+        width=still.image.width,
+        height=still.image.height,
+        frames=1,
+        doubt=still.doubt,
+        flaw=still.flaw,
+        is_flat=still.image.getcolors(_MOST_FLAT_COLOURS) is not None,
+        thumbnail=thumbnail.tobytes().hex(),
+    )
+
+
+def _probe_animation(path: str, digest: str, deadline: float) -> Probe:
+    durations = []
+    for frame in animation_frames(path):
+        _check_deadline(deadline)
+        durations.append(frame.end_seconds - frame.start_seconds)
+
+    first_frame = read_still(path)
+    return Probe(
+        digest=digest,
+        width=first_frame.image.width,
+        height=first_frame.image.height,
+        frames=len(durations),
+        seconds=sum(durations),
+        has_variable_rate=_is_uneven(durations, usual_gap=float(np.median(durations))),
+        flaw=first_frame.flaw,
+    )
+
+
+def _probe_video(video: OpenVideo, digest: str, deadline: float) -> Probe:
+    times: list[float] = []
+    keyframes: list[Keyframe] = []
+    is_interlaced = False
+
+    for number, frame in enumerate(video.decode(refuses_damage=True)):
+        _check_deadline(deadline)
+        times.append(video.time_of(frame, number))
+        is_interlaced = is_interlaced or frame.interlaced_frame
+
+        last_remembered = keyframes[-1].number if keyframes else 0
+        if number == 0:
+            width, height = _displayed_size(video, frame)
+            frame_to_srgb(frame, needed_scale=0.01)  # Colours that cannot be converted are found now.
+        elif frame.key_frame and frame.pts is not None and number >= last_remembered + _FRAMES_PER_KEYFRAME:
+            keyframes.append(Keyframe(number, times[-1] - times[0], frame.pts))
+    if not times:
+        raise ValueError("it has no frames")
+
+    stated_gap = 1 / video.stated_frame_rate
+    gaps = np.diff(times) if len(times) > 1 else np.array([stated_gap])
+    usual_gap = float(np.median(gaps)) or stated_gap
+    last_duration = video.to_seconds(frame.duration) if frame.duration else usual_gap
+    seconds = times[-1] - times[0] + last_duration
+
+    stated_seconds = video.stated_seconds - max(times[0], 0)
+    tolerance = max(_MOST_MISSING_SHARE * stated_seconds, _MOST_MISSING_FRAMES * usual_gap)
+    if stated_seconds - seconds > tolerance:
+        return Probe(problem=f"it is cut short: only {seconds:.2f} of its {stated_seconds:.2f} seconds decode")
+
+    return Probe(
+        digest=digest,
+        width=width,
+        height=height,
+        frames=len(times),
+        seconds=seconds,
+        has_variable_rate=_is_uneven(gaps, usual_gap),
+        keyframes=keyframes,
+        is_interlaced=is_interlaced,
+    )
+
+
+def _displayed_size(video: OpenVideo, frame: "VideoFrame") -> tuple[float, float]:
+    """Return the width and the height at which a player shows `frame`."""
+    width = frame.width * float(video.stream.sample_aspect_ratio or 1)
+    if Image.Transpose.TRANSPOSE in display_transposes(frame):
+        return frame.height, width
+    return width, frame.height
+
+
+def _is_uneven(gaps: ArrayLike, usual_gap: float) -> bool:
+    return bool(np.ptp(np.asarray(gaps)) > _MOST_GAP_SPREAD * usual_gap)
+
+
+def _check_deadline(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise TimeoutError
