@@ -194,13 +194,13 @@ VALUES = st.recursive(
 @settings(max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.tuples(VALUES, STRINGS, VALUES), max_size=3), st.booleans(), st.booleans())
 def test_json_that_overflows_the_window_reads_as_it_was_written(monkeypatch, rows, as_array, escaped):
-    from xbackend.data.corpus import json_records
+    from xbackend.data.corpus import json_records, json_stream
 
     records = [{"before": before, "text": text, "after": after} for before, text, after in rows]
     dumped = [json.dumps(value, ensure_ascii=escaped) for value in ([records] if as_array else records)]
-    stretch = json_records._STRETCH.pattern.replace("{1,256}", "{1,3}").replace("{1,1024}", "{1,2}")
-    monkeypatch.setattr(json_records, "_STRETCH", json_records.re.compile(stretch))
-    monkeypatch.setattr(json_records, "_WINDOW_CHARACTERS", 30)
-    monkeypatch.setattr(json_records, "read_lines", lambda *_: iter("\n".join(dumped)))
+    stretch = json_stream._STRING_STRETCH.pattern.replace("{1,256}", "{1,3}").replace("{1,1024}", "{1,2}")
+    monkeypatch.setattr(json_stream, "_STRING_STRETCH", json_stream.re.compile(stretch))
+    monkeypatch.setattr(json_stream, "_WINDOW_CHARACTERS", 30)
+    monkeypatch.setattr(json_stream, "read_text_with_line_feeds", lambda *_: iter("\n".join(dumped)))
     passages = json_records.json_passages(Path("a.json"), "text", "utf-8")
     assert [passage.text for passage in passages] == [record["text"] for record in records]

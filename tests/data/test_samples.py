@@ -25,13 +25,16 @@ def starts(dataset, count=None):
 
 
 def test_samples_start_at_multiples_of_the_length_and_end_in_the_next_token():
-    train = open_splits([corpus("a", 0, 14)], Data(seq_len=4, shuffle=False), 100, 0).train
+    train = open_splits([corpus("a", 0, 14)], Data(seq_len=4, shuffle=False), vocabulary=100, seed=0).train
     assert [train[i]["tokens"].tolist() for i in range(len(train))] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
     assert train[2]["labels"].tolist() == [9, 10, 11, 12]
 
 
 def test_the_parts_are_consecutive_and_held_out_ones_ignore_the_seed():
-    one, other = (open_splits([corpus("a", 0, 401)], Data(seq_len=4, split=[90, 7, 3]), 999, seed) for seed in (1, 2))
+    one, other = (
+        open_splits([corpus("a", 0, 401)], Data(seq_len=4, split=[90, 7, 3]), vocabulary=999, seed=seed)
+        for seed in (1, 2)
+    )
     assert [sorted(starts(part)) for part in (one.train, one.validation, one.test)] == [
         list(range(*ends, 4)) for ends in ((0, 360), (360, 388), (388, 400))
     ]
@@ -83,19 +86,19 @@ def test_every_stretch_of_a_blend_follows_the_weights():
 
 
 def test_a_small_corpus_with_a_large_weight_is_repeated():
-    train = open_splits([corpus("a", 0, 9, 3), corpus("b", 100, 401, 1)], Data(seq_len=4), 999, 0).train
+    train = open_splits([corpus("a", 0, 9, 3), corpus("b", 100, 401, 1)], Data(seq_len=4), vocabulary=999, seed=0).train
     assert Counter(start for start in starts(train, 40) if start < 100) == {0: 15, 4: 15}
 
 
 def test_corpora_without_weights_are_one_epoch_together():
-    train = open_splits([corpus("a", 0, 9), corpus("b", 100, 13)], Data(seq_len=4), 999, 0).train
+    train = open_splits([corpus("a", 0, 9), corpus("b", 100, 13)], Data(seq_len=4), vocabulary=999, seed=0).train
     assert sorted(starts(train)) == [0, 4, 100, 104, 108]
 
 
 def test_too_little_data_and_foreign_tokens_are_named():
     with pytest.raises(InputError, match="a is too short to give a training sample of 17 tokens"):
-        open_splits([corpus("a", 0, 16)], Data(seq_len=16), 99, 0)
+        open_splits([corpus("a", 0, 16)], Data(seq_len=16), vocabulary=99, seed=0)
     with pytest.raises(InputError, match="too short to give a validation sample"):
-        open_splits([corpus("a", 0, 17)], Data(seq_len=16, split=[9, 1]), 99, 0)
+        open_splits([corpus("a", 0, 17)], Data(seq_len=16, split=[9, 1]), vocabulary=99, seed=0)
     with pytest.raises(InputError, match=rf"{Path('a.bin')}: token 7 is 7, but the model's vocabulary has only 7"):
-        open_splits([corpus("a", 0, 17)], Data(seq_len=16), 7, 0).train[0]
+        open_splits([corpus("a", 0, 17)], Data(seq_len=16), vocabulary=7, seed=0).train[0]

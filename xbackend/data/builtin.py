@@ -1,4 +1,4 @@
-"""Text that needs no download, for the demo and for rehearsals. It goes to a file, to be read like any other."""
+"""Corpora that need no download, for the demo and for rehearsals. Each is written to a file and read like any other."""
 
 import json
 from collections.abc import Callable
@@ -12,30 +12,49 @@ from xbackend.seeds import derive_seed
 PREFIX = "builtin:"
 REHEARSAL = f"{PREFIX}rehearsal"
 
+_REHEARSAL_WORDS = ("every", "rank", "trains", "the", "same", "model", "on", "any", "chip", "and", "layout", "again")
+_REHEARSAL_DOCUMENTS = 200
+_WORDS_PER_DOCUMENT = 24
 
-def _python_docs() -> list[str]:
+
+def _python_help_texts() -> list[str]:
+    """Return the topics of Python's interactive help, each text once."""
     from pydoc_data.topics import topics
 
-    return list(dict.fromkeys(text for _, text in sorted(topics.items())))
+    texts = [topics[name] for name in sorted(topics)]
+    return list(dict.fromkeys(texts))
 
 
-def _rehearsal() -> list[str]:
-    words = ["every", "rank", "trains", "the", "same", "model", "on", "any", "chip", "and", "layout", "again"]
-    return [" ".join(words[derive_seed(line, place) % len(words)] for place in range(24)) for line in range(200)]
+def _rehearsal_texts() -> list[str]:
+    """Return documents of words in a random order that is the same on every machine."""
+    documents = []
+    for number in range(_REHEARSAL_DOCUMENTS):
+        draws = [derive_seed(number, position) for position in range(_WORDS_PER_DOCUMENT)]
+        words = [_REHEARSAL_WORDS[draw % len(_REHEARSAL_WORDS)] for draw in draws]
+        documents.append(" ".join(words))
+    return documents
 
 
-_TEXTS: dict[str, Callable[[], list[str]]] = {f"{PREFIX}python-docs": _python_docs, REHEARSAL: _rehearsal}
+_CORPORA: dict[str, Callable[[], list[str]]] = {
+    f"{PREFIX}python-docs": _python_help_texts,
+    REHEARSAL: _rehearsal_texts,
+}
 
 
 def write_builtin(name: str, text_key: str, folder: Path) -> Path:
-    if name not in _TEXTS:
-        raise InputError(f"data.path: there is no {name}. {suggest(name, _TEXTS)}")
-    content = "".join(json.dumps({text_key: text}) + "\n" for text in _TEXTS[name]())
+    """Write the corpus `name` as JSON Lines into `folder`, unless it is there already, and return the file."""
+    if name not in _CORPORA:
+        raise InputError(f"data.path: there is no {name}. {suggest(name, _CORPORA)}")
+
+    records = [json.dumps({text_key: text}) for text in _CORPORA[name]()]
+    content = "\n".join(records) + "\n"
     path = folder / f"{name.removeprefix(PREFIX)}-{derive_seed(content):x}.jsonl"
-    if not path.exists():
-        try:
-            with atomic_write(path) as own:
-                own.write_text(content, encoding="utf-8")
-        except OSError as error:
-            raise unwritable(folder, error) from None
+    if path.exists():
+        return path
+
+    try:
+        with atomic_write(path) as temporary:
+            temporary.write_text(content, encoding="utf-8")
+    except OSError as error:
+        raise unwritable(folder, error) from None
     return path

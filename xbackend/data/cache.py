@@ -1,4 +1,4 @@
-"""`data.cache`: where it is, how its entries are named, and what to say when it cannot be written."""
+"""The folder `data.cache`, which holds tokens, latents and all else that is derived from a job's data."""
 
 import hashlib
 from pathlib import Path
@@ -7,16 +7,25 @@ from xbackend.errors import InputError
 from xbackend.files.digests import user_cache
 from xbackend.job.file import JobFile
 
+_KEY_LENGTH = 32
+
 
 def cache_folder(file: JobFile) -> Path:
+    """Return the job's `data.cache`, or the user's cache folder if the job sets none."""
     if file.job.data.cache:
         return file.path(file.job.data.cache)
     return user_cache()
 
 
-def name_of(*key: object) -> str:
-    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+def name_of(*inputs: object) -> str:
+    """Return a name that differs whenever the `repr` of one of the inputs does.
+
+    Fingerprints in checkpoints are made with this function, so the same inputs must always give the same name.
+    """
+    digest = hashlib.sha256(repr(inputs).encode())
+    return digest.hexdigest()[:_KEY_LENGTH]
 
 
 def unwritable(folder: Path, error: OSError) -> InputError:
+    """Return the error for a cache folder that cannot be written to."""
     return InputError(f"cannot write to {folder}: {error.strerror}. Set data.cache to another folder.")

@@ -32,13 +32,13 @@ class DocumentLogWriter:
     def add_passage(self, passage: Passage) -> None:
         """Hash the passage. White space around a document does not count, since exports add and drop it."""
         text = passage.text
-        if passage.starts:
+        if passage.starts_document:
             text = text.lstrip()
-        if passage.ends:
+        if passage.ends_document:
             text = text.rstrip()
         self._hash.update(text.encode())
 
-        if passage.ends:
+        if passage.ends_document:
             self._digests_awaiting_tokens.append(self._hash.digest())
             self._hash = hashlib.sha256()
 

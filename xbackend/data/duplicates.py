@@ -5,9 +5,10 @@ compared a bucket at a time, so that time grows with the number of documents and
 """
 
 import math
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 
@@ -17,9 +18,8 @@ from numpy.typing import NDArray
 
 from xbackend.data.cache import name_of
 from xbackend.data.document_log import DOCUMENT_RECORD, log_path
-from xbackend.data.indexed import open_tokens, token_files, write_tokens
-from xbackend.data.tokenizer import Tokens
-from xbackend.data.tokenizing import Counts, Tokenized, read_counts, write_counts
+from xbackend.data.indexed import Tokens, open_tokens, token_files, write_tokens
+from xbackend.data.tokenizing import FileCounts, TokenizedFiles, read_counts, write_counts
 
 _DOCUMENTS_IN_MEMORY = 1 << 17
 _TOKENS_IN_MEMORY = 1 << 20
@@ -45,7 +45,16 @@ class _Status(IntEnum):
     HELD_OUT = 3
 
 
-def remove_duplicates(training: Tokenized, held_out: Sequence[Path], vocabulary: int) -> Tokenized:
+@dataclass(frozen=True)
+class _DocumentBatch:
+    """Consecutive training documents of one file. Both arrays have shape (documents,)."""
+
+    file_number: int
+    lengths: NDArray[np.int64]
+    statuses: _Statuses
+
+
+def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabulary: int) -> TokenizedFiles:
     """Return `training` without held-out documents, and without files whose documents are all in larger files.
 
     `held_out` has the prefixes of the tokenized validation and test data. Other repeats are counted and kept. The
@@ -67,25 +76,26 @@ def remove_duplicates(training: Tokenized, held_out: Sequence[Path], vocabulary:
                 write_tokens(filtered, _kept_tokens(training, counts, statuses), vocabulary)
                 prefix = filtered
         write_counts(filtered, counts)
-    return Tokenized(prefix, counts)
+    return TokenizedFiles(prefix, counts)
 
 
-def _cached_result(training: Tokenized, filtered: Path) -> Tokenized | None:
+def _cached_result(training: TokenizedFiles, filtered: Path) -> TokenizedFiles | None:
+    """Return what an earlier call left under the prefix `filtered`, or None if that is missing or incomplete."""
     counts = read_counts(filtered)
     if counts is None:
         return None
     if not _removes_documents(counts):
-        return Tokenized(training.prefix, counts)
+        return TokenizedFiles(training.prefix, counts)
     if all(file.exists() for file in token_files(filtered)):
-        return Tokenized(filtered, counts)
+        return TokenizedFiles(filtered, counts)
     return None
 
 
-def _removes_documents(counts: Sequence[Counts]) -> bool:
+def _removes_documents(counts: Sequence[FileCounts]) -> bool:
     return any(file.held_out or file.is_redundant for file in counts)
 
 
-def _classify_documents(training: Tokenized, held_out: Sequence[Path], scratch: Path) -> _Statuses:
+def _classify_documents(training: TokenizedFiles, held_out: Sequence[Path], scratch: Path) -> _Statuses:
     """Return the status of each training document, in an array that is mapped from a file in `scratch`."""
     document_count = sum(file.documents for file in training.counts)
     if document_count == 0:
@@ -107,7 +117,7 @@ def _classify_documents(training: Tokenized, held_out: Sequence[Path], scratch: 
     return statuses
 
 
-def _training_occurrences(training: Tokenized) -> Iterator[_Records]:
+def _training_occurrences(training: TokenizedFiles) -> Iterator[_Records]:
     """Yield the training documents in batches. Larger files come first in priority, so a whole outranks its parts."""
     largest_first = np.argsort([-file.tokens for file in training.counts], kind="stable")
     priority_of_file = np.argsort(largest_first)
@@ -172,64 +182,68 @@ def _find_originals(bucket: Path) -> _Records:
     return originals
 
 
-def _recount_files(training: Tokenized, statuses: _Statuses) -> list[Counts]:
+def _recount_files(training: TokenizedFiles, statuses: _Statuses) -> list[FileCounts]:
     """Return what each training file gives once its held-out documents are removed."""
-    recounted = []
-    for file, batches in zip(training.counts, _documents_by_file(training, statuses), strict=True):
-        documents = np.zeros(len(_Status), np.int64)
-        tokens = np.zeros(len(_Status), np.int64)
-        for lengths, status in batches:
-            np.add.at(documents, status, 1)
-            np.add.at(tokens, status, lengths)
+    shape = (len(training.counts), len(_Status))
+    documents_by_file = np.zeros(shape, np.int64)
+    tokens_by_file = np.zeros(shape, np.int64)
+    for batch in _document_batches(training, statuses):
+        np.add.at(documents_by_file[batch.file_number], batch.statuses, 1)
+        np.add.at(tokens_by_file[batch.file_number], batch.statuses, batch.lengths)
 
-        held_out_documents = int(documents[_Status.HELD_OUT])
-        counts = replace(
-            file,
-            documents=file.documents - held_out_documents,
-            tokens=file.tokens - int(tokens[_Status.HELD_OUT]),
-            held_out=held_out_documents,
-            repeated_tokens=int(tokens[_Status.REPEATS_IN_ITS_FILE] + tokens[_Status.REPEATS_ANOTHER_FILE]),
-            is_redundant=bool(documents[_Status.REPEATS_ANOTHER_FILE] and not documents[_Status.ORIGINAL]),
+    recounted = []
+    for counts, documents, tokens in zip(
+        training.counts, documents_by_file.tolist(), tokens_by_file.tolist(), strict=True
+    ):
+        is_redundant = documents[_Status.REPEATS_ANOTHER_FILE] > 0 and documents[_Status.ORIGINAL] == 0
+        remaining = replace(
+            counts,
+            documents=counts.documents - documents[_Status.HELD_OUT],
+            tokens=counts.tokens - tokens[_Status.HELD_OUT],
+            held_out=documents[_Status.HELD_OUT],
+            repeated_tokens=tokens[_Status.REPEATS_IN_ITS_FILE] + tokens[_Status.REPEATS_ANOTHER_FILE],
+            is_redundant=is_redundant,
         )
-        recounted.append(counts)
+        recounted.append(remaining)
     return recounted
 
 
-def _kept_tokens(training: Tokenized, counts: Sequence[Counts], statuses: _Statuses) -> Iterator[tuple[Tokens, bool]]:
-    """Yield the tokens of the documents that stay, in pieces, each with whether it ends its document."""
+def _kept_tokens(
+    training: TokenizedFiles, counts: Sequence[FileCounts], statuses: _Statuses
+) -> Iterator[tuple[Tokens, bool]]:
+    """Yield the tokens of the documents that stay, in chunks, each with whether it ends its document."""
     dtype = open_tokens(training.prefix).dtype
-    with token_files(training.prefix)[0].open("rb") as source:
-        for file, batches in zip(counts, _documents_by_file(training, statuses), strict=True):
-            for lengths, status in batches:
-                for length, is_held_out in zip(lengths.tolist(), status == _Status.HELD_OUT, strict=True):
-                    if is_held_out or file.is_redundant:
-                        source.seek(length * dtype.itemsize, 1)
-                        continue
-                    for start in range(0, length, _TOKENS_IN_MEMORY):
-                        size = min(_TOKENS_IN_MEMORY, length - start)
-                        piece = np.frombuffer(source.read(size * dtype.itemsize), dtype)
-                        yield piece, start + size == length
+    with token_files(training.prefix).tokens.open("rb") as token_file:
+        for batch in _document_batches(training, statuses):
+            is_redundant = counts[batch.file_number].is_redundant
+            for length, status in zip(batch.lengths.tolist(), batch.statuses.tolist(), strict=True):
+                if is_redundant or status == _Status.HELD_OUT:
+                    token_file.seek(length * dtype.itemsize, os.SEEK_CUR)
+                    continue
+
+                remaining = length
+                while remaining > 0:
+                    size = min(remaining, _TOKENS_IN_MEMORY)
+                    remaining -= size
+                    tokens = np.frombuffer(token_file.read(size * dtype.itemsize), dtype)
+                    yield tokens, remaining == 0
 
 
-def _documents_by_file(
-    training: Tokenized, statuses: _Statuses
-) -> Iterator[Iterator[tuple[NDArray[np.int64], _Statuses]]]:
-    """Yield, for each training file, batches of the lengths and the statuses of its documents."""
-
-    def batches(numbers: range) -> Iterator[tuple[NDArray[np.int64], _Statuses]]:
-        for start in numbers[::_DOCUMENTS_IN_MEMORY]:
-            stop = min(start + _DOCUMENTS_IN_MEMORY, numbers.stop)
-            offset = start * DOCUMENT_RECORD.itemsize
-            documents = np.fromfile(log_path(training.prefix), DOCUMENT_RECORD, count=stop - start, offset=offset)
-            yield documents["tokens"], statuses[start:stop]
-
-    first_number = 0
-    for file in training.counts:
-        yield batches(range(first_number, first_number + file.documents))
-        first_number += file.documents
+def _document_batches(training: TokenizedFiles, statuses: _Statuses) -> Iterator[_DocumentBatch]:
+    """Yield the lengths and the statuses of all training documents, in order."""
+    start = 0
+    with log_path(training.prefix).open("rb") as log:
+        for file_number, counts in enumerate(training.counts):
+            file_end = start + counts.documents
+            while start < file_end:
+                size = min(file_end - start, _DOCUMENTS_IN_MEMORY)
+                records = np.frombuffer(log.read(size * DOCUMENT_RECORD.itemsize), DOCUMENT_RECORD)
+                yield _DocumentBatch(file_number, records["tokens"], statuses[start : start + size])
+                start += size
 
 
 def _read_records(path: Path, dtype: np.dtype[np.void]) -> Iterator[_Records]:
+    """Yield a file of fixed-size records in batches that fit in memory."""
     with path.open("rb") as file:
         while True:
             content = file.read(_DOCUMENTS_IN_MEMORY * dtype.itemsize)

@@ -1,109 +1,171 @@
-"""Megatron's and Paddle's token files: `PREFIX.bin` has the tokens end to end, and `PREFIX.idx` describes them."""
+"""Reading and writing Megatron's and Paddle's token files.
+
+`PREFIX.bin` has the tokens end to end. `PREFIX.idx` has a header and three tables: each sequence's length in tokens,
+each sequence's offset in bytes, and the numbers of the sequences at which documents begin and end.
+"""
 
 import shutil
 import struct
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xbackend.errors import InputError
 
+#: Token ids, of shape (tokens,) and of any integer type.
+Tokens = NDArray[np.integer[Any]]
+
 _MAGIC = b"MMIDIDX\x00\x00"
-#: Magic, version, type code, number of sequences, length of the document index.
+_LAZY_MAGIC = b"TNTIDX"
+_FORMAT_VERSION = 1
 _HEADER = struct.Struct("<9sQBQQ")
-#: 9 and 10 are Paddle's. 6 and 7 are floats, which hold no tokens.
-_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
-#: The index has 32 bits for a length.
-_LONGEST_SEQUENCE = (1 << 31) - 1
+_LENGTH = struct.Struct("<i")
+_OFFSET = struct.Struct("<q")
+_BOUNDARY = struct.Struct("<q")
+
+#: The codes 9 and 10 are Paddle's. The codes 6 and 7 stand for floats, which hold no tokens.
+_DTYPE_BY_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_INT32_CODE = 4
+_UINT16_CODE = 8
+#: Megatron stores the tokens of a smaller vocabulary in 16 bits.
+_UINT16_VOCABULARY_LIMIT = 65500
+#: A length must fit 32 bits with a sign, so a document is cut into sequences once it is half that long.
+_SEQUENCE_CUT_LENGTH = 1 << 30
 
 
-def token_files(prefix: Path) -> tuple[Path, Path]:
-    """A prefix may have dots of its own, so the endings are appended."""
-    return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+class TokenFiles(NamedTuple):
+    tokens: Path
+    token_index: Path
 
 
-def open_tokens(prefix: Path) -> NDArray[Any]:
-    """All the tokens, memory-mapped. Only the two ends of the index are read, so any size opens at once."""
-    tokens, index = token_files(prefix)
+class _Header(NamedTuple):
+    magic: bytes
+    version: int
+    dtype_code: int
+    sequence_count: int
+    #: This is one more than the number of documents.
+    boundary_count: int
+
+    @property
+    def dtype(self) -> np.dtype[np.integer[Any]]:
+        return np.dtype(_DTYPE_BY_CODE[self.dtype_code])
+
+
+def token_files(prefix: Path) -> TokenFiles:
+    """Return the .bin and the .idx of `prefix`. A prefix may have dots of its own, so the endings are appended."""
+    return TokenFiles(Path(f"{prefix}.bin"), Path(f"{prefix}.idx"))
+
+
+def open_tokens(prefix: Path) -> Tokens:
+    """Return all the tokens, memory-mapped. Only the two ends of the index are read, so any size opens at once."""
+    files = token_files(prefix)
     try:
-        dtype, count = _read_index(index)
-        size = tokens.stat().st_size
-        if size != count * dtype.itemsize:
+        header = _read_header(files.token_index)
+        token_count = _count_tokens(files.token_index, header)
+        expected_bytes = token_count * header.dtype.itemsize
+        actual_bytes = files.tokens.stat().st_size
+        if actual_bytes != expected_bytes:
             raise InputError(
-                f"{tokens} has {size:,} bytes, but its index describes {count * dtype.itemsize:,}. "
+                f"{files.tokens} has {actual_bytes:,} bytes, but its index describes {expected_bytes:,}. "
                 "The pair is cut short or mismatched: copy or make it again."
             )
-        return np.memmap(tokens, dtype, mode="r") if count else np.empty(0, dtype)
+        if token_count == 0:
+            return np.empty(0, header.dtype)  # An empty file cannot be mapped.
+        return np.memmap(files.tokens, header.dtype, mode="r")
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Token data needs both the .bin and the .idx.") from None
 
 
 def count_documents(prefix: Path) -> int:
-    """Of a pair that `open_tokens` has accepted."""
-    with token_files(prefix)[1].open("rb") as file:
-        *_, boundaries = _HEADER.unpack(file.read(_HEADER.size))
-    return max(int(boundaries) - 1, 0)
+    """Return the number of documents in a pair of token files that `open_tokens` has accepted."""
+    header = _read_header(token_files(prefix).token_index)
+    return max(header.boundary_count - 1, 0)
 
 
-def _read_index(path: Path) -> tuple[np.dtype[Any], int]:
-    with path.open("rb") as file:
-        header = file.read(_HEADER.size)
-        if header.startswith(b"TNTIDX"):
-            raise InputError(f"{path} is in the old `lazy` format. Make it again with the `mmap` implementation.")
-        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
-            raise InputError(f"{path} is not a Megatron or Paddle token index. `xb prepare` makes one from text.")
-        _, version, code, sequences, documents = _HEADER.unpack(header)
-        if version != 1 or code not in _TYPES:
-            raise InputError(f"{path} has version {version} and type code {code}; expected version 1 and integers.")
-        if path.stat().st_size < _HEADER.size + 12 * sequences + 8 * documents:
-            raise InputError(f"{path} is cut short. Copy or make it again.")
-        dtype = np.dtype(_TYPES[code])
-        if sequences == 0:
-            return dtype, 0
-        file.seek(_HEADER.size + 4 * (sequences - 1))
-        (last_length,) = struct.unpack("<i", file.read(4))
-        file.seek(_HEADER.size + 4 * sequences + 8 * (sequences - 1))
-        (last_offset,) = struct.unpack("<q", file.read(8))
-    return dtype, last_offset // dtype.itemsize + last_length
+def _read_header(index: Path) -> _Header:
+    """Return the index's header. Raises InputError if the index is of another kind, or is cut short."""
+    with index.open("rb") as file:
+        content = file.read(_HEADER.size)
+    if content.startswith(_LAZY_MAGIC):
+        raise InputError(f"{index} is in the old `lazy` format. Make it again with the `mmap` implementation.")
+    if len(content) < _HEADER.size or not content.startswith(_MAGIC):
+        raise InputError(f"{index} is not a Megatron or Paddle token index. `xb prepare` makes one from text.")
+
+    header = _Header(*_HEADER.unpack(content))
+    if header.version != _FORMAT_VERSION or header.dtype_code not in _DTYPE_BY_CODE:
+        raise InputError(
+            f"{index} has version {header.version} and type code {header.dtype_code}, but only version 1 with integer "
+            "tokens is read. Make it again, or let `xb prepare` make one from text."
+        )
+
+    table_bytes = header.sequence_count * (_LENGTH.size + _OFFSET.size) + header.boundary_count * _BOUNDARY.size
+    if index.stat().st_size < _HEADER.size + table_bytes:
+        raise InputError(f"{index} is cut short. Copy or make it again.")
+    return header
 
 
-def write_tokens(prefix: Path, pieces: Iterable[tuple[NDArray[Any], bool]], vocabulary: int) -> None:
-    """Write `pieces` of documents, each with whether it ends one. The index appears last, and only when whole."""
-    code = 8 if vocabulary < 65500 else 4
-    dtype = np.dtype(_TYPES[code])
-    tokens, index = token_files(prefix)
-    unfinished = index.with_suffix(".partial")
+def _count_tokens(index: Path, header: _Header) -> int:
+    """Return the number of tokens that the index describes, from its last sequence's offset and length."""
+    if header.sequence_count == 0:
+        return 0
+
+    lengths_end = _HEADER.size + header.sequence_count * _LENGTH.size
+    offsets_end = lengths_end + header.sequence_count * _OFFSET.size
+    with index.open("rb") as file:
+        last_length = _read_number(file, _LENGTH, position=lengths_end - _LENGTH.size)
+        last_offset = _read_number(file, _OFFSET, position=offsets_end - _OFFSET.size)
+    return last_offset // header.dtype.itemsize + last_length
+
+
+def _read_number(file: IO[bytes], layout: struct.Struct, *, position: int) -> int:
+    file.seek(position)
+    (number,) = layout.unpack(file.read(layout.size))
+    return int(number)
+
+
+def write_tokens(prefix: Path, chunks: Iterable[tuple[Tokens, bool]], vocabulary: int) -> None:
+    """Write token files from `chunks`, which are pairs of tokens and whether a document ends with them.
+
+    The index appears last and only when it is whole, so a pair with an index is complete.
+    """
+    dtype_code = _UINT16_CODE if vocabulary < _UINT16_VOCABULARY_LIMIT else _INT32_CODE
+    dtype = np.dtype(_DTYPE_BY_CODE[dtype_code])
+    files = token_files(prefix)
+    unfinished_index = files.token_index.with_suffix(".partial")
+
     # The three tables of the index grow with the corpus, so they wait on disk.
     with (
         tempfile.TemporaryFile(dir=prefix.parent) as lengths,
         tempfile.TemporaryFile(dir=prefix.parent) as offsets,
         tempfile.TemporaryFile(dir=prefix.parent) as boundaries,
     ):
-        sequences = 0
-        documents = 0
-        offset = 0
-        length = 0
-        boundaries.write(struct.pack("<q", 0))
-        with tokens.open("wb") as file:
-            for piece, ends_document in pieces:
-                file.write(piece.astype(dtype).tobytes())
-                length += len(piece)
-                if ends_document or length > _LONGEST_SEQUENCE // 2:
-                    lengths.write(struct.pack("<i", length))
-                    offsets.write(struct.pack("<q", offset))
-                    sequences += 1
-                    offset += length * dtype.itemsize
-                    length = 0
+        sequence_count = 0
+        document_count = 0
+        sequence_offset = 0
+        sequence_length = 0
+        boundaries.write(_BOUNDARY.pack(0))
+        with files.tokens.open("wb") as token_file:
+            for tokens, ends_document in chunks:
+                token_file.write(tokens.astype(dtype).tobytes())
+                sequence_length += len(tokens)
+                if ends_document or sequence_length >= _SEQUENCE_CUT_LENGTH:
+                    lengths.write(_LENGTH.pack(sequence_length))
+                    offsets.write(_OFFSET.pack(sequence_offset))
+                    sequence_count += 1
+                    sequence_offset += sequence_length * dtype.itemsize
+                    sequence_length = 0
                 if ends_document:
-                    boundaries.write(struct.pack("<q", sequences))
-                    documents += 1
-        with unfinished.open("wb") as file:
-            file.write(_HEADER.pack(_MAGIC, 1, code, sequences, documents + 1))
+                    boundaries.write(_BOUNDARY.pack(sequence_count))
+                    document_count += 1
+
+        header = _Header(_MAGIC, _FORMAT_VERSION, dtype_code, sequence_count, boundary_count=document_count + 1)
+        with unfinished_index.open("wb") as index_file:
+            index_file.write(_HEADER.pack(*header))
             for table in (lengths, offsets, boundaries):
                 table.seek(0)
-                shutil.copyfileobj(table, file)
-    unfinished.replace(index)
+                shutil.copyfileobj(table, index_file)
+    unfinished_index.replace(files.token_index)

@@ -1,4 +1,4 @@
-"""Which sample stands where in a run. It depends on the seed and the position, and on nothing else."""
+"""Samples, data sets, and the order of the samples in a run, which depends only on the seed and the position."""
 
 import bisect
 import hashlib
@@ -7,178 +7,232 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from xbackend.job.schema import Job
 from xbackend.seeds import derive_seed
 
-#: NumPy arrays of tokens, or tensors from the media cache.
+#: A sample's arrays by name: NumPy arrays of tokens, or tensors from the media cache.
 Values = Mapping[str, Any]
+#: A data set gives `Values`, or a ready `Sample` with a seed of its own.
+DatasetItem = Any
+
+_FEISTEL_ROUNDS = 6
+_MIN_HALF_BITS = 2
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One example as a family receives it, with its place in the run."""
+
     values: Values
-    #: For all that is random about this sample at this place in the run.
+    #: The seed for all that is random about this sample at this place in the run, such as its noise.
     seed: int
-    #: Only there to fill an evaluation's last batch.
+    #: Whether the sample only fills up the last batch of an evaluation, and must not count.
     is_padding: bool = False
-    #: The noise level at which a diffusion model is evaluated. None in training, where it is drawn.
+    #: The noise level at which a diffusion model is evaluated. It is None in training, where the level is drawn.
     level: float | None = None
-    #: How many samples the run has drawn before it.
+    #: How many samples the run has drawn before this one.
     position: int = 0
-    #: In an evaluation, the index of the part of the objective that it is for.
+    #: In an evaluation, the index of the part of the objective that the sample is for.
     part: int = 0
 
 
 class Dataset(Protocol):
+    """Samples by index."""
+
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Any:
-        """`Values`, or a `Sample` that is ready made, with a seed of its own."""
+    def __getitem__(self, index: int) -> DatasetItem: ...
 
     def origin(self, index: int) -> str:
-        """Where a user would find that sample."""
+        """Return where a user would find that sample, for messages."""
 
 
 @dataclass(frozen=True)
 class Splits:
-    """A held-out part is evaluated whole."""
+    """The data sets of a run. An evaluation goes through the whole validation or test set."""
 
     train: Dataset
     validation: Dataset | None = None
     test: Dataset | None = None
-    #: Held-out data is equal runs of whole batches, one for each of these parts of the objective.
+    #: The names of the objective's parts, if it has several. A held-out set then has one stretch of whole batches
+    #: for each part, all of equal length.
     parts: tuple[str, ...] = field(default=(), kw_only=True)
 
 
 class PreparedData(Protocol):
-    """A job's data, found and checked. It is sent to every worker, which opens it."""
+    """A job's data, found and checked. The launcher sends this object to every worker, which opens the data."""
 
-    def splits(self, job: Job) -> Splits: ...
+    def splits(self, job: Job) -> Splits:
+        """Open the training, validation and test sets."""
 
     def digest(self, job: Job, count: int) -> str:
-        """Tells this data from other data, by its length and first `count` training samples."""
+        """Return a digest of the training set's length and its first `count` samples."""
 
     def fingerprint(self, job: Job) -> str:
-        """Tells this training data from data that differs in any byte, wherever its files lie."""
+        """Return a digest of every byte of the training data, which does not depend on where the files lie."""
 
     def aligned(self, job: Job, position: int) -> int:
-        """The first count of samples from `position` on at which an update may begin."""
+        """Return the first position in the training set, from `position` on, at which an update may begin."""
 
 
-def digest(dataset: Dataset, count: int) -> str:
-    """Tells a dataset from another by its length and first `count` samples. It is stored, so the rule must hold."""
-    hashed = hashlib.sha256(str(len(dataset)).encode())
+def digest_first_samples(dataset: Dataset, count: int) -> str:
+    """Return a digest of the data set's length and its first `count` samples.
+
+    Checkpoints store this digest, so the way in which it is computed must not change.
+    """
+    digest = hashlib.sha256(str(len(dataset)).encode())
     for index in range(count):
-        for _, values in sorted(dataset[index].items()):
-            hashed.update(values.tobytes())
-    return hashed.hexdigest()
+        values = dataset[index]
+        for name in sorted(values):
+            digest.update(values[name].tobytes())
+    return digest.hexdigest()
 
 
-class _Rearranged(ABC):
-    """A dataset whose samples are those of others."""
+class _Location(NamedTuple):
+    dataset: Dataset
+    sample_index: int
+
+
+class _View(ABC):
+    """A data set whose samples are those of other data sets, rearranged."""
 
     @abstractmethod
-    def _locate(self, index: int, /) -> tuple[Dataset, int]: ...
+    def _locate(self, index: int, /) -> _Location:
+        """Return the data set that has this view's sample `index`, and the sample's index there."""
 
-    def __getitem__(self, index: int) -> Any:
-        source, inside = self._locate(index)
-        return source[inside]
+    def __getitem__(self, index: int) -> DatasetItem:
+        location = self._locate(index)
+        return location.dataset[location.sample_index]
 
     def origin(self, index: int) -> str:
-        source, inside = self._locate(index)
-        return source.origin(inside)
+        location = self._locate(index)
+        return location.dataset.origin(location.sample_index)
 
 
-class Concatenation(_Rearranged):
-    def __init__(self, parts: Sequence[Dataset]) -> None:
-        self._parts = parts
-        self._starts = list(itertools.accumulate(map(len, parts), initial=0))
+class Concatenation(_View):
+    """Several data sets, one after the other."""
+
+    def __init__(self, datasets: Sequence[Dataset]) -> None:
+        self._datasets = datasets
+        lengths = [len(dataset) for dataset in datasets]
+        self._starts = list(itertools.accumulate(lengths, initial=0))
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _locate(self, index: int) -> tuple[Dataset, int]:
-        part = bisect.bisect_right(self._starts, index) - 1
-        return self._parts[part], index - self._starts[part]
+    def _locate(self, index: int) -> _Location:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return _Location(self._datasets[number], index - self._starts[number])
 
 
 @dataclass(frozen=True)
-class First(_Rearranged):
-    """The start of a dataset that goes on beyond its length, as `Epochs` does."""
+class Truncated(_View):
+    """A data set whose length is capped. Indices beyond that length stay valid where they were, as in `Epochs`."""
 
     dataset: Dataset
-    most: int
+    max_length: int
 
     def __len__(self) -> int:
-        return min(len(self.dataset), self.most)
+        return min(len(self.dataset), self.max_length)
 
-    def _locate(self, index: int) -> tuple[Dataset, int]:
-        return self.dataset, index
+    def _locate(self, index: int) -> _Location:
+        return _Location(self.dataset, index)
 
 
-class Epochs(_Rearranged):
-    """A dataset over and over, in a new order each time. Any position is valid; the length is one epoch's."""
+class Epochs(_View):
+    """A data set repeated without end. Any position is valid, and the length is that of one epoch.
+
+    With a seed, each epoch has an order of its own. Without one, every epoch has the data set's order.
+    """
 
     def __init__(self, dataset: Dataset, seed: int | None) -> None:
-        """With no seed, the order is the dataset's own."""
-        self._dataset, self._seed = dataset, seed
+        self._dataset = dataset
+        self._seed = seed
 
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def _locate(self, position: int) -> tuple[Dataset, int]:
+    def _locate(self, position: int) -> _Location:
         epoch, index = divmod(position, len(self))
-        return self._dataset, index if self._seed is None else permute(index, len(self), derive_seed(self._seed, epoch))
+        if self._seed is not None:
+            index = permute(index, len(self), derive_seed(self._seed, epoch))
+        return _Location(self._dataset, index)
 
 
-class Blend(_Rearranged):
-    """Endless sources, taken in turns so that every stretch of the run has them in proportion to their weights."""
+class Blend(_View):
+    """Endless data sets, taken in turns so that every stretch of the run has them in proportion to their weights.
 
-    def __init__(self, sources: Sequence[Dataset], weights: Sequence[float]) -> None:
-        half = len(sources) // 2
-        self._first, self._second = blend(sources[:half], weights[:half]), blend(sources[half:], weights[half:])
-        exact = [Fraction(str(weight)) for weight in weights]
-        self._share = Fraction(sum(exact[:half]), sum(exact))
+    The data sets are divided into two halves, each of which is blended in the same way.
+    """
+
+    def __init__(self, datasets: Sequence[Dataset], weights: Sequence[float]) -> None:
+        half = len(datasets) // 2
+        self._first_half = blend(datasets[:half], weights[:half])
+        self._second_half = blend(datasets[half:], weights[half:])
+
+        # Going through `str` makes 0.1 exactly one tenth.
+        exact_weights = [Fraction(str(weight)) for weight in weights]
+        self._first_share = Fraction(sum(exact_weights[:half]), sum(exact_weights))
 
     def __len__(self) -> int:
-        return len(self._first) + len(self._second)
+        return len(self._first_half) + len(self._second_half)
 
-    def _locate(self, position: int) -> tuple[Dataset, int]:
-        taken = self._from_first(position)
-        return (self._first, taken) if self._from_first(position + 1) > taken else (self._second, position - taken)
+    def _locate(self, position: int) -> _Location:
+        taken_from_first = self._count_from_first_half(position)
+        if self._count_from_first_half(position + 1) > taken_from_first:
+            return _Location(self._first_half, taken_from_first)
+        return _Location(self._second_half, position - taken_from_first)
 
-    def _from_first(self, count: int) -> int:
-        """How many of the first `count` samples come from the first half."""
-        return (2 * count * self._share.numerator + self._share.denominator) // (2 * self._share.denominator)
+    def _count_from_first_half(self, count: int) -> int:
+        """Return how many of the first `count` samples come from the first half: its share, rounded half up."""
+        share = self._first_share
+        return (2 * count * share.numerator + share.denominator) // (2 * share.denominator)
 
 
-def blend(sources: Sequence[Dataset], weights: Sequence[float]) -> Dataset:
-    return sources[0] if len(sources) == 1 else Blend(sources, weights)
+def blend(datasets: Sequence[Dataset], weights: Sequence[float]) -> Dataset:
+    """Return the blend of endless data sets. A single data set is returned as it is, and needs no weight."""
+    if len(datasets) == 1:
+        return datasets[0]
+    return Blend(datasets, weights)
 
 
 def split_range(count: int, shares: Sequence[float]) -> list[range]:
-    """Consecutive ranges in proportion to `shares`. One that is wanted gets a sample, if training keeps one."""
-    ranges, stop = [], count
+    """Cut `range(count)` into consecutive ranges in proportion to `shares`, of which the first is for training.
+
+    A share above zero gets at least one sample, as long as training keeps one.
+    """
+    held_out_ranges: list[range] = []
+    stop = count
     for share in reversed(shares[1:]):
-        size = min(max(round(count * share / sum(shares)), int(share > 0)), max(stop - 1, 0))
-        ranges.append(range(stop - size, stop))
+        size = round(count * share / sum(shares))
+        if share > 0:
+            size = max(size, 1)
+        spare_samples = max(stop - 1, 0)
+        size = min(size, spare_samples)
+
+        held_out_ranges.insert(0, range(stop - size, stop))
         stop -= size
-    return [range(stop), *reversed(ranges)]
+    return [range(stop), *held_out_ranges]
 
 
 def permute(index: int, size: int, seed: int) -> int:
-    """Where a shuffle of `range(size)` sends `index`, without building the shuffle, which may have billions.
+    """Return where a shuffle of `range(size)` sends `index`, without building the shuffle, which may have billions.
 
-    A Feistel network permutes the next power of four, and is applied until the result is back in range.
+    A Feistel network permutes the numbers below the next power of four, and is applied until the result is in range.
     """
-    bits = max(2, ((size - 1).bit_length() + 1) // 2)
-    mask = (1 << bits) - 1
+    index_bits = (size - 1).bit_length()
+    half_bits = max(_MIN_HALF_BITS, (index_bits + 1) // 2)
+    half_mask = (1 << half_bits) - 1
     while True:
-        left, right = index >> bits, index & mask
-        for turn in range(6):
-            left, right = right, left ^ (derive_seed(seed, turn, right) & mask)
-        index = left << bits | right
+        left = index >> half_bits
+        right = index & half_mask
+        for round_number in range(_FEISTEL_ROUNDS):
+            mixed = left ^ (derive_seed(seed, round_number, right) & half_mask)
+            left = right
+            right = mixed
+
+        index = (left << half_bits) | right
         if index < size:
             return index

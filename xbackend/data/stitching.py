@@ -10,97 +10,123 @@ from dataclasses import dataclass
 import numpy as np
 
 from xbackend.data.corpus.passages import Passage
-from xbackend.data.tokenizer import Tokenizer, Tokens
+from xbackend.data.indexed import Tokens
+from xbackend.data.tokenizer import Tokenizer
 
 _CONTEXT_CHARACTERS = 1 << 12
-#: In a run of digits or of one character, tokens depend on where the run began. So many other starts are tried.
-_OTHER_STARTS = 256
+#: In a run of digits or of one character, tokens depend on where the run began. So several contexts are tried,
+#: each one character longer than the last.
+_CONTEXTS_TRIED = 256
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PASSAGES = 1 << 12
-_NO_TOKENS: Tokens = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
-class Encoded:
-    """Tokens that follow those before them in the corpus."""
+class TokenChunk:
+    """The next tokens of the corpus."""
 
     tokens: Tokens
     ends_document: bool
-    #: The number of the file that they come from.
-    file: int
-    #: Whether they follow a cut at which the whole document's tokens may differ.
-    follows_a_seam: bool = False
+    #: The number of the file that the tokens come from.
+    file_number: int
+    #: Whether the chunk is at a seam: a cut at which the tokens may differ from those of the whole document.
+    is_at_seam: bool
 
 
 @dataclass(frozen=True)
-class _Task:
-    file: int
+class _QueuedPassage:
+    file_number: int
     passage: Passage
-    #: The text of the passage that it continues.
-    before: str
+    #: The text of the passage that this one continues. It is empty if this one continues none.
+    previous_text: str
+
+    def context(self, extra_characters: int = 0) -> str:
+        return self.previous_text[-(_CONTEXT_CHARACTERS + extra_characters) :]
 
 
-def encode_passages(passages: Iterable[tuple[int, Passage]], tokenizer: Tokenizer) -> Iterator[Encoded]:
-    """`passages` come each with the number of its file."""
-    start = np.array(tokenizer.start, np.int64)
-    end = np.array(tokenizer.end, np.int64)
-    # The last tokens of a passage can change with the text that follows, so they wait for the next.
-    waiting = _NO_TOKENS
+@dataclass(frozen=True)
+class _Joint:
+    """The tokens of two neighbouring passages, divided at a place where both tokenizations agree."""
+
+    before: Tokens
+    after: Tokens
+    #: Whether no such place was found, so that the passages were tokenized apart.
+    is_seam: bool = False
+
+
+def encode_passages(passages: Iterable[tuple[int, Passage]], tokenizer: Tokenizer) -> Iterator[TokenChunk]:
+    """Yield the tokens of a corpus, with start and end tokens. Each passage comes with the number of its file."""
+    start_tokens = np.array(tokenizer.start_tokens, np.int64)
+    end_tokens = np.array(tokenizer.end_tokens, np.int64)
+
+    # The last tokens of a passage can change with the text that follows, so its tokens wait for the next passage.
+    pending: Tokens = np.empty(0, np.int64)
     for batch in _batches(passages):
-        texts = [task.before[-_CONTEXT_CHARACTERS:] + task.passage.text for task in batch]
-        for task, tokens in zip(batch, tokenizer.encode(texts), strict=True):
-            is_seam = False
-            if task.passage.continues:
-                joined = _joined(waiting, task, tokens, tokenizer)
-                is_seam = joined is None
-                if joined is None:
-                    tokens = tokenizer.encode([task.passage.text])[0]
-                else:
-                    waiting, tokens = joined
-            settled = start if task.passage.starts else waiting
-            if task.passage.ends:
-                yield Encoded(np.concatenate([settled, tokens, end]), True, task.file, is_seam)
+        texts = [queued.context() + queued.passage.text for queued in batch]
+        for queued, tokens in zip(batch, tokenizer.encode(texts), strict=True):
+            passage = queued.passage
+            is_at_seam = False
+            if passage.continues_previous:
+                joint = _find_joint(pending, tokens, queued, tokenizer)
+                pending = joint.before
+                tokens = joint.after
+                is_at_seam = joint.is_seam
+
+            settled = start_tokens if passage.starts_document else pending
+            if passage.ends_document:
+                settled = np.concatenate([settled, tokens, end_tokens])
             else:
-                yield Encoded(settled, False, task.file, is_seam)
-                waiting = tokens
+                pending = tokens
+            yield TokenChunk(settled, passage.ends_document, queued.file_number, is_at_seam=is_at_seam)
 
 
-def _joined(waiting: Tokens, task: _Task, with_context: Tokens, tokenizer: Tokenizer) -> tuple[Tokens, Tokens] | None:
-    """The tokens up to the joint and those after it. None if no context gives tokens that agree with `waiting`."""
-    for extra in range(_OTHER_STARTS):
-        context = task.before[-(_CONTEXT_CHARACTERS + extra) :]
-        alone = tokenizer.encode([context])[0]
-        # `waiting` and `alone` end at the same character, so their common end is the same stretch of text.
-        agreeing = _common_start(waiting[::-1], alone[::-1])
-        if 2 * agreeing < len(alone):
+def _find_joint(pending: Tokens, with_context: Tokens, queued: _QueuedPassage, tokenizer: Tokenizer) -> _Joint:
+    """Join the previous passage's tokens, `pending`, to `with_context`, those of the next passage and its context."""
+    text = queued.passage.text
+    for extra_characters in range(_CONTEXTS_TRIED):
+        context = queued.context(extra_characters)
+        context_tokens = tokenizer.encode([context])[0]
+
+        # `pending` and `context_tokens` end at the same character, so their common end is the same stretch of text.
+        agreeing_count = _common_prefix_length(pending[::-1], context_tokens[::-1])
+        if 2 * agreeing_count < len(context_tokens):
             continue
-        if extra:
-            with_context = tokenizer.encode([context + task.passage.text])[0]
-        kept = _common_start(alone, with_context)
-        changed = len(alone) - kept
-        if changed < agreeing or agreeing == len(alone):
-            return waiting[: len(waiting) - changed], with_context[kept:]
-        return None
-    return None
+
+        if extra_characters > 0:
+            with_context = tokenizer.encode([context + text])[0]
+        # The passage may change the last tokens of its context. That change must stay inside the common end.
+        unchanged_count = _common_prefix_length(context_tokens, with_context)
+        changed_count = len(context_tokens) - unchanged_count
+        if changed_count < agreeing_count or agreeing_count == len(context_tokens):
+            return _Joint(before=pending[: len(pending) - changed_count], after=with_context[unchanged_count:])
+        break
+
+    return _Joint(before=pending, after=tokenizer.encode([text])[0], is_seam=True)
 
 
-def _common_start(first: Tokens, second: Tokens) -> int:
+def _common_prefix_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+    if len(differences) == 0:
+        return length
+    return int(differences[0])
 
 
-def _batches(passages: Iterable[tuple[int, Passage]]) -> Iterator[Sequence[_Task]]:
+def _batches(passages: Iterable[tuple[int, Passage]]) -> Iterator[Sequence[_QueuedPassage]]:
+    """Group passages into batches of bounded size, which a fast tokenizer spreads over the cores."""
     batch = []
-    characters = 0
-    previous = ""
-    for file, passage in passages:
-        batch.append(_Task(file, passage, before=previous if passage.continues else ""))
-        previous = passage.text
-        characters += len(passage.text)
-        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PASSAGES:
+    character_count = 0
+    previous_text = ""
+    for file_number, passage in passages:
+        if not passage.continues_previous:
+            previous_text = ""
+        batch.append(_QueuedPassage(file_number, passage, previous_text))
+        previous_text = passage.text
+
+        character_count += len(passage.text)
+        if character_count >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PASSAGES:
             yield batch
             batch = []
-            characters = 0
+            character_count = 0
     if batch:
         yield batch

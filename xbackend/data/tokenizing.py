@@ -1,5 +1,6 @@
-"""Tokenizing text once, into token files that are named by the text's content and the tokenizer."""
+"""Tokenizing text once, into cached token files that are named by the text's content and the tokenizer."""
 
+import contextlib
 import hashlib
 import json
 import time
@@ -10,157 +11,201 @@ from pathlib import Path
 from filelock import FileLock
 
 from xbackend.data.cache import name_of
-from xbackend.data.corpus.compression import codec_of
+from xbackend.data.corpus.compression import detect_codec
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.formats import Format, ending, looks_like_table
+from xbackend.data.corpus.file_names import Format, format_ending
+from xbackend.data.corpus.formats import looks_like_table
 from xbackend.data.corpus.passages import Passage
 from xbackend.data.document_log import DocumentLogWriter, log_path
-from xbackend.data.indexed import token_files, write_tokens
+from xbackend.data.indexed import Tokens, token_files, write_tokens
 from xbackend.data.stitching import encode_passages
-from xbackend.data.tokenizer import Tokenizer, Tokens
+from xbackend.data.tokenizer import Tokenizer
 from xbackend.errors import InputError
 from xbackend.files.atomic import atomic_write
 from xbackend.files.digests import file_digests
 from xbackend.messages import note
 
-#: Part of every name. Raise it when the same text and tokenizer would give other tokens.
-_VERSION = 4
-_REPORT_SECONDS = 10
+#: This number is part of every cache key. Raise it when the same text and tokenizer would give other files.
+_CACHE_VERSION = 4
+_PROGRESS_INTERVAL_SECONDS = 10
+#: UTF-8 never has this byte, so it can part documents in a digest.
+_DOCUMENT_SEPARATOR = b"\xff"
 
 
 @dataclass
-class Counts:
-    """What one file gave."""
+class FileCounts:
+    """What one data file gave. `xb check --json` prints these fields under their names."""
 
     format: str
     documents: int = 0
     tokens: int = 0
-    #: Records with no text, which give no document.
+    #: The number of records that have no text, and so give no document.
     empty: int = 0
-    #: Cuts in long documents at which the tokens may differ from the whole document's.
+    #: The number of cuts in long documents at which the tokens may differ from the whole document's.
     seams: int = 0
     #: Whether this is a text file whose lines look like the rows of a table.
     looks_like_table: bool = False
-    #: Documents that were removed because the validation or test data has them too.
+    #: The number of documents that were removed because the validation or test data has them too.
     held_out: int = 0
-    #: Tokens in the documents that repeat another of the corpus.
+    #: The number of tokens in documents that repeat another document of the corpus.
     repeated_tokens: int = 0
     #: Whether the file was removed because other files have all of its documents.
     is_redundant: bool = False
 
 
 @dataclass(frozen=True)
-class Tokenized:
+class TokenizedFiles:
+    """The one pair of token files that several data files were tokenized into."""
+
     prefix: Path
-    #: For each file.
-    counts: list[Counts]
+    #: What each data file gave, in the order of the tokens.
+    counts: list[FileCounts]
 
 
-def tokenized(files: Sequence[Path], tokenizer: Tokenizer, reader: Reader, cache: Path) -> Tokenized:
-    """The token files for `files`. Of several processes that ask at once, one makes them."""
-    try:
-        prefix = _folder(cache) / name_of(_VERSION, tokenizer.fingerprint, reader, _contents(files))
-        counts = _recall(prefix)
-        if counts is None:
-            with FileLock(f"{prefix}.lock"):
-                counts = _recall(prefix) or _write(prefix, files, tokenizer, reader)
-    except OSError as error:
-        raise cache_error(cache, error) from None
-    return Tokenized(prefix, counts)
+def tokenize_files(files: Sequence[Path], *, tokenizer: Tokenizer, reader: Reader, cache: Path) -> TokenizedFiles:
+    """Return the cached token files for `files`, making them if need be. Of several processes, one makes them."""
+    with naming_cache_errors(cache):
+        key = name_of(_CACHE_VERSION, tokenizer.fingerprint, reader, _content_keys(files))
+        prefix = _token_folder(cache) / key
+        counts = _counts_if_complete(prefix)
+        if counts is not None:
+            return TokenizedFiles(prefix, counts)
+
+        with FileLock(f"{prefix}.lock"):
+            # Another process may have made the files while this one waited for the lock.
+            counts = _counts_if_complete(prefix)
+            if counts is None:
+                counts = _Tokenization(files, tokenizer, reader).write(prefix)
+        return TokenizedFiles(prefix, counts)
 
 
-def text_digest(file: Path, reader: Reader, cache: Path) -> str:
-    """The same for files that have the same documents, in whatever format. It is remembered."""
-    try:
-        memo = _folder(cache) / f"{name_of(_VERSION, reader, _contents([file]))}.sha256"
-        if not memo.exists():
+def digest_documents(file: Path, reader: Reader, cache: Path) -> str:
+    """Return a digest that is the same for files with the same documents, in whatever format. It is cached."""
+    with naming_cache_errors(cache):
+        folder = _token_folder(cache)
+        key = name_of(_CACHE_VERSION, reader, _content_keys([file]))
+        cached = folder / f"{key}.sha256"
+        if not cached.exists():
             digest = hashlib.sha256()
-            for passage in reader.passages(file, memo.parent):
+            for passage in reader.passages(file, scratch=folder):
                 digest.update(passage.text.encode())
-                if passage.text and passage.ends:
-                    digest.update(b"\xff")
-            with atomic_write(memo) as own:
-                own.write_bytes(digest.digest())
-        return memo.read_bytes().hex()
+                if passage.text and passage.ends_document:
+                    digest.update(_DOCUMENT_SEPARATOR)
+            with atomic_write(cached) as temporary:
+                temporary.write_bytes(digest.digest())
+        return cached.read_bytes().hex()
+
+
+def write_counts(prefix: Path, counts: Sequence[FileCounts]) -> None:
+    records = [asdict(file_counts) for file_counts in counts]
+    with atomic_write(_counts_path(prefix)) as temporary:
+        temporary.write_text(json.dumps(records))
+
+
+def read_counts(prefix: Path) -> list[FileCounts] | None:
+    """Return the counts that lie beside the token files, or None if they are missing or damaged."""
+    try:
+        records = json.loads(_counts_path(prefix).read_bytes())
+        return [FileCounts(**record) for record in records]
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+
+
+@contextlib.contextmanager
+def naming_cache_errors(cache: Path) -> Iterator[None]:
+    """Turn an OSError, such as a full disk, into an InputError that names the cache folder."""
+    try:
+        yield
     except OSError as error:
-        raise cache_error(cache, error) from None
+        raise InputError(
+            f"cannot tokenize into {cache}: {error}. If that folder is the trouble, set data.cache to another."
+        ) from None
 
 
-def _folder(cache: Path) -> Path:
+class _Tokenization:
+    """One pass over some data files, which writes their tokens and counts what each file gives."""
+
+    def __init__(self, files: Sequence[Path], tokenizer: Tokenizer, reader: Reader) -> None:
+        self._files = files
+        self._tokenizer = tokenizer
+        self._reader = reader
+        self._counts = [FileCounts(format=reader.detect_format(file).value) for file in files]
+
+    def write(self, prefix: Path) -> list[FileCounts]:
+        """Write the token files, the document log and, last of all, the counts, which mark the rest as complete."""
+        announcement = f"tokenizing {self._files[0]}"
+        if len(self._files) > 1:
+            announcement += f" and {len(self._files) - 1} more"
+        note(announcement)
+        self._reader.require_one_split(self._files, scratch=prefix.parent)
+
+        pair = token_files(prefix)
+        pair.token_index.unlink(missing_ok=True)
+        _counts_path(prefix).unlink(missing_ok=True)
+        try:
+            with log_path(prefix).open("wb") as log_file:
+                chunks = self._token_chunks(DocumentLogWriter(log_file), scratch=prefix.parent)
+                write_tokens(prefix, chunks, self._tokenizer.vocabulary)
+        except BaseException:
+            pair.tokens.unlink(missing_ok=True)
+            raise
+
+        write_counts(prefix, self._counts)
+        return self._counts
+
+    def _passages(self, log: DocumentLogWriter, scratch: Path) -> Iterator[tuple[int, Passage]]:
+        """Yield each passage that has text, with the number of its file."""
+        for file_number, file in enumerate(self._files):
+            counts = self._counts[file_number]
+            is_plain_text = counts.format == Format.TEXT
+            for passage in self._reader.passages(file, scratch):
+                if not passage.text:
+                    counts.empty += 1
+                    continue
+                if is_plain_text and passage.starts_document:
+                    counts.looks_like_table = looks_like_table(passage.text)
+                log.add_passage(passage)
+                yield file_number, passage
+
+    def _token_chunks(self, log: DocumentLogWriter, scratch: Path) -> Iterator[tuple[Tokens, bool]]:
+        """Yield the tokens in chunks, each with whether it ends a document, and report progress now and then."""
+        last_report = time.monotonic()
+        for chunk in encode_passages(self._passages(log, scratch), self._tokenizer):
+            log.add_tokens(len(chunk.tokens), ends_document=chunk.ends_document)
+            counts = self._counts[chunk.file_number]
+            counts.tokens += len(chunk.tokens)
+            if chunk.ends_document:
+                counts.documents += 1
+            if chunk.is_at_seam:
+                counts.seams += 1
+            yield chunk.tokens, chunk.ends_document
+
+            if time.monotonic() - last_report > _PROGRESS_INTERVAL_SECONDS:
+                token_count = sum(file_counts.tokens for file_counts in self._counts)
+                note(f"{token_count:,} tokens so far")
+                last_report = time.monotonic()
+
+
+def _token_folder(cache: Path) -> Path:
     folder = cache / "tokens"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def cache_error(cache: Path, error: OSError) -> InputError:
-    return InputError(
-        f"cannot tokenize into {cache}: {error}. If that folder is the trouble, set data.cache to another."
-    )
+def _counts_path(prefix: Path) -> Path:
+    return prefix.with_suffix(".counts")
 
 
-def _contents(files: Sequence[Path]) -> list[tuple[str | None, str, str]]:
-    """All that decides, of each file, what is read from it."""
-    codecs = [codec_of(file) for file in files]
-    return list(zip(codecs, map(ending, files), file_digests(files), strict=True))
+def _content_keys(files: Sequence[Path]) -> list[object]:
+    """Return, for each file, all that decides what is read from it: its compression, its ending and its bytes."""
+    codecs = [detect_codec(file) for file in files]
+    endings = [format_ending(file) for file in files]
+    return list(zip(codecs, endings, file_digests(files), strict=True))
 
 
-def _recall(prefix: Path) -> list[Counts] | None:
-    if not all(file.exists() for file in (*token_files(prefix), log_path(prefix))):
+def _counts_if_complete(prefix: Path) -> list[FileCounts] | None:
+    """Return the counts of a cache entry that has all its files, and otherwise None."""
+    needed_files = [*token_files(prefix), log_path(prefix)]
+    if not all(file.exists() for file in needed_files):
         return None
     return read_counts(prefix)
-
-
-def write_counts(prefix: Path, counts: Sequence[Counts]) -> None:
-    with atomic_write(prefix.with_suffix(".counts")) as own:
-        own.write_text(json.dumps([asdict(one) for one in counts]))
-
-
-def read_counts(prefix: Path) -> list[Counts] | None:
-    try:
-        return [Counts(**one) for one in json.loads(prefix.with_suffix(".counts").read_bytes())]
-    except (FileNotFoundError, ValueError, TypeError):
-        return None
-
-
-def _write(prefix: Path, files: Sequence[Path], tokenizer: Tokenizer, reader: Reader) -> list[Counts]:
-    counts = [Counts(str(reader.format_of(file))) for file in files]
-    note(f"tokenizing {files[0]}" + (f" and {len(files) - 1} more" if len(files) > 1 else ""))
-    reader.require_one_split(files, prefix.parent)
-
-    def passages(log: DocumentLogWriter) -> Iterator[tuple[int, Passage]]:
-        for number, file in enumerate(files):
-            for passage in reader.passages(file, prefix.parent):
-                if passage.starts and counts[number].format == Format.TEXT:
-                    counts[number].looks_like_table = looks_like_table(passage.text)
-                if passage.text:
-                    log.add_passage(passage)
-                    yield number, passage
-                else:
-                    counts[number].empty += 1
-
-    def sequences(log: DocumentLogWriter) -> Iterator[tuple[Tokens, bool]]:
-        reported = time.monotonic()
-        for encoded in encode_passages(passages(log), tokenizer):
-            own = counts[encoded.file]
-            log.add_tokens(len(encoded.tokens), ends_document=encoded.ends_document)
-            own.tokens += len(encoded.tokens)
-            if encoded.ends_document:
-                own.documents += 1
-            if encoded.follows_a_seam:
-                own.seams += 1
-            yield encoded.tokens, encoded.ends_document
-            if time.monotonic() - reported > _REPORT_SECONDS:
-                note(f"{sum(one.tokens for one in counts):,} tokens so far")
-                reported = time.monotonic()
-
-    tokens, index = token_files(prefix)
-    index.unlink(missing_ok=True)
-    prefix.with_suffix(".counts").unlink(missing_ok=True)
-    try:
-        with log_path(prefix).open("wb") as log_file:
-            write_tokens(prefix, sequences(DocumentLogWriter(log_file)), tokenizer.vocabulary)
-    except BaseException:
-        tokens.unlink(missing_ok=True)
-        raise
-    write_counts(prefix, counts)
-    return counts

@@ -1,19 +1,27 @@
-"""Cutting token files into samples, and those into the training, validation and test parts."""
+"""A language model's data: token files cut into samples, and those into training, validation and test sets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from xbackend.data.cache import name_of
-from xbackend.data.indexed import open_tokens, token_files
-from xbackend.data.samples import Concatenation, Dataset, Epochs, First, Splits, Values, blend, digest, split_range
+from xbackend.data.indexed import Tokens, open_tokens, token_files
+from xbackend.data.samples import (
+    Concatenation,
+    Dataset,
+    Epochs,
+    Splits,
+    Truncated,
+    Values,
+    blend,
+    digest_first_samples,
+    split_range,
+)
 from xbackend.data.sources import Corpus, Source, prepare_sources
 from xbackend.data.split_names import SPLITS, TEST, TRAIN, VALIDATION
-from xbackend.data.summary import describe_source, source_in_short, source_warnings
+from xbackend.data.summary import describe_source, source_notes, source_warnings
 from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
 from xbackend.job.file import JobFile
@@ -22,75 +30,107 @@ from xbackend.job.schema import Data, Job
 from xbackend.messages import note
 from xbackend.seeds import derive_seed
 
+#: Held-out sets have one order whatever the job's seed, so that runs are evaluated on the same samples.
+_HELD_OUT_SEED = 0
+_KEYS_THAT_NEED_VALIDATION_DATA = ("every_steps", "every_epochs", "at_start")
+
 
 @dataclass(frozen=True)
 class TokenData:
+    """A job's token files, found and checked. This is the `PreparedData` of a language model."""
+
     sources: Sequence[Source]
+    #: The size of the model's vocabulary, which every token must be below.
     vocabulary: int
 
     @property
     def corpora(self) -> list[Corpus]:
-        """Those to train on."""
+        """The corpora that are trained on."""
         return self._corpora_of(TRAIN)
 
-    def _corpora_of(self, split: str) -> list[Corpus]:
-        return [source.corpora[split] for source in self.sources if split in source.corpora]
-
-    def _whole(self, job: Job) -> Splits:
-        shares = open_splits(self.corpora, job.data, self.vocabulary, job.train.seed)
-        validation = self._held_out(job, VALIDATION) or shares.validation
-        return Splits(shares.train, validation, self._held_out(job, TEST) or shares.test)
-
-    def _held_out(self, job: Job, split: str) -> Dataset | None:
-        corpora = self._corpora_of(split)
-        if not corpora:
-            return None
-        return open_splits(corpora, job.data.model_copy(update={"split": [1]}), self.vocabulary, 0).train
-
     def splits(self, job: Job) -> Splits:
-        whole = self._whole(job)
-        return Splits(whole.train, *(p and First(p, job.eval.max_samples) for p in (whole.validation, whole.test)))
+        """Open the data sets of the run. The held-out ones are cut to `eval.max_samples`."""
+        full = self._full_splits(job)
+        max_samples = job.eval.max_samples
+        validation = Truncated(full.validation, max_samples) if full.validation else None
+        test = Truncated(full.test, max_samples) if full.test else None
+        return Splits(full.train, validation, test)
 
     def describe(self, job: Job) -> list[str]:
-        whole = self._whole(job)
-        return [
-            *(line for source in self.sources for line in describe_source(source)),
-            f"Samples of {job.data.seq_len} tokens: {len(whole.train):,} training, "
-            f"{len(whole.validation or ()):,} validation, {len(whole.test or ()):,} test",
-        ]
+        """Return the lines that list each source's files, and a last line with the number of samples in each set."""
+        full = self._full_splits(job)
+        lines: list[str] = []
+        for source in self.sources:
+            lines += describe_source(source)
+
+        validation_count = len(full.validation) if full.validation else 0
+        test_count = len(full.test) if full.test else 0
+        lines.append(
+            f"Samples of {job.data.seq_len} tokens: {len(full.train):,} training, "
+            f"{validation_count:,} validation, {test_count:,} test"
+        )
+        return lines
 
     def warnings(self, job: Job) -> list[str]:
-        warnings = [
-            text
-            for source in self.sources
-            for text in source_warnings(source, holds_out_shares=any(job.data.split[1:]))
-        ]
-        if not self._corpora_of(VALIDATION) and not any(job.data.split[1:2]):
-            warnings += [
-                f"eval.{key} has no effect: data.split leaves nothing for validation, and there is no eval.path"
-                for key in ("every_steps", "every_epochs", "at_start")
-                if getattr(job.eval, key)
-            ]
+        """Return the warnings about the sources, and about evaluation settings that have no data to work on."""
+        held_out_shares = job.data.split[1:]
+        warnings: list[str] = []
+        for source in self.sources:
+            warnings += source_warnings(source, holds_out_shares=any(held_out_shares))
+
+        has_validation_share = any(held_out_shares[:1])
+        if has_validation_share or self._corpora_of(VALIDATION):
+            return warnings
+        for key in _KEYS_THAT_NEED_VALIDATION_DATA:
+            if getattr(job.eval, key):
+                warnings.append(
+                    f"eval.{key} has no effect: data.split leaves nothing for validation, and there is no eval.path"
+                )
         return warnings
 
     def digest(self, job: Job, count: int) -> str:
-        return digest(self.splits(job).train, count)
+        """Return a digest of the training set's length and its first `count` samples."""
+        return digest_first_samples(self.splits(job).train, count)
 
     def fingerprint(self, job: Job) -> str:
-        prefixes = [prefix for corpus in self.corpora for prefix in corpus.prefixes]
-        # The index only says how wide a token is, and where documents end, which training does not ask.
+        """Return a digest of every training token, which does not depend on where the files lie."""
+        prefixes: list[Path] = []
+        for corpus in self.corpora:
+            prefixes += corpus.prefixes
+
+        # Of an index only the width of a token matters, since training does not ask where documents end.
         widths = [open_tokens(prefix).dtype.str for prefix in prefixes]
-        return name_of(widths, file_digests([token_files(prefix)[0] for prefix in prefixes]))
+        bin_files = [token_files(prefix).tokens for prefix in prefixes]
+        return name_of(widths, file_digests(bin_files))
 
     def aligned(self, job: Job, position: int) -> int:
+        """Return `position`, since an update of a language model may begin at any sample."""
         return position
+
+    def _corpora_of(self, split: str) -> list[Corpus]:
+        return [source.corpus_by_split[split] for source in self.sources if split in source.corpus_by_split]
+
+    def _full_splits(self, job: Job) -> Splits:
+        """Open the data sets. A held-out set comes from its own files if it has any, and else from `data.split`."""
+        by_share = open_splits(self.corpora, job.data, vocabulary=self.vocabulary, seed=job.train.seed)
+        validation = self._open_held_out_files(job, VALIDATION) or by_share.validation
+        test = self._open_held_out_files(job, TEST) or by_share.test
+        return Splits(by_share.train, validation, test)
+
+    def _open_held_out_files(self, job: Job, split: str) -> Dataset | None:
+        corpora = self._corpora_of(split)
+        if not corpora:
+            return None
+        # With a single share, all the samples land in the first set.
+        undivided = job.data.model_copy(update={"split": [1]})
+        return open_splits(corpora, undivided, vocabulary=self.vocabulary, seed=_HELD_OUT_SEED).train
 
 
 def prepare_tokens(file: JobFile, model: ResolvedModel) -> TokenData:
-    """Says in short what is held out or left out."""
+    """Find and tokenize the job's data, and tell the user in short what is held out, left out or suspect."""
     data = TokenData(prepare_sources(file, model), model.sizes.vocabulary)
     for source in data.sources:
-        for text in source_in_short(source):
+        for text in source_notes(source):
             note(text)
     for text in data.warnings(file.job):
         note(f"warning: {text}")
@@ -99,66 +139,99 @@ def prepare_tokens(file: JobFile, model: ResolvedModel) -> TokenData:
 
 @dataclass(frozen=True)
 class TokenSamples:
-    """Sample k starts at token k x seq_len, and its last label is the first token of sample k + 1."""
+    """A range of the samples of one token file.
+
+    Sample k starts at token k x `seq_len`, and its last label is the first token of sample k + 1.
+    """
 
     prefix: Path
-    tokens: NDArray[Any]
+    tokens: Tokens
     seq_len: int
     vocabulary: int
-    samples: range
-    #: What `data.path` calls the text that the tokens were made from.
-    text: str | None = None
+    #: The numbers of the file's samples that this data set has.
+    sample_numbers: range
+    #: What `data.path` calls the text that the tokens were made from. It is None for a user's own token files.
+    text_name: str | None = None
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self.sample_numbers)
 
     def __getitem__(self, index: int) -> Values:
-        start = self.samples[index] * self.seq_len
+        """Return the sample's `tokens` and its `labels`, which are one token ahead. Both have shape (seq_len,)."""
+        start = self.sample_numbers[index] * self.seq_len
         window = np.array(self.tokens[start : start + self.seq_len + 1], np.int64)
-        # A split embedding would silently take an unknown token for another rank's.
-        if (unknown := (window < 0) | (window >= self.vocabulary)).any():
-            place = int(unknown.argmax())
+
+        # A sharded embedding would silently take an unknown token for another rank's.
+        is_unknown = (window < 0) | (window >= self.vocabulary)
+        if is_unknown.any():
+            offset = int(is_unknown.argmax())
             raise InputError(
-                f"{self.prefix}.bin: token {start + place:,} is {window[place]}, but the model's vocabulary has only "
+                f"{self.prefix}.bin: token {start + offset:,} is {window[offset]}, but the model's vocabulary has only "
                 f"{self.vocabulary}. Use data that was made with the model's tokenizer, or raise its vocab_size."
             )
         return {"tokens": window[:-1], "labels": window[1:]}
 
     def origin(self, index: int) -> str:
-        return f"{self.text or f'{self.prefix}.bin'} at token {self.samples[index] * self.seq_len}"
+        name = self.text_name or f"{self.prefix}.bin"
+        start = self.sample_numbers[index] * self.seq_len
+        return f"{name} at token {start}"
 
 
-def open_splits(corpora: Sequence[Corpus], data: Data, vocabulary: int, seed: int) -> Splits:
-    by_corpus = [_cut(corpus, data, vocabulary) for corpus in corpora]
-    weights = [corpus.weight for corpus in corpora if corpus.weight is not None]
-    parts: list[Dataset | None] = []
-    for number, (name, share) in enumerate(zip(SPLITS, data.split, strict=False)):
-        sources: list[Dataset] = [parts_of_corpus[number] for parts_of_corpus in by_corpus]
-        names = [corpus.name for corpus in corpora]
-        if not weights:
-            sources, names = [Concatenation(sources)], [", ".join(names)]
-        for source, label in zip(sources, names, strict=True):
-            if share and not len(source):
-                raise InputError(
-                    f"data.path: {label} is too short to give a {name} sample of {data.seq_len + 1} tokens. "
-                    f"Use more text or a shorter data.seq_len{', or change data.split' * (number > 0)}."
-                )
-        # Held-out parts have one order for every seed, so that runs are evaluated on the same samples.
-        order_seed = seed if number == 0 else 0
-        ordered = [
-            Epochs(source, derive_seed(order_seed, name, index) if data.shuffle else None)
-            for index, source in enumerate(sources)
-        ]
-        parts.append(blend(ordered, weights) if share else None)
-    assert parts[0] is not None
-    return Splits(parts[0], *parts[1:])
+def open_splits(corpora: Sequence[Corpus], data: Data, *, vocabulary: int, seed: int) -> Splits:
+    """Divide each corpus by the shares of `data.split`, and join or blend the corpora within each share."""
+    shares_by_corpus = [_divide_corpus(corpus, data, vocabulary) for corpus in corpora]
+
+    dataset_by_split = {}
+    for share_number, share in enumerate(data.split):
+        split = SPLITS[share_number]
+        if not share:
+            continue
+        datasets = [shares[share_number] for shares in shares_by_corpus]
+        order_seed = seed if split == TRAIN else _HELD_OUT_SEED
+        dataset_by_split[split] = _combine_corpora(corpora, datasets, data, split=split, seed=order_seed)
+    return Splits(dataset_by_split[TRAIN], dataset_by_split.get(VALIDATION), dataset_by_split.get(TEST))
 
 
-def _cut(corpus: Corpus, data: Data, vocabulary: int) -> list[Concatenation]:
-    parts: list[list[Dataset]] = [[] for _ in data.split]
+def _divide_corpus(corpus: Corpus, data: Data, vocabulary: int) -> list[Dataset]:
+    """Return one data set for each share of `data.split`, with that share of each of the corpus's token files."""
+    text_name = corpus.name if corpus.from_text else None
+    datasets_by_share: list[list[Dataset]] = [[] for _ in data.split]
     for prefix in corpus.prefixes:
         tokens = open_tokens(prefix)
-        whole = TokenSamples(prefix, tokens, data.seq_len, vocabulary, range(max(len(tokens) - 1, 0) // data.seq_len))
-        for part, samples in zip(parts, split_range(len(whole), data.split), strict=True):
-            part.append(replace(whole, samples=samples, text=corpus.name if corpus.from_text else None))
-    return [Concatenation(part) for part in parts]
+        # The last token can only be a label.
+        sample_count = max(len(tokens) - 1, 0) // data.seq_len
+        for datasets, numbers in zip(datasets_by_share, split_range(sample_count, data.split), strict=True):
+            samples = TokenSamples(
+                prefix, tokens, seq_len=data.seq_len, vocabulary=vocabulary, sample_numbers=numbers, text_name=text_name
+            )
+            datasets.append(samples)
+    return [Concatenation(datasets) for datasets in datasets_by_share]
+
+
+def _combine_corpora(
+    corpora: Sequence[Corpus], datasets: Sequence[Dataset], data: Data, *, split: str, seed: int
+) -> Dataset:
+    """Make one endless data set of `datasets`, which has each corpus's samples for `split`.
+
+    Corpora with weights are blended. Corpora without are joined, so that an epoch has every sample once.
+    """
+    names = [corpus.name for corpus in corpora]
+    weights = [corpus.weight for corpus in corpora if corpus.weight is not None]
+    if not weights:
+        datasets = [Concatenation(datasets)]
+        names = [", ".join(names)]
+
+    endless = []
+    for number, dataset in enumerate(datasets):
+        if len(dataset) == 0:
+            raise _too_short_error(names[number], split, data.seq_len)
+        shuffle_seed = derive_seed(seed, split, number) if data.shuffle else None
+        endless.append(Epochs(dataset, shuffle_seed))
+    return blend(endless, weights)
+
+
+def _too_short_error(name: str, split: str, seq_len: int) -> InputError:
+    advice = "Use more text or a shorter data.seq_len"
+    if split != TRAIN:
+        advice += ", or change data.split"
+    return InputError(f"data.path: {name} is too short to give a {split} sample of {seq_len + 1} tokens. {advice}.")

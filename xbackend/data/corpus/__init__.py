@@ -1,1 +1,1 @@
-"""From the files that people have to documents: which files are data, of which split, and what text they hold."""
+"""Turning a user's files into documents: which files are data, which split each belongs to, and what text it holds."""

@@ -1,4 +1,4 @@
-"""Reading the bytes of a file that may be compressed."""
+"""Reading the bytes of a file that may be compressed, with errors that name the file."""
 
 import bz2
 import contextlib
@@ -11,60 +11,57 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
+from xbackend.data.corpus.file_names import CODEC_BY_ENDING
 from xbackend.errors import InputError
 
-CODEC_ENDINGS = {
-    ".gz": "gzip",
-    ".gzip": "gzip",
-    ".bz2": "bz2",
-    ".xz": "xz",
-    ".lzma": "xz",
-    ".zst": "zstd",
-    ".zstd": "zstd",
-    ".lz4": "lz4",
-}
-_SIGNATURES = {
+PARQUET_SIGNATURE = b"PAR1\x15"
+_SIGNATURE_BY_CODEC = {
     "gzip": re.compile(rb"\x1f\x8b\x08"),
     "bz2": re.compile(rb"BZh[1-9]1AY&SY"),
     "xz": re.compile(rb"\xfd7zXZ\x00"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
     "lz4": re.compile(rb"\x04\x22\x4d\x18"),
 }
-PARQUET_SIGNATURE = b"PAR1\x15"
 _LFS_POINTER = re.compile(rb"version https://\S+/spec/v1\r?\noid sha256:")
+_SIGNATURE_BYTES = 100
 _CHUNK_BYTES = 1 << 20
 
 
-class _Readable(Protocol):
+class _ByteStream(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
     def close(self) -> None: ...
 
 
-def codec_of(path: Path) -> str | None:
-    """How the file is compressed, by its first bytes or else by its name. None if it is not."""
-    with reading(path):
-        if not path.is_file():
-            raise InputError(_not_a_file(path))
-        with path.open("rb") as file:
-            start = file.read(100)
-    if _LFS_POINTER.match(start):
-        raise InputError(f"{path} is a Git LFS pointer, and its data has not been downloaded. Run `git lfs pull`.")
-    for codec, signature in _SIGNATURES.items():
-        if signature.match(start):
+def detect_codec(path: Path) -> str | None:
+    """Return how the file is compressed, by its first bytes or else by its name, or None if it is not compressed.
+
+    Raises InputError for a dangling link, a Git LFS pointer, and an empty file that is named as compressed.
+    """
+    signature = _read_signature(path)
+    for codec, pattern in _SIGNATURE_BY_CODEC.items():
+        if pattern.match(signature):
             return codec
-    if start.startswith(PARQUET_SIGNATURE):  # A name like `a.parquet.gzip` tells how its pages are compressed.
+
+    # A name like `a.parquet.gzip` tells how the pages inside the file are compressed.
+    if signature.startswith(PARQUET_SIGNATURE):
         return None
-    codec_by_name = CODEC_ENDINGS.get(path.suffix.lower())
-    if codec_by_name and not start:
+
+    codec_by_name = CODEC_BY_ENDING.get(path.suffix.lower())
+    if codec_by_name and not signature:
         raise InputError(f"{path} cannot be read: it is empty. Download or copy it again.")
     return codec_by_name
 
 
+def require_real_file(path: Path) -> None:
+    """Raise InputError if `path` is a dangling link, a Git LFS pointer, or no regular file."""
+    _read_signature(path)
+
+
 def read_chunks(path: Path, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
-    """The file's content, decompressed."""
-    codec = codec_of(path)
-    with reading(path), contextlib.closing(_open(path, codec)) as stream:
+    """Yield the file's decompressed content, up to `size` bytes at a time."""
+    codec = detect_codec(path)
+    with naming_read_errors(path), contextlib.closing(_open(path, codec)) as stream:
         while True:
             chunk = stream.read(size)
             if not chunk:
@@ -82,8 +79,8 @@ def temporary_file(chunks: Iterable[bytes], folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns what goes wrong while reading `path` into an error that names it."""
+def naming_read_errors(path: Path) -> Iterator[None]:
+    """Turn a failure to read or decompress `path`, or to import the library for it, into an InputError."""
     try:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -93,13 +90,24 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"reading {path} needs {error.name}, which is not installed. Install it with pip.") from None
 
 
-def _not_a_file(path: Path) -> str:
-    if path.is_symlink() and not path.exists():
-        return f"{path} is a link to {path.readlink()}, which does not exist. Restore that file, or delete the link."
-    return f"{path} is not a regular file. Save its content to one."
+def _read_signature(path: Path) -> bytes:
+    """Return the first bytes of a regular file that has its own content. Raises InputError for anything else."""
+    with naming_read_errors(path):
+        if path.is_symlink() and not path.exists():
+            raise InputError(
+                f"{path} is a link to {path.readlink()}, which does not exist. Restore that file, or delete the link."
+            )
+        if not path.is_file():
+            raise InputError(f"{path} is not a regular file. Save its content to one.")
+        with path.open("rb") as file:
+            signature = file.read(_SIGNATURE_BYTES)
+
+    if _LFS_POINTER.match(signature):
+        raise InputError(f"{path} is a Git LFS pointer, and its data has not been downloaded. Run `git lfs pull`.")
+    return signature
 
 
-def _open(path: Path, codec: str | None) -> _Readable:
+def _open(path: Path, codec: str | None) -> _ByteStream:
     if codec is None:
         return path.open("rb")
     if codec == "gzip":
@@ -108,7 +116,8 @@ def _open(path: Path, codec: str | None) -> _Readable:
         return bz2.open(path)
     if codec == "xz":
         return lzma.open(path)
-    import pyarrow
 
-    stream: _Readable = pyarrow.CompressedInputStream(path.open("rb"), codec)
+    import pyarrow  # The standard library has neither zstd nor lz4.
+
+    stream: _ByteStream = pyarrow.CompressedInputStream(path.open("rb"), codec)
     return stream

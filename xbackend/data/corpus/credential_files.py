@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from xbackend.data.corpus.compression import reading
-from xbackend.data.corpus.formats import FORMAT_ENDINGS, Format, bare_name
-from xbackend.data.corpus.walk import Found, total_size
+from xbackend.data.corpus.compression import naming_read_errors
+from xbackend.data.corpus.corpus_file import CorpusFile
+from xbackend.data.corpus.file_names import FORMAT_BY_ENDING, Format
 from xbackend.errors import InputError
 from xbackend.files.text import decode
 from xbackend.secrets import has_credential, is_secret
@@ -17,23 +17,24 @@ _LONG_WORD = re.compile(r"(?<![\w.-])[\w.-]{20,}+|-----BEGIN [A-Z ]+-----", re.A
 _SETTING = re.compile(r"""(?:export )?(?P<name>[\w.-]+) *[=:] *["']?(?P<value>[^\s"']+)["']?""")
 
 
-def leave_out_credential_files(files: Sequence[Found], encoding: str) -> None:
+def leave_out_credential_files(files: Sequence[CorpusFile], encoding: str) -> None:
     """Leave out each short text file that has an access token in it, or that is nothing but a key or a password."""
     for file in files:
-        is_text = FORMAT_ENDINGS.get(file.path.suffix.lower(), Format.TEXT) is Format.TEXT
-        if not is_text or not 0 < total_size([file]) <= _MAX_SEARCHED_BYTES:
+        is_text = FORMAT_BY_ENDING.get(file.path.suffix.lower(), Format.TEXT) is Format.TEXT
+        if not is_text or not 0 < file.size <= _MAX_SEARCHED_BYTES:
             continue
-        with reading(file.path):
+        with naming_read_errors(file.path):
             content = file.path.read_bytes()
         try:
             text = decode(content, file.path, encoding)
         except InputError:
             continue  # Reading the file's documents decompresses it, or says what is wrong with it.
-        if _holds_secret(bare_name(file.name), text.strip()):
-            file.left_out = "it holds a secret"
+        if _holds_secret(file.bare_name, text.strip()):
+            file.left_out_reason = "it holds a secret"
 
 
 def _holds_secret(file_name: str, text: str) -> bool:
+    """Whether the text has a known kind of token, is a lone key or password, or is settings with a secret one."""
     if any(has_credential(word) for word in _LONG_WORD.findall(text)):
         return True
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.corpus.compression import reading
-from xbackend.data.corpus.formats import Format, csv_header, format_of, starts_with_key
-from xbackend.data.corpus.json_records import is_description, json_labels, json_passages
+from xbackend.data.corpus.compression import naming_read_errors
+from xbackend.data.corpus.file_names import Format
+from xbackend.data.corpus.formats import detect_format, first_records_have_key, read_csv_header
+from xbackend.data.corpus.json_records import is_json_description, json_labels, json_passages
 from xbackend.data.corpus.passages import Passage
 from xbackend.data.corpus.plain_text import text_passages
 from xbackend.data.corpus.python_literals import undo_python_literals
@@ -22,12 +23,12 @@ class Reader:
     text_part_characters: int | None
     named_splits: bool = True
 
-    def format_of(self, path: Path) -> Format:
-        return format_of(path, self.text_key, self.encoding)
+    def detect_format(self, path: Path) -> Format:
+        return detect_format(path, self.text_key, self.encoding)
 
     def passages(self, path: Path, scratch: Path) -> Iterator[Passage]:
         """Yield the text of the file's documents. Temporary files go in the folder `scratch`."""
-        file_format = self.format_of(path)
+        file_format = self.detect_format(path)
         passages = self.stored_passages(path, file_format, scratch)
         if file_format is Format.TEXT:
             return passages
@@ -40,7 +41,7 @@ class Reader:
         if file_format is Format.JSON:
             return json_passages(path, self.text_key, self.encoding)
 
-        with reading(path):  # pyarrow is slow to import, and only tables need it.
+        with naming_read_errors(path):  # pyarrow is slow to import, and only tables need it.
             from xbackend.data.corpus.tables import Table
         return Table(path, file_format, self.text_key, self.encoding, scratch).passages()
 
@@ -50,24 +51,24 @@ class Reader:
             require_one_split({path: self._split_labels(path, scratch) for path in paths})
 
     def _split_labels(self, path: Path, scratch: Path) -> Iterator[Label]:
-        file_format = self.format_of(path)
+        file_format = self.detect_format(path)
         if file_format is Format.JSON:
             yield from json_labels(path, self.encoding, is_split_column)
         elif file_format is not Format.TEXT:
-            with reading(path):
+            with naming_read_errors(path):
                 from xbackend.data.corpus.tables import Table
             yield from Table(path, file_format, self.text_key, self.encoding, scratch).labels(is_split_column)
 
-    def is_description(self, path: Path) -> bool:
+    def is_json_description(self, path: Path) -> bool:
         """Whether the file is one JSON value without documents, such as a data set's statistics."""
-        return is_description(path, self.text_key, self.encoding)
+        return is_json_description(path, self.text_key, self.encoding)
 
     def lacks_text_key(self, path: Path) -> bool:
         """Whether the file is JSON or CSV, and its first records do not have `text_key`."""
-        file_format = self.format_of(path)
+        file_format = self.detect_format(path)
         if file_format is Format.CSV:
-            header = csv_header(path, self.text_key, self.encoding)
+            header = read_csv_header(path, self.text_key, self.encoding)
             return self.text_key not in header.names
         if file_format is Format.JSON:
-            return not starts_with_key(path, self.text_key, self.encoding)
+            return not first_records_have_key(path, self.text_key, self.encoding)
         return False

@@ -6,12 +6,13 @@ A resumed run must see the samples that it began with. So these rules go by endi
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
+from xbackend.data.corpus.corpus_file import CorpusFile, train_on_unlabelled
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.formats import FORMAT_ENDINGS, TOKEN_ENDINGS, Format, bare_name, ending, why_no_data
-from xbackend.data.corpus.listing import Lister, Listing, keep_token_files, leave_out_second_routes
+from xbackend.data.corpus.file_names import FORMAT_BY_ENDING, Format, describe_side_file, format_ending
+from xbackend.data.corpus.listing import Lister, Listing
 from xbackend.data.corpus.passages import Passage
-from xbackend.data.corpus.selection import copies_among, keep_validation
-from xbackend.data.corpus.walk import Found, files_in
+from xbackend.data.corpus.selection import choose_validation_files, find_copies
+from xbackend.data.corpus.walk import files_in
 from xbackend.data.split_names import TRAIN, plain_split
 from xbackend.errors import InputError
 
@@ -23,13 +24,13 @@ _FILES_NAMED_IN_WARNING = 3
 class Format1Reader(Reader):
     """Reads a text file as text whatever it holds, and every record as it is stored."""
 
-    def format_of(self, path: Path) -> Format:
-        if FORMAT_ENDINGS.get(ending(path)) is Format.TEXT:
+    def detect_format(self, path: Path) -> Format:
+        if FORMAT_BY_ENDING.get(format_ending(path)) is Format.TEXT:
             return Format.TEXT
-        return super().format_of(path)
+        return super().detect_format(path)
 
     def passages(self, path: Path, scratch: Path) -> Iterator[Passage]:
-        return self.stored_passages(path, self.format_of(path), scratch)
+        return self.stored_passages(path, self.detect_format(path), scratch)
 
     def require_one_split(self, paths: Sequence[Path], scratch: Path) -> None:
         """Accept any files: rows are trained on whichever split they are labelled with."""
@@ -39,14 +40,14 @@ class Format1Lister(Lister):
     """Trains on every file of a folder that has one of format 1's endings."""
 
     def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
-        listing = Listing(key, entry, files_in(folder, self.ours))
+        listing = Listing(key, entry, files_in(folder, self.skipped_folders))
         _choose_by_ending(listing.files)
-        if any(file.path.suffix in TOKEN_ENDINGS for file in listing.read):
-            keep_token_files(listing)
-        if not listing.read:
+        if listing.has_token_files:
+            listing.keep_only_token_files()
+        if not listing.included:
             raise InputError(f"{key}: data.file_rules = 1 reads no file of {entry}. Set data.file_rules = 2.")
 
-        leave_out_second_routes(listing.read)
+        listing.leave_out_files_reached_twice()
         if key == "data.path":
             _warn_of_cards_and_held_out_files(listing)
         return listing
@@ -56,9 +57,9 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None) -> Non
     """Choose the validation files of `eval.path`, and warn of those that `data.path` trains on too."""
     if evaluation is None:
         return
-    keep_validation(evaluation)
+    choose_validation_files(evaluation)
     for listing in listings:
-        shared = copies_among(listing.of_split(TRAIN), evaluation.read)
+        shared = find_copies(listing.files_of_split(TRAIN), evaluation.included)
         if shared:
             listing.warnings.append(
                 f"{len(shared):,} file(s) of eval.path, such as {shared[0].name}, are trained on too. "
@@ -66,7 +67,7 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None) -> Non
             )
 
 
-def _choose_by_ending(files: Sequence[Found]) -> None:
+def _choose_by_ending(files: Sequence[CorpusFile]) -> None:
     """Mark each file for training or leave it out. `.json` files count only where there are no JSON Lines."""
     endings = [*_TEXT_ENDINGS, *_JSON_LINES_ENDINGS]
     has_json_lines = any(_ending_without_gzip(file) in _JSON_LINES_ENDINGS for file in files)
@@ -75,20 +76,19 @@ def _choose_by_ending(files: Sequence[Found]) -> None:
 
     for file in files:
         is_text = _ending_without_gzip(file) in endings and file.path.is_file()
-        if is_text or file.path.suffix in TOKEN_ENDINGS:
-            file.split = TRAIN
-            file.is_unlabelled = True
+        if is_text or file.is_token_file:
+            train_on_unlabelled([file])
         else:
-            file.left_out = "not read under data.file_rules = 1"
+            file.left_out_reason = "not read under data.file_rules = 1"
 
 
-def _ending_without_gzip(file: Found) -> str:
+def _ending_without_gzip(file: CorpusFile) -> str:
     name = file.name.name.lower().removesuffix(".gz")
     return PurePath(name).suffix
 
 
 def _warn_of_cards_and_held_out_files(listing: Listing) -> None:
-    suspects = [file for file in listing.read if why_no_data(file.name) or _is_named_held_out(file.name)]
+    suspects = [file for file in listing.included if describe_side_file(file.name) or _is_named_held_out(file)]
     if not suspects:
         return
     names = ", ".join(str(file.name) for file in suspects[:_FILES_NAMED_IN_WARNING])
@@ -98,6 +98,6 @@ def _warn_of_cards_and_held_out_files(listing: Listing) -> None:
     )
 
 
-def _is_named_held_out(name: PurePath) -> bool:
-    parts = [*name.parent.parts, bare_name(name)]
+def _is_named_held_out(file: CorpusFile) -> bool:
+    parts = [*file.name.parent.parts, file.bare_name]
     return any(plain_split(part) not in (None, TRAIN) for part in parts)

@@ -1,206 +1,212 @@
-"""What a path of the job holds: the files of each split, and every file that is left out, with the reason."""
+"""Listing what a path of the job holds: the files of each split, and every file that is left out, with the reason."""
 
-import itertools
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from xbackend.data.corpus import formats
+from xbackend.data.corpus import downloads, side_files, sifting
+from xbackend.data.corpus.archives import expand_if_archive, unpack_zip
+from xbackend.data.corpus.corpus_file import CorpusFile, included_files, train_on_unlabelled
 from xbackend.data.corpus.credential_files import leave_out_credential_files
 from xbackend.data.corpus.declared import apply_declarations
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.side_files import leave_out_notes, leave_out_slight_text, leave_out_writers_folders
-from xbackend.data.corpus.sifting import (
-    leave_out_descriptions,
-    leave_out_other_formats,
-    leave_out_placeholders,
-    outweighing_files,
-    unpacked,
-)
-from xbackend.data.corpus.splits import SHARD, assign_splits
+from xbackend.data.corpus.file_names import TOKEN_ENDINGS, describe_side_file
+from xbackend.data.corpus.placeholders import leave_out_placeholders
+from xbackend.data.corpus.splits import assign_splits_by_name
 from xbackend.data.corpus.versions import leave_out_copies, require_one_version
-from xbackend.data.corpus.walk import (
-    Found,
-    current_snapshot,
-    files_in,
-    files_matching,
-    is_glob,
-    members_of,
-    require_finished_download,
-)
+from xbackend.data.corpus.walk import files_in, files_matching, is_glob, parts_from_first_wildcard
 from xbackend.data.indexed import token_files
 from xbackend.data.split_names import TRAIN, split_named
 from xbackend.errors import InputError
 
+_MAX_EXAMPLES = 3
+
 
 @dataclass
 class Listing:
-    """One entry of `data.path`, or `eval.path`."""
+    """The files of one entry of `data.path`, or of `eval.path`."""
 
-    #: The key and the entry, as the job has them.
+    #: `data.path` or `eval.path`.
     key: str
+    #: The path, as the job spells it.
     entry: str
-    files: list[Found]
-    #: Whether the entry names its one file, which is then read whatever it is called.
-    is_one_file: bool = False
+    files: list[CorpusFile]
+    #: Whether the entry names a single file, which is then read whatever it is called.
+    is_single_file: bool = False
     warnings: list[str] = field(default_factory=list)
 
-    def of_split(self, split: str) -> list[Found]:
-        return [file for file in self.files if file.split == split and file.left_out is None]
+    @property
+    def included(self) -> list[CorpusFile]:
+        """The files that have not been left out so far."""
+        return included_files(self.files)
 
     @property
-    def read(self) -> list[Found]:
-        return [file for file in self.files if file.left_out is None]
+    def has_token_files(self) -> bool:
+        return any(file.is_token_file for file in self.included)
+
+    def files_of_split(self, split: str) -> list[CorpusFile]:
+        return [file for file in self.included if file.split == split]
+
+    def keep_only_token_files(self) -> None:
+        """List each .bin/.idx pair once and leave out all else.
+
+        A pair is listed as its .bin even if that is missing, so that opening the pair fails.
+        """
+        for file in self.included:
+            if file.is_token_file:
+                file.path = file.path.with_suffix(".bin")
+                file.name = file.name.with_suffix(".bin")
+            else:
+                file.left_out_reason = "beside token files"
+        file_by_path = {file.path: file for file in self.files}
+        self.files = sorted(file_by_path.values(), key=lambda file: file.path.with_suffix(""))
+
+    def leave_out_files_reached_twice(self) -> None:
+        """Keep one name for each file of a folder that links lead into twice, a held-out name if there is one."""
+        first_by_location: dict[Path, CorpusFile] = {}
+        held_out_first = sorted(self.included, key=lambda file: file.split == TRAIN)
+        for file in held_out_first:
+            location = file.path.parent.resolve() / file.path.name
+            first = first_by_location.setdefault(location, file)
+            if first is not file:
+                file.left_out_reason = f"the same file as {first.name}"
 
 
 @dataclass(frozen=True)
 class Lister:
+    """Lists the entries of one job, and decides what each of their files is for."""
+
     reader: Reader
-    #: Where relative paths start.
+    #: The folder in which relative paths start.
     root: Path
     cache: Path
-    #: Folders that hold no data of the user's.
-    ours: set[Path]
+    #: The resolved folders of our own cache and output, which may lie inside a corpus.
+    skipped_folders: set[Path]
 
-    def listing(self, key: str, entry: str) -> Listing:
-        pattern = os.path.expanduser(entry)
-        path = self.root / pattern
-        if any(os.path.lexists(file) for file in token_files(path)):
-            path = token_files(path)[0]
-        elif os.path.isdir(path):
-            return self.list_folder(key, entry, current_snapshot(path))
-        elif not os.path.lexists(path):
-            return self._glob(key, entry, pattern)
-        if path.suffix in formats.TOKEN_ENDINGS:
-            path = path.with_suffix(".bin")
-        file = Found(path, PurePath(path.name))
-        if path.suffix.lower() == ".zip":
-            members = members_of(file, self.cache)
-            return self._sorted(Listing(key, entry, members, warnings=apply_declarations(members)))
-        _require_finished(file)
-        file.split = TRAIN
-        return Listing(key, entry, [file], is_one_file=True)
+    def list_entry(self, key: str, entry: str) -> Listing:
+        """List the prefix of token files, the folder, the file or the glob that `entry` is, tried in that order."""
+        expanded = os.path.expanduser(entry)
+        path = self.root / expanded
+        pair = token_files(path)
+        if any(os.path.lexists(file) for file in pair):
+            return self._list_file(key, entry, pair.tokens)
+        if os.path.isdir(path):
+            return self.list_folder(key, entry, downloads.current_snapshot(path))
+        if os.path.lexists(path):
+            return self._list_file(key, entry, path)
+        if is_glob(expanded):
+            return self._list_glob(key, entry, expanded)
+        raise InputError(
+            f"{key}: there is no {path}, nor a .bin/.idx pair of that name. "
+            "Paths start at the job file, or a script's working folder."
+        )
 
     def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
-        files = files_in(folder, self.ours)
-        require_finished_download(folder)
-        warnings = apply_declarations(files)
+        """List a folder. What a card or a saved data set declares comes before what the files' names suggest."""
+        files = files_in(folder, self.skipped_folders)
+        downloads.require_finished_hub_download(folder)
+        listing = Listing(key, entry, files, warnings=apply_declarations(files))
         has_declared_splits = any(file.split for file in files)
-        listing = self._sorted(Listing(key, entry, files, warnings=warnings))
+        self._classify_files(listing)
+
         if key == "data.path" and not has_declared_splits:
-            require_one_version(entry, listing.of_split(TRAIN))
-        listing.warnings += _missing_shards(listing)
+            require_one_version(entry, listing.files_of_split(TRAIN))
+        listing.warnings += downloads.missing_shard_warnings(entry, listing.included)
         return listing
 
-    def _glob(self, key: str, entry: str, pattern: str) -> Listing:
-        if not is_glob(pattern):
-            raise InputError(
-                f"{key}: there is no {self.root / pattern}, nor a .bin/.idx pair of that name. "
-                "Paths start at the job file, or a script's working folder."
-            )
-        files = files_matching(pattern, self.root, self.ours)
+    def _list_file(self, key: str, entry: str, path: Path) -> Listing:
+        if path.suffix in TOKEN_ENDINGS:
+            path = path.with_suffix(".bin")
+        file = CorpusFile(path, PurePath(path.name))
+
+        if path.suffix.lower() == ".zip":
+            members = unpack_zip(file, self.cache)
+            listing = Listing(key, entry, members, warnings=apply_declarations(members))
+            self._classify_files(listing)
+            return listing
+
+        downloads.require_finished_files([file])
+        file.split = TRAIN
+        return Listing(key, entry, [file], is_single_file=True)
+
+    def _list_glob(self, key: str, entry: str, pattern: str) -> Listing:
+        files = files_matching(pattern, self.root, self.skipped_folders)
         if not files:
             raise InputError(f"{key}: no file matches {self.root / pattern}. Paths start at the job file.")
-        last = PurePath(pattern).name
-        asks_for_ending = bool(PurePath(last).suffix) and not is_glob(PurePath(last).suffix)
-        listing = self._sorted(Listing(key, entry, files), any_ending=asks_for_ending)
-        # A pattern such as `test-*.parquet` asks for those files, as naming one does.
-        wild_parts = itertools.dropwhile(lambda part: not is_glob(part), PurePath(pattern).parts)
-        asked_for = split_named(re.sub(r"[*?]", " ", " ".join(wild_parts)))
-        if {file.split for file in listing.read} == {asked_for}:
-            for file in listing.read:
+
+        listing = Listing(key, entry, files)
+        ending = PurePath(pattern).suffix
+        names_an_ending = bool(ending) and not is_glob(ending)
+        self._classify_files(listing, any_ending_is_data=names_an_ending)
+
+        # A pattern such as `test-*.parquet` asks for those files to be trained on, as naming one file does.
+        wild_text = " ".join(parts_from_first_wildcard(pattern))
+        split_in_pattern = split_named(re.sub(r"[*?]", " ", wild_text))
+        if all(file.split == split_in_pattern for file in listing.included):
+            for file in listing.included:
                 file.split = TRAIN
-                file.doubt = None
+                file.ambiguity = None
         return listing
 
-    def _sorted(self, listing: Listing, *, any_ending: bool = False) -> Listing:
-        """Decides about every file. With `any_ending`, a file of an unknown ending is data."""
-        listing.files = [member for file in listing.files for member in unpacked(file, self.cache)]
+    def _classify_files(self, listing: Listing, *, any_ending_is_data: bool = False) -> None:
+        """Give each file of the listing a split, or leave it out. Raises InputError if no data is left."""
+        expanded_files = []
         for file in listing.files:
-            file.left_out = formats.why_no_data(file.name) or file.left_out
-        leave_out_writers_folders(listing.read)
-        leave_out_placeholders(listing.read, any_ending=any_ending)
-        for file in listing.read:
-            _require_finished(file)
-        if any(file.path.suffix in formats.TOKEN_ENDINGS for file in listing.read):
-            keep_token_files(listing)
-        else:
-            if not any_ending:
-                leave_out_other_formats(listing.read, self.reader)
-            leave_out_credential_files(listing.read, self.reader.encoding)
-            leave_out_notes(listing.read)
-            leave_out_descriptions(listing.read, self.reader)
-            listing.warnings += leave_out_slight_text(listing.read)
-        if not listing.read:
-            raise InputError(_no_data(listing))
-        undecided = [file for file in listing.files if file.is_undecided]
-        if self.reader.named_splits:
-            warnings = assign_splits(undecided)
-            if listing.key == "data.path":
-                listing.warnings += warnings
-        else:
-            for file in undecided:
-                file.split = TRAIN
-                file.is_unlabelled = True
-        leave_out_second_routes(listing.read)
+            expanded_files += expand_if_archive(file, self.cache)
+        listing.files = expanded_files
+
+        self._leave_out_what_is_no_data(listing, any_ending_is_data=any_ending_is_data)
+        if not listing.included:
+            raise _no_data_error(listing)
+        self._assign_splits(listing)
+
+        listing.leave_out_files_reached_twice()
         # Token files often have one size, and must open without being read.
-        leave_out_copies([file for file in listing.of_split(TRAIN) if file.path.suffix != ".bin"])
-        unread = outweighing_files(listing.files)
+        leave_out_copies([file for file in listing.files_of_split(TRAIN) if file.path.suffix != ".bin"])
+
+        unread = sifting.unread_files_if_most_of_folder(listing.files)
         if unread:
             listing.warnings.append(
                 f"most of {listing.entry} is in formats that are not read, such as {unread[0].name}. "
                 "If those files are text to train on, name them by a glob with their ending"
             )
-        return listing
+
+    def _leave_out_what_is_no_data(self, listing: Listing, *, any_ending_is_data: bool) -> None:
+        """Apply the rules in their order. Each sees only the files that the rules before it have kept."""
+        for file in listing.files:
+            file.left_out_reason = describe_side_file(file.name) or file.left_out_reason
+        side_files.leave_out_writers_folders(listing.included)
+        leave_out_placeholders(listing.included, any_ending_is_data=any_ending_is_data)
+        downloads.require_finished_files(listing.included)
+
+        if listing.has_token_files:
+            listing.keep_only_token_files()
+            return
+
+        if not any_ending_is_data:
+            sifting.leave_out_unread_formats(listing.included, self.reader)
+        leave_out_credential_files(listing.included, self.reader.encoding)
+        side_files.leave_out_notes_and_tokenizer_files(listing.included)
+        sifting.leave_out_metadata(listing.included, self.reader)
+        side_files.leave_out_markdown_beside_shards(listing.included)
+        sifting.leave_out_small_tables_without_text(listing.included, self.reader)
+        listing.warnings += side_files.leave_out_short_texts_beside_records(listing.included)
+
+    def _assign_splits(self, listing: Listing) -> None:
+        """Give a split to each included file that has no declared one."""
+        undecided = [file for file in listing.included if file.split is None]
+        if not self.reader.named_splits:
+            train_on_unlabelled(undecided)
+            return
+        warnings = assign_splits_by_name(undecided)
+        if listing.key == "data.path":
+            listing.warnings += warnings
 
 
-def _require_finished(file: Found) -> None:
-    if file.path.suffix.lower() in formats.UNFINISHED_ENDINGS:
-        raise InputError(f"{file.path} belongs to a download that has not finished. Finish it, or delete this file.")
-
-
-def keep_token_files(listing: Listing) -> None:
-    """A pair is listed as its .bin, also where that is missing, so that opening it fails."""
-    files = {}
-    for file in listing.files:
-        if file.left_out is None and file.path.suffix in formats.TOKEN_ENDINGS:
-            file.path = file.path.with_suffix(".bin")
-            file.name = file.name.with_suffix(".bin")
-        elif file.left_out is None:
-            file.left_out = "beside token files"
-        files[file.path] = file
-    listing.files = sorted(files.values(), key=lambda file: file.path.with_suffix(""))
-
-
-def leave_out_second_routes(files: Sequence[Found]) -> None:
-    """Links can lead into a folder twice. A route that holds a file out comes before one that would train on it."""
-    first_routes: dict[Path, Found] = {}
-    for file in sorted(files, key=lambda file: file.split == TRAIN):
-        first = first_routes.setdefault(file.path.parent.resolve() / file.path.name, file)
-        if first is not file:
-            file.left_out = f"the same file as {first.name}"
-
-
-def _missing_shards(listing: Listing) -> list[str]:
-    """People do download a few shards of a large data set on purpose, so this is no error."""
-    series: dict[tuple[PurePath, int], set[int]] = {}
-    for file in listing.read:
-        shard = SHARD.match(file.name.name)
-        if shard:
-            name = file.name.parent / f"{shard['series']}*"
-            series.setdefault((name, int(shard["count"])), set()).add(int(shard["number"]))
-    return [
-        f"{listing.entry} has only {len(numbers):,} of the {count:,} shards {name}: its download may be unfinished"
-        for (name, count), numbers in series.items()
-        if len(numbers) < count
-    ]
-
-
-def _no_data(listing: Listing) -> str:
-    problem = f"{listing.key}: {listing.entry} has no text, JSON, CSV, Parquet or Arrow file and no .bin/.idx pair"
+def _no_data_error(listing: Listing) -> InputError:
+    problem = f"{listing.key}: {listing.entry} has no text, JSON, CSV, Parquet or Arrow file and no .bin/.idx pair."
     if listing.files:
-        examples = ", ".join(f"{file.name} ({file.left_out})" for file in listing.files[:3])
-        problem += f". It has {len(listing.files):,} other file(s), such as {examples}"
-    return f"{problem}."
+        examples = [f"{file.name} ({file.left_out_reason})" for file in listing.files[:_MAX_EXAMPLES]]
+        problem += f" It has {len(listing.files):,} other file(s), such as {', '.join(examples)}."
+    return InputError(problem)

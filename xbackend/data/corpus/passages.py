@@ -1,4 +1,4 @@
-"""The text that a reader hands on. A long document comes in several passages, so that none need be held whole."""
+"""The unit in which readers hand on text. A long document comes in several passages, so that none is held whole."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,26 +9,38 @@ PASSAGE_CHARACTERS = 1 << 18
 
 @dataclass(frozen=True)
 class Passage:
-    """A document, or a stretch of a long one. An empty passage is a record that has no text."""
+    """A document, or a stretch of a long one. An empty passage stands for a record that has no text."""
 
     text: str
-    starts: bool = True
-    ends: bool = True
-    #: Whether its tokens are to go on from those of the passage before, as if the two were one text.
-    continues: bool = False
+    starts_document: bool = True
+    ends_document: bool = True
+    #: Whether this passage and the one before must be tokenized as if they were one text.
+    continues_previous: bool = False
 
 
-def passages_of(pieces: Iterable[str], *, starts: bool = True, ends: bool = True) -> Iterator[Passage]:
-    """One text, which arrives in `pieces` of any size. Every passage but the last is of full length."""
-    held = ""
-    continues = False
-    for piece in pieces:
-        held += piece
+def cut_into_passages(
+    chunks: Iterable[str], *, starts_document: bool = True, ends_document: bool = True
+) -> Iterator[Passage]:
+    """Yield one text, which arrives in `chunks` of any size, as passages. All but the last are of full length."""
+    pending = ""
+    is_first = True
+    for chunk in chunks:
+        pending += chunk
         position = 0
-        while len(held) - position > PASSAGE_CHARACTERS:
-            text = held[position : position + PASSAGE_CHARACTERS]
-            yield Passage(text, starts=starts and not continues, ends=False, continues=continues)
+        while len(pending) - position > PASSAGE_CHARACTERS:
+            yield Passage(
+                pending[position : position + PASSAGE_CHARACTERS],
+                starts_document=starts_document and is_first,
+                ends_document=False,
+                continues_previous=not is_first,
+            )
             position += PASSAGE_CHARACTERS
-            continues = True
-        held = held[position:]
-    yield Passage(held, starts=starts and not continues, ends=ends, continues=continues)
+            is_first = False
+        pending = pending[position:]
+
+    yield Passage(
+        pending,
+        starts_document=starts_document and is_first,
+        ends_document=ends_document,
+        continues_previous=not is_first,
+    )

@@ -1,8 +1,21 @@
 """The small files that iCloud, Nextcloud and DVC leave in the place of a file that has not been downloaded."""
 
 import re
+from collections.abc import Sequence
 from pathlib import PurePath
 
+from xbackend.data.corpus.corpus_file import CorpusFile
+from xbackend.data.corpus.file_names import (
+    DATA_ENDINGS,
+    TOKEN_ENDINGS,
+    describe_side_file,
+    format_ending,
+    has_vague_ending,
+)
+from xbackend.errors import InputError
+
+#: The names of the placeholders for a file, whose own name takes the place of the braces.
+_NAME_TEMPLATES = (".{}.icloud", "{}.dvc", "{}.nextcloud", "{}.owncloud")
 _PLACEHOLDER = re.compile(r"\.(?P<hidden>.+)\.icloud|(?P<visible>.+)\.(?:dvc|nextcloud|owncloud)")
 
 
@@ -16,5 +29,21 @@ def name_stood_for(path: PurePath) -> str | None:
 
 def placeholder_patterns(pattern: PurePath) -> list[PurePath]:
     """Return the globs that match the placeholders of the files that the glob `pattern` matches."""
-    names = [f".{pattern.name}.icloud", *(f"{pattern.name}.{ending}" for ending in ("dvc", "nextcloud", "owncloud"))]
-    return [pattern.with_name(name) for name in names]
+    return [pattern.with_name(template.format(pattern.name)) for template in _NAME_TEMPLATES]
+
+
+def leave_out_placeholders(files: Sequence[CorpusFile], *, any_ending_is_data: bool) -> None:
+    """Leave out the placeholders among `files`, but raise InputError for one whose missing file would be read."""
+    for file in files:
+        name = name_stood_for(file.path)
+        if name is None:
+            continue
+
+        original = file.path.with_name(name)
+        has_data_ending = format_ending(original) in (*DATA_ENDINGS, *TOKEN_ENDINGS) or has_vague_ending(original)
+        would_be_read = (any_ending_is_data or has_data_ending) and not describe_side_file(original)
+        if would_be_read and not original.exists():
+            raise InputError(
+                f"{file.path} stands for {name}, which has not been downloaded. Download it, or delete the placeholder."
+            )
+        file.left_out_reason = "a placeholder"

@@ -1,17 +1,17 @@
-"""Reading a file as text, and a text file as one document."""
+"""Reading a file as a stream of text, and a text file as one document."""
 
 import io
 from collections.abc import Iterator
 from pathlib import Path
 
 from xbackend.data.corpus.compression import read_chunks
-from xbackend.data.corpus.passages import Passage, passages_of
+from xbackend.data.corpus.passages import Passage, cut_into_passages
 from xbackend.errors import InputError
 from xbackend.files.text import decoded_chunks
 
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:
-    """The file's text, in chunks that are not empty, with its line ends as they are."""
+    """Yield the file's text in chunks that are not empty, with its line ends as they are."""
     line = 1
     for text in decoded_chunks(read_chunks(path), path, encoding):
         # Binary files, and UTF-16 that has no byte-order mark, can be valid UTF-8. Their NULs give them away.
@@ -25,8 +25,8 @@ def read_text(path: Path, encoding: str) -> Iterator[str]:
         yield text
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """As `read_text`, with every kind of line end as a line feed."""
+def read_text_with_line_feeds(path: Path, encoding: str) -> Iterator[str]:
+    """Yield the file's text in chunks, with each CRLF and CR turned into a line feed."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     for text in read_text(path, encoding):
         yield newlines.decode(text)
@@ -34,32 +34,41 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
 
 
 def text_passages(path: Path, encoding: str, part_characters: int | None) -> Iterator[Passage]:
-    """`part_characters` is `data.text_part_characters`."""
+    """Yield a text file as one document.
+
+    With `part_characters`, the document is cut at line ends into parts of about that length, and each part is
+    tokenized by itself.
+    """
+    chunks = read_text_with_line_feeds(path, encoding)
     if part_characters is None:
-        yield from passages_of(read_lines(path, encoding))
+        yield from cut_into_passages(chunks)
         return
-    parts = _parts(read_lines(path, encoding), part_characters)
+
+    # A part is known to be the last only once no other follows, so each is yielded one step late.
+    parts = _cut_at_line_ends(chunks, part_characters)
     part = next(parts, "")
-    starts = True
-    for following in parts:
-        yield from passages_of([part], starts=starts, ends=False)
-        part = following
-        starts = False
-    yield from passages_of([part], starts=starts)
+    is_first = True
+    for next_part in parts:
+        yield from cut_into_passages([part], starts_document=is_first, ends_document=False)
+        part = next_part
+        is_first = False
+    yield from cut_into_passages([part], starts_document=is_first)
 
 
-def _parts(chunks: Iterator[str], length: int) -> Iterator[str]:
-    """Each has `length` characters and the rest of their line, or of that line `length` characters more."""
-    held = ""
+def _cut_at_line_ends(chunks: Iterator[str], length: int) -> Iterator[str]:
+    """Yield parts of `length` characters plus the rest of their last line, but of at most twice `length` in all."""
+    max_length = 2 * length
+    pending = ""
     while True:
-        while len(held) < 2 * length:
+        while len(pending) < max_length:
             chunk = next(chunks, None)
             if chunk is None:
                 break
-            held += chunk
-        if not held:
+            pending += chunk
+        if not pending:
             return
-        line_end = held.find("\n", length, 2 * length)
-        end = 2 * length if line_end < 0 else line_end + 1
-        yield held[:end]
-        held = held[end:]
+
+        line_end = pending.find("\n", length, max_length)
+        end = max_length if line_end < 0 else line_end + 1
+        yield pending[:end]
+        pending = pending[end:]

@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from xbackend.data.corpus.passages import Passage, passages_of
+from xbackend.data.corpus.passages import Passage, cut_into_passages
 from xbackend.errors import InputError
 from xbackend.files.text import decode
 
 #: A file is judged by this many passages, so that one literal among other documents stays text.
 _PASSAGES_INSPECTED = 16
+_MAX_QUOTED_CHARACTERS = 40
 #: These are the only escapes that `repr` writes for bytes.
 _BYTES_LITERAL = re.compile(r"""b(['"])(?:(?!\1)[ -\[\]-~]|\\[\\'nrt]|\\x[0-9a-f]{2})*+\1""")
 _BYTES_OPENINGS = ("b'", 'b"')
@@ -25,12 +26,13 @@ def undo_python_literals(passages: Iterator[Passage], path: Path, encoding: str,
     A CSV column of printed lists or dicts raises InputError, as a column of real lists does in other formats.
     """
     first_passages = list(itertools.islice(passages, _PASSAGES_INSPECTED))
-    openings = [passage for passage in first_passages if passage.starts and passage.text]
+    openings = [passage for passage in first_passages if passage.starts_document and passage.text]
     passages = itertools.chain(first_passages, passages)
 
     if is_csv and _are_containers(openings):
+        example = openings[0].text[:_MAX_QUOTED_CHARACTERS]
         raise InputError(
-            f"{path}: the text's column holds Python lists or dicts, such as {openings[0].text[:40]!r}. "
+            f"{path}: the text's column holds Python lists or dicts, such as {example!r}. "
             "Join each into one text, or set data.text_key to another column."
         )
     if openings and all(_opens_bytes_literal(passage) for passage in openings):
@@ -40,17 +42,18 @@ def undo_python_literals(passages: Iterator[Passage], path: Path, encoding: str,
 
 
 def _are_containers(openings: list[Passage]) -> bool:
+    """Whether the documents that begin with these passages are all printed lists or dicts."""
     has_single_quotes = any(passage.text.startswith(_CONTAINER_OPENINGS) for passage in openings)
     return has_single_quotes and all(_is_bracketed(passage) for passage in openings)
 
 
 def _is_bracketed(passage: Passage) -> bool:
-    closes = passage.text.endswith(("]", "}")) or not passage.ends
+    closes = passage.text.endswith(("]", "}")) or not passage.ends_document
     return passage.text.startswith(("[", "{")) and closes
 
 
 def _opens_bytes_literal(passage: Passage) -> bool:
-    if passage.ends:
+    if passage.ends_document:
         return _BYTES_LITERAL.fullmatch(passage.text) is not None
     return passage.text.startswith(_BYTES_OPENINGS)
 
@@ -60,10 +63,10 @@ def _decode_bytes_literals(passages: Iterator[Passage], path: Path, encoding: st
     pieces = []
     for passage in passages:
         pieces.append(passage.text)
-        if not passage.ends:
+        if not passage.ends_document:
             continue
         text = "".join(pieces)
         pieces.clear()
         if _BYTES_LITERAL.fullmatch(text):
             text = decode(ast.literal_eval(text), path, encoding)
-        yield from passages_of([text])
+        yield from cut_into_passages([text])

@@ -1,123 +1,171 @@
-"""Which of the listed files a job trains on, validates on and tests on. No file is in two of those parts."""
+"""Choosing, across all of a job's paths, the files to train, validate and test on. No file gets two of those uses."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from xbackend.data.corpus.formats import bare_name
+from xbackend.data.corpus.corpus_file import CorpusFile, leave_out
+from xbackend.data.corpus.file_names import name_without_endings
 from xbackend.data.corpus.listing import Listing
-from xbackend.data.corpus.walk import Found, total_size
 from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_named
 from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
 
 _HELD_OUT_BY_JOB = "held out by eval.path"
+_NAMED_FOR_TRAINING = "named for training by data.path"
+_MAX_EXAMPLES = 3
 
 
 def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares: Sequence[float]) -> None:
-    """Leaves out the files that the job does not use. `evaluation` is of `eval.path`, and `shares` is `data.split`."""
-    if evaluation:
-        keep_validation(evaluation)
-    _require_no_doubt(listings, evaluation)
-    if evaluation:
-        everything = [file for listing in listings for file in listing.read]
-        for file in copies_among(everything, evaluation.read):
-            file.left_out = _HELD_OUT_BY_JOB
-        # `a.jsonl.gz` and `a.parquet` are, as a rule, other forms of the `a.jsonl` beside them.
-        namesakes = {_without_endings(file) for file in evaluation.read}
-        for file in everything:
-            if _without_endings(file) in namesakes:
-                file.left_out = _HELD_OUT_BY_JOB
+    """Leave out the files that the job does not use, and raise InputError if their uses are unclear.
 
-    # A file that the job names by itself is trained on, also where another entry's folder would hold it out.
-    named = [file for listing in listings if listing.is_one_file for file in listing.read]
-    for file in copies_among(_held_out(listings), named):
-        file.left_out = "named for training by data.path"
-    for file in _held_out(listings):
-        if file.doubt:  # Since it was not refused, a glob of data.path has it for training.
-            file.left_out = "named for training by data.path"
-    training = [file for listing in listings for file in listing.of_split(TRAIN)]
-    for file in copies_among(training, _held_out(listings)):
-        file.left_out = "the same as a held-out file"
+    `listings` has the entries of `data.path`, `evaluation` is `eval.path`, and `shares` is `data.split`.
+    """
+    if evaluation:
+        choose_validation_files(evaluation)
+    _require_no_ambiguous_files(listings, evaluation)
+    if evaluation:
+        _leave_out_evaluation_files(listings, evaluation)
+    _separate_training_from_held_out(listings)
 
+    job_has_validation = evaluation is not None or any(shares[1:2])
+    job_has_test = any(shares[2:])
     for listing in listings:
-        if not listing.of_split(TRAIN):
-            raise InputError(_nothing_to_train_on(listing))
-        if len(listings) > 1 and listing.is_one_file and split_named(listing.files[0].name.name) in (VALIDATION, TEST):
-            listing.warnings.append(f"data.path lists {listing.entry}, so it is trained on, in spite of its name")
-        if evaluation or any(shares[1:2]):
-            for file in listing.of_split(VALIDATION):
-                file.left_out = "a validation split, and the job names other validation data"
-        if any(shares[2:]):
-            for file in listing.of_split(TEST):
-                file.left_out = "a test split, and data.split gives other test data"
+        _require_training_files(listing)
+        if len(listings) > 1:
+            _warn_of_held_out_name(listing)
+        if job_has_validation:
+            reason = "a validation split, and the job names other validation data"
+            leave_out(listing.files_of_split(VALIDATION), reason)
+        if job_has_test:
+            leave_out(listing.files_of_split(TEST), "a test split, and data.split gives other test data")
 
 
-def _require_no_doubt(listings: Sequence[Listing], evaluation: Listing | None) -> None:
-    """A doubt is settled where eval.path or another entry of data.path has the file."""
-    named = [file for listing in listings for file in listing.of_split(TRAIN)]
-    if evaluation:
-        named += evaluation.read
-    if not any(file.doubt for listing in listings for file in listing.files):
-        return
-    settled = {file.path.resolve() for file in named}
-    for listing in listings:
-        doubtful = [file for file in listing.files if file.doubt and file.path.resolve() not in settled]
-        if not doubtful:
-            continue
-        others = [str(file.name) for file in doubtful[1:] if file.doubt == doubtful[0].doubt]
-        more = f" So it is with {len(others):,} more, such as {', '.join(others[:3])}." if others else ""
-        raise InputError(
-            f"data.path: in {listing.entry}, {doubtful[0].name} {doubtful[0].doubt}.{more} "
-            "To train on every file whatever its name, set data.named_splits = false. Otherwise add such a file to "
-            "data.path to train on it, name it in eval.path to hold it out, or give a glob that passes it over."
-        )
+def choose_validation_files(evaluation: Listing) -> None:
+    """Mark the files of `eval.path` for validation.
 
-
-def _without_endings(file: Found) -> Path:
-    return file.path.parent.resolve() / bare_name(file.path)
-
-
-def _held_out(listings: Sequence[Listing]) -> list[Found]:
-    return [file for listing in listings for file in listing.read if file.split != TRAIN]
-
-
-def keep_validation(evaluation: Listing) -> None:
-    """Of a data set that has a training split, `eval.path` means the validation split, or else the test split."""
-    if all(file.is_unlabelled for file in evaluation.of_split(TRAIN)):
-        for file in evaluation.read:
+    Of a data set that has a training split, only the validation split counts, or else the test split.
+    """
+    has_training_split = any(not file.is_unlabelled for file in evaluation.files_of_split(TRAIN))
+    if not has_training_split:
+        for file in evaluation.included:
             file.split = VALIDATION
         return
-    chosen = next(split for split in (VALIDATION, TEST, TRAIN) if evaluation.of_split(split))
-    for file in evaluation.read:
-        if file.split == chosen:
+
+    present_splits = [split for split in (VALIDATION, TEST, TRAIN) if evaluation.files_of_split(split)]
+    chosen_split = present_splits[0]
+    for file in evaluation.included:
+        if file.split == chosen_split:
             file.split = VALIDATION
         else:
-            file.left_out = f"not of the {chosen} split"
+            file.left_out_reason = f"not of the {chosen_split} split"
 
 
-def copies_among(files: Sequence[Found], others: Sequence[Found]) -> list[Found]:
-    """The `files` that are one of the `others`, by whatever link, or a copy of one."""
-    if not others:
+def find_copies(files: Sequence[CorpusFile], originals: Sequence[CorpusFile]) -> list[CorpusFile]:
+    """Return those of `files` that have the same bytes as one of the `originals`. Empty files do not count."""
+    if not originals:
         return []
-    common_sizes = ({_size(file) for file in files} & {_size(file) for file in others}) - {0}
-    suspects = [file for file in files if _size(file) in common_sizes]
-    digests = set(file_digests([file.path for file in others if _size(file) in common_sizes]))
-    own_digests = file_digests([file.path for file in suspects])
-    return [file for file, digest in zip(suspects, own_digests, strict=True) if digest in digests]
+
+    # Only files of equal size can be equal, so most are never read.
+    common_sizes = {file.size for file in files} & {file.size for file in originals}
+    common_sizes.discard(0)
+    candidates = [file for file in files if file.size in common_sizes]
+    original_paths = [file.path for file in originals if file.size in common_sizes]
+
+    original_digests = set(file_digests(original_paths))
+    candidate_digests = file_digests([file.path for file in candidates])
+    return [file for file, digest in zip(candidates, candidate_digests, strict=True) if digest in original_digests]
 
 
-def _size(file: Found) -> int:
-    return total_size([file])
+def _require_no_ambiguous_files(listings: Sequence[Listing], evaluation: Listing | None) -> None:
+    """Raise InputError for a file whose use is ambiguous, unless `eval.path` or another entry has the file too."""
+    if not any(_ambiguous_files(listing) for listing in listings):
+        return
+
+    settled_files = _training_files(listings)
+    if evaluation:
+        settled_files += evaluation.included
+    settled_paths = {file.path.resolve() for file in settled_files}
+
+    for listing in listings:
+        unsettled = [file for file in _ambiguous_files(listing) if file.path.resolve() not in settled_paths]
+        if unsettled:
+            raise _ambiguity_error(listing.entry, unsettled)
 
 
-def _nothing_to_train_on(listing: Listing) -> str:
-    if any(file.left_out == _HELD_OUT_BY_JOB for file in listing.files):
-        return (
+def _ambiguous_files(listing: Listing) -> list[CorpusFile]:
+    return [file for file in listing.files if file.ambiguity]
+
+
+def _ambiguity_error(entry: str, files: Sequence[CorpusFile]) -> InputError:
+    first = files[0]
+    problem = f"data.path: in {entry}, {first.name} {first.ambiguity}."
+    alike = [str(file.name) for file in files[1:] if file.ambiguity == first.ambiguity]
+    if alike:
+        problem += f" So it is with {len(alike):,} more, such as {', '.join(alike[:_MAX_EXAMPLES])}."
+    return InputError(
+        f"{problem} To train on every file whatever its name, set data.named_splits = false. Otherwise add such a "
+        "file to data.path to train on it, name it in eval.path to hold it out, or give a glob that passes it over."
+    )
+
+
+def _leave_out_evaluation_files(listings: Sequence[Listing], evaluation: Listing) -> None:
+    """Leave out of `data.path` the files of `eval.path`, their copies, and their other formats."""
+    files = _included_files(listings)
+    leave_out(find_copies(files, evaluation.included), _HELD_OUT_BY_JOB)
+
+    # `a.jsonl.gz` and `a.parquet` are, as a rule, other forms of the `a.jsonl` beside them.
+    held_out_stems = {_path_without_endings(file) for file in evaluation.included}
+    other_forms = [file for file in files if _path_without_endings(file) in held_out_stems]
+    leave_out(other_forms, _HELD_OUT_BY_JOB)
+
+
+def _path_without_endings(file: CorpusFile) -> Path:
+    return file.path.parent.resolve() / name_without_endings(file.path)
+
+
+def _separate_training_from_held_out(listings: Sequence[Listing]) -> None:
+    """Settle the files that one entry trains on and another holds out. Holding out wins, unless the job names them."""
+    single_files = _included_files([listing for listing in listings if listing.is_single_file])
+    leave_out(find_copies(_held_out_files(listings), single_files), _NAMED_FOR_TRAINING)
+
+    # An ambiguous file that has not been refused is one that a glob of data.path has for training.
+    ambiguous = [file for file in _held_out_files(listings) if file.ambiguity]
+    leave_out(ambiguous, _NAMED_FOR_TRAINING)
+
+    held_out_copies = find_copies(_training_files(listings), _held_out_files(listings))
+    leave_out(held_out_copies, "the same as a held-out file")
+
+
+def _included_files(listings: Sequence[Listing]) -> list[CorpusFile]:
+    files = []
+    for listing in listings:
+        files += listing.included
+    return files
+
+
+def _training_files(listings: Sequence[Listing]) -> list[CorpusFile]:
+    return [file for file in _included_files(listings) if file.split == TRAIN]
+
+
+def _held_out_files(listings: Sequence[Listing]) -> list[CorpusFile]:
+    return [file for file in _included_files(listings) if file.split != TRAIN]
+
+
+def _require_training_files(listing: Listing) -> None:
+    if listing.files_of_split(TRAIN):
+        return
+    if any(file.left_out_reason == _HELD_OUT_BY_JOB for file in listing.files):
+        raise InputError(
             f"data.path: {listing.entry} has nothing to train on but what eval.path holds out. "
             "Give eval.path other files, or use data.split in its place."
         )
-    example = (listing.read or listing.files)[0]
-    return (
+    example = (listing.included or listing.files)[0]
+    raise InputError(
         f"data.path: {listing.entry} has only held-out data, such as {example.name}. "
         "Add its training split, or name the files that you do want to train on."
     )
+
+
+def _warn_of_held_out_name(listing: Listing) -> None:
+    if listing.is_single_file and split_named(listing.files[0].name.name) in (VALIDATION, TEST):
+        listing.warnings.append(f"data.path lists {listing.entry}, so it is trained on, in spite of its name")

@@ -1,85 +1,108 @@
-"""Text and folders that accompany a corpus: a tokenizer's files, notes, and what a writer keeps for itself."""
+"""Leaving out, by their names and sizes, the texts and folders that only accompany a corpus."""
 
 import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
-from xbackend.data.corpus.compression import reading
-from xbackend.data.corpus.formats import FORMAT_ENDINGS, Format, bare_name, ending
-from xbackend.data.corpus.walk import Found, total_size
+from xbackend.data.corpus.compression import naming_read_errors
+from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, leave_out, total_size
+from xbackend.data.corpus.file_names import Format, format_ending
 from xbackend.data.split_names import split_named
 from xbackend.errors import InputError
 
-_TOKENIZERS_FILE = re.compile(
+_TOKENIZER_FILE_NAME = re.compile(
     r"(.*[-_.])?(vocab|vocabulary|merges|tokenizer(_config)?|special_tokens_map|added_tokens|stop_?words)\.(txt|json)"
     r"|dict\.txt|bpe[-_.]?codes(\.txt)?",
     re.IGNORECASE,
 )
-_NAME_OF_A_NOTE = re.compile(
+_NOTE_NAME = re.compile(
     r"(data(set)?[-_ ])?(about|description|info|information|overview|notes?|todo|credits|acknowledge?ments|sources?"
     r"|urls?|links|file_?list|files|labels|classes|schema|version|usage|log|说明|简介|数据说明)",
     re.IGNORECASE,
 )
 #: A longer text is data, whatever it is called.
-_NOTE_BYTES = 1 << 16
-#: Text beside records that comes to less than this share of them only accompanies them.
-_SLIGHT = 0.02
-#: Spark's and Hadoop's unfinished output, and a Delta table's history.
+_MAX_NOTE_BYTES = 1 << 16
+#: Texts beside records only accompany them if they come to less than this share of the records' size.
+_MAX_SHARE_OF_NOTES = 0.02
+#: These folders hold Spark's and Hadoop's unfinished output, and a Delta table's history.
 _WRITERS_FOLDERS = {"_temporary", "_spark_metadata", "_delta_log", "_change_data"}
 
 
-def leave_out_writers_folders(files: Sequence[Found]) -> None:
+def leave_out_writers_folders(files: Sequence[CorpusFile]) -> None:
+    """Leave out what Spark, Hadoop or Delta keep for themselves. A Delta table with deleted rows raises InputError."""
     for file in files:
         if _WRITERS_FOLDERS.isdisjoint(file.name.parent.parts):
             continue
-        file.left_out = "in a folder of the program that wrote the data"
-        if file.name.parent.name == "_delta_log" and _may_withdraw_rows(file):
+        file.left_out_reason = "in a folder of the program that wrote the data"
+        if file.name.parent.name == "_delta_log" and _may_record_deletions(file):
             raise InputError(
                 f"{file.path.parent.parent} is a Delta table whose files may hold rows that were deleted or replaced. "
                 "Export its present rows as Parquet, or name the files to train on with a glob."
             )
 
 
-def _may_withdraw_rows(log: Found) -> bool:
-    if log.path.suffix != ".json":
-        return log.path.suffix == ".parquet"  # It sums up entries that are gone.
-    with reading(log.path):
-        return b'"remove"' in log.path.read_bytes()
+def _may_record_deletions(delta_log: CorpusFile) -> bool:
+    if delta_log.path.suffix == ".parquet":
+        return True  # A checkpoint of the log sums up entries that are gone.
+    if delta_log.path.suffix != ".json":
+        return False
+    with naming_read_errors(delta_log.path):
+        return b'"remove"' in delta_log.path.read_bytes()
 
 
-def leave_out_notes(files: Sequence[Found]) -> None:
-    """Files that are known by their names. Where there is nothing else, they are the data."""
-    tokenizers = [file for file in files if _TOKENIZERS_FILE.fullmatch(file.name.name)]
-    notes = [file for file in files if _is_short_text(file) and _NAME_OF_A_NOTE.fullmatch(bare_name(file.name))]
-    if len(tokenizers) < len(files):
-        for file in tokenizers:
-            file.left_out = "a tokenizer's file"
-    if len(tokenizers) + len(notes) < len(files):
-        for file in notes:
-            file.left_out = "a note on the data"
+def leave_out_notes_and_tokenizer_files(files: Sequence[CorpusFile]) -> None:
+    """Leave out files named like `vocab.txt` or `about.txt`. Where there is nothing else, they are the data."""
+    tokenizer_files = [file for file in files if _TOKENIZER_FILE_NAME.fullmatch(file.name.name)]
+    notes = [file for file in files if _is_short_text(file) and _NOTE_NAME.fullmatch(file.bare_name)]
+    if len(tokenizer_files) < len(files):
+        leave_out(tokenizer_files, "a tokenizer's file")
+    if len(tokenizer_files) + len(notes) < len(files):
+        leave_out(notes, "a note on the data")
 
 
-def leave_out_slight_text(files: Sequence[Found]) -> list[str]:
-    """Text under any other name that lies with records, or above them. Returns a warning if it is trained on."""
-    records = [file for file in files if _format(file) not in (None, Format.TEXT)]
-    folders = {folder for file in records for folder in file.name.parents}
+def leave_out_markdown_beside_shards(files: Sequence[CorpusFile]) -> None:
+    """Leave out Markdown at or above a data set's shards, since that is the card under whatever name."""
+    shards = [file for file in files if _is_data_set_shard(file)]
+    folders = _folders_at_or_above(shards)
+    for file in files:
+        if file.split is None and format_ending(file.name) == ".md" and file.name.parent in folders:
+            file.left_out_reason = "a card or licence"
+
+
+def _is_data_set_shard(file: CorpusFile) -> bool:
+    """Whether the file is Parquet or Arrow, or is no plain text and is named for a split."""
+    if file.format_by_name in (Format.PARQUET, Format.ARROW):
+        return True
+    return file.format_by_name is not Format.TEXT and split_named(file.bare_name) is not None
+
+
+def leave_out_short_texts_beside_records(files: Sequence[CorpusFile]) -> list[str]:
+    """Leave out the texts that lie with records or above them, if they are short. Otherwise return a warning."""
+    record_files = [file for file in files if file.format_by_name not in (None, Format.TEXT)]
+    folders = _folders_at_or_above(record_files)
     texts = [file for file in files if _is_unlabelled_text(file) and file.name.parent in folders]
-    if all(map(_is_short_text, texts)) and total_size(texts) < _SLIGHT * total_size(records):
-        for file in texts:
-            file.left_out = "a short text beside the records"
-        return []
     if not texts:
         return []
-    more = f" and {len(texts) - 1:,} more" if len(texts) > 1 else ""
-    return [f"{texts[0].name}{more}: plain text beside records is data too. To read the records alone, give a glob"]
+
+    is_small_share = total_size(texts) < _MAX_SHARE_OF_NOTES * total_size(record_files)
+    if is_small_share and all(_is_short_text(file) for file in texts):
+        leave_out(texts, "a short text beside the records")
+        return []
+    names = first_name_and_count(texts)
+    return [f"{names}: plain text beside records is data too. To read the records alone, give a glob"]
 
 
-def _format(file: Found) -> Format | None:
-    return FORMAT_ENDINGS.get(ending(file.name))
+def _folders_at_or_above(files: Sequence[CorpusFile]) -> set[PurePath]:
+    folders: set[PurePath] = set()
+    for file in files:
+        folders.update(file.name.parents)
+    return folders
 
 
-def _is_unlabelled_text(file: Found) -> bool:
-    return _format(file) is Format.TEXT and file.split is None and split_named(bare_name(file.name)) is None
+def _is_unlabelled_text(file: CorpusFile) -> bool:
+    """Whether the file is plain text that neither a declaration nor its own name gives to a split."""
+    return file.format_by_name is Format.TEXT and file.split is None and split_named(file.bare_name) is None
 
 
-def _is_short_text(file: Found) -> bool:
-    return _is_unlabelled_text(file) and total_size([file]) <= _NOTE_BYTES
+def _is_short_text(file: CorpusFile) -> bool:
+    return _is_unlabelled_text(file) and file.size <= _MAX_NOTE_BYTES

@@ -1,179 +1,144 @@
-"""Telling the data files of a folder from those that only lie beside them."""
+"""Telling data from other files by looking inside them, where their names leave that open."""
 
 import re
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
-from xbackend.data.corpus import formats
-from xbackend.data.corpus.compression import codec_of
+from xbackend.data.corpus.compression import detect_codec
+from xbackend.data.corpus.corpus_file import CorpusFile, included_files, leave_out, total_size
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.formats import FORMAT_ENDINGS, Format, bare_name, ending
-from xbackend.data.corpus.placeholders import name_stood_for
-from xbackend.data.corpus.walk import Found, members_of, total_size, zipped_names
+from xbackend.data.corpus.file_names import DATA_ENDINGS, Format, format_ending, has_vague_ending
 from xbackend.data.split_names import split_named
 from xbackend.errors import InputError
 
-#: Endings that say nothing of a format, as in `part-00000`, `data.jsonl.001` or `wiki.train.raw`.
-_VAGUE_ENDING = re.compile(r"|\.(raw|tokens|data|dat|[-_a-z\d]*\d\d+|\d+|(jsonl?|parquet|csv|txt|part)[-_\d]\w*)")
-#: What `split`, Spark or WikiExtractor would call a file.
-_NAME_OF_A_PART = re.compile(r".*\d.*|x[a-z][a-z]")
-_NAMES_OF_METADATA = re.compile(r"metadata|manifest|stat(istic)?s|file_?list|urls", re.IGNORECASE)
+#: The `split` command, Spark and WikiExtractor give their files names like these.
+_PART_NAME = re.compile(r".*\d.*|x[a-z][a-z]")
+_METADATA_NAME = re.compile(r"metadata|manifest|stat(istic)?s|file_?list|urls", re.IGNORECASE)
 #: Data has these names too, so such a file is metadata only if it lacks the text.
-_LIKELY_NAMES_OF_METADATA = re.compile(r"meta|index|summary|files|.*[-_.](meta(data)?|stats|index)", re.IGNORECASE)
-_DATA_ENDINGS = (*FORMAT_ENDINGS, *formats.ARCHIVE_ENDINGS, *formats.UNREAD_ENDINGS)
-_SMALL_BYTES = 1 << 16
-_NO_DATA_FORMAT = "not a format that is read"
+_POSSIBLE_METADATA_NAME = re.compile(r"meta|index|summary|files|.*[-_.](meta(data)?|stats|index)", re.IGNORECASE)
+#: Up to this size, a file may be metadata even if it is larger than the data that it describes.
+_SMALL_FILE_BYTES = 1 << 16
+_UNREAD_FORMAT = "not a format that is read"
 
 
-def unpacked(file: Found, cache: Path) -> list[Found]:
-    """The files of a zip archive that has data of its own, and any other file itself."""
-    if file.left_out or ending(file.name) not in formats.ARCHIVE_ENDINGS or formats.why_no_data(file.name):
-        return [file]
-    if _lies_unpacked(file.path):
-        file.left_out = "an archive that lies unpacked beside it"
-    elif _is_zip_of_other_files(file.path):
-        file.left_out = "an archive of files in no format that is read"
-    elif file.path.suffix.lower() == ".zip":
-        return members_of(file, cache)
-    return [file]
+def leave_out_unread_formats(files: Sequence[CorpusFile], reader: Reader) -> None:
+    """Leave out pictures, scripts and the like.
 
-
-def leave_out_placeholders(files: Sequence[Found], *, any_ending: bool) -> None:
-    """Leave out cloud placeholders, but raise InputError for one whose missing file would have been read."""
+    A file whose name tells no format, such as `part-00000`, is kept if it holds records. If it holds plain text, it
+    is kept only where such text is the folder's corpus.
+    """
+    vague_texts = []
     for file in files:
-        name = name_stood_for(file.path)
-        if name is None:
-            continue
-        original = file.path.with_name(name)
-        is_data = any_ending or _has_a_vague_name(original) or ending(original) in (*_DATA_ENDINGS, ".bin", ".idx")
-        if is_data and not original.exists() and not formats.why_no_data(original):
-            raise InputError(
-                f"{file.path} stands for {name}, which has not been downloaded. Download it, or delete the placeholder."
-            )
-        file.left_out = "a placeholder"
+        if has_vague_ending(file.name):
+            if not _holds_records(file, reader):
+                vague_texts.append(file)
+        elif format_ending(file.name) not in DATA_ENDINGS:
+            file.left_out_reason = _UNREAD_FORMAT
+
+    leave_out(vague_texts, _UNREAD_FORMAT)
+    other_data = included_files(files)
+    _require_no_damaged_shards(vague_texts, other_data)
+    for file in _vague_texts_that_are_data(vague_texts, other_data):
+        file.left_out_reason = None
 
 
-def leave_out_other_formats(files: Sequence[Found], reader: Reader) -> None:
-    """A name that tells no format is read if it holds records. So is plain text, unless other data outweighs it."""
-    vague = []
-    for file in files:
-        if _has_a_vague_name(file.name):
-            vague.append(file)
-        elif ending(file.name) not in _DATA_ENDINGS:
-            file.left_out = _NO_DATA_FORMAT
-    plain = [file for file in vague if not _holds_records(file, reader)]
-    for file in plain:
-        file.left_out = _NO_DATA_FORMAT
-    others = [file for file in files if file.left_out is None]
-    series = {_series(file) for file in others}
-    parts = [file for file in plain if split_named(file.name.name) or _is_named_like_data(file)]
-    has_records = any(_format_by_name(file) is not Format.TEXT for file in others)
-    is_the_corpus = not others or (not has_records and total_size(parts) > total_size(others))
-    for file in plain:
-        if _series(file) in series and total_size([file]):
-            raise InputError(f"{file.path} does not begin with a record, as its fellow shards do. Copy it again.")
-    for file in parts:
-        if is_the_corpus or (split_named(file.name.name) and not has_records):
-            file.left_out = None
-
-
-def _holds_records(file: Found, reader: Reader) -> bool:
-    is_compressed = codec_of(file.path) is not None  # It refuses a dangling link, which may have led to shards.
+def _holds_records(file: CorpusFile, reader: Reader) -> bool:
+    """Whether the file is JSON, CSV, Parquet or Arrow. An unreadable file is an error only if it looks like data."""
+    # This also refuses a dangling link, which may have led to a folder of shards.
+    is_compressed = detect_codec(file.path) is not None
     try:
-        return reader.format_of(file.path) is not Format.TEXT
+        return reader.detect_format(file.path) is not Format.TEXT
     except InputError:
         if is_compressed or _is_named_like_data(file):
             raise
         return False
 
 
-def leave_out_descriptions(files: Sequence[Found], reader: Reader) -> None:
-    """Files in a format of data that describe the rest. Where there is no rest, or they outweigh it, they are data."""
-    has_records = any(_format_by_name(file) is not Format.TEXT and not _is_named_metadata(file) for file in files)
-    descriptions = [file for file in files if _is_description(file, reader, has_records=has_records)]
-    rest = total_size(files) - total_size(descriptions)
-    descriptions = [file for file in descriptions if total_size([file]) <= max(rest, _SMALL_BYTES)]
-    if len(descriptions) < len(files):
-        for file in descriptions:
-            file.left_out = "metadata"
-    _leave_out_pages([file for file in files if file.left_out is None])
-    _leave_out_small_tables([file for file in files if file.left_out is None], reader)
+def _require_no_damaged_shards(vague_texts: Sequence[CorpusFile], other_data: Sequence[CorpusFile]) -> None:
+    """Raise InputError for a file of plain text that is numbered like the files of records beside it."""
+    data_series = {_name_without_numbers(file) for file in other_data}
+    for file in vague_texts:
+        if _name_without_numbers(file) in data_series and file.size:
+            raise InputError(f"{file.path} does not begin with a record, as its fellow shards do. Copy it again.")
 
 
-def _leave_out_pages(files: Sequence[Found]) -> None:
-    """Markdown at or above a data set's shards is its card, under whatever name."""
-    folders: set[PurePath] = set()
-    for file in files:
-        form = _format_by_name(file)
-        if form in (Format.PARQUET, Format.ARROW) or (form is not Format.TEXT and split_named(bare_name(file.name))):
-            folders.update(file.name.parents)
-    for file in files:
-        if file.split is None and ending(file.name) == ".md" and file.name.parent in folders:
-            file.left_out = "a card or licence"
+def _vague_texts_that_are_data(vague_texts: Sequence[CorpusFile], other_data: Sequence[CorpusFile]) -> list[CorpusFile]:
+    """Return the texts that are named like data if they outweigh the other data, and else those named for a split.
+
+    Beside records, none of the texts is data.
+    """
+    has_records = any(file.format_by_name is not Format.TEXT for file in other_data)
+    if has_records:
+        return []
+
+    candidates = [file for file in vague_texts if split_named(file.name.name) or _is_named_like_data(file)]
+    if not other_data or total_size(candidates) > total_size(other_data):
+        return candidates
+    return [file for file in candidates if split_named(file.name.name)]
 
 
-def _leave_out_small_tables(files: Sequence[Found], reader: Reader) -> None:
-    """Small tables beside other data list or label it. Large ones are the data, and data.text_key is wrong."""
-    tables = [file for file in files if _format_by_name(file) is Format.CSV]
-    if not tables or 2 * total_size(tables) >= total_size(files):
-        return
-    if all(not _is_named_like_a_shard(file) and reader.lacks_text_key(file.path) for file in tables):
-        for file in tables:
-            file.left_out = f"a table with no column {reader.text_key!r}"
-
-
-def outweighing_files(files: Sequence[Found]) -> list[Found]:
-    """The files in formats that are not read, if they are so much of a folder that they may be its real data."""
-    unread = [file for file in files if file.left_out == _NO_DATA_FORMAT]
-    if unread and total_size(unread) > total_size([file for file in files if file.left_out is None]):
+def unread_files_if_most_of_folder(files: Sequence[CorpusFile]) -> list[CorpusFile]:
+    """Return the files in formats that are not read, if they outweigh the rest and so may be the real data."""
+    unread = [file for file in files if file.left_out_reason == _UNREAD_FORMAT]
+    if unread and total_size(unread) > total_size(included_files(files)):
         return unread
     return []
 
 
-def _is_description(file: Found, reader: Reader, *, has_records: bool) -> bool:
-    if _is_named_metadata(file) and (has_records or _format_by_name(file) is not Format.TEXT):
+def leave_out_metadata(files: Sequence[CorpusFile], reader: Reader) -> None:
+    """Leave out the files that describe the rest. Where there is no rest, or they outweigh it, they are the data."""
+    has_records = any(file.format_by_name is not Format.TEXT and not _is_named_metadata(file) for file in files)
+    candidates = [file for file in files if _is_metadata(file, reader, folder_has_records=has_records)]
+
+    size_of_rest = total_size(files) - total_size(candidates)
+    max_size = max(size_of_rest, _SMALL_FILE_BYTES)
+    metadata = [file for file in candidates if file.size <= max_size]
+    if len(metadata) < len(files):
+        leave_out(metadata, "metadata")
+
+
+def _is_metadata(file: CorpusFile, reader: Reader, *, folder_has_records: bool) -> bool:
+    """Whether the file is named as metadata, or holds records or JSON without any text."""
+    is_one_text_among_texts = file.format_by_name is Format.TEXT and not folder_has_records
+    if _is_named_metadata(file) and not is_one_text_among_texts:
         return True
-    if _LIKELY_NAMES_OF_METADATA.fullmatch(bare_name(file.name)) and reader.lacks_text_key(file.path):
+    if _POSSIBLE_METADATA_NAME.fullmatch(file.bare_name) and reader.lacks_text_key(file.path):
         return True
-    if file.path.suffix.lower() != ".json" or _is_named_like_a_shard(file):
+    if file.path.suffix.lower() != ".json" or _is_named_like_shard(file):
         return False
-    return reader.is_description(file.path)
+    return reader.is_json_description(file.path)
 
 
-def _format_by_name(file: Found) -> Format | None:
-    return FORMAT_ENDINGS.get(ending(file.name))
+def leave_out_small_tables_without_text(files: Sequence[CorpusFile], reader: Reader) -> None:
+    """Leave out CSV files that list or label other data.
+
+    If the tables are half of the folder or more, they are the data, and reading them will show that `data.text_key`
+    is wrong.
+    """
+    tables = [file for file in files if file.format_by_name is Format.CSV]
+    if not tables or 2 * total_size(tables) >= total_size(files):
+        return
+    if all(not _is_named_like_shard(file) and reader.lacks_text_key(file.path) for file in tables):
+        leave_out(tables, f"a table with no column {reader.text_key!r}")
 
 
-def _has_a_vague_name(name: PurePath) -> bool:
-    return _VAGUE_ENDING.fullmatch(ending(name)) is not None or split_named(ending(name)) is not None
+def _is_named_like_data(file: CorpusFile) -> bool:
+    """Whether a vague name has an ending or a number, as `wiki.raw` and `part-0` do and `Makefile` does not."""
+    return bool(file.name.suffix or _PART_NAME.fullmatch(file.name.name))
 
 
-def _is_named_like_data(file: Found) -> bool:
-    return bool(file.name.suffix or _NAME_OF_A_PART.fullmatch(file.name.name))
-
-
-def _series(file: Found) -> PurePath:
-    """What the shards of one series have in common."""
-    return file.name.parent / re.sub(r"\d+", "0", file.name.name)
-
-
-def _is_named_metadata(file: Found) -> bool:
-    return file.split is None and _NAMES_OF_METADATA.fullmatch(bare_name(file.name)) is not None
-
-
-def _is_named_like_a_shard(file: Found) -> bool:
-    name = bare_name(file.name)
-    return (split_named(name) is not None and name.isalpha()) or re.search(r"\d$", name) is not None
-
-
-def _lies_unpacked(archive: Path) -> bool:
-    """Whether the archive's content stands beside it, in a folder of its name or as the archive has it."""
-    if archive.with_name(bare_name(archive)).exists():
+def _is_named_like_shard(file: CorpusFile) -> bool:
+    """Whether the file's name ends in a number, or is one word that names a split."""
+    name = file.bare_name
+    if re.search(r"\d$", name):
         return True
-    names = zipped_names(archive)
-    return bool(names) and all((archive.parent / name).exists() for name in names)
+    return name.isalpha() and split_named(name) is not None
 
 
-def _is_zip_of_other_files(archive: Path) -> bool:
-    names = zipped_names(archive)
-    return bool(names) and not any(ending(name) in _DATA_ENDINGS or _has_a_vague_name(name) for name in names)
+def _is_named_metadata(file: CorpusFile) -> bool:
+    return file.split is None and _METADATA_NAME.fullmatch(file.bare_name) is not None
+
+
+def _name_without_numbers(file: CorpusFile) -> PurePath:
+    """Return a name that all the shards of the file's series share."""
+    return file.name.parent / re.sub(r"\d+", "0", file.name.name)

@@ -54,6 +54,7 @@ def require_one_split(labels_by_file: Mapping[Path, Iterable[Label]]) -> None:
 
 @functools.lru_cache
 def _split_of(label: Label) -> str | None:
+    """Return the split that a label stands for, if any. A flag that holds a row out counts as the test split."""
     flag = _FLAG_COLUMN.fullmatch(label.column.rpartition(".")[2])
     if flag is None:
         return split_named(label.value)

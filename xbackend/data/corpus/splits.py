@@ -1,209 +1,298 @@
-"""Which split a file belongs to, by its name and its folders' names. Ambiguous names give the file a doubt."""
+"""Deciding which split a file belongs to, from its own name, its folders' names and the names beside them."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from xbackend.data.corpus.formats import FORMAT_ENDINGS, Format, bare_name, ending
-from xbackend.data.corpus.walk import Found, total_size
-from xbackend.data.split_names import TRAIN, Name, read_name
+from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, total_size, train_on_unlabelled
+from xbackend.data.corpus.file_names import SHARD_NAME, Format, format_ending, without_shard_hash
+from xbackend.data.split_names import TRAIN, ParsedName, read_name
 
-SHARD = re.compile(r"(?P<series>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)")
-#: What people call the data that they then cut into splits.
-_WORDS_FOR_THE_WHOLE = {"all", "full", "whole", "complete", "combined", "merged", "total", "corpus", "input", "raw"}
-_WORDS_FOR_THE_WHOLE |= {"source", "original", "全部", "全量", "原始"}
-#: Titles have no use for these words, as they have for `test` or `training`.
+#: People give these names to the data that they then cut into splits.
+_WORDS_FOR_UNSPLIT_DATA = {
+    *("all", "full", "whole", "complete", "combined", "merged", "total", "corpus", "input", "raw"),
+    *("source", "original", "全部", "全量", "原始"),
+}
+#: The titles of texts have no use for these words, as they have for `test` or `training`.
 _JARGON = {"val", "valid", "validation", "heldout", "holdout", "eval", "tst"}
-#: As in the hub's `train-00000-of-00002-1f0c9e`.
-_HASH_AFTER_A_SHARD = re.compile(r"(\d-of-\d+)-[0-9a-f]{6,}$")
-#: A word that ends like the name of a split, as `blindtest` does, and is no ordinary English word.
-_ENDS_LIKE_A_SPLIT = re.compile(r"(?!(?:la|con|pro|grea|fas|shor)test$).+(?:test|valid|dev)|test.{1,2}")
-_TRAIN_AT_THE_END = re.compile(r"([a-z]{3,})train(?![a-z])")
+_SUBJECT_JOINED_TO_TRAIN = re.compile(r"([a-z]{3,})train(?![a-z])")
+#: A word that has the name of a split inside it, as `blindtest` does, and is no ordinary English word.
+_SPLIT_INSIDE_WORD = re.compile(r"(?!(?:la|con|pro|grea|fas|shor)test$).+(?:test|valid|dev)|test.{1,2}")
+#: Held-out files that are larger than the unlabelled files by more than this factor may be the corpus itself.
+_MAX_HELD_OUT_RATIO = 2.5
 
 _MAY_BE_A_SUBJECT = "may be held-out data, or only be named like it"
-_MAY_BE_THE_WHOLE = "is in none of the splits beside it, and may be more data, or what they were cut from"
+_MAY_BE_UNSPLIT_DATA = "is in none of the splits beside it, and may be more data, or what they were cut from"
 _OUTWEIGHS_TRAINING = "is named like held-out data, but such files are most of the corpus"
 
 
 @dataclass(frozen=True)
-class _Entry:
-    """A file or folder, as a member of its parent folder."""
+class _Component:
+    """One component of a file's path: a folder above the file, or the file itself."""
 
     parent: PurePath
-    name: Name
+    name: ParsedName
     is_folder: bool
 
     @property
-    def is_plain(self) -> bool:
+    def has_no_subject(self) -> bool:
+        """Whether the name has only words for splits and fillers, as `test_set` does and `wiki_test` does not."""
         return not self.name.other_words
 
     @property
-    def is_named_like_the_whole(self) -> bool:
-        """`data` and `trainval` are, and `2019` is not."""
-        return set(self.name.other_words) <= _WORDS_FOR_THE_WHOLE and self.name.has_words
+    def mentions_held_out_split(self) -> bool:
+        return self.name.split not in (None, TRAIN)
+
+    @property
+    def is_named_like_unsplit_data(self) -> bool:
+        """Whether the name is like `all`, `data` or `trainval`, and not like `books` or `2019`."""
+        return self.name.has_words and _WORDS_FOR_UNSPLIT_DATA.issuperset(self.name.other_words)
 
 
-class _Folder:
+class _Siblings:
     """The names in one folder, which tell `wiki_test` beside `wiki_train` from `unit_test_code` beside `books`."""
 
-    def __init__(self, entries: set[_Entry]) -> None:
+    def __init__(self, components: set[_Component]) -> None:
         self._splits_by_subject: dict[tuple[str, ...], set[str | None]] = defaultdict(set)
-        for entry in entries:
-            self._splits_by_subject[entry.name.other_words].add(entry.name.split)
-        labelled = [entry for entry in entries if entry.name.split]
-        training = [entry for entry in labelled if entry.name.split == TRAIN]
-        held_out = [entry for entry in labelled if entry.name.split != TRAIN]
-        has_training = any(entry.is_plain or "train" in entry.name.split_words for entry in training)
-        has_subjects = any(not entry.name.split and not entry.is_named_like_the_whole for entry in entries)
-        self._has_only_splits = has_training and bool(held_out) and not has_subjects
-        self._has_plain_split = any(entry.is_plain for entry in labelled)
+        for component in components:
+            self._splits_by_subject[component.name.other_words].add(component.name.split)
 
-    def is_split(self, entry: _Entry) -> bool:
-        if entry.name.split is None:
+        labelled = {component for component in components if component.name.split}
+        self._has_split_without_subject = any(component.has_no_subject for component in labelled)
+
+        has_training = any(self._is_clearly_training(component) for component in labelled)
+        has_held_out = any(component.mentions_held_out_split for component in labelled)
+        has_no_other_data = all(component.is_named_like_unsplit_data for component in components - labelled)
+        self._has_only_splits = has_training and has_held_out and has_no_other_data
+
+    @staticmethod
+    def _is_clearly_training(component: _Component) -> bool:
+        """Whether the name is like `training` or `gsm_train`. The word in `training_manuals` may be its subject."""
+        if component.name.split != TRAIN:
             return False
-        has_twin = len(self._splits_by_subject[entry.name.other_words]) > 1
-        is_counterpart = entry.name.split == TRAIN and self._has_plain_split
-        return entry.is_plain or has_twin or is_counterpart or self._has_only_splits
+        return component.has_no_subject or "train" in component.name.split_words
 
-    def may_be_the_whole(self, entry: _Entry) -> bool:
-        """As `all` is, or `wiki` beside `wiki_train`."""
-        is_twin = not entry.is_plain and TRAIN in self._splits_by_subject[entry.name.other_words]
-        return is_twin or entry.is_named_like_the_whole
+    def names_a_split(self, component: _Component) -> bool:
+        """Whether the split that the component's name mentions is meant as a split, given the names beside it."""
+        if component.name.split is None:
+            return False
+        if component.has_no_subject or self._has_only_splits:
+            return True
+        if component.name.split == TRAIN and self._has_split_without_subject:
+            return True
+        splits_of_same_subject = self._splits_by_subject[component.name.other_words]
+        return len(splits_of_same_subject) > 1
+
+    def may_be_unsplit_data(self, component: _Component) -> bool:
+        """Whether the splits may have been cut from this component, as from `all`, or `wiki` beside `wiki_train`."""
+        if component.is_named_like_unsplit_data:
+            return True
+        return not component.has_no_subject and TRAIN in self._splits_by_subject[component.name.other_words]
 
 
-def assign_splits(files: Sequence[Found]) -> list[str]:
-    """Gives each file a split, or leaves it out. Returns warnings."""
-    routes = _routes(files)
-    entries: dict[PurePath, set[_Entry]] = defaultdict(set)
-    for route in routes:
-        for entry in route:
-            entries[entry.parent].add(entry)
-    folders = {parent: _Folder(own) for parent, own in entries.items()}
+@dataclass(frozen=True)
+class _ParsedFile:
+    file: CorpusFile
+    #: The components of the file's name, from its outermost folder to the file itself.
+    components: list[_Component]
 
-    data_sets: dict[PurePath, list[Found]] = defaultdict(list)
-    titles = []
-    for file, route in zip(files, routes, strict=True):
-        deciding = _deciding_entry([entry for entry in route if folders[entry.parent].is_split(entry)])
-        suspects = [entry for entry in route if entry.name.split not in (None, TRAIN)]
+
+def assign_splits_by_name(files: Sequence[CorpusFile]) -> list[str]:
+    """Give each file a split or leave it out, and note an ambiguity where its name is unclear. Returns warnings."""
+    parsed_files = _parse_names(files)
+    siblings_by_folder = _group_siblings(parsed_files)
+
+    labelled_by_data_set: dict[PurePath, list[CorpusFile]] = defaultdict(list)
+    misleading_names = []
+    for parsed in parsed_files:
+        file = parsed.file
+        deciding = _deciding_component(parsed, siblings_by_folder)
+        mentions = [component for component in parsed.components if component.mentions_held_out_split]
         if deciding:
             file.split = deciding.name.split
-            is_hub_layout = deciding.parent.name == "data"  # Its data files stand one folder down.
-            data_sets[deciding.parent.parent if is_hub_layout else deciding.parent].append(file)
-        elif suspects and _is_text(file) and not any(_JARGON.intersection(one.name.split_words) for one in suspects):
-            titles.append(file)  # A text is named for its subject, as `the-turing-test.txt` is.
-        elif suspects:
-            file.split = suspects[-1].name.split
-            file.doubt = _MAY_BE_A_SUBJECT
+            labelled_by_data_set[_data_set_folder(deciding)].append(file)
+        elif mentions and _may_be_title(file, mentions):
+            misleading_names.append(file)
+        elif mentions:
+            file.split = mentions[-1].name.split
+            file.ambiguity = _MAY_BE_A_SUBJECT
+    misleading_names += _lookalikes_beside_training(files)
 
-    unlabelled_under = Counter(folder for file in files if file.split is None for folder in file.name.parents)
-    complete = {folder for folder, own in data_sets.items() if _is_complete(own, unlabelled_under[folder])}
-    titles += _lookalikes_beside_training(files)
-    is_sharded = any(map(_is_training_shard, files))
-    for file, route in zip(files, routes, strict=True):
-        if file.split:
+    complete_folders = _folders_of_complete_data_sets(files, labelled_by_data_set)
+    _settle_unlabelled_files(parsed_files, complete_folders, siblings_by_folder)
+    _question_held_out_majority(files)
+
+    trained_on = [file for file in misleading_names if file.split == TRAIN]
+    if not trained_on:
+        return []
+    names = first_name_and_count(trained_on)
+    return [f"{names}: trained on, in spite of a word in the name. If it is held out, set eval.path"]
+
+
+def _parse_names(files: Sequence[CorpusFile]) -> list[_ParsedFile]:
+    """Take each file's name apart into components, and each component into words."""
+    subjects = set()
+    for file in files:
+        subjects.update(_SUBJECT_JOINED_TO_TRAIN.findall(str(file.name)))
+
+    name_by_part: dict[str, ParsedName] = {}
+    parsed_files = []
+    for file in files:
+        folders = file.name.parent.parts
+        parts = list(folders)
+        # `training.md` and `testing.md` are pages of a manual.
+        if format_ending(file.name) != ".md":
+            parts.append(without_shard_hash(file.bare_name))
+
+        components = []
+        for depth, part in enumerate(parts):
+            if part not in name_by_part:
+                name_by_part[part] = _parse_joined_name(part, subjects)
+            parent = PurePath(*parts[:depth])
+            components.append(_Component(parent, name_by_part[part], is_folder=depth < len(folders)))
+        parsed_files.append(_ParsedFile(file, components))
+    return parsed_files
+
+
+def _parse_joined_name(part: str, subjects: Iterable[str]) -> ParsedName:
+    """Parse a name, reading `wikitest` as two words where `wikitrain` has shown `wiki` to be a subject."""
+    name = read_name(part)
+    if name.split is not None:
+        return name
+    for subject in sorted(subjects):
+        if part.startswith(subject):
+            separated = read_name(f"{subject} {part.removeprefix(subject)}")
+            if separated.split:
+                return separated
+    return name
+
+
+def _group_siblings(parsed_files: Sequence[_ParsedFile]) -> dict[PurePath, _Siblings]:
+    components_by_folder: dict[PurePath, set[_Component]] = defaultdict(set)
+    for parsed in parsed_files:
+        for component in parsed.components:
+            components_by_folder[component.parent].add(component)
+    return {folder: _Siblings(components) for folder, components in components_by_folder.items()}
+
+
+def _deciding_component(parsed: _ParsedFile, siblings_by_folder: Mapping[PurePath, _Siblings]) -> _Component | None:
+    """Return the component that gives the file its split: a folder such as `test`, or else the innermost split."""
+    innermost = None
+    for component in parsed.components:
+        if not siblings_by_folder[component.parent].names_a_split(component):
             continue
-        if complete.isdisjoint(file.name.parents):
-            file.split = TRAIN
-            file.is_unlabelled = True
-            continue
-        file.left_out = "in none of the data set's splits"
-        is_another_split = is_sharded and SHARD.match(file.name.name)
-        beside_the_splits = [entry for entry in route if entry.parent in complete and not _is_data_folder(entry)]
-        if not is_another_split and not any(folders[one.parent].may_be_the_whole(one) for one in beside_the_splits):
-            file.doubt = _MAY_BE_THE_WHOLE
-    _doubt_a_held_out_majority(files)
-    return _warnings_of_titles([file for file in titles if file.split == TRAIN])
+        if component.is_folder and component.has_no_subject and component.mentions_held_out_split:
+            return component
+        innermost = component
+    return innermost
 
 
-def _lookalikes_beside_training(files: Sequence[Found]) -> list[Found]:
+def _data_set_folder(split: _Component) -> PurePath:
+    """Return the folder of the data set that has this split. The hub keeps the splits one folder down, in `data`."""
+    if split.parent.name == "data":
+        return split.parent.parent
+    return split.parent
+
+
+def _may_be_title(file: CorpusFile, mentions: Sequence[_Component]) -> bool:
+    """Whether the file is a text that may be named for its subject, as `the-turing-test.txt` is."""
+    if file.format_by_name is not Format.TEXT:
+        return False
+    return all(_JARGON.isdisjoint(component.name.split_words) for component in mentions)
+
+
+def _lookalikes_beside_training(files: Sequence[CorpusFile]) -> list[CorpusFile]:
     """Return the files of no split that lie beside a training split and have a word such as `blindtest`."""
     training_folders = {file.name.parent for file in files if file.split == TRAIN}
     lookalikes = []
     for file in files:
         if file.split is None and file.name.parent in training_folders:
-            words = read_name(bare_name(file.name)).other_words
-            if any(_ENDS_LIKE_A_SPLIT.fullmatch(word) for word in words):
+            words = read_name(file.bare_name).other_words
+            if any(_SPLIT_INSIDE_WORD.fullmatch(word) for word in words):
                 lookalikes.append(file)
     return lookalikes
 
 
-def without_hash(name: str) -> str:
-    return _HASH_AFTER_A_SHARD.sub(r"\1", name)
-
-
-def _routes(files: Sequence[Found]) -> list[list[_Entry]]:
-    """For each file, the entries from its outermost folder to itself."""
-    subjects = {match[1] for file in files for match in _TRAIN_AT_THE_END.finditer(str(file.name))}
-    names: dict[str, Name] = {}
-    routes = []
+def _folders_of_complete_data_sets(
+    files: Sequence[CorpusFile], labelled_by_data_set: Mapping[PurePath, list[CorpusFile]]
+) -> set[PurePath]:
+    """Return the folders whose splits make up a data set, so that a file beside them may be what they were cut from."""
+    unlabelled_count_under: Counter[PurePath] = Counter()
     for file in files:
-        folders = file.name.parent.parts
-        parts = list(folders)
-        if ending(file.name) != ".md":  # `training.md` and `testing.md` are pages of a manual.
-            parts.append(without_hash(bare_name(file.name)))
-        for part in parts:
-            if part not in names:
-                names[part] = _read_joined_name(part, subjects)
-        routes.append(
-            [_Entry(PurePath(*parts[:depth]), names[part], depth < len(folders)) for depth, part in enumerate(parts)]
-        )
-    return routes
+        if file.split is None:
+            unlabelled_count_under.update(file.name.parents)
+
+    folders = set()
+    for folder, labelled in labelled_by_data_set.items():
+        if _is_complete_data_set(labelled, unlabelled_count_under[folder]):
+            folders.add(folder)
+    return folders
 
 
-def _read_joined_name(part: str, subjects: set[str]) -> Name:
-    """`wikitest` is two words where `wikitrain` has shown `wiki` to be a subject."""
-    name = read_name(part)
-    for subject in sorted(subjects):
-        if name.split is None and part.startswith(subject):
-            parted = read_name(f"{subject} {part.removeprefix(subject)}")
-            if parted.split:
-                return parted
-    return name
-
-
-def _deciding_entry(splits: Sequence[_Entry]) -> _Entry | None:
-    """A plainly held-out folder, or else the innermost."""
-    held_out_folders = [one for one in splits if one.is_folder and one.is_plain and one.name.split != TRAIN]
-    return next(iter([*held_out_folders, *reversed(splits)]), None)
-
-
-def _is_text(file: Found) -> bool:
-    return FORMAT_ENDINGS.get(ending(file.name)) is Format.TEXT
-
-
-def _is_data_folder(entry: _Entry) -> bool:
-    return entry.is_folder and entry.is_plain
-
-
-def _is_training_shard(file: Found) -> bool:
-    return file.split == TRAIN and SHARD.match(file.name.name) is not None
-
-
-def _is_complete(labelled: Sequence[Found], others: int) -> bool:
-    """Whether these splits make up a data set, so that a file beside them may be the one that they were cut from."""
+def _is_complete_data_set(labelled: Sequence[CorpusFile], unlabelled_count: int) -> bool:
+    """Whether the files are the hub's training shards, or have both a training split and a held-out one."""
     training = [file for file in labelled if file.split == TRAIN]
     if any(file.name.parent.name == "data" and _is_training_shard(file) for file in training):
         return True
-    if all(map(_is_text, labelled)) and others > len(labelled):
-        return False  # A collection of texts, some of which happen to have such names.
+
+    # In a collection of texts, a few may happen to have the names of splits.
+    are_texts = all(file.format_by_name is Format.TEXT for file in labelled)
+    if are_texts and unlabelled_count > len(labelled):
+        return False
     return 0 < len(training) < len(labelled)
 
 
-def _doubt_a_held_out_majority(files: Sequence[Found]) -> None:
-    """With no training split by name, a large `dev` folder is as likely the corpus itself."""
+def _is_training_shard(file: CorpusFile) -> bool:
+    return file.split == TRAIN and SHARD_NAME.match(file.name.name) is not None
+
+
+def _settle_unlabelled_files(
+    parsed_files: Sequence[_ParsedFile],
+    complete_folders: set[PurePath],
+    siblings_by_folder: Mapping[PurePath, _Siblings],
+) -> None:
+    """Train on the files that have no split, unless they lie in a complete data set, where they are left out.
+
+    Leaving a file out is ambiguous unless the file looks like another split, or like the data before it was split.
+    """
+    has_training_shards = any(_is_training_shard(parsed.file) for parsed in parsed_files)
+    for parsed in parsed_files:
+        file = parsed.file
+        if file.split:
+            continue
+        if complete_folders.isdisjoint(file.name.parents):
+            train_on_unlabelled([file])
+            continue
+
+        file.left_out_reason = "in none of the data set's splits"
+        is_another_split = has_training_shards and SHARD_NAME.match(file.name.name)
+        if not is_another_split and not _may_be_unsplit_data(parsed, complete_folders, siblings_by_folder):
+            file.ambiguity = _MAY_BE_UNSPLIT_DATA
+
+
+def _may_be_unsplit_data(
+    parsed: _ParsedFile, complete_folders: set[PurePath], siblings_by_folder: Mapping[PurePath, _Siblings]
+) -> bool:
+    """Whether the file, or its folder that lies beside the splits, is named like what the splits were cut from."""
+    for component in parsed.components:
+        # A folder called `data` only contains things, and says nothing about them.
+        is_container = component.is_folder and component.has_no_subject
+        if is_container or component.parent not in complete_folders:
+            continue
+        if siblings_by_folder[component.parent].may_be_unsplit_data(component):
+            return True
+    return False
+
+
+def _question_held_out_majority(files: Sequence[CorpusFile]) -> None:
+    """Mark the held-out files as ambiguous if they are most of a corpus in which nothing is named for training."""
     training = [file for file in files if file.split == TRAIN]
-    held_out = [file for file in files if file.split not in (None, TRAIN)]
     if not training or not all(file.is_unlabelled for file in training):
         return
-    if total_size(held_out) > 2.5 * total_size(training):
+
+    held_out = [file for file in files if file.split not in (None, TRAIN)]
+    if total_size(held_out) > _MAX_HELD_OUT_RATIO * total_size(training):
         for file in held_out:
-            file.doubt = file.doubt or _OUTWEIGHS_TRAINING
-
-
-def _warnings_of_titles(files: Sequence[Found]) -> list[str]:
-    if not files:
-        return []
-    more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-    return [f"{files[0].name}{more}: trained on, in spite of a word in the name. If it is held out, set eval.path"]
+            file.ambiguity = file.ambiguity or _OUTWEIGHS_TRAINING

@@ -10,10 +10,11 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from xbackend.data.corpus.compression import codec_of, read_chunks, temporary_file
+from xbackend.data.corpus.compression import detect_codec, read_chunks, temporary_file
 from xbackend.data.corpus.csv_files import csv_arrays
-from xbackend.data.corpus.formats import Format, csv_header
-from xbackend.data.corpus.passages import PASSAGE_CHARACTERS, Passage, passages_of
+from xbackend.data.corpus.file_names import Format
+from xbackend.data.corpus.formats import read_csv_header
+from xbackend.data.corpus.passages import PASSAGE_CHARACTERS, Passage, cut_into_passages
 from xbackend.data.corpus.split_columns import Label
 from xbackend.errors import InputError, suggest
 from xbackend.files.text import decoded_chunks
@@ -56,10 +57,8 @@ class Table:
                 if not is_wanted(name):
                     continue
                 for array in self._arrays(keys[0]):
-                    for key in keys[1:]:
-                        array = array.flatten()[array.type.get_field_index(key)]
-                    values = dict.fromkeys(map(str, array.to_pylist()))
-                    yield from (Label(name, value) for value in values)
+                    for value in _distinct_values(array, inner_keys=keys[1:]):
+                        yield Label(name, value)
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -75,7 +74,7 @@ class Table:
 
     @contextlib.contextmanager
     def _decompressed(self) -> Iterator[Path]:
-        if codec_of(self.path) is None:
+        if detect_codec(self.path) is None:
             yield self.path
             return
         with temporary_file(read_chunks(self.path), self.scratch) as copy:
@@ -84,7 +83,7 @@ class Table:
     def _column_keys(self) -> list[list[str]]:
         """Return, for each column, its name and those of the fields that lead down to its values."""
         if self.file_format is Format.CSV:
-            header = csv_header(self.path, self.text_key, self.encoding)
+            header = read_csv_header(self.path, self.text_key, self.encoding)
             return [[name] for name in header.names]
 
         with self._decompressed() as path, path.open("rb") as file:
@@ -97,7 +96,7 @@ class Table:
     def _arrays(self, column: str) -> Iterator[pyarrow.Array]:
         """Yield the cells of a column, a few rows at a time."""
         if self.file_format is Format.CSV:
-            header = csv_header(self.path, self.text_key, self.encoding)
+            header = read_csv_header(self.path, self.text_key, self.encoding)
             if header.names:
                 self._require_column(column, header.names)
                 yield from csv_arrays(self.path, header, column=column, encoding=self.encoding, scratch=self.scratch)
@@ -159,10 +158,10 @@ class Table:
             if not cell.is_valid:
                 yield Passage("")
             elif is_binary:
-                yield from passages_of(decoded_chunks(_cell_chunks(cell), self.path, self.encoding))
+                yield from cut_into_passages(decoded_chunks(_cell_chunks(cell), self.path, self.encoding))
             else:
                 # Arrow's strings are UTF-8 by definition, and a U+FEFF in one is text.
-                yield from passages_of(codecs.iterdecode(_cell_chunks(cell), "utf-8"))
+                yield from cut_into_passages(codecs.iterdecode(_cell_chunks(cell), "utf-8"))
 
 
 def _open_arrow(mapped: mmap.mmap) -> pyarrow.ipc.RecordBatchFileReader | pyarrow.ipc.RecordBatchStreamReader:
@@ -179,6 +178,14 @@ def _nested_keys(fields: Iterable[pyarrow.Field]) -> Iterator[list[str]]:
             continue
         for inner_keys in _nested_keys(field.type):
             yield [field.name, *inner_keys]
+
+
+def _distinct_values(array: pyarrow.Array, inner_keys: Sequence[str]) -> list[str]:
+    """Return, as text and without repeats, the values that `inner_keys` lead to in an array of nested structs."""
+    for key in inner_keys:
+        array = array.flatten()[array.type.get_field_index(key)]
+    values = map(str, array.to_pylist())
+    return list(dict.fromkeys(values))
 
 
 def _cell_chunks(cell: pyarrow.Scalar) -> Iterator[bytes]:

@@ -1,63 +1,74 @@
-"""Data that a folder has twice: copies of a file, and versions of a data set."""
+"""Finding data that a folder has twice: copies of a file, and versions of a data set."""
 
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from xbackend.data.corpus.formats import bare_name
-from xbackend.data.corpus.splits import SHARD, without_hash
-from xbackend.data.corpus.walk import Found, total_size
+from xbackend.data.corpus.corpus_file import CorpusFile
+from xbackend.data.corpus.file_names import SHARD_NAME, without_shard_hash
 from xbackend.data.split_names import TRAIN, read_name
 from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
 
 
-def leave_out_copies(files: Sequence[Found]) -> None:
-    """Of files with the same bytes, the one with the shortest name stays: `a.jsonl`, and not `a (1).jsonl`."""
-    sizes = [total_size([file]) for file in files]
-    counts = Counter(sizes)
-    suspects = [file for file, size in zip(files, sizes, strict=True) if size and counts[size] > 1]
-    suspects.sort(key=lambda file: len(file.name.name))
-    originals: dict[str, Found] = {}
-    for file, digest in zip(suspects, file_digests([file.path for file in suspects]), strict=True):
-        original = originals.setdefault(digest, file)
+def leave_out_copies(files: Sequence[CorpusFile]) -> None:
+    """Of files with the same bytes, keep the one with the shortest name: `a.jsonl`, and not `a (1).jsonl`."""
+    # Only files of equal size can be equal, so most are never read.
+    sizes = [file.size for file in files]
+    count_by_size = Counter(sizes)
+    candidates = []
+    for file, size in zip(files, sizes, strict=True):
+        if size > 0 and count_by_size[size] > 1:
+            candidates.append(file)
+    candidates.sort(key=lambda file: len(file.name.name))
+
+    original_by_digest: dict[str, CorpusFile] = {}
+    digests = file_digests([file.path for file in candidates])
+    for file, digest in zip(candidates, digests, strict=True):
+        original = original_by_digest.setdefault(digest, file)
         if original is not file:
-            file.left_out = f"a copy of {original.name}"
+            file.left_out_reason = f"a copy of {original.name}"
 
 
-def require_one_version(entry: str, training: Sequence[Found]) -> None:
-    """Training on both would give most documents twice."""
-    pair = _two_series_of_shards(training) or _two_variants(training)
-    if pair:
-        raise InputError(
-            f"{entry} seems to hold two versions of one data set: {pair[0]} and {pair[1]}. "
-            'Name the folder or the files that you want. A glob such as "**/train*" reads all that it matches.'
-        )
+def require_one_version(entry: str, training: Sequence[CorpusFile]) -> None:
+    """Raise InputError if the training files are two versions of one data set, which would give most text twice."""
+    _require_one_series_of_shards(entry, training)
+    _require_one_variant(entry, training)
 
 
-def _two_series_of_shards(files: Sequence[Found]) -> tuple[PurePath, PurePath] | None:
-    """An upload that was cut in another way leaves the earlier shards lying."""
-    firsts: dict[tuple[PurePath, str, int], Found] = {}
+def _require_one_series_of_shards(entry: str, files: Sequence[CorpusFile]) -> None:
+    """Refuse two shards with one series and number. An upload that is cut another way leaves the old shards lying."""
+    first_by_shard: dict[PurePath, CorpusFile] = {}
     for file in files:
-        name = bare_name(file.name)
-        shard = SHARD.fullmatch(without_hash(name))
-        if shard:
-            first = firsts.setdefault((file.name.parent, shard["series"], int(shard["number"])), file)
-            if bare_name(first.name) != name:
-                return first.name, file.name
-    return None
+        shard = SHARD_NAME.fullmatch(without_shard_hash(file.bare_name))
+        if shard is None:
+            continue
+        series_and_number = file.name.parent / f"{shard['series']}{int(shard['number'])}"
+        first = first_by_shard.setdefault(series_and_number, file)
+        if first.bare_name != file.bare_name:
+            raise _two_versions_error(entry, first.name, file.name)
 
 
-def _two_variants(files: Sequence[Found]) -> tuple[PurePath, PurePath] | None:
-    """Folders with a training split each, where one's name only adds words to the other's: `en` and `en.noclean`."""
-    siblings: dict[PurePath, dict[PurePath, set[str]]] = defaultdict(dict)
-    for folder in dict.fromkeys(file.name.parent for file in files if not file.is_unlabelled):
+def _require_one_variant(entry: str, files: Sequence[CorpusFile]) -> None:
+    """Refuse sibling folders with a training split each if one's name only adds words: `en` and `en.noclean`."""
+    folders = dict.fromkeys(file.name.parent for file in files if not file.is_unlabelled)
+    words_by_folder = {}
+    folders_by_parent: dict[PurePath, list[PurePath]] = defaultdict(list)
+    for folder in folders:
         name = read_name(folder.name)
         if name.other_words and name.split != TRAIN:
-            siblings[folder.parent][folder] = set(name.other_words)
-    for folders in siblings.values():
-        for one, other in itertools.permutations(folders, 2):
-            if folders[one] < folders[other]:
-                return one, other
-    return None
+            words_by_folder[folder] = set(name.other_words)
+            folders_by_parent[folder.parent].append(folder)
+
+    for siblings in folders_by_parent.values():
+        for folder, variant in itertools.permutations(siblings, 2):
+            if words_by_folder[folder] < words_by_folder[variant]:
+                raise _two_versions_error(entry, folder, variant)
+
+
+def _two_versions_error(entry: str, first: PurePath, second: PurePath) -> InputError:
+    return InputError(
+        f"{entry} seems to hold two versions of one data set: {first} and {second}. "
+        'Name the folder or the files that you want. A glob such as "**/train*" reads all that it matches.'
+    )

@@ -1,0 +1,98 @@
+"""Archives in a corpus. A zip archive of data is unpacked once into the cache and read as a folder."""
+
+import shutil
+import tempfile
+import zipfile
+from dataclasses import replace
+from pathlib import Path, PurePath
+
+from xbackend.data.corpus.compression import naming_read_errors, require_real_file
+from xbackend.data.corpus.corpus_file import CorpusFile
+from xbackend.data.corpus.file_names import (
+    ARCHIVE_ENDINGS,
+    DATA_ENDINGS,
+    describe_side_file,
+    format_ending,
+    has_vague_ending,
+    name_without_endings,
+)
+from xbackend.data.corpus.walk import SYSTEM_FOLDERS, files_in
+from xbackend.errors import InputError
+from xbackend.files.digests import file_digests
+
+_FOLDER_NAME_LENGTH = 32
+
+
+def expand_if_archive(file: CorpusFile, cache: Path) -> list[CorpusFile]:
+    """Return the members of a zip archive that has data of its own, and any other file itself.
+
+    An archive that lies unpacked beside itself, or that holds no data, is marked as left out.
+    """
+    is_archive = format_ending(file.name) in ARCHIVE_ENDINGS
+    if not is_archive or not file.is_included or describe_side_file(file.name):
+        return [file]
+
+    member_names = _member_names(file.path)
+    if _lies_unpacked(file.path, member_names):
+        file.left_out_reason = "an archive that lies unpacked beside it"
+    elif member_names and not any(_may_be_data(name) for name in member_names):
+        file.left_out_reason = "an archive of files in no format that is read"
+    elif file.path.suffix.lower() == ".zip":
+        return unpack_zip(file, cache)
+    return [file]
+
+
+def unpack_zip(archive: CorpusFile, cache: Path) -> list[CorpusFile]:
+    """Unpack the archive into `cache` unless it is there already, and return its files, named as in a folder."""
+    require_real_file(archive.path)
+    (digest,) = file_digests([archive.path])
+    folder = cache / "unpacked" / digest[:_FOLDER_NAME_LENGTH]
+    if not folder.is_dir():
+        with naming_read_errors(archive.path):
+            _extract_atomically(archive.path, folder)
+
+    # A member inherits whatever has been decided about its archive.
+    return [replace(archive, path=member.path, name=archive.name / member.name) for member in files_in(folder)]
+
+
+def _extract_atomically(archive: Path, folder: Path) -> None:
+    """Extract the archive so that `folder` appears whole, also when several ranks do this at once."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+        unfinished = Path(scratch, "files")
+        unfinished.mkdir()
+        try:
+            with zipfile.ZipFile(archive) as opened:
+                unpacked_bytes = sum(member.file_size for member in opened.infolist())
+                if unpacked_bytes > shutil.disk_usage(scratch).free:
+                    raise InputError(f"{archive} does not fit in {folder.parent}. Set data.cache to another disk.")
+                opened.extractall(unfinished)
+        except (zipfile.BadZipFile, RuntimeError) as error:
+            raise InputError(f"{archive} cannot be read: {error}. Unpack it, or copy it again.") from None
+
+        try:
+            unfinished.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # Otherwise another rank was first.
+                raise
+
+
+def _member_names(archive: Path) -> list[PurePath]:
+    """Return the names of the files in a zip archive, or no names if `archive` cannot be read as one."""
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            names = [PurePath(member.filename) for member in opened.infolist() if not member.is_dir()]
+    except (OSError, zipfile.BadZipFile):
+        return []
+    return [name for name in names if SYSTEM_FOLDERS.isdisjoint(name.parts)]
+
+
+def _lies_unpacked(archive: Path, member_names: list[PurePath]) -> bool:
+    """Whether the archive's content stands beside it, in a folder of its name or as the archive has it."""
+    if archive.with_name(name_without_endings(archive)).exists():
+        return True
+    return bool(member_names) and all((archive.parent / name).exists() for name in member_names)
+
+
+def _may_be_data(name: PurePath) -> bool:
+    return format_ending(name) in DATA_ENDINGS or has_vague_ending(name)

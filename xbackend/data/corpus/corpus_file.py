@@ -1,0 +1,79 @@
+"""The record that is kept for each file of a corpus while the rules decide what the file is for."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from xbackend.data.corpus.file_names import FORMAT_BY_ENDING, TOKEN_ENDINGS, Format, format_ending, name_without_endings
+from xbackend.data.split_names import TRAIN
+
+
+@dataclass
+class CorpusFile:
+    """A file under a path that the job names, and what has been decided about the file so far."""
+
+    path: Path
+    #: The file's path relative to the job's folder or glob. Rules and messages go by this name.
+    name: PurePath
+    #: The split that the file belongs to, or None while that is undecided.
+    split: str | None = None
+    #: Whether the file is for training only because nothing gives it a split.
+    is_unlabelled: bool = False
+    #: Why the file is not read, or None if it is read.
+    left_out_reason: str | None = None
+    #: Why the job must say what the file is for. The text completes a sentence that begins with the file's name.
+    ambiguity: str | None = None
+
+    @property
+    def is_included(self) -> bool:
+        return self.left_out_reason is None
+
+    @property
+    def is_token_file(self) -> bool:
+        return self.path.suffix in TOKEN_ENDINGS
+
+    @property
+    def bare_name(self) -> str:
+        """The file's own name without the endings of its format and compression: `a` for `data/a.jsonl.gz`."""
+        return name_without_endings(self.name)
+
+    @property
+    def format_by_name(self) -> Format | None:
+        """The format that the file's ending stands for, or None if the ending stands for no format that is read."""
+        return FORMAT_BY_ENDING.get(format_ending(self.name))
+
+    @property
+    def size(self) -> int:
+        """The file's size in bytes. A dangling link or a device counts as empty, and is refused when it is read."""
+        if not os.path.isfile(self.path):
+            return 0
+        return self.path.stat().st_size
+
+
+def total_size(files: Iterable[CorpusFile]) -> int:
+    return sum(file.size for file in files)
+
+
+def included_files(files: Iterable[CorpusFile]) -> list[CorpusFile]:
+    return [file for file in files if file.is_included]
+
+
+def leave_out(files: Iterable[CorpusFile], reason: str) -> None:
+    """Mark the files as not to be read. `xb check` shows `reason` beside their names."""
+    for file in files:
+        file.left_out_reason = reason
+
+
+def train_on_unlabelled(files: Iterable[CorpusFile]) -> None:
+    """Mark the files for training, noting that nothing names them as a training split."""
+    for file in files:
+        file.split = TRAIN
+        file.is_unlabelled = True
+
+
+def first_name_and_count(files: Sequence[CorpusFile]) -> str:
+    """Name the files in a message: `a.txt` for one, and `a.txt and 2 more` for three."""
+    if len(files) == 1:
+        return str(files[0].name)
+    return f"{files[0].name} and {len(files) - 1:,} more"

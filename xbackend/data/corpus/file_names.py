@@ -1,0 +1,111 @@
+"""What a file's name says about its format, and about whether the file is data at all."""
+
+import re
+from enum import StrEnum
+from pathlib import PurePath
+
+from xbackend.data.split_names import split_named
+
+
+class Format(StrEnum):
+    """A format that is read. The value is the format's name in messages."""
+
+    TEXT = "text"
+    JSON = "JSON"
+    CSV = "CSV"
+    PARQUET = "Parquet"
+    ARROW = "Arrow"
+
+
+FORMAT_BY_ENDING = {
+    **dict.fromkeys((".txt", ".text", ".md"), Format.TEXT),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines", ".jl"), Format.JSON),
+    **dict.fromkeys((".csv", ".tsv"), Format.CSV),
+    **dict.fromkeys((".parquet", ".parq", ".pq"), Format.PARQUET),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), Format.ARROW),
+}
+CODEC_BY_ENDING = {
+    ".gz": "gzip",
+    ".gzip": "gzip",
+    ".bz2": "bz2",
+    ".xz": "xz",
+    ".lzma": "xz",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".lz4": "lz4",
+}
+TOKEN_ENDINGS = (".bin", ".idx")
+ARCHIVE_ENDINGS = (".7z", ".rar", ".tar", ".tgz", ".zip")
+#: Files with these endings hold data sets in formats that are not read.
+UNSUPPORTED_ENDINGS = (
+    *(".avro", ".orc", ".lance", ".vortex", ".mds", ".tfrecord", ".tfrecords", ".h5", ".hdf5", ".npy", ".npz"),
+    *(".xls", ".xlsx", ".ods", ".sqlite", ".pkl", ".pickle", ".warc", ".wet", ".br", ".snappy", ".lzo", ".deflate"),
+)
+#: A file with one of these endings is meant as data, so it is either read or refused.
+DATA_ENDINGS = (*FORMAT_BY_ENDING, *ARCHIVE_ENDINGS, *UNSUPPORTED_ENDINGS)
+
+#: Matches the start of a name such as `train-00003-of-00128.parquet`.
+SHARD_NAME = re.compile(r"(?P<series>.*?)(?P<number>\d+)[-_]of[-_](?P<count>\d+)")
+#: The hub appends a hash to some shards, as in `train-00000-of-00002-1f0c9e`.
+_HASH_AFTER_SHARD = re.compile(r"(\d-of-\d+)-[0-9a-f]{6,}$")
+
+_DOCUMENTATION_WORDS = (
+    "readme|licen[cs]es?|unlicense|copying|copyright|notice|citation|changelog|authors|contributing|contributors|"
+    "code_of_conduct|datasheet|data(set)?[-_]?card|terms[-_]of[-_]use|requirements"
+)
+#: In small letters only the word itself counts, since `license_plates.txt` may be data and `LICENSE-MIT` is not.
+_CARD_OR_LICENCE = re.compile(
+    rf"(?i:{_DOCUMENTATION_WORDS}|readme[-_.][a-z_-]+|licen[cs]e[-_.](mit|apache|cc|odc|gpl|bsd|data|code).*)"
+    r"|([A-Z_-]+[-_])?(README|LICEN[CS]E|COPYING)([-_.].*)?"
+)
+_METADATA = re.compile(
+    r"(dataset_infos?|dataset_dict|state|config|dataset-metadata|croissant|datapackage)\.json|dummy_data\.zip"
+    r"|_(success|started|committed|metadata|common_metadata)(_\d+)?"
+    r"|(md5|sha\d*|check)sums?(\.\w+)?|.*\.(md5|sha\d+|crc|lock|idx\.npy|idx\.info)",
+    re.IGNORECASE,
+)
+_CACHED_BY_DATASETS = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
+#: These endings say nothing of a format, as in `part-00000`, `data.jsonl.001` or `wiki.train.raw`.
+_VAGUE_ENDING = re.compile(r"|\.(raw|tokens|data|dat|[-_a-z\d]*\d\d+|\d+|(jsonl?|parquet|csv|txt|part)[-_\d]\w*)")
+
+
+def format_ending(path: PurePath) -> str:
+    """Return the ending that tells the file's format, in small letters: `.jsonl` for `A.JSONL.gz`."""
+    return _without_codec_ending(path).suffix.lower()
+
+
+def name_without_endings(path: PurePath) -> str:
+    """Return the file's own name without the endings of its format and compression: `a` for `data/a.jsonl.gz`."""
+    uncompressed = _without_codec_ending(path)
+    if format_ending(path) in (*FORMAT_BY_ENDING, *ARCHIVE_ENDINGS):
+        return uncompressed.stem
+    return uncompressed.name
+
+
+def without_shard_hash(name: str) -> str:
+    """Return `train-00000-of-00002` for `train-00000-of-00002-1f0c9e`, and any other name as it is."""
+    return _HASH_AFTER_SHARD.sub(r"\1", name)
+
+
+def has_vague_ending(path: PurePath) -> bool:
+    """Whether the file has no ending, or one that leaves its format open, such as `.raw`, `.001` or `.train`."""
+    ending = format_ending(path)
+    return _VAGUE_ENDING.fullmatch(ending) is not None or split_named(ending) is not None
+
+
+def describe_side_file(path: PurePath) -> str | None:
+    """Return what the file is if its name shows that it only accompanies data, and otherwise None."""
+    is_prose = FORMAT_BY_ENDING.get(format_ending(path), Format.TEXT) is Format.TEXT
+    if is_prose and _CARD_OR_LICENCE.fullmatch(name_without_endings(path)):
+        return "a card or licence"
+    if _METADATA.fullmatch(path.name):
+        return "metadata"
+    if _CACHED_BY_DATASETS.fullmatch(path.name):
+        return "a result that the datasets library cached"
+    return None
+
+
+def _without_codec_ending(path: PurePath) -> PurePath:
+    if path.suffix.lower() in CODEC_BY_ENDING:
+        return path.with_suffix("")
+    return path

@@ -1,0 +1,141 @@
+"""Stepping through a JSON file of any size, with only a window of it in memory.
+
+The standard library parses every value. pyarrow would refuse records whose other keys change type, and the libraries
+hold a whole array or a whole record in memory.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from xbackend.data.corpus.plain_text import read_text_with_line_feeds
+from xbackend.errors import InputError
+
+#: `JsonStream.read_value` returns this for a value that does not fit the window.
+TOO_LONG = object()
+
+#: A value that fits this window is parsed in one call, and a longer one member by member.
+_WINDOW_CHARACTERS = 1 << 20
+#: Files that were joined with cat have a U+FEFF, the byte-order mark, between their records.
+_WHITE_SPACE = re.compile(r"[\s\ufeff]*")
+#: A stretch of a string that is shorter than the window, and cuts no escape or surrogate pair in two.
+_STRING_STRETCH = re.compile(r'(?:[^"\\]{1,256}|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u\w{4}|\\[^u]){1,1024}')
+_DECODER = json.JSONDecoder()
+
+
+class JsonStream:
+    """A position in a JSON file, with the text that lies just ahead of it. Malformed JSON raises InputError."""
+
+    def __init__(self, path: Path, encoding: str) -> None:
+        self._path = path
+        self._chunks = read_text_with_line_feeds(path, encoding)
+        self._window = ""
+        self._position = 0
+        self._lines_before_window = 0
+        self._window_reaches_end = False
+
+    def error(self, problem: str) -> InputError:
+        """Return an error that states `problem` after the file's name and the current line."""
+        line = self._lines_before_window + self._window.count("\n", 0, self._position) + 1
+        return InputError(f"{self._path}:{line}: {problem}")
+
+    def peek(self) -> str:
+        """Pass over white space and return the next character, or the empty string at the end of the file."""
+        while True:
+            self._refill()
+            space = _WHITE_SPACE.match(self._window, self._position)
+            if space is None or space.end() == self._position:
+                return self._window[self._position : self._position + 1]
+            self._position = space.end()
+
+    def read_value(self) -> object:
+        """Consume and return the next value. If it does not fit the window, consume nothing and return `TOO_LONG`."""
+        self.peek()
+        try:
+            value, self._position = _DECODER.raw_decode(self._window, self._position)
+        except ValueError as error:
+            if self._window_reaches_end or self.peek() not in '{["':
+                raise self._syntax_error(getattr(error, "msg", str(error))) from None
+            return TOO_LONG  # The value may also be malformed, which reading it member by member will show.
+        return value
+
+    def skip_value(self) -> None:
+        """Consume the next value, whatever its length."""
+        opening = self.peek()
+        if self.read_value() is not TOO_LONG:
+            return
+        if opening == '"':
+            for _ in self.read_string():
+                pass
+        elif opening == "[":
+            for _ in self.visit_members(closing="]"):
+                self.skip_value()
+        else:
+            for _ in self.visit_members(closing="}"):
+                self.read_key()
+                self.skip_value()
+
+    def visit_members(self, closing: str) -> Iterator[None]:
+        """Enter the next array or object, and pause before each member, which the caller must consume."""
+        self._position += 1
+        if self.peek() != closing:
+            yield
+            while self.peek() == ",":
+                self._position += 1
+                yield
+        self._expect(closing)
+
+    def read_key(self) -> str:
+        """Consume an object's next key and the colon after it, and return the key."""
+        key = self.read_value()
+        if not isinstance(key, str):
+            raise self._syntax_error("Expecting a key in double quotes")
+        self._expect(":")
+        return key
+
+    def read_string(self) -> Iterator[str]:
+        """Consume the next string, whatever its length, and yield its text a stretch at a time."""
+        self._expect('"')
+        while True:
+            self._refill()
+            stretch = _STRING_STRETCH.match(self._window, self._position)
+            if stretch is None:
+                break
+            try:
+                text = json.loads(f'"{stretch[0]}"')
+            except json.JSONDecodeError as error:
+                raise self._syntax_error(error.msg) from None
+            self._position = stretch.end()
+            yield replace_lone_surrogates(text)
+        self._expect('"')
+
+    def _expect(self, character: str) -> None:
+        if self.peek() != character:
+            raise self._syntax_error(f"Expecting {character!r}")
+        self._position += 1
+
+    def _syntax_error(self, cause: str) -> InputError:
+        return self.error(f"not JSON ({cause.removesuffix(' at')}). Mend this record, or copy the file again.")
+
+    def _refill(self) -> None:
+        """Drop the text that has been consumed and read on, once less than a full window lies ahead."""
+        characters_ahead = len(self._window) - self._position
+        if self._window_reaches_end or characters_ahead >= _WINDOW_CHARACTERS:
+            return
+
+        self._lines_before_window += self._window.count("\n", 0, self._position)
+        self._window = self._window[self._position :]
+        self._position = 0
+        for chunk in self._chunks:
+            self._window += chunk
+            if len(self._window) >= 2 * _WINDOW_CHARACTERS:
+                return
+        self._window_reaches_end = True
+
+
+def replace_lone_surrogates(text: str) -> str:
+    """Replace each half of a surrogate pair with U+FFFD. JSON can escape such a half, and no tokenizer takes it."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
