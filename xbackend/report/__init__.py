@@ -1,1 +1,1 @@
-"""`xb report`: one HTML page about one or several runs. No torch."""
+"""`xb report`, which writes one self-contained HTML page about one or several runs. This package imports no torch."""

@@ -1,4 +1,4 @@
-"""A chart's axes: from values to positions, with round ticks."""
+"""A chart's axes, which map values to positions in the picture and have ticks at round values."""
 
 import math
 from dataclasses import dataclass
@@ -6,59 +6,141 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_TICKS = 5
-_SUFFIXES = ((1e9, "G"), (1e6, "M"), (1e3, "k"))
+#: A linear axis is cut into at most about this many intervals, each a power of ten times a round multiple.
+_MAX_INTERVALS = 6
+_ROUND_MULTIPLES = (1, 2, 5)
+#: A logarithmic axis has ticks at the round multiples if its ends differ by less than this factor.
+_MAX_RATIO_WITH_MULTIPLES = 500
+#: A logarithmic axis with this many powers of ten or more skips some.
+_MAX_POWERS = 8
+
+#: An axis reaches beyond its values at each end by this share of their range.
+_LINEAR_MARGIN = 0.05
+_LOGARITHMIC_MARGIN = 0.04
+#: Relative differences below this are rounding errors.
+_EPSILON = 1e-9
+#: A round interval that falls short of the wanted one by no more than a rounding error still serves.
+_INTERVAL_SLACK = 0.999
+
+#: Labels outside this range of magnitudes are written with an exponent.
+_MIN_PLAIN_MAGNITUDE = 1e-3
+_MAX_PLAIN_MAGNITUDE = 1e12
+_SUFFIX_BY_UNIT = {1e9: "G", 1e6: "M", 1e3: "k"}
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where an axis lies in the picture: the positions of its lowest value and of its highest."""
+
+    start: float
+    end: float
 
 
 @dataclass(frozen=True)
 class Axis:
+    """A range of values, laid along an extent of the picture."""
+
     low: float
     high: float
-    #: The positions of `low` and of `high`.
-    start: float
-    end: float
+    extent: Extent
+    #: The label of each tick, by its value.
     ticks: dict[float, str]
     is_logarithmic: bool = False
 
-    def at(self, values: ArrayLike) -> NDArray[np.float64]:
+    def position_of(self, values: ArrayLike) -> NDArray[np.float64]:
+        """Return the position of each value in the picture. A value beyond the axis is put at the axis's end."""
         scale = np.log10 if self.is_logarithmic else np.asarray
-        low, high = scale(self.low), scale(self.high)
-        share = (scale(np.clip(np.asarray(values, float), self.low, self.high)) - low) / (high - low)
-        return np.asarray(self.start + share * (self.end - self.start))
+        clipped = np.clip(np.asarray(values, float), self.low, self.high)
+        fraction = (scale(clipped) - scale(self.low)) / (scale(self.high) - scale(self.low))
+
+        length = self.extent.end - self.extent.start
+        return np.asarray(self.extent.start + fraction * length)
 
 
-def step_axis(first: int, last: int, start: float, end: float) -> Axis:
-    low, high = (first - 1, last + 1) if first == last else (first, last)
-    return Axis(low, high, start, end, _round_ticks(low, high, finest=1))
+def step_axis(first: int, last: int, extent: Extent) -> Axis:
+    """Return an axis from the step `first` to the step `last`, with ticks at whole numbers."""
+    if first == last:
+        first -= 1
+        last += 1
+    return Axis(first, last, extent, ticks=_linear_ticks(first, last, min_interval=1))
 
 
-def value_axis(low: float, high: float, start: float, end: float, is_logarithmic: bool) -> Axis:
-    if is_logarithmic:
-        low, high = low / (high / low) ** 0.04, high * (high / low) ** 0.04
-        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-        multiples = (1, 2, 5) if high / low < 500 else (1,)
-        ticks = [m * 10.0**power for power in powers[:: len(powers) // 8 + 1] for m in multiples]
-        return Axis(low, high, start, end, {x: _label(x, x) for x in ticks if low <= x <= high}, True)
-    size = max(abs(low), abs(high))
-    margin = 0.05 * (high - low if high - low > 1e-9 * size else size or 1)
-    low, high = max(low - margin, 0) if low >= 0 < high else low - margin, high + margin
-    return Axis(low, high, start, end, _round_ticks(low, high))
+def linear_axis(low: float, high: float, extent: Extent) -> Axis:
+    """Return a linear axis with a margin around `low` and `high`. The margin does not take positive values below 0."""
+    magnitude = max(abs(low), abs(high))
+    value_range = high - low
+    if value_range <= _EPSILON * magnitude:
+        # The values are all the same, so the axis takes its size from their magnitude.
+        value_range = magnitude or 1
+    margin = _LINEAR_MARGIN * value_range
+
+    axis_low = low - margin
+    if low >= 0 and high > 0:
+        axis_low = max(axis_low, 0)
+    axis_high = high + margin
+    return Axis(axis_low, axis_high, extent, ticks=_linear_ticks(axis_low, axis_high))
 
 
-def _round_ticks(low: float, high: float, finest: float = 0) -> dict[float, str]:
-    rough = max((high - low) / (_TICKS + 1), finest)
-    power = 10.0 ** math.floor(math.log10(rough))
-    gap = next(power * multiple for multiple in (1, 2, 5, 10) if power * multiple >= rough * 0.999)
-    return {n * gap: _label(n * gap, gap) for n in range(math.ceil(low / gap), math.floor(high / gap) + 1)}
+def logarithmic_axis(low: float, high: float, extent: Extent) -> Axis:
+    """Return a logarithmic axis with a margin around `low` and `high`, which must be positive."""
+    margin_factor = (high / low) ** _LOGARITHMIC_MARGIN
+    axis_low = low / margin_factor
+    axis_high = high * margin_factor
+    return Axis(axis_low, axis_high, extent, ticks=_logarithmic_ticks(axis_low, axis_high), is_logarithmic=True)
 
 
-def _label(value: float, gap: float) -> str:
-    """With as many digits as tell it from its neighbours."""
-    if not value:
+def _linear_ticks(low: float, high: float, min_interval: float = 0) -> dict[float, str]:
+    wanted_interval = max((high - low) / _MAX_INTERVALS, min_interval)
+    interval = _round_up(wanted_interval)
+
+    ticks = {}
+    for index in range(math.ceil(low / interval), math.floor(high / interval) + 1):
+        value = index * interval
+        ticks[value] = _format_tick(value, interval)
+    return ticks
+
+
+def _round_up(interval: float) -> float:
+    """Return the smallest number like 0.1, 2 or 500 that is at least `interval`."""
+    power_of_ten = 10.0 ** math.floor(math.log10(interval))
+    for multiple in _ROUND_MULTIPLES:
+        if power_of_ten * multiple >= interval * _INTERVAL_SLACK:
+            return power_of_ten * multiple
+    return power_of_ten * 10
+
+
+def _logarithmic_ticks(low: float, high: float) -> dict[float, str]:
+    exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    exponent_stride = len(exponents) // _MAX_POWERS + 1
+    multiples = _ROUND_MULTIPLES if high / low < _MAX_RATIO_WITH_MULTIPLES else (1,)
+
+    ticks = {}
+    for exponent in exponents[::exponent_stride]:
+        for multiple in multiples:
+            value = multiple * 10.0**exponent
+            if low <= value <= high:
+                ticks[value] = _format_tick(value, interval=value)
+    return ticks
+
+
+def _format_tick(value: float, interval: float) -> str:
+    """Write `value` as `2.5k` or `3e-5`, with enough digits to tell it from a tick that is `interval` away."""
+    if value == 0:
         return "0"
-    digits = math.floor(math.log10(abs(value)) + 1e-9) - math.floor(math.log10(gap) + 1e-9)
-    if not 1e-3 <= abs(value) < 1e12:
-        mantissa, _, exponent = f"{value:.{max(digits, 0)}e}".partition("e")
+
+    magnitude = abs(value)
+    if not _MIN_PLAIN_MAGNITUDE <= magnitude < _MAX_PLAIN_MAGNITUDE:
+        decimals = max(_decimal_exponent(magnitude) - _decimal_exponent(interval), 0)
+        mantissa, _, exponent = f"{value:.{decimals}e}".partition("e")
         return f"{float(mantissa):.12g}e{int(exponent)}"
-    unit, suffix = next((pair for pair in _SUFFIXES if abs(value) >= pair[0] and gap >= pair[0] / 10), (1, ""))
-    return f"{value / unit:,.12g}{suffix}"
+
+    for unit, suffix in _SUFFIX_BY_UNIT.items():
+        needs_at_most_one_decimal = interval >= unit / 10
+        if magnitude >= unit and needs_at_most_one_decimal:
+            return f"{value / unit:,.12g}{suffix}"
+    return f"{value:,.12g}"
+
+
+def _decimal_exponent(magnitude: float) -> int:
+    """Return 2 for 100 to 999, also where a rounding error has left 100 a little short."""
+    return math.floor(math.log10(magnitude) + _EPSILON)

@@ -1,126 +1,223 @@
-"""Curves as SVG paths. A long one is cut into spans, each drawn as its mean and its range, so no spike is lost."""
+"""Drawing curves as SVG paths.
+
+A long curve is cut into bins of neighbouring steps. Each bin is drawn as its mean and its range, so no spike is lost.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from enum import Enum, auto
 
 import numpy as np
 
-from xbackend.report.axes import Axis, step_axis, value_axis
-from xbackend.report.history import restarts
-from xbackend.report.runs import Run
+from xbackend.report.axes import Axis, Extent, linear_axis, logarithmic_axis, step_axis
+from xbackend.report.history import restart_events
+from xbackend.report.runs import ReportedRun
 from xbackend.verify.curves import Series, Steps, Values
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 560, 250, 58, 540, 12, 226
-#: Spans for one line, and for all the lines of a chart.
-_SPANS, _CHART_SPANS, _FEWEST_SPANS = 240, 1200, 30
-#: Values further apart than this factor would flatten a linear axis.
-_WIDE = 20
-_MOST_DOTS = 30
-#: Sums, differences and ratios of values within these stay finite.
-_SMALLEST, _LARGEST = 1e-100, 1e100
+_MAX_BINS_PER_LINE = 240
+_MIN_BINS_PER_LINE = 30
+_MAX_BINS_PER_CHART = 1200
+#: Values that differ by more than this factor would flatten a linear axis.
+_MAX_LINEAR_RATIO = 20
+#: A line with at most this many points has a dot at each.
+_MAX_DOTS = 30
+_GAP_MARK_LENGTH = 8
+#: Sums, differences and ratios of magnitudes between these two stay finite.
+_MIN_MAGNITUDE = 1e-100
+_MAX_MAGNITUDE = 1e100
 
-Scale = Literal["linear", "from zero", "logarithmic if wide"]
+
+@dataclass(frozen=True)
+class Frame:
+    """The size of a chart's picture, and the edges of the plot inside it, in SVG units from the top left."""
+
+    width: int = 560
+    height: int = 250
+    left: int = 58
+    right: int = 540
+    top: int = 12
+    bottom: int = 226
+
+
+FRAME = Frame()
+
+
+class Scale(Enum):
+    """How a chart's vertical axis is chosen."""
+
+    LINEAR = auto()
+    LINEAR_FROM_ZERO = auto()
+    LOGARITHMIC_IF_WIDE = auto()
 
 
 @dataclass(frozen=True)
 class Curve:
-    run: Run
+    """One metric of one run."""
+
+    run: ReportedRun
     series: Series
-    #: Which figure, where a chart has several.
+    #: The name of a secondary metric, such as the test loss in the chart of the validation loss.
     label: str = ""
 
 
 @dataclass(frozen=True)
 class Line:
+    """A curve as it is drawn. Each string is the `d` attribute of an SVG path, or is empty if there is none to draw."""
+
     curve: Curve
+    #: The line through the mean of each bin.
     mean: str
-    #: Empty where every update is drawn.
+    #: The area between the lowest and the highest value of each bin. It is empty if every step has its own bin.
     band: str
     dots: str
-    #: A tick for each place where a value is null or not finite.
+    #: A short mark at each step whose value is null or not finite.
     gaps: str
+    #: A vertical rule at each restart of the run.
     restarts: str
-    #: For the pointer: [x, first step, last step, mean], and for a span its lowest, its highest and the step of that.
+    #: What page.js shows under the pointer for each bin: `[x, first step, last step, mean]`. A bin of several steps
+    #: also has `lowest, highest, step of the highest`.
     readings: list[list[float]]
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    x: Axis
-    y: Axis
+    x_axis: Axis
+    y_axis: Axis
     lines: list[Line]
 
 
 @dataclass(frozen=True)
-class _Spans:
-    first: Steps
-    last: Steps
+class _Bins:
+    """The finite values of a curve, gathered into bins of neighbouring steps. Each array has shape (bins,)."""
+
+    first_step: Steps
+    last_step: Steps
     mean: Values
     lowest: Values
     highest: Values
-    highest_at: Steps
+    step_of_highest: Steps
 
 
-def chart(title: str, curves: Sequence[Curve], scale: Scale) -> Chart | None:
-    """None if there is nothing to draw."""
+def draw_chart(title: str, curves: Sequence[Curve], scale: Scale) -> Chart | None:
+    """Draw the curves on common axes. Returns None if none of them has any step."""
     curves = [curve for curve in curves if curve.series.steps.size]
     if not curves:
         return None
-    count = max(min(_SPANS, _CHART_SPANS // len(curves)), _FEWEST_SPANS)
-    spans = [_spans(curve.series.finite(), count) for curve in curves]
-    low = min((float(span.lowest.min()) for span in spans if span.first.size), default=0.0)
-    high = max((float(span.highest.max()) for span in spans if span.first.size), default=1.0)
-    is_logarithmic = scale == "logarithmic if wide" and 0 < low < high / _WIDE
-    y = value_axis(min(low, 0) if scale == "from zero" else low, high, BOTTOM, TOP, is_logarithmic)
-    ends = [int(curve.series.steps[end]) for curve in curves for end in (0, -1)]
-    x = step_axis(min(ends), max(ends), LEFT, RIGHT)
-    return Chart(title, x, y, [_line(*pair, x, y) for pair in zip(curves, spans, strict=True)])
+
+    bin_count = min(_MAX_BINS_PER_LINE, _MAX_BINS_PER_CHART // len(curves))
+    bin_count = max(bin_count, _MIN_BINS_PER_LINE)
+    bins_by_curve = [_gather_into_bins(curve.series.finite(), bin_count) for curve in curves]
+
+    first_step = min(int(curve.series.steps[0]) for curve in curves)
+    last_step = max(int(curve.series.steps[-1]) for curve in curves)
+    x_axis = step_axis(first_step, last_step, Extent(FRAME.left, FRAME.right))
+    y_axis = _value_axis(bins_by_curve, scale)
+
+    lines = []
+    for curve, bins in zip(curves, bins_by_curve, strict=True):
+        lines.append(_draw_line(curve, bins, x_axis=x_axis, y_axis=y_axis))
+    return Chart(title, x_axis=x_axis, y_axis=y_axis, lines=lines)
 
 
-def _spans(series: Series, count: int) -> _Spans:
+def _gather_into_bins(series: Series, bin_count: int) -> _Bins:
+    """Divide the series' range of steps into up to `bin_count` bins of equal width, and drop the empty ones."""
     steps = series.steps
-    values = np.where(np.abs(series.values) < _SMALLEST, 0, series.values.clip(-_LARGEST, _LARGEST))
-    if steps.size <= count:
-        return _Spans(steps, steps, values, values, values, steps)
-    starts = np.unique(np.searchsorted(steps, np.linspace(steps[0], steps[-1], count, endpoint=False)))
-    ends = np.append(starts[1:], steps.size)
-    peaks = [start + values[start:end].argmax() for start, end in zip(starts, ends, strict=True)]
-    mean = np.add.reduceat(values, starts) / (ends - starts)
-    return _Spans(
-        steps[starts], steps[ends - 1], mean, np.minimum.reduceat(values, starts), values[peaks], steps[peaks]
+    values = series.values.clip(-_MAX_MAGNITUDE, _MAX_MAGNITUDE)
+    values = np.where(np.abs(values) < _MIN_MAGNITUDE, 0, values)
+    if steps.size <= bin_count:
+        return _Bins(
+            first_step=steps, last_step=steps, mean=values, lowest=values, highest=values, step_of_highest=steps
+        )
+
+    bin_edges = np.linspace(steps[0], steps[-1], bin_count, endpoint=False)
+    starts = np.unique(np.searchsorted(steps, bin_edges))
+    stops = np.append(starts[1:], steps.size)
+    peaks = [start + values[start:stop].argmax() for start, stop in zip(starts, stops, strict=True)]
+    return _Bins(
+        first_step=steps[starts],
+        last_step=steps[stops - 1],
+        mean=np.add.reduceat(values, starts) / (stops - starts),
+        lowest=np.minimum.reduceat(values, starts),
+        highest=values[peaks],
+        step_of_highest=steps[peaks],
     )
 
 
-def _line(curve: Curve, spans: _Spans, x: Axis, y: Axis) -> Line:
-    across = x.at((spans.first + spans.last) / 2)
-    mean = _points(across, y.at(spans.mean))
-    outline = [*_points(across, y.at(spans.highest)), *reversed(_points(across, y.at(spans.lowest)))]
-    resumed = [e.step for e in restarts(curve.run.events) if e.step is not None and x.low - 1 <= e.step <= x.high]
+def _value_axis(bins_by_curve: Sequence[_Bins], scale: Scale) -> Axis:
+    """Return a vertical axis that has room for every finite value."""
+    lowest = np.concatenate([bins.lowest for bins in bins_by_curve])
+    highest = np.concatenate([bins.highest for bins in bins_by_curve])
+    low = float(lowest.min()) if lowest.size else 0.0
+    high = float(highest.max()) if highest.size else 1.0
+
+    extent = Extent(FRAME.bottom, FRAME.top)
+    if scale is Scale.LOGARITHMIC_IF_WIDE and 0 < low < high / _MAX_LINEAR_RATIO:
+        return logarithmic_axis(low, high, extent)
+    if scale is Scale.LINEAR_FROM_ZERO:
+        low = min(low, 0)
+    return linear_axis(low, high, extent)
+
+
+def _draw_line(curve: Curve, bins: _Bins, *, x_axis: Axis, y_axis: Axis) -> Line:
+    x_positions = x_axis.position_of((bins.first_step + bins.last_step) / 2)
+    mean_points = _format_points(x_positions, y_axis.position_of(bins.mean))
+    mean = f"M{' '.join(mean_points)}" if mean_points else ""
+
+    band = ""
+    if np.any(bins.first_step < bins.last_step):
+        upper_edge = _format_points(x_positions, y_axis.position_of(bins.highest))
+        lower_edge = _format_points(x_positions, y_axis.position_of(bins.lowest))
+        outline = upper_edge + lower_edge[::-1]
+        band = f"M{' '.join(outline)}Z"
+
+    dots = ""
+    if len(mean_points) <= _MAX_DOTS:
+        # A segment of no length shows as a dot through its round caps.
+        dots = "".join(f"M{point}h0" for point in mean_points)
+
+    is_gap = ~np.isfinite(curve.series.values)
+    gaps = _vertical_marks(x_axis, curve.series.steps[is_gap], _GAP_MARK_LENGTH)
+
+    # The run's main curve in this chart already shows its restarts.
+    restarts = "" if curve.label else _restart_rules(curve.run, x_axis)
+    readings = _readings(bins, x_positions)
+    return Line(curve, mean=mean, band=band, dots=dots, gaps=gaps, restarts=restarts, readings=readings)
+
+
+def _restart_rules(run: ReportedRun, x_axis: Axis) -> str:
+    steps = []
+    for event in restart_events(run.events):
+        # An event's step is the last update before it, so a restart just before the first step still belongs here.
+        if event.step is not None and x_axis.low - 1 <= event.step <= x_axis.high:
+            steps.append(event.step)
+    return _vertical_marks(x_axis, np.array(steps, np.int64), FRAME.bottom - FRAME.top)
+
+
+def _readings(bins: _Bins, x_positions: Values) -> list[list[float]]:
+    """Return the numbers that page.js shows for each bin, in the order that `Line.readings` describes."""
     readings = []
-    for n in range(across.size):
-        reading = [round(float(across[n]), 1), int(spans.first[n]), int(spans.last[n]), _short(spans.mean[n])]
-        extremes = [_short(spans.lowest[n]), _short(spans.highest[n]), int(spans.highest_at[n])]
-        readings.append(reading + extremes * int(spans.first[n] < spans.last[n]))
-    return Line(
-        curve,
-        mean=f"M{' '.join(mean)}" if mean else "",
-        band=f"M{' '.join(outline)}Z" if (spans.first < spans.last).any() else "",
-        dots="".join(f"M{point}h0" for point in mean if len(mean) <= _MOST_DOTS),
-        gaps=_rules(x, curve.series.steps[~np.isfinite(curve.series.values)], 8),
-        restarts="" if curve.label else _rules(x, np.array(resumed, np.int64), BOTTOM - TOP),
-        readings=readings,
-    )
+    for index, x_position in enumerate(x_positions.tolist()):
+        first_step = int(bins.first_step[index])
+        last_step = int(bins.last_step[index])
+        reading = [round(x_position, 1), first_step, last_step, _round_to_five_digits(bins.mean[index])]
+        if first_step < last_step:
+            reading.append(_round_to_five_digits(bins.lowest[index]))
+            reading.append(_round_to_five_digits(bins.highest[index]))
+            reading.append(int(bins.step_of_highest[index]))
+        readings.append(reading)
+    return readings
 
 
-def _points(across: Values, down: Values) -> list[str]:
-    return [f"{x:.1f},{y:.1f}" for x, y in zip(across, down, strict=True)]
+def _format_points(x_positions: Values, y_positions: Values) -> list[str]:
+    return [f"{x:.1f},{y:.1f}" for x, y in zip(x_positions, y_positions, strict=True)]
 
 
-def _rules(x: Axis, steps: Steps, length: int) -> str:
-    return "".join(f"M{place:.0f},{TOP}v{length}" for place in np.unique(x.at(steps).round()))
+def _vertical_marks(x_axis: Axis, steps: Steps, length: int) -> str:
+    """Return a path that hangs a mark from the top of the plot at each step. Marks on one pixel are drawn once."""
+    x_positions = np.unique(x_axis.position_of(steps).round())
+    return "".join(f"M{x:.0f},{FRAME.top}v{length}" for x in x_positions)
 
 
-def _short(value: float) -> float:
+def _round_to_five_digits(value: float) -> float:
     return float(f"{value:.5g}")

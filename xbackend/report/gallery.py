@@ -1,10 +1,11 @@
-"""Choosing the generated images and videos that a page has room for, and embedding them."""
+"""Choosing the generated images and videos that a page has room for, and embedding them in it."""
 
 import base64
 import contextlib
 import io
 import itertools
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,118 +14,180 @@ from PIL import Image
 
 from xbackend.errors import InputError
 from xbackend.files.documents import parse_json, read_document
-from xbackend.report.runs import Run
+from xbackend.report.runs import ReportedRun
 from xbackend.rundir.folder import PROMPTS
 
-#: A browser gives a page only so many players.
-_MOST_SAMPLES = 200
-#: A larger file, or a longer side, becomes a JPEG of this side.
-_LARGEST_IMAGE_BYTES, _LONGEST_SIDE = 150_000, 1024
-_SAMPLE = re.compile(r"step-([0-9]{1,15})(?:\.[0-9]+)?/([1-9][0-9]{0,8})\.(?:png|mp4)")
+#: A browser gives a page only so many video players.
+_MAX_SAMPLES = 200
+#: An image with more bytes, or with a longer side, is shrunk to that side and embedded as a JPEG.
+_MAX_PNG_BYTES = 150_000
+_MAX_SIDE = 1024
+_JPEG_QUALITY = 85
+_BASE64_GROWTH = 4 / 3
+#: An MP4 file begins with the length of its first box, in 4 bytes, and then this type.
+_MP4_FIRST_BOX = b"ftyp"
+_MP4_BOX_TYPE_OFFSET = 4
+_SAMPLE_PATH = re.compile(r"step-(?P<step>[0-9]{1,15})(?:\.[0-9]+)?/(?P<number>[1-9][0-9]{0,8})\.(?:png|mp4)")
 
 
 @dataclass(frozen=True)
-class Sample:
-    run: Run
+class GeneratedFile:
+    """An image or a video that a run generated from one prompt after one update."""
+
+    run: ReportedRun
     step: int
-    #: Its prompt's place in `sample.prompts`, from 1.
-    number: int
+    #: The prompt's place in `sample.prompts`, counted from 1.
+    prompt_number: int
     path: Path
 
     @property
     def is_video(self) -> bool:
         return self.path.suffix == ".mp4"
 
-    @property
-    def prompt(self) -> str:
-        """A resume may change the prompts, so those that lie beside the sample come before the job's."""
+    def read_prompt(self) -> str:
+        """Return the prompt. A resume may change the job's prompts, so those recorded beside the file come first."""
         prompts = self.run.job.get("sample.prompts")
         recorded = self.path.parent / PROMPTS
         with contextlib.suppress(OSError, ValueError, InputError):
             prompts = parse_json(read_document(recorded), recorded)
-        if isinstance(prompts, list) and self.number <= len(prompts):
-            return str(prompts[self.number - 1])
-        return f"Sample {self.number}"
+
+        if isinstance(prompts, list) and self.prompt_number <= len(prompts):
+            return str(prompts[self.prompt_number - 1])
+        return f"Sample {self.prompt_number}"
+
+
+@dataclass(frozen=True)
+class EmbeddedFile:
+    file: GeneratedFile
+    #: The file's content as a `data:` URL.
+    url: str
 
 
 @dataclass(frozen=True)
 class Gallery:
-    #: By prompt, a row for each run. A row has its samples in order of update, each with its `data:` address.
-    rows: dict[str, list[list[tuple[Sample, str]]]]
-    found: int
-    shown: int
-    unreadable: int
+    """The page's section of samples."""
+
+    #: Under each prompt there is a row for each run, with the run's files in the order of their updates.
+    rows_by_prompt: dict[str, list[list[EmbeddedFile]]]
+    found_count: int
+    shown_count: int
+    unreadable_count: int
 
 
-def gallery(runs: Sequence[Run], budget: int) -> Gallery:
-    """`budget` is in bytes of the page. The runs take turns."""
-    found = [sample for turn in itertools.zip_longest(*map(_by_priority, runs)) for sample in turn if sample]
-    chosen: list[tuple[Sample, str]] = []
-    unreadable = 0
-    for sample in found:
-        if len(chosen) == _MOST_SAMPLES:
+def build_gallery(runs: Sequence[ReportedRun], max_bytes: int) -> Gallery:
+    """Embed as many of the runs' generated files as fit in `max_bytes` of the page. The runs take turns."""
+    files = []
+    files_by_run = [_files_by_priority(run) for run in runs]
+    for turn in itertools.zip_longest(*files_by_run):
+        files += [file for file in turn if file is not None]
+
+    embedded: list[EmbeddedFile] = []
+    unreadable_count = 0
+    bytes_left = max_bytes
+    for file in files:
+        if len(embedded) == _MAX_SAMPLES:
             break
         try:
-            address = _video(sample.path, budget) if sample.is_video else _image(sample.path) if budget else None
+            url = _data_url(file, bytes_left)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-            unreadable += 1
+            unreadable_count += 1
             continue
-        if address and len(address) <= budget:
-            chosen.append((sample, address))
-            budget -= len(address)
-        elif address:
-            budget = 0  # Or else every other image would be compressed, only to be left out too.
-    chosen.sort(key=lambda pair: (pair[0].number, pair[0].run.index, pair[0].step))
-    rows: dict[str, list[list[tuple[Sample, str]]]] = {}
-    for _, group in itertools.groupby(chosen, lambda pair: (pair[0].number, pair[0].run.index, pair[0].prompt)):
-        row = list(group)
-        rows.setdefault(row[0][0].prompt, []).append(row)
-    return Gallery(rows, len(found), len(chosen), unreadable)
+        if url is None:
+            continue
+
+        if len(url) <= bytes_left:
+            embedded.append(EmbeddedFile(file, url))
+            bytes_left -= len(url)
+        else:
+            # The page counts as full. Otherwise every other image would be compressed, only to be left out too.
+            bytes_left = 0
+
+    return Gallery(
+        rows_by_prompt=_arrange_in_rows(embedded),
+        found_count=len(files),
+        shown_count=len(embedded),
+        unreadable_count=unreadable_count,
+    )
 
 
-def _by_priority(run: Run) -> list[Sample]:
+def _arrange_in_rows(embedded: Sequence[EmbeddedFile]) -> dict[str, list[list[EmbeddedFile]]]:
+    """Group the files by prompt, with a row for each stretch of a run in which a prompt's text stayed the same."""
+    in_order = sorted(embedded, key=lambda item: (item.file.prompt_number, item.file.run.index, item.file.step))
+    rows = itertools.groupby(
+        in_order, key=lambda item: (item.file.prompt_number, item.file.run.index, item.file.read_prompt())
+    )
+
+    rows_by_prompt: dict[str, list[list[EmbeddedFile]]] = {}
+    for (_, _, prompt), row in rows:
+        rows_by_prompt.setdefault(prompt, []).append(list(row))
+    return rows_by_prompt
+
+
+def _files_by_priority(run: ReportedRun) -> list[GeneratedFile]:
+    """Return the run's generated files in an order in which any first few are spread over the whole run."""
     if run.folder is None:
         return []
-    matches = {path: _SAMPLE.fullmatch("/".join(path.parts[-2:])) for path in run.folder.samples.glob("step-*/*")}
-    samples = [Sample(run, int(found[1]), int(found[2]), path) for path, found in matches.items() if found]
-    steps = sorted({sample.step for sample in samples})
-    priority = {steps[index]: place for place, index in enumerate(_ever_finer(len(steps)))}
-    return sorted(samples, key=lambda sample: (priority[sample.step], sample.number))
+
+    files = []
+    for path in run.folder.samples.glob("step-*/*"):
+        match = _SAMPLE_PATH.fullmatch(f"{path.parent.name}/{path.name}")
+        if match:
+            files.append(GeneratedFile(run, step=int(match["step"]), prompt_number=int(match["number"]), path=path))
+
+    steps = sorted({file.step for file in files})
+    priority_by_step = {}
+    for priority, index in enumerate(_bisection_order(len(steps))):
+        priority_by_step[steps[index]] = priority
+    return sorted(files, key=lambda file: (priority_by_step[file.step], file.prompt_number))
 
 
-def _ever_finer(count: int) -> Iterator[int]:
-    """The last index and the first, then the middle of each gap in turn."""
-    yield from dict.fromkeys([count - 1, 0][:count])
-    gaps = [(0, count - 1)]
-    for low, high in gaps:
-        if high - low > 1:
-            yield (middle := (low + high) // 2)
-            gaps += [(middle, high), (low, middle)]
+def _bisection_order(count: int) -> Iterator[int]:
+    """Yield every index below `count`: the last, the first, and then the middle of each gap, later gaps first."""
+    if count > 0:
+        yield count - 1
+    if count > 1:
+        yield 0
+
+    gaps = deque([range(count - 1)])
+    while gaps:
+        gap = gaps.popleft()
+        if len(gap) > 1:
+            middle = (gap.start + gap.stop) // 2
+            yield middle
+            gaps.append(range(middle, gap.stop))
+            gaps.append(range(gap.start, middle))
 
 
-def _video(path: Path, budget: int) -> str | None:
-    """None if it does not fit."""
-    if not path.is_file():
-        raise ValueError("no file")
-    if path.stat().st_size * 4 / 3 > budget:
+def _data_url(file: GeneratedFile, bytes_left: int) -> str | None:
+    """Return the file as a `data:` URL, or None if it is known without reading the file that it cannot fit."""
+    if not file.is_video and bytes_left == 0:
         return None
-    content = path.read_bytes()
-    if content[4:8] != b"ftyp":
-        raise ValueError("no MP4")
-    return _address("video/mp4", content)
+    if not file.path.is_file():
+        raise ValueError(f"{file.path} is not a regular file")
+    if not file.is_video:
+        return _image_url(file.path)
+
+    if file.path.stat().st_size * _BASE64_GROWTH > bytes_left:
+        return None
+    content = file.path.read_bytes()
+    if not content.startswith(_MP4_FIRST_BOX, _MP4_BOX_TYPE_OFFSET):
+        raise ValueError(f"{file.path} is not an MP4 file")
+    return _encode_url("video/mp4", content)
 
 
-def _image(path: Path) -> str:
-    if not path.is_file():
-        raise ValueError("no file")
+def _image_url(path: Path) -> str:
+    """Return a small PNG as it is, and a large one as a smaller JPEG. Decoding it shows whether it is damaged."""
     with Image.open(path, formats=["PNG"]) as image:
         pixels = image.convert("RGB")
-    if path.stat().st_size <= _LARGEST_IMAGE_BYTES and max(pixels.size) <= _LONGEST_SIDE:
-        return _address("image/png", path.read_bytes())
-    pixels.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    pixels.save(smaller := io.BytesIO(), "JPEG", quality=85)
-    return _address("image/jpeg", smaller.getvalue())
+    if path.stat().st_size <= _MAX_PNG_BYTES and max(pixels.size) <= _MAX_SIDE:
+        return _encode_url("image/png", path.read_bytes())
+
+    pixels.thumbnail((_MAX_SIDE, _MAX_SIDE))
+    jpeg = io.BytesIO()
+    pixels.save(jpeg, "JPEG", quality=_JPEG_QUALITY)
+    return _encode_url("image/jpeg", jpeg.getvalue())
 
 
-def _address(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+def _encode_url(media_type: str, content: bytes) -> str:
+    encoded = base64.b64encode(content).decode()
+    return f"data:{media_type};base64,{encoded}"

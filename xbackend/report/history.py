@@ -1,103 +1,177 @@
-"""A run's starts and endings, from `events.jsonl`."""
+"""Reading a run's starts, stops and failures from `events.jsonl`, which may be damaged or still being written."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from xbackend.errors import InputError
 from xbackend.files.documents import parse_json
 from xbackend.files.text import decode
-from xbackend.report.layout import Layout, parse_layout
+from xbackend.report.layout import RankLayout, parse_layout
 from xbackend.rundir.redaction import redacted_text
 
-ENDINGS = {"finish": "finished", "stop": "stopped", "failure": "failed"}
-_KINDS = ("start", "skip", "damage", *ENDINGS)
-_LONGEST_MESSAGE = 4000
+#: The kinds of event that end an attempt, each with the state that it leaves the run in.
+_STATE_AFTER_OUTCOME = {"finish": "finished", "stop": "stopped", "failure": "failed"}
+_SHOWN_KINDS = ("start", "skip", "damage", *_STATE_AFTER_OUTCOME)
+
+_MAX_MESSAGE_LENGTH = 4000
+_MAX_DEVICE_LENGTH = 200
+#: A float holds every step below this exactly.
+_STEP_LIMIT = 2**53
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 @dataclass(frozen=True)
 class Event:
-    #: As the file has it, or `killed` for an ending that it lacks.
+    """One row of the page's table of restarts."""
+
+    #: The kind that the file states, or `killed` for an outcome that the file lacks.
     kind: str
+    #: The last update before the event.
     step: int | None
+    #: The time in UTC, ready to show.
     time: str = ""
     message: str = ""
-    layout: Layout | None = None
+    layout: RankLayout | None = None
     device: str = ""
-    #: Of skipped updates in a row, which are one event: how many, and the last.
+    #: Skipped updates in a row are one event. These fields say how many there were, and which was the last.
     count: int = 1
     last_step: int | None = None
 
 
-def read_events(path: Path, secrets: list[str]) -> tuple[list[Event], int]:
-    """With the count of lines that are no JSON objects."""
-    events, unread = [], 0
+@dataclass(frozen=True)
+class EventLog:
+    events: list[Event]
+    #: The number of lines that are no JSON objects.
+    unreadable_lines: int
+
+
+def read_events(path: Path, secrets: list[str]) -> EventLog:
+    """Read the events that the page shows, with each of `secrets` masked in their messages."""
+    events = []
+    unreadable_lines = 0
     with path.open("rb") as lines:
-        for line in filter(bytes.strip, lines):
-            try:
-                record = parse_json(decode(line, path), path)
-            except (ValueError, InputError):
-                record = None
-            if not isinstance(record, dict):
-                unread += line.endswith(b"\n")  # The last may still be being written.
-            elif record.get("event") in _KINDS:
-                events.append(_event(record, secrets))
-    return list(_with_kills(_with_skips_joined(events))), unread
+        for line in lines:
+            if not line.strip():
+                continue
+            record = _parse_record(line, path)
+            if record is None:
+                # A last line without a line end may still be being written.
+                if line.endswith(b"\n"):
+                    unreadable_lines += 1
+            elif record.get("event") in _SHOWN_KINDS:
+                events.append(_event_from_record(record, secrets))
+
+    events = _insert_kills(_merge_skips(events))
+    return EventLog(events, unreadable_lines)
 
 
-def _event(record: dict[str, Any], secrets: list[str]) -> Event:
+def restart_events(events: Sequence[Event]) -> list[Event]:
+    """Return every start but the first."""
+    starts = [event for event in events if event.kind == "start"]
+    return starts[1:]
+
+
+def describe_state(events: Sequence[Event]) -> str:
+    """Return the run's present state in a few words, from its latest start or outcome."""
+    for event in reversed(events):
+        if event.kind == "start":
+            return "running, or killed"
+        if event.kind in _STATE_AFTER_OUTCOME:
+            return _STATE_AFTER_OUTCOME[event.kind]
+    return "unknown"
+
+
+def _parse_record(line: bytes, path: Path) -> Mapping[str, object] | None:
+    """Return the JSON object on the line, or None if the line holds anything else."""
+    try:
+        record = parse_json(decode(line, path), path)
+    except (ValueError, InputError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _event_from_record(record: Mapping[str, object], secrets: list[str]) -> Event:
+    """Make an event of a record, whose fields may be missing or of any type."""
     step = record.get("step")
-    message = redacted_text(_TERMINAL_CODES.sub("", str(record.get("message") or "")), secrets).strip()
-    if len(message) > _LONGEST_MESSAGE:
-        message = f"{message[: _LONGEST_MESSAGE // 2]}\n…\n{message[-_LONGEST_MESSAGE // 2 :]}"
-    platform = f"{record.get('platform') or ''}{', emulated' * bool(record.get('emulated'))}"
-    device = " · ".join(filter(None, (str(record.get("device") or ""), platform)))[:200]
-    step = step if type(step) is int and abs(step) < 2**53 else None
-    return Event(record["event"], step, _utc(record.get("time")), message, parse_layout(record.get("layout")), device)
+    if type(step) is not int or abs(step) >= _STEP_LIMIT:
+        step = None
+    return Event(
+        kind=str(record["event"]),
+        step=step,
+        time=_format_utc(record.get("time")),
+        message=_clean_message(str(record.get("message") or ""), secrets),
+        layout=parse_layout(record.get("layout")),
+        device=_describe_device(record),
+    )
 
 
-def _utc(time: object) -> str:
+def _clean_message(message: str, secrets: list[str]) -> str:
+    """Remove terminal colours and secrets from a message, and the middle of a very long one."""
+    message = _TERMINAL_CODES.sub("", message)
+    message = redacted_text(message, secrets).strip()
+    if len(message) <= _MAX_MESSAGE_LENGTH:
+        return message
+    half = _MAX_MESSAGE_LENGTH // 2
+    return f"{message[:half]}\n…\n{message[-half:]}"
+
+
+def _describe_device(record: Mapping[str, object]) -> str:
+    """Return a text such as `CPU · cuda, emulated` for the record of a start."""
+    device = str(record.get("device") or "")
+    platform = str(record.get("platform") or "")
+    if record.get("emulated"):
+        platform += ", emulated"
+    known_parts = [part for part in (device, platform) if part]
+    return " · ".join(known_parts)[:_MAX_DEVICE_LENGTH]
+
+
+def _format_utc(time: object) -> str:
+    """Return an ISO time as a date and a time in UTC, or the empty string if `time` is no such time."""
     try:
         moment = datetime.fromisoformat(str(time))
-        return f"{moment.astimezone(UTC) if moment.tzinfo else moment:%Y-%m-%d %H:%M:%S}"
+        if moment.tzinfo:
+            moment = moment.astimezone(UTC)
+        return f"{moment:%Y-%m-%d %H:%M:%S}"
     except (ValueError, OverflowError):
         return ""
 
 
-def _with_skips_joined(events: Iterable[Event]) -> list[Event]:
-    joined: list[Event] = []
+def _merge_skips(events: Iterable[Event]) -> list[Event]:
+    """Merge each series of skipped updates into its first event."""
+    merged: list[Event] = []
     for event in events:
-        if joined and event.kind == joined[-1].kind == "skip":
-            joined[-1] = replace(joined[-1], count=joined[-1].count + 1, last_step=event.step)
+        follows_skip = bool(merged) and merged[-1].kind == "skip"
+        if event.kind == "skip" and follows_skip:
+            merged[-1] = replace(merged[-1], count=merged[-1].count + 1, last_step=event.step)
         else:
-            joined.append(event)
-    return joined
+            merged.append(event)
+    return merged
 
 
-def _with_kills(events: Iterable[Event]) -> Iterator[Event]:
-    """A damaged checkpoint is found on the way to a start, so it belongs to what follows the kill."""
+def _insert_kills(events: Iterable[Event]) -> list[Event]:
+    """Add a `killed` event wherever a start follows another with no outcome between them.
+
+    A damaged checkpoint is found on the way to a start, so its event comes after the kill.
+    """
+    result = []
+    pending_damage = []
     is_running = False
-    damage: list[Event] = []
     for event in events:
         if event.kind == "damage":
-            damage.append(event)
+            pending_damage.append(event)
             continue
-        if event.kind == "start" and is_running:
-            yield Event("killed", None, message="It ended without a word.")
-        is_running = event.kind not in ENDINGS and (is_running or event.kind == "start")
-        yield from (*damage, event)
-        damage.clear()
-    yield from damage
 
+        if event.kind == "start":
+            if is_running:
+                result.append(Event("killed", step=None, message="The run ended without recording why."))
+            is_running = True
+        elif event.kind in _STATE_AFTER_OUTCOME:
+            is_running = False
 
-def restarts(events: list[Event]) -> list[Event]:
-    return [event for event in events if event.kind == "start"][1:]
-
-
-def state(events: list[Event]) -> str:
-    last = next((event.kind for event in reversed(events) if event.kind in ("start", *ENDINGS)), None)
-    return "unknown" if last is None else ENDINGS.get(last, "running, or killed")
+        result += pending_damage
+        result.append(event)
+        pending_damage.clear()
+    return result + pending_damage

@@ -1,39 +1,53 @@
-"""Which rank is where. Every engine counts through TP first, then CP, then DP, then the pipeline's stages."""
+"""Where each rank of a run lies on its nodes and on the parallel axes, for the page's drawing of the layout."""
 
 import itertools
 import math
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
-#: The fastest first.
+#: Every engine numbers its ranks through these axes in this order: neighbouring ranks differ in `tp`.
 AXES = ("tp", "cp", "dp", "pp")
-_MOST_RANKS = 2**20
-_RANKS_PER_ROW = 16
+_AXES_IN_TITLES = ("dp", "tp", "pp", "cp")
+
+#: A record of a layout must state each of these as a positive whole number.
+_REQUIRED_SIZES = ("nodes", "devices_per_node", "tp", "pp", "cp")
+_MAX_RANKS = 2**20
+_MAX_ENGINE_NAME_LENGTH = 40
+_RANKS_PER_STRIP = 16
 
 
 @dataclass(frozen=True)
-class Groups:
-    """Those of one axis: each is the ranks that differ in nothing else."""
+class AxisGroups:
+    """The process groups of one axis. The ranks of a group differ only in their coordinate on that axis."""
 
-    axis: str
+    #: The number of ranks in each group.
     size: int
-    first: range
-    #: The most that one of them is spread over.
-    nodes: int
+    #: The ranks of the group that has rank 0.
+    first_group: range
+    #: The largest number of nodes that one group is spread over.
+    max_nodes: int
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Neighbouring ranks that have the same coordinate on an axis, and so share one cell of the drawing."""
+
+    coordinate: int
+    rank_count: int
 
 
 @dataclass(frozen=True)
 class Strip:
-    """Neighbouring ranks of a node."""
+    """Neighbouring ranks of one node, which are drawn as one small table."""
 
     node: int
     ranks: range
-    #: By axis, each coordinate with how many ranks in a row have it.
-    coordinates: dict[str, list[tuple[int, int]]]
+    cells_by_axis: dict[str, list[Cell]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankLayout:
+    """The engine, the machines and the parallel degrees that a run used."""
+
     engine: str
     zero: int
     nodes: int
@@ -43,60 +57,85 @@ class Layout:
     pp: int
     cp: int
 
+    def __str__(self) -> str:
+        degrees = [f"{axis} {self.degree(axis)}" for axis in _AXES_IN_TITLES if self.degree(axis) > 1]
+        degrees_text = ", ".join(degrees) or "one device"
+        return f"{self.engine}, {degrees_text}, zero {self.zero}"
+
     @property
-    def ranks(self) -> int:
+    def world_size(self) -> int:
         return self.nodes * self.devices_per_node
 
     @property
-    def axes(self) -> list[str]:
-        """Those that split anything, the slowest first."""
-        return [axis for axis in reversed(AXES) if self.size(axis) > 1]
+    def used_axes(self) -> list[str]:
+        """The axes whose degree is above one, the outermost first."""
+        return [axis for axis in reversed(AXES) if self.degree(axis) > 1]
 
-    def __str__(self) -> str:
-        sizes = [f"{axis} {self.size(axis)}" for axis in ("dp", "tp", "pp", "cp") if axis in self.axes]
-        return ", ".join([self.engine, *(sizes or ["one device"]), f"zero {self.zero}"])
-
-    def size(self, axis: str) -> int:
+    def degree(self, axis: str) -> int:
         return int(getattr(self, axis))
 
     def coordinate(self, rank: int, axis: str) -> int:
-        return rank // self._stride(axis) % self.size(axis)
+        return rank // self._stride(axis) % self.degree(axis)
 
-    def groups(self, axis: str) -> Groups:
-        stride, size = self._stride(axis), self.size(axis)
-        starts = (rank for rank in range(self.ranks) if rank // stride % size == 0)
-        spread = max(len({(start + n * stride) // self.devices_per_node for n in range(size)}) for start in starts)
-        return Groups(axis, size, range(0, size * stride, stride), spread)
+    def groups(self, axis: str) -> AxisGroups:
+        """Describe the process groups of an axis."""
+        stride = self._stride(axis)
+        size = self.degree(axis)
 
-    def strips(self, most_ranks: int) -> list[Strip]:
-        """From rank 0 on, until they hold `most_ranks`."""
+        max_nodes = 1
+        for first_rank in range(self.world_size):
+            begins_group = first_rank // stride % size == 0
+            if begins_group:
+                group = range(first_rank, first_rank + size * stride, stride)
+                nodes = {rank // self.devices_per_node for rank in group}
+                max_nodes = max(max_nodes, len(nodes))
+        return AxisGroups(size, first_group=range(0, size * stride, stride), max_nodes=max_nodes)
+
+    def strips(self, max_ranks: int) -> list[Strip]:
+        """Return the strips from rank 0 on, until they hold at least `max_ranks` ranks or there are no more."""
         strips: list[Strip] = []
         for node in range(self.nodes):
-            own = range(node * self.devices_per_node, (node + 1) * self.devices_per_node)
-            for offset in range(0, len(own), _RANKS_PER_ROW):
-                ranks = own[offset : offset + _RANKS_PER_ROW]
-                if ranks[0] >= most_ranks:
+            node_ranks = range(node * self.devices_per_node, (node + 1) * self.devices_per_node)
+            for offset in range(0, len(node_ranks), _RANKS_PER_STRIP):
+                ranks = node_ranks[offset : offset + _RANKS_PER_STRIP]
+                if ranks.start >= max_ranks:
                     return strips
-                strips.append(Strip(node, ranks, {axis: self._stretches(ranks, axis) for axis in self.axes}))
+                cells_by_axis = {axis: self._cells(ranks, axis) for axis in self.used_axes}
+                strips.append(Strip(node, ranks, cells_by_axis))
         return strips
 
-    def _stretches(self, ranks: range, axis: str) -> list[tuple[int, int]]:
-        coordinates = (self.coordinate(rank, axis) for rank in ranks)
-        return [(coordinate, len(list(same))) for coordinate, same in itertools.groupby(coordinates)]
+    def _cells(self, ranks: range, axis: str) -> list[Cell]:
+        coordinates = [self.coordinate(rank, axis) for rank in ranks]
+        cells = []
+        for coordinate, repeats in itertools.groupby(coordinates):
+            cells.append(Cell(coordinate, rank_count=len(list(repeats))))
+        return cells
 
     def _stride(self, axis: str) -> int:
-        return math.prod(map(self.size, AXES[: AXES.index(axis)]))
+        """Return how far apart two ranks are that are neighbours on `axis`."""
+        inner_axes = AXES[: AXES.index(axis)]
+        return math.prod(self.degree(inner) for inner in inner_axes)
 
 
-def parse_layout(stated: object) -> Layout | None:
-    """None unless it adds up. `dp` may be left out."""
-    if not isinstance(stated, dict):
+def parse_layout(record: object) -> RankLayout | None:
+    """Return the layout that a record from a run's files states, or None if its sizes are missing or do not add up.
+
+    The record may leave out `dp`, which follows from the other sizes.
+    """
+    if not isinstance(record, dict) or type(record.get("zero")) is not int:
         return None
-    sizes: dict[str, Any] = {field.name: stated.get(field.name) for field in fields(Layout)[2:] if field.name != "dp"}
-    if not all(type(size) is int and size > 0 for size in sizes.values()) or type(stated.get("zero")) is not int:
+    sizes = {}
+    for name in _REQUIRED_SIZES:
+        size = record.get(name)
+        if type(size) is not int or size <= 0:
+            return None
+        sizes[name] = size
+
+    world_size = sizes["nodes"] * sizes["devices_per_node"]
+    ranks_per_replica = sizes["tp"] * sizes["cp"] * sizes["pp"]
+    dp, spare_ranks = divmod(world_size, ranks_per_replica)
+    if spare_ranks or record.get("dp", dp) != dp or world_size > _MAX_RANKS:
         return None
-    ranks = sizes["nodes"] * sizes["devices_per_node"]
-    dp, rest = divmod(ranks, sizes["tp"] * sizes["cp"] * sizes["pp"])
-    if rest or stated.get("dp", dp) != dp or ranks > _MOST_RANKS:
-        return None
-    return Layout(str(stated.get("engine"))[:40], stated["zero"], dp=dp, **sizes)
+
+    engine = str(record.get("engine"))[:_MAX_ENGINE_NAME_LENGTH]
+    return RankLayout(engine=engine, zero=record["zero"], dp=dp, **sizes)

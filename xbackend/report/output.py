@@ -1,4 +1,4 @@
-"""Where the page goes. It replaces an earlier report, and nothing else."""
+"""Choosing where the page goes, and writing it. A page replaces an earlier report and no other file."""
 
 import os
 import re
@@ -9,46 +9,62 @@ from xbackend.errors import InputError
 from xbackend.files.atomic import atomic_write
 from xbackend.messages import note
 
-#: Near the start of every report.
-_MARK = b'<meta name="generator" content="xb report">'
-#: HTML does not allow them.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f]")
+_DEFAULT_FILE_NAME = "report.html"
+#: Every report has this tag within its first bytes.
+_REPORT_TAG = b'<meta name="generator" content="xb report">'
+_BYTES_SEARCHED_FOR_TAG = 300
+#: HTML does not allow these characters.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f]")
 
 
 def destination(output: Path | None) -> Path | None:
-    """None for standard output."""
-    if output == Path("-") or (output is None and not sys.stdout.isatty()):
+    """Return the file to write for the option `--output`, or None for standard output.
+
+    Without the option, the page goes to standard output unless that is a terminal. Raises InputError if the file
+    would replace anything but a report.
+    """
+    is_piped = output is None and not sys.stdout.isatty()
+    if is_piped or output == Path("-"):
         return None
-    path = output or Path("report.html")
+
+    path = output or Path(_DEFAULT_FILE_NAME)
     try:
         if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a file, like --output {path / 'report.html'}.")
-        if path.is_file() and path.stat().st_size:
-            with path.open("rb") as file:
-                if _MARK not in file.read(300):
-                    raise InputError(f"{path} is there already, and is no report. Use another --output.")
+            raise InputError(f"{path} is a folder. Name a file, like --output {path / _DEFAULT_FILE_NAME}.")
+        has_content = path.is_file() and path.stat().st_size > 0
+        if has_content and not _is_report(path):
+            raise InputError(f"{path} is there already, and is no report. Use another --output.")
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise _unwritable_error(path, error) from None
     return path
 
 
 def write_page(page: str, path: Path | None) -> None:
-    content = _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", page).encode("utf-8", "backslashreplace")
+    """Write the page as UTF-8 to `path`, or to standard output if `path` is None."""
+    printable_page = _CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", page)
+    # File names and messages may hold lone surrogates, which UTF-8 cannot encode.
+    content = printable_page.encode("utf-8", "backslashreplace")
     try:
         if path is None:
             sys.stdout.buffer.write(content)
             sys.stdout.buffer.flush()
         elif path.exists() and not path.is_file():
-            path.write_bytes(content)  # A device or a pipe.
+            path.write_bytes(content)  # A device or a pipe must be written to, not replaced.
         else:
-            with atomic_write(Path(os.path.realpath(path))) as own:
-                own.write_bytes(content)
+            link_target = Path(os.path.realpath(path))
+            with atomic_write(link_target) as temporary:
+                temporary.write_bytes(content)
             note(f"wrote {path}, {len(content) / 1e6:.2f} MB")
     except BrokenPipeError:
-        raise
+        raise  # The reader has stopped reading, which is no fault of the destination.
     except OSError as error:
-        raise _unwritable(path or "standard output", error) from None
+        raise _unwritable_error(path or "standard output", error) from None
 
 
-def _unwritable(place: Path | str, error: OSError) -> InputError:
-    return InputError(f"cannot write to {place}: {error.strerror}. Use another --output.")
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _REPORT_TAG in file.read(_BYTES_SEARCHED_FOR_TAG)
+
+
+def _unwritable_error(target: Path | str, error: OSError) -> InputError:
+    return InputError(f"cannot write to {target}: {error.strerror}. Use another --output.")

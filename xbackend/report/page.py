@@ -1,4 +1,4 @@
-"""Putting the page together. Whatever comes from a run passes through the template's escaping, and nowhere else."""
+"""Putting the page together. Whatever comes from a run is escaped by the template, and nowhere else."""
 
 import base64
 import hashlib
@@ -7,48 +7,72 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib import resources
-from typing import Any
+from importlib.resources.abc import Traversable
 
 import jinja2
 import numpy as np
 
-from xbackend.report import charts, history
-from xbackend.report.charts import Chart, Curve, Scale, chart
-from xbackend.report.layout import Layout, parse_layout
-from xbackend.report.runs import Run, as_written
-from xbackend.report.samples import gallery
-from xbackend.verify.curves import Curves, Series, compare_curves, in_common
+from xbackend.report.charts import FRAME
+from xbackend.report.gallery import build_gallery
+from xbackend.report.metric_charts import draw_difference_charts, draw_metric_charts
+from xbackend.report.runs import ReportedRun
+from xbackend.report.tables import collect_layouts, compare_jobs, summarize_run
+from xbackend.verify.curves import compare_curves
+from xbackend.verify.verdict import Verdict
 
-#: A figure's title, its axis, and what it is divided by.
-_CHARTS: dict[str, tuple[str, Scale, float]] = {
-    "loss": ("Loss", "logarithmic if wide", 1),
-    "eval_loss": ("Validation loss, and test loss as a square", "logarithmic if wide", 1),
-    "grad_norm": ("Gradient norm", "logarithmic if wide", 1),
-    "lr": ("Learning rate", "from zero", 1),
-    "tokens_per_second": ("Throughput, tokens per second", "from zero", 1),
-    "samples_per_second": ("Throughput, samples per second", "from zero", 1),
-    "peak_memory_bytes": ("Peak memory, GiB", "from zero", 2**30),
-    "mfu": ("MFU, %", "from zero", 0.01),
-    "loss_scale": ("Loss scale", "logarithmic if wide", 1),
-}
-#: For the whole page.
-_MOST_LAYOUTS, _MOST_RANKS, _MOST_EVENTS = 16, 8192, 400
-_FEWEST_EVENTS, _LONGEST_VALUE = 10, 1000
+#: These limits hold for the whole page, so its layouts share the ranks and its runs share the events.
+_MAX_LAYOUTS = 16
+_MAX_RANKS = 8192
+_MAX_EVENTS = 400
+_MIN_EVENTS_PER_RUN = 10
 
 
 @dataclass(frozen=True)
-class Use:
-    """A stretch of a run in one layout."""
+class _InlineAsset:
+    """The page's style sheet or its script."""
 
-    run: Run
-    after: int | None
-    device: str
+    text: str
+    #: The SHA-256 of the text in Base64, by which the page's content security policy allows this text and no other.
+    digest: str
 
 
-@np.errstate(over="ignore")  # A diverged run may hold any number, and what overflows is drawn as a gap.
-def render_page(runs: Sequence[Run], sample_bytes: int) -> str:
+@dataclass(frozen=True)
+class _Comparison:
+    """What `xb compare` says of a run against the page's first run."""
+
+    run: ReportedRun
+    verdict: Verdict
+
+
+# A diverged run may hold any number, and what overflows is drawn as a gap.
+@np.errstate(over="ignore")
+def render_page(runs: Sequence[ReportedRun], sample_bytes: int) -> str:
+    """Return the HTML page about `runs`, with up to `sample_bytes` of their generated images and videos in it."""
     folder = resources.files("xbackend.templates") / "report"
-    templates = jinja2.Environment(
+    layouts = collect_layouts(runs)
+    drawn_layouts = dict(itertools.islice(layouts.items(), _MAX_LAYOUTS))
+
+    return _load_template(folder).render(
+        runs=runs,
+        creation_time=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        style=_read_asset(folder / "page.css"),
+        script=_read_asset(folder / "page.js"),
+        summaries=[summarize_run(run) for run in runs],
+        frame=FRAME,
+        metric_charts=draw_metric_charts(runs),
+        difference_charts=draw_difference_charts(runs),
+        comparisons=_compare_with_first_run(runs),
+        jobs=compare_jobs(runs),
+        gallery=build_gallery(runs, sample_bytes),
+        layouts=drawn_layouts,
+        omitted_layout_count=len(layouts) - len(drawn_layouts),
+        max_ranks_per_layout=_MAX_RANKS // max(len(drawn_layouts), 1),
+        max_events_per_run=max(_MAX_EVENTS // len(runs), _MIN_EVENTS_PER_RUN),
+    )
+
+
+def _load_template(folder: Traversable) -> jinja2.Template:
+    environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(str(folder)),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -56,107 +80,22 @@ def render_page(runs: Sequence[Run], sample_bytes: int) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    templates.filters.update(whole="{:,}".format)
-    style, script = ((folder / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
-    layouts = _layouts(runs)
-    drawn = dict(itertools.islice(layouts.items(), _MOST_LAYOUTS))
-    return templates.get_template("page.html.j2").render(
-        runs=runs,
-        made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        style=style,
-        script=script,
-        digests={"style": _digest(style), "script": _digest(script)},
-        frame=charts,
-        summaries=[_summary(run) for run in runs],
-        curves=list(filter(None, (_figure_chart(runs, key) for key in _CHARTS))),
-        differences=list(filter(None, (_difference_chart(runs, key) for key in ("loss", "grad_norm")))),
-        verdicts=[(run, compare_curves(_named(runs[0]), _named(run), None)) for run in runs[1:]],
-        layouts=drawn,
-        other_layouts=len(layouts) - len(drawn),
-        most_ranks=_MOST_RANKS // max(len(drawn), 1),
-        gallery=gallery(runs, sample_bytes),
-        most_events=max(_MOST_EVENTS // len(runs), _FEWEST_EVENTS),
-        **_job_tables([run for run in runs if run.job]),
-    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters["with_commas"] = "{:,}".format
+    return environment.get_template("page.html.j2")
 
 
-def _digest(text: str) -> str:
-    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+def _read_asset(file: Traversable) -> _InlineAsset:
+    text = file.read_text(encoding="utf-8")
+    digest = hashlib.sha256(text.encode()).digest()
+    return _InlineAsset(text, base64.b64encode(digest).decode())
 
 
-def _named(run: Run) -> Curves:
-    return replace(run.curves, name=run.name)
-
-
-def _summary(run: Run) -> dict[str, str]:
-    def figure(key: str, pick: Any, form: str, unit: float = 1) -> str:
-        values = run.curves[key].finite().values
-        return form.format(pick(values) / unit) if values.size else ""
-
-    def last(values: Any) -> Any:
-        return values[-1]
-
-    steps, planned = run.curves.steps, run.job.get("train.steps")
-    return {
-        "State": history.state(run.events),
-        "Model": str(run.job.get("model.family", ""))[:_LONGEST_VALUE],
-        "Updates": f"{steps[-1] if steps.size else 0:,}" + (f" of {planned:,}" if type(planned) is int else ""),
-        "Last loss": figure("loss", last, "{:.5g}"),
-        "Last validation": figure("eval_loss", last, "{:.5g}"),
-        "Median tokens/s": figure("tokens_per_second", np.median, "{:,.0f}"),
-        "Peak memory": figure("peak_memory_bytes", np.max, "{:,.2f} GiB", 2**30),
-        "Restarts": f"{len(history.restarts(run.events)):,}" if run.events else "",
-    }
-
-
-def _figure_chart(runs: Sequence[Run], key: str) -> Chart | None:
-    title, scale, unit = _CHARTS[key]
-    curves = []
-    for run in runs:
-        series = Series(run.curves[key].steps, run.curves[key].values / unit)
-        if key == "eval_loss":
-            initial = run.curves["initial_eval_loss"].values[:1]
-            series = Series(
-                np.append(np.zeros(initial.size, np.int64), series.steps), np.append(initial, series.values)
-            )
-            curves.append(Curve(run, run.curves["test_loss"], "test"))
-        curves.append(Curve(run, series))
-    return chart(title, curves, scale)
-
-
-def _difference_chart(runs: Sequence[Run], key: str) -> Chart | None:
-    curves = []
+def _compare_with_first_run(runs: Sequence[ReportedRun]) -> list[_Comparison]:
+    # A verdict calls the curves by their names, which must be those that the page gives the runs.
+    baseline = replace(runs[0].curves, name=runs[0].name)
+    comparisons = []
     for run in runs[1:]:
-        steps, first, own = in_common(runs[0].curves[key], run.curves[key])
-        curves.append(Curve(run, Series(steps, own - first)))
-    return chart(f"{_CHARTS[key][0]}, minus that of {runs[0].name}", curves, "linear")
-
-
-def _layouts(runs: Sequence[Run]) -> dict[Layout, list[Use]]:
-    """A run without events has the layout of its job."""
-    layouts: dict[Layout, list[Use]] = {}
-    for run in runs:
-        starts = [event for event in run.events if event.kind == "start" and event.layout]
-        for (layout, device), same in itertools.groupby(starts, lambda event: (event.layout, event.device)):
-            assert layout is not None
-            layouts.setdefault(layout, []).append(Use(run, next(same).step, device))
-        stated = {key.partition(".")[2]: x for key, x in run.job.items() if key.startswith(("parallel.", "cluster."))}
-        if not starts and (layout := parse_layout(stated)):
-            layouts.setdefault(layout, []).append(Use(run, None, ""))
-    return layouts
-
-
-def _job_tables(runs: Sequence[Run]) -> dict[str, object]:
-    """The keys in which the jobs differ, each with every run's value, and those that they share."""
-    differing, shared = {}, {}
-    tables = list(dict.fromkeys(key.partition(".")[0] for run in runs for key in run.job))
-    keys = dict.fromkeys(key for run in runs for key in run.job if key != "output.dir")
-    for key in sorted(keys, key=lambda key: tables.index(key.partition(".")[0])):
-        values = [as_written(run.job[key]) if key in run.job else None for run in runs]
-        shown = [value and value[:_LONGEST_VALUE] + "…" * (len(value) > _LONGEST_VALUE) for value in values]
-        if len(set(values)) > 1:
-            differing[key] = shown
-        else:
-            shared[key] = shown[0]
-    return {"with_jobs": runs, "differing": differing, "shared": shared}
+        curves = replace(run.curves, name=run.name)
+        comparisons.append(_Comparison(run, compare_curves(baseline, curves, None)))
+    return comparisons

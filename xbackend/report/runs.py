@@ -1,6 +1,5 @@
-"""Reading what a run has left in its folder, whether it has ended or not."""
+"""Reading what a run has left in its folder, whether the run has ended or not."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,87 +14,121 @@ from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.redaction import known_secrets, redacted_job
 from xbackend.verify.curves import Curves, read_curves
 
+#: A TOML table, whose values may be of any type.
+_Table = dict[str, Any]
+
 
 @dataclass(frozen=True)
-class Run:
-    #: Its place among the page's runs, which gives it its colour.
+class ReportedRun:
+    """All that the page shows of one run."""
+
+    #: The run's place among the page's runs, which gives it its colour.
     index: int
     name: str
-    #: None for a log on its own.
+    #: The run's folder, or None for a metrics file that was named on its own.
     folder: RunFolder | None
     curves: Curves
-    #: By dotted key, without secrets.
-    job: dict[str, Any]
+    #: The job's settings by dotted key, without secrets.
+    job: dict[str, object]
     events: list[Event]
-    #: What is missing or damaged.
+    #: A sentence for each of the run's files that is missing or damaged.
     notes: list[str]
 
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
-    """A run that is named twice is read once."""
-    by_place: dict[str, Path] = {}
-    for path in map(_located, paths):
-        by_place.setdefault(os.path.realpath(path), path)
-    names = _names([Path(os.path.abspath(path)).parts for path in by_place.values()])
-    return [_read_run(index, names[index], path) for index, path in enumerate(by_place.values())]
+def read_runs(paths: Sequence[Path]) -> list[ReportedRun]:
+    """Read the run at each path, which is a run's folder or a metrics file. A run that is named twice is read once."""
+    path_by_target: dict[str, Path] = {}
+    for path in paths:
+        run_path = _locate_run(path)
+        path_by_target.setdefault(os.path.realpath(run_path), run_path)
+
+    run_paths = list(path_by_target.values())
+    absolute_paths = [Path(os.path.abspath(path)) for path in run_paths]
+    runs = []
+    for index, path in enumerate(run_paths):
+        name = _shortest_unique_name(absolute_paths[index], absolute_paths)
+        runs.append(_read_run(path, index=index, name=name))
+    return runs
 
 
-def _located(path: Path) -> Path:
-    """A run's folder, or else a log on its own."""
+def _locate_run(path: Path) -> Path:
+    """Return the run's folder that `path` is or whose metrics it is, or else `path` if it is another file."""
     try:
         if path.is_file():
-            return path.parent if path == RunFolder(path.parent).metrics else path
-        if _is_run(path):
+            is_folders_metrics = path == RunFolder(path.parent).metrics
+            return path.parent if is_folders_metrics else path
+        if _is_run_folder(path):
             return path
-        inner = next(filter(_is_run, sorted(path.iterdir())), None)
+        runs_inside = [child for child in sorted(path.iterdir()) if _is_run_folder(child)]
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Name a run's folder.") from None
-    fix = f"Did you mean {inner}?" if inner else "Name the folder that `xb train` wrote to."
-    raise InputError(f"{path} is no run's folder: it has no {RunFolder(path).metrics.name}. {fix}")
+
+    advice = "Name the folder that `xb train` wrote to."
+    if runs_inside:
+        advice = f"Did you mean {runs_inside[0]}?"
+    raise InputError(f"{path} is no run's folder: it has no {RunFolder(path).metrics.name}. {advice}")
 
 
-def _is_run(path: Path) -> bool:
+def _is_run_folder(path: Path) -> bool:
     folder = RunFolder(path)
-    return any(map(os.path.isfile, (folder.metrics, folder.job, folder.events)))
+    return any(os.path.isfile(file) for file in (folder.metrics, folder.job, folder.events))
 
 
-def _names(paths: list[tuple[str, ...]]) -> list[str]:
-    """The shortest ending of each path that no other has."""
+def _shortest_unique_name(path: Path, all_paths: Sequence[Path]) -> str:
+    """Return the fewest last components of `path` that no other of `all_paths` ends in, as printable text."""
+    name = path
+    for length in range(1, len(path.parts)):
+        ending = path.parts[-length:]
+        sharers = [other for other in all_paths if other.parts[-length:] == ending]
+        if len(sharers) == 1:
+            name = Path(*ending)
+            break
+    return os.fsencode(name).decode(errors="backslashreplace")
 
-    def name(own: tuple[str, ...]) -> str:
-        endings = (own[-count:] for count in range(1, len(own)))
-        unique = (end for end in endings if sum(path[-len(end) :] == end for path in paths) == 1)
-        return os.fsencode(Path(*next(unique, own))).decode(errors="backslashreplace")
 
-    return [name(path) for path in paths]
-
-
-def _read_run(index: int, name: str, path: Path) -> Run:
+def _read_run(path: Path, *, index: int, name: str) -> ReportedRun:
+    """Read a run's metrics, job and events. What cannot be read gives a note, and the rest is still shown."""
     folder = RunFolder(path) if path.is_dir() else None
-    is_begun = folder is None or folder.metrics.exists()
-    curves = read_curves(path, forgiving=True) if is_begun else Curves(name, {}, [], None, [])
-    notes, tables = [], {}
-    events: list[Event] = []
+    notes = []
+
+    if folder is None or folder.metrics.exists():
+        curves = read_curves(path, forgiving=True)
+    else:
+        curves = Curves(name, figures={}, not_finite=[], arithmetic=None, damaged=[])
     if curves.damaged:
-        count = len(curves.damaged)
-        notes.append(f"{count:,} of the metrics' lines could not be read, from line {curves.damaged[0]:,} on.")
-    if folder:
-        try:
-            tables = parse_toml(read_document(folder.job), folder.job)
-        except InputError as error:
-            notes.append(str(error))
-        except (OSError, ValueError) as error:
-            notes.append(f"{folder.job.name} could not be read: {getattr(error, 'strerror', error)}.")
-    secrets = known_secrets(tables["env"] if isinstance(tables.get("env"), dict) else {})
-    if folder:
-        try:
-            events, unread = read_events(folder.events, secrets)
-            notes += [f"{unread:,} of the lines of {folder.events.name} could not be read."] * bool(unread)
-        except OSError as error:
-            notes.append(f"Its restarts are not known. {folder.events.name} could not be read: {error.strerror}.")
-    return Run(index, name, folder, curves, dotted(redacted_job(tables, secrets)), events, notes)
+        notes.append(
+            f"{len(curves.damaged):,} of the metrics' lines could not be read, from line {curves.damaged[0]:,} on."
+        )
+    if folder is None:
+        return ReportedRun(index=index, name=name, folder=None, curves=curves, job={}, events=[], notes=notes)
+
+    job_tables = _read_job(folder, notes)
+    env = job_tables.get("env")
+    secrets = known_secrets(env if isinstance(env, dict) else {})
+    job = dotted(redacted_job(job_tables, secrets))
+    events = _read_history(folder, secrets, notes)
+    return ReportedRun(index=index, name=name, folder=folder, curves=curves, job=job, events=events, notes=notes)
 
 
-def as_written(value: object) -> str:
-    """A job's value, much as TOML has it."""
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _read_job(folder: RunFolder, notes: list[str]) -> _Table:
+    """Return the tables of the run's resolved job. If the job cannot be read, add to `notes` and return none."""
+    try:
+        return parse_toml(read_document(folder.job), folder.job)
+    except InputError as error:
+        notes.append(str(error))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        notes.append(f"{folder.job.name} could not be read: {cause}.")
+    return {}
+
+
+def _read_history(folder: RunFolder, secrets: list[str], notes: list[str]) -> list[Event]:
+    """Return the run's events, and add to `notes` what could not be read of them."""
+    try:
+        log = read_events(folder.events, secrets)
+    except OSError as error:
+        notes.append(f"The run's restarts are not known. {folder.events.name} could not be read: {error.strerror}.")
+        return []
+    if log.unreadable_lines:
+        notes.append(f"{log.unreadable_lines:,} of the lines of {folder.events.name} could not be read.")
+    return log.events
