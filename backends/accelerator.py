@@ -1,16 +1,21 @@
-"""What the CUDA and Ascend backends share. They reach their hardware through a Driver and nothing else."""
+"""What the CUDA and Ascend backends share. Both reach their hardware through a Driver and nothing else."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from xbackend.backend import Backend, MemoryStats
+from xbackend.errors import InputError
+from xbackend.libraries import torch_compat
 from xbackend.spec.intents import Intents
+
+#: The module `torch.cuda` or `torch.npu`, or an emulator of one. They share no type.
+DeviceApi: TypeAlias = Any
 
 
 def _pinned_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -21,19 +26,23 @@ def _pinned_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 class Driver:
     """The calls that need the hardware. Emulation replaces these, and the rest of a backend runs unchanged."""
 
-    #: `torch.cuda` or `torch.npu`.
-    api: Any
+    api: DeviceApi
+    #: Makes a device from its type and its index.
     device: Callable[[str, int], torch.device] = torch.device
     pin_memory: Callable[[Tensor], Tensor] = Tensor.pin_memory
-    #: Without the unpinned original that `pin_memory` would need.
+    #: Allocates pinned memory directly, without the unpinned original that `pin_memory` would need.
     pinned_zeros: Callable[..., Tensor] = _pinned_zeros
     init_process_group: Callable[..., None] = dist.init_process_group
-    #: By the operator's name and the dispatcher's key.
-    has_kernel: Callable[[str, str], bool] = torch._C._dispatch_has_kernel_for_dispatch_key
+    #: Tells from an operator's name and a dispatch key whether the device has a kernel for it.
+    has_kernel: Callable[[str, str], bool] = torch_compat.has_kernel
+    #: Makes the context for an update's work on the device.
     computing: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 class AcceleratorBackend(Backend):
+    """A backend for a device whose torch module has the same functions as `torch.cuda`."""
+
+    #: torch's name for the device, such as "cuda".
     device_type: str
 
     def __init__(self, intents: Intents, driver: Driver) -> None:
@@ -45,41 +54,49 @@ class AcceleratorBackend(Backend):
         return int(self._api.device_count())
 
     def describe(self) -> str:
-        return str(self._api.get_device_name(self._api.current_device()))
+        index = self._api.current_device()
+        return str(self._api.get_device_name(index))
 
     def synchronize(self) -> None:
         self._api.synchronize()
 
     def memory(self) -> MemoryStats:
-        return MemoryStats(self._api.memory_reserved(), self._api.max_memory_reserved())
+        return MemoryStats(current_bytes=self._api.memory_reserved(), peak_bytes=self._api.max_memory_reserved())
 
     def memory_capacity(self) -> int:
-        return int(self._api.mem_get_info()[1])
+        _free_bytes, total_bytes = self._api.mem_get_info()
+        return int(total_bytes)
 
     def release_memory(self) -> None:
         self._api.empty_cache()
 
     def supports(self, dtype: torch.dtype) -> bool:
-        return dtype != torch.bfloat16 or bool(self._api.is_bf16_supported())
+        if dtype == torch.bfloat16:
+            return bool(self._api.is_bf16_supported())
+        return True
 
     def computing(self) -> AbstractContextManager[None]:
         return self._driver.computing()
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        if tensor.device == self.device and self.device.type == self.device_type:
+        # Under emulation the device is the host, and the tensor is still copied, as it would be on hardware.
+        is_emulated = self.device.type != self.device_type
+        if tensor.device == self.device and not is_emulated:
             return tensor
-        return self._driver.pin_memory(tensor.contiguous()).to(self.device, non_blocking=True)
+        pinned = self._driver.pin_memory(tensor.contiguous())
+        return pinned.to(self.device, non_blocking=True)
 
     def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._driver.pinned_zeros(shape, dtype=dtype)
 
     def _select_device(self, local_rank: int) -> torch.device:
         self._api.set_device(local_rank)
-        self._api.init()  # The generators exist only from here on.
+        self._api.init()  # The random generators exist only from here on.
         return self._driver.device(self.device_type, local_rank)
 
     def _generator(self) -> torch.Generator:
-        generator: torch.Generator = self._api.default_generators[self._api.current_device()]
+        index = self._api.current_device()
+        generator: torch.Generator = self._api.default_generators[index]
         return generator
 
     def _join_group(self, **options: Any) -> None:
@@ -88,8 +105,9 @@ class AcceleratorBackend(Backend):
         self.all_reduce(torch.zeros(1, device=self.device))
 
 
-def unavailable(platform: str, reason: str) -> str:
-    return (
+def unavailable_error(platform: str, reason: str) -> InputError:
+    """Return the error for a platform that this machine cannot run."""
+    return InputError(
         f"this machine cannot run the platform {platform}: {reason}. "
         "Use --emulate to run that platform's code on the CPU, or --platform cpu."
     )

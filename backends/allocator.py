@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from xbackend.errors import InputError, suggest
 from xbackend.spec.backend import Environment
 from xbackend.spec.intents import Intents
 
+#: An allocator's settings, each as the text that its environment variable holds.
+AllocatorSettings = dict[str, str]
+
+#: The settings that have the same name on both platforms.
 _SHARED = (
     "expandable_segments",
     "max_split_size_mb",
@@ -21,7 +26,7 @@ _SHARED = (
     "pinned_reserve_segment_size_mb",
 )
 
-#: One row per setting: its name on each platform that has it.
+#: Each row is one setting, with its name on every platform that has it.
 _SETTINGS: tuple[dict[str, str], ...] = (
     *({"cuda": key, "ascend": key} for key in _SHARED),
     {"cuda": "release_lock_on_cudamalloc", "ascend": "release_lock_on_npumalloc"},
@@ -37,68 +42,112 @@ _SETTINGS: tuple[dict[str, str], ...] = (
     {"ascend": "multi_stream_lazy_reclaim"},
     {"ascend": "pin_memory_expandable_segments"},
 )
-_BY_NAME = {name: row for row in _SETTINGS for name in row.values()}
 
-#: The pattern that a value's text must match, and the same in words. Settings not listed are whole numbers.
-_FLAG = (r"True|False", "true or false")
-_VALUES = {
-    "garbage_collection_threshold": (r"0\.\d*[1-9]\d*", "a number strictly between 0 and 1"),
-    "per_process_memory_fraction": (r"0\.\d+|1(\.0)?", "a number from 0 to 1"),
-    "roundup_power2_divisions": (r"\d+|\[(\d+|>):\d+(,(\d+|>):\d+)*\]", 'a number or a list like "[256:1,>:8]"'),
-    "backend": (r"native|cudaMallocAsync", '"native" or "cudaMallocAsync"'),
-    "page_size": (r"1g", '"1g"'),
-    "base_addr_aligned_kb": (r"\d|1[0-6]", "a whole number from 0 to 16"),
+
+class _ValueRule(NamedTuple):
+    """The values that a setting takes."""
+
+    #: A regular expression for the value's text.
+    pattern: str
+    #: The same in words, for a message.
+    description: str
+
+
+_FLAG = _ValueRule(r"True|False", "true or false")
+_WHOLE_NUMBER = _ValueRule(r"\d+", "a whole number")
+_SPECIAL_VALUES = {
+    "garbage_collection_threshold": _ValueRule(r"0\.\d*[1-9]\d*", "a number strictly between 0 and 1"),
+    "per_process_memory_fraction": _ValueRule(r"0\.\d+|1(\.0)?", "a number from 0 to 1"),
+    "roundup_power2_divisions": _ValueRule(
+        r"\d+|\[(\d+|>):\d+(,(\d+|>):\d+)*\]", 'a number or a list like "[256:1,>:8]"'
+    ),
+    "backend": _ValueRule(r"native|cudaMallocAsync", '"native" or "cudaMallocAsync"'),
+    "page_size": _ValueRule(r"1g", '"1g"'),
+    "base_addr_aligned_kb": _ValueRule(r"\d|1[0-6]", "a whole number from 0 to 16"),
 }
 
-Settings = dict[str, str]
+
+def _index_by_name() -> dict[str, dict[str, str]]:
+    """Return the rows of `_SETTINGS`, each under every name that it has on some platform."""
+    rows = {}
+    for row in _SETTINGS:
+        for name in row.values():
+            rows[name] = row
+    return rows
 
 
-def _values_of(key: str) -> tuple[str, str]:
-    return _VALUES.get(key, (r"\d+", "a whole number") if key.endswith(("_mb", "_register_threads")) else _FLAG)
+_NAMES_BY_KEY = _index_by_name()
 
 
-def problems_of(settings: Settings, platform: str) -> Iterator[str]:
-    """Of the settings in a variable."""
+def _value_rule(key: str) -> _ValueRule:
+    if key in _SPECIAL_VALUES:
+        return _SPECIAL_VALUES[key]
+    if key.endswith(("_mb", "_register_threads")):
+        return _WHOLE_NUMBER
+    return _FLAG
+
+
+def setting_problems(settings: AllocatorSettings, platform: str) -> Iterator[str]:
+    """Describe each setting of an environment variable that the platform's allocator would refuse."""
     for key, value in settings.items():
-        if _BY_NAME.get(key, {}).get(platform) != key:
+        name_on_platform = _NAMES_BY_KEY.get(key, {}).get(platform)
+        if name_on_platform != key:
             yield f"the allocator has no setting {key}"
-        elif not re.fullmatch(_values_of(key)[0], value):
-            yield f"{key} must be {_values_of(key)[1].replace('true or false', 'True or False')}"
+            continue
+
+        rule = _value_rule(key)
+        if not re.fullmatch(rule.pattern, value):
+            # A variable spells a flag as Python does, and a job file as TOML does.
+            expected = "True or False" if rule is _FLAG else rule.description
+            yield f"{key} must be {expected}"
 
 
-def allocator_settings(intents: Intents, platform: str, environment: Environment) -> Settings:
-    """The job's allocator settings in `platform`'s names. Expandable segments are there only if the job says."""
+def settings_from_intents(intents: Intents, platform: str, environment: Environment) -> AllocatorSettings:
+    """Check the job's allocator settings, and return them under the platform's names.
+
+    Each setting that is renamed or dropped adds a note to `environment`. Expandable segments are among the settings
+    only if the job states them.
+    """
     settings = {}
     for key, value in intents.allocator.items():
-        if key not in _BY_NAME:
-            raise InputError(f"unknown key backend.allocator.{key}. {suggest(key, _BY_NAME)}")
-        pattern, expected = _values_of(key)
-        if not re.fullmatch(pattern, str(value)):
-            raise InputError(f"backend.allocator.{key} is {value!r}, but must be {expected}.")
-        name = _BY_NAME[key].get(platform)
+        if key not in _NAMES_BY_KEY:
+            raise InputError(f"unknown key backend.allocator.{key}. {suggest(key, _NAMES_BY_KEY)}")
+        rule = _value_rule(key)
+        if not re.fullmatch(rule.pattern, str(value)):
+            raise InputError(f"backend.allocator.{key} is {value!r}, but must be {rule.description}.")
+
+        name = _NAMES_BY_KEY[key].get(platform)
         if name is None:
             environment.notes.append(f"dropped backend.allocator.{key}: the {platform} allocator has no such setting")
             continue
         if name != key:
             environment.notes.append(f"changed backend.allocator.{key} to {name}, its name on {platform}")
         settings[name] = str(value)
+
     if intents.expandable_segments is not None:
         settings["expandable_segments"] = str(intents.expandable_segments)
     return settings
 
 
-def split_settings(text: str) -> Settings:
-    return dict(re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", text.replace(" ", "")))
-
-
-def read_settings(text: str) -> dict[str, object]:
-    """The intents of a variable's `key:value` pairs."""
-    pairs: dict[str, object] = dict(split_settings(text))
-    if not pairs or pairs.keys() - _BY_NAME.keys():
+def intents_from_variable(text: str) -> dict[str, object]:
+    """Return the intents that an allocator's variable states. Raise ValueError, saying what it takes, if it is bad."""
+    settings = parse_settings(text)
+    unknown_keys = settings.keys() - _NAMES_BY_KEY.keys()
+    if not settings or unknown_keys:
         raise ValueError("key:value pairs of the allocator's settings")
-    expandable = pairs.pop("expandable_segments", None)
-    return {"expandable_segments": expandable and expandable == "True", "allocator": pairs or None}
+
+    stated = settings.pop("expandable_segments", None)
+    # A value that is absent or empty is handed on as it is, for the job's schema to pass over or to refuse.
+    expandable_segments = stated == "True" if stated else stated
+    return {"expandable_segments": expandable_segments, "allocator": settings or None}
 
 
-def format_settings(settings: Settings) -> str:
+def parse_settings(text: str) -> AllocatorSettings:
+    """Split a variable's text into its `key:value` pairs. A value in brackets may have commas of its own."""
+    pairs = re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", text.replace(" ", ""))
+    return dict(pairs)
+
+
+def format_settings(settings: AllocatorSettings) -> str:
+    """Join the settings into the text of a variable."""
     return ",".join(f"{key}:{value}" for key, value in sorted(settings.items()))

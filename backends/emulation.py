@@ -1,6 +1,7 @@
-"""Stand-ins for `torch.cuda` and its like, which compute on the CPU and communicate over gloo.
+"""Emulators of `torch.cuda` and its like, which compute on the CPU and communicate over gloo.
 
-A stand-in has only the calls that the backends use, so a call to any other fails here as a misspelt one would there.
+An emulator has only the functions that the backends use. A call to any other fails here, as a misspelt one would fail
+on hardware. Its public names are those of the module that it emulates, so its own members begin with an underscore.
 """
 
 import os
@@ -14,25 +15,25 @@ import torch
 from .accelerator import Driver
 from .cpu.runtime import join_gloo_group, resident_memory, trim_heap
 
-_DEVICES = 16
+_DEVICE_COUNT = 16
+_HOPPER_CAPABILITY = (9, 0)
 
 
 class Emulator:
+    """The functions that `torch.cuda` and `torch.npu` have in common, for a machine with 16 imaginary devices."""
+
+    #: torch's names for the emulated device and for its collective library.
     _device_type: str
     _collectives: str
+    #: The device's name, for people to read.
     _name: str
-    _visible_devices: str
-    _interface: str
+    #: The environment variables that choose the devices and the network interface.
+    _devices_variable: str
+    _interface_variable: str
 
     def __init__(self) -> None:
-        self._current = 0
+        self._current_device = 0
         self.default_generators: tuple[torch.Generator, ...] = ()
-
-    def _visible(self) -> list[int]:
-        listed = os.environ.get(self._visible_devices)
-        if listed is None:
-            return list(range(_DEVICES))
-        return [int(word) for word in listed.split(",") if word.isdigit() and int(word) < _DEVICES]
 
     def init(self) -> None:
         self.default_generators = (torch.default_generator,) * self.device_count()
@@ -41,15 +42,15 @@ class Emulator:
         return self.device_count() > 0
 
     def device_count(self) -> int:
-        return len(self._visible())
+        return len(self._visible_devices())
 
     def set_device(self, device: int, /) -> None:
         if not 0 <= device < self.device_count():
             raise RuntimeError(f"invalid device ordinal {device}")
-        self._current = device
+        self._current_device = device
 
     def current_device(self) -> int:
-        return self._current
+        return self._current_device
 
     def get_device_name(self, device: int, /) -> str:
         return f"{self._name} (emulated on the CPU)"
@@ -58,13 +59,14 @@ class Emulator:
         return True
 
     def synchronize(self) -> None:
-        """The CPU has finished by the time a call returns."""
+        """Do nothing, because the CPU has finished by the time a call returns."""
 
     def empty_cache(self) -> None:
         trim_heap()
 
     def mem_get_info(self) -> tuple[int, int]:
-        return psutil.virtual_memory().available, psutil.virtual_memory().total
+        memory = psutil.virtual_memory()
+        return memory.available, memory.total
 
     def memory_reserved(self) -> int:
         return resident_memory().current_bytes
@@ -72,37 +74,55 @@ class Emulator:
     def max_memory_reserved(self) -> int:
         return resident_memory().peak_bytes
 
-    def _joining(self, timeout: timedelta) -> None:
-        """Called before the process group is made."""
+    def _visible_devices(self) -> list[int]:
+        """Return the numbers of the devices that the environment leaves visible."""
+        listed = os.environ.get(self._devices_variable)
+        if listed is None:
+            return list(range(_DEVICE_COUNT))
+        numbers = [int(word) for word in listed.split(",") if word.isdigit()]
+        return [number for number in numbers if number < _DEVICE_COUNT]
 
-
-class CudaEmulator(Emulator):
-    _device_type, _collectives, _name = "cuda", "nccl", "CUDA GPU"
-    _visible_devices, _interface = "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME"
-
-    def get_device_capability(self) -> tuple[int, int]:
-        return (9, 0)
-
-
-def stand_in_driver(api: Emulator) -> Driver:
-    def device(kind: str, index: int) -> torch.device:
-        if kind != api._device_type:
-            raise RuntimeError(f"this platform has no device of the type {kind}")
+    def _make_device(self, device_type: str, index: int) -> torch.device:
+        if device_type != self._device_type:
+            raise RuntimeError(f"this platform has no device of the type {device_type}")
         return torch.device("cpu")
 
-    def init_process_group(library: str, **options: Any) -> None:
-        if library != api._collectives:
+    def _init_process_group(self, library: str, **options: Any) -> None:
+        """Form a gloo group in place of one of `library`, on the network interface that `library` was given."""
+        if library != self._collectives:
             raise RuntimeError(f"this platform has no collective library {library}")
-        api._joining(options["timeout"])
-        if (interface := os.environ.get(api._interface, "").lstrip("=")) in dict(socket.if_nameindex()).values():
+        self._before_joining(options["timeout"])
+
+        interface = os.environ.get(self._interface_variable, "").lstrip("=")
+        present = [name for _index, name in socket.if_nameindex()]
+        if interface in present:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         join_gloo_group(**options)
 
+    def _before_joining(self, timeout: timedelta) -> None:
+        """Let a subclass check the group's timeout, and put its library's limits in place."""
+
+
+class CudaEmulator(Emulator):
+    """An emulator of `torch.cuda`."""
+
+    _device_type = "cuda"
+    _collectives = "nccl"
+    _name = "CUDA GPU"
+    _devices_variable = "CUDA_VISIBLE_DEVICES"
+    _interface_variable = "NCCL_SOCKET_IFNAME"
+
+    def get_device_capability(self) -> tuple[int, int]:
+        return _HOPPER_CAPABILITY
+
+
+def emulated_driver(emulator: Emulator) -> Driver:
+    """Return a driver that sends a backend's hardware calls to the emulator."""
     return Driver(
-        api,
-        device=device,
+        emulator,
+        device=emulator._make_device,
         pin_memory=torch.clone,
         pinned_zeros=torch.zeros,
-        init_process_group=init_process_group,
-        has_kernel=lambda operator, key: True,
+        init_process_group=emulator._init_process_group,
+        has_kernel=lambda operator, dispatch_key: True,
     )

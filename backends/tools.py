@@ -1,11 +1,14 @@
-"""Asking a vendor's own tool."""
+"""Running a vendor's command-line tool, such as nvidia-smi."""
 
 import subprocess
 
+_TIMEOUT_SECONDS = 30
 
-def output_of(*command: str) -> str:
-    """Empty if the tool is missing or fails."""
+
+def tool_output(*command: str) -> str:
+    """Return what the command prints, or an empty string if the tool is missing or fails."""
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+        result = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, check=True)
     except (OSError, ValueError, subprocess.SubprocessError):
         return ""
+    return result.stdout

@@ -304,12 +304,22 @@ class Backend(ABC):
         if causal and query.shape[2] > key.shape[2]:
             raise InputError(f"causal attention has {query.shape[2]} queries, but only {key.shape[2]} keys.")
 
-        output = self._own_attention(query, key, value, causal, window, scale, dropout)
+        output = self._own_attention(query, key, value, causal=causal, window=window, scale=scale, dropout=dropout)
         if output is not None:
             return output
         return self._torch_attention(query, key, value, causal=causal, window=window, scale=scale, dropout=dropout)
 
-    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
+    def _own_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        causal: bool,
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+    ) -> Tensor | None:
         """Compute `attention` with an operator of the platform's own, or return None to leave it to torch."""
         return None
 

@@ -1,76 +1,120 @@
-"""torch_npu's fused operators, each where its documented contract holds on Atlas A2 and A3. Otherwise, None."""
+"""torch_npu's fused operators.
+
+Each function returns None for inputs that its operator's documentation does not cover on Atlas A2 and A3.
+"""
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from xbackend.libraries.torch_compat import disable_dispatch_modes, is_tensor_wrapper
+
+#: The module torch_npu, which has no types, or its emulator.
+TorchNpu: TypeAlias = Any
+
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-#: The causal modes take a mask of this size, whatever the sequence's.
+
+_MAX_ATTENTION_HEADS = 256
+_MAX_ATTENTION_HEAD_SIZE = 768
+_MAX_ATTENTION_TOKENS = 2**20
+#: The causal modes take a square mask of this side, whatever the length of the sequence.
 _MASK_SIDE = 2048
-_FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT, _BAND = 2, 3, 4
+# The values of `sparse_mode`: causal from the first key, causal from the last key, and a sliding window.
+_CAUSAL_FROM_TOP_LEFT = 2
+_CAUSAL_FROM_BOTTOM_RIGHT = 3
+_BAND = 4
+
+_RMS_NORM_DIMENSIONS = range(2, 9)
+
+_MAX_ROTARY_HEAD_SIZE = 894
+_MAX_ROTARY_SAMPLES_OR_HEADS = 999
 
 
-def _takes(*tensors: Tensor) -> bool:
-    """The operators know nothing of DTensor, and refuse empty tensors, such as an idle expert's."""
-    return all(x.dtype in _DTYPES and x.numel() and not hasattr(x, "__tensor_flatten__") for x in tensors)
+def _are_supported(*tensors: Tensor) -> bool:
+    """Return whether the operators take the tensors. They refuse DTensors and empty ones, such as an idle expert's."""
+    for tensor in tensors:
+        if tensor.dtype not in _DTYPES or tensor.numel() == 0 or is_tensor_wrapper(type(tensor)):
+            return False
+    return True
 
 
 @functools.cache
-def _future(device: torch.device) -> Tensor:
-    """True hides a key, the opposite of torch's masks. It is made on the host, where no recompute counts its steps."""
-    with torch.utils._python_dispatch._disable_current_modes():
-        return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu").triu_(1).to(device)
+def _causal_mask(device: torch.device) -> Tensor:
+    """Return the mask for the causal modes. True hides a key, which is the opposite of torch's masks."""
+    # The mask is made once, outside any mode, so that recompute sees the same operators in both of its passes.
+    with disable_dispatch_modes():
+        mask = torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device="cpu")
+        return mask.triu_(1).to(device)
 
 
 def attention(
-    library: Any,
+    library: TorchNpu,
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    *,
     causal: bool,
     window: int | None,
     scale: float | None,
     dropout: float,
 ) -> Tensor | None:
-    (_, heads, queries, size), keys = query.shape, key.shape[2]
-    causal = causal or window is not None
-    fits = size <= 768 and heads <= 256 and max(queries, keys) <= 2**20 and value.shape == key.shape
-    if not (fits and _takes(query, key, value) and dropout < 1) or (causal and queries > keys):
+    """Compute attention over (batch, heads, sequence, head size). A `window` comes only with `causal`."""
+    _batch, heads, query_count, head_size = query.shape
+    key_count = key.shape[2]
+    if heads > _MAX_ATTENTION_HEADS or head_size > _MAX_ATTENTION_HEAD_SIZE:
         return None
-    # Without a mask, the mode is ignored and attention is full.
-    options: dict[str, Any] = {"atten_mask": _future(query.device)} if causal else {}
-    if window is not None and window < keys:
-        options |= {"sparse_mode": _BAND, "pre_tockens": window - 1, "next_tockens": 0}
-    elif causal:
-        options["sparse_mode"] = _FROM_TOP_LEFT if queries == keys else _FROM_BOTTOM_RIGHT
-    # Its own default is a scale of 1.
-    scale = size**-0.5 if scale is None else scale
-    result: Tensor = library.npu_fusion_attention(
-        query, key, value, heads, "BNSD", scale=scale, keep_prob=1 - dropout, **options
-    )[0]
-    return result
-
-
-def rms_norm(library: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
-    if not (_takes(x, weight) and 2 <= x.ndim <= 8 and weight.dtype == x.dtype):
+    if max(query_count, key_count) > _MAX_ATTENTION_TOKENS or value.shape != key.shape:
         return None
-    result: Tensor = library.npu_rms_norm(x, weight, epsilon=eps)[0]
-    return result
-
-
-def swiglu(library: Any, gate: Tensor, up: Tensor) -> Tensor | None:
-    if not _takes(gate, up):
+    if dropout >= 1 or not _are_supported(query, key, value):
         return None
-    result: Tensor = library.npu_swiglu(torch.cat([gate, up], -1).contiguous(), dim=-1)
-    return result
+
+    # The operator's own default is a scale of 1.
+    if scale is None:
+        scale = head_size**-0.5
+    options: dict[str, object] = {"scale": scale, "keep_prob": 1 - dropout}
+    if causal:
+        # Without a mask, the operator would ignore the mode and attend to every key.
+        options["atten_mask"] = _causal_mask(query.device)
+        options |= _causal_mode(query_count, key_count, window)
+
+    output: Tensor = library.npu_fusion_attention(query, key, value, heads, "BNSD", **options)[0]
+    return output
 
 
-def rotary(library: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
-    batch, heads, _, size = x.shape
-    fits = size % 2 == 0 and size < 896 and max(batch, heads) < 1000
-    if not (fits and _takes(x, cos, sin) and cos.dtype == x.dtype and cos.shape[-1] == size):
+def _causal_mode(query_count: int, key_count: int, window: int | None) -> dict[str, int]:
+    """Return the operator's keywords that choose which earlier keys a query sees. The spelling is torch_npu's."""
+    if window is not None and window < key_count:
+        return {"sparse_mode": _BAND, "pre_tockens": window - 1, "next_tockens": 0}
+    if query_count == key_count:
+        return {"sparse_mode": _CAUSAL_FROM_TOP_LEFT}
+    return {"sparse_mode": _CAUSAL_FROM_BOTTOM_RIGHT}
+
+
+def rms_norm(library: TorchNpu, hidden: Tensor, weight: Tensor, eps: float) -> Tensor | None:
+    """Normalize the last dimension by its root mean square, and scale it by `weight`."""
+    if hidden.ndim not in _RMS_NORM_DIMENSIONS or weight.dtype != hidden.dtype or not _are_supported(hidden, weight):
         return None
-    result: Tensor = library.npu_rotary_mul(x, cos, sin, rotary_mode="half")
-    return result
+    output: Tensor = library.npu_rms_norm(hidden, weight, epsilon=eps)[0]
+    return output
+
+
+def swiglu(library: TorchNpu, gate: Tensor, up: Tensor) -> Tensor | None:
+    """Compute `silu(gate) * up`."""
+    if not _are_supported(gate, up):
+        return None
+    joined = torch.cat([gate, up], dim=-1).contiguous()
+    output: Tensor = library.npu_swiglu(joined, dim=-1)
+    return output
+
+
+def rotary(library: TorchNpu, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
+    """Rotate states of shape (batch, heads, sequence, head size) by tables of shape (1, 1, sequence, head size)."""
+    batch, heads, _length, head_size = states.shape
+    if head_size % 2 or head_size > _MAX_ROTARY_HEAD_SIZE or max(batch, heads) > _MAX_ROTARY_SAMPLES_OR_HEADS:
+        return None
+    if cos.dtype != states.dtype or cos.shape[-1] != head_size or not _are_supported(states, cos, sin):
+        return None
+    output: Tensor = library.npu_rotary_mul(states, cos, sin, rotary_mode="half")
+    return output

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,31 +16,55 @@ from xbackend.fused import FusedKernels
 from xbackend.libraries.extras import how_to_install
 from xbackend.spec.intents import Intents
 
-from ..accelerator import AcceleratorBackend, Driver, unavailable
+from ..accelerator import AcceleratorBackend, Driver, unavailable_error
 from . import kernels
-from .emulator.library import stand_in
+from .emulator.library import emulated_npu_driver, emulated_torch_npu
+from .kernels import TorchNpu
+from .spec import SPEC
 from .variables import longest_wait_seconds
+
+#: A process group waits this much longer than HCCL does, so that HCCL has time to log the cause of a hang.
+_TIMEOUT_MARGIN_SECONDS = 30
 
 
 class AscendBackend(AcceleratorBackend):
-    device_type = "npu"
-    collectives = "hccl"
+    """A backend for Ascend NPUs, over HCCL."""
 
-    def __init__(self, intents: Intents, library: Any, driver: Driver) -> None:
-        """`library` is torch_npu."""
+    device_type = "npu"
+    collectives = SPEC.collectives
+
+    def __init__(self, intents: Intents, library: TorchNpu, driver: Driver) -> None:
         super().__init__(intents, driver)
         self._library = library
         self.has_fused_adamw = intents.fused_kernels and driver.has_kernel("aten::_fused_adamw_", "PrivateUse1")
         if intents.fused_kernels:
             self.fused = FusedKernels(
-                *(functools.partial(kernel, library) for kernel in (kernels.rms_norm, kernels.swiglu, kernels.rotary))
+                rms_norm=functools.partial(kernels.rms_norm, library),
+                swiglu=functools.partial(kernels.swiglu, library),
+                rotary=functools.partial(kernels.rotary, library),
             )
 
     def supports(self, dtype: torch.dtype) -> bool:
-        return dtype != torch.float64 and not dtype.is_complex and super().supports(dtype)
+        if dtype == torch.float64 or dtype.is_complex:
+            return False
+        return super().supports(dtype)
 
-    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
-        return kernels.attention(self._library, query, key, value, *options) if self.intents.fused_kernels else None
+    def _own_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        causal: bool,
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+    ) -> Tensor | None:
+        if not self.intents.fused_kernels:
+            return None
+        return kernels.attention(
+            self._library, query, key, value, causal=causal, window=window, scale=scale, dropout=dropout
+        )
 
     def _mask_dtype(self, query_dtype: torch.dtype) -> torch.dtype:
         return torch.bool  # An additive mask would take attention off its fused path.
@@ -56,18 +79,25 @@ class AscendBackend(AcceleratorBackend):
 
     @property
     def group_timeout(self) -> timedelta:
-        return timedelta(seconds=max(self.intents.timeout_seconds, longest_wait_seconds(os.environ)) + 30)
+        hccl_seconds = max(self.intents.timeout_seconds, longest_wait_seconds(os.environ))
+        return timedelta(seconds=hccl_seconds + _TIMEOUT_MARGIN_SECONDS)
 
-    def _select_device(self, local_rank: int) -> torch.device:
+    def _require_listed_devices(self) -> None:
+        """Raise InputError if CANN has silently dropped some of the devices that the environment lists."""
         listed = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
         if listed and len(listed.split(",")) != self.device_count():
             raise InputError(
                 f"ASCEND_RT_VISIBLE_DEVICES={listed} gives only {self.device_count()} devices. CANN numbers them "
                 "from 0 without gaps, which npu-smi may not. Correct backend.visible_devices or the variable."
             )
+
+    def _select_device(self, local_rank: int) -> torch.device:
+        self._require_listed_devices()
         device = super()._select_device(local_rank)
+
+        # Compiling on the fly would compile again for each new shape.
         self._api.set_compile_mode(jit_compile=False)
-        # A private layout is no longer the flat memory that buckets and pieces are views of.
+        # A tensor in a private format is no longer the flat memory that buckets and pieces are views of.
         self._api.config.allow_internal_format = False
         # HF32 is Ascend's reduced fp32, and is on for convolutions by default. torch's TF32 switches do not reach it.
         self._api.matmul.allow_hf32 = bool(self.intents.tf32)
@@ -75,20 +105,28 @@ class AscendBackend(AcceleratorBackend):
         return device
 
 
-def _real() -> tuple[Any, Driver]:
+def _import_torch_npu() -> TorchNpu:
+    """Return the real torch_npu, or raise InputError with the reason why it cannot be used."""
     if find_spec("torch_npu") is None:
-        raise InputError(unavailable("ascend", f"torch_npu is not installed. {how_to_install('ascend')}"))
+        raise unavailable_error("ascend", f"torch_npu is not installed. {how_to_install('ascend')}")
     try:
         import torch_npu
     except (ImportError, OSError, RuntimeError) as error:
         reason = f"torch_npu does not load ({error}); it needs CANN, with its set_env.sh sourced"
-        raise InputError(unavailable("ascend", reason)) from None
-    return torch_npu, Driver(torch_npu.npu)
+        raise unavailable_error("ascend", reason) from None
+    return torch_npu
 
 
 def load(intents: Intents, emulate: bool) -> Backend:
-    library, driver = stand_in() if emulate else _real()
+    """Return the Ascend backend, or raise InputError if this machine has no NPU and is not to emulate one."""
+    if emulate:
+        library = emulated_torch_npu()
+        driver = emulated_npu_driver(library.npu)
+    else:
+        library = _import_torch_npu()
+        driver = Driver(library.npu)
+
     if not driver.api.is_available():
         reason = "no NPU is visible (check npu-smi info, and that ASCEND_RT_VISIBLE_DEVICES is in ascending order)"
-        raise InputError(unavailable("ascend", reason))
+        raise unavailable_error("ascend", reason)
     return AscendBackend(intents, library, driver)

@@ -1,4 +1,7 @@
-"""Ascend's and HCCL's variables. The ranges are those of Atlas A2 and A3."""
+"""The Ascend platform's spec: finding NPUs, and turning a job's intents into CANN's and HCCL's variables.
+
+The allowed ranges are those of Atlas A2 and A3.
+"""
 
 import os
 import re
@@ -7,28 +10,36 @@ from pathlib import Path
 
 from xbackend.spec.backend import BackendSpec, Environment, Request
 from xbackend.spec.diagnosis import Diagnosis
+from xbackend.spec.intents import Intents
 
-from ..allocator import allocator_settings, format_settings
-from ..tools import output_of
+from ..allocator import AllocatorSettings, format_settings, settings_from_intents
+from ..tools import tool_output
 from . import versions
 from .variables import (
     LOG_LEVELS,
     LONGEST_AIV_SECONDS,
     LOWEST_SIZES_MB,
     NOT_WITH_EXPANDABLE_SEGMENTS,
-    NUMERIC,
+    NUMERIC_VARIABLES,
+    RING_ALGORITHM,
     VARIABLES,
     variable_problems,
 )
 
 _DEFAULT_CONNECT_SECONDS = 600  # HCCL's own 120 s is less than a large model takes to load.
-#: All that `npu-smi info` says of the chip of an Atlas A3.
+#: `npu-smi info` gives the chip of an Atlas A3 this name, which does not tell the model.
 _UNSPECIFIC_CHIP = "Ascend910"
+#: A row of `npu-smi info` begins with an NPU's number and its chip. An Atlas A3 has a row for each die.
+_DEVICE_ROW = re.compile(r"^\| *(?P<number>\d+) +(?P<chip>\S*9[15]0\S*) ", re.MULTILINE)
+_CUDA_PREFIXES = ("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_", "CUDA_VISIBLE_")
 
 
 class AscendSpec(BackendSpec):
+    """Huawei's Ascend NPUs, over HCCL."""
+
     name = "ascend"
     known_as = ("npu", "huawei", "cann")
+    collectives = "hccl"
     runtime = f"{__package__}.runtime:load"
     template = "ascend.sh.j2"
     launchers = ("msrun", "torchrun")
@@ -51,139 +62,170 @@ class AscendSpec(BackendSpec):
     )
 
     def device_names(self) -> list[str]:
-        """A row of `npu-smi info` begins with an NPU's number and its chip. An A3 has one for each die."""
-        rows = re.findall(r"^\| *(\d+) +(\S*9[15]0\S*) ", output_of("npu-smi", "info"), re.M)
-        if rows and rows[0][1] == _UNSPECIFIC_CHIP:
-            return [_chip_on_board(rows[0][0])] * len(rows)
-        return [chip for _, chip in rows]
+        rows = list(_DEVICE_ROW.finditer(tool_output("npu-smi", "info")))
+        if rows and rows[0]["chip"] == _UNSPECIFIC_CHIP:
+            name = _chip_name_from_board(rows[0]["number"])
+            return [name] * len(rows)
+        return [row["chip"] for row in rows]
 
     def diagnose_install(self, is_needed: bool) -> Iterator[Diagnosis]:
         return versions.diagnose(is_needed)
 
     def diagnose_variables(self, variables: Mapping[str, str]) -> Iterator[Diagnosis]:
-        yield from (Diagnosis("error", "variables", problem) for problem in variable_problems(variables))
-        yield from (Diagnosis("warning", "variables", text) for text in _without_effect(variables, variables))
+        for problem in variable_problems(variables):
+            yield Diagnosis("error", "variables", problem)
+        for warning in _ineffective_variables(given=variables, final=variables):
+            yield Diagnosis("warning", "variables", warning)
 
     def is_present(self) -> bool:
         return os.path.exists("/dev/davinci_manager")
 
     def environment(self, request: Request) -> Environment:
-        intents, env = request.intents, Environment()
+        intents = request.intents
+        environment = Environment()
         if intents.visible_devices:
-            devices = ",".join(map(str, sorted(intents.visible_devices)))
-            env.set("ASCEND_RT_VISIBLE_DEVICES", devices)
-            if sorted(intents.visible_devices) != intents.visible_devices:
-                env.notes.append(f"changed backend.visible_devices to {devices}: CANN takes ascending lists only")
-        _allocator(request, env)
-        _network(request, env)
-        _timeouts(request, env)
+            _set_visible_devices(intents.visible_devices, environment)
+        _set_allocator(request, environment)
+        _set_network(intents, environment)
+        _set_timeouts(request, environment)
+
         if intents.deterministic:
-            env.set("HCCL_DETERMINISTIC", "true")
-            env.set("CLOSE_MATMUL_K_SHIFT", 1)
+            environment.set("HCCL_DETERMINISTIC", "true")
+            environment.set("CLOSE_MATMUL_K_SHIFT", 1)
         if intents.log_level:
-            env.set("ASCEND_GLOBAL_LOG_LEVEL", LOG_LEVELS[intents.log_level])
+            environment.set("ASCEND_GLOBAL_LOG_LEVEL", LOG_LEVELS[intents.log_level])
         if intents.blocking_launch:
-            env.set("ASCEND_LAUNCH_BLOCKING", 1)
-        _review(request, env)
-        return env
+            environment.set("ASCEND_LAUNCH_BLOCKING", 1)
+
+        for problem in variable_problems(request.given):
+            environment.notes.append(f"passed as written, but {problem}")
+        final = {**environment.variables, **request.given}
+        environment.notes += _ineffective_variables(given=request.given, final=final)
+        return environment
 
 
-def _chip_on_board(npu: str) -> str:
-    """The name that torch_npu gives such a chip, as in Ascend910_9392."""
-    board = output_of("npu-smi", "info", "-t", "board", "-i", npu, "-c", "0")
-    model = re.search(r"^\s*NPU Name\s*:\s*(\S+)", board, re.M)
-    return f"{_UNSPECIFIC_CHIP}_{model[1]}" if model else _UNSPECIFIC_CHIP
+def _chip_name_from_board(npu_number: str) -> str:
+    """Return the name that torch_npu gives the chip of an Atlas A3, such as Ascend910_9392."""
+    board = tool_output("npu-smi", "info", "-t", "board", "-i", npu_number, "-c", "0")
+    model = re.search(r"^\s*NPU Name\s*:\s*(\S+)", board, re.MULTILINE)
+    if model is None:
+        return _UNSPECIFIC_CHIP
+    return f"{_UNSPECIFIC_CHIP}_{model[1]}"
 
 
-def _allocator(request: Request, env: Environment) -> None:
+def _set_visible_devices(devices: list[int], environment: Environment) -> None:
+    ascending = sorted(devices)
+    value = ",".join(map(str, ascending))
+    environment.set("ASCEND_RT_VISIBLE_DEVICES", value)
+    if ascending != devices:
+        environment.notes.append(f"changed backend.visible_devices to {value}: CANN takes ascending lists only")
+
+
+def _set_allocator(request: Request, environment: Environment) -> None:
+    """Set the allocator's variable to settings that torch_npu accepts, with a note for each one that had to change."""
+    notes = environment.notes
     if "PYTORCH_ALLOC_CONF" in request.given:
-        env.unset.append("PYTORCH_NPU_ALLOC_CONF")
-        env.notes.append("dropped PYTORCH_NPU_ALLOC_CONF: PYTORCH_ALLOC_CONF is given, and torch_npu dies on both")
+        environment.unset.append("PYTORCH_NPU_ALLOC_CONF")
+        notes.append("dropped PYTORCH_NPU_ALLOC_CONF: PYTORCH_ALLOC_CONF is given, and torch_npu dies on both")
         return
-    env.unset.append("PYTORCH_ALLOC_CONF")
-    settings = allocator_settings(request.intents, "ascend", env)
+    environment.unset.append("PYTORCH_ALLOC_CONF")
 
-    def drop(key: str, reason: str) -> None:
-        if settings.pop(key, None) is not None:
-            env.notes.append(f"dropped backend.allocator.{key}: {reason}")
-
-    if settings.get("expandable_segments") == "True":
-        for key in NOT_WITH_EXPANDABLE_SEGMENTS:
-            drop(key, "torch_npu refuses it together with expandable segments")
-    if settings.get("pin_memory_expandable_segments") == "True":
-        drop("pinned_mem_register", "torch_npu refuses it together with pin_memory_expandable_segments")
+    settings = settings_from_intents(request.intents, "ascend", environment)
+    _drop_clashing_settings(settings, notes)
     for key, lowest in LOWEST_SIZES_MB.items():
-        if int(settings.get(key, lowest)) < lowest:
-            env.notes.append(f"changed backend.allocator.{key} from {settings[key]} to {lowest}, the lowest allowed")
+        if key in settings and int(settings[key]) < lowest:
+            notes.append(f"changed backend.allocator.{key} from {settings[key]} to {lowest}, the lowest allowed")
             settings[key] = str(lowest)
     if "garbage_collection_threshold" in settings and "per_process_memory_fraction" not in settings:
-        env.notes.append("backend.allocator.garbage_collection_threshold needs a per_process_memory_fraction to act")
+        notes.append("backend.allocator.garbage_collection_threshold needs a per_process_memory_fraction to act")
+
+    # Expandable segments are on by default, unless the job has asked for a setting that rules them out.
     if "expandable_segments" not in settings:
         clashing = [key for key in NOT_WITH_EXPANDABLE_SEGMENTS if key in settings]
         settings["expandable_segments"] = str(not clashing)
         if clashing:
-            env.notes.append(f"left expandable segments off: torch_npu refuses them together with {clashing[0]}")
-    env.set("PYTORCH_NPU_ALLOC_CONF", format_settings(settings))
+            notes.append(f"left expandable segments off: torch_npu refuses them together with {clashing[0]}")
+    environment.set("PYTORCH_NPU_ALLOC_CONF", format_settings(settings))
 
 
-def _accepts(allowed: range) -> str:
-    multiples = f" in multiples of {allowed.step}" if allowed.step > 1 else ""
-    return f"{allowed[0]} to {allowed[-1]}{multiples}"
+def _drop_clashing_settings(settings: AllocatorSettings, notes: list[str]) -> None:
+    """Remove the settings that torch_npu refuses beside another that is turned on, and add a note for each."""
+
+    def drop(key: str, clashes_with: str) -> None:
+        if key in settings:
+            del settings[key]
+            notes.append(f"dropped backend.allocator.{key}: torch_npu refuses it together with {clashes_with}")
+
+    if settings.get("expandable_segments") == "True":
+        for key in NOT_WITH_EXPANDABLE_SEGMENTS:
+            drop(key, clashes_with="expandable segments")
+    if settings.get("pin_memory_expandable_segments") == "True":
+        drop("pinned_mem_register", clashes_with="pin_memory_expandable_segments")
 
 
-def _network(request: Request, env: Environment) -> None:
-    intents = request.intents
-    env.set("HCCL_SOCKET_IFNAME", intents.interface)
-    for key, (name, allowed) in NUMERIC.items():
-        if (wanted := getattr(intents, key)) is None:
-            continue
-        # An RDMA timeout of 0 means "never", so the longest comes nearest.
-        never = key == "rdma_timeout" and wanted == 0
-        value = allowed[-1] if never else max((v for v in allowed if v <= wanted), default=allowed[0])
-        env.set(name, value)
-        if value != wanted:
-            advice = ". Check that the class matches this site's switches" if key == "rdma_traffic_class" else ""
-            env.notes.append(
-                f"changed backend.{key} from {wanted} to {value}: {name} takes {_accepts(allowed)}{advice}"
-            )
-    env.drop(intents, "each NPU has its own RoCE port, set up with hccn_tool", "rdma_adapters", "rdma_gid_index")
+def _set_network(intents: Intents, environment: Environment) -> None:
+    """Set the variables for the network interface, for RDMA and for the collective algorithm."""
+    environment.set("HCCL_SOCKET_IFNAME", intents.interface)
+    for key in NUMERIC_VARIABLES:
+        wanted = getattr(intents, key)
+        if wanted is not None:
+            _set_nearest_allowed(key, wanted, environment)
+    environment.drop(
+        intents, "each NPU has its own RoCE port, set up with hccn_tool", "rdma_adapters", "rdma_gid_index"
+    )
+
     if intents.algorithm == "ring":
-        env.set("HCCL_ALGO", "level0:NA;level1:ring")
-        env.notes.append(
-            "changed backend.algorithm to level0:NA;level1:ring: HCCL lets you choose between servers only"
-        )
+        environment.set("HCCL_ALGO", RING_ALGORITHM)
+        note = f"changed backend.algorithm to {RING_ALGORITHM}: HCCL lets you choose between servers only"
+        environment.notes.append(note)
     else:
-        env.drop(intents, "HCCL has no tree", "algorithm")
+        environment.drop(intents, "HCCL has no tree", "algorithm")
 
 
-def _timeouts(request: Request, env: Environment) -> None:
-    env.variables.setdefault("HCCL_CONNECT_TIMEOUT", str(_DEFAULT_CONNECT_SECONDS))
+def _set_nearest_allowed(key: str, wanted: int, environment: Environment) -> None:
+    """Set the variable of the numeric intent `key`, rounded down into HCCL's range, and note any change."""
+    name, allowed = NUMERIC_VARIABLES[key]
+    if key == "rdma_timeout" and wanted == 0:
+        value = allowed[-1]  # A timeout of 0 means "never", so the longest comes nearest.
+    else:
+        not_above = [candidate for candidate in allowed if candidate <= wanted]
+        value = max(not_above, default=allowed[0])
+    environment.set(name, value)
+    if value == wanted:
+        return
+
+    note = f"changed backend.{key} from {wanted} to {value}: {name} takes {allowed[0]} to {allowed[-1]}"
+    if allowed.step > 1:
+        note += f" in multiples of {allowed.step}"
+    if key == "rdma_traffic_class":
+        note += ". Check that the class matches this site's switches"
+    environment.notes.append(note)
+
+
+def _set_timeouts(request: Request, environment: Environment) -> None:
+    """Set how long HCCL waits, and what torch does when the wait runs out."""
+    environment.variables.setdefault("HCCL_CONNECT_TIMEOUT", str(_DEFAULT_CONNECT_SECONDS))
+
     seconds = request.intents.timeout_seconds
     if request.given.get("HCCL_OP_EXPANSION_MODE") == "AIV" and seconds > LONGEST_AIV_SECONDS:
-        env.notes.append(
+        environment.notes.append(
             f"changed backend.timeout_seconds from {seconds} to {LONGEST_AIV_SECONDS}, "
             "the most that HCCL_OP_EXPANSION_MODE=AIV allows"
         )
         seconds = LONGEST_AIV_SECONDS
-    env.set("HCCL_EXEC_TIMEOUT", seconds)
+    environment.set("HCCL_EXEC_TIMEOUT", seconds)
+
     if request.intents.blocking_wait:
-        env.set("TORCH_HCCL_BLOCKING_WAIT", 1)
-        env.notes.append("backend.blocking_wait turns the watchdog and asynchronous error handling off")
+        environment.set("TORCH_HCCL_BLOCKING_WAIT", 1)
+        environment.notes.append("backend.blocking_wait turns the watchdog and asynchronous error handling off")
     else:
-        env.set("TORCH_HCCL_ASYNC_ERROR_HANDLING", 1)
+        environment.set("TORCH_HCCL_ASYNC_ERROR_HANDLING", 1)
 
 
-def _review(request: Request, env: Environment) -> None:
-    """Report what is wrong with the variables that pass through as written."""
-    env.notes += [f"passed as written, but {problem}" for problem in variable_problems(request.given)]
-    env.notes += _without_effect(request.given, env.variables | dict(request.given))
-
-
-def _without_effect(given: Mapping[str, str], final: Mapping[str, str]) -> Iterator[str]:
-    """Of the `given` variables, among the `final` ones."""
-    if foreign := [
-        name for name in given if name.startswith(("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_", "CUDA_VISIBLE_"))
-    ]:
+def _ineffective_variables(given: Mapping[str, str], final: Mapping[str, str]) -> Iterator[str]:
+    """Describe the variables that the user has `given`, but that have no effect in the `final` environment."""
+    foreign = [name for name in given if name.startswith(_CUDA_PREFIXES)]
+    if foreign:
         yield f"{', '.join(foreign)}: no effect on ascend. State the intent in [backend], which is translated"
     if "ASCEND_VISIBLE_DEVICES" in given:
         yield "ASCEND_VISIBLE_DEVICES is for the container runtime. Use backend.visible_devices"
@@ -191,7 +233,9 @@ def _without_effect(given: Mapping[str, str], final: Mapping[str, str]) -> Itera
         yield "TASK_QUEUE_ENABLE has no effect: blocking launches force the task queue off"
     if final.get("TORCH_HCCL_BLOCKING_WAIT") == "1" and given.get("TORCH_HCCL_ASYNC_ERROR_HANDLING", "0") != "0":
         yield "TORCH_HCCL_ASYNC_ERROR_HANDLING has no effect: a blocking wait removes the watchdog"
-    if given.get("CPU_AFFINITY_CONF", "0") != "0" and "force:1" not in given["CPU_AFFINITY_CONF"]:
+
+    affinity = given.get("CPU_AFFINITY_CONF", "0")
+    if affinity != "0" and "force:1" not in affinity:
         yield "CPU_AFFINITY_CONF is skipped under a cpuset that conflicts with it, unless it has force:1"
 
 

@@ -1,28 +1,49 @@
-"""Ascend's and HCCL's variables, as a script exports them, and what the platform refuses in them."""
+"""What Ascend's and HCCL's environment variables mean, and which of their values the platform refuses."""
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from xbackend.spec.backend import Variable, device_list, one_of, out_of_range
 
-from ..allocator import problems_of, read_settings, split_settings
+from ..allocator import intents_from_variable, parse_settings, setting_problems
 
-#: Numeric intents: the variable, and the values that HCCL accepts in it on Atlas A2 and A3.
-NUMERIC = {
-    "rdma_traffic_class": ("HCCL_RDMA_TC", range(0, 256, 4)),
-    "rdma_service_level": ("HCCL_RDMA_SL", range(8)),
-    "rdma_timeout": ("HCCL_RDMA_TIMEOUT", range(5, 21)),
-    "rdma_retries": ("HCCL_RDMA_RETRY_CNT", range(1, 8)),
-    "rdma_queue_pairs": ("HCCL_RDMA_QPS_PER_CONNECTION", range(1, 33)),
-    "connect_timeout_seconds": ("HCCL_CONNECT_TIMEOUT", range(120, 7201)),
+
+class NumericVariable(NamedTuple):
+    """One of HCCL's variables that takes a number."""
+
+    name: str
+    #: The values that HCCL accepts on Atlas A2 and A3.
+    allowed: range
+
+
+#: The variable of each intent that is a number.
+NUMERIC_VARIABLES = {
+    "rdma_traffic_class": NumericVariable("HCCL_RDMA_TC", range(0, 256, 4)),
+    "rdma_service_level": NumericVariable("HCCL_RDMA_SL", range(8)),
+    "rdma_timeout": NumericVariable("HCCL_RDMA_TIMEOUT", range(5, 21)),
+    "rdma_retries": NumericVariable("HCCL_RDMA_RETRY_CNT", range(1, 8)),
+    "rdma_queue_pairs": NumericVariable("HCCL_RDMA_QPS_PER_CONNECTION", range(1, 33)),
+    "connect_timeout_seconds": NumericVariable("HCCL_CONNECT_TIMEOUT", range(120, 7201)),
 }
+#: The value of ASCEND_GLOBAL_LOG_LEVEL for each value of `backend.log_level`.
 LOG_LEVELS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
+#: The value of HCCL_ALGO that asks for a ring between servers.
+RING_ALGORITHM = "level0:NA;level1:ring"
+#: The allocator's settings that torch_npu refuses together with expandable segments.
 NOT_WITH_EXPANDABLE_SEGMENTS = ("max_split_size_mb", "garbage_collection_threshold")
+#: The lowest value that torch_npu accepts for each of the allocator's sizes.
 LOWEST_SIZES_MB = {"max_split_size_mb": 21, "large_segment_size_mb": 11, "segment_size_mb": 20}
+#: The longest HCCL_EXEC_TIMEOUT that HCCL accepts with HCCL_OP_EXPANSION_MODE=AIV.
 LONGEST_AIV_SECONDS = 1091
-_ALLOCATOR = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_TIMEOUT_VARIABLES = ("HCCL_EXEC_TIMEOUT", "HCCL_CONNECT_TIMEOUT", "HCCL_EVENT_TIMEOUT")
+#: By default HCCL waits 30 s longer for an event than for a collective. Connecting takes 20 s more than its timeout.
+_EXTRA_WAIT_SECONDS = 30
 _SWITCH = {"0": False, "1": True}
-_OTHERS = """
+#: The variables that no intent stands for. They are passed on as written.
+_PASSED_ON = """
 ACLNN_CACHE_LIMIT ASCEND_GLOBAL_EVENT_ENABLE ASCEND_SLOG_PRINT_TO_STDOUT COMBINED_ENABLE CPU_AFFINITY_CONF
 HCCL_ASYNC_ERROR_HANDLING HCCL_HOST_SOCKET_PORT_RANGE HCCL_IF_IP HCCL_INTRA_PCIE_ENABLE
 HCCL_INTRA_ROCE_ENABLE HCCL_NPU_SOCKET_PORT_RANGE HCCL_OP_EXPANSION_MODE HCCL_OP_RETRY_ENABLE HCCL_WHITELIST_DISABLE
@@ -30,65 +51,90 @@ INF_NAN_MODE_ENABLE MULTI_STREAM_MEMORY_REUSE NPU_ASD_ENABLE STREAMS_PER_DEVICE
 """
 
 
-def _algorithm(text: str) -> Mapping[str, object] | None:
+def _read_algorithm(text: str) -> Mapping[str, object] | None:
+    """Return the intent that a value of HCCL_ALGO states, or None if no intent can say it."""
     if "level" not in text:
-        raise ValueError('by levels, such as "level0:NA;level1:ring"')
-    return {"algorithm": "ring"} if text == "level0:NA;level1:ring" else None
+        raise ValueError(f'by levels, such as "{RING_ALGORITHM}"')
+    if text == RING_ALGORITHM:
+        return {"algorithm": "ring"}
+    return None
 
+
+# CANN's level 4 turns logging off, to which "error" comes nearest.
+_LOG_LEVEL_NAMES = {str(number): name for name, number in LOG_LEVELS.items()} | {"4": "error"}
 
 VARIABLES = {
-    **{name: Variable() for name in _OTHERS.split()},
-    **{name: Variable(key, allowed) for key, (name, allowed) in NUMERIC.items()},
+    **{name: Variable() for name in _PASSED_ON.split()},
+    **{variable.name: Variable(key, variable.allowed) for key, variable in NUMERIC_VARIABLES.items()},
     "ASCEND_RT_VISIBLE_DEVICES": Variable(read=device_list),
     "ASCEND_LAUNCH_BLOCKING": Variable(read=one_of("blocking_launch", _SWITCH)),
-    "ASCEND_GLOBAL_LOG_LEVEL": Variable(
-        read=one_of("log_level", {str(n): k for k, n in LOG_LEVELS.items()} | {"4": "error"})
-    ),
-    "PYTORCH_NPU_ALLOC_CONF": Variable(read=read_settings),
+    "ASCEND_GLOBAL_LOG_LEVEL": Variable(read=one_of("log_level", _LOG_LEVEL_NAMES)),
+    "PYTORCH_NPU_ALLOC_CONF": Variable(read=intents_from_variable),
     "TASK_QUEUE_ENABLE": Variable(allowed=range(3)),
     "HCCL_SOCKET_IFNAME": Variable("interface"),
     "HCCL_EXEC_TIMEOUT": Variable("timeout_seconds", range(2**31)),
     "HCCL_EVENT_TIMEOUT": Variable(allowed=range(2**31)),
     "HCCL_BUFFSIZE": Variable(allowed=range(1, 2**31)),
     "HCCL_IF_BASE_PORT": Variable(allowed=range(1024, 65521)),
-    "HCCL_ALGO": Variable(read=_algorithm),
+    "HCCL_ALGO": Variable(read=_read_algorithm),
     "HCCL_DETERMINISTIC": Variable(read=one_of("deterministic", {"true": True, "false": False, "strict": True})),
     "TORCH_HCCL_ASYNC_ERROR_HANDLING": Variable(allowed=range(4), is_managed=True),
     "TORCH_HCCL_BLOCKING_WAIT": Variable(read=one_of("blocking_wait", _SWITCH)),
 }
 
 
-def _number(variables: Mapping[str, str], name: str) -> int:
-    return int(text) if (text := variables.get(name, "")).isdecimal() else 0
+def _number_or_zero(values: Mapping[str, str], name: str) -> int:
+    text = values.get(name, "")
+    return int(text) if text.isdecimal() else 0
 
 
 def longest_wait_seconds(variables: Mapping[str, str]) -> int:
-    """How long HCCL may wait before it logs why. torch's watchdog must wait longer, or the cause is lost."""
-    # Unless it is set, the wait for an event is 30 s longer than that for a collective. Connecting takes 20 s more.
-    return max(_number(variables, f"HCCL_{name}_TIMEOUT") for name in ("EXEC", "CONNECT", "EVENT")) + 30
+    """Return how long HCCL may wait before it logs why. torch's watchdog must wait longer, or the cause is lost."""
+    timeouts = [_number_or_zero(variables, name) for name in _TIMEOUT_VARIABLES]
+    return max(timeouts) + _EXTRA_WAIT_SECONDS
 
 
 def variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
-    """What torch_npu, CANN or HCCL would refuse."""
+    """Describe everything in an environment that torch_npu, CANN or HCCL would refuse."""
     yield from out_of_range(VARIABLES, variables)
-    listed = [int(number) for number in re.findall("[0-9]{1,4}", variables.get("ASCEND_RT_VISIBLE_DEVICES", ""))]
-    if listed != sorted(listed):
+
+    listed = variables.get("ASCEND_RT_VISIBLE_DEVICES", "")
+    devices = [int(number) for number in re.findall("[0-9]{1,4}", listed)]
+    if devices != sorted(devices):
         yield "ASCEND_RT_VISIBLE_DEVICES must be in ascending order, or CANN shows no device at all"
-    collective, event = (_number(variables, f"HCCL_{name}_TIMEOUT") for name in ("EXEC", "EVENT"))
-    if 0 < event <= collective:
-        yield f"HCCL_EVENT_TIMEOUT={event} must be above HCCL_EXEC_TIMEOUT={collective}, or the cause of a hang is lost"
-    if variables.get("HCCL_OP_EXPANSION_MODE") == "AIV" and collective > LONGEST_AIV_SECONDS:
-        yield f"HCCL_OP_EXPANSION_MODE=AIV allows an HCCL_EXEC_TIMEOUT of at most {LONGEST_AIV_SECONDS}"
+
+    yield from _timeout_problems(variables)
     if variables.get("TORCH_TRANSFER_TO_NPU") == "1":
         yield "TORCH_TRANSFER_TO_NPU=1 makes torch.cuda the NPU for the whole process. Unset it"
-    if all(name in variables for name in _ALLOCATOR):
-        yield f"torch_npu dies when both {' and '.join(_ALLOCATOR)} are set"
-    for name in filter(variables.get, _ALLOCATOR):
-        settings = split_settings(variables[name])
-        yield from (f"{name}: {problem}" for problem in problems_of(settings, "ascend"))
+
+    if all(name in variables for name in _ALLOCATOR_VARIABLES):
+        yield f"torch_npu dies when both {' and '.join(_ALLOCATOR_VARIABLES)} are set"
+    for name in _ALLOCATOR_VARIABLES:
+        for problem in _allocator_problems(variables.get(name, "")):
+            yield f"{name}: {problem}"
+
+
+def _timeout_problems(variables: Mapping[str, str]) -> Iterator[str]:
+    exec_seconds = _number_or_zero(variables, "HCCL_EXEC_TIMEOUT")
+    event_seconds = _number_or_zero(variables, "HCCL_EVENT_TIMEOUT")
+    if 0 < event_seconds <= exec_seconds:
+        yield (
+            f"HCCL_EVENT_TIMEOUT={event_seconds} must be above HCCL_EXEC_TIMEOUT={exec_seconds}, "
+            "or the cause of a hang is lost"
+        )
+    if variables.get("HCCL_OP_EXPANSION_MODE") == "AIV" and exec_seconds > LONGEST_AIV_SECONDS:
+        yield f"HCCL_OP_EXPANSION_MODE=AIV allows an HCCL_EXEC_TIMEOUT of at most {LONGEST_AIV_SECONDS}"
+
+
+def _allocator_problems(text: str) -> Iterator[str]:
+    """Describe what torch_npu would refuse in the text of an allocator's variable."""
+    settings = parse_settings(text)
+    yield from setting_problems(settings, "ascend")
+
+    if settings.get("expandable_segments") == "True":
         for key in NOT_WITH_EXPANDABLE_SEGMENTS:
-            if key in settings and settings.get("expandable_segments") == "True":
-                yield f"{name}: {key} is refused together with expandable_segments"
-        for key, lowest in LOWEST_SIZES_MB.items():
-            if 0 < _number(settings, key) < lowest:
-                yield f"{name}: {key} must be at least {lowest}"
+            if key in settings:
+                yield f"{key} is refused together with expandable_segments"
+    for key, lowest in LOWEST_SIZES_MB.items():
+        if 0 < _number_or_zero(settings, key) < lowest:
+            yield f"{key} must be at least {lowest}"

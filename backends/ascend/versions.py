@@ -1,73 +1,125 @@
-"""Which torch, torch_npu and CANN go together, by torch_npu's own table, and which this machine has."""
+"""Checks that this machine's torch, torch_npu and CANN go together, by torch_npu's own table."""
 
 import os
 import re
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
 from xbackend.libraries.extras import how_to_install
 from xbackend.spec.diagnosis import Diagnosis, installed_version
 
-#: By CANN release: its torch_npu packages, whose first three numbers are torch's version.
-_RELEASES = {
-    "9.1.0": "2.12.0 2.11.0 2.10.0.post4 2.9.0.post6 2.7.1.post8",
-    "9.0.0": "2.9.0.post2 2.8.0.post4 2.7.1.post4",
-    "8.5.0": "2.9.0 2.8.0.post2 2.7.1.post2 2.6.0.post5",
-    "8.3.RC1": "2.8.0 2.7.1 2.6.0.post3 2.1.0.post17",
-    "8.2.RC1": "2.6.0 2.5.1.post1 2.1.0.post13",
-    "8.1.RC1": "2.5.1 2.4.0.post4 2.3.1.post6 2.1.0.post12",
-    "8.0.0": "2.4.0.post2 2.3.1.post4 2.1.0.post10",
+#: The torch_npu versions of each CANN release. Their first three numbers are the version of torch that they need.
+_TORCH_NPU_BY_CANN = {
+    "9.1.0": ("2.12.0", "2.11.0", "2.10.0.post4", "2.9.0.post6", "2.7.1.post8"),
+    "9.0.0": ("2.9.0.post2", "2.8.0.post4", "2.7.1.post4"),
+    "8.5.0": ("2.9.0", "2.8.0.post2", "2.7.1.post2", "2.6.0.post5"),
+    "8.3.RC1": ("2.8.0", "2.7.1", "2.6.0.post3", "2.1.0.post17"),
+    "8.2.RC1": ("2.6.0", "2.5.1.post1", "2.1.0.post13"),
+    "8.1.RC1": ("2.5.1", "2.4.0.post4", "2.3.1.post6", "2.1.0.post12"),
+    "8.0.0": ("2.4.0.post2", "2.3.1.post4", "2.1.0.post10"),
 }
-_INSTALLS = [f"{root}/Ascend/{name}" for root in ("/usr/local", "~") for name in ("cann", "ascend-toolkit")]
-_RECORDS = ("ascend_*_install.info", "*/ascend_*_install.info", "*/version.info")
+_USUAL_CANN_FOLDERS = (
+    "/usr/local/Ascend/cann",
+    "/usr/local/Ascend/ascend-toolkit",
+    "~/Ascend/cann",
+    "~/Ascend/ascend-toolkit",
+)
+#: Patterns for the files in CANN's folder that may state its version, best first.
+_VERSION_FILES = ("ascend_*_install.info", "*/ascend_*_install.info", "*/version.info")
 _SUBJECT = "Ascend's versions"
 
 
+class _Cann(NamedTuple):
+    """What is known of this machine's CANN."""
+
+    version: str | None
+    diagnosis: Diagnosis
+
+
 def diagnose(is_needed: bool) -> Iterator[Diagnosis]:
-    torch, plugin = installed_version("torch") or "", installed_version("torch-npu")
-    if plugin is None:
+    """Report where CANN is and whether the versions match. A missing torch_npu is a fault only if `is_needed`."""
+    torch_npu_version = installed_version("torch-npu")
+    if torch_npu_version is None:
         if is_needed:
             advice = f"{how_to_install('ascend')}, with the torch and torch-npu for your CANN"
             yield Diagnosis("error", "torch-npu", f"not installed. {advice}")
         return
-    cann, where = _cann()
-    yield where
-    versions, plugin = f"torch {torch}, torch_npu {plugin}, CANN {cann or 'unknown'}", plugin.partition("+")[0]
-    needed = ".".join(plugin.split(".")[:3])
-    fitting = [release for release, packages in _RELEASES.items() if plugin in packages.split()]
-    if re.findall(r"\d+", torch)[:3] != re.findall(r"\d+", needed)[:3]:
-        yield Diagnosis("error", _SUBJECT, f"{versions}: this torch_npu needs torch {needed}")
-    elif re.search(r"\+(cu|rocm|xpu)", torch) or _needs_cuda():
-        yield Diagnosis("error", _SUBJECT, f"{versions}: torch_npu needs torch's CPU build")
-    elif cann in fitting:
-        yield Diagnosis("ok", _SUBJECT, versions)
-    elif fitting and cann in _RELEASES:
-        others = _RELEASES[cann].replace(" ", ", ")
-        yield Diagnosis(
-            "error", _SUBJECT, f"{versions}: this torch_npu is for CANN {fitting[0]}, this CANN for {others}"
-        )
-    else:
-        yield Diagnosis("unknown", _SUBJECT, f"{versions}: no table lists these together")
+
+    cann = _find_cann()
+    yield cann.diagnosis
+    yield _diagnose_combination(installed_version("torch") or "", torch_npu_version, cann.version)
 
 
-def _needs_cuda() -> bool:
-    """The usual build for x86 has CUDA, and no word of that in its version."""
-    needs = (need for need in metadata.requires("torch") or () if need.startswith(("nvidia-", "cuda-")))
-    return any(not (marker := Requirement(need).marker) or marker.evaluate({"extra": ""}) for need in needs)
+def _diagnose_combination(torch_version: str, torch_npu_version: str, cann_version: str | None) -> Diagnosis:
+    """Say whether the three versions are known to work together, known not to, or not listed."""
+    found = f"torch {torch_version}, torch_npu {torch_npu_version}, CANN {cann_version or 'unknown'}"
+    torch_npu_release = torch_npu_version.partition("+")[0]
+
+    needed_torch = ".".join(torch_npu_release.split(".")[:3])
+    if _first_three_numbers(torch_version) != _first_three_numbers(needed_torch):
+        return Diagnosis("error", _SUBJECT, f"{found}: this torch_npu needs torch {needed_torch}")
+    if re.search(r"\+(cu|rocm|xpu)", torch_version) or _torch_requires_cuda():
+        return Diagnosis("error", _SUBJECT, f"{found}: torch_npu needs torch's CPU build")
+
+    matching_canns = [cann for cann, releases in _TORCH_NPU_BY_CANN.items() if torch_npu_release in releases]
+    if cann_version in matching_canns:
+        return Diagnosis("ok", _SUBJECT, found)
+    if matching_canns and cann_version in _TORCH_NPU_BY_CANN:
+        listed = ", ".join(_TORCH_NPU_BY_CANN[cann_version])
+        mismatch = f"this torch_npu is for CANN {matching_canns[0]}, this CANN for {listed}"
+        return Diagnosis("error", _SUBJECT, f"{found}: {mismatch}")
+    return Diagnosis("unknown", _SUBJECT, f"{found}: no table lists these together")
 
 
-def _cann() -> tuple[str | None, Diagnosis]:
-    if not (home := os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")):
-        scripts = filter(os.path.isfile, (os.path.expanduser(f"{folder}/set_env.sh") for folder in _INSTALLS))
-        fix = f"Run: source {script}" if (script := next(scripts, None)) else "Install CANN, and source its set_env.sh"
-        return None, Diagnosis("error", "CANN", f"ASCEND_HOME_PATH is not set. {fix}")
+def _first_three_numbers(version: str) -> list[str]:
+    return re.findall(r"\d+", version)[:3]
+
+
+def _torch_requires_cuda() -> bool:
+    """Return whether torch depends on NVIDIA's packages. The usual build for x86 does, and its version does not say."""
+    for requirement in metadata.requires("torch") or ():
+        if not requirement.startswith(("nvidia-", "cuda-")):
+            continue
+        marker = Requirement(requirement).marker
+        if marker is None or marker.evaluate({"extra": ""}):
+            return True
+    return False
+
+
+def _find_cann() -> _Cann:
+    """Look for the CANN install whose set_env.sh has been sourced, and read its version."""
+    home = os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")
+    if not home:
+        return _Cann(None, Diagnosis("error", "CANN", f"ASCEND_HOME_PATH is not set. {_how_to_source_cann()}"))
     if not os.path.isdir(home):
-        return None, Diagnosis("error", "CANN", f"there is no folder {home}. Source the set_env.sh of an install")
-    for record in (path for pattern in _RECORDS for path in sorted(Path(home).glob(pattern))):
-        text = record.read_text(errors="replace") if os.access(record, os.R_OK) and record.is_file() else ""
-        if found := re.search(r"^version\s*=\s*(\S+)", text, re.I | re.M):
-            return found[1].upper(), Diagnosis("ok", "CANN", f"{found[1]} in {home}")
-    return None, Diagnosis("unknown", "CANN", f"nothing in {home} tells its version")
+        problem = f"there is no folder {home}. Source the set_env.sh of an install"
+        return _Cann(None, Diagnosis("error", "CANN", problem))
+
+    version = _read_cann_version(Path(home))
+    if version is None:
+        return _Cann(None, Diagnosis("unknown", "CANN", f"nothing in {home} tells its version"))
+    return _Cann(version.upper(), Diagnosis("ok", "CANN", f"{version} in {home}"))
+
+
+def _how_to_source_cann() -> str:
+    for folder in _USUAL_CANN_FOLDERS:
+        script = os.path.expanduser(f"{folder}/set_env.sh")
+        if os.path.isfile(script):
+            return f"Run: source {script}"
+    return "Install CANN, and source its set_env.sh"
+
+
+def _read_cann_version(home: Path) -> str | None:
+    for pattern in _VERSION_FILES:
+        for file in sorted(home.glob(pattern)):
+            if not os.access(file, os.R_OK) or not file.is_file():
+                continue
+            text = file.read_text(errors="replace")
+            match = re.search(r"^version\s*=\s*(\S+)", text, re.IGNORECASE | re.MULTILINE)
+            if match:
+                return match[1]
+    return None

@@ -1,7 +1,8 @@
-"""All-gather and reduce-scatter without copies.
+"""All-gather and reduce-scatter over gloo, without copies.
 
-gloo's own, in torch 2.13, go through a copy of the whole tensor, and take two to four times as long. These have
-finished when they return, whatever `async_op` says: on a CPU, moving bytes takes the same cores as computing.
+In torch 2.13, gloo's own go through a copy of the whole tensor, and take two to four times as long. The functions here
+have torch's arguments. They have finished when they return, whatever `async_op` says, because on a CPU moving bytes
+takes the same cores as computing.
 """
 
 import torch
@@ -13,37 +14,49 @@ from torch.futures import Future
 def all_gather(
     output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup | None = None, async_op: bool = False
 ) -> Future[None]:
-    parts = output_tensor.detach().view(dist.get_world_size(group), -1)
-    _copy(parts[dist.get_rank(group)], input_tensor.detach().reshape(-1))
-    works: list[dist.Work] = [dist.broadcast(part, None, group, True, source) for source, part in enumerate(parts)]
-    for work in works:
-        work.wait()
-    return _finished()
+    """Join every rank's `input_tensor` in `output_tensor`. Each rank broadcasts its own shard."""
+    shards = output_tensor.detach().view(dist.get_world_size(group), -1)
+    own_shard = shards[dist.get_rank(group)]
+    _copy_unless_aliased(own_shard, input_tensor.detach().reshape(-1))
+
+    broadcasts: list[dist.Work] = []
+    for source, shard in enumerate(shards):
+        broadcasts.append(dist.broadcast(shard, group=group, async_op=True, group_src=source))
+    for broadcast in broadcasts:
+        broadcast.wait()
+    return _finished_future()
 
 
 def reduce_scatter(
     output: Tensor, input: Tensor, op: object = None, group: dist.ProcessGroup | None = None, async_op: bool = False
 ) -> Future[None]:
-    """Only sums."""
-    assert op in (None, dist.ReduceOp.SUM)
-    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
-    parts, total = input.detach().view(ranks, -1), output.detach().view(-1)
-    _copy(total, parts[rank])
-    for distance in range(1, ranks):
-        received, ahead = torch.empty_like(total), (rank + distance) % ranks
-        receiving = dist.irecv(received, group=group, group_src=(rank - distance) % ranks)
-        for work in filter(None, (receiving, dist.isend(parts[ahead], group=group, group_dst=ahead))):
-            work.wait()
+    """Sum this rank's shard of every rank's `input` into `output`. Each rank sends each shard straight to its owner."""
+    assert op in (None, dist.ReduceOp.SUM), "only sums are implemented"
+    world_size = dist.get_world_size(group)
+    rank = dist.get_rank(group)
+    shards = input.detach().view(world_size, -1)
+    total = output.detach().view(-1)
+    _copy_unless_aliased(total, shards[rank])
+
+    for distance in range(1, world_size):
+        source = (rank - distance) % world_size
+        destination = (rank + distance) % world_size
+        received = torch.empty_like(total)
+        receiving = dist.irecv(received, group=group, group_src=source)
+        sending = dist.isend(shards[destination], group=group, group_dst=destination)
+        for transfer in (receiving, sending):
+            if transfer is not None:
+                transfer.wait()
         total.add_(received)
-    return _finished()
+    return _finished_future()
 
 
-def _finished() -> Future[None]:
+def _finished_future() -> Future[None]:
     future: Future[None] = Future()
     future.set_result(None)
     return future
 
 
-def _copy(target: Tensor, source: Tensor) -> None:
+def _copy_unless_aliased(target: Tensor, source: Tensor) -> None:
     if target.data_ptr() != source.data_ptr():
         target.copy_(source)

@@ -1,73 +1,114 @@
-"""RMSNorm, SwiGLU and rotary positions in fewer passes over memory than autograd's, and with less kept for backward."""
+"""RMSNorm, SwiGLU and rotary embeddings for the CPU.
+
+They make fewer passes over memory than the stock modules do under autograd, and keep less for the backward pass.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from xbackend.fused import FusedKernels
 
+#: The context of an autograd function. torch's type for it lacks `saved_tensors` and `needs_input_grad`.
+_Context: TypeAlias = Any
+
 
 class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale: Tensor = norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).to(x.dtype).mul_(weight)
+    """Computes `hidden * inverse_rms * weight` over the last dimension, with the statistic in fp32."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, scale = ctx.saved_tensors
-        products, factors = (gradient.float() * x).reshape(-1, len(weight)), weight.float()
-        of_weight = (scale.reshape(-1) @ products).to(weight.dtype) if ctx.needs_input_grad[1] else None
-        along = (products @ factors).view(scale.shape) * scale.square() / len(weight)
-        return (gradient * factors).addcmul_(x, along, value=-1).mul_(scale).to(x.dtype), of_weight, None
+    def forward(ctx: _Context, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        norm: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+        mean_square = norm.square_().div_(hidden.shape[-1])
+        inverse_rms = mean_square.add_(eps).rsqrt_()
+        ctx.save_for_backward(hidden, weight, inverse_rms)
+
+        normalized = (hidden * inverse_rms).to(hidden.dtype)
+        return normalized.mul_(weight)
+
+    @staticmethod
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight, inverse_rms = ctx.saved_tensors
+        width = len(weight)
+        # Both gradients are sums over these products, which are (tokens, width).
+        products = (gradient.float() * hidden).reshape(-1, width)
+        weight_fp32 = weight.float()
+
+        weight_gradient = None
+        if ctx.needs_input_grad[1]:
+            weight_gradient = (inverse_rms.reshape(-1) @ products).to(weight.dtype)
+
+        # Scaling a token does not change its norm, so the gradient loses its component along the token.
+        dot_products = (products @ weight_fp32).view(inverse_rms.shape)
+        along_token = dot_products * inverse_rms.square() / width
+        hidden_gradient = gradient * weight_fp32
+        hidden_gradient.addcmul_(hidden, along_token, value=-1)
+        hidden_gradient.mul_(inverse_rms)
+        return hidden_gradient.to(hidden.dtype), weight_gradient, None
 
 
 class _SwiGlu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return torch.nn.functional.silu(gate).mul_(up)
+    """Computes `silu(gate) * up`. The backward pass computes the activation again in place of keeping it."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: _Context, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        of_gate = gradient * up
-        torch.ops.aten.silu_backward(of_gate, gate, grad_input=of_gate)
-        return of_gate, torch.nn.functional.silu(gate).mul_(gradient)
+        gate_gradient = gradient * up
+        torch.ops.aten.silu_backward(gate_gradient, gate, grad_input=gate_gradient)
+        up_gradient = silu(gate).mul_(gradient)
+        return gate_gradient, up_gradient
 
 
 class _Rotary(torch.autograd.Function):
+    """Rotates (batch, heads, sequence, head size). The backward pass is the opposite rotation."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: _Context, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        first, second = sin.chunk(2, -1)
-        return _turned(x, cos, -first, second)
+        first_sin, second_sin = sin.chunk(2, dim=-1)
+        return _mix_halves(states, cos, into_first=-first_sin, into_second=second_sin)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        first, second = sin.chunk(2, -1)
-        return _turned(gradient, cos, second, -first), None, None
+        first_sin, second_sin = sin.chunk(2, dim=-1)
+        return _mix_halves(gradient, cos, into_first=second_sin, into_second=-first_sin), None, None
 
 
-def _turned(x: Tensor, cos: Tensor, *sines: Tensor) -> Tensor:
-    result = x * cos
-    for half, other, sin in zip(result.chunk(2, -1), x.chunk(2, -1)[::-1], sines, strict=True):
-        half.addcmul_(other, sin)
-    return result
+def _mix_halves(states: Tensor, cos: Tensor, *, into_first: Tensor, into_second: Tensor) -> Tensor:
+    """Return `states * cos`, with each half of a head also given the other half times its factor."""
+    output = states * cos
+    first_output, second_output = output.chunk(2, dim=-1)
+    first, second = states.chunk(2, dim=-1)
+    first_output.addcmul_(second, into_first)
+    second_output.addcmul_(first, into_second)
+    return output
 
 
-def _for_plain_tensors(function: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
-    def kernel(x: Tensor, *others: Any) -> Tensor | None:
-        tensors = (x, *(other for other in others if isinstance(other, Tensor)))
-        is_plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.dtype == x.dtype for t in tensors)
-        return function(x, *others) if is_plain else None
+def _only_for_plain_tensors(function: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
+    """Wrap a kernel so that it returns None for tensor subclasses, such as DTensor, and for mixed types."""
+
+    def kernel(first: Tensor, *others: object) -> Tensor | None:
+        for argument in (first, *others):
+            if not isinstance(argument, Tensor):
+                continue
+            if type(argument) not in (Tensor, torch.nn.Parameter) or argument.dtype != first.dtype:
+                return None
+        return function(first, *others)
 
     return kernel
 
 
-KERNELS = FusedKernels(*map(_for_plain_tensors, (_RmsNorm.apply, _SwiGlu.apply, _Rotary.apply)))
+KERNELS = FusedKernels(
+    rms_norm=_only_for_plain_tensors(_RmsNorm.apply),
+    swiglu=_only_for_plain_tensors(_SwiGlu.apply),
+    rotary=_only_for_plain_tensors(_Rotary.apply),
+)

@@ -1,7 +1,7 @@
-"""Large fp32 matrix products by oneDNN, which torch carries but uses only for 16-bit ones.
+"""Large fp32 matrix products by oneDNN, which torch carries but uses only for 16-bit products.
 
 torch gives fp32 to MKL, which uses no AVX-512 on AMD's processors. The kernels are replaced in torch's dispatcher,
-since every engine's layers, and their backward passes, end there.
+because every engine's layers, and their backward passes, end there.
 """
 
 import contextlib
@@ -10,88 +10,126 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-#: In multiplications. Below it, the call and the packing of an operand cost more than they save.
-_LEAST_WORK, _LEAST_SIDE = 1 << 22, 16
-#: A product is added to a tensor in pieces of this many elements, so that there is no second one of its size.
-_PIECE = 1 << 20
-_thread = threading.local()
+from xbackend.libraries.torch_compat import DispatchKeySet, has_onednn_linear, onednn_linear
+
+#: Below these sizes, the call and the packing of an operand cost more than oneDNN saves.
+_MIN_MULTIPLICATIONS = 1 << 22
+_MIN_SIDE = 16
+#: A product is added to a tensor in chunks of this many elements, so that no second tensor of its size is made.
+_CHUNK_ELEMENTS = 1 << 20
+
+#: A replacement for one of torch's kernels. It returns None for a call that it leaves to torch.
+_Replacement = Callable[..., Tensor | None]
+
+
+class _ThreadState(threading.local):
+    uses_onednn = False
+
+
+_thread = _ThreadState()
 
 
 @functools.cache
-def is_faster() -> bool:
-    """By the processor, and never by timing: a resumed run must round as the first one did."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+def onednn_is_faster() -> bool:
+    """Return whether oneDNN beats MKL here, judged by the processor.
+
+    Timing the two would not do, because a resumed run must round as the first one did.
+    """
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not has_onednn_linear():
         return False
-    with contextlib.suppress(OSError):
+    try:
         return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    return False
+    except OSError:
+        return False
 
 
 @contextlib.contextmanager
 def through_onednn() -> Iterator[None]:
-    """For this thread, on which a CPU's backward pass runs too."""
-    _replace_kernels()
-    was_on, _thread.is_on = getattr(_thread, "is_on", False), True
+    """Send this thread's large fp32 products to oneDNN. On a CPU, the backward pass runs on the same thread."""
+    _register_kernels()
+    previous = _thread.uses_onednn
+    _thread.uses_onednn = True
     try:
         yield
     finally:
-        _thread.is_on = was_on
+        _thread.uses_onednn = previous
 
 
-def _suits(left: Tensor, right: Tensor) -> bool:
-    return (
-        left.ndim == right.ndim == 2
-        and left.numel() * right.shape[1] >= _LEAST_WORK
-        and min(*left.shape, right.shape[1]) >= _LEAST_SIDE
-        and left.shape[1] == len(right)
-        and left.dtype == right.dtype == torch.float32
-    )
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """Return whether `left @ right` is a valid product of two fp32 matrices that is large enough to gain."""
+    if left.ndim != 2 or right.ndim != 2:
+        return False
+    if left.dtype != torch.float32 or right.dtype != torch.float32:
+        return False
+    rows, inner = left.shape
+    right_rows, columns = right.shape
+    is_large = rows * inner * columns >= _MIN_MULTIPLICATIONS and min(rows, inner, columns) >= _MIN_SIDE
+    return is_large and inner == right_rows
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    # For any other strides, oneDNN has only its reference kernel.
-    weight = right.t() if right.is_contiguous() else right.t().contiguous()
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")
-    return result
+def _multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `left @ right + bias` with oneDNN."""
+    weight = right.t()
+    # oneDNN is fast for a contiguous weight and for the transpose of one. Other strides get its reference kernel.
+    if not right.is_contiguous():
+        weight = weight.contiguous()
+    return onednn_linear(left, weight, bias)
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor | None:
-    return _product(left, right) if _suits(left, right) else None
+    """Replace `aten::mm`."""
+    if not _suits_onednn(left, right):
+        return None
+    return _multiply(left, right)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor | None:
-    if beta == alpha == 1 and _suits(left, right) and (bias.shape, bias.dtype) == (right.shape[1:], right.dtype):
-        return _product(left, right, bias.contiguous())
-    return None
+    """Replace `aten::addmm`, where it is a linear layer with a bias."""
+    if beta != 1 or alpha != 1 or not _suits_onednn(left, right):
+        return None
+    if bias.shape != right.shape[1:] or bias.dtype != right.dtype:
+        return None
+    return _multiply(left, right, bias.contiguous())
 
 
 def _addmm_(total: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor | None:
-    if beta != 1 or not _suits(left, right) or (*total.shape, total.dtype) != (len(left), right.shape[1], right.dtype):
+    """Replace `aten::addmm_`, where it adds a product to a matrix such as an accumulated gradient."""
+    if beta != 1 or not _suits_onednn(left, right):
         return None
-    rows = max(_PIECE // total.shape[1], _LEAST_SIDE)
-    for piece, part in zip(total.split(rows), left.split(rows), strict=True):
-        piece.add_(_product(part, right), alpha=alpha)
+    if total.shape != (left.shape[0], right.shape[1]) or total.dtype != right.dtype:
+        return None
+
+    rows_per_chunk = max(_CHUNK_ELEMENTS // total.shape[1], _MIN_SIDE)
+    for total_rows, left_rows in zip(total.split(rows_per_chunk), left.split(rows_per_chunk), strict=True):
+        total_rows.add_(_multiply(left_rows, right), alpha=alpha)
     return total
 
 
-def _or_stock(ours: Callable[..., Tensor | None], stock: Any, keys: Any, /, *args: Any, **options: Any) -> Any:
-    result = ours(*args, **options) if getattr(_thread, "is_on", False) else None
-    return stock.call_boxed(keys, *args, **options) if result is None else result
+def _with_fallback(name: str, replacement: _Replacement) -> Callable[..., object]:
+    """Return a kernel for `aten::name` that tries the replacement inside `through_onednn`, and else runs torch's."""
+    stock = torch.library.get_kernel(f"aten::{name}", "CPU")
+
+    def kernel(keys: DispatchKeySet, /, *args: object, **kwargs: object) -> object:
+        if _thread.uses_onednn:
+            output = replacement(*args, **kwargs)
+            if output is not None:
+                return output
+        return stock.call_boxed(keys, *args, **kwargs)
+
+    return kernel
 
 
 @functools.cache
-def _replace_kernels() -> object:
-    """They stay for as long as what this returns."""
-    library: Any = torch.library.Library("aten", "IMPL")
-    kernels: dict[str, Callable[..., Tensor | None]] = {"mm": _mm, "addmm": _addmm, "addmm_": _addmm_}
+def _register_kernels() -> torch.library.Library:
+    """Register the replacements. They stay for as long as the result lives, and the cache keeps it alive."""
+    library = torch.library.Library("aten", "IMPL")
+    replacements: dict[str, _Replacement] = {"mm": _mm, "addmm": _addmm, "addmm_": _addmm_}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, ours in kernels.items():
-            stock = torch.library.get_kernel(f"aten::{name}", "CPU")
-            library.impl(name, functools.partial(_or_stock, ours, stock), "CPU", with_keyset=True)
+        for name, replacement in replacements.items():
+            library.impl(name, _with_fallback(name, replacement), "CPU", with_keyset=True)
     return library

@@ -1,4 +1,4 @@
-"""The CPU backend."""
+"""The CPU backend at run time, and the host's facilities that the emulators share with it."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from xbackend.backend import Backend, MemoryStats
+from xbackend.backend import Backend, Collectives, MemoryStats
 from xbackend.hardware.host_memory import host_memory
 from xbackend.spec.intents import Intents
 
@@ -20,13 +20,21 @@ from . import gloo, products
 from .kernels import KERNELS
 from .spec import SPEC
 
-_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_MMAP_MAX_": -4, "MALLOC_ARENA_MAX": -8}
+#: For each of glibc's environment variables, the `mallopt` parameter that changes the same setting.
+_MALLOPT_PARAMETERS = {
+    "MALLOC_TRIM_THRESHOLD_": -1,
+    "MALLOC_MMAP_THRESHOLD_": -3,
+    "MALLOC_MMAP_MAX_": -4,
+    "MALLOC_ARENA_MAX": -8,
+}
 
 
 class CpuBackend(Backend):
-    collectives = "gloo"
+    """A backend that computes on the host. Any number of ranks can share it."""
+
+    collectives = SPEC.collectives
     bucket_elements = SPEC.bucket_elements
-    own_collectives = (gloo.all_gather, gloo.reduce_scatter)
+    own_collectives = Collectives(all_gather=gloo.all_gather, reduce_scatter=gloo.reduce_scatter)
 
     def __init__(self, intents: Intents) -> None:
         super().__init__(intents)
@@ -40,10 +48,12 @@ class CpuBackend(Backend):
         return f"{platform.machine()} CPU"
 
     def synchronize(self) -> None:
-        """A CPU queues nothing."""
+        """Do nothing, because a CPU queues no work."""
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
-        return products.through_onednn() if self.intents.fused_kernels and products.is_faster() else super().computing()
+        if self.intents.fused_kernels and products.onednn_is_faster():
+            return products.through_onednn()
+        return super().computing()
 
     def memory(self) -> MemoryStats:
         return resident_memory()
@@ -55,11 +65,7 @@ class CpuBackend(Backend):
         trim_heap()
 
     def _select_device(self, local_rank: int) -> torch.device:
-        if platform.libc_ver()[0] == "glibc":
-            # glibc read its variables when the process began, which may be before they were set.
-            for name, option in _MALLOPT.items():
-                if os.environ.get(name, "").isdigit():
-                    ctypes.CDLL(None).mallopt(option, int(os.environ[name]))
+        _apply_malloc_variables()
         return torch.device("cpu")
 
     def _generator(self) -> torch.Generator:
@@ -70,6 +76,7 @@ class CpuBackend(Backend):
 
 
 def join_gloo_group(**options: Any) -> None:
+    """Form the default process group over gloo, with the given keywords of `init_process_group`."""
     # gloo's socket thread spins on a lock. Where every core is busy, it wakes by preempting the very thread that
     # holds the lock, and each collective loses a time slice. Threads of the batch class, which is inherited, do not.
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -78,21 +85,46 @@ def join_gloo_group(**options: Any) -> None:
     dist.init_process_group("gloo", **options)
 
 
+def _has_glibc() -> bool:
+    library, _version = platform.libc_ver()
+    return library == "glibc"
+
+
+def _apply_malloc_variables() -> None:
+    """Hand glibc its variables again. It read them when the process began, which may be before they were set."""
+    if not _has_glibc():
+        return
+    for name, parameter in _MALLOPT_PARAMETERS.items():
+        value = os.environ.get(name, "")
+        if value.isdigit():
+            ctypes.CDLL(None).mallopt(parameter, int(value))
+
+
 def trim_heap() -> None:
-    if platform.libc_ver()[0] == "glibc":
+    """Return the freed memory that glibc has kept to the operating system."""
+    if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def resident_memory() -> MemoryStats:
-    current = psutil.Process().memory_info().rss
-    if sys.platform == "linux":
-        # getrusage would also count the peak of whatever process started this one.
-        with open("/proc/self/status") as status:
-            peak = next((int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM")), 0)
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return MemoryStats(current, max(current, peak))
+    """Return the present and the peak size of this process's resident memory."""
+    current_bytes = psutil.Process().memory_info().rss
+    return MemoryStats(current_bytes=current_bytes, peak_bytes=max(current_bytes, _peak_resident_bytes()))
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    # On Linux, getrusage would also count the peak of whatever process started this one.
+    with open("/proc/self/status") as status:
+        for line in status:
+            if line.startswith("VmHWM"):
+                kibibytes = int(line.split()[1])
+                return kibibytes * 1024
+    return 0
 
 
 def load(intents: Intents, emulate: bool) -> Backend:
+    """Return the CPU backend, which has nothing to emulate."""
     return CpuBackend(intents)

@@ -1,4 +1,4 @@
-"""The CPU's variables: gloo has few, so most intents are dropped."""
+"""The CPU platform's spec. gloo has few environment variables, so most of a job's intents are dropped."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,23 +6,27 @@ from pathlib import Path
 from xbackend.spec.backend import BackendSpec, Environment, Request, Variable
 from xbackend.spec.intents import Intents
 
-from ..allocator import allocator_settings
+from ..allocator import settings_from_intents
 
+#: The value of TORCH_CPP_LOG_LEVEL for each value of `backend.log_level`.
 _LOG_LEVELS = {"debug": "INFO", "info": "INFO", "warning": "WARNING", "error": "ERROR"}
-_RDMA = [key for key in Intents.model_fields if key.startswith("rdma_")]
+_RDMA_KEYS = [key for key in Intents.model_fields if key.startswith("rdma_")]
 
 #: glibc gives each large tensor fresh pages and returns them when it is freed, so every update faults them all in
-#: again. These keep freed memory in the process, as a device's caching allocator does, and in one pool, which
-#: gloo's threads share.
-MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_ARENA_MAX": "1"}
+#: again. These variables keep freed memory in the process, as a device's caching allocator does, and in one pool,
+#: which gloo's threads share.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_ARENA_MAX": "1"}
 #: glibc cannot reuse an aligned block for another of the same size, so a heap that keeps every gathered layer grows
-#: to several times the state that was sharded to save memory. This returns each large block as it is freed.
-RETURNING_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
+#: to several times the state that was sharded to save memory. This variable returns each large block as it is freed.
+_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
 
 
 class CpuSpec(BackendSpec):
+    """Plain CPUs, which every machine has."""
+
     name = "cpu"
     is_accelerator = False
+    collectives = "gloo"
     runtime = f"{__package__}.runtime:load"
     variables: Mapping[str, Variable] = {"GLOO_SOCKET_IFNAME": Variable("interface")}
 
@@ -38,23 +42,36 @@ class CpuSpec(BackendSpec):
         return True
 
     def environment(self, request: Request) -> Environment:
-        intents, env = request.intents, Environment()
-        allocator_settings(intents, self.name, env)
-        keeps_memory = (
-            not request.transient_state if intents.expandable_segments is None else intents.expandable_segments
-        )
-        env.variables |= MALLOC if keeps_memory else RETURNING_MALLOC
+        intents = request.intents
+        environment = Environment()
+
+        # A CPU has none of these settings. The call checks them, and notes that each is dropped.
+        settings_from_intents(intents, self.name, environment)
+        environment.variables |= _malloc_variables(request)
+
         if intents.interface and intents.interface.startswith("^"):
-            env.drop(intents, "gloo takes exact names, and cannot exclude one", "interface")
+            environment.drop(intents, "gloo takes exact names, and cannot exclude one", "interface")
         elif intents.interface:
-            env.set("GLOO_SOCKET_IFNAME", intents.interface.removeprefix("="))
+            environment.set("GLOO_SOCKET_IFNAME", intents.interface.removeprefix("="))
         if intents.log_level:
-            env.set("TORCH_CPP_LOG_LEVEL", _LOG_LEVELS[intents.log_level])
-        env.drop(intents, "gloo has no such setting", *_RDMA, "algorithm", "connect_timeout_seconds", "blocking_wait")
-        env.drop(intents, "a CPU has no such setting", "visible_devices", "blocking_launch")
+            environment.set("TORCH_CPP_LOG_LEVEL", _LOG_LEVELS[intents.log_level])
+
+        network_keys = [*_RDMA_KEYS, "algorithm", "connect_timeout_seconds", "blocking_wait"]
+        environment.drop(intents, "gloo has no such setting", *network_keys)
+        environment.drop(intents, "a CPU has no such setting", "visible_devices", "blocking_launch")
         if intents.tf32:
-            env.drop(intents, "a CPU computes fp32 in full", "tf32")
-        return env
+            environment.drop(intents, "a CPU computes fp32 in full", "tf32")
+        return environment
+
+
+def _malloc_variables(request: Request) -> dict[str, str]:
+    """Return glibc's variables. Freed memory is kept, unless the job says otherwise or shards its state to save it."""
+    keeps_freed_memory = request.intents.expandable_segments
+    if keeps_freed_memory is None:
+        keeps_freed_memory = not request.transient_state
+    if keeps_freed_memory:
+        return _KEEP_FREED_MEMORY
+    return _RETURN_FREED_MEMORY
 
 
 SPEC = CpuSpec()

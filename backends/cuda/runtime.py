@@ -1,23 +1,25 @@
-"""The CUDA backend."""
-
-from typing import Any
+"""The CUDA backend at run time."""
 
 import torch
 from torch import Tensor
 
 from xbackend.backend import Backend
-from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
 from xbackend.spec.intents import Intents
 
-from ..accelerator import AcceleratorBackend, Driver, unavailable
-from ..emulation import CudaEmulator, stand_in_driver
+from ..accelerator import AcceleratorBackend, Driver, unavailable_error
+from ..emulation import CudaEmulator, emulated_driver
 from . import kernels
+from .spec import SPEC
+
+_AMPERE_CAPABILITY = (8, 0)
 
 
 class CudaBackend(AcceleratorBackend):
+    """A backend for NVIDIA GPUs, over NCCL."""
+
     device_type = "cuda"
-    collectives = "nccl"
+    collectives = SPEC.collectives
 
     def __init__(self, intents: Intents, driver: Driver) -> None:
         super().__init__(intents, driver)
@@ -26,21 +28,34 @@ class CudaBackend(AcceleratorBackend):
 
     def supports(self, dtype: torch.dtype) -> bool:
         # By default torch's `is_bf16_supported` also counts older cards, which only emulate bf16.
-        return dtype != torch.bfloat16 or self._is_ampere_or_later()
+        if dtype == torch.bfloat16:
+            return self._is_ampere_or_later()
+        return True
 
     def _is_ampere_or_later(self) -> bool:
-        return bool(self._api.get_device_capability() >= (8, 0))
+        return bool(self._api.get_device_capability() >= _AMPERE_CAPABILITY)
 
     def _select_device(self, local_rank: int) -> torch.device:
-        # Both are set either way: cuDNN's is on by default, and NVIDIA's containers turn the other on.
+        # Both switches are set either way: cuDNN's is on by default, and NVIDIA's containers turn the other on.
         torch.backends.cuda.matmul.allow_tf32 = bool(self.intents.tf32)
         torch.backends.cudnn.allow_tf32 = bool(self.intents.tf32)
         return super()._select_device(local_rank)
 
-    def _own_attention(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor | None:
-        _, window, scale, dropout = options
-        needs_window = window is not None and window < key.shape[2]
-        if not needs_window or dropout or not self.intents.fused_kernels or not self._is_ampere_or_later():
+    def _own_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        causal: bool,
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+    ) -> Tensor | None:
+        # Only a sliding window needs a kernel of our choosing. For all else, torch picks a fused one by itself.
+        if window is None or window >= key.shape[2]:
+            return None
+        if dropout or not self.intents.fused_kernels or not self._is_ampere_or_later():
             return None
         return kernels.windowed_attention(query, key, value, window=window, scale=scale)
 
@@ -50,10 +65,11 @@ class CudaBackend(AcceleratorBackend):
 
 
 def load(intents: Intents, emulate: bool) -> Backend:
+    """Return the CUDA backend, or raise InputError if this machine has no GPU and is not to emulate one."""
     if emulate:
-        return CudaBackend(intents, stand_in_driver(CudaEmulator()))
+        return CudaBackend(intents, emulated_driver(CudaEmulator()))
     if not torch.backends.cuda.is_built():
-        raise InputError(unavailable("cuda", f"torch {torch.__version__} was built without CUDA"))
+        raise unavailable_error("cuda", f"torch {torch.__version__} was built without CUDA")
     if torch.cuda.device_count() == 0:
-        raise InputError(unavailable("cuda", "no GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES)"))
+        raise unavailable_error("cuda", "no GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES)")
     return CudaBackend(intents, Driver(torch.cuda))

@@ -1,8 +1,12 @@
-"""Every name and signature of torch_npu that is used here, against the real wheel. It is read, and never imported."""
+"""Checks every name and signature of torch_npu that xbackend uses against the real wheel.
+
+The wheel's files are parsed and never imported, because importing torch_npu needs CANN.
+"""
 
 import ast
 import functools
 import inspect
+import operator
 import os
 import re
 import zipfile
@@ -10,94 +14,159 @@ from pathlib import Path
 
 import pytest
 import torch
-from xbackend.backends.ascend.emulator.library import stand_in
+from xbackend.backends.ascend.emulator.library import emulated_torch_npu
 
 ROOT = Path(__file__).parents[2]
-WHEELS = sorted(Path(os.environ.get("TORCH_NPU_WHEELS", ROOT / ".wheels")).glob("torch_npu-*.whl"))
+WHEEL_FOLDER = Path(os.environ.get("TORCH_NPU_WHEELS", ROOT / ".wheels"))
+WHEELS = sorted(WHEEL_FOLDER.glob("torch_npu-*.whl"))
+SCHEMAS_FILE = "csrc/aten/npu_native_functions_by_codegen.yaml"
+
+EMULATED = emulated_torch_npu()
+OPERATORS = [name for name in vars(EMULATED) if name.startswith("npu_")]
+#: Matches the backend's uses of torch_npu, such as `self._api.matmul.allow_hf32`.
+ATTRIBUTE_CHAIN = re.compile(
+    r"(?<![.\w])(?:self\._|driver\.)?(?P<root>api|library|torch_npu|profiler)\.(?P<attributes>\w+(?:\.\w+)*)"
+)
+
 pytestmark = pytest.mark.skipif(not WHEELS, reason="`make test` downloads the wheel")
-LIBRARY = stand_in()[0]
-OPERATORS = [name for name in vars(LIBRARY) if name.startswith("npu_")]
 
 
 @functools.cache
-def read(name):
+def read_from_wheel(path):
     with zipfile.ZipFile(WHEELS[-1]) as wheel:
-        return wheel.read(f"torch_npu/{name}").decode()
+        return wheel.read(f"torch_npu/{path}").decode()
 
 
-def exported(module):
-    assignments = (node for node in ast.parse(read(module)).body if isinstance(node, ast.Assign))
-    return next(ast.literal_eval(node.value) for node in assignments if ast.unparse(node.targets[0]) == "__all__")
+def exported_names(path):
+    """Return the `__all__` of a module in the wheel."""
+    for node in ast.parse(read_from_wheel(path)).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            return set(ast.literal_eval(node.value))
+    raise AssertionError(f"{path} has no __all__")
 
 
-def definitions(*modules):
-    nodes = (node for module in modules for node in ast.parse(read(module)).body)
+def definitions_in(nodes):
+    """Return the functions and classes among syntax nodes, by name."""
     return {node.name: node for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
 
 
-def public(namespace):
+def wheel_definitions(*paths):
+    """Return the top-level functions and classes of modules in the wheel, by name."""
+    definitions = {}
+    for path in paths:
+        module = ast.parse(read_from_wheel(path))
+        definitions |= definitions_in(module.body)
+    return definitions
+
+
+def public_names(namespace):
     return {name for name in dir(namespace) if not name.startswith("_")}
 
 
-def assert_takes_the_same_calls(ours, theirs):
-    """`theirs` is a function's syntax tree."""
-    positional = [argument.arg for argument in theirs.args.args if argument.arg != "self"]
-    parameters = inspect.signature(ours).parameters
-    assert len(positional) - len(theirs.args.defaults) <= len(parameters)
-    for index, (name, parameter) in enumerate(parameters.items()):
+def assert_real_function_takes_the_same_calls(emulated, real):
+    """Assert that any call to the emulated function is also valid for `real`, which is a function's syntax tree."""
+    real_positional = [argument.arg for argument in real.args.args if argument.arg != "self"]
+    real_keyword_only = [argument.arg for argument in real.args.kwonlyargs]
+    parameters = inspect.signature(emulated).parameters
+
+    required_count = len(real_positional) - len(real.args.defaults)
+    assert required_count <= len(parameters)
+    for index, parameter in enumerate(parameters.values()):
         if parameter.kind == parameter.KEYWORD_ONLY:
-            assert name in [argument.arg for argument in theirs.args.kwonlyargs] + positional
+            assert parameter.name in real_keyword_only + real_positional
+        elif parameter.kind == parameter.POSITIONAL_ONLY:
+            assert index < len(real_positional)
         else:
-            assert name == positional[index] or (parameter.kind == parameter.POSITIONAL_ONLY and positional[index])
+            assert parameter.name == real_positional[index]
 
 
-def test_the_backend_uses_only_what_the_stand_in_has():
-    files = (ROOT / "backends/accelerator.py", *(ROOT / "backends/ascend").glob("*.py"))
+def real_schema(name):
+    declaration = re.search(rf"func: ({name}\(.*)", read_from_wheel(SCHEMAS_FILE))[1]
+    return torch._C.parse_schema(declaration)
+
+
+def test_the_backend_uses_only_what_the_emulator_has():
+    files = [ROOT / "backends/accelerator.py", *(ROOT / "backends/ascend").glob("*.py")]
     code = "\n".join(file.read_text() for file in files)
-    owners = {"api": LIBRARY.npu, "library": LIBRARY, "torch_npu": LIBRARY, "profiler": LIBRARY.profiler}
-    used = re.findall(r"(?<![.\w])(?:self\._|driver\.)?(api|library|torch_npu|profiler)((?:\.\w+)+)", code)
-    assert len(used) > 20
-    for owner, names in used:
-        functools.reduce(getattr, names.split(".")[1:], owners[owner])
+    roots = {"api": EMULATED.npu, "library": EMULATED, "torch_npu": EMULATED, "profiler": EMULATED.profiler}
+
+    uses = list(ATTRIBUTE_CHAIN.finditer(code))
+
+    assert len(uses) > 20
+    for use in uses:
+        look_up = operator.attrgetter(use["attributes"])
+        look_up(roots[use["root"]])  # This raises AttributeError for a name that the emulator lacks.
     assert "import transfer_to_npu" not in code
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_an_operator_has_the_real_schema(name):
-    assert f"'{name}'" in read("utils/exposed_api.py").replace('"', "'")
-    schemas = read("csrc/aten/npu_native_functions_by_codegen.yaml")
-    real = torch._C.parse_schema(re.search(rf"func: ({name}\(.*)", schemas)[1])
-    ours = inspect.signature(getattr(LIBRARY, name)).parameters
-    in_order = [name for name, parameter in ours.items() if parameter.kind != parameter.KEYWORD_ONLY]
-    assert in_order == [argument.name for argument in real.arguments[: len(in_order)]]
-    defaults = {a.name: a.default_value if a.has_default_value() else inspect.Parameter.empty for a in real.arguments}
-    assert {key: parameter.default for key, parameter in ours.items()}.items() <= defaults.items()
-    assert all(argument.has_default_value() for argument in real.arguments if argument.name not in ours)
-    x = torch.ones(1, 1, 2, 4)
-    given = {"head_num": 1, "input_layout": "BNSD", "gamma": x[0, 0, 0]}
-    result = getattr(LIBRARY, name)(*(given.get(a.name, x) for a in real.arguments if not a.has_default_value()))
-    assert (len(result) if isinstance(result, tuple) else 1) == len(real.returns)
+def test_an_operator_has_the_real_arguments(name):
+    exposed = read_from_wheel("utils/exposed_api.py").replace('"', "'")
+    assert f"'{name}'" in exposed
+
+    real_arguments = {argument.name: argument for argument in real_schema(name).arguments}
+    parameters = inspect.signature(getattr(EMULATED, name)).parameters
+    positional = [parameter.name for parameter in parameters.values() if parameter.kind != parameter.KEYWORD_ONLY]
+    assert positional == list(real_arguments)[: len(positional)]
+    assert parameters.keys() <= real_arguments.keys()
+
+    for argument in real_arguments.values():
+        if argument.name not in parameters:
+            assert argument.has_default_value()
+        elif argument.has_default_value():
+            assert parameters[argument.name].default == argument.default_value
+        else:
+            assert parameters[argument.name].default is inspect.Parameter.empty
 
 
-def test_the_devices_functions_and_switches_exist():
-    assert public(LIBRARY.npu) - {*exported("npu/__init__.py")} <= {"default_generators"}
-    assert re.search("^default_generators", read("npu/__init__.py"), re.M)
-    real = definitions(*(f"npu/{name}.py" for name in ("utils", "memory", "npu_config", "__init__")))
-    for name in public(LIBRARY.npu):
-        if callable(ours := getattr(LIBRARY.npu, name)):
-            assert_takes_the_same_calls(ours, real[name])
-    for name in ("matmul", "conv", "config"):
-        kind = re.search(rf"^{name} = npu_config\.(\w+)\(\)", read("npu/__init__.py"), re.M)[1]
-        assert all(f"name == '{switch}'" in ast.unparse(real[kind]) for switch in public(getattr(LIBRARY.npu, name)))
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_operator_has_as_many_results_as_the_real_one(name):
+    schema = real_schema(name)
+    states = torch.ones(1, 1, 2, 4)
+    other_values = {"head_num": 1, "input_layout": "BNSD", "gamma": torch.ones(4)}
+    required = [argument.name for argument in schema.arguments if not argument.has_default_value()]
+    arguments = [other_values.get(argument, states) for argument in required]
+
+    result = getattr(EMULATED, name)(*arguments)
+
+    result_count = len(result) if isinstance(result, tuple) else 1
+    assert result_count == len(schema.returns)
 
 
-def test_the_profiler_and_fused_adamw_exist():
-    assert public(LIBRARY.profiler) <= {*exported("profiler/__init__.py")}
-    real = definitions("profiler/profiler.py")
-    constructor = next(node for node in real["profile"].body if getattr(node, "name", "") == "__init__")
-    assert_takes_the_same_calls(LIBRARY.profiler.profile, constructor)
-    assert_takes_the_same_calls(LIBRARY.profiler.tensorboard_trace_handler, real["tensorboard_trace_handler"])
-    for name in public(LIBRARY.profiler.ProfilerActivity):
-        assert f"ProfilerActivity.{name}" in read("profiler/profiler_interface.py")
-    assert "func: _fused_adamw_(" in read("csrc/aten/npu_native_functions_by_codegen.yaml")
-    assert "distributed.distributed_c10d._batch_isend_irecv" in read("_init/patches/distributed_patches.py")
+def test_the_devices_functions_exist():
+    # torch_npu has this one name without exporting it.
+    assert re.search("^default_generators", read_from_wheel("npu/__init__.py"), re.MULTILINE)
+    assert public_names(EMULATED.npu) <= exported_names("npu/__init__.py") | {"default_generators"}
+
+    real = wheel_definitions("npu/utils.py", "npu/memory.py", "npu/npu_config.py", "npu/__init__.py")
+    for name in public_names(EMULATED.npu):
+        emulated = getattr(EMULATED.npu, name)
+        if callable(emulated):
+            assert_real_function_takes_the_same_calls(emulated, real[name])
+
+
+@pytest.mark.parametrize("group", ["matmul", "conv", "config"])
+def test_the_devices_switches_exist(group):
+    class_name = re.search(rf"^{group} = npu_config\.(\w+)\(\)", read_from_wheel("npu/__init__.py"), re.MULTILINE)[1]
+    class_source = ast.unparse(wheel_definitions("npu/npu_config.py")[class_name])
+
+    # The real classes compare an attribute's name with each switch that they know.
+    for switch in public_names(getattr(EMULATED.npu, group)):
+        assert f"name == '{switch}'" in class_source
+
+
+def test_the_profiler_exists():
+    profiler = EMULATED.profiler
+    assert public_names(profiler) <= exported_names("profiler/__init__.py")
+
+    real = wheel_definitions("profiler/profiler.py")
+    constructor = definitions_in(real["profile"].body)["__init__"]
+    assert_real_function_takes_the_same_calls(profiler.profile, constructor)
+    assert_real_function_takes_the_same_calls(profiler.tensorboard_trace_handler, real["tensorboard_trace_handler"])
+    for name in public_names(profiler.ProfilerActivity):
+        assert f"ProfilerActivity.{name}" in read_from_wheel("profiler/profiler_interface.py")
+
+
+def test_torch_npu_has_fused_adamw_and_replaces_batched_transfers():
+    assert "func: _fused_adamw_(" in read_from_wheel(SCHEMAS_FILE)
+    assert "distributed.distributed_c10d._batch_isend_irecv" in read_from_wheel("_init/patches/distributed_patches.py")

@@ -1,18 +1,15 @@
-"""A sliding window over a long sequence: torch's results, in memory that is linear in its length."""
+"""Sliding-window attention over a long sequence gives torch's results, in memory that is linear in its length."""
 
 import pytest
 import torch
 from torch.nn import functional
 
-from xbackend.spec.intents import Intents
-from xbackend.spec.registry import backend_spec
-
-PLATFORMS = ["cpu", "cuda", "ascend"]
+from tests.backends.helpers import PLATFORMS, load_backend
 
 
-def load(platform):
-    """Without fused kernels, which have tests of their own."""
-    return backend_spec(platform).load(Intents(fused_kernels=False), emulate=platform != "cpu")
+def load_unfused(platform):
+    """Return a backend without fused kernels, which have tests of their own."""
+    return load_backend(platform, fused_kernels=False)
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -23,25 +20,28 @@ def load(platform):
 def test_results_and_gradients_are_those_of_a_whole_mask(platform, queries, keys, window):
     torch.manual_seed(0)
     query = torch.randn(1, 2, queries, 8, requires_grad=True)
-    key, value = (torch.randn(1, 1, keys, 8, requires_grad=True) for _ in range(2))
+    key = torch.randn(1, 1, keys, 8, requires_grad=True)
+    value = torch.randn(1, 1, keys, 8, requires_grad=True)
     distance = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
     mask = (distance >= 0) & (distance < window)
 
-    ours = load(platform).attention(query, key, value, window=window)
-    theirs = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+    actual = load_unfused(platform).attention(query, key, value, window=window)
+    expected = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
 
-    weights = torch.randn_like(theirs)
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(result, (query, key, value), weights) for result in (ours, theirs))
-    )
+    torch.testing.assert_close(actual, expected)
+    output_gradient = torch.randn_like(expected)
+    actual_gradients = torch.autograd.grad(actual, (query, key, value), output_gradient)
+    expected_gradients = torch.autograd.grad(expected, (query, key, value), output_gradient)
+    torch.testing.assert_close(actual_gradients, expected_gradients)
 
 
 def kept_bytes(backend, tokens, layers):
+    """Return how many bytes a stack of windowed attention layers keeps for the backward pass."""
     storages = {}
 
     def keep(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        storage = tensor.untyped_storage()
+        storages[storage.data_ptr()] = storage.nbytes()
         return tensor
 
     hidden = torch.randn(1, 1, tokens, 8, requires_grad=True)
@@ -53,7 +53,10 @@ def kept_bytes(backend, tokens, layers):
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_layers_share_one_mask_which_does_not_grow_with_the_sequence(platform):
-    backend = load(platform)
-    bytes_per_token = 128  # A few copies of a token's 8 values.
-    base = kept_bytes(backend, tokens=2048, layers=1)
-    assert kept_bytes(backend, tokens=8192, layers=4) - base < 4 * 8192 * bytes_per_token
+    backend = load_unfused(platform)
+    bytes_per_token = 128  # That is a few copies of a token's 8 values.
+
+    small = kept_bytes(backend, tokens=2048, layers=1)
+    large = kept_bytes(backend, tokens=8192, layers=4)
+
+    assert large - small < 4 * 8192 * bytes_per_token

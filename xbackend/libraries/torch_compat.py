@@ -19,6 +19,8 @@ from torch.utils._pytree import MappingKey, tree_leaves, tree_map_only, tree_map
 
 __all__ = [
     "BACKEND_SELECT",
+    "INDEX_PUT_IMPL",
+    "UNSAFE_VIEW",
     "DispatchKeySet",
     "MappingKey",
     "Operator",
@@ -44,6 +46,10 @@ Operator = torch._ops.OpOverload
 DispatchKeySet = torch._C.DispatchKeySet
 #: The dispatch key that every call passes on its way to a device's kernel.
 BACKEND_SELECT = torch._C.DispatchKey.BackendSelect
+#: A view that autograd does not track as one, so its `is_view` is false. Reshapes and matrix products dispatch to it.
+UNSAFE_VIEW = torch.ops.aten._unsafe_view
+#: The operator to which the backward pass of indexing dispatches.
+INDEX_PUT_IMPL = torch.ops.aten._index_put_impl_
 
 
 def operator_name(operator: Operator) -> str:

@@ -1,1 +1,1 @@
-"""What `--emulate` puts in torch_npu's place: Atlas A2 and A3 as they are documented, and stricter than gloo."""
+"""The emulator that `--emulate` puts in torch_npu's place. It enforces the documented limits of Atlas A2 and A3."""

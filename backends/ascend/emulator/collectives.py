@@ -1,85 +1,123 @@
-"""HCCL's limits, put before gloo. They sit in torch's dispatcher, which every library's collectives go through."""
+"""HCCL's limits, enforced in front of gloo.
+
+The checks sit in torch's dispatcher, which every library's collectives go through.
+"""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from xbackend.libraries.older_torch import IS_OLDER
+from xbackend.libraries.torch_compat import BACKEND_SELECT, DispatchKeySet, arguments_by_name, tree_leaves
 
 from .rules import require
 
-_REDUCED = {torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
-_MOVED = _REDUCED | {torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.float64}
-#: Each of c10d's operators, with the types that it takes.
-_DTYPES = {
-    **dict.fromkeys(("allreduce_", "allreduce_coalesced_"), _REDUCED | {torch.bool, torch.uint8}),
-    **dict.fromkeys(("reduce_", "reduce_scatter_", "_reduce_scatter_base_"), _REDUCED),
-    "reduce_scatter_tensor_coalesced_": _REDUCED,
-    **dict.fromkeys(("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"), _MOVED),
-    **dict.fromkeys(("broadcast_", "scatter_", "gather_", "alltoall_", "alltoall_base_", "send", "recv_"), _MOVED),
+_REDUCIBLE_DTYPES = {torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
+_ALL_REDUCIBLE_DTYPES = _REDUCIBLE_DTYPES | {torch.bool, torch.uint8}
+_MOVABLE_DTYPES = _ALL_REDUCIBLE_DTYPES | {torch.uint16, torch.uint32, torch.uint64, torch.float64}
+
+#: Each of c10d's operators that HCCL has, with the types that it takes.
+_OPERATOR_DTYPES = {
+    "allreduce_": _ALL_REDUCIBLE_DTYPES,
+    "allreduce_coalesced_": _ALL_REDUCIBLE_DTYPES,
+    "reduce_": _REDUCIBLE_DTYPES,
+    "reduce_scatter_": _REDUCIBLE_DTYPES,
+    "_reduce_scatter_base_": _REDUCIBLE_DTYPES,
+    "reduce_scatter_tensor_coalesced_": _REDUCIBLE_DTYPES,
+    "allgather_": _MOVABLE_DTYPES,
+    "_allgather_base_": _MOVABLE_DTYPES,
+    "allgather_into_tensor_coalesced_": _MOVABLE_DTYPES,
+    "broadcast_": _MOVABLE_DTYPES,
+    "scatter_": _MOVABLE_DTYPES,
+    "gather_": _MOVABLE_DTYPES,
+    "alltoall_": _MOVABLE_DTYPES,
+    "alltoall_base_": _MOVABLE_DTYPES,
+    "send": _MOVABLE_DTYPES,
+    "recv_": _MOVABLE_DTYPES,
 }
-_LACKING = ("recv_any_source_", "allgather_coalesced_", "monitored_barrier_")
-#: A process group's methods that reduce.
-_REDUCING = ("allreduce", "allreduce_coalesced", "reduce", "reduce_scatter", "_reduce_scatter_base")
-_KEY = torch._C.DispatchKey.BackendSelect
+_MISSING_OPERATORS = ("recv_any_source_", "allgather_coalesced_", "monitored_barrier_")
+#: The methods of a process group that reduce.
+_REDUCING_METHODS = ("allreduce", "allreduce_coalesced", "reduce", "reduce_scatter", "_reduce_scatter_base")
 
 
 def hold_to_hccl() -> torch.library.Library:
-    """For as long as the result is kept."""
+    """Make every collective raise where HCCL would refuse it. The checks stay for as long as the result is kept."""
     library = torch.library.Library("c10d", "IMPL")
-    for name in (*_DTYPES, *_LACKING):
-        library.impl(name, functools.partial(_checked, name), _KEY.name, with_keyset=True)
+    for name in (*_OPERATOR_DTYPES, *_MISSING_OPERATORS):
+        kernel = functools.partial(_check_and_dispatch, name)
+        library.impl(name, kernel, BACKEND_SELECT.name, with_keyset=True)
     if IS_OLDER:
         _check_reductions_in_python()
     return library
 
 
+def _check_and_dispatch(name: str, keys: DispatchKeySet, *args: object, **kwargs: object) -> object:
+    """Check a call to the c10d operator `name`, and then hand it on to gloo."""
+    require(name not in _MISSING_OPERATORS, f"HCCL has no {name.strip('_')}")
+    tensors = _tensors_in(args)
+    for tensor in tensors:
+        _check_tensor(name, tensor)
+
+    operator = getattr(torch.ops.c10d, name).default
+    reduce_op = arguments_by_name(operator, args, kwargs).get("reduce_op")
+    if reduce_op is not None and hasattr(reduce_op, "op"):
+        reduction = dist.ReduceOp.RedOpType(reduce_op.op())
+        _check_reduction(reduction.name, tensors[0].dtype)
+    return operator.redispatch(keys.remove(BACKEND_SELECT), *args, **kwargs)
+
+
+def _tensors_in(arguments: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+
+
+def _check_tensor(name: str, tensor: Tensor) -> None:
+    """Raise if HCCL would refuse the tensor in the c10d operator `name`."""
+    collective = name.strip("_")
+    require(tensor.dtype in _OPERATOR_DTYPES[name], f"HCCL's {collective} takes no {tensor.dtype}")
+    require(tensor.is_contiguous(), f"HCCL's {collective} takes only contiguous tensors")
+    if name == "alltoall_base_":
+        require(tensor.ndim > 0, "HCCL's all-to-all takes no tensor without dimensions")
+    if name == "gather_":
+        # Tensors of bytes are pickled objects, such as a checkpoint's plans, which are small.
+        require(tensor.dtype == torch.uint8, "gather makes every rank allocate the whole result")
+
+
+def _check_reduction(reduction: str, dtype: torch.dtype) -> None:
+    """Raise if HCCL lacks the reduction for this type, or would compute it badly."""
+    require(reduction not in ("BAND", "BOR", "BXOR"), f"HCCL has no bitwise reduction, such as {reduction}")
+    if reduction == "PRODUCT":
+        require(dtype not in (torch.int16, torch.bfloat16), f"HCCL has no product of {dtype}")
+    if reduction == "AVG":
+        require(dtype != torch.float16, "an average is summed before it is divided, so fp16 overflows")
+
+
 @functools.cache
 def _check_reductions_in_python() -> None:
-    """In torch 2.9, a reduction has no name by the time it reaches the dispatcher."""
-
-    def checked(group: dist.ProcessGroup, stock: Any, *arguments: Any, **options: Any) -> Any:
-        leaves = tree_leaves((arguments, options))
-        dtype = next(x.dtype for x in leaves if isinstance(x, Tensor))
-        for reduction in (x.reduceOp for x in leaves if hasattr(x, "reduceOp")):
-            _check_reduction(reduction.op.name, dtype)
-        return stock(group, *arguments, **options)
-
-    for name in _REDUCING:
-        setattr(dist.ProcessGroup, name, functools.partialmethod(checked, getattr(dist.ProcessGroup, name)))
+    """Check reductions in the process group's methods. In torch 2.9, they reach the dispatcher without a name."""
+    for name in _REDUCING_METHODS:
+        stock_method = getattr(dist.ProcessGroup, name)
+        setattr(dist.ProcessGroup, name, functools.partialmethod(_check_and_call, stock_method))
 
 
-def _checked(name: str, keys: Any, *arguments: Any, **options: Any) -> Any:
-    operator, what = getattr(torch.ops.c10d, name).default, name.strip("_")
-    require(name not in _LACKING, f"HCCL has no {what}")
-    tensors = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
-    for tensor in tensors:
-        require(tensor.dtype in _DTYPES[name], f"HCCL's {what} takes no {tensor.dtype}")
-        require(tensor.is_contiguous(), f"HCCL's {what} takes only contiguous tensors")
-        require(tensor.ndim > 0 or name != "alltoall_base_", "HCCL's all-to-all takes no tensor without dimensions")
-        # Bytes are objects, such as a checkpoint's plans, which are small.
-        require(name != "gather_" or tensor.dtype == torch.uint8, "gather makes every rank allocate the whole result")
-    for schema, argument in zip(operator._schema.arguments, arguments, strict=False):
-        if schema.name == "reduce_op" and hasattr(argument, "op"):
-            _check_reduction(dist.ReduceOp.RedOpType(argument.op()).name, tensors[0].dtype)
-    return operator.redispatch(keys.remove(_KEY), *arguments, **options)
+def _check_and_call(
+    group: dist.ProcessGroup, stock_method: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    dtype = _tensors_in((args, kwargs))[0].dtype
+    for leaf in tree_leaves((args, kwargs)):
+        if hasattr(leaf, "reduceOp"):
+            _check_reduction(leaf.reduceOp.op.name, dtype)
+    return stock_method(group, *args, **kwargs)
 
 
-def _check_reduction(name: str, dtype: torch.dtype) -> None:
-    require(name not in ("BAND", "BOR", "BXOR"), f"HCCL has no bitwise reduction, such as {name}")
-    require(name != "PRODUCT" or dtype not in (torch.int16, torch.bfloat16), f"HCCL has no product of {dtype}")
-    require(name != "AVG" or dtype != torch.float16, "an average is summed before it is divided, so fp16 overflows")
+class _JoinedWork:
+    """A single handle that waits for several transfers."""
 
-
-class _AllOf:
-    def __init__(self, works: Sequence[Any]) -> None:
+    def __init__(self, works: Sequence[dist.Work]) -> None:
         self._works = works
 
     def wait(self) -> bool:
@@ -88,7 +126,11 @@ class _AllOf:
 
 @contextlib.contextmanager
 def one_work_per_batch() -> Iterator[None]:
-    """torch_npu replaces `batch_isend_irecv` by one that returns a single work, where gloo has one per transfer."""
-    stock = dist.batch_isend_irecv
-    with mock.patch.object(dist, "batch_isend_irecv", lambda transfers: [_AllOf(stock(transfers))]):
+    """Make `batch_isend_irecv` return a single handle, as torch_npu's does. gloo returns one per transfer."""
+    stock_function = dist.batch_isend_irecv
+
+    def batch_isend_irecv(transfers: list[dist.P2POp]) -> list[_JoinedWork]:
+        return [_JoinedWork(stock_function(transfers))]
+
+    with mock.patch.object(dist, "batch_isend_irecv", batch_isend_irecv):
         yield

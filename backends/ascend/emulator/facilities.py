@@ -1,31 +1,45 @@
-"""torch_npu's switches and its profiler, for the stand-in."""
+"""Emulations of torch_npu's switches and of its profiler.
 
+The switches have slots, so that setting a misspelt attribute raises. torch_npu would silently ignore it.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
+from torch.profiler import ProfilerActivity
+
+_TraceHandler = Callable[[torch.profiler.profile], None]
 
 
-# These have slots, because torch_npu would silently ignore a misspelt attribute.
 @dataclass(slots=True)
 class Hf32Switch:
+    """Emulates `torch.npu.matmul` and `torch.npu.conv`."""
+
     allow_hf32: bool
 
 
 @dataclass(slots=True)
 class Config:
+    """Emulates `torch.npu.config`."""
+
     allow_internal_format: bool = False
 
 
 def host_profiler() -> SimpleNamespace:
-    """`torch_npu.profiler`, which here traces the host's work."""
-    host = torch.profiler.ProfilerActivity.CPU
+    """Return an emulation of `torch_npu.profiler` that traces the host's work."""
     return SimpleNamespace(
-        profile=lambda *, activities, on_trace_ready: torch.profiler.profile(
-            activities=set(activities), on_trace_ready=on_trace_ready
-        ),
-        tensorboard_trace_handler=lambda dir_name, worker_name: torch.profiler.tensorboard_trace_handler(
-            dir_name, worker_name
-        ),
-        ProfilerActivity=SimpleNamespace(CPU=host, NPU=host),
+        profile=_profile,
+        tensorboard_trace_handler=_tensorboard_trace_handler,
+        ProfilerActivity=SimpleNamespace(CPU=ProfilerActivity.CPU, NPU=ProfilerActivity.CPU),
     )
+
+
+def _profile(*, activities: Iterable[ProfilerActivity], on_trace_ready: _TraceHandler) -> torch.profiler.profile:
+    return torch.profiler.profile(activities=set(activities), on_trace_ready=on_trace_ready)
+
+
+def _tensorboard_trace_handler(dir_name: str, worker_name: str) -> _TraceHandler:
+    handler: _TraceHandler = torch.profiler.tensorboard_trace_handler(dir_name, worker_name)
+    return handler

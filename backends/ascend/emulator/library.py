@@ -1,62 +1,82 @@
-"""The stand-in as a whole: the names of `torch_npu` that the backend uses, and its driver."""
+"""Assembles the emulated `torch_npu` module, with the names that the backend uses, and its driver."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any
 
 from xbackend.errors import InputError
 
 from ...accelerator import Driver
-from ...emulation import Emulator, stand_in_driver
+from ...emulation import Emulator, emulated_driver
+from ..kernels import TorchNpu
 from ..variables import longest_wait_seconds, variable_problems
 from . import operators
 from .collectives import hold_to_hccl, one_work_per_batch
 from .facilities import Config, Hf32Switch, host_profiler
-from .rules import require, rules_of_a_step
+from .rules import enforce_device_rules, require
 
 
 class AscendEmulator(Emulator):
-    """`torch_npu.npu`."""
+    """An emulator of `torch_npu.npu`."""
 
-    _device_type, _collectives, _name = "npu", "hccl", "Ascend NPU"
-    _visible_devices, _interface = "ASCEND_RT_VISIBLE_DEVICES", "HCCL_SOCKET_IFNAME"
+    _device_type = "npu"
+    _collectives = "hccl"
+    _name = "Ascend NPU"
+    _devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    _interface_variable = "HCCL_SOCKET_IFNAME"
 
     def __init__(self) -> None:
         super().__init__()
-        self.matmul, self.conv, self.config = Hf32Switch(False), Hf32Switch(True), Config()
-
-    def _visible(self) -> list[int]:
-        devices = super()._visible()
-        return devices if devices == sorted(devices) else []
+        self.matmul = Hf32Switch(allow_hf32=False)
+        self.conv = Hf32Switch(allow_hf32=True)
+        self.config = Config()
 
     def init(self) -> None:
-        if problems := list(variable_problems(os.environ)):
+        problems = list(variable_problems(os.environ))
+        if problems:
             raise InputError(f"on Ascend: {'; '.join(problems)}.")
         super().init()
 
     def set_compile_mode(self, jit_compile: bool = False) -> None:
         require(not jit_compile, "compiled on the fly, each new shape compiles again, and the fused rotary is limited")
 
-    def _joining(self, timeout: timedelta) -> None:
-        wait = longest_wait_seconds(os.environ)
-        require(timeout.total_seconds() > wait, f"a group that waits at most {wait} s ends before HCCL logs the cause")
-        self._limits = hold_to_hccl()
+    def _visible_devices(self) -> list[int]:
+        devices = super()._visible_devices()
+        if devices != sorted(devices):
+            return []  # CANN shows no device at all for a list that is out of order.
+        return devices
+
+    def _before_joining(self, timeout: timedelta) -> None:
+        hccl_seconds = longest_wait_seconds(os.environ)
+        require(
+            timeout.total_seconds() > hccl_seconds,
+            f"a group that waits at most {hccl_seconds} s ends before HCCL logs the cause",
+        )
+        # The limits hold for as long as this reference does.
+        self._hccl_limits = hold_to_hccl()
+
+
+def emulated_torch_npu() -> TorchNpu:
+    """Return an object that takes the place of the module `torch_npu`."""
+    return SimpleNamespace(
+        npu=AscendEmulator(),
+        profiler=host_profiler(),
+        npu_fusion_attention=operators.npu_fusion_attention,
+        npu_rms_norm=operators.npu_rms_norm,
+        npu_swiglu=operators.npu_swiglu,
+        npu_rotary_mul=operators.npu_rotary_mul,
+    )
+
+
+def emulated_npu_driver(emulator: AscendEmulator) -> Driver:
+    """Return a driver for the emulator that enforces an NPU's rules during each update."""
+    return dataclasses.replace(emulated_driver(emulator), computing=_computing)
 
 
 @contextlib.contextmanager
 def _computing() -> Iterator[None]:
-    with rules_of_a_step(), one_work_per_batch():
+    with enforce_device_rules(), one_work_per_batch():
         yield
-
-
-def stand_in() -> tuple[Any, Driver]:
-    library = SimpleNamespace(
-        npu=AscendEmulator(),
-        profiler=host_profiler(),
-        **{name: function for name, function in vars(operators).items() if name.startswith("npu_")},
-    )
-    return library, replace(stand_in_driver(library.npu), computing=_computing)

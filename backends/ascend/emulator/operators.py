@@ -1,22 +1,38 @@
-"""torch_npu's fused operators, computed from their documented contracts.
+"""torch_npu's fused operators, computed with torch from their documented contracts.
 
-They have only the arguments that the backend gives. A result that it does not read, such as a statistic, is None.
+The functions keep torch_npu's argument names, and have only the arguments that the backend gives. A result that the
+backend does not read, such as a softmax statistic, is None. The limits are stated here a second time on purpose, so
+that a wrong limit in the backend fails under emulation.
 """
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from xbackend.libraries.torch_compat import disable_function_modes
+
 from .rules import require
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_FAR = 2**31 - 1
+_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
+#: The default of `pre_tockens` and `next_tockens`, which puts no bound on how far a query sees.
+_UNBOUNDED = 2**31 - 1
+#: Besides its output, the attention operator returns this many values for its own backward pass.
+_ATTENTION_EXTRA_RESULTS = 6
+
+# The values of `sparse_mode`. The first two take a whole mask, and the others a compressed one.
+_MASK_WITHIN_BAND = 0
+_MASK_ONLY = 1
+_CAUSAL_FROM_TOP_LEFT = 2
+_CAUSAL_FROM_BOTTOM_RIGHT = 3
+_BAND = 4
+_COMPRESSED_MASK_SHAPE = (2048, 2048)
 
 
-def _of_one_type(operator: str, *tensors: Tensor) -> None:
-    dtypes = {x.dtype for x in tensors}
-    require(len(dtypes) == 1 and dtypes <= {*_DTYPES}, f"{operator} takes one of fp16, bf16 and fp32, not {dtypes}")
-    require(all(x.numel() for x in tensors), f"{operator} takes no empty tensor")
+def _require_one_dtype(operator: str, *tensors: Tensor) -> None:
+    """Raise unless the tensors have values, and all have the same floating-point type."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    require(len(dtypes) == 1 and dtypes <= _DTYPES, f"{operator} takes one of fp16, bf16 and fp32, not {dtypes}")
+    require(all(tensor.numel() for tensor in tensors), f"{operator} takes no empty tensor")
 
 
 def npu_fusion_attention(
@@ -29,72 +45,117 @@ def npu_fusion_attention(
     atten_mask: Tensor | None = None,
     scale: float = 1.0,
     keep_prob: float = 1.0,
-    pre_tockens: int = _FAR,
-    next_tockens: int = _FAR,
-    sparse_mode: int = 0,
+    pre_tockens: int = _UNBOUNDED,
+    next_tockens: int = _UNBOUNDED,
+    sparse_mode: int = _MASK_WITHIN_BAND,
 ) -> tuple[Tensor | None, ...]:
-    _of_one_type("npu_fusion_attention", query, key, value)
-    require(input_layout == "BNSD" and query.ndim == 4, "the stand-in's attention has only the layout BNSD")
-    (_, heads, queries, size), keys = query.shape, key.shape[2]
-    require(head_num == heads <= 256 and heads % key.shape[1] == 0, "up to 256 heads, a multiple of the key's")
-    require(size <= 768 and max(queries, keys) <= 2**20, "heads of up to 768 features, over up to 2**20 tokens")
+    """Compute attention in the layout BNSD, which is (batch, heads, sequence, head size).
+
+    `atten_mask` is true where a key is hidden. `pre_tockens` and `next_tockens` are how many keys before and after
+    its own position a query sees.
+    """
+    _require_one_dtype("npu_fusion_attention", query, key, value)
+    require(input_layout == "BNSD" and query.ndim == 4, "the emulator's attention has only the layout BNSD")
+    _batch, heads, query_count, head_size = query.shape
+    _batch, key_heads, key_count, _head_size = key.shape
+    longest = max(query_count, key_count)
+    require(head_num == heads <= 256 and heads % key_heads == 0, "up to 256 heads, a multiple of the key's")
+    require(head_size <= 768 and longest <= 2**20, "heads of up to 768 features, over up to 2**20 tokens")
     require(0 < keep_prob <= 1, "keep_prob must be above 0 and at most 1")
-    seen = None
+
+    is_visible = None
     if atten_mask is None:
-        require(sparse_mode == 0, "without atten_mask, sparse_mode is ignored and attention is full")
+        require(sparse_mode == _MASK_WITHIN_BAND, "without atten_mask, sparse_mode is ignored and attention is full")
     else:
-        seen = _seen(atten_mask, query.shape, keys, sparse_mode, pre_tockens, next_tockens)
-        require(bool(seen.any(-1).all()), "a query that sees no key needs inner_precise=2")
-    with torch._C.DisableTorchFunction():  # torch's attention has other rules.
-        output = functional.scaled_dot_product_attention(
-            query, key, value, seen, 1 - keep_prob, scale=scale, enable_gqa=True
+        is_visible = _visible_keys(
+            atten_mask, query.shape, key_count, mode=sparse_mode, before=pre_tockens, after=next_tockens
         )
-    return (output, *[None] * 6)
+        require(bool(is_visible.any(dim=-1).all()), "a query that sees no key needs inner_precise=2")
+
+    # The emulator's rules for torch's own attention do not apply to this operator.
+    with disable_function_modes():
+        output = functional.scaled_dot_product_attention(
+            query, key, value, attn_mask=is_visible, dropout_p=1 - keep_prob, scale=scale, enable_gqa=True
+        )
+    unread = (None,) * _ATTENTION_EXTRA_RESULTS
+    return (output, *unread)
 
 
-def _seen(mask: Tensor, shape: torch.Size, keys: int, mode: int, before: int, after: int) -> Tensor:
-    batch, heads, queries, _ = shape
+def _visible_keys(
+    mask: Tensor, query_shape: torch.Size, key_count: int, *, mode: int, before: int, after: int
+) -> Tensor:
+    """Check the operator's mask, and return torch's form of it: (..., queries, keys), true where a key is seen."""
+    batch, heads, query_count, _head_size = query_shape
     require(mask.dtype in (torch.bool, torch.uint8), "atten_mask must be bool or uint8, with True for what is hidden")
-    require(mode in range(5), "the stand-in's attention has only the sparse modes 0 to 4")
-    first_query = keys - queries if mode in (3, 4) else 0
-    query_positions = torch.arange(first_query, first_query + queries, device=mask.device)
-    ahead = torch.arange(keys, device=mask.device) - query_positions[:, None]
-    band = (-before <= ahead) & (ahead <= after)
-    if mode >= 2:
-        # Its corners tell the polarity, and spare each call a look at four million elements.
-        is_compressed = mask.shape == (2048, 2048) and mask[0, 1] and not mask[0, 0] and not mask[-1].any()
-        require(bool(is_compressed), "sparse modes 2 to 4 take a mask of 2048 x 2048, True above its diagonal")
-        return band if mode == 4 else ahead <= 0
-    leading = ((), (1, 1), (batch, 1), (batch, heads))
-    require(mask.shape[-2:] == (queries, keys) and mask.shape[:-2] in leading, "atten_mask is not broadcast")
-    seen = ~mask.bool()
-    require(mode == 1 or not (seen & ~band).any(), "atten_mask disagrees with pre_tockens and next_tockens")
-    return seen
+    require(_MASK_WITHIN_BAND <= mode <= _BAND, "the emulator's attention has only the sparse modes 0 to 4")
+
+    first_query = 0
+    if mode in (_CAUSAL_FROM_BOTTOM_RIGHT, _BAND):
+        first_query = key_count - query_count
+    query_positions = torch.arange(first_query, first_query + query_count, device=mask.device)
+    key_positions = torch.arange(key_count, device=mask.device)
+    distance_ahead = key_positions - query_positions[:, None]
+    is_in_band = (-before <= distance_ahead) & (distance_ahead <= after)
+
+    if mode in (_CAUSAL_FROM_TOP_LEFT, _CAUSAL_FROM_BOTTOM_RIGHT, _BAND):
+        require(_is_compressed_mask(mask), "sparse modes 2 to 4 take a mask of 2048 x 2048, True above its diagonal")
+        if mode == _BAND:
+            return is_in_band
+        return distance_ahead <= 0
+
+    has_valid_batch = mask.shape[:-2] in ((), (1, 1), (batch, 1), (batch, heads))
+    require(has_valid_batch and mask.shape[-2:] == (query_count, key_count), "atten_mask is not broadcast")
+    is_visible = ~mask.bool()
+    if mode != _MASK_ONLY:
+        sees_past_band = (is_visible & ~is_in_band).any()
+        require(not sees_past_band, "atten_mask disagrees with pre_tockens and next_tockens")
+    return is_visible
+
+
+def _is_compressed_mask(mask: Tensor) -> bool:
+    """Return whether the mask is true above its diagonal, judged by its edges to spare four million comparisons."""
+    if mask.shape != _COMPRESSED_MASK_SHAPE:
+        return False
+    return bool(mask[0, 1]) and not mask[0, 0] and not mask[-1].any()
 
 
 def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
-    _of_one_type("npu_rms_norm", self, self if gamma.dtype == torch.float32 else gamma)
+    """Normalize the last dimension. Return the result, and the reciprocal of each root mean square."""
+    if gamma.dtype == torch.float32:
+        _require_one_dtype("npu_rms_norm", self)
+    else:
+        _require_one_dtype("npu_rms_norm", self, gamma)
     require(2 <= self.ndim <= 8, "npu_rms_norm takes 2 to 8 dimensions")
-    require(gamma.shape == self.shape[-1:], "the stand-in's RMS norm is over the last dimension")
-    exact = self.float()
-    rstd = torch.rsqrt(exact.square().mean(-1, keepdim=True) + epsilon)
-    return (exact * rstd * gamma).to(self.dtype), rstd
+    require(gamma.shape == self.shape[-1:], "the emulator's RMS norm is over the last dimension")
+
+    hidden = self.float()
+    mean_square = hidden.square().mean(dim=-1, keepdim=True)
+    inverse_rms = torch.rsqrt(mean_square + epsilon)
+    output = hidden * inverse_rms * gamma
+    return output.to(self.dtype), inverse_rms
 
 
 def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
-    _of_one_type("npu_swiglu", self)
+    """Compute `silu(gate) * up`, where the two are the halves of `self` along `dim`."""
+    _require_one_dtype("npu_swiglu", self)
     require(self.is_contiguous() and self.shape[dim] % 2 == 0, "npu_swiglu takes a contiguous tensor of even width")
-    first, second = self.float().chunk(2, dim)
-    return (first * first.sigmoid() * second).to(self.dtype)
+
+    gate, up = self.float().chunk(2, dim)
+    output = gate * gate.sigmoid() * up
+    return output.to(self.dtype)
 
 
 def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half") -> Tensor:
-    _of_one_type("npu_rotary_mul", self, r1, r2)
-    require(rotary_mode == "half" and self.ndim == 4, "the stand-in's rotary has only the mode half, on BNSD")
-    batch, heads, length, size = self.shape
-    require(size % 2 == 0 and size < 896, "npu_rotary_mul takes an even head size below 896")
+    """Rotate (batch, heads, sequence, head size) by the cosines `r1` and the sines `r2`."""
+    _require_one_dtype("npu_rotary_mul", self, r1, r2)
+    require(rotary_mode == "half" and self.ndim == 4, "the emulator's rotary has only the mode half, on BNSD")
+    batch, heads, length, head_size = self.shape
+    require(head_size % 2 == 0 and head_size < 896, "npu_rotary_mul takes an even head size below 896")
     require(max(batch, heads) < 1000, "npu_rotary_mul takes fewer than 1000 samples and heads")
-    tables = [(*leading, length, size) for leading in ((1, 1), (batch, 1), (batch, heads))]
-    require(r1.shape == r2.shape and r1.shape in tables, "npu_rotary_mul's tables must be 11SD, B1SD or BNSD")
-    first, second = (exact := self.float()).chunk(2, -1)
-    return (exact * r1 + torch.cat([-second, first], -1) * r2).to(self.dtype)
+    table_shapes = [(1, 1, length, head_size), (batch, 1, length, head_size), (batch, heads, length, head_size)]
+    require(r1.shape == r2.shape and r1.shape in table_shapes, "npu_rotary_mul's tables must be 11SD, B1SD or BNSD")
+
+    states = self.float()
+    first, second = states.chunk(2, dim=-1)
+    output = states * r1 + torch.cat([-second, first], dim=-1) * r2
+    return output.to(self.dtype)

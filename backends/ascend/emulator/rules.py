@@ -1,62 +1,91 @@
-"""What an NPU refuses to compute, or computes worse without a word."""
+"""Refuses what an NPU cannot compute, or would silently compute worse."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from xbackend.libraries.torch_compat import Operator, TorchDispatchMode, is_tensor_wrapper, operator_name
+
+_COMPLEX_REASON = "which few operators of an NPU take"
+#: Each type that is refused, with the reason.
 REFUSED_DTYPES = {
     torch.float64: "which an NPU turns into float32, or leaves to its slow AI CPU",
-    **dict.fromkeys((torch.complex32, torch.complex64, torch.complex128), "which few operators of an NPU take"),
+    torch.complex32: _COMPLEX_REASON,
+    torch.complex64: _COMPLEX_REASON,
+    torch.complex128: _COMPLEX_REASON,
 }
+#: Each of torch's operators that is refused, with the reason.
 REFUSED_OPERATORS = {
     "_fused_adam_": "falls back to the host. Only AdamW has a fused kernel",
     "_scaled_mm": "needs float8 arithmetic, which only the Ascend 950 has",
 }
+_MAX_FUSED_HEAD_SIZE = 512
 
 
 class Refused(RuntimeError):
-    """Its traceback shows the call."""
+    """A call broke one of Ascend's rules. The traceback shows the call."""
 
 
 def require(holds: bool, rule: str) -> None:
+    """Raise `Refused` with the text of the rule, unless the rule holds."""
     if not holds:
-        raise Refused(f"on Ascend: {rule}")
+        raise _refusal(rule)
+
+
+def _refusal(rule: str) -> Refused:
+    return Refused(f"on Ascend: {rule}")
 
 
 @contextlib.contextmanager
-def rules_of_a_step() -> Iterator[None]:
-    """Every tensor that this thread makes meanwhile counts as the device's."""
-    with _Types(), _Attention():  # type: ignore[no-untyped-call]
+def enforce_device_rules() -> Iterator[None]:
+    """Treat every tensor that this thread computes with as an NPU's, and refuse what an NPU would."""
+    with _OperatorRules(), _AttentionRules():  # type: ignore[no-untyped-call]
         yield
 
 
-class _Types(TorchDispatchMode):
-    """Below autograd, so that it sees the backward pass too."""
+class _OperatorRules(TorchDispatchMode):
+    """Refuses operators and types. This mode sits below autograd, so it sees the backward pass too."""
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+    def __torch_dispatch__(
+        self,
+        operator: Operator,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if any(is_tensor_wrapper(tensor_type) for tensor_type in types):
             return NotImplemented  # DTensor goes first, and comes back with plain tensors.
-        if reason := REFUSED_OPERATORS.get(operator._opname):
-            require(False, f"{operator} {reason}")
+        reason = REFUSED_OPERATORS.get(operator_name(operator))
+        if reason:
+            raise _refusal(f"{operator} {reason}")
+
         result = operator(*args, **kwargs or {})
-        for x in (*args, *(result if isinstance(result, tuple | list) else [result])):
-            if isinstance(x, Tensor) and x.dtype in REFUSED_DTYPES:
-                require(False, f"{operator} has a tensor of {x.dtype}, {REFUSED_DTYPES[x.dtype]}")
+
+        outputs = result if isinstance(result, tuple | list) else [result]
+        for value in (*args, *outputs):
+            if isinstance(value, Tensor) and value.dtype in REFUSED_DTYPES:
+                raise _refusal(f"{operator} has a tensor of {value.dtype}, {REFUSED_DTYPES[value.dtype]}")
         return result
 
 
-class _Attention(TorchFunctionMode):
-    """Above the dispatcher, where a mask still has the type that it was given."""
+class _AttentionRules(TorchFunctionMode):
+    """Refuses unfused attention. This mode sits above the dispatcher, where a mask still has its original type."""
 
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
         if function is torch.nn.functional.scaled_dot_product_attention:
-            require_fused_attention(*args, **kwargs or {})
-        return function(*args, **kwargs or {})
+            require_fused_attention(*args, **kwargs)
+        return function(*args, **kwargs)
 
 
 def require_fused_attention(
@@ -68,11 +97,18 @@ def require_fused_attention(
     is_causal: bool = False,
     **_: object,
 ) -> None:
-    def fused(holds: bool, case: str) -> None:
-        require(holds, f"with {case}, scaled_dot_product_attention leaves the fused path, and takes quadratic memory")
-
+    """Raise unless an NPU has a fused kernel for a call to `scaled_dot_product_attention` with these arguments."""
     require(attn_mask is None or not is_causal, "scaled_dot_product_attention takes a mask or is_causal, not both")
-    fused(attn_mask is None or attn_mask.dtype == torch.bool, "a float mask")
-    fused(query.ndim == key.ndim == value.ndim == 4, "tensors that are not 4-D")
-    fused(query.shape[-1] <= 512, "heads of more than 512 features")
-    fused(query.dtype != torch.float32 or query.shape[-1] % 4 == 0, "fp32 heads of a size that 4 does not divide")
+
+    head_size = query.shape[-1]
+    if attn_mask is not None and attn_mask.dtype != torch.bool:
+        cause = "a float mask"
+    elif not query.ndim == key.ndim == value.ndim == 4:
+        cause = "tensors that are not 4-D"
+    elif head_size > _MAX_FUSED_HEAD_SIZE:
+        cause = f"heads of more than {_MAX_FUSED_HEAD_SIZE} features"
+    elif query.dtype == torch.float32 and head_size % 4:
+        cause = "fp32 heads of a size that 4 does not divide"
+    else:
+        return
+    raise _refusal(f"with {cause}, scaled_dot_product_attention leaves the fused path, and takes quadratic memory")
