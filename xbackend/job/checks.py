@@ -8,7 +8,7 @@ from xbackend.job.divisors import divisors, nearest, nearest_multiples
 from xbackend.job.engine import choose_engine
 from xbackend.job.engine_spec import engine_spec
 from xbackend.job.limits import MAX_BATCH, MAX_RANKS, Excess
-from xbackend.job.schema import Job
+from xbackend.job.schema import Job, Parallel
 from xbackend.job.task_spec import task_of
 from xbackend.job.warnings import job_warnings
 from xbackend.messages import note
@@ -18,34 +18,46 @@ DEFAULT_STEPS = 100
 
 
 def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = None, warn: bool = True) -> Job:
-    """The job with its devices, global batch and length filled in. Raises InputError with all that is wrong.
+    """Return the job with its engine, devices, global batch and length filled in.
 
-    `available` is the machine's device count, which a job that states none takes whole.
+    `sizes` is None for a model whose config is unknown. `available` is the machine's number of devices, all of which
+    a job takes that states none. Raises InputError with a line for each thing that is wrong.
     """
-    job = _drop_what_does_not_apply(choose_engine(job), sizes)
-    cluster, replica = job.cluster, job.parallel.ranks_per_replica
-    devices = cluster.devices_per_node or available or replica // math.gcd(replica, cluster.nodes)
+    job = choose_engine(job)
+    job = _drop_what_does_not_apply(job, sizes)
+    devices = job.cluster.devices_per_node or available or _fewest_devices_per_node(job)
     job = job.with_values(cluster={"devices_per_node": devices})
     _require_limits(job)
+
     problems = [*_device_problems(job, available, sizes), *model_problems(job, sizes)]
-    if job.world_size % replica == 0:
-        batch_problems = list(_batch_problems(job))
-        problems += batch_problems
-        if not batch_problems:
+    # The batch can be judged only once the devices make whole replicas.
+    if job.world_size % job.parallel.ranks_per_replica == 0:
+        batch_problem = _batch_problem(job)
+        if batch_problem:
+            problems.append(batch_problem)
+        else:
             job = with_global_batch(job)
             problems += engine_spec(job.parallel.engine).batch_problems(job)
     if problems:
         raise InputError("\n".join(problems))
+
     if not job.train.steps and not job.train.epochs:
         note(f"neither train.steps nor train.epochs is set: training for {DEFAULT_STEPS} updates")
         job = job.with_values(train={"steps": DEFAULT_STEPS})
-    for text in job_warnings(job, sizes) if warn else ():
-        note(text)
+    if warn:
+        for warning in job_warnings(job, sizes):
+            note(warning)
     return job
 
 
+def _fewest_devices_per_node(job: Job) -> int:
+    """Return the smallest number of devices per node with which the job's nodes hold whole replicas."""
+    ranks_per_replica = job.parallel.ranks_per_replica
+    return ranks_per_replica // math.gcd(ranks_per_replica, job.cluster.nodes)
+
+
 def _require_limits(job: Job) -> None:
-    """Each key is within its own limit, but their products may not be."""
+    """Refuse too many ranks or too large a batch. Each key is within its own limit, but their products may not be."""
     if job.world_size > MAX_RANKS:
         raise InputError(str(Excess("cluster.nodes x devices_per_node", job.world_size, MAX_RANKS)))
     batch = with_global_batch(job).global_batch_size
@@ -55,9 +67,12 @@ def _require_limits(job: Job) -> None:
 
 
 def with_global_batch(job: Job) -> Job:
-    """A job that states none has the one that its own layout gives."""
+    """Return the job with a `global_batch_size` in place of `accumulation_steps`, from its layout if it states none."""
     train = job.train
-    batch = train.global_batch_size or train.micro_batch_size * (train.accumulation_steps or 1) * max(job.dp, 1)
+    batch = train.global_batch_size
+    if not batch:
+        micro_batches = train.accumulation_steps or 1
+        batch = train.micro_batch_size * micro_batches * max(job.dp, 1)
     return job.with_values(train={"global_batch_size": batch, "accumulation_steps": None})
 
 
@@ -67,40 +82,42 @@ def unsettled_keys(job: Job) -> list[str]:
 
 
 def require_settled(job: Job, only: str | None = None) -> None:
-    if reasons := [f"unsettled.{key}: {why}" for key, why in job.unsettled.items() if why and only in (None, key)]:
-        raise InputError("\n".join(["the job has what would change its training, or is unknown:", *reasons]))
+    """Raise InputError if anything is still unsettled, or with `only` if that one key is."""
+    keys = [key for key in unsettled_keys(job) if only in (None, key)]
+    if keys:
+        reasons = "\n".join(f"unsettled.{key}: {job.unsettled[key]}" for key in keys)
+        raise InputError(f"the job has what would change its training, or is unknown:\n{reasons}")
 
 
 def note_layout_problems(job: Job) -> None:
-    """For a rehearsal, which has devices and a batch of its own, and must not seem to vouch for the job's."""
-    if job.cluster.devices_per_node:
-        for problem in list(_device_problems(job)) or _batch_problems(job):
-            note(f"outside a rehearsal this job is refused: {problem}")
+    """Note what is wrong with the job's own devices or batch. A rehearsal has others, and must not vouch for these."""
+    if not job.cluster.devices_per_node:
+        return
+    problem = next(_device_problems(job), None) or _batch_problem(job)
+    if problem:
+        note(f"outside a rehearsal this job is refused: {problem}")
 
 
 def _drop_what_does_not_apply(job: Job, sizes: ModelSizes | None) -> Job:
-    """Options that change only speed are no reason to refuse a layout."""
+    """Turn off, with a note, the options that change only speed and that the layout has no use for."""
     parallel = job.parallel
     task = task_of(job, sizes)
-    unsplit = (
-        "parallel.tp is 1"
-        if parallel.tp == 1
-        else f"a {task.model_kind} model's sequence is split by parallel.cp alone"
-    )
-    rules = (
-        (
-            "sequence_parallel",
-            False,
-            parallel.sequence_parallel and (parallel.tp == 1 or not task.allows_sequence_parallel),
-            unsplit,
-        ),
-        ("virtual_stages", 1, parallel.virtual_stages > 1 and parallel.pp == 1, "parallel.pp is 1"),
-        ("overlap_param_gather", False, parallel.overlap_param_gather and parallel.zero == 0, "parallel.zero is 0"),
-    )
-    for key, off, applies, reason in rules:
-        if applies:
-            note(f"dropped parallel.{key}: {reason}")
-            job = job.with_values(parallel={key: off})
+
+    if parallel.sequence_parallel and parallel.tp == 1:
+        note("dropped parallel.sequence_parallel: parallel.tp is 1")
+        job = job.with_values(parallel={"sequence_parallel": False})
+    elif parallel.sequence_parallel and not task.allows_sequence_parallel:
+        note(f"dropped parallel.sequence_parallel: a {task.model_kind} model's sequence is split by parallel.cp alone")
+        job = job.with_values(parallel={"sequence_parallel": False})
+
+    if parallel.virtual_stages > 1 and parallel.pp == 1:
+        note("dropped parallel.virtual_stages: parallel.pp is 1")
+        job = job.with_values(parallel={"virtual_stages": 1})
+
+    if parallel.overlap_param_gather and parallel.zero == 0:
+        note("dropped parallel.overlap_param_gather: parallel.zero is 0")
+        job = job.with_values(parallel={"overlap_param_gather": False})
+
     if job.memory.recompute_layers and job.memory.recompute == "none":
         note('dropped memory.recompute_layers: memory.recompute is "none"')
         job = job.with_values(memory={"recompute_layers": None})
@@ -108,61 +125,90 @@ def _drop_what_does_not_apply(job: Job, sizes: ModelSizes | None) -> Job:
 
 
 def _device_problems(job: Job, available: int | None = None, sizes: ModelSizes | None = None) -> Iterator[str]:
-    parallel, world, nodes = job.parallel, job.world_size, job.cluster.nodes
-    replica, devices = parallel.ranks_per_replica, world // nodes
+    """Yield a message if the machine has too few devices, and one if the devices make no whole replicas."""
+    devices = job.world_size // job.cluster.nodes
     if available is not None and devices > available:
-        yield f"the job asks for {devices} devices, but {_offered(job, available)}. Use --devices {available}."
-    if world % replica:
-        fixes = [f"--devices {nearest_multiples(devices, replica // math.gcd(replica, nodes))}"]
-        for key in ("tp", "pp", "cp"):
-            degree = getattr(parallel, key)
-            if degree > 1 and world % (replica // degree) == 0:
-                valid = [
-                    other
-                    for other in divisors(world // (replica // degree))
-                    if other == 1 or not any(model_problems(job.with_values(parallel={key: other}), sizes))
-                ]
-                fixes.append(f"parallel.{key} = {nearest(degree, valid)}")
-        yield (
-            f"parallel.tp x pp x cp is {parallel.tp} x {parallel.pp} x {parallel.cp} = {replica}, which does not "
-            f"divide the {world} device{'s' * (world > 1)}. Use {', or '.join(fixes)}."
-        )
+        offered = f"this machine has {available} visible"
+        if len(job.backend.visible_devices or ()) == available:
+            offered = f"backend.visible_devices lists {available}"
+        yield f"the job asks for {devices} devices, but {offered}. Use --devices {available}."
+
+    parallel = job.parallel
+    if job.world_size % parallel.ranks_per_replica == 0:
+        return
+    fixes = [f"--devices {nearest_multiples(devices, _fewest_devices_per_node(job))}"]
+    for axis in ("tp", "pp", "cp"):
+        degrees = _degrees_that_would_fit(job, axis, sizes)
+        if degrees:
+            fixes.append(f"parallel.{axis} = {nearest(getattr(parallel, axis), degrees)}")
+
+    noun = "devices" if job.world_size > 1 else "device"
+    yield (
+        f"parallel.tp x pp x cp is {parallel.tp} x {parallel.pp} x {parallel.cp} = {parallel.ranks_per_replica}, "
+        f"which does not divide the {job.world_size} {noun}. Use {', or '.join(fixes)}."
+    )
 
 
-def _offered(job: Job, available: int) -> str:
-    listed = len(job.backend.visible_devices or ()) == available
-    return f"backend.visible_devices lists {available}" if listed else f"this machine has {available} visible"
+def _degrees_that_would_fit(job: Job, axis: str, sizes: ModelSizes | None) -> list[int]:
+    """Return the degrees of one axis that would fit both the devices and the model, with the other axes unchanged."""
+    degree = getattr(job.parallel, axis)
+    ranks_of_other_axes = job.parallel.ranks_per_replica // degree
+    if degree == 1 or job.world_size % ranks_of_other_axes:
+        return []
+
+    fitting = []
+    for candidate in divisors(job.world_size // ranks_of_other_axes):
+        changed_job = job.with_values(parallel={axis: candidate})
+        if candidate == 1 or not any(model_problems(changed_job, sizes)):
+            fitting.append(candidate)
+    return fitting
 
 
 def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
-    """What is wrong between the layout and the model, whatever the devices. `sizes` is None for an unknown model."""
-    parallel = job.parallel
+    """Yield what is wrong between the job and its model, whatever the devices. `sizes` is None for an unknown model."""
     task = task_of(job, sizes)
     yield from _memory_problems(job, sizes)
+    if job.export and job.export.ema and job.ema is None:
+        yield "export.ema is set, but the job keeps no average. Add an [ema] table, or leave it out."
     if sizes:
         yield from task.problems(job, sizes)
-    if job.eval.path and any(job.data.split[1:2]):
+
+    has_validation_share = any(job.data.split[1:2])
+    if job.eval.path and has_validation_share:
         yield "eval.path and data.split both give validation data. Keep one."
+
     yield from task.layout_problems(job)
-    if sizes is None:
-        return
-    if undivided := [f"{count} {what}" for what, count in sizes.split_by_tp.items() if count % parallel.tp]:
-        valid = divisors(math.gcd(*sizes.split_by_tp.values()))
+    if sizes:
+        yield from _tensor_parallel_problems(job.parallel, sizes)
+        yield from _pipeline_problems(job.parallel, sizes)
+
+
+def _tensor_parallel_problems(parallel: Parallel, sizes: ModelSizes) -> Iterator[str]:
+    undivided = [f"{count} {what}" for what, count in sizes.split_by_tp.items() if count % parallel.tp]
+    if undivided:
+        valid_degrees = divisors(math.gcd(*sizes.split_by_tp.values()))
         yield (
             f"parallel.tp = {parallel.tp} does not divide the model's {' or its '.join(undivided)}. "
-            f"Use parallel.tp = {nearest(parallel.tp, valid)}."
+            f"Use parallel.tp = {nearest(parallel.tp, valid_degrees)}."
         )
-    if parallel.pp * parallel.virtual_stages > sizes.layers:
-        key, most = (
-            ("pp", sizes.layers) if parallel.pp > sizes.layers else ("virtual_stages", sizes.layers // parallel.pp)
-        )
-        yield (
-            f"parallel.pp x virtual_stages makes {parallel.pp * parallel.virtual_stages} stages, but the model has "
-            f"only {sizes.layers} layers. Use parallel.{key} = {most} or less."
-        )
+
+
+def _pipeline_problems(parallel: Parallel, sizes: ModelSizes) -> Iterator[str]:
+    stages = parallel.pp * parallel.virtual_stages
+    if stages <= sizes.layers:
+        return
+    if parallel.pp > sizes.layers:
+        fix = f"parallel.pp = {sizes.layers}"
+    else:
+        fix = f"parallel.virtual_stages = {sizes.layers // parallel.pp}"
+    yield (
+        f"parallel.pp x virtual_stages makes {stages} stages, but the model has only {sizes.layers} layers. "
+        f"Use {fix} or less."
+    )
 
 
 def _memory_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
+    """Yield what is wrong with the job's storage of frozen weights."""
     memory = job.memory
     for key in ("frozen_dtype", "swap_blocks"):
         if getattr(memory, key) and job.lora is None:
@@ -171,22 +217,30 @@ def _memory_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
         yield f"memory.swap_blocks needs parallel.pp = 1, not {job.parallel.pp}. Give up one of the two."
     if sizes and memory.swap_blocks > sizes.layers:
         yield f"memory.swap_blocks is {memory.swap_blocks}, but the model has {sizes.layers} blocks. Use that or less."
-    if job.export and job.export.ema and job.ema is None:
-        yield "export.ema is set, but the job keeps no average. Add an [ema] table, or leave it out."
 
 
-def _batch_problems(job: Job) -> Iterator[str]:
-    train, dp = job.train, job.dp
-    batch, micro, accumulation = train.global_batch_size, train.micro_batch_size, train.accumulation_steps
-    if batch and accumulation and batch != micro * accumulation * dp:
-        yield (
+def _batch_problem(job: Job) -> str | None:
+    """Return a message if the stated global batch contradicts the other keys, or makes no whole micro-batches."""
+    batch = job.train.global_batch_size
+    if not batch:
+        return None
+    micro_batch = job.train.micro_batch_size
+    accumulation = job.train.accumulation_steps
+    samples_per_pass = micro_batch * job.dp
+
+    if accumulation and batch != samples_per_pass * accumulation:
+        return (
             f"train.global_batch_size is {batch}, but micro_batch_size x accumulation_steps x data-parallel ranks is "
-            f"{micro} x {accumulation} x {dp} = {micro * accumulation * dp}. Remove one of the two keys."
+            f"{micro_batch} x {accumulation} x {job.dp} = {samples_per_pass * accumulation}. "
+            "Remove one of the two keys."
         )
-    elif batch and batch % (micro * dp):
-        also = f", or train.micro_batch_size = {nearest(micro, divisors(batch // dp))}" if batch % dp == 0 else ""
-        yield (
-            f"train.micro_batch_size x data-parallel ranks is {micro} x {dp} = {micro * dp}, which does not divide "
-            f"train.global_batch_size = {batch}. Use train.global_batch_size = "
-            f"{nearest_multiples(batch, micro * dp)}{also}."
-        )
+    if batch % samples_per_pass == 0:
+        return None
+
+    fix = f"train.global_batch_size = {nearest_multiples(batch, samples_per_pass)}"
+    if batch % job.dp == 0:
+        fix += f", or train.micro_batch_size = {nearest(micro_batch, divisors(batch // job.dp))}"
+    return (
+        f"train.micro_batch_size x data-parallel ranks is {micro_batch} x {job.dp} = {samples_per_pass}, which does "
+        f"not divide train.global_batch_size = {batch}. Use {fix}."
+    )

@@ -135,7 +135,7 @@ def is_network_variable(name: str) -> bool:
 
 
 def _toy_lora(lora: Lora | None) -> Lora | None:
-    """An adapter fits only the real model, and so do targets that name its layers by number."""
+    """Return the `[lora]` table without what fits only the real model: an adapter, and layer numbers in targets."""
     if lora is None:
         return None
     targets = None

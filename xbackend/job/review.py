@@ -3,10 +3,10 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from xbackend.errors import InputError
-from xbackend.job.checks import settle_layout
+from xbackend.job.checks import settle_layout, unsettled_keys
 from xbackend.job.file import JobFile
 from xbackend.job.findings import Finding, Place, Severity, in_order
 from xbackend.job.schema import Job
@@ -18,17 +18,24 @@ from xbackend.spec.intents import Intents
 
 #: A dotted key, and not a file's name such as `train.csv`.
 _KEY = re.compile(r"(?<![\w/.-])[a-z]+\.(?!(?:csv|tsv|jsonl?|txt|parquet|arrow|bin|idx|zip)\b)[a-z_0-9.]*\w")
+#: A message may begin with its own place, as in "job.toml:3: ".
+_LEADING_PLACE = re.compile(r"(?P<file>\S+\.(?:toml|sh)):(?P<line>\d+): ")
 
 
 @dataclass
 class CheckReport:
+    """What `xb check` has found so far. Each step of the check adds to it."""
+
     findings: list[Finding] = field(default_factory=list)
+    #: Lines about the job and its data, which are printed before the findings.
     summary: list[str] = field(default_factory=list)
+    #: For images and videos: the buckets.
     buckets: list[dict[str, object]] = field(default_factory=list)
     #: For images and videos: what becomes of each file.
     media: list[dict[str, object]] = field(default_factory=list)
-    #: For text: the files of each path that are read and left out, and the samples that were asked for.
+    #: For text: the files of each path that are read, and those that are left out.
     corpora: list[dict[str, object]] = field(default_factory=list)
+    #: The samples that `show` asks for.
     samples: list[dict[str, object]] = field(default_factory=list)
     #: The job that is being checked.
     file: JobFile | None = None
@@ -36,13 +43,24 @@ class CheckReport:
     show: int = 0
 
     def add(self, severity: Severity, messages: str) -> None:
-        """Each line is placed by the file that it starts with, or by the first key that it names."""
+        """Add a finding for each line, at the place that the line begins with, or else at a key that it names."""
         for message in messages.split("\n"):
-            keys = _KEY.findall(message) if self.file else []
-            places = (self.file.place_of(key) for key in keys if self.file)
-            stated = re.match(r"(\S+\.(?:toml|sh)):(\d+): ", message)
-            place = Place(stated[1], int(stated[2])) if stated else next(filter(None, places), None)
-            self.findings.append(Finding(severity, message.removeprefix(stated[0] if stated else ""), place))
+            leading = _LEADING_PLACE.match(message)
+            if leading:
+                place = Place(leading["file"], int(leading["line"]))
+                self.findings.append(Finding(severity, message[leading.end() :], place))
+            else:
+                self.findings.append(Finding(severity, message, self._place_of_first_key(message)))
+
+    def _place_of_first_key(self, message: str) -> Place | None:
+        """Return the place of the first key in the message that the job's file has."""
+        if self.file is None:
+            return None
+        for key in _KEY.findall(message):
+            place = self.file.place_of(key)
+            if place is not None:
+                return place
+        return None
 
     @contextlib.contextmanager
     def step(self, *, notes_are_warnings: bool = False) -> Iterator[None]:
@@ -59,20 +77,30 @@ class CheckReport:
                 self.add("note", text)
 
     def count(self, severity: Severity) -> int:
-        return sum(finding.severity == severity for finding in in_order(self.findings))
+        """Return the number of distinct findings of that severity."""
+        return len({finding for finding in self.findings if finding.severity == severity})
 
     def lines(self) -> list[str]:
-        listed = [line for finding in in_order(self.findings) for line in finding.lines()]
-        return [*self.summary, *listed, f"{self.count('error')} error(s), {self.count('warning')} warning(s)"]
+        """Return the report as it is printed: the summary, the findings, and their counts."""
+        lines = list(self.summary)
+        for finding in in_order(self.findings):
+            lines += finding.lines()
+        lines.append(f"{self.count('error')} error(s), {self.count('warning')} warning(s)")
+        return lines
 
 
 def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) -> Job | None:
-    """Returns the settled job, if it has a layout that can run."""
-    job, report.file = None, file
+    """Report on the job's layout, batch and doubtful settings. Return the settled job, if its layout can run."""
+    report.file = file
+    job = None
     with report.step():
         job = settle_layout(file.job, sizes, warn=False)
-    for text in (*job_warnings(job or file.job, sizes), *long_intervals(file.job)):
-        report.add("warning", text)
+
+    for warning in job_warnings(job or file.job, sizes):
+        report.add("warning", warning)
+    for warning in long_intervals(file.job):
+        report.add("warning", warning)
+
     if job and file.job.cluster.devices_per_node:
         batch = f"{job.train.micro_batch_size} per micro-batch x {job.micro_batches} micro-batches x dp {job.dp}"
         report.summary.append(
@@ -82,29 +110,50 @@ def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) 
 
 
 def review_platform(job: Job, spec: BackendSpec, report: CheckReport) -> None:
-    """What becomes of each intent there, and what the platform may be unable to do."""
+    """Report what the platform makes of each key of `[backend]`, and which features it may be unable to run."""
     with report.step():
-        usual = spec.environment(Request(Intents())).variables
-        for text in spec.environment(Request(job.backend, job.env)).notes:
-            report.add("note", f"on {spec.name}, {text}")
-        for key, value in job.backend.model_dump(exclude_unset=True).items():
-            made = spec.environment(Request(Intents().model_copy(update={key: value}))).variables
-            if changed := [f"{name}={text}" for name, text in made.items() if usual.get(name) != text]:
-                report.add("note", f"on {spec.name}, backend.{key} is translated to {', '.join(changed)}")
-    used = {
-        "memory.frozen_dtype": job.memory.frozen_dtype,
-        "memory.text_encoder_4bit": job.memory.text_encoder_4bit,
-        "optimizer.name": "8bit" in job.optimizer.name,
-    }
-    for key in filter(used.get, used):
+        _review_intents(job, spec, report)
+
+    for key in _keys_that_need_special_kernels(job):
         caveat = spec.caveats.get(key)
-        report.add("warning" if caveat else "note", f"on {spec.name}, {key} {caveat or 'is kept as it is'}")
+        if caveat:
+            report.add("warning", f"on {spec.name}, {key} {caveat}")
+        else:
+            report.add("note", f"on {spec.name}, {key} is kept as it is")
+
+
+def _review_intents(job: Job, spec: BackendSpec, report: CheckReport) -> None:
+    """Note what the platform changes or drops, and the variables that each stated key would set on its own."""
+    default_variables = spec.environment(Request(Intents())).variables
+    for text in spec.environment(Request(job.backend, job.env)).notes:
+        report.add("note", f"on {spec.name}, {text}")
+
+    for key, value in job.backend.model_dump(exclude_unset=True).items():
+        only_this_key = Intents().model_copy(update={key: value})
+        variables = spec.environment(Request(only_this_key)).variables
+        changed = [f"{name}={text}" for name, text in variables.items() if default_variables.get(name) != text]
+        if changed:
+            report.add("note", f"on {spec.name}, backend.{key} is translated to {', '.join(changed)}")
+
+
+def _keys_that_need_special_kernels(job: Job) -> list[str]:
+    keys = []
+    if job.memory.frozen_dtype:
+        keys.append("memory.frozen_dtype")
+    if job.memory.text_encoder_4bit:
+        keys.append("memory.text_encoder_4bit")
+    if "8bit" in job.optimizer.name:
+        keys.append("optimizer.name")
+    return keys
 
 
 def unsettled(file: JobFile, findings: dict[str, Finding]) -> list[Finding]:
-    """What still stops the job, as the import found it or else as its file states it."""
-    return [
-        findings.get(key) or replace(Finding("error", str(reason)), place=file.place_of(f"unsettled.{key}"))
-        for key, reason in file.job.unsettled.items()
-        if reason
-    ]
+    """Return an error for each key that is still unsettled: the import's own from `findings`, or else the file's."""
+    errors = []
+    for key in unsettled_keys(file.job):
+        if key in findings:
+            errors.append(findings[key])
+        else:
+            reason = str(file.job.unsettled[key])
+            errors.append(Finding("error", reason, file.place_of(f"unsettled.{key}")))
+    return errors

@@ -10,10 +10,10 @@ command pays only for what it uses:
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 from pydantic import JsonValue
 
+from xbackend.files.documents import DocumentValue
 from xbackend.job.plugin_groups import TASKS
 from xbackend.job.schema import Job
 from xbackend.spec.family import FamilySpec, ModelSizes
@@ -21,7 +21,7 @@ from xbackend.spec.registry import family_spec, find_plugin
 
 
 class TaskSpec(ABC):
-    """What an entry point in `xbackend.tasks` names. A job chooses one with `train.objective`."""
+    """A task's rules for a job. An entry point in `xbackend.tasks` names one, and `train.objective` chooses it."""
 
     name: str
     #: `module:class` of the task's `DataReader`, which takes no arguments.
@@ -71,7 +71,7 @@ class TaskSpec(ABC):
         """Return, by dotted key, the settings that change the loss. Compared traces must agree in them."""
         return {}
 
-    def defaults_of_format_1(self, stored_job: Mapping[str, Any], sizes: ModelSizes) -> dict[str, JsonValue]:
+    def defaults_of_format_1(self, stored_job: Mapping[str, DocumentValue], sizes: ModelSizes) -> dict[str, JsonValue]:
         """Return, by dotted key, the defaults that a run began with if its checkpoint has format 1."""
         return {}
 

@@ -1,49 +1,72 @@
-"""What a job can run with, but probably does not mean."""
+"""Warnings about settings that a job can run with, but that do not go together as their author probably meant."""
 
-import math
 from collections.abc import Iterator
 
 from xbackend.job.likely_mistakes import likely_mistakes
-from xbackend.job.optimizer import ADAMWS, has_masters
+from xbackend.job.optimizer import ADAMWS, KAHAN, has_masters
 from xbackend.job.schema import Job
 from xbackend.job.task_spec import task_of
 from xbackend.spec.family import ModelSizes
 
+#: Optimizers whose names begin like these find their own learning rate, and only multiply it by `optimizer.lr`.
+_SELF_TUNING_OPTIMIZERS = ("prodigy", "dadapt")
+_LOWEST_SELF_TUNING_LR = 0.1
+
 
 def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
+    """Yield a warning for each setting that is probably not meant. `sizes` is None for an unknown model."""
     yield from likely_mistakes(job, sizes)
     if sizes:
         yield from task_of(job, sizes).warnings(job, sizes)
-    if job.parallel.pp > 1 and job.optimizer.name not in ADAMWS:
+    yield from _optimizer_warnings(job)
+    yield from _schedule_warnings(job)
+
+
+def _optimizer_warnings(job: Job) -> Iterator[str]:
+    name = job.optimizer.name
+    if job.parallel.pp > 1 and name not in ADAMWS:
         yield (
-            f"each pipeline stage has a {job.optimizer.name} of its own: statistics that it takes over all the weights "
+            f"each pipeline stage has a {name} of its own: statistics that it takes over all the weights "
             "depend on parallel.pp, and a checkpoint resumes only with the same stages"
         )
-    if job.optimizer.name in ("adamw", "adamw8bit") and not has_masters(job):
-        yield f"without master weights, {job.optimizer.name} loses the updates that bf16 rounds away; Kahan's do not"
-    if job.optimizer.name.startswith(("prodigy", "dadapt")) and job.optimizer.lr < 0.1:
-        yield f"optimizer.lr is {job.optimizer.lr:g}, but {job.optimizer.name} finds its own rate, and expects lr = 1"
+    if name in ADAMWS and name not in KAHAN and not has_masters(job):
+        yield f"without master weights, {name} loses the updates that bf16 rounds away; Kahan's do not"
+    if name.startswith(_SELF_TUNING_OPTIMIZERS) and job.optimizer.lr < _LOWEST_SELF_TUNING_LR:
+        yield f"optimizer.lr is {job.optimizer.lr:g}, but {name} finds its own rate, and expects lr = 1"
+
+
+def _schedule_warnings(job: Job) -> Iterator[str]:
+    schedule = job.schedule
+    decays = schedule.kind != "constant"
     if job.optimizer.lr == 0:
         yield "optimizer.lr is 0: the weights will not change"
-    elif job.schedule.kind != "constant" and job.schedule.min_lr > job.optimizer.lr:
+    elif decays and schedule.min_lr > job.optimizer.lr:
         yield "schedule.min_lr is above optimizer.lr: the learning rate will rise. It is a rate, not a share of lr"
-    warmup = job.schedule.warmup_steps or 0
+
+    warmup = schedule.warmup_steps or 0
     if job.train.steps and warmup >= job.train.steps:
         yield f"schedule.warmup_steps = {warmup} outlasts the {job.train.steps} updates: optimizer.lr is never reached"
-    elif job.schedule.kind != "constant" and warmup >= (job.schedule.decay_steps or math.inf):
+    elif decays and schedule.decay_steps and warmup >= schedule.decay_steps:
         yield "schedule.decay_steps falls within the warm-up: the learning rate will drop straight to schedule.min_lr"
 
 
 def long_intervals(job: Job) -> Iterator[str]:
-    outcomes = {
+    """Yield a warning for each `every_steps` or `every_epochs` that is longer than the whole run."""
+    consequences = {
         "checkpoint": "it gives no checkpoint before the last",
         "eval": "evaluation never runs before the end",
         "export": "the only export is the last",
         "sample": "samples are rendered only at the end",
     }
     if job.checkpoint.every_minutes == 0:
-        outcomes["checkpoint"] = "the only checkpoint is the last, so a crash loses everything"
-    for name, outcome in outcomes.items():
-        for unit, length in (("steps", job.train.steps), ("epochs", job.train.epochs)):
-            if length and (interval := getattr(getattr(job, name), f"every_{unit}", None) or 0) > length:
-                yield f"{name}.every_{unit} = {interval:,} is longer than the run's {length:,} {unit}: {outcome}"
+        consequences["checkpoint"] = "the only checkpoint is the last, so a crash loses everything"
+    run_length_by_unit = {"steps": job.train.steps, "epochs": job.train.epochs}
+
+    for name, consequence in consequences.items():
+        table = getattr(job, name)
+        if table is None:
+            continue
+        for unit, length in run_length_by_unit.items():
+            interval = getattr(table, f"every_{unit}")
+            if interval and length and interval > length:
+                yield f"{name}.every_{unit} = {interval:,} is longer than the run's {length:,} {unit}: {consequence}"

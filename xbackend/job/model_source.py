@@ -1,0 +1,188 @@
+"""Reading `model.source`: the config of a preset, a folder, a single file or a hub model, and the config's family."""
+
+from pathlib import Path
+
+from xbackend.errors import InputError, suggest
+from xbackend.job import components
+from xbackend.job.adapters import PEFT_CONFIG
+from xbackend.job.file import JobFile
+from xbackend.job.hub import cached_file, read_json
+from xbackend.job.model_formats import StoredModel, pipeline_families
+from xbackend.spec.diffusion import TRANSFORMER, DiffusionSpec
+from xbackend.spec.family import Config, FamilySpec
+from xbackend.spec.registry import family_specs, family_with, unloaded_families
+
+
+def read_source(file: JobFile, named_family: FamilySpec | None, *, download: bool) -> StoredModel | None:
+    """Return the config and the location of the job's `model.source`. A job without one has an empty config.
+
+    Without `download`, the result is None if the config is not on this machine. With it, that is an InputError.
+    """
+    table = file.job.model
+    if table.source is None:
+        if not table.config:
+            raise InputError(
+                "the job has no model. Set model.source to a folder, a hub name or a preset "
+                f"({', '.join(_all_presets())}), or describe one in model.config."
+            )
+        return StoredModel(config={}, location=None)
+
+    # A model's folder wins over a preset of the same name.
+    if _config_in_folder(file.path(table.source)) is None:
+        preset = _find_preset(table.source, named_family)
+        if preset is not None:
+            return StoredModel(config=preset, location=None)
+
+    location = components.place(file, table.source)
+    config = _config_at(location, file, named_family, download=download)
+    if config is None:
+        return None
+    return StoredModel(config=config, location=location)
+
+
+def _config_at(location: str, file: JobFile, named_family: FamilySpec | None, *, download: bool) -> Config | None:
+    """Return the config at an absolute path or a hub name, refusing what another trainer has saved."""
+    path = Path(location)
+    candidates = pipeline_families([named_family] if named_family else family_specs())
+    if not path.is_file():
+        components.refuse_foreign("model.source", path, candidates)
+
+    if path.is_absolute():
+        config = _local_config(path, candidates)
+        if config is None and download:
+            raise _no_model_at(path)
+        return config
+    if download:
+        return _download_config(location, file)
+    return _offline_config(location)
+
+
+def _config_files() -> list[str]:
+    """Return where a transformers folder, a diffusers folder or a family's own has the trained model's config."""
+    folders = [TRANSFORMER]
+    for family in pipeline_families(family_specs()):
+        folders += family.folders_of(TRANSFORMER)
+    return ["config.json", *(f"{folder}/config.json" for folder in dict.fromkeys(folders))]
+
+
+def _config_in_folder(folder: Path) -> Path | None:
+    for name in _config_files():
+        if (folder / name).is_file():
+            return folder / name
+    return None
+
+
+def cached_config_file(hub_name: str) -> Path | None:
+    """Return the file with the trained model's config in the hub's cache, if it has been downloaded."""
+    for name in _config_files():
+        path = cached_file(hub_name, name)
+        if path is not None:
+            return path
+    return None
+
+
+def _all_presets() -> dict[str, Config]:
+    presets: dict[str, Config] = {}
+    for family in family_specs():
+        presets.update(family.presets)
+    return presets
+
+
+def _find_preset(name: str, named_family: FamilySpec | None) -> Config | None:
+    """Return the preset of that name, from the job's own family before any other."""
+    if named_family is not None and name in named_family.presets:
+        return named_family.presets[name]
+    family = family_with("presets", name)
+    if family is None:
+        return None
+    return family.presets[name]
+
+
+def _local_config(path: Path, candidates: list[DiffusionSpec]) -> Config | None:
+    """Return a folder's config, or the one that a single file's shapes imply for one of the `candidates`."""
+    config_file = _config_in_folder(path)
+    if config_file is not None:
+        return read_json(config_file)
+    if path.is_file():
+        components.refuse_foreign("model.source", path, candidates)
+        return components.config_of_file("model.source", path, candidates)
+    return None
+
+
+def _no_model_at(path: Path) -> InputError:
+    """Return the error for a path without a model's config, with advice that fits what is there instead."""
+    if (path / PEFT_CONFIG).is_file():
+        base = read_json(path / PEFT_CONFIG).get("base_model_name_or_path") or "its base model"
+        return InputError(
+            f"model.source: {path} is an adapter. Set model.source to {base}, and lora.adapter to {path}."
+        )
+
+    advice = "Name a folder that save_pretrained wrote."
+    if not path.exists():
+        return InputError(f"model.source: there is no {path}. {advice}")
+    if (path / "checkpoints").is_dir():
+        advice = "It is a run: `xb export` it, or use checkpoint.start_from."
+    return InputError(f"model.source: {path} has no config.json. {advice}")
+
+
+def _offline_config(hub_name: str) -> Config | None:
+    """Return a hub model's config from the cache, or else the preset that a family lists for that name."""
+    config_file = cached_config_file(hub_name)
+    if config_file is not None:
+        return read_json(config_file)
+    for family in pipeline_families(family_specs()):
+        preset = family.published.get(hub_name)
+        if preset:
+            return _all_presets()[preset]
+    return None
+
+
+def _download_config(hub_name: str, file: JobFile) -> Config:
+    from huggingface_hub import hf_hub_download
+
+    for name in _config_files():
+        try:
+            return read_json(Path(hf_hub_download(hub_name, name)))
+        except Exception as error:  # The client's errors have no common base.
+            cause = type(error).__name__
+    raise InputError(
+        f"model.source: {file.path(hub_name)} has no config.json, and the hub did not give one for {hub_name} "
+        f"({cause}). If the folder has moved, name its new place. Else check the name, the network and "
+        f"`hf auth login`. Or was a preset meant? {suggest(hub_name, _all_presets())}"
+    )
+
+
+def find_family(stored: Config, overrides: Config, named_family: FamilySpec | None) -> FamilySpec:
+    """Return the family of the model type in the configs. Raises InputError if the job names another family."""
+    # transformers calls it `model_type`, and diffusers `_class_name`.
+    stored_type = stored.get("model_type", stored.get("_class_name"))
+    model_type = overrides.get("model_type", stored_type)
+    if model_type is None:
+        if named_family is not None:
+            return named_family
+        names = ", ".join(family.name for family in family_specs())
+        raise InputError(f"the model's config does not tell its family. Set model.family to one of: {names}.")
+
+    # A value from a config may be unhashable, so it is sought in a list.
+    if named_family is not None and model_type in list(named_family.model_types):
+        return named_family
+
+    found = family_with("model_types", model_type)
+    if found is None:
+        known = ", ".join(_all_model_types())
+        raise InputError(
+            f"no family trains the model_type {model_type!r}. These are known: {known}.{unloaded_families()}"
+        )
+    if named_family is not None:
+        raise InputError(
+            f"model.family is {named_family.name}, but the model is a {model_type}. "
+            f"Set model.family to {found.name}, or leave it out."
+        )
+    return found
+
+
+def _all_model_types() -> list[str]:
+    model_types: list[str] = []
+    for family in family_specs():
+        model_types += family.model_types
+    return model_types
