@@ -72,7 +72,8 @@ class CausalSpec(FamilySpec):
         base = self._without_aliases(without_login(base))
         overrides = self._without_aliases(overrides)
 
-        model_type = overrides.get("model_type", base.get("model_type", self.name))
+        stored_type = base.get("model_type", self.name)
+        model_type: str = overrides.get("model_type", stored_type)
         self._require_known_keys(model_type, base, overrides)
         if base.get("quantization_config"):
             raise InputError("model.source is quantized, and cannot be trained. Name the original model.")

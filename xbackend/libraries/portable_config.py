@@ -5,10 +5,12 @@ transformers 5 writes keys that version 4 passes over in silence, and it still r
 
 import json
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedConfig
 
-from xbackend.files.documents import DocumentTable
+#: A table of a config.json.
+_ConfigTable = dict[str, Any]
 
 #: This key names the source's file of weights, which an export does not have.
 _WEIGHTS_FILE_KEY = "transformers_weights"
@@ -33,7 +35,7 @@ def write_portable_config(config: PreTrainedConfig, folder: Path) -> None:
     (folder / "config.json").write_text(text, encoding="utf-8")
 
 
-def _older_rope_keys(rope_parameters: DocumentTable, config: PreTrainedConfig) -> DocumentTable:
+def _older_rope_keys(rope_parameters: _ConfigTable, config: PreTrainedConfig) -> _ConfigTable:
     """Return version 5's `rope_parameters` as version 4's `rope_theta` and `rope_scaling`."""
     scaling = dict(rope_parameters)
     theta = scaling.pop("rope_theta")
