@@ -21,7 +21,8 @@ _TOKEN = re.compile(
 )
 _FRACTION = re.compile(r"(?<![\w.])\d*\.\d")
 _ASSIGNING = ("=", "+=", "-=", "*=", "/=", "%=", "<<=", ">>=", "&=", "|=", "^=")
-_STEPS = {"++": 1, "--": -1}
+_MAX_SHOWN_LENGTH = 60
+_INCREMENTS = {"++": 1, "--": -1}
 _DIGITS = string.digits + string.ascii_lowercase + string.ascii_uppercase + "@_"
 #: Stands for an unknown fragment of an expression, which is taken to be a number.
 _UNKNOWN_OPERAND = "unknown__operand"
@@ -31,19 +32,20 @@ _Number = int | Fragment
 
 @dataclass(frozen=True)
 class _Element:
-    """What an expression reads or assigns."""
+    """The variable, or the element of one, that an expression reads or assigns."""
 
     #: None if it is unknown which variable that is.
     name: str | None
-    #: A fragment if the key is unknown.
+    #: An unknown key is the fragment that says why.
     key: Key | Fragment
 
 
 class _Invalid(Exception):
-    """bash reports an error."""
+    """The expression is one that bash rejects."""
 
 
 def _quotient(left: int, right: int) -> int:
+    """Divide as C does, rounding towards zero."""
     if right == 0:
         raise _Invalid
     size = abs(left) // abs(right)
@@ -56,7 +58,7 @@ def _power(base: int, exponent: int) -> int:
     return pow(base, exponent, 2**64)
 
 
-#: From the loosest to the tightest.
+#: The binary operators, from the loosest to the tightest.
 _LEVELS: list[dict[str, Callable[[int, int], int]]] = [
     {"||": lambda left, right: bool(left or right)},
     {"&&": lambda left, right: bool(left and right)},
@@ -75,9 +77,13 @@ _UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos,
 
 
 def evaluate_arithmetic(shell: Shell, expression: Text, place: Place, *, unset_is_zero: bool = False) -> Text:
-    """The expression's value. A variable that is not set makes it unknown, so that the variable can be reported."""
-    written = f"$(({str(expression).strip()[:60]}))"
-    evaluator = _Evaluator(shell, place, unset_is_zero)
+    """Return the value of an expression, and carry out its assignments.
+
+    bash takes a variable that is not set for 0. Without `unset_is_zero` the value is unknown instead, so that the
+    variable can be reported.
+    """
+    written = f"$(({str(expression).strip()[:_MAX_SHOWN_LENGTH]}))"
+    evaluator = _Evaluator(shell, place, unset_is_zero=unset_is_zero)
     try:
         result = evaluator.evaluate(expression)
     except (_Invalid, Unknown) as error:
@@ -86,16 +92,24 @@ def evaluate_arithmetic(shell: Shell, expression: Text, place: Place, *, unset_i
         if is_invalid and evaluator.has_met_fraction:
             result = Fragment(written, place, "fraction")
             _report_fraction(shell, written, place)
+
         # An expression with a variable that is not set is meant to run where that variable is set.
         if not expression.unknown_part:
             shell.may_fail(place)
         _forget_assigned(shell, str(expression), result.derived())
-    if isinstance(result, Fragment):
-        return Text((replace(result.derived(), flags=(), is_inert=True),))
-    return Text.known(result, place)
+    return _as_text(result, place)
+
+
+def _as_text(number: _Number, place: Place) -> Text:
+    """Return a number as text. An unknown number holds no flags and no shell code, whatever it comes from."""
+    if isinstance(number, Fragment):
+        unknown = replace(number.derived(), flags=(), is_inert=True)
+        return Text((unknown,))
+    return Text.known(number, place)
 
 
 def _report_fraction(shell: Shell, written: str, place: Place) -> None:
+    """Warn of a fraction, once for each line."""
     message = f"`{written}` fails, since bash's arithmetic has no fractions"
     finding = Finding("warning", message, place, "compute with whole numbers, or with bc or awk")
     findings = shell.reading.script.findings
@@ -104,12 +118,13 @@ def _report_fraction(shell: Shell, written: str, place: Place) -> None:
 
 
 def evaluate_integer(shell: Shell, expression: Text, place: Place) -> int:
-    """Raises Unknown if the expression's value is unknown."""
-    return int(evaluate_arithmetic(shell, expression, place, unset_is_zero=True).require_exact())
+    """Return the value of an index or a bound, in which a variable that is not set is 0. Raises Unknown."""
+    value = evaluate_arithmetic(shell, expression, place, unset_is_zero=True)
+    return int(value.require_exact())
 
 
 def element_key(shell: Shell, name: str, subscript: Text, place: Place) -> Key:
-    """Of an element of the array `name`. Raises Unknown if it is unknown, or if bash rejects it."""
+    """Return the key that `subscript` selects in the array `name`. Raises Unknown if it is unknown or invalid."""
     variable = store.find(shell.state, name, place)
     if variable.kind == "associative":
         key = subscript.require_exact()
@@ -118,7 +133,7 @@ def element_key(shell: Shell, name: str, subscript: Text, place: Place) -> Key:
         return key
     index = evaluate_integer(shell, subscript, place)
     if index < 0 and variable.kind == "indexed":
-        shell.spend(len(variable.elements) / 50, place)
+        shell.spend_steps(len(variable.elements) / 50, place)
         index += replace(variable, elements=variable.all_elements()).next_index
     if index < 0 or variable.has(Attribute.UNKNOWN):
         raise Unknown
@@ -126,19 +141,20 @@ def element_key(shell: Shell, name: str, subscript: Text, place: Place) -> Key:
 
 
 def _forget_assigned(shell: Shell, expression: str, cause: Fragment) -> None:
-    """For an expression that was not followed to its end."""
+    """Make unknown each variable that an expression assigns, since it was not followed to its end."""
     tokens = ["", *_TOKEN.findall(expression), ""]
     for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
         reference = _REFERENCE.fullmatch(token)
-        if reference and (after in _ASSIGNING or after in _STEPS or before in _STEPS):
+        if reference and (after in _ASSIGNING or after in _INCREMENTS or before in _INCREMENTS):
             store.forget(shell.state, reference[1], cause, may_be_array=bool(reference[2]))
 
 
-def _wrapped(number: int) -> int:
+def _wrap_to_64_bits(number: int) -> int:
     return (int(number) + 2**63) % 2**64 - 2**63
 
 
-def _constant(token: str) -> int:
+def _parse_constant(token: str) -> int:
+    """Parse a number that is decimal, octal, hexadecimal or written as `BASE#DIGITS`."""
     written_base, separator, digits = token.rpartition("#")
     if separator:
         if not re.fullmatch("[1-9][0-9]?", written_base):
@@ -155,14 +171,14 @@ def _constant(token: str) -> int:
         raise _Invalid
     number = 0
     for digit in digits:
-        number = _wrapped(number * base + _DIGITS.index(digit))
+        number = _wrap_to_64_bits(number * base + _DIGITS.index(digit))
     return number
 
 
 class _Evaluator:
-    """Works an expression out while it parses it, as bash does."""
+    """Works an expression out while parsing it, as bash does. A method reads the rule that it is named for."""
 
-    def __init__(self, shell: Shell, place: Place, unset_is_zero: bool) -> None:
+    def __init__(self, shell: Shell, place: Place, *, unset_is_zero: bool) -> None:
         self._shell = shell
         self._place = place
         self._unset_is_zero = unset_is_zero
@@ -175,6 +191,7 @@ class _Evaluator:
         self._is_live: bool | None = True
 
     def evaluate(self, expression: Text) -> _Number:
+        """Evaluate a whole expression. A variable's value is one too, so this calls itself through `_read`."""
         source = ""
         unknown_part = None
         for fragment in expression.fragments:
@@ -183,7 +200,8 @@ class _Evaluator:
             elif not (fragment.is_unset and self._unset_is_zero):
                 source += _UNKNOWN_OPERAND
                 unknown_part = unknown_part or fragment
-        self._shell.spend(1 + len(source) / 8, self._place)
+        self._shell.spend_steps(1 + len(source) / 8, self._place)
+
         outer_tokens = self._tokens
         outer_unknown_part = self._unknown_part
         self._tokens = ["", *reversed(_TOKEN.findall(source))]
@@ -194,6 +212,7 @@ class _Evaluator:
             result = self._sequence() if self._tokens[-1] else 0
         if self._tokens[-1]:
             raise _Invalid
+
         self._tokens = outer_tokens
         self._unknown_part = outer_unknown_part
         return unknown_part or result
@@ -207,7 +226,8 @@ class _Evaluator:
         self._depth -= 1
 
     @contextlib.contextmanager
-    def _only_if(self, number: _Number, wanted: bool) -> Iterator[None]:
+    def _evaluated_only_if(self, number: _Number, wanted: bool) -> Iterator[None]:
+        """Inside the block, operands have effects only if the truth of `number` is `wanted`."""
         outer = self._is_live
         if outer is not False:
             if isinstance(number, Fragment):
@@ -218,6 +238,7 @@ class _Evaluator:
         self._is_live = outer
 
     def _take(self, *wanted: str) -> str | None:
+        """Take the next token if it is one of `wanted`."""
         return self._tokens.pop() if self._tokens[-1] in wanted else None
 
     def _expect(self, token: str) -> None:
@@ -225,12 +246,14 @@ class _Evaluator:
             raise _Invalid
 
     def _sequence(self) -> _Number:
+        """Read `a, b`."""
         result = self._assignment()
         while self._take(","):
             result = self._assignment()
         return result
 
     def _assignment(self) -> _Number:
+        """Read `name = a`, `name += a` and their kin."""
         if len(self._tokens) < 3 or self._tokens[-2] not in _ASSIGNING:
             return self._conditional()
         reference = self._tokens.pop()
@@ -247,23 +270,25 @@ class _Evaluator:
         return result
 
     def _conditional(self) -> _Number:
+        """Read `a ? b : c`."""
         condition = self._binary(0)
         if not self._take("?"):
             return condition
         with self._nested():
-            with self._only_if(condition, True):
+            with self._evaluated_only_if(condition, True):
                 first = self._sequence()
             self._expect(":")
-            with self._only_if(condition, False):
+            with self._evaluated_only_if(condition, False):
                 second = self._conditional()
         if isinstance(condition, Fragment):
             return condition
         return first if condition else second
 
     def _binary(self, lowest: int) -> _Number:
+        """Read operands between binary operators whose level in `_LEVELS` is `lowest` or tighter."""
         left = self._operand()
         while True:
-            if self._tokens[-1] in _STEPS:  # As in 3--1. Before a name, bash takes it for a decrement.
+            if self._tokens[-1] in _INCREMENTS:  # As in 3--1. Before a name, bash takes it for a decrement.
                 if _REFERENCE.fullmatch(self._tokens[-2]):
                     raise _Invalid
                 self._tokens[-1:] = list(self._tokens[-1])
@@ -271,9 +296,11 @@ class _Evaluator:
             if _LEVEL_OF.get(sign, -1) < lowest:
                 return left
             self._tokens.pop()
+
+            # Only `**` groups from the right.
             tighter = _LEVEL_OF[sign] if sign == "**" else _LEVEL_OF[sign] + 1
             if sign in ("&&", "||"):
-                with self._only_if(left, sign == "&&"):
+                with self._evaluated_only_if(left, sign == "&&"):
                     right = self._binary(tighter)
             else:
                 with self._nested():
@@ -281,15 +308,17 @@ class _Evaluator:
             left = self._apply(sign, left, right)
 
     def _apply(self, sign: str, left: _Number, right: _Number) -> _Number:
+        """Apply a binary operator. An unknown operand makes the result unknown."""
         if self._is_live is False:
             return 0
         if isinstance(left, Fragment):
             return left
         if isinstance(right, Fragment):
             return right
-        return _wrapped(_LEVELS[_LEVEL_OF[sign]][sign](left, right))
+        return _wrap_to_64_bits(_LEVELS[_LEVEL_OF[sign]][sign](left, right))
 
     def _operand(self) -> _Number:
+        """Read a number, a variable with any `++` or `--`, or an operand after a prefix."""
         token = self._tokens[-1]
         if not token:
             raise _Invalid
@@ -297,33 +326,35 @@ class _Evaluator:
         if token[0] in string.digits:
             if _UNKNOWN_OPERAND in token and self._unknown_part:
                 return self._unknown_part
-            return _constant(token)
-        if token in _STEPS and _REFERENCE.fullmatch(self._tokens[-1]):
+            return _parse_constant(token)
+        if token in _INCREMENTS and _REFERENCE.fullmatch(self._tokens[-1]):
             element = self._locate(self._tokens.pop())
-            result = self._apply("+", self._read(element, unset_is_zero=True), _STEPS[token])
+            result = self._apply("+", self._read(element, unset_is_zero=True), _INCREMENTS[token])
             self._write(element, result)
             return result
-        if token == "(" or token in _STEPS or token in _UNARY:
+        if token == "(" or token in _INCREMENTS or token in _UNARY:
             with self._nested():
                 return self._prefixed(token)
         element = self._locate(token)
-        step = self._take(*_STEPS)
+        step = self._take(*_INCREMENTS)
         result = self._read(element, unset_is_zero=self._unset_is_zero or bool(step))
         if step:
-            self._write(element, self._apply("+", result, _STEPS[step]))
+            self._write(element, self._apply("+", result, _INCREMENTS[step]))
         return result
 
     def _prefixed(self, token: str) -> _Number:
+        """Read what follows `token`, which is an opening parenthesis or a unary operator."""
         if token == "(":
             result = self._sequence()
             self._expect(")")
             return result
         result = self._operand()
-        if isinstance(result, Fragment) or token in _STEPS:
+        if isinstance(result, Fragment) or token in _INCREMENTS:
             return result
-        return _wrapped(_UNARY[token](result))
+        return _wrap_to_64_bits(_UNARY[token](result))
 
     def _locate(self, token: str) -> _Element:
+        """Return the element that `name` or `name[subscript]` refers to, after following namerefs."""
         reference = _REFERENCE.fullmatch(token)
         if not reference:
             raise _Invalid
@@ -350,6 +381,7 @@ class _Evaluator:
             return _Element(name, unknown.as_fragment(token, self._place))
 
     def _read(self, element: _Element, *, unset_is_zero: bool) -> _Number:
+        """Return an element's value, which is itself evaluated as an expression."""
         if self._is_live is False:
             return 0
         if isinstance(element.key, Fragment):
@@ -367,6 +399,7 @@ class _Evaluator:
         return Fragment(f"${element.name}", self._place, "unset")
 
     def _write(self, element: _Element, number: _Number) -> None:
+        """Assign to an element. If the element is unknown, or whether this part runs, forget the variable."""
         state = self._shell.state
         if self._is_live is False:
             return
@@ -380,8 +413,7 @@ class _Evaluator:
             cause = Fragment(f"${element.name}", self._place, "branch")
             store.forget(state, element.name, cause, may_be_array=element.key != 0)
             return
-        value = Text.known(number, self._place)
-        if isinstance(number, Fragment):
-            value = Text((replace(number.derived(), flags=(), is_inert=True),))
-        self._shell.spend(len(variable.elements) / 100, self._place)
+
+        value = _as_text(number, self._place)
+        self._shell.spend_steps(len(variable.elements) / 100, self._place)
         store.put(state, element.name, variable.with_element(element.key, value), self._place)

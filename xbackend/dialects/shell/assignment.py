@@ -38,7 +38,7 @@ class Binding:
 
 
 def parse_reference(shell: Shell, reference: str, place: Place, value: Text | Sequence[Item] | None = None) -> Binding:
-    """For a builtin's argument `name` or `name[subscript]`. Raises Unknown if it is neither."""
+    """Return the binding for a builtin's argument `name` or `name[subscript]`. Raises Unknown for any other."""
     found = _REFERENCE.fullmatch(reference)
     if not found:
         raise Unknown
@@ -47,7 +47,11 @@ def parse_reference(shell: Shell, reference: str, place: Place, value: Text | Se
 
 
 def assign(shell: Shell, binding: Binding, scope: int | None = None) -> bool:
-    """False if the variable is read-only. `scope` is the index of one that holds it, if not the innermost such."""
+    """Carry out an assignment. Return False if the variable is read-only.
+
+    `scope` is the index of the scope that holds the variable. Without it, the innermost one is assigned, and namerefs
+    are followed.
+    """
     place = binding.place
     name = binding.name
     if scope is None:
@@ -61,33 +65,37 @@ def assign(shell: Shell, binding: Binding, scope: int | None = None) -> bool:
         return False
     if binding.value is None:
         return True
-    shell.spend((len(old.elements) + len(old.tail)) / 100, place)
+
+    shell.spend_steps((len(old.elements) + len(old.tail)) / 100, place)
     try:
         if isinstance(binding.value, Text):
-            new = _with_text(shell, name, old, binding, binding.value)
+            new = _assign_text(shell, name, old, binding, binding.value)
         else:
-            new = _with_items(shell, old, binding, binding.value)
+            new = _assign_list(shell, old, binding, binding.value)
     except Unknown as unknown:
         if unknown.fragment is None:  # bash may reject it, as it does an empty key.
             shell.may_fail(place)
         array = replace(old, kind="indexed") if old.kind == "scalar" else old
         new = array.forgotten(unknown.as_fragment(f"${name}", place))
+
     if shell.state.option("allexport") is not False:
         new = replace(new, attributes=new.attributes | Attribute.EXPORTED)
     store.put(shell.state, name, new, place, None if scope is None else shell.state.scopes[scope])
     return True
 
 
-def _with_text(shell: Shell, name: str, old: Variable, binding: Binding, value: Text) -> Variable:
+def _assign_text(shell: Shell, name: str, old: Variable, binding: Binding, value: Text) -> Variable:
+    """Return the variable after `name=value` or `name[subscript]=value`."""
     key = old.first_key
     if binding.subscript is not None:
         key = element_key(shell, name, binding.subscript, binding.place)
         if old.kind == "scalar":
             old = replace(old, kind="indexed")
-    return _with_element(shell, old, key, Item(value, appends=binding.appends), binding.place)
+    return _assign_element(shell, old, key, Item(value, appends=binding.appends), binding.place)
 
 
-def _with_element(shell: Shell, variable: Variable, key: Key, item: Item, place: Place) -> Variable:
+def _assign_element(shell: Shell, variable: Variable, key: Key, item: Item, place: Place) -> Variable:
+    """Return the variable with one element replaced or appended to. An integer variable adds instead."""
     value = item.value.as_one_word()
     if not value.fragments:
         value = Text.known("", place)
@@ -100,12 +108,13 @@ def _with_element(shell: Shell, variable: Variable, key: Key, item: Item, place:
             before = evaluate_arithmetic(shell, before, place) + Text.known("+", place)
             value = evaluate_arithmetic(shell, value, place)
         value = before + value
-        shell.spend(len(value.fragments) / 100, place)
+        shell.spend_steps(len(value.fragments) / 100, place)
         check_length(len(str(value)), place)
-    return variable.with_element(key, _converted(shell, variable, value, place))
+    return variable.with_element(key, _apply_attributes(shell, variable, value, place))
 
 
-def _converted(shell: Shell, variable: Variable, value: Text, place: Place) -> Text:
+def _apply_attributes(shell: Shell, variable: Variable, value: Text, place: Place) -> Text:
+    """Return a value as an integer, lowercase or uppercase variable stores it."""
     if not variable.has(_CONVERTING):
         return value
     if variable.has(Attribute.INTEGER):
@@ -121,36 +130,41 @@ def _converted(shell: Shell, variable: Variable, value: Text, place: Place) -> T
     return converted
 
 
-def _with_items(shell: Shell, old: Variable, binding: Binding, items: Sequence[Item]) -> Variable:
+def _assign_list(shell: Shell, old: Variable, binding: Binding, items: Sequence[Item]) -> Variable:
+    """Return the array after `name=(items)` or `name+=(items)`."""
     place = binding.place
     if binding.subscript is not None:
         raise Unknown
     array = old if binding.appends else replace(old, elements={}, tail=())
     if old.kind == "associative":
-        return _with_pairs(shell, array, items, place)
+        return _assign_pairs(shell, array, items, place)
+
     array = replace(array, kind="indexed")
     if all(item.key is None for item in items):
         words = [item.value for item in items if not (item.value.expands_to_nothing and array.has(_CONVERTING))]
-        return array.extended(_converted(shell, array, word, place) for word in words)
+        return array.extended(_apply_attributes(shell, array, word, place) for word in words)
+
+    # Items with indices of their own need to know where every earlier element is.
     array = replace(array, elements=array.all_elements(), tail=())
     index = array.next_index
     for item in items:
-        shell.spend(len(array.elements) / 100, place)
+        shell.spend_steps(len(array.elements) / 100, place)
         if item.key is not None:
             index = evaluate_integer(shell, item.key, place)
         if index < 0:
             raise Unknown
         if require_known_count([item.value]):
-            array = _with_element(shell, array, index, item, place)
+            array = _assign_element(shell, array, index, item, place)
             index += 1
     return array
 
 
-def _with_pairs(shell: Shell, array: Variable, items: Sequence[Item], place: Place) -> Variable:
+def _assign_pairs(shell: Shell, array: Variable, items: Sequence[Item], place: Place) -> Variable:
+    """Return an associative array with the items `[key]=value` assigned."""
     for item in items:
-        shell.spend(len(array.elements) / 100, place)
+        shell.spend_steps(len(array.elements) / 100, place)
         # A list of keys and values without brackets is read differently by different releases.
         if item.key is None or not item.key.require_exact() or item.appends:
             raise Unknown
-        array = _with_element(shell, array, item.key.require_exact(), item, place)
+        array = _assign_element(shell, array, item.key.require_exact(), item, place)
     return array

@@ -1,54 +1,77 @@
 """Brace expansion: `a{b,c}` and `{1..8..2}`."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell.limits import MAX_BRACES, Budget, limit_error
 from xbackend.dialects.shell.syntax import Literal, Opaque, Parameter, Part, Word, unquoted_text
+from xbackend.job.findings import Place
 
 _SEQUENCE = re.compile(r"(?:([-+]?[0-9]+)\.\.([-+]?[0-9]+)|([a-zA-Z])\.\.([a-zA-Z]))(?:\.\.([-+]?[0-9]+))?")
 
+_ZERO_PADDED = re.compile("-?0.")
+#: The numbers of a longer sequence may overflow in bash.
+_MAX_SEQUENCE_LENGTH = 20
+
+
+@dataclass(frozen=True)
+class _Braces:
+    #: What the commas between the braces separate.
+    items: list[Word]
+    #: The parts after the closing brace.
+    rest: Word
+
 
 def expand_braces(word: Word, budget: Budget) -> list[Word]:
-    if not any(_is_bare(part) and "{" in _text(part) for part in word):
+    """Return the words that the unquoted braces in `word` make of it."""
+    if not any("{" in _unquoted(part) for part in word):
         return [word]
+
+    # Each brace and comma becomes a part of its own.
     parts: Word = []
     for part in word:
         if isinstance(part, Literal) and not part.quoted:
-            parts += [replace(part, text=text) for text in re.split("([{,}])", part.text) if text]
+            texts = re.split("([{,}])", part.text)
+            parts += [replace(part, text=text) for text in texts if text]
         else:
             parts.append(part)
-    return [_rejoined(made) for made in _expanded(parts, budget, depth=0)]
+    return [_extend_variable_names(expanded) for expanded in _expand(parts, budget, depth=0)]
 
 
-def _is_bare(part: Part) -> bool:
-    return isinstance(part, Literal) and not part.quoted
+def _unquoted(part: Part) -> str:
+    """Return the part's text if it is an unquoted literal, and otherwise an empty string."""
+    if isinstance(part, Literal) and not part.quoted:
+        return part.text
+    return ""
 
 
-def _text(part: Part) -> str:
-    return part.text if isinstance(part, Literal) and not part.quoted else ""
-
-
-def _expanded(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
+def _expand(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
+    """Expand the first pair of braces that holds a list or a sequence, and then those inside and after it."""
     for start, part in enumerate(parts):
-        if _text(part) != "{":
+        if _unquoted(part) != "{":
             continue
         budget.spend(len(parts) / 20, part.place)
-        items, end = _items(parts, start)
-        alternatives = iter(items) if len(items) > 1 else _sequence(items, part)
-        if alternatives is None and items and _has_stray_closing(parts[end + 1 :]):
+        braces = _parse_braces(parts, start)
+        if braces is None:
+            continue
+
+        alternatives: Iterable[Word] | None = braces.items
+        if len(braces.items) == 1:
+            alternatives = _expand_sequence(braces.items[0], part.place)
+        if alternatives is None and _has_stray_closing(braces.rest):
             # bash goes on to the later brace, and expands `{a}b,c}` into `a}b` and `c`.
             yield [Opaque("{...}", part.place, quoted=False)]
             return
         if alternatives is None:
             continue
+
         if depth == MAX_BRACES:
             raise limit_error(part.place, f"more than {MAX_BRACES} brace expansions in a word")
         for alternative in alternatives:
             budget.spend(0.5, part.place)
-            for middle in _expanded(alternative, budget, depth + 1):
-                for rest in _expanded(parts[end + 1 :], budget, depth + 1):
+            for middle in _expand(alternative, budget, depth + 1):
+                for rest in _expand(braces.rest, budget, depth + 1):
                     yield [*parts[:start], *middle, *rest]
         return
     yield parts
@@ -56,56 +79,77 @@ def _expanded(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
 
 def _has_stray_closing(parts: Word) -> bool:
     """Whether the parts hold a comma, and close more braces than they open."""
-    texts = [_text(part) for part in parts]
+    texts = [_unquoted(part) for part in parts]
     return "," in texts and texts.count("}") > texts.count("{")
 
 
-def _items(parts: Word, start: int) -> tuple[list[Word], int]:
-    """What the commas separate in the braces that open at `start`, and where those close. Nothing if they do not."""
+def _parse_braces(parts: Word, start: int) -> _Braces | None:
+    """Parse the braces that open at `parts[start]`. Return None if they never close."""
     items: list[Word] = [[]]
     level = 0
     for index in range(start + 1, len(parts)):
-        text = _text(parts[index])
+        text = _unquoted(parts[index])
         if level == 0 and text == "}":
-            return items, index
+            return _Braces(items, rest=parts[index + 1 :])
         if level == 0 and text == ",":
             items.append([])
             continue
-        level += {"{": 1, "}": -1}.get(text, 0)
+
+        if text == "{":
+            level += 1
+        elif text == "}":
+            level -= 1
         items[-1].append(parts[index])
-    return [], start
+    return None
 
 
-def _sequence(items: list[Word], brace: Part) -> Iterator[Word] | None:
-    written = unquoted_text(items[0]) if items else None
-    found = _SEQUENCE.fullmatch(written or "")
-    if not found:
+def _expand_sequence(inside: Word, place: Place) -> Iterable[Word] | None:
+    """Return the words of `first..last..step`, or None if `inside` is no such sequence."""
+    written = unquoted_text(inside) or ""
+    sequence = _SEQUENCE.fullmatch(written)
+    if not sequence:
         return None
-    is_mixed_case = bool(found[3]) and found[3].islower() != found[4].islower()
-    if len(found[0]) > 20 or "+" in found[0] or is_mixed_case:
-        unknown: Word = [Opaque(f"{{{written}}}", brace.place, quoted=False)]
-        return iter([unknown])
-    first = ord(found[3]) if found[3] else int(found[1])
-    last = ord(found[4]) if found[4] else int(found[2])
-    direction = 1 if first <= last else -1
-    numbers = range(first, last + direction, direction * (abs(int(found[5] or 1)) or 1))
-    if found[3]:
-        return ([Literal(chr(number), brace.place, quoted=False)] for number in numbers)
-    is_padded = any(re.match("-?0.", bound) for bound in (found[1], found[2]))
-    width = max(len(found[1]), len(found[2])) if is_padded else 1
-    return ([Literal(f"{number:0{width}}", brace.place, quoted=False)] for number in numbers)
+    first_number, last_number, first_letter, last_letter, step = sequence.groups()
+
+    is_mixed_case = first_letter and first_letter.islower() != last_letter.islower()
+    if len(written) > _MAX_SEQUENCE_LENGTH or "+" in written or is_mixed_case:
+        unknown: Word = [Opaque(f"{{{written}}}", place, quoted=False)]
+        return [unknown]
+
+    stride = abs(int(step or 1)) or 1
+    if first_letter:
+        codes = _inclusive_range(ord(first_letter), ord(last_letter), stride)
+        return ([Literal(chr(code), place, quoted=False)] for code in codes)
+
+    width = 1
+    if _ZERO_PADDED.match(first_number) or _ZERO_PADDED.match(last_number):
+        width = max(len(first_number), len(last_number))
+    numbers = _inclusive_range(int(first_number), int(last_number), stride)
+    return ([Literal(f"{number:0{width}}", place, quoted=False)] for number in numbers)
 
 
-def _rejoined(parts: Word) -> Word:
-    """bash expands braces before it looks for variables, so `$a{1,2}` is `$a1 $a2`."""
+def _inclusive_range(first: int, last: int, stride: int) -> range:
+    if first <= last:
+        return range(first, last + 1, stride)
+    return range(first, last - 1, -stride)
+
+
+def _extend_variable_names(parts: Word) -> Word:
+    """Add letters to the name of a variable before them. bash expands braces first, so `$a{1,2}` is `$a1 $a2`."""
     word: Word = []
     for part in parts:
-        last = word[-1] if word else None
-        ending = re.match(r"\w+", _text(part), re.ASCII)
-        if isinstance(last, Parameter) and ending and last.name.isidentifier() and not (last.is_braced or last.quoted):
-            word[-1] = replace(last, name=last.name + ending[0])
-            part = Literal(_text(part)[ending.end() :], part.place, quoted=False)
-            if not part.text:
-                continue
-        word.append(part)
+        previous = word[-1] if word else None
+        letters = re.match(r"\w+", _unquoted(part), re.ASCII)
+        if not (letters and isinstance(previous, Parameter) and _has_open_name(previous)):
+            word.append(part)
+            continue
+
+        word[-1] = replace(previous, name=previous.name + letters[0])
+        remainder = _unquoted(part)[letters.end() :]
+        if remainder:
+            word.append(Literal(remainder, part.place, quoted=False))
     return word
+
+
+def _has_open_name(parameter: Parameter) -> bool:
+    return parameter.name.isidentifier() and not parameter.is_braced and not parameter.quoted

@@ -16,45 +16,56 @@ _MAX_CHOICES = 16
 
 
 def merge(ours: State, theirs: State, place: Place, *, coarsely: bool = False) -> State:
-    """`coarsely` keeps no part of a value that differs, so that merging the rounds of a loop comes to an end."""
+    """Return a state that knows only what both paths agree on.
+
+    With `coarsely`, no part of a value that differs is kept, so that merging the rounds of a loop comes to an end.
+    """
     merger = _Merger(place, coarsely)
     merged = ours.copy()
     merger.merge_variables(merged, ours, theirs)
-    merged.arguments = merger.words("@", ours.arguments, theirs.arguments)
+    merged.arguments = merger.merge_words("@", ours.arguments, theirs.arguments)
     if ours.status != theirs.status:
         merged.status = None
+
     for name in ours.options | theirs.options:
         if ours.option(name) != theirs.option(name):
             merged.options[name] = None
     for name in ours.functions | theirs.functions:
         bodies = ours.functions.get(name, (None,)) + theirs.functions.get(name, (None,))
-        merged.functions[name] = tuple({id(body): body for body in bodies}.values())
+        distinct_bodies = {id(body): body for body in bodies}
+        merged.functions[name] = tuple(distinct_bodies.values())
     for signal in ours.traps | theirs.traps:
         actions = ours.traps.get(signal, (Text(),)) + theirs.traps.get(signal, (Text(),))
         merged.traps[signal] = tuple(dict.fromkeys(actions))
+
     if ours.folder != theirs.folder:
         merged.folder = replace(ours.folder, certainty="unknown")
     if ours.folder_stack != theirs.folder_stack:
         merged.folder_stack = None
     merged.made_folders = ours.made_folders & theirs.made_folders
     merged.disk_changes = max(ours.disk_changes, theirs.disk_changes)
-    merged.source_names = merger.source_names(ours.source_names, theirs.source_names)
+    merged.source_names = merger.merge_source_names(ours.source_names, theirs.source_names)
     for path in ours.files | theirs.files:
-        merged.files[path] = merger.file(path, ours.files.get(path), theirs.files.get(path))
+        merged.files[path] = merger.merge_file(path, ours.files.get(path), theirs.files.get(path))
     for number in ours.descriptors | theirs.descriptors:
         if ours.descriptors.get(number) != theirs.descriptors.get(number):
             merged.descriptors[number] = ANYWHERE
+
     merged.unreadable_code_at = ours.unreadable_code_at or theirs.unreadable_code_at
     merged.unmodelled_at = ours.unmodelled_at or theirs.unmodelled_at
     return merged
 
 
 def _outline(text: Text) -> str:
-    """Equal for two texts that have the same known characters, with unknown fragments in the same places."""
+    """Return a string that is equal for texts with the same known characters and the same kinds of unknown parts.
+
+    Each unknown fragment is described between two NULs.
+    """
     outline = ""
     for fragment in text.fragments:
         if fragment.unknown or fragment.is_home:
-            outline += f"\0{fragment.is_unset, fragment.splits, fragment.is_inert, fragment.is_home, fragment.flags, fragment.choices}\0"
+            kind = (fragment.is_unset, fragment.splits, fragment.is_inert, fragment.is_home)
+            outline += f"\0{(*kind, fragment.flags, fragment.choices)}\0"
         else:
             outline += fragment.text
     return outline
@@ -69,6 +80,7 @@ def _all_agree(ours: Sequence[Text], theirs: Sequence[Text]) -> bool:
 
 
 def _choices(text: Text) -> tuple[str, ...]:
+    """Return all the strings that a text may be, or none if they cannot be listed."""
     if text.plain is not None:
         return (text.plain,)
     fragments = [fragment for fragment in text.fragments if fragment.text]
@@ -76,150 +88,197 @@ def _choices(text: Text) -> tuple[str, ...]:
 
 
 def _is_inert(text: Text) -> bool:
-    has_inert_unknown_parts = all(
-        fragment.is_inert or fragment.is_unset for fragment in text.fragments if fragment.unknown
-    )
-    return has_inert_unknown_parts and not _SHELL_SYNTAX.search(text.known_part)
+    """Whether `eval` of the text surely runs no further code."""
+    for fragment in text.fragments:
+        if fragment.unknown and not (fragment.is_inert or fragment.is_unset):
+            return False
+    return not _SHELL_SYNTAX.search(text.known_part)
 
 
 class _Merger:
+    """Merges the values of two paths that meet at `place`. A value that differs becomes an unknown fragment."""
+
     def __init__(self, place: Place, coarsely: bool) -> None:
         self._place = place
         self._coarsely = coarsely
 
     def merge_variables(self, merged: State, ours: State, theirs: State) -> None:
+        """Store the merged variables of every scope in `merged`, which starts as a copy of `ours`."""
         for level, scope in enumerate(merged.scopes):
             for name in ours.scopes[level] | theirs.scopes[level]:
-                first = ours.scopes[level].get(name)
-                second = theirs.scopes[level].get(name)
-                if first is second:
+                our_variable = ours.scopes[level].get(name)
+                their_variable = theirs.scopes[level].get(name)
+                if our_variable is their_variable:
                     continue
-                if level and not (first and second):
-                    self._forget_hidden(merged, name, level)
-                    first = first or Variable().forgotten(self._disputed(name, []))
-                    second = second or Variable().forgotten(self._disputed(name, []))
-                scope[name] = self._variable(
-                    name, first or initial_variable(ours, name), second or initial_variable(theirs, name)
-                )
+
+                if level == 0:
+                    our_variable = our_variable or initial_variable(ours, name)
+                    their_variable = their_variable or initial_variable(theirs, name)
+                elif our_variable is None or their_variable is None:
+                    # The variable is local on one path only, so an assignment may reach the one that it would hide.
+                    self._forget_below(merged, name, level)
+                    unknown = Variable().forgotten(self._unknown_for(name, []))
+                    our_variable = our_variable or unknown
+                    their_variable = their_variable or unknown
+                scope[name] = self._merge_variable(name, our_variable, their_variable)
+
         if ours.option_offset != theirs.option_offset:
-            self._forget_hidden(merged, "OPTIND", len(merged.scopes))
+            self._forget_below(merged, "OPTIND", len(merged.scopes))
 
-    def _forget_hidden(self, merged: State, name: str, level: int) -> None:
-        """A variable is local on one path only, so an assignment may reach the one that it would hide."""
-        holder = next((scope for scope in reversed(merged.scopes[:level]) if name in scope), merged.scopes[0])
-        holder[name] = holder.get(name, Variable()).forgotten(self._disputed(name, []))
+    def _forget_below(self, merged: State, name: str, level: int) -> None:
+        """Make unknown the innermost variable of this name in the scopes below `level`."""
+        holding_scopes = [scope for scope in merged.scopes[:level] if name in scope]
+        scope = holding_scopes[-1] if holding_scopes else merged.scopes[0]
+        scope[name] = scope.get(name, Variable()).forgotten(self._unknown_for(name, []))
 
-    def _disputed(self, name: str, texts: Sequence[Text]) -> Fragment:
-        flags = _FLAG.findall(" ".join(text.known_part for text in texts))
-        flags += [flag for text in texts for fragment in text.fragments for flag in fragment.flags]
-        is_inert = bool(texts) and all(map(_is_inert, texts))
-        fragment = Fragment(f"${name}", self._place, "branch", flags=tuple(sorted(set(flags))), is_inert=is_inert)
+    def _unknown_for(self, name: str, texts: Sequence[Text]) -> Fragment:
+        """Return the fragment for a variable that has one of `texts`. It remembers the flags that those may hold."""
+        flags: set[str] = set()
         for text in texts:
-            if text.unknown_part and text.unknown_part.unknown == "undecodable":
-                return replace(fragment, place=text.unknown_part.place, unknown="undecodable")
-        for text in texts:
+            flags.update(_FLAG.findall(text.known_part))
+            for fragment in text.fragments:
+                flags.update(fragment.flags)
+
+        is_inert = bool(texts) and all(_is_inert(text) for text in texts)
+        merged = Fragment(f"${name}", self._place, "branch", flags=tuple(sorted(flags)), is_inert=is_inert)
+
+        causes = [text.unknown_part for text in texts if text.unknown_part]
+        for cause in causes:
+            if cause.unknown == "undecodable":
+                return replace(merged, place=cause.place, unknown="undecodable")
+        for cause in causes:
             # An error in arithmetic opens the second path itself, so no condition is to blame.
-            if text.unknown_part and text.unknown_part.unknown in ("fraction", "invalid"):
-                return replace(
-                    fragment,
-                    text=text.unknown_part.text,
-                    place=text.unknown_part.place,
-                    unknown=text.unknown_part.unknown,
-                )
-        return fragment
+            if cause.unknown in ("fraction", "invalid"):
+                return replace(merged, text=cause.text, place=cause.place, unknown=cause.unknown)
+        return merged
 
-    def _one_of(self, name: str, ours: Text, theirs: Text) -> Text:
+    def _merge_text(self, name: str, ours: Text, theirs: Text) -> Text:
+        """Return the text if both paths have it. Otherwise it is unknown, with its choices if they are few."""
         if _agree(ours, theirs):
             return ours
-        fragment = self._disputed(name, [ours, theirs])
-        choices = sorted({*_choices(ours), *_choices(theirs)})
-        if _choices(ours) and _choices(theirs) and len(choices) <= _MAX_CHOICES and not self._coarsely:
+
+        fragment = self._unknown_for(name, [ours, theirs])
+        our_choices = _choices(ours)
+        their_choices = _choices(theirs)
+        choices = sorted({*our_choices, *their_choices})
+        if our_choices and their_choices and len(choices) <= _MAX_CHOICES and not self._coarsely:
             fragment = replace(fragment, choices=tuple(choices))
         return Text((fragment,))
 
-    def _variable(self, name: str, ours: Variable, theirs: Variable) -> Variable:
+    def _merge_variable(self, name: str, ours: Variable, theirs: Variable) -> Variable:
+        """Merge a variable element by element, as far as its attributes and its keys agree."""
         attributes = ours.attributes | theirs.attributes
-        differing = ours.attributes ^ theirs.attributes
+        differing_attributes = ours.attributes ^ theirs.attributes
         kinds = {ours.kind, theirs.kind}
-        everything = self._disputed(name, ours.words + theirs.words)
-        if differing & ~Attribute.EXPORTED or ("associative" in kinds and len(kinds) > 1):
-            return Variable(attributes=(attributes | Attribute.UNKNOWN) & ~Attribute.READONLY).forgotten(everything)
-        merged = replace(ours, attributes=attributes, kind=ours.kind if len(kinds) == 1 else "indexed")
-        if differing:
-            return merged.forgotten(everything)
-        if ours.elements.keys() == theirs.elements.keys():
-            combine = self._scalar if merged.kind == "scalar" else self._one_of
-            elements = {key: combine(name, text, theirs.elements[key]) for key, text in ours.elements.items()}
-            return replace(merged, elements=elements, tail=self.words(name, ours.tail, theirs.tail))
-        is_list = all(variable.next_index == len(variable.elements) for variable in (ours, theirs))
-        if merged.kind != "indexed" or not is_list:
-            return merged.forgotten(everything)
-        return replace(Variable.array(self.words(name, ours.words, theirs.words)), attributes=attributes)
+        cause = self._unknown_for(name, ours.words + theirs.words)
 
-    def words(self, name: str, ours: Sequence[Text], theirs: Sequence[Text]) -> tuple[Text, ...]:
-        """The words that both lists begin with, and one unknown for the rest."""
+        is_associative_on_one_path = "associative" in kinds and len(kinds) > 1
+        if differing_attributes & ~Attribute.EXPORTED or is_associative_on_one_path:
+            # Even what a later assignment stores is unknown.
+            unknown_attributes = (attributes | Attribute.UNKNOWN) & ~Attribute.READONLY
+            return Variable(attributes=unknown_attributes).forgotten(cause)
+
+        merged = replace(ours, attributes=attributes, kind=ours.kind if len(kinds) == 1 else "indexed")
+        if differing_attributes:
+            return merged.forgotten(cause)
+
+        if ours.elements.keys() == theirs.elements.keys():
+            merge_element = self._merge_scalar if merged.kind == "scalar" else self._merge_text
+            elements = {key: merge_element(name, text, theirs.elements[key]) for key, text in ours.elements.items()}
+            return replace(merged, elements=elements, tail=self.merge_words(name, ours.tail, theirs.tail))
+
+        has_holes = any(variable.next_index != len(variable.elements) for variable in (ours, theirs))
+        if merged.kind != "indexed" or has_holes:
+            return merged.forgotten(cause)
+        array = Variable.array(self.merge_words(name, ours.words, theirs.words))
+        return replace(array, attributes=attributes)
+
+    def merge_words(self, name: str, ours: Sequence[Text], theirs: Sequence[Text]) -> tuple[Text, ...]:
+        """Return the words that both lists begin with, and one unknown word for the rest."""
         if ours is theirs or _all_agree(ours, theirs):
             return tuple(ours)
-        shared = 0
-        while shared < min(len(ours), len(theirs)) and _agree(ours[shared], theirs[shared]):
-            if self._coarsely and ours[shared].has_unknown_count:
-                break
-            shared += 1
-        return (*ours[:shared], unknown_words(self._disputed(name, [*ours[shared:], *theirs[shared:]])))
 
-    def _scalar(self, name: str, ours: Text, theirs: Text) -> Text:
-        """Where one path adds flags before or after those of the other, the flags that both have stay known."""
+        shared: list[Text] = []
+        for our_word, their_word in zip(ours, theirs, strict=False):
+            if not _agree(our_word, their_word) or (self._coarsely and our_word.has_unknown_count):
+                break
+            shared.append(our_word)
+
+        rest = [*ours[len(shared) :], *theirs[len(shared) :]]
+        return (*shared, unknown_words(self._unknown_for(name, rest)))
+
+    def _merge_scalar(self, name: str, ours: Text, theirs: Text) -> Text:
+        """Merge a string. Where one path only adds flags around those of the other, the shared flags stay known."""
         if _agree(ours, theirs) or self._coarsely:
-            return self._one_of(name, ours, theirs)
+            return self._merge_text(name, ours, theirs)
+
         shorter, longer = sorted((ours, theirs), key=lambda text: len(_outline(text)))
         shared = _outline(shorter).strip()
         before, found, after = f" {_outline(longer)} ".partition(f" {shared} ")
-        adds_only_flags = before.strip()[:1] in "-\0" and after.strip()[:1] in "-\0"
-        if not (found and shared.startswith("--") and adds_only_flags):
-            return self._one_of(name, ours, theirs)
+        if not (found and shared.startswith("--") and _may_be_flags(before) and _may_be_flags(after)):
+            return self._merge_text(name, ours, theirs)
+
         space = Text.known(" ", self._place)
-        disputed = self._disputed(name, [longer])
+        added = self._unknown_for(name, [longer])
         merged = shorter + space
         if before.strip():
-            merged = Text((replace(disputed, flags=_flags_in(before)),)) + space + merged
+            added_before = replace(added, flags=_flags_in(before))
+            merged = Text((added_before,)) + space + merged
         if after.strip() or not before.strip():
-            merged += Text((replace(disputed, flags=_flags_in(after)),)) + space
+            added_after = replace(added, flags=_flags_in(after))
+            merged += Text((added_after,)) + space
         return merged
 
-    def source_names(self, ours: Mapping[str, Text], theirs: Mapping[str, Text]) -> dict[str, Text]:
+    def merge_source_names(self, ours: Mapping[str, Text], theirs: Mapping[str, Text]) -> dict[str, Text]:
         """Merge the names under which files were sourced."""
         merged = {**ours, **theirs}
         for file in ours.keys() & theirs.keys():
-            merged[file] = self._one_of("BASH_SOURCE", ours[file], theirs[file])
+            merged[file] = self._merge_text("BASH_SOURCE", ours[file], theirs[file])
         return merged
 
-    def file(self, path: str, ours: File | None, theirs: File | None) -> File:
+    def merge_file(self, path: str, ours: File | None, theirs: File | None) -> File:
+        """Merge a file that the script has written on either path, or on both."""
         if ours and theirs and _agree(ours.text, theirs.text):
             return File(ours.text, is_stale=ours.is_stale or theirs.is_stale)
+
         texts = [file.text for file in (ours, theirs) if file]
-        return File(Text((replace(self._disputed("", texts), text=path),)), is_stale=True)
+        unknown = replace(self._unknown_for("", texts), text=path)
+        return File(Text((unknown,)), is_stale=True)
+
+
+def _may_be_flags(outline: str) -> bool:
+    """Whether an outline is blank, or starts with a flag or with an unknown fragment."""
+    return outline.strip()[:1] in ("", "-", "\0")
 
 
 def _flags_in(outline: str) -> tuple[str, ...]:
-    """Both those that are written in it, and those that its unknown fragments may stand for."""
-    return tuple(dict.fromkeys(_FLAG.findall(outline.replace("'", " "))))
+    """Return the flags that are written in an outline, and those that its unknown fragments may stand for."""
+    without_quotes = outline.replace("'", " ")
+    return tuple(dict.fromkeys(_FLAG.findall(without_quotes)))
 
 
 def states_agree(ours: State, theirs: State) -> bool:
-    """Whether going on from either would give the same."""
+    """Whether going on from either state would give the same."""
     if len(ours.scopes) != len(theirs.scopes) or ours.files.keys() != theirs.files.keys():
         return False
-    for first, second in zip(ours.scopes, theirs.scopes, strict=True):
-        if first.keys() != second.keys() or not all(_is_same_variable(first[name], second[name]) for name in first):
+
+    for our_scope, their_scope in zip(ours.scopes, theirs.scopes, strict=True):
+        if our_scope.keys() != their_scope.keys():
             return False
-    for path, file in ours.files.items():
-        if file.is_stale != theirs.files[path].is_stale or not _agree(file.text, theirs.files[path].text):
+        if not all(_variables_agree(our_scope[name], their_scope[name]) for name in our_scope):
             return False
-    rest = replace(theirs, scopes=ours.scopes, files=ours.files, arguments=ours.arguments)
-    return _all_agree(ours.arguments, theirs.arguments) and rest == ours
+
+    for path, our_file in ours.files.items():
+        their_file = theirs.files[path]
+        if our_file.is_stale != their_file.is_stale or not _agree(our_file.text, their_file.text):
+            return False
+
+    # The remaining fields are compared as they are.
+    remainder = replace(theirs, scopes=ours.scopes, files=ours.files, arguments=ours.arguments)
+    return _all_agree(ours.arguments, theirs.arguments) and remainder == ours
 
 
-def _is_same_variable(ours: Variable, theirs: Variable) -> bool:
+def _variables_agree(ours: Variable, theirs: Variable) -> bool:
     if ours is theirs:
         return True
     if ours.kind != theirs.kind or ours.attributes != theirs.attributes:

@@ -13,7 +13,9 @@ UNKNOWN_WORD = "\0"
 
 @dataclass(frozen=True)
 class Options:
-    #: By letter. One that takes no value has an empty one.
+    """The parsed options of a builtin or a program, and its other arguments."""
+
+    #: The options' values, by letter. An option that takes no value has an empty string.
     values: dict[str, str]
     operands: list[str]
 
@@ -21,18 +23,21 @@ class Options:
         return letter in self.values
 
     def text(self, letter: str, default: str) -> str:
-        """Raises Unknown if the option's value is unknown."""
+        """Return an option's value. Raises Unknown if it is unknown."""
         value = self.values.get(letter, default)
         if value == UNKNOWN_WORD:
             raise Unknown
         return value
 
     def count(self, letter: str, default: int) -> int:
+        """Return an option's value as a number. Raises Unknown unless it is plain digits."""
         return parse_count(self.text(letter, str(default)))
 
 
 @dataclass(frozen=True)
 class Call:
+    """The expanded words of a simple command."""
+
     #: The command's name, then its arguments.
     words: list[Text]
     place: Place
@@ -48,11 +53,11 @@ class Call:
         return self.words[1:]
 
     def exact_arguments(self) -> list[str]:
-        """Raises Unknown if one is unknown."""
+        """Return the arguments as strings. Raises Unknown if any is unknown."""
         return [word.require_exact() for word in require_known_count(self.arguments)]
 
     def options(self, letters: str) -> Options:
-        """`letters` are written as for getopts. Raises Unknown for any other option."""
+        """Parse the options, whose `letters` are written as for getopts. Raises Unknown for any other option."""
         texts = [UNKNOWN_WORD if word.exact is None else word.exact for word in require_known_count(self.arguments)]
         try:
             pairs, operands = getopt.getopt(texts, letters)
@@ -61,11 +66,12 @@ class Call:
         return Options({option[1]: value for option, value in pairs}, operands)
 
     def without_first(self, count: int) -> "Call":
+        """Return the call that starts after the first `count` words, which are a wrapper's."""
         return replace(self, words=self.words[count:], declared=())
 
 
 def parse_count(text: str) -> int:
-    """Raises Unknown for anything but plain digits."""
+    """Parse plain digits that fit 64 bits. Raises Unknown for anything else."""
     if not (text.isascii() and text.isdigit() and len(text) <= 18):
         raise Unknown
     return int(text)

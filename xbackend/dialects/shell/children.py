@@ -9,29 +9,29 @@ from xbackend.dialects.shell.builtins import code
 from xbackend.dialects.shell.builtins.table import BUILTINS
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Context, Shell
-from xbackend.dialects.shell.state import DEFAULT_OPTIONS
+from xbackend.dialects.shell.state import DEFAULT_OPTIONS, State
 from xbackend.dialects.shell.values import Text, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
+from xbackend.job.findings import Place
 
-#: They start their command with another environment.
+#: These programs start their command with another environment.
 _ISOLATING = ("docker", "podman", "ssh", "su", "sudo", "pdsh")
 _IGNORED_OPTIONS = ("--login", "--noprofile", "--norc", "--")
 
 
 def read_child_shell(shell: Shell, call: Call) -> bool:
-    """False if the command starts no shell."""
-    names = [os.path.basename(str(word)) for word in call.words]
-    start = next((index for index, name in enumerate(names) if name in ("bash", "sh")), None)
-    if start is None or programs.is_utility(names[0]) or (start and start == len(names) - 1):
+    """Follow the shell that a command starts. Return False if it starts none."""
+    shell_index = _find_shell(call)
+    if shell_index is None:
         return False
-    wrapper = call.words[:start]
-    # A wrapper may run the shell any number of times, and `sh` may be another shell than bash.
-    is_exact = not wrapper and names[start] == "bash"
+    wrapper = call.words[:shell_index]
+    shell_call = call.without_first(shell_index)
 
     def run() -> None:
-        _start(shell, wrapper, call)
+        _inherit_variables(shell.state, wrapper, call.place)
+        _reset_settings(shell)
         context = Context(
-            script_name=call.words[start],
+            script_name=shell_call.words[0],
             depth=shell.context.depth,
             in_subshell=True,
             in_substitution=shell.context.in_substitution,
@@ -39,34 +39,66 @@ def read_child_shell(shell: Shell, call: Call) -> bool:
             wrapper=(*shell.context.wrapper, *wrapper),
         )
         with shell.using_context(context):
-            _follow(shell, call.without_first(start))
+            _run_child(shell, shell_call)
 
-    if is_exact:
+    if not wrapper and os.path.basename(shell_call.name) == "bash":
         shell.subshell(run, call.place)
     else:
+        # A wrapper may run the shell any number of times, and `sh` may be another shell than bash.
         shell.run_or_skip(lambda: shell.subshell(run, call.place), call.place)
         unreadable.print_unknown(shell, call.place)
     return True
 
 
-def _start(shell: Shell, wrapper: list[Text], call: Call) -> None:
-    """A new shell inherits only what is exported."""
-    state = shell.state
-    inherited = programs.exported_variables(state)
-    inherited.pop("IFS", None)
+def _find_shell(call: Call) -> int | None:
+    """Return the index of the word that names a shell to start. In `which bash`, the word starts nothing."""
+    names = [os.path.basename(str(word)) for word in call.words]
+    if programs.is_utility(names[0]):
+        return None
+
+    for index, name in enumerate(names):
+        is_last_argument = 0 < index == len(names) - 1
+        if name in ("bash", "sh") and not is_last_argument:
+            return index
+    return None
+
+
+def _inherit_variables(state: State, wrapper: list[Text], place: Place) -> None:
+    """Leave only the exported variables, and add those that the wrapper sets, as `env NAME=value` does."""
+    exported = programs.exported_variables(state)
+    exported.pop("IFS", None)
     if "HOME" in state.visible_variables():  # Whether the login has exported it is unknown.
-        inherited.setdefault("HOME", unknown_text("$HOME", call.place))
-    texts = [str(word) for word in wrapper]
-    clears = "env" in texts and any(text.startswith("-") for text in texts[texts.index("env") :])
-    state.scopes = [{name: Variable({0: text}, attributes=Attribute.EXPORTED) for name, text in inherited.items()}]
-    if clears or any(text in _ISOLATING for text in texts):
-        store.forget_all(state, call.place)
+        exported.setdefault("HOME", unknown_text("$HOME", place))
+    state.scopes = [{name: _exported_scalar(text) for name, text in exported.items()}]
+
+    if _changes_environment(wrapper):
+        store.forget_all(state, place)
     for word in wrapper:
-        assigned = re.match(r"(\w+)=", word.known_start)
-        if assigned:
-            value = word.after(assigned.end()).as_one_word()
-            state.scopes[0][assigned[1]] = Variable({0: value}, attributes=Attribute.EXPORTED)
-    state.functions = {name: body for name, body in state.functions.items() if name in shell.reading.exported_functions}
+        assignment = re.match(r"(\w+)=", word.known_start)
+        if assignment:
+            value = word.after(assignment.end()).as_one_word()
+            state.scopes[0][assignment[1]] = _exported_scalar(value)
+
+
+def _exported_scalar(value: Text) -> Variable:
+    return Variable({0: value}, attributes=Attribute.EXPORTED)
+
+
+def _changes_environment(wrapper: list[Text]) -> bool:
+    """Whether the wrapper may start the shell without the exported variables, as `ssh` and `env -i` do."""
+    words = [str(word) for word in wrapper]
+    if any(word in _ISOLATING for word in words):
+        return True
+    if "env" not in words:
+        return False
+    return any(word.startswith("-") for word in words[words.index("env") :])
+
+
+def _reset_settings(shell: Shell) -> None:
+    """Give the state a new shell's options and traps, and only the exported functions."""
+    state = shell.state
+    exported_functions = shell.reading.exported_functions
+    state.functions = {name: bodies for name, bodies in state.functions.items() if name in exported_functions}
     state.options = dict(DEFAULT_OPTIONS)
     state.folder_stack = ()
     state.option_offset = 0
@@ -74,27 +106,38 @@ def _start(shell: Shell, wrapper: list[Text], call: Call) -> None:
     state.traps = {}
 
 
-def _follow(shell: Shell, call: Call) -> None:
-    words = [word for word in call.arguments if not word.expands_to_nothing]
+def _run_child(shell: Shell, call: Call) -> None:
+    """Follow the code that `bash` is given: after `-c`, on its standard input, or in a file."""
+    operands = [word for word in call.arguments if not word.expands_to_nothing]
+    letters = _take_options(shell, operands, call.place)
+
+    if "c" in letters and operands:
+        script_name = operands[1] if len(operands) > 1 else call.words[0]
+        shell.state.arguments = tuple(operands[2:])
+        with shell.using_context(replace(shell.context, script_name=script_name)):
+            code.run_text_as_file(shell, operands[0], call.place)
+    elif "s" in letters or not operands:
+        shell.state.arguments = tuple(operands)
+        code.run_text_as_file(shell, streams.read_all(shell.state, call.place), call.place)
+    else:
+        shell.state.arguments = tuple(operands[1:])
+        with shell.using_context(replace(shell.context, script_name=operands[0])):
+            if not code.run_file(shell, operands[0], call.place):
+                unreadable.run_unknown_code(shell, call.place)
+
+
+def _take_options(shell: Shell, words: list[Text], place: Place) -> str:
+    """Take bash's own options off the start of `words`, apply those that `set` has too, and return their letters."""
     letters = ""
     while words and words[0].known_start.startswith("-"):
         option = str(words.pop(0))
         if option in _IGNORED_OPTIONS:
             continue
         letters += option
-        settings = [Text.known(re.sub("[cils]", "", option), call.place)]
+
+        set_option = re.sub("[cils]", "", option)
+        set_command = [Text.known("set", place), Text.known(set_option, place)]
         if "o" in option and words:
-            settings.append(words.pop(0))
-        BUILTINS["set"].run(shell, Call([Text.known("set", call.place), *settings], call.place))
-    if "c" in letters and words:
-        shell.state.arguments = tuple(words[2:])
-        with shell.using_context(replace(shell.context, script_name=words[1] if words[1:] else call.words[0])):
-            code.run_text_as_file(shell, words[0], call.place)
-    elif "s" in letters or not words:
-        shell.state.arguments = tuple(words)
-        code.run_text_as_file(shell, streams.read_all(shell.state, call.place), call.place)
-    else:
-        shell.state.arguments = tuple(words[1:])
-        with shell.using_context(replace(shell.context, script_name=words[0])):
-            if not code.run_file(shell, words[0], call.place):
-                unreadable.run_unknown_code(shell, call.place)
+            set_command.append(words.pop(0))
+        BUILTINS["set"].run(shell, Call(set_command, place))
+    return letters

@@ -21,15 +21,17 @@ _PREFIXES = ("builtin", "command", "exec")
 
 
 def run_simple(shell: Shell, node: syntax.Simple) -> None:
+    """Follow a simple command: assignments alone, `exec` with redirections alone, or a command with its words."""
     place = node.place
-    shell.spend(1, place)
+    shell.spend_steps(1, place)
     substitutions = shell.substitution_count
     with streams.temporary_pipes(shell):
-        call = _expanded(shell, node)
+        call = _expand_words(shell, node)
         if shell.state.option("xtrace") is not False or shell.state.option("verbose") is not False:
             streams.write_error(shell, place)
         if not call.words:
             _assign_all(shell, node)
+            # Assignments alone have the status of their last command substitution, if they have one.
             status = shell.state.status if shell.substitution_count > substitutions else 0
             with redirected(shell, node.redirections) as redirections:
                 shell.state.status = None if redirections.may_fail else status
@@ -42,12 +44,13 @@ def run_simple(shell: Shell, node: syntax.Simple) -> None:
                 _run_redirected(shell, node, call, redirections.may_fail)
 
 
-def _expanded(shell: Shell, node: syntax.Simple) -> Call:
+def _expand_words(shell: Shell, node: syntax.Simple) -> Call:
+    """Expand a command's words. After a Python program's name, patterns become the files on this machine."""
     expanded: list[Text | Binding] = []
     is_launch = False
     for word in node.words:
         if isinstance(word, syntax.Assignment):
-            expanded += _declared(shell, word)
+            expanded += _expand_declared_assignment(shell, word)
             continue
         fields = expand_fields(shell, word, lists_files=is_launch)
         is_launch = is_launch or any(str(field).endswith(".py") for field in fields)
@@ -59,16 +62,16 @@ def _expanded(shell: Shell, node: syntax.Simple) -> Call:
     return Call(words, node.place, declared=tuple(expanded[1:]))
 
 
-def _declared(shell: Shell, node: syntax.Assignment) -> list[Binding]:
-    """Unlike a plain assignment, a declaration's argument has its braces expanded, into several."""
-    binding = _binding(shell, node)
+def _expand_declared_assignment(shell: Shell, node: syntax.Assignment) -> list[Binding]:
+    """Expand an argument of `export` or `declare`. Braces make several, whose values are unknown."""
+    binding = _expand_assignment(shell, node)
     count = len(expand_braces(node.value, shell.reading.budget))
     if count == 1:
         return [binding]
     return [replace(binding, value=unknown_text(str(binding.value), node.place))] * count
 
 
-def _binding(shell: Shell, node: syntax.Assignment) -> Binding:
+def _expand_assignment(shell: Shell, node: syntax.Assignment) -> Binding:
     value: Text | list[Item]
     if node.elements is None:
         value = expand_text(shell, node.value, is_assignment=True)
@@ -85,11 +88,13 @@ def _binding(shell: Shell, node: syntax.Assignment) -> Binding:
 
 def _assign_all(shell: Shell, node: syntax.Simple) -> None:
     for assignment in node.assignments:
-        if not assign(shell, _binding(shell, assignment)):
+        if not assign(shell, _expand_assignment(shell, assignment)):
             shell.may_jump(END_OF_LINE, None, node.place)
 
 
 def _run_redirected(shell: Shell, node: syntax.Simple, call: Call, may_fail: bool) -> None:
+    """Run a command whose redirections are in place. If they `may_fail`, bash may not run it at all."""
+
     def run() -> None:
         _run_with_assignments(shell, node, call)
 
@@ -109,48 +114,57 @@ def _run_redirected(shell: Shell, node: syntax.Simple, call: Call, may_fail: boo
 
 
 def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None:
-    """Assignments before a command hold, and are exported, for that command alone."""
+    """Run a command with the assignments before it, which hold and are exported for it alone."""
     if not node.assignments:
-        _look_up(shell, call)
+        _dispatch(shell, call)
         return
     level = len(shell.state.scopes)
     shell.state.scopes.append({})
     with shell.on_leaving(functools.partial(_close_scope, level=level)):
         for assignment in node.assignments:
-            binding = _binding(shell, assignment)
-            outer = store.find(shell.state, binding.name, node.place)
-            variable = Variable(outer.elements, outer.tail, attributes=Attribute.EXPORTED | Attribute.TEMPORARY)
-            is_plain = outer.kind == "scalar" and not outer.has(~variable.attributes)
-            if not is_plain or assignment.elements is not None or assignment.index is not None:
-                variable = replace(variable, attributes=variable.attributes | Attribute.UNKNOWN)
-            shell.state.scopes[level][binding.name] = variable
+            binding = _expand_assignment(shell, assignment)
+            shell.state.scopes[level][binding.name] = _temporary_variable(shell.state, assignment, node.place)
             assign(shell, binding, level)
+
         before = dict(shell.state.scopes[level])
-        _look_up(shell, call)
+        _dispatch(shell, call)
         changed = [name for name, variable in shell.state.scopes[level].items() if variable is not before.get(name)]
     if call.name in BUILTINS:
         for name in changed:  # Some builtins assign past such a variable, to the one that it hides.
             store.forget(shell.state, name, Fragment(f"${name}", node.place, "output"))
 
 
+def _temporary_variable(state: State, assignment: syntax.Assignment, place: Place) -> Variable:
+    """Return the variable for `NAME=value command`. Only plain strings are modelled there."""
+    hidden = store.find(state, assignment.name, place)
+    attributes = Attribute.EXPORTED | Attribute.TEMPORARY
+    hides_plain_string = hidden.kind == "scalar" and not hidden.has(~attributes)
+    assigns_array = assignment.elements is not None or assignment.index is not None
+    if assigns_array or not hides_plain_string:
+        attributes |= Attribute.UNKNOWN
+    return Variable(hidden.elements, hidden.tail, attributes=attributes)
+
+
 def _close_scope(state: State, level: int) -> None:
     del state.scopes[level:]
 
 
-def _look_up(shell: Shell, call: Call) -> None:
+def _dispatch(shell: Shell, call: Call) -> None:
+    """Run the function, builtin or program that a command names. Where the paths so far differ in that, run each."""
     name = call.words[0].exact or ""
     if name in shell.reading.aliases and shell.state.option("expand_aliases") is not False:
         shell.state.unmodelled_at = call.place
     actions = []
     for body in shell.state.functions.get(name, (None,)):
         if body is None:
-            actions.append(functools.partial(_builtin_or_program, shell, call))
+            actions.append(functools.partial(_run_builtin_or_program, shell, call))
         else:
             actions.append(functools.partial(call_function, shell, body, call.arguments, call.place))
     shell.run_one_of(actions, call.place)
 
 
 def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], place: Place) -> None:
+    """Follow a function's body, with a scope and positional parameters of its own."""
     level = len(shell.state.scopes)
     outer_arguments = shell.state.arguments
     context = replace(
@@ -167,7 +181,7 @@ def call_function(shell: Shell, body: syntax.Node, arguments: list[Text], place:
         shell.run_to_target(RETURN, lambda: shell.run([body]), place)
 
 
-def _builtin_or_program(shell: Shell, call: Call) -> None:
+def _run_builtin_or_program(shell: Shell, call: Call) -> None:
     name = call.words[0].exact
     if name in _PREFIXES:
         _run_prefixed(shell, call)
@@ -178,7 +192,7 @@ def _builtin_or_program(shell: Shell, call: Call) -> None:
 
 
 def _run_prefixed(shell: Shell, call: Call) -> None:
-    """`builtin`, `command` and `exec` run the command after them, and pass functions over."""
+    """Run the command after `builtin`, `command` or `exec`, all of which pass functions over."""
     words = [word for word in call.arguments if not word.expands_to_nothing]
     option = str(words[0]) if words and words[0].known_start.startswith("-") else ""
     if call.name == "exec":
@@ -192,12 +206,13 @@ def _run_prefixed(shell: Shell, call: Call) -> None:
         shell.state.status = None
         return
     if words:
-        _builtin_or_program(shell, Call(words, call.place))
+        _run_builtin_or_program(shell, Call(words, call.place))
     else:
         shell.state.status = 0
 
 
 def _run_program(shell: Shell, call: Call) -> None:
+    """Record a program that the script would run, and apply what it can do to the state."""
     programs.record_command(shell, call)
     if not read_child_shell(shell, call):
         programs.run_program(shell, call)
@@ -209,19 +224,23 @@ def _run_program(shell: Shell, call: Call) -> None:
 
 def _may_be_shell_code(shell: Shell, call: Call) -> bool:
     """Whether what looks like a program may be a builtin or a function, which can change the shell."""
-    word = call.words[0]
-    if programs.runs_python(call) or ("/" in word.known_part and "=" not in word.known_part):
+    state = shell.state
+    name = call.words[0]
+    is_path = "/" in name.known_part and "=" not in name.known_part
+    if is_path or programs.runs_python(call):
         return False
-    unknown_part: Fragment | None = word.unknown_part if word.plain is None else None
-    if unknown_part is None:
-        may_be_function = bool(shell.state.unreadable_code_at) or "command_not_found_handle" in shell.state.functions
-        return may_be_function and not programs.is_known_program(call.name) and not call.name.startswith("-")
-    if word.known_part:
+
+    unknown = name.unknown_part
+    if unknown is None or name.plain is not None:
+        has_unseen_functions = bool(state.unreadable_code_at) or "command_not_found_handle" in state.functions
+        return has_unseen_functions and not programs.is_known_program(call.name) and not call.name.startswith("-")
+    if name.known_part:
         return True
-    if unknown_part.choices:
-        first_words = [choice.partition(" ")[0] for choice in unknown_part.choices]
-        return any(name in shell.state.functions or not programs.is_known_program(name) for name in first_words)
-    return (
-        not (unknown_part.unknown in ("output", "undecodable") and unknown_part.is_inert)
-        and unknown_part.unknown != "placeholder"
-    )
+
+    if unknown.choices:
+        commands = [choice.partition(" ")[0] for choice in unknown.choices]
+        return any(command in state.functions or not programs.is_known_program(command) for command in commands)
+
+    # The output of `$(which python)` and its like names a program.
+    is_inert_output = unknown.unknown in ("output", "undecodable") and unknown.is_inert
+    return not is_inert_output and unknown.unknown != "placeholder"

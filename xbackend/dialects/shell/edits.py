@@ -15,8 +15,10 @@ _TRANSFORMATIONS = {"U": "^^", "u": "^", "L": ",,"}
 
 
 class Edit:
+    """One operator with its pattern, which can be applied to each element of an array."""
+
     def __init__(self, shell: Shell, operator: str, source: str, replacement: str, place: Place) -> None:
-        """`source` is the pattern. Raises Unknown for an operator that is not modelled."""
+        """Compile the pattern `source`. Raises Unknown for an operator that is not modelled."""
         if operator == "@" and source in _TRANSFORMATIONS:
             operator = _TRANSFORMATIONS[source]
             source = ""
@@ -30,52 +32,63 @@ class Edit:
         self._pattern = patterns.compile_pattern(shell, source, place, may_ignore_case=operator.startswith("/"))
 
     def apply(self, word: Text) -> Text:
+        """Return the edited word. Raises Unknown if the word is unknown, except for edits that suit any home folder."""
         if word.unknown_part and word.exact == "" and not self._replacement:
-            return word  # It stays a variable that is not set.
+            return word  # The variable is still one that is not set.
         path = word.below_home
         if path and self._operator + self._source == "##*/":
-            return Text.known(self._without_start(path), self._place)
+            return Text.known(self._edit_start(path), self._place)
         if path and self._operator + self._source in ("%/", "%/*"):
-            return from_home(self._without_end(path), self._place)
+            return from_home(self._edit_end(path), self._place)
         text = word.require_exact()
-        self._shell.spend(len(text) / 50, self._place)
+        self._shell.spend_steps(len(text) / 50, self._place)
         if self._operator[0] in _CASES:
-            text = self._with_case(require_ascii(text))
+            text = self._change_case(require_ascii(text))
         elif self._operator in ("#", "##", "/#"):
-            text = self._without_start(text)
+            text = self._edit_start(text)
         elif self._operator in ("%", "%%", "/%"):
-            text = self._without_end(text)
+            text = self._edit_end(text)
         else:
-            text = self._replaced(text)
+            text = self._replace_matches(text)
         return Text.known(text, self._place)
 
-    def _with_case(self, text: str) -> str:
+    def _change_case(self, text: str) -> str:
+        """Change the case of the first letter, or for a doubled operator of all, where they match the pattern."""
         change = _CASES[self._operator[0]]
-        count = len(text) if len(self._operator) == 2 else 1
-        letters = [letter for letter in string.ascii_letters if not self._source or self._pattern.matches(letter)]
-        return text[:count].translate({ord(letter): change(letter) for letter in letters}) + text[count:]
+        translation = {}
+        for letter in string.ascii_letters:
+            if not self._source or self._pattern.matches(letter):
+                translation[ord(letter)] = change(letter)
 
-    def _without_start(self, text: str) -> str:
+        count = len(text) if len(self._operator) == 2 else 1
+        return text[:count].translate(translation) + text[count:]
+
+    def _edit_start(self, text: str) -> str:
+        """Remove or replace a match at the start: the shortest for `#`, and otherwise the longest."""
         ends = self._pattern.ends(text, 0)
         if not ends:
             return text
         end = min(ends) if self._operator == "#" else max(ends)
         return self._replacement + text[end:]
 
-    def _without_end(self, text: str) -> str:
+    def _edit_end(self, text: str) -> str:
+        """Remove or replace a match at the end: the shortest for `%`, and otherwise the longest."""
         starts = range(len(text) + 1)
         for start in reversed(starts) if self._operator == "%" else starts:
             if len(text) in self._pattern.ends(text, start):
                 return text[:start] + self._replacement
         return text
 
-    def _replaced(self, text: str) -> str:
+    def _replace_matches(self, text: str) -> str:
+        """Replace the first match for `/`, or every match for `//`."""
         if not self._source:
             return text
         # bash treats an empty match, and a `#` or `%` that an expansion puts first, in ways of its own.
         is_anchored = self._operator == "/" and self._source[0] in "#%"
-        if is_anchored or (self._pattern.matches("") and not (text and re.fullmatch(r"\*+", self._source))):
+        takes_whole_text = text and re.fullmatch(r"\*+", self._source)
+        if is_anchored or (self._pattern.matches("") and not takes_whole_text):
             raise Unknown
+
         parts = []
         size = 0
         start = 0

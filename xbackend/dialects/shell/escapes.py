@@ -14,7 +14,7 @@ IN_ARGUMENT = re.compile(rf"\\(0[0-7]{{0,3}}|[0-7]{{1,3}}|{_OTHERS})")
 
 
 def unescape(text: str, escapes: re.Pattern[str]) -> str:
-    """Raises Unknown for `\\c`, and for an escape whose result depends on the locale."""
+    """Replace the `escapes` in a text. Raises Unknown for `\\c`, and for any whose result depends on the locale."""
     return escapes.sub(_character, text)
 
 

@@ -1,261 +1,211 @@
-"""Expanding a word: its braces, `~`, variables, arithmetic and commands, then splitting and names of files."""
+"""Expanding a word in bash's order: braces, `~`, variables, arithmetic and commands, then splitting and file names."""
 
-import fnmatch
 import functools
-import glob
-import itertools
-import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from xbackend.dialects.shell import patterns, store, streams
+from xbackend.dialects.shell import patterns, store
 from xbackend.dialects.shell.arithmetic import evaluate_arithmetic
 from xbackend.dialects.shell.braces import expand_braces
-from xbackend.dialects.shell.limits import MAX_PATTERN_LENGTH, MAX_ROUNDS, check_length
+from xbackend.dialects.shell.globbing import expand_file_names
+from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.parameters import ParameterExpansion
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.source import UNDECODABLE
-from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text, split
-from xbackend.dialects.shell.state import File
-from xbackend.dialects.shell.syntax import (
-    Arithmetic,
-    Chain,
-    Literal,
-    Opaque,
-    Parameter,
-    Part,
-    Simple,
-    Substitution,
-    Word,
-    unquoted_text,
-)
-from xbackend.dialects.shell.values import Fragment, Text, Unknown, unknown_text, unknown_words
+from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text, expansion_chunks, split_fields
+from xbackend.dialects.shell.substitution import substitute_command, substitute_process
+from xbackend.dialects.shell.syntax import Arithmetic, Literal, Opaque, Parameter, Part, Word, unquoted_text
+from xbackend.dialects.shell.values import Fragment, Text, Unknown, unknown_text
 from xbackend.job.findings import Place
 
-#: For bytes that did not decode, and for the unknown fragments of code that is parsed again.
-_STAND_INS = re.compile(f"({UNDECODABLE}+|[\U00100000-\U0010ffff])")
-#: A flag, an assignment or a URL is taken to match no file.
-_NO_FILE = re.compile(r"-|\w+://|\w+(?:\[\w+\])?[*+]?=")
+#: The characters that mark bytes which did not decode, and the unknown fragments of code that `eval` parses again.
+_MARKERS = re.compile(f"({UNDECODABLE}+|[\U00100000-\U0010ffff])")
 _ASSIGNED_NAME = re.compile(r"[A-Za-z_]\w*\+?=", re.ASCII)
-_WILDCARD = re.compile(r"[*?]|[+@!]\(|\[\w-\w\]")
 
 
 def expand_fields(shell: Shell, word: Word, *, lists_files: bool = False) -> list[Text]:
-    """The words that `word` becomes. A pattern is unknown, unless `lists_files` asks for the files that are here."""
+    """Return the words that `word` becomes as a command's argument.
+
+    A pattern such as `*.json` becomes unknown, unless `lists_files` asks for the matching files on this machine.
+    """
     fields = []
-    alternatives = [word]
-    if shell.state.option("braceexpand") is not False:
-        alternatives = expand_braces(word, shell.reading.budget)
-    if alternatives != [word] and shell.state.option("braceexpand") is None:
-        alternatives = [[Opaque("{...}", word[0].place, quoted=False)]]
-    for alternative in filter(None, alternatives):
-        place = alternative[0].place
-        chunks = expand_chunks(shell, alternative, will_split=True)
-        if _is_irregular(alternative, chunks):
-            chunks = [Chunk(Fragment("$@", place, "output"), Quoting.EXPANDED)]
-        try:
-            separators = store.separators(shell.state, place)
-        except Unknown:
-            separators = None
-        shell.spend(sum(len(chunk.fragment.text) for chunk in chunks) / 40, place)
-        for field in split(chunks, separators):
-            fields += _file_names(shell, field, lists_files)
+    for alternative in _brace_alternatives(shell, word):
+        for field in _expand_and_split(shell, alternative):
+            fields += expand_file_names(shell, field, lists_files=lists_files)
     return fields
 
 
-def _is_irregular(word: Word, chunks: list[Chunk]) -> bool:
-    """Whether bash splits it by no general rule: `"$@ ${*:2}"`, and `"$empty$@"` where that has no text."""
-    parameters = [part for part in word if isinstance(part, Parameter) and part.prefix != "#"]
-    spreads = [unquoted_text(part.index) if part.index else part.name for part in parameters]
-    if "@" not in spreads or len(parameters) < 2:
-        return False
-    if any(spread == "*" and part.operator for part, spread in zip(parameters, spreads, strict=True)):
-        return True
-    is_one_word = bool(chunks) and all(chunk.quoting is not Quoting.BOUNDARY for chunk in chunks)
-    return is_one_word and chunks_to_text(chunks).exact == ""
-
-
 def expand_text(shell: Shell, word: Word, *, is_assignment: bool = False) -> Text:
-    """Without splitting, as in an assignment or between double quotes."""
-    return chunks_to_text(expand_chunks(shell, word, will_split=False, is_assignment=is_assignment)).as_one_word()
+    """Expand a word without splitting it, as in an assignment or between double quotes."""
+    chunks = _expand_chunks(shell, word, will_split=False, is_assignment=is_assignment)
+    return chunks_to_text(chunks).as_one_word()
 
 
 def expand_pattern(shell: Shell, word: Word, escape: Callable[[str], str]) -> str:
-    """With `escape` applied to what is quoted. Raises Unknown if a part is unknown."""
-    return patterns.pattern_source(expand_chunks(shell, word, will_split=False), escape)
+    """Expand a word into a pattern, with `escape` applied to its quoted parts. Raises Unknown if a part is unknown."""
+    chunks = _expand_chunks(shell, word, will_split=False)
+    return patterns.pattern_source(chunks, escape)
 
 
-def expand_chunks(shell: Shell, word: Word, will_split: bool, is_assignment: bool = False) -> list[Chunk]:
+def _brace_alternatives(shell: Shell, word: Word) -> list[Word]:
+    """Return the words that brace expansion makes, without the empty ones."""
+    is_enabled = shell.state.option("braceexpand")
+    alternatives = [word]
+    if is_enabled is not False:
+        alternatives = expand_braces(word, shell.reading.budget)
+    if is_enabled is None and alternatives != [word]:
+        alternatives = [[Opaque("{...}", word[0].place, quoted=False)]]
+    return [alternative for alternative in alternatives if alternative]
+
+
+def _expand_and_split(shell: Shell, word: Word) -> list[list[Chunk]]:
+    """Expand a word, and split the result at the characters of IFS."""
+    place = word[0].place
+    chunks = _expand_chunks(shell, word, will_split=True)
+    if _splits_irregularly(word, chunks):
+        chunks = [Chunk(Fragment("$@", place, "output"), Quoting.EXPANDED)]
+
+    try:
+        separators = store.separators(shell.state, place)
+    except Unknown:
+        separators = None
+
+    shell.spend_steps(_length(chunks) / 40, place)
+    return split_fields(chunks, separators)
+
+
+def _splits_irregularly(word: Word, chunks: list[Chunk]) -> bool:
+    """Whether the word has `$@` beside another parameter, in one of two forms that bash splits by no general rule."""
+    parameters = [part for part in word if isinstance(part, Parameter) and part.prefix != "#"]
+    if len(parameters) < 2 or not any(_selector(parameter) == "@" for parameter in parameters):
+        return False
+
+    # The first form is like "$@ ${*:2}".
+    if any(_selector(parameter) == "*" and parameter.operator for parameter in parameters):
+        return True
+
+    # The second is like "$empty$@", where that has no text.
+    has_boundary = any(chunk.quoting is Quoting.BOUNDARY for chunk in chunks)
+    return bool(chunks) and not has_boundary and chunks_to_text(chunks).exact == ""
+
+
+def _selector(parameter: Parameter) -> str | None:
+    """Return a parameter's subscript, or else its name, so that `${array[@]}` and `$@` both give `@`."""
+    if parameter.index:
+        return unquoted_text(parameter.index)
+    return parameter.name
+
+
+def _expand_chunks(shell: Shell, word: Word, will_split: bool, is_assignment: bool = False) -> list[Chunk]:
+    """Expand each part of a word. The chunks remember their quoting, for the splitting that follows if `will_split`."""
     chunks: list[Chunk] = []
-    size = 0
-    # bash also expands `~` in an argument that looks like an assignment, as in `env CACHE=~/cache`.
-    is_assignment_argument = will_split and bool(word) and bool(_ASSIGNED_NAME.match(unquoted_text(word[:1]) or ""))
+    total_length = 0
     for index, part in enumerate(word):
         if isinstance(part, Literal) and not part.quoted and "~" in part.text:
-            is_last = index == len(word) - 1
-            starts = ["^"] if index == 0 else []
-            if is_assignment or is_assignment_argument:
-                starts.append("(?<=:)")
-            if is_assignment_argument and index == 0:
-                starts.append(f"(?<=^.{{{part.text.index('=')}}}=)")
-            new = _with_home(shell, part, starts, is_last=is_last)
+            positions = _tilde_positions(word, index, will_split=will_split, is_assignment=is_assignment)
+            part_chunks = _expand_tildes(shell, part, positions, ends_word=index == len(word) - 1)
         else:
-            new = _expand_part(shell, part, will_split)
-        chunks += new
-        added = sum(len(chunk.fragment.text) for chunk in new)
-        size += added
-        shell.spend(1 + len(new) / 8 + added / 200, part.place)
-        check_length(size, part.place)
+            part_chunks = _expand_part(shell, part, will_split=will_split)
+        chunks += part_chunks
+
+        part_length = _length(part_chunks)
+        total_length += part_length
+        shell.spend_steps(1 + len(part_chunks) / 8 + part_length / 200, part.place)
+        check_length(total_length, part.place)
     return chunks
 
 
-def _expand_part(shell: Shell, part: Part, will_split: bool) -> list[Chunk]:
+def _length(chunks: list[Chunk]) -> int:
+    return sum(len(chunk.fragment.text) for chunk in chunks)
+
+
+def _expand_part(shell: Shell, part: Part, *, will_split: bool) -> list[Chunk]:
     if isinstance(part, Literal):
-        return _literal(shell, part)
-    if isinstance(part, Opaque):
-        text = Text((Fragment(part.text, part.place, "placeholder" if part.is_placeholder else "output"),))
-    elif isinstance(part, Substitution):
-        text = _output(shell, part) if part.kind == "$" else _pipe_name(shell, part)
+        return _literal_chunks(shell, part)
+    if isinstance(part, Parameter):
+        expand_operand = functools.partial(_expand_chunks, shell)
+        return ParameterExpansion(shell, part, expand_operand, will_split=will_split).chunks()
+
+    if isinstance(part, Opaque) and part.is_placeholder:
+        text = Text((Fragment(part.text, part.place, "placeholder"),))
+    elif isinstance(part, Opaque):
+        text = unknown_text(part.text, part.place)
     elif isinstance(part, Arithmetic):
         text = evaluate_arithmetic(shell, expand_text(shell, part.expression), part.place)
+    elif part.kind == "$":
+        text = substitute_command(shell, part, functools.partial(expand_text, shell))
     else:
-        return ParameterExpansion(shell, part, functools.partial(expand_chunks, shell), will_split).chunks()
+        text = substitute_process(shell, part)
+
     if shell.state.unmodelled_at:
-        text = unknown_text(
-            str(text.unknown_part.text if text.unknown_part else "an expansion"), shell.state.unmodelled_at
-        )
-    if part.quoted:
-        return [Chunk(fragment, Quoting.QUOTED) for fragment in (Fragment("", part.place), *text.fragments)]
-    return [Chunk(fragment, Quoting.EXPANDED) for fragment in text.fragments]
+        shown = text.unknown_part.text if text.unknown_part else "an expansion"
+        text = unknown_text(shown, shell.state.unmodelled_at)
+    return expansion_chunks(text, part.place, quoted=part.quoted)
 
 
-def _literal(shell: Shell, part: Literal) -> list[Chunk]:
+def _literal_chunks(shell: Shell, part: Literal) -> list[Chunk]:
+    """Return literal text as chunks, with an unknown fragment in place of each marker character."""
     quoting = Quoting.QUOTED if part.quoted else Quoting.BARE
     if part.text.isascii():
         return [Chunk(Fragment(part.text, part.place), quoting)]
+
     chunks = []
     line = part.place.line or 1
-    for text in filter(None, _STAND_INS.split(part.text)):
-        fragment = Fragment(text, replace(part.place, line=line))
+    for text in _MARKERS.split(part.text):
+        place = replace(part.place, line=line)
         line += text.count("\n")
         if text in shell.reading.embedded:
-            embedded = shell.reading.embedded[text]
-            chunks.append(Chunk(embedded, Quoting.QUOTED if part.quoted else Quoting.EXPANDED))
+            embedded_quoting = Quoting.QUOTED if part.quoted else Quoting.EXPANDED
+            chunks.append(Chunk(shell.reading.embedded[text], embedded_quoting))
         elif UNDECODABLE in text:
-            chunks.append(Chunk(replace(fragment, unknown="undecodable", is_inert=True), quoting))
-        else:
-            chunks.append(Chunk(fragment, quoting))
+            chunks.append(Chunk(Fragment(text, place, "undecodable", is_inert=True), quoting))
+        elif text:
+            chunks.append(Chunk(Fragment(text, place), quoting))
     return chunks
 
 
-def _with_home(shell: Shell, part: Literal, starts: list[str], *, is_last: bool) -> list[Chunk]:
-    """Tilde expansion, at the start of a word and after a colon in an assignment."""
-    if not starts:
-        return _literal(shell, part)
-    ending = "(?=[/:]|$)" if is_last else "(?=[/:])"
+def _tilde_positions(word: Word, index: int, *, will_split: bool, is_assignment: bool) -> list[str]:
+    """Return regular expressions for the positions in the word's part `index` at which bash expands a `~`.
+
+    Those are the word's start and, in an assignment, the start of the value and what follows each colon. An argument
+    that only looks like an assignment, as in `env CACHE=~/cache`, is treated as one.
+    """
+    assigned_name = None
+    if will_split:
+        assigned_name = _ASSIGNED_NAME.match(unquoted_text(word[:1]) or "")
+
+    positions = []
+    if index == 0:
+        positions.append("^")
+    if index == 0 and assigned_name:
+        positions.append(f"(?<=^{re.escape(assigned_name[0])})")
+    if is_assignment or assigned_name:
+        positions.append("(?<=:)")
+    return positions
+
+
+def _expand_tildes(shell: Shell, part: Literal, positions: list[str], *, ends_word: bool) -> list[Chunk]:
+    """Replace each `~` at one of the `positions`, up to a slash, a colon or the word's end."""
+    if not positions:
+        return _literal_chunks(shell, part)
+
+    start = "|".join(positions)
+    end = "(?=[/:]|$)" if ends_word else "(?=[/:])"
     chunks = []
-    for index, text in enumerate(re.split(rf"(?:{'|'.join(starts)})(~[\w+-]*){ending}", part.text)):
-        if index % 2 == 0:
-            chunks += _literal(shell, replace(part, text=text))
-            continue
-        home = store.find(shell.state, "HOME", part.place).elements.get(0)
-        if text != "~" or home is None:
-            home = unknown_text(text, part.place)
-        chunks += [Chunk(fragment, Quoting.QUOTED) for fragment in home.fragments]
+    for index, text in enumerate(re.split(rf"(?:{start})(~[\w+-]*){end}", part.text)):
+        is_tilde_prefix = index % 2 == 1
+        if is_tilde_prefix:
+            home = _home_folder(shell, text, part.place)
+            chunks += [Chunk(fragment, Quoting.QUOTED) for fragment in home.fragments]
+        else:
+            chunks += _literal_chunks(shell, replace(part, text=text))
     return chunks
 
 
-def _output(shell: Shell, part: Substitution) -> Text:
-    def run() -> None:
-        if shell.state.option("errexit") is not False and not shell.state.option("inherit_errexit"):
-            shell.state.options["errexit"] = shell.state.option("inherit_errexit")
-        if not part.body:
-            shell.state.status = 0
-        elif _only_input(part):
-            _print_file(shell, part)
-        else:
-            shell.run(part.body)
-
-    with shell.using_context(replace(shell.context, in_substitution=True)):
-        output = streams.capture_output(shell, run, part.place).strip_end("\n")
-    shell.substitution_count += 1
-    fragments = []
-    for fragment in output.fragments:
-        if fragment.unknown in ("output", "branch") and len(output.fragments) == 1:
-            fragment = replace(fragment, text=part.text, place=part.place)
-        fragments.append(replace(fragment, text=fragment.text.replace("\0", "")))
-    return Text(tuple(fragments))
-
-
-def _only_input(part: Substitution) -> Word | None:
-    """The file's name in `$(<file)`."""
-    chain = part.body[0]
-    if len(part.body) != 1 or not isinstance(chain, Chain) or len(chain.pipelines) != 1:
-        return None
-    match chain.pipelines[0].commands:
-        case [Simple(assignments=[], words=[], redirections=[redirection])] if redirection.operator == "<":
-            return redirection.target
-    return None
-
-
-def _print_file(shell: Shell, part: Substitution) -> None:
-    name = expand_text(shell, _only_input(part) or [])
-    text = streams.read_file(shell.state, name, part.place)
-    streams.write(shell, text, part.place)
-    shell.state.status = None if text.unknown_part else 0
-
-
-def _pipe_name(shell: Shell, part: Substitution) -> Text:
-    """Process substitution. The commands of `>(...)` run alongside, so what they read and when is unknown."""
-    status = shell.state.status
-    pipe = shell.new_pipe()
-
-    def consume() -> None:
-        shell.state.descriptors[0] = pipe
-        shell.run(part.body)
-
-    with shell.using_context(replace(shell.context, in_substitution=True)):
-        if part.kind == "<":
-            output = streams.capture_output(shell, lambda: shell.run(part.body), part.place)
-            shell.state.files[pipe] = File(output)
-        else:
-            shell.run_or_skip(lambda: shell.subshell(consume, part.place), part.place)
-    shell.state.status = status
-    return Text.known(pipe, part.place)
-
-
-def _file_names(shell: Shell, field: list[Chunk], lists_files: bool) -> list[Text]:
-    text = chunks_to_text(field)
-    active = "".join(c.fragment.text for c in field if c.quoting is not Quoting.QUOTED and not c.fragment.unknown)
-    has_wildcard = bool(_WILDCARD.search(active))
-    if not (has_wildcard or ("[" in active and "]" in active)) or shell.state.option("noglob"):
-        return [text]
-    place = text.fragments[0].place
-    unknown = [unknown_words(Fragment(str(text), place, "output"))]
-    changing = ("nullglob", "failglob", "dotglob", "nocaseglob", "globstar", "extglob")
-    if any(shell.state.option(name) is not False for name in changing[:2]):
-        return unknown
-    if _NO_FILE.match(text.known_start):
-        return [text]
-    if text.exact is None or (has_wildcard and not lists_files):
-        return unknown if has_wildcard else [text]
-    names = _files_here(shell, field, place)
-    if names == []:
-        return [text]
-    if names is None or not lists_files or any(shell.state.option(name) is not False for name in (*changing, "noglob")):
-        return unknown
-    return [Text.known(name, place) for name in names]
-
-
-def _files_here(shell: Shell, field: list[Chunk], place: Place) -> list[str] | None:
-    """None if they are not listed: only the last part of a path may be a pattern."""
-    pattern = patterns.pattern_source(field, glob.escape)
-    if len(pattern) > MAX_PATTERN_LENGTH or glob.has_magic(os.path.dirname(pattern)) or re.search(r"\[[:^]", pattern):
-        return None
-    shell.spend(20 + len(shell.state.files) / 10, place)
-    made_by_script = [*shell.state.files, *shell.state.made_folders]
-    if fnmatch.filter(made_by_script, shell.state.absolute(pattern)):
-        return None
-    names = sorted(itertools.islice(glob.iglob(pattern, root_dir=shell.state.absolute("")), MAX_ROUNDS + 1))
-    return None if len(names) > MAX_ROUNDS else names
+def _home_folder(shell: Shell, tilde_prefix: str, place: Place) -> Text:
+    """Return `$HOME` for a plain `~`. Another user's folder, as in `~name`, is unknown."""
+    home = store.find(shell.state, "HOME", place).elements.get(0)
+    if tilde_prefix != "~" or home is None:
+        return unknown_text(tilde_prefix, place)
+    return home

@@ -19,11 +19,16 @@ from xbackend.dialects.shell.values import Fragment, Text, unknown_text
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
-#: In arithmetic, what is no comparison.
+#: An equals sign in arithmetic that belongs to no comparison.
 _ASSIGNS = re.compile("(?<![=!<>])=(?!=)")
+
+#: A name that is not being expanded, with the sign that would assign to it.
+_MENTIONED_NAME = re.compile(r"(?<![\w${])([A-Za-z_]\w*)(\+?=|\[)?", re.ASCII)
 
 
 class Interpreter(Shell):
+    """A shell that follows each kind of node in the syntax tree."""
+
     def run_code(self, code: str, start: Place) -> None:
         with self.using_context(self.nested_context(start)):
             parser = Parser(code, start, self.reading.budget)
@@ -51,11 +56,11 @@ class Interpreter(Shell):
             case syntax.Simple():
                 run_simple(self, node)
             case syntax.Chain(in_background=False):
-                self._chain(node)
+                self._run_chain(node)
             case syntax.Chain():
-                self._background(node)
+                self._run_in_background(node)
             case syntax.Redirected():
-                self._redirected(node)
+                self._run_redirected(node)
             case syntax.Function():
                 self.state.functions[node.name] = (node.body,)
                 self.state.status = 0
@@ -64,59 +69,64 @@ class Interpreter(Shell):
             case syntax.Group():
                 self.run(node.body)
             case syntax.Arithmetic():
-                self._arithmetic(node)
+                self._run_arithmetic(node)
             case syntax.Test():
                 status = exit_status(conditions.double_bracket(self, node.condition, node.place))
                 self.state.status = status
             case syntax.If():
-                self._if(node)
+                self._run_if(node)
             case syntax.Case():
-                self._case(node)
+                self._run_case(node)
             case syntax.For():
                 loops.run_for(self, node)
             case syntax.While():
                 loops.run_while(self, node)
             case syntax.Unparsed():
-                self._unparsed(node)
+                self._run_unparsed(node)
 
-    def _unparsed(self, node: syntax.Unparsed) -> None:
+    def _run_unparsed(self, node: syntax.Unparsed) -> None:
+        """Make unknown what a line that did not parse could have assigned."""
         if node.opens_block:
             self.state.unmodelled_at = node.place
         visible = self.state.visible_variables()
-        for name, sign in set(re.findall(r"(?<![\w${])([A-Za-z_]\w*)(\+?=|\[)?", node.text, re.ASCII)):
+        for name, sign in set(_MENTIONED_NAME.findall(node.text)):
             if sign or name in visible:
                 store.forget(self.state, name, Fragment(f"${name}", node.place, "output"), may_be_array=True)
         self.state.status = None
 
-    def _arithmetic(self, node: syntax.Arithmetic) -> None:
+    def _run_arithmetic(self, node: syntax.Arithmetic) -> None:
+        """Follow `((...))`. Where it only tests, a variable that is not set is 0."""
         expression = expand_text(self, node.expression)
         is_test = not _ASSIGNS.search(expression.known_part)
         value = evaluate_arithmetic(self, expression, node.place, unset_is_zero=is_test).exact
         self.state.status = None if value is None else exit_status(value != "0")
 
-    def _redirected(self, node: syntax.Redirected) -> None:
+    def _run_redirected(self, node: syntax.Redirected) -> None:
+        """Follow a compound command with redirections. If a file may not open, the command may not run."""
         with streams.temporary_pipes(self), redirected(self, node.redirections) as redirections:
             if redirections.may_fail:
                 self.run_or_skip(functools.partial(self._run, node.command), node.place)
                 self.state.status = None
                 if not self.context.in_condition:
-                    self._after_failure(None, node.place)
+                    self._handle_failure(None, node.place)
             else:
                 self._run(node.command)
 
-    def _background(self, chain: syntax.Chain) -> None:
+    def _run_in_background(self, chain: syntax.Chain) -> None:
+        """Follow commands before `&`, which run in a subshell."""
+
         def run() -> None:
             if streams.is_pipe(self.state.descriptors[0]):
                 streams.may_read(self.state, chain.place)
             self.state.descriptors[0] = OUTSIDE
-            self._chain(chain)
+            self._run_chain(chain)
 
         # What it writes may not be there yet for the next command.
         self.run_or_skip(functools.partial(self.subshell, run, chain.place), chain.place)
         self.state.status = 0
 
-    def _chain(self, chain: syntax.Chain) -> None:
-        """The paths that succeeded and those that failed are kept apart up to the chain's end."""
+    def _run_chain(self, chain: syntax.Chain) -> None:
+        """Follow pipelines between `&&` and `||`. Paths that succeed and that fail stay apart to the end."""
         succeeded: list[State] = []
         failed: list[State] = []
         for pipeline in chain.pipelines:
@@ -127,49 +137,57 @@ class Interpreter(Shell):
                 self.merge_paths(arriving, pipeline.place)
                 arriving.clear()
             is_last = pipeline is chain.pipelines[-1]
-            end = self.run_path(self.state, functools.partial(self._pipeline, pipeline, is_last))
+            end = self.run_path(self.state, functools.partial(self._run_pipeline, pipeline, is_last))
             if end is None:
                 continue
             if end.status is None and not is_last:
                 succeeded.append(replace(self.snapshot(pipeline.place), status=0))
-            (succeeded if end.status == 0 else failed).append(end)
+            if end.status == 0:
+                succeeded.append(end)
+            else:
+                failed.append(end)
         self.merge_paths(succeeded + failed, chain.place)
 
-    def _pipeline(self, pipeline: syntax.Pipeline, is_last: bool) -> None:
+    def _run_pipeline(self, pipeline: syntax.Pipeline, is_last: bool) -> None:
+        """Follow a pipeline and set the status. `set -e` applies only to the last one of a chain."""
         may_fail = self.context.in_condition or pipeline.is_negated or not is_last
         with self.using_context(replace(self.context, in_condition=True) if may_fail else self.context):
             if len(pipeline.commands) == 1:
                 self._run(pipeline.commands[0])
                 statuses = [self.state.status]
             else:
-                statuses = self._stages(pipeline)
+                statuses = self._run_stages(pipeline)
         if pipeline.is_timed:
             streams.write_error(self, pipeline.place)
         is_compound = len(pipeline.commands) == 1 and _is_compound(pipeline.commands[0])
         if self.reading.mentions_pipe_status and not is_compound:
-            self._keep_statuses(statuses, pipeline.place)
-        status = None if self.state.unmodelled_at else self._status_of_all(statuses)
+            self._store_pipe_statuses(statuses, pipeline.place)
+        status = None if self.state.unmodelled_at else self._pipeline_status(statuses)
         if pipeline.is_negated and status is not None:
             status = exit_status(status != 0)
         self.state.status = status
         if status != 0 and not may_fail and not is_compound:
-            self._after_failure(status, pipeline.place)
+            self._handle_failure(status, pipeline.place)
 
-    def _status_of_all(self, statuses: list[Status]) -> Status:
-        last_failure = next((status for status in reversed(statuses) if status != 0), 0)
+    def _pipeline_status(self, statuses: list[Status]) -> Status:
+        """Return the last command's status, or under `pipefail` that of the last which failed."""
+        failures = [status for status in statuses if status != 0]
+        last_failure = failures[-1] if failures else 0
+
         pipefail = self.state.option("pipefail")
         if pipefail is None and last_failure != statuses[-1]:
             return None
         return last_failure if pipefail else statuses[-1]
 
-    def _keep_statuses(self, statuses: list[Status], place: Place) -> None:
+    def _store_pipe_statuses(self, statuses: list[Status], place: Place) -> None:
         unknown = unknown_text("$PIPESTATUS", place, is_inert=True)
         words = [unknown if status is None else Text.known(status, place) for status in statuses]
         self.state.scopes[0]["PIPESTATUS"] = Variable.array(words)
 
-    def _after_failure(self, status: Status, place: Place) -> None:
-        """`trap ... ERR` and `set -e`, after a command that failed or may have."""
+    def _handle_failure(self, status: Status, place: Place) -> None:
+        """Apply `trap ... ERR` and `set -e`, after a command that has failed or may have."""
         if "ERR" in self.state.traps:
+            # Inside a function, the trap runs only under `set -E`.
             runs = True if status is not None and self.context.function_scope is None else None
             self.branch(runs, functools.partial(self.run_trap, "ERR", place), lambda: None, place)
         errexit = self.state.option("errexit")
@@ -180,33 +198,34 @@ class Interpreter(Shell):
             if errexit:
                 self.state.status = 0
 
-    def _stages(self, pipeline: syntax.Pipeline) -> list[Status]:
-        """Each in a subshell, one after the other, with the output of the one before."""
+    def _run_stages(self, pipeline: syntax.Pipeline) -> list[Status]:
+        """Follow a pipeline's commands in subshells, each on the last one's output. Return their statuses."""
         place = pipeline.place
         statuses = []
         source = self.state.descriptors[0]
         with streams.temporary_pipes(self):
-            with self.using_context(replace(self.context, piped_into=_name_of(pipeline.commands[-1]))):
+            with self.using_context(replace(self.context, piped_into=_command_name(pipeline.commands[-1]))):
                 for command in pipeline.commands[:-1]:
-                    output = streams.capture_output(self, functools.partial(self._stage, command, source), place)
+                    output = streams.capture_output(self, functools.partial(self._run_stage, command, source), place)
                     statuses.append(self.state.status)
                     source = self.new_pipe()
                     self.state.files[source] = File(output)
-            last = functools.partial(self._stage, pipeline.commands[-1], source)
+            last = functools.partial(self._run_stage, pipeline.commands[-1], source)
             in_this_shell = self.state.option("lastpipe")
             if in_this_shell and self.state.option("monitor") is not False:
                 in_this_shell = None
             self.branch(in_this_shell, last, functools.partial(self.subshell, last, place), place)
         return [*statuses, self.state.status]
 
-    def _stage(self, command: Node, source: str) -> None:
+    def _run_stage(self, command: Node, source: str) -> None:
+        """Follow a command whose standard input is the pipe `source`."""
         outer = self.state.descriptors[0]
         self.state.descriptors[0] = source
         with self.on_leaving(lambda state: state.descriptors.update({0: outer})):
             self._run(command)
 
-    def _if(self, node: syntax.If) -> None:
-        """Arm after arm, so that a long row of `elif` does not nest."""
+    def _run_if(self, node: syntax.If) -> None:
+        """Follow each arm of an `if` that may run. A loop takes them in turn, so that `elif`s do not nest."""
         ends: list[State | None] = []
         arm = node
         while True:
@@ -229,7 +248,8 @@ class Interpreter(Shell):
             arm = arm.otherwise[0]
         self.merge_paths(ends, node.place)
 
-    def _case(self, node: syntax.Case) -> None:
+    def _run_case(self, node: syntax.Case) -> None:
+        """Follow each arm of a `case` that may match, and merge their ends."""
         subject = expand_text(self, node.subject)
         ends: list[State | None] = []
         #: The paths that have matched no arm yet, and those that fall into the next with `;&`.
@@ -249,7 +269,14 @@ class Interpreter(Shell):
                 if not arm.body:
                     self.state.status = 0
                 end = self.run_path(self.state, functools.partial(self.run, arm.body))
-                {";;": ends, ";&": falling, ";;&": testing}[arm.ending].append(end)
+                if arm.ending == ";&":
+                    falling.append(end)
+                elif arm.ending == ";;&":
+                    testing.append(end)
+                else:
+                    ends.append(end)
+
+        # A path on which no arm ran has the status 0. After `;;&`, an arm may have run.
         has_run = any(arm.ending == ";;&" for arm in node.arms)
         for state in filter(None, testing):
             state.status = None if has_run else 0
@@ -265,7 +292,7 @@ class Interpreter(Shell):
 
 
 def _is_compound(command: Node) -> bool:
-    """Whether its status is that of a command inside it, to which `set -e` has applied already."""
+    """Whether the command's status is that of one inside it, to which `set -e` has applied already."""
     if isinstance(command, syntax.Redirected):
         return _is_compound(command.command)
     if isinstance(command, syntax.Group):
@@ -273,7 +300,8 @@ def _is_compound(command: Node) -> bool:
     return not isinstance(command, syntax.Simple | syntax.Test | syntax.Arithmetic)
 
 
-def _name_of(command: Node) -> str | None:
+def _command_name(command: Node) -> str | None:
+    """Return the name of a simple command, if it is written without quotes or expansions."""
     if isinstance(command, syntax.Simple) and command.words and isinstance(command.words[0], list):
         return syntax.unquoted_text(command.words[0])
     return None

@@ -28,13 +28,18 @@ _MEMBER = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", re.S)
 
 @dataclass(frozen=True)
 class _Characters:
+    """Matches one character that is among `members`, or if `is_negated`, one that is not."""
+
     members: frozenset[str]
     is_negated: bool = False
+
+    def accepts(self, character: str) -> bool:
+        return (character in self.members) != self.is_negated
 
 
 @dataclass(frozen=True)
 class _List:
-    """`@(a|b)` and its kin."""
+    """Matches alternatives, as in `@(a|b)`. `kind` is the character before the parenthesis."""
 
     kind: str
     alternatives: "list[list[_Item]]"
@@ -45,11 +50,12 @@ _Item = _Characters | _List | None
 
 
 def escape(text: str) -> str:
+    """Return a pattern that matches only `text` itself."""
     return re.sub(r"([^\w\s/])", r"\\\1", text)
 
 
 def pattern_source(chunks: list[Chunk], escape: Callable[[str], str]) -> str:
-    """An expanded word as a pattern, with `escape` applied to what is quoted. Raises Unknown if a part is unknown."""
+    """Join chunks into a pattern, with `escape` applied to the quoted ones. Raises Unknown if any is unknown."""
     source = ""
     for chunk in chunks:
         text = Text((chunk.fragment,)).require_exact()
@@ -60,16 +66,18 @@ def pattern_source(chunks: list[Chunk], escape: Callable[[str], str]) -> str:
 def compile_pattern(
     shell: Shell, source: str, place: Place, *, may_ignore_case: bool, extended: bool = False
 ) -> "Pattern":
-    """Under the shell's options. Raises Unknown if those are unknown."""
+    """Compile a pattern under the shell's `extglob` and `nocasematch`. Raises Unknown if those are unknown."""
     is_extended = extended or shell.state.option("extglob")
     ignores_case = may_ignore_case and shell.state.option("nocasematch")
     if is_extended is None or ignores_case is None:
         raise Unknown
-    return Pattern(source, lambda steps: shell.spend(steps, place), extended=is_extended, ignores_case=ignores_case)
+    return Pattern(
+        source, lambda steps: shell.spend_steps(steps, place), extended=is_extended, ignores_case=ignores_case
+    )
 
 
 class Pattern:
-    """Matches by sets of positions, not by backtracking, so that no pattern takes exponential time."""
+    """A parsed pattern. It matches by sets of positions, not by backtracking, so that none takes exponential time."""
 
     def __init__(self, source: str, spend: Callable[[float], None], *, extended: bool, ignores_case: bool) -> None:
         self._source = source
@@ -77,14 +85,15 @@ class Pattern:
         self._extended = extended
         self._ignores_case = ignores_case
         self._at = 0
+        #: Whether a match depends on what a character is, which beyond ASCII the locale decides.
         self._counts_characters = ignores_case
         if len(source) > MAX_PATTERN_LENGTH:
             raise Unknown
         spend(len(source) / 20 + source.count("[") ** 2 / 1000)
-        self._items = self._sequence(depth=0)
+        self._items = self._parse_sequence(depth=0)
 
     def ends(self, text: str, start: int) -> set[int]:
-        """Of the matches that begin at `start`."""
+        """Return the positions at which the matches that begin at `start` end."""
         if self._counts_characters:
             require_ascii(text)
         return self._advance(self._items, text, {start})
@@ -92,7 +101,8 @@ class Pattern:
     def matches(self, text: str) -> bool:
         return len(text) in self.ends(text, 0)
 
-    def _sequence(self, depth: int) -> list[_Item]:
+    def _parse_sequence(self, depth: int) -> list[_Item]:
+        """Parse items up to the pattern's end or, inside a list, up to the next `|` or `)`."""
         if depth > MAX_NESTING:
             raise Unknown
         source = self._source
@@ -102,7 +112,7 @@ class Pattern:
             bracket = _BRACKET.match(source, self._at)
             self._at += 1
             if self._extended and character in "?*+@!" and source.startswith("(", self._at):
-                items.append(self._list(character, depth))
+                items.append(self._parse_list(character, depth))
             elif character == "*":
                 items.append(None)
             elif character == "?":
@@ -110,7 +120,7 @@ class Pattern:
                 items.append(_Characters(frozenset(), is_negated=True))
             elif bracket:
                 self._at = bracket.end()
-                items.append(self._bracket(bracket))
+                items.append(self._parse_bracket(bracket))
             elif character == "\\":
                 if self._at == len(source):
                     raise Unknown
@@ -122,13 +132,14 @@ class Pattern:
                 items.append(self._characters(character))
         return items
 
-    def _list(self, kind: str, depth: int) -> _List:
+    def _parse_list(self, kind: str, depth: int) -> _List:
+        """Parse the alternatives of a list, from its opening parenthesis."""
         alternatives = []
         while not self._source.startswith(")", self._at):
             if self._at == len(self._source):
                 raise Unknown
             self._at += 1
-            alternatives.append(self._sequence(depth + 1))
+            alternatives.append(self._parse_sequence(depth + 1))
         self._at += 1
         return _List(kind, alternatives)
 
@@ -137,7 +148,8 @@ class Pattern:
             members += members.swapcase()
         return _Characters(frozenset(members), is_negated)
 
-    def _bracket(self, bracket: re.Match[str]) -> _Characters:
+    def _parse_bracket(self, bracket: re.Match[str]) -> _Characters:
+        """Parse a set such as `[a-z_]`. Raises Unknown for the forms that depend on the locale."""
         self._counts_characters = True
         if re.search(r"\[[.=]", require_ascii(bracket[2])):
             raise Unknown
@@ -152,6 +164,7 @@ class Pattern:
         return self._characters(members, is_negated=bool(bracket[1]))
 
     def _advance(self, items: list[_Item], text: str, positions: set[int]) -> set[int]:
+        """Return the positions in `text` that matching `items` leads to from any of `positions`."""
         for item in items:
             if not positions:
                 break
@@ -160,22 +173,32 @@ class Pattern:
                 positions = set(range(min(positions), len(text) + 1))
                 self._spend(len(positions) / 300)
             elif isinstance(item, _Characters):
-                inside = (at for at in positions if at < len(text))
-                positions = {at + 1 for at in inside if (text[at] in item.members) != item.is_negated}
+                positions = {at + 1 for at in positions if at < len(text) and item.accepts(text[at])}
             else:
                 positions = self._advance_list(item, text, positions)
         return positions
 
     def _advance_list(self, item: _List, text: str, positions: set[int]) -> set[int]:
-        def once(starts: set[int]) -> set[int]:
-            return {end for items in item.alternatives for end in self._advance(items, text, starts)}
+        """Advance over a list: `@` matches once, `?` at most once, `+` and `*` repeatedly, and `!` anything else."""
 
+        def advance_once(starts: set[int]) -> set[int]:
+            ends: set[int] = set()
+            for alternative in item.alternatives:
+                ends |= self._advance(alternative, text, starts)
+            return ends
+
+        reached: set[int] = set()
         if item.kind == "!":
             self._spend(len(positions) * len(text) / 100)
-            return {end for start in positions for end in set(range(start, len(text) + 1)) - once({start})}
-        reached = once(positions)
+            for start in positions:
+                reached |= set(range(start, len(text) + 1)) - advance_once({start})
+            return reached
+
+        reached = advance_once(positions)
         newest = reached
         while newest and item.kind in "*+":
-            newest = once(newest) - reached
+            newest = advance_once(newest) - reached
             reached |= newest
-        return reached | positions if item.kind in "?*" else reached
+        if item.kind in "?*":
+            reached |= positions
+        return reached

@@ -1,4 +1,4 @@
-"""Noting a program in place of running it, and making unknown what it could have changed."""
+"""Recording a program in place of running it, and making unknown what it could have changed."""
 
 import os
 import re
@@ -12,8 +12,8 @@ from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import DiskChanges, State
 from xbackend.dialects.shell.tools import awk, calculators, matching, option_parser, paths, text
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
-from xbackend.dialects.shell.values import Fragment, Text, Unknown, name_set
-from xbackend.dialects.shell.variables import Attribute
+from xbackend.dialects.shell.values import Fragment, Text, Unknown, name_set, unknown_text
+from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Finding
 
 _MODELLED: dict[str, Callable[[Invocation], Output]] = {
@@ -43,16 +43,17 @@ _MODELLED: dict[str, Callable[[Invocation], Output]] = {
     "wc": text.wc,
     "xargs": text.xargs,
 }
-#: They print a date, a number or a name, and no shell code.
+#: These programs print a date, a number or a name, and no shell code.
 _INERT = name_set("date hostname id mktemp nproc seq uname uuidgen wc which whoami")
-#: They change no file's text and read no input.
+#: These programs change no file's text and read no input.
 _ONLY_LOOKING = _INERT - {"wc"} | name_set(
     """basename chmod df dirname expr free ifconfig ls lscpu mkdir npu-smi nvidia-smi printenv ps readlink realpath
     scontrol sleep"""
 )
-#: They change the files that their arguments name, or that the last one names.
+#: These programs change the files that their arguments name, or only the file that the last argument names.
 _WRITING_EACH = name_set("dd mv rm rmdir shred tee touch truncate unlink")
 _WRITING_LAST = name_set("cp install ln rsync scp")
+_COPYING = _WRITING_LAST | {"mv"}
 #: These utilities can write to files that no operand names, as `dd of=out` does.
 _WRITING_UNNAMED = name_set("awk dd ln sed sort uniq")
 _COMMON = name_set(
@@ -60,41 +61,53 @@ _COMMON = name_set(
     sh srun ssh sudo tar taskset timeout torchrun unzip uv wandb wget"""
 )
 
+_MAX_SHOWN_WORDS = 8
+_MAX_SHOWN_LENGTH = 60
+
 
 def is_known_program(name: str) -> bool:
-    """Whether it is surely a program, and no function of a file that could not be read."""
+    """Whether `name` is surely a program, and no function of a file that could not be read."""
     is_listed = name in _COMMON or is_utility(name)
     return is_listed or "/" in name or bool(re.fullmatch(r"python[\d.]*", name))
 
 
 def is_utility(name: str) -> bool:
-    """Whether it is a program that does not start the command which its arguments name."""
-    return name != "xargs" and any(name in names for names in (_MODELLED, _ONLY_LOOKING, _WRITING_EACH, _WRITING_LAST))
+    """Whether `name` is a program that is known not to start another."""
+    if name == "xargs":
+        return False
+    return name in _MODELLED or name in _ONLY_LOOKING or name in _WRITING_EACH or name in _WRITING_LAST
 
 
 def runs_python(call: Call) -> bool:
+    """Whether the arguments name a Python file or module."""
     return any(str(word).endswith(".py") or word.exact == "-m" for word in call.arguments)
 
 
 def exported_variables(state: State) -> dict[str, Text]:
+    """Return the environment that a program would get."""
+    visible: dict[str, Variable] = {}
+    for scope in state.scopes:
+        # A local variable that is not set does not hide an exported one.
+        visible |= {name: variable for name, variable in scope.items() if variable.words}
+
     exported = {}
-    # A local variable that is not set does not hide an exported one.
-    variables = {name: variable for scope in state.scopes for name, variable in scope.items() if variable.words}
-    for name, variable in variables.items():
-        if variable.has(Attribute.EXPORTED) and variable.kind == "scalar":
+    for name, variable in visible.items():
+        if not variable.has(Attribute.EXPORTED) or variable.kind != "scalar":
+            continue
+        if state.unmodelled_at:
+            exported[name] = unknown_text(f"${name}", state.unmodelled_at)
+        else:
             exported[name] = variable.words[0].as_one_word()
-            if state.unmodelled_at:
-                exported[name] = Text((Fragment(f"${name}", state.unmodelled_at, "output"),))
     return exported
 
 
 def record_command(shell: Shell, call: Call) -> None:
-    """Adds it to the script's commands."""
+    """Add a program to the script's commands. Inside `$(...)`, only a Python program counts."""
     if shell.context.in_substitution and not runs_python(call):
         return
     state = shell.state
     script = shell.reading.script
-    shell.spend(state.size / 50 + len(state.files) / 2, call.place)
+    shell.spend_steps(state.size / 50 + len(state.files) / 2, call.place)
     keeps_status = state.option("pipefail") or shell.reading.mentions_pipe_status
     command = Command(
         words=[*shell.context.wrapper, *call.words],
@@ -111,17 +124,24 @@ def record_command(shell: Shell, call: Call) -> None:
 
 
 def _written_files(state: State) -> dict[str, Text]:
+    """Return the text of each written file under its absolute path, its relative path and its path from `~`."""
     written: dict[str, Text] = {}
     for path, file in state.files.items():
-        if not streams.is_pipe(path):
-            from_home = os.path.join("~", os.path.relpath(path, os.path.expanduser("~")))
-            written |= dict.fromkeys((path, os.path.relpath(path, state.absolute("")), from_home), file.text)
+        if streams.is_pipe(path):
+            continue
+        relative_path = os.path.relpath(path, state.absolute(""))
+        path_from_home = os.path.join("~", os.path.relpath(path, os.path.expanduser("~")))
+        for name in (path, relative_path, path_from_home):
+            written[name] = file.text
     return written
 
 
 def run_program(shell: Shell, call: Call) -> None:
+    """Give a program its output and its status: computed if it is modelled, and otherwise unknown."""
     name = re.sub("^(/usr)?/bin/", "", call.words[0].exact or "")
-    cause = Fragment(f"$({' '.join(map(str, call.words[:8]))[:60]})", call.place, "output")
+    shown = " ".join(str(word) for word in call.words[:_MAX_SHOWN_WORDS])
+    cause = Fragment(f"$({shown[:_MAX_SHOWN_LENGTH]})", call.place, "output")
+
     input_path = shell.state.descriptors[0]
     input_before = shell.state.files.get(input_path)
     try:
@@ -133,8 +153,9 @@ def run_program(shell: Shell, call: Call) -> None:
             cause = unknown.fragment.derived()
         if input_before:  # The model may have taken all the input, where the program takes only some.
             shell.state.files[input_path] = input_before
-        _may_change_files(shell, name, call)
+        _forget_changed_files(shell, name, call)
         output = Output(Text((replace(cause, is_inert=name in _INERT),)), status=None)
+
     printed = output.text if isinstance(output.text, Text) else Text.known(output.text, call.place)
     streams.write(shell, printed, call.place)
     if output.status is None:
@@ -142,37 +163,59 @@ def run_program(shell: Shell, call: Call) -> None:
     shell.state.status = output.status
 
 
-def _may_change_files(shell: Shell, name: str, call: Call) -> None:
+def _forget_changed_files(shell: Shell, name: str, call: Call) -> None:
+    """Make unknown the input that the program `name` may have read, and the files that it may have written."""
     state = shell.state
     if name in _ONLY_LOOKING:
         return
+
     streams.may_read(state, call.place)
     for word in call.arguments:
         if streams.is_pipe(str(word)):
             streams.may_change(state, word, Fragment("the input", call.place, "output"))
-    operands = [word for word in call.arguments if not word.known_start.startswith("-")]
-    edits_in_place = name in ("sed", "perl", "yq") and any(
-        re.match("-[a-zA-Z]*i|--in-place", word.known_start) for word in call.arguments
-    )
-    targets = []
-    if edits_in_place or name in _WRITING_EACH:
-        targets = operands
-    if name in (*_WRITING_LAST, "mv") and operands:
-        has_target_option = any(re.match("-[a-zA-Z]*t|--t", word.known_start) for word in call.arguments)
-        if has_target_option or any(source.plain is None for source in operands[:-1]):
-            streams.may_change_any_file(state)
-        targets = [*targets, *_copies(operands[:-1], operands[-1], call)]
-    if name == "touch":
-        targets = [target for target in targets if not _exists(state, target)]
-    shell.spend(len(targets) * len(state.files) / 20, call.place)
+
+    targets = _named_targets(state, name, call)
+    shell.spend_steps(len(targets) * len(state.files) / 20, call.place)
     for target in targets:
         streams.may_change(state, target, Fragment(f"`{name}`", call.place, "output"))
+
     if name in ("rm", "rmdir", "mv"):
         state.made_folders = frozenset()
-    if not is_utility(name) or name in _WRITING_UNNAMED:
+    if not is_utility(name) or name in _WRITING_UNNAMED or _copies_unnamed_files(name, call):
         streams.may_change_any_file(state)
     if name == "ln":
         state.disk_changes = DiskChanges.NEW_LINKS
+
+
+def _operands(call: Call) -> list[Text]:
+    return [word for word in call.arguments if not word.known_start.startswith("-")]
+
+
+def _has_option(call: Call, pattern: str) -> bool:
+    return any(re.match(pattern, word.known_start) for word in call.arguments)
+
+
+def _named_targets(state: State, name: str, call: Call) -> list[Text]:
+    """Return the files that the program `name` surely changes, as far as its arguments name them."""
+    operands = _operands(call)
+    if name == "touch":
+        return [operand for operand in operands if not _exists(state, operand)]
+
+    targets = []
+    edits_in_place = name in ("sed", "perl", "yq") and _has_option(call, "-[a-zA-Z]*i|--in-place")
+    if edits_in_place or name in _WRITING_EACH:
+        targets += operands
+    if name in _COPYING and operands:
+        targets += _copy_targets(operands[:-1], operands[-1], call)
+    return targets
+
+
+def _copies_unnamed_files(name: str, call: Call) -> bool:
+    """Whether the command is like `cp -t out a` or `cp src/* out`, whose copies `_named_targets` cannot name."""
+    if name not in _COPYING:
+        return False
+    sources = _operands(call)[:-1]
+    return _has_option(call, "-[a-zA-Z]*t|--t") or any(source.plain is None for source in sources)
 
 
 def _exists(state: State, name: Text) -> bool:
@@ -180,8 +223,8 @@ def _exists(state: State, name: Text) -> bool:
     return path in state.files or os.path.exists(path)
 
 
-def _copies(sources: list[Text], destination: Text, call: Call) -> list[Text]:
-    """The files that a copy makes: the destination itself, or files in it if it is a folder."""
+def _copy_targets(sources: list[Text], destination: Text, call: Call) -> list[Text]:
+    """Return the files that a copy makes: the destination itself, or files in it if it is a folder."""
     inside = [destination + Text.known(f"/{os.path.basename(str(source))}", call.place) for source in sources]
     is_folder = str(destination).endswith("/") or os.path.isdir(str(destination))
     return inside if is_folder else [destination, *inside]

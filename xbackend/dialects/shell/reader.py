@@ -2,8 +2,8 @@
 
 A value is the one that bash gives in an empty environment, or it is unknown. The modules of this package, from the top:
 
-- `interpreter`, `loops` and `commands` follow the tree that `scanner` and `parser` make.
-- `builtins` and `tools` model commands by list. `programs` and `unread` make unknown what all others could change.
+- `interpreter`, `loops` and `commands` follow the tree that `scanner` and the parsers make.
+- `builtins` and `tools` model commands by list. `programs` and `unreadable` forget what any other could change.
 - `expansion` and `parameters` expand words, into the `Text` of `values`.
 - `shell` follows each path that an undecided condition opens, with a `state` of its own, and `branches` joins them.
 """
@@ -27,7 +27,7 @@ from xbackend.job.findings import Finding, Place
 
 
 class Effort(enum.Enum):
-    """How far to go for a script whose arguments are missing."""
+    """How far to go for a script whose arguments are missing, from the least effort to the most."""
 
     AS_CALLED = enum.auto()
     PAST_EXITS = enum.auto()
@@ -42,7 +42,10 @@ def read_script(
     variables: Mapping[str, Text] | None = None,
     encoding: str | None = None,
 ) -> Script:
-    """`given` are variables that are set before it starts. `encoding` is the job's `data.encoding`."""
+    """Return what a script would run if it were called with `arguments`.
+
+    `variables` are set before it starts. `encoding` is the job's `data.encoding`.
+    """
     script = Script(read_source(path, encoding, is_script=True))
     command_line = Place("the command line")
     start = Place(str(path), 1)
@@ -64,17 +67,19 @@ def read_script(
             _call_every_function(shell, start)
     except RecursionError:
         raise limit_error(Place(str(path)), f"more than {MAX_NESTING} levels of nesting") from None
-    _summarize(script, shell.state, reading, start)
+    _record_final_state(script, shell.state, reading, start)
     return script
 
 
 def _call_every_function(shell: Interpreter, place: Place) -> None:
+    """Follow each of the script's functions without arguments, in a subshell of its own."""
     for bodies in list(shell.state.functions.values()):
         for body in filter(None, bodies):
             shell.subshell(functools.partial(call_function, shell, body, [], place), place)
 
 
-def _summarize(script: Script, state: State, reading: Reading, start: Place) -> None:
+def _record_final_state(script: Script, state: State, reading: Reading, start: Place) -> None:
+    """Record the script's final variables, and warn if the reader lost track of them."""
     for name, variable in state.scopes[0].items():
         if not variable.words:
             continue

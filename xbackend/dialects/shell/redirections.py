@@ -12,7 +12,7 @@ from xbackend.dialects.shell.values import Fragment, Text, unknown_text
 
 
 class Redirections:
-    """Those of one command."""
+    """The redirections of one command, which remembers the descriptors that they replace."""
 
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
@@ -21,6 +21,7 @@ class Redirections:
         self.may_fail = False
 
     def apply(self, redirections: Sequence[Redirection]) -> None:
+        """Apply the redirections from left to right. A descriptor that bash chooses, `{name}>`, is unknown."""
         for redirection in redirections:
             target = self._expand_target(redirection)
             if redirection.descriptor.startswith("{"):
@@ -33,6 +34,7 @@ class Redirections:
                 self._redirect(redirection, target)
 
     def undo(self, state: State) -> None:
+        """Give the descriptors in `state` their earlier targets back."""
         state.descriptors |= self._replaced
 
     def _expand_target(self, redirection: Redirection) -> Text:
@@ -48,26 +50,28 @@ class Redirections:
         operator = redirection.operator
         default = 0 if operator.startswith("<") else 1
         descriptor = int(redirection.descriptor or default)
-        copies = operator in ("<&", ">&") and (target.exact is None or target.exact.rstrip("-").isdigit())
-        if copies or (operator in ("<&", ">&") and target.exact == "-"):
-            self._point(descriptor, self._copied(target))
+        may_be_descriptor = target.exact is None or target.exact == "-" or target.exact.rstrip("-").isdigit()
+        if operator in ("<&", ">&") and may_be_descriptor:
+            self._point(descriptor, self._duplicate(target))
         elif operator == "<>":
             streams.may_change(self._shell.state, target, Fragment(str(target), redirection.place, "output"))
             self._point(descriptor, OUTSIDE)
         elif operator.startswith("<"):
-            self._point(descriptor, self._opened_to_read(redirection, target))
+            self._point(descriptor, self._open_for_reading(redirection, target))
         else:
-            path = self._opened_to_write(redirection, target)
+            path = self._open_for_writing(redirection, target)
             self._point(descriptor, path)
             if "&" in operator:
                 self._point(2, path)
 
     def _point(self, descriptor: int, path: str) -> None:
+        """Point a descriptor at a file or a pipe."""
         descriptors = self._shell.state.descriptors
         self._replaced.setdefault(descriptor, descriptors.get(descriptor, OUTSIDE))
         descriptors[descriptor] = path
 
-    def _copied(self, target: Text) -> str:
+    def _duplicate(self, target: Text) -> str:
+        """Return where the descriptor in `>&N` or `<&N` leads. `-` closes the descriptor."""
         number = target.exact
         if number is None or len(number) > 4:
             return ANYWHERE
@@ -78,7 +82,8 @@ class Redirections:
             self.may_fail = True
         return self._shell.state.descriptors.get(source, OUTSIDE)
 
-    def _opened_to_read(self, redirection: Redirection, target: Text) -> str:
+    def _open_for_reading(self, redirection: Redirection, target: Text) -> str:
+        """Return a pipe that holds the text of the file, here-document or here-string."""
         state = self._shell.state
         text = target
         pipe = self._shell.new_pipe()
@@ -95,7 +100,8 @@ class Redirections:
         state.files[pipe] = File(text)
         return pipe
 
-    def _opened_to_write(self, redirection: Redirection, target: Text) -> str:
+    def _open_for_writing(self, redirection: Redirection, target: Text) -> str:
+        """Create or empty the file, unless the operator appends, and return its path."""
         state = self._shell.state
         path = streams.resolve_path(state, target)
         if path is None:
@@ -120,6 +126,7 @@ class Redirections:
 
 @contextlib.contextmanager
 def redirected(shell: Shell, redirections: Sequence[Redirection]) -> Iterator[Redirections]:
+    """Apply redirections for the length of a block."""
     applied = Redirections(shell)
     with shell.on_leaving(applied.undo):
         applied.apply(redirections)

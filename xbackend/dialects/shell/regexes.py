@@ -14,6 +14,8 @@ _TOKEN = re.compile(r"\[\^?+\]?+(?:\[:\w+:\]|[^\]])*+\]|\\.|.", re.S)
 _OPERATORS_IF_EXTENDED = "(){}|+?"
 #: Read differently by POSIX and by the library: lazy and stacked repeats, `(?`, and a repeat of nothing.
 _DOUBTFUL = re.compile(r"[*+?}][*+?{]|(?:^|[(|^])[*+?{]|\{(?!\d{1,3}(?:,\d{0,3})?\})")
+#: Back-references, word boundaries and other escapes of a letter, except the classes that both sides have.
+_UNMODELLED_ESCAPE = re.compile(r"\\(?![wWsS])[a-zA-Z0-9<>`']")
 _MAX_REPEATS = 10_000
 _MAX_SECONDS = 1
 _STEPS_PER_SECOND = 50_000
@@ -21,6 +23,8 @@ _STEPS_PER_SECOND = 50_000
 
 @dataclass(frozen=True)
 class Match:
+    """Where a regular expression matched, and the text of its groups."""
+
     start: int
     end: int
     #: The whole match, then each group.
@@ -28,11 +32,13 @@ class Match:
 
 
 def escape(text: str) -> str:
-    """For an extended expression."""
+    """Return an extended regular expression that matches only `text` itself."""
     return re.sub(r"([\\.\[\](){}*+?|^$])", r"\\\1", text)
 
 
 class Regex:
+    """A compiled basic or extended POSIX expression. Raises Unknown for the forms that are not modelled."""
+
     def __init__(self, source: str, spend: Callable[[float], None], *, extended: bool, ignores_case: bool) -> None:
         import regex  # type: ignore[import-untyped]
 
@@ -44,11 +50,12 @@ class Regex:
         if ignores_case:
             flags |= regex.IGNORECASE
         try:
-            self._compiled = regex.compile(_translated(require_ascii(source), extended), flags)
+            self._compiled = regex.compile(_translate(require_ascii(source), extended), flags)
         except regex.error:
             raise Unknown from None
 
     def search(self, text: str, start: int = 0) -> Match | None:
+        """Return the leftmost longest match from `start` on. Raises Unknown if finding it takes too long."""
         started = time.process_time()
         try:
             found = self._compiled.search(require_ascii(text), start, timeout=_MAX_SECONDS)
@@ -62,21 +69,23 @@ class Regex:
         return Match(found.start(), found.end(), [found[0], *found.groups("")])
 
 
-def _translated(source: str, extended: bool) -> str:
+def _translate(source: str, extended: bool) -> str:
+    """Rewrite a POSIX expression for the `regex` library. Raises Unknown where the two may differ."""
     tokens = _TOKEN.findall(source)
     translated = ""
     #: The operators as they are, and `x` for all else.
     outline = ""
     for index, token in enumerate(tokens):
         if not extended and token[-1] in _OPERATORS_IF_EXTENDED and len(token) <= 2:
+            # In a basic expression these are operators only after a backslash, so the backslash is toggled.
             token = token[1:] if len(token) == 2 else f"\\{token}"
         is_inner_anchor = (token == "^" and index > 0) or (token == "$" and index < len(tokens) - 1)
         if token in ("[", "\\") or (is_inner_anchor and not extended):
             raise Unknown
         outline += token if len(token) == 1 else "x"
         if token.startswith("["):
-            translated += _bracket(token)
-        elif token.startswith("\\") and token[1] not in "wWsS" and (token[1].isalnum() or token[1] in "<>`'"):
+            translated += _translate_bracket(token)
+        elif _UNMODELLED_ESCAPE.fullmatch(token):
             raise Unknown
         else:
             translated += r"\Z" if token == "$" else token
@@ -86,7 +95,8 @@ def _translated(source: str, extended: bool) -> str:
     return translated
 
 
-def _bracket(token: str) -> str:
+def _translate_bracket(token: str) -> str:
+    """Rewrite a set such as `[[:digit:]a-f]`, with its classes spelt out."""
     negation = "^" if token.startswith("[^") else ""
     body = token[1 + len(negation) : -1]
     if "\\" in body or re.search(r"\[[.=]|^:.*:$", body):

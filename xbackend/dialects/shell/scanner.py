@@ -25,10 +25,12 @@ _MAX_SHOWN_LENGTH = 60
 
 
 class Unparsable(Exception):
-    """The message says what was expected."""
+    """The text is not bash. The message says what was expected."""
 
 
 class Scanner(abc.ABC):
+    """A position in a script's text, and the methods that read one word from there. A subclass reads commands."""
+
     def __init__(self, text: str, start: Place, budget: Budget, depth: int = 0) -> None:
         self.text = text
         self.at = 0
@@ -41,11 +43,11 @@ class Scanner(abc.ABC):
 
     @abc.abstractmethod
     def commands_in_parentheses(self) -> list[Node]:
-        """From after an opening parenthesis, up to and past the closing one."""
+        """Parse commands from after an opening parenthesis, up to and past the closing one."""
 
     @abc.abstractmethod
     def commands_in(self, code: str, place: Place) -> list[Node]:
-        """Of code that was written between backquotes."""
+        """Parse code that was written between backquotes."""
 
     @property
     def place(self) -> Place:
@@ -57,6 +59,7 @@ class Scanner(abc.ABC):
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
+        """Count one level of nesting inside the block. Raises InputError if there are too many."""
         self.depth += 1
         try:
             if self.depth > MAX_NESTING:
@@ -66,28 +69,35 @@ class Scanner(abc.ABC):
             self.depth -= 1
 
     def take(self, pattern: re.Pattern[str] | str) -> re.Match[str] | None:
-        """Moves past it, if it comes next."""
+        """Move past `pattern` if it comes next, and return its match."""
         found = re.compile(pattern).match(self.text, self.at)
         if found:
             self.at = found.end()
         return found
 
     def sees(self, pattern: re.Pattern[str] | str) -> bool:
+        """Whether `pattern` comes next."""
         return bool(re.compile(pattern).match(self.text, self.at))
 
     def expect(self, text: str) -> None:
+        """Move past `text`. Raises Unparsable if it does not come next."""
         if not self.take(re.escape(text)):
             raise Unparsable(f"`{text}` is missing")
 
     def skip_blanks(self) -> None:
-        """And a comment."""
+        """Move past spaces, line continuations and a comment."""
         self.take(_BLANKS)
 
     def word(self, stops: str = METACHARACTERS, *, quoted: bool = False, is_operand: bool = False) -> Word:
-        """Up to one of `stops`. `quoted` is inside double quotes, where an operand may have quotes of its own."""
-        ordinary = re.compile(
-            rf"[^{re.escape(stops)}\\$`'\"<\n]+\n?" if quoted else rf"[^{re.escape(stops)}\\$`'\"<\n]+"
-        )
+        """Read a word up to one of `stops`.
+
+        `quoted` is for text between double quotes. There, the operand of a `${...}` may have quotes of its own.
+        """
+        # A run of ordinary characters ends with its line, so that each part has one place.
+        ordinary = rf"[^{re.escape(stops)}\\$`'\"<\n]+"
+        if quoted:
+            ordinary += r"\n?"
+
         parts: Word = []
         while self.at < len(self.text):
             character = self.text[self.at]
@@ -114,7 +124,7 @@ class Scanner(abc.ABC):
         return parts
 
     def _special(self, stops: str, *, quoted: bool, is_operand: bool) -> Word:
-        """What begins with a quote, a backslash or a dollar sign."""
+        """Read what begins with a quote, a backslash or a dollar sign."""
         character = self.text[self.at]
         place = self.place
         self.at += 1
@@ -136,33 +146,37 @@ class Scanner(abc.ABC):
             return inside or [Literal("", place, quoted=True)]
         return [Literal(character, place, quoted)]
 
-    def _until(self, pattern: re.Pattern[str] | str, end: str) -> str:
+    def _take_up_to(self, pattern: re.Pattern[str] | str, end: str) -> str:
+        """Move past the rest of a quotation, which `pattern` matches with its `end`, and return its text."""
         found = self.take(pattern)
         if not found:
             raise Unparsable(f"the closing {end} is missing")
         return found[1]
 
     def _single_quoted(self, place: Place) -> Word:
+        """Read the rest of `'...'`, with a part for each line."""
         position = self.at
         parts: Word = []
-        for line in self._until("([^']*)'", "'").splitlines(keepends=True):
+        for line in self._take_up_to("([^']*)'", "'").splitlines(keepends=True):
             self.budget.spend(0.5, place)
             parts.append(Literal(line, self._place_at(position), quoted=True))
             position += len(line)
         return parts or [Literal("", place, quoted=True)]
 
     def _backquoted(self, place: Place, quoted: bool) -> Substitution:
-        written = self._until(_BACKQUOTED, "`")
+        written = self._take_up_to(_BACKQUOTED, "`")
         escaped = r'\\([$`\\"])' if quoted else r"\\([$`\\])"
         body = self.commands_in(re.sub(escaped, r"\1", written), place)
         return Substitution(body, _shown(f"`{written}`"), place, quoted)
 
     def _substitution(self, kind: str, place: Place, *, quoted: bool) -> Substitution:
+        """Read the rest of `$(...)`, `<(...)` or `>(...)`, whose first character is `kind`."""
         start = self.at - 2
         body = self.commands_in_parentheses()
         return Substitution(body, _shown(self.text[start : self.at]), place, quoted, kind)
 
     def _escape(self, place: Place, quoted: bool, escapable: str) -> Word:
+        """Read what follows a backslash. Between double quotes, only `escapable` and a few others are escaped."""
         if self.sees(r"[ \t]+\n"):
             cause = "a space follows the backslash, so it does not continue the line"
             self.findings.append(Finding("warning" if quoted else "error", cause, place, "remove the space"))
@@ -175,6 +189,7 @@ class Scanner(abc.ABC):
         return [Literal(following, place, quoted=True)]
 
     def _dollar(self, place: Place, quoted: bool) -> Word:
+        """Read what follows a dollar sign."""
         with self.nested():
             expression = self.arithmetic()
             if expression is not None:
@@ -195,7 +210,8 @@ class Scanner(abc.ABC):
         return [Literal("$", place, quoted)]
 
     def _ansi_string(self, place: Place) -> Part:
-        written = self._until(_ANSI_STRING, "'")
+        """Read the rest of `$'...'`."""
+        written = self._take_up_to(_ANSI_STRING, "'")
         try:
             text = escapes.unescape(written, escapes.IN_FORMAT)
         except Unknown:
@@ -203,7 +219,7 @@ class Scanner(abc.ABC):
         return Literal(text.partition("\0")[0], place, quoted=True)
 
     def arithmetic(self) -> Word | None:
-        """The inside of `((...))`, if that comes next. Two parentheses may also open two subshells."""
+        """Read the inside of `((...))`, if that comes next. Two parentheses may also open two subshells."""
         start = self.at
         if not self.take(r"\(\("):
             return None
@@ -214,7 +230,7 @@ class Scanner(abc.ABC):
         return None
 
     def enclosed(self, opening: str, closing: str, *, quoted: bool) -> Word:
-        """From after an opening bracket, up to and past the one that closes it."""
+        """Read from after an opening bracket, up to and past the one that closes it."""
         parts: Word = []
         depth = 0
         while True:
@@ -227,6 +243,7 @@ class Scanner(abc.ABC):
             self.at += 1
 
     def _braced(self, place: Place, quoted: bool) -> Parameter:
+        """Read the rest of `${...}`."""
         head = self.take(_BRACED)
         if not head:
             raise Unparsable("a variable's name is missing after ${")
@@ -241,6 +258,7 @@ class Scanner(abc.ABC):
         return parameter
 
     def _operands(self, operator: str, quoted: bool) -> list[Word]:
+        """Read what follows an operator in `${...}`. A replacement and a slice may have two operands."""
         if operator[-1] in "-=+?":
             return [self.word("}", quoted=quoted, is_operand=True)]
         if operator[0] not in "/:":
@@ -262,4 +280,5 @@ def _opens_pattern_list(parts: Word) -> bool:
 
 
 def _shown(code: str) -> str:
+    """Return code on one short line, for messages."""
     return " ".join(code[:1000].split())[:_MAX_SHOWN_LENGTH]

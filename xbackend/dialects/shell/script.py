@@ -1,4 +1,4 @@
-"""What reading a script finds."""
+"""The result of reading a script: the programs that it would run, and its variables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +9,14 @@ from xbackend.job.findings import Finding, Place
 
 @dataclass(frozen=True)
 class Command:
+    """A program that the script would run, with its expanded words and its environment."""
+
     words: Sequence[Text]
     place: Place
     exported: Mapping[str, Text]
-    #: Where `cd` has led, from the working folder.
+    #: The folder that `cd` has led to, from the working folder of `xb`.
     folder: str
-    #: The command that it is piped into, where that hides its status.
+    #: The program that this one is piped into, where the pipe hides its exit status.
     hidden_by: str | None
     #: The text of the files that the script has written by then, by each name that the command may give them.
     written: Mapping[str, Text] = field(default_factory=dict)
@@ -22,11 +24,14 @@ class Command:
 
 @dataclass
 class Script:
+    """The text of a script, and what reading it has found."""
+
     text: str
     commands: list[Command] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    #: At its end.
+    #: The global variables at the script's end.
     variables: dict[str, Text] = field(default_factory=dict)
+    #: The variables that are neither expanded nor exported.
     never_used: list[str] = field(default_factory=list)
-    #: Whether a file that it sources is missing.
+    #: Whether a file that the script sources is missing.
     has_missing_source: bool = False

@@ -32,16 +32,17 @@ class PathEnded(Exception):
 
 @dataclass(frozen=True)
 class Context:
-    """Where in the script the shell is, which is the same on every path."""
+    """Where in the script the shell is. Unlike the state, this is the same on every path."""
 
     #: `$0`
     script_name: Text
     #: The index of the scope that `local` uses, inside a function.
     function_scope: int | None = None
     can_return: bool = False
+    #: How many loops enclose this point, and how many of those lie outside the current subshell.
     loops: int = 0
     loops_outside_subshell: int = 0
-    #: Of functions, sourced files and `eval`.
+    #: How deeply functions, sourced files and `eval` are nested.
     depth: int = 0
     in_subshell: bool = False
     #: Where a failure is expected, so that `set -e` does not apply.
@@ -56,11 +57,12 @@ class Context:
 
 @dataclass(frozen=True)
 class Reading:
-    """What is being read, and what has been found."""
+    """The script that is being read, and what has been found in it on any path."""
 
     script: Script
     path: Path
     encoding: str | None
+    #: Whether `exit` is passed over, to reach the launch of a script whose arguments are missing.
     past_exits: bool
     mentions_pipe_status: bool
     budget: Budget = field(default_factory=Budget)
@@ -71,7 +73,10 @@ class Reading:
     embedded: dict[str, Fragment] = field(default_factory=dict)
 
     def as_code(self, text: Text) -> str:
-        """To be parsed. A variable that is not set is kept only as a flag's value, where it is worth reporting."""
+        """Return text for the parser, with a private character in place of each unknown fragment.
+
+        A variable that is not set is kept only as a flag's value, where it is worth reporting.
+        """
         code = ""
         for fragment in text.fragments:
             if not fragment.unknown and not fragment.is_home:
@@ -86,11 +91,15 @@ class Reading:
 
 @dataclass(frozen=True)
 class _Jump:
+    """A path that has left by `exit`, `return`, `break`, `continue` or an error, and waits to arrive at `target`."""
+
     target: str
     state: State
 
 
 class Shell(abc.ABC):
+    """The current path through a script, and the operations that fork paths and merge them again."""
+
     def __init__(self, reading: Reading, state: State, context: Context) -> None:
         self.reading = reading
         self.state = state
@@ -103,29 +112,32 @@ class Shell(abc.ABC):
 
     @abc.abstractmethod
     def run(self, nodes: Sequence[Node]) -> None:
-        """Follows the commands. The status of the last is then in the state."""
+        """Follow the commands. The status of the last is then in the state."""
 
     @abc.abstractmethod
     def run_code(self, code: str, start: Place) -> None:
-        """Parses it and follows it."""
+        """Parse `code`, which begins at `start`, and follow it."""
 
     @abc.abstractmethod
     def expand_code(self, code: str, place: Place) -> Text:
-        """Parses it as one word, and expands that without splitting."""
+        """Parse `code` as one word, and expand that without splitting."""
 
     @property
     def waiting_paths(self) -> int:
         """How many paths have jumped, and have not been joined again."""
         return len(self._jumps) + self._exits
 
-    def spend(self, steps: float, place: Place) -> None:
+    def spend_steps(self, steps: float, place: Place) -> None:
+        """Count work against the script's budget, in steps of about a command or a word."""
         self.reading.budget.spend(steps, place)
 
     def snapshot(self, place: Place) -> State:
-        self.spend(self.state.size / 200, place)
+        """Return a copy of the current state, at which another path can start."""
+        self.spend_steps(self.state.size / 200, place)
         return self.state.copy()
 
     def new_pipe(self) -> str:
+        """Return a name that no pipe has had yet."""
         return f"/dev/fd/{next(self._pipe_numbers)}"
 
     @contextlib.contextmanager
@@ -138,13 +150,14 @@ class Shell(abc.ABC):
             self.context = outer
 
     def nested_context(self, place: Place) -> Context:
+        """Return the context for a function or a sourced file. Raises InputError if that nests too deeply."""
         if self.context.depth >= MAX_NESTING:
             raise limit_error(place, f"more than {MAX_NESTING} levels of functions and sourced files")
         return replace(self.context, depth=self.context.depth + 1)
 
     @contextlib.contextmanager
     def on_leaving(self, undo: Callable[[State], object]) -> Iterator[None]:
-        """Applies `undo` to every path that leaves the block, whether at its end or by a jump."""
+        """Apply `undo` to every path that leaves the block, whether at its end or by a jump."""
         first_jump = len(self._jumps)
         try:
             yield
@@ -154,7 +167,7 @@ class Shell(abc.ABC):
             undo(self.state)
 
     def may_jump(self, target: str, status: Status, place: Place) -> None:
-        """One path jumps from here, and the current one goes on."""
+        """Let one path jump to `target` from here, while the current one goes on."""
         if target == EXIT and not self.context.in_subshell:
             self._exits += 1
             return  # Nothing is launched after that.
@@ -163,6 +176,7 @@ class Shell(abc.ABC):
         self._jumps.append(_Jump(target, state))
 
     def jump(self, target: str, status: Status, place: Place) -> None:
+        """End the current path here, to go on at `target`. When reading past exits, most `exit`s do nothing."""
         is_tested = self.context.in_substitution or (self.context.in_subshell and self.context.in_condition)
         if target == EXIT and self.reading.past_exits and not is_tested:
             return
@@ -170,12 +184,12 @@ class Shell(abc.ABC):
         raise PathEnded
 
     def may_fail(self, place: Place) -> None:
-        """After an error in an expansion, bash drops the rest of the line, or ends a subshell."""
+        """Fork the paths of a failed expansion, after which bash drops the rest of the line or ends a subshell."""
         self.may_jump(END_OF_LINE, None, place)
         self.may_jump(EXIT, None, place)
 
     def run_path(self, state: State, action: Action) -> State | None:
-        """The state in which `action` ends, unless each of its paths jumps away."""
+        """Follow `action` from `state`. Return the state in which it ends, or None if every path jumps away."""
         self.state = state
         try:
             action()
@@ -184,24 +198,28 @@ class Shell(abc.ABC):
         return self.state
 
     def merge_paths(self, states: Iterable[State | None], place: Place) -> None:
-        """Goes on with what these paths agree on."""
+        """Go on with what these paths agree on. If none has arrived, the current path ends."""
         paths = [state for state in states if state]
         if not paths:
             raise PathEnded
         self.state = paths[0]
         for other in paths[1:]:
-            self.spend(1 + other.size / 20, place)
+            self.spend_steps(1 + other.size / 20, place)
             self.state = merge(self.state, other, place)
 
     def run_one_of(self, actions: Sequence[Action], place: Place) -> None:
-        """One of the actions happens, and it is unknown which."""
-        starts = [self.snapshot(place) for _ in actions[1:]] + [self.state]
-        self.merge_paths(list(map(self.run_path, starts, actions)), place)
+        """Follow each action from the current state, since it is unknown which happens, and merge the results."""
+        starts = [self.snapshot(place) for _ in actions[1:]]
+        starts.append(self.state)
+        ends = [self.run_path(start, action) for start, action in zip(starts, actions, strict=True)]
+        self.merge_paths(ends, place)
 
     def run_or_skip(self, action: Action, place: Place) -> None:
+        """Follow an action of which it is unknown whether it happens."""
         self.run_one_of([action, lambda: None], place)
 
     def branch(self, holds: bool | None, then: Action, otherwise: Action, place: Place) -> None:
+        """Follow `then` or `otherwise`, or both if `holds` is unknown."""
         if holds is None:
             self.run_one_of([then, otherwise], place)
         elif holds:
@@ -210,15 +228,21 @@ class Shell(abc.ABC):
             otherwise()
 
     def run_to_target(self, target: str | None, action: Action, place: Place) -> None:
-        """Follows `action`, and is joined at its end by the paths that jumped to `target`, or with None by all."""
+        """Follow `action`, and merge its end with the paths that jumped to `target` in it, or with None to any."""
         first_jump = len(self._jumps)
-        end = self.run_path(self.state, action)
-        jumps = self._jumps[first_jump:]
-        self._jumps[first_jump:] = [jump for jump in jumps if target not in (None, jump.target)]
-        self.merge_paths([end, *(jump.state for jump in jumps if target in (None, jump.target))], place)
+        arrived = [self.run_path(self.state, action)]
+
+        still_waiting = []
+        for jump in self._jumps[first_jump:]:
+            if target is None or jump.target == target:
+                arrived.append(jump.state)
+            else:
+                still_waiting.append(jump)
+        self._jumps[first_jump:] = still_waiting
+        self.merge_paths(arrived, place)
 
     def subshell(self, action: Action, place: Place) -> None:
-        """Of what `action` does, only its status and what it reads and writes outlast it."""
+        """Follow `action` in a subshell. Only its status and what it reads and writes outlast that."""
         outer = self.state
         self.state = self.snapshot(place)
         self.state.traps = {}
@@ -238,6 +262,7 @@ class Shell(abc.ABC):
             self.run_to_target(None, lambda: self.run_trap("EXIT", place), place)
 
     def run_trap(self, signal: str, place: Place) -> None:
+        """Follow the code that `trap` has set for a signal, and keep the status."""
         if self.context.in_trap or signal not in self.state.traps:
             return
 

@@ -17,7 +17,7 @@ _BEYOND_ASCII = re.compile("[^\0-\x7f]")
 
 
 def read_source(path: Path, encoding: str | None = None, *, is_script: bool = False) -> str:
-    """The file's text with Unix line ends. `encoding` is the job's `data.encoding`.
+    """Return a file's text with Unix line ends. `encoding` is the job's `data.encoding`.
 
     Bytes that do not decode raise InputError, except in a script, where they matter only if they reach a value.
     """
@@ -34,6 +34,7 @@ def read_source(path: Path, encoding: str | None = None, *, is_script: bool = Fa
 
 
 def _decode_script(content: bytes, path: Path, encoding: str) -> str:
+    """Decode a script. If any byte does not decode, every character beyond ASCII becomes UNDECODABLE."""
     try:
         text: str = webencodings.decode(content, encoding, errors="surrogateescape")[0]
     except UnicodeDecodeError as error:  # Damaged UTF-16 has no bytes to escape.

@@ -5,9 +5,12 @@ import re
 from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell.values import WHITE_SPACE, Fragment, Text
+from xbackend.job.findings import Place
 
 
 class Quoting(enum.Enum):
+    """How a chunk was written, which decides whether it is split and whether it is a pattern."""
+
     QUOTED = enum.auto()
     #: Written without quotes: it may be a pattern, but is not split.
     BARE = enum.auto()
@@ -19,6 +22,8 @@ class Quoting(enum.Enum):
 
 @dataclass(frozen=True)
 class Chunk:
+    """A fragment of an expanded word, with its quoting."""
+
     fragment: Fragment
     quoting: Quoting
 
@@ -27,8 +32,18 @@ def chunks_to_text(chunks: list[Chunk]) -> Text:
     return Text(tuple(chunk.fragment for chunk in chunks))
 
 
-def split(chunks: list[Chunk], separators: str | None) -> list[list[Chunk]]:
-    """`separators` are the characters of IFS, or None if those are unknown."""
+def expansion_chunks(text: Text, place: Place, *, quoted: bool) -> list[Chunk]:
+    """Return the result of an expansion as chunks. Between quotes it makes a word even if it is empty."""
+    if quoted:
+        return [Chunk(fragment, Quoting.QUOTED) for fragment in (Fragment("", place), *text.fragments)]
+    return [Chunk(fragment, Quoting.EXPANDED) for fragment in text.fragments]
+
+
+def split_fields(chunks: list[Chunk], separators: str | None) -> list[list[Chunk]]:
+    """Split the unquoted expansions among the chunks at `separators`, the characters of IFS.
+
+    Where IFS is unknown, `separators` is None, and each such expansion becomes an unknown number of words.
+    """
     splitter = _Splitter()
     for chunk in chunks:
         fragment = chunk.fragment
@@ -47,6 +62,8 @@ def split(chunks: list[Chunk], separators: str | None) -> list[list[Chunk]]:
 
 
 class _Splitter:
+    """Collects chunks into fields."""
+
     def __init__(self) -> None:
         self.fields: list[list[Chunk]] = []
         self._field: list[Chunk] = []
@@ -57,7 +74,7 @@ class _Splitter:
         self._field.append(chunk)
 
     def end_field(self) -> bool:
-        """Whether there was a field that bash keeps."""
+        """End the current field, and return whether it was one that bash keeps."""
         field = self._field
         self._field = []
         if field:
@@ -65,15 +82,26 @@ class _Splitter:
         return bool(field) and not chunks_to_text(field).expands_to_nothing
 
     def add_split(self, fragment: Fragment, separators: str) -> None:
-        parts = re.split(f"([{re.escape(separators)}])", fragment.text) if separators else [fragment.text]
+        """Add known text, and end a field at each separator in it."""
+        parts = [fragment.text]
+        if separators:
+            parts = re.split(f"([{re.escape(separators)}])", fragment.text)
+
         for index, part in enumerate(parts):
-            if index % 2 == 0:
-                if part:
-                    self.add(Chunk(Fragment(part, fragment.place), Quoting.EXPANDED))
-            elif part in WHITE_SPACE:
-                if self.end_field():
-                    self._follows_white_space = True
-            else:
-                if not self.end_field() and not self._follows_white_space:
-                    self.fields.append([Chunk(Fragment("", fragment.place), Quoting.QUOTED)])
-                self._follows_white_space = False
+            is_separator = index % 2 == 1
+            if is_separator:
+                self._separate(part, fragment.place)
+            elif part:
+                self.add(Chunk(Fragment(part, fragment.place), Quoting.EXPANDED))
+
+    def _separate(self, separator: str, place: Place) -> None:
+        """End a field. Runs of white space count as one separator, but two commas enclose an empty field."""
+        has_ended_field = self.end_field()
+        if separator in WHITE_SPACE:
+            if has_ended_field:
+                self._follows_white_space = True
+            return
+
+        if not has_ended_field and not self._follows_white_space:
+            self.fields.append([Chunk(Fragment("", place), Quoting.QUOTED)])
+        self._follows_white_space = False

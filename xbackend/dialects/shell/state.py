@@ -30,7 +30,9 @@ class File:
 
 @dataclass(frozen=True)
 class Folder:
-    #: From the working folder of `xb`.
+    """A working folder of the script."""
+
+    #: The path starts at the working folder of `xb`.
     path: str = os.curdir
     #: A `presumed` folder is not on this machine, so `cd` may have failed. An `unknown` one has the last known path.
     certainty: Literal["certain", "presumed", "unknown"] = "certain"
@@ -47,21 +49,23 @@ class DiskChanges(enum.IntEnum):
 
 @dataclass
 class State:
+    """The variables, options, functions and files on one path through a script."""
+
     #: The global variables, then those of each running function or command.
     scopes: list[dict[str, Variable]]
     #: The positional parameters, from `$1`.
     arguments: tuple[Text, ...]
     status: Status = 0
-    #: Those of `set` and `shopt`. One that is absent is off, and None is unknown.
+    #: The options of `set` and `shopt`. An absent option is off, and None is unknown.
     options: dict[str, bool | None] = field(default_factory=DEFAULT_OPTIONS.copy)
-    #: The bodies that each may have. None is no function at all.
+    #: The bodies that each function may have, on the paths that led here. None stands for a path without it.
     functions: dict[str, tuple[Node | None, ...]] = field(default_factory=dict)
     #: The code that each signal may run.
     traps: dict[str, tuple[Text, ...]] = field(default_factory=dict)
     folder: Folder = field(default_factory=Folder)
     #: What `pushd` has left behind. None is unknown.
     folder_stack: tuple[Folder, ...] | None = ()
-    #: By absolute path. Pipes have names of their own.
+    #: The files that the script has written, by absolute path, and the pipes, by `/dev/fd/N`.
     files: dict[str, File] = field(default_factory=dict)
     made_folders: frozenset[str] = frozenset()
     disk_changes: DiskChanges = DiskChanges.NONE
@@ -76,6 +80,7 @@ class State:
     unmodelled_at: Place | None = None
 
     def copy(self) -> "State":
+        """Return a state that can be changed without changing this one."""
         return replace(
             self,
             scopes=[dict(scope) for scope in self.scopes],
@@ -88,19 +93,27 @@ class State:
 
     @property
     def size(self) -> int:
+        """The number of entries, by which the cost of copying or merging the state is counted."""
         return sum(map(len, self.scopes)) + len(self.functions) + len(self.files)
 
     def option(self, name: str) -> bool | None:
+        """Return whether an option of `set` or `shopt` is on, or None if that is unknown."""
         return self.options.get(name, False)
 
     def visible_variables(self) -> dict[str, Variable]:
-        return {name: variable for scope in self.scopes for name, variable in scope.items()}
+        """Return the innermost variable of each name."""
+        visible: dict[str, Variable] = {}
+        for scope in self.scopes:
+            visible.update(scope)
+        return visible
 
     def absolute(self, path: str) -> str:
+        """Return the absolute path of a name in the script's working folder."""
         return os.path.abspath(os.path.join(self.folder.path, path))
 
 
 def exit_status(holds: bool | None) -> Status:
+    """Return the status of a test that holds, fails or is undecided."""
     if holds is None:
         return None
     return 0 if holds else 1

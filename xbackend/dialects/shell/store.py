@@ -19,7 +19,7 @@ _DEFAULTS = {"IFS": " \t\n", "OPTIND": "1", "OPTERR": "1"}
 
 
 def initial_variable(state: State, name: str, place: Place = _BASH) -> Variable:
-    """What a variable is while the script has not assigned it."""
+    """Return what a variable is while the script has not assigned it."""
     if name in _DEFAULTS:
         return Variable({0: Text.known(_DEFAULTS[name], place)})
     if name == "HOME":
@@ -38,7 +38,7 @@ def initial_variable(state: State, name: str, place: Place = _BASH) -> Variable:
 
 
 def scope_of(state: State, name: str) -> dict[str, Variable]:
-    """The scope that an assignment to `name` goes to."""
+    """Return the scope that an assignment to `name` goes to."""
     for scope in reversed(state.scopes):
         if name in scope:
             return scope
@@ -46,7 +46,7 @@ def scope_of(state: State, name: str) -> dict[str, Variable]:
 
 
 def find(state: State, name: str, place: Place) -> Variable:
-    """The variable of this very name, even if it is a nameref."""
+    """Return the variable of this very name, without following a nameref."""
     if state.unmodelled_at:
         return Variable().forgotten(Fragment(f"${name}", state.unmodelled_at, "output"))
     scope = scope_of(state, name)
@@ -56,7 +56,7 @@ def find(state: State, name: str, place: Place) -> Variable:
 
 
 def resolve(state: State, name: str, place: Place) -> str:
-    """The name that namerefs lead to. Raises Unknown if it is unknown, or is that of an element."""
+    """Return the name that namerefs lead to. Raises Unknown if that is unknown, or is an array's element."""
     for _ in range(_MAX_NAMEREFS):
         variable = find(state, name, place)
         if not variable.has(Attribute.NAMEREF):
@@ -71,6 +71,7 @@ def resolve(state: State, name: str, place: Place) -> str:
 
 
 def put(state: State, name: str, variable: Variable, place: Place, scope: dict[str, Variable] | None = None) -> None:
+    """Store a variable in `scope`, or else in the scope that has its name."""
     if name in CHANGING_THE_LANGUAGE:
         state.unmodelled_at = place
     if name == "OPTIND":
@@ -83,7 +84,7 @@ def put(state: State, name: str, variable: Variable, place: Place, scope: dict[s
 
 
 def forget(state: State, name: str, cause: Fragment, *, may_be_array: bool = False) -> None:
-    """Something that is not modelled may have assigned or unset this variable."""
+    """Make a variable's value unknown, since something that is not modelled may have assigned or unset it."""
     try:
         name = resolve(state, name, cause.place)
     except Unknown:
@@ -98,7 +99,7 @@ def forget(state: State, name: str, cause: Fragment, *, may_be_array: bool = Fal
 
 
 def forget_all(state: State, place: Place) -> None:
-    """Something that is not modelled may have assigned or unset any variable.
+    """Make every variable unknown, since something that is not modelled may have assigned or unset any.
 
     IFS is taken to be left as it was, like the shell's options: otherwise no later word could be split.
     """
@@ -110,6 +111,6 @@ def forget_all(state: State, place: Place) -> None:
 
 
 def separators(state: State, place: Place) -> str:
-    """The characters of IFS. Raises Unknown if they are unknown."""
+    """Return the characters of IFS. Raises Unknown if they are unknown."""
     value = find(state, "IFS", place).element(0)
     return _DEFAULTS["IFS"] if value is None else value.require_exact()

@@ -26,7 +26,7 @@ def is_pipe(path: str) -> bool:
 
 
 def resolve_path(state: State, name: Text) -> str | None:
-    """What a file's name leads to: a key of `State.files`, or what a descriptor holds. None if that is unknown."""
+    """Return the key in `State.files` that a file's name leads to, or a descriptor's target. None is unknown."""
     path = name.plain
     if not path:
         return None
@@ -40,7 +40,7 @@ def resolve_path(state: State, name: Text) -> str | None:
 
 
 def read_file(state: State, name: Text, place: Place) -> Text:
-    """Of a file. Only what the script itself wrote is known. Reading a pipe empties it."""
+    """Return a file's text, which is known only if the script itself wrote it. Reading a pipe empties it."""
     path = resolve_path(state, name)
     if path == NULL:
         return Text()
@@ -56,7 +56,7 @@ def read_file(state: State, name: Text, place: Place) -> Text:
 
 
 def read_all(state: State, place: Place, descriptor: int = 0) -> Text:
-    """What is left to read. `unread` puts back what was not wanted."""
+    """Take all that is left to read on a descriptor. `put_back` returns what was not wanted."""
     path = state.descriptors.get(descriptor, OUTSIDE)
     if path == ANYWHERE:
         _forget_matching(state, "/dev/fd/*", Fragment("the input", place, "output"))
@@ -68,18 +68,20 @@ def read_all(state: State, place: Place, descriptor: int = 0) -> Text:
 
 
 def put_back(state: State, text: Text, descriptor: int = 0) -> None:
+    """Make `text` what is left to read on a descriptor."""
     path = state.descriptors.get(descriptor, OUTSIDE)
     if is_pipe(path):
         state.files[path] = File(text)
 
 
 def may_read(state: State, place: Place, descriptor: int = 0) -> None:
-    """Something has read an unknown amount."""
+    """Make unknown what is left on a descriptor, since something has read an unknown amount."""
     if read_all(state, place, descriptor).exact != "":
         put_back(state, unknown_text("the input", place), descriptor)
 
 
 def write(shell: Shell, text: Text, place: Place, descriptor: int = 1) -> None:
+    """Write to a descriptor. Text that leaves the script, as to the terminal, is not kept."""
     state = shell.state
     path = state.descriptors.get(descriptor, OUTSIDE)
     if state.unmodelled_at:
@@ -91,6 +93,7 @@ def write(shell: Shell, text: Text, place: Place, descriptor: int = 1) -> None:
 
 
 def append(shell: Shell, path: str, text: Text, place: Place) -> None:
+    """Add text to a file or a pipe. What a file on disk held before is unknown."""
     disturb_readers(shell.state, path, place)
     old = shell.state.files.get(path)
     if old is None and os.path.exists(path):
@@ -98,24 +101,25 @@ def append(shell: Shell, path: str, text: Text, place: Place) -> None:
     if old is None:
         old = File(Text(), is_stale=shell.state.disk_changes >= DiskChanges.NEW_FILES)
     whole = old.text + text
-    shell.spend(len(whole.fragments) / 200, place)
+    shell.spend_steps(len(whole.fragments) / 200, place)
     check_length(sum(len(fragment.text) for fragment in whole.fragments), place)
     shell.state.files[path] = File(whole, old.is_stale)
 
 
 def disturb_readers(state: State, path: str, place: Place) -> None:
-    """A file changes while it is open for reading, so what is left to read is unknown."""
+    """Make unknown what is left to read from a file, which has changed while it is open."""
     for pipe in state.descriptors.values():
         if is_pipe(pipe) and pipe != path and pipe.endswith(path):
             state.files[pipe] = File(unknown_text(path, place))
 
 
 def write_error(shell: Shell, place: Place) -> None:
+    """Write an unknown message to standard error, which the script may have redirected into a value."""
     write(shell, unknown_text("an error message", place), place, descriptor=2)
 
 
 def may_change(state: State, name: Text, cause: Fragment) -> None:
-    """Something that is not modelled writes to, or removes, the file or the folder of this name."""
+    """Make unknown the file or folder `name`, which something that is not modelled writes to or removes."""
     path = resolve_path(state, name)
     if path in (NULL, OUTSIDE, ANYWHERE):
         return
@@ -124,6 +128,8 @@ def may_change(state: State, name: Text, cause: Fragment) -> None:
         state.files[path] = File(Text((cause,)), is_stale=True)
         _forget_matching(state, f"{glob.escape(path)}/*", cause)
         return
+
+    # The name is partly unknown, so any file whose name has the same known ending may be meant.
     parts = ["*" if fragment.unknown else glob.escape(fragment.text) for fragment in name.fragments]
     pattern = "*" + os.path.basename("".join(parts)).rpartition("*")[2]
     for path, file in state.files.items():
@@ -137,7 +143,7 @@ def _forget_matching(state: State, pattern: str, cause: Fragment) -> None:
 
 
 def capture_output(shell: Shell, action: Action, place: Place) -> Text:
-    """What `action` prints, in a subshell."""
+    """Follow `action` in a subshell, and return what it prints."""
     pipe = shell.new_pipe()
     shell.state.files[pipe] = File(Text())
 
@@ -158,11 +164,13 @@ def is_writable(shell: Shell, path: str) -> bool:
 
 
 def is_writable_folder(folder: str) -> bool:
+    """Whether a folder is here and writable, and is `/tmp` or lies below the working folder."""
     is_near = folder == "/tmp" or not os.path.relpath(folder).startswith(os.pardir)
     return is_near and os.path.isdir(folder) and os.access(folder, os.W_OK)
 
 
 def may_change_any_file(state: State) -> None:
+    """Mark every written file as stale, since a program may have changed files without naming them."""
     state.disk_changes = max(state.disk_changes, DiskChanges.NEW_FILES)
     for path, file in state.files.items():
         if not is_pipe(path):
@@ -171,7 +179,7 @@ def may_change_any_file(state: State) -> None:
 
 @contextlib.contextmanager
 def temporary_pipes(shell: Shell) -> Iterator[None]:
-    """The pipes that are made for one command end with it, unless `exec` has kept one open."""
+    """Remove the pipes that are made inside the block at its end, unless `exec` has kept one open."""
     older = set(shell.state.files)
 
     def close(state: State) -> None:

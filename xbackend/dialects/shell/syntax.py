@@ -7,6 +7,8 @@ from xbackend.job.findings import Place
 
 @dataclass
 class Literal:
+    """Characters that stand for themselves."""
+
     text: str
     place: Place
     quoted: bool
@@ -37,6 +39,8 @@ class Substitution:
 
 @dataclass
 class Arithmetic:
+    """`$((...))` in a word, or `((...))` as a command."""
+
     expression: "Word"
     place: Place
     quoted: bool
@@ -44,6 +48,8 @@ class Arithmetic:
 
 @dataclass
 class Parameter:
+    """`$name`, or `${name[index] operator operands}`."""
+
     name: str
     place: Place
     quoted: bool
@@ -60,7 +66,7 @@ Word = list[Part]
 
 
 def unquoted_text(word: Word) -> str | None:
-    """Its text, if it is written without quotes or expansions, as a keyword must be."""
+    """Return a word's text if it is written without quotes or expansions, as a keyword must be."""
     texts = [part.text for part in word if isinstance(part, Literal) and not part.quoted]
     return "".join(texts) if len(texts) == len(word) else None
 
@@ -76,6 +82,8 @@ class Element:
 
 @dataclass
 class Assignment:
+    """`name=value`, `name[index]+=value` or `name=(elements)`."""
+
     name: str
     index: Word | None
     appends: bool
@@ -97,6 +105,8 @@ class Redirection:
 
 @dataclass
 class Simple:
+    """A simple command: assignments, then words, with redirections anywhere among them."""
+
     place: Place
     assignments: list[Assignment] = field(default_factory=list)
     #: A declaration's arguments may be assignments.
@@ -115,6 +125,8 @@ class Redirected:
 
 @dataclass
 class Pipeline:
+    """Commands that are joined by `|`."""
+
     commands: "list[Node]"
     is_negated: bool
     #: The `&&` or `||` that joins it to the pipeline before, or nothing.
@@ -125,6 +137,8 @@ class Pipeline:
 
 @dataclass
 class Chain:
+    """Pipelines that are joined by `&&` and `||`."""
+
     pipelines: list[Pipeline]
     place: Place
     in_background: bool = False
@@ -164,6 +178,8 @@ class For:
 
 @dataclass
 class While:
+    """`while`, `until`, or a `for` in the style of C."""
+
     condition: "list[Node]"
     body: "list[Node]"
     place: Place
@@ -175,6 +191,8 @@ class While:
 
 @dataclass
 class Group:
+    """Commands in braces, or in parentheses as a subshell."""
+
     body: "list[Node]"
     place: Place
     is_subshell: bool = False
@@ -217,7 +235,7 @@ class Unparsed:
 
     text: str
     place: Place
-    #: It opens a block, so the lines after it may not run as they stand.
+    #: If the line opens a block, the lines after it may not run as they stand.
     opens_block: bool
 
 

@@ -23,7 +23,7 @@ _SET_BY_SETUP = name_set(
 
 
 def is_setup_file(name: Text) -> bool:
-    """Whether it activates an environment or a vendor's toolkit, whichever of its possible names it has."""
+    """Whether a file activates an environment or a vendor's toolkit, whichever of its possible names it has."""
     unknown_part = name.unknown_part
     if unknown_part and unknown_part.choices and not name.known_part:
         return all(_SETUP_FILE.search(choice) for choice in unknown_part.choices if choice)
@@ -36,31 +36,33 @@ def is_own_file(path: str) -> bool:
 
 
 def is_setup_code(code: Text) -> bool:
-    """As in `eval "$(conda shell.bash hook)"`."""
+    """Whether code for `eval` activates an environment, as `$(conda shell.bash hook)` does."""
     return not code.known_part.strip() and bool(_SETUP_COMMAND.search(str(code)[:300]))
 
 
 def set_up_machine(shell: Shell, place: Place) -> None:
-    """It changes the environment, which the reader does not look at, and leaves the job's variables alone."""
+    """Follow set-up code, which changes the machine's own variables and leaves the job's alone."""
     for name in _SET_BY_SETUP:
         store.forget(shell.state, name, Fragment(f"${name}", place, "output", is_inert=True))
     print_unknown(shell, place)
 
 
 def print_unknown(shell: Shell, place: Place) -> None:
+    """Give the current command an unknown output and an unknown status."""
     streams.write(shell, unknown_text("the output", place), place)
     streams.write_error(shell, place)
     shell.state.status = None
 
 
 def run_missing_file(shell: Shell, place: Place) -> None:
-    """A file of settings that is not on this machine."""
+    """Follow `source` of a file that is not here, which may set any variable or exit."""
     store.forget_all(shell.state, place)
     shell.may_jump(EXIT, None, place)
     print_unknown(shell, place)
 
 
 def run_unknown_code(shell: Shell, place: Place) -> None:
+    """Follow code that may also change the arguments, the folder and files, and may read the input."""
     state = shell.state
     state.arguments = (unknown_arguments(place),)
     if state.folder.certainty == "certain":

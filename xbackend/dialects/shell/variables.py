@@ -34,6 +34,8 @@ CHANGING_THE_LANGUAGE = name_set("BASH_ALIASES BASH_ARGV0 BASH_CMDS BASH_COMPAT 
 
 
 class Attribute(enum.Flag):
+    """The attributes that `declare` and its kin give a variable."""
+
     NONE = 0
     EXPORTED = enum.auto()
     READONLY = enum.auto()
@@ -41,15 +43,15 @@ class Attribute(enum.Flag):
     LOWER_CASE = enum.auto()
     UPPER_CASE = enum.auto()
     NAMEREF = enum.auto()
-    #: It is set for one command, as in `NAME=value command`.
+    #: The variable is set for one command, as in `NAME=value command`.
     TEMPORARY = enum.auto()
-    #: Its attributes are unknown, and so is whatever is assigned to it.
+    #: The variable's attributes are unknown, and so is whatever is assigned to it.
     UNKNOWN = enum.auto()
 
 
 @dataclass(frozen=True)
 class Variable:
-    """Without elements or a tail, it is declared but not set."""
+    """A scalar or an array. One without elements and without a tail is declared but not set."""
 
     elements: Mapping[Key, Text] = field(default_factory=dict)
     #: Words that follow the elements, where one of them may stand for no word or for several.
@@ -59,6 +61,7 @@ class Variable:
 
     @classmethod
     def array(cls, words: Iterable[Text]) -> "Variable":
+        """Return an indexed array of these words."""
         return cls(kind="indexed").extended(words)
 
     def has(self, attribute: Attribute) -> bool:
@@ -66,23 +69,28 @@ class Variable:
 
     @property
     def words(self) -> list[Text]:
+        """All values, in the order of their keys."""
         return [self.elements[key] for key in sorted(self.elements)] + list(self.tail)
 
     @property
     def first_key(self) -> Key:
-        """The element that its name alone stands for."""
+        """The key of the element that the variable's name stands for without a subscript."""
         return "0" if self.kind == "associative" else 0
 
     @property
     def next_index(self) -> int:
-        return max((key for key in self.elements if isinstance(key, int)), default=-1) + 1
+        """The index after the highest in `elements`, at which the tail begins."""
+        indices = [key for key in self.elements if isinstance(key, int)]
+        return max(indices, default=-1) + 1
 
     def all_elements(self) -> dict[Key, Text]:
-        """Raises Unknown unless it is known which elements there are."""
-        return {**self.elements, **dict(enumerate(require_known_count(self.tail), self.next_index))}
+        """Return the elements and the tail by key. Raises Unknown if the tail's length is unknown."""
+        elements = dict(self.elements)
+        elements.update(enumerate(require_known_count(self.tail), start=self.next_index))
+        return elements
 
     def element(self, key: Key) -> Text | None:
-        """None if it is not set. Raises Unknown if that is unknown."""
+        """Return an element, or None if it is not set. Raises Unknown if even that is unknown."""
         if key in self.elements:
             return self.elements[key]
         if not self.tail:
@@ -93,6 +101,7 @@ class Variable:
         return self.all_elements().get(key)
 
     def with_element(self, key: Key, value: Text) -> "Variable":
+        """Return the variable with one element assigned. A scalar becomes an array for any key but 0."""
         if self.kind == "scalar" and key == 0:
             return replace(self, elements={0: value}, tail=())
         array = replace(self, kind="indexed") if self.kind == "scalar" else self
@@ -101,11 +110,13 @@ class Variable:
         try:
             return replace(array, elements={**self.all_elements(), key: value}, tail=())
         except Unknown as unknown:
+            # The key may be that of any word in the tail, or of none.
             assert unknown.fragment
             forgotten = array.forgotten(unknown.fragment.derived())
             return replace(forgotten, elements={0: value}) if key == 0 else forgotten
 
     def extended(self, words: Iterable[Text]) -> "Variable":
+        """Return an array with `words` appended. From the first of uncertain count on, they go to the tail."""
         elements = dict(self.elements)
         tail = list(self.tail)
         index = self.next_index
@@ -118,5 +129,5 @@ class Variable:
         return replace(self, elements=elements, tail=tuple(tail), kind="indexed")
 
     def forgotten(self, cause: Fragment) -> "Variable":
-        """With the same attributes, and nothing known of its value, not even whether it is set."""
+        """Return the variable with its attributes and nothing known of its value, not even whether it is set."""
         return replace(self, elements={}, tail=(unknown_words(cause),))

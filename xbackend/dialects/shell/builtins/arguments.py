@@ -12,8 +12,9 @@ from xbackend.dialects.shell.variables import Variable
 
 
 def shift(shell: Shell, call: Call) -> Status:
+    """Drop the first positional parameters. If their number is unknown, so are those that remain."""
     arguments = shell.state.arguments
-    shell.spend(len(arguments) / 50, call.place)
+    shell.spend_steps(len(arguments) / 50, call.place)
     try:
         count = parse_count((call.exact_arguments() or ["1"])[0])
         if count > len(words_at_known_positions(arguments)) and count > len(require_known_count(arguments)):
@@ -33,12 +34,13 @@ class _Option:
 
     letter: str | None
     value: Text | None
-    #: Of the argument to look at next, from 1, and how far into that.
+    #: The position of the argument to look at next, counted from 1, and how far into that argument.
     index: int
     offset: int = 0
 
 
 def getopts(shell: Shell, call: Call) -> Status:
+    """Find the next option, and assign its letter, OPTARG and OPTIND."""
     words = require_known_count(call.arguments[:2])
     if len(words) < 2 or not words[1].require_exact().isidentifier():
         raise Unknown
@@ -47,7 +49,7 @@ def getopts(shell: Shell, call: Call) -> Status:
     try:
         index = store.find(shell.state, "OPTIND", place).element(0) or Text()
         arguments = require_known_count(call.arguments[2:]) or require_known_count(shell.state.arguments)
-        shell.spend(len(arguments) / 50, place)
+        shell.spend_steps(len(arguments) / 50, place)
         found = _next_option(shell, call, arguments, max(parse_count(index.require_exact() or "1"), 1))
     except Unknown as unknown:
         for changed in (name, "OPTARG", "OPTIND"):
@@ -67,6 +69,7 @@ def getopts(shell: Shell, call: Call) -> Status:
 
 
 def _next_option(shell: Shell, call: Call, arguments: list[Text], index: int) -> _Option:
+    """Return the option in the argument at `index`, counted from 1."""
     letters = require_known_count(call.arguments[:2])[0].require_exact()
     offset = shell.state.option_offset or 1
     if index > len(arguments):
@@ -82,14 +85,14 @@ def _next_option(shell: Shell, call: Call, arguments: list[Text], index: int) ->
     rest = word[offset + 1 :]
     is_listed = letter != ":" and letter in letters
     #: After a leading colon, a wrong option is named in OPTARG in place of a message.
-    culprit = Text.known(letter, call.place) if letters.startswith(":") else None
+    wrong_letter = Text.known(letter, call.place) if letters.startswith(":") else None
     if is_listed and letters.partition(letter)[2].startswith(":"):
         if rest:
             return _Option(letter, Text.known(rest, call.place), index + 1)
         if index < len(arguments):
             return _Option(letter, arguments[index], index + 2)
-        return _Option(":" if culprit else "?", culprit, index + 1)
-    value = None if is_listed else culprit
+        return _Option(":" if wrong_letter else "?", wrong_letter, index + 1)
+    value = None if is_listed else wrong_letter
     if not is_listed:
         letter = "?"
     if rest:

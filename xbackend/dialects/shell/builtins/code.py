@@ -14,6 +14,7 @@ from xbackend.job.findings import Finding, Place
 
 
 def evaluate(shell: Shell, call: Call) -> Status:
+    """Follow `eval`, which joins its arguments and runs them as code."""
     words = call.arguments
     if words and words[0].exact == "--":
         words = words[1:]
@@ -30,7 +31,7 @@ def evaluate(shell: Shell, call: Call) -> Status:
 
 
 def run_text(shell: Shell, code: Text, place: Place) -> None:
-    """Follows code that may have unknown parts. Each is read as a part of a word, but may hold commands too."""
+    """Follow code that may have unknown parts. Each is read as a part of a word, but may hold commands too."""
     shell.run_code(shell.reading.as_code(code), code.fragments[0].place if code.fragments else place)
     if any(fragment.unknown and not (fragment.is_unset or fragment.is_inert) for fragment in code.fragments):
         unreadable.run_unknown_code(shell, place)
@@ -45,6 +46,7 @@ def run_text_as_file(shell: Shell, code: Text, place: Place) -> None:
 
 
 def source(shell: Shell, call: Call) -> Status:
+    """Follow a file in this shell. Further arguments are its positional parameters while it runs."""
     words = call.arguments
     if words and words[0].exact == "--":
         words = words[1:]
@@ -67,6 +69,7 @@ def source(shell: Shell, call: Call) -> Status:
 
 
 def _source_file(shell: Shell, name: Text, place: Place) -> None:
+    """Follow a sourced file, unless its name shows that it only sets up the machine."""
     is_written = streams.resolve_path(shell.state, name) in shell.state.files
     path = find_script(shell, name)
     if not is_written and unreadable.is_setup_file(name) and not (path and unreadable.is_own_file(str(path))):
@@ -77,7 +80,7 @@ def _source_file(shell: Shell, name: Text, place: Place) -> None:
 
 
 def run_file(shell: Shell, name: Text, place: Place) -> bool:
-    """False if the file is not here."""
+    """Follow a file that the script wrote or that is on disk. Return False if the file is not here."""
     if streams.resolve_path(shell.state, name) in shell.state.files:
         run_text_as_file(shell, streams.read_file(shell.state, name, place), place)
         return True
@@ -93,9 +96,12 @@ def run_file(shell: Shell, name: Text, place: Place) -> bool:
 
 
 def find_script(shell: Shell, name: Text) -> Path | None:
-    """From the working folder, as bash would. Failing that, from the folder of the script that is being read."""
+    """Look for a file from the working folder, as bash would, and then beside the script that is being read."""
     if streams.resolve_path(shell.state, name) is None:
         return None
-    relative = os.path.expanduser(name.known_part)
-    folders = (Path(shell.state.folder.path), shell.reading.path.parent)
-    return next((folder / relative for folder in folders if os.path.isfile(folder / relative)), None)
+
+    relative_path = os.path.expanduser(name.known_part)
+    for folder in (Path(shell.state.folder.path), shell.reading.path.parent):
+        if os.path.isfile(folder / relative_path):
+            return folder / relative_path
+    return None

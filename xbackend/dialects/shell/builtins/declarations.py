@@ -10,7 +10,7 @@ from xbackend.dialects.shell.call import UNKNOWN_WORD, Call
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.state import Status
 from xbackend.dialects.shell.values import Fragment, Text, Unknown, unknown_text
-from xbackend.dialects.shell.variables import Attribute, Variable
+from xbackend.dialects.shell.variables import Attribute, Key, Variable
 from xbackend.job.findings import Place
 
 _ATTRIBUTES = {
@@ -30,6 +30,8 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*(?:\[[^=]*\])?)(\+?)=", re.ASCII)
 
 @dataclass(frozen=True)
 class _Request:
+    """The attributes that a declaration turns on and off, and whether it makes its variables local."""
+
     #: The letters after `-`, and those after `+`.
     on: str
     off: str
@@ -37,6 +39,7 @@ class _Request:
 
 
 def declare(shell: Shell, call: Call) -> Status:
+    """Follow `declare`, `typeset`, `local`, `export` or `readonly`."""
     arguments = [
         word for word in call.declared or call.arguments if not (isinstance(word, Text) and word.expands_to_nothing)
     ]
@@ -49,6 +52,7 @@ def declare(shell: Shell, call: Call) -> Status:
         if len(option) == 1 or not set(option[1:]) <= set(_LETTERS.get(call.name, _LETTERS_OF_DECLARE)):
             shell.state.unmodelled_at = call.place
         letters[option[0]] += option[1:]
+
     if call.name == "local" and shell.context.function_scope is None:
         return 1
     if call.name == "export" and "f" in letters["-"]:
@@ -58,13 +62,15 @@ def declare(shell: Shell, call: Call) -> Status:
     if not arguments or prints or "f" in letters["-"].lower():
         streams.write(shell, unknown_text(call.name, call.place), call.place)
         return None
-    request = _request(shell, call.name, letters["-"], letters["+"])
-    bindings = [word if isinstance(word, Binding) else _parsed(shell, word, call.place) for word in arguments]
+
+    request = _make_request(shell, call.name, letters["-"], letters["+"])
+    bindings = [word if isinstance(word, Binding) else _parse_argument(shell, word, call.place) for word in arguments]
     results = [binding is not None and _declare_one(shell, request, binding) for binding in bindings]
     return 0 if all(results) else 1
 
 
-def _request(shell: Shell, command: str, on: str, off: str) -> _Request:
+def _make_request(shell: Shell, command: str, on: str, off: str) -> _Request:
+    """Express `export` and `readonly` in the letters of `declare`."""
     if command == "export" and "n" in on:
         return _Request(on.replace("n", ""), "x", is_local=False)
     if command == "export":
@@ -74,8 +80,8 @@ def _request(shell: Shell, command: str, on: str, off: str) -> _Request:
     return _Request(on, off, is_local=shell.context.function_scope is not None and "g" not in on)
 
 
-def _parsed(shell: Shell, word: Text, place: Place) -> Binding | None:
-    """An argument that only became an assignment when it was expanded. None if it names no variable."""
+def _parse_argument(shell: Shell, word: Text, place: Place) -> Binding | None:
+    """Parse an argument that became an assignment only when it was expanded. None if it names no variable."""
     if word.has_unknown_count:
         raise Unknown(word.unknown_part)
     found = _ASSIGNMENT.match(word.known_start)
@@ -89,6 +95,7 @@ def _parsed(shell: Shell, word: Text, place: Place) -> Binding | None:
 
 
 def _declare_one(shell: Shell, request: _Request, binding: Binding) -> bool:
+    """Give one variable its attributes and its value. Return False if it is read-only."""
     state = shell.state
     place = binding.place
     name = binding.name
@@ -97,6 +104,7 @@ def _declare_one(shell: Shell, request: _Request, binding: Binding) -> bool:
     visible = store.find(state, name, place)
     if visible.has(Attribute.TEMPORARY) and not (request.is_local and binding.value is not None):
         state.unmodelled_at = place  # bash may then keep the variable beyond its command.
+
     level = _scope_for(shell, request, name)
     variable = state.scopes[level].get(name)
     if variable is None and request.is_local:
@@ -104,10 +112,13 @@ def _declare_one(shell: Shell, request: _Request, binding: Binding) -> bool:
             raise Unknown
         variable = Variable(attributes=visible.attributes & Attribute.EXPORTED)
     variable = variable or store.initial_variable(state, name, place)
-    if variable.has(Attribute.READONLY) and (binding.value is not None or set(request.on + request.off) - set("rxg")):
+
+    changes_type = not set(request.on + request.off) <= set("rxg")
+    if variable.has(Attribute.READONLY) and (binding.value is not None or changes_type):
         return False
     if variable.has(Attribute.NAMEREF) and "n" not in request.on:
         state.unmodelled_at = place
+
     variable = _with_attributes(variable, request)
     store.put(state, name, variable, place, state.scopes[level])
     if isinstance(binding.value, Text) and variable.kind != "scalar" and str(binding.value)[:1] in ("(", "$", "`"):
@@ -122,6 +133,7 @@ def _declare_one(shell: Shell, request: _Request, binding: Binding) -> bool:
 
 
 def _scope_for(shell: Shell, request: _Request, name: str) -> int:
+    """Return the index of the scope in which a declaration puts the variable `name`."""
     if request.is_local:
         assert shell.context.function_scope is not None
         return shell.context.function_scope
@@ -131,6 +143,7 @@ def _scope_for(shell: Shell, request: _Request, name: str) -> int:
 
 
 def _with_attributes(variable: Variable, request: _Request) -> Variable:
+    """Return the variable with the requested attributes. A request that bash rejects makes them unknown."""
     attributes = variable.attributes
     if "l" in request.on or "u" in request.on:
         attributes &= ~(Attribute.LOWER_CASE | Attribute.UPPER_CASE)
@@ -138,21 +151,23 @@ def _with_attributes(variable: Variable, request: _Request) -> Variable:
         attributes |= _ATTRIBUTES.get(letter, Attribute.NONE)
     for letter in request.off:
         attributes &= ~_ATTRIBUTES.get(letter, Attribute.NONE)
-    converts_array = ("A" in request.on and variable.kind == "indexed") or (
-        "a" in request.on and variable.kind == "associative"
-    )
+
+    makes_indexed_associative = "A" in request.on and variable.kind == "indexed"
+    makes_associative_indexed = "a" in request.on and variable.kind == "associative"
     is_contradictory = {"l", "u"} <= set(request.on) or {"a", "A"} <= set(request.on) or "a" in request.off.lower()
-    if converts_array or is_contradictory:
+    if makes_indexed_associative or makes_associative_indexed or is_contradictory:
         attributes |= Attribute.UNKNOWN
     variable = replace(variable, attributes=attributes)
     if "A" in request.on and variable.kind != "associative":
-        return replace(variable, kind="associative", elements={str(k): text for k, text in variable.elements.items()})
+        elements: dict[Key, Text] = {str(key): text for key, text in variable.elements.items()}
+        return replace(variable, kind="associative", elements=elements)
     if "a" in request.on and variable.kind == "scalar":
         return replace(variable, kind="indexed")
     return variable
 
 
 def unset(shell: Shell, call: Call) -> Status:
+    """Remove variables, elements or functions. A name means a function only if no variable has it."""
     options = call.options("fvn")
     status: Status = 0
     if UNKNOWN_WORD in options.operands:
@@ -167,6 +182,7 @@ def unset(shell: Shell, call: Call) -> Status:
 
 
 def _unset_one(shell: Shell, binding: Binding, *, follows_nameref: bool) -> bool:
+    """Remove a variable or one element. Return False if the variable is read-only."""
     name = binding.name
     place = binding.place
     if follows_nameref:
@@ -187,7 +203,7 @@ def _unset_one(shell: Shell, binding: Binding, *, follows_nameref: bool) -> bool
     if scope is state.scopes[0] or (level is not None and scope is state.scopes[level]):
         store.put(state, name, Variable(), place, scope)
     else:
-        del scope[name]  # That of a caller: the variable that it hid shows again.
+        del scope[name]  # The variable was a caller's local one, so the one that it hid shows again.
     return True
 
 
@@ -201,6 +217,6 @@ def _unset_element(shell: Shell, name: str, subscript: Text, place: Place) -> No
     except Unknown as unknown:
         store.forget(shell.state, name, unknown.as_fragment(f"${name}", place))
         return
-    shell.spend(len(elements) / 100, place)
+    shell.spend_steps(len(elements) / 100, place)
     elements.pop(key, None)
     store.put(shell.state, name, replace(variable, elements=elements, tail=()), place)

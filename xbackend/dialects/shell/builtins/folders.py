@@ -13,6 +13,7 @@ from xbackend.job.findings import Place
 
 
 def cd(shell: Shell, call: Call) -> Status:
+    """Change the working folder. The status is unknown unless the folder is surely there."""
     words = call.arguments
     follows_links = False
     while words and words[0].exact in ("-P", "-L", "--"):
@@ -26,7 +27,7 @@ def cd(shell: Shell, call: Call) -> Status:
         streams.write(shell, unknown_text("cd -", call.place), call.place)
     if target is None or target.unknown_part or str(target).startswith("-") or "CDPATH" in shell.state.scopes[0]:
         raise Unknown
-    folder = _reached(shell, str(target), is_home=target.exact is None)
+    folder = _resolve_folder(shell, str(target), is_home=target.exact is None)
     if follows_links and folder.certainty == "certain":
         folder = Folder(os.path.realpath(folder.path))
     _move(shell, folder, call.place)
@@ -36,7 +37,8 @@ def cd(shell: Shell, call: Call) -> Status:
     return None
 
 
-def _reached(shell: Shell, target: str, *, is_home: bool) -> Folder:
+def _resolve_folder(shell: Shell, target: str, *, is_home: bool) -> Folder:
+    """Return the folder that `cd target` leads to, and how certain it is that `cd` gets there."""
     start = shell.state.folder
     if is_home:
         return Folder(os.path.normpath(os.path.expanduser(target)), "presumed")
@@ -49,6 +51,7 @@ def _reached(shell: Shell, target: str, *, is_home: bool) -> Folder:
 
 
 def _move(shell: Shell, folder: Folder, place: Place) -> None:
+    """Make `folder` the working folder, and update PWD and OLDPWD."""
     state = shell.state
     state.scopes[0].pop("PWD", None)
     state.scopes[0]["OLDPWD"] = store.initial_variable(state, "PWD", place)
@@ -58,11 +61,13 @@ def _move(shell: Shell, folder: Folder, place: Place) -> None:
 
 
 def forget_folder(shell: Shell, place: Place) -> None:
+    """Make the working folder and the stack of `pushd` unknown."""
     _move(shell, replace(shell.state.folder, certainty="unknown"), place)
     shell.state.folder_stack = None
 
 
 def pushd(shell: Shell, call: Call) -> Status:
+    """Change the working folder, and remember the one that is left."""
     words = require_known_count(call.arguments)
     if len(words) != 1 or words[0].known_start[:1] in ("+", "-"):
         raise Unknown
@@ -81,6 +86,7 @@ def pushd(shell: Shell, call: Call) -> Status:
 
 
 def popd(shell: Shell, call: Call) -> Status:
+    """Return to the folder that the last `pushd` left."""
     stack = shell.state.folder_stack
     if stack is None or call.arguments:
         raise Unknown

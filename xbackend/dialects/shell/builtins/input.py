@@ -14,15 +14,18 @@ from xbackend.job.findings import Place
 
 @dataclass(frozen=True)
 class _Line:
+    """The input that one `read` takes."""
+
     text: str
-    #: The same, with a NUL for each character that a backslash keeps from being a separator.
+    #: The same text, with a NUL for each character that a backslash keeps from being a separator.
     mask: str
-    #: How much of the input it took.
+    #: How many characters of the input the line took.
     length: int
     is_complete: bool
 
 
 def read(shell: Shell, call: Call) -> Status:
+    """Read a line into variables. The status is 1 if the input ends before the line does."""
     options = call.options("a:d:i:n:N:p:t:u:ers")
     names = [options.text("a", "")] if "a" in options else options.operands
     targets = [parse_reference(shell, name, call.place) for name in names or ["REPLY"]]
@@ -32,21 +35,24 @@ def read(shell: Shell, call: Call) -> Status:
         if "t" in options:
             raise Unknown
         if _takes_everything(options, available) and len(targets) == 1 and names:
-            assign(shell, replace(targets[0], value=_trimmed(available, store.separators(shell.state, call.place))))
+            assign(shell, replace(targets[0], value=_trim(available, store.separators(shell.state, call.place))))
             return 1
         line = _next_line(options, available)
-        values = _values(shell, options, line, call.place)
+        values = _split_line(shell, options, line, call.place)
     except Unknown as unknown:
-        return _forget(shell, targets, unknown, descriptor, may_be_array="a" in options)
-    shell.spend(len(available.fragments) / 50 + line.length / 50, call.place)
-    streams.put_back(shell.state, _rest(available, line.length, call.place), descriptor)
+        return _forget_targets(shell, targets, unknown, descriptor, may_be_array="a" in options)
+    shell.spend_steps(len(available.fragments) / 50 + line.length / 50, call.place)
+    streams.put_back(shell.state, _remaining_input(available, line.length, call.place), descriptor)
     results = [assign(shell, replace(target, value=value)) for target, value in zip(targets, values, strict=True)]
     if not all(results):
         raise Unknown
     return 0 if line.is_complete else 1
 
 
-def _forget(shell: Shell, targets: list[Binding], unknown: Unknown, descriptor: int, *, may_be_array: bool) -> Status:
+def _forget_targets(
+    shell: Shell, targets: list[Binding], unknown: Unknown, descriptor: int, *, may_be_array: bool
+) -> Status:
+    """Make unknown the variables that were to be read, and what is left of the input."""
     for target in targets:
         cause = unknown.as_fragment(f"${target.name}", target.place)
         if cause.unknown == "output":
@@ -57,38 +63,48 @@ def _forget(shell: Shell, targets: list[Binding], unknown: Unknown, descriptor: 
 
 
 def _takes_everything(options: Options, available: Text) -> bool:
-    """As in `read -r -d '' NAME <<END`, which keeps a here-document's lines and unknown parts as they are."""
+    """Whether this is `read -r -d '' NAME <<END`, which keeps a here-document's unknown parts in place."""
     is_plain = options.values.keys() <= {"d", "r"} and ("r" in options or "\\" not in available.known_part)
     is_document = available.known_part.endswith("\n") and not available.fragments[-1].unknown
     return is_plain and options.values.get("d") == "" and is_document and "\0" not in available.known_part
 
 
-def _trimmed(text: Text, separators: str) -> Text:
+def _trim(text: Text, separators: str) -> Text:
+    """Remove IFS's white space from both ends. Raises Unknown if IFS has other characters."""
     if separators.strip(WHITE_SPACE):
         raise Unknown
     return text.strip_start(separators).strip_end(separators)
 
 
-def _readable(available: Text) -> str:
+def _known_input(available: Text) -> str:
+    """Return the input up to its first unknown part."""
     return available.known_start if available.exact is None else available.exact
 
 
-def _rest(available: Text, length: int, place: Place) -> Text:
+def _remaining_input(available: Text, length: int, place: Place) -> Text:
+    """Return the input that is left after `length` characters."""
     if available.exact is None:
         return available.after(length)
     return Text.known(available.exact[length:], place)
 
 
+def _delimiter(options: Options) -> str:
+    """Return the character that ends a line. `-d ''` stands for NUL."""
+    written = require_ascii(options.text("d", "\n"))
+    return written[:1] or "\0"
+
+
 def _next_line(options: Options, available: Text) -> _Line:
-    source = _readable(available)
-    delimiter = "" if "N" in options else require_ascii(options.text("d", "\n"))[:1] or "\0"
-    most = options.count("N", options.count("n", len(source) + 1))
+    """Take characters up to the delimiter or the count. Raises Unknown if that runs into unknown input."""
+    source = _known_input(available)
+    delimiter = "" if "N" in options else _delimiter(options)
+    max_length = options.count("N", options.count("n", len(source) + 1))
     if "n" in options or "N" in options:
         require_ascii(source)
     text: list[str] = []
     mask: list[str] = []
     at = 0
-    while at < len(source) and len(text) < most:
+    while at < len(source) and len(text) < max_length:
         character = source[at]
         at += 1
         if character == "\\" and "r" not in options:
@@ -103,20 +119,20 @@ def _next_line(options: Options, available: Text) -> _Line:
         elif character != "\0":
             text.append(character)
             mask.append(character)
-    if len(text) < most:
+    if len(text) < max_length:
         available.require_exact()
-    return _Line("".join(text), "".join(mask), at, is_complete=len(text) == most)
+    return _Line("".join(text), "".join(mask), at, is_complete=len(text) == max_length)
 
 
-def _values(shell: Shell, options: Options, line: _Line, place: Place) -> list[Text | list[Item]]:
-    """One for each variable."""
+def _split_line(shell: Shell, options: Options, line: _Line, place: Place) -> list[Text | list[Item]]:
+    """Return a value for each variable of `read`. The last variable takes the rest of the line."""
     if "a" not in options and not options.operands:
         return [Text.known(line.text, place)]
     separators = "" if "N" in options else require_ascii(store.separators(shell.state, place))
     white = "".join(character for character in separators if character in WHITE_SPACE)
-    spans = _fields(line.mask, separators, white)
+    spans = _field_spans(line.mask, separators, white)
     fields = [line.text[start:end] for start, end in spans]
-    shell.spend(len(fields) / 10, place)
+    shell.spend_steps(len(fields) / 10, place)
     if "a" in options:
         return [[Item(Text.known(field, place)) for field in fields]]
     count = len(options.operands)
@@ -129,8 +145,8 @@ def _values(shell: Shell, options: Options, line: _Line, place: Place) -> list[T
     return [Text.known(field, place) for field in fields]
 
 
-def _fields(mask: str, separators: str, white: str) -> list[tuple[int, int]]:
-    """Where each field starts and ends."""
+def _field_spans(mask: str, separators: str, white: str) -> list[tuple[int, int]]:
+    """Return where each field starts and ends. `white` is the white space among the `separators`."""
     spans = []
     at = _skip(mask, 0, white)
     while at < len(mask):
@@ -145,26 +161,28 @@ def _fields(mask: str, separators: str, white: str) -> list[tuple[int, int]]:
 
 
 def _skip(text: str, at: int, characters: str) -> int:
+    """Return the first position from `at` on that holds none of `characters`."""
     while at < len(text) and text[at] in characters:
         at += 1
     return at
 
 
 def mapfile(shell: Shell, call: Call) -> Status:
+    """Read lines into an array."""
     options = call.options("d:n:O:s:u:t")
     target = parse_reference(shell, (options.operands or ["MAPFILE"])[0], call.place)
     descriptor = options.count("u", 0)
     available = streams.read_all(shell.state, call.place, descriptor)
     try:
-        delimiter = require_ascii(options.text("d", "\n"))[:1] or "\0"
+        delimiter = _delimiter(options)
         escaped = re.escape(delimiter)
         lines = re.findall(f"[^{escaped}]*{escaped}|[^{escaped}]+", available.require_exact())
         skipped = options.count("s", 0)
         end = skipped + (options.count("n", 0) or len(lines))
         origin = options.count("O", 0)
     except Unknown as unknown:
-        return _forget(shell, [target], unknown, descriptor, may_be_array=True)
-    shell.spend(len(lines) / 10, call.place)
+        return _forget_targets(shell, [target], unknown, descriptor, may_be_array=True)
+    shell.spend_steps(len(lines) / 10, call.place)
     streams.put_back(shell.state, Text.known("".join(lines[end:]), call.place), descriptor)
     items = []
     for index, line in enumerate(lines[skipped:end], origin):

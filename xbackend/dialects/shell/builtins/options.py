@@ -37,7 +37,8 @@ _USUAL_SIGNALS = name_set("0 ERR EXIT HUP INT TERM USR1 USR2 SIGHUP SIGINT SIGTE
 _ONLY_OFF = name_set("history keyword noexec onecmd physical posix xpg_echo extdebug k n t P")
 
 
-def switch(shell: Shell, name: str, is_on: bool, known: frozenset[str], place: Place) -> None:
+def _switch_option(shell: Shell, name: str, is_on: bool, known: frozenset[str], place: Place) -> None:
+    """Turn an option on or off. After one that is not among the `known`, the reader loses track of bash."""
     if name in known:
         shell.state.options[name] = is_on
     elif is_on or name not in _ONLY_OFF:
@@ -45,9 +46,10 @@ def switch(shell: Shell, name: str, is_on: bool, known: frozenset[str], place: P
 
 
 def set_options(shell: Shell, call: Call) -> Status:
+    """Follow `set`, which switches options and replaces the positional parameters."""
     words = [word for word in call.arguments if not word.expands_to_nothing]
     if not words:
-        return _prints(shell, call)
+        return _print_settings(shell, call)
     while words and words[0].known_start[:1] in ("-", "+"):
         option = words.pop(0).require_exact()
         if option == "--" or (option == "-" and words):
@@ -56,9 +58,9 @@ def set_options(shell: Shell, call: Call) -> Status:
             return 0
         for letter in option[1:]:
             if letter == "o" and not words:
-                return _prints(shell, call)
+                return _print_settings(shell, call)
             name = words.pop(0).require_exact() if letter == "o" else _LETTERS.get(letter, letter)
-            switch(shell, name, option[0] == "-", SET_OPTIONS, call.place)
+            _switch_option(shell, name, option[0] == "-", SET_OPTIONS, call.place)
     if words and words[0].has_unknown_count:
         shell.state.arguments = (words[0],)  # If it makes no word, the old arguments stay.
     elif words:
@@ -69,18 +71,19 @@ def set_options(shell: Shell, call: Call) -> Status:
 def shopt(shell: Shell, call: Call) -> Status:
     options = call.options("suqpo")
     if not options.operands or ("s" in options) == ("u" in options):
-        return _prints(shell, call)
+        return _print_settings(shell, call)
     for name in options.operands:
-        switch(shell, name, "s" in options, SET_OPTIONS if "o" in options else SHOPT_OPTIONS, call.place)
+        _switch_option(shell, name, "s" in options, SET_OPTIONS if "o" in options else SHOPT_OPTIONS, call.place)
     return 0
 
 
 def trap(shell: Shell, call: Call) -> Status:
+    """Set or reset the code that signals run. Raises Unknown for the traps that run between commands."""
     words = require_known_count(call.arguments)
     if words and words[0].exact == "--":
         words = words[1:]
     if not words or words[0].exact in ("-p", "-l"):
-        return _prints(shell, call)
+        return _print_settings(shell, call)
     resets = len(words) == 1 or words[0].exact in ("-", "")
     for word in words[1:] or words:
         signal = word.require_exact().upper().removeprefix("SIG")
@@ -92,6 +95,7 @@ def trap(shell: Shell, call: Call) -> Status:
     return 0 if all(word.require_exact() in _USUAL_SIGNALS for word in words[1:]) else None
 
 
-def _prints(shell: Shell, call: Call) -> Status:
+def _print_settings(shell: Shell, call: Call) -> Status:
+    """Follow a form of the builtin that only prints, with unknown output."""
     streams.write(shell, unknown_text(call.name, call.place), call.place)
     return None

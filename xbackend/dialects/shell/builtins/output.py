@@ -1,5 +1,6 @@
 """`echo` and `printf`."""
 
+import itertools
 import math
 import re
 from dataclasses import replace
@@ -20,6 +21,7 @@ _DECIMAL = re.compile(r"[-+]?(?:[0-9]{1,18}\.?[0-9]{0,20}|\.[0-9]{1,20})(?:[eE][
 
 
 def echo(shell: Shell, call: Call) -> Status:
+    """Print the arguments, after any of the options `-n`, `-e` and `-E`."""
     words = call.arguments
     letters = ""
     while words and (words[0].expands_to_nothing or re.fullmatch("-[neE]+", words[0].exact or "")):
@@ -40,6 +42,7 @@ def echo(shell: Shell, call: Call) -> Status:
 
 
 def printf(shell: Shell, call: Call) -> Status:
+    """Print formatted arguments, or with `-v` assign them to a variable."""
     words = [word for word in call.arguments if not word.expands_to_nothing]
     target = None
     if words and words[0].exact == "-v":
@@ -67,55 +70,60 @@ def printf(shell: Shell, call: Call) -> Status:
 
 
 class _Formatter:
+    """Applies printf's format, the first of its words, to the others."""
+
     def __init__(self, shell: Shell, words: list[Text], place: Place) -> None:
         if not words:
             raise Unknown
         self._shell = shell
         self._format = words[0].require_exact()
         self._format_word = words[0]
-        #: With the next one last.
+        #: The arguments that are left, with the next one last.
         self._arguments = words[:0:-1]
         self._place = place
 
     def format(self) -> Text:
-        """The format is used again for as long as arguments are left."""
+        """Return the output. The format is used again for as long as arguments are left."""
         if not re.search(r"[%\\]", self._format):
             return self._format_word
         parts: list[Text] = []
         size = 0
         while True:
             count = len(self._arguments)
-            self._shell.spend(1 + len(self._format) / 20, self._place)
+            self._shell.spend_steps(1 + len(self._format) / 20, self._place)
             at = 0
             for conversion in _CONVERSION.finditer(self._format):
-                parts += [self._literal(self._format[at : conversion.start()]), self._converted(conversion)]
+                parts += [self._literal(self._format[at : conversion.start()]), self._convert(conversion)]
                 size += len(str(parts[-1])) + len(str(parts[-2]))
                 check_length(size, self._place)
                 at = conversion.end()
             parts.append(self._literal(self._format[at:]))
             if len(self._arguments) in (0, count):
-                return Text(tuple(fragment for part in parts for fragment in part.fragments))
+                fragments = itertools.chain.from_iterable(part.fragments for part in parts)
+                return Text(tuple(fragments))
 
     def _literal(self, text: str) -> Text:
         return Text.known(escapes.unescape(text, escapes.IN_FORMAT), self._place)
 
-    def _next(self) -> Text:
+    def _next_argument(self) -> Text:
         return self._arguments.pop() if self._arguments else Text()
 
     def _size(self, written: str | None) -> int | None:
+        """Return a conversion's width or precision. A `*` takes it from the next argument."""
         if written == "*":
-            written = self._next().require_exact()
+            written = self._next_argument().require_exact()
             if not re.fullmatch("0|[1-9][0-9]{0,2}", written):
                 raise Unknown
         return None if written is None else int(written or 0)
 
-    def _converted(self, conversion: re.Match[str]) -> Text:
+    def _convert(self, conversion: re.Match[str]) -> Text:
+        """Format the next argument by one conversion, such as `%5.2f`. Only a plain `%s` keeps unknown parts."""
         flags, written_width, written_precision, kind = conversion.groups()
         if conversion[0] == "%%":
             return Text.known("%", self._place)
         width = self._size(written_width)
         precision = self._size(written_precision)
-        argument = self._next()
+        argument = self._next_argument()
         if conversion[0] == "%s":
             return argument
         if argument.unknown_part:
@@ -125,15 +133,16 @@ class _Formatter:
         if precision is not None:
             specification += f".{precision}"
         if kind and kind in "diuxXo" and precision is None and "#" not in flags:
-            return Text.known(_integer(specification + kind, text or "0"), self._place)
+            return Text.known(_format_integer(specification + kind, text or "0"), self._place)
         if kind and kind in "feEgG":
-            return Text.known(_decimal(specification + kind, text or "0"), self._place)
+            return Text.known(_format_decimal(specification + kind, text or "0"), self._place)
         if width or precision is not None:
             require_ascii(text)
-        return Text.known(f"{specification}s" % _string(kind, text), self._place)
+        return Text.known(f"{specification}s" % _format_string(kind, text), self._place)
 
 
-def _string(kind: str, text: str) -> str:
+def _format_string(kind: str, text: str) -> str:
+    """Return an argument as `%s`, `%b`, `%c` or `%q` prints it."""
     if kind == "b":
         return escapes.unescape(text, escapes.IN_ARGUMENT)
     if kind == "c" and text:
@@ -145,7 +154,8 @@ def _string(kind: str, text: str) -> str:
     return text
 
 
-def _integer(specification: str, text: str) -> str:
+def _format_integer(specification: str, text: str) -> str:
+    """Format a decimal, octal or hexadecimal argument, or the code of a character after a quote."""
     if re.fullmatch("['\"][ -~]", text):
         text = str(ord(text[1]))
     if not _INTEGER.fullmatch(text):
@@ -157,8 +167,8 @@ def _integer(specification: str, text: str) -> str:
     return specification % number
 
 
-def _decimal(specification: str, text: str) -> str:
-    """bash rounds a long double, whose precision differs between machines. So a result must not hang on that."""
+def _format_decimal(specification: str, text: str) -> str:
+    """Format a fraction. bash rounds a long double, so a result that hangs on the last bit is unknown."""
     if not _DECIMAL.fullmatch(text):
         raise Unknown
     number = float(text)

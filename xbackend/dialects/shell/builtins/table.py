@@ -34,17 +34,20 @@ def _forget_everything(shell: Shell, place: Place) -> None:
 
 
 def _forget_nothing(shell: Shell, place: Place) -> None:
-    """The builtin changes nothing but its output and its status."""
+    """Do nothing, for a builtin that changes only its output and its status."""
 
 
 @dataclass(frozen=True)
 class Builtin:
+    """The model of a builtin, and its fallback."""
+
     #: Raises Unknown for what it does not model.
     model: Callable[[Shell, Call], Status]
     #: Makes unknown what the builtin may then have changed, besides its output and its status.
     otherwise: Callable[[Shell, Place], None] = _forget_everything
 
     def run(self, shell: Shell, call: Call) -> None:
+        """Apply the model. Where it does not reach, make unknown all that the builtin could have changed."""
         try:
             status = self.model(shell, call)
         except Unknown:
@@ -70,6 +73,7 @@ def _test(shell: Shell, call: Call) -> Status:
 
 
 def _let(shell: Shell, call: Call) -> Status:
+    """Evaluate each argument as arithmetic. The status is 1 if the last is 0."""
     result = None
     for word in require_known_count(call.arguments):
         if word.exact is None and "=" not in word.known_start:
@@ -81,7 +85,7 @@ def _let(shell: Shell, call: Call) -> Status:
 
 
 def _given_status(shell: Shell, call: Call) -> Status:
-    """Of `exit` or `return`."""
+    """Return the status that `exit` or `return` is given, or else that of the last command."""
     words = [word for word in call.arguments if not word.expands_to_nothing]
     if not words:
         return None if shell.context.in_trap else shell.state.status
@@ -101,7 +105,7 @@ def _return(shell: Shell, call: Call) -> Status:
 
 
 def _leave_loop(shell: Shell, call: Call) -> Status:
-    """`break` and `continue`."""
+    """Follow `break` or `continue`, out of as many loops as its argument says."""
     loops = shell.context.loops
     if not loops:
         return 0
@@ -117,6 +121,7 @@ def _leave_loop(shell: Shell, call: Call) -> Status:
 
 
 def _alias(shell: Shell, call: Call) -> Status:
+    """Remember the names of aliases, so that the reader knows when one would be expanded."""
     for word in require_known_count(call.arguments):
         if word.unknown_part and "=" not in word.known_start:
             raise Unknown
@@ -126,7 +131,7 @@ def _alias(shell: Shell, call: Call) -> Status:
 
 
 def _kill(shell: Shell, call: Call) -> Status:
-    """The signal may go to the script itself."""
+    """Follow `kill`. A signal to the script itself may run any of its traps, or end it."""
     if any(re.search(r"\$\$|BASHPID|^0$", str(word)) for word in call.arguments[-1:]):
         for signal in set(shell.state.traps) - {"EXIT", "ERR"}:
             shell.run_or_skip(functools.partial(shell.run_trap, signal, call.place), call.place)
@@ -136,7 +141,7 @@ def _kill(shell: Shell, call: Call) -> Status:
 
 
 def _only_reports(*except_with: str) -> Builtin:
-    """A builtin that changes nothing which a script can see, unless it is given one of these options."""
+    """Return a builtin that changes nothing which a script can see, unless it has one of these options."""
 
     def model(shell: Shell, call: Call) -> Status:
         letters = "".join(word.known_start for word in call.arguments if word.known_start.startswith("-"))

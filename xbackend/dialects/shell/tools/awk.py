@@ -8,13 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xbackend.dialects.shell.tools.calculators import SIGNS, parse_expression
-from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
+from xbackend.dialects.shell.tools.invocation import Invocation, Output
 from xbackend.dialects.shell.values import Unknown, require_ascii
 
 _PROGRAM = re.compile(r"\s*(BEGIN|END|NR\s*==\s*([0-9]{1,6}))?\s*\{\s*(printf|print)\b([^{};\n]*);?\s*\}\s*")
 _SUM = re.compile(r"\s*\{\s*([a-z]+)\s*\+=([^{};\n]*);?\s*\}\s*(?=END)")
 _NUMBER = re.compile(r"\s*[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?\s*")
 _STRING = re.compile(r'"(?:[^"\\^$]|\\[nt])*"')
+_PLAIN_ARITHMETIC = re.compile(r"[\w\s.,$()*/%^+-]*", re.ASCII)
+#: Numbers such as `0x1f` and `1_000`, which awk reads otherwise than Python.
+_PYTHON_ONLY_NUMBER = re.compile(r"(?<![\w.])0\w|\d_")
+_MAX_PROGRAM_LENGTH = 400
 _OPERATIONS: dict[str, Callable[[float, float], float]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -28,80 +32,121 @@ _LARGEST = 2**31 - 1
 _Value = str | float
 
 
+@dataclass(frozen=True)
+class _CommandLine:
+    program: str
+    files: list[str]
+    #: The field separator, from `-F`.
+    separator: str
+    #: The variables from `-v`.
+    variables: dict[str, _Value]
+
+
 def awk(tool: Invocation) -> Output:
-    arguments = tool.arguments()
-    separator = " "
-    variables: dict[str, _Value] = {}
-    while len(arguments) > 1 and arguments[0][:2] in ("-F", "-v"):
-        option = arguments.pop(0)
-        value = option[2:] or arguments.pop(0)
-        name, _, text = value.partition("=")
-        if "\\" in value or (option[1] == "v" and name in ("FS", "OFS", "RS", "ORS", "OFMT", "CONVFMT")):
-            raise Unknown
-        if option[1] == "F":
-            separator = value
-        else:
-            variables[name] = text
-    if not arguments or len(arguments[0]) > 400 or len(separator) != 1 or separator == "t":
+    """Run `[BEGIN|END|NR==n] { print ... }`, which may follow one `{ name += ... }`."""
+    command = _parse_command_line(tool.arguments())
+    summing = _SUM.match(command.program)
+    printing = _PROGRAM.fullmatch(command.program, summing.end() if summing else 0)
+    if not printing:
         raise Unknown
-    summing = _SUM.match(arguments[0])
-    program = _PROGRAM.fullmatch(arguments[0], summing.end() if summing else 0)
-    if not program:
-        raise Unknown
-    expressions = _expressions(program[4].strip() or "$0")
-    lines = [] if program[1] == "BEGIN" else tool.lines(arguments[1:])
-    tool.spend(sum(1 + len(arguments[0]) / 20 + len(line) * len(expressions) / 100 for line in lines))
-    records = [_Record.of(line, number, separator, variables) for number, line in enumerate(lines, 1)]
+    condition, line_number, statement, written_expressions = printing.groups()
+    expressions = _parse_expressions(written_expressions.strip() or "$0")
+
+    lines = [] if condition == "BEGIN" else tool.lines(command.files)
+    steps_per_line = 1 + len(command.program) / 20
+    tool.spend_steps(sum(steps_per_line + len(line) * len(expressions) / 100 for line in lines))
+    records = [_Record.from_line(line, number, command) for number, line in enumerate(lines, start=1)]
+
     try:
         if summing:
-            records[-1].variables[summing[1]] = _total(records, summing[1], summing[2])
-        if program[1] in ("BEGIN", "END"):
-            records = records[-1:] or [_Record.of("", 0, separator, variables)]
-        elif program[2]:
-            records = [record for record in records if record.variables["NR"] == int(program[2])]
-        rows = [[record.value(expression) for expression in expressions] for record in records]
-        if program[3] == "printf":
-            return Output("".join(map(_formatted, rows)))
-        return as_lines([" ".join(map(_as_text, row)) for row in rows])
+            name, term = summing.groups()
+            records[-1].variables[name] = _total(records, name, term)
+        if condition in ("BEGIN", "END"):
+            records = records[-1:] or [_Record.from_line("", 0, command)]
+        elif line_number:
+            records = [record for record in records if record.variables["NR"] == int(line_number)]
+        return Output("".join(_print(statement, record, expressions) for record in records))
     except (ArithmeticError, ValueError):
         raise Unknown from None
 
 
+def _parse_command_line(arguments: list[str]) -> _CommandLine:
+    """Read `-F` and `-v`. Raises Unknown for the settings that change how awk splits or prints."""
+    separator = " "
+    variables: dict[str, _Value] = {}
+    while len(arguments) > 1 and arguments[0].startswith(("-F", "-v")):
+        option = arguments.pop(0)
+        value = option[2:] or arguments.pop(0)
+        if "\\" in value:
+            raise Unknown
+        if option.startswith("-F"):
+            separator = value
+            continue
+
+        name, _, text = value.partition("=")
+        if name in ("FS", "OFS", "RS", "ORS", "OFMT", "CONVFMT"):
+            raise Unknown
+        variables[name] = text
+
+    # Some awks read `-Ft` as a tab.
+    if not arguments or len(arguments[0]) > _MAX_PROGRAM_LENGTH or len(separator) != 1 or separator == "t":
+        raise Unknown
+    return _CommandLine(program=arguments[0], files=arguments[1:], separator=separator, variables=variables)
+
+
+def _print(statement: str, record: "_Record", expressions: list[ast.expr]) -> str:
+    """Return what `print` or `printf` writes for one record."""
+    values = [record.evaluate(expression) for expression in expressions]
+    if statement == "printf":
+        return _printf(values)
+    return " ".join(_as_text(value) for value in values) + "\n"
+
+
 def _total(records: "list[_Record]", name: str, term: str) -> float:
-    expressions = _expressions(term)
+    """Return the sum of the expression `term` over all records, for `{ name += term }`."""
+    expressions = _parse_expressions(term)
     if not records or len(expressions) != 1 or name in records[0].variables:
         raise Unknown
     total = 0.0
     for record in records:  # Python's sum() rounds more carefully than awk does.
-        total += _as_number(record.value(expressions[0]))
+        total += _as_number(record.evaluate(expressions[0]))
     return total
 
 
-def _expressions(written: str) -> list[ast.expr]:
+def _parse_expressions(written: str) -> list[ast.expr]:
+    """Parse expressions between commas with Python's parser, after rewriting `$n` as `field(n)`."""
     outside_strings = _STRING.sub("0", written)
-    if not re.fullmatch(r"[\w\s.,$()*/%^+-]*", outside_strings, re.ASCII) or re.search(
-        r"(?<![\w.])0\w|\d_", outside_strings
-    ):
+    if not _PLAIN_ARITHMETIC.fullmatch(outside_strings) or _PYTHON_ONLY_NUMBER.search(outside_strings):
         raise Unknown
+
     # To Python `r"a"` is one string. To awk it is a variable and a string.
-    if any(written[: string.start()][-1:].isalpha() for string in _STRING.finditer(written)):
-        raise Unknown
-    tree = parse_expression(re.sub(r"\$(\w+)", r"field(\1)", written).replace("$(", "field("))
+    for string in _STRING.finditer(written):
+        if written[: string.start()][-1:].isalpha():
+            raise Unknown
+
+    with_calls = re.sub(r"\$(\w+)", r"field(\1)", written).replace("$(", "field(")
+    tree = parse_expression(with_calls)
     return tree.elts if isinstance(tree, ast.Tuple) else [tree]
 
 
 @dataclass(frozen=True)
 class _Record:
+    """One line of input, with the variables that awk has there."""
+
     #: The whole line, then each field.
     fields: list[str]
     variables: dict[str, _Value]
 
     @classmethod
-    def of(cls, line: str, number: int, separator: str, variables: dict[str, _Value]) -> "_Record":
-        fields = re.findall(r"[^ \t]+", line) if separator == " " or not line else line.split(separator)
-        return cls([line, *fields], variables | {"NR": float(number), "NF": float(len(fields))})
+    def from_line(cls, line: str, number: int, command: _CommandLine) -> "_Record":
+        """Split a line into its fields. The default separator is any run of blanks."""
+        splits_at_blanks = command.separator == " " or not line
+        fields = re.findall(r"[^ \t]+", line) if splits_at_blanks else line.split(command.separator)
+        variables = command.variables | {"NR": float(number), "NF": float(len(fields))}
+        return cls([line, *fields], variables)
 
-    def value(self, node: ast.expr) -> _Value:
+    def evaluate(self, node: ast.expr) -> _Value:
+        """Return an expression's value for this line. Raises Unknown for what is not modelled."""
         match node:
             case ast.Constant(value=str(text)):
                 return text
@@ -110,14 +155,14 @@ class _Record:
             case ast.Name(id=name) if name in self.variables:
                 return self.variables[name]
             case ast.UnaryOp(op=ast.USub(), operand=operand):
-                return -_as_number(self.value(operand))
+                return -_as_number(self.evaluate(operand))
             case ast.BinOp(left=left, op=sign, right=right) if type(sign) in SIGNS:
-                return _OPERATIONS[SIGNS[type(sign)]](_as_number(self.value(left)), _as_number(self.value(right)))
+                return _OPERATIONS[SIGNS[type(sign)]](_as_number(self.evaluate(left)), _as_number(self.evaluate(right)))
             case ast.Call(func=ast.Name(id=name), args=[argument], keywords=[]):
-                return self._function(name, self.value(argument))
+                return self._call_function(name, self.evaluate(argument))
         raise Unknown
 
-    def _function(self, name: str, argument: _Value) -> _Value:
+    def _call_function(self, name: str, argument: _Value) -> _Value:
         if name == "length":
             return float(len(require_ascii(_as_text(argument))))
         number = _as_number(argument)
@@ -131,12 +176,14 @@ class _Record:
 
 
 def _as_number(value: _Value) -> float:
+    """Return a value as a number. Raises Unknown for text that is not wholly a number."""
     if isinstance(value, str) and not _NUMBER.fullmatch(value):
         raise Unknown
     return float(value)
 
 
 def _as_text(value: _Value) -> str:
+    """Return a value as `print` writes it."""
     if isinstance(value, str):
         return value
     if not abs(value) <= _LARGEST or str(value) == "-0.0":
@@ -144,7 +191,8 @@ def _as_text(value: _Value) -> str:
     return str(int(value)) if value.is_integer() else f"{value:.6g}"
 
 
-def _formatted(values: list[_Value]) -> str:
+def _printf(values: list[_Value]) -> str:
+    """Apply the format that is the first value to the others."""
     if not values:
         raise Unknown
     arguments = values[1:]

@@ -14,6 +14,10 @@ from xbackend.dialects.shell.values import Unknown, require_ascii
 
 _INTEGER = re.compile("-?[0-9]{1,18}")
 _MAX_NUMBERS = 20_000
+_MAX_EXPR_TOKENS = 60
+_MAX_EXPONENT = 200
+#: bc breaks a much longer number across lines.
+_MAX_DIGITS = 60
 _MAX_EXPRESSION_LENGTH = 300
 _COMPARISONS: dict[str, Callable[[Fraction, Fraction], bool]] = {
     "<": operator.lt,
@@ -35,6 +39,7 @@ def _integer(text: str) -> int:
 
 
 def seq(tool: Invocation) -> Output:
+    """Print whole numbers from a first to a last, with `-s` and `-w`."""
     arguments = tool.arguments()
     first_number = next((index for index, text in enumerate(arguments) if _INTEGER.fullmatch(text)), 0)
     options = tool.options("s:w", arguments[:first_number])
@@ -49,7 +54,7 @@ def seq(tool: Invocation) -> Output:
     numbers = range(first, bounds[-1] + (1 if step > 0 else -1), step)
     if len(numbers) > _MAX_NUMBERS:
         raise Unknown
-    tool.spend(len(numbers) / 20 + len(numbers) * len(options.text("s", "")) / 100)
+    tool.spend_steps(len(numbers) / 20 + len(numbers) * len(options.text("s", "")) / 100)
     width = max(len(written[0]), len(written[-1])) if "w" in options else 1
     if not numbers:
         return Output("")
@@ -57,8 +62,9 @@ def seq(tool: Invocation) -> Output:
 
 
 def expr(tool: Invocation) -> Output:
+    """Print the value of the arguments. The status is 1 if that is empty or 0."""
     tokens = tool.arguments()
-    if len(tokens) > 60:
+    if len(tokens) > _MAX_EXPR_TOKENS:
         raise Unknown
     result = _expr_level(tool, tokens, 0)
     if tokens:
@@ -68,7 +74,7 @@ def expr(tool: Invocation) -> Output:
 
 
 def _expr_level(tool: Invocation, tokens: list[str], level: int) -> str:
-    """Takes its tokens off the list."""
+    """Take an expression off `tokens`, whose operators are at `level` in `_EXPR_LEVELS` or tighter."""
     if level == len(_EXPR_LEVELS):
         return _expr_operand(tool, tokens)
     left = _expr_level(tool, tokens, level + 1)
@@ -79,6 +85,7 @@ def _expr_level(tool: Invocation, tokens: list[str], level: int) -> str:
 
 
 def _expr_operand(tool: Invocation, tokens: list[str]) -> str:
+    """Take a word, `length`, `substr` or an expression in parentheses off `tokens`."""
     if not tokens or tokens[0] in ("+", ")", "match", "index") or tokens[0].startswith("--"):
         raise Unknown
     token = tokens.pop(0)
@@ -98,6 +105,7 @@ def _expr_operand(tool: Invocation, tokens: list[str]) -> str:
 
 
 def _expr_apply(tool: Invocation, left: str, sign: str, right: str) -> str:
+    """Apply one of expr's operators. `:` gives the first group of a match at the start, or else its length."""
     if sign == ":":
         found = tool.regex(right, extended=False).search(left)
         if found is None or found.start > 0:
@@ -119,11 +127,13 @@ class _Decimal:
 
     @classmethod
     def truncated(cls, value: Fraction, digits: int) -> "_Decimal":
-        if digits > 60 or abs(value) > 10**60:
+        """Return `value`, cut to `digits` after the point."""
+        if digits > _MAX_DIGITS or abs(value) > 10**_MAX_DIGITS:
             raise Unknown
         return cls(Fraction(math.trunc(value * 10**digits), 10**digits), digits)
 
     def apply(self, sign: str, other: "_Decimal", scale: int) -> "_Decimal":
+        """Apply an operator, and keep as many digits as bc does at this `scale`."""
         most = max(self.digits, other.digits)
         if sign in "/%" and not other.value:
             raise Unknown
@@ -139,13 +149,14 @@ class _Decimal:
             case "%":
                 quotient = self.apply("/", other, scale).value
                 return self.truncated(self.value - quotient * other.value, max(scale + other.digits, self.digits))
-        if other.digits or abs(other.value) > 200 or (other.value < 0 and not self.value):
+        if other.digits or abs(other.value) > _MAX_EXPONENT or (other.value < 0 and not self.value):
             raise Unknown
         exponent = int(other.value)
         digits = scale if exponent < 0 else min(self.digits * exponent, max(scale, self.digits))
         return self.truncated(self.value**exponent, digits)
 
     def written(self) -> str:
+        """Return the number as bc prints it, with no zero before the point."""
         if not self.value:
             return "0"
         figures = str(abs(self.value * 10**self.digits)).rjust(self.digits, "0")
@@ -159,7 +170,7 @@ _COMPARISON_SIGNS = {ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!=", 
 
 
 def parse_expression(source: str) -> ast.expr:
-    """With Python's parser, whose precedence is that of bc and awk. The tree is only walked, and never compiled."""
+    """Parse with Python's parser, whose precedence is bc's and awk's. The tree is never compiled or run."""
     if len(source) > _MAX_EXPRESSION_LENGTH or re.search(r"\+\+|--|\*\*|#", source):
         raise Unknown
     try:
@@ -171,6 +182,7 @@ def parse_expression(source: str) -> ast.expr:
 
 
 def bc(tool: Invocation) -> Output:
+    """Print the value of each line or statement. `scale=N` is the only assignment that is modelled."""
     options = tool.options("lq")
     text = tool.input([])
     if options.operands or not text.endswith("\n"):
@@ -178,7 +190,7 @@ def bc(tool: Invocation) -> Output:
     scale = 20 if "l" in options else 0
     results = []
     for statement in filter(str.strip, re.split("[;\n]", text)):
-        tool.spend(1 + len(statement) / 10)
+        tool.spend_steps(1 + len(statement) / 10)
         setting = re.fullmatch(r"\s*scale\s*=\s*([0-9]{1,2})\s*", statement)
         if setting:
             scale = int(setting[1])
@@ -186,13 +198,17 @@ def bc(tool: Invocation) -> Output:
         if not re.fullmatch(r"(?:[0-9. \t()*/%^<>=!+-]|sqrt)*", statement) or re.search(r"[0-9.]\s+[0-9.]", statement):
             raise Unknown
         # In quotes, a number keeps the digits that it was written with.
-        results.append(_bc_value(parse_expression(re.sub(r"[0-9.]+", r'"\g<0>"', statement)), scale).written())
-    if any(len(result) > 60 for result in results):  # bc breaks long lines.
+        with_quoted_numbers = re.sub(r"[0-9.]+", r'"\g<0>"', statement)
+        value = _bc_value(parse_expression(with_quoted_numbers), scale)
+        results.append(value.written())
+
+    if any(len(result) > _MAX_DIGITS for result in results):
         raise Unknown
     return as_lines(results)
 
 
 def _bc_value(node: ast.expr, scale: int) -> _Decimal:
+    """Evaluate a parsed expression of bc, whose numbers are strings."""
     match node:
         case ast.Constant(value=str(written)) if re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", written):
             return _Decimal(Fraction(written), len(written.partition(".")[2]))

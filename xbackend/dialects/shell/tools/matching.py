@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from xbackend.dialects.shell import regexes, streams
 from xbackend.dialects.shell.limits import MAX_CHARACTERS
@@ -10,9 +11,21 @@ from xbackend.dialects.shell.values import Unknown, unknown_text
 
 _SUBSTITUTION = re.compile(r"\s*s([/|#,@:])((?:\\.|(?!\1)[^\\\n])+)\1((?:\\.|(?!\1)[^\\\n])*)\1(g?p?)\s*(?:;|\Z)")
 
+_MAX_SCRIPT_LENGTH = 1000
 
-def _matches(regex: regexes.Regex, line: str) -> Iterator[regexes.Match]:
-    """One after the other. An empty match directly after another does not count."""
+
+@dataclass(frozen=True)
+class _Substitution:
+    """One `s/pattern/replacement/flags` of sed."""
+
+    pattern: str
+    replacement: str
+    is_global: bool
+    prints: bool
+
+
+def _find_all(regex: regexes.Regex, line: str) -> Iterator[regexes.Match]:
+    """Yield the matches in a line from left to right. An empty match directly after another does not count."""
     start = 0
     last_end = -1
     while start <= len(line):
@@ -26,15 +39,14 @@ def _matches(regex: regexes.Regex, line: str) -> Iterator[regexes.Match]:
 
 
 def grep(tool: Invocation) -> Output:
+    """Print the lines that match one pattern. The status is 1 if there are none."""
     options = tool.options("ce:ioqsvxEF")
     operands = [options.values["e"], *options.operands] if "e" in options else options.operands
-    if (
-        not operands
-        or "\n" in operands[0]
-        or {"E", "F"} <= options.values.keys()
-        or {"o", "v"} <= options.values.keys()
-    ):
+    if not operands or "\n" in operands[0]:
         raise Unknown
+    if ("E" in options and "F" in options) or ("o" in options and "v" in options):
+        raise Unknown
+
     source = regexes.escape(operands[0]) if "F" in options else operands[0]
     regex = tool.regex(source, extended="E" in options or "F" in options, ignores_case="i" in options)
     selected = []
@@ -45,53 +57,85 @@ def grep(tool: Invocation) -> Output:
             selected.append(line)
     status = 0 if selected else 1
     if "q" in options:
-        if not operands[1:]:  # It stops reading at the first match.
+        if not operands[1:]:  # grep stops reading at the first match.
             streams.put_back(tool.shell.state, unknown_text("the input", tool.call.place))
         return Output("", status)
     if "c" in options:
         selected = [str(len(selected))]
     elif "o" in options:
-        selected = [found.groups[0] for line in selected for found in _matches(regex, line) if found.groups[0]]
+        selected = _matching_parts(regex, selected)
     return Output(as_lines(selected).text, status)
 
 
+def _matching_parts(regex: regexes.Regex, lines: list[str]) -> list[str]:
+    """Return what `grep -o` prints: every match that is not empty."""
+    parts = []
+    for line in lines:
+        parts += [found.groups[0] for found in _find_all(regex, line) if found.groups[0]]
+    return parts
+
+
 def sed(tool: Invocation) -> Output:
+    """Run a row of `s` commands, or with `-n` a single `Np`."""
     options = tool.options("e:nrE")
     operands = [options.values["e"], *options.operands] if "e" in options else options.operands
-    if not operands or not 0 < len(operands[0]) <= 1000:
+    if not operands or not 0 < len(operands[0]) <= _MAX_SCRIPT_LENGTH:
         raise Unknown
     script = operands[0]
+    is_quiet = "n" in options
+
     text = tool.input(operands[1:])
+    has_final_newline = text.endswith("\n")
     lines = text.removesuffix("\n").split("\n") if text else []
-    printed = re.fullmatch(r"([1-9][0-9]{0,8})p", script)
-    if printed and "n" in options and text.endswith("\n"):
-        return as_lines(lines[int(printed[1]) - 1 :][:1])
-    at = 0
-    while at < len(script):
-        command = _SUBSTITUTION.match(script, at)
+
+    line_to_print = re.fullmatch(r"([1-9][0-9]{0,8})p", script)
+    if line_to_print and is_quiet and has_final_newline:
+        number = int(line_to_print[1])
+        return as_lines(lines[number - 1 : number])
+
+    commands = _parse_substitutions(script)
+    for command in commands:
         # `s///p` is modelled only as the last command, where it selects the lines that -n leaves out.
-        selects = command is not None and "p" in command[4]
-        if not command or f"\\{command[1]}" in command[0].replace("\\/", ""):
+        must_print = is_quiet and command is commands[-1]
+        if command.prints != must_print or (command.prints and not has_final_newline):
             raise Unknown
-        at = command.end()
-        if selects != ("n" in options and at == len(script)) or (selects and not text.endswith("\n")):
-            raise Unknown
-        regex = tool.regex(command[2], extended="r" in options or "E" in options)
-        if selects:
+
+        regex = tool.regex(command.pattern, extended="r" in options or "E" in options)
+        if command.prints:
             lines = [line for line in lines if regex.search(line)]
-        lines = [_substituted(regex, line, command[3], everywhere="g" in command[4]) for line in lines]
-        if sum(map(len, lines)) > MAX_CHARACTERS:
+        lines = [_substitute(regex, line, command.replacement, everywhere=command.is_global) for line in lines]
+        if sum(len(line) for line in lines) > MAX_CHARACTERS:
             raise Unknown
-    if text.endswith("\n"):
+
+    if has_final_newline:
         return as_lines(lines)
     return Output("\n".join(lines))
 
 
-def _substituted(regex: regexes.Regex, line: str, replacement: str, *, everywhere: bool) -> str:
+def _parse_substitutions(script: str) -> list[_Substitution]:
+    """Parse `s` commands between semicolons. Raises Unknown for any other command."""
+    commands = []
+    position = 0
+    while position < len(script):
+        command = _SUBSTITUTION.match(script, position)
+        if not command:
+            raise Unknown
+        delimiter, pattern, replacement, flags = command.groups()
+
+        # An escaped delimiter other than a slash may become an operator, as `\\|` does.
+        if f"\\{delimiter}" in command[0].replace("\\/", ""):
+            raise Unknown
+        commands.append(_Substitution(pattern, replacement, is_global="g" in flags, prints="p" in flags))
+        position = command.end()
+    return commands
+
+
+def _substitute(regex: regexes.Regex, line: str, replacement: str, *, everywhere: bool) -> str:
+    """Replace the first match in a line, or every match."""
     result = ""
     end = 0
-    for found in _matches(regex, line):
-        result += line[end : found.start] + _replacement(replacement, found)
+    for found in _find_all(regex, line):
+        result += line[end : found.start] + _expand_replacement(replacement, found)
         end = found.end
         if len(result) > MAX_CHARACTERS:
             raise Unknown
@@ -100,7 +144,9 @@ def _substituted(regex: regexes.Regex, line: str, replacement: str, *, everywher
     return result + line[end:]
 
 
-def _replacement(written: str, found: regexes.Match) -> str:
+def _expand_replacement(written: str, found: regexes.Match) -> str:
+    """Return sed's replacement for one match, with `&` and the references to groups filled in."""
+
     def part(token: re.Match[str]) -> str:
         if token[0] == "&":
             return found.groups[0]

@@ -8,12 +8,13 @@ from xbackend.dialects.shell.values import Text, Unknown, from_home
 
 
 def _below_home(tool: Invocation) -> str | None:
-    """The only argument, if it is a path below the home folder."""
+    """Return what follows `~` in the only argument, if that is a path below the home folder."""
     path = tool.call.arguments[0].below_home if len(tool.call.arguments) == 1 else None
     return path if path and path.strip("/") else None
 
 
 def basename(tool: Invocation) -> Output:
+    """Print a path's last part, without the suffix that a second argument gives."""
     path = _below_home(tool)
     arguments = [path] if path else tool.arguments()
     if arguments[:1] == ["--"]:
@@ -27,6 +28,7 @@ def basename(tool: Invocation) -> Output:
 
 
 def dirname(tool: Invocation) -> Output:
+    """Print a path without its last part."""
     path = _below_home(tool)
     if path:
         return Output(from_home(os.path.dirname(path.rstrip("/")).rstrip("/") + "\n", tool.call.place))
@@ -37,6 +39,7 @@ def dirname(tool: Invocation) -> Output:
 
 
 def realpath(tool: Invocation) -> Output:
+    """Print the resolved path for `realpath` or `readlink -f`, where its folder is on this machine."""
     options = tool.options("fm")
     is_readlink = tool.call.name.endswith("readlink")
     is_valid = bool(options.values) if is_readlink else "f" not in options
@@ -53,7 +56,7 @@ def realpath(tool: Invocation) -> Output:
 
 
 def mkdir(tool: Invocation) -> Output:
-    """It is taken to succeed only below the working folder."""
+    """Remember the folders that the script makes. Making one is taken to succeed only below the working folder."""
     options = tool.options("p")
     shell = tool.shell
     status = 0 if options.operands and "p" in options else None

@@ -10,12 +10,17 @@ from xbackend.dialects.shell.call import parse_count
 from xbackend.dialects.shell.patterns import CLASSES
 from xbackend.dialects.shell.state import File
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
-from xbackend.dialects.shell.values import Text, Unknown, require_ascii, require_known_count
+from xbackend.dialects.shell.values import Text, Unknown, require_ascii, require_known_count, unknown_text
 
 _LINE = re.compile("[^\n]*\n|[^\n]+")
+#: The longest set of tr, or list of cut, that is modelled.
+_MAX_LIST_LENGTH = 200
+#: xargs may run its command several times for a much longer input.
+_MAX_XARGS_INPUT = 10_000
 
 
 def cat(tool: Invocation) -> Output:
+    """Print files or the input, with their unknown parts in place."""
     state = tool.shell.state
     text = Text()
     for name in require_known_count(tool.call.arguments) or [Text.known("-", tool.call.place)]:
@@ -29,6 +34,7 @@ def cat(tool: Invocation) -> Output:
 
 
 def tee(tool: Invocation) -> Output:
+    """Copy the input to the output and to files."""
     options = tool.options("a")
     state = tool.shell.state
     place = tool.call.place
@@ -45,8 +51,9 @@ def tee(tool: Invocation) -> Output:
 
 
 def tr(tool: Invocation) -> Output:
+    """Translate, delete or squeeze ASCII characters."""
     options = tool.options("cds")
-    sets = [_characters(operand) for operand in options.operands]
+    sets = [_expand_set(operand) for operand in options.operands]
     text = require_ascii(tool.input([]))
     if sets and "c" in options:
         sets[0] = "".join(chr(code) for code in range(128) if chr(code) not in sets[0])
@@ -55,7 +62,10 @@ def tr(tool: Invocation) -> Output:
     elif "d" not in options and len(sets) == 2 and sets[1]:
         if "[:" in options.operands[1] and not set(options.operands) <= {"[:upper:]", "[:lower:]"}:
             raise Unknown
-        text = text.translate(str.maketrans(sets[0], sets[1].ljust(len(sets[0]), sets[1][-1])[: len(sets[0])]))
+        # The second set's last character is repeated to the first set's length.
+        length = len(sets[0])
+        replacements = sets[1].ljust(length, sets[1][-1])[:length]
+        text = text.translate(str.maketrans(sets[0], replacements))
     elif "d" in options or "s" not in options or len(sets) != 1:
         raise Unknown
     if "s" in options:
@@ -64,9 +74,11 @@ def tr(tool: Invocation) -> Output:
     return Output(text)
 
 
-def _characters(written: str) -> str:
-    """One of tr's sets."""
-    if len(written) > 200 or re.search(r"\[=|\[.+\*|\\[^nrt\\0-7]|\\$", require_ascii(written).replace("\\\\", "")):
+def _expand_set(written: str) -> str:
+    """Return the characters of one of tr's sets, with its ranges, classes and escapes spelt out."""
+    if len(written) > _MAX_LIST_LENGTH or re.search(
+        r"\[=|\[.+\*|\\[^nrt\\0-7]|\\$", require_ascii(written).replace("\\\\", "")
+    ):
         raise Unknown
     character = r"(\\[0-7]{1,3}|\\.|.)"
     characters = ""
@@ -85,14 +97,15 @@ def _characters(written: str) -> str:
 
 
 def cut(tool: Invocation) -> Output:
+    """Print the chosen fields or characters of each line."""
     options = tool.options("b:c:d:f:s")
     lists = [options.values[letter] for letter in "bcf" if letter in options]
     delimiter = options.text("d", "\t")
     if len(lists) != 1 or len(delimiter) != 1 or delimiter == "\n" or ("f" not in options and len(options.values) > 1):
         raise Unknown
-    if len(lists[0]) > 200:
+    if len(lists[0]) > _MAX_LIST_LENGTH:
         raise Unknown
-    ranges = [_range(item) for item in lists[0].split(",")]
+    ranges = [_parse_range(item) for item in lists[0].split(",")]
     lines = []
     for line in tool.lines(options.operands):
         if "f" in options and require_ascii(delimiter) not in line:
@@ -105,7 +118,8 @@ def cut(tool: Invocation) -> Output:
     return as_lines(lines)
 
 
-def _range(written: str) -> range:
+def _parse_range(written: str) -> range:
+    """Parse `N`, `N-M`, `N-` or `-M` in a list of cut."""
     first, dash, last = written.partition("-")
     start = parse_count(first or "1")
     end = parse_count(last or "999999999") if dash else start
@@ -115,6 +129,7 @@ def _range(written: str) -> range:
 
 
 def wc(tool: Invocation) -> Output:
+    """Print one count: of lines, words or characters."""
     options = tool.options("clmw")
     if len(options.values) != 1:
         raise Unknown
@@ -129,6 +144,7 @@ def wc(tool: Invocation) -> Output:
 
 
 def head_or_tail(tool: Invocation) -> Output:
+    """Print the first or last lines or bytes, according to the program's name."""
     arguments = tool.arguments()
     if arguments and re.fullmatch("-[0-9]+", arguments[0]):
         arguments = ["-n", arguments[0][1:], *arguments[1:]]
@@ -143,11 +159,12 @@ def head_or_tail(tool: Invocation) -> Output:
     if tool.call.name.endswith("tail"):
         return Output("".join(units[max(count - 1, 0) :] if written.startswith("+") else units[from_end:]))
     if not options.operands:  # How much head leaves unread depends on whether its input is a pipe.
-        streams.put_back(tool.shell.state, Text((Unknown().as_fragment("the input", tool.call.place),)))
+        streams.put_back(tool.shell.state, unknown_text("the input", tool.call.place))
     return Output("".join(units[:from_end] if written.startswith("-") else units[:count]))
 
 
 def sort(tool: Invocation) -> Output:
+    """Sort lines whose order is the same in every locale."""
     options = tool.options("nru")
     lines = tool.lines(options.operands)
     # Locales agree on the order of digits and small letters only.
@@ -175,6 +192,7 @@ def tac(tool: Invocation) -> Output:
 
 
 def paste(tool: Invocation) -> Output:
+    """Join all lines into one, as `paste -s` does."""
     options = tool.options("sd:")
     delimiter = require_ascii(options.text("d", "\t"))
     if "s" not in options or len(delimiter) != 1 or delimiter == "\\":
@@ -183,18 +201,23 @@ def paste(tool: Invocation) -> Output:
 
 
 def xargs(tool: Invocation) -> Output:
-    """Only as a way to echo its input's words."""
+    """Echo the input's words, `-n` to a line. Any other command than `echo` is unknown."""
     found = re.fullmatch(r"(?:-n ?([1-9][0-9]?) ?)?(?:echo)?", " ".join(tool.arguments()))
     if not found:
         raise Unknown
     text = tool.input([])
-    if re.search(r"[\\\0\r\v\f]", text) or len(text) > 10_000:
+    if re.search(r"[\\\0\r\v\f]", text) or len(text) > _MAX_XARGS_INPUT:
         raise Unknown
+
+    words: list[str] = []
     try:
-        words = [word for line in text.split("\n") for word in shlex.split(line)]
+        for line in text.split("\n"):
+            words += shlex.split(line)
     except ValueError:
         raise Unknown from None
     if any(not word or re.fullmatch("-[neE]+|--help|--version", word) for word in words):
         raise Unknown
-    size = int(found[1] or len(words) + 1)
-    return as_lines([" ".join(words[start : start + size]) for start in range(0, len(words), size)] or [""])
+
+    words_per_line = int(found[1] or len(words) + 1)
+    lines = [" ".join(words[start : start + words_per_line]) for start in range(0, len(words), words_per_line)]
+    return as_lines(lines or [""])

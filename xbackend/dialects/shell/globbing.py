@@ -1,0 +1,89 @@
+"""Expanding a pattern such as `data/*.jsonl` into the names of files."""
+
+import fnmatch
+import glob
+import itertools
+import os
+import re
+
+from xbackend.dialects.shell import patterns
+from xbackend.dialects.shell.limits import MAX_PATTERN_LENGTH, MAX_ROUNDS
+from xbackend.dialects.shell.shell import Shell
+from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text
+from xbackend.dialects.shell.state import State
+from xbackend.dialects.shell.values import Fragment, Text, unknown_words
+from xbackend.job.findings import Place
+
+#: A flag, an assignment or a URL is taken to match no file.
+_MATCHES_NO_FILE = re.compile(r"-|\w+://|\w+(?:\[\w+\])?[*+]?=")
+#: These are surely meant as a pattern. Other brackets may as well be a list, as in `[1,2]`.
+_WILDCARD = re.compile(r"[*?]|[+@!]\(|\[\w-\w\]")
+#: Character classes and `[^...]`, which Python's `glob` reads otherwise than bash.
+_BASH_ONLY_BRACKET = re.compile(r"\[[:^]")
+#: With these options, a pattern that matches nothing does not stay as it is.
+_NO_MATCH_OPTIONS = ("nullglob", "failglob")
+#: These options change which files match.
+_MATCHING_OPTIONS = ("dotglob", "nocaseglob", "globstar", "extglob", "noglob")
+
+
+def expand_file_names(shell: Shell, field: list[Chunk], *, lists_files: bool) -> list[Text]:
+    """Return the words that a field becomes, which is the field itself unless it is a pattern.
+
+    The script may run among other files than this machine's. So a pattern gives unknown words, unless `lists_files`
+    asks for the files that are here.
+    """
+    text = chunks_to_text(field)
+    unquoted = _unquoted_characters(field)
+    has_wildcard = bool(_WILDCARD.search(unquoted))
+    has_brackets = "[" in unquoted and "]" in unquoted
+    if not (has_wildcard or has_brackets) or shell.state.option("noglob"):
+        return [text]
+
+    unknown_names = [unknown_words(Fragment(str(text), text.place, "output"))]
+    if _may_be_on(shell.state, _NO_MATCH_OPTIONS):
+        return unknown_names
+    if _MATCHES_NO_FILE.match(text.known_start):
+        return [text]
+    if has_wildcard and (text.exact is None or not lists_files):
+        return unknown_names
+    if text.exact is None:
+        return [text]
+
+    names = _list_matches(shell, field, text.place)
+    if names == []:
+        return [text]
+    if names is None or not lists_files or _may_be_on(shell.state, _MATCHING_OPTIONS):
+        return unknown_names
+    return [Text.known(name, text.place) for name in names]
+
+
+def _unquoted_characters(field: list[Chunk]) -> str:
+    characters = ""
+    for chunk in field:
+        if chunk.quoting is not Quoting.QUOTED and not chunk.fragment.unknown:
+            characters += chunk.fragment.text
+    return characters
+
+
+def _may_be_on(state: State, options: tuple[str, ...]) -> bool:
+    return any(state.option(name) is not False for name in options)
+
+
+def _list_matches(shell: Shell, field: list[Chunk], place: Place) -> list[str] | None:
+    """Return the matching names on disk, or None if they cannot be listed as bash would list them."""
+    state = shell.state
+    pattern = patterns.pattern_source(field, glob.escape)
+    has_pattern_in_folder = glob.has_magic(os.path.dirname(pattern))
+    if len(pattern) > MAX_PATTERN_LENGTH or has_pattern_in_folder or _BASH_ONLY_BRACKET.search(pattern):
+        return None
+
+    shell.spend_steps(20 + len(state.files) / 10, place)
+    made_by_script = [*state.files, *state.made_folders]
+    if fnmatch.filter(made_by_script, state.absolute(pattern)):
+        return None
+
+    matches = glob.iglob(pattern, root_dir=state.absolute(""))
+    names = sorted(itertools.islice(matches, MAX_ROUNDS + 1))
+    if len(names) > MAX_ROUNDS:
+        return None
+    return names

@@ -1,0 +1,174 @@
+"""Parsing simple commands: words, assignments, redirections and here-documents."""
+
+import re
+from dataclasses import dataclass
+
+from xbackend.dialects.shell import syntax
+from xbackend.dialects.shell.limits import Budget
+from xbackend.dialects.shell.scanner import PLACEHOLDER, Scanner, Unparsable
+from xbackend.dialects.shell.syntax import (
+    Assignment,
+    Literal,
+    Redirection,
+    Word,
+    unquoted_text,
+)
+from xbackend.job.findings import Finding, Place
+
+DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
+_SUBSCRIPT = r"\[(?:[^\[\]\n]|\[[^\[\]\n]*\])*\]"
+_ASSIGNMENT = re.compile(rf"([A-Za-z_]\w*)(?=(?:{_SUBSCRIPT})?\+?=)", re.ASCII)
+_REDIRECTION = re.compile(r"(\d{1,4}(?!&)|\{[A-Za-z_]\w*\}|)(<<<|<<-?|&>>?|>>|>&|<&|>\||<>|[<>](?!\())")
+#: What may follow a keyword.
+KEYWORD_END = r"(?=[\s;&|()<>]|\Z)"
+
+
+@dataclass
+class _Document:
+    """A here-document whose body begins after the current line."""
+
+    body: Word
+    delimiter: str
+    expands: bool
+    strips_tabs: bool
+
+
+class SimpleCommandParser(Scanner):
+    """The part of the parser that reads simple commands, and moves from line to line."""
+
+    def __init__(self, text: str, start: Place, budget: Budget, depth: int = 0) -> None:
+        super().__init__(text, start, budget, depth)
+        budget.spend(len(text) / 50, start)
+        self._documents: list[_Document] = []
+        self._open_substitutions = 0
+
+    def _take_keyword(self, *words: str) -> str | None:
+        """Move past one of `words` if it comes next as a whole word, and return it."""
+        self.skip_blanks()
+        found = self.take(f"({'|'.join(map(re.escape, words))}){KEYWORD_END}")
+        return found[0] if found else None
+
+    def _expect_keyword(self, word: str) -> None:
+        self._skip_lines(";")
+        if not self._take_keyword(word):
+            raise Unparsable(f"`{word}` is missing")
+
+    def _skip_lines(self, separator: str = "") -> None:
+        """Move past blanks, line ends and any `separator`, and read the here-documents that begin there."""
+        while True:
+            self.skip_blanks()
+            if self.take("\n+" if not self._documents else "\n"):
+                self._read_documents()
+            elif not separator or self.sees(";[;&]") or not self.take(separator):
+                return
+
+    def _read_documents(self) -> None:
+        """Read the bodies of the here-documents that the last line has opened."""
+        documents = self._documents
+        self._documents = []
+        for document in documents:
+            place = self.place
+            body = self._take_document_text(document)
+            if not document.expands:
+                document.body.append(Literal(body, place, quoted=True))
+                continue
+
+            body_parser = type(self)(body, place, self.budget, self.depth)
+            try:
+                document.body += body_parser.word("", quoted=True)
+            except Unparsable:
+                document.body.append(syntax.Opaque("a here-document", place, quoted=True))
+
+    def _take_document_text(self, document: _Document) -> str:
+        """Move past a here-document and its delimiter, and return the text before that."""
+        indent = r"\t*" if document.strips_tabs else ""
+        # Inside `$(...)`, the closing parenthesis may follow the delimiter on its line.
+        line_end = r"(?:$\n?|(?=\)))" if self._open_substitutions else r"$\n?"
+        delimiter_line = re.compile(rf"^{indent}{re.escape(document.delimiter)}{line_end}|\Z", re.MULTILINE)
+        end = delimiter_line.search(self.text, self.at)
+        assert end
+
+        if not end[0] and self.at < len(self.text):
+            message = f"no line is exactly `{document.delimiter}`, so this here-document takes the rest of the file"
+            self.findings.append(Finding("warning", message, self.place, "remove the spaces around that word"))
+
+        body = self.text[self.at : end.start()]
+        self.at = end.end()
+        if document.strips_tabs:
+            return re.sub(r"(?m)^\t+", "", body)
+        return body
+
+    def _take_redirection(self, redirections: list[Redirection]) -> bool:
+        """Add a redirection to the list if one comes next, and return whether one did."""
+        self.skip_blanks()
+        place = self.place
+        found = None if self.sees(PLACEHOLDER) else self.take(_REDIRECTION)
+        if not found:
+            return False
+        self.skip_blanks()
+        target = self.word()
+        if found[2] in ("<<", "<<-"):
+            delimiter = "".join(part.text for part in target if isinstance(part, Literal))
+            document = _Document(
+                [], delimiter, expands=unquoted_text(target) is not None, strips_tabs=found[2] == "<<-"
+            )
+            self._documents.append(document)
+            target = document.body
+        redirections.append(Redirection(found[1], found[2], target, place))
+        return True
+
+    def _parse_assignment(self) -> Assignment | None:
+        """Parse an assignment, or return None if none begins here."""
+        place = self.place
+        name = self.take(_ASSIGNMENT)
+        if not name:
+            return None
+        index = self.enclosed("[", "]", quoted=False) if self.take(r"\[") else None
+        appends = bool(self.take(r"\+"))
+        self.expect("=")
+        if self.take(r"\("):
+            return Assignment(name[1], index, appends, [], self._parse_elements(), place)
+        return Assignment(name[1], index, appends, self.word(), None, place)
+
+    def _parse_elements(self) -> list[syntax.Element]:
+        """Parse an array's list, from after its opening parenthesis."""
+        elements = []
+        while True:
+            self._skip_lines()
+            if self.sees(rf"{_SUBSCRIPT}\+?="):
+                self.expect("[")
+                key = self.enclosed("[", "]", quoted=False)
+                appends = bool(self.take(r"\+"))
+                self.expect("=")
+                elements.append(syntax.Element(self.word(), key, appends))
+                continue
+            word = self.word()
+            if not word:
+                self.expect(")")
+                return elements
+            elements.append(syntax.Element(word))
+
+    def _parse_simple(self) -> syntax.Simple:
+        """Parse a simple command. After `export` and its kin, the arguments may be assignments too."""
+        command = syntax.Simple(self.place)
+        start = self.at
+        is_declaration = False
+        while True:
+            if self._take_redirection(command.redirections):
+                continue
+            assignment = self._parse_assignment() if is_declaration or not command.words else None
+            if assignment and is_declaration:
+                command.words.append(assignment)
+                continue
+            if assignment:
+                command.assignments.append(assignment)
+                continue
+            word = self.word()
+            if word:
+                if not command.words:
+                    is_declaration = unquoted_text(word) in DECLARATIONS
+                command.words.append(word)
+            elif self.at == start or self.sees(r"\("):
+                raise Unparsable(f"`{self.text[self.at : self.at + 1]}` is unexpected")
+            else:
+                return command

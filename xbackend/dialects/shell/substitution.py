@@ -1,0 +1,82 @@
+"""Command substitution, `$(...)`, and process substitution, `<(...)` and `>(...)`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from xbackend.dialects.shell import streams
+from xbackend.dialects.shell.shell import Shell
+from xbackend.dialects.shell.state import File, State
+from xbackend.dialects.shell.syntax import Chain, Node, Simple, Substitution, Word
+from xbackend.dialects.shell.values import Text
+
+
+def substitute_command(shell: Shell, part: Substitution, expand_word: Callable[[Word], Text]) -> Text:
+    """Return what the commands print in a subshell, without NULs and without the final line ends."""
+
+    def run_commands() -> None:
+        _inherit_errexit(shell.state)
+        file_name = _lone_input_file(part.body)
+        if file_name:
+            content = streams.read_file(shell.state, expand_word(file_name), part.place)
+            streams.write(shell, content, part.place)
+            shell.state.status = None if content.unknown_part else 0
+        elif part.body:
+            shell.run(part.body)
+        else:
+            shell.state.status = 0
+
+    with shell.using_context(replace(shell.context, in_substitution=True)):
+        output = streams.capture_output(shell, run_commands, part.place)
+    shell.substitution_count += 1
+
+    fragments = output.strip_end("\n").fragments
+    if len(fragments) == 1 and fragments[0].unknown in ("output", "branch"):
+        # Messages then name the substitution as it was written, and not a program inside it.
+        fragments = (replace(fragments[0], text=part.text, place=part.place),)
+    without_nuls = [replace(fragment, text=fragment.text.replace("\0", "")) for fragment in fragments]
+    return Text(tuple(without_nuls))
+
+
+def _inherit_errexit(state: State) -> None:
+    """Turn `set -e` off inside a command substitution, unless `inherit_errexit` is on."""
+    inherits = state.option("inherit_errexit")
+    if state.option("errexit") is not False and not inherits:
+        state.options["errexit"] = inherits
+
+
+def _lone_input_file(body: list[Node]) -> Word | None:
+    """Return the file's name if the substitution is `$(<file)`, which stands for the file's text."""
+    match body:
+        case [Chain(pipelines=[pipeline])]:
+            commands = pipeline.commands
+        case _:
+            return None
+
+    match commands:
+        case [Simple(assignments=[], words=[], redirections=[redirection])] if redirection.operator == "<":
+            return redirection.target
+    return None
+
+
+def substitute_process(shell: Shell, part: Substitution) -> Text:
+    """Return the name of a pipe from or to the commands."""
+    status = shell.state.status
+    pipe = shell.new_pipe()
+
+    def produce() -> None:
+        shell.run(part.body)
+
+    def consume() -> None:
+        shell.state.descriptors[0] = pipe
+        shell.run(part.body)
+
+    with shell.using_context(replace(shell.context, in_substitution=True)):
+        if part.kind == "<":
+            output = streams.capture_output(shell, produce, part.place)
+            shell.state.files[pipe] = File(output)
+        else:
+            # The commands run alongside the script, so it is unknown what they have read and done so far.
+            shell.run_or_skip(lambda: shell.subshell(consume, part.place), part.place)
+
+    shell.state.status = status
+    return Text.known(pipe, part.place)
