@@ -1,31 +1,48 @@
-"""Running transformers' text encoders as the stock pipelines do."""
+"""Runs transformers' text encoders on captions, as diffusers' stock pipelines do."""
 
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+#: A text encoder of transformers, such as T5 or CLIP. Its types do not say what a call returns.
+Encoder: TypeAlias = Any
+#: A tokenizer of transformers.
+Tokenizer: TypeAlias = Any
 
-def token_ids(tokenizer: Any, captions: list[str], tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Padded or cut to `tokens`, with their mask."""
-    encoded = tokenizer(captions, padding="max_length", max_length=tokens, truncation=True, return_tensors="pt")
-    return encoded.input_ids.to(device), encoded.attention_mask.to(device)
+
+class TokenizedCaptions(NamedTuple):
+    """Both tensors are (captions, tokens)."""
+
+    ids: Tensor
+    #: 1 for a token of the caption, and 0 for padding.
+    mask: Tensor
 
 
-def clip_pooled(encoder: Any, tokenizer: Any, captions: list[str]) -> Tensor:
-    tokens = min(tokenizer.model_max_length, encoder.config.max_position_embeddings)
-    pooled: Tensor = encoder(token_ids(tokenizer, captions, tokens, encoder.device)[0]).pooler_output
+def tokenize(tokenizer: Tokenizer, captions: list[str], length: int, device: torch.device) -> TokenizedCaptions:
+    """Tokenize the captions, and pad or cut each to `length` tokens."""
+    encoded = tokenizer(captions, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+    return TokenizedCaptions(ids=encoded.input_ids.to(device), mask=encoded.attention_mask.to(device))
+
+
+def clip_pooled(encoder: Encoder, tokenizer: Tokenizer, captions: list[str]) -> Tensor:
+    """Return CLIP's pooled embedding of each caption, as (captions, width)."""
+    length = min(tokenizer.model_max_length, encoder.config.max_position_embeddings)
+    tokenized = tokenize(tokenizer, captions, length, encoder.device)
+    pooled: Tensor = encoder(tokenized.ids).pooler_output
     return pooled
 
 
-def states_with_padding(encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
-    """For a model that was trained with no mask: the encoder attends to the padding."""
-    states: Tensor = encoder(token_ids(tokenizer, captions, tokens, encoder.device)[0])[0]
+def states_with_padding(encoder: Encoder, tokenizer: Tokenizer, captions: list[str], length: int) -> Tensor:
+    """Return (captions, length, width) for a model that was trained without a mask: the encoder attends to padding."""
+    tokenized = tokenize(tokenizer, captions, length, encoder.device)
+    states: Tensor = encoder(tokenized.ids)[0]
     return states
 
 
-def states_without_padding(encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
-    """The encoder does not attend to the padding, and its states there are zeros."""
-    ids, mask = token_ids(tokenizer, captions, tokens, encoder.device)
-    states: Tensor = encoder(ids, attention_mask=mask)[0]
-    return states.masked_fill(mask[..., None] == 0, 0)
+def states_without_padding(encoder: Encoder, tokenizer: Tokenizer, captions: list[str], length: int) -> Tensor:
+    """Return (captions, length, width). The encoder does not attend to the padding, and the states there are zeros."""
+    tokenized = tokenize(tokenizer, captions, length, encoder.device)
+    states: Tensor = encoder(tokenized.ids, attention_mask=tokenized.mask)[0]
+    is_padding = tokenized.mask[..., None] == 0
+    return states.masked_fill(is_padding, 0)

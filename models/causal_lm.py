@@ -1,9 +1,9 @@
-"""What transformers' language models share: batches, the loss's weight, and the way to the engine's attention."""
+"""What transformers' causal language models share: their batches, their loss, and how their attention is routed."""
 
 import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -18,15 +18,23 @@ from transformers import (
 
 from xbackend.data.samples import Sample
 from xbackend.errors import InputError
-from xbackend.family import Attention, Batch, Sampling, TextFamily
+from xbackend.family import Attention, Batch, Sampling, StockModel, TextFamily
 from xbackend.job.hub import read_json
 from xbackend.libraries.portable_config import write_portable_config
 from xbackend.spec.family import Config
 
+from .captions import Tokenizer
+
+#: A config of transformers, whose attributes depend on the model type.
+StockConfig: TypeAlias = Any
+
+#: The label of a position that adds nothing to the loss.
 IGNORED_LABEL = -100
+#: The name under which transformers knows the attention function below.
+_ATTENTION_IMPLEMENTATION = "xbackend"
 
 
-def _attention(
+def _engine_attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -39,19 +47,23 @@ def _attention(
     sliding_window: int | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
-    """Stock blocks hand their unknown keywords down to here, so a unit passes `attention=` to its block."""
+    """Hand a stock block's attention to the engine's, and return (batch, sequence, heads, head size) and no weights.
+
+    A stock block passes the keywords that it does not know down to here, so a unit gives its block `attention=`.
+    """
     output = attention(query, key, value, causal=True, window=sliding_window, scale=scaling, dropout=dropout)
     return output.transpose(1, 2), None
 
 
-AttentionInterface.register("xbackend", _attention)
+AttentionInterface.register(_ATTENTION_IMPLEMENTATION, _engine_attention)
 
 
 class CausalLM(TextFamily):
-    """Next-token prediction. The one stream is `hidden`: (batch, sequence, width)."""
+    """A family that predicts the next token. Its only stream is `hidden`: (batch, sequence, width)."""
 
-    #: The embedding's upstream name, and the prefix that files of the bare model leave out.
+    #: The upstream name of the token embedding.
     embedding: str
+    #: The prefix of the base model's tensors, which a file that was saved without the head leaves out.
     base_prefix: str
     peft_task = "CAUSAL_LM"
 
@@ -59,39 +71,51 @@ class CausalLM(TextFamily):
         super().__init__(config, precision)
         values = copy.deepcopy(dict(config))
         try:
-            self.config: Any = AutoConfig.for_model(values.pop("model_type"), **values)
-        except Exception as error:  # Its validators raise errors of several libraries.
-            raise InputError(f"transformers refuses the model's config: {' '.join(str(error).split())}") from None
-        self.tied = {"lm_head.weight": f"{self.embedding}.weight"} if self.config.tie_word_embeddings else {}
+            self.config: StockConfig = AutoConfig.for_model(values.pop("model_type"), **values)
+        except Exception as error:  # transformers' validators raise the errors of several libraries.
+            reason = " ".join(str(error).split())
+            raise InputError(f"transformers refuses the model's config: {reason}") from None
+
+        #: Each second name of a parameter, with the name that the parameter is stored under.
+        self.tied: dict[str, str] = {}
+        if self.config.tie_word_embeddings:
+            self.tied["lm_head.weight"] = f"{self.embedding}.weight"
 
     @property
-    def _stock_class(self) -> Any:
+    def _stock_class(self) -> StockModel:
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
 
     def build(self) -> nn.Module:
-        return self._build("xbackend")
+        return self._build_with_attention(_ATTENTION_IMPLEMENTATION)
 
     def build_plain(self) -> nn.Module:
-        return self._build("sdpa")
+        return self._build_with_attention("sdpa")
 
-    def _build(self, attention: str) -> nn.Module:
+    def _build_with_attention(self, implementation: str) -> nn.Module:
+        # The model writes its choice of attention into the config, so it gets a copy.
+        config = copy.deepcopy(self.config)
         try:
-            # A copy, since the model writes its choice of attention into it.
-            config = copy.deepcopy(self.config)
-            model: nn.Module = AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=self.dtype)
+            model: nn.Module = AutoModelForCausalLM.from_config(
+                config, attn_implementation=implementation, dtype=self.dtype
+            )
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"transformers cannot build the model: {error!r}. Check model.config.") from None
         return model
 
     def stored_names(self, name: str) -> Sequence[str]:
-        """transformers adds or removes the base model's prefix as needed, and takes either name of a tied tensor."""
-        names = [name, *(other for other in self.tied if self.tied[other] == name)]
-        return [form for own in names for form in (own, own.removeprefix(self.base_prefix), self.base_prefix + own)]
+        """Return the names that transformers accepts: with or without the prefix, and either name of a tied tensor."""
+        second_names = [second for second, first in self.tied.items() if first == name]
+        names = []
+        for candidate in (name, *second_names):
+            names += [candidate, candidate.removeprefix(self.base_prefix), self.base_prefix + candidate]
+        return names
 
     def make_batch(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        """`tokens` and `labels`: (batch, sequence). `positions`: (1, sequence)."""
-        tokens, labels = (np.stack([sample.values[key] for sample in samples]) for key in ("tokens", "labels"))
-        labels[[sample.is_padding for sample in samples]] = IGNORED_LABEL
+        """Return `tokens` and `labels`, each (batch, sequence), and `positions`, which is (1, sequence)."""
+        tokens = np.stack([sample.values["tokens"] for sample in samples])
+        labels = np.stack([sample.values["labels"] for sample in samples])
+        is_padding = [sample.is_padding for sample in samples]
+        labels[is_padding] = IGNORED_LABEL
         positions = torch.arange(tokens.shape[1]).unsqueeze(0)
         return {"tokens": torch.from_numpy(tokens), "labels": torch.from_numpy(labels), "positions": positions}
 
@@ -101,36 +125,48 @@ class CausalLM(TextFamily):
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         return {"hidden": (*batch["tokens"].shape, self.config.hidden_size)}
 
-    def plain_loss(self, model: Any, batch: Batch) -> Tensor:
+    def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
         logits = model(batch["tokens"], use_cache=False).logits
-        # In fp64: over a real vocabulary, torch's fp32 softmax on CPU is off by more than a layout may be.
-        return nn.functional.cross_entropy(logits.flatten(0, 1).double(), batch["labels"].flatten(), reduction="sum")
+        # Over a real vocabulary, torch's fp32 softmax on a CPU is off by more than a layout may be, so this is in fp64.
+        logits = logits.flatten(0, 1).double()
+        return nn.functional.cross_entropy(logits, batch["labels"].flatten(), reduction="sum")
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         config = copy.deepcopy(self.config)
-        config.architectures, config.dtype = [self._stock_class.__name__], dtype
+        config.architectures = [self._stock_class.__name__]
+        config.dtype = dtype
         write_portable_config(config, folder)
 
     def sample(self, weights: dict[str, Tensor], assets: Path, request: Sampling, device: torch.device) -> str:
-        tokenizer: Any = AutoTokenizer.from_pretrained(assets, trust_remote_code=False)
-        tokens = tokenizer(request.prompt)["input_ids"] or [tokenizer.eos_token_id]
-        room = self.config.max_position_embeddings - len(tokens)
-        if room < 1:
+        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(assets, trust_remote_code=False)
+        # An empty prompt starts from the token that separates documents.
+        prompt_tokens = tokenizer(request.prompt)["input_ids"] or [tokenizer.eos_token_id]
+        positions = self.config.max_position_embeddings
+        free_positions = positions - len(prompt_tokens)
+        if free_positions < 1:
             raise InputError(
-                f"the prompt has {len(tokens)} tokens, but the model only {self.config.max_position_embeddings} "
-                "positions. Shorten it."
+                f"the prompt has {len(prompt_tokens)} tokens, but the model only {positions} positions. Shorten it."
             )
+
         model = self._stock_class.from_pretrained(None, config=self.config, state_dict=weights, dtype=self.dtype)
-        drawn = {"do_sample": True, "temperature": request.temperature, "top_p": request.top_p, "top_k": 0}
-        prompt = torch.tensor([tokens], device=device)
+        prompt = torch.tensor([prompt_tokens], device=device)
+        # A model's vocabulary may be padded beyond its tokenizer's.
+        padding_tokens = list(range(len(tokenizer), self.config.vocab_size))
         output = model.to(device).generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=min(request.max_tokens, room),
+            max_new_tokens=min(request.max_tokens, free_positions),
             eos_token_id=read_json(assets / "generation_config.json").get("eos_token_id"),
             pad_token_id=tokenizer.eos_token_id,
-            # A model's vocabulary may be padded beyond its tokenizer's.
-            suppress_tokens=list(range(len(tokenizer), self.config.vocab_size)) or None,
-            **drawn if request.temperature else {"do_sample": False},
+            suppress_tokens=padding_tokens or None,
+            **_decoding_options(request),
         )
         return str(tokenizer.decode(output[0], skip_special_tokens=True))
+
+
+def _decoding_options(request: Sampling) -> dict[str, object]:
+    """Return the keywords of `generate` that say how a token is chosen."""
+    if not request.temperature:
+        return {"do_sample": False}
+    # transformers would otherwise draw from the 50 likeliest tokens only.
+    return {"do_sample": True, "temperature": request.temperature, "top_p": request.top_p, "top_k": 0}

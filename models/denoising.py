@@ -1,11 +1,14 @@
-"""Families that noise a whole sample at one level and generate with a stock scheduler, by default as a flow."""
+"""Base classes for families that noise a whole sample at one level, and generate with a stock scheduler.
+
+The defaults are those of flow matching. One sample's latents are (frames, channels, height, width).
+"""
 
 import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import diffusers
 import torch
@@ -19,151 +22,232 @@ from xbackend.family import Batch
 from xbackend.spec.diffusion import SCHEDULER
 from xbackend.spec.family import Config
 
-from .diffusers_family import DiffusersFamily
-from .patches import latents_of, patches_of
+from .diffusers_family import DiffusersFamily, StockVae, count_real_samples
+from .patches import latents_of, patchify
+
+#: A scheduler of diffusers. Their common base class declares neither `step` nor `set_timesteps`.
+Scheduler: TypeAlias = Any
+
+#: A flow model takes a noise level from 0 to 1 as a timestep from 0 to this.
+FLOW_TIMESTEPS = 1000
 
 
 @dataclass(frozen=True)
-class Noised:
+class NoisedSample:
+    """One sample's noisy latents, and what the model should predict from them."""
+
     latents: Tensor
     target: Tensor
-    #: As the model takes it.
+    #: The noise level, on the scale that the model takes.
     timestep: float
     loss_weight: float = 1.0
 
 
-class DenoisingFamily(DiffusersFamily):
-    """A batch holds the latents as tokens: `noisy` and `target` are (batch, tokens, values per patch)."""
+@dataclass(frozen=True)
+class Guidance:
+    """How generation is steered towards the prompt."""
 
-    #: How the published model's timesteps were drawn.
+    #: The scale of classifier-free guidance. At 1 or below, the negative prompt is not used.
+    scale: float
+    #: Further entries for the batch, for a model that has guidance distilled into it.
+    batch_entries: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class DenoisingFamily(DiffusersFamily):
+    """A family whose batch holds the latents as tokens: `noisy` and `target` are (batch, tokens, values per patch)."""
+
+    #: The distribution from which the published model's timesteps were drawn.
     usual_timesteps = "logit_normal"
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
-        if not hasattr(diffusers, str(kind := config[SCHEDULER].get("_class_name"))):
-            raise InputError(f"the model's scheduler is a {kind}, which diffusers does not have.")
+        scheduler_class = config[SCHEDULER].get("_class_name")
+        if not hasattr(diffusers, str(scheduler_class)):
+            raise InputError(f"the model's scheduler is a {scheduler_class}, which diffusers does not have.")
 
     @abstractmethod
     def clean(self, latents: Tensor) -> Tensor:
-        """The VAE's latents as the transformer is to make them."""
+        """Normalize one sample's latents from the VAE into the clean latents that the transformer learns to make."""
 
     @abstractmethod
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
-        """The inverse of `clean`."""
+        """Undo `clean`, so that the VAE can decode the latents."""
 
     @abstractmethod
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
     ) -> dict[str, Any]:
-        """The batch, but for its targets."""
+        """Return the batch without its targets.
 
-    def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> Noised:
-        return Noised(torch.lerp(clean, noise, level), noise - clean, 1000 * level)
+        `noisy` is (batch, frames, channels, height, width), and `timesteps` is (batch,). `text` has each text encoder's
+        embeddings. For a model that starts from a first frame, `image` is (batch, 1, channels, height, width).
+        """
+
+    def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> NoisedSample:
+        """Mix one sample with noise, at a level from 0 for none to 1 for pure noise."""
+        noisy = torch.lerp(clean, noise, level)
+        return NoisedSample(latents=noisy, target=noise - clean, timestep=FLOW_TIMESTEPS * level)
 
     def to_tokens(self, latents: Tensor) -> Tensor:
-        """For a batch of latents."""
-        return patches_of(latents, self.rules.patch)
+        """Cut (batch, frames, channels, height, width) into (batch, tokens, values per patch)."""
+        return patchify(latents, self.rules.patch)
 
     def from_tokens(self, tokens: Tensor, shape: Sequence[int]) -> Tensor:
-        """`shape` is one sample's latents'."""
+        """Undo `to_tokens`. `shape` is that of one sample's latents."""
         return latents_of(tokens, shape, self.rules.patch)
 
-    def new_scheduler(self) -> Any:
+    def new_scheduler(self) -> Scheduler:
+        """Return the scheduler that the model's config describes."""
         config = dict(self.config[SCHEDULER])
-        return getattr(diffusers, config["_class_name"]).from_config(config)
+        scheduler_class = getattr(diffusers, config["_class_name"])
+        return scheduler_class.from_config(config)
 
-    def scheduler_for(self, request: Generation) -> Any:
-        """With its timesteps set."""
-        (scheduler := self.new_scheduler()).set_timesteps(request.steps)
+    def scheduler_for(self, request: Generation) -> Scheduler:
+        """Return a scheduler whose timesteps are set for the request, as the stock pipeline sets them."""
+        scheduler = self.new_scheduler()
+        scheduler.set_timesteps(request.steps)
         return scheduler
 
     def velocity(self, output: Tensor) -> Tensor:
-        """The model's output as its scheduler takes it."""
+        """Convert the model's output into what its scheduler takes."""
         return output
 
-    def guidance(self, request: Generation) -> tuple[float, dict[str, Tensor]]:
-        """The scale of classifier-free guidance, and entries for the batch of a model that guides itself."""
-        return request.guidance_scale, {}
+    def guidance(self, request: Generation) -> Guidance:
+        """Return how the request's guidance scale is applied. The default is classifier-free guidance."""
+        return Guidance(scale=request.guidance_scale)
 
     def first_noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        """In the order of the stock pipeline's dimensions."""
+        """Draw the latents that generation starts from, in the order in which the stock pipeline draws them."""
         return torch.randn(*shape, generator=generator)
 
     def make_batch(self, samples: Sequence[Sample]) -> Batch:
-        noised = [self._noised(sample) for sample in samples]
-        image = torch.stack([self._image(sample) for sample in samples]) if self.rules.needs_image else None
+        """Return `inputs` with the `target` tokens, each sample's loss `weights`, and the number of real `samples`."""
+        noised = [self._noise_sample(sample) for sample in samples]
+        noisy = torch.stack([item.latents for item in noised])
         timesteps = torch.tensor([item.timestep for item in noised])
-        batch = self.inputs(torch.stack([item.latents for item in noised]), timesteps, self.captions(samples), image)
-        # An evaluation is not weighted, so that its loss compares between runs.
-        weights = [
-            0.0 if sample.is_padding else (item.loss_weight if sample.level is None else 1.0) / item.target.numel()
-            for sample, item in zip(samples, noised, strict=True)
-        ]
+        image = None
+        if self.rules.needs_image:
+            image = torch.stack([self._draw_first_frame(sample) for sample in samples])
+        batch = self.inputs(noisy, timesteps, self.caption_embeddings(samples), image)
+
+        targets = torch.stack([item.target for item in noised])
+        weights = [_weight_per_value(sample, item) for sample, item in zip(samples, noised, strict=True)]
         return batch | {
-            "target": self.to_tokens(torch.stack([item.target for item in noised])),
+            "target": self.to_tokens(targets),
             "weights": torch.tensor(weights),
-            "samples": sum(not sample.is_padding for sample in samples),
+            "samples": count_real_samples(samples),
         }
 
-    def _noised(self, sample: Sample) -> Noised:
-        draws, level = Draws(sample.seed), sample.level
+    def _noise_sample(self, sample: Sample) -> NoisedSample:
+        """Draw a sample's latents and its noise. Training also draws the level, which an evaluation states."""
+        draws = Draws(sample.seed)
         posterior = sample.values["latents"]
         if self.objective.posterior == "mean":
-            clean = self.clean(posterior[0].float())
+            latents = posterior[0].float()
         else:
-            clean = self.clean(draws.from_posterior("latents", posterior))
+            latents = draws.from_posterior("latents", posterior)
+        clean = self.clean(latents)
         noise = draws.normal("noise", clean.shape)
-        if level is None:
-            tokens = math.prod(clean.shape[2:]) // self.rules.patch**2
-            level = noise_level(draws.uniform("level"), self.objective, self.usual_timesteps, tokens)
-            if self.objective.noise_offset:
-                noise += self.objective.noise_offset * draws.normal("offset", (1, clean.shape[1], 1, 1))
+        if sample.level is not None:
+            return self.add_noise(clean, noise, sample.level)
+
+        _frames, channels, height, width = clean.shape
+        tokens_per_frame = height * width // self.rules.patch**2
+        level = noise_level(draws.uniform("level"), self.objective, self.usual_timesteps, tokens_per_frame)
+        if self.objective.noise_offset:
+            noise += self.objective.noise_offset * draws.normal("offset", (1, channels, 1, 1))
         return self.add_noise(clean, noise, level)
 
-    def _image(self, sample: Sample) -> Tensor:
-        draws, posteriors = Draws(sample.seed), sample.values["image"]
-        image = draws.from_posterior("image", posteriors[int(draws.uniform("image draw") * len(posteriors))])
-        return image * (sample.level is not None or draws.uniform("image dropout") >= self.objective.image_dropout)
+    def _draw_first_frame(self, sample: Sample) -> Tensor:
+        """Draw the latents of the frame that conditions a sample. In training, image dropout may zero them."""
+        draws = Draws(sample.seed)
+        posteriors = sample.values["image"]
+        choice = int(draws.uniform("image draw") * len(posteriors))
+        image = draws.from_posterior("image", posteriors[choice])
+
+        is_training = sample.level is None
+        if is_training and draws.uniform("image dropout") < self.objective.image_dropout:
+            return image * 0
+        return image
 
     def summed_loss(self, output: Tensor, batch: Batch) -> Tensor:
-        errors: Tensor = (output.float() - batch["target"]).square()
-        return errors.sum(2).sum(1).mul(batch["weights"]).sum()
+        squared_errors: Tensor = (output.float() - batch["target"]).square()
+        per_sample = squared_errors.sum(dim=2).sum(dim=1)
+        return per_sample.mul(batch["weights"]).sum()
 
     def generate(self, predict: Predict, request: Generation) -> Tensor:
-        rules, generator = self.rules, torch.Generator().manual_seed(request.seed)
-        sides = (side // rules.compression for side in request.shape[1:])
-        shape = (rules.latent_frames(request.shape.frames), rules.channels, *sides)
-        scale, own_guidance = self.guidance(request)
-        text, count = self.prompts(request, scale), 1 + (scale > 1)
-        # Drawn in the stock pipeline's order, so that a seed gives the same sample there.
+        guidance = self.guidance(request)
+        text = self.prompt_embeddings(request, guidance.scale)
+        # With classifier-free guidance, each prediction is for the negative prompt and then for the prompt.
+        copies = 2 if guidance.scale > 1 else 1
+
+        # The draws come in the stock pipeline's order, so that a seed gives the same sample there.
+        generator = torch.Generator().manual_seed(request.seed)
         image = None
         if request.image is not None:
             mean, deviation = request.image.float()
-            image = torch.stack([mean + deviation * torch.randn(mean.shape, generator=generator)] * count)
-        latents, scheduler = self.first_noise(shape, generator)[None], self.scheduler_for(request)
-        drawing = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
+            first_frame = mean + deviation * torch.randn(mean.shape, generator=generator)
+            image = torch.stack([first_frame] * copies)
+        shape = self._latent_shape(request)
+        latents = self.first_noise(shape, generator)[None]
+
+        scheduler = self.scheduler_for(request)
+        step_options: dict[str, object] = {"return_dict": False}
+        if "generator" in inspect.signature(scheduler.step).parameters:
+            step_options["generator"] = generator
+
         for timestep in scheduler.timesteps:
-            noisy = torch.cat([latents] * count)
-            batch = self.inputs(noisy, timestep.expand(count), text, image) | own_guidance
-            output = self.velocity(self.from_tokens(predict(batch, self.to_tokens(noisy).shape), shape))
-            guided = torch.lerp(output[:1], output[-1:], scale)
-            latents = scheduler.step(guided, timestep, latents, return_dict=False, **drawing)[0].float()
+            noisy = torch.cat([latents] * copies)
+            batch = self.inputs(noisy, timestep.expand(copies), text, image)
+            batch.update(guidance.batch_entries)
+            predicted_tokens = predict(batch, self.to_tokens(noisy).shape)
+
+            velocities = self.velocity(self.from_tokens(predicted_tokens, shape))
+            guided = torch.lerp(velocities[:1], velocities[-1:], guidance.scale)
+            latents = scheduler.step(guided, timestep, latents, **step_options)[0].float()
         return self.unclean(latents[0], request)
+
+    def _latent_shape(self, request: Generation) -> tuple[int, ...]:
+        """Return (frames, channels, height, width) of the latents that the request asks for."""
+        frames = self.rules.latent_frames(request.shape.frames)
+        height = request.shape.height // self.rules.compression
+        width = request.shape.width // self.rules.compression
+        return frames, self.rules.channels, height, width
+
+
+def _weight_per_value(sample: Sample, noised: NoisedSample) -> float:
+    """Return the factor that turns a sample's summed squared error into its weighted mean."""
+    if sample.is_padding:
+        return 0.0
+    # An evaluation is not weighted, so that its loss compares between runs.
+    is_training = sample.level is None
+    weight = noised.loss_weight if is_training else 1.0
+    return weight / math.prod(noised.target.shape)
 
 
 class ImageFamily(DenoisingFamily):
-    """With diffusers' `AutoencoderKL`."""
+    """A family of image models whose VAE is diffusers' `AutoencoderKL`. Their latents have a single frame."""
+
+    @property
+    def _latent_shift(self) -> float:
+        return float(self.vae_config["shift_factor"] or 0)
+
+    @property
+    def _latent_scale(self) -> float:
+        return float(self.vae_config["scaling_factor"])
 
     def clean(self, latents: Tensor) -> Tensor:
-        return (latents - float(self.vae_config["shift_factor"] or 0)) * float(self.vae_config["scaling_factor"])
+        return (latents - self._latent_shift) * self._latent_scale
 
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
-        return latents / float(self.vae_config["scaling_factor"]) + float(self.vae_config["shift_factor"] or 0)
+        return latents / self._latent_scale + self._latent_shift
 
-    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
+    def encode(self, vae: StockVae, pixels: Tensor) -> Tensor:
+        """Encode (batch, 1, 3, height, width) into means and deviations: (batch, 2, 1, channels, height, width)."""
         posterior = vae.encode(pixels[:, 0]).latent_dist
-        return torch.stack([posterior.mean, posterior.std], 1).unsqueeze(2)
+        return torch.stack([posterior.mean, posterior.std], dim=1).unsqueeze(2)
 
-    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+    def decode(self, vae: StockVae, latents: Tensor) -> Tensor:
+        """Decode (1, channels, height, width) into (1, 3, height, width)."""
         pixels: Tensor = vae.decode(latents).sample
         return pixels

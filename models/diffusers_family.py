@@ -1,13 +1,13 @@
-"""What diffusers' transformers share: building them, their captions and loss, and the way to the engine's attention."""
+"""What diffusers' transformers share: how they are built, captioned and scored, and how their attention is routed."""
 
 import functools
 import inspect
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import diffusers
 import torch
@@ -19,127 +19,182 @@ from xbackend.data.samples import Sample
 from xbackend.diffusion.family import DiffusionFamily, Generation
 from xbackend.diffusion.noise import Draws
 from xbackend.errors import InputError, suggest
-from xbackend.family import Batch, Initial, Streams
+from xbackend.family import Batch, Initial, StockModel, Streams
 from xbackend.spec.diffusion import VAE
 from xbackend.spec.family import Config
 
 from .diffusers_spec import NEW_VAE_KEYS, DiffusersSpec
 
+#: A VAE of diffusers. Their common base class declares neither `encode` nor `decode`.
+StockVae: TypeAlias = Any
+
 
 class AttentionThrough(TorchFunctionMode):
-    """Sends a stock block's attention to the engine's, so that its processors need no rewriting."""
+    """A context that sends a stock block's attention to other functions, so that its processors need no rewriting."""
 
     def __init__(self, *attentions: Callable[..., Tensor]) -> None:
-        """They take the block's calls in turn."""
+        """The block's first attention call goes to the first function, its second to the second, and so on in turn."""
         super().__init__()
         self._attentions = itertools.cycle(attentions)
-        # Any other, which DIFFUSERS_ATTN_BACKEND may name, would go past the engine without a word.
-        self._native = attention_backend("native")
+        # Only diffusers' native backend calls torch's attention. DIFFUSERS_ATTN_BACKEND may name another, which would
+        # silently go past this mode.
+        self._native_backend = attention_backend("native")
 
-    def __enter__(self) -> Any:
-        self._native.__enter__()
-        return super().__enter__()  # type: ignore[no-untyped-call]
+    def __enter__(self) -> Self:
+        self._native_backend.__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
-        self._native.__exit__(*error)
+        self._native_backend.__exit__(*error)
 
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not nn.functional.scaled_dot_product_attention:
-            return function(*args, **kwargs or {})
-        return self._attend(*args, **kwargs or {})
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if function is nn.functional.scaled_dot_product_attention:
+            return self._attend(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, **others: Any) -> Tensor:
-        assert all(option is None or not option for option in others.values()), "only plain attention is sent on"
-        return next(self._attentions)(query, key, value, scale=scale)
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, **options: object
+    ) -> Tensor:
+        assert not any(options.values()), "only attention without a mask, dropout or causality can be sent on"
+        attention = next(self._attentions)
+        return attention(query, key, value, scale=scale)
 
 
 class DiffusersFamily(DiffusionFamily):
+    """A family around one of diffusers' transformers. The default VAE is a video's, with channels before frames."""
+
     spec: DiffusersSpec
-    stock_class: Any
+    #: diffusers' class of the transformer.
+    stock_class: type[StockModel]
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
-        arguments = inspect.signature(self.vae_class).parameters
+        vae_arguments = inspect.signature(self.vae_class).parameters
+        # The spec loads no diffusers, so it has left the VAE keys that it does not know to be checked here.
         for key in config.get(NEW_VAE_KEYS, ()):
-            if key not in arguments:
-                raise InputError(f"unknown key model.config.vae.{key}. {suggest(key, arguments)}")
+            if key not in vae_arguments:
+                raise InputError(f"unknown key model.config.vae.{key}. {suggest(key, vae_arguments)}")
+
+        vae_defaults = {key: argument.default for key, argument in vae_arguments.items()}
+        self.vae_config = vae_defaults | dict(config[VAE])
         self.width = self.spec.sizes(config).width
-        self.vae_config = {key: value.default for key, value in arguments.items()} | dict(config[VAE])
 
     @property
-    def vae_class(self) -> Any:
-        return getattr(diffusers, self.spec.vae_class)
+    def vae_class(self) -> type[StockVae]:
+        vae_class: type[StockVae] = getattr(diffusers, self.spec.vae_class)
+        return vae_class
 
     @abstractmethod
-    def stock_tokens(self, model: Any, batch: Batch) -> Tensor:
-        """The output of the stock `forward`, as tokens."""
+    def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
+        """Run the model's own `forward`, and return its output as (batch, tokens, values per patch)."""
 
     @abstractmethod
     def summed_loss(self, output: Tensor, batch: Batch) -> Tensor:
-        """Each sample's mean squared error, added up in fp32."""
+        """Add up each sample's mean squared error, in fp32. `output` is (batch, tokens, values per patch)."""
 
     def build(self) -> nn.Module:
+        accepted = inspect.signature(self.stock_class.__init__).parameters
+        arguments = {key: self.config[key] for key in accepted if key in self.config}
         try:
-            model: nn.Module = self.stock_class(**{key: self.config[key] for key in self._arguments})
+            model: nn.Module = self.stock_class(**arguments)
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"diffusers cannot build the model: {error!r}. Check model.config.") from None
         return model
 
-    @property
-    def _arguments(self) -> list[str]:
-        return [key for key in inspect.signature(self.stock_class.__init__).parameters if key in self.config]
-
     @functools.cached_property
-    def _empty(self) -> Any:
+    def meta_model(self) -> StockModel:
+        """The model on the meta device, for its shapes and for its modules that have no weights."""
         with torch.device("meta"):
             return self.build()
 
     def initial(self, name: str) -> Initial:
-        """As torch starts its layers."""
-        owner, _, attribute = name.rpartition(".")
-        layer = self._empty.get_submodule(owner)
+        """Return the distribution that torch itself starts such a layer with."""
+        layer_name, _, attribute = name.rpartition(".")
+        layer = self.meta_model.get_submodule(layer_name)
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
-            return Initial(std=1 / math.sqrt(3 * math.prod(layer.weight.shape[1:])), uniform=True)
-        if attribute == "weight" and layer.weight.ndim == 2:
+            # torch draws both weight and bias uniformly within 1 / sqrt(fan_in) of zero.
+            fan_in = math.prod(layer.weight.shape[1:])
+            return Initial(std=1 / math.sqrt(3 * fan_in), uniform=True)
+        if attribute != "weight":
+            return Initial()
+        if layer.weight.ndim == 2:  # A bare matrix, such as that of a mixture's router.
             return Initial(std=1 / math.sqrt(layer.weight.shape[1]))
-        return Initial(mean=float(attribute == "weight"))
+        return Initial(mean=1.0)  # The scale of a norm.
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
-        self._empty.save_config(folder)
+        self.meta_model.save_config(folder)
 
-    def captions(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        """Per text encoder, after caption dropout."""
-        return {name: torch.stack([self._caption(s, name) for s in samples]) for name in self.spec.text_encoders}
+    def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, encoder in self.spec.text_encoders.items():
+            if encoder.is_pooled:
+                shapes[name] = (self.config["pooled_projection_dim"],)
+            else:
+                shapes[name] = (tokens, self.rules.text_width)
+        return shapes
 
-    def _caption(self, sample: Sample, name: str) -> Tensor:
-        embedding: Tensor = sample.values[name]
-        if sample.level is None and Draws(sample.seed).uniform("caption") < self.objective.caption_dropout:
-            zeros = self.objective.dropped_caption == "zeros"
-            embedding = torch.zeros_like(embedding) if zeros else sample.values[f"empty.{name}"]
-        return embedding
+    def caption_embeddings(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+        """Return each text encoder's embeddings of the samples' captions, stacked, after caption dropout."""
+        embeddings = {}
+        for encoder in self.spec.text_encoders:
+            embeddings[encoder] = torch.stack([self._caption_embedding(sample, encoder) for sample in samples])
+        return embeddings
 
-    def prompts(self, request: Generation, scale: float) -> dict[str, Tensor]:
-        """Per text encoder: the prompt, after the negative one where there is guidance."""
-        prompts = [request.negative, request.prompt][scale <= 1 :]
-        return {name: torch.stack([prompt[name] for prompt in prompts]) for name in request.prompt}
+    def _caption_embedding(self, sample: Sample, encoder: str) -> Tensor:
+        embedding: Tensor = sample.values[encoder]
+        is_training = sample.level is None
+        if not is_training or Draws(sample.seed).uniform("caption") >= self.objective.caption_dropout:
+            return embedding
+
+        if self.objective.dropped_caption == "zeros":
+            return torch.zeros_like(embedding)
+        empty_caption: Tensor = sample.values[f"empty.{encoder}"]
+        return empty_caption
+
+    def prompt_embeddings(self, request: Generation, guidance_scale: float) -> dict[str, Tensor]:
+        """Return each text encoder's embedding of the prompt, stacked behind the negative one if there is guidance."""
+        prompts = [request.prompt]
+        if guidance_scale > 1:
+            prompts = [request.negative, request.prompt]
+
+        embeddings = {}
+        for encoder in request.prompt:
+            embeddings[encoder] = torch.stack([prompt[encoder] for prompt in prompts])
+        return embeddings
 
     def loss_weight(self, batch: Batch) -> float:
         return float(batch["samples"])
 
-    def finish(self, output: Tensor, batch: Batch) -> Streams:
-        """What the output unit returns."""
+    def output_streams(self, output: Tensor, batch: Batch) -> Streams:
+        """Return what the output unit hands on: the loss, or for a batch without targets the prediction too."""
         if "target" not in batch:
             return {"loss": output.new_zeros((), dtype=torch.float32), "prediction": output}
         return {"loss": self.summed_loss(output, batch)}
 
-    def plain_loss(self, model: Any, batch: Batch) -> Tensor:
+    def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
         return self.summed_loss(self.stock_tokens(model, batch), batch)
 
-    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
+    def encode(self, vae: StockVae, pixels: Tensor) -> Tensor:
+        """Encode (batch, frames, 3, height, width) into means and deviations: (batch, 2, frames, channels, ...)."""
         posterior = vae.encode(pixels.transpose(1, 2)).latent_dist
-        return torch.stack([posterior.mean, posterior.std], 1).transpose(2, 3)
+        return torch.stack([posterior.mean, posterior.std], dim=1).transpose(2, 3)
 
-    def decode(self, vae: Any, latents: Tensor) -> Tensor:
-        pixels: Tensor = vae.decode(latents.transpose(0, 1)[None]).sample
+    def decode(self, vae: StockVae, latents: Tensor) -> Tensor:
+        """Decode (frames, channels, height, width) into (frames, 3, height, width)."""
+        channels_first = latents.transpose(0, 1)[None]
+        pixels: Tensor = vae.decode(channels_first).sample
         return pixels[0].transpose(0, 1)
+
+
+def count_real_samples(samples: Sequence[Sample]) -> int:
+    """Count the samples that are not padding."""
+    return sum(1 for sample in samples if not sample.is_padding)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,13 @@ from xbackend.fused import FusedKernels, fuse_rms_norm
 from xbackend.kernels.attention import Timeline
 from xbackend.spec.family import Config
 
+#: The type of each value of `train.precision`.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+#: A model of transformers or diffusers. A family reaches its submodules by attribute, which torch's types do not allow.
+StockModel: TypeAlias = Any
 #: A micro-batch's inputs and targets. Every pipeline stage has its own copy, so none of it crosses a stage.
-#: What is no tensor stays on the host.
+#: Entries that are not tensors stay on the host.
 Batch = Mapping[str, Any]
 #: The differentiable tensors that one unit hands to the next, by name.
 Streams = dict[str, Tensor]
@@ -28,21 +31,24 @@ Streams = dict[str, Tensor]
 class Unit:
     """One step of the model: the input, a block, or the output.
 
-    The input gets no streams. The output returns the stream `loss`: the sum over the micro-batch, in fp32.
-    For a batch that has no targets, it may add `prediction`: (batch, sequence, ...).
+    The input unit gets no streams. The output unit returns the stream `loss`, which is the sum over the micro-batch, in
+    fp32. For a batch that has no targets, it may add `prediction`: (batch, sequence, ...).
     """
 
-    #: Upstream names of the modules whose weights the unit uses.
+    #: The upstream names of the modules whose weights the unit uses.
     modules: tuple[str, ...]
     forward: Callable[[Streams, Batch], Streams]
 
 
 class Attention(Protocol):
-    """`Backend.attention`, over the whole sequence even where a rank holds a part of it.
+    """Attention over the whole sequence, even where this rank holds only a part of it.
 
-    A sequence that joins several, such as text and image, gives their whole lengths as `parts`. The ranks need not
-    divide them, and the order of the tokens is then not kept. With `times`, a token sees only those of its own time
-    or earlier. `whole_keys` is for attending to another sequence, of which every rank holds all.
+    The tensors are (batch, heads, sequence, head size), and the first four options are those of `Backend.attention`.
+
+    - `parts` gives the full lengths of the sequences that were joined into this one, such as a caption and an image.
+      The ranks need not divide them evenly, and the order of the tokens is then not kept.
+    - `times` lets a token see only the tokens of its own time step and of earlier ones.
+    - `whole_keys` is for cross-attention to another sequence, of which every rank holds all.
     """
 
     def __call__(
@@ -66,7 +72,8 @@ class Kernels:
     """The operations that span ranks. An engine supplies them, so that a family need not know the layout."""
 
     attention: Attention
-    #: (the plan's `head` module, hidden states, labels) -> summed loss. Negative labels do not count.
+    #: Fused linear cross-entropy. It takes the plan's `head` module, hidden states (batch, sequence, width) and labels
+    #: (batch, sequence), and returns the summed loss. Negative labels do not count.
     cross_entropy: Callable[[nn.Module, Tensor, Tensor], Tensor]
 
 
@@ -77,7 +84,7 @@ class Linear:
     pattern: str
     #: A column layer's output, or a row layer's input, is this many equal parts, each of which is split on its own.
     parts: int = 1
-    #: The weight is stored as (in, out).
+    #: Whether the weight is stored as (in, out).
     transposed: bool = False
 
 
@@ -86,8 +93,9 @@ class Region:
     """A module that holds column layers and ends in row layers, with the arguments that feed its columns."""
 
     pattern: str
-    #: Arguments of shape (batch, sequence, ...), which sequence parallelism has split.
+    #: The arguments of shape (batch, sequence, ...), which sequence parallelism has split.
     sequence: tuple[str, ...] = ("hidden_states",)
+    #: The arguments that are replicated on every tensor-parallel rank, such as the text of cross-attention.
     whole: tuple[str, ...] = ()
     #: A submodule whose first result, (batch, sequence, ...), feeds the columns and nothing else.
     source: str | None = None
@@ -98,27 +106,29 @@ class ShardingPlan:
     """How a model splits, as patterns over upstream's names. `*` stands for one part of a dotted name."""
 
     regions: tuple[Region, ...] = ()
+    #: The layers that are split by their outputs.
     columns: tuple[Linear, ...] = ()
+    #: The layers that are split by their inputs, and whose results are summed over the ranks.
     rows: tuple[Linear, ...] = ()
     #: The embedding and the output projection, both split by vocabulary.
     embedding: str | None = None
     head: str | None = None
-    #: Attributes, such as head counts, that must be divided by the TP degree.
+    #: For each pattern of modules, the attributes, such as head counts, that must be divided by the TP degree.
     divided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    #: Whole parameters that see only local heads, so that their gradients must be summed over TP.
+    #: Replicated parameters that see only local heads, so that their gradients must be summed over TP.
     summed: tuple[str, ...] = ()
     #: RMS norms over all of a column layer's output, whose statistic must be summed over TP.
     norms: tuple[str, ...] = ()
     #: A frozen matrix with one of these words in its name is never stored in float8.
     precise: tuple[str, ...] = ()
-    #: A parameter's second name, and the name that it is stored under.
+    #: Each second name of a parameter, with the name that the parameter is stored under.
     tied: Mapping[str, str] = field(default_factory=dict)
-    #: Streams and batch entries whose dimension 1 is the sequence.
+    #: The streams and batch entries whose dimension 1 is the sequence. Context parallelism splits these.
     sequence: frozenset[str] = frozenset()
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:
-    """The names that a plan's pattern matches. Matching none means that upstream has renamed something."""
+    """Return the names that a plan's pattern matches. Raise LookupError for none, as after a renaming upstream."""
     expression = re.compile(re.escape(pattern).replace(r"\*", r"[^.]*"))
     found = [name for name in names if expression.fullmatch(name)]
     if not found:
@@ -128,7 +138,7 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Initial:
-    """A parameter's random start: normal or uniform, or constant where `std` is 0."""
+    """The distribution that a parameter starts from: normal or uniform, or a constant where `std` is 0."""
 
     mean: float = 0.0
     std: float = 0.0
@@ -143,7 +153,7 @@ class Sampling:
 
     prompt: str
     max_tokens: int
-    #: 0 takes the likeliest token.
+    #: At a temperature of 0, the likeliest token is always taken.
     temperature: float
     top_p: float
 
@@ -154,7 +164,7 @@ class Family(ABC):
     plan: ShardingPlan
     #: PEFT's name for the task, which an exported adapter states.
     peft_task: str | None = None
-    #: What `lora.targets` defaults to. None is every linear layer that tensor parallelism splits.
+    #: The default of `lora.targets`. None stands for every linear layer that tensor parallelism splits.
     lora_targets: tuple[str, ...] | None = None
 
     def __init__(self, config: Config, precision: str) -> None:
@@ -167,49 +177,51 @@ class Family(ABC):
 
     @abstractmethod
     def build(self) -> nn.Module:
-        """The stock model. Engines call this on the meta device, so it allocates nothing."""
+        """Return the stock model. Engines call this on the meta device, so it allocates nothing."""
 
     @abstractmethod
-    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
-        """The input, each block and the output. Running them in order is the stock `forward` and its loss."""
+    def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        """Cut the model into its input, blocks and output. Run in order, they give the stock model's loss."""
 
-    def fuse(self, model: Any, kernels: FusedKernels) -> None:
-        """Have the model's modules use those of the platform's kernels that compute the same."""
-        for norm in model.modules():
-            if type(norm) is nn.RMSNorm and norm.elementwise_affine and norm.eps and len(norm.normalized_shape) == 1:
-                fuse_rms_norm(norm, norm.eps, kernels)
+    def fuse(self, model: StockModel, kernels: FusedKernels) -> None:
+        """Make the model's modules use those of the platform's kernels that compute the same."""
+        for module in model.modules():
+            if type(module) is not nn.RMSNorm or not module.elementwise_affine:
+                continue
+            if module.eps and len(module.normalized_shape) == 1:
+                fuse_rms_norm(module, module.eps, kernels)
 
     @abstractmethod
     def initial(self, name: str) -> Initial:
-        """How the parameter or buffer `name` starts in a model that is not pretrained."""
+        """Return the distribution that the parameter or buffer `name` starts from, unless it is pretrained."""
 
     def upstream_name(self, name: str) -> str:
-        """The one name that pieces and checkpoints know the model's tensor `name` by."""
+        """Return the one name that pieces and checkpoints know the model's tensor `name` by."""
         return self.plan.tied.get(name, name)
 
     def stored_names(self, name: str) -> Sequence[str]:
-        """The names that a pretrained file may keep a parameter under, best first."""
+        """Return the names that a pretrained file may keep a parameter under, best first."""
         return [name]
 
     @abstractmethod
     def make_batch(self, samples: Sequence[Sample]) -> Batch:
-        """Inputs and targets, on the host. A sample that is padding must add nothing to the loss."""
+        """Return the samples' inputs and targets, on the host. Padding samples must add nothing to the loss."""
 
     @abstractmethod
     def loss_weight(self, batch: Batch) -> float:
-        """What the summed loss of this batch counts for, such as its number of labels."""
+        """Return the weight of this batch's summed loss in the mean, such as its number of labels."""
 
     @abstractmethod
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
-        """The streams that pass between units for this batch. The first is (batch, tokens, ...)."""
+        """Return the shapes of the streams that pass between units. The first stream is (batch, tokens, ...)."""
 
     def build_plain(self) -> nn.Module:
-        """The stock model with its library's own kernels, which `xb verify` holds every layout to."""
+        """Return the stock model with its library's own kernels, which `xb verify` holds every layout to."""
         return self.build()
 
     @abstractmethod
-    def plain_loss(self, model: Any, batch: Batch) -> Tensor:
-        """The summed loss, from the `forward` of what `build_plain` made."""
+    def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
+        """Return the summed loss by the model's own `forward`. The model is one that `build_plain` made."""
 
     @abstractmethod
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
@@ -217,13 +229,15 @@ class Family(ABC):
 
 
 class TextFamily(Family):
+    """A family of language models, which can continue a prompt."""
+
     @abstractmethod
     def sample(self, weights: dict[str, Tensor], assets: Path, request: Sampling, device: torch.device) -> str:
-        """Generate with whole `weights`. `assets` is the folder of the run's tokenizer."""
+        """Continue the prompt with unsharded `weights`. `assets` is the folder of the run's tokenizer."""
 
 
 class FamilyWrapper(Family):
-    """A family around another, which it passes every call on to. LoRA is one, and so is a task's own objective."""
+    """A family that passes every call on to another. LoRA builds on this class, and so can a task's own objective."""
 
     def __init__(self, inner: Family) -> None:
         self.inner = inner
@@ -242,7 +256,7 @@ class FamilyWrapper(Family):
     def build_plain(self) -> nn.Module:
         return self.inner.build_plain()
 
-    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
+    def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
         return self.inner.units(model, kernels)
 
     def initial(self, name: str) -> Initial:
@@ -263,7 +277,7 @@ class FamilyWrapper(Family):
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         return self.inner.stream_shapes(batch)
 
-    def plain_loss(self, model: Any, batch: Batch) -> Tensor:
+    def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
         return self.inner.plain_loss(model, batch)
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
@@ -271,5 +285,5 @@ class FamilyWrapper(Family):
 
 
 def named_tensors(model: nn.Module, family: Family) -> dict[str, Tensor]:
-    """The state of a whole model that `family` built, by upstream name."""
+    """Return the parameters and buffers of an unsharded model that `family` built, by their upstream names."""
     return {family.upstream_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}

@@ -12,50 +12,64 @@ from diffusers.pipelines.cogvideo.pipeline_cogvideox import get_resize_crop_regi
 from torch import Tensor, nn
 
 from xbackend.diffusion.family import Generation
-from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, Streams, Unit
+from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, StockModel, Streams, Unit
 from xbackend.spec.diffusion import SCHEDULER
 from xbackend.spec.family import Config
 
-from ..captions import states_with_padding
-from ..denoising import DenoisingFamily, Noised
+from ..captions import Encoder, Tokenizer, states_with_padding
+from ..denoising import DenoisingFamily, NoisedSample, Scheduler
+from ..diffusers_compat import cogvideox_fixed_positions
 from ..diffusers_family import AttentionThrough
 from ..patches import ConvolutionAsLinear
 from .spec import SPEC
 
-_ATTENTION, _MLP = "transformer_blocks.*.attn1", "transformer_blocks.*.ff"
-#: What the image-to-video model of version 1.5 is always given as its motion score.
-_OFS = 2.0
+_ATTENTION = "transformer_blocks.*.attn1"
+_MLP = "transformer_blocks.*.ff"
+#: The batch entries that tell each token's position. A batch has only those that its version of the model needs.
+_POSITION_ENTRIES = ("cos", "sin", "position_table", "video_positions", "text_positions")
+#: The image-to-video model of version 1.5 takes a motion score, `ofs`, for which its pipeline always gives this value.
+_MOTION_SCORE = 2.0
+
+_PLAN = ShardingPlan(
+    regions=(Region(_ATTENTION, sequence=("hidden_states", "encoder_hidden_states")), Region(_MLP)),
+    columns=(
+        Linear(f"{_ATTENTION}.to_q"),
+        Linear(f"{_ATTENTION}.to_k"),
+        Linear(f"{_ATTENTION}.to_v"),
+        Linear(f"{_MLP}.net.0.proj"),
+    ),
+    rows=(Linear(f"{_ATTENTION}.to_out.0"), Linear(f"{_MLP}.net.2")),
+    divided={_ATTENTION: ("heads",)},
+    summed=(f"{_ATTENTION}.norm_*.*",),
+    precise=("norm",),
+    sequence=frozenset({"hidden", "text", "noisy", "target", "caption", *_POSITION_ENTRIES}),
+)
 
 
 class CogVideoXFamily(DenoisingFamily):
-    """The streams are `hidden`, `text` and the embedded `time`."""
+    """CogVideoX, whose blocks attend over the caption and the video as one sequence.
+
+    The streams are `hidden` (batch, video tokens, width), `text` (batch, caption tokens, width), and the embedded
+    timestep `time` (batch, time width).
+    """
 
     spec = SPEC
     stock_class = CogVideoXTransformer3DModel
+    plan = _PLAN
     usual_timesteps = "uniform"
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
         self.pipeline = "CogVideoXImageToVideoPipeline" if self.rules.needs_image else "CogVideoXPipeline"
-        self.plan = ShardingPlan(
-            regions=(Region(_ATTENTION, sequence=("hidden_states", "encoder_hidden_states")), Region(_MLP)),
-            columns=(*(Linear(f"{_ATTENTION}.to_{name}") for name in "qkv"), Linear(f"{_MLP}.net.0.proj")),
-            rows=(Linear(f"{_ATTENTION}.to_out.0"), Linear(f"{_MLP}.net.2")),
-            divided={_ATTENTION: ("heads",)},
-            summed=(f"{_ATTENTION}.norm_*.*",),
-            precise=("norm",),
-            sequence=frozenset(
-                {"hidden", "text", "noisy", "target", "caption", "cos", "sin", "table", "places", "words"}
-            ),
-        )
-        self._signal = self.new_scheduler().alphas_cumprod.tolist()
-        self._positions = functools.lru_cache(maxsize=4)(self._make_positions)
+        #: For each timestep, the share of a noisy sample's variance that is signal.
+        self._alphas_cumprod = self.new_scheduler().alphas_cumprod.tolist()
+        self._position_entries = functools.lru_cache(maxsize=4)(self._make_position_entries)
 
     def build(self) -> nn.Module:
-        model: Any = super().build()
+        model: StockModel = super().build()
         if "patch_embed.pos_embedding" not in model.state_dict():
-            # No file has the fixed table, so batches bring it.
+            # No file has the fixed position table to fill this buffer from, so batches bring the table.
             model.patch_embed.pos_embedding = None
         module: nn.Module = model
         return module
@@ -63,136 +77,202 @@ class CogVideoXFamily(DenoisingFamily):
     def build_plain(self) -> nn.Module:
         return super().build()
 
-    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
-        patches, has_ofs = model.patch_embed, model.ofs_embedding is not None
-
-        def embed(streams: Streams, batch: Batch) -> Streams:
-            time = model.time_embedding(model.time_proj(batch["timesteps"]).to(self.dtype))
-            if has_ofs:
-                time = time + model.ofs_embedding(model.ofs_proj(batch["ofs"]).to(self.dtype))
-            # Patch by patch, since a context-parallel rank's tokens need not make up whole frames.
-            noisy, side = batch["noisy"], self.rules.patch
-            if patches.patch_size_t:
-                hidden = patches.proj(noisy)
-            else:
-                with ConvolutionAsLinear():
-                    hidden = patches.proj(noisy.reshape(-1, self.config["in_channels"], side, side))
-            hidden, text = hidden.reshape(*noisy.shape[:2], -1), patches.text_proj(batch["caption"])
-            if "table" in batch:
-                hidden = hidden + batch["table"]
-            elif "places" in batch:
-                learned = patches.pos_embedding[0]
-                hidden, text = (
-                    hidden + learned[batch["places"]].to(self.dtype),
-                    text + learned[batch["words"]].to(self.dtype),
-                )
-            return {"hidden": model.embedding_dropout(hidden), "text": model.embedding_dropout(text), "time": time}
-
-        def block(index: int, streams: Streams, batch: Batch) -> Streams:
-            with AttentionThrough(functools.partial(kernels.attention, parts=batch["parts"])):
-                layer = model.transformer_blocks[index]
-                hidden, text = layer(streams["hidden"], streams["text"], streams["time"], _rotary(batch))
+    def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        def run_block(index: int, streams: Streams, batch: Batch) -> Streams:
+            block = model.transformer_blocks[index]
+            attention = functools.partial(kernels.attention, parts=batch["parts"])
+            with AttentionThrough(attention):
+                hidden, text = block(streams["hidden"], streams["text"], streams["time"], _rotary_tables(batch))
             return {"hidden": hidden, "text": text, "time": streams["time"]}
 
-        def output(streams: Streams, batch: Batch) -> Streams:
-            hidden = model.norm_out(model.norm_final(streams["hidden"]), temb=streams["time"])
-            return self.finish(model.proj_out(hidden), batch)
+        def run_output(streams: Streams, batch: Batch) -> Streams:
+            hidden = model.norm_final(streams["hidden"])
+            hidden = model.norm_out(hidden, temb=streams["time"])
+            return self.output_streams(model.proj_out(hidden), batch)
 
-        blocks = range(self.config["num_layers"])
-        return [
-            Unit(("patch_embed", "embedding_dropout", "time_embedding", *["ofs_embedding"] * has_ofs), embed),
-            *(Unit((f"transformer_blocks.{index}",), functools.partial(block, index)) for index in blocks),
-            Unit(("norm_final", "norm_out", "proj_out"), output),
-        ]
+        input_modules = ["patch_embed", "embedding_dropout", "time_embedding"]
+        if model.ofs_embedding is not None:
+            input_modules.append("ofs_embedding")
+
+        units = [Unit(tuple(input_modules), functools.partial(self._run_input, model))]
+        for index in range(self.config["num_layers"]):
+            units.append(Unit((f"transformer_blocks.{index}",), functools.partial(run_block, index)))
+        units.append(Unit(("norm_final", "norm_out", "proj_out"), run_output))
+        return units
+
+    def _run_input(self, model: StockModel, streams: Streams, batch: Batch) -> Streams:
+        """Embed the timestep, the video's patches and the caption, and add positions that are not rotary."""
+        time_features = model.time_proj(batch["timesteps"]).to(self.dtype)
+        time = model.time_embedding(time_features)
+        if model.ofs_embedding is not None:
+            motion_features = model.ofs_proj(batch["ofs"]).to(self.dtype)
+            time = time + model.ofs_embedding(motion_features)
+
+        hidden = self._embed_patches(model.patch_embed, batch["noisy"])
+        text = model.patch_embed.text_proj(batch["caption"])
+        if "position_table" in batch:
+            hidden = hidden + batch["position_table"]
+        elif "video_positions" in batch:
+            learned_table = model.patch_embed.pos_embedding[0]
+            hidden = hidden + learned_table[batch["video_positions"]].to(self.dtype)
+            text = text + learned_table[batch["text_positions"]].to(self.dtype)
+        return {"hidden": model.embedding_dropout(hidden), "text": model.embedding_dropout(text), "time": time}
+
+    def _embed_patches(self, patch_embed: StockModel, tokens: Tensor) -> Tensor:
+        """Project (batch, tokens, values per patch) to (batch, tokens, width).
+
+        Each patch is embedded by itself, because a context-parallel rank's tokens need not make up whole frames.
+        """
+        if patch_embed.patch_size_t:  # Version 1.5 has a linear layer where 1.0 has a convolution.
+            embedded: Tensor = patch_embed.proj(tokens)
+        else:
+            side = self.rules.patch
+            with ConvolutionAsLinear():
+                embedded = patch_embed.proj(tokens.reshape(-1, self.config["in_channels"], side, side))
+        return embedded.reshape(*tokens.shape[:2], -1)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
+        batch_size, video_tokens = batch["noisy"].shape[:2]
+        caption_tokens = batch["caption"].shape[1]
         return {
-            "hidden": (*batch["noisy"].shape[:2], self.width),
-            "text": (*batch["caption"].shape[:2], self.width),
-            "time": (len(batch["noisy"]), self.config["time_embed_dim"]),
+            "hidden": (batch_size, video_tokens, self.width),
+            "text": (batch_size, caption_tokens, self.width),
+            "time": (batch_size, self.config["time_embed_dim"]),
         }
 
-    def stock_tokens(self, model: Any, batch: Batch) -> Tensor:
+    def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
         noisy = self.from_tokens(batch["noisy"], batch["shape"])
-        output = model(noisy, batch["caption"], batch["timesteps"], ofs=batch["ofs"], image_rotary_emb=_rotary(batch))
+        rotary = _rotary_tables(batch)
+        output = model(noisy, batch["caption"], batch["timesteps"], ofs=batch["ofs"], image_rotary_emb=rotary)
         return self.to_tokens(output.sample)
 
+    @property
+    def _latent_scale(self) -> float:
+        return float(self.vae_config["scaling_factor"])
+
     def clean(self, latents: Tensor) -> Tensor:
-        copies = -len(latents) % self.rules.frame_patch
-        scale: float = self.vae_config["scaling_factor"]
-        return torch.cat([*[latents[:1]] * copies, latents]) * scale
+        """Scale the latents, and repeat the first frame until the frames make up whole patches."""
+        missing_frames = -len(latents) % self.rules.frame_patch
+        padding = [latents[:1]] * missing_frames
+        return torch.cat([*padding, latents]) * self._latent_scale
 
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
         frames = self.rules.encoded_frames(request.shape.frames)
-        scale: float = self.vae_config["scaling_factor"]
-        return latents[-frames:] / scale
+        return latents[-frames:] / self._latent_scale
 
-    def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> Noised:
-        timestep = min(int(level * len(self._signal)), len(self._signal) - 1)
-        signal, gamma = self._signal[timestep], self.objective.snr_gamma
-        kept, added = math.sqrt(signal), math.sqrt(1 - signal)
-        # Min-SNR for a velocity target: min(SNR, gamma) / (SNR + 1).
-        weight = 1.0 if gamma is None else min(signal, gamma * (1 - signal))
-        return Noised(kept * clean + added * noise, kept * noise - added * clean, timestep, weight)
+    def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> NoisedSample:
+        """Noise the sample by the scheduler's discrete schedule. The target is the velocity of v-prediction."""
+        timestep_count = len(self._alphas_cumprod)
+        timestep = min(int(level * timestep_count), timestep_count - 1)
+        signal_variance = self._alphas_cumprod[timestep]
+        signal_scale = math.sqrt(signal_variance)
+        noise_scale = math.sqrt(1 - signal_variance)
+
+        loss_weight = 1.0
+        if self.objective.snr_gamma is not None:
+            # This is Min-SNR weighting for a velocity target: min(SNR, gamma) / (SNR + 1).
+            loss_weight = min(signal_variance, self.objective.snr_gamma * (1 - signal_variance))
+        return NoisedSample(
+            latents=signal_scale * clean + noise_scale * noise,
+            target=signal_scale * noise - noise_scale * clean,
+            timestep=timestep,
+            loss_weight=loss_weight,
+        )
 
     def to_tokens(self, latents: Tensor) -> Tensor:
-        (count, frames, channels, height, width), deep, side = latents.shape, self.rules.frame_patch, self.rules.patch
-        cut = latents.reshape(count, frames // deep, deep, channels, height // side, side, width // side, side)
-        return cut.permute(0, 1, 4, 6, 3, 2, 5, 7).flatten(4).flatten(1, 3)
+        """Cut latents into patches that may span frames. A patch's values go by channel, frame, row and column."""
+        batch, frames, channels, height, width = latents.shape
+        depth = self.rules.frame_patch
+        side = self.rules.patch
+        split = latents.reshape(batch, frames // depth, depth, channels, height // side, side, width // side, side)
+        # (batch, patch frames, patch rows, patch columns, channels, depth, side, side)
+        by_patch = split.permute(0, 1, 4, 6, 3, 2, 5, 7)
+        return by_patch.flatten(4).flatten(1, 3)
 
     def from_tokens(self, tokens: Tensor, shape: Sequence[int]) -> Tensor:
-        (frames, _, height, width), deep, side = shape, self.rules.frame_patch, self.rules.patch
-        cut = tokens.reshape(len(tokens), frames // deep, height // side, width // side, -1, deep, side, side)
-        return cut.permute(0, 1, 5, 4, 2, 6, 3, 7).reshape(len(tokens), frames, -1, height, width)
+        batch = len(tokens)
+        frames, _channels, height, width = shape
+        depth = self.rules.frame_patch
+        side = self.rules.patch
+        by_patch = tokens.reshape(batch, frames // depth, height // side, width // side, -1, depth, side, side)
+        # (batch, patch frames, depth, channels, patch rows, side, patch columns, side)
+        split = by_patch.permute(0, 1, 5, 4, 2, 6, 3, 7)
+        return split.reshape(batch, frames, -1, height, width)
 
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
     ) -> dict[str, Any]:
         if image is not None:
-            # As the stock pipeline scales it, which for version 1.5 is the other way round.
-            scale, first = self.vae_config["scaling_factor"], torch.zeros_like(noisy)
-            first[:, :1] = image / scale if self.vae_config["invert_scale_latents"] else image * scale
-            noisy = torch.cat([noisy, first], 2)
-        tokens, caption = self.to_tokens(noisy).to(self.dtype), text["text_encoder"].to(self.dtype)
+            noisy = self._with_first_frame(noisy, image)
+        _batch, frames, _channels, height, width = noisy.shape
+        tokens = self.to_tokens(noisy).to(self.dtype)
+        caption = text["text_encoder"].to(self.dtype)
         return {
             "noisy": tokens,
             "caption": caption,
             "timesteps": timesteps.long(),
-            "ofs": torch.tensor([_OFS]),
+            "ofs": torch.tensor([_MOTION_SCORE]),
             "shape": tuple(noisy.shape[1:]),
             "parts": (caption.shape[1], tokens.shape[1]),
-            **self._positions(noisy.shape[1], *noisy.shape[3:]),
+            **self._position_entries(frames, height, width),
         }
 
-    def _make_positions(self, frames: int, height: int, width: int) -> dict[str, Tensor]:
-        """Each is (1, sequence, ...)."""
-        config, side, positions = self.config, self.rules.patch, {}
-        grid, shown = (height // side, width // side), (frames - 1) * config["temporal_compression_ratio"] + 1
-        if config["use_rotary_positional_embeddings"]:
-            crop = get_resize_crop_region_for_grid(
-                grid, config["sample_width"] // side, config["sample_height"] // side
-            )
-            kind = "slice" if config["patch_size_t"] else "linspace"
-            depth = frames // self.rules.frame_patch
-            tables = get_3d_rotary_pos_embed(
-                config["attention_head_dim"], crop, grid, depth, grid_type=kind, max_size=grid
-            )
-            positions = {"cos": tables[0][None], "sin": tables[1][None]}
-        words = config["max_text_seq_length"]
-        if config["use_learned_positional_embeddings"] and shown == config["sample_frames"]:
-            everywhere = torch.arange(words + frames * math.prod(grid))[None]
-            positions |= {"words": everywhere[:, :words], "places": everywhere[:, words:]}
-        elif config["use_learned_positional_embeddings"] or not config["use_rotary_positional_embeddings"]:
-            fixed = self._empty.patch_embed._get_positional_embeddings(height, width, shown)
-            positions["table"] = fixed[:, words:].to(self.dtype)
-        return positions
+    def _with_first_frame(self, noisy: Tensor, image: Tensor) -> Tensor:
+        """Double the channels of `noisy`. The new ones hold the image in the first frame, and zeros in the others."""
+        condition = torch.zeros_like(noisy)
+        # The stock pipeline of version 1.5 scales the image the other way round.
+        if self.vae_config["invert_scale_latents"]:
+            condition[:, :1] = image / self._latent_scale
+        else:
+            condition[:, :1] = image * self._latent_scale
+        return torch.cat([noisy, condition], dim=2)
 
-    def new_scheduler(self) -> Any:
+    def _make_position_entries(self, frames: int, height: int, width: int) -> dict[str, Tensor]:
+        """Return the batch entries that give the positions for latents of this size. Each is (1, tokens, ...)."""
+        is_rotary = self.config["use_rotary_positional_embeddings"]
+        is_learned = self.config["use_learned_positional_embeddings"]
+        rows = height // self.rules.patch
+        columns = width // self.rules.patch
+        entries = {}
+        if is_rotary:
+            entries |= self._make_rotary_entries(frames, rows, columns)
+
+        text_tokens = self.config["max_text_seq_length"]
+        video_frames = (frames - 1) * self.config["temporal_compression_ratio"] + 1
+        # The stock model uses its learned table only at the length that it was trained at.
+        if is_learned and video_frames == self.config["sample_frames"]:
+            positions = torch.arange(text_tokens + frames * rows * columns)[None]
+            entries["text_positions"] = positions[:, :text_tokens]
+            entries["video_positions"] = positions[:, text_tokens:]
+        elif is_learned or not is_rotary:
+            table = cogvideox_fixed_positions(self.meta_model, frames=video_frames, height=height, width=width)
+            entries["position_table"] = table[:, text_tokens:].to(self.dtype)
+        return entries
+
+    def _make_rotary_entries(self, frames: int, rows: int, columns: int) -> dict[str, Tensor]:
+        """Return `cos` and `sin` for a grid of patches, each (1, video tokens, head size), as the pipeline does."""
+        grid = (rows, columns)
+        native_columns = self.config["sample_width"] // self.rules.patch
+        native_rows = self.config["sample_height"] // self.rules.patch
+        cos, sin = get_3d_rotary_pos_embed(
+            embed_dim=self.config["attention_head_dim"],
+            crops_coords=get_resize_crop_region_for_grid(grid, native_columns, native_rows),
+            grid_size=grid,
+            temporal_size=frames // self.rules.frame_patch,
+            grid_type="slice" if self.config["patch_size_t"] else "linspace",
+            max_size=grid,
+        )
+        return {"cos": cos[None], "sin": sin[None]}
+
+    def new_scheduler(self) -> Scheduler:
         return CogVideoXDDIMScheduler.from_config(dict(self.config[SCHEDULER]))
 
-    def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
+    def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
         return states_with_padding(encoder, tokenizer, captions, tokens)
 
 
-def _rotary(batch: Batch) -> tuple[Tensor, Tensor] | None:
-    return (batch["cos"][0], batch["sin"][0]) if "cos" in batch else None
+def _rotary_tables(batch: Batch) -> tuple[Tensor, Tensor] | None:
+    """Return the cosines and sines as a stock block takes them, or None for a model without rotary embeddings."""
+    if "cos" not in batch:
+        return None
+    return batch["cos"][0], batch["sin"][0]

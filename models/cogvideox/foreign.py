@@ -1,21 +1,42 @@
-"""Recognising CogVideoX as other trainers store it."""
+"""Recognises CogVideoX checkpoints in the formats of other trainers."""
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
-#: Per trainer: the files that it writes, and a part of its tensors' names.
-_SIGNS = {
-    "MindSpeed": (("latest_checkpointed_iteration.txt", "model_optim_rng.pt"), "videodit_blocks."),
-    "SAT": (("mp_rank_00_model_states.pt", "3d-vae.pt"), "mixins."),
-}
+#: Patterns for a folder itself, and for the folders one and two levels below it.
+_SEARCHED_FOLDERS = ("", "*/", "*/*/")
 
 
-def foreign_format(path: Path, names: Collection[str]) -> str | None:
-    """The trainer that wrote `path`, a folder or a file whose tensors have `names`."""
-    if (path / "config.json").exists() or (path / "model_index.json").exists():
+class _ForeignFormat(NamedTuple):
+    trainer: str
+    #: The names of files that only this trainer writes.
+    file_names: tuple[str, ...]
+    #: A piece of text that only this trainer has in the names of its tensors.
+    tensor_name_part: str
+
+
+_FORMATS = (
+    _ForeignFormat("MindSpeed", ("latest_checkpointed_iteration.txt", "model_optim_rng.pt"), "videodit_blocks."),
+    _ForeignFormat("SAT", ("mp_rank_00_model_states.pt", "3d-vae.pt"), "mixins."),
+)
+
+
+def foreign_trainer(path: Path, tensor_names: Collection[str]) -> str | None:
+    """Return the name of the other trainer that wrote `path`, a folder or a file, or None if none did."""
+    is_diffusers = (path / "config.json").exists() or (path / "model_index.json").exists()
+    if is_diffusers:
         return None
-    for trainer, (files, part) in _SIGNS.items():
-        inside = (found for name in files for depth in range(3) for found in path.glob("*/" * depth + name))
-        if path.name in files or any(inside) or any(part in name for name in names):
-            return trainer
+
+    for foreign in _FORMATS:
+        if any(_is_or_holds(path, file_name) for file_name in foreign.file_names):
+            return foreign.trainer
+        if any(foreign.tensor_name_part in name for name in tensor_names):
+            return foreign.trainer
     return None
+
+
+def _is_or_holds(path: Path, file_name: str) -> bool:
+    if path.name == file_name:
+        return True
+    return any(any(path.glob(folder + file_name)) for folder in _SEARCHED_FOLDERS)

@@ -1,4 +1,4 @@
-"""CogVideoX's presets, sizes and frame rules."""
+"""CogVideoX's spec: its presets, its sizes, the shapes that it takes, and its names in other tools."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -6,15 +6,23 @@ from pathlib import Path
 from typing import ClassVar
 
 from xbackend.errors import InputError
-from xbackend.spec.diffusion import SCHEDULER, TOY_CAPTION_TOKENS, VAE, DiffusionRules, Shape, TextEncoder
+from xbackend.spec.diffusion import SCHEDULER, TOY_CAPTION_TOKENS, VAE, DiffusionRules, LogNormal, Shape, TextEncoder
 from xbackend.spec.family import Config, ModelSizes
 
 from ..diffusers_spec import ANY_SIZE, FLOW_KEYS, TOY_VAE, DiffusersSpec, toy_t5
-from .foreign import foreign_format
+from .foreign import foreign_trainer
 
+# The presets state only where they differ from the stock class's defaults, which are the 2B model's.
 _2B = {"_class_name": "CogVideoXTransformer3DModel"}
 _5B = _2B | {"num_layers": 42, "num_attention_heads": 48, "use_rotary_positional_embeddings": True}
 _V15 = _5B | {"patch_size_t": 2, "patch_bias": False, "sample_height": 96, "sample_width": 170, "sample_frames": 81}
+_2B_WIDTH = 1920
+_V15_NATIVE_SHAPE = Shape(frames=81, height=768, width=1360)
+#: A patch of version 1.5 is 2 frames deep, 2 latents high and 2 wide.
+_V15_LATENTS_PER_PATCH = 8
+
+_HUB_OWNERS = ("THUDM", "zai-org")
+#: The name of each preset on the hub.
 _HUB_NAMES = {
     "cogvideox1.5-5b": "CogVideoX1.5-5B",
     "cogvideox1.5-5b-i2v": "CogVideoX1.5-5B-I2V",
@@ -22,8 +30,9 @@ _HUB_NAMES = {
     "cogvideox-5b": "CogVideoX-5b",
     "cogvideox-5b-i2v": "CogVideoX-5b-I2V",
 }
+#: Matches the version in a model's name, as in 1.5 or 1_5, but not a size such as 1.5b.
 _VERSION_15 = r"(?<!\d)1[._-]5(?![b\d])"
-#: The words in a layer's name that ComfyUI has others for.
+#: Patterns in diffusers' name for a layer, each with what ComfyUI has in its place.
 _COMFYUI_NAMES = {
     r"^transformer_blocks\b": "blocks",
     r"attn1\.to_([qkv])$": r"\1",
@@ -32,21 +41,64 @@ _COMFYUI_NAMES = {
     r"ff\.net\.2$": "ff_out",
     r"^(time|ofs)_embedding\.": r"\1_embedding_",
 }
-_OBJECTIVE = (*FLOW_KEYS, "snr_gamma", "noise_offset")
-_KEPT_IN_TOY = ("in_channels", "out_channels", "patch_size_t", "patch_bias", "use_rotary_positional_embeddings")
+_OBJECTIVE_KEYS = (*FLOW_KEYS, "snr_gamma", "noise_offset")
+_IMAGE_OBJECTIVE_KEYS = ("image_dropout", "image_noise_draws")
+#: The strength of the noise that the published image-to-video training adds to the first frame's pixels.
+_IMAGE_NOISE = LogNormal(log_mean=-3.0, log_std=0.5)
+#: The keys that make a variant of the architecture, which its toy keeps.
+_KEPT_IN_TOY = (
+    "in_channels",
+    "out_channels",
+    "patch_size_t",
+    "patch_bias",
+    "use_rotary_positional_embeddings",
+    "use_learned_positional_embeddings",
+    SCHEDULER,
+)
 
 
-def _has_only_bounds(config: Config) -> bool:
-    """In version 1.5, `sample_width` and `sample_height` say how long the rotary table is, and move no position."""
-    return bool(config["patch_size_t"]) and not config["use_learned_positional_embeddings"]
+def _is_version_15(config: Config) -> bool:
+    """Return whether the model is of version 1.5, whose patches span frames."""
+    return bool(config["patch_size_t"])
+
+
+def _sample_size_is_only_a_bound(config: Config) -> bool:
+    """Return whether `sample_width` and `sample_height` only size the rotary table, and move no position."""
+    return _is_version_15(config) and not config["use_learned_positional_embeddings"]
+
+
+def _published_names() -> dict[str, str]:
+    """Return each full name on the hub, with its preset."""
+    published = {}
+    for preset, name in _HUB_NAMES.items():
+        for owner in _HUB_OWNERS:
+            published[f"{owner}/{name}"] = preset
+    return published
+
+
+def _likely_hub_names(path: Path) -> list[str]:
+    """Return the hub names of the models that fit the words in a path, or all of them if none does."""
+    words = str(path).lower().replace("1_5", "1.5")
+    hints = [hint for hint in ("1.5", "i2v", "2b") if hint in words]
+    names = []
+    for preset, name in _HUB_NAMES.items():
+        if "t2v" in words and "i2v" in preset:
+            continue
+        if all(hint in preset for hint in hints):
+            names.append(name)
+    return names or list(_HUB_NAMES.values())
 
 
 class CogVideoXSpec(DiffusersSpec):
+    """CogVideoX 1.0 and 1.5, from text or from an image."""
+
     name = "cogvideox"
     runtime = f"{__package__}.family:CogVideoXFamily"
     model_types = ("CogVideoXTransformer3DModel",)
     vae_class = "AutoencoderKLCogVideoX"
-    text_encoders: Mapping[str, TextEncoder] = {"text_encoder": TextEncoder("T5EncoderModel", "tokenizer", True)}
+    text_encoders: Mapping[str, TextEncoder] = {
+        "text_encoder": TextEncoder("T5EncoderModel", "tokenizer", is_large=True)
+    }
     presets: Mapping[str, Config] = {
         "cogvideox1.5-5b": _V15,
         "cogvideox1.5-5b-i2v": _V15 | {"in_channels": 32, "ofs_embed_dim": 512},
@@ -54,9 +106,7 @@ class CogVideoXSpec(DiffusersSpec):
         "cogvideox-5b": _5B,
         "cogvideox-5b-i2v": _5B | {"in_channels": 32, "use_learned_positional_embeddings": True},
     }
-    published: Mapping[str, str] = {
-        f"{owner}/{name}": preset for preset, name in _HUB_NAMES.items() for owner in ("THUDM", "zai-org")
-    }
+    published: Mapping[str, str] = _published_names()
     name_patterns: Mapping[str, str | None] = {
         f"{_VERSION_15}.*i2v|i2v.*{_VERSION_15}": "cogvideox1.5-5b-i2v",
         _VERSION_15: "cogvideox1.5-5b",
@@ -96,23 +146,35 @@ class CogVideoXSpec(DiffusersSpec):
         "use_learned_positional_embeddings": False,
     }
     counts: ClassVar[Collection[str]] = (
-        *("num_layers", "num_attention_heads", "attention_head_dim", "in_channels", "out_channels", "time_embed_dim"),
-        *("ofs_embed_dim", "text_embed_dim", "sample_width", "sample_height", "sample_frames", "max_text_seq_length"),
-        *("patch_size", "patch_size_t", "temporal_compression_ratio"),
+        "num_layers",
+        "num_attention_heads",
+        "attention_head_dim",
+        "in_channels",
+        "out_channels",
+        "time_embed_dim",
+        "ofs_embed_dim",
+        "text_embed_dim",
+        "sample_width",
+        "sample_height",
+        "sample_frames",
+        "max_text_seq_length",
+        "patch_size",
+        "patch_size_t",
+        "temporal_compression_ratio",
     )
 
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
         is_2b = not config["use_rotary_positional_embeddings"]
         return {
-            VAE: {"scaling_factor": 1.15258426 if is_2b else 0.7, "invert_scale_latents": bool(config["patch_size_t"])},
-            # The class's defaults are no published model's.
+            VAE: {"scaling_factor": 1.15258426 if is_2b else 0.7, "invert_scale_latents": _is_version_15(config)},
+            # No published model uses the scheduler class's own defaults.
             SCHEDULER: {
                 "_class_name": "CogVideoXDDIMScheduler",
                 "prediction_type": "v_prediction",
                 "clip_sample": False,
                 "rescale_betas_zero_snr": True,
                 "timestep_spacing": "trailing",
-                "snr_shift_scale": 1.0 + 2 * is_2b,
+                "snr_shift_scale": 3.0 if is_2b else 1.0,
             },
         }
 
@@ -132,48 +194,69 @@ class CogVideoXSpec(DiffusersSpec):
 
     def sizes(self, config: Config) -> ModelSizes:
         heads = config["num_attention_heads"]
-        width = heads * config["attention_head_dim"]
-        return ModelSizes(config["num_layers"], width, {"attention heads": heads}, diffusion=self.rules(config))
+        return ModelSizes(
+            layers=config["num_layers"],
+            width=heads * config["attention_head_dim"],
+            split_by_tp={"attention heads": heads},
+            diffusion=self.rules(config),
+        )
 
     def rules(self, config: Config) -> DiffusionRules:
-        scale, needs_image = self.compression(config), config["in_channels"] > config["out_channels"]
-        native = Shape(config["sample_frames"], config["sample_height"] * scale, config["sample_width"] * scale)
-        bounds = (native.width, native.height) if config["patch_size_t"] else None
-        if config["patch_size_t"] and native.height * native.width > 768 * 1360:
-            native = Shape(81, 768, 1360)  # Here the config gives only the bounds of the rotary table.
+        compression = self.compression(config)
+        native = Shape(
+            frames=config["sample_frames"],
+            height=config["sample_height"] * compression,
+            width=config["sample_width"] * compression,
+        )
+        stock_bounds = None
+        if _is_version_15(config):
+            stock_bounds = (native.width, native.height)
+            if native.height * native.width > _V15_NATIVE_SHAPE.height * _V15_NATIVE_SHAPE.width:
+                native = _V15_NATIVE_SHAPE  # Such a config gives only the bounds of the rotary table.
+
+        needs_image = config["in_channels"] > config["out_channels"]
+        objective_keys: tuple[str, ...] = _OBJECTIVE_KEYS
+        if needs_image:
+            objective_keys += _IMAGE_OBJECTIVE_KEYS
         return DiffusionRules(
             native=native,
-            fps=16 if config["patch_size_t"] else 8,
+            fps=16 if _is_version_15(config) else 8,
             guidance_scale=6.0,
             caption_tokens=config["max_text_seq_length"],
-            compression=scale,
+            compression=compression,
             patch=config["patch_size"],
             frame_step=config["temporal_compression_ratio"],
             frame_patch=config["patch_size_t"] or 1,
             needs_image=needs_image,
+            image_noise=_IMAGE_NOISE,
             size_is_fixed=config["use_learned_positional_embeddings"],
-            stock_bounds=bounds,
+            stock_bounds=stock_bounds,
             channels=config["out_channels"],
             text_width=config["text_embed_dim"],
-            objective_keys=(*_OBJECTIVE, *("image_dropout", "image_noise_draws") * needs_image),
+            objective_keys=objective_keys,
         )
 
     def config_for_size(self, config: Config, width: int, height: int) -> Config:
-        if not _has_only_bounds(config):
+        if not _sample_size_is_only_a_bound(config):
             return {}
-        scale = self.compression(config)
-        needed = {"sample_width": width // scale, "sample_height": height // scale}
+        compression = self.compression(config)
+        needed = {"sample_width": width // compression, "sample_height": height // compression}
         return {key: side for key, side in needed.items() if side > config[key]}
 
     def base_identity(self, config: Config) -> Config:
-        bounds = ("sample_width", "sample_height") if _has_only_bounds(config) else ()
-        return {key: value for key, value in self.identity(config).items() if key not in bounds}
+        identity = dict(self.identity(config))
+        if _sample_size_is_only_a_bound(config):
+            del identity["sample_width"]
+            del identity["sample_height"]
+        return identity
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
-        # Where the model's files are absent, `config` has only the job's overrides.
-        is_whole = "_class_name" in config or self.defaults.keys() <= config.keys()
-        config = self.merge(config, {}) if is_whole else self.merge(_V15, config)
-        toy = {key: config[key] for key in (*_KEPT_IN_TOY, "use_learned_positional_embeddings", SCHEDULER)} | {
+        # Where the model's files are absent, `config` has only the job's overrides, and version 1.5 is assumed.
+        is_complete = "_class_name" in config or self.defaults.keys() <= config.keys()
+        config = self.merge(config, {}) if is_complete else self.merge(_V15, config)
+
+        toy = {key: config[key] for key in _KEPT_IN_TOY}
+        toy |= {
             "num_layers": layers,
             "num_attention_heads": heads,
             "attention_head_dim": 16,
@@ -182,7 +265,7 @@ class CogVideoXSpec(DiffusersSpec):
             "sample_width": 6,
             "sample_frames": 9,
             "max_text_seq_length": TOY_CAPTION_TOKENS,
-            "ofs_embed_dim": config["ofs_embed_dim"] and 32,
+            "ofs_embed_dim": 32 if config["ofs_embed_dim"] else None,
             "text_embed_dim": 64,
             "text_encoder": toy_t5(64),
             VAE: {**self.usual_parts(config)[VAE], **TOY_VAE, "latent_channels": config["out_channels"]},
@@ -192,29 +275,41 @@ class CogVideoXSpec(DiffusersSpec):
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
         if not {"patch_embed.text_proj.weight", "patch_embed.proj.weight", "norm_final.weight"} <= shapes.keys():
             return None
-        width, channels, *kernel = shapes["patch_embed.proj.weight"]
-        preset = _V15 if not kernel else _2B if width == 1920 else _5B
+
+        def first_dimension(name: str) -> int | None:
+            return shapes[name][0] if name in shapes else None
+
+        # Version 1.0 embeds patches with a convolution, and version 1.5 with a linear layer.
+        width, input_features, *kernel = shapes["patch_embed.proj.weight"]
+        if kernel:
+            preset = _2B if width == _2B_WIDTH else _5B
+            in_channels = input_features
+        else:
+            preset = _V15
+            in_channels = input_features // _V15_LATENTS_PER_PATCH
+
+        blocks = {name.split(".")[1] for name in shapes if name.startswith("transformer_blocks.")}
+        head_size = first_dimension("transformer_blocks.0.attn1.norm_q.weight") or self.defaults["attention_head_dim"]
         return preset | {
-            "num_layers": len({name.split(".")[1] for name in shapes if name.startswith("transformer_blocks.")}),
-            "num_attention_heads": width // shapes.get("transformer_blocks.0.attn1.norm_q.weight", (64,))[0],
-            "attention_head_dim": shapes.get("transformer_blocks.0.attn1.norm_q.weight", (64,))[0],
-            "in_channels": channels if kernel else channels // 8,
+            "num_layers": len(blocks),
+            "num_attention_heads": width // head_size,
+            "attention_head_dim": head_size,
+            "in_channels": in_channels,
             "text_embed_dim": shapes["patch_embed.text_proj.weight"][1],
-            "time_embed_dim": shapes.get("time_embedding.linear_1.weight", (512,))[0],
-            "ofs_embed_dim": shapes.get("ofs_embedding.linear_1.weight", (None,))[0],
+            "time_embed_dim": first_dimension("time_embedding.linear_1.weight") or self.defaults["time_embed_dim"],
+            "ofs_embed_dim": first_dimension("ofs_embedding.linear_1.weight"),
             "use_learned_positional_embeddings": "patch_embed.pos_embedding" in shapes,
         }
 
     def refuse_foreign(self, key: str, path: Path, names: Collection[str]) -> None:
-        if trainer := foreign_format(path, names):
-            words = str(path).lower()
-            hints = [word for word in ("1.5", "i2v", "2b") if word in words.replace("1_5", "1.5")]
-            equals = [name for preset, name in _HUB_NAMES.items() if all(word in preset for word in hints)]
-            equals = [name for name in equals if "t2v" not in words or "I2V" not in name] or list(_HUB_NAMES.values())
-            raise InputError(
-                f"{key}: {path} is a {trainer} checkpoint, whose layers are not diffusers'. For CogVideoX, name its "
-                f"diffusers equivalent: {' or '.join(f'THUDM/{name}' for name in equals)}."
-            )
+        trainer = foreign_trainer(path, names)
+        if trainer is None:
+            return
+        equivalents = " or ".join(f"THUDM/{name}" for name in _likely_hub_names(path))
+        raise InputError(
+            f"{key}: {path} is a {trainer} checkpoint, whose layers are not diffusers'. For CogVideoX, name its "
+            f"diffusers equivalent: {equivalents}."
+        )
 
     def comfyui_name(self, layer: str) -> str:
         for pattern, replacement in _COMFYUI_NAMES.items():

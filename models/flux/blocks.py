@@ -1,74 +1,109 @@
-"""The stock Flux transformer as units, and how it splits."""
+"""The stock Flux transformer as units, with its sharding plan. FLUX.1 and pyramid flow both use it.
+
+The streams are `hidden` (batch, image tokens, width), `text` (batch, caption tokens, width), and the embedded timestep
+`time` (batch, width). The batch's `timesteps` go from 0 to 1.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
-from xbackend.family import Batch, Linear, Region, ShardingPlan, Streams, Unit
+from xbackend.family import Batch, Linear, Region, ShardingPlan, StockModel, Streams, Unit
 
 from ..diffusers_family import AttentionThrough
 
-_DOUBLE, _SINGLE = "transformer_blocks.*", "single_transformer_blocks.*"
-_MLPS = f"{_DOUBLE}.ff*"
+# A double block has separate weights for the image and the caption. A single block has one set for both.
+_DOUBLE = "transformer_blocks.*"
+_SINGLE = "single_transformer_blocks.*"
+_ANY_ATTENTION = "*transformer_blocks.*.attn"
+_DOUBLE_MLPS = f"{_DOUBLE}.ff*"
+#: The stock `forward` multiplies the timestep and the guidance scale by this before it embeds them.
+_EMBEDDING_SCALE = 1000
 
 PLAN = ShardingPlan(
     regions=(
         Region(f"{_DOUBLE}.attn", sequence=("hidden_states", "encoder_hidden_states")),
-        Region(_MLPS),
+        Region(_DOUBLE_MLPS),
         Region(_SINGLE, sequence=(), source="norm"),
     ),
     columns=(
-        *(Linear(f"*transformer_blocks.*.attn.to_{name}") for name in "qkv"),
+        Linear(f"{_ANY_ATTENTION}.to_q"),
+        Linear(f"{_ANY_ATTENTION}.to_k"),
+        Linear(f"{_ANY_ATTENTION}.to_v"),
         Linear(f"{_DOUBLE}.attn.add_*_proj"),
-        Linear(f"{_MLPS}.net.0.proj"),
-        # `proj_out` takes the attention's features and then four times as many of these, so both are cut in widths.
+        Linear(f"{_DOUBLE_MLPS}.net.0.proj"),
+        # A single block's `proj_out` takes one width of features from attention and then four from `proj_mlp`.
+        # Splitting both layers width by width keeps each rank's features together.
         Linear(f"{_SINGLE}.proj_mlp", parts=4),
     ),
     rows=(
-        *map(Linear, (f"{_DOUBLE}.attn.to_out.0", f"{_DOUBLE}.attn.to_add_out", f"{_MLPS}.net.2")),
+        Linear(f"{_DOUBLE}.attn.to_out.0"),
+        Linear(f"{_DOUBLE}.attn.to_add_out"),
+        Linear(f"{_DOUBLE_MLPS}.net.2"),
         Linear(f"{_SINGLE}.proj_out", parts=5),
     ),
-    summed=("*transformer_blocks.*.attn.norm_*.*",),
+    summed=(f"{_ANY_ATTENTION}.norm_*.*",),
     precise=("norm",),
     sequence=frozenset({"hidden", "text", "noisy", "target", "caption", "cos", "sin", "text_cos", "text_sin"}),
 )
 
-#: For a batch: what a block's attention is sent to, and the rotary tables that the block itself applies.
-Attending = Callable[[Batch], tuple[AttentionThrough, tuple[Tensor, Tensor] | None]]
+
+class BlockAttention(NamedTuple):
+    """How the blocks attend for one batch."""
+
+    #: The function that takes the place of torch's attention.
+    function: Callable[..., Tensor]
+    #: The cosines and sines for the block to apply, each (tokens, head size). None leaves the rotation to `function`.
+    rotary: tuple[Tensor, Tensor] | None
 
 
-def flux_units(model: Any, attending: Attending, finish: Callable[[Tensor, Batch], Streams]) -> list[Unit]:
-    """The streams are `hidden`, `text` and the embedded `time`. The batch's `timesteps` go from 0 to 1."""
-    names = [f"transformer_blocks.{index}" for index in range(model.config.num_layers)]
-    names += [f"single_transformer_blocks.{index}" for index in range(model.config.num_single_layers)]
+def flux_units(
+    model: StockModel,
+    attention_for: Callable[[Batch], BlockAttention],
+    output_streams: Callable[[Tensor, Batch], Streams],
+) -> list[Unit]:
+    """Cut the model into units. `output_streams` turns the predicted tokens into the last unit's result."""
 
-    def embed(streams: Streams, batch: Batch) -> Streams:
-        # In fp32, where the stock forward would round them to the model's type first.
-        scalars = [1000 * batch[name] for name in ("timesteps", "guidance") if name in batch]
+    def run_input(streams: Streams, batch: Batch) -> Streams:
+        # These are scaled in fp32, where the stock forward would round them to the model's type first.
+        scalars = [_EMBEDDING_SCALE * batch["timesteps"]]
+        if "guidance" in batch:
+            scalars.append(_EMBEDDING_SCALE * batch["guidance"])
         return {
             "hidden": model.x_embedder(batch["noisy"]),
             "text": model.context_embedder(batch["caption"]),
             "time": model.time_text_embed(*scalars, batch["pooled"]),
         }
 
-    def block(name: str, streams: Streams, batch: Batch) -> Streams:
-        attention, rotary = attending(batch)
-        with attention:
-            text, hidden = model.get_submodule(name)(streams["hidden"], streams["text"], streams["time"], rotary)
+    def run_block(name: str, streams: Streams, batch: Batch) -> Streams:
+        block = model.get_submodule(name)
+        attention = attention_for(batch)
+        with AttentionThrough(attention.function):
+            text, hidden = block(streams["hidden"], streams["text"], streams["time"], attention.rotary)
         return streams | {"hidden": hidden, "text": text}
 
-    def output(streams: Streams, batch: Batch) -> Streams:
-        return finish(model.proj_out(model.norm_out(streams["hidden"], streams["time"])), batch)
+    def run_output(streams: Streams, batch: Batch) -> Streams:
+        hidden = model.norm_out(streams["hidden"], streams["time"])
+        return output_streams(model.proj_out(hidden), batch)
 
-    return [
-        Unit(("x_embedder", "context_embedder", "time_text_embed"), embed),
-        *(Unit((name,), functools.partial(block, name)) for name in names),
-        Unit(("norm_out", "proj_out"), output),
-    ]
+    block_names = [f"transformer_blocks.{index}" for index in range(model.config.num_layers)]
+    block_names += [f"single_transformer_blocks.{index}" for index in range(model.config.num_single_layers)]
+
+    units = [Unit(("x_embedder", "context_embedder", "time_text_embed"), run_input)]
+    for name in block_names:
+        units.append(Unit((name,), functools.partial(run_block, name)))
+    units.append(Unit(("norm_out", "proj_out"), run_output))
+    return units
 
 
 def flux_stream_shapes(batch: Batch, width: int) -> dict[str, tuple[int, ...]]:
-    (count, image), text = batch["noisy"].shape[:2], batch["caption"].shape[1]
-    return {"hidden": (count, image, width), "text": (count, text, width), "time": (count, width)}
+    """Return the shapes of the streams that pass between the units of `flux_units`."""
+    batch_size, image_tokens = batch["noisy"].shape[:2]
+    caption_tokens = batch["caption"].shape[1]
+    return {
+        "hidden": (batch_size, image_tokens, width),
+        "text": (batch_size, caption_tokens, width),
+        "time": (batch_size, width),
+    }

@@ -11,80 +11,110 @@ from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from torch import Tensor
 
 from xbackend.diffusion.family import Generation
-from xbackend.family import Batch, Kernels, Unit
+from xbackend.family import Batch, Kernels, StockModel, Unit
 
-from ..captions import clip_pooled, states_with_padding
-from ..denoising import ImageFamily
-from ..diffusers_family import AttentionThrough
-from ..patches import grid_places
-from .blocks import PLAN, flux_stream_shapes, flux_units
-from .spec import SPEC
-
-_SHIFT_KEYS = {"base_image_seq_len": 256, "max_image_seq_len": 4096, "base_shift": 0.5, "max_shift": 1.15}
+from ..captions import Encoder, Tokenizer, clip_pooled, states_with_padding
+from ..denoising import FLOW_TIMESTEPS, Guidance, ImageFamily, Scheduler
+from ..patches import image_position_ids
+from .blocks import PLAN, BlockAttention, flux_stream_shapes, flux_units
+from .spec import CLIP, PATCH_SIDE, SPEC, T5
 
 
 class FluxFamily(ImageFamily):
+    """FLUX.1, whose blocks attend over the caption and the image as one sequence."""
+
     spec = SPEC
     stock_class = FluxTransformer2DModel
     pipeline = "FluxPipeline"
     plan = PLAN
 
-    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
-        def attending(batch: Batch) -> tuple[AttentionThrough, tuple[Tensor, Tensor]]:
-            cos, sin = (torch.cat([batch[f"text_{name}"], batch[name]], 1)[0] for name in ("cos", "sin"))
-            return AttentionThrough(functools.partial(kernels.attention, parts=batch["parts"])), (cos, sin)
+    def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        def attention_for(batch: Batch) -> BlockAttention:
+            # The batch keeps the two tables apart, because context parallelism splits each sequence by itself.
+            cos = torch.cat([batch["text_cos"], batch["cos"]], dim=1)[0]
+            sin = torch.cat([batch["text_sin"], batch["sin"]], dim=1)[0]
+            return BlockAttention(functools.partial(kernels.attention, parts=batch["parts"]), rotary=(cos, sin))
 
-        return flux_units(model, attending, self.finish)
+        return flux_units(model, attention_for, self.output_streams)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         return flux_stream_shapes(batch, self.width)
 
-    def stock_tokens(self, model: Any, batch: Batch) -> Tensor:
-        places, words = grid_places(*(side // 2 for side in batch["shape"][2:])), torch.zeros(batch["parts"][0], 3)
-        given = (batch[name] for name in ("noisy", "caption", "pooled", "timesteps"))
-        output: Tensor = model(*given, places, words, batch.get("guidance")).sample
+    def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
+        _frames, _channels, height, width = batch["shape"]
+        caption_tokens = batch["caption"].shape[1]
+        output: Tensor = model(
+            hidden_states=batch["noisy"],
+            encoder_hidden_states=batch["caption"],
+            pooled_projections=batch["pooled"],
+            timestep=batch["timesteps"],
+            img_ids=image_position_ids(height // PATCH_SIDE, width // PATCH_SIDE),
+            txt_ids=torch.zeros(caption_tokens, 3),
+            guidance=batch.get("guidance"),
+        ).sample
         return output
 
     def to_tokens(self, latents: Tensor) -> Tensor:
-        return torch.pixel_unshuffle(latents[:, 0], 2).flatten(2).transpose(1, 2)
+        """Cut (batch, 1, channels, height, width) into tokens. A patch's values go by channel, row and column."""
+        patches = torch.pixel_unshuffle(latents[:, 0], PATCH_SIDE)
+        return patches.flatten(2).transpose(1, 2)
 
     def from_tokens(self, tokens: Tensor, shape: Sequence[int]) -> Tensor:
-        return torch.pixel_shuffle(torch.unflatten(tokens.transpose(1, 2), 2, (shape[2] // 2, -1)), 2)[:, None]
+        _frames, _channels, height, _width = shape
+        patches = torch.unflatten(tokens.transpose(1, 2), 2, (height // PATCH_SIDE, -1))
+        return torch.pixel_shuffle(patches, PATCH_SIDE)[:, None]
 
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
     ) -> dict[str, Any]:
-        tokens, caption = self.to_tokens(noisy).to(self.dtype), text["text_encoder_2"].to(self.dtype)
-        # On the host, where diffusers makes them in float64.
-        cos, sin = (table[None] for table in self._empty.pos_embed(grid_places(*(s // 2 for s in noisy.shape[3:]))))
+        batch_size, _frames, _channels, height, width = noisy.shape
+        tokens = self.to_tokens(noisy).to(self.dtype)
+        caption = text[T5].to(self.dtype)
+        caption_tokens = caption.shape[1]
+
+        # The tables are made on the host, because diffusers computes them in float64.
+        position_ids = image_position_ids(height // PATCH_SIDE, width // PATCH_SIDE)
+        cos, sin = self.meta_model.pos_embed(position_ids)
+        head_size = cos.shape[1]
+
         batch = {
             "noisy": tokens,
             "caption": caption,
-            "pooled": text["text_encoder"].to(self.dtype),
-            "timesteps": timesteps.float() / 1000,
-            "cos": cos,
-            "sin": sin,
-            "text_cos": cos.new_ones(1, caption.shape[1], cos.shape[2]),
-            "text_sin": sin.new_zeros(1, caption.shape[1], sin.shape[2]),
+            "pooled": text[CLIP].to(self.dtype),
+            "timesteps": timesteps.float() / FLOW_TIMESTEPS,
+            "cos": cos[None],
+            "sin": sin[None],
+            # Every token of the caption is at position 0, so it is not rotated.
+            "text_cos": cos.new_ones(1, caption_tokens, head_size),
+            "text_sin": sin.new_zeros(1, caption_tokens, head_size),
             "shape": tuple(noisy.shape[1:]),
-            "parts": (caption.shape[1], tokens.shape[1]),
+            "parts": (caption_tokens, tokens.shape[1]),
         }
-        # A model with guidance distilled into it is trained at 1, which is none.
-        return batch | ({"guidance": torch.ones(len(noisy))} if self.config["guidance_embeds"] else {})
+        if self.config["guidance_embeds"]:
+            # A model with guidance distilled into it is trained at a scale of 1, which is no guidance.
+            batch["guidance"] = torch.ones(batch_size)
+        return batch
 
-    def guidance(self, request: Generation) -> tuple[float, dict[str, Tensor]]:
+    def guidance(self, request: Generation) -> Guidance:
         if not self.config["guidance_embeds"]:
             return super().guidance(request)
-        return 1.0, {"guidance": torch.tensor([request.guidance_scale])}
+        return Guidance(scale=1.0, batch_entries={"guidance": torch.tensor([request.guidance_scale])})
 
-    def scheduler_for(self, request: Generation) -> Any:
-        scheduler, steps = self.new_scheduler(), request.steps
-        rule = (scheduler.config.get(key, usual) for key, usual in _SHIFT_KEYS.items())
-        shift = calculate_shift(self.rules.tokens(request.shape), *rule)
-        scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=shift)
+    def scheduler_for(self, request: Generation) -> Scheduler:
+        """Return a scheduler whose noise levels are shifted by the image's size, with the stock pipeline's defaults."""
+        scheduler = self.new_scheduler()
+        shift = calculate_shift(
+            self.rules.tokens(request.shape),
+            base_seq_len=scheduler.config.get("base_image_seq_len", 256),
+            max_seq_len=scheduler.config.get("max_image_seq_len", 4096),
+            base_shift=scheduler.config.get("base_shift", 0.5),
+            max_shift=scheduler.config.get("max_shift", 1.15),
+        )
+        sigmas = np.linspace(1, 1 / request.steps, request.steps)
+        scheduler.set_timesteps(sigmas=sigmas, mu=shift)
         return scheduler
 
-    def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
-        if name == "text_encoder":
+    def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
+        if name == CLIP:
             return clip_pooled(encoder, tokenizer, captions)
         return states_with_padding(encoder, tokenizer, captions, tokens)

@@ -1,4 +1,4 @@
-"""FLUX.1's presets, sizes and image rules."""
+"""FLUX.1's spec: its presets, its sizes, and the images that it takes."""
 
 from collections.abc import Collection, Mapping
 from typing import ClassVar
@@ -19,20 +19,35 @@ from ..diffusers_spec import (
     toy_t5,
 )
 
+# The components that are the two text encoders.
+CLIP = "text_encoder"
+T5 = "text_encoder_2"
+#: The pipeline packs 2x2 latents into each token. The transformer's own `patch_size` is therefore 1.
+PATCH_SIDE = 2
+LATENTS_PER_PATCH = PATCH_SIDE**2
+
+#: The stock class's defaults are the sizes of the published models.
 _SCHNELL = {"_class_name": "FluxTransformer2DModel"}
+_DEV = _SCHNELL | {"guidance_embeds": True}
+_PUBLISHED_WIDTH = 3072
 
 
 class FluxSpec(DiffusersSpec):
+    """FLUX.1 dev, which has guidance distilled into it, and FLUX.1 schnell."""
+
     name = "flux"
     runtime = f"{__package__}.family:FluxFamily"
     model_types = ("FluxTransformer2DModel",)
     vae_class = "AutoencoderKL"
     text_encoders: Mapping[str, TextEncoder] = {
-        "text_encoder": TextEncoder("CLIPTextModel", "tokenizer"),
-        "text_encoder_2": TextEncoder("T5EncoderModel", "tokenizer_2", is_large=True),
+        CLIP: TextEncoder("CLIPTextModel", "tokenizer", is_pooled=True),
+        T5: TextEncoder("T5EncoderModel", "tokenizer_2", is_large=True),
     }
-    presets: Mapping[str, Config] = {"flux.1-dev": _SCHNELL | {"guidance_embeds": True}, "flux.1-schnell": _SCHNELL}
-    published: Mapping[str, str] = {f"black-forest-labs/FLUX.1-{kind}": f"flux.1-{kind}" for kind in ("dev", "schnell")}
+    presets: Mapping[str, Config] = {"flux.1-dev": _DEV, "flux.1-schnell": _SCHNELL}
+    published: Mapping[str, str] = {
+        "black-forest-labs/FLUX.1-dev": "flux.1-dev",
+        "black-forest-labs/FLUX.1-schnell": "flux.1-schnell",
+    }
     name_patterns: Mapping[str, str | None] = {
         r"flux[-_. ]?2(?!\d)|flux.*(fill|canny|depth)": None,
         "schnell": "flux.1-schnell",
@@ -53,20 +68,30 @@ class FluxSpec(DiffusersSpec):
         "guidance_embeds": False,
     }
     counts: ClassVar[Collection[str]] = (
-        *("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "in_channels"),
-        *("joint_attention_dim", "pooled_projection_dim"),
+        "num_layers",
+        "num_single_layers",
+        "num_attention_heads",
+        "attention_head_dim",
+        "in_channels",
+        "joint_attention_dim",
+        "pooled_projection_dim",
     )
 
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
         is_dev = config["guidance_embeds"]
-        shift = {"shift": 3.0 if is_dev else 1.0, "use_dynamic_shifting": is_dev}
-        return {VAE: FLUX_VAE, SCHEDULER: {"_class_name": "FlowMatchEulerDiscreteScheduler", **shift}}
+        scheduler = {
+            "_class_name": "FlowMatchEulerDiscreteScheduler",
+            "shift": 3.0 if is_dev else 1.0,
+            "use_dynamic_shifting": is_dev,
+        }
+        return {VAE: FLUX_VAE, SCHEDULER: scheduler}
 
     def merge(self, base: Config, overrides: Config) -> Config:
         config = super().merge(base, overrides)
         require_rotary_axes(config)
         channels = config["in_channels"]
-        if channels % 4 or config["patch_size"] != 1 or config.get("out_channels") not in (None, channels):
+        makes_what_it_takes = config.get("out_channels") in (None, channels)
+        if channels % LATENTS_PER_PATCH or config["patch_size"] != 1 or not makes_what_it_takes:
             raise InputError(
                 "the model must take and make 2x2 patches of latents alone: in_channels a multiple of 4, out_channels "
                 "the same, and patch_size 1. Those for filling and control are not supported."
@@ -74,47 +99,59 @@ class FluxSpec(DiffusersSpec):
         return config
 
     def sizes(self, config: Config) -> ModelSizes:
-        heads, layers = config["num_attention_heads"], config["num_layers"] + config["num_single_layers"]
-        width = heads * config["attention_head_dim"]
-        return ModelSizes(layers, width, {"attention heads": heads}, diffusion=self.rules(config))
+        heads = config["num_attention_heads"]
+        return ModelSizes(
+            layers=config["num_layers"] + config["num_single_layers"],
+            width=heads * config["attention_head_dim"],
+            split_by_tp={"attention heads": heads},
+            diffusion=self.rules(config),
+        )
 
     def rules(self, config: Config) -> DiffusionRules:
         is_dev = config["guidance_embeds"]
         return DiffusionRules(
-            native=Shape(1, 1024, 1024),
+            native=Shape(frames=1, height=1024, width=1024),
             fps=1,
             guidance_scale=3.5 if is_dev else 1.0,
             steps=28 if is_dev else 4,
             caption_tokens=512 if is_dev else 256,
             compression=self.compression(config),
-            patch=2,
-            channels=config["in_channels"] // 4,
+            patch=PATCH_SIDE,
+            channels=config["in_channels"] // LATENTS_PER_PATCH,
             text_width=config["joint_attention_dim"],
             objective_keys=FLOW_KEYS,
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
-        return {**toy_transformer(layers, heads), "guidance_embeds": config.get("guidance_embeds", True), VAE: TOY_VAE}
+        has_guidance = config.get("guidance_embeds", True)
+        return {**toy_transformer(layers, heads), "guidance_embeds": has_guidance, VAE: TOY_VAE}
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
-        if shapes.get("single_transformer_blocks.0.proj_out.weight") != (3072, 5 * 3072):
+        if not has_single_blocks(shapes, width=_PUBLISHED_WIDTH):
             return None
-        has_guidance = "time_text_embed.guidance_embedder.linear_1.weight" in shapes
-        return self.presets["flux.1-dev" if has_guidance else "flux.1-schnell"]
+        if "time_text_embed.guidance_embedder.linear_1.weight" in shapes:
+            return _DEV
+        return _SCHNELL
 
     def comfyui_name(self, layer: str) -> str:
-        """It knows Flux's layers by diffusers' names too, but only under diffusers' prefix."""
+        """Return diffusers' own name with diffusers' prefix, which ComfyUI accepts for Flux."""
         return f"transformer.{layer}"
 
 
+def has_single_blocks(shapes: Mapping[str, tuple[int, ...]], width: int, prefix: str = "") -> bool:
+    """Return whether a file's tensors include Flux's single blocks at this width, which tells the models apart."""
+    # The output layer takes one width of features from attention, and four from the MLP.
+    return shapes.get(f"{prefix}single_transformer_blocks.0.proj_out.weight") == (width, 5 * width)
+
+
 def toy_transformer(layers: int, heads: int) -> Config:
-    """With its text encoders."""
+    """Return the config of a toy Flux transformer, with those of its text encoders."""
     return {
         **toy_blocks(layers, heads),
         "joint_attention_dim": 64,
         "pooled_projection_dim": 64,
-        "text_encoder": toy_clip(),
-        "text_encoder_2": toy_t5(64),
+        CLIP: toy_clip(),
+        T5: toy_t5(64),
     }
 
 

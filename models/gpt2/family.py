@@ -2,17 +2,19 @@
 
 import functools
 import math
-from typing import Any
 
-from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPlan, Streams, Unit
+from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPlan, StockModel, Streams, Unit
 from xbackend.spec.family import Config
 
 from ..causal_lm import CausalLM
 
-_ATTENTION, _MLP = "transformer.h.*.attn", "transformer.h.*.mlp"
+_ATTENTION = "transformer.h.*.attn"
+_MLP = "transformer.h.*.mlp"
 
 
 class Gpt2Family(CausalLM):
+    """GPT-2, whose linear layers store their weights as (in, out), and fuse queries, keys and values into one."""
+
     embedding = "transformer.wte"
     base_prefix = "transformer."
 
@@ -29,30 +31,32 @@ class Gpt2Family(CausalLM):
             sequence=frozenset({"hidden", "tokens", "labels", "positions"}),
         )
 
-    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
+    def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
         body = model.transformer
 
-        def embed(streams: Streams, batch: Batch) -> Streams:
-            return {"hidden": body.drop(body.wte(batch["tokens"]) + body.wpe(batch["positions"]))}
+        def run_input(streams: Streams, batch: Batch) -> Streams:
+            embedded = body.wte(batch["tokens"]) + body.wpe(batch["positions"])
+            return {"hidden": body.drop(embedded)}
 
-        def block(index: int, streams: Streams, batch: Batch) -> Streams:
+        def run_block(index: int, streams: Streams, batch: Batch) -> Streams:
             return {"hidden": body.h[index](streams["hidden"], attention=kernels.attention)}
 
-        def output(streams: Streams, batch: Batch) -> Streams:
-            return {"loss": kernels.cross_entropy(model.lm_head, body.ln_f(streams["hidden"]), batch["labels"])}
+        def run_output(streams: Streams, batch: Batch) -> Streams:
+            hidden = body.ln_f(streams["hidden"])
+            return {"loss": kernels.cross_entropy(model.lm_head, hidden, batch["labels"])}
 
-        layers = range(self.config.n_layer)
-        return [
-            Unit((self.embedding, "transformer.wpe", "transformer.drop"), embed),
-            *(Unit((f"transformer.h.{index}",), functools.partial(block, index)) for index in layers),
-            Unit(("transformer.ln_f", "lm_head"), output),
-        ]
+        units = [Unit((self.embedding, "transformer.wpe", "transformer.drop"), run_input)]
+        for index in range(self.config.n_layer):
+            units.append(Unit((f"transformer.h.{index}",), functools.partial(run_block, index)))
+        units.append(Unit(("transformer.ln_f", "lm_head"), run_output))
+        return units
 
     def initial(self, name: str) -> Initial:
         if name.endswith(".bias"):
             return Initial()
         if ".ln_" in name:
             return Initial(mean=1.0)
-        # GPT-2 shrinks the layers that write to the residual stream, by how many of them there are.
-        writers = 2 * self.config.n_layer if name.endswith("c_proj.weight") else 1
-        return Initial(std=self.config.initializer_range / math.sqrt(writers))
+        if name.endswith("c_proj.weight"):
+            # GPT-2 shrinks the layers that write to the residual stream by how many there are, which is two per block.
+            return Initial(std=self.config.initializer_range / math.sqrt(2 * self.config.n_layer))
+        return Initial(std=self.config.initializer_range)

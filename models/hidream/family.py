@@ -13,117 +13,167 @@ from torch import Tensor
 
 from xbackend.diffusion.family import Generation
 from xbackend.errors import InputError
-from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, Streams, Unit
+from xbackend.family import Batch, Kernels, Linear, Region, ShardingPlan, StockModel, Streams, Unit
 from xbackend.fused import FusedKernels, fuse_swiglu
 from xbackend.spec.family import Config
 
-from ..captions import token_ids
-from ..denoising import ImageFamily, Noised
+from ..captions import Encoder, TokenizedCaptions, Tokenizer, tokenize
+from ..denoising import FLOW_TIMESTEPS, ImageFamily, NoisedSample, Scheduler
+from ..diffusers_compat import run_every_hidream_expert
 from ..diffusers_family import AttentionThrough
-from ..patches import grid_places
-from .spec import SPEC
+from ..patches import image_position_ids
+from .spec import FIRST_CLIP, LLAMA, SECOND_CLIP, SPEC, T5
 
 _BLOCK = "*_stream_blocks.*.block"
 _ATTENTION = f"{_BLOCK}.attn1"
+#: The SwiGLU layers: the image's shared expert and routed experts, and the caption's own.
 _MLPS = (f"{_BLOCK}.ff_i.shared_experts", f"{_BLOCK}.ff_i.experts.*", f"{_BLOCK}.ff_t")
-_CLIP_TOKENS = 218
+#: The stock pipeline gives CLIP at most this many tokens.
+_MAX_CLIP_TOKENS = 218
+
+
+def _sharding_plan() -> ShardingPlan:
+    regions = [Region(_ATTENTION, sequence=("norm_hidden_states", "norm_encoder_hidden_states"))]
+    # The `*` also takes the caption's projections, whose names end in `_t`.
+    columns = [Linear(f"{_ATTENTION}.to_q*"), Linear(f"{_ATTENTION}.to_k*"), Linear(f"{_ATTENTION}.to_v*")]
+    rows = [Linear(f"{_ATTENTION}.to_out*")]
+    for mlp in _MLPS:
+        regions.append(Region(mlp, sequence=("x",)))
+        columns += [Linear(f"{mlp}.w1"), Linear(f"{mlp}.w3")]
+        rows.append(Linear(f"{mlp}.w2"))
+    return ShardingPlan(
+        regions=tuple(regions),
+        columns=tuple(columns),
+        rows=tuple(rows),
+        divided={_ATTENTION: ("heads",)},
+        norms=(f"{_ATTENTION}.*_rms_norm*",),
+        precise=("gate",),
+        sequence=frozenset({"hidden", "text", "last_llama", "noisy", "target", "t5", "llama", "rotary"}),
+    )
 
 
 class HiDreamFamily(ImageFamily):
-    """The streams are `hidden`, `text`, the embedded `time`, and `last`.
+    """HiDream-I1. Each block attends over the image, a running text, and its own projection of one layer of Llama.
 
-    That is the last block's projection of Llama's states. It also starts `text`, so the input makes it.
+    The streams are:
+
+    - `hidden`: (batch, image tokens, width).
+    - `text`: (batch, T5 tokens + Llama tokens, width). It starts as T5's states and the last block's Llama projection.
+    - `last_llama`: (batch, Llama tokens, width). This carries that projection to the last block, which needs it again.
+    - `time`: (batch, width), the embedded timestep plus CLIP's pooled embeddings.
     """
 
     spec = SPEC
     stock_class = HiDreamImageTransformer2DModel
     pipeline = "HiDreamImagePipeline"
+    plan = _sharding_plan()
     lora_targets = ("block.*",)
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
-        projections = [f"{_ATTENTION}.to_{name}*" for name in "qkv"]
-        self.plan = ShardingPlan(
-            regions=(
-                Region(_ATTENTION, sequence=("norm_hidden_states", "norm_encoder_hidden_states")),
-                *(Region(mlp, sequence=("x",)) for mlp in _MLPS),
-            ),
-            columns=tuple(map(Linear, (*projections, *(f"{mlp}.{name}" for mlp in _MLPS for name in ("w1", "w3"))))),
-            rows=tuple(map(Linear, (f"{_ATTENTION}.to_out*", *(f"{mlp}.w2" for mlp in _MLPS)))),
-            divided={_ATTENTION: ("heads",)},
-            norms=(f"{_ATTENTION}.*_rms_norm*",),
-            precise=("gate",),
-            sequence=frozenset({"hidden", "text", "last", "noisy", "target", "t5", "llama", "rotary"}),
-        )
-        self._rotary = functools.lru_cache(maxsize=16)(self._make_rotary)
+        self._block_names = [f"double_stream_blocks.{index}" for index in range(config["num_layers"])]
+        self._block_names += [f"single_stream_blocks.{index}" for index in range(config["num_single_layers"])]
+        self._last_block = len(self._block_names) - 1
+        self._rotary_table = functools.lru_cache(maxsize=16)(self._make_rotary_table)
 
-    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
-        names = [f"double_stream_blocks.{index}" for index in range(self.config["num_layers"])]
-        names += [f"single_stream_blocks.{index}" for index in range(self.config["num_single_layers"])]
-        last = len(names) - 1
+    def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        def run_output(streams: Streams, batch: Batch) -> Streams:
+            return self.output_streams(model.final_layer(streams["hidden"], streams["time"]), batch)
 
-        def project(index: int, batch: Batch) -> Tensor:
-            states: Tensor = model.caption_projection[index](batch["llama"][:, :, self.config["llama_layers"][index]])
-            return states
+        # `caption_projection` has a layer for each block's Llama states, and then one for T5's.
+        last_llama_projection = f"caption_projection.{self._last_block}"
+        t5_projection = f"caption_projection.{self._last_block + 1}"
+        input_modules = ("x_embedder", "t_embedder", "p_embedder", last_llama_projection, t5_projection)
 
-        def embed(streams: Streams, batch: Batch) -> Streams:
-            final = project(last, batch)
-            return {
-                "hidden": model.x_embedder(batch["noisy"]),
-                "text": torch.cat([model.caption_projection[-1](batch["t5"]), final], 1),
-                "last": final,
-                "time": model.t_embedder(batch["timesteps"], self.dtype) + model.p_embedder(batch["pooled"]),
-            }
+        units = [Unit(input_modules, functools.partial(self._run_input, model))]
+        for index, name in enumerate(self._block_names):
+            modules = [name]
+            if index != self._last_block:
+                modules.append(f"caption_projection.{index}")
+            units.append(Unit(tuple(modules), functools.partial(self._run_block, model, kernels, index)))
+        units.append(Unit(("final_layer",), run_output))
+        return units
 
-        def block(index: int, streams: Streams, batch: Batch) -> Streams:
-            layer, lengths = model.get_submodule(names[index]), [streams[name].shape[1] for name in ("hidden", "text")]
-            # In eval mode the stock mixture skips idle experts, which ranks that gather weights must not disagree on.
-            layer.block.ff_i.training, layer.block.ff_i.gate.training = True, False
-            text = torch.cat([streams["text"], streams["last"] if index == last else project(index, batch)], 1)
-            rotary = torch.cat([batch["rotary"], batch["unrotated"].expand(-1, text.shape[1], -1, -1, -1, -1)], 1)
-            with AttentionThrough(functools.partial(kernels.attention, parts=batch["parts"])):
-                if index < self.config["num_layers"]:
-                    hidden, text = layer(streams["hidden"], None, text, streams["time"], rotary)
-                else:
-                    joined = layer(torch.cat([streams["hidden"], text], 1), None, None, streams["time"], rotary)
-                    hidden, text = joined[:, : lengths[0]], joined[:, lengths[0] :]
-            return streams | {"hidden": hidden, "text": text[:, : lengths[1]]}
+    def _project_llama(self, model: StockModel, block_index: int, batch: Batch) -> Tensor:
+        """Project the layer of Llama that a block reads, to (batch, Llama tokens, width)."""
+        llama_layer = self.config["llama_layers"][block_index]
+        projected: Tensor = model.caption_projection[block_index](batch["llama"][:, :, llama_layer])
+        return projected
 
-        def output(streams: Streams, batch: Batch) -> Streams:
-            return self.finish(model.final_layer(streams["hidden"], streams["time"]), batch)
+    def _run_input(self, model: StockModel, streams: Streams, batch: Batch) -> Streams:
+        last_llama = self._project_llama(model, self._last_block, batch)
+        hidden = model.x_embedder(batch["noisy"])
+        t5 = model.caption_projection[-1](batch["t5"])
+        text = torch.cat([t5, last_llama], dim=1)
+        time = model.t_embedder(batch["timesteps"], self.dtype) + model.p_embedder(batch["pooled"])
+        return {"hidden": hidden, "text": text, "last_llama": last_llama, "time": time}
 
-        own = [(name, f"caption_projection.{index}")[: 1 + (index < last)] for index, name in enumerate(names)]
-        return [
-            Unit(
-                ("x_embedder", "t_embedder", "p_embedder", *(f"caption_projection.{last + n}" for n in (0, 1))), embed
-            ),
-            *(Unit(modules, functools.partial(block, index)) for index, modules in enumerate(own)),
-            Unit(("final_layer",), output),
-        ]
+    def _run_block(self, model: StockModel, kernels: Kernels, index: int, streams: Streams, batch: Batch) -> Streams:
+        """Run one block, with its own Llama states appended to the text for the length of the block."""
+        block = model.get_submodule(self._block_names[index])
+        run_every_hidream_expert(block)
+        image_tokens = streams["hidden"].shape[1]
+        text_tokens = streams["text"].shape[1]
 
-    def fuse(self, model: Any, kernels: FusedKernels) -> None:
+        is_last = index == self._last_block
+        llama = streams["last_llama"] if is_last else self._project_llama(model, index, batch)
+        text = torch.cat([streams["text"], llama], dim=1)
+        text_rotary = batch["unrotated"].expand(-1, text.shape[1], -1, -1, -1, -1)
+        rotary = torch.cat([batch["rotary"], text_rotary], dim=1)
+        mask = None  # No token is padding.
+
+        with AttentionThrough(functools.partial(kernels.attention, parts=batch["parts"])):
+            if index < self.config["num_layers"]:
+                hidden, text = block(streams["hidden"], mask, text, streams["time"], rotary)
+            else:
+                # A single-stream block takes the image and the text as one tensor.
+                joined = torch.cat([streams["hidden"], text], dim=1)
+                joined = block(joined, mask, None, streams["time"], rotary)
+                hidden = joined[:, :image_tokens]
+                text = joined[:, image_tokens:]
+        return streams | {"hidden": hidden, "text": text[:, :text_tokens]}
+
+    def fuse(self, model: StockModel, kernels: FusedKernels) -> None:
         super().fuse(model, kernels)
-        for mlp in model.modules():
-            if isinstance(mlp, HiDreamImageFeedForwardSwiGLU):
-                fuse_swiglu(mlp, kernels, gate="w1", up="w3", down="w2")
+        for module in model.modules():
+            if isinstance(module, HiDreamImageFeedForwardSwiGLU):
+                fuse_swiglu(module, kernels, gate="w1", up="w3", down="w2")
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
-        (count, image), t5, llama = batch["noisy"].shape[:2], batch["t5"].shape[1], batch["llama"].shape[1]
-        lengths = {"hidden": image, "text": t5 + llama, "last": llama}
-        return {name: (count, length, self.width) for name, length in lengths.items()} | {"time": (count, self.width)}
+        batch_size, image_tokens = batch["noisy"].shape[:2]
+        t5_tokens = batch["t5"].shape[1]
+        llama_tokens = batch["llama"].shape[1]
+        return {
+            "hidden": (batch_size, image_tokens, self.width),
+            "text": (batch_size, t5_tokens + llama_tokens, self.width),
+            "last_llama": (batch_size, llama_tokens, self.width),
+            "time": (batch_size, self.width),
+        }
 
-    def stock_tokens(self, model: Any, batch: Batch) -> Tensor:
-        # Given tokens and a mask, it pads nothing to a square.
-        noisy, grid = batch["noisy"], [side // self.rules.patch for side in batch["shape"][2:]]
+    def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
+        noisy = batch["noisy"]
+        batch_size, image_tokens = noisy.shape[:2]
+        _frames, _channels, height, width = batch["shape"]
+        grid = [height // self.rules.patch, width // self.rules.patch]
+
+        # Given tokens with their sizes and a mask, the stock model does not pad the image to a square.
         output: Tensor = model(
-            *(noisy, batch["timesteps"], batch["t5"], batch["llama"].permute(2, 0, 1, 3), batch["pooled"]),
-            *(grid_places(*grid).expand(len(noisy), -1, -1), [grid] * len(noisy), noisy.new_ones(noisy.shape[:2])),
+            hidden_states=noisy,
+            timesteps=batch["timesteps"],
+            encoder_hidden_states_t5=batch["t5"],
+            encoder_hidden_states_llama3=batch["llama"].permute(2, 0, 1, 3),
+            pooled_embeds=batch["pooled"],
+            img_ids=image_position_ids(*grid).expand(batch_size, -1, -1),
+            img_sizes=[grid] * batch_size,
+            hidden_states_masks=noisy.new_ones(batch_size, image_tokens),
         ).sample
+        # The output is (batch, channels, tokens, latents per patch).
         return output.permute(0, 2, 3, 1).flatten(2)
 
-    def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> Noised:
-        # The target points to the data, where Flux's points to the noise.
-        return Noised(torch.lerp(clean, noise, level), clean - noise, 1000 * level)
+    def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> NoisedSample:
+        noisy = torch.lerp(clean, noise, level)
+        # The target points to the data, where that of other flow models points to the noise.
+        return NoisedSample(latents=noisy, target=clean - noise, timestep=FLOW_TIMESTEPS * level)
 
     def velocity(self, output: Tensor) -> Tensor:
         return -output
@@ -131,55 +181,80 @@ class HiDreamFamily(ImageFamily):
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
     ) -> dict[str, Any]:
-        first, second, t5, llama = (text[name].to(self.dtype) for name in self.spec.text_encoders)
-        tokens, rotary = self.to_tokens(noisy).to(self.dtype), self._rotary(*noisy.shape[3:])
+        height, width = noisy.shape[3:]
+        tokens = self.to_tokens(noisy).to(self.dtype)
+        t5 = text[T5].to(self.dtype)
+        llama = text[LLAMA].to(self.dtype)
+        pooled = torch.cat([text[FIRST_CLIP].to(self.dtype), text[SECOND_CLIP].to(self.dtype)], dim=1)
+        rotary = self._rotary_table(height, width)
         return {
             "noisy": tokens,
             "timesteps": timesteps.float(),
             "t5": t5,
             "llama": llama,
-            "pooled": torch.cat([first, second], 1),
+            "pooled": pooled,
             "rotary": rotary,
+            # The first patch is at position 0, so its entry rotates nothing. The text's tokens all use it.
             "unrotated": rotary[:, :1],
             "shape": tuple(noisy.shape[1:]),
-            "parts": (tokens.shape[1], t5.shape[1], *[llama.shape[1]] * 2),
+            # A block attends over the image, the two parts of `text`, and its own Llama states.
+            "parts": (tokens.shape[1], t5.shape[1], llama.shape[1], llama.shape[1]),
         }
 
-    def _make_rotary(self, height: int, width: int) -> Tensor:
-        # On the host, where diffusers makes it in float64.
-        table: Tensor = self._empty.pe_embedder(
-            grid_places(height // self.rules.patch, width // self.rules.patch)[None]
-        )
+    def _make_rotary_table(self, height: int, width: int) -> Tensor:
+        """Return a 2x2 rotation for each patch and pair of features: (1, tokens, 1, head size / 2, 2, 2)."""
+        # The table is made on the host, because diffusers computes it in float64.
+        position_ids = image_position_ids(height // self.rules.patch, width // self.rules.patch)
+        table: Tensor = self.meta_model.pe_embedder(position_ids[None])
         return table
 
-    def scheduler_for(self, request: Generation) -> Any:
+    def scheduler_for(self, request: Generation) -> Scheduler:
         scheduler = self.new_scheduler()
-        shifts = (
-            "mu" in inspect.signature(scheduler.set_timesteps).parameters and "UniPC" not in type(scheduler).__name__
-        )
-        scheduler.set_timesteps(request.steps, **{"mu": calculate_shift(self._empty.max_seq)} if shifts else {})
+        takes_shift = "mu" in inspect.signature(scheduler.set_timesteps).parameters
+        # The stock pipeline gives no shift to UniPC, though that scheduler would take one.
+        if takes_shift and "UniPC" not in type(scheduler).__name__:
+            scheduler.set_timesteps(request.steps, mu=calculate_shift(self.meta_model.max_seq))
+        else:
+            scheduler.set_timesteps(request.steps)
         return scheduler
 
     def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
-        (t5, llama), layers = self.config["caption_channels"], max(self.config["llama_layers"]) + 1
-        # The two pooled embeddings are only ever used joined.
-        shapes = (self.config["text_emb_dim"],), (0,), (tokens, t5), (tokens, layers, llama)
-        return dict(zip(self.spec.text_encoders, shapes, strict=True))
+        t5_width, llama_width = self.config["caption_channels"]
+        return {
+            # The config knows only the joined width of the two pooled embeddings, so the first one gets all of it.
+            FIRST_CLIP: (self.config["text_emb_dim"],),
+            SECOND_CLIP: (0,),
+            T5: (tokens, t5_width),
+            LLAMA: (tokens, self._llama_depth, llama_width),
+        }
 
-    def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
-        """CLIP's is pooled. Llama's is (tokens, layers, width)."""
-        if name in ("text_encoder", "text_encoder_2"):
-            tokens = min(tokens, _CLIP_TOKENS, encoder.config.max_position_embeddings)
-            pooled: Tensor = encoder(token_ids(tokenizer, captions, tokens, encoder.device)[0])[0]
+    @property
+    def _llama_depth(self) -> int:
+        """How many layers Llama must have for the blocks to find theirs."""
+        return int(max(self.config["llama_layers"])) + 1
+
+    def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
+        """Embed each caption: (width,) by CLIP, (tokens, width) by T5, and (tokens, layers, width) by Llama."""
+        if name in (FIRST_CLIP, SECOND_CLIP):
+            length = min(tokens, _MAX_CLIP_TOKENS, encoder.config.max_position_embeddings)
+            tokenized = tokenize(tokenizer, captions, length, encoder.device)
+            pooled: Tensor = encoder(tokenized.ids)[0]
             return pooled
-        if name == "text_encoder_4":
-            # As the stock pipeline does, whatever the tokenizer's own. The transformer attends to the padding.
+
+        if name == LLAMA:
+            # The stock pipeline pads with this token whatever the tokenizer says, and the transformer attends to it.
             tokenizer.pad_token = tokenizer.eos_token
-        ids, mask = token_ids(tokenizer, captions, min(tokens, tokenizer.model_max_length), encoder.device)
-        if name == "text_encoder_3":
-            states: Tensor = encoder(ids, attention_mask=mask)[0]
-            return states
-        layers = encoder.model(ids, attention_mask=mask, output_hidden_states=True, use_cache=False).hidden_states[1:]
-        if len(layers) <= (deepest := max(self.config["llama_layers"])):
-            raise InputError(f"the model reads {deepest + 1} layers of Llama, but text_encoder_4 has {len(layers)}.")
-        return torch.stack(layers, 2)
+        length = min(tokens, tokenizer.model_max_length)
+        tokenized = tokenize(tokenizer, captions, length, encoder.device)
+        if name == LLAMA:
+            return self._llama_states(encoder, tokenized)
+        states: Tensor = encoder(tokenized.ids, attention_mask=tokenized.mask)[0]
+        return states
+
+    def _llama_states(self, encoder: Encoder, captions: TokenizedCaptions) -> Tensor:
+        """Return the output of each of Llama's layers, as (captions, tokens, layers, width)."""
+        output = encoder.model(captions.ids, attention_mask=captions.mask, output_hidden_states=True, use_cache=False)
+        _embeddings, *layers = output.hidden_states
+        if len(layers) < self._llama_depth:
+            raise InputError(f"the model reads {self._llama_depth} layers of Llama, but {LLAMA} has {len(layers)}.")
+        return torch.stack(layers, dim=2)

@@ -1,4 +1,4 @@
-"""HiDream-I1's preset, sizes and image rules."""
+"""HiDream-I1's spec: its preset, its sizes, and the images that it takes."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -20,28 +20,41 @@ from ..diffusers_spec import (
     toy_clip,
     toy_t5,
 )
+from ..layer_lists import fit_to_depth
 
-_LLAMA_LAYERS = 32
+# The components that are the four text encoders.
+FIRST_CLIP = "text_encoder"
+SECOND_CLIP = "text_encoder_2"
+T5 = "text_encoder_3"
+LLAMA = "text_encoder_4"
+
+_PUBLISHED_LLAMA_DEPTH = 32
+_FEED_FORWARD_MULTIPLE = 256
+_TOY_LLAMA_DEPTH = 3
 
 
-def _feed_forward_units(hidden: int) -> int:
-    return 256 * math.ceil(int(2 * hidden / 3) / 256)
+def _feed_forward_units(nominal_units: int) -> int:
+    """Return the width of a stock SwiGLU layer, which is two thirds of the nominal one, rounded up."""
+    units = int(2 * nominal_units / 3)
+    return _FEED_FORWARD_MULTIPLE * math.ceil(units / _FEED_FORWARD_MULTIPLE)
 
 
 class HiDreamSpec(DiffusersSpec):
+    """HiDream-I1, an image model with a mixture of experts and four text encoders."""
+
     name = "hidream"
     runtime = f"{__package__}.family:HiDreamFamily"
     model_types = ("HiDreamImageTransformer2DModel",)
     vae_class = "AutoencoderKL"
     text_encoders: Mapping[str, TextEncoder] = {
-        "text_encoder": TextEncoder("CLIPTextModelWithProjection", "tokenizer"),
-        "text_encoder_2": TextEncoder("CLIPTextModelWithProjection", "tokenizer_2"),
-        "text_encoder_3": TextEncoder("T5EncoderModel", "tokenizer_3"),
-        "text_encoder_4": TextEncoder("LlamaForCausalLM", "tokenizer_4", is_large=True),
+        FIRST_CLIP: TextEncoder("CLIPTextModelWithProjection", "tokenizer", is_pooled=True),
+        SECOND_CLIP: TextEncoder("CLIPTextModelWithProjection", "tokenizer_2", is_pooled=True),
+        T5: TextEncoder("T5EncoderModel", "tokenizer_3"),
+        LLAMA: TextEncoder("LlamaForCausalLM", "tokenizer_4", is_large=True, length_key="llama_tokens"),
     }
     presets: Mapping[str, Config] = {"hidream-i1": {"_class_name": model_types[0]}}
     published: Mapping[str, str] = {f"HiDream-ai/HiDream-I1-{kind}": "hidream-i1" for kind in ("Full", "Dev", "Fast")}
-    # The published model's, since the class's own defaults build none.
+    # These are the published model's values, because the stock class's own defaults do not build a model.
     defaults: ClassVar[Config] = {
         "num_layers": 16,
         "num_single_layers": 32,
@@ -60,8 +73,16 @@ class HiDreamSpec(DiffusersSpec):
         "force_inference_output": False,
     }
     counts: ClassVar[Collection[str]] = (
-        *("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "patch_size"),
-        *("in_channels", "out_channels", "text_emb_dim", "num_routed_experts", "num_activated_experts"),
+        "num_layers",
+        "num_single_layers",
+        "num_attention_heads",
+        "attention_head_dim",
+        "patch_size",
+        "in_channels",
+        "out_channels",
+        "text_emb_dim",
+        "num_routed_experts",
+        "num_activated_experts",
     )
 
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
@@ -72,38 +93,46 @@ class HiDreamSpec(DiffusersSpec):
         if config["out_channels"] not in (None, config["in_channels"]):
             raise InputError("the model's out_channels must be its in_channels.")
         config["out_channels"] = config["in_channels"]
+
+        # `llama_layers` says which layer of Llama each block reads, so it must follow a change of depth.
         blocks = config["num_layers"] + config["num_single_layers"]
         if "llama_layers" not in overrides:
-            states = config["llama_layers"] or list(range(_LLAMA_LAYERS))
-            config["llama_layers"] = (states + states[-1:] * blocks)[:blocks]
+            llama_layers = config["llama_layers"] or range(_PUBLISHED_LLAMA_DEPTH)
+            config["llama_layers"] = fit_to_depth(llama_layers, blocks)
         require_whole_numbers(config, "llama_layers", blocks)
         require_whole_numbers(config, "caption_channels", 2)
         require_rotary_axes(config)
-        # With it, the routed experts and their gate would silently get no gradients.
+
+        # With this option on, the routed experts and their gate would silently get no gradients.
         return config | {"force_inference_output": False}
 
     def sizes(self, config: Config) -> ModelSizes:
         width = config["num_attention_heads"] * config["attention_head_dim"]
-        split = {
-            "attention heads": config["num_attention_heads"],
-            "feed-forward units": _feed_forward_units(4 * width),
-            "shared feed-forward units": _feed_forward_units(2 * width),
-        }
         return ModelSizes(
-            config["num_layers"] + config["num_single_layers"], width, split, diffusion=self.rules(config)
+            layers=config["num_layers"] + config["num_single_layers"],
+            width=width,
+            split_by_tp={
+                "attention heads": config["num_attention_heads"],
+                "feed-forward units": _feed_forward_units(4 * width),
+                "shared feed-forward units": _feed_forward_units(2 * width),
+            },
+            diffusion=self.rules(config),
         )
 
     def rules(self, config: Config) -> DiffusionRules:
-        scale, (t5, llama) = self.compression(config), config["caption_channels"]
+        compression = self.compression(config)
+        latent_height, latent_width = config["max_resolution"]
+        t5_width, llama_width = config["caption_channels"]
+        llama_depth = max(config["llama_layers"]) + 1
         return DiffusionRules(
-            native=Shape(1, *(side * scale for side in config["max_resolution"])),
+            native=Shape(frames=1, height=latent_height * compression, width=latent_width * compression),
             fps=1,
             guidance_scale=5.0,
             caption_tokens=128,
-            compression=scale,
+            compression=compression,
             patch=config["patch_size"],
             channels=config["in_channels"],
-            text_width=t5 + llama * (max(config["llama_layers"]) + 1),
+            text_width=t5_width + llama_width * llama_depth,
             objective_keys=FLOW_KEYS,
         )
 
@@ -113,11 +142,11 @@ class HiDreamSpec(DiffusersSpec):
             "max_resolution": [6, 6],
             "text_emb_dim": 24,
             "caption_channels": [32, 64],
-            "llama_layers": [min(index, 2) for index in range(layers)],
-            "text_encoder": {**toy_clip(), "projection_dim": 8},
-            "text_encoder_2": {**toy_clip(), "projection_dim": 16},
-            "text_encoder_3": toy_t5(32),
-            "text_encoder_4": TOY_STACK | {"num_hidden_layers": 3},
+            "llama_layers": fit_to_depth(range(_TOY_LLAMA_DEPTH), layers),
+            FIRST_CLIP: {**toy_clip(), "projection_dim": 8},
+            SECOND_CLIP: {**toy_clip(), "projection_dim": 16},
+            T5: toy_t5(32),
+            LLAMA: TOY_STACK | {"num_hidden_layers": _TOY_LLAMA_DEPTH},
             VAE: TOY_VAE,
         }
 
@@ -125,7 +154,9 @@ class HiDreamSpec(DiffusersSpec):
         return {**super().with_layers(config, layers), "llama_layers": config["llama_layers"][:layers]}
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
-        return self.presets["hidream-i1"] if "double_stream_blocks.0.block.ff_i.gate.weight" in shapes else None
+        if "double_stream_blocks.0.block.ff_i.gate.weight" not in shapes:
+            return None
+        return self.presets["hidream-i1"]
 
 
 SPEC = HiDreamSpec()

@@ -2,81 +2,104 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from xbackend.data.samples import Sample
-from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPlan, Streams, Unit
+from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPlan, StockModel, Streams, Unit
 from xbackend.fused import FusedKernels, fuse_rms_norm, fuse_rotary, fuse_swiglu
 from xbackend.spec.family import Config
 
 from ..causal_lm import CausalLM
 
-_ATTENTION, _MLP = "model.layers.*.self_attn", "model.layers.*.mlp"
+_ATTENTION = "model.layers.*.self_attn"
+_MLP = "model.layers.*.mlp"
 
 
 class LlamaFamily(CausalLM):
+    """Llama, and the models that have its modules under its names."""
+
     embedding = "model.embed_tokens"
     base_prefix = "model."
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
-        norms_heads = self.config.model_type == "qwen3"
-        self.plan = ShardingPlan(
+        self.plan = self._sharding_plan()
+
+        with torch.device("meta"):
+            meta_model: StockModel = self.build()
+        rotary_class = type(meta_model.model.rotary_emb)
+        self._rotary_embedding = rotary_class(self.config)
+        self._rotary_tables = functools.lru_cache(maxsize=1)(self._make_rotary_tables)
+
+    def _sharding_plan(self) -> ShardingPlan:
+        per_head_norms: tuple[str, ...] = ()
+        if self.config.model_type == "qwen3":
+            per_head_norms = (f"{_ATTENTION}.q_norm.weight", f"{_ATTENTION}.k_norm.weight")
+        return ShardingPlan(
             regions=(Region(_ATTENTION), Region(_MLP, sequence=("x",))),
             columns=(
-                *(Linear(f"{_ATTENTION}.{name}") for name in ("q_proj", "k_proj", "v_proj")),
-                *(Linear(f"{_MLP}.{name}") for name in ("gate_proj", "up_proj")),
+                Linear(f"{_ATTENTION}.q_proj"),
+                Linear(f"{_ATTENTION}.k_proj"),
+                Linear(f"{_ATTENTION}.v_proj"),
+                Linear(f"{_MLP}.gate_proj"),
+                Linear(f"{_MLP}.up_proj"),
             ),
             rows=(Linear(f"{_ATTENTION}.o_proj"), Linear(f"{_MLP}.down_proj")),
             embedding=self.embedding,
             head="lm_head",
-            summed=(f"{_ATTENTION}.q_norm.weight", f"{_ATTENTION}.k_norm.weight") if norms_heads else (),
+            summed=per_head_norms,
             tied=self.tied,
             sequence=frozenset({"hidden", "tokens", "labels", "cos", "sin"}),
         )
-        with torch.device("meta"):
-            stock: Any = self.build()
-        self._rotary = type(stock.model.rotary_emb)(self.config)
-        self._rotary_tables = functools.lru_cache(maxsize=1)(self._make_rotary_tables)
 
     def _make_rotary_tables(self, length: int) -> tuple[Tensor, Tensor]:
-        # Made on the host and for the whole sequence: dynamic scaling looks at the last position, which under
-        # context parallelism only one rank has, and looking makes the host wait for the device.
-        cos, sin = self._rotary(torch.empty(0, dtype=self.dtype), torch.arange(length).unsqueeze(0))
+        """Return the cosines and the sines for a sequence, each (1, length, head size).
+
+        They are made on the host and for the whole sequence. Dynamic scaling looks at the last position, which under
+        context parallelism only one rank has, and looking at it on the device would make the host wait.
+        """
+        dtype_example = torch.empty(0, dtype=self.dtype)
+        positions = torch.arange(length).unsqueeze(0)
+        cos, sin = self._rotary_embedding(dtype_example, positions)
         return cos, sin
 
     def make_batch(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        """Has `cos` and `sin`, each (1, sequence, head size), in place of the positions."""
+        """Return `tokens` and `labels`, each (batch, sequence), and `cos` and `sin`, each (1, sequence, head size)."""
         batch = super().make_batch(samples)
-        batch["cos"], batch["sin"] = self._rotary_tables(batch.pop("positions").shape[1])
-        return batch
+        positions = batch.pop("positions")
+        cos, sin = self._rotary_tables(positions.shape[1])
+        return batch | {"cos": cos, "sin": sin}
 
-    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
-        def embed(streams: Streams, batch: Batch) -> Streams:
-            return {"hidden": model.model.embed_tokens(batch["tokens"])}
+    def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        body = model.model
 
-        def block(index: int, streams: Streams, batch: Batch) -> Streams:
-            layer, rotary = model.model.layers[index], (batch["cos"], batch["sin"])
+        def run_input(streams: Streams, batch: Batch) -> Streams:
+            return {"hidden": body.embed_tokens(batch["tokens"])}
+
+        def run_block(index: int, streams: Streams, batch: Batch) -> Streams:
             # Each rank of a context-parallel group rotates its own positions before attention joins them.
-            return {"hidden": layer(streams["hidden"], position_embeddings=rotary, attention=kernels.attention)}
+            rotary = (batch["cos"], batch["sin"])
+            hidden = body.layers[index](streams["hidden"], position_embeddings=rotary, attention=kernels.attention)
+            return {"hidden": hidden}
 
-        def output(streams: Streams, batch: Batch) -> Streams:
-            return {"loss": kernels.cross_entropy(model.lm_head, model.model.norm(streams["hidden"]), batch["labels"])}
+        def run_output(streams: Streams, batch: Batch) -> Streams:
+            hidden = body.norm(streams["hidden"])
+            return {"loss": kernels.cross_entropy(model.lm_head, hidden, batch["labels"])}
 
-        layers = range(self.config.num_hidden_layers)
-        return [
-            Unit((self.embedding,), embed),
-            *(Unit((f"model.layers.{index}",), functools.partial(block, index)) for index in layers),
-            Unit(("model.norm", "lm_head"), output),
-        ]
+        units = [Unit((self.embedding,), run_input)]
+        for index in range(self.config.num_hidden_layers):
+            units.append(Unit((f"model.layers.{index}",), functools.partial(run_block, index)))
+        units.append(Unit(("model.norm", "lm_head"), run_output))
+        return units
 
-    def fuse(self, model: Any, kernels: FusedKernels) -> None:
-        for norm in model.modules():
-            if type(norm) is type(model.model.norm):
-                fuse_rms_norm(norm, norm.variance_epsilon, kernels)
+    def fuse(self, model: StockModel, kernels: FusedKernels) -> None:
+        norm_class = type(model.model.norm)
+        for module in model.modules():
+            if type(module) is norm_class:
+                fuse_rms_norm(module, module.variance_epsilon, kernels)
+
         for layer in model.model.layers:
             fuse_rotary(layer.self_attn, kernels)
             if self.config.hidden_act == "silu":
@@ -87,7 +110,8 @@ class LlamaFamily(CausalLM):
             return Initial(mean=1.0)
         if name.endswith(".bias"):
             return Initial()
-        pad = self.config.pad_token_id if name == f"{self.embedding}.weight" else None
-        return Initial(
-            std=self.config.initializer_range, zero_row=None if pad is None else pad % self.config.vocab_size
-        )
+        if name == f"{self.embedding}.weight" and self.config.pad_token_id is not None:
+            # A negative id counts from the end of the vocabulary.
+            padding_row = self.config.pad_token_id % self.config.vocab_size
+            return Initial(std=self.config.initializer_range, zero_row=padding_row)
+        return Initial(std=self.config.initializer_range)

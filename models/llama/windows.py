@@ -1,4 +1,4 @@
-"""Which layers have a sliding window.
+"""Decides which layers of a model have a sliding window, once a job has overridden its config.
 
 Qwen's configs say it twice: as a rule (`use_sliding_window`, `sliding_window`, `max_window_layers`), and as the list
 `layer_types` that transformers derives from the rule, saves, and from then on prefers.
@@ -9,22 +9,23 @@ from typing import Any
 from xbackend.errors import InputError
 from xbackend.spec.family import Config
 
+from ..layer_lists import fit_to_depth
+
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 _RULE_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers")
-#: transformers' defaults.
-_WINDOW = 4096
-_MAX_WINDOW_LAYERS = 28
+# These are transformers' defaults. `max_window_layers` counts the first layers, which have no window.
+_DEFAULT_WINDOW = 4096
+_DEFAULT_MAX_WINDOW_LAYERS = 28
 
 
 def with_window_overrides(merged: Config, overrides: Config, layers: int) -> dict[str, Any]:
-    """`merged`, which has the overrides as they were typed, with its list and its rule brought into agreement."""
+    """Return `merged`, which has the overrides as they were typed, with its list and its rule in agreement."""
     config = dict(merged)
     _check_values(overrides, layers)
     if config.get("layer_types") and "layer_types" not in overrides:
         # A source lists one type per layer, which no longer fits once the job changes the depth.
-        types = config["layer_types"]
-        config["layer_types"] = (types + types[-1:] * layers)[:layers]
+        config["layer_types"] = fit_to_depth(config["layer_types"], layers)
     if config["model_type"] not in ("qwen2", "qwen3"):
         return config
 
@@ -36,51 +37,63 @@ def with_window_overrides(merged: Config, overrides: Config, layers: int) -> dic
 
 
 def _check_values(overrides: Config, layers: int) -> None:
-    for key, least in (("sliding_window", 1), ("max_window_layers", 0)):
+    """Raise InputError if an override of the rule or of the list has a value that makes no sense."""
+    for key, lowest in (("sliding_window", 1), ("max_window_layers", 0)):
         value = overrides.get(key)
-        if value is not None and (type(value) is not int or value < least):
-            raise InputError(f"model.config.{key} is {value!r}, but must be a whole number from {least} up.")
+        if value is not None and (type(value) is not int or value < lowest):
+            raise InputError(f"model.config.{key} is {value!r}, but must be a whole number from {lowest} up.")
     if not isinstance(overrides.get("use_sliding_window", False), bool):
         raise InputError("model.config.use_sliding_window must be true or false.")
+
     types = overrides.get("layer_types")
     if types is None:
         return
-    if not isinstance(types, list) or len(types) != layers or any(kind not in (FULL, SLIDING) for kind in types):
+    has_one_per_layer = isinstance(types, list) and len(types) == layers
+    if not has_one_per_layer or any(kind not in (FULL, SLIDING) for kind in types):
         raise InputError(f'model.config.layer_types must list "{FULL}" or "{SLIDING}" for each of {layers} layers.')
 
 
-def _by_rule(config: Config, layers: int) -> list[str]:
-    first = config.get("max_window_layers", _MAX_WINDOW_LAYERS)
-    has_window = config.get("use_sliding_window") and config.get("sliding_window", _WINDOW)
-    return [SLIDING if has_window and index >= first else FULL for index in range(layers)]
+def _types_by_rule(config: Config, layers: int) -> list[str]:
+    """Return the list that transformers would derive from the config's rule."""
+    types = [FULL] * layers
+    if config.get("use_sliding_window") and config.get("sliding_window", _DEFAULT_WINDOW):
+        first_sliding = config.get("max_window_layers", _DEFAULT_MAX_WINDOW_LAYERS)
+        for index in range(layers):
+            if index >= first_sliding:
+                types[index] = SLIDING
+    return types
 
 
 def _follow_list(config: dict[str, Any], overrides: Config, layers: int) -> None:
-    types = config["layer_types"] or _by_rule(config, layers)
+    """Change the rule in `config` to fit the list that the job states, or refuse a job that contradicts itself."""
+    types = config["layer_types"] or _types_by_rule(config, layers)
     if SLIDING in types:
         if overrides.get("use_sliding_window") is False:
             raise InputError("model.config.layer_types has sliding layers, but use_sliding_window is false. Keep one.")
         config["use_sliding_window"] = True
-        _require_window(config)
-    if "max_window_layers" in overrides and types != _by_rule(config, layers):
+        _require_window_size(config)
+    if "max_window_layers" in overrides and types != _types_by_rule(config, layers):
         raise InputError("model.config.layer_types and max_window_layers give the window to other layers. Keep one.")
 
 
 def _follow_rule(config: dict[str, Any], overrides: Config, layers: int) -> None:
-    is_used = config.get("use_sliding_window")
-    if not is_used and "use_sliding_window" not in overrides:
+    """Change the list in `config` to fit the rule that the job states, or refuse a rule that would have no effect."""
+    uses_window = config.get("use_sliding_window")
+    if not uses_window and "use_sliding_window" not in overrides:
         key = next(key for key in _RULE_KEYS if key in overrides)
         raise InputError(f"model.config.{key} has no effect on this model. Set model.config.use_sliding_window too.")
-    if is_used:
-        _require_window(config)
+    if uses_window:
+        _require_window_size(config)
 
-    listed = config.get("layer_types")
+    listed = config.get("layer_types") or []
+    states_first_layer = "max_window_layers" in overrides
     # A source that lists its sliding layers keeps them where the job changes only the window's size.
-    if is_used and listed and SLIDING in listed and "max_window_layers" not in overrides:
+    if uses_window and SLIDING in listed and not states_first_layer:
         return
-    types = _by_rule(config, layers)
-    if is_used and SLIDING not in types and "max_window_layers" not in overrides:
-        first = config.get("max_window_layers", _MAX_WINDOW_LAYERS)
+
+    types = _types_by_rule(config, layers)
+    if uses_window and SLIDING not in types and not states_first_layer:
+        first = config.get("max_window_layers", _DEFAULT_MAX_WINDOW_LAYERS)
         raise InputError(
             f"model.config asks for a sliding window, but the model's first {first} layers have none, and it has "
             f"only {layers}. Set model.config.max_window_layers, which is 0 for a window in every layer."
@@ -89,6 +102,6 @@ def _follow_rule(config: dict[str, Any], overrides: Config, layers: int) -> None
         config["layer_types"] = types
 
 
-def _require_window(config: Config) -> None:
-    if config.get("sliding_window", _WINDOW) is None:
+def _require_window_size(config: Config) -> None:
+    if config.get("sliding_window", _DEFAULT_WINDOW) is None:
         raise InputError("the model's sliding window has no size. Set model.config.sliding_window.")

@@ -1,6 +1,7 @@
 """Autoregressive pyramid flow: its objective and its sampling, on diffusers' Flux transformer.
 
-miniFLUX has Flux's weights and blocks. What differs is the sequence that they are given, and who sees whom in it.
+The published model, miniFLUX, has Flux's weights and blocks. It makes a video one latent frame at a time, and denoises
+each frame in three stages of rising resolution. The earlier frames, its history, come before it in the sequence.
 """
 
 import functools
@@ -9,7 +10,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers import FluxTransformer2DModel
@@ -19,27 +20,41 @@ from torch.nn.functional import scaled_dot_product_attention
 from xbackend.data.samples import Sample
 from xbackend.diffusion.family import Generation, Predict
 from xbackend.diffusion.noise import Draws
-from xbackend.family import Batch, Initial, Kernels, Unit
+from xbackend.family import Batch, Initial, Kernels, StockModel, Unit
 from xbackend.kernels.attention import attend_in_time
 
-from ..captions import clip_pooled, states_without_padding
-from ..diffusers_family import AttentionThrough, DiffusersFamily
-from ..flux.blocks import PLAN, flux_stream_shapes, flux_units
-from ..patches import latents_of, patches_of
-from .sequence import lay_out, rotated
+from ..captions import Encoder, Tokenizer, clip_pooled, states_without_padding
+from ..diffusers_family import AttentionThrough, DiffusersFamily, count_real_samples
+from ..flux.blocks import PLAN, BlockAttention, flux_stream_shapes, flux_units
+from ..flux.spec import CLIP, T5
+from ..patches import latents_of, patchify
+from .sequence import apply_rotary, build_sequence
 from .spec import SPEC, STAGES, history_levels, level_sizes
 from .stages import SCHEDULE, TIMESTEPS, ends, enter, noise_at, pyramid, sampling_places
 from .vae import CausalVideoVAE
 
-#: The stages of a run's samples, in turn.
-_TURNS = (0, 1, 1, 2)
-#: The mean and deviation of the published VAE's first latent frame, and of its later ones.
-_MOMENTS = torch.tensor([[-0.04, 1.8726], [-0.2343, 3.0986]])
-_MOST_HISTORY_NOISE = 1 / 3
+#: A run's samples train these stages in turn, so the middle stage gets half of them.
+_STAGE_CYCLE = (0, 1, 1, 2)
+#: The mean and the deviation of the published VAE's latents: first for a clip's first frame, then for later ones.
+_LATENT_MEANS = (-0.04, -0.2343)
+_LATENT_DEVIATIONS = (1.8726, 3.0986)
+#: In training, the history is mixed with up to this share of noise.
+_MAX_HISTORY_NOISE = 1 / 3
+_EMBEDDING_INIT_STD = 0.02
+
+
+class _NoisedClip(NamedTuple):
+    """What one training sample shows the model, and what the model should predict."""
+
+    #: The history and then the noisy frame. Each is (channels, height, width), at its own size.
+    frames: list[Tensor]
+    #: The velocity of the noisy frame: (1, channels, height, width).
+    target: Tensor
+    timestep: float
 
 
 class PyramidFlowFamily(DiffusersFamily):
-    """A sample trains one stage of one latent frame, given the frames before it."""
+    """Pyramid flow, in which a sample trains one stage of one latent frame, given the frames before it."""
 
     spec = SPEC
     stock_class = FluxTransformer2DModel
@@ -47,125 +62,212 @@ class PyramidFlowFamily(DiffusersFamily):
     plan = PLAN
 
     @property
-    def vae_class(self) -> Any:
+    def vae_class(self) -> type[CausalVideoVAE]:
         return CausalVideoVAE
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
-        config = {"_class_name": SPEC.model_types[0]} | {key: self.config[key] for key in SPEC.defaults}
+        """Write the config under the published model's class name, which diffusers' own writer would replace."""
+        config = {"_class_name": SPEC.model_types[0]}
+        for key in SPEC.defaults:
+            config[key] = self.config[key]
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
 
     def stored_names(self, name: str) -> Sequence[str]:
-        return [name, f"dit.{name}"]  # As upstream's trainer saves them.
+        # Upstream's trainer saves the transformer under the prefix `dit`.
+        return [name, f"dit.{name}"]
 
     def initial(self, name: str) -> Initial:
-        """Modulations and the output start at zero."""
+        """Start the modulations and the output at zero, the embeddings small, and the rest by Xavier's rule."""
         if "attn.norm_" in name:
             return Initial(mean=1.0)
         if name.endswith(".bias") or "norm" in name or name.startswith("proj_out"):
             return Initial()
         if name.startswith(("time_text_embed", "context_embedder")):
-            return Initial(std=0.02)
-        return Initial(std=math.sqrt(2 / sum(self._empty.get_parameter(name).shape)), uniform=True)
+            return Initial(std=_EMBEDDING_INIT_STD)
+        fan_out, fan_in = self.meta_model.get_parameter(name).shape
+        return Initial(std=math.sqrt(2 / (fan_in + fan_out)), uniform=True)
 
-    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
-        def attend(batch: Batch, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-            turned = rotated(query, batch), rotated(key, batch)
-            return kernels.attention(*turned, value, parts=batch["parts"], times=batch["times"], **options)
+    def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        def attention_for(batch: Batch) -> BlockAttention:
+            def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+                query = apply_rotary(query, batch["cos"], batch["sin"])
+                key = apply_rotary(key, batch["cos"], batch["sin"])
+                return kernels.attention(query, key, value, parts=batch["parts"], times=batch["times"], scale=scale)
 
-        return flux_units(model, lambda batch: (AttentionThrough(functools.partial(attend, batch)), None), self.finish)
+            # Each sample has positions of its own, and the stock block would rotate all samples alike.
+            return BlockAttention(attend, rotary=None)
+
+        return flux_units(model, attention_for, self.output_streams)
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         return flux_stream_shapes(batch, self.width)
 
-    def stock_tokens(self, model: Any, batch: Batch) -> Tensor:
-        def attend(index: int, *tensors: Tensor, scale: None) -> Tensor:
-            query, key, value = tensors
+    def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
+        """Run the stock model on one sample at a time, because it takes only one set of positions."""
+
+        def attend(index: int, query: Tensor, key: Tensor, value: Tensor, scale: None) -> Tensor:
             return attend_in_time(scaled_dot_product_attention, query, key, value, [batch["times"][index]])
 
+        caption_tokens = batch["caption"].shape[1]
         outputs = []
-        for index, places in enumerate(batch["places"]):
-            given = [batch[name][index : index + 1] for name in ("noisy", "caption", "pooled", "timesteps")]
+        for index, position_ids in enumerate(batch["places"]):
+            sample = slice(index, index + 1)
             with AttentionThrough(functools.partial(attend, index)):
-                outputs.append(model(*given, places, torch.zeros(batch["parts"][0], 3)).sample)
+                output = model(
+                    hidden_states=batch["noisy"][sample],
+                    encoder_hidden_states=batch["caption"][sample],
+                    pooled_projections=batch["pooled"][sample],
+                    timestep=batch["timesteps"][sample],
+                    img_ids=position_ids,
+                    txt_ids=torch.zeros(caption_tokens, 3),
+                )
+            outputs.append(output.sample)
         return torch.cat(outputs)
 
     def inputs(
         self, clips: Sequence[Sequence[Tensor]], timesteps: Tensor, text: Mapping[str, Tensor]
     ) -> dict[str, Any]:
-        """The batch, but for its targets. A clip is its frames, (channels, height, width), the noisy one last."""
-        caption = text["text_encoder_2"]
-        batch = lay_out(clips, caption.any(2), self._empty.pos_embed, self.config["use_temporal_causal"])
-        given = {"noisy": batch["noisy"], "caption": caption, "pooled": text["text_encoder"]}
-        return batch | {name: x.to(self.dtype) for name, x in given.items()} | {"timesteps": timesteps / TIMESTEPS}
+        """Return the batch without its targets. A clip's frames are (channels, height, width), the noisy one last."""
+        caption = text[T5]
+        batch = build_sequence(
+            clips,
+            is_caption_token=caption.any(dim=2),
+            rotary_embedding=self.meta_model.pos_embed,
+            is_causal=self.config["use_temporal_causal"],
+        )
+        batch["noisy"] = batch["noisy"].to(self.dtype)
+        batch["caption"] = caption.to(self.dtype)
+        batch["pooled"] = text[CLIP].to(self.dtype)
+        batch["timesteps"] = timesteps / TIMESTEPS
+        return batch
 
     def make_batch(self, samples: Sequence[Sample]) -> Batch:
-        clips, targets, timesteps = zip(*map(self._noised, samples), strict=True)
-        batch = self.inputs(clips, torch.tensor(timesteps), self.captions(samples))
-        # A target's last value is its token's weight, so that the two split alike over context-parallel ranks.
-        target = torch.zeros(*batch["noisy"].shape[:2], batch["noisy"].shape[2] + 1)
-        for row, last, own, sample in zip(target, batch["last"], targets, samples, strict=True):
-            row[last, :-1], row[last, -1] = patches_of(own[None])[0], (not sample.is_padding) / own.numel()
-        return batch | {"target": target, "samples": sum(not sample.is_padding for sample in samples)}
+        """Return `inputs` with the number of real `samples`, and `target`: (batch, tokens, values per patch + 1).
 
-    def _noised(self, sample: Sample) -> tuple[list[Tensor], Tensor, float]:
-        """Its frames, its target and its timestep."""
-        draws, is_training = Draws(sample.seed), sample.level is None
-        latents = draws.from_posterior("latents", sample.values["latents"])
-        stage = _TURNS[sample.position % len(_TURNS)] if is_training else sample.part
-        frame = int(draws.uniform("frame") * len(latents))
-        place = sample.level or 1 - int(draws.uniform("level") * TIMESTEPS) / TIMESTEPS
-        mean, deviation = _moments(frame + 1)
-        clean = pyramid((latents[: frame + 1] - mean) / deviation)
-        start, end = ends(stage, [level[frame:] for level in clean], draws.normal("noise", latents[:1].shape))
-        history = [clean[level][time] for time, level in enumerate(history_levels(stage, frame))]
-        if is_training:
-            # So that it learns to go on from frames that it has made itself.
-            share = draws.uniform("history") * _MOST_HISTORY_NOISE
-            history = [x.lerp(draws.normal(f"history {time}", x.shape), share) for time, x in enumerate(history)]
-        return [*history, torch.lerp(end, start, place)[0]], start - end, SCHEDULE[stage].timestep(place)
+        A target's last value is its token's weight in the loss, so that the two split alike over context-parallel
+        ranks. Only the tokens of the noisy frame have a weight.
+        """
+        clips = [_noise_clip(sample) for sample in samples]
+        timesteps = torch.tensor([clip.timestep for clip in clips])
+        batch = self.inputs([clip.frames for clip in clips], timesteps, self.caption_embeddings(samples))
+
+        batch_size, tokens, values = batch["noisy"].shape
+        target = torch.zeros(batch_size, tokens, values + 1)
+        for index, clip in enumerate(clips):
+            noisy_frame = batch["last"][index]
+            target[index, noisy_frame, :-1] = patchify(clip.target[None])[0]
+            if not samples[index].is_padding:
+                target[index, noisy_frame, -1] = 1 / clip.target.numel()
+        return batch | {"target": target, "samples": count_real_samples(samples)}
 
     def summed_loss(self, output: Tensor, batch: Batch) -> Tensor:
-        target: Tensor = batch["target"]
-        return ((output.float() - target[..., :-1]).square().sum(2) * target[..., -1]).sum()
+        target: Tensor = batch["target"][..., :-1]
+        token_weights: Tensor = batch["target"][..., -1]
+        token_errors = (output.float() - target).square().sum(dim=2)
+        return (token_errors * token_weights).sum()
 
     def predictions(self, request: Generation) -> int:
-        return STAGES * sum(_steps(request, frame) for frame in range(self.rules.latent_frames(request.shape.frames)))
+        frames = self.rules.latent_frames(request.shape.frames)
+        return STAGES * sum(_steps_per_stage(request, frame) for frame in range(frames))
 
     def generate(self, predict: Predict, request: Generation) -> Tensor:
-        rules, generator = self.rules, torch.Generator().manual_seed(request.seed)
-        sizes = level_sizes(*(side // rules.compression for side in request.shape[1:]))
-        text, made = self.prompts(request, request.guidance_scale), list[list[Tensor]]()
-        count = len(text["text_encoder"])
-        for frame in range(rules.latent_frames(request.shape.frames)):
-            places = sampling_places(_steps(request, frame))
-            latents = noise_at(0, torch.randn(1, rules.channels, *sizes[-1], generator=generator))
-            for stage, span in enumerate(SCHEDULE):
-                if stage:
-                    latents = enter(stage, latents, torch.randn(1, rules.channels, *sizes[stage], generator=generator))
-                history = [made[time][level][0] for time, level in enumerate(history_levels(stage, frame))]
-                for place, following in itertools.pairwise(places):
-                    batch = self.inputs(
-                        [[*history, latents[0]]] * count, torch.full((count,), span.timestep(place)), text
-                    )
-                    output = latents_of(predict(batch, batch["noisy"].shape)[:, batch["last"][0]], latents.shape)
-                    latents = latents + (following - place) * output[0].lerp(output[-1], request.guidance_scale)
-            made.append(pyramid(latents))
-        mean, deviation = _moments(len(made))
-        return torch.addcmul(mean, torch.cat([levels[-1] for levels in made]), deviation)
+        generator = torch.Generator().manual_seed(request.seed)
+        # For each frame that has been made, its latents at every level.
+        pyramids: list[list[Tensor]] = []
+        for _ in range(self.rules.latent_frames(request.shape.frames)):
+            frame = self._generate_frame(predict, request, earlier=pyramids, generator=generator)
+            pyramids.append(pyramid(frame))
 
-    def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
-        """T5's padding is zeros, by which a batch knows it."""
-        if name == "text_encoder":
+        latents = torch.cat([levels[-1] for levels in pyramids])
+        mean, deviation = _latent_statistics(len(pyramids))
+        return torch.addcmul(mean, latents, deviation)
+
+    def _generate_frame(
+        self, predict: Predict, request: Generation, *, earlier: list[list[Tensor]], generator: torch.Generator
+    ) -> Tensor:
+        """Denoise the frame after those whose pyramids are in `earlier`. The result is (1, channels, height, width)."""
+        compression = self.rules.compression
+        sizes = level_sizes(request.shape.height // compression, request.shape.width // compression)
+        sigmas = sampling_places(_steps_per_stage(request, frame=len(earlier)))
+        text = self.prompt_embeddings(request, request.guidance_scale)
+        # With guidance, each prediction is for the negative prompt and then for the prompt.
+        copies = len(text[CLIP])
+
+        def draw_noise(level: int) -> Tensor:
+            return torch.randn(1, self.rules.channels, *sizes[level], generator=generator)
+
+        latents = noise_at(0, draw_noise(STAGES - 1))
+        for stage in range(STAGES):
+            if stage > 0:
+                latents = enter(stage, latents, draw_noise(stage))
+            levels = history_levels(stage, len(earlier))
+            history = [earlier[time][level][0] for time, level in enumerate(levels)]
+
+            for sigma, next_sigma in itertools.pairwise(sigmas):
+                clip = [*history, latents[0]]
+                timesteps = torch.full((copies,), SCHEDULE[stage].timestep(sigma))
+                batch = self.inputs([clip] * copies, timesteps, text)
+                predicted_tokens = predict(batch, batch["noisy"].shape)
+
+                noisy_frame = batch["last"][0]
+                velocities = latents_of(predicted_tokens[:, noisy_frame], latents.shape)
+                guided = torch.lerp(velocities[0], velocities[-1], request.guidance_scale)
+                latents = latents + (next_sigma - sigma) * guided
+        return latents
+
+    def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
+        """Embed the captions. T5's states are zeros at the padding, by which `inputs` recognises it."""
+        if name == CLIP:
             return clip_pooled(encoder, tokenizer, captions)
         return states_without_padding(encoder, tokenizer, captions, tokens)
 
 
-def _moments(frames: int) -> Tensor:
-    """(2, frames, 1, 1, 1)"""
-    return _MOMENTS[torch.arange(frames).clamp(max=1)].T[..., None, None, None]
+def _noise_clip(sample: Sample) -> _NoisedClip:
+    """Choose a sample's frame, stage and noise level, and noise it. An evaluation states the stage and the level."""
+    draws = Draws(sample.seed)
+    is_training = sample.level is None
+    latents = draws.from_posterior("latents", sample.values["latents"])
+    frame = int(draws.uniform("frame") * len(latents))
+    stage = _STAGE_CYCLE[sample.position % len(_STAGE_CYCLE)] if is_training else sample.part
+    sigma = sample.level
+    if not sigma:
+        step = int(draws.uniform("level") * TIMESTEPS)
+        sigma = 1 - step / TIMESTEPS
+
+    mean, deviation = _latent_statistics(frame + 1)
+    clean_levels = pyramid((latents[: frame + 1] - mean) / deviation)
+    frame_levels = [level[frame:] for level in clean_levels]
+    noise = draws.normal("noise", latents[:1].shape)
+    start, end = ends(stage, frame_levels, noise)
+    noisy_frame = torch.lerp(end, start, sigma)[0]
+
+    history = [clean_levels[level][time] for time, level in enumerate(history_levels(stage, frame))]
+    if is_training:
+        history = _noise_history(history, draws)
+    return _NoisedClip(frames=[*history, noisy_frame], target=start - end, timestep=SCHEDULE[stage].timestep(sigma))
 
 
-def _steps(request: Generation, frame: int) -> int:
-    """Per stage. A frame that has a history takes half as many."""
-    return -(-request.steps // 2) if frame else request.steps
+def _noise_history(history: Sequence[Tensor], draws: Draws) -> list[Tensor]:
+    """Mix some noise into the earlier frames, so that the model learns to go on from frames of its own making."""
+    share = draws.uniform("history") * _MAX_HISTORY_NOISE
+    noised = []
+    for time, frame in enumerate(history):
+        noise = draws.normal(f"history {time}", frame.shape)
+        noised.append(torch.lerp(frame, noise, share))
+    return noised
+
+
+def _latent_statistics(frames: int) -> tuple[Tensor, Tensor]:
+    """Return the mean and the deviation of a clip's latent frames, each as (frames, 1, 1, 1)."""
+    first_or_later = torch.arange(frames).clamp(max=1)
+    mean = torch.tensor(_LATENT_MEANS)[first_or_later]
+    deviation = torch.tensor(_LATENT_DEVIATIONS)[first_or_later]
+    return mean.view(-1, 1, 1, 1), deviation.view(-1, 1, 1, 1)
+
+
+def _steps_per_stage(request: Generation, frame: int) -> int:
+    """Return how many denoising steps a frame takes in each stage. One that has a history takes half as many."""
+    if frame == 0:
+        return request.steps
+    return math.ceil(request.steps / 2)

@@ -1,59 +1,118 @@
-"""miniFLUX's sequence: the text, the history from its oldest frame on, and the noisy frame, each at its own size."""
+"""Builds miniFLUX's sequence: the caption, the history from its oldest frame on, and the noisy frame.
+
+A clip is a list of frames, each (channels, height, width) at its own size, with the noisy frame last.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from xbackend.family import Batch
 from xbackend.kernels.attention import Segment
 
-from ..patches import patches_of
+from ..flux.spec import PATCH_SIDE
+from ..patches import patchify
+
+#: A function from position ids (tokens, 3) to the cosines and sines of their rotation, each (tokens, head size).
+RotaryEmbedding = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def places_of(frames: Sequence[Tensor]) -> Tensor:
-    """(tokens, 3): time, row and column. A smaller frame's tokens stand where they lie in the last frame."""
-    grids = [[side // 2 for side in frame.shape[1:]] for frame in frames]
-    places = []
-    for time, grid in enumerate(grids):
-        axes = ((torch.arange(own) + 0.5) * full / own - 0.5 for own, full in zip(grid, grids[-1], strict=True))
-        places.append(torch.cartesian_prod(torch.tensor([float(time)]), *axes))
-    return torch.cat(places)
+def build_sequence(
+    clips: Sequence[Sequence[Tensor]], *, is_caption_token: Tensor, rotary_embedding: RotaryEmbedding, is_causal: bool
+) -> dict[str, Any]:
+    """Return the batch entries that lay the clips out as sequences. Shorter clips are padded at their ends.
 
+    `is_caption_token` is (batch, caption tokens), and false at the caption's padding. The entries are:
 
-def lay_out(clips: Sequence[Sequence[Tensor]], is_word: Tensor, rotary: Any, is_causal: bool) -> dict[str, Any]:
-    """For each sample's frames, (channels, height, width). Shorter samples are padded at their ends.
-
-    `is_word` is (batch, text tokens). `rotary` makes the tables of `places`.
+    - `noisy`: the tokens of every frame, (batch, tokens, values per patch).
+    - `places`: each token's time, row and column, (batch, tokens, 3).
+    - `cos` and `sin`: the rotation of each token, (batch, tokens, head size).
+    - `times`: each sample's segments, which say who attends to whom.
+    - `parts`: the number of caption tokens and of frame tokens.
+    - `last`: for each sample, the slice of its tokens that is the noisy frame.
     """
-    tokens = [[patches_of(frame[None, None])[0] for frame in frames] for frames in clips]
-    noisy = pad_sequence([torch.cat(own) for own in tokens], batch_first=True)
-    places = pad_sequence([places_of(frames) for frames in clips], batch_first=True)
-    cos, sin = (table.view(*places.shape[:2], -1) for table in rotary(places.flatten(0, 1)))
-    times = []
-    for own, flags in zip(tokens, is_word.tolist(), strict=True):
-        # The text has the first frame's time, so the two see each other.
-        runs = [Segment(len(list(group)), 0 if flag else None) for flag, group in itertools.groupby(flags)]
-        runs += [Segment(len(frame), time * is_causal) for time, frame in enumerate(own)]
-        times.append((*runs, Segment(noisy.shape[1] - sum(map(len, own)), None)))
-    stops = [sum(map(len, own)) for own in tokens]
+    clip_tokens = []
+    frame_lengths = []
+    for frames in clips:
+        frame_tokens = [patchify(frame[None, None])[0] for frame in frames]
+        clip_tokens.append(torch.cat(frame_tokens))
+        frame_lengths.append([len(tokens) for tokens in frame_tokens])
+    noisy = pad_sequence(clip_tokens, batch_first=True)
+    batch_size, padded_length = noisy.shape[:2]
+
+    position_ids = pad_sequence([_position_ids(frames) for frames in clips], batch_first=True)
+    cos, sin = rotary_embedding(position_ids.flatten(0, 1))
+
+    timeline = []
+    noisy_frames = []
+    for lengths, caption_mask in zip(frame_lengths, is_caption_token.tolist(), strict=True):
+        clip_length = sum(lengths)
+        padding = Segment(padded_length - clip_length, time=None)
+        timeline.append((*_caption_segments(caption_mask), *_frame_segments(lengths, is_causal), padding))
+        noisy_frames.append(slice(clip_length - lengths[-1], clip_length))
+
     return {
         "noisy": noisy,
-        "places": places,
-        "cos": cos,
-        "sin": sin,
-        "times": tuple(times),
-        "parts": (is_word.shape[1], noisy.shape[1]),
-        "last": tuple(slice(stop - len(own[-1]), stop) for stop, own in zip(stops, tokens, strict=True)),
+        "places": position_ids,
+        "cos": cos.view(batch_size, padded_length, -1),
+        "sin": sin.view(batch_size, padded_length, -1),
+        "times": tuple(timeline),
+        "parts": (is_caption_token.shape[1], padded_length),
+        "last": tuple(noisy_frames),
     }
 
 
-def rotated(x: Tensor, batch: Batch) -> Tensor:
-    """Queries or keys, (batch, heads, sequence, head size). diffusers' own would turn every sample alike."""
-    text, frames = x.tensor_split([x.shape[2] - batch["cos"].shape[1]], 2)
-    first, second = torch.unflatten(frames.float(), 3, (-1, 2)).unbind(4)
-    turned = frames * batch["cos"][:, None] + torch.stack([-second, first], 4).flatten(3) * batch["sin"][:, None]
-    return torch.cat([text, turned.to(x.dtype)], 2)
+def _position_ids(frames: Sequence[Tensor]) -> Tensor:
+    """Return the time, row and column of each token of a clip, as (tokens, 3).
+
+    Rows and columns are those of the last frame. A smaller frame's tokens get the fractions at which they lie in it.
+    """
+    _channels, full_height, full_width = frames[-1].shape
+    ids = []
+    for time, frame in enumerate(frames):
+        _channels, height, width = frame.shape
+        rows = _patch_centres(height // PATCH_SIDE, full_height // PATCH_SIDE)
+        columns = _patch_centres(width // PATCH_SIDE, full_width // PATCH_SIDE)
+        ids.append(torch.cartesian_prod(torch.tensor([float(time)]), rows, columns))
+    return torch.cat(ids)
+
+
+def _patch_centres(count: int, full_count: int) -> Tensor:
+    """Return where the centres of `count` patches lie along a side that has `full_count` patches at full size."""
+    return (torch.arange(count) + 0.5) * full_count / count - 0.5
+
+
+def _caption_segments(is_caption_token: Sequence[bool]) -> list[Segment]:
+    """Return the caption's segments. Its tokens have the first frame's time, so that the two see each other."""
+    segments = []
+    for is_token, run in itertools.groupby(is_caption_token):
+        length = len(list(run))
+        segments.append(Segment(length, time=0 if is_token else None))
+    return segments
+
+
+def _frame_segments(lengths: Sequence[int], is_causal: bool) -> list[Segment]:
+    """Return a segment for each frame. Without causality they all have the same time, and so see each other."""
+    if not is_causal:
+        return [Segment(length, time=0) for length in lengths]
+    return [Segment(length, time) for time, length in enumerate(lengths)]
+
+
+def apply_rotary(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate the frames' tokens in queries or keys, and leave the caption's tokens before them as they are.
+
+    `states` is (batch, heads, caption tokens + frame tokens, head size), and the tables are (batch, frame tokens,
+    head size). Neighbouring features make a pair.
+    """
+    caption_tokens = states.shape[2] - cos.shape[1]
+    caption, frames = states.tensor_split([caption_tokens], dim=2)
+    pairs = torch.unflatten(frames.float(), 3, (-1, 2))
+    first, second = pairs.unbind(dim=4)
+
+    cos_term = frames * cos[:, None]
+    quarter_turned = torch.stack([-second, first], dim=4).flatten(3)
+    rotated = cos_term + quarter_turned * sin[:, None]
+    return torch.cat([caption, rotated.to(states.dtype)], dim=2)

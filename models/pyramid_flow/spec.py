@@ -1,5 +1,9 @@
-"""Pyramid flow's preset, folder layout and frame rules."""
+"""Pyramid flow's spec: its preset, its published folders, and the sizes of its pyramid.
 
+A frame is denoised in stages, each at a level of the pyramid. Level 0 is the smallest, and the last is the full size.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
@@ -8,9 +12,13 @@ from xbackend.errors import InputError
 from xbackend.spec.diffusion import TRANSFORMER, VAE, DiffusionRules, Shape
 from xbackend.spec.family import Config
 
-from ..flux.spec import FluxSpec, toy_transformer
+from ..flux.spec import LATENTS_PER_PATCH, PATCH_SIDE, FluxSpec, has_single_blocks, toy_transformer
 
 STAGES = 3
+#: The VAE makes one latent of this many pixels along each side, and of this many frames after the first.
+VAE_COMPRESSION = 8
+
+_PUBLISHED_WIDTH = 1920
 #: Keys of the published config that only choose among upstream's kernels.
 _KERNEL_KEYS = ("use_flash_attn", "use_gradient_checkpointing", "gradient_checkpointing_ratio")
 _VAE_SIZES = {
@@ -23,11 +31,14 @@ _VAE_SIZES = {
     "encoder_out_channels": 16,
     "decoder_in_channels": 16,
 }
-#: Upstream's options that our VAE has one value of, the published one.
+#: Options of upstream's VAE for which ours has only the published value.
 _VAE_FIXED = {
-    **{f"encoder_{axis}_down_sample": [True, True, True, False] for axis in ("spatial", "temporal")},
-    **{f"decoder_{axis}_up_sample": [True, True, True, False] for axis in ("spatial", "temporal")},
-    **{f"{half}_act_fn": "silu" for half in ("encoder", "decoder")},
+    "encoder_spatial_down_sample": [True, True, True, False],
+    "encoder_temporal_down_sample": [True, True, True, False],
+    "decoder_spatial_up_sample": [True, True, True, False],
+    "decoder_temporal_up_sample": [True, True, True, False],
+    "encoder_act_fn": "silu",
+    "decoder_act_fn": "silu",
     "interpolate": False,
     "encoder_double_z": True,
     "encoder_in_channels": 3,
@@ -37,35 +48,54 @@ _VAE_FIXED = {
 
 
 def level_sizes(height: int, width: int) -> list[tuple[int, int]]:
-    """The latents' sides at each stage. Each half is rounded up to whole patches."""
+    """Return the latents' height and width at each level, smallest first, from those at full size."""
     sizes = [(height, width)]
-    while len(sizes) < STAGES:
-        sizes.insert(0, (-(-sizes[0][0] // 4) * 2, -(-sizes[0][1] // 4) * 2))
+    for _ in range(STAGES - 1):
+        height = _halve_to_whole_patches(height)
+        width = _halve_to_whole_patches(width)
+        sizes.insert(0, (height, width))
     return sizes
 
 
+def _halve_to_whole_patches(side: int) -> int:
+    return math.ceil(side / 2 / PATCH_SIDE) * PATCH_SIDE
+
+
 def history_levels(stage: int, frames: int) -> list[int]:
-    """Oldest first. The newest frame is at the stage's own level, and each before it one lower."""
+    """Return the level at which each of the earlier `frames` is shown during a stage, oldest first.
+
+    The newest frame is at the stage's own level. Each one before it is a level lower, down to level 0.
+    """
     return [max(stage - age, 0) for age in reversed(range(frames))]
 
 
 @dataclass(frozen=True)
 class PyramidRules(DiffusionRules):
+    """The rules of a model whose sequence holds frames of several sizes."""
+
     def tokens(self, shape: Shape) -> int:
-        """Of the longest sequence: the last frame at the last stage, with its history."""
+        """Count the tokens of the longest sequence, which is the last frame at the last stage with its history."""
         sizes = level_sizes(shape.height // self.compression, shape.width // self.compression)
-        levels = [*history_levels(STAGES - 1, self.latent_frames(shape.frames) - 1), STAGES - 1]
-        return sum(sizes[level][0] * sizes[level][1] // 4 for level in levels)
+        last_stage = STAGES - 1
+        earlier_frames = self.latent_frames(shape.frames) - 1
+
+        tokens = 0
+        for level in (*history_levels(last_stage, earlier_frames), last_stage):
+            height, width = sizes[level]
+            tokens += height * width // LATENTS_PER_PATCH
+        return tokens
 
 
 class PyramidFlowSpec(FluxSpec):
+    """Pyramid flow with the miniFLUX transformer, which is a small Flux."""
+
     name = "pyramid_flow"
     runtime = f"{__package__}.family:PyramidFlowFamily"
     model_types = ("PyramidFluxTransformer",)
     vae_class = "CausalVideoVAE"
     has_scheduler = False
     folders: Mapping[str, tuple[str, ...]] = {
-        TRANSFORMER: tuple(f"diffusion_transformer_{kind}" for kind in ("768p", "384p", "image")),
+        TRANSFORMER: ("diffusion_transformer_768p", "diffusion_transformer_384p", "diffusion_transformer_image"),
         VAE: ("causal_video_vae",),
     }
     presets: Mapping[str, Config] = {"pyramid-flow-miniflux": {"_class_name": model_types[0]}}
@@ -88,7 +118,8 @@ class PyramidFlowSpec(FluxSpec):
         return {VAE: _VAE_SIZES | _VAE_FIXED}
 
     def merge(self, base: Config, overrides: Config) -> Config:
-        config = super().merge(base, {key: value for key, value in overrides.items() if key not in _KERNEL_KEYS})
+        overrides = {key: value for key, value in overrides.items() if key not in _KERNEL_KEYS}
+        config = super().merge(base, overrides)
         for key, published in _VAE_FIXED.items():
             if config[VAE].get(key, published) != published:
                 raise InputError(f"the VAE's {key} is {config[VAE][key]!r}, but only {published!r} is supported.")
@@ -96,28 +127,34 @@ class PyramidFlowSpec(FluxSpec):
 
     def rules(self, config: Config) -> DiffusionRules:
         return PyramidRules(
-            native=Shape(121, 768, 1280),
+            native=Shape(frames=121, height=768, width=1280),
             fps=24,
             guidance_scale=5.0,
             steps=20,
             caption_tokens=128,
-            compression=8,
-            patch=2,
-            frame_step=8,
-            channels=config["in_channels"] // 4,
+            compression=VAE_COMPRESSION,
+            patch=PATCH_SIDE,
+            frame_step=VAE_COMPRESSION,
+            channels=config["in_channels"] // LATENTS_PER_PATCH,
             text_width=config["joint_attention_dim"],
             objective_keys=("caption_dropout", "dropped_caption"),
             evaluated_apart=tuple(f"stage_{stage}" for stage in range(STAGES)),
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
-        sizes = {"block_out_channels": [8] * 4, "layers_per_block": [1] * 4, "norm_num_groups": 2}
-        vae = {f"{half}_{key}": value for half in ("encoder", "decoder") for key, value in sizes.items()}
+        vae: dict[str, object] = {}
+        for half in ("encoder", "decoder"):
+            vae[f"{half}_block_out_channels"] = [8] * 4
+            vae[f"{half}_layers_per_block"] = [1] * 4
+            vae[f"{half}_norm_num_groups"] = 2
         return {**toy_transformer(layers, heads), VAE: vae}
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
-        found = (shapes.get(f"{prefix}single_transformer_blocks.0.proj_out.weight") for prefix in ("", "dit."))
-        return self.presets["pyramid-flow-miniflux"] if (1920, 5 * 1920) in found else None
+        # Upstream's trainer saves the transformer under the prefix `dit`.
+        for prefix in ("", "dit."):
+            if has_single_blocks(shapes, width=_PUBLISHED_WIDTH, prefix=prefix):
+                return self.presets["pyramid-flow-miniflux"]
+        return None
 
     def comfyui_name(self, layer: str) -> str:
         raise InputError("ComfyUI has no form for pyramid flow's adapters. Use diffusers' form, or --merge.")

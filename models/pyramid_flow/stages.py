@@ -1,16 +1,17 @@
-"""The pyramid's three stages: the noise that each spans, and the way from one to the next.
+"""The pyramid's three stages: the noise that each one spans, and the way from one stage to the next.
 
-Latents are (frames, channels, height, width). `place` is where a sample stands within its stage: 1 at the noisy start,
-and 0 at the end.
+Latents are (frames, channels, height, width). A sigma is a share of noise, from 1 for pure noise to 0 for none.
+A local sigma says where a sample stands within its stage: 1 at the stage's noisy start, and 0 at its end.
 """
 
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import avg_pool2d, interpolate
 
 from .spec import STAGES, level_sizes
 
@@ -20,69 +21,124 @@ _GAMMA = 1 / 3
 
 
 @dataclass(frozen=True)
-class Stage:
+class PyramidStage:
+    """The part of the way from noise to data that one stage covers."""
+
     start_sigma: float
     end_sigma: float
     #: The model's timesteps at the start and at the end.
     first_timestep: int
     last_timestep: int
-    #: What the last stage's result is multiplied by, and the noise that is added to it.
+    #: The stage starts from the previous stage's result times `kept`, plus new noise times `added`.
     kept: float
     added: float
 
-    def timestep(self, place: float) -> float:
-        return self.last_timestep + place * (self.first_timestep - self.last_timestep)
+    def timestep(self, local_sigma: float) -> float:
+        """Return the model's timestep for a point within the stage."""
+        return self.last_timestep + local_sigma * (self.first_timestep - self.last_timestep)
 
 
-def _stages() -> list[Stage]:
-    raw = [1 - TIMESTEPS * stage // STAGES / TIMESTEPS for stage in range(STAGES + 1)]
-    # Upsampling repeats the noise. Restoring its independence adds more, so a stage starts above the last one's end.
-    kept = [1 / (math.sqrt(1 + 1 / _GAMMA) * sigma + 1 - sigma) for sigma in raw[:-1]]
-    starts = [1 - share * (1 - sigma) for share, sigma in zip(kept, raw, strict=False)]
-    spans = list(itertools.accumulate((start - end for start, end in zip(starts, raw[1:], strict=True)), initial=0.0))
-    bounds = [max(TIMESTEPS - math.floor(TIMESTEPS * span / spans[-1]), 1) for span in spans]
+class StageEnds(NamedTuple):
+    """The latents at a stage's start and at its end. The model learns the straight line between the two."""
+
+    start: Tensor
+    end: Tensor
+
+
+def _make_schedule() -> list[PyramidStage]:
+    # The sigmas from 1 to 0 are divided equally among the stages, in whole timesteps.
+    boundaries = [1 - (TIMESTEPS * stage // STAGES) / TIMESTEPS for stage in range(STAGES + 1)]
+
+    # Upsampling repeats the noise. Restoring its independence adds more, so a stage starts above where the last ended.
+    kept_shares = []
+    start_sigmas = []
+    lengths = []
+    for upper, lower in itertools.pairwise(boundaries):
+        kept = 1 / (math.sqrt(1 + 1 / _GAMMA) * upper + 1 - upper)
+        start_sigma = 1 - kept * (1 - upper)
+        kept_shares.append(kept)
+        start_sigmas.append(start_sigma)
+        lengths.append(start_sigma - lower)
+    timesteps = _divide_timesteps(lengths)
+
     return [
-        Stage(starts[s], raw[s + 1], bounds[s], bounds[s + 1], kept[s], kept[s] * raw[s] / math.sqrt(_GAMMA))
-        for s in range(STAGES)
+        PyramidStage(
+            start_sigma=start_sigmas[stage],
+            end_sigma=boundaries[stage + 1],
+            first_timestep=timesteps[stage],
+            last_timestep=timesteps[stage + 1],
+            kept=kept_shares[stage],
+            added=kept_shares[stage] * boundaries[stage] / math.sqrt(_GAMMA),
+        )
+        for stage in range(STAGES)
     ]
 
 
-SCHEDULE = _stages()
+def _divide_timesteps(lengths: list[float]) -> list[int]:
+    """Return the timesteps at the stages' boundaries, from 1000 down to 1, in proportion to the stages' lengths."""
+    distances = list(itertools.accumulate(lengths, initial=0.0))
+    timesteps = []
+    for distance in distances:
+        elapsed = math.floor(TIMESTEPS * distance / distances[-1])
+        timesteps.append(max(TIMESTEPS - elapsed, 1))
+    return timesteps
+
+
+SCHEDULE = _make_schedule()
 
 
 def sampling_places(steps: int) -> list[float]:
-    """Evenly spaced over the places that training draws, and then the end."""
-    return [*torch.linspace(1, 1 / TIMESTEPS, steps, dtype=torch.float64).tolist(), 0.0]
+    """Return the local sigmas of a stage's steps: evenly spaced over those that training draws, and then 0."""
+    sigmas = torch.linspace(1, 1 / TIMESTEPS, steps, dtype=torch.float64)
+    return [*sigmas.tolist(), 0.0]
 
 
 def pyramid(latents: Tensor) -> list[Tensor]:
-    """Each stage's size of `latents`, smallest first."""
+    """Return the latents at each stage's size, smallest first. Each level is downsampled from the one above it."""
+    *smaller_sizes, _full_size = level_sizes(*latents.shape[2:])
     levels = [latents]
-    for size in level_sizes(*latents.shape[2:])[-2::-1]:
+    for size in reversed(smaller_sizes):
         levels.insert(0, interpolate(levels[0], size, mode="bilinear"))
     return levels
 
 
 def noise_at(stage: int, noise: Tensor) -> Tensor:
-    """With its variance kept. An exact halving takes a gain of 2 for that, and one that was rounded up takes less."""
-    deviations = []
-    for sides in zip(*level_sizes(*noise.shape[2:])[stage:], strict=True):
-        shares = torch.eye(sides[-1])[None]
-        for side in sides[-2::-1]:
-            shares = interpolate(shares, side, mode="linear")
-        deviations.append(shares[0].square().sum(0).sqrt())
-    return pyramid(noise)[stage] / torch.outer(*deviations)
+    """Downsample full-size noise to a stage's size, and scale it back to a variance of 1.
+
+    An exact halving takes a gain of 2 for that. A side that was rounded up to whole patches takes less.
+    """
+    sizes = level_sizes(*noise.shape[2:])[stage:]
+    row_deviations = _deviations_after_downsampling([height for height, _width in sizes])
+    column_deviations = _deviations_after_downsampling([width for _height, width in sizes])
+    return pyramid(noise)[stage] / torch.outer(row_deviations, column_deviations)
 
 
-def ends(stage: int, clean: list[Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The latents at a stage's start and at its end, from their pyramid and the noise at full size."""
-    span, own = SCHEDULE[stage], noise_at(stage, noise)
-    coarse = interpolate(clean[max(stage - 1, 0)], own.shape[2:], mode="nearest")
-    return torch.lerp(coarse, own, span.start_sigma), torch.lerp(clean[stage], own, span.end_sigma)
+def _deviations_after_downsampling(sides: list[int]) -> Tensor:
+    """Return each value's deviation after a line of unit noise is downsampled through `sides`, from last to first."""
+    *smaller_sides, full_side = sides
+    # Each row of this matrix follows one value of the noise into the downsampled line.
+    weights = torch.eye(full_side)[None]
+    for side in reversed(smaller_sides):
+        weights = interpolate(weights, side, mode="linear")
+    return weights[0].square().sum(dim=0).sqrt()
+
+
+def ends(stage: int, clean_levels: list[Tensor], noise: Tensor) -> StageEnds:
+    """Return the latents at a stage's start and end, from the pyramid of clean latents and full-size noise."""
+    stage_noise = noise_at(stage, noise)
+    # A stage starts from the level below its own, since that is all that the previous stage has made.
+    previous_level = clean_levels[max(stage - 1, 0)]
+    upsampled = interpolate(previous_level, stage_noise.shape[2:], mode="nearest")
+    return StageEnds(
+        start=torch.lerp(upsampled, stage_noise, SCHEDULE[stage].start_sigma),
+        end=torch.lerp(clean_levels[stage], stage_noise, SCHEDULE[stage].end_sigma),
+    )
 
 
 def enter(stage: int, latents: Tensor, noise: Tensor) -> Tensor:
-    """The start of `stage`, from the end of the one before and plain noise of the new size."""
-    block_means = interpolate(torch.nn.functional.avg_pool2d(noise, 2), scale_factor=2, mode="nearest")
-    cancelling = math.sqrt(1 + _GAMMA) * (noise - block_means)
-    return SCHEDULE[stage].kept * interpolate(latents, noise.shape[2:]) + SCHEDULE[stage].added * cancelling
+    """Return the latents at the start of `stage`, from the previous stage's result and fresh noise of the new size."""
+    # Noise that sums to zero in each 2x2 block undoes the correlation that upsampling puts into the block.
+    block_means = interpolate(avg_pool2d(noise, 2), scale_factor=2, mode="nearest")
+    corrective_noise = math.sqrt(1 + _GAMMA) * (noise - block_means)
+    upsampled: Tensor = interpolate(latents, noise.shape[2:], mode="nearest")
+    return SCHEDULE[stage].kept * upsampled + SCHEDULE[stage].added * corrective_noise

@@ -12,37 +12,53 @@ from torch import Tensor, nn
 
 from xbackend.diffusion.family import Generation
 from xbackend.errors import InputError
-from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPlan, Streams, Unit
+from xbackend.family import Batch, Initial, Kernels, Linear, Region, ShardingPlan, StockModel, Streams, Unit
 
-from ..captions import states_without_padding
+from ..captions import Encoder, Tokenizer, states_without_padding
 from ..denoising import DenoisingFamily
 from ..diffusers_family import AttentionThrough
 from ..patches import ConvolutionAsLinear
-from .spec import SPEC
+from .spec import PATCH_SIZE, SPEC
 
-_ATTENTIONS, _MLP, _TABLE = "blocks.*.attn*", "blocks.*.ffn", "scale_shift_table"
+#: A block's self-attention and its cross-attention.
+_ATTENTIONS = "blocks.*.attn*"
+_MLP = "blocks.*.ffn"
+#: The name of the parameters that hold learned shifts and scales. Each block has one, and so does the output.
+_TABLE = "scale_shift_table"
+#: The timestep gives each block a shift, a scale and a gate for its attention, and the same for its MLP.
+_MODULATION_VECTORS = 6
 
 
 class _OutputTable(nn.Module):
-    """The one weight that the stock model keeps outside any layer. Units own, and engines gather, only modules."""
+    """Holds the one weight that the stock model keeps outside any layer, because engines gather only modules."""
 
     def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()
         self.weight = weight
 
     def forward(self, time: Tensor) -> Tensor:
+        """Return the output's shift and scale as (batch, 2, width), from the embedded timestep (batch, width)."""
         return self.weight + time[:, None]
 
 
 class WanFamily(DenoisingFamily):
-    """The streams are `hidden`, `text`, the embedded `time` and its `modulation`. Every rank has all of `text`."""
+    """Wan 2.1, whose blocks attend within the video and then across to the caption.
+
+    The streams are `hidden` (batch, video tokens, width), `text` (batch, caption tokens, width), the embedded timestep
+    `time` (batch, width), and its `modulation` (batch, 6, width). Every rank has all of `text`.
+    """
 
     spec = SPEC
     stock_class = WanTransformer3DModel
     pipeline = "WanPipeline"
     plan = ShardingPlan(
         regions=(Region(_ATTENTIONS, whole=("encoder_hidden_states",)), Region(_MLP)),
-        columns=(*(Linear(f"{_ATTENTIONS}.to_{name}") for name in "qkv"), Linear(f"{_MLP}.net.0.proj")),
+        columns=(
+            Linear(f"{_ATTENTIONS}.to_q"),
+            Linear(f"{_ATTENTIONS}.to_k"),
+            Linear(f"{_ATTENTIONS}.to_v"),
+            Linear(f"{_MLP}.net.0.proj"),
+        ),
         rows=(Linear(f"{_ATTENTIONS}.to_out.0"), Linear(f"{_MLP}.net.2")),
         divided={_ATTENTIONS: ("heads",)},
         norms=(f"{_ATTENTIONS}.norm_*",),
@@ -50,77 +66,101 @@ class WanFamily(DenoisingFamily):
     )
 
     def build(self) -> nn.Module:
-        model: Any = self.build_plain()
-        model.add_module(_TABLE, _OutputTable(model._parameters.pop(_TABLE)))
-        module: nn.Module = model
-        return module
+        """Return the stock model, with the output's table moved into a module of the same name."""
+        model = self.build_plain()
+        table = model.get_parameter(_TABLE)
+        delattr(model, _TABLE)
+        model.add_module(_TABLE, _OutputTable(table))
+        return model
 
     def build_plain(self) -> nn.Module:
         return super().build()
 
     def upstream_name(self, name: str) -> str:
-        return _TABLE if name == f"{_TABLE}.weight" else name
+        if name == f"{_TABLE}.weight":
+            return _TABLE
+        return name
 
     def initial(self, name: str) -> Initial:
-        return Initial(std=self.width**-0.5) if _TABLE in name else super().initial(name)
+        if _TABLE in name:
+            return Initial(std=self.width**-0.5)
+        return super().initial(name)
 
-    def units(self, model: Any, kernels: Kernels) -> list[Unit]:
-        def embed(streams: Streams, batch: Batch) -> Streams:
-            # Patch by patch, since a context-parallel rank's tokens need not make up whole frames.
+    def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        def run_input(streams: Streams, batch: Batch) -> Streams:
+            # Each patch is embedded by itself, because a context-parallel rank's tokens need not make up whole frames.
             noisy = batch["noisy"]
-            patches = noisy.reshape(-1, 1, 2, 2, self.rules.channels).permute(0, 4, 1, 2, 3)
-            time, modulation, text, _ = model.condition_embedder(batch["timesteps"], batch["caption"])
+            channels_last = noisy.reshape(-1, *PATCH_SIZE, self.rules.channels)
+            patches = channels_last.permute(0, 4, 1, 2, 3)
+            time, modulation, text, _image = model.condition_embedder(batch["timesteps"], batch["caption"])
             with ConvolutionAsLinear():
                 hidden = model.patch_embedding(patches).reshape(*noisy.shape[:2], -1)
-            return {"hidden": hidden, "text": text, "time": time, "modulation": modulation.unflatten(1, (6, -1))}
+            modulation = modulation.unflatten(1, (_MODULATION_VECTORS, -1))
+            return {"hidden": hidden, "text": text, "time": time, "modulation": modulation}
 
-        def block(index: int, streams: Streams, batch: Batch) -> Streams:
-            over_video = functools.partial(kernels.attention, parts=batch["parts"])
-            with AttentionThrough(over_video, functools.partial(kernels.attention, whole_keys=True)):
-                given = (streams[name] for name in ("hidden", "text", "modulation"))
-                return streams | {"hidden": model.blocks[index](*given, (batch["cos"], batch["sin"]))}
+        def run_block(index: int, streams: Streams, batch: Batch) -> Streams:
+            self_attention = functools.partial(kernels.attention, parts=batch["parts"])
+            cross_attention = functools.partial(kernels.attention, whole_keys=True)
+            rotary = (batch["cos"], batch["sin"])
+            with AttentionThrough(self_attention, cross_attention):
+                hidden = model.blocks[index](streams["hidden"], streams["text"], streams["modulation"], rotary)
+            return streams | {"hidden": hidden}
 
-        def output(streams: Streams, batch: Batch) -> Streams:
-            shift, scale = model.scale_shift_table(streams["time"].float()).chunk(2, 1)
+        def run_output(streams: Streams, batch: Batch) -> Streams:
+            shift, scale = model.scale_shift_table(streams["time"].float()).chunk(2, dim=1)
             hidden = model.norm_out(streams["hidden"].float()) * (1 + scale) + shift
-            return self.finish(model.proj_out(hidden.to(self.dtype)), batch)
+            return self.output_streams(model.proj_out(hidden.to(self.dtype)), batch)
 
-        return [
-            Unit(("patch_embedding", "condition_embedder"), embed),
-            *(Unit((f"blocks.{index}",), functools.partial(block, index)) for index in range(len(model.blocks))),
-            Unit((_TABLE, "norm_out", "proj_out"), output),
-        ]
+        units = [Unit(("patch_embedding", "condition_embedder"), run_input)]
+        for index in range(len(model.blocks)):
+            units.append(Unit((f"blocks.{index}",), functools.partial(run_block, index)))
+        units.append(Unit((_TABLE, "norm_out", "proj_out"), run_output))
+        return units
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
-        count, width = len(batch["noisy"]), self.width
-        lengths = {"hidden": batch["noisy"].shape[1], "text": batch["caption"].shape[1], "modulation": 6}
-        return {name: (count, length, width) for name, length in lengths.items()} | {"time": (count, width)}
+        batch_size, video_tokens = batch["noisy"].shape[:2]
+        caption_tokens = batch["caption"].shape[1]
+        return {
+            "hidden": (batch_size, video_tokens, self.width),
+            "text": (batch_size, caption_tokens, self.width),
+            "modulation": (batch_size, _MODULATION_VECTORS, self.width),
+            "time": (batch_size, self.width),
+        }
 
-    def stock_tokens(self, model: Any, batch: Batch) -> Tensor:
+    def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
+        # The stock model has the channels before the frames.
         noisy = self.from_tokens(batch["noisy"], batch["shape"]).transpose(1, 2)
-        return self.to_tokens(model(noisy, batch["timesteps"], batch["caption"]).sample.transpose(1, 2))
+        output = model(noisy, batch["timesteps"], batch["caption"]).sample
+        return self.to_tokens(output.transpose(1, 2))
 
-    def _moments(self) -> Tensor:
-        return torch.tensor([self.vae_config["latents_mean"], self.vae_config["latents_std"]])[..., None, None]
+    def _per_channel(self, key: str) -> Tensor:
+        """Return a list of the VAE's config as (channels, 1, 1), which broadcasts over latents."""
+        return torch.tensor(self.vae_config[key], dtype=torch.float32)[:, None, None]
 
     def clean(self, latents: Tensor) -> Tensor:
-        return (latents - self._moments()[0]) / self._moments()[1]
+        return (latents - self._per_channel("latents_mean")) / self._per_channel("latents_std")
 
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
-        return latents * self._moments()[1] + self._moments()[0]
+        return latents * self._per_channel("latents_std") + self._per_channel("latents_mean")
 
     def first_noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        return torch.randn(shape[1], shape[0], *shape[2:], generator=generator).transpose(0, 1)
+        frames, channels, height, width = shape
+        return torch.randn(channels, frames, height, width, generator=generator).transpose(0, 1)
 
     @functools.cached_property
-    def _rotary(self) -> Any:
-        """On the host, where diffusers makes its tables in float64."""
-        return WanRotaryPosEmbed(*(self.config[k] for k in ("attention_head_dim", "patch_size", "rope_max_seq_len")))
+    def _rotary_embedding(self) -> nn.Module:
+        """A copy of the model's rotary embedding on the host, because diffusers computes its tables in float64."""
+        return WanRotaryPosEmbed(
+            attention_head_dim=self.config["attention_head_dim"],
+            patch_size=self.config["patch_size"],
+            max_seq_len=self.config["rope_max_seq_len"],
+        )
 
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
     ) -> dict[str, Any]:
-        tokens, (cos, sin) = self.to_tokens(noisy).to(self.dtype), self._rotary(noisy.transpose(1, 2))
+        tokens = self.to_tokens(noisy).to(self.dtype)
+        cos, sin = self._rotary_embedding(noisy.transpose(1, 2))
         return {
             "noisy": tokens,
             "caption": text["text_encoder"].to(self.dtype),
@@ -131,17 +171,19 @@ class WanFamily(DenoisingFamily):
             "parts": (tokens.shape[1],),
         }
 
-    def embed(self, name: str, encoder: Any, tokenizer: Any, captions: list[str], tokens: int) -> Tensor:
-        return states_without_padding(encoder, tokenizer, list(map(_cleaned, captions)), tokens)
+    def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
+        cleaned = [_clean_caption(caption) for caption in captions]
+        return states_without_padding(encoder, tokenizer, cleaned, tokens)
 
 
-def _cleaned(caption: str) -> str:
-    """As Wan's tokenizer cleans it. diffusers' `prompt_clean` silently skips ftfy where it is absent."""
+def _clean_caption(caption: str) -> str:
+    """Clean a caption as Wan's tokenizer does. diffusers' `prompt_clean` silently skips ftfy where it is absent."""
     try:
         import ftfy
     except ImportError:
         raise InputError(
             "Wan's captions are cleaned with ftfy, which is not installed. Run `pip install ftfy`."
         ) from None
-    unescaped = html.unescape(html.unescape(ftfy.fix_text(caption)))
+    repaired = ftfy.fix_text(caption)
+    unescaped = html.unescape(html.unescape(repaired))
     return " ".join(unescaped.split())

@@ -1,4 +1,4 @@
-"""Wan 2.1's presets, sizes and frame rules."""
+"""Wan 2.1's spec: its presets, its sizes, the shapes that it takes, and its names in other tools."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -11,8 +11,14 @@ from xbackend.spec.family import Config, ModelSizes
 
 from ..diffusers_spec import ANY_SIZE, FLOW_KEYS, DiffusersSpec, toy_t5
 
+#: A patch's frames, height and width, in latents.
+PATCH_SIZE = (1, 2, 2)
+_LATENT_CHANNELS = 16
+
+#: The stock class's defaults are the sizes of the 14B model.
 _14B = {"_class_name": "WanTransformer3DModel"}
-#: The words in a layer's name that Wan's own code, and ComfyUI with it, has others for.
+_PRESET_BY_WIDTH = {1536: "wan2.1-t2v-1.3b", 5120: "wan2.1-t2v-14b"}
+#: Patterns in diffusers' name for a layer, each with what Wan's own code and ComfyUI have in its place.
 _ORIGINAL_NAMES = {
     r"\battn1\b": "self_attn",
     r"\battn2\b": "cross_attn",
@@ -27,17 +33,22 @@ _ORIGINAL_NAMES = {
 
 
 class WanSpec(DiffusersSpec):
+    """Wan 2.1, from text to video."""
+
     name = "wan"
     runtime = f"{__package__}.family:WanFamily"
     model_types = ("WanTransformer3DModel",)
     vae_class = "AutoencoderKLWan"
-    text_encoders: Mapping[str, TextEncoder] = {"text_encoder": TextEncoder("UMT5EncoderModel", "tokenizer", True)}
+    text_encoders: Mapping[str, TextEncoder] = {
+        "text_encoder": TextEncoder("UMT5EncoderModel", "tokenizer", is_large=True)
+    }
     presets: Mapping[str, Config] = {
         "wan2.1-t2v-1.3b": _14B | {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960},
         "wan2.1-t2v-14b": _14B,
     }
     published: Mapping[str, str] = {
-        f"Wan-AI/Wan2.1-T2V-{size}-Diffusers": f"wan2.1-t2v-{size.lower()}" for size in ("1.3B", "14B")
+        "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": "wan2.1-t2v-1.3b",
+        "Wan-AI/Wan2.1-T2V-14B-Diffusers": "wan2.1-t2v-14b",
     }
     name_patterns: Mapping[str, str | None] = {
         "i2v|flf2v|s2v|vace|animate|fun.*(inp|control)": None,
@@ -45,7 +56,8 @@ class WanSpec(DiffusersSpec):
         r"1[._]3b": "wan2.1-t2v-1.3b",
         ANY_SIZE: None,
     }
-    caption_version = 2  # Those of version 1 were cleaned only where ftfy happened to be installed.
+    # The captions that version 1 cached were cleaned only where ftfy happened to be installed.
+    caption_version = 2
     defaults: ClassVar[Config] = {
         "num_layers": 40,
         "num_attention_heads": 40,
@@ -65,31 +77,49 @@ class WanSpec(DiffusersSpec):
         "pos_embed_seq_len": None,
     }
     counts: ClassVar[Collection[str]] = (
-        *("num_layers", "num_attention_heads", "attention_head_dim", "ffn_dim", "in_channels", "out_channels"),
-        *("text_dim", "freq_dim", "rope_max_seq_len"),
+        "num_layers",
+        "num_attention_heads",
+        "attention_head_dim",
+        "ffn_dim",
+        "in_channels",
+        "out_channels",
+        "text_dim",
+        "freq_dim",
+        "rope_max_seq_len",
     )
 
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
-        flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
-        return {VAE: {"z_dim": 16}, SCHEDULER: {"_class_name": "UniPCMultistepScheduler", **flow}}
+        scheduler = {
+            "_class_name": "UniPCMultistepScheduler",
+            "prediction_type": "flow_prediction",
+            "use_flow_sigmas": True,
+            "flow_shift": 3.0,
+        }
+        return {VAE: {"z_dim": _LATENT_CHANNELS}, SCHEDULER: scheduler}
 
     def merge(self, base: Config, overrides: Config) -> Config:
         config = super().merge(base, overrides)
-        takes_image = config["in_channels"] != config["out_channels"] or config["image_dim"]
-        if takes_image or config["added_kv_proj_dim"] or config[VAE].get("patch_size"):
+        has_image_channels = config["in_channels"] != config["out_channels"]
+        has_image_attention = config["image_dim"] or config["added_kv_proj_dim"]
+        has_vae_of_version_22 = config[VAE].get("patch_size")
+        if has_image_channels or has_image_attention or has_vae_of_version_22:
             raise InputError("of Wan's models, only those of version 2.1 for text-to-video are supported.")
-        if config["patch_size"] != [1, 2, 2] or config["attention_head_dim"] % 2:
+        if config["patch_size"] != list(PATCH_SIZE) or config["attention_head_dim"] % 2:
             raise InputError("the model's patch_size must be [1, 2, 2], and its attention_head_dim even.")
         return config
 
     def sizes(self, config: Config) -> ModelSizes:
-        split = {"attention heads": config["num_attention_heads"], "feed-forward units": config["ffn_dim"]}
-        width = config["num_attention_heads"] * config["attention_head_dim"]
-        return ModelSizes(config["num_layers"], width, split, diffusion=self.rules(config))
+        heads = config["num_attention_heads"]
+        return ModelSizes(
+            layers=config["num_layers"],
+            width=heads * config["attention_head_dim"],
+            split_by_tp={"attention heads": heads, "feed-forward units": config["ffn_dim"]},
+            diffusion=self.rules(config),
+        )
 
     def rules(self, config: Config) -> DiffusionRules:
         return DiffusionRules(
-            native=Shape(81, 480, 832),
+            native=Shape(frames=81, height=480, width=832),
             fps=16,
             guidance_scale=5.0,
             caption_tokens=512,
@@ -102,21 +132,35 @@ class WanSpec(DiffusersSpec):
         )
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
-        sizes = {"num_layers": layers, "num_attention_heads": heads, "attention_head_dim": 8, "ffn_dim": 16 * heads}
-        return sizes | {"text_dim": 64, "text_encoder": toy_t5(64), VAE: {"base_dim": 4, "num_res_blocks": 1}}
+        return {
+            "num_layers": layers,
+            "num_attention_heads": heads,
+            "attention_head_dim": 8,
+            "ffn_dim": 16 * heads,
+            "text_dim": 64,
+            "text_encoder": toy_t5(64),
+            VAE: {"base_dim": 4, "num_res_blocks": 1},
+        }
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
-        if shapes.get("patch_embedding.weight", ())[1:] != (16, 1, 2, 2):
+        embedding_shape = shapes.get("patch_embedding.weight", ())
+        query_shape = shapes.get("blocks.0.attn1.to_q.weight")
+        if embedding_shape[1:] != (_LATENT_CHANNELS, *PATCH_SIZE) or not query_shape:
             return None
-        by_width = dict(zip((1536, 5120), self.presets.values(), strict=True))
-        return by_width.get(shapes.get("blocks.0.attn1.to_q.weight", (0,))[0])
+        width = query_shape[0]
+        if width not in _PRESET_BY_WIDTH:
+            return None
+        return self.presets[_PRESET_BY_WIDTH[width]]
 
     def refuse_foreign(self, key: str, path: Path, names: Collection[str]) -> None:
-        is_hub = not path.is_absolute()
-        if (path / "transformer_2").is_dir() or (is_hub and path.name.startswith("Wan2.2")):
+        # A local path has been made absolute by now, so a relative one is a name on the hub.
+        hub_name = "" if path.is_absolute() else path.name
+        if (path / "transformer_2").is_dir() or hub_name.startswith("Wan2.2"):
             raise InputError(f"{key}: {path} is Wan 2.2. Only version 2.1 is supported.")
-        is_original = is_hub and path.name.startswith("Wan2.1") and not path.name.endswith("Diffusers")
-        if is_original or (path / "Wan2.1_VAE.pth").exists() or any(".self_attn.norm_q." in name for name in names):
+
+        has_original_name = hub_name.startswith("Wan2.1") and not hub_name.endswith("Diffusers")
+        has_original_tensors = any(".self_attn.norm_q." in name for name in names)
+        if has_original_name or has_original_tensors or (path / "Wan2.1_VAE.pth").exists():
             raise InputError(f"{key}: {path} is in Wan's own format. Name {' or '.join(self.published)}.")
 
     def comfyui_name(self, layer: str) -> str:

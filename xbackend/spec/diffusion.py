@@ -10,14 +10,16 @@ from xbackend.spec.family import Config, FamilySpec
 
 #: The component that is trained.
 TRANSFORMER = "transformer"
-VAE, SCHEDULER = "vae", "scheduler"
-#: In place of a component's path: random weights for the config in `model.config`, as a rehearsal has them.
+VAE = "vae"
+SCHEDULER = "scheduler"
+#: A job gives this in place of a component's path to get random weights for `model.config`, as a rehearsal does.
 RANDOM = "builtin:random"
+#: The length of a caption in a rehearsal.
 TOY_CAPTION_TOKENS = 14
 
 
 class Shape(NamedTuple):
-    """In pixels. An image has one frame."""
+    """The size of a video, in frames and pixels. An image has one frame."""
 
     frames: int
     height: int
@@ -25,105 +27,145 @@ class Shape(NamedTuple):
 
     @property
     def size(self) -> str:
+        """The width and the height, as in 832x480."""
         return f"{self.width}x{self.height}"
 
     def __str__(self) -> str:
-        return self.size + f", {self.frames} frames" * (self.frames > 1)
+        if self.frames > 1:
+            return f"{self.size}, {self.frames} frames"
+        return self.size
+
+
+class LogNormal(NamedTuple):
+    """A distribution of positive numbers whose logarithm is normal."""
+
+    log_mean: float
+    log_std: float
 
 
 @dataclass(frozen=True)
 class DiffusionRules:
-    #: What the model was published for, and what a job gets that states nothing.
+    """The shapes that one diffusion model takes, and its defaults for generation."""
+
+    #: The shape that the model was published for. A job that states no shape gets it.
     native: Shape
     fps: float
     guidance_scale: float
     caption_tokens: int
-    #: Pixels per latent and latents per token, along a side.
+    #: How many pixels make one latent, along a side.
     compression: int
+    #: How many latents make one token, along a side.
     patch: int
-    #: Frames per latent frame, after the first. None for a model of images.
+    #: How many frames make one latent frame, after the first. It is None for a model of images.
     frame_step: int | None = None
+    #: How many latent frames make one token.
     frame_patch: int = 1
-    #: Denoising steps.
+    #: The default number of denoising steps.
     steps: int = 50
-    #: It is conditioned on a first frame.
+    #: Whether the model is conditioned on a first frame.
     needs_image: bool = False
-    #: Its positions are a learned table for the native size.
+    #: The strength of the noise that training adds to that frame's pixels, or None if it adds none.
+    image_noise: LogNormal | None = None
+    #: Whether the model's positions are a learned table, which fits only the native size.
     size_is_fixed: bool = False
     #: The width and height up to which the stock pipeline has positions, where the config bounds them.
     stock_bounds: tuple[int, int] | None = None
-    #: Values in a latent pixel, and in a caption's embeddings per token.
+    #: The number of channels in the latents.
     channels: int = 16
+    #: The number of values per token in a caption's embeddings.
     text_width: int = 4096
-    #: The keys of `[diffusion]` that its objective has.
+    #: The keys of `[diffusion]` that apply to the model's objective.
     objective_keys: Collection[str] = ()
-    #: Parts of the objective that each get a validation loss of their own.
+    #: The parts of the objective that each get a validation loss of their own.
     evaluated_apart: tuple[str, ...] = ()
 
     default_task: ClassVar[str] = "denoising"
 
     @property
     def side_multiple(self) -> int:
+        """The number of pixels along a token's side, which must divide the height and the width."""
         return self.compression * self.patch
 
     def encoded_frames(self, frames: int) -> int:
-        """As the VAE makes them."""
+        """Return how many latent frames the VAE makes of a video's frames."""
         return (frames - 1) // (self.frame_step or 1) + 1
 
     def latent_frames(self, frames: int) -> int:
-        """As the transformer sees them, which is padded to whole patches."""
-        encoded = self.encoded_frames(frames)
-        return encoded + -encoded % self.frame_patch
+        """Return how many latent frames the transformer sees, which are the VAE's padded to whole patches."""
+        return _round_up(self.encoded_frames(frames), self.frame_patch)
 
     def tokens(self, shape: Shape) -> int:
-        """Without the caption's."""
-        per_frame = (shape.height // self.side_multiple) * (shape.width // self.side_multiple)
-        return self.latent_frames(shape.frames) // self.frame_patch * per_frame
+        """Count the tokens of a sample of this shape, without those of its caption."""
+        depth = self.latent_frames(shape.frames) // self.frame_patch
+        rows = shape.height // self.side_multiple
+        columns = shape.width // self.side_multiple
+        return depth * rows * columns
 
     def frame_problems(self, key: str, frames: int) -> Iterator[str]:
+        """Yield a message if the model cannot take the number of frames that the job's `key` states."""
         if self.frame_step is None:
             if frames > 1:
                 yield f"{key} is {frames}, but the model takes images only. Leave it out."
-        elif spare := (frames - 1) % self.frame_step:
-            yield (
-                f"{key} has {frames}, but the VAE takes {self.frame_step}n + 1 frames. "
-                f"Use {frames - spare} or {frames - spare + self.frame_step}."
-            )
+            return
+
+        excess = (frames - 1) % self.frame_step
+        if excess:
+            fewer = frames - excess
+            more = fewer + self.frame_step
+            yield f"{key} has {frames}, but the VAE takes {self.frame_step}n + 1 frames. Use {fewer} or {more}."
 
     def size_problems(self, key: str, width: int, height: int) -> Iterator[str]:
+        """Yield a message if the model cannot take the size that the job's `key` states."""
         step = self.side_multiple
-        if self.size_is_fixed and (height, width) != self.native[1:]:
+        is_native = width == self.native.width and height == self.native.height
+        if self.size_is_fixed and not is_native:
             yield f"{key} has {width}x{height}, but this model has learned positions for {self.native.size} alone."
         elif width % step or height % step:
-            below = "x".join(str(max(side // step, 1) * step) for side in (width, height))
-            above = "x".join(str(side + -side % step) for side in (width, height))
-            nearest = " or ".join(dict.fromkeys((below, above)))
+            smaller = f"{_round_down(width, step)}x{_round_down(height, step)}"
+            larger = f"{_round_up(width, step)}x{_round_up(height, step)}"
+            nearest = smaller if smaller == larger else f"{smaller} or {larger}"
             yield f"{key} has {width}x{height}, but both sides must be multiples of {step}. Use {nearest}."
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+def _round_down(count: int, multiple: int) -> int:
+    """Round down to a multiple, but never to zero."""
+    return max(count // multiple, 1) * multiple
 
 
 @dataclass(frozen=True)
 class TextEncoder:
-    #: transformers' name for its class.
+    """One of the frozen models that embed a diffusion model's captions."""
+
+    #: transformers' name for the encoder's class.
     stock_class: str
-    #: The component that tokenizes for it.
+    #: The component that tokenizes for the encoder.
     tokenizer: str
-    #: `memory.text_encoder_4bit` applies to it.
+    #: Whether `memory.text_encoder_4bit` applies to the encoder.
     is_large: bool = False
+    #: Whether the encoder gives one vector for a whole caption, in place of one per token.
+    is_pooled: bool = False
+    #: The key of `[data]` with which a job can give this encoder a caption length of its own.
+    length_key: str | None = None
 
 
 class DiffusionSpec(FamilySpec):
-    """Its config is the transformer's, with those of other components as tables under their names."""
+    """A diffusion family's spec. Its config is the transformer's, with a table for each other component."""
 
     default_task = DiffusionRules.default_task
+    #: The text encoders, by the name of their component.
     text_encoders: Mapping[str, TextEncoder]
     #: The name of the VAE's class.
     vae_class: str
-    #: Hub names and their presets, which stand in for them where nothing may be downloaded.
+    #: Names on the hub, each with the preset that describes the model where nothing may be downloaded.
     published: Mapping[str, str] = {}
-    #: Patterns for the lower-case name of a model whose files are absent, each with the preset that stands in for it,
-    #: or None for a model that no preset describes. The first that matches counts.
+    #: Patterns for the lower-case name of a model whose files are absent, each with the preset that describes it,
+    #: or with None if no preset does. The first pattern that matches counts.
     name_patterns: Mapping[str, str | None] = {}
-    #: Part of the name of each cached caption. Raise it when the same caption would give other embeddings.
+    #: This is part of the name of each cached caption. Raise it when the same caption would give other embeddings.
     caption_version = 1
     has_scheduler = True
     #: The folders that a component may have in the published model, best first, where that is not its name.
@@ -131,29 +173,39 @@ class DiffusionSpec(FamilySpec):
 
     @property
     def components(self) -> list[str]:
-        tokenizers = [encoder.tokenizer for encoder in self.text_encoders.values()]
-        return [TRANSFORMER, VAE, *[SCHEDULER] * self.has_scheduler, *self.text_encoders, *tokenizers]
+        """The names of the parts of a pipeline, as a job's `model.components` has them."""
+        names = [TRANSFORMER, VAE]
+        if self.has_scheduler:
+            names.append(SCHEDULER)
+        names += self.text_encoders.keys()
+        names += [encoder.tokenizer for encoder in self.text_encoders.values()]
+        return names
 
     def toy_components(self) -> dict[str, str]:
         return {name: RANDOM for name in self.components if name not in (TRANSFORMER, SCHEDULER)}
 
     @abstractmethod
-    def rules(self, config: Config) -> DiffusionRules: ...
+    def rules(self, config: Config) -> DiffusionRules:
+        """Return the shapes that a model with this merged config takes, and its defaults for generation."""
 
     @abstractmethod
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
-        """The config that a file's tensors, by their upstream names, imply. None if they are another family's."""
+        """Return the config that the names and shapes of a file's tensors imply, or None for another family's file."""
 
     def folders_of(self, component: str) -> tuple[str, ...]:
+        """Return the folders that a component may have in the published model, best first."""
         return self.folders.get(component, (component,))
 
     def config_for_size(self, config: Config, width: int, height: int) -> Config:
-        """The keys of the transformer's config that must change for the stock pipeline to render up to this size."""
+        """Return the changes to the transformer's config that let the stock pipeline render up to this size."""
         return {}
 
     def comfyui_name(self, layer: str) -> str:
-        """What ComfyUI calls the layer in an adapter."""
+        """Return ComfyUI's name for a layer of an adapter, from diffusers' name for it."""
         return f"diffusion_model.{layer}"
 
     def refuse_foreign(self, key: str, path: Path, names: Collection[str]) -> None:
-        """Raise InputError if `path` is this model in another trainer's format. `names` are its tensors', if known."""
+        """Raise InputError if `path`, which the job's `key` names, is this model in another trainer's format.
+
+        `names` are the names of the file's tensors, if they are known.
+        """
