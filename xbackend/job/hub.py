@@ -46,16 +46,14 @@ def cached_file(name: str, inside: str) -> Path | None:
     """Return the file `inside` of the hub model `name` if it has been downloaded, without using the network."""
     from huggingface_hub import constants
 
-    # The look-up's module takes a fifth of a second to import, which a machine without a cache is spared.
-    if not Path(constants.HF_HUB_CACHE).is_dir():
+    # The look-up's module takes a fifth of a second to import, which a job on a model that is not cached is spared.
+    model_folder = "--".join(["models", *name.split("/")])
+    if not Path(constants.HF_HUB_CACHE, model_folder).is_dir():
         return None
-    from huggingface_hub import try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
 
-    try:
-        found = try_to_load_from_cache(name, inside)
-    except HFValidationError:  # No model can have such a name.
-        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(name, inside)
     # Anything but a path means that the file is not cached, or is known not to exist.
     if isinstance(found, str):
         return Path(found)
