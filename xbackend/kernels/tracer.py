@@ -1,132 +1,237 @@
-"""Watching torch's operators: the bytes of the tensors that are alive, and the work that is asked for."""
+"""Dispatch modes that watch torch's operators: the bytes of the tensors that are alive, and the work that is done."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
+from xbackend.libraries.torch_compat import (
+    INDEX_PUT_IMPL,
+    UNSAFE_VIEW,
+    Operator,
+    TorchDispatchMode,
+    is_tensor_wrapper,
+    tree_leaves,
+    tree_map_only,
+)
+
+#: An operator takes and returns tensors, scalars, and nested lists of both.
+OperatorValue = Any
+_Args = Sequence[OperatorValue]
+_Kwargs = dict[str, OperatorValue]
+
 aten = torch.ops.aten
+#: These operators read only as much of their input as they return.
 _LOOKUPS = (aten.embedding, aten.index, aten.gather, aten.index_select)
-_INDEXED = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+#: The second argument of these operators is a list of index tensors.
+_INDEXING = (aten.index, aten.index_put, aten.index_put_, INDEX_PUT_IMPL)
 
 
 @dataclass
 class OperatorCost:
-    """What a pass asks of a device and of its tensor-parallel group."""
+    """The work that a run of operators asks of a device, and of its tensor-parallel and context-parallel groups."""
 
     matmul_flops: float = 0
     attention_flops: float = 0
-    #: Read and written in the device's memory: by products, and by all else.
+    #: The bytes that matrix products read and write in the device's memory.
     matmul_bytes: float = 0
+    #: The bytes that all other operators read and write there.
     moved_bytes: float = 0
+    #: The number of operators that the host launches.
     operators: float = 0
-    #: Of attention's inputs and result, which context parallelism exchanges.
+    #: The bytes of attention's inputs and result, which context parallelism exchanges.
     attention_bytes: float = 0
-    #: Whole tensors, once for each time that they go round a ring.
+    #: A ring pass is an all-gather or a reduce-scatter under tensor parallelism, so an all-reduce is two passes.
+    #: Each pass adds the size of the unsharded tensor to `ring_bytes`.
     ring_bytes: float = 0
     ring_passes: float = 0
 
     def __add__(self, other: "OperatorCost") -> "OperatorCost":
-        return OperatorCost(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        return OperatorCost(**sums)
 
     def __mul__(self, factor: float) -> "OperatorCost":
-        return OperatorCost(*(value * factor for value in vars(self).values()))
+        products = {name: value * factor for name, value in vars(self).items()}
+        return OperatorCost(**products)
 
 
 class LiveTensors(TorchDispatchMode):
-    """Counts each storage from the operator that makes it until it is freed."""
+    """Counts the bytes of each storage, from the operator that makes it until it is freed.
+
+    `live` is the bytes now, and `peak` the most so far. Storages that were made outside the mode do not count.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = 0
-        self._sizes: dict[int, int] = {}
+        self.live = 0
+        self.peak = 0
+        self._bytes_by_storage_id: dict[int, int] = {}
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented  # DTensor goes first, and comes back with plain tensors.
+    def __torch_dispatch__(
+        self, operator: Operator, types: Sequence[type], args: _Args = (), kwargs: _Kwargs | None = None
+    ) -> OperatorValue:
+        if any(is_tensor_wrapper(tensor_type) for tensor_type in types):
+            # A wrapper such as DTensor then handles the call first, and comes back here with plain tensors.
+            return NotImplemented
+
         result = self.call(operator, args, kwargs or {})
-        given = {id(x.untyped_storage()) for x in tensors_in((args, kwargs))}
+
+        input_storage_ids = {id(tensor.untyped_storage()) for tensor in tensors_in((args, kwargs))}
         for tensor in tensors_in(result):
-            if id(storage := tensor.untyped_storage()) not in given or id(storage) in self._sizes:
+            storage = tensor.untyped_storage()
+            is_new = id(storage) not in input_storage_ids
+            # A storage that is counted already may have been resized.
+            if is_new or id(storage) in self._bytes_by_storage_id:
                 self.count(storage)
         return result
 
-    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, operator: Operator, args: _Args, kwargs: _Kwargs) -> OperatorValue:
+        """Run one operator. A subclass overrides this to watch or change the call."""
         return operator(*args, **kwargs)
 
     def count(self, storage: torch.UntypedStorage) -> None:
-        if id(storage) not in self._sizes:
-            weakref.finalize(storage, self._free, id(storage)).atexit = False
-        self.live += storage.nbytes() - self._sizes.get(id(storage), 0)
-        self._sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.live)
+        """Start counting a storage, or take note of its new size."""
+        storage_id = id(storage)
+        if storage_id not in self._bytes_by_storage_id:
+            finalizer = weakref.finalize(storage, self._on_free, storage_id)
+            finalizer.atexit = False
 
-    def _free(self, key: int) -> None:
-        self.live -= self._sizes.pop(key)
+        self.live += storage.nbytes() - self._bytes_by_storage_id.get(storage_id, 0)
+        self._bytes_by_storage_id[storage_id] = storage.nbytes()
+        self.peak = max(self.peak, self.live)
+
+    def _on_free(self, storage_id: int) -> None:
+        self.live -= self._bytes_by_storage_id.pop(storage_id)
 
 
 class Tracer(LiveTensors):
-    """For meta tensors. Where a choice depends on values, such as a router's, it is drawn evenly at random."""
+    """Runs operators on meta tensors, counts their memory, and adds their work to `cost`.
+
+    Meta tensors have no values, so a top-k choice, such as a router's, is drawn evenly at random.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.work = OperatorCost()
-        self._known: dict[object, Callable[[Any], Tensor]] = {}
+        self.cost = OperatorCost()
+        #: For each call that has been seen, a function that makes its result from its arguments.
+        self._result_makers: dict[Hashable, Callable[[_Args], Tensor]] = {}
 
-    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, operator: Operator, args: _Args, kwargs: _Kwargs) -> OperatorValue:
         packet = operator.overloadpacket
-        if any(not x.is_meta for x in tensors_in((args, kwargs))) and any(x.is_meta for x in tensors_in(args)):
-            if packet in _INDEXED:
-                args = (args[0], [part for index in args[1] for part in _as_positions(index)], *args[2:])
-            args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta") if x.ndim else x, (args, kwargs))
-        result = self._shaped(operator, args, kwargs)
+        if _mixes_meta_and_real_tensors(args, kwargs):
+            if packet in _INDEXING:
+                args = (args[0], _masks_to_positions(args[1]), *args[2:])
+            args, kwargs = tree_map_only(Tensor, _to_meta_unless_scalar, (args, kwargs))
+
+        result = self._call_with_cached_shapes(operator, args, kwargs)
         if packet is aten.topk and args[0].is_meta:
-            result = result[0], torch.rand(args[0].shape, generator=torch.Generator()).topk(*args[1:3])[1]
-        if not (operator.is_view or "empty" in packet.__name__ or packet is aten._unsafe_view):
-            self._add(packet, args, result)
+            top_values, _ = result
+            result = (top_values, _random_top_indices(args))
+
+        is_free = operator.is_view or packet is UNSAFE_VIEW or "empty" in packet.__name__
+        if not is_free:
+            self._add_cost(operator, args, result)
         return result
 
-    def _shaped(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Most meta kernels are slow Python, and a loop over chunks asks them the same again and again."""
-        given = tensors_in(args)
-        if operator.is_view or kwargs or not given or not all(x.is_meta for x in given):
+    def _call_with_cached_shapes(self, operator: Operator, args: _Args, kwargs: _Kwargs) -> OperatorValue:
+        """Run an operator, or make an empty result of the layout that the same call has given before.
+
+        Most meta kernels are slow Python, and a loop over chunks makes the same calls again and again.
+        """
+        if operator.is_view or kwargs:
             return operator(*args, **kwargs)
-        key = operator, _described(args)
-        if key in self._known:
-            return self._known[key](args)
+        inputs = tensors_in(args)
+        if not inputs or not all(tensor.is_meta for tensor in inputs):
+            return operator(*args)
+
+        signature = _signature_of(args)
+        make_result = self._result_makers.get((operator, signature))
+        if make_result is not None:
+            return make_result(args)
+
         result = operator(*args)
-        if result is args[0] and key == (operator, _described(args)):
-            self._known[key] = lambda args: args[0]
-        elif isinstance(result, Tensor) and all(result.untyped_storage() is not x.untyped_storage() for x in given):
-            shape, stride, dtype = result.shape, result.stride(), result.dtype
-            self._known[key] = lambda _: torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+        is_in_place = result is args[0] and _signature_of(args) == signature
+        if is_in_place:
+            self._result_makers[operator, signature] = lambda later_args: later_args[0]
+        elif isinstance(result, Tensor) and not _shares_storage(result, inputs):
+            self._result_makers[operator, signature] = _empty_like_maker(result)
         return result
 
-    def _add(self, packet: Any, args: Any, result: Any) -> None:
-        touched = tensors_in([result, result] if packet in _LOOKUPS else [args, result])
-        self.work.operators += 1
-        size = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in touched)
-        if formula := flop_registry.get(aten.addmm if packet is aten.addmm_ else packet):
-            self.work.matmul_flops += formula(*args, out_val=result)
-            self.work.matmul_bytes += size
+    def _add_cost(self, operator: Operator, args: _Args, result: OperatorValue) -> None:
+        """Add an operator's launch, its memory traffic and, for a matrix product, its arithmetic to `cost`."""
+        packet = operator.overloadpacket
+        self.cost.operators += 1
+
+        read = result if packet in _LOOKUPS else args
+        touched_bytes = 0
+        for tensor in tensors_in([read, result]):
+            # An expanded tensor is larger than the memory behind it.
+            touched_bytes += min(tensor.nbytes, tensor.untyped_storage().nbytes())
+
+        if packet is aten.addmm_:
+            packet = aten.addmm  # torch has a formula for the out-of-place form only.
+        count_flops = flop_registry.get(packet)
+        if count_flops is None:
+            self.cost.moved_bytes += touched_bytes
         else:
-            self.work.moved_bytes += size
-
-
-def _described(value: object) -> object:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype
-    return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)
-
-
-def _as_positions(index: Tensor | None) -> tuple[Tensor | None, ...]:
-    return index.nonzero().unbind(1) if index is not None and index.dtype == torch.bool else (index,)
+            self.cost.matmul_flops += count_flops(*args, out_val=result)
+            self.cost.matmul_bytes += touched_bytes
 
 
 def tensors_in(tree: object) -> list[Tensor]:
+    """Return the tensors in any nesting of lists, tuples and dicts."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _mixes_meta_and_real_tensors(args: _Args, kwargs: _Kwargs) -> bool:
+    if all(tensor.is_meta for tensor in tensors_in((args, kwargs))):
+        return False
+    return any(tensor.is_meta for tensor in tensors_in(args))
+
+
+def _to_meta_unless_scalar(tensor: Tensor) -> Tensor:
+    """Move a tensor to the meta device. A scalar keeps its value, since torch mixes scalars with any device."""
+    return tensor.to("meta") if tensor.ndim else tensor
+
+
+def _masks_to_positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Replace each boolean mask by the positions that it selects, whose number a meta mask would not tell."""
+    positions: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool:
+            positions.extend(index.nonzero().unbind(1))
+        else:
+            positions.append(index)
+    return positions
+
+
+def _random_top_indices(topk_args: _Args) -> Tensor:
+    """Return real indices for a call of `topk`, as if its scores were uniformly random."""
+    scores = torch.rand(topk_args[0].shape, generator=torch.Generator())
+    count_and_dimension = topk_args[1:3]
+    return scores.topk(*count_and_dimension).indices
+
+
+def _signature_of(value: object) -> Hashable:
+    """Return all of an argument that a meta kernel's result depends on."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature_of, value))
+    return type(value), value
+
+
+def _shares_storage(result: Tensor, inputs: list[Tensor]) -> bool:
+    return any(result.untyped_storage() is tensor.untyped_storage() for tensor in inputs)
+
+
+def _empty_like_maker(template: Tensor) -> Callable[[_Args], Tensor]:
+    """Return a function that makes meta tensors like `template`. Holding `template` would keep its bytes counted."""
+    shape = template.shape
+    stride = template.stride()
+    dtype = template.dtype
+    return lambda args: torch.empty_strided(shape, stride, dtype=dtype, device="meta")

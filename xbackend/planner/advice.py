@@ -1,75 +1,137 @@
-"""What would make a job fit, each found by planning the changed job."""
+"""Finds changes that would make a job fit in memory, by planning each changed job."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from xbackend.errors import InputError
-from xbackend.hardware.table import GIB
+from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.checks import with_global_batch
 from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
 from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import CHOICES, Job, Lora
 from xbackend.planner.estimate import Estimate, Estimator
-from xbackend.planner.search import rank_layouts, value_of
+from xbackend.planner.keys import set_flags, value_of
+from xbackend.planner.search import rank_layouts
 
 _MOST_DOUBLINGS = 7
 _LORA_RANK = 32
 
 
-def set_flags(job: Job, keys: Collection[str]) -> str:
-    """Those that give a job this one's layout and global batch."""
-    keys = [*(key for key in CHOICES if key in keys), "train.global_batch_size"]
-    return " ".join(f"--set {key}={str(value_of(job, key)).lower()}" for key in keys)
+@dataclass(frozen=True, kw_only=True)
+class _Remedy:
+    """A change to a job that may save memory."""
+
+    title: str
+    #: The command-line flags that make the change. A remedy that only frees the layout has none.
+    flags: str
+    changed_job: Job
+    estimator: Estimator
 
 
 def what_would_fit(
     file: JobFile, model: ResolvedModel, estimator: Estimator, open_keys: Collection[str]
 ) -> Iterator[str]:
-    job, hardware = with_global_batch(file.job), estimator.hardware
+    """Yield a line for each remedy that fits, with its flags. `open_keys` are the keys that were searched in vain."""
+    job = with_global_batch(file.job)
+    fixed_keys = [key for key in CHOICES if key not in open_keys]
 
-    def attempt(what: str, flags: str, changed: Job, own: Estimator = estimator) -> Iterator[str]:
-        # The last resort of every remedy, which makes the search short.
-        keys = [key for key in CHOICES if key != "memory.recompute"]
-        try:
-            best = rank_layouts(changed.with_values(memory={"recompute": "full"}), model, own, keys).best
-        except InputError:
-            return
-        if best:
-            moved = [key for key in CHOICES if key not in open_keys and value_of(best.job, key) != value_of(job, key)]
-            also = f", with another {' and '.join(moved)}" if flags and moved else ""
-            yield f"{what}{also}, at {_summary(best)}: {flags} {set_flags(best.job, CHOICES)}".replace(":  ", ": ")
+    # Each kind of remedy has its variants from the mildest on, and only the first that fits is shown.
+    for variants in _remedies(replace(file, job=job), model, estimator, has_fixed_keys=bool(fixed_keys)):
+        for remedy in variants:
+            best = _best_layout(remedy, model)
+            if best is not None:
+                changed_keys = [key for key in fixed_keys if value_of(best.job, key) != value_of(job, key)]
+                yield _describe(remedy, best, changed_keys)
+                break
 
-    if {*open_keys} < {*CHOICES}:
-        yield from attempt("Another layout than the job fixes", "", job)
-    for nodes, devices in _larger_clusters(job, hardware.devices_per_node):
-        larger = job.with_values(cluster={"nodes": nodes, "devices_per_node": devices})
-        if found := list(
-            attempt(f"{nodes * devices} devices", f"--devices {devices} --set cluster.nodes={nodes}", larger)
-        ):
-            yield from found
-            break
-    if hardware.is_memory_shared:
+
+def _remedies(
+    file: JobFile, model: ResolvedModel, estimator: Estimator, *, has_fixed_keys: bool
+) -> Iterator[list[_Remedy]]:
+    """Yield the variants of each kind of remedy that applies to the job."""
+    job = file.job
+    if has_fixed_keys:
+        yield [_Remedy(title="Another layout than the job fixes", flags="", changed_job=job, estimator=estimator)]
+    yield _larger_clusters(job, estimator)
+
+    if estimator.hardware.is_memory_shared:
+        # The device is the host, so there is nowhere to move anything to.
         return
     if job.lora is None:
-        offloaded = job.with_values(memory={"offload_optimizer": True})
-        yield from attempt(
-            "The optimizer on the host, which needs 16 bytes a weight", "--set memory.offload_optimizer=true", offloaded
-        )
-        adapted = job.model_copy(update={"lora": Lora(rank=_LORA_RANK)})
-        with_lora = Estimator(adapted, replace(model, lora=resolve_lora(replace(file, job=adapted))), hardware)
-        yield from attempt("LoRA", f"--set lora.rank={_LORA_RANK}", adapted, with_lora)
+        yield [_offloading_the_optimizer(job, estimator)]
+        yield [_adding_lora(file, model, estimator.hardware)]
     else:
-        swapped = job.with_values(memory={"swap_blocks": model.sizes.layers})
-        yield from attempt("Frozen blocks on the host", f"--set memory.swap_blocks={model.sizes.layers}", swapped)
+        yield [_swapping_blocks(job, estimator, blocks=model.sizes.layers)]
 
 
-def _larger_clusters(job: Job, most_per_node: int) -> Iterator[tuple[int, int]]:
-    nodes, devices = job.cluster.nodes, job.world_size // job.cluster.nodes
+def _larger_clusters(job: Job, estimator: Estimator) -> list[_Remedy]:
+    """Return the job on twice, four times, and so on, as many devices. Nodes are filled before more are added."""
+    nodes = job.cluster.nodes
+    devices_per_node = job.world_size // nodes
+    remedies = []
     for _ in range(_MOST_DOUBLINGS):
-        nodes, devices = (nodes, 2 * devices) if 2 * devices <= most_per_node else (2 * nodes, devices)
-        yield nodes, devices
+        if 2 * devices_per_node <= estimator.hardware.devices_per_node:
+            devices_per_node *= 2
+        else:
+            nodes *= 2
+        remedy = _Remedy(
+            title=f"{nodes * devices_per_node} devices",
+            flags=f"--devices {devices_per_node} --set cluster.nodes={nodes}",
+            changed_job=job.with_values(cluster={"nodes": nodes, "devices_per_node": devices_per_node}),
+            estimator=estimator,
+        )
+        remedies.append(remedy)
+    return remedies
 
 
-def _summary(estimate: Estimate) -> str:
-    return f"{estimate.fullest.total / GIB:.1f} GiB and {estimate.time.total:.3g} s per update"
+def _offloading_the_optimizer(job: Job, estimator: Estimator) -> _Remedy:
+    return _Remedy(
+        title="The optimizer on the host, which needs 16 bytes a weight",
+        flags="--set memory.offload_optimizer=true",
+        changed_job=job.with_values(memory={"offload_optimizer": True}),
+        estimator=estimator,
+    )
+
+
+def _adding_lora(file: JobFile, model: ResolvedModel, hardware: Hardware) -> _Remedy:
+    """Return the job with LoRA. That changes the model's layers, so the remedy has an estimator of its own."""
+    lora_job = file.job.model_copy(update={"lora": Lora(rank=_LORA_RANK)})
+    lora_model = replace(model, lora=resolve_lora(replace(file, job=lora_job)))
+    return _Remedy(
+        title="LoRA",
+        flags=f"--set lora.rank={_LORA_RANK}",
+        changed_job=lora_job,
+        estimator=Estimator(lora_job, lora_model, hardware),
+    )
+
+
+def _swapping_blocks(job: Job, estimator: Estimator, *, blocks: int) -> _Remedy:
+    return _Remedy(
+        title="Frozen blocks on the host",
+        flags=f"--set memory.swap_blocks={blocks}",
+        changed_job=job.with_values(memory={"swap_blocks": blocks}),
+        estimator=estimator,
+    )
+
+
+def _best_layout(remedy: _Remedy, model: ResolvedModel) -> Estimate | None:
+    """Return the fastest layout of the changed job that fits, or None if none fits or none is valid."""
+    # Full recompute saves the most, so only that mode is tried, which keeps the search short.
+    job = remedy.changed_job.with_values(memory={"recompute": "full"})
+    open_keys = [key for key in CHOICES if key != "memory.recompute"]
+    try:
+        return rank_layouts(job, model, remedy.estimator, open_keys).best
+    except InputError:
+        return None
+
+
+def _describe(remedy: _Remedy, best: Estimate, changed_keys: list[str]) -> str:
+    """Describe a remedy whose best layout differs from the job's in `changed_keys`, which the job had fixed."""
+    title = remedy.title
+    flags = set_flags(best.job, CHOICES)
+    if remedy.flags:
+        flags = f"{remedy.flags} {flags}"
+        if changed_keys:
+            title += f", with another {' and '.join(changed_keys)}"
+    return f"{title}, at {best.fullest.total / GIB:.1f} GiB and {best.time.total:.3g} s per update: {flags}"

@@ -1,62 +1,107 @@
-"""A short measurement of this machine, as a row of the hardware table."""
+"""Measures this machine's devices for a few seconds, and describes them as a row of the hardware table."""
 
-import time
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from xbackend.backend import Backend
 from xbackend.family import DTYPES
 from xbackend.hardware.table import GIB
-from xbackend.planner.timing import LINK_SHARE, MEMORY_SHARE
+from xbackend.kernels.timing import Action, matmul_flops_per_second, mean_seconds, seconds_of_each_call
+from xbackend.planner.network import LINK_SHARE
+from xbackend.planner.timing import MEMORY_SHARE
 from xbackend.ranks import RankInfo
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 
-_SECONDS_EACH = 0.5
+#: The keys and values of one table in a hardware file.
+HardwareRow = dict[str, Any]
+
+_SECONDS_PER_MEASUREMENT = 0.5
+_MOST_CALLS = 1000
+_ATTENTION_HEADS = 8
+_ATTENTION_HEAD_SIZE = 64
 
 
-def measure(rank_info: RankInfo, platform: str) -> dict[str, Any]:
-    """Every rank measures at once, as they would train."""
+def measure(rank_info: RankInfo, platform: str) -> HardwareRow:
+    """Measure products, attention, memory, launches and links. All ranks measure at once, as they would train."""
     spec = backend_spec(platform)
-    side, size = (8192, 1 << 28) if spec.is_accelerator else (512, 1 << 24)
+    # The sizes are large enough to keep the device busy, and to overflow its caches.
+    matrix_side = 8192 if spec.is_accelerator else 512
+    buffer_elements = 2**28 if spec.is_accelerator else 2**24
+
     with spec.load(Intents()) as backend:
         backend.start(rank_info)
-        row: dict[str, Any] = {"platform": platform, "source": f"Measured on {backend.describe()}", "tflops": {}}
-        for name, dtype in DTYPES.items():
+
+        tflops = {}
+        for precision, dtype in DTYPES.items():
             if backend.supports(dtype):
-                row["tflops"][name] = 2 * side**3 / _product_seconds(backend, side, dtype) / 1e12
-        usual = "bf16" if spec.is_accelerator and "bf16" in row["tflops"] else "fp32"
-        x = torch.randn(1, 8, side, 64, dtype=DTYPES[usual], device=backend.device)
-        attention = 4 * 8 * side * side * 64 / _seconds(backend, lambda: backend.attention(x, x, x)) / 1e12
-        row |= {"matmul_share": 1.0, "attention_share": min(attention / row["tflops"][usual], 1.0)}
-        large, small = torch.zeros(size, device=backend.device), torch.zeros(1, device=backend.device)
-        row["memory_gbps"] = 2 * large.nbytes / _seconds(backend, lambda: large.add_(1)) / MEMORY_SHARE / 1e9
-        row["launch_microseconds"] = 1e6 * _seconds(backend, lambda: small.add(1))
-        row["link_gbps"], ranks = row["memory_gbps"], backend.world_size
-        if ranks > 1:
-            carried = 2 * large.nbytes * (1 - 1 / ranks)
-            row["link_gbps"] = carried / _seconds(backend, lambda: backend.all_reduce(large)) / LINK_SHARE / 1e9
-        row |= {"memory_gib": backend.memory_capacity() / GIB, "devices_per_node": ranks}
-    return row
+                tflops[precision] = _matmul_tflops(backend, dtype, side=matrix_side)
+
+        usual_precision = "bf16" if spec.is_accelerator and "bf16" in tflops else "fp32"
+        attention_tflops = _attention_tflops(backend, DTYPES[usual_precision], tokens=matrix_side)
+
+        buffer = torch.zeros(buffer_elements, device=backend.device)
+        memory_gbps = _rated_memory_gbps(backend, buffer)
+        launch_microseconds = _launch_microseconds(backend)
+        link_gbps = _rated_link_gbps(backend, buffer) if backend.world_size > 1 else memory_gbps
+
+        return {
+            "platform": platform,
+            "source": f"Measured on {backend.describe()}",
+            "tflops": tflops,
+            # The rates are what products have reached, and not a data sheet's peaks.
+            "matmul_share": 1.0,
+            "attention_share": min(attention_tflops / tflops[usual_precision], 1.0),
+            "memory_gbps": memory_gbps,
+            "launch_microseconds": launch_microseconds,
+            "link_gbps": link_gbps,
+            "memory_gib": backend.memory_capacity() / GIB,
+            "devices_per_node": backend.world_size,
+        }
 
 
-def _product_seconds(backend: Backend, side: int, dtype: torch.dtype) -> float:
+def _matmul_tflops(backend: Backend, dtype: torch.dtype, *, side: int) -> float:
     matrix = torch.randn(side, side, dtype=dtype, device=backend.device)
-    with backend.computing():
-        return _seconds(backend, lambda: matrix @ matrix.t())
+    timer = functools.partial(_sustained_seconds, backend)
+    return matmul_flops_per_second(backend, matrix, timer) / 1e12
 
 
-def _seconds(backend: Backend, action: Callable[[], object]) -> float:
-    def timed(count: int) -> float:
-        backend.synchronize()
-        started = time.perf_counter()
-        for _ in range(count):
-            action()
-        backend.synchronize()
-        return (time.perf_counter() - started) / count
+def _attention_tflops(backend: Backend, dtype: torch.dtype, *, tokens: int) -> float:
+    hidden = torch.randn(1, _ATTENTION_HEADS, tokens, _ATTENTION_HEAD_SIZE, dtype=dtype, device=backend.device)
+    seconds = _sustained_seconds(backend, lambda: backend.attention(hidden, hidden, hidden))
+    flops = 4 * _ATTENTION_HEADS * tokens * tokens * _ATTENTION_HEAD_SIZE
+    return flops / seconds / 1e12
 
-    timed(1)
-    count = torch.tensor([min(max(int(_SECONDS_EACH / timed(1)), 1), 1000)])
-    return timed(int(backend.all_reduce(backend.to_device(count), "max")))
+
+def _rated_memory_gbps(backend: Backend, buffer: Tensor) -> float:
+    """Return the rated bandwidth from which the planner, which assumes a share of it, gets the measured one."""
+    seconds = _sustained_seconds(backend, lambda: buffer.add_(1))
+    read_and_written_bytes = 2 * buffer.nbytes
+    return read_and_written_bytes / seconds / MEMORY_SHARE / 1e9
+
+
+def _rated_link_gbps(backend: Backend, buffer: Tensor) -> float:
+    """Return a link's rated bandwidth likewise, from the time of an all-reduce among all ranks."""
+    seconds = _sustained_seconds(backend, lambda: backend.all_reduce(buffer))
+    bytes_per_link = 2 * buffer.nbytes * (1 - 1 / backend.world_size)
+    return bytes_per_link / seconds / LINK_SHARE / 1e9
+
+
+def _launch_microseconds(backend: Backend) -> float:
+    """Return the time of an operator that has next to no work."""
+    one_element = torch.zeros(1, device=backend.device)
+    return 1e6 * _sustained_seconds(backend, lambda: one_element.add(1))
+
+
+def _sustained_seconds(backend: Backend, action: Action) -> float:
+    """Return the mean seconds per call of `action`, over about half a second of calls."""
+    (first_seconds,) = seconds_of_each_call(backend, action, calls=1)
+    wanted_calls = int(_SECONDS_PER_MEASUREMENT / first_seconds)
+    wanted_calls = min(max(wanted_calls, 1), _MOST_CALLS)
+
+    # The action may be a collective, so all ranks must make the same number of calls.
+    (calls,) = backend.max_over_ranks(wanted_calls)
+    return mean_seconds(backend, action, calls=calls)

@@ -1,7 +1,8 @@
-"""The estimate for one layout of a job."""
+"""The estimate of memory and time for one layout of a job, and the estimator that makes such estimates."""
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.engine_spec import engine_spec
@@ -10,87 +11,120 @@ from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.modeling.loading import load_family
 from xbackend.planner.memory import StageMemory, stage_memory
-from xbackend.planner.stages import Key, PlannedStage, planned_stages
+from xbackend.planner.stages import PlannedStage, StageSettings, plan_stages
 from xbackend.planner.timing import StepTime, step_time
 from xbackend.planner.trace import ModelTrace
-from xbackend.planner.workload import largest_sample
+from xbackend.planner.workload import count_tokens, largest_sample
 from xbackend.spec.registry import backend_spec
 
 #: With less than this share of a device's memory to spare, the estimate's own error decides whether a layout fits.
-MARGIN = 0.05
+MEMORY_MARGIN = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Estimate:
-    #: With its layout settled.
+    """One layout's memory and time. Each figure is worked out when it is first asked for."""
+
+    #: The job, with its layout settled.
     job: Job
     hardware: Hardware
-    planned: list[PlannedStage]
+    #: The stage of each pipeline rank. Ranks that run alike units share one object.
+    planned_stages: list[PlannedStage]
+    #: What the engine keeps and sends for the weights of each distinct stage.
     footprints: dict[PlannedStage, Footprint]
-
-    def _memory(self, rank: int) -> StageMemory:
-        return stage_memory(self.job, self.hardware, self.planned[rank], rank, self.footprints[self.planned[rank]])
 
     @property
     def stages(self) -> list[StageMemory]:
-        return list(map(self._memory, range(len(self.planned))))
+        """The peak memory of each pipeline rank."""
+        return [self._memory_of(rank) for rank in range(len(self.planned_stages))]
 
     @functools.cached_property
     def fullest(self) -> StageMemory:
-        """Of stages that are alike, the earliest has the most micro-batches under way."""
-        return max((self._memory(self.planned.index(stage)) for stage in self.footprints), key=lambda own: own.total)
+        """The peak memory of the rank that needs the most."""
+        # Among alike stages, the earliest has the most micro-batches in flight.
+        earliest_ranks = [self.planned_stages.index(stage) for stage in self.footprints]
+        candidates = [self._memory_of(rank) for rank in earliest_ranks]
+        return max(candidates, key=lambda memory: memory.total)
 
     @property
     def capacity(self) -> float:
-        """The bytes that a rank may take."""
-        sharing = self.hardware.ranks_per_node(self.job) if self.hardware.is_memory_shared else 1
-        return self.hardware.memory_gib * GIB / sharing
+        """The bytes that one rank may take."""
+        device_bytes = self.hardware.memory_gib * GIB
+        if self.hardware.is_memory_shared:
+            return device_bytes / self.hardware.ranks_per_node(self.job)
+        return device_bytes
 
-    @property
+    @functools.cached_property
     def fits(self) -> bool:
         return self.fullest.total <= self.capacity
 
     @property
     def is_tight(self) -> bool:
-        return (1 - MARGIN) * self.capacity < self.fullest.total <= self.capacity
+        """Whether the layout fits, but with less than the margin to spare."""
+        return self.fits and self.fullest.total > (1 - MEMORY_MARGIN) * self.capacity
 
     @functools.cached_property
     def time(self) -> StepTime:
-        return step_time(self.job, self.hardware, self.planned, self.footprints)
+        return step_time(self.job, self.hardware, stages=self.planned_stages, footprints=self.footprints)
 
     @property
     def mfu(self) -> float:
-        """Without recompute."""
-        job = self.job
-        flops = sum(stretch.count * stretch.passes.model_flops for stage in self.planned for stretch in stage.stretches)
-        per_second = flops * job.micro_batches / job.parallel.pp / self.time.total
-        return per_second / self.hardware.peak_flops(job.train.precision)
+        """The model FLOPs utilization, in which recompute does not count as work."""
+        micro_batch_flops = 0.0
+        for stage in self.planned_stages:
+            for group in stage.groups:
+                micro_batch_flops += group.count * group.passes.model_flops
+
+        flops_per_rank = micro_batch_flops * self.job.micro_batches / self.job.parallel.pp
+        return flops_per_rank / self.time.total / self.hardware.peak_flops(self.job.train.precision)
+
+    def _memory_of(self, rank: int) -> StageMemory:
+        stage = self.planned_stages[rank]
+        return stage_memory(self.job, self.hardware, stage=stage, rank=rank, footprint=self.footprints[stage])
+
+
+class _TraceSettings(NamedTuple):
+    """The keys of a layout that change the model's layers, and so call for a trace of their own."""
+
+    tp: int
+    sequence_parallel: bool
 
 
 class Estimator:
-    """For the layouts of one job on one kind of device. It traces the model once per degree of tensor parallelism."""
+    """Estimates layouts of one job on one kind of device, and reuses its traces of the model between layouts."""
 
     def __init__(self, job: Job, model: ResolvedModel, hardware: Hardware) -> None:
-        self.hardware, self._job, self._spec = hardware.set_for(job), job, backend_spec(hardware.platform)
+        self.hardware = hardware.set_for(job)
+        self._backend_spec = backend_spec(hardware.platform)
         self._family = load_family(model, job.train.precision)
         self._sample = largest_sample(job, model, self._family)
-        self._traces: dict[tuple[int, bool], ModelTrace] = {}
-        self._stages: dict[object, list[PlannedStage]] = {}
-        self.tokens = next(iter(self._family.stream_shapes(self._family.make_batch([self._sample])).values()))[1]
+        self._traced_micro_batch_size = job.train.micro_batch_size
+        self._traces: dict[_TraceSettings, ModelTrace] = {}
+        self._stages: dict[tuple[ModelTrace, StageSettings], list[PlannedStage]] = {}
+        #: The tokens of the job's largest sample.
+        self.tokens = count_tokens(self._family, self._sample)
 
     def __call__(self, job: Job) -> Estimate:
-        """For a settled job."""
-        hardware, engine, split = (
-            self.hardware,
-            engine_spec(job.parallel.engine),
-            (job.parallel.tp, job.parallel.sequence_parallel),
-        )
-        if split not in self._traces:
-            self._traces[split] = ModelTrace(
-                job, self._family, hardware, self._sample, self._job.train.micro_batch_size
+        """Estimate `job`, which is the estimator's job with a settled layout."""
+        stages = self._stages_for(job)
+        engine = engine_spec(job.parallel.engine)
+        footprints = {}
+        for stage in stages:
+            if stage not in footprints:
+                footprints[stage] = engine.footprint(job, stage.holding, self._backend_spec)
+        return Estimate(job=job, hardware=self.hardware, planned_stages=stages, footprints=footprints)
+
+    def _stages_for(self, job: Job) -> list[PlannedStage]:
+        trace = self._trace_for(job)
+        settings = StageSettings.from_job(job)
+        if (trace, settings) not in self._stages:
+            self._stages[trace, settings] = plan_stages(trace, settings)
+        return self._stages[trace, settings]
+
+    def _trace_for(self, job: Job) -> ModelTrace:
+        settings = _TraceSettings(job.parallel.tp, job.parallel.sequence_parallel)
+        if settings not in self._traces:
+            self._traces[settings] = ModelTrace(
+                job, self._family, self.hardware, sample=self._sample, micro_batch_size=self._traced_micro_batch_size
             )
-        if (key := (split, Key.of(job))) not in self._stages:
-            self._stages[key] = planned_stages(self._traces[split], key[1])
-        stages = self._stages[key]
-        footprints = {stage: engine.footprint(job, stage.holding, self._spec) for stage in dict.fromkeys(stages)}
-        return Estimate(job, hardware, stages, footprints)
+        return self._traces[settings]

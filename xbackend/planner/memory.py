@@ -1,30 +1,33 @@
-"""A stage's memory at its peak: the engine's state, and the activations of the micro-batches that are under way."""
+"""Estimates a stage's peak memory: the engine's state, and the activations of the micro-batches in flight."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.footprint import Footprint, working_bytes
 from xbackend.job.schema import Job
-from xbackend.planner.stages import PlannedStage, Stretch
+from xbackend.planner.stages import PlannedStage, UnitGroup
 
-#: What a caching allocator holds beyond its tensors, with expandable segments.
+_MIB = 2**20
+#: A caching allocator with expandable segments holds this share more than its tensors take.
 _ALLOCATOR_SLACK = 0.04
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StageMemory:
-    """Bytes on each of its ranks, at the moment when their sum is highest."""
+    """The bytes on each rank of a stage, at the moment when their sum is highest."""
 
     weights: float
     gradients: float
     optimizer: float
     ema: float
     activations: float
-    #: The engine's buckets and gathered weights, and what crosses stages.
+    #: The engine's buckets and gathered weights, and the tensors that cross between stages.
     buffers: float
-    #: No tensors: the driver, the collective library's buffers, and the allocator's slack.
+    #: Memory outside tensors: the driver, the collective library's buffers, and the allocator's slack.
     overhead: float
-    #: What an evaluation has in place of the activations.
+    #: What an evaluation holds in place of the activations. This figure is no part of the total.
     validation: float
 
     @property
@@ -36,64 +39,134 @@ class StageMemory:
         return self.tensors + self.overhead
 
 
-def stage_memory(job: Job, hardware: Hardware, stage: PlannedStage, rank: int, footprint: Footprint) -> StageMemory:
-    parallel, stretches = job.parallel, stage.stretches
-    weights = footprint.weights + sum(s.count * s.weights.buffer_bytes for s in stretches)
+class _TransientBytes(NamedTuple):
+    """The parts of a rank's memory that change during an update, at one moment."""
+
+    gradients: float
+    activations: float
+    buffers: float
+
+
+def stage_memory(job: Job, hardware: Hardware, *, stage: PlannedStage, rank: int, footprint: Footprint) -> StageMemory:
+    """Estimate the peak memory of pipeline rank `rank`. `footprint` is what the engine keeps for `stage`'s weights."""
+    weights = footprint.weights + sum(group.count * group.weights.buffer_bytes for group in stage.groups)
     if job.memory.frozen_dtype or job.memory.swap_blocks:
-        weights += stage.holding.block * working_bytes(job)  # One block at a time is there in full.
-    own = stretches[0].passes.batch + max(s.passes.handed_on for s in stretches)
-    whole = own + sum(s.count * _kept(job, s) for s in stretches)
-    under_way = _under_way(job, rank)
-    crossing = stage.crossing * (footprint.crossing_buffers + 2 * under_way if parallel.pp > 1 else 0)
+        # One block at a time is on the device in the working precision.
+        weights += stage.holding.block * working_bytes(job)
 
-    # Gradients that appear in the first backward pass meet activations only in a later one.
-    is_first_only = footprint.gradients_grow and job.micro_batches <= under_way
-    moments, before, untouched = [], own, stage.holding.trained
-    for stretch in stretches:
-        kept, trained = _kept(job, stretch), stretch.weights.trained
-        for ahead in {0, stretch.count - 1}:
-            share = (untouched - ahead * trained) / (stage.holding.trained or 1) if is_first_only else 1
-            held, gradients = (under_way - 1) * whole + before + ahead * kept, footprint.gradients * share
-            if stretch.is_block:
-                buffers = crossing + footprint.in_blocks + footprint.per_weight * (trained + stretch.weights.frozen)
-                moments.append((gradients, held + _peak(job, stretch), buffers + footprint.per_gradient * trained))
-                moments.append((gradients, held, buffers + footprint.per_gradient_after * trained))
-            else:
-                # The trace has the gradient that is being made.
-                gradients -= min(stretch.weights.largest * working_bytes(job), gradients) * is_first_only
-                moments.append((gradients, held + _peak(job, stretch), crossing + footprint.in_ends))
-        before, untouched = before + stretch.count * kept, untouched - stretch.count * trained
-    moments.append((footprint.gradients, 0, footprint.in_update))
-    gradients, activations, buffers = max(moments, key=sum)
-    tensors = (weights, gradients, footprint.optimizer, footprint.ema, activations, buffers + footprint.buffers)
-    groups = sum(size > 1 for size in (job.world_size, job.dp * parallel.cp, parallel.tp, parallel.cp, parallel.pp))
-    overhead = (
-        hardware.reserved_gib * GIB + groups * hardware.communicator_mib * 2**20 + _ALLOCATOR_SLACK * sum(tensors)
+    # A micro-batch holds its data and the streams that pass through the units, whichever unit is running.
+    pass_through_bytes = max(group.passes.pass_through_bytes for group in stage.groups)
+    base_activations = stage.groups[0].passes.batch_bytes + pass_through_bytes
+
+    in_flight = _micro_batches_in_flight(job, rank)
+    moments = _candidate_peaks(job, stage, footprint, in_flight=in_flight, base_activations=base_activations)
+    peak = max(moments, key=sum)
+
+    buffers = peak.buffers + footprint.buffers
+    tensor_bytes = weights + peak.gradients + footprint.optimizer + footprint.ema + peak.activations + buffers
+    return StageMemory(
+        weights=weights,
+        gradients=peak.gradients,
+        optimizer=footprint.optimizer,
+        ema=footprint.ema,
+        activations=peak.activations,
+        buffers=buffers,
+        overhead=_library_bytes(job, hardware) + _ALLOCATOR_SLACK * tensor_bytes,
+        validation=base_activations + max(group.passes.forward_peak_bytes for group in stage.groups),
     )
-    return StageMemory(*tensors, overhead, own + max(s.passes.forward_peak for s in stretches))
 
 
-def _under_way(job: Job, rank: int) -> float:
-    """Micro-batches that have made their forward pass and not yet their backward one, under a 1F1B schedule."""
-    stages, virtual = job.parallel.pp, job.parallel.virtual_stages
-    if virtual > 1:
-        return min((2 * (stages - rank - 1) + (virtual - 1) * stages + 1) / virtual, job.micro_batches)
-    return min(stages - rank, job.micro_batches)
+def _candidate_peaks(
+    job: Job, stage: PlannedStage, footprint: Footprint, *, in_flight: float, base_activations: float
+) -> Iterator[_TransientBytes]:
+    """Yield each moment at which memory may peak: in the backward pass of a unit, and in the optimizer's step.
+
+    Memory changes linearly along a group of alike units, so only the first and the last unit of each can be the peak.
+    """
+    saved_per_unit = [_saved_bytes(job, group) for group in stage.groups]
+    saved_per_group = [group.count * saved for group, saved in zip(stage.groups, saved_per_unit, strict=True)]
+    other_micro_batches = (in_flight - 1) * (base_activations + sum(saved_per_group))
+
+    boundary_buffers = 0.0
+    if job.parallel.pp > 1:
+        boundary_buffers = stage.boundary_bytes * (footprint.crossing_buffers + 2 * in_flight)
+
+    # Some engines make gradients during the first backward pass. If no forward pass follows that one, a unit's
+    # activations meet only the gradients of that unit and of the units after it.
+    are_gradients_partial = footprint.gradients_grow and job.micro_batches <= in_flight
+
+    saved_before_group = base_activations
+    trained_from_group_on = stage.holding.trained
+    for group, saved in zip(stage.groups, saved_per_unit, strict=True):
+        weights = group.weights
+        running = _running_bytes(job, group)
+
+        for position in {0, group.count - 1}:
+            held = other_micro_batches + saved_before_group + position * saved
+
+            gradients = footprint.gradients
+            if are_gradients_partial:
+                trained_from_unit_on = trained_from_group_on - position * weights.trained
+                gradients *= trained_from_unit_on / (stage.holding.trained or 1)
+
+            if group.is_block:
+                buffers = boundary_buffers + footprint.in_blocks + footprint.per_weight * weights.total
+                buffers_in_backward = buffers + footprint.per_gradient * weights.trained
+                buffers_after_backward = buffers + footprint.per_gradient_after * weights.trained
+                yield _TransientBytes(gradients, held + running, buffers_in_backward)
+                yield _TransientBytes(gradients, held, buffers_after_backward)
+            else:
+                if are_gradients_partial:
+                    # The unit's traced peak already holds the gradient that is being made.
+                    gradients -= min(weights.largest_trained_tensor * working_bytes(job), gradients)
+                yield _TransientBytes(gradients, held + running, boundary_buffers + footprint.in_ends)
+
+        saved_before_group += group.count * saved
+        trained_from_group_on -= group.count * weights.trained
+
+    yield _TransientBytes(footprint.gradients, activations=0, buffers=footprint.in_update)
 
 
-def _kept(job: Job, stretch: Stretch) -> float:
-    passes = stretch.passes
-    if not stretch.is_recomputed:
-        return passes.kept + _exchanged(job, stretch)
-    return passes.inputs + passes.attention_results * (job.memory.recompute == "selective")
+def _micro_batches_in_flight(job: Job, rank: int) -> float:
+    """Return the most micro-batches that are between their forward and backward pass on a rank, under 1F1B."""
+    pp = job.parallel.pp
+    virtual_stages = job.parallel.virtual_stages
+    if virtual_stages == 1:
+        return min(pp - rank, job.micro_batches)
+
+    # In the interleaved schedule, one forward pass runs only one of the rank's virtual stages.
+    warmup_passes = 2 * (pp - rank - 1) + (virtual_stages - 1) * pp
+    return min((warmup_passes + 1) / virtual_stages, job.micro_batches)
 
 
-def _peak(job: Job, stretch: Stretch) -> float:
-    passes = stretch.passes
-    again = passes.forward_peak + passes.inputs * stretch.is_recomputed
-    return max(again, passes.backward_peak) + _exchanged(job, stretch)
+def _saved_bytes(job: Job, group: UnitGroup) -> float:
+    """Return what one unit of the group holds from its forward pass until its backward pass."""
+    passes = group.passes
+    if not group.is_recomputed:
+        return passes.saved_bytes + _context_parallel_copy_bytes(job, group)
+    if job.memory.recompute == "selective":
+        return passes.input_bytes + passes.attention_result_bytes
+    return passes.input_bytes
 
 
-def _exchanged(job: Job, stretch: Stretch) -> float:
-    """Under context parallelism, attention's result is kept twice: by heads, and by runs of the sequence."""
-    return stretch.passes.attention_results * (job.parallel.cp > 1)
+def _running_bytes(job: Job, group: UnitGroup) -> float:
+    """Return the most that one unit of the group holds while it runs forward or backward."""
+    forward_peak = group.passes.forward_peak_bytes
+    if group.is_recomputed:
+        forward_peak += group.passes.input_bytes
+    return max(forward_peak, group.passes.backward_peak_bytes) + _context_parallel_copy_bytes(job, group)
+
+
+def _context_parallel_copy_bytes(job: Job, group: UnitGroup) -> float:
+    """Return the second copy of attention's result. Context parallelism keeps it split by heads and by sequence."""
+    if job.parallel.cp > 1:
+        return group.passes.attention_result_bytes
+    return 0
+
+
+def _library_bytes(job: Job, hardware: Hardware) -> float:
+    """Return what the driver takes, and the collective library for each process group of several ranks."""
+    parallel = job.parallel
+    group_sizes = (job.world_size, job.dp * parallel.cp, parallel.tp, parallel.cp, parallel.pp)
+    communicators = sum(1 for size in group_sizes if size > 1)
+    return hardware.reserved_gib * GIB + communicators * hardware.communicator_mib * _MIB

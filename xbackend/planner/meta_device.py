@@ -1,85 +1,123 @@
-"""A backend and a tensor-parallel group on the meta device, which make tensors of real sizes and note their work."""
+"""The meta-device backend: its kernels compute nothing, but make tensors of the real sizes and record their cost."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn, cast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xbackend.backend import Backend
-from xbackend.engines.tensor_split import TensorSplit
 from xbackend.fused import FusedKernels
 from xbackend.hardware.table import Hardware
 from xbackend.job.schema import Job
 from xbackend.kernels.attention import attention_flops
-from xbackend.kernels.tracer import Tracer
+from xbackend.kernels.tracer import OperatorCost, OperatorValue, Tracer
 from xbackend.spec.registry import backend_spec
 
-#: Attention's backward pass makes the scores again, and four products where the forward pass has two.
-_BACKWARD_OVER_FORWARD = 2.5
+#: torch's context of an autograd function, which takes any attribute.
+AutogradContext = Any
+
+#: Attention's backward pass computes the scores again and four more products, where the forward pass has two.
+_ATTENTION_BACKWARD_FLOPS_RATIO = 2.5
 
 
-class _Kernel(torch.autograd.Function):
-    """An operator that keeps `inputs` and whatever `run` returns. `run` is told if the pass is the backward one."""
+@dataclass(frozen=True, kw_only=True)
+class _KernelModel:
+    """What one call of a fused kernel costs, returns, and saves for its backward pass besides its inputs."""
+
+    tracer: Tracer
+    forward_cost: OperatorCost
+    backward_cost: OperatorCost
+    result_shape: Sequence[int]
+    saves_result: bool = False
+    #: The shape of an fp32 tensor that the kernel also saves, such as attention's log-sum-exp.
+    statistics_shape: Sequence[int] | None = None
+
+    def run(self, *inputs: Tensor) -> Tensor:
+        """Record the call, and return an empty result in the first input's dtype."""
+        result: Tensor = _ModelledKernel.apply(self, *inputs)
+        return result
+
+
+class _ModelledKernel(torch.autograd.Function):
+    """An autograd function that holds the memory and records the cost that a `_KernelModel` describes."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[[bool], tuple[Tensor, ...]], keeps_result: bool, *inputs: Tensor) -> Tensor:
-        result, *others = run(False)
-        ctx.run = run
-        ctx.save_for_backward(*inputs, *others, *[result] * keeps_result)
+    def forward(ctx: AutogradContext, model: _KernelModel, *inputs: Tensor) -> Tensor:
+        model.tracer.cost += model.forward_cost
+        result = torch.empty(model.result_shape, dtype=inputs[0].dtype, device="meta")
+
+        saved = list(inputs)
+        if model.statistics_shape is not None:
+            saved.append(torch.empty(model.statistics_shape, device="meta"))
+        if model.saves_result:
+            saved.append(result)
+        ctx.save_for_backward(*saved)
+        ctx.model = model
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.run(True)
-        needed = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=False)
-        return None, None, *(torch.empty_like(x) if is_needed else None for x, is_needed in needed)
+    def backward(ctx: AutogradContext, result_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.model.tracer.cost += ctx.model.backward_cost
+
+        # The first argument is the model, which has no gradient. The saved tensors begin with the other arguments.
+        gradients: list[Tensor | None] = [None]
+        for tensor, needs_gradient in zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=False):
+            gradients.append(torch.empty_like(tensor) if needs_gradient else None)
+        return tuple(gradients)
 
 
-class _Collective(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        ctx.back = backward
-        return forward(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.back(gradient), None, None
+@dataclass(frozen=True)
+class AttentionHeads:
+    query: int
+    key_value: int
 
 
-_kernel: Callable[..., Tensor] = _Kernel.apply
-_collective: Callable[..., Tensor] = _Collective.apply
+class MetaDeviceBackend(Backend):
+    """A backend on the meta device that fuses the same kernels as `hardware`, and records their cost in `tracer`."""
 
-
-class TracedBackend(Backend):
     def __init__(self, job: Job, hardware: Hardware, tracer: Tracer) -> None:
         super().__init__(job.backend)
-        self.device, self.rank = torch.device("meta"), 0
-        self._hardware, self._precision, self._tracer = hardware, job.train.precision, tracer
-        #: Of the results of fused attention, which selective recompute keeps.
-        self.attention_results = 0
-        #: Of queries and of keys, in the latest attention.
-        self.heads = 1, 1
-        kernels: dict[str, Any] = {
-            "rms_norm": lambda x, weight, eps: self._in_one_pass(x.shape, x, weight),
-            "swiglu": lambda gate, up: self._in_one_pass(gate.shape, torch.cat([gate, up], -1)),
-            "rotary": lambda x, cos, sin: self._in_one_pass(x.shape, x),
+        self.device = torch.device("meta")
+        self.rank = 0
+        self._hardware = hardware
+        self._precision = job.train.precision
+        self._tracer = tracer
+        #: The bytes of fused attention's results so far, which selective recompute keeps.
+        self.attention_result_bytes = 0
+        #: The heads of the latest call of attention.
+        self.heads = AttentionHeads(query=1, key_value=1)
+
+        kernels: dict[str, Callable[..., Tensor]] = {
+            "rms_norm": self._rms_norm,
+            "swiglu": self._swiglu,
+            "rotary": self._rotary,
         }
-        names = backend_spec(hardware.platform).fuses if job.backend.fused_kernels else ()
-        self.fused = FusedKernels(**{name: kernels[name] for name in names})
+        if job.backend.fused_kernels:
+            fused_names = backend_spec(hardware.platform).fuses
+            self.fused = FusedKernels(**{name: kernels[name] for name in fused_names})
 
-    def _in_one_pass(self, shape: torch.Size, x: Tensor, *others: Tensor) -> Tensor:
-        size, dtype = x.nbytes, x.dtype
+    def _rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._memory_bound_kernel(hidden, result_shape=hidden.shape).run(hidden, weight)
 
-        def run(is_backward: bool) -> tuple[Tensor, ...]:
-            self._tracer.work.moved_bytes += size * (1 + is_backward) + shape.numel() * dtype.itemsize
-            self._tracer.work.operators += 1
-            return () if is_backward else (torch.empty(shape, dtype=dtype, device="meta"),)
+    def _swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate_and_up = torch.cat([gate, up], dim=-1)
+        return self._memory_bound_kernel(gate_and_up, result_shape=gate.shape).run(gate_and_up)
 
-        return _kernel(run, False, x, *others)
+    def _rotary(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return self._memory_bound_kernel(hidden, result_shape=hidden.shape).run(hidden)
+
+    def _memory_bound_kernel(self, source: Tensor, *, result_shape: torch.Size) -> _KernelModel:
+        """Model a kernel that reads `source` and writes its result once. Its backward pass also writes a gradient."""
+        result_bytes = result_shape.numel() * source.dtype.itemsize
+        return _KernelModel(
+            tracer=self._tracer,
+            forward_cost=OperatorCost(moved_bytes=source.nbytes + result_bytes, operators=1),
+            backward_cost=OperatorCost(moved_bytes=2 * source.nbytes + result_bytes, operators=1),
+            result_shape=result_shape,
+        )
 
     def _own_attention(
         self,
@@ -91,110 +129,63 @@ class TracedBackend(Backend):
         scale: float | None,
         dropout: float,
     ) -> Tensor | None:
-        (batch, heads, queries, size), dtype = query.shape, query.dtype
-        exchanged, self.heads = 2 * (query.nbytes + key.nbytes), (heads, key.shape[1])
-        if not self._hardware.fuses_attention(self._precision) or (dropout and not self._hardware.attention_drops_out):
-            self._tracer.work.attention_bytes += exchanged
-            return None  # On the meta device, torch's own takes the quadratic path.
-        flops = attention_flops(query, key, causal, window)
-        self.attention_results += query.nbytes + 4 * batch * heads * queries
+        """Model fused attention over (batch, heads, sequence, head size), or return None if the hardware has none."""
+        batch, heads, queries, head_size = query.shape
+        self.heads = AttentionHeads(query=heads, key_value=key.shape[1])
+        # The result is as large as the queries, and the values are as large as the keys.
+        exchanged_bytes = 2 * (query.nbytes + key.nbytes)
 
-        def run(is_backward: bool) -> tuple[Tensor, ...]:
-            work = self._tracer.work
-            work.attention_flops += flops * (_BACKWARD_OVER_FORWARD if is_backward else 1)
-            work.attention_bytes += exchanged
-            work.operators += 1
-            if is_backward:
-                return ()
-            result = torch.empty(batch, queries, heads, size, dtype=dtype, device="meta")
-            return result, torch.empty(batch, heads, queries, device="meta")
+        is_fused = self._hardware.fuses_attention(self._precision)
+        if dropout and not self._hardware.attention_drops_out:
+            is_fused = False
+        if not is_fused:
+            # On the meta device, torch's own attention takes the path with quadratic memory.
+            self._tracer.cost.attention_bytes += exchanged_bytes
+            return None
 
-        return _kernel(run, True, query, key, value).transpose(1, 2)
+        log_sum_exp_bytes = torch.float32.itemsize * batch * heads * queries
+        self.attention_result_bytes += query.nbytes + log_sum_exp_bytes
+
+        forward_flops = attention_flops(query, key, causal, window)
+        backward_flops = forward_flops * _ATTENTION_BACKWARD_FLOPS_RATIO
+        kernel = _KernelModel(
+            tracer=self._tracer,
+            forward_cost=OperatorCost(attention_flops=forward_flops, attention_bytes=exchanged_bytes, operators=1),
+            backward_cost=OperatorCost(attention_flops=backward_flops, attention_bytes=exchanged_bytes, operators=1),
+            result_shape=(batch, queries, heads, head_size),
+            saves_result=True,
+            statistics_shape=(batch, heads, queries),
+        )
+        return kernel.run(query, key, value).transpose(1, 2)
 
     def _generator(self) -> torch.Generator:
         return torch.Generator()
 
-    def _untraced(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("a trace has no device")
+    def _needs_a_real_device(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError("the meta-device backend has no real device")
 
-    device_count = describe = synchronize = _select_device = _join_group = _untraced
-    memory = memory_capacity = release_memory = _untraced
+    device_count = _needs_a_real_device
+    describe = _needs_a_real_device
+    synchronize = _needs_a_real_device
+    memory = _needs_a_real_device
+    memory_capacity = _needs_a_real_device
+    release_memory = _needs_a_real_device
+    _select_device = _needs_a_real_device
+    _join_group = _needs_a_real_device
 
 
 class FusedDropout(TorchFunctionMode):
-    """An accelerator keeps a mask of bytes, where the CPU and the meta device keep one of floats."""
+    """Makes dropout save a mask of bytes, as on an accelerator. The CPU and the meta device save a mask of floats."""
 
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., OperatorValue],
+        types: Sequence[type],
+        args: Sequence[OperatorValue] = (),
+        kwargs: dict[str, OperatorValue] | None = None,
+    ) -> OperatorValue:
         kwargs = kwargs or {}
         if function is nn.functional.dropout and kwargs["p"] and kwargs["training"]:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+            result, _ = torch.native_dropout(args[0], kwargs["p"], train=True)
+            return result
         return function(*args, **kwargs)
-
-
-class _Group:
-    """As much of a process group as the sharded layers use."""
-
-    def __init__(self, ranks: int, tracer: Tracer) -> None:
-        self._ranks, self._tracer = ranks, tracer
-
-    def size(self) -> int:
-        return self._ranks
-
-    def rank(self) -> int:
-        return 0
-
-    def allreduce(self, tensors: list[Tensor], options: object = None) -> None:
-        self.note(tensors[0], 2)
-
-    def note(self, whole: Tensor, passes: int) -> Tensor:
-        self._tracer.work.ring_bytes += passes * whole.nbytes
-        self._tracer.work.ring_passes += passes
-        return whole
-
-
-class TracedSplit(TensorSplit):
-    def __init__(self, job: Job, dtype: torch.dtype, tracer: Tracer) -> None:
-        self._group = _Group(ranks := job.parallel.tp, tracer)
-        super().__init__(cast(Any, self._group), job.parallel.sequence_parallel, dtype)
-        self._ranks = ranks
-
-    def _summed(self, x: Tensor) -> Tensor:
-        result: Tensor = self._group.note(x.view_as(x), 2)
-        return result
-
-    def _gathered(self, x: Tensor) -> Tensor:
-        result: Tensor = self._group.note(x.new_empty(len(x), x.shape[1] * self._ranks, *x.shape[2:]), 1)
-        return result
-
-    def _part(self, x: Tensor) -> Tensor:
-        return x.new_empty(len(x), x.shape[1] // self._ranks, *x.shape[2:])
-
-    def _scattered(self, x: Tensor) -> Tensor:
-        return self._part(self._group.note(x, 1))
-
-    def _then(self, layer: nn.Module, scatters: bool) -> nn.Module:
-        moves = (self._scattered, self._gathered) if scatters else (self._summed, _same)
-        layer.register_forward_hook(lambda _, args, output: _collective(output, *moves))
-        return layer
-
-    def column(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
-        return nn.Linear(inputs, outputs // self._ranks, bias)
-
-    def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
-        return self._then(nn.Linear(inputs // self._ranks, outputs, bias), self.sequence_parallel)
-
-    def embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
-        return self._then(nn.Embedding(rows // self._ranks, width), scatters=False)
-
-    def sum_gradient(self, x: Tensor) -> Tensor:
-        return _collective(x, _same, self._summed)
-
-    def split_sequence(self, x: Tensor) -> Tensor:
-        return _collective(x, self._part, self._gathered)
-
-    def join_sequence(self, x: Tensor, partial_gradients: bool) -> Tensor:
-        return _collective(x, self._gathered, self._scattered if partial_gradients else self._part)
-
-
-def _same(x: Tensor) -> Tensor:
-    return x.view_as(x)

@@ -1,6 +1,5 @@
-"""What the commands ask of the planner: a plan, the layout for "auto", and a warning."""
+"""What the commands ask of the planner: a ranking of layouts, the choice for "auto", and warnings before a run."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xbackend.engines.optimizers.unsharded import try_optimizer
@@ -11,72 +10,100 @@ from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
 from xbackend.job.model import ResolvedModel
 from xbackend.job.optimizer import reason_for_unsharded_state
-from xbackend.job.schema import CHOICES, Job
+from xbackend.job.schema import Job
 from xbackend.messages import note
-from xbackend.planner import report
-from xbackend.planner.advice import set_flags, what_would_fit
+from xbackend.planner.advice import what_would_fit
 from xbackend.planner.estimate import Estimator
-from xbackend.planner.search import Ranking, omitted_keys, rank_layouts, value_of, with_keys
+from xbackend.planner.keys import omitted_keys, set_flags, value_of, with_keys
+from xbackend.planner.report import precision_warning
+from xbackend.planner.search import Ranking, rank_layouts
 from xbackend.ranks import RankInfo
 
+_NO_REMEDY = "Nothing that was tried. Shorten the samples, or raise train.global_batch_size for more devices"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
+    """A job's ranked layouts, with what is needed to plan changes to the job."""
+
+    #: The job, with its devices and its global batch filled in.
     file: JobFile
     model: ResolvedModel
     estimator: Estimator
     ranking: Ranking
 
     def remedies(self) -> list[str]:
+        """Return a line for each change that would make the job fit, or no lines if a layout fits already."""
         if self.ranking.best:
             return []
-        found = list(what_would_fit(self.file, self.model, self.estimator, self.ranking.open_keys))
-        return found or [
-            "Nothing that was tried. Shorten the samples, or raise train.global_batch_size for more devices"
-        ]
+        remedies = list(what_would_fit(self.file, self.model, self.estimator, self.ranking.open_keys))
+        return remedies or [_NO_REMEDY]
 
 
-def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, only_auto: bool = False) -> Plan:
-    job, open_keys = file.job, omitted_keys(file.job)
+def plan(file: JobFile, model: ResolvedModel, hardware: Hardware, *, only_auto: bool = False) -> Plan:
+    """Rank the job's layouts on `hardware`, over the keys that the job omits or calls "auto".
+
+    With `only_auto`, an omitted key other than the engine keeps its default.
+    """
+    open_keys = omitted_keys(file.job)
     if only_auto:
-        open_keys = [key for key in open_keys if key in (*job.automatic, "parallel.engine")]
+        open_keys = [key for key in open_keys if key in file.job.automatic or key == "parallel.engine"]
+
+    job = _with_devices_and_batch(file.job, hardware)
+    if reason_for_unsharded_state(job):
+        # Such an optimizer may come from another library, and a name that does not load must be refused here.
+        try_optimizer(job)
+    if not model.lora:
+        model = replace(model, lora=resolve_lora(file))
+
+    estimator = Estimator(job, model, hardware)
+    ranking = rank_layouts(job, model, estimator, open_keys)
+    return Plan(file=replace(file, job=job), model=model, estimator=estimator, ranking=ranking)
+
+
+def _with_devices_and_batch(job: Job, hardware: Hardware) -> Job:
+    """Fill in the devices per node and the global batch, which every layout of the job must share."""
     if job.cluster.devices_per_node is None:
-        visible = job.backend.visible_devices
-        job = job.with_values(cluster={"devices_per_node": len(visible) if visible else hardware.devices_per_node})
+        visible_devices = job.backend.visible_devices
+        devices = len(visible_devices) if visible_devices else hardware.devices_per_node
+        job = job.with_values(cluster={"devices_per_node": devices})
     if job.train.global_batch_size is None:
         job = with_global_batch(job)
         note(f"train.global_batch_size is not set: keeping the {job.global_batch_size} that the job's own layout has")
-    if reason_for_unsharded_state(job):
-        try_optimizer(job)
-    model = replace(model, lora=model.lora or resolve_lora(file))
-    estimator = Estimator(job, model, hardware)
-    return Plan(replace(file, job=job), model, estimator, rank_layouts(job, model, estimator, open_keys))
+    return job
 
 
 def choose_layout(file: JobFile, model: ResolvedModel, hardware: Hardware) -> Job:
-    """The job with the best value for each key that it calls "auto"."""
-    found = plan(file, model, hardware, only_auto=True)
-    if (best := found.ranking.safest) is None:
-        heading = f'no layout that "auto" may choose is expected to fit on {hardware.name}. These would:'
-        raise InputError(f"{heading} {'. Or: '.join(found.remedies())}")
-    keys = found.ranking.open_keys
-    note(f'"auto" chose, for {best.job.world_size} x {hardware.name}: {set_flags(best.job, keys)}')
-    return with_keys(
-        with_global_batch(found.file.job), {key: value_of(best.job, key) for key in CHOICES if key in keys}
-    )
+    """Return the job with the best value for each key that it calls "auto". Raises InputError if no choice fits."""
+    auto_plan = plan(file, model, hardware, only_auto=True)
+    chosen = auto_plan.ranking.safest
+    if chosen is None:
+        remedies = ". Or: ".join(auto_plan.remedies())
+        raise InputError(
+            f'no layout that "auto" may choose is expected to fit on {hardware.name}. These would: {remedies}'
+        )
+
+    open_keys = auto_plan.ranking.open_keys
+    note(f'"auto" chose, for {chosen.job.world_size} x {hardware.name}: {set_flags(chosen.job, open_keys)}')
+    chosen_values = {key: value_of(chosen.job, key) for key in open_keys}
+    return with_keys(with_global_batch(auto_plan.file.job), chosen_values)
 
 
 def misgivings(rank_info: RankInfo | None, job: Job, model: ResolvedModel, hardware: Hardware) -> list[str]:
-    """For a settled job."""
-    return list(_misgivings(job, Estimator(job, model, hardware)))
+    """Return a warning if the device lacks a settled job's precision, and another if the job may not fit.
 
-
-def _misgivings(job: Job, estimator: Estimator) -> Iterator[str]:
+    This function runs as a worker, and so takes a `rank_info`, which it does not use.
+    """
+    estimator = Estimator(job, model, hardware)
+    warnings = []
     if job.train.precision not in estimator.hardware.tflops:
-        yield next(report.warnings(job, estimator))
-    if not (estimate := estimator(job)).fits or estimate.is_tight:
+        warnings.append(precision_warning(job, estimator.hardware))
+
+    estimate = estimator(job)
+    if estimate.is_tight or not estimate.fits:
         verdict = "may not fit" if estimate.fits else "is not expected to fit"
-        yield (
+        warnings.append(
             f"the job {verdict}: an estimated {estimate.fullest.total / GIB:.1f} GiB per rank, where "
-            f"{estimator.hardware.name} has {estimate.capacity / GIB:.1f}. `xb plan` shows what would"
+            f"{hardware.name} has {estimate.capacity / GIB:.1f}. `xb plan` shows what would"
         )
+    return warnings

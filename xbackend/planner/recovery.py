@@ -4,26 +4,37 @@ from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
 from xbackend.planner.advice import what_would_fit
-from xbackend.planner.estimate import Estimator
+from xbackend.planner.estimate import Estimate, Estimator
 from xbackend.ranks import RankInfo
 
-#: Of a job that was expected to fit, a remedy takes at most this share of the memory.
-_SAFER = 0.85
+#: A remedy may take at most this share of the memory that the failed job was estimated to take.
+_REMEDY_MEMORY_SHARE = 0.85
 
 
 def after_running_out(rank_info: RankInfo | None, file: JobFile, model: ResolvedModel, hardware: Hardware) -> list[str]:
-    """For a settled job."""
-    estimate = Estimator(file.job, model, hardware)(file.job)
-    needed = estimate.fullest.total
-    lines = [
-        f"The estimate is {needed / GIB:.1f} GiB per rank, where {hardware.name} has {estimate.capacity / GIB:.1f}."
-    ]
+    """Return lines that give the estimate for a settled job, and the changes that would need clearly less memory.
+
+    This function runs as a worker, and so takes a `rank_info`, which it does not use.
+    """
+    estimator = Estimator(file.job, model, hardware)
+    estimate = estimator(file.job)
+    needed_gib = estimate.fullest.total / GIB
+    summary = f"The estimate is {needed_gib:.1f} GiB per rank, where {hardware.name} has {estimate.capacity / GIB:.1f}."
     if estimate.fits and not estimate.is_tight:
-        lines.append("So see whether another process holds memory.")
-    # What a process takes by itself is no layout's to save.
-    allowed = _SAFER * needed + (1 - _SAFER) * hardware.reserved_gib * GIB
-    smaller = hardware.model_copy(update={"memory_gib": hardware.memory_gib * min(allowed / estimate.capacity, 1)})
-    remedies = list(what_would_fit(file, model, Estimator(file.job, model, smaller), open_keys=()))
+        summary += " So see whether another process holds memory."
+
+    cautious_estimator = Estimator(file.job, model, _with_less_memory(hardware, estimate))
+    remedies = list(what_would_fit(file, model, cautious_estimator, open_keys=()))
     if not remedies:
-        return [" ".join([*lines, "No layout takes much less: shorten the samples, or take a smaller model."])]
-    return [" ".join([*lines, "These need less:"]), *(f"  {remedy}" for remedy in remedies)]
+        return [f"{summary} No layout takes much less: shorten the samples, or take a smaller model."]
+    indented_remedies = [f"  {remedy}" for remedy in remedies]
+    return [f"{summary} These need less:", *indented_remedies]
+
+
+def _with_less_memory(hardware: Hardware, failed: Estimate) -> Hardware:
+    """Return a device so small that only layouts which need clearly less than `failed` fit on it."""
+    # No layout can save the memory that the driver takes, so that part is not scaled down.
+    reserved_allowance = (1 - _REMEDY_MEMORY_SHARE) * hardware.reserved_gib * GIB
+    allowed_bytes = _REMEDY_MEMORY_SHARE * failed.fullest.total + reserved_allowance
+    share_of_device = min(allowed_bytes / failed.capacity, 1)
+    return hardware.model_copy(update={"memory_gib": hardware.memory_gib * share_of_device})

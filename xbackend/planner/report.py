@@ -1,20 +1,23 @@
-"""A ranking as text, and as JSON."""
+"""Presents a ranking of layouts as text, and as JSON."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
-from xbackend.hardware.table import GIB
+from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.schema import CHOICES, Job
 from xbackend.job.task_spec import task_of
-from xbackend.planner.advice import set_flags
-from xbackend.planner.estimate import MARGIN, Estimate, Estimator
-from xbackend.planner.search import Ranking, value_of
+from xbackend.planner.estimate import MEMORY_MARGIN, Estimate, Estimator
+from xbackend.planner.keys import set_flags, value_of
+from xbackend.planner.search import Ranking
 from xbackend.spec.family import ModelSizes
 
-_SHOWN = 5
-_LAYOUT_COLUMNS = ("engine", "dp", "tp", "pp", "cp", "zero", "sp", "micro", "recompute")
-_LOSSES = {
+_SHOWN_LAYOUTS = 5
+#: A longer pipeline has only its first, its fullest and its last stage shown.
+_SHOWN_STAGES = 4
+#: A layout that is slower than the best by less than this share is called as fast.
+_NEGLIGIBLE_SLOWDOWN = 0.005
+#: What the report calls each part of an update's time.
+_TIME_PART_NAMES = {
     "compute": "computation",
     "recompute": "recompute",
     "tensor_parallel": "TP's collectives",
@@ -23,114 +26,203 @@ _LOSSES = {
     "data_parallel": "DP's collectives",
     "optimizer": "the optimizer",
 }
+_SECONDS_PER_UNIT = {"d": 86400, "h": 3600, "min": 60}
 
 
 def shown(ranking: Ranking, everything: bool) -> list[Estimate]:
-    """The best that fit, one for each set of degrees and recompute, with and without ZeRO-3. Or else the smallest."""
+    """Choose the layouts to show: all with `everything`, or else the best few that differ in a way that matters.
+
+    Layouts that do not fit are among the few only if none fits.
+    """
     if everything:
         return ranking.estimates
-    kinds: dict[object, Estimate] = {}
-    for estimate in (e for e in ranking.estimates if e.fits or not ranking.best):
+
+    candidates = ranking.estimates
+    if ranking.best:
+        candidates = [estimate for estimate in candidates if estimate.fits]
+
+    best_of_each_kind: dict[object, Estimate] = {}
+    for estimate in candidates:
         parallel = estimate.job.parallel
-        kinds.setdefault(
-            (parallel.tp, parallel.pp, parallel.cp, estimate.job.memory.recompute, parallel.zero == 3), estimate
-        )
-    return list(kinds.values())[:_SHOWN]
-
-
-def as_json(estimate: Estimate, ranking: Ranking, tokens: int) -> dict[str, Any]:
-    job, seconds = estimate.job, estimate.time.total
-    return {
-        **{key.partition(".")[2]: value_of(job, key) for key in CHOICES},
-        "dp": job.dp,
-        "global_batch_size": job.global_batch_size,
-        "peak_memory_bytes": round(estimate.fullest.total),
-        "fits": estimate.fits,
-        "step_seconds": seconds,
-        "tokens_per_second": job.global_batch_size * tokens / seconds,
-        "mfu": estimate.mfu,
-        "total_seconds": job.train.steps and job.train.steps * seconds,
-        "stages": [{name: round(size) for name, size in asdict(stage).items()} for stage in estimate.stages],
-        "seconds": asdict(estimate.time),
-        "lost_by": _why(estimate, ranking.estimates[0]),
-        "set": set_flags(job, ranking.open_keys),
-    }
+        shards_weights = parallel.zero == 3
+        kind = (parallel.tp, parallel.pp, parallel.cp, estimate.job.memory.recompute, shards_weights)
+        best_of_each_kind.setdefault(kind, estimate)
+    return list(best_of_each_kind.values())[:_SHOWN_LAYOUTS]
 
 
 def assumptions(job: Job, sizes: ModelSizes, estimator: Estimator) -> Iterator[str]:
-    hardware, precision = estimator.hardware, job.train.precision
-    kernel = hardware.attention_kernel if hardware.fuses_attention(precision) else "unfused, with quadratic memory"
+    """Yield a sentence on the devices that were planned for, and one on the size of an update."""
+    hardware = estimator.hardware
+    precision = job.train.precision
+    attention = "unfused, with quadratic memory"
+    if hardware.fuses_attention(precision):
+        attention = hardware.attention_kernel
     devices = f"{job.world_size} x {hardware.name} of {hardware.memory_gib:.3g} GiB"
-    yield f"{devices}, {hardware.ranks_per_node(job)} to a node, in {precision}. Attention: {kernel}."
-    sample = task_of(job, sizes).describe_sample(job, sizes, estimator.tokens)
-    yield f"An update has {job.global_batch_size} sample{'s' * (job.global_batch_size > 1)} of {sample}."
+    yield f"{devices}, {hardware.ranks_per_node(job)} to a node, in {precision}. Attention: {attention}."
+
+    samples = "samples" if job.global_batch_size > 1 else "sample"
+    sample_size = task_of(job, sizes).describe_sample(job, sizes, estimator.tokens)
+    yield f"An update has {job.global_batch_size} {samples} of {sample_size}."
 
 
 def warnings(job: Job, estimator: Estimator) -> Iterator[str]:
-    hardware, precision = estimator.hardware, job.train.precision
-    if precision not in hardware.tflops:
-        others = " or ".join(hardware.tflops)
-        yield f"{hardware.name} has no {precision}: it is slow, and attention takes quadratic memory. Use {others}"
+    """Yield a warning for a precision that the device lacks, and for each part of the job that is not estimated."""
+    if job.train.precision not in estimator.hardware.tflops:
+        yield precision_warning(job, estimator.hardware)
     if job.sample.prompts:
         yield "the VAE's decoding of sample.prompts is not in the estimate"
     if job.memory.offload_optimizer or job.memory.swap_blocks:
         yield "the host's memory, which takes what is offloaded, is not checked"
 
 
+def precision_warning(job: Job, hardware: Hardware) -> str:
+    """Return the warning for a job whose precision the device lacks."""
+    precision = job.train.precision
+    supported = " or ".join(hardware.tflops)
+    return f"{hardware.name} has no {precision}: it is slow, and attention takes quadratic memory. Use {supported}"
+
+
+def as_json(estimate: Estimate, ranking: Ranking, tokens: int) -> dict[str, object]:
+    """Describe one layout of `ranking` for `xb plan --json`. `tokens` is the length of a sample."""
+    job = estimate.job
+    step_seconds = estimate.time.total
+    total_seconds = job.train.steps * step_seconds if job.train.steps else None
+
+    layout = {}
+    for key in CHOICES:
+        _, name = key.split(".")
+        layout[name] = value_of(job, key)
+
+    stages = []
+    for memory in estimate.stages:
+        stages.append({part: round(size) for part, size in vars(memory).items()})
+
+    return {
+        **layout,
+        "dp": job.dp,
+        "global_batch_size": job.global_batch_size,
+        "peak_memory_bytes": round(estimate.fullest.total),
+        "fits": estimate.fits,
+        "step_seconds": step_seconds,
+        "tokens_per_second": _tokens_per_second(estimate, tokens),
+        "mfu": estimate.mfu,
+        "total_seconds": total_seconds,
+        "stages": stages,
+        "seconds": asdict(estimate.time),
+        "lost_by": _why_not_first(estimate, ranking.estimates[0]),
+        "set": set_flags(job, ranking.open_keys),
+    }
+
+
 def as_text(ranking: Ranking, estimates: list[Estimate], tokens: int) -> Iterator[str]:
+    """Yield the lines of a table of `estimates`, then the first layout's details and the flags that apply it."""
     first = ranking.estimates[0]
-    rows = [[*_LAYOUT_COLUMNS, "GiB", "s/update", "tokens/s", "MFU", "in all", ""]]
-    for estimate in estimates:
-        job, parallel, seconds = estimate.job, estimate.job.parallel, estimate.time.total
-        layout = (parallel.engine, job.dp, parallel.tp, parallel.pp, parallel.cp, parallel.zero)
-        rows.append(
-            [
-                *map(str, (*layout, "yes" if parallel.sequence_parallel else "no", job.train.micro_batch_size)),
-                job.memory.recompute,
-                f"{estimate.fullest.total / GIB:.1f}",
-                f"{seconds:.3g}",
-                f"{job.global_batch_size * tokens / seconds:,.0f}",
-                f"{estimate.mfu:.0%}",
-                _duration(job.train.steps * seconds) if job.train.steps else "-",
-                _why(estimate, first),
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield from ("  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in rows)
-    fitting = sum(estimate.fits for estimate in ranking.estimates)
-    yield f"\n{fitting:,} of {len(ranking.estimates):,} valid layouts fit. GiB per rank of the first:"
-    yield from _memory(first)
-    parts = (f"{name.replace('_', ' ')} {seconds:.3g}" for name, seconds in asdict(first.time).items() if seconds)
-    yield f"Its seconds: {', '.join(parts)}."
-    if ranking.best:
+    yield from _layout_table(estimates, first, tokens)
+
+    fitting_count = sum(1 for estimate in ranking.estimates if estimate.fits)
+    yield f"\n{fitting_count:,} of {len(ranking.estimates):,} valid layouts fit. GiB per rank of the first:"
+    yield from _memory_table(first)
+
+    time_parts = []
+    for part, seconds in asdict(first.time).items():
+        if seconds:
+            time_parts.append(f"{part.replace('_', ' ')} {seconds:.3g}")
+    yield f"Its seconds: {', '.join(time_parts)}."
+
+    yield from _next_steps(ranking)
+
+
+def _layout_table(estimates: list[Estimate], first: Estimate, tokens: int) -> Iterator[str]:
+    """Yield a heading, and a line for each layout that ends with why it lost to `first`."""
+    rows = [_layout_cells(estimate, tokens) for estimate in estimates]
+    widths = {}
+    for heading in rows[0]:
+        longest_cell = max(len(row[heading]) for row in rows)
+        widths[heading] = max(len(heading), longest_cell)
+
+    yield "  ".join(heading.rjust(width) for heading, width in widths.items())
+    for estimate, row in zip(estimates, rows, strict=True):
+        cells = [row[heading].rjust(width) for heading, width in widths.items()]
+        cells.append(_why_not_first(estimate, first))
+        yield "  ".join(cells).rstrip()
+
+
+def _layout_cells(estimate: Estimate, tokens: int) -> dict[str, str]:
+    """Return the cells of one layout's line, by their column's heading."""
+    job = estimate.job
+    step_seconds = estimate.time.total
+    return {
+        "engine": str(job.parallel.engine),
+        "dp": str(job.dp),
+        "tp": str(job.parallel.tp),
+        "pp": str(job.parallel.pp),
+        "cp": str(job.parallel.cp),
+        "zero": str(job.parallel.zero),
+        "sp": "yes" if job.parallel.sequence_parallel else "no",
+        "micro": str(job.train.micro_batch_size),
+        "recompute": job.memory.recompute,
+        "GiB": f"{estimate.fullest.total / GIB:.1f}",
+        "s/update": f"{step_seconds:.3g}",
+        "tokens/s": f"{_tokens_per_second(estimate, tokens):,.0f}",
+        "MFU": f"{estimate.mfu:.0%}",
+        "in all": _format_duration(job.train.steps * step_seconds) if job.train.steps else "-",
+    }
+
+
+def _memory_table(estimate: Estimate) -> Iterator[str]:
+    """Yield a heading, and a line with the GiB of each part of a stage's memory."""
+    stages = estimate.stages
+    shown_ranks = list(range(len(stages)))
+    if len(stages) > _SHOWN_STAGES:
+        shown_ranks = sorted({0, stages.index(estimate.fullest), len(stages) - 1})
+
+    yield "  ".join(["stage", *asdict(estimate.fullest)])
+    for rank in shown_ranks:
+        cells = [str(rank).rjust(len("stage"))]
+        for part, size in asdict(stages[rank]).items():
+            cells.append(f"{size / GIB:.1f}".rjust(len(part)))
+        yield "  ".join(cells)
+
+
+def _next_steps(ranking: Ranking) -> Iterator[str]:
+    """Yield the flags of the best layout, of a safer one if the best is tight, and a hint on the fixed keys."""
+    first = ranking.estimates[0]
+    if first.fits:
         yield f"\nTo use it: {set_flags(first.job, ranking.open_keys)}"
+
     if first.is_tight:
-        yield f"It has under {MARGIN:.0%} of the memory to spare, so it may not fit."
-        if (safest := ranking.safest) and safest is not first:
+        yield f"It has under {MEMORY_MARGIN:.0%} of the memory to spare, so it may not fit."
+        safest = ranking.safest
+        if safest is not None and safest is not first:
             yield f"The fastest with more: {set_flags(safest.job, ranking.open_keys)}"
-    if fixed := [key for key in CHOICES if key not in ranking.open_keys]:
-        yield f"The job fixes {', '.join(fixed)}. To search one as well: --set {fixed[0]}=auto"
+
+    fixed_keys = [key for key in CHOICES if key not in ranking.open_keys]
+    if fixed_keys:
+        yield f"The job fixes {', '.join(fixed_keys)}. To search one as well: --set {fixed_keys[0]}=auto"
 
 
-def _memory(estimate: Estimate) -> Iterator[str]:
-    names, count = list(asdict(estimate.fullest)), len(estimate.stages)
-    yield "  ".join(["stage", *names])
-    for index in sorted({0, estimate.stages.index(estimate.fullest), count - 1}) if count > 4 else range(count):
-        sizes = (f"{size / GIB:{len(name)}.1f}" for name, size in asdict(estimate.stages[index]).items())
-        yield "  ".join([f"{index:5}", *sizes])
+def _tokens_per_second(estimate: Estimate, tokens_per_sample: int) -> float:
+    return estimate.job.global_batch_size * tokens_per_sample / estimate.time.total
 
 
-def _why(estimate: Estimate, first: Estimate) -> str:
+def _why_not_first(estimate: Estimate, first: Estimate) -> str:
+    """Say by how much a layout is too large, or how much slower than `first` it is and where it loses the most."""
     if not estimate.fits:
-        return f"{(estimate.fullest.total - estimate.capacity) / GIB:.1f} GiB too much"
+        excess_bytes = estimate.fullest.total - estimate.capacity
+        return f"{excess_bytes / GIB:.1f} GiB too much"
     if estimate is first:
         return ""
-    if (slower := estimate.time.total / first.time.total - 1) < 0.005:
+
+    slowdown = estimate.time.total / first.time.total - 1
+    if slowdown < _NEGLIGIBLE_SLOWDOWN:
         return "as fast"
-    cause = max(_LOSSES, key=lambda name: getattr(estimate.time, name) - getattr(first.time, name))
-    return f"{slower:.0%} slower: {_LOSSES[cause]}"
+    worst_part = max(_TIME_PART_NAMES, key=lambda part: getattr(estimate.time, part) - getattr(first.time, part))
+    return f"{slowdown:.0%} slower: {_TIME_PART_NAMES[worst_part]}"
 
 
-def _duration(seconds: float) -> str:
-    unit, size = next((pair for pair in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * pair[1]), ("s", 1))
-    return f"{seconds / size:,.1f} {unit}"
+def _format_duration(seconds: float) -> str:
+    """Format a time in the largest unit of which it has at least two."""
+    for unit, unit_seconds in _SECONDS_PER_UNIT.items():
+        if seconds >= 2 * unit_seconds:
+            return f"{seconds / unit_seconds:,.1f} {unit}"
+    return f"{seconds:,.1f} s"

@@ -1,10 +1,10 @@
-"""Every layout that a job leaves open, estimated and ranked. The global batch never changes."""
+"""Enumerates every layout that a job leaves open, and ranks their estimates. The global batch never changes."""
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 from xbackend.errors import InputError
 from xbackend.job.checks import settle_layout, with_global_batch
@@ -16,105 +16,163 @@ from xbackend.job.schema import CHOICES, Job
 from xbackend.job.task_spec import task_of
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimate, Estimator
+from xbackend.planner.keys import value_of
 from xbackend.spec.family import ModelSizes
 
-_MOST_SAMPLES, _MOST_CP = 64, 16
+_Value = TypeVar("_Value")
+
+_LARGEST_MICRO_BATCH = 64
+_LARGEST_CP = 16
+_RECOMPUTE_MODES = ("none", "selective", "full")
 
 
 @dataclass(frozen=True)
 class Ranking:
-    #: Those that fit, the fastest first. Then the others, the smallest first.
+    """The estimates of all valid layouts of a job."""
+
+    #: The layouts that fit come first, from the fastest on. The others follow, from the smallest on.
     estimates: list[Estimate]
+    #: The dotted keys that were searched.
     open_keys: Collection[str]
 
     @property
     def best(self) -> Estimate | None:
-        return self.estimates[0] if self.estimates[0].fits else None
+        """The fastest layout that fits, or None if none fits."""
+        first = self.estimates[0]
+        return first if first.fits else None
 
     @property
     def safest(self) -> Estimate | None:
-        """The fastest with memory to spare, if there is one."""
-        return next((estimate for estimate in self.estimates if estimate.fits and not estimate.is_tight), self.best)
-
-
-def value_of(job: Job, key: str) -> Any:
-    table, name = key.split(".")
-    return getattr(getattr(job, table), name)
-
-
-def with_keys(job: Job, values: Mapping[str, Any]) -> Job:
-    tables: dict[str, dict[str, Any]] = {}
-    for key, value in values.items():
-        tables.setdefault(key.partition(".")[0], {})[key.partition(".")[2]] = value
-    return job.with_values(**tables)
-
-
-def omitted_keys(job: Job) -> list[str]:
-    """Those that the job calls "auto" are among them."""
-    return [key for key in CHOICES if not job.states(key)]
+        """The fastest layout with memory to spare, or else `best`."""
+        for estimate in self.estimates:
+            if estimate.fits and not estimate.is_tight:
+                return estimate
+        return self.best
 
 
 def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, open_keys: Collection[str]) -> Ranking:
-    """For a job that has its devices."""
+    """Estimate every valid choice for `open_keys`. The job must state its number of devices."""
     job = with_global_batch(job)
+    space = _SearchSpace(
+        job=job, sizes=model.sizes, open_keys=open_keys, largest_tp=estimator.hardware.ranks_per_node(job)
+    )
     with collected_notes():
-        estimates = list(map(estimator, _layouts(job, model.sizes, open_keys, estimator.hardware.ranks_per_node(job))))
+        estimates = [estimator(layout) for layout in space.layouts()]
         if not estimates:
-            settle_layout(job, model.sizes, warn=False)  # It says what is wrong with the keys that are fixed.
+            # If the job's own layout is invalid, this call raises the more precise error.
+            settle_layout(job, model.sizes, warn=False)
             raise InputError("no layout is valid with the keys that the job fixes. Leave some of them out.")
-    # Of layouts that are as fast, the first that was made is the simplest.
-    estimates.sort(key=lambda e: (0, e.time.total) if e.fits else (1, e.fullest.total))
-    return Ranking(estimates, open_keys)
+
+    # Sorting is stable, and simpler layouts are enumerated first, so a tie goes to the simpler layout.
+    fitting = [estimate for estimate in estimates if estimate.fits]
+    fitting.sort(key=lambda estimate: estimate.time.total)
+    too_large = [estimate for estimate in estimates if not estimate.fits]
+    too_large.sort(key=lambda estimate: estimate.fullest.total)
+    return Ranking(fitting + too_large, open_keys)
 
 
-def _layouts(job: Job, sizes: ModelSizes, open_keys: Collection[str], per_node: int) -> Iterator[Job]:
-    def options(key: str, values: Collection[Any]) -> Collection[Any]:
-        return values if key in open_keys else [value_of(job, key)]
+class _Degrees(NamedTuple):
+    cp: int
+    pp: int
+    tp: int
+    dp: int
 
-    parts, seen = divisors(job.world_size), set()
-    heads, offloads = (
-        math.gcd(*sizes.split_by_tp.values()),
-        job.memory.offload_optimizer or job.memory.offload_parameters,
-    )
-    degrees = itertools.product(
-        options("parallel.cp", [degree for degree in parts if degree <= _MOST_CP]),
-        options("parallel.pp", [degree for degree in parts if degree <= sizes.layers]),
-        options("parallel.tp", [d for d in parts if heads % d == 0 and d <= per_node]),
-    )
-    for cp, pp, tp in degrees:
-        replicas, spare = divmod(job.world_size, cp * pp * tp)
-        if spare or job.global_batch_size % replicas:
-            continue
-        batches = [size for size in divisors(job.global_batch_size // replicas) if size <= _MOST_SAMPLES]
-        for engine, zero, splits in itertools.product(
-            options("parallel.engine", engine_names()),
-            options(
-                "parallel.zero",
-                [0] if reason_for_unsharded_state(job) else [1, 0, 2, 3] if replicas * cp > 1 or offloads else [1],
-            ),
-            options(
-                "parallel.sequence_parallel",
-                [False, True][: 1 + (tp > 1 and task_of(job, sizes).allows_sequence_parallel)],
-            ),
-        ):
-            keys = {"engine": engine, "zero": zero, "sequence_parallel": splits, "tp": tp, "pp": pp, "cp": cp}
-            layout = job.with_values(parallel=keys)
-            if engine and any(engine_spec(engine).lacks(layout)):
+
+@dataclass(frozen=True, kw_only=True)
+class _SearchSpace:
+    """The layouts that a job can have if its `open_keys` may change."""
+
+    job: Job
+    sizes: ModelSizes
+    open_keys: Collection[str]
+    #: Tensor parallelism stays within a node.
+    largest_tp: int
+
+    def layouts(self) -> Iterator[Job]:
+        """Yield the settled job for each valid layout once, the simpler layouts first."""
+        seen = set()
+        for candidate in self._candidates():
+            try:
+                settled = settle_layout(candidate, self.sizes, warn=False)
+            except InputError:
                 continue
-            for size in options("train.micro_batch_size", batches):
-                for settled in _settled(layout.with_values(train={"micro_batch_size": size}), sizes, open_keys):
-                    if (chosen := tuple(value_of(settled, key) for key in CHOICES)) not in seen:
-                        seen.add(chosen)
-                        yield settled
 
+            # Two candidates may settle to the same layout.
+            choices = tuple(value_of(settled, key) for key in CHOICES)
+            if choices not in seen:
+                seen.add(choices)
+                yield from self._with_each_recompute_mode(settled)
 
-def _settled(job: Job, sizes: ModelSizes, open_keys: Collection[str]) -> Iterator[Job]:
-    """With each mode of recompute, on which no check depends."""
-    try:
-        settled = settle_layout(job, sizes, warn=False)
-    except InputError:
-        return
-    for mode in ("none", "selective", "full") if "memory.recompute" in open_keys else ():
-        yield settled.with_values(memory={"recompute": mode, "recompute_layers": job.memory.recompute_layers})
-    if "memory.recompute" not in open_keys:
-        yield settled
+    def _candidates(self) -> Iterator[Job]:
+        """Yield the job with each combination of parallel keys and micro-batch size, valid or not."""
+        for degrees in self._degrees():
+            samples_per_replica = self.job.global_batch_size // degrees.dp
+            sizes = [size for size in divisors(samples_per_replica) if size <= _LARGEST_MICRO_BATCH]
+            for candidate in self._with_each_engine_setting(degrees):
+                for size in self._values("train.micro_batch_size", sizes):
+                    yield candidate.with_values(train={"micro_batch_size": size})
+
+    def _degrees(self) -> Iterator[_Degrees]:
+        """Yield each way to factor the devices into parallel degrees that divide the global batch."""
+        factors = divisors(self.job.world_size)
+        common_split = math.gcd(*self.sizes.split_by_tp.values())
+        cp_degrees = [degree for degree in factors if degree <= _LARGEST_CP]
+        pp_degrees = [degree for degree in factors if degree <= self.sizes.layers]
+        tp_degrees = [degree for degree in factors if degree <= self.largest_tp and common_split % degree == 0]
+
+        for cp, pp, tp in itertools.product(
+            self._values("parallel.cp", cp_degrees),
+            self._values("parallel.pp", pp_degrees),
+            self._values("parallel.tp", tp_degrees),
+        ):
+            dp, spare_devices = divmod(self.job.world_size, cp * pp * tp)
+            if not spare_devices and self.job.global_batch_size % dp == 0:
+                yield _Degrees(cp=cp, pp=pp, tp=tp, dp=dp)
+
+    def _with_each_engine_setting(self, degrees: _Degrees) -> Iterator[Job]:
+        """Yield the job with `degrees` and each engine, ZeRO stage and sequence parallelism that go together."""
+        sequence_parallel_choices = [False]
+        if degrees.tp > 1 and task_of(self.job, self.sizes).allows_sequence_parallel:
+            sequence_parallel_choices.append(True)
+
+        for engine, zero, sequence_parallel in itertools.product(
+            self._values("parallel.engine", list(engine_names())),
+            self._values("parallel.zero", self._zero_stages(degrees)),
+            self._values("parallel.sequence_parallel", sequence_parallel_choices),
+        ):
+            parallel = {
+                "engine": engine,
+                "zero": zero,
+                "sequence_parallel": sequence_parallel,
+                "tp": degrees.tp,
+                "pp": degrees.pp,
+                "cp": degrees.cp,
+            }
+            candidate = self.job.with_values(parallel=parallel)
+            # Asking the engine now saves settling the candidate at every micro-batch size.
+            if engine and any(engine_spec(engine).lacks(candidate)):
+                continue
+            yield candidate
+
+    def _zero_stages(self, degrees: _Degrees) -> list[int]:
+        """Return the ZeRO stages that can make a difference, with the default stage first."""
+        if reason_for_unsharded_state(self.job):
+            return [0]
+        is_offloading = self.job.memory.offload_optimizer or self.job.memory.offload_parameters
+        if degrees.dp * degrees.cp > 1 or is_offloading:
+            return [1, 0, 2, 3]
+        return [1]
+
+    def _with_each_recompute_mode(self, settled: Job) -> Iterator[Job]:
+        """Yield a settled job under each mode of recompute. No check depends on the mode, so each stays valid."""
+        if "memory.recompute" not in self.open_keys:
+            yield settled
+            return
+        for mode in _RECOMPUTE_MODES:
+            yield settled.with_values(memory={"recompute": mode, "recompute_layers": self.job.memory.recompute_layers})
+
+    def _values(self, key: str, if_open: Sequence[_Value]) -> Sequence[_Value]:
+        """Return the values to try for a key: `if_open`, or only the job's own value if the key is fixed."""
+        if key in self.open_keys:
+            return if_open
+        return [value_of(self.job, key)]

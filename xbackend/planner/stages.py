@@ -1,105 +1,151 @@
-"""A layout's pipeline stages, as the units that each one runs."""
+"""Deals a traced model's units out to pipeline ranks, as the engines will."""
 
-import functools
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from xbackend.engines.partition import partition_units
+from xbackend.engines.partition import partition_units, recomputed_blocks, swapped_blocks
 from xbackend.job.footprint import Holding
 from xbackend.job.schema import Job
-from xbackend.planner.trace import ModelTrace, Passes, Weights
+from xbackend.planner.trace import ModelTrace, PassesByKind
+from xbackend.planner.unit_costs import UnitPasses, UnitWeights
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """Neighbouring units that are alike."""
+class StageSettings(NamedTuple):
+    """The keys of a job that its stages depend on, besides tensor parallelism. Many layouts share these values."""
+
+    micro_batch_size: int
+    cp: int
+    pp: int
+    virtual_stages: int
+    partitions_by_parameters: bool
+    #: How many blocks of each stage are recomputed. None stands for all.
+    recomputed_blocks: int | None
+    #: How many blocks of the model keep their frozen weights on the host.
+    swapped_blocks: int
+
+    @classmethod
+    def from_job(cls, job: Job) -> "StageSettings":
+        return cls(
+            micro_batch_size=job.train.micro_batch_size,
+            cp=job.parallel.cp,
+            pp=job.parallel.pp,
+            virtual_stages=job.parallel.virtual_stages,
+            partitions_by_parameters=job.parallel.partition == "parameters",
+            recomputed_blocks=0 if job.memory.recompute == "none" else job.memory.recompute_layers,
+            swapped_blocks=job.memory.swap_blocks,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitGroup:
+    """`count` consecutive units that cost the same. `passes` and `weights` describe one of them."""
 
     count: int
-    passes: Passes
-    weights: Weights
+    passes: UnitPasses
+    weights: UnitWeights
     is_block: bool
     is_recomputed: bool
     is_swapped: bool
 
 
-@dataclass(frozen=True, eq=False)
+class MicroBatchSeconds(NamedTuple):
+    """The time that a stage takes for one micro-batch, without the collectives of other axes than TP and CP."""
+
+    compute: float
+    recompute: float
+    tensor_parallel: float
+    context_parallel: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class PlannedStage:
-    """Those of a pipeline that run the same are one object."""
+    """All the units that one pipeline rank runs. Ranks that run alike units share one object, and one estimate."""
 
-    stretches: list[Stretch]
+    groups: list[UnitGroup]
+    #: The totals of the weights, from which an engine works out its footprint.
     holding: Holding
-    #: The bytes of the streams between two stages.
-    crossing: float
-    #: Kept for the many candidates that share the stage.
-    seconds: dict[object, tuple[float, ...]] = field(default_factory=dict)
+    #: The bytes of the streams that one micro-batch carries from one stage to the next.
+    boundary_bytes: float
+    #: The time per micro-batch by the settings that it depends on, cached for the many layouts that share the stage.
+    cached_seconds: dict[Hashable, MicroBatchSeconds] = field(default_factory=dict)
 
 
-def planned_stages(trace: ModelTrace, key: "Key") -> list[PlannedStage]:
-    passes, last = trace.passes(key.samples, key.cp), len(trace.kinds) - 1
-    runs, between = _runs(trace, key.pp * key.virtual_stages, key.by_parameters), passes[trace.kinds[1]]
+class _UnitRole(NamedTuple):
+    """All that tells one unit's cost from another's."""
 
-    def units(run: range) -> Iterator[tuple[int, bool, bool]]:
-        recomputed = range(max(run.start, 1), min(run.stop, last))[: key.recomputed]
-        return ((trace.kinds[index], index in recomputed, max(last - key.swapped, 1) <= index < last) for index in run)
-
-    @functools.cache
-    def stage(alike: tuple[tuple[tuple[int, bool, bool], int], ...]) -> PlannedStage:
-        stretches = []
-        for (kind, is_recomputed, is_swapped), count in alike:
-            weights = _without_tied(trace.weights[kind]) if kind == last and key.pp == 1 else trace.weights[kind]
-            stretches.append(Stretch(count, passes[kind], weights, 0 < kind < last, is_recomputed, is_swapped))
-        return PlannedStage(stretches, _holding(stretches), between.inputs + between.handed_on)
-
-    by_rank = (itertools.chain(*map(units, runs[rank :: key.pp])) for rank in range(key.pp))
-    return [stage(tuple((unit, len(list(same))) for unit, same in itertools.groupby(own))) for own in by_rank]
+    #: The index of the model's first unit with the same modules and shapes.
+    kind: int
+    is_recomputed: bool
+    is_swapped: bool
 
 
-@dataclass(frozen=True)
-class Key:
-    """All of a job that its stages depend on. Many candidates share one."""
+def plan_stages(trace: ModelTrace, settings: StageSettings) -> list[PlannedStage]:
+    """Return the stage of each pipeline rank. A rank's virtual stages are joined into one."""
+    passes_by_kind = trace.passes(settings.micro_batch_size, settings.cp)
+    unit_parameters = [weights.total for weights in trace.weights]
+    stage_count = settings.pp * settings.virtual_stages
+    unit_ranges = partition_units(unit_parameters, stage_count, by_parameters=settings.partitions_by_parameters)
 
-    samples: int
-    cp: int
-    pp: int
-    virtual_stages: int
-    by_parameters: bool
-    #: Blocks per stage. None is all.
-    recomputed: int | None
-    swapped: int
+    stages_by_roles: dict[tuple[_UnitRole, ...], PlannedStage] = {}
+    stages = []
+    for rank in range(settings.pp):
+        roles = _unit_roles(trace, settings, unit_ranges[rank :: settings.pp])
+        if roles not in stages_by_roles:
+            stages_by_roles[roles] = _build_stage(trace, passes_by_kind, roles, is_only_stage=settings.pp == 1)
+        stages.append(stages_by_roles[roles])
+    return stages
 
-    @classmethod
-    def of(cls, job: Job) -> "Key":
-        parallel, memory = job.parallel, job.memory
-        return cls(
-            job.train.micro_batch_size,
-            parallel.cp,
-            parallel.pp,
-            parallel.virtual_stages,
-            parallel.partition == "parameters",
-            0 if memory.recompute == "none" else memory.recompute_layers,
-            memory.swap_blocks,
+
+def _unit_roles(trace: ModelTrace, settings: StageSettings, unit_ranges: list[range]) -> tuple[_UnitRole, ...]:
+    """Return the role of each unit of one rank, whose virtual stages run `unit_ranges`."""
+    unit_count = len(trace.kinds)
+    swapped = swapped_blocks(unit_count, settings.swapped_blocks)
+
+    roles = []
+    for unit_range in unit_ranges:
+        recomputed = recomputed_blocks(unit_range, unit_count, settings.recomputed_blocks)
+        for index in unit_range:
+            roles.append(_UnitRole(trace.kinds[index], index in recomputed, index in swapped))
+    return tuple(roles)
+
+
+def _build_stage(
+    trace: ModelTrace, passes_by_kind: PassesByKind, roles: tuple[_UnitRole, ...], *, is_only_stage: bool
+) -> PlannedStage:
+    """Group consecutive units of the same role, and total their weights."""
+    output_index = len(trace.kinds) - 1
+
+    groups = []
+    for role, alike_units in itertools.groupby(roles):
+        weights = trace.weights[role.kind]
+        if role.kind == output_index and is_only_stage:
+            weights = weights.without_tied()
+        group = UnitGroup(
+            count=len(list(alike_units)),
+            passes=passes_by_kind[role.kind],
+            weights=weights,
+            is_block=0 < role.kind < output_index,
+            is_recomputed=role.is_recomputed,
+            is_swapped=role.is_swapped,
         )
+        groups.append(group)
+
+    first_block = passes_by_kind[trace.kinds[1]]
+    boundary_bytes = first_block.input_bytes + first_block.pass_through_bytes
+    return PlannedStage(groups=groups, holding=_total_weights(groups), boundary_bytes=boundary_bytes)
 
 
-def _runs(trace: ModelTrace, stages: int, by_parameters: bool) -> list[range]:
-    return partition_units([unit.trained + unit.frozen for unit in trace.weights], stages, by_parameters=by_parameters)
-
-
-def _without_tied(weights: Weights) -> Weights:
-    if weights.trained >= weights.tied:
-        return replace(weights, trained=weights.trained - weights.tied)
-    rest = weights.frozen - weights.tied
-    return replace(weights, frozen=rest, frozen_bytes=weights.frozen_bytes * rest // weights.frozen)
-
-
-def _holding(stretches: list[Stretch]) -> Holding:
-    blocks, ends = ([s.weights for s in stretches if s.is_block == wanted] for wanted in (True, False))
+def _total_weights(groups: list[UnitGroup]) -> Holding:
+    blocks = [group.weights for group in groups if group.is_block]
+    input_and_output = [group.weights for group in groups if not group.is_block]
+    on_device = [group for group in groups if not group.is_swapped]
     return Holding(
-        trained=sum(s.count * s.weights.trained for s in stretches),
-        frozen_bytes=sum(s.count * s.weights.frozen_bytes for s in stretches if not s.is_swapped),
-        block=max(weights.trained + weights.frozen for weights in blocks),
-        ends=sum(weights.trained + weights.frozen for weights in ends),
-        ends_trained=sum(weights.trained for weights in ends),
-        largest=max(s.weights.largest for s in stretches),
+        trained=sum(group.count * group.weights.trained for group in groups),
+        frozen_bytes=sum(group.count * group.weights.frozen_bytes for group in on_device),
+        block=max(weights.total for weights in blocks),
+        ends=sum(weights.total for weights in input_and_output),
+        ends_trained=sum(weights.trained for weights in input_and_output),
+        largest=max(group.weights.largest_trained_tensor for group in groups),
     )

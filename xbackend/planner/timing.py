@@ -1,4 +1,4 @@
-"""An update's time: the device's work, each axis' collectives on the real topology, and the pipeline's bubble."""
+"""Estimates an update's time: the device's work, each axis' collectives, and the pipeline's bubble."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,25 +8,37 @@ from xbackend.hardware.table import Hardware, Precision
 from xbackend.job.footprint import Footprint, gradient_bytes, working_bytes
 from xbackend.job.schema import Job
 from xbackend.kernels.tracer import OperatorCost
-from xbackend.planner.stages import PlannedStage
+from xbackend.planner.network import AxisGroup
+from xbackend.planner.stages import MicroBatchSeconds, PlannedStage, UnitGroup
 
-#: The shares of their rated speeds that memory and links reach.
-MEMORY_SHARE, LINK_SHARE = 0.8, 0.8
-#: Of a collective that runs beside computation, the share that costs no time.
-_OVERLAP = 0.8
-#: The share of its work that a rank waits for a slower one: at the collectives of TP or CP, and between stages.
-_GROUP_WAITING, _PIPELINE_WAITING = 0.05, 0.08
-#: Per step of a ring, inside a node and between nodes.
-_LINK_SECONDS, _NETWORK_SECONDS = 3e-6, 1e-5
-#: Per element that AdamW updates: its master, gradient and moments, the norm and clipping, and the copy back.
+#: The share of its rated bandwidth that a device's memory reaches.
+MEMORY_SHARE = 0.8
+#: The share of a collective that costs no time, as far as there is computation beside it.
+_OVERLAP_SHARE = 0.8
+#: The share of its own work that a rank waits for a slower one, at the collectives of TP or CP.
+_GROUP_WAITING_SHARE = 0.05
+#: The same share between pipeline stages.
+_PIPELINE_WAITING_SHARE = 0.08
+
+#: Ulysses context parallelism exchanges queries, keys, values and the result.
+_ALL_TO_ALLS_PER_ATTENTION = 4
+#: A unit with sharded weights gathers them for both passes, and scatters its gradients.
+_COLLECTIVES_PER_SHARDED_UNIT = 3
+#: An update scatters the gradients, and gathers the new weights.
+_COLLECTIVES_PER_UPDATE = 2
+
+#: The memory traffic of an update per element: AdamW's own, the gradient norm, clipping, and the copy of the master.
 _UPDATE_BYTES = 28 + 4 + 8 + 6
-#: Elements per second and rank, of AdamW on the host.
-_HOST_UPDATES = 5e8
+#: The further traffic of a moving average of the weights.
+_EMA_UPDATE_BYTES = 12
+_FP32_BYTES = 4
+#: The speed of AdamW on the host, per rank.
+_HOST_ELEMENTS_PER_SECOND = 5e8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepTime:
-    """Seconds on the slowest stage. Collectives count as far as they are not hidden."""
+    """The seconds of one update on the slowest stage. Collectives count as far as computation does not hide them."""
 
     compute: float
     recompute: float
@@ -41,125 +53,198 @@ class StepTime:
         return math.fsum(vars(self).values())
 
 
-class _Setting(NamedTuple):
-    """All else of a job that a stage's own time depends on."""
+class _ComputeSettings(NamedTuple):
+    """All of a job that a stage's time per micro-batch depends on, besides the stage itself."""
 
     precision: Precision
-    #: Per weight, to add its gradient to the sum.
-    accumulated_bytes: int
-    keeps_attention: bool
+    #: The memory traffic, per trained element, of adding a gradient to the accumulated one.
+    accumulation_bytes: int
+    is_recompute_selective: bool
     tp: int
     cp: int
-    per_node: int
+    ranks_per_node: int
 
 
-@dataclass(frozen=True)
-class _Axis:
-    """Ranks that are `stride` apart."""
+class _StageSeconds(NamedTuple):
+    """A stage's time: the first three parts for each micro-batch, and the last two once per update."""
 
-    ranks: int
-    stride: int
-    hardware: Hardware
-    per_node: int
+    work: MicroBatchSeconds
+    #: Sending to the neighbouring stages, and waiting for them.
+    pipeline: float
+    #: Gathering sharded or offloaded weights, and scattering their gradients.
+    sharding: float
+    gradient_reduction: float
+    optimizer: float
 
     @property
-    def _in_node(self) -> int:
-        return min(self.ranks, max(self.per_node // self.stride, 1))
+    def per_micro_batch(self) -> float:
+        return sum((*self.work, self.pipeline, self.sharding))
 
-    def _rate(self, is_ring: bool) -> float:
-        hardware, together = self.hardware, self._in_node
-        # Without a switch, a device has one link to each neighbour, so a small group leaves most of them idle.
-        used = (together - 1) / max(hardware.devices_per_node - 1, 1) if hardware.topology == "mesh" else 1
-        rates = [hardware.link_gbps * min(used, 1)] * (together > 1)
-        if together < self.ranks:
-            # Rings leave a node through the adapters of all its members.
-            rates.append(hardware.network_gbps * (together if is_ring else 1))
-        return min(rates) * 1e9 * LINK_SHARE
-
-    def seconds(self, size: float, passes: float, is_ring: bool = True) -> float:
-        """For `size` bytes in all, in so many all-gathers, reduce-scatters or all-to-alls."""
-        if self.ranks == 1 or not size:
-            return 0
-        nodes = self.ranks / self._in_node
-        latency = (self._in_node - 1) * _LINK_SECONDS + math.log2(nodes) * _NETWORK_SECONDS
-        return size * (1 - 1 / self.ranks) / self._rate(is_ring) + passes * latency
-
-    def sending(self, size: float) -> float:
-        """To a neighbour, of which some are on other nodes if any is."""
-        pair = _Axis(2, self.stride if self._in_node == self.ranks else self.per_node, self.hardware, self.per_node)
-        return pair.seconds(2 * size, 1, is_ring=False) if self.ranks > 1 else 0
+    @property
+    def per_update(self) -> float:
+        return self.gradient_reduction + self.optimizer
 
 
 def step_time(
-    job: Job, hardware: Hardware, stages: list[PlannedStage], footprints: dict[PlannedStage, Footprint]
+    job: Job, hardware: Hardware, *, stages: list[PlannedStage], footprints: dict[PlannedStage, Footprint]
 ) -> StepTime:
-    parallel, rounds, per_node = job.parallel, job.micro_batches, hardware.ranks_per_node(job)
-    data = _Axis(job.dp * parallel.cp, parallel.tp, hardware, per_node)
-    pipeline = _Axis(parallel.pp, job.world_size // parallel.pp, hardware, per_node)
-    setting = _Setting(
-        job.train.precision,
-        working_bytes(job) + 2 * gradient_bytes(job),
-        job.memory.recompute == "selective",
-        parallel.tp,
-        parallel.cp,
-        per_node,
+    """Estimate one update. `stages` has each pipeline rank's stage, and `footprints` the engine's needs for each."""
+    seconds_by_stage = _time_stages(job, hardware, footprints)
+    micro_batch_seconds = {stage: seconds.per_micro_batch for stage, seconds in seconds_by_stage.items()}
+    slowest_stage = max(micro_batch_seconds, key=micro_batch_seconds.__getitem__)
+    slowest = seconds_by_stage[slowest_stage]
+    slowest_to_update = max(seconds_by_stage.values(), key=lambda seconds: seconds.per_update)
+
+    # While the pipeline fills and drains, each of the other stages runs one micro-batch alone.
+    through_all_stages = sum(micro_batch_seconds[stage] for stage in stages)
+    bubble = (through_all_stages - micro_batch_seconds[slowest_stage]) / job.parallel.virtual_stages
+
+    micro_batches = job.micro_batches
+    return StepTime(
+        compute=micro_batches * slowest.work.compute,
+        recompute=micro_batches * slowest.work.recompute,
+        tensor_parallel=micro_batches * slowest.work.tensor_parallel,
+        context_parallel=micro_batches * slowest.work.context_parallel,
+        pipeline=micro_batches * slowest.pipeline + bubble,
+        data_parallel=micro_batches * slowest.sharding + slowest_to_update.gradient_reduction,
+        optimizer=slowest_to_update.optimizer,
     )
-    per_round: dict[PlannedStage, tuple[float, ...]] = {}
-    per_update: list[tuple[float, float]] = []
+
+
+def _time_stages(
+    job: Job, hardware: Hardware, footprints: dict[PlannedStage, Footprint]
+) -> dict[PlannedStage, _StageSeconds]:
+    """Estimate the time of each distinct stage."""
+    parallel = job.parallel
+    ranks_per_node = hardware.ranks_per_node(job)
+    replicas = AxisGroup(
+        size=job.dp * parallel.cp, stride=parallel.tp, hardware=hardware, ranks_per_node=ranks_per_node
+    )
+    ranks_per_stage = job.world_size // parallel.pp
+    pipeline = AxisGroup(size=parallel.pp, stride=ranks_per_stage, hardware=hardware, ranks_per_node=ranks_per_node)
+    settings = _ComputeSettings(
+        precision=job.train.precision,
+        accumulation_bytes=working_bytes(job) + 2 * gradient_bytes(job),
+        is_recompute_selective=job.memory.recompute == "selective",
+        tp=parallel.tp,
+        cp=parallel.cp,
+        ranks_per_node=ranks_per_node,
+    )
+    # Every boundary carries the same streams. Each virtual stage sends them forward, and their gradients back.
+    boundary_bytes = next(iter(footprints)).boundary_bytes
+    sending = 2 * parallel.virtual_stages * pipeline.send_seconds(boundary_bytes)
+
+    seconds_by_stage = {}
     for stage, footprint in footprints.items():
-        if (own := stage.seconds.get(setting)) is None:
-            own = stage.seconds[setting] = _stage_seconds(hardware, setting, stage)
-        busy, units = own[0] + own[1], sum(stretch.count for stretch in stage.stretches)
-        sharding = _exposed(data.seconds(footprint.ring_bytes_per_round, 3 * units), busy)
-        sharding += footprint.host_bytes_per_round / (hardware.host_gbps * 1e9)
-        sending = 2 * parallel.virtual_stages * pipeline.sending(stage.crossing)
-        per_round[stage] = (*own, sending + _PIPELINE_WAITING * busy * (parallel.pp > 1), sharding)
-        reducing = _exposed(data.seconds(footprint.ring_bytes_per_update, 2), busy * footprint.overlaps)
-        per_update.append((reducing, _update_seconds(job, hardware, footprint)))
-    totals = {stage: sum(parts) for stage, parts in per_round.items()}
-    slowest = max(totals, key=totals.__getitem__)
-    compute, recompute, over_tensor, over_context, sending, sharding = (rounds * part for part in per_round[slowest])
-    # While the pipeline fills and drains, every other stage runs once alone.
-    bubble = (sum(map(totals.__getitem__, stages)) - totals[slowest]) / parallel.virtual_stages
-    reducing, updating = max(per_update, key=sum)
-    return StepTime(compute, recompute, over_tensor, over_context, sending + bubble, sharding + reducing, updating)
+        if settings not in stage.cached_seconds:
+            stage.cached_seconds[settings] = _time_micro_batch(hardware, settings, stage)
+        work = stage.cached_seconds[settings]
+        busy = work.compute + work.recompute
+        waiting = _PIPELINE_WAITING_SHARE * busy if parallel.pp > 1 else 0.0
 
+        collectives = _COLLECTIVES_PER_SHARDED_UNIT * sum(group.count for group in stage.groups)
+        gathering = replicas.collective_seconds(footprint.ring_bytes_per_round, collectives=collectives)
+        host_transfers = _host_transfer_seconds(hardware, footprint.host_bytes_per_round)
 
-def _stage_seconds(hardware: Hardware, setting: _Setting, stage: PlannedStage) -> tuple[float, ...]:
-    """Of one micro-batch: computing, recomputing, and the collectives of TP and of CP."""
-    tensor = _Axis(setting.tp, 1, hardware, setting.per_node)
-    context = _Axis(setting.cp, setting.tp, hardware, setting.per_node)
-    compute = recompute = over_tensor = over_context = 0.0
-    for stretch in stage.stretches:
-        passes, count = stretch.passes, stretch.count
-        again = passes.forward if stretch.is_recomputed else OperatorCost()
-        again = replace(again, attention_flops=0) if setting.keeps_attention else again
-        accumulating = OperatorCost(moved_bytes=stretch.weights.trained * setting.accumulated_bytes)
-        compute += count * sum(
-            _seconds(hardware, setting.precision, w) for w in (passes.forward, passes.backward, accumulating)
+        reduction = replicas.collective_seconds(footprint.ring_bytes_per_update, collectives=_COLLECTIVES_PER_UPDATE)
+        if footprint.overlaps:
+            reduction = _exposed_seconds(reduction, beside=busy)
+
+        seconds_by_stage[stage] = _StageSeconds(
+            work=work,
+            pipeline=sending + waiting,
+            sharding=_exposed_seconds(gathering, beside=busy) + host_transfers,
+            gradient_reduction=reduction,
+            optimizer=_optimizer_seconds(job, hardware, footprint.updated),
         )
-        compute += count * 2 * stretch.is_swapped * stretch.weights.frozen_bytes / (hardware.host_gbps * 1e9)
-        recompute += count * _seconds(hardware, setting.precision, again)
-        for work in (passes.forward, passes.backward, again):
-            over_tensor += count * tensor.seconds(work.ring_bytes, work.ring_passes)
-            over_context += count * context.seconds(work.attention_bytes, 4, is_ring=False)
-    waiting = _GROUP_WAITING * (compute + recompute)
-    return compute, recompute, over_tensor + waiting * (setting.tp > 1), over_context + waiting * (setting.cp > 1)
+    return seconds_by_stage
 
 
-def _exposed(collective: float, beside: float) -> float:
-    return collective - _OVERLAP * min(collective, beside)
+def _time_micro_batch(hardware: Hardware, settings: _ComputeSettings, stage: PlannedStage) -> MicroBatchSeconds:
+    """Estimate a stage's forward and backward pass over one micro-batch, with the collectives of TP and CP."""
+    per_node = settings.ranks_per_node
+    tp_group = AxisGroup(size=settings.tp, stride=1, hardware=hardware, ranks_per_node=per_node)
+    cp_group = AxisGroup(size=settings.cp, stride=settings.tp, hardware=hardware, ranks_per_node=per_node)
+
+    compute = 0.0
+    recompute = 0.0
+    tensor_parallel = 0.0
+    context_parallel = 0.0
+    for group in stage.groups:
+        forward = group.passes.forward_cost
+        backward = group.passes.backward_cost
+        second_forward = _recompute_cost(group, is_selective=settings.is_recompute_selective)
+        accumulation = OperatorCost(moved_bytes=group.weights.trained * settings.accumulation_bytes)
+
+        per_unit = sum(
+            _device_seconds(hardware, settings.precision, cost) for cost in (forward, backward, accumulation)
+        )
+        compute += group.count * per_unit
+        if group.is_swapped:
+            # A swapped block's frozen weights are fetched for both passes.
+            compute += _host_transfer_seconds(hardware, 2 * group.count * group.weights.frozen_bytes)
+        recompute += group.count * _device_seconds(hardware, settings.precision, second_forward)
+
+        for cost in (forward, backward, second_forward):
+            rings = tp_group.collective_seconds(cost.ring_bytes, collectives=cost.ring_passes)
+            all_to_alls = cp_group.collective_seconds(
+                cost.attention_bytes, collectives=_ALL_TO_ALLS_PER_ATTENTION, is_ring=False
+            )
+            tensor_parallel += group.count * rings
+            context_parallel += group.count * all_to_alls
+
+    waiting = _GROUP_WAITING_SHARE * (compute + recompute)
+    if settings.tp > 1:
+        tensor_parallel += waiting
+    if settings.cp > 1:
+        context_parallel += waiting
+    return MicroBatchSeconds(
+        compute=compute, recompute=recompute, tensor_parallel=tensor_parallel, context_parallel=context_parallel
+    )
 
 
-def _seconds(hardware: Hardware, precision: Precision, work: OperatorCost) -> float:
-    """Products are bound by arithmetic or their operands, the rest by memory, and all by the launching host."""
-    peak, bandwidth = hardware.peak_flops(precision), hardware.memory_gbps * 1e9 * MEMORY_SHARE
-    products = max(work.matmul_flops / (peak * hardware.matmul_share), work.matmul_bytes / bandwidth)
-    on_device = products + work.attention_flops / (peak * hardware.attention_share) + work.moved_bytes / bandwidth
-    return max(on_device, work.operators * hardware.launch_microseconds * 1e-6)
+def _recompute_cost(group: UnitGroup, *, is_selective: bool) -> OperatorCost:
+    """Return the cost of running one unit's forward pass again. Selective recompute does not repeat attention."""
+    if not group.is_recomputed:
+        return OperatorCost()
+    if is_selective:
+        return replace(group.passes.forward_cost, attention_flops=0)
+    return group.passes.forward_cost
 
 
-def _update_seconds(job: Job, hardware: Hardware, footprint: Footprint) -> float:
+def _exposed_seconds(collective: float, *, beside: float) -> float:
+    """Return the part of a collective's seconds that `beside` seconds of computation do not hide."""
+    return collective - _OVERLAP_SHARE * min(collective, beside)
+
+
+def _device_seconds(hardware: Hardware, precision: Precision, cost: OperatorCost) -> float:
+    """Return the time of some operators by a roofline model, or the host's time to launch them if that is longer."""
+    peak_flops = hardware.peak_flops(precision)
+    bandwidth = _memory_bytes_per_second(hardware)
+
+    products = max(cost.matmul_flops / (peak_flops * hardware.matmul_share), cost.matmul_bytes / bandwidth)
+    attention = cost.attention_flops / (peak_flops * hardware.attention_share)
+    memory_bound = cost.moved_bytes / bandwidth
+    launching = cost.operators * hardware.launch_microseconds * 1e-6
+    return max(products + attention + memory_bound, launching)
+
+
+def _optimizer_seconds(job: Job, hardware: Hardware, elements: float) -> float:
+    """Return the time of the optimizer's step on a rank that updates `elements` weights."""
     if job.memory.offload_optimizer:
-        return footprint.updated * (1 / _HOST_UPDATES + (4 + working_bytes(job)) / (hardware.host_gbps * 1e9))
-    return footprint.updated * (_UPDATE_BYTES + 12 * bool(job.ema)) / (hardware.memory_gbps * 1e9 * MEMORY_SHARE)
+        # An fp32 gradient goes to the host, and a weight comes back.
+        transfers = _host_transfer_seconds(hardware, _FP32_BYTES + working_bytes(job))
+        return elements * (1 / _HOST_ELEMENTS_PER_SECOND + transfers)
+
+    bytes_per_element = _UPDATE_BYTES
+    if job.ema:
+        bytes_per_element += _EMA_UPDATE_BYTES
+    return elements * bytes_per_element / _memory_bytes_per_second(hardware)
+
+
+def _memory_bytes_per_second(hardware: Hardware) -> float:
+    return hardware.memory_gbps * 1e9 * MEMORY_SHARE
+
+
+def _host_transfer_seconds(hardware: Hardware, transferred_bytes: float) -> float:
+    return transferred_bytes / (hardware.host_gbps * 1e9)

@@ -1,11 +1,12 @@
-"""What each unit of the real model holds and does, from one forward and backward pass of each kind on meta tensors."""
+"""Measures each unit of the real model by running its forward and backward pass on meta tensors."""
 
 import contextlib
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from xbackend.data.samples import Sample
 from xbackend.engines.layout import MeshCoordinates, RankLayout
@@ -15,151 +16,244 @@ from xbackend.family import Batch, Family, Streams
 from xbackend.hardware.table import Hardware
 from xbackend.job.schema import Job, Memory
 from xbackend.kernels.tracer import OperatorCost, Tracer, tensors_in
-from xbackend.planner.meta_device import FusedDropout, TracedBackend, TracedSplit
+from xbackend.planner.meta_device import FusedDropout, MetaDeviceBackend
+from xbackend.planner.meta_tensor_parallel import MetaTensorParallel
+from xbackend.planner.unit_costs import UnitPasses, UnitWeights
 from xbackend.spec.registry import backend_spec
 
+#: Units that cost the same are of one kind, which goes by the index of its first unit.
+PassesByKind = dict[int, UnitPasses]
 
-@dataclass(frozen=True)
-class Passes:
-    """Of one unit and one micro-batch, without recompute. Memory is in bytes."""
-
-    #: The streams that it takes and replaces, and those that it only hands on.
-    inputs: float = 0
-    handed_on: float = 0
-    #: From its forward pass until its backward pass.
-    kept: float = 0
-    attention_results: float = 0
-    forward_peak: float = 0
-    backward_peak: float = 0
-    #: The micro-batch itself, which the input unit accounts for.
-    batch: float = 0
-    forward: OperatorCost = field(default_factory=OperatorCost)
-    backward: OperatorCost = field(default_factory=OperatorCost)
-    #: For MFU. Attention's backward pass counts as two forward ones, though its kernel does more.
-    model_flops: float = 0
-
-    def toward(self, other: "Passes", share: float) -> "Passes":
-        """On the line through the two. All of it grows evenly with the samples, over what the weights cost."""
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Passes(*(ours * (1 - share) + theirs * share for ours, theirs in pairs))
-
-    def with_heads(self, queries: float, exchanged: float) -> "Passes":
-        """With so many times the query heads in attention, and so many times the bytes in and out of it."""
-        added = self.forward.attention_bytes * (exchanged - 1)
-        forward, backward = (
-            replace(w, attention_flops=w.attention_flops * queries, attention_bytes=w.attention_bytes * exchanged)
-            for w in (self.forward, self.backward)
-        )
-        grown = {name: getattr(self, name) + added for name in ("kept", "forward_peak", "backward_peak")}
-        return replace(
-            self, forward=forward, backward=backward, attention_results=self.attention_results * queries, **grown
-        )
+#: For MFU, attention's backward pass counts as two forward passes, although its kernel does more.
+_ATTENTION_PASSES_FOR_MFU = 3
 
 
 @dataclass(frozen=True)
-class Weights:
-    """Of one unit, on one tensor-parallel rank."""
+class _OutputStream:
+    """What the backward pass and the next unit need to know of a unit's output, without keeping the tensor alive."""
 
-    trained: int
-    #: In elements, and in bytes as they are stored between uses.
-    frozen: int
-    frozen_bytes: int
-    buffer_bytes: int
-    #: Of `trained + frozen`, those that are the input unit's too.
-    tied: int
-    largest: int
+    shape: torch.Size
+    dtype: torch.dtype
+    #: Where the output's gradient enters the autograd graph, or None if it has no gradient.
+    gradient_edge: GradientEdge | None
+
+    @classmethod
+    def describe(cls, tensor: Tensor) -> "_OutputStream":
+        gradient_edge = get_gradient_edge(tensor) if tensor.requires_grad else None
+        return cls(tensor.shape, tensor.dtype, gradient_edge)
+
+    def empty(self, *, requires_grad: bool = False) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta", requires_grad=requires_grad)
+
+
+@dataclass(frozen=True)
+class _TracedUnit:
+    passes: UnitPasses
+    #: Fresh tensors like the unit's outputs, for the next unit to take.
+    outputs: Streams
 
 
 class ModelTrace:
-    """For one degree of tensor parallelism, and any pipeline, context parallelism, recompute and micro-batch."""
+    """The costs of a model's units, for the job's tensor and sequence parallelism and any other layout.
 
-    def __init__(self, job: Job, family: Family, hardware: Hardware, sample: Sample, samples: int) -> None:
-        """It is exact for `samples` and for twice as many."""
-        self._tracer, self._samples = Tracer(), samples
-        self._backend = TracedBackend(job, hardware, self._tracer)
-        self._dropout = FusedDropout if backend_spec(hardware.platform).is_accelerator else contextlib.nullcontext
-        whole = job.with_values(parallel={"pp": 1, "cp": 1, "virtual_stages": 1}).model_copy(
-            update={"memory": Memory()}
-        )
-        split = TracedSplit(job, family.dtype, self._tracer) if job.parallel.tp > 1 else None
-        layout = RankLayout(whole, family, self._backend, MeshCoordinates(), split)
-        steps: list[Step] = list(layout.stages[0].steps)  # type: ignore[arg-type]
-        names = {id(tensor): name for name, tensor in layout.model.named_parameters()}
-        self.weights = [_weights(job, family, step, steps[0], names) for step in steps]
-        # Blocks with the same modules and shapes are of one kind.
-        signatures = [
-            (type(step.members[0]), *((x.shape, x.requires_grad) for x in step.parameters()))
-            if step.is_block
-            else index
-            for index, step in enumerate(steps)
-        ]
-        if not self.weights[0].trained:
-            signatures[1] = 1  # The first block's inputs then need no gradients, and those of the others do.
-        #: Per unit, the first unit of its kind.
-        self.kinds = [signatures.index(signature) for signature in signatures]
-        self._passes: dict[tuple[int, int], dict[int, Passes]] = {}
-        self._ends = [self._trace(steps, family.make_batch([sample] * count)) for count in (samples, 2 * samples)]
+    The model is traced with `micro_batch_size` copies of `sample` and with twice as many. Every cost is linear in
+    the number of samples, so other sizes and context parallelism follow from those two traces.
+    """
 
-    def passes(self, samples: int, cp: int) -> dict[int, Passes]:
-        """By kind. Where `cp` does not divide the heads, keys are repeated for each query, and heads are padded."""
-        if (samples, cp) not in self._passes:
-            (few, many), (heads, kv_heads) = self._ends, self._backend.heads
-            padded, share = heads + -heads % cp, samples / cp / self._samples - 1
-            growth = padded / heads, (padded + (padded if kv_heads % cp else kv_heads)) / (heads + kv_heads)
-            self._passes[samples, cp] = {kind: few[kind].toward(many[kind], share).with_heads(*growth) for kind in few}
-        return self._passes[samples, cp]
+    def __init__(self, job: Job, family: Family, hardware: Hardware, *, sample: Sample, micro_batch_size: int) -> None:
+        self._tracer = Tracer()
+        self._backend = MetaDeviceBackend(job, hardware, self._tracer)
+        self._has_fused_dropout = backend_spec(hardware.platform).is_accelerator
+        self._traced_size = micro_batch_size
+        self._passes_by_size_and_cp: dict[tuple[int, int], PassesByKind] = {}
 
-    def _trace(self, steps: list[Step], on_host: Batch) -> dict[int, Passes]:
-        batch = {name: x.to("meta") if isinstance(x, Tensor) else x for name, x in on_host.items()}
-        found, streams = {}, Streams()
+        layout = self._build_single_stage(job, family)
+        self._units: list[Step] = list(layout.stages[0].steps)  # type: ignore[arg-type]
+        #: The weights of each unit.
+        self.weights = _count_weights(job, family, layout.model, self._units)
+        #: The kind of each unit.
+        self.kinds = _find_kinds(self._units, is_input_trained=self.weights[0].trained > 0)
+
+        self._at_traced_size = self._trace_model(family.make_batch([sample] * micro_batch_size))
+        self._at_double_size = self._trace_model(family.make_batch([sample] * (2 * micro_batch_size)))
+
+    def passes(self, micro_batch_size: int, cp: int) -> PassesByKind:
+        """Return the passes of each kind of unit on one of `cp` context-parallel ranks."""
+        key = (micro_batch_size, cp)
+        if key not in self._passes_by_size_and_cp:
+            self._passes_by_size_and_cp[key] = self._extrapolate(micro_batch_size, cp)
+        return self._passes_by_size_and_cp[key]
+
+    def _extrapolate(self, micro_batch_size: int, cp: int) -> PassesByKind:
+        # Ulysses context parallelism deals out heads. Query heads are padded to a multiple of `cp`, and key-value
+        # heads that do not divide are repeated for each query head.
+        heads = self._backend.heads
+        query_heads = heads.query + (-heads.query) % cp
+        key_value_heads = query_heads if heads.key_value % cp else heads.key_value
+        query_factor = query_heads / heads.query
+        bytes_factor = (query_heads + key_value_heads) / (heads.query + heads.key_value)
+
+        samples_per_rank = micro_batch_size / cp
+        fraction = samples_per_rank / self._traced_size - 1
+
+        passes_by_kind = {}
+        for kind, at_traced_size in self._at_traced_size.items():
+            passes = at_traced_size.interpolate(self._at_double_size[kind], fraction)
+            passes_by_kind[kind] = passes.with_scaled_attention(query_factor=query_factor, bytes_factor=bytes_factor)
+        return passes_by_kind
+
+    def _build_single_stage(self, job: Job, family: Family) -> RankLayout:
+        """Build one tensor-parallel rank of the entire model, with no pipeline and no memory-saving options."""
+        tensor_parallel = None
+        if job.parallel.tp > 1:
+            tensor_parallel = MetaTensorParallel(job, family.dtype, self._tracer)
+
+        plain_job = job.with_values(parallel={"pp": 1, "cp": 1, "virtual_stages": 1})
+        plain_job = plain_job.model_copy(update={"memory": Memory()})
+        return RankLayout(plain_job, family, self._backend, MeshCoordinates(), tensor_parallel)
+
+    def _trace_model(self, host_batch: Batch) -> PassesByKind:
+        """Trace the first unit of each kind in order, giving each the outputs of the one before."""
+        batch = dict(host_batch)
+        for name, value in host_batch.items():
+            if isinstance(value, Tensor):
+                batch[name] = value.to("meta")
+
+        passes_by_kind = {}
+        streams: Streams = {}
         for kind in dict.fromkeys(self.kinds):
-            found[kind], streams = self._unit(steps[kind], streams, batch, sum(x.nbytes for x in tensors_in(batch)))
-        return found
+            traced = self._trace_unit(self._units[kind], streams, batch)
+            passes_by_kind[kind] = traced.passes
+            streams = traced.outputs
+        return passes_by_kind
 
-    def _unit(self, step: Step, leaves: Streams, batch: Batch, batch_bytes: int) -> tuple[Passes, Streams]:
-        tracer, trained = self._tracer, [weight for weight in step.parameters() if weight.requires_grad]
-        # Where a gradient is kept is the engine's affair.
-        hooks = [weight.register_post_accumulate_grad_hook(lambda w: setattr(w, "grad", None)) for weight in trained]
-        base = tracer.peak = tracer.live
-        with tracer:
-            streams = {name: leaf.clone() for name, leaf in leaves.items()}
-            tracer.work, self._backend.attention_results = OperatorCost(), 0
-            with self._dropout():
-                results = step(streams, batch, 0)
-            forward, forward_peak, tracer.work = tracer.work, tracer.peak - base, OperatorCost()
-            handed_on = {name: streams[name] for name in streams if results.get(name) is streams[name]}
-            shared = sum(x.nbytes for x in handed_on.values())
-            inputs = sum(x.nbytes for x in streams.values()) - shared
-            shapes = {name: (x.shape, x.dtype, x.requires_grad) for name, x in results.items()}
-            edges = {name: get_gradient_edge(x) for name, x in results.items() if x.requires_grad}
-            del streams, results
-            kept, tracer.peak = tracer.live - base - shared, tracer.live
-            if edges:
-                gradients = [torch.empty(shapes[name][0], dtype=shapes[name][1], device="meta") for name in edges]
-                torch.autograd.backward(list(edges.values()), gradients)
-        for hook in hooks:
-            hook.remove()
-        peaks = forward_peak - shared, tracer.peak - base - shared
-        flops = forward.matmul_flops + tracer.work.matmul_flops + 3 * forward.attention_flops
-        passes = Passes(
-            inputs, shared, kept, self._backend.attention_results, *peaks, batch_bytes, forward, tracer.work, flops
+    def _trace_unit(self, unit: Step, input_streams: Streams, batch: Batch) -> _TracedUnit:
+        """Run one unit forward and backward, and measure its memory above what was alive before."""
+        tracer = self._tracer
+        baseline = tracer.live
+        tracer.peak = baseline
+
+        with _discarding_gradients(unit), tracer:
+            # The tracer counts only the tensors that are made inside it.
+            inputs = {name: stream.clone() for name, stream in input_streams.items()}
+
+            tracer.cost = OperatorCost()
+            self._backend.attention_result_bytes = 0
+            with FusedDropout() if self._has_fused_dropout else contextlib.nullcontext():
+                results = unit(inputs, batch, 0)
+            forward_cost = tracer.cost
+            forward_peak = tracer.peak
+
+            pass_through = [stream for name, stream in inputs.items() if results.get(name) is stream]
+            pass_through_bytes = sum(stream.nbytes for stream in pass_through)
+            input_bytes = sum(stream.nbytes for stream in inputs.values()) - pass_through_bytes
+            outputs = {name: _OutputStream.describe(result) for name, result in results.items()}
+
+            # Without these references, only the streams in `pass_through` and what autograd has saved stay alive.
+            del inputs, results
+            live_after_forward = tracer.live
+
+            tracer.cost = OperatorCost()
+            tracer.peak = tracer.live
+            _run_backward(list(outputs.values()))
+            backward_cost = tracer.cost
+            backward_peak = tracer.peak
+
+        # Streams that only pass through belong to the stage, and would otherwise count once for every unit.
+        foreign_bytes = baseline + pass_through_bytes
+        matmul_flops = forward_cost.matmul_flops + backward_cost.matmul_flops
+        passes = UnitPasses(
+            input_bytes=input_bytes,
+            pass_through_bytes=pass_through_bytes,
+            saved_bytes=live_after_forward - foreign_bytes,
+            attention_result_bytes=self._backend.attention_result_bytes,
+            forward_peak_bytes=forward_peak - foreign_bytes,
+            backward_peak_bytes=backward_peak - foreign_bytes,
+            batch_bytes=sum(tensor.nbytes for tensor in tensors_in(batch)),
+            forward_cost=forward_cost,
+            backward_cost=backward_cost,
+            model_flops=matmul_flops + _ATTENTION_PASSES_FOR_MFU * forward_cost.attention_flops,
         )
-        return passes, {
-            name: torch.empty(shape, dtype=dtype, device="meta", requires_grad=has_gradient)
-            for name, (shape, dtype, has_gradient) in shapes.items()
-        }
+        next_inputs = {}
+        for name, output in outputs.items():
+            next_inputs[name] = output.empty(requires_grad=output.gradient_edge is not None)
+        return _TracedUnit(passes, next_inputs)
 
 
-def _weights(job: Job, family: Family, step: Step, first: Step, names: dict[int, str]) -> Weights:
-    own, firsts = list(step.parameters()), {id(x) for x in first.parameters()} if step is not first else set()
-    frozen = [x for x in own if not x.requires_grad]
-    return Weights(
-        trained=sum(x.numel() for x in own if x.requires_grad),
-        frozen=sum(x.numel() for x in frozen),
-        frozen_bytes=sum(
-            x.numel() if step.is_block and in_float8(job, family, names[id(x)], x) else x.nbytes for x in frozen
-        ),
-        buffer_bytes=sum(x.nbytes for x in step.buffers()),
-        tied=sum(x.numel() for x in own if id(x) in firsts),
-        largest=max((x.numel() for x in own if x.requires_grad), default=0),
-    )
+def _run_backward(outputs: list[_OutputStream]) -> None:
+    """Run the backward pass from each output that has a gradient."""
+    edges = []
+    gradients = []
+    for output in outputs:
+        if output.gradient_edge is not None:
+            edges.append(output.gradient_edge)
+            gradients.append(output.empty())
+    if edges:
+        torch.autograd.backward(edges, gradients)
+
+
+@contextlib.contextmanager
+def _discarding_gradients(unit: nn.Module) -> Iterator[None]:
+    """Free each weight's gradient as soon as it is made. The engine's footprint accounts for stored gradients."""
+
+    def discard_gradient(weight: Tensor) -> None:
+        weight.grad = None
+
+    with contextlib.ExitStack() as hooks:
+        for weight in unit.parameters():
+            if weight.requires_grad:
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(discard_gradient))
+        yield
+
+
+def _find_kinds(units: list[Step], *, is_input_trained: bool) -> list[int]:
+    """Return, for each unit, the index of the first unit that costs the same.
+
+    Blocks cost the same if they have the same class and weights of the same shapes.
+    """
+    first_index_by_signature: dict[Hashable, int] = {}
+    kinds = []
+    for index, unit in enumerate(units):
+        # After a frozen input unit, the first block alone computes no gradients for its inputs.
+        is_unique = not unit.is_block or (index == 1 and not is_input_trained)
+        if is_unique:
+            kinds.append(index)
+            continue
+        weight_shapes = tuple((weight.shape, weight.requires_grad) for weight in unit.parameters())
+        signature = (type(unit.members[0]), weight_shapes)
+        kinds.append(first_index_by_signature.setdefault(signature, index))
+    return kinds
+
+
+def _count_weights(job: Job, family: Family, model: nn.Module, units: list[Step]) -> list[UnitWeights]:
+    """Count the weights of each of the model's units."""
+    names = {id(weight): name for name, weight in model.named_parameters()}
+    input_unit = units[0]
+    input_weight_ids = {id(weight) for weight in input_unit.parameters()}
+
+    counts = []
+    for unit in units:
+        weights = list(unit.parameters())
+        trained_sizes = [weight.numel() for weight in weights if weight.requires_grad]
+        frozen_weights = [weight for weight in weights if not weight.requires_grad]
+
+        frozen_bytes = 0
+        for weight in frozen_weights:
+            is_float8 = unit.is_block and in_float8(job, family, names[id(weight)], weight)
+            frozen_bytes += weight.numel() if is_float8 else weight.nbytes
+
+        tied = 0
+        if unit is not input_unit:
+            tied = sum(weight.numel() for weight in weights if id(weight) in input_weight_ids)
+
+        counts.append(
+            UnitWeights(
+                trained=sum(trained_sizes),
+                frozen=sum(weight.numel() for weight in frozen_weights),
+                frozen_bytes=frozen_bytes,
+                buffer_bytes=sum(buffer.nbytes for buffer in unit.buffers()),
+                tied=tied,
+                largest_trained_tensor=max(trained_sizes, default=0),
+            )
+        )
+    return counts

@@ -1,4 +1,4 @@
-"""The largest sample that a job can have, made up from its keys."""
+"""Makes up the largest sample that a job can have, without reading its data."""
 
 import math
 
@@ -8,16 +8,34 @@ from xbackend.job.model import ResolvedModel
 from xbackend.job.schema import Job
 from xbackend.task import load_task
 
-#: Where a family draws a sample's length, as pyramid flow does, so many draws are compared.
-_DRAWS = 64
+#: A family may draw a sample's length from the sample's seed, so this many seeds are compared.
+_SEEDS = 64
+#: If the first few seeds all give one size, the family is taken to draw no length.
+_SEEDS_TO_SHOW_A_FIXED_SIZE = 3
 
 
 def largest_sample(job: Job, model: ResolvedModel, family: Family) -> Sample:
-    values, sizes = load_task(model).largest_values(job, family), dict[int, int]()
-    for draw in range(_DRAWS):
-        shapes = family.stream_shapes(family.make_batch([Sample(values, draw, position=draw)]))
-        sizes[draw] = sum(map(math.prod, shapes.values()))
-        if draw == 2 and len({*sizes.values()}) == 1:
+    """Return a sample with the task's largest values, and the seed that gives the largest activations."""
+    values = load_task(model).largest_values(job, family)
+    samples = []
+    sizes = []
+    for seed in range(_SEEDS):
+        sample = Sample(values, seed, position=seed)
+        samples.append(sample)
+        sizes.append(_count_stream_elements(family, sample))
+        if len(sizes) == _SEEDS_TO_SHOW_A_FIXED_SIZE and len(set(sizes)) == 1:
             break
-    largest = max(sizes, key=sizes.__getitem__)
-    return Sample(values, largest, position=largest)
+    return samples[sizes.index(max(sizes))]
+
+
+def count_tokens(family: Family, sample: Sample) -> int:
+    """Return a sample's sequence length in the family's main stream, which is (batch, sequence, width)."""
+    shapes = family.stream_shapes(family.make_batch([sample]))
+    main_shape = next(iter(shapes.values()))
+    return main_shape[1]
+
+
+def _count_stream_elements(family: Family, sample: Sample) -> int:
+    """Return the elements of all the tensors that the model's blocks hand on for one sample."""
+    shapes = family.stream_shapes(family.make_batch([sample]))
+    return sum(math.prod(shape) for shape in shapes.values())

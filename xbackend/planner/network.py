@@ -1,0 +1,69 @@
+"""Estimates the time of collectives and transfers along one parallel axis, from the cluster's topology."""
+
+import math
+from dataclasses import dataclass, replace
+
+from xbackend.hardware.table import Hardware
+
+#: The share of its rated bandwidth that a link reaches.
+LINK_SHARE = 0.8
+#: The latency of one step of a collective, inside a node and between nodes.
+_LINK_LATENCY_SECONDS = 3e-6
+_NETWORK_LATENCY_SECONDS = 1e-5
+
+
+@dataclass(kw_only=True)
+class AxisGroup:
+    """The process group of one parallel axis: `size` ranks, whose global ranks are `stride` apart."""
+
+    size: int
+    stride: int
+    hardware: Hardware
+    ranks_per_node: int
+
+    def collective_seconds(self, total_bytes: float, *, collectives: float, is_ring: bool = True) -> float:
+        """Return the time of `collectives` calls whose unsharded tensors have `total_bytes` in all.
+
+        An all-gather and a reduce-scatter go round a ring. An all-to-all does not.
+        """
+        if self.size == 1 or not total_bytes:
+            return 0
+
+        members_per_node = self._members_per_node()
+        nodes = self.size / members_per_node
+        latency = (members_per_node - 1) * _LINK_LATENCY_SECONDS + math.log2(nodes) * _NETWORK_LATENCY_SECONDS
+
+        # A rank does not send its own share.
+        sent_bytes = total_bytes * (1 - 1 / self.size)
+        return sent_bytes / self._bytes_per_second(is_ring=is_ring) + collectives * latency
+
+    def send_seconds(self, message_bytes: float) -> float:
+        """Return the time to send to the next rank of the group. If the group spans nodes, so does the slowest pair."""
+        if self.size == 1:
+            return 0
+
+        is_on_one_node = self._members_per_node() == self.size
+        pair = replace(self, size=2, stride=self.stride if is_on_one_node else self.ranks_per_node)
+        # A send takes as long as an all-to-all of a pair in which each rank sends that many bytes.
+        return pair.collective_seconds(2 * message_bytes, collectives=1, is_ring=False)
+
+    def _members_per_node(self) -> int:
+        return min(self.size, max(self.ranks_per_node // self.stride, 1))
+
+    def _bytes_per_second(self, *, is_ring: bool) -> float:
+        """Return the bandwidth per rank over the slowest kind of link that the group crosses."""
+        hardware = self.hardware
+        members_per_node = self._members_per_node()
+
+        gigabyte_rates = []
+        if members_per_node > 1:
+            used_links = 1.0
+            if hardware.topology == "mesh":
+                # Without a switch a device has one link to each neighbour, so a small group leaves most links idle.
+                used_links = (members_per_node - 1) / max(hardware.devices_per_node - 1, 1)
+            gigabyte_rates.append(hardware.link_gbps * min(used_links, 1))
+        if members_per_node < self.size:
+            # Rings leave a node through the network adapters of all the group's members there.
+            adapters = members_per_node if is_ring else 1
+            gigabyte_rates.append(hardware.network_gbps * adapters)
+        return min(gigabyte_rates) * 1e9 * LINK_SHARE

@@ -1,0 +1,80 @@
+"""The records of what one unit of a model holds and does. A unit is the model's input, one block, or its output."""
+
+from dataclasses import dataclass, replace
+
+from xbackend.kernels.tracer import OperatorCost
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitPasses:
+    """The memory and work of one unit's forward and backward pass over one micro-batch, without recompute."""
+
+    #: The streams that the unit consumes. A stream is a tensor that goes from one unit to the next.
+    input_bytes: float
+    #: The streams that the unit hands on unchanged.
+    pass_through_bytes: float
+    #: What the unit saves in its forward pass for its backward pass.
+    saved_bytes: float
+    #: The results of fused attention, which selective recompute keeps.
+    attention_result_bytes: float
+    forward_peak_bytes: float
+    backward_peak_bytes: float
+    #: The micro-batch itself, of which each stage has one copy.
+    batch_bytes: float
+    forward_cost: OperatorCost
+    backward_cost: OperatorCost
+    #: The arithmetic that counts for MFU.
+    model_flops: float
+
+    def interpolate(self, other: "UnitPasses", fraction: float) -> "UnitPasses":
+        """Return the point on the line from this record, at 0, to `other`, at 1. `fraction` may lie outside that."""
+        figures = {}
+        for name, value in vars(self).items():
+            figures[name] = value * (1 - fraction) + getattr(other, name) * fraction
+        return UnitPasses(**figures)
+
+    def with_scaled_attention(self, *, query_factor: float, bytes_factor: float) -> "UnitPasses":
+        """Return the passes with `query_factor` times the query heads, and `bytes_factor` times attention's bytes."""
+
+        def scale(cost: OperatorCost) -> OperatorCost:
+            return replace(
+                cost,
+                attention_flops=cost.attention_flops * query_factor,
+                attention_bytes=cost.attention_bytes * bytes_factor,
+            )
+
+        added_bytes = self.forward_cost.attention_bytes * (bytes_factor - 1)
+        return replace(
+            self,
+            saved_bytes=self.saved_bytes + added_bytes,
+            attention_result_bytes=self.attention_result_bytes * query_factor,
+            forward_peak_bytes=self.forward_peak_bytes + added_bytes,
+            backward_peak_bytes=self.backward_peak_bytes + added_bytes,
+            forward_cost=scale(self.forward_cost),
+            backward_cost=scale(self.backward_cost),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitWeights:
+    """One unit's weights on one tensor-parallel rank. Figures that are not called bytes count elements."""
+
+    trained: int
+    frozen: int
+    #: The frozen weights as they are stored between uses, which may be in float8.
+    frozen_bytes: int
+    buffer_bytes: int
+    #: The trained or frozen weights that the unit shares with the input unit, such as a tied embedding.
+    tied: int
+    largest_trained_tensor: int
+
+    @property
+    def total(self) -> int:
+        return self.trained + self.frozen
+
+    def without_tied(self) -> "UnitWeights":
+        """Return the weights less the tied ones, for a rank that already holds those in the input unit."""
+        if self.trained >= self.tied:
+            return replace(self, trained=self.trained - self.tied)
+        untied = self.frozen - self.tied
+        return replace(self, frozen=untied, frozen_bytes=self.frozen_bytes * untied // self.frozen)
