@@ -19,11 +19,13 @@ from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 
 
-def install(name, version, module=None, code="", entry_points=""):
+def install(name, version, *, module=None, code="", entry_points=""):
+    """Make up an installed distribution, with `code` in `module` if one is named. Return its site-packages folder."""
     site = Path("site").absolute()
-    (record := site / f"{name.replace('-', '_')}-{version}.dist-info").mkdir(parents=True)
-    (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-    (record / "entry_points.txt").write_text(entry_points)
+    dist_info = site / f"{name.replace('-', '_')}-{version}.dist-info"
+    dist_info.mkdir(parents=True)
+    (dist_info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (dist_info / "entry_points.txt").write_text(entry_points)
     if module:
         (site / module).mkdir(parents=True)
         (site / module / "__init__.py").write_text(code)
@@ -33,44 +35,64 @@ def install(name, version, module=None, code="", entry_points=""):
 def test_a_sound_machine_passes_every_check(xb, monkeypatch):
     monkeypatch.setattr(installs, "_import_failure", lambda: None)
     monkeypatch.setattr(training, "engine_names", lambda: ["mesh"])  # tests/devices has every engine.
+
     result = xb("doctor", "--platform", "ascend", "--emulate", "--json")
+
     checks = {check["subject"]: check for check in json.loads(result.out)["checks"]}
-    assert (result.status, {check["status"] for check in checks.values()}) == (0, {"ok"})
-    assert {"megatron-core", "all to all", "windowed attention", "RMS norm", "SwiGLU", "rotary", "AdamW"} <= {*checks}
+    assert [check for check in checks.values() if check["status"] != "ok"] == []
+    assert result.status == 0
+    for subject in ("megatron-core", "all to all", "windowed attention", "RMS norm", "SwiGLU", "rotary", "AdamW"):
+        assert subject in checks
     assert "GB/s" in checks["bandwidth"]["text"]
     assert checks["mesh training"]["text"].startswith("trained and saved")
 
 
-def test_it_does_not_vouch_for_a_machine_on_which_training_fails(xb, monkeypatch):
+def test_the_doctor_does_not_vouch_for_a_machine_on_which_training_fails(xb, monkeypatch):
     monkeypatch.setattr(installs, "_import_failure", lambda: None)
-    # Only a new process meets this, which `xb train` is and the doctor's earlier checks here are not.
-    os.environ["PYTHONPATH"] = str(install("numpy", "2.0", "numpy", "raise ImportError('built for another Python')"))
+    # Only a new process imports this numpy. `xb train` is one, while the doctor's earlier checks here are not.
+    site = install("numpy", "2.0", module="numpy", code="raise ImportError('built for another Python')")
+    os.environ["PYTHONPATH"] = str(site)
+
     result = xb("doctor", "--platform", "cpu", "--devices", 1)
+
     assert result.status == 1
     assert "error   megatron training   `xb train` ends a toy job with status 1" in result.out
     assert "built for another Python" in result.out
 
 
-def _with_faults(rank_info):
-    collectives._TIMED_BYTES = 1 << 20
+def _try_device_with_faults_on_rank_1(rank_info):
+    def ignore_window(attention, *args, **options):
+        options["window"] = None
+        return attention(*args, **options)
+
+    def drop_result(broadcast, tensor, source):
+        return broadcast(tensor.clone(), source)
+
+    collectives._TIMED_BYTES = 2**20
     if rank_info.rank == 1:
-        wrap(AscendBackend, "attention", lambda attend, *args, **options: attend(*args, **options | {"window": None}))
+        wrap(AscendBackend, "attention", ignore_window)
+        wrap(torch.distributed, "broadcast", drop_result)
         kernels.swiglu = lambda *_: 1 / 0
-        wrap(torch.distributed, "broadcast", lambda broadcast, tensor, source: broadcast(tensor.clone(), source))
-    return try_device(rank_info, "ascend", True, Intents())
+    return try_device(rank_info, "ascend", emulate=True, intents=Intents())
 
 
 def test_a_wrong_kernel_or_collective_on_any_rank_is_named():
-    errors = {found.subject: found.text for found in spawn(2, _with_faults)[0] if found.status == "error"}
+    diagnoses_of_rank_0 = spawn(2, _try_device_with_faults_on_rank_1)[0]
+
+    errors = {diagnosis.subject: diagnosis.text for diagnosis in diagnoses_of_rank_0 if diagnosis.status == "error"}
     assert errors.keys() == {"broadcast", "windowed attention", "SwiGLU"}
     assert errors["SwiGLU"].startswith("on ranks [1]: fails: division by zero")
 
 
 def test_two_copies_of_megatron_are_shown_with_their_paths_and_versions(xb, monkeypatch):
-    monkeypatch.syspath_prepend(site := install("megatron-core", "0.12.1", "megatron/core"))
+    site = install("megatron-core", "0.12.1", module="megatron/core")
+    monkeypatch.syspath_prepend(site)
     monkeypatch.setattr(installs, "_import_failure", lambda **_: "not tried")
+
     result = xb("doctor", "--platform", "cpu")
-    assert (result.status, "error   megatron-core       installed 2 times" in result.out) == (1, True)
+
+    assert result.status == 1
+    assert "error   megatron-core       installed 2 times" in result.out
     assert f"0.12.1 in {site}/megatron/core" in result.out
     assert "0.16." in result.out
 
@@ -89,44 +111,61 @@ def test_two_copies_of_megatron_are_shown_with_their_paths_and_versions(xb, monk
 def test_versions_are_held_to_the_table(monkeypatch, torch_version, plugin, cann, status, text):
     install("torch", torch_version)
     monkeypatch.syspath_prepend(install("torch-npu", plugin))
-    (home := Path("cann/x86_64-linux")).mkdir(parents=True)
+    home = Path("cann/x86_64-linux")
+    home.mkdir(parents=True)
     (home / "ascend_toolkit_install.info").write_text(f"package_name=Ascend-cann-toolkit\nversion={cann}\n")
     os.environ["ASCEND_HOME_PATH"] = str(home.parent)
-    found = list(versions.diagnose(is_needed=True))[-1]
-    assert (found.status, text in found.text) == (status, True)
+
+    *_, verdict = versions.diagnose(is_needed=True)
+
+    assert verdict.status == status
+    assert text in verdict.text
 
 
 def test_a_cuda_build_is_told_by_what_it_needs(monkeypatch):
     install("torch-npu", "2.12.0")
-    monkeypatch.syspath_prepend(site := install("torch", "2.12.0"))
+    site = install("torch", "2.12.0")
+    monkeypatch.syspath_prepend(site)
     with (site / "torch-2.12.0.dist-info/METADATA").open("a") as file:
         file.write("Requires-Dist: nvidia-nccl-cu13\n")
-    assert "CPU build" in list(versions.diagnose(is_needed=True))[-1].text
+
+    *_, verdict = versions.diagnose(is_needed=True)
+
+    assert "CPU build" in verdict.text
 
 
-def test_it_explains_a_torch_that_torch_npu_has_broken():
-    code = "raise ImportError('libhccl.so: cannot open shared object file')"
-    version = metadata.version("torch").partition("+")[0]
-    site = install("torch-npu", version, "torch_npu", code, "[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
-    command = [sys.executable, "-m", "xbackend", "doctor"]
-    result = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True, timeout=200
+def test_the_doctor_explains_a_torch_that_torch_npu_has_broken():
+    torch_version, _, _ = metadata.version("torch").partition("+")
+    site = install(
+        "torch-npu",
+        torch_version,
+        module="torch_npu",
+        code="raise ImportError('libhccl.so: cannot open shared object file')",
+        entry_points="[torch.backends]\ntorch_npu = torch_npu:_autoload\n",
     )
-    assert (result.returncode, result.stderr) == (1, "")
-    for text in (
-        "libhccl.so",
-        "torch_npu needs CANN",
-        "pip uninstall torch-npu",
-        "ASCEND_HOME_PATH is not set",
-    ):
+
+    command = [sys.executable, "-m", "xbackend", "doctor"]
+    variables = os.environ | {"PYTHONPATH": str(site)}
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
+
+    assert result.returncode == 1
+    assert result.stderr == ""
+    for text in ("libhccl.so", "torch_npu needs CANN", "pip uninstall torch-npu", "ASCEND_HOME_PATH is not set"):
         assert text in result.stdout
 
 
-def test_variables_that_conflict_are_named():
+@pytest.mark.parametrize(
+    ("platform", "statuses_by_opening"),
+    [
+        ("ascend", {"HCCL_RDMA_TC": "error", "NCCL_IB_SL: ": "warning", "TASK_QUEUE_E": "warning"}),
+        ("cuda", {"NCCL_IB_SL=9": "warning"}),
+    ],
+)
+def test_variables_that_conflict_are_named(platform, statuses_by_opening):
     variables = {"HCCL_RDMA_TC": "162", "ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2", "NCCL_IB_SL": "99"}
-    found = {
-        name: [(d.status, d.text[:12]) for d in backend_spec(name).diagnose_variables(variables)]
-        for name in ("ascend", "cuda")
-    }
-    assert found["ascend"] == [("error", "HCCL_RDMA_TC"), ("warning", "NCCL_IB_SL: "), ("warning", "TASK_QUEUE_E")]
-    assert found["cuda"] == [("warning", "NCCL_IB_SL=9")]
+
+    diagnoses = backend_spec(platform).diagnose_variables(variables)
+
+    for diagnosis, (opening, status) in zip(diagnoses, statuses_by_opening.items(), strict=True):
+        assert diagnosis.text.startswith(opening)
+        assert diagnosis.status == status

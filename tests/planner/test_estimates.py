@@ -1,4 +1,4 @@
-"""The estimates, beside real runs, stock models and the published formulas."""
+"""The planner's estimates, compared with real runs, stock models and the published formulas."""
 
 import pytest
 import torch
@@ -9,12 +9,18 @@ from benchmarks.planner_memory import CASES, error_of
 from tests.jobs import exhaustive
 from tests.planner.jobs import FIXED, GIB, example, llama_7b
 
-ALWAYS = ("llama 2 engine=megatron pp=2", "llama 2 engine=deepspeed zero=3", "llama 2 engine=mesh zero=3")
+#: The default suite has one case for each engine. The other cases are exhaustive.
+DEFAULT_CASES = ("llama 2 engine=megatron pp=2", "llama 2 engine=deepspeed zero=3", "llama 2 engine=mesh zero=3")
+A100_BF16_FLOPS = 312e12
 
 
-@pytest.mark.parametrize("case", [case if case.startswith(ALWAYS) else exhaustive(case) for case in CASES])
+def default_or_exhaustive(case):
+    return case if case.startswith(DEFAULT_CASES) else exhaustive(case)
+
+
+@pytest.mark.parametrize("case", [default_or_exhaustive(case) for case in CASES])
 def test_peak_tensor_memory_is_that_of_a_real_run(case):
-    assert abs(error_of(case)[0]) <= 0.1
+    assert abs(error_of(case).error) <= 0.1
 
 
 def test_state_and_flops_are_those_of_the_stock_model(plan):
@@ -24,65 +30,141 @@ def test_state_and_flops_are_those_of_the_stock_model(plan):
             model(torch.zeros(1, 2048, dtype=torch.long)).logits.sum().backward()
     counts = counter.get_flop_counts()["Global"]
     # The stock model multiplies the masked half of the scores too.
-    flops = counts[torch.ops.aten.mm] + counts[torch.ops.aten.bmm] / 2
-    (found,) = plan(llama_7b(), *FIXED, "model.config.num_hidden_layers=3", "ema.decay=0.9")["candidates"]
-    assert found["mfu"] * 312e12 * found["step_seconds"] == pytest.approx(2 * flops, rel=1e-3)
-    per_weight = {"weights": 2, "gradients": 4, "optimizer": 12 / 8, "ema": 4 / 8}
-    for name, size in per_weight.items():
-        assert found["stages"][0][name] == pytest.approx(size * model.num_parameters(), rel=1e-4)
+    flops_per_sample = counts[torch.ops.aten.mm] + counts[torch.ops.aten.bmm] / 2
+
+    (layout,) = plan(llama_7b(), *FIXED, "model.config.num_hidden_layers=3", "ema.decay=0.9")["candidates"]
+
+    # Each of the 8 ranks takes 2 samples, and holds an eighth of the optimizer and of the moving average.
+    flops_per_rank = layout["mfu"] * A100_BF16_FLOPS * layout["step_seconds"]
+    assert flops_per_rank == pytest.approx(2 * flops_per_sample, rel=1e-3)
+    bytes_per_weight = {"weights": 2, "gradients": 4, "optimizer": 12 / 8, "ema": 4 / 8}
+    for part, size in bytes_per_weight.items():
+        assert layout["stages"][0][part] == pytest.approx(size * model.num_parameters(), rel=1e-4)
 
 
-def test_a_pipeline_has_the_bubble_and_the_activations_of_1f1b(plan):
-    def estimate(*settings):
-        return plan(llama_7b(), *FIXED, "parallel.pp=4", "--devices", 4, *settings)["candidates"][0]
+def test_a_pipeline_has_the_bubble_and_the_activations_of_1f1b(first_layout):
+    def on_four_stages(*settings):
+        return first_layout(llama_7b(), *FIXED, "parallel.pp=4", "--devices", 4, *settings)
 
-    few, many = estimate("train.global_batch_size=4"), estimate("train.global_batch_size=64")
-    few_seconds, many_seconds = (c["step_seconds"] - c["seconds"]["optimizer"] for c in (few, many))
-    assert many_seconds / few_seconds == pytest.approx((64 + 3) / (4 + 3), rel=0.06)
-    held = [stage["activations"] for stage in many["stages"]]
-    assert held[0] - held[1] == pytest.approx(held[1] - held[2], rel=0.05) and held[1] > held[2]
-    assert estimate("train.global_batch_size=4", "parallel.virtual_stages=4")["step_seconds"] < few["step_seconds"]
+    def seconds_in_passes(layout):
+        return layout["step_seconds"] - layout["seconds"]["optimizer"]
+
+    few = on_four_stages("train.global_batch_size=4")
+    many = on_four_stages("train.global_batch_size=64")
+    interleaved = on_four_stages("train.global_batch_size=4", "parallel.virtual_stages=4")
+
+    # The bubble is as long as three micro-batches.
+    assert seconds_in_passes(many) / seconds_in_passes(few) == pytest.approx((64 + 3) / (4 + 3), rel=0.06)
+    assert interleaved["step_seconds"] < few["step_seconds"]
+
+    # Each stage has one micro-batch fewer in flight than the stage before it.
+    first, second, third, _ = (stage["activations"] for stage in many["stages"])
+    assert first - second == pytest.approx(second - third, rel=0.05)
+    assert second > third
 
 
-def test_collectives_follow_the_topology(plan):
-    def seconds(hardware, tp, *settings):
-        found = plan(llama_7b(), *FIXED, f"parallel.tp={tp}", "--hardware", hardware, *settings)["candidates"][0]
-        return found["seconds"]["tensor_parallel"] / (16 / found["dp"])
+def test_collectives_follow_the_topology(first_layout):
+    def seconds_per_sample(hardware, tp, *settings):
+        layout = first_layout(llama_7b(), *FIXED, f"parallel.tp={tp}", "--hardware", hardware, *settings)
+        samples_per_replica = 16 / layout["dp"]
+        return layout["seconds"]["tensor_parallel"] / samples_per_replica
 
     # Behind a switch a larger group sends more. In a full mesh it has more links to send on.
-    assert seconds("a100-80gb", 8) > seconds("a100-80gb", 2)
-    assert seconds("ascend-910b2", 8) < seconds("ascend-910b2", 2) / 2
-    assert seconds("a100-80gb", 8, "--devices", 2, "cluster.nodes=4") > 3 * seconds("a100-80gb", 8)
+    within_a_node = seconds_per_sample("a100-80gb", 8)
+    assert within_a_node > seconds_per_sample("a100-80gb", 2)
+    assert seconds_per_sample("ascend-910b2", 8) < seconds_per_sample("ascend-910b2", 2) / 2
+
+    across_nodes = seconds_per_sample("a100-80gb", 8, "--devices", 2, "cluster.nodes=4")
+    assert across_nodes > 3 * within_a_node
 
 
-def test_hccls_buffers_count_once_per_group(plan):
-    def beyond_slack(*settings):
-        stage = plan(llama_7b(), *FIXED, "--hardware", "ascend-910b2", *settings)["candidates"][0]["stages"][0]
-        tensors = sum(size for name, size in stage.items() if name not in ("overhead", "validation"))
-        return (stage["overhead"] - 0.04 * tensors) / 2**20
+def test_hccls_buffers_count_once_per_group(first_layout):
+    def mib_beyond_allocator_slack(*settings):
+        stage = first_layout(llama_7b(), *FIXED, "--hardware", "ascend-910b2", *settings)["stages"][0]
+        tensor_bytes = sum(size for part, size in stage.items() if part not in ("overhead", "validation"))
+        return (stage["overhead"] - 0.04 * tensor_bytes) / 2**20
 
-    assert beyond_slack("parallel.tp=2") - beyond_slack() == pytest.approx(400, abs=1)
+    one_more_group = mib_beyond_allocator_slack("parallel.tp=2") - mib_beyond_allocator_slack()
+    assert one_more_group == pytest.approx(400, abs=1)
 
 
-def test_an_estimate_names_its_parts_and_its_attention_and_flags_bf16_on_v100(xb, plan):
-    """Field report: a fine-tune that was documented at 16 GB ran out of memory inside attention, on a 32 GB V100."""
+def test_an_estimate_names_its_parts_and_its_attention_and_flags_bf16_on_v100(plan):
+    """A user reported that a fine-tune documented at 16 GB ran out of memory inside attention, on a 32 GB V100."""
     job = (example("cogvideox_t2v"), *FIXED, "memory.recompute=full", "lora.rank=128", "--hardware", "v100-32gb")
     small = ("model.source=cogvideox-2b", "model.init=random", "data.sizes=720x480", "data.frames=49", "--devices", 1)
-    in_bf16, in_fp16 = (plan(*job, *small, f"train.precision={name}") for name in ("bf16", "fp16"))
-    assert "v100-32gb has no bf16" in in_bf16["warnings"][0] and "quadratic" in in_bf16["assumptions"][0]
-    assert "v100-32gb" in in_fp16["assumptions"][0] and "memory-efficient attention" in in_fp16["assumptions"][0]
-    (failing,), (working,) = in_bf16["candidates"], in_fp16["candidates"]
-    assert working["fits"] and not failing["fits"]
-    # 30 heads of 17,776 tokens each way.
-    assert failing["stages"][0]["activations"] > 30 * 17_776**2 * 2
-    assert all(working["stages"][0][part] > 0 for part in ("weights", "optimizer", "activations", "validation"))
+    in_bf16 = plan(*job, *small, "train.precision=bf16")
+    in_fp16 = plan(*job, *small, "train.precision=fp16")
+
+    assert "v100-32gb has no bf16" in in_bf16["warnings"][0]
+    assert "quadratic" in in_bf16["assumptions"][0]
+    (bf16_layout,) = in_bf16["candidates"]
+    assert not bf16_layout["fits"]
+    # The scores alone are 30 heads of 17,776 by 17,776 tokens, at 2 bytes each.
+    assert bf16_layout["stages"][0]["activations"] > 30 * 17_776**2 * 2
+
+    assert "v100-32gb" in in_fp16["assumptions"][0]
+    assert "memory-efficient attention" in in_fp16["assumptions"][0]
+    (fp16_layout,) = in_fp16["candidates"]
+    assert fp16_layout["fits"]
+    for part in ("weights", "optimizer", "activations", "validation"):
+        assert fp16_layout["stages"][0][part] > 0
 
 
 def test_a_plan_counts_frames_and_tokens_and_more_replicas_leave_activations_alone(plan):
-    """Field report: 16 "frames" were latent ones, and ran out of memory on 40 A100s as on 8."""
+    """A user reported that 16 "frames" were latent ones, and ran out of memory on 40 A100s as on 8."""
     job = (example("pyramid_flow"), *FIXED, "data.frames=121", "train.global_batch_size=80", "--hardware", "a100-80gb")
-    one, five = (plan(*job, "--devices", 8, f"cluster.nodes={nodes}") for nodes in (1, 5))
-    assert "121 frames, 16 latent frames" in one["assumptions"][1] and " tokens" in one["assumptions"][1]
-    on_8, on_40 = (found["candidates"][0]["stages"][0] for found in (one, five))
-    assert on_40["activations"] == on_8["activations"] > GIB
-    assert on_40["optimizer"] == pytest.approx(on_8["optimizer"] / 5)
+    one_node = plan(*job, "--devices", 8, "cluster.nodes=1")
+    five_nodes = plan(*job, "--devices", 8, "cluster.nodes=5")
+
+    assert "121 frames, 16 latent frames" in one_node["assumptions"][1]
+    assert " tokens" in one_node["assumptions"][1]
+
+    on_8_devices = one_node["candidates"][0]["stages"][0]
+    on_40_devices = five_nodes["candidates"][0]["stages"][0]
+    assert on_40_devices["activations"] == on_8_devices["activations"] > GIB
+    assert on_40_devices["optimizer"] == pytest.approx(on_8_devices["optimizer"] / 5)
+
+
+def test_tf32_speeds_up_fp32_where_the_device_has_it(first_layout):
+    def compute_seconds(*settings):
+        job = llama_7b(model={"config": {"num_hidden_layers": 2}}, train={"precision": "fp32"})
+        return first_layout(job, *FIXED, *settings)["seconds"]["compute"]
+
+    assert compute_seconds("backend.tf32=true") < compute_seconds() / 4
+    on_v100 = ("--hardware", "v100-32gb")
+    assert compute_seconds("backend.tf32=true", *on_v100) == compute_seconds(*on_v100)
+
+
+def test_context_parallelism_pays_for_the_heads_that_it_pads_and_repeats(first_layout):
+    width = 768
+    head_size = 128
+    seq_len = 65536
+
+    def on_eight_ranks(*, heads, kv_heads):
+        config = {
+            "hidden_size": width,
+            "head_dim": head_size,
+            "num_attention_heads": heads,
+            "num_key_value_heads": kv_heads,
+            "num_hidden_layers": 2,
+        }
+        job = llama_7b(model={"config": config}, data={"seq_len": seq_len})
+        return first_layout(job, *FIXED, "parallel.cp=8")
+
+    def useful_multiplications_per_token(*, heads, kv_heads):
+        mlp = width * 3 * 11008
+        projections = width * 2 * head_size * (heads + kv_heads)
+        causal_attention = seq_len * head_size * heads
+        output_head = width * 32000
+        return 2 * (mlp + projections + causal_attention) + output_head
+
+    # Each rank attends with one entire head in both models, so they take as long.
+    padded = on_eight_ranks(heads=2, kv_heads=1)
+    unpadded = on_eight_ranks(heads=8, kv_heads=8)
+    assert padded["step_seconds"] == pytest.approx(unpadded["step_seconds"], rel=0.1)
+
+    # MFU does not count the padding as work.
+    counted_work_ratio = (padded["mfu"] * padded["step_seconds"]) / (unpadded["mfu"] * unpadded["step_seconds"])
+    padded_work = useful_multiplications_per_token(heads=2, kv_heads=1)
+    unpadded_work = useful_multiplications_per_token(heads=8, kv_heads=8)
+    assert counted_work_ratio == pytest.approx(padded_work / unpadded_work, rel=0.02)

@@ -15,15 +15,27 @@ from xbackend.data.samples import Sample
 from xbackend.training.batches import micro_batches
 from xbackend.training.chrome_trace import exposed_collectives
 
-MODEL = {"model_type": "llama", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
-MODEL |= {"num_hidden_layers": 2}
-SAMPLE = Sample({key: torch.arange(SEQ_LEN).numpy() for key in ("tokens", "labels")}, seed=0)
+MODEL = {
+    "model_type": "llama",
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+}
+TOKENS = torch.arange(SEQ_LEN).numpy()
+SAMPLE = Sample({"tokens": TOKENS, "labels": TOKENS}, seed=0)
 
 
-def _flops(rank_info, job):
+def _count_flops_on_rank(rank_info, job):
     with started(rank_info, job, MODEL) as (family, _, engine):
         engine.backward(micro_batches(job, family, [SAMPLE] * GLOBAL_BATCH, engine.dp_rank, 1))
         return float(engine.flops)
+
+
+def counted_flops(job):
+    """Return the arithmetic that the engine counts for one update of the job, over all ranks."""
+    return spawn(job.world_size, _count_flops_on_rank, job)[0]
 
 
 @pytest.mark.parametrize(
@@ -37,31 +49,49 @@ def _flops(rank_info, job):
     ids=str,
 )
 def test_every_layout_counts_what_torch_counts_in_the_stock_model(options):
-    family, job = load_family(MODEL), layout(**options)
+    family = load_family(MODEL)
     model = family.build_plain()
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         family.plain_loss(model, family.make_batch([SAMPLE] * GLOBAL_BATCH)).backward()
-    counts = {str(operator): flops for operator, flops in counter.get_flop_counts()["Global"].items()}
+    counts = counter.get_flop_counts()["Global"]
     # Half of causal attention is masked.
-    assert spawn(job.world_size, _flops, job)[0] == pytest.approx(counts["aten.mm"] + counts["aten.bmm"] / 2, rel=1e-3)
+    expected = counts[torch.ops.aten.mm] + counts[torch.ops.aten.bmm] / 2
+
+    assert counted_flops(layout(**options)) == pytest.approx(expected, rel=1e-3)
 
 
 def test_frozen_weights_count_no_gradient():
-    full, adapted = (spawn(1, _flops, layout(lora=lora))[0] for lora in (None, LORA | {"rank": 1}))
-    assert 0.6 * full < adapted < 0.8 * full
+    full = counted_flops(layout(lora=None))
+    with_lora = counted_flops(layout(lora=LORA | {"rank": 1}))
+    assert 0.6 * full < with_lora < 0.8 * full
 
 
 def test_a_profile_has_a_trace_of_each_rank_and_changes_no_loss(xb):
     job = write_job(train={"steps": 6}, cluster={"devices_per_node": 2})
     assert xb("train", job, "--platform", "cpu", "--output", "plain").status == 0
     assert xb("train", job, "--platform", "cpu", "--profile").status == 0
-    printed = Path("run/profiles/step-00000003/summary.txt").read_text()
-    shares = dict(re.findall(r"^(\w+) +[\d.]+ +([\d.]+)%", printed, re.MULTILINE))
-    assert list(shares) == ["compute", "collectives", "data", "optimizer"] and "updates 3 to 5" in printed
-    assert sum(map(float, shares.values())) == pytest.approx(100, abs=0.3) and float(shares["collectives"]) > 0
-    traces = [json.loads(path.read_bytes()) for path in Path("run/profiles").rglob("*.json")]
-    assert len(traces) == 2 and all(any(e.get("name") == "aten::mm" for e in t["traceEvents"]) for t in traces)
-    assert column("loss") == column("loss", "plain") and all(mfu > 0 for mfu in column("mfu"))
+
+    summary = Path("run/profiles/step-00000003/summary.txt").read_text()
+    assert "updates 3 to 5" in summary
+    rows = re.findall(r"^(\w+) +[\d.]+ +([\d.]+)%", summary, re.MULTILINE)
+    percentages = {activity: float(percentage) for activity, percentage in rows}
+    assert list(percentages) == ["compute", "collectives", "data", "optimizer"]
+    assert sum(percentages.values()) == pytest.approx(100, abs=0.3)
+    assert percentages["collectives"] > 0
+
+    traces = list(Path("run/profiles").rglob("*.json"))
+    assert len(traces) == 2
+    for trace in traces:
+        events = json.loads(trace.read_bytes())["traceEvents"]
+        assert any(event.get("name") == "aten::mm" for event in events)
+
+    assert column("loss") == column("loss", "plain")
+    assert all(mfu > 0 for mfu in column("mfu"))
+
+
+def trace_event(name, category, *, start, end):
+    """Return an event of a Chrome trace, from times in seconds."""
+    return {"ph": "X", "cat": category, "name": name, "ts": start * 1e6, "dur": (end - start) * 1e6, "tid": 1}
 
 
 @pytest.mark.parametrize(
@@ -69,9 +99,12 @@ def test_a_profile_has_a_trace_of_each_rank_and_changes_no_loss(xb):
     [("cpu_op", "gloo:all_reduce", "aten::mm"), ("kernel", "ncclDevKernel", "gemm")],
 )
 def test_a_collective_counts_only_while_nothing_is_computed(category, collective, product):
-    def event(name, start, end, category=category):
-        return {"ph": "X", "cat": category, "name": name, "ts": start * 1e6, "dur": (end - start) * 1e6, "tid": 1}
-
-    phases = [event("xb::compute", 0, 10, "user_annotation"), event("xb::optimizer", 10, 20, "user_annotation")]
-    work = [event(collective, 2, 12), event(collective, 3, 4), event(product, 0, 5), event(product, 8, 9)]
-    assert exposed_collectives(phases + work) == {"compute": 4, "data": 0, "optimizer": 2}
+    events = [
+        trace_event("xb::compute", "user_annotation", start=0, end=10),
+        trace_event("xb::optimizer", "user_annotation", start=10, end=20),
+        trace_event(collective, category, start=2, end=12),
+        trace_event(collective, category, start=3, end=4),
+        trace_event(product, category, start=0, end=5),
+        trace_event(product, category, start=8, end=9),
+    ]
+    assert exposed_collectives(events) == {"compute": 4, "data": 0, "optimizer": 2}

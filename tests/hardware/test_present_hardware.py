@@ -30,7 +30,8 @@ done
 """
 
 
-def machine_with(monkeypatch, platform, tool, script):
+def machine_with(monkeypatch, platform, *, tool, script):
+    """Put a shell script on PATH in place of the vendor's `tool`, and return the spec of a platform that is present."""
     Path(tool).write_text(f"#!/bin/sh{script}")
     Path(tool).chmod(0o755)
     os.environ["PATH"] = f"{Path.cwd()}:{os.environ['PATH']}"
@@ -39,9 +40,12 @@ def machine_with(monkeypatch, platform, tool, script):
     return spec
 
 
-def found(spec, **tables):
+def recognised(spec, **tables):
+    """Return the name of the row that is found for a job with `tables` and its number of devices, or None."""
     row = present_hardware(spec, Job.model_validate(tables))
-    return row and (row.name, row.devices_per_node)
+    if row is None:
+        return None
+    return row.name, row.devices_per_node
 
 
 @pytest.mark.parametrize(
@@ -57,18 +61,19 @@ def found(spec, **tables):
 )
 def test_only_the_gpus_that_the_shell_leaves_visible_count(monkeypatch, listed, expected):
     os.environ["CUDA_VISIBLE_DEVICES"] = listed
-    assert found(machine_with(monkeypatch, "cuda", "nvidia-smi", NVIDIA_SMI)) == expected
+    spec = machine_with(monkeypatch, "cuda", tool="nvidia-smi", script=NVIDIA_SMI)
+    assert recognised(spec) == expected
 
 
 def test_the_jobs_devices_beat_the_shells(monkeypatch):
     os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-    spec = machine_with(monkeypatch, "cuda", "nvidia-smi", NVIDIA_SMI)
-    assert found(spec, backend={"visible_devices": [1, 2, 3]}) == ("h100-80gb", 3)
-    assert found(spec, env={"CUDA_VISIBLE_DEVICES": "2,3"}) == ("h100-80gb", 2)
+    spec = machine_with(monkeypatch, "cuda", tool="nvidia-smi", script=NVIDIA_SMI)
+    assert recognised(spec, backend={"visible_devices": [1, 2, 3]}) == ("h100-80gb", 3)
+    assert recognised(spec, env={"CUDA_VISIBLE_DEVICES": "2,3"}) == ("h100-80gb", 2)
 
 
 def test_an_atlas_a3_is_recognised(monkeypatch):
-    spec = machine_with(monkeypatch, "ascend", "npu-smi", NPU_SMI_A3)
-    assert found(spec) == ("ascend-910c", 4)
+    spec = machine_with(monkeypatch, "ascend", tool="npu-smi", script=NPU_SMI_A3)
+    assert recognised(spec) == ("ascend-910c", 4)
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "2,3"
-    assert found(spec) == ("ascend-910c", 2)
+    assert recognised(spec) == ("ascend-910c", 2)
