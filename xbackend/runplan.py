@@ -113,7 +113,8 @@ def plan_run(
     record = _model_record(setup, FORMAT_VERSION)
 
     own_checkpoints = None if folder.holds_a_rehearsal else folder.checkpoints
-    resume, damaged = find_resume(job, own_checkpoints, damaged)
+    resume_point = find_resume(job, own_checkpoints, damaged)
+    resume = resume_point.checkpoint
     in_place = resume is not None and resume.folder.parent == folder.checkpoints
     start = Position()
     if resume:
@@ -132,7 +133,7 @@ def plan_run(
         in_place=in_place,
         start=start,
         steps=steps,
-        damaged=damaged,
+        damaged=resume_point.damaged,
         profile=profile,
         deadline=deadline,
     )

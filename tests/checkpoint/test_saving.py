@@ -122,7 +122,7 @@ def _outlive_a_rank(rank_info, job, blocking):
     backend.all_reduce(torch.zeros(1))
     if rank_info.rank:
         return None
-    held = meeting.Meeting("m", backend, LongWork(backend).run) if blocking else meeting.Meeting("m", backend)
+    held = meeting.StoreBarrier("m", backend, LongWork(backend).run) if blocking else meeting.StoreBarrier("m", backend)
     if not blocking:
         threading.Timer(0.2, held.hurry).start()
     try:

@@ -4,7 +4,7 @@ import fnmatch
 import math
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import peft
@@ -12,75 +12,107 @@ import torch
 from torch import nn
 
 from xbackend.errors import InputError, suggest
-from xbackend.family import Family, FamilyWrapper, Initial, Linear, ShardingPlan, matching
+from xbackend.family import Family, FamilyWrapper, Initial, Linear, matching
 from xbackend.job.adapters import HALVES
 from xbackend.job.lora import LoraSettings
 
 #: What PEFT adds to upstream's names: its wrapper around a layer, and the adapter's own name.
-_WRAPPERS = re.compile(r"\.base_layer(?=\.[^.]+$)|(?<=\.lora_[AB])\.default")
+_PEFT_NAME_PARTS = re.compile(r"\.base_layer(?=\.[^.]+$)|(?<=\.lora_[AB])\.default")
 #: PEFT's word for every linear layer but the head.
 _ALL_LINEAR = "all-linear"
 
 
 def is_adapter(name: str) -> bool:
+    """Return whether the tensor `name` is one of a LoRA's two matrices, A or B."""
     return name.endswith(HALVES)
 
 
 class LoraFamily(FamilyWrapper):
+    """A family whose model has PEFT's LoRA layers in it. Only their weights train."""
+
     def __init__(self, base: Family, settings: LoraSettings) -> None:
         super().__init__(base)
         self.settings = settings
+
         with torch.device("meta"):
-            stock = base.build()
-        modules, plan = dict(stock.named_modules()), base.plan
-        columns, rows = (
-            {name: linear for linear in kind for name in matching(linear.pattern, modules)}
-            for kind in (plan.columns, plan.rows)
+            stock_model = base.build()
+        modules = dict(stock_model.named_modules())
+        self._module_names = list(modules)
+
+        columns = _layers_by_name(base.plan.columns, modules)
+        rows = _layers_by_name(base.plan.rows, modules)
+        split_layers = columns | rows
+        self._transposed = {name for name, layer in split_layers.items() if layer.transposed}
+
+        #: The names of the layers that get an adapter. By default, those that tensor parallelism splits.
+        self.targets = list(split_layers)
+        wanted = settings.targets or base.lora_targets
+        if wanted:
+            # GPT-2's split layers are no nn.Linear, so both kinds are gathered.
+            linears = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+            candidates = [*split_layers, *(name for name in linears if name != base.plan.head)]
+            self.targets = _select(wanted, list(dict.fromkeys(candidates)))
+
+        self._in_features: dict[str, int] = {}
+        for name in self.targets:
+            # A weight is (out, in), or (in, out) where it is transposed.
+            input_dimension = 0 if name in self._transposed else 1
+            self._in_features[name] = stock_model.get_parameter(f"{name}.weight").shape[input_dimension]
+
+        # A column layer's B and a row layer's A split as the layer does, and the other matrix is replicated.
+        self.plan = replace(
+            base.plan,
+            columns=self._with_adapters(columns, split_matrix="lora_B"),
+            rows=self._with_adapters(rows, split_matrix="lora_A"),
+            summed=self._summed_patterns(columns, dict(stock_model.named_parameters())),
         )
-        split = columns | rows
-        plain = [name for name, module in modules.items() if isinstance(module, nn.Linear) and name != plan.head]
-        self._linears = list(dict.fromkeys([*split, *plain]))
-        self._modules, targets = list(modules), settings.targets or base.lora_targets
-        self.targets = _select(targets, self._linears) if targets else list(split)
-        self._transposed = {name for name, linear in split.items() if linear.transposed}
-        self._inputs = {
-            name: stock.get_parameter(f"{name}.weight").shape[name not in self._transposed] for name in self.targets
-        }
-        self.plan = self._extend(plan, columns, rows, dict(stock.named_parameters()))
 
-    def _extend(
-        self, plan: ShardingPlan, columns: dict[str, Linear], rows: dict[str, Linear], parameters: Iterable[str]
-    ) -> ShardingPlan:
-        """A column layer's B and a row layer's A split as the layer does, and the other half stays whole."""
+    def _with_adapters(self, layers: Mapping[str, Linear], *, split_matrix: str) -> tuple[Linear, ...]:
+        """Return `layers` under the names that they have once PEFT has wrapped them, and then their split matrices."""
+        base_layers = []
+        adapter_layers = []
+        for name, layer in layers.items():
+            if name in self._in_features:
+                base_layers.append(replace(layer, pattern=f"{name}.base_layer"))
+                adapter_layers.append(Linear(f"{name}.{split_matrix}.default", layer.parts))
+            else:
+                base_layers.append(replace(layer, pattern=name))
+        return (*base_layers, *adapter_layers)
 
-        def layers(named: dict[str, Linear], half: str) -> tuple[Linear, ...]:
-            bases = [replace(v, pattern=name + ".base_layer" * (name in self._inputs)) for name, v in named.items()]
-            halves = [Linear(f"{name}.{half}.default", v.parts) for name, v in named.items() if name in self._inputs]
-            return (*bases, *halves)
+    def _summed_patterns(self, columns: Iterable[str], parameter_names: Collection[str]) -> tuple[str, ...]:
+        """Return the adapter's replicated matrices whose gradients must be summed over the tensor-parallel ranks."""
+        # A column layer's A feeds only this rank's part of B.
+        patterns = [f"{name}.lora_A.default.weight" for name in columns if name in self._in_features]
 
-        # A column layer's A feeds only this rank's part of B. Whatever else trains in a region is partial too.
-        summed = [f"{name}.lora_A.default.weight" for name in columns if name in self._inputs]
-        partial = {name.rpartition(".")[0] for pattern in plan.summed for name in matching(pattern, parameters)}
-        summed += [f"{name}.lora_*.default.weight" for name in self.targets if name in partial]
-        return replace(plan, columns=layers(columns, "lora_B"), rows=layers(rows, "lora_A"), summed=tuple(summed))
+        # A replicated layer that sees only this rank's heads has a partial gradient, and so has its adapter.
+        partial_layers = set()
+        for pattern in self.inner.plan.summed:
+            for parameter_name in matching(pattern, parameter_names):
+                partial_layers.add(parameter_name.rpartition(".")[0])
+        patterns += [f"{name}.lora_*.default.weight" for name in self.targets if name in partial_layers]
+        return tuple(patterns)
 
     def peft_config(self) -> peft.LoraConfig:
-        kinds = sorted(set(map(_kind, self.targets)))
+        """Return PEFT's config for this adapter. It names layers by kind, such as `q_proj`, where that is exact."""
+        kinds = sorted({_layer_kind(name) for name in self.targets})
         endings = tuple(f".{kind}" for kind in kinds)
-        of_these_kinds = {name for name in self._modules if f".{name}".endswith(endings)}
+        all_of_these_kinds = {name for name in self._module_names if f".{name}".endswith(endings)}
+        target_modules = kinds if all_of_these_kinds == set(self.targets) else self.targets
+
         return peft.LoraConfig(
             r=self.settings.rank,
-            lora_alpha=self.settings.alpha,  # type: ignore[arg-type]  # It takes fractions too.
+            lora_alpha=self.settings.alpha,  # type: ignore[arg-type]  # PEFT takes fractions too.
             lora_dropout=self.settings.dropout,
             use_rslora=self.settings.rslora,
-            target_modules=kinds if of_these_kinds == {*self.targets} else self.targets,
+            target_modules=target_modules,
             fan_in_fan_out=self.targets[0] in self._transposed,
         )
 
     def adapt(self, model: nn.Module) -> nn.Module:
-        """The base family's `model` with the adapter's layers in it."""
+        """Put the adapter's layers into a model that the inner family has built, and return it."""
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # It finds that out for each layer.
+            # PEFT corrects this setting for each layer, and warns each time.
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
             return peft.inject_adapter_in_model(self.peft_config(), model)
 
     def build(self) -> nn.Module:
@@ -90,32 +122,47 @@ class LoraFamily(FamilyWrapper):
         return self.adapt(self.inner.build_plain())
 
     def upstream_name(self, name: str) -> str:
-        return self.inner.upstream_name(_WRAPPERS.sub("", name))
+        return self.inner.upstream_name(_PEFT_NAME_PARTS.sub("", name))
 
     def initial(self, name: str) -> Initial:
-        """As PEFT starts them, so that a new adapter changes nothing."""
+        """As in PEFT, A is Kaiming-uniform and B is zero, so that a new adapter changes nothing."""
         if name.endswith(".lora_A.weight"):
-            return Initial(std=1 / math.sqrt(3 * self._inputs[name.rsplit(".", 2)[0]]), uniform=True)
-        return Initial() if is_adapter(name) else self.inner.initial(name)
-
-
-def _kind(name: str) -> str:
-    """The end of a layer's name, such as `q_proj` or `to_out.0`."""
-    owner, _, last = name.rpartition(".")
-    return f"{_kind(owner)}.{last}" if last.isdigit() and owner else last
+            in_features = self._in_features[name.removesuffix(".lora_A.weight")]
+            return Initial(std=1 / math.sqrt(3 * in_features), uniform=True)
+        if is_adapter(name):
+            return Initial(mean=0.0, std=0.0)
+        return self.inner.initial(name)
 
 
 def layers_named(target: str, layers: Iterable[str]) -> list[str]:
-    """The layers whose names end in `target`, in which `*` stands for anything."""
+    """Return the layers whose dotted names end in `target`, in which `*` stands for anything."""
     return [name for name in layers if fnmatch.fnmatchcase(f".{name}", f"*.{target}")]
 
 
+def _layers_by_name(plan_layers: Iterable[Linear], module_names: Collection[str]) -> dict[str, Linear]:
+    """Expand a sharding plan's patterns into the names of the modules that they match."""
+    layers = {}
+    for layer in plan_layers:
+        for name in matching(layer.pattern, module_names):
+            layers[name] = layer
+    return layers
+
+
+def _layer_kind(name: str) -> str:
+    """Return the end of a layer's name that says what it is, such as `q_proj` or `to_out.0`."""
+    owner, _, last = name.rpartition(".")
+    if last.isdigit() and owner:
+        return f"{_layer_kind(owner)}.{last}"
+    return last
+
+
 def _select(targets: Sequence[str], linears: Sequence[str]) -> list[str]:
+    """Return the `linears` that the job's targets name, in the model's order. A target that names none is an error."""
     chosen: set[str] = set()
     for target in targets:
         found = list(linears) if target == _ALL_LINEAR else layers_named(target, linears)
         if not found:
-            hint = suggest(target, set(map(_kind, linears)))
+            hint = suggest(target, {_layer_kind(name) for name in linears})
             raise InputError(f"the LoRA target {target} is no linear layer in the model's blocks. {hint}")
         chosen.update(found)
     return [name for name in linears if name in chosen]

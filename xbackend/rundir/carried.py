@@ -1,9 +1,12 @@
 """What a run keeps on a resume where its job is silent: its global batch, and the defaults that it began with."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+
+from pydantic import JsonValue
 
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
@@ -15,58 +18,72 @@ from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.manifest import Carried, Checkpoint, read_checkpoint
 from xbackend.rundir.migration import carried_by
 
-#: The keys that, once stated, leave no use for a carried default.
+#: For a carried default, the keys that leave no use for it once the user states one of them.
 _REPLACED_BY = {"data.sizes": ("data.resolutions", "data.aspect_ratios"), "data.aspect_ratios": ("data.sizes",)}
+_DATA_TABLES = ("data.", "prepare.")
 
 
 def with_carried_settings(file: JobFile, *, with_batch: bool = True) -> tuple[JobFile, Carried]:
-    """The job as its run goes on with it, and what the run's checkpoints must hand on to the next resume."""
-    carried = Carried(accumulation_steps=file.job.train.accumulation_steps)
+    """Return the job as its run goes on with it, and what the run's checkpoints must hand on to the next resume.
+
+    A job that resumes no checkpoint comes back unchanged. Without `with_batch`, its global batch is left open.
+    """
+    accumulation_steps = file.job.train.accumulation_steps
     checkpoint = _checkpoint_to_go_on_from(file)
     if checkpoint is None:
-        return file, carried
+        return file, Carried(accumulation_steps=accumulation_steps)
+
     earlier = carried_by(checkpoint.manifest, file)
-    carried.began_in_format_1 = earlier.began_in_format_1
-    carried.defaults = {key: value for key, value in earlier.defaults.items() if not _is_users_choice(file, key)}
+    defaults = {key: value for key, value in earlier.defaults.items() if not _is_users_choice(file, key)}
     if _is_branch_onto_other_data(file, checkpoint):
-        carried.defaults = {key: value for key, value in carried.defaults.items() if not _is_about_data(key)}
-    job = _with_defaults(file.job, carried)
+        # New data is read as any new run reads it.
+        defaults = {key: value for key, value in defaults.items() if not key.startswith(_DATA_TABLES)}
+    job = _with_defaults(file.job, defaults)
+
+    # A rendered script states some carried defaults itself. They stay carried, and do not become the user's choices.
     stated = dotted(job.model_dump(mode="json", exclude_unset=True))
-    carried.defaults |= {key: stated.get(key) for key in sorted(file.kept) if not _is_replaced(stated, key)}
+    for key in sorted(file.kept):
+        if key in stated or not _has_replacement(stated, key):
+            defaults[key] = stated.get(key)
+
     if with_batch:
         job = _with_global_batch(job, checkpoint, earlier)
-    return replace(file, job=job, began_in_format_1=carried.began_in_format_1), carried
+    carried = Carried(
+        accumulation_steps=accumulation_steps, defaults=defaults, began_in_format_1=earlier.began_in_format_1
+    )
+    return replace(file, job=job, began_in_format_1=earlier.began_in_format_1), carried
 
 
 def _checkpoint_to_go_on_from(file: JobFile) -> Checkpoint | None:
-    """This says nothing of a checkpoint that is missing or damaged: `find_resume` does, once the folder is claimed."""
+    """Return the checkpoint that the job will probably resume.
+
+    This says nothing of one that is missing or damaged, since the run does, once it has claimed its folder.
+    """
     folder = RunFolder(file.path(file.output))
     settings = file.job.checkpoint
     if settings.resume and not folder.holds_a_rehearsal:
         for path in reversed(saved_folders(folder.checkpoints)):
-            try:
+            with contextlib.suppress(InputError):
                 return read_checkpoint(path)
-            except InputError:
-                continue
-    if settings.start_from is None:
-        return None
-    try:
-        return find_checkpoint(file.path(settings.start_from), verify=False)
-    except InputError:
-        return None
+
+    if settings.start_from is not None:
+        with contextlib.suppress(InputError):
+            return find_checkpoint(file.path(settings.start_from), verify=False)
+    return None
 
 
 def _is_users_choice(file: JobFile, key: str) -> bool:
-    """Whether the user states `key`, or another key that takes its place."""
+    """Return whether the user states `key`, or a key that takes its place. What an importer implies does not count."""
     stated = dotted(file.job.model_dump(exclude_unset=True)).keys() - file.implied
-    return any(name in stated for name in (key, *_REPLACED_BY.get(key, ())))
+    return key in stated or _has_replacement(stated, key)
 
 
-def _is_replaced(stated: Mapping[str, object], key: str) -> bool:
-    return key not in stated and any(name in stated for name in _REPLACED_BY.get(key, ()))
+def _has_replacement(stated_keys: Collection[str], key: str) -> bool:
+    return any(other in stated_keys for other in _REPLACED_BY.get(key, ()))
 
 
 def _is_branch_onto_other_data(file: JobFile, checkpoint: Checkpoint) -> bool:
+    """Return whether the job starts from another run's checkpoint, with other paths in `data.path`."""
     if checkpoint.folder.parent == file.path(file.output) / CHECKPOINTS:
         return False
     before = [Path(entry["path"]) for entry in checkpoint.manifest.job["data"]["path"]]
@@ -74,40 +91,40 @@ def _is_branch_onto_other_data(file: JobFile, checkpoint: Checkpoint) -> bool:
     return before != now
 
 
-def _is_about_data(key: str) -> bool:
-    return key.startswith(("data.", "prepare."))
-
-
-def _with_defaults(job: Job, carried: Carried) -> Job:
-    if not carried.defaults:
+def _with_defaults(job: Job, defaults: Mapping[str, JsonValue]) -> Job:
+    """Return the job with each dotted key of `defaults` set, or left out where its value is None, and say so."""
+    if not defaults:
         return job
+
     tables = job.model_dump(exclude_unset=True, exclude_none=True)
-    listed = []
-    for key, value in carried.defaults.items():
+    descriptions = []
+    for key, value in defaults.items():
         *parents, name = key.split(".")
         table = tables
         for parent in parents:
             table = table.setdefault(parent, {})
         if value is None:
             table.pop(name, None)
-            listed.append(f"no {key}")
+            descriptions.append(f"no {key}")
         else:
             table[name] = value
-            listed.append(f"{key} = {json.dumps(value)}")
-    note(f"keeping the defaults that the run began with: {', '.join(listed)}")
-    # Only the changed tables are taken, so that the keys that are "auto" stay so.
-    changed = Job.model_validate(tables)
-    names = {key.partition(".")[0] for key in carried.defaults}
-    return job.model_copy(update={name: getattr(changed, name) for name in names})
+            descriptions.append(f"{key} = {json.dumps(value)}")
+    note(f"keeping the defaults that the run began with: {', '.join(descriptions)}")
+
+    # Only the changed tables are taken from the new job, so that the keys that are "auto" stay so.
+    validated = Job.model_validate(tables)
+    changed_tables = {key.partition(".")[0] for key in defaults}
+    return job.model_copy(update={name: getattr(validated, name) for name in changed_tables})
 
 
 def _with_global_batch(job: Job, checkpoint: Checkpoint, earlier: Carried) -> Job:
-    """Only the job changes a run's batch, by stating it or another accumulation. The devices never do."""
+    """Only the job changes a run's batch, by stating it or another accumulation. The number of devices never does."""
     stored = checkpoint.manifest.job["train"]
     if job.train.global_batch_size:
         return job
     if _changes_accumulation(job, stored["micro_batch_size"], earlier.accumulation_steps):
         return job
+
     batch = stored["global_batch_size"]
     note(f"keeping the run's train.global_batch_size = {batch}. To change the batch, state that key")
     return job.with_values(train={"global_batch_size": batch, "accumulation_steps": None})
@@ -118,4 +135,6 @@ def _changes_accumulation(job: Job, earlier_micro_batch: int, earlier_steps: int
     steps = job.train.accumulation_steps
     if steps is None or steps == earlier_steps:
         return False
-    return earlier_steps is None or steps * job.train.micro_batch_size != earlier_steps * earlier_micro_batch
+    if earlier_steps is None:
+        return True
+    return steps * job.train.micro_batch_size != earlier_steps * earlier_micro_batch

@@ -23,26 +23,34 @@ ASSETS = "assets"
 
 #: Why a checkpoint was written: by the default timer, at an interval that the job states, on a stop, or at the end.
 Occasion = Literal["timer", "interval", "stop", "end"]
+#: A resolved job as plain data: its tables by name.
+StoredJob = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Position:
-    """How far a run has come."""
+    """How far a run has come: the updates that it has made, and the samples that they took."""
 
     step: int = 0
     samples: int = 0
 
 
 class Damaged(InputError):
+    """A checkpoint's files are missing, or are not as they were written."""
+
     def __init__(self, folder: Path, cause: str) -> None:
         super().__init__(folder, cause)
-        self.folder, self.finding = folder, f"the checkpoint {folder} is damaged: {cause}"
+        self.folder = folder
+        #: What is wrong, without the advice, for a run that can fall back on an older checkpoint by itself.
+        self.finding = f"the checkpoint {folder} is damaged: {cause}"
 
     def __str__(self) -> str:
         return f"{self.finding}. Copy it again, or name an older one."
 
 
 class LoraRecord(BaseModel):
+    """The settled `[lora]` table of a run."""
+
     rank: int
     alpha: float
     rslora: bool
@@ -68,23 +76,46 @@ class ModelRecord(BaseModel):
     components: dict[str, str] = {}
 
     def resolved(self, base: str | None = None) -> ResolvedModel:
-        """`base` takes the place of the source, or of the frozen transformer where there was none."""
+        """Return the model that this record describes. `base` is where the run's source is, if it has moved."""
         lora = None
-        if stored := self.lora:
-            targets = tuple(stored.targets) if stored.targets else None
-            lora = LoraSettings(stored.rank, stored.alpha, stored.rslora, stored.dropout, targets)
-        location, source, components = self.location, self.source, self.components
+        if self.lora:
+            lora = LoraSettings(
+                rank=self.lora.rank,
+                alpha=self.lora.alpha,
+                rslora=self.lora.rslora,
+                dropout=self.lora.dropout,
+                targets=tuple(self.lora.targets) if self.lora.targets else None,
+            )
+        model = ResolvedModel(
+            family=family_spec(self.family),
+            config=self.config,
+            location=self.location,
+            pretrained=bool(self.fingerprint),
+            lora=lora,
+            source=self.source,
+            components=self.components,
+        )
         if base:
-            components = {name: base if place == source else place for name, place in components.items()}
-            # A transformer that had a path of its own, and is still there, stays.
-            is_apart = source and location and location != source and Path(location).exists()
-            location, source = location if is_apart else base, base
-        spec = family_spec(self.family)
-        return ResolvedModel(spec, self.config, location, bool(self.fingerprint), lora, source, components)
+            return _moved_to(model, base)
+        return model
+
+
+def _moved_to(model: ResolvedModel, base: str) -> ResolvedModel:
+    """Return the model with `base` in place of its source, for itself and for each component that lay there."""
+    components = {name: base if place == model.source else place for name, place in model.components.items()}
+
+    # Trained weights that had a path of their own, outside the source, stay there if they still exist.
+    location = base
+    if model.source and model.location and model.location != model.source and Path(model.location).exists():
+        location = model.location
+    return replace(model, location=location, source=base, components=components)
 
 
 class LossScaleRecord(BaseModel):
+    """The state of fp16's dynamic loss scale."""
+
     value: float
+    #: The updates since the scale last changed.
     quiet_steps: int
 
 
@@ -100,6 +131,8 @@ class Carried(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The contents of `checkpoint.json`. docs/resuming.md describes the format."""
+
     format_version: int = FORMAT_VERSION
     written_by: str
     step: int
@@ -116,7 +149,7 @@ class Manifest(BaseModel):
     loss_scale: LossScaleRecord | None
     model: ModelRecord
     #: Kept as plain data, so that a checkpoint opens whatever keys a job may come to have.
-    job: dict[str, Any]
+    job: StoredJob
     carried: Carried = Carried()
     #: Every other file that belongs to the checkpoint. Only these are ever deleted.
     files: list[str]
@@ -141,6 +174,8 @@ class Manifest(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint on disk, whose manifest has been read."""
+
     folder: Path
     manifest: Manifest
 
@@ -154,27 +189,40 @@ class Checkpoint:
 
     @property
     def has_average(self) -> bool:
+        """Whether the checkpoint holds a moving average of the weights."""
         return self.manifest.job.get("ema") is not None
 
     @property
     def stages(self) -> int:
+        """The pipeline-parallel degree that wrote the checkpoint."""
         return int(self.manifest.job["parallel"]["pp"])
 
 
 def record_model(
     model: ResolvedModel, weights: Path | None, *, seed: int, no_zeros: bool, format_version: int = FORMAT_VERSION
 ) -> ModelRecord:
-    """`format_version` chooses the rule of the fingerprints, so that the record compares with a checkpoint's."""
+    """Describe a model for a checkpoint, with fingerprints of the weights and of the adapter that it begins with.
+
+    `format_version` chooses the rule of the fingerprints, so that the record compares with a stored checkpoint's.
+    """
     fingerprint_of = sampled_fingerprint if format_version == 1 else fingerprint
+
     lora = None
-    if settings := model.lora:
-        adapter = settings.adapter and fingerprint_of(tensors_in(settings.adapter))
-        lora = LoraRecord.model_validate(asdict(settings) | {"adapter": adapter})
+    if model.lora:
+        adapter_fingerprint = None
+        if model.lora.adapter:
+            adapter_fingerprint = fingerprint_of(tensors_in(model.lora.adapter))
+        lora = LoraRecord.model_validate(asdict(model.lora) | {"adapter": adapter_fingerprint})
+
+    weights_fingerprint = None
+    if weights:
+        weights_fingerprint = fingerprint_of(stored_weights(weights, format_1=model.format_1))
+
     return ModelRecord(
         family=model.family.name,
         config=dict(model.config),
         location=model.location,
-        fingerprint=fingerprint_of(stored_weights(weights, format_1=model.format_1)) if weights else None,
+        fingerprint=weights_fingerprint,
         seed=seed,
         no_zeros=no_zeros,
         lora=lora,
@@ -184,27 +232,33 @@ def record_model(
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
-    """Of its other files, this only sees that they are there."""
+    """Read and check a checkpoint's manifest, and see that its other files exist. Raises Damaged if either fails."""
     try:
         content = read_json(folder / MANIFEST)
     except InputError as error:
         raise Damaged(folder, str(error).rstrip(".")) from None
+
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
             f"{folder} has checkpoint format {version}, but this xbackend reads up to {FORMAT_VERSION}. Upgrade it."
         )
+
     try:
         manifest = Manifest.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise Damaged(folder, f"{'.'.join(map(str, problem['loc']))} in {MANIFEST}: {problem['msg']}") from None
+        key = ".".join(str(part) for part in problem["loc"])
+        raise Damaged(folder, f"{key} in {MANIFEST}: {problem['msg']}") from None
+
     if manifest.checksum not in (None, manifest_checksum(content)):
         raise altered(folder, MANIFEST)
-    if missing := [name for name in manifest.files if not (folder / name).is_file()]:
-        raise Damaged(folder, f"it has no {missing[0]}")
+    for name in manifest.files:
+        if not (folder / name).is_file():
+            raise Damaged(folder, f"it has no {name}")
     return Checkpoint(folder, manifest)
 
 
 def altered(folder: Path, name: str) -> Damaged:
+    """Return the error for a checkpoint whose file `name` fails its checksum."""
     return Damaged(folder, f"{name} is not as it was written")

@@ -21,7 +21,7 @@ _TRAINING_KEYS = (
 
 
 def carried_by(manifest: Manifest, file: JobFile) -> Carried:
-    """What a checkpoint of any format hands on to the job that resumes it."""
+    """Return what a checkpoint of any format hands on to `file`, the job that resumes it."""
     if manifest.format_version > 1:
         return manifest.carried
     return Carried(
@@ -32,7 +32,7 @@ def carried_by(manifest: Manifest, file: JobFile) -> Carried:
 
 
 def _accumulation_steps(manifest: Manifest) -> int:
-    """Format 1 has only the global batch that they came to."""
+    """Format 1 recorded only the global batch, so the accumulation steps are worked out from it."""
     train = manifest.job["train"]
     cluster = manifest.job["cluster"]
     parallel = manifest.job["parallel"]
@@ -42,7 +42,7 @@ def _accumulation_steps(manifest: Manifest) -> int:
 
 
 def _importers_defaults(manifest: Manifest, file: JobFile) -> dict[str, JsonValue]:
-    """The run's own values where today's importer implies others. None is for a key that the run left out."""
+    """Return the run's own values where today's importer implies others. None is for a key that the run left out."""
     before = dotted(manifest.job)
     now = dotted(file.job.model_dump(mode="json"))
     keys = [key for key in sorted(file.implied) if key.startswith(_TRAINING_KEYS)]
@@ -50,7 +50,7 @@ def _importers_defaults(manifest: Manifest, file: JobFile) -> dict[str, JsonValu
 
 
 def _defaults_of_format_1(manifest: Manifest) -> dict[str, JsonValue]:
-    """The value that now says each default of format 1, for the keys that the run left at theirs."""
+    """Return, for each key that the run left at its default, the value that now stands for that old default."""
     model = manifest.resolved_model()
     defaults = model.task.defaults_of_format_1(manifest.job, model.sizes)
     defaults["data.file_rules"] = 1

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from xbackend.errors import InputError
 from xbackend.job.optimizer import ADAMWS, state_kind
@@ -12,46 +12,79 @@ from xbackend.job.schema import Job
 from xbackend.job.variables import platform_variables
 from xbackend.messages import note
 from xbackend.rundir.checkpoints import checkpoint_folders, find_checkpoint, saved_folders
-from xbackend.rundir.manifest import Carried, Checkpoint, Damaged, ModelRecord, Position, read_checkpoint
+from xbackend.rundir.manifest import Carried, Checkpoint, Damaged, ModelRecord, Position, StoredJob, read_checkpoint
 from xbackend.spec.registry import family_spec
 
+#: The tables whose keys are the user's own, so that a job can gain and lose them freely.
 _OPEN_TABLES = ("env.", "model.config.", "model.components.", "optimizer.options.", "backend.allocator.")
+#: How the keys begin that decide the samples and their order.
 _SAMPLE_KEYS = ("data.", "train.seed", "train.global_batch_size")
+#: The keys beside `data.path` that name a file or folder of the data.
 _DATA_LOCATIONS = ("data.tokenizer", "data.captions", "data.images", "data.folder")
-_UNREMARKABLE = ("output.dir", "checkpoint.resume", "checkpoint.start_from")
+#: A change in these is no news on a resume.
+_UNREMARKABLE_KEYS = ("output.dir", "checkpoint.resume", "checkpoint.start_from")
+
+_OTHER_OPTIMIZER_ADVICE = (
+    "To start another optimizer from its weights, `xb export` them, and name the export in a new run."
+)
 
 
-def find_resume(
-    job: Job, root: Path | None, known: tuple[Damaged, ...] = ()
-) -> tuple[Checkpoint | None, tuple[Damaged, ...]]:
-    """The newest sound checkpoint under `root`, or else the job's start, and the damaged ones, `known` among them."""
-    if root and job.checkpoint.resume:
-        for folder in () if known else checkpoint_folders(root, complete=False):
-            note(f"skipping {folder}, which was never completed")
-        if found := saved_folders(root):
+@dataclass(frozen=True)
+class ResumePoint:
+    """Where a run goes on from."""
+
+    #: None for a run that starts from its model's own weights.
+    checkpoint: Checkpoint | None = None
+    #: The run's newer checkpoints, which are passed over.
+    damaged: tuple[Damaged, ...] = ()
+
+
+def find_resume(job: Job, own_root: Path | None, known_damaged: tuple[Damaged, ...] = ()) -> ResumePoint:
+    """Find the newest sound checkpoint under `own_root`, or else the job's `checkpoint.start_from`.
+
+    `known_damaged` are the checkpoints whose manifests are sound, but which an earlier attempt could not use.
+    """
+    if own_root and job.checkpoint.resume:
+        if not known_damaged:
+            for folder in checkpoint_folders(own_root, complete=False):
+                note(f"skipping {folder}, which was never completed")
+
+        folders = saved_folders(own_root)
+        if folders:
             if job.checkpoint.start_from:
                 note("checkpoint.start_from is passed over: the run has a checkpoint of its own")
-            return _newest_sound(found, {damage.folder: damage for damage in known})
+            return _newest_sound(folders, known_damaged)
+
     if job.checkpoint.start_from is None:
-        return None, ()
-    start = find_checkpoint(Path(job.checkpoint.start_from), verify=False)  # The workers share that out.
-    if root and start.folder.parent.resolve() == root.resolve():
-        raise InputError(f"checkpoint.start_from is in this run's own folder, {root.parent}. Use another --output.")
-    return start, ()
+        return ResumePoint()
+
+    # The workers verify the checksums, and share that work out.
+    start = find_checkpoint(Path(job.checkpoint.start_from), verify=False)
+    if own_root and start.folder.parent.resolve() == own_root.resolve():
+        raise InputError(f"checkpoint.start_from is in this run's own folder, {own_root.parent}. Use another --output.")
+    return ResumePoint(checkpoint=start)
 
 
-def _newest_sound(folders: list[Path], damaged: dict[Path, Damaged]) -> tuple[Checkpoint, tuple[Damaged, ...]]:
-    for folder in (folder for folder in reversed(folders) if folder not in damaged):
+def _newest_sound(folders: list[Path], known_damaged: tuple[Damaged, ...]) -> ResumePoint:
+    """Try `folders`, which are in the order of their updates, from the last. Raises InputError if all are damaged."""
+    damaged = list(known_damaged)
+    known_folders = {damage.folder for damage in known_damaged}
+    for folder in reversed(folders):
+        if folder in known_folders:
+            continue
         try:
             checkpoint = read_checkpoint(folder)
         except Damaged as damage:
-            damaged[folder] = damage
+            damaged.append(damage)
             continue
-        for passed in damaged.values():
-            note(f"warning: {passed.finding}. Using the one before it")
-        return checkpoint, tuple(damaged.values())
+
+        for passed_over in damaged:
+            note(f"warning: {passed_over.finding}. Using the one before it")
+        return ResumePoint(checkpoint=checkpoint, damaged=tuple(damaged))
+
+    findings = "; ".join(damage.finding for damage in damaged)
     raise InputError(
-        f"{'; '.join(damage.finding for damage in damaged.values())}. There is no older one. Copy it again, or use "
+        f"{findings}. There is no older one. Copy it again, or use "
         "--set checkpoint.resume=false to set it aside and start again."
     )
 
@@ -59,52 +92,73 @@ def _newest_sound(folders: list[Path], damaged: dict[Path, Damaged]) -> tuple[Ch
 def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, carried: Carried) -> None:
     """Say where the run goes on and what has changed. Raises InputError if the checkpoint is another model's."""
     manifest = checkpoint.manifest
-    if differences := list(_model_differences(manifest.model, model)):
+    differences = list(_model_differences(manifest.model, model))
+    if differences:
         raise InputError(
             f"{checkpoint.folder} holds another model: {'; '.join(differences)}. Use another --output, or "
             "--set checkpoint.resume=false to set it aside and start again."
         )
     _require_fitting_optimizer(checkpoint, job)
+
     note(f"resuming from {checkpoint.folder}, after update {manifest.step}")
-    # Format 1 recorded all of [env], which is not for a log.
-    before = dotted(manifest.job | {"env": platform_variables(manifest.job["env"])})
-    now = dotted(job.model_dump(mode="json"))
-    for paths in (before, now):
-        paths["data.path"] = [{k: v for k, v in entry.items() if v is not None} for entry in paths["data.path"]]
-    # A key that the checkpoint's release did not know is no change. The open tables gain and lose keys freely.
-    keys = [key for key in before | now if key in before or key.startswith(_OPEN_TABLES)]
     if job.ema and not checkpoint.has_average:
         note("the checkpoint has no average: it starts from the present weights")
-    unremarkable = {*_UNREMARKABLE, *carried.defaults}
-    for key in keys:
-        if before.get(key) != now.get(key) and key not in unremarkable:
-            note(f"changed on resume: {_change(key, before.get(key), now.get(key))}")
+
+    before = _comparable_settings(manifest.job)
+    now = _comparable_settings(job.model_dump(mode="json"))
+    for key in before | now:
+        # A key that the checkpoint's release did not know is no change.
+        is_new_in_this_release = key not in before and not key.startswith(_OPEN_TABLES)
+        if is_new_in_this_release or key in _UNREMARKABLE_KEYS or key in carried.defaults:
+            continue
+        if before.get(key) != now.get(key):
+            note(f"changed on resume: {_describe_change(key, before.get(key), now.get(key))}")
+
+
+def _comparable_settings(job: StoredJob) -> dict[str, object]:
+    """Return a job's values by dotted key, in the form in which a change of them is shown."""
+    # Format 1 recorded all of [env], which is not for a log.
+    settings: dict[str, object] = dict(dotted(job | {"env": platform_variables(job["env"])}))
+
+    paths = []
+    for entry in job["data"]["path"]:
+        paths.append({key: value for key, value in entry.items() if value is not None})
+    settings["data.path"] = paths
+    return settings
 
 
 def _require_fitting_optimizer(checkpoint: Checkpoint, job: Job) -> None:
-    kind, stages = checkpoint.manifest.optimizer, [checkpoint.stages, checkpoint.manifest.job["parallel"]["partition"]]
-    fresh = "To start another optimizer from its weights, `xb export` them, and name the export in a new run."
-    if kind != state_kind(job):
-        raise InputError(f"{checkpoint.folder} holds the state of {kind}, but the job's is {state_kind(job)}. {fresh}")
-    is_piped = max(checkpoint.stages, job.parallel.pp) > 1
-    if job.optimizer.name not in ADAMWS and is_piped and stages != [job.parallel.pp, job.parallel.partition]:
+    """Only AdamW's state is stored by parameter. Any other's is stored by pipeline stage, and needs the same stages."""
+    stored_kind = checkpoint.manifest.optimizer
+    if stored_kind != state_kind(job):
         raise InputError(
-            f"the state of {kind} cannot be resharded over other pipeline stages. Use parallel.pp = {stages[0]} and "
-            f'parallel.partition = "{stages[1]}", as {checkpoint.folder} did. {fresh}'
+            f"{checkpoint.folder} holds the state of {stored_kind}, but the job's is {state_kind(job)}. "
+            f"{_OTHER_OPTIMIZER_ADVICE}"
+        )
+
+    if job.optimizer.name in ADAMWS or checkpoint.stages == job.parallel.pp == 1:
+        return
+    stored_partition = checkpoint.manifest.job["parallel"]["partition"]
+    if checkpoint.stages != job.parallel.pp or stored_partition != job.parallel.partition:
+        raise InputError(
+            f"the state of {stored_kind} cannot be resharded over other pipeline stages. Use parallel.pp = "
+            f'{checkpoint.stages} and parallel.partition = "{stored_partition}", as {checkpoint.folder} did. '
+            f"{_OTHER_OPTIMIZER_ADVICE}"
         )
 
 
 def require_same_samples(checkpoint: Checkpoint, job: Job, carried: Carried) -> None:
-    """For a run whose samples are not its checkpoint's.
+    """Refuse to resume a checkpoint of format 1 on other samples, unless a change in the job explains them.
 
-    Format 1 does not record which files were read, so a change that the job does not explain may be ours.
+    Format 1 does not record which files were read, so an unexplained change could be this release's doing.
     """
     manifest = checkpoint.manifest
     if manifest.format_version > 1 or "data.file_rules" not in carried.defaults:
         return
+
     before = _sample_settings(manifest.job)
     now = _sample_settings(job.model_dump(mode="json"))
-    if any(before[key] != now.get(key) for key in before.keys() - carried.defaults.keys()):
+    if any(before[key] != now.get(key) for key in before if key not in carried.defaults):
         return
     raise InputError(
         f"the samples are not those that {checkpoint.folder} was trained on: a file has changed, or this release "
@@ -113,20 +167,25 @@ def require_same_samples(checkpoint: Checkpoint, job: Job, carried: Carried) -> 
     )
 
 
-def _sample_settings(job: dict[str, Any]) -> dict[str, object]:
-    """The keys that decide the samples and their order. A path counts by its last name, so that a move is no change."""
-    settings = {key: value for key, value in dotted(job).items() if key.startswith(_SAMPLE_KEYS)}
+def _sample_settings(job: StoredJob) -> dict[str, object]:
+    """Return the keys that decide the samples and their order. A path counts by its last name alone."""
+    settings: dict[str, object] = {key: value for key, value in dotted(job).items() if key.startswith(_SAMPLE_KEYS)}
     for key in _DATA_LOCATIONS:
         if settings.get(key):
-            settings[key] = Path(settings[key]).name
-    entries = settings["data.path"]
-    settings["data.path"] = [(Path(one["path"]).name, one.get("weight"), one.get("repeats")) for one in entries]
+            settings[key] = Path(str(settings[key])).name
+
+    settings["data.path"] = [
+        (Path(entry["path"]).name, entry.get("weight"), entry.get("repeats")) for entry in job["data"]["path"]
+    ]
     settings["data.cache"] = None
     return settings
 
 
 def start_position(checkpoint: Checkpoint, *, is_same_data: bool, is_own: bool) -> Position:
-    """A run's count of samples goes on whatever becomes of its data. A branch onto other data counts anew."""
+    """Return where training goes on.
+
+    A run's own count of samples goes on whatever becomes of its data. A branch onto other data counts anew.
+    """
     position = checkpoint.position
     if is_same_data:
         return position
@@ -134,34 +193,65 @@ def start_position(checkpoint: Checkpoint, *, is_same_data: bool, is_own: bool) 
         note(f"the samples or their order have changed: going on from sample {position.samples:,} of the new order")
         return position
     note("the data is not the checkpoint's: reading it from its start, and counting epochs from here")
-    return Position(position.step, 0)
+    return Position(step=position.step, samples=0)
 
 
 def _model_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
+    """Yield a clause for each way in which the checkpoint's model, `old`, is not the job's."""
     if old.family != new.family:
-        yield _change("model.family", old.family, new.family)
+        yield _describe_change("model.family", old.family, new.family)
         return
-    before, now = (family_spec(record.family).identity(record.config) for record in (old, new))
+
+    spec = family_spec(old.family)
+    before = spec.identity(old.config)
+    now = spec.identity(new.config)
     for key in {**before, **now}:
         if before.get(key) != now.get(key):
-            yield _change(f"model.config.{key}", before.get(key), now.get(key))
+            yield _describe_change(f"model.config.{key}", before.get(key), now.get(key))
+
     if old.fingerprint != new.fingerprint:
-        began, begins = (f"the weights of {r.location}" if r.fingerprint else "random weights" for r in (old, new))
-        yield f"it began with {began}, " + ("which have changed" if began == begins else f"not {begins}")
+        old_start = _describe_start(old)
+        new_start = _describe_start(new)
+        if old_start == new_start:
+            yield f"it began with {old_start}, which have changed"
+        else:
+            yield f"it began with {old_start}, not {new_start}"
+
+    yield from _lora_differences(old, new)
+
+
+def _lora_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
     if old.lora is None or new.lora is None:
-        if old.lora != new.lora:
-            yield "it trains a LoRA, and the job does not" if old.lora else "it trains in full, and the job a LoRA"
+        if old.lora:
+            yield "it trains a LoRA, and the job does not"
+        elif new.lora:
+            yield "it trains in full, and the job a LoRA"
         return
+
     if old.lora.rank != new.lora.rank:
-        yield _change("lora.rank", old.lora.rank, new.lora.rank)
+        yield _describe_change("lora.rank", old.lora.rank, new.lora.rank)
     if sorted(old.lora.targets or ()) != sorted(new.lora.targets or ()):
-        yield _change("lora.targets", old.lora.targets, new.lora.targets)
+        yield _describe_change("lora.targets", old.lora.targets, new.lora.targets)
     if old.lora.adapter != new.lora.adapter:
         yield "it did not begin with the job's lora.adapter"
-    if old.fingerprint is None and (old.seed, old.no_zeros) != (new.seed, new.no_zeros):
-        yield f"its frozen weights were drawn {'for a rehearsal' if old.no_zeros else f'from train.seed = {old.seed}'}"
+
+    # Random frozen weights are in no file. They are drawn again on a resume, so they must be drawn alike.
+    has_random_base = old.fingerprint is None
+    if has_random_base and (old.seed != new.seed or old.no_zeros != new.no_zeros):
+        if old.no_zeros:
+            yield "its frozen weights were drawn for a rehearsal"
+        else:
+            yield f"its frozen weights were drawn from train.seed = {old.seed}"
 
 
-def _change(key: str, old: object, new: object) -> str:
-    was, now = ("unset" if value is None else json.dumps(value) for value in (old, new))
-    return f"{key} was {was}, and is now {now}"
+def _describe_start(model: ModelRecord) -> str:
+    if model.fingerprint:
+        return f"the weights of {model.location}"
+    return "random weights"
+
+
+def _describe_change(key: str, old: object, new: object) -> str:
+    def shown(value: object) -> str:
+        return "unset" if value is None else json.dumps(value)
+
+    return f"{key} was {shown(old)}, and is now {shown(new)}"
