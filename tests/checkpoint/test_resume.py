@@ -122,10 +122,10 @@ def test_a_run_that_dies_goes_on_from_its_last_checkpoint(xb):
 
 
 def log_samples():
-    def make(original, self, values, *rest):
+    def make(original, self, values, *rest, **named):
         with open("seen.txt", "a") as file:
             file.write(f"{values['tokens'].tolist()}\n")
-        return original(self, values, *rest)
+        return original(self, values, *rest, **named)
 
     wrap(batches.Sample, "__init__", make)
 

@@ -3,7 +3,6 @@
 The planner loads torch, so it is loaded only where it has something to say.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,16 +15,11 @@ from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.ranks import launcher_rank_info
 from xbackend.spec.backend import BackendSpec
-from xbackend.spec.registry import load_object
+from xbackend.spec.registry import family_specs, load_object
 
 #: The planner's workers, as `module:function`. Each takes its rank info first, and returns lines for the user.
 MISGIVINGS = "xbackend.planner.planning:misgivings"
 ADVICE = "xbackend.planner.recovery:after_running_out"
-
-#: The keys by which a transformers config states a model's depth or its width.
-_DEPTH_OR_WIDTH = re.compile("num_hidden_layers|n_layer|hidden_size|n_embd")
-#: The unsettled keys and flags that leave a model's size unknown.
-_SIZE_KEY = re.compile(rf"model\.config\.({_DEPTH_OR_WIDTH.pattern}|intermediate_size|n_inner)|num_experts")
 
 _USUAL_ADVICE = 'Try a lower train.micro_batch_size, memory.recompute = "full", a higher parallel.zero or more devices'
 
@@ -61,12 +55,19 @@ def model_to_plan(file: JobFile) -> ResolvedModel:
 
 def _require_known_size(job: Job) -> None:
     """A size that an import left unknown would take the config class's default, and so plan another model."""
+    depth_and_width_keys: set[str] = set()
+    # An import leaves a flag that no key stands for unsettled under its own name.
+    size_keys = {"num_experts"}
+    for family in family_specs():
+        depth_and_width_keys.update(family.depth_and_width_keys)
+        size_keys.update(f"model.config.{key}" for key in (*family.depth_and_width_keys, *family.feed_forward_keys))
+
     unsettled = unsettled_keys(job)
     for key in unsettled:
-        if _SIZE_KEY.fullmatch(key):
+        if key in size_keys:
             require_settled(job, only=key)
 
-    stated_sizes = [key for key in job.model.config if _DEPTH_OR_WIDTH.fullmatch(key)]
+    stated_sizes = depth_and_width_keys.intersection(job.model.config)
     if job.model.source is None and len(stated_sizes) < 2:
         require_settled(job, only="model.source")
 
