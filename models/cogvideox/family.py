@@ -233,7 +233,7 @@ class CogVideoXFamily(DenoisingFamily):
         is_learned = self.config["use_learned_positional_embeddings"]
         rows = height // self.rules.patch
         columns = width // self.rules.patch
-        entries = {}
+        entries: dict[str, Tensor] = {}
         if is_rotary:
             entries |= self._make_rotary_entries(frames, rows, columns)
 

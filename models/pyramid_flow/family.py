@@ -24,7 +24,7 @@ from xbackend.family import Batch, Initial, Kernels, StockModel, Unit
 from xbackend.kernels.attention import attend_in_time
 
 from ..captions import Encoder, Tokenizer, clip_pooled, states_without_padding
-from ..diffusers_family import AttentionThrough, DiffusersFamily, count_real_samples
+from ..diffusers_family import AttentionThrough, DiffusersFamily, StockVae, count_real_samples
 from ..flux.blocks import PLAN, BlockAttention, flux_stream_shapes, flux_units
 from ..flux.spec import CLIP, T5
 from ..patches import latents_of, patchify
@@ -62,7 +62,7 @@ class PyramidFlowFamily(DiffusersFamily):
     plan = PLAN
 
     @property
-    def vae_class(self) -> type[CausalVideoVAE]:
+    def vae_class(self) -> type[StockVae]:
         return CausalVideoVAE
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:

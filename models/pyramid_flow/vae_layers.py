@@ -106,11 +106,12 @@ class _ResidualLayer(nn.Module):
             self.conv_shortcut = CausalConv(in_channels, out_channels, kernel_size=1)
 
     def forward(self, hidden: Tensor, cache: FrameCache) -> Tensor:
-        update: Tensor = self.conv1(silu(_apply_per_frame(self.norm1, hidden)), cache)
+        update = self.conv1(silu(_apply_per_frame(self.norm1, hidden)), cache)
         update = self.conv2(silu(_apply_per_frame(self.norm2, update)), cache)
         if self.conv_shortcut is not None:
             hidden = self.conv_shortcut(hidden, cache)
-        return update + hidden
+        output: Tensor = update + hidden
+        return output
 
 
 class _Block(nn.Module):
