@@ -72,8 +72,8 @@ class CausalSpec(FamilySpec):
         base = self._without_aliases(without_login(base))
         overrides = self._without_aliases(overrides)
 
-        stored_type = base.get("model_type", self.name)
-        model_type: str = overrides.get("model_type", stored_type)
+        layered = {"model_type": self.name, **base, **overrides}
+        model_type: str = layered["model_type"]
         self._require_known_keys(model_type, base, overrides)
         if base.get("quantization_config"):
             raise InputError("model.source is quantized, and cannot be trained. Name the original model.")
