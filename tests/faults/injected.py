@@ -1,4 +1,4 @@
-"""Faults that a rank meets at a chosen moment."""
+"""Injecting a fault into a rank at a chosen update, and reading what a run made of it."""
 
 import functools
 import json
@@ -10,12 +10,29 @@ from tests.harness import wrap
 from tests.jobs import read_metrics
 from xbackend.engines.base import Engine
 
+#: This file, in the test's folder, exists once a fault has been injected. It outlasts a restart of the workers.
+INJECTED_MARK = Path("fault-injected")
+#: The metrics that must not change by a bit when a run is interrupted.
+EXACT_METRICS = ("step", "loss", "grad_norm", "lr", "eval_loss")
 
-def _install(action, step, rank, once):
+
+def in_update(step, action, *arguments, rank=1, once=True):
+    """Return a `fault` for `train` that calls `action(*arguments)` on one rank, as update `step` begins.
+
+    With `once`, workers that are started again do not meet the fault a second time.
+    """
+    bound_action = functools.partial(action, *arguments)
+    return functools.partial(_install, bound_action, step=step, rank=rank, once=once)
+
+
+def _install(action, *, step, rank, once):
+    """Patch the engine in this worker, and leave a file that has the worker's process id in its name."""
+
     def backward(original, engine, batches):
         is_due = engine.optimizer_steps == step - 1 and int(os.environ["LOCAL_RANK"]) == rank
-        if is_due and not (once and Path("struck").exists()):
-            Path("struck").touch()
+        is_spent = once and INJECTED_MARK.exists()
+        if is_due and not is_spent:
+            INJECTED_MARK.touch()
             action()
         return original(engine, batches)
 
@@ -23,29 +40,35 @@ def _install(action, step, rank, once):
     wrap(Engine, "backward", backward)
 
 
-def in_update(step, action, *arguments, rank=1, once=True):
-    return functools.partial(_install, functools.partial(action, *arguments), step, rank, once)
-
-
 def kill_self(number):
+    """Send this process a signal."""
     os.kill(os.getpid(), number)
 
 
 def worker_ids():
-    return [int(path.name[4:]) for path in Path().glob("pid-*")]
+    """Return the process ids of all workers that were started with an `in_update` fault."""
+    return [int(path.name.removeprefix("pid-")) for path in Path().glob("pid-*")]
 
 
 def events(run="run"):
-    return [json.loads(line) for line in Path(run, "events.jsonl").read_text().splitlines()]
+    """Return the run's events, oldest first."""
+    lines = Path(run, "events.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
 
 
 def history(run="run"):
+    """Return the kind and the update of each of the run's events."""
     return [(event["event"], event["step"]) for event in events(run)]
 
 
 def assert_same_run(run, expected):
-    keys = ("step", "loss", "grad_norm", "lr", "eval_loss")
-    assert [list(map(line.get, keys)) for line in read_metrics(run)] == [
-        list(map(line.get, keys)) for line in read_metrics(expected)
-    ]
+    """Assert that two runs have the same metrics and the same last checkpoint, bit for bit."""
+    assert _exact_metrics(run) == _exact_metrics(expected)
     assert_identical(stored(run), stored(expected))
+
+
+def _exact_metrics(run):
+    rows = []
+    for metrics in read_metrics(run):
+        rows.append({name: metrics.get(name) for name in EXACT_METRICS})
+    return rows

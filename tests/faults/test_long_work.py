@@ -19,15 +19,15 @@ from tests.harness import wrap
 from tests.jobs import exhaustive, write_job
 from xbackend.checkpoint import saving
 from xbackend.engines.base import Engine
-from xbackend.faults import watchdog as watch
+from xbackend.faults import watchdog
 from xbackend.faults.stacks import StackSnapshot
 from xbackend.ranks import RankInfo
-from xbackend.training import post_step as aftermath
-from xbackend.training import run
+from xbackend.training import post_step, run
 
 TIMEOUT = 4
+#: For each kind of long work: the module and the function that do it, and the rank that meets the fault.
 PLACES = {
-    "export": (aftermath, "export", 0),
+    "export": (post_step, "export", 0),
     "save": (saving, "write_pieces", 1),
     "encoding": (run, "load_data", 1),
     "decoding": (sample_run, "write_sample", 0),
@@ -35,17 +35,20 @@ PLACES = {
 
 
 def one_long_call():
+    """Outlast the timeout in a single call, which long work may do."""
     time.sleep(1.5 * TIMEOUT)
 
 
 def writing_in_one_line():
-    watch._MIN_LONG_WORK_SECONDS = 0
+    """Outlast the timeout with a stack that never changes, so that only the bytes written show progress."""
+    watchdog._MIN_LONG_WORK_SECONDS = 0
     with open(os.devnull, "wb", buffering=0) as file:
-        [(file.write(bytes(1 << 16)), time.sleep(0.1)) for _ in range(15 * TIMEOUT)]
+        [(file.write(bytes(1 << 16)), time.sleep(0.1)) for _ in range(15 * TIMEOUT)]  # This must stay one line.
 
 
 def asleep():
-    watch._MIN_LONG_WORK_SECONDS = 0
+    """Hang, with the allowance for a long call taken away so that the test need not wait for it."""
+    watchdog._MIN_LONG_WORK_SECONDS = 0
     time.sleep(1000)
 
 
@@ -54,19 +57,21 @@ def suspended():
 
 
 def _install(place, action):
-    module, name, rank = PLACES[place]
-    actions = [action] if int(os.environ["LOCAL_RANK"]) == rank else []
+    module, function_name, rank = PLACES[place]
+    is_due = int(os.environ["LOCAL_RANK"]) == rank
 
-    def delayed(original, *given, **named):
-        if actions:
-            actions.pop()()
-        return original(*given, **named)
+    def act_first(original, *args, **kwargs):
+        nonlocal is_due
+        if is_due:
+            is_due = False
+            action()
+        return original(*args, **kwargs)
 
-    wrap(module, name, delayed)
+    wrap(module, function_name, act_first)
 
 
 def during(place, action):
-    """Once, on one rank."""
+    """Return a `fault` for `train` that calls `action` once, on one rank, as the long work `place` begins."""
     return functools.partial(_install, place, action)
 
 
@@ -97,10 +102,9 @@ def test_a_sample_that_takes_long_to_decode_does_not_end_the_run(xb, pipelines):
     sample = {"prompts": ["red"], "every_steps": 2, "steps": 1}
     write_media_job("cogvideox", pipelines, sample=sample, backend={"timeout_seconds": TIMEOUT})
     train(xb, devices=2, fault=during("decoding", one_long_call))
-    assert sorted(path.parent.name for path in Path("run/samples").glob("*/1.mp4")) == [
-        "step-00000002",
-        "step-00000003",
-    ]
+
+    videos = sorted(Path("run/samples").glob("*/1.mp4"))
+    assert [video.parent.name for video in videos] == ["step-00000002", "step-00000003"]
     assert json.loads(Path("run/samples/step-00000002/prompts.json").read_text()) == ["red"]
 
 
@@ -112,12 +116,17 @@ from xbackend.spec.intents import Intents
 from xbackend.spec.registry import backend_spec
 
 
-def work(placement, platform):
+def work(rank_info, platform):
     from xbackend.faults.long_work import LongWork
 
     with backend_spec(platform).load(Intents(timeout_seconds=30)) as backend:
-        backend.start(placement)
-        return LongWork(backend).run(lambda: time.sleep(14 * backend.rank) or backend.rank)
+        backend.start(rank_info)
+
+        def sleep_and_return_rank():
+            time.sleep(14 * backend.rank)
+            return backend.rank
+
+        return LongWork(backend).run(sleep_and_return_rank)
 """
 
 
@@ -131,10 +140,15 @@ def test_a_working_rank_answers_on_its_own_device(simulated, platform):
 
 
 def slow_passes():
-    """The stack is the same whenever it is looked at, as where a device does the work."""
-    watch.snapshot_stacks = lambda: StackSnapshot("waiting for the device", is_waiting=False)
-    for name in ("predict", "evaluate"):
-        wrap(Engine, name, lambda original, *given: time.sleep(TIMEOUT / 5) or original(*given))
+    """Slow down each forward pass, and make the stack look the same throughout, as when a device does the work."""
+
+    def slowly(original, *args):
+        time.sleep(TIMEOUT / 5)
+        return original(*args)
+
+    watchdog.snapshot_stacks = lambda: StackSnapshot("waiting for the device", is_waiting=False)
+    wrap(Engine, "predict", slowly)
+    wrap(Engine, "evaluate", slowly)
 
 
 @pytest.mark.exhaustive
@@ -148,7 +162,7 @@ def test_many_denoising_steps_and_a_long_evaluation_do_not_end_the_run(xb, pipel
 
 
 @pytest.mark.parametrize(
-    ("place", "action", "every_steps", "verdict"),
+    ("place", "action", "every_steps", "message"),
     [
         ("export", asleep, None, "(?s)rank 0 stalled after update 3.*in asleep"),
         exhaustive("export", suspended, None, "rank 0 died or froze"),
@@ -157,18 +171,18 @@ def test_many_denoising_steps_and_a_long_evaluation_do_not_end_the_run(xb, pipel
         exhaustive("encoding", asleep, None, "(?s)rank 1 stalled while starting.*in asleep"),
     ],
 )
-def test_a_rank_that_freezes_in_long_work_is_found(xb, place, action, every_steps, verdict):
+def test_a_rank_that_freezes_in_long_work_is_found(xb, place, action, every_steps, message):
     write_two_rank_job(checkpoint={"every_steps": every_steps})
     error = train(xb, fault=during(place, action), status=1).err
-    assert re.search(verdict, error), error
+    assert re.search(message, error), error
     assert history()[-1][0] == "failure"
 
 
-def test_a_roll_call_that_ends_after_the_work_makes_no_stall_of_a_slow_start(tmp_path):
+def test_a_poll_that_ends_after_the_work_makes_no_stall_of_a_slow_start(tmp_path):
     stalls = []
-    with watch.Watch(tmp_path, RankInfo(0, 1, 0, 1, ""), 0.2, stalls.append) as watchdog:
-        with watchdog.long_work():
+    with watchdog.Watchdog(tmp_path, RankInfo(), timeout=0.2, abandon=stalls.append) as rank_watchdog:
+        with rank_watchdog.long_work():
             pass
-        watchdog.is_awaited = True
+        rank_watchdog.is_awaited = True
         time.sleep(1)
     assert stalls == []

@@ -1,3 +1,5 @@
+"""Updates whose loss or gradients are not finite: all ranks stop or skip together, and no checkpoint is spoilt."""
+
 import functools
 import math
 import os
@@ -16,29 +18,38 @@ from xbackend.engines.stage import Stage
 from xbackend.training.loop import Trainer
 
 
-def _poison(what, steps):
-    """Rank 1's second micro-batch."""
-    now = {}
+def _inject_nan(what, steps):
+    current_step = None
+    forward_calls = 0
 
-    def update(original, trainer, end, *rest):
-        now.update(step=end.step, calls=0)
-        return original(trainer, end, *rest)
+    def update(original, trainer, end, *args):
+        nonlocal current_step, forward_calls
+        current_step = end.step
+        forward_calls = 0
+        return original(trainer, end, *args)
 
-    def forward(original, stage, *given):
-        output = original(stage, *given)
-        now["calls"] += 1
-        if os.environ["LOCAL_RANK"] != "1" or now["step"] not in steps or now["calls"] != 2:
-            return output
-        if what != "gradient":
+    def forward(original, stage, *args):
+        nonlocal forward_calls
+        output = original(stage, *args)
+        forward_calls += 1
+
+        is_due = os.environ["LOCAL_RANK"] == "1" and current_step in steps and forward_calls == 2
+        if is_due and what in ("loss", "both"):
             stage.losses[-1] = stage.losses[-1] * math.nan
-        return output if what == "loss" else output * math.nan
+        if is_due and what in ("gradient", "both"):
+            output = output * math.nan
+        return output
 
     wrap(Trainer, "_update", update)
     wrap(Stage, "forward", forward)
 
 
-def poisoned(what, *steps):
-    return functools.partial(_poison, what, steps)
+def nan_in(what, *steps):
+    """Return a `fault` for `train` that puts NaN into rank 1's second micro-batch of these updates.
+
+    `what` is "loss", "gradient" or "both".
+    """
+    return functools.partial(_inject_nan, what, steps)
 
 
 @pytest.mark.parametrize(
@@ -57,13 +68,17 @@ def poisoned(what, *steps):
 def test_a_nan_on_one_rank_stops_or_is_skipped_on_all_and_reaches_no_checkpoint(xb, parallel, what, samples):
     cluster = {"devices_per_node": 2, "max_restarts": 1}
     write_job(parallel=parallel, checkpoint={"every_steps": 1}, ema={}, cluster=cluster)
-    error = train(xb, fault=poisoned(what, 2), status=1).err
+    error = train(xb, fault=nan_in(what, 2), status=1).err
     assert re.search(rf"update 2 is not finite \(.*nan.*{samples}\(builtin:rehearsal at token \d+\)", error), error
-    assert (steps_saved(), history()) == ([1], [("start", 0), ("failure", 1)])
+    assert steps_saved() == [1]
+    assert history() == [("start", 0), ("failure", 1)]
 
-    train(xb, "train.skip_nonfinite=1", fault=poisoned(what, 2))
-    assert history()[2:] == [("start", 1), ("skip", 2), ("finish", 3)] and re.search(samples, events()[3]["message"])
-    assert (column("loss")[1] is None, column("grad_norm")[1]) == (what != "gradient", None)
+    train(xb, "train.skip_nonfinite=1", fault=nan_in(what, 2))
+    assert history()[2:] == [("start", 1), ("skip", 2), ("finish", 3)]
+    assert re.search(samples, events()[3]["message"])
+    has_loss = column("loss")[1] is not None
+    assert has_loss == (what == "gradient")
+    assert column("grad_norm")[1] is None
     assert_identical(stored(step=2), stored(step=1))
     assert all(tensor.isfinite().all() for tensor in stored(step=3).values())
     assert math.isfinite(column("loss")[2] + column("grad_norm")[2])
@@ -71,12 +86,13 @@ def test_a_nan_on_one_rank_stops_or_is_skipped_on_all_and_reaches_no_checkpoint(
 
 def test_only_so_many_in_a_row_are_skipped(xb):
     write_job(train={"steps": 7, "skip_nonfinite": 1}, cluster={"devices_per_node": 2})
-    error = train(xb, fault=poisoned("both", 1, 3, 4), status=1).err
-    assert "update 4 is not finite" in error and "number 2 in a row" in error
+    error = train(xb, fault=nan_in("both", 1, 3, 4), status=1).err
+    assert "update 4 is not finite" in error
+    assert "number 2 in a row" in error
     assert [step for kind, step in history() if kind == "skip"] == [1, 3]
 
 
-def optimizer_gone_wrong():
+def infinite_weight_after_update_2():
     def step(original, engine, lr):
         result = original(engine, lr)
         if engine.optimizer_steps == 2:
@@ -89,7 +105,7 @@ def optimizer_gone_wrong():
 
 def test_weights_that_finite_gradients_have_spoilt_displace_no_checkpoint(xb):
     write_job(train={"steps": 2}, checkpoint={"every_steps": 1, "keep": 1})
-    assert "weight is not finite" in train(xb, fault=optimizer_gone_wrong, status=1).err
+    assert "weight is not finite" in train(xb, fault=infinite_weight_after_update_2, status=1).err
     assert steps_saved() == [1]
 
 
@@ -100,5 +116,9 @@ def test_a_rank_whose_tokens_are_all_masked_gives_the_one_process_gradients(para
     """The second replica has no label at all, nor has the second half of any sequence, nor one micro-batch."""
     samples = samples_for("llama")
     for index, sample in enumerate(samples):
-        sample["labels"][0 if index % 8 >= 4 else SEQ_LEN // 4 :] = -100
-    assert_parity("llama", samples, run_trace(layout(**parallel), "llama", samples))
+        is_of_second_replica = index % 8 >= 4
+        first_masked = 0 if is_of_second_replica else SEQ_LEN // 4
+        sample["labels"][first_masked:] = -100
+
+    trace = run_trace(layout(**parallel), "llama", samples)
+    assert_parity("llama", samples, trace)

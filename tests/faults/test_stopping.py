@@ -1,3 +1,5 @@
+"""Stopping a run by a signal or by its time limit, and going on afterwards."""
+
 import multiprocessing
 import os
 import signal
@@ -18,6 +20,7 @@ from xbackend.training import run
 
 
 def signal_the_command(*numbers):
+    """From a worker, send these signals to `xb train`, far enough apart that none is taken for an echo."""
     for number in numbers:
         os.kill(multiprocessing.parent_process().pid, number)
         time.sleep(0.7)
@@ -35,18 +38,23 @@ def test_a_signal_finishes_the_update_saves_and_says_so(xb, engine, send, number
     write_job(parallel={"engine": engine}, train={"steps": 4}, cluster={"devices_per_node": 2, "max_restarts": 1})
     result = train(xb, fault=in_update(2, send, number), status=75)
     assert f"Stopped by {number.name}. Saved update 2 of 4" in result.out
-    assert (steps_saved(), column("step")) == ([2], [1, 2])
+    assert steps_saved() == [2]
+    assert column("step") == [1, 2]
+
     train(xb)
     assert history() == [("start", 0), ("stop", 2), ("start", 2), ("finish", 4)]
     train(xb, output="unbroken")
     assert_same_run("run", "unbroken")
 
 
-def test_the_time_limit_stops_it_and_the_next_start_makes_up_the_export(xb):
+def test_the_time_limit_stops_a_run_and_the_next_start_makes_up_the_export(xb):
     write_job(train={"steps": 2}, export={"every_steps": 1})
-    said = train(xb, "train.max_minutes=1e-9", "checkpoint.resume=false", status=75).out
-    assert "Stopped by train.max_minutes" in said and "without checkpoint.resume=false" in said
-    assert (steps_saved(), Path("run/exports").exists()) == ([1], False)
+    output = train(xb, "train.max_minutes=1e-9", "checkpoint.resume=false", status=75).out
+    assert "Stopped by train.max_minutes" in output
+    assert "without checkpoint.resume=false" in output
+    assert steps_saved() == [1]
+    assert not Path("run/exports").exists()
+
     # In the last update there is nothing left to stop.
     assert "Trained 2 updates" in train(xb, "train.max_minutes=1e-9").out
     assert sorted(os.listdir("run/exports")) == ["step-00000001", "step-00000002"]
@@ -63,11 +71,12 @@ def test_a_kill_after_the_last_checkpoint_does_not_cost_the_export(xb):
     assert os.listdir("run/exports") == ["step-00000003"]
 
 
-def test_a_second_ctrl_c_ends_it_at_once(xb):
+def test_a_second_ctrl_c_ends_the_run_at_once(xb):
     write_job(cluster={"devices_per_node": 2})
     fault = in_update(2, signal_the_command, *[signal.SIGINT] * 100)
     assert "ended by SIGINT without saving" in train(xb, fault=fault, status=130).err
-    assert (steps_saved(), events()[-1]["event"]) == ([], "failure")
+    assert steps_saved() == []
+    assert events()[-1]["event"] == "failure"
     assert not any(map(psutil.pid_exists, worker_ids()))
 
 
@@ -75,13 +84,15 @@ def signalled_while_loading():
     wrap(run, "load_engine", lambda *_: signal_the_command(*[signal.SIGTERM] * 100))
 
 
-def test_a_signal_before_the_first_update_ends_it_at_once(xb):
+def test_a_signal_before_the_first_update_ends_the_run_at_once(xb):
     write_job(cluster={"max_restarts": 2})
     assert "ended by SIGTERM at the start" in train(xb, fault=signalled_while_loading, status=143).err
     assert not Path("run/metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, *map(exhaustive, (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP))])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, exhaustive(signal.SIGTERM), exhaustive(signal.SIGUSR1), exhaustive(signal.SIGHUP)]
+)
 def test_a_signal_to_every_process_saves_though_it_has_ended_the_logs_reader(xb, number):
     write_job(train={"steps": 10**6}, cluster={"devices_per_node": 2})
     command = subprocess.Popen(
@@ -95,9 +106,11 @@ def test_a_signal_to_every_process_saves_though_it_has_ended_the_logs_reader(xb,
     try:
         processes = wait_for_training(command)
         assert "another run is using" in train(xb, status=2).err
-        command.stdout.close()
+
+        command.stdout.close()  # Ctrl-C ends a `tee` that reads the log, too.
         os.killpg(command.pid, number)
-        assert (command.wait(60), survivors(processes)) == (75, []), events()
+        assert command.wait(60) == 75, events()
+        assert survivors(processes) == [], events()
     finally:
         command.kill()
     assert history() == [("start", 0), ("stop", column("step")[-1])]

@@ -1,4 +1,4 @@
-"""Nodes as network namespaces that reach only each other, and Slurm on one of them."""
+"""Test nodes, which are network namespaces that reach only each other, and a Slurm cluster on one of them."""
 
 import contextlib
 import os
@@ -15,22 +15,29 @@ SYSTEM_PATH = f"{os.defpath}:/usr/sbin:/sbin"
 
 @dataclass(frozen=True)
 class Node:
+    """A network namespace."""
+
+    #: The process that keeps the namespace alive.
     pid: int
     address: str
 
     @property
     def enter(self):
+        """The words that, in front of a command, run it on this node."""
         return ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
 
     def run(self, *words, **variables):
+        """Run a command on this node, with these further environment variables, and return its output."""
         environment = os.environ | {"PATH": SYSTEM_PATH} | variables
-        return subprocess.run(
+        result = subprocess.run(
             [*self.enter, *words], env=environment, check=True, capture_output=True, text=True, timeout=60
-        ).stdout
+        )
+        return result.stdout
 
 
 @contextlib.contextmanager
 def running(command, **options):
+    """Keep a process running for as long as the block does."""
     with subprocess.Popen(command, **options) as process:
         try:
             yield process
@@ -40,7 +47,7 @@ def running(command, **options):
 
 @contextlib.contextmanager
 def nodes(count):
-    """One, or two with a link whose ends are both called `link0`."""
+    """Yield a list of one node, or of two that are joined by a link whose ends are both called `link0`."""
     if os.geteuid():
         pytest.skip("making network namespaces needs root")
     with contextlib.ExitStack() as stack:
@@ -51,8 +58,10 @@ def nodes(count):
             assert holder.stdout.readline()
             made.append(Node(holder.pid, f"192.0.2.{number}"))
             made[-1].run("ip", "link", "set", "lo", "up")
+
         # A node that is alone has both ends: without an address beside loopback, Slurm resolves no name.
-        other_end = ("name", "link0" if count == 2 else "link1", "netns", str(made[-1].pid))
+        other_name = "link0" if count == 2 else "link1"
+        other_end = ("name", other_name, "netns", str(made[-1].pid))
         made[0].run("ip", "link", "add", "name", "link0", "type", "veth", "peer", *other_end)
         for node in made:
             node.run("ip", "address", "add", f"{node.address}/24", "dev", "link0")
@@ -62,8 +71,9 @@ def nodes(count):
 
 @contextlib.contextmanager
 def slurm(node):
-    """Debian's controller and daemon. Gives the variables that its commands need."""
-    folder, host = Path("slurm").absolute(), socket.gethostname().partition(".")[0]
+    """Run Slurm's controller and daemon on `node`, and yield the environment variables that its commands need."""
+    folder = Path("slurm").absolute()
+    host = socket.gethostname().partition(".")[0]
     folder.mkdir()
     settings = {
         "ClusterName": "test",
@@ -81,6 +91,7 @@ def slurm(node):
         "PartitionName": "all Nodes=ALL Default=YES",
     }
     (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+
     variables = {"SLURM_CONF": str(folder / "slurm.conf")}
     options = {"env": os.environ | {"PATH": SYSTEM_PATH} | variables, "stderr": subprocess.DEVNULL}
     with running([*node.enter, "slurmctld", "-D"], **options), running([*node.enter, "slurmd", "-D"], **options):

@@ -1,7 +1,6 @@
 """Rendered scripts under every real launcher, on one node and on two. These run with `make test-launchers`."""
 
 import contextlib
-import itertools
 import shutil
 import time
 from pathlib import Path
@@ -20,7 +19,7 @@ from xbackend.job.engine_spec import engine_names
 pytestmark = [pytest.mark.launchers, pytest.mark.timeout(600)]
 ROOT = Path(__file__).parents[2]
 LAUNCHERS = ["torchrun", "torchrun-elastic", "msrun", "paddle", "deepspeed", "accelerate", "slurm"]
-TOOLS = {"after": [ROOT / ".venv-launchers/bin"], "PADDLE_PYTHON": str(ROOT / ".venv-paddle/bin/python")}
+LAUNCHER_TOOLS = {"after": [ROOT / ".venv-launchers/bin"], "PADDLE_PYTHON": str(ROOT / ".venv-paddle/bin/python")}
 ASCEND = ("--platform", "ascend", "--emulate")
 
 
@@ -32,8 +31,9 @@ def node():
 
 @contextlib.contextmanager
 def launching(launcher, node):
+    """Yield a function that starts ./run.sh on `node`: directly, or for Slurm through `sbatch`."""
     if launcher != "slurm":
-        yield lambda *arguments: start(*arguments, through=[*node.enter, "bash"], **TOOLS)
+        yield lambda *arguments: start(*arguments, through=[*node.enter, "bash"], **LAUNCHER_TOOLS)
         return
     assert shutil.which("sbatch"), "install Debian's slurmctld, slurmd and slurm-client"
     with slurm(node) as variables:
@@ -41,7 +41,12 @@ def launching(launcher, node):
         yield lambda *arguments: start(*arguments, through=through, **variables)
 
 
+def write_endless_job(**tables):
+    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000}, **tables)
+
+
 def assert_trains_as_one_process(xb, steps):
+    """Assert that ./run has `steps` updates, with the losses and gradient norms of a run in one process."""
     assert xb("train", write_job(train={"steps": steps}), "--platform", "cpu", "--output", "direct").status == 0
     assert column("step") == list(range(1, steps + 1))
     for key in ("loss", "grad_norm"):
@@ -49,7 +54,9 @@ def assert_trains_as_one_process(xb, steps):
 
 
 def wait_for_update(script, step):
-    metrics, deadline = Path("run/metrics.jsonl"), time.monotonic() + 300
+    """Wait until the script's run has recorded update `step`."""
+    metrics = Path("run/metrics.jsonl")
+    deadline = time.monotonic() + 300
     while not (metrics.exists() and metrics.read_text().count("\n") >= step):
         assert script.poll() is None, script.stdout.read()
         assert time.monotonic() < deadline
@@ -57,7 +64,7 @@ def wait_for_update(script, step):
 
 
 def workers():
-    """This test's, by rank. Under Slurm they descend from its daemon."""
+    """Return this test's workers by rank."""
     found = {}
     for process in psutil.Process().children(recursive=True) + slurm_steps():
         with contextlib.suppress(psutil.Error):
@@ -69,80 +76,107 @@ def workers():
 
 
 def slurm_steps():
-    """Slurm detaches them from its daemon, so they are told by the folder of this test's own Slurm."""
-    own = str(Path("slurm/slurm.conf").absolute())
-    return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("SLURM_CONF") == own]
+    """Return the processes of this test's Slurm. It detaches them from its daemon, so their environment tells."""
+    own_config = str(Path("slurm/slurm.conf").absolute())
+    found = []
+    for process in psutil.process_iter(["environ"]):
+        variables = process.info["environ"] or {}
+        if variables.get("SLURM_CONF") == own_config:
+            found.append(process)
+    return found
 
 
 def support_table():
-    """Each launcher with each platform and each engine. `-m 'launchers and exhaustive'` has the rest of the product."""
-    cells = itertools.product(*map(enumerate, (LAUNCHERS, ("ascend", "cuda", "cpu"), engine_names())))
-    for (first, launcher), (second, platform), (third, engine) in cells:
-        yield (launcher, platform, engine) if (first + second) % 3 == third else exhaustive(launcher, platform, engine)
+    """Yield every launcher with every platform and engine.
+
+    The cases that are not marked exhaustive form a Latin square, which has each pair of the three.
+    """
+    platforms = ("ascend", "cuda", "cpu")
+    for row, launcher in enumerate(LAUNCHERS):
+        for offset, platform in enumerate(platforms):
+            for index, engine in enumerate(engine_names()):
+                if (row + offset) % len(platforms) == index:
+                    yield launcher, platform, engine
+                else:
+                    yield exhaustive(launcher, platform, engine)
 
 
 @pytest.mark.parametrize(("launcher", "platform", "engine"), list(support_table()))
 def test_every_launcher_gives_the_same_losses(xb, node, launcher, platform, engine):
     write_job(parallel={"engine": engine}, cluster={"devices_per_node": 2}, backend={"visible_devices": [2, 5]})
-    render(xb, "job.toml", "--platform", platform, *["--emulate"] * (platform != "cpu"), "--launcher", launcher)
+    options = ["--platform", platform, "--launcher", launcher]
+    if platform != "cpu":
+        options.append("--emulate")
+    render(xb, "job.toml", *options)
+
     with launching(launcher, node) as launch:
         status, output = finish(launch(), 400)
-    assert status == 0, output + "".join(path.read_text() for path in Path("run/logs").glob("*.log"))
+    logs = [path.read_text() for path in Path("run/logs").glob("*.log")]
+    assert status == 0, output + "".join(logs)
     assert_trains_as_one_process(xb, 3)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_failing_worker_fails_the_script_and_leaves_no_other(xb, node, launcher):
-    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000}, cluster={"max_restarts": 0})
+    write_endless_job(cluster={"max_restarts": 0})
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", launcher)
     with launching(launcher, node) as launch:
-        wait_for_update(script := launch(), 1)
-        (ranks := workers())[1].kill()
-        assert finish(script)[0] != 0
+        script = launch()
+        wait_for_update(script, 1)
+        ranks = workers()
+        ranks[1].kill()
+        assert finish(script).status != 0
         assert survivors(list(ranks.values())) == []
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", *map(exhaustive, LAUNCHERS[2:])])
 def test_a_frozen_worker_is_named_and_leaves_no_process(xb, node, launcher):
-    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000}, backend={"timeout_seconds": 20})
+    write_endless_job(backend={"timeout_seconds": 20})
     render(xb, "job.toml", "--platform", "cpu", "--devices", 2, "--launcher", launcher)
     with launching(launcher, node) as launch:
-        wait_for_update(script := launch(), 1)
-        (ranks := workers())[1].suspend()
+        script = launch()
+        wait_for_update(script, 1)
+        ranks = workers()
+        ranks[1].suspend()
         try:
-            assert finish(script, 120)[0] != 0
+            assert finish(script, 120).status != 0
             assert survivors(list(ranks.values())) == []
         finally:
             with contextlib.suppress(psutil.Error):
                 ranks[1].kill()
-    assert [event["message"][:20] for event in events()[1:]] == ["rank 1 died or froze"]
+    _start, failure = events()
+    assert failure["message"].startswith("rank 1 died or froze")
 
 
 @pytest.mark.parametrize("launcher", ["torchrun-elastic", "paddle", "deepspeed", "accelerate"])
 def test_a_signal_to_the_script_has_its_workers_save_and_end(xb, node, launcher):
-    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000})
+    write_endless_job()
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", launcher)
     with launching(launcher, node) as launch:
-        wait_for_update(script := launch(), 1)
+        script = launch()
+        wait_for_update(script, 1)
         ranks = list(workers().values())
         script.terminate()
-        assert (len(ranks), finish(script, 60)[0], survivors(ranks)) == (2, 75, [])
+        assert len(ranks) == 2
+        assert finish(script, 60).status == 75
+        assert survivors(ranks) == []
     assert steps_saved() == column("step")[-1:]
 
 
 def test_slurms_warning_of_its_time_limit_has_the_run_saved(xb, node):
-    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000})
+    write_endless_job()
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", "slurm")
     with slurm(node) as variables:
         script = start(through=[*node.enter, "sbatch", "--wait", f"--output={Path.cwd()}/slurm.out"], **variables)
         wait_for_update(script, 1)
         node.run("scontrol", "update", "JobId=1", "TimeLimit=5", **variables)
-        assert finish(script)[0] == 75
-    assert "Stopped by SIGUSR1" in events()[-1]["message"] and steps_saved() == column("step")[-1:]
+        assert finish(script).status == 75
+    assert "Stopped by SIGUSR1" in events()[-1]["message"]
+    assert steps_saved() == column("step")[-1:]
 
 
 def test_a_cancelled_slurm_job_saves(xb, node):
-    write_job(train={"steps": 10**6}, output={"log_every_steps": 1000})
+    write_endless_job()
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", "slurm")
     with slurm(node) as variables:
         script = start(through=[*node.enter, "sbatch", "--wait", f"--output={Path.cwd()}/slurm.out"], **variables)
@@ -157,41 +191,46 @@ def test_a_cancelled_slurm_job_saves(xb, node):
 def test_an_elastic_run_goes_on_from_its_checkpoint(xb, node):
     write_job(train={"steps": 30}, checkpoint={"every_steps": 2, "keep": 1})
     render(xb, "job.toml", *ASCEND, "--devices", 2, "--launcher", "torchrun-elastic")
-    wait_for_update(script := start(through=[*node.enter, "bash"]), 3)
+    script = start(through=[*node.enter, "bash"])
+    wait_for_update(script, 3)
     workers()[1].kill()
     status, output = finish(script, 400)
-    assert (status, "resuming" in output) == (0, True), output
+    assert status == 0, output
+    assert "resuming" in output, output
     assert column("step") == list(range(1, 31))
 
 
 def test_the_platform_paddle_is_the_mesh_engine_under_paddles_launcher(xb, node):
     render(xb, write_job(parallel={"tp": 2}), "--platform", "paddle")
-    status, output = finish(start(through=[*node.enter, "bash"], **TOOLS))
-    assert (status, "with mesh on 2" in output) == (0, True), output
+    status, output = finish(start(through=[*node.enter, "bash"], **LAUNCHER_TOOLS))
+    assert status == 0, output
+    assert "with mesh on 2" in output, output
     assert [folder.stat().st_mode & 0o077 for folder in Path("run/logs").glob("paddle-*")] == [0]
     assert_trains_as_one_process(xb, 3)
 
 
 def start_both(pair, *arguments, outputs=("run", "run")):
-    return [
-        start(
-            *arguments,
-            through=[*node.enter, "bash"],
-            **TOOLS,
-            NODE_RANK=str(rank),
-            MASTER_ADDR=pair[0].address,
-            NODE_ADDR=node.address,
-            XB_OUTPUT=output,
-            MASTER_PORT="29500",
-            GLOO_SOCKET_IFNAME=None,
-        )
-        for rank, (node, output) in enumerate(zip(pair, outputs, strict=True))
-    ]
+    """Start ./run.sh on each of two nodes, with the output folders `outputs`, and return the two processes."""
+    scripts = []
+    for node_rank, node in enumerate(pair):
+        variables = {
+            "NODE_RANK": str(node_rank),
+            "NODE_ADDR": node.address,
+            "MASTER_ADDR": pair[0].address,
+            "MASTER_PORT": "29500",
+            "XB_OUTPUT": outputs[node_rank],
+            "GLOO_SOCKET_IFNAME": None,
+        }
+        scripts.append(start(*arguments, through=[*node.enter, "bash"], **LAUNCHER_TOOLS, **variables))
+    return scripts
 
 
-def on_both(pair, *arguments, **options):
-    statuses, outputs = zip(*(finish(script, 400) for script in start_both(pair, *arguments, **options)), strict=True)
-    return statuses, "".join(outputs)
+def run_on_both(pair, *arguments, **options):
+    """Run ./run.sh to its end on two nodes, and return their exit statuses and their joint output."""
+    scripts = start_both(pair, *arguments, **options)
+    first = finish(scripts[0], 400)
+    second = finish(scripts[1], 400)
+    return (first.status, second.status), first.output + second.output
 
 
 def render_for_two(xb, launcher):
@@ -202,11 +241,13 @@ def render_for_two(xb, launcher):
 @pytest.mark.parametrize("launcher", LAUNCHERS[:-1])
 def test_two_nodes_train_save_and_resume_as_one(xb, launcher):
     render_for_two(xb, launcher)
+    with_resume = launcher in ("torchrun", "msrun")
+    lengths = (3, 5) if with_resume else (5,)
     with nodes(2) as pair:
-        for steps in (3, 5) if launcher in ("torchrun", "msrun") else (5,):
-            statuses, output = on_both(pair, "--set", f"train.steps={steps}")
+        for steps in lengths:
+            statuses, output = run_on_both(pair, "--set", f"train.steps={steps}")
             assert statuses == (0, 0), output
-        assert ("resuming" in output) == (launcher in ("torchrun", "msrun"))
+        assert ("resuming" in output) == with_resume
     assert_trains_as_one_process(xb, 5)
 
 
@@ -216,12 +257,13 @@ def test_a_signal_on_one_node_stops_both(xb):
         scripts = start_both(pair, "--set", "train.steps=1000000", "--set", "output.log_every_steps=1000")
         wait_for_update(scripts[0], 1)
         scripts[1].terminate()
-        assert [finish(script)[0] for script in scripts] == [75, 75]
+        assert [finish(script).status for script in scripts] == [75, 75]
     assert steps_saved() == column("step")[-1:]
 
 
 def test_an_elastic_run_that_loses_a_node_goes_on_with_the_other(xb):
-    cluster, checkpoint = {"nodes": 2, "min_nodes": 1, "devices_per_node": 1}, {"every_steps": 2, "keep": 1}
+    cluster = {"nodes": 2, "min_nodes": 1, "devices_per_node": 1}
+    checkpoint = {"every_steps": 2, "keep": 1}
     write_job(cluster=cluster, checkpoint=checkpoint, train={"steps": 20}, backend={"interface": "link0"})
     render(xb, "job.toml", *ASCEND, "--launcher", "torchrun-elastic")
     with nodes(2) as pair:
@@ -241,8 +283,9 @@ def test_an_elastic_run_that_loses_a_node_goes_on_with_the_other(xb):
 def test_nodes_that_share_no_folder_are_told_at_the_start(xb, launcher):
     render_for_two(xb, launcher)
     with nodes(2) as pair:
-        statuses, output = on_both(pair, outputs=("run", "elsewhere"))
-    assert (0 in statuses, "on storage that all nodes share" in output) == (False, True), output
+        statuses, output = run_on_both(pair, outputs=("run", "elsewhere"))
+    assert 0 not in statuses, output
+    assert "on storage that all nodes share" in output, output
     assert not Path("run/metrics.jsonl").exists()
 
 
@@ -250,6 +293,7 @@ def test_the_manifests_command_trains_with_what_kubeflow_gives_a_pod(xb, node):
     manifest = yaml.safe_load(render(xb, write_job(parallel={"tp": 2}), *ASCEND, "--launcher", "kubernetes"))
     Path("run.sh").write_text(manifest["spec"]["trainer"]["command"][2].replace("$$", "$"))
     given = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "NODE_RANK": "0", "NNODES": "1", "NPROC_PER_NODE": "2"}
-    status, output = finish(start(through=[*node.enter, "bash"], **{f"PET_{k}": v for k, v in given.items()}))
+    variables = {f"PET_{name}": value for name, value in given.items()}
+    status, output = finish(start(through=[*node.enter, "bash"], **variables))
     assert status == 0, output
     assert_trains_as_one_process(xb, 3)

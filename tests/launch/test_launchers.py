@@ -29,12 +29,27 @@ def test_a_script_trains_as_xb_train_does(xb, platform, tools):
     status, output = finish(start(after=tools))
     assert status == 0, output
     assert "Trained 3 updates" in Path("run/logs/node0.log").read_text()
-    assert bool(list(Path("run/logs").glob("msrun-*/worker_1.log"))) == bool(tools)
+    has_msrun_logs = any(Path("run/logs").glob("msrun-*/worker_1.log"))
+    assert has_msrun_logs == (MSRUN_TOOLS in tools)
+
     assert xb("train", "away.toml", "--platform", "cpu", "--output", "direct").status == 0
     assert column("loss") == pytest.approx(column("loss", "direct"), rel=1e-6)
 
 
+def find_worker(processes, rank):
+    """Return the worker of this rank, as torchrun or msrun has numbered it."""
+    for process in processes:
+        if not process.is_running() or process.status() == "zombie":
+            continue
+        variables = process.environ()
+        has_rank = str(rank) in (variables.get("RANK"), variables.get("MS_NODE_ID"))
+        if has_rank and "train" in process.cmdline():
+            return process
+    raise AssertionError(f"there is no worker of rank {rank}")
+
+
 def start_endless(xb, platform, tools):
+    """Start a script that trains on two devices without end. Return it and its processes once it trains."""
     render(xb, write_job(train={"steps": 10**6}), "--platform", platform, "--emulate", "--devices", 2)
     script = start(after=tools)
     return script, wait_for_training(script)
@@ -43,12 +58,11 @@ def start_endless(xb, platform, tools):
 @pytest.mark.parametrize(("platform", "tools"), CASES)
 def test_a_failing_worker_fails_the_script(xb, platform, tools):
     script, processes = start_endless(xb, platform, tools)
-    alive = [process for process in processes if process.is_running() and process.status() != "zombie"]
-    next(
-        p for p in alive if "1" in (p.environ().get("RANK"), p.environ().get("MS_NODE_ID")) and "train" in p.cmdline()
-    ).kill()
+    find_worker(processes, rank=1).kill()
     status, output = finish(script)
-    assert (status, "rank 1 died or froze" in output, history()[-1][0]) == (1, True, "failure"), output
+    assert status == 1, output
+    assert "rank 1 died or froze" in output, output
+    assert history()[-1][0] == "failure", output
     assert survivors(processes) == []
 
 
@@ -56,17 +70,20 @@ def test_a_failing_worker_fails_the_script(xb, platform, tools):
 def test_a_signal_to_the_script_has_its_workers_save_and_end(xb, platform, tools):
     script, processes = start_endless(xb, platform, tools)
     second = finish(start(after=tools))
-    assert (second[0], "another run is using" in second[1]) == (2, True)
+    assert second.status == 2
+    assert "another run is using" in second.output
     script.terminate()
     status, output = finish(script)
-    assert (status, "Stopped by SIGTERM" in output, steps_saved()) == (75, True, column("step")[-1:]), output
+    assert status == 75, output
+    assert "Stopped by SIGTERM" in output, output
+    assert steps_saved() == column("step")[-1:], output
     assert survivors(processes) == []
 
 
 @pytest.mark.parametrize(("stop", "status"), [exhaustive(signal.SIGINT, 75), (signal.SIGKILL, -signal.SIGKILL)])
 def test_xb_train_leaves_no_worker_behind(stop, status):
     command = [TOOLS / "xb", "train", write_job(train={"steps": 10**6}), "--platform", "cpu", "--devices", "2"]
-    xb = subprocess.Popen(
+    process = subprocess.Popen(
         command,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -74,17 +91,18 @@ def test_xb_train_leaves_no_worker_behind(stop, status):
         # A test run in the background inherits an ignored SIGINT.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    processes = wait_for_training(xb)
-    os.kill(xb.pid, stop)
-    ended, output = finish(xb)
-    assert (ended, "Traceback" in output) == (status, False)
+    processes = wait_for_training(process)
+    os.kill(process.pid, stop)
+    ended, output = finish(process)
+    assert ended == status
+    assert "Traceback" not in output
     assert survivors(processes) == []
 
 
 @pytest.mark.exhaustive
 def test_a_script_has_the_status_of_its_workers_bad_input(xb):
     render(xb, write_job(), "--platform", "cpu")
-    assert finish(start("--set", "data.path=nowhere"))[0] == 2
+    assert finish(start("--set", "data.path=nowhere")).status == 2
 
 
 @pytest.mark.exhaustive
@@ -94,16 +112,22 @@ def test_under_a_launcher_running_out_of_memory_ends_with_advice(xb):
     model = {"config": CONFIGS["gpt2-dropout"] | {"vocab_size": 259, "n_layer": 1, "n_positions": 2**19}}
     render(xb, write_job(model=model, data={"path": "text.txt", "seq_len": 2**19}), "--platform", "cpu", "--devices", 2)
     status, output = finish(start())
-    assert (status, "ran out of memory" in output, output.count("The estimate is")) == (1, True, 1), output
+    assert status == 1, output
+    assert "ran out of memory" in output, output
+    assert output.count("The estimate is") == 1, output
 
 
 @pytest.mark.exhaustive
 def test_the_script_names_a_rank_that_no_other_has_outlived(xb):
     render(xb, write_job(train={"steps": 10**6}), "--platform", "cpu")
-    wait_for_training(script := start())
-    os.kill(read_heartbeats(Path("run/ranks"))[0].pid, signal.SIGKILL)
+    script = start()
+    wait_for_training(script)
+    heartbeats = read_heartbeats(Path("run/ranks"))
+    os.kill(heartbeats[0].pid, signal.SIGKILL)
     status, output = finish(script)
-    assert (status, "rank 0 fell silent" in output, history()[-1][0]) == (1, True, "failure"), output
+    assert status == 1, output
+    assert "rank 0 fell silent" in output, output
+    assert history()[-1][0] == "failure", output
 
 
 @pytest.mark.exhaustive
@@ -111,4 +135,6 @@ def test_a_script_whose_terminal_has_gone_saves(xb):
     script, processes = start_endless(xb, "cuda", [])
     script.stdout.close()
     script.send_signal(signal.SIGHUP)
-    assert (script.wait(120), history()[-1][0], survivors(processes)) == (75, "stop", [])
+    assert script.wait(120) == 75
+    assert history()[-1][0] == "stop"
+    assert survivors(processes) == []

@@ -12,21 +12,24 @@ import pytest
 
 from tests.checkpoint.runs import steps_saved
 from tests.faults.injected import history
-from tests.jobs import column, write_job
+from tests.jobs import column, exhaustive, write_job
 from tests.launch.scripts import TOOLS, finish, free_port, render, start, wait_for_training
 
 PADDLE_PYTHON = Path(os.environ.get("PADDLE_PYTHON") or Path(__file__).parents[2] / ".venv-paddle/bin/python")
 MSRUN_TOOLS = Path(os.environ.get("MSRUN_TOOLS") or Path(__file__).parents[2] / ".venv-launchers/bin")
 LAUNCHERS = [
-    *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("torchrun", "torchrun-elastic", "deepspeed")),
-    pytest.param("accelerate", marks=pytest.mark.exhaustive),
-    *(pytest.param(name, marks=pytest.mark.launchers) for name in ("paddle", "msrun")),
+    exhaustive("torchrun"),
+    exhaustive("torchrun-elastic"),
+    exhaustive("deepspeed"),
+    exhaustive("accelerate"),
+    pytest.param("paddle", marks=pytest.mark.launchers),
+    pytest.param("msrun", marks=pytest.mark.launchers),
 ]
 TORCHRUN = "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m xbackend"
 DEEPSPEED = "deepspeed --hostfile /dev/null --num_gpus 1 --master_port {port} --no_local_rank --module xbackend"
-#: With one process it gives no rank, so that `xb train` starts a worker of its own.
+#: With one process, accelerate gives no rank, so that `xb train` starts a worker of its own.
 ACCELERATE = "accelerate launch --num_processes 1 --module xbackend"
-#: As real launchers do, it gives its worker a session of its own.
+#: A fake launcher whose worker only sleeps. As real launchers do, it gives the worker a session of its own.
 SLEEPY_LAUNCHER = f"""#!{sys.executable}
 import subprocess, sys
 worker = "import time; print('step 1/2', flush=True); time.sleep(200)"
@@ -50,12 +53,13 @@ def is_alive(process):
         return False
 
 
-def killed_survivors(processes):
-    """The command lines of those that do not end by themselves."""
+def kill_survivors(processes):
+    """Give the processes time to end by themselves. Kill those that do not, and return their command lines."""
     deadline = time.monotonic() + 30
-    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+    while any(is_alive(process) for process in processes) and time.monotonic() < deadline:
         time.sleep(0.1)
-    alive = list(filter(is_alive, processes))
+
+    alive = [process for process in processes if is_alive(process)]
     commands = [process.cmdline() for process in alive]
     for process in alive:
         process.kill()
@@ -63,11 +67,13 @@ def killed_survivors(processes):
 
 
 def launcher_of(script):
-    return next(child for child in psutil.Process(script.pid).children() if "env:XB_JOB" in child.cmdline())
+    """Return the script's child that has the job on its command line."""
+    children = psutil.Process(script.pid).children()
+    return next(child for child in children if "env:XB_JOB" in child.cmdline())
 
 
 def fake_torchrun(program):
-    """The folder that has it."""
+    """Install `program` under the name torchrun, and return the folder to put on PATH."""
     launcher = Path("fakes/torchrun").absolute()
     launcher.parent.mkdir()
     launcher.write_text(program)
@@ -75,7 +81,8 @@ def fake_torchrun(program):
     return launcher.parent
 
 
-def start_sleepy(xb, program=SLEEPY_LAUNCHER, **options):
+def start_with_fake_launcher(xb, program=SLEEPY_LAUNCHER, **options):
+    """Start a rendered script with `program` as its launcher. Return it and its processes once a worker is up."""
     render(xb, "--platform", "cuda")
     script = start(before=[fake_torchrun(program)], **options)
     return script, wait_for_training(script)
@@ -83,21 +90,21 @@ def start_sleepy(xb, program=SLEEPY_LAUNCHER, **options):
 
 @pytest.mark.parametrize("victim", ["script", "its process group", "launcher"])
 def test_nothing_outlives_a_killed_script_or_launcher(xb, victim):
-    script, processes = start_sleepy(xb, through=("setsid", "bash"))
+    script, processes = start_with_fake_launcher(xb, through=("setsid", "bash"))
     if victim == "script":
         script.kill()
     elif victim == "launcher":
         launcher_of(script).kill()
     else:
         os.killpg(script.pid, signal.SIGKILL)
-    assert killed_survivors(processes) == []
-    assert finish(script)[0] != 0
+    assert kill_survivors(processes) == []
+    assert finish(script).status != 0
 
 
 def test_ctrl_c_ends_a_script_with_a_message_before_it_trains(xb):
-    script, processes = start_sleepy(xb)
+    script, processes = start_with_fake_launcher(xb)
     script.send_signal(signal.SIGINT)
-    assert killed_survivors(processes) == []
+    assert kill_survivors(processes) == []
     assert finish(script) == (130, "xb: error: ended by SIGINT at the start.\n")
 
 
@@ -112,14 +119,21 @@ def test_workers_end_with_a_killed_script_or_launcher(xb, launcher, victim):
     processes = wait_for_training(script)
     worker = [process for process in processes if is_alive(process) and "env:XB_JOB" in process.cmdline()][-1]
     variables = worker.environ()
-    (script if victim == "script" else launcher_of(script)).kill()
-    assert killed_survivors(processes) == []
+
+    if victim == "script":
+        script.kill()
+    else:
+        launcher_of(script).kill()
+    assert kill_survivors(processes) == []
     finish(script)
-    assert (variables["MINE"], variables["HF_AUTH"]) == ("hush-hush", "hush-hush")
-    assert [path for path in Path("run").rglob("*") if path.is_file() and b"hush" in path.read_bytes()] == []
+    assert variables["MINE"] == "hush-hush"
+    assert variables["HF_AUTH"] == "hush-hush"
+    files = [path for path in Path("run").rglob("*") if path.is_file()]
+    assert [path for path in files if b"hush" in path.read_bytes()] == []
 
 
 def start_launcher(launcher, job):
+    """Start `xb train` under the command line `launcher`, with no rendered script around it."""
     program, *options = launcher.format(port=free_port()).split()
     command = [TOOLS / program, *options, "train", job, "--platform", "cpu"]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -132,8 +146,8 @@ def test_workers_end_with_a_launcher_that_no_script_started(launcher):
     started = start_launcher(launcher, write_job(train={"steps": 10**6}))
     processes = wait_for_training(started)
     started.kill()
-    assert killed_survivors(processes) == []
-    assert "the launcher has ended" in finish(started)[1]
+    assert kill_survivors(processes) == []
+    assert "the launcher has ended" in finish(started).output
 
 
 @pytest.mark.exhaustive
@@ -150,8 +164,10 @@ def test_a_run_under_nohup_outlives_its_shell(xb, command):
     time.sleep(3)  # Several times as long as anything takes to notice that its parent has gone.
     before = len(column("step"))
     goes_on = any(f"step {before + 20}/" in line for line in shell.stdout)
+
     processes[0].kill()
-    assert (killed_survivors(processes), goes_on) == ([], True)
+    assert kill_survivors(processes) == []
+    assert goes_on
 
 
 #: Runs `xb` as its console script does, and presses Ctrl-C at the given moment.
@@ -171,10 +187,11 @@ main()
 def test_ctrl_c_gives_a_message_and_no_traceback(moment):
     command = [sys.executable, "-c", CTRL_C_AT, moment, "render", write_job(), "--platform", "cpu"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (result.returncode, result.stderr) == (130, "xb: error: ended by SIGINT.\n")
+    assert result.returncode == 130
+    assert result.stderr == "xb: error: ended by SIGINT.\n"
 
 
-#: As `sitecustomize`, it makes each update one long call, in which Python runs no signal handler.
+#: As `sitecustomize`, this makes each update one long call, in which Python runs no signal handler.
 SLOW_UPDATES = """
 import hashlib, os, sys, time
 def slow_down(event, arguments):
@@ -193,6 +210,7 @@ sys.addaudithook(slow_down)
 
 
 def write_slow_job(**tables):
+    """Write a job without end, and have every Python process that is started from now on slow its updates down."""
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(SLOW_UPDATES)
     os.environ["PYTHONPATH"] = str(Path("site").absolute())
@@ -205,8 +223,10 @@ def signal_all(processes, number):
 
 
 def assert_stopped_and_saved(output):
-    assert ("Saved update" in output, "has ended" in output) == (True, False), output
-    assert (history()[-1][0], steps_saved()) == ("stop", column("step")[-1:])
+    assert "Saved update" in output, output
+    assert "has ended" not in output, output
+    assert history()[-1][0] == "stop"
+    assert steps_saved() == column("step")[-1:]
 
 
 @pytest.mark.exhaustive
@@ -220,8 +240,8 @@ def test_workers_save_though_their_signal_ends_the_launcher(launcher, number):
     processes = wait_for_training(started)
     time.sleep(0.5)
     signal_all([psutil.Process(started.pid), *processes], number)
-    assert_stopped_and_saved(finish(started)[1])
-    assert killed_survivors(processes) == []
+    assert_stopped_and_saved(finish(started).output)
+    assert kill_survivors(processes) == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=["term", "usr1"])
@@ -233,12 +253,13 @@ def test_a_script_waits_for_the_save_when_every_process_is_signalled(xb, launche
     time.sleep(0.5)
     signal_all([*processes, psutil.Process(script.pid)], number)
     assert script.wait(200) == 75, finish(script)
-    assert (history()[-1][0], steps_saved()) == ("stop", column("step")[-1:])
-    assert killed_survivors(processes) == []
+    assert history()[-1][0] == "stop"
+    assert steps_saved() == column("step")[-1:]
+    assert kill_survivors(processes) == []
     finish(script)
 
 
-#: A worker that is in an update without end, under a launcher that dies of any signal.
+#: A fake launcher that dies of any signal. Its worker is stuck in an update, and creates the file $MARK after 3 s.
 STUCK_LAUNCHER = f"""#!{sys.executable}
 import subprocess, sys
 worker = '''
@@ -257,19 +278,20 @@ subprocess.run([sys.executable, "-c", worker, *sys.argv[1:]], start_new_session=
 
 
 def test_a_signalled_worker_outlives_its_launcher_until_the_timeout(xb):
-    script, processes = start_sleepy(xb, STUCK_LAUNCHER, TIMEOUT="4", MARK=str(Path("mark").absolute()))
+    script, processes = start_with_fake_launcher(xb, STUCK_LAUNCHER, TIMEOUT="4", MARK=str(Path("mark").absolute()))
     signal_all(processes, signal.SIGTERM)
-    assert (killed_survivors(processes), Path("mark").exists()) == ([], True)
-    assert finish(script)[0] != 0
+    assert kill_survivors(processes) == []
+    assert Path("mark").exists()
+    assert finish(script).status != 0
 
 
 def test_a_second_ctrl_c_waits_for_no_save(xb):
-    script, processes = start_sleepy(xb, STUCK_LAUNCHER, TIMEOUT="200", MARK=os.devnull)
+    script, processes = start_with_fake_launcher(xb, STUCK_LAUNCHER, TIMEOUT="200", MARK=os.devnull)
     script.send_signal(signal.SIGINT)
     assert "finishing the update" in script.stdout.readline()
     script.send_signal(signal.SIGINT)
-    assert killed_survivors(processes) == []
-    assert finish(script)[0] == 130
+    assert kill_survivors(processes) == []
+    assert finish(script).status == 130
 
 
 def test_a_scripts_log_holds_no_value_of_env_whoever_prints_it(xb):
@@ -278,5 +300,5 @@ def test_a_scripts_log_holds_no_value_of_env_whoever_prints_it(xb):
     script = start(
         "--set", "env.PASSED=hush-passed", before=[fake_torchrun(talkative)], HF_AUTH="hush-auth", PASSED="hush-passed"
     )
-    assert finish(script)[0] == 0
+    assert finish(script).status == 0
     assert Path("run/logs/node0.log").read_text() == "*** *** *** CollnetChain\nstep 1/2 ***"

@@ -1,4 +1,7 @@
-"""tests/devices covers a device that only torch finds, since no backend detects a simulated one."""
+"""Choosing between forked and newly started workers.
+
+tests/devices covers a device that only torch finds, since no backend detects a simulated one.
+"""
 
 import pytest
 
@@ -10,7 +13,7 @@ ACCELERATORS = ["cuda", "ascend"]
 
 @pytest.fixture
 def start_method(monkeypatch):
-    """For a command that has asked for forks, on a machine where torch finds no device."""
+    """Return a function that makes the choice anew, for a command that asks for forks where torch has no device."""
     monkeypatch.setattr(processes, "_preloaded_modules", ["json"])
     monkeypatch.setattr(processes, "_fork_server_answers", lambda: True)
     for platform in ACCELERATORS:

@@ -1,4 +1,4 @@
-"""Rendered scripts, with stand-ins for the launchers that show what they were given."""
+"""Rendered scripts, run with fake launchers that show what they were given."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import yaml
@@ -15,11 +16,15 @@ from tests.jobs import write_job
 from tests.launch.scripts import TOOLS, finish, render, start
 from xbackend.job.file import open_job, parse_job
 
+#: Text that would create the file {0}/hacked if bash, Jinja or a here-document were to interpret it.
 NASTY = "a b'\"$(touch {0}/hacked)`touch {0}/hacked` ${{HOME}} {{{{ 7*7 }}}} \\ ~ * ; é\nEND_OF_JOB\ntouch {0}/hacked"
 
 
 def fake_launchers(*names, status=0):
-    """They print in hexadecimal, since a script's log hides the values of [env]."""
+    """Install launchers that print how they were called and exit with `status`. Return the folders to put on PATH.
+
+    They print in hexadecimal, since a script's log hides the values of [env].
+    """
     folder = Path("fakes").absolute()
     folder.mkdir()
     for name in names:
@@ -31,14 +36,32 @@ def fake_launchers(*names, status=0):
     return [folder]
 
 
+class LauncherCall(NamedTuple):
+    """How a script has called its launcher."""
+
+    command: str
+    variables: dict[str, str]
+    folder: str
+
+
 def launched(*arguments, **options):
+    """Run ./run.sh with a fake launcher, and return what that launcher was given."""
     status, output = finish(start(*arguments, **options))
     assert status == 0, output
-    words, variables, folder = json.loads(bytes.fromhex(output.splitlines()[-1]))
-    return " ".join([Path(words[0]).name, *words[1:]]), variables, folder
+
+    last_line = output.splitlines()[-1]
+    words, variables, folder = json.loads(bytes.fromhex(last_line))
+    command = " ".join([Path(words[0]).name, *words[1:]])
+    return LauncherCall(command, variables, folder)
+
+
+def script_in_manifest(manifest):
+    """Return the script of a Kubeflow TrainJob, as Kubernetes would pass it to bash."""
+    return manifest["spec"]["trainer"]["command"][2].replace("$$", "$")
 
 
 def shellcheck():
+    """Return shellcheck's complaints about ./run.sh."""
     return subprocess.run([TOOLS / "shellcheck", "run.sh"], capture_output=True, text=True, timeout=60).stdout
 
 
@@ -65,7 +88,7 @@ def test_rendering_needs_no_job_and_loads_nothing_heavy(platform):
 )
 def test_the_launcher_is_chosen_where_the_script_runs(xb, options, installed, expected):
     render(xb, *options)
-    assert launched(before=fake_launchers(*installed))[0].startswith(expected)
+    assert launched(before=fake_launchers(*installed)).command.startswith(expected)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +104,9 @@ def test_node_rank_master_and_root_come_from_the_environment(xb, tmp_path, launc
     status, output = finish(start(before=fakes, MASTER_ADDR="head"))
     assert status != 0
     assert "NODE_RANK: set it" in output
-    (root := tmp_path / "elsewhere").mkdir()
+
+    root = tmp_path / "elsewhere"
+    root.mkdir()
     variables = {"NODE_RANK": "1", "MASTER_ADDR": "head", "MASTER_PORT": "7", "XB_ROOT": str(root)}
     command, _, folder = launched("--set", "train.steps=1", before=fakes, **variables)
     assert expected in command
@@ -91,10 +116,11 @@ def test_node_rank_master_and_root_come_from_the_environment(xb, tmp_path, launc
 
 def test_cann_is_sourced_although_it_reads_unset_variables(xb, tmp_path):
     render(xb, "--platform", "ascend", "--set", "env.PYTHONPATH=/mine")
-    (cann := tmp_path / "Ascend/ascend-toolkit").mkdir(parents=True)
-    (cann / "set_env.sh").write_text('export FROM_CANN="yes$NEVER_SET"\nfalse\n')
-    (cann / "set_env.sh").write_text((cann / "set_env.sh").read_text() + "export PYTHONPATH=/cann\n")
-    variables = launched(before=fake_launchers("torchrun"), HOME=str(tmp_path), PYTORCH_ALLOC_CONF="x")[1]
+    cann = tmp_path / "Ascend/ascend-toolkit"
+    cann.mkdir(parents=True)
+    (cann / "set_env.sh").write_text('export FROM_CANN="yes$NEVER_SET"\nfalse\nexport PYTHONPATH=/cann\n')
+
+    variables = launched(before=fake_launchers("torchrun"), HOME=str(tmp_path), PYTORCH_ALLOC_CONF="x").variables
     assert variables["PYTHONPATH"] == "/mine:/cann"
     assert variables["FROM_CANN"] == "yes"
     assert "PYTORCH_ALLOC_CONF" not in variables
@@ -103,14 +129,15 @@ def test_cann_is_sourced_although_it_reads_unset_variables(xb, tmp_path):
 def test_the_status_is_passed_on_and_the_log_grows(xb):
     render(xb, "--platform", "cuda")
     fakes = fake_launchers("torchrun", status=7)
-    assert [finish(start(before=fakes))[0] for _ in range(2)] == [7, 7]
+    assert [finish(start(before=fakes)).status for _ in range(2)] == [7, 7]
     assert len(Path("runs/demo/logs/node0.log").read_text().splitlines()) == 2
 
 
 @pytest.mark.parametrize("platform", ["cuda", "ascend", "cpu"])
 def test_whatever_the_user_typed_stays_text(xb, tmp_path, monkeypatch, platform):
     nasty = NASTY.format(tmp_path)
-    (root := tmp_path / NASTY.format("x").replace("/", "")).mkdir()
+    root = tmp_path / NASTY.format("x").replace("/", "")
+    root.mkdir()
     variables = {"A": nasty, "B": "", "C": "~/x", "status": "9", "XB_ROOT": "/", "HCCL_RDMA_TC": nasty}
     write_job(
         root / "job.toml",
@@ -122,6 +149,7 @@ def test_whatever_the_user_typed_stays_text(xb, tmp_path, monkeypatch, platform)
     )
     render(xb, root / "job.toml", "--platform", platform)
     assert shellcheck() == ""
+
     command, seen, folder = launched(before=fake_launchers("torchrun"))
     assert variables.items() <= seen.items()
     assert [value for name, value in seen.items() if name.endswith("IFNAME") and value != "lo"] == [nasty]
@@ -147,7 +175,8 @@ def test_an_output_under_the_home_folder_is_there_for_the_script_too(xb):
     render(xb, write_job(output={"dir": "~/my runs"}), "--platform", "ascend")
     Path("home").mkdir()
     status, output = finish(start(HOME=str(Path("home").absolute()), CANN_SET_ENV="missing.sh"))
-    assert (status, "there is no file missing.sh" in output) == (2, True)
+    assert status == 2
+    assert "there is no file missing.sh" in output
     assert Path("home/my runs/logs").is_dir()
 
 
@@ -167,9 +196,11 @@ def test_every_launchers_script_is_sound_and_holds_no_secret(xb, launcher, nodes
     variables |= dict.fromkeys(("PGPASSWORD", "my_key", "HF_TOKEN_2", "DB_PWD"), "hush")
     write_job(env=variables, cluster={"nodes": nodes, "devices_per_node": 2})
     text = render(xb, "job.toml", "--platform", "ascend", "--launcher", launcher)
-    assert ("hush" in text, "${HF_TOKEN:?" in text, "TOKENIZERS_PARALLELISM=false" in text) == (False, True, True)
+    assert "hush" not in text
+    assert "${HF_TOKEN:?" in text
+    assert "TOKENIZERS_PARALLELISM=false" in text
     if launcher == "kubernetes":
-        Path("run.sh").write_text(yaml.safe_load(text)["spec"]["trainer"]["command"][2].replace("$$", "$"))
+        Path("run.sh").write_text(script_in_manifest(yaml.safe_load(text)))
     assert shellcheck() == ""
 
 
@@ -181,7 +212,8 @@ def test_a_variable_that_is_passed_to_the_script_stays_off_the_launchers_command
     os.environ.update(variables)
     assignments = re.findall(r"--set[ =](\S+)", command)
     job = open_job("env:XB_JOB", assignments).job
-    assert (job.env, job.train.steps) == ({"ONE": "hush 1", "TWO": "hush=2"}, 1)
+    assert job.env == {"ONE": "hush 1", "TWO": "hush=2"}
+    assert job.train.steps == 1
 
 
 def test_a_batch_that_the_job_leaves_open_is_pinned_only_in_an_elastic_script(xb):
@@ -199,7 +231,8 @@ def test_a_template_is_decoded_strictly_and_by_its_byte_order_mark(xb):
     assert "# 集群" in render(xb, "--platform", "cpu", "--templates", "site")
     Path("site/base.sh.j2").write_text(template, encoding="gbk")
     result = xb("render", "--platform", "cpu", "--templates", "site")
-    assert (result.status, "base.sh.j2:1: this is not UTF-8 text" in result.err) == (2, True)
+    assert result.status == 2
+    assert "base.sh.j2:1: this is not UTF-8 text" in result.err
 
 
 @pytest.mark.parametrize(("platform", "resource"), [("cuda", "nvidia.com/gpu"), ("ascend", "huawei.com/Ascend910")])
@@ -212,23 +245,24 @@ def test_the_manifest_fits_kubeflow_trainers_schema(xb, tmp_path, platform, reso
     # Its classes drop the keys that they do not know, so nothing may be lost on the way through them.
     assert TrainerV1alpha1TrainJob.from_dict(manifest).to_dict() == manifest
     trainer = manifest["spec"]["trainer"]
-    assert (manifest["metadata"]["name"], trainer["resourcesPerNode"]) == ("xb-my-job", {"limits": {resource: 2}})
-    assert NASTY.format(tmp_path)[:30] in trainer["command"][2].replace("$$", "$").replace('\\"', '"')
+    assert manifest["metadata"]["name"] == "xb-my-job"
+    assert trainer["resourcesPerNode"] == {"limits": {resource: 2}}
+    assert NASTY.format(tmp_path)[:30] in script_in_manifest(manifest).replace('\\"', '"')
 
 
 def test_slurm_books_the_platforms_devices(xb):
     options = ("--launcher", "slurm", "--devices", 4)
     assert "#SBATCH --gres=gpu:4\n" in render(xb, "--platform", "cuda", *options)
-    assert "#SBATCH --gres=npu:910b:4\n" in render(
-        xb, "--platform", "ascend", *options, "--set", "cluster.resource=npu:910b"
-    )
+    ascend_script = render(xb, "--platform", "ascend", *options, "--set", "cluster.resource=npu:910b")
+    assert "#SBATCH --gres=npu:910b:4\n" in ascend_script
     assert "--gres" not in render(xb, "--platform", "cpu", *options)
 
 
 def test_an_elastic_job_must_keep_its_batch_on_every_number_of_nodes(xb):
     write_job(cluster={"nodes": 4, "min_nodes": 2})
     result = xb("render", "job.toml", "--platform", "cuda", "--launcher", "torchrun-elastic")
-    assert (result.status, "allows 3 node(s), but then" in result.err) == (2, True)
+    assert result.status == 2
+    assert "allows 3 node(s), but then" in result.err
     options = ("--launcher", "torchrun-elastic", "--set", "train.global_batch_size=12")
     assert "--nnodes 2:4 " in render(xb, "job.toml", "--platform", "cuda", *options)
 
@@ -244,11 +278,12 @@ def test_a_users_templates_extend_ours_and_add_launchers(xb):
     )
     render(xb, "--platform", "ascend", "--templates", "site", "--launcher", "ours")
     command, variables, _ = launched(before=fake_launchers("ours"))
-    assert (command.startswith("ours 2 -m xbackend"), variables["SITE"]) == (True, "xb-demo")
-    for text, problem in (
-        ("\n{{ nope }}", "base.sh.j2:2: UndefinedError"),
-        ("\n{% if %}", "base.sh.j2:2: TemplateSyntax"),
-    ):
+    assert command.startswith("ours 2 -m xbackend")
+    assert variables["SITE"] == "xb-demo"
+
+    problems = {"\n{{ nope }}": "base.sh.j2:2: UndefinedError", "\n{% if %}": "base.sh.j2:2: TemplateSyntax"}
+    for text, problem in problems.items():
         base.write_text(text)
         result = xb("render", "--platform", "cpu", "--templates", "site")
-        assert (result.status, problem in result.err) == (2, True), result.err
+        assert result.status == 2, result.err
+        assert problem in result.err, result.err

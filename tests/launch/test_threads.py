@@ -1,3 +1,5 @@
+"""The limit on threads that a worker has under torchrun."""
+
 import os
 import subprocess
 import sys

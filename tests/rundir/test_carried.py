@@ -17,9 +17,10 @@ from xbackend.rundir.carried import with_carried_settings
 
 
 def job_in_script(xb, *options):
-    """The job as the workers of a rendered script open it."""
+    """Render a script, and return the job file as the script's workers open it."""
     script = render(xb, *options, "--platform", "cuda")
-    os.environ["XB_JOB"] = re.search(r"<<'END_OF_JOB'.*?\n(.*?)\nEND_OF_JOB", script, re.DOTALL)[1]
+    here_document = re.search(r"<<'END_OF_JOB'.*?\n(.*?)\nEND_OF_JOB", script, re.DOTALL)
+    os.environ["XB_JOB"] = here_document[1]
     for assignment in re.findall(r"^export (XB_JOB_\w+=.*)", script, re.MULTILINE):
         name, value = shlex.split(assignment)[0].split("=")
         os.environ[name] = value
@@ -36,17 +37,22 @@ def test_a_script_of_an_imported_job_keeps_what_its_run_had_and_hands_it_on(xb, 
     opened = job_in_script(xb, "run.toml", "--output", "run", "--launcher", launcher)
     file, carried = with_carried_settings(opened)
     job = file.job
-    assert (job.data.subfolders, job.prepare.vae_tiling, job.diffusion.posterior) == (True, True, "sample")
+    assert job.data.subfolders is True
+    assert job.prepare.vae_tiling is True
+    assert job.diffusion.posterior == "sample"
     assert carried.defaults == expected.defaults
-    assert (opened.job.train.global_batch_size is None) == (launcher != "torchrun-elastic")
+    is_batch_pinned = opened.job.train.global_batch_size is not None
+    assert is_batch_pinned == (launcher == "torchrun-elastic")
     assert xb("import", "run.sh").status == 0
 
 
 def test_a_plan_keeps_the_batch_of_the_run(xb):
     copy_fixture("v1-released-full")
-    manifest = json.loads(next(Path("run/checkpoints").glob("*/checkpoint.json")).read_text())
+    manifest_path = next(Path("run/checkpoints").glob("*/checkpoint.json"))
+    manifest = json.loads(manifest_path.read_text())
     batch = manifest["job"]["train"]["global_batch_size"]
     options = ("--set", "output.dir=run", "--set", "train.micro_batch_size=1", "--devices", 1)
     planned = xb("plan", "job.toml", "--hardware", "h100-80gb", "--json", *options)
     assert batch > 1
-    assert {candidate["global_batch_size"] for candidate in json.loads(planned.out)["candidates"]} == {batch}
+    candidates = json.loads(planned.out)["candidates"]
+    assert {candidate["global_batch_size"] for candidate in candidates} == {batch}

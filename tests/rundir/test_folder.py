@@ -14,19 +14,28 @@ from tests.jobs import LORA, write_job
 from xbackend.errors import InputError
 from xbackend.job.schema import Job
 from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.folder_checks import require_usable_folder
+from xbackend.rundir.lock import lock_run_folder
+from xbackend.rundir.start import begin_run
 
 EXPORT = Path("run/exports/step-00000003")
 
 
 def contents(folder):
+    """Return the bytes of every file under `folder`, by path."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def start_afresh(job):
+    """Make ./run ready for a new run of `job`."""
+    begin_run(RunFolder(Path("run")), job, rehearsal=False)
 
 
 def test_the_refusal_of_a_second_run_names_the_first():
     folder = RunFolder(Path("run"))
-    with folder.claimed():
+    with lock_run_folder(folder):
         pass
-    with folder.claimed(), pytest.raises(InputError) as refusal, folder.claimed():
+    with lock_run_folder(folder), pytest.raises(InputError) as refusal, lock_run_folder(folder):
         pass
     assert f"run: process {os.getpid()} on {socket.gethostname()}. Wait" in str(refusal.value)
 
@@ -35,6 +44,7 @@ def test_a_source_in_the_runs_own_folder_stays_usable_and_so_does_a_loras_base(x
     write_job(export={})
     train(xb)
     base = contents(EXPORT)
+
     write_job(model={"source": str(EXPORT), "config": None}, lora=LORA, export={})
     train(xb, "checkpoint.resume=false")
     assert contents(EXPORT) == base
@@ -57,21 +67,23 @@ def test_starting_again_spares_an_export_while_a_lora_in_another_folder_needs_it
     write_job(model={"source": str(EXPORT), "config": None}, lora=LORA)
     train(xb, output="adapter")
 
-    RunFolder(Path("run")).begin(Job(), rehearsal=False)
+    start_afresh(Job())
     assert contents(EXPORT) == base
     assert xb("export", "adapter", "merged", "--merge").status == 0
 
     shutil.rmtree("adapter")
-    RunFolder(Path("run")).begin(Job(), rehearsal=False)
+    start_afresh(Job())
     assert not EXPORT.exists()
 
 
 def job_reading(key, path):
-    table, name, *inner = key.split(".")
+    """Return a job whose only setting is the dotted `key`, which names `path`."""
     value = str(Path(path).absolute())
-    if inner:
-        value = {inner[0]: value}
-    return Job.model_validate({table: {name: [value] if key == "sample.images" else value}})
+    if key == "sample.images":
+        value = [value]
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return Job.model_validate(value)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +106,8 @@ def test_whatever_the_job_reads_stays_and_the_rest_is_set_aside(key, named):
     Path("latest").symlink_to(EXPORT)
     Path("put together/transformer").mkdir(parents=True)
     Path("put together/transformer/file").symlink_to((EXPORT / "part/file").absolute())
-    RunFolder(Path("run")).begin(job_reading(key, named), rehearsal=False)
+
+    start_afresh(job_reading(key, named))
     assert os.listdir("run/exports") == ["step-00000003"]
     assert os.listdir("run/earlier/1/exports") == ["step-00000002"]
 
@@ -102,7 +115,7 @@ def test_whatever_the_job_reads_stays_and_the_rest_is_set_aside(key, named):
 @pytest.mark.parametrize(("data", "stays"), [("run/samples", True), ("run", False), (".", False)])
 def test_a_folder_of_data_holds_what_is_in_it_but_not_a_whole_run(data, stays):
     Path("run/samples/step-00000003").mkdir(parents=True)
-    RunFolder(Path("run")).begin(job_reading("data.path", data), rehearsal=False)
+    start_afresh(job_reading("data.path", data))
     assert Path("run/samples/step-00000003").exists() == stays
 
 
@@ -110,7 +123,7 @@ def test_a_source_that_the_user_has_put_into_a_checkpoint_stays_without_it():
     checkpoint = Path("run/checkpoints/step-00000003")
     (checkpoint / "hf").mkdir(parents=True)
     (checkpoint / "checkpoint.json").write_text("{}")
-    RunFolder(Path("run")).begin(job_reading("model.source", checkpoint / "hf"), rehearsal=False)
+    start_afresh(job_reading("model.source", checkpoint / "hf"))
     assert os.listdir(checkpoint) == ["hf"]
     assert steps_saved("run/earlier/1") == [3]
 
@@ -129,7 +142,7 @@ def test_a_checkpoint_that_the_job_reads_is_neither_pruned_nor_set_aside(xb):
 def test_a_rehearsal_leaves_alone_a_folder_that_has_only_exports():
     EXPORT.mkdir(parents=True)
     with pytest.raises(InputError, match="holds a real run"):
-        RunFolder(Path("run")).check(rehearsal=True)
+        require_usable_folder(RunFolder(Path("run")), rehearsal=True)
 
 
 @pytest.mark.exhaustive
@@ -138,7 +151,8 @@ def test_a_start_with_nothing_to_train_keeps_the_record_and_the_export(xb):
     train(xb)
     record = Path("run/job.resolved.toml").read_text()
     assert "Nothing to train" in train(xb, "lora.alpha=32", "export.dtype=fp32").out
-    assert (EXPORT.exists(), Path("run/job.resolved.toml").read_text()) == (True, record)
+    assert EXPORT.exists()
+    assert Path("run/job.resolved.toml").read_text() == record
     assert "Its export stays as it was written" in train(xb, "export.dtype=bf16").out
 
 
@@ -146,7 +160,8 @@ def test_a_start_with_nothing_to_train_keeps_the_record_and_the_export(xb):
 def test_a_stop_after_a_restart_says_that_the_same_command_would_start_again(xb):
     write_job(train={"max_minutes": 1e-9}, checkpoint={"resume": False}, cluster={"max_restarts": 1})
     stopped = train(xb, fault=in_update(1, kill_self, signal.SIGKILL, rank=0), status=75)
-    assert ("restart 1 of 1" in stopped.err, "without checkpoint.resume=false" in stopped.out) == (True, True)
+    assert "restart 1 of 1" in stopped.err
+    assert "without checkpoint.resume=false" in stopped.out
 
 
 @pytest.mark.exhaustive
@@ -155,9 +170,11 @@ def test_a_renamed_checkpoint_is_named_with_the_way_to_resume_it(xb):
     train(xb)
     Path("run/checkpoints/step-00000003").rename("run/checkpoints/best")
     assert "checkpoints/best has update 3" in train(xb, "train.steps=1").err
+
     Path("run/checkpoints/step-00000003").symlink_to("best")
     resumed = train(xb, "train.steps=4").err
-    assert ("after update 3" in resumed, "passed over" in resumed) == (True, False)
+    assert "after update 3" in resumed
+    assert "passed over" not in resumed
 
 
 def test_a_run_whose_checkpoints_lead_to_another_runs_is_refused(xb):
@@ -169,5 +186,7 @@ def test_a_run_whose_checkpoints_lead_to_another_runs_is_refused(xb):
     train(xb)
     assert "holds that run's checkpoints" in train(xb, "checkpoint.resume=false", output="other", status=2).err
     assert steps_saved() == [1]
+
+    # A run that has only been moved is not taken for another run.
     Path("run").rename("moved")
-    RunFolder(Path("moved")).check(rehearsal=False)
+    require_usable_folder(RunFolder(Path("moved")), rehearsal=False)

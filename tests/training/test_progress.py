@@ -1,10 +1,19 @@
+"""The progress of a run, as a log and a terminal show it."""
+
 import io
 import sys
 
 from xbackend.training.progress import progress
 
-METRICS = {"loss": 2.5, "grad_norm": 1.0, "lr": 1e-4, "step_seconds": 30.0, "tokens_per_second": 12345.0, "mfu": 0.4}
-METRICS |= {"peak_memory_bytes": 2**31}
+METRICS = {
+    "loss": 2.5,
+    "grad_norm": 1.0,
+    "lr": 1e-4,
+    "step_seconds": 30.0,
+    "tokens_per_second": 12345.0,
+    "mfu": 0.4,
+    "peak_memory_bytes": 2**31,
+}
 
 
 class Terminal(io.StringIO):
@@ -12,7 +21,8 @@ class Terminal(io.StringIO):
         return True
 
 
-def show(monkeypatch, stream):
+def show_five_updates(monkeypatch, stream):
+    """Report five updates, of which the last has overflowed and was evaluated. Return what `stream` was sent."""
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setenv("TERM", "xterm")
     with progress(steps=5, log_every=3) as record:
@@ -23,7 +33,7 @@ def show(monkeypatch, stream):
 
 
 def test_a_log_gets_plain_lines(monkeypatch):
-    assert show(monkeypatch, io.StringIO()).splitlines() == [
+    assert show_five_updates(monkeypatch, io.StringIO()).splitlines() == [
         "step 1/5  loss 2.5000  grad 1.000  lr 1.00e-04  12,345 tokens/s  MFU 40.0%  2.00 GiB  0:02:00 left",
         "step 3/5  loss 2.5000  grad 1.000  lr 1.00e-04  12,345 tokens/s  MFU 40.0%  2.00 GiB  0:01:00 left",
         "step 5/5  loss 2.5000  skipped: overflow at loss scale 1024  lr 1.00e-04  "
@@ -33,6 +43,6 @@ def test_a_log_gets_plain_lines(monkeypatch):
 
 
 def test_a_terminal_is_redrawn_at_every_update(monkeypatch):
-    output = show(monkeypatch, Terminal())
+    output = show_five_updates(monkeypatch, Terminal())
     assert all(f"step {step}/5" in output for step in range(1, 6))
     assert "\x1b[2K" in output

@@ -1,9 +1,7 @@
-"""Each tracker is read back with its own library. W&B's server is a stand-in on loopback."""
+"""The trackers' logs, each read back with its own library. W&B talks to a mock server on loopback."""
 
-import collections
 import contextlib
 import errno
-import gzip
 import json
 import os
 import shutil
@@ -13,7 +11,6 @@ import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -23,11 +20,13 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from tests.checkpoint.runs import train
 from tests.jobs import column, exhaustive, write_job
+from tests.training.wandb_server import WandbServer
 from xbackend.errors import RunError
 from xbackend.job.schema import Job
 from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.metrics import json_lines
-from xbackend.training import trackers as module
+from xbackend.rundir.start import begin_run
+from xbackend.training import trackers as trackers_module
 from xbackend.training import wandb_relay
 from xbackend.training.trackers import trackers
 
@@ -35,66 +34,14 @@ KEY = "k" * 40
 SECRET = "hf_0123456789abcdef"
 
 
-class Server(ThreadingHTTPServer):
-    """As much of W&B's server as a run asks for."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.runs, self.exit_codes = [], {}, []
-        self.histories = collections.defaultdict(list)
-
-    def answer(self, path, body):
-        self.requests.append((path, body))
-        if path.endswith("file_stream"):
-            if chunk := body.get("files", {}).get("wandb-history.jsonl"):
-                self.histories[path.split("/")[-2]][chunk["offset"] :] = chunk["content"]
-            self.exit_codes += [body["exitcode"]] if "exitcode" in body else []
-            return {}
-        given = body.get("variables") or {}
-        project = {"id": "p", "name": "project", "entity": {"id": "e", "name": "team"}}
-        if "upsertBucket" in body.get("query", ""):
-            name = given.get("name") or given["id"]
-            self.runs.setdefault(name, {}).update({key: x for key, x in given.items() if x})
-            bucket = {"id": name, "name": name, "project": project, "historyLineCount": len(self.histories[name])}
-            return {"data": {"upsertBucket": {"bucket": bucket}}}
-        if "createRunFiles" in body.get("query", ""):
-            files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in given["files"]]
-            return {"data": {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}}
-        if "RunResumeStatus" in body.get("query", ""):
-            history = self.histories[given["name"]]
-            bucket = {"id": given["name"], "name": given["name"], "historyLineCount": len(history)}
-            bucket |= {"historyTail": json.dumps(history[-1:]), "eventsTail": "[]", "config": "{}"}
-            bucket["summaryMetrics"] = history[-1] if history else "{}"
-            bucket |= {"logLineCount": 0, "eventsLineCount": 0, "wandbConfig": '{"t": 1}'}
-            return {"data": {"model": project | {"bucket": bucket if given["name"] in self.runs else None}}}
-        return {"data": {"viewer": {"id": "u", "entity": "team", "username": "me", "flags": "{}"}}}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
-        asked = json.loads(body) if self.command == "POST" else {"file": body.decode(errors="replace")}
-        answer = json.dumps(self.server.answer(self.path, asked)).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(answer)))
-        self.end_headers()
-        self.wfile.write(answer)
-
-    do_GET = do_PUT = do_POST
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(autouse=True)
 def server(tmp_path):
     """W&B is offline unless a test says otherwise, and knows no address but this server's."""
-    for name in [name for name in os.environ if name.startswith("WANDB_") or name == "NETRC"]:
-        del os.environ[name]
-    with Server() as server:
+    for name in list(os.environ):
+        if name.startswith("WANDB_") or name == "NETRC":
+            del os.environ[name]
+
+    with WandbServer() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         os.environ.update(HOME=str(tmp_path), WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
         os.environ.update(WANDB_BASE_URL=server.url, WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=server.url)
@@ -103,6 +50,7 @@ def server(tmp_path):
 
 
 def job_with(*names):
+    """Return a job that has these trackers on, and a secret both in `[env]` and in a URL."""
     output = {name: name in names for name in ("tensorboard", "wandb", "visualdl")}
     model = {"source": f"https://me:{SECRET}@models.invalid/llama"}
     job = Job.model_validate({"output": output, "env": {"HF_TOKEN": SECRET, "NCCL_ALGO": "Ring"}})
@@ -110,19 +58,28 @@ def job_with(*names):
 
 
 def log(name, steps, shift=0.0, fails=False):
-    """The loss of an update is its step plus `shift`. The second was skipped."""
+    """Record these updates in ./run with the tracker `name`, as a run would, and end in a failure if `fails`.
+
+    An update's loss is its number plus `shift`. Update 1 comes with an initial validation loss, and update 2 has no
+    gradient norm, as if it was skipped.
+    """
     Path("run").mkdir(exist_ok=True)
     folder = RunFolder(Path("run"))
+    job = job_with(name)
     if steps[0] > 1:
-        folder.begin(job_with(name), rehearsal=False, resumed_step=steps[0] - 1)
+        begin_run(folder, job, rehearsal=False, resumed_step=steps[0] - 1)
+
     with (
         contextlib.suppress(RunError),
         json_lines(folder.metrics) as write,
-        trackers(job_with(name), folder, steps[0]) as (record,),
+        trackers(job, folder, steps[0]) as (record,),
     ):
         for step in steps:
-            initial = {"initial_eval_loss": 9.0} if step == 1 else {}
-            metrics = {"step": step, "loss": step + shift, "grad_norm": None if step == 2 else 1.0} | initial
+            metrics = {"step": step, "loss": step + shift, "grad_norm": 1.0}
+            if step == 1:
+                metrics["initial_eval_loss"] = 9.0
+            if step == 2:
+                metrics["grad_norm"] = None
             write(metrics)
             record(metrics)
         if fails:
@@ -130,33 +87,48 @@ def log(name, steps, shift=0.0, fails=False):
 
 
 def read_tensorboard(key):
-    return [(point.step, point.value) for point in EventAccumulator("run/tensorboard").Reload().Scalars(key)]
+    points = EventAccumulator("run/tensorboard").Reload().Scalars(key)
+    return [(point.step, point.value) for point in points]
 
 
 def read_visualdl(key):
     from visualdl import LogReader
 
     (file,) = Path("run/visualdl").iterdir()
-    return [(point.id, point.value) for point in LogReader(file_path=str(file)).get_data("scalar", key)]
+    points = LogReader(file_path=str(file)).get_data("scalar", key)
+    return [(point.id, point.value) for point in points]
 
 
 def read_wandb(server, key):
-    """Of the W&B run that the folder has logged to last."""
-    history = server.histories[Path("run/wandb/run-id").read_text().split()[-1]]
-    return [(row["_step"], row[key]) for row in map(json.loads, history) if key in row]
+    """Return the steps and values of `key` in the W&B run that the folder has logged to last."""
+    run_id = Path("run/wandb/run-id").read_text().split()[-1]
+    rows = [json.loads(line) for line in server.histories[run_id]]
+    return [(row["_step"], row[key]) for row in rows if key in row]
 
 
-def sync():
+def wandb_sync():
+    """Upload the folder's offline W&B runs to the mock server."""
     command = [sys.executable, "-P", "-m", "wandb", "sync", *Path("run/wandb").glob("offline-run-*")]
     variables = os.environ | {"WANDB_MODE": "online", "WANDB_API_KEY": KEY}
     subprocess.run(command, env=variables, check=True, capture_output=True, timeout=60)
 
 
 def wandb_processes():
-    """Those that this test has started."""
-    found = psutil.process_iter(["cmdline", "environ"])
-    ours = (one for one in found if (one.info["environ"] or {}).get("WANDB_DIR") == str(Path("run").absolute()))
-    return [one for one in ours if one.info["cmdline"]]
+    """Return the relay and the W&B services that this test has started, if they are still running."""
+    run_folder = str(Path("run").absolute())
+    found = []
+    for process in psutil.process_iter(["cmdline", "environ"]):
+        variables = process.info["environ"] or {}
+        if variables.get("WANDB_DIR") == run_folder and process.info["cmdline"]:
+            found.append(process)
+    return found
+
+
+def append_torn_record(name, content):
+    """Append the start of a record to the tracker's only log file, as a crash would leave it."""
+    log_file = next(Path("run", name).iterdir())
+    with log_file.open("ab") as file:
+        file.write(content)
 
 
 def wait_until(condition):
@@ -169,8 +141,7 @@ def wait_until(condition):
 @pytest.mark.parametrize(("name", "read"), [("tensorboard", read_tensorboard), ("visualdl", read_visualdl)])
 def test_a_resumed_run_replaces_the_updates_that_it_makes_again(name, read, capfd):
     log(name, range(1, 6), fails=True)
-    with next(Path("run", name).iterdir()).open("ab") as file:
-        file.write(b"\x40\0\0\0\0\0\0\0torn")
+    append_torn_record(name, b"\x40\0\0\0\0\0\0\0torn")
     log(name, range(4, 8), shift=0.5)
     assert read("loss") == [(1, 1), (2, 2), (3, 3), (4, 4.5), (5, 5.5), (6, 6.5), (7, 7.5)]
     assert [step for step, _ in read("grad_norm")] == [1, 3, 4, 5, 6, 7]
@@ -182,25 +153,27 @@ def test_tensorboards_files_hold_no_value_that_was_replaced():
     """Most readers go through the records one by one, and know no mark of a restart."""
     log("tensorboard", range(1, 6), fails=True)
     log("tensorboard", range(3, 5), shift=0.5)
-    loaders = [LegacyEventFileLoader(str(path)) for path in sorted(Path("run/tensorboard").iterdir())]
-    events = [event for loader in loaders for event in loader.Load()]
-    losses = [(event.step, x.simple_value) for event in events for x in event.summary.value if x.tag == "loss"]
+
+    losses = []
+    for path in sorted(Path("run/tensorboard").iterdir()):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            losses += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "loss"]
     assert losses == [(1, 1), (2, 2), (3, 3.5), (4, 4.5)]
 
 
 def test_visualdl_cuts_off_a_torn_record():
     log("visualdl", range(1, 3))
-    with next(Path("run/visualdl").iterdir()).open("ab") as file:
-        file.write(b"\x40\0\0")
+    append_torn_record("visualdl", b"\x40\0\0")
     log("visualdl", range(3, 4))
     assert read_visualdl("loss") == [(1, 1), (2, 2), (3, 3)]
 
 
 def test_a_folder_is_one_wandb_run_with_each_update_once_and_no_secret(server, capfd, monkeypatch):
     os.environ.update(WANDB_MODE="online", WANDB_API_KEY=KEY, WANDB_PROJECT="mine")
-    monkeypatch.setattr(module, "_CLOSING_SECONDS_AFTER_FAILURE", 60)
+    monkeypatch.setattr(trackers_module, "_CLOSING_SECONDS_AFTER_FAILURE", 60)
 
     def hooks():
+        """Return what importing wandb, or starting a W&B run, would replace in this process."""
         return sys.excepthook, sys.stderr.write, [signal.getsignal(number) for number in signal.valid_signals()]
 
     before = hooks()
@@ -211,21 +184,23 @@ def test_a_folder_is_one_wandb_run_with_each_update_once_and_no_secret(server, c
     assert server.exit_codes == [1, 0]
     ((name, run),) = server.runs.items()
     assert json.loads(run["config"])["env"]["value"] == {"NCCL_ALGO": "Ring"}
-    assert (run["displayName"], "'mine'" in str(server.requests)) == ("run", True)
+    assert run["displayName"] == "run"
+    assert "'mine'" in str(server.requests)
     assert SECRET not in str(server.requests)
     assert capfd.readouterr() == ("", f"xb: W&B has this run at {server.url}/team/project/runs/{name}\n" * 2)
-    assert (hooks(), wandb_processes()) == (before, [])
+    assert hooks() == before
+    assert wandb_processes() == []
 
 
 @pytest.mark.parametrize("mode", ["online", exhaustive("offline")])
 def test_wandb_shows_the_updates_that_were_made_again_after_a_crash(mode, server, monkeypatch):
     os.environ.update(WANDB_MODE=mode, WANDB_API_KEY=KEY)
-    monkeypatch.setattr(module, "_CLOSING_SECONDS_AFTER_FAILURE", 60)
+    monkeypatch.setattr(trackers_module, "_CLOSING_SECONDS_AFTER_FAILURE", 60)
     log("wandb", range(1, 7), fails=True)
     log("wandb", range(4, 6), shift=0.5)
     if mode == "offline":
         log("wandb", range(6, 7), shift=0.25)
-        sync()
+        wandb_sync()
     assert read_wandb(server, "loss")[:5] == [(1, 1), (2, 2), (3, 3), (4, 4.5), (5, 5.5)]
     assert read_wandb(server, "loss")[5:] == ([(6, 6.25)] if mode == "offline" else [])
     assert read_wandb(server, "eval_loss") == [(0, 9)]
@@ -241,7 +216,7 @@ def test_a_run_that_starts_again_under_the_users_own_id_shows_its_own_values(how
     if how == "deleted":
         shutil.rmtree("run")
     else:
-        RunFolder(Path("run")).begin(job_with(), rehearsal=False)
+        begin_run(RunFolder(Path("run")), job_with(), rehearsal=False)
     log("wandb", range(1, 3), shift=0.5)
     assert read_wandb(server, "loss") == [(1, 1.5), (2, 2.5)]
     assert len(server.histories["mine"]) == 4
@@ -256,15 +231,16 @@ def test_wandb_that_cannot_go_online_goes_offline_and_can_be_synced(key, server,
         patch.setenv("WANDB_INIT_TIMEOUT", "2")
         log("wandb", range(1, 4))
     (warning,) = capfd.readouterr().err.splitlines()
-    assert ("W&B is offline" in warning, wandb_processes()) == (True, [])
-    sync()
+    assert "W&B is offline" in warning
+    assert wandb_processes() == []
+    wandb_sync()
     assert read_wandb(server, "loss") == [(1, 1), (2, 2), (3, 3)]
 
 
 def test_a_rehearsal_never_goes_online(server):
     os.environ.update(WANDB_MODE="online", WANDB_API_KEY=KEY, WANDB_RUN_ID="real")
     Path("run").mkdir()
-    RunFolder(Path("run")).begin(job_with(), rehearsal=True)
+    begin_run(RunFolder(Path("run")), job_with(), rehearsal=True)
     log("wandb", range(1, 3))
     (written,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert not server.requests
@@ -277,7 +253,7 @@ def test_the_offline_parts_of_a_resumed_run_sync_to_one(server):
     log("wandb", range(1, 6))
     log("wandb", range(6, 8))
     assert not server.requests
-    sync()
+    wandb_sync()
     assert len(server.runs) == 1
     assert read_wandb(server, "loss") == [(step, step) for step in range(1, 8)]
 
@@ -298,7 +274,8 @@ def test_wandb_closes_the_run_of_a_killed_worker_and_leaves_no_process(server):
     assert subprocess.run([sys.executable, "-c", worker]).returncode == -signal.SIGKILL
     assert wandb_processes()
     wait_until(lambda: not wandb_processes())
-    assert (read_wandb(server, "loss"), server.exit_codes) == ([(1, 2.5)], [1])
+    assert read_wandb(server, "loss") == [(1, 2.5)]
+    assert server.exit_codes == [1]
 
 
 @pytest.mark.exhaustive
@@ -307,8 +284,8 @@ def test_a_wandb_process_that_dies_is_one_warning(victim, capfd):
     Path("run").mkdir()
     with trackers(job_with("wandb"), RunFolder(Path("run")), 1) as (record,):
         wait_until(lambda: list(Path("run/wandb").glob("offline-run-*/*.wandb")))
-        (process,) = (one for one in wandb_processes() if victim in " ".join(one.info["cmdline"][:4]))
-        process.kill()
+        (target,) = [process for process in wandb_processes() if victim in " ".join(process.info["cmdline"][:4])]
+        target.kill()
         for step in range(1, 2000):
             record({"step": step, "loss": 1.0})
     wait_until(lambda: not wandb_processes())
@@ -325,16 +302,26 @@ def test_wandb_looks_for_room_itself(monkeypatch):
 
 @pytest.mark.parametrize("name", ["tensorboard", "visualdl"])
 def test_a_disk_that_fills_is_one_warning(name, capfd, monkeypatch):
-    files, real = [], Path.open
-    monkeypatch.setattr(Path, "open", lambda *given, **named: files.append(real(*given, **named)) or files[-1])
+    opened_files = []
+    real_open = Path.open
+
+    def open_and_remember(*args, **kwargs):
+        file = real_open(*args, **kwargs)
+        opened_files.append(file)
+        return file
+
+    monkeypatch.setattr(Path, "open", open_and_remember)
     Path("run").mkdir()
     with trackers(job_with(name), RunFolder(Path("run")), 1) as (record,), open("/dev/full", "wb") as full:
         for step in range(1, 200):
             if step == 100:
-                os.dup2(full.fileno(), next(file for file in files if name in Path(file.name).parts).fileno())
+                log_file = next(file for file in opened_files if name in Path(file.name).parts)
+                os.dup2(full.fileno(), log_file.fileno())
             record({"step": step, "loss": 1.0})
     out, err = capfd.readouterr()
-    assert (out, err.count("\n"), os.strerror(errno.ENOSPC) in err) == ("", 1, True)
+    assert out == ""
+    assert err.count("\n") == 1
+    assert os.strerror(errno.ENOSPC) in err
 
 
 @pytest.mark.parametrize("name", ["tensorboard", "visualdl", "wandb"])
@@ -348,9 +335,11 @@ def test_a_tracker_that_cannot_start_is_one_warning(name, capfd):
 @pytest.mark.parametrize(("updates", "cause"), [(500, "100 updates behind"), (5, "has not finished")])
 def test_a_tracker_that_hangs_holds_up_nothing_and_hoards_nothing(updates, cause, capfd, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(module, "open_tensorboard", lambda *_: contextlib.nullcontext(lambda _: release.wait()))
-    monkeypatch.setattr(module, "_MAX_BACKLOG", 100)
-    monkeypatch.setattr(module, "_CLOSING_SECONDS", 0.05)
+    monkeypatch.setattr(
+        trackers_module, "open_tensorboard", lambda *_: contextlib.nullcontext(lambda _: release.wait())
+    )
+    monkeypatch.setattr(trackers_module, "_MAX_BACKLOG", 100)
+    monkeypatch.setattr(trackers_module, "_CLOSING_SECONDS", 0.05)
     with trackers(job_with("tensorboard"), RunFolder(Path("run")), 1) as (record,):
         for step in range(updates):
             record({"step": step})
@@ -369,5 +358,7 @@ def test_training_feeds_all_three(xb, server):
     losses = list(enumerate(column("loss"), 1))
     assert len(losses) == 5
     assert read_tensorboard("loss") == read_visualdl("loss") == read_wandb(server, "loss") == losses
-    assert (len(server.runs), server.exit_codes, wandb_processes()) == (1, [0, 0], [])
+    assert len(server.runs) == 1
+    assert server.exit_codes == [0, 0]
+    assert wandb_processes() == []
     assert KEY not in str(server.requests)
