@@ -1,5 +1,9 @@
-"""The short form of benchmarks/faults.py."""
+"""A short form of the fault campaign in benchmarks/faults.py.
 
+A trial trains once without faults and once with them, and fails unless both runs agree bit for bit.
+"""
+
+import itertools
 import time
 
 import pytest
@@ -9,24 +13,37 @@ from tests.harness import run_with_fault, wrap
 from tests.jobs import exhaustive
 from xbackend.training.loop import Trainer
 
-
-def unhurried():
-    """On a fast machine, the run could end before a blow has landed."""
-    wrap(Trainer, "_update", lambda update, *given: time.sleep(0.03) or update(*given))
+DEFAULT_LAYOUT, *OTHER_LAYOUTS = LAYOUTS
 
 
-@pytest.mark.parametrize("layout", [*list(LAYOUTS)[:1], *map(exhaustive, list(LAYOUTS)[1:])])
+def slow_down_updates():
+    """Keep a fast machine from finishing the run before the faults have landed."""
+
+    def slow_update(update, *args):
+        time.sleep(0.03)
+        return update(*args)
+
+    wrap(Trainer, "_update", slow_update)
+
+
+@pytest.mark.parametrize("layout", [DEFAULT_LAYOUT, *[exhaustive(layout) for layout in OTHER_LAYOUTS]])
 def test_ranks_that_are_killed_at_random_change_no_bit(xb, tmp_path, layout):
-    def here(job, run, saboteur):
-        with run_with_fault(unhurried if saboteur.blows else None):
+    def in_this_process(job, run, injector):
+        with run_with_fault(slow_down_updates if injector.blows else None):
             return xb("train", job, "--platform", "cpu", "--output", run).status
 
-    blows = [("one rank killed", "in a save"), ("one rank killed", "while starting")]
-    landed = trial(tmp_path, layout, 0, [*blows, ("every process killed", "at any moment")], here)
-    assert sum(landed[blow] for blow in BLOWS) == 3
+    schedule = [
+        ("one rank killed", "in a save"),
+        ("one rank killed", "while starting"),
+        ("every process killed", "at any moment"),
+    ]
+    landed = trial(tmp_path, layout, seed=0, schedule=schedule, launch=in_this_process)
+    assert sum(landed[kind] for kind in BLOWS) == 3
 
 
 @pytest.mark.exhaustive
-def test_nor_does_any_other_blow(tmp_path):
-    landed = trial(tmp_path, "megatron tp 2", 0, list(zip(BLOWS, MOMENTS * 2, strict=False)), as_a_process)
-    assert [landed[blow] for blow in BLOWS] == [1] * len(BLOWS)
+def test_no_kind_of_injected_fault_changes_a_bit(tmp_path):
+    schedule = list(zip(BLOWS, itertools.cycle(MOMENTS)))
+    landed = trial(tmp_path, "megatron tp 2", seed=0, schedule=schedule, launch=as_a_process)
+    for kind in BLOWS:
+        assert landed[kind] == 1, kind

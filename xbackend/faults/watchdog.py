@@ -24,6 +24,7 @@ from xbackend.faults.heartbeat import Heartbeat, heartbeat_interval, read_heartb
 from xbackend.faults.stacks import format_frames, snapshot_stacks
 from xbackend.ranks import RankInfo, launcher_rank_info
 from xbackend.secrets import masked, unrecorded_values, without_values
+from xbackend.spec.registry import backend_specs
 
 #: A rank that has sent no heartbeat for this many intervals is silent.
 _SILENT_INTERVALS = 3
@@ -37,9 +38,7 @@ _STDERR = 2
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|bad_alloc|OutOfMemoryError|^MemoryError", re.IGNORECASE
 )
-_COLLECTIVE_FAILURE = re.compile(
-    r"^Dist\w*Error|gloo|nccl|hccl|connection (closed|reset)|timed out waiting", re.IGNORECASE
-)
+_LOST_CONNECTION = re.compile(r"^Dist\w*Error|connection (closed|reset)|timed out waiting", re.IGNORECASE)
 
 
 class Watchdog:
@@ -213,7 +212,7 @@ class Watchdog:
         is_out_of_memory = not is_ours and bool(_OUT_OF_MEMORY.search(summary))
 
         # A collective fails when another rank dies or hangs, so this rank records no error of its own.
-        if isinstance(error, RuntimeError) and not is_out_of_memory and _COLLECTIVE_FAILURE.search(summary):
+        if isinstance(error, RuntimeError) and not is_out_of_memory and _is_collective_failure(summary):
             symptom = f"rank {self._rank} met {summary.rstrip('.')}"
             return self._find_rank_at_fault(replace(final, is_waiting=True), symptom)
 
@@ -267,6 +266,14 @@ class Watchdog:
         if error:
             error = masked(error, self._values_to_hide)
         write_heartbeat(self._folder, replace(heartbeat, stack=stack, error=error))
+
+
+def _is_collective_failure(summary: str) -> bool:
+    """Return whether an exception's first line tells of a lost connection, or names a backend's collective library."""
+    if _LOST_CONNECTION.search(summary):
+        return True
+    libraries = [spec.collectives for spec in backend_specs() if spec.collectives]
+    return any(library in summary.lower() for library in libraries)
 
 
 def _bytes_transferred() -> int:
