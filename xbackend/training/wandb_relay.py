@@ -160,8 +160,8 @@ class _Relay:
             self._begin_successor(ids)
         wandb_run = self._open_run(ids)
 
-        # Another folder may have logged to this id. In wandb 0.32, `Run.step` does not tell before the first update.
-        if wandb_run.resumed and wandb_run.summary.get("_step", _NO_STEP) >= self._first_step:
+        # Another folder may have logged to this id.
+        if wandb_run.resumed and _last_step_on_server(wandb_run) >= self._first_step:
             wandb_run.finish()
             self._begin_successor(ids)
             wandb_run = self._open_run(ids)
@@ -242,6 +242,12 @@ class _Relay:
                 self._note(f"warning: {warning}")
             _kill_wandb_services()
             os._exit(0)
+
+
+def _last_step_on_server(wandb_run: "wandb.Run") -> int:
+    """Return the last update of a resumed W&B run. In wandb 0.32, `Run.step` does not tell until one is logged."""
+    last_step: int = wandb_run.summary.get("_step", _NO_STEP)  # type: ignore[no-untyped-call]
+    return last_step
 
 
 def _log_points(wandb_run: "wandb.Run", ids: _RunIds, points: Iterable[Metrics]) -> None:
