@@ -4,76 +4,86 @@ import json
 
 import pytest
 
-from tests.data.corpora import job, lines, parquet, prepared, refusal, texts, write
+from tests.data.corpora import (
+    documents_in,
+    jsonl_bytes,
+    numbered_documents,
+    parquet_bytes,
+    prepare,
+    prepared_documents,
+    refusal,
+    write,
+    write_corpus_job,
+)
 
-FIRST = texts("first", 5)
-SECOND = texts("second", 4)
+FIRST = numbered_documents("first", 5)
+SECOND = numbered_documents("second", 4)
 
 
 def test_held_out_documents_are_not_trained_on(xb):
-    write("all.jsonl", lines([*FIRST[:2], *SECOND, *FIRST[2:]]))
-    write("validation.parquet", parquet([f"{text}\n" for text in SECOND]))
+    write("all.jsonl", jsonl_bytes([*FIRST[:2], *SECOND, *FIRST[2:]]))
+    write("validation.parquet", parquet_bytes([f"{text}\n" for text in SECOND]))
 
-    result = xb("prepare", job("all.jsonl", "validation.parquet"))
+    result = prepare(xb, "all.jsonl", "validation.parquet")
 
-    assert prepared(result)["training"] == FIRST
+    assert documents_in(result)["training"] == FIRST
     assert "leaving out 4 document(s) that are also held out" in result.err
 
 
 def test_a_data_sets_own_splits_are_kept_out_of_every_entry(xb):
-    write("corpus/train.jsonl", lines([*FIRST, SECOND[0]]))
-    write("corpus/test.jsonl", lines(SECOND))
-    write("more.jsonl", lines([SECOND[1], "one more document"]))
-    path = job(["corpus", "more.jsonl"])
+    write("corpus/train.jsonl", jsonl_bytes([*FIRST, SECOND[0]]))
+    write("corpus/test.jsonl", jsonl_bytes(SECOND))
+    write("more.jsonl", jsonl_bytes([SECOND[1], "one more document"]))
+    path = write_corpus_job(["corpus", "more.jsonl"])
 
-    assert prepared(xb("prepare", path)) == {"training": [*FIRST, "one more document"], "test": SECOND}
+    assert documents_in(xb("prepare", path)) == {"training": [*FIRST, "one more document"], "test": SECOND}
     report = json.loads(xb("check", path, "--json").out)
     assert [corpus["read"][0]["held_out"] for corpus in report["corpora"]] == [1, 1]
 
 
 def test_a_corpus_that_is_all_held_out_stops_the_job(xb):
-    write("a.jsonl", lines(FIRST))
-    write("b.jsonl", lines(FIRST[::-1] + SECOND))
+    write("a.jsonl", jsonl_bytes(FIRST))
+    write("b.jsonl", jsonl_bytes(FIRST[::-1] + SECOND))
     assert "every document of a.jsonl is also held out" in refusal(xb, "a.jsonl", "b.jsonl")
 
 
 @pytest.mark.parametrize("merged", ["merged.jsonl", "whole.jsonl"])
 def test_a_merged_file_beside_its_parts_is_read_once(xb, merged):
-    write("corpus/part1.jsonl", lines(FIRST))
-    write("corpus/part2.parquet", parquet(SECOND))
-    write(f"corpus/{merged}", lines(SECOND + FIRST))
+    write("corpus/part1.jsonl", jsonl_bytes(FIRST))
+    write("corpus/part2.parquet", parquet_bytes(SECOND))
+    write(f"corpus/{merged}", jsonl_bytes(SECOND + FIRST))
 
-    result = xb("prepare", job("corpus"))
+    result = prepare(xb, "corpus")
 
-    assert prepared(result) == {"training": SECOND + FIRST}
+    assert documents_in(result) == {"training": SECOND + FIRST}
     assert "part1.jsonl, part2.parquet: its documents are all in other files" in result.out
 
 
 def test_repeated_documents_are_trained_on_with_a_warning(xb):
-    write("a.jsonl", lines(FIRST + FIRST))
-    result = xb("prepare", job("a.jsonl"))
-    assert prepared(result) == {"training": FIRST + FIRST}
+    write("a.jsonl", jsonl_bytes(FIRST + FIRST))
+    result = prepare(xb, "a.jsonl")
+    assert documents_in(result) == {"training": FIRST + FIRST}
     assert "50% of the tokens of a.jsonl are in documents that repeat" in result.err
 
 
 def test_a_few_repeats_are_warned_of_only_where_a_share_is_held_out(xb):
-    write("a.jsonl", lines(texts("a", 30) + texts("a", 1)))
-    assert "warning" not in xb("prepare", job("a.jsonl")).err
-    assert "data.split may hold out copies" in xb("prepare", job("a.jsonl", split=[9, 1])).err
+    write("a.jsonl", jsonl_bytes(numbered_documents("a", 30) + numbered_documents("a", 1)))
+    assert "warning" not in prepare(xb, "a.jsonl").err
+    assert "data.split may hold out copies" in prepare(xb, "a.jsonl", split=[9, 1]).err
 
 
 def test_more_documents_than_fit_in_memory_are_compared_in_buckets(xb, monkeypatch):
     monkeypatch.setattr("xbackend.data.duplicates._DOCUMENTS_IN_MEMORY", 7)
-    documents = texts("a", 60)
-    write("corpus/a.jsonl", lines(documents))
-    write("corpus/b.jsonl", lines(documents[10:40]))
-    write("corpus/test.jsonl", lines(documents[::2]))
-    assert prepared(xb("prepare", job("corpus")))["training"] == documents[1::2]
+    documents = numbered_documents("a", 60)
+    write("corpus/a.jsonl", jsonl_bytes(documents))
+    write("corpus/b.jsonl", jsonl_bytes(documents[10:40]))
+    write("corpus/test.jsonl", jsonl_bytes(documents[::2]))
+    assert prepared_documents(xb, "corpus")["training"] == documents[1::2]
 
 
 def test_the_first_file_rules_keep_every_document(xb):
-    write("corpus/a.jsonl", lines(FIRST + SECOND))
-    write("corpus/b.jsonl", lines(FIRST))
-    write("validation.jsonl", lines(SECOND))
-    splits = prepared(xb("prepare", job("corpus", "validation.jsonl", file_rules=1)))
+    write("corpus/a.jsonl", jsonl_bytes(FIRST + SECOND))
+    write("corpus/b.jsonl", jsonl_bytes(FIRST))
+    write("validation.jsonl", jsonl_bytes(SECOND))
+    splits = prepared_documents(xb, "corpus", "validation.jsonl", file_rules=1)
     assert splits["training"] == FIRST + SECOND + FIRST

@@ -1,4 +1,4 @@
-"""Token files, against megatron-core's own reader and writer."""
+"""Our reader and writer of token files agree with megatron-core's own."""
 
 import gc
 from pathlib import Path
@@ -12,15 +12,24 @@ from xbackend.data.tokens import TokenSamples
 from xbackend.errors import InputError
 
 DOCUMENTS = [[1, 2, 3], [4], [5, 6, 7, 8, 9, 10]]
+#: The position of the one byte in an index that states the type of the tokens.
+TYPE_CODE_OFFSET = 17
 
 
 def write_with_megatron(prefix, documents=DOCUMENTS, dtype=np.uint16):
+    """Write a .bin/.idx pair with megatron-core's own builder, and return its prefix."""
     Path(prefix).parent.mkdir(exist_ok=True)
     builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
     for document in documents:
         builder.add_document(np.asarray(document), [len(document)])
     builder.finalize(f"{prefix}.idx")
     return Path(prefix)
+
+
+def with_type_code(index_content, code):
+    changed = bytearray(index_content)
+    changed[TYPE_CODE_OFFSET] = code
+    return bytes(changed)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint16, np.int32, np.int64])
@@ -33,27 +42,33 @@ def test_megatrons_files_are_mapped(dtype):
 @pytest.mark.parametrize(("code", "dtype"), [(9, np.int32), (10, np.int64)])
 def test_paddles_unsigned_types_are_read(code, dtype):
     prefix = write_with_megatron("corpus", dtype=dtype)
-    index = bytearray(Path("corpus.idx").read_bytes())
-    index[17] = code
-    Path("corpus.idx").write_bytes(index)
-    assert (open_tokens(prefix).dtype.kind, open_tokens(prefix).tolist()) == ("u", list(range(1, 11)))
+    index = Path("corpus.idx")
+    index.write_bytes(with_type_code(index.read_bytes(), code))
+
+    tokens = open_tokens(prefix)
+    assert tokens.dtype.kind == "u"
+    assert tokens.tolist() == list(range(1, 11))
 
 
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(50257, np.uint16), (151936, np.int32)])
 def test_our_files_are_megatrons_byte_for_byte(vocabulary, dtype):
     write_tokens(Path("ours"), [(np.array(document), True) for document in DOCUMENTS], vocabulary)
     write_with_megatron("theirs", dtype=dtype)
-    assert all(Path(f"ours.{end}").read_bytes() == Path(f"theirs.{end}").read_bytes() for end in ("bin", "idx"))
-    dataset = IndexedDataset("ours")  # Named, since its items crash the process once it is collected.
+    assert Path("ours.bin").read_bytes() == Path("theirs.bin").read_bytes()
+    assert Path("ours.idx").read_bytes() == Path("theirs.idx").read_bytes()
+
+    # The data set needs a variable of its own: once it is collected, reading one of its items crashes the process.
+    dataset = IndexedDataset("ours")
     assert dataset[2].tolist() == DOCUMENTS[2]
 
 
 def test_a_sample_outlives_its_dataset():
     prefix = write_with_megatron("corpus")
-    sample = TokenSamples(prefix, open_tokens(prefix), 4, 11, range(2))[1]
+    sample = TokenSamples(prefix, open_tokens(prefix), seq_len=4, vocabulary=11, sample_numbers=range(2))[1]
     gc.collect()
     Path("corpus.bin").write_bytes(b"")
-    assert (sample["tokens"].tolist(), sample["labels"].tolist()) == ([5, 6, 7, 8], [6, 7, 8, 9])
+    assert sample["tokens"].tolist() == [5, 6, 7, 8]
+    assert sample["labels"].tolist() == [6, 7, 8, 9]
 
 
 @pytest.mark.parametrize(
@@ -63,12 +78,19 @@ def test_a_sample_outlives_its_dataset():
         ("idx", lambda content: content[:50], "cut short"),
         ("idx", lambda content: b"", "not a Megatron or Paddle token index"),
         ("idx", lambda content: b"TNTIDX" + content, "lazy"),
-        ("idx", lambda content: content[:17] + b"\x07" + content[18:], "type code 7"),
-        ("bin", None, "needs both"),
+        ("idx", lambda content: with_type_code(content, 7), "type code 7"),
     ],
 )
 def test_a_damaged_pair_is_named(ending, damage, message):
-    prefix, file = write_with_megatron("corpus"), Path(f"corpus.{ending}")
-    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    prefix = write_with_megatron("corpus")
+    file = Path(f"corpus.{ending}")
+    file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(InputError, match=message):
+        open_tokens(prefix)
+
+
+def test_an_index_without_its_tokens_is_named():
+    prefix = write_with_megatron("corpus")
+    Path("corpus.bin").unlink()
+    with pytest.raises(InputError, match="needs both"):
         open_tokens(prefix)

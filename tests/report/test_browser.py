@@ -1,4 +1,4 @@
-"""The page in real Chromium, found on PATH or in the variable CHROMIUM."""
+"""The page works in real Chromium, which is found on PATH or in the variable CHROMIUM."""
 
 import os
 import shutil
@@ -9,7 +9,14 @@ import pytest
 from tests.report.runs import HOSTILE, HOSTILE_NAME, write_hostile_runs
 
 pytestmark = pytest.mark.browser
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+#: With these flags the browser uses no network on its own account, and looks up no host.
+CHROMIUM_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+]
 
 
 @pytest.fixture(scope="module")
@@ -19,18 +26,18 @@ def browser():
     path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     assert path, "Install Chromium, or name it in the variable CHROMIUM."
     with sync_playwright() as playwright:
-        # It looks up no host either, on its own account.
-        flags = [*FLAGS, "--host-resolver-rules=MAP * ~NOTFOUND"]
-        yield playwright.chromium.launch(executable_path=path, args=flags)
+        yield playwright.chromium.launch(executable_path=path, args=CHROMIUM_FLAGS)
 
 
 @pytest.fixture
-def opened(xb, browser):
-    """Opens the hostile runs' page. Whatever a test does there, nothing is requested and nothing is complained of."""
+def open_page(xb, browser):
+    """A function that opens the hostile runs' page. Afterwards the page must have made no request or complaint."""
     assert xb("report", *write_hostile_runs(), "--output", "page.html").status == 0
-    address, requests, complaints = Path("page.html").absolute().as_uri(), [], []
+    address = Path("page.html").absolute().as_uri()
+    requests = []
+    complaints = []
 
-    def open_page(**options):
+    def open_in_new_context(**options):
         page = browser.new_context(**options).new_page()
         page.on("request", lambda request: requests.append(request.url))
         for kind in ("console", "pageerror", "dialog"):
@@ -38,14 +45,16 @@ def opened(xb, browser):
         page.goto(address)
         return page
 
-    yield open_page
+    yield open_in_new_context
+
     for context in browser.contexts:
         context.close()
-    assert (complaints, [url for url in requests if not url.startswith("data:")]) == ([], [address])
+    assert complaints == []
+    assert [url for url in requests if not url.startswith("data:")] == [address]
 
 
-def test_videos_play_and_images_show(opened):
-    page = opened()
+def test_videos_play_and_images_show(open_page):
+    page = open_page()
     play = """async (video) => {
         await video.play();
         await new Promise((done) => video.addEventListener("timeupdate", () => video.currentTime > 0.2 && done()));
@@ -59,8 +68,8 @@ def test_videos_play_and_images_show(opened):
 
 
 @pytest.mark.parametrize("bypass_csp", [False, True])
-def test_hostile_text_is_inert_even_without_the_policy(opened, bypass_csp):
-    page = opened(bypass_csp=bypass_csp)
+def test_hostile_text_is_inert_even_without_the_policy(open_page, bypass_csp):
+    page = open_page(bypass_csp=bypass_csp)
     page.locator(".chart svg").first.hover()
     assert page.locator("#reading").inner_text().startswith(f"{HOSTILE_NAME} 2.3333 at update 3")
     assert page.locator(".prompt").first.inner_text() == HOSTILE
@@ -68,10 +77,12 @@ def test_hostile_text_is_inert_even_without_the_policy(opened, bypass_csp):
     assert page.evaluate("[window.hacked, document.scripts.length, document.images.length]") == [None, 1, 1]
 
 
-def test_the_curves_need_no_script(opened):
-    box = opened(java_script_enabled=False).locator("path.mean").first.bounding_box()
-    assert (box["width"] > 300, box["height"] > 100) == (True, True)
+def test_the_curves_need_no_script(open_page):
+    box = open_page(java_script_enabled=False).locator("path.mean").first.bounding_box()
+    assert box["width"] > 300
+    assert box["height"] > 100
 
 
-def test_it_fits_a_phone(opened):
-    assert opened(viewport={"width": 380, "height": 700}).evaluate("document.documentElement.scrollWidth") == 380
+def test_the_page_fits_a_phone(open_page):
+    page = open_page(viewport={"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 380

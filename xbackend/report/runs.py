@@ -4,18 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from xbackend.errors import InputError
-from xbackend.files.documents import parse_toml, read_document
 from xbackend.job.overrides import dotted
 from xbackend.report.history import Event, read_events
-from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.folder import JobTables, RunFolder
 from xbackend.rundir.redaction import known_secrets, redacted_job
 from xbackend.verify.curves import Curves, read_curves
-
-#: A TOML table, whose values may be of any type.
-_Table = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -110,10 +105,10 @@ def _read_run(path: Path, *, index: int, name: str) -> ReportedRun:
     return ReportedRun(index=index, name=name, folder=folder, curves=curves, job=job, events=events, notes=notes)
 
 
-def _read_job(folder: RunFolder, notes: list[str]) -> _Table:
+def _read_job(folder: RunFolder, notes: list[str]) -> JobTables:
     """Return the tables of the run's resolved job. If the job cannot be read, add to `notes` and return none."""
     try:
-        return parse_toml(read_document(folder.job), folder.job)
+        return folder.read_job()
     except InputError as error:
         notes.append(str(error))
     except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""From text to token files, through `xb prepare`."""
+"""`xb prepare` turns text into cached token files that megatron-core reads."""
 
 import gzip
 import json
@@ -20,19 +20,26 @@ LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" f
 
 @pytest.fixture
 def prepare(xb):
+    """A function that runs `xb prepare` on a job with this data path, `[model]` table and further `[data]` keys."""
+
     def run(path, model=None, **data):
         return xb("prepare", write_job(data={"path": path, "seq_len": 4, **data}, model=model or {}))
 
     return run
 
 
-def documents(result):
+def tokens_by_document(result):
+    """Return each document's tokens, as megatron-core reads the token files that `xb prepare` has named."""
     assert result.status == 0, result.err
-    datasets = [IndexedDataset(prefix) for prefix in re.findall(r"tokens in (.*)\.bin", result.out)]
-    return [dataset[index].tolist() for dataset in datasets for index in range(len(dataset))]
+    documents = []
+    for prefix in re.findall(r"tokens in (.*)\.bin", result.out):
+        dataset = IndexedDataset(prefix)
+        documents += [dataset[index].tolist() for index in range(len(dataset))]
+    return documents
 
 
-def as_bytes(texts):
+def byte_tokens(texts):
+    """Return each text's UTF-8 bytes, followed by the zero that ends a document."""
     return [[*text.encode(), 0] for text in texts]
 
 
@@ -48,7 +55,7 @@ def as_bytes(texts):
 )
 def test_json_lines_read_the_same_however_they_were_saved(prepare, name, content):
     Path(name).write_bytes(content)
-    assert documents(prepare(name)) == as_bytes(TEXTS)
+    assert tokens_by_document(prepare(name)) == byte_tokens(TEXTS)
 
 
 def test_a_folder_of_text_is_one_document_per_file(prepare):
@@ -58,13 +65,14 @@ def test_a_folder_of_text_is_one_document_per_file(prepare):
     Path("corpus/.hidden.txt").write_text("no")
     Path("corpus/picture.png").write_text("no")
     result = prepare("corpus")
-    assert documents(result) == as_bytes(TEXTS)
+    assert tokens_by_document(result) == byte_tokens(TEXTS)
     assert "leaving out 1 other file(s), such as picture.png" in result.err
 
 
 def test_a_long_file_is_tokenized_in_parts_and_stays_one_document(prepare):
-    Path("a.txt").write_text(text := "one line of text\n" * 5)
-    assert documents(prepare("a.txt", text_part_characters=10)) == as_bytes([text])
+    text = "one line of text\n" * 5
+    Path("a.txt").write_text(text)
+    assert tokens_by_document(prepare("a.txt", text_part_characters=10)) == byte_tokens([text])
 
 
 @pytest.mark.parametrize("path", ["tokens", ["tokens/a", "tokens/b.idx"]])
@@ -72,7 +80,7 @@ def test_token_files_are_used_where_they_lie(prepare, path):
     write_with_megatron("tokens/a", [[1] * 9])
     write_with_megatron("tokens/b", [[2] * 5])
     result = prepare(path, cache="cache")
-    assert documents(result) == [[1] * 9, [2] * 5]
+    assert tokens_by_document(result) == [[1] * 9, [2] * 5]
     assert "3 training, 0 validation" in result.out
     assert not Path("cache").exists()
 
@@ -80,14 +88,18 @@ def test_token_files_are_used_where_they_lie(prepare, path):
 def test_text_is_tokenized_once_until_it_changes(prepare):
     Path("a.txt").write_text("the first text")
     assert "tokenizing" in prepare("a.txt").err
+
     Path("a.txt").rename("moved.txt")
     assert "tokenizing" not in prepare("moved.txt").err
+
     Path("moved.txt").write_text("the other text")
-    assert documents(prepare("moved.txt")) == as_bytes(["the other text"])
+    assert tokens_by_document(prepare("moved.txt")) == byte_tokens(["the other text"])
 
 
 def save_tokenizer(folder, words):
-    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["<s>", "</s>", "?", *words])}, "?"))
+    """Save and return a tokenizer that has a token for each of `words`, and adds a start token."""
+    vocabulary = {word: token for token, word in enumerate(["<s>", "</s>", "?", *words])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     stock = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", unk_token="?")
@@ -102,7 +114,8 @@ def test_the_models_own_tokenizer_is_the_default_and_part_of_the_caches_key(prep
     assert "no tokenizer could be loaded" in prepare("a.jsonl", source, tokenizer=None).err
     for words in (["the", "cat"], ["cat", "the", "mat"]):
         stock = save_tokenizer("model", words)
-        assert documents(prepare("a.jsonl", source, tokenizer=None)) == [[*stock.encode(text), 1] for text in TEXTS]
+        expected = [[*stock.encode(text), stock.eos_token_id] for text in TEXTS]
+        assert tokens_by_document(prepare("a.jsonl", source, tokenizer=None)) == expected
     assert "has 256 tokens, but the model only 67" in prepare("a.jsonl", source).err
 
 
@@ -135,5 +148,6 @@ def test_a_folder_is_read_through_links_and_without_our_own_files(xb):
     Path("elsewhere/loop").symlink_to("../corpus")
     write_job(data={"path": "corpus", "cache": "corpus/cache"})
     assert "corpus: 200 tokens" in xb("prepare", "job.toml").out
+
     Path("corpus/c.txt").write_text("y" * 49)
     assert "corpus: 250 tokens" in xb("prepare", "job.toml").out

@@ -9,23 +9,47 @@ import datasets
 import pytest
 import yaml
 
-from tests.data.corpora import documents_of, job, lines, prepared, texts, write, write_documents
-from tests.data.test_formats import POINTER, zipped
+from tests.data.corpora import (
+    LFS_POINTER,
+    documents_by_split,
+    documents_in,
+    documents_of,
+    jsonl_bytes,
+    numbered_documents,
+    prepare,
+    prepared_documents,
+    write,
+    write_corpus_job,
+    write_documents,
+    zip_bytes,
+)
 from tests.data.test_indexed import write_with_megatron
 from tests.jobs import read_metrics
 
 
 def card(*configs):
-    return f"---\n{yaml.safe_dump({'license': 'mit', 'configs': list(configs)})}---\n# A data set\n"
+    """Return a data set's README.md that lists `configs` as its subsets."""
+    front_matter = yaml.safe_dump({"license": "mit", "configs": list(configs)})
+    return f"---\n{front_matter}---\n# A data set\n"
 
 
-def subset(name, **splits):
-    return {"config_name": name, "data_files": [{"split": split, "path": path} for split, path in splits.items()]}
+def subset(name, **patterns_by_split):
+    """Return one entry of a card's `configs`."""
+    data_files = [{"split": split, "path": path} for split, path in patterns_by_split.items()]
+    return {"config_name": name, "data_files": data_files}
 
 
 def stock_splits(folder):
+    """Return the documents of each split as the `datasets` library reads the folder, under our names for splits."""
     loaded = datasets.load_dataset(str(Path(folder).resolve()), cache_dir="stock")
-    return {name.replace("train", "training"): list(split["text"]) for name, split in loaded.items()}
+    splits = {}
+    for name, dataset in loaded.items():
+        splits[name.replace("train", "training")] = list(dataset["text"])
+    return splits
+
+
+def sorted_within_splits(splits):
+    return {split: sorted(documents) for split, documents in splits.items()}
 
 
 @pytest.mark.parametrize("ending", ["parquet", "jsonl.zst"])
@@ -34,8 +58,8 @@ def test_a_downloaded_data_set_trains_on_its_shards_and_not_its_card(xb, ending)
     write_documents("corpus", *shards)
     for name in ("README.md", "LICENSE", "LICENSE-MIT.txt", "README_zh.md", "data/_SUCCESS", "ABOUT.md", "HOW.md"):
         write(f"corpus/{name}", "This is no data, though it is long enough to be.")
-    result = xb("prepare", job("corpus"))
-    assert prepared(result) == {"training": documents_of(*shards)}
+    result = prepare(xb, "corpus")
+    assert documents_in(result) == {"training": documents_of(*shards)}
     assert "leaving out 7 other file(s), such as ABOUT.md (a note on the data)" in result.err
 
 
@@ -46,9 +70,9 @@ def test_json_shards_are_read_beside_json_lines_and_descriptions_are_not(xb):
     write("corpus/shards.json", json.dumps(names))
     write("corpus/index.jsonl", '{"file": "a"}\n{"file": "b"}')
     write("corpus/download.log.1", "a log")
-    write("corpus/pictures.zip", zipped("a.png", "a picture"))
+    write("corpus/pictures.zip", zip_bytes("a.png", "a picture"))
     write("corpus/labels.csv", "file,label\na,1\n")
-    assert prepared(xb("prepare", job("corpus"))) == {"training": documents_of(*names)}
+    assert prepared_documents(xb, "corpus") == {"training": documents_of(*names)}
 
 
 @pytest.mark.parametrize(
@@ -73,42 +97,42 @@ def test_json_shards_are_read_beside_json_lines_and_descriptions_are_not(xb):
 @pytest.mark.parametrize("path", ["corpus", "corpus/**/*"])
 def test_names_tell_the_splits(xb, path, training, validation, test, left_out):
     write_documents("corpus", *training, *validation, *test, *left_out)
-    expected = {"training": training, "validation": validation, "test": test}
-    splits = prepared(xb("prepare", job(path)))
-    assert splits == {split: documents_of(*names) for split, names in expected.items() if names}
+    assert prepared_documents(xb, path) == documents_by_split(training, validation, test)
 
 
 def test_every_word_of_the_datasets_library_names_the_same_split(xb):
-    words = [word for words in datasets.data_files.SPLIT_KEYWORDS.values() for word in words]
-    write_documents("corpus", *(f"my_{word}-1.jsonl" for word in words))
-    ours = prepared(xb("prepare", job("corpus")))
-    assert {split: sorted(own) for split, own in ours.items()} == {
-        split: sorted(own) for split, own in stock_splits("corpus").items()
-    }
+    for words in datasets.data_files.SPLIT_KEYWORDS.values():
+        write_documents("corpus", *(f"my_{word}-1.jsonl" for word in words))
+    ours = prepared_documents(xb, "corpus")
+    assert sorted_within_splits(ours) == sorted_within_splits(stock_splits("corpus"))
 
 
 @pytest.mark.exhaustive
 def test_a_run_evaluates_on_the_data_sets_own_splits(xb):
     write_documents("corpus", "train.jsonl", "validation.jsonl", "test.jsonl")
-    result = xb("train", job("corpus/*.jsonl"))
+    result = xb("train", write_corpus_job("corpus/*.jsonl"))
     assert "holding out validation.jsonl as validation data" in result.err
     assert {"eval_loss", "test_loss"} <= read_metrics()[-1].keys()
 
 
 def test_the_jobs_own_validation_data_replaces_the_data_sets(xb):
     write_documents("corpus", "train.jsonl", "validation.jsonl", "test.jsonl")
-    expected = {"training": texts("train.jsonl"), "test": texts("test.jsonl")}
-    assert prepared(xb("prepare", job("corpus", split=[3, 1]))) == expected
+    expected = {"training": numbered_documents("train.jsonl"), "test": numbered_documents("test.jsonl")}
+    assert prepared_documents(xb, "corpus", split=[3, 1]) == expected
     write_documents(".", "other.jsonl")
-    assert prepared(xb("prepare", job("corpus", "other.jsonl"))) == expected | {"validation": texts("other.jsonl")}
-    assert prepared(xb("prepare", job("corpus", "corpus"))) == expected | {"validation": texts("validation.jsonl")}
+    assert prepared_documents(xb, "corpus", "other.jsonl") == expected | {
+        "validation": numbered_documents("other.jsonl")
+    }
+    assert prepared_documents(xb, "corpus", "corpus") == expected | {
+        "validation": numbered_documents("validation.jsonl")
+    }
 
 
 def test_a_split_too_short_for_a_sample_is_left_out(xb):
     write_documents("corpus", "train.jsonl")
-    write("corpus/test.jsonl", lines(["a"]))
-    result = xb("prepare", job("corpus"))
-    assert prepared(result) == {"training": texts("train.jsonl")}
+    write("corpus/test.jsonl", jsonl_bytes(["a"]))
+    result = prepare(xb, "corpus")
+    assert documents_in(result) == {"training": numbered_documents("train.jsonl")}
     assert "test.jsonl: a test split that is too short" in result.out
 
 
@@ -118,15 +142,15 @@ def test_what_eval_path_names_is_never_trained_on(xb, path, evaluation):
     write_documents("corpus", "a.jsonl", "more/b.jsonl")
     os.symlink("corpus/more", "link")
     shutil.copy("corpus/more/b.jsonl", "copy.jsonl")
-    splits = prepared(xb("prepare", job(path, evaluation)))
-    assert splits == {"training": texts("a.jsonl"), "validation": texts("more/b.jsonl")}
+    splits = prepared_documents(xb, path, evaluation)
+    assert splits == {"training": numbered_documents("a.jsonl"), "validation": numbered_documents("more/b.jsonl")}
 
 
 def test_all_of_a_folder_without_a_training_split_is_held_out_in_every_form(xb):
     write_documents("corpus", "a.jsonl", "more/b.jsonl", "more/math_test.jsonl", "more/b.parquet")
     held_out = documents_of("more/b.jsonl", "more/math_test.jsonl")
-    assert prepared(xb("prepare", job("corpus", "corpus/more/*.jsonl"))) == {
-        "training": texts("a.jsonl"),
+    assert prepared_documents(xb, "corpus", "corpus/more/*.jsonl") == {
+        "training": numbered_documents("a.jsonl"),
         "validation": held_out,
     }
 
@@ -134,57 +158,61 @@ def test_all_of_a_folder_without_a_training_split_is_held_out_in_every_form(xb):
 def test_parts_without_an_ending_are_all_text_or_all_records(xb):
     write("corpus/Makefile", "all: download")
     write("corpus/part-00001", "plain text")
-    assert prepared(xb("prepare", job("corpus"))) == {"training": ["plain text"]}
+    assert prepared_documents(xb, "corpus") == {"training": ["plain text"]}
     write_documents("corpus", "part-00000")
-    assert "part-00001 does not begin with a record" in xb("prepare", job("corpus")).err
+    assert "part-00001 does not begin with a record" in prepare(xb, "corpus").err
 
 
 def test_a_folder_that_is_mostly_unread_is_warned_of(xb):
     write("corpus/notes.txt", "some notes")
     write("corpus/book.rst", "the real data of this folder")
-    assert "most of corpus is in formats that are not read, such as book.rst" in xb("prepare", job("corpus")).err
-    assert prepared(xb("prepare", job("corpus/*.rst"))) == {"training": ["the real data of this folder"]}
+    assert "most of corpus is in formats that are not read, such as book.rst" in prepare(xb, "corpus").err
+    assert prepared_documents(xb, "corpus/*.rst") == {"training": ["the real data of this folder"]}
 
 
 def test_a_link_does_not_lead_a_held_out_folder_into_training(xb):
     write_documents("corpus", "a.jsonl", "test/b.jsonl")
     os.symlink("test", "corpus/alias")
-    assert prepared(xb("prepare", job("corpus"))) == {"training": texts("a.jsonl"), "test": texts("test/b.jsonl")}
+    assert prepared_documents(xb, "corpus") == {
+        "training": numbered_documents("a.jsonl"),
+        "test": numbered_documents("test/b.jsonl"),
+    }
 
 
 def test_held_out_files_are_trained_on_only_by_name(xb):
     write_documents("corpus", "test-1.jsonl")
-    assert "has only held-out data" in xb("prepare", job("corpus")).err
-    assert "but what eval.path holds out" in xb("prepare", job("corpus/test-1.jsonl", "corpus")).err
+    assert "has only held-out data" in prepare(xb, "corpus").err
+    assert "but what eval.path holds out" in prepare(xb, "corpus/test-1.jsonl", "corpus").err
     for path in ("corpus/test-1.jsonl", "corpus/test-*.jsonl"):
-        assert prepared(xb("prepare", job(path))) == {"training": texts("test-1.jsonl")}
-    assert "in spite of its name" in xb("prepare", job(["builtin:rehearsal", "corpus/test-1.jsonl"])).err
+        assert prepared_documents(xb, path) == {"training": numbered_documents("test-1.jsonl")}
+    assert "in spite of its name" in prepare(xb, ["builtin:rehearsal", "corpus/test-1.jsonl"]).err
 
 
 def test_token_files_have_splits_too(xb):
     write_with_megatron("tokens/train_text_document", [[*b"to train on", 0]])
     write_with_megatron("tokens/valid_text_document", [[*b"to validate on", 0]])
-    assert prepared(xb("prepare", job("tokens"))) == {"training": ["to train on"], "validation": ["to validate on"]}
+    assert prepared_documents(xb, "tokens") == {"training": ["to train on"], "validation": ["to validate on"]}
 
 
 def test_a_card_tells_the_files_of_each_split_of_its_default_subset(xb):
     write_documents("corpus", "en/a.parquet", "en/b.parquet", "en/c.parquet", "stray.parquet")
-    write("corpus/fr/a.parquet", POINTER)
+    write("corpus/fr/a.parquet", LFS_POINTER)
     english = subset("en", train="en/[ab].*", test=["en/c.parquet"]) | {"default": True}
     write("corpus/README.md", card(english, subset("fr", train="fr/*")))
-    result = xb("prepare", job("corpus"))
-    assert prepared(result) == stock_splits("corpus")
+    result = prepare(xb, "corpus")
+    assert documents_in(result) == stock_splits("corpus")
     assert "fr/a.parquet: of the subset fr, not en" in result.out
 
 
 def test_of_several_subsets_the_user_chooses(xb):
     write_documents("corpus", "en/train.jsonl", "en/test.jsonl", "fr/train.jsonl")
     write("corpus/README.md", card(subset("en", train="en/train*", test="en/test*"), subset("fr", train="fr/*")))
-    assert "has 2 subsets and no default one" in xb("prepare", job("corpus")).err
-    english = {"training": texts("en/train.jsonl"), "test": texts("en/test.jsonl")}
-    assert prepared(xb("prepare", job("corpus/en"))) == english
+    assert "has 2 subsets and no default one" in prepare(xb, "corpus").err
+    english = {"training": numbered_documents("en/train.jsonl"), "test": numbered_documents("en/test.jsonl")}
+    assert prepared_documents(xb, "corpus/en") == english
+
     shutil.rmtree("corpus/fr")
-    assert prepared(xb("prepare", job("corpus"))) == english
+    assert prepared_documents(xb, "corpus") == english
 
 
 @pytest.mark.parametrize(
@@ -198,19 +226,24 @@ def test_of_several_subsets_the_user_chooses(xb):
 def test_a_card_that_cannot_be_followed_is_an_error(xb, config, message):
     write_documents("corpus", "a.jsonl")
     write("corpus/README.md", card(config))
-    assert message in xb("prepare", job("corpus")).err
+    assert message in prepare(xb, "corpus").err
 
 
 def test_saved_data_sets_are_read_as_load_from_disk_reads_them(xb):
-    splits = {name: datasets.Dataset.from_dict({"text": texts(name, 5)}) for name in ("train", "test", "extra")}
+    splits = {}
+    for name in ("train", "test", "extra"):
+        splits[name] = datasets.Dataset.from_dict({"text": numbered_documents(name, 5)})
     datasets.DatasetDict(splits).save_to_disk("saved", num_shards={"train": 2, "test": 1, "extra": 1})
+    # Mapping leaves a cache file beside the shards, which is no data.
     datasets.load_from_disk("saved")["train"].map(lambda row: {"text": row["text"].upper()})
+
     stock = datasets.load_from_disk("saved")
     expected = {"training": list(stock["train"]["text"]), "test": list(stock["test"]["text"])}
-    assert prepared(xb("prepare", job("saved"))) == expected
-    assert prepared(xb("prepare", job("saved/extra"))) == {"training": list(stock["extra"]["text"])}
+    assert prepared_documents(xb, "saved") == expected
+    assert prepared_documents(xb, "saved/extra") == {"training": list(stock["extra"]["text"])}
+
     os.remove("saved/train/data-00001-of-00002.arrow")
-    assert "data-00001-of-00002.arrow, which is missing" in xb("prepare", job("saved")).err
+    assert "data-00001-of-00002.arrow, which is missing" in prepare(xb, "saved").err
 
 
 def test_a_snapshot_in_the_hubs_cache_is_read_through_its_links(xb):
@@ -222,25 +255,27 @@ def test_a_snapshot_in_the_hubs_cache_is_read_through_its_links(xb):
     write_documents(repository / "blobs", "1f.parquet")
     (repository / "blobs/1f.parquet").rename(repository / "blobs/1f")
     (snapshot / "data/train-00000-of-00002.parquet").symlink_to("../../../blobs/1f")
+
     for path in (repository, snapshot):
-        result = xb("prepare", job(str(path)))
-        assert prepared(result) == {"training": texts("1f.parquet")}
+        result = prepare(xb, str(path))
+        assert documents_in(result) == {"training": numbered_documents("1f.parquet")}
         assert "has only 1 of the 2 shards data/train-*" in result.err
+
     write(repository / "blobs/2e.incomplete", "")
-    assert "has not finished" in xb("prepare", job(str(snapshot))).err
+    assert "has not finished" in prepare(xb, str(snapshot)).err
 
 
 def test_data_beside_itself_is_read_once(xb):
     write_documents("corpus", "a.jsonl", "b.jsonl", "b.parquet")
-    write("corpus/a.json", json.dumps([{"text": text} for text in texts("a.jsonl")]))
-    write("corpus/download.zip", zipped("b.jsonl", lines(texts("b.jsonl"))))
-    assert prepared(xb("prepare", job("corpus"))) == {"training": documents_of("a.jsonl", "b.jsonl", "b.parquet")}
+    write("corpus/a.json", json.dumps([{"text": text} for text in numbered_documents("a.jsonl")]))
+    write("corpus/download.zip", zip_bytes("b.jsonl", jsonl_bytes(numbered_documents("b.jsonl"))))
+    assert prepared_documents(xb, "corpus") == {"training": documents_of("a.jsonl", "b.jsonl", "b.parquet")}
 
 
 def test_check_lists_what_is_read_and_left_out_and_shows_samples(xb):
-    write("corpus/train.jsonl", lines(["one\n", "two \x1b", "three"]))
+    write("corpus/train.jsonl", jsonl_bytes(["one\n", "two \x1b", "three"]))
     write_documents("corpus", "validation.jsonl", "README.md")
-    path = job("corpus", shuffle=False, seq_len=6)
+    path = write_corpus_job("corpus", shuffle=False, seq_len=6)
     out = xb("check", path, "--show", 2).out
     assert "  train.jsonl (JSON): 3 documents, 17 tokens\n" in out
     assert "corpus, left out:\n  README.md: a card or licence\n" in out
@@ -257,7 +292,7 @@ def test_check_lists_what_is_read_and_left_out_and_shows_samples(xb):
 
 def test_evaluation_settings_are_idle_only_without_validation_data(xb):
     write_documents("corpus", "train.jsonl")
-    arguments = ("check", job("corpus"), "--set", "eval.every_steps=2")
+    arguments = ("check", write_corpus_job("corpus"), "--set", "eval.every_steps=2")
     assert "eval.every_steps has no effect" in xb(*arguments).out
     write_documents("corpus", "validation.jsonl")
     assert "has no effect" not in xb(*arguments).out

@@ -7,9 +7,20 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from tests.data.corpora import documents_of, job, lines, prepared, refusal, texts, write, write_documents
+from tests.data.corpora import (
+    documents_by_split,
+    documents_in,
+    jsonl_bytes,
+    numbered_documents,
+    prepare,
+    prepared_documents,
+    refusal,
+    write,
+    write_documents,
+)
 
 TOKEN = "hf_" + "aB3" * 12
+#: By file name, the content of the file and the documents that it must give.
 READABLE = {
     "excel.csv": ("sep=;\r\nid;text\r\n1;one, two\r\n2;three\r\n", ["one, two", "three"]),
     "excel-quoted.csv": ('"sep=^"\nid^text\n1^one; two\n', ["one; two"]),
@@ -21,8 +32,8 @@ READABLE = {
     "backslash.csv": ('id,text\n1,"in C:\\"\n2,"a \\""b"""\n', ["in C:\\", 'a \\"b"']),
     "missing.jsonl": ('{"text": "some words"}\n{"text": NaN}\n', ["some words"]),
     "bytes.csv": ('id,text\n1,b\'caf\\xc3\\xa9\\n\'\n2,\n3,"b""it\'s"""\n', ["café\n", "it's"]),
-    "bytes.jsonl": (lines([str("山水".encode())]), ["山水"]),
-    "code.jsonl": (lines(["b'one'", "x = b'two'", "['a', 'b']"]), ["b'one'", "x = b'two'", "['a', 'b']"]),
+    "bytes.jsonl": (jsonl_bytes([str("山水".encode())]), ["山水"]),
+    "code.jsonl": (jsonl_bytes(["b'one'", "x = b'two'", "['a', 'b']"]), ["b'one'", "x = b'two'", "['a', 'b']"]),
     "tabs.txt": ("id\ttext\tlabel\n1\tone, two\t0\n2\tthree\t1\n", ["one, two", "three"]),
     "commas.txt": ("id,text\n1,some words\n", ["some words"]),
     "prose.txt": ("sound,text,image\nare three media.\n", ["sound,text,image\nare three media.\n"]),
@@ -33,7 +44,7 @@ READABLE = {
 def test_an_export_gives_the_text_that_was_exported(xb, name):
     content, documents = READABLE[name]
     write(name, content)
-    assert prepared(xb("prepare", job(name))) == {"training": documents}
+    assert prepared_documents(xb, name) == {"training": documents}
 
 
 @pytest.mark.parametrize(
@@ -53,8 +64,8 @@ def test_printed_python_containers_stop_the_job(xb, name, content, message):
 def test_a_table_named_as_text_that_lacks_the_column_is_warned_of(xb):
     write("table.txt", "ham\tsome words\n" * 9)
     write("indented.txt", "\tsome words\n" * 9)
-    assert "table.txt: this looks like a table" in xb("prepare", job("table.txt")).err
-    assert "warning" not in xb("prepare", job("indented.txt")).err
+    assert "table.txt: this looks like a table" in prepare(xb, "table.txt").err
+    assert "warning" not in prepare(xb, "indented.txt").err
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.feather"])
@@ -90,18 +101,14 @@ def test_a_file_whose_rows_are_all_held_out_is_not_trained_on_with_the_rest(xb):
 )
 def test_the_splits_of_shared_tasks_are_held_out(xb, training, validation, test):
     write_documents("corpus", training, validation, test)
-    assert prepared(xb("prepare", job("corpus"))) == {
-        "training": documents_of(training),
-        "validation": documents_of(validation),
-        "test": documents_of(test),
-    }
+    assert prepared_documents(xb, "corpus") == documents_by_split([training], [validation], [test])
 
 
 def test_a_name_with_a_splits_word_inside_it_is_warned_of_beside_a_training_split(xb):
     write_documents("corpus", "latest.jsonl", "blindtest.jsonl")
-    assert "warning" not in xb("prepare", job("corpus")).err
+    assert "warning" not in prepare(xb, "corpus").err
     write_documents("corpus", "train.jsonl")
-    assert "warning: blindtest.jsonl: trained on" in xb("prepare", job("corpus")).err
+    assert "warning: blindtest.jsonl: trained on" in prepare(xb, "corpus").err
 
 
 @pytest.mark.parametrize(
@@ -120,9 +127,9 @@ def test_a_file_that_holds_a_secret_is_left_out(xb, name, content):
     write("corpus/the secret.txt", story)
     write(f"corpus/{name}", content)
 
-    result = xb("prepare", job("corpus"))
+    result = prepare(xb, "corpus")
 
-    assert prepared(result) == {"training": [story]}
+    assert documents_in(result) == {"training": [story]}
     assert f"{name}: it holds a secret" in result.out
 
 
@@ -135,4 +142,4 @@ def test_a_placeholder_for_a_data_file_stops_the_job(xb, path, placeholder):
     assert "stands for b.jsonl, which has not been downloaded" in refusal(xb, path)
 
     write_documents("corpus", "b.jsonl")
-    assert prepared(xb("prepare", job(path))) == {"training": texts("a.jsonl") + texts("b.jsonl")}
+    assert prepared_documents(xb, path) == {"training": numbered_documents("a.jsonl") + numbered_documents("b.jsonl")}

@@ -6,9 +6,21 @@ import lzma
 import shutil
 import tarfile
 
+import pyarrow.parquet
 import pytest
 
-from tests.data.corpora import documents_of, job, lines, parquet, prepared, refusal, texts, write, write_documents
+from tests.data.corpora import (
+    documents_by_split,
+    documents_of,
+    jsonl_bytes,
+    numbered_documents,
+    parquet_bytes,
+    prepare,
+    prepared_documents,
+    refusal,
+    write,
+    write_documents,
+)
 
 
 @pytest.mark.parametrize(
@@ -31,13 +43,11 @@ from tests.data.corpora import documents_of, job, lines, parquet, prepared, refu
 )
 def test_splits_are_known_however_they_are_spelled(xb, training, validation, test):
     write_documents("corpus", *training, *validation, *test)
-    expected = {"training": training, "validation": validation, "test": test}
-    splits = prepared(xb("prepare", job("corpus")))
-    assert splits == {split: documents_of(*names) for split, names in expected.items() if names}
+    assert prepared_documents(xb, "corpus") == documents_by_split(training, validation, test)
 
 
 @pytest.mark.parametrize(
-    ("names", "doubtful"),
+    ("names", "ambiguous_name"),
     [
         (["books.jsonl", "dev_to_articles.jsonl", "training_manuals.jsonl", "wiki.jsonl"], "dev_to_articles.jsonl"),
         (["dev_to_articles.jsonl", "training_manuals.jsonl"], "dev_to_articles.jsonl"),
@@ -49,41 +59,43 @@ def test_splits_are_known_however_they_are_spelled(xb, training, validation, tes
     ],
     ids=str,
 )
-def test_ambiguous_names_stop_the_job_until_it_says_what_they_mean(xb, names, doubtful):
+def test_ambiguous_names_stop_the_job_until_it_says_what_they_mean(xb, names, ambiguous_name):
     write_documents("corpus", *names)
     message = refusal(xb, "corpus")
-    assert doubtful in message
+    assert ambiguous_name in message
     assert "data.named_splits = false" in message
-    assert prepared(xb("prepare", job("corpus", named_splits=False))) == {"training": documents_of(*names)}
+    assert prepared_documents(xb, "corpus", named_splits=False) == {"training": documents_of(*names)}
 
 
-def test_naming_a_doubtful_file_settles_it(xb):
+def test_naming_an_ambiguous_file_settles_it(xb):
     write_documents("corpus", "books.jsonl", "unit_test_code.jsonl")
-    books, code = texts("books.jsonl"), texts("unit_test_code.jsonl")
-    assert prepared(xb("prepare", job("corpus", "corpus/unit_*"))) == {"training": books, "validation": code}
-    assert prepared(xb("prepare", job(["corpus", "corpus/unit_test_code.jsonl"]))) == {"training": books + code}
+    books = documents_of("books.jsonl")
+    code = documents_of("unit_test_code.jsonl")
+    assert prepared_documents(xb, "corpus", "corpus/unit_*") == {"training": books, "validation": code}
+    assert prepared_documents(xb, ["corpus", "corpus/unit_test_code.jsonl"]) == {"training": books + code}
 
 
 def test_a_text_whose_title_has_a_splits_word_is_trained_on_with_a_warning(xb):
     write_documents("corpus", "a.txt", "the-turing-test.txt")
-    assert "warning: the-turing-test.txt" in xb("prepare", job("corpus")).err
+    assert "warning: the-turing-test.txt" in prepare(xb, "corpus").err
 
 
-@pytest.mark.parametrize("data", ["data.jsonl", "input.txt", "wiki.train.tokens"])
-def test_side_files_are_not_trained_on(xb, data):
-    write(f"corpus/{data}", lines(["the data"]) if data.endswith("jsonl") else "the data")
+@pytest.mark.parametrize("data_file", ["data.jsonl", "input.txt", "wiki.train.tokens"])
+def test_side_files_are_not_trained_on(xb, data_file):
+    content = jsonl_bytes(["the data"]) if data_file.endswith("jsonl") else "the data"
+    write(f"corpus/{data_file}", content)
     for name in ("vocab.txt", "merges.txt", "DESCRIPTION.md", "about.txt", "urls.txt", "notes.txt"):
         write(f"corpus/{name}", f"{name}, which accompanies the data")
-    assert prepared(xb("prepare", job("corpus"))) == {"training": ["the data"]}
-    assert prepared(xb("prepare", job("corpus/about.txt"))) == {"training": ["about.txt, which accompanies the data"]}
+    assert prepared_documents(xb, "corpus") == {"training": ["the data"]}
+    assert prepared_documents(xb, "corpus/about.txt") == {"training": ["about.txt, which accompanies the data"]}
 
 
 def test_text_beside_records_is_left_out_if_slight_and_else_warned_of(xb):
-    write("corpus/a.jsonl", lines(texts("a", 100)))
+    write("corpus/a.jsonl", jsonl_bytes(numbered_documents("a", 100)))
     write("corpus/how I made this.txt", "with a crawler")
-    assert prepared(xb("prepare", job("corpus"))) == {"training": texts("a", 100)}
+    assert prepared_documents(xb, "corpus") == {"training": numbered_documents("a", 100)}
     write("corpus/how I made this.txt", "a long story " * 100)
-    assert "warning: how I made this.txt" in xb("prepare", job("corpus")).err
+    assert "warning: how I made this.txt" in prepare(xb, "corpus").err
 
 
 @pytest.mark.parametrize(
@@ -104,7 +116,7 @@ def test_json_that_holds_text_in_another_shape_is_not_taken_for_metadata(xb, con
 def test_a_copy_of_a_file_is_read_once(xb):
     write_documents("corpus", "a.jsonl")
     shutil.copy("corpus/a.jsonl", "corpus/a (1).jsonl")
-    assert prepared(xb("prepare", job("corpus"))) == {"training": texts("a.jsonl")}
+    assert prepared_documents(xb, "corpus") == {"training": numbered_documents("a.jsonl")}
 
 
 @pytest.mark.parametrize(
@@ -119,27 +131,26 @@ def test_a_copy_of_a_file_is_read_once(xb):
 def test_two_versions_of_a_data_set_are_read_together_only_by_a_glob(xb, names):
     write_documents("corpus", *names)
     assert "two versions" in refusal(xb, "corpus")
-    assert sorted(prepared(xb("prepare", job("corpus/**/*.jsonl")))["training"]) == sorted(documents_of(*names))
+    splits = prepared_documents(xb, "corpus/**/*.jsonl")
+    assert sorted(splits["training"]) == sorted(documents_of(*names))
 
 
 def test_a_writers_own_folders_are_no_data(xb):
     write_documents("corpus", "part-0.jsonl", "_temporary/0/part-1.jsonl")
     write("corpus/_delta_log/0.json", '{"add": {"path": "part-0.jsonl"}}')
-    assert prepared(xb("prepare", job("corpus"))) == {"training": texts("part-0.jsonl")}
+    assert prepared_documents(xb, "corpus") == {"training": numbered_documents("part-0.jsonl")}
     write("corpus/_delta_log/1.json", '{"remove": {"path": "part-0.jsonl"}}')
     assert "Delta table" in refusal(xb, "corpus")
 
 
 @pytest.mark.parametrize("name", ["all.jsonl", "all.csv", "all.parquet"])
 def test_rows_of_several_splits_in_one_file_stop_the_job(xb, name):
-    import pyarrow.parquet
-
     rows = [{"text": "to train on", "split": "train"}, {"text": "to test on", "split": "test"}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "all.parquet")
     write("all.jsonl", "\n".join(map(json.dumps, rows)))
     write("all.csv", "text,split\nto train on,train\nto test on,test\n")
     assert "column 'split'" in refusal(xb, name)
-    assert prepared(xb("prepare", job(name, named_splits=False))) == {"training": ["to train on", "to test on"]}
+    assert prepared_documents(xb, name, named_splits=False) == {"training": ["to train on", "to test on"]}
 
 
 @pytest.mark.parametrize("column", ["Split", "set", "partition"])
@@ -163,7 +174,8 @@ def test_a_servers_refusal_in_the_place_of_a_download_stops_the_job(xb, answer):
 
 
 def tar_of_one_file():
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
         archive.addfile(tarfile.TarInfo("a.txt"))
     return buffer.getvalue()
 
@@ -191,13 +203,13 @@ def test_a_file_that_is_not_what_its_name_says_stops_the_job(xb, name, content, 
         ("a.csv", ",text\n0,one\n,text\n0,two\n", ["one", "two"]),
         ("a.tsv", 'id\ttext\n1\t"one\n2\ttwo\n3\t5 inch"\n', ['"one', "two", '5 inch"']),
         ("a.tsv", 'id\ttext\n1\t"one\nline more"\n', ["one\nline more"]),
-        ("a.parquet", parquet(["text", "more"]), ["text", "more"]),
+        ("a.parquet", parquet_bytes(["text", "more"]), ["text", "more"]),
     ],
     ids=["null", "joined tables", "stray quotes", "quoted lines", "the column's name"],
 )
 def test_rows_are_read_as_they_were_meant(xb, name, content, documents):
     write(name, content)
-    assert prepared(xb("prepare", job(name))) == {"training": documents}
+    assert prepared_documents(xb, name) == {"training": documents}
 
 
 @pytest.mark.parametrize(("encoding", "text"), [("gbk", "你好你好"), ("windows-1252", "un café noir")])
@@ -206,4 +218,4 @@ def test_utf_8_among_files_of_the_stated_encoding_stops_the_job(xb, encoding, te
     write("corpus/b.txt", text.encode())
     assert "b.txt is valid UTF-8" in refusal(xb, "corpus", encoding=encoding)
     write("corpus/b.txt", f"{text}!".encode("utf-8-sig"))
-    assert prepared(xb("prepare", job("corpus", encoding=encoding))) == {"training": [text, f"{text}!"]}
+    assert prepared_documents(xb, "corpus", encoding=encoding) == {"training": [text, f"{text}!"]}
