@@ -1,6 +1,6 @@
 """Comparing the shell reader with real bash, on harmless scripts of our own. `launch` stands for a trainer."""
 
-import os
+import contextlib
 import re
 import subprocess
 import tempfile
@@ -9,65 +9,99 @@ from pathlib import Path
 
 from xbackend.dialects.shell.reader import read_script
 
-#: It reports on a descriptor of its own, so that no redirection or pipe of the script takes its words.
-LAUNCH = "exec 19>&1 >/dev/null; launch() { builtin printf '%s\\0' \"$@\" $'\\1' >&19; }; export -f launch\n"
+#: `launch` prints its words on a descriptor of its own, so that no redirection or pipe of the script takes them.
+DEFINE_LAUNCH = "exec 19>&1 >/dev/null; launch() { builtin printf '%s\\0' \"$@\" $'\\1' >&19; }; export -f launch\n"
+END_OF_WORD = "\0"
+END_OF_LAUNCH = "\1\0"
+#: What the reader has in place of a word that it does not know, and of a number of words that it does not know.
+UNKNOWN_WORD = None
+UNKNOWN_WORDS = ...
 
 
 @dataclass
 class Comparison:
-    #: The words of each launch.
+    """The words of each launch, as bash passed them and as the reader read them."""
+
     in_bash: list
-    #: The same, with None for an unknown word, and with ... for an unknown number of words.
     read: list
+    #: What bash wrote to standard error.
     errors: str
 
     @property
     def is_known(self):
+        """Whether the reader knew every word, and knew it right."""
         return self.read == self.in_bash
+
+    @property
+    def has_unknown_word(self):
+        return any(UNKNOWN_WORD in words or UNKNOWN_WORDS in words for words in self.read)
 
     @property
     def is_sound(self):
         """Whether each launch of bash is among those that were read, as far as their words are known."""
-        return all(any(fits(read, real) for read in self.read) for real in self.in_bash)
+        return all(self._was_read(launch) for launch in self.in_bash)
+
+    def _was_read(self, real_words):
+        return any(could_be(read_words, real_words) for read_words in self.read)
 
 
-def fits(read, real):
-    pattern = "".join({None: "[^\0]*\0", ...: "(?:[^\0]*\0)*"}.get(word) or re.escape(f"{word}\0") for word in read)
-    return re.fullmatch(pattern, "".join(f"{word}\0" for word in real)) is not None
+def could_be(read_words, real_words):
+    """Whether the real words fit those that were read, where an unknown word fits any."""
+    pattern = ""
+    for word in read_words:
+        if word is UNKNOWN_WORD:
+            pattern += "[^\0]*\0"
+        elif word is UNKNOWN_WORDS:
+            pattern += "(?:[^\0]*\0)*"
+        else:
+            pattern += re.escape(word + END_OF_WORD)
 
-
-def word_of(text):
-    if text.plain is not None:
-        return text.plain
-    return ... if any(getattr(fragment, "splits", True) for fragment in text.fragments if fragment.unknown) else None
+    real_text = "".join(word + END_OF_WORD for word in real_words)
+    return re.fullmatch(pattern, real_text) is not None
 
 
 def compare(script, arguments=()):
-    """Reads the script in an empty folder, and then lets bash run it there."""
-    start = os.getcwd()
+    """Read the script in an empty folder, and then let bash run it there."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "start.sh").write_text(LAUNCH + "unset BASH_ENV")
-        os.mkdir(f"{folder}/work")
-        os.chdir(f"{folder}/work")
-        try:
+        startup_file = Path(folder, "start.sh")
+        startup_file.write_text(DEFINE_LAUNCH + "unset BASH_ENV")
+        working_folder = Path(folder, "work")
+        working_folder.mkdir()
+
+        with contextlib.chdir(working_folder):
             Path("run.sh").write_text(script)
             commands = read_script(Path("run.sh"), arguments).commands
-            environment = {"PATH": "/usr/bin:/bin", "BASH_ENV": f"{folder}/start.sh"}
             result = subprocess.run(
                 ["bash", "run.sh", *arguments],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                env=environment,
+                env={"PATH": "/usr/bin:/bin", "BASH_ENV": str(startup_file)},
                 timeout=60,
             )
-        finally:
-            os.chdir(start)
-    launches = [command.words[1:] for command in commands if str(command.words[0]) == "launch"]
-    # bash drops a word that is only a variable which is not set. The reader keeps it, to report it.
-    read = [[word_of(word) for word in words if word.plain != "" or not is_dropped(word)] for words in launches]
-    calls = result.stdout.decode(errors="replace").split("\1\0")[:-1]
-    return Comparison([call.split("\0")[:-1] for call in calls], read, result.stderr.decode(errors="replace"))
+
+    printed_launches = result.stdout.decode(errors="replace").split(END_OF_LAUNCH)[:-1]
+    return Comparison(
+        in_bash=[launch.split(END_OF_WORD)[:-1] for launch in printed_launches],
+        read=[read_words(command) for command in commands if str(command.words[0]) == "launch"],
+        errors=result.stderr.decode(errors="replace"),
+    )
 
 
-def is_dropped(word):
-    return bool(word.fragments) and all(fragment.unknown for fragment in word.fragments)
+def read_words(command):
+    """Return a command's arguments as strings, or as the marks for unknown words."""
+    words = []
+    for word in command.words[1:]:
+        if word.plain is None:
+            words.append(UNKNOWN_WORDS if may_split(word) else UNKNOWN_WORD)
+        elif not is_only_unset(word):
+            words.append(word.plain)
+    return words
+
+
+def may_split(word):
+    return any(fragment.unknown and fragment.splits for fragment in word.fragments)
+
+
+def is_only_unset(word):
+    """Whether a word is only variables that are not set. bash drops it, and the reader keeps it to report it."""
+    return bool(word.fragments) and all(fragment.is_unset for fragment in word.fragments)

@@ -8,6 +8,7 @@ import re
 
 from hypothesis import strategies as st
 
+#: The forms of each rule. A form that is listed several times is drawn more often. `*(...)` only packs the lines.
 GRAMMAR = {
     "name": ["A", "B", "N"],
     "digit": ["0", "1", "2", "3", "5"],
@@ -115,20 +116,25 @@ GRAMMAR = {
 START = "shopt -s extglob\nA='x  y'; B=b.tar.gz; N=7; L=(p 'q r' ''); declare -A T=([a]=4); set -- -a -b 'two words'\n"
 END = '\nlaunch "$?" "$A" "$B" "$N" "$#" "${#L[@]}" "${L[@]}"\n'
 #: Below this depth only the first form of a rule is used, which does not recurse.
-DEEPEST = 6
+MAX_DEPTH = 6
 
 
-def written(draw, form, depth):
-    def replacement(rule):
+def fill_in_rules(draw, form, depth):
+    """Replace each `«rule»` in a form with one of the rule's own forms, which is filled in in turn."""
+
+    def choose_form(rule):
         forms = GRAMMAR[rule[1]]
-        is_recursive = any("«" in form for form in forms)
-        chosen = forms[0] if depth >= DEEPEST and is_recursive else draw(st.sampled_from(forms))
-        return written(draw, chosen, depth + 1)
+        is_recursive = any("«" in candidate for candidate in forms)
+        if depth >= MAX_DEPTH and is_recursive:
+            return fill_in_rules(draw, forms[0], depth + 1)
+        return fill_in_rules(draw, draw(st.sampled_from(forms)), depth + 1)
 
-    return re.sub(r"«(\w+)»", replacement, form)
+    return re.sub(r"«(\w+)»", choose_form, form)
 
 
 @st.composite
 def scripts(draw):
-    statements = [written(draw, "«statement»", 0) for _ in range(draw(st.integers(1, 4)))]
+    """Draw a script of up to four statements."""
+    count = draw(st.integers(1, 4))
+    statements = [fill_in_rules(draw, "«statement»", depth=0) for _ in range(count)]
     return START + "\n".join(statements) + END

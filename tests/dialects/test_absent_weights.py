@@ -11,6 +11,7 @@ from xbackend.errors import InputError
 from xbackend.launch.fitting import model_to_plan
 from xbackend.spec.registry import family_spec
 
+#: A family, the name of its absent weights, and the preset that the name points to, if it points to any.
 NAMES = [
     ("wan", "Wan2.2-T2V-A14B", "wan2.1-t2v-14b"),
     ("wan", "Wan2.1-T2V-14B-Diffusers", "wan2.1-t2v-14b"),
@@ -31,37 +32,43 @@ NAMES = [
 ]
 
 
-def assert_planned_as(name, family, preset):
-    file = load_job(name, [])
+def assert_planned_as(path, family, preset):
+    """Assert that a file's model is planned as `preset`, or with None that planning is refused."""
+    file = load_job(path, [])
     if preset is None:
         with pytest.raises(InputError, match=r"model\.source"):
             model_to_plan(file)
         return
+
     spec = family_spec(family)
-    assert spec.identity(model_to_plan(file).config) == spec.identity(spec.merge(spec.presets[preset], {}))
+    preset_config = spec.merge(spec.presets[preset], {})
+    assert spec.identity(model_to_plan(file).config) == spec.identity(preset_config)
 
 
 @pytest.mark.parametrize(("family", "name", "preset"), NAMES)
-def test_a_job_file(family, name, preset):
+def test_a_job_file_is_planned_by_the_name_of_its_weights(family, name, preset):
     Path("job.toml").write_text(f"[model]\nfamily = '{family}'\nsource = './absent/{name}'\n")
     assert_planned_as("job.toml", family, preset)
 
 
 @pytest.mark.parametrize("folder", ["./absent", "/path/to/your"])
 @pytest.mark.parametrize(("family", "name", "preset"), NAMES)
-def test_an_import_with_a_real_path_or_a_placeholder(family, name, preset, folder):
+def test_an_import_is_planned_by_the_name_in_a_real_path_or_a_placeholder(family, name, preset, folder):
     if family == "cogvideox":
-        Path(file := "run.sh").write_text(COGVIDEO.replace("--model_path model", f"--model_path {folder}/{name}"))
+        path = "run.sh"
+        text = COGVIDEO.replace("--model_path model", f"--model_path {folder}/{name}")
     else:
-        Path(file := "run.toml").write_text(
-            PIPE.replace("'flux'", f"'{family}'").replace("'model'", f"'{folder}/{name}'")
-        )
-    assert_planned_as(file, family, preset)
+        path = "run.toml"
+        text = PIPE.replace("'flux'", f"'{family}'").replace("'model'", f"'{folder}/{name}'")
+
+    Path(path).write_text(text)
+    assert_planned_as(path, family, preset)
 
 
 def test_check_does_not_hold_the_data_to_a_smaller_model(xb):
     Path("run.toml").write_text(PIPE.replace("'flux'", "'wan'").replace("'model'", "'./absent/Wan2.2-T2V-A14B'"))
-    messages = [finding["message"] for finding in json.loads(xb("check", "run.toml", "--json").out)["findings"]]
+    report = json.loads(xb("check", "run.toml", "--json").out)
+    messages = [finding["message"] for finding in report["findings"]]
     assert "checking the rest against the preset wan2.1-t2v-14b" in messages
 
 

@@ -7,139 +7,106 @@ from pathlib import Path
 import pytest
 
 from tests.dialects import scripts
+from tests.dialects.bash import is_only_unset
+from tests.dialects.random_scripts import PREAMBLE, ScriptGenerator
 from xbackend.dialects.opening import import_with, job_file
 from xbackend.dialects.result import as_toml
 from xbackend.dialects.shell.reader import read_script
 from xbackend.errors import InputError
 
 ARGUMENTS = ["one", "two words", "3"]
-START = 'A="x  y"; B=b.tar.gz; E=; N=7; M=-2; L=(p "q r" ""); show() { launch "$#" "$@" "${1:-none}"; }\n'
+#: What is put into a file to damage it: single characters, and longer pieces that open or close something.
+DAMAGE = [
+    *"\"'`$(){}[]<>|&;#\\\n= -0",
+    *["$(", "${", "$((", "<<E", " -1", " 0", "1e999", " if ", " done ", "$X", "é", "''", ""],
+]
 
 
-class Generator:
-    """Only assignments, control flow and `launch`, with nothing that could match a file."""
-
-    def __init__(self, seed):
-        chance = random.Random(seed)
-        self.pick, self.between = chance.choice, chance.randint
-
-    def number(self, depth=0):
-        if depth > 2 or self.between(0, 2) == 0:
-            return self.pick(["N", "$N", "M", "${#L[@]}", "$#", "010", "0x1f", str(self.between(0, 40))])
-        left, right = self.number(depth + 1), self.number(depth + 1)
-        sign = self.pick(["+", "-", "*", "<", "==", "&&", "||", "&", "|"])
-        forms = [f"{left} {sign} {right}", f"({left}{sign}{right})", f"{left}/{self.between(1, 5)}", f"{left} % 3"]
-        return self.pick([*forms, f"-({left})", f"({left} ? {right} : 2 ** 3)"])
-
-    def expansion(self):
-        name = self.pick("ABEN")
-        edits = ["%.*", "%%.*", "#*.", "##*.", "/a/Z", "//[a-x]/_", ":1", ":1:2", ": -2", "^^", ",,", "/#b/c"]
-        defaults = [
-            f"{self.pick('ABEU')}{sign}{word}" for sign in (":-", "-", ":+", "+") for word in ("d e", "$N", '"f g"')
-        ]
-        elements = ["L[@]", "L[*]", "L[1]", "L[N-7]", "#L[@]", "L[@]:1", "@", "*", "1", "2", "@:2", f"#{name}"]
-        inside = self.pick([name, name + self.pick(edits), self.pick(defaults), self.pick(elements)])
-        return self.pick([f"${{{inside}}}"] * 3 + [f"${name}/", f"$(({self.number()}))"])
-
-    def word(self):
-        def part():
-            quoted = "".join(
-                self.pick([self.expansion(), " ", "w", "\\\n", '\\"', "'"]) for _ in range(self.between(0, 3))
-            )
-            return self.pick(
-                [self.expansion(), f'"{quoted}"', f'"{quoted}"', "--lr=1e-4", "'$A b'", "\\ ", "a#", "$'t\\x41'"]
-            )
-
-        return "".join(part() for _ in range(self.between(1, 2)))
-
-    def words(self):
-        return self.pick([" ", " \\\n  "]).join(self.word() for _ in range(self.between(1, 4)))
-
-    def condition(self):
-        tests = [f'[ "${self.pick("ABE")}" = "x  y" ]', f"[ $N -gt {self.between(0, 9)} ]", "[[ -z $E && $B == *.gz ]]"]
-        tests += [f"(({self.number()}))", '[ -n "$U" ]', '! test "$1" != one', "true", '[[ $A != "x"* || $N -lt 3 ]]']
-        return self.pick(tests)
-
-    def statement(self, depth=0):
-        inner = (lambda: self.statement(depth + 1)) if depth < 2 else (lambda: f"launch {self.words()}")
-        return self.pick(
-            [
-                lambda: f"launch {self.words()} # note \\",
-                lambda: f"launch {self.words()} 2>&1",
-                lambda: f"{self.pick(['', 'export '])}{self.pick('ABE')}{self.pick(['=', '+='])}{self.word()}",
-                lambda: f"N=$((({self.number()}) % 50))",
-                lambda: f"L{self.pick(['=', '+='])}(\n{self.words()} # 'note\n)",
-                lambda: f"if {self.condition()}; then\n{inner()}\nelif {self.condition()}\nthen :\nelse {inner()}\nfi",
-                lambda: f"{self.condition()} && {{ launch yes; true; }} || launch no",
-                lambda: f"for v in {self.word()} {{1..2}}; do launch $v\n{inner()}\ndone",
-                lambda: f"for ((i{depth} = 0; i{depth} < 2; i{depth}++)); do\n{inner()}\ndone",
-                lambda: f'case "$B" in\n x|*.gz) {inner()}\n;;\n *) launch other;;\nesac',
-                lambda: f"show {self.words()}",
-                lambda: f"f{depth}() {{ local A=in\n{inner()}\n}}; f{depth} z",
-                lambda: f"( B=sub\n{inner()}\n)",
-                lambda: "shift",
-            ]
-        )()
+def run_in_bash(script):
+    """Return the words of each `launch` that bash runs, and bash's errors."""
+    Path("real.sh").write_text("set -f; launch() { printf '%s\\0' launch \"$@\"; printf '\\1'; }\n" + script)
+    result = subprocess.run(["bash", "real.sh", *ARGUMENTS], capture_output=True, text=True, env={}, timeout=20)
+    launches = [launch.split("\0")[:-1] for launch in result.stdout.split("\1")[:-1]]
+    return launches, result.stderr
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in (0, 100, 200)], ids=str)
+def plain_words(command):
+    return [word.plain for word in command.words if word.fragments and not is_only_unset(word)]
+
+
+@pytest.mark.parametrize("seeds", [range(100), range(100, 200), range(200, 300)], ids=str)
 def test_the_arguments_are_those_that_bash_passes(seeds):
     for seed in seeds:
-        generator = Generator(seed)
-        text = START + "\n".join(generator.statement() for _ in range(5)) + '\nlaunch "$A" "$B" "$E" "${L[@]}"\n'
-        Path("run.sh").write_text(text)
-        Path("real.sh").write_text("set -f; launch() { printf '%s\\0' launch \"$@\"; printf '\\1'; }\n" + text)
-        output = subprocess.run(["bash", "real.sh", *ARGUMENTS], capture_output=True, text=True, env={}, timeout=20)
-        expected = [call.split("\0")[:-1] for call in output.stdout.split("\1")[:-1]]
+        generator = ScriptGenerator(seed)
+        statements = [generator.statement() for _ in range(5)]
+        script = PREAMBLE + "\n".join(statements) + '\nlaunch "$A" "$B" "$E" "${L[@]}"\n'
+        Path("run.sh").write_text(script)
+
+        expected, errors = run_in_bash(script)
         commands = read_script(Path("run.sh"), ARGUMENTS).commands
-        # bash drops a word that is only a variable which is not set, and the reader keeps it as unknown.
-        read = [[word.plain for word in c.words if any(not fragment.unknown for fragment in word.fragments)] for c in commands]
-        assert read == expected, f"seed {seed}:\n{text}\n{output.stderr}"
+        assert [plain_words(command) for command in commands] == expected, f"seed {seed}:\n{script}\n{errors}"
 
 
-def launched(text, *arguments):
-    Path("run.sh").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return [
-        list(map(str, c.words[1:])) for c in read_script(Path("run.sh"), arguments).commands if str(c.words[0]) == "go"
-    ]
+def arguments_of_go(script):
+    """Read a script, given as text or bytes. Return the arguments of each `go`, with unknown ones as written."""
+    content = script if isinstance(script, bytes) else script.encode()
+    Path("run.sh").write_bytes(content)
+
+    calls = []
+    for command in read_script(Path("run.sh")).commands:
+        name, *arguments = [str(word) for word in command.words]
+        if name == "go":
+            calls.append(arguments)
+    return calls
 
 
 def test_nothing_is_run():
     Path("keep").mkdir()
-    text = "rm -rf keep; touch a; X=$(touch b)`touch c`; echo x >d; eval 'touch e'; bash -c 'touch f'; go $X <(touch g)"
-    assert len(launched(text)) == 1
+    script = (
+        "rm -rf keep; touch a; X=$(touch b)`touch c`; echo x >d; eval 'touch e'; bash -c 'touch f'; go $X <(touch g)"
+    )
+    assert len(arguments_of_go(script)) == 1
     assert sorted(path.name for path in Path().iterdir()) == ["keep", "run.sh"]
 
 
 def test_how_a_file_was_saved_changes_nothing():
-    text = 'A="--lr 1 \\\n --bf16"  # 学习率\ngo $A \\\n  --x\n'
-    for content in (text.encode("gbk"), text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16")):
-        assert launched(content) == [["--lr", "1", "--bf16", "--x"]]
+    script = 'A="--lr 1 \\\n --bf16"  # 学习率\ngo $A \\\n  --x\n'
+    from_windows = script.replace("\n", "\r\n").encode("utf-8-sig")
+    for content in (script.encode("gbk"), from_windows, script.encode("utf-16")):
+        assert arguments_of_go(content) == [["--lr", "1", "--bf16", "--x"]]
 
 
-def test_placeholders_parse_errors_and_sourced_files_do_not_stop_it():
+def test_placeholders_parse_errors_and_sourced_files_do_not_stop_the_reader():
     Path("env.sh").write_text("S=$1")
-    text = 'P=<your data path>\nfoo bar (\nfi\nsource "$(dirname $0)/env.sh" 5\n'
-    text += "cat <<E\ngo no\nE\ngo $P <dir>/x $S <in >out"
-    assert launched(text) == [["<your data path>", "<dir>/x", "5"]]
+    lines = [
+        "P=<your data path>",
+        "foo bar (",
+        "fi",
+        'source "$(dirname $0)/env.sh" 5',
+        "cat <<E\ngo no\nE",
+        "go $P <dir>/x $S <in >out",
+    ]
+    assert arguments_of_go("\n".join(lines)) == [["<your data path>", "<dir>/x", "5"]]
 
 
 def test_a_here_document_that_never_ends_is_reported():
     Path("run.sh").write_text("cat <<END\ntext\nEND \ngo\n")
-    assert ["takes the rest of the file" in finding.message for finding in read_script(Path("run.sh")).findings] == [
-        True
-    ]
+    (finding,) = read_script(Path("run.sh")).findings
+    assert "takes the rest of the file" in finding.message
 
 
 def test_only_what_an_undecided_branch_changes_is_unknown():
-    text = 'A=(--a 1); B="--b 2"; C=3\nif [ -d x ]; then A+=(--c); B="$B --d"; C=4; D=5; else D=5; fi\n'
-    assert launched(text + "[ -f y ] || exit 1\ngo ${A[@]} $B $C $D") == [
-        ["--a", "1", "$A", "--b", "2", "$B", "$C", "5"]
+    lines = [
+        'A=(--a 1); B="--b 2"; C=3',
+        'if [ -d x ]; then A+=(--c); B="$B --d"; C=4; D=5; else D=5; fi',
+        "[ -f y ] || exit 1",
+        "go ${A[@]} $B $C $D",
     ]
+    assert arguments_of_go("\n".join(lines)) == [["--a", "1", "$A", "--b", "2", "$B", "$C", "5"]]
 
 
 @pytest.mark.parametrize(
-    ("text", "limit"),
+    ("script", "limit"),
     [
         ("#" * 1_000_001, "bytes"),
         ("( " * 100, "nesting"),
@@ -153,39 +120,37 @@ def test_only_what_an_undecided_branch_changes_is_unknown():
     ],
     ids=lambda value: value[:20],
 )
-def test_a_limit_gives_a_refusal(text, limit):
+def test_a_limit_gives_a_refusal(script, limit):
     with pytest.raises(InputError, match=limit):
-        launched(text)
+        arguments_of_go(script)
+
+
+def damage(text, generator):
+    """Insert a few pieces of DAMAGE at random positions, some of them in place of the text there."""
+    for _ in range(generator.randint(1, 5)):
+        position = generator.randrange(len(text))
+        inserted = generator.choice(DAMAGE)
+        removed_length = generator.choice([0, 0, 1, 4])
+        text = text[:position] + inserted + text[position + removed_length :]
+    return text
 
 
 @pytest.mark.parametrize("name", ["MEGATRON", "COGVIDEO", "OPENSORA", "PADDLE", "PIPE", "generated"])
 def test_a_damaged_file_is_read_or_refused(name):
     scripts.write_side_files()
-    path, chance = Path("run.toml" if name == "PIPE" else "run.sh"), random.Random(name)
-    junk = [
-        *"\"'`$(){}[]<>|&;#\\\n= -0",
-        "$(",
-        "${",
-        "$((",
-        "<<E",
-        " -1",
-        " 0",
-        "1e999",
-        " if ",
-        " done ",
-        "$X",
-        "é",
-        "''",
-    ]
+    path = Path("run.toml" if name == "PIPE" else "run.sh")
+    generator = random.Random(name)
+
     for seed in range(120):
-        text = getattr(scripts, name, None) or START + Generator(seed).statement() + "\n" + scripts.PADDLE
-        for _ in range(chance.randint(1, 5)):
-            at = chance.randrange(len(text))
-            text = text[:at] + chance.choice([*junk, ""]) + text[at + chance.choice([0, 0, 1, 4]) :]
-        path.write_text(text)
+        if name == "generated":
+            text = PREAMBLE + ScriptGenerator(seed).statement() + "\n" + scripts.PADDLE
+        else:
+            text = getattr(scripts, name)
+        path.write_text(damage(text, generator))
+
         try:
             for draft in import_with(path, (), ()).drafts:
                 assert list(as_toml(draft))
                 job_file(draft, (), {})
         except InputError:
-            continue
+            continue  # A refusal is right too. Any other exception fails the test.

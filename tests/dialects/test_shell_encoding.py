@@ -11,16 +11,18 @@ GBK = ("--set", "data.encoding=gbk")
 
 
 def import_gbk(xb, text, *options):
+    """Save a script in GBK, and import it."""
     Path("run.sh").write_bytes(text.encode("gbk"))
     return xb("import", "run.sh", "--json", *options)
 
 
 def data_path(result):
+    """Return `data.path` from the output of an import that succeeded."""
     assert result.status == 0, result.err
     return json.loads(result.out)["jobs"][0]["job"]["data"]["path"]
 
 
-# The GBK bytes of the second are valid UTF-8, so only the comment shows that the file is not.
+# The GBK bytes of the second folder are valid UTF-8, so only the comment shows that the file is not.
 @pytest.mark.parametrize("folder", ["语料", "山水"])
 def test_a_path_is_right_with_the_encoding_and_an_error_without(xb, folder):
     text = f"# 学习率\nDATA=/data/{folder}\n" + MEGATRON.replace("corpus", "$DATA")

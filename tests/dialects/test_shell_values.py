@@ -8,23 +8,37 @@ from hypothesis import HealthCheck, assume, given, reject, settings
 
 from tests.dialects.bash import compare
 from tests.dialects.generated_scripts import scripts
-from tests.dialects.scripts import MEGATRON, imported
+from tests.dialects.scripts import MEGATRON, import_text, megatron_with
 from tests.jobs import exhaustive
 from xbackend.dialects.shell.builtins.table import BUILTINS
 from xbackend.dialects.shell.reader import read_script
 from xbackend.errors import InputError
 
 
-def computed(snippet):
+def compare_value_of_n(snippet):
+    """Compare what a snippet leaves in the variable N."""
     return compare(f'{snippet}\nlaunch "$N"\n')
+
+
+def read_commands(script):
+    Path("run.sh").write_text(script)
+    return read_script(Path("run.sh")).commands
+
+
+def before_launch(lines, script):
+    """Put `lines` between a script's own variables and its torchrun."""
+    return script.replace("torchrun", f"{lines}\ntorchrun")
 
 
 @pytest.mark.parametrize(("file", "share_known"), [("common_idioms.txt", 0.95), ("rare_idioms.txt", 0.7)])
 def test_no_idiom_gives_a_wrong_value_and_most_are_known(file, share_known):
     snippets = Path(__file__).with_name(file).read_text().split("---\n")[1:]
-    results = {snippet: computed(snippet) for snippet in snippets}
-    assert {snippet: result for snippet, result in results.items() if not result.is_sound} == {}
-    assert sum(result.is_known for result in results.values()) >= share_known * len(results)
+    results = {snippet: compare_value_of_n(snippet) for snippet in snippets}
+
+    wrong = {snippet: result for snippet, result in results.items() if not result.is_sound}
+    assert wrong == {}
+    known_count = sum(result.is_known for result in results.values())
+    assert known_count >= share_known * len(results)
 
 
 @pytest.mark.parametrize(
@@ -37,9 +51,11 @@ def test_no_idiom_gives_a_wrong_value_and_most_are_known(file, share_known):
     ids=["a list's length", "an expanded assignment", "an attribute"],
 )
 def test_the_job_states_what_bash_computes(xb, snippet):
-    job, origins, _ = imported(xb, f"{snippet}\n" + MEGATRON.replace('"$@"', "--seed $N"))
-    assert [[str(job["train.seed"])]] == computed(snippet).in_bash
-    assert origins["train.seed"]["origin"] == "stated"
+    imported = import_text(xb, f"{snippet}\n" + megatron_with("--seed $N"))
+
+    seed = str(imported.job["train.seed"])
+    assert compare_value_of_n(snippet).in_bash == [[seed]]
+    assert imported.origins["train.seed"]["origin"] == "stated"
 
 
 @pytest.mark.parametrize(
@@ -54,9 +70,9 @@ def test_the_job_states_what_bash_computes(xb, snippet):
     ids=["a list's length", "an assignment", "a status", "a variable of bash", "an option"],
 )
 def test_what_only_running_would_tell_is_unsettled(xb, snippet):
-    job, _, _ = imported(xb, MEGATRON.replace("torchrun", f"{snippet}\ntorchrun").replace('"$@"', "--seed $N"))
-    assert "train.seed" not in job
-    assert "unsettled.train.seed" in job
+    imported = import_text(xb, before_launch(snippet, megatron_with("--seed $N")))
+    assert "train.seed" not in imported.job
+    assert "train.seed" in imported.unsettled
 
 
 @pytest.mark.parametrize(
@@ -68,8 +84,8 @@ def test_what_only_running_would_tell_is_unsettled(xb, snippet):
     ],
 )
 def test_arithmetic_that_bash_rejects_is_named_as_the_cause(xb, before, seed, reason):
-    job, _, _ = imported(xb, f"{before}\n" + MEGATRON.replace('"$@"', f"--seed {seed}"))
-    assert reason in job["unsettled.train.seed"]
+    imported = import_text(xb, f"{before}\n" + megatron_with(f"--seed {seed}"))
+    assert reason in imported.job["unsettled.train.seed"]
 
 
 @pytest.mark.parametrize(
@@ -83,9 +99,10 @@ def test_getopt_is_known(arguments):
 def test_a_sourced_file_knows_itself_by_the_name_that_sourced_it():
     Path("sub").mkdir()
     Path("sub/env.sh").write_text('DATA=$(dirname "${BASH_SOURCE[0]}")/data')
-    Path("run.sh").write_text("cd sub; source env.sh; echo $DATA; /bin/echo $DATA")
-    in_bash = subprocess.check_output(["bash", "run.sh"], text=True, timeout=60).split()[0]
-    assert read_script(Path("run.sh")).commands[-1].words[1].plain == in_bash
+    commands = read_commands("cd sub; source env.sh; /bin/echo $DATA")
+
+    in_bash = subprocess.check_output(["bash", "run.sh"], text=True, timeout=60).strip()
+    assert commands[-1].words[1].plain == in_bash
 
 
 @pytest.mark.parametrize("examples", [100, exhaustive(5000)])
@@ -99,8 +116,7 @@ def test_generated_scripts_give_no_wrong_value(examples):
         except InputError:  # Nested loops can make a word that is beyond the limits.
             reject()
         # An unknown operand of arithmetic is taken to be a number, which text such as `x  y` is not.
-        has_unknown = any(word in (None, ...) for words in result.read for word in words)
-        assume(not (has_unknown and "error token" in result.errors))
+        assume(not (result.has_unknown_word and "error token" in result.errors))
         assert result.is_sound, result
 
     check()
@@ -108,6 +124,8 @@ def test_generated_scripts_give_no_wrong_value(examples):
 
 def test_every_builtin_of_bash_has_a_rule():
     listed = subprocess.check_output(["bash", "-c", "compgen -b"], text=True, timeout=60).split()
+
+    # These three run another command, so they are followed where commands are looked up.
     assert set(listed) - set(BUILTINS) == {"builtin", "command", "exec"}
 
 
@@ -115,8 +133,8 @@ def test_no_variable_of_bash_is_taken_for_unset():
     names = subprocess.check_output(["bash", "-c", "compgen -v"], text=True, env={}, timeout=60).split()
     assert len(names) > 30
     for name in names:
-        Path("run.sh").write_text(f"launch ${{{name}+set}}")
-        assert read_script(Path("run.sh")).commands[0].words[-1].plain in ("set", None), name
+        commands = read_commands(f"launch ${{{name}+set}}")
+        assert commands[0].words[-1].plain in ("set", None), name
 
 
 @pytest.mark.parametrize(
@@ -135,26 +153,27 @@ def test_no_variable_of_bash_is_taken_for_unset():
     ids=lambda preamble: preamble[:25],
 )
 def test_what_scripts_do_before_a_launch_leaves_the_job_known(xb, preamble):
-    job, _, findings = imported(xb, MEGATRON.replace("torchrun", f"{preamble}\ntorchrun"))
-    assert job == imported(xb, MEGATRON)[0]
-    assert "error" not in findings
+    imported = import_text(xb, before_launch(preamble, MEGATRON))
+    assert imported.job == import_text(xb, MEGATRON).job
+    assert "error" not in imported.findings
 
 
 def test_a_missing_file_may_have_set_any_variable_but_those_that_are_assigned_after_it():
-    Path("run.sh").write_text("A=1; source missing.sh; B=2; launch $A $B ${C:-3}")
-    assert [word.plain for word in read_script(Path("run.sh")).commands[0].words] == ["launch", None, "2", None]
+    commands = read_commands("A=1; source missing.sh; B=2; launch $A $B ${C:-3}")
+    assert [word.plain for word in commands[0].words] == ["launch", None, "2", None]
 
 
 def test_a_launch_sees_a_side_file_as_it_was_written_before_it():
-    Path("run.sh").write_text("for n in 1 2; do echo $n > ds.json; launch; done; sed -i s/2/3/ ds.json; launch")
-    launches = [command for command in read_script(Path("run.sh")).commands if str(command.words[0]) == "launch"]
+    commands = read_commands("for n in 1 2; do echo $n > ds.json; launch; done; sed -i s/2/3/ ds.json; launch")
+    launches = [command for command in commands if str(command.words[0]) == "launch"]
     assert [command.written["ds.json"].plain for command in launches] == ["1\n", "2\n", None]
 
 
 def test_a_flag_whose_variable_is_not_set_is_reported_through_eval(xb):
-    findings = imported(xb, 'CMD="python pretrain_gpt.py --micro-batch-size $MBS --lr 1"; eval $CMD')[2]
-    assert "$MBS is not set" in findings
+    imported = import_text(xb, 'CMD="python pretrain_gpt.py --micro-batch-size $MBS --lr 1"; eval $CMD')
+    assert "$MBS is not set" in imported.findings
 
 
 def test_a_launch_in_an_unknown_folder_is_reported(xb):
-    assert "the folder of this launch is known only" in imported(xb, "cd $(cat where)\n" + MEGATRON)[2]
+    imported = import_text(xb, "cd $(cat where)\n" + MEGATRON)
+    assert "the folder of this launch is known only" in imported.findings

@@ -23,7 +23,7 @@ class Origin:
     place: Place | None = None
 
     def __str__(self) -> str:
-        text = "the dialect's default" if self.kind == "default" else self.kind
+        text: str = "the dialect's default" if self.kind == "default" else self.kind
         if self.place:
             text += f" at {self.place}"
         return f"{text}: {self.cause}".removesuffix(": ")
