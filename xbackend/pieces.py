@@ -1,116 +1,169 @@
-"""Pieces: the parts of a model's state that one rank holds, in upstream's names and coordinates.
+"""Pieces: the rectangular parts of a model's state that one rank holds.
 
-Whatever fills or reads state goes through pieces, so it needs to know no engine and no layout.
+A piece is described in the names and coordinates of the upstream (stock) model. Whatever fills or reads state goes
+through pieces, and so needs to know no engine and no parallel layout.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-#: A trained `weight` is its fp32 master. Adam's moments follow, and the weight's moving average.
+#: The kinds of state that a parameter has. A trained parameter's `weight` is its fp32 master weight, `exp_avg` and
+#: `exp_avg_sq` are Adam's moments, and `ema` is the moving average of the weight.
 Kind = Literal["weight", "grad", "exp_avg", "exp_avg_sq", "ema"]
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
 class Piece:
+    """A rectangular part of one state tensor, as a view of the memory in which this rank keeps it."""
+
+    #: The upstream name of the parameter or buffer.
     name: str
     kind: Kind
+    #: The shape of the unsharded tensor.
     full_shape: tuple[int, ...]
+    #: The index in the unsharded tensor of the view's first element.
     offset: tuple[int, ...]
-    #: The rank's own memory: writing to it changes the state.
+    #: The rank's own memory, so writing to the view changes the state.
     view: Tensor
-    #: Another rank has the same values. The pieces that are no replicas cover each tensor exactly once.
+    #: Whether another rank owns the same values. The pieces that are not replicas cover each tensor exactly once.
     is_replica: bool = False
     is_frozen: bool = False
 
     @classmethod
     def unsharded(cls, name: str, tensor: Tensor, kind: Kind = "weight") -> "Piece":
-        return cls(name, kind, tuple(tensor.shape), (0,) * tensor.ndim, tensor.detach())
-
-    def parts(self, most_elements: int) -> Iterator["Piece"]:
-        """The piece in runs of whole rows, each of about `most_elements` at most."""
-        if self.view.numel() <= most_elements:
-            yield self
-            return
-        rows = max(1, most_elements // math.prod(self.view.shape[1:]))
-        for index, view in enumerate(self.view.split(rows)):
-            yield replace(self, offset=(self.offset[0] + index * rows, *self.offset[1:]), view=view)
+        """Return one piece that covers all of `tensor`."""
+        return cls(name, kind, full_shape=tuple(tensor.shape), offset=(0,) * tensor.ndim, view=tensor.detach())
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """Where the view lies in the full tensor."""
-        return tuple(slice(start, start + size) for start, size in zip(self.offset, self.view.shape, strict=True))
+        """The index that selects this piece from the unsharded tensor."""
+        extents = zip(self.offset, self.view.shape, strict=True)
+        return tuple(slice(start, start + size) for start, size in extents)
+
+    def parts(self, most_elements: int) -> Iterator["Piece"]:
+        """Split the piece along dimension 0 into pieces of at most `most_elements`. A row is never split."""
+        if self.view.numel() <= most_elements:
+            yield self
+            return
+
+        row_elements = math.prod(self.view.shape[1:])
+        rows_per_part = max(1, most_elements // row_elements)
+        for index, view in enumerate(self.view.split(rows_per_part)):
+            first_row = self.offset[0] + index * rows_per_part
+            yield replace(self, offset=(first_row, *self.offset[1:]), view=view)
 
 
 @dataclass(frozen=True)
 class Span:
+    """Consecutive indices along the sharded dimension of a rank's tensor, and where they are in the unsharded one."""
+
     local_start: int
     full_start: int
     length: int
 
 
-@dataclass(frozen=True)
-class Shard:
-    """How a rank's tensor lies in the upstream one."""
+class Box(NamedTuple):
+    """A rectangular region of a tensor."""
 
+    #: The index of the region's first element.
+    corner: tuple[int, ...]
+    size: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """Where the local tensor of a tensor-parallel rank lies in the unsharded upstream tensor."""
+
+    #: The upstream name of the parameter or buffer.
     name: str
     full_shape: tuple[int, ...]
-    #: The local dimension that was split, and the runs along it. What no run covers is padding.
+    #: The dimension of the local tensor that is sharded.
     dim: int = 0
+    #: The parts of that dimension that the rank has, or None if the tensor is replicated. A fused QKV weight has three
+    #: spans. Local indices that no span covers are padding.
     spans: tuple[Span, ...] | None = None
-    #: The local tensor is the transpose of upstream's.
+    #: Whether the local tensor is the transpose of upstream's.
     transposed: bool = False
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every tensor-parallel rank has all of the tensor."""
+        return self.spans is None
 
     def pieces(
         self,
         kind: Kind,
         local_shape: tuple[int, ...],
         flat: Tensor,
+        *,
         start: int = 0,
         is_replica: bool = False,
         is_frozen: bool = False,
     ) -> Iterator[Piece]:
-        """The pieces in `flat`, which holds the flattened local tensor from element `start` on."""
+        """Yield the pieces that `flat` consists of, as views of it. Padding is left out.
+
+        `flat` holds the elements of the flattened local tensor from index `start` on. Data parallelism shards
+        flattened tensors, so `flat` may begin and end in the middle of a row.
+        """
         position = 0
-        for corner, size in boxes(local_shape, start, start + flat.numel()):
-            box = flat.detach()[position : position + math.prod(size)].view(size)
-            position += box.numel()
-            for offset, view in self._cut(corner, box):
+        for box in flat_range_to_boxes(local_shape, start, start + flat.numel()):
+            box_elements = math.prod(box.size)
+            values = flat.detach()[position : position + box_elements].view(box.size)
+            position += box_elements
+
+            for offset, view in self._locate(box.corner, values):
                 if self.transposed:
-                    offset, view = offset[::-1], view.t()
-                yield Piece(self.name, kind, self.full_shape, offset, view, is_replica, is_frozen)
+                    offset = offset[::-1]
+                    view = view.t()
+                yield Piece(self.name, kind, self.full_shape, offset, view, is_replica=is_replica, is_frozen=is_frozen)
 
-    def _cut(self, corner: tuple[int, ...], box: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    def _locate(self, corner: tuple[int, ...], values: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+        """Cut a box of the local tensor along the spans, and yield each part's unsharded offset with its view."""
         if self.spans is None:
-            yield corner, box
+            yield corner, values
             return
-        dim = self.dim
+
+        box_start = corner[self.dim]
+        box_end = box_start + values.shape[self.dim]
         for span in self.spans:
-            low = max(span.local_start, corner[dim])
-            high = min(span.local_start + span.length, corner[dim] + box.shape[dim])
-            if low < high:
-                offset = (*corner[:dim], span.full_start + low - span.local_start, *corner[dim + 1 :])
-                yield offset, box.narrow(dim, low - corner[dim], high - low)
+            overlap_start = max(span.local_start, box_start)
+            overlap_end = min(span.local_start + span.length, box_end)
+            if overlap_start >= overlap_end:
+                continue
+
+            offset = list(corner)
+            offset[self.dim] = span.full_start + overlap_start - span.local_start
+            view = values.narrow(self.dim, overlap_start - box_start, overlap_end - overlap_start)
+            yield tuple(offset), view
 
 
-def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """Cut a flat range of a row-major tensor into a few boxes, in order, each as (corner, size)."""
+def flat_range_to_boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
+    """Cut the elements from `start` to `stop` of a flattened row-major tensor into a few boxes, in order.
+
+    In a matrix, these are at most the end of one row, a block of complete rows, and the beginning of another row.
+    """
     if not shape:
-        yield from [((), ())] * (stop - start)
+        if start < stop:
+            yield Box(corner=(), size=())
         return
-    row = math.prod(shape[1:])
+
+    row_shape = shape[1:]
+    row_elements = math.prod(row_shape)
+    row_origin = (0,) * len(row_shape)
     while start < stop:
-        index, inside = divmod(start, row)
-        if inside == 0 and stop - start >= row:
-            rows = (stop - start) // row
-            yield (index, *[0] * len(shape[1:])), (rows, *shape[1:])
-            start += rows * row
+        row, start_in_row = divmod(start, row_elements)
+        complete_rows = (stop - start) // row_elements
+
+        if start_in_row == 0 and complete_rows > 0:
+            yield Box(corner=(row, *row_origin), size=(complete_rows, *row_shape))
+            start += complete_rows * row_elements
         else:
-            end = min(stop, (index + 1) * row)
-            for corner, size in boxes(shape[1:], inside, end - index * row):
-                yield (index, *corner), (1, *size)
-            start = end
+            stop_in_row = min(stop - row * row_elements, row_elements)
+            for box in flat_range_to_boxes(row_shape, start_in_row, stop_in_row):
+                yield Box(corner=(row, *box.corner), size=(1, *box.size))
+            start += stop_in_row - start_in_row

@@ -1,3 +1,5 @@
+"""Fixtures for the engines' tests."""
+
 import functools
 
 import pytest
@@ -8,7 +10,10 @@ from tests.reference import scattered, stock_model
 
 @pytest.fixture(scope="session")
 def pretrained(tmp_path_factory):
-    """The folder that stock transformers saved for a tiny model. The toy family starts from random pieces."""
+    """Return a function from a tiny model's name to a folder in which its stock library has saved it.
+
+    The toy model has no such library, so it gets None, and starts from random weights.
+    """
 
     @functools.cache
     def folder(model):

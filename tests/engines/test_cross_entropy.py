@@ -1,46 +1,79 @@
-import math
+"""The fused linear cross-entropy computes what torch does, without ever holding all of the logits."""
+
+from typing import NamedTuple
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.engines.test_megatron import Recorder
-from xbackend.engines.cross_entropy import VocabularySlice, chunked_cross_entropy
+from tests.engines.recorder import OperatorRecorder
+from xbackend.engines.cross_entropy import VocabularyShard, linear_cross_entropy
 
-TOKENS, WIDTH, WORDS = 1000, 8, 301
+TOKENS = 1000
+WIDTH = 8
+VOCABULARY = 301
+PADDING_ROWS = 3
+#: A chunk has at least 256 tokens.
+CHUNKS = 4
 
 
-def tensors(dtype=torch.float32, padding=3):
+class Inputs(NamedTuple):
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    labels: torch.Tensor
+
+
+@pytest.fixture
+def inputs():
     generator = torch.Generator().manual_seed(0)
-    hidden = torch.randn(2, TOKENS // 2, WIDTH, generator=generator).to(dtype).requires_grad_()
-    weight = torch.randn(WORDS + padding, WIDTH, generator=generator).to(dtype).requires_grad_()
-    labels = torch.randint(WORDS, (2, TOKENS // 2), generator=generator)
+    hidden = torch.randn(2, TOKENS // 2, WIDTH, generator=generator, requires_grad=True)
+    weight = torch.randn(VOCABULARY + PADDING_ROWS, WIDTH, generator=generator, requires_grad=True)
+    labels = torch.randint(VOCABULARY, (2, TOKENS // 2), generator=generator)
     labels[0, 100:400] = -100
-    return hidden, weight, labels
+    return Inputs(hidden, weight, labels)
+
+
+def fused_loss(inputs, expected_gradient=1.0):
+    vocabulary = VocabularyShard(start=0, size=VOCABULARY)
+    return linear_cross_entropy(*inputs, vocabulary=vocabulary, expected_gradient=torch.tensor(expected_gradient))
+
+
+def count_products(recorder):
+    return recorder.calls["mm"] + recorder.calls["addmm_"]
 
 
 @pytest.mark.parametrize("expected_gradient", [0.25, 7.0])
-def test_loss_and_gradients_are_torchs_whatever_gradient_was_expected(expected_gradient):
-    hidden, weight, labels = tensors()
-    ours = chunked_cross_entropy(hidden, weight, labels, VocabularySlice(0, WORDS), torch.tensor(expected_gradient))
-    theirs = F.cross_entropy(F.linear(hidden, weight[:WORDS]).flatten(0, 1), labels.flatten(), reduction="sum")
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(loss / 4, (hidden, weight)) for loss in (ours, theirs)))
+def test_loss_and_gradients_are_torchs_whatever_gradient_was_expected(inputs, expected_gradient):
+    logits = F.linear(inputs.hidden, inputs.weight[:VOCABULARY])
+    torch_loss = F.cross_entropy(logits.flatten(0, 1), inputs.labels.flatten(), reduction="sum")
+    torch_gradients = torch.autograd.grad(torch_loss / 4, (inputs.hidden, inputs.weight))
+
+    loss = fused_loss(inputs, expected_gradient)
+    gradients = torch.autograd.grad(loss / 4, (inputs.hidden, inputs.weight))
+
+    torch.testing.assert_close(loss, torch_loss)
+    torch.testing.assert_close(gradients, torch_gradients)
 
 
-def test_the_logits_never_exist_whole():
-    hidden, weight, labels = tensors()
-    with Recorder() as recorder:
-        chunked_cross_entropy(hidden, weight, labels, VocabularySlice(0, WORDS), torch.tensor(1.0)).backward()
-    assert max(math.prod(shape) for _, shape in recorder.sizes) < TOKENS * WORDS / 3
-    assert recorder.calls["mm"] + recorder.calls["addmm_"] == 3 * 4  # Nothing is computed twice.
+def test_the_logits_never_exist_all_at_once(inputs):
+    with OperatorRecorder() as recorder:
+        fused_loss(inputs).backward()
+
+    assert max(output.elements for output in recorder.outputs) < TOKENS * VOCABULARY / 3
+    # Each chunk has a product for the logits and one for each of the two gradients, so nothing is computed twice.
+    assert count_products(recorder) == 3 * CHUNKS
 
 
-def test_a_frozen_weight_and_an_evaluation_cost_no_gradient():
-    hidden, weight, labels = tensors()
-    arguments = (labels, VocabularySlice(0, WORDS), torch.tensor(1.0))
-    with Recorder() as frozen:
-        chunked_cross_entropy(hidden, weight.detach(), *arguments).backward()
-    with Recorder() as evaluation, torch.no_grad():
-        chunked_cross_entropy(hidden, weight, *arguments)
-    assert [run.calls["mm"] + run.calls["addmm_"] for run in (frozen, evaluation)] == [2 * 4, 4]
+def test_a_frozen_weight_costs_no_gradient(inputs):
+    frozen = inputs._replace(weight=inputs.weight.detach())
+    with OperatorRecorder() as recorder:
+        fused_loss(frozen).backward()
+
+    assert count_products(recorder) == 2 * CHUNKS
+
+
+def test_an_evaluation_costs_no_gradient(inputs):
+    with OperatorRecorder() as recorder, torch.no_grad():
+        fused_loss(inputs)
+
+    assert count_products(recorder) == CHUNKS

@@ -1,165 +1,181 @@
-"""What the engine does besides computing the right numbers."""
+"""How the megatron engine works: its kernels, recomputation, memory, overlapped collectives and half precision."""
 
 import collections
-import math
-import traceback
+from typing import NamedTuple
 
 import numpy as np
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from tests.engines.recorder import OperatorRecorder
 from tests.harness import run_trace, spawn, started, wrap
 from tests.jobs import CONFIGS, layout
 from tests.reference import samples_for, stock_model
-from xbackend.engines.partition import split_units
 from xbackend.training.batches import micro_batches
 
+FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+ALLOCATING_OPERATORS = ("zeros", "empty", "clone", "_to_copy")
 
-class Recorder(TorchDispatchMode):
-    """Counts operators, and keeps the size of each real tensor that they make."""
 
-    def __init__(self):
-        super().__init__()
-        self.calls, self.sizes, self.waits = collections.Counter(), [], []
+class RecordedUpdate(NamedTuple):
+    """The operators of one update on one rank, counted by name."""
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        name = operator.__name__.partition(".")[0]
-        self.calls[name] += 1
-        self.sizes += [(name, t.shape) for t in tree_leaves(result) if isinstance(t, torch.Tensor) and not t.is_meta]
-        if name in ("_local_scalar_dense", "nonzero", "masked_select", "equal"):
-            self.waits.append(traceback.format_stack()[-3:])
-        return result
+    backward_calls: collections.Counter
+    #: The places in `backward` at which the host would wait for the device.
+    backward_waits: list
+    step_calls: collections.Counter
 
 
 def _record_update(rank_info, job, model):
     with started(rank_info, job, model) as (family, _, engine):
         batches = micro_batches(job, family, samples_for(model), engine.dp_rank, 1)
-        with Recorder() as backward:
+        with OperatorRecorder() as backward:
             engine.backward(batches)
-        with Recorder() as step:
+        with OperatorRecorder() as step:
             engine.step(1e-3)
-    return backward.calls, backward.waits, step.calls
+    return RecordedUpdate(backward.calls, backward.waits, step.calls)
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
 def test_an_update_takes_the_fused_paths_and_never_waits_for_the_device(model):
     job = layout(tp=2, pp=2, cp=2, sequence_parallel=True, precision="bf16")
-    for calls, waits, step in spawn(8, _record_update, job, model):
-        assert waits == []
-        assert calls["_scaled_dot_product_flash_attention_for_cpu"] > 0
-        assert calls["_softmax"] == calls["_safe_softmax"] == 0
-        assert step["_fused_adamw_"] > 0
-        assert step["_local_scalar_dense"] == 1  # The gradient norm.
+
+    for update in spawn(8, _record_update, job, model):
+        assert update.backward_waits == []
+        assert update.backward_calls[FUSED_ATTENTION] > 0
+        assert update.backward_calls["_softmax"] == 0
+        assert update.backward_calls["_safe_softmax"] == 0
+        assert update.step_calls["_fused_adamw_"] > 0
+        # The step reads one number from the device, which is the gradient norm.
+        assert update.step_calls["_local_scalar_dense"] == 1
 
 
 @pytest.mark.parametrize(
-    ("memory", "redone_blocks", "redone_attentions"),
+    ("memory", "recomputed_mlps", "recomputed_attentions"),
     [
-        ({}, 0, 0),
-        ({"recompute": "selective"}, [3, 2], 0),
+        ({}, [0, 0], [0, 0]),
+        ({"recompute": "selective"}, [3, 2], [0, 0]),
         ({"recompute": "full"}, [3, 2], [3, 2]),
-        ({"recompute": "full", "recompute_layers": 1}, 1, 1),
+        ({"recompute": "full", "recompute_layers": 1}, [1, 1], [1, 1]),
     ],
 )
-def test_recompute_redoes_what_it_says_on_each_stage(memory, redone_blocks, redone_attentions):
-    stages = spawn(2, _record_update, layout(pp=2, micro=8, **memory), "llama")
-    blocks = np.array([3, 2])
-    # The CPU's SwiGLU computes one more in each backward pass.
-    assert [calls["silu"] - calls["silu_backward"] for calls, _, _ in stages] == list(blocks + redone_blocks)
-    attentions = [calls["_scaled_dot_product_flash_attention_for_cpu"] for calls, _, _ in stages]
-    assert attentions == list(blocks + redone_attentions)
+def test_recompute_redoes_what_it_says_on_each_stage(memory, recomputed_mlps, recomputed_attentions):
+    blocks_per_stage = [3, 2]
+
+    updates = spawn(2, _record_update, layout(pp=2, micro=8, **memory), "llama")
+
+    for stage, blocks in enumerate(blocks_per_stage):
+        calls = updates[stage].backward_calls
+        # The CPU's SwiGLU computes one more SiLU in each backward pass.
+        mlp_forwards = calls["silu"] - calls["silu_backward"]
+        assert mlp_forwards == blocks + recomputed_mlps[stage]
+        assert calls[FUSED_ATTENTION] == blocks + recomputed_attentions[stage]
 
 
-def _record_start(rank_info, job, config, weights):
-    with Recorder() as recorder, started(rank_info, job, config, weights) as (_, _, engine):
-        held = sum(held.tensor.numel() for held in engine.layout.held.values())
+class ElementCounts(NamedTuple):
+    #: The elements of the rank's weights, before data parallelism shards their masters.
+    local: int
+    #: The elements of the master weights that the rank updates.
+    owned: int
+    #: The elements of all the tensors that were allocated while the engine started.
+    allocated: int
+
+
+def _count_elements_at_start(rank_info, job, config, weights):
+    with OperatorRecorder() as recorder, started(rank_info, job, config, weights) as (_, _, engine):
+        local = sum(entry.tensor.numel() for entry in engine.layout.tensors.values())
         owned = sum(piece.view.numel() for piece in engine.pieces("weight"))
-    made = sum(math.prod(shape) for name, shape in recorder.sizes if name in ("zeros", "empty", "clone", "_to_copy"))
-    return held, owned, made
+    allocated = sum(output.elements for output in recorder.outputs if output.operator in ALLOCATING_OPERATORS)
+    return ElementCounts(local, owned, allocated)
 
 
-def test_a_rank_allocates_and_reads_only_its_share(tmp_path):
+def test_a_rank_allocates_and_reads_only_its_shards(tmp_path):
     config = CONFIGS["llama"] | {"num_hidden_layers": 4, "vocab_size": 512, "hidden_size": 64, "intermediate_size": 256}
     model = stock_model(config)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    whole = model.num_parameters()
-    ranks = spawn(8, _record_start, layout(dp=2, tp=2, pp=2, bucket_elements=10**6), config, tmp_path)
-    for held, owned, made in ranks:
-        assert held == pytest.approx(whole / 4, rel=0.01)
-        assert owned == pytest.approx(whole / 8, rel=0.02)
-        # The weights, the flat buffer that they then move to, and their gradients.
-        assert made <= 3.05 * held
+    job = layout(dp=2, tp=2, pp=2, bucket_elements=10**6)
+
+    for counts in spawn(8, _count_elements_at_start, job, config, tmp_path):
+        assert counts.local == pytest.approx(model.num_parameters() / 4, rel=0.01)
+        assert counts.owned == pytest.approx(model.num_parameters() / 8, rel=0.02)
+        # The rank allocates the weights, the flat buffer that they then move to, and their gradients.
+        assert counts.allocated <= 3.05 * counts.local
+
+
+def _count_overlapped_collectives(rank_info, job):
+    """Count by name the bucket collectives of the second update that start between its first and last product."""
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
+
+    recorder = OperatorRecorder()
+    # For each collective, its name and the number of matrix products before it.
+    starts = []
+
+    def record_start(method, *args, **kwargs):
+        starts.append((method.__name__, recorder.calls["mm"]))
+        return method(*args, **kwargs)
+
+    wrap(_ParamAndGradBucketGroup, "start_grad_sync", record_start)
+    wrap(_ParamAndGradBucketGroup, "start_param_sync", record_start)
+
+    with started(rank_info, job, "llama") as (family, _, engine):
+        for step in (1, 2):
+            starts.clear()
+            with OperatorRecorder() as recorder:
+                engine.backward(micro_batches(job, family, samples_for("llama"), engine.dp_rank, step))
+            engine.step(1e-3)
+
+    all_products = recorder.calls["mm"]
+    return collections.Counter(name for name, products in starts if 0 < products < all_products)
 
 
 def test_gradient_reduce_and_parameter_gather_overlap_with_compute():
-    overlapped = spawn(2, _overlapped_collectives, layout(dp=2))[0]
-    assert overlapped["start_grad_sync"] > 1
-    assert overlapped["start_param_sync"] > 1
-    plain = layout(dp=2, overlap_grad_reduce=False, overlap_param_gather=False)
-    assert spawn(2, _overlapped_collectives, plain)[0] == {}
+    by_default = spawn(2, _count_overlapped_collectives, layout(dp=2))[0]
+    assert by_default["start_grad_sync"] > 1
+    assert by_default["start_param_sync"] > 1
 
-
-def _overlapped_collectives(rank_info, job):
-    """The bucket collectives of the second update that start between its first and last matrix product."""
-    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as Buckets
-
-    started_at = []
-
-    def spy(method, *args, **kwargs):
-        started_at.append((method.__name__, recorder.calls["mm"]))
-        return method(*args, **kwargs)
-
-    wrap(Buckets, "start_grad_sync", spy)
-    wrap(Buckets, "start_param_sync", spy)
-    recorder = Recorder()
-    with started(rank_info, job, "llama") as (family, _, engine):
-        for step in (1, 2):
-            started_at.clear()
-            with Recorder() as recorder:
-                engine.backward(micro_batches(job, family, samples_for("llama"), engine.dp_rank, step))
-            engine.step(1e-3)
-    return collections.Counter(name for name, products in started_at if 0 < products < recorder.calls["mm"])
+    without_overlap = layout(dp=2, overlap_grad_reduce=False, overlap_param_gather=False)
+    assert spawn(2, _count_overlapped_collectives, without_overlap)[0] == {}
 
 
 def test_random_weights_are_the_same_in_every_layout():
     samples = samples_for("gpt2")
-    one, split = (
-        run_trace(layout(micro=2, **options), "gpt2", samples).weights[0]
-        for options in ({}, {"dp": 2, "tp": 2, "pp": 2, "precision": "bf16"})
-    )
-    assert one.keys() == split.keys()
-    assert all(np.array_equal(one[name], split[name]) for name in one)
+    sharded_job = layout(micro=2, dp=2, tp=2, pp=2, precision="bf16")
+
+    unsharded = run_trace(layout(micro=2), "gpt2", samples).weights[0]
+    sharded = run_trace(sharded_job, "gpt2", samples).weights[0]
+
+    assert unsharded.keys() == sharded.keys()
+    for name, weight in unsharded.items():
+        assert np.array_equal(weight, sharded[name]), name
 
 
 @pytest.mark.parametrize("zero", [0, 1])
 def test_bf16_accumulates_updates_too_small_for_it_in_fp32_masters(pretrained, zero):
-    job = layout(dp=2, precision="bf16", zero=zero).with_values(optimizer={"lr": 1e-5})
+    # Adam's first update moves each weight by the learning rate. This one is 1/400 of a bf16 step.
+    lr = 1e-5
+    job = layout(dp=2, precision="bf16", zero=zero).with_values(optimizer={"lr": lr})
+
     trace = run_trace(job, "llama", samples_for("llama"), pretrained("llama"))
-    before, after = (weights["model.norm.weight"] for weights in trace.weights[:2])
-    assert np.abs(after - before) == pytest.approx(1e-5, rel=0.05)  # Adam's first step, and 1/400 of a bf16 step.
+
+    before = trace.weights[0]["model.norm.weight"]
+    after = trace.weights[1]["model.norm.weight"]
+    assert np.abs(after - before) == pytest.approx(lr, rel=0.05)
 
 
 def test_fp16_skips_an_overflow_on_every_rank_and_halves_the_scale(pretrained):
     job = layout(tp=2, pp=2, precision="fp16").with_values(train={"loss_scale": 2.0**40})
+
     trace = run_trace(job, "llama", samples_for("llama"), pretrained("llama"))
-    assert [(step.grad_norm, step.loss_scale) for step in trace.steps] == [(None, 2.0**n) for n in (40, 39, 38)]
-    assert all(np.array_equal(weight, trace.weights[-1][name]) for name, weight in trace.weights[0].items())
+
+    assert [step.grad_norm for step in trace.steps] == [None, None, None]
+    assert [step.loss_scale for step in trace.steps] == [2.0**40, 2.0**39, 2.0**38]
     assert np.isfinite(trace.losses).all()
+    for name, weight in trace.weights[0].items():
+        assert np.array_equal(weight, trace.weights[-1][name]), name
 
 
-def test_fp16_doubles_the_scale_after_a_quiet_window(pretrained):
+def test_fp16_doubles_the_scale_after_a_window_without_overflows():
     job = layout(precision="fp16").with_values(train={"loss_scale": 8.0, "loss_scale_window": 2})
-    assert [step.loss_scale for step in run_trace(job, "llama", samples_for("llama")).steps] == [8, 8, 16]
 
+    trace = run_trace(job, "llama", samples_for("llama"))
 
-@pytest.mark.parametrize(
-    ("blocks", "stages", "expected"),
-    [(4, 1, [4]), (4, 2, [2, 2]), (5, 2, [3, 2]), (30, 4, [7, 8, 8, 7]), (7, 4, [2, 2, 2, 1]), (3, 3, [1, 1, 1])],
-)
-def test_spare_layers_go_to_the_middle_stages(blocks, stages, expected):
-    runs = split_units(blocks, stages)
-    assert [index for run in runs for index in run] == list(range(blocks + 2))
-    assert [sum(0 < index <= blocks for index in run) for run in runs] == expected
+    assert [step.loss_scale for step in trace.steps] == [8, 8, 16]

@@ -1,4 +1,4 @@
-"""What some optimizers ask of a trainer: a rule of their own for embeddings, or their average for a model."""
+"""Some optimizers need the trainer's help: a separate rule for embeddings, or their average as the model."""
 
 import shutil
 from pathlib import Path
@@ -12,23 +12,44 @@ from safetensors.torch import load_file
 from tests.checkpoint.runs import assert_identical, stored, train
 from tests.checkpoint.test_export import export, job_on, load
 from tests.checkpoint.test_released import assert_continued
+from tests.engines.stock_optimizers import OWN_DEFAULTS, assert_same_updates, starting_weights
 from tests.harness import run_trace
 from tests.jobs import OPTIMIZER, exhaustive, layout, read_metrics
 from tests.reference import samples_for
 from xbackend.job.optimizer import AVERAGING
 
-OWN_DEFAULTS = {"betas": None, "eps": None}
-HELD_OUT = "abcdefghijklmnoz"
+HELD_OUT_TEXT = "abcdefghijklmnoz"
 LR = OPTIMIZER["lr"]
-DECAY = OPTIMIZER["weight_decay"]
+WEIGHT_DECAY = OPTIMIZER["weight_decay"]
 
 
-def is_hidden(name):
+def is_hidden_layer(name):
     return name.endswith(".weight") and name.startswith(("model.layers.", "transformer.h.", "blocks."))
 
 
+def conventional_groups(weights, embedding_settings, vector_settings):
+    """Return the groups of pytorch-optimizer's recipes: the hidden layers, the other matrices, and the vectors."""
+    hidden_layers = []
+    other_matrices = []
+    vectors = []
+    for name, weight in weights.items():
+        if weight.ndim < 2:
+            vectors.append(weight)
+        elif is_hidden_layer(name):
+            hidden_layers.append(weight)
+        else:
+            other_matrices.append(weight)
+
+    matrix_settings = {"lr": LR, "weight_decay": WEIGHT_DECAY, "use_muon": True}
+    return [
+        {"params": hidden_layers, **matrix_settings},
+        {"params": other_matrices, **matrix_settings, **embedding_settings},
+        {"params": vectors, "lr": LR, "weight_decay": 0.0, "use_muon": False, **vector_settings},
+    ]
+
+
 @pytest.mark.parametrize(
-    ("model", "optimizer", "options", "embeddings", "vectors"),
+    ("model", "optimizer", "settings", "embedding_settings", "vector_settings"),
     [
         ("llama", {"name": "muon"}, {"engine": "mesh"}, {"use_muon": False}, {}),
         exhaustive("gpt2", {"name": "adamuon"}, {"engine": "deepspeed", "pp": 2}, {"use_muon": False}, {}),
@@ -45,36 +66,27 @@ def is_hidden(name):
     ids=str,
 )
 def test_embeddings_and_the_head_follow_the_optimizers_own_convention(
-    pretrained, model, optimizer, options, embeddings, vectors
+    pretrained, model, optimizer, settings, embedding_settings, vector_settings
 ):
-    job = layout(micro=2, zero=0, optimizer=optimizer | OWN_DEFAULTS | {"clip_grad_norm": 0}, **options)
+    job = layout(micro=2, zero=0, optimizer={**optimizer, **OWN_DEFAULTS, "clip_grad_norm": 0}, **settings)
+
     trace = run_trace(job, model, samples_for(model), pretrained(model))
-    weights = {name: torch.tensor(trace.weights[0][name], requires_grad=True) for name in trace.grads[0]}
-    matrices = {name: weight for name, weight in weights.items() if weight.ndim > 1}
-    common = {"lr": LR, "weight_decay": DECAY, "use_muon": True}
-    not_decayed = {"weight_decay": 0.0, "use_muon": False}
-    groups = [
-        common | {"params": [weight for name, weight in matrices.items() if is_hidden(name)]},
-        common | {"params": [weight for name, weight in matrices.items() if not is_hidden(name)]} | embeddings,
-        common | {"params": [weight for weight in weights.values() if weight.ndim < 2]} | not_decayed | vectors,
-    ]
-    stock = pytorch_optimizer.load_optimizer(optimizer["name"])(groups)
-    for grads in trace.grads:
-        for name, weight in weights.items():
-            weight.grad = torch.tensor(grads[name])
-        stock.step()
-    for name, weight in weights.items():
-        first = torch.tensor(trace.weights[0][name])
-        last = torch.tensor(trace.weights[-1][name])
-        assert (last - weight).norm() <= 1e-3 * (last - first).norm(), name
+
+    weights = starting_weights(trace)
+    stock_class = pytorch_optimizer.load_optimizer(optimizer["name"])
+    stock_optimizer = stock_class(conventional_groups(weights, embedding_settings, vector_settings))
+    assert_same_updates(trace, stock_optimizer, weights)
 
 
 @pytest.mark.exhaustive
 def test_muon_resumes_exactly_and_only_with_the_groups_that_it_began_with(xb):
-    job_on("llama", optimizer={"name": "muon"} | OWN_DEFAULTS, train={"steps": 4}, checkpoint={"every_steps": 2})
+    job_on("llama", optimizer={"name": "muon", **OWN_DEFAULTS}, train={"steps": 4}, checkpoint={"every_steps": 2})
     train(xb, output="straight")
     shutil.copytree("straight", "run", ignore=shutil.ignore_patterns("step-00000004"))
-    assert "separate_embeddings = true" in train(xb, "optimizer.separate_embeddings=false", status=2).err
+
+    with_other_groups = train(xb, "optimizer.separate_embeddings=false", status=2)
+    assert "separate_embeddings = true" in with_other_groups.err
+
     train(xb)
     assert_identical(stored(), stored("straight"))
 
@@ -82,36 +94,51 @@ def test_muon_resumes_exactly_and_only_with_the_groups_that_it_began_with(xb):
 @pytest.mark.exhaustive
 def test_a_muon_run_of_the_first_release_goes_on_as_it_began(xb):
     shutil.copytree(Path(__file__).parent / "fixtures/v1-muon", ".", dirs_exist_ok=True)
-    assert "resuming from" in train(xb, devices=1).err
+
+    result = train(xb, devices=1)
+
+    assert "resuming from" in result.err
     assert_continued()
 
 
 def test_every_optimizer_that_has_an_evaluation_mode_is_known_to_average():
-    names = pytorch_optimizer.get_supported_optimizers()
-    assert sorted(AVERAGING) == [name for name in names if hasattr(pytorch_optimizer.load_optimizer(name), "eval")]
+    with_evaluation_mode = []
+    for name in pytorch_optimizer.get_supported_optimizers():
+        if hasattr(pytorch_optimizer.load_optimizer(name), "eval"):
+            with_evaluation_mode.append(name)
+
+    assert sorted(AVERAGING) == with_evaluation_mode
+
+
+def as_byte_tokens(text):
+    """Return a batch of one document: the text's bytes, and the token 0 that ends it."""
+    return torch.tensor([[*text, 0]])
 
 
 def held_out_loss(model):
-    tokens = torch.tensor([[*HELD_OUT.encode(), 0]])
+    tokens = as_byte_tokens(HELD_OUT_TEXT.encode())
     return model(tokens, labels=tokens).loss.item()
 
 
-def stock_run(name, updates, lr):
-    """The stock model, trained by the stock optimizer on the job's one sample, and switched to its average."""
+def stock_averaged_model(name, updates, lr):
+    """Train the stock model with the stock optimizer on the job's one sample, and switch it to its average."""
+    # `job_on` has saved the starting model in base/, and the sample in text.txt.
     model = load("base")
-    groups = [
-        {"params": [weight for weight in model.parameters() if weight.ndim > 1], "weight_decay": DECAY},
-        {"params": [weight for weight in model.parameters() if weight.ndim < 2], "weight_decay": 0.0},
-    ]
+    tokens = as_byte_tokens(Path("text.txt").read_bytes())
+
+    matrices = [weight for weight in model.parameters() if weight.ndim > 1]
+    vectors = [weight for weight in model.parameters() if weight.ndim < 2]
+    groups = [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": vectors, "weight_decay": 0.0}]
     optimizer = pytorch_optimizer.load_optimizer(name)(groups, lr=lr)
-    tokens = torch.tensor([[*Path("text.txt").read_bytes(), 0]])
     for _ in range(updates):
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    training_loss = held_out_loss(model)
+
+    # The test could not tell the average from the training weights if their losses were alike.
+    loss_of_training_weights = held_out_loss(model)
     optimizer.eval()
-    assert held_out_loss(model) != pytest.approx(training_loss, rel=1e-3)
+    assert held_out_loss(model) != pytest.approx(loss_of_training_weights, rel=1e-3)
     return model
 
 
@@ -124,17 +151,25 @@ def stock_run(name, updates, lr):
     ids=str,
 )
 def test_evaluation_and_exports_use_a_schedule_free_optimizers_average(xb, name, lr, parallel):
-    optimizer = {"name": name, "lr": lr, "clip_grad_norm": 0} | OWN_DEFAULTS
     torch.manual_seed(0)
-    tables = {"eval": {"path": "held-out.txt", "every_steps": 1}, "export": {"every_steps": 3}}
-    job_on("llama", optimizer=optimizer, train={"steps": 4}, parallel=parallel, **tables)
-    Path("held-out.txt").write_text(HELD_OUT)
+    job_on(
+        "llama",
+        optimizer={"name": name, "lr": lr, "clip_grad_norm": 0, **OWN_DEFAULTS},
+        train={"steps": 4},
+        parallel=parallel,
+        eval={"path": "held-out.txt", "every_steps": 1},
+        export={"every_steps": 3},
+    )
+    Path("held-out.txt").write_text(HELD_OUT_TEXT)
+
     train(xb)
     export(xb, "run", "out")
-    for updates, folder in ((3, "run/exports/step-00000003"), (4, "out")):
-        expected = stock_run(name, updates, lr)
-        assert read_metrics()[updates - 1]["eval_loss"] == pytest.approx(held_out_loss(expected), rel=1e-4)
-        assert held_out_loss(load(folder)) == pytest.approx(held_out_loss(expected), rel=1e-4)
+
+    export_folders = {3: "run/exports/step-00000003", 4: "out"}
+    for updates, folder in export_folders.items():
+        expected_loss = held_out_loss(stock_averaged_model(name, updates, lr))
+        assert read_metrics()[updates - 1]["eval_loss"] == pytest.approx(expected_loss, rel=1e-4)
+        assert held_out_loss(load(folder)) == pytest.approx(expected_loss, rel=1e-4)
 
 
 @pytest.mark.exhaustive
@@ -147,14 +182,22 @@ def test_evaluation_and_exports_use_a_schedule_free_optimizers_average(xb, name,
     ],
 )
 def test_neither_an_evaluation_nor_a_resume_changes_a_schedule_free_run(xb, name, precision, engine):
-    optimizer = {"name": name} | OWN_DEFAULTS
-    tables = {"train": {"steps": 8, "precision": precision}, "checkpoint": {"every_steps": 4}}
-    job_on("llama", optimizer=optimizer, parallel={"engine": engine}, **tables)
-    Path("held-out.txt").write_text(HELD_OUT)
+    job_on(
+        "llama",
+        optimizer={"name": name, **OWN_DEFAULTS},
+        parallel={"engine": engine},
+        train={"steps": 8, "precision": precision},
+        checkpoint={"every_steps": 4},
+    )
+    Path("held-out.txt").write_text(HELD_OUT_TEXT)
     train(xb, output="straight", devices=2)
+
     shutil.copytree("straight", "run", ignore=shutil.ignore_patterns("step-00000008"))
     train(xb, "eval.path=held-out.txt", "eval.every_steps=1", devices=2)
     assert_identical(stored(), stored("straight"))
+
+    # The checkpoint has the training weights, and the export has the average that was evaluated.
     export(xb, "run", "out", "--dtype", "fp32")
-    assert not torch.equal(load_file("out/model.safetensors")["lm_head.weight"], stored()["lm_head.weight"])
+    exported_head = load_file("out/model.safetensors")["lm_head.weight"]
+    assert not torch.equal(exported_head, stored()["lm_head.weight"])
     assert held_out_loss(load("out")) == pytest.approx(read_metrics()[-1]["eval_loss"], rel=1e-2)

@@ -1,8 +1,9 @@
-"""The other libraries' optimizers and the weights' average, each against its own library."""
+"""The other libraries' optimizers and the weights' moving average each do what their own library does."""
 
 import re
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import optimi
 import pytest
@@ -12,87 +13,116 @@ from bitsandbytes.optim import AdamW8bit
 from diffusers.training_utils import EMAModel
 
 from tests.checkpoint.runs import assert_identical, stored, train
+from tests.engines.stock_optimizers import OWN_DEFAULTS, assert_same_updates, starting_weights
 from tests.harness import run_trace
-from tests.jobs import GLOBAL_BATCH, LORA, OPTIMIZER, column, layout, write_job
+from tests.jobs import LORA, OPTIMIZER, column, layout, write_job
 from tests.reference import assert_gradients, samples_for
-from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, try_optimizer
+from xbackend.engines.optimizers.trial import try_optimizer
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
 from xbackend.errors import InputError
 
-STOCK = {"adamw_optimi": optimi.AdamW, "adamw8bit": AdamW8bit, "prodigy": pytorch_optimizer.Prodigy}
-SMALL_TOO = {"min_8bit_size": 256}
+STOCK_CLASSES = {"adamw_optimi": optimi.AdamW, "adamw8bit": AdamW8bit, "prodigy": pytorch_optimizer.Prodigy}
+#: By default, bitsandbytes would keep the state of the tiny models' weights in 32 bits.
+QUANTIZE_SMALL_WEIGHTS = {"min_8bit_size": 256}
+ADAMW_8BIT = {"name": "adamw8bit", "options": QUANTIZE_SMALL_WEIGHTS}
+PRODIGY = {"name": "prodigy", "lr": 1.0, "options": {"d0": 1e-3}}
+
+
+def build_stock_optimizer(weights, settings):
+    """Build the library's own optimizer from a job's `[optimizer]` table, with no decay for vectors."""
+    matrices = [weight for weight in weights.values() if weight.ndim == 2]
+    vectors = [weight for weight in weights.values() if weight.ndim == 1]
+    groups = [{"params": matrices, "weight_decay": settings["weight_decay"]}]
+    if vectors:
+        groups.append({"params": vectors, "weight_decay": 0.0})
+
+    stock_class = STOCK_CLASSES[settings["name"]]
+    options = settings.get("options", {})
+    return stock_class(groups, lr=settings["lr"], betas=tuple(settings["betas"]), eps=settings["eps"], **options)
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "options"),
+    ("optimizer", "settings"),
     [
         ({"name": "adamw_optimi"}, {"engine": "deepspeed", "dp": 2, "pp": 2}),
-        ({"name": "adamw8bit", "options": SMALL_TOO}, {"engine": "mesh", "dp": 2}),
-        ({"name": "adamw8bit", "options": SMALL_TOO}, {"engine": "deepspeed", "pp": 2, "precision": "bf16"}),
-        ({"name": "prodigy", "lr": 1.0, "options": {"d0": 1e-3}}, {"engine": "deepspeed", "dp": 2, "lora": LORA}),
-        ({"name": "prodigy", "lr": 1.0, "options": {"d0": 1e-3}}, {"engine": "mesh", "dp": 2, "precision": "fp16"}),
+        (ADAMW_8BIT, {"engine": "mesh", "dp": 2}),
+        (ADAMW_8BIT, {"engine": "deepspeed", "pp": 2, "precision": "bf16"}),
+        (PRODIGY, {"engine": "deepspeed", "dp": 2, "lora": LORA}),
+        (PRODIGY, {"engine": "mesh", "dp": 2, "precision": "fp16"}),
     ],
     ids=str,
 )
-def test_an_update_is_the_stock_optimizers(pretrained, optimizer, options):
-    samples, settings = samples_for("gpt2"), OPTIMIZER | optimizer
-    trace = run_trace(layout(micro=2, zero=0, optimizer=optimizer, **options), "gpt2", samples, pretrained("gpt2"))
-    weights = {name: torch.tensor(trace.weights[0][name], requires_grad=True) for name in trace.grads[0]}
-    groups = [{"params": [w for w in weights.values() if w.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (2, 1)]
-    arguments = {"lr": settings["lr"], "betas": tuple(settings["betas"]), "eps": settings["eps"]}
-    stock = STOCK[settings["name"]]([g for g in groups if g["params"]], **arguments, **settings.get("options", {}))
-    epsilon = {"bf16": 2**-7, "fp16": 2**-10}.get(options.get("precision"))
-    for step, grads in enumerate(trace.grads):
-        batch = samples[step * GLOBAL_BATCH :][:GLOBAL_BATCH]
-        assert_gradients("gpt2", trace.weights[step], batch, grads, *(8 * epsilon, epsilon / 8) if epsilon else ())
-        for name, weight in weights.items():
-            weight.grad = torch.tensor(grads[name])
-        torch.nn.utils.clip_grads_with_norm_(weights.values(), 0.5, torch.tensor(trace.steps[step].grad_norm))
-        stock.step()
-    for name, weight in weights.items():
-        first, last = (torch.tensor(trace.weights[at][name]) for at in (0, -1))
-        assert (last - weight).norm() <= 1e-3 * (last - first).norm(), name
+def test_an_update_is_the_stock_optimizers(pretrained, optimizer, settings):
+    job = layout(micro=2, zero=0, optimizer=optimizer, **settings)
+    samples = samples_for("gpt2")
+
+    trace = run_trace(job, "gpt2", samples, pretrained("gpt2"))
+
+    assert_gradients("gpt2", samples, trace, job.train.precision)
+    weights = starting_weights(trace)
+    stock_optimizer = build_stock_optimizer(weights, OPTIMIZER | optimizer)
+    assert_same_updates(trace, stock_optimizer, weights, clip_grad_norm=OPTIMIZER["clip_grad_norm"])
 
 
 @pytest.mark.parametrize(("name", "keeps_up"), [("adamw_optimi", True), ("adamw8bit_kahan", True), ("adamw", False)])
 def test_kahan_summation_keeps_updates_that_bf16_would_round_away(name, keeps_up):
-    settings = {"name": name, "lr": 1e-3, "weight_decay": 0.0}
-    job = layout(engine="mesh", zero=0, precision="bf16", optimizer=settings)
-    weight, exact = torch.ones(64, 64, dtype=torch.bfloat16), torch.ones(64, 64)
-    ours = UnshardedOptimizer({"weight": weight}, job.with_values(train={"master_weights": False}))
-    stock = torch.optim.AdamW([exact], 1e-3, OPTIMIZER["betas"], OPTIMIZER["eps"], weight_decay=0.0)
+    lr = 1e-3
+    job = layout(engine="mesh", zero=0, precision="bf16", optimizer={"name": name, "lr": lr, "weight_decay": 0.0})
+    bf16_weight = torch.ones(64, 64, dtype=torch.bfloat16)
+    optimizer = UnshardedOptimizer({"weight": bf16_weight}, job.with_values(train={"master_weights": False}))
+    fp32_weight = torch.ones(64, 64)
+    stock_optimizer = torch.optim.AdamW([fp32_weight], lr, OPTIMIZER["betas"], OPTIMIZER["eps"], weight_decay=0.0)
+
     for _ in range(100):
-        weight.grad, exact.grad = torch.ones_like(weight), torch.ones_like(exact)
-        ours.step()
-        stock.step()
-    assert ours.master("weight").dtype == torch.bfloat16
-    assert torch.allclose(weight.float(), exact, atol=2**-7) == keeps_up
+        bf16_weight.grad = torch.ones_like(bf16_weight)
+        fp32_weight.grad = torch.ones_like(fp32_weight)
+        optimizer.step()
+        stock_optimizer.step()
+
+    assert optimizer.master("weight").dtype == torch.bfloat16
+    assert torch.allclose(bf16_weight.float(), fp32_weight, atol=2**-7) == keeps_up
+
+
+class Launch(NamedTuple):
+    """How a run is started: on how many devices, and with which `--set`."""
+
+    devices: int
+    setting: str
+
+
+ON_DEEPSPEED = Launch(2, "parallel.engine=deepspeed")
+ON_MESH = Launch(2, "parallel.engine=mesh")
+ON_ONE_DEVICE = Launch(1, "parallel.engine=mesh")
+IN_A_PIPELINE = Launch(2, "parallel.pp=2")
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "precision", "first", "second"),
+    ("optimizer", "precision", "first", "resumed"),
     [
-        ({"name": "Prodigy", "lr": 1.0}, "fp32", (2, "parallel.engine=deepspeed"), (2, "parallel.engine=mesh")),
-        ({"name": "adamw8bit_kahan", "options": SMALL_TOO}, "bf16", (2, "parallel.pp=2"), None),
-        ({"name": "adamw_optimi"}, "bf16", (2, "parallel.engine=mesh"), None),
-        ({"name": "adamw_optimi"}, "fp32", (2, "parallel.pp=2"), (1, "parallel.engine=mesh")),
+        ({"name": "Prodigy", "lr": 1.0}, "fp32", ON_DEEPSPEED, ON_MESH),
+        ({"name": "adamw8bit_kahan", "options": QUANTIZE_SMALL_WEIGHTS}, "bf16", IN_A_PIPELINE, IN_A_PIPELINE),
+        ({"name": "adamw_optimi"}, "bf16", ON_MESH, ON_MESH),
+        ({"name": "adamw_optimi"}, "fp32", IN_A_PIPELINE, ON_ONE_DEVICE),
     ],
     ids=str,
 )
-def test_its_state_resumes(xb, optimizer, precision, first, second):
-    """Bit for bit in the same layout."""
+def test_state_resumes_in_any_layout_and_bit_for_bit_in_the_same(xb, optimizer, precision, first, resumed):
     write_job(optimizer=optimizer, train={"steps": 6, "precision": precision}, checkpoint={"every_steps": 3}, ema={})
-    train(xb, first[1], devices=first[0], output="straight")
+    train(xb, first.setting, devices=first.devices, output="straight")
     shutil.copytree("straight", "run", ignore=shutil.ignore_patterns("step-00000006"))
-    assert "adamw" in train(xb, "optimizer.name=adamw", "optimizer.options={}", status=2).err
-    train(xb, (second or first)[1], devices=(second or first)[0])
+
+    with_another_optimizer = train(xb, "optimizer.name=adamw", "optimizer.options={}", status=2)
+    assert "adamw" in with_another_optimizer.err
+
+    train(xb, resumed.setting, devices=resumed.devices)
     assert column("loss") == pytest.approx(column("loss", "straight"), rel=1e-5)
-    if second is None:
-        assert_identical(stored(), stored("straight"))
     torch.testing.assert_close(stored(), stored("straight"), rtol=1e-3, atol=1e-5)
+    if resumed == first:
+        assert_identical(stored(), stored("straight"))
 
 
 @pytest.mark.parametrize(
-    ("settings", "cause"),
+    ("settings", "message"),
     [
         (["optimizer.name=prodigy", "parallel.zero=2"], "cannot be sharded. Use parallel.zero = 0"),
         (["optimizer.name=adamw8bit", "parallel.tp=2"], "cannot be sharded. Use parallel.tp = 1"),
@@ -108,9 +138,9 @@ def test_its_state_resumes(xb, optimizer, precision, first, second):
     ],
     ids=str,
 )
-def test_what_cannot_work_is_refused_before_launch(xb, settings, cause):
+def test_what_cannot_work_is_refused_before_launch(xb, settings, message):
     write_job()
-    assert cause in train(xb, *settings, status=2).err
+    assert message in train(xb, *settings, status=2).err
 
 
 def test_statistics_that_depend_on_the_stages_are_noted(xb):
@@ -118,33 +148,36 @@ def test_statistics_that_depend_on_the_stages_are_noted(xb):
     assert "stage" in xb("check", "job.toml").out
 
 
-#: Kron balances its preconditioner at random, which by default is too seldom to show in a few updates.
-KRON = {"name": "kron", "betas": None, "eps": None, "options": {"balance_prob": 0.5}}
-
-
 @pytest.mark.exhaustive
 def test_an_optimizer_that_draws_from_numpy_resumes_bit_for_bit(xb):
-    write_job(optimizer=KRON, parallel={"engine": "mesh", "zero": 0}, train={"steps": 6})
+    # Kron balances its preconditioner at random, which by default happens too seldom to show in a few updates.
+    kron = {"name": "kron", **OWN_DEFAULTS, "options": {"balance_prob": 0.5}}
+    write_job(optimizer=kron, parallel={"engine": "mesh", "zero": 0}, train={"steps": 6})
+
     train(xb, output="straight")
     train(xb, "train.steps=2")
     train(xb)
+
     assert_identical(stored(), stored("straight"))
 
 
-def test_nearly_every_name_in_pytorch_optimizer_updates_and_resumes():
-    refused, needed = [], {"bsam": {"num_data": 100}, "ranger21": {"num_iterations": 100}}
+def test_every_name_in_pytorch_optimizer_updates_and_resumes_unless_the_manual_lists_it_as_refused():
+    required_options = {"bsam": {"num_data": 100}, "ranger21": {"num_iterations": 100}}
+    refused = []
     for name in pytorch_optimizer.get_supported_optimizers():
-        settings = {"name": name, "betas": None, "eps": None, "options": needed.get(name, {})}
+        optimizer = {"name": name, **OWN_DEFAULTS, "options": required_options.get(name, {})}
         try:
-            try_optimizer(layout(engine="mesh", zero=0, optimizer=settings))
+            try_optimizer(layout(engine="mesh", zero=0, optimizer=optimizer))
         except InputError:
             refused.append(name)
+
     manual = (Path(__file__).parents[2] / "docs/optimizers-and-memory.md").read_text()
-    assert refused == re.findall(r"`(\w+)`", re.search(r"These are refused:(.*?)\.\s", manual, re.S)[1])
+    sentence = re.search(r"These are refused:(.*?)\.\s", manual, re.S)[1]
+    assert refused == re.findall(r"`(\w+)`", sentence)
 
 
 @pytest.mark.parametrize(
-    ("ema", "options"),
+    ("ema", "settings"),
     [
         ({"decay": 0.2}, {"dp": 2, "tp": 2}),
         ({"start_step": 1}, {"engine": "deepspeed", "dp": 2, "zero": 3, "precision": "bf16"}),
@@ -152,12 +185,18 @@ def test_nearly_every_name_in_pytorch_optimizer_updates_and_resumes():
     ],
     ids=str,
 )
-def test_the_average_is_diffusers_and_sharded_like_the_moments(pretrained, ema, options):
-    job = layout(micro=2, ema=ema, **options).with_values(train={"steps": 4})
-    trace = run_trace(job, "gpt2", samples_for("gpt2", 4), pretrained("gpt2"))
+def test_the_average_is_diffusers_and_sharded_like_the_moments(pretrained, ema, settings):
+    job = layout(micro=2, ema=ema, **settings).with_values(train={"steps": 4})
+
+    # run_trace asserts that the average's pieces lie where the moments' do.
+    trace = run_trace(job, "gpt2", samples_for("gpt2", updates=4), pretrained("gpt2"))
+
+    def as_parameters(weights):
+        return [torch.tensor(weights[name], requires_grad=True) for name in trace.average]
+
     assert trace.average.keys() == trace.grads[0].keys()
-    history = [[torch.tensor(weights[name], requires_grad=True) for name in trace.average] for weights in trace.weights]
-    stock = EMAModel(history[0], job.ema.decay, update_after_step=job.ema.start_step)
-    for weights in history[1:]:
-        stock.step(weights)
-    torch.testing.assert_close(list(map(torch.tensor, trace.average.values())), stock.shadow_params)
+    stock_average = EMAModel(as_parameters(trace.weights[0]), job.ema.decay, update_after_step=job.ema.start_step)
+    for weights in trace.weights[1:]:
+        stock_average.step(as_parameters(weights))
+    average = [torch.tensor(values) for values in trace.average.values()]
+    torch.testing.assert_close(average, stock_average.shadow_params)

@@ -1,18 +1,33 @@
-"""Frozen weights in float8 or on the host."""
+"""Frozen weights can be stored in float8 or on the host, and are then loaded for one block at a time."""
+
+from typing import NamedTuple
 
 import pytest
 import torch
 
 from tests.harness import run_trace, spawn, started
-from tests.jobs import LORA, layout
+from tests.jobs import CONFIGS, LORA, layout
 from tests.reference import assert_parity, samples_for
 from xbackend.training.batches import micro_batches
 
 FLOAT8 = {"frozen_dtype": "float8"}
+MATRICES_PER_LLAMA_BLOCK = 7
+
+
+def has_float8_values(values):
+    weight = torch.tensor(values)
+    return torch.equal(weight, weight.to(torch.float8_e4m3fn).float())
+
+
+def belongs_in_float8(name, values):
+    """Return whether a weight is a frozen matrix of a block, and not one that its family keeps precise."""
+    is_in_block = "blocks." in name or ".h." in name
+    is_exempt = any(word in name for word in ("lora_", "norm", "gate"))
+    return values.ndim == 2 and is_in_block and not is_exempt
 
 
 @pytest.mark.parametrize(
-    ("model", "options"),
+    ("model", "settings"),
     [
         ("gpt2", {"tp": 2, "dp": 2, "swap_blocks": 3, **FLOAT8}),
         ("llama", {"engine": "deepspeed", "dp": 2, "zero": 2, "swap_blocks": 5, "recompute": "selective"}),
@@ -21,32 +36,48 @@ FLOAT8 = {"frozen_dtype": "float8"}
     ],
     ids=str,
 )
-def test_training_is_the_stock_models_on_the_stored_weights(pretrained, model, options):
+def test_training_is_the_stock_models_on_the_stored_weights(pretrained, model, settings):
     samples = samples_for(model)
-    trace = run_trace(layout(micro=2, lora=LORA, **options), model, samples, pretrained(model))
+
+    trace = run_trace(layout(micro=2, lora=LORA, **settings), model, samples, pretrained(model))
+
     assert_parity(model, samples, trace)
-    weights = {name: torch.tensor(values) for name, values in trace.weights[-1].items()}
-    rounded = {name for name, weight in weights.items() if torch.equal(weight, weight.to(torch.float8_e4m3fn).float())}
-    matrices = {name for name, w in weights.items() if w.ndim == 2 and ("blocks." in name or ".h." in name)}
-    expected = {name for name in matrices if not any(word in name for word in ("lora_", "norm", "gate"))}
-    assert {name for name in rounded if "caption_projection" not in name} == expected
+    for name, values in trace.weights[-1].items():
+        # Most of HiDream's caption projections belong to a block's unit, but their names do not tell which.
+        if "caption_projection" not in name:
+            assert has_float8_values(values) == belongs_in_float8(name, values), name
 
 
-def most_blocks_present(rank_info, job):
+class LoadedBlocks(NamedTuple):
+    stored_weights: int
+    #: The largest number of blocks whose stored weights had working memory at the same time.
+    most_at_once: int
+
+
+def _count_loaded_blocks(rank_info, job):
+    """Run a backward pass, and count the loaded blocks whenever a trained weight gets its gradient."""
     with started(rank_info, job, "llama") as (family, _, engine):
-        stored = [held for held in engine.layout.held.values() if held.stored is not None]
-        assert {held.stored.dtype for held in stored} == {torch.float8_e4m3fn}
+        tensors = engine.layout.tensors
+        stored = {name: local for name, local in tensors.items() if local.stored is not None}
+        assert {local.stored.dtype for local in stored.values()} == {torch.float8_e4m3fn}
+
         counts = []
 
-        def count(_):
-            counts.append(len({h.shard.name.split(".")[2] for h in stored if h.tensor.untyped_storage().nbytes()}))
+        def count_loaded(gradient):
+            loaded_names = [name for name, local in stored.items() if local.tensor.untyped_storage().nbytes() > 0]
+            # The names begin with "model.layers.N.".
+            block_numbers = {name.split(".")[2] for name in loaded_names}
+            counts.append(len(block_numbers))
 
-        for held in engine.layout.held.values():
-            if held.trained:
-                held.tensor.register_hook(count)
+        for local in tensors.values():
+            if local.is_trained:
+                local.tensor.register_hook(count_loaded)
         engine.backward(micro_batches(job, family, samples_for("llama"), 0, 1))
-        return len(stored), max(counts)
+        return LoadedBlocks(stored_weights=len(stored), most_at_once=max(counts))
 
 
-def test_only_the_running_block_has_its_weights_in_full():
-    assert spawn(1, most_blocks_present, layout(micro=8, lora=LORA, **FLOAT8)) == [(5 * 7, 1)]
+def test_only_the_running_block_has_its_weights_loaded():
+    (loaded,) = spawn(1, _count_loaded_blocks, layout(micro=8, lora=LORA, **FLOAT8))
+
+    assert loaded.stored_weights == CONFIGS["llama"]["num_hidden_layers"] * MATRICES_PER_LLAMA_BLOCK
+    assert loaded.most_at_once == 1

@@ -1,192 +1,260 @@
-"""The libraries' silent traps. Each layout here has parity, and loses it when its safeguard is taken away."""
+"""The libraries' silent traps. Each layout here has parity, and loses it when an injected fault removes a safeguard.
+
+An injected fault is a function that every rank calls before it builds the engine.
+"""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 
 from tests.harness import run_trace, spawn, started, wrap
-from tests.jobs import exhaustive, layout
+from tests.jobs import CONFIGS, exhaustive, layout
 from tests.reference import assert_parity, samples_for
-from xbackend import family
-from xbackend.engines import cross_entropy, sharding
-from xbackend.engines import layout as rank_layout
+from xbackend.engines import allocation, cross_entropy, dropout, sharding
 from xbackend.engines.deepspeed import state as deepspeed_state
-from xbackend.engines.megatron import context, engine, layers, optimizer
+from xbackend.engines.megatron import context_parallel
+from xbackend.engines.megatron import engine as megatron_engine
+from xbackend.engines.megatron import layers as megatron_layers
+from xbackend.engines.megatron import optimizer as megatron_optimizer
+from xbackend.family import matching
 from xbackend.training.batches import micro_batches
 
+SEQUENCE_PARALLEL = {"tp": 2, "sequence_parallel": True}
 
-def held_with(**fields):
-    wrap(rank_layout, "Held", lambda make, *args, **stated: make(*args, **stated | fields))
+
+def override_keywords(module, name, **overrides):
+    """Make every call of `module.name` use these keyword arguments."""
+
+    def call(original, *args, **kwargs):
+        return original(*args, **(kwargs | overrides))
+
+    wrap(module, name, call)
 
 
 def replicas_counted_in_the_norm():
-    held_with(is_replica=False)
+    override_keywords(allocation, "LocalTensor", is_replica=False)
 
 
 def padding_idx_dropped():
-    wrap(layers, "Embedding", lambda make, rows, width, _, config: make(rows, width, None, config))
+    override_keywords(megatron_layers, "Embedding", padding_idx=None)
 
 
 def padded_logits_counted():
-    def chunk(original, logits, labels, vocabulary, scale):
-        return original(logits, labels, dataclasses.replace(vocabulary, size=logits.shape[1]), scale)
+    def chunk_loss(original, logits, labels, vocabulary, gradient_scale):
+        with_padding = dataclasses.replace(vocabulary, size=logits.shape[1])
+        return original(logits, labels, with_padding, gradient_scale)
 
-    wrap(cross_entropy, "_chunk", chunk)
+    wrap(cross_entropy, "_chunk_loss", chunk_loss)
 
 
-def fused_qkv_split_whole():
-    wrap(
-        sharding,
-        "_shard_linear",
-        lambda f, model, name, linear, *rest: f(model, name, dataclasses.replace(linear, parts=1), *rest),
-    )
+def fused_qkv_sharded_as_one_matrix():
+    def shard_linear(original, sharder, name, rule, **options):
+        return original(sharder, name, dataclasses.replace(rule, parts=1), **options)
+
+    wrap(sharding._LayerSharder, "shard_linear", shard_linear)
 
 
 def partial_gradients_not_summed():
-    held_with(summed_over_tp=False)
+    override_keywords(allocation, "LocalTensor", summed_over_tp=False)
 
 
-def second_stream_not_summed():
-    layers.TensorSplit.share_gradient = lambda self, x: x
+def replicated_streams_gradient_not_divided():
+    megatron_layers.MegatronTensorParallel.divide_gradient = lambda self, x: x
 
 
 def norms_and_biases_decayed():
-    wrap(optimizer, "get_megatron_optimizer", lambda f, config, chunks, _, **options: f(config, chunks, {}, **options))
+    def without_overrides(original, config, chunks, overrides, **options):
+        return original(config, chunks, {}, **options)
+
+    wrap(megatron_optimizer, "get_megatron_optimizer", without_overrides)
 
 
 def tied_gradients_not_added():
-    held_with(tied_across_stages=False)
+    override_keywords(allocation, "LocalTensor", tied_across_stages=False)
 
 
-def partitions_not_published():
-    deepspeed_state.FlatPartitions.publish_masters = lambda self: None
+def deepspeed_masters_not_copied_to_the_model():
+    deepspeed_state.Zero1And2State.copy_masters_to_model = lambda self: None
+
+
+def megatron_masters_not_copied_to_the_model():
+    megatron_optimizer.MegatronAdamW.copy_masters_to_model = lambda self: None
 
 
 def sends_batched():
-    wrap(engine, "TransformerConfig", lambda make, **options: make(**options | {"batch_p2p_comm": True}))
+    override_keywords(megatron_engine, "TransformerConfig", batch_p2p_comm=True)
 
 
 def loss_rescaled_by_megatron():
-    wrap(engine, "TransformerConfig", lambda make, **options: make(**options | {"calculate_per_token_loss": False}))
+    override_keywords(megatron_engine, "TransformerConfig", calculate_per_token_loss=False)
 
 
 def zigzag_order_not_undone():
-    def own_part(batch, sequence, cp):
-        def cut(tensor):
-            chunks = tensor.tensor_split(2 * cp.size(), 1)
-            return torch.cat([chunks[cp.rank()], chunks[-1 - cp.rank()]], 1)
+    def shard_batch_in_zigzag(batch, sequence_keys, group):
+        sharded = dict(batch)
+        for name in batch.keys() & sequence_keys:
+            chunks = batch[name].tensor_split(2 * group.size(), 1)
+            sharded[name] = torch.cat([chunks[group.rank()], chunks[-1 - group.rank()]], 1)
+        return sharded
 
-        return {name: cut(tensor) if name in sequence else tensor for name, tensor in batch.items()}
-
-    assert engine.own_part is context.own_part
-    engine.own_part = own_part
-
-
-def masters_not_published():
-    optimizer.Optimizer.publish_masters = lambda self: None
+    assert megatron_engine.shard_batch is context_parallel.shard_batch
+    megatron_engine.shard_batch = shard_batch_in_zigzag
 
 
-SP = {"tp": 2, "sequence_parallel": True}
-TRAPS = [
-    (replicas_counted_in_the_norm, "llama", {"tp": 2}),
-    (padding_idx_dropped, "llama", {"tp": 2}),
-    (padded_logits_counted, "gpt2", {"tp": 2}),
-    (fused_qkv_split_whole, "gpt2", {"tp": 2}),
-    (partial_gradients_not_summed, "qwen3", {"tp": 2}),
-    (partial_gradients_not_summed, "llama", SP),
-    (second_stream_not_summed, "toy", SP),
-    (norms_and_biases_decayed, "gpt2", {}),
-    (replicas_counted_in_the_norm, "gpt2", {"pp": 2}),
-    (tied_gradients_not_added, "gpt2", {"pp": 2, "dp": 2}),
-    (partitions_not_published, "llama", {"engine": "deepspeed", "dp": 2}),
-    (sends_batched, "llama", {"pp": 2, "virtual_stages": 2}),
-    (loss_rescaled_by_megatron, "llama", {"cp": 2}),
-    (zigzag_order_not_undone, "llama", {"cp": 2}),
-    (masters_not_published, "llama", {"dp": 2, "overlap_param_gather": False}),
-]
+def name_of(value):
+    return getattr(value, "__name__", str(value))
 
 
-@pytest.mark.parametrize(("fault", "model", "options"), TRAPS, ids=lambda value: getattr(value, "__name__", str(value)))
-def test_trap_is_avoided_and_would_be_caught(pretrained, fault, model, options):
-    job, samples = layout(micro=2 if "pp" in options or model == "toy" else 4, **options), samples_for(model)
+@pytest.mark.parametrize(
+    ("fault", "model", "settings"),
+    [
+        (replicas_counted_in_the_norm, "llama", {"tp": 2}),
+        (padding_idx_dropped, "llama", {"tp": 2}),
+        (padded_logits_counted, "gpt2", {"tp": 2}),
+        (fused_qkv_sharded_as_one_matrix, "gpt2", {"tp": 2}),
+        (partial_gradients_not_summed, "qwen3", {"tp": 2}),
+        (partial_gradients_not_summed, "llama", SEQUENCE_PARALLEL),
+        (replicated_streams_gradient_not_divided, "toy", SEQUENCE_PARALLEL),
+        (norms_and_biases_decayed, "gpt2", {}),
+        (replicas_counted_in_the_norm, "gpt2", {"pp": 2}),
+        (tied_gradients_not_added, "gpt2", {"pp": 2, "dp": 2}),
+        (deepspeed_masters_not_copied_to_the_model, "llama", {"engine": "deepspeed", "dp": 2}),
+        (sends_batched, "llama", {"pp": 2, "virtual_stages": 2}),
+        (loss_rescaled_by_megatron, "llama", {"cp": 2}),
+        (zigzag_order_not_undone, "llama", {"cp": 2}),
+        (megatron_masters_not_copied_to_the_model, "llama", {"dp": 2, "overlap_param_gather": False}),
+    ],
+    ids=name_of,
+)
+def test_trap_is_avoided_and_would_be_caught(pretrained, fault, model, settings):
+    # A pipeline needs several micro-batches, and the toy model's samples have equal shapes only in pairs.
+    micro_batch_size = 2 if "pp" in settings or model == "toy" else 4
+    job = layout(micro=micro_batch_size, **settings)
+    samples = samples_for(model)
+
     assert_parity(model, samples, run_trace(job, model, samples, pretrained(model)))
     with pytest.raises(AssertionError):
         assert_parity(model, samples, run_trace(job, model, samples, pretrained(model), fault=fault))
 
 
-def dropout_drifts_between_tp_ranks():
-    rank_layout.DropoutSeeds.enter_unit = lambda self, *_: self._backend.seed(self._backend.rank)
+def dropout_seeded_by_rank():
+    def enter_unit(self, *arguments):
+        self._backend.seed(self._backend.rank)
+
+    dropout.DropoutSeeds.enter_unit = enter_unit
 
 
 def test_tp_ranks_drop_the_same_shared_activations(pretrained):
-    job, samples = layout(tp=2, micro=2), samples_for("gpt2-dropout")
-    with_dropout = run_trace(job, "gpt2-dropout", samples, pretrained("gpt2"))  # It holds replicas equal to the bit.
-    assert with_dropout.losses[0] != pytest.approx(run_trace(job, "gpt2", samples, pretrained("gpt2")).losses[0], 1e-4)
+    job = layout(tp=2, micro=2)
+    samples = samples_for("gpt2-dropout")
+
+    # run_trace asserts that the ranks' replicated weights and gradients are equal to the bit.
+    with_dropout = run_trace(job, "gpt2-dropout", samples, pretrained("gpt2"))
+    without_dropout = run_trace(job, "gpt2", samples, pretrained("gpt2"))
+
+    assert with_dropout.losses[0] != pytest.approx(without_dropout.losses[0], rel=1e-4)
     with pytest.raises(AssertionError, match="replicas of"):
-        run_trace(job, "gpt2-dropout", samples, pretrained("gpt2"), fault=dropout_drifts_between_tp_ranks)
+        run_trace(job, "gpt2-dropout", samples, pretrained("gpt2"), fault=dropout_seeded_by_rank)
 
 
-def _masks(rank_info, job):
-    """What each rank's generator would draw in attention, and in the dropout after it, per micro-batch."""
-    draws = {"attention": [], "residual": []}
-    with started(rank_info, job, "gpt2-dropout") as (gpt2, backend, megatron):
-        wrap(backend, "attention", lambda f, *a, **k: (draws["attention"].append(torch.rand(1).item()), f(*a, **k))[1])
-        block = megatron.layout.model.transformer.h[0]
-        block.attn.resid_dropout.register_forward_pre_hook(lambda *_: draws["residual"].append(torch.rand(1).item()))
-        megatron.backward(micro_batches(job, gpt2, samples_for("gpt2"), megatron.dp_rank, 1))
+class DropoutDraws(NamedTuple):
+    """The numbers that a rank's generator would give at two places where GPT-2 has dropout."""
+
+    #: One for each attention call.
+    attention: list[float]
+    #: One for each call of the dropout after the first block's attention.
+    residual: list[float]
+
+
+def _record_dropout_draws(rank_info, job):
+    draws = DropoutDraws(attention=[], residual=[])
+
+    def draw_in_attention(attention, *args, **kwargs):
+        draws.attention.append(torch.rand(1).item())
+        return attention(*args, **kwargs)
+
+    def draw_in_residual_dropout(module, args):
+        draws.residual.append(torch.rand(1).item())
+
+    with started(rank_info, job, "gpt2-dropout") as (family, backend, engine):
+        wrap(backend, "attention", draw_in_attention)
+        first_block = engine.layout.model.transformer.h[0]
+        first_block.attn.resid_dropout.register_forward_pre_hook(draw_in_residual_dropout)
+        engine.backward(micro_batches(job, family, samples_for("gpt2"), engine.dp_rank, 1))
     return draws
 
 
 @pytest.mark.parametrize(
-    ("options", "shared"), [({"tp": 2}, True), (SP, False), ({"cp": 2}, False), ({"dp": 2}, False)]
+    ("settings", "distinct_residual_masks"),
+    [({"tp": 2}, 1), (SEQUENCE_PARALLEL, 2), ({"cp": 2}, 2), ({"dp": 2}, 2)],
 )
-def test_ranks_with_different_activations_drop_differently(options, shared):
-    job = layout(micro=2, **options)
-    first, second = spawn(2, _masks, job)
-    attention = first["attention"] + second["attention"]
-    assert len(set(attention)) == len(attention) == 2 * 5 * job.micro_batches
-    assert len({*first["residual"], *second["residual"]}) == job.micro_batches * (1 if shared else 2)
+def test_ranks_with_different_activations_drop_differently(settings, distinct_residual_masks):
+    job = layout(micro=2, **settings)
+
+    first, second = spawn(2, _record_dropout_draws, job)
+
+    attention_draws = first.attention + second.attention
+    assert len(attention_draws) == 2 * CONFIGS["gpt2"]["n_layer"] * job.micro_batches
+    assert len(set(attention_draws)) == len(attention_draws)
+    assert len({*first.residual, *second.residual}) == distinct_residual_masks * job.micro_batches
 
 
 @pytest.mark.parametrize("mode", [exhaustive("full"), "selective"])
 def test_recompute_repeats_the_dropout_masks(pretrained, mode):
-    samples = samples_for("gpt2")
-    kept, redone = (
-        run_trace(layout(micro=2, recompute=recompute, **SP), "gpt2-dropout", samples, pretrained("gpt2"))
-        for recompute in ("none", mode)
-    )
-    assert kept.losses == redone.losses
-    assert all(np.array_equal(grad, redone.grads[-1][name]) for name, grad in kept.grads[-1].items())
+    def train(recompute):
+        job = layout(micro=2, recompute=recompute, **SEQUENCE_PARALLEL)
+        return run_trace(job, "gpt2-dropout", samples_for("gpt2"), pretrained("gpt2"))
+
+    plain = train("none")
+    recomputed = train(mode)
+
+    assert plain.losses == recomputed.losses
+    for name, grad in plain.grads[-1].items():
+        assert np.array_equal(grad, recomputed.grads[-1][name]), name
 
 
-def _after_an_update(rank_info, job):
-    cuda = dict(vars(torch.cuda))
-    with started(rank_info, job, "llama") as (llama, _, megatron):
-        megatron.backward(micro_batches(job, llama, samples_for("llama"), megatron.dp_rank, 1))
-        megatron.step(1e-3)
-        names = {held.tensor.type() for held in megatron.layout.held.values()}
-    patched = [name for name, value in cuda.items() if vars(torch.cuda)[name] is not value]
-    return names, patched, dict(torch._dynamo.utils.counters["frames"])
+class TorchAfterUpdate(NamedTuple):
+    #: What the weights' `type()` returns.
+    type_names: set[str]
+    #: The attributes of `torch.cuda` that have been replaced.
+    patched_names: list[str]
+    #: dynamo's counts of the frames that it has compiled.
+    compiled_frames: dict[str, int]
+
+
+def _inspect_torch_after_an_update(rank_info, job):
+    cuda_before = dict(vars(torch.cuda))
+    with started(rank_info, job, "llama") as (family, _, engine):
+        engine.backward(micro_batches(job, family, samples_for("llama"), engine.dp_rank, 1))
+        engine.step(1e-3)
+        type_names = {local.tensor.type() for local in engine.layout.tensors.values()}
+
+    patched_names = [name for name, value in cuda_before.items() if vars(torch.cuda)[name] is not value]
+    return TorchAfterUpdate(type_names, patched_names, dict(torch._dynamo.utils.counters["frames"]))
 
 
 def test_torch_is_left_unpatched_and_nothing_is_compiled():
-    assert spawn(2, _after_an_update, layout(tp=2)) == [({"torch.FloatTensor"}, [], {})] * 2
+    expected = TorchAfterUpdate(type_names={"torch.FloatTensor"}, patched_names=[], compiled_frames={})
+    assert spawn(2, _inspect_torch_after_an_update, layout(tp=2)) == [expected, expected]
 
 
-def _strided_gradient(rank_info):
-    with started(rank_info, layout(tp=2), "toy") as (_, _, megatron):
-        x = torch.ones(2, 3, requires_grad=True)
-        megatron.layout._split.sum_gradient(x).backward(torch.arange(6.0).view(3, 2).t())
-    return x.grad.tolist()
+def _sum_a_strided_gradient(rank_info):
+    with started(rank_info, layout(tp=2), "toy") as (_, _, engine):
+        activations = torch.ones(2, 3, requires_grad=True)
+        strided_gradient = torch.arange(6.0).view(3, 2).t()
+        engine.layout.tensor_parallel.sum_gradient(activations).backward(strided_gradient)
+    return activations.grad.tolist()
 
 
 def test_a_gradient_that_is_not_contiguous_is_summed_too():
-    assert spawn(2, _strided_gradient) == [[[0, 4, 8], [2, 6, 10]]] * 2
+    doubled = [[0, 4, 8], [2, 6, 10]]
+    assert spawn(2, _sum_a_strided_gradient) == [doubled, doubled]
 
 
 def test_a_pattern_that_matches_nothing_is_an_error():
-    assert family.matching("a.*.c", ["a.0.c", "a.0.b.c", "a.1.c.d"]) == ["a.0.c"]
+    assert matching("a.*.c", ["a.0.c", "a.0.b.c", "a.1.c.d"]) == ["a.0.c"]
     with pytest.raises(LookupError, match="renamed_proj"):
-        family.matching("layers.*.renamed_proj", ["layers.0.q_proj"])
+        matching("layers.*.renamed_proj", ["layers.0.q_proj"])

@@ -5,226 +5,337 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xbackend.backend import Backend
-from xbackend.engines.layout import Held, RankLayout
+from xbackend.engines.allocation import LocalTensor
+from xbackend.engines.layout import RankLayout
 from xbackend.engines.loss_scale import LossScale
-from xbackend.engines.optimizers.draws import seed_global_generators
-from xbackend.engines.optimizers.ema import decay_at, move_averages
+from xbackend.engines.optimizers.ema import ema_decay, update_averages
+from xbackend.engines.optimizers.seeding import seed_global_generators
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
 from xbackend.engines.stage import QueuedBatch, packed_size
+from xbackend.engines.torch_compat import foreach_norm
 from xbackend.family import Batch, Family
 from xbackend.job.optimizer import AVERAGING
 from xbackend.job.schema import Job
 from xbackend.pieces import Kind, Piece
 from xbackend.seeds import derive_seed
 
-#: torch's fp32 norm on CPU loses digits over a longer vector, by an amount that would depend on the layout.
-_NORM_CHUNK = 1 << 18
+#: Norms are taken over at most this many elements at a time. Over a longer vector, torch's fp32 norm on the CPU loses
+#: digits, by an amount that would depend on the layout.
+_NORM_CHUNK_ELEMENTS = 1 << 18
+#: Clipping adds this to the norm that it divides by, as `torch.nn.utils.clip_grad_norm_` does.
+_CLIP_EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    #: On the host, and over the whole sequence.
+    """A micro-batch of one data-parallel replica."""
+
+    #: The inputs and targets, on the host. Context parallelism has not split their sequence yet.
     batch: Batch
+    #: What the micro-batch counts for in the mean loss, such as its number of labels.
     loss_weight: float
-    #: Where its dropout comes from.
+    #: The seed of its dropout masks.
     seed: int
 
 
 @dataclass(frozen=True)
 class StepResult:
-    #: Before clipping. None when the gradients overflowed their loss scale, and the update was skipped.
+    """The outcome of an optimizer step."""
+
+    #: The gradient norm before clipping, or None if the gradients overflowed in fp16 and the update was skipped.
     grad_norm: float | None
+    #: The loss scale that the update used, in fp16.
     loss_scale: float | None = None
 
 
+class Evaluation(NamedTuple):
+    """The loss of one global batch. The mean loss is the quotient of the two sums."""
+
+    summed_loss: Tensor
+    total_weight: Tensor
+
+
 @dataclass(frozen=True)
-class Share:
-    """A data-parallel rank's part of a held tensor: its flattened elements from `start` on."""
+class FlatShard:
+    """The elements of a flattened local tensor that one data-parallel rank has."""
 
     flat: Tensor
-    #: None where every data-parallel rank has the whole tensor.
+    #: The index of the first element, or None if the tensor is replicated over the data-parallel ranks.
     start: int | None = None
 
 
 class Engine(ABC):
-    """A family laid out on ranks. It is built as `Engine(job, family, backend)`, with no weights filled in.
+    """A family's model, laid out on ranks, with its optimizer.
 
-    Every rank calls every method, with the micro-batches of its own data-parallel replica.
+    A new engine has no weights filled in: write them through `pieces`, and then call `weights_changed`. An update is
+    `backward` followed by `step`. Every rank calls every method, with the micro-batches of its own data-parallel
+    replica.
+
+    A subclass connects one library. It sets `layout` and `optimizer`, and implements the abstract methods.
     """
 
     layout: RankLayout
     optimizer: torch.optim.Optimizer
-    #: The model's arithmetic in the latest `backward`, over all ranks.
+    #: The model's FLOPs in the latest `backward`, summed over all ranks.
     flops: Tensor
+    #: The mean loss of the latest `backward`.
     _loss: Tensor
-    #: What the library divides the gradients by as it reduces them.
+    #: The library divides the gradients by this as it reduces them.
     _gradient_divisor = 1
 
     def __init__(self, job: Job, family: Family, backend: Backend) -> None:
-        self._job, self._family, self._backend = job, family, backend
+        self._job = job
+        self._family = family
+        self._backend = backend
         self.loss_scale = LossScale(job.train.loss_scale) if job.train.precision == "fp16" else None
-        #: The updates that were not skipped, which is what Adam's bias correction counts.
+        #: The number of updates that were not skipped, which is what Adam's bias correction counts.
         self.optimizer_steps = 0
+        #: The moving average of this rank's shard of each master weight, by upstream name.
         self._averages: dict[str, Tensor] = {}
 
     @abstractmethod
     def weights_changed(self) -> None:
-        """Call after writing to `weight` pieces, to bring every working copy up to date."""
+        """Bring every working copy of the weights up to date. Call this after writing to `weight` pieces."""
 
     @abstractmethod
-    def _share(self, held: Held, kind: Kind) -> Share | None:
-        """None if this rank owns nothing of it."""
+    def _library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+        """Return this rank's shard of a weight, gradient or moment that the library keeps, or None if it has none."""
 
     @abstractmethod
-    def _run_schedule(self, micro_batches: int, elements: int, training: bool) -> None:
-        """Take the stages through their queued work, and in training reduce the gradients.
+    def _run_schedule(self, micro_batches: int, packed_elements: int, training: bool) -> None:
+        """Run the micro-batches that the stages have queued. In training, also compute and reduce the gradients.
 
-        `elements` is the size of the tensor that crosses a stage.
+        `packed_elements` is the size of the tensor that crosses between stages.
         """
 
     @abstractmethod
-    def _update(self, gradient_factor: float | None) -> None:
-        """Apply the gradients times `gradient_factor`, or with None drop them."""
+    def _apply_gradients(self, gradient_factor: float | None) -> None:
+        """Step the optimizer with the gradients times `gradient_factor`. With None, discard the gradients."""
 
-    def _own_part(self, batch: Batch) -> Batch:
+    def _shard_batch(self, batch: Batch) -> Batch:
+        """Return this rank's part of a micro-batch, which is all of it without context parallelism."""
         return batch
 
     @property
     def dp_rank(self) -> int:
-        return self.layout.place.dp
+        return self.layout.coordinates.dp
 
     @property
     def gradient_scale(self) -> float:
-        """What `grad` pieces are multiplied by."""
-        return (self.loss_scale.value if self.loss_scale else 1.0) / self._gradient_divisor
+        """The factor by which `grad` pieces are larger than the true gradients."""
+        return self._loss_scale_value() / self._gradient_divisor
 
     def pieces(self, kind: Kind) -> Iterator[Piece]:
-        """What this rank holds. Gradients are there between `backward` and `step`."""
-        for held, share, is_replica in self._shares(kind):
-            yield from held.shard.pieces(kind, held.shape, share.flat, share.start or 0, is_replica, not held.trained)
-
-    def _shares(self, kind: Kind) -> Iterator[tuple[Held, Share, bool]]:
-        place = self.layout.place
-        for held in self.layout.held.values():
-            if (kind == "weight" or held.trained) and (share := self._any_share(held, kind)):
-                yield held, share, held.is_replica or (share.start is None and (place.dp, place.cp) != (0, 0))
-
-    def _any_share(self, held: Held, kind: Kind) -> Share | None:
-        if held.stored is not None:
-            return Share(held.stored.view(-1))
-        if kind != "ema":
-            return self._share(held, kind)
-        master = self._share(held, "weight")
-        return master and Share(self._averages[held.shard.name], master.start)
-
-    def _masters_by_name(self) -> dict[str, Tensor]:
-        return {held.shard.name: share.flat for held, share, _ in self._shares("weight") if held.trained}
+        """Yield this rank's pieces of one kind of state. Gradients exist only between `backward` and `step`."""
+        for local, shard in self._shards(kind):
+            yield from local.spec.pieces(
+                kind,
+                local.shape,
+                shard.flat,
+                start=shard.start or 0,
+                is_replica=self._is_replica(local, shard),
+                is_frozen=not local.is_trained,
+            )
 
     def start_average(self) -> None:
-        """From the present weights, if the job keeps one. There are `ema` pieces from here on."""
+        """Start the moving average at the present weights, if the job keeps one. `ema` pieces exist from then on."""
         if self._job.ema:
-            self._averages = {name: x.to(torch.float32, copy=True) for name, x in self._masters_by_name().items()}
+            masters = self._master_weights()
+            self._averages = {name: master.to(torch.float32, copy=True) for name, master in masters.items()}
 
     def set_optimizer_steps(self, steps: int) -> None:
+        """Set the number of updates so far, when a run resumes."""
         self.optimizer_steps = steps
-        # A whole optimizer has none here: its counts are part of its own state.
+        # An UnshardedOptimizer has nothing here, because it restores its counts along with the rest of its state.
         for state in self.optimizer.state.values():
             state["step"].fill_(steps)
 
     def evaluation_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Inside, the weights are the model that the run has made so far: a schedule-free optimizer's average."""
+        """Return a context in which the weights are those to evaluate and export.
+
+        These differ from the training weights only under a schedule-free optimizer, whose model is an average.
+        """
         has_average = self._job.optimizer.name in AVERAGING and self.optimizer_steps > 0
         if has_average and isinstance(self.optimizer, UnshardedOptimizer):
-            return self.optimizer.averaged()
+            return self.optimizer.averaged_weights()
         return contextlib.nullcontext()
 
     def backward(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """Compute and reduce the gradients of one global batch, and return its weighted mean loss."""
-        weight = self._total_weight(micro_batches)
-        weight = torch.where(weight > 0, weight, 1.0)
-        self.layout.loss_factor = (self.loss_scale.value if self.loss_scale else 1.0) / weight
-        self._loss = self._run(micro_batches, training=True) / weight
+        total_weight = self._total_weight(micro_batches)
+        # A batch without any label has the loss 0, and not NaN.
+        total_weight = torch.where(total_weight > 0, total_weight, 1.0)
+
+        self.layout.loss_factor = self._loss_scale_value() / total_weight
+        self._loss = self._run_batch(micro_batches, training=True) / total_weight
         return self._loss
 
-    def evaluate(self, micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
-        """The summed loss and the total weight of one global batch, without dropout or gradients."""
+    def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Evaluation:
+        """Compute the loss of one global batch, without dropout or gradients."""
         with torch.no_grad():
-            return self._run(micro_batches, training=False), self._total_weight(micro_batches)
+            summed_loss = self._run_batch(micro_batches, training=False)
+            return Evaluation(summed_loss, self._total_weight(micro_batches))
 
     def predict(self, batch: Batch, shape: Sequence[int], replicas: int) -> Tensor:
-        """The whole `prediction`, of `shape`, for this replica's batch, in fp32.
+        """Return the model's prediction for this replica's batch, in fp32, on every rank of the replica.
 
-        Only the first `replicas` have batches of their own. The others repeat those, in turn.
+        Args:
+            shape: The shape of the unsharded prediction, (batch, sequence, ...).
+            replicas: The number of data-parallel replicas that have batches of their own. The others repeat those
+                batches in turn.
         """
-        parallel, place = self._job.parallel, self.layout.place
+        parallel = self._job.parallel
+        coordinates = self.layout.coordinates
+
+        # An interleaved schedule needs as many micro-batches as the pipeline has ranks.
+        repeats = parallel.pp if parallel.virtual_stages > 1 else 1
         with torch.no_grad():
-            # An interleaved schedule runs whole rounds only.
-            self._run([MicroBatch(batch, 0.0, 0)] * (parallel.pp if parallel.virtual_stages > 1 else 1), training=False)
-        gathered = torch.zeros(replicas, *shape, device=self._backend.device)
-        if (own := self.layout.stages[-1].prediction) is not None and place.tp == 0 and place.dp < replicas:
-            gathered[place.dp].tensor_split(parallel.cp, 1)[place.cp].copy_(own)
-        return self._backend.all_reduce(gathered)[place.dp % replicas]
+            self._run_batch([MicroBatch(batch, loss_weight=0.0, seed=0)] * repeats, training=False)
+
+        # One rank writes each part into zeros, so the sum over all ranks gathers the parts.
+        predictions = torch.zeros(replicas, *shape, device=self._backend.device)
+        own_part = self.layout.stages[-1].prediction
+        if own_part is not None and coordinates.tp == 0 and coordinates.dp < replicas:
+            sequence_parts = predictions[coordinates.dp].tensor_split(parallel.cp, 1)
+            sequence_parts[coordinates.cp].copy_(own_part)
+        predictions = self._backend.all_reduce(predictions)
+        return predictions[coordinates.dp % replicas]
 
     def step(self, lr: float) -> StepResult:
-        """Clip and apply the gradients. They are never applied unless they and their loss are finite."""
-        scale, limit = self.gradient_scale, self._job.optimizer.clip_grad_norm
+        """Clip the gradients and apply them. The update is skipped unless the gradients and the loss are finite."""
+        gradient_scale = self.gradient_scale
         with self._backend.computing():
-            norm = self._grad_norm() / scale
-        finite = math.isfinite(norm)
-        clip = min(limit / (norm + 1e-6), 1.0) if limit else 1.0
+            grad_norm = self._scaled_grad_norm() / gradient_scale
+        is_finite = math.isfinite(grad_norm)
+
+        self._prepare_optimizer(lr)
+        with self._backend.computing():
+            if is_finite:
+                self._apply_gradients(self._clip_factor(grad_norm) / gradient_scale)
+                self.optimizer_steps += 1
+                self._update_averages()
+            else:
+                self._apply_gradients(None)
+
+        used_scale = self.loss_scale
+        if used_scale is None:
+            return StepResult(grad_norm)
+        self.loss_scale = used_scale.after_update(overflowed=not is_finite, window=self._job.train.loss_scale_window)
+        return StepResult(grad_norm if is_finite else None, used_scale.value)
+
+    def _loss_scale_value(self) -> float:
+        return self.loss_scale.value if self.loss_scale else 1.0
+
+    def _clip_factor(self, grad_norm: float) -> float:
+        """Return the factor that brings the gradient norm down to the job's limit."""
+        max_norm = self._job.optimizer.clip_grad_norm
+        if not max_norm:
+            return 1.0
+        return min(max_norm / (grad_norm + _CLIP_EPSILON), 1.0)
+
+    def _prepare_optimizer(self, lr: float) -> None:
+        """Set the learning rate, choose AdamW's kernel, and seed the generators for the next step."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
             if group.get("fused") and not self._backend.has_fused_adamw:
                 group.update(fused=False, foreach=True)
-        # Replicas must stay alike under an optimizer that draws random numbers.
+
+        # Some optimizers draw random numbers, and the replicas must stay alike under those too.
         seed = derive_seed(self._job.train.seed, "optimizer", self.optimizer_steps)
         self._backend.seed(seed)
         seed_global_generators(seed)
-        with self._backend.computing():
-            self._update(clip / scale if finite else None)
-            self.optimizer_steps += finite
-            if finite and self._job.ema:
-                move_averages(self._averages, self._masters_by_name(), decay_at(self._job.ema, self.optimizer_steps))
-        if (used := self.loss_scale) is None:
-            return StepResult(norm)
-        self.loss_scale = used.after(not finite, self._job.train.loss_scale_window)
-        return StepResult(norm if finite else None, used.value)
 
-    def _grad_norm(self) -> float:
-        counted = [share.flat for _, share, is_replica in self._shares("grad") if not is_replica]
-        squared = 0 * self._loss.reshape(1)  # NaN if the loss is not finite, without waiting for the device to say.
-        if parts := [part for flat in counted for part in flat.split(_NORM_CHUNK)]:
-            squared += torch.stack(torch._foreach_norm(parts, dtype=torch.float32)).square().sum().to(squared.device)
-        return math.sqrt(self._backend.all_reduce(squared).item())
+    def _update_averages(self) -> None:
+        if self._job.ema:
+            decay = ema_decay(self._job.ema, self.optimizer_steps)
+            update_averages(self._averages, self._master_weights(), decay)
+
+    def _scaled_grad_norm(self) -> float:
+        """Return the norm of all the ranks' gradients, which still include `gradient_scale`."""
+        chunks: list[Tensor] = []
+        for local, shard in self._shards("grad"):
+            if not self._is_replica(local, shard):
+                chunks.extend(shard.flat.split(_NORM_CHUNK_ELEMENTS))
+
+        # This is 0, or NaN if the loss is not finite. The norm thus tells of that too, with no extra synchronisation.
+        squared_norm = 0 * self._loss.reshape(1)
+        if chunks:
+            chunk_norms = torch.stack(list(foreach_norm(chunks)))
+            squared_norm += chunk_norms.square().sum().to(squared_norm.device)
+        return math.sqrt(self._backend.all_reduce(squared_norm).item())
 
     def _total_weight(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
-        place = self.layout.place
-        own = sum(micro.loss_weight for micro in micro_batches) if (place.pp, place.cp, place.tp) == (0, 0, 0) else 0
-        return self._backend.all_reduce(self._backend.to_device(torch.tensor([own], dtype=torch.float32)))[0]
+        """Return the sum of the loss weights of the global batch."""
+        coordinates = self.layout.coordinates
+        # Every rank of a replica has the same micro-batches, so only the first one counts them.
+        own_weight = 0.0
+        if coordinates.pp == 0 and coordinates.cp == 0 and coordinates.tp == 0:
+            own_weight = sum(micro_batch.loss_weight for micro_batch in micro_batches)
 
-    def _run(self, micro_batches: Sequence[MicroBatch], training: bool) -> Tensor:
-        """The global batch's summed loss."""
-        parts = [self._own_part(micro.batch) for micro in micro_batches]
-        work = [
-            QueuedBatch(p, micro.seed, self.layout.shapes(p)) for p, micro in zip(parts, micro_batches, strict=True)
-        ]
-        # Every stage knows every shape, so none is exchanged: all micro-batches travel at the size of the largest.
-        elements = max(packed_size(item.shapes) for item in work)
+        weight = self._backend.to_device(torch.tensor([own_weight], dtype=torch.float32))
+        return self._backend.all_reduce(weight)[0]
+
+    def _run_batch(self, micro_batches: Sequence[MicroBatch], *, training: bool) -> Tensor:
+        """Run one global batch through the stages, set `flops`, and return the loss summed over all replicas."""
+        queued_batches = []
+        for micro_batch in micro_batches:
+            own_batch = self._shard_batch(micro_batch.batch)
+            queued_batches.append(QueuedBatch(own_batch, micro_batch.seed, self.layout.shapes(own_batch)))
+
+        # Every stage can compute every shape, so none is exchanged. All micro-batches travel at the largest's size.
+        packed_elements = max(packed_size(queued.shapes) for queued in queued_batches)
         self.layout.flops.total = 0
         for stage in self.layout.stages:
-            stage.queue(work, elements, self.layout.loss_factor)
+            stage.queue(queued_batches, packed_elements, self.layout.loss_factor)
             if stage.training != training:
                 stage.train(training)
+
         with self._backend.computing():
-            self._run_schedule(len(work), elements, training)
+            self._run_schedule(len(queued_batches), packed_elements, training)
+
+        # The loss and the FLOPs share one collective. Tensor-parallel ranks have the same loss, so only one adds it.
         totals = self._backend.to_device(torch.tensor([0.0, self.layout.flops.total]))
-        if (losses := self.layout.stages[-1].losses) and self.layout.place.tp == 0:
+        losses = self.layout.stages[-1].losses
+        if losses and self.layout.coordinates.tp == 0:
             totals[0] += torch.stack(losses).sum()
-        totals = self._backend.all_reduce(totals)
-        self.flops = totals[1]
-        return totals[0]
+        summed_loss, self.flops = self._backend.all_reduce(totals)
+        return summed_loss
+
+    def _shards(self, kind: Kind) -> Iterator[tuple[LocalTensor, FlatShard]]:
+        """Yield each tensor of which this rank has some state of the given kind, with its shard of that state."""
+        for local in self.layout.tensors.values():
+            if kind != "weight" and not local.is_trained:
+                continue
+            shard = self._find_shard(local, kind)
+            if shard is not None:
+                yield local, shard
+
+    def _find_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+        """Return this rank's shard of any kind of state. The library keeps all but stored weights and averages."""
+        if local.stored is not None:
+            return FlatShard(local.stored.view(-1))
+        if kind != "ema":
+            return self._library_shard(local, kind)
+
+        master = self._library_shard(local, "weight")
+        if master is None:
+            return None
+        return FlatShard(self._averages[local.spec.name], master.start)
+
+    def _is_replica(self, local: LocalTensor, shard: FlatShard) -> bool:
+        """Return whether another rank owns the values of `shard`. Of the ranks that have them, the first does."""
+        if local.is_replica:
+            return True
+        coordinates = self.layout.coordinates
+        is_replicated = shard.start is None
+        return is_replicated and (coordinates.dp > 0 or coordinates.cp > 0)
+
+    def _master_weights(self) -> dict[str, Tensor]:
+        """Return this rank's flat shard of each trained weight, by upstream name."""
+        return {local.spec.name: shard.flat for local, shard in self._shards("weight") if local.is_trained}

@@ -1,114 +1,174 @@
-"""The output projection and cross-entropy in one, a few rows at a time, so that the logits never exist whole."""
+"""Fused linear cross-entropy: a language model's output projection and its loss in one operation.
 
-from collections.abc import Callable
+The logits are computed for a chunk of tokens at a time, so the (tokens, vocabulary) matrix never exists. The
+vocabulary may be sharded over tensor-parallel ranks.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-_CHUNKS, _FEWEST_ROWS, _MOST_ROWS = 8, 256, 1024
+from xbackend.engines.torch_compat import AutogradContext
+
+#: The tokens are cut into this many chunks, as long as a chunk's size stays within the two bounds.
+_PREFERRED_CHUNKS = 8
+_MIN_CHUNK_TOKENS = 256
+_MAX_CHUNK_TOKENS = 1024
 
 
 @dataclass(frozen=True)
-class VocabularySlice:
-    """The rows of the output projection that a rank has. Local rows from `size` on are padding."""
+class VocabularyShard:
+    """The rows of the output projection that one rank has."""
 
+    #: The token id of the rank's first row.
     start: int
+    #: The number of the rank's rows that stand for tokens. Any further rows are padding.
     size: int
-    #: The ranks that share the vocabulary, or None if this one has it all.
+    #: The ranks over which the vocabulary is sharded, or None if this rank has all of it.
     group: dist.ProcessGroup | None = None
 
 
-class Head(nn.Module):
-    """The output projection and its loss. A module, so that calling it waits for its weight to be gathered."""
+class LinearCrossEntropy(nn.Module):
+    """The output projection with its loss. As a module, it has its weight gathered by ZeRO 3 or FSDP when called."""
 
-    def __init__(self, rows: int, width: int, dtype: torch.dtype, vocabulary: VocabularySlice) -> None:
+    def __init__(self, rows: int, width: int, *, dtype: torch.dtype, vocabulary: VocabularyShard) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(rows, width, dtype=dtype))
         self.vocabulary = vocabulary
 
     def forward(self, hidden: Tensor, labels: Tensor, expected_gradient: Tensor) -> Tensor:
         weight = self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight
-        return chunked_cross_entropy(hidden, weight, labels, self.vocabulary, expected_gradient)
+        return linear_cross_entropy(
+            hidden, weight, labels, vocabulary=self.vocabulary, expected_gradient=expected_gradient
+        )
 
 
-def chunked_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: VocabularySlice, expected_gradient: Tensor
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, vocabulary: VocabularyShard, expected_gradient: Tensor
 ) -> Tensor:
-    """The summed loss of `hidden @ weight.T`, in fp32. Negative labels do not count.
+    """Return the cross-entropy of the logits `hidden @ weight.T`, summed over the tokens, in fp32.
 
-    The gradients are made along with the loss, while each chunk's logits are at hand. They are right for any
-    gradient that reaches the loss, but in fp16 they keep their range only if it is near `expected_gradient`.
+    Args:
+        hidden: (..., width)
+        weight: (local vocabulary, width)
+        labels: (...). Tokens with a negative label do not count.
+        expected_gradient: The gradient that will probably reach the loss. The inputs' gradients are computed along
+            with the loss, while each chunk's logits are at hand. They are corrected for whatever gradient arrives,
+            but in fp16 they keep their range only if it is near this one.
     """
-    hidden, labels = hidden.flatten(0, -2), labels.flatten()
-    # Inside a Function's forward, gradients are always off.
-    needed = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    apply: Callable[..., Tensor] = _ChunkedCrossEntropy.apply
-    return apply(hidden, weight, labels, vocabulary, expected_gradient if needed else None)
+    hidden = hidden.flatten(0, -2)
+    labels = labels.flatten()
+
+    # This is decided here, because gradients are always off inside a Function's forward.
+    needs_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    gradient_scale = expected_gradient if needs_gradients else None
+    loss: Tensor = _LinearCrossEntropyFunction.apply(hidden, weight, labels, vocabulary, gradient_scale)
+    return loss
 
 
-class _ChunkedCrossEntropy(torch.autograd.Function):
+class _LinearCrossEntropyFunction(torch.autograd.Function):
+    """Computes the loss and, unless `gradient_scale` is None, the gradients, all in the forward pass."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: VocabularySlice, scale: Tensor | None
+        ctx: AutogradContext,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        vocabulary: VocabularyShard,
+        gradient_scale: Tensor | None,
     ) -> Tensor:
+        is_weight_trained = ctx.needs_input_grad[1]
         loss = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grad = None if scale is None else hidden.new_empty(hidden.shape)
+        hidden_grad = None if gradient_scale is None else hidden.new_empty(hidden.shape)
         weight_grad: Tensor | None = None
-        step = min(max(-(-len(labels) // _CHUNKS), _FEWEST_ROWS), _MOST_ROWS)
-        for start in range(0, len(labels), step):
-            rows = slice(start, start + step)
-            chunk_loss, logit_grad = _chunk((hidden[rows] @ weight.t()).float(), labels[rows], vocabulary, scale)
-            loss += chunk_loss
-            if logit_grad is not None and hidden_grad is not None:
-                logit_grad = logit_grad.to(hidden.dtype)
-                hidden_grad[rows] = logit_grad @ weight
-                if ctx.needs_input_grad[1]:
-                    weight_grad = _add_product(weight_grad, logit_grad.t(), hidden[rows])
-            del logit_grad
+
+        chunk_tokens = _chunk_tokens(len(labels))
+        for start in range(0, len(labels), chunk_tokens):
+            chunk = slice(start, start + chunk_tokens)
+            logits = (hidden[chunk] @ weight.t()).float()
+            loss += _chunk_loss(logits, labels[chunk], vocabulary, gradient_scale)
+
+            if hidden_grad is not None:
+                # The logits now hold their own gradient. Reusing the name frees the fp32 copy.
+                logits = logits.to(hidden.dtype)
+                hidden_grad[chunk] = logits @ weight
+                if is_weight_trained:
+                    weight_grad = _add_product(weight_grad, logits.t(), hidden[chunk])
+
+            # Otherwise this chunk's logits would live until the next chunk's had been computed.
+            del logits
+
         if hidden_grad is not None and vocabulary.group is not None:
             dist.all_reduce(hidden_grad, group=vocabulary.group)
-        ctx.results, ctx.scale, ctx.dtype = (hidden_grad, weight_grad), scale, weight.dtype
+
+        ctx.gradients = (hidden_grad, weight_grad)
+        ctx.gradient_scale = gradient_scale
+        ctx.dtype = weight.dtype
         return loss
 
     @staticmethod
-    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
-        correction = loss_grad / ctx.scale
-        results, ctx.results = ctx.results, None
-        return *(None if grad is None else grad.mul_(correction).to(ctx.dtype) for grad in results), None, None, None
+    def backward(ctx: AutogradContext, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, weight_grad = ctx.gradients
+        ctx.gradients = None
+
+        correction = loss_grad / ctx.gradient_scale
+        if hidden_grad is not None:
+            hidden_grad = hidden_grad.mul_(correction).to(ctx.dtype)
+        if weight_grad is not None:
+            weight_grad = weight_grad.mul_(correction).to(ctx.dtype)
+        return hidden_grad, weight_grad, None, None, None
+
+
+def _chunk_tokens(tokens: int) -> int:
+    """Return the number of tokens whose logits are computed at a time."""
+    preferred = math.ceil(tokens / _PREFERRED_CHUNKS)
+    return min(max(preferred, _MIN_CHUNK_TOKENS), _MAX_CHUNK_TOKENS)
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Sums in fp32, whatever the factors are in."""
+    """Add `left @ right` to `total` in place, or start the total. The total is in fp32, whatever the factors are in."""
     if total is None:
         return (left @ right).float()
-    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
+    if left.dtype == total.dtype:
+        return total.addmm_(left, right)
+    return total.add_(left @ right)
 
 
-def _chunk(
-    logits: Tensor, labels: Tensor, vocabulary: VocabularySlice, scale: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    """The chunk's loss, and with `scale` its gradient, which overwrites `logits`: (rows, local vocabulary)."""
+def _chunk_loss(logits: Tensor, labels: Tensor, vocabulary: VocabularyShard, gradient_scale: Tensor | None) -> Tensor:
+    """Return the summed loss of one chunk, and overwrite `logits`, which is (tokens, local vocabulary) in fp32.
+
+    With a `gradient_scale`, `logits` ends up as the gradient of the scaled loss with respect to the logits.
+    """
     logits[:, vocabulary.size :] = -torch.inf
-    column = (labels - vocabulary.start).unsqueeze(1)
-    is_here = (column >= 0) & (column < vocabulary.size)
-    column = column * is_here
-    counts = (labels >= 0).unsqueeze(1)
 
-    top = logits.amax(dim=1, keepdim=True)
+    # These are (tokens, 1). A label that another rank has is pointed at column 0, and masked wherever it is used.
+    label_column = (labels - vocabulary.start).unsqueeze(1)
+    is_label_local = (label_column >= 0) & (label_column < vocabulary.size)
+    label_column = label_column * is_label_local
+    is_counted = (labels >= 0).unsqueeze(1)
+
+    # Subtracting each token's largest logit keeps the exponentials finite.
+    max_logit = logits.amax(dim=1, keepdim=True)
     if vocabulary.group is not None:
-        dist.all_reduce(top, dist.ReduceOp.MAX, vocabulary.group)
-    target = torch.where(is_here, logits.gather(1, column) - top, 0.0)
-    exponentials = logits.sub_(top).exp_()
-    sums = torch.stack([exponentials.sum(dim=1, keepdim=True), target])
+        dist.all_reduce(max_logit, dist.ReduceOp.MAX, vocabulary.group)
+    label_logit = torch.where(is_label_local, logits.gather(1, label_column) - max_logit, 0.0)
+    exponentials = logits.sub_(max_logit).exp_()
+
+    # The two sums over the ranks share one collective.
+    sums = torch.stack([exponentials.sum(dim=1, keepdim=True), label_logit])
     if vocabulary.group is not None:
         dist.all_reduce(sums, group=vocabulary.group)
-    total, target = sums
-    loss = torch.where(counts, total.log() - target, 0.0).sum()
-    if scale is None:
-        return loss, None
-    row_scale = counts * scale
-    return loss, exponentials.mul_(row_scale / total).scatter_add_(1, column, -row_scale * is_here)
+    exponential_sum, label_logit = sums
+    loss = torch.where(is_counted, exponential_sum.log() - label_logit, 0.0).sum()
+
+    if gradient_scale is not None:
+        # The gradient is the softmax minus the one-hot label.
+        token_scale = is_counted * gradient_scale
+        exponentials.mul_(token_scale / exponential_sum)
+        exponentials.scatter_add_(1, label_column, -token_scale * is_label_local)
+    return loss

@@ -1,4 +1,4 @@
-"""Dropout's random numbers, named by where they are used, so that there is no generator state to track."""
+"""Seeding dropout from the place in the run where it is used, so that there is no generator state to save."""
 
 from contextlib import AbstractContextManager
 
@@ -7,19 +7,28 @@ from xbackend.seeds import derive_seed
 
 
 class DropoutSeeds:
-    """Ranks that hold the same activations must drop the same elements, and ranks that hold others must not."""
+    """Seeds the device's generator for each unit of the model and for each attention call.
+
+    Ranks that hold the same activations must drop the same elements, and ranks that hold different ones must not.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._key: tuple[int, ...] = ()
-        self._attentions = 0
+        #: The seed of the micro-batch and the index of the unit that is running.
+        self._unit_key: tuple[int, ...] = ()
+        self._attention_calls = 0
 
-    def enter_unit(self, micro_batch_seed: int, unit: int, sequence_part: int) -> None:
-        """Call as a unit starts, also when it is recomputed, which then repeats its masks."""
-        self._key, self._attentions = (micro_batch_seed, unit), 0
-        self._backend.seed(derive_seed(*self._key, sequence_part))
+    def enter_unit(self, micro_batch_seed: int, unit_index: int, sequence_part: int) -> None:
+        """Seed the generator as a unit starts. A unit that is recomputed calls this again, and repeats its masks.
 
-    def over_heads(self) -> AbstractContextManager[None]:
-        """The stream for one attention call, whose heads no other rank has."""
-        self._attentions += 1
-        return self._backend.seeded(derive_seed(*self._key, "heads", self._attentions, self._backend.rank))
+        `sequence_part` numbers the part of the sequence that this rank holds.
+        """
+        self._unit_key = (micro_batch_seed, unit_index)
+        self._attention_calls = 0
+        self._backend.seed(derive_seed(*self._unit_key, sequence_part))
+
+    def for_attention(self) -> AbstractContextManager[None]:
+        """Return a context in which one attention call draws numbers of its own, since no other rank has its heads."""
+        self._attention_calls += 1
+        seed = derive_seed(*self._unit_key, "heads", self._attention_calls, self._backend.rank)
+        return self._backend.seeded(seed)

@@ -1,46 +1,93 @@
-"""Counting the model's arithmetic as it runs, for MFU. No family has a formula, and recompute is not counted."""
+"""Counting a model's floating-point operations as it runs, for the MFU. No family needs a formula of its own."""
 
 import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from xbackend.kernels.attention import attention_flops
-from xbackend.pieces import Shard
+from xbackend.pieces import ShardSpec
+
+_FLOPS_PER_MULTIPLY_ADD = 2
+#: Attention's backward pass costs twice its forward pass.
+_ATTENTION_PASSES_IN_TRAINING = 3
+
+
+@dataclass(frozen=True)
+class _CountedWeight:
+    """The weight of a linear or convolutional layer."""
+
+    #: The elements that count on this rank. A weight that the tensor-parallel ranks replicate counts once among them.
+    elements: float
+    is_convolution: bool
+    is_trained: bool
 
 
 class FlopCounter:
-    """Of this rank's products, forward and backward. Those that all TP ranks repeat count once among them."""
+    """Adds up the FLOPs of this rank's matrix products, convolutions and attention in `total`.
 
-    def __init__(self, model: nn.Module, shards: Mapping[str, Shard], tp: int) -> None:
-        self.total, self._is_on = 0.0, False
+    The forward pass counts the backward pass along with itself. Recomputation is not counted.
+    """
+
+    def __init__(self, model: nn.Module, specs: Mapping[str, ShardSpec], tp_degree: int) -> None:
+        self.total = 0.0
+        self._is_counting = False
+
         for name, weight in model.named_parameters(remove_duplicate=False):
-            owner, _, attribute = name.rpartition(".")
-            if attribute == "weight" and weight.ndim > 1:
-                size = (weight.to_local() if isinstance(weight, DTensor) else weight).numel()
-                hook = functools.partial(self._product, size / (1 if shards[name].spans else tp), weight.ndim > 2)
-                model.get_submodule(owner).register_forward_hook(functools.partial(hook, weight.requires_grad))
+            module_name, _, attribute = name.rpartition(".")
+            if attribute != "weight" or weight.ndim < 2:
+                continue
+
+            local_weight = weight.to_local() if isinstance(weight, DTensor) else weight
+            copies = tp_degree if specs[name].is_replicated else 1
+            counted = _CountedWeight(
+                elements=local_weight.numel() / copies,
+                is_convolution=weight.ndim > 2,
+                is_trained=weight.requires_grad,
+            )
+            hook = functools.partial(self._count_layer, counted)
+            model.get_submodule(module_name).register_forward_hook(hook)
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        self._is_on = torch.is_grad_enabled()
+        """Count the forward passes inside this context, unless gradients are off, as they are in an evaluation."""
+        self._is_counting = torch.is_grad_enabled()
         try:
             yield
         finally:
-            self._is_on = False
+            self._is_counting = False
 
-    def attention(self, query: Tensor, key: Tensor, causal: bool, window: int | None) -> None:
-        if self._is_on:
-            self.total += attention_flops(query, key, causal, window) * (3 if query.requires_grad else 1)
+    def count_attention(self, query: Tensor, key: Tensor, *, causal: bool, window: int | None) -> None:
+        """Count one attention call. `query` and `key` are (batch, heads, sequence, head size)."""
+        if not self._is_counting:
+            return
+        passes = _ATTENTION_PASSES_IN_TRAINING if query.requires_grad else 1
+        self.total += attention_flops(query, key, causal, window) * passes
 
-    def _product(
-        self, size: float, convolves: bool, trained: bool, _: nn.Module, args: tuple[object, ...], output: Tensor
-    ) -> None:
-        # An embedding's input is whole numbers.
-        if self._is_on and args and isinstance(x := args[0], Tensor) and x.is_floating_point():
-            rows = output.numel() // output.shape[1] if convolves else math.prod(x.shape[:-1])
-            self.total += 2 * rows * size * (1 + trained + x.requires_grad)
+    def _count_layer(self, weight: _CountedWeight, module: nn.Module, args: tuple[object, ...], output: Tensor) -> None:
+        """The forward hook that counts one call of the layer that has `weight`."""
+        if not self._is_counting or not args:
+            return
+        layer_input = args[0]
+        # An embedding gets integers, and multiplies nothing.
+        if not isinstance(layer_input, Tensor) or not layer_input.is_floating_point():
+            return
+
+        if weight.is_convolution:
+            output_channels = output.shape[1]
+            positions = output.numel() // output_channels
+        else:
+            positions = math.prod(layer_input.shape[:-1])
+
+        # The weight's gradient and the input's gradient each cost as much as the forward product.
+        products = 1
+        if weight.is_trained:
+            products += 1
+        if layer_input.requires_grad:
+            products += 1
+        self.total += _FLOPS_PER_MULTIPLY_ADD * positions * weight.elements * products

@@ -1,4 +1,4 @@
-"""The gradient sums that data parallelism does not make."""
+"""The sums of gradients that a library's data parallelism leaves to the engine."""
 
 from collections.abc import Sequence
 
@@ -8,28 +8,39 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from xbackend.backend import Backend
+from xbackend.engines.torch_compat import foreach_copy
 
 
-def sum_over(group: ProcessGroup, gradients: Sequence[Tensor], backend: Backend) -> None:
-    """In place, with one collective."""
-    flats = [gradient.view(-1) for gradient in gradients if gradient.numel()]
-    if len(flats) == 1:
-        backend.all_reduce(flats[0], group=group)
-    elif flats:
-        summed = backend.all_reduce(torch.cat(flats), group=group)
-        torch._foreach_copy_(flats, summed.split([len(flat) for flat in flats]))
+def all_reduce_gradients(gradients: Sequence[Tensor], group: ProcessGroup, backend: Backend) -> None:
+    """Sum each gradient over the ranks of `group`, in place and with a single collective."""
+    flat_gradients = [gradient.view(-1) for gradient in gradients if gradient.numel() > 0]
+    if not flat_gradients:
+        return
+    if len(flat_gradients) == 1:
+        backend.all_reduce(flat_gradients[0], group=group)
+        return
+
+    summed = backend.all_reduce(torch.cat(flat_gradients), group=group)
+    sizes = [len(gradient) for gradient in flat_gradients]
+    foreach_copy(flat_gradients, summed.split(sizes))
 
 
-def pipeline_ends(stages: int, backend: Backend) -> ProcessGroup:
-    """The first and last rank of this rank's pipeline, where the stage is the slowest coordinate. All ranks call it."""
-    width = backend.world_size // stages
-    pairs = [[first, first + (stages - 1) * width] for first in range(width)]
-    group: ProcessGroup = dist.new_subgroups_by_enumeration(pairs, backend.group_timeout)[0]
-    return group
+def make_embedding_group(stages: int, backend: Backend) -> ProcessGroup:
+    """Return the group of the first and the last rank of this rank's pipeline, which share a tied embedding.
+
+    Every rank must call this. The ranks must be numbered stage by stage.
+    """
+    ranks_per_stage = backend.world_size // stages
+    last_stage_offset = (stages - 1) * ranks_per_stage
+    pairs = [[rank, rank + last_stage_offset] for rank in range(ranks_per_stage)]
+
+    own_group: ProcessGroup
+    own_group, _all_groups = dist.new_subgroups_by_enumeration(pairs, backend.group_timeout)
+    return own_group
 
 
 def accumulate_in_fp32(weight: Tensor) -> None:
-    """Have the gradients of a half-precision weight add up in fp32."""
+    """Make the gradients of a half-precision weight add up in fp32."""
     if hasattr(weight, "grad_dtype"):
         weight.grad_dtype = torch.float32
     else:
@@ -37,6 +48,10 @@ def accumulate_in_fp32(weight: Tensor) -> None:
 
 
 def _widen_gradient(weight: Tensor) -> None:
-    """torch 2.9 refuses a `grad` of another type, but lets its data be replaced, and then adds to that in place."""
+    """Convert a weight's gradient to fp32 on torch 2.9, which has no `grad_dtype`.
+
+    That torch refuses a `grad` of another dtype. But it lets the gradient's data be replaced, and then adds later
+    gradients to that data in place.
+    """
     assert weight.grad is not None
     weight.grad.data = weight.grad.data.float()

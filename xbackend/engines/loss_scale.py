@@ -1,17 +1,24 @@
-"""fp16's dynamic loss scale. Each library has a rule of its own, so one is kept here for all of them."""
+"""The dynamic loss scale of fp16 training. The libraries' own rules differ, so every engine follows this one."""
 
 from dataclasses import dataclass
+
+_SMALLEST_SCALE = 1.0
 
 
 @dataclass(frozen=True)
 class LossScale:
+    """The factor by which the loss is multiplied, so that small gradients do not underflow."""
+
     value: float
-    #: Updates since the scale last changed.
+    #: The number of updates since the scale last changed.
     quiet_steps: int = 0
 
-    def after(self, overflowed: bool, window: int) -> "LossScale":
+    def after_update(self, *, overflowed: bool, window: int) -> "LossScale":
+        """Return the next scale: halved after an overflow, and doubled after `window` updates without one."""
         if overflowed:
-            return LossScale(max(self.value / 2, 1.0))
-        if self.quiet_steps + 1 >= window:
+            return LossScale(max(self.value / 2, _SMALLEST_SCALE))
+
+        quiet_steps = self.quiet_steps + 1
+        if quiet_steps >= window:
             return LossScale(self.value * 2)
-        return LossScale(self.value, self.quiet_steps + 1)
+        return LossScale(self.value, quiet_steps)

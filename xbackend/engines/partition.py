@@ -19,8 +19,8 @@ def partition_units(unit_parameters: Sequence[int], stages: int, *, by_parameter
         by_parameters: Whether to even out the stages' parameters, and not their numbers of blocks.
     """
     if by_parameters:
-        return balance_units(unit_parameters, stages)
-    return split_units(len(unit_parameters) - 2, stages)
+        return _balance_by_size(unit_parameters, stages)
+    return _split_evenly(len(unit_parameters) - 2, stages)
 
 
 def recomputed_blocks(stage_units: range, unit_count: int, limit: int | None) -> range:
@@ -36,7 +36,7 @@ def swapped_blocks(unit_count: int, swap_blocks: int) -> range:
     return range(max(output_index - swap_blocks, 1), output_index)
 
 
-def split_units(blocks: int, stages: int) -> list[range]:
+def _split_evenly(blocks: int, stages: int) -> list[range]:
     """Give every stage the same number of blocks, as nearly as possible.
 
     Spare blocks go to the middle stages first, because the outer stages also run the input and the output.
@@ -54,7 +54,7 @@ def split_units(blocks: int, stages: int) -> list[range]:
 
 
 class _Partition(NamedTuple):
-    """A candidate of `balance_units`. Candidates compare as tuples, and the smaller one is the more even."""
+    """A candidate of `_balance_by_size`. Candidates compare as tuples, and the smaller one is the more even."""
 
     #: The summed size of each stage, largest first.
     loads: list[int]
@@ -62,7 +62,7 @@ class _Partition(NamedTuple):
     ends: tuple[int, ...]
 
 
-def balance_units(sizes: Sequence[int], stages: int) -> list[range]:
+def _balance_by_size(sizes: Sequence[int], stages: int) -> list[range]:
     """Make the largest stage as small as possible, then the second largest, and so on."""
     unit_count = len(sizes)
     size_before = list(itertools.accumulate(sizes, initial=0))

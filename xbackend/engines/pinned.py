@@ -1,6 +1,7 @@
 """Packing host tensors into a few large blocks of pinned memory.
 
-torch rounds every pinned allocation up to a power of two, which one by one costs a model's weights half as much again.
+torch rounds every pinned allocation up to a power of two. Allocated one by one, a model's weights would take about
+half as much memory again.
 """
 
 import math
@@ -17,59 +18,73 @@ _ALIGNMENT_BYTES = 64
 
 @dataclass(frozen=True)
 class _Slot:
+    """The place of one tensor: the index of its block, and its offset there in bytes."""
+
     block: int
     offset: int
 
 
 @dataclass(frozen=True)
 class _Packing:
-    #: Each is a power of two.
+    #: The size of each block, which is a power of two.
     block_bytes: list[int]
-    #: One for each tensor, in order.
+    #: The place of each tensor, in the order in which the tensors were given.
     slots: list[_Slot]
 
 
-def host_tensors(backend: Backend, likes: Sequence[Tensor]) -> list[Tensor]:
-    """Zeros of the shapes and types of `likes`, in host memory that the device can read without waiting."""
-    packing = _pack([like.nbytes for like in likes])
+def host_tensors(backend: Backend, templates: Sequence[Tensor]) -> list[Tensor]:
+    """Return zeros with the shape and dtype of each template, in host memory that the device reads asynchronously."""
+    packing = _pack([template.nbytes for template in templates])
     blocks = [backend.host_tensor((size,), torch.uint8) for size in packing.block_bytes]
+
     tensors = []
-    for like, slot in zip(likes, packing.slots, strict=True):
-        own_bytes = blocks[slot.block][slot.offset : slot.offset + like.nbytes]
-        tensors.append(own_bytes.view(like.dtype).view(like.shape))
+    for template, slot in zip(templates, packing.slots, strict=True):
+        own_bytes = blocks[slot.block][slot.offset : slot.offset + template.nbytes]
+        tensors.append(own_bytes.view(template.dtype).view(template.shape))
     return tensors
 
 
-def host_bytes(likes: Sequence[Tensor]) -> int:
-    """The memory that `host_tensors` takes for them."""
-    return sum(_pack([like.nbytes for like in likes]).block_bytes)
+def host_bytes(templates: Sequence[Tensor]) -> int:
+    """Return the bytes of memory that `host_tensors` would allocate for these templates."""
+    packing = _pack([template.nbytes for template in templates])
+    return sum(packing.block_bytes)
 
 
 def _pack(sizes: Sequence[int]) -> _Packing:
-    """Largest first, each into the first block with room. A new block is as large as what is left can fill."""
-    aligned = [math.ceil(size / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes]
-    unplaced_bytes = sum(aligned)
+    """Place tensors of the given sizes in bytes: the largest first, and each in the first block that has room."""
+    aligned_sizes = [math.ceil(size / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes]
+    largest_first = sorted(range(len(sizes)), key=lambda index: aligned_sizes[index], reverse=True)
+
+    unplaced_bytes = sum(aligned_sizes)
     block_bytes: list[int] = []
     used_bytes: list[int] = []
     slots: dict[int, _Slot] = {}
-    for index in sorted(range(len(sizes)), key=aligned.__getitem__, reverse=True):
-        size = aligned[index]
-        roomy = (block for block, used in enumerate(used_bytes) if used + size <= block_bytes[block])
-        block = next(roomy, len(block_bytes))
-        if block == len(block_bytes):
-            block_bytes.append(max(_power_of_two_from(size), _power_of_two_within(unplaced_bytes)))
+    for index in largest_first:
+        size = aligned_sizes[index]
+        block = _first_block_with_room(size, block_bytes, used_bytes)
+        if block is None:
+            # A new block is as large as the remaining tensors can fill, and at least large enough for this one.
+            block = len(block_bytes)
+            block_bytes.append(max(_round_up_to_power_of_two(size), _round_down_to_power_of_two(unplaced_bytes)))
             used_bytes.append(0)
-        slots[index] = _Slot(block, used_bytes[block])
+
+        slots[index] = _Slot(block, offset=used_bytes[block])
         used_bytes[block] += size
         unplaced_bytes -= size
+
     return _Packing(block_bytes, [slots[index] for index in range(len(sizes))])
 
 
-def _power_of_two_within(number: int) -> int:
-    """The highest that is at most `number`."""
-    return _power_of_two_from(number + 1) // 2
+def _first_block_with_room(size: int, block_bytes: Sequence[int], used_bytes: Sequence[int]) -> int | None:
+    for block, capacity in enumerate(block_bytes):
+        if used_bytes[block] + size <= capacity:
+            return block
+    return None
 
 
-def _power_of_two_from(number: int) -> int:
-    """The lowest that is at least `number`."""
+def _round_down_to_power_of_two(number: int) -> int:
+    return _round_up_to_power_of_two(number + 1) // 2
+
+
+def _round_up_to_power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()

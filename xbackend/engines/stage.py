@@ -1,4 +1,4 @@
-"""A run of units as one module, which any library's pipeline schedule can drive."""
+"""A pipeline stage: consecutive units of a model as one module, which any library's pipeline schedule can drive."""
 
 import math
 from collections import deque
@@ -11,83 +11,134 @@ from torch import Tensor, nn
 from xbackend.engines.flops import FlopCounter
 from xbackend.family import Batch, Streams
 
-Shapes = Mapping[str, tuple[int, ...]]
+#: The shape of each stream, which is a named tensor that one unit hands to the next.
+StreamShapes = Mapping[str, tuple[int, ...]]
+#: A unit's forward pass. It takes the incoming streams, the micro-batch and the micro-batch's dropout seed.
+UnitForward = Callable[[Streams, Batch, int], Streams]
 
 
 @dataclass(frozen=True)
 class QueuedBatch:
-    """This rank's part of a micro-batch, on the host, and the shapes of its streams."""
+    """A micro-batch that waits for a stage to run it."""
 
+    #: This rank's part of the micro-batch, on the host.
     batch: Batch
+    #: The seed of its dropout masks.
     seed: int
-    shapes: Shapes
+    #: The shapes of the streams that cross between stages.
+    shapes: StreamShapes
 
 
-class Step(nn.Module):
-    """A unit with all that was wrapped around it. A module, so that its weights can be gathered around its call."""
+class UnitModule(nn.Module):
+    """A unit (the input, a block or the output) as a module, so that ZeRO 3 and FSDP can gather its weights."""
 
-    def __init__(
-        self, modules: Sequence[nn.Module], run: Callable[[Streams, Batch, int], Streams], is_block: bool
-    ) -> None:
+    def __init__(self, members: Sequence[nn.Module], forward: UnitForward, *, is_block: bool) -> None:
         super().__init__()
-        self.members = nn.ModuleList(modules)
+        #: The stock model's modules whose weights the unit uses.
+        self.members = nn.ModuleList(members)
         self.is_block = is_block
-        self._run = run
+        self._forward = forward
 
     def forward(self, streams: Streams, batch: Batch, seed: int) -> Streams:
-        return self._run(streams, batch, seed)
+        return self._forward(streams, batch, seed)
+
+
+Step = UnitModule  # SHIM
 
 
 class Stage(nn.Module):
-    """Each call runs the next queued micro-batch. Between stages, the streams travel packed into one flat tensor."""
+    """A pipeline stage. Each call runs the next micro-batch of its queue through its units.
+
+    Every stage has its own copy of the micro-batches, so only the streams cross between stages. They travel packed
+    into one tensor, which is a form that every library's schedule can send.
+    """
 
     def __init__(
         self,
-        steps: Sequence[Step],
+        units: Sequence[UnitModule],
+        *,
         is_first: bool,
         is_last: bool,
         to_device: Callable[[Tensor], Tensor],
         flops: FlopCounter,
     ) -> None:
         super().__init__()
-        self.steps = nn.ModuleList(steps)
-        self.is_first, self.is_last = is_first, is_last
-        self._to_device, self._flops = to_device, flops
+        self.units = list(units)
+        self.steps = self.units  # SHIM
+        # A plain list keeps the units' type, but only a ModuleList makes their parameters the stage's.
+        self._registered_units = nn.ModuleList(units)
+        self.is_first = is_first
+        self.is_last = is_last
+        self._to_device = to_device
+        self._flops = flops
 
-    def queue(self, work: Sequence[QueuedBatch], elements: int, loss_factor: Tensor) -> None:
-        self._work, self._elements, self._loss_factor = deque(work), elements, loss_factor
+    def queue(self, batches: Sequence[QueuedBatch], packed_elements: int, loss_factor: Tensor) -> None:
+        """Set the micro-batches of the next calls, and forget the results of the earlier ones.
+
+        Args:
+            packed_elements: The size to which the packed streams of every micro-batch are padded.
+            loss_factor: What the last stage multiplies each micro-batch's summed loss by.
+        """
+        self._queue = deque(batches)
+        self._packed_elements = packed_elements
+        self._loss_factor = loss_factor
+        #: On the last stage, the summed loss of each micro-batch that has run.
         self.losses: list[Tensor] = []
+        #: On the last stage, the latest micro-batch's prediction, if the output unit makes one.
         self.prediction: Tensor | None = None
 
     def forward(self, received: Tensor | None = None) -> Tensor:
-        """The packed streams, or from the last stage the loss times its factor. The first ignores `received`."""
-        work = self._work.popleft()
-        batch = {name: self._to_device(x) if isinstance(x, Tensor) else x for name, x in work.batch.items()}
-        streams = {} if self.is_first or received is None else _unpack(received, work.shapes)
+        """Run the next micro-batch on the packed streams `received`, which the first stage ignores.
+
+        Returns the packed streams for the next stage, or on the last stage the loss times its factor.
+        """
+        queued = self._queue.popleft()
+        batch = self._batch_on_device(queued.batch)
+
+        streams: Streams = {}
+        if not self.is_first and received is not None:
+            streams = _unpack(received, queued.shapes)
+
         with self._flops.counting():
-            for step in self.steps:
-                streams = step(streams, batch, work.seed)
+            for unit in self.units:
+                streams = unit(streams, batch, queued.seed)
+
         if not self.is_last:
-            return _pack(streams, work.shapes, self._elements)
+            return _pack(streams, queued.shapes, self._packed_elements)
+
         self.losses.append(streams["loss"].detach())
         self.prediction = streams.get("prediction")
         return streams["loss"] * self._loss_factor
 
-
-def packed_size(shapes: Shapes) -> int:
-    return sum(map(math.prod, shapes.values()))
-
-
-def _pack(streams: Streams, shapes: Shapes, elements: int) -> Tensor:
-    """(elements, 1, 1), since megatron sends three dimensions."""
-    actual = {name: tuple(stream.shape) for name, stream in streams.items()}
-    if actual != shapes:
-        raise ValueError(f"the family's stream_shapes promised {dict(shapes)}, but its units made {actual}")
-    parts = [streams[name].reshape(-1, 1, 1) for name in shapes]
-    # Always a copy: once it is sent, megatron frees its memory, which must not be a stream's.
-    return torch.cat([*parts, parts[0].new_zeros(elements - packed_size(shapes), 1, 1)])
+    def _batch_on_device(self, batch: Batch) -> Batch:
+        """Return the batch with its tensors on the device. Its other values stay on the host."""
+        moved = dict(batch)
+        for name, value in batch.items():
+            if isinstance(value, Tensor):
+                moved[name] = self._to_device(value)
+        return moved
 
 
-def _unpack(packed: Tensor, shapes: Shapes) -> Streams:
-    sizes = [*map(math.prod, shapes.values()), len(packed) - packed_size(shapes)]
-    return {name: part.view(shapes[name]) for name, part in zip(shapes, packed.split(sizes), strict=False)}
+def packed_size(shapes: StreamShapes) -> int:
+    """Count the elements of all the streams."""
+    return sum(math.prod(shape) for shape in shapes.values())
+
+
+def _pack(streams: Streams, shapes: StreamShapes, packed_elements: int) -> Tensor:
+    """Concatenate the streams and zeros into (packed_elements, 1, 1). megatron-core sends three dimensions."""
+    actual_shapes = {name: tuple(stream.shape) for name, stream in streams.items()}
+    if actual_shapes != shapes:
+        raise ValueError(f"the family's stream_shapes promised {dict(shapes)}, but its units made {actual_shapes}")
+
+    flat_streams = [streams[name].reshape(-1, 1, 1) for name in shapes]
+    padding = flat_streams[0].new_zeros(packed_elements - packed_size(shapes), 1, 1)
+    # Even a single stream is copied, because megatron-core frees the memory of a tensor that it has sent.
+    return torch.cat([*flat_streams, padding])
+
+
+def _unpack(packed: Tensor, shapes: StreamShapes) -> Streams:
+    """Return the streams in a packed tensor, as views of it."""
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    padding_size = len(packed) - sum(sizes)
+    *flat_streams, _padding = packed.split([*sizes, padding_size])
+    return {name: flat.view(shapes[name]) for name, flat in zip(shapes, flat_streams, strict=True)}

@@ -1,11 +1,12 @@
-"""Frozen weights that are kept in float8 or on the host, and exist in full only while their block runs."""
+"""Frozen weights that are stored in float8 or on the host, and are loaded onto the device only while they are used."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from xbackend.engines.stage import UnitForward
 from xbackend.family import Batch, Family, Streams
 from xbackend.job.schema import Job
 
@@ -13,51 +14,68 @@ FLOAT8 = torch.float8_e4m3fn
 
 
 def in_float8(job: Job, family: Family, name: str, tensor: Tensor) -> bool:
-    """For a tensor of a block."""
-    is_matrix = isinstance(tensor, torch.nn.Parameter) and tensor.ndim == 2 and not tensor.requires_grad
-    return bool(job.memory.frozen_dtype) and is_matrix and not any(word in name for word in family.plan.precise)
+    """Return whether the job stores a block's tensor in float8: a frozen matrix that the family does not exempt."""
+    if not job.memory.frozen_dtype:
+        return False
+    is_frozen_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim == 2 and not tensor.requires_grad
+    is_exempt = any(word in name for word in family.plan.precise)
+    return is_frozen_matrix and not is_exempt
+
+
+@dataclass(frozen=True)
+class _StoredWeight:
+    #: The tensor that the model computes with. It has memory only while its block is loaded.
+    working: Tensor
+    #: The values, in float8 or on the host.
+    stored: Tensor
 
 
 class StoredWeights:
-    """One block at a time has memory behind its working tensors.
+    """Loads the stored weights of one block at a time.
 
-    As under FSDP, the tensors stay and only their storage comes and goes, so what autograd has saved of them holds
-    no memory either.
+    As under FSDP, the working tensors stay in the model and only their memory comes and goes. The references that
+    autograd has saved to them therefore hold no memory either.
     """
 
     def __init__(self) -> None:
-        self._pairs: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        self._present: int | None = None
+        self._weights_by_unit: dict[int, list[_StoredWeight]] = defaultdict(list)
+        self._loaded_unit: int | None = None
 
-    def add(self, unit: int, working: Tensor, stored: Tensor) -> None:
+    def add(self, unit_index: int, working: Tensor, stored: Tensor) -> None:
+        """Free the memory of `working`, and refill it from `stored` whenever the unit runs."""
         working.untyped_storage().resize_(0)
-        # Through `data`, since autograd would take the refill for a change to what it saved.
-        self._pairs[unit].append((working.data, stored))
+        # Refills go through `data`, because autograd would take them for changes to a tensor that it has saved.
+        self._weights_by_unit[unit_index].append(_StoredWeight(working.data, stored))
 
-    def around(
-        self, unit: int, run: Callable[[Streams, Batch, int], Streams]
-    ) -> Callable[[Streams, Batch, int], Streams]:
-        if unit not in self._pairs:
-            return run
+    def with_weights_loaded(self, unit_index: int, forward: UnitForward) -> UnitForward:
+        """Wrap a unit's forward, so that its stored weights are loaded for both the forward and the backward pass."""
+        if unit_index not in self._weights_by_unit:
+            return forward
 
-        def run_with_weights(streams: Streams, batch: Batch, seed: int) -> Streams:
-            self._bring(unit)
-            results = run(streams, batch, seed)
-            # Autograd undoes the blocks one after the other, and enters each through a stream that it made.
+        def load_and_forward(streams: Streams, batch: Batch, seed: int) -> Streams:
+            self._load(unit_index)
+            results = forward(streams, batch, seed)
+
+            # The backward pass goes through the blocks one by one, and enters each through a stream that it computed.
             for result in results.values():
-                if result.requires_grad and not any(result is given for given in streams.values()):
-                    result.register_hook(lambda _: self._bring(unit))
+                is_passed_through = any(result is incoming for incoming in streams.values())
+                if result.requires_grad and not is_passed_through:
+                    result.register_hook(lambda gradient: self._load(unit_index))
             return results
 
-        return run_with_weights
+        return load_and_forward
 
-    def _bring(self, unit: int) -> None:
-        if unit == self._present:
+    def _load(self, unit_index: int) -> None:
+        """Free the working weights of the unit that is loaded, and fill those of the given unit."""
+        if unit_index == self._loaded_unit:
             return
-        for working, _ in self._pairs[self._present] if self._present is not None else ():
-            working.untyped_storage().resize_(0)
-        for working, stored in self._pairs[unit]:
-            working.untyped_storage().resize_(working.nbytes)
-            # In two steps, so that it crosses the bus in the narrower type.
-            working.copy_(stored.to(working.device, non_blocking=True))
-        self._present = unit
+
+        if self._loaded_unit is not None:
+            for weight in self._weights_by_unit[self._loaded_unit]:
+                weight.working.untyped_storage().resize_(0)
+
+        for weight in self._weights_by_unit[unit_index]:
+            weight.working.untyped_storage().resize_(weight.working.nbytes)
+            # Moving and converting are separate steps, so that the values cross the bus in the narrower dtype.
+            weight.working.copy_(weight.stored.to(weight.working.device, non_blocking=True))
+        self._loaded_unit = unit_index

@@ -1,4 +1,4 @@
-"""What tensor parallelism needs from an engine's library: its layers and its collectives."""
+"""The interface through which tensor parallelism gets parallel layers and collectives from an engine's library."""
 
 from abc import ABC, abstractmethod
 
@@ -6,47 +6,65 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from xbackend.engines.cross_entropy import Head, VocabularySlice
+from xbackend.engines.cross_entropy import LinearCrossEntropy, VocabularyShard
 
 
 class TensorSplit(ABC):
-    """Layers are made on the meta device, and asked for by their sizes before the split.
+    """Makes tensor-parallel layers, and runs the differentiable collectives between them.
 
-    Between layers, activations are plain local tensors: (batch, sequence, ...).
+    Layers are made on the meta device, and the sizes that the methods take are the unsharded ones. Between layers,
+    activations are plain local tensors of shape (batch, sequence, ...).
     """
 
     def __init__(self, group: ProcessGroup, sequence_parallel: bool, dtype: torch.dtype) -> None:
-        self.group, self.sequence_parallel, self.dtype = group, sequence_parallel, dtype
+        self.group = group
+        self.sequence_parallel = sequence_parallel
+        self.dtype = dtype
 
     @abstractmethod
     def column(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
-        """Leaves its input's gradient partial: the region around it sums that, once for all of its columns."""
+        """Return a linear layer that shards its output features.
+
+        The layer leaves its input's gradient partial. The region around it (an attention or an MLP) sums that
+        gradient once for all of its column-parallel layers.
+        """
 
     @abstractmethod
     def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
-        """Sums its output over the ranks, and under sequence parallelism keeps this rank's part of it."""
+        """Return a linear layer that shards its input features, and sums its output over the ranks.
+
+        Under sequence parallelism, the layer returns only this rank's part of the sequence.
+        """
 
     @abstractmethod
-    def embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module: ...
+    def embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
+        """Return an embedding that shards its rows, and gives every rank the complete result."""
 
-    def head(self, rows: int, width: int, vocabulary: VocabularySlice) -> nn.Module:
-        return Head(rows // self.group.size(), width, self.dtype, vocabulary)
+    def head(self, rows: int, width: int, vocabulary: VocabularyShard) -> nn.Module:
+        """Return a fused linear cross-entropy over this rank's shard of the vocabulary."""
+        local_rows = rows // self.group.size()
+        return LinearCrossEntropy(local_rows, width, dtype=self.dtype, vocabulary=vocabulary)
 
     @abstractmethod
     def sum_gradient(self, x: Tensor) -> Tensor:
-        """The identity, whose gradient is summed over the ranks."""
+        """Return `x` unchanged, and sum its gradient over the ranks in the backward pass."""
 
-    def share_gradient(self, x: Tensor) -> Tensor:
-        """The identity, whose gradient is dealt out over the ranks, for `sum_gradient` to add up again."""
+    def divide_gradient(self, x: Tensor) -> Tensor:
+        """Return `x` unchanged, and divide its gradient by the number of ranks, for `sum_gradient` to add up again."""
         if not x.requires_grad:
             return x
-        shared = x.view_as(x)
-        shared.register_hook(lambda gradient: gradient / self.group.size())
-        return shared
+        alias = x.view_as(x)
+        alias.register_hook(lambda gradient: gradient / self.group.size())
+        return alias
 
     @abstractmethod
-    def split_sequence(self, x: Tensor) -> Tensor: ...
+    def split_sequence(self, x: Tensor) -> Tensor:
+        """Return this rank's part of the sequence of a replicated `x`. The backward pass gathers the gradient."""
 
     @abstractmethod
     def join_sequence(self, x: Tensor, partial_gradients: bool) -> Tensor:
-        """`partial_gradients`: each rank will get only its share of the result's gradient."""
+        """Gather the sequence from all the ranks.
+
+        With `partial_gradients`, each rank computes only a part of the result's gradient, so the backward pass is a
+        reduce-scatter. Otherwise each rank has the complete gradient, and keeps that of its own tokens.
+        """

@@ -1,1 +1,1 @@
-"""The deepspeed engine: ZeRO, offload and pipeline stages on DeepSpeed."""
+"""The engine on DeepSpeed: ZeRO, offloading and pipelines. Its `spec` and `footprint` modules load no torch."""

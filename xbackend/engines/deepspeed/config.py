@@ -1,29 +1,36 @@
-"""DeepSpeed's config, made from the job alone."""
+"""Building DeepSpeed's config from a job."""
 
 from typing import Any
 
 from xbackend.backend import Backend
-from xbackend.engines.deepspeed.footprint import BUCKET_ELEMENTS
+from xbackend.engines.deepspeed.footprint import DEFAULT_BUCKET_ELEMENTS
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job
 
-_MOST_PERSISTENT_ELEMENTS = 100_000
+#: The contents of a DeepSpeed JSON config, or of one section of it.
+DeepSpeedConfig = dict[str, Any]
+
+#: ZeRO 3 keeps small parameters gathered: those of up to a hundredth of a bucket, and never more than this.
+_MAX_PERSISTENT_ELEMENTS = 100_000
+#: ZeRO 3 updates this many buckets' worth of elements at a time.
+_BUCKETS_PER_SUB_GROUP = 4
 
 
-def deepspeed_config(job: Job, backend: Backend) -> dict[str, Any]:
-    # Told of half precision, DeepSpeed would put masters of its own between the weights and a whole optimizer.
+def deepspeed_config(job: Job, backend: Backend) -> DeepSpeedConfig:
+    """Return the config for `deepspeed.initialize`."""
+    # An unsharded optimizer has its own master weights. If DeepSpeed knew of half precision, it would add a second set.
     precision = None if reason_for_unsharded_state(job) else job.train.precision
     return {
         "train_micro_batch_size_per_gpu": job.train.micro_batch_size,
         "gradient_accumulation_steps": job.micro_batches,
-        # The engine clips and scales the loss, by the rule that all engines share.
+        # Clipping and loss scaling are off here, because they follow one rule under all engines.
         "gradient_clipping": 0.0,
         "fp16": {"enabled": precision == "fp16", "loss_scale": 1},
         "bf16": {"enabled": precision == "bf16"},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
-        "zero_optimization": _zero(job, backend),
-        # torch's AdamW also when offloading, since DeepSpeed's own would have to be compiled.
+        "zero_optimization": _zero_config(job, backend),
+        # torch's AdamW is used even when offloading, because DeepSpeed's own would have to be compiled.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "pipeline": {"use_reentrant": False},
@@ -31,21 +38,27 @@ def deepspeed_config(job: Job, backend: Backend) -> dict[str, Any]:
     }
 
 
-def _zero(job: Job, backend: Backend) -> dict[str, Any]:
-    parallel, memory = job.parallel, job.memory
-    bucket = parallel.bucket_elements or backend.bucket_elements or BUCKET_ELEMENTS
-    host = {"device": "cpu", "pin_memory": backend.device.type != "cpu"}
-    overlap = parallel.zero > 1 if parallel.overlap_grad_reduce is None else parallel.overlap_grad_reduce
+def _zero_config(job: Job, backend: Backend) -> DeepSpeedConfig:
+    """Return the section `zero_optimization`."""
+    parallel = job.parallel
+    bucket_elements = parallel.bucket_elements or backend.bucket_elements or DEFAULT_BUCKET_ELEMENTS
+    offload_to_host = {"device": "cpu", "pin_memory": not backend.computes_on_host}
+
+    overlap = parallel.overlap_grad_reduce
+    if overlap is None:
+        overlap = parallel.zero > 1
+
     return {
         "stage": parallel.zero,
-        "offload_optimizer": host if memory.offload_optimizer else None,
-        "offload_param": host if memory.offload_parameters else None,
+        "offload_optimizer": offload_to_host if job.memory.offload_optimizer else None,
+        "offload_param": offload_to_host if job.memory.offload_parameters else None,
         "overlap_comm": overlap and parallel.pp == 1,
-        "reduce_bucket_size": bucket,
-        "allgather_bucket_size": bucket + bucket % 2,
-        "sub_group_size": 4 * bucket,
-        "stage3_prefetch_bucket_size": bucket,
-        "stage3_param_persistence_threshold": min(bucket // 100, _MOST_PERSISTENT_ELEMENTS),
-        # By default a model of up to half a billion parameters stays gathered, whole, until its backward pass.
+        "reduce_bucket_size": bucket_elements,
+        # DeepSpeed requires this size to be even.
+        "allgather_bucket_size": bucket_elements + bucket_elements % 2,
+        "sub_group_size": _BUCKETS_PER_SUB_GROUP * bucket_elements,
+        "stage3_prefetch_bucket_size": bucket_elements,
+        "stage3_param_persistence_threshold": min(bucket_elements // 100, _MAX_PERSISTENT_ELEMENTS),
+        # By default, a model of up to half a billion parameters would stay gathered until its backward pass.
         "stage3_max_reuse_distance": 0,
     }

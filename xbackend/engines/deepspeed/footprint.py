@@ -1,38 +1,130 @@
-"""The memory and traffic of DeepSpeed's ZeRO stages."""
+"""The planner's model of the memory and the traffic of DeepSpeed's ZeRO stages."""
+
+from typing import NamedTuple
 
 from xbackend.job.footprint import Footprint, Holding, gradient_bytes, state_bytes, working_bytes
 from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 
-BUCKET_ELEMENTS = 50_000_000
-#: Without ZeRO, it flattens gradients into buckets of this size, whatever the config says.
-_PLAIN_BUCKET_ELEMENTS = 500_000_000
+DEFAULT_BUCKET_ELEMENTS = 50_000_000
+#: Without ZeRO, DeepSpeed flattens gradients into buckets of this size, whatever its config says.
+_ZERO0_BUCKET_ELEMENTS = 500_000_000
+_FP32_BYTES = 4
+
+
+class _RingTraffic(NamedTuple):
+    """The bytes that go round the data-parallel ring."""
+
+    per_micro_batch: int
+    per_update: int
 
 
 def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:
-    zero, memory, trained, working = job.parallel.zero, job.memory, holding.trained, working_bytes(job)
-    bucket = job.parallel.bucket_elements or platform.bucket_elements or BUCKET_ELEMENTS
-    updated, whole = trained / (job.dp if zero else 1), trained * working + holding.frozen_bytes
-    on_device = not memory.offload_optimizer or not platform.is_accelerator
-    masters = 4 * (zero > 0 or (working < 4 and has_masters(job)))
-    # Stage 1 in bf16 adds the gradients up in a lasting buffer, and keeps their own tensors too.
-    is_buffered = zero == 1 and job.train.precision == "bf16" and not memory.offload_optimizer
-    gradient = gradient_bytes(job) + working * is_buffered
-    gathered = (2 * holding.block + bucket) * working * (zero == 3)
+    """Estimate the bytes that a rank keeps and sends for `holding`, which counts the weights of its stage."""
+    zero = job.parallel.zero
+    updated_elements = holding.trained / (job.dp if zero else 1)
+
+    # Offloading frees no memory where the device is the host.
+    is_optimizer_offloaded = job.memory.offload_optimizer and platform.is_accelerator
+    updated_on_device = 0 if is_optimizer_offloaded else updated_elements
+
+    # ZeRO 1 in bf16 accumulates the gradients in a lasting fp32 buffer, and keeps their own tensors too.
+    has_gradient_buffer = zero == 1 and job.train.precision == "bf16" and not job.memory.offload_optimizer
+    gradient_size = gradient_bytes(job)
+    if has_gradient_buffer:
+        gradient_size += working_bytes(job)
+    gradient_elements = holding.trained if zero < 2 else updated_on_device
+
+    # The update needs the gradients as one flat fp32 tensor.
+    if zero == 0:
+        update_buffer_elements: float = min(holding.trained, _ZERO0_BUCKET_ELEMENTS)
+    elif has_gradient_buffer:
+        update_buffer_elements = 0
+    else:
+        update_buffer_elements = updated_on_device
+
+    communication_buffers = _communication_buffer_bytes(job, holding, platform)
+    ring_traffic = _ring_traffic(job, holding)
     return Footprint(
-        weights=whole if zero < 3 else whole / job.dp * (not memory.offload_parameters or not platform.is_accelerator),
-        gradients=gradient * (trained if zero < 2 else updated * on_device),
-        gradients_grow=zero < 2 and not is_buffered,
-        optimizer=updated * (masters + state_bytes(job)) * on_device,
-        ema=4 * updated * bool(job.ema) * on_device,
-        updated=updated,
-        in_blocks=gathered + 2 * 4 * bucket * (zero > 1),
-        in_ends=gathered + 2 * 4 * bucket * (zero > 1),
-        in_update=4 * updated * on_device * (not is_buffered) if zero else 4 * min(trained, _PLAIN_BUCKET_ELEMENTS),
-        ring_bytes_per_round=4 * trained * (zero > 1) * (2 if zero == 2 else 1) + 2 * whole * (zero == 3),
-        ring_bytes_per_update=2 * 4 * trained * (zero < 2) + trained * working * (zero in (1, 2)),
-        host_bytes_per_round=4 * updated * (memory.offload_optimizer and zero > 1)
-        + 2 * whole / job.dp * memory.offload_parameters,
+        weights=_resident_weight_bytes(job, holding, platform),
+        gradients=gradient_size * gradient_elements,
+        gradients_grow=zero < 2 and not has_gradient_buffer,
+        optimizer=updated_on_device * (_master_bytes(job) + state_bytes(job)),
+        ema=_FP32_BYTES * updated_on_device if job.ema else 0,
+        updated=updated_elements,
+        in_blocks=communication_buffers,
+        in_ends=communication_buffers,
+        in_update=_FP32_BYTES * update_buffer_elements,
+        ring_bytes_per_round=ring_traffic.per_micro_batch,
+        ring_bytes_per_update=ring_traffic.per_update,
+        host_bytes_per_round=_host_bytes_per_micro_batch(job, holding, updated_elements),
         overlaps=False,
     )
+
+
+def _unsharded_weight_bytes(job: Job, holding: Holding) -> int:
+    return holding.trained * working_bytes(job) + holding.frozen_bytes
+
+
+def _resident_weight_bytes(job: Job, holding: Holding, platform: BackendSpec) -> float:
+    """Return the bytes of the weights that stay on the device."""
+    unsharded_bytes = _unsharded_weight_bytes(job, holding)
+    if job.parallel.zero < 3:
+        return unsharded_bytes
+    if job.memory.offload_parameters and platform.is_accelerator:
+        return 0
+    return unsharded_bytes / job.dp
+
+
+def _master_bytes(job: Job) -> int:
+    """Return the bytes per element of the master weights. ZeRO keeps masters even in fp32."""
+    is_half_precision = working_bytes(job) < _FP32_BYTES
+    if job.parallel.zero > 0 or (is_half_precision and has_masters(job)):
+        return _FP32_BYTES
+    return 0
+
+
+def _communication_buffer_bytes(job: Job, holding: Holding, platform: BackendSpec) -> int:
+    """Return the bytes that ZeRO 2 and 3 hold for their collectives while a unit runs."""
+    zero = job.parallel.zero
+    if zero < 2:
+        return 0
+
+    # One bucket of gradients is filled while another is reduced.
+    bucket_elements = job.parallel.bucket_elements or platform.bucket_elements or DEFAULT_BUCKET_ELEMENTS
+    buffer_bytes = 2 * _FP32_BYTES * bucket_elements
+    if zero == 3:
+        # The running block and the next one are gathered, and one more bucket is prefetched.
+        buffer_bytes += (2 * holding.block + bucket_elements) * working_bytes(job)
+    return buffer_bytes
+
+
+def _ring_traffic(job: Job, holding: Holding) -> _RingTraffic:
+    """Count the data-parallel traffic. A reduce-scatter or an all-gather goes round once, and an all-reduce twice."""
+    reduce_scatter_gradients = _FP32_BYTES * holding.trained
+    all_reduce_gradients = 2 * reduce_scatter_gradients
+    gather_updated_weights = holding.trained * working_bytes(job)
+
+    zero = job.parallel.zero
+    if zero == 0:
+        return _RingTraffic(per_micro_batch=0, per_update=all_reduce_gradients)
+    if zero == 1:
+        return _RingTraffic(per_micro_batch=0, per_update=all_reduce_gradients + gather_updated_weights)
+    if zero == 2:
+        return _RingTraffic(per_micro_batch=all_reduce_gradients, per_update=gather_updated_weights)
+
+    # ZeRO 3 gathers every weight for the forward pass, and again for the backward pass.
+    gather_all_weights = 2 * _unsharded_weight_bytes(job, holding)
+    return _RingTraffic(per_micro_batch=reduce_scatter_gradients + gather_all_weights, per_update=0)
+
+
+def _host_bytes_per_micro_batch(job: Job, holding: Holding, updated_elements: float) -> float:
+    """Count the bytes that offloading moves between the device and the host."""
+    moved_bytes = 0.0
+    if job.memory.offload_optimizer and job.parallel.zero > 1:
+        moved_bytes += _FP32_BYTES * updated_elements
+    if job.memory.offload_parameters:
+        # The rank's shards of the weights are fetched for the forward pass, and again for the backward pass.
+        moved_bytes += 2 * _unsharded_weight_bytes(job, holding) / job.dp
+    return moved_bytes

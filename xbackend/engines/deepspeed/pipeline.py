@@ -1,4 +1,4 @@
-"""A stage under DeepSpeed 0.20's pipeline engine."""
+"""Running a pipeline stage under DeepSpeed's pipeline engine."""
 
 import itertools
 from collections.abc import Callable
@@ -6,45 +6,53 @@ from typing import Any
 
 import torch
 from deepspeed.pipe import PipelineModule
-from deepspeed.runtime.pipe import schedule
-from torch import nn
+from torch import Tensor, nn
 
+from xbackend.engines.deepspeed import compat
 from xbackend.engines.stage import Stage
 from xbackend.job.schema import Job
 
 
-def pipeline_module(job: Job, stage: Stage, index: int) -> Any:
-    """One layer per stage, as the units are dealt out already. DeepSpeed would count only trained parameters."""
-    layers = [stage if other == index else nn.Identity() for other in range(job.parallel.pp)]
-    # DeepSpeed divides the loss by the micro-batches, and the stage has normalised it already.
-    return PipelineModule(
-        layers, job.parallel.pp, loss_fn=lambda loss, _: loss * job.micro_batches, partition_method="uniform"
-    )
+def pipeline_module(job: Job, stage: Stage, stage_index: int) -> Any:
+    """Return a PipelineModule with one layer for each stage, of which this rank's is `stage`.
+
+    The units have been partitioned already. DeepSpeed's own partition would count only the trained parameters.
+    """
+    layers: list[nn.Module] = [nn.Identity() for _ in range(job.parallel.pp)]
+    layers[stage_index] = stage
+
+    def scale_loss(loss: Tensor, labels: Tensor) -> Tensor:
+        # The stage has normalised the loss already, so this undoes DeepSpeed's division by the micro-batches.
+        return loss * job.micro_batches
+
+    return PipelineModule(layers, job.parallel.pp, loss_fn=scale_loss, partition_method="uniform")
 
 
 class Pipeline:
-    """Runs DeepSpeed's schedules up to the optimizer's step, which waits until the gradients' norm is known."""
+    """Runs a pipeline engine's schedules. The engine is patched, so that the optimizer's step is a separate call."""
 
-    def __init__(self, engine: Any, sum_tied_gradients: Callable[[], None]) -> None:
-        self._engine, self._elements = engine, 0
-        engine._INSTRUCTION_MAP = engine._INSTRUCTION_MAP | {
-            schedule.OptimizerStep: lambda _: None,
-            # Its own ties whole modules, and silently skips gradients that are accumulated in fp32 under ZeRO.
-            schedule.ReduceTiedGrads: lambda _: sum_tied_gradients(),
-        }
-        # Stages read their own queues, so DeepSpeed gets neither inputs nor labels.
-        self._no_data = itertools.repeat((torch.zeros(0, device=engine.device),) * 2)
+    def __init__(self, engine: compat.LibraryEngine, sum_tied_gradients: Callable[[], None]) -> None:
+        compat.patch_pipeline_engine(engine, sum_tied_gradients)
+        self._engine = engine
+        self._packed_elements = 0
 
-    def run(self, micro_batches: int, elements: int, training: bool) -> None:
-        if elements != self._elements:
+        # The stages read their own queues, so DeepSpeed gets empty inputs and labels.
+        empty = torch.zeros(0, device=engine.device)
+        self._empty_batches = itertools.repeat((empty, empty))
+
+    def run(self, micro_batches: int, packed_elements: int, training: bool) -> None:
+        """Run the queued micro-batches. `packed_elements` is the size of the tensor that crosses between stages."""
+        if packed_elements != self._packed_elements:
             self._engine.reset_activation_shape()
-            self._elements = elements
+            self._packed_elements = packed_elements
+
         if training:
-            self._engine.train_batch(self._no_data)
+            self._engine.train_batch(self._empty_batches)
         else:
             self._engine.eval_batch(
-                self._no_data, compute_loss=False, reduce_output=None, num_micro_batches=micro_batches
+                self._empty_batches, compute_loss=False, reduce_output=None, num_micro_batches=micro_batches
             )
 
     def step(self) -> None:
-        self._engine._exec_optimizer_step()
+        """Step the optimizer, and clear the gradients."""
+        compat.step_pipeline_optimizer(self._engine)

@@ -1,4 +1,4 @@
-"""What the deepspeed engine cannot run."""
+"""The torch-free spec of the deepspeed engine: which jobs it cannot run, and which it must adjust."""
 
 from collections.abc import Iterator
 
@@ -9,16 +9,20 @@ from xbackend.messages import note
 
 
 class DeepSpeedSpec(EngineSpec):
+    """DeepSpeed has every ZeRO stage, offloading and pipelines, but no tensor or context parallelism."""
+
     name = "deepspeed"
     preference = 2
     runtime = "xbackend.engines.deepspeed.engine:DeepSpeedEngine"
     ignores = ("virtual_stages", "overlap_param_gather")
 
     def lacks(self, job: Job) -> Iterator[str]:
+        """Yield the job's settings that this engine cannot run on any devices."""
         parallel = job.parallel
-        for key in ("tp", "cp"):
-            if getattr(parallel, key) > 1:
-                yield f"parallel.{key} = {getattr(parallel, key)}"
+        if parallel.tp > 1:
+            yield f"parallel.tp = {parallel.tp}"
+        if parallel.cp > 1:
+            yield f"parallel.cp = {parallel.cp}"
         if parallel.pp > 1 and parallel.zero > 1:
             yield f"parallel.zero = {parallel.zero} together with parallel.pp = {parallel.pp}"
         if job.memory.offload_optimizer and parallel.zero == 0:
@@ -29,7 +33,9 @@ class DeepSpeedSpec(EngineSpec):
         yield from self._half_gradients(job)
 
     def adjust(self, job: Job) -> Job:
-        if job.parallel.zero == 0 and job.train.precision != "fp32" and not reason_for_unsharded_state(job):
+        """Turn ZeRO 1 on for a half-precision job with AdamW, because only ZeRO accumulates gradients in fp32."""
+        is_half_precision = job.train.precision != "fp32"
+        if job.parallel.zero == 0 and is_half_precision and not reason_for_unsharded_state(job):
             note(f"changed parallel.zero to 1: without ZeRO, DeepSpeed would add up gradients in {job.train.precision}")
             return job.with_values(parallel={"zero": 1})
         return job

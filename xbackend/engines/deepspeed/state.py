@@ -1,8 +1,7 @@
-"""Where DeepSpeed 0.20's optimizers keep masters and gradients. Every use of their private names is here."""
+"""Finding a parameter's master weights and gradient under each of DeepSpeed 0.20's ZeRO stages."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
@@ -10,132 +9,160 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor
 
-from xbackend.engines.base import Share
+from xbackend.engines.base import FlatShard
+from xbackend.engines.deepspeed import compat
+from xbackend.engines.deepspeed.compat import ZeroOptimizer, ZeroParameter
+from xbackend.engines.optimizers.adamw import optimizer_parameters
 
 
 @dataclass(frozen=True)
 class Fragment:
-    """The part `span` of the flat `master` holds a parameter's elements from `start` on."""
+    """The part of a parameter's master weights that this rank owns."""
 
+    #: The tensor that the optimizer updates. Under ZeRO it is flat, and has the fragments of many parameters.
     master: Tensor
-    span: slice
+    #: The fragment's elements in the flattened `master`.
+    in_master: slice
+    #: The index of the fragment's first element in the flattened parameter, or None if the parameter is replicated.
     start: int | None
 
 
-class Unsharded:
-    """ZeRO 0: DeepSpeed knows of no masters but the parameters."""
+class ZeroState:
+    """The state under ZeRO 0, where DeepSpeed shards nothing and keeps no masters. Subclasses are for other stages."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: ZeroOptimizer) -> None:
         self._optimizer = optimizer
 
     def masters(self) -> Iterable[Tensor]:
-        return [master for group in self._optimizer.param_groups for master in group["params"]]
+        """Return the tensors that the optimizer updates on this rank."""
+        return optimizer_parameters(self._optimizer)
 
-    def fragment(self, parameter: Any) -> Fragment | None:
-        return Fragment(parameter, slice(None), None)
+    def fragment(self, parameter: ZeroParameter) -> Fragment | None:
+        """Return this rank's part of a trained parameter's master weights, or None if it owns no part."""
+        return Fragment(master=parameter, in_master=slice(None), start=None)
 
-    def gradient(self, parameter: Any, fragment: Fragment) -> Tensor:
-        """The fragment's reduced gradient, flat."""
+    def reduced_gradient(self, parameter: ZeroParameter, fragment: Fragment) -> Tensor:
+        """Return the fragment's flat gradient, after data parallelism has reduced it."""
         return self.local_gradient(parameter).view(-1)
 
-    def local_gradient(self, parameter: Any) -> Tensor:
-        """The whole gradient as this rank accumulated it, before it is reduced."""
+    def local_gradient(self, parameter: ZeroParameter) -> Tensor:
+        """Return the unsharded tensor in which this rank accumulates the parameter's gradient before reducing it."""
         gradient: Tensor = parameter.grad
         return gradient
 
-    def frozen(self, tensor: Any) -> Share | None:
-        return Share(tensor.view(-1))
+    def frozen_shard(self, tensor: ZeroParameter) -> FlatShard | None:
+        """Return this rank's part of a frozen parameter or a buffer, or None if it has no part."""
+        return FlatShard(tensor.view(-1))
 
-    def publish_masters(self) -> None:
-        """Bring the working weights up to date."""
+    def copy_masters_to_model(self) -> None:
+        """Bring the model's weights up to date with the masters. Under ZeRO 0 they are the same tensors."""
 
 
-class FlatPartitions(Unsharded):
-    """ZeRO 1 and 2: each parameter group is one flat tensor, of which a rank has one run."""
+class Zero1And2State(ZeroState):
+    """The state under ZeRO 1 and 2. Each parameter group is one flat tensor, of which a rank owns one partition."""
 
-    def fragment(self, parameter: Any) -> Fragment | None:
-        if (mapping := parameter._hp_mapping) is None:
+    def fragment(self, parameter: ZeroParameter) -> Fragment | None:
+        address = compat.fragment_address(parameter)
+        if address is None:
             return None
-        address = mapping.hp_fragment_address
-        master = self._optimizer.param_groups[mapping.param_group_index]["params"][0]
-        return Fragment(master, slice(address.start, address.start + address.numel), mapping.lp_fragment_address.start)
+        master = self._optimizer.param_groups[address.group_index]["params"][0]
+        return Fragment(master, address.in_master, address.start_in_parameter)
 
-    def gradient(self, parameter: Any, fragment: Fragment) -> Tensor:
-        gradient: Tensor = parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group)
-        return gradient.view(-1)
+    def reduced_gradient(self, parameter: ZeroParameter, fragment: Fragment) -> Tensor:
+        return compat.fragment_gradient(parameter).view(-1)
 
-    def local_gradient(self, parameter: Any) -> Tensor:
+    def local_gradient(self, parameter: ZeroParameter) -> Tensor:
         gradient: Tensor = self._optimizer.get_gradient_for_reduction(parameter)
         return gradient
 
-    def publish_masters(self) -> None:
+    def copy_masters_to_model(self) -> None:
         self._optimizer.update_lp_params()
 
 
-class Bf16Partitions(FlatPartitions):
-    """ZeRO 1 in bf16, for which DeepSpeed has an optimizer of its own."""
+class Zero1Bf16State(Zero1And2State):
+    """The state under ZeRO 1 in bf16, for which DeepSpeed has a separate optimizer with fp32 gradient buffers."""
 
-    def gradient(self, parameter: Any, fragment: Fragment) -> Tensor:
-        flat: Tensor = self._optimizer.fp32_groups_gradient_flat_partition[parameter._hp_mapping.param_group_index]
-        return flat[fragment.span]
+    def reduced_gradient(self, parameter: ZeroParameter, fragment: Fragment) -> Tensor:
+        address = compat.fragment_address(parameter)
+        assert address is not None
+        partition: Tensor = self._optimizer.fp32_groups_gradient_flat_partition[address.group_index]
+        return partition[fragment.in_master]
 
-    def local_gradient(self, parameter: Any) -> Tensor:
-        gradient: Tensor = parameter._hp_grad
-        return gradient
+    def local_gradient(self, parameter: ZeroParameter) -> Tensor:
+        return compat.fp32_gradient(parameter)
 
 
-class ParameterPartitions(Unsharded):
-    """ZeRO 3: a rank has one run of every parameter, padded to the same length on all ranks."""
+class Zero3State(ZeroState):
+    """The state under ZeRO 3. A rank has one partition of every parameter, padded to the same length on all ranks."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: ZeroOptimizer) -> None:
         super().__init__(optimizer)
-        self._index_in_group = {id(p): index for group in optimizer.fp16_groups for index, p in enumerate(group)}
+        #: The position of each parameter in its sub-group, by the parameter's `id`.
+        self._index_in_group: dict[int, int] = {}
+        for group in optimizer.fp16_groups:
+            for index, parameter in enumerate(group):
+                self._index_in_group[id(parameter)] = index
 
     def masters(self) -> Iterable[Tensor]:
         return list(self._optimizer.fp32_partitioned_groups_flat)
 
-    @staticmethod
-    def _owned(parameter: Any) -> range:
-        size, rank = parameter.partition_numel(), torch.distributed.get_rank()
-        return range(rank * size, min((rank + 1) * size, parameter.ds_numel))
+    def fragment(self, parameter: ZeroParameter) -> Fragment | None:
+        owned = _owned_elements(parameter)
+        if not owned:
+            return None
+        group_index, offset = self._position_in_masters(parameter)
+        master = self._optimizer.fp32_partitioned_groups_flat[group_index]
+        return Fragment(master, in_master=slice(offset, offset + len(owned)), start=owned.start)
 
-    def _position(self, parameter: Any) -> list[int]:
-        position: list[int] = self._optimizer.grad_position[self._optimizer.get_param_id(parameter)]
-        return position
-
-    def fragment(self, parameter: Any) -> Fragment | None:
-        owned, (group, offset, _) = self._owned(parameter), self._position(parameter)
-        master = self._optimizer.fp32_partitioned_groups_flat[group]
-        return Fragment(master, slice(offset, offset + len(owned)), owned.start) if owned else None
-
-    def gradient(self, parameter: Any, fragment: Fragment) -> Tensor:
+    def reduced_gradient(self, parameter: ZeroParameter, fragment: Fragment) -> Tensor:
         if self._optimizer.offload_optimizer and fragment.master.grad is not None:
-            return fragment.master.grad[fragment.span]
-        group = self._position(parameter)[0]
-        padded: Tensor = self._optimizer.averaged_gradients[group][self._index_in_group[id(parameter)]]
-        return padded[: len(self._owned(parameter))]
+            return fragment.master.grad[fragment.in_master]
 
-    def frozen(self, tensor: Any) -> Share | None:
-        if not hasattr(tensor, "ds_tensor"):
-            return super().frozen(tensor)
-        owned = self._owned(tensor)
-        return Share(tensor.ds_tensor[: len(owned)], owned.start) if owned else None
+        group_index, _ = self._position_in_masters(parameter)
+        group_gradients = self._optimizer.averaged_gradients[group_index]
+        padded_gradient: Tensor = group_gradients[self._index_in_group[id(parameter)]]
+        return padded_gradient[: len(_owned_elements(parameter))]
+
+    def frozen_shard(self, tensor: ZeroParameter) -> FlatShard | None:
+        is_sharded = hasattr(tensor, "ds_tensor")
+        if not is_sharded:
+            return super().frozen_shard(tensor)
+
+        owned = _owned_elements(tensor)
+        if not owned:
+            return None
+        return FlatShard(tensor.ds_tensor[: len(owned)], owned.start)
 
     @torch.no_grad()
-    def publish_masters(self) -> None:
+    def copy_masters_to_model(self) -> None:
         # The prologue drops the gathered copies of small parameters, which would otherwise stay in use.
         self._optimizer.checkpoint_event_prologue()
-        for working, master in zip(self._optimizer.fp16_partitioned_groups_flat, self.masters(), strict=True):
-            working.copy_(master)
+        for partition, master in zip(self._optimizer.fp16_partitioned_groups_flat, self.masters(), strict=True):
+            partition.copy_(master)
         self._optimizer.checkpoint_event_epilogue()
 
+    def _position_in_masters(self, parameter: ZeroParameter) -> tuple[int, int]:
+        """Return the index of the flat master that has the parameter's partition, and the partition's offset in it."""
+        parameter_id = self._optimizer.get_param_id(parameter)
+        group_index, offset, _length = self._optimizer.grad_position[parameter_id]
+        return group_index, offset
 
-_BY_OPTIMIZER = {
-    DeepSpeedZeroOptimizer: FlatPartitions,
-    BF16_Optimizer: Bf16Partitions,
-    DeepSpeedZeroOptimizer_Stage3: ParameterPartitions,
+
+def _owned_elements(parameter: ZeroParameter) -> range:
+    """Return the elements of a flattened ZeRO 3 parameter that are in this rank's partition, without padding."""
+    partition_size = parameter.partition_numel()
+    start = torch.distributed.get_rank() * partition_size
+    return range(start, min(start + partition_size, parameter.ds_numel))
+
+
+_STATE_BY_OPTIMIZER_CLASS = {
+    DeepSpeedZeroOptimizer: Zero1And2State,
+    BF16_Optimizer: Zero1Bf16State,
+    DeepSpeedZeroOptimizer_Stage3: Zero3State,
 }
 
 
-def state_of(optimizer: Any) -> Unsharded:
-    return _BY_OPTIMIZER.get(type(optimizer), Unsharded)(optimizer)
+def zero_state(optimizer: ZeroOptimizer) -> ZeroState:
+    """Return the view of the state that fits the optimizer which DeepSpeed has built."""
+    state_class = _STATE_BY_OPTIMIZER_CLASS.get(type(optimizer), ZeroState)
+    return state_class(optimizer)

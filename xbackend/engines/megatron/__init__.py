@@ -1,1 +1,1 @@
-"""The engine on megatron-core. Only `spec` is free of torch."""
+"""The engine on megatron-core. Its `spec` and `footprint` modules load no torch."""

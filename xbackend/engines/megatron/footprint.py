@@ -1,20 +1,38 @@
-"""The memory and traffic of megatron-core's data parallelism and optimizer."""
+"""The planner's model of the memory and the traffic of megatron-core's data parallelism and optimizer."""
 
 from xbackend.job.footprint import Footprint, Holding, gradient_bytes, working_bytes
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 
+_FP32_BYTES = 4
+
 
 def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:
-    parallel, working, gradient = job.parallel, working_bytes(job), gradient_bytes(job)
-    updated = holding.trained / (job.dp * parallel.cp if parallel.zero else 1)
+    """Estimate the bytes that a rank keeps and sends for `holding`, which counts the weights of its stages."""
+    parallel = job.parallel
+    weight_size = working_bytes(job)
+    gradient_size = gradient_bytes(job)
+
+    optimizer_shards = job.dp * parallel.cp if parallel.zero else 1
+    updated_elements = holding.trained / optimizer_shards
+    fp32_copy_bytes = _FP32_BYTES * updated_elements
+
+    # Adam has two moments, and a half-precision weight also has an fp32 master.
+    optimizer_size = 2 * _FP32_BYTES
+    if weight_size < _FP32_BYTES:
+        optimizer_size += _FP32_BYTES
+
+    # ZeRO 1 reduce-scatters the gradients and all-gathers the weights. An all-reduce sends the gradients round twice.
+    ring_size = gradient_size + weight_size if parallel.zero else 2 * gradient_size
+
     return Footprint(
-        weights=holding.trained * working + holding.frozen_bytes,
-        gradients=holding.trained * gradient,
-        in_update=4 * updated * (gradient < 4),
-        optimizer=updated * (8 + 4 * (working < 4)),
-        ema=4 * updated * bool(job.ema),
-        updated=updated,
-        ring_bytes_per_update=holding.trained * (gradient + (working if parallel.zero else gradient)),
+        weights=holding.trained * weight_size + holding.frozen_bytes,
+        gradients=holding.trained * gradient_size,
+        # Half-precision gradients are converted to fp32 for the update.
+        in_update=fp32_copy_bytes if gradient_size < _FP32_BYTES else 0,
+        optimizer=updated_elements * optimizer_size,
+        ema=fp32_copy_bytes if job.ema else 0,
+        updated=updated_elements,
+        ring_bytes_per_update=holding.trained * ring_size,
         overlaps=parallel.overlap_grad_reduce is not False,
     )

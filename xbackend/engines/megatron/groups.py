@@ -1,4 +1,4 @@
-"""megatron-core's process groups."""
+"""Creating megatron-core's process groups."""
 
 from dataclasses import dataclass
 
@@ -10,25 +10,29 @@ from xbackend.job.schema import Parallel
 
 
 @dataclass(frozen=True)
-class Groups:
+class ProcessGroups:
+    """This rank's tensor-, pipeline-, context- and data-parallel groups."""
+
     tp: ProcessGroup
     pp: ProcessGroup
     cp: ProcessGroup
     dp: ProcessGroup
 
 
-def make_groups(parallel: Parallel, backend: Backend) -> Groups:
+def make_process_groups(parallel: Parallel, backend: Backend) -> ProcessGroups:
+    """Initialise megatron-core's global parallel state, and return this rank's groups. Every rank must call this."""
+    is_interleaved = parallel.virtual_stages > 1
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tp,
         pipeline_model_parallel_size=parallel.pp,
-        virtual_pipeline_model_parallel_size=parallel.virtual_stages if parallel.virtual_stages > 1 else None,
+        virtual_pipeline_model_parallel_size=parallel.virtual_stages if is_interleaved else None,
         context_parallel_size=parallel.cp,
         distributed_timeout_minutes=backend.group_timeout.total_seconds() / 60,
         create_gloo_process_groups=False,
     )
-    return Groups(
-        parallel_state.get_tensor_model_parallel_group(),
-        parallel_state.get_pipeline_model_parallel_group(),
-        parallel_state.get_context_parallel_group(),
-        parallel_state.get_data_parallel_group(),
+    return ProcessGroups(
+        tp=parallel_state.get_tensor_model_parallel_group(),
+        pp=parallel_state.get_pipeline_model_parallel_group(),
+        cp=parallel_state.get_context_parallel_group(),
+        dp=parallel_state.get_data_parallel_group(),
     )

@@ -1,4 +1,4 @@
-"""What the megatron engine cannot run."""
+"""The torch-free spec of the megatron engine: which jobs it cannot run."""
 
 from collections.abc import Iterator
 
@@ -9,28 +9,34 @@ from xbackend.job.schema import Job
 
 
 class MegatronSpec(EngineSpec):
+    """megatron-core has every parallel axis, but only AdamW, ZeRO up to stage 1, and no offloading."""
+
     name = "megatron"
     preference = 1
     runtime = "xbackend.engines.megatron.engine:MegatronEngine"
 
     def lacks(self, job: Job) -> Iterator[str]:
+        """Yield the job's settings that this engine cannot run on any devices."""
         if job.parallel.zero > 1:
             yield f"parallel.zero = {job.parallel.zero}"
-        if cause := reason_for_unsharded_state(job):
-            yield cause
+        unsharded_setting = reason_for_unsharded_state(job)
+        if unsharded_setting:
+            yield unsharded_setting
         yield from self._offloading(job)
 
     def batch_problems(self, job: Job) -> Iterator[str]:
+        """Yield a message if an interleaved pipeline cannot run the job's number of micro-batches."""
         parallel = job.parallel
-        if parallel.virtual_stages > 1 and job.micro_batches % parallel.pp:
-            one_round = job.train.micro_batch_size * job.dp * parallel.pp
+        if parallel.virtual_stages > 1 and job.micro_batches % parallel.pp != 0:
+            samples_per_round = job.train.micro_batch_size * job.dp * parallel.pp
             yield (
                 f"interleaving needs the micro-batches of an update, {job.micro_batches}, to be a multiple of "
                 f"parallel.pp = {parallel.pp}. Use train.global_batch_size = "
-                f"{nearest_multiples(job.global_batch_size, one_round)}, or parallel.virtual_stages = 1."
+                f"{nearest_multiples(job.global_batch_size, samples_per_round)}, or parallel.virtual_stages = 1."
             )
 
     def needs_ordered_launches(self, job: Job) -> bool:
+        """Return whether kernels must start in the order of their launches, so that collectives overlap compute."""
         return job.parallel.tp > 1 or job.parallel.cp > 1
 
 

@@ -1,34 +1,44 @@
-"""A stage as a model that megatron-core's pipeline schedules can drive."""
-
-from typing import Any
+"""Adapting a pipeline stage to the model interface of megatron-core's schedules."""
 
 from megatron.core.enums import ModelType
 from torch import Tensor, nn
 
+from xbackend.engines.megatron.compat import MegatronConfig
 from xbackend.engines.stage import Stage
 
 
-class Chunk(nn.Module):
+class ModelChunk(nn.Module):
+    """A stage with the attributes that megatron-core reads from a model. An interleaved rank has several chunks.
+
+    `tied_weight` is the rank's copy of an embedding that the first and the last stage share, if there is one.
+    """
+
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, config: Any, stage: Stage, tied_across_stages: nn.Parameter | None) -> None:
+    def __init__(self, config: MegatronConfig, stage: Stage, tied_weight: Tensor | None) -> None:
         super().__init__()
-        self.config, self.stage = config, stage
-        self.pre_process, self.post_process = stage.is_first, stage.is_last
-        tied = tied_across_stages if stage.is_first or stage.is_last else None
-        self.share_embeddings_and_output_weights = tied is not None
-        # A function, since an attribute would register the parameter with this module too.
-        self.shared_embedding_or_output_weight = lambda: tied
-        if tied is not None:
-            # Gives both copies a bucket of their own, so that both stages shard it alike over data parallelism
-            # before their gradients are added.
-            vars(tied)["shared_embedding"] = True
-        self._input: Tensor | None = None
+        self.config = config
+        self.stage = stage
+        self.pre_process = stage.is_first
+        self.post_process = stage.is_last
+        self._received: Tensor | None = None
+
+        if not stage.is_first and not stage.is_last:
+            tied_weight = None
+        self.share_embeddings_and_output_weights = tied_weight is not None
+        # The weight is kept in a closure, because an attribute would register it with this module a second time.
+        self.shared_embedding_or_output_weight = lambda: tied_weight
+        if tied_weight is not None:
+            # This mark gives the weight a bucket of its own. Both stages then shard it alike over data parallelism,
+            # which they must before their gradients are added.
+            vars(tied_weight)["shared_embedding"] = True
 
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
-        (self._input,) = tensors
+        """Take what the schedule has received from the previous stage, for the next call."""
+        (self._received,) = tensors
 
     def forward(self) -> Tensor:
-        received, self._input = self._input, None
+        received = self._received
+        self._received = None
         output: Tensor = self.stage(received)
         return output

@@ -1,1 +1,1 @@
-"""The mesh engine: Paddle-style auto-parallel on DTensor, FSDP2 and torch's pipeline schedules."""
+"""The mesh engine: Paddle-style auto-parallel on torch's DTensor, FSDP2 and pipeline schedules."""

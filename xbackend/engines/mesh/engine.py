@@ -1,121 +1,189 @@
-"""The mesh engine: one update on a process mesh of pipeline stages, replicas and tensor-parallel ranks."""
+"""The mesh engine: an update on a process mesh of pipeline stages, data-parallel replicas and tensor-parallel ranks."""
 
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from xbackend.backend import Backend
-from xbackend.engines.base import Engine, Share
-from xbackend.engines.gradients import pipeline_ends, sum_over
-from xbackend.engines.layout import Held, MeshCoordinates, RankLayout
-from xbackend.engines.mesh.api import ProcessMesh, data_mesh, ready_for_stage, shard_state
-from xbackend.engines.mesh.layers import MeshSplit
+from xbackend.engines.allocation import LocalTensor
+from xbackend.engines.base import Engine, FlatShard
+from xbackend.engines.gradients import all_reduce_gradients, make_embedding_group
+from xbackend.engines.layout import MeshCoordinates, RankLayout
+from xbackend.engines.mesh.api import ProcessMesh, apply_fsdp, data_parallel_mesh, prepare_mesh
+from xbackend.engines.mesh.layers import MeshTensorParallel
 from xbackend.engines.mesh.pipeline import Pipeline
-from xbackend.engines.optimizers.adamw import AdamW, create_state
-from xbackend.engines.optimizers.groups import weight_roles
-from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, make_optimizer
+from xbackend.engines.optimizers.adamw import AdamW, allocate_adam_state
+from xbackend.engines.optimizers.factory import make_optimizer
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
+from xbackend.engines.stage import UnitModule
 from xbackend.family import Family
 from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
 from xbackend.pieces import Kind
 
 
-def _local(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 class MeshEngine(Engine):
+    """Tensor and sequence parallelism on DTensor, data parallelism on FSDP2, and torch's pipeline schedules.
+
+    The model's parameters are the master weights. FSDP makes half-precision copies of them as it gathers them.
+    """
+
     optimizer: AdamW | UnshardedOptimizer
 
     def __init__(self, job: Job, family: Family, backend: Backend) -> None:
         super().__init__(job, family, backend)
         self._gradient_divisor = job.dp
         parallel = job.parallel
+
+        # `mp` is Paddle's name for the tensor-parallel dimension.
         ranks = torch.arange(backend.world_size).view(parallel.pp, job.dp, parallel.tp)
-        self._mesh = mesh = ready_for_stage(ProcessMesh(ranks, ["pp", "dp", "mp"]), parallel.zero)
-        # FSDP is also what computes in half precision from fp32 masters. One replica in fp32 needs none of it.
-        self._data_mesh = data_mesh(mesh, parallel.zero) if job.dp > 1 or family.dtype != torch.float32 else None
-        self._sharded: list[FSDPModule] = []
-        self.layout = RankLayout(
-            job,
-            family,
-            backend,
-            MeshCoordinates(dp=mesh.get_local_rank("dp"), pp=mesh.get_local_rank("pp"), tp=mesh.get_local_rank("mp")),
-            MeshSplit(mesh["mp"], parallel.sequence_parallel, family.dtype) if parallel.tp > 1 else None,
-            trained_dtype=torch.float32 if has_masters(job) else None,
-            allocated=lambda step: self._shard(step) if step.is_block else None,
-        )
+        self._mesh = prepare_mesh(ProcessMesh(ranks, ["pp", "dp", "mp"]), parallel.zero)
+
+        # Only a single replica in fp32 can do without FSDP, which also provides the mixed precision.
+        uses_fsdp = job.dp > 1 or family.dtype != torch.float32
+        self._dp_mesh = data_parallel_mesh(self._mesh, parallel.zero) if uses_fsdp else None
+        self._fsdp_modules: list[FSDPModule] = []
+
+        self.layout = self._build_layout()
         (self._stage,) = self.layout.stages
-        # The input and the output are sharded together, since they may share a weight.
-        self._shard(self._stage)
-        # The optimizer sees plain tensors, since fused AdamW takes no mix of meshes.
-        self._masters = {name: _local(held.tensor) for name, held in self.layout.held.items() if held.trained}
-        dimensions = [master.ndim for master in self._masters.values()]
-        self.optimizer = make_optimizer(self._masters, job, dimensions, weight_roles(self.layout, family.plan))
+        # This leaves the input and the output units. They are sharded together, because they may share a weight.
+        self._apply_fsdp(self._stage)
+
+        # The optimizer gets plain tensors, because fused AdamW refuses DTensors of different meshes.
+        self._trained = {name: local for name, local in self.layout.tensors.items() if local.is_trained}
+        self._masters = {name: _plain_tensor(local.tensor) for name, local in self._trained.items()}
+        self.optimizer = make_optimizer(job, self._masters, layout=self.layout, plan=family.plan)
         if isinstance(self.optimizer, AdamW):
-            create_state(self.optimizer, self._masters.values())
+            allocate_adam_state(self.optimizer, self._masters.values())
+
         self._pipeline = None
         if parallel.pp > 1:
-            self._ends = pipeline_ends(parallel.pp, backend)
-            self._pipeline = Pipeline(self._stage, mesh.get_group("pp"), backend.device, family.dtype)
+            self._embedding_group = make_embedding_group(parallel.pp, backend)
+            pp_group = self._mesh.get_group("pp")
+            self._pipeline = Pipeline(self._stage, pp_group, device=backend.device, dtype=family.dtype)
 
-    def _shard(self, module: torch.nn.Module) -> None:
-        if self._data_mesh is not None:
-            self._sharded.append(shard_state(module, self._data_mesh, self._job.parallel.zero, self._family.dtype))
+    def _build_layout(self) -> RankLayout:
+        """Build this rank's stage, and put each block under FSDP as soon as it has been allocated."""
+        job = self._job
+        coordinates = MeshCoordinates(
+            dp=self._mesh.get_local_rank("dp"),
+            pp=self._mesh.get_local_rank("pp"),
+            tp=self._mesh.get_local_rank("mp"),
+        )
+        tensor_parallel = None
+        if job.parallel.tp > 1:
+            tensor_parallel = MeshTensorParallel(self._mesh["mp"], job.parallel.sequence_parallel, self._family.dtype)
+
+        def shard_if_block(unit: UnitModule) -> None:
+            if unit.is_block:
+                self._apply_fsdp(unit)
+
+        return RankLayout(
+            job,
+            self._family,
+            self._backend,
+            coordinates=coordinates,
+            tensor_parallel=tensor_parallel,
+            trained_dtype=torch.float32 if has_masters(job) else None,
+            on_unit_allocated=shard_if_block,
+        )
+
+    def _apply_fsdp(self, module: nn.Module) -> None:
+        if self._dp_mesh is None:
+            return
+        sharded = apply_fsdp(module, self._dp_mesh, self._job.parallel.zero, compute_dtype=self._family.dtype)
+        self._fsdp_modules.append(sharded)
 
     def weights_changed(self) -> None:
-        """The masters are the only weights that last between updates."""
+        """Do nothing, because the masters are the only weights that last between updates."""
 
-    def _share(self, held: Held, kind: Kind) -> Share | None:
-        if kind in ("weight", "grad"):
-            flat = _local(held.tensor if kind == "weight" else held.tensor.grad).view(-1)
+    def _library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+        if kind == "weight":
+            state = _plain_tensor(local.tensor)
+        elif kind == "grad":
+            state = _plain_gradient(local.tensor)
         else:
-            flat = self.optimizer.state[self._masters[held.shard.name]][kind].view(-1)
-        if self._data_mesh is None or self._job.parallel.zero == 0 or not isinstance(held.tensor, DTensor):
-            return Share(flat)
-        # FSDP deals out whole rows, as torch.chunk does.
-        start = self.dp_rank * math.ceil(held.shape[0] / self._job.dp) * math.prod(held.shape[1:])
-        return Share(flat, start) if len(flat) else None
+            master = self._masters[local.spec.name]
+            state = self.optimizer.state[master][kind]
+        flat = state.view(-1)
 
-    def _run_schedule(self, micro_batches: int, elements: int, training: bool) -> None:
+        # FSDP turns the parameters that it shards into DTensors, and leaves the buffers as they are.
+        is_sharded = self._dp_mesh is not None and self._job.parallel.zero > 0 and isinstance(local.tensor, DTensor)
+        if not is_sharded:
+            return FlatShard(flat)
+        if len(flat) == 0:
+            return None
+
+        # FSDP shards by complete rows, as torch.chunk does.
+        rows_per_rank = math.ceil(local.shape[0] / self._job.dp)
+        row_elements = math.prod(local.shape[1:])
+        return FlatShard(flat, start=self.dp_rank * rows_per_rank * row_elements)
+
+    def _run_schedule(self, micro_batches: int, packed_elements: int, training: bool) -> None:
         if self._pipeline:
-            self._pipeline.run(micro_batches, elements, training)
+            self._pipeline.run(micro_batches, packed_elements, training)
         else:
             for index in range(micro_batches):
-                self._run_micro_batch(training, is_last=index == micro_batches - 1)
-        for module in self._sharded:
+                self._run_micro_batch(training=training, is_last=index == micro_batches - 1)
+
+        for module in self._fsdp_modules:
             module.reshard()
         if training:
-            self._finish_gradients()
+            self._hand_gradients_to_masters()
+            self._sum_model_parallel_gradients()
 
-    def _run_micro_batch(self, training: bool, is_last: bool) -> None:
+    def _run_micro_batch(self, *, training: bool, is_last: bool) -> None:
+        """Run the next queued micro-batch, without a pipeline."""
         zero = self._job.parallel.zero
         if isinstance(self._stage, FSDPModule):
+            # Between micro-batches, only ZeRO 2 and 3 reduce the gradients, and only ZeRO 3 frees the gathered weights.
             self._stage.set_requires_gradient_sync(is_last or zero >= 2)
             self._stage.set_reshard_after_backward(is_last or zero == 3)
-        # Up to torch 2.12, FSDP fails on a device if its root is called with no argument at all.
+
+        # Up to torch 2.12, FSDP fails on a device if its root module is called with no argument at all.
         loss = self._stage(None)
         if training:
             loss.backward()
 
-    def _finish_gradients(self) -> None:
-        trained = [self.layout.held[name] for name in self._masters]
-        for held, master in zip(trained, self._masters.values(), strict=True):
-            if held.tensor.grad is None:
-                # As under the other engines, a weight that saw no sample still decays, and its moments fade.
-                held.tensor.grad = torch.zeros_like(held.tensor)
-            master.data, master.grad = _local(held.tensor), _local(held.tensor.grad)
-        partial = [_local(held.tensor.grad) for held in trained if held.summed_over_tp]
-        sum_over(self._mesh.get_group("mp"), partial, self._backend)
-        if tied := [_local(held.tensor.grad) for held in trained if held.tied_across_stages]:
-            sum_over(self._ends, tied, self._backend)
+    def _hand_gradients_to_masters(self) -> None:
+        """Point the optimizer's plain tensors at the parameters' present memory and gradients."""
+        for name, master in self._masters.items():
+            parameter = self._trained[name].tensor
+            if parameter.grad is None:
+                # As under the other engines, a weight that no sample has used still decays, and its moments fade.
+                parameter.grad = torch.zeros_like(parameter)
+            master.data = _plain_tensor(parameter)
+            master.grad = _plain_gradient(parameter)
 
-    def _update(self, gradient_factor: float | None) -> None:
+    def _sum_model_parallel_gradients(self) -> None:
+        """Sum the partial gradients over the tensor-parallel ranks, and a tied embedding's over its two stages."""
+        trained = self._trained.values()
+        partial_gradients = [_plain_gradient(local.tensor) for local in trained if local.summed_over_tp]
+        all_reduce_gradients(partial_gradients, self._mesh.get_group("mp"), self._backend)
+
+        tied_gradients = [_plain_gradient(local.tensor) for local in trained if local.tied_across_stages]
+        if tied_gradients:
+            all_reduce_gradients(tied_gradients, self._embedding_group, self._backend)
+
+    def _apply_gradients(self, gradient_factor: float | None) -> None:
         self.optimizer.gradient_factor = gradient_factor
         self.optimizer.step()
         self.optimizer.zero_grad()
         self._stage.zero_grad()
+
+
+def _plain_tensor(tensor: Tensor) -> Tensor:
+    """Return this rank's memory of a tensor or a DTensor, detached from autograd."""
+    tensor = tensor.detach()
+    if isinstance(tensor, DTensor):
+        return tensor.to_local()
+    return tensor
+
+
+def _plain_gradient(parameter: Tensor) -> Tensor:
+    """Return this rank's memory of a parameter's gradient."""
+    assert parameter.grad is not None
+    return _plain_tensor(parameter.grad)

@@ -1,4 +1,4 @@
-"""The memory and traffic of FSDP2, as the mesh engine uses it."""
+"""The planner's model of the memory and the traffic of FSDP2, as the mesh engine uses it."""
 
 from dataclasses import replace
 
@@ -7,39 +7,106 @@ from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 
+_FP32_BYTES = 4
+
 
 def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:
-    zero, working, master = job.parallel.zero, working_bytes(job), 4 if has_masters(job) else working_bytes(job)
-    shards = job.dp if zero else 1
-    updated, whole = holding.trained / shards, holding.trained * working + holding.frozen_bytes
-    plain = Footprint(
-        weights=whole,
-        gradients=4 * holding.trained,
+    """Estimate the bytes that a rank keeps and sends for `holding`, which counts the weights of its stage."""
+    updated_elements = holding.trained / _count_shards(job)
+    estimate = Footprint(
+        weights=_gathered_weight_bytes(job, holding),
+        gradients=_FP32_BYTES * holding.trained,
         gradients_grow=True,
-        optimizer=updated * state_bytes(job),
-        ema=4 * updated * bool(job.ema),
-        updated=updated,
-        # torch's schedule has a buffer for each micro-batch, in either direction.
+        optimizer=updated_elements * state_bytes(job),
+        ema=_FP32_BYTES * updated_elements if job.ema else 0,
+        updated=updated_elements,
+        # torch's schedules have a buffer for each micro-batch, in each direction.
         crossing_buffers=2 * job.micro_batches,
     )
-    if job.dp == 1 and working == 4:
-        return plain
-    # A pipeline reduces only after its last micro-batch.
-    each_round = zero >= 2 and job.parallel.pp == 1
-    is_whole_kept = not each_round and job.micro_batches > 1
+
+    uses_fsdp = job.dp > 1 or working_bytes(job) < _FP32_BYTES
+    if uses_fsdp:
+        estimate = _with_fsdp_weights(estimate, job, holding)
+        estimate = _with_fsdp_gradients(estimate, job, holding)
+        estimate = _with_fsdp_traffic(estimate, job, holding)
+    return estimate
+
+
+def _with_fsdp_weights(estimate: Footprint, job: Job, holding: Holding) -> Footprint:
+    """Add the sharded master weights, and the copies that FSDP gathers to compute with."""
+    weight_size = working_bytes(job)
+    sharded_bytes = estimate.updated * _master_bytes(job) + holding.frozen_bytes / _count_shards(job)
+    if job.parallel.zero < 3:
+        return replace(estimate, weights=sharded_bytes, buffers=_gathered_weight_bytes(job, holding))
+
+    # Under ZeRO 3, only the input and the output stay gathered. The running unit also has the next block gathered.
     return replace(
-        plain,
-        weights=updated * master + holding.frozen_bytes / shards,
-        gradients=4 * holding.trained if is_whole_kept else updated * master,
-        buffers=holding.ends * working + (0 if zero == 3 else whole - holding.ends * working),
-        # Stage 3 gathers the next block too. The block before is still being reduced.
-        per_weight=2 * working * (zero == 3),
-        per_gradient=4 * (not is_whole_kept),
-        per_gradient_after=working + 4 * (1 + (not is_whole_kept)),
-        # The output's gradients wait for the input's, with which they are reduced.
-        in_blocks=holding.ends_trained * working / 2 * (not is_whole_kept),
-        in_ends=(holding.block * working if zero == 3 else 0),
-        in_update=holding.ends_trained * (working + 4),
-        ring_bytes_per_round=4 * holding.trained * each_round + 2 * whole * (zero == 3),
-        ring_bytes_per_update=4 * holding.trained * (not each_round) * (1 + (zero == 0)) + whole * (zero in (1, 2)),
+        estimate,
+        weights=sharded_bytes,
+        buffers=holding.ends * weight_size,
+        per_weight=2 * weight_size,
+        in_ends=holding.block * weight_size,
     )
+
+
+def _with_fsdp_gradients(estimate: Footprint, job: Job, holding: Holding) -> Footprint:
+    """Add the gradients, and the buffers in which FSDP reduces them."""
+    # While a gradient is reduced, it exists in the working precision and as an fp32 copy.
+    reducing_size = working_bytes(job) + _FP32_BYTES
+    estimate = replace(estimate, in_update=holding.ends_trained * reducing_size)
+
+    accumulates_unsharded = job.micro_batches > 1 and not _reduces_every_micro_batch(job)
+    if accumulates_unsharded:
+        return replace(estimate, gradients=_FP32_BYTES * holding.trained, per_gradient_after=reducing_size)
+
+    return replace(
+        estimate,
+        gradients=estimate.updated * _master_bytes(job),
+        # The gradients of the previous block are still being reduced.
+        per_gradient=_FP32_BYTES,
+        per_gradient_after=reducing_size + _FP32_BYTES,
+        # The output's gradients wait for the input's, with which they are reduced.
+        in_blocks=holding.ends_trained * working_bytes(job) / 2,
+    )
+
+
+def _with_fsdp_traffic(estimate: Footprint, job: Job, holding: Holding) -> Footprint:
+    """Add the data-parallel traffic. A reduce-scatter or an all-gather goes round once, and an all-reduce twice."""
+    zero = job.parallel.zero
+    fp32_gradient_bytes = _FP32_BYTES * holding.trained
+    per_micro_batch = 0
+    per_update = 0
+
+    if _reduces_every_micro_batch(job):
+        per_micro_batch += fp32_gradient_bytes
+    elif zero == 0:
+        per_update += 2 * fp32_gradient_bytes
+    else:
+        per_update += fp32_gradient_bytes
+
+    if zero == 3:
+        # The weights are gathered for the forward pass, and again for the backward pass.
+        per_micro_batch += 2 * _gathered_weight_bytes(job, holding)
+    elif zero > 0:
+        per_update += _gathered_weight_bytes(job, holding)
+
+    return replace(estimate, ring_bytes_per_round=per_micro_batch, ring_bytes_per_update=per_update)
+
+
+def _reduces_every_micro_batch(job: Job) -> bool:
+    """ZeRO 2 and 3 reduce the gradients after every micro-batch, but a pipeline reduces only after its last one."""
+    return job.parallel.zero >= 2 and job.parallel.pp == 1
+
+
+def _count_shards(job: Job) -> int:
+    return job.dp if job.parallel.zero else 1
+
+
+def _master_bytes(job: Job) -> int:
+    """Return the bytes per element of the parameters that the optimizer updates."""
+    return _FP32_BYTES if has_masters(job) else working_bytes(job)
+
+
+def _gathered_weight_bytes(job: Job, holding: Holding) -> int:
+    """Return the bytes of all of the stage's weights, unsharded and in the precision that the model computes in."""
+    return holding.trained * working_bytes(job) + holding.frozen_bytes

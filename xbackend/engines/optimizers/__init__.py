@@ -1,1 +1,1 @@
-"""The optimizers, and the average of the weights."""
+"""The optimizers that the engines use, and the moving average of the weights."""

@@ -1,47 +1,68 @@
-"""torch's AdamW, as every engine uses it."""
+"""torch's fused AdamW as the engines use it, and the helpers that its parameter groups and state need."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from xbackend.engines.torch_compat import foreach_multiply
 from xbackend.job.optimizer import adamw_arguments
 from xbackend.job.schema import Optimizer
 
 
 class AdamW(torch.optim.AdamW):
-    """Takes clipping and skipping from the engine, also where a library calls `step` on its own."""
+    """An AdamW whose `step` clips or skips as the engine has decided, even when a library is the one to call it."""
 
-    #: What the next step multiplies the gradients by. None skips it.
+    #: The next step multiplies the gradients by this. None skips the step.
     gradient_factor: float | None = 1.0
 
-    def __init__(self, masters: Iterable[tuple[Tensor, int]], settings: Optimizer) -> None:
-        """Each master comes with the number of dimensions that its parameter has upstream."""
-        by_decay: dict[float, list[Tensor]] = {}
-        for master, dimensions in masters:
-            by_decay.setdefault(settings.weight_decay * is_decayed(dimensions, settings), []).append(master)
-        groups = [{"params": params, "weight_decay": decay} for decay, params in by_decay.items()]
-        super().__init__(groups, settings.lr, *adamw_arguments(settings), fused=True)
+    def __init__(self, masters: Sequence[Tensor], dimensions: Sequence[int], settings: Optimizer) -> None:
+        """Group the master weights by their weight decay.
+
+        `dimensions` has the number of dimensions of each weight in the stock model, which ZeRO 3 no longer shows.
+        """
+        masters_by_decay: dict[float, list[Tensor]] = {}
+        for master, weight_dimensions in zip(masters, dimensions, strict=True):
+            decay = settings.weight_decay if is_decayed(weight_dimensions, settings) else 0.0
+            masters_by_decay.setdefault(decay, []).append(master)
+
+        groups = [{"params": members, "weight_decay": decay} for decay, members in masters_by_decay.items()]
+        betas, eps = adamw_arguments(settings)
+        super().__init__(groups, lr=settings.lr, betas=betas, eps=eps, fused=True)
 
     def step(self, closure: Any = None) -> Any:
-        if self.gradient_factor is not None:
-            scale_gradients((p for group in self.param_groups for p in group["params"]), self.gradient_factor)
-            super().step()
+        if self.gradient_factor is None:
+            return
+        scale_gradients(optimizer_parameters(self), self.gradient_factor)
+        super().step()
 
 
 def is_decayed(dimensions: int, settings: Optimizer) -> bool:
+    """Return whether weight decay applies to a weight. Biases and the gains of norms are exempt by default."""
     return dimensions >= 2 or settings.decay_1d
 
 
+def optimizer_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Return the tensors of all of an optimizer's parameter groups."""
+    parameters = []
+    for group in optimizer.param_groups:
+        parameters.extend(group["params"])
+    return parameters
+
+
 def scale_gradients(masters: Iterable[Tensor], factor: float) -> None:
+    """Multiply the gradients of the master weights by `factor`, in place."""
     gradients = [master.grad for master in masters if master.grad is not None]
     if gradients and factor != 1:
-        torch._foreach_mul_(gradients, factor)
+        foreach_multiply(gradients, factor)
 
 
-def create_state(optimizer: torch.optim.Optimizer, masters: Iterable[Tensor]) -> None:
-    """Make the moments now, so that a checkpoint can fill them and they do not land between activations."""
+def allocate_adam_state(optimizer: torch.optim.Optimizer, masters: Iterable[Tensor]) -> None:
+    """Allocate the moments now, and not in the first step.
+
+    A checkpoint can then fill them, and they do not fragment memory by landing between activations.
+    """
     for master in masters:
         optimizer.state[master] = {
             "step": torch.zeros((), dtype=torch.float32, device=master.device),

@@ -1,4 +1,4 @@
-"""The moving average of the trained weights. A rank averages the masters that it owns."""
+"""The exponential moving average (EMA) of the trained weights. Each rank averages its shards of the master weights."""
 
 from collections.abc import Mapping
 
@@ -8,15 +8,24 @@ from torch import Tensor
 from xbackend.job.schema import Ema
 
 
-def decay_at(settings: Ema, updates: int) -> float:
-    """diffusers' rule: the average is a copy up to the update after `start_step`, and then slows down."""
-    since = updates - settings.start_step - 1
-    if since <= 0:
+def ema_decay(settings: Ema, updates: int) -> float:
+    """Return the decay to use after `updates` updates, by the rule of diffusers' EMAModel.
+
+    The average is a copy of the weights until the update after `start_step`. With `warmup`, the decay then rises
+    gradually to its setting.
+    """
+    averaged_updates = updates - settings.start_step - 1
+    if averaged_updates <= 0:
         return 0.0
-    return min(settings.decay, (1 + since) / (10 + since)) if settings.warmup else settings.decay
+    if not settings.warmup:
+        return settings.decay
+
+    warmup_decay = (1 + averaged_updates) / (10 + averaged_updates)
+    return min(settings.decay, warmup_decay)
 
 
 @torch.no_grad()
-def move_averages(averages: Mapping[str, Tensor], masters: Mapping[str, Tensor], decay: float) -> None:
+def update_averages(averages: Mapping[str, Tensor], masters: Mapping[str, Tensor], decay: float) -> None:
+    """Move each average towards the master weight of the same name, in place."""
     for name, average in averages.items():
         average.lerp_(masters[name].float(), 1 - decay)

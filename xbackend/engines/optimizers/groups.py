@@ -12,31 +12,35 @@ from xbackend.engines.optimizers.library import optimizer_class
 from xbackend.family import ShardingPlan
 from xbackend.job.schema import Optimizer
 
-#: What a matrix is for. `embedding` is a lookup table or a language model's head. `outer` is any other that is no
-#: layer of a block: a diffusion model's input and output projections, and its tables of gains and shifts.
+#: What a matrix is for. `hidden` is the weight of a layer in a block. `embedding` is a lookup table or a language
+#: model's head. `outer` is any other: a diffusion model's input and output projections, and its modulation tables.
 Role = Literal["hidden", "embedding", "outer"]
+#: A parameter group as torch's optimizers take it: the weights under `params`, and the settings for them.
+ParameterGroup = dict[str, Any]
 
-#: The groups, in order. Checkpoints store a group's state under its name.
+#: The names of the groups, in order. Checkpoints store each group's state under its name.
 MATRICES = "matrices"
 EMBEDDINGS = "embeddings"
 VECTORS = "vectors"
 
-_SCIONS = ("scion", "scionlight")
-#: The radius of the head over that of the blocks, in pytorch-optimizer's recipe for Scion.
+_SCION_NAMES = ("scion", "scionlight")
+#: The ratio of the head's radius to that of the blocks, in pytorch-optimizer's recipe for Scion.
 _SCION_HEAD_RADIUS = 60.0
 
 
 def weight_roles(layout: RankLayout, plan: ShardingPlan) -> dict[str, Role]:
-    """Of the tensors that a rank holds, by upstream name."""
-    in_blocks: set[nn.Module] = set()
+    """Return the role of each of a rank's tensors, by upstream name."""
+    modules_in_blocks: set[nn.Module] = set()
     for block in layout.units[1:-1]:
-        for name in block.modules:
-            in_blocks.update(layout.model.get_submodule(name).modules())
+        for module_name in block.modules:
+            modules_in_blocks.update(layout.model.get_submodule(module_name).modules())
+
     roles: dict[str, Role] = {}
-    for name, held in layout.held.items():
-        if isinstance(held.module, nn.Embedding) or name.removesuffix(".weight") in (plan.embedding, plan.head):
+    for name, local in layout.tensors.items():
+        is_vocabulary_layer = name.removesuffix(".weight") in (plan.embedding, plan.head)
+        if is_vocabulary_layer or isinstance(local.module, nn.Embedding):
             roles[name] = "embedding"
-        elif held.module in in_blocks and held.attribute == "weight":
+        elif local.module in modules_in_blocks and local.attribute == "weight":
             roles[name] = "hidden"
         else:
             roles[name] = "outer"
@@ -45,53 +49,62 @@ def weight_roles(layout: RankLayout, plan: ShardingPlan) -> dict[str, Role]:
 
 def parameter_groups(
     weights: Mapping[str, Tensor], roles: Mapping[str, Role], settings: Optimizer
-) -> dict[str, dict[str, Any]]:
-    """By name, the groups that are not empty. A weight that `roles` leaves out is hidden."""
-    set_apart = _roles_set_apart(settings)
+) -> dict[str, ParameterGroup]:
+    """Return the groups that have any weights, by name. A matrix that `roles` leaves out counts as hidden."""
+    separate_roles = _roles_in_embedding_group(settings)
     members: dict[str, list[Tensor]] = {MATRICES: [], EMBEDDINGS: [], VECTORS: []}
     for name, weight in weights.items():
         if weight.ndim < 2:
             members[VECTORS].append(weight)
-        elif roles.get(name) in set_apart:
+        elif roles.get(name) in separate_roles:
             members[EMBEDDINGS].append(weight)
         else:
             members[MATRICES].append(weight)
-    return {
-        name: {"params": params} | _group_settings(name, params[0].ndim, settings)
-        for name, params in members.items()
-        if params
-    }
+
+    groups = {}
+    for group_name, group_weights in members.items():
+        if group_weights:
+            group_settings = _group_settings(group_name, group_weights[0].ndim, settings)
+            groups[group_name] = {"params": group_weights, **group_settings}
+    return groups
 
 
 def learning_rate_factor(group_name: str, settings: Optimizer) -> float:
-    """Muon's AdamW groups may have a rate of their own, which follows the schedule in proportion."""
+    """Return the ratio of a group's learning rate to the job's.
+
+    The groups that Muon updates with AdamW may have a rate of their own, which follows the schedule in proportion.
+    """
     if group_name == MATRICES or "adamw_lr" not in settings.options or settings.lr == 0:
         return 1.0
     return float(settings.options["adamw_lr"]) / settings.lr
 
 
-def _roles_set_apart(settings: Optimizer) -> tuple[Role, ...]:
+def _roles_in_embedding_group(settings: Optimizer) -> tuple[Role, ...]:
+    """Return the roles of the matrices to which the optimizer's main rule must not be applied."""
     if not settings.separate_embeddings:
         return ()
-    # Muon and its kin have an AdamW inside, for all that is no hidden layer.
-    if "adamw_lr" in inspect.signature(optimizer_class(settings.name)).parameters:
+
+    # Muon and its relatives have an AdamW inside, for everything but the hidden layers.
+    accepted_options = inspect.signature(optimizer_class(settings.name)).parameters
+    if "adamw_lr" in accepted_options:
         return ("embedding", "outer")
-    if settings.name in _SCIONS and "norm_type" not in settings.options:
+    if settings.name in _SCION_NAMES and "norm_type" not in settings.options:
         return ("embedding",)
     return ()
 
 
-def _group_settings(name: str, dimensions: int, settings: Optimizer) -> dict[str, Any]:
+def _group_settings(group_name: str, dimensions: int, settings: Optimizer) -> dict[str, Any]:
+    """Return the settings of one group, whose weights have `dimensions` dimensions."""
     decay = settings.weight_decay
-    if name != MATRICES:
+    if group_name != MATRICES:
         decay = settings.options.get("adamw_wd", decay)
-    group: dict[str, Any] = {
-        "weight_decay": decay if is_decayed(dimensions, settings) else 0.0,
-        "use_muon": name == MATRICES,
-    }
-    if name == EMBEDDINGS and settings.name in _SCIONS:
+    if not is_decayed(dimensions, settings):
+        decay = 0.0
+
+    group_settings: dict[str, Any] = {"weight_decay": decay, "use_muon": group_name == MATRICES}
+    if group_name == EMBEDDINGS and settings.name in _SCION_NAMES:
         from pytorch_optimizer.optimizer.scion import LMONorm
 
-        group["norm_type"] = LMONorm.SIGN
-        group["scale"] = _SCION_HEAD_RADIUS * settings.options.get("scale", 1.0)
-    return group
+        group_settings["norm_type"] = LMONorm.SIGN
+        group_settings["scale"] = _SCION_HEAD_RADIUS * settings.options.get("scale", 1.0)
+    return group_settings

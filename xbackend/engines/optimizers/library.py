@@ -1,4 +1,4 @@
-"""Optimizers from torch-optimi, bitsandbytes and pytorch-optimizer, by the names that a job gives them."""
+"""Finding an optimizer of torch-optimi, bitsandbytes or pytorch-optimizer by its name in a job, and its arguments."""
 
 import inspect
 from collections.abc import Callable
@@ -11,68 +11,113 @@ from xbackend.errors import InputError, suggest
 from xbackend.job.optimizer import ADAMWS
 from xbackend.job.schema import Optimizer
 
-_OPTIMI = "_optimi"
+#: An optimizer of one of those libraries. They are untyped, and some have methods beyond torch's, such as `eval`.
+LibraryOptimizer = Any
+OptimizerClass = Callable[..., LibraryOptimizer]
+
+#: A job names an optimizer of torch-optimi in lower case, with this suffix.
+_OPTIMI_SUFFIX = "_optimi"
 
 
-def optimizer_class(name: str) -> Callable[..., Any]:
+def optimizer_class(name: str) -> OptimizerClass:
+    """Return the class for `optimizer.name`, importing only the libraries needed. Raises InputError if none has it."""
     if name == "adamw":
         return torch.optim.AdamW
+
     if name.startswith("adamw8bit") and name in ADAMWS:
         from bitsandbytes.optim.adamw import AdamW8bit
 
-        return _with_kahan(AdamW8bit) if name.endswith("kahan") else AdamW8bit
+        if name.endswith("kahan"):
+            return _with_kahan_summation(AdamW8bit)
+        return AdamW8bit
+
+    classes = _optimi_classes()
+    if name not in classes:
+        # This import takes a second or two.
+        import pytorch_optimizer
+
+        classes.update(pytorch_optimizer.optimizer.OPTIMIZERS)
+    if name not in classes:
+        raise InputError(f"unknown optimizer.name {name!r}. {suggest(name, {*ADAMWS, *classes})}")
+    return classes[name]
+
+
+def optimizer_arguments(settings: Optimizer, constructor: OptimizerClass) -> dict[str, Any]:
+    """Return the keywords with which to call `constructor`. What the job leaves out keeps the optimizer's default.
+
+    Raises InputError if the job sets something that the optimizer does not take.
+    """
+    accepted = _accepted_keywords(constructor)
+
+    # torch-optimi's Triton kernels would make its state differ between platforms.
+    common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay, "triton": False}
+    keywords = {keyword: value for keyword, value in common.items() if keyword in accepted}
+
+    if settings.name == "adafactor" and settings.options.keys().isdisjoint({"relative_step", "warmup_init"}):
+        # transformers' Trainer builds it like this. With the class's own defaults, it would ignore the rate.
+        keywords.update(relative_step=False, scale_parameter=False)
+
+    job_values = {"optimizer.betas": settings.betas, "optimizer.eps": settings.eps}
+    for option, value in settings.options.items():
+        job_values[f"optimizer.options.{option}"] = value
+
+    for job_key, value in job_values.items():
+        keyword = job_key.rpartition(".")[2]
+        if keyword in ("lr", "weight_decay"):
+            raise InputError(f"{job_key} has a key of its own. Use optimizer.{keyword}.")
+        if value is None:
+            continue
+        if keyword not in accepted:
+            raise InputError(f"{job_key} is set, but {settings.name} has no {keyword}. {suggest(keyword, accepted)}")
+        keywords[keyword] = tuple(value) if isinstance(value, list) else value
+    return keywords
+
+
+arguments = optimizer_arguments  # SHIM
+
+
+def _optimi_classes() -> dict[str, OptimizerClass]:
+    """Return the classes that torch-optimi exports, by the names that a job gives them."""
     import optimi
 
-    known: dict[str, Any] = {key.lower() + _OPTIMI: value for key, value in vars(optimi).items() if key[0].isupper()}
-    if name not in known:
-        import pytorch_optimizer  # Which takes a second or two.
-
-        known |= pytorch_optimizer.optimizer.OPTIMIZERS
-    if name not in known:
-        raise InputError(f"unknown optimizer.name {name!r}. {suggest(name, {*ADAMWS, *known})}")
-    found: Callable[..., Any] = known[name]
-    return found
+    classes = {}
+    for export_name, export in vars(optimi).items():
+        if export_name[0].isupper():
+            classes[export_name.lower() + _OPTIMI_SUFFIX] = export
+    return classes
 
 
-def arguments(settings: Optimizer, kind: Callable[..., Any]) -> dict[str, Any]:
-    """The job's values that `kind` takes. It has its own for those that the job leaves out."""
-    takes = [name for name, p in inspect.signature(kind).parameters.items() if p.kind is not p.VAR_KEYWORD][1:]
-    stated = {"optimizer.betas": settings.betas, "optimizer.eps": settings.eps}
-    stated |= {f"optimizer.options.{key}": value for key, value in settings.options.items()}
-    # optimi's Triton kernels would make its state differ between platforms.
-    chosen: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay, "triton": False}
-    chosen = {key: value for key, value in chosen.items() if key in takes}
-    if settings.name == "adafactor" and settings.options.keys().isdisjoint({"relative_step", "warmup_init"}):
-        # As transformers' Trainer builds it. With the class's own defaults, it would ignore the rate.
-        chosen |= {"relative_step": False, "scale_parameter": False}
-    for place, value in stated.items():
-        key = place.rpartition(".")[2]
-        if key in ("lr", "weight_decay"):
-            raise InputError(f"{place} has a key of its own. Use optimizer.{key}.")
-        if value is not None and key not in takes:
-            raise InputError(f"{place} is set, but {settings.name} has no {key}. {suggest(key, takes)}")
-        if value is not None:
-            chosen[key] = tuple(value) if isinstance(value, list) else value
-    return chosen
+def _accepted_keywords(constructor: OptimizerClass) -> list[str]:
+    """Return the names of an optimizer's arguments after the first, which is the parameters. `**kwargs` is none."""
+    parameters = inspect.signature(constructor).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
+    return names[1:]
 
 
-def _with_kahan(stock: Any) -> Callable[..., Any]:
-    class Kahan(stock):  # type: ignore[misc]
-        """Updates the weight plus what rounding has dropped of it so far, and keeps what it drops this time."""
+def _with_kahan_summation(stock_class: Any) -> OptimizerClass:
+    """Return a subclass of a bitsandbytes optimizer that loses no update to the rounding of half-precision weights."""
 
+    class Kahan(stock_class):  # type: ignore[misc]
         @torch.no_grad()
-        def update_step(self, group: dict[str, Any], p: Tensor, *indices: int) -> None:
-            rounded, gradient, state = p.data, p.grad, self.state[p]
-            if rounded.dtype == torch.float32 or gradient is None:
-                super().update_step(group, p, *indices)
+        def update_step(self, group: dict[str, Any], parameter: Tensor, *indices: int) -> None:
+            """Update the weight plus its rounding error so far, in fp32, and keep the new rounding error."""
+            weight = parameter.data
+            state = self.state[parameter]
+            if weight.dtype == torch.float32 or parameter.grad is None:
+                super().update_step(group, parameter, *indices)
                 return
+
             if "kahan_comp" not in state:
-                state["kahan_comp"] = torch.zeros_like(rounded)
-            exact = rounded.float().add_(state["kahan_comp"])
-            exact.grad, self.state[exact] = gradient.float(), state
-            super().update_step(group, exact, *indices)
-            del self.state[exact]
-            rounded.copy_(exact)
-            state["kahan_comp"].copy_(exact.sub_(rounded))
+                state["kahan_comp"] = torch.zeros_like(weight)
+            exact_weight = weight.float().add_(state["kahan_comp"])
+            exact_weight.grad = parameter.grad.float()
+
+            # bitsandbytes looks the moments up by the tensor that it updates.
+            self.state[exact_weight] = state
+            super().update_step(group, exact_weight, *indices)
+            del self.state[exact_weight]
+
+            weight.copy_(exact_weight)
+            state["kahan_comp"].copy_(exact_weight.sub_(weight))
 
     return Kahan

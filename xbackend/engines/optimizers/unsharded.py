@@ -1,232 +1,217 @@
-"""Any library's optimizer over whole tensors, with or without fp32 masters, and its state as plain data."""
+"""Any library's optimizer over unsharded weights, with or without fp32 master weights, and its state as plain data."""
 
 import collections
 import contextlib
 import copy
 import functools
-import io
-import pickle
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import MappingKey, tree_map_with_path
 
-from xbackend.engines.optimizers.adamw import AdamW, scale_gradients
-from xbackend.engines.optimizers.draws import seed_global_generators
-from xbackend.engines.optimizers.groups import EMBEDDINGS, Role, learning_rate_factor, parameter_groups
-from xbackend.engines.optimizers.library import arguments, optimizer_class
+from xbackend.engines.optimizers.adamw import scale_gradients
+from xbackend.engines.optimizers.groups import EMBEDDINGS, ParameterGroup, Role, learning_rate_factor, parameter_groups
+from xbackend.engines.optimizers.library import LibraryOptimizer, optimizer_arguments, optimizer_class
+from xbackend.engines.torch_compat import move_optimizer_state
 from xbackend.errors import InputError
-from xbackend.job.optimizer import has_masters, reason_for_unsharded_state
+from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
-from xbackend.messages import note
 
-_PLAIN = (bool, int, float, Tensor, type(None))
-#: An update at the rate 0, as a warm-up begins with, would divide by it, so it is left out.
+#: An optimizer's state as nested plain data. Under `weights` is the state of each weight, by upstream name. Under
+#: `shared` is the state that belongs to no single weight.
+ExportedState = dict[str, Any]
+#: The state that belongs to no single weight, by where the optimizer keeps it: in `state`, in its `attributes`, or
+#: in the parameter group of that name.
+_SharedState = dict[str, dict[str, Any]]
+
+#: An attribute of an optimizer counts as state if it has one of these types.
+_STATE_ATTRIBUTE_TYPES = (bool, int, float, Tensor, type(None))
+#: These optimizers divide by the learning rate, so they skip an update at the rate 0, with which a warm-up begins.
 _DIVIDING_BY_THE_RATE = ("asgd", "ftrl", "gravity")
-#: Weights of about 1 that have moved by no more than this were only averaged with themselves.
-_ROUNDING = 1e-4
 
 
 class UnshardedOptimizer(torch.optim.Optimizer):
-    """To an engine's library it is an optimizer of the working weights. The real one, inside, has the masters."""
+    """Adapts an optimizer whose state cannot be sharded, such as Prodigy or Muon, to an engine.
 
-    #: What the next step multiplies the gradients by. None skips it.
+    The engine's library sees an optimizer of the working weights, which are those that the model computes with. The
+    real optimizer is inside, and updates the master weights. A master is an fp32 copy of a half-precision weight if
+    the job keeps such copies, and otherwise shares the working weight's memory.
+    """
+
+    #: The next step multiplies the gradients by this. None skips the step.
     gradient_factor: float | None = 1.0
 
     def __init__(self, weights: Mapping[str, Tensor], job: Job, roles: Mapping[str, Role] | None = None) -> None:
         super().__init__(list(weights.values()), {"lr": job.optimizer.lr})
+        self._weights = weights
+        self._settings = job.optimizer
         self._roles = roles or {}
-        self._weights, self._settings = weights, job.optimizer
-        self._copied = {name for name, w in weights.items() if has_masters(job) and w.dtype != torch.float32}
-        self._masters = {
-            n: nn.Parameter(w.detach().float() if n in self._copied else w.detach()) for n, w in weights.items()
-        }
+
+        self._masters: dict[str, nn.Parameter] = {}
+        #: The names of the weights whose masters are separate fp32 copies.
+        self._copied: set[str] = set()
+        for name, weight in weights.items():
+            master = weight.detach()
+            if has_masters(job) and weight.dtype != torch.float32:
+                master = master.float()
+                self._copied.add(name)
+            self._masters[name] = nn.Parameter(master)
 
     def master(self, name: str) -> Tensor:
+        """Return the master of the weight with this upstream name."""
         if name not in self._copied:
-            self._masters[name].data = self._weights[name].data  # A library may have moved it.
+            # The engine's library may have moved the working weight to other memory.
+            self._masters[name].data = self._weights[name].data
         return self._masters[name]
 
     @torch.no_grad()
-    def publish_masters(self) -> None:
+    def copy_masters_to_model(self) -> None:
+        """Round the fp32 masters into the working weights."""
         for name in self._copied:
             self._weights[name].copy_(self._masters[name])
 
-    @functools.cached_property
-    def _inner(self) -> Any:
-        """Made late, since some optimizers copy the weights as they are built."""
-        settings, kind = self._settings, optimizer_class(self._settings.name)
-        groups = parameter_groups({name: self.master(name) for name in self._masters}, self._roles, settings)
-        self._group_names = {master: name for name, group in groups.items() for master in group["params"]}
-        inner = kind(list(groups.values()), **arguments(settings, kind))
-        if hasattr(inner, "train"):
-            inner.train()
-        self._as_built = copy.deepcopy(self._outside_state(inner))
-        return inner
-
-    def _groups(self, inner: Any) -> dict[str, dict[str, Any]]:
-        return {self._group_names[group["params"][0]]: group for group in inner.param_groups}
-
-    def _outside_state(self, inner: Any) -> dict[str, dict[str, Any]]:
-        """Optimizers keep what is not per weight in any of three places."""
-        parts = {
-            "state": {key: value for key, value in inner.state.items() if isinstance(key, str)},
-            "attributes": {key: value for key, value in vars(inner).items() if isinstance(value, _PLAIN)},
-        }
-        for name, group in self._groups(inner).items():
-            parts[name] = {key: value for key, value in group.items() if key != "params"}
-        return parts
-
     def step(self, closure: Any = None) -> Any:
+        """Hand the scaled gradients to the real optimizer, step it, and update the working weights."""
+        lr = self.param_groups[0]["lr"]
         if self.gradient_factor is None:
             return
-        if self._settings.name in _DIVIDING_BY_THE_RATE and self.param_groups[0]["lr"] == 0:
+        if lr == 0 and self._settings.name in _DIVIDING_BY_THE_RATE:
             return
+
         for name, weight in self._weights.items():
             master = self.master(name)
-            master.grad = torch.zeros_like(master) if weight.grad is None else weight.grad.to(master.dtype)
+            if weight.grad is None:
+                master.grad = torch.zeros_like(master)
+            else:
+                master.grad = weight.grad.to(master.dtype)
         scale_gradients(self._masters.values(), self.gradient_factor)
-        for name, group in self._groups(self._inner).items():
-            group["lr"] = self.param_groups[0]["lr"] * learning_rate_factor(name, self._settings)
+
+        for group_name, group in self._groups_by_name(self._inner).items():
+            group["lr"] = lr * learning_rate_factor(group_name, self._settings)
         self._inner.step()
+
         for master in self._masters.values():
             master.grad = None
-        self.publish_masters()
+        self.copy_masters_to_model()
 
     @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
-        """For a schedule-free optimizer: inside, the weights are its average."""
-        # Its `train` would undo its `eval` only up to rounding, and an evaluation would then change the run.
-        training = {name: self.master(name).detach().to("cpu", copy=True) for name in self._masters}
+    def averaged_weights(self) -> Iterator[None]:
+        """Inside this context, the weights are a schedule-free optimizer's average."""
+        # The optimizer's `train` undoes its `eval` only up to rounding, so an evaluation would change the run.
+        training_weights = {name: self.master(name).detach().to("cpu", copy=True) for name in self._masters}
         self._inner.eval()
-        self.publish_masters()
+        self.copy_masters_to_model()
         try:
             yield
         finally:
             self._inner.train()
-            for name, values in training.items():
+            for name, values in training_weights.items():
                 self.master(name).detach().copy_(values)
-            self.publish_masters()
+            self.copy_masters_to_model()
 
-    def export_state(self) -> dict[str, Any]:
-        """Per weight by upstream name; and of the rest, what the updates have changed, which no job's key sets."""
-        inner, names = self._inner, {master: name for name, master in self._masters.items()}
-        changed = {
-            part: {
-                k: v for k, v in values.items() if k != "lr" and _differs(v, self._as_built.get(part, {}).get(k, ()))
-            }
-            for part, values in self._outside_state(inner).items()
-        }
-        return {"weights": {names[key]: own for key, own in inner.state.items() if key in names}, "shared": changed}
+    def export_state(self) -> ExportedState:
+        """Return the optimizer's state as plain data.
+
+        Of the shared state, only what the updates have changed is exported. The rest comes from the job's settings,
+        which a resumed run may change.
+        """
+        inner = self._inner
+        names = {master: name for name, master in self._masters.items()}
+        weight_states = {names[key]: state for key, state in inner.state.items() if key in names}
+
+        changed: _SharedState = {}
+        for location, values in self._shared_state(inner).items():
+            initial_values = self._initial_shared_state.get(location, {})
+            changed[location] = {}
+            for key, value in values.items():
+                if key != "lr" and _may_have_changed(value, initial_values.get(key, ())):
+                    changed[location][key] = value
+        return {"weights": weight_states, "shared": changed}
 
     def import_state(self, stages: Iterable[Mapping[str, Any]]) -> None:
-        """What each pipeline stage exported. Of what is not per weight, an earlier stage's prevails."""
-        inner, device = self._inner, next(iter(self._masters.values())).device
+        """Restore the state from what each pipeline stage exported. In shared state, an earlier stage prevails."""
+        inner = self._inner
+        stage_states = list(stages)
+        groups = self._groups_by_name(inner)
+        self._check_same_groups(groups, stage_states[0]["shared"])
 
-        def place(path: Any, value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            # Counts of steps stay on the host, where optimizers keep them.
-            return value.to("cpu" if path[-1] == MappingKey("step") else device, copy=True)
+        device = next(iter(self._masters.values())).device
+        for stage_state in reversed(stage_states):
+            weight_states = stage_state["weights"]
+            for name in weight_states.keys() & self._masters.keys():
+                inner.state[self._masters[name]] = move_optimizer_state(weight_states[name], device)
 
-        moved = functools.partial(tree_map_with_path, place)
-
-        stages = list(stages)
-        groups = self._groups(inner)
-        if (EMBEDDINGS in groups) != (EMBEDDINGS in stages[0]["shared"]):
-            began_with = "false" if EMBEDDINGS in groups else "true"
-            raise InputError(
-                f"the checkpoint's state of {self._settings.name} was made with optimizer.separate_embeddings = "
-                f"{began_with}, and fits no other. Set that, or `xb export` the weights and name them in a new run."
-            )
-        for stage in reversed(stages):
-            for name in stage["weights"].keys() & self._masters.keys():
-                inner.state[self._masters[name]] = moved(stage["weights"][name])
-            shared = moved(stage["shared"])
+            shared = move_optimizer_state(stage_state["shared"], device)
             inner.state.update(shared["state"])
             vars(inner).update(shared["attributes"])
-            for name, group in groups.items():
-                group.update(shared.get(name, {}))
+            for group_name, group in groups.items():
+                group.update(shared.get(group_name, {}))
+
+    def _check_same_groups(self, groups: Mapping[str, ParameterGroup], saved: _SharedState) -> None:
+        """Raise InputError unless the job and the checkpoint agree on whether the embeddings have their own group."""
+        has_embedding_group = EMBEDDINGS in groups
+        had_embedding_group = EMBEDDINGS in saved
+        if has_embedding_group == had_embedding_group:
+            return
+
+        saved_setting = "true" if had_embedding_group else "false"
+        raise InputError(
+            f"the checkpoint's state of {self._settings.name} was made with optimizer.separate_embeddings = "
+            f"{saved_setting}, and fits no other. Set that, or `xb export` the weights and name them in a new run."
+        )
+
+    @functools.cached_property
+    def _inner(self) -> LibraryOptimizer:
+        """The real optimizer. It is built on first use, because some optimizers copy the weights as they are built."""
+        masters = {name: self.master(name) for name in self._masters}
+        groups = parameter_groups(masters, self._roles, self._settings)
+        self._group_names: dict[Tensor, str] = {}
+        for group_name, group in groups.items():
+            self._group_names.update(dict.fromkeys(group["params"], group_name))
+
+        constructor = optimizer_class(self._settings.name)
+        inner = constructor(list(groups.values()), **optimizer_arguments(self._settings, constructor))
+        if hasattr(inner, "train"):
+            inner.train()
+        self._initial_shared_state = copy.deepcopy(self._shared_state(inner))
+        return inner
+
+    def _groups_by_name(self, inner: LibraryOptimizer) -> dict[str, ParameterGroup]:
+        """Return the real optimizer's parameter groups. It may have rebuilt them, so each is known by its weights."""
+        groups = {}
+        for group in inner.param_groups:
+            first_master = group["params"][0]
+            groups[self._group_names[first_master]] = group
+        return groups
+
+    def _shared_state(self, inner: LibraryOptimizer) -> _SharedState:
+        """Collect the state that belongs to no single weight, from the three places where optimizers keep it."""
+        state = {key: value for key, value in inner.state.items() if isinstance(key, str)}
+        attributes = {key: value for key, value in vars(inner).items() if isinstance(value, _STATE_ATTRIBUTE_TYPES)}
+
+        shared = {"state": state, "attributes": attributes}
+        for group_name, group in self._groups_by_name(inner).items():
+            shared[group_name] = {key: value for key, value in group.items() if key != "params"}
+        return shared
 
 
-def _differs(value: object, built: object) -> bool:
-    return (
-        not isinstance(value, bool | int | float | str | tuple | None)
-        or type(value) is not type(built)
-        or value != built
-    )
+def _may_have_changed(value: object, initial: object) -> bool:
+    """Return whether `value` differs from `initial`. Tensors and mutable containers are taken to differ."""
+    if not isinstance(value, bool | int | float | str | tuple | None):
+        return True
+    return type(value) is not type(initial) or value != initial
 
 
-def load_state(source: Any, **options: Any) -> dict[str, Any]:
-    """What `torch.save` made of `export_state`, on the host, without running any code."""
+def load_state(source: Path | IO[bytes], *, mmap: bool | None = None) -> ExportedState:
+    """Load onto the host what `torch.save` wrote of `export_state`, without running any code from the file."""
     with torch.serialization.safe_globals([collections.deque, collections.defaultdict, dict]):
-        state: dict[str, Any] = torch.load(source, map_location="cpu", weights_only=True, **options)
+        state: ExportedState = torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
     return state
 
 
-def make_optimizer(
-    weights: Mapping[str, Tensor], job: Job, dimensions: Iterable[int], roles: Mapping[str, Role]
-) -> AdamW | UnshardedOptimizer:
-    """`dimensions` are those that each weight has upstream."""
-    if reason_for_unsharded_state(job):
-        return UnshardedOptimizer(weights, job, roles)
-    return AdamW(zip(weights.values(), dimensions, strict=True), job.optimizer)
+def try_optimizer(job: Job) -> None:  # SHIM
+    from xbackend.engines.optimizers.trial import try_optimizer  # SHIM
 
-
-def try_optimizer(job: Job) -> None:
-    """Raise InputError unless the job's optimizer updates a small model, and goes on the same from its saved state."""
-    dtype = torch.float32 if has_masters(job) else torch.bfloat16
-    shapes = {"matrix": (8, 8), "other": (16, 8), "embedding": (16, 8), "vector": (8,)}
-    roles: dict[str, Role] = {"embedding": "embedding"}
-
-    def update(optimizer: UnshardedOptimizer, weights: Mapping[str, Tensor], steps: range) -> None:
-        for step in steps:
-            torch.manual_seed(step)
-            seed_global_generators(step)
-            for weight in weights.values():
-                weight.grad = torch.randn_like(weight)
-            optimizer.step()
-
-    def movement(rate: float) -> Tensor:
-        torch.manual_seed(0)
-        weights = {key: torch.randn(shape, dtype=dtype) for key, shape in shapes.items()}
-        start = {key: weight.clone() for key, weight in weights.items()}
-        optimizer = UnshardedOptimizer(weights, job, roles)
-        optimizer.param_groups[0]["lr"] = rate
-        update(optimizer, weights, range(8))
-        return torch.cat([(weights[key] - start[key]).flatten() for key in shapes])
-
-    name = job.optimizer.name
-    unstorable = InputError(f"{name} keeps state that a checkpoint cannot hold, so no run would resume. Use another.")
-    try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            torch.manual_seed(0)
-            weights = {key: torch.randn(shape, dtype=dtype) for key, shape in shapes.items()}
-            update(first := UnshardedOptimizer(weights, job, roles), weights, range(3))
-            torch.save(first.export_state(), saved := io.BytesIO())
-            copies = {key: weight.clone() for key, weight in weights.items()}
-            (second := UnshardedOptimizer(copies, job, roles)).import_state([load_state(io.BytesIO(saved.getvalue()))])
-            update(first, weights, range(3, 8))
-            update(second, copies, range(3, 8))
-            at_rest = movement(0.0)
-            ignores_the_rate = bool(at_rest.any()) and torch.equal(at_rest, movement(1.0))
-    except InputError:
-        raise
-    except pickle.UnpicklingError:
-        raise unstorable from None
-    except Exception as error:  # Each of the hundred optimizers has errors of its own.
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{name} failed on a small trial model ({type(error).__name__}: {cause}). Check optimizer.options. "
-            "An optimizer that needs a closure, second derivatives or the model itself cannot be used."
-        ) from None
-    if not all(torch.equal(weights[key].nan_to_num(), copies[key].nan_to_num()) for key in shapes):
-        raise unstorable
-    if ignores_the_rate:
-        note(f"warning: optimizer.lr and the schedule have no effect: {name} chooses its own steps")
-    elif at_rest.abs().max() > _ROUNDING:
-        note(f"warning: {name} moves the weights even at a rate of 0, so a warm-up or decay only partly holds it back")
+    try_optimizer(job)  # SHIM

@@ -1,0 +1,207 @@
+"""Giving memory to one rank's tensors, in a model that was built and sharded on the meta device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from xbackend.backend import Backend
+from xbackend.engines.partition import swapped_blocks
+from xbackend.engines.pinned import host_tensors
+from xbackend.engines.sharding import ModelSharding
+from xbackend.engines.stored import FLOAT8, StoredWeights, in_float8
+from xbackend.family import Family, Unit
+from xbackend.job.schema import Job
+from xbackend.pieces import ShardSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalTensor:
+    """A parameter or buffer that this rank has allocated, and what an engine must know about it."""
+
+    #: The module that has the tensor, and the tensor's name in that module.
+    module: nn.Module
+    attribute: str
+    spec: ShardSpec
+    #: The shape after tensor parallelism has sharded the tensor, and before data parallelism does.
+    shape: tuple[int, ...]
+    is_trained: bool
+    #: Whether each tensor-parallel rank computes only a part of the gradient, so that the parts must be summed.
+    summed_over_tp: bool
+    #: Whether the first and the last pipeline stage each have a copy, whose gradients must be summed.
+    tied_across_stages: bool
+    #: Whether a lower tensor-parallel rank or an earlier stage has the same values.
+    is_replica: bool
+    #: The values of a frozen weight that is kept in float8 or on the host. The engine's library does not see it.
+    stored: Tensor | None = None
+
+    trained = property(lambda self: self.is_trained)  # SHIM
+
+    @property
+    def tensor(self) -> Tensor:
+        """The tensor itself. It is looked up each time, because a library may replace a parameter with its own."""
+        tensor: Tensor = getattr(self.module, self.attribute)
+        return tensor
+
+
+def unit_tensors(model: nn.Module, unit: Unit) -> Iterator[tuple[str, Tensor]]:
+    """Yield the parameters and buffers of a unit, each with its name in the model."""
+    for module_name in unit.modules:
+        module = model.get_submodule(module_name)
+        yield from module.named_parameters(module_name)
+        yield from module.named_buffers(module_name)
+
+
+class WeightAllocator:
+    """Replaces meta tensors with real ones, a unit at a time, and records each in `tensors`."""
+
+    def __init__(
+        self,
+        job: Job,
+        family: Family,
+        backend: Backend,
+        *,
+        model: nn.Module,
+        units: Sequence[Unit],
+        sharding: ModelSharding,
+        tp_rank: int,
+        trained_dtype: torch.dtype,
+    ) -> None:
+        self._job = job
+        self._family = family
+        self._backend = backend
+        self._model = model
+        self._units = units
+        self._sharding = sharding
+        self._tp_rank = tp_rank
+        self._trained_dtype = trained_dtype
+        #: The host memory of the swapped weights, by their names in the model.
+        self._host_memory: dict[str, Tensor] = {}
+
+        #: The tensors that have been allocated so far, by upstream name.
+        self.tensors: dict[str, LocalTensor] = {}
+        self.stored_weights = StoredWeights()
+
+    def reserve_host_memory(self, unit_indices: Sequence[int]) -> None:
+        """Allocate pinned memory for the frozen weights of those units that `memory.swap_blocks` keeps on the host.
+
+        The memory is allocated all at once, because it can then be packed into a few large blocks.
+        """
+        swapped = swapped_blocks(len(self._units), self._job.memory.swap_blocks)
+
+        templates: dict[str, Tensor] = {}
+        for unit_index in unit_indices:
+            if unit_index not in swapped:
+                continue
+            for name, meta in unit_tensors(self._model, self._units[unit_index]):
+                if _is_frozen_parameter(meta):
+                    dtype = self._storage_dtype(name, meta)
+                    templates[name] = torch.empty(_local_shape(meta), dtype=dtype, device="meta")
+
+        memory = host_tensors(self._backend, list(templates.values()))
+        self._host_memory = dict(zip(templates, memory, strict=True))
+
+    def allocate_unit(self, unit_index: int) -> None:
+        """Give every parameter and buffer of a unit memory that is filled with zeros."""
+        meta_tensors = list(unit_tensors(self._model, self._units[unit_index]))
+        for name, meta in meta_tensors:
+            self._allocate(name, meta, unit_index)
+
+    def _allocate(self, name: str, meta: Tensor, unit_index: int) -> None:
+        """Put a real tensor in the place of the model's meta tensor `name`."""
+        module_name, _, attribute = name.rpartition(".")
+        module = self._model.get_submodule(module_name)
+        spec = self._sharding.specs[name]
+
+        if spec.name in self.tensors:
+            # This is the second name of a tied weight that the rank has already.
+            setattr(module, attribute, self.tensors[spec.name].tensor)
+            return
+
+        # The memory must start as zeros, because nothing fills the vocabulary's padding.
+        shape = _local_shape(meta)
+        local = torch.zeros(shape, dtype=self._working_dtype(meta), device=self._backend.device)
+        stored = self._separate_storage(name, meta, local, unit_index)
+
+        tensor = local
+        if isinstance(meta, DTensor):
+            tensor = DTensor.from_local(local, meta.device_mesh, meta.placements, run_check=False)
+
+        if stored is not None:
+            # The weight becomes a plain attribute, because data parallelism would shard or broadcast a parameter.
+            self.stored_weights.add(unit_index, local, stored)
+            delattr(module, attribute)
+        elif isinstance(meta, nn.Parameter):
+            tensor = nn.Parameter(tensor, meta.requires_grad)
+        setattr(module, attribute, tensor)
+
+        is_trained = meta.requires_grad
+        is_tied = self._job.parallel.pp > 1 and spec.name in self._family.plan.tied.values()
+        is_tp_replica = spec.is_replicated and self._tp_rank > 0
+        is_last_stage_copy = is_tied and unit_index > 0
+        self.tensors[spec.name] = LocalTensor(
+            module=module,
+            attribute=attribute,
+            spec=spec,
+            shape=shape,
+            is_trained=is_trained,
+            summed_over_tp=is_trained and self._has_partial_gradient(name, meta, unit_index),
+            tied_across_stages=is_trained and is_tied,
+            is_replica=is_tp_replica or is_last_stage_copy,
+            stored=stored,
+        )
+
+    def _has_partial_gradient(self, name: str, meta: Tensor, unit_index: int) -> bool:
+        """Return whether each tensor-parallel rank computes only a part of this parameter's gradient."""
+        parallel = self._job.parallel
+        if parallel.tp == 1:
+            return False
+        if isinstance(meta, DTensor):
+            # A DTensor's placements have completed its gradient already.
+            return False
+        if name in self._sharding.partial_gradients:
+            return True
+
+        # Under sequence parallelism, a block's replicated parameters see only this rank's tokens.
+        is_replicated = self._sharding.specs[name].is_replicated
+        return parallel.sequence_parallel and is_replicated and self._is_block(unit_index)
+
+    def _working_dtype(self, meta: Tensor) -> torch.dtype:
+        """Return the dtype of the tensor that the model's module gets. A buffer keeps its own."""
+        if meta.requires_grad:
+            return self._trained_dtype
+        if isinstance(meta, nn.Parameter):
+            return self._family.dtype
+        return meta.dtype
+
+    def _storage_dtype(self, name: str, meta: Tensor) -> torch.dtype:
+        """Return the dtype in which a block's frozen weight is kept between its uses."""
+        if in_float8(self._job, self._family, name, meta):
+            return FLOAT8
+        return self._family.dtype
+
+    def _separate_storage(self, name: str, meta: Tensor, local: Tensor, unit_index: int) -> Tensor | None:
+        """Return the host or float8 memory that keeps a frozen weight, or None if `local` itself keeps it."""
+        if not _is_frozen_parameter(meta):
+            return None
+        if name in self._host_memory:
+            return self._host_memory[name]
+        if self._is_block(unit_index) and self._storage_dtype(name, meta) == FLOAT8:
+            return torch.empty_like(local, dtype=FLOAT8)
+        return None
+
+    def _is_block(self, unit_index: int) -> bool:
+        return 0 < unit_index < len(self._units) - 1
+
+
+def _is_frozen_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+
+
+def _local_shape(tensor: Tensor) -> tuple[int, ...]:
+    """Return the shape that the tensor has on this rank. A DTensor's own shape is the unsharded one."""
+    if isinstance(tensor, DTensor):
+        return tuple(tensor.to_local().shape)
+    return tuple(tensor.shape)

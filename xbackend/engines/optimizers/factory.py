@@ -1,0 +1,27 @@
+"""Building the job's optimizer, for the engines that hand their library an optimizer."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from xbackend.engines.layout import RankLayout
+from xbackend.engines.optimizers.adamw import AdamW
+from xbackend.engines.optimizers.groups import weight_roles
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
+from xbackend.family import ShardingPlan
+from xbackend.job.optimizer import reason_for_unsharded_state
+from xbackend.job.schema import Job
+
+
+def make_optimizer(
+    job: Job, weights: Mapping[str, Tensor], *, layout: RankLayout, plan: ShardingPlan
+) -> AdamW | UnshardedOptimizer:
+    """Return AdamW, whose state a library may shard, or an UnshardedOptimizer if the job needs one.
+
+    `weights` has the tensors to update, under the upstream names of the layout's trained tensors.
+    """
+    if reason_for_unsharded_state(job):
+        return UnshardedOptimizer(weights, job, weight_roles(layout, plan))
+
+    dimensions = [len(layout.tensors[name].shape) for name in weights]
+    return AdamW(list(weights.values()), dimensions, job.optimizer)

@@ -1,0 +1,110 @@
+"""Trying a job's optimizer on a tiny model before launch, to find out whether a run could train and resume with it."""
+
+import io
+import pickle
+import warnings
+
+import torch
+from torch import Tensor
+
+from xbackend.engines.optimizers.groups import Role
+from xbackend.engines.optimizers.seeding import seed_global_generators
+from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, load_state
+from xbackend.errors import InputError
+from xbackend.job.optimizer import has_masters
+from xbackend.job.schema import Job
+from xbackend.messages import note
+
+#: The trial model has a weight for each kind of parameter group.
+_SHAPES = {"matrix": (8, 8), "other": (16, 8), "embedding": (16, 8), "vector": (8,)}
+_ROLES: dict[str, Role] = {"embedding": "embedding"}
+_UPDATES = 8
+_UPDATES_BEFORE_SAVING = 3
+#: A weight of about 1 that has moved by no more than this was only averaged with itself.
+_ROUNDING_ERROR = 1e-4
+
+
+def try_optimizer(job: Job) -> None:
+    """Raise InputError unless the job's optimizer updates a tiny model, and resumes exactly from its saved state.
+
+    Also warn if the optimizer does not obey the learning rate.
+    """
+    name = job.optimizer.name
+    cannot_resume = f"{name} keeps state that a checkpoint cannot hold, so no run would resume. Use another."
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            resumes_exactly = _resumes_exactly(job)
+            movement_at_zero = _weight_movement(job, lr=0.0)
+            moves_at_zero = bool(movement_at_zero.any())
+            ignores_the_rate = moves_at_zero and torch.equal(movement_at_zero, _weight_movement(job, lr=1.0))
+    except InputError:
+        raise
+    except pickle.UnpicklingError:
+        raise InputError(cannot_resume) from None
+    except Exception as error:  # Each of the hundred optimizers has errors of its own.
+        first_line = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} failed on a small trial model ({type(error).__name__}: {first_line}). Check optimizer.options. "
+            "An optimizer that needs a closure, second derivatives or the model itself cannot be used."
+        ) from None
+
+    if not resumes_exactly:
+        raise InputError(cannot_resume)
+    if ignores_the_rate:
+        note(f"warning: optimizer.lr and the schedule have no effect: {name} chooses its own steps")
+    elif movement_at_zero.abs().max() > _ROUNDING_ERROR:
+        note(f"warning: {name} moves the weights even at a rate of 0, so a warm-up or decay only partly holds it back")
+
+
+def _resumes_exactly(job: Job) -> bool:
+    """Return whether an optimizer that is restored from saved state goes on exactly as the original does."""
+    weights = _initial_weights(job)
+    original = UnshardedOptimizer(weights, job, _ROLES)
+    _run_updates(original, weights, range(_UPDATES_BEFORE_SAVING))
+
+    saved = io.BytesIO()
+    torch.save(original.export_state(), saved)
+    saved.seek(0)
+
+    resumed_weights = {name: weight.clone() for name, weight in weights.items()}
+    resumed = UnshardedOptimizer(resumed_weights, job, _ROLES)
+    resumed.import_state([load_state(saved)])
+
+    remaining_updates = range(_UPDATES_BEFORE_SAVING, _UPDATES)
+    _run_updates(original, weights, remaining_updates)
+    _run_updates(resumed, resumed_weights, remaining_updates)
+    return torch.equal(_concatenate(weights).nan_to_num(), _concatenate(resumed_weights).nan_to_num())
+
+
+def _weight_movement(job: Job, *, lr: float) -> Tensor:
+    """Return how far each element of the weights moves in a few updates at the given learning rate."""
+    weights = _initial_weights(job)
+    before = _concatenate(weights)
+
+    optimizer = UnshardedOptimizer(weights, job, _ROLES)
+    optimizer.param_groups[0]["lr"] = lr
+    _run_updates(optimizer, weights, range(_UPDATES))
+    return _concatenate(weights) - before
+
+
+def _initial_weights(job: Job) -> dict[str, Tensor]:
+    """Return the trial model's weights, which are the same in every call."""
+    dtype = torch.float32 if has_masters(job) else torch.bfloat16
+    torch.manual_seed(0)
+    return {name: torch.randn(shape, dtype=dtype) for name, shape in _SHAPES.items()}
+
+
+def _run_updates(optimizer: UnshardedOptimizer, weights: dict[str, Tensor], updates: range) -> None:
+    """Step the optimizer with random gradients that depend only on the number of the update."""
+    for update in updates:
+        torch.manual_seed(update)
+        seed_global_generators(update)
+        for weight in weights.values():
+            weight.grad = torch.randn_like(weight)
+        optimizer.step()
+
+
+def _concatenate(weights: dict[str, Tensor]) -> Tensor:
+    """Return a flat copy of all the weights."""
+    return torch.cat([weight.flatten() for weight in weights.values()])
