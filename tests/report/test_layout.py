@@ -14,7 +14,7 @@ from xbackend.report.layout import AXES, RankLayout
 def engine_coordinates(rank_info, job):
     """Start the job's engine on this rank, and return the rank's coordinate on each axis."""
     with started(rank_info, job, "llama") as (_, _, engine):
-        return asdict(engine.layout.place)
+        return asdict(engine.layout.coordinates)
 
 
 @pytest.mark.parametrize(
