@@ -35,6 +35,7 @@ def read_accelerate(options: Settings, draft: Draft) -> ConfigCounts:
 
 
 def _read_config(config: Settings, draft: Draft) -> ConfigCounts:
+    """Read accelerate's config file, whose `distributed_type` chooses the engine."""
     distribution = config.read("distributed-type", as_yaml_word)
     _read_precision(config, draft)
 

@@ -50,6 +50,7 @@ def _derive_world_size(draft: Draft, devices_per_replica: int) -> None:
 
 
 def _warn_of_unknown_devices(draft: Draft) -> None:
+    """Warn that the script does not tell its devices, unless the user's options do."""
     if draft.user_sets("cluster.devices_per_node"):
         return
 

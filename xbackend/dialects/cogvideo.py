@@ -182,6 +182,7 @@ def _read_optimization(flags: Settings, draft: Draft, version: _Version) -> None
 
 
 def _read_lora(flags: Settings, draft: Draft, program: str, *, version: _Version) -> None:
+    """Read the LoRA's flags, unless the whole model is trained."""
     default_type = "lora" if "lora" in program or flags.has("rank") else "sft"
     training_type = flags.read("training-type", as_lowercase, default=default_type)
     if not training_type or training_type.value == "sft":

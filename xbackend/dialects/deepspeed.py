@@ -57,6 +57,7 @@ def put_offload(config: Settings, draft: Draft, *, name: str, key: str) -> None:
 
 
 def _read_precision(config: Settings, draft: Draft) -> None:
+    """Read the precision, and for fp16 the loss scale to start at."""
     for precision in ("bf16", "fp16"):
         enabled = config.read_switch(f"{precision}.enabled")
         if enabled:
@@ -70,6 +71,7 @@ def _read_precision(config: Settings, draft: Draft) -> None:
 
 
 def _read_optimizer(config: Settings, draft: Draft) -> None:
+    """Read the config's optimizer, which replaces the trainer's own."""
     optimizer = config.read("optimizer.type", as_lowercase)
     if not optimizer:
         return
@@ -82,6 +84,7 @@ def _read_optimizer(config: Settings, draft: Draft) -> None:
 
 
 def _read_schedule(config: Settings, draft: Draft) -> None:
+    """Read the config's scheduler, which replaces the trainer's own."""
     scheduler = config.read("scheduler.type", as_text)
     if not scheduler:
         return

@@ -46,6 +46,7 @@ def read_schedule(flags: Settings, draft: Draft, *, default: str, default_warmup
 
 
 def _read_deepspeed_warmup(flags: Settings, draft: Draft) -> None:
+    """Read the warm-up of a schedule that a DeepSpeed config has given."""
     flags.ignore("lr-scheduler", "the DeepSpeed file has a schedule")
 
     warmup = flags.read("lr-warmup-steps", as_int, key="schedule.warmup_steps")
@@ -93,6 +94,7 @@ def _adam_or_adamw(draft: Draft, adam: JobValue, *, in_8bit: bool) -> JobValue:
 
 
 def _scale_rate_by_batch(draft: Draft, scale_lr: JobValue) -> None:
+    """Multiply the learning rate by the global batch, as `--scale_lr` does."""
     rate = draft.values.pop("optimizer.lr")
     if not draft.world_size:
         draft.mark_unsettled("optimizer.lr", "--scale_lr multiplies by the devices, which are unknown", scale_lr.place)

@@ -170,6 +170,7 @@ def _read_wan_videos(config: Settings, draft: Draft) -> None:
 
 
 def _read_caption_lengths(config: Settings, draft: Draft, family: str) -> None:
+    """State the lengths, in tokens, at which the trainer cuts captions for this family."""
     llama_length = "model.max-llama3-sequence-length"
     if family == "flux":
         draft.put_default("data.caption_tokens", _FLUX_CAPTION_TOKENS, "upstream's length, for schnell too")
@@ -198,6 +199,7 @@ def _read_frozen_dtype(config: Settings, draft: Draft) -> None:
 
 
 def _read_adapter(config: Settings, draft: Draft) -> None:
+    """Read `[adapter]`, with the alpha, the targets and the export format that the trainer fixes."""
     adapter = config.read("adapter.type", as_lowercase)
     if not adapter:
         return

@@ -156,6 +156,7 @@ def _read_resolutions(directories: _Directories, draft: Draft) -> None:
 
 
 def _read_aspect_ratios(directories: _Directories, draft: Draft) -> None:
+    """Read the buckets' aspect ratios, which are listed, evenly spaced, or only the square."""
     ratios: JobValue | None
     if directories.read_shared("enable-ar-bucket", as_bool, default=False):
         ratios = directories.read_shared("ar-buckets", _as_aspect_ratios) or _read_spaced_ratios(directories)

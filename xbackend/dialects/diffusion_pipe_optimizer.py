@@ -86,6 +86,7 @@ def read_optimizer(config: Settings, draft: Draft) -> None:
 
 
 def _read_betas_and_epsilon(config: Settings, optimizer_name: str) -> None:
+    """Read Adam's settings, whose defaults differ between optimi's classes and torch's."""
     default_betas = None
     default_epsilon = None
     if "optimi" in optimizer_name:

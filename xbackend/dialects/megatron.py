@@ -96,6 +96,7 @@ def _read_precision(flags: Settings, draft: Draft) -> None:
 
 
 def _read_recompute(flags: Settings, draft: Draft) -> None:
+    """Read how much is recomputed, and in how many layers."""
     extent = flags.read("recompute-granularity", as_lowercase, key="memory.recompute")
     method = flags.read("recompute-method", as_lowercase)
     layers = flags.read("recompute-num-layers", as_int)

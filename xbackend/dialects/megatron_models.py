@@ -134,6 +134,7 @@ def _read_architecture(flags: Settings) -> _Architecture:
 
 
 def _put_family(flags: Settings, draft: Draft, architecture: _Architecture, *, program: str) -> None:
+    """Put `llama` or `gpt2` into the job, or stop it with the reason that the model is neither."""
     other_model = _OTHER_MODEL.search(os.path.basename(program))
     if other_model:
         draft.mark_unsettled("model.family", f"the model is neither a Llama nor a GPT-2, but {other_model[1]}")

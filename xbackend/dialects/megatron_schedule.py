@@ -80,6 +80,7 @@ def _read_updates(flags: Settings, draft: Draft, duration: _Duration) -> JobValu
 
 
 def _read_iters_or_samples(flags: Settings, draft: Draft, duration: _Duration) -> JobValue | None:
+    """Return a duration in updates, from its flag in iterations or else from that in samples."""
     iters_flag = f"{duration.prefix}-iters"
     samples_flag = f"{duration.prefix}-samples"
     if flags.has(iters_flag) or not flags.has(samples_flag):

@@ -129,6 +129,7 @@ def _describe_model(model: Settings) -> str:
 
 
 def _read_model_file(model: Settings, draft: Draft) -> None:
+    """Read the training's settings from the model file. The model's sizes come from its weights instead."""
     model.map_flag("text-encoder.ucg-rate", "diffusion.caption_dropout", as_float)
     model.map_flag("ae.use-tiling", "prepare.vae_tiling", as_bool, default=False)
 
@@ -170,6 +171,7 @@ def _read_noise_sampler(model: Settings, draft: Draft) -> None:
 
 
 def _read_data_file(data: Settings, draft: Draft) -> None:
+    """Read the data file's paths, clips and order. A job that would rewrite its captions is stopped."""
     data.map_flags(_DATA_MAPPED)
     _read_clips(data, draft)
     _read_order(data, draft)

@@ -152,6 +152,7 @@ def _read_lora_or_ema(flags: Settings) -> None:
 
 
 def _read_pyramid_flow(flags: Settings, draft: Draft) -> None:
+    """Read the fork's model, data and evaluation."""
     flags.map_flags(_PYRAMID_MAPPED)
     diffusion_models.put_preset_for_missing_weights(draft, [flags.peek("model")], hint_source="--model_type")
     _read_pyramid_data(flags, draft)

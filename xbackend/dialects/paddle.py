@@ -190,6 +190,7 @@ def _read_length(flags: Settings) -> None:
 
 
 def _read_schedule(flags: Settings, draft: Draft) -> None:
+    """Read the decay, and the warm-up in updates or as a share."""
     scheduler = flags.read("lr-scheduler-type", as_lowercase, default="linear")
     if scheduler and scheduler.value not in ("linear", "cosine"):
         draft.mark_unsupported(scheduler, "upstream's pretraining has only linear and cosine")
@@ -244,6 +245,7 @@ def _as_zero_stage(setting: Setting) -> int:
 
 
 def _read_sharding(flags: Settings, draft: Draft) -> None:
+    """Read the ZeRO stage from `--sharding`."""
     if "offload" in flags.peek("sharding"):
         draft.note("the mesh engine does not offload, which changes only memory and speed")
 

@@ -168,6 +168,7 @@ class Settings:
         return (self._draft.root / path[:MAX_PATH_LENGTH]).exists()
 
     def _report(self, setting: Setting, problem: str, *, key: str | None, optional: bool) -> None:
+        """Report a setting that gives no value: as a warning, under the job's `key`, or under its own name."""
         draft = self._draft
         place = setting.unknown_part.place if setting.unknown_part else setting.place
         if optional:

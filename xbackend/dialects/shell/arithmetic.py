@@ -131,10 +131,12 @@ def element_key(shell: Shell, name: str, subscript: Text, place: Place) -> Key:
         if not key:
             raise Unknown(subscript.unknown_part)
         return key
+
     index = evaluate_integer(shell, subscript, place)
     if index < 0 and variable.kind == "indexed":
         shell.spend_steps(len(variable.elements) / 50, place)
         index += replace(variable, elements=variable.all_elements()).next_index
+
     if index < 0 or variable.has(Attribute.UNKNOWN):
         raise Unknown
     return index
@@ -165,10 +167,12 @@ def _parse_constant(token: str) -> int:
         digits = token[2:]
     else:
         base = 8 if token.startswith("0") else 10
+
     if base <= 36:
         digits = digits.lower()
     if not digits or not 2 <= base <= 64 or any(digit not in _DIGITS[:base] for digit in digits):
         raise _Invalid
+
     number = 0
     for digit in digits:
         number = _wrap_to_64_bits(number * base + _DIGITS.index(digit))
@@ -280,6 +284,7 @@ class _Evaluator:
             self._expect(":")
             with self._evaluated_only_if(condition, False):
                 second = self._conditional()
+
         if isinstance(condition, Fragment):
             return condition
         return first if condition else second
@@ -332,6 +337,7 @@ class _Evaluator:
             result = self._apply("+", self._read(element, unset_is_zero=True), _INCREMENTS[token])
             self._write(element, result)
             return result
+
         if token == "(" or token in _INCREMENTS or token in _UNARY:
             with self._nested():
                 return self._prefixed(token)
@@ -362,17 +368,20 @@ class _Evaluator:
             return _Element("", 0)
         if _UNKNOWN_OPERAND in reference[1] and self._unknown_part:
             return _Element(None, self._unknown_part)
+
         self._shell.reading.used_variables.add(reference[1])
         try:
             name = store.resolve(self._shell.state, reference[1], self._place)
         except Unknown as unknown:
             return _Element(None, unknown.as_fragment(token, self._place))
+
         if _UNKNOWN_OPERAND in token and self._unknown_part:
             return _Element(name, self._unknown_part)
         if not reference[2]:
             return _Element(name, store.find(self._shell.state, name, self._place).first_key)
         if self._is_live is None and re.search(r"=|\+\+|--", reference[2]):
             raise Unknown
+
         try:
             with self._shell.using_context(self._shell.nested_context(self._place)):
                 subscript = self._shell.expand_code(reference[2][1:-1], self._place)
@@ -386,12 +395,14 @@ class _Evaluator:
             return 0
         if isinstance(element.key, Fragment):
             return element.key
+
         assert element.name
         state = self._shell.state
         try:
             value = store.find(state, element.name, self._place).element(element.key)
         except Unknown as unknown:
             return unknown.as_fragment(f"${element.name}", self._place)
+
         if value is not None:
             return self.evaluate(value)
         if unset_is_zero or element.name in store.scope_of(state, element.name):
@@ -406,6 +417,7 @@ class _Evaluator:
         if element.name is None:
             store.forget_all(state, self._place)
             return
+
         variable = store.find(state, element.name, self._place)
         if variable.has(Attribute.READONLY):
             raise _Invalid

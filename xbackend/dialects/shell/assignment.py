@@ -60,6 +60,7 @@ def assign(shell: Shell, binding: Binding, scope: int | None = None) -> bool:
         except Unknown:
             store.forget_all(shell.state, place)
             return True
+
     old = store.find(shell.state, name, place) if scope is None else shell.state.scopes[scope][name]
     if old.has(Attribute.READONLY):
         return False
@@ -125,6 +126,7 @@ def _apply_attributes(shell: Shell, variable: Variable, value: Text, place: Plac
             converted = Text.known(change(require_ascii(value.require_exact())), place)
         except Unknown as unknown:
             converted = Text((unknown.as_fragment(str(value), place),))
+
     if value.has_unknown_count and converted.unknown_part:
         return unknown_words(converted.unknown_part)
     return converted

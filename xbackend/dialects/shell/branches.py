@@ -42,11 +42,13 @@ def merge(ours: State, theirs: State, place: Place, *, coarsely: bool = False) -
         merged.folder = replace(ours.folder, certainty="unknown")
     if ours.folder_stack != theirs.folder_stack:
         merged.folder_stack = None
+
     merged.made_folders = ours.made_folders & theirs.made_folders
     merged.disk_changes = max(ours.disk_changes, theirs.disk_changes)
     merged.source_names = merger.merge_source_names(ours.source_names, theirs.source_names)
     for path in ours.files | theirs.files:
         merged.files[path] = merger.merge_file(path, ours.files.get(path), theirs.files.get(path))
+
     for number in ours.descriptors | theirs.descriptors:
         if ours.descriptors.get(number) != theirs.descriptors.get(number):
             merged.descriptors[number] = ANYWHERE

@@ -52,9 +52,10 @@ class Call:
     def arguments(self) -> list[Text]:
         return self.words[1:]
 
-    def exact_arguments(self) -> list[str]:
-        """Return the arguments as strings. Raises Unknown if any is unknown."""
-        return [word.require_exact() for word in require_known_count(self.arguments)]
+    def count_argument(self) -> int:
+        """Return the count that `shift`, `break` or `continue` is given, or 1. Raises Unknown if unknown."""
+        arguments = [word.require_exact() for word in require_known_count(self.arguments)]
+        return parse_count(arguments[0]) if arguments else 1
 
     def options(self, letters: str) -> Options:
         """Parse the options, whose `letters` are written as for getopts. Raises Unknown for any other option."""

@@ -55,6 +55,7 @@ def _expand_words(shell: Shell, node: syntax.Simple) -> Call:
         fields = expand_fields(shell, word, lists_files=is_launch)
         is_launch = is_launch or any(str(field).endswith(".py") for field in fields)
         expanded += fields
+
     # A variable that is not set leaves no word for a command's name.
     while expanded and isinstance(expanded[0], Text) and expanded[0].expands_to_nothing:
         del expanded[0]
@@ -72,6 +73,7 @@ def _expand_declared_assignment(shell: Shell, node: syntax.Assignment) -> list[B
 
 
 def _expand_assignment(shell: Shell, node: syntax.Assignment) -> Binding:
+    """Expand an assignment's value or its list of elements, and its subscript."""
     value: Text | list[Item]
     if node.elements is None:
         value = expand_text(shell, node.value, is_assignment=True)
@@ -129,6 +131,7 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
         before = dict(shell.state.scopes[level])
         _dispatch(shell, call)
         changed = [name for name, variable in shell.state.scopes[level].items() if variable is not before.get(name)]
+
     if call.name in BUILTINS:
         for name in changed:  # Some builtins assign past such a variable, to the one that it hides.
             store.forget(shell.state, name, Fragment(f"${name}", node.place, "output"))
@@ -199,12 +202,14 @@ def _run_prefixed(shell: Shell, call: Call) -> None:
         _run_program(shell, call if option or not words else Call(words, call.place))
         shell.jump(EXIT, shell.state.status, call.place)
         return
+
     if option in ("--", "-p"):
         words = words[1:]
     elif option or (call.name == "builtin" and words and words[0].exact not in (None, *BUILTINS, *_PREFIXES)):
         streams.write(shell, unknown_text(f"$({call.name} {option})", call.place, is_inert=True), call.place)
         shell.state.status = None
         return
+
     if words:
         _run_builtin_or_program(shell, Call(words, call.place))
     else:

@@ -36,6 +36,7 @@ class ConditionParser(SimpleCommandParser):
                 inner = self._parse_logic("||")
                 self.expect(")")
                 return inner
+
         unary = self.take(r"-[a-zA-Z](?=[ \t])")
         if unary:
             return syntax.Comparison(unary[0], [self._parse_test_operand()])

@@ -64,6 +64,7 @@ def double_bracket(shell: Shell, condition: Comparison | Logic, place: Place) ->
             return _evaluate_comparison(shell, condition, place)
         except Unknown:
             return None
+
     if condition.operator == "!":
         return negate(double_bracket(shell, condition.operands[0], place))
     decisive = condition.operator == "||"
@@ -93,6 +94,7 @@ def _evaluate_comparison(shell: Shell, comparison: Comparison, place: Place) -> 
         return negate(holds) if sign == "!=" else holds
     if sign == "=~":
         return _match_regex(shell, left, comparison.operands[1], place)
+
     right = expand_text(shell, comparison.operands[1])
     if sign in _NUMERIC:
         return _NUMERIC[sign](evaluate_integer(shell, left, place), evaluate_integer(shell, right, place))
@@ -116,6 +118,7 @@ def _match_regex(shell: Shell, subject: Text, word: Word, place: Place) -> bool 
     except Unknown as unknown:
         store.forget(shell.state, "BASH_REMATCH", unknown.as_fragment("$BASH_REMATCH", place), may_be_array=True)
         return None
+
     groups = found.groups if found else []
     store.put(shell.state, "BASH_REMATCH", Variable.array(Text.known(group, place) for group in groups), place)
     return found is not None
@@ -127,11 +130,13 @@ def _test_unary(shell: Shell, sign: str, operand: Text, place: Place) -> bool | 
         return operand.is_blank
     if sign == "-n":
         return negate(operand.is_blank)
+
     with contextlib.suppress(Unknown):
         if sign == "-v":
             return _is_set(shell, operand.require_exact(), place)
     if sign in ("-e", "-f", "-d", "-s", "-r", "-w", "-x") and operand.exact == "":
         return False
+
     file = shell.state.files.get(streams.resolve_path(shell.state, operand) or "")
     if sign == "-e" or (sign == "-f" and not streams.is_pipe(str(operand))):
         return True if file and not file.is_stale else None
@@ -221,6 +226,7 @@ class _Test:
             return self.evaluate(words[1:-1])
         if len(words) < 4:
             raise _Misuse
+
         self._rest = list(words)
         holds = self._alternatives()
         if self._rest:
@@ -259,11 +265,13 @@ class _Test:
             if not self._take(")"):
                 raise Unknown
             return holds
+
         count = 1
         if len(self._rest) >= 3 and self._rest[1].require_exact() in _BINARY:
             count = 3
         elif len(self._rest) >= 2 and _UNARY.fullmatch(self._rest[0].require_exact()):
             count = 2
+
         term = self._rest[:count]
         del self._rest[:count]
         return self.evaluate(term)

@@ -40,6 +40,7 @@ class Edit:
             return Text.known(self._edit_start(path), self._place)
         if path and self._operator + self._source in ("%/", "%/*"):
             return from_home(self._edit_end(path), self._place)
+
         text = word.require_exact()
         self._shell.spend_steps(len(text) / 50, self._place)
         if self._operator[0] in _CASES:

@@ -19,6 +19,7 @@ def unescape(text: str, escapes: re.Pattern[str]) -> str:
 
 
 def _character(escape: re.Match[str]) -> str:
+    """Return the character that one escape stands for."""
     body = escape[1]
     if body in "cuU":
         raise Unknown
@@ -28,6 +29,7 @@ def _character(escape: re.Match[str]) -> str:
         code = int(body, 8)
     else:
         return _LETTERS.get(body, body)
+
     if code > 127:
         raise Unknown
     return chr(code)

@@ -121,6 +121,7 @@ def _length(chunks: list[Chunk]) -> int:
 
 
 def _expand_part(shell: Shell, part: Part, *, will_split: bool) -> list[Chunk]:
+    """Expand one part of a word: literal text, a parameter, arithmetic or a substitution."""
     if isinstance(part, Literal):
         return _literal_chunks(shell, part)
     if isinstance(part, Parameter):

@@ -52,6 +52,7 @@ class Interpreter(Shell):
             self._run(node)
 
     def _run(self, node: Node) -> None:
+        """Follow one node, by its kind."""
         match node:
             case syntax.Simple():
                 run_simple(self, node)
@@ -157,11 +158,13 @@ class Interpreter(Shell):
                 statuses = [self.state.status]
             else:
                 statuses = self._run_stages(pipeline)
+
         if pipeline.is_timed:
             streams.write_error(self, pipeline.place)
         is_compound = len(pipeline.commands) == 1 and _is_compound(pipeline.commands[0])
         if self.reading.mentions_pipe_status and not is_compound:
             self._store_pipe_statuses(statuses, pipeline.place)
+
         status = None if self.state.unmodelled_at else self._pipeline_status(statuses)
         if pipeline.is_negated and status is not None:
             status = exit_status(status != 0)

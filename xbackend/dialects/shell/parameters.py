@@ -110,11 +110,13 @@ class ParameterExpansion:
         if index is not None and unquoted_text(index) not in ("@", "*"):
             self._subscript = self._expand_operand(index)
             state = self._shell.state
+
         name = store.resolve(state, name, self._place)
         self._shell.reading.used_variables.add(name)
         if index is not None and unquoted_text(index) in ("@", "*"):
             array = store.find(state, name, self._place)
             return _ParameterValue(self._in_order(array, array.words), str(unquoted_text(index)), array)
+
         key = store.find(state, name, self._place).first_key
         if index is not None and self._subscript is not None:
             key = element_key(self._shell, name, self._subscript, self._place)
@@ -144,6 +146,7 @@ class ParameterExpansion:
             return _ParameterValue([Text.known(state.status, self._place)])
         if not name.isdigit():
             raise Unknown(Fragment(f"${name}", self._place, "output", is_inert=True))
+
         number = int(name[:18])
         if number == 0:
             return _ParameterValue([self._shell.context.script_name])
@@ -167,6 +170,7 @@ class ParameterExpansion:
             if "=" in part.operator:
                 store.forget_all(self._shell.state, self._place)
             raise Unknown
+
         variable = store.find(self._shell.state, part.name, self._place)
         if variable.has(Attribute.NAMEREF):
             return _ParameterValue(variable.words)
@@ -175,6 +179,7 @@ class ParameterExpansion:
         if not reference:
             self._shell.may_fail(self._place)
             raise Unknown
+
         index: Word | None = None
         if reference[2]:
             subscript = self._shell.expand_code(reference[2], self._place).require_exact()
@@ -218,6 +223,7 @@ class ParameterExpansion:
         if kind == "=":
             self._assign_default()
             return self._as_chunks(self._read_value())
+
         chunks = [Chunk(Fragment("", self._place), Quoting.QUOTED)] if part.quoted else []
         for chunk in self._expand(part.operands[0], self._will_split):
             if chunk.quoting is Quoting.BARE:  # An unquoted default is split like a variable's value.
@@ -264,6 +270,7 @@ class ParameterExpansion:
         if self._part.operands == [[]]:  # `${name:}` is an error.
             self._shell.may_fail(self._place)
             raise Unknown
+
         bounds = [
             evaluate_integer(self._shell, self._expand_operand(operand), self._place) for operand in self._part.operands
         ]
@@ -278,6 +285,7 @@ class ParameterExpansion:
             raise Unknown
         if value.array and value.array.kind != "indexed" and value.words:
             raise Unknown
+
         array = value.array or Variable.array([self._shell.context.script_name, *value.words])
         elements = {int(key): word for key, word in array.all_elements().items()}
         if start < 0:
@@ -317,11 +325,13 @@ class ParameterExpansion:
         words = value.words
         if not words and not value.spread:
             words = [unset_text(self._part.name, self._place)]
+
         if value.spread == "@" and quoted and self._will_split:
             return self._as_separate_words(words, Quoting.QUOTED)
         separator = " "
         if len(words) > 1 and (value.spread == "*" or self._will_split):
             separator = store.separators(self._shell.state, self._place)[:1]
+
         if not separator and self._will_split and not quoted:
             return self._as_separate_words(words, Quoting.EXPANDED)
         if separator.strip() and (quoted or not self._will_split):

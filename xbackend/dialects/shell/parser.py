@@ -42,6 +42,7 @@ class Parser(ConditionParser):
         return lines
 
     def commands_in_parentheses(self) -> list[Node]:
+        """Parse the inside of `$(...)`, whose here-documents begin after its own lines."""
         outer_documents = self._documents
         self._documents = []
         self._open_substitutions += 1
@@ -114,6 +115,7 @@ class Parser(ConditionParser):
                 self._take_keyword("-p")
             else:
                 break
+
         while True:
             command = self._parse_command()
             pipe = self.take(r"\|(?!\|)&?")
@@ -135,6 +137,7 @@ class Parser(ConditionParser):
                 self._skip_lines()
                 return syntax.Function(named[1] or named[2], self._parse_command(), place)
             node = self._parse_compound(place)
+
         if node is None:
             return self._parse_simple()
         redirections: list[Redirection] = []
@@ -151,6 +154,7 @@ class Parser(ConditionParser):
             subshell = syntax.Group(self._parse_list(), place, is_subshell=True)
             self.expect(")")
             return subshell
+
         keyword = self._take_keyword("if", "case", "for", "while", "until", "{", "[[", "select", "coproc")
         match keyword:
             case "{":
@@ -188,6 +192,7 @@ class Parser(ConditionParser):
             following = syntax.If([], [], [], self.place)
             arm.otherwise = [following]
             arm = following
+
         if self._take_keyword("else"):
             arm.otherwise = self._parse_list()
         self._expect_keyword("fi")
@@ -220,6 +225,7 @@ class Parser(ConditionParser):
         header = self.arithmetic()
         if header is None:
             return self._parse_for_each()
+
         clauses: list[Word] = [[]]
         for part in header:
             if not isinstance(part, Literal):
@@ -229,6 +235,7 @@ class Parser(ConditionParser):
                 if index:
                     clauses.append([])
                 clauses[-1].append(Literal(text, place, quoted=True))
+
         if len(clauses) != 3:
             raise Unparsable("the loop must have three clauses")
         start, condition, step = (Arithmetic(clause, place, quoted=True) for clause in clauses)
@@ -256,6 +263,7 @@ class Parser(ConditionParser):
         return syntax.Group([syntax.For("REPLY", [answers], [loop], loop.place)], loop.place)
 
     def _parse_case(self) -> Node:
+        """Parse what follows `case`, up to `esac`."""
         self.skip_blanks()
         case = syntax.Case(self.word(), [], self.place)
         self._expect_keyword("in")

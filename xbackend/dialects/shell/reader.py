@@ -88,6 +88,7 @@ def _record_final_state(script: Script, state: State, reading: Reading, start: P
             script.variables[name] = unknown_text(f"${name}", state.unmodelled_at)
         if name not in reading.used_variables and not variable.has(Attribute.EXPORTED):
             script.never_used.append(name)
+
     if state.unmodelled_at:
         message = "the reader does not follow what this does to bash, so every variable after it is unknown"
         script.findings.append(

@@ -47,6 +47,7 @@ class Redirections:
         return fields[0].as_one_word()
 
     def _redirect(self, redirection: Redirection, target: Text) -> None:
+        """Apply one redirection, whose `target` has been expanded."""
         operator = redirection.operator
         default = 0 if operator.startswith("<") else 1
         descriptor = int(redirection.descriptor or default)
@@ -110,6 +111,7 @@ class Redirections:
             return OUTSIDE
         if path in (streams.NULL, OUTSIDE, ANYWHERE) or streams.is_pipe(path):
             return path
+
         if not streams.is_writable(self._shell, path):
             self.may_fail = True
         if redirection.operator.endswith(">>"):

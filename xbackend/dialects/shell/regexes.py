@@ -89,6 +89,7 @@ def _translate(source: str, extended: bool) -> str:
             raise Unknown
         else:
             translated += r"\Z" if token == "$" else token
+
     counts = [max(int(count), 1) for count in re.findall(r"[{,](\d{1,3})(?=[,}])", outline)]
     if _DOUBTFUL.search(outline) or math.prod(counts) > _MAX_REPEATS:
         raise Unknown
@@ -101,6 +102,7 @@ def _translate_bracket(token: str) -> str:
     body = token[1 + len(negation) : -1]
     if "\\" in body or re.search(r"\[[.=]|^:.*:$", body):
         raise Unknown
+
     members = ""
     for name, first, last in re.findall(r"\[:(\w+):\]|(.)(?:-(.))?", body, re.S):
         if name and name not in CLASSES:

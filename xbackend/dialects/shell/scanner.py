@@ -133,6 +133,7 @@ class Scanner(abc.ABC):
             if is_operand:
                 escapable += '"'
             return self._escape(place, quoted, escapable)
+
         if character == "$":
             return self._dollar(place, quoted)
         if character == "`":
@@ -200,10 +201,12 @@ class Scanner(abc.ABC):
                 return [self._substitution("$", place, quoted=quoted)]
             if self.take("{"):
                 return [self._braced(place, quoted)]
+
         if not quoted and self.take("'"):
             return [self._ansi_string(place)]
         if not quoted and self.sees('"'):
             return []  # A string to translate is itself.
+
         name = self.take(_NAME)
         if name:
             return [Parameter(name[0], place, quoted)]
@@ -250,6 +253,7 @@ class Scanner(abc.ABC):
         parameter = Parameter(head[2], place, quoted, prefix=head[1] or "", is_braced=True)
         if self.take(r"\["):
             parameter.index = self.enclosed("[", "]", quoted=False)
+
         operator = self.take(_OPERATOR)
         if operator:
             parameter.operator = operator[0]
@@ -263,10 +267,12 @@ class Scanner(abc.ABC):
             return [self.word("}", quoted=quoted, is_operand=True)]
         if operator[0] not in "/:":
             return [self.word("}", is_operand=True)]
+
         separator = operator[0]
         first: Word = []
         if operator == "//" and self.take("/"):  # As in ${path////_}, whose pattern is a slash.
             first.append(Literal("/", self.place, quoted=True))
+
         first += self.word("}" + separator, is_operand=True)
         if self.take(separator):
             return [first, self.word("}", is_operand=True)]

@@ -248,6 +248,7 @@ class Shell(abc.ABC):
         self.state.traps = {}
         if "ERR" in outer.traps and outer.option("errtrace") is not False:
             self.state.traps["ERR"] = (*outer.traps["ERR"], Text())
+
         with self.using_context(replace(self.context, in_subshell=True, loops_outside_subshell=self.context.loops)):
             self.run_to_target(None, action, place)
             self._run_exit_trap(place)

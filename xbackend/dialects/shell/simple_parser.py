@@ -105,6 +105,7 @@ class SimpleCommandParser(Scanner):
         found = None if self.sees(PLACEHOLDER) else self.take(_REDIRECTION)
         if not found:
             return False
+
         self.skip_blanks()
         target = self.word()
         if found[2] in ("<<", "<<-"):

@@ -47,6 +47,7 @@ def read_file(state: State, name: Text, place: Place) -> Text:
     file = state.files.get(path or "")
     if path is None or file is None or file.is_stale:
         return unknown_text(str(name), place)
+
     if is_pipe(path):
         state.files[path] = File(Text())
     elif state.disk_changes == DiskChanges.NEW_LINKS or path == state.descriptors[1]:

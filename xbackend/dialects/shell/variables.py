@@ -107,6 +107,7 @@ class Variable:
         array = replace(self, kind="indexed") if self.kind == "scalar" else self
         if key in self.elements or not self.tail or self.kind == "associative":
             return replace(array, elements={**self.elements, key: value})
+
         try:
             return replace(array, elements={**self.all_elements(), key: value}, tail=())
         except Unknown as unknown:

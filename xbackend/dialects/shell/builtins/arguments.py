@@ -16,12 +16,13 @@ def shift(shell: Shell, call: Call) -> Status:
     arguments = shell.state.arguments
     shell.spend_steps(len(arguments) / 50, call.place)
     try:
-        count = parse_count((call.exact_arguments() or ["1"])[0])
+        count = call.count_argument()
         if count > len(words_at_known_positions(arguments)) and count > len(require_known_count(arguments)):
             return 1
     except Unknown as unknown:
         shell.state.arguments = (unknown_words(unknown.as_fragment("$@", call.place)),)
         return None
+
     positions = [index for index, word in enumerate(arguments) if not word.expands_to_nothing]
     if count:
         shell.state.arguments = arguments[positions[count - 1] + 1 :]
@@ -50,17 +51,20 @@ def getopts(shell: Shell, call: Call) -> Status:
         index = store.find(shell.state, "OPTIND", place).element(0) or Text()
         arguments = require_known_count(call.arguments[2:]) or require_known_count(shell.state.arguments)
         shell.spend_steps(len(arguments) / 50, place)
-        found = _next_option(shell, call, arguments, max(parse_count(index.require_exact() or "1"), 1))
+        position = parse_count(index.require_exact() or "1")
+        found = _next_option(shell, call, arguments, max(position, 1))
     except Unknown as unknown:
         for changed in (name, "OPTARG", "OPTIND"):
             store.forget(shell.state, changed, unknown.as_fragment(f"${changed}", place))
         return None
+
     if not assign(shell, Binding(name, place, Text.known(found.letter or "?", place))):
         raise Unknown
     if found.value is None:
         store.put(shell.state, "OPTARG", Variable(), place)
     else:
         assign(shell, Binding("OPTARG", place, found.value))
+
     assign(shell, Binding("OPTIND", place, Text.known(found.index, place)))
     shell.state.option_offset = found.offset
     if found.letter == "?":
@@ -74,6 +78,7 @@ def _next_option(shell: Shell, call: Call, arguments: list[Text], index: int) ->
     offset = shell.state.option_offset or 1
     if index > len(arguments):
         return _Option(None, None, len(arguments) + 1)
+
     word = arguments[index - 1].require_exact()
     if offset > 1 and offset >= len(word):
         raise Unknown  # The arguments have changed in the middle of a word.
@@ -81,20 +86,25 @@ def _next_option(shell: Shell, call: Call, arguments: list[Text], index: int) ->
         return _Option(None, None, index + 1)
     if len(word) < 2 or not word.startswith("-"):
         return _Option(None, None, index)
+
     letter = word[offset]
     rest = word[offset + 1 :]
     is_listed = letter != ":" and letter in letters
     #: After a leading colon, a wrong option is named in OPTARG in place of a message.
     wrong_letter = Text.known(letter, call.place) if letters.startswith(":") else None
-    if is_listed and letters.partition(letter)[2].startswith(":"):
+    takes_value = is_listed and letters.partition(letter)[2].startswith(":")
+    if takes_value:
         if rest:
             return _Option(letter, Text.known(rest, call.place), index + 1)
         if index < len(arguments):
             return _Option(letter, arguments[index], index + 2)
         return _Option(":" if wrong_letter else "?", wrong_letter, index + 1)
-    value = None if is_listed else wrong_letter
+
+    value = None
     if not is_listed:
+        value = wrong_letter
         letter = "?"
+
     if rest:
         return _Option(letter, value, index, offset + 1)
     return _Option(letter, value, index + 1)

@@ -22,6 +22,7 @@ def evaluate(shell: Shell, call: Call) -> Status:
     for before, word in zip([Text(), *words], words, strict=False):
         # In place of a flag's value, a variable that is not set stays a word, so that it can be reported.
         spaced.append(word.as_one_word() if before.known_start.startswith("--") else word)
+
     code = join_words(spaced, " ", call.place)
     if unreadable.is_setup_code(code):
         unreadable.set_up_machine(shell, call.place)
@@ -88,6 +89,7 @@ def run_file(shell: Shell, name: Text, place: Place) -> bool:
     if path is None:
         shell.reading.script.findings.append(Finding("note", f"{name} is not here, so what it sets is unknown", place))
         return False
+
     is_where_named = path == Path(shell.state.folder.path, os.path.expanduser(name.known_part))
     source_name = name if is_where_named else Text.known(os.path.relpath(path, shell.state.folder.path), place)
     shell.state.source_names = {**shell.state.source_names, str(path): source_name}

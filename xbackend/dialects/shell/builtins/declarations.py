@@ -157,6 +157,7 @@ def _with_attributes(variable: Variable, request: _Request) -> Variable:
     is_contradictory = {"l", "u"} <= set(request.on) or {"a", "A"} <= set(request.on) or "a" in request.off.lower()
     if makes_indexed_associative or makes_associative_indexed or is_contradictory:
         attributes |= Attribute.UNKNOWN
+
     variable = replace(variable, attributes=attributes)
     if "A" in request.on and variable.kind != "associative":
         elements: dict[Key, Text] = {str(key): text for key, text in variable.elements.items()}
@@ -187,6 +188,7 @@ def _unset_one(shell: Shell, binding: Binding, *, follows_nameref: bool) -> bool
     place = binding.place
     if follows_nameref:
         name = store.resolve(shell.state, name, place)
+
     variable = store.find(shell.state, name, place)
     if variable.has(Attribute.READONLY):
         return False
@@ -195,11 +197,13 @@ def _unset_one(shell: Shell, binding: Binding, *, follows_nameref: bool) -> bool
     if binding.subscript is not None:
         _unset_element(shell, name, binding.subscript, place)
         return True
+
     state = shell.state
     scope = store.scope_of(state, name)
     level = shell.context.function_scope
     if variable.has(Attribute.UNKNOWN):
         return True
+
     if scope is state.scopes[0] or (level is not None and scope is state.scopes[level]):
         store.put(state, name, Variable(), place, scope)
     else:
@@ -208,6 +212,7 @@ def _unset_one(shell: Shell, binding: Binding, *, follows_nameref: bool) -> bool
 
 
 def _unset_element(shell: Shell, name: str, subscript: Text, place: Place) -> None:
+    """Remove one element of an array. If it is unknown which, the whole array becomes unknown."""
     try:
         if subscript.require_exact() in ("@", "*"):
             raise Unknown
@@ -217,6 +222,7 @@ def _unset_element(shell: Shell, name: str, subscript: Text, place: Place) -> No
     except Unknown as unknown:
         store.forget(shell.state, name, unknown.as_fragment(f"${name}", place))
         return
+
     shell.spend_steps(len(elements) / 100, place)
     elements.pop(key, None)
     store.put(shell.state, name, replace(variable, elements=elements, tail=()), place)

@@ -19,17 +19,20 @@ def cd(shell: Shell, call: Call) -> Status:
     while words and words[0].exact in ("-P", "-L", "--"):
         follows_links = follows_links or words[0].exact == "-P"
         words = words[1:]
+
     if len(words) > 1:
         raise Unknown
     target = words[0] if words else store.find(shell.state, "HOME", call.place).element(0)
     if target is not None and target.exact == "-":
         target = store.find(shell.state, "OLDPWD", call.place).element(0)
         streams.write(shell, unknown_text("cd -", call.place), call.place)
+
     if target is None or target.unknown_part or str(target).startswith("-") or "CDPATH" in shell.state.scopes[0]:
         raise Unknown
     folder = _resolve_folder(shell, str(target), is_home=target.exact is None)
     if follows_links and folder.certainty == "certain":
         folder = Folder(os.path.realpath(folder.path))
+
     _move(shell, folder, call.place)
     if folder.certainty == "certain":
         return 0
@@ -80,6 +83,7 @@ def pushd(shell: Shell, call: Call) -> Status:
         forget_folder(shell, call.place)
     if status != 0 and stack:
         stack = None  # If it failed, popd goes one folder further back.
+
     shell.state.folder_stack = None if stack is None else (*stack, left)
     streams.write(shell, unknown_text("pushd", call.place), call.place)
     return status

@@ -25,27 +25,32 @@ class _Line:
 
 
 def read(shell: Shell, call: Call) -> Status:
-    """Read a line into variables. The status is 1 if the input ends before the line does."""
+    """Read a line into variables, or with `-a` into an array. The status is 1 if the input ends before the line."""
+    place = call.place
     options = call.options("a:d:i:n:N:p:t:u:ers")
     names = [options.text("a", "")] if "a" in options else options.operands
-    targets = [parse_reference(shell, name, call.place) for name in names or ["REPLY"]]
+    targets = [parse_reference(shell, name, place) for name in names or ["REPLY"]]
     descriptor = options.count("u", 0)
-    available = streams.read_all(shell.state, call.place, descriptor)
+    available = streams.read_all(shell.state, place, descriptor)
+
     try:
-        if "t" in options:
+        if "t" in options:  # Whether the input comes before the timeout is unknown.
             raise Unknown
-        if _takes_everything(options, available) and len(targets) == 1 and names:
-            assign(shell, replace(targets[0], value=_trim(available, store.separators(shell.state, call.place))))
+        if _takes_everything(options, available) and len(names) == 1:
+            document = _trim(available, store.separators(shell.state, place))
+            assign(shell, replace(targets[0], value=document))
             return 1
         line = _next_line(options, available)
-        values = _split_line(shell, options, line, call.place)
+        values = _split_line(shell, options, line, place)
     except Unknown as unknown:
         return _forget_targets(shell, targets, unknown, descriptor, may_be_array="a" in options)
-    shell.spend_steps(len(available.fragments) / 50 + line.length / 50, call.place)
-    streams.put_back(shell.state, _remaining_input(available, line.length, call.place), descriptor)
-    results = [assign(shell, replace(target, value=value)) for target, value in zip(targets, values, strict=True)]
-    if not all(results):
-        raise Unknown
+
+    shell.spend_steps(len(available.fragments) / 50 + line.length / 50, place)
+    streams.put_back(shell.state, _remaining_input(available, line.length, place), descriptor)
+
+    for target, value in zip(targets, values, strict=True):
+        if not assign(shell, replace(target, value=value)):
+            raise Unknown
     return 0 if line.is_complete else 1
 
 
@@ -64,9 +69,13 @@ def _forget_targets(
 
 def _takes_everything(options: Options, available: Text) -> bool:
     """Whether this is `read -r -d '' NAME <<END`, which keeps a here-document's unknown parts in place."""
-    is_plain = options.values.keys() <= {"d", "r"} and ("r" in options or "\\" not in available.known_part)
-    is_document = available.known_part.endswith("\n") and not available.fragments[-1].unknown
-    return is_plain and options.values.get("d") == "" and is_document and "\0" not in available.known_part
+    if options.values.get("d") != "" or not options.values.keys() <= {"d", "r"}:
+        return False
+
+    known = available.known_part
+    has_escapes = "r" not in options and "\\" in known
+    ends_like_document = known.endswith("\n") and not available.fragments[-1].unknown
+    return ends_like_document and not has_escapes and "\0" not in known
 
 
 def _trim(text: Text, separators: str) -> Text:
@@ -97,10 +106,13 @@ def _delimiter(options: Options) -> str:
 def _next_line(options: Options, available: Text) -> _Line:
     """Take characters up to the delimiter or the count. Raises Unknown if that runs into unknown input."""
     source = _known_input(available)
+
+    # `-n` takes at most so many characters. `-N` takes exactly so many, whatever they are.
     delimiter = "" if "N" in options else _delimiter(options)
     max_length = options.count("N", options.count("n", len(source) + 1))
     if "n" in options or "N" in options:
         require_ascii(source)
+
     text: list[str] = []
     mask: list[str] = []
     at = 0
@@ -119,6 +131,7 @@ def _next_line(options: Options, available: Text) -> _Line:
         elif character != "\0":
             text.append(character)
             mask.append(character)
+
     if len(text) < max_length:
         available.require_exact()
     return _Line("".join(text), "".join(mask), at, is_complete=len(text) == max_length)
@@ -135,12 +148,14 @@ def _split_line(shell: Shell, options: Options, line: _Line, place: Place) -> li
     shell.spend_steps(len(fields) / 10, place)
     if "a" in options:
         return [[Item(Text.known(field, place)) for field in fields]]
+
     count = len(options.operands)
     if len(fields) > count:
+        start, _ = spans[count - 1]
         end = len(line.mask.rstrip(white))
         if line.text[end - 1] in white:
             raise Unknown  # bash strips some escaped spaces too.
-        fields[count - 1 :] = [line.text[spans[count - 1][0] : end]]
+        fields[count - 1 :] = [line.text[start:end]]
     fields += [""] * (count - len(fields))
     return [Text.known(field, place) for field in fields]
 
@@ -168,9 +183,10 @@ def _skip(text: str, at: int, characters: str) -> int:
 
 
 def mapfile(shell: Shell, call: Call) -> Status:
-    """Read lines into an array."""
+    """Read lines into an array. `-s` skips some, `-n` limits them, `-O` is the first index and `-t` trims them."""
     options = call.options("d:n:O:s:u:t")
-    target = parse_reference(shell, (options.operands or ["MAPFILE"])[0], call.place)
+    name = options.operands[0] if options.operands else "MAPFILE"
+    target = parse_reference(shell, name, call.place)
     descriptor = options.count("u", 0)
     available = streams.read_all(shell.state, call.place, descriptor)
     try:
@@ -182,11 +198,15 @@ def mapfile(shell: Shell, call: Call) -> Status:
         origin = options.count("O", 0)
     except Unknown as unknown:
         return _forget_targets(shell, [target], unknown, descriptor, may_be_array=True)
+
     shell.spend_steps(len(lines) / 10, call.place)
     streams.put_back(shell.state, Text.known("".join(lines[end:]), call.place), descriptor)
     items = []
     for index, line in enumerate(lines[skipped:end], origin):
         text = line.removesuffix(delimiter) if "t" in options else line
         key = Text.known(index, call.place) if "O" in options else None
-        items.append(Item(Text.known(text.partition("\0")[0], call.place), key))
-    return 0 if assign(shell, replace(target, value=items, appends="O" in options)) else 1
+        up_to_nul = text.partition("\0")[0]
+        items.append(Item(Text.known(up_to_nul, call.place), key))
+
+    is_assigned = assign(shell, replace(target, value=items, appends="O" in options))
+    return 0 if is_assigned else 1

@@ -61,6 +61,7 @@ def set_options(shell: Shell, call: Call) -> Status:
                 return _print_settings(shell, call)
             name = words.pop(0).require_exact() if letter == "o" else _LETTERS.get(letter, letter)
             _switch_option(shell, name, option[0] == "-", SET_OPTIONS, call.place)
+
     if words and words[0].has_unknown_count:
         shell.state.arguments = (words[0],)  # If it makes no word, the old arguments stay.
     elif words:
@@ -84,6 +85,7 @@ def trap(shell: Shell, call: Call) -> Status:
         words = words[1:]
     if not words or words[0].exact in ("-p", "-l"):
         return _print_settings(shell, call)
+
     resets = len(words) == 1 or words[0].exact in ("-", "")
     for word in words[1:] or words:
         signal = word.require_exact().upper().removeprefix("SIG")

@@ -29,12 +29,14 @@ def echo(shell: Shell, call: Call) -> Status:
             break
         letters += words[0].known_part
         words = words[1:]
+
     text = join_words(words, " ", call.place)
     if letters.rfind("e") > letters.rfind("E") and "\\" in text.known_part:
         try:
             text = Text.known(escapes.unescape(text.require_exact(), escapes.IN_ECHO), call.place)
         except Unknown as unknown:
             text = Text((unknown.as_fragment("echo -e", call.place),))
+
     if "n" not in letters:
         text += Text.known("\n", call.place)
     streams.write(shell, text, call.place)
@@ -46,12 +48,16 @@ def printf(shell: Shell, call: Call) -> Status:
     words = [word for word in call.arguments if not word.expands_to_nothing]
     target = None
     if words and words[0].exact == "-v":
-        target = parse_reference(shell, require_known_count(words[1:2] or [Text()])[0].require_exact(), call.place)
+        if len(words) < 2:
+            raise Unknown
+        target = parse_reference(shell, words[1].require_exact(), call.place)
         words = words[2:]
+
     if words and words[0].exact == "--":
         words = words[1:]
     elif words and words[0].known_start.startswith("-"):
         raise Unknown
+
     if words and re.search(r"%[-+ #\d.]*n", words[0].known_part.replace("%%", "")):
         raise Unknown  # %n assigns to a variable.
     status: Status = 0
@@ -60,6 +66,7 @@ def printf(shell: Shell, call: Call) -> Status:
     except Unknown as unknown:
         text = Text((unknown.as_fragment("printf", call.place),))
         streams.write_error(shell, call.place)
+
     if text.exact is None:
         status = None
     if target is None:
@@ -128,14 +135,17 @@ class _Formatter:
             return argument
         if argument.unknown_part:
             raise Unknown(argument.unknown_part)
+
         text = argument.require_exact()
         specification = f"%{flags}{width or ''}"
         if precision is not None:
             specification += f".{precision}"
+
         if kind and kind in "diuxXo" and precision is None and "#" not in flags:
             return Text.known(_format_integer(specification + kind, text or "0"), self._place)
         if kind and kind in "feEgG":
             return Text.known(_format_decimal(specification + kind, text or "0"), self._place)
+
         if width or precision is not None:
             require_ascii(text)
         return Text.known(f"{specification}s" % _format_string(kind, text), self._place)

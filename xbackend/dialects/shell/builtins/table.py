@@ -9,7 +9,7 @@ from xbackend.dialects.shell import store, streams, unreadable
 from xbackend.dialects.shell.arithmetic import evaluate_arithmetic
 from xbackend.dialects.shell.builtins import arguments, code, declarations, folders, options, output
 from xbackend.dialects.shell.builtins.input import mapfile, read
-from xbackend.dialects.shell.call import Call, parse_count
+from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.conditions import single_bracket
 from xbackend.dialects.shell.shell import EXIT, RETURN, Shell
 from xbackend.dialects.shell.state import Status
@@ -90,7 +90,9 @@ def _given_status(shell: Shell, call: Call) -> Status:
     if not words:
         return None if shell.context.in_trap else shell.state.status
     written = words[0].exact or ""
-    return int(written) % 256 if len(words) == 1 and re.fullmatch("-?[0-9]{1,9}", written) else None
+    if len(words) == 1 and re.fullmatch("-?[0-9]{1,9}", written):
+        return int(written) % 256
+    return None
 
 
 def _exit(shell: Shell, call: Call) -> Status:
@@ -109,9 +111,10 @@ def _leave_loop(shell: Shell, call: Call) -> Status:
     loops = shell.context.loops
     if not loops:
         return 0
-    count = parse_count((call.exact_arguments() or ["1"])[0])
+    count = call.count_argument()
     if not count:
         raise Unknown
+
     level = max(loops - count + 1, 1)
     if level <= shell.context.loops_outside_subshell:
         shell.may_jump(EXIT, None, call.place)  # It ends some kinds of subshell, and does nothing in others.

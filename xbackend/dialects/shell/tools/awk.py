@@ -163,6 +163,7 @@ class _Record:
         raise Unknown
 
     def _call_function(self, name: str, argument: _Value) -> _Value:
+        """Apply `length`, `int`, `sqrt`, or `field`, which stands for `$`."""
         if name == "length":
             return float(len(require_ascii(_as_text(argument))))
         number = _as_number(argument)

@@ -39,26 +39,34 @@ def _integer(text: str) -> int:
 
 
 def seq(tool: Invocation) -> Output:
-    """Print whole numbers from a first to a last, with `-s` and `-w`."""
+    """Print whole numbers from a first to a last, with a separator (`-s`) and equal widths (`-w`)."""
     arguments = tool.arguments()
-    first_number = next((index for index, text in enumerate(arguments) if _INTEGER.fullmatch(text)), 0)
-    options = tool.options("s:w", arguments[:first_number])
-    written = arguments[first_number:]
+
+    # A negative bound looks like an option, so the options end at the first number.
+    number_positions = [index for index, text in enumerate(arguments) if _INTEGER.fullmatch(text)]
+    bounds_start = min(number_positions, default=0)
+    options = tool.options("s:w", arguments[:bounds_start])
+    written = arguments[bounds_start:]
     if options.operands or not 1 <= len(written) <= 3 or "-0" in written:
         raise Unknown
+
     bounds = [_integer(text) for text in written]
     first = bounds[0] if len(bounds) > 1 else 1
     step = bounds[1] if len(bounds) > 2 else 1
     if step == 0:
         raise Unknown
-    numbers = range(first, bounds[-1] + (1 if step > 0 else -1), step)
+    direction = 1 if step > 0 else -1
+    numbers = range(first, bounds[-1] + direction, step)
     if len(numbers) > _MAX_NUMBERS:
         raise Unknown
+
     tool.spend_steps(len(numbers) / 20 + len(numbers) * len(options.text("s", "")) / 100)
-    width = max(len(written[0]), len(written[-1])) if "w" in options else 1
     if not numbers:
         return Output("")
-    return as_lines([options.text("s", "\n").join(f"{number:0{width}}" for number in numbers)])
+
+    width = max(len(written[0]), len(written[-1])) if "w" in options else 1
+    separator = options.text("s", "\n")
+    return as_lines([separator.join(f"{number:0{width}}" for number in numbers)])
 
 
 def expr(tool: Invocation) -> Output:
@@ -96,6 +104,7 @@ def _expr_operand(tool: Invocation, tokens: list[str]) -> str:
         start = _integer(_expr_operand(tool, tokens))
         length = _integer(_expr_operand(tool, tokens))
         return text[start - 1 :][:length] if start > 0 and length > 0 else ""
+
     if token != "(":
         return token
     inner = _expr_level(tool, tokens, 0)
@@ -151,6 +160,7 @@ class _Decimal:
                 return self.truncated(self.value - quotient * other.value, max(scale + other.digits, self.digits))
         if other.digits or abs(other.value) > _MAX_EXPONENT or (other.value < 0 and not self.value):
             raise Unknown
+
         exponent = int(other.value)
         digits = scale if exponent < 0 else min(self.digits * exponent, max(scale, self.digits))
         return self.truncated(self.value**exponent, digits)
@@ -187,6 +197,7 @@ def bc(tool: Invocation) -> Output:
     text = tool.input([])
     if options.operands or not text.endswith("\n"):
         raise Unknown
+
     scale = 20 if "l" in options else 0
     results = []
     for statement in filter(str.strip, re.split("[;\n]", text)):

@@ -55,11 +55,13 @@ def grep(tool: Invocation) -> Output:
         is_match = found is not None and ("x" not in options or found.groups[0] == line)
         if is_match != ("v" in options):
             selected.append(line)
+
     status = 0 if selected else 1
     if "q" in options:
         if not operands[1:]:  # grep stops reading at the first match.
             streams.put_back(tool.shell.state, unknown_text("the input", tool.call.place))
         return Output("", status)
+
     if "c" in options:
         selected = [str(len(selected))]
     elif "o" in options:

@@ -6,11 +6,22 @@ from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
 from xbackend.dialects.shell.values import Text, Unknown, from_home
 
+_MAX_PATH_LENGTH = 1000
+
 
 def _below_home(tool: Invocation) -> str | None:
     """Return what follows `~` in the only argument, if that is a path below the home folder."""
-    path = tool.call.arguments[0].below_home if len(tool.call.arguments) == 1 else None
-    return path if path and path.strip("/") else None
+    if len(tool.call.arguments) != 1:
+        return None
+    path = tool.call.arguments[0].below_home
+    if path and path.strip("/"):
+        return path
+    return None
+
+
+def _without_final_slashes(path: str) -> str:
+    """Remove the slashes that end a path. The root stays a slash."""
+    return path.rstrip("/") or path[:1]
 
 
 def basename(tool: Invocation) -> Output:
@@ -21,7 +32,9 @@ def basename(tool: Invocation) -> Output:
         arguments = arguments[1:]
     if not 1 <= len(arguments) <= 2 or arguments[0].startswith("-"):
         raise Unknown
-    name = os.path.basename(arguments[0].rstrip("/")) or arguments[0][:1]
+
+    path = _without_final_slashes(arguments[0])
+    name = os.path.basename(path) or path
     if len(arguments) == 2 and name != arguments[1]:
         name = name.removesuffix(arguments[1])
     return as_lines([name])
@@ -31,45 +44,59 @@ def dirname(tool: Invocation) -> Output:
     """Print a path without its last part."""
     path = _below_home(tool)
     if path:
-        return Output(from_home(os.path.dirname(path.rstrip("/")).rstrip("/") + "\n", tool.call.place))
+        parent = os.path.dirname(_without_final_slashes(path))
+        return Output(from_home(parent.rstrip("/") + "\n", tool.call.place))
+
     paths = tool.options("").operands
     if len(paths) != 1 or paths[0].startswith("//"):
         raise Unknown
-    return as_lines([os.path.dirname(paths[0].rstrip("/") or paths[0][:1]) or os.curdir])
+    parent = os.path.dirname(_without_final_slashes(paths[0]))
+    return as_lines([parent or os.curdir])
 
 
 def realpath(tool: Invocation) -> Output:
     """Print the resolved path for `realpath` or `readlink -f`, where its folder is on this machine."""
+    state = tool.shell.state
     options = tool.options("fm")
+
+    # readlink resolves a whole path only with `-f` or `-m`, and realpath has no `-f`.
     is_readlink = tool.call.name.endswith("readlink")
-    is_valid = bool(options.values) if is_readlink else "f" not in options
-    if len(options.operands) != 1 or not options.operands[0] or not is_valid:
+    has_valid_options = bool(options.values) if is_readlink else "f" not in options
+    if not has_valid_options or len(options.operands) != 1:
         raise Unknown
-    folder = tool.shell.state.folder
-    path = os.path.join(folder.path, options.operands[0])
-    if folder.certainty != "certain" and not os.path.isabs(options.operands[0]):
+
+    name = options.operands[0]
+    if not name or (state.folder.certainty != "certain" and not os.path.isabs(name)):
         raise Unknown
+
+    path = os.path.join(state.folder.path, name)
     parent = os.path.dirname(path.rstrip("/")) or "/"
-    if not ("m" in options or os.path.isdir(parent) or os.path.abspath(parent) in tool.shell.state.made_folders):
-        raise Unknown  # It fails here, but perhaps not where the script is meant to run.
+    parent_exists = os.path.isdir(parent) or os.path.abspath(parent) in state.made_folders
+    if not parent_exists and "m" not in options:
+        raise Unknown  # The program fails here, but perhaps not where the script is meant to run.
     return as_lines([os.path.realpath(path)])
 
 
 def mkdir(tool: Invocation) -> Output:
     """Remember the folders that the script makes. Making one is taken to succeed only below the working folder."""
+    state = tool.shell.state
     options = tool.options("p")
-    shell = tool.shell
-    status = 0 if options.operands and "p" in options else None
+    makes_parents = "p" in options
+
+    # Without `-p`, mkdir fails where the folder exists already.
+    surely_succeeds = makes_parents and bool(options.operands)
     for name in options.operands:
-        path = streams.resolve_path(shell.state, Text.known(name, tool.call.place))
-        if path is None or len(path) > 1000:
+        path = streams.resolve_path(state, Text.known(name, tool.call.place))
+        if path is None or len(path) > _MAX_PATH_LENGTH:
             raise Unknown
-        missing = []
-        while not os.path.lexists(path) and path not in shell.state.files:
-            missing.append(path)
+
+        missing_folders = []
+        while not os.path.lexists(path) and path not in state.files:
+            missing_folders.append(path)
             path = os.path.dirname(path)
-        if not streams.is_writable_folder(path) or ("p" not in options and len(missing) > 1):
-            status = None
+
+        if streams.is_writable_folder(path) and (makes_parents or len(missing_folders) <= 1):
+            state.made_folders |= set(missing_folders)
         else:
-            shell.state.made_folders |= set(missing)
-    return Output("", status)
+            surely_succeeds = False
+    return Output("", status=0 if surely_succeeds else None)

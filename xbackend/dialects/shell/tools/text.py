@@ -3,6 +3,7 @@
 import itertools
 import re
 import shlex
+from collections.abc import Sequence
 from fractions import Fraction
 
 from xbackend.dialects.shell import escapes, streams
@@ -13,6 +14,16 @@ from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_line
 from xbackend.dialects.shell.values import Text, Unknown, require_ascii, require_known_count, unknown_text
 
 _LINE = re.compile("[^\n]*\n|[^\n]+")
+_ASCII = "".join(chr(code) for code in range(128))
+_BEYOND_PRINTABLE_ASCII = re.compile("[^ -~\t\n]")
+#: A class, a character or a range in one of tr's sets.
+_SET_MEMBER = re.compile(r"\[:(\w+):\]|(\\[0-7]{1,3}|\\.|.)(?:-(\\[0-7]{1,3}|\\.|.))?", re.DOTALL)
+#: Equivalence classes, repeats and the rarer escapes.
+_UNMODELLED_IN_SET = re.compile(r"\[=|\[.+\*|\\[^nrt\\0-7]|\\$")
+#: Locales agree on the order of digits and small letters only.
+_SORTS_ALIKE_EVERYWHERE = re.compile("[0-9a-z]*")
+#: A number with no needless zeros, so that equal numbers are equal lines.
+_CANONICAL_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}|-?(?:0|[1-9][0-9]{0,17})\.[0-9]{0,9}[1-9]")
 #: The longest set of tr, or list of cut, that is modelled.
 _MAX_LIST_LENGTH = 200
 #: xargs may run its command several times for a much longer input.
@@ -38,9 +49,15 @@ def tee(tool: Invocation) -> Output:
     options = tool.options("a")
     state = tool.shell.state
     place = tool.call.place
-    paths = [streams.resolve_path(state, Text.known(name, place)) or "" for name in options.operands]
-    if not all(path.startswith("/") and not path.startswith("/dev/") for path in paths):
-        raise Unknown
+
+    paths = []
+    for name in options.operands:
+        path = streams.resolve_path(state, Text.known(name, place))
+        is_regular_file = path and path.startswith("/") and not path.startswith("/dev/")
+        if path is None or not is_regular_file:
+            raise Unknown
+        paths.append(path)
+
     text = streams.read_all(state, place)
     are_writable = all(streams.is_writable(tool.shell, path) for path in paths)
     for path in paths:
@@ -51,71 +68,107 @@ def tee(tool: Invocation) -> Output:
 
 
 def tr(tool: Invocation) -> Output:
-    """Translate, delete or squeeze ASCII characters."""
+    """Translate, delete (`-d`) or squeeze (`-s`) ASCII characters. `-c` takes the first set's complement."""
     options = tool.options("cds")
+    deletes = "d" in options
+    squeezes = "s" in options
     sets = [_expand_set(operand) for operand in options.operands]
     text = require_ascii(tool.input([]))
     if sets and "c" in options:
-        sets[0] = "".join(chr(code) for code in range(128) if chr(code) not in sets[0])
-    if "d" in options and len(sets) == (2 if "s" in options else 1):
-        text = text.translate(dict.fromkeys(map(ord, sets[0])))
-    elif "d" not in options and len(sets) == 2 and sets[1]:
+        sets[0] = "".join(character for character in _ASCII if character not in sets[0])
+
+    if deletes:
+        needed_sets = 2 if squeezes else 1
+        if len(sets) != needed_sets:
+            raise Unknown
+        text = text.translate(str.maketrans("", "", sets[0]))
+    elif len(sets) == 2 and sets[1]:
+        # A class in the second set is allowed only for changing case.
         if "[:" in options.operands[1] and not set(options.operands) <= {"[:upper:]", "[:lower:]"}:
             raise Unknown
-        # The second set's last character is repeated to the first set's length.
-        length = len(sets[0])
-        replacements = sets[1].ljust(length, sets[1][-1])[:length]
-        text = text.translate(str.maketrans(sets[0], replacements))
-    elif "d" in options or "s" not in options or len(sets) != 1:
+        text = _translate(text, old=sets[0], new=sets[1])
+    elif not squeezes or len(sets) != 1:
         raise Unknown
-    if "s" in options:
-        runs = itertools.groupby(text)
-        text = "".join(character if character in sets[-1] else "".join(run) for character, run in runs)
+
+    if squeezes:
+        text = _squeeze(text, sets[-1])
     return Output(text)
+
+
+def _translate(text: str, *, old: str, new: str) -> str:
+    """Replace each character of `old` with that of `new`, whose last character is repeated as far as needed."""
+    padded = new.ljust(len(old), new[-1])
+    return text.translate(str.maketrans(old, padded[: len(old)]))
+
+
+def _squeeze(text: str, characters: str) -> str:
+    """Shorten each run of one of `characters` to a single one."""
+    kept: list[str] = []
+    for character, run in itertools.groupby(text):
+        if character in characters:
+            kept.append(character)
+        else:
+            kept.extend(run)
+    return "".join(kept)
 
 
 def _expand_set(written: str) -> str:
     """Return the characters of one of tr's sets, with its ranges, classes and escapes spelt out."""
-    if len(written) > _MAX_LIST_LENGTH or re.search(
-        r"\[=|\[.+\*|\\[^nrt\\0-7]|\\$", require_ascii(written).replace("\\\\", "")
-    ):
+    without_literal_backslashes = require_ascii(written).replace("\\\\", "")
+    if len(written) > _MAX_LIST_LENGTH or _UNMODELLED_IN_SET.search(without_literal_backslashes):
         raise Unknown
-    character = r"(\\[0-7]{1,3}|\\.|.)"
+
     characters = ""
-    for name, first, last in re.findall(rf"\[:(\w+):\]|{character}(?:-{character})?", written, re.S):
-        if name:
-            if name not in CLASSES:
-                raise Unknown
-            characters += "".join(sorted(CLASSES[name]))
+    for class_name, first, last in _SET_MEMBER.findall(written):
+        if class_name and class_name not in CLASSES:
+            raise Unknown
+        if class_name:
+            characters += "".join(sorted(CLASSES[class_name]))
             continue
+
         low = ord(escapes.unescape(first, escapes.IN_FORMAT))
         high = ord(escapes.unescape(last or first, escapes.IN_FORMAT))
         if low > high:
             raise Unknown
-        characters += "".join(map(chr, range(low, high + 1)))
+        characters += _ASCII[low : high + 1]
     return characters
 
 
 def cut(tool: Invocation) -> Output:
-    """Print the chosen fields or characters of each line."""
+    """Print the chosen fields (`-f`) or characters (`-b`, `-c`) of each line."""
     options = tool.options("b:c:d:f:s")
     lists = [options.values[letter] for letter in "bcf" if letter in options]
-    delimiter = options.text("d", "\t")
-    if len(lists) != 1 or len(delimiter) != 1 or delimiter == "\n" or ("f" not in options and len(options.values) > 1):
-        raise Unknown
-    if len(lists[0]) > _MAX_LIST_LENGTH:
+    if len(lists) != 1 or len(lists[0]) > _MAX_LIST_LENGTH:
         raise Unknown
     ranges = [_parse_range(item) for item in lists[0].split(",")]
-    lines = []
+
+    if "f" not in options:
+        if len(options.values) > 1:
+            raise Unknown
+        lines = [require_ascii(line) for line in tool.lines(options.operands)]
+        return as_lines(["".join(_select(line, ranges)) for line in lines])
+
+    delimiter = options.text("d", "\t")
+    if len(delimiter) != 1 or delimiter == "\n":
+        raise Unknown
+
+    printed = []
     for line in tool.lines(options.operands):
-        if "f" in options and require_ascii(delimiter) not in line:
-            if "s" not in options:
-                lines.append(line)
-            continue
-        parts = line.split(delimiter) if "f" in options else list(require_ascii(line))
-        kept = [part for number, part in enumerate(parts, 1) if any(number in wanted for wanted in ranges)]
-        lines.append(delimiter.join(kept) if "f" in options else "".join(kept))
-    return as_lines(lines)
+        if require_ascii(delimiter) in line:
+            fields = _select(line.split(delimiter), ranges)
+            printed.append(delimiter.join(fields))
+        elif "s" not in options:
+            printed.append(line)
+    return as_lines(printed)
+
+
+def _select(parts: Sequence[str], ranges: list[range]) -> list[str]:
+    """Return the parts whose positions, counted from 1, lie in any of the ranges."""
+    selected = []
+    for position, part in enumerate(parts, start=1):
+        if any(position in wanted for wanted in ranges):
+            selected.append(part)
+    return selected
 
 
 def _parse_range(written: str) -> range:
@@ -129,47 +182,60 @@ def _parse_range(written: str) -> range:
 
 
 def wc(tool: Invocation) -> Output:
-    """Print one count: of lines, words or characters."""
+    """Print one count: of lines (`-l`), of words (`-w`), or of characters."""
     options = tool.options("clmw")
     if len(options.values) != 1:
         raise Unknown
+
     text = tool.input(options.operands)
     if "l" in options:
         count = text.count("\n")
-    elif re.search("[^ -~\t\n]", text):
+    elif _BEYOND_PRINTABLE_ASCII.search(text):
         raise Unknown
+    elif "w" in options:
+        count = len(text.split())
     else:
-        count = len(text.split()) if "w" in options else len(text)
-    return as_lines([" ".join([str(count), *options.operands])])
+        count = len(text)
+
+    columns = [str(count), *options.operands]
+    return as_lines([" ".join(columns)])
 
 
 def head_or_tail(tool: Invocation) -> Output:
-    """Print the first or last lines or bytes, according to the program's name."""
+    """Print the first or last lines (`-n`) or bytes (`-c`), according to the program's name."""
     arguments = tool.arguments()
-    if arguments and re.fullmatch("-[0-9]+", arguments[0]):
+    if arguments and re.fullmatch("-[0-9]+", arguments[0]):  # `-3` is the older spelling of `-n 3`.
         arguments = ["-n", arguments[0][1:], *arguments[1:]]
     options = tool.options("c:n:", arguments)
     if len(options.values) > 1:
         raise Unknown
-    written = options.text("c", options.text("n", "10"))
-    count = parse_count(written[1:] if written.startswith(("+", "-")) else written)
+
+    amount = options.text("c", options.text("n", "10"))
+    sign = amount[0] if amount.startswith(("+", "-")) else ""
+    count = parse_count(amount.removeprefix(sign))
+
     text = tool.input(options.operands)
     units = list(require_ascii(text)) if "c" in options else _LINE.findall(text)
-    from_end = max(len(units) - count, 0)
+    start_of_last = max(len(units) - count, 0)
+
     if tool.call.name.endswith("tail"):
-        return Output("".join(units[max(count - 1, 0) :] if written.startswith("+") else units[from_end:]))
+        # `tail -n +3` starts at the third line.
+        start = max(count - 1, 0) if sign == "+" else start_of_last
+        return Output("".join(units[start:]))
+
     if not options.operands:  # How much head leaves unread depends on whether its input is a pipe.
         streams.put_back(tool.shell.state, unknown_text("the input", tool.call.place))
-    return Output("".join(units[:from_end] if written.startswith("-") else units[:count]))
+    # `head -n -3` leaves out the last three lines.
+    end = start_of_last if sign == "-" else count
+    return Output("".join(units[:end]))
 
 
 def sort(tool: Invocation) -> Output:
     """Sort lines whose order is the same in every locale."""
     options = tool.options("nru")
     lines = tool.lines(options.operands)
-    # Locales agree on the order of digits and small letters only.
-    allowed = r"0|-?[1-9][0-9]{0,17}|-?(?:0|[1-9][0-9]{0,17})\.[0-9]{0,9}[1-9]" if "n" in options else "[0-9a-z]*"
-    if not all(re.fullmatch(allowed, line) for line in lines):
+    allowed = _CANONICAL_NUMBER if "n" in options else _SORTS_ALIKE_EVERYWHERE
+    if not all(allowed.fullmatch(line) for line in lines):
         raise Unknown
     if "u" in options:
         lines = list(set(lines))
@@ -179,16 +245,23 @@ def sort(tool: Invocation) -> Output:
 
 
 def uniq(tool: Invocation) -> Output:
-    return as_lines([line for line, _ in itertools.groupby(tool.lines(tool.options("").operands))])
+    """Print each run of equal lines once."""
+    lines = tool.lines(tool.options("").operands)
+    return as_lines([line for line, _ in itertools.groupby(lines)])
 
 
 def rev(tool: Invocation) -> Output:
-    lines = require_ascii(tool.input(tool.options("").operands)).split("\n")
-    return Output("\n".join(line[::-1] for line in lines))
+    """Print each line backwards."""
+    text = require_ascii(tool.input(tool.options("").operands))
+    reversed_lines = [line[::-1] for line in text.split("\n")]
+    return Output("\n".join(reversed_lines))
 
 
 def tac(tool: Invocation) -> Output:
-    return Output("".join(reversed(_LINE.findall(tool.input(tool.options("").operands)))))
+    """Print the lines from the last to the first."""
+    text = tool.input(tool.options("").operands)
+    lines = _LINE.findall(text)
+    return Output("".join(reversed(lines)))
 
 
 def paste(tool: Invocation) -> Output:
