@@ -8,7 +8,7 @@ import numpy as np
 
 from xbackend import InputError
 from xbackend.data.reader import DataReader
-from xbackend.data.samples import Epochs, Splits, Values, digest
+from xbackend.data.samples import Epochs, Splits, Values, digest_first_samples
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
 from xbackend.job.rehearsal import GENERATED_DATA
@@ -46,7 +46,7 @@ class Answers:
         return Splits(train=Epochs(self, job.train.seed))
 
     def digest(self, job: Job, count: int) -> str:
-        return digest(self.splits(job).train, count)
+        return digest_first_samples(self.splits(job).train, count)
 
     def fingerprint(self, job: Job) -> str:
         return hashlib.sha256(repr(self.rows).encode()).hexdigest()
