@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from xbackend.engines.optimizers.unsharded import try_optimizer
+from xbackend.engines.optimizers.trial import try_optimizer
 from xbackend.errors import InputError
 from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.checks import with_global_batch

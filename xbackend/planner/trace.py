@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from xbackend.data.samples import Sample
 from xbackend.engines.layout import MeshCoordinates, RankLayout
-from xbackend.engines.stage import Step
+from xbackend.engines.stage import UnitModule
 from xbackend.engines.stored import in_float8
 from xbackend.family import Batch, Family, Streams
 from xbackend.hardware.table import Hardware
@@ -68,7 +68,7 @@ class ModelTrace:
         self._passes_by_size_and_cp: dict[tuple[int, int], PassesByKind] = {}
 
         layout = self._build_single_stage(job, family)
-        self._units: list[Step] = list(layout.stages[0].steps)  # type: ignore[arg-type]
+        self._units = layout.stages[0].units
         #: The weights of each unit.
         self.weights = _count_weights(job, family, layout.model, self._units)
         #: The kind of each unit.
@@ -127,7 +127,7 @@ class ModelTrace:
             streams = traced.outputs
         return passes_by_kind
 
-    def _trace_unit(self, unit: Step, input_streams: Streams, batch: Batch) -> _TracedUnit:
+    def _trace_unit(self, unit: UnitModule, input_streams: Streams, batch: Batch) -> _TracedUnit:
         """Run one unit forward and backward, and measure its memory above what was alive before."""
         tracer = self._tracer
         baseline = tracer.live
@@ -206,7 +206,7 @@ def _discarding_gradients(unit: nn.Module) -> Iterator[None]:
         yield
 
 
-def _find_kinds(units: list[Step], *, is_input_trained: bool) -> list[int]:
+def _find_kinds(units: list[UnitModule], *, is_input_trained: bool) -> list[int]:
     """Return, for each unit, the index of the first unit that costs the same.
 
     Blocks cost the same if they have the same class and weights of the same shapes.
@@ -225,7 +225,7 @@ def _find_kinds(units: list[Step], *, is_input_trained: bool) -> list[int]:
     return kinds
 
 
-def _count_weights(job: Job, family: Family, model: nn.Module, units: list[Step]) -> list[UnitWeights]:
+def _count_weights(job: Job, family: Family, model: nn.Module, units: list[UnitModule]) -> list[UnitWeights]:
     """Count the weights of each of the model's units."""
     names = {id(weight): name for name, weight in model.named_parameters()}
     input_unit = units[0]
