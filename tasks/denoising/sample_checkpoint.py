@@ -152,9 +152,9 @@ class _Generator:
         """Put the transformer on the device as one unsharded stage, stored as in the run, and return its call."""
         unsharded_job = self.job.model_copy(update={"parallel": Parallel()})
         layout = RankLayout(unsharded_job, self.trained.family, self.backend, MeshCoordinates())
-        for name, held in layout.held.items():
+        for name, local in layout.tensors.items():
             # A frozen weight that is kept in float8, or on the host, has its values in `stored`.
-            target = held.tensor if held.stored is None else held.stored
+            target = local.tensor if local.stored is None else local.stored
             target.copy_(self.trained.read(name, merged=False))
         stage = layout.stages[0].eval()
 

@@ -56,7 +56,7 @@ class PromptRenderer:
         latents = self.family.generate(functools.partial(self._predict, replicas), request)
 
         path = folder / f"{prompt_index + 1}{ending_for(request.shape.frames)}"
-        if self.engine.layout.place == MeshCoordinates(dp=replica):
+        if self.engine.layout.coordinates == MeshCoordinates(dp=replica):
             self.long_work.run(functools.partial(self._decode, latents, path))
         else:
             # The other ranks only wait, which they must do in the same way.

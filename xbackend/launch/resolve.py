@@ -83,7 +83,7 @@ def resolve_job(
 
 def try_optimizer(rank_info: RankInfo | None, job: Job) -> None:
     """Raise InputError if the job's optimizer cannot make an update of a tiny model with the job's options."""
-    load_object("xbackend.engines.optimizers.unsharded:try_optimizer")(job)
+    load_object("xbackend.engines.optimizers.trial:try_optimizer")(job)
 
 
 def fit_to_machine(job: Job, options: LaunchOptions, rank_info: RankInfo | None) -> Job:

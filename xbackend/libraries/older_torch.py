@@ -1,4 +1,4 @@
-"""Keeping an older torch quiet. What it lacks is made up for where it is needed, as in `engines/mesh/compat.py`."""
+"""Keeping an older torch quiet. What it lacks is made up for where it is needed, as in `torch_compat.py`."""
 
 import contextlib
 import functools
