@@ -9,7 +9,7 @@ from xbackend.errors import InputError
 from xbackend.job import components
 from xbackend.job.adapters import FORMS, PEFT_CONFIG
 from xbackend.job.file import JobFile
-from xbackend.job.hub import fetch
+from xbackend.job.hub import cached_file, fetch, read_json
 from xbackend.job.presets import preset_for
 from xbackend.job.schema import Model
 from xbackend.spec.diffusion import RANDOM, TRANSFORMER, DiffusionSpec
@@ -50,6 +50,10 @@ class ModelFormat(ABC):
     def fetch_weights(self, location: str) -> Path:
         """Return the folder or file of the trained model's weights, which are downloaded if need be."""
 
+    @abstractmethod
+    def stored_config(self, location: str) -> Config | None:
+        """Return the trained model's config as it is stored, or None if there is none or it is out of reach."""
+
     def preset_by_name(self, table: Model) -> str | None:
         """Return the preset that can stand in for a model whose files are absent, going by their names."""
         return None
@@ -72,6 +76,16 @@ class TransformersFolder(ModelFormat):
 
     def fetch_weights(self, location: str) -> Path:
         return fetch("model.source", location, *_TRANSFORMERS_FILES)
+
+    def stored_config(self, location: str) -> Config | None:
+        file: Path | None
+        try:
+            file = fetch("model.source", location, "config.json") / "config.json"
+        except InputError:
+            file = cached_file(location, "config.json")
+        if file is None or not file.is_file():
+            return None
+        return read_json(file)
 
 
 class DiffusersPipeline(ModelFormat):
@@ -99,6 +113,9 @@ class DiffusersPipeline(ModelFormat):
 
     def fetch_weights(self, location: str) -> Path:
         return components.locate(self._family, TRANSFORMER, {TRANSFORMER: location})
+
+    def stored_config(self, location: str) -> Config | None:
+        return components.stored_config(self._family, TRANSFORMER, location, download=False)
 
     def preset_by_name(self, table: Model) -> str | None:
         names = [table.components.get(TRANSFORMER, ""), table.source or ""]

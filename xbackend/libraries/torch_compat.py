@@ -27,6 +27,8 @@ __all__ = [
     "TorchDispatchMode",
     "all_process_groups",
     "arguments_by_name",
+    "checkpoint_metadata_classes",
+    "default_store",
     "disable_dispatch_modes",
     "disable_function_modes",
     "flash_attention_in_window",
@@ -89,6 +91,21 @@ def has_kernel(operator: str, dispatch_key: str) -> bool:
 def all_process_groups() -> Iterable[dist.ProcessGroup]:
     """Return every process group of this process, including those that a library has made and keeps to itself."""
     return dist.distributed_c10d._world.pg_map
+
+
+def default_store() -> dist.Store:
+    """Return the key-value store through which the ranks made their rendezvous. torch offers no public getter."""
+    store: dist.Store = dist.distributed_c10d._get_default_store()
+    return store
+
+
+def checkpoint_metadata_classes() -> tuple[type, ...]:
+    """Return the private classes that the pickled `.metadata` file of a distributed checkpoint names."""
+    # This package is slow to import, and most users of this module do not need it.
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+    from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING
+
+    return (_MEM_FORMAT_ENCODING, _StorageInfo)
 
 
 def has_onednn_linear() -> bool:

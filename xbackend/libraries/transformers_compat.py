@@ -35,3 +35,8 @@ def replace_rotary_function(attention: nn.Module, rotate: RotaryFunction) -> Non
     )
     forward.__kwdefaults__ = stock_forward.__kwdefaults__
     attention.forward = types.MethodType(forward, attention)
+
+
+def ignored_tensor_patterns(model: object) -> list[str]:
+    """Return the regular expressions of stored tensors that a transformers or diffusers model knowingly ignores."""
+    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
