@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from xbackend.errors import suggest_negative_exponent
 from xbackend.job.optimizer import ADAMWS
 from xbackend.job.schema import Job
+from xbackend.job.task_spec import task_of
 from xbackend.spec.family import ModelSizes
 
 #: AdamW moves every weight by about the learning rate in each update, so its rates are far smaller than SGD's.
@@ -28,7 +29,7 @@ def likely_mistakes(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
     yield from _ema_mistakes(job)
     yield from _regularization_mistakes(job)
     yield from _split_mistakes(job)
-    if sizes is not None and sizes.diffusion is None:
+    if sizes is not None and task_of(job, sizes).fixed_tokens(job):
         yield from _batch_in_tokens(job)
 
 
