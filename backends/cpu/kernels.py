@@ -4,23 +4,20 @@ They make fewer passes over memory than the stock modules do under autograd, and
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
 from xbackend.fused import FusedKernels
-
-#: The context of an autograd function. torch's type for it lacks `saved_tensors` and `needs_input_grad`.
-_Context: TypeAlias = Any
+from xbackend.libraries.torch_compat import AutogradContext
 
 
 class _RmsNorm(torch.autograd.Function):
     """Computes `hidden * inverse_rms * weight` over the last dimension, with the statistic in fp32."""
 
     @staticmethod
-    def forward(ctx: _Context, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: AutogradContext, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         norm: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
         mean_square = norm.square_().div_(hidden.shape[-1])
         inverse_rms = mean_square.add_(eps).rsqrt_()
@@ -30,7 +27,7 @@ class _RmsNorm(torch.autograd.Function):
         return normalized.mul_(weight)
 
     @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: AutogradContext, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, inverse_rms = ctx.saved_tensors
         width = len(weight)
         # Both gradients are sums over these products, which are (tokens, width).
@@ -54,12 +51,12 @@ class _SwiGlu(torch.autograd.Function):
     """Computes `silu(gate) * up`. The backward pass computes the activation again in place of keeping it."""
 
     @staticmethod
-    def forward(ctx: _Context, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
         return silu(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: AutogradContext, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         gate_gradient = gradient * up
         torch.ops.aten.silu_backward(gate_gradient, gate, grad_input=gate_gradient)
@@ -71,13 +68,13 @@ class _Rotary(torch.autograd.Function):
     """Rotates (batch, heads, sequence, head size). The backward pass is the opposite rotation."""
 
     @staticmethod
-    def forward(ctx: _Context, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
         first_sin, second_sin = sin.chunk(2, dim=-1)
         return _mix_halves(states, cos, into_first=-first_sin, into_second=second_sin)
 
     @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: AutogradContext, gradient: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         first_sin, second_sin = sin.chunk(2, dim=-1)
         return _mix_halves(gradient, cos, into_first=second_sin, into_second=-first_sin), None, None

@@ -57,7 +57,7 @@ def _gradient_devices(rank_info, model, fault=None):
         (stage,) = rank.stages
         stage.queue([QueuedBatch(batch, 0, rank.shapes(batch))], 0, rank.loss_factor)
         stage().backward()
-    return {str(held.tensor.grad.device) for held in rank.held.values() if held.trained}
+    return {str(local.tensor.grad.device) for local in rank.tensors.values() if local.is_trained}
 
 
 @pytest.mark.parametrize("model", FAMILIES)
