@@ -18,10 +18,10 @@ from xbackend.engines.optimizers.ema import ema_decay, update_averages
 from xbackend.engines.optimizers.seeding import seed_global_generators
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
 from xbackend.engines.stage import QueuedBatch, packed_size
-from xbackend.engines.torch_compat import foreach_norm
 from xbackend.family import Batch, Family
 from xbackend.job.optimizer import AVERAGING
 from xbackend.job.schema import Job
+from xbackend.libraries.torch_compat import foreach_norm
 from xbackend.pieces import Kind, Piece
 from xbackend.seeds import derive_seed
 

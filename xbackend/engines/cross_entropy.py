@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from xbackend.engines.torch_compat import AutogradContext
+from xbackend.libraries.torch_compat import AutogradContext
 
 #: The tokens are cut into this many chunks, as long as a chunk's size stays within the two bounds.
 _PREFERRED_CHUNKS = 8

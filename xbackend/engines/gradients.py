@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from xbackend.backend import Backend
-from xbackend.engines.torch_compat import foreach_copy
+from xbackend.libraries.torch_compat import foreach_copy
 
 
 def all_reduce_gradients(gradients: Sequence[Tensor], group: ProcessGroup, backend: Backend) -> None:

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from xbackend.engines.torch_compat import AutogradContext
+from xbackend.libraries.torch_compat import AutogradContext
 
 
 class ShardedRmsNorm(nn.Module):

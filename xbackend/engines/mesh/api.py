@@ -12,9 +12,9 @@ from torch.distributed.tensor import Placement, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from xbackend.backend import Backend
-from xbackend.engines.torch_compat import can_unflatten, unflatten_mesh
 from xbackend.errors import InputError
 from xbackend.family import matching
+from xbackend.libraries.torch_compat import can_unflatten, unflatten_mesh
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

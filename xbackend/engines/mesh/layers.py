@@ -8,7 +8,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from xbackend.engines.cross_entropy import LinearCrossEntropy, VocabularyShard
 from xbackend.engines.tensor_split import TensorSplit
-from xbackend.engines.torch_compat import AutogradContext, wait_for_collective
+from xbackend.libraries.torch_compat import AutogradContext, wait_for_collective
 
 #: The placement of (batch, sequence, ...) activations under sequence parallelism.
 _SHARDED_BY_SEQUENCE = Shard(1)

@@ -9,7 +9,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
 from xbackend.engines.stage import Stage
-from xbackend.engines.torch_compat import make_schedule, options_to_drop_outputs
+from xbackend.libraries.torch_compat import make_schedule, options_to_drop_outputs
 
 _STEP_OPTIONS = options_to_drop_outputs(PipelineScheduleSingle)
 

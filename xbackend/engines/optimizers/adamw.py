@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xbackend.engines.torch_compat import foreach_multiply
 from xbackend.job.optimizer import adamw_arguments
 from xbackend.job.schema import Optimizer
+from xbackend.libraries.torch_compat import foreach_multiply
 
 
 class AdamW(torch.optim.AdamW):

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from xbackend.engines.optimizers.adamw import scale_gradients
 from xbackend.engines.optimizers.groups import EMBEDDINGS, ParameterGroup, Role, learning_rate_factor, parameter_groups
 from xbackend.engines.optimizers.library import LibraryOptimizer, optimizer_arguments, optimizer_class
-from xbackend.engines.torch_compat import move_optimizer_state
 from xbackend.errors import InputError
 from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
+from xbackend.libraries.torch_compat import move_optimizer_state
 
 #: An optimizer's state as nested plain data. Under `weights` is the state of each weight, by upstream name. Under
 #: `shared` is the state that belongs to no single weight.
