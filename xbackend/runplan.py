@@ -12,6 +12,7 @@ from xbackend.job.model import ResolvedModel, fetch_weights, with_weights_read
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.folder_checks import require_usable_folder
 from xbackend.rundir.manifest import FORMAT_VERSION, Carried, Checkpoint, Damaged, ModelRecord, Position, record_model
 from xbackend.rundir.resume import check_resume, find_resume, require_same_samples, start_position
 
@@ -109,7 +110,7 @@ def plan_run(
     """
     job = setup.job
     folder = RunFolder(Path(str(job.output.dir)))
-    folder.check(rehearsal)
+    require_usable_folder(folder, rehearsal=rehearsal)
     record = _model_record(setup, FORMAT_VERSION)
 
     own_checkpoints = None if folder.holds_a_rehearsal else folder.checkpoints

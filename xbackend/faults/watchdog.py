@@ -112,7 +112,7 @@ class Watchdog:
         if explanation is not None:
             raise explanation from None
 
-    def at(self, step: int) -> None:
+    def report_step(self, step: int) -> None:
         """Report that training has finished update `step`, and goes on."""
         is_first_call = not self._is_training
         self._step = step

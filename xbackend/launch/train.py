@@ -23,6 +23,8 @@ from xbackend.messages import note
 from xbackend.ranks import launcher_rank_info
 from xbackend.rundir.carried import with_carried_settings
 from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.folder_checks import warn_of_renamed_checkpoints
+from xbackend.rundir.lock import lock_run_folder
 from xbackend.rundir.manifest import Carried
 from xbackend.runplan import RunPlan, plan_run, plan_setup
 from xbackend.spec.backend import BackendSpec
@@ -60,11 +62,11 @@ def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
     folder = RunFolder(file.path(file.output))
     with contextlib.ExitStack() as stack:
         if machine.is_first_rank:
-            stack.enter_context(folder.claimed())
+            stack.enter_context(lock_run_folder(folder))
 
         plan = plan_run(setup, options.rehearse, profile=profile, deadline=deadline)
         if machine.is_first_rank and file.job.checkpoint.resume:
-            folder.note_renamed_checkpoints(after_step=plan.start.step)
+            warn_of_renamed_checkpoints(folder, after_step=plan.start.step)
 
         outcome = _run(plan, resolved, options.platform)
         if outcome.stopped_by and not options.rehearse:

@@ -97,40 +97,6 @@ class RunFolder:
         with atomic_write(self.job) as draft:
             draft.write_text(text, encoding="utf-8")
 
-    # The methods below go as soon as their callers use the functions directly.
-
-    def claimed(self) -> Any:
-        from xbackend.rundir.lock import lock_run_folder
-
-        return lock_run_folder(self)
-
-    def check(self, rehearsal: bool) -> None:
-        from xbackend.rundir.folder_checks import require_usable_folder
-
-        require_usable_folder(self, rehearsal=rehearsal)
-
-    def note_renamed_checkpoints(self, *, after_step: int) -> None:
-        from xbackend.rundir.folder_checks import warn_of_renamed_checkpoints
-
-        warn_of_renamed_checkpoints(self, after_step=after_step)
-
-    def require_movable_checkpoints(self, job: Job, resumed_step: int | None, damaged: Any) -> None:
-        from xbackend.rundir.folder_checks import require_movable_checkpoints
-
-        require_movable_checkpoints(self, job, resumed_step=resumed_step, damaged=damaged)
-
-    def begin(
-        self, job: Job, rehearsal: bool, resumed_step: int | None = None, damaged: Any = (), *, has_updates: bool = True
-    ) -> None:
-        from xbackend.rundir.start import begin_run
-
-        begin_run(self, job, rehearsal=rehearsal, resumed_step=resumed_step, damaged=damaged, has_updates=has_updates)
-
-    def result_number(self, root: Path, step: int) -> int:
-        from xbackend.rundir.results import result_number
-
-        return result_number(self, root, step)
-
 
 def result_folder(root: Path, step: int, number: int) -> Path:
     """Return the folder under `root` for the export or the samples of update `step`.

@@ -18,6 +18,7 @@ from xbackend.messages import note
 from xbackend.rundir.checkpoints import folder_for
 from xbackend.rundir.folder import result_folder
 from xbackend.rundir.manifest import Occasion, Position, read_checkpoint
+from xbackend.rundir.results import result_number
 from xbackend.runplan import RunPlan
 from xbackend.task import load_task
 from xbackend.training.intervals import Interval, is_due
@@ -157,7 +158,7 @@ class PostStepActions:
         """Return the folder under `root` for an update's export or samples, as the first rank sees the files."""
         own_number = 0
         if self._backend.rank == 0:
-            own_number = self._plan.folder.result_number(root, step)
+            own_number = result_number(self._plan.folder, root, step)
         (number,) = self._backend.max_over_ranks(own_number)
         return result_folder(root, step, number)
 
@@ -208,12 +209,12 @@ def owed_results(plan: RunPlan) -> OwedResults:
 
     owes_export = False
     if job.export and _is_due(plan, job.export, plan.start):
-        export_folder = result_folder(folder.exports, step, folder.result_number(folder.exports, step))
+        export_folder = result_folder(folder.exports, step, result_number(folder, folder.exports, step))
         owes_export = not export_folder.exists()
 
     owes_samples = False
     if _is_due(plan, job.sample, plan.start):
-        samples_folder = result_folder(folder.samples, step, folder.result_number(folder.samples, step))
+        samples_folder = result_folder(folder.samples, step, result_number(folder, folder.samples, step))
         # A sample's file is named by the number of its prompt.
         owes_samples = len(list(samples_folder.glob("[0-9]*"))) < len(job.sample.prompts)
 

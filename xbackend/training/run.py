@@ -14,7 +14,9 @@ from xbackend.messages import note
 from xbackend.modeling.loading import fill_start, load_family
 from xbackend.ranks import RankInfo
 from xbackend.rundir.events import record_event
+from xbackend.rundir.folder_checks import require_movable_checkpoints
 from xbackend.rundir.metrics import Metrics
+from xbackend.rundir.start import begin_run
 from xbackend.runplan import RunPlan
 from xbackend.spec.registry import backend_spec
 from xbackend.training.agreement import agreed_start, require_one_folder
@@ -63,7 +65,9 @@ def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
     remaining_steps = range(plan.start.step + 1, plan.steps + 1)
 
     long_work = LongWork(backend, watchdog)
-    long_work.on_first_rank(lambda: folder.require_movable_checkpoints(job, resumed_step, damaged_folders))
+    long_work.on_first_rank(
+        lambda: require_movable_checkpoints(folder, job, resumed_step=resumed_step, damaged=damaged_folders)
+    )
 
     family = load_family(setup.model, job.train.precision)
     splits = long_work.run(lambda: load_data(setup, family, backend))
@@ -78,8 +82,14 @@ def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
         # Only the first rank reports MFU, and finding the peak can take a measurement.
         peak_flops=peak_flops(setup, backend) if backend.rank == 0 else 1,
         profiler=Profiler(backend, folder.profiles if plan.profile else None, remaining_steps),
-        guard=FiniteGuard(job, engine, backend, splits.train, functools.partial(_record_skip, plan, backend)),
-        report_progress=watchdog.at,
+        guard=FiniteGuard(
+            job,
+            engine=engine,
+            backend=backend,
+            dataset=splits.train,
+            skipped=functools.partial(_record_skip, plan, backend),
+        ),
+        report_progress=watchdog.report_step,
     )
     backend.release_memory()
 
@@ -87,10 +97,17 @@ def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
         plan.deadline, timeout_seconds=job.backend.timeout_seconds, listens_to_script=backend.local_rank == 0
     )
     long_work.on_first_rank(
-        lambda: folder.begin(job, plan.rehearsal, resumed_step, damaged_folders, has_updates=bool(remaining_steps))
+        lambda: begin_run(
+            folder,
+            job,
+            rehearsal=plan.rehearsal,
+            resumed_step=resumed_step,
+            damaged=damaged_folders,
+            has_updates=bool(remaining_steps),
+        )
     )
     with reporting(plan, backend) as report, actions:
-        watchdog.at(plan.start.step)
+        watchdog.report_step(plan.start.step)
         actions.before_training(stop)
         last_metrics = trainer.train(plan.start, plan.steps, report, actions.after_update)
     return _outcome(plan, last_metrics, actions.stopped_by)
