@@ -1,131 +1,197 @@
-"""The sizes, lengths and frame rates of a diffusion job's buckets and samples, from its keys and its model's rules."""
+"""Works out the sizes, lengths and frame rates of a diffusion job's buckets and samples."""
 
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 
 from xbackend.job.diffusion_tables import DiffusionData, GenerationSettings, width_and_height
 from xbackend.spec.diffusion import DiffusionRules, Shape, TextEncoder
 
+#: A width and a height, in pixels.
+Size = tuple[int, int]
+
 #: Width over height. Cameras' and screens' own are among them, and up to 8:1 a crop to the nearest loses under 15%.
 _WIDE_RATIOS = (5 / 4, 4 / 3, 3 / 2, 16 / 9, 2, 12 / 5, 3, 4, 5, 6, 8)
-_USUAL_RATIOS = (1, *_WIDE_RATIOS, *(1 / ratio for ratio in _WIDE_RATIOS))
-_SAME_ASPECT = 0.05
+_TALL_RATIOS = tuple(1 / ratio for ratio in _WIDE_RATIOS)
+_USUAL_RATIOS = (1, *_WIDE_RATIOS, *_TALL_RATIOS)
+#: Two sizes whose `aspect_distance` is no more than this stand for the same aspect.
+_SAME_ASPECT_DISTANCE = 0.05
 
 
-def size_choices(data: DiffusionData, rules: DiffusionRules) -> list[list[tuple[int, int]]]:
-    """Groups of (width, height). A file is used once per group, at the size whose aspect is nearest its own.
+def size_choices(data: DiffusionData, rules: DiffusionRules) -> list[list[Size]]:
+    """Return a list of sizes for each resolution. A file is used once per list, at the size nearest its aspect.
 
-    Where `sizes_follow_files`, these are the largest sizes, and a small file gets a smaller one.
+    Where the job states no size at all, these are the largest sizes, and a small file gets a smaller one.
     """
     if data.sizes:
-        return [list(dict.fromkeys(map(width_and_height, data.sizes)))]
-    native, step = rules.native, rules.side_multiple
+        return [_distinct(map(width_and_height, data.sizes))]
     if not data.resolutions and not data.aspect_ratios:
         return [_default_sizes(rules)]
 
-    def size(area: int, ratio: float) -> tuple[int, int]:
-        width = math.sqrt(area * ratio)
-        return max(round(width / step), 1) * step, max(round(area / width / step), 1) * step
+    areas = [rules.native.width * rules.native.height]
+    if data.resolutions:
+        areas = [side * side for side in dict.fromkeys(data.resolutions)]
 
-    areas = [side * side for side in dict.fromkeys(data.resolutions or ())] or [native.width * native.height]
-    if data.aspect_ratios or rules.size_is_fixed:
-        return [list(dict.fromkeys(size(area, ratio) for ratio in data.aspect_ratios or [1.0])) for area in areas]
-    squares = [size(area, 1.0) for area in areas]
-    return [list(dict.fromkeys([square, *sizes_within(math.prod(square), rules)])) for square in squares]
+    choices = []
+    for area in areas:
+        square = _nearest_size(area, 1.0, rules)
+        if data.aspect_ratios:
+            sizes = [_nearest_size(area, ratio, rules) for ratio in data.aspect_ratios]
+        elif rules.size_is_fixed:
+            sizes = [square]
+        else:
+            sizes = [square, *sizes_within(math.prod(square), rules)]
+        choices.append(_distinct(sizes))
+    return choices
 
 
 def sizes_follow_files(data: DiffusionData, rules: DiffusionRules) -> bool:
-    """Whether the job states no size, and the model takes any."""
+    """Return whether the job states no size and the model takes any, so that small files get small buckets."""
     return not (data.sizes or data.resolutions or data.aspect_ratios or rules.size_is_fixed)
 
 
-def _default_sizes(rules: DiffusionRules) -> list[tuple[int, int]]:
-    """The model's own size comes first, and none has more pixels."""
-    native = rules.native
-    own = [(native.width, native.height)]
-    if rules.size_is_fixed:
-        return own
-    if not rules.stock_bounds:
-        own.append((native.height, native.width))
-    others = sizes_within(native.width * native.height, rules)
-    # Wan's 832x480 stands for 16:9, and a second bucket right beside it would only split such files.
-    distinct = [size for size in others if all(aspect_distance(size, kept) > _SAME_ASPECT for kept in own)]
-    return list(dict.fromkeys([*own, *distinct]))
-
-
-def sizes_within(area: float, rules: DiffusionRules) -> list[tuple[int, int]]:
-    """For each usual aspect ratio, a size of at most `area` pixels that the model and its stock pipeline take."""
+def sizes_within(area: float, rules: DiffusionRules) -> list[Size]:
+    """Return for each usual aspect ratio a size of at most `area` pixels that the model and its stock pipeline take."""
     step = rules.side_multiple
-    widest, highest = rules.stock_bounds or (math.inf, math.inf)
+    largest_width, largest_height = rules.stock_bounds or (math.inf, math.inf)
+
+    def fits(size: Size) -> bool:
+        width, height = size
+        return width * height <= area and width <= largest_width and height <= largest_height
+
     sizes = []
     for ratio in _USUAL_RATIOS:
-        width = min(math.sqrt(area * ratio), widest, highest * ratio)
-        near = itertools.product(_multiples_around(width, step), _multiples_around(width / ratio, step))
-        fitting = [size for size in near if math.prod(size) <= area and size[0] <= widest and size[1] <= highest]
+        exact_width = min(math.sqrt(area * ratio), largest_width, largest_height * ratio)
+        widths = _multiples_around(exact_width, step)
+        heights = _multiples_around(exact_width / ratio, step)
+
+        fitting = list(filter(fits, itertools.product(widths, heights)))
         if fitting:
-            sizes.append(min(fitting, key=functools.partial(aspect_distance, (ratio, 1))))
-    return list(dict.fromkeys(sizes)) or [(step, step)]
+            distance_from_ratio = functools.partial(aspect_distance, (ratio, 1))
+            sizes.append(min(fitting, key=distance_from_ratio))
 
-
-def _multiples_around(side: float, step: int) -> tuple[int, int]:
-    """The one above comes first, so that it wins a tie."""
-    return math.ceil(side / step) * step, max(math.floor(side / step), 1) * step
+    single_token = (step, step)
+    return _distinct(sizes) or [single_token]
 
 
 def aspect_distance(size: tuple[float, float], other: tuple[float, float]) -> float:
-    """Between two (width, height). It is about the share of a picture that a crop from one to the other loses."""
-    return round(abs(math.log(size[0] / size[1] / (other[0] / other[1]))), 6)
+    """Return how far apart the aspects of two sizes are: about the share that a crop from one to the other loses."""
+    width, height = size
+    other_width, other_height = other
+    ratio_of_aspects = (width / height) / (other_width / other_height)
+
+    # Rounding makes equal aspects tie exactly.
+    return round(abs(math.log(ratio_of_aspects)), 6)
 
 
 def stated_shapes(data: DiffusionData) -> list[Shape]:
-    """The entries of `data.sizes` that give a length too."""
-    entries = [list(map(int, size.split("x"))) for size in data.sizes or ()]
-    return [Shape(width=entry[0], height=entry[1], frames=entry[2]) for entry in entries if len(entry) == 3]
+    """Return the entries of `data.sizes` that give a length too, such as `256x256x17`."""
+    shapes = []
+    for size in data.sizes or ():
+        width, height, *length = map(int, size.split("x"))
+        if length:
+            shapes.append(Shape(frames=length[0], height=height, width=width))
+    return shapes
 
 
 def frame_choices(data: DiffusionData, rules: DiffusionRules) -> list[int]:
-    stated = [shape.frames for shape in stated_shapes(data)]
-    return sorted(set(stated or data.frames or [rules.native.frames]))
+    """Return the lengths of the job's buckets, in frames, from the shortest up."""
+    stated_lengths = [shape.frames for shape in stated_shapes(data)]
+    lengths = stated_lengths or data.frames or [rules.native.frames]
+    return sorted(set(lengths))
 
 
 def shape_choices(data: DiffusionData, rules: DiffusionRules) -> list[Shape]:
-    """The job's buckets, without the smaller ones that `sizes_follow_files` adds."""
-    sizes = itertools.chain(*size_choices(data, rules))
+    """Return the job's buckets, without the smaller ones that small files get where the job states no size."""
+    stated = stated_shapes(data)
+    if stated:
+        return stated
+
     lengths = frame_choices(data, rules)
-    return stated_shapes(data) or [Shape(frames, height, width) for width, height in sizes for frames in lengths]
+    shapes = []
+    for width, height in itertools.chain.from_iterable(size_choices(data, rules)):
+        shapes += [Shape(frames, height, width) for frames in lengths]
+    return shapes
 
 
 def frame_rate(data: DiffusionData, rules: DiffusionRules) -> float | None:
-    """The rate that videos are resampled to. None takes each file's frames as they come."""
+    """Return the rate that videos are resampled to, or None if each file's frames are taken as they come."""
     if data.fps == "source":
         return None
     return float(data.fps or rules.fps)
 
 
 def encoder_tokens(data: DiffusionData, encoder: TextEncoder, caption_tokens: int) -> int:
-    """The length of captions for one text encoder, where the job's is `caption_tokens`."""
+    """Return the length of captions for one text encoder: its own, if the job sets one, or else `caption_tokens`."""
     if data.llama_tokens and encoder.stock_class.startswith("Llama"):
         return data.llama_tokens
     return caption_tokens
 
 
-def sample_rate(look: GenerationSettings, data: DiffusionData, rules: DiffusionRules) -> float:
-    """The rate at which a generated video plays."""
-    return look.fps or frame_rate(data, rules) or rules.fps
+def sample_rate(settings: GenerationSettings, data: DiffusionData, rules: DiffusionRules) -> float:
+    """Return the rate at which a generated video plays."""
+    return settings.fps or frame_rate(data, rules) or rules.fps
 
 
-def sample_shape(look: GenerationSettings, data: DiffusionData, rules: DiffusionRules) -> Shape:
-    """By default the longest bucket, at the squarest size of the first resolution, or the first size."""
-    frames = frame_choices(data, rules)[-1]
-    sizes = size_choices(data, rules)[0]
-    longest = [shape for shape in stated_shapes(data) if shape.frames == frames]
-    if look.size:
-        width, height = width_and_height(look.size)
-    elif longest:
-        width, height = width_and_height(longest[0].size)
-    elif data.resolutions or data.aspect_ratios:
-        width, height = min(sizes, key=lambda size: abs(math.log(size[0] / size[1])))
+def sample_shape(settings: GenerationSettings, data: DiffusionData, rules: DiffusionRules) -> Shape:
+    """Return the shape of a generated sample. What `settings` leave open comes from the job's longest bucket."""
+    longest = frame_choices(data, rules)[-1]
+    if settings.size:
+        width, height = width_and_height(settings.size)
     else:
-        width, height = sizes[0]
-    return Shape(look.frames or frames, height, width)
+        width, height = _default_sample_size(data, rules, frames=longest)
+    return Shape(frames=settings.frames or longest, height=height, width=width)
+
+
+def _default_sample_size(data: DiffusionData, rules: DiffusionRules, frames: int) -> Size:
+    """Return the first stated size with so many frames, or the first resolution's squarest size, or the first size."""
+    for shape in stated_shapes(data):
+        if shape.frames == frames:
+            return shape.width, shape.height
+
+    def distance_from_square(size: Size) -> float:
+        width, height = size
+        return abs(math.log(width / height))
+
+    sizes = size_choices(data, rules)[0]
+    if data.resolutions or data.aspect_ratios:
+        return min(sizes, key=distance_from_square)
+    return sizes[0]
+
+
+def _default_sizes(rules: DiffusionRules) -> list[Size]:
+    """Return the sizes for a job that states none. The model's native size comes first, and none has more pixels."""
+    native = rules.native
+    native_sizes = [(native.width, native.height)]
+    if rules.size_is_fixed:
+        return native_sizes
+    if not rules.stock_bounds:
+        native_sizes.append((native.height, native.width))
+
+    # A native 832x480 stands for 16:9, and a second bucket right beside it would only split such files.
+    sizes = list(native_sizes)
+    for size in sizes_within(native.width * native.height, rules):
+        distance = min(aspect_distance(size, native_size) for native_size in native_sizes)
+        if distance > _SAME_ASPECT_DISTANCE:
+            sizes.append(size)
+    return _distinct(sizes)
+
+
+def _nearest_size(area: int, ratio: float, rules: DiffusionRules) -> Size:
+    """Return the size of about `area` pixels and the aspect `ratio`, with each side rounded to what the model takes."""
+    step = rules.side_multiple
+    width = math.sqrt(area * ratio)
+    height = area / width
+    return max(round(width / step), 1) * step, max(round(height / step), 1) * step
+
+
+def _multiples_around(side: float, step: int) -> list[int]:
+    """Return the multiples of `step` above and below `side`. The one above comes first, so that it wins a tie."""
+    above = math.ceil(side / step) * step
+    below = max(math.floor(side / step), 1) * step
+    return [above, below]
+
+
+def _distinct(sizes: Iterable[Size]) -> list[Size]:
+    return list(dict.fromkeys(sizes))

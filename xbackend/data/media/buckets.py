@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from xbackend.data.media.probe import Probe
 from xbackend.data.media.rows import FrameSpan, Row
 from xbackend.job.diffusion_shapes import (
+    Size,
     aspect_distance,
     frame_choices,
     frame_rate,
@@ -17,9 +18,6 @@ from xbackend.job.diffusion_shapes import (
 )
 from xbackend.job.schema import Data
 from xbackend.spec.diffusion import DiffusionRules, Shape
-
-#: A width and a height, in pixels.
-_Size = tuple[int, int]
 
 #: Where the job states no size, a file's sides are enlarged by no more than this, if the model has a size that small.
 _MOST_ENLARGEMENT = 1.2
@@ -258,10 +256,10 @@ class Buckets:
 
         return min(candidates, key=misfit)
 
-    def _choose_size(self, probe: Probe, full_sizes: list[_Size]) -> _Size:
+    def _choose_size(self, probe: Probe, full_sizes: list[Size]) -> Size:
         """Return the size that is nearest in aspect, at the highest resolution that hardly enlarges the file."""
 
-        def misfit(size: _Size) -> tuple[float, float]:
+        def misfit(size: Size) -> tuple[float, float]:
             width, height = size
             area_ratio = width * height / (probe.width * probe.height)
             return aspect_distance(size, (probe.width, probe.height)), abs(math.log(area_ratio))
@@ -273,13 +271,13 @@ class Buckets:
         return nearest
 
 
-def enlargement(size: _Size, probe: Probe) -> float:
+def enlargement(size: Size, probe: Probe) -> float:
     """Return the factor by which a file's sides are scaled to cover `size`."""
     width, height = size
     return max(width / probe.width, height / probe.height)
 
 
-def _halved_resolutions(rules: DiffusionRules) -> list[list[_Size]]:
+def _halved_resolutions(rules: DiffusionRules) -> list[list[Size]]:
     """Return the sizes of half the model's native area, then those of a quarter, and so on down to a single token."""
     resolutions = []
     area = rules.native.width * rules.native.height / 2
