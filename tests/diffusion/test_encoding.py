@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import diffusers
 import numpy as np
@@ -23,11 +24,13 @@ from xbackend.job.model import resolve_model
 from xbackend.spec.diffusion import DiffusionSpec
 from xbackend.spec.registry import backend_spec, family_spec
 
-#: Wider than a tile of Wan's VAE.
-WIDTH, HEIGHT = 320, 32
+#: The photos are wider than a tile of Wan's VAE.
+WIDTH = 320
+HEIGHT = 32
 
 
 def write_job(pipelines, caption="red", **prepare):
+    """Write a job for Wan on one photo. `prepare` are the keys of `[prepare]`."""
     Path("photos").mkdir(exist_ok=True)
     add_photo("a", caption)
     data = {"path": "photos", "sizes": [f"{WIDTH}x{HEIGHT}"], "frames": 1}
@@ -40,25 +43,35 @@ def add_photo(name, caption="red"):
     Path(f"photos/{name}.txt").write_text(caption, encoding="utf-8")
 
 
-def opened():
+def open_job_and_family():
+    """Return ./job.toml, its resolved model and the model's family."""
     file = load_job("job.toml", [])
     model = resolve_model(file)
     return file, model, model.family.load(model.config, "fp32")
 
 
+class CacheEntries(NamedTuple):
+    latents: list[torch.Tensor]
+    embeddings: list[torch.Tensor]
+
+
 def encode():
-    """In this process. Returns the job's latents, in the order of its files, and its embeddings."""
-    file, model, family = opened()
+    """Fill the cache of ./job.toml in this process, and return its entries in the order of the job's files."""
+    file, model, family = open_job_and_family()
     data = prepare_media(file, model, family.rules)
     backend = backend_spec("cpu").load(file.job.backend, False)
     backend.device = torch.device("cpu")
     encode_missing(file.job, model, family, data, backend)
-    entries = (data.clips(file.job), data.captions(file.job, "text_encoder"))
-    return [[load_file(path)["values"] for path in paths] for paths in entries]
+
+    return CacheEntries(
+        latents=[load_file(path)["values"] for path in data.clips(file.job)],
+        embeddings=[load_file(path)["values"] for path in data.captions(file.job, "text_encoder")],
+    )
 
 
 @torch.no_grad()
 def stock_posterior(pipeline, name, tiled):
+    """Return what diffusers encodes of a photo, as (2, frames, channels, height, width)."""
     pipeline.vae.use_tiling = tiled
     pixels = pipeline.video_processor.preprocess_video([Image.open(f"photos/{name}.png")])
     posterior = pipeline.vae.encode(pixels).latent_dist
@@ -66,6 +79,7 @@ def stock_posterior(pipeline, name, tiled):
 
 
 def fit_only_tiles(monkeypatch, method):
+    """Make a method of Wan's VAE run out of device memory unless it works in tiles."""
     original = getattr(diffusers.AutoencoderKLWan, method)
 
     def limited(vae, *arguments, **options):
@@ -80,9 +94,10 @@ def fit_only_tiles(monkeypatch, method):
 def test_latents_are_untiled_unless_the_job_asks_for_tiles(pipelines, prepare):
     write_job(pipelines, **prepare)
     pipeline = load_pipeline(pipelines("wan"))
-    whole, tiled = (stock_posterior(pipeline, "a", tiled) for tiled in (False, True))
-    assert not torch.allclose(whole, tiled, atol=1e-3)
-    torch.testing.assert_close(encode()[0], [tiled if prepare else whole])
+    untiled = stock_posterior(pipeline, "a", tiled=False)
+    tiled = stock_posterior(pipeline, "a", tiled=True)
+    assert not torch.allclose(untiled, tiled, atol=1e-3)
+    torch.testing.assert_close(encode().latents, [tiled if prepare else untiled])
 
 
 def test_a_bucket_that_does_not_fit_is_tiled_from_then_on_and_every_run_says_so(pipelines, monkeypatch, capsys):
@@ -91,17 +106,18 @@ def test_a_bucket_that_does_not_fit_is_tiled_from_then_on_and_every_run_says_so(
         fit_only_tiles(patch, "_encode")
         encode()
     assert "latents of 320x32 are encoded in tiles" in capsys.readouterr().err
+
     add_photo("b")
     pipeline = load_pipeline(pipelines("wan"))
-    torch.testing.assert_close(encode()[0], [stock_posterior(pipeline, name, tiled=True) for name in "ab"])
+    torch.testing.assert_close(encode().latents, [stock_posterior(pipeline, name, tiled=True) for name in "ab"])
     assert "latents of 320x32 are encoded in tiles" in capsys.readouterr().err
 
     write_job(pipelines, vae_tiling=False)
-    torch.testing.assert_close(encode()[0], [stock_posterior(pipeline, name, tiled=False) for name in "ab"])
+    torch.testing.assert_close(encode().latents, [stock_posterior(pipeline, name, tiled=False) for name in "ab"])
 
 
 def leave_host_memory(monkeypatch, available):
-    """As the files of a cgroup with that limit would."""
+    """Make the host report `available` bytes, as the files of a cgroup with that limit would."""
     bound = host_memory.HostMemory(total_bytes=available, available_bytes=available)
     monkeypatch.setattr(host_memory, "_cgroups", lambda: [(None, None)])
     monkeypatch.setattr(host_memory, "_bound_of", lambda folder, controller: bound)
@@ -113,7 +129,8 @@ def test_on_the_host_a_bucket_is_tiled_before_whole_frames_would_exhaust_its_mem
 ):
     write_job(pipelines)
     leave_host_memory(monkeypatch, available)
-    torch.testing.assert_close(encode()[0], [stock_posterior(load_pipeline(pipelines("wan")), "a", tiled)])
+    expected = stock_posterior(load_pipeline(pipelines("wan")), "a", tiled)
+    torch.testing.assert_close(encode().latents, [expected])
 
 
 def test_a_job_that_forbids_tiles_runs_out_of_memory(pipelines, monkeypatch):
@@ -126,33 +143,45 @@ def test_a_job_that_forbids_tiles_runs_out_of_memory(pipelines, monkeypatch):
 @pytest.mark.parametrize("short_of", [None, "device", "host"])
 @torch.no_grad()
 def test_a_sample_is_decoded_in_tiles_only_if_it_does_not_fit(pipelines, monkeypatch, capsys, short_of):
-    fits = short_of is None
+    needs_tiles = short_of is not None
     write_job(pipelines)
-    file, model, family = opened()
-    latents = torch.randn(1, family.rules.channels, HEIGHT // 8, WIDTH // 8, generator=torch.Generator().manual_seed(0))
+    file, model, family = open_job_and_family()
+    generator = torch.Generator().manual_seed(0)
+    latents = torch.randn(1, family.rules.channels, HEIGHT // 8, WIDTH // 8, generator=generator)
+
     pipeline = load_pipeline(pipelines("wan"))
-    pipeline.vae.use_tiling = not fits
+    pipeline.vae.use_tiling = needs_tiles
     decoded = pipeline.vae.decode(latents.transpose(0, 1)[None]).sample
     expected = pipeline.video_processor.postprocess_video(decoded, "pil")[0][0]
+
     if short_of == "device":
         fit_only_tiles(monkeypatch, "_decode")
     if short_of == "host":
         leave_host_memory(monkeypatch, 2**19)
-    components = Components(model, family)
-    write_sample(Path("out.png"), latents, file.job.sample, file.job, family, components, torch.device("cpu"))
-    assert np.abs(np.asarray(Image.open("out.png"), int) - np.asarray(expected, int)).max() <= 1
-    assert ("in tiles" in capsys.readouterr().err) != fits
+    write_sample(
+        Path("out.png"),
+        latents,
+        settings=file.job.sample,
+        job=file.job,
+        family=family,
+        components=Components(model, family),
+        device=torch.device("cpu"),
+    )
+
+    difference = np.asarray(Image.open("out.png"), int) - np.asarray(expected, int)
+    assert np.abs(difference).max() <= 1
+    assert ("in tiles" in capsys.readouterr().err) == needs_tiles
 
 
 @pytest.mark.parametrize(("written", "clean"), [("a\uff0cb\uff01", "a,b!"), ("\u201ca\u201d\n &amp;", '"a" &')])
 @torch.no_grad()
 def test_wans_captions_are_cleaned_with_ftfy(pipelines, monkeypatch, written, clean):
-    # diffusers would go on without it.
+    # The reference gets the clean caption, and must not clean it again.
     monkeypatch.setattr("diffusers.pipelines.wan.pipeline_wan.is_ftfy_available", lambda: False)
     write_job(pipelines, caption=written)
     pipeline = load_pipeline(pipelines("wan"))
     expected = pipeline.encode_prompt(clean, do_classifier_free_guidance=False, max_sequence_length=WORDS)[0]
-    torch.testing.assert_close(encode()[1], list(expected))
+    torch.testing.assert_close(encode().embeddings, list(expected))
 
 
 def test_embeddings_that_were_cached_before_captions_were_cleaned_are_not_reused(pipelines, monkeypatch):
@@ -160,8 +189,8 @@ def test_embeddings_that_were_cached_before_captions_were_cleaned_are_not_reused
     with monkeypatch.context() as patch:
         patch.setattr(type(family_spec("wan")), "caption_version", DiffusionSpec.caption_version)
         patch.setattr("ftfy.fix_text", str)
-        (stale,) = encode()[1]
-    (fresh,) = encode()[1]
+        (stale,) = encode().embeddings
+    (fresh,) = encode().embeddings
     assert not torch.equal(stale, fresh)
 
 

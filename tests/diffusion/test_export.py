@@ -1,5 +1,6 @@
 """What was trained loads in stock diffusers, and generates there what it generates here."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -14,36 +15,43 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
-from tests.diffusion.pipelines import LOOK, generate, load_pipeline, stock_pipeline, write_media_job
-from tests.diffusion.test_adapter_strength import products
-from tests.jobs import column, exhaustive
-from xbackend.diffusion import generate as writing
+from tests.diffusion.outputs import (
+    assert_sample_shows,
+    lora_products,
+    samples_as_arrays,  # noqa: F401
+    trained_weights,
+    write_samples_as_arrays,
+)
+from tests.diffusion.pipelines import SAMPLE_SETTINGS, generate, load_pipeline, stock_pipeline, write_media_job
+from tests.jobs import column, exhaustive, read_metrics
+
+LAST_EXPORT = "run/exports/step-00000003"
+LAST_SAMPLE = "run/samples/step-00000003/1.npy"
+
+#: Prints a tensor of the pipeline in argv[1], in a process that cannot import xbackend.
+LOAD_WITHOUT_XBACKEND = """
+import sys
+sys.modules["xbackend"] = None
+import diffusers
+pipeline = diffusers.DiffusionPipeline.from_pretrained(sys.argv[1])
+print(pipeline.transformer.proj_out.bias.tolist())
+"""
 
 
-def keep_frames():
-    """Samples are written as arrays, since a codec would blur what is compared."""
-
-    def write(path, frames, fps):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.save(path.with_suffix(".npy"), frames)
-
-    writing.write_media = write
-
-
-@pytest.fixture(autouse=True)
-def _frames_as_arrays(monkeypatch):
-    monkeypatch.setattr(writing, "write_media", writing.write_media)
-    keep_frames()
-
-
-def run(xb, *arguments):
+def succeed(xb, *arguments):
     result = xb(*arguments)
     assert result.status == 0, result.err
-    return result
 
 
-def assert_shows(path, expected):
-    assert np.abs(np.load(path) - expected).max() < 0.6  # Rounded to whole levels.
+def first_frame_for(name):
+    """Return the file that a sample of the model `name` starts from, if it takes one."""
+    return "first.png" if "i2v" in name else None
+
+
+def sample_from_run(xb, prompt, image):
+    """Run `xb sample` on ./run, which writes ./sample.npy."""
+    options = ["--image", image] if image else []
+    succeed(xb, "sample", "run", prompt, "--platform", "cpu", *options)
 
 
 @pytest.mark.parametrize(
@@ -61,35 +69,41 @@ def assert_shows(path, expected):
     ids=str,
 )
 def test_the_stock_pipeline_generates_what_the_run_and_xb_sample_do(xb, pipelines, name, devices, layout):
-    image, prompts = "first.png" if "i2v" in name else None, ["red", "a cat", "blue"][: 1 + 2 * (name == "hidream")]
-    sample = LOOK | {"prompts": prompts, "images": image}
+    image = first_frame_for(name)
+    # HiDream's layout has two replicas, so three prompts take two rounds, of which one is not full.
+    prompts = ["red", "a cat", "blue"] if name == "hidream" else ["red"]
+    sample = SAMPLE_SETTINGS | {"prompts": prompts, "images": image}
     write_media_job(name, pipelines, sample=sample, parallel=layout, data={"sizes": ["48x48"]}, export={})
-    train(xb, devices=devices, fault=keep_frames)
-    pipeline = load_pipeline("run/exports/step-00000003")
-    trained = {key: tensor for key, tensor in stored().items() if not key.startswith("optimizer.")}
-    assert_identical(pipeline.transformer.state_dict(), trained)
+    train(xb, devices=devices, fault=write_samples_as_arrays)
+
+    pipeline = load_pipeline(LAST_EXPORT)
+    assert_identical(pipeline.transformer.state_dict(), trained_weights())
+    expected = {prompt: generate(pipeline, prompt, image) for prompt in prompts}
     for number, prompt in enumerate(prompts, 1):
-        assert_shows(f"run/samples/step-00000003/{number}.npy", expected := generate(pipeline, prompt, image))
-    run(xb, "sample", "run", prompt, "--platform", "cpu", *(("--image", image) if image else ()))
-    assert_shows("sample.npy", expected)
-    assert np.abs(generate(load_pipeline(pipelines(name)), prompt, image) - expected).max() > 10
+        assert_sample_shows(f"run/samples/step-00000003/{number}.npy", expected[prompt])
+
+    last_prompt = prompts[-1]
+    sample_from_run(xb, last_prompt, image)
+    assert_sample_shows("sample.npy", expected[last_prompt])
+
+    untrained = generate(load_pipeline(pipelines(name)), last_prompt, image)
+    assert np.abs(untrained - expected[last_prompt]).max() > 10
 
 
 def test_an_export_holds_the_live_or_the_averaged_weights_and_loads_without_xbackend(xb, pipelines):
     write_media_job("cogvideox", pipelines, ema={"warmup": False}, parallel={"zero": 2}, export={"every_steps": 2})
     train(xb, devices=2)
-    assert (sorted(path.name for path in Path("run/exports").iterdir()), steps_saved()) == (
-        ["step-00000002", "step-00000003"],
-        [3],
-    )
-    run(xb, "export", "run", "average", "--ema", "--bare", "--shard-size", "300KB")
-    model, report = diffusers.CogVideoXTransformer3DModel.from_pretrained("average", output_loading_info=True)
-    assert not any(report.values())
-    assert_identical(model.state_dict(), {k[4:]: tensor for k, tensor in stored().items() if k.startswith("ema.")})
-    script = "import sys; sys.modules['xbackend'] = None; import diffusers; "
-    script += "print(diffusers.DiffusionPipeline.from_pretrained(sys.argv[1]).transformer.proj_out.bias.tolist())"
-    loaded = subprocess.check_output([sys.executable, "-c", script, "run/exports/step-00000003"], timeout=120)
-    assert loaded.decode().strip() == str(stored()["proj_out.bias"].tolist())
+    assert sorted(path.name for path in Path("run/exports").iterdir()) == ["step-00000002", "step-00000003"]
+    assert steps_saved() == [3]
+
+    succeed(xb, "export", "run", "average", "--ema", "--bare", "--shard-size", "300KB")
+    model, loading_info = diffusers.CogVideoXTransformer3DModel.from_pretrained("average", output_loading_info=True)
+    assert not any(loading_info.values())
+    average = {name.removeprefix("ema."): tensor for name, tensor in stored().items() if name.startswith("ema.")}
+    assert_identical(model.state_dict(), average)
+
+    printed = subprocess.check_output([sys.executable, "-c", LOAD_WITHOUT_XBACKEND, LAST_EXPORT], timeout=120)
+    assert printed.decode().strip() == str(stored()["proj_out.bias"].tolist())
 
 
 @pytest.mark.parametrize(
@@ -104,62 +118,85 @@ def test_an_export_holds_the_live_or_the_averaged_weights_and_loads_without_xbac
     ids=str,
 )
 def test_an_adapter_loads_whole_and_at_the_trainers_strength(xb, pipelines, name, lora):
-    image = "first.png" if "i2v" in name else None
-    write_media_job(name, pipelines, lora=lora, sample=LOOK | {"prompts": "red", "images": image})
-    train(xb, fault=keep_frames)
-    run(xb, "export", "run", "adapter")
+    image = first_frame_for(name)
+    write_media_job(name, pipelines, lora=lora, sample=SAMPLE_SETTINGS | {"prompts": "red", "images": image})
+    train(xb, fault=write_samples_as_arrays)
+    succeed(xb, "export", "run", "adapter")
+
     pipeline = load_pipeline(pipelines(name))
-    before = generate(pipeline, "red", image)
+    without_adapter = generate(pipeline, "red", image)
     pipeline.load_lora_weights("adapter", adapter_name="default")
-    loaded = {f"transformer.{k}": v for k, v in peft.get_peft_model_state_dict(pipeline.transformer).items()}
-    assert_identical(loaded, load_file("adapter/pytorch_lora_weights.safetensors"))
-    after = generate(pipeline, "red", image)
-    assert np.abs(after - before).max() > 5
-    assert_shows("run/samples/step-00000003/1.npy", after)
-    run(xb, "export", "run", "merged", "--merge")
-    assert_shows("run/samples/step-00000003/1.npy", generate(load_pipeline("merged"), "red", image))
-    run(xb, "sample", "run", "red", "--platform", "cpu", *(("--image", image) if image else ()))
-    assert_shows("sample.npy", after)
+    loaded = peft.get_peft_model_state_dict(pipeline.transformer)
+    with_prefix = {f"transformer.{key}": tensor for key, tensor in loaded.items()}
+    assert_identical(with_prefix, load_file("adapter/pytorch_lora_weights.safetensors"))
+
+    with_adapter = generate(pipeline, "red", image)
+    assert np.abs(with_adapter - without_adapter).max() > 5
+    assert_sample_shows(LAST_SAMPLE, with_adapter)
+
+    succeed(xb, "export", "run", "merged", "--merge")
+    assert_sample_shows(LAST_SAMPLE, generate(load_pipeline("merged"), "red", image))
+
+    sample_from_run(xb, "red", image)
+    assert_sample_shows("sample.npy", with_adapter)
 
 
 @pytest.mark.parametrize("alpha", [exhaustive(2), 7])
 def test_the_comfyui_form_has_its_keys_and_scale_and_can_be_trained_on(xb, pipelines, alpha):
-    lora, at_start = {"rank": 2, "alpha": alpha}, {"path": "media", "at_start": True, "noise_levels": [0.5]}
-    write_media_job("hidream", pipelines, lora=lora, eval=at_start, export={"format": "comfyui"})
+    rank = 2
+    evaluation = {"path": "media", "at_start": True, "noise_levels": [0.5]}
+    write_media_job(
+        "hidream", pipelines, lora={"rank": rank, "alpha": alpha}, eval=evaluation, export={"format": "comfyui"}
+    )
     train(xb)
-    file = Path("run/exports/step-00000003/comfyui_lora.safetensors")
-    tensors, layer = load_file(file), "diffusion_model.double_stream_blocks.0.block.attn1.to_q"
-    trained = {f"diffusion_model.{key}": tensor for key, tensor in stored().items() if "optimizer." not in key}
-    assert tensors.keys() == trained.keys()
-    torch.testing.assert_close(products(tensors), {key: alpha / 2 * x for key, x in products(trained).items()})
-    assert (tensors[f"{layer}.lora_A.weight"].shape, tensors[f"{layer}.lora_B.weight"].shape) == ((2, 24), (24, 2))
-    write_media_job("hidream", pipelines, lora={"adapter": str(file)}, eval=at_start, train={"steps": 1})
+
+    file = f"{LAST_EXPORT}/comfyui_lora.safetensors"
+    exported = load_file(file)
+    trained = {f"diffusion_model.{name}": tensor for name, tensor in trained_weights().items()}
+    assert exported.keys() == trained.keys()
+    scaled_products = {layer: alpha / rank * product for layer, product in lora_products(trained).items()}
+    torch.testing.assert_close(lora_products(exported), scaled_products)
+
+    layer = "diffusion_model.double_stream_blocks.0.block.attn1.to_q"
+    assert exported[f"{layer}.lora_A.weight"].shape == (rank, 24)
+    assert exported[f"{layer}.lora_B.weight"].shape == (24, rank)
+
+    write_media_job("hidream", pipelines, lora={"adapter": file}, eval=evaluation, train={"steps": 1})
     train(xb, output="next")
-    last = Path("run/metrics.jsonl").read_text().splitlines()[-1]
-    assert f'"eval_loss": {column("initial_eval_loss", "next")[0]}' in last
+    assert column("initial_eval_loss", "next")[0] == read_metrics()[-1]["eval_loss"]
 
 
 @pytest.mark.exhaustive
 def test_wans_comfyui_form_has_the_original_names_which_diffusers_and_xb_read_back(xb, pipelines):
-    write_media_job("wan", pipelines, lora={"rank": 2}, sample=LOOK | {"prompts": "red"}, export={"format": "comfyui"})
-    train(xb, fault=keep_frames)
-    file = Path("run/exports/step-00000003/comfyui_lora.safetensors")
-    layers = {name.removeprefix("diffusion_model.blocks.")[2:].rsplit(".", 2)[0] for name in load_file(file)}
-    assert layers == {"ffn.0", "ffn.2", *(f"{kind}_attn.{name}" for kind in ("self", "cross") for name in "qkvo")}
-    (pipeline := load_pipeline(pipelines("wan"))).load_lora_weights(load_file(file))
-    assert_shows("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
-    write_media_job("wan", pipelines, lora={"adapter": str(file)}, optimizer={"lr": 0}, train={"steps": 1})
+    sample = SAMPLE_SETTINGS | {"prompts": "red"}
+    write_media_job("wan", pipelines, lora={"rank": 2}, sample=sample, export={"format": "comfyui"})
+    train(xb, fault=write_samples_as_arrays)
+
+    file = f"{LAST_EXPORT}/comfyui_lora.safetensors"
+    tensor_name = re.compile(r"diffusion_model\.blocks\.\d\.(?P<layer>.+)\.lora_[AB]\.weight")
+    layers = {tensor_name.fullmatch(name)["layer"] for name in load_file(file)}
+    expected_layers = {"ffn.0", "ffn.2"}
+    for projection in "qkvo":
+        expected_layers |= {f"self_attn.{projection}", f"cross_attn.{projection}"}
+    assert layers == expected_layers
+
+    pipeline = load_pipeline(pipelines("wan"))
+    pipeline.load_lora_weights(load_file(file))
+    assert_sample_shows(LAST_SAMPLE, generate(pipeline, "red"))
+
+    write_media_job("wan", pipelines, lora={"adapter": file}, optimizer={"lr": 0}, train={"steps": 1})
     train(xb, output="next")
-    assert all(torch.equal(tensor, stored()[key]) for key, tensor in stored("next").items() if key.startswith("blocks"))
+    assert_identical(trained_weights("next"), trained_weights())
 
 
 def test_an_adapter_records_its_base_and_another_is_refused_by_name(xb, pipelines):
     write_media_job("cogvideox", pipelines, lora={"rank": 2, "alpha": 5}, export={})
     train(xb)
-    shutil.copytree("run/exports/step-00000003", "adapter")
+    shutil.copytree(LAST_EXPORT, "adapter")
     with safe_open("adapter/pytorch_lora_weights.safetensors", "pt") as file:
         recorded = [file.metadata()[key] for key in ("base_model", "base_width", "base_depth", "rank", "alpha")]
     assert recorded == [str(pipelines("cogvideox")), "64", "4", "2", "5.0"]
+
     stock_pipeline("cogvideox", num_attention_heads=2).save_pretrained("narrow")
     write_media_job("cogvideox", pipelines, lora={"adapter": "adapter"}, model={"source": "narrow"})
     error = train(xb, output="other", status=2).err

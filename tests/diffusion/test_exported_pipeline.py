@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from diffusers import WanTransformer3DModel
 from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
 
@@ -13,26 +12,38 @@ from tests.checkpoint import published
 from tests.checkpoint.published import read_json, write_json
 from tests.checkpoint.runs import stored, train
 from tests.checkpoint.test_side_files import contents
-from tests.diffusion.pipelines import FRAMES, LOOK, generate, load_pipeline, write_media_job
-from tests.diffusion.stock import WORDS
-from tests.diffusion.test_export import _frames_as_arrays, assert_shows, keep_frames  # noqa: F401
+from tests.diffusion.outputs import (
+    assert_sample_shows,
+    samples_as_arrays,  # noqa: F401
+    write_samples_as_arrays,
+)
+from tests.diffusion.pipelines import SAMPLE_SETTINGS, generate, load_pipeline, write_media_job
+
+
+def add_files_of_published_pipelines(folder):
+    """Give a saved pipeline an older tokenizer's files, a licence, and a component that training does not use."""
+    tokenizer = folder / "tokenizer"
+    settings = read_json(tokenizer / "tokenizer_config.json")
+    write_json(tokenizer / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    write_json(tokenizer / "special_tokens_map.json", {"eos_token": settings["eos_token"]})
+    (tokenizer / "spiece.model").write_bytes(b"Only the slow tokenizer of transformers 4 reads it.")
+    (folder / "LICENSE").write_text("Terms.")
+
+    config = CLIPVisionConfig(hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
+    CLIPVisionModelWithProjection(config).save_pretrained(folder / "image_encoder")
+
+    index = read_json(folder / "model_index.json")
+    index["tokenizer"] = ["transformers", "PreTrainedTokenizerFast"]
+    index["image_encoder"] = ["transformers", "CLIPVisionModelWithProjection"]
+    write_json(folder / "model_index.json", index)
 
 
 def test_a_pipeline_keeps_its_sources_tokenizer_encoders_and_licence(xb, pipelines):
     shutil.copytree(pipelines("flux"), "source")
-    settings = read_json("source/tokenizer/tokenizer_config.json")
-    write_json("source/tokenizer/tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    write_json("source/tokenizer/special_tokens_map.json", {"eos_token": settings["eos_token"]})
-    Path("source/tokenizer/spiece.model").write_bytes(b"Only the slow tokenizer of transformers 4 reads it.")
-    Path("source/LICENSE").write_text("Terms.")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
-    CLIPVisionModelWithProjection(CLIPVisionConfig(**sizes)).save_pretrained("source/image_encoder")
-    index = read_json("source/model_index.json")
-    index |= {"tokenizer": ["transformers", "PreTrainedTokenizerFast"]}
-    index |= {"image_encoder": ["transformers", "CLIPVisionModelWithProjection"]}
-    write_json("source/model_index.json", index)
+    add_files_of_published_pipelines(Path("source"))
     write_media_job("flux", pipelines, model={"source": "source"}, train={"steps": 1})
     train(xb)
+
     assert xb("export", "run", "out").status == 0
     for name in ("tokenizer", "text_encoder", "tokenizer_2", "image_encoder"):
         assert contents(f"out/{name}") == contents(f"source/{name}")
@@ -49,8 +60,9 @@ def test_components_from_places_of_their_own_are_written_as_both_versions_of_tra
     config = {"text_encoder_4": {"rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}}}
     write_media_job("hidream", pipelines, model={"components": components, "config": config}, train={"steps": 1})
     for caption in Path("media").glob("*.txt"):
-        caption.write_text("x")  # Which has a token that the tiny encoder knows.
+        caption.write_text("x")  # The tiny encoder knows this letter's token.
     train(xb)
+
     assert xb("export", "run", "out").status == 0
     assert contents("out/tokenizer_4") == contents("tokenizer")
     assert read_json("out/model_index.json")["tokenizer_4"] == ["transformers", "PreTrainedTokenizerFast"]
@@ -60,42 +72,59 @@ def test_components_from_places_of_their_own_are_written_as_both_versions_of_tra
 
 @pytest.mark.exhaustive
 def test_a_cogvideox_export_renders_a_trained_size_beyond_its_sources_bounds(xb, pipelines):
-    source = read_json(pipelines("cogvideox") / "transformer/config.json")
-    size = {"width": 8 * source["sample_width"] + 32, "height": 32}
-    sample = LOOK | {"prompts": "red"}
-    data = {"sizes": ["{width}x{height}".format(**size)]}
-    write_media_job("cogvideox", pipelines, data=data, sample=sample, train={"steps": 1}, export={})
-    train(xb, fault=keep_frames)
+    source_config = read_json(pipelines("cogvideox") / "transformer/config.json")
+    width = 8 * source_config["sample_width"] + 32
+    sample = SAMPLE_SETTINGS | {"prompts": "red"}
+    write_media_job(
+        "cogvideox", pipelines, data={"sizes": [f"{width}x32"]}, sample=sample, train={"steps": 1}, export={}
+    )
+    train(xb, fault=write_samples_as_arrays)
+
     pipeline = load_pipeline("run/exports/step-00000001")
-    options = {"num_inference_steps": 3, "guidance_scale": 2.0, "negative_prompt": "bad", "max_sequence_length": WORDS}
-    generator = torch.Generator().manual_seed(5)
-    frames = pipeline("red", num_frames=FRAMES, generator=generator, output_type="np", **size, **options).frames[0]
-    assert_shows("run/samples/step-00000001/1.npy", frames * 255)
+    assert_sample_shows("run/samples/step-00000001/1.npy", generate(pipeline, "red", width=width, height=32))
 
 
 @pytest.mark.exhaustive
 def test_a_diffusion_adapter_whose_run_changed_its_transformer_is_merged_or_has_that_base_beside_it(xb, pipelines):
-    tables = {"lora": {"rank": 2}, "sample": LOOK | {"prompts": "red"}, "data": {"sizes": ["48x48"]}, "export": {}}
-    write_media_job("wan", pipelines, model={"config": {"eps": 0.1}}, **tables)
-    train(xb, fault=keep_frames)
+    write_media_job(
+        "wan",
+        pipelines,
+        model={"config": {"eps": 0.1}},
+        lora={"rank": 2},
+        sample=SAMPLE_SETTINGS | {"prompts": "red"},
+        data={"sizes": ["48x48"]},
+        export={},
+    )
+    train(xb, fault=write_samples_as_arrays)
+
     assert xb("export", "run", "adapter", "--format", "diffusers").status == 0
     pipeline = load_pipeline(pipelines("wan"))
     pipeline.transformer = WanTransformer3DModel.from_pretrained("run/exports/step-00000003")
-    assert_shows("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
+    assert_sample_shows("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
+
     pipeline.transformer = WanTransformer3DModel.from_pretrained("adapter/base")
     pipeline.load_lora_weights("adapter")
-    assert_shows("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
+    assert_sample_shows("run/samples/step-00000003/1.npy", generate(pipeline, "red"))
 
 
 @pytest.mark.exhaustive
 def test_a_runs_samples_show_a_schedule_free_optimizers_average(xb, pipelines):
     optimizer = {"name": "schedulefreeadamw", "betas": [0.5, 0.99]}
-    tables = {"sample": LOOK | {"prompts": "red"}, "data": {"sizes": ["48x48"]}, "train": {"steps": 6}, "export": {}}
-    write_media_job("wan", pipelines, optimizer=optimizer, **tables)
-    train(xb, fault=keep_frames)
+    write_media_job(
+        "wan",
+        pipelines,
+        optimizer=optimizer,
+        sample=SAMPLE_SETTINGS | {"prompts": "red"},
+        data={"sizes": ["48x48"]},
+        train={"steps": 6},
+        export={},
+    )
+    train(xb, fault=write_samples_as_arrays)
+
     pipeline = load_pipeline("run/exports/step-00000006")
     averaged = generate(pipeline, "red")
-    assert_shows("run/samples/step-00000006/1.npy", averaged)
+    assert_sample_shows("run/samples/step-00000006/1.npy", averaged)
+
     live = {name: tensor for name, tensor in stored().items() if name in pipeline.transformer.state_dict()}
     pipeline.transformer.load_state_dict(live)
     assert np.abs(generate(pipeline, "red") - averaged).max() > 2

@@ -1,4 +1,4 @@
-"""Each objective and its settings, against the stock model and scheduler."""
+"""Each objective and its settings give the loss and the gradients of the stock model and scheduler."""
 
 import dataclasses
 import inspect
@@ -21,35 +21,56 @@ from xbackend.modeling.lora import LoraFamily
 from xbackend.spec.registry import family_spec
 
 
-def through_units(family, model, samples):
-    batch, streams = family.make_batch(samples), {}
+def loss_through_units(family, model, samples):
+    """Return the mean loss from the family's units, and check that they hand on streams of the declared shapes."""
+    batch = family.make_batch(samples)
+    streams = {}
     for unit in family.units(model, KERNELS):
-        assert {key: x.shape for key, x in streams.items()} in ({}, family.stream_shapes(batch))
+        if streams:
+            shapes = {name: tensor.shape for name, tensor in streams.items()}
+            assert shapes == family.stream_shapes(batch)
         streams = unit.forward(streams, batch)
     return streams["loss"] / family.loss_weight(batch)
 
 
+def load_preset(family_name, preset, precision):
+    spec = family_spec(family_name)
+    return spec.load(spec.merge(spec.presets[preset], {}), precision)
+
+
 def gradients(loss, model):
-    return torch.autograd.grad(loss, [p for _, p in sorted(model.named_parameters())], materialize_grads=True)
+    """Return the gradient of each parameter, in the order of their names."""
+    parameters = [parameter for _, parameter in sorted(model.named_parameters())]
+    return torch.autograd.grad(loss, parameters, materialize_grads=True)
 
 
-def assert_objective(name, samples, objective=None, **reference):
-    family, stock = load_family(name), scattered(stock_model(name))
-    family.objective = Diffusion(**objective or reference)
+def assert_matches_stock(name, samples, *, settings, stock_settings):
+    """Check the family's loss and gradients with the `[diffusion]` keys `settings` against the stock loss."""
+    family = load_family(name)
+    family.objective = Diffusion(**settings)
+    stock = scattered(stock_model(name))
+    stock_weights = stock.state_dict()
     model = family.build()
-    model.load_state_dict({key: stock.state_dict()[family.upstream_name(key)] for key in model.state_dict()})
-    expected = diffusion_loss(stock, samples, **reference)
-    wanted = gradients(expected, stock)
-    plain = family.plain_loss(stock, family.make_batch(samples)) / len(samples)
-    for loss, of in ((through_units(family, model, samples), model), (plain, stock)):
-        torch.testing.assert_close(loss, expected)
-        torch.testing.assert_close(gradients(loss, of), wanted)
+    model.load_state_dict({key: stock_weights[family.upstream_name(key)] for key in model.state_dict()})
+
+    expected_loss = diffusion_loss(stock, samples, **stock_settings)
+    expected_gradients = gradients(expected_loss, stock)
+
+    units_loss = loss_through_units(family, model, samples)
+    torch.testing.assert_close(units_loss, expected_loss)
+    torch.testing.assert_close(gradients(units_loss, model), expected_gradients)
+
+    # `xb verify` takes this loss for its reference.
+    plain_loss = family.plain_loss(stock, family.make_batch(samples)) / len(samples)
+    torch.testing.assert_close(plain_loss, expected_loss)
+    torch.testing.assert_close(gradients(plain_loss, stock), expected_gradients)
 
 
-@pytest.mark.parametrize("shape", range(3))
+@pytest.mark.parametrize("update", range(3))
 @pytest.mark.parametrize("name", TRANSFORMERS)
-def test_units_compute_the_published_objective(name, shape):
-    assert_objective(name, Latents(name, 12, 4)[4 * shape : 4 * shape + 4])
+def test_units_compute_the_published_objective(name, update):
+    samples = Latents(name, count=12, batch=4)[4 * update : 4 * update + 4]
+    assert_matches_stock(name, samples, settings={}, stock_settings={})
 
 
 @pytest.mark.parametrize(
@@ -63,30 +84,39 @@ def test_units_compute_the_published_objective(name, shape):
     ids=str,
 )
 def test_a_setting_changes_the_objective_as_diffusers_does(name, settings):
-    assert_objective(name, Latents(name, 8, 8)[:], **settings)
+    samples = Latents(name, count=8, batch=8)[:]
+    assert_matches_stock(name, samples, settings=settings, stock_settings=settings)
 
 
 @pytest.mark.parametrize("name", ["cogvideox-i2v", "hidream", "pyramid_flow"])
 def test_an_evaluation_takes_its_level_and_none_of_the_settings(name):
-    samples = [dataclasses.replace(s, level=0.25 * n, part=n % 3) for n, s in enumerate(Latents(name, 3, 3), 1)]
+    samples = []
+    for number, sample in enumerate(Latents(name, count=3, batch=3), 1):
+        samples.append(dataclasses.replace(sample, level=0.25 * number, part=number % 3))
+
     settings = {"caption_dropout": 1.0, "image_dropout": 1.0, "shift": 3.0, "snr_gamma": 0.1, "noise_offset": 1.0}
-    assert_objective(name, samples, settings)
+    assert_matches_stock(name, samples, settings=settings, stock_settings={})
 
 
-def test_cogvideox_has_the_published_schedule():
-    spec = family_spec("cogvideox")
-    family = spec.load(spec.merge(spec.presets["cogvideox1.5-5b"], {}), "fp32")
-    signal = [family.add_noise(torch.ones(()), torch.zeros(()), (t + 0.5) / 1000).latents ** 2 for t in (0, 499, 999)]
-    assert signal == pytest.approx([0.99915, 0.242359, 0], abs=1e-6)
+@pytest.mark.parametrize(("timestep", "signal_share"), [(0, 0.99915), (499, 0.242359), (999, 0)])
+def test_cogvideox_has_the_published_schedule(timestep, signal_share):
+    family = load_preset("cogvideox", "cogvideox1.5-5b", "fp32")
+    noised = family.add_noise(torch.ones(()), torch.zeros(()), (timestep + 0.5) / 1000)
+    assert noised.latents.item() ** 2 == pytest.approx(signal_share, abs=1e-6)
 
 
 @pytest.mark.parametrize("name", ["cogvideox", "hidream"])
 def test_a_perfect_prediction_takes_the_stock_scheduler_to_the_clean_latents(name):
-    family, scheduler, (clean, latents) = load_family(name), stock_scheduler(name), torch.randn(2, 8)
+    family = load_family(name)
+    scheduler = stock_scheduler(name)
     scheduler.set_timesteps(5)
-    noise = latents
+    clean, noise = torch.randn(2, 8)
+    # CogVideoX rounds a level down to a whole timestep, so its level lies in the middle of that.
+    offset = 0.5 if name == "cogvideox" else 0.0
+
+    latents = noise
     for timestep in scheduler.timesteps:
-        noised = family.add_noise(clean, noise, (timestep.item() + 0.5 * (name != "hidream")) / 1000)
+        noised = family.add_noise(clean, noise, (timestep.item() + offset) / 1000)
         torch.testing.assert_close(noised.latents, latents)
         latents = scheduler.step(family.velocity(noised.target), timestep, latents).prev_sample.float()
     torch.testing.assert_close(latents, clean)
@@ -97,40 +127,59 @@ def test_every_routed_expert_and_gate_gets_a_gradient_whatever_the_config_says()
     family = spec.load(spec.merge({}, TRANSFORMERS["hidream"] | {"force_inference_output": True}), "fp32")
     torch.manual_seed(0)
     model = scattered(family.build())
-    through_units(family, model, Latents("hidream", 16, 16)[:]).backward()
-    routed = {name: p.grad for name, p in model.named_parameters() if ".experts." in name or ".gate." in name}
+    loss_through_units(family, model, Latents("hidream", count=16, batch=16)[:]).backward()
+
+    routed = {name: weight for name, weight in model.named_parameters() if ".experts." in name or ".gate." in name}
+    # Each of the 4 blocks has 4 experts of 3 matrices, and a gate.
     assert len(routed) == 4 * (4 * 3 + 1)
-    assert [name for name, gradient in routed.items() if gradient is None or not gradient.any()] == []
+    for name, weight in routed.items():
+        assert weight.grad is not None, name
+        assert weight.grad.any(), name
+
+
+def with_values(sample, values):
+    return dataclasses.replace(sample, values=sample.values | values)
 
 
 @pytest.mark.parametrize("dropped", ["empty", "zeros"])
 def test_captions_and_images_are_dropped_at_their_rates_and_change_no_other_draw(dropped):
-    family, empty = load_family("cogvideox-i2v"), torch.full((5, 16), 7.0)
-    samples = [
-        dataclasses.replace(s, values={**s.values, "empty.text_encoder": empty})
-        for s in Latents("cogvideox-i2v", 400, 400)
-    ]
-    kept = family.make_batch(samples)
+    family = load_family("cogvideox-i2v")
+    empty_embedding = torch.full((5, 16), 7.0)
+    latents = Latents("cogvideox-i2v", count=400, batch=400)
+    samples = [with_values(sample, {"empty.text_encoder": empty_embedding}) for sample in latents]
+
+    without_dropout = family.make_batch(samples)
     family.objective = Diffusion(caption_dropout=0.25, dropped_caption=dropped, image_dropout=0.5)
     batch = family.make_batch(samples)
-    no_caption = (batch["caption"] == empty * (dropped == "empty")).flatten(1).all(1)
-    no_image = ~batch["noisy"].chunk(2, 2)[1].flatten(1).any(1)
-    shares = [flags.float().mean() for flags in (no_caption, no_image, no_caption & no_image)]
-    assert shares == pytest.approx([0.25, 0.5, 0.125], abs=0.05)
-    assert torch.equal(batch["caption"][~no_caption], kept["caption"][~no_caption])
-    assert torch.equal(batch["target"], kept["target"])
+
+    substitute = empty_embedding if dropped == "empty" else torch.zeros_like(empty_embedding)
+    lacks_caption = (batch["caption"] == substitute).flatten(1).all(1)
+    _, image_channels = batch["noisy"].chunk(2, dim=2)
+    lacks_image = ~image_channels.flatten(1).any(1)
+    assert lacks_caption.float().mean() == pytest.approx(0.25, abs=0.05)
+    assert lacks_image.float().mean() == pytest.approx(0.5, abs=0.05)
+    assert (lacks_caption & lacks_image).float().mean() == pytest.approx(0.125, abs=0.05)
+
+    assert torch.equal(batch["caption"][~lacks_caption], without_dropout["caption"][~lacks_caption])
+    assert torch.equal(batch["target"], without_dropout["target"])
 
 
-def test_noise_levels_are_distributed_as_diffusers_draws_them():
-    quantiles, marks = [Draws(seed).uniform("level") for seed in range(20_000)], torch.linspace(0.05, 0.95, 10)
-    for kind, scale in (("uniform", 1.0), ("logit_normal", 1.0), ("logit_normal", 1.7)):
-        ours = [noise_level(q, Diffusion(timesteps=kind, sigmoid_scale=scale), "", 0) for q in quantiles]
-        theirs = diffusers.training_utils.compute_density_for_timestep_sampling(
-            kind, 200_000, 0.0, scale, generator=torch.Generator().manual_seed(0)
-        )
-        torch.testing.assert_close(torch.tensor(ours).quantile(marks), theirs.quantile(marks), atol=0.01, rtol=0)
-    by_size = noise_level(0.5, Diffusion(resolution_shift=True), "uniform", 1024)
-    assert by_size == pytest.approx(1 / (1 + math.exp(-calculate_shift(1024))))
+@pytest.mark.parametrize(("distribution", "scale"), [("uniform", 1.0), ("logit_normal", 1.0), ("logit_normal", 1.7)])
+def test_noise_levels_are_distributed_as_diffusers_draws_them(distribution, scale):
+    objective = Diffusion(timesteps=distribution, sigmoid_scale=scale)
+    quantiles = [Draws(seed).uniform("level") for seed in range(20_000)]
+    levels = torch.tensor([noise_level(quantile, objective, "", tokens=0) for quantile in quantiles])
+
+    stock_levels = diffusers.training_utils.compute_density_for_timestep_sampling(
+        distribution, batch_size=200_000, logit_mean=0.0, logit_std=scale, generator=torch.Generator().manual_seed(0)
+    )
+    marks = torch.linspace(0.05, 0.95, 10)
+    torch.testing.assert_close(levels.quantile(marks), stock_levels.quantile(marks), atol=0.01, rtol=0)
+
+
+def test_the_shift_by_resolution_is_that_of_the_flux_pipeline():
+    median = noise_level(0.5, Diffusion(resolution_shift=True), "uniform", tokens=1024)
+    assert median == pytest.approx(1 / (1 + math.exp(-calculate_shift(1024))))
 
 
 @pytest.mark.parametrize(
@@ -146,8 +195,7 @@ def test_noise_levels_are_distributed_as_diffusers_draws_them():
     ],
 )
 def test_presets_have_the_published_size(family, preset, parameters):
-    spec = family_spec(family)
-    loaded = spec.load(spec.merge(spec.presets[preset], {}), "bf16")
+    loaded = load_preset(family, preset, "bf16")
     with torch.device("meta"):
         model = loaded.build()
     assert model.num_parameters() == parameters
@@ -155,28 +203,51 @@ def test_presets_have_the_published_size(family, preset, parameters):
 
 
 def test_hidreams_usual_lora_has_the_published_size():
-    spec = family_spec("hidream")
-    family = LoraFamily(spec.load(spec.merge(spec.presets["hidream-i1"], {}), "bf16"), LoraSettings(32, 32))
+    family = LoraFamily(load_preset("hidream", "hidream-i1", "bf16"), LoraSettings(32, 32))
     with torch.device("meta"):
-        assert (len(family.targets), family.build().num_parameters(only_trainable=True)) == (1072, 294_780_928)
+        model = family.build()
+    assert len(family.targets) == 1072
+    assert model.num_parameters(only_trainable=True) == 294_780_928
 
 
-@pytest.mark.parametrize("name", ["cogvideox", "hidream", "flux", "wan"])
-def test_spec_knows_the_keys_of_diffusers(name):
+#: The defaults of HiDream's class build no model, so its spec has the published model's values for these keys.
+HIDREAM_PUBLISHED = {
+    "patch_size": 2,
+    "in_channels": 16,
+    "caption_channels": [4096, 4096],
+    "axes_dims_rope": [64, 32, 32],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), [("cogvideox", {}), ("hidream", HIDREAM_PUBLISHED), ("flux", {}), ("wan", {})]
+)
+def test_a_spec_has_the_keys_and_the_defaults_of_diffusers(name, published):
     family = load_family(name)
-    stock = {key: value.default for key, value in inspect.signature(family.stock_class).parameters.items()}
-    assert stock.keys() == family.spec.defaults.keys()
-    assert name == "hidream" or json.loads(json.dumps(stock)) == family.spec.defaults
+    parameters = inspect.signature(family.stock_class).parameters
+    stock_defaults = {key: parameter.default for key, parameter in parameters.items()}
+    assert stock_defaults.keys() == family.spec.defaults.keys()
+
+    # JSON turns the signature's tuples into the lists that a config has.
+    assert json.loads(json.dumps(stock_defaults)) | published == family.spec.defaults
+
+
+def test_the_defaults_of_hidreams_class_build_no_model():
+    with torch.device("meta"), pytest.raises(TypeError):
+        diffusers.HiDreamImageTransformer2DModel()
 
 
 def test_the_posteriors_mean_may_take_the_place_of_a_draw():
-    family, samples = load_family("wan"), Latents("wan", 4, 4)[:]
-    certain = []
+    family = load_family("wan")
+    samples = Latents("wan", count=4, batch=4)[:]
+    without_deviation = []
     for sample in samples:
-        posterior = sample.values["latents"].clone()
-        posterior[1] = 0
-        certain.append(dataclasses.replace(sample, values={**sample.values, "latents": posterior}))
-    expected = family.make_batch(certain)["target"]
+        mean, deviation = sample.values["latents"]
+        posterior = torch.stack([mean, torch.zeros_like(deviation)])
+        without_deviation.append(with_values(sample, {"latents": posterior}))
+
+    expected = family.make_batch(without_deviation)["target"]
     assert not torch.equal(family.make_batch(samples)["target"], expected)
+
     family.objective = Diffusion(posterior="mean")
     assert torch.equal(family.make_batch(samples)["target"], expected)

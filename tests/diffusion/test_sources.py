@@ -1,4 +1,4 @@
-"""Where a diffusion model's weights may come from."""
+"""A diffusion model loads from folders, single files and the hub, and a source that is wrong is refused."""
 
 import fnmatch
 import shutil
@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.runs import train
-from tests.diffusion.pipelines import findings, write_media_job
+from tests.diffusion.pipelines import run_check, write_media_job
 from tests.jobs import column
 from xbackend.job.components import locate
 from xbackend.spec.registry import family_spec
@@ -18,34 +18,38 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
 def test_components_may_be_single_files_or_folders_of_their_own(xb, pipelines):
-    whole = pipelines("cogvideox-i2v")
+    complete = pipelines("cogvideox-i2v")
     write_media_job("cogvideox-i2v", pipelines)
-    train(xb, output="whole")
-    tensors = load_file(whole / "transformer" / WEIGHTS)
+    train(xb, output="complete")
+
+    tensors = load_file(complete / "transformer" / WEIGHTS)
     save_file({f"model.diffusion_model.{key}": value for key, value in tensors.items()}, "dit.safetensors")
-    shutil.copy(whole / "text_encoder/model.safetensors", "t5.safetensors")
-    shutil.copytree(whole / "vae", "my-vae")
-    shutil.copytree(whole, "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copy(complete / "text_encoder/model.safetensors", "t5.safetensors")
+    shutil.copytree(complete / "vae", "my-vae")
+    shutil.copytree(complete, "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+
     components = {"transformer": "dit.safetensors", "text_encoder": "t5.safetensors", "vae": f"my-vae/{WEIGHTS}"}
     write_media_job("cogvideox-i2v", pipelines, model={"source": "configs", "components": components})
     train(xb, "data.cache=second")
-    assert column("loss") == column("loss", "whole")
+    assert column("loss") == column("loss", "complete")
 
     # With no config at all, the transformer's follows from its tensors.
-    components = {"text_encoder": str(whole), "vae": "my-vae"}
+    components = {"text_encoder": str(complete), "vae": "my-vae"}
     model = {"source": "dit.safetensors", "components": components, "config": {"out_channels": 4, "in_channels": 8}}
     write_media_job("cogvideox-i2v", pipelines, model=model, data={"frames": 9})
     train(xb, output="alone")
-    assert column("loss", "alone") == column("loss", "whole")
+    assert column("loss", "alone") == column("loss", "complete")
 
 
 def test_a_hub_name_is_read_from_the_hubs_cache(xb, pipelines, monkeypatch):
-    repository, commit = Path("hub/models--acme--tiny").absolute(), "0" * 40
+    repository = Path("hub/models--acme--tiny").absolute()
+    commit = "0" * 40
     shutil.copytree(pipelines("cogvideox"), repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
     write_media_job("cogvideox", pipelines)
     train(xb, output="local")
     train(xb, "model.source=acme/tiny")
@@ -85,16 +89,18 @@ def test_what_would_silently_train_otherwise_is_refused(xb, pipelines):
         ("eval.path=media", "are trained on too"),
     ],
 )
-def test_xb_check_finds(xb, pipelines, setting, finding):
+def test_xb_check_reports_a_setting_that_does_not_fit_the_model(xb, pipelines, setting, finding):
     write_media_job("cogvideox", pipelines)
-    assert finding in "\n".join(findings(xb, setting.format(pipelines("hidream")))[1])
+    assert finding in run_check(xb, setting.format(pipelines("hidream"))).findings
 
 
 def test_only_an_adapter_is_warned_of_a_size_that_its_base_does_not_render(xb, pipelines):
-    """A whole model's export has its bounds raised."""
-    for tables, is_warned in (({}, False), ({"lora": {"rank": 2}}, True)):
-        write_media_job("cogvideox", pipelines, **tables)
-        assert ("refuses sizes above" in "\n".join(findings(xb, "data.sizes=48x64")[1])) == is_warned
+    # The export of a fully trained model has its bounds raised, so it needs no warning.
+    write_media_job("cogvideox", pipelines)
+    assert "refuses sizes above" not in run_check(xb, "data.sizes=48x64").findings
+
+    write_media_job("cogvideox", pipelines, lora={"rank": 2})
+    assert "refuses sizes above" in run_check(xb, "data.sizes=48x64").findings
 
 
 @pytest.mark.parametrize("name", ["transformer", "vae", "text_encoder"])
@@ -102,14 +108,17 @@ def test_a_missing_path_or_tensor_never_becomes_random_weights(xb, pipelines, na
     shutil.copytree(pipelines("cogvideox"), "model")
     write_media_job("cogvideox", pipelines, model={"source": "model"})
     assert "there is no" in train(xb, f"model.components.{name}=./typo", status=2).err
+
     (file,) = Path("model", name).glob("*.safetensors")
     tensors = load_file(file)
-    del tensors[lost := max(key for key in tensors if "norm" in key)]
+    lost = max(key for key in tensors if "norm" in key)
+    del tensors[lost]
     save_file(tensors, file, {"format": "pt"})
     assert f"no weights for {lost}" in train(xb, status=2).err
+
     file.unlink()
     assert name in train(xb, "data.cache=second", status=2).err
-    assert findings(xb)[0] == 1
+    assert run_check(xb).status == 1
 
 
 @pytest.mark.parametrize(
@@ -124,6 +133,7 @@ def test_another_trainers_checkpoint_is_refused_with_its_equivalent(xb, pipeline
     Path(file).parent.mkdir(parents=True, exist_ok=True)
     save_file({"videodit_blocks.0.norm1.weight": torch.ones(1)}, file)
     write_media_job("cogvideox", pipelines, model={"source": source})
+
     error = train(xb, status=2).err
     assert f"is a {trainer} checkpoint" in error
     assert equivalent in error
