@@ -5,11 +5,8 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from xbackend.job.diffusion_tables import DiffusionData, GenerationSettings, width_and_height
+from xbackend.job.diffusion_tables import DiffusionData, GenerationSettings, PixelSize, width_and_height
 from xbackend.spec.diffusion import DiffusionRules, Shape, TextEncoder
-
-#: A width and a height, in pixels.
-Size = tuple[int, int]
 
 #: Width over height. Cameras' and screens' own are among them, and up to 8:1 a crop to the nearest loses under 15%.
 _WIDE_RATIOS = (5 / 4, 4 / 3, 3 / 2, 16 / 9, 2, 12 / 5, 3, 4, 5, 6, 8)
@@ -19,7 +16,7 @@ _USUAL_RATIOS = (1, *_WIDE_RATIOS, *_TALL_RATIOS)
 _SAME_ASPECT_DISTANCE = 0.05
 
 
-def size_choices(data: DiffusionData, rules: DiffusionRules) -> list[list[Size]]:
+def size_choices(data: DiffusionData, rules: DiffusionRules) -> list[list[PixelSize]]:
     """Return a list of sizes for each resolution. A file is used once per list, at the size nearest its aspect.
 
     Where the job states no size at all, these are the largest sizes, and a small file gets a smaller one.
@@ -51,14 +48,13 @@ def sizes_follow_files(data: DiffusionData, rules: DiffusionRules) -> bool:
     return not (data.sizes or data.resolutions or data.aspect_ratios or rules.size_is_fixed)
 
 
-def sizes_within(area: float, rules: DiffusionRules) -> list[Size]:
+def sizes_within(area: float, rules: DiffusionRules) -> list[PixelSize]:
     """Return for each usual aspect ratio a size of at most `area` pixels that the model and its stock pipeline take."""
     step = rules.side_multiple
     largest_width, largest_height = rules.stock_bounds or (math.inf, math.inf)
 
-    def fits(size: Size) -> bool:
-        width, height = size
-        return width * height <= area and width <= largest_width and height <= largest_height
+    def fits(size: PixelSize) -> bool:
+        return size.width * size.height <= area and size.width <= largest_width and size.height <= largest_height
 
     sizes = []
     for ratio in _USUAL_RATIOS:
@@ -66,12 +62,13 @@ def sizes_within(area: float, rules: DiffusionRules) -> list[Size]:
         widths = _multiples_around(exact_width, step)
         heights = _multiples_around(exact_width / ratio, step)
 
-        fitting = list(filter(fits, itertools.product(widths, heights)))
+        candidates = itertools.starmap(PixelSize, itertools.product(widths, heights))
+        fitting = list(filter(fits, candidates))
         if fitting:
             distance_from_ratio = functools.partial(aspect_distance, (ratio, 1))
             sizes.append(min(fitting, key=distance_from_ratio))
 
-    single_token = (step, step)
+    single_token = PixelSize(step, step)
     return _distinct(sizes) or [single_token]
 
 
@@ -144,15 +141,14 @@ def sample_shape(settings: GenerationSettings, data: DiffusionData, rules: Diffu
     return Shape(frames=settings.frames or longest, height=height, width=width)
 
 
-def _default_sample_size(data: DiffusionData, rules: DiffusionRules, frames: int) -> Size:
+def _default_sample_size(data: DiffusionData, rules: DiffusionRules, frames: int) -> PixelSize:
     """Return the first stated size with so many frames, or the first resolution's squarest size, or the first size."""
     for shape in stated_shapes(data):
         if shape.frames == frames:
-            return shape.width, shape.height
+            return PixelSize(shape.width, shape.height)
 
-    def distance_from_square(size: Size) -> float:
-        width, height = size
-        return abs(math.log(width / height))
+    def distance_from_square(size: PixelSize) -> float:
+        return abs(math.log(size.width / size.height))
 
     sizes = size_choices(data, rules)[0]
     if data.resolutions or data.aspect_ratios:
@@ -160,14 +156,14 @@ def _default_sample_size(data: DiffusionData, rules: DiffusionRules, frames: int
     return sizes[0]
 
 
-def _default_sizes(rules: DiffusionRules) -> list[Size]:
+def _default_sizes(rules: DiffusionRules) -> list[PixelSize]:
     """Return the sizes for a job that states none. The model's native size comes first, and none has more pixels."""
     native = rules.native
-    native_sizes = [(native.width, native.height)]
+    native_sizes = [PixelSize(native.width, native.height)]
     if rules.size_is_fixed:
         return native_sizes
     if not rules.stock_bounds:
-        native_sizes.append((native.height, native.width))
+        native_sizes.append(PixelSize(width=native.height, height=native.width))
 
     # A native 832x480 stands for 16:9, and a second bucket right beside it would only split such files.
     sizes = list(native_sizes)
@@ -178,12 +174,12 @@ def _default_sizes(rules: DiffusionRules) -> list[Size]:
     return _distinct(sizes)
 
 
-def _nearest_size(area: int, ratio: float, rules: DiffusionRules) -> Size:
+def _nearest_size(area: int, ratio: float, rules: DiffusionRules) -> PixelSize:
     """Return the size of about `area` pixels and the aspect `ratio`, with each side rounded to what the model takes."""
     step = rules.side_multiple
     width = math.sqrt(area * ratio)
     height = area / width
-    return max(round(width / step), 1) * step, max(round(height / step), 1) * step
+    return PixelSize(width=max(round(width / step), 1) * step, height=max(round(height / step), 1) * step)
 
 
 def _multiples_around(side: float, step: int) -> list[int]:
@@ -193,5 +189,5 @@ def _multiples_around(side: float, step: int) -> list[int]:
     return [above, below]
 
 
-def _distinct(sizes: Iterable[Size]) -> list[Size]:
+def _distinct(sizes: Iterable[PixelSize]) -> list[PixelSize]:
     return list(dict.fromkeys(sizes))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from xbackend.data.media.probe import Probe
 from xbackend.data.media.rows import FrameSpan, Row
 from xbackend.job.diffusion_shapes import (
-    Size,
     aspect_distance,
     frame_choices,
     frame_rate,
@@ -16,6 +15,7 @@ from xbackend.job.diffusion_shapes import (
     sizes_within,
     stated_shapes,
 )
+from xbackend.job.diffusion_tables import PixelSize
 from xbackend.job.schema import Data
 from xbackend.spec.diffusion import DiffusionRules, Shape
 
@@ -256,12 +256,11 @@ class Buckets:
 
         return min(candidates, key=misfit)
 
-    def _choose_size(self, probe: Probe, full_sizes: list[Size]) -> Size:
+    def _choose_size(self, probe: Probe, full_sizes: list[PixelSize]) -> PixelSize:
         """Return the size that is nearest in aspect, at the highest resolution that hardly enlarges the file."""
 
-        def misfit(size: Size) -> tuple[float, float]:
-            width, height = size
-            area_ratio = width * height / (probe.width * probe.height)
+        def misfit(size: PixelSize) -> tuple[float, float]:
+            area_ratio = size.width * size.height / (probe.width * probe.height)
             return aspect_distance(size, (probe.width, probe.height)), abs(math.log(area_ratio))
 
         for sizes in (full_sizes, *self._sizes_for_small_files):
@@ -271,13 +270,12 @@ class Buckets:
         return nearest
 
 
-def enlargement(size: Size, probe: Probe) -> float:
+def enlargement(size: PixelSize, probe: Probe) -> float:
     """Return the factor by which a file's sides are scaled to cover `size`."""
-    width, height = size
-    return max(width / probe.width, height / probe.height)
+    return max(size.width / probe.width, size.height / probe.height)
 
 
-def _halved_resolutions(rules: DiffusionRules) -> list[list[Size]]:
+def _halved_resolutions(rules: DiffusionRules) -> list[list[PixelSize]]:
     """Return the sizes of half the model's native area, then those of a quarter, and so on down to a single token."""
     resolutions = []
     area = rules.native.width * rules.native.height / 2

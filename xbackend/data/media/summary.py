@@ -9,7 +9,7 @@ from xbackend.data.media.buckets import Example, enlargement
 from xbackend.data.media.order import bucket_figures
 from xbackend.data.media.rows import Row, Tally
 from xbackend.job.diffusion_shapes import aspect_distance
-from xbackend.job.diffusion_tables import LastBatch
+from xbackend.job.diffusion_tables import LastBatch, PixelSize
 from xbackend.job.schema import Data, Job
 from xbackend.spec.diffusion import DiffusionRules
 
@@ -116,7 +116,7 @@ class Survey:
         notes = Tally()
         for example in self.train:
             clip = example.clip
-            size = (clip.shape.width, clip.shape.height)
+            size = PixelSize(clip.shape.width, clip.shape.height)
             if enlargement(size, clip.probe) > _MOST_SILENT_ENLARGEMENT:
                 notes.add(_ENLARGED, clip.file)
 
