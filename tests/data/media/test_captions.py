@@ -33,6 +33,7 @@ from xbackend.job.schema import Data
         '{"id": "x", "choices": [{"message": {"role": "assistant", "content": "<think>Hm.</think>a cat"}}]}',
         '{"model": "llava", "response": "a cat", "done": true}',
         "b'a cat'",
+        "\x1b[?25l\x1b[32ma cat\x1b[0m",
         "a.png\ta cat",
     ],
     ids=lambda content: ascii(content)[:40],
@@ -109,6 +110,8 @@ def test_a_doubtful_caption_is_trained_as_written_with_a_warning(content, warnin
         "old/b.png: a dog\nold/a.png a cat\nold/gone.png a bird",
         "b|a dog\na|a cat",
         "b: a dog\na: a cat",
+        "caption\timage\na dog\tb.png\na cat\ta.png",
+        "a dog,b.png\na cat,a.png",
         '{"file": "b.png", "caption": "a dog"}\n{"file": "a.png", "caption": "a cat"}',
     ],
 )

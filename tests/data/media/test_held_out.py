@@ -38,6 +38,7 @@ from xbackend.job.schema import Data
         {"metadata.csv": "path\nimages/a.png\nimages/b.png", "test.txt": "b.png"},
         {"metadata.csv": "path,subset\nimages/a.png,train\nimages/b.png,test"},
         {"metadata.csv": "path,is_train\nimages/a.png,1\nimages/b.png,0"},
+        {"metadata.csv": "path,is_train\nimages/a.png,1.00E+00\nimages/b.png,0.00E+00"},
         {"metadata.csv": "path,isValid\nimages/a.png,False\nimages/b.png,True"},
     ],
     ids=lambda texts: ascii(texts)[:60],

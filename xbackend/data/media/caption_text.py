@@ -54,6 +54,9 @@ _WRAPPERS = (
     re.compile(r"(?:<s>)?(.*)(?:</s>|<\|(?:im_end|eot_id|endoftext|end)\|>|<end_of_turn>)", re.DOTALL),
 )
 
+#: A captioner that was run in a terminal leaves these, for colours and the cursor, in its redirected output.
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[@-~]")
+
 #: The Stable Diffusion web UI saves the prompt, then the negative prompt, then a line of settings.
 _GENERATION_SETTINGS = re.compile(r"^(?:Negative prompt:|Steps: \d+, (?:Sampler|CFG scale|Seed): )", re.MULTILINE)
 _ADAPTER_TAG = re.compile(r",? *<(?:lora|lyco|hypernet):[^<>]*>")
@@ -127,6 +130,9 @@ def captions_of_record(record: object) -> tuple[str, ...]:
 
 def _unwrap(text: str) -> str:
     """Remove one layer of what a tool wrote around a caption, if there is one."""
+    if _TERMINAL_CODE.search(text):
+        return _TERMINAL_CODE.sub("", text).strip()
+
     settings = _GENERATION_SETTINGS.search(text)
     if settings:
         prompt = text[: settings.start()]

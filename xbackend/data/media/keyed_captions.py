@@ -19,9 +19,11 @@ KOHYA_METADATA = ("meta_lat.json", "meta_clean.json", "meta_cap_dd.json", "meta_
 _NAME_THEN_CAPTION = re.compile(
     rf'"?(?P<name>[^\t|"]+?{MEDIA_ENDING_PATTERN})"?(?:#\d+)?(?:\s*[\t,;|:]|\s)(?P<text>.*)', re.I
 )
+_CAPTION_THEN_NAME = re.compile(rf'(?P<text>.+)[\t,;|] ?"?(?P<name>[^\t,;|"]+{MEDIA_ENDING_PATTERN})"?', re.IGNORECASE)
 _STEM_THEN_CAPTION = re.compile(r"(?P<name>[^\t|:]+)[\t|:](?P<text>.*)")
 _JSON_WITH_NAME = re.compile(rf'(?P<text>\{{.*"(?P<name>[^"]+{MEDIA_ENDING_PATTERN})".*\}})', re.IGNORECASE)
-_HEADER = re.compile(r'[\w "]+[\t,;|] ?"?(?:text|captions?|prompts?|comment|description)"?', re.IGNORECASE)
+_CAPTION_COLUMN = r'"?(?:text|captions?|prompts?|comment|description)"?'
+_HEADER = re.compile(rf'[\w "]+[\t,;|] ?{_CAPTION_COLUMN}|{_CAPTION_COLUMN}[\t,;|] ?"?\w+"?', re.IGNORECASE)
 _CLASS_NUMBER = re.compile(r"-?\d+")
 
 
@@ -50,14 +52,16 @@ def split_names_and_captions(lines: Sequence[Line]) -> list[KeyedLine] | None:
 
 
 def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) -> dict[str, list[str]] | None:
-    """Return the captions of each of `files`, or None if the lines of `source` do not begin with their names."""
+    """Return the captions of each of `files`, or None if the lines of `source` do not have their names."""
     index = MediaIndex(Path(), map(Path, files))
     captions: dict[str, list[str]] = defaultdict(list)
     lines_without_name = []
     has_full_names = False
 
     for number, line in _without_header(lines):
-        keyed = _JSON_WITH_NAME.fullmatch(line) or _NAME_THEN_CAPTION.fullmatch(line)
+        keyed = (
+            _JSON_WITH_NAME.fullmatch(line) or _NAME_THEN_CAPTION.fullmatch(line) or _CAPTION_THEN_NAME.fullmatch(line)
+        )
         has_full_name = keyed is not None
         keyed = keyed or _STEM_THEN_CAPTION.fullmatch(line)
         if not keyed:

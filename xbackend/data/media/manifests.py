@@ -30,7 +30,7 @@ _CAPTION_PATH_KEYS = ("caption_path", "caption_file", "text_path", "text_file", 
 _SPLIT_KEY = re.compile(r"(?:\w+_)?split(?:_name)?|set|subset|partition|phase|fold")
 #: A column of truth values, such as `is_train`.
 _SPLIT_FLAG_KEY = re.compile(r"(?:is_?|for_|in_)?(?P<split>\w+?)(?:_image|_img)?")
-_TRUTH_VALUES = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
+_TRUTH_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 #: Inside a caption, this is the next row of a CSV file, which an open quote has swallowed.
 _SWALLOWED_ROW = re.compile(rf"\n(?P<file>[^\n,;]+{MEDIA_ENDING_PATTERN})[,;\t|]", re.IGNORECASE)
@@ -169,7 +169,7 @@ class ManifestReader:
                 continue
 
             flagged_split = _split_of_flag(key)
-            is_set = _TRUTH_VALUES.get(str(value).lower()) if flagged_split else None
+            is_set = _read_truth_value(value) if flagged_split else None
             if is_set is not None:
                 columns[key] = not is_set if flagged_split == TRAIN else is_set
         return columns
@@ -219,3 +219,13 @@ def _split_of_flag(key: str) -> str | None:
     if not flag or key == "valid":
         return None
     return plain_split(flag["split"])
+
+
+def _read_truth_value(value: object) -> bool | None:
+    """Return what a word such as `yes`, or 0 or 1 in any spelling, stands for, and None for any other value."""
+    text = str(value).lower()
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        return _TRUTH_WORDS.get(text)
+    return bool(number) if number in (0, 1) else None
