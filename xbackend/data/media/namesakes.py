@@ -50,7 +50,7 @@ class NamesakeFilter:
             if row.caption_match is not CaptionMatch.BY_NAME and file not in left_out:
                 files_by_stem[without_ending(file)].append(file)
 
-        problems = {}
+        problems: dict[str, str] = {}
         for namesakes in files_by_stem.values():
             if len(namesakes) == 1:
                 continue
@@ -148,7 +148,7 @@ class NamesakeFilter:
             for file in stills:
                 self._log.doubts.add(_STILL_OF_VIDEO, file)
 
-        problems = {}
+        problems: dict[str, str] = {}
         for rivals in (stills, videos):
             if len(rivals) > 1:
                 names = [os.path.basename(file) for file in rivals]

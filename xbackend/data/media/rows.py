@@ -90,7 +90,7 @@ class Tally:
             self._files_by_message[message] = {file: None for file in counted if file not in files}
 
     def message_by_file(self) -> dict[str, str]:
-        messages = {}
+        messages: dict[str, str] = {}
         for message, files in self._files_by_message.items():
             messages |= dict.fromkeys(files, message.replace("{}", "files", 1))
         return messages

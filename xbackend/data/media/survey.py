@@ -146,7 +146,7 @@ class _Surveyor:
 
     def _probe(self, rows: Sequence[Row]) -> dict[str, Probe]:
         """Decode every file that `rows` need, or recall what an earlier command found."""
-        files = []
+        files: list[str] = []
         for row in rows:
             if not row.problem:
                 files += filter(None, (row.file, self._needed_image(row)))
