@@ -208,21 +208,21 @@ def test_a_perfect_model_generates_its_clip_from_the_history_that_it_was_trained
     values = sample.values | {"latents": torch.stack([clip, torch.zeros_like(clip)])}
 
     # At a level near 0, a training batch holds the end of its stage. Twelve seeds reach every frame.
-    stage_ends = {}
+    trained_endpoints = {}
     for seed in range(12):
         for stage in range(3):
             batch = family.make_batch([dataclasses.replace(sample, values=values, level=1e-9, seed=seed, part=stage)])
-            stage_ends[stage, noisy_frame_of(batch)] = batch["noisy"]
+            trained_endpoints[stage, noisy_frame_of(batch)] = batch["noisy"]
 
     def predict_perfectly(batch, shape):
         """Aim straight at the end of the stage, after checking that the history is the one that training had."""
         stage = SCHEDULE[stage_of(batch)]
-        stage_end = stage_ends[stage_of(batch), noisy_frame_of(batch)]
+        endpoint = trained_endpoints[stage_of(batch), noisy_frame_of(batch)]
         history = slice(batch["last"][0].start)
-        torch.testing.assert_close(batch["noisy"][:, history], stage_end[:, history], atol=1e-4, rtol=0)
+        torch.testing.assert_close(batch["noisy"][:, history], endpoint[:, history], atol=1e-4, rtol=0)
 
         share_left = (timestep_of(batch) - stage.last_timestep) / (stage.first_timestep - stage.last_timestep)
-        return (batch["noisy"] - stage_end) / share_left
+        return (batch["noisy"] - endpoint) / share_left
 
     text = {name: values[name] for name in SPEC.text_encoders}
     _, _, height, width = clip.shape

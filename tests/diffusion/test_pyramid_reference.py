@@ -112,10 +112,10 @@ def test_the_stages_are_upstreams():
         training_timesteps = [stage.timestep(sigma) for sigma in upstream["train_sigmas"]]
         assert training_timesteps == pytest.approx(upstream["train_timesteps"], abs=1e-4)
 
-        sampling_sigmas = sampling_places(5)
-        sampling_timesteps = [stage.timestep(sigma) for sigma in sampling_sigmas[:-1]]
-        assert sampling_sigmas == pytest.approx(upstream["inference_sigmas"], abs=1e-6)
-        assert sampling_timesteps == pytest.approx(upstream["inference_timesteps"], abs=1e-4)
+        inference_sigmas = sampling_places(5)
+        inference_timesteps = [stage.timestep(sigma) for sigma in inference_sigmas[:-1]]
+        assert inference_sigmas == pytest.approx(upstream["inference_sigmas"], abs=1e-6)
+        assert inference_timesteps == pytest.approx(upstream["inference_timesteps"], abs=1e-4)
 
 
 def tensor_shapes(model):

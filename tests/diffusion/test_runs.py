@@ -177,11 +177,11 @@ def test_a_run_passes_from_engine_to_engine(xb, pipelines, name, lora):
     for key in ("step", "loss", "grad_norm"):
         assert column(key) == pytest.approx(column(key, "straight"), rel=1e-4)
 
+    # The checkpoints have the weights, their average and the optimizer's state.
     tensors = stored()
     for key, expected in stored("straight").items():
-        error = (tensors[key] - expected).float().norm()
-        if error > 1e-3 * expected.float().norm():
-            print("DIFF", name, key, error.item(), expected.norm().item())
+        error = tensors[key] - expected
+        assert error.float().norm() <= 1e-3 * expected.float().norm(), key
 
 
 def test_a_run_resumes_bit_for_bit_with_its_noise_and_average(xb, pipelines):

@@ -27,12 +27,8 @@ from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.ranks import RankInfo
 from xbackend.seeds import derive_seed
-from xbackend.spec.diffusion import VAE, Shape
+from xbackend.spec.diffusion import VAE, LogNormal, Shape
 from xbackend.spec.registry import backend_spec
-
-#: The noise that `diffusion.image_noise_draws` adds to a first frame has a strength whose logarithm is normal.
-_LOG_NOISE_STRENGTH_MEAN = -3
-_LOG_NOISE_STRENGTH_DEVIATION = 0.5
 
 
 class _VaeInput(NamedTuple):
@@ -42,16 +38,19 @@ class _VaeInput(NamedTuple):
     is_stack: bool
 
 
-def pixels_of(clip: Clip, noised_copies: int | None = None) -> Tensor:
-    """Return a clip as (copies, frames, 3, height, width), from -1 to 1: one clean copy, or else `noised_copies`."""
+def pixels_of(clip: Clip, noised_copies: int | None = None, strength: LogNormal | None = None) -> Tensor:
+    """Return a clip as (copies, frames, 3, height, width), from -1 to 1.
+
+    That is one clean copy, or else `noised_copies`, each with noise of a strength that is drawn from `strength`.
+    """
     frames = torch.from_numpy(read_clip(clip)).permute(0, 3, 1, 2)
     pixels = frames[None].float().div_(127.5).sub_(1)
-    if not noised_copies:
+    if not noised_copies or strength is None:
         return pixels
 
     draws = Draws(derive_seed(repr(clip.content)))
     normal = draws.normal("strength", (noised_copies, 1, 1, 1, 1))
-    strengths = (normal * _LOG_NOISE_STRENGTH_DEVIATION + _LOG_NOISE_STRENGTH_MEAN).exp()
+    strengths = (normal * strength.log_std + strength.log_mean).exp()
     noise = draws.normal("pixels", (noised_copies, *pixels.shape[1:]))
     return pixels + strengths * noise
 
@@ -101,7 +100,7 @@ class _Encoders:
         batches = []
         for requests in requests_by_shape.values():
             batches += incomplete_batches(requests, self._job.prepare.batch_size)
-        fill_cache("encoding latents", batches, read_input=_read_vae_input, load_encoder=self._load_vae)
+        fill_cache("encoding latents", batches, read_input=self._read_vae_input, load_encoder=self._load_vae)
 
         if self._job.prepare.vae_tiling is None:
             self._report_tiled_buckets(list(requests_by_shape))
@@ -124,6 +123,10 @@ class _Encoders:
             return embeddings.unbind()
 
         return embed
+
+    def _read_vae_input(self, request: LatentsRequest) -> _VaeInput:
+        pixels = pixels_of(request.clip, request.noised_copies, self._family.rules.image_noise)
+        return _VaeInput(pixels, is_stack=request.noised_copies is not None)
 
     def _load_vae(self) -> Encode[_VaeInput]:
         """Load the VAE, and return a function that encodes a batch of clips with it."""
@@ -178,8 +181,3 @@ class _Encoders:
                     f"latents of {shape} are encoded in tiles, since whole frames did not fit the device. Tiles change "
                     "them a little: on a larger device, set prepare.vae_tiling = false"
                 )
-
-
-def _read_vae_input(request: LatentsRequest) -> _VaeInput:
-    pixels = pixels_of(request.clip, request.noised_copies)
-    return _VaeInput(pixels, is_stack=request.noised_copies is not None)

@@ -72,11 +72,7 @@ class DiffusionFamily(Family):
 
     def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         """Return the shape that `embed` gives one caption, by text encoder. The default is one state per token."""
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(self.spec.text_encoders, (tokens, self.rules.text_width))
-        for name, encoder in self.spec.text_encoders.items():
-            if encoder.stock_class.startswith("CLIP"):
-                shapes[name] = (self.config["pooled_projection_dim"],)
-        return shapes
+        return dict.fromkeys(self.spec.text_encoders, (tokens, self.rules.text_width))
 
     @abstractmethod
     def encode(self, vae: StockVae, pixels: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def run_within_host_memory(
 
     `pixel_count` covers all frames. As many as `processes` on this host may do the same, and take turns if they must.
     """
-    if inputs.device.type != "cpu" or vae.use_tiling:
+    if not inputs.is_cpu or vae.use_tiling:
         return run(inputs)
 
     # A crude upper bound spares small inputs the slower estimate.

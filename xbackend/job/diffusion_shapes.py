@@ -121,9 +121,11 @@ def frame_rate(data: DiffusionData, rules: DiffusionRules) -> float | None:
 
 def encoder_tokens(data: DiffusionData, encoder: TextEncoder, caption_tokens: int) -> int:
     """Return the length of captions for one text encoder: its own, if the job sets one, or else `caption_tokens`."""
-    if data.llama_tokens and encoder.stock_class.startswith("Llama"):
-        return data.llama_tokens
-    return caption_tokens
+    if encoder.length_key is None:
+        return caption_tokens
+
+    own_length: int | None = getattr(data, encoder.length_key)
+    return own_length or caption_tokens
 
 
 def sample_rate(settings: GenerationSettings, data: DiffusionData, rules: DiffusionRules) -> float:
