@@ -64,6 +64,12 @@ def test_a_list_holds_out_only_the_nearest_file_of_a_name():
     assert list(trained_files()) == ["dogs/1.png", "train/2.png"]
 
 
+def test_a_list_may_hold_out_a_name_with_commas_and_brackets():
+    write_photos("a.png", "cat, asleep [x1].png")
+    write_texts({"test.txt": "cat, asleep [x1].png"})
+    assert list(trained_files()) == ["a.png"]
+
+
 def test_captions_and_prompts_named_like_a_split_hold_nothing_out():
     write_photos("cat.png", "test.png")
     write_texts({"test.txt": "cat", "val.txt": "cat on a mat\ncat, sitting\na dog"})

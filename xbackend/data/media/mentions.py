@@ -99,6 +99,7 @@ class MediaIndex:
 
     @functools.cached_property
     def _files_by_tail(self) -> dict[tuple[str, ...], list[Path]]:
+        """The index that has `cats/a.png` under ("cats", "a.png"), ("cats", "a"), ("a.png",) and ("a",)."""
         index = defaultdict(list)
         for file in self._files:
             *folders, name = self._parts(file)
@@ -109,6 +110,7 @@ class MediaIndex:
 
     @functools.cached_property
     def _files_by_folder_tail(self) -> dict[tuple[str, ...], list[Path]]:
+        """The index that has `clips/bear/0.png` under ("clips", "bear") and ("bear",)."""
         index = defaultdict(list)
         for file in self._files:
             folders = self._parts(file)[:-1]
@@ -117,6 +119,7 @@ class MediaIndex:
         return index
 
     def _parts(self, file: Path) -> tuple[str, ...]:
+        """Return the case-folded names on the way from the root to `file`."""
         return tuple(map(fold_case, file.parts[len(self._root.parts) :]))
 
 
@@ -216,11 +219,13 @@ def _object_candidates(record: dict[str, object], split: str | None, *, are_keys
             yield _Candidate(key, _split_of_field(value) or _split_of_object(value) or split)
 
         if isinstance(value, str):
-            if value.lower().endswith(MEDIA_ENDINGS) or (_NAME_KEY.search(key) and not are_keys_names):
+            is_name_field = not are_keys_names and _NAME_KEY.search(key) is not None
+            if is_name_field or value.lower().endswith(MEDIA_ENDINGS):
                 yield _Candidate(value, split)
         elif split_of_key:
             yield from _json_candidates(value, split_of_key)
         else:
+            # In a list of tags or classes, only a text with a media ending can be a file.
             is_list_of_words = isinstance(value, list) and not _NAME_KEY.search(key)
             for candidate in _json_candidates(value, split, are_keys_names=False):
                 if not is_list_of_words or candidate.name.lower().endswith(MEDIA_ENDINGS):
@@ -250,6 +255,10 @@ def _line_candidates(text: str) -> Iterator[_Candidate]:
         if len(fields) == 1 and fields[0] != line.strip() and _split_of_field(fields[0]):
             section = _split_of_field(fields[0])
             continue
+
+        # In a plain list, a name may have the characters that separate the fields of a table.
+        if len(fields) > 1 and line.rstrip().lower().endswith(MEDIA_ENDINGS):
+            yield _Candidate(line.strip(), section)
 
         names = []
         other_fields = []
