@@ -11,13 +11,18 @@ from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
 from tests.checkpoint import published
 from tests.checkpoint.published import read_json, write_json
 from tests.checkpoint.runs import stored, train
-from tests.checkpoint.test_side_files import contents
 from tests.diffusion.outputs import (
     assert_sample_shows,
     samples_as_arrays,  # noqa: F401
     write_samples_as_arrays,
 )
 from tests.diffusion.pipelines import SAMPLE_SETTINGS, generate, load_pipeline, write_media_job
+
+
+def read_files(folder):
+    """Return the bytes of every file below `folder`, by its path from there."""
+    files = filter(Path.is_file, Path(folder).rglob("*"))
+    return {file.relative_to(folder): file.read_bytes() for file in files}
 
 
 def add_files_of_published_pipelines(folder):
@@ -46,7 +51,7 @@ def test_a_pipeline_keeps_its_sources_tokenizer_encoders_and_licence(xb, pipelin
 
     assert xb("export", "run", "out").status == 0
     for name in ("tokenizer", "text_encoder", "tokenizer_2", "image_encoder"):
-        assert contents(f"out/{name}") == contents(f"source/{name}")
+        assert read_files(f"out/{name}") == read_files(f"source/{name}")
     assert read_json("out/model_index.json") == read_json("source/model_index.json")
     assert Path("out/LICENSE").read_text() == "Terms."
     assert load_pipeline("out").image_encoder is not None
@@ -64,7 +69,7 @@ def test_components_from_places_of_their_own_are_written_as_both_versions_of_tra
     train(xb)
 
     assert xb("export", "run", "out").status == 0
-    assert contents("out/tokenizer_4") == contents("tokenizer")
+    assert read_files("out/tokenizer_4") == read_files("tokenizer")
     assert read_json("out/model_index.json")["tokenizer_4"] == ["transformers", "PreTrainedTokenizerFast"]
     assert read_json("out/text_encoder_4/config.json")["rope_theta"] == 500000.0
     assert load_pipeline("out").text_encoder_4.config.rope_parameters["rope_theta"] == 500000.0
