@@ -1,6 +1,8 @@
 """Reading which split a name speaks of: `test`, `valData`, `c4-train.00001`, `split=dev` or `测试集`."""
 
+import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 TRAIN = "training"
@@ -32,6 +34,8 @@ _UNSPACED_WORD = re.compile("|".join(word for word in _KNOWN_WORDS if not word.i
 _CAMEL_CASE_BOUNDARY = re.compile("(?<=[a-z])(?=[A-Z])")
 _HELD_OUT_AS_TWO_WORDS = re.compile(r"(h[eo]ld)[-_ ]out")
 _LETTERS = re.compile(r"[^\W\d_]+")
+#: A longer cell of a table is not taken apart, since it is no name of a split.
+_LONGEST_SPLIT_NAME = 24
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,32 @@ def plain_split(name: str) -> str | None:
     if parsed.other_words:
         return None
     return parsed.split
+
+
+def split_of_cell(value: object) -> str | None:
+    """Return the split that a value in a table names, if the value is a short text that says nothing else."""
+    if not isinstance(value, str) or len(value) > _LONGEST_SPLIT_NAME:
+        return None
+    return _cached_plain_split(value)
+
+
+_cached_plain_split = functools.lru_cache(maxsize=1024)(plain_split)
+
+
+def is_column_of_splits(values: Iterable[object]) -> bool:
+    """Whether a column gives rows to splits, whatever the column is called.
+
+    That is so if every value names a split, and both training and held-out ones occur. Empty cells do not count.
+    """
+    splits = set()
+    for value in values:
+        if value is None or value == "":
+            continue
+        split = split_of_cell(value)
+        if split is None:
+            return False
+        splits.add(split)
+    return TRAIN in splits and len(splits) > 1
 
 
 def _words_of(name: str) -> list[str]:
