@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 from torch.distributed.device_mesh import DeviceMesh
 
 # torch documents dispatch modes as an extension point, but exports their base class from no public module.
@@ -113,9 +114,9 @@ def all_process_groups() -> Iterable[dist.ProcessGroup]:
     return dist.distributed_c10d._world.pg_map
 
 
-def default_store() -> dist.Store:
+def default_store() -> Store:
     """Return the key-value store through which the ranks made their rendezvous. torch offers no public getter."""
-    store: dist.Store = dist.distributed_c10d._get_default_store()
+    store: Store = dist.distributed_c10d._get_default_store()
     return store
 
 
