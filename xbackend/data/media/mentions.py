@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.media.formats import MEDIA_ENDING_PATTERN, MEDIA_ENDINGS
+from xbackend.data.media.formats import MEDIA_ENDINGS
 from xbackend.data.media.paths import fold_case, without_ending
 from xbackend.data.media.tables import parquet_records, read_text
-from xbackend.data.split_names import plain_split
+from xbackend.data.split_names import plain_split, split_of_cell
 from xbackend.errors import InputError
 
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
@@ -22,10 +22,8 @@ TABLE_ENDINGS = (*_JSON_ENDINGS, ".txt", ".lst", ".list", ".csv", ".tsv", ".yaml
 _LARGEST_TABLE_BYTES = 64 << 20
 _EXCERPT_BYTES = 1 << 20
 _EXCERPT_ROWS = 1000
-_LONGEST_SPLIT_NAME = 24
 
 _FIELD_SEPARATOR = re.compile(r"""[\t,;|"\[\]{}]|: |:$|^\s*- """)
-_LEADING_FILE_NAME = re.compile(rf".+?{MEDIA_ENDING_PATTERN}(?=$|[\s#:'])", re.IGNORECASE)
 #: In a list of a classification data set, numbers follow each name, as in `2008_000008 -1`.
 _TRAILING_NUMBERS = re.compile(r"(?<=\S)(?: +-?[\d.]+)+$")
 #: A JSON value under such a key may be a file's name without its ending.
@@ -51,11 +49,15 @@ class _Candidate:
 
 
 class MediaIndex:
-    """The images and videos below a folder, looked up by any tail of their paths, with or without the ending."""
+    """The images and videos below a folder, looked up by any tail of their paths, with or without the ending.
 
-    def __init__(self, root: Path, files: Iterable[Path]) -> None:
+    A text corpus passes the `endings` of its own files, in small letters.
+    """
+
+    def __init__(self, root: Path, files: Iterable[Path], endings: tuple[str, ...] = MEDIA_ENDINGS) -> None:
+        self.endings = endings
         self._root = root
-        self._files = [file for file in files if file.suffix.lower() in MEDIA_ENDINGS]
+        self._files = [file for file in files if file.suffix.lower() in endings]
 
     def is_sidecar(self, path: Path) -> bool:
         """Return whether `path` goes with a single image or video, as `cat.txt` or `cat.info.json` with `cat.mp4`."""
@@ -128,9 +130,9 @@ def read_mentions(table: Path, index: MediaIndex, *, finds_folders: bool = False
     full_names = []
     bare_names = []
     bare_candidate_count = 0
-    for candidate in _candidates(table):
+    for candidate in _candidates(table, index.endings):
         files = index.find(candidate.name, near=table, finds_folders=finds_folders)
-        has_ending = candidate.name.lower().endswith(MEDIA_ENDINGS)
+        has_ending = candidate.name.lower().endswith(index.endings)
         if not has_ending:
             bare_candidate_count += 1
         if files and has_ending:
@@ -146,7 +148,7 @@ def read_mentions(table: Path, index: MediaIndex, *, finds_folders: bool = False
     return bare_names if is_list_of_names else []
 
 
-def _candidates(table: Path) -> Iterator[_Candidate]:
+def _candidates(table: Path, endings: tuple[str, ...]) -> Iterator[_Candidate]:
     """Yield every text in `table` that stands where a file's name could."""
     if not table.is_file() or not os.access(table, os.R_OK):
         return
@@ -154,15 +156,15 @@ def _candidates(table: Path) -> Iterator[_Candidate]:
     ending = table.suffix.lower()
     is_large = table.stat().st_size > _LARGEST_TABLE_BYTES
     if ending == ".parquet":
-        yield from _parquet_candidates(table, is_large=is_large)
+        yield from _parquet_candidates(table, endings, is_large=is_large)
         return
 
     text = _text_of(table, is_large=is_large)
     documents = _json_documents(text) if ending in _JSON_ENDINGS else None
     if documents is None:
-        yield from _line_candidates(text)
+        yield from _line_candidates(text, endings)
     else:
-        yield from _json_candidates(documents, split=None)
+        yield from _json_candidates(documents, endings, split=None)
 
 
 def _text_of(table: Path, *, is_large: bool) -> str:
@@ -176,10 +178,10 @@ def _text_of(table: Path, *, is_large: bool) -> str:
         return os.fsdecode(table.read_bytes())
 
 
-def _parquet_candidates(table: Path, *, is_large: bool) -> Iterator[_Candidate]:
+def _parquet_candidates(table: Path, endings: tuple[str, ...], *, is_large: bool) -> Iterator[_Candidate]:
     try:
         for number, values in parquet_records(table):
-            yield from _json_candidates(dict(values), split=None, are_keys_names=False)
+            yield from _json_candidates(dict(values), endings, split=None, are_keys_names=False)
             if is_large and number > _EXCERPT_ROWS:
                 return
     except InputError:
@@ -198,7 +200,9 @@ def _json_documents(text: str) -> object:
         return None
 
 
-def _json_candidates(value: object, split: str | None, *, are_keys_names: bool = True) -> Iterator[_Candidate]:
+def _json_candidates(
+    value: object, endings: tuple[str, ...], split: str | None, *, are_keys_names: bool = True
+) -> Iterator[_Candidate]:
     """Yield the candidates in a JSON value that belongs to `split`. Only the keys at the top may be names of files."""
     if isinstance(value, str):
         yield _Candidate(value, split)
@@ -206,29 +210,31 @@ def _json_candidates(value: object, split: str | None, *, are_keys_names: bool =
         for entry in value:
             if split and isinstance(entry, int):
                 yield _Candidate(str(entry), split)
-            yield from _json_candidates(entry, split, are_keys_names=False)
+            yield from _json_candidates(entry, endings, split, are_keys_names=False)
     elif isinstance(value, dict):
-        yield from _object_candidates(value, _split_of_object(value) or split, are_keys_names=are_keys_names)
+        yield from _object_candidates(value, endings, _split_of_object(value) or split, are_keys_names=are_keys_names)
 
 
-def _object_candidates(record: dict[str, object], split: str | None, *, are_keys_names: bool) -> Iterator[_Candidate]:
+def _object_candidates(
+    record: dict[str, object], endings: tuple[str, ...], split: str | None, *, are_keys_names: bool
+) -> Iterator[_Candidate]:
     """Yield the candidates in a JSON object, which is a record, a map from files, or a map from splits."""
     for key, value in record.items():
-        split_of_key = _split_of_field(key)
+        split_of_key = split_of_cell(key)
         if are_keys_names and not split_of_key:
-            yield _Candidate(key, _split_of_field(value) or _split_of_object(value) or split)
+            yield _Candidate(key, split_of_cell(value) or _split_of_object(value) or split)
 
         if isinstance(value, str):
             is_name_field = not are_keys_names and _NAME_KEY.search(key) is not None
-            if is_name_field or value.lower().endswith(MEDIA_ENDINGS):
+            if is_name_field or value.lower().endswith(endings):
                 yield _Candidate(value, split)
         elif split_of_key:
-            yield from _json_candidates(value, split_of_key)
+            yield from _json_candidates(value, endings, split_of_key)
         else:
             # In a list of tags or classes, only a text with a media ending can be a file.
             is_list_of_words = isinstance(value, list) and not _NAME_KEY.search(key)
-            for candidate in _json_candidates(value, split, are_keys_names=False):
-                if not is_list_of_words or candidate.name.lower().endswith(MEDIA_ENDINGS):
+            for candidate in _json_candidates(value, endings, split, are_keys_names=False):
+                if not is_list_of_words or candidate.name.lower().endswith(endings):
                     yield candidate
 
 
@@ -237,13 +243,16 @@ def _split_of_object(record: object) -> str | None:
     if not isinstance(record, dict):
         return None
     for key, value in record.items():
-        if _SPLIT_KEY.search(key) and _split_of_field(value):
-            return _split_of_field(value)
+        if _SPLIT_KEY.search(key) and split_of_cell(value):
+            return split_of_cell(value)
     return None
 
 
-def _line_candidates(text: str) -> Iterator[_Candidate]:
-    """Yield each field that has a media ending, or else the first field of its line."""
+def _line_candidates(text: str, endings: tuple[str, ...]) -> Iterator[_Candidate]:
+    """Yield each field that has one of the `endings`, or else the first field of its line."""
+    any_ending = "|".join(map(re.escape, endings))
+    leading_file_name = re.compile(rf".+?(?:{any_ending})(?=$|[\s#:'])", re.IGNORECASE)
+
     section = None
     for line in text.splitlines():
         fields = [field.strip(" '") for field in _FIELD_SEPARATOR.split(line.rstrip())]
@@ -252,37 +261,27 @@ def _line_candidates(text: str) -> Iterator[_Candidate]:
             continue
 
         # A line such as `val:` or `[test]` heads the lines below it.
-        if len(fields) == 1 and fields[0] != line.strip() and _split_of_field(fields[0]):
-            section = _split_of_field(fields[0])
+        if len(fields) == 1 and fields[0] != line.strip() and split_of_cell(fields[0]):
+            section = split_of_cell(fields[0])
             continue
 
         # In a plain list, a name may have the characters that separate the fields of a table.
-        if len(fields) > 1 and line.rstrip().lower().endswith(MEDIA_ENDINGS):
+        if len(fields) > 1 and line.rstrip().lower().endswith(endings):
             yield _Candidate(line.strip(), section)
 
         names = []
         other_fields = []
         for field in fields:
-            name = _LEADING_FILE_NAME.match(field)
+            name = leading_file_name.match(field)
             if name:
                 names.append(name[0])
                 other_fields.append(field[name.end() :])
             else:
                 other_fields.append(field)
 
-        split = next(filter(None, map(_split_of_field, other_fields)), section)
+        split = next(filter(None, map(split_of_cell, other_fields)), section)
         for name_in_line in names or [_TRAILING_NUMBERS.sub("", fields[0])]:
             yield _Candidate(name_in_line, split)
-
-
-def _split_of_field(value: object) -> str | None:
-    """Return the split that a short text names, if it says nothing else."""
-    if not isinstance(value, str) or len(value) > _LONGEST_SPLIT_NAME:
-        return None
-    return _cached_plain_split(value)
-
-
-_cached_plain_split = functools.lru_cache(maxsize=1024)(plain_split)
 
 
 def _nearest(files: list[Path], table: Path) -> list[Path]:
