@@ -1,4 +1,7 @@
-"""The files that the pages take for granted, at tiny size. Each function writes one, at `path`."""
+"""Writes tiny versions of the files that the pages take for granted.
+
+Each writer takes the `xb` fixture, and writes one file or folder at `path`.
+"""
 
 import shutil
 from pathlib import Path
@@ -13,7 +16,7 @@ from tests.jobs import CONFIGS, write_job
 from xbackend.data.tokenizer import stock_byte_tokenizer
 
 _TEXT = "In the beginning was a short text, which a tiny model soon learns.\n"
-_PRETRAIN = """#!/bin/bash
+_MEGATRON_SCRIPT = """#!/bin/bash
 set -o pipefail
 torchrun --nproc_per_node 1 pretrain_gpt.py \\
     --num-layers 2 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 48 \\
@@ -22,8 +25,8 @@ torchrun --nproc_per_node 1 pretrain_gpt.py \\
     --micro-batch-size 1 --global-batch-size "${1:-4}" --save "${2:-saved}" \\
     --lr 1e-3 --train-iters 2 --data-path corpus --split 100,0,0
 """
-#: Made up, in the form that `benchmarks.planner_published` reads.
-_PUBLISHED = """
+#: These figures are made up. They are in the form that `benchmarks.planner_published` reads.
+_PUBLISHED_TABLES = """
 ## A. One that ran
 | GPUs | TP | PP | Micro-batch | Recompute | Fused RMSNorm | Step s |
 |---|---|---|---|---|---|---|
@@ -51,87 +54,95 @@ _PUBLISHED = """
 """
 
 
-def _run(xb, *arguments):
+def _run_xb(xb, *arguments):
     result = xb(*arguments)
     assert result.status == 0, result.err
 
 
-def job(xb, path):
+def write_tiny_job(xb, path):
     write_job(path, output={"dir": None})
 
 
-def text(xb, path):
+def write_text(xb, path):
     path.write_text(_TEXT * 500)
 
 
-def corpus(xb, path):
+def write_corpus(xb, path):
     path.mkdir()
-    text(xb, path / "a.txt")
+    write_text(xb, path / "a.txt")
 
 
-def script(xb, path):
-    path.write_text(_PRETRAIN)
+def write_script(xb, path):
+    path.write_text(_MEGATRON_SCRIPT)
 
 
-def rendered_script(xb, path):
-    path.write_text(xb("render", write_job(), "--platform", "cpu").out)
+def write_rendered_script(xb, path):
+    result = xb("render", write_job(), "--platform", "cpu")
+    path.write_text(result.out)
 
 
-def run(xb, path):
-    _run(xb, "train", write_job(), "--platform", "cpu", "--output", path)
+def write_run(xb, path):
+    """Train a tiny language model, with `path` as the run's folder."""
+    _run_xb(xb, "train", write_job(), "--platform", "cpu", "--output", path)
 
 
-def lora_run(xb, path):
-    _run(xb, "train", write_job(lora={"rank": 2}), "--platform", "cpu", "--output", path)
+def write_lora_run(xb, path):
+    _run_xb(xb, "train", write_job(lora={"rank": 2}), "--platform", "cpu", "--output", path)
 
 
-def video_run(xb, path):
-    """A LoRA for image-to-video."""
+def write_video_run(xb, path):
+    """Train a LoRA for image-to-video for one update, with `path` as the run's folder."""
     stock_pipeline("cogvideox-i2v").save_pretrained("model")
     tables = {"train": {"steps": 1}, "lora": {"rank": 2}, "sample": {"steps": 1}, "diffusion": {"image_noise_draws": 1}}
     write_media_job("cogvideox-i2v", lambda _: "model", **tables)
-    _run(xb, "train", "job.toml", "--platform", "cpu", "--output", path)
+    _run_xb(xb, "train", "job.toml", "--platform", "cpu", "--output", path)
 
 
-def image(xb, path):
+def write_image(xb, path):
     Image.new("RGB", (32, 32), "orange").save(path, "PNG")
 
 
-def images(xb, path):
+def write_images(xb, path):
     path.mkdir()
-    image(xb, path / "cat.png")
+    write_image(xb, path / "cat.png")
     (path / "cat.txt").write_text("A cat.")
 
 
-def clips(xb, path):
+def write_clips(xb, path):
+    """Write a folder with a dark and a light video, each of nine grey frames."""
     path.mkdir()
     for name, level in (("dark", 40), ("light", 200)):
-        write_video(path / f"{name}.mp4", np.full((9, 48, 48, 3), level, np.uint8))
+        frames = np.full((9, 48, 48, 3), level, np.uint8)
+        write_video(path / f"{name}.mp4", frames)
 
 
-def hidream(xb, path):
+def write_hidream(xb, path):
     stock_pipeline("hidream").save_pretrained(path)
 
 
-def _language_model(name, path):
+def _write_language_model(name, path):
+    """Save a stock model with random weights, and the byte tokenizer beside it."""
     config = CONFIGS[name] | {"vocab_size": 256, "max_position_embeddings": 256}
     config.pop("n_positions", None)
+    stock_config = transformers.AutoConfig.for_model(**config)
+
     transformers.set_seed(0)
-    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).save_pretrained(path)
+    model = transformers.AutoModelForCausalLM.from_config(stock_config)
+    model.save_pretrained(path)
     stock_byte_tokenizer().save_pretrained(path)
 
 
-def llama(xb, path):
-    _language_model("llama", path)
+def write_llama(xb, path):
+    _write_language_model("llama", path)
 
 
-def gpt2(xb, path):
-    _language_model("gpt2", path)
+def write_gpt2(xb, path):
+    _write_language_model("gpt2", path)
 
 
-def published_tables(xb, path):
-    path.write_text(_PUBLISHED)
+def write_published_tables(xb, path):
+    path.write_text(_PUBLISHED_TABLES)
 
 
-def examples(xb, path):
+def write_examples(xb, path):
     shutil.copytree(Path(__file__).parents[2] / "examples", path)

@@ -1,4 +1,4 @@
-"""What the Markdown pages hold: commands, code, links and headings."""
+"""Reads the commands, code, links and headings out of the Markdown pages."""
 
 import functools
 import re
@@ -12,84 +12,138 @@ from markdown_it import MarkdownIt
 from xbackend.cli.commands import app
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+#: The pages of the manual, as paths from the repository's root.
+MANUAL = sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))
+PAGES = ["README.md", *MANUAL]
+#: The `xb` command as click describes it, with its subcommands in `commands`.
 XB = typer.main.get_command(app)
+
+#: A call of a program that the pages use, perhaps after assignments to variables.
 _COMMAND = re.compile(r"(\w+=\S+ )*((xb|make|torchrun|python -m) .+|bash [^-].*|ci/[\w.-]+( .+)?)")
+#: Text that the reader must replace: `NAME`, `[JOB]` or `...`.
 _PLACEHOLDER = re.compile(r"(^|[ =])([A-Z]+|\[.*\])($| )|\.\.\.")
 
 
 @dataclass(frozen=True)
-class Passage:
+class Example:
     """Commands that a reader runs in turn, in one folder: a bash block's lines, a Python block, or an inline span."""
 
     page: str
     commands: tuple[str, ...]
-    #: A Python block's code. Its one command is then `python` and its number in the page, from 1.
+    #: A Python block's code. The example's one command is then `python N`, for the page's N-th Python block.
     code: str = ""
 
 
 @functools.cache
 def _tokens(page):
-    return MarkdownIt().enable("table").parse((ROOT / page).read_text(encoding="utf-8"))
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return MarkdownIt().enable("table").parse(text)
 
 
-def _inline(page, kind):
-    return [child for token in _tokens(page) for child in token.children or () if child.type == kind]
+def _inline_tokens(page, token_type):
+    """Return the page's tokens of one type from inside its paragraphs, headings and table cells."""
+    found = []
+    for token in _tokens(page):
+        children = token.children or ()
+        found += [child for child in children if child.type == token_type]
+    return found
 
 
-def blocks(page, language):
+def code_blocks(page, language):
+    """Return the text of each fenced block in that language."""
     return [token.content for token in _tokens(page) if token.type == "fence" and token.info == language]
 
 
-def languages(page):
+def block_languages(page):
+    """Return the languages that the page's fenced blocks state."""
     return {token.info for token in _tokens(page) if token.type == "fence"}
 
 
-def spans(page):
-    return [token.content for token in _inline(page, "code_inline")]
+def code_spans(page):
+    """Return the text of each inline span between backticks."""
+    return [token.content for token in _inline_tokens(page, "code_inline")]
 
 
-def links(page):
-    return [token.attrs["href"] for token in _inline(page, "link_open")] + [
-        token.attrs["src"] for token in _inline(page, "image")
-    ]
+def link_targets(page):
+    """Return the target of each link and image."""
+    links = [token.attrs["href"] for token in _inline_tokens(page, "link_open")]
+    images = [token.attrs["src"] for token in _inline_tokens(page, "image")]
+    return links + images
 
 
-def anchors(page):
-    """As GitHub makes them from the headings."""
+def heading_anchors(page):
+    """Return the anchors that GitHub makes from the page's headings."""
     tokens = _tokens(page)
-    titles = [tokens[index + 1].content for index, token in enumerate(tokens) if token.type == "heading_open"]
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+    anchors = set()
+    for index, token in enumerate(tokens):
+        if token.type == "heading_open":
+            title = tokens[index + 1].content.lower()
+            without_punctuation = re.sub(r"[^\w -]", "", title)
+            anchors.add(without_punctuation.replace(" ", "-"))
+    return anchors
 
 
-def lines(block):
-    """A bash block's commands, without comments."""
-    bare = (re.sub(r"(^|\s)#.*", "", line).strip() for line in re.sub(r"\s*\\\n\s*", " ", block).splitlines())
-    return tuple(filter(None, bare))
+def bash_commands(block):
+    """Return a bash block's commands, with continued lines joined and comments removed."""
+    joined = re.sub(r"\s*\\\n\s*", " ", block)
+    commands = []
+    for line in joined.splitlines():
+        command = re.sub(r"(^|\s)#.*", "", line).strip()
+        if command:
+            commands.append(command)
+    return tuple(commands)
 
 
-def is_whole(span):
-    """Whether an inline span can be run as it stands, unlike `xb export --merge` or `xb train [JOB]`."""
+def is_runnable(span):
+    """Return whether an inline span can be run as it stands, unlike `xb export --merge` or `xb train [JOB]`."""
     if not _COMMAND.fullmatch(span) or _PLACEHOLDER.search(span):
         return False
-    program, name, *words = [*shlex.split(span), ""]
-    if program != "xb" or name not in XB.commands:
+
+    program, *arguments = shlex.split(span)
+    if program != "xb" or arguments[0] not in XB.commands:
+        # A misspelt subcommand counts as runnable, so that running it fails a test.
         return True
-    parameters, words = XB.commands[name].params, words[:-1]
-    given = next((index for index, word in enumerate(words) if word.startswith("-")), len(words))
-    lacks_value = any(words[-1:] == [flag] for p in parameters if not getattr(p, "is_flag", True) for flag in p.opts)
-    return given >= sum(parameter.required for parameter in parameters) and not lacks_value
+
+    subcommand, *words = arguments
+    parameters = XB.commands[subcommand].params
+    required_count = sum(parameter.required for parameter in parameters)
+    return _count_positional(words) >= required_count and not _lacks_last_value(words, parameters)
+
+
+def _count_positional(words):
+    """Return the number of words before the first option."""
+    for index, word in enumerate(words):
+        if word.startswith("-"):
+            return index
+    return len(words)
+
+
+def _lacks_last_value(words, parameters):
+    """Return whether the last word is an option that needs a value after it."""
+    if not words:
+        return False
+
+    for parameter in parameters:
+        # Positional parameters have no `is_flag`.
+        takes_value = not getattr(parameter, "is_flag", True)
+        if takes_value and words[-1] in parameter.opts:
+            return True
+    return False
 
 
 @functools.cache
-def passages():
-    """Every block, and each inline command that no block or earlier span has."""
-    found = []
+def all_examples():
+    """Return every bash and Python block, and each runnable span that no block or earlier span already has."""
+    examples = []
     for page in PAGES:
-        found += [Passage(page, lines(block)) for block in blocks(page, "bash")]
-        found += [Passage(page, (f"python {n}",), code) for n, code in enumerate(blocks(page, "python"), 1)]
+        for block in code_blocks(page, "bash"):
+            examples.append(Example(page, bash_commands(block)))
+        for number, code in enumerate(code_blocks(page, "python"), start=1):
+            examples.append(Example(page, (f"python {number}",), code))
+
     for page in PAGES:
-        for span in filter(is_whole, spans(page)):
-            if not any(span in passage.commands for passage in found):
-                found.append(Passage(page, (span,)))
-    return found
+        for span in code_spans(page):
+            is_known = any(span in example.commands for example in examples)
+            if is_runnable(span) and not is_known:
+                examples.append(Example(page, (span,)))
+    return examples

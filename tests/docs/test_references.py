@@ -6,15 +6,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.docs.pages import PAGES, ROOT, XB, anchors, blocks, lines, links, spans
+from tests.docs.pages import (
+    MANUAL,
+    PAGES,
+    ROOT,
+    XB,
+    bash_commands,
+    code_blocks,
+    code_spans,
+    heading_anchors,
+    link_targets,
+)
 from xbackend.hardware.table import named_hardware
 from xbackend.job.file import parse_job
 from xbackend.job.problems import known_keys
 from xbackend.job.schema import Job
 
-KEYS = known_keys(Job)
+JOB_KEYS = known_keys(Job)
 #: Flags that a page gives alone, and that belong to another program.
-OTHERS_FLAGS = {
+OTHER_PROGRAMS_FLAGS = {
     "--gres",
     "--mm-model",
     "--mm-data",
@@ -30,89 +40,154 @@ OTHERS_FLAGS = {
     "--id_token",
 }
 #: Spans that look like a job's key, and are something else.
-NOT_KEYS = {"optimizer.exp_avg.NAME", "optimizer.exp_avg_sq.NAME", "ema.NAME"}
-_FILE = re.compile(r".*\.(json|jsonl|toml|py|mp4|png|partial|html|txt|safetensors)")
+NOT_JOB_KEYS = {"optimizer.exp_avg.NAME", "optimizer.exp_avg_sq.NAME", "ema.NAME"}
+ENTRY_POINT_GROUPS = {"xbackend.backends", "xbackend.engines", "xbackend.models", "xbackend.tasks"}
+
+_FILE_NAME = re.compile(r".*\.(json|jsonl|toml|py|mp4|png|partial|html|txt|safetensors)")
+_SOURCE_PATH = re.compile(
+    r"(xbackend|backends|models|tasks|templates|tools|benchmarks|tests|ci|docs|examples)/[a-z_/.-]*"
+)
+_XB_CALL = re.compile(r"(?:^xb|-m xbackend) (?P<subcommand>[a-z]+)(?P<arguments>.*)")
+_FLAG = re.compile(r"(?<!\S)--[a-z][\w-]*")
+_SET_OPTION_KEY = re.compile(r"--set '?([a-z][\w.]*)")
+#: A span such as `train.steps` or `train.steps = 3`.
+_DOTTED_KEY = re.compile(r"(?P<key>(?P<table>\w+)\.[\w.]+)( ?=.*)?")
+_TABLE_HEADER = re.compile(r"^\[([a-z]+)\]$")
 
 each_page = pytest.mark.parametrize("page", PAGES)
 
 
-def _fragments(page):
-    return [*spans(page), *(line for block in blocks(page, "bash") for line in lines(block))]
+def _spans_and_commands(page):
+    """Return the page's inline code spans, and the commands of its bash blocks."""
+    texts = code_spans(page)
+    for block in code_blocks(page, "bash"):
+        texts += bash_commands(block)
+    return texts
 
 
-def _flags(*commands):
-    return {"--help"} | {flag for c in commands for p in c.params for flag in (*p.opts, *p.secondary_opts)}
+def _accepted_flags(*commands):
+    """Return every flag that any of these click commands takes."""
+    flags = {"--help"}
+    for command in commands:
+        for parameter in command.params:
+            flags.update(parameter.opts, parameter.secondary_opts)
+    return flags
 
 
-def _is_key(key):
-    """Also one inside a table that takes any key, such as `model.config`."""
-    parts = key.split(".")
-    parents = (".".join(parts[:count]) for count in range(1, len(parts)))
-    return key in KEYS or any(parent in KEYS and _is_open(parent) for parent in parents)
+def _unknown_flags(text):
+    """Return the flags in a span or a command that `xb` does not take. Other programs' commands are not checked."""
+    call = _XB_CALL.search(text)
+    if call:
+        accepted = _accepted_flags(XB.commands[call["subcommand"]])
+        # The words after `--` belong to an imported script.
+        text = call["arguments"].partition(" -- ")[0]
+    elif text.startswith(("--", "xb ")):
+        accepted = _accepted_flags(XB, *XB.commands.values()) | OTHER_PROGRAMS_FLAGS
+    else:
+        return []
+    return [flag for flag in _FLAG.findall(text) if flag not in accepted]
 
 
-def _is_open(key):
-    table, _, name = key.partition(".")
-    owner = next(kind for kind in KEYS[table] if hasattr(kind, "model_fields")) if name else Job
-    return "dict[" in str(owner.model_fields[name or table].annotation)
+def _mentioned_keys(page):
+    """Return the dotted keys and the tables of a job that the page names."""
+    keys = set()
+    for text in _spans_and_commands(page):
+        keys.update(_SET_OPTION_KEY.findall(text))
 
+    for span in code_spans(page):
+        keys.update(_TABLE_HEADER.findall(span))
+        dotted = _DOTTED_KEY.fullmatch(span)
+        if dotted and dotted["table"] in JOB_KEYS and not _FILE_NAME.fullmatch(dotted["key"]):
+            keys.add(dotted["key"])
 
-@each_page
-def test_its_flags_exist(page):
-    wrong = []
-    for text in _fragments(page):
-        if match := re.search(r"(?:^xb|-m xbackend) ([a-z]+)(.*)", text):
-            known, text = _flags(XB.commands[match[1]]), match[2].partition(" -- ")[0]
-        elif text.startswith(("--", "xb ")):
-            known = _flags(XB, *XB.commands.values()) | OTHERS_FLAGS
-        else:
-            continue
-        wrong += [flag for flag in re.findall(r"(?<!\S)--[a-z][\w-]*", text) if flag not in known]
-    assert wrong == []
-
-
-@each_page
-def test_its_keys_exist(page):
-    keys = {key for text in _fragments(page) for key in re.findall(r"--set '?([a-z][\w.]*)", text)}
-    for span in spans(page):
-        if (match := re.fullmatch(r"((\w+)\.[\w.]+)( ?=.*)?", span)) and match[2] in KEYS:
-            keys |= set() if _FILE.fullmatch(match[1]) else {match[1]}
-        keys |= set(re.findall(r"^\[([a-z]+)\]$", span))
     # `flags.NAME` is a flag of an imported script.
-    assert [key for key in keys - NOT_KEYS if not _is_key(key) and not key.startswith("flags.")] == []
+    return {key for key in keys - NOT_JOB_KEYS if not key.startswith("flags.")}
+
+
+def _is_job_key(key):
+    """Return whether the schema has this dotted key, or the key is inside a free-form table such as `model.config`."""
+    if key in JOB_KEYS:
+        return True
+
+    parts = key.split(".")
+    parents = [".".join(parts[:count]) for count in range(1, len(parts))]
+    return any(parent in JOB_KEYS and _takes_any_key(parent) for parent in parents)
+
+
+def _takes_any_key(key):
+    """Return whether the schema types this key as a dict."""
+    table, _, name = key.partition(".")
+    if name:
+        table_class = next(kind for kind in JOB_KEYS[table] if hasattr(kind, "model_fields"))
+        field = table_class.model_fields[name]
+    else:
+        field = Job.model_fields[table]
+    return "dict[" in str(field.annotation)
+
+
+def _link_resolves(page, link):
+    """Return whether a relative link's file exists, and has the heading that the link names."""
+    file, _, anchor = link.partition("#")
+    target = ROOT / page
+    if file:
+        target = (target.parent / file).resolve()
+
+    if not target.exists():
+        return False
+    return not anchor or anchor in heading_anchors(target)
 
 
 @each_page
-def test_its_toml_loads(page):
-    for block in blocks(page, "toml"):
+def test_the_flags_that_a_page_names_exist(page):
+    unknown = []
+    for text in _spans_and_commands(page):
+        unknown += _unknown_flags(text)
+    assert unknown == []
+
+
+@each_page
+def test_the_job_keys_that_a_page_names_exist(page):
+    unknown = [key for key in _mentioned_keys(page) if not _is_job_key(key)]
+    assert unknown == []
+
+
+@each_page
+def test_the_toml_blocks_of_a_page_load(page):
+    for block in code_blocks(page, "toml"):
         tables = tomllib.loads(block)
-        if "project" in tables or "build-system" in tables:
+        is_pyproject = "project" in tables or "build-system" in tables
+        is_hardware = any("like" in table or "tflops" in table for table in tables.values())
+
+        if is_pyproject:
             groups = tables["project"].get("entry-points", {})
-            assert groups.keys() <= {"xbackend.backends", "xbackend.engines", "xbackend.models", "xbackend.tasks"}
-        elif any("like" in table or "tflops" in table for table in tables.values()):
+            assert groups.keys() <= ENTRY_POINT_GROUPS
+        elif is_hardware:
             Path("hardware.toml").write_text(block)
-            assert named_hardware("hardware.toml").name == list(tables)[-1]
+            last_row_name = list(tables)[-1]
+            assert named_hardware("hardware.toml").name == last_row_name
         else:
             assert parse_job(block, page).model_fields_set >= tables.keys()
 
 
-@each_page
-def test_its_links_resolve(page):
-    broken = []
-    for link in (link for link in links(page) if "://" not in link):
-        file, _, anchor = link.partition("#")
-        target = ((ROOT / page).parent / file if file else ROOT / page).resolve()
-        if not target.exists() or (anchor and anchor not in anchors(target)):
-            broken.append(link)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
+def test_the_links_of_a_page_resolve(page):
+    relative_links = [link for link in link_targets(page) if "://" not in link]
+    broken = [link for link in relative_links if not _link_resolves(page, link)]
     assert broken == []
 
 
 @each_page
-def test_the_source_files_that_it_names_exist(page):
-    folders = "xbackend|backends|models|templates|benchmarks|tests|ci|docs|examples"
-    paths = [span for span in spans(page) if re.fullmatch(rf"({folders})/[a-z_/.-]*", span)]
-    assert [path for path in paths if not (ROOT / path).exists()] == []
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = [span for span in code_spans(page) if _SOURCE_PATH.fullmatch(span)]
+    missing = [path for path in paths if not (ROOT / path).exists()]
+    assert missing == []
 
 
-def test_the_readme_lists_every_page():
-    assert set(PAGES[1:]) - set(links("README.md")) == set()
+def test_the_index_lists_every_page_of_the_manual():
+    index = "docs/README.md"
+    listed = {f"docs/{link}" for link in link_targets(index)}
+    assert set(MANUAL) - listed == {index}
+
+
+def test_the_readme_links_to_the_index():
+    assert "docs/README.md" in link_targets("README.md")
