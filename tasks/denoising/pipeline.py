@@ -1,118 +1,181 @@
-"""Writing all that a diffusion model's published folder has around its transformer."""
+"""Writing the folder of a diffusers pipeline around its transformer: the frozen components, licence and index."""
 
-import contextlib
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import transformers
 
 from xbackend.checkpoint import side_files
 from xbackend.checkpoint.side_files import CONFIG, LICENCE_FILES, TOKENIZER_FILES
-from xbackend.checkpoint.tokenizer_files import GENERIC_CLASS, class_name, make_read_as, save_portable, write_json
+from xbackend.checkpoint.tokenizer_files import (
+    GENERIC_CLASS,
+    class_name,
+    make_read_as,
+    read_json_if_present,
+    save_portable,
+    write_json,
+)
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.family import DiffusionFamily
+from xbackend.files.documents import DocumentTable
 from xbackend.job.components import MODEL_INDEX, locate
-from xbackend.job.hub import fetch, read_json
+from xbackend.job.hub import fetch
 from xbackend.job.model import ResolvedModel
 from xbackend.libraries.portable_config import write_portable_config
 from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, VAE
 
-#: Files of a component's folder that no export needs.
-_OTHER_FORMATS = (".bin", ".bin.index.json", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".md")
+#: The endings of the files in a component's folder that no export needs.
+_UNNEEDED_ENDINGS = (".bin", ".bin.index.json", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".md")
+#: The endings of the files to download for a component that training does not use.
+_CARRIED_ENDINGS = ("json", "txt", "model", "safetensors")
 
 
 def write_frozen_components(model: ResolvedModel, family: DiffusionFamily, folder: Path) -> None:
-    spec = family.spec
-    components = Components(model, family)
-    source = side_files.folder_with(model.source, (MODEL_INDEX, *LICENCE_FILES)) if model.source else None
-    source_index = {}
-    if source:
-        side_files.copy_files(source, LICENCE_FILES, folder)
-        if (source / MODEL_INDEX).is_file():
-            source_index = read_json(source / MODEL_INDEX)
+    """Write all that a pipeline needs besides its transformer into `folder`.
 
-    index: dict[str, Any] = {"_class_name": family.pipeline, "_diffusers_version": diffusers.__version__}
-    index[TRANSFORMER] = ["diffusers", next(iter(spec.model_types))]
+    The index, model_index.json, gives each component as `[library, class]`. Only a stock pipeline gets one.
+    """
+    spec = family.spec
+    source_index = _copy_licence_and_read_index(model.source, folder)
+
+    index: DocumentTable = {"_class_name": family.pipeline, "_diffusers_version": diffusers.__version__}
+    transformer_class = next(iter(spec.model_types))
+    index[TRANSFORMER] = ["diffusers", transformer_class]
+
+    vae_folder = folder / spec.folders_of(VAE)[0]
+    Components(model, family).stock_vae().save_pretrained(vae_folder)
     index[VAE] = ["diffusers", spec.vae_class]
-    components.stock_vae().save_pretrained(folder / spec.folders_of(VAE)[0])
+
     if spec.has_scheduler:
-        scheduler = dict(model.config[SCHEDULER])
-        getattr(diffusers, scheduler["_class_name"]).from_config(scheduler).save_pretrained(folder / SCHEDULER)
-        index[SCHEDULER] = ["diffusers", scheduler["_class_name"]]
-    for name, encoder in spec.text_encoders.items():
-        _write_text_encoder(model, family, name, folder / name)
-        index[name] = ["transformers", encoder.stock_class]
-        tokenizer_class = _write_tokenizer(model, family, encoder.tokenizer, folder / encoder.tokenizer)
-        index[encoder.tokenizer] = ["transformers", tokenizer_class]
-        if model.components.get(encoder.tokenizer) == model.source and _is_component(source_index, encoder.tokenizer):
-            index[encoder.tokenizer] = source_index[encoder.tokenizer]
+        scheduler_class = _write_scheduler(model, folder / SCHEDULER)
+        index[SCHEDULER] = ["diffusers", scheduler_class]
+
+    for encoder_name, encoder in spec.text_encoders.items():
+        _write_text_encoder(model, family, name=encoder_name, target=folder / encoder_name)
+        index[encoder_name] = ["transformers", encoder.stock_class]
+
+        tokenizer_name = encoder.tokenizer
+        tokenizer_class = _write_tokenizer(model, family, name=tokenizer_name, target=folder / tokenizer_name)
+        is_from_source = model.components.get(tokenizer_name) == model.source
+        if is_from_source and _is_component(source_index, tokenizer_name):
+            index[tokenizer_name] = source_index[tokenizer_name]
+        else:
+            index[tokenizer_name] = ["transformers", tokenizer_class]
+
     if family.pipeline is None:
         return
     if model.source and source_index.get("_class_name") == family.pipeline:
-        index |= _carry_other_entries(model.source, source_index, index, folder)
+        index |= _carry_other_entries(model.source, folder, source_index=source_index, written=index)
     write_json(folder / MODEL_INDEX, index)
 
 
-def _write_text_encoder(model: ResolvedModel, family: DiffusionFamily, name: str, target: Path) -> None:
+def _copy_licence_and_read_index(source: str | None, folder: Path) -> DocumentTable:
+    """Copy the source's licence files into `folder`. Return the source's index, which is empty if there is none."""
+    if not source:
+        return {}
+    origin = side_files.folder_with(source, (MODEL_INDEX, *LICENCE_FILES))
+    if origin is None:
+        return {}
+
+    side_files.copy_files(origin, LICENCE_FILES, folder)
+    return read_json_if_present(origin / MODEL_INDEX)
+
+
+def _write_scheduler(model: ResolvedModel, target: Path) -> str:
+    """Write the scheduler's config, and return the name of its diffusers class."""
+    config = dict(model.config[SCHEDULER])
+    name: str = config["_class_name"]
+    scheduler = getattr(diffusers, name).from_config(config)
+    scheduler.save_pretrained(target)
+    return name
+
+
+def _write_text_encoder(model: ResolvedModel, family: DiffusionFamily, *, name: str, target: Path) -> None:
+    """Write the text encoder `name`. Its config is rewritten unless it is a published folder's, with no overrides."""
     with Components(model, family).encoder_folder(name) as origin:
-        _share_files(origin, target)
-    is_published = model.components.get(name) != RANDOM and locate(family.spec, name, model.components).is_dir()
+        _link_or_copy_files(origin, target)
+
+    is_random = model.components.get(name) == RANDOM
+    is_published_folder = not is_random and locate(family.spec, name, model.components).is_dir()
     overrides = model.config.get(name, {})
-    if is_published and not overrides:
+    if is_published_folder and not overrides:
         return
+
     stock_class = getattr(transformers, family.spec.text_encoders[name].stock_class)
-    write_portable_config(stock_class.config_class.from_pretrained(target, **overrides), target)
+    config = stock_class.config_class.from_pretrained(target, **overrides)
+    write_portable_config(config, target)
 
 
-def _write_tokenizer(model: ResolvedModel, family: DiffusionFamily, name: str, target: Path) -> str:
-    """Returns the name of the class that loads it."""
+def _write_tokenizer(model: ResolvedModel, family: DiffusionFamily, *, name: str, target: Path) -> str:
+    """Write the tokenizer `name`, and return the name of the transformers class that loads it."""
     tokenizer = Components(model, family).tokenizer(name)
     if model.components.get(name) == RANDOM:
         save_portable(tokenizer, target)
         return GENERIC_CLASS
+
     origin = locate(family.spec, name, model.components, weights=False)
     side_files.copy_files(origin, TOKENIZER_FILES, target)
+    # A config.json beside the original can have decided the tokenizer's class, and the copy has none.
     if (origin / CONFIG).is_file():
         make_read_as(target, tokenizer)
+
+    # In transformers 4, only a class with the ending "Fast" reads tokenizer.json. Version 5 takes either name.
     loader = class_name(tokenizer)
-    # In transformers 4, only a class with this ending reads tokenizer.json. Version 5 takes either name.
     if (target / "tokenizer.json").is_file() and not loader.endswith("Fast"):
         return f"{loader}Fast"
     return loader
 
 
 def _carry_other_entries(
-    source: str, source_index: dict[str, Any], written: dict[str, Any], folder: Path
-) -> dict[str, Any]:
-    """The settings and components of the source's pipeline that training does not use, such as an image encoder."""
-    others = {key: value for key, value in source_index.items() if key not in written and not key.startswith("_")}
-    for name in list(others):
-        if _is_component(others, name):
-            patterns = (f"{name}/*.{ending}" for ending in ("json", "txt", "model", "safetensors"))
+    source: str, folder: Path, *, source_index: DocumentTable, written: DocumentTable
+) -> DocumentTable:
+    """Return the entries of the source's index that `written` lacks, and put the components among them into `folder`.
+
+    These are the settings and components that training does not use, such as an image encoder. A component that has
+    no folder in the source is left out.
+    """
+    carried = {}
+    for name, entry in source_index.items():
+        if name in written or name.startswith("_"):
+            continue
+        if _is_component(source_index, name):
+            patterns = [f"{name}/*.{ending}" for ending in _CARRIED_ENDINGS]
             origin = fetch("model.source", source, *patterns) / name
-            if origin.is_dir():
-                _share_files(origin, folder / name)
-            else:
-                del others[name]
-    return others
+            if not origin.is_dir():
+                continue
+            _link_or_copy_files(origin, folder / name)
+        carried[name] = entry
+    return carried
 
 
-def _is_component(index: dict[str, Any], name: str) -> bool:
-    """An index gives a component's library and class, or two nulls for one that the pipeline goes without."""
+def _is_component(index: DocumentTable, name: str) -> bool:
+    """Return whether the index gives `name` as `[library, class]`. An absent component has two nulls there."""
+    # The name becomes that of a folder, so it must not be a path.
+    if not name.isidentifier():
+        return False
     entry = index.get(name)
-    return name.isidentifier() and isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
+    return isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
 
 
-def _share_files(source: Path, target: Path) -> None:
-    """Weights are linked where the file system allows, since every export of a run has the same ones."""
+def _link_or_copy_files(source: Path, target: Path) -> None:
+    """Make `target`, with the needed files of a component's folder.
+
+    Weights are hard-linked where the file system allows, since every export of a run has the same ones.
+    """
     target.mkdir()
     for file in source.glob("[!.]*"):
-        if file.is_file() and not file.name.endswith(_OTHER_FORMATS):
-            with contextlib.suppress(OSError):
-                if file.suffix == ".safetensors":
-                    os.link(file.resolve(), target / file.name)
-                    continue
+        if not file.is_file() or file.name.endswith(_UNNEEDED_ENDINGS):
+            continue
+        if file.suffix == ".safetensors":
+            _link_or_copy(file, target / file.name)
+        else:
             shutil.copyfile(file, target / file.name)
+
+
+def _link_or_copy(file: Path, target: Path) -> None:
+    try:
+        os.link(file.resolve(), target)
+    except OSError:
+        shutil.copyfile(file, target)

@@ -1,7 +1,8 @@
-"""The files that go with a language model's weights, into checkpoints and from there into exports.
+"""Carrying a language model's assets from its source into checkpoints, and from there into exports.
 
-A checkpoint's assets are the tokenizer's files and the source's side files, as they were. The config.json that lay
-beside the tokenizer is among them, since transformers reads the tokenizer by it. No export gets that one.
+The assets are the tokenizer's files and the source's side files, such as its generation config and its licence. The
+config.json that lay beside the tokenizer is among them, since transformers picks the tokenizer's class by it. That
+file is never exported: an export has the trained model's own config.
 """
 
 import contextlib
@@ -9,15 +10,22 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from xbackend.checkpoint import side_files
 from xbackend.checkpoint.side_files import CONFIG, GENERATION_CONFIG, MODEL_FILES, TOKENIZER_CONFIG, TOKENIZER_FILES
-from xbackend.checkpoint.tokenizer_files import make_read_as, reads_as, save_portable, tokenizer_at, write_json
+from xbackend.checkpoint.tokenizer_files import (
+    make_read_as,
+    read_json_if_present,
+    reads_as,
+    save_portable,
+    tokenizer_at,
+    write_json,
+)
 from xbackend.data.tokenizer import BYTES, PretrainedTokenizer, stock_byte_tokenizer
 from xbackend.errors import InputError
+from xbackend.files.documents import DocumentTable
 from xbackend.job.hub import read_json
 from xbackend.messages import note
 from xbackend.rundir.manifest import ASSETS, Checkpoint
@@ -25,31 +33,37 @@ from xbackend.spec.family import without_login
 
 from . import special_tokens
 
+_ALL_FILES = ("**/*",)
+#: A note names at most this many files.
+_MAX_NAMED_FILES = 5
+
 
 def gather_assets(
     *, source: str | None, tokenizer_location: str | None, is_tokenizer_required: bool
 ) -> dict[str, bytes]:
     """Return the files that make a checkpoint usable without its source, by their names in the checkpoint."""
-    location = tokenizer_location
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+
         tokenizer = None
-        if location:
-            tokenizer = _load_tokenizer(location, required=is_tokenizer_required)
-            _gather_tokenizer(location, folder, tokenizer)
+        if tokenizer_location:
+            tokenizer = _load_tokenizer(tokenizer_location, is_required=is_tokenizer_required)
+            _gather_tokenizer_files(tokenizer_location, folder, tokenizer)
         if source:
             _gather_model_files(source, folder)
-        if source and tokenizer is not None and location != source:
-            _translate_generation_config(source, folder, tokenizer)
+            if tokenizer is not None and tokenizer_location != source:
+                _translate_generation_config(source, folder, tokenizer)
+
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         return {f"{ASSETS}/{path.relative_to(folder)}": path.read_bytes() for path in files}
 
 
-def _load_tokenizer(location: str, required: bool) -> PreTrainedTokenizerBase | None:
+def _load_tokenizer(location: str, *, is_required: bool) -> PreTrainedTokenizerBase | None:
+    """Return the tokenizer at `location`. If there is none, raise InputError if it is required, or else return None."""
     tokenizer: PreTrainedTokenizerBase | None
     if location == BYTES:
         tokenizer = stock_byte_tokenizer()
-    elif required:
+    elif is_required:
         tokenizer = PretrainedTokenizer(location).stock
     else:
         # Token files need no tokenizer, so the model's folder need not have one.
@@ -57,10 +71,12 @@ def _load_tokenizer(location: str, required: bool) -> PreTrainedTokenizerBase | 
     return tokenizer
 
 
-def _gather_tokenizer(location: str, folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
+def _gather_tokenizer_files(location: str, folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    """Copy the tokenizer's files from `location` into `folder`, and make sure that they load as `tokenizer` there."""
     if location == BYTES:
         save_portable(stock_byte_tokenizer(), folder)
         return
+
     origin = side_files.folder_with(location, TOKENIZER_FILES)
     if origin:
         side_files.copy_files(origin, (*TOKENIZER_FILES, CONFIG), folder)
@@ -70,50 +86,61 @@ def _gather_tokenizer(location: str, folder: Path, tokenizer: PreTrainedTokenize
 
 
 def _remove_logins(folder: Path) -> None:
+    """Remove the hub tokens that a library has saved into a config. A file that has none stays byte for byte."""
     for name in (CONFIG, TOKENIZER_CONFIG):
-        with contextlib.suppress(InputError):  # It is absent, or no library reads it either.
+        with contextlib.suppress(InputError):  # The file is absent, or no library can read it either.
             settings = read_json(folder / name)
-            if without_login(settings) != settings:
-                write_json(folder / name, without_login(settings))
+            cleaned = without_login(settings)
+            if cleaned != settings:
+                write_json(folder / name, cleaned)
 
 
 def _gather_model_files(source: str, folder: Path) -> None:
+    """Copy the source's side files into `folder`, and tell the user which files of unknown kinds are left out."""
     origin = side_files.folder_with(source, MODEL_FILES)
     if origin is None:
         return
     side_files.copy_files(origin, MODEL_FILES, folder)
+
     unknown = side_files.unknown_files(origin)
-    if unknown:
-        more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""
-        note(f"exports leave out these files of {source}, which are of no known kind: {', '.join(unknown[:5])}{more}")
+    if not unknown:
+        return
+    names = ", ".join(unknown[:_MAX_NAMED_FILES])
+    if len(unknown) > _MAX_NAMED_FILES:
+        names += f" and {len(unknown) - _MAX_NAMED_FILES} more"
+    note(f"exports leave out these files of {source}, which are of no known kind: {names}")
 
 
 def _translate_generation_config(source: str, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
-    """For a run whose tokenizer is not from its source."""
+    """Restate the generation config in `folder` in the token ids of `tokenizer`, which is not the source's own."""
     origin = side_files.folder_with(source, ())
     if origin is None:
         return
-    generation = _generation_config_in(folder)
+
+    generation = _read_generation_config(folder)
     if generation is None:
-        config = read_json(origin / CONFIG) if (origin / CONFIG).is_file() else {}
-        generation = special_tokens.default_generation_config(config)
-    translated = special_tokens.translated_generation_config(generation, tokenizer_at(source), tokenizer)
+        generation = special_tokens.default_generation_config(read_json_if_present(origin / CONFIG))
+
+    translated = special_tokens.translated_generation_config(generation, old=tokenizer_at(source), new=tokenizer)
     if translated != generation:
         write_json(folder / GENERATION_CONFIG, translated)
 
 
-def _generation_config_in(folder: Path) -> dict[str, Any] | None:
+def _read_generation_config(folder: Path) -> DocumentTable | None:
+    """Return the folder's generation config, or None if it has none that can be read."""
     if not (folder / GENERATION_CONFIG).is_file():
         return None
     try:
         return read_json(folder / GENERATION_CONFIG)
     except InputError:
-        note(f"the source's {GENERATION_CONFIG} is no JSON object: as transformers does, going by the model's config")
+        note(f"the source's {GENERATION_CONFIG} is no JSON object, so the model's config is used, as in transformers")
         return None
 
 
 @dataclass(frozen=True)
 class RunAssets:
+    """A temporary copy of a checkpoint's assets, and the tokenizer among them."""
+
     folder: Path
     #: None for a run on token files that was given no tokenizer.
     tokenizer: PreTrainedTokenizerBase | None
@@ -121,55 +148,75 @@ class RunAssets:
 
 @contextlib.contextmanager
 def run_assets(checkpoint: Checkpoint, source: str | None) -> Iterator[RunAssets]:
-    """A temporary folder of a language model's assets, whose generation config agrees with the tokenizer.
+    """Yield a temporary copy of a checkpoint's assets, whose generation config agrees with the tokenizer.
 
-    `source` is where the run's source is now.
+    `source` is where the run's source is now. Only a checkpoint of format 1 needs it.
     """
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        side_files.copy_files(checkpoint.folder / ASSETS, ["**/*"], folder)
-        tokenizer = tokenizer_at(folder)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        side_files.copy_files(checkpoint.folder / ASSETS, _ALL_FILES, folder)
+        assets = RunAssets(folder=folder, tokenizer=tokenizer_at(folder))
+
         if checkpoint.manifest.format_version == 1:
-            _restore_source_files(checkpoint, source, folder, tokenizer)
-        if tokenizer is not None:
-            _settle_generation_config(checkpoint, folder, tokenizer)
-        yield RunAssets(folder, tokenizer)
+            _complete_format_1_assets(assets, checkpoint, source)
+        if assets.tokenizer is not None:
+            _align_generation_config(checkpoint, folder, assets.tokenizer)
+        yield assets
 
 
-def _restore_source_files(
-    checkpoint: Checkpoint, source: str | None, folder: Path, tokenizer: PreTrainedTokenizerBase | None
-) -> None:
-    """Format 1 kept the tokenizer as transformers 5 saves it, and of the side files only the generation config."""
-    location = checkpoint.manifest.job["data"]["tokenizer"]
-    is_source_tokenizer = location in (None, checkpoint.manifest.model.location)
+def _complete_format_1_assets(assets: RunAssets, checkpoint: Checkpoint, source: str | None) -> None:
+    """Give the assets of a format 1 checkpoint the files of their source, as far as that is still there.
+
+    Format 1 kept the tokenizer as transformers 5 saves it, and of the side files only the generation config.
+    """
+    tokenizer_location = checkpoint.manifest.job["data"]["tokenizer"]
+    is_source_tokenizer = tokenizer_location in (None, checkpoint.manifest.model.location)
     if is_source_tokenizer:
-        location = source
-    if tokenizer is not None:
-        origin = None
-        if location and location != BYTES:
-            origin = side_files.folder_with(location, TOKENIZER_FILES)
-        if origin and reads_as(origin, tokenizer):
-            for pattern in TOKENIZER_FILES:
-                for resaved in folder.glob(pattern):
-                    resaved.unlink()
-            side_files.copy_files(origin, (*TOKENIZER_FILES, CONFIG), folder)
-        else:
-            save_portable(tokenizer, folder)
-    origin = side_files.folder_with(source, MODEL_FILES) if source else None
-    if source and origin:
-        missing = [pattern for pattern in MODEL_FILES if not (folder / pattern).is_file()]
-        side_files.copy_files(origin, missing, folder)
-        if tokenizer is not None and not is_source_tokenizer:
-            _translate_generation_config(source, folder, tokenizer)
+        tokenizer_location = source
+    if assets.tokenizer is not None:
+        _restore_tokenizer_files(tokenizer_location, assets.folder, assets.tokenizer)
+
+    if not source:
+        return
+    origin = side_files.folder_with(source, MODEL_FILES)
+    if origin is None:
+        return
+
+    missing = [pattern for pattern in MODEL_FILES if not (assets.folder / pattern).is_file()]
+    side_files.copy_files(origin, missing, assets.folder)
+    if assets.tokenizer is not None and not is_source_tokenizer:
+        _translate_generation_config(source, assets.folder, assets.tokenizer)
 
 
-def _settle_generation_config(checkpoint: Checkpoint, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
-    stored = _generation_config_in(folder)
+def _restore_tokenizer_files(location: str | None, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Replace the tokenizer's files in `folder` by the originals at `location`.
+
+    If the originals are gone or have changed, `tokenizer` is saved in a form that transformers 4 reads too.
+    """
+    origin = None
+    if location and location != BYTES:
+        origin = side_files.folder_with(location, TOKENIZER_FILES)
+    if origin is None or not reads_as(origin, tokenizer):
+        save_portable(tokenizer, folder)
+        return
+
+    for pattern in TOKENIZER_FILES:
+        for file in folder.glob(pattern):
+            file.unlink()
+    side_files.copy_files(origin, (*TOKENIZER_FILES, CONFIG), folder)
+
+
+def _align_generation_config(checkpoint: Checkpoint, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Make sure that `folder` has a generation config which stops at the end tokens that the run trained with."""
+    manifest = checkpoint.manifest
+    stored = _read_generation_config(folder)
     generation = stored
     if generation is None:
-        defaults = special_tokens.default_generation_config(checkpoint.manifest.model.config)
+        defaults = special_tokens.default_generation_config(manifest.model.config)
         generation = special_tokens.with_start_and_padding(defaults, tokenizer)
-    job_ends = special_tokens.end_tokens(checkpoint.manifest.job["model"]["config"] or {})
+
+    job_overrides = manifest.job["model"]["config"] or {}
+    job_ends = special_tokens.end_tokens(job_overrides)
     agreeing = special_tokens.agreeing_generation_config(generation, tokenizer, job_ends)
     if agreeing != stored:
         write_json(folder / GENERATION_CONFIG, agreeing)
@@ -179,13 +226,14 @@ def export_assets(checkpoint: Checkpoint, source: str | None, target: Path) -> N
     """Add a language model's assets to its export in `target`, and make the config there agree with them."""
     with run_assets(checkpoint, source) as assets:
         (assets.folder / CONFIG).unlink(missing_ok=True)
-        side_files.copy_files(assets.folder, ["**/*"], target)
+        side_files.copy_files(assets.folder, _ALL_FILES, target)
         tokenizer = assets.tokenizer
         if tokenizer is None:
             return
+
         # An adapter has no config, and a plug-in's family may have one that is not transformers'.
-        config = read_json(target / CONFIG) if (target / CONFIG).is_file() else {}
+        config = read_json_if_present(target / CONFIG)
         if "model_type" in config:
-            ends = special_tokens.end_tokens(read_json(target / GENERATION_CONFIG))
-            write_json(target / CONFIG, special_tokens.agreeing_config(config, tokenizer, ends))
+            generation_ends = special_tokens.end_tokens(read_json(target / GENERATION_CONFIG))
+            write_json(target / CONFIG, special_tokens.agreeing_config(config, tokenizer, generation_ends))
         make_read_as(target, tokenizer)

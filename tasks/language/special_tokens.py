@@ -1,89 +1,127 @@
-"""Making a model's config and its generation config agree with its tokenizer, whose end token it was trained on."""
+"""Making the special tokens in a model's config and generation config agree with the tokenizer that it trained with.
 
-from collections.abc import Mapping
-from typing import Any
+Training ends each document with the tokenizer's end token, so generation must stop there, whatever the source said.
+"""
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-_END = "eos_token_id"
-_START_AND_PADDING = ("bos_token_id", "pad_token_id")
-#: The other keys of a generation config that hold tokens.
+from xbackend.files.documents import DocumentTable
+from xbackend.spec.family import Config
+
+_END_KEY = "eos_token_id"
+_START_AND_PADDING_KEYS = ("bos_token_id", "pad_token_id")
+#: The other keys of a generation config that hold token ids.
 _OTHER_TOKEN_KEYS = (
-    *("bad_words_ids", "begin_suppress_tokens", "suppress_tokens", "sequence_bias", "force_words_ids"),
-    *("forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id"),
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "suppress_tokens",
+    "sequence_bias",
+    "force_words_ids",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "decoder_start_token_id",
 )
+#: The keys of a generation config that only record where it came from.
+_PROVENANCE_KEYS = {"transformers_version", "_from_model_config"}
 
 
-def end_tokens(settings: Mapping[str, Any]) -> list[int]:
-    """Of a config or a generation config, which may state none, one or a list."""
-    stated = settings.get(_END)
-    listed = stated if isinstance(stated, list) else [stated]
-    return [token for token in listed if isinstance(token, int)]
+def end_tokens(settings: Config) -> list[int]:
+    """Return the end tokens of a config or a generation config, which may state none, one or a list."""
+    stated = settings.get(_END_KEY)
+    if not isinstance(stated, list):
+        stated = [stated]
+    return [token for token in stated if isinstance(token, int)]
 
 
-def default_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What transformers generates with for a model that has no generation_config.json."""
-    known = GenerationConfig().to_dict().keys() - {"transformers_version", "_from_model_config"}
-    return {key: value for key, value in config.items() if key in known and value is not None}
+def default_generation_config(config: Config) -> DocumentTable:
+    """Return the generation config that transformers derives from `config` for a model that has no file of one."""
+    generation_keys = GenerationConfig().to_dict().keys() - _PROVENANCE_KEYS
+    return {key: value for key, value in config.items() if key in generation_keys and value is not None}
 
 
 def translated_generation_config(
-    generation: Mapping[str, Any], old: PreTrainedTokenizerBase | None, new: PreTrainedTokenizerBase
-) -> dict[str, Any]:
-    """For a model that was made with the tokenizer `old`, and is trained with `new`.
+    generation: Config, old: PreTrainedTokenizerBase | None, new: PreTrainedTokenizerBase
+) -> DocumentTable:
+    """Restate a generation config for a model that came with the tokenizer `old`, and is trained with `new`.
 
-    A model that came without a tokenizer is taken to be made for `new`, unless its one end token is another.
+    The config stays as it is if `new` only extends `old`. A model that came without a tokenizer is taken to be made
+    for `new`, unless it has a single end token that is not that of `new`.
     """
     old_ends = end_tokens(generation)
     if old is None:
         old_vocabulary = {}
-        keeps_numbers = len(old_ends) != 1 or old_ends == [new.eos_token_id]
+        ids_keep_meaning = len(old_ends) != 1 or old_ends == [new.eos_token_id]
     else:
         old_vocabulary = old.get_vocab()
-        keeps_numbers = old_vocabulary.items() <= new.get_vocab().items()
-    if keeps_numbers:
+        ids_keep_meaning = old_vocabulary.items() <= new.get_vocab().items()
+    if ids_keep_meaning:
         return dict(generation)
-    # An end token carries over by its text. No other number means anything in the new vocabulary.
-    ends = [number for text, number in new.get_added_vocab().items() if old_vocabulary.get(text) in old_ends]
+
+    # An end token carries over by its text. No other id means anything in the new vocabulary.
+    new_ends = []
+    for text, token in new.get_added_vocab().items():
+        if old_vocabulary.get(text) in old_ends:
+            new_ends.append(token)
+
     translated = {key: value for key, value in generation.items() if key not in _OTHER_TOKEN_KEYS}
-    translated[_END] = _one_or_list(ends)
-    return translated | {key: getattr(new, key) for key in _START_AND_PADDING}
+    translated[_END_KEY] = _as_config_value(new_ends)
+    for key in _START_AND_PADDING_KEYS:
+        translated[key] = getattr(new, key)
+    return translated
 
 
 def agreeing_generation_config(
-    generation: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, job_ends: list[int]
-) -> dict[str, Any]:
-    """Unchanged if it stops at the tokenizer's end token, and at `job_ends`, which the job's model.config states."""
-    ends = end_tokens(generation)
-    needed = [token for token in (tokenizer.eos_token_id, *job_ends) if token is not None]
-    if set(needed) <= set(ends):
+    generation: Config, tokenizer: PreTrainedTokenizerBase, job_ends: list[int]
+) -> DocumentTable:
+    """Return a generation config that stops at the tokenizer's end token and at `job_ends`, unchanged if it did.
+
+    `job_ends` are the end tokens that the job's `model.config` states.
+    """
+    stated_ends = end_tokens(generation)
+    needed_ends = [token for token in (tokenizer.eos_token_id, *job_ends) if token is not None]
+    if set(needed_ends) <= set(stated_ends):
         return dict(generation)
-    # A list was chosen by someone. A single ordinary token is the default of a config class, such as Llama's 2.
-    if len(ends) == 1 and not _is_special(ends[0], tokenizer):
-        ends = []
-    kept = [token for token in ends if token < len(tokenizer)]
-    return with_start_and_padding(generation, tokenizer) | {_END: _one_or_list([*needed, *kept])}
 
+    # A list was chosen by someone, and stays. A single ordinary token is a config class's default, such as Llama's 2.
+    if len(stated_ends) == 1 and not _is_special(stated_ends[0], tokenizer):
+        stated_ends = []
+    kept_ends = [token for token in stated_ends if token < len(tokenizer)]
 
-def agreeing_config(config: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, ends: list[int]) -> dict[str, Any]:
-    """`ends` are the end tokens of the generation config, which may be more than the config's."""
-    agreeing = with_start_and_padding(config, tokenizer)
-    own_ends = end_tokens(config)
-    if tokenizer.eos_token_id is None:
-        agreeing[_END] = _one_or_list([token for token in own_ends if token in ends])
-    elif tokenizer.eos_token_id not in own_ends or not set(own_ends) <= set(ends):
-        agreeing[_END] = tokenizer.eos_token_id
+    agreeing = with_start_and_padding(generation, tokenizer)
+    agreeing[_END_KEY] = _as_config_value([*needed_ends, *kept_ends])
     return agreeing
 
 
-def with_start_and_padding(settings: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-    """Each that is stated becomes the tokenizer's. If it has none, as Qwen's has no start, any special token stays."""
+def agreeing_config(config: Config, tokenizer: PreTrainedTokenizerBase, generation_ends: list[int]) -> DocumentTable:
+    """Return a model's config with special tokens that agree with the tokenizer and with the generation config.
+
+    The config's own end tokens stay if they include the tokenizer's, and are all among `generation_ends`.
+    """
+    agreeing = with_start_and_padding(config, tokenizer)
+    own_ends = end_tokens(config)
+    shared_ends = [token for token in own_ends if token in generation_ends]
+
+    if tokenizer.eos_token_id is None:
+        agreeing[_END_KEY] = _as_config_value(shared_ends)
+    elif tokenizer.eos_token_id not in own_ends or shared_ends != own_ends:
+        agreeing[_END_KEY] = tokenizer.eos_token_id
+    return agreeing
+
+
+def with_start_and_padding(settings: Config, tokenizer: PreTrainedTokenizerBase) -> DocumentTable:
+    """Return a copy of a config in which each stated start or padding token is the tokenizer's.
+
+    Where the tokenizer has none, as Qwen's has no start token, a stated special token stays and an ordinary one goes.
+    """
     agreeing = dict(settings)
-    for key in _START_AND_PADDING:
-        if settings.get(key) is None:
+    for key in _START_AND_PADDING_KEYS:
+        stated_token = settings.get(key)
+        if stated_token is None:
             continue
-        if getattr(tokenizer, key) is not None or not _is_special(settings[key], tokenizer):
-            agreeing[key] = getattr(tokenizer, key)
+        tokenizers_token = getattr(tokenizer, key)
+        if tokenizers_token is None and _is_special(stated_token, tokenizer):
+            continue
+        agreeing[key] = tokenizers_token
     return agreeing
 
 
@@ -91,8 +129,11 @@ def _is_special(token: int, tokenizer: PreTrainedTokenizerBase) -> bool:
     return token in tokenizer.added_tokens_decoder
 
 
-def _one_or_list(tokens: list[int]) -> int | list[int] | None:
+def _as_config_value(tokens: list[int]) -> int | list[int] | None:
+    """Return tokens without repeats, as a config states them: none as None, one as a number, and more as a list."""
     distinct = list(dict.fromkeys(tokens))
+    if not distinct:
+        return None
     if len(distinct) == 1:
         return distinct[0]
-    return distinct or None
+    return distinct

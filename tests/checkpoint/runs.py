@@ -1,4 +1,4 @@
-"""Short runs, and their checkpoints as stock torch reads them."""
+"""Short training runs, and their checkpoints as stock torch reads them."""
 
 import tempfile
 from pathlib import Path
@@ -10,8 +10,16 @@ from tests.harness import run_with_fault
 
 
 def train(xb, *settings, output="run", devices=None, fault=None, status=0):
-    """./job.toml on the CPU. `fault` is called in each rank before it starts."""
-    options = [word for setting in settings for word in ("--set", setting)] + ["--devices", devices] * bool(devices)
+    """Train ./job.toml on the CPU, check the command's exit status, and return its result.
+
+    Each of `settings` is a `key=value` for `--set`. `fault` is called in each rank before it starts.
+    """
+    options = []
+    for setting in settings:
+        options += ["--set", setting]
+    if devices:
+        options += ["--devices", devices]
+
     with run_with_fault(fault):
         result = xb("train", "job.toml", "--platform", "cpu", "--output", output, *options)
     assert result.status == status, result.err
@@ -19,15 +27,22 @@ def train(xb, *settings, output="run", devices=None, fault=None, status=0):
 
 
 def steps_saved(run="run"):
-    return [int(path.parent.name[5:]) for path in sorted(Path(run).glob("checkpoints/*/checkpoint.json"))]
+    """Return the steps of a run's complete checkpoints, in order."""
+    manifests = sorted(Path(run).glob("checkpoints/*/checkpoint.json"))
+    return [int(manifest.parent.name.removeprefix("step-")) for manifest in manifests]
 
 
 def stored(run="run", step=None):
+    """Return the tensors of a run's checkpoint, by default its newest, as torch's own converter reads them."""
+    step = step or steps_saved(run)[-1]
+    folder = Path(run) / f"checkpoints/step-{step:08}"
     with tempfile.NamedTemporaryFile() as file:
-        dcp_to_torch_save(Path(run) / f"checkpoints/step-{step or steps_saved(run)[-1]:08}", file.name)
+        dcp_to_torch_save(folder, file.name)
         return torch.load(file.name)
 
 
 def assert_identical(tensors, expected):
+    """Assert that two dicts have the same names, and exactly equal tensors under each."""
     assert tensors.keys() == expected.keys()
-    assert [name for name in expected if not torch.equal(tensors[name], expected[name])] == []
+    differing = [name for name in expected if not torch.equal(tensors[name], expected[name])]
+    assert differing == []

@@ -1,3 +1,5 @@
+"""The stock libraries load an export, and compute with it what the trainer did."""
+
 import json
 import os
 import shutil
@@ -7,37 +9,19 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
+from tests.checkpoint.exports import TEXT, VOCABULARY_SIZE, export, job_on, load
 from tests.checkpoint.runs import assert_identical, stored, train
-from tests.jobs import CONFIGS, LORA, SEQ_LEN, column, write_job
-from tests.reference import scattered, stock_model
-
-TEXT = "abcdefghijklmnop"  # With the end mark, exactly one sample, which every update then trains on.
-
-
-def job_on(model, **tables):
-    Path("text.txt").write_text(TEXT)
-    config = CONFIGS[model] | {"vocab_size": 259, "n_layer" if "gpt2" in model else "num_hidden_layers": 2}
-    scattered(stock_model(config)).save_pretrained("base")
-    write_job(model={"source": "base", "config": None}, data={"path": "text.txt"}, **tables)
+from tests.jobs import LORA, SEQ_LEN, column, write_job
+from tests.reference import scattered
 
 
 def loss_of(model):
+    """Return a stock model's loss on the one training sample, which is TEXT and the end token 0."""
     tokens = torch.tensor([[*TEXT.encode(), 0]])
     assert tokens.shape[1] == SEQ_LEN + 1
     return model(tokens, labels=tokens).loss.item()
-
-
-def export(xb, *arguments):
-    result = xb("export", *arguments)
-    assert result.status == 0, result.err
-
-
-def load(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return model
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2", "qwen2"])
@@ -45,22 +29,30 @@ def test_stock_transformers_loads_what_was_trained(xb, model):
     job_on(model, parallel={"tp": 2}, checkpoint={"every_steps": 2})
     train(xb)
     shutil.rmtree("base")
+
     export(xb, "run", "out", "--step", 2, "--shard-size", "20KB")
     assert len(list(Path("out").glob("model-*.safetensors"))) > 2
+
     stock = load("out")
-    assert stock.get_input_embeddings().weight.shape[0] == 259
+    assert stock.get_input_embeddings().weight.shape[0] == VOCABULARY_SIZE
+    # The third update reports the loss of the weights that the second one left.
     assert loss_of(stock) == pytest.approx(column("loss")[2], rel=1e-5)
     weights = {name: tensor for name, tensor in stored(step=2).items() if not name.startswith("optimizer.")}
     assert_identical(dict(stock.named_parameters()), weights)
-    tokenizer, text = AutoTokenizer.from_pretrained("out"), "Āb 12\n中 's"
+
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    text = "Āb 12\n中 's"
     assert tokenizer(text)["input_ids"] == list(text.encode())
-    assert (tokenizer.decode(list(text.encode())), tokenizer.eos_token_id) == (text, 0)
+    assert tokenizer.decode(list(text.encode())) == text
+    assert tokenizer.eos_token_id == 0
 
 
 def test_the_dtype_is_the_runs_or_the_chosen_one(xb):
     job_on("llama", train={"precision": "bf16"})
     train(xb)
-    for options, dtype in (((), torch.bfloat16), (("--dtype", "fp32"), torch.float32)):
+
+    options_by_dtype = {torch.bfloat16: [], torch.float32: ["--dtype", "fp32"]}
+    for dtype, options in options_by_dtype.items():
         export(xb, "run", str(dtype), *options)
         stock = load(str(dtype))
         assert torch.equal(stock.lm_head.weight, stored()["lm_head.weight"].to(dtype))
@@ -71,27 +63,35 @@ def test_the_dtype_is_the_runs_or_the_chosen_one(xb):
 def test_an_adapter_and_its_merge_compute_what_the_trainer_did(xb, model, lora):
     job_on(model, lora=lora, parallel={"tp": 2}, checkpoint={"every_steps": 2})
     train(xb)
-    first, _, trained = column("loss")
-    assert first == pytest.approx(loss_of(load("base")), rel=1e-5)
-    assert trained < 0.99 * first
+    first_loss, _, trained_loss = column("loss")
+    assert first_loss == pytest.approx(loss_of(load("base")), rel=1e-5)
+    assert trained_loss < 0.99 * first_loss
+
     export(xb, "run", "adapter", "--step", 2)
     export(xb, "run", "merged", "--step", 2, "--merge")
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
     assert_identical(peft.get_peft_model_state_dict(adapted), load_file("adapter/adapter_model.safetensors"))
-    assert [loss_of(adapted), loss_of(load("merged"))] == pytest.approx([trained] * 2, rel=1e-5)
+    assert loss_of(adapted) == pytest.approx(trained_loss, rel=1e-5)
+    assert loss_of(load("merged")) == pytest.approx(trained_loss, rel=1e-5)
 
 
 def test_a_merge_finds_a_moved_base_and_refuses_another(xb):
     job_on("llama", lora=LORA)
     train(xb)
+
     Path("base").rename("moved")
     other = load("moved")
     other.lm_head.weight.data[-1] = 0
     other.save_pretrained("base")
+
     result = xb("export", "run", "out", "--merge")
-    assert (result.status, "--base" in result.err, Path("out").exists()) == (2, True, False)
+    assert result.status == 2
+    assert "--base" in result.err
+    assert not Path("out").exists()
+
     export(xb, "run", "out", "--merge", "--base", "moved")
-    assert not [name for name in os.listdir() if name.startswith(".xb")]
+    staging_folders = list(Path().glob(".xb*"))
+    assert not staging_folders
 
 
 def test_a_merge_draws_a_random_base_again(xb):
@@ -102,7 +102,8 @@ def test_a_merge_draws_a_random_base_again(xb):
     assert loss_of(load("out")) == pytest.approx(column("loss")[2], rel=1e-5)
 
 
-def peft_adapter(**options):
+def write_peft_adapter(**options):
+    """Have PEFT save a random adapter for ./base in ./adapter, and return the base with that adapter loaded."""
     config = peft.LoraConfig(r=2, lora_alpha=5, target_modules=["q_proj", "down_proj"], **options)
     adapted = scattered(peft.get_peft_model(load("base"), config))
     adapted.save_pretrained("adapter")
@@ -111,23 +112,29 @@ def peft_adapter(**options):
 
 def test_training_goes_on_from_an_adapter_that_peft_wrote(xb):
     job_on("llama", lora={"adapter": "adapter"}, parallel={"tp": 2, "pp": 2})
-    adapted = peft_adapter()
+    adapted = write_peft_adapter()
     train(xb)
     assert column("loss")[0] == pytest.approx(loss_of(adapted), rel=1e-5)
+
     export(xb, "run", "out")
     config = json.loads(Path("out/adapter_config.json").read_text())
-    assert (config["r"], config["lora_alpha"], sorted(config["target_modules"])) == (2, 5, ["down_proj", "q_proj"])
+    assert config["r"] == 2
+    assert config["lora_alpha"] == 5
+    assert sorted(config["target_modules"]) == ["down_proj", "q_proj"]
+
     assert "did not begin with the job's lora.adapter" in train(xb, "lora.adapter=out", status=2).err
 
 
 def test_an_adapter_that_does_not_fit_is_refused(xb):
     job_on("llama", lora={"adapter": "adapter"})
-    peft_adapter()
+    write_peft_adapter()
     assert "the adapter's is 2" in train(xb, "lora.rank=8", status=2).err
+
     wider = train(xb, "model.init=random", "model.config.hidden_size=64", status=2).err
     assert "The adapter was made for base, and the job's model is" in wider
     assert "no linear layer" in train(xb, "model.config.num_hidden_layers=1", status=2).err
-    peft_adapter(use_dora=True)
+
+    write_peft_adapter(use_dora=True)
     assert "not a plain LoRA" in train(xb, status=2).err
 
 
@@ -136,8 +143,11 @@ def test_export_overwrites_nothing(xb):
     assert "no complete checkpoint" in xb("export", "run", "out").err
     train(xb)
     assert "step-00000003" in xb("export", "run", "out", "--step", 2).err
+
     result = xb("export", "run", "run")
-    assert (result.status, "exists already" in result.err) == (2, True)
+    assert result.status == 2
+    assert "exists already" in result.err
+
     Path("empty").mkdir()
     export(xb, "run", "empty")
     assert os.stat("empty/model.safetensors").st_mode == os.stat("empty/config.json").st_mode
@@ -148,6 +158,13 @@ def test_sample_says_what_the_run_learned(xb, tables):
     job_on("llama", train={"steps": 60, "global_batch_size": 1}, **tables)
     train(xb)
     result = xb("sample", "run", "abc", "--platform", "cpu")
-    assert (result.status, result.out) == (0, TEXT + "\n")
-    hot = ("sample", "run", "abc", "--platform", "cpu", "--temperature", 50, "--max-tokens", 9, "--seed")
-    assert xb(*hot, 1).out == xb(*hot, 1).out != xb(*hot, 2).out
+    assert result.status == 0
+    assert result.out == TEXT + "\n"
+
+    def sample_at_random(seed):
+        options = ["--platform", "cpu", "--temperature", 50, "--max-tokens", 9, "--seed", seed]
+        return xb("sample", "run", "abc", *options).out
+
+    first = sample_at_random(seed=1)
+    assert sample_at_random(seed=1) == first
+    assert sample_at_random(seed=2) != first

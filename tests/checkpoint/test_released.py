@@ -1,19 +1,17 @@
-"""Run folders that released versions wrote. Each `continued.json` has the figures with which that release went on."""
+"""A run that a released version began resumes and exports, with the settings and the samples that it began with."""
 
-import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from tests.checkpoint.released import assert_continued, copy_fixture
 from tests.checkpoint.runs import train
 from tests.commands import load_job
 from tests.data.corpora import write, write_documents
 from tests.dialects.scripts import PIPE
-from tests.jobs import column
 from xbackend.data.media.plan import prepare_media
 from xbackend.data.tokens import prepare_tokens
 from xbackend.job.file import open_job
@@ -21,17 +19,6 @@ from xbackend.job.model import resolve_model
 from xbackend.messages import collected_notes
 from xbackend.rundir.carried import with_carried_settings
 from xbackend.rundir.checkpoints import find_checkpoint
-
-FIXTURES = Path(__file__).parent / "fixtures"
-
-
-def copy_fixture(name):
-    shutil.copytree(FIXTURES / name, ".", dirs_exist_ok=True)
-
-
-def assert_continued():
-    for key, values in json.loads(Path("continued.json").read_text()).items():
-        assert column(key) == pytest.approx(values, rel=1e-4)
 
 
 @pytest.mark.parametrize("fixture", ["v1-full", "v1-lora", "v1-diffusion"])
@@ -46,12 +33,13 @@ def test_checkpoints_of_every_released_format_resume_and_export(xb, fixture):
 def test_a_run_goes_on_with_the_defaults_and_fingerprints_that_it_began_with(xb, fixture):
     """These jobs leave their batch, sizes, rate and tiling unstated. The second resume is from today's format."""
     copy_fixture(fixture)
-    base = ["--base", "base"] if fixture.endswith("lora") else []
-    assert xb("export", "run", "model", "--merge", *base).status == 0
+    base_option = ["--base", "base"] if fixture.endswith("lora") else []
+    assert xb("export", "run", "model", "--merge", *base_option).status == 0
+
     for steps in (3, 5):
-        said = train(xb, f"train.steps={steps}", devices=1).err
-        assert "resuming from" in said
-        assert "have changed" not in said
+        resumed = train(xb, f"train.steps={steps}", devices=1)
+        assert "resuming from" in resumed.err
+        assert "have changed" not in resumed.err
     assert_continued()
 
 
@@ -63,9 +51,15 @@ def test_a_checkpoint_of_format_1_still_refuses_other_weights(xb):
     assert "holds another model" in train(xb, status=2).err
 
 
+def resumed_job_file(*settings):
+    """Return ./job.toml with `settings` applied, and with the settings that ./run carries over from its release."""
+    file = open_job("job.toml", ["output.dir=run", *settings])
+    resumed_file, _ = with_carried_settings(file)
+    return resumed_file
+
+
 def carried_job(*settings):
-    file, _ = with_carried_settings(open_job("job.toml", ["output.dir=run", *settings]))
-    return file.job
+    return resumed_job_file(*settings).job
 
 
 @pytest.mark.parametrize(
@@ -88,12 +82,14 @@ def test_only_the_job_changes_a_runs_batch(settings, batch):
 
 
 def has_its_samples(*settings):
-    """Whether the resumed job's samples have the digest that the release stored."""
-    file, _ = with_carried_settings(open_job("job.toml", ["output.dir=run", *settings]))
+    """Return whether the resumed job's samples have the digest that the release stored."""
+    file = resumed_job_file(*settings)
     model = resolve_model(file)
     rules = model.sizes.diffusion
     data = prepare_media(file, model, rules) if rules else prepare_tokens(file, model)
-    return data.digest(file.job, 16) == find_checkpoint(Path("run")).manifest.data
+
+    stored_digest = find_checkpoint(Path("run")).manifest.data
+    return data.digest(file.job, 16) == stored_digest
 
 
 @pytest.mark.parametrize(
@@ -104,10 +100,12 @@ def has_its_samples(*settings):
 def test_a_run_goes_on_with_the_text_files_that_it_began_with(names):
     """The release read files of these names as it did the fixture's, and read no tables."""
     copy_fixture("v1-released-full")
-    os.renames("corpus/a.txt", f"corpus/{names[0]}")
-    os.renames("corpus/b.jsonl", f"corpus/{names[1]}")
+    text_name, jsonl_name = names
+    os.renames("corpus/a.txt", f"corpus/{text_name}")
+    os.renames("corpus/b.jsonl", f"corpus/{jsonl_name}")
     write_documents("corpus", "more.parquet", "more.jsonl.zst")
     write("corpus/more.csv", "text\n" + "one more row\n" * 99)
+
     assert has_its_samples()
     assert has_its_samples("eval.path=corpus")
 
@@ -115,6 +113,7 @@ def test_a_run_goes_on_with_the_text_files_that_it_began_with(names):
 def test_a_run_is_told_of_held_out_files_that_it_trains_on():
     copy_fixture("v1-released-full")
     os.rename("corpus/b.jsonl", "corpus/test.jsonl")
+
     with collected_notes() as notes:
         assert has_its_samples()
     assert "warning: data.file_rules = 1 trains on test.jsonl" in "\n".join(notes)
@@ -128,6 +127,7 @@ def test_a_run_goes_on_with_the_pictures_that_it_began_with(folder):
         os.renames(f"clips/3_stripes/red.{ending}", f"clips/{folder}/bar.{ending}")
     Image.new("RGB", (32, 32)).save("clips/unread.tga")
     Path("clips/unread.txt").write_text("in a format that the release passed over")
+
     assert has_its_samples()
     assert has_its_samples(f"eval.path=clips/{folder}")
 
@@ -167,13 +167,14 @@ def test_an_imported_job_keeps_what_its_run_had_where_the_trainer_implies_otherw
     copy_fixture("v1-released-diffusion")
     Path("run.toml").write_text(PIPE.replace("'flux'", "'wan'").replace("diffusers_path", "ckpt_path"))
     Path("dataset.toml").write_text("resolutions = [64]\n[[directory]]\npath = 'clips'\n")
-    fresh = load_job("run.toml", ["output.dir=run"])
-    job = fresh.job
-    assert (job.data.subfolders, job.prepare.vae_tiling, job.diffusion.posterior) == (
-        False,
-        False,
-        "mean",
-    )
-    job = with_carried_settings(fresh)[0].job
-    assert (job.data.subfolders, job.prepare.vae_tiling, job.diffusion.posterior) == (True, True, "sample")
-    assert job.data.resolutions == [64]
+
+    imported = load_job("run.toml", ["output.dir=run"])
+    assert imported.job.data.subfolders is False
+    assert imported.job.prepare.vae_tiling is False
+    assert imported.job.diffusion.posterior == "mean"
+
+    resumed, _ = with_carried_settings(imported)
+    assert resumed.job.data.subfolders is True
+    assert resumed.job.prepare.vae_tiling is True
+    assert resumed.job.diffusion.posterior == "sample"
+    assert resumed.job.data.resolutions == [64]

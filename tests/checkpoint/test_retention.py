@@ -1,7 +1,6 @@
-"""Which checkpoints are written by default, and which stay."""
+"""A job gets timed checkpoints by default, and they never displace one that it asked for or a finished model."""
 
 import json
-import os
 import shutil
 import signal
 import time
@@ -10,36 +9,53 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.checkpoint.released import FIXTURES
 from tests.checkpoint.runs import assert_identical, steps_saved, stored, train
 from tests.faults.injected import in_update, kill_self
 from tests.harness import wrap
 from tests.jobs import column, exhaustive, write_job
-from xbackend.checkpoint import saving
+from xbackend.checkpoint import saving, writer
 from xbackend.rundir.retention import surplus_checkpoints
 from xbackend.training.loop import Trainer
 
-FIXTURES = Path(__file__).parent / "fixtures"
+#: The exit status of a run that stopped before its last update, and can be resumed.
+STOPPED = 75
 
 
 def twenty_minutes_an_update():
-    """On the clock of the saving code."""
-    updates = []
-    wrap(Trainer, "_update", lambda update, *given: updates.append(None) or update(*given))
-    saving.time = SimpleNamespace(monotonic=lambda: time.monotonic() + 1200 * len(updates))
+    """Advance the clock of the saving code by twenty minutes with each update."""
+    skipped_seconds = 0
+
+    def update_slowly(update, *arguments):
+        nonlocal skipped_seconds
+        skipped_seconds += 20 * 60
+        return update(*arguments)
+
+    wrap(Trainer, "_update", update_slowly)
+    saving.time = SimpleNamespace(monotonic=lambda: time.monotonic() + skipped_seconds)
 
 
 def killed_after_hours():
+    """Kill the run in its eighth slow update. Every save is waited for, so that the kill interrupts none."""
+
+    def save_and_wait(save, saver, *arguments, **keywords):
+        save(saver, *arguments, **keywords)
+        saver.wait()
+
     twenty_minutes_an_update()
-    wrap(saving.Saver, "save", lambda save, saver, *given, **named: save(saver, *given, **named) or saver.wait())
-    in_update(8, kill_self, signal.SIGKILL, rank=0)()
+    wrap(saving.Saver, "save", save_and_wait)
+    install_kill = in_update(8, kill_self, signal.SIGKILL, rank=0)
+    install_kill()
 
 
 def test_a_job_with_no_checkpoint_table_loses_little_and_keeps_two(xb):
     write_job(train={"steps": 9})
     train(xb, fault=killed_after_hours, status=1)
     assert steps_saved() == [4, 6]
+
     assert "after update 6" in train(xb).err
-    assert (steps_saved(), column("step")) == ([6, 9], list(range(1, 10)))
+    assert steps_saved() == [6, 9]
+    assert column("step") == list(range(1, 10))
 
 
 @pytest.mark.parametrize(
@@ -67,11 +83,12 @@ def test_the_default_timer_displaces_no_checkpoint_that_was_asked_for(xb, table,
 def test_the_checkpoints_of_stops_do_not_pile_up(xb, table, expected):
     write_job(train={"steps": 9, "max_minutes": 1e-9}, checkpoint=table)
     for _ in range(4):
-        train(xb, status=75)
+        train(xb, status=STOPPED)
     assert steps_saved() == expected
 
 
 def no_memory_for_a_copy():
+    """Make the run fail if it tries to allocate the buffers of a background save."""
     saving.host_tensors = None
 
 
@@ -82,41 +99,50 @@ def test_a_short_job_takes_no_memory_for_the_default_timer(xb):
 
 
 class SmallDisk:
-    """It has room for `count` checkpoints of `size` bytes."""
+    """An injected fault: updates are slow, and the disk holds only `total_bytes` of checkpoints.
 
-    def __init__(self, count, size):
-        self.total = int(count * size)
+    The step of each checkpoint that fits is appended to saved.txt.
+    """
+
+    def __init__(self, total_bytes):
+        self.total_bytes = total_bytes
 
     def __call__(self):
         twenty_minutes_an_update()
-        shutil.disk_usage = lambda _: SimpleNamespace(total=self.total, free=self.free())
-        wrap(saving, "_complete", self.complete)
+        shutil.disk_usage = lambda _: SimpleNamespace(total=self.total_bytes, free=self.free_bytes())
+        wrap(writer, "_complete", self.complete_if_it_fits)
 
-    def free(self):
-        return self.total - sum(path.stat().st_size for path in Path("run").glob("checkpoints/*/*.distcp"))
+    def free_bytes(self):
+        files = Path("run").glob("checkpoints/*/*.distcp")
+        return self.total_bytes - sum(file.stat().st_size for file in files)
 
-    def complete(self, complete, *given):
-        if self.free() < 0:
+    def complete_if_it_fits(self, complete, folder, manifest, reports):
+        if self.free_bytes() < 0:
             raise OSError("the disk is full")
-        complete(*given)
+        complete(folder, manifest, reports)
         with open("saved.txt", "a") as file:
-            file.write(f"{given[1].step} ")
+            file.write(f"{manifest.step} ")
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("room", "saves"), [(1.2, "7"), (2.2, "2 4 6 7")])
 def test_the_default_timer_leaves_the_disk_room_for_the_last_checkpoint(xb, room, saves):
+    """`room` is the size of the disk in checkpoints, and `saves` are the steps at which one is written."""
     write_job(train={"steps": 7})
     train(xb, "train.steps=1", output="probe")
     (file,) = Path("probe").glob("checkpoints/*/*.distcp")
-    train(xb, fault=SmallDisk(room, file.stat().st_size))
-    assert (Path("saved.txt").read_text().strip(), steps_saved()) == (saves, [7])
+    checkpoint_bytes = file.stat().st_size
+
+    train(xb, fault=SmallDisk(total_bytes=int(room * checkpoint_bytes)))
+    assert Path("saved.txt").read_text().strip() == saves
+    assert steps_saved() == [7]
 
 
 def test_a_finished_runs_model_survives_other_data_and_more_steps(xb):
     write_job(checkpoint={"keep": 1, "every_steps": 1})
     train(xb)
     finished = stored()
+
     Path("other.txt").write_text("other words " * 40)
     train(xb, "data.path=other.txt", "train.steps=5")
     train(xb, "data.path=other.txt", "train.steps=7")
@@ -127,31 +153,34 @@ def test_a_finished_runs_model_survives_other_data_and_more_steps(xb):
 @pytest.mark.exhaustive
 def test_the_model_of_a_run_that_was_stopped_survives_other_data(xb):
     write_job(checkpoint={"keep": 1, "every_steps": 1}, train={"steps": 4})
-    train(xb, "train.max_minutes=1e-9", status=75)
+    train(xb, "train.max_minutes=1e-9", status=STOPPED)
+
     Path("other.txt").write_text("other words " * 40)
     train(xb, "data.path=other.txt")
     assert steps_saved() == [1, 4]
 
 
-def released_checkpoint(step, data="same", **length):
-    """The manifest of a release that did not record why it saved."""
+def write_format_1_manifest(step, data="same", **length):
+    """Write a manifest of format 1, which does not say why it was saved. `length` has the job's steps or epochs."""
     source = next(FIXTURES.glob("v1-full/run/checkpoints/*/checkpoint.json"))
     manifest = json.loads(source.read_text()) | {"step": step, "data": data}
     manifest["job"]["train"] |= {"steps": None, "epochs": None, "max_epochs": None} | length
+
     folder = Path(f"checkpoints/step-{step:08}")
     folder.mkdir(parents=True)
     (folder / "checkpoint.json").write_text(json.dumps(manifest))
 
 
 def test_a_checkpoint_of_format_1_goes_only_if_its_run_is_known_to_have_been_longer():
-    released_checkpoint(1, steps=2)
-    released_checkpoint(2, steps=2)
-    released_checkpoint(3, epochs=1.0)
-    released_checkpoint(4, epochs=1.0)
-    released_checkpoint(5, epochs=1.0, data="other")
-    released_checkpoint(6, steps=100, max_epochs=3.0)
-    released_checkpoint(7, steps=100)
+    write_format_1_manifest(1, steps=2)
+    write_format_1_manifest(2, steps=2)
+    write_format_1_manifest(3, epochs=1.0)
+    write_format_1_manifest(4, epochs=1.0)
+    write_format_1_manifest(5, epochs=1.0, data="other")
+    write_format_1_manifest(6, steps=100, max_epochs=3.0)
+    write_format_1_manifest(7, steps=100)
     Path("checkpoints/step-00000007/checkpoint.json").write_text("{ torn")
-    released_checkpoint(8, steps=100)
+    write_format_1_manifest(8, steps=100)
+
     surplus = surplus_checkpoints(Path("checkpoints"), keep=1, keep_timed=1)
-    assert [os.path.basename(path) for path in surplus] == ["step-00000001", "step-00000003"]
+    assert [folder.name for folder in surplus] == ["step-00000001", "step-00000003"]

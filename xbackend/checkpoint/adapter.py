@@ -1,4 +1,4 @@
-"""Writing a LoRA in the form that its reader expects, with its scale and its base."""
+"""Writing a trained LoRA in the format that its reader expects, with its scale and the name of its base."""
 
 import json
 import math
@@ -27,66 +27,92 @@ from xbackend.task import load_task
 
 @dataclass(frozen=True)
 class OwnBase:
-    """The base that an adapter names in place of the run's source, and the `model.config` that made it of that."""
+    """A base model that is exported with its adapter, because the job's `model.config` made it unlike the source."""
 
     folder: Path
+    #: The job's `model.config`.
     overrides: Config
 
 
 def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBase | None = None) -> None:
+    """Write the model's adapter into `folder`, in the format that `--format` calls `form`."""
     family = model.family
     assert isinstance(family, LoraFamily)
     settings = family.settings
+    header = _describe_adapter(model, family)
+    header |= _describe_base(model, own_base)
+
+    task = load_task(model.resolved)
+    exported_names = {layer: task.adapter_layer_name(form, layer) for layer in family.targets}
+
+    # PEFT reads the scale from its config. ComfyUI reads no header, and diffusers reads `.alpha` tensors for few
+    # models, so for those two the scale is multiplied into the matrices.
+    factors = dict.fromkeys(HALVES, 1.0)
+    if form == "peft":
+        _write_peft_config(family, header.get("base_model"), folder)
+    elif settings.scale != 1:
+        factors = _split_scale(settings.scale)
+        folded = {"lora_alpha": settings.alpha, "use_rslora": settings.rslora, **factors}
+        header[FOLDED_SCALE] = json.dumps(folded)
+    if form == "diffusers":
+        header[DIFFUSERS_CONFIG] = json.dumps(_diffusers_config(family, prefix=FORMS[form].prefix))
+
+    # Where the format renames a layer, and does not only prefix it, the header tells how to read the file back.
+    upstream_names = {name: layer for layer, name in exported_names.items() if not name.endswith(f".{layer}")}
+    if upstream_names:
+        header[UPSTREAM_NAMES] = json.dumps(upstream_names)
+
+    tensors: dict[str, Tensor] = {}
+    for layer, name in exported_names.items():
+        for ending, factor in factors.items():
+            tensors[name + ending] = model.read_scaled(layer + ending, factor)
+    save_file(tensors, folder / FORMS[form].file, header)
+
+
+def _describe_adapter(model: TrainedModel, family: LoraFamily) -> dict[str, str]:
+    """Return the entries of the safetensors header that give the adapter's size, and the kind of model that it fits."""
     sizes = model.resolved.sizes
-    metadata = {
+    return {
         "format": "pt",
         "base_family": model.record.family,
         "base_width": str(sizes.width),
         "base_depth": str(sizes.layers),
-        "rank": str(settings.rank),
-        "alpha": str(settings.alpha),
+        "rank": str(family.settings.rank),
+        "alpha": str(family.settings.alpha),
     }
+
+
+def _describe_base(model: TrainedModel, own_base: OwnBase | None) -> dict[str, str]:
+    """Return the entries of the safetensors header that say where the base is. A random base gets a note instead."""
     if model.record.fingerprint is None:
         note("the adapter's frozen weights are random, so no file has them: --merge writes a model that stands alone")
-    elif own_base:
-        metadata["base_model"] = str(own_base.folder)
-        metadata[BASE_OVERRIDES] = json.dumps(own_base.overrides)
-    else:
-        metadata["base_model"] = str(model.resolved.location)
-
-    prefix = FORMS[form].prefix
-    task = load_task(model.resolved)
-    names = {layer: task.adapter_layer_name(form, layer) for layer in family.targets}
-    factors = dict.fromkeys(HALVES, 1.0)
-    if form == "peft":
-        _write_peft_config(family, metadata.get("base_model"), folder)
-    elif settings.scale != 1:
-        # ComfyUI reads no header, and diffusers reads `.alpha` tensors for few models. A scale of 1 needs neither.
-        factors = _split_over_halves(settings.scale)
-        metadata[FOLDED_SCALE] = json.dumps({"lora_alpha": settings.alpha, "use_rslora": settings.rslora} | factors)
-    if form == "diffusers":
-        targets = sorted(family.peft_config().target_modules or ())
-        stated = {"r": settings.rank, "lora_alpha": settings.rank, "use_rslora": False, "target_modules": targets}
-        metadata[DIFFUSERS_CONFIG] = json.dumps({prefix + key: value for key, value in stated.items()})
-    renamed = {name: layer for layer, name in names.items() if not name.endswith(f".{layer}")}
-    if renamed:
-        metadata[UPSTREAM_NAMES] = json.dumps(renamed)
-
-    tensors: dict[str, Tensor] = {}
-    for layer, name in names.items():
-        for half in HALVES:
-            tensors[name + half] = model.read_scaled(layer + half, factors[half])
-    save_file(tensors, folder / FORMS[form].file, metadata)
+        return {}
+    if own_base:
+        return {"base_model": str(own_base.folder), BASE_OVERRIDES: json.dumps(own_base.overrides)}
+    return {"base_model": str(model.resolved.location)}
 
 
-def _split_over_halves(scale: float) -> dict[str, float]:
-    """A factor for each half. In fp16, a small scale on one half alone would push its values out of range."""
+def _split_scale(scale: float) -> dict[str, float]:
+    """Split the scale into a factor for each of LoRA's two matrices, by the ending of the matrix's name.
+
+    In fp16, a small scale on one matrix alone would push its values out of range. The first factor is a power of two
+    near the scale's square root, so it causes no rounding.
+    """
+    down_ending, up_ending = HALVES
     power_of_two = 2.0 ** math.trunc(math.log2(scale) / 2)
-    return {HALVES[0]: power_of_two, HALVES[1]: scale / power_of_two}
+    return {down_ending: power_of_two, up_ending: scale / power_of_two}
+
+
+def _diffusers_config(family: LoraFamily, *, prefix: str) -> Config:
+    """Return the LoRA's config as diffusers reads it from a header. Its scale is 1, since the matrices hold that."""
+    rank = family.settings.rank
+    targets = sorted(family.peft_config().target_modules or ())
+    config = {"r": rank, "lora_alpha": rank, "use_rslora": False, "target_modules": targets}
+    return {prefix + key: value for key, value in config.items()}
 
 
 def _write_peft_config(family: LoraFamily, base: str | None, folder: Path) -> None:
-    """With only the keys that a plain LoRA needs, since an older PEFT refuses those that it does not know."""
+    """Write PEFT's config with only the keys that a plain LoRA needs, since an older PEFT refuses unknown ones."""
     config = family.peft_config()
     values = {
         "peft_type": "LORA",

@@ -1,39 +1,66 @@
-"""The model of a schedule-free optimizer: the average that follows from a checkpoint's weights and optimizer state."""
+"""Deriving a schedule-free optimizer's model from a checkpoint.
 
-from typing import Any
+Such an optimizer trains at one point and evaluates at another, which is an average over its iterates. A checkpoint
+holds the training weights, and the average follows from them and the optimizer's state.
+"""
+
+from typing import Protocol, cast
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from xbackend.checkpoint.state import optimizer_files, optimizer_states
+from xbackend.checkpoint.state import StageState, optimizer_file, optimizer_states
 from xbackend.engines.optimizers.groups import parameter_groups
-from xbackend.engines.optimizers.library import arguments, optimizer_class
+from xbackend.engines.optimizers.library import optimizer_arguments, optimizer_class
 from xbackend.job.optimizer import AVERAGING
 from xbackend.job.schema import Optimizer
+from xbackend.libraries.torch_compat import tree_map_only
 from xbackend.rundir.manifest import Checkpoint
 
 
+class _ScheduleFree(Protocol):
+    def eval(self) -> None:
+        """Replace the training weights by their average, in place."""
+
+
 def needs_averaging(checkpoint: Checkpoint) -> bool:
-    """A save that is made only to be exported has no optimizer state, and holds the average itself."""
+    """Return whether the checkpoint holds the training weights of a schedule-free optimizer.
+
+    A checkpoint that is made only to be exported has no optimizer state, and holds the average itself.
+    """
     manifest = checkpoint.manifest
-    return manifest.job["optimizer"]["name"] in AVERAGING and optimizer_files(1)[0] in manifest.files
+    is_schedule_free = manifest.job["optimizer"]["name"] in AVERAGING
+    return is_schedule_free and optimizer_file(0) in manifest.files
 
 
 class StoredAverage:
+    """Turns a checkpoint's training weights into their averages, one tensor at a time."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._settings = Optimizer.model_validate(checkpoint.manifest.job["optimizer"])
         self._stages = optimizer_states(checkpoint)
 
     def apply(self, name: str, weight: Tensor) -> None:
-        """Turn a training weight, in fp32, into its average. The optimizer's own `eval` does that."""
-        stage = next((stage for stage in self._stages if stage["weights"].get(name)), None)
+        """Replace the fp32 training weight `name` by its average in place, through the optimizer's own `eval`."""
+        stage = self._stage_with(name)
         if stage is None:
-            return  # It is a buffer, or every update so far was skipped.
-        ((group_name, group),) = parameter_groups({name: weight}, {}, self._settings).items()
-        kind = optimizer_class(self._settings.name)
-        optimizer: Any = kind([group], **arguments(self._settings, kind))
-        # The state has the rows with which an engine pads a vocabulary, and the stored weight does not.
-        state = stage["weights"][name]
-        optimizer.state[weight] = tree_map_only(Tensor, lambda tensor: tensor[: len(weight)].float(), state)
+            return  # The tensor is a buffer, or every update so far was skipped.
+
+        groups = parameter_groups({name: weight}, {}, self._settings)
+        (group_name,) = groups
+        library_class = optimizer_class(self._settings.name)
+        optimizer = library_class([groups[group_name]], **optimizer_arguments(self._settings, library_class))
+
+        def without_padding(state: Tensor) -> Tensor:
+            # The state has the rows with which an engine pads a vocabulary, and the stored weight does not.
+            return state[: len(weight)].float()
+
+        optimizer.state[weight] = tree_map_only(Tensor, without_padding, stage["weights"][name])
         optimizer.param_groups[0].update(stage["shared"][group_name])
-        optimizer.eval()
+        cast(_ScheduleFree, optimizer).eval()
+
+    def _stage_with(self, name: str) -> StageState | None:
+        """Return the state of the first pipeline stage that has any for the parameter `name`."""
+        for stage in self._stages:
+            if stage["weights"].get(name):
+                return stage
+        return None

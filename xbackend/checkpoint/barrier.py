@@ -1,137 +1,216 @@
-"""Ranks finishing a piece of work together through the rendezvous store, while training has the collectives."""
+"""A barrier that works through the rendezvous store, so that a save can use it while training uses the collectives."""
 
 import contextlib
 import pickle
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from xbackend.backend import Backend
+from xbackend.faults.long_work import LongWork
+from xbackend.libraries.torch_compat import default_store
 
-T = TypeVar("T")
-#: Runs each rank's own work, and returns once all ranks have done theirs.
-Together = Callable[[Callable[[], None]], None]
-_LONGEST_NAP, _HURRIED_SECONDS = 0.2, 30.0
+Result = TypeVar("Result")
+
+#: The pause between two polls of the store starts short, and grows with the time already waited.
+_MIN_POLL_SECONDS = 0.002
+_MAX_POLL_SECONDS = 0.2
+_POLL_SHARE_OF_WAIT = 1 / 20
+#: After `hurry`, a wait may last this much longer than this rank's own work took.
+_HURRIED_SECONDS = 30.0
+#: The key under which rank 0 publishes the outcome. Keys are worded to fit into the message of a timeout.
+_OUTCOME_KEY = "the outcome"
 
 
-def _alone(work: Callable[[], None]) -> None:
-    work()
+@dataclass(frozen=True)
+class _Outcome:
+    """How the work of all ranks, and rank 0's conclusion from it, have ended."""
 
-
-def _outcome(collect: Callable[[], list[Any]], conclude: Callable[[list[T]], None]) -> str | None:
-    """The first failure, of a rank's work or of concluding from all their results."""
-    try:
-        results = collect()
-        for result in results:
-            if isinstance(result, OSError):
-                raise result
-        conclude(results)
-    except (OSError, ValueError) as error:
-        return str(error)
-    return None
+    #: The message of the first failure, or None if all went well.
+    failure: str | None
 
 
 class StoreBarrier:
-    """The store cannot tell a dead rank from a slow one, so it is waited for until a collective fails.
+    """A single-use barrier at which every rank hands rank 0 a result, and learns what rank 0 made of them all.
 
-    In the background, that is one of training's, and `hurry` is then called. Where training waits, `together` has them.
+    The store cannot tell a dead rank from a slow one, so the barrier waits until a collective fails. In a blocking
+    save, the barrier is given `long_work`, whose polls are such collectives. In a background save it is not: a
+    collective of training fails instead, and the training thread then calls `hurry`.
     """
 
-    def __init__(self, name: str, backend: Backend, together: Together = _alone) -> None:
+    def __init__(self, name: str, backend: Backend, long_work: LongWork | None = None) -> None:
+        """`name` is the same on all ranks, and is the prefix of the barrier's keys in the store."""
         self._name = name
         self._backend = backend
-        self._together = together
-        self._store: Any = dist.distributed_c10d._get_default_store()
-        self._is_hurried, self._own_seconds = False, 0.0
+        self._long_work = long_work
+        self._store = default_store()
+        self._is_hurried = False
+        self._own_work_seconds = 0.0
         self._has_lost_store = False
 
     def hurry(self) -> None:
-        """The run has failed, perhaps by a rank's death. The others get about as long again as this one took."""
+        """Put a time limit on waiting for other ranks, since the run has failed and one of them may be dead."""
         self._is_hurried = True
 
-    def hold(self, work: Callable[[], T], conclude: Callable[[list[T]], None]) -> str | None:
-        """Every rank does its `work`, and the first concludes from all results. Each returns the first failure."""
-        is_first = self._backend.rank == 0
-        result: T | OSError | None = None
-        outcomes: list[str | None] = []
+    def hold(self, work: Callable[[], Result], conclude: Callable[[list[Result]], None]) -> str | None:
+        """Run `work` on every rank and, if none fails, `conclude` on rank 0 with the results in the order of ranks.
 
-        def send_result() -> None:
-            nonlocal result
-            started = time.monotonic()
-            try:
-                result = work()
-            except Exception as error:  # torch reports a full disk as a RuntimeError.
-                result = OSError(f"rank {self._backend.rank}: {error}")
-            with self._store_may_be_lost():
-                self._send(f"rank {self._backend.rank}", result)
-            self._own_seconds = time.monotonic() - started
+        Return the message of the first failure on every rank, or None if there was none.
+        """
+        is_first_rank = self._backend.rank == 0
+        own_result = self._run_phase(lambda: self._work_and_send(work))
 
-        def send_outcome() -> None:
-            if is_first:
+        # Only rank 0 sets this, so that `conclude` runs at most once, even if the store is lost right after it.
+        concluded: _Outcome | None = None
+
+        def conclude_and_publish() -> None:
+            nonlocal concluded
+            if is_first_rank:
                 with self._store_may_be_lost():
-                    outcomes.append(_outcome(self._received_results, conclude))
-                    self._send("the outcome", outcomes[0])
+                    concluded = _conclude_from(self._receive_results, conclude)
+                    self._send(_OUTCOME_KEY, concluded)
 
-        self._together(send_result)
-        self._together(send_outcome)
-        outcome = None
+        self._run_phase(conclude_and_publish)
+
+        failure = None
         with self._store_may_be_lost():
             try:
-                outcome = cast("str | None", self._receive("the outcome"))
+                failure = cast(_Outcome, self._receive(_OUTCOME_KEY)).failure
             except TimeoutError as error:
                 return str(error)
-        if self._together is _alone or not self._backend.max_over_ranks(self._has_lost_store)[0]:
-            return outcome
 
-        results = self._gathered(result)
+        if self._must_fall_back():
+            return self._conclude_by_collectives(own_result, conclude, concluded)
+        return failure
 
-        def conclude_once() -> None:
-            if is_first and not outcomes:
-                outcomes.append(_outcome(lambda: results, conclude))
+    def _run_phase(self, phase: Callable[[], Result]) -> Result:
+        """Run this rank's part of a phase. In a blocking save, also wait until all ranks have done theirs."""
+        if self._long_work is None:
+            return phase()
+        return self._long_work.run(phase)
 
-        self._together(conclude_once)
-        return cast("str | None", self._gathered(outcomes)[0][0])
+    def _work_and_send(self, work: Callable[[], Result]) -> Result | OSError:
+        """Do this rank's work, and put its result or its error into the store. Return the same."""
+        started = time.monotonic()
+        result: Result | OSError
+        try:
+            result = work()
+        except Exception as error:  # torch reports a full disk as a RuntimeError.
+            result = OSError(f"rank {self._backend.rank}: {error}")
+
+        with self._store_may_be_lost():
+            self._send(_result_key(self._backend.rank), result)
+        self._own_work_seconds = time.monotonic() - started
+        return result
+
+    def _receive_results(self) -> list[object]:
+        """Wait for every rank's result, and then remove the results from the store."""
+        keys = [_result_key(rank) for rank in range(self._backend.world_size)]
+        results = [self._receive(key) for key in keys]
+        for key in keys:
+            self._store.delete_key(self._full_key(key))
+        return results
 
     @contextlib.contextmanager
     def _store_may_be_lost(self) -> Iterator[None]:
-        """torchrun holds the store, and dies of some signals that stop a run. A blocking save can do without it."""
+        """In a blocking save, note an error of the store and go on, since collectives can take its place.
+
+        torchrun hosts the store, and dies of some of the signals that ask a run to save and stop.
+        """
         try:
             yield
         except dist.DistError:
-            if self._together is _alone:
+            if self._long_work is None:
                 raise
             self._has_lost_store = True
 
-    def _received_results(self) -> list[Any]:
-        keys = [f"rank {rank}" for rank in range(self._backend.world_size)]
-        results = [self._receive(key) for key in keys]
-        for key in keys:
-            self._store.delete_key(f"{self._name}/{key}")
-        return results
+    def _must_fall_back(self) -> bool:
+        """Return whether this is a blocking save in which any rank has lost the store."""
+        if self._long_work is None:
+            return False
+        (any_has_lost_store,) = self._backend.max_over_ranks(self._has_lost_store)
+        return bool(any_has_lost_store)
 
-    def _gathered(self, value: object) -> list[Any]:
-        """Every rank's value, through the one collective that every platform has: a sum of rows that are else zero."""
-        backend = self._backend
-        content = zlib.compress(pickle.dumps(value), 1)
-        (longest,) = backend.max_over_ranks(len(content))
-        rows = torch.zeros(backend.world_size, longest // torch.int32.itemsize + 1, dtype=torch.int32)
-        rows[backend.rank].view(torch.uint8)[: len(content)] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-        rows = backend.all_reduce(backend.to_device(rows)).cpu()
-        return [pickle.loads(zlib.decompress(row.numpy().tobytes())) for row in rows]
+    def _conclude_by_collectives(
+        self, own_result: object, conclude: Callable[[list[Result]], None], concluded: _Outcome | None
+    ) -> str | None:
+        """End `hold` without the store. `concluded` is the outcome, if rank 0 had reached one before the loss."""
+        results = _all_gather_objects(self._backend, own_result)
+
+        def conclude_once() -> _Outcome | None:
+            if self._backend.rank == 0 and concluded is None:
+                return _conclude_from(lambda: results, conclude)
+            return concluded
+
+        own_outcome = self._run_phase(conclude_once)
+        first_ranks_outcome = _all_gather_objects(self._backend, own_outcome)[0]
+        return cast(_Outcome, first_ranks_outcome).failure
 
     def _send(self, key: str, value: object) -> None:
-        self._store.set(f"{self._name}/{key}", zlib.compress(pickle.dumps(value), 1))
+        self._store.set(self._full_key(key), _serialize(value))  # type: ignore[arg-type]  # It takes bytes too.
 
-    def _receive(self, key: str) -> Any:
-        # Polling, since a wait would lock the store against the thread that trains.
+    def _receive(self, key: str) -> object:
+        """Wait for a key, and return its value. After `hurry`, a long wait raises TimeoutError.
+
+        The watchdog knows this method by its name, and does not count its polling as progress.
+        """
         started = time.monotonic()
-        while not self._store.check([f"{self._name}/{key}"]):
+        # The store's own `wait` would lock it against the thread that trains.
+        while not self._store.check([self._full_key(key)]):
             waited = time.monotonic() - started
-            if self._is_hurried and waited > _HURRIED_SECONDS + self._own_seconds:
+            if self._is_hurried and waited > _HURRIED_SECONDS + self._own_work_seconds:
                 raise TimeoutError(f"{key} did not come")
-            time.sleep(min(0.002 + waited / 20, _LONGEST_NAP))
-        return pickle.loads(zlib.decompress(self._store.get(f"{self._name}/{key}")))
+            pause = _MIN_POLL_SECONDS + waited * _POLL_SHARE_OF_WAIT
+            time.sleep(min(pause, _MAX_POLL_SECONDS))
+        return _deserialize(self._store.get(self._full_key(key)))
+
+    def _full_key(self, key: str) -> str:
+        return f"{self._name}/{key}"
+
+
+def _result_key(rank: int) -> str:
+    return f"rank {rank}"
+
+
+def _conclude_from(collect_results: Callable[[], list[object]], conclude: Callable[[list[Result]], None]) -> _Outcome:
+    """Collect the ranks' results and, unless one is an error, conclude from them. A timeout is a failure too."""
+    try:
+        results = collect_results()
+        for result in results:
+            if isinstance(result, OSError):
+                raise result
+        conclude(cast(list[Result], results))
+    except (OSError, ValueError) as error:
+        return _Outcome(failure=str(error))
+    return _Outcome(failure=None)
+
+
+def _all_gather_objects(backend: Backend, value: object) -> list[object]:
+    """Return every rank's value, through an all-reduce, which is the one collective that every platform has.
+
+    Each rank writes its serialized value into its own row of a matrix of zeros, and the matrices are summed.
+    """
+    content = _serialize(value)
+    (longest,) = backend.max_over_ranks(len(content))
+    words_per_row = longest // torch.int32.itemsize + 1
+
+    rows = torch.zeros(backend.world_size, words_per_row, dtype=torch.int32)
+    own_row = rows[backend.rank].view(torch.uint8)
+    own_row[: len(content)] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+    rows = backend.all_reduce(backend.to_device(rows)).cpu()
+
+    # zlib ignores the zeros that pad a row.
+    return [_deserialize(row.numpy().tobytes()) for row in rows]
+
+
+def _serialize(value: object) -> bytes:
+    return zlib.compress(pickle.dumps(value), level=1)
+
+
+def _deserialize(content: bytes) -> object:
+    return pickle.loads(zlib.decompress(content))

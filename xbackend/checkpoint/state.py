@@ -1,7 +1,7 @@
-"""What a checkpoint holds of an engine's state, and restoring it."""
+"""Choosing which of an engine's state a checkpoint holds, and restoring that state."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from xbackend.checkpoint.tensors import StoredTensors
@@ -12,39 +12,70 @@ from xbackend.job.schema import Job
 from xbackend.pieces import MOMENTS, Piece
 from xbackend.rundir.manifest import Checkpoint, Damaged
 
+#: What an unsharded optimizer exports for one pipeline stage. "weights" has the state of each parameter by its name,
+#: and "shared" has the values of each parameter group. Their contents are up to the optimizer's library.
+StageState = dict[str, Any]
 
-def stored_pieces(engine: Engine, job: Job, moments: bool, average: bool) -> Iterator[Piece]:
-    """What LoRA has frozen is the source's, and is not stored again."""
-    weights = (piece for piece in engine.pieces("weight") if not (job.lora and piece.is_frozen))
-    averages = engine.pieces("ema") if average and job.ema else ()
-    return itertools.chain(weights, averages, *map(engine.pieces, MOMENTS if moments else ()))
+
+def stored_pieces(engine: Engine, job: Job, *, with_moments: bool, with_ema: bool) -> Iterator[Piece]:
+    """Return this rank's pieces of the weights, and optionally of their moving average and of Adam's moments.
+
+    The weights that LoRA has frozen are left out, since the run's source has them.
+    """
+    weights: Iterable[Piece] = engine.pieces("weight")
+    if job.lora:
+        weights = (piece for piece in weights if not piece.is_frozen)
+
+    groups = [weights]
+    if with_ema and job.ema:
+        groups.append(engine.pieces("ema"))
+    if with_moments:
+        groups += [engine.pieces(moment) for moment in MOMENTS]
+    return itertools.chain.from_iterable(groups)
+
+
+def optimizer_file(stage: int) -> str:
+    """Return the name of the file that holds an unsharded optimizer's state for one pipeline stage."""
+    return f"optimizer-stage-{stage}.pt"
 
 
 def optimizer_files(stages: int) -> list[str]:
-    return [f"optimizer-stage-{stage}.pt" for stage in range(stages)]
+    return [optimizer_file(stage) for stage in range(stages)]
 
 
-def optimizer_states(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    """What a `UnshardedOptimizer` exported, for each pipeline stage. The tensors stay on disk until they are used."""
+def optimizer_states(checkpoint: Checkpoint) -> list[StageState]:
+    """Return an unsharded optimizer's stored state for each pipeline stage. Tensors stay on disk until used."""
     try:
         return [load_state(checkpoint.folder / name, mmap=True) for name in optimizer_files(checkpoint.stages)]
-    except Exception as error:  # Unpickling raises whatever the bytes lead it to.
+    except Exception as error:  # Unpickling damaged bytes can raise any exception.
         raise Damaged(checkpoint.folder, f"the optimizer's state cannot be read ({type(error).__name__})") from None
 
 
 def restore(checkpoint: Checkpoint, engine: Engine, job: Job) -> None:
-    """All but what LoRA has frozen."""
-    manifest, optimizer, stored = checkpoint.manifest, engine.optimizer, StoredTensors(checkpoint.folder)
-    stored.fill(stored_pieces(engine, job, moments=not isinstance(optimizer, UnshardedOptimizer), average=False))
+    """Load a checkpoint into an engine of any layout. The weights that LoRA has frozen are left as they are."""
+    manifest = checkpoint.manifest
+    optimizer = engine.optimizer
+    stored = StoredTensors(checkpoint.folder)
+
+    with_moments = not isinstance(optimizer, UnshardedOptimizer)
+    stored.fill(stored_pieces(engine, job, with_moments=with_moments, with_ema=False))
+
+    # The moving average starts from the restored weights, in case the job has only now asked for one.
     engine.start_average()
     if job.ema and checkpoint.has_average:
         stored.fill(engine.pieces("ema"))
+
     engine.set_optimizer_steps(manifest.optimizer_steps)
     if isinstance(optimizer, UnshardedOptimizer):
-        stages = optimizer_states(checkpoint)
-        own_stage = stages.pop(min(engine.layout.place.pp, len(stages) - 1))
-        stages.insert(0, own_stage)
-        optimizer.import_state(stages)
-    # A loss scale that the job has changed since is applied, as any other setting is.
-    if engine.loss_scale and manifest.loss_scale and manifest.job["train"]["loss_scale"] == job.train.loss_scale:
-        engine.loss_scale = LossScale(manifest.loss_scale.value, manifest.loss_scale.quiet_steps)
+        optimizer.import_state(_own_stage_first(optimizer_states(checkpoint), engine.layout.coordinates.pp))
+
+    # If the job has changed train.loss_scale since, its new value applies, as that of any other setting does.
+    stored_scale = manifest.loss_scale
+    if engine.loss_scale and stored_scale and manifest.job["train"]["loss_scale"] == job.train.loss_scale:
+        engine.loss_scale = LossScale(stored_scale.value, stored_scale.quiet_steps)
+
+
+def _own_stage_first(states: list[StageState], own_stage: int) -> list[StageState]:
+    """Move this rank's stage to the front, or the last stage if the checkpoint has too few."""
+    index = min(own_stage, len(states) - 1)
+    return [states[index], *states[:index], *states[index + 1 :]]

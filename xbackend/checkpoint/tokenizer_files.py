@@ -1,18 +1,20 @@
 """Writing a tokenizer's files, so that transformers 4 and 5 both read from them the tokenizer that a run used."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from xbackend.checkpoint.side_files import TOKENIZER_CONFIG
 from xbackend.data.tokenizer import PretrainedTokenizer
 from xbackend.errors import InputError
+from xbackend.files.documents import DocumentTable
 from xbackend.job.hub import read_json
 
-#: The class that takes tokenizer.json as it is, by the name that both versions know.
+#: The class that loads tokenizer.json unchanged, by the name that transformers 4 and 5 both know.
 GENERIC_CLASS = "PreTrainedTokenizerFast"
+#: A module and a class for an `auto_map` to name, and the source text of that module.
 _OWN_MODULE = "tokenization_as_trained"
 _OWN_CLASS = "AsTrainedTokenizer"
 _OWN_MODULE_TEXT = f'''from transformers import {GENERIC_CLASS}
@@ -21,12 +23,16 @@ _OWN_MODULE_TEXT = f'''from transformers import {GENERIC_CLASS}
 class {_OWN_CLASS}({GENERIC_CLASS}):
     """Takes tokenizer.json as it is. Loading it needs no trust_remote_code."""
 '''
-#: Text on which tokenizers of one vocabulary differ: in spaces, digits, contractions, case and normalisation.
-_PROBES = ("Hello world, it's 1234567!", "  Two  spaces\n\n\tand I'LL wait…\r\n", "中文，é e\u0301 ﬁ 🙂 x=f(y);")  # noqa: RUF001
+#: Texts on which tokenizers of one vocabulary differ: in spaces, digits, contractions, case and normalisation.
+_PROBE_TEXTS = (
+    "Hello world, it's 1234567!",
+    "  Two  spaces\n\n\tand I'LL wait…\r\n",
+    "中文，é e\u0301 ﬁ 🙂 x=f(y);",  # noqa: RUF001
+)
 
 
 def tokenizer_at(location: Path | str) -> PreTrainedTokenizerBase | None:
-    """As stock transformers reads it, or None if there is none that it can read."""
+    """Return the tokenizer that stock transformers loads from a folder or a hub name, or None if it loads none."""
     try:
         tokenizer: PreTrainedTokenizerBase = PretrainedTokenizer(str(location)).stock
     except InputError:
@@ -35,34 +41,37 @@ def tokenizer_at(location: Path | str) -> PreTrainedTokenizerBase | None:
 
 
 def reads_as(folder: Path, expected: PreTrainedTokenizerBase) -> bool:
+    """Return whether the tokenizer in `folder` behaves as `expected` does. It may have additional tokens."""
     found = tokenizer_at(folder)
     if found is None:
         return False
-    attributes = ("bos_token_id", "eos_token_id", "chat_template")
-    return (
-        all(getattr(found, name) == getattr(expected, name) for name in attributes)
-        and expected.get_vocab().items() <= found.get_vocab().items()
-        and all(found.encode(text) == expected.encode(text) for text in _PROBES)
-    )
+
+    for attribute in ("bos_token_id", "eos_token_id", "chat_template"):
+        if getattr(found, attribute) != getattr(expected, attribute):
+            return False
+    has_every_token = expected.get_vocab().items() <= found.get_vocab().items()
+    if not has_every_token:
+        return False
+    return all(found.encode(text) == expected.encode(text) for text in _PROBE_TEXTS)
 
 
 def make_read_as(folder: Path, expected: PreTrainedTokenizerBase) -> None:
-    """Change as little of the tokenizer's files in `folder` as makes them load as `expected`: nearly always nothing.
+    """Make the tokenizer's files in `folder` load as `expected`, by trying ever larger changes. Most need none.
 
-    Where the files name no class, transformers chooses one by the config.json beside them, which may be another now.
+    Where the files name no class, transformers chooses one by the config.json beside them. That can be the config of
+    another model than the tokenizer came with.
     """
     if reads_as(folder, expected):
         return
-    settings = {}
-    if (folder / TOKENIZER_CONFIG).is_file():
-        settings = read_json(folder / TOKENIZER_CONFIG)
-    settings["tokenizer_class"] = class_name(expected)
-    write_json(folder / TOKENIZER_CONFIG, settings)
+
+    _name_class(folder, class_name(expected))
     if reads_as(folder, expected):
         return
+
     save_portable(expected, folder)
     if reads_as(folder, expected):
         return
+
     _insist_on_named_class(folder)
     if not reads_as(folder, expected):
         raise InputError(
@@ -71,10 +80,18 @@ def make_read_as(folder: Path, expected: PreTrainedTokenizerBase) -> None:
         )
 
 
-def _insist_on_named_class(folder: Path) -> None:
-    """Beside some configs, such as Qwen2's, transformers 5.27 puts the model's usual class in place of the named one.
+def _name_class(folder: Path, name: str) -> None:
+    """State the tokenizer's class in its config, which is created if there is none."""
+    settings = read_json_if_present(folder / TOKENIZER_CONFIG)
+    settings["tokenizer_class"] = name
+    write_json(folder / TOKENIZER_CONFIG, settings)
 
-    It does not where there is an `auto_map`. The module that this names is run only under `trust_remote_code=True`.
+
+def _insist_on_named_class(folder: Path) -> None:
+    """Add an `auto_map` to the tokenizer's config, so that transformers uses the class that the config names.
+
+    Beside some model configs, such as Qwen2's, transformers 5.27 otherwise takes the model's usual class instead. The
+    module that the map names is run only under `trust_remote_code=True`.
     """
     settings = read_json(folder / TOKENIZER_CONFIG)
     settings["auto_map"] = {"AutoTokenizer": [None, f"{_OWN_MODULE}.{_OWN_CLASS}"]}
@@ -83,24 +100,36 @@ def _insist_on_named_class(folder: Path) -> None:
 
 
 def class_name(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return the name of the tokenizer's class. The generic class has another name in transformers 5 alone."""
     if type(tokenizer) is PreTrainedTokenizerFast:
         return GENERIC_CLASS
     return type(tokenizer).__name__
 
 
 def save_portable(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """`save_pretrained`, without the names and forms that only transformers 5 reads."""
+    """Save a tokenizer as `save_pretrained` does, but without the names and forms that only transformers 5 reads."""
     tokenizer.save_pretrained(folder)
     settings = read_json(folder / TOKENIZER_CONFIG)
+
     if tokenizer.is_fast:
         # A model's own class would replace parts of tokenizer.json with its defaults.
         settings["tokenizer_class"] = GENERIC_CLASS
         # Version 4 would add token_type_ids, which `generate` refuses.
         settings["model_input_names"] = list(tokenizer.model_input_names)
+
+    # Version 4 knows a list of special tokens only under its older key.
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     write_json(folder / TOKENIZER_CONFIG, settings)
 
 
-def write_json(path: Path, values: dict[str, Any]) -> None:
+def read_json_if_present(path: Path) -> DocumentTable:
+    """Return the JSON object in a file, or an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    return read_json(path)
+
+
+def write_json(path: Path, values: Mapping[str, object]) -> None:
+    """Write a config file with the indentation that transformers uses."""
     path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

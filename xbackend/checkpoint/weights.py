@@ -1,10 +1,11 @@
-"""A checkpoint's model as whole tensors, one at a time, in one process and without any engine."""
+"""Reading a checkpoint's model as unsharded tensors, one at a time, in one process and without any engine."""
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
+from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
 from xbackend.checkpoint.average import StoredAverage, needs_averaging
@@ -17,89 +18,140 @@ from xbackend.job.stored import StoredTensor, stored_weights
 from xbackend.modeling.loading import load_family
 from xbackend.modeling.lora import is_adapter
 from xbackend.modeling.weights import fill_pretrained, fill_random
-from xbackend.pieces import Piece
+from xbackend.pieces import Kind, Piece
 from xbackend.rundir.manifest import Checkpoint
 
+#: The name that PEFT gives a layer's only adapter.
+_PEFT_ADAPTER_NAME = "default"
 
-def _without_overflow(name: str, tensor: Tensor) -> Tensor:
-    if tensor.dtype == torch.float16 and tensor.isinf().any():
-        raise InputError(f"{name} has values beyond fp16's largest, 65504. Export it in bf16 or fp32.")
-    return tensor
+
+class _BaseWeights(NamedTuple):
+    """The files of the pretrained weights that a LoRA run froze."""
+
+    path: Path
+    tensors: dict[str, StoredTensor]
 
 
 class TrainedModel:
+    """The model of a checkpoint, whose tensors are read from disk only when they are asked for.
+
+    A LoRA run's checkpoint holds only the adapter. Its frozen weights are read from the run's source, or drawn again
+    if they were random.
+    """
+
     def __init__(self, checkpoint: Checkpoint, precision: str, base: str | None = None, ema: bool = False) -> None:
-        """`base` is where the run's source is, if it is no longer where it was."""
+        """`base` is where the run's source is, if it has moved. `ema` chooses the moving average of the weights."""
         if ema and not checkpoint.has_average:
             raise InputError(f"{checkpoint.folder} has no average: its job had no [ema] table. Leave --ema out.")
-        self.record, self._ema = checkpoint.manifest.model, ema
+        self._reads_ema = ema
+
+        #: What the checkpoint says about its model.
+        self.record = checkpoint.manifest.model
         self.resolved = checkpoint.manifest.resolved_model(base)
         self._stored = StoredTensors(checkpoint.folder)
-        self._average = StoredAverage(checkpoint) if needs_averaging(checkpoint) and not ema else None
+        self._schedule_free_average: StoredAverage | None = None
+        if needs_averaging(checkpoint) and not ema:
+            self._schedule_free_average = StoredAverage(checkpoint)
+
+        # A model on the meta device tells each tensor's name, shape and dtype, and takes no memory.
         self.family = load_family(self.resolved, precision)
         with torch.device("meta"):
-            self._model = self.family.build()
-        self._empty = named_tensors(self._model, self.family)
-        self.adapter_names = [name for name in self._empty if is_adapter(name)]
-        self.model_names = [name for name in self._empty if not is_adapter(name)]
-
-    def _dtype(self, name: str) -> torch.dtype:
-        return self.family.dtype if isinstance(self._empty[name], nn.Parameter) else self._empty[name].dtype
+            self._meta_model = self.family.build()
+        self._meta_tensors = named_tensors(self._meta_model, self.family)
+        self.adapter_names = [name for name in self._meta_tensors if is_adapter(name)]
+        self.model_names = [name for name in self._meta_tensors if not is_adapter(name)]
 
     def size_in_bytes(self, name: str) -> int:
-        return self._empty[name].numel() * self._dtype(name).itemsize
+        """Return the size of the tensor that `read` would return."""
+        return self._meta_tensors[name].numel() * self._dtype(name).itemsize
 
     def read(self, name: str, merged: bool = True) -> Tensor:
-        """In the chosen precision. `merged` adds its adapter to a weight that has one."""
-        return _without_overflow(name, self._read(name, merged))
-
-    def _read(self, name: str, merged: bool) -> Tensor:
-        if self.record.lora is None or is_adapter(name):
-            return self._trained(name, self._dtype(name))
+        """Return a tensor in the chosen precision. With `merged`, a weight that has an adapter gets it added."""
+        dtype = self._dtype(name)
         layer = name.removesuffix(".weight")
-        if not merged or f"{layer}.lora_A.weight" not in self._empty:
-            return self._frozen(name, self._dtype(name))
-        adapted: Any = self._model.get_submodule(layer)
-        for half in ("lora_A", "lora_B"):
-            values = self._trained(f"{layer}.{half}.weight", torch.float32)
-            getattr(adapted, half)["default"].weight = nn.Parameter(values, requires_grad=False)
-        return self._frozen(name, torch.float32).add_(adapted.get_delta_weight("default")).to(self._dtype(name))
+        has_adapter = f"{layer}.lora_A.weight" in self._meta_tensors
+
+        if self.record.lora is None or is_adapter(name):
+            tensor = self._read_trained(name, dtype)
+        elif merged and has_adapter:
+            tensor = self._read_merged(name, layer).to(dtype)
+        else:
+            tensor = self._read_frozen(name, dtype)
+        _refuse_overflow(name, tensor)
+        return tensor
 
     def read_scaled(self, name: str, factor: float) -> Tensor:
-        """A trained weight times `factor`, rounded to the chosen precision only once."""
-        return _without_overflow(name, self._trained(name, torch.float32).mul_(factor).to(self._dtype(name)))
+        """Return a trained weight times `factor`, rounded to the chosen precision only once."""
+        scaled = self._read_trained(name, torch.float32).mul_(factor)
+        tensor = scaled.to(self._dtype(name))
+        _refuse_overflow(name, tensor)
+        return tensor
 
-    def _trained(self, name: str, dtype: torch.dtype) -> Tensor:
-        if self._average is None or not self._empty[name].requires_grad:
+    def _dtype(self, name: str) -> torch.dtype:
+        """Return the chosen precision for a parameter. A buffer keeps the dtype that the model gives it."""
+        tensor = self._meta_tensors[name]
+        if isinstance(tensor, nn.Parameter):
+            return self.family.dtype
+        return tensor.dtype
+
+    def _read_merged(self, name: str, layer: str) -> Tensor:
+        """Return the frozen weight of `layer` plus its adapter's update as PEFT computes it, in fp32."""
+        lora_layer = cast(LoraLinear, self._meta_model.get_submodule(layer))
+        for matrix in ("lora_A", "lora_B"):
+            values = self._read_trained(f"{layer}.{matrix}.weight", torch.float32)
+            projection = getattr(lora_layer, matrix)[_PEFT_ADAPTER_NAME]
+            projection.weight = nn.Parameter(values, requires_grad=False)
+
+        weight = self._read_frozen(name, torch.float32)
+        return weight.add_(lora_layer.get_delta_weight(_PEFT_ADAPTER_NAME))
+
+    def _read_trained(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Return a tensor of the checkpoint as it is evaluated, which for a schedule-free optimizer is its average."""
+        if self._schedule_free_average is None or not self._meta_tensors[name].requires_grad:
             return self._read_stored(name, dtype)
         weight = self._read_stored(name, torch.float32)
-        self._average.apply(name, weight)
+        self._schedule_free_average.apply(name, weight)
         return weight.to(dtype)
 
     def _read_stored(self, name: str, dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(self._empty[name].shape, dtype=dtype)
-        self._stored.fill(
-            [Piece.unsharded(name, tensor, "ema" if self._ema and self._empty[name].requires_grad else "weight")]
-        )
+        """Return a tensor as the checkpoint stores it. Only trained parameters have a moving average."""
+        meta_tensor = self._meta_tensors[name]
+        kind: Kind = "weight"
+        if self._reads_ema and meta_tensor.requires_grad:
+            kind = "ema"
+
+        tensor = torch.empty(meta_tensor.shape, dtype=dtype)
+        self._stored.fill([Piece.unsharded(name, tensor, kind)])
         return tensor
 
-    def _frozen(self, name: str, dtype: torch.dtype) -> Tensor:
-        tensor, record = torch.empty(self._empty[name].shape, dtype=dtype), self.record
-        if record.fingerprint is None:
-            fill_random([Piece.unsharded(name, tensor)], self.family, record.seed, record.no_zeros)
+    def _read_frozen(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Return a tensor that LoRA froze, filled in the same way as when the run began."""
+        tensor = torch.empty(self._meta_tensors[name].shape, dtype=dtype)
+        pieces = [Piece.unsharded(name, tensor)]
+        if self.record.fingerprint is None:
+            fill_random(pieces, self.family, seed=self.record.seed, no_zeros=self.record.no_zeros)
         else:
-            fill_pretrained([Piece.unsharded(name, tensor)], self.family, *self._base)
+            base = self._base_weights
+            fill_pretrained(pieces, self.family, path=base.path, stored=base.tensors)
         return tensor
 
     @functools.cached_property
-    def _base(self) -> tuple[Path, dict[str, StoredTensor]]:
+    def _base_weights(self) -> _BaseWeights:
+        """The source's weights. Raises InputError if they are gone, or are not those that the run began with."""
         location = str(self.resolved.location)
-        if not Path(location).is_absolute() or Path(location).exists():
+        is_hub_name = not Path(location).is_absolute()
+        if is_hub_name or Path(location).exists():
             path = fetch_weights(self.resolved.family, location)
-            stored = stored_weights(path, format_1=self.resolved.format_1)
-            if has_fingerprint(stored, str(self.record.fingerprint)):
-                return path, stored
+            tensors = stored_weights(path, format_1=self.resolved.format_1)
+            if has_fingerprint(tensors, str(self.record.fingerprint)):
+                return _BaseWeights(path=path, tensors=tensors)
+
         raise InputError(
             f"{location} does not hold the weights that this adapter was trained on, which were at "
             f"{self.record.location}. Name their folder with --base."
         )
+
+
+def _refuse_overflow(name: str, tensor: Tensor) -> None:
+    if tensor.dtype == torch.float16 and tensor.isinf().any():
+        raise InputError(f"{name} has values beyond fp16's largest, 65504. Export it in bf16 or fp32.")

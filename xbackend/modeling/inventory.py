@@ -1,7 +1,10 @@
-"""Holding a source's tensors to the model's, from their headers. Each is used or reported, and none may be missing."""
+"""Checking the tensors that a source's files list against those that the model needs, before any is loaded.
+
+A tensor that the model needs and the files lack is an error. A stored tensor that the model does not use is reported.
+"""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import peft
@@ -22,26 +25,28 @@ from xbackend.job.stored import (
     unread_files_warning,
     unused_tensors_warning,
 )
+from xbackend.libraries.transformers_compat import ignored_tensor_patterns
 from xbackend.modeling.lora import LoraFamily, is_adapter
 from xbackend.modeling.weights import find_in_adapter, find_pretrained
 
-#: Tables that older libraries saved, and that every model now computes from its config.
+#: Patterns of buffers that older libraries saved, and that every model now computes from its config.
 _COMPUTED_BUFFERS = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.attn\.masked_bias$")
 #: PEFT's settings that choose an adapter's layers.
-_LAYER_CHOICES = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
+_PEFT_LAYER_KEYS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 
 
 def source_warnings(model: ResolvedModel, family: Family, weights: Path | None) -> list[str]:
-    """Where the model is not simply what its files say. Raises InputError where the files cannot fill it.
+    """Return a warning for each way in which the trained model is not simply what its files say.
 
-    `weights` is None where they are random, or not on this machine.
+    `weights` is the folder or file of the pretrained weights, or None if they are random or not on this machine.
+    Raises InputError if the files cannot fill the model or its adapter.
     """
-    warnings = [
-        f"model.config.{key} has no effect: train.precision decides"
-        for key in ("dtype", "torch_dtype")
-        if key in model.overrides
-    ]
+    warnings = []
+    for key in ("dtype", "torch_dtype"):
+        if key in model.overrides:
+            warnings.append(f"model.config.{key} has no effect: train.precision decides")
     warnings += model.family.config_warnings(model.config)
+
     if model.lora and model.lora.adapter:
         _require_fitting_adapter(model, family, model.lora)
     if model.merged_adapter:
@@ -53,71 +58,100 @@ def source_warnings(model: ResolvedModel, family: Family, weights: Path | None) 
         value = str(change.value).lower()
         warnings.append(f"{weights} is trained with {key} = {value}, as the stock library loads it: {change.reason}")
     warnings += _file_warnings(model, weights)
-    unused = _unused_tensors(family.base, weights, model.format_1)
+
+    unused = _unused_tensors(family.base, weights, format_1=model.format_1)
     if unused:
         warnings.append(unused_tensors_warning(weights, unused, "model.config"))
     return warnings
 
 
-def _file_warnings(model: ResolvedModel, weights: Path) -> Iterator[str]:
-    unread = unread_files(weights, format_1=model.format_1)
-    own_adapter = weights / FORMS["peft"].file
-    applied = model.merged_adapter or model.lora
-    if applied and applied.adapter and applied.adapter in unread:
-        unread.remove(applied.adapter)
-    if applied and applied.adapter == own_adapter:
+def _file_warnings(model: ResolvedModel, weights: Path) -> list[str]:
+    """Return warnings about an adapter that lies beside the weights, and about files of weights that are not read."""
+    applied_lora = model.merged_adapter or model.lora
+    applied_file = applied_lora.adapter if applied_lora else None
+
+    warnings = []
+    if applied_file == weights / FORMS["peft"].file:
         use = "merged into them" if model.merged_adapter else "the one that this job trains on"
-        yield f"{weights} has an adapter beside its weights, which is {use}"
+        warnings.append(f"{weights} has an adapter beside its weights, which is {use}")
+
+    unread = unread_files(weights, format_1=model.format_1)
+    if applied_file and applied_file in unread:
+        unread.remove(applied_file)
     if unread:
-        yield unread_files_warning(weights, unread)
+        warnings.append(unread_files_warning(weights, unread))
+    return warnings
 
 
-def _empty_model(family: Family) -> nn.Module:
+def _build_on_meta_device(family: Family) -> nn.Module:
     with torch.device("meta"):
         return family.build()
 
 
-def _unused_tensors(family: Family, weights: Path, format_1: bool) -> list[str]:
+def _unused_tensors(family: Family, weights: Path, *, format_1: bool) -> list[str]:
+    """Return the names of the stored tensors that the model does not use, except those known to be harmless.
+
+    Raises InputError if a tensor that the model needs is missing or unusable. `format_1` chooses the files that a run
+    from that checkpoint format began with.
+    """
     stored = stored_weights(weights, format_1=format_1)
-    empty = _empty_model(family)
+    meta_model = _build_on_meta_device(family)
+
     used = set()
-    for name, tensor in named_tensors(empty, family).items():
-        found = find_pretrained(name, tuple(tensor.shape), family, weights, stored)
+    for name, tensor in named_tensors(meta_model, family).items():
+        found = find_pretrained(name, tuple(tensor.shape), family=family, path=weights, stored=stored)
         _require_usable(found, tensor)
-        # A file may hold a tensor under several of its names, as it may a tied head.
-        for other in family.stored_names(name):
-            if other in stored and (stored[other] is found or have_same_values(stored[other], found)):
-                used.add(other)
-    harmless = [*_COMPUTED_BUFFERS, *(getattr(empty, "_keys_to_ignore_on_load_unexpected", None) or ())]
-    return [name for name in stored if name not in used and not re.search("|".join(harmless), name)]
+
+        # A file may hold the same tensor under several of its names, as it may a tied head.
+        for stored_name in family.stored_names(name):
+            candidate = stored.get(stored_name)
+            if candidate is None:
+                continue
+            if candidate is found or have_same_values(candidate, found):
+                used.add(stored_name)
+
+    harmless_pattern = "|".join([*_COMPUTED_BUFFERS, *ignored_tensor_patterns(meta_model)])
+    unused = [name for name in stored if name not in used]
+    return [name for name in unused if not re.search(harmless_pattern, name)]
 
 
-def _require_usable(stored: StoredTensor, tensor: Tensor) -> None:
+def _require_usable(stored: StoredTensor, needed: Tensor) -> None:
+    """Refuse a stored tensor that its file cuts short, or that has integers where the model needs floats."""
     if stored.span.stop > stored.file.stat().st_size:
         raise InputError(f"{stored.file} cannot be read: it ends before {stored.key} does. Download or copy it again.")
-    if tensor.is_floating_point() and not stored.dtype.startswith(("F", "BF")):
+
+    is_stored_as_float = stored.dtype.startswith(("F", "BF"))
+    if needed.is_floating_point() and not is_stored_as_float:
         raise InputError(f"{stored.file}: {stored.key} is quantized to {stored.dtype}. Name weights in bf16 or fp32.")
 
 
-def _require_fitting_adapter(model: ResolvedModel, family: Family, settings: LoraSettings) -> None:
-    assert settings.adapter is not None
-    stored = adapter_tensors(settings.adapter)
-    for name, tensor in named_tensors(_empty_model(family), family).items():
+def _require_fitting_adapter(model: ResolvedModel, lora_family: Family, settings: LoraSettings) -> None:
+    """Refuse a stored adapter unless it has every LoRA matrix of `lora_family`, in the right shape."""
+    adapter_file = settings.adapter
+    assert adapter_file is not None
+    stored = adapter_tensors(adapter_file)
+
+    meta_model = _build_on_meta_device(lora_family)
+    for name, tensor in named_tensors(meta_model, lora_family).items():
         if is_adapter(name):
-            find_in_adapter(name, tuple(tensor.shape), settings.adapter, stored, model.location)
+            find_in_adapter(name, tuple(tensor.shape), weights=adapter_file, stored=stored, source=model.location)
+
+    # A run from checkpoint format 1 goes on with all the tensors that it began with.
     if not model.format_1:
-        _require_targeted(settings, peft_config(settings.adapter))
+        _require_targeted(settings, peft_config(adapter_file))
 
 
 def _require_targeted(settings: LoraSettings, config: Mapping[str, object]) -> None:
-    """PEFT leaves out the tensors of a layer that the adapter's config does not choose."""
+    """Refuse an adapter with tensors for a layer that its PEFT `config` does not target, since PEFT would drop them."""
     if config.get("target_modules") in (None, "all-linear"):
         return
-    choice = peft.LoraConfig()
-    for key in _LAYER_CHOICES:
-        setattr(choice, key, config.get(key))
+
+    layer_choice = peft.LoraConfig()
+    for key in _PEFT_LAYER_KEYS:
+        setattr(layer_choice, key, config.get(key))
+
     for layer in settings.targets or ():
-        if not check_target_module_exists(choice, layer):
+        if not check_target_module_exists(layer_choice, layer):
             raise InputError(
                 f"{settings.adapter} has weights for {layer}, which its config does not target, so PEFT would leave "
                 "them out. Give the adapter its own config, or remove those tensors."

@@ -1,0 +1,82 @@
+"""Keeping a run's checkpoints within its limits and the room on its disk."""
+
+import shutil
+
+from xbackend.messages import note
+from xbackend.rundir import checkpoints
+from xbackend.rundir.inputs import Inputs
+from xbackend.rundir.retention import TIMED_CHECKPOINTS, is_only_for_resuming, surplus_checkpoints
+from xbackend.runplan import RunPlan
+
+_GIB = 2**30
+
+
+class CheckpointDisk:
+    """Decides whether a checkpoint fits, and deletes surplus ones. Only rank 0 calls it, and it uses no collective.
+
+    A "timed" checkpoint is one that the job did not ask for, such as the default timer's, and serves only to resume.
+    """
+
+    def __init__(self, plan: RunPlan) -> None:
+        self._job = plan.setup.job
+        self._data_fingerprint = plan.setup.data_fingerprint
+        self._run_folder = plan.folder.path
+        self._root = plan.folder.checkpoints
+        self._has_warned = False
+
+    def admits_timed_checkpoint(self, checkpoint_bytes: float) -> bool:
+        """Return whether a timed checkpoint would leave room for one more. The first refusal prints a warning."""
+        needed_bytes = 2 * checkpoint_bytes
+        if self._newest_is_replaceable():
+            needed_bytes = checkpoint_bytes
+        if self._has_room(needed_bytes):
+            return True
+
+        if not self._has_warned:
+            self._has_warned = True
+            note(
+                f"warning: periodic checkpoints are left out while the disk of {self._run_folder} has no room for "
+                f"two of {checkpoint_bytes / _GIB:.1f} GiB, so a crash would lose the updates since the last. "
+                "Make room."
+            )
+        return False
+
+    def delete_surplus(self, checkpoint_bytes: float) -> None:
+        """Delete the checkpoints beyond the job's limits. A failure to do so is reported, and does not end the run."""
+        try:
+            self._delete_surplus(checkpoint_bytes)
+        except OSError as error:
+            note(f"could not delete an older checkpoint: {error}")
+
+    def _delete_surplus(self, checkpoint_bytes: float) -> None:
+        keep = self._job.checkpoint.keep
+        keep_timed = min(keep or TIMED_CHECKPOINTS, TIMED_CHECKPOINTS)
+        if not self._has_room(2 * checkpoint_bytes):
+            keep_timed = 1
+
+        surplus = surplus_checkpoints(self._root, keep=keep, keep_timed=keep_timed)
+        if not surplus:
+            return
+
+        # A checkpoint stays if the job reads anything from inside it.
+        inputs = Inputs.of([self._job.model_dump(mode="json")], self._run_folder)
+        deletable = [folder for folder in surplus if not inputs.lie_in(folder)]
+        checkpoints.delete(self._root, deletable)
+
+    def _newest_is_replaceable(self) -> bool:
+        """Return whether the next checkpoint will make the newest one surplus, and so free its room."""
+        saved = checkpoints.readable_checkpoints(self._root)
+        if not saved:
+            return False
+        newest = saved[-1].manifest
+        if not is_only_for_resuming(newest, keep=self._job.checkpoint.keep):
+            return False
+        return newest.data_fingerprint == self._data_fingerprint
+
+    def _has_room(self, needed_bytes: float) -> bool:
+        """Return whether the disk has that much free. One that reports no size, as an object store may, has room."""
+        try:
+            usage = shutil.disk_usage(self._root if self._root.exists() else self._root.parent)
+        except OSError:
+            return True
+        return usage.total == 0 or usage.free >= needed_bytes
