@@ -15,6 +15,7 @@ from tests.jobs import CONFIGS, LORA, column, exhaustive, read_metrics, write_jo
 from tests.reference import scattered, stock_model
 from xbackend.errors import InputError
 from xbackend.rundir.folder import RunFolder
+from xbackend.rundir.lock import lock_run_folder
 from xbackend.rundir.manifest import Position
 from xbackend.training import batches, loop
 
@@ -298,7 +299,7 @@ def test_a_run_keeps_its_global_batch_on_fewer_devices(xb):
 
 def test_a_folder_that_is_in_use_is_refused(xb):
     write_job()
-    with RunFolder(Path("run")).claimed():
+    with lock_run_folder(RunFolder(Path("run"))):
         assert "another run is using" in train(xb, status=2).err
 
 

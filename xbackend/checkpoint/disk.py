@@ -59,7 +59,7 @@ class CheckpointDisk:
             return
 
         # A checkpoint stays if the job reads anything from inside it.
-        inputs = Inputs.of([self._job.model_dump(mode="json")], self._run_folder)
+        inputs = Inputs.from_job(self._job, self._run_folder)
         deletable = [folder for folder in surplus if not inputs.lie_in(folder)]
         checkpoints.delete(self._root, deletable)
 
