@@ -229,6 +229,7 @@ def _self_contained_job(file: JobFile, model: ResolvedModel) -> Job:
             "images": absolute(job.data.images),
             "folder": absolute(job.data.folder),
         },
+        train={"objective": model.task.name},
         cluster={"hardware": absolute_if_local(job.cluster.hardware)},
         eval={"path": absolute(job.eval.path), "captions": absolute(job.eval.captions)},
         sample={"images": [absolute(image) for image in job.sample.images]},

@@ -1,5 +1,6 @@
 """`xb prepare`: do the work on the data that `xb train` would begin with."""
 
+import os
 from dataclasses import replace
 
 from xbackend.data.reader import DataReader, load_reader
@@ -7,6 +8,7 @@ from xbackend.errors import InputError
 from xbackend.job.checks import require_settled
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel, resolve_model
+from xbackend.job.variables import platform_variables
 from xbackend.launch.environment import apply_job_variables
 from xbackend.launch.machine import open_machine
 from xbackend.launch.options import LaunchOptions
@@ -24,6 +26,8 @@ def prepare(file: JobFile, options: LaunchOptions) -> list[str]:
 
     if reader.encoding_worker:
         return _prepare_on_devices(file, model, reader, options)
+    # No device is used, but a variable such as OMP_NUM_THREADS still limits the work on the host.
+    os.environ.update(platform_variables(file.job.env))
     data = reader.prepare(file, model)
     return reader.describe(file.job, model, data, newly_encoded=0)
 
