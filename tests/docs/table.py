@@ -75,6 +75,9 @@ TABLE = {
     # The README and docs/development.md. For `make`, the target's recipe is run in this environment.
     "make demo": Run("--set train.steps=2 --set eval.max_samples=4", files={"examples": given.write_examples}),
     "make install": NotHere("it downloads gigabytes. Every run of the suite starts with it"),
+    "make docs": NotHere(
+        "it would write into the checkout", "tests/job/test_file.py::test_the_reference_page_is_current"
+    ),
     "make test": THE_SUITE,
     "make test-exhaustive": THE_SUITE,
     "make test-launchers": THE_SUITE,
