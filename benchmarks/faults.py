@@ -115,13 +115,13 @@ def job_for(layout: str, *, faults: int) -> Tables:
 
 
 class FaultInjector:
-    """Follows a run through the files in its folder, and signals its processes as the schedule `blows` says.
+    """Follows a run through the files in its folder, and signals its processes as `schedule` says.
 
     The seed decides each fault's rank, update and delay. Where exactly the fault lands is up to the scheduler.
     """
 
-    def __init__(self, run: Path, seed: str, blows: Schedule) -> None:
-        self.blows = blows
+    def __init__(self, run: Path, seed: str, schedule: Schedule) -> None:
+        self.schedule = schedule
         #: The id of the `xb train` process, unless the command runs inside this process.
         self.command_pid: int | None = None
         #: How many faults of each kind have landed, and how many of them left a checkpoint unfinished.
@@ -136,7 +136,7 @@ class FaultInjector:
 
     def inject_all(self) -> None:
         """Inject each fault of the schedule, at a random update within its own part of the run."""
-        for index, (kind, moment) in enumerate(self.blows):
+        for index, (kind, moment) in enumerate(self.schedule):
             update = index * _UPDATES_PER_FAULT + self._random.randint(1, _UPDATES_PER_FAULT)
             self._inject(kind, moment, update)
 
@@ -237,11 +237,11 @@ def trial(folder: Path, layout: str, seed: int, schedule: Schedule, launch: Laun
     """
     job = write_job(folder, job_for(layout, faults=len(schedule)))
     unbroken_run = folder / "unbroken"
-    status = launch(job, unbroken_run, FaultInjector(unbroken_run, seed="", blows=()))
+    status = launch(job, unbroken_run, FaultInjector(unbroken_run, seed="", schedule=()))
     assert status == 0, "the unbroken run failed"
 
     broken_run = folder / "run"
-    injector = FaultInjector(broken_run, seed=f"{seed} {layout}", blows=schedule)
+    injector = FaultInjector(broken_run, seed=f"{seed} {layout}", schedule=schedule)
     thread = threading.Thread(target=injector.inject_all)
     thread.start()
     try:
@@ -292,12 +292,12 @@ def _draw_schedule(generator: random.Random, faults: int) -> Schedule:
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--blows", type=int, default=12, help="the faults to inject into each of the six layouts")
+    parser.add_argument("--faults", type=int, default=12, help="the faults to inject into each of the six layouts")
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
     layouts = list(LAYOUTS)
-    faults_per_layout = options.blows
+    faults_per_layout = options.faults
     if options.tiny:
         layouts = layouts[:1]
         faults_per_layout = 1
@@ -312,7 +312,7 @@ def main() -> None:
             except AssertionError as error:
                 sys.exit(f"{Path(folder, 'log').read_text()}\n{layout}: {error}")
         landed_faults = sum(landed[kind] for kind in BLOWS)
-        print(f"{layout}: bit for bit after {landed_faults} blows", flush=True)
+        print(f"{layout}: bit for bit after {landed_faults} injected faults", flush=True)
         landed_in_all += landed
 
     for name, count in landed_in_all.most_common():

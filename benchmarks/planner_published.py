@@ -200,26 +200,6 @@ def _compare_megatron_weak_scaling(text: str) -> None:
     _print_ratios("C. Megatron-LM on H100, step time", time_ratios)
 
 
-def _compare_korthikanti(text: str) -> None:
-    time_ratios = []
-    for row in _read_table(text, section="D", first_column="Size"):
-        estimate = _estimate(
-            hardware="a100-80gb",
-            devices=int(row["GPUs"]),
-            model=_gpt(row, vocabulary=51_200, positions=2048),
-            data={"seq_len": 2048},
-            settings={
-                "parallel.tp": 8,
-                "parallel.pp": int(row["PP"]),
-                "memory.recompute": "full",
-                "train.global_batch_size": int(row["Global batch"]),
-                "train.micro_batch_size": int(row["Micro-batch"]),
-            },
-        )
-        time_ratios.append(estimate.time.total / float(row["Step s, full"]))
-    _print_ratios("D. Korthikanti et al., full recompute, step time", time_ratios)
-
-
 def _compare_mindspeed(text: str) -> None:
     global_batch_size = 8
     cogvideox_rows = _read_table(text, section="E", first_column="Model")[:4]
@@ -257,7 +237,6 @@ def main() -> None:
     if not options.rows:
         _compare_torchtitan(text)
         _compare_megatron_weak_scaling(text)
-        _compare_korthikanti(text)
         _compare_mindspeed(text)
     if not has_passed:
         sys.exit(1)

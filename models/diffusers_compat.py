@@ -1,8 +1,16 @@
 """What the families rely on inside diffusers 0.43, beyond its public interface."""
 
+import importlib.util
+import warnings
+from typing import Any
+
 from torch import Tensor
 
+from xbackend.errors import InputError
 from xbackend.family import StockModel
+
+#: The packages that diffusers cleans captions with, by the names of their modules.
+_CLEANING_PACKAGES = {"bs4": "beautifulsoup4", "ftfy": "ftfy"}
 
 
 def cogvideox_fixed_positions(model: StockModel, *, frames: int, height: int, width: int) -> Tensor:
@@ -24,3 +32,21 @@ def run_every_hidream_expert(block: StockModel) -> None:
     mixture = block.block.ff_i
     mixture.training = True
     mixture.gate.training = False
+
+
+def clean_caption(caption: str) -> str:
+    """Remove addresses, markup and stray punctuation from a caption, as `data.clean_captions` asks."""
+    for module, package in _CLEANING_PACKAGES.items():
+        if importlib.util.find_spec(module) is None:
+            raise InputError(f"data.clean_captions needs {package}. Run `pip install {package}`.")
+
+    # diffusers has this cleaning only as a method of some pipelines. It reads nothing but the class's attributes.
+    from diffusers import PixArtAlphaPipeline
+
+    pipeline_class: Any = PixArtAlphaPipeline
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Beautiful Soup remarks on a caption that looks like a file's name.
+
+        # The pipelines, and the trainers that copy them, go over each caption twice.
+        cleaned_once = pipeline_class._clean_caption(pipeline_class, caption)
+        return str(pipeline_class._clean_caption(pipeline_class, cleaned_once))

@@ -23,6 +23,7 @@ from xbackend.family import Batch, Initial, StockModel, Streams
 from xbackend.spec.diffusion import VAE
 from xbackend.spec.family import Config
 
+from .diffusers_compat import clean_caption
 from .diffusers_spec import NEW_VAE_KEYS, DiffusersSpec
 
 #: A VAE of diffusers. Their common base class declares neither `encode` nor `decode`.
@@ -132,6 +133,9 @@ class DiffusersFamily(DiffusionFamily):
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         self.meta_model.save_config(folder)
+
+    def clean_caption(self, caption: str) -> str:
+        return clean_caption(caption)
 
     def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {}

@@ -121,14 +121,22 @@ class _Generator:
         for name in self.family.spec.text_encoders:
             positive[name], negative[name] = self._embed(name, [prompt, settings.negative_prompt])
         posterior = self._encode(start) if start else None
-        request = request_for(settings, self.job, self.family, [positive, negative], posterior)
+        request = request_for(settings, job=self.job, family=self.family, texts=[positive, negative], image=posterior)
         gc.collect()
 
         with progress_bar("denoising", self.family.predictions(request)) as advance:
             latents = self.family.generate(self._load_transformer(advance), request)
         gc.collect()
 
-        write_sample(path, latents, settings, self.job, self.family, self.components, self.backend.device)
+        write_sample(
+            path,
+            latents,
+            settings=settings,
+            job=self.job,
+            family=self.family,
+            components=self.components,
+            device=self.backend.device,
+        )
 
     def _embed(self, name: str, texts: list[str]) -> list[Tensor]:
         """Return what the text encoder `name` makes of each text, on the host."""

@@ -72,7 +72,7 @@ class PromptRenderer:
         first_frame = None
         if data.sample_images:
             first_frame = read_entry(data.cache.latents(data.sample_images[prompt_index]))
-        return request_for(job.sample, job, self.family, embeddings, first_frame)
+        return request_for(job.sample, job=job, family=self.family, texts=embeddings, image=first_frame)
 
     def _predict(self, replicas: int, batch: Batch, shape: Sequence[int]) -> Tensor:
         prediction = self.engine.predict(batch, shape, replicas).cpu()
@@ -85,6 +85,14 @@ class PromptRenderer:
         backend = self.long_work.backend
         backend.release_memory()
         components = Components(self.setup.model, self.family)
-        write_sample(path, latents, job.sample, job, self.family, components, backend.device)
+        write_sample(
+            path,
+            latents,
+            settings=job.sample,
+            job=job,
+            family=self.family,
+            components=components,
+            device=backend.device,
+        )
         del components
         backend.release_memory()

@@ -101,7 +101,7 @@ TABLE = {
     ),
     # docs/benchmarks.md and docs/planning.md
     "make benchmark": Run("--tiny --pairs 1 --steps 1", prints="video-selective: speed", slow=True),
-    "make campaign": Run("--tiny", prints="bit for bit after 1 blows", slow=True),
+    "make campaign": Run("--tiny", prints="bit for bit after 1 injected faults", slow=True),
     "make endurance": Run("--tiny", prints="open files", slow=True),
     "make learns": Run(
         "clips/dark.mp4 clips/light.mp4 --tiny --models cogvideox-i2v pyramid_flow",

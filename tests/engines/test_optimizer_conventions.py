@@ -9,9 +9,9 @@ import torch
 from pytorch_optimizer.optimizer.scion import LMONorm
 from safetensors.torch import load_file
 
+from tests.checkpoint.exports import export, job_on, load
+from tests.checkpoint.released import assert_continued
 from tests.checkpoint.runs import assert_identical, stored, train
-from tests.checkpoint.test_export import export, job_on, load
-from tests.checkpoint.test_released import assert_continued
 from tests.engines.stock_optimizers import OWN_DEFAULTS, assert_same_updates, starting_weights
 from tests.harness import run_trace
 from tests.jobs import OPTIMIZER, exhaustive, layout, read_metrics

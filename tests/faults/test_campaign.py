@@ -29,7 +29,7 @@ def slow_down_updates():
 @pytest.mark.parametrize("layout", [DEFAULT_LAYOUT, *[exhaustive(layout) for layout in OTHER_LAYOUTS]])
 def test_ranks_that_are_killed_at_random_change_no_bit(xb, tmp_path, layout):
     def in_this_process(job, run, injector):
-        with run_with_fault(slow_down_updates if injector.blows else None):
+        with run_with_fault(slow_down_updates if injector.schedule else None):
             return xb("train", job, "--platform", "cpu", "--output", run).status
 
     schedule = [

@@ -17,7 +17,7 @@ from tests.diffusion.pipelines import write_media_job
 from tests.faults.injected import history, kill_self
 from tests.harness import wrap
 from tests.jobs import exhaustive, write_job
-from xbackend.checkpoint import saving
+from xbackend.checkpoint import writer
 from xbackend.engines.base import Engine
 from xbackend.faults import watchdog
 from xbackend.faults.stacks import StackSnapshot
@@ -28,7 +28,7 @@ TIMEOUT = 4
 #: For each kind of long work: the module and the function that do it, and the rank that meets the fault.
 PLACES = {
     "export": (post_step, "export", 0),
-    "save": (saving, "write_pieces", 1),
+    "save": (writer, "write_pieces", 1),
     "encoding": (run, "load_data", 1),
     "decoding": (sample_run, "write_sample", 0),
 }

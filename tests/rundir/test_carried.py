@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoint.test_released import copy_fixture
+from tests.checkpoint.released import copy_fixture
 from tests.commands import load_job
 from tests.dialects.scripts import PIPE
 from tests.launch.scripts import render

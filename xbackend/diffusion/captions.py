@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from xbackend.diffusion.compat import clean_caption
 from xbackend.diffusion.family import DiffusionFamily, StockTextEncoder, StockTokenizer
 from xbackend.job.diffusion_shapes import encoder_tokens
 from xbackend.job.diffusion_tables import DiffusionData
@@ -19,7 +18,7 @@ def embed_captions(
 ) -> Tensor:
     """Return one embedding for each of `texts`, from the family's text encoder `name`."""
     if data.clean_captions:
-        texts = [clean_caption(text) for text in texts]
+        texts = [family.clean_caption(text) for text in texts]
 
     caption_tokens = data.caption_tokens or family.rules.caption_tokens
     tokens = encoder_tokens(data, family.spec.text_encoders[name], caption_tokens)

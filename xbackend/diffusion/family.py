@@ -70,6 +70,10 @@ class DiffusionFamily(Family):
     ) -> Tensor:
         """Return one embedding per caption from the text encoder `name`, as the stock pipeline makes it."""
 
+    @abstractmethod
+    def clean_caption(self, caption: str) -> str:
+        """Return the caption without addresses, markup and stray punctuation, as `data.clean_captions` asks."""
+
     def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         """Return the shape that `embed` gives one caption, by text encoder. The default is one state per token."""
         return dict.fromkeys(self.spec.text_encoders, (tokens, self.rules.text_width))

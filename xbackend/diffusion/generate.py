@@ -21,6 +21,7 @@ from xbackend.messages import note
 
 def request_for(
     settings: GenerationSettings,
+    *,
     job: Job,
     family: DiffusionFamily,
     texts: Sequence[Mapping[str, Tensor]],
@@ -46,6 +47,7 @@ def request_for(
 def write_sample(
     path: Path,
     latents: Tensor,
+    *,
     settings: GenerationSettings,
     job: Job,
     family: DiffusionFamily,

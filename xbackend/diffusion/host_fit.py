@@ -12,10 +12,10 @@ from filelock import FileLock
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from xbackend.diffusion.compat import convolution_unfolds_input
 from xbackend.diffusion.family import StockVae
 from xbackend.hardware.host_memory import host_memory
 from xbackend.kernels.tracer import Tracer
+from xbackend.libraries.torch_compat import convolution_unfolds_input
 
 #: The estimate is raised by this factor, for the buffers of the smaller kernels.
 _SAFETY_FACTOR = 1.2

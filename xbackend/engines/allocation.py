@@ -37,8 +37,6 @@ class LocalTensor:
     #: The values of a frozen weight that is kept in float8 or on the host. The engine's library does not see it.
     stored: Tensor | None = None
 
-    trained = property(lambda self: self.is_trained)  # SHIM
-
     @property
     def tensor(self) -> Tensor:
         """The tensor itself. It is looked up each time, because a library may replace a parameter with its own."""

@@ -102,8 +102,6 @@ class RankLayout:
         self.stages = [self._build_stage(unit_indices, on_unit_allocated) for unit_indices in own_stages]
         #: The parameters and buffers of this rank's stages, by upstream name.
         self.tensors: dict[str, LocalTensor] = self._allocator.tensors
-        self.held = self.tensors  # SHIM
-        self.place = coordinates  # SHIM
 
     def shapes(self, batch: Batch) -> StreamShapes:
         """Return the shapes that the streams between blocks have on this rank."""

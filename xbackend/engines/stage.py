@@ -43,9 +43,6 @@ class UnitModule(nn.Module):
         return self._forward(streams, batch, seed)
 
 
-Step = UnitModule  # SHIM
-
-
 class Stage(nn.Module):
     """A pipeline stage. Each call runs the next micro-batch of its queue through its units.
 
@@ -64,7 +61,6 @@ class Stage(nn.Module):
     ) -> None:
         super().__init__()
         self.units = list(units)
-        self.steps = self.units  # SHIM
         # A plain list keeps the units' type, but only a ModuleList makes their parameters the stage's.
         self._registered_units = nn.ModuleList(units)
         self.is_first = is_first

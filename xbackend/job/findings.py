@@ -7,8 +7,8 @@ from typing import Literal
 from xbackend.messages import without_secrets
 
 Severity = Literal["error", "warning", "note"]
-#: The order in which findings are listed. The worst come last, where a terminal still shows them.
-_LISTING_ORDER = ("note", "warning", "error")
+#: The order in which findings are listed. The worst come first.
+_LISTING_ORDER = ("error", "warning", "note")
 _LONGEST_TEXT = 2000
 _LONGEST_QUOTED_LINE = 110
 

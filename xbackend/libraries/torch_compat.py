@@ -41,6 +41,7 @@ __all__ = [
     "arguments_by_name",
     "can_unflatten",
     "checkpoint_metadata_classes",
+    "convolution_unfolds_input",
     "default_store",
     "disable_dispatch_modes",
     "disable_function_modes",
@@ -127,6 +128,20 @@ def checkpoint_metadata_classes() -> tuple[type, ...]:
     from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING
 
     return (_MEM_FORMAT_ENCODING, _StorageInfo)
+
+
+def convolution_unfolds_input(inputs: Tensor, weight: Tensor, bias: Tensor | None, *settings: object) -> bool:
+    """Return whether the CPU would run `aten.convolution` with these arguments on an unfolded copy of its input.
+
+    That copy has the input once for every tap of the kernel. torch makes it for small inputs, and for a dtype that
+    oneDNN lacks on this processor. Only the tensors' shapes and dtypes are read.
+    """
+    host_inputs = torch.empty((), dtype=inputs.dtype).expand(inputs.shape)
+    host_weight = torch.empty((), dtype=weight.dtype).expand(weight.shape)
+
+    select_backend: Any = torch._C._select_conv_backend
+    backend = select_backend(host_inputs, host_weight, None, *settings)
+    return bool(backend.name.startswith("Slow"))
 
 
 def has_onednn_linear() -> bool:

@@ -73,9 +73,6 @@ def optimizer_arguments(settings: Optimizer, constructor: OptimizerClass) -> dic
     return keywords
 
 
-arguments = optimizer_arguments  # SHIM
-
-
 def _optimi_classes() -> dict[str, OptimizerClass]:
     """Return the classes that torch-optimi exports, by the names that a job gives them."""
     import optimi

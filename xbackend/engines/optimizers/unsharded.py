@@ -209,9 +209,3 @@ def load_state(source: Path | IO[bytes], *, mmap: bool | None = None) -> Exporte
     with torch.serialization.safe_globals([collections.deque, collections.defaultdict, dict]):
         state: ExportedState = torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
     return state
-
-
-def try_optimizer(job: Job) -> None:  # SHIM
-    from xbackend.engines.optimizers.trial import try_optimizer  # SHIM
-
-    try_optimizer(job)  # SHIM
