@@ -33,6 +33,8 @@ from xbackend.job.schema import Data
         '{"id": "x", "choices": [{"message": {"role": "assistant", "content": "<think>Hm.</think>a cat"}}]}',
         '{"model": "llava", "response": "a cat", "done": true}',
         "b'a cat'",
+        "</s><s><s>a cat</s><pad><pad>",
+        "<|begin_of_box|>a cat<|end_of_box|>",
         "\x1b[?25l\x1b[32ma cat\x1b[0m",
         "a.png\ta cat",
     ],
@@ -56,6 +58,8 @@ def test_a_caption_is_taken_out_of_what_a_tool_wrote_around_it(content):
         ('{"error": {"message": "Rate limit reached"}}', "error message"),
         ("Error code: 429 - too many requests", "error message"),
         ("I'm sorry, but I can't describe this image.", "refusal"),
+        ("I'm sorry, but I can't help with identifying people.", "refusal"),
+        ("I can't assist with that.", "refusal"),
         ("Car 0.00 0 -1.5 58 17 61 20", "numbers"),
         ("https://example.com/a.png", "address"),
         ("images/a.png", "name of a file"),
@@ -80,6 +84,10 @@ def test_a_file_whose_caption_is_something_else_is_skipped_with_the_cause(conten
         "I can't believe it's not butter, a tub",
         "Error 404 page on a laptop",
         "a screenshot of readme.txt",
+        "I can't help falling in love, neon sign on a wall",
+        "I cannot describe how lovely this is, a photo of a lake",
+        "Error: 404, glitch art poster",
+        "<|ohwx|> a cat",
         "#sunset #beach",
         "<s0><s1> a cat",
         "None of the cats is awake",
@@ -92,7 +100,23 @@ def test_a_caption_that_only_resembles_a_tools_output_is_kept(content):
 
 
 @pytest.mark.parametrize(
-    ("content", "warning"), [('{"subject": "a dog", "light": "dim"}', "JSON"), ("photo of [trigger]", "placeholder")]
+    ("content", "warning"),
+    [
+        ('{"subject": "a dog", "light": "dim"}', "JSON"),
+        ('{"description": "a woman walks", "shot_type": "close-up", "character_name": "Alice"}', "JSON"),
+        ('{"description": "a woman walks", "time": "night"}', "JSON"),
+        ("photo of [trigger]", "placeholder"),
+        ("user\n\nDescribe this image.\nmodel\nA rat.", "looks like"),
+        ("caption en\nA hen", "looks like"),
+        ("抱歉\uff0c我无法处理这张图片。", "looks like"),
+        ("Error: the connection timed out", "looks like"),
+        ('{"caption": "A cat on a', "looks like"),
+        ("('a cow',)", "looks like"),
+        ("ChatCompletionMessage(content='A pig.', role='assistant')", "looks like"),
+        ("1girl: 0.99, solo: 0.95", "looks like"),
+        ("a cat,0.93", "looks like"),
+        ("7", "looks like"),
+    ],
 )
 def test_a_doubtful_caption_is_trained_as_written_with_a_warning(content, warning):
     write_photos("a.png")
@@ -246,3 +270,30 @@ def test_a_caption_is_text_and_no_file_format(content, expected):
     write_photos("a.png")
     Path("media/a.txt").write_text(content)
     assert trained_captions(default_caption="ohwx") == expected
+
+
+def test_ordinary_captions_get_no_warning():
+    captions = ["<s0><s1> a cat", "(masterpiece:1.2), (sharp:1.1)", '"Open", a sign', "a crowd of 1,000", "model\nred"]
+    for number, caption in enumerate(captions):
+        write_photos(f"{number}.png")
+        write_texts({f"{number}.txt": caption})
+    assert not list(survey_of("media").warnings(Data()))
+
+
+def test_a_field_that_is_left_out_of_a_caption_in_json_is_reported():
+    write_photos("a.png", "b.png")
+    write_texts({"a.txt": '```json\n{"caption": "a cat", "type": "sketch"}\n```', "b.txt": '{"tags": ["dog", "sun"]}'})
+    assert trained_captions() == ["a cat", "dog, sun"]
+
+    (warning,) = survey_of("media").warnings(Data())
+    assert "a.png) have a caption in JSON whose other fields" in warning
+
+
+@pytest.mark.parametrize("line", ["a.png\ta cat\t0.9", "a.png| 0| a cat", 'a.png,"a cat",train'])
+def test_a_list_of_names_and_captions_with_a_third_column_stops_the_job(line):
+    write_photos("a.png", captioned=False)
+    write_texts({"files.txt": "a.png", "lines.txt": line})
+    with pytest.raises(InputError, match="more than two columns"):
+        trained_captions("media/lines.txt")
+    with pytest.raises(InputError, match="more than two columns"):
+        trained_captions("media/files.txt", captions="media/lines.txt")

@@ -39,7 +39,13 @@ from xbackend.job.schema import Data
         {"metadata.csv": "path,subset\nimages/a.png,train\nimages/b.png,test"},
         {"metadata.csv": "path,is_train\nimages/a.png,1\nimages/b.png,0"},
         {"metadata.csv": "path,is_train\nimages/a.png,1.00E+00\nimages/b.png,0.00E+00"},
-        {"metadata.csv": "path,isValid\nimages/a.png,False\nimages/b.png,True"},
+        {"metadata.csv": "path,isVal\nimages/a.png,False\nimages/b.png,True"},
+        {"metadata.csv": "path,data_type\nimages/a.png,train\nimages/b.png,val"},
+        {"metadata.jsonl": '{"path": "images/a.png"}\n{"path": "images/b.png", "meta": {"Split": "test"}}'},
+        {"images/a.json": '{"usage": "train"}', "images/b.json": '{"usage": "test"}'},
+        {"images/a.json": "not JSON", "images/b.json": '{"split": "test"}'},
+        {"val.json": '[{"image": "b.png", "caption": "of images/b.png"}]'},
+        {"train.txt": "a.png", "val.json": '[{"image": "b.png", "caption": "in other words"}]'},
     ],
     ids=lambda texts: ascii(texts)[:60],
 )
@@ -170,3 +176,50 @@ def test_a_downloaded_data_set_is_read_through_the_manifest_of_its_training_spli
 def test_the_names_of_splits_can_be_switched_off():
     write_photos("a.png", "test/b.png")
     assert trained_files(named_splits=False).total() == 2
+
+
+@pytest.mark.parametrize("column", ["is_valid", "train", "test", "split"])
+def test_a_column_that_may_or_may_not_be_about_splits_holds_nothing_out(column):
+    write_photos("a.png", "b.png")
+    write_texts({"metadata.csv": f"path,{column}\na.png,1\nb.png,0"})
+    assert trained_files().total() == 2
+
+    (warning,) = survey_of("media").warnings(Data())
+    assert f"the column {column} " in warning
+
+
+def test_a_column_of_classes_that_has_the_names_of_splits_holds_nothing_out():
+    write_photos("a.png", "b.png", "c.png")
+    write_texts({"metadata.csv": "path,label\na.png,train\nb.png,test\nc.png,car"})
+    assert trained_files().total() == 3
+
+
+def test_the_json_that_has_a_files_caption_may_hold_it_out():
+    write_photos("a.png", "b.png", captioned=False)
+    write_texts({"a.json": '{"caption": "a", "split": "train"}', "b.json": '{"caption": "b", "split": "test"}'})
+    assert trained_captions() == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("texts", "cause"),
+    [
+        ({"val.txt": "/mnt/other_set/b.png"}, "in another folder"),
+        ({"val.txt": "../benchmark/b.png"}, "in another folder"),
+        ({"validation.json": '{"data": [{"caption": "a new prompt", "image_path": "b.png"}]}'}, "prompts"),
+        ({"val.jsonl": '{"prompt": "of b.png", "image": "b.png", "num_inference_steps": 50}'}, "prompts"),
+    ],
+)
+def test_a_list_that_may_mean_something_else_holds_nothing_out(texts, cause):
+    write_photos("a.png", "b.png")
+    write_texts(texts)
+    assert trained_files().total() == 2
+
+    (warning,) = survey_of("media").warnings(Data())
+    assert "b.png) are trained on" in warning
+    assert cause in warning
+
+
+def test_a_list_from_another_machine_is_known_by_the_name_of_the_data_folder():
+    write_photos("a.png", "b.png")
+    write_texts({"val.txt": "D:\\sets\\Media\\b.png"})
+    assert list(trained_files()) == ["a.png"]

@@ -45,6 +45,8 @@ def survey_of_rows(*rows, **data):
         {"start": "00:00:02.000", "end": "0:04"},
         {"cut": [32, 64]},
         {"cut": "[32, 64]"},
+        {"meta": {"start_time": 2.0, "end_time": 4.0}},
+        {"start_frame": 32, "meta": {"start_time": 1.0}},
     ],
     ids=str,
 )
@@ -128,3 +130,25 @@ def test_a_blank_line_that_may_shift_the_captions_stops_the_job():
         survey_of("videos.txt", captions="prompts.txt")
     Path("videos.txt").write_text("a.mp4\n\na.mp4\na.mp4\n")
     assert len(survey_of("videos.txt", captions="prompts.txt").train) == 3
+
+
+def test_the_json_that_has_a_videos_caption_names_its_part():
+    Path("a.json").write_text('{"caption": "a scene", "start_time": 2, "end_time": 4, "shot": "wide"}')
+    with collected_notes() as notes:
+        (example,) = survey_of(".").train
+    assert numbers_shown(read_clip(example.clip))[0] == 32
+    assert "are not read: shot" in "".join(notes)
+
+
+def test_a_time_that_may_be_about_something_else_is_reported_and_not_applied():
+    Path("a.txt").write_text("a scene")
+    Path("a.json").write_text('{"start_time": 2}')
+
+    for result in (survey_of("."), survey_of_rows({"audio": {"start_time": 2}})):
+        assert numbers_shown(read_clip(result.train[0].clip))[0] == 0
+        assert "start_time" in next(result.warnings(Data()))
+
+
+def test_two_captions_of_a_video_may_differ_in_when_they_were_written():
+    rows = [{"text": f"scene {number}", "meta": {"timestamp": number}} for number in (1, 2)]
+    assert len(survey_of_rows(*rows).train) == 2

@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xbackend.data.media.caption_encoding import stated_encoding
@@ -11,7 +11,7 @@ from xbackend.data.media.caption_text import CAPTION_PATH, captions_of_record
 from xbackend.data.media.formats import CAPTION_ENDINGS
 from xbackend.data.media.paths import PathFinder, without_ending
 from xbackend.data.media.rows import ListingLog, Row, as_captions
-from xbackend.data.media.tables import parse_json, read_text
+from xbackend.data.media.tables import parse_json, read_text, values_of_object
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 
@@ -23,14 +23,24 @@ _CAPTION_FOLDERS = ("captions", "caption", "texts", "text", "prompts")
 _SIDECARS_DISAGREE = "{} have several caption files that disagree. NAME.txt comes first: keep one"
 
 
+@dataclass(frozen=True)
+class JsonSidecar:
+    """A JSON file that describes one image or video."""
+
+    path: Path
+    #: Its fields, by their normalised names.
+    values: Mapping[str, object]
+
+
 class CaptionFiles:
-    """Gives rows their captions from files. Every file that it reads is added to the log's `texts_read`."""
+    """Gives rows their captions from files. Every caption file that it reads is added to the log's `texts_read`."""
 
     def __init__(self, data: Data, paths: PathFinder, log: ListingLog) -> None:
         self._data = data
         self._paths = paths
         self._log = log
         self._caption_folders = functools.cache(self._find_caption_folders)
+        self._caption_json_by_file: dict[str, Path] = {}
 
         self.encoding = stated_encoding(data)
         #: Whether captions are sought anywhere but in `.txt` and `.caption` files and in `captions.json`.
@@ -86,6 +96,26 @@ class CaptionFiles:
                 captions.append(caption)
         return replace(row, captions=tuple(captions))
 
+    def caption_json_of(self, file: str) -> JsonSidecar | None:
+        """Return the JSON file from which `add_captions` took the caption of `file`, if it did."""
+        return self._read_json(self._caption_json_by_file.get(file))
+
+    def read_json_beside(self, file: str) -> JsonSidecar | None:
+        """Return `cat.json` or `cat.jpg.json` for `cat.jpg`, if that is there and holds an object."""
+        return self._read_json(self._paths.first_in(Path(file).parent, _sidecar_names(file, (".json",))))
+
+    def _read_json(self, path: Path | None) -> JsonSidecar | None:
+        if path is None:
+            return None
+        try:
+            content = parse_json(path, read_text(path, self.encoding))
+        except InputError:
+            return None  # A file that gives no caption need not be readable.
+
+        if not isinstance(content, dict):
+            return None
+        return JsonSidecar(path, values_of_object(content))
+
     def _keep_empty_if_asked(self, captions: tuple[str, ...]) -> tuple[str, ...]:
         """Turn a caption that is there but blank into the empty text, if `data.empty_captions` keeps those."""
         if not captions and self._data.empty_captions == "keep":
@@ -110,11 +140,14 @@ class CaptionFiles:
         for folder in (*self._caption_folders(own_folder), own_folder):
             for source in self._paths.files_in(folder, names):
                 text = read_text(source, self.encoding)
-                if source.suffix.lower() == ".json" and text.strip():
+                is_json = source.suffix.lower() == ".json"
+                if is_json and text.strip():
                     captions = captions_of_record(parse_json(source, text))
                 else:
                     captions = as_captions(text)
 
+                if captions and is_json:
+                    self._caption_json_by_file[file] = source
                 if captions:
                     self._log.texts_read.add(str(source))
                     return captions

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Iterator, Mapping
 
 from xbackend.data.media.formats import MEDIA_ENDING_PATTERN
 from xbackend.data.media.tables import normalize_key
@@ -15,6 +16,9 @@ CAPTION_LIKE_KEY = re.compile(r"(?!neg|auto)(?:\w+_)?(?:captions?|prompts?|tags)
 CAPTION_PATH = re.compile(r"(?:[^\n]*[\\/][^\n\\/]*|\S+)\.(?:txt|caption|json)", re.IGNORECASE)
 
 _NUMBER = r"(?:[-+.\deE]+(?:[\s,;()\[\]]+|$))"
+_I_CANNOT = (
+    r"(?:(?:I['\u2019]m |I am )?sorry,? (?:but )?)?I(?: can['\u2019]?t| cannot|['\u2019]m unable to| am unable to)"
+)
 
 #: Each pattern is matched at the start of a caption. Its key completes the sentence "its caption is ...".
 _NOT_CAPTIONS = {
@@ -24,11 +28,12 @@ _NOT_CAPTIONS = {
     "subtitles": r"WEBVTT|\[Script Info\]|(?:\d+\s+)?\[?[\d:]+[,.]\d+ *--> *\d",
     "a spreadsheet's error value": r"(?:#(?:N/A|NAME\?|VALUE!|REF!|DIV/0!|NULL!|NUM!|SPILL!|ERROR!)|Err:5\d\d)\Z",
     "a model's reasoning, cut off before the answer": r"<think(?:ing)?>",
-    "an error message": r"Traceback \(most recent|\[?(?:\w*Error|ERROR|\w+Exception)(?: code)?[:\]] |\[object Object\]",
+    "an error message": r"Traceback \(most recent|Error code: \d{3} - |\w+(?:Error|Exception): |\[object Object\]",
+    # A caption may begin with "I can't" as well, so a refusal must go on to say what is refused.
     "a captioner's refusal": (
-        r"(?i)(?:(?:I['\u2019]m |I am )?sorry,? (?:but )?)?"
-        r"I(?: can['\u2019]?t| cannot|['\u2019]m unable to| am unable to)"
-        r" (?:help|assist|describe|provide|identify|caption|fulfill)"
+        rf"(?i){_I_CANNOT} (?:(?:help|assist)(?: you)? with (?:(?:that|this)(?:\.|\Z| request| image)|identif|describ)"
+        r"|(?:describe|provide|identify|caption|fulfill)(?: \w+){0,3} "
+        r"(?:image|picture|photo|video|request|content|caption|description|people|person|individual)s?\b)"
     ),
     "a web address": r"https?://\S+\Z",
     "a Git LFS pointer. Run `git lfs pull`": r"version https://git-lfs",
@@ -47,12 +52,18 @@ _WRAPPERS = (
     # The reasoning of a model, whose opening tag may have been part of the prompt.
     re.compile(r".*</think(?:ing)?>(.*)", re.DOTALL),
     re.compile(r"<(?:answer|caption)>(.*)</(?:answer|caption)>", re.DOTALL),
-    # A whole conversation with a captioner, and the token that ends it.
+    # A whole conversation with a captioner.
     re.compile(r"USER:.*ASSISTANT:(.*)", re.DOTALL),
     re.compile(r"\[INST\].*\[/INST\](.*)", re.DOTALL),
     re.compile(r"(?:<\|im_start\|>)?(?:system|user)\n.*\n(?:<\|im_start\|>)?assistant\n(.*)", re.DOTALL),
-    re.compile(r"(?:<s>)?(.*)(?:</s>|<\|(?:im_end|eot_id|endoftext|end)\|>|<end_of_turn>)", re.DOTALL),
 )
+
+#: Tokenizers' own marks for the ends of a text. Others in such brackets may be a user's trigger words.
+_SPECIAL_TOKEN = (
+    r"(?:</?s>|<(?:pad|bos|eos|end_of_turn)>"
+    r"|<\|(?:im_end|eot_id|end|(?:start|end)oftext|(?:begin|end)_of_(?:text|box))\|>)"
+)
+_OUTER_SPECIAL_TOKENS = re.compile(rf"\A(?:{_SPECIAL_TOKEN}\s*)++|(?:{_SPECIAL_TOKEN}\s*)++\Z")
 
 #: A captioner that was run in a terminal leaves these, for colours and the cursor, in its redirected output.
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[@-~]")
@@ -68,9 +79,24 @@ _ENVELOPE_KEYS = ("choices", "candidates", "message", "content", "parts")
 _FLORENCE_TASK = re.compile(r"<\w*caption\w*>")
 #: Keys that say where a caption came from. Beside them, a caption is no part of a prompt written in JSON.
 _BOOKKEEPING_KEY = re.compile(
-    r"(?:\w+_)?(?:id|key|file|filename|name|path|image|video|url|model|source|status|role|type|lang|language|date|time"
-    r"|timestamp|at|reason|hash|md5|sha256|license|split|version)"
+    r"id|key|path|url|model|source|status|role|type|lang|language|timestamp|created_at|hash|md5|sha256|license|split"
+    r"|version|(?:file|image|img|video)(?:_?(?:id|name|path|file|url))?|model_(?:id|name)|(?:finish|done|stop)_reason"
 )
+
+#: A caption in which one of these is found may be a tool's leftovers. That is not certain, so it is left as it is.
+_SIGNS_OF_DEBRIS = (
+    # Markup, and special tokens inside the text.
+    r"</\w+>|<\|\w+\|>|<(?:image|pad|unk|start_of_turn|loc_?\d+)>|```",
+    # JSON that is cut short, and printed objects.
+    r"""\A[\[({]+\s*["']|\A[\w.]+\(\w+=|\A<[\w.]+ object at """,
+    # A transcript, or the prompt of a captioner.
+    r"\A(?:system|user|assistant|(?:caption|describe) [a-z]{2})\n",
+    # A refusal or an error.
+    rf"\A{_I_CANNOT} |\A(?:很|非常)?(?:抱歉|对不起|申し訳)|\A\[?(?:error|exception)(?: code)?[:\]]",
+    # A class number, a tagger's scores, and further columns of a table.
+    r"\A[-+]?[\d.]+\Z|: 0\.\d+,.*: 0\.\d|\t|[^\d\s][,;|](?:[\d.]+|train|val|test)\Z",
+)
+_DEBRIS = re.compile("|".join(_SIGNS_OF_DEBRIS), re.IGNORECASE)
 
 _PLACEHOLDER = re.compile(r"\[trigger\]|\[name\]|\[filewords\]|\{trigger(?:_word)?\}")
 _LONGEST_LITERAL = 100_000
@@ -111,7 +137,28 @@ def caption_doubt(caption: str) -> str | None:
         return "{} have a caption in JSON, which is trained as written. To train one field, save that as the caption"
     if _PLACEHOLDER.search(caption):
         return "{} have a placeholder such as [trigger] in their caption, which is trained as written. Replace it"
+    if _DEBRIS.search(caption):
+        return (
+            "{} have a caption that looks like code, markup, a tool's message or a bare number, and is trained as "
+            "written. Read those captions, and mend them if they are not meant so"
+        )
     return None
+
+
+def discards_fields(text: str) -> bool:
+    """Return whether `extract_captions` takes the caption out of JSON that has words in other fields too."""
+    literal = _parse_literal(text)
+    if literal is None:
+        inner = _unwrap(text)
+        return inner != text and discards_fields(inner)
+
+    answers = _answers_in(literal)
+    if not answers:
+        return False
+
+    texts = list(_texts_in(literal))
+    is_one_list_of_tags = ", ".join(texts) in answers
+    return not is_one_list_of_tags and not set(answers).issuperset(texts)
 
 
 def captions_of_record(record: object) -> tuple[str, ...]:
@@ -120,12 +167,19 @@ def captions_of_record(record: object) -> tuple[str, ...]:
         return ()
 
     values = {normalize_key(str(key)): value for key, value in record.items()}
+    key = caption_key(values)
+    if key is None:
+        return ()
+    return _as_texts(values[key]) or ()
+
+
+def caption_key(values: Mapping[str, object]) -> str | None:
+    """Return the key that holds the captions among a JSON object's `values`, whose names are normalised."""
     captioners_keys = [key for key in values if key == "generated_text" or _FLORENCE_TASK.fullmatch(key)]
     for key in (*TEXT_KEYS, *captioners_keys):
-        texts = _as_texts(values.get(key))
-        if texts:
-            return texts
-    return ()
+        if _as_texts(values.get(key)):
+            return key
+    return None
 
 
 def _unwrap(text: str) -> str:
@@ -142,7 +196,9 @@ def _unwrap(text: str) -> str:
         wrapped = wrapper.fullmatch(text)
         if wrapped:
             return wrapped[1].strip()
-    return text
+
+    bare_text, token_count = _OUTER_SPECIAL_TOKENS.subn("", text)
+    return bare_text.strip() if token_count else text
 
 
 def _parse_literal(text: str) -> object:
@@ -217,13 +273,17 @@ def _as_texts(value: object) -> tuple[str, ...] | None:
 
 def _has_words(value: object) -> bool:
     """Return whether any text that is not blank stands in a JSON value, at any depth."""
+    return any(_texts_in(value))
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    """Yield the texts in a JSON value that are not blank, at any depth, stripped and in their order."""
     waiting = [value]
     while waiting:
         entry = waiting.pop()
         if isinstance(entry, dict):
-            waiting += entry.values()
+            waiting += reversed(entry.values())
         elif isinstance(entry, list):
-            waiting += entry
+            waiting += reversed(entry)
         elif isinstance(entry, str) and entry.strip():
-            return True
-    return False
+            yield entry.strip()

@@ -26,7 +26,7 @@ class FileListReader:
     def read_rows(self, caption_list: Path | None, image_list: Path | None) -> list[Row]:
         """Return a row for each line. Without a `caption_list`, captions come from the lines or from other files."""
         if not caption_list and not image_list and self._data.file_rules > 1:
-            keyed_lines = split_names_and_captions(self._lines)
+            keyed_lines = split_names_and_captions(self._path, self._lines)
             if keyed_lines:
                 return [self._row_of_keyed_line(line) for line in keyed_lines]
 

@@ -25,6 +25,12 @@ _JSON_WITH_NAME = re.compile(rf'(?P<text>\{{.*"(?P<name>[^"]+{MEDIA_ENDING_PATTE
 _CAPTION_COLUMN = r'"?(?:text|captions?|prompts?|comment|description)"?'
 _HEADER = re.compile(rf'[\w "]+[\t,;|] ?{_CAPTION_COLUMN}|{_CAPTION_COLUMN}[\t,;|] ?"?\w+"?', re.IGNORECASE)
 _CLASS_NUMBER = re.compile(r"-?\d+")
+#: Lines with a third column. Captions have commas and `{red|blue}` of their own, so those do not count.
+_THREE_COLUMNS = (
+    re.compile(r"[^\t]+\t+[^\t]+\t+\S"),
+    re.compile(rf'[^|]+{MEDIA_ENDING_PATTERN}"? ?\|[^|{{]+\|.', re.IGNORECASE),
+    re.compile(rf'[^,;]+{MEDIA_ENDING_PATTERN}"?[,;]"(?:[^"]|"")*"[,;].', re.IGNORECASE),
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class KeyedLine:
     caption: str
 
 
-def split_names_and_captions(lines: Sequence[Line]) -> list[KeyedLine] | None:
+def split_names_and_captions(source: Path, lines: Sequence[Line]) -> list[KeyedLine] | None:
     """Split each line of a list of files into a name and a caption. Return None if a line has only a name."""
     keyed_lines = []
     for number, line in _without_header(lines):
@@ -48,6 +54,8 @@ def split_names_and_captions(lines: Sequence[Line]) -> list[KeyedLine] | None:
         if _CLASS_NUMBER.fullmatch(caption):
             caption = ""
         keyed_lines.append(KeyedLine(number, keyed["name"], caption))
+
+    _refuse_third_column(source, lines)
     return keyed_lines
 
 
@@ -83,7 +91,21 @@ def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) 
             f"{source}:{lines_without_name[0]}: this line names no file, but others begin with a file's name. Begin "
             "every line with its file's name and a tab, or none of them."
         )
+
+    _refuse_third_column(source, lines)
     return {file: captions[str(Path(file))] for file in files}
+
+
+def _refuse_third_column(source: Path, lines: Sequence[Line]) -> None:
+    """Raise InputError if every line has more than a name and a caption, since the rest could mean anything."""
+    body = _without_header(lines)
+    for layout in _THREE_COLUMNS:
+        if body and all(layout.match(line.text) for line in body):
+            raise InputError(
+                f"{source}:{body[0].number}: the lines have more than two columns, so it is unclear which is the "
+                "caption. Add a header that names the columns path and text, save the list as .csv, and name it in "
+                "data.path."
+            )
 
 
 def _without_header(lines: Sequence[Line]) -> Sequence[Line]:

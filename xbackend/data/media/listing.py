@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xbackend.data.media.caption_files import CaptionFiles
-from xbackend.data.media.caption_text import NoCaption, caption_doubt, extract_captions
+from xbackend.data.media.caption_text import NoCaption, caption_doubt, discards_fields, extract_captions
 from xbackend.data.media.file_lists import FileListReader
 from xbackend.data.media.formats import MEDIA_ENDINGS
+from xbackend.data.media.json_sidecars import apply_json_sidecars
 from xbackend.data.media.keyed_captions import without_own_name
 from xbackend.data.media.loose_files import LooseFileReader, apply_folder_names, log_other_file
 from xbackend.data.media.manifests import ManifestReader, file_keys
@@ -33,6 +34,10 @@ _LIST_ENDINGS = (".txt", ".lst", ".list", "")
 _HELD_OUT = "leaving out {} held out for validation or testing. To validate on them, set eval.path"
 _NOT_HELD_OUT = "eval.path leaves out {} that no manifest, list or folder's name holds out"
 _NOT_IN_MANIFEST = "leaving out {} that their folder's manifest or list does not name"
+_FIELDS_DISCARDED = (
+    "{} have a caption in JSON whose other fields are taken for a tool's records, and are not trained. If they belong "
+    "to the caption, write them into its text"
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,8 @@ class Lister:
         if self._data.file_rules == 1:
             return rows
 
+        if self._caption_files.looks_elsewhere:
+            rows = apply_json_sidecars(rows, self._caption_files, self._data, self.log.doubts)
         rows = apply_split_lists(rows, source.path, entries, data=self._data, log=self.log)
         rows = self._keep_own_split(source, rows)
         rows = [self._clean_captions(row) for row in rows]
@@ -224,7 +231,10 @@ class Lister:
         captions: list[str] = []
         try:
             for text in row.captions:
-                captions += extract_captions(without_own_name(text, row.file))
+                bare_text = without_own_name(text, row.file)
+                captions += extract_captions(bare_text)
+                if discards_fields(bare_text):
+                    self.log.doubts.add(_FIELDS_DISCARDED, row.file)
         except NoCaption as error:
             return replace(row, problem=row.problem or str(error))
 

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +38,10 @@ class Mention:
     files: Sequence[Path]
     #: The split that the table's own content gives it, as in `a.png,test` or `{"test": ["a.png"]}`.
     split: str | None
+    #: Whether the table writes a folder before the name, and the files are in no folder of that name.
+    is_in_other_folder: bool = False
+    #: The JSON object that has the name as one of its values, if there is one.
+    record: Mapping[str, object] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class _Candidate:
 
     name: str
     split: str | None
+    record: Mapping[str, object] | None = None
 
 
 class MediaIndex:
@@ -58,6 +63,8 @@ class MediaIndex:
         self.endings = endings
         self._root = root
         self._files = [file for file in files if file.suffix.lower() in endings]
+        #: For each tail that fits several files, those files by every folder above them. It is filled on demand.
+        self._namesakes_by_folder: dict[tuple[bool, tuple[str, ...]], dict[Path, list[Path]]] = {}
 
     def is_sidecar(self, path: Path) -> bool:
         """Return whether `path` goes with a single image or video, as `cat.txt` or `cat.info.json` with `cat.mp4`."""
@@ -74,19 +81,34 @@ class MediaIndex:
 
     def find(self, name: str, *, near: Path, finds_folders: bool = False) -> list[Path]:
         """Return the files that `name` means in a table at `near`. Of several that fit, the nearest are meant."""
-        written_parts = re.split(r"[\\/]", fold_case(name))
-        parts = tuple(part for part in written_parts if part not in ("", ".", ".."))
+        parts = _written_parts(name)
 
         # The table may have been written elsewhere, so its leading folders need not exist here.
         for start in range(len(parts)):
-            files = self._files_by_tail.get(parts[start:])
-            if not files and finds_folders:
-                files = self._files_by_folder_tail.get(parts[start:])
-            if files:
-                return _nearest(files, near)
+            tail = parts[start:]
+            if tail in self._files_by_tail:
+                return self._nearest(tail, near, is_folder=False)
+            if finds_folders and tail in self._files_by_folder_tail:
+                return self._nearest(tail, near, is_folder=True)
             if plain_split(parts[start]):
                 break  # A missing `test/1.png` is not `train/1.png`.
         return []
+
+    def _nearest(self, tail: tuple[str, ...], table: Path, *, is_folder: bool) -> list[Path]:
+        """Return those of the files that fit `tail` which share the most leading folders with `table`."""
+        index = self._files_by_folder_tail if is_folder else self._files_by_tail
+        files = index[tail]
+        if len(files) == 1:
+            return files
+
+        if (is_folder, tail) not in self._namesakes_by_folder:
+            self._namesakes_by_folder[is_folder, tail] = _group_by_ancestor(files)
+        files_by_folder = self._namesakes_by_folder[is_folder, tail]
+
+        for folder in table.parents:
+            if folder in files_by_folder:
+                return files_by_folder[folder]
+        return files
 
     @functools.cached_property
     def _folders(self) -> set[Path]:
@@ -135,10 +157,15 @@ def read_mentions(table: Path, index: MediaIndex, *, finds_folders: bool = False
         has_ending = candidate.name.lower().endswith(index.endings)
         if not has_ending:
             bare_candidate_count += 1
-        if files and has_ending:
-            full_names.append(Mention(files, candidate.split))
-        elif files:
-            bare_names.append(Mention(files, candidate.split))
+        if not files:
+            continue
+
+        is_in_other_folder = _is_in_other_folder(candidate.name, files[0], table)
+        mention = Mention(files, candidate.split, is_in_other_folder=is_in_other_folder, record=candidate.record)
+        if has_ending:
+            full_names.append(mention)
+        else:
+            bare_names.append(mention)
 
     if full_names:
         return full_names
@@ -227,7 +254,7 @@ def _object_candidates(
         if isinstance(value, str):
             is_name_field = not are_keys_names and _NAME_KEY.search(key) is not None
             if is_name_field or value.lower().endswith(endings):
-                yield _Candidate(value, split)
+                yield _Candidate(value, split, record)
         elif split_of_key:
             yield from _json_candidates(value, endings, split_of_key)
         else:
@@ -284,12 +311,34 @@ def _line_candidates(text: str, endings: tuple[str, ...]) -> Iterator[_Candidate
             yield _Candidate(name_in_line, split)
 
 
-def _nearest(files: list[Path], table: Path) -> list[Path]:
-    """Return those of `files` that share the most leading folders with `table`."""
-    if len(files) == 1:
-        return files
-    for folder in table.parents:
-        below = [file for file in files if file.is_relative_to(folder)]
-        if below:
-            return below
-    return files
+def _written_parts(name: str) -> tuple[str, ...]:
+    """Return the case-folded names in a path that was written on any system."""
+    parts = re.split(r"[\\/]", fold_case(name))
+    return tuple(part for part in parts if part not in ("", ".", ".."))
+
+
+def _is_in_other_folder(name: str, file: Path, table: Path) -> bool:
+    """Return whether the path `name` in `table` has folders, and nothing but its last part fits `file`."""
+    parts = _written_parts(name)
+    if len(parts) == 1:
+        return False
+
+    # The last part is the file, with or without its ending, or else the file's folder.
+    local_path = Path(fold_case(os.path.abspath(file)))
+    if parts[-1] not in (local_path.name, local_path.stem):
+        local_path = local_path.parent
+    if local_path.parent.name == parts[-2]:
+        return False
+
+    # A link gives one folder two names.
+    written_path = table.parent / name
+    return not (os.path.exists(written_path) and written_path.samefile(file))
+
+
+def _group_by_ancestor(files: Iterable[Path]) -> dict[Path, list[Path]]:
+    """Return the files below each folder, at any depth."""
+    files_by_folder = defaultdict(list)
+    for file in files:
+        for folder in file.parents:
+            files_by_folder[folder].append(file)
+    return files_by_folder

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from xbackend.data.media.probe import Probe, frame_times
 from xbackend.data.media.rows import WHOLE_VIDEO, BadRow, CropBox, FrameSpan, Row, TimeSpan
+from xbackend.data.media.tables import METADATA_PREFIXES
 from xbackend.errors import InputError
 
 #: A record's values, by the names of its columns.
@@ -52,6 +53,26 @@ def part_keys(values: _Values) -> set[str]:
     if "cut" in values or "cap" in values:
         keys |= {"cut", "crop"}
     return keys
+
+
+def lift_nested_part(values: dict[str, object]) -> dict[str, object]:
+    """Return `values` with columns such as `meta.start_time` renamed to `start_time`, unless they have a part already.
+
+    Metadata has all kinds of fields, so only a number or a clock time counts, under a name that gives its unit.
+    """
+    nested_keys = [key for key in values if key.startswith(METADATA_PREFIXES)]
+    if not nested_keys or any(_is_filled(values, key) for key in part_keys(values)):
+        return values
+
+    key_by_name = {key.partition(".")[2]: key for key in nested_keys}
+    names = part_keys(key_by_name) - {"start", "end", "cut", "crop"}
+
+    lifted = dict(values)
+    for name, key in key_by_name.items():
+        text = str(values[key])
+        if name in names and (_NUMBER.fullmatch(text) or _CLOCK_TIME.fullmatch(text)):
+            lifted[name] = lifted.pop(key)
+    return lifted
 
 
 def add_frame_span(row: Row, values: _Values) -> Row:

@@ -19,6 +19,9 @@ from xbackend.files.text import undecodable
 
 JsonValue = Any
 
+#: Columns that are nested under one of these names are about their row as a whole.
+METADATA_PREFIXES = ("meta.", "metadata.", "info.", "extra.", "attributes.", "annotation.", "clip.", "segment.")
+
 _DELIMITERS = ",;\t|"
 #: Titles and notes may stand above the header. It is sought among this many lines that are not blank.
 _HEADER_CANDIDATES = 20
@@ -53,6 +56,18 @@ class _CsvHeader:
 def normalize_key(name: str) -> str:
     """Return a column's name in one spelling, so that `File Name` and `file-name` both become `file_name`."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def flatten(values: Mapping[str, object]) -> dict[str, object]:
+    """Return a record's values with each nested object replaced by its fields, under names such as `meta.split`."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            fields = {f"{key}.{normalize_key(str(name))}": field for name, field in value.items()}
+            flat.update(flatten(fields))
+        else:
+            flat[key] = value
+    return flat
 
 
 def read_text(path: Path, encoding: str | None) -> str:
@@ -115,13 +130,17 @@ def parquet_records(path: Path) -> Iterator[Record]:
 def _record_of_object(path: Path, number: int, entry: JsonValue) -> Record:
     if not isinstance(entry, dict):
         raise InputError(f'{path}:{number}: an entry must be an object, like {{"path": "a.mp4", "text": "A cat."}}.')
+    return Record(number, values_of_object(entry))
 
+
+def values_of_object(entry: Mapping[str, object]) -> dict[str, object]:
+    """Return the fields of a JSON object by their normalised names."""
     values = {}
     for key, value in entry.items():
         # pandas writes a missing value as NaN.
         is_missing = isinstance(value, float) and math.isnan(value)
         values[normalize_key(key)] = None if is_missing else value
-    return Record(number, values)
+    return values
 
 
 def csv_records(path: Path, encoding: str | None, file_keys: Collection[str]) -> Iterator[Record]:

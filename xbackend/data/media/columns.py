@@ -1,0 +1,160 @@
+"""Reads the split of each row from a table's columns, and reports the columns that are not read.
+
+The table is a manifest, or the JSON files that each describe one image or video. A nested column has dots in its
+name, as in `meta.split`.
+"""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from xbackend.data.media.folder_names import is_held_out
+from xbackend.data.media.formats import IMAGE_ENDINGS
+from xbackend.data.media.rows import Row, Tally
+from xbackend.data.media.tables import METADATA_PREFIXES
+from xbackend.data.split_flags import read_truth_value, split_by_flag
+from xbackend.data.split_names import TRAIN, is_column_of_splits, plain_split, split_of_cell
+from xbackend.errors import InputError
+from xbackend.job.schema import Data
+from xbackend.messages import note
+
+_SPLIT_KEY = re.compile(r"(?:\w+_)?split(?:_name)?|set|subset|partition|phase|fold")
+#: These are about splits even if their values, such as 0 and 1, do not say which.
+_CERTAIN_SPLIT_KEYS = ("split", "partition")
+_FLAG_PREFIX = re.compile(r"^(?:is|in|for)_?")
+
+#: Columns that, by their names, say which frames are meant.
+_TIME_KEY = re.compile(r"start|begin|(?:^|[_.])(?:end|stop|span|range|offset)|timestamp|segment|frame_(?:idx|ind)")
+#: Columns that, by their names, ask for another kind of training than is done.
+_TRAINING_KEY = re.compile(r"crop|mask|condition|control|repeat|weight")
+_KEYS_IN_NOTE = 30
+
+
+class ColumnReader:
+    """Collects the rows of one table with `add`. Some columns can be judged only once all are there, by `finish`."""
+
+    def __init__(self, table_name: str, data: Data, doubts: Tally) -> None:
+        self._table_name = table_name
+        self._data = data
+        self._doubts = doubts
+        self._rows: list[Row] = []
+
+        #: The columns that were not read so far, as a set that keeps its order.
+        self.unread_keys: dict[str, None] = {}
+        #: The first value of each unread column about time, by the column, the video and the part that was read.
+        self._first_unread_times: dict[object, object] = {}
+        #: For each unread column, the values that name a split, by the index of their row.
+        self._split_cells: dict[str, dict[int, object]] = defaultdict(dict)
+        #: The unread columns that have a value which names no split.
+        self._keys_with_other_values: set[str] = set()
+        #: For each column that may be about splits but cannot be read so, the first file with each value.
+        self._unclear_cells: dict[str, dict[str, str]] = defaultdict(dict)
+
+    def add(self, row: Row, values: Mapping[str, object], read_keys: Collection[str | None]) -> None:
+        """Take a row with the `values` of its record, of which the caller has read those under `read_keys`."""
+        reads_splits = self._data.file_rules > 1 and self._data.named_splits
+
+        for key, value in values.items():
+            if not key or key in read_keys:
+                continue
+
+            holds_out = _holds_out(key, value) if reads_splits else None
+            if holds_out:
+                row = replace(row, is_held_out=True)
+            if holds_out is not None:
+                continue
+
+            if value in (None, ""):
+                if key != "split":
+                    self.unread_keys[key] = None
+                continue
+
+            self.unread_keys[key] = None
+            self._check_unread_value(row, key, value)
+            if reads_splits:
+                self._remember_possible_split(row, key, value)
+        self._rows.append(row)
+
+    def finish(self) -> list[Row]:
+        """Return the rows, with those marked that any column holds out."""
+        for key, cells in self._split_cells.items():
+            if key in self._keys_with_other_values or not is_column_of_splits(cells.values()):
+                continue
+
+            del self.unread_keys[key]
+            for index, value in cells.items():
+                if split_of_cell(value) != TRAIN:
+                    self._rows[index] = replace(self._rows[index], is_held_out=True)
+
+        for key, file_by_value in self._unclear_cells.items():
+            if len(file_by_value) > 1:
+                self._warn_of_unclear_column(key, file_by_value.values())
+        return self._rows
+
+    def note_unread_columns(self) -> None:
+        names = list(self.unread_keys)
+        if len(names) > _KEYS_IN_NOTE:
+            names = [*names[:_KEYS_IN_NOTE], "..."]
+        if names:
+            note(f"these columns of {self._table_name} are not read: {', '.join(names)}")
+
+    def _remember_possible_split(self, row: Row, key: str, value: object) -> None:
+        """Keep what `finish` needs to tell whether an unread column gives rows to splits."""
+        if split_of_cell(value):
+            self._split_cells[key][len(self._rows)] = value
+            return
+        self._keys_with_other_values.add(key)
+
+        own_name = key.rpartition(".")[2]
+        is_unclear_flag = _resembles_flag(own_name) and read_truth_value(value) is not None
+        if is_unclear_flag or own_name in _CERTAIN_SPLIT_KEYS:
+            self._unclear_cells[key].setdefault(str(value), row.file)
+
+    def _warn_of_unclear_column(self, key: str, files: Collection[str]) -> None:
+        doubt = (
+            f"{{}} differ in the column {key} of {self._table_name}, which does not say plainly which rows are held "
+            "out, so it holds out none. To hold some out, write train, val or test in a column named split"
+        )
+        for file in files:
+            self._doubts.add(doubt, file)
+
+    def _check_unread_value(self, row: Row, key: str, value: object) -> None:
+        """Warn or stop if the name of a column that is not read says that it should change the sample."""
+        is_video = not row.file.lower().endswith(IMAGE_ENDINGS)
+        is_about_time = is_video and _TIME_KEY.search(key) is not None
+
+        # Outside metadata, a nested name may be a mere tag, as in `tags.mask`.
+        name = key if key.startswith(METADATA_PREFIXES) else key.partition(".")[0]
+        if is_about_time or _TRAINING_KEY.search(name):
+            self._doubts.add(f"{{}} have a value for {key} in {self._table_name}, and are trained without it", row.file)
+
+        # A nested time may as well say when a caption was written, so only a start counts there.
+        outer_name, _, inner_name = key.partition(".")
+        tells_frames = _TIME_KEY.search(outer_name) is not None or "start" in inner_name
+        if is_video and tells_frames and self._data.file_rules > 1:
+            first_value = self._first_unread_times.setdefault((key, row.file, row.span, row.seconds), value)
+            if value != first_value:
+                raise InputError(
+                    f"{row.place}: the rows of {row.file} differ in {key}, which is not read, so they would all train "
+                    "on the same frames. Give each its start_frame and end_frame, or its start_time and end_time."
+                )
+
+
+def _holds_out(key: str, value: object) -> bool | None:
+    """Return whether a column such as `split` or `is_train` holds its row out, or None if the value names no split."""
+    if _SPLIT_KEY.fullmatch(key.rpartition(".")[2]):
+        name = str(value).strip()
+        if is_held_out(name):
+            return True
+        return False if plain_split(name) else None
+
+    split = split_by_flag(key, value)
+    return None if split is None else split != TRAIN
+
+
+@functools.lru_cache(maxsize=1024)
+def _resembles_flag(name: str) -> bool:
+    """Return whether a column is named like `is_valid` or `train`, which may flag a split, a sound row or a class."""
+    return plain_split(_FLAG_PREFIX.sub("", name)) is not None

@@ -1,0 +1,52 @@
+"""Reads the JSON file that describes one image or video, such as `cat.json`, as one row of a manifest."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xbackend.data.media.caption_files import CaptionFiles
+from xbackend.data.media.caption_text import caption_key
+from xbackend.data.media.columns import ColumnReader
+from xbackend.data.media.parts import add_part, lift_nested_part, part_keys
+from xbackend.data.media.rows import WHOLE_VIDEO, BadRow, Row, Tally
+from xbackend.data.media.tables import flatten
+from xbackend.job.schema import Data
+
+_TABLE_NAME = "the per-file JSON"
+
+
+def apply_json_sidecars(rows: Sequence[Row], caption_files: CaptionFiles, data: Data, doubts: Tally) -> list[Row]:
+    """Return the `rows` with the split and the part of the video that their own JSON files give."""
+    columns = ColumnReader(_TABLE_NAME, data, doubts)
+    has_captions_in_json = False
+
+    for row in rows:
+        sidecar = caption_files.caption_json_of(row.file)
+        has_caption = sidecar is not None
+        if sidecar is None and row.place is None:
+            sidecar = caption_files.read_json_beside(row.file)
+        if sidecar is None:
+            columns.add(row, {}, read_keys=())
+            continue
+
+        values = flatten(sidecar.values)
+        read_keys: set[str | None] = set()
+        if has_caption:
+            has_captions_in_json = True
+            read_keys.add(caption_key(sidecar.values))
+
+        # Without the caption, the times may well say where the file was cut from a longer one.
+        has_part = row.span != WHOLE_VIDEO or row.seconds is not None
+        if has_caption and not has_part:
+            values = lift_nested_part(values)
+            read_keys.update(part_keys(values))
+            try:
+                with_part = add_part(replace(row, place=str(sidecar.path)), values)
+                row = replace(with_part, place=row.place)
+            except BadRow as error:
+                row = replace(row, problem=row.problem or str(error))
+        columns.add(row, values, read_keys)
+
+    marked_rows = columns.finish()
+    if has_captions_in_json:
+        columns.note_unread_columns()
+    return marked_rows
