@@ -8,7 +8,8 @@ from xbackend.data.media.order import never_drawn
 from xbackend.data.media.plan import sample_images
 from xbackend.data.media.rows import Tally
 from xbackend.data.media.sheet import MOST_SAMPLES, chosen, write_sheet
-from xbackend.data.media.survey import Survey, survey
+from xbackend.data.media.summary import Survey
+from xbackend.data.media.survey import survey
 from xbackend.errors import InputError
 from xbackend.job.diffusion_shapes import encoder_tokens
 from xbackend.job.file import JobFile

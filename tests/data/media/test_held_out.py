@@ -207,6 +207,7 @@ def test_the_json_that_has_a_files_caption_may_hold_it_out():
         ({"val.txt": "../benchmark/b.png"}, "in another folder"),
         ({"validation.json": '{"data": [{"caption": "a new prompt", "image_path": "b.png"}]}'}, "prompts"),
         ({"val.jsonl": '{"prompt": "of b.png", "image": "b.png", "num_inference_steps": 50}'}, "prompts"),
+        ({"validation.csv": 'prompt,image_path\n"a new prompt, at night",b.png'}, "prompts"),
     ],
 )
 def test_a_list_that_may_mean_something_else_holds_nothing_out(texts, cause):

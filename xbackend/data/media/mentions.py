@@ -1,5 +1,6 @@
 """Finds the images and videos that a list or a table names, whatever its layout, and the split that it gives each."""
 
+import csv
 import functools
 import json
 import os
@@ -11,12 +12,13 @@ from pathlib import Path
 
 from xbackend.data.media.formats import MEDIA_ENDINGS
 from xbackend.data.media.paths import fold_case, without_ending
-from xbackend.data.media.tables import parquet_records, read_text
+from xbackend.data.media.tables import normalize_key, parquet_records, read_text
 from xbackend.data.split_names import plain_split, split_of_cell
 from xbackend.errors import InputError
 
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 TABLE_ENDINGS = (*_JSON_ENDINGS, ".txt", ".lst", ".list", ".csv", ".tsv", ".yaml", ".yml", ".parquet", ".token")
+_DELIMITER_BY_ENDING = {".csv": ",", ".tsv": "\t"}
 
 #: A larger table, such as the outlines of a detection data set, is judged by its first lines.
 _LARGEST_TABLE_BYTES = 64 << 20
@@ -40,7 +42,7 @@ class Mention:
     split: str | None
     #: Whether the table writes a folder before the name, and the files are in no folder of that name.
     is_in_other_folder: bool = False
-    #: The JSON object that has the name as one of its values, if there is one.
+    #: The JSON object, or the row of a CSV file, that has the name as one of its values, if there is one.
     record: Mapping[str, object] | None = None
 
 
@@ -189,7 +191,7 @@ def _candidates(table: Path, endings: tuple[str, ...]) -> Iterator[_Candidate]:
     text = _text_of(table, is_large=is_large)
     documents = _json_documents(text) if ending in _JSON_ENDINGS else None
     if documents is None:
-        yield from _line_candidates(text, endings)
+        yield from _line_candidates(text, endings, delimiter=_DELIMITER_BY_ENDING.get(ending))
     else:
         yield from _json_candidates(documents, endings, split=None)
 
@@ -275,10 +277,16 @@ def _split_of_object(record: object) -> str | None:
     return None
 
 
-def _line_candidates(text: str, endings: tuple[str, ...]) -> Iterator[_Candidate]:
-    """Yield each field that has one of the `endings`, or else the first field of its line."""
+def _line_candidates(text: str, endings: tuple[str, ...], *, delimiter: str | None) -> Iterator[_Candidate]:
+    """Yield each field that has one of the `endings`, or else the first field of its line.
+
+    With a `delimiter`, the first line is taken for a header, and each candidate has its line as a record.
+    """
     any_ending = "|".join(map(re.escape, endings))
     leading_file_name = re.compile(rf".+?(?:{any_ending})(?=$|[\s#:'])", re.IGNORECASE)
+
+    header = text.partition("\n")[0]
+    columns = list(map(normalize_key, _cells(header, delimiter)))
 
     section = None
     for line in text.splitlines():
@@ -307,8 +315,19 @@ def _line_candidates(text: str, endings: tuple[str, ...]) -> Iterator[_Candidate
                 other_fields.append(field)
 
         split = next(filter(None, map(split_of_cell, other_fields)), section)
+        record = dict(zip(columns, _cells(line, delimiter), strict=False))
         for name_in_line in names or [_TRAILING_NUMBERS.sub("", fields[0])]:
-            yield _Candidate(name_in_line, split)
+            yield _Candidate(name_in_line, split, record)
+
+
+def _cells(line: str, delimiter: str | None) -> list[str]:
+    """Return the cells of one line of a CSV file. There are none without a `delimiter`, or if it does not parse."""
+    if delimiter is None:
+        return []
+    try:
+        return next(csv.reader([line], delimiter=delimiter), [])
+    except csv.Error:
+        return []
 
 
 def _written_parts(name: str) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from xbackend.data.media.overlap import find_copies, find_look_alikes, remove_he
 from xbackend.data.media.parts import crop_probe, locate_span
 from xbackend.data.media.probe import Probe
 from xbackend.data.media.rows import Row
-from xbackend.data.media.summary import Survey as Survey
+from xbackend.data.media.summary import Survey
 from xbackend.data.samples import split_range
 from xbackend.errors import InputError
 from xbackend.job.diffusion_shapes import frame_choices, frame_rate
