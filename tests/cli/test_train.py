@@ -1,4 +1,4 @@
-"""`xb train` from a job file to its folder."""
+"""`xb train` from end to end: from a job file to the run's folder."""
 
 import dataclasses
 import json
@@ -15,7 +15,8 @@ from tests.reference import mean_loss, plain_loop, scattered, stock_model
 from xbackend.job.file import example_names
 from xbackend.training import agreement
 
-KEYS = {
+#: The metrics that every update logs.
+METRIC_KEYS = {
     "step",
     "loss",
     "grad_norm",
@@ -30,12 +31,25 @@ KEYS = {
 
 @pytest.fixture
 def train(xb):
-    def run(*options, status=0, **tables):
-        result = xb("train", write_job(**tables), *options, *["--platform", "cpu"] * ("--platform" not in options))
+    """Return a function that writes a tiny job with `tables`, trains it, and asserts the command's exit status."""
+
+    def run(*options, platform="cpu", status=0, **tables):
+        job = write_job(**tables)
+        result = xb("train", job, "--platform", platform, *options)
         assert result.status == status, result.err
         return result
 
     return run
+
+
+def cut_into_samples(tokens, count):
+    """Return the first `count` samples of a token stream. Each sample's labels are its tokens, shifted by one."""
+    samples = []
+    for index in range(count):
+        start = index * SEQ_LEN
+        window = tokens[start : start + SEQ_LEN + 1]
+        samples.append({"tokens": window[:-1], "labels": window[1:]})
+    return samples
 
 
 @pytest.mark.parametrize(
@@ -46,6 +60,7 @@ def test_twenty_updates_and_their_evaluations_are_the_plain_loops(train, name, p
     model.save_pretrained("model")
     tokens = np.random.default_rng(0).integers(67, size=60 * SEQ_LEN + 5)
     write_with_megatron("corpus", np.array_split(tokens, 7))
+
     train(
         "--devices",
         devices,
@@ -56,23 +71,37 @@ def test_twenty_updates_and_their_evaluations_are_the_plain_loops(train, name, p
         eval={"every_steps": 15},
         parallel=parallel,
     )
-    windows = [tokens[index * SEQ_LEN : (index + 1) * SEQ_LEN + 1] for index in range(60)]
-    samples = [{"tokens": window[:-1], "labels": window[1:]} for window in windows]
-    batches = [[samples[(4 * step + i) % 50] for i in range(4)] for step in range(20)]
-    rates = [0.01 * min(step / 4, (20 - step) / 16) for step in range(20)]
-    for step, (line, (loss, norm)) in enumerate(zip(read_metrics(), plain_loop(model, batches, rates), strict=True), 1):
-        held_out = {"eval_loss": samples[50:57]} if step in (15, 20) else {}
-        held_out |= {"test_loss": samples[57:]} if step == 20 else {}
-        expected = {"step": step, "loss": loss, "grad_norm": norm, "lr": rates[step - 1]}
-        expected |= {key: mean_loss(model, part).item() for key, part in held_out.items()}
-        assert line.keys() == KEYS | held_out.keys()
-        assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+    samples = cut_into_samples(tokens, count=60)
+    training_samples = samples[:50]
+    validation_samples = samples[50:57]
+    test_samples = samples[57:]
+
+    # Twenty updates of four samples go into a second epoch.
+    two_epochs = training_samples + training_samples
+    batches = [two_epochs[4 * index : 4 * index + 4] for index in range(20)]
+    # The rate rises for four updates, and then falls towards zero.
+    rates = [0.01 * min(index / 4, (20 - index) / 16) for index in range(20)]
+
+    # The plain loop is lazy, so `model` has the weights of the update at hand.
+    updates = zip(read_metrics(), plain_loop(model, batches, rates), strict=True)
+    for step, (logged, (loss, grad_norm)) in enumerate(updates, start=1):
+        expected = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": rates[step - 1]}
+        if step in (15, 20):
+            expected["eval_loss"] = mean_loss(model, validation_samples).item()
+        if step == 20:
+            expected["test_loss"] = mean_loss(model, test_samples).item()
+
+        assert logged.keys() == METRIC_KEYS | expected.keys()
+        compared = {key: logged[key] for key in expected}
+        assert compared == pytest.approx(expected, rel=1e-4)
 
 
 def test_shuffled_data_and_random_weights_depend_on_the_seed_alone(train):
     train()
     train("--devices", 4, "--output", "other", train={"steps": 5, "micro_batch_size": 2}, parallel={"pp": 2})
     train("--output", "reseeded", train={"seed": 1})
+
     for key in ("loss", "grad_norm"):
         assert column(key, "other")[:3] == pytest.approx(column(key), rel=1e-4)
         assert column(key, "reseeded") != pytest.approx(column(key), rel=1e-3)
@@ -82,24 +111,31 @@ def test_shuffled_data_and_random_weights_depend_on_the_seed_alone(train):
 def test_emulation_trains_as_the_cpu_does(train, platform):
     intents = {"interface": "bond0", "rdma_traffic_class": 162, "tf32": True, "deterministic": True}
     train()
-    result = train("--platform", platform, "--emulate", "--devices", 2, "--output", "emulated", backend=intents)
+
+    result = train("--emulate", "--devices", 2, "--output", "emulated", platform=platform, backend=intents)
+
     assert column("loss", "emulated") == pytest.approx(column("loss"), rel=1e-5)
+    # Only Ascend rounds the traffic class, and it says so.
     assert ("from 162 to 160" in result.err) == (platform == "ascend")
 
 
 def test_the_folder_has_metrics_curves_and_a_job_that_runs_again(train, xb):
     train(data={"split": [9, 1]})
-    first = read_metrics()
-    assert first[0]["tokens_per_second"] == pytest.approx(4 * SEQ_LEN / first[0]["step_seconds"])
-    assert first[0]["peak_memory_bytes"] > 10**7
+    first_run = read_metrics()
+    first_update = first_run[0]
+    assert first_update["tokens_per_second"] == pytest.approx(4 * SEQ_LEN / first_update["step_seconds"])
+    assert first_update["peak_memory_bytes"] > 10**7
+
     curves = EventAccumulator("run/tensorboard").Reload()
-    assert [(point.step, point.value) for point in curves.Scalars("loss")] == list(enumerate(column("loss"), 1))
+    loss_points = [(point.step, point.value) for point in curves.Scalars("loss")]
+    assert loss_points == list(enumerate(column("loss"), start=1))
     assert [point.step for point in curves.Scalars("eval_loss")] == [3]
 
     Path("run/notes.txt").write_text("mine")
-    assert xb("train", "run/job.resolved.toml", "--platform", "cpu", "--set", "checkpoint.resume=false").status == 0
-    assert column("loss") == [line["loss"] for line in first]
-    assert read_metrics("run/earlier/1") == first
+    again = xb("train", "run/job.resolved.toml", "--platform", "cpu", "--set", "checkpoint.resume=false")
+    assert again.status == 0
+    assert column("loss") == [update["loss"] for update in first_run]
+    assert read_metrics("run/earlier/1") == first_run
     assert Path("run/notes.txt").read_text() == "mine"
 
 
@@ -111,17 +147,27 @@ def test_epochs_are_rounded_up_to_whole_updates(train):
 
 def test_a_skipped_fp16_update_is_valid_json(train):
     train(train={"precision": "fp16", "loss_scale": 2.0**40, "steps": 1})
-    line = json.loads(Path("run/metrics.jsonl").read_text(), parse_constant=pytest.fail)
-    assert (line["grad_norm"], line["loss_scale"]) == (None, 2.0**40)
+
+    # Python would accept NaN and Infinity, which JSON does not have.
+    logged = json.loads(Path("run/metrics.jsonl").read_text(), parse_constant=pytest.fail)
+    assert logged["grad_norm"] is None
+    assert logged["loss_scale"] == 2.0**40
 
 
 def test_a_run_that_diverges_stops(train):
-    assert "is not finite" in train("--devices", 2, optimizer={"lr": 1e30}, status=1).err
+    result = train("--devices", 2, optimizer={"lr": 1e30}, status=1)
+    assert "is not finite" in result.err
 
 
 def test_bad_data_that_one_rank_meets_later_ends_the_run_with_its_message(train):
-    write_with_megatron("corpus", [[1] * (19 * SEQ_LEN + 3) + [999] + [1] * 99])
+    # The token that is outside the vocabulary lies in sample 19, which belongs to update 5.
+    bad_position = 19 * SEQ_LEN + 3
+    tokens = [1] * (bad_position + 100)
+    tokens[bad_position] = 999
+    write_with_megatron("corpus", [tokens])
+
     result = train("--devices", 2, data={"path": "corpus", "shuffle": False}, train={"steps": 6}, status=2)
+
     assert "token 307 is 999" in result.err
     assert "Traceback" not in result.err
     assert column("step") == [1, 2, 3, 4]
@@ -139,18 +185,22 @@ def test_bad_data_that_one_rank_meets_later_ends_the_run_with_its_message(train)
     ],
 )
 def test_bad_input_starts_nothing(train, tables, message):
-    assert message in train(status=2, **tables).err
+    result = train(status=2, **tables)
+
+    assert message in result.err
     assert not Path("run").exists()
 
 
-#: Another example has the same family or nearly.
-ALIKE = ("cogvideox_i2v", "flux_lora", "llama_pretrain")
+#: These examples run only in the exhaustive suite, since another example has the same family or nearly the same.
+SIMILAR_EXAMPLES = ("cogvideox_i2v", "flux_lora", "llama_pretrain")
+EXAMPLES = [exhaustive(name) if name in SIMILAR_EXAMPLES else name for name in example_names()]
 
 
-@pytest.mark.parametrize("example", [exhaustive(name) if name in ALIKE else name for name in example_names()])
+@pytest.mark.parametrize("example", EXAMPLES)
 def test_every_example_initialises_renders_and_rehearses(xb, tmp_path, example):
     assert xb("init", example).status == 0
     assert xb("render", "--platform", "ascend").status == 0
+
     result = xb("train", "--rehearse", "--platform", "cpu")
     assert result.status == 0, result.err
     (folder,) = tmp_path.glob("xb-rehearsal-*")
@@ -167,19 +217,25 @@ def test_rehearsals_agree_across_layouts_and_leave_a_real_run_alone(train):
     train("--rehearse", "--output", "one", **tables)
     train("--rehearse", "--output", "four", parallel={"tp": 2, "pp": 2}, **tables)
     assert column("grad_norm", "four") == pytest.approx(column("grad_norm", "one"), rel=1e-4)
+
     train()
-    real = read_metrics()
-    assert "holds a real run" in train("--rehearse", "--output", "run", status=2).err
-    assert read_metrics() == real
+    real_metrics = read_metrics()
+    refused = train("--rehearse", "--output", "run", status=2)
+    assert "holds a real run" in refused.err
+    assert read_metrics() == real_metrics
 
 
 def test_init_never_overwrites(xb):
     Path("xb.toml").write_text("mine")
-    assert (xb("init").status, Path("xb.toml").read_text()) == (2, "mine")
+
+    assert xb("init").status == 2
+    assert Path("xb.toml").read_text() == "mine"
     assert "Did you mean demo?" in xb("init", "dmeo").err
 
 
-def other_data_on_rank_1():
+def give_each_rank_another_data_digest():
+    """Inject a fault into a worker: when the ranks compare their starting points, each seems to have other data."""
+
     def check(original, plan, backend):
         setup = dataclasses.replace(plan.setup, data_digest=str(backend.rank))
         return original(dataclasses.replace(plan, setup=setup), backend)
@@ -188,5 +244,7 @@ def other_data_on_rank_1():
 
 
 def test_workers_that_found_different_data_do_not_start(train):
-    with run_with_fault(other_data_on_rank_1):
-        assert "different data" in train("--devices", 2, status=2).err
+    with run_with_fault(give_each_rank_another_data_digest):
+        result = train("--devices", 2, status=2)
+
+    assert "different data" in result.err

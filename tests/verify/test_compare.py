@@ -1,3 +1,5 @@
+"""`xb compare` holds one run's metrics to another's."""
+
 import json
 import math
 from pathlib import Path
@@ -8,14 +10,25 @@ from tests.checkpoint.runs import train
 from tests.jobs import write_job
 
 
-def log(name, steps=range(1, 6), factor=1.0, norm=1.0, **at_step_3):
-    lines = [{"step": s, "loss": factor * 9 / s, "grad_norm": norm} | (at_step_3 if s == 3 else {}) for s in steps]
-    Path(name).write_text("".join(json.dumps(line) + "\n" for line in lines))
+def write_log(name, steps=range(1, 6), loss_factor=1.0, norm=1.0, **at_step_3):
+    """Write a metrics file with a falling loss, and return its name. `at_step_3` overrides the metrics of step 3."""
+    lines = []
+    for step in steps:
+        record = {"step": step, "loss": loss_factor * 9 / step, "grad_norm": norm}
+        if step == 3:
+            record.update(at_step_3)
+        lines.append(json.dumps(record) + "\n")
+
+    Path(name).write_text("".join(lines))
     return name
 
 
 def test_logs_are_aligned_by_step_and_pass_at_one_percent(xb):
-    result = xb("compare", log("a"), log("b", range(3, 9), factor=1.01))
+    write_log("a")
+    write_log("b", steps=range(3, 9), loss_factor=1.01)
+
+    result = xb("compare", "a", "b")
+
     assert result.status == 0
     assert "|B - A| / |A| at most 0.02" in result.out
     assert "only 3 of 8 updates in common" in result.out
@@ -27,7 +40,7 @@ def test_logs_are_aligned_by_step_and_pass_at_one_percent(xb):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"factor": 1.03}, "the loss departs at update 1, by 3.00%"),
+        ({"loss_factor": 1.03}, "the loss departs at update 1, by 3.00%"),
         ({"loss": 3.1}, "the loss departs at update 3"),
         ({"norm": 1.5}, "the gradient norms are 50.00% apart"),
         ({"steps": ()}, "b has no updates"),
@@ -41,20 +54,34 @@ def test_logs_are_aligned_by_step_and_pass_at_one_percent(xb):
     ids=str,
 )
 def test_runs_that_differ_or_prove_nothing_fail(xb, options, cause):
-    result = xb("compare", log("a"), log("b", **options))
-    assert (result.status, cause in result.out) == (1, True), result.out
+    write_log("a")
+    write_log("b", **options)
+
+    result = xb("compare", "a", "b")
+
+    assert result.status == 1, result.out
+    assert cause in result.out
 
 
 @pytest.mark.parametrize("options", [{"steps": ()}, {"loss": math.nan}])
 def test_a_bad_run_does_not_even_agree_with_itself(xb, options):
-    assert xb("compare", log("a", **options), "a").status == 1
+    write_log("a", **options)
+    assert xb("compare", "a", "a").status == 1
 
 
-def test_what_is_no_log_is_bad_input(xb):
-    Path("b").write_text('{"step": 1, "loss": 1}\nloss 2.5\n')
-    for other, message in (("b", "b:2: expected an object"), ("c", "No such file"), (log("d", loss="3"), "a number")):
-        result = xb("compare", log("a"), other)
-        assert (result.status, message in result.err) == (2, True)
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("not-json", "not-json:2: expected an object"), ("missing", "No such file"), ("loss-is-text", "a number")],
+)
+def test_a_file_that_is_not_a_metrics_log_is_bad_input(xb, file, message):
+    write_log("a")
+    Path("not-json").write_text('{"step": 1, "loss": 1}\nloss 2.5\n')
+    write_log("loss-is-text", loss="3")
+
+    result = xb("compare", "a", file)
+
+    assert result.status == 2
+    assert message in result.err
 
 
 def test_fp32_runs_are_held_tighter(xb):
@@ -62,6 +89,9 @@ def test_fp32_runs_are_held_tighter(xb):
     train(xb, output="one")
     train(xb, "parallel.engine=mesh", devices=2, output="two")
     train(xb, "optimizer.lr=0.011", output="faster")
+
     result = xb("compare", "one", "two")
-    assert (result.status, "Tolerances for fp32: |B - A| / |A| at most 0.001" in result.out) == (0, True)
+
+    assert result.status == 0
+    assert "Tolerances for fp32: |B - A| / |A| at most 0.001" in result.out
     assert xb("compare", "one", "faster").status == 1

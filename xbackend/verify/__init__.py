@@ -1,1 +1,1 @@
-"""Proof that two runs are the same training."""
+"""Checking that two runs are the same training: `xb verify` and `xb compare`."""

@@ -1,31 +1,24 @@
-"""`xb compare`: holding one run's metrics to another's, update by update."""
+"""The curves of a run's metrics, and their comparison with another run's, update by update, for `xb compare`."""
 
-import math
-from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic_core import from_json
 
 from xbackend.errors import InputError
 from xbackend.files.documents import parse_toml, read_document
-from xbackend.files.text import decode, undecodable
 from xbackend.rundir.folder import RunFolder
+from xbackend.verify.metrics_log import COMPARED_METRICS, Column, MetricsLog
 from xbackend.verify.verdict import Verdict
 
-#: Rounding differences grow over a run, so these are wider than those for a few updates.
-_FP32_TOLERANCE, _TOLERANCE = 1e-3, 0.02
-#: Gradient norms have spikes, which two runs do not meet at the same height. Their mean is held, to this multiple.
-_NORM_FACTOR = 5
-_LOSSES = {"loss": "loss", "eval_loss": "validation loss", "test_loss": "test loss"}
-_HELD = _LOSSES | {"grad_norm": "gradient norm"}
-#: A float holds every step below it.
-_STEP_LIMIT = 2**53
+#: Relative tolerances for the losses. Rounding differences grow over a run, so these are wider than `xb verify`'s.
+_FP32_TOLERANCE = 1e-3
+_DEFAULT_TOLERANCE = 0.02
+#: Gradient norms have spikes, which two runs do not meet at the same height. So only their mean error is checked,
+#: against this multiple of the losses' tolerance.
+_GRAD_NORM_FACTOR = 5
 
 Steps = NDArray[np.int64]
 Values = NDArray[np.float64]
@@ -33,194 +26,226 @@ Values = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Series:
-    """One figure, at ascending steps. A null is NaN."""
+    """The values of one metric, at ascending steps. A value that was logged as null is NaN."""
 
     steps: Steps
     values: Values
 
     def finite(self) -> "Series":
-        kept = np.isfinite(self.values)
-        return Series(self.steps[kept], self.values[kept])
+        """Return the series without its NaNs and infinities."""
+        is_finite = np.isfinite(self.values)
+        return Series(self.steps[is_finite], self.values[is_finite])
 
 
 @dataclass(frozen=True)
 class Curves:
+    """All the metrics of one run."""
+
+    #: The path that the user gave for the run.
     name: str
-    #: Of a figure that was logged twice for an update, the later.
+    #: The series of each metric, by its key in the log.
     figures: dict[str, Series]
-    #: Every update that was ever logged as not finite.
+    #: The steps at which a loss or the gradient norm was ever logged as not finite, in ascending order.
     not_finite: list[int]
-    #: None for a log that has no job beside it.
+    #: fp32, tf32, bf16 or fp16, or None for a log that has no job beside it.
     arithmetic: str | None
-    #: The lines that a forgiving read passed over.
+    #: The numbers of the lines that a forgiving read passed over.
     damaged: list[int]
 
-    def __getitem__(self, key: str) -> Series:
-        return self.figures.get(key) or Series(np.empty(0, np.int64), np.empty(0))
+    def __getitem__(self, metric: str) -> Series:
+        """Return the series of `metric`, which is empty if the run never logged it."""
+        if metric in self.figures:
+            return self.figures[metric]
+        return Series(steps=np.empty(0, np.int64), values=np.empty(0))
 
     @property
     def steps(self) -> Steps:
+        """Every step that the log has a line for."""
         return self["step"].steps
 
 
+class AlignedSeries(NamedTuple):
+    """The values of two series at the same steps."""
+
+    steps: Steps
+    first_values: Values
+    second_values: Values
+
+
 def read_curves(path: Path, forgiving: bool = False) -> Curves:
-    """From a run's folder or its metrics file. `forgiving` passes over bad lines, unless there are no others."""
+    """Read the metrics of a run, given its folder or its metrics file.
+
+    A damaged line raises an InputError. With `forgiving` it is passed over, unless the file has no sound line.
+    """
     file = RunFolder(path).metrics if path.is_dir() else path
-    log = _Log()
+    log = MetricsLog(forgiving)
     try:
-        with file.open("rb") as lines:
-            log.read(_decoded(lines, file, forgiving), forgiving)
+        log.read(file)
     except OSError as error:
         advice = "Name a run's folder, its metrics.jsonl or a recorded trace."
         raise InputError(f"{file}: {error.strerror}. {advice}") from None
-    if log.damaged and not (forgiving and log.rows):
-        raise InputError(f"{file}:{log.damaged[0]}: {log.first_fault}.")
-    figures, not_finite = log.columns()
-    return Curves(str(path), figures, not_finite, _arithmetic(RunFolder(file.parent).job), log.damaged)
+
+    may_skip_damage = forgiving and log.has_rows
+    if log.damaged_lines and not may_skip_damage:
+        raise InputError(f"{file}:{log.damaged_lines[0]}: {log.first_problem}.")
+
+    figures = {}
+    not_finite: set[int] = set()
+    for metric, column in log.columns():
+        figures[metric] = _last_value_per_step(column)
+        if metric == "grad_norm":
+            not_finite.update(_steps_not_finite(column, ignored_lines=log.skipped_update_lines))
+        elif metric in COMPARED_METRICS:
+            not_finite.update(_steps_not_finite(column, ignored_lines=[]))
+
+    return Curves(
+        name=str(path),
+        figures=figures,
+        not_finite=sorted(not_finite),
+        arithmetic=_read_arithmetic(RunFolder(file.parent).job),
+        damaged=log.damaged_lines,
+    )
 
 
-def _decoded(lines: Iterable[bytes], file: Path, forgiving: bool) -> Iterator[str]:
-    """Line by line, since a crash can leave garbage in one. A forgiving read gets a damaged line in its place."""
-    for number, line in enumerate(lines, 1):
-        try:
-            yield decode(line, file)
-        except InputError:
-            if not forgiving:
-                raise undecodable(f"{file}:{number}", "utf-8", has_key=False) from None
-            yield "null\n"
+def _last_value_per_step(column: Column) -> Series:
+    """Sort a metric's values by step. Where a resumed run has logged a step again, the later line counts."""
+    by_step_then_line = np.lexsort((column.line_numbers, column.steps))
+    sorted_steps = column.steps[by_step_then_line]
+    is_last_of_its_step = np.append(np.diff(sorted_steps) != 0, True)
+
+    kept = by_step_then_line[is_last_of_its_step]
+    return Series(steps=column.steps[kept].astype(np.int64), values=column.values[kept])
 
 
-class _Log:
-    """Holds a million lines as flat arrays, one for each set of keys. A row is a line's values, then its number."""
-
-    def __init__(self) -> None:
-        self.rows: defaultdict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
-        self.damaged: list[int] = []
-        self.first_fault = ""
-        #: The lines whose gradient norm is null: a skipped update, and no fault.
-        self._skips: list[int] = []
-
-    def read(self, lines: Iterable[str], forgiving: bool) -> None:
-        for number, line in enumerate(lines, 1):
-            try:
-                record = from_json(line)
-            except ValueError:
-                # A run that is still going, or was killed, has not finished its last line.
-                if not line.strip() or (not line.endswith("\n") and (self.rows or (forgiving and line[0] == "{"))):
-                    continue
-                record = None
-            if fault := self._add(record, number):
-                self.first_fault = self.first_fault or fault
-                self.damaged.append(number)
-                if not forgiving:
-                    return
-
-    def _add(self, record: Any, number: int) -> str | None:
-        if not isinstance(record, dict) or type(record.get("step")) is not int or abs(record["step"]) >= _STEP_LIMIT:
-            return 'expected an object like {"step": 1, "loss": 2.5}'
-        try:
-            row = array("d", [*record.values(), number])
-        except (TypeError, OverflowError):
-            numbers = {key: _number(value) for key, value in record.items()}
-            if wrong := next((key for key in _HELD if numbers.get(key, 0) is None), None):
-                return f"{wrong} is {record[wrong]!r}, but must be a number"
-            if record.get("grad_norm", 0) is None:
-                self._skips.append(number)
-            record = {key: value for key, value in numbers.items() if value is not None}
-            row = array("d", [*record.values(), number])
-        self.rows[tuple(record)].extend(row)
-        return None
-
-    def columns(self) -> tuple[dict[str, Series], list[int]]:
-        parts: defaultdict[str, list[tuple[Values, Values, Values]]] = defaultdict(list)
-        for keys, rows in self.rows.items():
-            table = np.frombuffer(rows).reshape(-1, len(keys) + 1).T
-            for key, column in zip(keys, table, strict=False):
-                parts[key].append((table[keys.index("step")], table[-1], column))
-        figures, not_finite = {}, set()
-        for key, pieces in parts.items():
-            steps, lines, values = map(np.concatenate, zip(*pieces, strict=True))
-            if key in _HELD:
-                is_bad = ~np.isfinite(values) & ~np.isin(lines, self._skips if key == "grad_norm" else [])
-                not_finite.update(steps[is_bad].astype(np.int64).tolist())
-            order = np.lexsort((lines, steps))
-            latest = order[np.append(np.diff(steps[order]) != 0, True)]
-            figures[key] = Series(steps[latest].astype(np.int64), values[latest])
-        return figures, sorted(not_finite)
+def _steps_not_finite(column: Column, ignored_lines: list[int]) -> list[int]:
+    """Return the steps of the column's NaNs and infinities, other than those on `ignored_lines`."""
+    is_ignored = np.isin(column.line_numbers, ignored_lines)
+    is_fault = ~np.isfinite(column.values) & ~is_ignored
+    return [int(step) for step in column.steps[is_fault]]
 
 
-def _number(value: object) -> float | None:
+def _read_arithmetic(job_file: Path) -> str | None:
+    """Return the arithmetic that a run's resolved job names, or None if the file is missing or malformed."""
     try:
-        return math.nan if value is None else float(value) if isinstance(value, int | float) else None
-    except OverflowError:
-        return math.inf
-
-
-def _arithmetic(job: Path) -> str | None:
-    try:
-        tables = parse_toml(read_document(job), job)
+        tables = parse_toml(read_document(job_file), job_file)
         precision = str(tables["train"]["precision"])
-        return "tf32" if precision == "fp32" and tables.get("backend", {}).get("tf32") else precision
+        if precision == "fp32" and tables.get("backend", {}).get("tf32"):
+            return "tf32"
     except (OSError, InputError, ValueError, KeyError, TypeError, AttributeError):
         return None
+    return precision
 
 
-def in_common(first: Series, second: Series) -> tuple[Steps, Values, Values]:
-    """The steps at which both are finite, and each one's values there."""
-    first, second = first.finite(), second.finite()
-    steps, ours, theirs = np.intersect1d(first.steps, second.steps, assume_unique=True, return_indices=True)
-    return steps, first.values[ours], second.values[theirs]
+def in_common(first: Series, second: Series) -> AlignedSeries:
+    """Return the values of two series at the steps where both are finite."""
+    first = first.finite()
+    second = second.finite()
+    steps, first_indices, second_indices = np.intersect1d(
+        first.steps, second.steps, assume_unique=True, return_indices=True
+    )
+    return AlignedSeries(steps, first.values[first_indices], second.values[second_indices])
 
 
 def compare_curves(first: Curves, second: Curves, tolerance: float | None) -> Verdict:
-    kinds = {first.arithmetic, second.arithmetic}
-    why = "as given" if tolerance else f"for {' and '.join(sorted(kind or 'an unknown precision' for kind in kinds))}"
-    tolerance = tolerance or (_FP32_TOLERANCE if kinds == {"fp32"} else _TOLERANCE)
+    """Compare the losses and gradient norms of `second` with those of `first`, at the steps that both have.
+
+    `tolerance` is the largest relative error of a loss. If it is None, the runs' precision decides it.
+    """
+    if tolerance:
+        basis = "as given"
+    else:
+        arithmetics = {run.arithmetic or "an unknown precision" for run in (first, second)}
+        basis = "for " + " and ".join(sorted(arithmetics))
+        tolerance = _FP32_TOLERANCE if arithmetics == {"fp32"} else _DEFAULT_TOLERANCE
+
     lines = [
-        f"A: {first.name}, {_span(first)}",
-        f"B: {second.name}, {_span(second)}",
-        f"Tolerances {why}: |B - A| / |A| at most {tolerance:.3g} for the loss of every update, and "
-        f"{_NORM_FACTOR * tolerance:.3g} on average for the gradient norm",
+        f"A: {first.name}, {_describe_steps(first)}",
+        f"B: {second.name}, {_describe_steps(second)}",
+        f"Tolerances {basis}: |B - A| / |A| at most {tolerance:.3g} for the loss of every update, and "
+        f"{_GRAD_NORM_FACTOR * tolerance:.3g} on average for the gradient norm",
         "",
     ]
-    common = np.intersect1d(first.steps, second.steps, assume_unique=True)
-    failures = [f"{run.name} has no updates" for run in (first, second) if not run.steps.size]
-    for run in (first, second):
-        failures += [f"{run.name} is not finite at update {step}" for step in run.not_finite[:1]]
-        norms = run["grad_norm"]
-        if common.size and np.isin(common, norms.steps[np.isnan(norms.values)]).all():
-            failures.append(f"{run.name} skipped every update that the runs have in common")
-    if not failures and not _offs(first, second, "loss").steps.size:
-        failures.append("the runs have no update with a loss in common")
-    if not failures:
-        for key, label in _HELD.items():
-            offs = _offs(first, second, key)
-            if not offs.steps.size:
+
+    common_steps = np.intersect1d(first.steps, second.steps, assume_unique=True)
+    failure = _reason_not_comparable(first, second, common_steps)
+    if failure is None:
+        for metric in COMPARED_METRICS:
+            errors = _relative_errors(first[metric], second[metric])
+            if errors.steps.size == 0:
                 continue
-            worst, mean = offs.values.argmax(), float(offs.values.mean())
-            lines.append(
-                f"{label}, {offs.steps.size} in common: off by {mean:.1e} on average, "
-                f"{offs.values[worst]:.1e} at update {offs.steps[worst]}"
-            )
-            if key == "grad_norm":
-                failures += [f"the gradient norms are {mean:.2%} apart"] * (mean > _NORM_FACTOR * tolerance)
-            else:
-                failures += [
-                    f"the {label} departs at update {offs.steps[index]}, by {offs.values[index]:.2%}"
-                    for index in np.flatnonzero(offs.values > tolerance)[:1]
-                ]
+            lines.append(_describe_errors(metric, errors))
+            if failure is None:
+                failure = _find_departure(metric, errors, tolerance)
         lines += ["The gradients of single layers were not compared: `xb verify` does that.", ""]
-    every = first.steps.size + second.steps.size - common.size
-    extent = f", but they have only {common.size} of {every} updates in common" * (common.size < every)
-    return Verdict(not failures, [*lines, f"FAIL: {failures[0]}." if failures else f"PASS: the curves agree{extent}."])
+
+    if failure is not None:
+        return Verdict(passed=False, lines=[*lines, f"FAIL: {failure}."])
+
+    conclusion = "PASS: the curves agree"
+    steps_in_either = first.steps.size + second.steps.size - common_steps.size
+    if common_steps.size < steps_in_either:
+        conclusion += f", but they have only {common_steps.size} of {steps_in_either} updates in common"
+    return Verdict(passed=True, lines=[*lines, f"{conclusion}."])
 
 
-def _offs(first: Curves, second: Curves, key: str) -> Series:
-    """Relative to the first, and infinite where only that one is zero."""
-    steps, ours, theirs = in_common(first[key], second[key])
+def _reason_not_comparable(first: Curves, second: Curves, common_steps: Steps) -> str | None:
+    """Say why it would prove nothing if the two runs agreed, or return None if they can be compared."""
+    for run in (first, second):
+        if run.steps.size == 0:
+            return f"{run.name} has no updates"
+
+    for run in (first, second):
+        if run.not_finite:
+            return f"{run.name} is not finite at update {run.not_finite[0]}"
+
+        grad_norms = run["grad_norm"]
+        skipped_steps = grad_norms.steps[np.isnan(grad_norms.values)]
+        if common_steps.size > 0 and np.isin(common_steps, skipped_steps).all():
+            return f"{run.name} skipped every update that the runs have in common"
+
+    losses = in_common(first["loss"], second["loss"])
+    if losses.steps.size == 0:
+        return "the runs have no update with a loss in common"
+    return None
+
+
+def _relative_errors(first: Series, second: Series) -> Series:
+    """Return |second - first| / |first| where both are finite. The error is infinite where only `first` is zero."""
+    aligned = in_common(first, second)
     with np.errstate(all="ignore"):
-        return Series(steps, np.where(ours == theirs, 0.0, np.abs(theirs - ours) / np.abs(ours)))
+        errors = np.abs(aligned.second_values - aligned.first_values) / np.abs(aligned.first_values)
+
+    # Two zeros would otherwise give NaN.
+    errors[aligned.first_values == aligned.second_values] = 0.0
+    return Series(aligned.steps, errors)
 
 
-def _span(run: Curves) -> str:
-    return f"updates {run.steps[0]} to {run.steps[-1]}" if run.steps.size else "no updates"
+def _describe_errors(metric: str, errors: Series) -> str:
+    """Return the report's line for one metric: its mean error, and its largest error with the step."""
+    worst = errors.values.argmax()
+    return (
+        f"{COMPARED_METRICS[metric]}, {errors.steps.size} in common: off by {errors.values.mean():.1e} on average, "
+        f"{errors.values[worst]:.1e} at update {errors.steps[worst]}"
+    )
+
+
+def _find_departure(metric: str, errors: Series, tolerance: float) -> str | None:
+    """Say how a metric's errors exceed the tolerance, or return None if they do not."""
+    if metric == "grad_norm":
+        mean_error = float(errors.values.mean())
+        if mean_error > _GRAD_NORM_FACTOR * tolerance:
+            return f"the gradient norms are {mean_error:.2%} apart"
+        return None
+
+    departing = np.flatnonzero(errors.values > tolerance)
+    if departing.size == 0:
+        return None
+    earliest = departing[0]
+    label = COMPARED_METRICS[metric]
+    return f"the {label} departs at update {errors.steps[earliest]}, by {errors.values[earliest]:.2%}"
+
+
+def _describe_steps(run: Curves) -> str:
+    if run.steps.size == 0:
+        return "no updates"
+    return f"updates {run.steps[0]} to {run.steps[-1]}"

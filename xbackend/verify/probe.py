@@ -1,66 +1,97 @@
-"""Watching a model through its first update, on one rank or on many."""
+"""Reading a model's activations and gradients in its first update, on one rank or on many."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from xbackend.pieces import Piece
 from xbackend.verify.sketch import sketch
-from xbackend.verify.trace import Layer
+from xbackend.verify.trace import Layer, Vector
 
-#: Sets a block's activations apart from the gradients, since a weight may have a module's name.
-_OUTPUT = "output of "
+#: The names of the modules in each unit of a model. The first unit takes the model's input, the last one makes its
+#: output, and each unit between them is one transformer block.
+UnitModules = Sequence[Sequence[str]]
+
+
+@dataclass
+class _Means:
+    """Running means of vectors, by name. Each is a sum and a count, so that those of many ranks can be merged."""
+
+    sums: dict[str, Vector] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
+
+    def add(self, name: str, values: Vector, count: float) -> None:
+        self.sums[name] = self.sums.get(name, 0) + values
+        self.counts[name] = self.counts.get(name, 0) + count
+
+    def merge(self, other: "_Means") -> None:
+        for name, values in other.sums.items():
+            self.add(name, values, other.counts[name])
+
+    def compute(self) -> dict[str, Vector]:
+        return {name: values / self.counts[name] for name, values in self.sums.items()}
 
 
 @dataclass
 class Readings:
-    """Sums by name, each with how much went into it. The mean over all ranks is the same in every layout."""
+    """What one rank has seen of the activations and gradients. The mean over all ranks is the same in every layout."""
 
-    sums: dict[str, NDArray[Any]] = field(default_factory=dict)
-    weights: dict[str, float] = field(default_factory=dict)
+    #: By block: the square of each channel of its output, counted in tokens.
+    activations: _Means = field(default_factory=_Means)
+    #: By parameter: the sketch of its gradient, counted in copies of the unsharded tensor.
+    gradients: _Means = field(default_factory=_Means)
 
-    def add(self, name: str, values: NDArray[Any], weight: float) -> None:
-        self.sums[name] = self.sums.get(name, 0) + values
-        self.weights[name] = self.weights.get(name, 0) + weight
+    def add_gradients(self, pieces: Iterable[Piece], loss_scale: float = 1.0) -> None:
+        """Add the sketches of gradients that are `loss_scale` times too large.
 
-    def clear(self) -> None:
-        self.sums.clear()
-        self.weights.clear()
-
-    def add_gradients(self, pieces: Iterable[Piece], scale: float = 1.0) -> None:
-        """Replicas count too, so that a fault on any rank shows."""
+        Replicated pieces count too, so that a fault on any rank shows.
+        """
         for piece in pieces:
-            self.add(piece.name, sketch(piece) / scale, piece.view.numel() / math.prod(piece.full_shape))
+            fraction_of_tensor = piece.view.numel() / math.prod(piece.full_shape)
+            self.gradients.add(piece.name, sketch(piece) / loss_scale, fraction_of_tensor)
 
-    def watch(self, model: nn.Module, units: Sequence[Sequence[str]]) -> list[Any]:
-        """Read the output of each block, until the returned hooks are removed."""
-        blocks = [modules[0] for modules in units[1:-1]]
-        return [model.get_submodule(b).register_forward_hook(functools.partial(self._read, b)) for b in blocks]
+    @contextlib.contextmanager
+    def recording_activations(self, model: nn.Module, units: UnitModules) -> Iterator[None]:
+        """Add the output of each of the model's blocks, whenever the block runs within this context."""
+        with contextlib.ExitStack() as hooks:
+            for modules in units[1:-1]:
+                block_name = modules[0]
+                hook = functools.partial(self._add_output, block_name)
+                handle = model.get_submodule(block_name).register_forward_hook(hook)
+                hooks.callback(handle.remove)
+            yield
 
-    def _read(self, name: str, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
-        rows = (output[0] if isinstance(output, tuple) else output).detach().flatten(0, -2)
-        self.add(_OUTPUT + name, np.square(rows.float().cpu().numpy(), dtype=np.float64).sum(0), len(rows))
+    def _add_output(
+        self, block_name: str, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]
+    ) -> None:
+        """Add the squares of a block's hidden states, whose shape is (..., channels). This is a forward hook."""
+        hidden_states = output[0] if isinstance(output, tuple) else output
+        tokens_by_channels = hidden_states.detach().flatten(0, -2).float().cpu().numpy()
+        squares = np.square(tokens_by_channels, dtype=np.float64)
+        self.activations.add(block_name, squares.sum(axis=0), count=len(squares))
 
 
-def layers_of(units: Sequence[Sequence[str]], ranks: Iterable[Readings]) -> list[Layer]:
-    total = Readings()
-    for rank in ranks:
-        for name, values in rank.sums.items():
-            total.add(name, values, rank.weights[name])
-    means = {name: values / total.weights[name] for name, values in total.sums.items()}
-    return [
-        Layer(
-            modules=list(modules),
-            activations=means.get(_OUTPUT + modules[0]),
-            gradients={
-                name: mean for name, mean in means.items() if f"{name}.".startswith(tuple(f"{m}." for m in modules))
-            },
-        )
-        for modules in units
-    ]
+def merge_into_layers(units: UnitModules, readings_per_rank: Iterable[Readings]) -> list[Layer]:
+    """Average the readings of all ranks, and group them into one layer of the trace for each unit."""
+    merged = Readings()
+    for readings in readings_per_rank:
+        merged.activations.merge(readings.activations)
+        merged.gradients.merge(readings.gradients)
+    activations = merged.activations.compute()
+    gradients = merged.gradients.compute()
+
+    layers = []
+    for modules in units:
+        own_gradients = {name: mean for name, mean in gradients.items() if _belongs_to(name, modules)}
+        layers.append(Layer(modules=list(modules), activations=activations.get(modules[0]), gradients=own_gradients))
+    return layers
+
+
+def _belongs_to(parameter: str, modules: Sequence[str]) -> bool:
+    """Return whether a parameter lies within one of `modules`, or is itself listed among them."""
+    return any(parameter == module or parameter.startswith(f"{module}.") for module in modules)

@@ -1,92 +1,178 @@
-"""The reference: the stock model, its own loss and torch's AdamW, in one process on the CPU, in fp32.
+"""Tracing the reference: the stock model, its own loss and torch's AdamW, in one process on the CPU.
 
-It shares the samples with a job's run, and those starting weights that are random.
+The reference shares only two things with a job's run: the samples, and those starting weights that are random.
 """
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
+from torch import Tensor, nn
 
+from xbackend.engines.base import MicroBatch
 from xbackend.engines.stored import FLOAT8, in_float8
-from xbackend.family import DTYPES, named_tensors
+from xbackend.family import DTYPES, Family, named_tensors
 from xbackend.job.optimizer import adamw_arguments
+from xbackend.job.schema import Job
 from xbackend.modeling.loading import load_family
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
 from xbackend.training.batches import micro_batches
-from xbackend.verify.probe import Readings, layers_of
-from xbackend.verify.sketch import sketch_together
+from xbackend.verify.probe import Readings, UnitModules, merge_into_layers
+from xbackend.verify.sketch import sketch_trained_weights
 from xbackend.verify.stock import starting_model
 from xbackend.verify.trace import Subject, Trace
 
 _FP16_LOSS_SCALE = 256.0
 
 
-def trace_reference(setup: Setup, subject: Subject, units: Sequence[Sequence[str]], precision: str = "fp32") -> Trace:
-    """In half precision, the passes run on a rounded copy of the fp32 weights."""
+def trace_reference(setup: Setup, subject: Subject, units: UnitModules, precision: str = "fp32") -> Trace:
+    """Train the stock model for `subject.steps` updates, and return its trace with one layer for each of `units`.
+
+    The optimizer always updates fp32 weights. In half precision, the passes run on a rounded copy of those.
+    """
     job = setup.job.with_values(
         train={"micro_batch_size": 1},
         parallel={"tp": 1, "pp": 1, "cp": 1},
         cluster={"nodes": 1, "devices_per_node": 1},
     )
-    family, samples, settings = load_family(setup.model, "fp32"), setup.data.splits(job).train, job.optimizer
+    family = load_family(setup.model, "fp32")
+    samples = setup.data.splits(job).train
+
     model = starting_model(setup, family).train()
     tensors = named_tensors(model, family)
-    in_blocks = tuple(f"{module}." for modules in units[1:-1] for module in modules)
-    for name, tensor in tensors.items():
-        if name.startswith(in_blocks) and in_float8(job, family, name, tensor):
-            tensor.data = tensor.to(FLOAT8).float()
+    _round_float8_weights(tensors, job=job, family=family, units=units)
     trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
-    groups = [
-        {"params": [p], "weight_decay": settings.weight_decay * (p.ndim > 1 or settings.decay_1d)}
-        for p in trained.values()
-    ]
-    optimizer = torch.optim.AdamW(groups, settings.lr, *adamw_arguments(settings))
+    optimizer = _build_adamw(job, trained.values())
+
     weights = [Piece.unsharded(name, tensor) for name, tensor in trained.items()]
-    start = sketch_together(weights)
-    # It also makes the batches, since a diffusion model's inputs have the precision of its weights.
+    starting_weights = sketch_trained_weights(weights)
+
+    # This family also makes the batches, since a diffusion model's inputs have the precision of its weights.
     working_family = family if precision == "fp32" else load_family(setup.model, precision)
-    working = model if precision == "fp32" else copy.deepcopy(model)
-    # PEFT makes its adapters in fp32.
-    for parameter in working.parameters():
-        parameter.data = parameter.data.to(DTYPES[precision])
-    copies, scale = named_tensors(working, family), _FP16_LOSS_SCALE if precision == "fp16" else 1.0
-    readings, losses, norms = Readings(), [], []
+    working = _WorkingModel(model, trained, family=working_family, precision=precision)
+
+    readings = Readings()
+    losses = []
+    grad_norms = []
     for step in range(1, subject.steps + 1):
-        hooks = readings.watch(working, units) if step == 1 else []
-        if working is not model:
-            working.load_state_dict(model.state_dict())
         batches = micro_batches(job, working_family, samples, 0, step)
-        weight = sum(micro.loss_weight for micro in batches) or 1.0
-        losses.append(0.0)
-        for micro in batches:
-            loss = working_family.plain_loss(working, micro.batch) / weight
-            (loss * scale).backward()
-            losses[-1] += loss.item()
-            for name, master in trained.items() if working is not model else ():
-                if (rounded := copies[name].grad) is not None:
-                    master.grad = rounded.float() / scale + (0 if master.grad is None else master.grad)
-                    copies[name].grad = None
-        for hook in hooks:
-            hook.remove()
-        gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained.items()}
         if step == 1:
-            readings.add_gradients(Piece.unsharded(name, gradient, "grad") for name, gradient in gradients.items())
-        # In fp64, since torch's fp32 norm of a large tensor is less exact than what is compared here.
-        norm = math.hypot(*(float(torch.linalg.vector_norm(g, dtype=torch.float64)) for g in gradients.values()))
-        norms.append(norm)
-        if settings.clip_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(trained.values(), settings.clip_grad_norm, torch.tensor(norm))
+            with readings.recording_activations(working.module, units):
+                loss = working.backward(batches)
+            gradients = [Piece.unsharded(name, _gradient_or_zeros(weight), "grad") for name, weight in trained.items()]
+            readings.add_gradients(gradients)
+            del gradients  # The pieces would keep the first update's gradients in memory.
+        else:
+            loss = working.backward(batches)
+
+        grad_norm = _total_gradient_norm(trained.values())
+        max_norm = job.optimizer.clip_grad_norm
+        if max_norm:
+            torch.nn.utils.clip_grads_with_norm_(trained.values(), max_norm, torch.tensor(grad_norm))
         optimizer.step()
         optimizer.zero_grad()
+
+        losses.append(loss)
+        grad_norms.append(grad_norm)
+
     return Trace(
         made_on="the stock model in one process on the CPU",
         arithmetic=precision,
         subject=subject,
         losses=losses,
-        grad_norms=norms,
-        layers=layers_of(units, [readings]),
-        movement=sketch_together(weights) - start,
+        grad_norms=grad_norms,
+        layers=merge_into_layers(units, [readings]),
+        movement=sketch_trained_weights(weights) - starting_weights,
     )
+
+
+class _WorkingModel:
+    """The model that runs the forward and backward passes: the fp32 master model, or its copy in half precision."""
+
+    def __init__(
+        self, master: nn.Module, trained_weights: Mapping[str, Tensor], *, family: Family, precision: str
+    ) -> None:
+        """`trained_weights` are the tensors of `master` that get gradients. `family` computes in `precision`."""
+        self._master = master
+        self._trained_weights = trained_weights
+        self._family = family
+        self._loss_scale = _FP16_LOSS_SCALE if precision == "fp16" else 1.0
+        self._is_copy = precision != "fp32"
+
+        self.module = copy.deepcopy(master) if self._is_copy else master
+        # Only the parameters are cast, and all of them, since PEFT makes its adapters in fp32.
+        for parameter in self.module.parameters():
+            parameter.data = parameter.data.to(DTYPES[precision])
+        self._working_weights = named_tensors(self.module, family)
+
+    def backward(self, batches: Sequence[MicroBatch]) -> float:
+        """Accumulate the gradients of one update in the master model, and return the update's loss."""
+        if self._is_copy:
+            self.module.load_state_dict(self._master.state_dict())
+
+        # An update without any label has the weight 0, and a loss of 0 too.
+        total_weight = sum(micro_batch.loss_weight for micro_batch in batches) or 1.0
+        total_loss = 0.0
+        for micro_batch in batches:
+            loss = self._family.plain_loss(self.module, micro_batch.batch) / total_weight
+            (loss * self._loss_scale).backward()
+            total_loss += loss.item()
+            if self._is_copy:
+                self._move_gradients_to_master()
+        return total_loss
+
+    def _move_gradients_to_master(self) -> None:
+        """Unscale the copy's gradients and add them to the master model's, so that they accumulate in fp32."""
+        for name, master_weight in self._trained_weights.items():
+            working_weight = self._working_weights[name]
+            if working_weight.grad is None:
+                continue
+
+            gradient = working_weight.grad.float() / self._loss_scale
+            if master_weight.grad is not None:
+                gradient += master_weight.grad
+            master_weight.grad = gradient
+            working_weight.grad = None
+
+
+def _round_float8_weights(tensors: Mapping[str, Tensor], *, job: Job, family: Family, units: UnitModules) -> None:
+    """Round, in place, the frozen weights of the blocks that the job stores in float8. They stay fp32 tensors."""
+    block_prefixes: list[str] = []
+    for modules in units[1:-1]:
+        block_prefixes += [f"{module}." for module in modules]
+
+    for name, tensor in tensors.items():
+        is_in_block = name.startswith(tuple(block_prefixes))
+        if is_in_block and in_float8(job, family, name, tensor):
+            tensor.data = tensor.to(FLOAT8).float()
+
+
+def _build_adamw(job: Job, weights: Iterable[Tensor]) -> torch.optim.AdamW:
+    """Return torch's AdamW with the job's settings. Biases and norms decay only if the job says so."""
+    settings = job.optimizer
+    groups = []
+    for weight in weights:
+        decays = weight.ndim > 1 or settings.decay_1d
+        groups.append({"params": [weight], "weight_decay": settings.weight_decay if decays else 0.0})
+
+    arguments = adamw_arguments(settings)
+    return torch.optim.AdamW(groups, lr=settings.lr, betas=arguments.betas, eps=arguments.eps)
+
+
+def _gradient_or_zeros(weight: Tensor) -> Tensor:
+    """Return a weight's gradient, which is zero if the loss does not depend on the weight."""
+    if weight.grad is None:
+        return torch.zeros_like(weight)
+    return weight.grad
+
+
+def _total_gradient_norm(weights: Iterable[Tensor]) -> float:
+    """Return the norm of all the weights' gradients together."""
+    norms = []
+    for weight in weights:
+        # torch's fp32 norm of a large tensor is less exact than the tolerance that the result is held to.
+        norm = torch.linalg.vector_norm(_gradient_or_zeros(weight), dtype=torch.float64)
+        norms.append(float(norm))
+    return math.hypot(*norms)

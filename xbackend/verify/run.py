@@ -1,7 +1,10 @@
-"""`xb verify`: trace the job as configured, and hold it to the reference or to a recorded trace."""
+"""`xb verify`: trace the job as it is configured, and compare that with the stock model or with a recorded trace.
+
+The modules that load torch are imported inside functions, after the job is resolved. Resolving sets environment
+variables that torch reads as it loads.
+"""
 
 import functools
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,99 +12,150 @@ from xbackend.errors import InputError
 from xbackend.job.diffusion_tables import SampleSettings
 from xbackend.job.engine import choose_engine
 from xbackend.job.file import JobFile
-from xbackend.job.model import weights_on_this_machine, with_weights_read
+from xbackend.job.model import ResolvedModel, weights_on_this_machine, with_weights_read
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.schema import Job
 from xbackend.launch.options import LaunchOptions
 from xbackend.launch.resolve import resolve_job
 from xbackend.messages import note
 from xbackend.ranks import launcher_rank_info
-from xbackend.runplan import plan_setup
-from xbackend.verify.trace import Trace, read_trace, require_writable, write_trace
-from xbackend.verify.verdict import Verdict, judge, measure_rounding, require_same_subject
+from xbackend.runplan import Setup, plan_setup
+from xbackend.verify.subject import require_same_subject
+from xbackend.verify.tolerances import measure_rounding
+from xbackend.verify.trace import Subject, Trace, read_trace, require_writable, write_trace
+from xbackend.verify.verdict import Verdict, judge
 
-DEFAULT_STEPS = 3
+_DEFAULT_STEPS = 3
 #: Without a warm-up, a higher rate blows rounding differences up within a few updates, and a lower one is lost
 #: in the rounding of the weights.
-_LR = 1e-4
-WORKER = "xbackend.verify.engine_run:trace_engine"
+_LEARNING_RATE = 1e-4
+#: The function that each worker runs.
+_WORKER = "xbackend.verify.engine_run:trace_engine"
 
 
 @dataclass(frozen=True)
 class Options:
-    """None is the recorded trace's value where there is one, and else a default."""
+    """The flags of `xb verify`."""
 
+    #: The number of updates, of layers, and of samples per update. Where one is None, it comes from the trace in
+    #: `against`, or else has its default.
     steps: int | None = None
     layers: int | None = None
     samples: int | None = None
+    #: The file to write this run's trace to.
     record: Path | None = None
+    #: The file of a recorded trace, which takes the place of the stock model as the reference.
     against: Path | None = None
+    #: A factor for every tolerance.
     slack: float = 1.0
 
 
 def verify(file: JobFile, launch: LaunchOptions, options: Options) -> Verdict | None:
-    """Under a launcher, only the first rank has a verdict."""
-    recorded = read_trace(options.against) if options.against else None
-    if recorded:
-        options = _as_recorded(options, recorded)
+    """Run a few updates of the job and of its reference, and compare them.
+
+    Under a launcher, the first rank returns the verdict and the others return None.
+    """
+    reference = None
+    if options.against:
+        reference = read_trace(options.against)
+        options = _with_recorded_sizes(options, reference.subject)
     if options.record:
         require_writable(options.record)
-    if file.job.cluster.nodes > 1 and not launch.rehearse and launcher_rank_info() is None:
-        note(f"verifying on this machine alone, not on {file.job.cluster.nodes} nodes")
-        file = replace(file, job=file.job.with_values(cluster={"nodes": 1}))
-    steps = options.steps or DEFAULT_STEPS
-    resolved = resolve_job(file, launch, worker=WORKER, simplify=functools.partial(_plainly_trained, steps=steps))
-    file = resolved.file
-    job = file.job
-    # Only now, since torch reads some variables as it loads.
-    from xbackend.modeling.loading import load_family, report_source
-    from xbackend.verify.scope import cut_batch, cut_model, subject_of
 
-    model = with_weights_read(file, resolved.model)
-    # Of the whole model, since the layers that are cut here are not unused in training.
-    report_source(model, load_family(model, "fp32"), weights_on_this_machine(model))
-    model = cut_model(job, model, options.layers)
-    setup = plan_setup(
-        replace(file, job=cut_batch(job, options.samples)), model, launch.platform.name, launch.emulate, no_zeros=True
-    )
-    subject = subject_of(setup, steps)
-    if recorded:
-        require_same_subject(subject, recorded.subject)
-    trace: Trace | None = resolved.machine.run(job.world_size, setup, subject)
+    nodes = file.job.cluster.nodes
+    if nodes > 1 and not launch.rehearse and launcher_rank_info() is None:
+        note(f"verifying on this machine alone, not on {nodes} nodes")
+        file = replace(file, job=file.job.with_values(cluster={"nodes": 1}))
+
+    steps = options.steps or _DEFAULT_STEPS
+    simplify = functools.partial(_simplify_training, steps=steps)
+    resolved = resolve_job(file, launch, worker=_WORKER, simplify=simplify)
+    setup = _plan_reduced_job(resolved.file, resolved.model, launch=launch, options=options)
+
+    from xbackend.verify.scope import describe_subject
+
+    subject = describe_subject(setup, steps)
+    if reference is not None:
+        require_same_subject(subject, reference.subject)
+
+    trace: Trace | None = resolved.machine.run(resolved.file.job.world_size, setup, subject)
     if trace is None:
         return None
-    if recorded is None:
-        from xbackend.verify.reference import trace_reference
 
-        note("running the reference")
-        units, precision = [layer.modules for layer in trace.layers], job.train.precision
-        recorded = trace_reference(setup, subject, units)
-        # A trained model can be far more sensitive to rounding than the tolerances assume. A trace carries the
-        # measure of that along, since it stands in for the reference.
-        if precision != "fp32" and (options.record or not judge(trace, recorded, options.slack).passed):
-            note(f"running the reference in {precision} too, to see what rounding alone does to this model")
-            trace.rounding = measure_rounding(trace_reference(setup, subject, units, precision), recorded)
-    verdict = judge(trace, recorded, options.slack)
+    if reference is None:
+        reference = _run_reference(setup, trace, options)
+    verdict = judge(trace, reference, options.slack)
+
     if options.record:
         write_trace(options.record, trace.model_copy(update={"departed": not verdict.passed}))
-        note(f"recorded {options.record} ({os.path.getsize(options.record) / 1e3:,.0f} kB)")
+        kilobytes = options.record.stat().st_size / 1e3
+        note(f"recorded {options.record} ({kilobytes:,.0f} kB)")
     return verdict
 
 
-def _plainly_trained(job: Job, steps: int) -> Job:
-    """With the one optimizer that the tolerances are for, and nothing that does not reach the weights."""
-    if cause := reason_for_unsharded_state(job):
-        note(f"verifying with adamw and master weights, in place of {cause}")
-        plain: dict[str, object] = {"name": "adamw", "betas": None, "eps": None, "options": {}}
-        job = choose_engine(job).with_values(optimizer=plain, train={"master_weights": None})
-    job = job.with_values(train={"steps": steps, "epochs": None, "max_epochs": None}, optimizer={"lr": _LR})
+def _with_recorded_sizes(options: Options, recorded: Subject) -> Options:
+    """Return `options` with a recorded trace's numbers of updates, layers and samples. No flag may contradict those."""
+    recorded_sizes = {"steps": recorded.steps, "layers": recorded.layers, "samples": recorded.global_batch_size}
+    for flag, recorded_size in recorded_sizes.items():
+        given_size = getattr(options, flag)
+        if given_size is not None and given_size != recorded_size:
+            raise InputError(f"--{flag} is {given_size}, but the trace has {recorded_size}. Leave it out.")
+
+    return replace(options, steps=recorded.steps, layers=recorded.layers, samples=recorded.global_batch_size)
+
+
+def _simplify_training(job: Job, steps: int) -> Job:
+    """Return the job with `steps` updates of AdamW, which is the optimizer that the tolerances are for.
+
+    The moving average, exports and sampling are turned off, since they do not affect the trained weights.
+    """
+    unusual_setting = reason_for_unsharded_state(job)
+    if unusual_setting:
+        note(f"verifying with adamw and master weights, in place of {unusual_setting}")
+        adamw: dict[str, object] = {"name": "adamw", "betas": None, "eps": None, "options": {}}
+        # The engine is chosen first, so that it is the one that the real job would train on.
+        job = choose_engine(job)
+        job = job.with_values(optimizer=adamw, train={"master_weights": None})
+
+    job = job.with_values(
+        train={"steps": steps, "epochs": None, "max_epochs": None},
+        optimizer={"lr": _LEARNING_RATE},
+    )
     return job.model_copy(update={"ema": None, "export": None, "sample": SampleSettings()})
 
 
-def _as_recorded(options: Options, trace: Trace) -> Options:
-    subject = trace.subject
-    own = {"steps": subject.steps, "layers": subject.layers, "samples": subject.global_batch_size}
-    for name, value in own.items():
-        if getattr(options, name) not in (None, value):
-            raise InputError(f"--{name} is {getattr(options, name)}, but the trace has {value}. Leave it out.")
-    return replace(options, steps=subject.steps, layers=subject.layers, samples=subject.global_batch_size)
+def _plan_reduced_job(file: JobFile, model: ResolvedModel, *, launch: LaunchOptions, options: Options) -> Setup:
+    """Cut a resolved job's model and batch to a size that one process can repeat, and return the workers' setup."""
+    from xbackend.modeling.loading import load_family, report_source
+    from xbackend.verify.scope import cut_batch, cut_model
+
+    model = with_weights_read(file, model)
+    # The report on unused weights comes before the cut, since real training does use the layers that are cut here.
+    report_source(model, load_family(model, "fp32"), weights_on_this_machine(model))
+
+    model = cut_model(file.job, model, options.layers)
+    file = replace(file, job=cut_batch(file.job, options.samples))
+    return plan_setup(file, model, launch.platform.name, launch.emulate, no_zeros=True)
+
+
+def _run_reference(setup: Setup, trace: Trace, options: Options) -> Trace:
+    """Return the stock model's trace in fp32. Where it is needed, also measure the rounding and store it in `trace`.
+
+    A pretrained model can be far more sensitive to half precision than the tolerances assume. So the rounding is
+    measured before a job in half precision is failed, and for a recorded trace, which later serves as a reference.
+    """
+    from xbackend.verify.reference import trace_reference
+
+    note("running the reference")
+    units = [layer.modules for layer in trace.layers]
+    reference = trace_reference(setup, trace.subject, units)
+
+    precision = setup.job.train.precision
+    if precision == "fp32":
+        return reference
+
+    if options.record or not judge(trace, reference, options.slack).passed:
+        note(f"running the reference in {precision} too, to see what rounding alone does to this model")
+        rounded_reference = trace_reference(setup, trace.subject, units, precision)
+        trace.rounding = measure_rounding(rounded_reference, reference)
+    return reference

@@ -1,4 +1,4 @@
-"""Cutting a job down to what `xb verify` can repeat in one process, and saying so."""
+"""Cutting a job down to what `xb verify` can repeat in one process, and describing the training that remains."""
 
 import math
 from dataclasses import asdict, replace
@@ -16,106 +16,165 @@ from xbackend.job.stored import stored_weights, tensors_in
 from xbackend.messages import note
 from xbackend.modeling.lora import layers_named
 from xbackend.runplan import Setup
-from xbackend.verify.trace import Fingerprints, Subject
+from xbackend.verify.trace import Fingerprints, JsonObject, Subject
 
-#: More would take the reference too long on a CPU.
-_MOST_PARAMETERS = 1_000_000_000
-_MOST_SAMPLES = 8
-#: Weights, gradients and two moments in fp32, and as much again for activations and temporaries.
+#: A larger model, or a larger batch, would take the reference too long on a CPU.
+_MAX_PARAMETERS = 1_000_000_000
+_TARGET_SAMPLES = 8
+#: Gradient accumulation is exercised only with at least two micro-batches.
+_MIN_MICRO_BATCHES = 2
+#: The reference needs weights, gradients and two moments in fp32, and as much again for activations and temporaries.
 _BYTES_PER_PARAMETER = 32
-#: The keys of `[optimizer]` that reach AdamW, which is what a job is verified with.
+#: The keys of `[optimizer]` that reach AdamW, which is the optimizer that a job is verified with.
 _ADAMW_KEYS = {"name", "lr", "betas", "eps", "weight_decay", "decay_1d", "clip_grad_norm"}
+#: The keys of `[memory]` that round weights, and so change what the model computes.
+_QUANTIZATION_KEYS = {"frozen_dtype", "text_encoder_4bit"}
 
 
 def cut_model(job: Job, model: ResolvedModel, layers: int | None) -> ResolvedModel:
-    """Without dropout, and with `layers` blocks, or else as many as one process can hold."""
-    spec, depth, stages = model.family, model.sizes.layers, job.parallel.pp * job.parallel.virtual_stages
+    """Return the model without dropout, and with only its first `layers` blocks.
+
+    If `layers` is None, the model keeps as many blocks as one process can train, but at least one per pipeline stage.
+    """
+    depth = model.sizes.layers
+    stages = job.parallel.pp * job.parallel.virtual_stages
     if layers is None:
-        layers = min(max(_layers_that_fit(model), stages), depth)
+        layers = max(_count_layers_that_fit(model), stages)
+        layers = min(layers, depth)
     elif not stages <= layers <= depth:
         raise InputError(f"{layers} layers cannot be verified: the model has {depth}, and its layout {stages} stages.")
+
     note(f"dropout is off, and the learning rate is {job.optimizer.lr:g} throughout")
-    lora = model.lora and replace(model.lora, dropout=0.0)
-    config = spec.without_dropout(spec.with_layers(model.config, layers))
+    spec = model.family
+    config = spec.with_layers(model.config, layers)
+    config = spec.without_dropout(config)
+    lora = model.lora
+    if lora is not None:
+        lora = replace(lora, dropout=0.0)
+
     if layers < depth:
         note(f"the model is cut to its first {layers} of {depth} layers, at full width (see --layers)")
-        if lora and lora.targets:
-            lora = _with_remaining_targets(lora, model.family.load(config, "fp32"))
+        if lora is not None and lora.targets:
+            lora = _without_cut_targets(lora, spec.load(config, "fp32"))
     return replace(model, config=config, lora=lora)
 
 
-def _with_remaining_targets(lora: LoraSettings, cut: Family) -> LoraSettings:
-    """Targets that are named by number may be among the layers that were cut."""
+def _without_cut_targets(lora: LoraSettings, cut_family: Family) -> LoraSettings:
+    """Drop the LoRA targets that match no module of the cut model, such as those that name a late block by number.
+
+    If no target remains, the result is a new adapter on the family's default targets.
+    """
     with torch.device("meta"):
-        modules = [name for name, _ in cut.build().named_modules()]
-    kept = tuple(target for target in lora.targets or () if layers_named(target, modules))
-    return replace(lora, targets=kept or None, adapter=lora.adapter if kept else None)
+        model = cut_family.build()
+    module_names = [name for name, _ in model.named_modules()]
+
+    targets = lora.targets or ()
+    remaining = tuple(target for target in targets if layers_named(target, module_names))
+    if not remaining:
+        return replace(lora, targets=None, adapter=None)
+    return replace(lora, targets=remaining)
 
 
-def _layers_that_fit(model: ResolvedModel) -> int:
-    def parameters(layers: int) -> int:
-        family = model.family.load(model.family.with_layers(model.config, layers), "fp32")
-        with torch.device("meta"):
-            return sum(tensor.numel() for tensor in named_tensors(family.build(), family).values())
+def _count_layers_that_fit(model: ResolvedModel) -> int:
+    """Return how many of the model's blocks the reference can train on this host. The result can be below 1."""
+    # Under a launcher every worker must come to the same answer, so this counts the total memory and not the free.
+    parameters_that_fit = host_memory().total_bytes // _BYTES_PER_PARAMETER
+    budget = min(_MAX_PARAMETERS, parameters_that_fit)
 
-    # The total and not what is free, since under a launcher every worker must come to the same answer.
-    most = min(_MOST_PARAMETERS, host_memory().total_bytes // _BYTES_PER_PARAMETER)
-    one, two = parameters(1), parameters(2)
-    return int(1 + (most - one) // (two - one))
+    with_one_block = _count_parameters(model, layers=1)
+    per_block = _count_parameters(model, layers=2) - with_one_block
+    return 1 + (budget - with_one_block) // per_block
 
 
-def cut_batch(job: Job, size: int | None) -> Job:
-    """The settled job with `size` samples per update, or else with few, but enough to fill a pipeline."""
-    parallel, micro = job.parallel, job.train.micro_batch_size
-    rounds = parallel.pp if parallel.virtual_stages > 1 else 1
-    if size is None:
-        one = micro * job.dp
-        micro_batches = -(-max(2, parallel.pp, _MOST_SAMPLES // one) // rounds) * rounds
-        size = min(job.global_batch_size, micro_batches * one)
-    elif size % (job.dp * rounds):
+def _count_parameters(model: ResolvedModel, layers: int) -> int:
+    """Return the number of elements in the model's tensors, if the model had `layers` blocks."""
+    config = model.family.with_layers(model.config, layers)
+    family = model.family.load(config, "fp32")
+    with torch.device("meta"):
+        tensors = named_tensors(family.build(), family)
+    return sum(tensor.numel() for tensor in tensors.values())
+
+
+def cut_batch(job: Job, samples: int | None) -> Job:
+    """Return the resolved job with `samples` samples per update. If that is None, a small number is chosen."""
+    # An interleaved pipeline takes its micro-batches in groups of one per pipeline rank.
+    group_size = job.parallel.pp if job.parallel.virtual_stages > 1 else 1
+    required_multiple = job.dp * group_size
+
+    if samples is None:
+        samples = _choose_batch_size(job, group_size)
+    elif samples % required_multiple != 0:
         raise InputError(
-            f"an update of {size} samples cannot be dealt out to this layout, which needs a multiple of "
-            f"{job.dp * rounds}. Use fewer devices, or give such a multiple as --samples, when recording too."
+            f"an update of {samples} samples cannot be dealt out to this layout, which needs a multiple of "
+            f"{required_multiple}. Use fewer devices, or give such a multiple as --samples, when recording too."
         )
-    if size != job.global_batch_size:
-        note(f"an update has {size} samples in place of {job.global_batch_size} (see --samples)")
-    micro = math.gcd(micro, size // (job.dp * rounds))
-    return job.with_values(train={"global_batch_size": size, "micro_batch_size": micro})
+
+    if samples != job.global_batch_size:
+        note(f"an update has {samples} samples in place of {job.global_batch_size} (see --samples)")
+    micro_batch_size = math.gcd(job.train.micro_batch_size, samples // required_multiple)
+    return job.with_values(train={"global_batch_size": samples, "micro_batch_size": micro_batch_size})
 
 
-def _changed(job: Job, model: ResolvedModel) -> dict[str, object]:
-    """Settings beside the config that change what the model computes, where they are not the defaults."""
-    objective = model.task.objective_settings(job)
-    if model.task.name != model.family.default_task:
-        objective["train.objective"] = model.task.name
-    stored = job.memory.model_dump(include={"frozen_dtype", "text_encoder_4bit"}, exclude_defaults=True)
-    return objective | stored
+def _choose_batch_size(job: Job, group_size: int) -> int:
+    """Return a small global batch size that fills the job's pipeline with groups of `group_size` micro-batches."""
+    samples_per_micro_step = job.train.micro_batch_size * job.dp
+    micro_steps = max(_MIN_MICRO_BATCHES, job.parallel.pp, _TARGET_SAMPLES // samples_per_micro_step)
+    groups = math.ceil(micro_steps / group_size)
+    return min(job.global_batch_size, groups * group_size * samples_per_micro_step)
 
 
-def subject_of(setup: Setup, steps: int) -> Subject:
-    job, model, lora = setup.job, setup.model, None
-    if settings := model.lora:
-        lora = asdict(settings) | {"targets": sorted(settings.targets or ()), "adapter": bool(settings.adapter)}
+def describe_subject(setup: Setup, steps: int) -> Subject:
+    """Return the settings and digests that identify the training of `steps` updates from `setup`."""
+    job = setup.job
+    model = setup.model
+
+    weights_digest = None
+    if setup.weights:
+        weights_digest = sampled_fingerprint(stored_weights(setup.weights))
+
     return Subject(
         steps=steps,
         layers=model.sizes.layers,
         global_batch_size=job.global_batch_size,
         seq_len=model.task.fixed_tokens(job) or 0,
         seed=job.train.seed,
-        model={**model.family.identity(model.config), **_changed(job, model)},
-        lora=lora,
+        model=_describe_model(job, model),
+        lora=_describe_lora(model.lora),
         optimizer=job.optimizer.model_dump(include=_ADAMW_KEYS),
-        weights=sampled_fingerprint(stored_weights(setup.weights)) if setup.weights else None,
+        weights=weights_digest,
         data=setup.data.digest(job, steps * job.global_batch_size),
-        fingerprints=_fingerprints(setup),
+        fingerprints=_fingerprint_inputs(setup),
     )
 
 
-def _fingerprints(setup: Setup) -> Fingerprints:
+def _describe_model(job: Job, model: ResolvedModel) -> JsonObject:
+    """Return the model's config, with the job's settings that change what it computes and are not at their defaults."""
+    description = dict(model.family.identity(model.config))
+    description.update(model.task.objective_settings(job))
+    if model.task.name != model.family.default_task:
+        description["train.objective"] = model.task.name
+    description.update(job.memory.model_dump(include=_QUANTIZATION_KEYS, exclude_defaults=True))
+    return description
+
+
+def _describe_lora(lora: LoraSettings | None) -> JsonObject | None:
+    """Return the LoRA settings in a form that is the same on every machine, and so without the adapter's path."""
+    if lora is None:
+        return None
+
+    description = asdict(lora)
+    description["targets"] = sorted(lora.targets or ())
+    description["adapter"] = bool(lora.adapter)
+    return description
+
+
+def _fingerprint_inputs(setup: Setup) -> Fingerprints:
+    """Digest every byte of the data, of the pretrained weights, and of the adapter that the training begins with."""
     fingerprints = Fingerprints(data=setup.data.fingerprint(setup.job))
     if setup.weights:
         fingerprints.weights = fingerprint(stored_weights(setup.weights))
-    adapter = setup.model.lora or setup.model.merged_adapter
-    if adapter and adapter.adapter:
-        fingerprints.adapter = fingerprint(tensors_in(adapter.adapter))
+
+    lora = setup.model.lora or setup.model.merged_adapter
+    if lora is not None and lora.adapter:
+        fingerprints.adapter = fingerprint(tensors_in(lora.adapter))
     return fingerprints

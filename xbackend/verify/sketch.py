@@ -1,13 +1,12 @@
-"""Sketches: a few hundred numbers that stand for a tensor, and from which distances between tensors follow.
+"""Count sketches: a few hundred numbers that stand for a tensor, and from which distances between tensors follow.
 
-Each element is added, with a random sign, to one of `SIZE` sums. That is linear, so ranks sketch their own pieces and
-add up the results; and the distance between two sketches estimates that between the tensors, to about a tenth of
-itself, however small it is. Recorded traces hold sketches, so the rule must not change.
+Each element of a tensor is added, with a random sign, to one of `SKETCH_SIZE` sums. That is linear, so ranks sketch
+their own pieces and add up the results. The distance between two sketches estimates the distance between the tensors to
+about a tenth of itself, however small it is. Recorded traces hold sketches, so the rule must not change.
 """
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,41 +14,55 @@ from numpy.typing import NDArray
 from xbackend.pieces import Piece
 from xbackend.seeds import derive_seed
 
-SIZE = 256
+SKETCH_SIZE = 256
+#: Each sum has two bins: one for the elements that are added, and one for those that are subtracted.
+_BIN_COUNT = 2 * SKETCH_SIZE
+#: A large piece is sketched in parts of this many elements, which bounds the temporary memory.
 _PART_ELEMENTS = 1 << 20
 
 
 def sketch(piece: Piece) -> NDArray[np.float64]:
-    """The piece's share of its tensor's sketch. A tensor of up to `SIZE` elements is its own sketch."""
-    if math.prod(piece.full_shape) <= SIZE:
-        whole = np.zeros(piece.full_shape)
-        whole[piece.slices] = _values(piece)
-        return whole.reshape(-1)
-    # An element's code is the XOR of one per index. Its low bits pick the sum, and the next one the sign.
-    codes = [_codes(piece.name, dim, size) for dim, size in enumerate(piece.full_shape)]
-    sums = np.zeros(2 * SIZE)
+    """Return the piece's term in its tensor's sketch. The terms of the pieces that cover a tensor add up to that.
+
+    A tensor of up to `SKETCH_SIZE` elements is its own sketch, flattened.
+    """
+    if math.prod(piece.full_shape) <= SKETCH_SIZE:
+        unsharded = np.zeros(piece.full_shape)
+        unsharded[piece.slices] = _to_numpy(piece)
+        return unsharded.reshape(-1)
+
+    codes_per_dim = [_random_codes(piece.name, dim, size) for dim, size in enumerate(piece.full_shape)]
+    bin_sums = np.zeros(_BIN_COUNT)
     for part in piece.parts(_PART_ELEMENTS):
-        combined = np.zeros((), np.uint16)
-        for per_index, span in zip(codes, part.slices, strict=True):
-            combined = combined[..., None] ^ per_index[span]
-        sums += np.bincount(combined.reshape(-1), _values(part).reshape(-1), 2 * SIZE)
-    return sums[:SIZE] - sums[SIZE:]
+        # An element's bin is the XOR of the codes of its indices. Each round adds one of the part's dimensions.
+        bins = np.zeros((), np.uint16)
+        for codes, index_range in zip(codes_per_dim, part.slices, strict=True):
+            bins = bins[..., None] ^ codes[index_range]
+
+        values = _to_numpy(part).reshape(-1)
+        bin_sums += np.bincount(bins.reshape(-1), weights=values, minlength=_BIN_COUNT)
+
+    return bin_sums[:SKETCH_SIZE] - bin_sums[SKETCH_SIZE:]
 
 
-def sketch_together(pieces: Iterable[Piece]) -> NDArray[np.float64]:
-    """This rank's share of one sketch for all the trained tensors."""
-    total = np.zeros(SIZE)
+def sketch_trained_weights(pieces: Iterable[Piece]) -> NDArray[np.float64]:
+    """Return this rank's term in a single sketch of all the trained weights. Replicated pieces are left out."""
+    total = np.zeros(SKETCH_SIZE)
     for piece in pieces:
-        if not piece.is_replica and not piece.is_frozen:
-            own = sketch(piece)
-            total[: len(own)] += own
+        if piece.is_replica or piece.is_frozen:
+            continue
+        term = sketch(piece)
+        total[: len(term)] += term
     return total
 
 
-def _values(piece: Piece) -> NDArray[Any]:
+def _to_numpy(piece: Piece) -> NDArray[np.float32]:
     return piece.view.float().cpu().numpy()
 
 
-def _codes(name: str, dim: int, size: int) -> NDArray[np.uint16]:
-    # The raw stream, which NumPy promises never to change.
-    return (np.random.PCG64(derive_seed("sketch", name, dim)).random_raw(size) % (2 * SIZE)).astype(np.uint16)
+def _random_codes(tensor_name: str, dim: int, size: int) -> NDArray[np.uint16]:
+    """Return a number below `_BIN_COUNT` for each index along one dimension. The arguments alone decide them."""
+    generator = np.random.PCG64(derive_seed("sketch", tensor_name, dim))
+    # NumPy promises never to change the raw stream, which it does not promise for its distributions.
+    raw_numbers = generator.random_raw(size)
+    return (raw_numbers % _BIN_COUNT).astype(np.uint16)

@@ -1,6 +1,7 @@
 """The reference's starting model, read by transformers, diffusers and PEFT themselves.
 
-It calls none of the code that reads weights for training, so a source that we misread fails `xb verify`.
+Wherever a stock loader exists, this module calls none of the code that reads weights for training. So a source that
+the job misreads fails `xb verify`.
 """
 
 import contextlib
@@ -32,22 +33,34 @@ from xbackend.modeling.lora import LoraFamily, is_adapter
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
 
-#: What single files put before diffusers' names.
+#: The prefixes that a single file of weights may put before diffusers' names.
 _FILE_PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "dit.")
+#: The prefixes of the keys of an adapter in ComfyUI's form.
 _COMFYUI_PREFIXES = ("diffusion_model.", "transformer.")
 _PEFT_FILE = "adapter_model.safetensors"
+_DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
+#: The name under which PEFT keeps a model's only adapter.
+_ADAPTER_NAME = "default"
+_MAX_ERROR_CHARACTERS = 300
+
+#: A model or a model class of diffusers, whose loading methods come from mixins without type hints.
+DiffusersModel = Any
 
 
 def starting_model(setup: Setup, family: Family) -> nn.Module:
-    """In fp32, with its adapter, and with the weights that the job begins with."""
-    with _stock_errors(), quiet_transformers(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="peft")  # It remarks on the layers that were cut.
-        model = _base_model(setup, family.base)
+    """Return the stock model in fp32, with the job's starting weights, and with its LoRA if it has one."""
+    with _as_input_errors(), quiet_transformers(), warnings.catch_warnings():
+        # PEFT would warn about the layers that were cut.
+        warnings.filterwarnings("ignore", module="peft")
+
+        model = _load_base_model(setup, family.base)
         if not isinstance(family, LoraFamily):
             return model
+
         adapter = family.settings.adapter
-        if adapter and _load_adapter(model, adapter):
+        if adapter and _try_to_load_adapter(model, adapter):
             return model
+
     if adapter:
         note(f"no stock loader reads {adapter} as it is trained, so the reference reads it as the job does")
     family.adapt(model)
@@ -56,178 +69,238 @@ def starting_model(setup: Setup, family: Family) -> nn.Module:
 
 
 @contextlib.contextmanager
-def _stock_errors() -> Iterator[None]:
+def _as_input_errors() -> Iterator[None]:
+    """Turn a stock loader's refusal into an InputError, with the start of its message on one line."""
     try:
         yield
     except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = " ".join(str(error).split())[:_MAX_ERROR_CHARACTERS]
         raise InputError(f"the stock library cannot load the job's model, so it has no reference: {cause}") from None
 
 
-def _base_model(setup: Setup, family: Family) -> nn.Module:
+def _load_base_model(setup: Setup, family: Family) -> nn.Module:
+    """Return the model without the job's LoRA. Weights that are random, or that no library reads, come from the job."""
     if setup.weights is not None:
         with torch.device("meta"):
             stock_class = type(family.build_plain())
+
         if issubclass(stock_class, transformers.PreTrainedModel):
-            return _from_transformers(setup.model, setup.weights)
+            return _load_with_transformers(setup.model, setup.weights)
         if setup.model.family.components:
-            model = _from_diffusers(stock_class, setup.model, setup.weights, family)
+            model = _load_with_diffusers(stock_class, setup.weights, resolved=setup.model, family=family)
             if model is not None:
                 return model
         note(f"no stock loader reads {setup.weights}, so the reference reads it as the job does")
+
     model = family.build_plain()
     _fill_as_the_job_does(model, setup, family, adapters=False)
     return model
 
 
-def _fill_as_the_job_does(model: nn.Module, setup: Setup, family: Family, adapters: bool) -> None:
-    tensors = named_tensors(model, family)
-    pieces = [Piece.unsharded(name, tensor) for name, tensor in tensors.items() if is_adapter(name) == adapters]
+def _fill_as_the_job_does(model: nn.Module, setup: Setup, family: Family, *, adapters: bool) -> None:
+    """Fill the model's LoRA matrices, or else all its other tensors, with the job's own code for starting weights."""
+    pieces = []
+    for name, tensor in named_tensors(model, family).items():
+        if is_adapter(name) == adapters:
+            pieces.append(Piece.unsharded(name, tensor))
     fill_start(pieces, setup, family, report=False)
 
 
-def _from_transformers(resolved: ResolvedModel, folder: Path) -> nn.Module:
-    config = _config_with_changes(resolved, folder)
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+def _load_with_transformers(resolved: ResolvedModel, folder: Path) -> nn.Module:
+    """Load a language model with `from_pretrained`, as a plain model whose weights are all trainable."""
+    config = _load_config_with_changes(resolved, folder)
+    model: nn.Module = transformers.AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype=torch.float32, attn_implementation="sdpa", trust_remote_code=False
     )
-    # It has applied an adapter that lies in the folder. The one that the job trains on takes that one's place.
-    is_replaced = resolved.lora is not None and resolved.lora.adapter is not None
+
+    # transformers applies an adapter that lies in the folder. That adapter is merged into the weights, unless the job
+    # continues to train an adapter, which then takes its place.
+    continues_an_adapter = resolved.lora is not None and resolved.lora.adapter is not None
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, LoraLayer):
-            if not is_replaced:
-                layer.merge()
-            model.set_submodule(name, layer.get_base_layer())
+        if not isinstance(layer, LoraLayer):
+            continue
+        if not continues_an_adapter:
+            layer.merge()
+        model.set_submodule(name, layer.get_base_layer())
     vars(model).pop("peft_config", None)
-    trainable: nn.Module = model.requires_grad_(True)
-    return trainable
+
+    return model.requires_grad_(True)
 
 
-def _config_with_changes(resolved: ResolvedModel, folder: Path) -> Any:
-    """The folder's config as transformers reads it, with only what the job and the cut to size have changed."""
+def _load_config_with_changes(resolved: ResolvedModel, folder: Path) -> transformers.PreTrainedConfig:
+    """Return the folder's config as transformers reads it, with only the changes of the job and of the cut in depth."""
     values, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+
+    # The changes are whatever sets the job's config apart from the one that a job without overrides would have.
     spec = resolved.family
     unchanged = spec.merge(spec.read_config(values), {})
-    for key in unchanged.keys() - resolved.config.keys():
-        values.pop(key, None)
+    for removed_key in unchanged.keys() - resolved.config.keys():
+        values.pop(removed_key, None)
+
     for key, value in resolved.config.items():
         if key in resolved.changed_by_weights:
-            # Whether the weights overrule the config is for transformers to find.
+            # The job found that the weights overrule this key. transformers must find that out by itself.
             if key in resolved.overrides:
                 values[key] = resolved.overrides[key]
         elif key not in unchanged or value != unchanged[key]:
             values[key] = value
     values.setdefault("model_type", resolved.config["model_type"])
-    with tempfile.TemporaryDirectory() as temporary:
-        Path(temporary, "config.json").write_text(json.dumps(values), encoding="utf-8")
-        return transformers.AutoConfig.from_pretrained(temporary, trust_remote_code=False)
+
+    with tempfile.TemporaryDirectory() as temporary_folder:
+        Path(temporary_folder, "config.json").write_text(json.dumps(values), encoding="utf-8")
+        config: transformers.PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+            temporary_folder, trust_remote_code=False
+        )
+    return config
 
 
-def _from_diffusers(stock_class: Any, resolved: ResolvedModel, path: Path, family: Family) -> nn.Module | None:
-    """None for a folder that is not diffusers' own, and has no single file of weights either."""
+def _load_with_diffusers(
+    stock_class: DiffusersModel, path: Path, *, resolved: ResolvedModel, family: Family
+) -> nn.Module | None:
+    """Load a diffusion transformer from a folder that diffusers saved, or from a single file of weights.
+
+    Returns None if `path` is neither.
+    """
     stored_config = {}
     if (path / "config.json").is_file() and any(path.glob("diffusion_pytorch_model*.safetensors")):
         stored_config = stock_class.load_config(path)
+
     if stored_config.get("_class_name") != stock_class.__name__:
-        file = path if path.is_file() else path / "diffusion_pytorch_model.safetensors"
-        return _from_single_file(family.build_plain(), file) if file.is_file() else None
+        file = path if path.is_file() else path / _DIFFUSERS_FILE
+        if not file.is_file():
+            return None
+        model = family.build_plain()
+        _load_single_file(model, file)
+        return model
 
     changes = {}
     for key, argument in inspect.signature(stock_class.__init__).parameters.items():
-        if key in resolved.config and resolved.config[key] != stored_config.get(key, argument.default):
+        stored_value = stored_config.get(key, argument.default)
+        if key in resolved.config and resolved.config[key] != stored_value:
             changes[key] = resolved.config[key]
+
     with _quiet_diffusers():
-        model: nn.Module = stock_class.from_pretrained(path, torch_dtype=torch.float32, use_safetensors=True, **changes)
-    return model
+        pretrained: nn.Module = stock_class.from_pretrained(
+            path, torch_dtype=torch.float32, use_safetensors=True, **changes
+        )
+    return pretrained
 
 
-def _from_single_file(model: nn.Module, file: Path) -> nn.Module:
-    """By safetensors and torch alone: diffusers' `from_single_file` expects the original trainers' names."""
+def _load_single_file(model: nn.Module, file: Path) -> None:
+    """Fill `model` from one file, with safetensors and torch alone.
+
+    diffusers' `from_single_file` does not serve, since it expects the names of the models' original trainers.
+    """
     weights = {}
     with safe_open(file, framework="pt") as opened:
-        keys = set(opened.keys())
+        stored_keys = set(opened.keys())
         for name in model.state_dict():
-            key = next((prefix + name for prefix in _FILE_PREFIXES if prefix + name in keys), name)
-            weights[name] = opened.get_tensor(key)
+            weights[name] = opened.get_tensor(_find_stored_key(name, stored_keys))
     model.load_state_dict(weights)
-    return model
 
 
-def _load_adapter(model: Any, file: Path) -> bool:
-    """Whether a stock loader has put the adapter into `model`. Its dropout is then off."""
+def _find_stored_key(name: str, stored_keys: set[str]) -> str:
+    """Return the key under which a single file has a tensor, or else `name`, which safetensors reports as missing."""
+    for prefix in _FILE_PREFIXES:
+        if prefix + name in stored_keys:
+            return prefix + name
+    return name
+
+
+def _try_to_load_adapter(model: nn.Module, file: Path) -> bool:
+    """Put an adapter into `model`, trainable and without dropout. Returns False if no stock loader reads the file."""
     with safe_open(file, framework="pt") as opened:
         keys = list(opened.keys())
         metadata = opened.metadata() or {}
+
+    has_peft_name = file.name == _PEFT_FILE
     has_alphas = any(key.endswith(".alpha") for key in keys)
-    is_from_peft = file.name == _PEFT_FILE and all(key.startswith("base_model.model.") for key in keys)
-    is_from_diffusers = file.name != _PEFT_FILE and all(key.startswith("transformer.") for key in keys)
+    is_from_peft = has_peft_name and all(key.startswith("base_model.model.") for key in keys)
+    is_from_diffusers = not has_peft_name and all(key.startswith("transformer.") for key in keys)
+    diffusers_model: DiffusersModel = model
+
     if is_from_peft and not has_alphas:
         peft.PeftModel.from_pretrained(model, file.parent, is_trainable=True, torch_device="cpu")
     elif not hasattr(model, "load_lora_adapter"):
         return False
     elif is_from_diffusers and not has_alphas:
         with _quiet_diffusers():
-            model.load_lora_adapter(str(file.parent), weight_name=file.name, adapter_name="default")
+            diffusers_model.load_lora_adapter(str(file.parent), weight_name=file.name, adapter_name=_ADAPTER_NAME)
     elif all(key.startswith(_COMFYUI_PREFIXES) for key in keys):
-        _load_comfyui_adapter(model, file, json.loads(metadata.get(UPSTREAM_NAMES, "{}")))
+        layer_names = json.loads(metadata.get(UPSTREAM_NAMES, "{}"))
+        _load_comfyui_adapter(diffusers_model, file, layer_names)
     else:
         return False
+
     if FOLDED_SCALE in metadata:
         _unfold_scale(model, json.loads(metadata[FOLDED_SCALE]))
+
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(".lora_" in name)
     for layer in model.modules():
         if isinstance(layer, LoraLayer):
-            layer.lora_dropout["default"] = nn.Identity()
+            layer.lora_dropout[_ADAPTER_NAME] = nn.Identity()
     return True
 
 
-def _load_comfyui_adapter(model: Any, file: Path, layer_names: Mapping[str, str]) -> None:
-    """diffusers loads the halves at the scale 1. A layer's alpha is then its `.alpha` tensor, or that of PEFT's config.
+def _load_comfyui_adapter(model: DiffusersModel, file: Path, layer_names: Mapping[str, str]) -> None:
+    """Load an adapter in ComfyUI's form through diffusers, and then set each layer's scale.
 
-    `layer_names` has diffusers' name for each layer that the file calls otherwise.
+    diffusers loads the LoRA matrices at the scale 1. A layer's real alpha is its `.alpha` tensor, or else that of the
+    PEFT config beside the file. `layer_names` has diffusers' name for each layer that the file calls otherwise.
     """
-    halves = {}
+    matrices = {}
     alphas = {}
     for key, tensor in load_file(file).items():
         stored_layer = re.sub(r"\.(lora_[AB]\.weight|alpha)$", "", key)
-        layer = layer_names.get(stored_layer, stored_layer.partition(".")[2])
+        without_prefix = stored_layer.partition(".")[2]
+        layer = layer_names.get(stored_layer, without_prefix)
+
         if key.endswith(".alpha"):
             alphas[layer] = tensor.item()
         else:
-            halves[f"transformer.{layer}{key.removeprefix(stored_layer)}"] = tensor
-    with _quiet_diffusers():
-        model.load_lora_adapter(halves, adapter_name="default")
+            ending = key.removeprefix(stored_layer)
+            matrices[f"transformer.{layer}{ending}"] = tensor
 
-    config = peft.LoraConfig.from_pretrained(str(file.parent)) if file.name == _PEFT_FILE else None
+    with _quiet_diffusers():
+        model.load_lora_adapter(matrices, adapter_name=_ADAPTER_NAME)
+
+    config = None
+    if file.name == _PEFT_FILE:
+        config = peft.LoraConfig.from_pretrained(str(file.parent))
+
     for name, module in model.named_modules():
         if not isinstance(module, LoraLayer):
             continue
         if isinstance(config, peft.LoraConfig):
-            module.lora_alpha["default"] = config.lora_alpha
-            module.use_rslora["default"] = config.use_rslora
+            module.lora_alpha[_ADAPTER_NAME] = config.lora_alpha
+            module.use_rslora[_ADAPTER_NAME] = config.use_rslora
         if name in alphas:
-            module.lora_alpha["default"] = alphas[name]
-        module.set_scale("default", 1.0)
+            module.lora_alpha[_ADAPTER_NAME] = alphas[name]
+        # This makes PEFT compute the layer's scale again, from its alpha and rank.
+        module.set_scale(_ADAPTER_NAME, 1.0)
 
 
 @torch.no_grad()
 def _unfold_scale(model: nn.Module, factors: Mapping[str, float]) -> None:
-    """Move what an export multiplied into each half to the layer's scale, where training has it.
+    """Move the factors that an export multiplied into the LoRA matrices back into each layer's scale.
 
-    The model computes what it did as the stock loader made it, and its gradients are those of the trained halves.
+    The model's output stays the same, and its gradients become those of the matrices that the job trains. `factors`
+    is keyed by the ending of a matrix's name.
     """
     for layer in model.modules():
-        if isinstance(layer, LoraLayer):
-            for half in ("lora_A", "lora_B"):
-                factor = factors.get(f".{half}.weight", 1.0)
-                getattr(layer, half)["default"].weight.div_(factor)
-                layer.scaling["default"] *= factor
+        if not isinstance(layer, LoraLayer):
+            continue
+        for matrix_name in ("lora_A", "lora_B"):
+            factor = factors.get(f".{matrix_name}.weight", 1.0)
+            matrix = getattr(layer, matrix_name)[_ADAPTER_NAME].weight
+            matrix.div_(factor)
+            layer.scaling[_ADAPTER_NAME] *= factor
 
 
 @contextlib.contextmanager
 def _quiet_diffusers() -> Iterator[None]:
-    """It would list the tensors of the layers that were cut."""
+    """Silence diffusers' warnings, which would list the tensors of the layers that were cut."""
     from diffusers.utils import logging
 
     verbosity = logging.get_verbosity()

@@ -1,241 +1,270 @@
-"""Holding one trace to another, and naming the layer where they part."""
+"""Comparing a trace with its reference, and naming the layer where the two part."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from xbackend.errors import InputError
-from xbackend.spec.registry import family_with
-from xbackend.verify.trace import Layer, Rounding, Subject, Trace
+from xbackend.verify.distances import as_fraction_of, relative_distance, relative_error, vector_distance
+from xbackend.verify.subject import require_same_subject
+from xbackend.verify.tolerances import ROUNDING_FACTOR, TOLERANCES, Tolerances, coarser_arithmetic
+from xbackend.verify.trace import Layer, Rounding, Trace
 
-_LISTED = 8
-#: Two runs round independently, and each figure is one draw, so a run may be this much further off than the stock one.
-_ROUNDING_FACTOR = 4
-#: Where rounding alone moves the whole gradient by more than this, a real fault could hide in it.
-_MOST_ROUNDING = 0.1
-#: Per digest of a subject: what a difference in it means.
-_DIGESTS = {
-    "data": "the samples differ",
-    "weights": "the starting weights differ",
-    "fingerprints.data": "the data's files differ",
-    "fingerprints.weights": "the starting weights differ",
-    "fingerprints.adapter": "the starting adapters differ",
-}
-#: Keys of a model in format 1 that its identity now has within `rope_parameters`.
-_RESPELLED_KEYS = ("rope_theta", "rope_scaling")
-
-
-@dataclass(frozen=True)
-class Tolerances:
-    loss: float
-    grad_norm: float
-    #: After the first update, when the weights are no longer equal.
-    later_grad_norm: float
-    #: A gradient may be off by this much of its own norm, plus `of_whole` of the whole gradient's.
-    gradient: float
-    of_whole: float
-    #: How far the weights' movement may be off, as a share of itself. An optimizer that does nothing is off by 1.
-    movement: float
-
-
-def _roundings(epsilon: float) -> Tolerances:
-    # Adam's first step is the gradient's sign. Rounding flips about epsilon of the signs, which moves the step by
-    # the root of that. The loss hardly notices, as those are the smallest gradients, but the next gradient does.
-    return Tolerances(epsilon, 4 * epsilon, math.sqrt(epsilon), 8 * epsilon, epsilon / 8, 6 * math.sqrt(epsilon))
-
-
-#: Tightest first. TF32 and HF32 multiply with about as many digits as fp16.
-TOLERANCES = {
-    "fp32": Tolerances(1e-4, 1e-4, 1e-4, 1e-5, 1e-7, 0.02),
-    "tf32": _roundings(2**-10),
-    "fp16": _roundings(2**-10),
-    "bf16": _roundings(2**-7),
-}
+_MAX_LISTED_GRADIENTS = 8
+#: Where rounding alone moves the total gradient by more than this fraction, a real fault could hide in the noise.
+_MAX_CONCLUSIVE_ROUNDING = 0.1
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of comparing two runs."""
+
     passed: bool
+    #: The report for the user. Its last line begins with PASS, FAIL or INCONCLUSIVE.
     lines: list[str]
 
 
-def relative(value: float, expected: float) -> float:
-    """Infinite where either is not finite, so that no NaN ever passes."""
-    if not math.isfinite(value + expected):
-        return math.inf
-    return abs(value - expected) / abs(expected) if expected else math.inf if value else 0.0
+@dataclass(frozen=True)
+class _Figure:
+    """A number that both traces have, such as the loss of one update."""
+
+    value: float
+    expected: float
+
+    @property
+    def error(self) -> float:
+        return relative_error(self.value, self.expected)
+
+    def table_cells(self) -> str:
+        return f"{self.value:>12.6f} {self.expected:>12.6f} {self.error:>8.1e}"
 
 
-def require_same_subject(ours: Subject, theirs: Subject) -> None:
-    first = _comparable(ours, theirs)
-    second = _comparable(theirs, ours)
-    differences = dict.fromkeys(_differences("", first, second))
-    if differences:
-        raise InputError(f"the traces are not of the same training: {'; '.join(differences)}.")
+@dataclass(frozen=True)
+class _Update:
+    """The figures of one update, which `step` counts from 1."""
+
+    step: int
+    loss: _Figure
+    grad_norm: _Figure
 
 
-def _comparable(subject: Subject, other: Subject) -> dict[str, Any]:
-    """What `subject` says that `other` can be held to. A trace of format 1 says less, and in other spellings."""
-    facts = subject.model_dump()
-    if subject.fingerprints is None or other.fingerprints is None:
-        del facts["fingerprints"]
-    model_type = subject.model.get("model_type")
-    family = family_with("model_types", model_type) if model_type else None
-    if subject.fingerprints is None and family is not None:
-        others = {key: value for key, value in subject.model.items() if key not in _RESPELLED_KEYS}
-        facts["model"] = others | dict(family.identity(subject.model))
-    return facts
+@dataclass(frozen=True)
+class _GradientError:
+    """How far one parameter's gradient in the first update is from the reference's."""
 
+    parameter: str
+    fraction_of_norm: float
+    multiple_of_tolerance: float
 
-def _differences(key: str, ours: Any, theirs: Any) -> Iterator[str]:
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        for inner in ours | theirs:
-            yield from _differences(f"{key}.{inner}".lstrip("."), ours.get(inner), theirs.get(inner))
-    elif ours != theirs:
-        yield _DIGESTS.get(key, f"{key} is {ours} in one and {theirs} in the other")
-
-
-def measure_rounding(rounded: Trace, exact: Trace) -> Rounding | None:
-    """From two runs of the stock model. None if the one in half precision overflowed, and so says nothing."""
-    ours, theirs = _gradients(rounded), _gradients(exact)
-    gradients = {name: _distance(ours[name], theirs[name]) for name in theirs}
-    # The norm can be off by as much as the whole gradient is.
-    whole = relative(exact.grad_norms[0] + math.hypot(*gradients.values()), exact.grad_norms[0])
-    rounding = Rounding(
-        loss=max(map(relative, rounded.losses, exact.losses)),
-        grad_norm=max(whole / _ROUNDING_FACTOR, *map(relative, rounded.grad_norms, exact.grad_norms)),
-        movement=_off(rounded.movement, exact.movement),
-        whole_gradient=whole,
-        gradients=gradients,
-        activations={
-            _name(a): _off(a.activations, b.activations)
-            for a, b in zip(rounded.layers, exact.layers, strict=True)
-            if a.activations is not None
-        },
-    )
-    return rounding if math.isfinite(rounding.loss + rounding.grad_norm + rounding.movement) else None
-
-
-def _widened(limit: Tolerances, rounding: Rounding) -> Tolerances:
-    return replace(
-        limit,
-        loss=max(limit.loss, _ROUNDING_FACTOR * rounding.loss),
-        grad_norm=max(limit.grad_norm, _ROUNDING_FACTOR * rounding.grad_norm),
-        later_grad_norm=max(limit.later_grad_norm, _ROUNDING_FACTOR * rounding.grad_norm),
-        # Less, since it must stay below the 1 of an optimizer that does nothing.
-        movement=max(limit.movement, min(2 * rounding.movement, 0.8)),
-    )
+    @property
+    def departs(self) -> bool:
+        return self.multiple_of_tolerance > 1
 
 
 def judge(trace: Trace, reference: Trace, slack: float = 1.0) -> Verdict:
-    """`slack` multiplies every tolerance."""
+    """Compare `trace` with `reference`, within the tolerances of the coarser arithmetic multiplied by `slack`.
+
+    Raises an InputError if the two are not traces of the same training.
+    """
     require_same_subject(trace.subject, reference.subject)
-    if _outline(trace) != _outline(reference) or not {trace.arithmetic, reference.arithmetic} <= TOLERANCES.keys():
-        raise InputError("the traces do not hold the same updates and parameters. Record them again.")
-    arithmetic = max(trace.arithmetic, reference.arithmetic, key=list(TOLERANCES).index)
-    limit = Tolerances(*(slack * value for value in astuple(TOLERANCES[arithmetic])))
-    measured = trace.rounding or reference.rounding
-    rounding = measured or Rounding()
-    limit = _widened(limit, rounding)
+    _require_same_contents(trace, reference)
+
+    comparison = _Comparison(trace, reference, slack)
+    conclusion = comparison.reason_not_to_pass()
+    passed = conclusion is None
+    if conclusion is None:
+        conclusion = "PASS: the same training."
+
     lines = [
-        f"Run:        {trace.made_on}, {trace.arithmetic}",
-        f"Reference:  {reference.made_on}, {reference.arithmetic}",
-        f"Tolerances for {arithmetic}{f' x {slack:g}' * (slack != 1)}: loss {limit.loss:.2g} and gradient norm "
-        f"{limit.grad_norm:.2g} ({limit.later_grad_norm:.2g} after update 1), relative;",
-        f"  a parameter's gradient {limit.gradient:.2g} of its norm + {limit.of_whole:.2g} of the whole gradient's;",
-        f"  the weights' movement {limit.movement:.2g} of itself",
-        *[f"  Widened where the stock model's own rounding needs it, to {_ROUNDING_FACTOR} x that."] * bool(measured),
+        *comparison.describe_tolerances(),
         "",
-        f"{'update':>6} {'loss':>12} {'reference':>12} {'off by':>8} {'grad norm':>12} {'reference':>12} {'off by':>8}",
+        *comparison.describe_updates(),
+        "",
+        *comparison.describe_weights_and_gradients(),
+        "",
+        conclusion,
     ]
-    late = []
-    rows = zip(trace.losses, reference.losses, trace.grad_norms, reference.grad_norms, strict=True)
-    for step, (loss, loss_wanted, norm, norm_wanted) in enumerate(rows, 1):
-        loss_off, norm_off = relative(loss, loss_wanted), relative(norm, norm_wanted)
-        lines.append(
-            f"{step:>6} {loss:>12.6f} {loss_wanted:>12.6f} {loss_off:>8.1e} "
-            f"{norm:>12.6f} {norm_wanted:>12.6f} {norm_off:>8.1e}"
-        )
-        norm_limit = limit.grad_norm if step == 1 else limit.later_grad_norm
-        checks = (("loss", loss_off > limit.loss), ("gradient norm", norm_off > norm_limit))
-        late += [f"the {what} of update {step}" for what, departs in checks if departs]
-    moved = _off(trace.movement, reference.movement)
-    late += ["the weights' movement"] * (moved > limit.movement)
-    lines += ["", f"The weights' movement over all updates is off by {moved:.1e}."]
-    errors = _gradient_errors(trace, reference, limit, rounding)
-    ranked = sorted(errors, key=lambda name: -errors[name][1])
-    departing = [name for name in ranked if errors[name][1] > 1]
-    lines += [f"Gradients of update 1: {len(errors) - len(departing)} of {len(errors)} agree. Furthest off:"]
-    lines += [
-        f"  {name}: {errors[name][0]:.1e} of its norm, {errors[name][1]:.3g} x its tolerance"
-        for name in departing[:_LISTED] or ranked[:1]
-    ]
-    if not departing and not late:
-        if rounding.whole_gradient > _MOST_ROUNDING:
-            doubt = (
-                f"INCONCLUSIVE: nothing departs, but {arithmetic} alone moves the stock model's gradient by "
-                f"{rounding.whole_gradient:.0%}, in which a fault could hide. Use --set train.precision=fp32."
-            )
-            return Verdict(False, [*lines, "", doubt])
-        if trace.departed or reference.departed:
-            return Verdict(False, [*lines, "", "FAIL: they agree, but a trace failed its own check when recorded."])
-        return Verdict(True, [*lines, "", "PASS: the same training."])
-    cause = _first_departure(trace, reference, limit, rounding, departing) or (
-        f"the first update's gradients agree, but {late[0]} does not."
+    return Verdict(passed=passed, lines=lines)
+
+
+def _require_same_contents(trace: Trace, reference: Trace) -> None:
+    """Raise an InputError unless both traces have a known arithmetic, and figures of the same names and sizes."""
+    is_comparable = (
+        trace.arithmetic in TOLERANCES
+        and reference.arithmetic in TOLERANCES
+        and len(trace.losses) == len(reference.losses)
+        and len(trace.grad_norms) == len(reference.grad_norms)
+        and len(trace.movement) == len(reference.movement)
+        and _sketch_sizes(trace.layers) == _sketch_sizes(reference.layers)
     )
-    return Verdict(False, [*lines, "", f"FAIL: {cause}"])
+    if not is_comparable:
+        raise InputError("the traces do not hold the same updates and parameters. Record them again.")
 
 
-def _outline(trace: Trace) -> object:
-    shapes = [{name: len(values) for name, values in layer.gradients.items()} for layer in trace.layers]
-    return len(trace.losses), len(trace.grad_norms), shapes, len(trace.movement)
+def _sketch_sizes(layers: list[Layer]) -> list[dict[str, int]]:
+    """Return, for each layer, the length of each parameter's gradient sketch."""
+    sizes = []
+    for layer in layers:
+        sizes.append({name: len(sketch) for name, sketch in layer.gradients.items()})
+    return sizes
 
 
-def _distance(a: Any, b: Any) -> float:
-    distance = float(np.linalg.norm(a - b))
-    return distance if math.isfinite(distance) else math.inf
+class _Comparison:
+    """The errors of a trace against its reference, with the tolerances that apply to them."""
+
+    def __init__(self, trace: Trace, reference: Trace, slack: float) -> None:
+        self._trace = trace
+        self._reference = reference
+        self._slack = slack
+        self._arithmetic = coarser_arithmetic(trace.arithmetic, reference.arithmetic)
+
+        measured_rounding = trace.rounding or reference.rounding
+        self._is_rounding_measured = measured_rounding is not None
+        self._rounding = measured_rounding or Rounding()
+        self._tolerances = TOLERANCES[self._arithmetic].scaled(slack).widened(self._rounding)
+
+        self._updates = _pair_updates(trace, reference)
+        self._movement_error = relative_distance(trace.movement, reference.movement)
+        self._gradient_errors = _rank_gradient_errors(trace, reference, self._tolerances, self._rounding)
+        self._departing_gradients = [error for error in self._gradient_errors if error.departs]
+
+    def reason_not_to_pass(self) -> str | None:
+        """Return the report's FAIL or INCONCLUSIVE line, or None if the trace passes."""
+        departing_figure = self._first_departing_figure()
+        if self._departing_gradients or departing_figure:
+            cause = self._forward_departure() or self._backward_departure()
+            if cause is None:
+                cause = f"the first update's gradients agree, but {departing_figure} does not."
+            return f"FAIL: {cause}"
+
+        if self._rounding.whole_gradient > _MAX_CONCLUSIVE_ROUNDING:
+            return (
+                f"INCONCLUSIVE: nothing departs, but {self._arithmetic} alone moves the stock model's gradient by "
+                f"{self._rounding.whole_gradient:.0%}, in which a fault could hide. Use --set train.precision=fp32."
+            )
+
+        if self._trace.departed or self._reference.departed:
+            return "FAIL: they agree, but a trace failed its own check when recorded."
+        return None
+
+    def _first_departing_figure(self) -> str | None:
+        """Name the earliest loss or gradient norm that is out of tolerance, or else the movement if that is."""
+        tolerances = self._tolerances
+        for update in self._updates:
+            if update.loss.error > tolerances.loss:
+                return f"the loss of update {update.step}"
+
+            norm_tolerance = tolerances.grad_norm if update.step == 1 else tolerances.later_grad_norm
+            if update.grad_norm.error > norm_tolerance:
+                return f"the gradient norm of update {update.step}"
+
+        if self._movement_error > tolerances.movement:
+            return "the weights' movement"
+        return None
+
+    def _forward_departure(self) -> str | None:
+        """Name the earliest block whose output is out of tolerance. A wrong output spoils every block after it."""
+        for layer, expected in zip(self._trace.layers, self._reference.layers, strict=True):
+            if layer.activations is None or expected.activations is None:
+                continue
+
+            rounding_error = self._rounding.activations.get(layer.name, 0)
+            tolerance = max(self._tolerances.gradient, ROUNDING_FACTOR * rounding_error)
+            error = relative_distance(layer.activations, expected.activations)
+            if error > tolerance:
+                return f"the first layer that departs is {layer.name}, in the forward pass, by {error:.1e}."
+        return None
+
+    def _backward_departure(self) -> str | None:
+        """Name the last layer with a departing gradient. A wrong backward pass spoils every layer before it."""
+        for layer in reversed(self._trace.layers):
+            for error in self._departing_gradients:
+                if error.parameter in layer.gradients:
+                    return (
+                        f"the first layer that departs is {layer.name}, in the backward pass: "
+                        f"the gradient of {error.parameter}."
+                    )
+        return None
+
+    def describe_tolerances(self) -> list[str]:
+        """Return the head of the report: where each trace was made, and the tolerances."""
+        tolerances = self._tolerances
+        basis = self._arithmetic
+        if self._slack != 1:
+            basis += f" x {self._slack:g}"
+
+        lines = [
+            f"Run:        {self._trace.made_on}, {self._trace.arithmetic}",
+            f"Reference:  {self._reference.made_on}, {self._reference.arithmetic}",
+            f"Tolerances for {basis}: loss {tolerances.loss:.2g} and gradient norm {tolerances.grad_norm:.2g} "
+            f"({tolerances.later_grad_norm:.2g} after update 1), relative;",
+            f"  a parameter's gradient {tolerances.gradient:.2g} of its norm + "
+            f"{tolerances.of_total_norm:.2g} of the whole gradient's;",
+            f"  the weights' movement {tolerances.movement:.2g} of itself",
+        ]
+        if self._is_rounding_measured:
+            lines.append(f"  Widened where the stock model's own rounding needs it, to {ROUNDING_FACTOR} x that.")
+        return lines
+
+    def describe_updates(self) -> list[str]:
+        """Return a table of each update's loss and gradient norm, beside the reference's."""
+        reference_headings = f"{'reference':>12} {'off by':>8}"
+        lines = [f"{'update':>6} {'loss':>12} {reference_headings} {'grad norm':>12} {reference_headings}"]
+        for update in self._updates:
+            lines.append(f"{update.step:>6} {update.loss.table_cells()} {update.grad_norm.table_cells()}")
+        return lines
+
+    def describe_weights_and_gradients(self) -> list[str]:
+        """Return the error of the weights' movement and the departing gradients, or the worst one if all agree."""
+        total = len(self._gradient_errors)
+        agreeing = total - len(self._departing_gradients)
+        lines = [
+            f"The weights' movement over all updates is off by {self._movement_error:.1e}.",
+            f"Gradients of update 1: {agreeing} of {total} agree. Furthest off:",
+        ]
+
+        listed = self._departing_gradients[:_MAX_LISTED_GRADIENTS]
+        if not listed:
+            listed = self._gradient_errors[:1]
+        for error in listed:
+            lines.append(
+                f"  {error.parameter}: {error.fraction_of_norm:.1e} of its norm, "
+                f"{error.multiple_of_tolerance:.3g} x its tolerance"
+            )
+        return lines
 
 
-def _off(values: Any, expected: Any) -> float:
-    norm = float(np.linalg.norm(expected))
-    return relative(norm + _distance(values, expected), norm)
+def _pair_updates(trace: Trace, reference: Trace) -> list[_Update]:
+    """Put the loss and gradient norm of each update beside those of the reference."""
+    losses = map(_Figure, trace.losses, reference.losses)
+    grad_norms = map(_Figure, trace.grad_norms, reference.grad_norms)
+
+    updates = []
+    for step, (loss, grad_norm) in enumerate(zip(losses, grad_norms, strict=True), start=1):
+        updates.append(_Update(step=step, loss=loss, grad_norm=grad_norm))
+    return updates
 
 
-def _gradients(trace: Trace) -> dict[str, Any]:
-    return {name: sketch for layer in trace.layers for name, sketch in layer.gradients.items()}
+def _rank_gradient_errors(
+    trace: Trace, reference: Trace, tolerances: Tolerances, rounding: Rounding
+) -> list[_GradientError]:
+    """Return the error of every parameter's gradient, beginning with the one that is furthest out of tolerance."""
+    gradients = trace.gradients_by_name()
+    total_norm = reference.grad_norms[0]
 
+    errors = []
+    for name, expected in reference.gradients_by_name().items():
+        distance = vector_distance(gradients[name], expected)
+        own_norm = float(np.linalg.norm(expected))
 
-def _gradient_errors(
-    trace: Trace, reference: Trace, limit: Tolerances, rounding: Rounding
-) -> dict[str, tuple[float, float]]:
-    """Per parameter, its distance as a share of its norm, and as a multiple of what is allowed."""
-    ours, theirs = _gradients(trace), _gradients(reference)
-    errors = {}
-    for name, wanted in theirs.items():
-        distance, norm = _distance(ours[name], wanted), float(np.linalg.norm(wanted))
-        allowed = limit.gradient * norm + limit.of_whole * reference.grad_norms[0]
-        allowed = max(allowed, _ROUNDING_FACTOR * rounding.gradients.get(name, 0))
-        errors[name] = (relative(norm + distance, norm), relative(allowed + distance, allowed))
-    return errors
+        allowed_distance = tolerances.gradient * own_norm + tolerances.of_total_norm * total_norm
+        allowed_distance = max(allowed_distance, ROUNDING_FACTOR * rounding.gradients.get(name, 0))
 
+        error = _GradientError(
+            parameter=name,
+            fraction_of_norm=as_fraction_of(distance, own_norm),
+            multiple_of_tolerance=as_fraction_of(distance, allowed_distance),
+        )
+        errors.append(error)
 
-def _first_departure(
-    trace: Trace, reference: Trace, limit: Tolerances, rounding: Rounding, departing: list[str]
-) -> str | None:
-    """A wrong output spoils every layer after it, and a wrong backward pass every layer before it."""
-    for ours, theirs in zip(trace.layers, reference.layers, strict=True):
-        is_block = ours.activations is not None and theirs.activations is not None
-        allowed = max(limit.gradient, _ROUNDING_FACTOR * rounding.activations.get(_name(ours), 0))
-        if is_block and (off := _off(ours.activations, theirs.activations)) > allowed:
-            return f"the first layer that departs is {_name(ours)}, in the forward pass, by {off:.1e}."
-    for layer in reversed(trace.layers):
-        if worst := next((name for name in departing if name in layer.gradients), None):
-            return f"the first layer that departs is {_name(layer)}, in the backward pass: the gradient of {worst}."
-    return None
-
-
-def _name(layer: Layer) -> str:
-    return " + ".join(layer.modules)
+    return sorted(errors, key=lambda error: error.multiple_of_tolerance, reverse=True)
