@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xbackend.errors import InputError
-from xbackend.files.documents import parse_toml, read_document
 from xbackend.rundir.folder import RunFolder
 from xbackend.verify.metrics_log import COMPARED_METRICS, Column, MetricsLog
 from xbackend.verify.verdict import Verdict
@@ -102,7 +101,7 @@ def read_curves(path: Path, forgiving: bool = False) -> Curves:
         name=str(path),
         figures=figures,
         not_finite=sorted(not_finite),
-        arithmetic=_read_arithmetic(RunFolder(file.parent).job),
+        arithmetic=_read_arithmetic(RunFolder(file.parent)),
         damaged=log.damaged_lines,
     )
 
@@ -124,10 +123,10 @@ def _steps_not_finite(column: Column, ignored_lines: list[int]) -> list[int]:
     return [int(step) for step in column.steps[is_fault]]
 
 
-def _read_arithmetic(job_file: Path) -> str | None:
+def _read_arithmetic(folder: RunFolder) -> str | None:
     """Return the arithmetic that a run's resolved job names, or None if the file is missing or malformed."""
     try:
-        tables = parse_toml(read_document(job_file), job_file)
+        tables = folder.read_job()
         precision = str(tables["train"]["precision"])
         if precision == "fp32" and tables.get("backend", {}).get("tf32"):
             return "tf32"
