@@ -26,6 +26,7 @@ def test_a_window_in_half_precision_keeps_no_mask_and_has_torchs_gradients(backe
     inputs = [torch.randn(1, heads, tokens, 8).half() for heads in (4, 2, 2)]
     on_device = [tensor.cuda().requires_grad_() for tensor in inputs]
     on_host = [tensor.float().requires_grad_() for tensor in inputs]
+    # Each token sees itself and the four tokens before it.
     mask = torch.ones(tokens, tokens, dtype=torch.bool).tril().triu(-4)
 
     before = torch.cuda.memory_allocated()
@@ -33,9 +34,10 @@ def test_a_window_in_half_precision_keeps_no_mask_and_has_torchs_gradients(backe
     assert torch.cuda.memory_allocated() - before == result.nbytes
 
     expected = functional.scaled_dot_product_attention(*on_host, mask, enable_gqa=True)
-    made = [result, *torch.autograd.grad(result.square().sum(), on_device)]
-    wanted = [expected, *torch.autograd.grad(expected.square().sum(), on_host)]
-    torch.testing.assert_close([tensor.float().cpu() for tensor in made], wanted, atol=1e-2, rtol=2**-9)
+    gradients = torch.autograd.grad(result.square().sum(), on_device)
+    expected_gradients = torch.autograd.grad(expected.square().sum(), on_host)
+    actual = [tensor.float().cpu() for tensor in (result, *gradients)]
+    torch.testing.assert_close(actual, [expected, *expected_gradients], atol=1e-2, rtol=2**-9)
 
 
 @pytest.mark.parametrize(("capability", "has_bf16"), [("7.0", False), ("7.5", False), ("8.0", True)])
@@ -45,9 +47,14 @@ def test_bf16_is_refused_where_the_card_only_emulates_it(backend, monkeypatch, c
     assert backend.supports(torch.float16)
 
 
-def test_packed_tensors_pin_what_was_foreseen(backend):
-    likes = [torch.empty(1025, 33, device="meta")] * 20
+def test_packed_host_tensors_pin_the_predicted_bytes_and_waste_few(backend):
+    templates = [torch.empty(1025, 33, device="meta")] * 20
+    payload_bytes = sum(template.nbytes for template in templates)
+
     before = native.pinned_memory.current
-    tensors = host_tensors(backend, likes)
+    tensors = host_tensors(backend, templates)
+    pinned_bytes = native.pinned_memory.current - before
+
     assert all(tensor.is_pinned() for tensor in tensors)
-    assert native.pinned_memory.current - before == host_bytes(likes) < 1.2 * sum(like.nbytes for like in likes)
+    assert pinned_bytes == host_bytes(templates)
+    assert pinned_bytes < 1.2 * payload_bytes

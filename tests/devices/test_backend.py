@@ -1,3 +1,5 @@
+"""Runs the tests of inside_cuda.py, which need the simulated GPU in their own process."""
+
 from pathlib import Path
 
 

@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def demo_command():
-    recipe = re.search(r"^demo:.*\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text(), re.M)[1]
+    """Return the command that `make demo` runs, as a list of words that works from any folder."""
+    makefile = (ROOT / "Makefile").read_text()
+    recipe = re.search(r"^demo:.*\n\t\$\(BIN\)/(.*)", makefile, re.MULTILINE)[1]
     return shlex.split(recipe.replace("examples/", f"{ROOT}/examples/"))
 
 
@@ -29,19 +31,26 @@ def test_make_demo_passes_where_there_is_a_device(simulated, platform):
 @pytest.mark.parametrize("platform", [exhaustive("cuda"), exhaustive("ascend")])
 @pytest.mark.parametrize("engine", ["megatron", "deepspeed", "mesh"])
 def test_an_engine_trains_on_the_cpu_where_there_is_a_device(xb, simulated, platform, engine):
-    command = ("train", write_job(parallel={"engine": engine}), "--platform", "cpu", "--devices", 2)
-    assert xb(*command, "--output", "alone").status == 0
+    job = write_job(parallel={"engine": engine})
+    command = ("train", job, "--platform", "cpu", "--devices", 2)
+    assert xb(*command, "--output", "without-device").status == 0
+
     result = simulated(platform).run("xb", *command)
     assert result.returncode == 0, result.stderr
-    assert column("loss") == column("loss", "alone")
+    assert column("loss") == column("loss", "without-device")
 
 
 @pytest.mark.parametrize("platform", ["ascend", exhaustive("cuda")])
 def test_the_doctor_ends_with_a_training_that_every_engine_resumes(simulated, platform):
     if platform == "ascend" and torch.backends.cuda.is_built():
         platform = "cuda"  # On Ascend, the doctor rightly stops at a CUDA build of torch.
-    checks = json.loads(simulated(platform).xb("doctor", "--devices", 1, "--json").stdout)["checks"]
-    trainings = {check["subject"]: (check["status"], check["text"].partition(":")[0]) for check in checks[-3:]}
+
+    result = simulated(platform).xb("doctor", "--devices", 1, "--json")
+
+    trainings = {}
+    for check in json.loads(result.stdout)["checks"][-3:]:
+        summary = check["text"].partition(":")[0]
+        trainings[check["subject"]] = (check["status"], summary)
     assert trainings == {
         "megatron training": ("ok", "trained and saved"),
         "deepspeed training": ("ok", "resumed, trained and saved"),
@@ -63,7 +72,11 @@ def test_verify_passes(simulated, platform, example, precision):
 def test_sampling_on_the_device_gives_the_cpus_text(xb, simulated, platform):
     assert xb("train", write_job(), "--platform", "cpu").status == 0
     command = ("sample", "run", "The", "--temperature", 0)
-    assert simulated(platform).xb(*command).stdout == xb(*command, "--platform", "cpu").out
+
+    on_device = simulated(platform).xb(*command)
+    on_cpu = xb(*command, "--platform", "cpu")
+
+    assert on_device.stdout == on_cpu.out
 
 
 @pytest.mark.exhaustive
@@ -71,7 +84,9 @@ def test_sampling_on_the_device_gives_the_cpus_text(xb, simulated, platform):
 def test_a_rendered_script_trains_under_torchrun(xb, simulated, platform):
     job = write_job(cluster={"devices_per_node": 2})
     assert xb("train", job, "--platform", "cpu", "--output", "cpu").status == 0
-    Path("run.sh").write_text(xb("render", job, "--platform", platform).out)
+    script = xb("render", job, "--platform", platform).out
+    Path("run.sh").write_text(script)
+
     result = simulated(platform).run("bash", "run.sh", MASTER_PORT=str(free_port()))
     assert result.returncode == 0, result.stdout + result.stderr
     assert column("loss") == pytest.approx(column("loss", "cpu"), rel=1e-5)
@@ -86,13 +101,13 @@ def test_a_run_can_be_profiled(simulated, platform):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("platform", "listed"),
-    [("cuda", {"CUDA_VISIBLE_DEVICES": "0,0"}), ("ascend", {"ASCEND_RT_VISIBLE_DEVICES": "1,0"})],
+    ("platform", "variable", "device_list"),
+    [("cuda", "CUDA_VISIBLE_DEVICES", "0,0"), ("ascend", "ASCEND_RT_VISIBLE_DEVICES", "1,0")],
 )
-def test_a_list_that_shows_no_device_is_named(simulated, platform, listed):
-    result = simulated(platform).run("xb", "train", write_job(), "--platform", platform, **listed)
+def test_a_device_list_that_hides_every_device_is_named(simulated, platform, variable, device_list):
+    result = simulated(platform).run("xb", "train", write_job(), "--platform", platform, **{variable: device_list})
     assert result.returncode == 2
-    assert next(iter(listed)) in result.stderr
+    assert variable in result.stderr
 
 
 @pytest.mark.exhaustive

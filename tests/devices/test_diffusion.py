@@ -8,15 +8,18 @@ from tests.jobs import column
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = ("cogvideox_i2v", "cogvideox_t2v", "flux_lora", "hidream_lora", "pyramid_flow", "wan_lora")
+#: The cases that `make test` runs. The others belong to the exhaustive suite.
 IN_MAKE_TEST = {("cuda", "flux_lora")}
-#: The examples are in bf16.
+#: The examples train in bf16, so the loss may be off by one rounding, and the gradient norm by four.
 TOLERANCE = 2**-7
 
 
 def cases():
+    """Yield every pair of a platform and an example, as a pytest parameter."""
     for platform in ("cuda", "ascend"):
         for name in NAMES:
-            yield pytest.param(platform, name, marks=() if (platform, name) in IN_MAKE_TEST else pytest.mark.exhaustive)
+            marks = () if (platform, name) in IN_MAKE_TEST else pytest.mark.exhaustive
+            yield pytest.param(platform, name, marks=marks)
 
 
 @pytest.mark.parametrize(("platform", "name"), list(cases()))

@@ -1,4 +1,4 @@
-"""`ci/gpu`: its parts on the simulated GPU, and its runner and environment on stand-ins."""
+"""`ci/gpu`: its parts on the simulated GPU, its runner on trivial commands, and its environment on an empty wheel."""
 
 import os
 import subprocess
@@ -24,6 +24,7 @@ def test_a_part_passes_on_the_simulated_gpu(simulated, part):
 
 
 def test_checks_go_on_past_a_failure_and_a_hang_and_the_results_say_what_became_of_each():
+    # Each command is a module of the standard library, with its arguments. `this` prints "Beautiful is better".
     checks = [
         Check("fails", ["json.tool {scratch}/absent.json", "this"]),
         Check("hangs", ["timeit 'import time; time.sleep(60)'"], limit_seconds=0.5),
@@ -35,9 +36,13 @@ def test_checks_go_on_past_a_failure_and_a_hang_and_the_results_say_what_became_
     write_results(Path("new/results.md"), "1 x a card.", outcomes.values())
 
     results = Path("new/results.md").read_text()
-    for check, status in zip(checks, ["failed", "timed out", "failed", "skipped", "passed"], strict=True):
-        assert f"| {check.name} | {status} |" in results
+    assert "| fails | failed |" in results
+    assert "| hangs | timed out |" in results
+    assert "| is silent | failed |" in results
+    assert "| lacks a library | skipped |" in results
+    assert "| passes | passed |" in results
     assert "No such file" in results
+    # A check stops at its first failing command.
     assert "Beautiful" not in outcomes["fails"].output
 
 
@@ -50,22 +55,33 @@ def test_checks_go_on_past_a_failure_and_a_hang_and_the_results_say_what_became_
         ([], {"WHEELS": "nowhere"}, "nowhere holds no wheels"),
     ],
 )
-def test_it_says_why_it_cannot_begin(arguments, variables, message):
+def test_the_script_says_why_it_cannot_begin(arguments, variables, message):
     environment = os.environ | {"PYTHON": sys.executable} | variables
     result = subprocess.run([CI_GPU, *arguments], env=environment, capture_output=True, text=True)
-    assert result.returncode
+    assert result.returncode != 0
     assert message in result.stderr
     assert not list(Path().iterdir())
 
 
 def write_wheel(folder, name, version):
+    """Make `folder`, and write into it the wheel of an empty package."""
     folder.mkdir()
-    record = f"{name}-{version}.dist-info"
+    dist_info = f"{name}-{version}.dist-info"
     with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{name}/__init__.py", "")
-        wheel.writestr(f"{record}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        wheel.writestr(f"{record}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{record}/RECORD", "")
+        wheel.writestr(f"{dist_info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        wheel.writestr(f"{dist_info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{dist_info}/RECORD", "")
+
+
+PRINT_EINOPS_VERSIONS = """
+from importlib import metadata
+
+import numpy
+import xbackend
+
+print([distribution.version for distribution in metadata.distributions(name="einops")])
+"""
 
 
 @pytest.mark.exhaustive
@@ -74,7 +90,5 @@ def test_the_offline_environment_has_this_pythons_packages_but_for_those_that_a_
     build = [sys.executable, "-m", "benchmarks.gpu.environment", Path("wheels").absolute(), Path("env").absolute()]
     subprocess.run(build, cwd=CHECKOUT, check=True)
 
-    program = (
-        "import numpy, xbackend, importlib.metadata as m; print([d.version for d in m.distributions(name='einops')])"
-    )
-    assert subprocess.check_output(["env/bin/python", "-c", program], text=True) == "['99.0']\n"
+    versions = subprocess.check_output(["env/bin/python", "-c", PRINT_EINOPS_VERSIONS], text=True)
+    assert versions == "['99.0']\n"

@@ -1,4 +1,4 @@
-"""What happens to be installed beside xbackend changes neither the training nor a resume."""
+"""Packages that happen to be installed beside xbackend change neither the training nor a resume."""
 
 from pathlib import Path
 
@@ -6,16 +6,19 @@ import pytest
 
 from tests.jobs import column, write_job
 
+#: A folder for the import path, with a fake Apex in it.
 WITH_APEX = Path(__file__).with_name("installed")
 
 
 def install_tripwires(folder, names):
-    """Packages that leave a file behind if they are imported, and then fail as one built for another torch does."""
+    """Write a module for each of `names` into a new `folder`, and return the folder's absolute path.
+
+    Importing such a module leaves a file behind, and then fails as an extension built for another torch does.
+    """
     folder.mkdir()
     for name in names:
-        (folder / f"{name}.py").write_text(
-            f"open('imported-{name}', 'w').close()\nraise ImportError('undefined symbol')"
-        )
+        source = f"open('imported-{name}', 'w').close()\nraise ImportError('undefined symbol')"
+        (folder / f"{name}.py").write_text(source)
     return folder.absolute()
 
 

@@ -1,16 +1,19 @@
+"""A worker can use its device, although a device's driver does not survive a fork."""
+
 from pathlib import Path
 
 import pytest
 
 from tests.jobs import exhaustive
 
+#: A library that uses the device as it is imported, and a program that preloads it for a worker.
 LIBRARY = """
 import torch
 
 torch.zeros(1, device=torch.accelerator.current_accelerator())
 
 
-def add_on_device(placement):
+def add_on_device(rank_info):
     return torch.ones(2, device=torch.accelerator.current_accelerator()).sum().item()
 """
 COMMAND = """

@@ -1,4 +1,4 @@
-"""A third party's package, installed by pip, and packages that are broken in each way that one can be."""
+"""Plug-ins: the example package in acme/, installed by pip, and packages that are broken in every possible way."""
 
 import ast
 import json
@@ -19,83 +19,107 @@ ACME = Path(__file__).with_name("acme")
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
+def acme_site(tmp_path_factory):
+    """Install a copy of the example package with pip, and return the folder that it is installed in."""
     folder = tmp_path_factory.mktemp("acme")
-    options = ["--quiet", "--no-index", "--no-build-isolation", "--no-compile", "--target", folder / "site"]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", *options, shutil.copytree(ACME, folder / "src")], check=True
-    )
-    return folder / "site"
+    source = shutil.copytree(ACME, folder / "src")
+    site = folder / "site"
+
+    options = ["--quiet", "--no-index", "--no-build-isolation", "--no-compile", "--target", site]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
+    return site
+
+
+def forget_plugins():
+    """Make the registry look for plug-ins again, and make Python import the tests' plug-ins again."""
+    for cached in (registry.installed_plugins, registry._claims, registry.note_once):
+        cached.cache_clear()
+
+    for name in list(sys.modules):
+        if name.startswith(("xb_acme", "xb_other")):
+            del sys.modules[name]
 
 
 @pytest.fixture
-def plug(monkeypatch):
-    """Put a folder of packages on the import path, which workers inherit."""
-
-    def forget():
-        for cached in (registry.installed_plugins, registry._claims, registry.note_once):
-            cached.cache_clear()
-        for name in [name for name in sys.modules if name.startswith(("xb_acme", "xb_other"))]:
-            del sys.modules[name]
+def add_site(monkeypatch):
+    """Return a function that puts a folder of installed packages on the import path, which workers inherit."""
 
     def add(folder):
         monkeypatch.syspath_prepend(folder)
-        forget()
+        forget_plugins()
 
     yield add
-    forget()
+    forget_plugins()
 
 
 @pytest.fixture
-def acme(installed, plug, monkeypatch):
-    plug(installed)
+def acme(acme_site, add_site, monkeypatch):
+    """Activate the example package, with two of its devices, and with its job as xb.toml."""
+    add_site(acme_site)
     monkeypatch.setenv("ACME_DEVICES", "2")
     shutil.copy(ACME / "job.toml", "xb.toml")
 
 
 @pytest.fixture
-def other(plug, tmp_path):
-    """Install the package xb-other, of one module and one entry point."""
+def install_other(add_site, tmp_path):
+    """Return a function that installs the package xb-other, and writes a tiny job as xb.toml.
+
+    The package has one module, whose source is `code`, and one entry point, `name` in `group`, for that module's SPEC.
+    """
 
     def install(group, name, code):
-        record = tmp_path / "site/xb_other-1.dist-info"
-        record.mkdir(parents=True)
-        (record / "METADATA").write_text("Metadata-Version: 2.1\nName: xb-other\nVersion: 1\n")
-        (record / "entry_points.txt").write_text(f"[xbackend.{group}]\n{name} = xb_other:SPEC\n")
-        (record.parent / "xb_other.py").write_text(code)
-        plug(record.parent)
+        site = tmp_path / "site"
+        dist_info = site / "xb_other-1.dist-info"
+        dist_info.mkdir(parents=True)
+        (dist_info / "METADATA").write_text("Metadata-Version: 2.1\nName: xb-other\nVersion: 1\n")
+        (dist_info / "entry_points.txt").write_text(f"[xbackend.{group}]\n{name} = xb_other:SPEC\n")
+        (site / "xb_other.py").write_text(code)
+
+        add_site(site)
         write_job("xb.toml")
 
     return install
 
 
-def like(module, **members):
-    """Code for a built-in spec with some members changed."""
+def copy_of_spec(module, **members):
+    """Return the source of a module whose SPEC is a built-in one, with `members` set to the given expressions."""
     lines = [f"from xbackend.{module}.spec import SPEC", "import pathlib", "SPEC = type(SPEC)()"]
-    return "\n".join([*lines, *(f"SPEC.{name} = {value}" for name, value in members.items())])
+    for name, expression in members.items():
+        lines.append(f"SPEC.{name} = {expression}")
+    return "\n".join(lines)
 
 
 def test_a_plugin_is_checked_rendered_and_planned(xb, acme):
     checked = xb("check", "--platform", "acme", "--set", "backend.algorithm=tree")
-    assert checked.status == 0 and "an Acme has one algorithm" in checked.out
+    assert checked.status == 0
+    assert "an Acme has one algorithm" in checked.out
     assert "num_key_value_heads" in xb("check", "--devices", 4, "--set", "parallel.tp=4").out
+
     script = xb("render").out
-    assert all(line in script for line in ("ACME_TIMEOUT=1800\n", "export ACME_HOME=", "--platform acme"))
+    assert "ACME_TIMEOUT=1800\n" in script
+    assert "export ACME_HOME=" in script
+    assert "--platform acme" in script
+
     plan = json.loads(xb("plan", "--json", "--set", "parallel.engine=mesh").out)
-    assert plan["hardware"] == "acme-1" and plan["candidates"][0]["fits"]
+    assert plan["hardware"] == "acme-1"
+    assert plan["candidates"][0]["fits"]
 
 
 def test_a_plugin_trains_resumes_in_another_layout_and_exports(xb, acme):
-    assert xb("train", "--platform", "cpu", "--output", "whole").status == 0
+    assert xb("train", "--platform", "cpu", "--output", "unbroken").status == 0
     assert xb("train", "--set", "parallel.tp=2", "--set", "train.steps=2").status == 0
     assert xb("train", "--set", "parallel.engine=deepspeed", "--set", "parallel.zero=3").status == 0
-    assert column("loss") == pytest.approx(column("loss", "whole"), rel=1e-4) and len(column("loss")) == 4
+    assert column("loss") == pytest.approx(column("loss", "unbroken"), rel=1e-4)
+    assert len(column("loss")) == 4
 
-    assert [xb("export", run, f"{run}-model").status for run in ("run", "whole")] == [0, 0]
-    model, report = AutoModelForCausalLM.from_pretrained("run-model", output_loading_info=True)
-    assert type(model).__name__ == "Starcoder2ForCausalLM" and not any(report.values())
+    assert xb("export", "run", "run-model").status == 0
+    assert xb("export", "unbroken", "unbroken-model").status == 0
+    model, loading_problems = AutoModelForCausalLM.from_pretrained("run-model", output_loading_info=True)
+    assert type(model).__name__ == "Starcoder2ForCausalLM"
+    assert not any(loading_problems.values())
+
     tokens = torch.arange(16)[None]
-    expected = AutoModelForCausalLM.from_pretrained("whole-model")(tokens).logits
+    expected = AutoModelForCausalLM.from_pretrained("unbroken-model")(tokens).logits
     torch.testing.assert_close(model(tokens).logits, expected, atol=1e-3, rtol=0)
 
 
@@ -104,15 +128,24 @@ def test_a_plugin_agrees_with_its_stock_model(xb, acme):
     assert result.status == 0, result.out
 
 
-QUESTIONS = [{"question": f"{a}+{b}=", "answer": str(a * 37 + b)} for a in range(2) for b in range(9, 11)]
+#: The answers differ in length, so a mean over rows differs from the mean over tokens.
+QUESTIONS = [
+    {"question": "0+9=", "answer": "9"},
+    {"question": "0+10=", "answer": "10"},
+    {"question": "1+9=", "answer": "46"},
+    {"question": "1+10=", "answer": "47"},
+]
+#: transformers leaves a token with this label out of the loss.
+IGNORED_LABEL = -100
 
 
 @pytest.fixture
 def answers(acme, xb):
-    """A job for the plug-in's task, on a model in a folder. Every update has all four rows."""
+    """Write a job for the plug-in's task, with its model and its rows. Every update has all four rows."""
     config = AutoConfig.for_model(**CONFIGS["llama"] | {"vocab_size": 259, "num_hidden_layers": 2})
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained("base")
+
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in QUESTIONS))
     write_job(
         "xb.toml",
@@ -124,22 +157,28 @@ def answers(acme, xb):
 
 
 def train_answers_in_a_plain_loop(updates):
-    """Stock transformers and torch's AdamW, on one row at a time. Returns the model and its figures per update."""
+    """Train with stock transformers and torch's AdamW, row by row. Returns the model and its metrics per update."""
     model = AutoModelForCausalLM.from_pretrained("base")
-    optimizer = torch.optim.AdamW(model.parameters(), OPTIMIZER["lr"], OPTIMIZER["betas"], OPTIMIZER["eps"], 0.0)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=OPTIMIZER["lr"], betas=OPTIMIZER["betas"], eps=OPTIMIZER["eps"], weight_decay=0.0
+    )
     answer_tokens = sum(len(row["answer"]) for row in QUESTIONS)
+
     losses = []
     gradient_norms = []
     for _ in range(updates):
         loss = 0
         for row in QUESTIONS:
-            tokens = torch.tensor([list((row["question"] + row["answer"]).encode())])
+            text = row["question"] + row["answer"]
+            tokens = torch.tensor([list(text.encode())])
             labels = tokens.clone()
-            labels[:, : len(row["question"])] = -100
+            labels[:, : len(row["question"])] = IGNORED_LABEL
             loss = loss + model(tokens, labels=labels, num_items_in_batch=answer_tokens).loss
         loss.backward()
+
+        gradient_norm = torch.nn.utils.get_total_norm(weight.grad for weight in model.parameters())
         losses.append(loss.item())
-        gradient_norms.append(torch.nn.utils.get_total_norm(weight.grad for weight in model.parameters()).item())
+        gradient_norms.append(gradient_norm.item())
         optimizer.step()
         optimizer.zero_grad()
     return model, {"loss": losses, "grad_norm": gradient_norms}
@@ -176,23 +215,48 @@ def test_a_task_that_is_unknown_or_for_other_models_is_refused(xb):
     assert "trains diffusion models" in xb("render", "--set", "train.objective=denoising").err
 
 
-def test_the_example_imports_only_what_the_docs_allow():
+def documented_names():
+    """Return the names that the table in docs/extending.md offers to plug-ins, each as `module:name`."""
     page = (Path(__file__).parents[2] / "docs/extending.md").read_text()
-    rows = re.findall(r"^\| `(xbackend[\w.]*)` \| (.*?) \|", page, re.M)
-    allowed = {f"{module}:{name}" for module, names in rows for name in re.findall(r"`(\w+)`", names)}
-    nodes = [node for file in ACME.glob("xb_acme/*.py") for node in ast.walk(ast.parse(file.read_text()))]
-    imported = {f"{n.module}:{one.name}" for n in nodes if isinstance(n, ast.ImportFrom) for one in n.names}
-    assert set() < {name for name in imported if name.startswith("xbackend")} <= allowed
-    assert all(registry.load_object(name) is not None for name in allowed)
+    rows = re.findall(r"^\| `(xbackend[\w.]*)` \| (.*?) \|", page, re.MULTILINE)
+
+    names = set()
+    for module, cell in rows:
+        names.update(f"{module}:{name}" for name in re.findall(r"`(\w+)`", cell))
+    return names
 
 
+def names_imported_from_xbackend(file):
+    """Return the names in a file's `from xbackend... import` statements, each as `module:name`."""
+    names = set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("xbackend"):
+            names.update(f"{node.module}:{alias.name}" for alias in node.names)
+    return names
+
+
+def test_the_example_imports_only_what_the_docs_allow():
+    allowed = documented_names()
+    imported = set()
+    for file in ACME.glob("xb_acme/*.py"):
+        imported |= names_imported_from_xbackend(file)
+
+    assert imported
+    assert imported <= allowed
+    for name in allowed:
+        assert registry.load_object(name) is not None
+
+
+#: This stands for the source of a sound spec whose name differs from its entry point's.
+MISNAMED_SPEC = "misnamed"
+#: The source of a broken module, and what the error says about it.
 FAULTS = {
     "import vendor_sdk": "does not load (ModuleNotFoundError: No module named 'vendor_sdk')",
     "def": "does not load (SyntaxError",
     "raise SystemExit('no licence')": "does not load (SystemExit: no licence)",
     "": "does not load (AttributeError",
     "SPEC = 3": "is no instance of",
-    "like": "which is not its entry point's name",
+    MISNAMED_SPEC: "which is not its entry point's name",
 }
 
 
@@ -201,16 +265,20 @@ FAULTS = {
     ("group", "built_in", "option"),
     [("backends", "backends.cuda", "--platform=other"), ("models", "models.gpt2", "--set=model.family=other")],
 )
-def test_a_broken_entry_point_stops_only_the_jobs_that_use_it(xb, other, group, built_in, option, code):
-    other(group, "other", like(built_in) if code == "like" else code)
+def test_a_broken_entry_point_stops_only_the_jobs_that_use_it(xb, install_other, group, built_in, option, code):
+    source = copy_of_spec(built_in) if code == MISNAMED_SPEC else code
+    install_other(group, "other", source)
     assert xb("render").status == 0
+
     refused = xb("render", option)
     assert refused.status == 2
-    assert all(text in refused.err for text in ("other is broken: xb_other:SPEC", FAULTS[code], "uninstall xb-other"))
+    assert "other is broken: xb_other:SPEC" in refused.err
+    assert FAULTS[code] in refused.err
+    assert "uninstall xb-other" in refused.err
 
 
 @pytest.mark.parametrize(
-    ("members", "said"),
+    ("members", "message"),
     [
         ({"is_present": "lambda: 1 / 0"}, "did not look for the platform other: its is_present failed (ZeroDivision"),
         (
@@ -220,28 +288,31 @@ def test_a_broken_entry_point_stops_only_the_jobs_that_use_it(xb, other, group, 
         ({"hardware": "pathlib.Path(__file__)"}, "left out the hardware of other: "),
     ],
 )
-def test_a_job_trains_beside_a_broken_platform_and_is_told_once(xb, other, members, said):
-    other("backends", "other", like("backends.cuda", name="'other'", **members))
+def test_a_job_trains_beside_a_broken_platform_and_is_told_once(xb, install_other, members, message):
+    install_other("backends", "other", copy_of_spec("backends.cuda", name="'other'", **members))
     result = xb("train", "--set", "train.steps=1")
-    assert result.status == 0 and result.err.count(said) == 1
+    assert result.status == 0
+    assert result.err.count(message) == 1
 
 
-def test_a_runtime_that_does_not_load_is_named(xb, other):
-    other("backends", "other", like("backends.cuda", name="'other'", runtime="'xb_other_runtime:load'"))
+def test_a_runtime_that_does_not_load_is_named(xb, install_other):
+    install_other("backends", "other", copy_of_spec("backends.cuda", name="'other'", runtime="'xb_other_runtime:load'"))
     Path("site/xb_other_runtime.py").write_text("raise OSError('libother.so is missing')")
     result = xb("train", "--platform", "other")
     assert result.status == 2
     assert "other cannot run here: xb_other_runtime:load does not load (OSError: libother.so is missing)" in result.err
 
 
-def test_a_model_of_no_family_points_to_the_broken_one(xb, other):
-    other("models", "other", "import vendor_sdk")
+def test_a_model_of_no_family_points_to_the_broken_one(xb, install_other):
+    install_other("models", "other", "import vendor_sdk")
     result = xb("render", "--set", "model.config.model_type=olmo")
-    assert result.status == 2 and "no family trains" in result.err and "other is broken" in result.err
+    assert result.status == 2
+    assert "no family trains" in result.err
+    assert "other is broken" in result.err
 
 
 @pytest.mark.parametrize(
-    ("module", "uses", "avoids"),
+    ("module", "affected_option", "unaffected_option"),
     [
         ("backends.cuda", "--platform=cuda", "--platform=ascend"),
         ("backends.cpu", "--devices=1", "--platform=cuda"),
@@ -249,30 +320,42 @@ def test_a_model_of_no_family_points_to_the_broken_one(xb, other):
         ("models.gpt2", "--set=model={source='gpt2-medium'}", "--devices=1"),
     ],
 )
-def test_a_name_that_two_packages_take_stops_only_the_jobs_that_use_it(xb, other, module, uses, avoids):
-    other(*module.split("."), like(module))
-    assert xb("render", avoids).status == 0
-    refused = xb("render", uses)
-    assert refused.status == 2 and "several packages: xb-other (xb_other:SPEC) and xbackend (" in refused.err
+def test_a_name_that_two_packages_take_stops_only_the_jobs_that_use_it(
+    xb, install_other, module, affected_option, unaffected_option
+):
+    group, name = module.split(".")
+    install_other(group, name, copy_of_spec(module))
+    assert xb("render", unaffected_option).status == 0
+
+    refused = xb("render", affected_option)
+    assert refused.status == 2
+    assert "several packages: xb-other (xb_other:SPEC) and xbackend (" in refused.err
 
 
-def test_a_job_chooses_between_families_that_take_one_model(xb, other):
-    other("models", "other", like("models.llama", name="'other'", presets="{'llama-7b': {'hidden_size': 1}}"))
-    for model in ([], ["--set", "model={source='llama-7b'}"]):
-        refused = xb("render", *model)
-        assert refused.status == 2 and "the families llama and other each take llama" in refused.err
-        assert xb("render", *model, "--set", "model.family=llama").status == 0
+def test_a_job_chooses_between_families_that_take_one_model(xb, install_other):
+    install_other(
+        "models", "other", copy_of_spec("models.llama", name="'other'", presets="{'llama-7b': {'hidden_size': 1}}")
+    )
+    for model_options in ([], ["--set", "model={source='llama-7b'}"]):
+        refused = xb("render", *model_options)
+        assert refused.status == 2
+        assert "the families llama and other each take llama" in refused.err
+        assert xb("render", *model_options, "--set", "model.family=llama").status == 0
     assert xb("render", "--set", "model.family=other").status == 0
 
 
-def test_a_plugin_does_not_displace_the_built_in_platform_that_is_detected(other):
-    other("backends", "another", like("backends.cpu", name="'another'"))
+def test_a_plugin_does_not_displace_the_built_in_platform_that_is_detected(install_other):
+    install_other("backends", "another", copy_of_spec("backends.cpu", name="'another'"))
     assert registry.backend_spec(None).name == "cpu"
 
 
-def test_the_doctor_lists_a_broken_plugin(other):
+def test_the_doctor_lists_a_broken_plugin(install_other):
     from xbackend.doctor.run import diagnose
 
-    other("models", "other", "import vendor_sdk")
-    found = next(one for one in diagnose(registry.backend_spec("cpu"), False, 1) if one.subject == "plug-ins")
-    assert found.status == "warning" and "vendor_sdk" in found.text
+    install_other("models", "other", "import vendor_sdk")
+    # The checks are lazy, so those after the plug-ins never run.
+    checks = diagnose(registry.backend_spec("cpu"), emulate=False, devices=1)
+
+    plugin_check = next(check for check in checks if check.subject == "plug-ins")
+    assert plugin_check.status == "warning"
+    assert "vendor_sdk" in plugin_check.text

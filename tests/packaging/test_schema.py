@@ -1,7 +1,8 @@
-"""`xb schema`, under the real jsonschema library, takes what the loader takes and nothing else."""
+"""Under the real jsonschema library, the schema of `xb schema` accepts exactly the jobs that the loader accepts."""
 
 import json
 import tomllib
+from typing import NamedTuple
 
 import jsonschema
 import pytest
@@ -16,7 +17,7 @@ from xbackend.job.schema import Job
 
 SCHEMA = job_schema()
 VALIDATOR = jsonschema.validators.validator_for(SCHEMA)(SCHEMA)
-#: No float is whole, since JSON Schema cannot tell 2.0 from 2.
+#: The values that are tried for every key. No float is an integer, since JSON Schema cannot tell 2.0 from 2.
 VALUES = [
     *(True, -2, -1, 0, 1, 3, 4, 8, 100, 70000, -0.5, 0.5, 1.5),
     *("", "auto", "word", "1", "a, b", "a,", " ", "a\0", "host:80", "::1", "64x48", "0x48", "bf16", "linear", "full"),
@@ -27,13 +28,30 @@ VALUES = [
 ]
 
 
-def verdicts(text):
-    """The schema's, and the loader's."""
+class Acceptance(NamedTuple):
+    """Whether the schema accepts a job, and whether the loader does."""
+
+    schema: bool
+    loader: bool
+
+
+BOTH_ACCEPT = Acceptance(schema=True, loader=True)
+BOTH_REFUSE = Acceptance(schema=False, loader=False)
+
+
+def acceptance_of(job_text):
+    schema_accepts = VALIDATOR.is_valid(tomllib.loads(job_text))
     try:
-        loads = parse_job(text, "job") is not None
+        parse_job(job_text, "job")
     except InputError:
-        loads = False
-    return VALIDATOR.is_valid(tomllib.loads(text)), loads
+        return Acceptance(schema=schema_accepts, loader=False)
+    return Acceptance(schema=schema_accepts, loader=True)
+
+
+def as_inline_toml(value):
+    """Return `value` as TOML on one line. Only inside a mixed array does tomlkit write every table inline."""
+    mixed_array = tomlkit.item([0, value])
+    return mixed_array[1].as_string()
 
 
 def test_the_command_prints_a_valid_schema(xb):
@@ -45,23 +63,37 @@ def test_the_command_prints_a_valid_schema(xb):
 @pytest.mark.parametrize("name", example_names())
 def test_an_example_is_valid_and_so_is_its_resolved_job(name):
     text = example_text(name)
-    assert verdicts(text) == verdicts(dump_job(parse_job(text, name), complete=True)) == (True, True)
+    resolved_text = dump_job(parse_job(text, name), complete=True)
+
+    assert acceptance_of(text) == BOTH_ACCEPT
+    assert acceptance_of(resolved_text) == BOTH_ACCEPT
 
 
 @pytest.mark.skipif(not FOLDER.is_dir(), reason="REAL_JOBS names no folder")
 @pytest.mark.parametrize("name", TRAPS)
 def test_an_imported_job_is_valid(xb, name):
-    for number in range(len(json.loads(xb("import", FOLDER / name, "--json").out)["jobs"])):
-        assert verdicts(xb("import", FOLDER / name, "--job", number + 1).out) == (True, True)
+    listing = json.loads(xb("import", FOLDER / name, "--json").out)
+
+    for number in range(1, len(listing["jobs"]) + 1):
+        imported = xb("import", FOLDER / name, "--job", number)
+        assert acceptance_of(imported.out) == BOTH_ACCEPT
 
 
-def test_both_judge_alike_every_value_of_every_key():
-    """Where this fails, a validator is missing from `_BEYOND_TYPES`."""
+def test_the_schema_and_the_loader_agree_on_every_value_of_every_key():
+    """If this fails, the schema lacks a rule that one of the job's validators has: add it in job/json_schema.py."""
     keys = [key for key in known_keys(Job) if key.count(".") < 2]
-    written = [tomlkit.item([0, value])[1].as_string() for value in VALUES]
-    judged = {line: verdicts(line) for line in (f"{key} = {value}" for key in keys for value in written)}
-    assert [line for line, (valid, loads) in judged.items() if valid != loads] == []
-    assert sum(valid for valid, _ in judged.values()) > 4 * len(keys)
+    values = [as_inline_toml(value) for value in VALUES]
+
+    acceptances = {}
+    for key in keys:
+        for value in values:
+            line = f"{key} = {value}"
+            acceptances[line] = acceptance_of(line)
+
+    disagreements = [line for line, accepted in acceptances.items() if accepted.schema != accepted.loader]
+    assert disagreements == []
+    # The two would also agree if they refused everything.
+    assert sum(accepted.schema for accepted in acceptances.values()) > 4 * len(keys)
 
 
 @pytest.mark.parametrize(
@@ -80,15 +112,19 @@ def test_both_judge_alike_every_value_of_every_key():
         'env.A = "\\u0000"',
     ],
 )
-def test_both_refuse(text):
-    assert verdicts(text) == (False, False)
+def test_the_schema_and_the_loader_both_refuse_a_bad_job(text):
+    assert acceptance_of(text) == BOTH_REFUSE
 
 
-def test_keys_are_described_in_plain_text_from_the_docs():
+def test_keys_are_described_in_plain_text():
     tables = SCHEMA["properties"]
-    keys = [key for table in tables.values() for key in table.get("properties", {}).values()]
-    described = [key["description"] for key in keys if "description" in key]
-    assert len(described) > 0.9 * len(keys)
-    assert not any(mark in text for text in described for mark in ("`", "](", "|"))
+    keys = []
+    for table in tables.values():
+        keys += table.get("properties", {}).values()
+    descriptions = [key["description"] for key in keys if "description" in key]
+
+    assert len(descriptions) > 0.9 * len(keys)
+    for markdown in ("`", "](", "|"):
+        assert [text for text in descriptions if markdown in text] == []
     assert "Default: 512. " in tables["data"]["properties"]["seq_len"]["description"]
     assert "HCCL_SOCKET_IFNAME" in tables["backend"]["properties"]["interface"]["description"]

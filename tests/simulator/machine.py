@@ -8,40 +8,49 @@ from pathlib import Path
 
 from tests.simulator.build import build
 
+#: torch's device type for each platform.
 DEVICE_TYPES = {"cuda": "cuda", "ascend": "npu"}
 _HERE = Path(__file__).parent
-#: All else is left behind. Libraries that the tests have imported set variables which would hide faults.
+#: A command inherits only these variables. Libraries that the tests have imported set others, which would hide faults.
 _INHERITED = ("HOME", "LANG", "LD_LIBRARY_PATH", "TMPDIR", "XDG_CACHE_HOME")
 _TIMEOUT_SECONDS = 280
 
 
 def device_variables(platform, devices=2):
-    """The variables that give every Python process the platform's simulated devices."""
+    """Return the environment variables that give every Python process the platform's simulated devices."""
     folder = build()
-    path = [_HERE / "site"]
+    import_path = [_HERE / "site"]
     variables = {
         "SIMULATED_LIBRARY": str(folder / "simulator.so"),
         "SIMULATED_DEVICE": DEVICE_TYPES[platform],
         "SIMULATED_DEVICE_COUNT": str(devices),
     }
     if platform == "ascend":
-        path += [_HERE / "npu_site", folder]
+        import_path += [_HERE / "npu_site", folder]
         variables["ASCEND_HOME_PATH"] = str(folder / "cann")
-    return variables | {"PYTHONPATH": os.pathsep.join(map(str, path))}
+
+    variables["PYTHONPATH"] = os.pathsep.join(str(entry) for entry in import_path)
+    return variables
 
 
 @dataclass(frozen=True)
 class SimulatedMachine:
+    """A machine with two simulated devices of one platform: cuda or ascend."""
+
     platform: str
 
     def run(self, *command, path=(), timeout=_TIMEOUT_SECONDS, **variables):
-        """Runs a command of this environment, with no hub in reach. `path` has more folders for PYTHONPATH."""
+        """Run a command of this Python environment, with no hub in reach, and return the completed process.
+
+        `path` has more folders for PYTHONPATH, and `variables` are more environment variables.
+        """
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         environment |= device_variables(self.platform)
         environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
         environment["PYTHONPATH"] = os.pathsep.join([environment["PYTHONPATH"], *map(str, path)])
         environment["HF_HUB_OFFLINE"] = "1"
         environment["OMP_NUM_THREADS"] = "1"  # Two tests run at once.
+
         return subprocess.run(
             [str(word) for word in command],
             env=environment | variables,
@@ -51,12 +60,12 @@ class SimulatedMachine:
         )
 
     def xb(self, *arguments, **options):
-        """Runs `xb` for this platform, and requires that it succeeds."""
+        """Run `xb` for this platform, assert that it succeeds, and return the completed process."""
         result = self.run("xb", *arguments, "--platform", self.platform, **options)
         assert result.returncode == 0, result.stdout + result.stderr
         return result
 
     def pytest(self, *files):
-        """Runs tests that need the device in their own process, and requires that they pass."""
+        """Run test files that need the device in their own process, and assert that they pass."""
         result = self.run("python", "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *files)
         assert result.returncode == 0, result.stdout + result.stderr

@@ -8,6 +8,7 @@ import pytest
 
 from tests.simulator.build import Unavailable, build
 
+CHECKOUT = Path(__file__).parents[2]
 RULES = Path(__file__).with_name("rules")
 
 
@@ -18,12 +19,15 @@ def test_every_rule_holds(simulated, platform):
 
 
 def test_the_command_gives_another_its_devices(simulated):
-    count = ["python", "-c", "import torch; print(torch.cuda.device_count())"]
-    command = [sys.executable, "-m", "tests.simulator", "--devices", "3", "cuda", *count]
-    assert subprocess.check_output(command, cwd=RULES.parents[2], text=True) == "3\n"
+    count_devices = ["python", "-c", "import torch; print(torch.cuda.device_count())"]
+    command = [sys.executable, "-m", "tests.simulator", "--devices", "3", "cuda", *count_devices]
+
+    output = subprocess.check_output(command, cwd=CHECKOUT, text=True)
+
+    assert output == "3\n"
 
 
-def test_without_a_compiler_it_says_what_is_missing(monkeypatch):
+def test_without_a_compiler_the_build_says_what_is_missing(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(Unavailable, match=r"needs g\+\+"):
         build()

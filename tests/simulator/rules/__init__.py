@@ -4,10 +4,12 @@ import os
 
 import torch
 
+#: The device type: "cuda" or "npu".
 DEVICE = os.environ["SIMULATED_DEVICE"]
 #: `torch.cuda` or `torch.npu`.
-api = getattr(torch, DEVICE)
+device_module = getattr(torch, DEVICE)
 
 
-def ones(*shape, **options):
+def device_ones(*shape, **options):
+    """Return a tensor of ones on the current simulated device."""
     return torch.ones(shape, device=DEVICE, **options)

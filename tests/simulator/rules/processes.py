@@ -1,4 +1,4 @@
-"""Forks and collectives."""
+"""The simulator's rules for forks and for collectives."""
 
 import subprocess
 import sys
@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.simulator.rules import DEVICE, api, ones
+from tests.simulator.rules import DEVICE, device_module, device_ones
 
-LIBRARY = {"cuda": "nccl", "npu": "hccl"}[DEVICE]
+COLLECTIVE_LIBRARY = {"cuda": "nccl", "npu": "hccl"}[DEVICE]
+#: A program that forks before it has touched the device, after it has asked for it, and after it has used it.
 FORKS = f"""
 import os, torch
 
@@ -41,7 +42,8 @@ def test_a_fork_loses_the_device_once_its_parent_has_asked_for_it_or_used_it():
 
 @pytest.fixture
 def group():
-    dist.init_process_group(LIBRARY, store=dist.HashStore(), rank=0, world_size=1)
+    """Start a default process group that has only this process in it."""
+    dist.init_process_group(COLLECTIVE_LIBRARY, store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
 
@@ -59,7 +61,7 @@ def test_a_gloo_group_beside_it_takes_host_tensors(group):
 
 def test_a_collective_refuses_a_tensor_that_is_not_contiguous(group):
     with pytest.raises(RuntimeError, match="contiguous"):
-        dist.all_reduce(ones(2, 3).t())
+        dist.all_reduce(device_ones(2, 3).t())
 
 
 def test_a_collective_refuses_a_tensor_on_another_ranks_device(group):
@@ -68,24 +70,30 @@ def test_a_collective_refuses_a_tensor_on_another_ranks_device(group):
 
 
 def test_a_collective_refuses_freed_storage(group):
-    tensor = ones(2)
+    tensor = device_ones(2)
     tensor.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="illegal memory access"):
         dist.all_reduce(tensor)
 
 
-def exchange(rank, rendezvous):
-    api.set_device(rank)
-    dist.init_process_group(LIBRARY, init_method=rendezvous, rank=rank, world_size=2)
-    own = ones(2) * (rank + 1)
+def swap_and_reduce(rank, rendezvous):
+    """As one of two ranks, swap a tensor with the other rank, and then sum the two tensors."""
+    device_module.set_device(rank)
+    dist.init_process_group(COLLECTIVE_LIBRARY, init_method=rendezvous, rank=rank, world_size=2)
+
+    peer = 1 - rank
+    own = device_ones(2) * (rank + 1)
     received = torch.empty_like(own)
-    [work] = dist.batch_isend_irecv([dist.P2POp(dist.isend, own, 1 - rank), dist.P2POp(dist.irecv, received, 1 - rank)])
+    transfers = [dist.P2POp(dist.isend, own, peer), dist.P2POp(dist.irecv, received, peer)]
+    [work] = dist.batch_isend_irecv(transfers)
     work.wait()
-    assert received.tolist() == [2 - rank] * 2
+    assert received.tolist() == [peer + 1, peer + 1]
+
     dist.all_reduce(own)
     assert own.tolist() == [3, 3]
     dist.destroy_process_group()
 
 
 def test_two_ranks_reduce_and_a_batch_of_transfers_is_one_work(tmp_path):
-    torch.multiprocessing.spawn(exchange, args=((tmp_path / "store").as_uri(),), nprocs=2)
+    rendezvous = (tmp_path / "store").as_uri()
+    torch.multiprocessing.spawn(swap_and_reduce, args=(rendezvous,), nprocs=2)

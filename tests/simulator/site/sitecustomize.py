@@ -1,7 +1,7 @@
 """With this folder on PYTHONPATH, torch has the simulated device that SIMULATED_DEVICE names: cuda or npu.
 
-Python runs this file as it starts. It imports nothing but waits for `import torch`, so that a process which never
-loads torch stays as it would be on a real machine.
+Python runs this file as it starts. The simulator itself loads only with `import torch`, so a process that never loads
+torch stays as it would be on a real machine.
 """
 
 import importlib.abc
@@ -11,6 +11,8 @@ import sys
 
 
 class TorchLoader(importlib.machinery.SourceFileLoader):
+    """Loads torch with the simulator's compiled half before it, and with the device's Python half after it."""
+
     def exec_module(self, module):
         from simulated_device import native
 
@@ -18,6 +20,7 @@ class TorchLoader(importlib.machinery.SourceFileLoader):
             native.library.become_npu()
             super().exec_module(module)  # torch loads torch_npu by its entry point, as it loads the real one.
             return
+
         native.library.become_cuda()
         super().exec_module(module)
         from simulated_device import cuda
@@ -26,6 +29,8 @@ class TorchLoader(importlib.machinery.SourceFileLoader):
 
 
 class TorchFinder(importlib.abc.MetaPathFinder):
+    """Finds torch where Python would find it, and has `TorchLoader` load it."""
+
     def find_spec(self, name, path=None, target=None):
         if name != "torch":
             return None

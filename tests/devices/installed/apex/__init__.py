@@ -1,1 +1,1 @@
-"""As much of Apex as makes megatron-core take its optimizer."""
+"""A fake Apex, with just enough in it for megatron-core to choose Apex's optimizer over torch's."""

@@ -1,3 +1,5 @@
+"""The two optimizers that megatron-core imports from Apex."""
+
 import torch
 
 FusedSGD = torch.optim.SGD
@@ -17,12 +19,17 @@ class FusedAdam(torch.optim.Optimizer):
                 self._update(parameter, group)
 
     def _update(self, parameter, group):
+        """Apply one step of AdamW to `parameter`, with the step count of its group."""
+        beta1, beta2 = group["betas"]
         state = self.state[parameter]
-        first, second = group["betas"]
-        mean = state.setdefault("exp_avg", torch.zeros_like(parameter))
-        square = state.setdefault("exp_avg_sq", torch.zeros_like(parameter))
-        mean.lerp_(parameter.grad, 1 - first)
-        square.lerp_(parameter.grad.square(), 1 - second)
-        deviation = (square / (1 - second ** group["step"])).sqrt() + group["eps"]
+        exp_avg = state.setdefault("exp_avg", torch.zeros_like(parameter))
+        exp_avg_sq = state.setdefault("exp_avg_sq", torch.zeros_like(parameter))
+        exp_avg.lerp_(parameter.grad, 1 - beta1)
+        exp_avg_sq.lerp_(parameter.grad.square(), 1 - beta2)
+
+        bias_correction1 = 1 - beta1 ** group["step"]
+        bias_correction2 = 1 - beta2 ** group["step"]
+        denominator = (exp_avg_sq / bias_correction2).sqrt() + group["eps"]
+
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        parameter.addcdiv_(mean / (1 - first ** group["step"]), deviation, value=-group["lr"])
+        parameter.addcdiv_(exp_avg / bias_correction1, denominator, value=-group["lr"])

@@ -17,10 +17,12 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def _autoload():
-    """torch's entry point. Importing this package has done the work."""
+    """Do nothing. torch calls this entry point, and importing the package has already done the work."""
 
 
 def _only_on_device(operator):
+    """Wrap an emulated operator so that it refuses host tensors, as torch_npu's own does."""
+
     @functools.wraps(operator)
     def checked(*arguments, **options):
         tensors = [value for value in (*arguments, *options.values()) if isinstance(value, torch.Tensor)]
@@ -39,6 +41,7 @@ npu_swiglu = _only_on_device(operators.npu_swiglu)
 
 
 def _hold_to_the_chips_limits():
+    """Tell the simulator's compiled half which types and operators an Ascend NPU lacks."""
     for dtype, reason in rules.REFUSED_DTYPES.items():
         name = str(dtype).removeprefix("torch.")
         native.library.refuse_dtype(name.encode(), f"{dtype}, {reason}".encode())
@@ -47,7 +50,10 @@ def _hold_to_the_chips_limits():
 
 
 def _attention(query, *arguments, **options):
-    """Frozen encoders may leave the fused path, since they keep nothing for a backward pass."""
+    """Compute `scaled_dot_product_attention`, but refuse to train through a call that an NPU could not fuse.
+
+    Frozen encoders may leave the fused path, since they keep nothing for a backward pass.
+    """
     if query.requires_grad:
         rules.require_fused_attention(query, *arguments, **options)
     return torch.ops.aten.scaled_dot_product_attention.default._op_dk(_COMPOSITE, query, *arguments, **options)
@@ -59,10 +65,15 @@ def _make_hccl_backend(store, rank, size, timeout):
 
 torch._register_device_module("npu", npu)
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
 dist.Backend.register_backend("hccl", _make_hccl_backend, devices=["npu"])
 collectives.install("npu", "PrivateUse1")
+# torch drops a library's kernels once nothing refers to it, so `_hccl_limits` and `_aten` have names.
 _hccl_limits = hold_to_hccl()
 _hold_to_the_chips_limits()
+
 _aten = torch.library.Library("aten", "IMPL")
 _aten.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
-torch._tensor_str.tensor_totype = lambda tensor: tensor.cpu().double()  # Printing would use float64 on the device.
+
+# Printing a tensor would otherwise use float64 on the device.
+torch._tensor_str.tensor_totype = lambda tensor: tensor.cpu().double()

@@ -1,21 +1,23 @@
-"""`torch.npu`: the part of the real module that xbackend, torch and the libraries call."""
+"""`torch.npu`: the part of the real module that xbackend, torch and the libraries call.
+
+Each public function has the name and the meaning of its counterpart in `torch.cuda`, where there is one.
+"""
 
 import contextlib
 import os
 from types import SimpleNamespace
 
 import torch
-from simulated_device import driver as common
-from simulated_device import native
+from simulated_device import driver, native
 from xbackend.backends.ascend.emulator.facilities import Config, Hf32Switch
 from xbackend.backends.ascend.variables import variable_problems
 
-_driver = common.Driver("npu", "ASCEND_RT_VISIBLE_DEVICES")
+_npu_driver = driver.Driver("npu", "ASCEND_RT_VISIBLE_DEVICES")
 _calls_for_later = []
 
 default_generators = ()
-Stream = _driver.stream_class()
-Event = _driver.event_class()
+Stream = _npu_driver.stream_class()
+Event = _npu_driver.event_class()
 
 matmul = Hf32Switch(False)
 conv = Hf32Switch(True)
@@ -23,20 +25,24 @@ config = Config()
 
 
 def _lazy_init():
+    """Open the driver on first use, and make the calls that waited for it. A bad fork or variable raises an error."""
     global default_generators
     if _is_in_bad_fork():
         raise RuntimeError("Cannot re-initialize NPU in forked subprocess. Use the 'spawn' start method")
     if default_generators:
         return
+
     problems = list(variable_problems(os.environ))
     if problems:
         raise RuntimeError("; ".join(problems))
-    default_generators = _driver.make_default_generators()
+
+    default_generators = _npu_driver.make_default_generators()
     for call in _calls_for_later:
         call()
 
 
 def _lazy_call(call):
+    """Make the call now if the driver is open, and otherwise when it opens."""
     if is_initialized():
         call()
     else:
@@ -44,10 +50,11 @@ def _lazy_call(call):
 
 
 def _is_in_bad_fork():
-    return _driver.is_in_bad_fork()
+    return _npu_driver.is_in_bad_fork()
 
 
 def _index(device):
+    """Return the index of a device that is given as text, a `torch.device` or an index. None is the current one."""
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):
@@ -68,7 +75,7 @@ def is_available():
 
 
 def device_count():
-    return _driver.open()
+    return _npu_driver.open()
 
 
 def current_device():
@@ -78,21 +85,21 @@ def current_device():
 
 def set_device(device):
     _lazy_init()
-    _driver.set_device(_index(device))
+    _npu_driver.set_device(_index(device))
 
 
 @contextlib.contextmanager
 def device(device):
-    previous = _driver.exchange_device(_index(device))
+    previous = _npu_driver.exchange_device(_index(device))
     try:
         yield
     finally:
-        _driver.exchange_device(previous)
+        _npu_driver.exchange_device(previous)
 
 
 def get_device_properties(device=None):
     _lazy_init()
-    return SimpleNamespace(name="Simulated NPU", total_memory=common.MEMORY_BYTES)
+    return SimpleNamespace(name="Simulated NPU", total_memory=driver.MEMORY_BYTES)
 
 
 def get_device_name(device=None):
@@ -115,7 +122,7 @@ def set_compile_mode(jit_compile=False):
 
 def synchronize(device=None):
     _lazy_init()
-    common.synchronize()
+    driver.synchronize()
 
 
 def current_stream(device=None):
@@ -159,7 +166,11 @@ def manual_seed(seed):
 
 
 def manual_seed_all(seed):
-    _lazy_call(lambda: [generator.manual_seed(seed) for generator in default_generators])
+    def seed_every_device():
+        for generator in default_generators:
+            generator.manual_seed(seed)
+
+    _lazy_call(seed_every_device)
 
 
 def ByteTensor(values):
@@ -171,11 +182,11 @@ def FloatTensor(values):
 
 
 def empty_cache():
-    """Nothing is cached."""
+    """Do nothing, since the simulator caches no memory."""
 
 
 def mem_get_info(device=None):
-    return common.free_and_total_memory()
+    return driver.free_and_total_memory()
 
 
 def memory_stats(device=None):
@@ -199,4 +210,4 @@ def max_memory_reserved(device=None):
 
 
 def reset_peak_memory_stats(device=None):
-    common.reset_peak_memory()
+    driver.reset_peak_memory()

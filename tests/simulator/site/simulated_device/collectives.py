@@ -1,4 +1,4 @@
-"""NCCL's and HCCL's part: process groups that take only device tensors, which gloo carries.
+"""Simulated NCCL and HCCL: process groups that take only device tensors, which gloo carries.
 
 Such a group has a gloo backend under the device's type and none under "cpu", so torch itself refuses host tensors.
 Each collective on device tensors becomes the same collective on their host aliases.
@@ -19,38 +19,45 @@ _library = torch.library.Library("c10d", "IMPL")
 
 
 def install(device_type, dispatch_key):
+    """Register, under the device's dispatch key, a kernel for each of torch's collectives."""
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch has kernels for these already, and warns of replacing them.
         for name in names:
             operator = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
             if "ProcessGroup" in str(operator._schema):
-                _library.impl(operator, functools.partial(_on_host, device_type, operator), dispatch_key)
-    dist.batch_isend_irecv = _as_one_batch
+                kernel = functools.partial(_run_on_host, device_type, operator)
+                _library.impl(operator, kernel, dispatch_key)
+
+    dist.batch_isend_irecv = _batch_isend_irecv
 
 
-def _on_host(device_type, operator, *arguments):
+def _run_on_host(device_type, operator, *arguments):
+    """Run a collective over gloo, on host tensors that share their memory with the given device tensors."""
     device = torch.device(device_type, native.library.get_device())
-    originals = {}
+    device_tensors_by_alias = {}
 
     def to_host(value):
         if isinstance(value, torch.Tensor):
             _check_tensor(operator, value, device)
             alias = torch.ops.simulator.host_alias(value)
-            originals[id(alias)] = value
+            device_tensors_by_alias[id(alias)] = value
             return alias
         if isinstance(value, torch.ScriptObject) and value._type().name() == "ProcessGroup":
-            return _host_group(dist.ProcessGroup.unbox(value), device).boxed()
+            group = dist.ProcessGroup.unbox(value)
+            return _host_group(group, device).boxed()
         return value
 
     host_arguments = tree_map(to_host, arguments)
-    results = operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *host_arguments)
-    return tree_map_only(torch.Tensor, lambda alias: originals[id(alias)], results)
+    cpu_keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    results = operator.redispatch(cpu_keys, *host_arguments)
+    return tree_map_only(torch.Tensor, lambda alias: device_tensors_by_alias[id(alias)], results)
 
 
 def _check_tensor(operator, tensor, device):
+    """Raise a RuntimeError for a tensor that a real collective library would refuse or crash on."""
     if operator is torch.ops.c10d.barrier.default:
-        return  # Its tensor only tells the device's type.
+        return  # A barrier's tensor only tells the device's type.
     if tensor.device != device:
         raise RuntimeError(f"{operator}: this thread's device is {device}, but a tensor is on {tensor.device}")
     if not tensor.is_contiguous():
@@ -60,13 +67,15 @@ def _check_tensor(operator, tensor, device):
 
 
 def _host_group(group, device):
-    """The same ranks and the same connections as `group`, for host tensors."""
+    """Return a group for host tensors that has the same ranks and the same connections as `group`."""
     twin = dist.ProcessGroup(group.rank(), group.size())
     twin._register_backend(_HOST, dist.ProcessGroup.BackendType.GLOO, group._get_backend(device))
     return twin
 
 
 class _Batch:
+    """Several pending transfers, which are waited for as one."""
+
     def __init__(self, works):
         self._works = works
 
@@ -74,7 +83,9 @@ class _Batch:
         return all(work.wait() for work in self._works)
 
 
-def _as_one_batch(transfers):
-    """NCCL and HCCL return one work for a batch of transfers, where gloo returns one for each."""
+def _batch_isend_irecv(transfers):
+    """Start the transfers. Device tensors get one work for the batch, as from NCCL and HCCL, where gloo gives many."""
     works = distributed_c10d.batch_isend_irecv(transfers)
-    return works if transfers[0].tensor.is_cpu else [_Batch(works)]
+    if transfers[0].tensor.is_cpu:
+        return works
+    return [_Batch(works)]

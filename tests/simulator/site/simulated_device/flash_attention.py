@@ -10,23 +10,32 @@ import torch
 from torch.nn.attention import SDPBackend
 
 _library = torch.library.Library("aten", "IMPL")
+#: A window of this size has no limit.
+_UNLIMITED_WINDOW = (None, -1)
 
 
 def install():
+    """Register this module's functions as the simulated GPU's attention kernels."""
     _library.impl("_flash_attention_forward", _forward, "CUDA")
     _library.impl("_flash_attention_backward", _backward, "CUDA")
     _library.impl("scaled_dot_product_attention", _attention, "AutogradCUDA")
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    """Compute `scaled_dot_product_attention` with the CPU's fused kernel, or else with torch's plain formula."""
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-    is_fused = torch._fused_sdp_choice(*arguments, **options) == SDPBackend.FLASH_ATTENTION.value
-    if not is_fused or (attn_mask is not None and attn_mask.requires_grad):
+    can_fuse = torch._fused_sdp_choice(*arguments, **options) == SDPBackend.FLASH_ATTENTION.value
+    mask_is_trained = attn_mask is not None and attn_mask.requires_grad
+    if not can_fuse or mask_is_trained:
         return torch.ops.aten.scaled_dot_product_attention.default.decompose(*arguments, **options)
+
+    # The fused kernel takes only a mask that is added to the scores.
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+
     fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return fused(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=options.get("scale"))[0]
+    output, _logsumexp = fused(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=options.get("scale"))
+    return output
 
 
 def _require(holds, rule):
@@ -34,51 +43,78 @@ def _require(holds, rule):
         raise RuntimeError(f"FlashAttention {rule}")
 
 
-def _per_query_head(tensor, query):
-    return tensor.float().repeat_interleave(query.shape[2] // tensor.shape[2], dim=2)
+def _repeat_per_query_head(tensor, query):
+    """Return keys or values in fp32, with each head repeated for the query heads that share it."""
+    group_size = query.shape[2] // tensor.shape[2]
+    return tensor.float().repeat_interleave(group_size, dim=2)
 
 
-def _probabilities(query, key, is_causal, scale, window_size_left=None, window_size_right=None):
-    """(batch, heads, queries, keys). The last query is level with the last key, and a window includes its ends."""
-    queries, keys = query.shape[1], key.shape[1]
-    query_positions = torch.arange(keys - queries, keys, device=query.device)
-    ahead = torch.arange(keys, device=query.device) - query_positions[:, None]
-    left = keys if window_size_left in (None, -1) else window_size_left
-    right = keys if window_size_right in (None, -1) else window_size_right
-    is_hidden = (ahead < -left) | (ahead > (0 if is_causal else right))
-    scores = torch.einsum("bqhd,bkhd->bhqk", query.float(), _per_query_head(key, query)) * scale
+def _sum_per_key_head(gradient, key):
+    """Sum a gradient over the query heads that share a key head, and return it in the type of `key`."""
+    key_heads = key.shape[2]
+    by_key_head = gradient.unflatten(2, (key_heads, -1))
+    return by_key_head.sum(3).to(key.dtype)
+
+
+def _probabilities(query, key, *, is_causal, scale, window_size_left=None, window_size_right=None):
+    """Return the attention probabilities in fp32, with the shape (batch, heads, queries, keys).
+
+    The last query is level with the last key, and a window includes its ends.
+    """
+    query_count = query.shape[1]
+    key_count = key.shape[1]
+    query_positions = torch.arange(key_count - query_count, key_count, device=query.device)
+    key_positions = torch.arange(key_count, device=query.device)
+    key_offsets = key_positions - query_positions[:, None]
+
+    reach_left = key_count if window_size_left in _UNLIMITED_WINDOW else window_size_left
+    reach_right = key_count if window_size_right in _UNLIMITED_WINDOW else window_size_right
+    if is_causal:
+        reach_right = 0
+    is_hidden = (key_offsets < -reach_left) | (key_offsets > reach_right)
+
+    scores = torch.einsum("bqhd,bkhd->bhqk", query.float(), _repeat_per_query_head(key, query)) * scale
     return scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
 
 
-def _scale(query, scale):
-    return query.shape[-1] ** -0.5 if scale is None else scale
+def _scale_or_default(query, scale):
+    if scale is None:
+        return query.shape[-1] ** -0.5
+    return scale
 
 
 def _forward(query, key, value, starts_q, starts_k, max_q, max_k, dropout, is_causal, debug, *, scale=None, **window):
+    """Compute `_flash_attention_forward`, after refusing the inputs that the real kernel refuses."""
+    head_size = query.shape[-1]
     _require(torch.cuda.get_device_capability() >= (8, 0), "only supports Ampere GPUs or newer")
     _require(query.dtype in (torch.float16, torch.bfloat16), "only supports fp16 and bf16")
     _require(query.dtype == key.dtype == value.dtype, "needs one type for query, key and value")
-    _require(query.shape[-1] % 8 == 0 and query.shape[-1] <= 256, "needs a head size of up to 256 that 8 divides")
+    _require(head_size % 8 == 0 and head_size <= 256, "needs a head size of up to 256 that 8 divides")
     _require(key.shape == value.shape and query.shape[2] % key.shape[2] == 0, "needs matching heads")
-    _require(all(x.stride(-1) == 1 for x in (query, key, value)), "needs a contiguous last dimension")
+    _require(all(tensor.stride(-1) == 1 for tensor in (query, key, value)), "needs a contiguous last dimension")
     _require(starts_q is None and not dropout, "is simulated without joined sequences and without dropout")
-    probabilities = _probabilities(query, key, is_causal, _scale(query, scale), **window)
-    output = torch.einsum("bhqk,bkhd->bqhd", probabilities, _per_query_head(value, query))
-    statistics = [query.new_empty(0) for _ in range(4)]
-    return output.to(query.dtype), *statistics
+
+    scale = _scale_or_default(query, scale)
+    probabilities = _probabilities(query, key, is_causal=is_causal, scale=scale, **window)
+    output = torch.einsum("bhqk,bkhd->bqhd", probabilities, _repeat_per_query_head(value, query))
+
+    # The real kernel returns four more tensors, which the simulated backward pass does not need.
+    unused_results = [query.new_empty(0) for _ in range(4)]
+    return output.to(query.dtype), *unused_results
 
 
-def _backward(gradient, query, key, value, output, logsumexp, *settings, scale=None, **window):
+def _backward(grad_output, query, key, value, output, logsumexp, *settings, scale=None, **window):
+    """Compute `_flash_attention_backward`: the gradients of the query, the key and the value."""
     _starts_q, _starts_k, _max_q, _max_k, _dropout, is_causal, _random_state, _unused = settings
-    scale = _scale(query, scale)
-    probabilities = _probabilities(query, key, is_causal, scale, **window)
-    to_probabilities = torch.einsum("bqhd,bkhd->bhqk", gradient.float(), _per_query_head(value, query))
-    to_scores = probabilities * (to_probabilities - (to_probabilities * probabilities).sum(-1, keepdim=True)) * scale
+    scale = _scale_or_default(query, scale)
+    probabilities = _probabilities(query, key, is_causal=is_causal, scale=scale, **window)
 
-    def per_key_head(tensor):
-        return tensor.unflatten(2, (key.shape[2], -1)).sum(3).to(key.dtype)
+    grad_probabilities = torch.einsum("bqhd,bkhd->bhqk", grad_output.float(), _repeat_per_query_head(value, query))
+    # This is the derivative of the softmax.
+    weighted_mean = (grad_probabilities * probabilities).sum(-1, keepdim=True)
+    grad_scores = probabilities * (grad_probabilities - weighted_mean) * scale
 
-    to_query = torch.einsum("bhqk,bkhd->bqhd", to_scores, _per_query_head(key, query))
-    to_key = torch.einsum("bhqk,bqhd->bkhd", to_scores, query.float())
-    to_value = torch.einsum("bhqk,bqhd->bkhd", probabilities, gradient.float())
-    return to_query.to(query.dtype), per_key_head(to_key), per_key_head(to_value)
+    grad_query = torch.einsum("bhqk,bkhd->bqhd", grad_scores, _repeat_per_query_head(key, query))
+    grad_key = torch.einsum("bhqk,bqhd->bkhd", grad_scores, query.float())
+    grad_value = torch.einsum("bhqk,bqhd->bkhd", probabilities, grad_output.float())
+    return grad_query.to(query.dtype), _sum_per_key_head(grad_key, key), _sum_per_key_head(grad_value, key)

@@ -5,7 +5,7 @@ import os
 
 
 class Usage(ctypes.Structure):
-    """In bytes."""
+    """The bytes of one kind of memory that are in use now, and the most that were. The compiled half updates both."""
 
     _fields_ = (("current", ctypes.c_int64), ("peak", ctypes.c_int64))
 
@@ -22,6 +22,9 @@ pinned_memory = library.pinned_memory().contents
 
 
 def take_waits():
-    """How often the host has waited for the device since the last call, by cause."""
-    rows = [line.split("\t") for line in library.take_waits().decode().splitlines()]
-    return {cause: int(count) for cause, count in rows}
+    """Return, by cause, how often the host has waited for the device since the last call."""
+    waits = {}
+    for line in library.take_waits().decode().splitlines():
+        cause, count = line.split("\t")
+        waits[cause] = int(count)
+    return waits
