@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from benchmarks.runs import TIMEOUT_SECONDS, Table, Tables, command_line, read_metrics, write_job
 from benchmarks.workloads import with_changes
 from xbackend.faults.heartbeat import read_heartbeats
-from xbackend.faults.outcome import STOPPED
+from xbackend.faults.outcome import STOPPED_EXIT_STATUS
 
 LAYOUTS: dict[str, Tables] = {
     "megatron tp 2": {"parallel": {"engine": "megatron", "tp": 2}},
@@ -55,7 +55,7 @@ class _Moment:
 
 
 #: The kinds of injected fault, by name.
-BLOWS = {
+FAULT_KINDS = {
     "one rank killed": _FaultKind("one rank", signal.SIGKILL, weight=6),
     "one rank frozen": _FaultKind("one rank", signal.SIGSTOP, weight=1),
     "every process killed": _FaultKind("every process", signal.SIGKILL, weight=3),
@@ -77,7 +77,7 @@ _POLL_SECONDS = 0.001
 #: The metrics that must be the same as in an unbroken run.
 _EXACT_METRICS = ("step", "loss", "grad_norm", "lr", "loss_scale", "eval_loss")
 #: The exit statuses of a command that has itself been killed or stopped.
-_INTERRUPTED_STATUSES = (-signal.SIGKILL, STOPPED, 128 + signal.SIGTERM)
+_INTERRUPTED_STATUSES = (-signal.SIGKILL, STOPPED_EXIT_STATUS, 128 + signal.SIGTERM)
 
 #: Runs `xb train` on a job file into a run's folder, and returns the exit status. If the command is a process of its
 #: own, the function tells the injector its id.
@@ -154,7 +154,7 @@ class FaultInjector:
         if self.run_has_ended.wait(delay_seconds):
             return
 
-        fault = BLOWS[kind]
+        fault = FAULT_KINDS[kind]
         for pid in self._target_pids(fault, rank_pids, rank):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, fault.signal_number)
@@ -282,9 +282,9 @@ def _final_state(run: Path) -> Table:
 
 
 def _draw_schedule(generator: random.Random, faults: int) -> Schedule:
-    kind_weights = [kind.weight for kind in BLOWS.values()]
+    kind_weights = [kind.weight for kind in FAULT_KINDS.values()]
     moment_weights = [moment.weight for moment in _MOMENTS.values()]
-    kinds = generator.choices(list(BLOWS), kind_weights, k=faults)
+    kinds = generator.choices(list(FAULT_KINDS), kind_weights, k=faults)
     moments = generator.choices(MOMENTS, moment_weights, k=faults)
     return list(zip(kinds, moments, strict=True))
 
@@ -311,7 +311,7 @@ def main() -> None:
                 landed = trial(Path(folder), layout, seed=options.seed, schedule=schedule, launch=as_a_process)
             except AssertionError as error:
                 sys.exit(f"{Path(folder, 'log').read_text()}\n{layout}: {error}")
-        landed_faults = sum(landed[kind] for kind in BLOWS)
+        landed_faults = sum(landed[kind] for kind in FAULT_KINDS)
         print(f"{layout}: bit for bit after {landed_faults} injected faults", flush=True)
         landed_in_all += landed
 

@@ -23,7 +23,7 @@ from xbackend.spec.diffusion import SCHEDULER
 from xbackend.spec.family import Config
 
 from .diffusers_family import DiffusersFamily, StockVae, count_real_samples
-from .patches import latents_of, patchify
+from .patches import patchify, unpatchify
 
 #: A scheduler of diffusers. Their common base class declares neither `step` nor `set_timesteps`.
 Scheduler: TypeAlias = Any
@@ -94,7 +94,7 @@ class DenoisingFamily(DiffusersFamily):
 
     def from_tokens(self, tokens: Tensor, shape: Sequence[int]) -> Tensor:
         """Undo `to_tokens`. `shape` is that of one sample's latents."""
-        return latents_of(tokens, shape, self.rules.patch)
+        return unpatchify(tokens, shape, self.rules.patch)
 
     def new_scheduler(self) -> Scheduler:
         """Return the scheduler that the model's config describes."""

@@ -47,7 +47,7 @@ def patchify(latents: Tensor, side: int = 2) -> Tensor:
     return by_patch.flatten(4).flatten(1, 3)
 
 
-def latents_of(tokens: Tensor, shape: Sequence[int], side: int = 2) -> Tensor:
+def unpatchify(tokens: Tensor, shape: Sequence[int], side: int = 2) -> Tensor:
     """Undo `patchify`. `shape` is that of one sample: (frames, channels, height, width)."""
     batch = len(tokens)
     frames, channels, height, width = shape

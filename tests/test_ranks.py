@@ -3,7 +3,7 @@
 import pytest
 
 from xbackend.errors import InputError
-from xbackend.ranks import RankInfo, is_bystander, launcher_rank_info
+from xbackend.ranks import RankInfo, is_msrun_scheduler, launcher_rank_info
 
 TORCHRUN_WITHOUT_MASTER = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
 MSRUN = {
@@ -32,8 +32,8 @@ def test_a_master_on_loopback_shows_that_all_workers_share_the_machine():
 
 
 def test_msruns_scheduler_is_told_from_its_workers():
-    assert not is_bystander(MSRUN)
-    assert is_bystander(MSRUN | {"MS_ROLE": "MS_SCHED"})
+    assert not is_msrun_scheduler(MSRUN)
+    assert is_msrun_scheduler(MSRUN | {"MS_ROLE": "MS_SCHED"})
 
 
 def test_a_cluster_schedulers_variables_for_a_whole_machine_are_no_launchers():

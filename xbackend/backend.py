@@ -21,7 +21,7 @@ from xbackend.errors import InputError
 from xbackend.fused import FusedKernels
 from xbackend.kernels.recompute import selective_recompute_contexts
 from xbackend.kernels.sliding_window import attend_in_window
-from xbackend.libraries.older_torch import quieten
+from xbackend.libraries.older_torch import silence_older_torch
 from xbackend.libraries.torch_compat import all_process_groups
 from xbackend.ranks import RankInfo
 from xbackend.spec.intents import Intents
@@ -134,7 +134,7 @@ class Backend(ABC):
         if dist.is_initialized():
             raise InputError("this process is in a process group already. Close that one first, or keep using it.")
         self._require_device_for(rank_info.local_rank)
-        quieten()
+        silence_older_torch()
 
         self.rank = rank_info.rank
         self.local_rank = rank_info.local_rank

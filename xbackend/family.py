@@ -127,7 +127,7 @@ class ShardingPlan:
     sequence: frozenset[str] = frozenset()
 
 
-def matching(pattern: str, names: Iterable[str]) -> list[str]:
+def names_matching(pattern: str, names: Iterable[str]) -> list[str]:
     """Return the names that a plan's pattern matches. Raise LookupError for none, as after a renaming upstream."""
     expression = re.compile(re.escape(pattern).replace(r"\*", r"[^.]*"))
     found = [name for name in names if expression.fullmatch(name)]

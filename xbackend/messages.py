@@ -16,7 +16,7 @@ _PROGRESS_LINE_SECONDS = 10
 _collectors: list[list[str]] = []
 
 
-class Forgiving:
+class ForgivingStream:
     """A text stream that flushes each write, and ignores a write that fails.
 
     Ctrl-C also ends the `tee` that reads a run's output, and the run has yet to save its checkpoint.
@@ -66,7 +66,7 @@ def note(text: str) -> None:
     if _collectors:
         _collectors[-1].append(text)
     elif _is_first_process_on_machine():
-        Forgiving(sys.stderr).write(f"xb: {text}\n")
+        ForgivingStream(sys.stderr).write(f"xb: {text}\n")
 
 
 @contextlib.contextmanager
@@ -82,7 +82,7 @@ def collected_notes() -> Iterator[list[str]]:
 
 def error(text: str) -> None:
     """Print an error, without its secrets, whichever rank this process is."""
-    Forgiving(sys.stderr).write(f"xb: error: {without_secrets(text)}\n")
+    ForgivingStream(sys.stderr).write(f"xb: error: {without_secrets(text)}\n")
 
 
 def without_secrets(text: str) -> str:

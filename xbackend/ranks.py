@@ -23,7 +23,7 @@ class RankInfo:
     rendezvous: str | None = None
 
 
-def is_bystander(variables: Mapping[str, str] = os.environ) -> bool:
+def is_msrun_scheduler(variables: Mapping[str, str] = os.environ) -> bool:
     """Return whether this process is msrun's scheduler, which must do nothing.
 
     msrun starts the command once more than there are workers, and gives the extra copy rank 0's number.

@@ -27,10 +27,10 @@ from ..captions import Encoder, Tokenizer, clip_pooled, states_without_padding
 from ..diffusers_family import AttentionThrough, DiffusersFamily, StockVae, count_real_samples
 from ..flux.blocks import PLAN, BlockAttention, flux_stream_shapes, flux_units
 from ..flux.spec import CLIP, T5
-from ..patches import latents_of, patchify
+from ..patches import patchify, unpatchify
 from .sequence import apply_rotary, build_sequence
 from .spec import SPEC, STAGES, history_levels, level_sizes
-from .stages import SCHEDULE, TIMESTEPS, ends, enter, noise_at, pyramid, sampling_places
+from .stages import SCHEDULE, TIMESTEPS, build_pyramid, downsample_noise, enter_stage, sampling_sigmas, stage_ends
 from .vae import CausalVideoVAE
 
 #: A run's samples train these stages in turn, so the middle stage gets half of them.
@@ -177,7 +177,7 @@ class PyramidFlowFamily(DiffusersFamily):
         pyramids: list[list[Tensor]] = []
         for _ in range(self.rules.latent_frames(request.shape.frames)):
             frame = self._generate_frame(predict, request, earlier=pyramids, generator=generator)
-            pyramids.append(pyramid(frame))
+            pyramids.append(build_pyramid(frame))
 
         latents = torch.cat([levels[-1] for levels in pyramids])
         mean, deviation = _latent_statistics(len(pyramids))
@@ -189,7 +189,7 @@ class PyramidFlowFamily(DiffusersFamily):
         """Denoise the frame after those whose pyramids are in `earlier`. The result is (1, channels, height, width)."""
         compression = self.rules.compression
         sizes = level_sizes(request.shape.height // compression, request.shape.width // compression)
-        sigmas = sampling_places(_steps_per_stage(request, frame=len(earlier)))
+        sigmas = sampling_sigmas(_steps_per_stage(request, frame=len(earlier)))
         text = self.prompt_embeddings(request, request.guidance_scale)
         # With guidance, each prediction is for the negative prompt and then for the prompt.
         copies = len(text[CLIP])
@@ -197,10 +197,10 @@ class PyramidFlowFamily(DiffusersFamily):
         def draw_noise(level: int) -> Tensor:
             return torch.randn(1, self.rules.channels, *sizes[level], generator=generator)
 
-        latents = noise_at(0, draw_noise(STAGES - 1))
+        latents = downsample_noise(0, draw_noise(STAGES - 1))
         for stage in range(STAGES):
             if stage > 0:
-                latents = enter(stage, latents, draw_noise(stage))
+                latents = enter_stage(stage, latents, draw_noise(stage))
             levels = history_levels(stage, len(earlier))
             history = [earlier[time][level][0] for time, level in enumerate(levels)]
 
@@ -211,7 +211,7 @@ class PyramidFlowFamily(DiffusersFamily):
                 predicted_tokens = predict(batch, batch["noisy"].shape)
 
                 noisy_frame = batch["last"][0]
-                velocities = latents_of(predicted_tokens[:, noisy_frame], latents.shape)
+                velocities = unpatchify(predicted_tokens[:, noisy_frame], latents.shape)
                 guided = torch.lerp(velocities[0], velocities[-1], request.guidance_scale)
                 latents = latents + (next_sigma - sigma) * guided
         return latents
@@ -236,10 +236,10 @@ def _noise_clip(sample: Sample) -> _NoisedClip:
         sigma = 1 - step / TIMESTEPS
 
     mean, deviation = _latent_statistics(frame + 1)
-    clean_levels = pyramid((latents[: frame + 1] - mean) / deviation)
+    clean_levels = build_pyramid((latents[: frame + 1] - mean) / deviation)
     frame_levels = [level[frame:] for level in clean_levels]
     noise = draws.normal("noise", latents[:1].shape)
-    start, end = ends(stage, frame_levels, noise)
+    start, end = stage_ends(stage, frame_levels, noise)
     noisy_frame = torch.lerp(end, start, sigma)[0]
 
     history = [clean_levels[level][time] for time, level in enumerate(history_levels(stage, frame))]

@@ -87,13 +87,13 @@ def _divide_timesteps(lengths: list[float]) -> list[int]:
 SCHEDULE = _make_schedule()
 
 
-def sampling_places(steps: int) -> list[float]:
+def sampling_sigmas(steps: int) -> list[float]:
     """Return the local sigmas of a stage's steps: evenly spaced over those that training draws, and then 0."""
     sigmas = torch.linspace(1, 1 / TIMESTEPS, steps, dtype=torch.float64)
     return [*sigmas.tolist(), 0.0]
 
 
-def pyramid(latents: Tensor) -> list[Tensor]:
+def build_pyramid(latents: Tensor) -> list[Tensor]:
     """Return the latents at each stage's size, smallest first. Each level is downsampled from the one above it."""
     *smaller_sizes, _full_size = level_sizes(*latents.shape[2:])
     levels = [latents]
@@ -102,7 +102,7 @@ def pyramid(latents: Tensor) -> list[Tensor]:
     return levels
 
 
-def noise_at(stage: int, noise: Tensor) -> Tensor:
+def downsample_noise(stage: int, noise: Tensor) -> Tensor:
     """Downsample full-size noise to a stage's size, and scale it back to a variance of 1.
 
     An exact halving takes a gain of 2 for that. A side that was rounded up to whole patches takes less.
@@ -110,7 +110,7 @@ def noise_at(stage: int, noise: Tensor) -> Tensor:
     sizes = level_sizes(*noise.shape[2:])[stage:]
     row_deviations = _deviations_after_downsampling([height for height, _width in sizes])
     column_deviations = _deviations_after_downsampling([width for _height, width in sizes])
-    return pyramid(noise)[stage] / torch.outer(row_deviations, column_deviations)
+    return build_pyramid(noise)[stage] / torch.outer(row_deviations, column_deviations)
 
 
 def _deviations_after_downsampling(sides: list[int]) -> Tensor:
@@ -123,9 +123,9 @@ def _deviations_after_downsampling(sides: list[int]) -> Tensor:
     return weights[0].square().sum(dim=0).sqrt()
 
 
-def ends(stage: int, clean_levels: list[Tensor], noise: Tensor) -> StageEnds:
+def stage_ends(stage: int, clean_levels: list[Tensor], noise: Tensor) -> StageEnds:
     """Return the latents at a stage's start and end, from the pyramid of clean latents and full-size noise."""
-    stage_noise = noise_at(stage, noise)
+    stage_noise = downsample_noise(stage, noise)
     # A stage starts from the level below its own, since that is all that the previous stage has made.
     previous_level = clean_levels[max(stage - 1, 0)]
     upsampled = interpolate(previous_level, stage_noise.shape[2:], mode="nearest")
@@ -135,7 +135,7 @@ def ends(stage: int, clean_levels: list[Tensor], noise: Tensor) -> StageEnds:
     )
 
 
-def enter(stage: int, latents: Tensor, noise: Tensor) -> Tensor:
+def enter_stage(stage: int, latents: Tensor, noise: Tensor) -> Tensor:
     """Return the latents at the start of `stage`, from the previous stage's result and fresh noise of the new size."""
     # Noise that sums to zero in each 2x2 block undoes the correlation that upsampling puts into the block.
     block_means = interpolate(avg_pool2d(noise, 2), scale_factor=2, mode="nearest")

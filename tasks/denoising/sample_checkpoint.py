@@ -15,9 +15,9 @@ from xbackend.data.media.plan import first_frame
 from xbackend.data.media.write import ending_for
 from xbackend.diffusion.captions import embed_captions
 from xbackend.diffusion.components import Components
-from xbackend.diffusion.encode import pixels_of
+from xbackend.diffusion.encode import load_pixels
 from xbackend.diffusion.family import DiffusionFamily, Predict
-from xbackend.diffusion.generate import request_for, write_sample
+from xbackend.diffusion.generate import build_generation_request, write_sample
 from xbackend.engines.layout import MeshCoordinates, RankLayout
 from xbackend.engines.stage import QueuedBatch
 from xbackend.errors import InputError
@@ -121,7 +121,9 @@ class _Generator:
         for name in self.family.spec.text_encoders:
             positive[name], negative[name] = self._embed(name, [prompt, settings.negative_prompt])
         posterior = self._encode(start) if start else None
-        request = request_for(settings, job=self.job, family=self.family, texts=[positive, negative], image=posterior)
+        request = build_generation_request(
+            settings, job=self.job, family=self.family, texts=[positive, negative], image=posterior
+        )
         gc.collect()
 
         with progress_bar("denoising", self.family.predictions(request)) as advance:
@@ -153,7 +155,7 @@ class _Generator:
     def _encode(self, clip: Clip) -> Tensor:
         """Return the VAE's posterior of a first frame, on the host."""
         vae = self.components.vae(self.backend.device, self.job.prepare)
-        pixels = pixels_of(clip).to(self.backend.device, vae.dtype)
+        pixels = load_pixels(clip).to(self.backend.device, vae.dtype)
         return self.family.encode(vae, pixels)[0].cpu()
 
     def _load_transformer(self, advance: Callable[[int], None]) -> Predict:

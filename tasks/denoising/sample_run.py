@@ -13,7 +13,7 @@ from xbackend.data.media.plan import EncodedMedia
 from xbackend.data.media.write import ending_for
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.family import DiffusionFamily, Generation
-from xbackend.diffusion.generate import request_for, write_sample
+from xbackend.diffusion.generate import build_generation_request, write_sample
 from xbackend.engines.base import Engine
 from xbackend.engines.layout import MeshCoordinates
 from xbackend.family import Batch
@@ -72,7 +72,7 @@ class PromptRenderer:
         first_frame = None
         if data.sample_images:
             first_frame = read_entry(data.cache.latents(data.sample_images[prompt_index]))
-        return request_for(job.sample, job=job, family=self.family, texts=embeddings, image=first_frame)
+        return build_generation_request(job.sample, job=job, family=self.family, texts=embeddings, image=first_frame)
 
     def _predict(self, replicas: int, batch: Batch, shape: Sequence[int]) -> Tensor:
         prediction = self.engine.predict(batch, shape, replicas).cpu()

@@ -9,7 +9,7 @@ import pytest
 from tests.dialects import scripts
 from tests.dialects.bash import is_only_unset
 from tests.dialects.random_scripts import PREAMBLE, ScriptGenerator
-from xbackend.dialects.opening import import_with, job_file
+from xbackend.dialects.opening import import_with_overrides, job_file
 from xbackend.dialects.result import as_toml
 from xbackend.dialects.shell.reader import read_script
 from xbackend.errors import InputError
@@ -149,7 +149,7 @@ def test_a_damaged_file_is_read_or_refused(name):
         path.write_text(damage(text, generator))
 
         try:
-            for draft in import_with(path, (), ()).drafts:
+            for draft in import_with_overrides(path, (), ()).drafts:
                 assert list(as_toml(draft))
                 job_file(draft, (), {})
         except InputError:

@@ -12,7 +12,7 @@ from diffusers.models.attention_dispatch import attention_backend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from xbackend.models.pyramid_flow.spec import SPEC
-from xbackend.models.pyramid_flow.stages import SCHEDULE, ends, enter, noise_at, pyramid
+from xbackend.models.pyramid_flow.stages import SCHEDULE, build_pyramid, downsample_noise, enter_stage, stage_ends
 from xbackend.models.pyramid_flow.vae import CausalVideoVAE
 
 from tests.checkpoint.runs import assert_identical, train
@@ -171,12 +171,12 @@ def test_the_way_between_stages_leads_to_where_training_starts_them():
     assert (SCHEDULE[2].kept, SCHEDULE[2].added) == pytest.approx((0.749625, 0.433662), abs=1e-6)
 
     torch.manual_seed(0)
-    clean = pyramid(torch.full((1, 1, 1024, 1024), 2.0))
+    clean = build_pyramid(torch.full((1, 1, 1024, 1024), 2.0))
     noise = torch.randn(1, 1, 1024, 1024)
     for stage in (1, 2):
-        start_in_training, _ = ends(stage, clean, noise)
-        _, end_of_previous = ends(stage - 1, clean, noise)
-        start_in_sampling = enter(stage, end_of_previous, torch.randn_like(start_in_training))
+        start_in_training, _ = stage_ends(stage, clean, noise)
+        _, end_of_previous = stage_ends(stage - 1, clean, noise)
+        start_in_sampling = enter_stage(stage, end_of_previous, torch.randn_like(start_in_training))
         torch.testing.assert_close(
             block_statistics(start_in_sampling), block_statistics(start_in_training), atol=0.02, rtol=0
         )
@@ -185,10 +185,10 @@ def test_the_way_between_stages_leads_to_where_training_starts_them():
 def test_noise_keeps_its_variance_and_is_doubled_by_an_exact_halving():
     noise = torch.randn(64, 16, 46, 82, generator=torch.Generator().manual_seed(0))
     for stage in range(3):
-        assert noise_at(stage, noise).std().item() == pytest.approx(1, abs=0.01)
+        assert downsample_noise(stage, noise).std().item() == pytest.approx(1, abs=0.01)
 
     square = noise[..., :8, :8]
-    torch.testing.assert_close(noise_at(0, square), 4 * torch.nn.functional.avg_pool2d(square, 4))
+    torch.testing.assert_close(downsample_noise(0, square), 4 * torch.nn.functional.avg_pool2d(square, 4))
 
 
 def test_no_backend_of_diffusers_takes_attention_past_the_engine():

@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from xbackend.models.diffusers_spec import toy_clip, toy_t5
-from xbackend.models.patches import latents_of
+from xbackend.models.patches import unpatchify
 from xbackend.models.pyramid_flow.spec import SPEC
-from xbackend.models.pyramid_flow.stages import SCHEDULE, sampling_places
+from xbackend.models.pyramid_flow.stages import SCHEDULE, sampling_sigmas
 from xbackend.models.pyramid_flow.vae import CausalVideoVAE
 
 from tests.checkpoint.runs import train
@@ -56,7 +56,7 @@ def test_the_transformer_reproduces_upstreams(case):
 
     expected = given["output"].transpose(1, 2)
     for output in (run_units(family, model, batch)["prediction"], family.stock_tokens(model, batch)):
-        assert_close(latents_of(output[:, noisy_tokens], expected.shape[1:]), expected)
+        assert_close(unpatchify(output[:, noisy_tokens], expected.shape[1:]), expected)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +112,7 @@ def test_the_stages_are_upstreams():
         training_timesteps = [stage.timestep(sigma) for sigma in upstream["train_sigmas"]]
         assert training_timesteps == pytest.approx(upstream["train_timesteps"], abs=1e-4)
 
-        inference_sigmas = sampling_places(5)
+        inference_sigmas = sampling_sigmas(5)
         inference_timesteps = [stage.timestep(sigma) for sigma in inference_sigmas[:-1]]
         assert inference_sigmas == pytest.approx(upstream["inference_sigmas"], abs=1e-6)
         assert inference_timesteps == pytest.approx(upstream["inference_timesteps"], abs=1e-4)

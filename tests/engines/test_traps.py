@@ -19,7 +19,7 @@ from xbackend.engines.megatron import context_parallel
 from xbackend.engines.megatron import engine as megatron_engine
 from xbackend.engines.megatron import layers as megatron_layers
 from xbackend.engines.megatron import optimizer as megatron_optimizer
-from xbackend.family import matching
+from xbackend.family import names_matching
 from xbackend.training.batches import micro_batches
 
 SEQUENCE_PARALLEL = {"tp": 2, "sequence_parallel": True}
@@ -255,6 +255,6 @@ def test_a_gradient_that_is_not_contiguous_is_summed_too():
 
 
 def test_a_pattern_that_matches_nothing_is_an_error():
-    assert matching("a.*.c", ["a.0.c", "a.0.b.c", "a.1.c.d"]) == ["a.0.c"]
+    assert names_matching("a.*.c", ["a.0.c", "a.0.b.c", "a.1.c.d"]) == ["a.0.c"]
     with pytest.raises(LookupError, match="renamed_proj"):
-        matching("layers.*.renamed_proj", ["layers.0.q_proj"])
+        names_matching("layers.*.renamed_proj", ["layers.0.q_proj"])

@@ -15,7 +15,7 @@ from xbackend.job.adapters import (
     DIFFUSERS_CONFIG,
     FOLDED_SCALE,
     FORMS,
-    HALVES,
+    LORA_MATRIX_ENDINGS,
     PEFT_CONFIG,
     UPSTREAM_NAMES,
 )
@@ -47,7 +47,7 @@ def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBas
 
     # PEFT reads the scale from its config. ComfyUI reads no header, and diffusers reads `.alpha` tensors for few
     # models, so for those two the scale is multiplied into the matrices.
-    factors = dict.fromkeys(HALVES, 1.0)
+    factors = dict.fromkeys(LORA_MATRIX_ENDINGS, 1.0)
     if form == "peft":
         _write_peft_config(family, header.get("base_model"), folder)
     elif settings.scale != 1:
@@ -98,7 +98,7 @@ def _split_scale(scale: float) -> dict[str, float]:
     In fp16, a small scale on one matrix alone would push its values out of range. The first factor is a power of two
     near the scale's square root, so it causes no rounding.
     """
-    down_ending, up_ending = HALVES
+    down_ending, up_ending = LORA_MATRIX_ENDINGS
     power_of_two = 2.0 ** math.trunc(math.log2(scale) / 2)
     return {down_ending: power_of_two, up_ending: scale / power_of_two}
 

@@ -28,7 +28,7 @@ from xbackend.launch.lifeline import end_with_launcher
 from xbackend.launch.threads import drop_torchruns_thread_limit
 from xbackend.libraries.extensions import hide_extensions
 from xbackend.messages import error
-from xbackend.ranks import is_bystander
+from xbackend.ranks import is_msrun_scheduler
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (init, train, render, check, plan, prepare, verify, compare, export, sample, report, doctor, schema):
@@ -53,7 +53,7 @@ def _xb(
 
 def run(arguments: list[str] | None) -> None:
     """Run the command, and exit with its status. Without `arguments`, they are the process's own."""
-    if is_bystander():  # msrun starts the command once more as its scheduler, which must do nothing.
+    if is_msrun_scheduler():  # msrun starts the command once more as its scheduler, which must do nothing.
         return
     if arguments is None:
         end_with_launcher()

@@ -41,7 +41,7 @@ def import_job(
     for draft in imported.drafts:
         job_file = source.job_of(draft)
         # The printed job must show the values that `--set` and `--devices` gave it.
-        opening.adopt(draft, job_file)
+        opening.copy_options_to_draft(draft, job_file)
         report.findings += draft.findings
         report.findings += unsettled(job_file, draft.unsettled)
 

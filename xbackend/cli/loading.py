@@ -48,9 +48,9 @@ class JobSource:
         """Whether JOB is another trainer's script or config."""
         if self.job is None or not os.path.isfile(self.job):
             return False
-        from xbackend.dialects.importer import is_foreign
+        from xbackend.dialects.importer import is_other_trainers_file
 
-        return is_foreign(Path(self.job))
+        return is_other_trainers_file(Path(self.job))
 
     def load(self) -> JobFile:
         """Return the job. Of a script with several it is the first, and the script's warnings are printed."""
@@ -73,8 +73,10 @@ class JobSource:
         """Read a foreign JOB, and return the job that `--job` names, or else all of them. Nothing in it is run."""
         from xbackend.dialects import opening
 
-        imported = opening.import_with(Path(str(self.job)), self.arguments or (), self._assignments(), self.devices)
-        return ImportedJobs(drafts=list(opening.chosen(imported, self.number)), findings=list(imported.findings))
+        imported = opening.import_with_overrides(
+            Path(str(self.job)), self.arguments or (), self._assignments(), self.devices
+        )
+        return ImportedJobs(drafts=list(opening.select_drafts(imported, self.number)), findings=list(imported.findings))
 
     def job_of(self, draft: "Draft") -> JobFile:
         """Return an imported job with the command's options applied."""

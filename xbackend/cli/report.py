@@ -18,9 +18,9 @@ Megabytes = Annotated[int, typer.Option(metavar="N", min=0, help="How much of th
 
 def report(runs: Runs, output: Page = None, samples_mb: Megabytes = 20) -> None:
     """Write one HTML page of the runs' curves, layouts, samples and restarts."""
-    from xbackend.report.output import destination, write_page
+    from xbackend.report.output import choose_destination, write_page
     from xbackend.report.page import render_page
     from xbackend.report.runs import read_runs
 
-    target = destination(output)
+    target = choose_destination(output)
     write_page(render_page(read_runs(runs), samples_mb * 10**6), target)

@@ -48,7 +48,7 @@ class _LaunchedJob:
     draft: Draft
 
 
-def is_foreign(path: Path) -> bool:
+def is_other_trainers_file(path: Path) -> bool:
     """Whether a file is another trainer's script or config, and no job file of xbackend's."""
     suffix = path.suffix.lower()
     if suffix in _FOREIGN_SUFFIXES:

@@ -24,7 +24,9 @@ _RULE_KEYS = ("data.shuffle", "data.skip_frames", "schedule.decay_epochs", "trai
 _LENGTH_AND_BATCH_KEYS = ("train.epochs", "train.micro_batch_size", "train.accumulation_steps")
 
 
-def import_with(path: Path, arguments: Sequence[str], overrides: Sequence[str], devices: int | None = None) -> Imported:
+def import_with_overrides(
+    path: Path, arguments: Sequence[str], overrides: Sequence[str], devices: int | None = None
+) -> Imported:
     """Import a file. The overrides of `flags.NAME` and `data.encoding` apply before a dialect reads it."""
     user_flags = {}
     for override in overrides:
@@ -54,7 +56,7 @@ def _requested_encoding(overrides: Sequence[str]) -> str:
     return validate_job({}, encoding_overrides, {}, lambda key: "--set").data.encoding
 
 
-def chosen(imported: Imported, number: int | None) -> list[Draft]:
+def select_drafts(imported: Imported, number: int | None) -> list[Draft]:
     """Return the job that `--job NUMBER` picks, counted from 1, or without a number all jobs."""
     if number is None:
         return imported.drafts
@@ -100,7 +102,7 @@ def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, C
     return frozenset(implied)
 
 
-def adopt(draft: Draft, file: JobFile) -> None:
+def copy_options_to_draft(draft: Draft, file: JobFile) -> None:
     """Copy what the user's options changed in `file` back into its draft, so that `xb import` prints it."""
     job = file.job
     tables = job.model_dump(exclude_none=True)

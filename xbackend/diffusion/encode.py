@@ -38,7 +38,7 @@ class _VaeInput(NamedTuple):
     is_stack: bool
 
 
-def pixels_of(clip: Clip, noised_copies: int | None = None, strength: LogNormal | None = None) -> Tensor:
+def load_pixels(clip: Clip, noised_copies: int | None = None, strength: LogNormal | None = None) -> Tensor:
     """Return a clip as (copies, frames, 3, height, width), from -1 to 1.
 
     That is one clean copy, or else `noised_copies`, each with noise of a strength that is drawn from `strength`.
@@ -125,7 +125,7 @@ class _Encoders:
         return embed
 
     def _read_vae_input(self, request: LatentsRequest) -> _VaeInput:
-        pixels = pixels_of(request.clip, request.noised_copies, self._family.rules.image_noise)
+        pixels = load_pixels(request.clip, request.noised_copies, self._family.rules.image_noise)
         return _VaeInput(pixels, is_stack=request.noised_copies is not None)
 
     def _load_vae(self) -> Encode[_VaeInput]:

@@ -19,7 +19,7 @@ from xbackend.job.schema import Job
 from xbackend.messages import note
 
 
-def request_for(
+def build_generation_request(
     settings: GenerationSettings,
     *,
     job: Job,

@@ -20,7 +20,7 @@ from xbackend.engines.flops import FlopCounter
 from xbackend.engines.partition import partition_units, recomputed_blocks
 from xbackend.engines.sharding import shard_model
 from xbackend.engines.stage import Stage, StreamShapes, UnitForward, UnitModule
-from xbackend.engines.tensor_split import TensorSplit
+from xbackend.engines.tensor_parallel import TensorParallel
 from xbackend.errors import InputError
 from xbackend.family import Attention, Batch, Family, Kernels, Streams, Unit
 from xbackend.job.schema import Job
@@ -57,7 +57,7 @@ class RankLayout:
         family: Family,
         backend: Backend,
         coordinates: MeshCoordinates,
-        tensor_parallel: TensorSplit | None = None,
+        tensor_parallel: TensorParallel | None = None,
         *,
         wrap_attention: Callable[[Attention], Attention] = lambda attention: attention,
         trained_dtype: torch.dtype | None = None,

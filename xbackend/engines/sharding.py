@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from xbackend.engines.cross_entropy import LinearCrossEntropy, VocabularyShard
 from xbackend.engines.sharded_norm import ShardedRmsNorm
-from xbackend.engines.tensor_split import TensorSplit
-from xbackend.family import Family, Linear, Region, matching
+from xbackend.engines.tensor_parallel import TensorParallel
+from xbackend.family import Family, Linear, Region, names_matching
 from xbackend.pieces import ShardSpec, Span
 
 #: Each rank's vocabulary is padded to a multiple of this, which keeps the logits' rows aligned for the matrix units.
@@ -37,7 +37,7 @@ class ModelSharding:
     partial_gradients: set[str]
 
 
-def shard_model(model: nn.Module, family: Family, tensor_parallel: TensorSplit | None) -> ModelSharding:
+def shard_model(model: nn.Module, family: Family, tensor_parallel: TensorParallel | None) -> ModelSharding:
     """Replace the layers that the family's plan names with parallel ones, in place.
 
     Without tensor parallelism only the embedding and the head are replaced. Every pattern of the plan is matched all
@@ -55,7 +55,7 @@ def shard_model(model: nn.Module, family: Family, tensor_parallel: TensorSplit |
     partial_gradients = _matching_any(plan.summed, tensors)
     divided_attributes: dict[str, tuple[str, ...]] = {}
     for pattern, attributes in plan.divided.items():
-        for name in matching(pattern, modules):
+        for name in names_matching(pattern, modules):
             divided_attributes[name] = attributes
 
     specs = {}
@@ -88,7 +88,7 @@ def _rules_by_module(rules: Iterable[_Rule], modules: Mapping[str, nn.Module]) -
     """Return the rule of each module whose name matches some rule's pattern."""
     by_module = {}
     for rule in rules:
-        for name in matching(rule.pattern, modules):
+        for name in names_matching(rule.pattern, modules):
             by_module[name] = rule
     return by_module
 
@@ -97,7 +97,7 @@ def _matching_any(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
     """Return the names that match each of the patterns in turn."""
     matched = []
     for pattern in patterns:
-        matched.extend(matching(pattern, names))
+        matched.extend(names_matching(pattern, names))
     return matched
 
 
@@ -121,7 +121,7 @@ def _replace_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
 
 
 def _shard_vocabulary(
-    model: nn.Module, family: Family, specs: dict[str, ShardSpec], tensor_parallel: TensorSplit | None
+    model: nn.Module, family: Family, specs: dict[str, ShardSpec], tensor_parallel: TensorParallel | None
 ) -> None:
     """Replace the embedding and the head with layers over this rank's rows of the padded vocabulary.
 
@@ -163,7 +163,7 @@ def _shard_vocabulary(
 class _LayerSharder:
     """Replaces a model's stock layers with tensor-parallel ones, and records their shards in `specs`."""
 
-    def __init__(self, model: nn.Module, specs: dict[str, ShardSpec], tensor_parallel: TensorSplit) -> None:
+    def __init__(self, model: nn.Module, specs: dict[str, ShardSpec], tensor_parallel: TensorParallel) -> None:
         self._model = model
         self._specs = specs
         self._tensor_parallel = tensor_parallel
@@ -218,7 +218,7 @@ class _LayerSharder:
 
 
 def _add_region_hooks(
-    modules: Mapping[str, nn.Module], name: str, region: Region, tensor_parallel: TensorSplit
+    modules: Mapping[str, nn.Module], name: str, region: Region, tensor_parallel: TensorParallel
 ) -> None:
     """Hook the region `name`, so that what feeds its column-parallel layers passes through a collective first."""
     module = modules[name]
@@ -254,14 +254,14 @@ def _add_region_hooks(
 
 
 def _prepare_first_result(
-    tensor_parallel: TensorSplit, module: nn.Module, args: object, results: tuple[Any, ...]
+    tensor_parallel: TensorParallel, module: nn.Module, args: object, results: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     """The forward hook of a submodule whose first result feeds a region's column-parallel layers."""
     first, *others = results
     return (_prepare_column_input(tensor_parallel, first), *others)
 
 
-def _prepare_column_input(tensor_parallel: TensorSplit, activations: Tensor) -> Tensor:
+def _prepare_column_input(tensor_parallel: TensorParallel, activations: Tensor) -> Tensor:
     """Give column-parallel layers all of the sequence, and sum the partial gradients that they send back."""
     if tensor_parallel.sequence_parallel:
         return tensor_parallel.join_sequence(activations, partial_gradients=True)

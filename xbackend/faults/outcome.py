@@ -15,7 +15,7 @@ from xbackend.rundir.events import EventKind, record_event
 from xbackend.rundir.folder import RunFolder
 
 #: The exit status of a run that has stopped early and saved. It is sysexits' EX_TEMPFAIL: the same command goes on.
-STOPPED = 75
+STOPPED_EXIT_STATUS = 75
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Outcome:
     is_event: bool = True
 
 
-def conclude(folder: RunFolder, outcome: Outcome, rank_info: RankInfo | None) -> int:
+def report_outcome(folder: RunFolder, outcome: Outcome, rank_info: RankInfo | None) -> int:
     """Record and print the outcome, once for the whole job, and return this process's exit status.
 
     `rank_info` is that of a worker under a launcher, and None in a command that has started its own workers.
@@ -44,9 +44,9 @@ def conclude(folder: RunFolder, outcome: Outcome, rank_info: RankInfo | None) ->
         return 0
     # A launcher would take the status for a failure, and an elastic one would start again. So where a rendered script
     # has started the launcher, the script exits with the status instead.
-    if rank_info and tell_script(f"exit {STOPPED}"):
+    if rank_info and tell_script(f"exit {STOPPED_EXIT_STATUS}"):
         return 0
-    return STOPPED
+    return STOPPED_EXIT_STATUS
 
 
 def _record_and_print(folder: RunFolder, outcome: Outcome) -> None:
@@ -58,10 +58,10 @@ def _record_and_print(folder: RunFolder, outcome: Outcome) -> None:
 
     if outcome.is_event:
         record_event(folder.events, kind, outcome.step, text)
-    messages.Forgiving(sys.stdout).write(f"{text}\n")
+    messages.ForgivingStream(sys.stdout).write(f"{text}\n")
 
 
-def verdict(folder: RunFolder, error: InputError | RunError) -> InputError | RunError:
+def record_failure(folder: RunFolder, error: InputError | RunError) -> InputError | RunError:
     """Record a failure in `events.jsonl`, once for the whole job, and return the error that this process should show.
 
     Under a launcher every rank fails. The first to get here shows its whole error, and the others only a first line.
@@ -83,11 +83,11 @@ def verdict(folder: RunFolder, error: InputError | RunError) -> InputError | Run
     return error
 
 
-def abandon(folder: RunFolder, error: RunError) -> NoReturn:
+def abort_worker(folder: RunFolder, error: RunError) -> NoReturn:
     """Report `error` and end this worker at once. Another thread calls this when the main thread is stuck."""
     try:
         if not tell_parent(error):
-            messages.error(str(verdict(folder, error)))
+            messages.error(str(record_failure(folder, error)))
         sys.stdout.flush()
     finally:
         os._exit(1)

@@ -11,7 +11,7 @@ from xbackend import messages
 from xbackend.errors import RankError
 from xbackend.faults.diagnosis import diagnose_ended_job
 from xbackend.faults.heartbeat import is_failure_reported, last_heartbeat_time, read_heartbeats
-from xbackend.faults.outcome import verdict
+from xbackend.faults.outcome import record_failure
 from xbackend.rundir.folder import RunFolder
 
 
@@ -27,7 +27,7 @@ def explain_failure(folder: RunFolder) -> None:
         return
 
     failure = RankError(diagnose_ended_job(heartbeats, silent_since))
-    messages.error(str(verdict(folder, failure)))
+    messages.error(str(record_failure(folder, failure)))
 
 
 if __name__ == "__main__":

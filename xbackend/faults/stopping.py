@@ -20,10 +20,10 @@ from pathlib import Path
 from types import FrameType
 
 #: The signals that stop a run. Slurm warns of its time limit with SIGUSR1.
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 TIME_LIMIT = "train.max_minutes"
 #: Every reason to stop, after None for no reason. Ranks agree on a reason by its index here.
-REASONS = (None, TIME_LIMIT, *[number.name for number in SIGNALS])
+STOP_REASONS = (None, TIME_LIMIT, *[number.name for number in STOP_SIGNALS])
 #: The environment variable that holds the path of the status file.
 STATUS_FILE_VARIABLE = "XB_STATUS"
 
@@ -33,7 +33,7 @@ _own_save_seconds: float | None = None
 
 def heeded_signals() -> list[signal.Signals]:
     """Return the signals that stop this process. SIGHUP is left out if it is ignored, as it is under nohup."""
-    heeded: list[signal.Signals] = list(SIGNALS)
+    heeded: list[signal.Signals] = list(STOP_SIGNALS)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         heeded.remove(signal.SIGHUP)
     return heeded
@@ -76,7 +76,7 @@ def read_script_status() -> ScriptStatus:
         with contextlib.suppress(ValueError):  # Appends from several nodes can tear a line.
             if keyword == "training":
                 status.timeout_seconds = float(value)
-            elif keyword == "stop" and value in REASONS:
+            elif keyword == "stop" and value in STOP_REASONS:
                 status.stop_signal = status.stop_signal or value
             elif keyword == "saving":
                 status.saving_workers.add(int(value))
@@ -136,7 +136,7 @@ class StopRequest:
 
     @property
     def reason(self) -> str | None:
-        """The reason to stop that this rank knows of, as one of `REASONS`. Other ranks may not know of it yet."""
+        """The reason to stop that this rank knows of, as one of `STOP_REASONS`. Other ranks may not know of it yet."""
         if self._first_signal:
             return self._first_signal
 
@@ -168,7 +168,7 @@ def _announce_save_on_signal(timeout_seconds: float) -> None:
     def wait_for_stop_signal() -> None:
         while True:
             number = os.read(reader, 1)[0]
-            if number in SIGNALS:
+            if number in STOP_SIGNALS:
                 announce_save(timeout_seconds)
                 return
 

@@ -12,7 +12,7 @@ from xbackend.job.stored import StoredTensor, metadata_of, tensors_in
 from xbackend.spec.family import ModelSizes
 
 #: How the names of a layer's two low-rank matrices end.
-HALVES = (".lora_A.weight", ".lora_B.weight")
+LORA_MATRIX_ENDINGS = (".lora_A.weight", ".lora_B.weight")
 PEFT_CONFIG = "adapter_config.json"
 
 # The entries of an adapter's safetensors metadata. Each holds a JSON object.
@@ -76,7 +76,7 @@ def _metadata_entry(weights: Path, key: str) -> DocumentTable:
     return content
 
 
-def made_for(weights: Path) -> str:
+def base_model_name(weights: Path) -> str:
     """Return the name of the adapter's base model, for a message."""
     base = metadata_of(weights).get("base_model")
     if not base:
@@ -94,7 +94,7 @@ def require_fitting_base(weights: Path, source: str, sizes: ModelSizes) -> None:
     depth = metadata.get("base_depth", str(sizes.layers))
     if width != str(sizes.width) or depth != str(sizes.layers):
         raise InputError(
-            f"lora.adapter: {weights} was made for {made_for(weights)} (width {width}, depth {depth}), "
+            f"lora.adapter: {weights} was made for {base_model_name(weights)} (width {width}, depth {depth}), "
             f"but the job's model is {source} (width {sizes.width}, depth {sizes.layers})."
         )
 
@@ -134,7 +134,7 @@ def is_saved_by_peft(weights: Path) -> bool:
 def folded_scale(weights: Path) -> DocumentTable:
     """Return what an export recorded when it multiplied the adapter's scale into the tensors, or else nothing.
 
-    That is the run's `lora_alpha` and `use_rslora`, and under each of `HALVES` the factor that this half got.
+    That is the run's `lora_alpha` and `use_rslora`, and under each of `LORA_MATRIX_ENDINGS` the factor that this half got.
     """
     return _metadata_entry(weights, FOLDED_SCALE)
 

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from xbackend.backend import Backend
     from xbackend.engines.base import Engine
     from xbackend.family import Family
-    from xbackend.job.footprint import Footprint, Holding
+    from xbackend.job.footprint import Footprint, RankWeights
     from xbackend.job.schema import Job
     from xbackend.spec.backend import BackendSpec
 
-    FootprintFunction = Callable[[Job, Holding, BackendSpec], Footprint]
+    FootprintFunction = Callable[[Job, RankWeights, BackendSpec], Footprint]
 
 
 class EngineSpec(ABC):
@@ -49,7 +49,7 @@ class EngineSpec(ABC):
             yield "train.fp32_gradients = false"
 
     @staticmethod
-    def _storing_apart(job: "Job") -> Iterator[str]:
+    def _frozen_storage_with_zero_3(job: "Job") -> Iterator[str]:
         """Name the job's special storage of frozen weights, for the `lacks` of an engine whose ZeRO-3 shards them."""
         if job.parallel.zero != 3:
             return
@@ -70,7 +70,7 @@ class EngineSpec(ABC):
         """Return whether the engine counts on a collective starting before the computation that is queued after it."""
         return False
 
-    def footprint(self, job: "Job", holding: "Holding", platform: "BackendSpec") -> "Footprint":
+    def footprint(self, job: "Job", holding: "RankWeights", platform: "BackendSpec") -> "Footprint":
         """Estimate the bytes that the engine keeps and sends for one rank's weights, `holding`.
 
         The function `footprint`, in the module of that name beside the spec's own, does the work.

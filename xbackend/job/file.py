@@ -17,7 +17,7 @@ from xbackend.job.findings import Place
 from xbackend.job.limits import job_excesses
 from xbackend.job.overrides import apply_override, echo, set_key
 from xbackend.job.problems import Locate, validate
-from xbackend.job.schema import CHOICES, Job
+from xbackend.job.schema import PLANNABLE_KEYS, Job
 from xbackend.job.toml_source import explain_syntax_error, keep_variables_as_written, key_lines
 from xbackend.messages import note
 
@@ -216,7 +216,7 @@ def _one_contains_other(first_key: str, second_key: str) -> bool:
 def _remove_automatic_keys(tables: DocumentTable) -> tuple[str, ...]:
     """Take the keys whose value is "auto" out of `tables`, and return them for the planner to choose."""
     automatic_keys = []
-    for key in CHOICES:
+    for key in PLANNABLE_KEYS:
         table_name, _, name = key.partition(".")
         table = tables.get(table_name)
         if isinstance(table, dict) and table.get(name) == "auto":

@@ -12,7 +12,7 @@ _STATE_BYTES_OF_8_BIT = {"adamw8bit": 2.03, "adamw8bit_kahan": 2.03}
 
 
 @dataclass(frozen=True)
-class Holding:
+class RankWeights:
     """A stage's weights on one tensor-parallel rank, before data parallelism shards any. Sizes are in elements."""
 
     trained: int

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from xbackend.files.documents import DocumentTable
 from xbackend.job.limits import JOB_LIMITS
 from xbackend.job.problems import table_class
-from xbackend.job.schema import CHOICES, LAUNCHER_VARIABLES, SCRIPT_VARIABLES, Job
+from xbackend.job.schema import LAUNCHER_VARIABLES, PLANNABLE_KEYS, SCRIPT_VARIABLES, Job
 from xbackend.spec.registry import backend_specs
 from xbackend.spec.table import IF_ABSENT, default_in_words
 
@@ -81,7 +81,7 @@ def _completed(key: str, schema: Schema, field: FieldInfo) -> Schema:
         schema = _at_most(JOB_LIMITS[key], schema)
     if key in _BEYOND_TYPES:
         schema = _BEYOND_TYPES[key](schema)
-    if key in CHOICES:
+    if key in PLANNABLE_KEYS:
         schema = _or_auto(schema)
     return annotations | schema
 

@@ -9,7 +9,7 @@ from xbackend.files.documents import DocumentTable
 from xbackend.job.adapter_settings import unknown_settings
 from xbackend.job.adapters import (
     FORMS,
-    HALVES,
+    LORA_MATRIX_ENDINGS,
     PEFT_CONFIG,
     adapter_tensors,
     folded_scale,
@@ -75,7 +75,7 @@ def resolve_lora(file: JobFile) -> LoraSettings | None:
     if table.adapter is not None:
         weights = _find_adapter_file(file, table.adapter)
         adapter = read_adapter("lora.adapter", weights, format_1=file.began_in_format_1)
-        return continued(table, adapter)
+        return continue_adapter(table, adapter)
 
     rank = table.rank or DEFAULT_RANK
     return LoraSettings(
@@ -106,7 +106,7 @@ def _find_adapter_file(file: JobFile, adapter: str) -> Path:
     )
 
 
-def continued(table: Lora, adapter: LoraSettings) -> LoraSettings:
+def continue_adapter(table: Lora, adapter: LoraSettings) -> LoraSettings:
     """Return the settings of a job that goes on training `adapter`. Raises InputError where `table` states others."""
     for key in ("rank", "alpha", "rslora"):
         stated = getattr(table, key)
@@ -175,10 +175,10 @@ def _summarize(tensors: dict[str, StoredTensor], format_1: bool) -> _TensorSumma
             layer_alphas.append(read_scalar(tensor))
             continue
         layers.add(name.rsplit(".", 2)[0])
-        if not name.endswith(HALVES):
+        if not name.endswith(LORA_MATRIX_ENDINGS):
             other_tensors.append(name)
         # The first matrix has the shape (rank, input features).
-        if name.endswith(HALVES[0]) and tensor.shape:
+        if name.endswith(LORA_MATRIX_ENDINGS[0]) and tensor.shape:
             ranks.add(tensor.shape[0])
 
     alphas = set(layer_alphas)

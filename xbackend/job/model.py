@@ -12,7 +12,7 @@ from xbackend.job.diffusion_tables import Diffusion
 from xbackend.job.file import JobFile
 from xbackend.job.hub import read_json
 from xbackend.job.limits import require_model_limits
-from xbackend.job.lora import VOCABULARY_FILES, LoraSettings, continued, read_adapter, resolve_lora
+from xbackend.job.lora import VOCABULARY_FILES, LoraSettings, continue_adapter, read_adapter, resolve_lora
 from xbackend.job.model_formats import format_of
 from xbackend.job.model_source import cached_config_file, find_family, read_source
 from xbackend.job.stored import stored_weights, unread_files
@@ -250,7 +250,7 @@ def _with_source_adapter(file: JobFile, model: ResolvedModel, adapter_file: Path
     if table is None or model.lora is None:
         return replace(model, merged_adapter=adapter)
     if table.adapter is None:
-        return replace(model, lora=continued(table, adapter))
+        return replace(model, lora=continue_adapter(table, adapter))
 
     # PEFT loads an adapter in the place of the source's own, so an export is right only if it takes over every layer.
     layers_of_source = set(adapter.targets or ())
@@ -270,7 +270,7 @@ class PresetModel(NamedTuple):
     model: ResolvedModel
 
 
-def usual_model(file: JobFile) -> PresetModel | None:
+def preset_standing_in(file: JobFile) -> PresetModel | None:
     """Return the preset that the name of the job's model points to, if its family has presets for that."""
     table = file.job.model
     if not table.family:

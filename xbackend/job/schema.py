@@ -21,8 +21,8 @@ from xbackend.spec.table import Table, setting
 
 __all__ = [
     "ALTERNATIVES",
-    "CHOICES",
     "LAUNCHER_VARIABLES",
+    "PLANNABLE_KEYS",
     "SCRIPT_VARIABLES",
     "Checkpoint",
     "Cluster",
@@ -51,7 +51,7 @@ ALTERNATIVES = (
     ("data.sizes", "data.resolutions"),
 )
 #: The keys that `xb plan` searches, and that may be "auto".
-CHOICES = (
+PLANNABLE_KEYS = (
     "parallel.engine",
     "parallel.tp",
     "parallel.pp",

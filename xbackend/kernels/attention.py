@@ -92,7 +92,7 @@ def _indices_by_time(segments: Sequence[Segment]) -> list[list[int]]:
     return [indices[time] for time in sorted(indices)]
 
 
-def rearranged(segments: Sequence[Segment], spans: Sequence[range]) -> list[Segment]:
+def reorder_segments(segments: Sequence[Segment], spans: Sequence[range]) -> list[Segment]:
     """Return the segments of the sequence that results from joining `spans` of the original one, in their order."""
     result = []
     for span in spans:

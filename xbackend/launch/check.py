@@ -13,16 +13,16 @@ from xbackend.job.lora import resolve_lora
 from xbackend.job.model import (
     ResolvedModel,
     fetch_weights,
+    preset_standing_in,
     resolve_model,
     resolve_model_offline,
-    usual_model,
     weights_on_this_machine,
 )
 from xbackend.job.optimizer import reason_for_unsharded_state
 from xbackend.job.review import CheckReport, review_layout
 from xbackend.job.schema import Job
 from xbackend.job.stored import stored_weights
-from xbackend.launch.fitting import MISGIVINGS, fit_warnings, hardware_for, with_chosen_layout
+from xbackend.launch.fitting import ESTIMATE_WORKER, fit_warnings, hardware_for, with_chosen_layout
 from xbackend.launch.resolve import try_optimizer
 from xbackend.rundir.carried import with_carried_settings
 from xbackend.spec.backend import BackendSpec
@@ -76,7 +76,7 @@ def _substitute_model(file: JobFile, report: CheckReport) -> ResolvedModel | Non
             return model
 
     with contextlib.suppress(InputError):
-        usual = usual_model(file)
+        usual = preset_standing_in(file)
         if usual:
             preset, model = usual
             report.add("note", f"checking the rest against the preset {preset}")
@@ -134,7 +134,7 @@ def _memory_warnings(file: JobFile, job: Job, model: ResolvedModel, platform: Ba
         job = settle_layout(file.job, model.sizes, hardware.devices_per_node, warn=False)
 
     def estimate(*arguments: object) -> list[str]:
-        warnings: list[str] = load_object(MISGIVINGS)(None, *arguments)
+        warnings: list[str] = load_object(ESTIMATE_WORKER)(None, *arguments)
         return warnings
 
     model = replace(model, lora=model.lora or resolve_lora(file))

@@ -10,7 +10,7 @@ from xbackend.errors import InputError, RunError
 from xbackend.hardware.table import GIB, Hardware, hardware_on, hardware_table, named_hardware
 from xbackend.job.checks import require_settled, unsettled_keys
 from xbackend.job.file import JobFile
-from xbackend.job.model import ResolvedModel, resolve_model, resolve_model_offline, usual_model
+from xbackend.job.model import ResolvedModel, preset_standing_in, resolve_model, resolve_model_offline
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.ranks import launcher_rank_info
@@ -18,8 +18,8 @@ from xbackend.spec.backend import BackendSpec
 from xbackend.spec.registry import family_specs, load_object
 
 #: The planner's workers, as `module:function`. Each takes its rank info first, and returns lines for the user.
-MISGIVINGS = "xbackend.planner.planning:misgivings"
-ADVICE = "xbackend.planner.recovery:after_running_out"
+ESTIMATE_WORKER = "xbackend.planner.planning:estimate_warnings"
+REMEDIES_WORKER = "xbackend.planner.recovery:after_running_out"
 
 _USUAL_ADVICE = 'Try a lower train.micro_batch_size, memory.recompute = "full", a higher parallel.zero or more devices'
 
@@ -45,7 +45,7 @@ def model_to_plan(file: JobFile) -> ResolvedModel:
     except InputError as error:
         if not str(error).startswith("model.source"):
             raise
-        usual = usual_model(file)
+        usual = preset_standing_in(file)
         if usual is None:
             raise
         preset, model = usual
@@ -130,7 +130,7 @@ def fit_warnings(
 ) -> list[str]:
     """Return warnings for a settled job that may not fit its devices, or whose precision they lack.
 
-    `estimate` runs the `MISGIVINGS` worker. An estimate that fails is no reason to stop a run.
+    `estimate` runs the `ESTIMATE_WORKER` worker. An estimate that fails is no reason to stop a run.
     """
     if hardware is None:
         return []
@@ -148,7 +148,7 @@ def memory_advice(
     platform: BackendSpec,
     find_remedies: Callable[[JobFile, ResolvedModel, Hardware], list[str]],
 ) -> list[str]:
-    """Return advice for a settled job that has run out of memory. `find_remedies` runs the `ADVICE` worker."""
+    """Return advice for a settled job that has run out of memory. `find_remedies` runs the `REMEDIES_WORKER` worker."""
     try:
         hardware = hardware_for(file, platform)
         if hardware:

@@ -14,7 +14,7 @@ from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import ForkServerContext, SpawnContext
 from multiprocessing.process import BaseProcess
 
-from xbackend.faults.stopping import SIGNALS
+from xbackend.faults.stopping import STOP_SIGNALS
 from xbackend.spec.registry import backend_specs
 
 #: The environment variable that tells the fork server which modules to import.
@@ -101,7 +101,7 @@ def _stop_signals_blocked() -> Iterator[None]:
 
     A scheduler sends these signals to every process. multiprocessing's helpers must survive them: workers need those.
     """
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:

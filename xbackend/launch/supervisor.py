@@ -13,7 +13,7 @@ from xbackend import messages
 from xbackend.errors import InputError, Interrupted, OutOfMemory, RankError, RunError
 from xbackend.faults.diagnosis import describe_lost_ranks
 from xbackend.faults.heartbeat import Heartbeat, clear_heartbeats, read_heartbeats
-from xbackend.faults.outcome import Outcome, verdict
+from xbackend.faults.outcome import Outcome, record_failure
 from xbackend.faults.stopping import announce_save, heeded_signals
 from xbackend.job.checks import settle_layout
 from xbackend.job.schema import Job
@@ -58,7 +58,7 @@ def supervise(machine: Machine, plan: RunPlan) -> Outcome:
                     raise _record_interruption(plan, signals.first, last_step) from None
                 if restarts == max_restarts or signals.first:
                     raise
-                messages.error(str(verdict(plan.folder, failure)))
+                messages.error(str(record_failure(plan.folder, failure)))
 
             restarts += 1
             messages.note(f"restart {restarts} of {max_restarts}")

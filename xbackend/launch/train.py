@@ -12,10 +12,10 @@ from dataclasses import replace
 
 from xbackend.errors import InputError, OutOfMemory, RunError
 from xbackend.faults.heartbeat import clear_heartbeats
-from xbackend.faults.outcome import Outcome, conclude, verdict
+from xbackend.faults.outcome import Outcome, record_failure, report_outcome
 from xbackend.job.file import JobFile
 from xbackend.job.schema import Job
-from xbackend.launch.fitting import ADVICE, MISGIVINGS, fit_warnings, hardware_for, memory_advice
+from xbackend.launch.fitting import ESTIMATE_WORKER, REMEDIES_WORKER, fit_warnings, hardware_for, memory_advice
 from xbackend.launch.options import LaunchOptions
 from xbackend.launch.resolve import ResolvedJob, resolve_job
 from xbackend.launch.supervisor import supervise
@@ -72,7 +72,7 @@ def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
         if outcome.stopped_by and not options.rehearse:
             outcome = _with_advice_to_go_on(outcome, file.job)
 
-        status = conclude(folder, outcome, machine.rank_info)
+        status = report_outcome(folder, outcome, machine.rank_info)
         if status:
             sys.exit(status)
 
@@ -104,7 +104,7 @@ def _in_rehearsal_folder(resolved: ResolvedJob, output: str | None) -> JobFile:
 
 def _warn_if_memory_is_short(resolved: ResolvedJob, platform: BackendSpec) -> None:
     """Have the planner estimate the job's memory, in a worker, so that this process loads no torch."""
-    estimate = functools.partial(replace(resolved.machine, worker=MISGIVINGS).run, 1)
+    estimate = functools.partial(replace(resolved.machine, worker=ESTIMATE_WORKER).run, 1)
     hardware = hardware_for(resolved.file, platform)
     for text in fit_warnings(resolved.file.job, resolved.model, hardware, estimate):
         note(text)
@@ -123,11 +123,11 @@ def _run(plan: RunPlan, resolved: ResolvedJob, platform: BackendSpec) -> Outcome
             clear_heartbeats(plan.folder.ranks)
         outcome: Outcome = machine.run(machine.rank_info.world_size, plan)
     except OutOfMemory as error:
-        find_remedies = functools.partial(replace(machine, worker=ADVICE).run, 1)
+        find_remedies = functools.partial(replace(machine, worker=REMEDIES_WORKER).run, 1)
         advice = memory_advice(resolved.file, plan.setup.model, platform, find_remedies)
-        raise verdict(plan.folder, OutOfMemory("\n".join([str(error), *advice]))) from None
+        raise record_failure(plan.folder, OutOfMemory("\n".join([str(error), *advice]))) from None
     except (InputError, RunError) as error:
-        raise verdict(plan.folder, error) from None
+        raise record_failure(plan.folder, error) from None
     return outcome
 
 

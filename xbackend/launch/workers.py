@@ -20,7 +20,7 @@ import psutil
 
 from xbackend.errors import InputError, RankError, RunError
 from xbackend.faults.parent import WorkerFailure, connect_to_parent, tell_parent
-from xbackend.faults.stopping import SIGNALS
+from xbackend.faults.stopping import STOP_SIGNALS
 from xbackend.launch.processes import start_process
 from xbackend.libraries.extensions import hide_extensions
 from xbackend.ranks import RankInfo
@@ -177,7 +177,7 @@ def _worker_main(rank_info: RankInfo, pickled_call: bytes, variables: dict[str, 
 
     # Ctrl-C reaches every process of the terminal. The parent answers it for all.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     connect_to_parent(pipe)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -17,7 +17,7 @@ _STDOUT_DESCRIPTOR = 1
 
 
 @functools.cache
-def quieten() -> None:
+def silence_older_torch() -> None:
     """Silence, once per process, what an older torch prints to no purpose."""
     if not IS_OLDER:
         return

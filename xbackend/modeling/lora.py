@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from xbackend.errors import InputError, suggest
-from xbackend.family import Family, FamilyWrapper, Initial, Linear, matching
-from xbackend.job.adapters import HALVES
+from xbackend.family import Family, FamilyWrapper, Initial, Linear, names_matching
+from xbackend.job.adapters import LORA_MATRIX_ENDINGS
 from xbackend.job.lora import LoraSettings
 
 #: What PEFT adds to upstream's names: its wrapper around a layer, and the adapter's own name.
@@ -24,7 +24,7 @@ _ALL_LINEAR = "all-linear"
 
 def is_adapter(name: str) -> bool:
     """Return whether the tensor `name` is one of a LoRA's two matrices, A or B."""
-    return name.endswith(HALVES)
+    return name.endswith(LORA_MATRIX_ENDINGS)
 
 
 class LoraFamily(FamilyWrapper):
@@ -87,7 +87,7 @@ class LoraFamily(FamilyWrapper):
         # A replicated layer that sees only this rank's heads has a partial gradient, and so has its adapter.
         partial_layers = set()
         for pattern in self.inner.plan.summed:
-            for parameter_name in matching(pattern, parameter_names):
+            for parameter_name in names_matching(pattern, parameter_names):
                 partial_layers.add(parameter_name.rpartition(".")[0])
         patterns += [f"{name}.lora_*.default.weight" for name in self.targets if name in partial_layers]
         return tuple(patterns)
@@ -143,7 +143,7 @@ def _layers_by_name(plan_layers: Iterable[Linear], module_names: Collection[str]
     """Expand a sharding plan's patterns into the names of the modules that they match."""
     layers = {}
     for layer in plan_layers:
-        for name in matching(layer.pattern, module_names):
+        for name in names_matching(layer.pattern, module_names):
             layers[name] = layer
     return layers
 

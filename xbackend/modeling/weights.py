@@ -19,7 +19,7 @@ from torch import Tensor
 
 from xbackend.errors import InputError
 from xbackend.family import Family, Initial
-from xbackend.job.adapters import HALVES, adapter_tensors, folded_scale, made_for
+from xbackend.job.adapters import LORA_MATRIX_ENDINGS, adapter_tensors, base_model_name, folded_scale
 from xbackend.job.lora import LoraSettings
 from xbackend.job.stored import StoredTensor, stored_weights
 from xbackend.pieces import Piece
@@ -114,7 +114,7 @@ def fill_merged(pieces: Iterable[Piece], family: Family, path: Path, adapter: Lo
     assert adapter.adapter is not None
     stored = stored_weights(path)
     matrices = adapter_tensors(adapter.adapter)
-    down_ending, up_ending = HALVES
+    down_ending, up_ending = LORA_MATRIX_ENDINGS
 
     for piece in pieces:
         layer = piece.name.removesuffix(".weight")
@@ -155,7 +155,7 @@ def fill_adapter(pieces: Iterable[Piece], weights: Path, source: str | None) -> 
     factors = folded_scale(weights)
 
     for tensor, its_pieces in itertools.groupby(pieces, key=_full_tensor_of):
-        ending = next(ending for ending in HALVES if tensor.name.endswith(ending))
+        ending = next(ending for ending in LORA_MATRIX_ENDINGS if tensor.name.endswith(ending))
         factor = factors.get(ending, 1.0)
         found = find_in_adapter(tensor.name, tensor.shape, weights=weights, stored=stored, source=source)
         with _open_tensor(found) as values:
@@ -175,7 +175,9 @@ def find_in_adapter(
     name: str, shape: tuple[int, ...], *, weights: Path, stored: Mapping[str, StoredTensor], source: str | None
 ) -> StoredTensor:
     """Return where the adapter file `weights` keeps the LoRA matrix `name`. Raises InputError if none fits."""
-    advice = f"The adapter was made for {made_for(weights)}, and the job's model is {source or 'its model.config'}."
+    advice = (
+        f"The adapter was made for {base_model_name(weights)}, and the job's model is {source or 'its model.config'}."
+    )
     return _find_tensor(name, shape, stored_names=[name], stored=stored, path=weights, advice=advice)
 
 

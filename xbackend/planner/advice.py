@@ -9,7 +9,7 @@ from xbackend.job.checks import with_global_batch
 from xbackend.job.file import JobFile
 from xbackend.job.lora import resolve_lora
 from xbackend.job.model import ResolvedModel
-from xbackend.job.schema import CHOICES, Job, Lora
+from xbackend.job.schema import PLANNABLE_KEYS, Job, Lora
 from xbackend.planner.estimate import Estimate, Estimator
 from xbackend.planner.keys import set_flags, value_of
 from xbackend.planner.search import rank_layouts
@@ -34,7 +34,7 @@ def what_would_fit(
 ) -> Iterator[str]:
     """Yield a line for each remedy that fits, with its flags. `open_keys` are the keys that were searched in vain."""
     job = with_global_batch(file.job)
-    fixed_keys = [key for key in CHOICES if key not in open_keys]
+    fixed_keys = [key for key in PLANNABLE_KEYS if key not in open_keys]
 
     # Each kind of remedy has its variants from the mildest on, and only the first that fits is shown.
     for variants in _remedies(replace(file, job=job), model, estimator, has_fixed_keys=bool(fixed_keys)):
@@ -119,7 +119,7 @@ def _best_layout(remedy: _Remedy, model: ResolvedModel) -> Estimate | None:
     """Return the fastest layout of the changed job that fits, or None if none fits or none is valid."""
     # Full recompute saves the most, so only that mode is tried, which keeps the search short.
     job = remedy.changed_job.with_values(memory={"recompute": "full"})
-    open_keys = [key for key in CHOICES if key != "memory.recompute"]
+    open_keys = [key for key in PLANNABLE_KEYS if key != "memory.recompute"]
     try:
         return rank_layouts(job, model, remedy.estimator, open_keys).best
     except InputError:
@@ -129,7 +129,7 @@ def _best_layout(remedy: _Remedy, model: ResolvedModel) -> Estimate | None:
 def _describe(remedy: _Remedy, best: Estimate, changed_keys: list[str]) -> str:
     """Describe a remedy whose best layout differs from the job's in `changed_keys`, which the job had fixed."""
     title = remedy.title
-    flags = set_flags(best.job, CHOICES)
+    flags = set_flags(best.job, PLANNABLE_KEYS)
     if remedy.flags:
         flags = f"{remedy.flags} {flags}"
         if changed_keys:

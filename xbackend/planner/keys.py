@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from xbackend.job.schema import CHOICES, Job
+from xbackend.job.schema import PLANNABLE_KEYS, Job
 
 #: A layout key's value is a number, a name or a boolean, depending on the key.
 KeyValue = Any
@@ -25,12 +25,12 @@ def with_keys(job: Job, values: Mapping[str, KeyValue]) -> Job:
 
 def omitted_keys(job: Job) -> list[str]:
     """Return the layout keys that the job leaves out or calls "auto"."""
-    return [key for key in CHOICES if not job.states(key)]
+    return [key for key in PLANNABLE_KEYS if not job.states(key)]
 
 
 def set_flags(job: Job, keys: Collection[str]) -> str:
     """Return the `--set` flags that give another job this job's global batch, and its values of the layout `keys`."""
-    ordered_keys = [key for key in CHOICES if key in keys]
+    ordered_keys = [key for key in PLANNABLE_KEYS if key in keys]
     flags = []
     for key in [*ordered_keys, "train.global_batch_size"]:
         # TOML writes booleans in lower case.

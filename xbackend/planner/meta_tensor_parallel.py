@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from xbackend.engines.tensor_split import TensorSplit
+from xbackend.engines.tensor_parallel import TensorParallel
 from xbackend.job.schema import Job
 from xbackend.kernels.tracer import Tracer
 from xbackend.planner.meta_device import AutogradContext
@@ -15,7 +15,7 @@ from xbackend.planner.meta_device import AutogradContext
 _Collective = Callable[[Tensor], Tensor]
 
 
-class MetaTensorParallel(TensorSplit):
+class MetaTensorParallel(TensorParallel):
     """The layers and collectives of the first tensor-parallel rank. Activations are (batch, sequence, ...)."""
 
     def __init__(self, job: Job, dtype: torch.dtype, tracer: Tracer) -> None:

@@ -89,7 +89,7 @@ def choose_layout(file: JobFile, model: ResolvedModel, hardware: Hardware) -> Jo
     return with_keys(with_global_batch(auto_plan.file.job), chosen_values)
 
 
-def misgivings(rank_info: RankInfo | None, job: Job, model: ResolvedModel, hardware: Hardware) -> list[str]:
+def estimate_warnings(rank_info: RankInfo | None, job: Job, model: ResolvedModel, hardware: Hardware) -> list[str]:
     """Return a warning if the device lacks a settled job's precision, and another if the job may not fit.
 
     This function runs as a worker, and so takes a `rank_info`, which it does not use.

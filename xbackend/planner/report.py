@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from xbackend.hardware.table import GIB, Hardware
-from xbackend.job.schema import CHOICES, Job
+from xbackend.job.schema import PLANNABLE_KEYS, Job
 from xbackend.job.task_spec import task_of
 from xbackend.planner.estimate import MEMORY_MARGIN, Estimate, Estimator
 from xbackend.planner.keys import set_flags, value_of
@@ -89,7 +89,7 @@ def as_json(estimate: Estimate, ranking: Ranking, tokens: int) -> dict[str, obje
     total_seconds = job.train.steps * step_seconds if job.train.steps else None
 
     layout = {}
-    for key in CHOICES:
+    for key in PLANNABLE_KEYS:
         _, name = key.split(".")
         layout[name] = value_of(job, key)
 
@@ -196,7 +196,7 @@ def _next_steps(ranking: Ranking) -> Iterator[str]:
         if safest is not None and safest is not first:
             yield f"The fastest with more: {set_flags(safest.job, ranking.open_keys)}"
 
-    fixed_keys = [key for key in CHOICES if key not in ranking.open_keys]
+    fixed_keys = [key for key in PLANNABLE_KEYS if key not in ranking.open_keys]
     if fixed_keys:
         yield f"The job fixes {', '.join(fixed_keys)}. To search one as well: --set {fixed_keys[0]}=auto"
 

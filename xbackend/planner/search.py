@@ -12,7 +12,7 @@ from xbackend.job.divisors import divisors
 from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.job.model import ResolvedModel
 from xbackend.job.optimizer import reason_for_unsharded_state
-from xbackend.job.schema import CHOICES, Job
+from xbackend.job.schema import PLANNABLE_KEYS, Job
 from xbackend.job.task_spec import task_of
 from xbackend.messages import collected_notes
 from xbackend.planner.estimate import Estimate, Estimator
@@ -98,7 +98,7 @@ class _SearchSpace:
                 continue
 
             # Two candidates may settle to the same layout.
-            choices = tuple(value_of(settled, key) for key in CHOICES)
+            choices = tuple(value_of(settled, key) for key in PLANNABLE_KEYS)
             if choices not in seen:
                 seen.add(choices)
                 yield from self._with_each_recompute_mode(settled)

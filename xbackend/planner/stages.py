@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from xbackend.engines.partition import partition_units, recomputed_blocks, swapped_blocks
-from xbackend.job.footprint import Holding
+from xbackend.job.footprint import RankWeights
 from xbackend.job.schema import Job
 from xbackend.planner.trace import ModelTrace, PassesByKind
 from xbackend.planner.unit_costs import UnitPasses, UnitWeights
@@ -65,7 +65,7 @@ class PlannedStage:
 
     groups: list[UnitGroup]
     #: The totals of the weights, from which an engine works out its footprint.
-    holding: Holding
+    holding: RankWeights
     #: The bytes of the streams that one micro-batch carries from one stage to the next.
     boundary_bytes: float
     #: The time per micro-batch by the settings that it depends on, cached for the many layouts that share the stage.
@@ -137,11 +137,11 @@ def _build_stage(
     return PlannedStage(groups=groups, holding=_total_weights(groups), boundary_bytes=boundary_bytes)
 
 
-def _total_weights(groups: list[UnitGroup]) -> Holding:
+def _total_weights(groups: list[UnitGroup]) -> RankWeights:
     blocks = [group.weights for group in groups if group.is_block]
     input_and_output = [group.weights for group in groups if not group.is_block]
     on_device = [group for group in groups if not group.is_swapped]
-    return Holding(
+    return RankWeights(
         trained=sum(group.count * group.weights.trained for group in groups),
         frozen_bytes=sum(group.count * group.weights.frozen_bytes for group in on_device),
         block=max(weights.total for weights in blocks),

@@ -17,7 +17,7 @@ _BYTES_SEARCHED_FOR_TAG = 300
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f]")
 
 
-def destination(output: Path | None) -> Path | None:
+def choose_destination(output: Path | None) -> Path | None:
     """Return the file to write for the option `--output`, or None for standard output.
 
     Without the option, the page goes to standard output unless that is a terminal. Raises InputError if the file

@@ -11,7 +11,7 @@ from xbackend.checkpoint.saving import Saver
 from xbackend.engines.base import Engine
 from xbackend.family import Family
 from xbackend.faults.long_work import LongWork
-from xbackend.faults.stopping import REASONS, StopRequest
+from xbackend.faults.stopping import STOP_REASONS, StopRequest
 from xbackend.faults.watchdog import Watchdog
 from xbackend.job.schema import Export
 from xbackend.messages import note
@@ -120,9 +120,9 @@ class PostStepActions:
 
     def _vote(self) -> _Vote:
         """Signals and timers reach the ranks at different moments, so the ranks vote. A reason travels as its index."""
-        own_reason = REASONS.index(self._stop.reason)
+        own_reason = STOP_REASONS.index(self._stop.reason)
         reason, timer_expired = self._backend.max_over_ranks(own_reason, self._saver.is_time())
-        return _Vote(stop_reason=REASONS[reason], timer_expired=bool(timer_expired))
+        return _Vote(stop_reason=STOP_REASONS[reason], timer_expired=bool(timer_expired))
 
     def _saves_midway(self) -> bool:
         """Return whether the job's interval in steps or epochs comes round before its last update."""

@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from xbackend.messages import Forgiving
+from xbackend.messages import ForgivingStream
 from xbackend.rundir.metrics import Metrics, Recorder
 
 #: The time that is left is estimated from the median duration of this many updates.
@@ -35,7 +35,7 @@ def progress(steps: int, log_every: int) -> Iterator[Recorder]:
 
     A terminal is redrawn at every update. A log gets a line for the first, the last and every `log_every`-th update.
     """
-    stream = cast(TextIO, Forgiving(sys.stderr))  # A closed pipe must not end the run.
+    stream = cast(TextIO, ForgivingStream(sys.stderr))  # A closed pipe must not end the run.
     console = Console(file=stream, highlight=False, markup=False)
 
     with contextlib.ExitStack() as stack:

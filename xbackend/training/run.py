@@ -7,7 +7,7 @@ from xbackend.checkpoint.state import restore
 from xbackend.engines.base import Engine
 from xbackend.family import Family
 from xbackend.faults.long_work import LongWork
-from xbackend.faults.outcome import Outcome, abandon
+from xbackend.faults.outcome import Outcome, abort_worker
 from xbackend.faults.stopping import StopRequest
 from xbackend.faults.watchdog import Watchdog
 from xbackend.messages import note
@@ -38,7 +38,7 @@ def run_worker(rank_info: RankInfo, plan: RunPlan) -> Outcome:
         # From here on the folder is known to be this run's, since rank 0 has claimed it.
         require_one_folder(folder.path, backend)
 
-        end_stalled_worker = functools.partial(abandon, folder)
+        end_stalled_worker = functools.partial(abort_worker, folder)
         with Watchdog(folder.ranks, rank_info, job.backend.timeout_seconds, end_stalled_worker) as watchdog:
             plan = agreed_start(plan, backend, LongWork(backend, watchdog))
             if _is_finished(plan, backend):

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Literal, NoReturn, TextIO
 
 import psutil
 
-from xbackend.faults.stopping import SIGNALS
+from xbackend.faults.stopping import STOP_SIGNALS
 from xbackend.messages import note
 from xbackend.rundir.metrics import Metrics, read_tracker_points
 from xbackend.rundir.redaction import known_secrets, redacted_text
@@ -126,7 +126,7 @@ class _Relay:
 
     def run(self, lines: TextIO) -> None:
         """Log the worker's `lines` to W&B, and end the process."""
-        for number in SIGNALS:
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)  # Slurm signals every process. The relay must end after the worker.
         threading.Thread(target=self._exit_if_closing_takes_too_long, daemon=True).start()
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from xbackend.job.footprint import Footprint, Holding, gradient_bytes, state_bytes, working_bytes
+from xbackend.job.footprint import Footprint, RankWeights, gradient_bytes, state_bytes, working_bytes
 from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
@@ -20,7 +20,7 @@ class _RingTraffic(NamedTuple):
     per_update: int
 
 
-def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:
+def footprint(job: Job, holding: RankWeights, platform: BackendSpec) -> Footprint:
     """Estimate the bytes that a rank keeps and sends for `holding`, which counts the weights of its stage."""
     zero = job.parallel.zero
     updated_elements = holding.trained / (job.dp if zero else 1)
@@ -63,11 +63,11 @@ def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:
     )
 
 
-def _unsharded_weight_bytes(job: Job, holding: Holding) -> int:
+def _unsharded_weight_bytes(job: Job, holding: RankWeights) -> int:
     return holding.trained * working_bytes(job) + holding.frozen_bytes
 
 
-def _resident_weight_bytes(job: Job, holding: Holding, platform: BackendSpec) -> float:
+def _resident_weight_bytes(job: Job, holding: RankWeights, platform: BackendSpec) -> float:
     """Return the bytes of the weights that stay on the device."""
     unsharded_bytes = _unsharded_weight_bytes(job, holding)
     if job.parallel.zero < 3:
@@ -85,7 +85,7 @@ def _master_bytes(job: Job) -> int:
     return 0
 
 
-def _communication_buffer_bytes(job: Job, holding: Holding, platform: BackendSpec) -> int:
+def _communication_buffer_bytes(job: Job, holding: RankWeights, platform: BackendSpec) -> int:
     """Return the bytes that ZeRO 2 and 3 hold for their collectives while a unit runs."""
     zero = job.parallel.zero
     if zero < 2:
@@ -100,7 +100,7 @@ def _communication_buffer_bytes(job: Job, holding: Holding, platform: BackendSpe
     return buffer_bytes
 
 
-def _ring_traffic(job: Job, holding: Holding) -> _RingTraffic:
+def _ring_traffic(job: Job, holding: RankWeights) -> _RingTraffic:
     """Count the data-parallel traffic. A reduce-scatter or an all-gather goes round once, and an all-reduce twice."""
     reduce_scatter_gradients = _FP32_BYTES * holding.trained
     all_reduce_gradients = 2 * reduce_scatter_gradients
@@ -119,7 +119,7 @@ def _ring_traffic(job: Job, holding: Holding) -> _RingTraffic:
     return _RingTraffic(per_micro_batch=reduce_scatter_gradients + gather_all_weights, per_update=0)
 
 
-def _host_bytes_per_micro_batch(job: Job, holding: Holding, updated_elements: float) -> float:
+def _host_bytes_per_micro_batch(job: Job, holding: RankWeights, updated_elements: float) -> float:
     """Count the bytes that offloading moves between the device and the host."""
     moved_bytes = 0.0
     if job.memory.offload_optimizer and job.parallel.zero > 1:

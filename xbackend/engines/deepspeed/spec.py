@@ -29,7 +29,7 @@ class DeepSpeedSpec(EngineSpec):
             yield "memory.offload_optimizer without parallel.zero = 1, 2 or 3"
         if job.memory.offload_parameters and parallel.zero != 3:
             yield "memory.offload_parameters without parallel.zero = 3"
-        yield from self._storing_apart(job)
+        yield from self._frozen_storage_with_zero_3(job)
         yield from self._half_gradients(job)
 
     def adjust(self, job: Job) -> Job:

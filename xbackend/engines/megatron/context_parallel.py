@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from xbackend.family import Attention, Batch
-from xbackend.kernels.attention import rearranged
+from xbackend.kernels.attention import reorder_segments
 
 
 def shard_batch(batch: Batch, sequence_keys: Collection[str], group: ProcessGroup) -> Batch:
@@ -67,7 +67,7 @@ class _UlyssesAttention:
 
         if options.get("times"):
             # The gathered sequence is ordered by rank and not by part, so the tokens' times must be too.
-            options["times"] = [rearranged(times, gathered_order) for times in options["times"]]
+            options["times"] = [reorder_segments(times, gathered_order) for times in options["times"]]
 
         if kv_heads % self._ranks != 0:
             # A query head must land on the same rank as its keys and values.

@@ -1,13 +1,13 @@
 """The planner's model of the memory and the traffic of megatron-core's data parallelism and optimizer."""
 
-from xbackend.job.footprint import Footprint, Holding, gradient_bytes, working_bytes
+from xbackend.job.footprint import Footprint, RankWeights, gradient_bytes, working_bytes
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 
 _FP32_BYTES = 4
 
 
-def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:
+def footprint(job: Job, holding: RankWeights, platform: BackendSpec) -> Footprint:
     """Estimate the bytes that a rank keeps and sends for `holding`, which counts the weights of its stages."""
     parallel = job.parallel
     weight_size = working_bytes(job)

@@ -9,10 +9,10 @@ from megatron.core import ModelParallelConfig, tensor_parallel
 from torch import Tensor, nn
 
 from xbackend.engines.megatron.compat import MegatronConfig
-from xbackend.engines.tensor_split import TensorSplit
+from xbackend.engines.tensor_parallel import TensorParallel
 
 
-class MegatronTensorParallel(TensorSplit):
+class MegatronTensorParallel(TensorParallel):
     """Tensor parallelism on megatron-core. Activations are (batch, sequence, ...)."""
 
     def column(self, inputs: int, outputs: int, bias: bool) -> nn.Module:

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from xbackend.backend import Backend
 from xbackend.errors import InputError
-from xbackend.family import matching
+from xbackend.family import names_matching
 from xbackend.libraries.torch_compat import can_unflatten, unflatten_mesh
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -130,7 +130,7 @@ def _styles_by_module(plan: Mapping[str, ParallelStyle], modules: Mapping[str, n
     styles = {}
     for pattern, style in plan.items():
         try:
-            names = matching(pattern, modules)
+            names = names_matching(pattern, modules)
         except LookupError as error:
             raise InputError(f"{error}. Use names from model.named_modules(), with * for one part.") from None
         styles.update(dict.fromkeys(names, style))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from xbackend.job.footprint import Footprint, Holding, state_bytes, working_bytes
+from xbackend.job.footprint import Footprint, RankWeights, state_bytes, working_bytes
 from xbackend.job.optimizer import has_masters
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
@@ -10,7 +10,7 @@ from xbackend.spec.backend import BackendSpec
 _FP32_BYTES = 4
 
 
-def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:
+def footprint(job: Job, holding: RankWeights, platform: BackendSpec) -> Footprint:
     """Estimate the bytes that a rank keeps and sends for `holding`, which counts the weights of its stage."""
     updated_elements = holding.trained / _count_shards(job)
     estimate = Footprint(
@@ -32,7 +32,7 @@ def footprint(job: Job, holding: Holding, platform: BackendSpec) -> Footprint:
     return estimate
 
 
-def _with_fsdp_weights(estimate: Footprint, job: Job, holding: Holding) -> Footprint:
+def _with_fsdp_weights(estimate: Footprint, job: Job, holding: RankWeights) -> Footprint:
     """Add the sharded master weights, and the copies that FSDP gathers to compute with."""
     weight_size = working_bytes(job)
     sharded_bytes = estimate.updated * _master_bytes(job) + holding.frozen_bytes / _count_shards(job)
@@ -49,7 +49,7 @@ def _with_fsdp_weights(estimate: Footprint, job: Job, holding: Holding) -> Footp
     )
 
 
-def _with_fsdp_gradients(estimate: Footprint, job: Job, holding: Holding) -> Footprint:
+def _with_fsdp_gradients(estimate: Footprint, job: Job, holding: RankWeights) -> Footprint:
     """Add the gradients, and the buffers in which FSDP reduces them."""
     # While a gradient is reduced, it exists in the working precision and as an fp32 copy.
     reducing_size = working_bytes(job) + _FP32_BYTES
@@ -70,7 +70,7 @@ def _with_fsdp_gradients(estimate: Footprint, job: Job, holding: Holding) -> Foo
     )
 
 
-def _with_fsdp_traffic(estimate: Footprint, job: Job, holding: Holding) -> Footprint:
+def _with_fsdp_traffic(estimate: Footprint, job: Job, holding: RankWeights) -> Footprint:
     """Add the data-parallel traffic. A reduce-scatter or an all-gather goes round once, and an all-reduce twice."""
     zero = job.parallel.zero
     fp32_gradient_bytes = _FP32_BYTES * holding.trained
@@ -107,6 +107,6 @@ def _master_bytes(job: Job) -> int:
     return _FP32_BYTES if has_masters(job) else working_bytes(job)
 
 
-def _gathered_weight_bytes(job: Job, holding: Holding) -> int:
+def _gathered_weight_bytes(job: Job, holding: RankWeights) -> int:
     """Return the bytes of all of the stage's weights, unsharded and in the precision that the model computes in."""
     return holding.trained * working_bytes(job) + holding.frozen_bytes

@@ -7,14 +7,14 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from xbackend.engines.cross_entropy import LinearCrossEntropy, VocabularyShard
-from xbackend.engines.tensor_split import TensorSplit
+from xbackend.engines.tensor_parallel import TensorParallel
 from xbackend.libraries.torch_compat import AutogradContext, wait_for_collective
 
 #: The placement of (batch, sequence, ...) activations under sequence parallelism.
 _SHARDED_BY_SEQUENCE = Shard(1)
 
 
-class MeshTensorParallel(TensorSplit):
+class MeshTensorParallel(TensorParallel):
     """Tensor parallelism on a 1-D mesh. Weights are DTensors, and activations between layers are plain tensors.
 
     `src_data_rank=None` keeps torch from broadcasting the weights, which have no values yet.

@@ -23,7 +23,7 @@ class MeshSpec(EngineSpec):
         if unsharded_setting and job.parallel.pp > 1:
             yield f"{unsharded_setting} together with parallel.pp = {job.parallel.pp}"
         yield from self._offloading(job)
-        yield from self._storing_apart(job)
+        yield from self._frozen_storage_with_zero_3(job)
         yield from self._half_gradients(job)
 
 

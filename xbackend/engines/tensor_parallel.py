@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from xbackend.engines.cross_entropy import LinearCrossEntropy, VocabularyShard
 
 
-class TensorSplit(ABC):
+class TensorParallel(ABC):
     """Makes tensor-parallel layers, and runs the differentiable collectives between them.
 
     Layers are made on the meta device, and the sizes that the methods take are the unsharded ones. Between layers,
