@@ -134,7 +134,8 @@ def is_saved_by_peft(weights: Path) -> bool:
 def folded_scale(weights: Path) -> DocumentTable:
     """Return what an export recorded when it multiplied the adapter's scale into the tensors, or else nothing.
 
-    That is the run's `lora_alpha` and `use_rslora`, and under each of `LORA_MATRIX_ENDINGS` the factor that this half got.
+    The record has the `lora_alpha` and `use_rslora` of the run. Under each of `LORA_MATRIX_ENDINGS` it has the
+    factor by which the tensors with that ending were multiplied.
     """
     return _metadata_entry(weights, FOLDED_SCALE)
 
