@@ -11,6 +11,7 @@ from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
 from xbackend.job.review import CheckReport
 from xbackend.job.schema import Job
+from xbackend.secrets import masked_access_tokens
 
 
 class CorpusReader(DataReader):
@@ -41,7 +42,15 @@ def _show_samples(data: TokenData, job: Job, tokenizer: Tokenizer | None, report
         origin = samples.origin(index)
         tokens = samples[index]["tokens"].tolist()
         if tokenizer:
-            text = tokenizer.decode(tokens)
+            decoded = tokenizer.decode(tokens)
+            text = masked_access_tokens(decoded)
+            if text != decoded:
+                tokens = None  # The ids would spell the secret out.
+                report.add(
+                    "warning",
+                    f"sample {index + 1}, from {origin}, has an access token, which is hidden here but is trained on. "
+                    "Remove it from the data",
+                )
             # As a literal, the text shows its line ends and odd spaces, and cannot command the terminal.
             shown = repr(text)
         else:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from xbackend.secrets.assignments import mask_assigned_secrets
 from xbackend.secrets.names import SWITCH_VALUES, has_secret_name, is_plain_setting
-from xbackend.secrets.patterns import ANNOUNCED, CREDENTIALS, HIDDEN, IN_COMMANDS, IN_NOTIFICATION_URLS
+from xbackend.secrets.patterns import ACCESS_TOKEN, ANNOUNCED, CREDENTIALS, HIDDEN, IN_COMMANDS, IN_NOTIFICATION_URLS
 from xbackend.secrets.values import has_secret_value, mask_keys_in_urls
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "is_secret",
     "long_enough",
     "masked",
+    "masked_access_tokens",
     "secret_values",
     "unrecorded_values",
     "without_values",
@@ -59,6 +60,11 @@ def masked(text: str, values: Iterable[str] = ()) -> str:
         text = pattern.sub(_mask_secret_group, text)
     text = mask_keys_in_urls(text)
     return mask_assigned_secrets(text)
+
+
+def masked_access_tokens(text: str) -> str:
+    """Return prose with `***` in place of each token of a known form. `masked` would hide ordinary words too."""
+    return ACCESS_TOKEN.sub(_mask_secret_group, text)
 
 
 def _mask_secret_group(match: re.Match[str]) -> str:

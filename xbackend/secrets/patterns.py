@@ -24,9 +24,12 @@ _TOKEN_SHAPES = (
 _ANY_TOKEN = "|".join(_TOKEN_SHAPES)
 _QUERY_NAMES = r"(?:[\w-]{0,40}(?:token|secret|password|signature|credential|api[_-]?key|key-?id)|key|sig|auth|pwd)"
 
+#: A token or a private key of a known form.
+ACCESS_TOKEN = re.compile(rf"(?<![\w/.-])(?P<secret>{_ANY_TOKEN})")
+
 #: What is a secret wherever it stands, even in a path.
 CREDENTIALS = (
-    re.compile(rf"(?<![\w/.-])(?P<secret>{_ANY_TOKEN})"),
+    ACCESS_TOKEN,
     # A login after a scheme. A password may have a slash or an @ in it, but a port is no password.
     re.compile(r"://(?P<secret>[^\s/]{1,300}|[^\s/:]{1,100}:(?!\d+/)\S{1,200})@(?!sha256:)"),
     # A login without a scheme, as proxies take it. DeepSpeed's a:0,1@b, an image's digest and Slurm's B:USR1@300

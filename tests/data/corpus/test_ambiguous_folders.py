@@ -102,7 +102,7 @@ def test_text_beside_records_is_left_out_if_slight_and_else_warned_of(xb):
     "content",
     [
         {"id0": {"text": "one"}, "id1": {"text": "two"}},
-        {"text": {"0": "one", "1": "two"}},
+        {"text": {"0": ["one"], "1": ["two"]}},
         {f"id{number}": "a poem of some length " * 9 for number in range(999)},
     ],
     ids=["by id", "by column", "large"],

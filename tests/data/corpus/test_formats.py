@@ -124,7 +124,7 @@ def short_id(value):
         ("b.jsonl.gz", gzip.compress(LINES)[:-5], "b.jsonl.gz cannot be read"),
         ("b.jsonl.gz", b"", "b.jsonl.gz cannot be read"),
         ("b.json", json.dumps(RECORDS)[:-1], "b.json:1: not JSON"),
-        ("b.json", json.dumps({"data": RECORDS}), "b.json:1: no key 'text'"),
+        ("b.json", json.dumps({"data": RECORDS, "more": RECORDS}), "b.json:1: no key 'text'"),
         ("b.json", '{"body": "a"}\n{"body": "b"}', "b.json:1: no key 'text'"),
         ("b.jsonl", '["a", "b"]\n["c", "d"]', "expected one object per line"),
         ("b.jsonl", "[" * 5000, "b.jsonl:1: "),

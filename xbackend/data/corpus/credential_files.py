@@ -1,4 +1,4 @@
-"""Short files beside a corpus that hold an access token or a password, which a model must not learn."""
+"""Files beside a corpus that hold a token, a password, cookies or recovery codes, which a model must not learn."""
 
 import re
 from collections.abc import Sequence
@@ -6,23 +6,38 @@ from collections.abc import Sequence
 from xbackend.data.corpus.compression import naming_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile
 from xbackend.data.corpus.file_names import FORMAT_BY_ENDING, Format
+from xbackend.data.corpus.formats import read_first_lines
 from xbackend.errors import InputError
 from xbackend.files.text import decode
 from xbackend.secrets import has_credential, is_secret
 
-#: Longer files are not searched, so that listing a corpus does not read it.
+_HOLDS_SECRET = "it holds a secret"
+#: Of a longer file only the first lines are searched, for cookies, so that listing a corpus does not read it.
 _MAX_SEARCHED_BYTES = 1 << 13
 _LONG_WORD = re.compile(r"(?<![\w.-])[\w.-]{20,}+|-----BEGIN [A-Z ]+-----", re.ASCII)
 #: A file of nothing but lines like `NAME=value`, `export NAME="value"` or `name: value`.
 _SETTING = re.compile(r"""(?:export )?(?P<name>[\w.-]+) *[=:] *["']?(?P<value>[^\s"']+)["']?""")
+#: A line of the `cookies.txt` that browsers, curl and yt-dlp write: host, flag, path, flag, expiry, name and value.
+_COOKIE = re.compile(r"\S+\t(?:TRUE|FALSE)\t/\S*\t(?:TRUE|FALSE)\t[\d.]*\t")
+#: A line that is one code with a digit in it, such as `a1b2c-9f8e7` or `3. 1234 5678`, or two such codes.
+_CODE_LINE = re.compile(r"(?:\d\d?[.)]|[*-])?(?=.*\d)(?:[\s-]*[A-Za-z0-9]{4,16}+(?:\s+\d\d?[.)])?){1,4}")
+_BARE_CODE = re.compile(r"[0-9a-f]{5}-[0-9a-f]{5}")
+_NAME_OF_CODES = re.compile(r"(?:recovery|backup|scratch|2fa|mfa)[-_ ]?(?:verification )?codes|恢复码|备用码", re.I)
+_MIN_CODES = 4
+_LONGEST_CODE_LINE = 64
 
 
 def leave_out_credential_files(files: Sequence[CorpusFile], encoding: str) -> None:
-    """Leave out each short text file that has an access token in it, or that is nothing but a key or a password."""
+    """Leave out cookies, and each short text that has an access token, or is a key, a password or recovery codes."""
     for file in files:
         is_text = FORMAT_BY_ENDING.get(file.path.suffix.lower(), Format.TEXT) is Format.TEXT
-        if not is_text or not 0 < file.size <= _MAX_SEARCHED_BYTES:
+        if not is_text or not file.size:
             continue
+        if file.size > _MAX_SEARCHED_BYTES:
+            if _are_cookies(read_first_lines(file.path, encoding)):
+                file.left_out_reason = _HOLDS_SECRET
+            continue
+
         with naming_read_errors(file.path):
             content = file.path.read_bytes()
         try:
@@ -30,12 +45,33 @@ def leave_out_credential_files(files: Sequence[CorpusFile], encoding: str) -> No
         except InputError:
             continue  # Reading the file's documents decompresses it, or says what is wrong with it.
         if _holds_secret(file.bare_name, text.strip()):
-            file.left_out_reason = "it holds a secret"
+            file.left_out_reason = _HOLDS_SECRET
+
+
+def _are_cookies(lines: Sequence[str]) -> bool:
+    """Whether most of the lines that are no comments are cookies."""
+    entries = [line for line in lines if not line.startswith("# ")]
+    cookies = [line for line in entries if _COOKIE.match(line)]
+    return 2 * len(cookies) > len(entries)
+
+
+def _are_recovery_codes(file_name: str, lines: Sequence[str]) -> bool:
+    """Whether several lines are codes, and either the file says what they are for, or they have GitHub's form."""
+    codes = [line for line in lines if len(line) <= _LONGEST_CODE_LINE and _CODE_LINE.fullmatch(line)]
+    if len(codes) < _MIN_CODES:
+        return False
+    if any(_NAME_OF_CODES.search(text) for text in (file_name, *lines)):
+        return True
+    return all(_BARE_CODE.fullmatch(line) for line in lines)
 
 
 def _holds_secret(file_name: str, text: str) -> bool:
-    """Whether the text has a known kind of token, is a lone key or password, or is settings with a secret one."""
+    """Whether the text has a known kind of token, is cookies, codes, a key or a password, or has a secret setting."""
     if any(has_credential(word) for word in _LONG_WORD.findall(text)):
+        return True
+
+    stripped_lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if _are_cookies(stripped_lines) or _are_recovery_codes(file_name, stripped_lines):
         return True
 
     is_one_word = text.isascii() and len(text.split(maxsplit=1)) == 1

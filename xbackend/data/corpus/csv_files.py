@@ -1,6 +1,7 @@
 """Reading a column of a CSV file with pyarrow, once it is clear how the file quotes its fields."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,13 +45,22 @@ def csv_arrays(path: Path, header: CsvHeader, *, column: str, encoding: str, scr
                 "Put the whole field in quotes and double the quotes inside it, or copy the file again."
             )
 
-        parsing = pyarrow.csv.ParseOptions(
-            delimiter=delimiter,
-            quote_char='"' if is_quoted else False,
-            newlines_in_values=True,
-            invalid_row_handler=_skip_if_blank,
-        )
-        yield from _read_column(copy, column, parsing)
+        yield from _read_column(copy, column, _parse_options(delimiter, is_quoted=is_quoted))
+
+
+@functools.cache
+def _parse_options(delimiter: str, *, is_quoted: bool) -> pyarrow.csv.ParseOptions:
+    """Return options that live as long as the interpreter.
+
+    They hold a Python function, and pyarrow's reader reads ahead in a thread of its own even with `use_threads=False`.
+    If that thread let go of the function last, it would need the GIL, which aborts a process that is just exiting.
+    """
+    return pyarrow.csv.ParseOptions(
+        delimiter=delimiter,
+        quote_char='"' if is_quoted else False,
+        newlines_in_values=True,
+        invalid_row_handler=_skip_if_blank,
+    )
 
 
 def _utf8_chunks(path: Path, header: CsvHeader, encoding: str) -> Iterator[bytes]:

@@ -11,7 +11,7 @@ from xbackend.data.corpus.json_records import is_json_description, json_labels, 
 from xbackend.data.corpus.passages import Passage
 from xbackend.data.corpus.plain_text import text_passages
 from xbackend.data.corpus.python_literals import undo_python_literals
-from xbackend.data.corpus.split_columns import Label, is_split_column, require_one_split
+from xbackend.data.corpus.split_columns import Label, require_one_split
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,11 @@ class Reader:
     def _split_labels(self, path: Path, scratch: Path) -> Iterator[Label]:
         file_format = self.detect_format(path)
         if file_format is Format.JSON:
-            yield from json_labels(path, self.encoding, is_split_column)
+            yield from json_labels(path, self.text_key, self.encoding)
         elif file_format is not Format.TEXT:
             with naming_read_errors(path):
                 from xbackend.data.corpus.tables import Table
-            yield from Table(path, file_format, self.text_key, self.encoding, scratch).labels(is_split_column)
+            yield from Table(path, file_format, self.text_key, self.encoding, scratch).labels()
 
     def is_json_description(self, path: Path) -> bool:
         """Whether the file is one JSON value without documents, such as a data set's statistics."""

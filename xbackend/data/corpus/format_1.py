@@ -13,7 +13,7 @@ from xbackend.data.corpus.listing import Lister, Listing
 from xbackend.data.corpus.passages import Passage
 from xbackend.data.corpus.selection import choose_validation_files, find_copies
 from xbackend.data.corpus.walk import files_in
-from xbackend.data.split_names import TRAIN, plain_split
+from xbackend.data.split_names import TRAIN
 from xbackend.errors import InputError
 
 _JSON_LINES_ENDINGS = (".jsonl", ".ndjson")
@@ -88,7 +88,7 @@ def _ending_without_gzip(file: CorpusFile) -> str:
 
 
 def _warn_of_cards_and_held_out_files(listing: Listing) -> None:
-    suspects = [file for file in listing.included if describe_side_file(file.name) or _is_named_held_out(file)]
+    suspects = [file for file in listing.included if describe_side_file(file.name) or file.is_named_held_out]
     if not suspects:
         return
     names = ", ".join(str(file.name) for file in suspects[:_FILES_NAMED_IN_WARNING])
@@ -96,8 +96,3 @@ def _warn_of_cards_and_held_out_files(listing: Listing) -> None:
         f"data.file_rules = 1 trains on {names}, which a new run leaves out. "
         "To leave out cards and held-out files, set data.file_rules = 2"
     )
-
-
-def _is_named_held_out(file: CorpusFile) -> bool:
-    parts = [*file.name.parent.parts, file.bare_name]
-    return any(plain_split(part) not in (None, TRAIN) for part in parts)

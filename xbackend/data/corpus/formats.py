@@ -22,6 +22,9 @@ from xbackend.files.text import decoded_chunks
 _START_BYTES = 1 << 16
 #: A text file is judged by this many rows to be a table.
 _TABLE_ROWS = 8
+#: Every text file of a corpus is opened for its first lines, so little of it is read.
+_FIRST_LINES_BYTES = 1 << 12
+_FIRST_ROWS = 16
 
 _ARROW_SIGNATURES = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
 _TAR_SIGNATURES = (b"ustar\0", b"ustar  \0")
@@ -156,6 +159,31 @@ def read_csv_header(path: Path, text_key: str, encoding: str) -> CsvHeader:
         if text_key in header.names:
             return header
     return headers[0]
+
+
+def read_first_rows(path: Path, header: CsvHeader, encoding: str) -> list[list[str]]:
+    """Return the first few rows below a CSV file's header, of those that have a field for each column."""
+    start = _read_start(path, encoding).removeprefix(header.delimiter_line)
+    rows = filter(None, csv.reader(io.StringIO(start, newline=""), delimiter=header.delimiter))
+    first_rows = itertools.islice(rows, 1, _FIRST_ROWS + 1)
+    return [row for row in first_rows if len(row) == len(header.names)]
+
+
+def read_first_lines(path: Path, encoding: str) -> list[str]:
+    """Return a text's first whole lines, stripped and without the blank ones.
+
+    A file that cannot be read has none. Reading its documents says what is wrong with it.
+    """
+    try:
+        first_bytes = next(read_chunks(path, _FIRST_LINES_BYTES), b"")
+        start = next(decoded_chunks(iter([first_bytes]), path, encoding), "")
+    except InputError:
+        return []
+
+    lines = start.splitlines()
+    if len(first_bytes) >= _FIRST_LINES_BYTES:
+        lines = lines[:-1]
+    return [line.strip() for line in lines if line.strip()]
 
 
 def _first_row(start: str, delimiter: str) -> list[str]:

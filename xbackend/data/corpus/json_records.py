@@ -3,10 +3,11 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 
-from xbackend.data.corpus.json_stream import TOO_LONG, JsonStream, replace_lone_surrogates
+from xbackend.data.corpus.json_layouts import find_wrapper
+from xbackend.data.corpus.json_stream import JsonStream, replace_lone_surrogates
 from xbackend.data.corpus.passages import Passage, cut_into_passages
 from xbackend.data.corpus.plain_text import read_text_with_line_feeds
 from xbackend.data.corpus.split_columns import Label
@@ -23,26 +24,58 @@ _MISSING_VALUE_OPENINGS = ("n", "N")
 
 
 def json_passages(path: Path, text_key: str, encoding: str) -> Iterator[Passage]:
-    """Yield the text of each record. The file is a sequence of objects, or one array of objects or of strings."""
+    """Yield the text of each record.
+
+    The file is a sequence of objects, one array of objects or of strings, one object around such an array, or one
+    object of columns as pandas writes it.
+    """
+    wrapper = find_wrapper(JsonStream(path, encoding), text_key)
     stream = JsonStream(path, encoding)
     try:
-        if stream.peek() == "[":
+        if wrapper:
+            _advance_to_member(stream, wrapper.key)
+            read_member = _column_passages if wrapper.is_column else _array_passages
+            yield from read_member(stream, text_key)
+        elif stream.peek() == "[":
             yield from _array_passages(stream, text_key)
-        while stream.peek():
-            yield from _record_passages(stream, text_key)
+            if stream.peek():
+                raise _not_records_error(stream, text_key)
+        else:
+            while stream.peek():
+                yield from _record_passages(stream, text_key)
     except RecursionError:
         raise stream.error("this JSON is nested too deeply to be read.") from None
 
 
+def _advance_to_member(stream: JsonStream, key: str) -> None:
+    """Enter the next object, and stop before the value of `key`, which the object must have."""
+    stream.peek()
+    for _ in stream.visit_members(closing="}"):
+        if stream.read_key() == key:
+            stream.peek()
+            return
+        stream.skip_value()
+
+
 def _array_passages(stream: JsonStream, text_key: str) -> Iterator[Passage]:
-    """Consume an array that must be the whole file, and yield the text of its members."""
+    """Consume an array, and yield the text of its members."""
     for _ in stream.visit_members(closing="]"):
         if stream.peek() == '"':
             yield from cut_into_passages(stream.read_string())
         else:
             yield from _record_passages(stream, text_key)
-    if stream.peek():
-        raise _not_records_error(stream, text_key)
+
+
+def _column_passages(stream: JsonStream, text_key: str) -> Iterator[Passage]:
+    """Consume an object that maps the numbers of rows to texts, and yield the texts."""
+    for _ in stream.visit_members(closing="}"):
+        row = stream.read_key()
+        if stream.peek() == '"':
+            yield from cut_into_passages(stream.read_string())
+        elif _is_missing(stream.read_value()):
+            yield Passage("")
+        else:
+            raise stream.error(f"{text_key!r} must be text, but is not in row {row}.")
 
 
 def _record_passages(stream: JsonStream, text_key: str) -> Iterator[Passage]:
@@ -102,54 +135,58 @@ def _missing_key_error(stream: JsonStream, text_key: str, keys: list[str]) -> In
     return stream.error(f"no key {text_key!r}. Set data.text_key. {advice}")
 
 
-def json_labels(path: Path, encoding: str, is_wanted: Callable[[str], bool]) -> Iterator[Label]:
-    """Yield each record's values under the keys, nested ones too, whose dotted names `is_wanted` accepts."""
+def json_labels(path: Path, text_key: str, encoding: str) -> Iterator[Label]:
+    """Yield the values of each key of the records, nested ones too, until a value rules that key out."""
+    wrapper = find_wrapper(JsonStream(path, encoding), text_key)
     stream = JsonStream(path, encoding)
-    has_labels = False
+    has_columns = wrapper is not None and wrapper.is_column
+    if wrapper and not has_columns:
+        _advance_to_member(stream, wrapper.key)
+    records = _cells_as_records(stream) if has_columns else _records_without_long_members(stream)
+
+    ruled_out = {text_key}
+    possible = set()
     with contextlib.suppress(RecursionError):  # Reading the file's text reports this.
-        for number, record in enumerate(_records_without_long_members(stream)):
-            if number == _RECORDS_SEARCHED_FOR_LABELS and not has_labels:
+        for number, record in enumerate(records):
+            if number >= _RECORDS_SEARCHED_FOR_LABELS and not possible and not has_columns:
                 return
-            for label in _labels_in(record, is_wanted):
-                has_labels = True
+            for label in _labels_in(record, ruled_out):
                 yield label
+                if label.rules_out_column:
+                    ruled_out.add(label.column)
+                    possible.discard(label.column)
+                else:
+                    possible.add(label.column)
 
 
 def _records_without_long_members(stream: JsonStream) -> Iterator[dict[str, object]]:
     if stream.peek() == "[":
         for _ in stream.visit_members(closing="]"):
-            yield _read_short_members(stream)
+            yield stream.read_short_members()
         return
     while stream.peek():
-        yield _read_short_members(stream)
+        yield stream.read_short_members()
 
 
-def _read_short_members(stream: JsonStream) -> dict[str, object]:
-    """Consume the next value, and return those of its members that fit in memory. Only an object has any."""
-    if stream.peek() != "{":
-        stream.skip_value()
-        return {}
-    record = stream.read_value()
-    if isinstance(record, dict):
-        return record
-
-    members = {}
+def _cells_as_records(stream: JsonStream) -> Iterator[dict[str, object]]:
+    """Consume an object of columns, and yield each cell as a record that has only that column."""
+    stream.peek()
     for _ in stream.visit_members(closing="}"):
-        key = stream.read_key()
-        value = stream.read_value()
-        if value is TOO_LONG:
+        column = stream.read_key()
+        if stream.peek() != "{":
             stream.skip_value()
-        else:
-            members[key] = value
-    return members
+            continue
+        for _ in stream.visit_members(closing="}"):
+            stream.read_key()
+            yield {column: stream.read_short_value()}
 
 
-def _labels_in(record: dict[str, object], is_wanted: Callable[[str], bool], parents: str = "") -> Iterator[Label]:
+def _labels_in(record: dict[str, object], ruled_out: Set[str], parents: str = "") -> Iterator[Label]:
     for key, value in record.items():
         dotted_name = parents + key
         if isinstance(value, dict):
-            yield from _labels_in(value, is_wanted, parents=f"{dotted_name}.")
-        elif is_wanted(dotted_name):
+            yield from _labels_in(value, ruled_out, parents=f"{dotted_name}.")
+        elif dotted_name not in ruled_out and value != "" and not _is_missing(value):
             yield Label(dotted_name, str(value))
 
 

@@ -76,6 +76,29 @@ class JsonStream:
                 self.read_key()
                 self.skip_value()
 
+    def read_short_members(self) -> dict[str, object]:
+        """Consume the next value and return its members, if it is an object. One that is too long to hold is None."""
+        if self.peek() != "{":
+            self.skip_value()
+            return {}
+        record = self.read_value()
+        if isinstance(record, dict):
+            return record
+
+        members = {}
+        for _ in self.visit_members(closing="}"):
+            key = self.read_key()
+            members[key] = self.read_short_value()
+        return members
+
+    def read_short_value(self) -> object:
+        """Consume and return the next value, or None if it does not fit the window."""
+        value = self.read_value()
+        if value is TOO_LONG:
+            self.skip_value()
+            return None
+        return value
+
     def visit_members(self, closing: str) -> Iterator[None]:
         """Enter the next array or object, and pause before each member, which the caller must consume."""
         self._position += 1

@@ -5,13 +5,14 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from xbackend.data.corpus import downloads, side_files, sifting
+from xbackend.data.corpus import downloads, side_files, sifting, split_lists
 from xbackend.data.corpus.archives import expand_if_archive, unpack_zip
 from xbackend.data.corpus.corpus_file import CorpusFile, included_files, train_on_unlabelled
 from xbackend.data.corpus.credential_files import leave_out_credential_files
 from xbackend.data.corpus.declared import apply_declarations
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.file_names import TOKEN_ENDINGS, describe_side_file
+from xbackend.data.corpus.non_prose import leave_out_non_prose
 from xbackend.data.corpus.placeholders import leave_out_placeholders
 from xbackend.data.corpus.splits import assign_splits_by_name
 from xbackend.data.corpus.versions import leave_out_copies, require_one_version
@@ -35,6 +36,8 @@ class Listing:
     #: Whether the entry names a single file, which is then read whatever it is called.
     is_single_file: bool = False
     warnings: list[str] = field(default_factory=list)
+    #: The splits that lists among the files, such as `val.txt`, give to the others.
+    listed_splits: split_lists.ListedSplits = field(default_factory=dict)
 
     @property
     def included(self) -> list[CorpusFile]:
@@ -151,9 +154,13 @@ class Lister:
 
     def _classify_files(self, listing: Listing, *, any_ending_is_data: bool = False) -> None:
         """Give each file of the listing a split, or leave it out. Raises InputError if no data is left."""
+        side_files.leave_out_virtual_environments(listing.files)
         expanded_files = []
         for file in listing.files:
-            expanded_files += expand_if_archive(file, self.cache)
+            if file.left_out_reason == side_files.IN_VIRTUAL_ENVIRONMENT:
+                expanded_files.append(file)
+            else:
+                expanded_files += expand_if_archive(file, self.cache)
         listing.files = expanded_files
 
         self._leave_out_what_is_no_data(listing, any_ending_is_data=any_ending_is_data)
@@ -184,22 +191,30 @@ class Lister:
             listing.keep_only_token_files()
             return
 
+        # A list may be in a format that is not read as data, such as YAML.
+        possible_lists = listing.included
         if not any_ending_is_data:
             sifting.leave_out_unread_formats(listing.included, self.reader)
+        listing.listed_splits = split_lists.read_split_lists(possible_lists, listing.included, self.reader)
+
         leave_out_credential_files(listing.included, self.reader.encoding)
         side_files.leave_out_notes_and_tokenizer_files(listing.included)
         sifting.leave_out_metadata(listing.included, self.reader)
+        leave_out_non_prose(listing.included, self.reader.encoding)
         side_files.leave_out_markdown_beside_shards(listing.included)
         sifting.leave_out_small_tables_without_text(listing.included, self.reader)
         listing.warnings += side_files.leave_out_short_texts_beside_records(listing.included)
 
     def _assign_splits(self, listing: Listing) -> None:
-        """Give a split to each included file that has no declared one."""
+        """Give a split to each included file that has no declared one: by a list, or else by its name."""
         undecided = [file for file in listing.included if file.split is None]
         if not self.reader.named_splits:
             train_on_unlabelled(undecided)
             return
-        warnings = assign_splits_by_name(undecided)
+
+        split_lists.assign_listed_splits(undecided, listing.listed_splits)
+        warnings = assign_splits_by_name([file for file in undecided if file.split is None])
+        warnings += split_lists.unlisted_file_warnings(listing.included, listing.listed_splits)
         if listing.key == "data.path":
             listing.warnings += warnings
 

@@ -103,8 +103,9 @@ def _ambiguity_error(entry: str, files: Sequence[CorpusFile]) -> InputError:
     if alike:
         problem += f" So it is with {len(alike):,} more, such as {', '.join(alike[:_MAX_EXAMPLES])}."
     return InputError(
-        f"{problem} To train on every file whatever its name, set data.named_splits = false. Otherwise add such a "
-        "file to data.path to train on it, name it in eval.path to hold it out, or give a glob that passes it over."
+        f"{problem} Add such a file to data.path to train on it, name it in eval.path to hold it out, or move it away "
+        "or give a glob that passes it over. If nothing here is held out, set data.named_splits = false, which trains "
+        "on every file, those named for testing too."
     )
 
 

@@ -1,8 +1,10 @@
 """Leaving out, by their names and sizes, the texts and folders that only accompany a corpus."""
 
+import functools
+import os
 import re
 from collections.abc import Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from xbackend.data.corpus.compression import naming_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, leave_out, total_size
@@ -26,6 +28,22 @@ _MAX_NOTE_BYTES = 1 << 16
 _MAX_SHARE_OF_NOTES = 0.02
 #: These folders hold Spark's and Hadoop's unfinished output, and a Delta table's history.
 _WRITERS_FOLDERS = {"_temporary", "_spark_metadata", "_delta_log", "_change_data"}
+#: One of these lies at the top of every environment that venv, virtualenv, uv or conda makes.
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+IN_VIRTUAL_ENVIRONMENT = "in a virtual environment"
+
+
+def leave_out_virtual_environments(files: Sequence[CorpusFile]) -> None:
+    """Leave out the files of Python environments that lie below the job's path."""
+
+    @functools.cache
+    def is_environment(folder: Path) -> bool:
+        return any(os.path.exists(folder / marker) for marker in _ENVIRONMENT_MARKERS)
+
+    for file in files:
+        depth = len(file.name.parent.parts)
+        if any(map(is_environment, file.path.parents[:depth])):
+            file.left_out_reason = IN_VIRTUAL_ENVIRONMENT
 
 
 def leave_out_writers_folders(files: Sequence[CorpusFile]) -> None:

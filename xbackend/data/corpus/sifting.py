@@ -1,5 +1,6 @@
 """Telling data from other files by looking inside them, where their names leave that open."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -8,6 +9,7 @@ from xbackend.data.corpus.compression import detect_codec
 from xbackend.data.corpus.corpus_file import CorpusFile, included_files, leave_out, total_size
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.file_names import DATA_ENDINGS, Format, format_ending, has_vague_ending
+from xbackend.data.corpus.formats import read_csv_header, read_first_rows
 from xbackend.data.split_names import split_named
 from xbackend.errors import InputError
 
@@ -18,6 +20,8 @@ _METADATA_NAME = re.compile(r"metadata|manifest|stat(istic)?s|file_?list|urls", 
 _POSSIBLE_METADATA_NAME = re.compile(r"meta|index|summary|files|.*[-_.](meta(data)?|stats|index)", re.IGNORECASE)
 #: Up to this size, a file may be metadata even if it is larger than the data that it describes.
 _SMALL_FILE_BYTES = 1 << 16
+#: Three words in a row, or a run of letters outside ASCII, since some scripts have no spaces.
+_PROSE = re.compile(r"[^\W\d]\S* +[^\W\d]\S* +[^\W\d]|[^\W\x00-\x7f]{5}")
 _UNREAD_FORMAT = "not a format that is read"
 
 
@@ -112,14 +116,25 @@ def _is_metadata(file: CorpusFile, reader: Reader, *, folder_has_records: bool) 
 def leave_out_small_tables_without_text(files: Sequence[CorpusFile], reader: Reader) -> None:
     """Leave out CSV files that list or label other data.
 
-    If the tables are half of the folder or more, they are the data, and reading them will show that `data.text_key`
-    is wrong.
+    Tables that are half of the folder or more are the data, and so is one with prose beside tables that have the
+    column. Reading those shows that `data.text_key` is wrong.
     """
     tables = [file for file in files if file.format_by_name is Format.CSV]
-    if not tables or 2 * total_size(tables) >= total_size(files):
-        return
-    if all(not _is_named_like_shard(file) and reader.lacks_text_key(file.path) for file in tables):
-        leave_out(tables, f"a table with no column {reader.text_key!r}")
+    without_text = [file for file in tables if not _is_named_like_shard(file) and reader.lacks_text_key(file.path)]
+    if len(without_text) < len(tables):
+        without_text = [file for file in without_text if not _has_prose_cells(file, reader)]
+    if without_text and 2 * total_size(without_text) < total_size(files):
+        leave_out(without_text, f"a table with no column {reader.text_key!r}")
+
+
+def _has_prose_cells(table: CorpusFile, reader: Reader) -> bool:
+    """Whether the table's header or first rows have a cell that is more than a number, a name or a label."""
+    header = read_csv_header(table.path, reader.text_key, reader.encoding)
+    rows = read_first_rows(table.path, header, reader.encoding)
+    if not rows:
+        return True  # The first row may be too long to have been read whole.
+    cells = itertools.chain(header.names, *rows)
+    return any(_PROSE.search(cell) for cell in cells)
 
 
 def _is_named_like_data(file: CorpusFile) -> bool:

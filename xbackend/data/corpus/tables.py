@@ -3,7 +3,7 @@
 import codecs
 import contextlib
 import mmap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,9 @@ import pyarrow.parquet
 from xbackend.data.corpus.compression import detect_codec, read_chunks, temporary_file
 from xbackend.data.corpus.csv_files import csv_arrays
 from xbackend.data.corpus.file_names import Format
-from xbackend.data.corpus.formats import read_csv_header
+from xbackend.data.corpus.formats import read_csv_header, read_first_rows
 from xbackend.data.corpus.passages import PASSAGE_CHARACTERS, Passage, cut_into_passages
-from xbackend.data.corpus.split_columns import Label
+from xbackend.data.corpus.split_columns import Label, is_split_column
 from xbackend.errors import InputError, suggest
 from xbackend.files.text import decoded_chunks
 
@@ -24,7 +24,8 @@ _BATCH_BYTES = 1 << 20
 _BATCH_ROWS = 64
 _MAX_CAUSE_CHARACTERS = 200
 _ARROW_FILE_SIGNATURE = b"ARROW1"
-_TEXT_TYPES = (pyarrow.string(), pyarrow.large_string(), pyarrow.string_view(), pyarrow.null())
+_STRING_TYPES = (pyarrow.string(), pyarrow.large_string(), pyarrow.string_view())
+_TEXT_TYPES = (*_STRING_TYPES, pyarrow.null())
 _BINARY_TYPES = (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view())
 
 
@@ -49,16 +50,33 @@ class Table:
                     if passage != repeated_header:
                         yield passage
 
-    def labels(self, is_wanted: Callable[[str], bool]) -> Iterator[Label]:
-        """Yield the values of the columns, nested ones too, whose names `is_wanted` accepts. Repeats may be dropped."""
+    def labels(self) -> Iterator[Label]:
+        """Yield the values of each column, nested ones too, until one rules it out. Repeats may be dropped."""
         with self._naming_errors():
             for keys in self._column_keys():
-                name = ".".join(keys)
-                if not is_wanted(name):
+                if keys == [self.text_key]:
                     continue
-                for array in self._arrays(keys[0]):
-                    for value in _distinct_values(array, inner_keys=keys[1:]):
-                        yield Label(name, value)
+                for label in self._column_labels(keys):
+                    yield label
+                    if label.rules_out_column:
+                        break
+
+    def _column_labels(self, keys: Sequence[str]) -> Iterator[Label]:
+        name = ".".join(keys)
+        if self.file_format is Format.CSV and not is_split_column(name):
+            # pyarrow needs a copy of the whole file, and the first rows rule most columns out without one.
+            header = read_csv_header(self.path, self.text_key, self.encoding)
+            if header.names.count(name) > 1:
+                return
+            position = header.names.index(name)
+            first_values = [row[position] for row in read_first_rows(self.path, header, self.encoding)]
+            if not any(first_values):
+                return
+            yield from (Label(name, value) for value in first_values if value)
+
+        for array in self._arrays(keys[0]):
+            for value in _distinct_values(array, inner_keys=keys[1:]):
+                yield Label(name, value)
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -81,7 +99,7 @@ class Table:
             yield copy
 
     def _column_keys(self) -> list[list[str]]:
-        """Return, for each column, its name and those of the fields that lead down to its values."""
+        """Return, for each column that may give splits, its name and those of the fields down to its values."""
         if self.file_format is Format.CSV:
             header = read_csv_header(self.path, self.text_key, self.encoding)
             return [[name] for name in header.names]
@@ -91,7 +109,7 @@ class Table:
                 schema = pyarrow.parquet.read_schema(file)
             else:
                 schema = _open_arrow(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).schema
-            return list(_nested_keys(schema))
+            return [keys for keys in _nested_keys(schema) if schema.names.count(keys[0]) == 1]
 
     def _arrays(self, column: str) -> Iterator[pyarrow.Array]:
         """Yield the cells of a column, a few rows at a time."""
@@ -173,18 +191,18 @@ def _open_arrow(mapped: mmap.mmap) -> pyarrow.ipc.RecordBatchFileReader | pyarro
 
 def _nested_keys(fields: Iterable[pyarrow.Field]) -> Iterator[list[str]]:
     for field in fields:
-        if not pyarrow.types.is_struct(field.type):
+        if pyarrow.types.is_struct(field.type):
+            for inner_keys in _nested_keys(field.type):
+                yield [field.name, *inner_keys]
+        elif is_split_column(field.name) or field.type in _STRING_TYPES or pyarrow.types.is_dictionary(field.type):
             yield [field.name]
-            continue
-        for inner_keys in _nested_keys(field.type):
-            yield [field.name, *inner_keys]
 
 
 def _distinct_values(array: pyarrow.Array, inner_keys: Sequence[str]) -> list[str]:
     """Return, as text and without repeats, the values that `inner_keys` lead to in an array of nested structs."""
     for key in inner_keys:
         array = array.flatten()[array.type.get_field_index(key)]
-    values = map(str, array.to_pylist())
+    values = [str(value) for value in array.to_pylist() if value not in (None, "")]
     return list(dict.fromkeys(values))
 
 

@@ -1,0 +1,69 @@
+"""Recognising a JSON file that is one object around many documents, and not a sequence of records."""
+
+import contextlib
+from dataclasses import dataclass
+
+from xbackend.data.corpus.json_stream import JsonStream
+from xbackend.data.split_names import TRAIN, plain_split
+from xbackend.errors import InputError
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """The member of a file's only object that holds the documents."""
+
+    key: str
+    #: Whether the member is a column as pandas writes it, `"text": {"0": "..."}`. Otherwise it is an array of records.
+    is_column: bool
+
+
+def find_wrapper(stream: JsonStream, text_key: str) -> Wrapper | None:
+    """Return the member that holds the documents, if the file is one object and just one member does.
+
+    The stream must be at the file's start, and is of no use afterwards.
+    """
+    # Reading the file as records reports what is malformed.
+    with contextlib.suppress(InputError, RecursionError):
+        if stream.peek() == "{":
+            return _only_wrapper(stream, text_key)
+    return None
+
+
+def _only_wrapper(stream: JsonStream, text_key: str) -> Wrapper | None:
+    wrappers = []
+    for _ in stream.visit_members(closing="}"):
+        key = stream.read_key()
+        if key == text_key:
+            if stream.peek() != "{" or not _has_row_numbers(stream):
+                return None
+            wrappers.append(Wrapper(key, is_column=True))
+        elif stream.peek() != "[":
+            stream.skip_value()
+        elif _begins_with_record(stream, text_key):
+            wrappers.append(Wrapper(key, is_column=False))
+
+    is_whole_file = not stream.peek()
+    if not is_whole_file or len(wrappers) != 1:
+        return None
+    is_held_out = plain_split(wrappers[0].key) not in (None, TRAIN)
+    return None if is_held_out else wrappers[0]
+
+
+def _has_row_numbers(stream: JsonStream) -> bool:
+    """Return whether all the keys of the next object are numbers. If they are, the object has been consumed."""
+    for _ in stream.visit_members(closing="}"):
+        if not stream.read_key().isdigit():
+            return False
+        stream.skip_value()
+    return True
+
+
+def _begins_with_record(stream: JsonStream, text_key: str) -> bool:
+    """Consume an array, and return whether its first member is an object that has `text_key`."""
+    has_text = False
+    for number, _ in enumerate(stream.visit_members(closing="]")):
+        if number == 0:
+            has_text = text_key in stream.read_short_members()
+        else:
+            stream.skip_value()
+    return has_text

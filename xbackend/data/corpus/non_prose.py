@@ -1,0 +1,80 @@
+"""Telling the labels, scores and logs that lie beside a corpus from its text, by how each file begins."""
+
+import re
+from collections.abc import Sequence
+
+from xbackend.data.corpus.corpus_file import CorpusFile, total_size
+from xbackend.data.corpus.file_names import Format
+from xbackend.data.corpus.formats import read_first_lines
+from xbackend.data.split_names import read_name
+
+#: Files that come to more than this, and outweigh the rest, are the corpus, however little they look like prose.
+_MAX_SIDE_BYTES = 1 << 20
+#: Fewer lines than this show no pattern.
+_MIN_LINES = 2
+#: In a file of labels, each label stands on at least this many lines on average.
+_MIN_LINES_PER_LABEL = 4
+_MIN_METRIC_LINES = 3
+
+_NUMBER = re.compile(r"[-+]?(?:\d{1,20}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
+_LABEL = re.compile(r"[\w-]{1,32}", re.ASCII)
+#: A line such as `0<tab>anger`. The label may be an emoji, but not a sentence in a script that has no spaces.
+_NUMBERED_LABEL = re.compile(r"(?P<number>\d{1,4})[\t ,:]+(?:[!-~\t]|[^\w\s]){1,64}")
+_METRIC = re.compile(r"""(?<![a-z])(?:loss|ppl|lr|learning[_ ]rate|grad[_ ]norm)["']?[ :=]+\d*\.\d""", re.IGNORECASE)
+
+
+def leave_out_non_prose(files: Sequence[CorpusFile], encoding: str) -> None:
+    """Leave out the text files that hold labels, numbers or a training log. Without other files, they are the data."""
+    reason_by_index = {}
+    for index, file in enumerate(files):
+        if file.format_by_name is Format.TEXT:
+            reason = _describe_non_prose(file, read_first_lines(file.path, encoding))
+            if reason:
+                reason_by_index[index] = reason
+    if not 0 < len(reason_by_index) < len(files):
+        return
+
+    non_prose_size = total_size(files[index] for index in reason_by_index)
+    size_of_rest = total_size(files) - non_prose_size
+    if non_prose_size > max(size_of_rest, _MAX_SIDE_BYTES):
+        return
+    for index, reason in reason_by_index.items():
+        files[index].left_out_reason = reason
+
+
+def _describe_non_prose(file: CorpusFile, lines: Sequence[str]) -> str | None:
+    """Return what the file holds if its first lines show that it is no prose, and otherwise None."""
+    if len(lines) < _MIN_LINES:
+        return None
+    if all(_NUMBER.fullmatch(line) for line in lines):
+        return "one number on each line, and no text"
+    if _are_repeated_labels(lines) or _are_numbered_labels(lines):
+        return "labels, and no text"
+    if _is_training_log(file, lines):
+        return "a training log"
+    return None
+
+
+def _are_repeated_labels(lines: Sequence[str]) -> bool:
+    """Whether each line is one of a few words, such as `pos` and `neg`."""
+    labels = set(lines)
+    if len(labels) * _MIN_LINES_PER_LABEL > len(lines):
+        return False
+    return all(_LABEL.fullmatch(label) for label in labels)
+
+
+def _are_numbered_labels(lines: Sequence[str]) -> bool:
+    """Whether the lines give one word each to the numbers 0, 1, 2 and so on."""
+    for number, line in enumerate(lines):
+        label = _NUMBERED_LABEL.fullmatch(line)
+        if label is None or int(label["number"]) != number:
+            return False
+    return True
+
+
+def _is_training_log(file: CorpusFile, lines: Sequence[str]) -> bool:
+    """Whether most lines report a metric, as `loss 3.2` does. In a file that is called a log, a few are enough."""
+    metric_line_count = sum(1 for line in lines if _METRIC.search(line))
+    if metric_line_count < _MIN_METRIC_LINES:
+        return False
+    return 2 * metric_line_count > len(lines) or "log" in read_name(file.bare_name).other_words

@@ -1,0 +1,120 @@
+"""Lists and tables that give a corpus's own files to splits, such as `val.txt`, `splits.json` or `metadata.csv`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count
+from xbackend.data.corpus.documents import Reader
+from xbackend.data.corpus.file_names import Format
+from xbackend.data.corpus.formats import read_first_lines
+from xbackend.data.media.mentions import TABLE_ENDINGS, MediaIndex, read_mentions
+from xbackend.data.split_names import TEST, TRAIN, VALIDATION, plain_split, split_named
+
+#: The splits that the lists give to each file, by the file's path.
+ListedSplits = dict[Path, set[str]]
+
+_SPLITS_IN_NAME = re.compile(r"split|partition|trainval", re.IGNORECASE)
+#: The first field of a line, less the numbers that may follow a name, as in `docs/a 1`.
+_FIRST_FIELD = re.compile(r"(?P<name>[^\t,;|]*?)(?: +-?[\d.]+)* *(?:[\t,;|]|$)")
+_WORD_SEPARATOR = re.compile(r"""[\s,;|"'\[\]{}]+""")
+#: A line that names a file has at most this many words. A longer one is a sentence, even if it mentions a file.
+_MAX_WORDS_IN_LINE = 4
+
+
+def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFile], reader: Reader) -> ListedSplits:
+    """Leave out those of `files` that are lists of the `data_files`, and return the splits that they give."""
+    candidates = [file for file in files if _may_be_list(file, reader)]
+    if not candidates:
+        return {}
+
+    listable = [file for file in data_files if not _is_named_like_list(file)]
+    endings = {file.path.suffix.lower() for file in listable} - {""}
+    if not endings:
+        return {}
+    index = MediaIndex(Path(), [file.path for file in listable], endings=tuple(sorted(endings)))
+    held_out_by_name = {file.path for file in listable if file.is_named_held_out}
+
+    listed: ListedSplits = defaultdict(set)
+    for table in candidates:
+        if table.format_by_name is Format.TEXT and not _begins_with_names(table, index, reader.encoding):
+            continue
+        mentions = read_mentions(table.path, index)
+
+        # A lone word such as `test` in a row may be a class. Beside `train`, it is a split.
+        has_split_field = any(mention.split == TRAIN for mention in mentions)
+        split_of_table = _split_by_name(table)
+        if mentions and (has_split_field or split_of_table or table.format_by_name is Format.TEXT):
+            table.left_out_reason = "a list of the corpus's files"
+
+        for mention in mentions:
+            split = mention.split if has_split_field else split_of_table
+            if split is None:
+                continue
+            # Where `train/1.txt` and `test/1.txt` both fit the name `1.txt`, each list means its own.
+            paths = set(mention.files) - held_out_by_name
+            if split != TRAIN:
+                paths = held_out_by_name.intersection(mention.files) or paths
+            for path in paths:
+                listed[path].add(split)
+    return listed
+
+
+def assign_listed_splits(files: Sequence[CorpusFile], listed: ListedSplits) -> None:
+    """Give each listed file its split. A file that is listed both for training and as held out is held out."""
+    for file in files:
+        splits = listed.get(file.path, set())
+        file.split = next((split for split in (TEST, VALIDATION, TRAIN) if split in splits), None)
+
+
+def unlisted_file_warnings(files: Sequence[CorpusFile], listed: ListedSplits) -> list[str]:
+    """Return a warning if there is a list of training files, and other files are trained on too."""
+    if not any(TRAIN in splits for splits in listed.values()):
+        return []
+    unlisted = [file for file in files if file.split == TRAIN and file.path not in listed]
+    if not unlisted:
+        return []
+    return [f"{first_name_and_count(unlisted)}: trained on, though the list of training files does not have it"]
+
+
+def _may_be_list(file: CorpusFile, reader: Reader) -> bool:
+    """Whether the file is a text that is named for splits, or a table without documents."""
+    if file.path.suffix.lower() not in TABLE_ENDINGS or not file.size:
+        return False
+    if file.format_by_name in (Format.JSON, Format.CSV):
+        return reader.lacks_text_key(file.path)
+    if file.format_by_name is Format.PARQUET:
+        return False
+    return _split_by_name(file) is not None or _SPLITS_IN_NAME.search(file.bare_name) is not None
+
+
+def _is_named_like_list(file: CorpusFile) -> bool:
+    """Whether the file's name is just that of a split. A table with the word `train` in a cell does not list it."""
+    return plain_split(file.bare_name) is not None and not any(map(str.isdigit, file.bare_name))
+
+
+def _begins_with_names(text: CorpusFile, index: MediaIndex, encoding: str) -> bool:
+    """Whether most of the text's first lines name a file, and each another one, unlike labels such as 0 and 1."""
+    lines = read_first_lines(text.path, encoding)
+    naming_lines = {line for line in lines if _names_a_file(line, text.path, index)}
+    return 2 * len(naming_lines) > len(lines)
+
+
+def _names_a_file(line: str, table: Path, index: MediaIndex) -> bool:
+    """Whether the line is the name of another file, or is a few words of which one is such a file's whole name."""
+    first_field = _FIRST_FIELD.match(line)
+    names = [first_field["name"]] if first_field else []
+
+    words = _WORD_SEPARATOR.split(line)
+    if len(words) <= _MAX_WORDS_IN_LINE:
+        names += [word for word in words if word.lower().endswith(index.endings)]
+    return any(index.find(name, near=table) not in ([], [table]) for name in names)
+
+
+def _split_by_name(table: CorpusFile) -> str | None:
+    """Return the split that a list is named for, as `val_ids.txt`, `testlist.txt` and `val/files.txt` are."""
+    name = table.bare_name.replace("list", " ")
+    if name.strip() in ("", "files", "ids"):
+        return plain_split(table.name.parent.name)
+    return split_named(name)
