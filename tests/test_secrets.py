@@ -145,6 +145,13 @@ SETTINGS = {
     "SYNC": "ossutil cp -r a oss://bucket/b && mkdir -p out && ssh -p 2222 node1 sort -k 2",
     "CUDA_MPS_DEVICE": "GPU-0f0f0f0f-1111-2222-3333-444455556666",
     "LOGIN_NODE": "login01",
+    "WANDB_NOTES": "baseline with Llama3x8B4096ctx2e5lr run",
+    "REMARK": f"after commit {'0f' * 20}",
+    "ROBOT_DATA_URL": "https://data.example/data/robots.tar",
+    "METRIC": "eval/pass@k",
+    "CONDA_ENV": "team/env@stable",
+    "SETUP": "https://data.example/hooks/setup.sh",
+    "ENCODER_ARGS": "--pass 2",
 }
 
 
@@ -326,6 +333,7 @@ def test_an_error_that_quotes_a_variable_leaves_it_in_no_file_or_message(xb):
     ("name", "value"),
     [
         ("DB_PASS", "42"),
+        ("ORACLE_CONN", "scott/tiger@orcl"),
         ("CACHE_PASS", "v3"),
         ("API_KEY", "v3"),
         ("SECRET_CACHE_KEY", "v3"),

@@ -94,8 +94,8 @@ IN_COMMANDS = (
         rf"\b(?:(?:configure|config) (?:set|create|update)|machine \S++ login|ngrok) {_SAME_COMMAND}"
         rf"(?<![a-z])(?:secret(?:_access)?_key|secret|pass|password|(?:auth)?[Tt]oken|api[_-]key) +{_ARGUMENT}"
     ),
-    # The long flags with one hyphen that openssl and keytool have.
-    re.compile(rf"(?<![\w-])(?:--pass|-pass(?:in|out|word)?|-storepass|-keypass)[ =]+{_ARGUMENT}"),
+    # The long flags with one hyphen that openssl and keytool have. One digit is the number of a pass.
+    re.compile(rf"(?<![\w-])(?:--pass|-pass(?:in|out|word)?|-storepass|-keypass)[ =]++(?!\d(?!\S)){_ARGUMENT}"),
     # htpasswd -b FILE USER SECRET.
     re.compile(r"\bhtpasswd +-\w{0,9}b\w{0,9}(?: +\S++){2} +(?P<secret>\S++)"),
     # smbclient -U me%SECRET, or lftp -u me,SECRET.
@@ -110,6 +110,9 @@ IN_COMMANDS = (
 )
 
 _REST_OF_URL = r"(?P<secret>[^\s\"'`]++)"
+#: A URL that ends like this names a file to download, whatever its folders are called.
+DOWNLOAD_ENDING = r"\.(?:sh|py|tar|t?gz|xz|bz2|zst|zip|whl|txt|csv|jsonl|parquet|ya?ml|toml)(?![^\s\"'`])"
+_NO_DOWNLOAD = rf"(?![\w./-]{{1,200}}?{DOWNLOAD_ENDING})"
 _START_OF_URL = r"https?://[^\s\"'`]{1,200}?"
 _NOTIFICATION_HOSTS = (
     r"hc-ping\.com|ntfy\.sh|api\.day\.app|(?:ftqq|ft07|ifttt)\.com|pushplus\.plus|cronitor\.link|nosnch\.in"
@@ -123,7 +126,10 @@ IN_NOTIFICATION_URLS = (
     # Any host that is called hooks.* or webhook.*.
     re.compile(rf"://(?:[\w-]{{1,63}}\.){{0,4}}(?:web)?hooks?\.[\w.:-]{{1,200}}+/{_REST_OF_URL}"),
     # Any host, after a part of the path that names a webhook.
-    re.compile(rf"{_START_OF_URL}/(?:[\w-]{{0,20}}webhook\w{{0,4}}|hooks?|push|ping|heartbeat|notify)/{_REST_OF_URL}"),
+    re.compile(
+        rf"{_START_OF_URL}/(?:[\w-]{{0,20}}webhook\w{{0,4}}|hooks?|push|ping|heartbeat|notify)/"
+        rf"{_NO_DOWNLOAD}{_REST_OF_URL}"
+    ),
     # The robots of DingTalk and WeCom.
     re.compile(rf"{_START_OF_URL}/(?:robot|webhook)/send\?{_REST_OF_URL}"),
     re.compile(rf"\b(?:{_NOTIFICATION_SCHEMES})://{_REST_OF_URL}"),

@@ -3,7 +3,7 @@
 import re
 
 from xbackend.secrets.names import name_words, word_set
-from xbackend.secrets.patterns import HIDDEN
+from xbackend.secrets.patterns import DOWNLOAD_ENDING, HIDDEN
 
 #: Under a name with one of these words, a generated value is a commit, a digest or the like.
 _IDENTIFIER_WORDS = word_set("""
@@ -18,6 +18,10 @@ _REPOSITORY_WORDS = word_set(
 _NOTIFICATION_WORDS = word_set(
     "hook hooks notify notification alert alerts ping bot robot slack feishu lark dingtalk discord"
 )
+#: Under a name with one of these words, `a/b@c` is a login even if `b` is a plain word.
+_DATABASE_WORDS = word_set("db database oracle ora sql conn connect connection userid user logon")
+#: Under a name with one of these words, a value of several words is a sentence, and no command.
+_PROSE_WORDS = word_set("note notes description comment comments message title")
 
 _LONG_KEY = re.compile(
     r"""
@@ -49,7 +53,9 @@ _SHORT_FLAG_WITH_PASSWORD = re.compile(
 )
 _REVISION = r"main|master|dev|latest|v?\d[\w.-]*|[0-9a-f]{7,}|(?:refs/|sha256:).*"
 #: Oracle's user/password@database.
-_DATABASE_LOGIN = re.compile(rf"\w++/[^\s/@]++@(?!(?:{_REVISION})$)\S+")
+_DATABASE_LOGIN = re.compile(rf"\w++/(?P<password>[^\s/@]++)@(?!(?:{_REVISION})$)\S+")
+_PLAIN_WORDS = re.compile(r"[a-z_-]+")
+_NAMED_COMMIT = re.compile(r"\b(?:commit|revision|sha|hash):? +[0-9a-f]{7,64}\b", re.IGNORECASE)
 
 _URL = re.compile(r"(?P<origin>https?://[^\s/?\"'`]++)(?P<path>[^\s\"'`]*+)")
 _URL_PART = re.compile(r"[\w-]++")
@@ -60,13 +66,23 @@ _BEFORE_COMMIT = ("@", "/commit/", "/resolve/", "/blob/", "/tree/", "/raw/", "/a
 def has_secret_value(name: str, value: str) -> bool:
     """Return whether a variable's value looks like a secret, and its name offers no other explanation."""
     words = name_words(name)
-    if _DATABASE_LOGIN.fullmatch(value) and _REPOSITORY_WORDS.isdisjoint(words):
+    if _is_database_login(value, words):
         return True
-    if _is_url_with_path(value) and not _NOTIFICATION_WORDS.isdisjoint(words):
+    if _may_be_posted_to(value) and not _NOTIFICATION_WORDS.isdisjoint(words):
         return True
     if not _IDENTIFIER_WORDS.isdisjoint(words):
         return False
-    return _is_bare_key(value) or _has_key_argument(value)
+    if _is_bare_key(value):
+        return True
+    return _PROSE_WORDS.isdisjoint(words) and _has_key_argument(_NAMED_COMMIT.sub("commit", value))
+
+
+def _is_database_login(value: str, words_of_name: list[str]) -> bool:
+    """Return whether the value is `user/password@database`, and no repository, metric or the like, as `eval/pass@k`."""
+    login = _DATABASE_LOGIN.fullmatch(value)
+    if login is None or not _REPOSITORY_WORDS.isdisjoint(words_of_name):
+        return False
+    return not _PLAIN_WORDS.fullmatch(login["password"]) or not _DATABASE_WORDS.isdisjoint(words_of_name)
 
 
 def is_long_key(name: str, value: str) -> bool:
@@ -91,9 +107,12 @@ def _mask_keys_in_url(url: re.Match[str]) -> str:
     return url["origin"] + _URL_PART.sub(mask_if_key, path)
 
 
-def _is_url_with_path(value: str) -> bool:
+def _may_be_posted_to(value: str) -> bool:
+    """Return whether the value is a URL with a path, other than that of a file to download."""
     url = _URL.match(value)
-    return url is not None and url["path"] not in ("", "/")
+    if url is None or url["path"] in ("", "/"):
+        return False
+    return "?" in url["path"] or re.search(DOWNLOAD_ENDING, url["path"]) is None
 
 
 def _is_bare_key(value: str) -> bool:
