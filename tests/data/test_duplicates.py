@@ -41,6 +41,14 @@ def test_a_data_sets_own_splits_are_kept_out_of_every_entry(xb):
     assert [corpus["read"][0]["held_out"] for corpus in report["corpora"]] == [1, 1]
 
 
+def test_a_short_row_that_training_has_often_stays_though_it_is_held_out_too(xb):
+    heading = " = = History = = "
+    paragraph = "A paragraph that is too long to be there by chance, however often it is repeated."
+    write("corpus/train.jsonl", jsonl_bytes([heading, paragraph] * 3 + FIRST))
+    write("corpus/test.jsonl", jsonl_bytes([heading, paragraph, FIRST[0]]))
+    assert prepared_documents(xb, "corpus")["training"] == [heading] * 3 + FIRST[1:]
+
+
 def test_a_corpus_that_is_all_held_out_stops_the_job(xb):
     write("a.jsonl", jsonl_bytes(FIRST))
     write("b.jsonl", jsonl_bytes(FIRST[::-1] + SECOND))

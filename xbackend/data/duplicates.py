@@ -24,10 +24,14 @@ from xbackend.data.tokenizing import FileCounts, TokenizedFiles, read_counts, wr
 _DOCUMENTS_IN_MEMORY = 1 << 17
 _TOKENS_IN_MEMORY = 1 << 20
 _MAX_BUCKETS = 1 << 10
+#: A short document that the training data has this often is a common phrase, such as a heading or "Yes.". Held-out
+#: data has those by chance, so they stay. A short document that is rare may well be a held-out example.
+_MAX_PHRASE_TOKENS = 50
+_MIN_PHRASE_OCCURRENCES = 3
 
 #: One occurrence of a document. `number` is its place in the training data. Of the occurrences of one digest, the one
 #: with the lowest `priority`, and then the lowest `number`, is the original.
-_OCCURRENCE = np.dtype([("digest", "<u8"), ("priority", "<i4"), ("number", "<i8")])
+_OCCURRENCE = np.dtype([("digest", "<u8"), ("priority", "<i4"), ("number", "<i8"), ("is_short", "?")])
 _HELD_OUT_PRIORITY = -1
 
 #: A NumPy array of `_OCCURRENCE` or of `DOCUMENT_RECORD`.
@@ -57,11 +61,12 @@ class _DocumentBatch:
 def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabulary: int) -> TokenizedFiles:
     """Return `training` without held-out documents, and without files whose documents are all in larger files.
 
-    `held_out` has the prefixes of the tokenized validation and test data. Other repeats are counted and kept. The
-    result is cached, and the tokens are copied only if a document is removed.
+    `held_out` has the prefixes of the tokenized validation and test data. Common phrases and other repeats are counted
+    and kept. The result is cached, and the tokens are copied only if a document is removed.
     """
     held_out_names = [prefix.name for prefix in held_out]
-    filtered = training.prefix.with_name(name_of(training.prefix.name, held_out_names))
+    key = name_of(training.prefix.name, held_out_names, _MAX_PHRASE_TOKENS, _MIN_PHRASE_OCCURRENCES)
+    filtered = training.prefix.with_name(key)
 
     with FileLock(f"{filtered}.lock"):
         result = _cached_result(training, filtered)
@@ -131,6 +136,7 @@ def _training_occurrences(training: TokenizedFiles) -> Iterator[_Records]:
         occurrences["digest"] = documents["digest"]
         occurrences["priority"] = priority_of_file[files]
         occurrences["number"] = numbers
+        occurrences["is_short"] = documents["tokens"] <= _MAX_PHRASE_TOKENS
         yield occurrences
         first_number += len(documents)
 
@@ -158,16 +164,29 @@ def _append_to_buckets(occurrences: _Records, buckets: Sequence[Path]) -> None:
 def _classify_bucket(bucket: Path, statuses: _Statuses) -> None:
     """Set the status of the bucket's training documents, by comparing each with the original of its digest."""
     originals = _find_originals(bucket)
+    is_phrase = _count_short_occurrences(bucket, originals) >= _MIN_PHRASE_OCCURRENCES
     for occurrences in _read_records(bucket, _OCCURRENCE):
         training = occurrences[occurrences["priority"] != _HELD_OUT_PRIORITY]
-        original = originals[np.searchsorted(originals["digest"], training["digest"])]
+        positions = np.searchsorted(originals["digest"], training["digest"])
+        original = originals[positions]
+        is_held_out = original["priority"] == _HELD_OUT_PRIORITY
 
         # Each line overrules the lines above it.
         status = np.full(len(training), _Status.ORIGINAL, np.uint8)
         status[original["number"] != training["number"]] = _Status.REPEATS_IN_ITS_FILE
         status[original["priority"] != training["priority"]] = _Status.REPEATS_ANOTHER_FILE
-        status[original["priority"] == _HELD_OUT_PRIORITY] = _Status.HELD_OUT
+        status[is_held_out] = _Status.HELD_OUT
+        status[is_held_out & is_phrase[positions]] = _Status.REPEATS_IN_ITS_FILE
         statuses[training["number"]] = status
+
+
+def _count_short_occurrences(bucket: Path, originals: _Records) -> NDArray[np.int64]:
+    """Return how often the training data has each of the `originals` as a short document."""
+    counts = np.zeros(len(originals), np.int64)
+    for occurrences in _read_records(bucket, _OCCURRENCE):
+        short_digests = occurrences["digest"][occurrences["is_short"]]
+        np.add.at(counts, np.searchsorted(originals["digest"], short_digests), 1)
+    return counts
 
 
 def _find_originals(bucket: Path) -> _Records:
