@@ -70,6 +70,17 @@ def test_a_list_does_not_train_on_a_held_out_folder_and_warns_of_unlisted_files(
     assert "warning: more.txt: trained on" in result.err
 
 
+def test_a_list_that_the_job_names_stands_for_its_files(xb):
+    write_documents("corpus", *STORIES)
+    write_files({"first.txt": "docs/a.txt\ndocs/b.txt\n", "second.txt": "docs/c.txt\n"})
+    splits = prepared_documents(xb, "corpus/first.txt", "corpus/second.txt")
+    assert splits == documents_by_split(STORIES[:2], STORIES[2:], [])
+    assert prepared_documents(xb, "corpus/second.txt", file_rules=1) == {"training": ["docs/c.txt\n"]}
+
+    write_files({"first.txt": "docs/a.txt\ndocs/b.txt\ndocs/gone.txt\n"})
+    assert "docs/gone.txt, which is not there" in refusal(xb, "corpus/first.txt")
+
+
 def test_a_text_that_mentions_a_file_is_no_list(xb):
     text = "b.txt is where the story goes on.\nIt begins here,\nand takes its time.\n"
     write_files({"train/a.txt": "a story", "train/b.txt": "its end", "test.txt": text})
@@ -111,6 +122,7 @@ def test_an_object_whose_documents_are_unclear_stops_the_job(xb, content):
         ("train_labels.txt", "0\n1\n" * 9),
         ("train_classes.txt", "pos\nneg\n" * 9),
         ("ratings.txt", "0.049\n-2e-05\n1.5\n"),
+        ("train/urls_pos.txt", "http://a.example/1\nhttp://a.example/2\n"),
         ("mapping.txt", "0\tanger\n1\tjoy\n"),
         ("train_log.txt", "step 1 loss 3.2\nstep 2 loss 3.1\nstep 3 loss 3.0\n"),
         ("env/lib/entry_points.txt", "some words"),
@@ -133,12 +145,20 @@ def test_a_file_that_is_no_prose_is_left_out_beside_the_splits(xb, name, content
         "0\t你好\n1\t再见\n",
         "apple\nbanana\ncherry\n",
         "10:01 ann: hello\n10:02 bob: a loss, 3 to 1\n10:03 ann: pity\n",
+        "A key's id looks like AKIAIOSFODNN7EXAMPLE, and a token like hf_" + "x" * 34 + ".\n",
         "Backup codes came up in 2019, 2020, 2021 and 2022.\n",
     ],
 )
 def test_unusual_text_is_still_data(xb, content):
     write_files({"a.txt": "a story " * 30, "chat_log.txt": content})
     assert prepared_documents(xb, "corpus") == {"training": ["a story " * 30, content]}
+
+
+def test_a_flag_that_may_mark_unit_tests_is_only_warned_of(xb):
+    write_rows("a.jsonl", [{"text": "code", "meta": {"is_test": False}}, {"text": "check", "meta": {"is_test": True}}])
+    result = prepare(xb, "a.jsonl")
+    assert documents_in(result) == {"training": ["code", "check"]}
+    assert "the column 'meta.is_test'" in result.err
 
 
 def test_numbers_are_the_data_where_there_is_nothing_else(xb):

@@ -15,6 +15,8 @@ _HOLDS_SECRET = "it holds a secret"
 #: Of a longer file only the first lines are searched, for cookies, so that listing a corpus does not read it.
 _MAX_SEARCHED_BYTES = 1 << 13
 _LONG_WORD = re.compile(r"(?<![\w.-])[\w.-]{20,}+|-----BEGIN [A-Z ]+-----", re.ASCII)
+#: Manuals show the form of a token with words like `AKIAIOSFODNN7EXAMPLE` or `hf_xxxxxxxx`.
+_PLACEHOLDER = re.compile(r"example|x{8}", re.IGNORECASE)
 #: A file of nothing but lines like `NAME=value`, `export NAME="value"` or `name: value`.
 _SETTING = re.compile(r"""(?:export )?(?P<name>[\w.-]+) *[=:] *["']?(?P<value>[^\s"']+)["']?""")
 #: A line of the `cookies.txt` that browsers, curl and yt-dlp write: host, flag, path, flag, expiry, name and value.
@@ -67,7 +69,8 @@ def _are_recovery_codes(file_name: str, lines: Sequence[str]) -> bool:
 
 def _holds_secret(file_name: str, text: str) -> bool:
     """Whether the text has a known kind of token, is cookies, codes, a key or a password, or has a secret setting."""
-    if any(has_credential(word) for word in _LONG_WORD.findall(text)):
+    long_words = [word for word in _LONG_WORD.findall(text) if not _PLACEHOLDER.search(word)]
+    if any(map(has_credential, long_words)):
         return True
 
     stripped_lines = [line.strip() for line in text.splitlines() if line.strip()]

@@ -39,6 +39,10 @@ class Format1Reader(Reader):
 class Format1Lister(Lister):
     """Trains on every file of a folder that has one of format 1's endings."""
 
+    def files_listed_in(self, file: CorpusFile) -> list[CorpusFile]:
+        """Return no files: a list is read as text."""
+        return []
+
     def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
         listing = Listing(key, entry, files_in(folder, self.skipped_folders))
         _choose_by_ending(listing.files)

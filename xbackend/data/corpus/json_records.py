@@ -145,7 +145,7 @@ def json_labels(path: Path, text_key: str, encoding: str) -> Iterator[Label]:
     records = _cells_as_records(stream) if has_columns else _records_without_long_members(stream)
 
     ruled_out = {text_key}
-    possible = set()
+    possible: set[str] = set()
     with contextlib.suppress(RecursionError):  # Reading the file's text reports this.
         for number, record in enumerate(records):
             if number >= _RECORDS_SEARCHED_FOR_LABELS and not possible and not has_columns:

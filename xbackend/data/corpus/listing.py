@@ -130,8 +130,16 @@ class Lister:
             return listing
 
         downloads.require_finished_files([file])
+        listed_files = self.files_listed_in(file)
+        if listed_files:
+            return Listing(key, entry, listed_files)
+
         file.split = TRAIN
         return Listing(key, entry, [file], is_single_file=True)
+
+    def files_listed_in(self, file: CorpusFile) -> list[CorpusFile]:
+        """Return the files that a file of the job stands for, if it is a list of them."""
+        return split_lists.files_listed_in(file, self.reader.encoding)
 
     def _list_glob(self, key: str, entry: str, pattern: str) -> Listing:
         files = files_matching(pattern, self.root, self.skipped_folders)

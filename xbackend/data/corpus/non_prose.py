@@ -17,6 +17,7 @@ _MIN_LINES_PER_LABEL = 4
 _MIN_METRIC_LINES = 3
 
 _NUMBER = re.compile(r"[-+]?(?:\d{1,20}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
+_URL = re.compile(r"https?://\S+")
 _LABEL = re.compile(r"[\w-]{1,32}", re.ASCII)
 #: A line such as `0<tab>anger`. The label may be an emoji, but not a sentence in a script that has no spaces.
 _NUMBERED_LABEL = re.compile(r"(?P<number>\d{1,4})[\t ,:]+(?:[!-~\t]|[^\w\s]){1,64}")
@@ -24,7 +25,7 @@ _METRIC = re.compile(r"""(?<![a-z])(?:loss|ppl|lr|learning[_ ]rate|grad[_ ]norm)
 
 
 def leave_out_non_prose(files: Sequence[CorpusFile], encoding: str) -> None:
-    """Leave out the text files that hold labels, numbers or a training log. Without other files, they are the data."""
+    """Leave out the text files that hold labels, numbers, URLs or a training log, unless there are no others."""
     reason_by_index = {}
     for index, file in enumerate(files):
         if file.format_by_name is Format.TEXT:
@@ -48,6 +49,8 @@ def _describe_non_prose(file: CorpusFile, lines: Sequence[str]) -> str | None:
         return None
     if all(_NUMBER.fullmatch(line) for line in lines):
         return "one number on each line, and no text"
+    if all(_URL.fullmatch(line) for line in lines):
+        return "one URL on each line, and no text"
     if _are_repeated_labels(lines) or _are_numbered_labels(lines):
         return "labels, and no text"
     if _is_training_log(file, lines):

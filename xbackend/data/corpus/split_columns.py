@@ -9,11 +9,14 @@ from pathlib import Path
 
 from xbackend.data.split_names import TEST, TRAIN, is_column_of_splits, split_named, split_of_cell
 from xbackend.errors import InputError
+from xbackend.messages import note
 
 #: The values of such a column are the names of splits.
 _NAMING_COLUMN = re.compile(r"(data(set)?[-_ ]?)?(split|set|subset|partition|fold|usage)([-_ ]?(name|type))?", re.I)
 #: The values of such a column are true or false. `is_valid` is missing because it usually means "well formed".
 _FLAG_COLUMN = re.compile(r"is[-_ ]?(?P<split>train|training|test|val|validation|eval|h[eo]ld[-_ ]?out)", re.I)
+#: In a corpus of code, such a flag marks unit tests or evaluation scripts.
+_DOUBTFUL_FLAG_COLUMN = re.compile(r"(.*\.)?is[-_ ]?(test|eval)", re.I)
 _FLAG_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -57,7 +60,12 @@ def require_one_split(labels_by_file: Mapping[Path, Iterable[Label]]) -> None:
     for column, path in first_file_holding_out.items():
         examples = examples_by_column[column]
         is_mixed = TRAIN in examples if is_split_column(column) else is_column_of_splits(examples.values())
-        if is_mixed:
+        if is_mixed and _DOUBTFUL_FLAG_COLUMN.fullmatch(column):
+            note(
+                f"{path}: the column {column!r} is true in some rows, which are trained on too. If it marks held-out "
+                "rows, write files that are named for each split"
+            )
+        elif is_mixed:
             raise InputError(
                 f"{path}: the column {column!r} holds rows out, and gives others to training. Write files that are "
                 "named for each split, or set data.named_splits = false to train on every row."

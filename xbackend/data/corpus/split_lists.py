@@ -1,16 +1,19 @@
 """Lists and tables that give a corpus's own files to splits, such as `val.txt`, `splits.json` or `metadata.csv`."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count
 from xbackend.data.corpus.documents import Reader
-from xbackend.data.corpus.file_names import Format
+from xbackend.data.corpus.file_names import DATA_ENDINGS, Format, format_ending
 from xbackend.data.corpus.formats import read_first_lines
+from xbackend.data.corpus.plain_text import read_text
 from xbackend.data.media.mentions import TABLE_ENDINGS, MediaIndex, read_mentions
 from xbackend.data.split_names import TEST, TRAIN, VALIDATION, plain_split, split_named
+from xbackend.errors import InputError
 
 #: The splits that the lists give to each file, by the file's path.
 ListedSplits = dict[Path, set[str]]
@@ -76,6 +79,28 @@ def unlisted_file_warnings(files: Sequence[CorpusFile], listed: ListedSplits) ->
     if not unlisted:
         return []
     return [f"{first_name_and_count(unlisted)}: trained on, though the list of training files does not have it"]
+
+
+def files_listed_in(text: CorpusFile, encoding: str) -> list[CorpusFile]:
+    """Return the files of a text that has the path of a data file on each line, and none for any other file.
+
+    The paths start at the text's folder. One that leads nowhere raises InputError.
+    """
+    if text.format_by_name is not Format.TEXT or not text.size:
+        return []
+    folder = text.path.parent
+    first_lines = read_first_lines(text.path, encoding)
+    data_names = [line for line in first_lines if format_ending(PurePath(line)) in DATA_ENDINGS]
+    found_names = [name for name in data_names if os.path.isfile(folder / name)]
+    if 2 * len(found_names) <= len(first_lines):
+        return []
+
+    lines = "".join(read_text(text.path, encoding)).splitlines()
+    names = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
+    for name in names:
+        if not os.path.isfile(folder / name):
+            raise InputError(f"{text.path} lists {name}, which is not there. Restore the file, or delete that line.")
+    return [CorpusFile(folder / name, PurePath(name), split=TRAIN) for name in dict.fromkeys(names)]
 
 
 def _may_be_list(file: CorpusFile, reader: Reader) -> bool:
