@@ -7,17 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.split_names import TEST, TRAIN, is_column_of_splits, split_named, split_of_cell
+from xbackend.data.split_flags import flagged_split, split_by_flag
+from xbackend.data.split_names import TRAIN, is_column_of_splits, split_named, split_of_cell
 from xbackend.errors import InputError
 from xbackend.messages import note
 
 #: The values of such a column are the names of splits.
 _NAMING_COLUMN = re.compile(r"(data(set)?[-_ ]?)?(split|set|subset|partition|fold|usage)([-_ ]?(name|type))?", re.I)
-#: The values of such a column are true or false. `is_valid` is missing because it usually means "well formed".
-_FLAG_COLUMN = re.compile(r"is[-_ ]?(?P<split>train|training|test|val|validation|eval|h[eo]ld[-_ ]?out)", re.I)
 #: In a corpus of code, such a flag marks unit tests or evaluation scripts.
-_DOUBTFUL_FLAG_COLUMN = re.compile(r"(.*\.)?is[-_ ]?(test|eval)", re.I)
-_FLAG_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_DOUBTFUL_FLAG_COLUMN = re.compile(r"(.*\.)?is[-_ ]?(test|testing|eval)", re.I)
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Label:
 def is_split_column(name: str) -> bool:
     """Whether a column of this name, at any depth and in any case, may say which split a row belongs to."""
     own_name = name.rpartition(".")[2]
-    return bool(_NAMING_COLUMN.fullmatch(own_name) or _FLAG_COLUMN.fullmatch(own_name))
+    return bool(_NAMING_COLUMN.fullmatch(own_name) or flagged_split(own_name))
 
 
 def require_one_split(labels_by_file: Mapping[Path, Iterable[Label]]) -> None:
@@ -78,12 +76,6 @@ def _split_of(label: Label) -> str | None:
     if not is_split_column(label.column):
         return split_of_cell(label.value)
 
-    flag = _FLAG_COLUMN.fullmatch(label.column.rpartition(".")[2])
-    if flag is None:
-        return split_named(label.value)
-
-    is_set = _FLAG_VALUES.get(label.value.lower())
-    if is_set is None:
-        return None
-    flags_training = split_named(flag["split"].lower()) == TRAIN
-    return TRAIN if is_set == flags_training else TEST
+    if flagged_split(label.column):
+        return split_by_flag(label.column, label.value)
+    return split_named(label.value)
