@@ -63,7 +63,8 @@ class PyramidFlowFamily(DiffusersFamily):
 
     @property
     def vae_class(self) -> type[StockVae]:
-        return CausalVideoVAE
+        vae_class: type[StockVae] = CausalVideoVAE
+        return vae_class
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
         """Write the config under the published model's class name, which diffusers' own writer would replace."""

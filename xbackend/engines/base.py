@@ -304,8 +304,9 @@ class Engine(ABC):
         losses = self.layout.stages[-1].losses
         if losses and self.layout.coordinates.tp == 0:
             totals[0] += torch.stack(losses).sum()
-        summed_loss, self.flops = self._backend.all_reduce(totals)
-        return summed_loss
+        totals = self._backend.all_reduce(totals)
+        self.flops = totals[1]
+        return totals[0]
 
     def _shards(self, kind: Kind) -> Iterator[tuple[LocalTensor, FlatShard]]:
         """Yield each tensor of which this rank has some state of the given kind, with its shard of that state."""

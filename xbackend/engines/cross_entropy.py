@@ -66,7 +66,7 @@ def linear_cross_entropy(
     # This is decided here, because gradients are always off inside a Function's forward.
     needs_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     gradient_scale = expected_gradient if needs_gradients else None
-    loss: Tensor = _LinearCrossEntropyFunction.apply(hidden, weight, labels, vocabulary, gradient_scale)
+    loss: Tensor = _LinearCrossEntropyFunction.apply(hidden, weight, labels, vocabulary, gradient_scale)  # type: ignore[no-untyped-call]
     return loss
 
 

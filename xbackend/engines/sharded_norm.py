@@ -28,7 +28,7 @@ class ShardedRmsNorm(nn.Module):
 
 
 def _sum_over_ranks(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    total: Tensor = _AllReduce.apply(tensor, group)
+    total: Tensor = _AllReduce.apply(tensor, group)  # type: ignore[no-untyped-call]
     return total
 
 

@@ -229,7 +229,7 @@ def wait_for_collective(tensor: Tensor) -> Tensor:
 
     if not isinstance(tensor, AsyncCollectiveTensor):
         return tensor
-    result: Tensor = _WaitForCollective.apply(tensor)
+    result: Tensor = _WaitForCollective.apply(tensor)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -255,12 +255,15 @@ def unflatten_mesh(mesh: DeviceMesh, dim_name: str, new_dims: dict[str, int]) ->
     return mesh._unflatten(dim_name, tuple(new_dims.values()), tuple(new_dims))
 
 
-def options_to_drop_outputs(schedule_class: "type[PipelineScheduleSingle]") -> dict[str, Any]:
+def options_to_drop_outputs() -> dict[str, Any]:
     """Return the keywords that stop a schedule's `step` from collecting the last stage's outputs.
 
     torch 2.9 has no such keyword, and would hand it on to the stage.
     """
-    if "return_outputs" in inspect.signature(schedule_class.step).parameters:
+    # This package is slow to import, and only the mesh engine needs it.
+    from torch.distributed.pipelining.schedules import PipelineScheduleSingle
+
+    if "return_outputs" in inspect.signature(PipelineScheduleSingle.step).parameters:
         return {"return_outputs": False}
     return {}
 

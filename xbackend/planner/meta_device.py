@@ -37,7 +37,7 @@ class _KernelModel:
 
     def run(self, *inputs: Tensor) -> Tensor:
         """Record the call, and return an empty result in the first input's dtype."""
-        result: Tensor = _ModelledKernel.apply(self, *inputs)
+        result: Tensor = _ModelledKernel.apply(self, *inputs)  # type: ignore[no-untyped-call]
         return result
 
 

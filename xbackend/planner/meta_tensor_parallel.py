@@ -103,7 +103,7 @@ class _CollectivePair(torch.autograd.Function):
 
 def _communicate(hidden: Tensor, *, forward: _Collective, backward: _Collective) -> Tensor:
     """Apply `forward` to `hidden` now, and `backward` to its gradient in the backward pass."""
-    result: Tensor = _CollectivePair.apply(hidden, forward, backward)
+    result: Tensor = _CollectivePair.apply(hidden, forward, backward)  # type: ignore[no-untyped-call]
     return result
 
 

@@ -1,7 +1,7 @@
 """Measures each unit of the real model by running its forward and backward pass on meta tensors."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -211,7 +211,7 @@ def _find_kinds(units: list[UnitModule], *, is_input_trained: bool) -> list[int]
 
     Blocks cost the same if they have the same class and weights of the same shapes.
     """
-    first_index_by_signature: dict[Hashable, int] = {}
+    first_index_by_signature: dict[object, int] = {}
     kinds = []
     for index, unit in enumerate(units):
         # After a frozen input unit, the first block alone computes no gradients for its inputs.

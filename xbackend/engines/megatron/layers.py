@@ -78,7 +78,8 @@ class RowLinear(tensor_parallel.RowParallelLinear):
         if self.sequence_parallel:
             sequence_first = x.transpose(0, 1).contiguous()
             output, _unused_bias = super().forward(sequence_first)
-            return output.transpose(0, 1)
+            batch_first: Tensor = output.transpose(0, 1)
+            return batch_first
 
         output, _unused_bias = super().forward(x.flatten(0, -2))
         return torch.unflatten(output, 0, x.shape[:-1])

@@ -26,7 +26,7 @@ class MeshTensorParallel(TensorParallel):
 
     def column(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
         layer = nn.Linear(inputs, outputs, bias)
-        layer.register_forward_pre_hook(lambda module, args: _AsReplicated.apply(args[0], self._mesh))
+        layer.register_forward_pre_hook(lambda module, args: _AsReplicated.apply(args[0], self._mesh))  # type: ignore[no-untyped-call]
         return parallelize_module(layer, self._mesh, ColwiseParallel(), src_data_rank=None)
 
     def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:

@@ -11,7 +11,7 @@ from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 from xbackend.engines.stage import Stage
 from xbackend.libraries.torch_compat import make_schedule, options_to_drop_outputs
 
-_STEP_OPTIONS = options_to_drop_outputs(PipelineScheduleSingle)
+_STEP_OPTIONS = options_to_drop_outputs()
 
 
 class _ScheduleKey(NamedTuple):

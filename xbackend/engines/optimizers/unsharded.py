@@ -145,7 +145,7 @@ class UnshardedOptimizer(torch.optim.Optimizer):
 
             shared = move_optimizer_state(stage_state["shared"], device)
             inner.state.update(shared["state"])
-            vars(inner).update(shared["attributes"])
+            inner.__dict__.update(shared["attributes"])
             for group_name, group in groups.items():
                 group.update(shared.get(group_name, {}))
 
