@@ -205,3 +205,22 @@ def test_a_download_of_yt_dlp_trains_on_its_video_alone():
     write_video("media/a.mp4", numbered_frames(8))
     write_texts({"a.info.json": '{"filename": "a.mp4", "automatic_captions": {}, "description": "Subscribe!"}'})
     assert list(trained_files(default_caption="ohwx")) == ["a.mp4"]
+
+
+@pytest.mark.parametrize("videos", [["a.mov"], ["a.mov", "a.mp4"], ["a.mkv", "a.mov"]], ids=str)
+def test_a_png_beside_a_short_mov_is_its_thumbnail_in_a_job_without_images(videos):
+    write_photos("a.png", captioned=False)
+    for video in videos:
+        write_video(f"media/{video}", numbered_frames(24))
+
+    result = survey_of("media", frames=[5], default_caption="a cat")
+    assert not result.skipped
+    assert "thumbnail" in result.left_out_files[str(Path("media/a.png").absolute())]
+
+
+def test_a_picture_is_not_left_out_as_the_copy_of_one_that_is_left_out():
+    Path("media").mkdir(exist_ok=True)
+    for name, width, level in [("a.png", 192, 100), ("a.bmp", 176, 103), ("a.tif", 160, 106)]:
+        Image.new("RGB", (width, 64), (level, level, level)).save(f"media/{name}")
+
+    assert sorted(trained_files(default_caption="grey")) == ["a.png", "a.tif"]

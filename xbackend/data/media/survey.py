@@ -13,10 +13,10 @@ from xbackend.data.media.caption_encoding import looks_garbled
 from xbackend.data.media.generated import write_generated
 from xbackend.data.media.index import probe_files
 from xbackend.data.media.listing import Lister, Source
-from xbackend.data.media.namesakes import NamesakeFilter
 from xbackend.data.media.overlap import find_copies, find_look_alikes, remove_held_out_rows
 from xbackend.data.media.parts import crop_probe, locate_span
 from xbackend.data.media.probe import Probe
+from xbackend.data.media.redundant_files import RedundantFileFilter
 from xbackend.data.media.rows import Row
 from xbackend.data.media.summary import Survey
 from xbackend.data.samples import split_range
@@ -174,10 +174,10 @@ class _Surveyor:
         """Drop the rows that decoding shows to be masks or copies, and find each row's part in its video."""
         takes_images = 1 in frame_choices(self._data, self._rules)
         is_resampled = frame_rate(self._data, self._rules) is not None
-        namesakes = NamesakeFilter(probes, self._log, takes_images=takes_images)
+        redundant_files = RedundantFileFilter(probes, self._log, takes_images=takes_images)
 
         located_rows = []
-        for row in namesakes.filter_rows(rows):
+        for row in redundant_files.filter_rows(rows):
             if not row.problem:
                 row = locate_span(row, probes[row.file], is_resampled=is_resampled)
             located_rows.append(row)
