@@ -2,12 +2,12 @@
 
 import math
 
-from xbackend.data.cache import cache_folder, name_of
-from xbackend.data.media.caption_lengths import cut_captions, main_encoder
-from xbackend.data.media.order import never_drawn
+from xbackend.data.cache import cache_folder, cache_key
+from xbackend.data.media.caption_lengths import find_truncated_captions, main_encoder
+from xbackend.data.media.order import find_dropped_buckets
 from xbackend.data.media.plan import sample_images
 from xbackend.data.media.rows import Tally
-from xbackend.data.media.sheet import MOST_SAMPLES, chosen, write_sheet
+from xbackend.data.media.sheet import MOST_SAMPLES, choose_examples, write_sheet
 from xbackend.data.media.summary import Survey
 from xbackend.data.media.survey import survey
 from xbackend.errors import InputError
@@ -44,7 +44,7 @@ def check_media(file: JobFile, model: ResolvedModel, global_batch_size: int | No
     if problem:
         report.add("error", problem)
 
-    undrawn = never_drawn(found.train, global_batch_size or 1, job.data.last_batch)
+    undrawn = find_dropped_buckets(found.train, global_batch_size or 1, job.data.last_batch)
     if undrawn:
         message, is_most = undrawn
         report.add("error" if is_most else "warning", message)
@@ -60,7 +60,7 @@ def _report_cut_captions(found: Survey, model: ResolvedModel, tokens: int, repor
     """Warn of the captions that are longer than the main text encoder's `tokens`."""
     examples = [*found.train, *found.validation, *found.test]
     try:
-        cut = cut_captions({example.caption for example in examples}, model, tokens)
+        cut = find_truncated_captions({example.caption for example in examples}, model, tokens)
     except InputError as error:
         report.add("note", f"the captions that are cut at {tokens} tokens cannot be counted: {error}")
         return
@@ -77,10 +77,10 @@ def _write_contact_sheet(file: JobFile, found: Survey, report: CheckReport) -> N
     """Write one picture that shows `report.show` samples as they are cropped, and list their captions."""
     if report.show > MOST_SAMPLES:
         report.add("note", f"a contact sheet holds at most {MOST_SAMPLES} samples")
-    examples = chosen(found.train, min(report.show, MOST_SAMPLES))
+    examples = choose_examples(found.train, min(report.show, MOST_SAMPLES))
 
     # The sheet goes into the cache, where no later listing takes it for a sample.
-    name = name_of([(example.clip.content, example.caption) for example in examples])
+    name = cache_key([(example.clip.content, example.caption) for example in examples])
     path = cache_folder(file) / "media" / "sheets" / f"{name}.png"
     write_sheet(path, examples)
 

@@ -12,7 +12,7 @@ from xbackend.backend import Backend
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.data.media.buckets import Clip
 from xbackend.data.media.plan import first_frame
-from xbackend.data.media.write import ending_for
+from xbackend.data.media.write import sample_file_ending
 from xbackend.diffusion.captions import embed_captions
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.encode import load_pixels
@@ -84,7 +84,7 @@ def _generation_settings(request: SampleRequest, job: Job, rules: DiffusionRules
 
 def _output_path(stated: Path | None, *, frames: int) -> Path:
     """Return the file to write: the stated one, or else the first of sample.mp4, sample-2.mp4, ... that is free."""
-    default_ending = ending_for(frames)
+    default_ending = sample_file_ending(frames)
     if stated is None:
         path = Path(f"sample{default_ending}")
         number = 1

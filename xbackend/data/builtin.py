@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from xbackend.data.cache import unwritable
+from xbackend.data.cache import unwritable_cache_error
 from xbackend.errors import InputError, suggest
 from xbackend.files.atomic import atomic_write
 from xbackend.seeds import derive_seed
@@ -56,5 +56,5 @@ def write_builtin(name: str, text_key: str, folder: Path) -> Path:
         with atomic_write(path) as temporary:
             temporary.write_text(content, encoding="utf-8")
     except OSError as error:
-        raise unwritable(folder, error) from None
+        raise unwritable_cache_error(folder, error) from None
     return path

@@ -17,7 +17,7 @@ def cache_folder(file: JobFile) -> Path:
     return user_cache()
 
 
-def name_of(*inputs: object) -> str:
+def cache_key(*inputs: object) -> str:
     """Return a name that differs whenever the `repr` of one of the inputs does.
 
     Fingerprints in checkpoints are made with this function, so the same inputs must always give the same name.
@@ -26,6 +26,6 @@ def name_of(*inputs: object) -> str:
     return digest.hexdigest()[:_KEY_LENGTH]
 
 
-def unwritable(folder: Path, error: OSError) -> InputError:
+def unwritable_cache_error(folder: Path, error: OSError) -> InputError:
     """Return the error for a cache folder that cannot be written to."""
     return InputError(f"cannot write to {folder}: {error.strerror}. Set data.cache to another folder.")

@@ -16,7 +16,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from xbackend.data.cache import name_of
+from xbackend.data.cache import cache_key
 from xbackend.data.document_log import DOCUMENT_RECORD, log_path
 from xbackend.data.indexed import Tokens, open_tokens, token_files, write_tokens
 from xbackend.data.tokenizing import FileCounts, TokenizedFiles, read_counts, write_counts
@@ -65,7 +65,7 @@ def remove_duplicates(training: TokenizedFiles, held_out: Sequence[Path], vocabu
     and kept. The result is cached, and the tokens are copied only if a document is removed.
     """
     held_out_names = [prefix.name for prefix in held_out]
-    key = name_of(training.prefix.name, held_out_names, _MAX_PHRASE_TOKENS, _MIN_PHRASE_OCCURRENCES)
+    key = cache_key(training.prefix.name, held_out_names, _MAX_PHRASE_TOKENS, _MIN_PHRASE_OCCURRENCES)
     filtered = training.prefix.with_name(key)
 
     with FileLock(f"{filtered}.lock"):

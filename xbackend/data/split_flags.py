@@ -3,7 +3,7 @@
 import functools
 import re
 
-from xbackend.data.split_names import TEST, TRAIN, plain_split
+from xbackend.data.split_names import TEST, TRAIN, split_named_exactly
 
 #: `is_valid` is missing because it usually means "well formed", and a bare `train` because it may be a class.
 _FLAG_COLUMN = re.compile(
@@ -20,7 +20,7 @@ def flagged_split(column: str) -> str | None:
     flag = _FLAG_COLUMN.fullmatch(column.rpartition(".")[2])
     if flag is None:
         return None
-    return plain_split(flag["split"].lower())
+    return split_named_exactly(flag["split"].lower())
 
 
 def split_by_flag(column: str, value: object) -> str | None:

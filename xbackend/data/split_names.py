@@ -52,7 +52,7 @@ class ParsedName:
     has_words: bool
 
 
-def read_name(name: str) -> ParsedName:
+def parse_split_name(name: str) -> ParsedName:
     """Take a name apart into words, and find the split that it speaks of."""
     words = _words_of(name)
     split_words = tuple(word for word in words if word in _SPLIT_BY_WORD)
@@ -67,14 +67,14 @@ def read_name(name: str) -> ParsedName:
     return ParsedName(split, split_words, other_words, has_words=bool(words))
 
 
-def split_named(name: str) -> str | None:
+def split_mentioned_in(name: str) -> str | None:
     """Return the split that a name speaks of, whatever else the name says: `game-dev` speaks of validation."""
-    return read_name(name).split
+    return parse_split_name(name).split
 
 
-def plain_split(name: str) -> str | None:
+def split_named_exactly(name: str) -> str | None:
     """Return the split that a name speaks of, if the name says nothing else: `dev_set` does, and `game-dev` not."""
-    parsed = read_name(name)
+    parsed = parse_split_name(name)
     if parsed.other_words:
         return None
     return parsed.split
@@ -87,7 +87,7 @@ def split_of_cell(value: object) -> str | None:
     return _cached_plain_split(value)
 
 
-_cached_plain_split = functools.lru_cache(maxsize=1024)(plain_split)
+_cached_plain_split = functools.lru_cache(maxsize=1024)(split_named_exactly)
 
 
 def is_column_of_splits(values: Iterable[object]) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from xbackend.data.cache import name_of
+from xbackend.data.cache import cache_key
 from xbackend.data.corpus.compression import detect_codec
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.file_names import Format, format_ending
@@ -65,7 +65,7 @@ class TokenizedFiles:
 def tokenize_files(files: Sequence[Path], *, tokenizer: Tokenizer, reader: Reader, cache: Path) -> TokenizedFiles:
     """Return the cached token files for `files`, making them if need be. Of several processes, one makes them."""
     with naming_cache_errors(cache):
-        key = name_of(_CACHE_VERSION, tokenizer.fingerprint, reader, _content_keys(files))
+        key = cache_key(_CACHE_VERSION, tokenizer.fingerprint, reader, _content_keys(files))
         prefix = _token_folder(cache) / key
         counts = _counts_if_complete(prefix)
         if counts is not None:
@@ -83,7 +83,7 @@ def digest_documents(file: Path, reader: Reader, cache: Path) -> str:
     """Return a digest that is the same for files with the same documents, in whatever format. It is cached."""
     with naming_cache_errors(cache):
         folder = _token_folder(cache)
-        key = name_of(_CACHE_VERSION, reader, _content_keys([file]))
+        key = cache_key(_CACHE_VERSION, reader, _content_keys([file]))
         cached = folder / f"{key}.sha256"
         if not cached.exists():
             digest = hashlib.sha256()

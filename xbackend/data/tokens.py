@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from xbackend.data.cache import name_of
+from xbackend.data.cache import cache_key
 from xbackend.data.indexed import Tokens, open_tokens, token_files
 from xbackend.data.samples import (
     Concatenation,
@@ -101,7 +101,7 @@ class TokenData:
         # Of an index only the width of a token matters, since training does not ask where documents end.
         widths = [open_tokens(prefix).dtype.str for prefix in prefixes]
         bin_files = [token_files(prefix).tokens for prefix in prefixes]
-        return name_of(widths, file_digests(bin_files))
+        return cache_key(widths, file_digests(bin_files))
 
     def aligned(self, job: Job, position: int) -> int:
         """Return `position`, since an update of a language model may begin at any sample."""

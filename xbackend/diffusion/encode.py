@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xbackend.backend import Backend
-from xbackend.data.cache import name_of
+from xbackend.data.cache import cache_key
 from xbackend.data.media.buckets import Clip
 from xbackend.data.media.cache import write_cache_file
 from xbackend.data.media.decode import read_clip
@@ -172,7 +172,7 @@ class _Encoders:
     def _tiling_marker(self, shape: Shape) -> Path:
         """Return the file that exists once this VAE has run out of memory at `shape`."""
         cache = self._data.cache
-        return cache.folder / "tiled" / name_of(cache.encoders[VAE], *shape)
+        return cache.folder / "tiled" / cache_key(cache.encoders[VAE], *shape)
 
     def _report_tiled_buckets(self, shapes: Sequence[Shape]) -> None:
         for shape in shapes:

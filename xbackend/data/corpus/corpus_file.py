@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from xbackend.data.corpus.file_names import FORMAT_BY_ENDING, TOKEN_ENDINGS, Format, format_ending, name_without_endings
-from xbackend.data.split_names import TRAIN, plain_split
+from xbackend.data.split_names import TRAIN, split_named_exactly
 
 
 @dataclass
@@ -42,7 +42,7 @@ class CorpusFile:
     def is_named_held_out(self) -> bool:
         """Whether the file, or a folder above it, has just the name of a held-out split."""
         parts = [*self.name.parent.parts, self.bare_name]
-        return any(plain_split(part) not in (None, TRAIN) for part in parts)
+        return any(split_named_exactly(part) not in (None, TRAIN) for part in parts)
 
     @property
     def format_by_name(self) -> Format | None:

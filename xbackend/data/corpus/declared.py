@@ -8,7 +8,7 @@ from pathlib import Path
 from xbackend.data.corpus.cards import Subset, read_card
 from xbackend.data.corpus.compression import naming_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile, included_files
-from xbackend.data.split_names import TRAIN, split_named
+from xbackend.data.split_names import TRAIN, split_mentioned_in
 from xbackend.errors import InputError
 from xbackend.files.text import decode
 
@@ -106,7 +106,7 @@ def _choose_subset(subsets: Sequence[Subset], downloaded: Sequence[Subset]) -> S
 def _describe_subset(subset: Subset) -> str:
     """Return the subset's name with a few patterns of its training split, or else of its first split."""
     splits = list(subset.patterns_by_split)
-    training_splits = [split for split in splits if split_named(split) == TRAIN]
+    training_splits = [split for split in splits if split_mentioned_in(split) == TRAIN]
     shown_split = (training_splits or splits)[0]
     patterns = subset.patterns_by_split[shown_split][:_MAX_LISTED_PATTERNS]
     return f"{subset.name} ({', '.join(patterns)})"
@@ -120,7 +120,7 @@ def _check_patterns_match(subset: Subset, card: Path) -> list[str]:
             if subset.paths_matching([pattern]):
                 continue
             problem = f"{card} lists {pattern} for the split {split}, and no file matches"
-            if split_named(split) == TRAIN:
+            if split_mentioned_in(split) == TRAIN:
                 raise InputError(f"{problem}. Finish the download, or name the files to train on with a glob.")
             warnings.append(problem)
     return warnings
@@ -131,10 +131,10 @@ def _assign_declared_splits(paths_by_split: Mapping[str, set[Path]], files: Sequ
 
     A split with a name of its own, such as `extra`, is trained on only if the data set has no training split.
     """
-    has_training_split = any(split_named(name) == TRAIN for name in paths_by_split)
+    has_training_split = any(split_mentioned_in(name) == TRAIN for name in paths_by_split)
     for file in files:
         declared_names = [name for name, paths in paths_by_split.items() if file.path in paths]
-        splits = [split_named(name) for name in declared_names]
+        splits = [split_mentioned_in(name) for name in declared_names]
         held_out_splits = [split for split in splits if split not in (None, TRAIN)]
 
         if not declared_names:

@@ -4,7 +4,7 @@ import re
 from enum import StrEnum
 from pathlib import PurePath
 
-from xbackend.data.split_names import split_named
+from xbackend.data.split_names import split_mentioned_in
 
 
 class Format(StrEnum):
@@ -90,7 +90,7 @@ def without_shard_hash(name: str) -> str:
 def has_vague_ending(path: PurePath) -> bool:
     """Whether the file has no ending, or one that leaves its format open, such as `.raw`, `.001` or `.train`."""
     ending = format_ending(path)
-    return _VAGUE_ENDING.fullmatch(ending) is not None or split_named(ending) is not None
+    return _VAGUE_ENDING.fullmatch(ending) is not None or split_mentioned_in(ending) is not None
 
 
 def describe_side_file(path: PurePath) -> str | None:

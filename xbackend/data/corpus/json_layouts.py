@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from xbackend.data.corpus.json_stream import JsonStream
-from xbackend.data.split_names import TRAIN, plain_split
+from xbackend.data.split_names import TRAIN, split_named_exactly
 from xbackend.errors import InputError
 
 
@@ -45,7 +45,7 @@ def _only_wrapper(stream: JsonStream, text_key: str) -> Wrapper | None:
     is_whole_file = not stream.peek()
     if not is_whole_file or len(wrappers) != 1:
         return None
-    is_held_out = plain_split(wrappers[0].key) not in (None, TRAIN)
+    is_held_out = split_named_exactly(wrappers[0].key) not in (None, TRAIN)
     return None if is_held_out else wrappers[0]
 
 

@@ -18,7 +18,7 @@ from xbackend.data.corpus.splits import assign_splits_by_name
 from xbackend.data.corpus.versions import leave_out_copies, require_one_version
 from xbackend.data.corpus.walk import files_in, files_matching, is_glob, parts_from_first_wildcard
 from xbackend.data.indexed import token_files
-from xbackend.data.split_names import TRAIN, split_named
+from xbackend.data.split_names import TRAIN, split_mentioned_in
 from xbackend.errors import InputError
 
 _MAX_EXAMPLES = 3
@@ -153,7 +153,7 @@ class Lister:
 
         # A pattern such as `test-*.parquet` asks for those files to be trained on, as naming one file does.
         wild_text = " ".join(parts_from_first_wildcard(pattern))
-        split_in_pattern = split_named(re.sub(r"[*?]", " ", wild_text))
+        split_in_pattern = split_mentioned_in(re.sub(r"[*?]", " ", wild_text))
         if all(file.split == split_in_pattern for file in listing.included):
             for file in listing.included:
                 file.split = TRAIN

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xbackend.data.corpus.corpus_file import CorpusFile, total_size
 from xbackend.data.corpus.file_names import Format
 from xbackend.data.corpus.formats import read_first_lines
-from xbackend.data.split_names import read_name
+from xbackend.data.split_names import parse_split_name
 
 #: Files that come to more than this, and outweigh the rest, are the corpus, however little they look like prose.
 _MAX_SIDE_BYTES = 1 << 20
@@ -80,4 +80,4 @@ def _is_training_log(file: CorpusFile, lines: Sequence[str]) -> bool:
     metric_line_count = sum(1 for line in lines if _METRIC.search(line))
     if metric_line_count < _MIN_METRIC_LINES:
         return False
-    return 2 * metric_line_count > len(lines) or "log" in read_name(file.bare_name).other_words
+    return 2 * metric_line_count > len(lines) or "log" in parse_split_name(file.bare_name).other_words

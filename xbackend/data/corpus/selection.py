@@ -6,7 +6,7 @@ from pathlib import Path
 from xbackend.data.corpus.corpus_file import CorpusFile, leave_out
 from xbackend.data.corpus.file_names import name_without_endings
 from xbackend.data.corpus.listing import Listing
-from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_named
+from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_mentioned_in
 from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
 
@@ -168,5 +168,5 @@ def _require_training_files(listing: Listing) -> None:
 
 
 def _warn_of_held_out_name(listing: Listing) -> None:
-    if listing.is_single_file and split_named(listing.files[0].name.name) in (VALIDATION, TEST):
+    if listing.is_single_file and split_mentioned_in(listing.files[0].name.name) in (VALIDATION, TEST):
         listing.warnings.append(f"data.path lists {listing.entry}, so it is trained on, in spite of its name")

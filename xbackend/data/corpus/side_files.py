@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from xbackend.data.corpus.compression import naming_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, leave_out, total_size
 from xbackend.data.corpus.file_names import Format, format_ending
-from xbackend.data.split_names import split_named
+from xbackend.data.split_names import split_mentioned_in
 from xbackend.errors import InputError
 
 _TOKENIZER_FILE_NAME = re.compile(
@@ -91,7 +91,7 @@ def _is_data_set_shard(file: CorpusFile) -> bool:
     """Whether the file is Parquet or Arrow, or is no plain text and is named for a split."""
     if file.format_by_name in (Format.PARQUET, Format.ARROW):
         return True
-    return file.format_by_name is not Format.TEXT and split_named(file.bare_name) is not None
+    return file.format_by_name is not Format.TEXT and split_mentioned_in(file.bare_name) is not None
 
 
 def leave_out_short_texts_beside_records(files: Sequence[CorpusFile]) -> list[str]:
@@ -119,7 +119,7 @@ def _folders_at_or_above(files: Sequence[CorpusFile]) -> set[PurePath]:
 
 def _is_unlabelled_text(file: CorpusFile) -> bool:
     """Whether the file is plain text that neither a declaration nor its own name gives to a split."""
-    return file.format_by_name is Format.TEXT and file.split is None and split_named(file.bare_name) is None
+    return file.format_by_name is Format.TEXT and file.split is None and split_mentioned_in(file.bare_name) is None
 
 
 def _is_short_text(file: CorpusFile) -> bool:

@@ -10,7 +10,7 @@ from xbackend.data.corpus.corpus_file import CorpusFile, included_files, leave_o
 from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.file_names import DATA_ENDINGS, Format, format_ending, has_vague_ending
 from xbackend.data.corpus.formats import read_csv_header, read_first_rows
-from xbackend.data.split_names import split_named
+from xbackend.data.split_names import split_mentioned_in
 from xbackend.errors import InputError
 
 #: The `split` command, Spark and WikiExtractor give their files names like these.
@@ -75,10 +75,10 @@ def _vague_texts_that_are_data(vague_texts: Sequence[CorpusFile], other_data: Se
     if has_records:
         return []
 
-    candidates = [file for file in vague_texts if split_named(file.name.name) or _is_named_like_data(file)]
+    candidates = [file for file in vague_texts if split_mentioned_in(file.name.name) or _is_named_like_data(file)]
     if not other_data or total_size(candidates) > total_size(other_data):
         return candidates
-    return [file for file in candidates if split_named(file.name.name)]
+    return [file for file in candidates if split_mentioned_in(file.name.name)]
 
 
 def unread_files_if_most_of_folder(files: Sequence[CorpusFile]) -> list[CorpusFile]:
@@ -147,7 +147,7 @@ def _is_named_like_shard(file: CorpusFile) -> bool:
     name = file.bare_name
     if re.search(r"\d$", name):
         return True
-    return name.isalpha() and split_named(name) is not None
+    return name.isalpha() and split_mentioned_in(name) is not None
 
 
 def _is_named_metadata(file: CorpusFile) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend.data.split_flags import flagged_split, split_by_flag
-from xbackend.data.split_names import TRAIN, is_column_of_splits, split_named, split_of_cell
+from xbackend.data.split_names import TRAIN, is_column_of_splits, split_mentioned_in, split_of_cell
 from xbackend.errors import InputError
 from xbackend.messages import note
 
@@ -78,4 +78,4 @@ def _split_of(label: Label) -> str | None:
 
     if flagged_split(label.column):
         return split_by_flag(label.column, label.value)
-    return split_named(label.value)
+    return split_mentioned_in(label.value)

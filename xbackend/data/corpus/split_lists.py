@@ -12,7 +12,7 @@ from xbackend.data.corpus.file_names import DATA_ENDINGS, Format, format_ending
 from xbackend.data.corpus.formats import read_first_lines
 from xbackend.data.corpus.plain_text import read_text
 from xbackend.data.media.mentions import TABLE_ENDINGS, MediaIndex, read_mentions
-from xbackend.data.split_names import TEST, TRAIN, VALIDATION, plain_split, split_named
+from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_mentioned_in, split_named_exactly
 from xbackend.errors import InputError
 
 #: The splits that the lists give to each file, by the file's path.
@@ -116,7 +116,7 @@ def _may_be_list(file: CorpusFile, reader: Reader) -> bool:
 
 def _is_named_like_list(file: CorpusFile) -> bool:
     """Whether the file's name is just that of a split. A table with the word `train` in a cell does not list it."""
-    return plain_split(file.bare_name) is not None and not any(map(str.isdigit, file.bare_name))
+    return split_named_exactly(file.bare_name) is not None and not any(map(str.isdigit, file.bare_name))
 
 
 def _begins_with_names(text: CorpusFile, index: MediaIndex, encoding: str) -> bool:
@@ -141,5 +141,5 @@ def _split_by_name(table: CorpusFile) -> str | None:
     """Return the split that a list is named for, as `val_ids.txt`, `testlist.txt` and `val/files.txt` are."""
     name = table.bare_name.replace("list", " ")
     if name.strip() in ("", "files", "ids"):
-        return plain_split(table.name.parent.name)
-    return split_named(name)
+        return split_named_exactly(table.name.parent.name)
+    return split_mentioned_in(name)

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, total_size, train_on_unlabelled
 from xbackend.data.corpus.file_names import SHARD_NAME, Format, format_ending, without_shard_hash
-from xbackend.data.split_names import TRAIN, ParsedName, read_name
+from xbackend.data.split_names import TRAIN, ParsedName, parse_split_name
 
 #: People give these names to the data that they then cut into splits.
 _WORDS_FOR_UNSPLIT_DATA = {
@@ -158,12 +158,12 @@ def _parse_names(files: Sequence[CorpusFile]) -> list[_ParsedFile]:
 
 def _parse_joined_name(part: str, subjects: Iterable[str]) -> ParsedName:
     """Parse a name, reading `wikitest` as two words where `wikitrain` has shown `wiki` to be a subject."""
-    name = read_name(part)
+    name = parse_split_name(part)
     if name.split is not None:
         return name
     for subject in sorted(subjects):
         if part.startswith(subject):
-            separated = read_name(f"{subject} {part.removeprefix(subject)}")
+            separated = parse_split_name(f"{subject} {part.removeprefix(subject)}")
             if separated.split:
                 return separated
     return name
@@ -209,7 +209,7 @@ def _lookalikes_beside_training(files: Sequence[CorpusFile]) -> list[CorpusFile]
     lookalikes = []
     for file in files:
         if file.split is None and file.name.parent in training_folders:
-            words = read_name(file.bare_name).other_words
+            words = parse_split_name(file.bare_name).other_words
             if any(_SPLIT_INSIDE_WORD.fullmatch(word) for word in words):
                 lookalikes.append(file)
     return lookalikes

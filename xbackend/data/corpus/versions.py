@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from xbackend.data.corpus.corpus_file import CorpusFile
 from xbackend.data.corpus.file_names import SHARD_NAME, without_shard_hash
-from xbackend.data.split_names import TRAIN, read_name
+from xbackend.data.split_names import TRAIN, parse_split_name
 from xbackend.errors import InputError
 from xbackend.files.digests import file_digests
 
@@ -56,7 +56,7 @@ def _require_one_variant(entry: str, files: Sequence[CorpusFile]) -> None:
     words_by_folder = {}
     folders_by_parent: dict[PurePath, list[PurePath]] = defaultdict(list)
     for folder in folders:
-        name = read_name(folder.name)
+        name = parse_split_name(folder.name)
         if name.other_words and name.split != TRAIN:
             words_by_folder[folder] = set(name.other_words)
             folders_by_parent[folder.parent].append(folder)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from xbackend.data.cache import name_of
+from xbackend.data.cache import cache_key
 from xbackend.data.media.buckets import Clip
 from xbackend.errors import InputError
 from xbackend.files.atomic import atomic_write
@@ -48,12 +48,12 @@ class MediaCache:
 
     def latents(self, clip: Clip, noised_copies: int | None = None) -> Path:
         """Return the file of a clip's posterior, or of a stack of posteriors for `noised_copies` of a first frame."""
-        name = name_of(_LATENTS_VERSION, self.encoders[VAE], clip.content, noised_copies)
+        name = cache_key(_LATENTS_VERSION, self.encoders[VAE], clip.content, noised_copies)
         return self._entry_path("latents", name)
 
     def caption(self, encoder: str, text: str) -> Path:
         """Return the file of the embedding that the text encoder `encoder` makes of `text`."""
-        name = name_of(self.caption_version, self.encoders[encoder], text)
+        name = cache_key(self.caption_version, self.encoders[encoder], text)
         return self._entry_path("captions", name)
 
     def _entry_path(self, kind: str, name: str) -> Path:
@@ -81,7 +81,7 @@ def open_cache(cache_root: Path, job: Job, model: ResolvedModel, *, caption_toke
     encoders = {}
     for name, own_settings in settings.items():
         weights = _identify_component(folder, name, model, is_tokenizer=False)
-        encoders[name] = name_of((spec.name, job.train.precision), name, weights, own_settings)
+        encoders[name] = cache_key((spec.name, job.train.precision), name, weights, own_settings)
     return MediaCache(folder, encoders, spec.caption_version)
 
 
@@ -103,7 +103,7 @@ def _identify_component(folder: Path, name: str, model: ResolvedModel, *, is_tok
     if model.components.get(name) == RANDOM:
         return RANDOM
 
-    record = folder / "encoders" / name_of(name, model.components.get(name))
+    record = folder / "encoders" / cache_key(name, model.components.get(name))
     try:
         identity = _hash_component(name, model, is_tokenizer=is_tokenizer)
     except InputError as error:
@@ -123,10 +123,10 @@ def _hash_component(name: str, model: ResolvedModel, *, is_tokenizer: bool) -> s
     path = locate(model.family, name, model.components)
 
     if is_tokenizer:
-        return name_of(False, _hash_files(path, _TOKENIZER_FILES))
+        return cache_key(False, _hash_files(path, _TOKENIZER_FILES))
     if name == VAE:
-        return name_of(fingerprint(stored_weights(path, format_1=model.format_1)), False)
-    return name_of(fingerprint(stored_weights(path)), _hash_files(path, _ENCODER_FILES))
+        return cache_key(fingerprint(stored_weights(path, format_1=model.format_1)), False)
+    return cache_key(fingerprint(stored_weights(path)), _hash_files(path, _ENCODER_FILES))
 
 
 def _hash_files(folder: Path, patterns: tuple[str, ...]) -> list[str]:

@@ -17,7 +17,7 @@ def main_encoder(model: ResolvedModel) -> TextEncoder:
     return max(model.family.text_encoders.values(), key=lambda encoder: encoder.is_large)
 
 
-def cut_captions(captions: Collection[str], model: ResolvedModel, tokens: int) -> set[str]:
+def find_truncated_captions(captions: Collection[str], model: ResolvedModel, tokens: int) -> set[str]:
     """Return the captions that the main text encoder's tokenizer makes more than `tokens` tokens of.
 
     Raises InputError if that tokenizer is needed and not at hand.

@@ -15,7 +15,7 @@ from xbackend.data.media.formats import IMAGE_ENDINGS
 from xbackend.data.media.rows import Row, Tally
 from xbackend.data.media.tables import METADATA_PREFIXES
 from xbackend.data.split_flags import read_truth_value, split_by_flag
-from xbackend.data.split_names import TRAIN, is_column_of_splits, plain_split, split_of_cell
+from xbackend.data.split_names import TRAIN, is_column_of_splits, split_named_exactly, split_of_cell
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 from xbackend.messages import note
@@ -148,7 +148,7 @@ def _holds_out(key: str, value: object) -> bool | None:
         name = str(value).strip()
         if is_held_out(name):
             return True
-        return False if plain_split(name) else None
+        return False if split_named_exactly(name) else None
 
     split = split_by_flag(key, value)
     return None if split is None else split != TRAIN
@@ -157,4 +157,4 @@ def _holds_out(key: str, value: object) -> bool | None:
 @functools.lru_cache(maxsize=1024)
 def _resembles_flag(name: str) -> bool:
     """Return whether a column is named like `is_valid` or `train`, which may flag a split, a sound row or a class."""
-    return plain_split(_FLAG_PREFIX.sub("", name)) is not None
+    return split_named_exactly(_FLAG_PREFIX.sub("", name)) is not None

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.split_names import TRAIN, read_name
+from xbackend.data.split_names import TRAIN, parse_split_name
 
 _NUMBERED_NAME = re.compile(r"(?P<number>[0-9]+)_(?P<words>.+)")
 
@@ -71,13 +71,13 @@ def _are_in_sequence(names: set[str]) -> bool:
 
 def is_held_out(name: str, siblings: Collection[str] = ()) -> bool:
     """Return whether `name` stands for validation or testing, as `val` does, or `cats_val` beside `cats_train`."""
-    meaning = read_name(name)
+    meaning = parse_split_name(name)
     if meaning.split in (None, TRAIN):
         return False
     if _MEDIA_WORDS.issuperset(meaning.other_words):
         return True
 
-    for sibling in map(read_name, siblings):
+    for sibling in map(parse_split_name, siblings):
         if sibling.split == TRAIN and sibling.other_words == meaning.other_words:
             return True
     return False

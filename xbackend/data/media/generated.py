@@ -8,8 +8,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from xbackend.data.cache import unwritable
-from xbackend.data.media.write import ending_for, write_media
+from xbackend.data.cache import unwritable_cache_error
+from xbackend.data.media.write import sample_file_ending, write_media
 
 
 class _Canvas(NamedTuple):
@@ -35,7 +35,7 @@ def write_generated(cache: Path, is_video: bool) -> Path:
         with FileLock(folder / ".lock"):
             _write_missing_files(folder, is_video)
     except OSError as error:
-        raise unwritable(folder, error) from None
+        raise unwritable_cache_error(folder, error) from None
     return folder
 
 
@@ -50,7 +50,7 @@ def _write_missing_files(folder: Path, is_video: bool) -> None:
             frame_count = canvas.video_frames if is_video else 1
             angles = np.arange(frame_count) / _FRAMES_PER_RADIAN + quarter_turns * math.pi / 2
             pixels = _draw_disc(canvas, _COLOURS[colour], angles)
-            write_media(caption_file.with_suffix(ending_for(frame_count)), pixels, fps=_FRAME_RATE)
+            write_media(caption_file.with_suffix(sample_file_ending(frame_count)), pixels, fps=_FRAME_RATE)
             caption_file.write_text(f"a {colour} disc", encoding="utf-8")
 
 

@@ -13,7 +13,7 @@ from typing import TextIO
 
 from filelock import FileLock
 
-from xbackend.data.cache import unwritable
+from xbackend.data.cache import unwritable_cache_error
 from xbackend.data.media.container import describe_error
 from xbackend.data.media.paths import WINDOWS_DRIVE, refuse_dangling_link
 from xbackend.data.media.probe import Probe, probe_file
@@ -59,7 +59,7 @@ def probe_files(files: Collection[str], log_path: Path, timeout: float) -> dict[
         with FileLock(f"{log_path}.lock"), log_path.open("a+", encoding="utf-8") as log:
             probes |= _recall_or_probe(keys, log, timeout)
     except OSError as error:
-        raise unwritable(log_path.parent, error) from None
+        raise unwritable_cache_error(log_path.parent, error) from None
     return probes
 
 

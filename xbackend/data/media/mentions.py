@@ -13,7 +13,7 @@ from pathlib import Path
 from xbackend.data.media.formats import MEDIA_ENDINGS
 from xbackend.data.media.paths import fold_case, without_ending
 from xbackend.data.media.tables import normalize_key, parquet_records, read_text
-from xbackend.data.split_names import plain_split, split_of_cell
+from xbackend.data.split_names import split_named_exactly, split_of_cell
 from xbackend.errors import InputError
 
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
@@ -76,7 +76,7 @@ class MediaIndex:
 
         # `labels/cat.txt` goes with `images/cat.jpg`, but `test.txt` does not go with `images/test.jpg`.
         name = without_ending(path.name)
-        return (fold_case(name),) in self._files_by_tail and plain_split(name) is None
+        return (fold_case(name),) in self._files_by_tail and split_named_exactly(name) is None
 
     def has_media_below(self, folder: Path) -> bool:
         return folder in self._folders
@@ -92,7 +92,7 @@ class MediaIndex:
                 return self._nearest(tail, near, is_folder=False)
             if finds_folders and tail in self._files_by_folder_tail:
                 return self._nearest(tail, near, is_folder=True)
-            if plain_split(parts[start]):
+            if split_named_exactly(parts[start]):
                 break  # A missing `test/1.png` is not `train/1.png`.
         return []
 

@@ -58,7 +58,7 @@ def bucket_figures(bucket_size: int, batch: int, last_batch: LastBatch) -> dict[
     return {"dropped": max(bucket_size - drawn, 0), "updates": updates, "repeated": max(drawn - bucket_size, 0)}
 
 
-def never_drawn(examples: Sequence[Example], batch: int, last_batch: LastBatch) -> DroppedBuckets | None:
+def find_dropped_buckets(examples: Sequence[Example], batch: int, last_batch: LastBatch) -> DroppedBuckets | None:
     """Return a finding if some buckets are smaller than `batch` and are dropped whole."""
     dropped = []
     for bucket in _group_by_bucket(examples):

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xbackend.data.builtin import REHEARSAL
-from xbackend.data.cache import cache_folder, name_of
+from xbackend.data.cache import cache_folder, cache_key
 from xbackend.data.media.buckets import Clip, Example
 from xbackend.data.media.cache import MediaCache, open_cache, read_entry
 from xbackend.data.media.container import describe_error
 from xbackend.data.media.generated import write_generated
-from xbackend.data.media.order import BucketEpochs, FixedNoise, never_drawn
+from xbackend.data.media.order import BucketEpochs, FixedNoise, find_dropped_buckets
 from xbackend.data.media.probe import probe_file
 from xbackend.data.media.summary import Survey
 from xbackend.data.media.survey import survey
@@ -71,12 +71,12 @@ class EncodedMedia:
         contents = [_content_of(training_set.example(position)) for position in range(count)]
         if training_set.carries_over:
             # The order then depends on the batch, and the epoch's length does not show that.
-            return name_of(len(training_set), contents, job.global_batch_size)
-        return name_of(len(training_set), contents)
+            return cache_key(len(training_set), contents, job.global_batch_size)
+        return cache_key(len(training_set), contents)
 
     def fingerprint(self, job: Job) -> str:
         """Return a hash that changes with any training file, caption or repeat, wherever the files lie."""
-        return name_of([_content_of(example) for example in self.survey.train])
+        return cache_key([_content_of(example) for example in self.survey.train])
 
     def aligned(self, job: Job, position: int) -> int:
         """Round a count of samples up to whole batches, since an update may not straddle two buckets."""
@@ -213,7 +213,7 @@ def _report_dropped_buckets(surveyed: Survey, job: Job) -> None:
     """Warn of buckets that are never drawn from, or stop if they hold most of the samples."""
     # `xb prepare` may not know the batch.
     batch = job.train.global_batch_size or 1
-    dropped = never_drawn(surveyed.train, batch, job.data.last_batch)
+    dropped = find_dropped_buckets(surveyed.train, batch, job.data.last_batch)
     if dropped is None:
         return
 

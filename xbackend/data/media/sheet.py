@@ -45,7 +45,7 @@ _FONT_FILES = (
 _Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
-def chosen(examples: Sequence[Example], count: int) -> list[Example]:
+def choose_examples(examples: Sequence[Example], count: int) -> list[Example]:
     """Choose up to `count` distinct examples, as many from each bucket as from another, and spread over each."""
     # A repeat is the same object again.
     distinct = {id(example): example for example in examples}

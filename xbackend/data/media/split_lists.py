@@ -11,7 +11,7 @@ from xbackend.data.media.folder_names import is_held_out
 from xbackend.data.media.mentions import TABLE_ENDINGS, MediaIndex, Mention, read_mentions
 from xbackend.data.media.rows import ListingLog, Row
 from xbackend.data.media.walk import FolderEntry
-from xbackend.data.split_names import TEST, TRAIN, plain_split, split_named
+from xbackend.data.split_names import TEST, TRAIN, split_mentioned_in, split_named_exactly
 from xbackend.job.schema import Data
 
 #: These words leave the name of a list as plain as it was, as in `testlist01` or `val_ids`.
@@ -103,7 +103,7 @@ def _doubt_about_training(path: str, lists: _SplitLists) -> str | None:
 
 def _may_list_files(entry: FolderEntry, index: MediaIndex) -> bool:
     """Return whether `entry` may be a list or a table of images and videos."""
-    is_bare_split_name = not entry.ending and split_named(entry.path.name) is not None
+    is_bare_split_name = not entry.ending and split_mentioned_in(entry.path.name) is not None
     if entry.ending not in TABLE_ENDINGS and not is_bare_split_name:
         return False
     if index.is_sidecar(entry.path):
@@ -123,7 +123,7 @@ def _read_tables(
     """Find the split that each table gives to the files that it names, by its content, its name or its folder."""
     lists = _SplitLists()
     table_names = [_bare_name(table.path) for table in tables]
-    names_of_splits = list(filter(split_named, table_names))
+    names_of_splits = list(filter(split_mentioned_in, table_names))
 
     for table in tables:
         split_by_name = _split_by_name(table.path, names_of_splits)
@@ -181,7 +181,7 @@ def _bare_name(table: Path) -> str:
 def _split_by_name(table: Path, other_names: Sequence[str]) -> str | None:
     """Return TRAIN or TEST for a table that is named as a list of training or of held-out files."""
     name = _bare_name(table)
-    if split_named(name) == TRAIN:
+    if split_mentioned_in(name) == TRAIN:
         return TRAIN
     if is_held_out(name, other_names):
         return TEST
@@ -194,6 +194,6 @@ def _split_by_folder(table: FolderEntry, index: MediaIndex) -> str | None:
         return TEST
 
     folder = table.path.parent
-    if plain_split(folder.name) == TRAIN and not index.has_media_below(folder):
+    if split_named_exactly(folder.name) == TRAIN and not index.has_media_below(folder):
         return TRAIN
     return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xbackend.data.builtin import REHEARSAL
-from xbackend.data.cache import cache_folder, name_of
+from xbackend.data.cache import cache_folder, cache_key
 from xbackend.data.media.buckets import Buckets, Example, Unusable
 from xbackend.data.media.caption_encoding import looks_garbled
 from xbackend.data.media.generated import write_generated
@@ -152,7 +152,7 @@ class _Surveyor:
                 files += filter(None, (row.file, self._needed_image(row)))
 
         sources = [str(self._file.path(entry.path)) for entry in self._data.path or ()]
-        log_path = self._cache / "media" / "probes" / f"{name_of(*sources)}.jsonl"
+        log_path = self._cache / "media" / "probes" / f"{cache_key(*sources)}.jsonl"
         probes = probe_files(dict.fromkeys(files), log_path, self._job.prepare.file_timeout_seconds)
 
         if self._data.file_rules > 1:
