@@ -1,4 +1,11 @@
-"""The Family interface: a stock model as ordered units, with a plan for sharding it."""
+"""The Family interface, which adapts one kind of model, such as Llama or GPT-2, to the training engines.
+
+A family builds the stock model, which is the unmodified class from transformers or diffusers. It cuts that model into
+units (the input, each block, the output) that pipeline stages can run, and its `ShardingPlan` says which layers tensor
+parallelism (TP) shards. Upstream names are the module and parameter names of the stock model.
+
+docs/adding-a-family.md shows how to write one.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -82,7 +89,7 @@ class Linear:
     """A linear layer that tensor parallelism splits."""
 
     pattern: str
-    #: A column layer's output, or a row layer's input, is this many equal parts, each of which is split on its own.
+    #: The number of projections that are fused in the layer, such as 3 for Q, K and V. Each is sharded separately.
     parts: int = 1
     #: Whether the weight is stored as (in, out).
     transposed: bool = False
@@ -90,7 +97,10 @@ class Linear:
 
 @dataclass(frozen=True)
 class Region:
-    """A module that holds column layers and ends in row layers, with the arguments that feed its columns."""
+    """A module, such as an attention or an MLP, that begins with column-parallel layers and ends in row-parallel ones.
+
+    The fields name the inputs of the column-parallel layers, on which the engine runs a collective first.
+    """
 
     pattern: str
     #: The arguments of shape (batch, sequence, ...), which sequence parallelism has split.
@@ -103,7 +113,10 @@ class Region:
 
 @dataclass(frozen=True)
 class ShardingPlan:
-    """How a model splits, as patterns over upstream's names. `*` stands for one part of a dotted name."""
+    """How a model is sharded, as patterns over upstream names.
+
+    `*` matches within one part of a dotted name, so `model.layers.*.mlp.up_proj` names that layer in every block.
+    """
 
     regions: tuple[Region, ...] = ()
     #: The layers that are split by their outputs.
@@ -121,14 +134,17 @@ class ShardingPlan:
     norms: tuple[str, ...] = ()
     #: A frozen matrix with one of these words in its name is never stored in float8.
     precise: tuple[str, ...] = ()
-    #: Each second name of a parameter, with the name that the parameter is stored under.
+    #: Maps a tied parameter's alias to its canonical name, as "lm_head.weight" to "model.embed_tokens.weight".
     tied: Mapping[str, str] = field(default_factory=dict)
     #: The streams and batch entries whose dimension 1 is the sequence. Context parallelism splits these.
     sequence: frozenset[str] = frozenset()
 
 
 def names_matching(pattern: str, names: Iterable[str]) -> list[str]:
-    """Return the names that a plan's pattern matches. Raise LookupError for none, as after a renaming upstream."""
+    """Return the names that a ShardingPlan pattern matches.
+
+    Raises LookupError if there are none, which usually means that the stock model has renamed a module.
+    """
     expression = re.compile(re.escape(pattern).replace(r"\*", r"[^.]*"))
     found = [name for name in names if expression.fullmatch(name)]
     if not found:
@@ -149,7 +165,7 @@ class Initial:
 
 @dataclass(frozen=True)
 class Sampling:
-    """What `xb sample` asks of a language model."""
+    """The prompt and the decoding settings with which `xb sample` generates text."""
 
     prompt: str
     max_tokens: int
@@ -159,7 +175,7 @@ class Sampling:
 
 
 class Family(ABC):
-    """A model from its own library, and what training needs to know about it."""
+    """Builds one kind of stock model, and tells the engines how to split it, feed it and compute its loss."""
 
     plan: ShardingPlan
     #: PEFT's name for the task, which an exported adapter states.
@@ -172,7 +188,7 @@ class Family(ABC):
 
     @property
     def base(self) -> "Family":
-        """The family inside whatever has been wrapped around it."""
+        """The innermost family, without wrappers such as LoRA. An unwrapped family returns itself."""
         return self
 
     @abstractmethod
@@ -184,7 +200,7 @@ class Family(ABC):
         """Cut the model into its input, blocks and output. Run in order, they give the stock model's loss."""
 
     def fuse(self, model: StockModel, kernels: FusedKernels) -> None:
-        """Make the model's modules use those of the platform's kernels that compute the same."""
+        """Switch the model's modules to the platform's fused kernels, in place. By default this covers `nn.RMSNorm`."""
         for module in model.modules():
             if type(module) is not nn.RMSNorm or not module.elementwise_affine:
                 continue
@@ -196,7 +212,7 @@ class Family(ABC):
         """Return the distribution that the parameter or buffer `name` starts from, unless it is pretrained."""
 
     def upstream_name(self, name: str) -> str:
-        """Return the one name that pieces and checkpoints know the model's tensor `name` by."""
+        """Return the canonical name of the model's tensor `name`, as checkpoints store it. Tied weights share one."""
         return self.plan.tied.get(name, name)
 
     def stored_names(self, name: str) -> Sequence[str]:
@@ -216,7 +232,7 @@ class Family(ABC):
         """Return the shapes of the streams that pass between units. The first stream is (batch, tokens, ...)."""
 
     def build_plain(self) -> nn.Module:
-        """Return the stock model with its library's own kernels, which `xb verify` holds every layout to."""
+        """Return the stock model with its library's own kernels, as the reference that `xb verify` compares against."""
         return self.build()
 
     @abstractmethod
@@ -225,7 +241,7 @@ class Family(ABC):
 
     @abstractmethod
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
-        """Write what the stock library needs, beside weights of `dtype`, to load the model."""
+        """Write into `folder` the config files with which the stock library loads exported weights of `dtype`."""
 
 
 class TextFamily(Family):

@@ -1,7 +1,11 @@
-"""Pieces: the rectangular parts of a model's state that one rank holds.
+"""Pieces: views of the rectangular parts of a model's weights and optimizer state that one rank holds.
 
-A piece is described in the names and coordinates of the upstream (stock) model. Whatever fills or reads state goes
-through pieces, and so needs to know no engine and no parallel layout.
+A piece uses upstream names and coordinates, which are those of the unsharded transformers or diffusers model. For
+example, if two tensor-parallel ranks shard an (8, 4) weight by rows, rank 1's piece has `full_shape=(8, 4)`,
+`offset=(4, 0)` and a view of shape (4, 4).
+
+Engines produce pieces. Weight loading and checkpoints read and write only pieces, so they work under any engine and
+parallel layout.
 """
 
 import math
@@ -145,7 +149,9 @@ class ShardSpec:
 def flat_range_to_boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
     """Cut the elements from `start` to `stop` of a flattened row-major tensor into a few boxes, in order.
 
-    In a matrix, these are at most the end of one row, a block of complete rows, and the beginning of another row.
+    In a matrix, these are at most the end of one row, a block of complete rows, and the beginning of another row. For
+    the shape (4, 3), `start=2` and `stop=10` give a (1, 1) box at (0, 2), a (2, 3) box at (1, 0) and a (1, 1) box at
+    (3, 0).
     """
     if not shape:
         if start < stop:

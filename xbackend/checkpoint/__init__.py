@@ -1,1 +1,1 @@
-"""The one checkpoint format: saving, resuming and exporting. docs/resuming.md describes it."""
+"""Saving, resuming and exporting checkpoints, whose format all engines share. See docs/resuming.md."""

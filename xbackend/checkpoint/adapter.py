@@ -1,4 +1,9 @@
-"""Writing a trained LoRA in the format that its reader expects, with its scale and the name of its base."""
+"""Writes a trained LoRA adapter in the format of PEFT, diffusers or ComfyUI, for `xb export`.
+
+`form` is the value of `--format`, and `FORMS[form]` has that format's file name and key prefix. The base is the frozen
+model that the adapter was trained on. The scale is the factor on the adapter's output, usually alpha / rank. Folding it
+means multiplying it into the two matrices, for readers that would not apply it.
+"""
 
 import json
 import math
@@ -27,7 +32,7 @@ from xbackend.task import load_task
 
 @dataclass(frozen=True)
 class OwnBase:
-    """A base model that is exported with its adapter, because the job's `model.config` made it unlike the source."""
+    """A base model that is exported with its adapter, because `model.config` made it differ from `model.source`."""
 
     folder: Path
     #: The job's `model.config`.
@@ -35,7 +40,11 @@ class OwnBase:
 
 
 def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBase | None = None) -> None:
-    """Write the model's adapter into `folder`, in the format that `--format` calls `form`."""
+    """Write the model's adapter into `folder`, in the format that `--format` calls `form`.
+
+    The safetensors header records the base, any folded scale and any renamed layers, so that xbackend can read the file
+    back. The "peft" format also gets a config file. `own_base` is None if the base is the unchanged source.
+    """
     family = model.family
     assert isinstance(family, LoraFamily)
     settings = family.settings
@@ -64,8 +73,8 @@ def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBas
 
     tensors: dict[str, Tensor] = {}
     for layer, name in exported_names.items():
-        for ending, factor in factors.items():
-            tensors[name + ending] = model.read_scaled(layer + ending, factor)
+        for suffix, factor in factors.items():
+            tensors[name + suffix] = model.read_scaled(layer + suffix, factor)
     save_file(tensors, folder / FORMS[form].file, header)
 
 
@@ -83,7 +92,7 @@ def _describe_adapter(model: TrainedModel, family: LoraFamily) -> dict[str, str]
 
 
 def _describe_base(model: TrainedModel, own_base: OwnBase | None) -> dict[str, str]:
-    """Return the entries of the safetensors header that say where the base is. A random base gets a note instead."""
+    """Return the header entries that locate the base. A random base has no fingerprint, and gets a message instead."""
     if model.record.fingerprint is None:
         note("the adapter's frozen weights are random, so no file has them: --merge writes a model that stands alone")
         return {}
@@ -93,14 +102,14 @@ def _describe_base(model: TrainedModel, own_base: OwnBase | None) -> dict[str, s
 
 
 def _split_scale(scale: float) -> dict[str, float]:
-    """Split the scale into a factor for each of LoRA's two matrices, by the ending of the matrix's name.
+    """Split the scale into a factor for each of LoRA's two matrices, keyed by the suffix of the matrix's name.
 
-    In fp16, a small scale on one matrix alone would push its values out of range. The first factor is a power of two
-    near the scale's square root, so it causes no rounding.
+    In fp16, a small scale on one matrix alone would make its values underflow. The first factor is a power of two near
+    the scale's square root, so it causes no rounding. A scale of 0.125 gives 0.5 for A and 0.25 for B.
     """
-    down_ending, up_ending = LORA_MATRIX_ENDINGS
+    down_suffix, up_suffix = LORA_MATRIX_ENDINGS
     power_of_two = 2.0 ** math.trunc(math.log2(scale) / 2)
-    return {down_ending: power_of_two, up_ending: scale / power_of_two}
+    return {down_suffix: power_of_two, up_suffix: scale / power_of_two}
 
 
 def _diffusers_config(family: LoraFamily, *, prefix: str) -> Config:

@@ -2,6 +2,8 @@
 
 Such an optimizer trains at one point and evaluates at another, which is an average over its iterates. A checkpoint
 holds the training weights, and the average follows from them and the optimizer's state.
+
+Exports and `xb sample` need that average. It is unrelated to the `[ema]` moving average, which is stored directly.
 """
 
 from typing import Protocol, cast

@@ -1,4 +1,14 @@
-"""A barrier that works through the rendezvous store, so that a save can use it while training uses the collectives."""
+"""A barrier that works through the rendezvous store, so that a save can use it while training uses the collectives.
+
+The checkpoint writer uses one barrier for each save. The store is torch.distributed's key-value store. The protocol is:
+
+1. Every rank does its work, and puts the result or the error into the store.
+2. Rank 0 collects all results, runs `conclude` on them, and publishes the outcome.
+3. Every rank reads the outcome.
+
+In a blocking save, steps 1 and 2 run under `LongWork`, which keeps the ranks in contact through short collectives so
+that none times out. If the store dies during such a save, the results are exchanged by all-reduce instead.
+"""
 
 import contextlib
 import pickle
@@ -29,18 +39,18 @@ _OUTCOME_KEY = "the outcome"
 
 @dataclass(frozen=True)
 class _Outcome:
-    """How the work of all ranks, and rank 0's conclusion from it, have ended."""
+    """The result of the barrier, which rank 0 publishes to all ranks."""
 
     #: The message of the first failure, or None if all went well.
     failure: str | None
 
 
 class StoreBarrier:
-    """A single-use barrier at which every rank hands rank 0 a result, and learns what rank 0 made of them all.
+    """A single-use barrier at which every rank sends rank 0 a result, and receives rank 0's outcome.
 
-    The store cannot tell a dead rank from a slow one, so the barrier waits until a collective fails. In a blocking
-    save, the barrier is given `long_work`, whose polls are such collectives. In a background save it is not: a
-    collective of training fails instead, and the training thread then calls `hurry`.
+    The store cannot distinguish a dead rank from a slow one, so only a failing collective reveals a dead rank. In a
+    blocking save, the barrier is given `long_work`, whose polls are such collectives. In a background save `long_work`
+    is None: a collective of the training thread fails instead, and that thread then calls `hurry`.
     """
 
     def __init__(self, name: str, backend: Backend, long_work: LongWork | None = None) -> None:
@@ -139,7 +149,11 @@ class StoreBarrier:
     def _conclude_by_collectives(
         self, own_result: object, conclude: Callable[[list[Result]], None], concluded: _Outcome | None
     ) -> str | None:
-        """End `hold` without the store. `concluded` is the outcome, if rank 0 had reached one before the loss."""
+        """Finish `hold` through collectives after the store was lost, and return the failure message or None.
+
+        `concluded` is the outcome if rank 0 had already run `conclude`, which is then not run again. It is None
+        otherwise, and on all other ranks.
+        """
         results = _all_gather_objects(self._backend, own_result)
 
         def conclude_once() -> _Outcome | None:
@@ -178,7 +192,10 @@ def _result_key(rank: int) -> str:
 
 
 def _conclude_from(collect_results: Callable[[], list[object]], conclude: Callable[[list[Result]], None]) -> _Outcome:
-    """Collect the ranks' results and, unless one is an error, conclude from them. A timeout is a failure too."""
+    """Collect the ranks' results, and call `conclude` on them unless one is an error.
+
+    A rank's error, a timeout, and an OSError or ValueError from `conclude` are returned as a failed outcome.
+    """
     try:
         results = collect_results()
         for result in results:

@@ -1,4 +1,4 @@
-"""Keeping a run's checkpoints within its limits and the room on its disk."""
+"""Checks for free disk space before the default timer's checkpoints, and deletes old checkpoints after each save."""
 
 import shutil
 
@@ -25,7 +25,10 @@ class CheckpointDisk:
         self._has_warned = False
 
     def admits_timed_checkpoint(self, checkpoint_bytes: float) -> bool:
-        """Return whether a timed checkpoint would leave room for one more. The first refusal prints a warning."""
+        """Return whether a timed checkpoint would leave room for one more. The first refusal prints a warning.
+
+        That takes twice `checkpoint_bytes` of free space, or once if this save lets the newest checkpoint be deleted.
+        """
         needed_bytes = 2 * checkpoint_bytes
         if self._newest_is_replaceable():
             needed_bytes = checkpoint_bytes
@@ -49,6 +52,11 @@ class CheckpointDisk:
             note(f"could not delete an older checkpoint: {error}")
 
     def _delete_surplus(self, checkpoint_bytes: float) -> None:
+        """Apply `checkpoint.keep`, where None keeps all checkpoints that the job asked for.
+
+        A timed checkpoint stays only while it is among the newest TIMED_CHECKPOINTS. That number is lowered to
+        `checkpoint.keep`, and to 1 if the disk has no room for two more checkpoints.
+        """
         keep = self._job.checkpoint.keep
         keep_timed = min(keep or TIMED_CHECKPOINTS, TIMED_CHECKPOINTS)
         if not self._has_room(2 * checkpoint_bytes):
@@ -74,7 +82,7 @@ class CheckpointDisk:
         return newest.data_fingerprint == self._data_fingerprint
 
     def _has_room(self, needed_bytes: float) -> bool:
-        """Return whether the disk has that much free. One that reports no size, as an object store may, has room."""
+        """Return whether `needed_bytes` are free. A disk of unknown size, such as an object store, counts as free."""
         try:
             usage = shutil.disk_usage(self._root if self._root.exists() else self._root.parent)
         except OSError:

@@ -1,4 +1,8 @@
-"""`xb export`: a folder that the stock libraries load. The run's task decides what goes into it."""
+"""Exports a checkpoint as a folder that transformers, diffusers or PEFT can load, for `xb export` and `[export]`.
+
+The run's task, such as language modelling or diffusion, writes the files. A LoRA run's base is its frozen model, and
+its source is the pretrained model that `model.source` names.
+"""
 
 import contextlib
 import tempfile
@@ -41,9 +45,19 @@ class ExportOptions:
 
 
 def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
-    """Write a checkpoint's model or adapter to `target`, which appears whole or not at all.
+    """Write a checkpoint's model or adapter to `target`, which must be a new or empty folder.
 
-    Return what was written, in words such as "the merged model".
+    What is written depends on the run:
+
+    - A full training, or a LoRA run with `merge`: the model with the rest of its pipeline, or alone with `bare`.
+    - Any other LoRA run: the adapter.
+    - Except that `model.config` may have made the base differ from the source. The merged model is then written alone.
+      With an explicit `form`, the adapter is written instead, with the changed base in `base/`.
+
+    The files are written to a temporary folder, and are moved into `target` only if all of them succeed.
+
+    Returns:
+        A phrase for the user that says what was written, such as "the merged model".
     """
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists already, and is not an empty folder. Name a new one.")
@@ -82,7 +96,7 @@ def export(checkpoint: Checkpoint, target: Path, options: ExportOptions) -> str:
             task.write_pipeline(model_export, folder)
         task.write_assets(checkpoint, folder)
 
-    return _describe(as_adapter=as_adapter, is_lora=is_lora, is_averaged=options.ema)
+    return _describe_export(as_adapter=as_adapter, is_lora=is_lora, is_averaged=options.ema)
 
 
 def _say_why_the_base_is_exported(target: Path, task: Task, *, as_adapter: bool) -> None:
@@ -112,7 +126,10 @@ def _staging_folder(target: Path) -> Iterator[Path]:
 
 
 def _apply_umask(folder: Path) -> None:
-    """safetensors makes its files private, whatever the umask. A hard link to the source's weights is left as it is."""
+    """Give the safetensors files the permissions that the umask allows, since safetensors makes them private.
+
+    A hard link to the source's weights is left unchanged.
+    """
     usual_mode = folder.stat().st_mode & 0o666
     for file in folder.rglob("*.safetensors"):
         if file.stat().st_nlink == 1:
@@ -127,7 +144,7 @@ def _move_into_place(folder: Path, target: Path) -> None:
         path.rename(target / path.name)
 
 
-def _describe(*, as_adapter: bool, is_lora: bool, is_averaged: bool) -> str:
+def _describe_export(*, as_adapter: bool, is_lora: bool, is_averaged: bool) -> str:
     if as_adapter:
         subject = "adapter"
     elif is_lora:

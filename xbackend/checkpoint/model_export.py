@@ -13,7 +13,7 @@ from xbackend.rundir.manifest import Checkpoint
 
 @dataclass(frozen=True)
 class ModelExport:
-    """A model that is about to be written. Its task chooses the folder, and the files that go around it."""
+    """A checkpoint's model with its export settings. The run's task calls these methods, and adds any other files."""
 
     checkpoint: Checkpoint
     model: TrainedModel

@@ -1,4 +1,8 @@
-"""Scheduling a run's saves: the timer, and whether training waits for a checkpoint or goes on beside it."""
+"""Schedules a run's checkpoint saves: the checkpoint timer, and blocking or background writing.
+
+The "default timer" is the one that runs if the job does not set `checkpoint.every_minutes`. A value of 0 turns the
+timer off. `LongWork` lets the ranks wait for slow work without hitting the collective timeout.
+"""
 
 import contextlib
 import functools
@@ -100,6 +104,8 @@ class Saver:
         """Save a checkpoint, then delete those that it makes surplus, and restart the timer.
 
         Without `blocking`, this returns as soon as the state is copied, provided that `reserve` got the memory.
+
+        `occasion` is recorded in the checkpoint, and says why it was written, which decides how long it is kept.
         """
         self._wait_on_all_ranks()
         started = time.monotonic()
@@ -122,7 +128,7 @@ class Saver:
 
         if host_buffers is None:
             finish_writing()
-            # All ranks wait here, also because rank 0 may host the store that the others have yet to hear from.
+            # All ranks wait here. Rank 0 may host the rendezvous store, and must not exit while others still read it.
             self.on_first_rank(announce_and_prune)
         else:
             executor = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")

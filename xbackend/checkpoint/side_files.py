@@ -1,6 +1,7 @@
-"""Finding and copying side files: the files beside a model's weights that stay true once it is trained.
+"""Finds and copies a pretrained model's side files, such as its tokenizer, generation config and licence.
 
-Only listed names are copied, since a model's folder also holds stale weights, a trainer's state and private files.
+These files remain valid after training, so checkpoints and exports include them. Only listed names are copied, since a
+model's folder may also contain the old weights, a trainer's state and private files.
 """
 
 import fnmatch
@@ -102,7 +103,7 @@ def copy_files(source: Path, patterns: Sequence[str], target: Path) -> None:
 
 
 def unknown_files(source: Path) -> list[str]:
-    """Return the sorted names of a model's files that are neither carried into exports nor known to be stale there."""
+    """Return the sorted names of the files in `source` that match none of this module's lists of patterns."""
     names = [file.name for file in source.iterdir() if file.is_file()]
     return sorted(name for name in names if not _is_known(name))
 

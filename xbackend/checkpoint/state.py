@@ -1,4 +1,9 @@
-"""Choosing which of an engine's state a checkpoint holds, and restoring that state."""
+"""Selects the engine state that goes into a checkpoint, and restores that state on a resume.
+
+Weights, their moving average (EMA) and AdamW's moments are stored as pieces. A piece is a view of one rank's
+rectangular part of a tensor, so it can be loaded in any parallel layout. An `UnshardedOptimizer`, which wraps any other
+optimizer, stores its state in one file per pipeline stage instead.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -76,6 +81,9 @@ def restore(checkpoint: Checkpoint, engine: Engine, job: Job) -> None:
 
 
 def _own_stage_first(states: list[StageState], own_stage: int) -> list[StageState]:
-    """Move this rank's stage to the front, or the last stage if the checkpoint has too few."""
+    """Move this rank's stage to the front, or the last stage if the checkpoint has too few.
+
+    `import_state` prefers the first stage's values for the optimizer state that belongs to no single weight.
+    """
     index = min(own_stage, len(states) - 1)
     return [states[index], *states[:index], *states[index + 1 :]]

@@ -45,13 +45,13 @@ from xbackend.pieces import Piece
 from xbackend.rundir.manifest import Damaged
 
 METADATA = ".metadata"
-#: Pieces are stored in parts of this size at most, since all of a part is copied to be written or read.
+#: The maximum elements in one stored part. This bounds the memory for the copy that writing or reading a part makes.
 _PART_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
 class WrittenPieces:
-    """What one rank has written, as the index needs to know it."""
+    """One rank's record of the file that it wrote, from which rank 0 builds `.metadata`."""
 
     #: Which parts of which tensors the rank's file holds.
     plan: SavePlan
@@ -99,7 +99,7 @@ def write_metadata(written_by_rank: Sequence[WrittenPieces], folder: Path) -> No
 
 
 def _stored_key(piece: Piece) -> str:
-    """Return the name under which the piece's tensor is stored."""
+    """Return the piece's key in the checkpoint: `NAME`, `ema.NAME`, or for a moment `optimizer.exp_avg.NAME`."""
     if piece.kind == "weight":
         return piece.name
     if piece.kind == "ema":
@@ -161,7 +161,7 @@ class _SavePlanner(SavePlanner):
         flat = torch.frombuffer(self._buffer, dtype=view.dtype, count=view.numel())
         copy = flat.view(view.shape).copy_(view)
 
-        # Finite gradients can still lead to weights that are not. A frozen mask may well hold infinities.
+        # Weights can overflow even with finite gradients. Frozen tensors are exempt, since a mask may hold infinities.
         if not part.is_frozen and not _is_finite(copy):
             raise ValueError(f"{_stored_key(part)} is not finite")
         return copy

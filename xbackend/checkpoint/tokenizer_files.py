@@ -1,4 +1,8 @@
-"""Writing a tokenizer's files, so that transformers 4 and 5 both read from them the tokenizer that a run used."""
+"""Writing a tokenizer's files, so that transformers 4 and 5 both read from them the tokenizer that a run used.
+
+`AutoTokenizer` picks a class from the files in a folder, and that class may override parts of tokenizer.json. Copying
+the files is therefore not always enough. `make_read_as` loads them back, and repairs them if the tokens differ.
+"""
 
 import json
 from collections.abc import Mapping
@@ -41,7 +45,11 @@ def tokenizer_at(location: Path | str) -> PreTrainedTokenizerBase | None:
 
 
 def reads_as(folder: Path, expected: PreTrainedTokenizerBase) -> bool:
-    """Return whether the tokenizer in `folder` behaves as `expected` does. It may have additional tokens."""
+    """Return whether the tokenizer in `folder` behaves like `expected`.
+
+    It must have the same BOS and EOS ids and chat template, contain every token of `expected` under the same id, and
+    encode `_PROBE_TEXTS` identically. It may have additional tokens.
+    """
     found = tokenizer_at(folder)
     if found is None:
         return False
@@ -56,15 +64,21 @@ def reads_as(folder: Path, expected: PreTrainedTokenizerBase) -> bool:
 
 
 def make_read_as(folder: Path, expected: PreTrainedTokenizerBase) -> None:
-    """Make the tokenizer's files in `folder` load as `expected`, by trying ever larger changes. Most need none.
+    """Edit the tokenizer files in `folder` until they load as a tokenizer that behaves like `expected`.
 
-    Where the files name no class, transformers chooses one by the config.json beside them. That can be the config of
-    another model than the tokenizer came with.
+    If the files name no class, transformers chooses one from the config.json beside them, which may belong to another
+    model than the tokenizer came with. Most folders need no edit. Otherwise these are tried in order:
+
+    1. Name the class in tokenizer_config.json.
+    2. Save the tokenizer again, under the generic class if it is a fast tokenizer.
+    3. Add an `auto_map`, which stops transformers from overriding the named class.
+
+    Raises InputError if none of them works.
     """
     if reads_as(folder, expected):
         return
 
-    _name_class(folder, class_name(expected))
+    _set_tokenizer_class(folder, class_name(expected))
     if reads_as(folder, expected):
         return
 
@@ -72,7 +86,7 @@ def make_read_as(folder: Path, expected: PreTrainedTokenizerBase) -> None:
     if reads_as(folder, expected):
         return
 
-    _insist_on_named_class(folder)
+    _add_auto_map(folder)
     if not reads_as(folder, expected):
         raise InputError(
             "transformers reads the run's tokenizer as another one beside this model's config, however its files are "
@@ -80,14 +94,14 @@ def make_read_as(folder: Path, expected: PreTrainedTokenizerBase) -> None:
         )
 
 
-def _name_class(folder: Path, name: str) -> None:
+def _set_tokenizer_class(folder: Path, name: str) -> None:
     """State the tokenizer's class in its config, which is created if there is none."""
     settings = read_json_if_present(folder / TOKENIZER_CONFIG)
     settings["tokenizer_class"] = name
     write_json(folder / TOKENIZER_CONFIG, settings)
 
 
-def _insist_on_named_class(folder: Path) -> None:
+def _add_auto_map(folder: Path) -> None:
     """Add an `auto_map` to the tokenizer's config, so that transformers uses the class that the config names.
 
     Beside some model configs, such as Qwen2's, transformers 5.27 otherwise takes the model's usual class instead. The
@@ -100,7 +114,7 @@ def _insist_on_named_class(folder: Path) -> None:
 
 
 def class_name(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Return the name of the tokenizer's class. The generic class has another name in transformers 5 alone."""
+    """Return the tokenizer's class name. For the generic class, return the name that transformers 4 also knows."""
     if type(tokenizer) is PreTrainedTokenizerFast:
         return GENERIC_CLASS
     return type(tokenizer).__name__

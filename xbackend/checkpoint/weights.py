@@ -1,4 +1,8 @@
-"""Reading a checkpoint's model as unsharded tensors, one at a time, in one process and without any engine."""
+"""Reading a checkpoint's model as unsharded tensors, one at a time, in one process and without any engine.
+
+Exports and `xb sample` read their weights through `TrainedModel`. The run's source is the pretrained model that
+`model.source` names. The checkpoint records a fingerprint (a digest) of its weights, or None if they were random.
+"""
 
 import functools
 from pathlib import Path
@@ -53,7 +57,7 @@ class TrainedModel:
         if needs_averaging(checkpoint) and not ema:
             self._schedule_free_average = StoredAverage(checkpoint)
 
-        # A model on the meta device tells each tensor's name, shape and dtype, and takes no memory.
+        # A model on the meta device provides each tensor's name, shape and dtype, and takes no memory.
         self.family = load_family(self.resolved, precision)
         with torch.device("meta"):
             self._meta_model = self.family.build()
@@ -153,5 +157,6 @@ class TrainedModel:
 
 
 def _refuse_overflow(name: str, tensor: Tensor) -> None:
+    """Raise InputError if `tensor` is fp16 and has infinite values."""
     if tensor.dtype == torch.float16 and tensor.isinf().any():
         raise InputError(f"{name} has values beyond fp16's largest, 65504. Export it in bf16 or fp32.")

@@ -1,8 +1,11 @@
-"""Writing one checkpoint from all ranks, in an order that never lets a partial one pass for complete.
+"""Writes one checkpoint from all ranks, in an order that never lets a partial checkpoint look complete.
 
 1. Rank 0 makes the folder, and marks it as unfinished.
 2. Every rank writes its own files.
 3. Rank 0 writes the index of all tensors, checks that every file has arrived, and marks the folder as complete.
+
+`Saver` decides when to call this. A part is a size-limited view of one rank's share of a tensor. The manifest is the
+checkpoint's record of its step, job and files. Assets are small files, such as the tokenizer's, that rank 0 adds.
 """
 
 import functools
@@ -137,7 +140,7 @@ class CheckpointWriter:
             self._latest_barrier.hurry()
 
     def _new_barrier(self, *, is_blocking: bool) -> StoreBarrier:
-        """Return a barrier under a fresh name, which rank 0 draws and tells the others."""
+        """Return a barrier with a random name, which rank 0 draws and broadcasts. Every rank must call this."""
         own_number = secrets.randbelow(_BARRIER_NUMBERS) if self._backend.rank == 0 else 0
         (number,) = self._backend.max_over_ranks(own_number)
         long_work = self._long_work if is_blocking else None

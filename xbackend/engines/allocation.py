@@ -1,4 +1,13 @@
-"""Giving memory to one rank's tensors, in a model that was built and sharded on the meta device."""
+"""Allocates one rank's parameters and buffers, in a model that was built and sharded on the meta device.
+
+`RankLayout` calls the allocator once for each unit that the rank runs. Terms:
+
+- A unit is the model's input (index 0), one transformer block, or its output (the last index).
+- A tensor's upstream name is its name in the unmodified transformers or diffusers model, without PEFT's wrappers. Tied
+  weights share one upstream name.
+- A stored weight is a frozen block weight that is kept in float8 or in host memory, and is copied into its working
+  tensor on the device only while its block runs.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,9 +30,10 @@ from xbackend.pieces import ShardSpec
 class LocalTensor:
     """A parameter or buffer that this rank has allocated, and what an engine must know about it."""
 
-    #: The module that has the tensor, and the tensor's name in that module.
+    #: The module that owns the tensor, and the tensor's name in that module, such as "weight".
     module: nn.Module
     attribute: str
+    #: The tensor's upstream name, and where this tensor-parallel rank's shard lies in the unsharded tensor.
     spec: ShardSpec
     #: The shape after tensor parallelism has sharded the tensor, and before data parallelism does.
     shape: tuple[int, ...]
@@ -34,7 +44,7 @@ class LocalTensor:
     tied_across_stages: bool
     #: Whether a lower tensor-parallel rank or an earlier stage has the same values.
     is_replica: bool
-    #: The values of a frozen weight that is kept in float8 or on the host. The engine's library does not see it.
+    #: The float8 or host copy of a stored weight, which is hidden from ZeRO and FSDP. None for any other tensor.
     stored: Tensor | None = None
 
     @property
@@ -108,7 +118,11 @@ class WeightAllocator:
             self._allocate(name, meta, unit_index)
 
     def _allocate(self, name: str, meta: Tensor, unit_index: int) -> None:
-        """Put a real tensor in the place of the model's meta tensor `name`."""
+        """Replace the model's meta tensor `name` with zeros on the device, and record it in `self.tensors`.
+
+        A DTensor stays a DTensor, and a parameter stays a parameter, with two exceptions. The second name of a tied
+        weight reuses the first one's tensor, and a stored weight becomes a plain attribute of its module.
+        """
         module_name, _, attribute = name.rpartition(".")
         module = self._model.get_submodule(module_name)
         spec = self._sharding.specs[name]

@@ -1,4 +1,14 @@
-"""The Engine interface, and the arithmetic of an update, which is the same under every engine."""
+"""The Engine interface, and the steps of an update that all engines share: loss averaging, clipping and loss scaling.
+
+The training loop calls `backward` and `step`. Checkpoints and weight loading use `pieces`. Terms:
+
+- An update is one optimizer step over one global batch.
+- "The library" is the one that a subclass wraps: megatron-core, DeepSpeed, or torch's DTensor and FSDP.
+- A `Family` adapts one kind of transformers or diffusers model. A tensor's upstream name is its name in that model.
+- A `Piece` is a writable view of a rectangular part of one state tensor, with its offset in the unsharded tensor. Its
+  `Kind` is "weight", "grad", "exp_avg", "exp_avg_sq" or "ema".
+- A master weight is the copy that the optimizer updates, usually in fp32. The model computes with a working copy.
+"""
 
 import contextlib
 import math
@@ -48,9 +58,9 @@ class MicroBatch:
 class StepResult:
     """The outcome of an optimizer step."""
 
-    #: The gradient norm before clipping, or None if the gradients overflowed in fp16 and the update was skipped.
+    #: The gradient norm before clipping. For a skipped update it is None in fp16, and inf or NaN in other precisions.
     grad_norm: float | None
-    #: The loss scale that the update used, in fp16.
+    #: The loss scale that the update used, or None if the precision is not fp16.
     loss_scale: float | None = None
 
 
@@ -208,7 +218,11 @@ class Engine(ABC):
         return predictions[coordinates.dp % replicas]
 
     def step(self, lr: float) -> StepResult:
-        """Clip the gradients and apply them. The update is skipped unless the gradients and the loss are finite."""
+        """Clip the gradients and apply them. The update is skipped unless the gradients and the loss are finite.
+
+        In order, this measures the global gradient norm, steps the optimizer at the rate `lr`, updates the moving
+        average of the weights, and in fp16 adjusts the loss scale. It also reseeds the global random generators.
+        """
         gradient_scale = self.gradient_scale
         with self._backend.computing():
             grad_norm = self._scaled_grad_norm() / gradient_scale
@@ -233,7 +247,7 @@ class Engine(ABC):
         return self.loss_scale.value if self.loss_scale else 1.0
 
     def _clip_factor(self, grad_norm: float) -> float:
-        """Return the factor that brings the gradient norm down to the job's limit."""
+        """Return the factor that scales the gradient norm down to `optimizer.clip_grad_norm`, or 1 without a limit."""
         max_norm = self._job.optimizer.clip_grad_norm
         if not max_norm:
             return 1.0
@@ -263,7 +277,7 @@ class Engine(ABC):
             if not self._is_replica(local, shard):
                 chunks.extend(shard.flat.split(_NORM_CHUNK_ELEMENTS))
 
-        # This is 0, or NaN if the loss is not finite. The norm thus tells of that too, with no extra synchronisation.
+        # `0 * loss` is NaN if the loss is not finite, so the norm detects that too without another device sync.
         squared_norm = 0 * self._loss.reshape(1)
         if chunks:
             chunk_norms = torch.stack(list(foreach_norm(chunks)))
@@ -318,7 +332,11 @@ class Engine(ABC):
                 yield local, shard
 
     def _find_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
-        """Return this rank's shard of any kind of state. The library keeps all but stored weights and averages."""
+        """Return this rank's shard of one kind of a tensor's state, or None if it has none.
+
+        A frozen weight that is kept in float8 or on the host is in `local.stored`. A moving average is in
+        `self._averages`, and is sharded like its master weight. The library keeps everything else.
+        """
         if local.stored is not None:
             return FlatShard(local.stored.view(-1))
         if kind != "ema":
@@ -330,7 +348,7 @@ class Engine(ABC):
         return FlatShard(self._averages[local.spec.name], master.start)
 
     def _is_replica(self, local: LocalTensor, shard: FlatShard) -> bool:
-        """Return whether another rank owns the values of `shard`. Of the ranks that have them, the first does."""
+        """Return whether `shard` duplicates a lower rank's values, so that norms and checkpoints must skip it."""
         if local.is_replica:
             return True
         coordinates = self.layout.coordinates

@@ -71,7 +71,12 @@ def linear_cross_entropy(
 
 
 class _LinearCrossEntropyFunction(torch.autograd.Function):
-    """Computes the loss and, unless `gradient_scale` is None, the gradients, all in the forward pass."""
+    """Computes the loss and, unless `gradient_scale` is None, the gradients, all in the forward pass.
+
+    `hidden` is (tokens, width) and `labels` is (tokens,). The forward pass saves the gradients of `loss *
+    gradient_scale`. The backward pass only multiplies them by `loss_grad / gradient_scale`, in place, so it can run
+    only once.
+    """
 
     @staticmethod
     def forward(

@@ -1,4 +1,7 @@
-"""Seeding dropout from the place in the run where it is used, so that there is no generator state to save."""
+"""Derives dropout seeds from the micro-batch and the layer, so that checkpoints need no random generator state.
+
+`RankLayout` calls this around each unit of the model, which is its input, one transformer block, or its output.
+"""
 
 from contextlib import AbstractContextManager
 
@@ -28,7 +31,10 @@ class DropoutSeeds:
         self._backend.seed(derive_seed(*self._unit_key, sequence_part))
 
     def for_attention(self) -> AbstractContextManager[None]:
-        """Return a context in which one attention call draws numbers of its own, since no other rank has its heads."""
+        """Return a context that gives one attention call a seed that is specific to this rank.
+
+        Tensor- and context-parallel ranks compute different heads, so their attention dropout masks must differ.
+        """
         self._attention_calls += 1
         seed = derive_seed(*self._unit_key, "heads", self._attention_calls, self._backend.rank)
         return self._backend.seeded(seed)

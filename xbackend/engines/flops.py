@@ -1,4 +1,7 @@
-"""Counting a model's floating-point operations as it runs, for the MFU. No family needs a formula of its own."""
+"""Counts a model's floating-point operations (FLOPs) with forward hooks, for the model FLOPs utilization (MFU).
+
+The count comes from the shapes of the layers that actually run, so no model needs a formula of its own.
+"""
 
 import contextlib
 import functools
@@ -31,10 +34,14 @@ class _CountedWeight:
 class FlopCounter:
     """Adds up the FLOPs of this rank's matrix products, convolutions and attention in `total`.
 
-    The forward pass counts the backward pass along with itself. Recomputation is not counted.
+    Each forward call also adds the cost of its backward pass. Recomputation is not counted.
     """
 
     def __init__(self, model: nn.Module, specs: Mapping[str, ShardSpec], tp_degree: int) -> None:
+        """Register a forward hook on each module of `model` whose `weight` has two or more dimensions.
+
+        `specs` says, by parameter name, whether the `tp_degree` tensor-parallel ranks shard or replicate the weight.
+        """
         self.total = 0.0
         self._is_counting = False
 

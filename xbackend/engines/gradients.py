@@ -1,4 +1,8 @@
-"""The sums of gradients that a library's data parallelism leaves to the engine."""
+"""Gradient reductions that the engines do themselves, because their libraries' data parallelism does not.
+
+These are the sums over tensor-parallel ranks and over the two pipeline stages that share a tied embedding, and fp32
+accumulation for half-precision weights.
+"""
 
 from collections.abc import Sequence
 
@@ -29,6 +33,9 @@ def make_embedding_group(stages: int, backend: Backend) -> ProcessGroup:
     """Return the group of the first and the last rank of this rank's pipeline, which share a tied embedding.
 
     Every rank must call this. The ranks must be numbered stage by stage.
+
+    For example, 6 ranks in 3 stages form the groups [0, 4] and [1, 5]. Ranks 2 and 3 are in no group, and must not use
+    the result.
     """
     ranks_per_stage = backend.world_size // stages
     last_stage_offset = (stages - 1) * ranks_per_stage

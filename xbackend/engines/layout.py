@@ -1,7 +1,13 @@
-"""Building one rank's pipeline stages from a family.
+"""Builds one rank's pipeline stages. Every engine creates one `RankLayout`.
 
 The model is built on the meta device and sharded there. Only the units that this rank runs are then given memory, and
-each is wrapped with dropout seeding, sequence parallelism and recomputation.
+each is wrapped with dropout seeding, sequence parallelism and activation recomputation. Terms:
+
+- A `Family` adapts one kind of transformers or diffusers model: it builds the model and cuts it into units.
+- A unit is the model's input (index 0), one transformer block, or its output (the last index).
+- A stream is a named tensor that one unit passes to the next, such as the hidden states. `family.plan.sequence` names
+  the streams whose dimension 1 is the sequence.
+- A tensor's upstream name is its name in the unmodified model.
 """
 
 import functools
@@ -39,8 +45,6 @@ class MeshCoordinates:
 
 class RankLayout:
     """The part of a model that one rank runs: its pipeline stages, and the tensors that it has allocated for them.
-
-    A model is a list of units: the input, the blocks and the output. They hand on streams, which are named tensors.
 
     Args:
         tensor_parallel: The parallel layers and collectives of the engine's library, or None without tensor
@@ -82,7 +86,7 @@ class RankLayout:
         #: Every unit of the model, also those that other ranks run.
         self.units = family.units(self.model, kernels)
 
-        # Stages are dealt to the pipeline's ranks in turn, so an interleaved pipeline gives each rank several.
+        # Stages are assigned round-robin: with 2 ranks and 4 interleaved stages, rank 0 runs stages 0 and 2.
         own_stages = self._partition()[coordinates.pp :: job.parallel.pp]
         own_units: list[int] = []
         for unit_indices in own_stages:
@@ -231,8 +235,9 @@ class RankLayout:
     ) -> Tensor:
         """Run the backend's attention on (batch, heads, sequence, head size), count its FLOPs and seed its dropout.
 
-        `parts` and `whole_keys` matter only to context parallelism, which has dealt with them by now. With `times`,
-        each token attends only to the tokens of its own time or earlier, which takes several plain calls.
+        `parts` and `whole_keys` are ignored, because only the context-parallel wrapper around this method uses them.
+        `times` assigns each token a time step, such as its video frame. A token then attends only to its own and
+        earlier time steps, which takes one unmasked call per sample and time step.
         """
         if times:
             plain_attention = functools.partial(self._attention, **options)

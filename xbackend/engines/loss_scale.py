@@ -10,11 +10,11 @@ class LossScale:
     """The factor by which the loss is multiplied, so that small gradients do not underflow."""
 
     value: float
-    #: The number of updates since the scale last changed.
+    #: The number of updates since the last overflow or doubling.
     quiet_steps: int = 0
 
     def after_update(self, *, overflowed: bool, window: int) -> "LossScale":
-        """Return the next scale: halved after an overflow, and doubled after `window` updates without one."""
+        """Return the next scale: halved after an overflow, but not below 1, and doubled after `window` good updates."""
         if overflowed:
             return LossScale(max(self.value / 2, _SMALLEST_SCALE))
 

@@ -40,6 +40,9 @@ def _split_evenly(blocks: int, stages: int) -> list[range]:
     """Give every stage the same number of blocks, as nearly as possible.
 
     Spare blocks go to the middle stages first, because the outer stages also run the input and the output.
+
+    For example, 7 blocks in 3 stages give `[range(0, 3), range(3, 6), range(6, 9)]`: the input and 2 blocks, then 3
+    blocks, then 2 blocks and the output.
     """
     blocks_per_stage, spare_blocks = divmod(blocks, stages)
     unit_counts = [blocks_per_stage] * stages
@@ -63,7 +66,11 @@ class _Partition(NamedTuple):
 
 
 def _balance_by_size(sizes: Sequence[int], stages: int) -> list[range]:
-    """Make the largest stage as small as possible, then the second largest, and so on."""
+    """Cut the units into `stages` consecutive ranges whose summed `sizes` are as even as possible.
+
+    The search minimises the largest stage, then the second largest, and so on, by dynamic programming. Ties go to the
+    earliest cuts.
+    """
     unit_count = len(sizes)
     size_before = list(itertools.accumulate(sizes, initial=0))
 
@@ -90,5 +97,5 @@ def _balance_by_size(sizes: Sequence[int], stages: int) -> list[range]:
 
 
 def _ranges_ending_at(ends: Sequence[int]) -> list[range]:
-    """Return consecutive ranges that start at 0 and stop at each of `ends`."""
+    """Return consecutive ranges that stop at each of `ends`: `[2, 5]` gives `[range(0, 2), range(2, 5)]`."""
     return [range(start, end) for start, end in itertools.pairwise([0, *ends])]

@@ -2,6 +2,8 @@
 
 torch rounds every pinned allocation up to a power of two. Allocated one by one, a model's weights would take about
 half as much memory again.
+
+The memory is used for frozen weights that are swapped to the host, and for the copy that a background save writes.
 """
 
 import math
@@ -18,7 +20,7 @@ _ALIGNMENT_BYTES = 64
 
 @dataclass(frozen=True)
 class _Slot:
-    """The place of one tensor: the index of its block, and its offset there in bytes."""
+    """The location of one tensor: the index of its block, and its offset there in bytes."""
 
     block: int
     offset: int
@@ -26,9 +28,11 @@ class _Slot:
 
 @dataclass(frozen=True)
 class _Packing:
+    """The blocks to allocate, and the location of each tensor in them."""
+
     #: The size of each block, which is a power of two.
     block_bytes: list[int]
-    #: The place of each tensor, in the order in which the tensors were given.
+    #: The location of each tensor, in the order in which the tensors were given.
     slots: list[_Slot]
 
 
@@ -51,7 +55,10 @@ def host_bytes(templates: Sequence[Tensor]) -> int:
 
 
 def _pack(sizes: Sequence[int]) -> _Packing:
-    """Place tensors of the given sizes in bytes: the largest first, and each in the first block that has room."""
+    """Place tensors of the given sizes in bytes: the largest first, and each in the first block that has room.
+
+    For example, sizes of 640, 320 and 128 bytes give a block of 1024 bytes for the first two, and one of 128.
+    """
     aligned_sizes = [math.ceil(size / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes]
     largest_first = sorted(range(len(sizes)), key=lambda index: aligned_sizes[index], reverse=True)
 

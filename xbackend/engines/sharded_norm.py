@@ -1,4 +1,8 @@
-"""An RMS norm over features that tensor parallelism has sharded."""
+"""An RMS norm over features that tensor parallelism has sharded.
+
+Sharding substitutes it for a norm that spans all of a column-parallel layer's output, such as a query norm over all
+attention heads together.
+"""
 
 import torch
 import torch.distributed as dist

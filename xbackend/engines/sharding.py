@@ -1,8 +1,11 @@
-"""Applying a family's ShardingPlan for tensor parallelism to a stock model that is still on the meta device.
+"""Applies tensor parallelism to a transformers or diffusers ("stock") model that is still on the meta device.
 
 The scheme is Megatron's. A column-parallel layer shards its output features, and a row-parallel layer shards its input
 features and sums its output over the ranks. A region is a module, such as an attention or an MLP, that begins with
 column-parallel layers and ends in row-parallel ones. The embedding and the head are sharded by vocabulary.
+
+`family.plan` is a ShardingPlan, which names those modules by patterns such as `model.layers.*.mlp.up_proj`. The result
+has a `ShardSpec` for each tensor, whose `Span`s map this rank's rows or columns to those of the unsharded tensor.
 """
 
 import functools
@@ -29,7 +32,7 @@ _Rule = TypeVar("_Rule", Linear, Region)
 
 @dataclass(frozen=True)
 class ModelSharding:
-    """What tensor parallelism has done to a model's tensors, which go by their names in the model."""
+    """How tensor parallelism has sharded a model. Tensors are keyed as in `named_parameters` and `named_buffers`."""
 
     #: For each parameter and buffer, where this rank's tensor lies in the unsharded one.
     specs: dict[str, ShardSpec]
@@ -94,7 +97,7 @@ def _rules_by_module(rules: Iterable[_Rule], modules: Mapping[str, nn.Module]) -
 
 
 def _matching_any(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
-    """Return the names that match each of the patterns in turn."""
+    """Return the names that match any of the patterns. Raises LookupError for a pattern that matches none."""
     matched = []
     for pattern in patterns:
         matched.extend(names_matching(pattern, names))
@@ -205,7 +208,10 @@ class _LayerSharder:
         self._specs[weight_name] = replace(self._specs[weight_name], spans=self._own_spans(features, parts=1))
 
     def _own_spans(self, features: int, parts: int) -> tuple[Span, ...]:
-        """Return this rank's span of each of `parts` equal parts, such as the Q, K and V of a fused projection."""
+        """Return this rank's span of each of `parts` equal parts, such as the Q, K and V of a fused projection.
+
+        With 12 features in 3 parts over 2 ranks, rank 1 gets the features 2-3, 6-7 and 10-11.
+        """
         part_length = features // parts
         span_length = part_length // self._group.size()
         start_in_part = self._group.rank() * span_length
@@ -220,7 +226,14 @@ class _LayerSharder:
 def _add_region_hooks(
     modules: Mapping[str, nn.Module], name: str, region: Region, tensor_parallel: TensorParallel
 ) -> None:
-    """Hook the region `name`, so that what feeds its column-parallel layers passes through a collective first."""
+    """Hook the module `name`, so that the inputs of its column-parallel layers pass through a collective first.
+
+    `region.sequence` names the arguments of `forward` that sequence parallelism shards, and `region.whole` those that
+    are always replicated, such as the text in cross-attention. `region.source` optionally names a submodule whose first
+    output also feeds the column-parallel layers.
+
+    Raises LookupError if `forward` lacks one of the named arguments.
+    """
     module = modules[name]
     argument_names = list(inspect.signature(module.forward).parameters)
     missing = {*region.sequence, *region.whole} - set(argument_names)

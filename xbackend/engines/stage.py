@@ -1,4 +1,8 @@
-"""A pipeline stage: consecutive units of a model as one module, which any library's pipeline schedule can drive."""
+"""A pipeline stage: consecutive units of a model as one module, which any library's pipeline schedule can drive.
+
+A unit is the model's input, one transformer block, or its output. Units exchange streams, which are named tensors such
+as the hidden states. The output unit returns the stream "loss", and optionally "prediction".
+"""
 
 import math
 from collections import deque

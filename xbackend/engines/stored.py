@@ -1,4 +1,8 @@
-"""Frozen weights that are stored in float8 or on the host, and are loaded onto the device only while they are used."""
+"""Frozen weights that are stored in float8 or on the host, and are loaded onto the device only while they are used.
+
+This implements `memory.frozen_dtype` and `memory.swap_blocks`. A unit is one step of the model, here always a
+transformer block, and its streams are the named tensors that it takes and returns.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,7 +18,11 @@ FLOAT8 = torch.float8_e4m3fn
 
 
 def in_float8(job: Job, family: Family, name: str, tensor: Tensor) -> bool:
-    """Return whether the job stores a block's tensor in float8: a frozen matrix that the family does not exempt."""
+    """Return whether a block's tensor `name` is stored in float8.
+
+    That requires `memory.frozen_dtype`, a frozen 2-D parameter, and a name that contains none of the substrings in
+    `family.plan.precise`.
+    """
     if not job.memory.frozen_dtype:
         return False
     is_frozen_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim == 2 and not tensor.requires_grad
@@ -24,6 +32,8 @@ def in_float8(job: Job, family: Family, name: str, tensor: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class _StoredWeight:
+    """A frozen weight's permanent storage, and the device tensor into which it is loaded."""
+
     #: The tensor that the model computes with. It has memory only while its block is loaded.
     working: Tensor
     #: The values, in float8 or on the host.
@@ -44,7 +54,7 @@ class StoredWeights:
     def add(self, unit_index: int, working: Tensor, stored: Tensor) -> None:
         """Free the memory of `working`, and refill it from `stored` whenever the unit runs."""
         working.untyped_storage().resize_(0)
-        # Refills go through `data`, because autograd would take them for changes to a tensor that it has saved.
+        # Writing through `data` leaves the version counter alone, so autograd does not reject the saved tensor.
         self._weights_by_unit[unit_index].append(_StoredWeight(working.data, stored))
 
     def with_weights_loaded(self, unit_index: int, forward: UnitForward) -> UnitForward:
@@ -56,7 +66,7 @@ class StoredWeights:
             self._load(unit_index)
             results = forward(streams, batch, seed)
 
-            # The backward pass goes through the blocks one by one, and enters each through a stream that it computed.
+            # A gradient hook on each output that this block computed reloads the weights just before its backward pass.
             for result in results.values():
                 is_passed_through = any(result is incoming for incoming in streams.values())
                 if result.requires_grad and not is_passed_through:

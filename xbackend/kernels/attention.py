@@ -1,4 +1,7 @@
-"""Helpers around fused attention: counting its FLOPs, and attention that is causal by time step without a mask."""
+"""Helpers around fused attention: counting its FLOPs, and attention that is causal by time step without a mask.
+
+The latter serves video models in which a frame attends only to itself and to earlier frames.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -93,7 +96,11 @@ def _indices_by_time(segments: Sequence[Segment]) -> list[list[int]]:
 
 
 def reorder_segments(segments: Sequence[Segment], spans: Sequence[range]) -> list[Segment]:
-    """Return the segments of the sequence that results from joining `spans` of the original one, in their order."""
+    """Return the segments of the sequence that results from joining `spans` of the original one, in their order.
+
+    Context parallelism needs this, because it gathers tokens in the order of the ranks. For example, `[Segment(3, 0),
+    Segment(1, 1)]` with the spans `[range(2, 4), range(0, 2)]` gives `[Segment(1, 0), Segment(1, 1), Segment(2, 0)]`.
+    """
     result = []
     for span in spans:
         start = 0

@@ -1,7 +1,7 @@
 """Selective recompute: a block runs again in the backward pass, except for its fused attention.
 
 torch 2.13 has a selective policy too, but it demands the same operators in both passes. ZeRO-3 breaks that rule,
-because it gathers weights whenever it sees fit.
+because its all-gathers fall at different points in the two passes.
 """
 
 from collections import deque
@@ -13,7 +13,7 @@ from xbackend.libraries.torch_compat import Operator, TorchDispatchMode, argumen
 
 
 def selective_recompute_contexts() -> tuple[TorchDispatchMode, TorchDispatchMode]:
-    """Return the contexts of the forward pass and of its repetition, as `checkpoint` wants them from `context_fn`."""
+    """Return the contexts for the forward pass and its recomputation: a `context_fn` for torch's `checkpoint`."""
     results: deque[object] = deque()
     return _RecordAttention(results), _ReplayAttention(results)
 
@@ -40,7 +40,7 @@ class _RecordAttention(_AttentionMode):
 
 
 class _ReplayAttention(_AttentionMode):
-    """Answers fused attention from the queue, and runs every other operator."""
+    """Returns the recorded result for each fused attention call, and runs every other operator."""
 
     def __torch_dispatch__(
         self, operator: Operator, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None

@@ -41,7 +41,8 @@ def attend_in_window(
     outputs = []
     first_block_start = first_query // block_size * block_size
     for block_start in range(first_block_start, length, block_size):
-        # These four are positions in the sequence. The mask's first column may stand for one before its start.
+        # These four are positions in the sequence. `first_column` is the position of the mask's first key, which is
+        # negative for the first blocks.
         first_column = block_start - keys_before_block
         query_start = max(block_start, first_query)
         key_start = max(first_column, 0)
@@ -70,7 +71,7 @@ def _band_mask(block_size: int, window: int, dtype: torch.dtype, device: torch.d
     Where a query sees a key, a boolean mask is true and an additive mask is zero.
     """
     earlier_keys = _round_up_to_alignment(window - 1)
-    # The mask outlives this call, so it must not belong to whichever mode happens to be on.
+    # The mask is cached, so it must not be created under the caller's dispatch mode or inference mode.
     with disable_dispatch_modes(), torch.inference_mode(False):
         is_visible = torch.ones(block_size, earlier_keys + block_size, dtype=torch.bool, device=device)
         is_visible.tril_(earlier_keys)

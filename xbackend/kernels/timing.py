@@ -1,4 +1,4 @@
-"""Timing work on a device, where a call returns before its work is done."""
+"""Helpers that time device operations. Kernels run asynchronously, so each measurement synchronizes the device."""
 
 import time
 from collections.abc import Callable

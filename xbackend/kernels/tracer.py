@@ -1,4 +1,9 @@
-"""Dispatch modes that watch torch's operators: the bytes of the tensors that are alive, and the work that is done."""
+"""Dispatch modes that measure the memory and the work of torch's operators.
+
+`LiveTensors` tracks the current and peak bytes of tensors. `Tracer` also counts FLOPs and memory traffic on meta
+tensors, which lets `xb plan` estimate a model's cost without a device. In this file a `packet` is an operator without
+its overload, such as `aten.add` for `aten.add.Tensor`.
+"""
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -111,7 +116,7 @@ class LiveTensors(TorchDispatchMode):
 class Tracer(LiveTensors):
     """Runs operators on meta tensors, counts their memory, and adds their work to `cost`.
 
-    Meta tensors have no values, so a top-k choice, such as a router's, is drawn evenly at random.
+    Meta tensors have no values, so a top-k choice, such as a mixture-of-experts router's, is drawn uniformly at random.
     """
 
     def __init__(self) -> None:
@@ -121,6 +126,11 @@ class Tracer(LiveTensors):
         self._result_makers: dict[Hashable, Callable[[_Args], Tensor]] = {}
 
     def call(self, operator: Operator, args: _Args, kwargs: _Kwargs) -> OperatorValue:
+        """Run one operator and add its cost. Views and `empty` allocations cost nothing.
+
+        If the call mixes meta and real tensors, the real ones are moved to the meta device first. `topk` on a meta
+        tensor returns real, random indices, so that code which routes by them can go on.
+        """
         packet = operator.overloadpacket
         if _mixes_meta_and_real_tensors(args, kwargs):
             if packet in _INDEXING:
@@ -199,7 +209,7 @@ def _to_meta_unless_scalar(tensor: Tensor) -> Tensor:
 
 
 def _masks_to_positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Replace each boolean mask by the positions that it selects, whose number a meta mask would not tell."""
+    """Replace each boolean mask by integer indices. On the meta device, a mask's number of true values is unknown."""
     positions: list[Tensor | None] = []
     for index in indices:
         if index is not None and index.dtype == torch.bool:
@@ -217,7 +227,7 @@ def _random_top_indices(topk_args: _Args) -> Tensor:
 
 
 def _signature_of(value: object) -> Hashable:
-    """Return all of an argument that a meta kernel's result depends on."""
+    """Return a cache key for an argument: a tensor's shape, strides and dtype, or another value with its type."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):

@@ -1,6 +1,11 @@
 """Checking the tensors that a source's files list against those that the model needs, before any is loaded.
 
 A tensor that the model needs and the files lack is an error. A stored tensor that the model does not use is reported.
+
+Only the files' headers are read, except to compare tensors that are stored under two names. The source is the
+pretrained model that `model.source` names. `format_1` marks a run that began in the older checkpoint format 1, and must
+keep reading its source as it did then. `model.merged_adapter` is a LoRA adapter that was found beside the source's
+weights, and is merged into them.
 """
 
 import re
@@ -36,7 +41,7 @@ _PEFT_LAYER_KEYS = ("target_modules", "exclude_modules", "layers_to_transform", 
 
 
 def source_warnings(model: ResolvedModel, family: Family, weights: Path | None) -> list[str]:
-    """Return a warning for each way in which the trained model is not simply what its files say.
+    """Return warnings about the source: ignored or overruled config keys, unread files and unused tensors.
 
     `weights` is the folder or file of the pretrained weights, or None if they are random or not on this machine.
     Raises InputError if the files cannot fill the model or its adapter.

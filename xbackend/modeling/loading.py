@@ -1,4 +1,8 @@
-"""From a resolved model to its family, and to the weights that a run starts from."""
+"""Builds a job's model family, and fills a rank's weights with the values that a new run starts from.
+
+A `Family` adapts one kind of transformers or diffusers model to the engines. A `Piece` is a writable view of one rank's
+part of a weight. The source is the pretrained model that `model.source` names.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +20,7 @@ from xbackend.task import load_task
 
 
 def load_family(model: ResolvedModel, precision: str) -> Family:
-    """Return the model as its task trains it, with the job's LoRA around it."""
+    """Return the family that the job's task trains, wrapped in a LoraFamily if the job uses LoRA."""
     family = load_task(model).load_family(precision)
     if model.lora:
         return LoraFamily(family, model.lora)
@@ -24,13 +28,18 @@ def load_family(model: ResolvedModel, precision: str) -> Family:
 
 
 def report_source(model: ResolvedModel, family: Family, weights: Path | None) -> None:
-    """Warn of whatever the source holds that the model will not use. Raises InputError if it lacks a tensor."""
+    """Print warnings about unused files and tensors in the source. Raises InputError if it lacks a needed tensor."""
     for warning in source_warnings(model, family, weights):
         note(f"warning: {warning}")
 
 
 def fill_start(pieces: Iterable[Piece], setup: Setup, family: Family, report: bool = True) -> None:
-    """Fill a rank's pieces with the weights that the job begins with. `report` also calls `report_source`."""
+    """Fill a rank's pieces with the weights that the job begins with, in place.
+
+    The base model's weights are random if `setup.weights` is None. Otherwise they are read from those files, with
+    `model.merged_adapter` added if there is one. LoRA matrices come from the job's adapter file if it names one, and
+    are otherwise newly initialised. With `report`, the warnings of `report_source` are printed first.
+    """
     model = setup.model
     seed = setup.job.train.seed
     if report:

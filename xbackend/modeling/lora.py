@@ -1,4 +1,11 @@
-"""LoRA through PEFT, as a family around a family. Engines see only more layers in the sharding plan."""
+"""LoRA through PEFT, as a wrapper around a model family.
+
+A family builds a model and has a plan that names its column- and row-parallel linear layers. `LoraFamily` injects
+PEFT's layers into the model, and extends the plan to them, so the engines need no code of their own for LoRA.
+
+PEFT turns a layer `q_proj` into `q_proj.base_layer`, `q_proj.lora_A.default` and `q_proj.lora_B.default`. The plan uses
+those names. Checkpoints use upstream names, which drop `.base_layer` and `.default`.
+"""
 
 import fnmatch
 import math
@@ -51,7 +58,7 @@ class LoraFamily(FamilyWrapper):
             # GPT-2's split layers are no nn.Linear, so both kinds are gathered.
             linears = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
             candidates = [*split_layers, *(name for name in linears if name != base.plan.head)]
-            self.targets = _select(wanted, list(dict.fromkeys(candidates)))
+            self.targets = _select_layers(wanted, list(dict.fromkeys(candidates)))
 
         self._in_features: dict[str, int] = {}
         for name in self.targets:
@@ -68,7 +75,11 @@ class LoraFamily(FamilyWrapper):
         )
 
     def _with_adapters(self, layers: Mapping[str, Linear], *, split_matrix: str) -> tuple[Linear, ...]:
-        """Return `layers` under the names that they have once PEFT has wrapped them, and then their split matrices."""
+        """Return the plan's entries for `layers` after PEFT has wrapped the targeted ones.
+
+        A targeted layer `NAME` becomes `NAME.base_layer`, and gains an entry for its matrix `split_matrix`, "lora_A" or
+        "lora_B", which is sharded as the layer is. Other layers keep their names.
+        """
         base_layers = []
         adapter_layers = []
         for name, layer in layers.items():
@@ -93,10 +104,13 @@ class LoraFamily(FamilyWrapper):
         return tuple(patterns)
 
     def peft_config(self) -> peft.LoraConfig:
-        """Return PEFT's config for this adapter. It names layers by kind, such as `q_proj`, where that is exact."""
+        """Return PEFT's config for this adapter.
+
+        `target_modules` has short names such as `q_proj` if those select exactly the targets, and otherwise full names.
+        """
         kinds = sorted({_layer_kind(name) for name in self.targets})
-        endings = tuple(f".{kind}" for kind in kinds)
-        all_of_these_kinds = {name for name in self._module_names if f".{name}".endswith(endings)}
+        suffixes = tuple(f".{kind}" for kind in kinds)
+        all_of_these_kinds = {name for name in self._module_names if f".{name}".endswith(suffixes)}
         target_modules = kinds if all_of_these_kinds == set(self.targets) else self.targets
 
         return peft.LoraConfig(
@@ -156,8 +170,8 @@ def _layer_kind(name: str) -> str:
     return last
 
 
-def _select(targets: Sequence[str], linears: Sequence[str]) -> list[str]:
-    """Return the `linears` that the job's targets name, in the model's order. A target that names none is an error."""
+def _select_layers(targets: Sequence[str], linears: Sequence[str]) -> list[str]:
+    """Return the `linears` that match any of `targets`, in order. Raises InputError for a target that matches none."""
     chosen: set[str] = set()
     for target in targets:
         found = list(linears) if target == _ALL_LINEAR else layers_named(target, linears)

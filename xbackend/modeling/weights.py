@@ -1,6 +1,9 @@
 """Filling a rank's pieces with their starting weights, random or pretrained.
 
 A piece is a rank's rectangular share of one tensor. No rank draws or reads much more than its own pieces.
+
+`piece.view` is the rank's memory to fill, and `piece.slices` selects the same region of the unsharded tensor. A
+`StoredTensor` is an entry of a safetensors header: a file, a key and a shape. LoRA's `down` matrix is A, and `up` is B.
 """
 
 import contextlib
@@ -102,10 +105,10 @@ def fill_pretrained(
 ) -> None:
     """Fill pieces from the safetensors at `path`. `stored` lists those tensors, if their headers have been read."""
     stored = stored or stored_weights(path)
-    for tensor, its_pieces in itertools.groupby(pieces, key=_full_tensor_of):
+    for tensor, tensor_pieces in itertools.groupby(pieces, key=_full_tensor_of):
         found = find_pretrained(tensor.name, tensor.shape, family=family, path=path, stored=stored)
         with _open_tensor(found) as values:
-            for piece in its_pieces:
+            for piece in tensor_pieces:
                 piece.view.copy_(values[piece.slices])
 
 
@@ -114,18 +117,18 @@ def fill_merged(pieces: Iterable[Piece], family: Family, path: Path, adapter: Lo
     assert adapter.adapter is not None
     stored = stored_weights(path)
     matrices = adapter_tensors(adapter.adapter)
-    down_ending, up_ending = LORA_MATRIX_ENDINGS
+    down_suffix, up_suffix = LORA_MATRIX_ENDINGS
 
     for piece in pieces:
         layer = piece.name.removesuffix(".weight")
-        if layer + down_ending not in matrices:
+        if layer + down_suffix not in matrices:
             fill_pretrained([piece], family, path=path, stored=stored)
             continue
 
         product = _lora_product(
             piece,
-            down=matrices[layer + down_ending],
-            up=matrices[layer + up_ending],
+            down=matrices[layer + down_suffix],
+            up=matrices[layer + up_suffix],
             is_transposed=_has_transposed_weight(family, layer),
         )
         found = find_pretrained(piece.name, piece.full_shape, family=family, path=path, stored=stored)
@@ -154,12 +157,12 @@ def fill_adapter(pieces: Iterable[Piece], weights: Path, source: str | None) -> 
     # An export may have multiplied the adapter's scale into its matrices, which is undone here.
     factors = folded_scale(weights)
 
-    for tensor, its_pieces in itertools.groupby(pieces, key=_full_tensor_of):
-        ending = next(ending for ending in LORA_MATRIX_ENDINGS if tensor.name.endswith(ending))
-        factor = factors.get(ending, 1.0)
+    for tensor, tensor_pieces in itertools.groupby(pieces, key=_full_tensor_of):
+        suffix = next(suffix for suffix in LORA_MATRIX_ENDINGS if tensor.name.endswith(suffix))
+        factor = factors.get(suffix, 1.0)
         found = find_in_adapter(tensor.name, tensor.shape, weights=weights, stored=stored, source=source)
         with _open_tensor(found) as values:
-            for piece in its_pieces:
+            for piece in tensor_pieces:
                 piece.view.copy_(values[piece.slices].float() / factor)
 
 

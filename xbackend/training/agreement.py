@@ -1,4 +1,9 @@
-"""What the ranks must agree on before they train: the folder, the data, and a checkpoint that is whole."""
+"""Checks, before training, that all ranks share the run folder, have the same data, and resume the same checkpoint.
+
+Every rank must call these functions, because they use collectives. `backend.max_over_ranks` is an all-reduce of the
+maximum. It also serves as a broadcast, when all ranks but one contribute 0. `LongWork.run` runs slow work on every
+rank, and waits for all of them without hitting the collective timeout.
+"""
 
 import functools
 import secrets
@@ -40,18 +45,23 @@ def require_one_folder(folder: Path, backend: Backend) -> None:
     while marker not in folder.glob(".shared-*") and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
 
-    (blind_rank,) = backend.max_over_ranks(0 if marker.exists() else backend.rank)
+    # The result is 0 if every rank sees the marker. Rank 0 wrote the marker, and so cannot be the one that misses it.
+    (rank_without_marker,) = backend.max_over_ranks(0 if marker.exists() else backend.rank)
     if backend.rank == 0:
         marker.unlink()
-    if blind_rank:
+    if rank_without_marker:
         raise InputError(
-            f"rank {blind_rank} does not see the files that rank 0 writes, so no checkpoint could be saved. "
+            f"rank {rank_without_marker} does not see the files that rank 0 writes, so no checkpoint could be saved. "
             f"Put {folder} on storage that all nodes share."
         )
 
 
 def agreed_start(plan: RunPlan, backend: Backend, long_work: LongWork) -> RunPlan:
-    """Return the plan once all ranks have the same one, or a plan from an older checkpoint if its own is damaged."""
+    """Verify the checkpoint that `plan` resumes, and return the plan that all ranks will follow.
+
+    If a file fails its checksum, the plan is made again without that checkpoint, and is checked in turn. Raises
+    InputError if the ranks disagree on the data or on the first update.
+    """
     while True:
         _require_one_start(plan, backend)
         if plan.resume is None:
@@ -64,7 +74,7 @@ def agreed_start(plan: RunPlan, backend: Backend, long_work: LongWork) -> RunPla
 
 
 def _find_damaged_file(checkpoint: Checkpoint, backend: Backend, long_work: LongWork) -> str | None:
-    """Return, on every rank, the name of a file that fails its checksum. The ranks share out the reading."""
+    """Return, on every rank, the name of a file that fails its checksum, or None. Each rank reads some of the files."""
     checksums = checkpoint.manifest.checksums
     names = sorted(checksums)
     own_names = names[backend.rank :: backend.world_size]
@@ -77,7 +87,10 @@ def _find_damaged_file(checkpoint: Checkpoint, backend: Backend, long_work: Long
 
 
 def _require_one_start(plan: RunPlan, backend: Backend) -> None:
-    """Under a launcher, every worker has looked for the data and for a checkpoint on its own. They must agree."""
+    """Raise InputError unless all ranks have found the same data and start after the same update.
+
+    Under an external launcher such as torchrun, each worker looks for the data and the checkpoint on its own.
+    """
     setup = plan.setup
     step = plan.start.step
     data = derive_seed(setup.data_digest, setup.data_fingerprint, setup.samples_per_epoch) % _NUMBER_LIMIT

@@ -1,4 +1,4 @@
-"""One replica's micro-batches for each update, read ahead of the device."""
+"""Builds one data-parallel replica's micro-batches for each update, and prefetches them in a background thread."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,9 +25,16 @@ def micro_batches(
 ) -> list[MicroBatch]:
     """Return the micro-batches that the replica `dp_rank` runs in update `step`, which counts from 1.
 
-    A sample's seed depends only on the update and on its index in the global batch, so no layout changes it.
-    Samples at position `limit` and beyond are padding. `shift` is how many more samples came before this update than
-    at the present batch size, which a resume may have changed.
+    Each replica takes a contiguous slice of the global batch. A sample's seed depends only on the job's seed, the
+    update and the sample's index in the global batch, so it is the same in every parallel layout.
+
+    Args:
+        family: The model's adapter, which collates samples into a batch.
+        dataset: Indexed by a sample's position in the whole run. Items that are `Sample`s already are used unchanged.
+        limit: Samples at this position and beyond are marked as padding, which fills an evaluation's last batch. None
+            marks no sample.
+        shift: Added to every position. It is nonzero after a resume that changed the global batch size: after 10
+            updates of 8 samples, a resume with 4 has a shift of 80 - 40 = 40.
     """
     samples_per_replica = job.global_batch_size // job.dp
     samples_before = (step - 1) * job.global_batch_size + shift
@@ -54,7 +61,7 @@ def micro_batches(
 
 
 def prefetched(read: Callable[[int], list[MicroBatch]], steps: Iterable[int]) -> Iterator[list[MicroBatch]]:
-    """Yield `read(step)` for each step, from a thread that stays a little ahead."""
+    """Yield `read(step)` for each step, in order. A background thread reads up to `_UPDATES_AHEAD` steps ahead."""
     with ThreadPoolExecutor(max_workers=1, thread_name_prefix="prefetch") as reader:
         pending: deque[Future[list[MicroBatch]]] = deque()
         for step in steps:

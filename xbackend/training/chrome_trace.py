@@ -1,4 +1,7 @@
-"""Reads a profiler's Chrome trace, to find how long each phase of an update waited for collectives."""
+"""Reads a profiler's Chrome trace, to find how long each phase of an update waited for collectives.
+
+`xb train --profile` uses this for its summary. A collective is "exposed" while no computation overlaps it.
+"""
 
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
@@ -20,7 +23,11 @@ class _Span(NamedTuple):
 
 
 def exposed_collectives(events: Iterable[TraceEvent]) -> dict[str, float]:
-    """Return, for each phase, the seconds in which a collective was under way and nothing was being computed."""
+    """Return, for each phase, the seconds in which a collective was under way and nothing was being computed.
+
+    A trace with device kernels is judged by those alone. In a trace from the CPU, the collectives are the `gloo:` and
+    `c10d::` events, and the computation is the training thread's `aten::` operators.
+    """
     # The format marks an event that has a duration with the phase letter X.
     timed_events = [event for event in events if event.get("ph") == "X"]
 
@@ -43,7 +50,7 @@ def exposed_collectives(events: Iterable[TraceEvent]) -> dict[str, float]:
 
 
 def _is_collective_kernel(event: TraceEvent) -> bool:
-    """Return whether a device kernel belongs to a collective library, whose names begin as "nccl" does."""
+    """Return whether a device kernel is a collective, which is when its name starts like `nccl` or `hccl`."""
     return "ccl" in event["name"].lower()[:5]
 
 

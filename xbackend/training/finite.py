@@ -1,4 +1,8 @@
-"""Deciding what follows an update whose loss or gradients are not finite. The engine has not applied such an update."""
+"""Decides whether to skip an update whose loss or gradients are not finite, or to end the run.
+
+The training loop calls the guard after every optimizer step. By then the engine has already discarded such an update,
+so this module only counts it, finds the samples that may have caused it, and reports them.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -103,7 +107,10 @@ class FiniteGuard:
 
 
 def _gradients_are_acceptable(result: StepResult) -> bool:
-    """Return whether the gradients are finite, or have only overflowed at a loss scale that can still be lowered."""
-    if result.grad_norm is None:  # The gradients have overflowed.
+    """Return whether the gradients are finite, or have only overflowed at a loss scale that can still be lowered.
+
+    A `grad_norm` of None means an fp16 overflow. The engine then halves the loss scale, down to a minimum of 1.
+    """
+    if result.grad_norm is None:
         return result.loss_scale != 1
     return math.isfinite(result.grad_norm)

@@ -1,4 +1,9 @@
-"""The training loop, the same for every task, family, engine and platform."""
+"""The training loop, the same for every task, family, engine and platform.
+
+`run_worker` builds one `Trainer` on each rank. An update is one optimizer step over one global batch, and a `Position`
+counts the updates and the samples so far. The `engine` runs the distributed model, the `family` turns samples into
+batches, and the `backend` provides the device and its collectives.
+"""
 
 import functools
 import math
@@ -31,20 +36,22 @@ class Trainer:
     backend: Backend
     engine: Engine
     splits: Splits
-    #: The most floating-point operations per second that one rank can do, which MFU is a share of.
+    #: One rank's peak floating-point operations per second, the denominator of the model FLOPs utilization (MFU).
     peak_flops: float
     profiler: Profiler
     #: Ends the run, or lets it skip the update, when a loss or a gradient is not finite.
     guard: FiniteGuard
-    #: Tells the watchdog the number of the last finished update, whenever there has been progress.
+    #: The watchdog's heartbeat. It is called with the last finished update, after each update or evaluation batch.
     report_progress: Callable[[int], None]
 
     def train(
         self, start: Position, steps: int, report: Callable[[Metrics], None], after_update: Callable[[Position], bool]
     ) -> Metrics:
-        """Train from `start` up to update `steps`, and return the last update's metrics.
+        """Train from `start` through update `steps`, and return the last update's metrics, or `{}` if none was made.
 
-        `report` is given each update's metrics. `after_update` then saves what is due, and returns False to stop.
+        Args:
+            report: Called with each update's metrics, including those of any evaluation that was due.
+            after_update: Called after `report`, to save whatever is due. Training stops if it returns False.
         """
         job = self.job
         remaining_steps = range(start.step + 1, steps + 1)
@@ -73,7 +80,10 @@ class Trainer:
         return metrics
 
     def _update(self, end: Position, steps: int, updates: Iterator[list[MicroBatch]]) -> Metrics:
-        """Make the update that ends at `end`, of `steps` in all, on the next micro-batches of `updates`."""
+        """Run one update on the next micro-batches of `updates`, and return its metrics.
+
+        `end` is the position after this update, and `steps` is the length of the run, which the schedule needs.
+        """
         job = self.job
         started = time.perf_counter()
 
@@ -112,13 +122,13 @@ class Trainer:
         return metrics
 
     def _tokens_per_sample(self, micro_batch: MicroBatch) -> int:
-        """A family's first stream is (batch, tokens, ...)."""
+        """Return the sequence length, from the first tensor that passes between blocks: (batch, tokens, ...)."""
         shapes = self.family.stream_shapes(micro_batch.batch)
         first_shape = next(iter(shapes.values()))
         return first_shape[1]
 
     def _evaluate_if_due(self, position: Position, *, is_last: bool) -> Metrics:
-        """Validation data is evaluated at the job's interval and at the end, and test data only at the end."""
+        """Evaluate the validation data at the job's interval and at the end, and the test data only at the end."""
         splits = self.splits
         metrics: Metrics = {}
         interval_has_passed = is_due(self.job.eval, position, self.job.global_batch_size, len(splits.train))
@@ -129,19 +139,21 @@ class Trainer:
         return metrics
 
     def evaluate(self, name: str, dataset: Dataset, step: int) -> Metrics:
-        """Return the mean loss over `dataset` as the metric `name`, whatever the batch size.
+        """Return the weighted mean loss over `dataset` as the metric `name`. Padding in the last batch does not count.
 
-        Where the objective has parts, the dataset holds an equal run of batches for each, and each gets a metric too.
+        A task may divide its held-out data into named parts, `splits.parts`. The dataset then has the same number of
+        consecutive global batches for each part, and each part also gets the metric `{name}_{part}`. `step` is used
+        only for the heartbeat.
         """
         parts = self.splits.parts
-        rounds = math.ceil(len(dataset) / self.job.global_batch_size)
-        batches_by_round = prefetched(self._batch_reader(dataset, limit=len(dataset)), range(1, rounds + 1))
+        batch_count = math.ceil(len(dataset) / self.job.global_batch_size)
+        global_batches = prefetched(self._batch_reader(dataset, limit=len(dataset)), range(1, batch_count + 1))
 
         # (parts, 2): the summed loss of each part, and its summed weight.
         totals = torch.zeros(len(parts) or 1, 2, device=self.backend.device)
         with self.engine.evaluation_weights():
-            for index, batches in enumerate(batches_by_round):
-                part_index = index * len(totals) // rounds
+            for index, batches in enumerate(global_batches):
+                part_index = index * len(totals) // batch_count
                 totals[part_index] += torch.stack(self.engine.evaluate(batches))
                 self.report_progress(step)
 

@@ -1,4 +1,4 @@
-"""Finds a device's peak rate of arithmetic, which is the denominator of MFU."""
+"""Finds a device's peak FLOPs per second, which is the denominator of the model FLOPs utilization (MFU)."""
 
 import torch
 
@@ -10,6 +10,7 @@ from xbackend.kernels.timing import Action, matmul_flops_per_second, seconds_of_
 from xbackend.runplan import Setup
 from xbackend.spec.registry import backend_spec
 
+#: The range of sizes of the square matrices that are timed.
 _SMALLEST_SIDE = 64
 _LARGEST_SIDE = 8192
 #: A product that takes this long keeps the device busy, so no larger one is timed.

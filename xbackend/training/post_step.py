@@ -1,4 +1,14 @@
-"""What may be due after an update: a checkpoint, an export, samples, or a stop."""
+"""The actions between two updates: saving a checkpoint, exporting the model, generating samples, and stopping.
+
+The training loop calls `PostStepActions.after_update` on every rank. Terms:
+
+- An export is a folder that transformers or diffusers can load. Samples are generated from `sample.prompts`. Together
+  they are the run's results.
+- A result is owed if it was due at the checkpoint that the run resumes, but is not on disk.
+- The checkpoint timer runs for `checkpoint.every_minutes`, or for a default time if the job does not set that.
+- An `Occasion` records why a checkpoint was written: "interval" (the job asked for it), "timer" (the default timer),
+  "stop" or "end". It decides how long the checkpoint is kept.
+"""
 
 import shutil
 from dataclasses import dataclass
@@ -29,7 +39,7 @@ _WEIGHTS_TO_EXPORT = ".weights"
 
 @dataclass(frozen=True)
 class OwedResults:
-    """What a run did not get to, because it was stopped right after the checkpoint that it now resumes."""
+    """Which results were due at the resumed checkpoint but are missing, because the run ended right after saving it."""
 
     export: bool = False
     samples: bool = False
@@ -37,8 +47,9 @@ class OwedResults:
 
 @dataclass(frozen=True)
 class _Vote:
-    """What holds on at least one rank after an update."""
+    """The stop request and the timer state that all ranks act on. Each counts if any one rank has it."""
 
+    #: The time limit or a signal's name, or None if no rank was asked to stop.
     stop_reason: str | None
     timer_expired: bool
 
@@ -74,12 +85,12 @@ class PostStepActions:
         self._stop = stop
         start = self._plan.start
 
-        # For the default timer alone, the memory is taken at its first checkpoint, which a short job never comes to.
+        # If only the default timer can trigger a save, the memory is reserved at that save. A short job never needs it.
         settings = self._job.checkpoint
         if settings.background and (settings.every_minutes or self._saves_midway()):
             self._saver.reserve()
 
-        # The first rank decides, since the others may not yet see how it has tidied the folder.
+        # Rank 0 decides, because it has just changed the folder, and other nodes may still see the old contents.
         owed = owed_results(self._plan) if self._backend.rank == 0 else OwedResults()
         owes_export, owes_samples = self._backend.max_over_ranks(owed.export, owed.samples)
         if owes_export and self._job.export:
@@ -88,7 +99,12 @@ class PostStepActions:
             self._render_samples(start.step)
 
     def after_update(self, position: Position) -> bool:
-        """Do what is due after the update that ended at `position`. Return whether the run goes on."""
+        """Do what is due after the update that ended at `position`. Return whether the run goes on.
+
+        On a stop request before the last update, this only writes a blocking checkpoint. Otherwise it writes whichever
+        are due of the checkpoint, the export and the samples, in that order. The checkpoint may be written in the
+        background, unless an export needs it or the update is the last.
+        """
         is_last = position.step == self._plan.steps
         vote = self._vote()
 
@@ -119,13 +135,16 @@ class PostStepActions:
         return True
 
     def _vote(self) -> _Vote:
-        """Signals and timers reach the ranks at different moments, so the ranks vote. A reason travels as its index."""
+        """Combine all ranks' stop requests and timers, which fire at different moments on different ranks.
+
+        A reason is sent as its index in STOP_REASONS, where 0 stands for no reason, and the highest index wins.
+        """
         own_reason = STOP_REASONS.index(self._stop.reason)
         reason, timer_expired = self._backend.max_over_ranks(own_reason, self._saver.is_time())
         return _Vote(stop_reason=STOP_REASONS[reason], timer_expired=bool(timer_expired))
 
     def _saves_midway(self) -> bool:
-        """Return whether the job's interval in steps or epochs comes round before its last update."""
+        """Return whether `checkpoint.every_steps` or `every_epochs` triggers a save before the run's last update."""
         settings = self._job.checkpoint
         if not settings.every_steps and not settings.every_epochs:
             return False
@@ -148,14 +167,17 @@ class PostStepActions:
         return None
 
     def _is_checkpoint_asked_for(self, position: Position, vote: _Vote) -> bool:
-        """Return whether an interval that the job states has come round, as opposed to the default timer."""
+        """Return whether an interval that the job sets itself has elapsed. The default timer does not count."""
         settings = self._job.checkpoint
         if vote.timer_expired and settings.every_minutes:
             return True
         return _is_due(self._plan, settings, position)
 
     def _result_folder(self, root: Path, step: int) -> Path:
-        """Return the folder under `root` for an update's export or samples, as the first rank sees the files."""
+        """Return the folder under `root` for an update's export or samples.
+
+        The name has a number that avoids the results of earlier runs. Rank 0 chooses it, and broadcasts it.
+        """
         own_number = 0
         if self._backend.rank == 0:
             own_number = result_number(self._plan.folder, root, step)
@@ -199,7 +221,10 @@ class PostStepActions:
 
 
 def owed_results(plan: RunPlan) -> OwedResults:
-    """Look in the run's folder for the export and the samples that were due at the checkpoint that it resumes."""
+    """Look in the run folder for the export and the samples that were due at the resumed checkpoint.
+
+    Nothing is owed unless `plan.in_place`, which means that the checkpoint is this folder's own.
+    """
     if not plan.in_place:
         return OwedResults()
 
@@ -222,7 +247,7 @@ def owed_results(plan: RunPlan) -> OwedResults:
 
 
 def _is_due(plan: RunPlan, interval: Interval, position: Position) -> bool:
-    """Everything that recurs also happens after the run's last update."""
+    """Return whether a periodic action is due at `position`. Every such action is also due after the last update."""
     if position.step == plan.steps:
         return True
     return is_due(interval, position, plan.setup.job.global_batch_size, plan.setup.samples_per_epoch)

@@ -102,7 +102,10 @@ class Profiler:
 
 
 def _steps_to_trace(steps: range) -> range:
-    """Choose the updates after the warm-up. A short run warms up less, but for one update at least if it has two."""
+    """Choose up to three of the run's `steps` to trace, after up to two untraced warm-up updates.
+
+    For runs of 1, 2, 4 and 5 or more updates, these are the updates 1, 2, 2-4 and 3-5.
+    """
     early_steps = steps[: _WARMUP_UPDATES + _TRACED_UPDATES]
     if len(early_steps) > 1:
         early_steps = early_steps[1:]

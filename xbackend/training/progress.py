@@ -1,4 +1,7 @@
-"""Showing a run's progress: a live display on a terminal, and plain lines anywhere else."""
+"""Showing a run's progress: a live display on a terminal, and plain lines anywhere else.
+
+A recorder is a function that takes one update's metrics, as a dict such as `{"step": 3, "loss": 2.1, ...}`.
+"""
 
 import contextlib
 import statistics

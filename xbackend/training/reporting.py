@@ -1,4 +1,8 @@
-"""The first rank's account of a run: what is trained and how, and each update's figures."""
+"""Rank 0's reporting: the start-up summary, the run's event log, and each update's metrics.
+
+The metrics go to recorders, which are functions that take one update's metrics as a dict. There is one for
+metrics.jsonl, one for each tracker such as TensorBoard, and one for the progress display.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -62,7 +66,7 @@ def _announce(plan: RunPlan, backend: Backend) -> None:
 
 
 def _record_start(plan: RunPlan, backend: Backend) -> None:
-    """Add this start, and each damaged checkpoint that it passed over, to the run's events."""
+    """Append to the run's event log one event for each damaged checkpoint that was skipped, and one for this start."""
     job = plan.setup.job
     events = plan.folder.events
     for damage in plan.damaged:

@@ -1,4 +1,12 @@
-"""What one worker does, from a planned run to its last update."""
+"""The entry point of a training worker: `run_worker` sets up one rank, trains, and returns the run's outcome.
+
+The `RunPlan` is made before the workers start. `plan.resume` is the checkpoint to load, or None for a new run.
+`plan.in_place` says that this checkpoint is the run folder's own and not another run's, and `plan.damaged` lists newer
+checkpoints that are skipped. A rehearsal is a short trial of the job's layout with a tiny model.
+
+The `Watchdog` ends a worker that makes no progress. `LongWork` runs slow steps, such as loading data, without tripping
+the watchdog or the collective timeout.
+"""
 
 import functools
 
@@ -42,7 +50,8 @@ def run_worker(rank_info: RankInfo, plan: RunPlan) -> Outcome:
         with Watchdog(folder.ranks, rank_info, job.backend.timeout_seconds, end_stalled_worker) as watchdog:
             plan = agreed_start(plan, backend, LongWork(backend, watchdog))
             if _is_finished(plan, backend):
-                return Outcome(plan.start.step, _nothing_to_train(plan) + _kept_export(plan), is_event=False)
+                message = _nothing_to_train_message(plan) + _kept_export_message(plan)
+                return Outcome(plan.start.step, message, is_event=False)
             return _train(plan, backend, watchdog)
 
 
@@ -56,7 +65,10 @@ def _is_finished(plan: RunPlan, backend: Backend) -> bool:
 
 
 def _train(plan: RunPlan, backend: Backend, watchdog: Watchdog) -> Outcome:
-    """Load the data and the model, and only then touch the run's folder, so that a failure to load costs nothing."""
+    """Load the data and the model, prepare the run folder, and run the training loop.
+
+    `begin_run` changes the folder only after everything has loaded, so a failure to load leaves the folder intact.
+    """
     setup = plan.setup
     job = setup.job
     folder = plan.folder
@@ -131,16 +143,16 @@ def _engine_with_weights(plan: RunPlan, family: Family, backend: Backend) -> Eng
 
 
 def _record_skip(plan: RunPlan, backend: Backend, step: int, text: str) -> None:
-    """Tell the user, and the run's events, of an update that was skipped because it was not finite."""
+    """On rank 0, print and log that an update was skipped because it was not finite."""
     if backend.rank == 0:
         note(text)
         record_event(plan.folder.events, "skip", step, text)
 
 
 def _outcome(plan: RunPlan, last_metrics: Metrics, stopped_by: str | None) -> Outcome:
-    """Sum up a run that has not failed. `last_metrics` is empty if it made no update."""
+    """Return the final message of a run that finished or was stopped. `last_metrics` is empty if it made no update."""
     if not last_metrics:
-        return Outcome(plan.start.step, _nothing_to_train(plan))
+        return Outcome(plan.start.step, _nothing_to_train_message(plan))
 
     step = int(last_metrics["step"] or 0)
     if stopped_by:
@@ -153,7 +165,7 @@ def _outcome(plan: RunPlan, last_metrics: Metrics, stopped_by: str | None) -> Ou
     return Outcome(step, f"{verb} {plan.steps} updates: {losses}. Output in {plan.folder.path}")
 
 
-def _nothing_to_train(plan: RunPlan) -> str:
+def _nothing_to_train_message(plan: RunPlan) -> str:
     subject = plan.resume.folder if plan.resume else "the run"
     advice = "Raise train.steps or train.epochs to go on"
     if plan.in_place:
@@ -161,8 +173,8 @@ def _nothing_to_train(plan: RunPlan) -> str:
     return f"Nothing to train: {subject} has {plan.start.step} updates already. {advice}."
 
 
-def _kept_export(plan: RunPlan) -> str:
-    """Return a sentence for a finished run whose job now asks for another export than the one that it has."""
+def _kept_export_message(plan: RunPlan) -> str:
+    """Return a sentence to append if the job's `[export]` table has changed since the run finished, or else ""."""
     settings = plan.setup.job.export
     if not (settings and plan.in_place and plan.resume):
         return ""

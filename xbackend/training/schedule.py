@@ -1,11 +1,11 @@
-"""The learning rate of each update."""
+"""Computes each update's learning rate from the job's `[schedule]` table: a warm-up, then a constant or a decay."""
 
 import math
 from collections.abc import Callable
 
 from xbackend.job.schema import Schedule
 
-#: For each kind of decay, a function from its progress (0 to 1) to the share of the way down that is left (1 to 0).
+#: For each `schedule.kind`, maps the decay's progress (0 to 1) to the remaining fraction of `peak - min_lr` (1 to 0).
 _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -29,6 +29,9 @@ def learning_rate(schedule: Schedule, peak: float, step: int, steps: int) -> flo
 
     The rate rises to `peak` over the warm-up, and then decays to `schedule.min_lr`. By default the first update of a
     warm-up has a rate of 0, as in Megatron and transformers.
+
+    For example, with a peak of 1, a linear warm-up of 2 updates and a linear decay to 0, a run of 6 updates gets the
+    rates 0, 0.5, 1, 0.75, 0.5 and 0.25.
     """
     # The offset reproduces other trainers, whose schedules run ahead of their updates or behind them.
     steps_done = step - 1 + schedule.offset

@@ -1,4 +1,8 @@
-"""Giving a worker its data and its engine."""
+"""Loads a worker's datasets and its engine.
+
+A `Setup` is the job with its resolved model and prepared data. The job's task, such as language modelling or diffusion,
+opens the data. The engine distributes the model that `family` builds over the ranks.
+"""
 
 from xbackend.backend import Backend
 from xbackend.data.samples import Splits

@@ -2,6 +2,9 @@
 
 The records are made by the libraries' own code, but their writers are not used. Those run threads which, on a full
 disk, print a traceback (TensorBoard 2.22) or leave the next call waiting for good (VisualDL 2.5).
+
+Each `open_*` function yields a recorder, which is a function that logs one update's metrics. A resumed run repeats the
+updates from `first_step` on, so their old records are removed first.
 """
 
 import contextlib
@@ -23,7 +26,7 @@ _TENSORBOARD_CHECKSUM_BYTES = 4
 
 @contextlib.contextmanager
 def open_tensorboard(folder: Path, first_step: int) -> Iterator[Recorder]:
-    """Yield a recorder that writes a new event file in `folder`. Older files lose their updates from `first_step`."""
+    """Yield a recorder that writes a new event file in `folder`. Older files are truncated before `first_step`."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.record_writer import RecordWriter
@@ -63,7 +66,7 @@ def open_tensorboard(folder: Path, first_step: int) -> Iterator[Recorder]:
 
 @contextlib.contextmanager
 def open_visualdl(folder: Path, first_step: int) -> Iterator[Recorder]:
-    """Yield a recorder that appends to the log in `folder`, which first loses its updates from `first_step` on.
+    """Yield a recorder that appends to the log in `folder`, after truncating that log before `first_step`.
 
     VisualDL shows only one file of a folder, so a resumed run goes on in the same file.
     """

@@ -1,4 +1,9 @@
-"""Sending each update's metrics to the trackers that `[output]` asks for. No tracker can end or hold up the run."""
+"""Sending each update's metrics to the trackers that `[output]` asks for. No tracker can end or hold up the run.
+
+The trackers are W&B, TensorBoard and VisualDL. Each runs in a thread of its own behind a queue. A tracker that fails or
+falls too far behind is given up: the user gets one warning, and the tracker gets no more updates. A recorder is a
+function that takes one update's metrics.
+"""
 
 import contextlib
 import queue
@@ -38,7 +43,7 @@ def trackers(job: Job, folder: RunFolder, first_step: int) -> Iterator[list[Reco
 
     Updates from `first_step` on may have been recorded before, by a run that then failed. They are replaced.
     """
-    longest_wait = job.backend.timeout_seconds / 4  # A longer wait could pass for a hang.
+    longest_wait = job.backend.timeout_seconds / 4  # The watchdog could mistake a longer wait for a hang.
 
     threads = []
     if job.output.wandb:
@@ -80,7 +85,7 @@ class _TrackerThread:
         #: The updates that the tracker has yet to get. None marks the end.
         self._backlog: queue.SimpleQueue[Metrics | None] = queue.SimpleQueue()
         self._opened = threading.Event()
-        #: Never released. The thread that acquires it gives the one warning.
+        #: An atomic flag that is locked once the tracker is given up. Only the thread that acquires it warns.
         self._given_up = threading.Lock()
 
         self._thread = threading.Thread(target=self._run, args=(tracker,), name=name, daemon=True)
@@ -113,6 +118,7 @@ class _TrackerThread:
             self._give_up("it has not finished writing")
 
     def _run(self, tracker: AbstractContextManager[Recorder]) -> None:
+        """The thread's body: open the tracker, feed it, and close it. Any error gives the tracker up."""
         try:
             with contextlib.suppress(_TrainingFailed), tracker as record:
                 self._opened.set()

@@ -2,8 +2,13 @@
 
 The relay reads each update's metrics from standard input, as a line of JSON, and logs them to a W&B run.
 
-A W&B run's history only grows, and rewinding is a beta feature that needs the server. So where updates are made again,
-a new W&B run succeeds the old one, and is first given the history that still counts.
+`tracker_wandb.py` starts it from rank 0, which is called the worker here. FOLDER is the run's W&B folder, METRICS its
+metrics.jsonl, EARLIER the folder of runs that were set aside, and FIRST_STEP the worker's first update.
+A point is one step's metrics, as a dict.
+
+A W&B run's history is append-only: rewinding is a beta feature that needs the server. So if training resumes from a
+checkpoint and repeats updates that W&B already has, the relay opens a successor. That is a new W&B run with an id such
+as `ID-again-3f9a1c`, which first gets the updates before FIRST_STEP from METRICS.
 """
 
 import contextlib
@@ -82,13 +87,13 @@ class _RunIds:
         return self._folder / f"{self.current}.step"
 
     def last_step(self) -> int:
-        """Return the last update that the current W&B run has been given."""
+        """Return the last update that was logged to the current W&B run, or `_NO_STEP` if there was none."""
         if not self.step_file.exists():
             return _NO_STEP
         return int(self.step_file.read_bytes() or _NO_STEP)
 
     def begin_successor(self) -> None:
-        """Make a new id, which is derived from the original, the current one."""
+        """Create a successor's id, append it to the file, and make it `current`."""
         successor = self._successor_prefix + secrets.token_hex(3)
         self._append(successor)
         self.current = successor
@@ -168,7 +173,10 @@ class _Relay:
         return wandb_run
 
     def _was_set_aside(self, ids: _RunIds) -> bool:
-        """Return whether an earlier run in this folder logged to the current id, as when the user has chosen the id."""
+        """Return whether a run that has since been set aside logged to the current id.
+
+        That happens when the user fixes WANDB_RUN_ID, and starts training afresh in the same folder.
+        """
         earlier_wandb_folders = self._earlier_folder.glob(f"*/{self._folder.name}")
         return any((folder / ids.step_file.name).exists() for folder in earlier_wandb_folders)
 
@@ -245,7 +253,7 @@ class _Relay:
 
 
 def _last_step_on_server(wandb_run: "wandb.Run") -> int:
-    """Return the last update of a resumed W&B run. In wandb 0.32, `Run.step` does not tell until one is logged."""
+    """Return the last update of a resumed W&B run. In wandb 0.32, `Run.step` is only right after the first `log`."""
     last_step: int = wandb_run.summary.get("_step", _NO_STEP)  # type: ignore[no-untyped-call]
     return last_step
 

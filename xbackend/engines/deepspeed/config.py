@@ -1,4 +1,4 @@
-"""Building DeepSpeed's config from a job."""
+"""Translates a job into the JSON config that the deepspeed engine passes to `deepspeed.initialize`."""
 
 from typing import Any
 
@@ -18,7 +18,8 @@ _BUCKETS_PER_SUB_GROUP = 4
 
 def deepspeed_config(job: Job, backend: Backend) -> DeepSpeedConfig:
     """Return the config for `deepspeed.initialize`."""
-    # An unsharded optimizer has its own master weights. If DeepSpeed knew of half precision, it would add a second set.
+    # Any optimizer but AdamW with fp32 masters manages its own precision. None disables DeepSpeed's fp16 and bf16
+    # modes for it, which would add another set of master weights.
     precision = None if reason_for_unsharded_state(job) else job.train.precision
     return {
         "train_micro_batch_size_per_gpu": job.train.micro_batch_size,
@@ -39,7 +40,7 @@ def deepspeed_config(job: Job, backend: Backend) -> DeepSpeedConfig:
 
 
 def _zero_config(job: Job, backend: Backend) -> DeepSpeedConfig:
-    """Return the section `zero_optimization`."""
+    """Return the `zero_optimization` section. The bucket size is the job's, else the backend's, else the default."""
     parallel = job.parallel
     bucket_elements = parallel.bucket_elements or backend.bucket_elements or DEFAULT_BUCKET_ELEMENTS
     offload_to_host = {"device": "cpu", "pin_memory": not backend.computes_on_host}

@@ -1,4 +1,8 @@
-"""The deepspeed engine: an update through DeepSpeed's own engine, or through its pipeline engine."""
+"""The deepspeed engine: an update through DeepSpeed's own engine, or through its pipeline engine.
+
+The base class `Engine` normalises the loss and decides on clipping and loss scaling. This subclass runs the schedule,
+steps the optimizer, and locates each tensor's state. A unit is the model's input, one block, or its output.
+"""
 
 # This comes first, so that DeepSpeed is imported without its warnings.
 from xbackend.engines.deepspeed import compat  # isort: skip
@@ -85,6 +89,10 @@ class DeepSpeedEngine(Engine):
             self._zero_state.copy_masters_to_model()
 
     def _library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+        """Return a flat view of this rank's part of a weight, gradient or Adam moment, or None if it has no part.
+
+        For a trained tensor, "weight" means the master weight that the optimizer updates.
+        """
         if not local.is_trained:
             return self._zero_state.frozen_shard(local.tensor)
         if kind == "weight" and isinstance(self.optimizer, UnshardedOptimizer):

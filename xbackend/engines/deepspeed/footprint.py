@@ -1,4 +1,7 @@
-"""The planner's model of the memory and the traffic of DeepSpeed's ZeRO stages."""
+"""Estimates one rank's memory and communication under each of DeepSpeed's ZeRO stages, for `xb plan`.
+
+The estimate covers weights, gradients, optimizer state and communication buffers. The planner adds the activations.
+"""
 
 from typing import NamedTuple
 
@@ -20,10 +23,18 @@ class _RingTraffic(NamedTuple):
     per_update: int
 
 
-def footprint(job: Job, holding: RankWeights, platform: BackendSpec) -> Footprint:
-    """Estimate the bytes that a rank keeps and sends for `holding`, which counts the weights of its stage."""
+def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
+    """Estimate the bytes that a rank keeps and sends.
+
+    `rank_weights` describes the rank's pipeline stage before ZeRO shards it: its `trained` elements, its
+    `frozen_bytes`, and the elements of its largest `block`.
+
+    In the result, `in_blocks`, `in_ends` and `in_update` are temporary buffers while a block, the model's input or
+    output, or the optimizer runs. `gradients_grow` means that the gradients are allocated during the first backward
+    pass of each update. `per_round` means per micro-batch.
+    """
     zero = job.parallel.zero
-    updated_elements = holding.trained / (job.dp if zero else 1)
+    updated_elements = rank_weights.trained / (job.dp if zero else 1)
 
     # Offloading frees no memory where the device is the host.
     is_optimizer_offloaded = job.memory.offload_optimizer and platform.is_accelerator
@@ -34,20 +45,20 @@ def footprint(job: Job, holding: RankWeights, platform: BackendSpec) -> Footprin
     gradient_size = gradient_bytes(job)
     if has_gradient_buffer:
         gradient_size += working_bytes(job)
-    gradient_elements = holding.trained if zero < 2 else updated_on_device
+    gradient_elements = rank_weights.trained if zero < 2 else updated_on_device
 
     # The update needs the gradients as one flat fp32 tensor.
     if zero == 0:
-        update_buffer_elements: float = min(holding.trained, _ZERO0_BUCKET_ELEMENTS)
+        update_buffer_elements: float = min(rank_weights.trained, _ZERO0_BUCKET_ELEMENTS)
     elif has_gradient_buffer:
         update_buffer_elements = 0
     else:
         update_buffer_elements = updated_on_device
 
-    communication_buffers = _communication_buffer_bytes(job, holding, platform)
-    ring_traffic = _ring_traffic(job, holding)
+    communication_buffers = _communication_buffer_bytes(job, rank_weights, platform)
+    ring_traffic = _ring_traffic(job, rank_weights)
     return Footprint(
-        weights=_resident_weight_bytes(job, holding, platform),
+        weights=_resident_weight_bytes(job, rank_weights, platform),
         gradients=gradient_size * gradient_elements,
         gradients_grow=zero < 2 and not has_gradient_buffer,
         optimizer=updated_on_device * (_master_bytes(job) + state_bytes(job)),
@@ -58,18 +69,18 @@ def footprint(job: Job, holding: RankWeights, platform: BackendSpec) -> Footprin
         in_update=_FP32_BYTES * update_buffer_elements,
         ring_bytes_per_round=ring_traffic.per_micro_batch,
         ring_bytes_per_update=ring_traffic.per_update,
-        host_bytes_per_round=_host_bytes_per_micro_batch(job, holding, updated_elements),
+        host_bytes_per_round=_host_bytes_per_micro_batch(job, rank_weights, updated_elements),
         overlaps=False,
     )
 
 
-def _unsharded_weight_bytes(job: Job, holding: RankWeights) -> int:
-    return holding.trained * working_bytes(job) + holding.frozen_bytes
+def _unsharded_weight_bytes(job: Job, rank_weights: RankWeights) -> int:
+    return rank_weights.trained * working_bytes(job) + rank_weights.frozen_bytes
 
 
-def _resident_weight_bytes(job: Job, holding: RankWeights, platform: BackendSpec) -> float:
+def _resident_weight_bytes(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> float:
     """Return the bytes of the weights that stay on the device."""
-    unsharded_bytes = _unsharded_weight_bytes(job, holding)
+    unsharded_bytes = _unsharded_weight_bytes(job, rank_weights)
     if job.parallel.zero < 3:
         return unsharded_bytes
     if job.memory.offload_parameters and platform.is_accelerator:
@@ -85,7 +96,7 @@ def _master_bytes(job: Job) -> int:
     return 0
 
 
-def _communication_buffer_bytes(job: Job, holding: RankWeights, platform: BackendSpec) -> int:
+def _communication_buffer_bytes(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> int:
     """Return the bytes that ZeRO 2 and 3 hold for their collectives while a unit runs."""
     zero = job.parallel.zero
     if zero < 2:
@@ -96,15 +107,15 @@ def _communication_buffer_bytes(job: Job, holding: RankWeights, platform: Backen
     buffer_bytes = 2 * _FP32_BYTES * bucket_elements
     if zero == 3:
         # The running block and the next one are gathered, and one more bucket is prefetched.
-        buffer_bytes += (2 * holding.block + bucket_elements) * working_bytes(job)
+        buffer_bytes += (2 * rank_weights.block + bucket_elements) * working_bytes(job)
     return buffer_bytes
 
 
-def _ring_traffic(job: Job, holding: RankWeights) -> _RingTraffic:
+def _ring_traffic(job: Job, rank_weights: RankWeights) -> _RingTraffic:
     """Count the data-parallel traffic. A reduce-scatter or an all-gather goes round once, and an all-reduce twice."""
-    reduce_scatter_gradients = _FP32_BYTES * holding.trained
+    reduce_scatter_gradients = _FP32_BYTES * rank_weights.trained
     all_reduce_gradients = 2 * reduce_scatter_gradients
-    gather_updated_weights = holding.trained * working_bytes(job)
+    gather_updated_weights = rank_weights.trained * working_bytes(job)
 
     zero = job.parallel.zero
     if zero == 0:
@@ -115,16 +126,16 @@ def _ring_traffic(job: Job, holding: RankWeights) -> _RingTraffic:
         return _RingTraffic(per_micro_batch=all_reduce_gradients, per_update=gather_updated_weights)
 
     # ZeRO 3 gathers every weight for the forward pass, and again for the backward pass.
-    gather_all_weights = 2 * _unsharded_weight_bytes(job, holding)
+    gather_all_weights = 2 * _unsharded_weight_bytes(job, rank_weights)
     return _RingTraffic(per_micro_batch=reduce_scatter_gradients + gather_all_weights, per_update=0)
 
 
-def _host_bytes_per_micro_batch(job: Job, holding: RankWeights, updated_elements: float) -> float:
+def _host_bytes_per_micro_batch(job: Job, rank_weights: RankWeights, updated_elements: float) -> float:
     """Count the bytes that offloading moves between the device and the host."""
     moved_bytes = 0.0
     if job.memory.offload_optimizer and job.parallel.zero > 1:
         moved_bytes += _FP32_BYTES * updated_elements
     if job.memory.offload_parameters:
         # The rank's shards of the weights are fetched for the forward pass, and again for the backward pass.
-        moved_bytes += 2 * _unsharded_weight_bytes(job, holding) / job.dp
+        moved_bytes += 2 * _unsharded_weight_bytes(job, rank_weights) / job.dp
     return moved_bytes

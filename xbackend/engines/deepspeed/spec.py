@@ -1,4 +1,8 @@
-"""The torch-free spec of the deepspeed engine: which jobs it cannot run, and which it must adjust."""
+"""The torch-free spec of the deepspeed engine: which jobs it cannot run, and which it must adjust.
+
+A job that names no engine gets, among those that can run it, the one whose `SPEC` has the lowest `preference`.
+`runtime` names the class that workers import, and `ignores` lists `[parallel]` keys that have no effect.
+"""
 
 from collections.abc import Iterator
 

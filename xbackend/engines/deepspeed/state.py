@@ -1,4 +1,9 @@
-"""Finding a parameter's master weights and gradient under each of DeepSpeed 0.20's ZeRO stages."""
+"""Finding a parameter's master weights and gradient under each of DeepSpeed 0.20's ZeRO stages.
+
+The deepspeed engine uses these views to clip gradients, and to save and load checkpoints without gathering. Master
+weights are the fp32 copies that the optimizer updates. In DeepSpeed's own names, `hp` (high precision) and `fp32` refer
+to the masters, and `lp` and `fp16` to the model's weights, whatever their dtype.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -46,7 +46,11 @@ class _UlyssesAttention:
     ) -> Tensor:
         """Attend over all of the sequence. The tensors and the result are (batch, heads, local tokens, head size).
 
-        A sequence that joins several, such as text and image, gives their unsharded lengths as `parts`.
+        Args:
+            parts: The unsharded lengths of the sequences that were concatenated into this one, such as text and image.
+                Each of them is sharded separately. Empty means one sequence, which the ranks share equally.
+            options: Passed on to the kernel. `whole_keys` says that every rank has all keys and values, so nothing is
+                exchanged. `times` gives each sample's tokens their time steps, and is reordered with the tokens.
         """
         if options.get("whole_keys"):
             # This is cross-attention to a sequence that every rank has in full.
@@ -115,6 +119,8 @@ def _token_ranges(parts: Sequence[int], ranks: int, rank: int) -> list[range]:
     """Return the positions in the joined sequence of one rank's tokens, with one range for each part.
 
     Each part is split as `tensor_split` does it: the first ranks get one spare token each.
+
+    For example, with `parts=[3, 4]` and 2 ranks, rank 0 gets `[range(0, 2), range(3, 5)]`.
     """
     ranges = []
     part_start = 0

@@ -1,4 +1,9 @@
-"""The megatron engine: an update through megatron-core's pipeline schedules, data parallelism and optimizer."""
+"""The megatron engine: an update through megatron-core's pipeline schedules, data parallelism and optimizer.
+
+The base class `Engine` normalises the loss and decides on clipping and loss scaling. Each pipeline stage has its own
+queue of micro-batches, and packs all its outputs into one tensor of (packed elements, 1, 1) for the next stage. That is
+why the schedules get no data iterator, and a hidden size and micro-batch size of 1.
+"""
 
 # This comes first, so that megatron-core is imported without its warnings.
 from xbackend.engines.megatron import compat  # isort: skip
@@ -147,5 +152,5 @@ def _forward_step(
 
 
 def _loss_with_token_count(loss: Tensor) -> _LossResult:
-    """Add a count of tokens, which is never used. megatron-core multiplies a loss without one by the CP degree."""
+    """Return the loss with a dummy token count. Without a count, megatron-core would multiply it by the CP degree."""
     return loss, torch.zeros((), dtype=torch.int), {}

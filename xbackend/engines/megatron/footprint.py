@@ -1,4 +1,4 @@
-"""The planner's model of the memory and the traffic of megatron-core's data parallelism and optimizer."""
+"""Estimates one rank's memory and communication under megatron-core, for `xb plan`. Activations are not included."""
 
 from xbackend.job.footprint import Footprint, RankWeights, gradient_bytes, working_bytes
 from xbackend.job.schema import Job
@@ -7,14 +7,19 @@ from xbackend.spec.backend import BackendSpec
 _FP32_BYTES = 4
 
 
-def footprint(job: Job, holding: RankWeights, platform: BackendSpec) -> Footprint:
-    """Estimate the bytes that a rank keeps and sends for `holding`, which counts the weights of its stages."""
+def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
+    """Estimate the bytes that a rank keeps and sends.
+
+    `rank_weights` has the `trained` elements and the `frozen_bytes` of the rank's pipeline stages, after tensor
+    parallelism has sharded them. In the result, `in_update` is temporary memory during the optimizer step, and
+    `ring_bytes_per_update` is the data-parallel traffic. Variables that end in `_size` are bytes per element.
+    """
     parallel = job.parallel
     weight_size = working_bytes(job)
     gradient_size = gradient_bytes(job)
 
     optimizer_shards = job.dp * parallel.cp if parallel.zero else 1
-    updated_elements = holding.trained / optimizer_shards
+    updated_elements = rank_weights.trained / optimizer_shards
     fp32_copy_bytes = _FP32_BYTES * updated_elements
 
     # Adam has two moments, and a half-precision weight also has an fp32 master.
@@ -26,13 +31,13 @@ def footprint(job: Job, holding: RankWeights, platform: BackendSpec) -> Footprin
     ring_size = gradient_size + weight_size if parallel.zero else 2 * gradient_size
 
     return Footprint(
-        weights=holding.trained * weight_size + holding.frozen_bytes,
-        gradients=holding.trained * gradient_size,
+        weights=rank_weights.trained * weight_size + rank_weights.frozen_bytes,
+        gradients=rank_weights.trained * gradient_size,
         # Half-precision gradients are converted to fp32 for the update.
         in_update=fp32_copy_bytes if gradient_size < _FP32_BYTES else 0,
         optimizer=updated_elements * optimizer_size,
         ema=fp32_copy_bytes if job.ema else 0,
         updated=updated_elements,
-        ring_bytes_per_update=holding.trained * ring_size,
+        ring_bytes_per_update=rank_weights.trained * ring_size,
         overlaps=parallel.overlap_grad_reduce is not False,
     )

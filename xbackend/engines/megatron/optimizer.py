@@ -1,4 +1,7 @@
-"""megatron-core's data parallelism and optimizer, set up from a job."""
+"""megatron-core's data parallelism and optimizer, set up from a job.
+
+A model chunk is megatron-core's term for one pipeline stage on a rank. An interleaved pipeline gives a rank several.
+"""
 
 from collections.abc import Sequence
 
@@ -109,7 +112,10 @@ class MegatronAdamW:
         self._inner.step_with_ready_grads()
 
     def shard(self, parameter: Tensor, kind: Kind) -> FlatShard | None:
-        """Return this rank's shard of a trained parameter's master, gradient or moment, or None if it has none."""
+        """Return this rank's shard of a trained parameter's master, gradient or moment, or None if it has none.
+
+        The shard is a flat view of the live tensor. Its `start` is None without ZeRO, where every rank has all of it.
+        """
         if self._is_sharded:
             owned = compat.owned_range(self._inner, parameter)
             if owned is None:

@@ -1,4 +1,8 @@
-"""The torch-free spec of the megatron engine: which jobs it cannot run."""
+"""The torch-free spec of the megatron engine: which jobs it cannot run.
+
+A job that names no engine gets, among those that can run it, the one whose `SPEC` has the lowest `preference`.
+`runtime` names the class that workers import.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,8 @@
-"""The public auto-parallel API, in Paddle's terms, for any torch model. The mesh engine uses the same calls."""
+"""The public API for tensor and data parallelism on any torch model, named after PaddlePaddle's auto-parallel API.
+
+Users call `ProcessMesh`, `shard_tensor` and `parallelize`. The mesh engine shares `ProcessMesh` and the FSDP helpers at
+the end of this file. As in Paddle, `dp` is the data-parallel dimension of a mesh and `mp` the tensor-parallel one.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -224,9 +228,10 @@ def data_parallel_mesh(mesh: DeviceMesh, sharding_stage: int) -> DeviceMesh:
 def apply_fsdp(
     module: nn.Module, dp_mesh: DeviceMesh, sharding_stage: int, *, compute_dtype: torch.dtype | None = None
 ) -> FSDPModule:
-    """Put those of the module's parameters under FSDP that no module inside it has put there.
+    """Apply `fully_shard` to `module`, in place. Submodules that are under FSDP already keep their own parameters.
 
-    With a `compute_dtype`, the parameters are gathered in that dtype, and their gradients are reduced in fp32.
+    Only sharding stage 3 frees the gathered parameters after the forward pass. With a `compute_dtype`, the parameters
+    are gathered in that dtype, and their gradients are reduced in fp32.
     """
     reduce_dtype = None if compute_dtype is None else torch.float32
     precision = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)

@@ -1,4 +1,8 @@
-"""The mesh engine: an update on a process mesh of pipeline stages, data-parallel replicas and tensor-parallel ranks."""
+"""The mesh engine: an update on a process mesh of pipeline stages, data-parallel replicas and tensor-parallel ranks.
+
+The base class `Engine` normalises the loss and decides on clipping and loss scaling. This subclass applies FSDP to each
+transformer block, and then to the stage around them. `parallel.zero` selects how much FSDP shards.
+"""
 
 import math
 
@@ -49,7 +53,7 @@ class MeshEngine(Engine):
 
         self.layout = self._build_layout()
         (self._stage,) = self.layout.stages
-        # This leaves the input and the output units. They are sharded together, because they may share a weight.
+        # The blocks are under FSDP already. This adds the input and the output together, as they may share a weight.
         self._apply_fsdp(self._stage)
 
         # The optimizer gets plain tensors, because fused AdamW refuses DTensors of different meshes.
@@ -101,6 +105,7 @@ class MeshEngine(Engine):
         """Do nothing, because the masters are the only weights that last between updates."""
 
     def _library_shard(self, local: LocalTensor, kind: Kind) -> FlatShard | None:
+        """Return a flat view of this rank's part of a weight, gradient or Adam moment, or None if that is empty."""
         if kind == "weight":
             state = _plain_tensor(local.tensor)
         elif kind == "grad":
@@ -132,7 +137,7 @@ class MeshEngine(Engine):
         for module in self._fsdp_modules:
             module.reshard()
         if training:
-            self._hand_gradients_to_masters()
+            self._point_masters_at_parameters()
             self._sum_model_parallel_gradients()
 
     def _run_micro_batch(self, *, training: bool, is_last: bool) -> None:
@@ -148,12 +153,12 @@ class MeshEngine(Engine):
         if training:
             loss.backward()
 
-    def _hand_gradients_to_masters(self) -> None:
+    def _point_masters_at_parameters(self) -> None:
         """Point the optimizer's plain tensors at the parameters' present memory and gradients."""
         for name, master in self._masters.items():
             parameter = self._trained[name].tensor
             if parameter.grad is None:
-                # As under the other engines, a weight that no sample has used still decays, and its moments fade.
+                # As under the other engines, a weight that no sample has used still gets weight and moment decay.
                 parameter.grad = torch.zeros_like(parameter)
             master.data = _plain_tensor(parameter)
             master.grad = _plain_gradient(parameter)

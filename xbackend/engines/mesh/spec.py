@@ -1,4 +1,8 @@
-"""The torch-free spec of the mesh engine: which jobs it cannot run."""
+"""The torch-free spec of the mesh engine: which jobs it cannot run.
+
+`SPEC` is consulted when an engine is chosen for a job. Of those that can run it, the lowest `preference` wins. Workers
+import the class `runtime`. The `[parallel]` keys in `ignores` have no effect under this engine.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""torch's fused AdamW as the engines use it, and the helpers that its parameter groups and state need."""
+"""torch's fused AdamW as the engines use it, and the helpers that its parameter groups and state need.
+
+A master weight is the copy of a weight that the optimizer updates. Under ZeRO it may be a flat shard.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -20,7 +23,7 @@ class AdamW(torch.optim.AdamW):
     def __init__(self, masters: Sequence[Tensor], dimensions: Sequence[int], settings: Optimizer) -> None:
         """Group the master weights by their weight decay.
 
-        `dimensions` has the number of dimensions of each weight in the stock model, which ZeRO 3 no longer shows.
+        `dimensions` has each weight's original `ndim`. It is passed separately because ZeRO 3 flattens the weights.
         """
         masters_by_decay: dict[float, list[Tensor]] = {}
         for master, weight_dimensions in zip(masters, dimensions, strict=True):

@@ -1,4 +1,4 @@
-"""Building the job's optimizer, for the engines that hand their library an optimizer."""
+"""Builds the job's optimizer for the deepspeed and mesh engines. megatron-core builds its own."""
 
 from collections.abc import Mapping
 
@@ -16,9 +16,10 @@ from xbackend.job.schema import Job
 def make_optimizer(
     job: Job, weights: Mapping[str, Tensor], *, layout: RankLayout, plan: ShardingPlan
 ) -> AdamW | UnshardedOptimizer:
-    """Return AdamW, whose state a library may shard, or an UnshardedOptimizer if the job needs one.
+    """Return an AdamW, whose state can be sharded, or else an UnshardedOptimizer.
 
-    `weights` has the tensors to update, under the upstream names of the layout's trained tensors.
+    The latter is needed if `optimizer.name` is not "adamw", or if the job keeps no fp32 master weights. `weights` has
+    the tensors to update, under the same names as in `layout.tensors`.
     """
     if reason_for_unsharded_state(job):
         return UnshardedOptimizer(weights, job, weight_roles(layout, plan))

@@ -1,4 +1,8 @@
-"""Sorting a model's weights into the parameter groups that an optimizer's own conventions ask for."""
+"""Sorting a model's weights into the parameter groups that an optimizer's own conventions ask for.
+
+`UnshardedOptimizer` uses these groups. Muon, for example, orthogonalises the updates of hidden matrices only, and
+trains everything else with an AdamW whose rate and decay are the options `adamw_lr` and `adamw_wd`.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -50,7 +54,11 @@ def weight_roles(layout: RankLayout, plan: ShardingPlan) -> dict[str, Role]:
 def parameter_groups(
     weights: Mapping[str, Tensor], roles: Mapping[str, Role], settings: Optimizer
 ) -> dict[str, ParameterGroup]:
-    """Return the groups that have any weights, by name. A matrix that `roles` leaves out counts as hidden."""
+    """Return the non-empty parameter groups, by name.
+
+    VECTORS gets the weights with fewer than two dimensions. EMBEDDINGS gets the matrices whose role the optimizer
+    treats separately, if any. MATRICES gets the rest, including any matrix that is missing from `roles`.
+    """
     separate_roles = _roles_in_embedding_group(settings)
     members: dict[str, list[Tensor]] = {MATRICES: [], EMBEDDINGS: [], VECTORS: []}
     for name, weight in weights.items():
@@ -94,7 +102,11 @@ def _roles_in_embedding_group(settings: Optimizer) -> tuple[Role, ...]:
 
 
 def _group_settings(group_name: str, dimensions: int, settings: Optimizer) -> dict[str, Any]:
-    """Return the settings of one group, whose weights have `dimensions` dimensions."""
+    """Return the optimizer settings of one group, whose weights have `dimensions` dimensions.
+
+    Every group gets `weight_decay`, and `use_muon`, which Muon's relatives read. Scion's embedding group also gets the
+    sign norm and a larger radius.
+    """
     decay = settings.weight_decay
     if group_name != MATRICES:
         decay = settings.options.get("adamw_wd", decay)

@@ -1,4 +1,7 @@
-"""Finding an optimizer of torch-optimi, bitsandbytes or pytorch-optimizer by its name in a job, and its arguments."""
+"""Looks up a job's `optimizer.name` in torch, torch-optimi, bitsandbytes or pytorch-optimizer.
+
+The module also translates the job's `[optimizer]` table into the arguments of that class.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -20,7 +23,11 @@ _OPTIMI_SUFFIX = "_optimi"
 
 
 def optimizer_class(name: str) -> OptimizerClass:
-    """Return the class for `optimizer.name`, importing only the libraries needed. Raises InputError if none has it."""
+    """Return the class for `optimizer.name`, importing only the libraries needed. Raises InputError if none has it.
+
+    "adamw" is torch's, and "adamw8bit" and "adamw8bit_kahan" are bitsandbytes'. A name such as "lion_optimi" is
+    torch-optimi's. Any other name, such as "prodigy", is looked up in pytorch-optimizer.
+    """
     if name == "adamw":
         return torch.optim.AdamW
 
@@ -85,14 +92,17 @@ def _optimi_classes() -> dict[str, OptimizerClass]:
 
 
 def _accepted_keywords(constructor: OptimizerClass) -> list[str]:
-    """Return the names of an optimizer's arguments after the first, which is the parameters. `**kwargs` is none."""
+    """Return the names of a constructor's arguments, except the first (the parameters) and any `**kwargs`."""
     parameters = inspect.signature(constructor).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
     return names[1:]
 
 
 def _with_kahan_summation(stock_class: Any) -> OptimizerClass:
-    """Return a subclass of a bitsandbytes optimizer that loses no update to the rounding of half-precision weights."""
+    """Return a subclass of a bitsandbytes optimizer that loses no update to the rounding of half-precision weights.
+
+    The subclass keeps each weight's rounding error in the state entry `kahan_comp`, and adds it to the next update.
+    """
 
     class Kahan(stock_class):  # type: ignore[misc]
         @torch.no_grad()

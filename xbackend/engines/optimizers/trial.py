@@ -1,4 +1,7 @@
-"""Trying a job's optimizer on a tiny model before launch, to find out whether a run could train and resume with it."""
+"""Trying a job's optimizer on a tiny model before launch, to find out whether a run could train and resume with it.
+
+The launcher and the planner call `try_optimizer`. Third-party optimizers vary too much to be judged by their names.
+"""
 
 import io
 import pickle
@@ -20,7 +23,7 @@ _SHAPES = {"matrix": (8, 8), "other": (16, 8), "embedding": (16, 8), "vector": (
 _ROLES: dict[str, Role] = {"embedding": "embedding"}
 _UPDATES = 8
 _UPDATES_BEFORE_SAVING = 3
-#: A weight of about 1 that has moved by no more than this was only averaged with itself.
+#: The trial weights are about 1. A change up to this size is rounding, as from averaging a weight with itself.
 _ROUNDING_ERROR = 1e-4
 
 

@@ -1,4 +1,8 @@
-"""Any library's optimizer over unsharded weights, with or without fp32 master weights, and its state as plain data."""
+"""Runs a third-party optimizer on unsharded weights, and exports its state for checkpoints.
+
+The engines use this for every optimizer except AdamW with fp32 master weights. Weights are keyed by upstream name,
+which is their name in the unmodified transformers or diffusers model.
+"""
 
 import collections
 import contextlib
@@ -114,8 +118,11 @@ class UnshardedOptimizer(torch.optim.Optimizer):
     def export_state(self) -> ExportedState:
         """Return the optimizer's state as plain data.
 
-        Of the shared state, only what the updates have changed is exported. The rest comes from the job's settings,
-        which a resumed run may change.
+        The result is `{"weights": {name: state}, "shared": {location: {key: value}}}`. Its tensors are not copies.
+
+        Shared state belongs to no single weight, as Prodigy's step size estimate does. A shared value is exported only
+        if it may have changed since the optimizer was built, and `lr` never is. The rest comes from the job's
+        settings, which a resumed run may change.
         """
         inner = self._inner
         names = {master: name for name, master in self._masters.items()}
@@ -126,12 +133,17 @@ class UnshardedOptimizer(torch.optim.Optimizer):
             initial_values = self._initial_shared_state.get(location, {})
             changed[location] = {}
             for key, value in values.items():
+                # The default `()` is a placeholder for a key that the new optimizer did not have.
                 if key != "lr" and _may_have_changed(value, initial_values.get(key, ())):
                     changed[location][key] = value
         return {"weights": weight_states, "shared": changed}
 
     def import_state(self, stages: Iterable[Mapping[str, Any]]) -> None:
-        """Restore the state from what each pipeline stage exported. In shared state, an earlier stage prevails."""
+        """Restore the state from the `export_state` results of all pipeline stages.
+
+        Each weight's state is found by name in any stage, so the partition may have changed. If the stages disagree on
+        a shared value, the first in `stages` wins.
+        """
         inner = self._inner
         stage_states = list(stages)
         groups = self._groups_by_name(inner)
@@ -179,7 +191,10 @@ class UnshardedOptimizer(torch.optim.Optimizer):
         return inner
 
     def _groups_by_name(self, inner: LibraryOptimizer) -> dict[str, ParameterGroup]:
-        """Return the real optimizer's parameter groups. It may have rebuilt them, so each is known by its weights."""
+        """Return the real optimizer's parameter groups, by name.
+
+        The optimizer may have rebuilt the groups that it was given, so each is identified by its first weight.
+        """
         groups = {}
         for group in inner.param_groups:
             first_master = group["params"][0]
