@@ -14,7 +14,10 @@ __all__ = ["InputError", "ProcessMesh", "RunError", "open_backend", "parallelize
 
 
 def __getattr__(name: str) -> Any:
-    """Each name is loaded on first use: some need torch, and `xb` cannot answer Ctrl-C until this module is in."""
+    """Import each public name on first use.
+
+    Some of the names need torch, and `xb` cannot handle Ctrl-C until this module has been imported, so it must be fast.
+    """
     if name not in __all__:
         raise AttributeError(f"module 'xbackend' has no attribute {name!r}")
     from xbackend.spec.registry import load_object

@@ -16,7 +16,7 @@ class RunError(Exception):
 
 
 class RankError(RunError):
-    """A rank died, stalled or met something unforeseen. A restart may help."""
+    """A rank died, stalled or raised an unexpected exception. A restart may help."""
 
 
 class OutOfMemory(RunError):
@@ -24,7 +24,7 @@ class OutOfMemory(RunError):
 
 
 class Interrupted(BaseException):
-    """A signal ended the command. The exit status is 128 and the signal's number, as a shell would give it."""
+    """A signal ended the command. The exit status is 128 plus the signal's number, as in a shell."""
 
     def __init__(self, message: str, number: int) -> None:
         super().__init__(message)
@@ -41,7 +41,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def suggest_negative_exponent(number: float) -> str:
-    """Return "Did you mean 1e-4?" for 1e4, or nothing for a number that cannot have lost its exponent's minus sign."""
+    """Suggest that an exponent lacks its minus sign: 1e4 gives "Did you mean 1e-4?". Below 10, return ""."""
     if number < 10:
         return ""
     mantissa, _, exponent = f"{number:e}".partition("e")

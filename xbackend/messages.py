@@ -19,7 +19,7 @@ _collectors: list[list[str]] = []
 class ForgivingStream:
     """A text stream that flushes each write, and ignores a write that fails.
 
-    Ctrl-C also ends the `tee` that reads a run's output, and the run has yet to save its checkpoint.
+    Ctrl-C also ends a `tee` that reads the run's output. The broken pipe must not keep the run from saving.
     """
 
     def __init__(self, stream: TextIO) -> None:
@@ -41,7 +41,7 @@ class ForgivingStream:
         """Do nothing, since `write` has flushed already."""
 
     def _redirect_to_devnull(self) -> None:
-        """Give up a stream whose reader is gone for good, which Python would otherwise fail to flush as it exits."""
+        """Point a broken stream at /dev/null, since Python would otherwise fail to flush it at exit."""
         with open(os.devnull, "w") as devnull:
             os.dup2(devnull.fileno(), self._stream.fileno())
 
@@ -92,9 +92,9 @@ def without_secrets(text: str) -> str:
 
 @contextlib.contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes how many more of `total` items are done.
+    """Show progress towards `total` items. Yields a function `advance(count)`, to call as more items finish.
 
-    Progress shows as a bar on a terminal, and elsewhere as a line now and then.
+    Progress is a bar on a terminal, and otherwise a line every few seconds. Only one process per machine shows it.
     """
     if not (total and _is_first_process_on_machine() and sys.stderr.isatty()):
         yield _ProgressLines(label, total).advance

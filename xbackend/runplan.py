@@ -1,4 +1,12 @@
-"""The frozen plan of a run: everything that is settled, fetched or refused before a worker takes a device."""
+"""Build the immutable plan of a run. All downloads and input checks happen here, before a worker takes a device.
+
+`plan_setup` prepares the data and fetches the weights, and returns a `Setup`. `plan_run` then inspects the run's folder
+and returns a `RunPlan`, which adds the checkpoint to resume and the last update. Every worker gets that plan.
+
+These types come from `xbackend.rundir`. A `Position` is how far a run has come, in updates (`step`) and in `samples`. A
+`ModelRecord` is the description of the model that checkpoints store. `Damaged` is the exception for an unreadable
+checkpoint. `Carried` holds the settings that a resumed run takes over from its checkpoint.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -24,14 +32,15 @@ _DIGESTED_SAMPLES = 16
 class Setup:
     """What a worker needs to make the job's first update. `xb train` and `xb verify` both start from one."""
 
-    #: The job, with its layout settled, every path absolute, and no secret left in it.
+    #: The job, with its engine, devices and batch size filled in, every path absolute, and secrets removed.
     job: Job
     platform: str
     emulate: bool
     model: ResolvedModel
     #: The folder or file of the pretrained weights, or None for random ones.
     weights: Path | None
-    #: Whether random weights that would start at a constant are scattered, so that they hide no wrong split.
+    #: Whether to randomize weights that normally start at a constant, such as biases. Constants could hide a sharding
+    #: bug from a test run.
     no_zeros: bool
     data: PreparedData
     samples_per_epoch: int
@@ -39,13 +48,13 @@ class Setup:
     data_digest: str
     #: A digest of every byte of the training data.
     data_fingerprint: str
-    #: What the run's checkpoints hand on to the next resume.
+    #: The settings that the run's checkpoints store for the next resume.
     carried: Carried = field(default_factory=Carried)
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    """What every worker of a run is given: the setup, and where in the run's folder it starts and ends."""
+    """Everything that a worker needs for a run: the setup, the folder, and the updates at which it starts and ends."""
 
     setup: Setup
     rehearsal: bool
@@ -68,7 +77,7 @@ class RunPlan:
 def plan_setup(
     file: JobFile, model: ResolvedModel, platform: str, emulate: bool, no_zeros: bool, carried: Carried | None = None
 ) -> Setup:
-    """Prepare the data and fetch the weights of a job whose layout is settled."""
+    """Prepare the data and fetch the weights. The job's engine, devices and batch size must be filled in."""
     job = file.job
     reader = load_reader(model)
     data = reader.prepare(file, model)
@@ -104,9 +113,17 @@ def plan_run(
     profile: bool = False,
     deadline: float | None = None,
 ) -> RunPlan:
-    """Look into the run's folder, and decide which checkpoint it resumes and at which update it ends.
+    """Inspect the run's folder, and decide which checkpoint to resume and at which update to end.
 
-    `damaged` are the checkpoints that are known to be unusable already.
+    Args:
+        setup: The result of `plan_setup`.
+        rehearsal: Whether this is a toy run (`--rehearse`).
+        damaged: Checkpoints that are already known to be unusable, and are skipped.
+        profile: Whether the workers trace some updates.
+        deadline: The `time.time()` at which to save and stop, or None for no time limit.
+
+    Raises:
+        InputError: If the folder cannot be used, or its checkpoint does not match the job.
     """
     job = setup.job
     folder = RunFolder(Path(str(job.output.dir)))
@@ -141,9 +158,9 @@ def plan_run(
 
 
 def plan_without_checkpoint(plan: RunPlan, damage: Damaged) -> RunPlan:
-    """Plan again from an older checkpoint, since the plan's own has turned out to be damaged.
+    """Plan the run again from an older checkpoint, because loading `plan.resume` has failed with `damage`.
 
-    A checkpoint of another run was named by the user, so no other takes its place: `damage` is raised.
+    If that checkpoint belongs to another run, the user chose it explicitly, so `damage` is raised instead.
     """
     if not plan.in_place:
         raise damage
@@ -160,7 +177,10 @@ def _model_record(setup: Setup, format_version: int) -> ModelRecord:
 
 
 def _resumed_position(setup: Setup, resume: Checkpoint, record: ModelRecord, *, in_place: bool) -> Position:
-    """Return where the run goes on. Raises InputError if the checkpoint is another model's."""
+    """Return the position from which the run resumes. Raises InputError if the checkpoint does not match the job.
+
+    `in_place` is true if the checkpoint is in the run's own folder.
+    """
     manifest = resume.manifest
     if manifest.format_version != FORMAT_VERSION:
         record = _model_record(setup, manifest.format_version)
@@ -190,7 +210,10 @@ def _last_step(setup: Setup, start: Position) -> int:
 
 
 def _self_contained_job(file: JobFile, model: ResolvedModel) -> Job:
-    """Return the job with nothing that depends on where its file lies, and nothing that a checkpoint must not hold."""
+    """Return the job in the form that workers get and checkpoints store.
+
+    Its paths are absolute, the resolved model and LoRA settings are written out, and secrets are removed from `[env]`.
+    """
     job = file.job.without_secrets()
 
     def absolute(path: str | None) -> str | None:
@@ -199,7 +222,7 @@ def _self_contained_job(file: JobFile, model: ResolvedModel) -> Job:
         return str(file.path(path))
 
     def absolute_if_local(name: str | None) -> str | None:
-        """For the keys that can also hold a hub name, or the name of something built in."""
+        """Make `name` absolute if that path exists. Otherwise it is a hub name or a built-in name, and is kept."""
         if name and file.path(name).exists():
             return absolute(name)
         return name

@@ -1,10 +1,13 @@
-"""Random streams named by what they are for, so that none depends on a rank or on what was drawn before."""
+"""Derive random seeds from descriptive keys, so that no random stream depends on the rank or on earlier draws."""
 
 import hashlib
 
 
 def derive_seed(*key: int | str) -> int:
-    """Return a 63-bit seed that is the same for `key` on every machine and Python version."""
+    """Hash the parts of `key` to a 63-bit seed, which is the same on every machine and Python version.
+
+    For example, `derive_seed(seed, "noise", step)` would give each step a noise stream of its own.
+    """
     name = "\0".join(str(part) for part in key)
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     # Dropping one bit makes the seed fit a signed 64-bit integer.

@@ -1,6 +1,10 @@
-"""The Task interface: a job's objective in the workers, and what is made of the trained model.
+"""The `Task` interface: the part of a training objective that runs in the workers, exports the model and samples.
 
-xbackend/job/task_spec.py explains how a task's three parts fit together.
+A task, such as language-model pretraining or denoising, is a plug-in with three parts. Its `TaskSpec` validates jobs
+without torch, its `DataReader` prepares the data before the workers start, and its `Task` does the rest.
+
+A `Family` builds one model architecture, and makes its batches and its loss. A `Backend` is the device platform. A
+`Setup` holds the resolved job, model and prepared data. `Values` are the arrays of one sample, by name.
 """
 
 from abc import ABC, abstractmethod
@@ -38,7 +42,7 @@ class SampleRequest:
 
 
 class Task(ABC):
-    """What is learned with one model. The training loop, the planner and the exporter know a task only through this."""
+    """A training objective for one model. The training loop, the planner and the exporter use only this interface."""
 
     def __init__(self, model: ResolvedModel) -> None:
         self.model = model
@@ -58,7 +62,7 @@ class Task(ABC):
 
     @abstractmethod
     def largest_values(self, job: Job, family: Family) -> Values:
-        """Make up the values of the largest sample that the job can have. The planner reads only their shapes."""
+        """Return dummy arrays for the largest sample that the job can have. The planner reads only their shapes."""
 
     def render_samples(
         self, setup: Setup, *, family: Family, engine: "Engine", long_work: "LongWork", folder: Path
@@ -77,7 +81,7 @@ class Task(ABC):
         """Return the values that `--format` may have for an adapter, or for a whole model. The first is the default."""
 
     def adapter_layer_name(self, adapter_format: str, layer: str) -> str:
-        """Return what an adapter's file calls the layer whose upstream name is `layer`."""
+        """Return a layer's name in an adapter file of that format. `layer` is its name in the stock model."""
         return FORMS[adapter_format].prefix + layer
 
     @abstractmethod
@@ -101,7 +105,7 @@ class Task(ABC):
 
 
 def load_task(model: ResolvedModel) -> Task:
-    """Import and make the task that `model` is trained with."""
+    """Import the `Task` class that `model` is trained with, and return an instance for that model."""
     task_class = load_runtime(model.task.name, model.task.runtime)
     task: Task = task_class(model)
     return task

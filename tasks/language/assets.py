@@ -1,8 +1,11 @@
-"""Carrying a language model's assets from its source into checkpoints, and from there into exports.
+"""Copy a language model's "assets" from its source into checkpoints, and from checkpoints into exports.
 
-The assets are the tokenizer's files and the source's side files, such as its generation config and its licence. The
-config.json that lay beside the tokenizer is among them, since transformers picks the tokenizer's class by it. That
-file is never exported: an export has the trained model's own config.
+The assets are the tokenizer's files and the source's other non-weight ("side") files, such as its generation config and
+its licence. The config.json beside the tokenizer is included, because transformers chooses the tokenizer's class by it.
+That file is never exported, since an export has the trained model's own config.
+
+`source` and each `location` are a folder or a hub name. The location `BYTES` means the built-in byte-level tokenizer.
+"Format 1" is the checkpoint format of an earlier release, which stored fewer assets.
 """
 
 import contextlib
@@ -41,7 +44,13 @@ _MAX_NAMED_FILES = 5
 def gather_assets(
     *, source: str | None, tokenizer_location: str | None, is_tokenizer_required: bool
 ) -> dict[str, bytes]:
-    """Return the files that make a checkpoint usable without its source, by their names in the checkpoint."""
+    """Return the contents of the files that make a checkpoint usable without its source, by path in the checkpoint.
+
+    Args:
+        source: The location of the pretrained model, or None if the model has no files.
+        tokenizer_location: The location of the tokenizer, or None if the run has none.
+        is_tokenizer_required: Whether to raise InputError if `tokenizer_location` has no tokenizer.
+    """
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
 
@@ -165,9 +174,9 @@ def run_assets(checkpoint: Checkpoint, source: str | None) -> Iterator[RunAssets
 
 
 def _complete_format_1_assets(assets: RunAssets, checkpoint: Checkpoint, source: str | None) -> None:
-    """Give the assets of a format 1 checkpoint the files of their source, as far as that is still there.
+    """Add the files that a format 1 checkpoint lacks to `assets`, from the run's source if that is still available.
 
-    Format 1 kept the tokenizer as transformers 5 saves it, and of the side files only the generation config.
+    Format 1 stored the tokenizer as transformers 5 saves it, and no side file except the generation config.
     """
     tokenizer_location = checkpoint.manifest.job["data"]["tokenizer"]
     is_source_tokenizer = tokenizer_location in (None, checkpoint.manifest.model.location)

@@ -1,4 +1,8 @@
-"""What a job must keep to, whichever task it trains a causal language model with."""
+"""The job checks that all tasks for causal language models share. This module does not import torch.
+
+`LanguageSpec` implements `TaskSpec`. Its `problems` and `layout_problems` yield error messages, and its `warnings`
+yield warnings. The "toy" job is the small version that `--rehearse` trains.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +14,7 @@ from xbackend.job.schema import Job
 from xbackend.job.task_spec import TaskSpec
 from xbackend.spec.family import FamilySpec, ModelSizes
 
-#: Every layout up to TP x CP = 4 divides this length, so they all rehearse the same training.
+#: The toy sequence length. Every layout up to TP x CP = 4 divides it, so they all train on the same samples.
 _TOY_SEQ_LEN = 48
 
 #: By table, the keys that only a diffusion job reads.
@@ -35,6 +39,7 @@ class LanguageSpec(TaskSpec):
         return family.default_task == "pretraining"
 
     def problems(self, job: Job, sizes: ModelSizes) -> Iterator[str]:
+        """Yield an error message for each diffusion-only setting, and for a sequence beyond the learned positions."""
         if any(entry.repeats for entry in job.data.path or ()):
             yield "data.path has repeats, which are for images and videos. Give the paths weights."
 
@@ -48,7 +53,7 @@ class LanguageSpec(TaskSpec):
             )
 
     def layout_problems(self, job: Job) -> Iterator[str]:
-        """Context parallelism, and sequence parallelism on top of it, cut a sample into equal parts."""
+        """Yield an error message unless `cp` (times `tp` with sequence parallelism) divides `data.seq_len`."""
         seq_len = job.data.seq_len
         cp = job.parallel.cp
         if job.parallel.sequence_parallel:
@@ -69,6 +74,7 @@ class LanguageSpec(TaskSpec):
         yield f"{keys} = {parts} does not divide data.seq_len = {seq_len}. Use {fix}."
 
     def warnings(self, job: Job, sizes: ModelSizes) -> Iterator[str]:
+        """Warn about diffusion keys that have no effect, and about a sequence longer than the model's config allows."""
         idle_keys = []
         for table, keys in _DIFFUSION_KEYS.items():
             idle_keys += changed_keys(job, table, keys)

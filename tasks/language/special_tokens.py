@@ -1,6 +1,8 @@
-"""Making the special tokens in a model's config and generation config agree with the tokenizer that it trained with.
+"""Make the special token ids in a model's config and generation config agree with the tokenizer it was trained with.
 
-Training ends each document with the tokenizer's end token, so generation must stop there, whatever the source said.
+Training ends each document with the tokenizer's end (EOS) token, so generation must stop at that token, whatever the
+original configs said. The start (BOS) and padding tokens are aligned too. A "special" token is one of the tokenizer's
+added tokens, and any other is "ordinary". Configs are plain dicts here.
 """
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
@@ -42,10 +44,13 @@ def default_generation_config(config: Config) -> DocumentTable:
 def translated_generation_config(
     generation: Config, old: PreTrainedTokenizerBase | None, new: PreTrainedTokenizerBase
 ) -> DocumentTable:
-    """Restate a generation config for a model that came with the tokenizer `old`, and is trained with `new`.
+    """Convert the token ids in a generation config from the model's original tokenizer `old` to the tokenizer `new`.
 
-    The config stays as it is if `new` only extends `old`. A model that came without a tokenizer is taken to be made
-    for `new`, unless it has a single end token that is not that of `new`.
+    The config is unchanged if `new` only adds tokens to `old`. Otherwise end tokens are matched by their text, the
+    start and padding tokens become those of `new`, and all other keys with token ids are dropped.
+
+    `old` is None for a model that came without a tokenizer. Its config is assumed to fit `new`, unless it has a single
+    end token that differs from that of `new`.
     """
     old_ends = end_tokens(generation)
     if old is None:
@@ -82,7 +87,8 @@ def agreeing_generation_config(
     if set(needed_ends) <= set(stated_ends):
         return dict(generation)
 
-    # A list was chosen by someone, and stays. A single ordinary token is a config class's default, such as Llama's 2.
+    # A list of end tokens is deliberate, and is kept. A single ordinary token is dropped, because it is probably just
+    # the config class's default, such as Llama's 2.
     if len(stated_ends) == 1 and not _is_special(stated_ends[0], tokenizer):
         stated_ends = []
     kept_ends = [token for token in stated_ends if token < len(tokenizer)]
@@ -109,9 +115,10 @@ def agreeing_config(config: Config, tokenizer: PreTrainedTokenizerBase, generati
 
 
 def with_start_and_padding(settings: Config, tokenizer: PreTrainedTokenizerBase) -> DocumentTable:
-    """Return a copy of a config in which each stated start or padding token is the tokenizer's.
+    """Return a copy of a config whose start and padding tokens, where it sets them, are replaced by the tokenizer's.
 
-    Where the tokenizer has none, as Qwen's has no start token, a stated special token stays and an ordinary one goes.
+    If the tokenizer has no such token (Qwen's has no start token), the config's is kept if it is a special token, and
+    otherwise set to None.
     """
     agreeing = dict(settings)
     for key in _START_AND_PADDING_KEYS:

@@ -20,7 +20,7 @@ from xbackend.task import SampleRequest, Task
 from . import assets
 
 _DEFAULT_MAX_TOKENS = 100
-#: Below this, a draw gives the likeliest token anyway, and dividing by the temperature can overflow.
+#: A lower temperature means greedy decoding. Sampling would give the same token, and the division could overflow.
 _LEAST_TEMPERATURE = 1e-6
 
 
@@ -72,7 +72,7 @@ class LanguageTask(Task):
 
 
 def _sampling_for(request: SampleRequest) -> Sampling:
-    """Fill in the defaults for the options that the user left out."""
+    """Return the sampling settings of an `xb sample` request, with defaults for the options that the user left out."""
     temperature = request.options.get("temperature", 0.0)
     if temperature < _LEAST_TEMPERATURE:
         temperature = 0.0

@@ -1,4 +1,4 @@
-"""The spec of the pretraining task."""
+"""The spec of the pretraining task, which the entry point `pretraining` refers to. It does not import torch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,8 @@ from xbackend.spec.family import ModelSizes
 
 from ..language.spec import LanguageSpec
 
-#: Runs of checkpoint format 1 cut a long text into parts of this many characters before they tokenized it.
+#: The earlier release that wrote checkpoint format 1 tokenized long texts in parts of this many characters. Its runs
+#: must resume with the same tokens.
 _FORMAT_1_PART_CHARACTERS = 1 << 23
 
 

@@ -8,8 +8,10 @@ from ..language.task import LanguageTask
 
 
 class PretrainingTask(LanguageTask):
+    """The language task, with the byte-level tokenizer as the fallback for text."""
+
     def tokenizer_location(self, setup: Setup) -> str | None:
-        """Text is tokenized as bytes where neither the job nor the model has a tokenizer. Token files need none."""
+        """Return the job's or the model's tokenizer. Failing that, return "bytes" for text, or None for token files."""
         location = super().tokenizer_location(setup)
         assert isinstance(setup.data, TokenData)
         if location is None and any(corpus.from_text for corpus in setup.data.corpora):

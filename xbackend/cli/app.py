@@ -4,7 +4,7 @@ from xbackend.cli.interrupts import answer_ctrl_c
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Without `arguments`, the process is the command's own, and they are taken from its command line."""
+    """Run `xb` with `arguments`. With None, use `sys.argv`, and install the process's Ctrl-C handler too."""
     if arguments is None:
         answer_ctrl_c()
     from xbackend.cli.commands import run

@@ -73,7 +73,11 @@ def check(
 
 
 def _load_all_jobs(source: JobSource, report: CheckReport) -> list[JobFile]:
-    """Return the job, or each of a script's jobs, and add to `report` what reading them has found or left unsettled."""
+    """Return the jobs to check, and add the findings from loading them to `report`.
+
+    A job file has one job. Another trainer's script may have several, each of which the importer returns as a "draft".
+    Each setting that the import could not translate (an "unsettled" key) is reported as an error.
+    """
     if not source.is_foreign:
         file = source.load()
         report.findings += unsettled(file, {})
@@ -99,6 +103,7 @@ def _local_accelerator() -> BackendSpec | None:
 
 
 def _as_json(report: CheckReport) -> str:
+    """Return the report as the text that `--json` prints."""
     result = {
         "findings": [finding.as_json() for finding in in_order(report.findings)],
         "buckets": report.buckets,

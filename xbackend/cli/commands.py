@@ -52,7 +52,7 @@ def _xb(
 
 
 def run(arguments: list[str] | None) -> None:
-    """Run the command, and exit with its status. Without `arguments`, they are the process's own."""
+    """Run the command, and turn its errors into a message and an exit status. With None, use `sys.argv`."""
     if is_msrun_scheduler():  # msrun starts the command once more as its scheduler, which must do nothing.
         return
     if arguments is None:
@@ -69,7 +69,7 @@ def run(arguments: list[str] | None) -> None:
         _dispatch(arguments)
     except InputError as problem:
         error(str(problem))
-        # A launcher does not hand its workers' status on, so a rendered script is told of it apart.
+        # Launchers do not pass on their workers' exit status, so report it directly to a script from `xb render`.
         tell_script("exit 2")
         sys.exit(2)
     except RunError as problem:
@@ -81,5 +81,5 @@ def run(arguments: list[str] | None) -> None:
 
 
 def _dispatch(arguments: list[str] | None) -> None:
-    """Ctrl-C raises Interrupted only within this function, which cli/interrupts.py knows by its name."""
+    """Run the typer app. Do not rename this: `cli.interrupts` looks for it on the stack to handle Ctrl-C."""
     app(arguments, prog_name="xb")

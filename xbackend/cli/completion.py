@@ -1,4 +1,4 @@
-"""The values that a shell offers. Where there is none, as for JOB, it offers file names."""
+"""Shell completion callbacks for the options of `xb`. An argument without one, such as JOB, completes file names."""
 
 from typing import Any
 
@@ -28,7 +28,11 @@ def hardware_names() -> list[str]:
 
 
 def assignments(incomplete: str) -> list[str]:
-    """Offer what `--set` can go on with: first the tables, then one table's keys, then one key's values."""
+    """Return the completions of a partly typed `--set` argument: table names, then keys, then values.
+
+    For example, "" offers "model.", "train." and so on, "train." offers "train.steps=" and the other keys, and
+    "train.precision=" offers "train.precision=bf16" and the other values.
+    """
     from xbackend.job.json_schema import job_schema
 
     schemas: dict[str, JsonSchema] = {}
@@ -37,20 +41,20 @@ def assignments(incomplete: str) -> list[str]:
             schemas[f"{table}.{key}="] = schema
 
     if "=" in incomplete:
-        start = incomplete.partition("=")[0] + "="
-        return [start + value for value in _allowed_values(schemas.get(start, {}))]
+        prefix = incomplete.partition("=")[0] + "="
+        return [prefix + value for value in _allowed_values(schemas.get(prefix, {}))]
 
-    matching = [start for start in schemas if start.startswith(incomplete)]
-    tables = dict.fromkeys(start.partition(".")[0] for start in matching)
+    matching = [prefix for prefix in schemas if prefix.startswith(incomplete)]
+    tables = dict.fromkeys(prefix.partition(".")[0] for prefix in matching)
     if len(tables) > 1:
         return [f"{table}." for table in tables]
     if len(matching) != 1:
         return matching
 
-    # A shell puts a space after a lone offer. Given several, it stops where they part, which is after the "=".
-    start = matching[0]
-    values = _allowed_values(schemas[start]) or ["VALUE"]
-    return [start] + [start + value for value in values]
+    # A shell appends a space to a single completion. With several, it stops at their common prefix, after the "=".
+    prefix = matching[0]
+    values = _allowed_values(schemas[prefix]) or ["VALUE"]
+    return [prefix] + [prefix + value for value in values]
 
 
 def _allowed_values(schema: JsonSchema) -> list[str]:

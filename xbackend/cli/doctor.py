@@ -11,6 +11,7 @@ from xbackend.ranks import launcher_rank_info
 from xbackend.spec.diagnosis import Diagnosis
 from xbackend.spec.registry import backend_spec
 
+#: The column at which a row's text starts, after the status and the subject.
 _TEXT_COLUMN = 28
 
 
@@ -21,19 +22,19 @@ def doctor(platform: Platform = None, devices: Devices = None, emulate: Emulate 
     spec = backend_spec(platform, emulate)
     # Under a launcher every worker takes part in the checks, and one on each machine prints them.
     rank_info = launcher_rank_info()
-    prints = rank_info is None or rank_info.local_rank == 0
+    should_print = rank_info is None or rank_info.local_rank == 0
 
     diagnoses = []
     for diagnosis in diagnose(spec, emulate, devices):
         diagnoses.append(diagnosis)
-        if prints and not as_json:
+        if should_print and not as_json:
             print(_as_table_row(diagnosis), flush=True)
 
     counts = Counter(diagnosis.status for diagnosis in diagnoses)
-    if prints and as_json:
+    if should_print and as_json:
         checks = [asdict(diagnosis) for diagnosis in diagnoses]
         print(json.dumps({"platform": spec.name, "checks": checks}, indent=2))
-    elif prints:
+    elif should_print:
         print(f"{spec.name}: {counts['error']} error(s), {counts['warning']} warning(s), {counts['unknown']} unknown")
     raise typer.Exit(1 if counts["error"] else 0)
 

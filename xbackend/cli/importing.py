@@ -1,4 +1,8 @@
-"""`xb import`: print another trainer's script or config as a job file."""
+"""`xb import`: print another trainer's script or config as a job file.
+
+The importer returns a "draft" for each training command in the file. A draft has the job's keys, the findings about
+them, and the "unsettled" settings that could not be translated.
+"""
 
 import io
 import json

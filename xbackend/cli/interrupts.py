@@ -1,4 +1,7 @@
-"""Ctrl-C ends a command with one message, whenever it comes. A run that is training sets handlers of its own."""
+"""Make Ctrl-C end any `xb` command with one message and no traceback, at whatever moment it arrives.
+
+A run that is training replaces this handler with its own, which saves a checkpoint first.
+"""
 
 import os
 import signal
@@ -10,25 +13,29 @@ _STATUS = 128 + signal.SIGINT
 
 
 def answer_ctrl_c() -> None:
-    """A process that was started with SIGINT ignored, as in the background, goes on ignoring it."""
+    """Install the SIGINT handler, unless the process was started with SIGINT ignored, as in a background job."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
         sys.unraisablehook = _report_unraisable
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    """Unwind the command, so that it cleans up after itself. Where that cannot be done, exit at once."""
+    """Handle SIGINT by raising Interrupted, so that the command cleans up. If that is unsafe, exit at once."""
     if not _can_unwind(frame):
         _exit()
     from xbackend.errors import Interrupted
 
-    # Cleaning up may wait for a thread, and a library may swallow the exception. Neither gets a second chance.
+    # The cleanup may hang on a thread, or a library may swallow the exception. So a second Ctrl-C exits at once.
     signal.signal(signal.SIGINT, lambda *_: _exit())
     raise Interrupted(_MESSAGE, number)
 
 
 def _can_unwind(frame: FrameType | None) -> bool:
-    """Only from within the command, and not from an import: extension modules abort, or raise another error."""
+    """Return whether it is safe to raise an exception in the interrupted `frame`.
+
+    The frame must be inside `commands._dispatch`, whose caller catches the exception. It must not be inside an import,
+    because an interrupted extension module may abort the process or raise a different error.
+    """
     while frame is not None:
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             return False
@@ -39,13 +46,14 @@ def _can_unwind(frame: FrameType | None) -> bool:
 
 
 def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
-    """An exception in a finalizer cannot be passed on: Python would print its traceback, and go on."""
+    """Exit if Interrupted was raised in a finalizer, where Python would only print its traceback and continue."""
     if unraisable.exc_type.__name__ == "Interrupted":
         _exit()
     sys.__unraisablehook__(unraisable)
 
 
 def _exit() -> None:
+    """Print the message and end the process immediately, without any cleanup."""
     try:
         os.write(2, f"xb: error: {_MESSAGE}\n".encode())
     finally:

@@ -1,4 +1,9 @@
-"""From a command's JOB argument and options to a job, whether that is a job file or another trainer's script."""
+"""Load the job that a command's JOB argument and options describe.
+
+JOB is either a job file (TOML), or a "foreign" file: another trainer's script or config, which is imported. A script
+can have several training commands. The importer returns a `Draft` for each, which has the job's keys and the findings
+(errors, warnings and notes) about them.
+"""
 
 import os
 from dataclasses import dataclass
@@ -15,7 +20,7 @@ from xbackend.spec.registry import PADDLE
 if TYPE_CHECKING:
     from xbackend.dialects.draft import Draft
 
-#: What `--platform paddle` adds to a job.
+#: The `--set` assignment that `--platform paddle` implies.
 PADDLE_ENGINE = "parallel.engine=mesh"
 
 
@@ -29,7 +34,7 @@ class ImportedJobs:
 
 @dataclass(frozen=True, kw_only=True)
 class JobSource:
-    """All that the command line says about which job is meant. The importers are loaded only if they are needed."""
+    """The command-line values that determine the job. The importers are loaded only when they are needed."""
 
     #: The JOB argument. None is ./xb.toml, or else the demo.
     job: str | None
@@ -53,7 +58,7 @@ class JobSource:
         return is_other_trainers_file(Path(self.job))
 
     def load(self) -> JobFile:
-        """Return the job. Of a script with several it is the first, and the script's warnings are printed."""
+        """Return the job. For a script, print the import's warnings, and take its first job unless `--job` is given."""
         key_values = self._key_values()
         if not self.is_foreign:
             if self.arguments or (self.number or 1) > 1:
@@ -85,7 +90,7 @@ class JobSource:
         return opening.job_file(draft, self._assignments(), self._key_values())
 
     def _assignments(self) -> list[str]:
-        """The user's own `--set`s come last, so that they win."""
+        """Return the `--set` assignments to apply. The user's come last, so that they override any implied one."""
         assignments = list(self.overrides or ())
         if self.platform == PADDLE:
             assignments.insert(0, PADDLE_ENGINE)

@@ -61,7 +61,10 @@ def absolute_if_local(source: str | None) -> str | None:
 
 
 def absolute_output(output: str | None) -> str | None:
-    """Return `--output` as an absolute path. It starts at the working folder, where a job's paths start at its file."""
+    """Return `--output` as an absolute path.
+
+    A relative `--output` starts at the working directory, whereas a relative path in a job starts at the job file.
+    """
     if output is None:
         return None
     if output == "":

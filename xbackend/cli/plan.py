@@ -106,7 +106,7 @@ def _device_to_plan_for(file: JobFile, spec: BackendSpec, *, named: str | None, 
 
 
 def _print_plan(found: "Plan", device: "Hardware", *, everything: bool, as_json: bool) -> None:
-    """Print what the planner assumed, its best layouts, and if none fits what would."""
+    """Print the planner's assumptions and its best layouts. If no layout fits, also print changes that would help."""
     from xbackend.planner import report
 
     job = found.file.job

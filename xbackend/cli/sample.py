@@ -84,6 +84,9 @@ def sample(
 
 
 def _require_decoded(text: str) -> None:
-    """Python hands on those bytes of an argument that do not decode as lone surrogates, which no tokenizer takes."""
+    """Raise InputError if a command-line argument had bytes that are not valid in the locale's encoding.
+
+    Python represents such bytes as lone surrogates (Unicode category "Cs"), which tokenizers reject.
+    """
     if any(unicodedata.category(character) == "Cs" for character in text):
         raise InputError(f"the prompt {text!a} has bytes that are not UTF-8. Set the terminal's encoding to UTF-8.")

@@ -1,4 +1,4 @@
-"""`xb verify`: hold a job's layout, engine and platform to the stock model."""
+"""`xb verify`: check that a job's layout, engine and platform train like the stock model in a single process."""
 
 from pathlib import Path
 from typing import Annotated

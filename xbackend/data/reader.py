@@ -1,4 +1,9 @@
-"""The part of a task that finds, checks and prepares its data, before any worker starts."""
+"""The `DataReader` interface: the part of a task that finds, checks and prepares data before any worker starts.
+
+A "task" is a training objective, such as pretraining or denoising. `PreparedData` is a picklable index of the data,
+from which each worker opens its samples. "Frozen models" are those that are used but not trained, such as a VAE or a
+text encoder. A `CheckReport` collects the findings of `xb check`.
+"""
 
 from abc import ABC, abstractmethod
 
@@ -45,7 +50,7 @@ class DataReader(ABC):
         return 0
 
     def describe(self, job: Job, model: ResolvedModel, data: PreparedData, newly_encoded: int) -> list[str]:
-        """Return the lines that `xb prepare` prints once the data is ready."""
+        """Return the lines that `xb prepare` prints at its end. `newly_encoded` counts the cache entries it wrote."""
         return [f"{len(data.splits(job).train):,} training samples"]
 
 

@@ -1,6 +1,7 @@
-"""Digests of every byte of large files: taken on all cores, and remembered until a file changes.
+"""Hash large files on all cores, and cache the digests until a file changes.
 
-The digests of a file are remembered in a small JSON file in the user's cache, which is called its memo here.
+Each file's digests are cached in a small JSON file in the user's cache folder, which is called its "memo" here. The
+memo's name depends on the file's path, size and timestamps, so a changed file gets a new one.
 """
 
 import contextlib
@@ -22,11 +23,12 @@ from xbackend.messages import note
 #: A span is hashed in blocks of this size, so that the cores can share a large file. Every digest depends on it.
 _BLOCK_BYTES = 64 * 2**20
 _READ_BYTES = 2**20
-#: Reading a smaller file again costs no more than looking up its memo.
+#: A file below this size gets no memo, because hashing it again is as fast as looking one up.
 _REMEMBERED_BYTES = 2**20
-#: Some file systems keep times to the second or two, so a file this fresh could change again with no trace in them.
+#: A file that changed less than this long ago gets no memo. Some file systems round timestamps to a second or two, so
+#: another change could go unnoticed.
 _SETTLED_SECONDS = 2
-#: From this size on, the user is told what the wait is for.
+#: Hashing at least this many bytes prints a note, to explain the wait.
 _ANNOUNCED_BYTES = 4 * 2**30
 _MOST_THREADS = 32
 _MEMO_NAME_LENGTH = 32
@@ -93,7 +95,7 @@ def _memo_path(file: Path) -> Path | None:
     if status.st_size < _REMEMBERED_BYTES or is_fresh:
         return None
 
-    # No program can set the time of the last change, so this also sees an edit that restores the modification time.
+    # Programs cannot set ctime, so including it also detects an edit that restores mtime.
     state = (os.fsencode(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     name = hashlib.sha256(repr(state).encode()).hexdigest()[:_MEMO_NAME_LENGTH]
     return user_cache() / "digests" / f"{name}.json"

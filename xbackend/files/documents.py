@@ -15,12 +15,15 @@ DocumentValue: TypeAlias = Any
 #: A parsed TOML table or JSON object.
 DocumentTable: TypeAlias = dict[str, DocumentValue]
 
+#: The default limit on a document's size.
 MAX_BYTES = 16 * 2**20
+#: The limit on how deep lists and tables may be nested.
 MAX_NESTING = 32
-#: Python refuses to print a whole number of some thousand digits, so no message could show one.
+#: The limit on an integer's digits. Python refuses to print one of several thousand, so no message could show it.
 MAX_DIGITS = 100
 
-#: tomllib's time and memory grow with the square of a dotted key's parts, so such a key is found before it parses.
+# `_DEEP_KEY` matches a dotted key (`a.b.c...`) with more than `MAX_NESTING` parts. Such a key is rejected before
+# parsing, because tomllib's time and memory grow with the square of the number of parts.
 _KEY_PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
 _DEEP_KEY = re.compile(rf"^[ \t\[]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}", re.MULTILINE)
 
@@ -48,6 +51,7 @@ def parse_json(text: str, source: Path | str) -> DocumentValue:
 
 
 def _parse_within_limits(parser: Callable[[str], object], text: str, source: Path | str) -> DocumentValue:
+    """Call `parser(text)`, and raise InputError if the document exceeds the limits on nesting or digits."""
     try:
         content = parser(text)
     except RecursionError:

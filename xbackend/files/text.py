@@ -1,4 +1,4 @@
-"""Turning the bytes of a user's file into text. A byte-order mark decides, and else the encoding that was named."""
+"""Decode the bytes of a user's file. A byte-order mark determines the encoding, and otherwise the caller's does."""
 
 import codecs
 import itertools
@@ -10,8 +10,8 @@ import webencodings
 from xbackend.errors import InputError
 
 _MULTIBYTE_ENCODINGS = ("gbk", "gb18030", "big5", "euc-kr", "euc-jp", "shift_jis", "utf-16le", "utf-16be")
-#: Text in a multibyte encoding can be valid UTF-8 by chance, for up to three different letters or one Chinese
-#: character. Each of its different characters counts with the bytes that it has beyond the first.
+#: Short text in a multibyte encoding such as GBK can be valid UTF-8 by chance. A file counts as UTF-8 only if its
+#: distinct characters have more continuation bytes than this. An accented letter has one, and a Chinese character two.
 _MOST_UTF8_BYTES_BY_CHANCE = 3
 
 
@@ -62,9 +62,9 @@ def _lines_before(error: UnicodeDecodeError) -> int:
 
 
 def _refuse_utf8(chunk: bytes, source: Path | str, encoding: str) -> None:
-    """Raise InputError if a file's first chunk that is not ASCII is UTF-8, though `encoding` is another one.
+    """Raise InputError if `chunk`, a file's first with non-ASCII bytes, is UTF-8 although `encoding` is not.
 
-    Most encodings take UTF-8's bytes without complaint, and garble them.
+    Most encodings would decode UTF-8 bytes without an error, and silently produce garbage.
     """
     if chunk.startswith(codecs.BOM_UTF8):
         return

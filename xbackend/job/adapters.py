@@ -1,4 +1,9 @@
-"""An adapter's file, in each of its forms: its tensors' names, its config and its base."""
+"""Read the tensor names, config and metadata of a LoRA adapter's safetensors file, without loading its tensors.
+
+PEFT, diffusers and ComfyUI each store an adapter in their own format, which is called a "form" here. The "upstream
+name" of a layer is its name in the stock transformers or diffusers model. The "base" is the model that the adapter was
+trained on. Throughout, the argument `weights` is the path of the adapter's safetensors file.
+"""
 
 import json
 import re
@@ -11,18 +16,18 @@ from xbackend.job.hub import read_json
 from xbackend.job.stored import StoredTensor, metadata_of, tensors_in
 from xbackend.spec.family import ModelSizes
 
-#: How the names of a layer's two low-rank matrices end.
+#: The name suffixes of a layer's two low-rank matrices, A and B.
 LORA_MATRIX_ENDINGS = (".lora_A.weight", ".lora_B.weight")
 PEFT_CONFIG = "adapter_config.json"
 
 # The entries of an adapter's safetensors metadata. Each holds a JSON object.
 #: diffusers keeps PEFT's config here.
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
-#: An export keeps here the upstream name of each layer that its form calls otherwise.
+#: `xb export` writes this entry to map each layer that the form renames back to its upstream name.
 UPSTREAM_NAMES = "upstream_names"
-#: An export keeps here a scale that it has multiplied into the tensors.
+#: `xb export` writes this entry if it has multiplied the LoRA scale into the tensors. See `folded_scale`.
 FOLDED_SCALE = "folded_scale"
-#: An export keeps here the `model.config` that made the adapter's base another model than its source.
+#: `xb export` writes this entry with the `model.config` overrides that the base model was built with.
 BASE_OVERRIDES = "base_overrides"
 
 
@@ -32,7 +37,7 @@ class AdapterForm:
 
     #: The usual name of the safetensors file.
     file: str
-    #: What stands before a tensor's upstream name.
+    #: The prefix that this library puts before the upstream name of each tensor.
     prefix: str
 
 
@@ -41,19 +46,22 @@ FORMS = {
     "diffusers": AdapterForm("pytorch_lora_weights.safetensors", "transformer."),
     "comfyui": AdapterForm("comfyui_lora.safetensors", "diffusion_model."),
 }
-_TENSOR_ENDING = re.compile(r"\.(lora_[AB]\.weight|alpha)$")
+_TENSOR_SUFFIX = re.compile(r"\.(lora_[AB]\.weight|alpha)$")
 
 
 def adapter_tensors(weights: Path) -> dict[str, StoredTensor]:
-    """Return the adapter's tensors by the names that they have in the upstream model, whichever form the file has."""
+    """Return the adapter's tensors, keyed by upstream name, whichever form the file has.
+
+    For example, PEFT's `base_model.model.lm_head.lora_A.weight` is returned as `lm_head.lora_A.weight`.
+    """
     upstream_layers = _metadata_entry(weights, UPSTREAM_NAMES)
 
     tensors = {}
     for name, tensor in tensors_in(weights).items():
-        layer = _TENSOR_ENDING.sub("", name)
-        ending = name.removeprefix(layer)
+        layer = _TENSOR_SUFFIX.sub("", name)
+        suffix = name.removeprefix(layer)
         upstream_layer = str(upstream_layers.get(layer, layer))
-        tensors[_without_form_prefix(upstream_layer) + ending] = tensor
+        tensors[_without_form_prefix(upstream_layer) + suffix] = tensor
     return tensors
 
 
@@ -85,9 +93,10 @@ def base_model_name(weights: Path) -> str:
 
 
 def require_fitting_base(weights: Path, source: str, sizes: ModelSizes) -> None:
-    """Raise InputError if the adapter records a base of another width or depth than the job's model, `source`.
+    """Raise InputError if the adapter's metadata records a base with a different width or depth than the job's model.
 
-    An adapter that records neither is found out by its tensors, as they are loaded.
+    `source` names the job's model in the message, and `sizes` are its dimensions. An adapter without this metadata
+    passes. Its tensor shapes are checked later, when they are loaded.
     """
     metadata = metadata_of(weights)
     width = metadata.get("base_width", str(sizes.width))
@@ -100,9 +109,13 @@ def require_fitting_base(weights: Path, source: str, sizes: ModelSizes) -> None:
 
 
 def peft_config(weights: Path, any_name: bool = True) -> DocumentTable:
-    """Return PEFT's config of the adapter, from the file's metadata or from beside the file. It may be empty.
+    """Return the adapter's PEFT config, or an empty dict if it has none.
 
-    With `any_name`, the config beside a file of PEFT's is found even if the file has been renamed.
+    The config is looked up in this order:
+
+    1. In the safetensors metadata, where diffusers stores it.
+    2. In `adapter_config.json` in the same folder, if the file has PEFT's usual name.
+    3. With `any_name`, in that same file if the tensors have PEFT's prefix. This finds the config of a renamed file.
     """
     pipeline_config = _metadata_entry(weights, DIFFUSERS_CONFIG)
     if pipeline_config:
@@ -117,7 +130,10 @@ def peft_config(weights: Path, any_name: bool = True) -> DocumentTable:
 
 
 def _transformer_settings(pipeline_config: DocumentTable) -> DocumentTable:
-    """Pick the transformer's settings from a pipeline's config, whose keys begin with their component's name."""
+    """Extract the transformer's settings from a diffusers config, whose keys are prefixed with a component name.
+
+    For example, `{"transformer.r": 8, "text_encoder.r": 4}` gives `{"r": 8}`.
+    """
     settings = {}
     for dotted_key, value in pipeline_config.items():
         key = dotted_key.removeprefix(FORMS["diffusers"].prefix)
@@ -132,14 +148,14 @@ def is_saved_by_peft(weights: Path) -> bool:
 
 
 def folded_scale(weights: Path) -> DocumentTable:
-    """Return what an export recorded when it multiplied the adapter's scale into the tensors, or else nothing.
+    """Return the record that an export wrote when it multiplied the LoRA scale into the tensors, or an empty dict.
 
-    The record has the `lora_alpha` and `use_rslora` of the run. Under each of `LORA_MATRIX_ENDINGS` it has the
-    factor by which the tensors with that ending were multiplied.
+    The record has the `lora_alpha` and `use_rslora` of the run. Under each of `LORA_MATRIX_ENDINGS` it has the factor
+    by which the tensors with that suffix were multiplied.
     """
     return _metadata_entry(weights, FOLDED_SCALE)
 
 
 def base_overrides(weights: Path) -> DocumentTable:
-    """Return the `model.config` of the run that exported the adapter, as far as it changed the base model."""
+    """Return the `model.config` overrides that the adapter's base was built with, or an empty dict if none."""
     return _metadata_entry(weights, BASE_OVERRIDES)

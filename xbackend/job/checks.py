@@ -1,4 +1,12 @@
-"""Settling a job's devices and batch, and refusing a layout that cannot run, before anything is launched."""
+"""Validate a job's parallel layout and batch size, and fill in the values that it leaves open, before any launch.
+
+`settle_layout` is the entry point. A job is "settled" once its engine, device count, global batch size and length are
+all filled in. A "replica" is one copy of the model, spread over `tp * pp * cp` ranks. `ModelSizes` holds the model's
+dimensions, and is None where the model's config is not available.
+
+The `[unsettled]` table is a separate matter. `xb import` lists there, with a reason, each setting of another trainer's
+script that it could not translate. The user must resolve those entries before the job can train.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,14 +22,24 @@ from xbackend.job.warnings import job_warnings
 from xbackend.messages import note
 from xbackend.spec.family import ModelSizes
 
+#: The number of updates of a job that sets neither `train.steps` nor `train.epochs`.
 DEFAULT_STEPS = 100
 
 
 def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = None, warn: bool = True) -> Job:
-    """Return the job with its engine, devices, global batch and length filled in.
+    """Return the job with its engine, devices per node, global batch size and length filled in.
 
-    `sizes` is None for a model whose config is unknown. `available` is the machine's number of devices, all of which
-    a job takes that states none. Raises InputError with a line for each thing that is wrong.
+    Speed options that do not apply to the layout are turned off. Each such change prints a note.
+
+    Args:
+        job: The job as it was loaded.
+        sizes: The model's dimensions. With None, the checks that need them are skipped.
+        available: The number of devices on this machine, or None if unknown. A job that does not set
+            `cluster.devices_per_node` uses all of them, or with None the fewest that its layout needs.
+        warn: Whether to print warnings about settings that are legal but probably unintended.
+
+    Raises:
+        InputError: If the job cannot run. The message has one line per problem.
     """
     job = choose_engine(job)
     job = _drop_what_does_not_apply(job, sizes)
@@ -30,7 +48,7 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
     _require_limits(job)
 
     problems = [*_device_problems(job, available, sizes), *model_problems(job, sizes)]
-    # The batch can be judged only once the devices make whole replicas.
+    # The batch checks need the data-parallel degree, which exists only if the ranks divide into replicas.
     if job.world_size % job.parallel.ranks_per_replica == 0:
         batch_problem = _batch_problem(job)
         if batch_problem:
@@ -51,7 +69,7 @@ def settle_layout(job: Job, sizes: ModelSizes | None, available: int | None = No
 
 
 def _fewest_devices_per_node(job: Job) -> int:
-    """Return the smallest number of devices per node with which the job's nodes hold whole replicas."""
+    """Return the smallest device count per node that makes the world size a multiple of `tp * pp * cp`."""
     ranks_per_replica = job.parallel.ranks_per_replica
     return ranks_per_replica // math.gcd(ranks_per_replica, job.cluster.nodes)
 
@@ -67,7 +85,10 @@ def _require_limits(job: Job) -> None:
 
 
 def with_global_batch(job: Job) -> Job:
-    """Return the job with a `global_batch_size` in place of `accumulation_steps`, from its layout if it states none."""
+    """Return the job with `train.global_batch_size` set and `train.accumulation_steps` cleared.
+
+    If the job sets no global batch size, it is `micro_batch_size * accumulation_steps * dp`.
+    """
     train = job.train
     batch = train.global_batch_size
     if not batch:
@@ -77,12 +98,12 @@ def with_global_batch(job: Job) -> Job:
 
 
 def unsettled_keys(job: Job) -> list[str]:
-    """Return the keys and flags that an import could not settle, and that the user has not settled since."""
+    """Return the keys of `[unsettled]` that are still open. The user closes one by deleting it or setting it false."""
     return [key for key, reason in job.unsettled.items() if reason]
 
 
 def require_settled(job: Job, only: str | None = None) -> None:
-    """Raise InputError if anything is still unsettled, or with `only` if that one key is."""
+    """Raise InputError if `[unsettled]` has an open entry. With `only`, just the entry of that name is checked."""
     keys = [key for key in unsettled_keys(job) if only in (None, key)]
     if keys:
         reasons = "\n".join(f"unsettled.{key}: {job.unsettled[key]}" for key in keys)
@@ -90,7 +111,10 @@ def require_settled(job: Job, only: str | None = None) -> None:
 
 
 def note_layout_problems(job: Job) -> None:
-    """Note what is wrong with the job's own devices or batch. A rehearsal has others, and must not vouch for these."""
+    """Print a note if the job's own device count or batch size is invalid.
+
+    A rehearsal (`--rehearse`, the job at toy size) replaces both, so it could pass although the real job would fail.
+    """
     if not job.cluster.devices_per_node:
         return
     problem = next(_device_problems(job), None) or _batch_problem(job)
@@ -125,7 +149,10 @@ def _drop_what_does_not_apply(job: Job, sizes: ModelSizes | None) -> Job:
 
 
 def _device_problems(job: Job, available: int | None = None, sizes: ModelSizes | None = None) -> Iterator[str]:
-    """Yield a message if the machine has too few devices, and one if the devices make no whole replicas."""
+    """Yield an error message if the job needs more than `available` devices, or `tp * pp * cp` does not divide them.
+
+    The second message suggests the nearest device counts and parallel degrees that would work.
+    """
     devices = job.world_size // job.cluster.nodes
     if available is not None and devices > available:
         offered = f"this machine has {available} visible"
@@ -150,7 +177,10 @@ def _device_problems(job: Job, available: int | None = None, sizes: ModelSizes |
 
 
 def _degrees_that_would_fit(job: Job, axis: str, sizes: ModelSizes | None) -> list[int]:
-    """Return the degrees of one axis that would fit both the devices and the model, with the other axes unchanged."""
+    """Return the degrees of `axis` ("tp", "pp" or "cp") that fit both the devices and the model.
+
+    The other two axes keep their degrees. The result is empty for an axis that the job does not use.
+    """
     degree = getattr(job.parallel, axis)
     ranks_of_other_axes = job.parallel.ranks_per_replica // degree
     if degree == 1 or job.world_size % ranks_of_other_axes:
@@ -165,7 +195,10 @@ def _degrees_that_would_fit(job: Job, axis: str, sizes: ModelSizes | None) -> li
 
 
 def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
-    """Yield what is wrong between the job and its model, whatever the devices. `sizes` is None for an unknown model."""
+    """Yield an error message for each conflict among the job's settings, or between them and the model.
+
+    These checks do not depend on the device count. If `sizes` is None, those that need the model are skipped.
+    """
     task = task_of(job, sizes)
     yield from _memory_problems(job, sizes)
     if job.export and job.export.ema and job.ema is None:
@@ -184,6 +217,7 @@ def model_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
 
 
 def _tensor_parallel_problems(parallel: Parallel, sizes: ModelSizes) -> Iterator[str]:
+    """Yield an error message if `parallel.tp` does not divide a dimension that it splits, such as the head count."""
     undivided = [f"{count} {what}" for what, count in sizes.split_by_tp.items() if count % parallel.tp]
     if undivided:
         valid_degrees = divisors(math.gcd(*sizes.split_by_tp.values()))
@@ -194,6 +228,7 @@ def _tensor_parallel_problems(parallel: Parallel, sizes: ModelSizes) -> Iterator
 
 
 def _pipeline_problems(parallel: Parallel, sizes: ModelSizes) -> Iterator[str]:
+    """Yield an error message if the pipeline has more stages than the model has layers."""
     stages = parallel.pp * parallel.virtual_stages
     if stages <= sizes.layers:
         return
@@ -208,7 +243,7 @@ def _pipeline_problems(parallel: Parallel, sizes: ModelSizes) -> Iterator[str]:
 
 
 def _memory_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
-    """Yield what is wrong with the job's storage of frozen weights."""
+    """Yield an error message for each invalid use of `memory.frozen_dtype` or `memory.swap_blocks`."""
     memory = job.memory
     for key in ("frozen_dtype", "swap_blocks"):
         if getattr(memory, key) and job.lora is None:
@@ -220,7 +255,10 @@ def _memory_problems(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
 
 
 def _batch_problem(job: Job) -> str | None:
-    """Return a message if the stated global batch contradicts the other keys, or makes no whole micro-batches."""
+    """Return an error message if `train.global_batch_size` is invalid, or None if it is valid or not set.
+
+    It must be a multiple of `micro_batch_size * dp`, and agree with `train.accumulation_steps` if that is set too.
+    """
     batch = job.train.global_batch_size
     if not batch:
         return None

@@ -1,6 +1,12 @@
-"""Where the components of a diffusion model are: in its diffusers folder, on the hub, or each at a path of its own.
+"""Locate the components of a diffusion model (transformer, VAE, scheduler, text encoders and tokenizers).
 
-A location is an absolute path or else a hub name, as text.
+A diffusers "pipeline" is a folder or hub repository with one subfolder per component. `model.source` usually names a
+pipeline, and `model.components` can give any component a location of its own.
+
+A "location" is a string: an absolute path, a hub name such as `owner/name`, or `RANDOM` for random weights. Local paths
+are always made absolute, so `Path(location).is_absolute()` distinguishes them from hub names. `spec` is the
+`DiffusionSpec` of the model family, which lists its components and their subfolder names. `key` is the job key to name
+in error messages.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,9 +20,11 @@ from xbackend.job.stored import tensors_in, without_prefix
 from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, VAE, DiffusionSpec
 from xbackend.spec.family import Config
 
+#: The file that marks the root folder of a diffusers pipeline.
 MODEL_INDEX = "model_index.json"
-#: The components whose configs are part of the model's.
+#: The config file name of each component whose config becomes part of the model's config.
 _CONFIG_FILES = {TRANSFORMER: "config.json", VAE: "config.json", SCHEDULER: "scheduler_config.json"}
+#: Download patterns for everything except weights: configs, shard indexes and tokenizer files.
 _SMALL_FILES = (
     *("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "spiece.model", "tokenizer.model", "chat_template.jinja"),
@@ -25,7 +33,11 @@ _WEIGHT_FILES = ("model*.safetensors", "diffusion_pytorch_model*.safetensors")
 
 
 def place(file: JobFile, text: str) -> str:
-    """Return the location that a job's `text` means: an absolute path, a hub name, or the name for random weights."""
+    """Convert a path or name from the job file to a location.
+
+    `text` is a hub name if it looks like one, no such local path exists, and it does not end in `.safetensors`.
+    `RANDOM` is returned unchanged. Anything else is a path, which is resolved against the job's folder.
+    """
     if text == RANDOM:
         return text
     path = file.path(text)
@@ -35,9 +47,13 @@ def place(file: JobFile, text: str) -> str:
 
 
 def locations(file: JobFile, spec: DiffusionSpec, source: str | None) -> dict[str, str]:
-    """Return the location of each component that has one: the one in `model.components`, or else `source`.
+    """Return the location of each component, keyed by component name. Components without a location are left out.
 
-    A tokenizer that the job does not name is sought beside its encoder first.
+    In order of precedence, a component's location is:
+
+    1. Its entry in `model.components`.
+    2. For a tokenizer, the entry of its text encoder, if that location may contain the tokenizer.
+    3. `source`, the location of `model.source`. If that is not a pipeline, it provides only the transformer.
     """
     stated = {}
     for name, text in file.job.model.components.items():
@@ -53,19 +69,19 @@ def locations(file: JobFile, spec: DiffusionSpec, source: str | None) -> dict[st
         implied = {TRANSFORMER: source}
 
     for name, encoder in spec.text_encoders.items():
-        if name in stated and _may_hold_tokenizer(stated[name], encoder.tokenizer):
+        if name in stated and _may_contain_tokenizer(stated[name], encoder.tokenizer):
             implied[encoder.tokenizer] = stated[name]
     return implied | stated
 
 
 def _may_be_pipeline(location: str, spec: DiffusionSpec) -> bool:
-    """Return whether the location may hold every component. A hub model is taken to, since nothing is downloaded."""
+    """Return whether the location is a local pipeline or any hub name, which cannot be inspected without a download."""
     path = Path(location)
     return not path.is_absolute() or _component_folder(path, spec, TRANSFORMER) is not None
 
 
-def _may_hold_tokenizer(location: str, name: str) -> bool:
-    """Return whether an encoder's location may hold its tokenizer `name`. A hub model is taken to."""
+def _may_contain_tokenizer(location: str, name: str) -> bool:
+    """Return whether a text encoder's location contains the tokenizer `name`, or is a hub name and so might."""
     path = Path(location)
     if not path.is_absolute():
         return True
@@ -73,7 +89,7 @@ def _may_hold_tokenizer(location: str, name: str) -> bool:
 
 
 def _component_folder(root: Path, spec: DiffusionSpec, name: str) -> Path | None:
-    """Return the subfolder of a pipeline's folder that holds the component, if there is one."""
+    """Return the subfolder of the pipeline `root` that contains the component `name`, or None if there is none."""
     for folder in spec.folders_of(name):
         if (root / folder).is_dir():
             return root / folder
@@ -81,9 +97,11 @@ def _component_folder(root: Path, spec: DiffusionSpec, name: str) -> Path | None
 
 
 def locate(spec: DiffusionSpec, name: str, components: Mapping[str, str], weights: bool = True) -> Path:
-    """Return the own folder or file of the component `name`, whose location is in `components`.
+    """Return the local folder or file of the component `name`, and download it first if it is on the hub.
 
-    A hub model's files are downloaded if need be. Without `weights`, only the component's small files are.
+    `components` maps component names to locations. The location may be a whole pipeline, in which case the component's
+    subfolder is returned, or the component itself. With `weights=False`, only configs and tokenizer files are
+    downloaded. Raises InputError if the component is not found.
     """
     key = f"model.components.{name}"
     if name not in components:
@@ -96,14 +114,14 @@ def locate(spec: DiffusionSpec, name: str, components: Mapping[str, str], weight
         wanted += _WEIGHT_FILES
 
     # A few small files show whether the location is a pipeline, or is the component itself.
-    telling_files = [MODEL_INDEX, "config.json"]
+    probe_files = [MODEL_INDEX, "config.json"]
     for folder in spec.folders_of(name):
-        telling_files += _within(folder, _SMALL_FILES)
-    root = fetch(key, location, *telling_files)
+        probe_files += _in_folder(folder, _SMALL_FILES)
+    root = fetch(key, location, *probe_files)
 
     subfolder = _component_folder(root, spec, name)
     if subfolder is not None:
-        pipeline = fetch(key, location, *_within(subfolder.name, wanted))
+        pipeline = fetch(key, location, *_in_folder(subfolder.name, wanted))
         return pipeline / subfolder.name
 
     is_pipeline = (root / MODEL_INDEX).exists() or _component_folder(root, spec, TRANSFORMER) is not None
@@ -114,12 +132,15 @@ def locate(spec: DiffusionSpec, name: str, components: Mapping[str, str], weight
     return fetch(key, location, *wanted)
 
 
-def _within(folder: str, patterns: Iterable[str]) -> list[str]:
+def _in_folder(folder: str, patterns: Iterable[str]) -> list[str]:
     return [f"{folder}/{pattern}" for pattern in patterns]
 
 
 def refuse_foreign(key: str, path: Path, specs: list[DiffusionSpec]) -> None:
-    """Raise InputError if `path` is another trainer's checkpoint that one of `specs` knows, or a file of no use."""
+    """Raise InputError if `path` is in a format that cannot be loaded.
+
+    That is a checkpoint of another trainer that one of `specs` recognizes, or a file without safetensors tensors.
+    """
     tensors = {}
     if path.is_file() and path.suffix == ".safetensors":
         tensors = tensors_in(path)
@@ -130,7 +151,10 @@ def refuse_foreign(key: str, path: Path, specs: list[DiffusionSpec]) -> None:
 
 
 def config_of_file(key: str, path: Path, specs: list[DiffusionSpec]) -> Config:
-    """Infer a transformer's config from the shapes in a single file, by the first of `specs` that knows them."""
+    """Infer a transformer's config from the tensor shapes in a single safetensors file.
+
+    The first of `specs` that recognizes the shapes provides the config. Raises InputError if none does.
+    """
     shapes = {without_prefix(name): tensor.shape for name, tensor in tensors_in(path).items()}
     for spec in specs:
         config = spec.config_of(shapes)
@@ -144,10 +168,11 @@ def config_of_file(key: str, path: Path, specs: list[DiffusionSpec]) -> Config:
 def stored_config(
     spec: DiffusionSpec, name: str, location: str, download: bool, own_folder: bool = True
 ) -> DocumentTable | None:
-    """Return the config of the component `name` at `location`, from its subfolder there.
+    """Read the config file of the component `name` at `location`.
 
-    With `own_folder`, the location may also be the component's own folder. The result is None where there is no
-    config, or where it is not on this machine and `download` is false.
+    The file is looked up in the component's subfolder, such as `vae/config.json`. With `own_folder`, it is then looked
+    up directly in `location`. Returns None if there is no such file, or if `download` is false and the file is not in
+    the hub cache.
     """
     if location == RANDOM:
         return None
@@ -171,9 +196,14 @@ def stored_config(
 def with_stored_configs(
     spec: DiffusionSpec, base: Config, components: Mapping[str, str], source: str | None, download: bool
 ) -> Config:
-    """Return the transformer's config, with the configs of the VAE and the scheduler as tables inside it.
+    """Return the transformer's config, with the configs of the VAE and the scheduler nested under their names.
 
-    `base` is the source's or the preset's config, and stands in for whatever the components do not bring.
+    Args:
+        spec: The model family.
+        base: The config of `model.source` or of a preset. It is used if the transformer's location has no config.
+        components: The location of each component.
+        source: The location of `model.source`, or None if the job has none or uses a preset.
+        download: Whether configs may be downloaded from the hub.
     """
     stored = {}
     for name in _CONFIG_FILES:

@@ -1,6 +1,7 @@
-"""Refusing a token or a login in a job's paths and names, which are copied into scripts, checkpoints and reports.
+"""Detect access tokens and logins in the paths and names of a job, such as `https://user:password@host/model`.
 
-This is no part of the schema, so that a stored job opens whatever it states.
+These values are copied into scripts, checkpoints and reports, so `job.file` rejects a job that has one. The check is
+not part of the schema, because the job that is stored in an existing run must always load.
 """
 
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from xbackend.secrets import has_credential
 
+#: The error message, which follows the name of the offending key.
 REFUSAL = "has a token or a login in it, which a job must not hold. Pass secrets in the environment"
 #: The keys, and the tables, that name a file, a model or a host. None of them is a URL that is fetched.
 _NAMING_KEYS = (
@@ -42,7 +44,7 @@ def _path_exists(root: Path, text: str) -> bool:
 
 
 def _texts_in(value: object) -> Iterator[str]:
-    """Yield each text in a value, at any depth of its lists and tables."""
+    """Yield each string in `value`, searching nested lists and tables."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list):

@@ -1,4 +1,13 @@
-"""Works out the sizes, lengths and frame rates of a diffusion job's buckets and samples."""
+"""Compute the sizes, lengths and frame rates of a diffusion job's training buckets and generated samples.
+
+Images and clips are batched by shape, and a "bucket" is one such shape: frames, height and width. The functions here
+combine two inputs. `data` is the job's `[data]` table. `rules` holds the constraints of the model:
+
+- `native` is the model's default shape, and `fps` is its default frame rate.
+- `side_multiple` is the number that both width and height must be a multiple of.
+- `size_is_fixed` is true for a model that supports only one size.
+- `stock_bounds` is the largest (width, height) that the stock diffusers pipeline accepts, if it has a limit.
+"""
 
 import functools
 import itertools
@@ -8,18 +17,25 @@ from collections.abc import Iterable
 from xbackend.job.diffusion_tables import DiffusionData, GenerationSettings, PixelSize, width_and_height
 from xbackend.spec.diffusion import DiffusionRules, Shape, TextEncoder
 
-#: Width over height. Cameras' and screens' own are among them, and up to 8:1 a crop to the nearest loses under 15%.
+#: Default aspect ratios, as width over height. They include the common camera and screen formats, and are spaced so
+#: that cropping to the nearest one loses under 15% of any picture up to 8:1.
 _WIDE_RATIOS = (5 / 4, 4 / 3, 3 / 2, 16 / 9, 2, 12 / 5, 3, 4, 5, 6, 8)
 _TALL_RATIOS = tuple(1 / ratio for ratio in _WIDE_RATIOS)
 _USUAL_RATIOS = (1, *_WIDE_RATIOS, *_TALL_RATIOS)
-#: Two sizes whose `aspect_distance` is no more than this stand for the same aspect.
+#: Two sizes count as having the same aspect ratio if their `aspect_distance` is at most this.
 _SAME_ASPECT_DISTANCE = 0.05
 
 
 def size_choices(data: DiffusionData, rules: DiffusionRules) -> list[list[PixelSize]]:
-    """Return a list of sizes for each resolution. A file is used once per list, at the size nearest its aspect.
+    """Return the bucket sizes, as one list per resolution.
 
-    Where the job states no size at all, these are the largest sizes, and a small file gets a smaller one.
+    Each file is used once per list, at the size that is nearest to its aspect ratio. The lists come from:
+
+    - `data.sizes`, if set, as a single list.
+    - Otherwise `data.resolutions` and `data.aspect_ratios`. For example, `resolutions = [512, 768]` gives one list with
+      areas of about 512 x 512 and one of about 768 x 768. They default to the native area and the usual ratios.
+    - If none of these is set, a single list at the model's native area. These sizes are then only upper bounds, and a
+      small file gets a smaller bucket.
     """
     if data.sizes:
         return [_distinct(map(width_and_height, data.sizes))]
@@ -44,12 +60,16 @@ def size_choices(data: DiffusionData, rules: DiffusionRules) -> list[list[PixelS
 
 
 def sizes_follow_files(data: DiffusionData, rules: DiffusionRules) -> bool:
-    """Return whether the job states no size and the model takes any, so that small files get small buckets."""
+    """Return whether small files get smaller buckets, which they do if neither the job nor the model fixes sizes."""
     return not (data.sizes or data.resolutions or data.aspect_ratios or rules.size_is_fixed)
 
 
 def sizes_within(area: float, rules: DiffusionRules) -> list[PixelSize]:
-    """Return for each usual aspect ratio a size of at most `area` pixels that the model and its stock pipeline take."""
+    """Return one valid size of at most `area` pixels for each of the default aspect ratios.
+
+    Both sides are multiples of `rules.side_multiple`, and lie within `rules.stock_bounds`. A ratio for which no size
+    fits is left out. If none fits at all, the result is the smallest valid size.
+    """
     step = rules.side_multiple
     largest_width, largest_height = rules.stock_bounds or (math.inf, math.inf)
 
@@ -73,7 +93,10 @@ def sizes_within(area: float, rules: DiffusionRules) -> list[PixelSize]:
 
 
 def aspect_distance(size: tuple[float, float], other: tuple[float, float]) -> float:
-    """Return how far apart the aspects of two sizes are: about the share that a crop from one to the other loses."""
+    """Return the absolute log ratio between the aspect ratios of two (width, height) sizes.
+
+    For close ratios, this is about the fraction of the picture that is lost by cropping one to the other.
+    """
     width, height = size
     other_width, other_height = other
     ratio_of_aspects = (width / height) / (other_width / other_height)
@@ -83,7 +106,7 @@ def aspect_distance(size: tuple[float, float], other: tuple[float, float]) -> fl
 
 
 def stated_shapes(data: DiffusionData) -> list[Shape]:
-    """Return the entries of `data.sizes` that give a length too, such as `256x256x17`."""
+    """Return the entries of `data.sizes` that include a frame count, such as `256x256x17`."""
     shapes = []
     for size in data.sizes or ():
         width, height, *length = map(int, size.split("x"))
@@ -93,7 +116,7 @@ def stated_shapes(data: DiffusionData) -> list[Shape]:
 
 
 def frame_choices(data: DiffusionData, rules: DiffusionRules) -> list[int]:
-    """Return the lengths of the job's buckets, in frames, from the shortest up."""
+    """Return the frame counts of the buckets in ascending order, from `data.sizes`, `data.frames` or the model."""
     stated_lengths = [shape.frames for shape in stated_shapes(data)]
     lengths = stated_lengths or data.frames or [rules.native.frames]
     return sorted(set(lengths))
@@ -120,7 +143,10 @@ def frame_rate(data: DiffusionData, rules: DiffusionRules) -> float | None:
 
 
 def encoder_tokens(data: DiffusionData, encoder: TextEncoder, caption_tokens: int) -> int:
-    """Return the length of captions for one text encoder: its own, if the job sets one, or else `caption_tokens`."""
+    """Return the caption length, in tokens, for one text encoder.
+
+    `encoder.length_key` may name a key of `[data]`, such as `llama_tokens`, that overrides `caption_tokens`.
+    """
     if encoder.length_key is None:
         return caption_tokens
 
@@ -134,7 +160,7 @@ def sample_rate(settings: GenerationSettings, data: DiffusionData, rules: Diffus
 
 
 def sample_shape(settings: GenerationSettings, data: DiffusionData, rules: DiffusionRules) -> Shape:
-    """Return the shape of a generated sample. What `settings` leave open comes from the job's longest bucket."""
+    """Return the shape of a generated sample. A size or length that `settings` lacks comes from the job's buckets."""
     longest = frame_choices(data, rules)[-1]
     if settings.size:
         width, height = width_and_height(settings.size)
@@ -144,7 +170,11 @@ def sample_shape(settings: GenerationSettings, data: DiffusionData, rules: Diffu
 
 
 def _default_sample_size(data: DiffusionData, rules: DiffusionRules, frames: int) -> PixelSize:
-    """Return the first stated size with so many frames, or the first resolution's squarest size, or the first size."""
+    """Return the size of a generated sample for a job that does not set `sample.size`.
+
+    This is the first entry of `data.sizes` with `frames` frames, if there is one. Otherwise, a job with resolutions or
+    aspect ratios gets the squarest size of its first resolution, and any other job gets its first bucket size.
+    """
     for shape in stated_shapes(data):
         if shape.frames == frames:
             return PixelSize(shape.width, shape.height)
@@ -159,7 +189,7 @@ def _default_sample_size(data: DiffusionData, rules: DiffusionRules, frames: int
 
 
 def _default_sizes(rules: DiffusionRules) -> list[PixelSize]:
-    """Return the sizes for a job that states none. The model's native size comes first, and none has more pixels."""
+    """Return the bucket sizes of a job that sets none. The native size comes first, and no other has more pixels."""
     native = rules.native
     native_sizes = [PixelSize(native.width, native.height)]
     if rules.size_is_fixed:
@@ -167,7 +197,7 @@ def _default_sizes(rules: DiffusionRules) -> list[PixelSize]:
     if not rules.stock_bounds:
         native_sizes.append(PixelSize(width=native.height, height=native.width))
 
-    # A native 832x480 stands for 16:9, and a second bucket right beside it would only split such files.
+    # Skip ratios close to a native one. With a native 832x480, a 16:9 bucket would only split similar files in two.
     sizes = list(native_sizes)
     for size in sizes_within(native.width * native.height, rules):
         distance = min(aspect_distance(size, native_size) for native_size in native_sizes)

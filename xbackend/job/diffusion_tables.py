@@ -1,4 +1,9 @@
-"""The tables and keys that only diffusion jobs have."""
+"""The schema of the job file's tables and keys that apply only to diffusion models.
+
+Each class is a pydantic model of one TOML table. `setting(default, description, if_absent=...)` declares a key. The
+description is published in the docs, and `if_absent` describes there what a default of None means. A "bucket" is one of
+the shapes (size and frame count) that images and clips are fitted to, so that they can be batched.
+"""
 
 import re
 from typing import Annotated, Literal, NamedTuple
@@ -25,7 +30,7 @@ def _checked_bucket(text: str) -> str:
 Size = Annotated[str, AfterValidator(_checked_size)]
 Bucket = Annotated[str, AfterValidator(_checked_bucket)]
 FrameRate = Annotated[float, Field(gt=0, le=1000)]
-#: What becomes of the samples of a bucket that fill no whole batch in an epoch.
+#: What happens to the samples that are left over in a bucket after its last full batch of an epoch.
 LastBatch = Literal["carry", "fill", "drop"]
 
 
@@ -41,7 +46,7 @@ def width_and_height(size: str) -> PixelSize:
 
 
 def _as_list(value: object) -> object:
-    """Take a single value for a list of one."""
+    """Wrap a single value in a list, so that `frames = 17` means `frames = [17]`."""
     if value is None or isinstance(value, list):
         return value
     return [value]

@@ -1,4 +1,4 @@
-"""Finding the valid values that lie nearest to a refused one, for the advice in a message."""
+"""Find the valid values nearest to an invalid one, so that an error message can suggest them."""
 
 import math
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ def nearest(value: int, valid: Iterable[int]) -> str:
 
 
 def nearest_multiples(value: int, of: int) -> str:
-    """Return the positive multiples of `of` just below and just above `value` as text."""
+    """Return the positive multiples of `of` just below and above `value` as text, such as "8 or 12" for 10 and 4."""
     lower = max(value // of, 1) * of
     upper = (value // of + 1) * of
     return nearest(value, [lower, upper])

@@ -1,4 +1,8 @@
-"""Choosing a job's engine, refusing what that cannot run, and naming the layout that it runs."""
+"""Choose the engine that runs a job.
+
+An engine implements the parallel training step: megatron, deepspeed, mesh or a plug-in. Each has an `EngineSpec`, whose
+`lacks(job)` lists the job's settings that the engine does not support.
+"""
 
 from xbackend.errors import InputError
 from xbackend.job.engine_spec import EngineSpec, engine_names, engine_spec
@@ -8,36 +12,41 @@ from xbackend.messages import note
 
 
 def choose_engine(job: Job) -> Job:
-    """Return the job with an engine that can run it, and without the speed options that this engine does not have.
+    """Return the job with `parallel.engine` set, and adapted to that engine.
 
-    Raises InputError if the job's own engine cannot run it, or if none can.
+    A job that names no engine gets the most preferred one that supports all its settings. The optimizer's defaults are
+    filled in, and speed options that the engine does not have are reset, with a note.
+
+    Raises InputError if the named engine cannot run the job, or if no engine can.
     """
     job = settle_optimizer(job)
-    # By engine, in order of preference: the job's settings that it cannot run, or "" if it can run them all.
-    lacking = {name: " or ".join(engine_spec(name).lacks(job)) for name in engine_names()}
-    able = [name for name, settings in lacking.items() if not settings]
-    if not able:
-        reasons = "; ".join(f"{name} cannot run {settings}" for name, settings in lacking.items())
+    # The engines are in order of preference. An empty string means that the engine supports the whole job.
+    unsupported_by_engine = {name: " or ".join(engine_spec(name).lacks(job)) for name in engine_names()}
+    capable = [name for name, settings in unsupported_by_engine.items() if not settings]
+    if not capable:
+        reasons = "; ".join(f"{name} cannot run {settings}" for name, settings in unsupported_by_engine.items())
         raise InputError(f"no engine can run this job: {reasons}. Give up one of these.")
 
     engine = job.parallel.engine
     if engine is None:
-        engine = able[0]
-        _note_choice(engine, lacking)
+        engine = capable[0]
+        _note_choice(engine, unsupported_by_engine)
         job = job.with_values(parallel={"engine": engine})
-    elif engine not in able:
-        others = " or ".join(f'"{other}"' for other in able)
-        raise InputError(f"the {engine} engine cannot run {lacking[engine]}. Use parallel.engine = {others}.")
+    elif engine not in capable:
+        others = " or ".join(f'"{other}"' for other in capable)
+        raise InputError(
+            f"the {engine} engine cannot run {unsupported_by_engine[engine]}. Use parallel.engine = {others}."
+        )
 
     spec = engine_spec(engine)
     job = _drop_ignored_settings(job, spec)
     return spec.adjust(job)
 
 
-def _note_choice(chosen: str, lacking: dict[str, str]) -> None:
+def _note_choice(chosen: str, unsupported_by_engine: dict[str, str]) -> None:
     """Say which engine the job gets, and why each more preferred one was passed over."""
     message = f"parallel.engine is not set: using {chosen}"
-    for name, settings in lacking.items():
+    for name, settings in unsupported_by_engine.items():
         if name == chosen:
             break
         message += f"; {name} cannot run {settings}"
@@ -45,7 +54,7 @@ def _note_choice(chosen: str, lacking: dict[str, str]) -> None:
 
 
 def _drop_ignored_settings(job: Job, spec: EngineSpec) -> Job:
-    """Reset, with a note, the keys of `[parallel]` that mean nothing to the engine."""
+    """Reset the keys of `[parallel]` that the engine ignores to their defaults, and print a note for each."""
     defaults = Parallel()
     for key in spec.ignores:
         default = getattr(defaults, key)
@@ -56,7 +65,7 @@ def _drop_ignored_settings(job: Job, spec: EngineSpec) -> Job:
 
 
 def degrees(job: Job) -> dict[str, int]:
-    """Return the degree of each parallel axis, and the ZeRO stage, of a job whose devices are settled."""
+    """Return the degree of each parallel axis, and the ZeRO stage. `cluster.devices_per_node` must be set."""
     parallel = job.parallel
     return {"dp": job.dp, "tp": parallel.tp, "pp": parallel.pp, "cp": parallel.cp, "zero": parallel.zero}
 

@@ -1,4 +1,8 @@
-"""The torch-free half of an engine: what it cannot run, and what it asks of a platform."""
+"""The interface that describes a training engine (megatron, deepspeed, mesh or a plug-in) without importing torch.
+
+An engine has two classes. Its `EngineSpec` lets commands validate and plan a job quickly. Its `Engine` runs the
+training step, and is imported only in the workers, by `EngineSpec.load`.
+"""
 
 import functools
 from abc import ABC, abstractmethod
@@ -20,23 +24,26 @@ if TYPE_CHECKING:
 
 
 class EngineSpec(ABC):
-    """An engine, as far as it can be known without torch. An entry point in `xbackend.engines` names one."""
+    """The capabilities of one engine. Each entry point in the group `xbackend.engines` refers to an instance."""
 
     name: str
-    #: A job that names no engine gets, of those that can run it, the one with the lowest number.
+    #: The engine's priority. Among the engines that can run a job, the one with the lowest number is the default.
     preference: int = 100
-    #: `module:class` of the `Engine`.
+    #: The import path of the `Engine` class, as `module:class`.
     runtime: str
-    #: Keys of `[parallel]` that change only speed, and mean nothing to this engine.
+    #: Keys of `[parallel]` that affect only speed, and that this engine does not implement. They are reset.
     ignores: tuple[str, ...] = ()
 
     @abstractmethod
     def lacks(self, job: "Job") -> Iterable[str]:
-        """Name, as a job file would, each of the job's settings that this engine cannot run on any devices."""
+        """Return the job's settings that this engine does not support, on any number of devices.
+
+        Each is spelled as in a job file, such as "train.fp32_gradients = false". An empty result accepts the job.
+        """
 
     @staticmethod
     def _offloading(job: "Job") -> Iterator[str]:
-        """Name the job's offloading settings, for the `lacks` of an engine that cannot offload."""
+        """Yield the job's offloading settings. This is a helper for `lacks` in an engine that cannot offload."""
         if job.memory.offload_optimizer:
             yield "memory.offload_optimizer"
         if job.memory.offload_parameters:
@@ -44,13 +51,13 @@ class EngineSpec(ABC):
 
     @staticmethod
     def _half_gradients(job: "Job") -> Iterator[str]:
-        """Name the job's request for bf16 gradients, for the `lacks` of an engine that adds them up in fp32."""
+        """Yield the job's bf16-gradient setting. This is a helper for `lacks` in an engine with only fp32 gradients."""
         if not job.train.fp32_gradients:
             yield "train.fp32_gradients = false"
 
     @staticmethod
     def _frozen_storage_with_zero_3(job: "Job") -> Iterator[str]:
-        """Name the job's special storage of frozen weights, for the `lacks` of an engine whose ZeRO-3 shards them."""
+        """Yield the frozen-weight settings that conflict with ZeRO-3. This is a helper for `lacks`."""
         if job.parallel.zero != 3:
             return
         if job.memory.frozen_dtype:
@@ -59,27 +66,28 @@ class EngineSpec(ABC):
             yield "memory.swap_blocks together with parallel.zero = 3"
 
     def adjust(self, job: "Job") -> "Job":
-        """Change, with a note, settings that would keep this engine from training as the others do."""
+        """Return the job with any changes that this engine needs to train like the others. Print a note for each."""
         return job
 
     def batch_problems(self, job: "Job") -> Iterable[str]:
-        """Say why this engine cannot run a job whose devices and batch are settled, if it cannot."""
+        """Return error messages if the engine cannot run the job's batch. The devices and batch size are set by now."""
         return ()
 
     def needs_ordered_launches(self, job: "Job") -> bool:
-        """Return whether the engine counts on a collective starting before the computation that is queued after it."""
+        """Return whether the engine relies on a collective starting before the kernels that are queued after it."""
         return False
 
     def footprint(self, job: "Job", holding: "RankWeights", platform: "BackendSpec") -> "Footprint":
-        """Estimate the bytes that the engine keeps and sends for one rank's weights, `holding`.
+        """Estimate the engine's memory use and communication volume on one rank, for the planner.
 
-        The function `footprint`, in the module of that name beside the spec's own, does the work.
+        `holding` counts the weights of that rank. By default this calls the function `footprint` in the module
+        `footprint.py` of the package that defines the spec's class.
         """
         estimate = _footprint_function(type(self).__module__)
         return estimate(job, holding, platform)
 
     def load(self, job: "Job", family: "Family", backend: "Backend") -> "Engine":
-        """Import the runtime half, and build it for the job."""
+        """Import the `Engine` class that `runtime` names, and construct it for the job."""
         engine_class = load_object(self.runtime)
         engine: Engine = engine_class(job, family, backend)
         return engine
@@ -87,6 +95,7 @@ class EngineSpec(ABC):
 
 @functools.cache  # The planner asks for each of thousands of layouts.
 def _footprint_function(spec_module: str) -> "FootprintFunction":
+    """Import the function `footprint` from the `footprint` module in the same package as `spec_module`."""
     package = spec_module.rpartition(".")[0]
     function: FootprintFunction = load_object(f"{package}.footprint:footprint")
     return function

@@ -1,4 +1,12 @@
-"""Reading a job from TOML, and writing one back."""
+"""Load a job from TOML, apply the command line to it, and write a job back as TOML.
+
+Commands call `open_job`. A job comes from a file, from the built-in demo, or from an environment variable. The last is
+how a "rendered script" (a launch script that `xb render` wrote) passes the job that is embedded in it.
+
+A "dotted key" is a key with its table, such as `train.steps`. The command line changes keys in two ways. `options` are
+the values of dedicated flags such as `--devices`, and `overrides` are the `key=value` strings of `--set`. `tables` is
+the parsed TOML, before validation. A `Place` is a file name and line number, for messages.
+"""
 
 import itertools
 import os
@@ -34,7 +42,7 @@ Options = Mapping[str, object]
 
 @dataclass(frozen=True)
 class JobFile:
-    """A job and where it came from."""
+    """A validated job, together with information about where it was loaded from."""
 
     job: Job
     #: The job's name in messages, and in its default output folder.
@@ -42,19 +50,21 @@ class JobFile:
     #: The folder where the job's relative paths start.
     root: Path
     is_demo: bool = False
-    #: For a job from a rendered script: that job as it stands there, before any option.
+    #: For a job from a rendered script, the job as the script has it, before options and overrides. Otherwise None.
     rendered: Job | None = None
-    #: Where each dotted key is written. A key that an option has set maps to None.
+    #: The file and line of each dotted key. A key that was set on the command line maps to None.
     places: Mapping[str, Place | None] = field(default_factory=dict)
-    #: The keys that an importer states for its trainer, and that the user's own file does not.
+    #: For an imported script, the keys that the importer sets to match the other trainer, and that the script does not
+    #: set itself.
     implied: frozenset[str] = frozenset()
-    #: The keys that a rendered script states only because its run began with those values.
+    #: For a rendered script, the keys that it sets only to preserve the values that its run was started with.
     kept: frozenset[str] = frozenset()
-    #: Whether the job goes on with a run that began in checkpoint format 1, as the model that it began as.
+    #: Whether the job resumes a run that an earlier release started, in checkpoint format 1. The model's files are then
+    #: interpreted as that release did, so that the run continues with the same model.
     began_in_format_1: bool = False
 
     def place_of(self, key: str) -> Place | None:
-        """Return where a dotted key is written, or else the nearest table around it."""
+        """Return the file and line of a dotted key, or of its nearest enclosing table. Return None if it has none."""
         return self.places.get(_nearest_known_key(key, self.places))
 
     def path(self, text: str) -> Path:
@@ -68,7 +78,7 @@ class JobFile:
 
 
 def _nearest_known_key(key: str, known: Container[str]) -> str:
-    """Drop a dotted key's last parts until it is in `known`. The result is empty if none of them is."""
+    """Return the longest prefix of a dotted key that is in `known`, such as `a.b` for `a.b.c`, or else ""."""
     while key and key not in known:
         key = key.rpartition(".")[0]
     return key
@@ -111,7 +121,10 @@ def _open_demo(overrides: Sequence[str], options: Options) -> JobFile:
 
 
 def _open_variable(variable: str, overrides: Sequence[str], options: Options) -> JobFile:
-    """Load the job that a rendered script has exported in an environment variable."""
+    """Load the job whose TOML a rendered script has exported in the environment variable `variable`.
+
+    The script lists the keys for `JobFile.kept`, separated by spaces, in a second variable with the suffix `_KEPT`.
+    """
     if variable not in os.environ:
         raise InputError(f"{FROM_VARIABLE}{variable}: the variable {variable} is not set. Export the job's TOML in it.")
     text = os.environ[variable]
@@ -137,6 +150,7 @@ def _expand_override(assignment: str) -> str:
 
 
 def _open_file(path: Path, overrides: Sequence[str], options: Options) -> JobFile:
+    """Load a job file, and record the line of each of its keys for later messages."""
     try:
         text = read_document(path)
     except OSError as error:
@@ -153,7 +167,7 @@ def _open_file(path: Path, overrides: Sequence[str], options: Options) -> JobFil
 
 
 def not_in_file(overrides: Sequence[str], options: Options) -> dict[str, Place | None]:
-    """Return the entries of `JobFile.places` for the keys that the command line sets, and that so have no place."""
+    """Return the entries of `JobFile.places` for the keys that the command line sets. Each maps to None."""
     overridden_keys = [assignment.partition("=")[0].strip() for assignment in overrides]
     return dict.fromkeys([*options, *overridden_keys])
 
@@ -181,9 +195,11 @@ def parse_job(
 def validate_job(
     tables: DocumentTable, overrides: Sequence[str], options: Options, in_file: Locate, *, root: Path = Path()
 ) -> Job:
-    """Apply the command line to `tables` in place, and build the job. Raises InputError with all that is wrong.
+    """Apply `options` and then `overrides` to `tables` in place, and build the job from the result.
 
-    `in_file` gives the place of a dotted key that no override has set.
+    `in_file` returns the location of a dotted key for error messages, such as "job.toml:3". An error in an overridden
+    key quotes the `--set` instead. Raises InputError if the job violates the schema, exceeds a numeric limit, or has a
+    credential in a path.
     """
     for key, value in options.items():
         set_key(tables, key, value)
@@ -214,7 +230,7 @@ def _one_contains_other(first_key: str, second_key: str) -> bool:
 
 
 def _remove_automatic_keys(tables: DocumentTable) -> tuple[str, ...]:
-    """Take the keys whose value is "auto" out of `tables`, and return them for the planner to choose."""
+    """Delete the keys whose value is "auto" from `tables`, and return their names for the planner to choose."""
     automatic_keys = []
     for key in PLANNABLE_KEYS:
         table_name, _, name = key.partition(".")
@@ -226,6 +242,7 @@ def _remove_automatic_keys(tables: DocumentTable) -> tuple[str, ...]:
 
 
 def _require_limits(tables: DocumentTable, locate: Locate) -> None:
+    """Raise InputError if a number in the job exceeds its limit in `job.limits`."""
     excesses = itertools.islice(job_excesses(tables), _MOST_REPORTED_EXCESSES)
     messages = [f"{locate(excess.key)}: {excess}" for excess in excesses]
     if messages:
@@ -233,13 +250,14 @@ def _require_limits(tables: DocumentTable, locate: Locate) -> None:
 
 
 def _refuse_credentials(tables: DocumentTable, root: Path, locate: Locate) -> None:
+    """Raise InputError if a path or name in the job contains an access token or a login."""
     messages = [f"{locate(key)}: {key} {REFUSAL}." for key in keys_with_credentials(tables, root)]
     if messages:
         raise InputError("\n".join(messages))
 
 
 def dump_job(job: Job, complete: bool = False) -> str:
-    """Return TOML that `parse_job` reads back as `job`: the keys that were stated, or with `complete` every key."""
+    """Serialize the job as TOML that `parse_job` can read. Unset keys are written only with `complete`."""
     tables = job.model_dump(exclude_unset=not complete, exclude_none=True)
     _shorten_single_path(tables.get("data", {}))
 

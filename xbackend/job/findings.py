@@ -1,4 +1,4 @@
-"""What `xb check` and `xb import` find, and how it is shown."""
+"""The errors, warnings and notes that `xb check` and `xb import` report, and their compiler-style formatting."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +9,9 @@ from xbackend.messages import without_secrets
 Severity = Literal["error", "warning", "note"]
 #: The order in which findings are listed. The worst come first.
 _LISTING_ORDER = ("error", "warning", "note")
+#: A finding's message and fix are each truncated to this many characters.
 _LONGEST_TEXT = 2000
+#: The quoted source line is truncated to this many characters.
 _LONGEST_QUOTED_LINE = 110
 
 
@@ -30,7 +32,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Finding:
-    """One error, warning or note. Its texts lose their secrets as it is made."""
+    """One error, warning or note. The constructor masks any secrets in `message` and `fix`, and truncates them."""
 
     severity: Severity
     message: str
@@ -68,13 +70,14 @@ class Finding:
 
 
 def _masked_and_cut(text: str) -> str:
+    """Mask the secrets in `text`, and truncate it to `_LONGEST_TEXT` characters."""
     # The final cut comes after the masking, since half a secret might not be known as one.
     masked = without_secrets(text[: 2 * _LONGEST_TEXT])
     return masked[:_LONGEST_TEXT]
 
 
 def printable(text: str) -> str:
-    """Replace control characters by spaces, so that the text can neither leave its line nor command a terminal."""
+    """Replace control characters by spaces, so that the text cannot contain line breaks or terminal escape codes."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

@@ -1,4 +1,8 @@
-"""Telling one set of weights from another, however its tensors are dealt out to files."""
+"""Compute a fingerprint that identifies a set of weights, regardless of how they are sharded into files.
+
+Checkpoints and traces store the fingerprint of the pretrained weights, to detect later that those have changed. A
+`StoredTensor` is a tensor's entry in a safetensors header, and its `span` is the range of its bytes in the file.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -6,7 +10,8 @@ from collections.abc import Mapping
 from xbackend.files.digests import Span, span_digests
 from xbackend.job.stored import StoredTensor
 
-#: A fingerprint that covers every byte begins with this. One without it was written in format 1, and is sampled.
+#: The prefix of a full fingerprint, which hashes every byte. An earlier release (checkpoint format 1) wrote sampled
+#: fingerprints, which have no prefix.
 _PREFIX = "sha256:"
 #: A sampled fingerprint reads this many evenly spaced windows of each tensor.
 _WINDOWS = 16

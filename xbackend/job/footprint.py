@@ -1,4 +1,9 @@
-"""What an engine keeps and sends for the weights of one rank. The planner adds the activations."""
+"""The records in which an engine reports its memory use and communication volume to the planner (`xb plan`).
+
+The planner passes `RankWeights` to an engine's `footprint` function, gets a `Footprint` back, and adds the activations
+itself. A "block" is one transformer layer. The "ends" are the parts of the model before the first block and after the
+last, such as the embedding and the output head.
+"""
 
 from dataclasses import dataclass
 
@@ -13,24 +18,28 @@ _STATE_BYTES_OF_8_BIT = {"adamw8bit": 2.03, "adamw8bit_kahan": 2.03}
 
 @dataclass(frozen=True)
 class RankWeights:
-    """A stage's weights on one tensor-parallel rank, before data parallelism shards any. Sizes are in elements."""
+    """The weights of one pipeline stage on one tensor-parallel rank, before any ZeRO sharding.
 
+    All sizes are element counts, except for `frozen_bytes`.
+    """
+
+    #: The number of trainable parameters.
     trained: int
     #: The frozen weights, in bytes as they are stored on the device.
     frozen_bytes: int
-    #: The stage's largest block.
+    #: The size of the stage's largest block.
     block: int
-    #: The model's input and output units, if the stage has them.
+    #: The size of the model's input and output layers on this stage, or 0 if it has neither.
     ends: int
     #: The trained part of `ends`.
     ends_trained: int
-    #: The stage's largest trained tensor.
+    #: The size of the stage's largest trainable tensor.
     largest: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """An engine's estimate of its memory and traffic on one rank. Sizes are in bytes, except for `updated`."""
+    """An engine's estimate of its memory and traffic on one rank. Sizes are in bytes unless a field says otherwise."""
 
     weights: float
     gradients: float
@@ -39,34 +48,36 @@ class Footprint:
     #: The number of elements that this rank updates.
     updated: float
     ema: float = 0
-    #: Whether the gradients are made in an update's first backward pass, and do not last beyond the update.
+    #: Whether gradients are allocated during the first backward pass of each update and freed after the update, instead
+    #: of staying allocated.
     gradients_grow: bool = False
 
-    #: Buffers that are always there.
+    #: Permanent buffers.
     buffers: float = 0
-    #: Buffers that come on top while a block runs.
+    #: Temporary buffers that exist while a block runs.
     in_blocks: float = 0
-    #: Buffers that come on top while the model's input or output unit runs.
+    #: Temporary buffers that exist while the model's input or output layers run.
     in_ends: float = 0
-    #: Buffers that come on top during the optimizer's update.
+    #: Temporary buffers that exist during the optimizer step.
     in_update: float = 0
-    #: More bytes while a block runs, for each of its weights.
+    #: Additional bytes per parameter of a block, while that block runs.
     per_weight: float = 0
-    #: More bytes while a block runs, for each of its trained weights.
+    #: Additional bytes per trainable parameter of a block, while that block runs.
     per_gradient: float = 0
-    #: More bytes for each of a block's trained weights, once the block's activations are gone.
+    #: Additional bytes per trainable parameter of a block, after the block's activations are freed.
     per_gradient_after: float = 0
-    #: Streams between stages that are kept beside those of the micro-batches under way.
+    #: The number (not bytes) of activation tensors between pipeline stages that the engine keeps, in addition to those
+    #: of the micro-batches in flight.
     crossing_buffers: float = 0
 
-    #: The unsharded size of the tensors that go round the data-parallel ring in each round of micro-batches,
-    #: counted once for each time that they go round.
+    #: The unsharded size of the tensors that the data-parallel ranks exchange in each round of micro-batches. A tensor
+    #: counts once for each pass around the ring, so an all-reduce counts twice and an all-gather once.
     ring_bytes_per_round: float = 0
-    #: The same for the tensors that go round once per update.
+    #: The same measure, for the tensors that are exchanged once per update.
     ring_bytes_per_update: float = 0
     #: What is copied between the host and the device in each round of micro-batches.
     host_bytes_per_round: float = 0
-    #: Whether the update's collectives run beside a micro-batch.
+    #: Whether the update's collectives overlap with the computation of a micro-batch.
     overlaps: bool = True
 
 

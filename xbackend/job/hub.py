@@ -1,4 +1,4 @@
-"""The files of a model or an adapter, in a folder or on the hub. Nothing here loads torch."""
+"""Access the files of a model or an adapter, in a local folder or on the Hugging Face Hub, without importing torch."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from xbackend.errors import InputError
 from xbackend.files.documents import DocumentTable, parse_json, read_document
 
-#: Checkpoints' manifests and the indexes of large models are read here too.
+#: The largest JSON file that is read. It must allow for checkpoint manifests and the shard indexes of large models.
 _MAX_JSON_BYTES = 2**28
 
 
@@ -43,10 +43,13 @@ def fetch(key: str, location: str, *patterns: str) -> Path:
 
 
 def cached_file(name: str, inside: str) -> Path | None:
-    """Return the file `inside` of the hub model `name` if it has been downloaded, without using the network."""
+    """Return the cached copy of a file of the hub model `name`, or None. This never uses the network.
+
+    `inside` is the file's path within the repository, such as "vae/config.json".
+    """
     from huggingface_hub import constants
 
-    # The look-up's module takes a fifth of a second to import, which a job on a model that is not cached is spared.
+    # Importing `try_to_load_from_cache` takes about 0.2 s, so first check cheaply whether the model is cached at all.
     model_folder = "--".join(["models", *name.split("/")])
     if not Path(constants.HF_HUB_CACHE, model_folder).is_dir():
         return None

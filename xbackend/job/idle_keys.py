@@ -1,4 +1,4 @@
-"""Warning of the keys that a job sets and that nothing will read."""
+"""Helpers that build warnings about keys that a job sets but that have no effect on it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 

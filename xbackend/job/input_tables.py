@@ -1,4 +1,9 @@
-"""The tables of a job file that name what goes in: the model, the data, and the data to validate on."""
+"""The schema of the job file's `[model]`, `[data]` and `[eval]` tables.
+
+Each class is a pydantic model of one TOML table. `setting(default, description, if_absent=...)` declares a key. The
+description is published in the docs, and `if_absent` describes there what a default of None means. The message of a
+validator's ValueError is printed after the name of its key, so it begins with a verb.
+"""
 
 from typing import Annotated, Literal, Self
 
@@ -105,7 +110,7 @@ class Data(DiffusionData):
     @field_validator("path", mode="before")
     @classmethod
     def _as_list(cls, value: object) -> object:
-        """Take a bare path for a table with only that path, and a single entry for a list of one."""
+        """Normalize `path` to a list of tables. For example, `"a"` and `["a"]` both become `[{"path": "a"}]`."""
         entries = value if isinstance(value, list) else [value]
         if not all(isinstance(entry, str | dict) for entry in entries):
             raise ValueError('must be a path, a list of paths, or a blend like [{ path = "a", weight = 3 }, ...]')

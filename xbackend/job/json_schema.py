@@ -1,4 +1,8 @@
-"""A JSON Schema of what a job file may say: the tables' types, and what the loader takes or refuses beyond them."""
+"""Generate the JSON Schema of a job file, which `xb schema` prints for editors and validators.
+
+The starting point is pydantic's schema of `Job`. It describes only the types, so this module adds the rules that the
+loader applies besides: numeric limits, mutually exclusive keys, and shorthands such as a single value for a list.
+"""
 
 import re
 from collections.abc import Callable
@@ -15,21 +19,24 @@ from xbackend.spec.registry import backend_specs
 from xbackend.spec.table import IF_ABSENT, default_in_words
 
 Schema: TypeAlias = DocumentTable
-#: A function that adds to the schema of a key's type what the loader takes or refuses beyond that type.
+#: A function that takes the schema of a key's type, and returns it with one of the loader's extra rules added.
 Refinement: TypeAlias = Callable[[Schema], Schema]
 
 #: The draft that TOML editors know best. This is a name, and no validator fetches it.
 _DRAFT = "http://json-schema.org/draft-07/schema#"
+#: Matches WIDTHxHEIGHT, such as "1360x768".
 _SIZE = {"pattern": "^[1-9][0-9]{0,4}x[1-9][0-9]{0,4}$"}
+#: Matches WIDTHxHEIGHT or WIDTHxHEIGHTxFRAMES, such as "1360x768x81".
 _BUCKET = {"pattern": "^[1-9][0-9]{0,4}(x[1-9][0-9]{0,4}){1,2}$"}
+#: Matches a comma-separated list in one string, such as "q_proj, v_proj".
 _WORDS_WITH_COMMAS = {"type": "string", "pattern": r"^\s*[^,\s\x00][^,\x00]*(,\s*[^,\s\x00][^,\x00]*)*$"}
-#: What pydantic writes for Python's sake. Descriptions are added again, as plain text.
+#: Keywords that are removed from pydantic's output. Descriptions are added back later, as plain text.
 _DROPPED_KEYWORDS = ("$defs", "title", "description", IF_ABSENT)
 _MARKDOWN_LINK = re.compile(r"\[(?P<text>[^\[\]]*)\]\([^)]*\)")
 
 
 def job_schema() -> Schema:
-    """Return the JSON Schema of a job file. A test holds it to the loader, for every key."""
+    """Return the JSON Schema of a job file. A test checks, for every key, that it agrees with the loader."""
     from_pydantic = Job.model_json_schema()
     schema = _for_toml(from_pydantic, from_pydantic["$defs"])
 
@@ -39,13 +46,13 @@ def job_schema() -> Schema:
         if table is not None:
             keys = tables[table_name]["properties"]
             for name, field in table.model_fields.items():
-                keys[name] = _completed(f"{table_name}.{name}", keys[name], field)
-        tables[table_name] = _completed(table_name, tables[table_name], table_field)
+                keys[name] = _complete_schema(f"{table_name}.{name}", keys[name], field)
+        tables[table_name] = _complete_schema(table_name, tables[table_name], table_field)
     return {"$schema": _DRAFT, "title": "An xbackend job", **schema}
 
 
 def _for_toml(schema: Schema, definitions: dict[str, Schema]) -> Schema:
-    """Return pydantic's schema with its references written out, and without null, which TOML does not have."""
+    """Return a copy of pydantic's schema with each `$ref` inlined, and with null removed, since TOML has no null."""
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
         return _for_toml(definitions[name], definitions)
@@ -71,16 +78,16 @@ def _for_toml(schema: Schema, definitions: dict[str, Schema]) -> Schema:
     return result
 
 
-def _completed(key: str, schema: Schema, field: FieldInfo) -> Schema:
-    """Add to the schema of a dotted key its description, its limit, and what the loader does beyond its type."""
+def _complete_schema(key: str, schema: Schema, field: FieldInfo) -> Schema:
+    """Return the schema of one table or dotted key with its description, limit, extra rules and "auto" value added."""
     annotations = {"description": _description(key, field)}
     if "default" in schema:
         annotations["default"] = schema.pop("default")
 
     if key in JOB_LIMITS:
         schema = _at_most(JOB_LIMITS[key], schema)
-    if key in _BEYOND_TYPES:
-        schema = _BEYOND_TYPES[key](schema)
+    if key in _EXTRA_RULES:
+        schema = _EXTRA_RULES[key](schema)
     if key in PLANNABLE_KEYS:
         schema = _or_auto(schema)
     return annotations | schema
@@ -101,7 +108,7 @@ def _description(key: str, field: FieldInfo) -> str:
 
 
 def _variables_of_intent(intent: str) -> list[str]:
-    """Return a sentence for each platform's variable that holds this key of `[backend]`."""
+    """Return sentences such as "On cuda, this is NCCL_DEBUG." for the key of `[backend]` that `intent` names."""
     sentences = []
     for platform in backend_specs():
         for name, variable in platform.variables.items():
@@ -118,6 +125,7 @@ def _at_most(limit: int, schema: Schema) -> Schema:
 
 
 def _or_auto(schema: Schema) -> Schema:
+    """Allow the string "auto" as well, which leaves the value to the planner."""
     if "enum" in schema:
         return schema | {"enum": [*schema["enum"], "auto"]}
     return _any_of(schema, {"const": "auto"})
@@ -157,7 +165,7 @@ def _known_encodings(schema: Schema) -> Schema:
     return schema | {"enum": [*labels, "Big5", "Shift_JIS", "Windows-1252"]}
 
 
-def _paths(array: Schema) -> Schema:
+def _refine_data_path(array: Schema) -> Schema:
     """Allow a bare path in place of its table, and require that all entries have a weight or none has."""
     table = array["items"]
     entry = _any_of(table["properties"]["path"], table)
@@ -166,7 +174,7 @@ def _paths(array: Schema) -> Schema:
     return _one_or_many(array | {"items": entry} | all_or_none_weighted)
 
 
-def _variables(table: Schema) -> Schema:
+def _refine_env_table(table: Schema) -> Schema:
     """Allow unquoted values in `[env]`, and refuse the names that launchers and scripts keep for themselves."""
     script_prefixes = "|".join(SCRIPT_VARIABLES)
     reserved = _any_of({"enum": list(LAUNCHER_VARIABLES)}, {"pattern": f"^({script_prefixes})"})
@@ -176,11 +184,11 @@ def _variables(table: Schema) -> Schema:
     }
 
 
-#: What the validators and the loader add to the type of a table or a dotted key.
-_BEYOND_TYPES: dict[str, Refinement] = {
+#: The loader's extra rules, by the name of the table or dotted key that they apply to.
+_EXTRA_RULES: dict[str, Refinement] = {
     "data": _not_both("sizes", "resolutions"),
     "data.encoding": _known_encodings,
-    "data.path": _paths,
+    "data.path": _refine_data_path,
     "data.split": _adding({"allOf": [{"items": [{"exclusiveMinimum": 0}]}]}),  # The first share is above 0.
     "data.sizes": _one_or_many_buckets,
     "data.resolutions": _one_or_many,
@@ -194,5 +202,5 @@ _BEYOND_TYPES: dict[str, Refinement] = {
     "lora.targets": _words_or_list,
     "cluster.master_addr": _adding({"not": {"pattern": "^[^:]*:[^:]*$"}}),  # The address has no port.
     "backend.visible_devices": _adding({"uniqueItems": True}),
-    "env": _variables,
+    "env": _refine_env_table,
 }

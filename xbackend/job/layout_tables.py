@@ -1,4 +1,8 @@
-"""The tables of a job file that lay the training out on machines, devices and memory."""
+"""The schema of the job file's `[parallel]`, `[memory]` and `[cluster]` tables.
+
+Each class is a pydantic model of one TOML table. `setting(default, description, if_absent=...)` declares a key. The
+description is published in the docs, and `if_absent` describes there what a default of None means.
+"""
 
 from typing import Annotated, Literal
 

@@ -1,6 +1,6 @@
-"""Warnings about the classic slips in a job's numbers: a lost minus sign, a share for a count, a swapped pair.
+"""Warn about common mistakes in a job's numbers, such as `lr = 1e4` for `1e-4`, or betas in the wrong order.
 
-Each such value is legal, and some experiment may want it, so none is refused.
+These values are legal and an experiment may need them, so they cause warnings and never errors.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from xbackend.job.schema import Job
 from xbackend.job.task_spec import task_of
 from xbackend.spec.family import ModelSizes
 
-#: AdamW moves every weight by about the learning rate in each update, so its rates are far smaller than SGD's.
+#: A learning rate from this value up gets a warning under AdamW, which moves every weight by about the learning rate in
+#: each update. Other optimizers, such as SGD, use `_HIGHEST_LR`.
 _HIGHEST_ADAMW_LR = 0.1
 _HIGHEST_LR = 10.0
 _LOWEST_LR = 1e-10
@@ -34,6 +35,7 @@ def likely_mistakes(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
 
 
 def _learning_rate_mistakes(job: Job) -> Iterator[str]:
+    """Warn about a learning rate that is far too high or far too low."""
     name = job.optimizer.name
     lr = job.optimizer.lr
     too_high = _HIGHEST_ADAMW_LR if name in ADAMWS else _HIGHEST_LR
@@ -46,6 +48,7 @@ def _learning_rate_mistakes(job: Job) -> Iterator[str]:
 
 
 def _optimizer_mistakes(job: Job) -> Iterator[str]:
+    """Warn about a huge epsilon or weight decay, and about AdamW betas that are swapped or given as `1 - beta`."""
     optimizer = job.optimizer
     if optimizer.eps is not None and optimizer.eps >= 1:
         advice = suggest_negative_exponent(optimizer.eps) or "The usual value is 1e-8."
@@ -68,6 +71,7 @@ def _optimizer_mistakes(job: Job) -> Iterator[str]:
 
 
 def _warmup_mistakes(job: Job) -> Iterator[str]:
+    """Warn about a fraction in `warmup_steps`, and about a `warmup_ratio` that covers most of the run."""
     steps = job.schedule.warmup_steps
     if steps is not None and 0 < steps < 1:
         yield (
@@ -81,6 +85,7 @@ def _warmup_mistakes(job: Job) -> Iterator[str]:
 
 
 def _decay_mistakes(job: Job) -> Iterator[str]:
+    """Warn about decay settings without a `schedule.kind`, and about a rate that is 0 for most of the run."""
     schedule = job.schedule
     if not job.states("schedule.kind"):
         for key in ("min_lr", "decay_steps", "decay_epochs"):
@@ -97,6 +102,7 @@ def _decay_mistakes(job: Job) -> Iterator[str]:
 
 
 def _ema_mistakes(job: Job) -> Iterator[str]:
+    """Warn about an EMA decay that is given as `1 - decay`, and about an EMA that would start after the run ends."""
     ema = job.ema
     if ema is None:
         return
@@ -107,6 +113,7 @@ def _ema_mistakes(job: Job) -> Iterator[str]:
 
 
 def _regularization_mistakes(job: Job) -> Iterator[str]:
+    """Warn about a dropout that looks like a keep probability, and about a huge noise offset."""
     dropouts = {
         "diffusion.caption_dropout": job.diffusion.caption_dropout,
         "diffusion.image_dropout": job.diffusion.image_dropout,
@@ -124,6 +131,7 @@ def _regularization_mistakes(job: Job) -> Iterator[str]:
 
 
 def _split_mistakes(job: Job) -> Iterator[str]:
+    """Warn about a `data.split` with one fraction, such as `[0.9]`, or whose training share is not the largest."""
     shares = job.data.split
     training = shares[0]
     if len(shares) == 1 and training < 1:
@@ -139,6 +147,7 @@ def _split_mistakes(job: Job) -> Iterator[str]:
 
 
 def _batch_in_tokens(job: Job) -> Iterator[str]:
+    """Warn about a global batch size that looks like a number of tokens instead of a number of samples."""
     batch = job.train.global_batch_size
     seq_len = job.data.seq_len
     if batch is not None and batch >= _TOKEN_LIKE_BATCH and batch % seq_len == 0:

@@ -1,7 +1,8 @@
-"""The largest numbers that a job or a model's config may state. docs/job-file.md lists them.
+"""Upper limits for the numbers in a job or in a model's config. docs/job-file.md lists them.
 
-The limits lie far above real use. They turn a slip of the keyboard into a refusal, where it would otherwise overflow,
-fill the memory or run without end. They are no part of the schema, so that a stored job opens whatever it states.
+The limits are far above any real use. They turn a typo into an error message, where it would otherwise cause an
+overflow, exhaust the memory or run forever. They are not part of the schema, because the job that is stored in an
+existing run must always load.
 """
 
 import re
@@ -10,11 +11,13 @@ from dataclasses import dataclass
 
 from xbackend.errors import InputError
 
+#: The limit of an integer whose key has no limit of its own.
 MAX_WHOLE_NUMBER = 2**64 - 1
+#: The limit of a float whose key has no limit of its own.
 MAX_NUMBER = 1e30
 MAX_BATCH = 2**20
 MAX_RANKS = 2**20
-#: An interval or a length in epochs is divided by, so it has a lower limit too.
+#: The smallest positive value of a key that ends in "epochs". Such values are used as divisors.
 MIN_EPOCHS = 1e-9
 
 #: The limits by the job's dotted key. A list's limit holds for each of its entries.
@@ -63,7 +66,7 @@ MODEL_LIMITS: Mapping[str, int] = {
 
 @dataclass(frozen=True)
 class Excess:
-    """A number that is beyond its limit."""
+    """A number that violates its limit. `str()` gives the error message. Only `MIN_EPOCHS` is a lower limit."""
 
     key: str
     value: float

@@ -1,4 +1,12 @@
-"""From the `[lora]` table, and the adapter that it may continue, to settled values."""
+"""Resolve a job's `[lora]` table to concrete settings, and validate the adapter that the job continues, if any.
+
+A job either starts a new adapter, or continues the one in `lora.adapter` and takes its rank, alpha and target layers
+from it. Only a "plain LoRA" can be continued: one rank and one alpha for all layers, and no variant such as DoRA.
+
+`format_1` is true when resuming a run that an earlier release started, in checkpoint format 1. That release read
+adapters less strictly, and the run must continue with the same settings. In the private functions, `subject` is the
+start of an error message, which names the job key and the file.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -25,10 +33,11 @@ from xbackend.job.stored import StoredTensor, read_scalar
 DEFAULT_RANK = 16
 #: A folder with one of these files has a tokenizer.
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+#: Patterns for the other tokenizer files, which are downloaded together with an adapter.
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "*_tokens*.json", "merges.txt", "chat_template*")
-#: How diffusers and kohya begin the names of a text encoder's adapter tensors.
+#: The prefixes that diffusers and kohya give to the adapter tensors of a text encoder.
 _TEXT_ENCODER_PREFIXES = ("text_encoder", "lora_te")
-#: What PEFT takes for a config that states no `lora_alpha`.
+#: PEFT's default for a config without `lora_alpha`.
 _PEFT_DEFAULT_ALPHA = 8
 
 
@@ -40,7 +49,7 @@ class LoraSettings:
     alpha: float
     rslora: bool = False
     dropout: float = 0.0
-    #: The ends of the adapted layers' names. None leaves the choice to the family.
+    #: The name suffixes of the adapted layers, such as "q_proj". None selects the model family's default layers.
     targets: tuple[str, ...] | None = None
     #: The safetensors file of the adapter to start from.
     adapter: Path | None = None
@@ -55,7 +64,7 @@ class LoraSettings:
 
 @dataclass(frozen=True)
 class _TensorSummary:
-    """What an adapter's tensors show, which settles whatever its config's patterns and exclusions meant."""
+    """The layers, ranks and alphas that are found in an adapter's tensors."""
 
     #: The adapted layers, sorted.
     targets: tuple[str, ...]
@@ -107,7 +116,10 @@ def _find_adapter_file(file: JobFile, adapter: str) -> Path:
 
 
 def continue_adapter(table: Lora, adapter: LoraSettings) -> LoraSettings:
-    """Return the settings of a job that goes on training `adapter`. Raises InputError where `table` states others."""
+    """Return the settings for continuing to train `adapter`. Only the dropout comes from the job's `table`.
+
+    Raises InputError if the table sets `targets`, or a rank, alpha or rslora that differs from the adapter's.
+    """
     for key in ("rank", "alpha", "rslora"):
         stated = getattr(table, key)
         own = getattr(adapter, key)
@@ -119,10 +131,18 @@ def continue_adapter(table: Lora, adapter: LoraSettings) -> LoraSettings:
 
 
 def read_adapter(key: str, weights: Path, format_1: bool = False) -> LoraSettings:
-    """Return the settings of the adapter in the file `weights`. Raises InputError unless it is a plain LoRA.
+    """Read the settings of the adapter in the safetensors file `weights`.
 
-    `key` is the job's key that leads to the file. `format_1` is for a run that began in that checkpoint format: it
-    goes on as it began, judging the adapter by its tensors and not by the other settings of its config.
+    The rank and the target layers come from the tensors. Alpha comes from the `.alpha` tensors if there are any, then
+    from the PEFT config or the export's metadata. If the adapter has none of these, alpha equals the rank.
+
+    Args:
+        key: The job key that refers to the file, for error messages.
+        weights: The adapter's file.
+        format_1: Whether to skip the checks of the config, as the release that wrote checkpoint format 1 did.
+
+    Raises:
+        InputError: If the adapter is not a plain LoRA, or its scale is ambiguous.
     """
     subject = f"{key}: {weights}"
     config = peft_config(weights, any_name=not format_1)
@@ -189,19 +209,19 @@ def _summarize(tensors: dict[str, StoredTensor], format_1: bool) -> _TensorSumma
 
 
 def _require_plain_lora(subject: str, summary: _TensorSummary, settings: list[str]) -> None:
-    """Raise InputError for other tensors, for any of the config's unknown `settings`, or for several scales."""
-    oddities = [*summary.other_tensors, *settings]
+    """Raise InputError if the adapter has non-LoRA tensors, unsupported config `settings`, or mixed ranks or alphas."""
+    unsupported = [*summary.other_tensors, *settings]
     if len(summary.ranks) != 1 or len(summary.alphas) > 1:
-        oddities.append("no one rank and alpha for all its layers")
-    if oddities:
+        unsupported.append("no one rank and alpha for all its layers")
+    if unsupported:
         raise InputError(
-            f"{subject} is not a plain LoRA: it has {oddities[0]}. "
+            f"{subject} is not a plain LoRA: it has {unsupported[0]}. "
             "Merge it into its model with PEFT, save that in a folder of its own, and name it in model.source."
         )
 
 
 def _require_one_scale(subject: str, weights: Path, config: DocumentTable, *, rank: int, alphas: set[float]) -> None:
-    """Raise InputError where the config and the tensors disagree on the adapter's scale, or where it is lost."""
+    """Raise InputError if the config and the tensors disagree on rank or alpha, or a PEFT adapter lacks its config."""
     if config.get("r", rank) != rank:
         raise InputError(f"{subject} has the rank {rank}, but its config says {config['r']!r}. Give it its own config.")
     if config and alphas and (config.get("use_rslora") or {config.get("lora_alpha")} != alphas):

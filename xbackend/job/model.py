@@ -1,4 +1,15 @@
-"""Resolving a job's `[model]` table to a family and its config, without torch and without loading any weights."""
+"""Resolve a job's `[model]` table to a model family and a config, without importing torch or loading weights.
+
+A "family" is the plug-in for one architecture, such as llama, and a "preset" is a config that a family ships under a
+name. There are three entry points, which need more and more of the model's files:
+
+- `resolve_model_offline` reads only a config that is already on this machine.
+- `resolve_model` downloads the config and the LoRA adapter, and inspects the weights if they are already here.
+- `with_weights_read` downloads the weights too. They can change the config, as they do in `from_pretrained`.
+
+"Format 1" is the checkpoint format of an earlier release, which interpreted some model files differently. A run that
+was started in that format keeps the old interpretation, so that it resumes with the same model.
+"""
 
 import json
 from collections.abc import Mapping
@@ -42,13 +53,13 @@ class ResolvedModel:
     objective: Diffusion = field(default_factory=Diffusion)
     #: The job's `model.config`, as it was typed.
     overrides: Config = field(default_factory=dict)
-    #: Whether the run began in checkpoint format 1, so that its source is read as it was then.
+    #: Whether the run was started in checkpoint format 1, so that its source is interpreted as it was then.
     format_1: bool = False
-    #: Whether `with_weights_read` has seen all the source's files.
+    #: Whether `with_weights_read` has downloaded and inspected the weights.
     weights_are_read: bool = False
-    #: The keys in which the weights overrule the source's config.
+    #: The config keys that were changed to match the stored tensors, each with its new value and the reason.
     changed_by_weights: Mapping[str, ConfigChange] = field(default_factory=dict)
-    #: An adapter beside the source's weights, which a job without a LoRA merges into them.
+    #: A PEFT adapter in the source's folder, which is merged into the weights because the job has no `[lora]`.
     merged_adapter: LoraSettings | None = None
     #: The job's `train.objective`. None is the family's default task.
     task_name: str | None = None
@@ -64,7 +75,7 @@ class ResolvedModel:
 
     @property
     def tokenizer_location(self) -> str | None:
-        """Where the model's own tokenizer is. One beside a continued PEFT adapter is the last that it trained with."""
+        """The location of the tokenizer: the folder of a continued PEFT adapter if it has one, or else the model's."""
         adapter = self.lora.adapter if self.lora else None
         if adapter is None or self.format_1 or adapter.name != FORMS["peft"].file:
             return self.location
@@ -91,7 +102,7 @@ def resolve_model(file: JobFile) -> ResolvedModel:
     weights = weights_on_this_machine(model)
     if weights is None:
         return model
-    return _as_its_weights_make_it(file, model, weights)
+    return _adjust_to_weights(file, model, weights)
 
 
 def resolve_model_offline(file: JobFile) -> ResolvedModel | None:
@@ -100,7 +111,10 @@ def resolve_model_offline(file: JobFile) -> ResolvedModel | None:
 
 
 def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
-    """Read the source's config, find its family, and apply the job's overrides."""
+    """Read the source's config, find its family, and apply the overrides in `model.config`.
+
+    Returns None if `download` is false and the config is not on this machine.
+    """
     table = file.job.model
     named_family = family_spec(table.family) if table.family else None
     source = read_source(file, named_family, download=download)
@@ -137,6 +151,7 @@ def _resolve_config(file: JobFile, *, download: bool) -> ResolvedModel | None:
 
 
 def _require_fitting_task(task_name: str | None, family: FamilySpec) -> None:
+    """Raise InputError if `train.objective` names a task that cannot train models of this family."""
     if task_name is None:
         return
     task = task_spec(task_name)
@@ -148,7 +163,11 @@ def _require_fitting_task(task_name: str | None, family: FamilySpec) -> None:
 
 
 def _require_the_adapters_overrides(model: ResolvedModel, adapter: Path) -> None:
-    """Refuse a job that leaves out a `model.config` key on which its adapter depends. It may state another value."""
+    """Raise InputError if the adapter was trained with a `model.config` override that the job omits.
+
+    An omitted key is accepted if it makes no difference to the base model. A key that the job sets is accepted with any
+    value, since that is a deliberate choice.
+    """
     left_out = {key: value for key, value in base_overrides(adapter).items() if key not in model.overrides}
     if not left_out:
         return
@@ -162,7 +181,7 @@ def _require_the_adapters_overrides(model: ResolvedModel, adapter: Path) -> None
 
 
 def _warn_if_new_run_would_differ(file: JobFile, resumed: ResolvedModel) -> None:
-    """Warn where a new run of the same job would get another model than this run from format 1 has, or none."""
+    """Warn if a new run of this job would get a different model than the resumed format-1 run, or would be rejected."""
     opening = "warning: the run goes on with the model that an earlier release made of its source. A new run would"
     try:
         new = resolve_model(replace(file, began_in_format_1=False))
@@ -192,16 +211,16 @@ def fetch_weights(family: FamilySpec, location: str) -> Path:
 
 
 def with_weights_read(file: JobFile, model: ResolvedModel) -> ResolvedModel:
-    """Download the weights if need be, and return the model as they make it. Training starts only from this."""
+    """Download the pretrained weights if needed, and return the model adjusted to them. Call this before training."""
     if model.weights_are_read or not model.pretrained or model.location is None:
         return model
     weights = fetch_weights(model.family, model.location)
-    model = _as_its_weights_make_it(file, model, weights)
+    model = _adjust_to_weights(file, model, weights)
     return replace(model, weights_are_read=True)
 
 
 def weights_on_this_machine(model: ResolvedModel) -> Path | None:
-    """Return the folder or file of the pretrained weights, if they are all here and readable. Nothing is downloaded."""
+    """Return the local folder or file of the pretrained weights, or None if they are absent or unreadable."""
     if not model.pretrained or model.location is None:
         return None
     try:
@@ -213,13 +232,17 @@ def weights_on_this_machine(model: ResolvedModel) -> Path | None:
                 return None
             weights = config_file.parent
         stored_weights(weights, format_1=model.format_1)
-    except InputError:  # Whatever needs the weights says what is wrong with them.
+    except InputError:  # The error is reported later, by the code that needs the weights.
         return None
     return weights
 
 
-def _as_its_weights_make_it(file: JobFile, model: ResolvedModel, weights: Path) -> ResolvedModel:
-    """Do as `from_pretrained` does: let the tensors overrule the config, and apply an adapter that lies beside them."""
+def _adjust_to_weights(file: JobFile, model: ResolvedModel, weights: Path) -> ResolvedModel:
+    """Return the model adjusted to its stored `weights`, as `from_pretrained` would adjust it.
+
+    Config keys that contradict the tensors are changed, and a PEFT adapter in the same folder is applied. Raises
+    InputError if the contradiction comes from the job's own `model.config`.
+    """
     if model.format_1:
         return model
 
@@ -238,7 +261,12 @@ def _as_its_weights_make_it(file: JobFile, model: ResolvedModel, weights: Path) 
 
 
 def _with_source_adapter(file: JobFile, model: ResolvedModel, adapter_file: Path) -> ResolvedModel:
-    """Apply the adapter in the source's own folder: merge it for a full run, and go on training it in a LoRA job."""
+    """Return the model with the PEFT adapter that is in the folder of `model.source` taken into account.
+
+    - A job without `[lora]` merges the adapter into the weights.
+    - A job with `[lora]` but no `lora.adapter` continues to train it.
+    - A job with its own `lora.adapter` ignores it, which is allowed only if that adapter covers the same layers.
+    """
     if not adapter_file.is_file():
         raise InputError(
             f"model.source has an {PEFT_CONFIG}, so transformers would apply an adapter, but no {adapter_file.name}. "
@@ -252,7 +280,7 @@ def _with_source_adapter(file: JobFile, model: ResolvedModel, adapter_file: Path
     if table.adapter is None:
         return replace(model, lora=continue_adapter(table, adapter))
 
-    # PEFT loads an adapter in the place of the source's own, so an export is right only if it takes over every layer.
+    # When PEFT loads the exported adapter, it replaces the source's adapter only on the layers that both have.
     layers_of_source = set(adapter.targets or ())
     layers_of_job = set(model.lora.targets or ())
     if not layers_of_source <= layers_of_job:
@@ -271,7 +299,10 @@ class PresetModel(NamedTuple):
 
 
 def preset_standing_in(file: JobFile) -> PresetModel | None:
-    """Return the preset that the name of the job's model points to, if its family has presets for that."""
+    """Guess a preset from the name of the job's model, for use when the model's files are not on this machine.
+
+    Returns None if the job does not set `model.family`, or if the family has no preset for that name.
+    """
     table = file.job.model
     if not table.family:
         return None

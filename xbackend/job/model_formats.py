@@ -1,4 +1,9 @@
-"""The two forms in which models are stored: one transformers folder, or a diffusers pipeline of components."""
+"""The two storage formats of pretrained models: a transformers folder, and a diffusers pipeline of components.
+
+`job.model` calls `format_of(family)` and uses the result, so that it does not have to distinguish language models from
+diffusion models. A "location" is an absolute path or a hub name. A "preset" is a config that a model family ships under
+a name.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -37,14 +42,14 @@ class StoredModel:
 
 
 class ModelFormat(ABC):
-    """What depends on how a family's models are stored."""
+    """The operations that differ between the storage formats."""
 
     #: Whether the stock loader applies a PEFT adapter that lies beside the weights.
     applies_adapter_beside_weights: bool
 
     @abstractmethod
     def with_components(self, source: StoredModel, file: JobFile, *, download: bool) -> StoredModel:
-        """Complete what `model.source` gives with the job's `model.components`."""
+        """Return `source`, which was read from `model.source`, combined with the job's `model.components`."""
 
     @abstractmethod
     def fetch_weights(self, location: str) -> Path:
@@ -52,10 +57,10 @@ class ModelFormat(ABC):
 
     @abstractmethod
     def stored_config(self, location: str) -> Config | None:
-        """Return the trained model's config as it is stored, or None if there is none or it is out of reach."""
+        """Return the unmodified config at `location`, or None if it does not exist or is not available."""
 
     def preset_by_name(self, table: Model) -> str | None:
-        """Return the preset that can stand in for a model whose files are absent, going by their names."""
+        """Guess a preset from the paths and names in the `[model]` table, or return None. No file is read."""
         return None
 
 
@@ -89,7 +94,7 @@ class TransformersFolder(ModelFormat):
 
 
 class DiffusersPipeline(ModelFormat):
-    """A transformer with its VAE, scheduler and text encoders, each of which may lie in a place of its own."""
+    """A transformer with its VAE, scheduler and text encoders, each of which may have a location of its own."""
 
     applies_adapter_beside_weights = False
 

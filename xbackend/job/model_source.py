@@ -1,4 +1,9 @@
-"""Reading `model.source`: the config of a preset, a folder, a single file or a hub model, and the config's family."""
+"""Read the config that `model.source` refers to, and find the model family that can train it.
+
+The source is a local folder, a single safetensors file, a hub name, or a "preset": a config that a family ships under a
+name, without weights. A "family" is the plug-in for one architecture, such as llama. `named_family` is the family that
+`model.family` names, or None if the job does not set that key.
+"""
 
 from pathlib import Path
 
@@ -41,7 +46,11 @@ def read_source(file: JobFile, named_family: FamilySpec | None, *, download: boo
 
 
 def _config_at(location: str, file: JobFile, named_family: FamilySpec | None, *, download: bool) -> Config | None:
-    """Return the config at an absolute path or a hub name, refusing what another trainer has saved."""
+    """Return the config at `location`, which is an absolute path or a hub name.
+
+    If there is no config, this raises InputError with `download`, and returns None without it. A checkpoint in another
+    trainer's format always raises InputError.
+    """
     path = Path(location)
     candidates = pipeline_families([named_family] if named_family else family_specs())
     if not path.is_file():
@@ -58,7 +67,7 @@ def _config_at(location: str, file: JobFile, named_family: FamilySpec | None, *,
 
 
 def _config_files() -> list[str]:
-    """Return where a transformers folder, a diffusers folder or a family's own has the trained model's config."""
+    """Return the relative paths at which a model may have its config, such as "transformer/config.json", in order."""
     folders = [TRANSFORMER]
     for family in pipeline_families(family_specs()):
         folders += family.folders_of(TRANSFORMER)
@@ -99,7 +108,10 @@ def _find_preset(name: str, named_family: FamilySpec | None) -> Config | None:
 
 
 def _local_config(path: Path, candidates: list[DiffusionSpec]) -> Config | None:
-    """Return a folder's config, or the one that a single file's shapes imply for one of the `candidates`."""
+    """Return the config in a local folder, or None if it has none.
+
+    For a single safetensors file, the families in `candidates` try to infer the config from the tensor shapes.
+    """
     config_file = _config_in_folder(path)
     if config_file is not None:
         return read_json(config_file)
@@ -138,6 +150,7 @@ def _offline_config(hub_name: str) -> Config | None:
 
 
 def _download_config(hub_name: str, file: JobFile) -> Config:
+    """Download a hub model's config. Raises InputError if the hub gives none of the possible config files."""
     from huggingface_hub import hf_hub_download
 
     for name in _config_files():
@@ -153,7 +166,11 @@ def _download_config(hub_name: str, file: JobFile) -> Config:
 
 
 def find_family(stored: Config, overrides: Config, named_family: FamilySpec | None) -> FamilySpec:
-    """Return the family of the model type in the configs. Raises InputError if the job names another family."""
+    """Return the family that trains the model type in the `stored` config, or in `overrides` if they set one.
+
+    A config without a model type needs `named_family`. Raises InputError if no family is found, or if the one that is
+    found is not `named_family`.
+    """
     # transformers calls it `model_type`, and diffusers `_class_name`.
     stored_type = stored.get("model_type", stored.get("_class_name"))
     model_type = overrides.get("model_type", stored_type)

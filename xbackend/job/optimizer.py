@@ -1,4 +1,8 @@
-"""Which optimizers there are, and the layouts that each one's state allows."""
+"""Validate a job's optimizer against its precision and parallel layout, and fill in the optimizer's defaults.
+
+"Master weights" are the fp32 copies that the optimizer updates in mixed-precision training. Only plain `adamw` with
+master weights can have its state sharded. Any other choice needs `zero = 0`, `tp = 1` and `cp = 1`.
+"""
 
 from typing import NamedTuple
 
@@ -6,11 +10,11 @@ from xbackend.errors import InputError
 from xbackend.job.schema import Job, Optimizer
 from xbackend.messages import note
 
-#: These optimizers update an element from that element's history alone, so no layout changes what they do.
+#: The AdamW variants. They update each element independently, so the parallel layout does not change their results.
 ADAMWS = ("adamw", "adamw_optimi", "adamw8bit", "adamw8bit_kahan")
-#: These optimizers make up for bf16's rounding by Kahan's summation, and so need no master weights.
+#: These optimizers compensate for bf16 rounding with Kahan summation, and so need no master weights.
 KAHAN = ("adamw_optimi", "adamw8bit_kahan")
-#: These optimizers train one set of weights, and their model is an average that they keep of those.
+#: These optimizers keep an average of the weights that they train, and that average is the resulting model.
 AVERAGING = ("schedulefreeadamw", "schedulefreeradam", "schedulefreesgd", "splus")
 
 _DEFAULT_BETAS = (0.9, 0.95)
@@ -31,7 +35,7 @@ def adamw_arguments(settings: Optimizer) -> AdamWArguments:
 
 
 def has_masters(job: Job) -> bool:
-    """Return whether the optimizer updates fp32 weights, be they the model's own or master copies of them."""
+    """Return whether the optimizer updates fp32 weights: either the model's own, or master copies."""
     if job.train.precision != "bf16":
         return True
     if job.train.master_weights is not None:
@@ -40,7 +44,7 @@ def has_masters(job: Job) -> bool:
 
 
 def reason_for_unsharded_state(job: Job) -> str | None:
-    """Return the setting for which the optimizer must see unsharded tensors, or None if any engine can shard them."""
+    """Return the setting that prevents sharding the optimizer's state, as text for a message, or None if none does."""
     if job.optimizer.name != "adamw":
         return f'optimizer.name = "{job.optimizer.name}"'
     if not has_masters(job):
@@ -73,6 +77,7 @@ def settle_optimizer(job: Job) -> Job:
 
 
 def _require_workable_precision(job: Job) -> None:
+    """Raise InputError if an fp16 job turns off master weights or fp32 gradients."""
     if job.train.precision != "fp16":
         return
     if job.train.master_weights is False:
@@ -90,7 +95,7 @@ def _with_adamw_defaults(job: Job) -> Job:
 
 
 def _with_unsharded_state(job: Job, reason: str) -> Job:
-    """Turn off a ZeRO stage that is only the default. Raises InputError if the job itself asks for any sharding."""
+    """Set `parallel.zero` to 0 if the job leaves it at its default. Raises InputError if the job asks for sharding."""
     if job.parallel.zero and not job.states("parallel.zero"):
         note(f"parallel.zero is not set: using 0, since with {reason} the optimizer's state cannot be sharded")
         job = job.with_values(parallel={"zero": 0})

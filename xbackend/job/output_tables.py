@@ -1,4 +1,8 @@
-"""The tables of a job file that say what a run writes: checkpoints, exports and logs."""
+"""The schema of the job file's `[checkpoint]`, `[export]` and `[output]` tables.
+
+Each class is a pydantic model of one TOML table. `setting(default, description, if_absent=...)` declares a key. The
+description is published in the docs, and `if_absent` describes there what a default of None means.
+"""
 
 from typing import Literal
 

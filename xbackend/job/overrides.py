@@ -1,4 +1,8 @@
-"""`--set key=value`, applied to a job file's tables before they are validated."""
+"""Apply `--set key=value` to the parsed TOML (`tables`) of a job file, before it is validated.
+
+Keys are dotted, as in `parallel.tp`. The `[unsettled]` table lists the settings that `xb import` could not translate
+and that block training. Setting such a key resolves it, so its entry is removed.
+"""
 
 import re
 import tomllib
@@ -10,6 +14,7 @@ from xbackend.job.problems import known_keys
 from xbackend.job.schema import ALTERNATIVES, Job
 from xbackend.secrets import HIDDEN, is_secret, masked
 
+#: An assignment that is quoted in a message is truncated to this many characters.
 _LONGEST_ECHO = 200
 #: For each of two keys that say the same thing, such as `train.steps` and `train.epochs`, the other one.
 _ALTERNATIVE_OF = dict(ALTERNATIVES) | {second: first for first, second in ALTERNATIVES}
@@ -36,7 +41,7 @@ def apply_override(tables: DocumentTable, assignment: str) -> str:
 
 
 def echo(assignment: str) -> str:
-    """Return the option as a message may repeat it: without a variable's value, or any other that may be a secret."""
+    """Format an assignment for a message, as `--set key=value`, with `env.*` values and possible secrets hidden."""
     stripped = assignment.strip()
     # The assignment may be malformed, with a colon or a space in place of its equals sign.
     key = re.split(r"[=:\s]", stripped, maxsplit=1)[0]
@@ -53,7 +58,11 @@ def echo(assignment: str) -> str:
 
 
 def set_key(tables: DocumentTable, key: str, value: object) -> None:
-    """Set a dotted key in `tables`, and remove the key's alternative and what the key settles."""
+    """Set a dotted key in `tables`, creating any missing tables.
+
+    This also removes the key's alternative (setting `train.steps` removes `train.epochs`), and the entries of
+    `[unsettled]` that the key resolves.
+    """
     unsettled = tables.get("unsettled")
     if isinstance(unsettled, dict):
         unsettled.pop(key, None)
@@ -78,7 +87,11 @@ def set_key(tables: DocumentTable, key: str, value: object) -> None:
 
 
 def _parse_value(key: str, text: str) -> object:
-    """Return `text` as a TOML value, or else as it is. A key that takes text keeps `1e3` or `2026-01-01` as typed."""
+    """Parse the value of `--set key=text` as TOML, and fall back to the string itself, so that quotes are optional.
+
+    For example, `2` is an integer, `[1, 2]` is a list and `cosine` is a string. A key whose type is a string keeps text
+    such as `1e3` or `2026-01-01` as it was typed, and so does any unquoted `env.*` value.
+    """
     is_quoted = text.lstrip().startswith(("'", '"'))
     if key.startswith("env.") and not is_quoted:
         return text
@@ -86,7 +99,7 @@ def _parse_value(key: str, text: str) -> object:
     try:
         parsed = parse_toml(f"value = {text}", f"--set {key}")
     except tomllib.TOMLDecodeError:
-        if _takes(key, float) and _BARE_POINT_NUMBER.fullmatch(text):
+        if _accepts_type(key, float) and _BARE_POINT_NUMBER.fullmatch(text):
             return float(text)
         return text
 
@@ -96,18 +109,18 @@ def _parse_value(key: str, text: str) -> object:
     value = parsed["value"]
     if key.startswith("unsettled.") or isinstance(value, str | list | dict):
         return value
-    if key == "data.path" or _takes(key, str):
+    if key == "data.path" or _accepts_type(key, str):
         return text
     return value
 
 
-def _takes(key: str, value_type: type) -> bool:
+def _accepts_type(key: str, value_type: type) -> bool:
     """Return whether the schema's annotation of a dotted key mentions the type."""
     return value_type in known_keys(Job).get(key, ())
 
 
 def dotted(tables: Mapping[str, DocumentValue], prefix: str = "") -> DocumentTable:
-    """Flatten nested tables, so that each value stands under its key as `--set` spells it."""
+    """Flatten nested tables to dotted keys. For example, `{"train": {"steps": 3}}` gives `{"train.steps": 3}`."""
     flat = {}
     for name, value in tables.items():
         if isinstance(value, dict):

@@ -1,4 +1,9 @@
-"""The entry-point groups of engines and tasks. Their specs look at jobs, so they live here and not in `spec`."""
+"""The entry-point groups under which engines and tasks are registered.
+
+In a `PluginGroup`, `what` names the choice in messages, `kind` is the class that each plug-in must be an instance of,
+and `required` lists the attributes that it must define. These two groups are not in `xbackend.spec` with the others,
+because their specs depend on `Job`, which that lower layer cannot import.
+"""
 
 from typing import TYPE_CHECKING, Literal
 

@@ -1,4 +1,8 @@
-"""The preset that stands in for a diffusion model whose files are absent. It is never smaller than the name says."""
+"""Guess a diffusion model's preset from its name, for use when the model's files are not on this machine.
+
+A "preset" is a config that a model family ships under a name. `spec.name_patterns` maps regular expressions to presets,
+and to None for known models that have no preset. When in doubt, the guess errs towards the larger model.
+"""
 
 import re
 from collections.abc import Sequence
@@ -11,10 +15,10 @@ _LONGEST_NAME = 500
 
 
 def preset_for(spec: DiffusionSpec, names: Sequence[str]) -> str | None:
-    """Return the preset that the first recognized one of `names` points to. They are paths, hub names or flags' words.
+    """Return the preset for the first of `names` that matches one of the family's patterns, ignoring case.
 
-    The result is None if that name is of a model that no preset describes. If no name is recognized, it is the
-    family's largest preset.
+    `names` are paths, hub names or values of command-line flags. Returns None if the match is a model without a preset.
+    If no name matches, returns the family's largest preset.
     """
     presets_by_pattern = spec.name_patterns or _patterns_of_own_names(spec)
     for name in names:
@@ -34,7 +38,7 @@ def _patterns_of_own_names(spec: DiffusionSpec) -> dict[str, str]:
 
 
 def _relative_size(spec: DiffusionSpec, preset: str) -> int:
-    """Return a number that grows as the preset's count of parameters does."""
+    """Return `layers * width**2`, which is roughly proportional to the preset's parameter count."""
     config = spec.merge(spec.presets[preset], {})
     sizes = spec.sizes(config)
     return sizes.layers * sizes.width**2

@@ -1,4 +1,8 @@
-"""Validating a table, and saying what is wrong with it in a user's terms: the place, the cause and the fix."""
+"""Validate parsed TOML against a pydantic model, and translate pydantic's errors into messages for users.
+
+A message gives the location, the cause and the fix, as in "job.toml:3: train.steps is '5', but must be a whole number.
+Remove the quotes." A "table" here is the pydantic class of a TOML table, such as `Job` or `Train`.
+"""
 
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +34,7 @@ _EXPECTED = {
     "model_type": "a table",
     "string_too_short": "at least one character long",
 }
-#: The errors that quotes around a right value would cause.
+#: The error types that a valid value causes if it is put in quotes by mistake.
 _ERRORS_OF_QUOTING = ("int_type", "float_type", "bool_type")
 
 
@@ -49,7 +53,10 @@ def validate(table: type[TableT], values: Mapping[str, DocumentValue], locate: L
 
 
 def _dotted_key(values: DocumentValue, path: Sequence[str | int]) -> str:
-    """Return pydantic's path to a problem as a dotted key, without list indices or the names of unions' members."""
+    """Convert the `loc` of a pydantic error to a dotted key, dropping list indices and the names of union members.
+
+    For example, `("data", "path", 0, "weight")` gives "data.path.weight".
+    """
     names = []
     for part in path:
         if isinstance(values, Mapping):
@@ -106,17 +113,17 @@ def _suggest_key(table: type[BaseModel], unknown_key: str) -> str:
     unknown_parent, _, unknown_name = unknown_key.rpartition(".")
     all_keys = known_keys(table)
 
-    namesakes = []
+    same_name_keys = []
     siblings = []
     for key in all_keys:
         parent, _, name = key.rpartition(".")
         if name == unknown_name:
-            namesakes.append(key)
+            same_name_keys.append(key)
         if parent == unknown_parent:
             siblings.append(name)
 
-    if namesakes:
-        return f"Did you mean {' or '.join(namesakes)}?"
+    if same_name_keys:
+        return f"Did you mean {' or '.join(same_name_keys)}?"
     return suggest(unknown_name, siblings or all_keys)
 
 

@@ -1,4 +1,8 @@
-"""`--rehearse`: the same job at toy size, with no downloads."""
+"""Build the toy version of a job that `--rehearse` trains, to test its settings quickly and without downloads.
+
+The toy job keeps the architecture, parallel layout, precision and optimizer of the real one. It has a tiny model with
+random weights, generated data and three updates, and runs on one node.
+"""
 
 import math
 import re
@@ -15,22 +19,24 @@ from xbackend.messages import note
 from xbackend.spec.intents import Intents
 from xbackend.spec.registry import family_spec
 
+#: The number of updates in a rehearsal.
 STEPS = 3
 #: The `data.path` for which a task's reader generates its samples.
 GENERATED_DATA = "builtin:rehearsal"
 #: The shares for training and validation, where the real job holds any data out.
 TOY_SPLIT = (3, 1)
 
-# Every layout up to TP x CP = 4 and PP = 4 divides these three, so they all rehearse the same training.
+# The toy model's depth and head count, and the toy batch size. Every layout up to TP x CP = 4 and PP = 4 divides
+# them, so all those layouts train the same model on the same batches.
 _LAYERS = 8
 _HEADS = 12
 _GLOBAL_BATCH = 24
 
-#: Three updates are too few for fp16's loss scale to come down to its level from the usual start.
+#: The highest initial fp16 loss scale. From the usual 65536, all three updates could be skipped for overflow.
 _MOST_LOSS_SCALE = 256.0
 
 #: The keys of `[backend]` that a rehearsal keeps. The others tie a job to one site's network.
-_KEPT_INTENTS = {
+_KEPT_BACKEND_KEYS = {
     "allocator",
     "blocking_launch",
     "blocking_wait",
@@ -43,19 +49,24 @@ _KEPT_INTENTS = {
     "timeout_seconds",
     "visible_devices",
 }
+#: Substrings that mark a variable as a network setting. See `is_network_variable`.
 _NETWORK_WORDS = ("SOCKET_", "_IB_", "_RDMA_", "_IF_", "_NET", "_COMM_ID")
 #: A part of a dotted name that is only a number, such as the 7 of `layers.7.mlp`.
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def rehearsal(file: JobFile, devices: int | None) -> JobFile:
-    """Return the whole toy version of a job, for a machine whose number of devices is not known."""
+    """Return the complete toy job, without looking at how many devices this machine has."""
     toy = toy_job(file)
     return replace(toy, job=with_toy_devices(toy.job, devices, available=None))
 
 
 def toy_job(file: JobFile) -> JobFile:
-    """Return the job with a toy model, generated data and three updates. `with_toy_devices` must follow."""
+    """Return the job with a toy model, generated data and three updates. Call `with_toy_devices` on it next.
+
+    Entries of `[unsettled]`, which are settings that `xb import` could not translate, do not block a rehearsal, unless
+    the model's family is one of them.
+    """
     job = file.job
     require_settled(job, only="model.family")
     unsettled = unsettled_keys(job)
@@ -85,8 +96,8 @@ def toy_job(file: JobFile) -> JobFile:
         output={"dir": None, "log_every_steps": 1},
     )
 
-    # At toy size threads only wait for each other, and on a busy machine for long.
-    intents = {"threads": 1} | job.backend.model_dump(include=_KEPT_INTENTS, exclude_unset=True)
+    # Default to one thread: at toy size, more threads only add waiting, above all on a busy machine.
+    intents = {"threads": 1} | job.backend.model_dump(include=_KEPT_BACKEND_KEYS, exclude_unset=True)
     whole_tables = {
         "model": toy_model,
         "unsettled": {},
@@ -98,24 +109,27 @@ def toy_job(file: JobFile) -> JobFile:
 
 
 def with_toy_devices(job: Job, devices: int | None, available: int | None) -> Job:
-    """Put a toy job on one node, with a batch that its layout divides.
+    """Put a toy job on one node, and choose global and micro-batch sizes that fit its parallel layout.
 
-    Without `devices`, it gets two data-parallel replicas if both the real job and the `available` devices allow that.
+    `devices` is the number of devices to use. If it is None, the job gets two data-parallel replicas if both the real
+    job and this machine have enough devices, and otherwise one. `available` is this machine's device count, or None if
+    that is unknown.
     """
     parallel = job.parallel
     ranks_per_replica = parallel.ranks_per_replica
     if devices is None:
-        most = job.cluster.nodes * (job.cluster.devices_per_node or available or ranks_per_replica)
+        max_devices = job.cluster.nodes * (job.cluster.devices_per_node or available or ranks_per_replica)
         if available:
-            most = min(most, available)
-        devices = 2 * ranks_per_replica if most >= 2 * ranks_per_replica else ranks_per_replica
+            max_devices = min(max_devices, available)
+        devices = 2 * ranks_per_replica if max_devices >= 2 * ranks_per_replica else ranks_per_replica
     replicas = max(devices // ranks_per_replica, 1)
 
     # An interleaved pipeline takes its micro-batches in rounds of one per stage.
     micro_batches_per_round = parallel.pp if parallel.virtual_stages > 1 else 1
     global_batch = math.lcm(_GLOBAL_BATCH, replicas * micro_batches_per_round)
 
-    # At toy size a pass costs the same whatever it holds, so there are only enough to accumulate and fill a pipeline.
+    # At toy size, the time of a pass hardly depends on its batch size. So choose the largest micro-batch that still
+    # leaves enough passes to exercise gradient accumulation and to fill the pipeline.
     fewest_micro_batches = max(2, parallel.pp)
     micro_batch = 1
     for size in divisors(global_batch // (replicas * micro_batches_per_round)):
@@ -129,7 +143,7 @@ def with_toy_devices(job: Job, devices: int | None, available: int | None) -> Jo
 
 
 def is_network_variable(name: str) -> bool:
-    """Return whether `name` is a collective library's variable that ties a job to one site's network."""
+    """Return whether `name` is a site-specific network variable of a collective library, such as `NCCL_IB_HCA`."""
     library = name.partition("_")[0]
     return library.endswith(("CCL", "GLOO")) and any(word in name for word in _NETWORK_WORDS)
 
@@ -149,7 +163,7 @@ def _toy_model(file: JobFile) -> Model:
     job = file.job
     real = resolve_model_offline(file)
 
-    # A rehearsal that passed would otherwise vouch for a layout that the real model cannot take.
+    # Check the layout against the real model too. Otherwise the rehearsal could pass although the real job cannot run.
     problems = list(model_problems(job, real.sizes if real else None))
     if problems:
         raise InputError("\n".join(problems))

@@ -1,4 +1,9 @@
-"""The findings that a job's own keys give, with no data or weights read, and the report that gathers them."""
+"""The report of `xb check`, and those of its checks that need only the job's keys, and no data or weights.
+
+A `Finding` is one error, warning or note, and its `Place` is the file and line that it refers to. A `BackendSpec`
+describes a platform such as CUDA. Its `environment` method translates the job's `[backend]` table (an `Intents` object)
+to that platform's environment variables.
+"""
 
 import contextlib
 import re
@@ -16,9 +21,9 @@ from xbackend.spec.backend import BackendSpec, Request
 from xbackend.spec.family import ModelSizes
 from xbackend.spec.intents import Intents
 
-#: A dotted key, and not a file's name such as `train.csv`.
+#: Matches a dotted key in a message, such as `train.steps`, but not a file name such as `train.csv`.
 _KEY = re.compile(r"(?<![\w/.-])[a-z]+\.(?!(?:csv|tsv|jsonl?|txt|parquet|arrow|bin|idx|zip)\b)[a-z_0-9.]*\w")
-#: A message may begin with its own place, as in "job.toml:3: ".
+#: Matches a file and line at the start of a message, such as "job.toml:3: ".
 _LEADING_PLACE = re.compile(r"(?P<file>\S+\.(?:toml|sh)):(?P<line>\d+): ")
 
 
@@ -43,7 +48,11 @@ class CheckReport:
     show: int = 0
 
     def add(self, severity: Severity, messages: str) -> None:
-        """Add a finding for each line, at the place that the line begins with, or else at a key that it names."""
+        """Add one finding for each line of `messages`.
+
+        A line that starts with "file:line: " gets that location. Any other gets the location of the first job key that
+        it mentions.
+        """
         for message in messages.split("\n"):
             leading = _LEADING_PLACE.match(message)
             if leading:
@@ -64,7 +73,10 @@ class CheckReport:
 
     @contextlib.contextmanager
     def step(self, *, notes_are_warnings: bool = False) -> Iterator[None]:
-        """Run one step of a check. Its notes and its InputError become findings, and the check goes on."""
+        """Run one step of the check, recording its `note()` calls and any InputError as findings.
+
+        The InputError is suppressed, so that the following steps still run.
+        """
         with collected_notes() as notes:
             try:
                 yield
@@ -90,7 +102,10 @@ class CheckReport:
 
 
 def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) -> Job | None:
-    """Report on the job's layout, batch and doubtful settings. Return the settled job, if its layout can run."""
+    """Add findings about the job's layout, batch size and suspicious settings to `report`.
+
+    Returns the job with its engine, devices and batch size filled in, or None if the layout is invalid.
+    """
     report.file = file
     job = None
     with report.step():
@@ -110,7 +125,7 @@ def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) 
 
 
 def review_platform(job: Job, spec: BackendSpec, report: CheckReport) -> None:
-    """Report what the platform makes of each key of `[backend]`, and which features it may be unable to run."""
+    """Add findings on how the platform applies `[backend]`, and on features whose kernels it may not have."""
     with report.step():
         _review_intents(job, spec, report)
 
@@ -123,7 +138,7 @@ def review_platform(job: Job, spec: BackendSpec, report: CheckReport) -> None:
 
 
 def _review_intents(job: Job, spec: BackendSpec, report: CheckReport) -> None:
-    """Note what the platform changes or drops, and the variables that each stated key would set on its own."""
+    """Add notes on the `[backend]` keys that the platform changes or drops, and on the variables that each key sets."""
     default_variables = spec.environment(Request(Intents())).variables
     for text in spec.environment(Request(job.backend, job.env)).notes:
         report.add("note", f"on {spec.name}, {text}")
@@ -137,6 +152,7 @@ def _review_intents(job: Job, spec: BackendSpec, report: CheckReport) -> None:
 
 
 def _keys_that_need_special_kernels(job: Job) -> list[str]:
+    """Return the job's keys that turn on 8-bit or 4-bit features, which not every platform supports."""
     keys = []
     if job.memory.frozen_dtype:
         keys.append("memory.frozen_dtype")
@@ -148,7 +164,11 @@ def _keys_that_need_special_kernels(job: Job) -> list[str]:
 
 
 def unsettled(file: JobFile, findings: dict[str, Finding]) -> list[Finding]:
-    """Return an error for each key that is still unsettled: the import's own from `findings`, or else the file's."""
+    """Return an error for each open entry of `[unsettled]`, the settings that `xb import` could not translate.
+
+    `findings` has the importer's own finding by key, which is used if present. Otherwise the error is built from the
+    reason that the job file gives.
+    """
     errors = []
     for key in unsettled_keys(file.job):
         if key in findings:

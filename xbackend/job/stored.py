@@ -1,4 +1,9 @@
-"""Finding and inspecting the weights in safetensors files and `save_pretrained` folders, without torch."""
+"""Find and inspect the weights in safetensors files and `save_pretrained` folders, without importing torch.
+
+A tensor's "upstream name" is its name in the stock transformers or diffusers model. `format_1` is true when resuming a
+run that an earlier release started, in checkpoint format 1. That release chose among a folder's weight files in a
+different order, and the run must keep reading the same files.
+"""
 
 import json
 import re
@@ -18,25 +23,28 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-#: How transformers and diffusers begin the names of their weights' files.
+#: The stems of the weight file names that transformers and diffusers write.
 TRANSFORMERS_STEM = "model"
 DIFFUSERS_STEM = "diffusion_pytorch_model"
 _TRANSFORMERS_FILE = f"{TRANSFORMERS_STEM}.safetensors"
 _TRANSFORMERS_INDEX = f"{_TRANSFORMERS_FILE}.index.json"
 _DIFFUSERS_FILE = f"{DIFFUSERS_STEM}.safetensors"
 _DIFFUSERS_INDEX = f"{_DIFFUSERS_FILE}.index.json"
-#: A run that began in checkpoint format 1 read the first of these, whatever else the folder had or its config said.
+#: With `format_1`, the first of these files that exists is read, regardless of the folder's config.
 _FILES_OF_FORMAT_1 = (_TRANSFORMERS_FILE, _TRANSFORMERS_INDEX, _DIFFUSERS_FILE, _DIFFUSERS_INDEX)
 
 #: A safetensors file begins with the length of its JSON header.
 _HEADER_LENGTH = struct.Struct("<Q")
+#: At most this much of a header is read, because a damaged file can claim any header length.
 _MOST_HEADER_BYTES = 2**27
-#: The names of quantization's scales. The weights beside one mean something else without it.
+#: Matches the names of tensors that quantized checkpoints have, such as `weight_scale`. Their weights cannot be loaded
+#: as plain floats.
 _QUANTIZATION_SCALE = re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale(_inv)?|comfy_quant|absmax|SCB|qweight)$")
 #: NumPy's type for the bytes of each safetensors type. NumPy has no bfloat16, so those are read as bits.
 _FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _NUMBER_TYPES = _FLOAT_TYPES | {"I64": "<i8", "I32": "<i4"}
 _ELEMENTS_PER_READ = 2**22
+#: The number of tensor names that `unused_tensors_warning` lists at most.
 _MOST_LISTED_TENSORS = 12
 
 
@@ -55,7 +63,7 @@ class StoredTensor:
 
 
 def without_prefix(name: str) -> str:
-    """Return the upstream name of a tensor in a single file, which ComfyUI nests in its own modules."""
+    """Strip the prefix that ComfyUI adds to tensor names. For example, `diffusion_model.x.weight` gives `x.weight`."""
     return name.removeprefix("model.diffusion_model.").removeprefix("diffusion_model.")
 
 
@@ -115,7 +123,10 @@ def stored_weights(path: Path, *, format_1: bool = False) -> dict[str, StoredTen
 
 
 def _weight_files(folder: Path, format_1: bool) -> list[Path]:
-    """Return the files that the folder's own library reads. Saving twice into a folder can leave others behind."""
+    """Return the weight files that transformers or diffusers would load from `folder`.
+
+    A folder that was saved into twice can also contain stale files, which must not be read.
+    """
     if format_1:
         for name in _FILES_OF_FORMAT_1:
             if (folder / name).exists():
@@ -134,7 +145,10 @@ def _weight_files(folder: Path, format_1: bool) -> list[Path]:
 
 
 def _files_that_transformers_reads(folder: Path) -> list[Path] | None:
-    """transformers prefers a file that the config names, then the single file, and then the index."""
+    """Return the files that transformers would load, or None if the folder has none.
+
+    A file that the config names in `transformers_weights` comes first, then the single file, then the shard index.
+    """
     config = folder / "config.json"
     if config.is_file():
         named_file = read_json(config).get("transformers_weights")
@@ -148,7 +162,10 @@ def _files_that_transformers_reads(folder: Path) -> list[Path] | None:
 
 
 def _files_that_diffusers_reads(folder: Path) -> list[Path] | None:
-    """diffusers prefers the index. An index whose shards are all gone is left over from an earlier save."""
+    """Return the files that diffusers would load, or None if the folder has none.
+
+    The shard index comes before the single file, unless all its shards are gone, which means that it is stale.
+    """
     single_file = folder / _DIFFUSERS_FILE
     index = folder / _DIFFUSERS_INDEX
     if index.exists():
@@ -226,9 +243,10 @@ def unread_files_warning(folder: Path, files: Collection[Path]) -> str:
 
 
 def unused_tensors_warning(path: object, names: Collection[str], key: str) -> str:
-    """Return a warning that names each kind of unused tensor once, however many layers have it.
+    """Return a warning about the tensors `names`, which the file at `path` has but the model does not use.
 
-    `key` is the job's key that describes the model.
+    Names that differ only in their digits, such as layer numbers, are listed once. `key` is the job key that the user
+    should check.
     """
     example_by_kind: dict[str, str] = {}
     for name in sorted(names):

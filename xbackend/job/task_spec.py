@@ -1,11 +1,13 @@
-"""The quick half of a task: what it asks of a job's keys. It loads no torch and reads no data.
+"""The interface through which a task validates a job, without importing torch or reading data.
 
-A task says what is learned from which data. It has three parts, which are loaded one after the other, so that each
-command pays only for what it uses:
+A task is a training objective with its data, such as language-model pretraining or denoising. It has three parts, which
+are imported separately, so that each command loads only what it uses:
 
 - this spec, which `xb import` and `xb render` need;
 - a `DataReader` (xbackend/data/reader.py), which finds, checks and prepares the data before any worker starts;
 - a `Task` (xbackend/task.py), which runs in the workers and writes exports.
+
+A "family" is the plug-in for one model architecture, and `ModelSizes` holds a model's dimensions.
 """
 
 from abc import ABC, abstractmethod
@@ -30,7 +32,7 @@ class TaskSpec(ABC):
     runtime: str
     #: What messages call the models that this task trains, as in "a language model".
     model_kind: str
-    #: Whether tensor-parallel ranks can split a sample's tokens between the layers that they share.
+    #: Whether the task supports `parallel.sequence_parallel`.
     allows_sequence_parallel: bool = True
     #: The options of `xb sample` that mean something to this task, by their names in `SampleRequest.options`.
     sample_options: Collection[str] = ()
@@ -72,7 +74,11 @@ class TaskSpec(ABC):
         return {}
 
     def defaults_of_format_1(self, stored_job: Mapping[str, DocumentValue], sizes: ModelSizes) -> dict[str, JsonValue]:
-        """Return, by dotted key, the defaults that a run began with if its checkpoint has format 1."""
+        """Return, by dotted key, the defaults of the earlier release that wrote checkpoint format 1.
+
+        Such a checkpoint does not record these settings, and its run must resume with their old values. `stored_job` is
+        the job that the checkpoint has.
+        """
         return {}
 
 

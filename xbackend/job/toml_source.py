@@ -1,4 +1,7 @@
-"""What only the text of a job file can tell: the line of each key, and how a value or a bad line was written."""
+"""Recover from the text of a job file what `tomllib` discards: line numbers, and the spelling of values.
+
+The line numbers are used only in messages, so they are found with regular expressions instead of a full parser.
+"""
 
 import re
 import tomllib
@@ -8,17 +11,22 @@ import tomlkit
 from xbackend.files.documents import DocumentTable, DocumentValue
 from xbackend.secrets import HIDDEN, masked
 
+#: A line that is quoted in a message is truncated to this many characters.
 _LONGEST_QUOTE = 200
 _TABLE_HEADER = re.compile(r"\s*\[+\s*(?P<table>[\w.-]+)\s*\]")
 _KEY_AND_EQUALS_SIGN = re.compile(r"""\s*["']?(?P<key>[\w.-]+)["']?\s*=""")
 _TOMLLIB_MESSAGE = re.compile(r"(?P<cause>.*) \(at line (?P<line>\d+), column \d+\)")
 _ENV_HEADER = re.compile(r"""\[+\s*["']?env\b""")
-#: A variable's name, up to where its value begins. A line that only ends in `=` may be Base64, and has no name.
+#: Matches the part of a line before a variable's value, such as `export NAME=` or `NAME: `. A line that merely ends in
+#: `=` does not match, because it may be a Base64 secret.
 _VARIABLE_NAME = re.compile(r"""(?:export +)?[\w."'-]+ *[=:](?=.*[^=]) *""")
 
 
 def key_lines(text: str) -> dict[str, int]:
-    """Return the number of the line on which each table and each dotted key first stands."""
+    """Return the 1-based line number at which each table and each dotted key first appears.
+
+    For example, a `[train]` header followed by `steps = 3` gives `{"train": 1, "train.steps": 2}`.
+    """
     lines: dict[str, int] = {}
     prefix = ""
     for number, line in enumerate(text.split("\n"), start=1):
@@ -47,7 +55,7 @@ def explain_syntax_error(text: str, source: str, error: tomllib.TOMLDecodeError)
 
 
 def _quote_line(text: str, number: int) -> str:
-    """Return a line that does not parse, as a message may show it. Any value of `[env]` may be a secret."""
+    """Return line `number` of `text` for an error message, with secrets and all values of `[env]` hidden."""
     lines_so_far = [line.strip() for line in text.split("\n")[:number]]
     line = lines_so_far[-1]
     headers = [earlier for earlier in lines_so_far if earlier.startswith("[")]

@@ -1,4 +1,9 @@
-"""The tables of a job file that decide what the weights become: the batch, the optimizer, its schedule and LoRA."""
+"""The schema of the job file's `[train]`, `[optimizer]`, `[ema]`, `[schedule]` and `[lora]` tables.
+
+Each class is a pydantic model of one TOML table. `setting(default, description, if_absent=...)` declares a key. The
+description is published in the docs, and `if_absent` describes there what a default of None means. The message of a
+validator's ValueError is printed after the name of its table or key, so it begins with a verb.
+"""
 
 from typing import Annotated, Literal, Self
 
@@ -190,7 +195,7 @@ class Lora(Table):
     @field_validator("targets", mode="before")
     @classmethod
     def _as_list(cls, value: object) -> object:
-        """Take a text with commas for a list, as other trainers' flags have it."""
+        """Split a comma-separated string, so that `"q_proj, v_proj"` means `["q_proj", "v_proj"]`."""
         if isinstance(value, str):
             return [word.strip() for word in value.split(",")]
         return value

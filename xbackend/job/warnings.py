@@ -23,6 +23,7 @@ def job_warnings(job: Job, sizes: ModelSizes | None) -> Iterator[str]:
 
 
 def _optimizer_warnings(job: Job) -> Iterator[str]:
+    """Warn about an optimizer that does not suit the job's pipeline, precision or learning rate."""
     name = job.optimizer.name
     if job.parallel.pp > 1 and name not in ADAMWS:
         yield (
@@ -36,6 +37,7 @@ def _optimizer_warnings(job: Job) -> Iterator[str]:
 
 
 def _schedule_warnings(job: Job) -> Iterator[str]:
+    """Warn about a schedule whose learning rate is 0, rises instead of decaying, or never finishes its warm-up."""
     schedule = job.schedule
     decays = schedule.kind != "constant"
     if job.optimizer.lr == 0:

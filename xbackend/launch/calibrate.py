@@ -1,4 +1,4 @@
-"""`xb plan --calibrate`: measure this machine's devices, and write them down as hardware."""
+"""`xb plan --calibrate`: benchmark this machine's devices, and write a hardware file that the planner can use."""
 
 from pathlib import Path
 
@@ -15,12 +15,15 @@ from xbackend.spec.intents import Intents
 
 _WORKER = "xbackend.planner.calibration:measure"
 _TIMEOUT_SECONDS = 600
-#: A machine without devices is measured with the fewest ranks that have a link between them.
+#: The number of ranks to benchmark on a machine without accelerators. Measuring communication takes at least two.
 _RANKS_ON_A_CPU = 2
 
 
 def write_calibration(path: Path, spec: BackendSpec, devices: int | None) -> None:
-    """Measure this machine, and write a hardware table with one row, which is named after the file."""
+    """Benchmark the platform `spec` on `devices` devices (default: all), and write the results to a new TOML file.
+
+    The file has one table, which is named after the file. For example, `lab.toml` describes the hardware `lab`.
+    """
     if path.suffix != ".toml" or path.exists() or not path.parent.is_dir():
         raise InputError(f"--calibrate {path}: name a new file that ends in .toml, in a folder that exists.")
 
@@ -29,7 +32,7 @@ def write_calibration(path: Path, spec: BackendSpec, devices: int | None) -> Non
     ranks = devices or available_devices(spec, Intents(), emulate=False, rank_info=None) or _RANKS_ON_A_CPU
     row = run_workers(ranks, _WORKER, spec.name, timeout=_TIMEOUT_SECONDS)[0]
 
-    # A device that we know supplies what is not measured.
+    # If the device is in the built-in table, `like` makes the new row inherit the values that were not measured.
     known = present_hardware(spec)
     if known:
         row = {"like": known.name, "matches": known.matches} | row
@@ -43,7 +46,7 @@ def write_calibration(path: Path, spec: BackendSpec, devices: int | None) -> Non
 
 
 def _rounded(value: object) -> object:
-    """Return a measurement, or a table of them, to three significant digits."""
+    """Round a float, or each float in a nested table, to three significant digits."""
     if isinstance(value, dict):
         return {key: _rounded(inner) for key, inner in value.items()}
     if isinstance(value, float):

@@ -1,4 +1,9 @@
-"""`xb check`: every check that `xb train` makes before launch, going on past each failure."""
+"""`xb check`: run the checks that `xb train` makes before launch, and report every failure instead of the first.
+
+Each check runs inside `report.step()`, which records an InputError as a finding and continues. An "unsettled" key is a
+setting that `xb import` could not translate from another trainer's script. A "preset" is a model config that is built
+in under a name. "Carried settings" are those that a resumed run takes over from its checkpoint.
+"""
 
 import contextlib
 import os
@@ -30,10 +35,11 @@ from xbackend.spec.registry import load_object
 
 
 def check_job(file: JobFile, report: CheckReport, platform: BackendSpec | None) -> None:
-    """Add to `report` all that is wrong with the job's model, layout and data.
+    """Check the job's model, weights, layout and data, and add the findings to `report`.
 
-    The caller has reported the keys that an import left unsettled, so nothing that depends on them is looked for.
-    `platform` is the one that the job will run on, if that is known.
+    The caller has already reported the unsettled keys, so checks that depend on them are skipped. `platform` is the
+    platform that the job will run on, or None if that is unknown. As a side effect, the job's `[env]` is set in this
+    process.
     """
     report.file = file
     unsettled = unsettled_keys(file.job)
@@ -66,9 +72,10 @@ def check_job(file: JobFile, report: CheckReport, platform: BackendSpec | None) 
 
 
 def _substitute_model(file: JobFile, report: CheckReport) -> ResolvedModel | None:
-    """Where the model cannot be resolved, find a config to check the layout and the data against.
+    """Return a substitute for a model that could not be resolved, so that the layout and data can still be checked.
 
-    That is the model's own if it is on this machine, and else the preset that its name points to.
+    The substitute is the model's own config if that is on this machine, or else the preset that its name suggests.
+    Returns None if there is neither.
     """
     with contextlib.suppress(InputError):
         model = resolve_model_offline(file)
@@ -76,23 +83,23 @@ def _substitute_model(file: JobFile, report: CheckReport) -> ResolvedModel | Non
             return model
 
     with contextlib.suppress(InputError):
-        usual = preset_standing_in(file)
-        if usual:
-            preset, model = usual
+        guessed = preset_standing_in(file)
+        if guessed:
+            preset, model = guessed
             report.add("note", f"checking the rest against the preset {preset}")
             return model
     return None
 
 
 def _check_weights(file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
-    """Check the headers of the weights that are on this machine. Nothing large is downloaded."""
+    """Check the safetensors headers of any local weights against the model. No weights are downloaded."""
     if model.pretrained and model.location and Path(model.location).is_absolute():
         with report.step():
             stored_weights(fetch_weights(model.family, model.location))
 
     weights = weights_on_this_machine(model)
     if weights or _needs_the_library(model):
-        # These imports take seconds, which a job with nothing for them to check is spared.
+        # This import loads torch and takes seconds, so it happens only if there is something to check.
         from xbackend.modeling.loading import load_family, report_source
 
         with report.step(notes_are_warnings=True):
@@ -103,7 +110,7 @@ def _check_weights(file: JobFile, model: ResolvedModel, report: CheckReport) -> 
 
 
 def _needs_the_library(model: ResolvedModel) -> bool:
-    """Return whether the job names layers or settings that only the model's own library knows."""
+    """Return whether the job names layers or settings that can be checked only with transformers or diffusers."""
     if model.lora and (model.lora.adapter or model.lora.targets):
         return True
     return any(key in model.overrides for key in ("dtype", "torch_dtype", *model.family.components))
@@ -112,7 +119,10 @@ def _needs_the_library(model: ResolvedModel) -> bool:
 def _check_layout(
     file: JobFile, model: ResolvedModel | None, platform: BackendSpec | None, report: CheckReport
 ) -> Job | None:
-    """Check the devices, the batch, the optimizer and the memory. Return the settled job, if its layout can run."""
+    """Check the devices, the batch size, the optimizer and the memory use.
+
+    Returns the job with its engine, devices and batch size filled in, or None if the layout is invalid.
+    """
     job = review_layout(file, model.sizes if model else None, report)
     if job is None:
         return None
@@ -128,7 +138,10 @@ def _check_layout(
 
 
 def _memory_warnings(file: JobFile, job: Job, model: ResolvedModel, platform: BackendSpec | None) -> list[str]:
-    """Ask the planner whether the settled `job` fits. One that states no device count takes a whole node."""
+    """Return the planner's warnings if `job` may not fit in device memory.
+
+    If the job file sets no device count, the estimate assumes one full node of the target accelerator.
+    """
     hardware = hardware_for(file, platform)
     if hardware and not hardware.is_memory_shared and file.job.cluster.devices_per_node is None:
         job = settle_layout(file.job, model.sizes, hardware.devices_per_node, warn=False)

@@ -1,7 +1,16 @@
-"""The workers' environment: the backend's variables, the job's own, and the shell's, in one order of precedence.
+"""Compute and set the environment variables of a job's workers.
 
-The job's `[env]` beats what the backend makes of the job's intents, and both beat the shell. Only a backend's default,
-which the job did nothing to ask for, gives way to the shell.
+A job's `[backend]` table (`Intents`) has vendor-neutral settings. A `Request` bundles them with the job's `[env]` table
+(`given`), and the platform's `BackendSpec` translates that to an `Environment`: variables to set, variables to unset,
+and notes for the user. When sources disagree, the order of precedence is:
+
+1. The job's `[env]`.
+2. The variables that the backend derives from `[backend]`.
+3. The variables that are inherited from the shell.
+4. The backend's defaults.
+
+A "rendered script" is a launch script that `xb render` wrote. It exports the variables itself. The variable
+`UNRECORDED_NAMES` lists the variables whose values may be secret, so that every process masks them in its messages.
 """
 
 import os
@@ -16,12 +25,12 @@ from xbackend.secrets import UNRECORDED_NAMES
 from xbackend.spec.backend import BackendSpec, Environment, Request
 from xbackend.spec.intents import Intents
 
-#: In these variables, a job's value goes in front of what is there already, such as a vendor's own folders.
+#: The job's value is prepended to these variables, so that the existing entries, such as a vendor's folders, stay.
 SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 
 
 def job_request(job: Job) -> Request:
-    """Return what a job that has an engine asks of its platform."""
+    """Collect the settings of a job that its platform's variables depend on. `parallel.engine` must be set."""
     return Request(
         intents=job.backend,
         given=job.env,
@@ -31,7 +40,7 @@ def job_request(job: Job) -> Request:
 
 
 def plan_environment(spec: BackendSpec, request: Request) -> Environment:
-    """Return the backend's variables, with the job's `[env]` over them. Nothing is set."""
+    """Return the backend's variables, overridden by the job's `[env]`. This does not change `os.environ`."""
     environment = spec.environment(request)
     if request.intents.threads:
         environment.set("OMP_NUM_THREADS", request.intents.threads)
@@ -47,16 +56,17 @@ def plan_environment(spec: BackendSpec, request: Request) -> Environment:
 
 
 def apply_job_variables(file: JobFile) -> None:
-    """Set those variables of `[env]` that are no platform's, such as HF_HOME, before the model is looked up.
+    """Set the variables of `[env]` that are not platform settings, such as HF_HOME, before the model is looked up.
 
-    The platform's own must wait for `apply_environment`, since they depend on the layout, which depends on the model.
+    Platform settings must wait for `apply_environment`, because they depend on the layout, which depends on the model.
+    Under a rendered script, only the variables that a `--set` has changed are set.
     """
-    own = {name: value for name, value in file.job.env.items() if not is_platform_variable(name, value)}
-    os.environ[UNRECORDED_NAMES] = " ".join(own)
+    custom_variables = {name: value for name, value in file.job.env.items() if not is_platform_variable(name, value)}
+    os.environ[UNRECORDED_NAMES] = " ".join(custom_variables)
 
-    for name, value in own.items():
+    for name, value in custom_variables.items():
         if file.rendered is None:
-            text = _override(name, value, may_show_values=False)
+            text = _set_variable(name, value, may_show_values=False)
             if text:
                 note(text)
         elif file.rendered.env.get(name) != value:
@@ -64,9 +74,10 @@ def apply_job_variables(file: JobFile) -> None:
 
 
 def apply_environment(spec: BackendSpec, request: Request, rendered: Request | None = None) -> list[str]:
-    """Set this process's variables for `request`, and return notes on those that replace another value.
+    """Update `os.environ` for `request`, in the order of precedence that the module's docstring gives.
 
-    `rendered` is the request that the script which started this process was rendered from, if one did.
+    If a rendered script started this process, `rendered` is the request that the script was rendered from, and only the
+    differences from it are applied. Returns notes for the user on the values that were replaced, kept or dropped.
     """
     environment = plan_environment(spec, request)
     # Messages and events hide the values of these variables, since any of them could be a secret.
@@ -88,14 +99,17 @@ def apply_environment(spec: BackendSpec, request: Request, rendered: Request | N
         if inherited != value and is_only_a_default and name not in SEARCH_PATHS:
             notes.append(f"kept the shell's {name}={inherited} in place of the default {value}")
             continue
-        text = _override(name, value, may_show_values=name not in unrecorded)
+        text = _set_variable(name, value, may_show_values=name not in unrecorded)
         if text:
             notes.append(text)
     return notes
 
 
-def _override(name: str, value: str, *, may_show_values: bool) -> str | None:
-    """Set one variable. Return a note if that replaces another value from the shell."""
+def _set_variable(name: str, value: str, *, may_show_values: bool) -> str | None:
+    """Set the variable `name` to `value`, or prepend `value` if the variable is one of `SEARCH_PATHS`.
+
+    Returns a note if a different inherited value was replaced, and otherwise None.
+    """
     inherited = os.environ.setdefault(name, value)
     if inherited == value:
         return None

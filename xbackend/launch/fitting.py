@@ -1,6 +1,11 @@
-"""The planner's part in a launch: choosing what is "auto", and advice on a job that will not fit, or did not.
+"""Call the planner during a launch: to choose the keys that are "auto", and to advise on running out of memory.
 
-The planner loads torch, so it is loaded only where it has something to say.
+The planner estimates the memory and time of parallel layouts on a `Hardware`, which describes one type of device.
+`Hardware.is_memory_shared` is true if all ranks use the same memory, as on a CPU. The planner imports torch, so it is
+loaded only when it is needed.
+
+A job is "settled" once its engine, devices and batch size are filled in. An "unsettled" key is something else: a
+setting that `xb import` could not translate. A "preset" is a model config that is built in under a name.
 """
 
 from collections.abc import Callable
@@ -25,7 +30,11 @@ _USUAL_ADVICE = 'Try a lower train.micro_batch_size, memory.recompute = "full", 
 
 
 def hardware_for(file: JobFile, platform: BackendSpec | None) -> Hardware | None:
-    """Return the device to plan for: the job's `cluster.hardware` if that is of `platform`, and else this machine's."""
+    """Return the device to plan for, or None if it is unknown.
+
+    This is the job's `cluster.hardware` if that belongs to `platform`, and otherwise this machine's device. If
+    `platform` is None, only `cluster.hardware` is considered.
+    """
     named = None
     if file.job.cluster.hardware:
         named = named_hardware(file.job.cluster.hardware, file.root)
@@ -38,25 +47,29 @@ def hardware_for(file: JobFile, platform: BackendSpec | None) -> Hardware | None
 
 
 def model_to_plan(file: JobFile) -> ResolvedModel:
-    """Return the job's model, or where its files are absent the preset that its name points to."""
+    """Return the job's model. If `model.source` cannot be found, fall back to the preset that its name suggests."""
     _require_known_size(file.job)
     try:
         return resolve_model_offline(file) or resolve_model(file)
     except InputError as error:
         if not str(error).startswith("model.source"):
             raise
-        usual = preset_standing_in(file)
-        if usual is None:
+        guessed = preset_standing_in(file)
+        if guessed is None:
             raise
-        preset, model = usual
+        preset, model = guessed
         note(f"planning for the preset {preset}, in place of {error}")
         return model
 
 
 def _require_known_size(job: Job) -> None:
-    """A size that an import left unknown would take the config class's default, and so plan another model."""
+    """Raise InputError if an import has left the model's depth, width or feed-forward size unsettled.
+
+    The config class would fill in its default, and the planner would then plan for a different model. Other unsettled
+    keys only get a note.
+    """
     depth_and_width_keys: set[str] = set()
-    # An import leaves a flag that no key stands for unsettled under its own name.
+    # A flag that has no equivalent job key, such as `--num-experts`, is listed as unsettled under its own name.
     size_keys = {"num_experts"}
     for family in family_specs():
         depth_and_width_keys.update(family.depth_and_width_keys)
@@ -80,8 +93,15 @@ def with_chosen_layout(
 ) -> JobFile:
     """Return the job with the planner's choice for each key that is "auto".
 
-    `is_toy` says that the job will run at toy size or emulated, so that any layout will do. `model` is the job's, if
-    the caller has resolved it already.
+    Args:
+        file: The job. It is returned unchanged if no key is "auto".
+        platform: The platform that the job will run on, or None if that is unknown.
+        is_toy: Whether the job runs at toy size or emulated. It is then planned only for `cluster.hardware`, and
+            without that key the "auto" keys keep their defaults.
+        model: The job's model, if the caller has already resolved it.
+
+    Raises:
+        InputError: If the device to plan for is unknown, and `is_toy` is false.
     """
     if not file.job.automatic:
         return file
@@ -128,9 +148,10 @@ def fit_warnings(
     hardware: Hardware | None,
     estimate: Callable[[Job, ResolvedModel, Hardware], list[str]],
 ) -> list[str]:
-    """Return warnings for a settled job that may not fit its devices, or whose precision they lack.
+    """Return warnings if a settled job may not fit in device memory, or uses a precision that the device lacks.
 
-    `estimate` runs the `ESTIMATE_WORKER` worker. An estimate that fails is no reason to stop a run.
+    `estimate` is a callback that runs `ESTIMATE_WORKER`. If it fails, the failure is returned as a warning, because it
+    is no reason to stop a run. With unknown `hardware` there are no warnings.
     """
     if hardware is None:
         return []
@@ -161,7 +182,7 @@ def memory_advice(
 
 
 def _last_line(error: BaseException) -> str:
-    """A worker's error can be a whole traceback, whose last line has the cause."""
+    """Return the last line of an error's message. For a worker's traceback, that line has the cause."""
     return str(error).strip().rpartition("\n")[2]
 
 

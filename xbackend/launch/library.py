@@ -1,4 +1,4 @@
-"""Starting a backend for someone else's training loop."""
+"""The implementation of `xbackend.open_backend`, which starts a backend for a user's own training loop."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any

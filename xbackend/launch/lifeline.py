@@ -1,6 +1,7 @@
-"""Ending a worker when its launcher has ended, even if the launcher was killed before it could stop its workers.
+"""Make a worker exit when its launcher (such as torchrun) dies, so that no orphaned worker keeps holding a device.
 
-A worker that has been asked to stop is first given time to save, since launchers die of the signals that stop a run.
+A worker that has received a stop signal first gets time to save a checkpoint, because the same signal often kills the
+launcher. `seconds_to_save()` returns how much time the worker should get.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from xbackend import messages
 from xbackend.faults.stopping import STATUS_FILE_VARIABLE, seconds_to_save
 
 _POLL_SECONDS = 0.5
-#: The launchers that stay for as long as their workers, by the program or module that a command line names.
+#: The program and module names of launchers that normally keep running for as long as their workers do.
 _LAUNCHER_PROGRAMS = {
     "torchrun",
     "torch.distributed.run",
@@ -56,7 +57,10 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def _find_launchers() -> list[psutil.Process]:
-    """Return the launchers among this process's ancestors. DeepSpeed's is two, and a wrapper may stand in between."""
+    """Return the launchers among this process's ancestors.
+
+    There can be several, since DeepSpeed's launcher is two processes, and there can be wrapper processes in between.
+    """
     launchers = []
     with contextlib.suppress(psutil.Error):
         ancestors = psutil.Process().parents()

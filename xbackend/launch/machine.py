@@ -1,4 +1,9 @@
-"""Getting this machine ready for a job's workers, and starting them or becoming one."""
+"""Prepare this machine for a job's workers, and run a function on them.
+
+There are two modes. Normally this process starts one worker process per rank. If an external launcher such as torchrun
+started this process, it is already one of the workers, and runs the function itself. `RankInfo` holds a process's rank
+and world size. `emulate` runs an accelerator's backend on the CPU.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,12 +30,12 @@ class Machine:
     worker: str
     #: This process's rank, if a launcher such as torchrun started it. If None, `run` starts the workers itself.
     rank_info: RankInfo | None
-    #: How many devices are visible. None where any number of ranks can run, or where a launcher has decided.
+    #: The number of visible devices. None if there is no limit (on a CPU or emulated), or under a launcher.
     available: int | None
 
     @property
     def is_first_rank(self) -> bool:
-        """Whether this process speaks for the run: it is either the workers' parent, or a launcher's rank 0."""
+        """Whether this process does the once-per-run work. That is the workers' parent, or a launcher's rank 0."""
         return self.rank_info is None or self.rank_info.rank == 0
 
     def run(self, ranks: int, *arguments: object) -> Any:
@@ -44,9 +49,10 @@ class Machine:
 
 
 def open_machine(file: JobFile, model: ResolvedModel, options: LaunchOptions, *, worker: str) -> Machine:
-    """Set the platform's variables for a job that has an engine, and count the devices that they leave visible.
+    """Set the platform's environment variables for a job, and return a `Machine` with the number of visible devices.
 
-    Raises InputError if this machine lacks the platform.
+    The job's `parallel.engine` must be set. `worker` is the `module:function` that the ranks will run. Raises
+    InputError if this machine does not have the platform.
     """
     job = file.job
     request = job_request(job)
@@ -66,16 +72,20 @@ def open_machine(file: JobFile, model: ResolvedModel, options: LaunchOptions, *,
 
 
 def prepare_workers(spec: BackendSpec, emulate: bool, objects: list[str]) -> None:
-    """Have the modules of the `module:name` paths in `objects` imported once, for all the workers that will be forked.
+    """Register modules to import once in the fork server, so that each worker does not have to import them.
 
-    Workers that take a device are never forks. A plug-in's modules can fail to load, so they are left to the workers.
+    `objects` are `module:name` paths. This does nothing on a real accelerator, whose workers are never forked. Modules
+    of plug-ins are skipped, since their import can fail, and the workers import them instead.
     """
     if emulate or not spec.is_accelerator:
         preload(path for path in [spec.runtime, *objects] if is_built_in(path))
 
 
 def available_devices(spec: BackendSpec, intents: Intents, emulate: bool, rank_info: RankInfo | None) -> int | None:
-    """Return how many devices this machine has, or None if that is no limit. Raises InputError if it has none."""
+    """Return the number of visible accelerators, or None on a CPU, when emulating, or under a launcher.
+
+    `intents` is the job's `[backend]` table. Raises InputError if the platform is not usable on this machine.
+    """
     if rank_info is not None:
         # Loading the backend shows that the platform is installed. Each worker checks for its own device as it starts.
         spec.load(intents, emulate)
@@ -89,5 +99,5 @@ def available_devices(spec: BackendSpec, intents: Intents, emulate: bool, rank_i
 
 
 def count_devices(rank_info: RankInfo, platform: str, intents: Intents) -> int | None:
-    """The worker that `available_devices` starts."""
+    """Return the platform's device count. `available_devices` runs this in a worker process."""
     return backend_spec(platform).load(intents).device_count()

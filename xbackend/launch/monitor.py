@@ -1,7 +1,8 @@
-"""Monitoring a run's workers from the process that started them.
+"""Monitor a run's workers from the parent process that started them.
 
-The ranks' watchdogs notice each other's faults. This monitor is for what they cannot notice or explain: every rank
-being frozen, as a lone one may be, and a rank that the kernel has killed for want of memory.
+Each rank regularly writes a heartbeat file, and runs a watchdog that notices when another rank stops. This monitor
+covers the two cases that those watchdogs cannot: all ranks freezing at once (or the only rank), and a rank that the
+kernel's out-of-memory (OOM) killer has ended.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from xbackend.faults.diagnosis import diagnose
 from xbackend.faults.heartbeat import heartbeat_interval, is_writable, read_heartbeats
 from xbackend.launch.workers import signal_workers
 
-#: A kill for want of memory counts as recent for this many heartbeat intervals.
+#: An OOM kill counts as recent for this many heartbeat intervals.
 _RECENT_INTERVALS = 5
 #: Frozen workers are killed this many intervals before the timeout, so that the job has ended by then.
 _MARGIN_INTERVALS = 3
@@ -45,10 +46,15 @@ class WorkerMonitor:
             thread.join()
 
     def saw_recent_oom_kill(self) -> bool:
-        """Return whether the kernel has killed any process for want of memory in the last few intervals."""
+        """Return whether the OOM killer has ended any process on this machine in the last few intervals."""
         return _count_oom_kills() > self._recent_oom_kill_counts[0]
 
     def _monitor(self, done: threading.Event) -> None:
+        """Poll the heartbeats until `done` is set, and kill the workers if no heartbeat changes for too long.
+
+        Time counts as silent only once training has begun, and while the folder is writable. Otherwise unchanged
+        heartbeats do not prove that the workers are frozen.
+        """
         previous = read_heartbeats(self._folder)
         silent_seconds = 0.0
 
@@ -71,7 +77,7 @@ class WorkerMonitor:
 
 
 def _count_oom_kills() -> int:
-    """Return how many processes Linux has killed for want of memory since it booted, or 0 on another system."""
+    """Return how many processes the Linux OOM killer has ended since boot, or 0 on another system."""
     with contextlib.suppress(OSError), open("/proc/vmstat", encoding="ascii") as counters:
         for line in counters:
             name, _, count = line.partition(" ")

@@ -14,11 +14,11 @@ class LaunchOptions:
     emulate: bool = False
     #: Run the job at toy size.
     rehearse: bool = False
-    #: `--devices` and `--output` as they were typed. A rehearsal obeys these, where it ignores the job's own keys.
+    #: `--devices` and `--output` from the command line. A rehearsal uses these, but ignores the equivalent job keys.
     devices: int | None = None
     output: str | None = None
 
     @property
     def is_toy(self) -> bool:
-        """Whether the job will not meet the real devices at its real size, so that any layout fits."""
+        """Whether the job runs at toy size or emulated, so that the real devices' memory does not limit its layout."""
         return self.rehearse or self.emulate

@@ -1,4 +1,8 @@
-"""`xb prepare`: do the work on the data that `xb train` would begin with."""
+"""`xb prepare`: tokenize or encode a job's data into the cache, which `xb train` would otherwise do at its start.
+
+The task's `DataReader` does the work. Text is tokenized in this process. A reader with an `encoding_worker`, as for
+images and videos, needs devices to run the VAE and the text encoders.
+"""
 
 import os
 from dataclasses import replace
@@ -33,7 +37,7 @@ def prepare(file: JobFile, options: LaunchOptions) -> list[str]:
 
 
 def _prepare_on_devices(file: JobFile, model: ResolvedModel, reader: DataReader, options: LaunchOptions) -> list[str]:
-    """Share the encoding out among the machine's devices. Under a launcher, only the first rank returns any lines."""
+    """Encode the data in parallel on this machine's devices. Under a launcher, only rank 0 returns any lines."""
     problems = list(model.task.problems(file.job, model.sizes))
     if problems:
         raise InputError("\n".join(problems))
@@ -49,7 +53,7 @@ def _prepare_on_devices(file: JobFile, model: ResolvedModel, reader: DataReader,
     if machine.available and ranks > machine.available:
         raise InputError(f"--devices is {ranks}, but this machine has {machine.available} visible. Use that or less.")
 
-    # A launcher's other ranks can lack entries that this one has, and they wait for it to join them.
+    # Under a launcher, run even with nothing to encode: other ranks may have work, and wait for this one to join.
     unencoded = reader.count_unencoded(job, data)
     if unencoded or machine.rank_info:
         machine.run(ranks, job, model, data, options.platform.name, options.emulate)

@@ -34,7 +34,10 @@ def preload(objects: Iterable[str]) -> None:
 
 
 def start_process(target: Callable[..., None], *arguments: object) -> BaseProcess:
-    """Start a process that calls `target(*arguments)`, which must unblock the stop signals: they start out blocked."""
+    """Start a process that calls `target(*arguments)`.
+
+    The process starts with the stop signals (such as SIGTERM) blocked, and `target` must unblock them.
+    """
     context = _multiprocessing_context()
     if isinstance(context, ForkServerContext):
         start_fork_server()
@@ -97,9 +100,10 @@ def _fork_server_answers() -> bool:
 
 @contextlib.contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    """Block the signals that stop a run, so that a process that is started in the block inherits them blocked.
+    """Block the signals that stop a run, so that a process that is started inside the block inherits them blocked.
 
-    A scheduler sends these signals to every process. multiprocessing's helpers must survive them: workers need those.
+    A scheduler sends these signals to every process of a job. The fork server and the resource tracker must survive
+    them, because the workers still need both while they save.
     """
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:

@@ -1,4 +1,12 @@
-"""From a job to a launch script. It needs no torch, no hardware and no data."""
+"""`xb render`: turn a job into a self-contained launch script. This needs no torch, no hardware and no data.
+
+The script is generated from Jinja templates. It embeds the job's TOML, exports the platform's environment variables,
+and starts `xb train` through a "launcher" such as torchrun, Slurm or Kubernetes.
+
+A job is "settled" once its engine, devices and batch size are filled in. An "unsettled" key is a setting that `xb
+import` could not translate. "Carried settings" are those that a resumed run takes over from its checkpoint: its global
+batch size, and the defaults that it was started with.
+"""
 
 import re
 from dataclasses import replace
@@ -21,7 +29,7 @@ from xbackend.secrets import is_secret
 from xbackend.spec.backend import BackendSpec
 
 _ELASTIC = "torchrun-elastic"
-#: The longest name that leaves Kubernetes room for the suffixes of its pods.
+#: The longest job name for a scheduler. It leaves room for the suffixes that Kubernetes adds to pod names.
 _LONGEST_NAME = 40
 
 
@@ -35,7 +43,7 @@ def render(file: JobFile, options: LaunchOptions, *, launcher: str | None, own_t
     if launcher is not None and launcher not in launcher_names(templates):
         raise InputError(f"unknown launcher {launcher!r}. {suggest(launcher, launcher_names(templates))}")
 
-    file = _as_it_will_run(file, options, launcher)
+    file = _resolve_for_script(file, options, launcher)
     job = _settled_offline(file, platform)
     job = _for_launcher(replace(file, job=job), launcher)
     context = _template_context(file, job, options, launcher)
@@ -56,12 +64,13 @@ def render(file: JobFile, options: LaunchOptions, *, launcher: str | None, own_t
         return str(around(script))
 
 
-def _as_it_will_run(file: JobFile, options: LaunchOptions, launcher: str | None) -> JobFile:
-    """Return the job with its run's carried settings and its "auto" keys chosen, or its toy version to rehearse."""
+def _resolve_for_script(file: JobFile, options: LaunchOptions, launcher: str | None) -> JobFile:
+    """Return the job with its carried settings applied and its "auto" keys chosen. For a rehearsal, make it a toy."""
     if not options.rehearse:
-        # Most scripts leave the batch to their workers, which find the run's. These two kinds state it.
-        states_batch = launcher == _ELASTIC or bool(file.job.automatic)
-        file, carried = with_carried_settings(file, with_batch=states_batch)
+        # Usually the workers read the batch size from the checkpoint when they start. An elastic script and the
+        # planner need it now.
+        needs_fixed_batch = launcher == _ELASTIC or bool(file.job.automatic)
+        file, carried = with_carried_settings(file, with_batch=needs_fixed_batch)
         file = replace(file, kept=frozenset(carried.defaults))
 
     file = with_chosen_layout(file, options.platform, is_toy=options.is_toy)
@@ -74,7 +83,7 @@ def _as_it_will_run(file: JobFile, options: LaunchOptions, launcher: str | None)
 
 
 def _settled_offline(file: JobFile, platform: BackendSpec) -> Job:
-    """Check the layout against what this machine knows of the model, and say what must wait until the job starts."""
+    """Return the settled job, using only files on this machine. Print notes on what can be checked only at launch."""
     job = file.job
     require_settled(job, only="model.family")
     model = resolve_model_offline(file)
@@ -96,7 +105,11 @@ def _settled_offline(file: JobFile, platform: BackendSpec) -> Job:
 
 
 def _for_launcher(file: JobFile, launcher: str | None) -> Job:
-    """Return the settled job without the keys that `launcher` cannot take, and with those that it needs."""
+    """Return the settled job without the keys that `launcher` cannot take, and with those that it needs.
+
+    This also prints a note for each key that has no effect under the launcher, and for a Kubernetes job whose output
+    would be lost with its pods.
+    """
     job = file.job
     if launcher in ("slurm", "kubernetes") and job.backend.visible_devices:
         note(f"dropped backend.visible_devices: under {launcher}, a node sees the devices that were booked")
@@ -125,7 +138,11 @@ def _for_launcher(file: JobFile, launcher: str | None) -> Job:
 
 
 def _require_elastic(job: Job) -> None:
-    """An elastic run resumes after each restart, and keeps its global batch on every number of nodes that it allows."""
+    """Raise InputError if the job cannot run under the elastic launcher.
+
+    It must resume after a restart, and its layout and global batch size must work on every number of nodes from
+    `cluster.min_nodes` to `cluster.nodes`.
+    """
     cluster = job.cluster
     fewest_nodes = cluster.min_nodes or cluster.nodes
     if fewest_nodes > cluster.nodes:
@@ -192,10 +209,10 @@ def _template_context(file: JobFile, job: Job, options: LaunchOptions, launcher:
 
 
 def _job_text(job: Job, *, stated: Job, launcher: str | None) -> str:
-    """Return the settled job as the TOML that the script holds.
+    """Return the TOML that the script embeds. `job` is the settled job, and `stated` is the job before settling.
 
-    A batch that the user left open stays open, so that a resume on other devices keeps its run's. Only an elastic
-    script states it, since there it must not follow the number of nodes.
+    If the user set no global batch size, the script sets none either, so that a resume on a different number of devices
+    keeps the run's own. An elastic script always sets it, so that it does not change with the number of nodes.
     """
     if launcher != _ELASTIC:
         train = stated.train
@@ -214,6 +231,6 @@ def _heredoc_delimiter(text: str) -> str:
 
 
 def _scheduler_name(job_name: str) -> str:
-    """Return a name of lower-case letters, digits and hyphens, which Slurm and Kubernetes both take."""
+    """Return a job name that both Slurm and Kubernetes accept. For example, "My_Job" gives "xb-my-job"."""
     words = re.findall("[a-z0-9]+", job_name.lower())
     return "-".join(["xb", *words])[:_LONGEST_NAME].rstrip("-")

@@ -1,13 +1,14 @@
-"""The one way from a loaded job to a job that is ready to start on this machine.
+"""Turn a loaded job into one that is ready to start on this machine. `xb train` and `xb verify` both use this.
 
-`xb train` and `xb verify` both take it, and each step happens once:
+`resolve_job` takes these steps:
 
-1. The job's own variables are set, since they can say where models are cached.
-2. The model is resolved. In a rehearsal, a toy model takes its place.
-3. What the job leaves open is chosen: the keys that are "auto", the engine, and the number of devices.
-4. The layout is checked against the model and the machine.
+1. It sets the variables of the job's `[env]`, since they can say where models are cached.
+2. It resolves the model. In a rehearsal (`--rehearse`), a toy model takes its place.
+3. It chooses what the job leaves open: the keys that are "auto", the engine, and the number of devices.
+4. It checks the layout against the model and the machine.
 
-The result is frozen. `xbackend.runplan` adds the data, the weights and the checkpoint to resume.
+`xbackend.runplan` then adds the data, the weights and the checkpoint to resume. Throughout, `rank_info` is this
+process's rank if an external launcher such as torchrun started it, and otherwise None.
 """
 
 import os
@@ -37,7 +38,7 @@ from xbackend.training.trackers import require_trackers
 class ResolvedJob:
     """A job that has passed every check that needs no data, with the machine that will run it."""
 
-    #: Its job has an engine, a number of devices and a global batch.
+    #: The job, with its engine, number of devices and global batch size filled in.
     file: JobFile
     model: ResolvedModel
     machine: Machine
@@ -87,7 +88,7 @@ def try_optimizer(rank_info: RankInfo | None, job: Job) -> None:
 
 
 def fit_to_machine(job: Job, options: LaunchOptions, rank_info: RankInfo | None) -> Job:
-    """Return the job with an engine, with the launcher's number of workers, and with no network card that is absent."""
+    """Choose the job's engine, adopt the launcher's number of workers, and drop a network interface that is absent."""
     if not options.rehearse:
         job = _without_absent_interface(job)
     job = choose_engine(job)
@@ -97,7 +98,10 @@ def fit_to_machine(job: Job, options: LaunchOptions, rank_info: RankInfo | None)
 
 
 def _without_absent_interface(job: Job) -> Job:
-    """A job from another site can name a network interface that this machine lacks, and that one node does not need."""
+    """Drop `backend.interface` from a single-node job if this machine has no such interface.
+
+    This lets a job that was written for another cluster run here. One node needs no network.
+    """
     wanted = job.backend.interface
     # As in NCCL_SOCKET_IFNAME, "^" begins a list of interfaces to avoid, and "=" a list of exact names.
     if not wanted or job.cluster.nodes > 1 or wanted.startswith("^"):
@@ -112,7 +116,10 @@ def _without_absent_interface(job: Job) -> Job:
 
 
 def _with_launchers_workers(job: Job, rank_info: RankInfo, typed_devices: int | None) -> Job:
-    """Under a launcher the workers exist already, so their number overrules the job's."""
+    """Set the job's nodes and devices to match the workers that the launcher has already started.
+
+    Raises InputError if this would override an explicit `--devices`, which is `typed_devices`.
+    """
     world_size = rank_info.world_size
     if job.cluster.devices_per_node and job.world_size == world_size:
         return job
@@ -142,7 +149,7 @@ def _toy_version(file: JobFile, options: LaunchOptions, rank_info: RankInfo | No
 
 
 def _with_devices(file: JobFile, options: LaunchOptions, machine: Machine) -> Job:
-    """A rehearsal and the demo take the devices that the machine has. Any other job keeps those that it states."""
+    """Adapt the device count of a rehearsal or of the demo to this machine. Return any other job unchanged."""
     if options.rehearse:
         devices = machine.rank_info.world_size if machine.rank_info else options.devices
         return with_toy_devices(file.job, devices, machine.available)

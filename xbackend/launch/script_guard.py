@@ -1,8 +1,10 @@
-"""`python -m xbackend.launch.script_guard SCRIPT_PID LAUNCHER_PID SIGNAL`: cleaning up after a rendered script.
+"""`python -m xbackend.launch.script_guard SCRIPT_PID LAUNCHER_PID SIGNAL`: clean up after a killed launch script.
 
-A script that is killed cannot stop its launcher, and a launcher that is killed cannot stop its workers. The guard
-outlives both. When either has gone, the guard waits for any save that is under way, and then ends what is left of the
-run on this node.
+A script that `xb render` wrote starts this guard beside its launcher (such as torchrun). A script that is killed cannot
+stop its launcher, and a launcher that is killed cannot stop its workers. When either has gone, the guard waits for any
+checkpoint that is being saved, and then ends the run's remaining processes on this node.
+
+The workers report their state, such as that they are saving, in a status file whose path is in `STATUS_FILE_VARIABLE`.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
-"""`python -m xbackend.launch.script_log [NAME...]`: the filter that masks secrets in a rendered script's log.
+"""`python -m xbackend.launch.script_log [NAME...]`: a stdin-to-stdout filter that masks secrets in a log.
 
-Launchers and libraries print what they like. But the log lies in the run's folder, which must hold no value of `[env]`
-except those of the platforms' own variables. The arguments name those variables.
+A script that `xb render` wrote pipes its output through this filter. Launchers and libraries may print any variable,
+but the log is stored in the run's folder, which must not contain values of the job's `[env]`. The exceptions are
+platform settings such as `NCCL_DEBUG`, whose names are the arguments. The script exports the job's TOML in `XB_JOB`.
 
 Every script waits for this module to start, so it imports little.
 """

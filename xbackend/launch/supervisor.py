@@ -1,4 +1,9 @@
-"""Supervising the workers that `xb train` starts: passing signals on, explaining a lost worker, and restarting."""
+"""Supervise the workers that `xb train` starts: forward signals, explain a lost worker, and restart after failures.
+
+This runs in the parent process, and only without an external launcher. A `RunPlan` has everything that the workers
+need, including the checkpoint to resume. Each rank regularly writes a `Heartbeat` with its progress to the folder
+`plan.folder.ranks`. The workers return an `Outcome` when they finish, or when they stop early and save.
+"""
 
 import contextlib
 import os
@@ -24,15 +29,20 @@ from xbackend.rundir.events import record_event
 from xbackend.runplan import RunPlan, Setup, plan_run
 from xbackend.spec.registry import backend_spec
 
-#: Tools that pass Ctrl-C on deliver it twice. A second one within this time is taken for such an echo.
-_ECHO_SECONDS = 0.5
+#: Wrappers that forward Ctrl-C make it arrive twice. A second SIGINT within this time is ignored as a duplicate.
+_DUPLICATE_SIGINT_SECONDS = 0.5
 _STDERR = 2
 
 
 def supervise(machine: Machine, plan: RunPlan) -> Outcome:
-    """Run the plan on this machine's workers, and start them again after a rank fails, up to `cluster.max_restarts`.
+    """Run the plan on this machine's workers, and restart them after a rank fails, up to `cluster.max_restarts` times.
 
-    Raises the failure that is not, or is no longer, answered by a restart.
+    A restart resumes from the newest checkpoint, on fewer devices if some are gone. There is no restart in a rehearsal,
+    or after a stop signal.
+
+    Raises:
+        RankError: If a rank fails and no restart follows. Other errors of the workers are never retried.
+        Interrupted: If a signal ends the run without a checkpoint being saved.
     """
     max_restarts = plan.setup.job.cluster.max_restarts or 0
     if plan.rehearsal:
@@ -89,12 +99,13 @@ class _SignalForwarder:
             yield
 
     def _handle_signal(self, number: int, _frame: FrameType | None) -> None:
+        """On the first signal, ask the workers to save and stop. On a later Ctrl-C, raise Interrupted."""
         received = signal.Signals(number)
         if self.first is None:
             self.first = received
             self._first_time = time.monotonic()
             self._ask_workers_to_stop(received)
-        elif received == signal.SIGINT and time.monotonic() - self._first_time > _ECHO_SECONDS:
+        elif received == signal.SIGINT and time.monotonic() - self._first_time > _DUPLICATE_SIGINT_SECONDS:
             raise Interrupted(f"ended by {received.name}.", received)
 
     def _ask_workers_to_stop(self, received: signal.Signals) -> None:
@@ -152,7 +163,10 @@ def _last_trained_step(heartbeats: Mapping[int, Heartbeat]) -> int | None:
 
 
 def _record_interruption(plan: RunPlan, received: signal.Signals | None, last_step: int | None) -> Interrupted:
-    """Return the error for a run that a signal has ended unsaved, and record an event if training had begun."""
+    """Return the error for a run that a signal ended without saving, and record an event if training had begun.
+
+    `last_step` is None if training had not begun. If no signal is known, SIGINT is assumed.
+    """
     received = received or signal.SIGINT
     if last_step is None:
         return Interrupted(f"ended by {received.name} at the start.", received)

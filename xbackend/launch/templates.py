@@ -1,4 +1,8 @@
-"""Loading the Jinja templates of launch scripts, with the filters that keep a user's text from running as code."""
+"""Load the Jinja templates from which `xb render` generates launch scripts, and define their quoting filters.
+
+The filters `quote`, `comment`, `yaml` and `unexpanded` escape text from the job for bash, a comment, YAML and a
+Kubernetes command, so that it is never executed.
+"""
 
 import contextlib
 import json
@@ -103,7 +107,7 @@ def _innermost_template_line(error: Exception) -> str | None:
 
 
 def _quote_for_bash(value: object) -> str:
-    """Return one bash word that stands for exactly this text."""
+    """Quote `value` as one literal bash word. Plain text stays bare, and other text gets '...' or $'...'."""
     text = str(value)
     if _PLAIN_WORD.fullmatch(text):
         return text

@@ -25,7 +25,10 @@ def drop_torchruns_thread_limit() -> None:
 
 
 def _environment_of_torchrun() -> dict[str, str] | None:
-    """Return the environment that the nearest ancestor which is no worker was started with, if it can be read."""
+    """Return the initial environment of torchrun, or None if it cannot be read.
+
+    torchrun is taken to be the nearest ancestor process that does not have `_WORKER_VARIABLE`.
+    """
     try:
         for ancestor in psutil.Process().parents():
             variables: dict[str, str] = ancestor.environ()

@@ -1,4 +1,9 @@
-"""`xb train`: resolve the job, plan the run, and then start workers or become one."""
+"""`xb train`: resolve the job, plan the run, and then run it.
+
+Normally this process starts the workers and supervises them. If an external launcher such as torchrun started it, it is
+one of the workers instead, and `machine.rank_info` holds its rank. A "rehearsal" (`--rehearse`) runs the job at toy
+size. `Carried` holds the settings that a resumed run takes over from its checkpoint.
+"""
 
 import atexit
 import contextlib
@@ -35,7 +40,11 @@ _EXIT_SECONDS = 120
 
 
 def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
-    """Run the job to its end. A run that is stopped early, and has saved, exits with a status of its own."""
+    """Train the job, resuming from its newest checkpoint if it has one.
+
+    Returns when the run is complete. A run that is stopped early and saves a checkpoint calls `sys.exit` with a nonzero
+    status instead. With `profile`, a few updates are traced.
+    """
     started = time.time()
 
     carried = Carried()
@@ -70,7 +79,7 @@ def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
 
         outcome = _run(plan, resolved, options.platform)
         if outcome.stopped_by and not options.rehearse:
-            outcome = _with_advice_to_go_on(outcome, file.job)
+            outcome = _with_resume_advice(outcome, file.job)
 
         status = report_outcome(folder, outcome, machine.rank_info)
         if status:
@@ -78,7 +87,7 @@ def train(file: JobFile, options: LaunchOptions, *, profile: bool) -> None:
 
 
 def _require_fitting_launcher(job: Job, options: LaunchOptions) -> None:
-    """Refuse a job of several nodes that no launcher has started, and one that a launcher's restart would wipe."""
+    """Raise InputError for a multi-node job without a launcher, or for a job that a torchrun restart would reset."""
     if job.cluster.nodes > 1 and not options.rehearse and launcher_rank_info() is None:
         raise InputError(
             f"cluster.nodes is {job.cluster.nodes}, but `xb train` starts workers on this machine only. "
@@ -111,13 +120,17 @@ def _warn_if_memory_is_short(resolved: ResolvedJob, platform: BackendSpec) -> No
 
 
 def _run(plan: RunPlan, resolved: ResolvedJob, platform: BackendSpec) -> Outcome:
-    """Supervise the workers, or be one of a launcher's. A failure is recorded in the run's folder, and raised."""
+    """Supervise the workers, or run as one of them under a launcher.
+
+    A failure is recorded in the run's folder and raised again. An out-of-memory error gets the planner's advice added.
+    """
     machine = resolved.machine
     try:
         if machine.rank_info is None:
             return supervise(machine, plan)
 
-        # After a failure, the exit of a collective library can wait for the other ranks, and SIGTERM would not end it.
+        # After a failure, a collective library can hang at exit while it waits for other ranks, and SIGTERM does not
+        # end it. SIGALRM does.
         atexit.register(signal.alarm, _EXIT_SECONDS)
         if machine.rank_info.rank == 0:
             clear_heartbeats(plan.folder.ranks)
@@ -131,9 +144,12 @@ def _run(plan: RunPlan, resolved: ResolvedJob, platform: BackendSpec) -> Outcome
     return outcome
 
 
-def _with_advice_to_go_on(outcome: Outcome, typed_job: Job) -> Outcome:
-    """The advice follows the job as it was typed. After a restart, the workers' own job always resumes."""
-    if typed_job.checkpoint.resume:
+def _with_resume_advice(outcome: Outcome, users_job: Job) -> Outcome:
+    """Add to the summary of a stopped run how to resume it.
+
+    `users_job` is the job as the user gave it. The workers' copy may differ, since a restart turns resuming on.
+    """
+    if users_job.checkpoint.resume:
         advice = "Run the same command to go on."
     else:
         advice = "Run it without checkpoint.resume=false to go on."

@@ -1,4 +1,9 @@
-"""Starting workers on this machine, and ending them all when one fails."""
+"""Run a function in worker processes on this machine, one per rank, and kill all of them if one fails.
+
+Each worker sends one message to the parent through a pipe: either the function's result, or a `WorkerFailure` with the
+error and the time (`when`) at which it happened. The `RankInfo` that a worker gets has its rank, the world size, and
+the URL of a file store through which the ranks can form a process group.
+"""
 
 import contextlib
 import multiprocessing
@@ -29,7 +34,7 @@ from xbackend.spec.registry import load_object
 #: Whatever a worker's function returns. The function is named by a string, so its type is not known here.
 WorkerResult: TypeAlias = Any
 
-#: Ranks fail in a cascade. Once one has failed, the failure that caused it has this long to arrive.
+#: One rank's failure makes the others fail too. After the first report, wait this long for the one with the root cause.
 _FAILURE_GRACE_SECONDS = 0.5
 #: A worker that has sent its result has this long to exit before it is killed.
 _EXIT_SECONDS = 5
@@ -153,7 +158,7 @@ def _receive_message(rank: int, pipe: Connection, process: BaseProcess) -> Worke
 
 
 def _kill_workers(processes: Sequence[BaseProcess]) -> None:
-    """Kill the workers and all that they have started. SIGTERM would only ask a worker to finish its update."""
+    """Kill the workers and their descendants with SIGKILL. SIGTERM would only ask a worker to finish its update."""
     for process in processes:
         if not process.is_alive():
             continue

@@ -1,7 +1,7 @@
-"""Keeping what merely happens to be installed out of the training.
+"""Hide optional accelerator packages ("extensions"), so that training does not depend on what else is installed.
 
 megatron-core, DeepSpeed, transformers, diffusers, PEFT and bitsandbytes each look for optional packages as they are
-imported, and quietly switch optimizers, layers or kernels when they find one. `xb` hides those packages from its own
+imported, and silently switch optimizers, layers or kernels when they find one. `xb` hides those packages from its own
 processes. A program that calls `open_backend` keeps them.
 """
 
@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from types import ModuleType
 
 EXTENSIONS = (
-    # Transformer Engine and Apex. Their FusedAdam counts its steps in a place of its own, which no checkpoint has.
+    # Transformer Engine and Apex. Their FusedAdam keeps its step count where our checkpoints would miss it.
     "transformer_engine",
     "transformer_engine_torch",
     "apex",
@@ -30,6 +30,7 @@ EXTENSIONS = (
     # Downloads compiled code from the hub, and runs it.
     "kernels",
 )
+#: These variables stop transformers and diffusers from downloading and running code from the hub.
 _NO_HUB_CODE = {"USE_HUB_KERNELS": "0", "DIFFUSERS_DISABLE_REMOTE_CODE": "1"}
 
 #: Python treats a name that maps to None here as a module that is not installed.

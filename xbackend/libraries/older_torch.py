@@ -1,4 +1,4 @@
-"""Keeping an older torch quiet. What it lacks is made up for where it is needed, as in `torch_compat.py`."""
+"""Detect a torch older than 2.13, and silence its needless output. `torch_compat.py` patches its missing features."""
 
 import contextlib
 import functools

@@ -1,6 +1,7 @@
-"""A transformers config in the spelling that versions 4 and 5 both read alike.
+"""Write a transformers config that versions 4 and 5 of the library interpret in the same way.
 
-transformers 5 writes keys that version 4 passes over in silence, and it still reads the older keys.
+transformers 5 writes new keys, such as `rope_parameters`, which version 4 silently ignores. Version 5 still reads the
+old keys, so exports use those.
 """
 
 import json
@@ -59,9 +60,9 @@ def _older_rope_keys(rope_parameters: _ConfigTable, config: PreTrainedConfig) ->
 
 
 def _older_window_keys(layer_types: list[str]) -> dict[str, int]:
-    """Return `max_window_layers`, from which on every layer slides, for readers that know no `layer_types`.
+    """Return `layer_types` as version 4's `max_window_layers`, the index of the first sliding-window layer.
 
-    The result is empty where a full layer follows a sliding one, which that key cannot express.
+    The result is empty if a full-attention layer follows a sliding one, which that key cannot express.
     """
     full_layers = layer_types.count("full_attention")
     if "full_attention" in layer_types[full_layers:]:

@@ -1,4 +1,4 @@
-"""Keeping transformers' loading report and progress bars out of a command that gives its own account."""
+"""Silence transformers' loading report and progress bars, for commands that print their own."""
 
 import contextlib
 from collections.abc import Iterator

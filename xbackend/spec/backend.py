@@ -1,4 +1,9 @@
-"""The torch-free half of a backend: detection, and the variables that a job's intents become."""
+"""The interface that describes a backend (a platform such as CUDA, Ascend or the CPU) without importing torch.
+
+A job's `[backend]` table, the `Intents`, has vendor-neutral settings such as `log_level`. A `BackendSpec` translates
+them to the platform's environment variables, such as `NCCL_DEBUG`. Its table of `Variable`s translates the other way,
+for `xb import`. The "runtime" is the `Backend` object that drives the device, which `BackendSpec.load` imports.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -24,11 +29,12 @@ class Request:
 
     #: The job's `[backend]` table.
     intents: Intents
-    #: Variables that will be set whatever the backend chooses, and that its choices must fit.
+    #: The job's `[env]` table. These variables override the backend's, and its other choices must be consistent with
+    #: them.
     given: Mapping[str, str] = field(default_factory=dict)
-    #: The engine counts on a collective starting before the computation that was queued after it.
+    #: Whether the engine relies on a collective starting before the kernels that are queued after it.
     ordered_launches: bool = False
-    #: Whole weights or gradients are made and freed, layer after layer, so that no rank holds them all.
+    #: Whether unsharded weights or gradients are allocated and freed layer by layer, as under ZeRO-2 and ZeRO-3.
     transient_state: bool = False
 
 
@@ -43,12 +49,12 @@ class Environment:
     notes: list[str] = field(default_factory=list)
 
     def set(self, name: str, value: object | None) -> None:
-        """Set a variable, unless the job left its value open."""
+        """Set a variable to `str(value)`. A value of None, which is an unset job key, sets nothing."""
         if value is not None:
             self.variables[name] = str(value)
 
     def drop(self, intents: Intents, reason: str, *keys: str) -> None:
-        """Report those of `keys` that the job states and this platform cannot honour."""
+        """Add a note that this platform ignores the `[backend]` `keys`, if the job changes any from its default."""
         defaults = Intents()
         stated = []
         for key in keys:
@@ -69,15 +75,15 @@ class Variable:
     key: str | None = None
     #: The whole numbers that the variable may have. None allows any text.
     allowed: range | None = None
-    #: Turns the variable's text into keys of `[backend]`, or into None if no key says that.
+    #: A function that converts the variable's value to keys of `[backend]`. It returns None if no key is equivalent.
     read: Callable[[str], IntentValues | None] | None = None
     #: Whether the backend sets the variable by itself.
     is_managed: bool = False
 
     def intents(self, text: str) -> IntentValues | None:
-        """Return the keys of `[backend]` that the value `text` stands for, or None if there are none.
+        """Return the keys of `[backend]` that are equivalent to the value `text`, or None if there are none.
 
-        Raises ValueError for a bad value, with words that complete "NAME=VALUE must be ...".
+        For an invalid value, this raises a ValueError whose message completes the sentence "NAME=VALUE must be ...".
         """
         if self.allowed:
             _require_number_in(self.allowed, text)
@@ -112,7 +118,10 @@ def out_of_range(known: Mapping[str, Variable], variables: Mapping[str, str]) ->
 
 
 def one_of(key: str, meanings: Mapping[str, object]) -> Callable[[str], IntentValues]:
-    """Return a `Variable.read` that takes the words of `meanings`, in any case, and sets `key` to their meaning."""
+    """Return a `Variable.read` function that looks a value up in `meanings`, ignoring case, and sets `key`.
+
+    For example, `one_of("log_level", {"warn": "warning"})` converts "WARN" to `{"log_level": "warning"}`.
+    """
     *first_words, expected = meanings
     if first_words:
         expected = f"{', '.join(first_words)} or {expected}"
@@ -134,7 +143,7 @@ def device_list(text: str) -> IntentValues:
 
 
 class BackendSpec(ABC):
-    """A platform, as far as it can be known without torch. An entry point in `xbackend.backends` names one."""
+    """The description of one platform. Each entry point in the group `xbackend.backends` refers to an instance."""
 
     name: str
     #: Other names that users give the platform. They are not accepted, but lead to a suggestion of `name`.
@@ -146,13 +155,13 @@ class BackendSpec(ABC):
     #: another rank.
     collectives: str = ""
 
-    #: The template of a rendered script.
+    #: The Jinja template from which `xb render` generates a launch script.
     template: str = "base.sh.j2"
     #: A plug-in's folder of templates, which are found before the built-in ones.
     templates: Path | None = None
     #: A rendered script uses the first of these launchers that is installed.
     launchers: tuple[str, ...] = ("torchrun",)
-    #: What a device is called, by the launcher that books it.
+    #: The scheduler's resource name for a device, such as "nvidia.com/gpu", keyed by launcher name.
     resources: Mapping[str, str] = {}
 
     #: The platform's own environment variables, for reading scripts.
@@ -161,10 +170,10 @@ class BackendSpec(ABC):
     variable_prefixes: tuple[str, ...] = ()
     #: The name of the variable that chooses devices.
     visible_devices: str | None = None
-    #: What may go wrong on this platform, by the job's key that asks for it.
+    #: Warnings about features that may not work on this platform, keyed by the job key that turns the feature on.
     caveats: Mapping[str, str] = {}
 
-    #: For `xb doctor`: the platform's own distributions, each with its module.
+    #: For `xb doctor`: the platform's Python distributions, each mapped to the name of its module.
     libraries: Mapping[str, str] = {}
     #: For `xb doctor`: what to do when torch fails to load those libraries.
     load_advice: str = ""
@@ -177,11 +186,14 @@ class BackendSpec(ABC):
     bucket_elements: int | None = None
 
     def device_names(self) -> list[str]:
-        """Return the name of each device in this machine, without taking any."""
+        """Return the name of each device in this machine, without initializing any of them."""
         return []
 
     def visible_device_names(self, listed: str | None) -> list[str]:
-        """Return the names of the devices that are left when the variable `visible_devices` has the value `listed`."""
+        """Return the names of the devices that `listed` selects, or of all devices if it is None.
+
+        `listed` is the value of the platform's variable for visible devices, such as "0,2" in `CUDA_VISIBLE_DEVICES`.
+        """
         names = self.device_names()
         if listed is None:
             return names
@@ -196,11 +208,11 @@ class BackendSpec(ABC):
         return visible
 
     def diagnose_install(self, is_needed: bool) -> Iterable[Diagnosis]:
-        """Report whether the platform's software fits together. Having none is a fault only if it `is_needed`."""
+        """For `xb doctor`: check the platform's software versions. Its absence is an error only if `is_needed`."""
         return ()
 
     def diagnose_variables(self, variables: Mapping[str, str]) -> Iterable[Diagnosis]:
-        """Report the platform's variables that have a value that they do not take."""
+        """For `xb doctor`: return an error for each of the platform's variables that has an invalid value."""
         problems = out_of_range(self.variables, variables)
         return [Diagnosis("error", "variables", problem) for problem in problems]
 
@@ -213,7 +225,7 @@ class BackendSpec(ABC):
         """Turn a job's intents into this platform's variables."""
 
     def load(self, intents: Intents, emulate: bool = False) -> "Backend":
-        """Import and start the runtime half. Raises InputError when the machine cannot run this platform."""
+        """Import and create the platform's `Backend`. Raises InputError if this machine cannot run the platform."""
         open_backend = load_runtime(self.name, self.runtime)
         backend: Backend = open_backend(intents, emulate)
         return backend

@@ -9,7 +9,7 @@ from typing import Literal
 class Diagnosis:
     """One line of `xb doctor`."""
 
-    #: "unknown" means that no table of versions vouches for the subject, and nothing speaks against it.
+    #: "unknown" means that no problem was found, but no table of compatible versions confirms the subject either.
     status: Literal["ok", "unknown", "warning", "error"]
     subject: str
     text: str

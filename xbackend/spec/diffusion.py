@@ -1,4 +1,10 @@
-"""The torch-free half of a diffusion family: its frozen components, and the shapes that its VAE and patches allow."""
+"""The interface that describes a family of diffusion models, such as Wan or Flux, without importing torch.
+
+A diffusion model is a pipeline of "components". The transformer is trained, and the VAE and text encoders are frozen.
+The VAE compresses pixels to latents, and the transformer groups latents into patches, each of which is one token. A
+"preset" is a config that the family ships under a name. A "merged" config has the job's `model.config` applied. "Stock"
+means the unmodified diffusers or transformers code.
+"""
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
@@ -52,13 +58,13 @@ class DiffusionRules:
     fps: float
     guidance_scale: float
     caption_tokens: int
-    #: How many pixels make one latent, along a side.
+    #: The VAE's spatial downsampling factor: the number of pixels per latent along each side.
     compression: int
-    #: How many latents make one token, along a side.
+    #: The transformer's spatial patch size: the number of latents per token along each side.
     patch: int
-    #: How many frames make one latent frame, after the first. It is None for a model of images.
+    #: The VAE's temporal downsampling factor, which applies after the first frame. None for an image model.
     frame_step: int | None = None
-    #: How many latent frames make one token.
+    #: The transformer's temporal patch size: the number of latent frames per token.
     frame_patch: int = 1
     #: The default number of denoising steps.
     steps: int = 50
@@ -68,7 +74,7 @@ class DiffusionRules:
     image_noise: LogNormal | None = None
     #: Whether the model's positions are a learned table, which fits only the native size.
     size_is_fixed: bool = False
-    #: The width and height up to which the stock pipeline has positions, where the config bounds them.
+    #: The largest (width, height) that the stock pipeline has position embeddings for. None if there is no such limit.
     stock_bounds: tuple[int, int] | None = None
     #: The number of channels in the latents.
     channels: int = 16
@@ -76,7 +82,7 @@ class DiffusionRules:
     text_width: int = 4096
     #: The keys of `[diffusion]` that apply to the model's objective.
     objective_keys: Collection[str] = ()
-    #: The parts of the objective that each get a validation loss of their own.
+    #: The names of the parts of the objective whose validation losses are reported separately.
     evaluated_apart: tuple[str, ...] = ()
 
     default_task: ClassVar[str] = "denoising"
@@ -160,15 +166,15 @@ class DiffusionSpec(FamilySpec):
     text_encoders: Mapping[str, TextEncoder]
     #: The name of the VAE's class.
     vae_class: str
-    #: Names on the hub, each with the preset that describes the model where nothing may be downloaded.
+    #: The preset for each known hub name. It describes the model when its config cannot be downloaded.
     published: Mapping[str, str] = {}
     #: Patterns for the lower-case name of a model whose files are absent, each with the preset that describes it,
     #: or with None if no preset does. The first pattern that matches counts.
     name_patterns: Mapping[str, str | None] = {}
-    #: This is part of the name of each cached caption. Raise it when the same caption would give other embeddings.
+    #: This is part of each cached caption's key. Increase it when a change gives a caption different embeddings.
     caption_version = 1
     has_scheduler = True
-    #: The folders that a component may have in the published model, best first, where that is not its name.
+    #: The possible subfolder names of a component, in order of preference. The default is the component's own name.
     folders: Mapping[str, tuple[str, ...]] = {}
 
     @property

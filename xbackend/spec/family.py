@@ -1,4 +1,9 @@
-"""The torch-free half of a model family: presets, and the sizes that a layout must fit."""
+"""The interface that describes a model family (one architecture, such as llama) without importing torch.
+
+A `FamilySpec` works on configs only. Its "runtime" is the `Family` class that builds the actual model, which
+`FamilySpec.load` imports. A "merged" config is the one from `model.source` with the job's `model.config` applied. The
+"stock loader" is `from_pretrained` of transformers or diffusers, whose behavior the family reproduces.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -14,12 +19,12 @@ if TYPE_CHECKING:
     from xbackend.job.stored import StoredTensor
     from xbackend.spec.diffusion import DiffusionRules
 
-#: A model's configuration, in upstream's names.
+#: A model's config, with the key names of transformers or diffusers.
 Config = Mapping[str, DocumentValue]
 
 
 def without_login(config: Config) -> DocumentTable:
-    """Return the config without the libraries' note of where it came from, if that address has a password in it."""
+    """Return the config without any `*name_or_path` key whose value contains a token or a password."""
     kept = {}
     for key, value in config.items():
         holds_login = key.endswith("name_or_path") and has_credential(str(value))
@@ -34,13 +39,15 @@ class ModelSizes:
 
     layers: int
     width: int
-    #: The counts that the tensor-parallel degree must divide, by the name to show a user.
+    #: The dimensions that the tensor-parallel degree must divide, keyed by a name for messages, such as "heads".
     split_by_tp: Mapping[str, int]
+    #: The vocabulary size, or 0 for a model without one.
     vocabulary: int = 0
+    #: The maximum sequence length in the config, or 0 for a model without one.
     positions: int = 0
     #: Whether positions are a learned table, which cannot go past `positions` as rotary embeddings can.
     positions_are_learned: bool = False
-    #: What a diffusion model has in place of a vocabulary and positions.
+    #: The shape constraints of a diffusion model. None for a language model.
     diffusion: "DiffusionRules | None" = None
 
     @property
@@ -61,7 +68,7 @@ class ConfigChange:
 
 
 class FamilySpec(ABC):
-    """A model family, as far as it can be known without torch. An entry point in `xbackend.models` names one."""
+    """The description of one family. Each entry point in the group `xbackend.models` refers to an instance."""
 
     name: str
     #: The values of `model_type`, or diffusers' `_class_name`, in a config.json that mean this family.
@@ -88,7 +95,7 @@ class FamilySpec(ABC):
         return {}
 
     def read_config(self, stored: Config) -> Config:
-        """Return what the stock loader makes of a source's config.json, before any override."""
+        """Return the contents of a config.json as the stock loader interprets them, before any override."""
         return stored
 
     @abstractmethod
@@ -96,15 +103,18 @@ class FamilySpec(ABC):
         """Return a source's config with the job's `model.config` applied. Raises InputError for a bad key or value."""
 
     def merge_as_format_1(self, base: Config, overrides: Config) -> Config:
-        """Merge for a run that began in checkpoint format 1, and must go on as the model that it began as."""
+        """Merge as the earlier release that wrote checkpoint format 1 did, so that its runs resume the same model."""
         return self.merge(base, overrides)
 
     def config_warnings(self, config: Config) -> list[str]:
-        """Warn where the stock loader, and so the job, reads a merged config as its author hardly meant it."""
+        """Return warnings about keys of a merged config that the stock loader interprets in a surprising way."""
         return []
 
     def changes_by_weights(self, config: Config, tensors: Mapping[str, "StoredTensor"]) -> Mapping[str, ConfigChange]:
-        """Return the keys in which the stock loader departs from a merged config because of what the weights hold."""
+        """Return the config keys that the stock loader would change to match the stored `tensors`.
+
+        For example, it does not tie the output head to the embedding if the file has different values for the two.
+        """
         return {}
 
     @abstractmethod
@@ -125,14 +135,14 @@ class FamilySpec(ABC):
 
     @abstractmethod
     def identity(self, config: Config) -> Config:
-        """Return the keys that make it this model and no other. A run resumes whatever becomes of the rest."""
+        """Return the part of the config that defines the model. A run can resume only if this part is unchanged."""
 
     def base_identity(self, config: Config) -> Config:
-        """Return the part of `identity` that decides what an adapter computes on this base."""
+        """Return the part of `identity` that must be unchanged for a LoRA adapter to behave the same on this model."""
         return self.identity(config)
 
     def load(self, config: Config, precision: str) -> "Family":
-        """Import the runtime half, and build it for a merged config."""
+        """Import the `Family` class that `runtime` names, and construct it for a merged config."""
         family_class = load_runtime(self.name, self.runtime)
         family: Family = family_class(config, precision)
         return family

@@ -1,4 +1,8 @@
-"""What a job wants of its platform, in no vendor's words: the `[backend]` table."""
+"""The schema of the job file's `[backend]` table: vendor-neutral platform settings, called "intents".
+
+Each backend translates them to its own environment variables, such as `log_level` to `NCCL_DEBUG` on CUDA.
+`setting(default, description, if_absent=...)` declares a key, and `if_absent` documents what None means.
+"""
 
 from typing import Annotated, Literal
 

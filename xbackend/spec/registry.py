@@ -1,6 +1,10 @@
-"""Finding backends and families through their entry points, the built-in ones like any other.
+"""Find plug-ins (backends, model families, engines and tasks) through their Python entry points.
 
-An entry point that is broken, or whose name another has too, stops only the jobs that need it.
+The built-in ones are registered in the same way as any other. Each entry point refers to a "spec", an object that
+describes the plug-in without importing torch. The spec's `runtime` is the `module:name` of the code that does the
+actual work, which is imported only when it is needed.
+
+An entry point that is broken, or whose name two packages both register, stops only the jobs that use it.
 """
 
 import functools
@@ -31,7 +35,7 @@ class PluginGroup:
 
     #: The group's name in a package's metadata.
     name: str
-    #: What a user calls one of the group's members.
+    #: The word for a member of the group in messages, such as "platform".
     what: str
     #: `module:class` of the specs' base class.
     kind: str
@@ -58,27 +62,27 @@ _FAMILIES = PluginGroup(
 
 
 @dataclass(frozen=True)
-class _Claim:
-    """One package's claim to a name in a group: its entry point, and what loading that gave."""
+class _LoadedEntryPoint:
+    """One package's entry point in a group, with the result of loading it."""
 
     package: str
     #: The entry point's `module:name`.
     target: str
     #: None if the entry point has a fault.
     spec: Imported = None
-    #: What is wrong, in words that follow `target` in a sentence.
+    #: Why the entry point is unusable, as words that follow `target` in a sentence, or None if it is usable.
     fault: str | None = None
 
 
 def load_object(path: str) -> Imported:
-    """Import `module:name`. This is how a spec reaches its runtime half, and torch with it, only on demand."""
+    """Import and return the object `module:name`. Specs use such paths so that torch is imported only on demand."""
     return pkgutil.resolve_name(path)
 
 
 def load_runtime(name: str, path: str) -> Imported:
-    """Import `module:name`, the runtime half of the backend or family `name`.
+    """Import and return the object at `path` (`module:name`), which is the runtime of the plug-in `name`.
 
-    A plug-in's runtime may need a library that this machine lacks, which becomes an InputError.
+    A third-party runtime may need a library that this machine lacks, so its import errors become an InputError.
     """
     if is_built_in(path):
         return load_object(path)
@@ -114,23 +118,24 @@ def installed_plugins(group: PluginGroup) -> dict[str, list[EntryPoint]]:
 
 
 @functools.cache
-def _claims(group: PluginGroup, name: str) -> list[_Claim]:
+def _claims(group: PluginGroup, name: str) -> list[_LoadedEntryPoint]:
     """Load each entry point that has the name, once per process."""
-    return [_load_claim(group, point) for point in installed_plugins(group)[name]]
+    return [_load_entry_point(group, point) for point in installed_plugins(group)[name]]
 
 
-def _load_claim(group: PluginGroup, point: EntryPoint) -> _Claim:
+def _load_entry_point(group: PluginGroup, point: EntryPoint) -> _LoadedEntryPoint:
+    """Import and validate one entry point. A failure is not raised, but is recorded in the result's `fault`."""
     package = point.dist.name if point.dist else point.module
     try:
         with extensions_visible_to(point.module):
             spec = point.load()
         fault = _fault_of_spec(group, point.name, spec)
     except (Exception, SystemExit) as error:  # Importing another's module can raise anything.
-        return _Claim(package, point.value, fault=f"does not load ({_in_one_line(error)})")
+        return _LoadedEntryPoint(package, point.value, fault=f"does not load ({_in_one_line(error)})")
 
     if fault:
-        return _Claim(package, point.value, fault=fault)
-    return _Claim(package, point.value, spec=spec)
+        return _LoadedEntryPoint(package, point.value, fault=fault)
+    return _LoadedEntryPoint(package, point.value, spec=spec)
 
 
 def _fault_of_spec(group: PluginGroup, name: str, spec: Imported) -> str | None:
@@ -157,15 +162,15 @@ def _in_one_line(error: BaseException) -> str:
 
 
 def _why_unusable(group: PluginGroup, name: str) -> str | None:
-    """Return the message for a job that asks for an installed name and cannot have it, or None if it can."""
-    claims = _claims(group, name)
-    if len(claims) > 1:
-        packages = " and ".join(f"{claim.package} ({claim.target})" for claim in claims)
+    """Return an error message if the installed plug-in `name` is broken or registered twice, and otherwise None."""
+    entries = _claims(group, name)
+    if len(entries) > 1:
+        packages = " and ".join(f"{loaded.package} ({loaded.target})" for loaded in entries)
         return f"{group.what} {name} is given by several packages: {packages}. Uninstall one, or rename its own."
 
-    (claim,) = claims
-    if claim.fault:
-        return f"{group.what} {name} is broken: {claim.target} {claim.fault}. Mend or uninstall {claim.package}."
+    (loaded,) = entries
+    if loaded.fault:
+        return f"{group.what} {name} is broken: {loaded.target} {loaded.fault}. Mend or uninstall {loaded.package}."
     return None
 
 
@@ -199,7 +204,7 @@ def _suggest_plugin(group: PluginGroup, name: str) -> str:
 
 
 def plugin_problems(*other_groups: PluginGroup) -> Iterator[str]:
-    """Say what is wrong with each backend, family or member of `other_groups` that no job can use."""
+    """Yield an error message for each unusable backend, model family, or member of `other_groups`."""
     for group in (_BACKENDS, _FAMILIES, *other_groups):
         for name in installed_plugins(group):
             problem = _why_unusable(group, name)
@@ -231,21 +236,21 @@ def _detect_platform() -> str:
     """
     present = []
     for name in installed_plugins(_BACKENDS):
-        for claim in _claims(_BACKENDS, name):
-            if _has_hardware(name, claim):
-                present.append(claim)
+        for loaded in _claims(_BACKENDS, name):
+            if _has_hardware(name, loaded):
+                present.append(loaded)
 
-    best = max(present, key=lambda claim: (claim.spec.is_accelerator, claim.package == "xbackend"))
+    best = max(present, key=lambda loaded: (loaded.spec.is_accelerator, loaded.package == "xbackend"))
     return str(best.spec.name)
 
 
-def _has_hardware(name: str, claim: _Claim) -> bool:
+def _has_hardware(name: str, loaded: _LoadedEntryPoint) -> bool:
     """Ask a backend whether its hardware is here. A backend that cannot answer is passed over, with a note."""
-    if claim.fault:
-        note_once(f"did not look for the platform {name}: {claim.target} {claim.fault}")
+    if loaded.fault:
+        note_once(f"did not look for the platform {name}: {loaded.target} {loaded.fault}")
         return False
     try:
-        return bool(claim.spec.is_present())
+        return bool(loaded.spec.is_present())
     except Exception as error:  # A vendor's probe can raise anything.
         note_once(f"did not look for the platform {name}: its is_present failed ({_in_one_line(error)})")
         return False
@@ -253,7 +258,7 @@ def _has_hardware(name: str, claim: _Claim) -> bool:
 
 @functools.cache
 def note_once(text: str) -> None:
-    """Say once that a plug-in is passed over, since a job meant for it would otherwise run elsewhere in silence."""
+    """Print a note, unless this process has already printed the same text through this function."""
     note(text)
 
 
@@ -274,11 +279,14 @@ def family_specs() -> list["FamilySpec"]:
 
 
 def family_with(member: Literal["model_types", "presets"], value: object) -> "FamilySpec | None":
-    """Return the one family that has `value` among its `model_types` or its `presets`, if any has."""
+    """Return the family that has `value` in its `model_types` or its `presets`, as `member` says.
+
+    Returns None if no family has it, and raises InputError if several do.
+    """
     # A family whose name is given twice counts too, so that `family_spec` can report that.
     names = []
     for name in installed_plugins(_FAMILIES):
-        specs = [claim.spec for claim in _claims(_FAMILIES, name) if claim.spec]
+        specs = [loaded.spec for loaded in _claims(_FAMILIES, name) if loaded.spec]
         # A value from a config may be unhashable, so it is sought in a list.
         if any(value in list(getattr(spec, member)) for spec in specs):
             names.append(name)
@@ -291,9 +299,12 @@ def family_with(member: Literal["model_types", "presets"], value: object) -> "Fa
 
 
 def unloaded_families() -> str:
-    """Return a sentence on each broken family, to end a message that finds no family. One may have been meant."""
+    """Return a sentence about each broken family, or "" if there is none.
+
+    This is appended to the error for a model without a family, since a broken one may be the one that is needed.
+    """
     sentences = ""
     for name in installed_plugins(_FAMILIES):
-        if any(claim.fault for claim in _claims(_FAMILIES, name)):
+        if any(loaded.fault for loaded in _claims(_FAMILIES, name)):
             sentences += f" The {_why_unusable(_FAMILIES, name)}"
     return sentences

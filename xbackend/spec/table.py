@@ -15,7 +15,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 #: Text that is not empty, and that a path or an environment variable can hold.
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
-#: Under this word, a field's JSON Schema has the `if_absent` of its `setting`.
+#: The key under which a field's JSON Schema stores the `if_absent` argument of `setting`.
 IF_ABSENT = "if_absent"
 
 
@@ -35,7 +35,7 @@ def setting(default: object, description: str, *, if_absent: str = "") -> Any:
 
 
 def default_in_words(field: FieldInfo) -> str:
-    """Return what a job gets without the key, as Markdown, or nothing if it gets no value."""
+    """Describe a key's default as Markdown: its `if_absent` text or its default value. Return "" if it has none."""
     extra = field.json_schema_extra
     if isinstance(extra, dict) and extra.get(IF_ABSENT):
         return str(extra[IF_ABSENT])
