@@ -38,7 +38,8 @@ LOWEST_SIZES_MB = {"max_split_size_mb": 21, "large_segment_size_mb": 11, "segmen
 LONGEST_AIV_SECONDS = 1091
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-_TIMEOUT_VARIABLES = ("HCCL_EXEC_TIMEOUT", "HCCL_CONNECT_TIMEOUT", "HCCL_EVENT_TIMEOUT")
+#: The timeouts that HCCL uses when HCCL_EXEC_TIMEOUT or HCCL_CONNECT_TIMEOUT is not set.
+_DEFAULT_TIMEOUT_SECONDS = {"HCCL_EXEC_TIMEOUT": 1836, "HCCL_CONNECT_TIMEOUT": 120}
 #: By default HCCL waits 30 s longer for an event than for a collective. Connecting takes 20 s more than its timeout.
 _EXTRA_WAIT_SECONDS = 30
 _SWITCH = {"0": False, "1": True}
@@ -83,14 +84,30 @@ VARIABLES = {
 }
 
 
-def _number_or_zero(values: Mapping[str, str], name: str) -> int:
+def _read_whole_number(values: Mapping[str, str], name: str) -> int | None:
+    """Return `values[name]` as a number, or None if it is absent or malformed. Other checks report malformed values."""
     text = values.get(name, "")
-    return int(text) if text.isdecimal() else 0
+    return int(text) if text.isdecimal() else None
 
 
 def longest_wait_seconds(variables: Mapping[str, str]) -> int:
-    """Return how long HCCL may wait before it logs why. torch's watchdog must wait longer, or the cause is lost."""
-    timeouts = [_number_or_zero(variables, name) for name in _TIMEOUT_VARIABLES]
+    """Return the longest time after which one of HCCL's own timeouts fires and logs the cause of a hang.
+
+    The process group's timeout must be longer than this, or torch's watchdog ends the process before the cause is
+    logged.
+
+    `variables` is a worker's environment. A timeout that is not set there counts with HCCL's default, so an empty
+    environment gives 1836 + 30 seconds. HCCL_EXEC_TIMEOUT=0 turns that timeout off. HCCL then has nothing to log for a
+    collective, so the value does not lengthen the result, and the watchdog still ends the hang.
+    """
+    timeouts = []
+    for name, default_seconds in _DEFAULT_TIMEOUT_SECONDS.items():
+        seconds = _read_whole_number(variables, name)
+        timeouts.append(default_seconds if seconds is None else seconds)
+
+    event_seconds = _read_whole_number(variables, "HCCL_EVENT_TIMEOUT")
+    if event_seconds is not None:
+        timeouts.append(event_seconds)
     return max(timeouts) + _EXTRA_WAIT_SECONDS
 
 
@@ -115,9 +132,16 @@ def variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
 
 
 def _timeout_problems(variables: Mapping[str, str]) -> Iterator[str]:
-    exec_seconds = _number_or_zero(variables, "HCCL_EXEC_TIMEOUT")
-    event_seconds = _number_or_zero(variables, "HCCL_EVENT_TIMEOUT")
-    if 0 < event_seconds <= exec_seconds:
+    """Yield a message for each variable that conflicts with HCCL_EXEC_TIMEOUT.
+
+    Nothing is reported if HCCL_EXEC_TIMEOUT is absent, because the backend then sets it from the job.
+    """
+    exec_seconds = _read_whole_number(variables, "HCCL_EXEC_TIMEOUT")
+    if exec_seconds is None:
+        return
+
+    event_seconds = _read_whole_number(variables, "HCCL_EVENT_TIMEOUT")
+    if event_seconds is not None and 0 < event_seconds <= exec_seconds:
         yield (
             f"HCCL_EVENT_TIMEOUT={event_seconds} must be above HCCL_EXEC_TIMEOUT={exec_seconds}, "
             "or the cause of a hang is lost"
@@ -136,5 +160,6 @@ def _allocator_problems(text: str) -> Iterator[str]:
             if key in settings:
                 yield f"{key} is refused together with expandable_segments"
     for key, lowest in LOWEST_SIZES_MB.items():
-        if 0 < _number_or_zero(settings, key) < lowest:
+        size_mb = _read_whole_number(settings, key)
+        if size_mb is not None and size_mb < lowest:
             yield f"{key} must be at least {lowest}"

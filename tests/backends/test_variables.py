@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 import pytest
+from xbackend.backends.ascend.variables import longest_wait_seconds, variable_problems
 
 from xbackend.errors import InputError
 from xbackend.launch.environment import apply_environment, plan_environment
@@ -187,6 +188,31 @@ def test_env_passes_as_written_with_a_warning(given, intents, note):
     assert given.items() <= environment.variables.items()
     assert "HCCL_BUFFSIZE" not in environment.variables
     assert note in " ".join(environment.notes)
+
+
+@pytest.mark.parametrize(
+    ("variables", "seconds"),
+    [
+        # By default, HCCL waits 1836 s for a collective and 120 s to connect. Each figure has 30 s added.
+        ({}, 1866),
+        ({"HCCL_EXEC_TIMEOUT": "", "HCCL_CONNECT_TIMEOUT": "600"}, 1866),
+        ({"HCCL_EXEC_TIMEOUT": "60"}, 150),
+        ({"HCCL_EXEC_TIMEOUT": "600", "HCCL_EVENT_TIMEOUT": "900"}, 930),
+        # A collective that never times out logs nothing, so only the wait to connect is left.
+        ({"HCCL_EXEC_TIMEOUT": "0", "HCCL_CONNECT_TIMEOUT": "600"}, 630),
+    ],
+    ids=str,
+)
+def test_an_unset_hccl_timeout_counts_with_its_default(variables, seconds):
+    assert longest_wait_seconds(variables) == seconds
+
+
+@pytest.mark.parametrize(
+    ("key", "lowest"), [("max_split_size_mb", 21), ("large_segment_size_mb", 11), ("segment_size_mb", 20)]
+)
+def test_an_allocator_size_of_zero_is_below_ascends_minimum(key, lowest):
+    problems = variable_problems({NPU_ALLOCATOR: f"{key}:0"})
+    assert list(problems) == [f"{NPU_ALLOCATOR}: {key} must be at least {lowest}"]
 
 
 def test_ascend_never_gets_both_allocator_variables():
