@@ -1,4 +1,9 @@
-"""What the CUDA and Ascend backends share. Both reach their hardware through a Driver and nothing else."""
+"""The base class of the CUDA and Ascend backends.
+
+Both backends make every hardware call through a `Driver`. With `--emulate` they are given a driver that runs on the
+CPU, so the rest of their code can be exercised without the device. The methods here implement
+`xbackend.backend.Backend`. `Intents` is the job's `[backend]` table.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -61,6 +66,7 @@ class AcceleratorBackend(Backend):
         self._api.synchronize()
 
     def memory(self) -> MemoryStats:
+        """Return the current and the peak bytes that the caching allocator has reserved."""
         return MemoryStats(current_bytes=self._api.memory_reserved(), peak_bytes=self._api.max_memory_reserved())
 
     def memory_capacity(self) -> int:
@@ -79,6 +85,7 @@ class AcceleratorBackend(Backend):
         return self._driver.computing()
 
     def to_device(self, tensor: Tensor) -> Tensor:
+        """Copy a host tensor to the device asynchronously, through pinned memory."""
         # Under emulation the device is the host, and the tensor is still copied, as it would be on hardware.
         is_emulated = self.device.type != self.device_type
         if tensor.device == self.device and not is_emulated:
@@ -90,6 +97,7 @@ class AcceleratorBackend(Backend):
         return self._driver.pinned_zeros(shape, dtype=dtype)
 
     def _select_device(self, local_rank: int) -> torch.device:
+        """Make device `local_rank` the current one, initialize it, and return it."""
         self._api.set_device(local_rank)
         self._api.init()  # The random generators exist only from here on.
         return self._driver.device(self.device_type, local_rank)
@@ -100,6 +108,7 @@ class AcceleratorBackend(Backend):
         return generator
 
     def _join_group(self, **options: Any) -> None:
+        """Create the default process group, and run a first all-reduce to set up its communicator."""
         self._driver.init_process_group(self.collectives, **options)
         # Every rank must take part in a group's first operation, which a pipeline's first send would not ensure.
         self.all_reduce(torch.zeros(1, device=self.device))

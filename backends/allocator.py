@@ -1,4 +1,10 @@
-"""The settings of torch's caching allocators, which CUDA and Ascend name differently."""
+"""Validates and translates the settings of torch's caching allocators on CUDA and Ascend.
+
+An allocator reads its settings from a variable such as PYTORCH_CUDA_ALLOC_CONF, as text like
+"expandable_segments:True,max_split_size_mb:512". A job states them as *intents*, the platform-neutral keys of its
+`[backend]` table: `backend.allocator` and `backend.expandable_segments`. A job may use either platform's name for a
+setting. This module converts in both directions. `Environment.notes` collects messages for the user.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,11 +14,11 @@ from xbackend.errors import InputError, suggest
 from xbackend.spec.backend import Environment
 from xbackend.spec.intents import Intents
 
-#: An allocator's settings, each as the text that its environment variable holds.
+#: Maps a setting's name to its value as text, such as {"max_split_size_mb": "512"}.
 AllocatorSettings = dict[str, str]
 
 #: The settings that have the same name on both platforms.
-_SHARED = (
+_SHARED_SETTINGS = (
     "expandable_segments",
     "max_split_size_mb",
     "garbage_collection_threshold",
@@ -28,7 +34,7 @@ _SHARED = (
 
 #: Each row is one setting, with its name on every platform that has it.
 _SETTINGS: tuple[dict[str, str], ...] = (
-    *({"cuda": key, "ascend": key} for key in _SHARED),
+    *({"cuda": key, "ascend": key} for key in _SHARED_SETTINGS),
     {"cuda": "release_lock_on_cudamalloc", "ascend": "release_lock_on_npumalloc"},
     {"cuda": "throw_on_cudamalloc_oom", "ascend": "throw_on_npumalloc_oom"},
     {"cuda": "pinned_use_cuda_host_register", "ascend": "pinned_mem_register"},
@@ -55,7 +61,7 @@ class _ValueRule(NamedTuple):
 
 _FLAG = _ValueRule(r"True|False", "true or false")
 _WHOLE_NUMBER = _ValueRule(r"\d+", "a whole number")
-_SPECIAL_VALUES = {
+_SPECIAL_VALUE_RULES = {
     "garbage_collection_threshold": _ValueRule(r"0\.\d*[1-9]\d*", "a number strictly between 0 and 1"),
     "per_process_memory_fraction": _ValueRule(r"0\.\d+|1(\.0)?", "a number from 0 to 1"),
     "roundup_power2_divisions": _ValueRule(
@@ -80,8 +86,9 @@ _NAMES_BY_KEY = _index_by_name()
 
 
 def _value_rule(key: str) -> _ValueRule:
-    if key in _SPECIAL_VALUES:
-        return _SPECIAL_VALUES[key]
+    """Return the rule for a setting's value. Sizes and thread counts are whole numbers, and the default is a flag."""
+    if key in _SPECIAL_VALUE_RULES:
+        return _SPECIAL_VALUE_RULES[key]
     if key.endswith(("_mb", "_register_threads")):
         return _WHOLE_NUMBER
     return _FLAG
@@ -130,7 +137,12 @@ def settings_from_intents(intents: Intents, platform: str, environment: Environm
 
 
 def intents_from_variable(text: str) -> dict[str, object]:
-    """Return the intents that an allocator's variable states. Raise ValueError, saying what it takes, if it is bad."""
+    """Parse the value of an allocator's variable into the intents `expandable_segments` and `allocator`.
+
+    For example, "expandable_segments:True,page_size:1g" gives
+    `{"expandable_segments": True, "allocator": {"page_size": "1g"}}`. An intent that the text does not set is None.
+    Raises ValueError for text with no settings or an unknown one. The error's text completes "NAME=VALUE must be".
+    """
     settings = parse_settings(text)
     unknown_keys = settings.keys() - _NAMES_BY_KEY.keys()
     if not settings or unknown_keys:
@@ -143,7 +155,10 @@ def intents_from_variable(text: str) -> dict[str, object]:
 
 
 def parse_settings(text: str) -> AllocatorSettings:
-    """Split a variable's text into its `key:value` pairs. A value in brackets may have commas of its own."""
+    """Split a variable's text into its `key:value` pairs. A value in brackets may have commas of its own.
+
+    For example, "a:1,b:[256:1,>:8]" gives `{"a": "1", "b": "[256:1,>:8]"}`.
+    """
     pairs = re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", text.replace(" ", ""))
     return dict(pairs)
 

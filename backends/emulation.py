@@ -1,7 +1,8 @@
-"""Emulators of `torch.cuda` and its like, which compute on the CPU and communicate over gloo.
+"""Emulators of `torch.cuda` and `torch.npu` for `--emulate`. They compute on the CPU and communicate over gloo.
 
-An emulator has only the functions that the backends use. A call to any other fails here, as a misspelt one would fail
-on hardware. Its public names are those of the module that it emulates, so its own members begin with an underscore.
+A backend calls its hardware through a `Driver`, a record of functions, and `emulated_driver` points those at an
+emulator. An emulator has only the functions that the backends use, so a misspelt call fails as it would on hardware.
+Its public names match the emulated module's, and its own helpers begin with an underscore.
 """
 
 import os
@@ -83,6 +84,7 @@ class Emulator:
         return [number for number in numbers if number < _DEVICE_COUNT]
 
     def _make_device(self, device_type: str, index: int) -> torch.device:
+        """Replace `torch.device`: check the device type, and return the CPU."""
         if device_type != self._device_type:
             raise RuntimeError(f"this platform has no device of the type {device_type}")
         return torch.device("cpu")

@@ -1,4 +1,4 @@
-"""Running a vendor's command-line tool, such as nvidia-smi."""
+"""Runs a vendor's command-line tool, such as nvidia-smi, so that a platform can list its devices without torch."""
 
 import subprocess
 

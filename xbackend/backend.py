@@ -1,4 +1,11 @@
-"""The Backend interface: everything that differs between chips, at run time."""
+"""The `Backend` interface, through which training code does everything that differs between chips at run time.
+
+Each platform (CPU, CUDA, Ascend, or a plug-in) subclasses `Backend`. A worker creates one, calls `start` to take its
+device and join the process group, and then uses it for collectives, attention, random seeds and memory statistics.
+
+`Intents` is the job's `[backend]` table of platform-neutral settings, such as `deterministic` and `timeout_seconds`.
+`RankInfo` gives a process's rank, the number of ranks on its machine and in all, and the rendezvous address.
+"""
 
 import contextlib
 import functools
@@ -39,7 +46,7 @@ _SILENT_PROFILER_LOG_LEVEL = "6"
 
 @dataclass(frozen=True)
 class MemoryStats:
-    """The bytes that this process holds: reserved on the device, or resident on a CPU."""
+    """The memory use of this process: bytes reserved on an accelerator, or resident bytes on a CPU."""
 
     current_bytes: int
     peak_bytes: int
@@ -130,7 +137,11 @@ class Backend(ABC):
         return timedelta(seconds=self.intents.timeout_seconds)
 
     def start(self, rank_info: RankInfo) -> None:
-        """Take this rank's device, and join the process group."""
+        """Take this rank's device, join the default process group, and become `Backend.active`.
+
+        This also sets torch's thread count, and turns on deterministic algorithms if the job asks for them. Raises
+        InputError if the process is already in a group, or if the machine has no device for this rank.
+        """
         if dist.is_initialized():
             raise InputError("this process is in a process group already. Close that one first, or keep using it.")
         self._require_device_for(rank_info.local_rank)
@@ -148,6 +159,7 @@ class Backend(ABC):
         Backend.active = self
 
     def _require_device_for(self, local_rank: int) -> None:
+        """Raise InputError if this machine has too few devices to give `local_rank` one."""
         count = self.device_count()
         if count is not None and local_rank >= count:
             raise InputError(

@@ -1,6 +1,8 @@
-"""A platform's fused kernels, and functions that put them into the modules of one stock model.
+"""A platform's fused kernels, and the functions with which a model family installs them into a model.
 
-Only the `forward` of the given module instance is replaced. Its class and its library stay as they are.
+A *stock* module is an unmodified one from transformers or diffusers. Only the `forward` of the given instance is
+replaced, so its class and other instances are unaffected. If a kernel returns None, the module falls back to plain
+torch for that call.
 """
 
 from collections.abc import Callable
@@ -13,7 +15,7 @@ from xbackend.libraries.transformers_compat import replace_rotary_function, stoc
 
 @dataclass(frozen=True)
 class FusedKernels:
-    """The kernels that a platform has. A kernel returns None for inputs that it does not cover."""
+    """A platform's kernels. A missing kernel is None, and a kernel returns None for unsupported inputs."""
 
     #: `(hidden, weight, eps)` gives the RMS norm over the last dimension.
     rms_norm: Callable[[Tensor, Tensor, float], Tensor | None] | None = None

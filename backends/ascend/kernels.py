@@ -1,6 +1,7 @@
-"""torch_npu's fused operators.
+"""Wrappers that call torch_npu's fused operators for the Ascend backend.
 
-Each function returns None for inputs that its operator's documentation does not cover on Atlas A2 and A3.
+Each function returns None for inputs that its operator's documentation does not cover on Atlas A2 and A3. The caller
+then falls back to plain torch. The argument `library` is the module torch_npu, or its emulator.
 """
 
 import functools
@@ -33,7 +34,7 @@ _MAX_ROTARY_SAMPLES_OR_HEADS = 999
 
 
 def _are_supported(*tensors: Tensor) -> bool:
-    """Return whether the operators take the tensors. They refuse DTensors and empty ones, such as an idle expert's."""
+    """Return whether every tensor has a supported dtype, is not empty, and is no wrapper such as DTensor."""
     for tensor in tensors:
         if tensor.dtype not in _DTYPES or tensor.numel() == 0 or is_tensor_wrapper(type(tensor)):
             return False
@@ -60,7 +61,11 @@ def attention(
     scale: float | None,
     dropout: float,
 ) -> Tensor | None:
-    """Compute attention over (batch, heads, sequence, head size). A `window` comes only with `causal`."""
+    """Compute attention over tensors of shape (batch, heads, sequence, head size).
+
+    With `window`, a query sees itself and the `window - 1` keys before it. `window` is ignored unless `causal` is true.
+    A `scale` of None means 1 / sqrt(head size).
+    """
     _batch, heads, query_count, head_size = query.shape
     key_count = key.shape[2]
     if heads > _MAX_ATTENTION_HEADS or head_size > _MAX_ATTENTION_HEAD_SIZE:

@@ -1,4 +1,8 @@
-"""The Ascend backend, on torch_npu. It never imports `transfer_to_npu`, which patches the whole process."""
+"""The run-time half of the Ascend backend, which implements `xbackend.backend.Backend` with torch_npu.
+
+Each worker calls `load`. `Intents` is the job's `[backend]` table, and `self._api` is `torch.npu` or its emulator. This
+module never imports torch_npu's `transfer_to_npu`, which would redirect `torch.cuda` for the whole process.
+"""
 
 import functools
 import os
@@ -60,6 +64,7 @@ class AscendBackend(AcceleratorBackend):
         scale: float | None,
         dropout: float,
     ) -> Tensor | None:
+        """Compute attention with torch_npu's fused operator, or return None to fall back to torch's attention."""
         if not self.intents.fused_kernels:
             return None
         return kernels.attention(
@@ -79,6 +84,7 @@ class AscendBackend(AcceleratorBackend):
 
     @property
     def group_timeout(self) -> timedelta:
+        """The timeout for process groups: the longer of the job's and HCCL's timeouts, plus a margin."""
         hccl_seconds = max(self.intents.timeout_seconds, longest_wait_seconds(os.environ))
         return timedelta(seconds=hccl_seconds + _TIMEOUT_MARGIN_SECONDS)
 
@@ -92,12 +98,13 @@ class AscendBackend(AcceleratorBackend):
             )
 
     def _select_device(self, local_rank: int) -> torch.device:
+        """Make NPU `local_rank` the current device, set torch_npu's process-wide switches, and return the device."""
         self._require_listed_devices()
         device = super()._select_device(local_rank)
 
         # Compiling on the fly would compile again for each new shape.
         self._api.set_compile_mode(jit_compile=False)
-        # A tensor in a private format is no longer the flat memory that buckets and pieces are views of.
+        # A tensor in a private format is no longer the flat memory that buckets and shards are views of.
         self._api.config.allow_internal_format = False
         # HF32 is Ascend's reduced fp32, and is on for convolutions by default. torch's TF32 switches do not reach it.
         self._api.matmul.allow_hf32 = bool(self.intents.tf32)
@@ -118,7 +125,7 @@ def _import_torch_npu() -> TorchNpu:
 
 
 def load(intents: Intents, emulate: bool) -> Backend:
-    """Return the Ascend backend, or raise InputError if this machine has no NPU and is not to emulate one."""
+    """Return the Ascend backend, on a CPU emulator if `emulate` is true. Raises InputError if no NPU can be used."""
     if emulate:
         library = emulated_torch_npu()
         driver = emulated_npu_driver(library.npu)

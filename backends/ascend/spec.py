@@ -1,6 +1,16 @@
-"""The Ascend platform's spec: finding NPUs, and turning a job's intents into CANN's and HCCL's variables.
+"""The torch-free half of the Ascend backend: it detects NPUs, and chooses the workers' environment variables.
 
-The allowed ranges are those of Atlas A2 and A3.
+The launcher calls `AscendSpec.environment` with a `Request`, which has two inputs:
+
+- `request.intents` is the job's `[backend]` table. An *intent* is one of its platform-neutral keys, such as
+  `timeout_seconds`.
+- `request.given` has the variables that the user sets directly. They override what is chosen here.
+
+The result is an `Environment`: variables to set, variables to unset, and `notes` that tell the user which intents were
+changed or dropped. `Environment.set` ignores a value of None. `Environment.drop` only adds a note, and only for an
+intent that the job has set.
+
+CANN is Ascend's toolkit, and HCCL is its collective library. The allowed ranges are those of Atlas A2 and A3.
 """
 
 import os
@@ -28,7 +38,7 @@ from .variables import (
 
 _DEFAULT_CONNECT_SECONDS = 600  # HCCL's own 120 s is less than a large model takes to load.
 #: `npu-smi info` gives the chip of an Atlas A3 this name, which does not tell the model.
-_UNSPECIFIC_CHIP = "Ascend910"
+_GENERIC_CHIP_NAME = "Ascend910"
 #: A row of `npu-smi info` begins with an NPU's number and its chip. An Atlas A3 has a row for each die.
 _DEVICE_ROW = re.compile(r"^\| *(?P<number>\d+) +(?P<chip>\S*9[15]0\S*) ", re.MULTILINE)
 _CUDA_PREFIXES = ("NCCL_", "TORCH_NCCL_", "PYTORCH_CUDA_", "CUDA_VISIBLE_")
@@ -62,8 +72,9 @@ class AscendSpec(BackendSpec):
     )
 
     def device_names(self) -> list[str]:
+        """Return the chip name of each NPU that `npu-smi info` lists. The list is empty if the tool is missing."""
         rows = list(_DEVICE_ROW.finditer(tool_output("npu-smi", "info")))
-        if rows and rows[0]["chip"] == _UNSPECIFIC_CHIP:
+        if rows and rows[0]["chip"] == _GENERIC_CHIP_NAME:
             name = _chip_name_from_board(rows[0]["number"])
             return [name] * len(rows)
         return [row["chip"] for row in rows]
@@ -72,6 +83,7 @@ class AscendSpec(BackendSpec):
         return versions.diagnose(is_needed)
 
     def diagnose_variables(self, variables: Mapping[str, str]) -> Iterator[Diagnosis]:
+        """For `xb doctor`, yield an error for each invalid variable, and a warning for each that has no effect."""
         for problem in variable_problems(variables):
             yield Diagnosis("error", "variables", problem)
         for warning in _ineffective_variables(given=variables, final=variables):
@@ -81,6 +93,11 @@ class AscendSpec(BackendSpec):
         return os.path.exists("/dev/davinci_manager")
 
     def environment(self, request: Request) -> Environment:
+        """Translate the job's intents into the variables of CANN, HCCL and torch_npu.
+
+        An intent that Ascend cannot honour is adjusted or dropped, with a note. The user's own variables are never
+        changed, but get a note if they are invalid or have no effect.
+        """
         intents = request.intents
         environment = Environment()
         if intents.visible_devices:
@@ -109,11 +126,12 @@ def _chip_name_from_board(npu_number: str) -> str:
     board = tool_output("npu-smi", "info", "-t", "board", "-i", npu_number, "-c", "0")
     model = re.search(r"^\s*NPU Name\s*:\s*(\S+)", board, re.MULTILINE)
     if model is None:
-        return _UNSPECIFIC_CHIP
-    return f"{_UNSPECIFIC_CHIP}_{model[1]}"
+        return _GENERIC_CHIP_NAME
+    return f"{_GENERIC_CHIP_NAME}_{model[1]}"
 
 
 def _set_visible_devices(devices: list[int], environment: Environment) -> None:
+    """Set ASCEND_RT_VISIBLE_DEVICES to the devices in ascending order, with a note if they had to be sorted."""
     ascending = sorted(devices)
     value = ",".join(map(str, ascending))
     environment.set("ASCEND_RT_VISIBLE_DEVICES", value)
@@ -122,7 +140,12 @@ def _set_visible_devices(devices: list[int], environment: Environment) -> None:
 
 
 def _set_allocator(request: Request, environment: Environment) -> None:
-    """Set the allocator's variable to settings that torch_npu accepts, with a note for each one that had to change."""
+    """Set PYTORCH_NPU_ALLOC_CONF to settings that torch_npu accepts, with a note for each one that had to change.
+
+    torch_npu fails if both PYTORCH_ALLOC_CONF and PYTORCH_NPU_ALLOC_CONF are set. If the user gives the former, it is
+    used alone. Otherwise the job's settings are used: conflicting ones are dropped, and sizes are raised to their
+    minimum.
+    """
     notes = environment.notes
     if "PYTORCH_ALLOC_CONF" in request.given:
         environment.unset.append("PYTORCH_NPU_ALLOC_CONF")
@@ -149,7 +172,7 @@ def _set_allocator(request: Request, environment: Environment) -> None:
 
 
 def _drop_clashing_settings(settings: AllocatorSettings, notes: list[str]) -> None:
-    """Remove the settings that torch_npu refuses beside another that is turned on, and add a note for each."""
+    """Remove, in place, each setting that conflicts with an enabled kind of expandable segments, and add a note."""
 
     def drop(key: str, clashes_with: str) -> None:
         if key in settings:
@@ -183,7 +206,10 @@ def _set_network(intents: Intents, environment: Environment) -> None:
 
 
 def _set_nearest_allowed(key: str, wanted: int, environment: Environment) -> None:
-    """Set the variable of the numeric intent `key`, rounded down into HCCL's range, and note any change."""
+    """Set the variable of the numeric intent `key`, rounded down into HCCL's range, and note any change.
+
+    For example, HCCL_RDMA_TC takes multiples of 4, so 162 becomes 160. A value below the range becomes its minimum.
+    """
     name, allowed = NUMERIC_VARIABLES[key]
     if key == "rdma_timeout" and wanted == 0:
         value = allowed[-1]  # A timeout of 0 means "never", so the longest comes nearest.
@@ -223,7 +249,10 @@ def _set_timeouts(request: Request, environment: Environment) -> None:
 
 
 def _ineffective_variables(given: Mapping[str, str], final: Mapping[str, str]) -> Iterator[str]:
-    """Describe the variables that the user has `given`, but that have no effect in the `final` environment."""
+    """Yield a warning for each variable that is set, but will have no effect.
+
+    `given` has the user's own variables. `final` has those together with the ones that the backend sets.
+    """
     foreign = [name for name in given if name.startswith(_CUDA_PREFIXES)]
     if foreign:
         yield f"{', '.join(foreign)}: no effect on ascend. State the intent in [backend], which is translated"

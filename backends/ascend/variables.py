@@ -1,4 +1,12 @@
-"""What Ascend's and HCCL's environment variables mean, and which of their values the platform refuses."""
+"""The environment variables of Ascend's software stack: what each one means, and which values are refused.
+
+An *intent* is a platform-neutral key of a job's `[backend]` table. For example, the intent `timeout_seconds` becomes
+HCCL_EXEC_TIMEOUT on Ascend. The Ascend spec uses the tables here to turn intents into variables, and the importer of
+shell scripts uses `VARIABLES` to turn exported variables back into intents. `variable_problems` validates an
+environment for the launcher, for `xb doctor` and for the emulator.
+
+CANN is Ascend's toolkit, HCCL is its collective library, and torch_npu is its plug-in for torch.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,7 +25,7 @@ class NumericVariable(NamedTuple):
     allowed: range
 
 
-#: The variable of each intent that is a number.
+#: Maps each numeric intent to the HCCL variable that implements it.
 NUMERIC_VARIABLES = {
     "rdma_traffic_class": NumericVariable("HCCL_RDMA_TC", range(0, 256, 4)),
     "rdma_service_level": NumericVariable("HCCL_RDMA_SL", range(8)),
@@ -42,18 +50,36 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _DEFAULT_TIMEOUT_SECONDS = {"HCCL_EXEC_TIMEOUT": 1836, "HCCL_CONNECT_TIMEOUT": 120}
 #: By default HCCL waits 30 s longer for an event than for a collective. Connecting takes 20 s more than its timeout.
 _EXTRA_WAIT_SECONDS = 30
-_SWITCH = {"0": False, "1": True}
-#: The variables that no intent stands for. They are passed on as written.
-_PASSED_ON = """
-ACLNN_CACHE_LIMIT ASCEND_GLOBAL_EVENT_ENABLE ASCEND_SLOG_PRINT_TO_STDOUT COMBINED_ENABLE CPU_AFFINITY_CONF
-HCCL_ASYNC_ERROR_HANDLING HCCL_HOST_SOCKET_PORT_RANGE HCCL_IF_IP HCCL_INTRA_PCIE_ENABLE
-HCCL_INTRA_ROCE_ENABLE HCCL_NPU_SOCKET_PORT_RANGE HCCL_OP_EXPANSION_MODE HCCL_OP_RETRY_ENABLE HCCL_WHITELIST_DISABLE
-INF_NAN_MODE_ENABLE MULTI_STREAM_MEMORY_REUSE NPU_ASD_ENABLE STREAMS_PER_DEVICE
-"""
+_BOOLEAN_VALUES = {"0": False, "1": True}
+#: Known variables that correspond to no intent. Their values are passed to the workers unchecked.
+_PASS_THROUGH_VARIABLES = (
+    "ACLNN_CACHE_LIMIT",
+    "ASCEND_GLOBAL_EVENT_ENABLE",
+    "ASCEND_SLOG_PRINT_TO_STDOUT",
+    "COMBINED_ENABLE",
+    "CPU_AFFINITY_CONF",
+    "HCCL_ASYNC_ERROR_HANDLING",
+    "HCCL_HOST_SOCKET_PORT_RANGE",
+    "HCCL_IF_IP",
+    "HCCL_INTRA_PCIE_ENABLE",
+    "HCCL_INTRA_ROCE_ENABLE",
+    "HCCL_NPU_SOCKET_PORT_RANGE",
+    "HCCL_OP_EXPANSION_MODE",
+    "HCCL_OP_RETRY_ENABLE",
+    "HCCL_WHITELIST_DISABLE",
+    "INF_NAN_MODE_ENABLE",
+    "MULTI_STREAM_MEMORY_REUSE",
+    "NPU_ASD_ENABLE",
+    "STREAMS_PER_DEVICE",
+)
 
 
 def _read_algorithm(text: str) -> Mapping[str, object] | None:
-    """Return the intent that a value of HCCL_ALGO states, or None if no intent can say it."""
+    """Parse a value of HCCL_ALGO into intents. Only `RING_ALGORITHM` has an intent, so other values return None.
+
+    Raises ValueError for a value without levels, such as NCCL's "Ring". The error's text completes the sentence
+    "HCCL_ALGO=... must be".
+    """
     if "level" not in text:
         raise ValueError(f'by levels, such as "{RING_ALGORITHM}"')
     if text == RING_ALGORITHM:
@@ -64,23 +90,26 @@ def _read_algorithm(text: str) -> Mapping[str, object] | None:
 # CANN's level 4 turns logging off, to which "error" comes nearest.
 _LOG_LEVEL_NAMES = {str(number): name for name, number in LOG_LEVELS.items()} | {"4": "error"}
 
+#: Every known variable, by name. In a `Variable`, `key` is the intent that receives the value, `allowed` is the range
+#: of valid integers, `read` is a parser from the text to intents, and `is_managed` marks a variable that the backend
+#: sets by itself. A variable with neither `key` nor `read` is passed through.
 VARIABLES = {
-    **{name: Variable() for name in _PASSED_ON.split()},
-    **{variable.name: Variable(key, variable.allowed) for key, variable in NUMERIC_VARIABLES.items()},
+    **{name: Variable() for name in _PASS_THROUGH_VARIABLES},
+    **{variable.name: Variable(key=key, allowed=variable.allowed) for key, variable in NUMERIC_VARIABLES.items()},
     "ASCEND_RT_VISIBLE_DEVICES": Variable(read=device_list),
-    "ASCEND_LAUNCH_BLOCKING": Variable(read=one_of("blocking_launch", _SWITCH)),
+    "ASCEND_LAUNCH_BLOCKING": Variable(read=one_of("blocking_launch", _BOOLEAN_VALUES)),
     "ASCEND_GLOBAL_LOG_LEVEL": Variable(read=one_of("log_level", _LOG_LEVEL_NAMES)),
     "PYTORCH_NPU_ALLOC_CONF": Variable(read=intents_from_variable),
     "TASK_QUEUE_ENABLE": Variable(allowed=range(3)),
-    "HCCL_SOCKET_IFNAME": Variable("interface"),
-    "HCCL_EXEC_TIMEOUT": Variable("timeout_seconds", range(2**31)),
+    "HCCL_SOCKET_IFNAME": Variable(key="interface"),
+    "HCCL_EXEC_TIMEOUT": Variable(key="timeout_seconds", allowed=range(2**31)),
     "HCCL_EVENT_TIMEOUT": Variable(allowed=range(2**31)),
     "HCCL_BUFFSIZE": Variable(allowed=range(1, 2**31)),
     "HCCL_IF_BASE_PORT": Variable(allowed=range(1024, 65521)),
     "HCCL_ALGO": Variable(read=_read_algorithm),
     "HCCL_DETERMINISTIC": Variable(read=one_of("deterministic", {"true": True, "false": False, "strict": True})),
     "TORCH_HCCL_ASYNC_ERROR_HANDLING": Variable(allowed=range(4), is_managed=True),
-    "TORCH_HCCL_BLOCKING_WAIT": Variable(read=one_of("blocking_wait", _SWITCH)),
+    "TORCH_HCCL_BLOCKING_WAIT": Variable(read=one_of("blocking_wait", _BOOLEAN_VALUES)),
 }
 
 
@@ -112,7 +141,10 @@ def longest_wait_seconds(variables: Mapping[str, str]) -> int:
 
 
 def variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
-    """Describe everything in an environment that torch_npu, CANN or HCCL would refuse."""
+    """Yield a message for each value, or combination of values, that is invalid or unsafe on Ascend.
+
+    `variables` may be a whole environment, or only the variables that a job sets. Absent variables are not checked.
+    """
     yield from out_of_range(VARIABLES, variables)
 
     listed = variables.get("ASCEND_RT_VISIBLE_DEVICES", "")
@@ -151,7 +183,7 @@ def _timeout_problems(variables: Mapping[str, str]) -> Iterator[str]:
 
 
 def _allocator_problems(text: str) -> Iterator[str]:
-    """Describe what torch_npu would refuse in the text of an allocator's variable."""
+    """Yield a message for each setting that torch_npu refuses in a value such as "max_split_size_mb:512"."""
     settings = parse_settings(text)
     yield from setting_problems(settings, "ascend")
 

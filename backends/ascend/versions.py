@@ -1,4 +1,8 @@
-"""Checks that this machine's torch, torch_npu and CANN go together, by torch_npu's own table."""
+"""Checks for `xb doctor` that the installed torch, torch_npu and CANN (Ascend's toolkit) are compatible.
+
+The versions come from torch_npu's published compatibility table. A `Diagnosis` is one line of the doctor's report: a
+status, a subject and a text. The status "unknown" means that compatibility could be neither confirmed nor ruled out.
+"""
 
 import os
 import re
@@ -34,14 +38,17 @@ _SUBJECT = "Ascend's versions"
 
 
 class _Cann(NamedTuple):
-    """What is known of this machine's CANN."""
+    """The result of looking for CANN. `version` is None if CANN was not found, or its version could not be read."""
 
     version: str | None
     diagnosis: Diagnosis
 
 
 def diagnose(is_needed: bool) -> Iterator[Diagnosis]:
-    """Report where CANN is and whether the versions match. A missing torch_npu is a fault only if `is_needed`."""
+    """Yield one diagnosis for CANN's location, and one for the combination of versions.
+
+    If torch_npu is not installed, this yields a single error if `is_needed`, and otherwise nothing.
+    """
     torch_npu_version = installed_version("torch-npu")
     if torch_npu_version is None:
         if is_needed:
@@ -106,6 +113,7 @@ def _find_cann() -> _Cann:
 
 
 def _how_to_source_cann() -> str:
+    """Return advice that names the set_env.sh of a CANN in a usual location, or else says to install CANN."""
     for folder in _USUAL_CANN_FOLDERS:
         script = os.path.expanduser(f"{folder}/set_env.sh")
         if os.path.isfile(script):
@@ -114,6 +122,7 @@ def _how_to_source_cann() -> str:
 
 
 def _read_cann_version(home: Path) -> str | None:
+    """Return the value of the first `version=...` line in CANN's info files under `home`, or None if there is none."""
     for pattern in _VERSION_FILES:
         for file in sorted(home.glob(pattern)):
             if not os.access(file, os.R_OK) or not file.is_file():

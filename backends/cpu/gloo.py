@@ -1,8 +1,8 @@
-"""All-gather and reduce-scatter over gloo, without copies.
+"""Faster all-gather and reduce-scatter over gloo, which the CPU backend gives the engines in place of torch's.
 
-In torch 2.13, gloo's own go through a copy of the whole tensor, and take two to four times as long. The functions here
-have torch's arguments. They have finished when they return, whatever `async_op` says, because on a CPU moving bytes
-takes the same cores as computing.
+In torch 2.13, gloo's own versions copy the whole tensor, and take two to four times as long. The functions here take
+the arguments of `all_gather_into_tensor` and `reduce_scatter_tensor`. They always block, and return a completed future
+whatever `async_op` says. Overlap would gain nothing, because a CPU moves bytes with the cores that it computes on.
 """
 
 import torch

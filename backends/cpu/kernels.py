@@ -1,6 +1,8 @@
 """RMSNorm, SwiGLU and rotary embeddings for the CPU.
 
 They make fewer passes over memory than the stock modules do under autograd, and keep less for the backward pass.
+
+The CPU backend offers them as `KERNELS`. A kernel that returns None makes the caller fall back to the stock module.
 """
 
 from collections.abc import Callable
@@ -81,7 +83,10 @@ class _Rotary(torch.autograd.Function):
 
 
 def _mix_halves(states: Tensor, cos: Tensor, *, into_first: Tensor, into_second: Tensor) -> Tensor:
-    """Return `states * cos`, with each half of a head also given the other half times its factor."""
+    """Return `states * cos + cat(second * into_first, first * into_second)`.
+
+    `first` and `second` are the two halves of the last dimension of `states`.
+    """
     output = states * cos
     first_output, second_output = output.chunk(2, dim=-1)
     first, second = states.chunk(2, dim=-1)

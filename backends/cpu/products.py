@@ -1,7 +1,8 @@
-"""Large fp32 matrix products by oneDNN, which torch carries but uses only for 16-bit products.
+"""Routes large fp32 matrix products to oneDNN on processors where it is faster than MKL.
 
-torch gives fp32 to MKL, which uses no AVX-512 on AMD's processors. The kernels are replaced in torch's dispatcher,
-because every engine's layers, and their backward passes, end there.
+torch ships oneDNN, but uses it only for 16-bit products. fp32 goes to MKL, which does not use AVX-512 on AMD
+processors. The CPU backend runs each update inside `through_onednn` if `onednn_is_faster()`. The kernels are replaced
+in torch's dispatcher, so that the change covers every engine's layers and their backward passes.
 """
 
 import contextlib
@@ -35,9 +36,9 @@ _thread = _ThreadState()
 
 @functools.cache
 def onednn_is_faster() -> bool:
-    """Return whether oneDNN beats MKL here, judged by the processor.
+    """Return whether this is an AMD processor with AVX-512, and torch has oneDNN's linear operator.
 
-    Timing the two would not do, because a resumed run must round as the first one did.
+    The choice is not made by a benchmark, because a resumed run must choose the same kernels to get the same rounding.
     """
     if torch.backends.cpu.get_cpu_capability() != "AVX512" or not has_onednn_linear():
         return False
@@ -125,7 +126,7 @@ def _with_fallback(name: str, replacement: _Replacement) -> Callable[..., object
 
 @functools.cache
 def _register_kernels() -> torch.library.Library:
-    """Register the replacements. They stay for as long as the result lives, and the cache keeps it alive."""
+    """Register the replacement kernels, once. They last as long as the returned library, which the cache keeps."""
     library = torch.library.Library("aten", "IMPL")
     replacements: dict[str, _Replacement] = {"mm": _mm, "addmm": _addmm, "addmm_": _addmm_}
     with warnings.catch_warnings():

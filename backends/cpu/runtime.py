@@ -1,4 +1,8 @@
-"""The CPU backend at run time, and the host's facilities that the emulators share with it."""
+"""The run-time half of the CPU backend, which implements `xbackend.backend.Backend` with gloo.
+
+Each worker calls `load`. `Intents` is the job's `[backend]` table. The CUDA and Ascend emulators also run on the host,
+and reuse `join_gloo_group`, `trim_heap` and `resident_memory`.
+"""
 
 import contextlib
 import ctypes
@@ -42,7 +46,7 @@ class CpuBackend(Backend):
             self.fused = KERNELS
 
     def device_count(self) -> None:
-        return None
+        return None  # No count of devices limits the number of ranks.
 
     def describe(self) -> str:
         return f"{platform.machine()} CPU"
@@ -51,6 +55,7 @@ class CpuBackend(Backend):
         """Do nothing, because a CPU queues no work."""
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context for an update, in which fp32 matrix products go to oneDNN if that is faster here."""
         if self.intents.fused_kernels and products.onednn_is_faster():
             return products.through_onednn()
         return super().computing()
@@ -76,7 +81,10 @@ class CpuBackend(Backend):
 
 
 def join_gloo_group(**options: Any) -> None:
-    """Form the default process group over gloo, with the given keywords of `init_process_group`."""
+    """Form the default process group over gloo, with the given keywords of `init_process_group`.
+
+    On Linux, this also moves the calling thread to the SCHED_BATCH scheduling class.
+    """
     # gloo's socket thread spins on a lock. Where every core is busy, it wakes by preempting the very thread that
     # holds the lock, and each collective loses a time slice. Threads of the batch class, which is inherited, do not.
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -91,7 +99,7 @@ def _has_glibc() -> bool:
 
 
 def _apply_malloc_variables() -> None:
-    """Hand glibc its variables again. It read them when the process began, which may be before they were set."""
+    """Apply the MALLOC_* variables with `mallopt`, because glibc read them at start-up, maybe before they were set."""
     if not _has_glibc():
         return
     for name, parameter in _MALLOPT_PARAMETERS.items():
@@ -113,6 +121,7 @@ def resident_memory() -> MemoryStats:
 
 
 def _peak_resident_bytes() -> int:
+    """Return the peak resident memory of this process, or 0 if the kernel does not report it."""
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 

@@ -1,4 +1,9 @@
-"""The CPU platform's spec. gloo has few environment variables, so most of a job's intents are dropped."""
+"""The torch-free half of the CPU backend, which chooses the workers' environment variables.
+
+The launcher calls `CpuSpec.environment`. `request.intents` is the job's `[backend]` table, and an *intent* is one of
+its platform-neutral keys. Most intents have no counterpart in gloo. `Environment.drop` adds a note for the user about
+each such intent that the job has set.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +33,7 @@ class CpuSpec(BackendSpec):
     is_accelerator = False
     collectives = "gloo"
     runtime = f"{__package__}.runtime:load"
-    variables: Mapping[str, Variable] = {"GLOO_SOCKET_IFNAME": Variable("interface")}
+    variables: Mapping[str, Variable] = {"GLOO_SOCKET_IFNAME": Variable(key="interface")}
 
     hardware = Path(__file__).with_name("hardware.toml")
     fuses = ("rms_norm", "swiglu", "rotary")
@@ -42,6 +47,7 @@ class CpuSpec(BackendSpec):
         return True
 
     def environment(self, request: Request) -> Environment:
+        """Return the variables for glibc's allocator, gloo and logging, with notes on the ignored intents."""
         intents = request.intents
         environment = Environment()
 
@@ -65,7 +71,11 @@ class CpuSpec(BackendSpec):
 
 
 def _malloc_variables(request: Request) -> dict[str, str]:
-    """Return glibc's variables. Freed memory is kept, unless the job says otherwise or shards its state to save it."""
+    """Return the glibc variables that decide whether freed memory stays in the process.
+
+    `backend.expandable_segments` decides if the job sets it. Otherwise memory is kept, except under
+    `request.transient_state`, which means that the engine gathers and frees weights or gradients layer by layer.
+    """
     keeps_freed_memory = request.intents.expandable_segments
     if keeps_freed_memory is None:
         keeps_freed_memory = not request.transient_state

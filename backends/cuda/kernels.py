@@ -1,4 +1,7 @@
-"""torch's fused CUDA operators. Each function returns None for inputs that its operator does not cover."""
+"""Wrappers that call torch's fused CUDA operators for the CUDA backend.
+
+Each function returns None for inputs that its operator does not cover. The caller then falls back to plain torch.
+"""
 
 import torch
 from torch import Tensor
@@ -19,9 +22,9 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor | None:
 
 
 def windowed_attention(query: Tensor, key: Tensor, value: Tensor, *, window: int, scale: float | None) -> Tensor | None:
-    """Attend in a sliding window with FlashAttention, which needs no mask but an Ampere GPU or a later one.
+    """Compute causal sliding-window attention with FlashAttention, without building a mask.
 
-    The tensors are (batch, heads, sequence, head size).
+    The tensors are (batch, heads, sequence, head size). The caller must check that the GPU is Ampere or later.
     """
     head_size = query.shape[-1]
     if head_size % _FLASH_HEAD_MULTIPLE or head_size > _MAX_FLASH_HEAD_SIZE:

@@ -1,4 +1,7 @@
-"""The CUDA backend at run time."""
+"""The run-time half of the CUDA backend, which implements `xbackend.backend.Backend` for NVIDIA GPUs.
+
+Each worker calls `load`. `Intents` is the job's `[backend]` table, and `self._api` is `torch.cuda` or its emulator.
+"""
 
 import torch
 from torch import Tensor
@@ -36,6 +39,7 @@ class CudaBackend(AcceleratorBackend):
         return bool(self._api.get_device_capability() >= _AMPERE_CAPABILITY)
 
     def _select_device(self, local_rank: int) -> torch.device:
+        """Set torch's TF32 switches from the job, make GPU `local_rank` the current device, and return it."""
         # Both switches are set either way: cuDNN's is on by default, and NVIDIA's containers turn the other on.
         torch.backends.cuda.matmul.allow_tf32 = bool(self.intents.tf32)
         torch.backends.cudnn.allow_tf32 = bool(self.intents.tf32)
@@ -52,6 +56,7 @@ class CudaBackend(AcceleratorBackend):
         scale: float | None,
         dropout: float,
     ) -> Tensor | None:
+        """Compute sliding-window attention with FlashAttention, or return None to fall back to torch's attention."""
         # Only a sliding window needs a kernel of our choosing. For all else, torch picks a fused one by itself.
         if window is None or window >= key.shape[2]:
             return None
@@ -60,12 +65,13 @@ class CudaBackend(AcceleratorBackend):
         return kernels.windowed_attention(query, key, value, window=window, scale=scale)
 
     def _fuses_grouped_heads(self, dtype: torch.dtype, masked: bool) -> bool:
+        """Return whether torch's attention stays on a fused kernel when keys have fewer heads than queries."""
         # Only the flash kernel is sure to take grouped heads. Elsewhere torch may pick the quadratic path.
         return dtype != torch.float32 and not masked and self._is_ampere_or_later()
 
 
 def load(intents: Intents, emulate: bool) -> Backend:
-    """Return the CUDA backend, or raise InputError if this machine has no GPU and is not to emulate one."""
+    """Return the CUDA backend, on a CPU emulator if `emulate` is true. Raises InputError if no GPU can be used."""
     if emulate:
         return CudaBackend(intents, emulated_driver(CudaEmulator()))
     if not torch.backends.cuda.is_built():

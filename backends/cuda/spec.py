@@ -1,4 +1,15 @@
-"""The CUDA platform's spec: finding GPUs, and turning a job's intents into CUDA's and NCCL's variables."""
+"""The torch-free half of the CUDA backend: it detects GPUs, and chooses the workers' environment variables.
+
+The launcher calls `CudaSpec.environment` with a `Request`, which has these inputs:
+
+- `request.intents` is the job's `[backend]` table. An *intent* is one of its platform-neutral keys, such as
+  `timeout_seconds`.
+- `request.given` has the variables that the user sets directly. They override what is chosen here.
+- `request.ordered_launches` is true if the engine needs kernels to start in the order in which they were queued.
+
+The result is an `Environment`: the variables to set, and `notes` that tell the user which intents were changed.
+`Environment.set` ignores a value of None.
+"""
 
 import math
 import os
@@ -47,6 +58,7 @@ class CudaSpec(BackendSpec):
     resources: Mapping[str, str] = {"slurm": "gpu", "kubernetes": "nvidia.com/gpu"}
 
     def is_present(self) -> bool:
+        """Return whether NVIDIA's driver is loaded, and CUDA_VISIBLE_DEVICES does not hide every GPU."""
         if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
             return False
         return any(os.path.exists(file) for file in _DRIVER_FILES)
@@ -55,7 +67,11 @@ class CudaSpec(BackendSpec):
         return _query_gpus("name")
 
     def visible_device_names(self, listed: str | None) -> list[str]:
-        """Return the names of the GPUs in `listed`, which may give numbers, the starts of UUIDs, or MIG instances."""
+        """Return the names of the GPUs that are visible when CUDA_VISIBLE_DEVICES is `listed` (None if it is unset).
+
+        Entries are indices ("0,1") or UUID prefixes ("GPU-8f6a"). The list ends at the first entry that does not
+        identify exactly one GPU, which includes a MIG instance.
+        """
         if listed is None or not listed.strip().startswith(("GPU-", "MIG-")):
             return super().visible_device_names(listed)
 
@@ -70,6 +86,7 @@ class CudaSpec(BackendSpec):
         return visible
 
     def diagnose_variables(self, variables: Mapping[str, str]) -> Iterator[Diagnosis]:
+        """For `xb doctor`, yield a warning for each variable that is invalid, has no effect, or slows training."""
         # The list of devices is not checked, because it may give UUIDs.
         checked = {name: value for name, value in variables.items() if name != self.visible_devices}
         problems = [diagnosis.text for diagnosis in super().diagnose_variables(checked)]
@@ -83,6 +100,7 @@ class CudaSpec(BackendSpec):
             yield Diagnosis("warning", "variables", problem)
 
     def environment(self, request: Request) -> Environment:
+        """Translate the job's intents into the variables of CUDA, NCCL and torch's allocator."""
         intents = request.intents
         environment = Environment()
         if intents.visible_devices:

@@ -1,4 +1,9 @@
-"""What CUDA's and NCCL's environment variables mean when an imported script exports them."""
+"""The environment variables of CUDA and NCCL: what each one means, and which values are valid.
+
+An *intent* is a platform-neutral key of a job's `[backend]` table. The importer of shell scripts uses `VARIABLES` to
+turn exported variables into intents: `export NCCL_IB_TC=160` becomes `rdma_traffic_class = 160`. `xb doctor` uses the
+same table to check the environment.
+"""
 
 from collections.abc import Mapping
 
@@ -6,59 +11,85 @@ from xbackend.spec.backend import Variable, device_list, one_of
 
 from ..allocator import intents_from_variable
 
-_SWITCH = {"0": False, "1": True}
+_BOOLEAN_VALUES = {"0": False, "1": True}
 #: The value of `backend.log_level` for each value of NCCL_DEBUG.
 _LOG_LEVELS = {"version": None, "warn": "warning", "info": "info", "trace": "debug", "abort": "error"}
-#: NCCL's variables that no intent stands for, without the prefix NCCL_. They are passed on as written.
-_PASSED_ON = """
-ASYNC_ERROR_HANDLING BUFFSIZE COLLNET_ENABLE CROSS_NIC CUMEM_ENABLE DEBUG_FILE DEBUG_SUBSYS IB_DISABLE
-IB_SPLIT_DATA_ON_QPS IGNORE_CPU_AFFINITY MAX_NCHANNELS MIN_NCHANNELS NET NET_GDR_LEVEL NET_GDR_READ NET_PLUGIN
-NVLS_ENABLE P2P_DISABLE P2P_LEVEL P2P_NET_CHUNKSIZE PROTO SHM_DISABLE SOCKET_FAMILY SOCKET_NTHREADS
-SOCKET_RETRY_CNT TIMEOUT
-"""
+#: Known variables that correspond to no intent, and are passed to the workers unchanged.
+_PASS_THROUGH_NAMES = (
+    "NCCL_ASYNC_ERROR_HANDLING",
+    "NCCL_BUFFSIZE",
+    "NCCL_COLLNET_ENABLE",
+    "NCCL_CROSS_NIC",
+    "NCCL_CUMEM_ENABLE",
+    "NCCL_DEBUG_FILE",
+    "NCCL_DEBUG_SUBSYS",
+    "NCCL_IB_DISABLE",
+    "NCCL_IB_SPLIT_DATA_ON_QPS",
+    "NCCL_IGNORE_CPU_AFFINITY",
+    "NCCL_MAX_NCHANNELS",
+    "NCCL_MIN_NCHANNELS",
+    "NCCL_NET",
+    "NCCL_NET_GDR_LEVEL",
+    "NCCL_NET_GDR_READ",
+    "NCCL_NET_PLUGIN",
+    "NCCL_NVLS_ENABLE",
+    "NCCL_P2P_DISABLE",
+    "NCCL_P2P_LEVEL",
+    "NCCL_P2P_NET_CHUNKSIZE",
+    "NCCL_PROTO",
+    "NCCL_SHM_DISABLE",
+    "NCCL_SOCKET_FAMILY",
+    "NCCL_SOCKET_NTHREADS",
+    "NCCL_SOCKET_RETRY_CNT",
+    "NCCL_TIMEOUT",
+)
 
 
-def _passed_on_variables() -> dict[str, Variable]:
+def _pass_through_variables() -> dict[str, Variable]:
+    """Return an entry for each pass-through variable. Only `*_DISABLE` variables are checked, and must be 0 or 1."""
     variables = {}
-    for name in _PASSED_ON.split():
+    for name in _PASS_THROUGH_NAMES:
         is_switch = name.endswith("_DISABLE")
-        variables[f"NCCL_{name}"] = Variable(allowed=range(2)) if is_switch else Variable()
+        variables[name] = Variable(allowed=range(2)) if is_switch else Variable()
     return variables
 
 
 def _read_adapters(text: str) -> Mapping[str, object]:
-    """Return the intent that a value of NCCL_IB_HCA states. A leading = only asks for exact names."""
+    """Parse a value of NCCL_IB_HCA, such as "=mlx5_0,mlx5_1", into intents. The = only asks NCCL for exact matches."""
     return {"rdma_adapters": text.removeprefix("=").split(",")}
 
 
 def _read_algorithm(text: str) -> Mapping[str, object] | None:
-    """Return the intent that a value of NCCL_ALGO states, or None if no intent can say it."""
+    """Parse a value of NCCL_ALGO into intents. Return None for a value that has no intent, such as "Tree,Ring"."""
     algorithm = text.lower()
     if algorithm in ("ring", "tree"):
         return {"algorithm": algorithm}
     return None
 
 
+#: Every known variable, by name. In a `Variable`, `key` is the intent that receives the value, `allowed` is the range
+#: of valid integers, `read` is a parser from the text to intents, and `is_managed` marks a variable that the backend
+#: sets by itself. A variable with neither `key` nor `read` is passed through.
 VARIABLES = {
-    **_passed_on_variables(),
+    **_pass_through_variables(),
     "CUDA_VISIBLE_DEVICES": Variable(read=device_list),
     "CUDA_DEVICE_MAX_CONNECTIONS": Variable(is_managed=True),
-    "CUDA_LAUNCH_BLOCKING": Variable(read=one_of("blocking_launch", _SWITCH)),
-    "NVIDIA_TF32_OVERRIDE": Variable(read=one_of("tf32", _SWITCH)),
-    "FLAGS_cudnn_deterministic": Variable(read=one_of("deterministic", _SWITCH | {"true": True})),
+    "CUDA_LAUNCH_BLOCKING": Variable(read=one_of("blocking_launch", _BOOLEAN_VALUES)),
+    "NVIDIA_TF32_OVERRIDE": Variable(read=one_of("tf32", _BOOLEAN_VALUES)),
+    "FLAGS_cudnn_deterministic": Variable(read=one_of("deterministic", _BOOLEAN_VALUES | {"true": True})),
     "PYTORCH_CUDA_ALLOC_CONF": Variable(read=intents_from_variable),
     "PYTORCH_ALLOC_CONF": Variable(read=intents_from_variable),
-    "NCCL_SOCKET_IFNAME": Variable("interface"),
+    "NCCL_SOCKET_IFNAME": Variable(key="interface"),
     "NCCL_IB_HCA": Variable(read=_read_adapters),
-    "NCCL_IB_GID_INDEX": Variable("rdma_gid_index", range(-1, 256)),
-    "NCCL_IB_TC": Variable("rdma_traffic_class", range(256)),
-    "NCCL_IB_SL": Variable("rdma_service_level", range(16)),
-    "NCCL_IB_TIMEOUT": Variable("rdma_timeout", range(32)),
-    "NCCL_IB_RETRY_CNT": Variable("rdma_retries", range(8)),
-    "NCCL_IB_QPS_PER_CONNECTION": Variable("rdma_queue_pairs", range(1, 129)),
+    "NCCL_IB_GID_INDEX": Variable(key="rdma_gid_index", allowed=range(-1, 256)),
+    "NCCL_IB_TC": Variable(key="rdma_traffic_class", allowed=range(256)),
+    "NCCL_IB_SL": Variable(key="rdma_service_level", allowed=range(16)),
+    "NCCL_IB_TIMEOUT": Variable(key="rdma_timeout", allowed=range(32)),
+    "NCCL_IB_RETRY_CNT": Variable(key="rdma_retries", allowed=range(8)),
+    "NCCL_IB_QPS_PER_CONNECTION": Variable(key="rdma_queue_pairs", allowed=range(1, 129)),
     "NCCL_PXN_DISABLE": Variable(allowed=range(2)),
     "NCCL_ALGO": Variable(read=_read_algorithm),
     "NCCL_DEBUG": Variable(read=one_of("log_level", _LOG_LEVELS)),
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": Variable(is_managed=True),
-    "TORCH_NCCL_BLOCKING_WAIT": Variable(read=one_of("blocking_wait", _SWITCH)),
+    "TORCH_NCCL_BLOCKING_WAIT": Variable(read=one_of("blocking_wait", _BOOLEAN_VALUES)),
 }

@@ -1,4 +1,8 @@
-"""Checks each collective that the engines use on values whose result is known, and measures the bandwidth."""
+"""Checks each collective that the engines use on values whose result is known, and measures the bandwidth.
+
+Every worker of `xb doctor` calls `check_collectives`. A `Diagnosis` is one line of the doctor's report: a status, a
+subject and a text.
+"""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -21,6 +25,8 @@ _CHUNK_ELEMENTS = 8
 
 @dataclass(frozen=True)
 class _CollectiveCase:
+    """A collective to test, and the result that this rank must get from it."""
+
     name: str
     #: This function takes the rank's input, and returns what the rank holds after the collective.
     run: Callable[[Tensor], Tensor]
@@ -37,7 +43,10 @@ def check_collectives(backend: Backend) -> Iterator[Diagnosis]:
 
 
 def _inputs_by_rank(world_size: int) -> Tensor:
-    """Return zeros and ones of (ranks, elements). Their sums stay exact in half precision on up to 512 ranks."""
+    """Return each rank's input as one row of a (ranks, elements) tensor.
+
+    The values are zeros and ones, so that their sums stay exact in half precision on up to 512 ranks.
+    """
     ranks = torch.arange(world_size)[:, None]
     positions = torch.arange(_CHUNK_ELEMENTS * world_size)
     inputs = ((ranks + positions) % 2).float()

@@ -1,4 +1,7 @@
-"""Checks the libraries on the import path, without importing any of them into this process."""
+"""Checks the libraries on the import path, without importing any of them into this process.
+
+`xb doctor` runs these checks first. A `Diagnosis` is one line of its report: a status, a subject and a text.
+"""
 
 import os
 import subprocess
@@ -28,6 +31,8 @@ _IMPORT_TIMEOUT_SECONDS = 300
 
 @dataclass(frozen=True)
 class _InstalledCopy:
+    """One installation of a library that was found on `sys.path`."""
+
     path: Path
     version: str
 

@@ -1,4 +1,8 @@
-"""Checks each fused kernel's result and gradients on the device against plain fp32 arithmetic on the host."""
+"""Checks each fused kernel's result and gradients on the device against plain fp32 arithmetic on the host.
+
+Every worker of `xb doctor` calls `check_kernels`. A `Diagnosis` is one line of the doctor's report: a status, a subject
+and a text.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +15,7 @@ from torch.nn import functional
 from xbackend.backend import Backend
 from xbackend.spec.diagnosis import Diagnosis
 
-#: The largest error that is rounding, as a share of a tensor's norm. A wrong mask, scale or pairing is off by tenths.
+#: The largest relative error that rounding can explain. A wrong mask, scale or pairing gives errors of 0.1 or more.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 _PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -27,6 +31,7 @@ _LAST_QUERIES_SHAPE = (_BATCH, _HEADS, 16, _HEAD_SIZE)
 #: This epsilon is so large that a kernel which ignores it fails the check.
 _NORM_EPSILON = 1e-2
 
+#: The report cuts a kernel's error message to this length.
 _QUOTED_CHARACTERS = 300
 _WORKAROUND = "Set backend.fused_kernels = false to train without the platform's own kernels"
 
@@ -55,6 +60,8 @@ def check_kernels(backend: Backend) -> Iterator[Diagnosis]:
 
 
 def _attention_cases(backend: Backend) -> Iterator[_KernelCase]:
+    """Yield cases for full, causal grouped-query, sliding-window, and key/value-cached attention."""
+
     def case(name: str, *shapes: tuple[int, ...], causal: bool = False, window: int | None = None) -> _KernelCase:
         return _KernelCase(
             name=name,
@@ -128,6 +135,7 @@ def _plain_rotary(hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _kernel_errors(case: _KernelCase, backend: Backend) -> _ErrorsByDtype:
+    """Return the kernel's relative error in each dtype that the device supports."""
     return {dtype: _kernel_error(case, backend, dtype) for dtype in _TOLERANCES if backend.supports(dtype)}
 
 
@@ -157,6 +165,7 @@ def _result_and_gradients(kernel: _Kernel, inputs: list[Tensor], result_gradient
 
 
 def _adamw_errors(backend: Backend) -> _ErrorsByDtype:
+    """Return the relative error of fused AdamW on the device, against unfused AdamW on the host."""
     actual = _adamw_movement(backend.device, fused=True)
     expected = _adamw_movement(torch.device("cpu"), fused=False)
     return {torch.float32: _largest_relative_error([actual], [expected])}
@@ -177,6 +186,7 @@ def _adamw_movement(device: torch.device, *, fused: bool) -> Tensor:
 
 
 def _largest_relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """Return the largest `norm(actual - expected) / norm(expected)` over the pairs of tensors."""
     errors = []
     for actual_tensor, expected_tensor in zip(actual, expected, strict=True):
         difference = actual_tensor.float().cpu() - expected_tensor
@@ -186,7 +196,7 @@ def _largest_relative_error(actual: list[Tensor], expected: list[Tensor]) -> flo
 
 
 def _diagnose(kernel_name: str, measure_errors: Callable[[], _ErrorsByDtype]) -> Diagnosis:
-    """Call `measure_errors`, and report an error if it raises or finds more than rounding."""
+    """Call `measure_errors`, and report an error if it raises or if any result exceeds its dtype's tolerance."""
     try:
         errors = measure_errors()
     except Exception as failure:  # A vendor's library may raise anything, and the other kernels must still be checked.

@@ -1,4 +1,11 @@
-"""Runs the doctor's checks in order. This process loads no torch, since torch may be what is broken."""
+"""Runs the checks of `xb doctor` in order.
+
+The checks that need torch run in other processes, because torch may be what is broken. The exception is a doctor that a
+launcher such as torchrun has started, which checks its device in its own process.
+
+A `Diagnosis` is one line of the report, a `BackendSpec` describes the platform under test, and `Intents` is a job's
+`[backend]` table of settings.
+"""
 
 import os
 from collections.abc import Iterator
@@ -27,13 +34,20 @@ _DEFAULT_RANKS = 2
 
 @dataclass(frozen=True)
 class _DeviceTrial:
+    """The results of checking collectives and kernels on the devices."""
+
     #: The ranks on this machine that took part.
     local_ranks: int
     diagnoses: list[Diagnosis]
 
 
 def diagnose(spec: BackendSpec, emulate: bool, devices: int | None) -> Iterator[Diagnosis]:
-    """Check the installation, then the devices, then a toy training. Each diagnosis is yielded as it is made."""
+    """Check the installation, then the devices, then a toy training. Each diagnosis is yielded as it is made.
+
+    The devices are skipped if torch does not import, and the training is skipped after any error. `devices` is the
+    number of workers to start, or None for one per available device. This sets the platform's variables in
+    `os.environ`.
+    """
     # The device checks set variables, which the toy training must not inherit.
     shell_variables = dict(os.environ)
 

@@ -1,4 +1,8 @@
-"""The doctor's last check: a toy job goes through `xb train` itself, each engine resuming where the last one saved."""
+"""The last check of `xb doctor`: trains a tiny Llama by running `xb train` in a subprocess, once for each engine.
+
+All runs share one output folder, so each engine resumes from the checkpoint of the previous one. A `Diagnosis` is one
+line of the doctor's report: a status, a subject and a text.
+"""
 
 import json
 import shutil
@@ -21,7 +25,7 @@ _JsonObject = dict[str, Any]
 
 _UPDATES_PER_RUN = 2
 _RUN_TIMEOUT_SECONDS = 600
-_QUOTED_LINES = 12
+_STDERR_LINES_SHOWN = 12
 _TOY_JOB = {
     "model": {
         "family": "llama",
@@ -68,7 +72,7 @@ def check_training(platform: str, *, emulate: bool, devices: int, variables: Map
                 shutil.rmtree(folder.path, ignore_errors=True)
                 saved_step = 0
             else:
-                yield _judge_run(subject, folder, saved_step)
+                yield _check_resume_and_loss(subject, folder, saved_step)
                 saved_step = last_step
 
 
@@ -86,12 +90,15 @@ def _run_xb(arguments: list[str], variables: Mapping[str, str]) -> None:
     except subprocess.TimeoutExpired:
         raise RunError(f"`xb train` did not finish a toy job within {_RUN_TIMEOUT_SECONDS} s") from None
     if result.returncode:
-        last_lines = result.stderr.strip().splitlines()[-_QUOTED_LINES:]
+        last_lines = result.stderr.strip().splitlines()[-_STDERR_LINES_SHOWN:]
         raise RunError("\n".join([f"`xb train` ends a toy job with status {result.returncode}:", *last_lines]))
 
 
-def _judge_run(subject: str, folder: RunFolder, saved_step: int) -> Diagnosis:
-    """Check that a run which exited cleanly resumed after update `saved_step`, and that its loss fell."""
+def _check_resume_and_loss(subject: str, folder: RunFolder, saved_step: int) -> Diagnosis:
+    """Check that a run which exited cleanly resumed after update `saved_step`, and that its loss fell.
+
+    A `saved_step` of 0 means that there was no checkpoint. The losses span all the runs in `folder` so far.
+    """
     starts = [event for event in _read_json_lines(folder.events) if event["event"] == "start"]
     start_step = starts[-1]["step"]
     if start_step != saved_step:

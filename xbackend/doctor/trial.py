@@ -1,4 +1,7 @@
-"""The checks that each of the doctor's workers runs on its device, and their summary over the ranks."""
+"""The checks that each of the doctor's workers runs on its device, and their summary over the ranks.
+
+A `Diagnosis` is one line of the doctor's report: a status, a subject and a text.
+"""
 
 import warnings
 from collections import Counter
@@ -18,13 +21,18 @@ from xbackend.spec.registry import backend_spec
 
 @dataclass(frozen=True)
 class _RankReport:
+    """The results that one rank shares with the others."""
+
     device_name: str
     #: Every rank checks the same kernels in the same order.
     kernels: list[Diagnosis]
 
 
 def try_device(rank_info: RankInfo, platform: str, emulate: bool, intents: Intents) -> list[Diagnosis]:
-    """Check the collectives and this rank's kernels, and return diagnoses that speak for all ranks."""
+    """Start a backend, check its collectives and kernels, and return diagnoses that summarize all ranks.
+
+    Every rank must call this. `intents` is the `[backend]` table of settings to start the backend with.
+    """
     warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* is deprecated")
     with backend_spec(platform).load(intents, emulate) as backend:
         backend.start(rank_info)

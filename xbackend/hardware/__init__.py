@@ -1,1 +1,1 @@
-"""What is known of a machine: the table of devices, and the memory of the host."""
+"""Descriptions of hardware: the table of device specifications, and the host's memory limits."""

@@ -1,4 +1,8 @@
-"""The host memory that this process may use: the machine's, or less under the limit of a container or a Slurm job."""
+"""Finds how much host memory this process may use.
+
+psutil reports the whole machine's memory. A container or a Slurm job may allow less through a Linux cgroup, so this
+module also reads the limits of cgroup versions 1 and 2.
+"""
 
 import os
 import re
@@ -13,6 +17,8 @@ _OWN_PROCESS = Path("/proc/self")
 
 @dataclass(frozen=True)
 class HostMemory:
+    """A memory limit, and the part of it that is still free."""
+
     total_bytes: int
     #: The bytes that this process can still take without swapping or being killed.
     available_bytes: int
@@ -61,7 +67,8 @@ def _cgroups() -> Iterator[tuple[Path, _Controller]]:
 
     The ancestors matter because Slurm puts its limit on a job, and not on the job's tasks.
     """
-    memberships = _memberships()
+    memberships = _own_cgroup_paths()
+    # A line reads "36 25 0:31 /mounted/cgroup /mount/point rw - cgroup cgroup rw,memory".
     for line in _read_lines(_OWN_PROCESS / "mountinfo"):
         mount, _, file_system = line.partition(" - ")
         file_system_fields = file_system.split(" ")
@@ -85,8 +92,11 @@ def _cgroups() -> Iterator[tuple[Path, _Controller]]:
             yield Path(mount_point) / level, _CONTROLLERS[kind]
 
 
-def _memberships() -> dict[str, PurePosixPath]:
-    """Return the path of this process's memory cgroup, by the type of the file system that shows it."""
+def _own_cgroup_paths() -> dict[str, PurePosixPath]:
+    """Map "cgroup" (version 1) and "cgroup2" to the path of this process's memory cgroup in that hierarchy.
+
+    A line of /proc/self/cgroup reads "4:memory:/slurm/job_7" in version 1, and "0::/slurm/job_7" in version 2.
+    """
     memberships = {}
     for line in _read_lines(_OWN_PROCESS / "cgroup"):
         _, controllers, path = line.split(":", 2)
@@ -105,18 +115,18 @@ def _bound_of(folder: Path, controller: _Controller) -> HostMemory | None:
         if value.isdecimal():
             statistics[row] = int(value)
 
-    stated = [_read_number(folder / name) for name in controller.limit_files]
+    configured_limits = [_read_number(folder / name) for name in controller.limit_files]
     # Version 1 also tells the limit of ancestors that a container cannot see.
-    stated.append(statistics.get("hierarchical_memory_limit"))
-    limits = [limit for limit in stated if limit is not None]
+    configured_limits.append(statistics.get("hierarchical_memory_limit"))
+    limits = [limit for limit in configured_limits if limit is not None]
     if not limits:
         return None
     limit = min(limits)
 
     usage = _read_number(folder / controller.usage_file) or 0
     cache = sum(statistics.get(row, 0) for row in controller.cache_rows)
-    held = max(usage - cache, 0)
-    return HostMemory(total_bytes=limit, available_bytes=max(limit - held, 0))
+    unreclaimable_bytes = max(usage - cache, 0)
+    return HostMemory(total_bytes=limit, available_bytes=max(limit - unreclaimable_bytes, 0))
 
 
 def _read_number(path: Path) -> int | None:

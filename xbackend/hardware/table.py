@@ -1,4 +1,9 @@
-"""The hardware table: reading each backend's rows and the user's, and finding the row of this machine's devices."""
+"""Loads the hardware table, which gives the planner each device's memory, peak rates and link speeds.
+
+A *row* is one `Hardware` record, written as one TOML table such as `[my-gpu]`. Rows come from each platform's
+hardware.toml, and from the user's files in XB_HARDWARE. A row is looked up by its name (`named_hardware`), or by the
+devices in this machine (`present_hardware`). A `BackendSpec` describes one platform, such as cuda.
+"""
 
 import os
 from pathlib import Path
@@ -31,23 +36,34 @@ class Hardware(Table):
 
     name: Text
     platform: Text
+    #: Where the figures come from.
     source: str = ""
+    #: Words that must all occur in a detected device's name for this row to apply. If empty, no device matches.
     matches: str = ""
     memory_gib: Positive
+    #: Whether all ranks of a node share `memory_gib`, as on a CPU.
     is_memory_shared: bool = False
+    #: The memory that the driver takes.
     reserved_gib: NonNegative = 0.0
+    #: The memory that the collective library takes for each process group.
     communicator_mib: NonNegative = 0.0
+    #: The peak rate of each precision that the device supports.
     tflops: dict[Precision, Positive]
+    #: The peak rate of fp32 under `backend.tf32`. 0 means that TF32 gains nothing.
     tf32_tflops: NonNegative = 0.0
+    #: The fractions of the peak rate that a large matrix product and fused attention reach.
     matmul_share: _ShareOfPeak = 0.8
     attention_share: _ShareOfPeak = 0.55
     attention_kernel: Text = "fused attention"
+    #: The precisions in which attention is fused. None means all those of `tflops`.
     attention_precisions: list[Precision] | None = None
+    #: Whether the fused attention kernel supports dropout.
     attention_drops_out: bool = True
     memory_gbps: Positive
     launch_microseconds: NonNegative = 8.0
     devices_per_node: Count = 8
     topology: Literal["switch", "mesh"] = "switch"
+    #: The bandwidths between devices in a node, between nodes, and between a device and its host.
     link_gbps: Positive
     network_gbps: Positive = 25.0
     host_gbps: Positive = 25.0

@@ -1,4 +1,9 @@
-"""Finds changes that would make a job fit in memory, by planning each changed job."""
+"""Finds changes that would make a job fit in memory, by planning each changed job.
+
+A *layout* is a choice of values for `PLANNABLE_KEYS`: the engine, parallel degrees, ZeRO stage, micro-batch size and
+recompute mode. A *remedy* is a change beyond the search that failed, such as more devices, offloading or LoRA. An
+`Estimator` returns an `Estimate` of a layout's memory and time, whose `fullest` is the rank that needs most memory.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -14,8 +19,8 @@ from xbackend.planner.estimate import Estimate, Estimator
 from xbackend.planner.keys import set_flags, value_of
 from xbackend.planner.search import rank_layouts
 
-_MOST_DOUBLINGS = 7
-_LORA_RANK = 32
+_MAX_CLUSTER_DOUBLINGS = 7
+_SUGGESTED_LORA_RANK = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +37,10 @@ class _Remedy:
 def what_would_fit(
     file: JobFile, model: ResolvedModel, estimator: Estimator, open_keys: Collection[str]
 ) -> Iterator[str]:
-    """Yield a line for each remedy that fits, with its flags. `open_keys` are the keys that were searched in vain."""
+    """Yield a line for each remedy that makes the job fit, with its estimate and the flags that apply it.
+
+    `open_keys` are the layout keys that the failed search was free to change. The remedies may change the others too.
+    """
     job = with_global_batch(file.job)
     fixed_keys = [key for key in PLANNABLE_KEYS if key not in open_keys]
 
@@ -70,7 +78,7 @@ def _larger_clusters(job: Job, estimator: Estimator) -> list[_Remedy]:
     nodes = job.cluster.nodes
     devices_per_node = job.world_size // nodes
     remedies = []
-    for _ in range(_MOST_DOUBLINGS):
+    for _ in range(_MAX_CLUSTER_DOUBLINGS):
         if 2 * devices_per_node <= estimator.hardware.devices_per_node:
             devices_per_node *= 2
         else:
@@ -86,6 +94,7 @@ def _larger_clusters(job: Job, estimator: Estimator) -> list[_Remedy]:
 
 
 def _offloading_the_optimizer(job: Job, estimator: Estimator) -> _Remedy:
+    """Return the remedy that moves the optimizer's state to host memory."""
     return _Remedy(
         title="The optimizer on the host, which needs 16 bytes a weight",
         flags="--set memory.offload_optimizer=true",
@@ -96,17 +105,18 @@ def _offloading_the_optimizer(job: Job, estimator: Estimator) -> _Remedy:
 
 def _adding_lora(file: JobFile, model: ResolvedModel, hardware: Hardware) -> _Remedy:
     """Return the job with LoRA. That changes the model's layers, so the remedy has an estimator of its own."""
-    lora_job = file.job.model_copy(update={"lora": Lora(rank=_LORA_RANK)})
+    lora_job = file.job.model_copy(update={"lora": Lora(rank=_SUGGESTED_LORA_RANK)})
     lora_model = replace(model, lora=resolve_lora(replace(file, job=lora_job)))
     return _Remedy(
         title="LoRA",
-        flags=f"--set lora.rank={_LORA_RANK}",
+        flags=f"--set lora.rank={_SUGGESTED_LORA_RANK}",
         changed_job=lora_job,
         estimator=Estimator(lora_job, lora_model, hardware),
     )
 
 
 def _swapping_blocks(job: Job, estimator: Estimator, *, blocks: int) -> _Remedy:
+    """Return the remedy that keeps the frozen weights of `blocks` transformer blocks in host memory."""
     return _Remedy(
         title="Frozen blocks on the host",
         flags=f"--set memory.swap_blocks={blocks}",

@@ -1,4 +1,9 @@
-"""Measures this machine's devices for a few seconds, and describes them as a row of the hardware table."""
+"""Measures this machine's devices for a few seconds, and describes them as a row of the hardware table.
+
+The result is a table for a hardware file, from which the planner estimates step times. The planner assumes that memory
+and links reach only `MEMORY_SHARE` and `LINK_SHARE` of their rated bandwidth. The measured bandwidths are therefore
+divided by those fractions before they are stored.
+"""
 
 import functools
 from typing import Any
@@ -20,7 +25,7 @@ from xbackend.spec.registry import backend_spec
 HardwareRow = dict[str, Any]
 
 _SECONDS_PER_MEASUREMENT = 0.5
-_MOST_CALLS = 1000
+_MAX_CALLS_PER_MEASUREMENT = 1000
 _ATTENTION_HEADS = 8
 _ATTENTION_HEAD_SIZE = 64
 
@@ -64,12 +69,14 @@ def measure(rank_info: RankInfo, platform: str) -> HardwareRow:
 
 
 def _matmul_tflops(backend: Backend, dtype: torch.dtype, *, side: int) -> float:
+    """Return the measured TFLOP/s of multiplying square matrices with `side` rows."""
     matrix = torch.randn(side, side, dtype=dtype, device=backend.device)
     timer = functools.partial(_sustained_seconds, backend)
     return matmul_flops_per_second(backend, matrix, timer) / 1e12
 
 
 def _attention_tflops(backend: Backend, dtype: torch.dtype, *, tokens: int) -> float:
+    """Return the measured TFLOP/s of non-causal attention's forward pass over `tokens` positions."""
     hidden = torch.randn(1, _ATTENTION_HEADS, tokens, _ATTENTION_HEAD_SIZE, dtype=dtype, device=backend.device)
     seconds = _sustained_seconds(backend, lambda: backend.attention(hidden, hidden, hidden))
     flops = 4 * _ATTENTION_HEADS * tokens * tokens * _ATTENTION_HEAD_SIZE
@@ -77,14 +84,14 @@ def _attention_tflops(backend: Backend, dtype: torch.dtype, *, tokens: int) -> f
 
 
 def _rated_memory_gbps(backend: Backend, buffer: Tensor) -> float:
-    """Return the rated bandwidth from which the planner, which assumes a share of it, gets the measured one."""
+    """Return the memory bandwidth of an in-place addition in GB/s, divided by `MEMORY_SHARE`."""
     seconds = _sustained_seconds(backend, lambda: buffer.add_(1))
     read_and_written_bytes = 2 * buffer.nbytes
     return read_and_written_bytes / seconds / MEMORY_SHARE / 1e9
 
 
 def _rated_link_gbps(backend: Backend, buffer: Tensor) -> float:
-    """Return a link's rated bandwidth likewise, from the time of an all-reduce among all ranks."""
+    """Return the bus bandwidth of an all-reduce among all ranks in GB/s, divided by `LINK_SHARE`."""
     seconds = _sustained_seconds(backend, lambda: backend.all_reduce(buffer))
     bytes_per_link = 2 * buffer.nbytes * (1 - 1 / backend.world_size)
     return bytes_per_link / seconds / LINK_SHARE / 1e9
@@ -100,7 +107,7 @@ def _sustained_seconds(backend: Backend, action: Action) -> float:
     """Return the mean seconds per call of `action`, over about half a second of calls."""
     (first_seconds,) = seconds_of_each_call(backend, action, calls=1)
     wanted_calls = int(_SECONDS_PER_MEASUREMENT / first_seconds)
-    wanted_calls = min(max(wanted_calls, 1), _MOST_CALLS)
+    wanted_calls = min(max(wanted_calls, 1), _MAX_CALLS_PER_MEASUREMENT)
 
     # The action may be a collective, so all ranks must make the same number of calls.
     (calls,) = backend.max_over_ranks(wanted_calls)

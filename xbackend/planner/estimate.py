@@ -1,4 +1,12 @@
-"""The estimate of memory and time for one layout of a job, and the estimator that makes such estimates."""
+"""The estimate of memory and time for one layout of a job, and the estimator that makes such estimates.
+
+- A *layout* is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode. A job is
+  *settled* once these are all filled in and validated.
+- A *unit* is the model's input layers, one transformer block, or its output layers. A `ModelTrace` has each unit's
+  memory and work, measured on meta tensors.
+- A `PlannedStage` is the units of one pipeline rank, in `groups` of equal cost. Its `holding` totals their weights.
+- A `Footprint` is the engine's estimate of its own memory and traffic for those weights.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -28,7 +36,7 @@ class Estimate:
     #: The job, with its layout settled.
     job: Job
     hardware: Hardware
-    #: The stage of each pipeline rank. Ranks that run alike units share one object.
+    #: The stage of each pipeline rank. Ranks with identical units share one object.
     planned_stages: list[PlannedStage]
     #: What the engine keeps and sends for the weights of each distinct stage.
     footprints: dict[PlannedStage, Footprint]
@@ -41,7 +49,7 @@ class Estimate:
     @functools.cached_property
     def fullest(self) -> StageMemory:
         """The peak memory of the rank that needs the most."""
-        # Among alike stages, the earliest has the most micro-batches in flight.
+        # Among ranks with identical stages, the earliest has the most micro-batches in flight.
         earliest_ranks = [self.planned_stages.index(stage) for stage in self.footprints]
         candidates = [self._memory_of(rank) for rank in earliest_ranks]
         return max(candidates, key=lambda memory: memory.total)
@@ -56,6 +64,7 @@ class Estimate:
 
     @functools.cached_property
     def fits(self) -> bool:
+        """Whether the estimated peak memory of every rank is within `capacity`."""
         return self.fullest.total <= self.capacity
 
     @property
@@ -65,6 +74,7 @@ class Estimate:
 
     @functools.cached_property
     def time(self) -> StepTime:
+        """The estimated seconds of one optimizer update, broken down by cause."""
         return step_time(self.job, self.hardware, stages=self.planned_stages, footprints=self.footprints)
 
     @property
@@ -115,6 +125,7 @@ class Estimator:
         return Estimate(job=job, hardware=self.hardware, planned_stages=stages, footprints=footprints)
 
     def _stages_for(self, job: Job) -> list[PlannedStage]:
+        """Return the stage of each pipeline rank, cached across layouts that divide the model in the same way."""
         trace = self._trace_for(job)
         settings = StageSettings.from_job(job)
         if (trace, settings) not in self._stages:
@@ -122,6 +133,7 @@ class Estimator:
         return self._stages[trace, settings]
 
     def _trace_for(self, job: Job) -> ModelTrace:
+        """Return the model's trace for the job's tensor and sequence parallelism, and trace it on first use."""
         settings = _TraceSettings(job.parallel.tp, job.parallel.sequence_parallel)
         if settings not in self._traces:
             self._traces[settings] = ModelTrace(

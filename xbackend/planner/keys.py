@@ -1,4 +1,8 @@
-"""Reading, setting and printing the job keys that make up a layout, by dotted names such as `parallel.tp`."""
+"""Reading, setting and printing the job keys that make up a layout, by dotted names such as `parallel.tp`.
+
+A *layout* is a choice of values for `PLANNABLE_KEYS`, the keys that the planner may search: the engine, the parallel
+degrees, the ZeRO stage, sequence parallelism, the micro-batch size and the recompute mode.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,6 +14,7 @@ KeyValue = Any
 
 
 def value_of(job: Job, key: str) -> KeyValue:
+    """Return the job's value for a dotted key. For example, "parallel.tp" gives `job.parallel.tp`."""
     table, name = key.split(".")
     return getattr(getattr(job, table), name)
 
@@ -29,7 +34,10 @@ def omitted_keys(job: Job) -> list[str]:
 
 
 def set_flags(job: Job, keys: Collection[str]) -> str:
-    """Return the `--set` flags that give another job this job's global batch, and its values of the layout `keys`."""
+    """Return the `--set` flags that reproduce the job's values of the layout `keys`, and its global batch size.
+
+    For example, `["parallel.tp"]` may give "--set parallel.tp=2 --set train.global_batch_size=64".
+    """
     ordered_keys = [key for key in PLANNABLE_KEYS if key in keys]
     flags = []
     for key in [*ordered_keys, "train.global_batch_size"]:

@@ -1,4 +1,15 @@
-"""Estimates a stage's peak memory: the engine's state, and the activations of the micro-batches in flight."""
+"""Estimates a stage's peak memory: the engine's state, and the activations of the micro-batches in flight.
+
+- A *unit* is the model's input layers, one transformer block, or its output layers. A *stream* is a tensor that one
+  unit passes to the next.
+- A `PlannedStage` is the units of one pipeline rank. Its `holding` totals their weights, in elements.
+- A `UnitGroup` is `count` consecutive units of equal cost. Its `passes` has the traced bytes of one unit's forward and
+  backward pass, and its `weights` has that unit's element counts.
+- A `Footprint` is the engine's estimate of its own memory, in bytes. `buffers` is always allocated. `in_blocks`,
+  `in_ends` and `in_update` are added while a block, the input or output unit, or the optimizer runs. The `per_*` fields
+  are added for each weight or trained weight of the running block. `crossing_buffers` counts extra copies of the
+  streams between stages.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -79,9 +90,18 @@ def stage_memory(job: Job, hardware: Hardware, *, stage: PlannedStage, rank: int
 def _candidate_peaks(
     job: Job, stage: PlannedStage, footprint: Footprint, *, in_flight: float, base_activations: float
 ) -> Iterator[_TransientBytes]:
-    """Yield each moment at which memory may peak: in the backward pass of a unit, and in the optimizer's step.
+    """Yield the transient memory at each moment that may be the peak: a unit's backward pass, or the optimizer's step.
 
-    Memory changes linearly along a group of alike units, so only the first and the last unit of each can be the peak.
+    During a unit's backward pass, the live activations are those of the other micro-batches, those that earlier units
+    saved for this micro-batch, and the unit's own working memory. Memory changes linearly along a group of identical
+    units, so only the first and the last unit of each group are evaluated.
+
+    Args:
+        job: The job, with its layout filled in.
+        stage: The units of this pipeline rank.
+        footprint: The engine's memory for the stage's weights.
+        in_flight: The most micro-batches that have run forward, but not yet backward, on this rank.
+        base_activations: The bytes that each such micro-batch needs besides what its units save.
     """
     saved_per_unit = [_saved_bytes(job, group) for group in stage.groups]
     saved_per_group = [group.count * saved for group, saved in zip(stage.groups, saved_per_unit, strict=True)]
@@ -102,7 +122,7 @@ def _candidate_peaks(
         running = _running_bytes(job, group)
 
         for position in {0, group.count - 1}:
-            held = other_micro_batches + saved_before_group + position * saved
+            saved_activations = other_micro_batches + saved_before_group + position * saved
 
             gradients = footprint.gradients
             if are_gradients_partial:
@@ -113,13 +133,13 @@ def _candidate_peaks(
                 buffers = boundary_buffers + footprint.in_blocks + footprint.per_weight * weights.total
                 buffers_in_backward = buffers + footprint.per_gradient * weights.trained
                 buffers_after_backward = buffers + footprint.per_gradient_after * weights.trained
-                yield _TransientBytes(gradients, held + running, buffers_in_backward)
-                yield _TransientBytes(gradients, held, buffers_after_backward)
+                yield _TransientBytes(gradients, saved_activations + running, buffers_in_backward)
+                yield _TransientBytes(gradients, saved_activations, buffers_after_backward)
             else:
                 if are_gradients_partial:
                     # The unit's traced peak already holds the gradient that is being made.
                     gradients -= min(weights.largest_trained_tensor * working_bytes(job), gradients)
-                yield _TransientBytes(gradients, held + running, boundary_buffers + footprint.in_ends)
+                yield _TransientBytes(gradients, saved_activations + running, boundary_buffers + footprint.in_ends)
 
         saved_before_group += group.count * saved
         trained_from_group_on -= group.count * weights.trained

@@ -1,4 +1,10 @@
-"""The meta-device backend: its kernels compute nothing, but make tensors of the real sizes and record their cost."""
+"""The meta-device backend: its kernels compute nothing, but make tensors of the real sizes and record their cost.
+
+The planner runs the real model on this backend to measure it without a device or weights. A `Tracer` counts the bytes
+of live tensors, and adds up an `OperatorCost` (FLOPs, bytes moved, launches) in `tracer.cost`. The tracer sees torch's
+own operators by itself. This module models the fused kernels, which do not run on meta tensors. `Hardware` is the
+specification of the device that is planned for.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -71,6 +77,8 @@ class _ModelledKernel(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class AttentionHeads:
+    """The numbers of query heads and of key/value heads in a call of attention."""
+
     query: int
     key_value: int
 

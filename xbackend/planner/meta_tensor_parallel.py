@@ -1,4 +1,8 @@
-"""Tensor parallelism on the meta device: layers have one rank's sizes, and collectives only record their bytes."""
+"""Tensor parallelism on the meta device: layers have one rank's sizes, and collectives only record their bytes.
+
+The planner builds the model with `MetaTensorParallel` in place of an engine's implementation. The bytes go to
+`tracer.cost`, counted in *ring passes*: an all-gather or a reduce-scatter is one pass, and an all-reduce is two.
+"""
 
 from collections.abc import Callable
 from typing import cast
@@ -24,25 +28,31 @@ class MetaTensorParallel(TensorParallel):
         super().__init__(cast(ProcessGroup, self._meta_group), job.parallel.sequence_parallel, dtype)
 
     def column(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+        """Return one rank's shard of a column-parallel linear layer, which splits the output features."""
         return nn.Linear(inputs, outputs // self._ranks, bias)
 
     def row(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
+        """Return one rank's shard of a row-parallel linear layer, which splits the inputs and reduces its output."""
         layer = nn.Linear(inputs // self._ranks, outputs, bias)
         if self.sequence_parallel:
             return _with_output_collective(layer, forward=self._reduce_scatter, backward=self._all_gather)
         return _with_output_collective(layer, forward=self._all_reduce, backward=_identity)
 
     def embedding(self, rows: int, width: int, padding_idx: int | None) -> nn.Module:
+        """Return one rank's shard of an embedding that is split by vocabulary, and all-reduces its output."""
         layer = nn.Embedding(rows // self._ranks, width)
         return _with_output_collective(layer, forward=self._all_reduce, backward=_identity)
 
     def sum_gradient(self, hidden: Tensor) -> Tensor:
+        """Return `hidden` unchanged, and all-reduce its gradient in the backward pass."""
         return _communicate(hidden, forward=_identity, backward=self._all_reduce)
 
     def split_sequence(self, hidden: Tensor) -> Tensor:
+        """Return this rank's part of the sequence, and all-gather its gradient in the backward pass."""
         return _communicate(hidden, forward=self._local_part, backward=self._all_gather)
 
     def join_sequence(self, hidden: Tensor, partial_gradients: bool) -> Tensor:
+        """All-gather the sequence. The gradient is reduce-scattered if `partial_gradients`, and otherwise sliced."""
         backward = self._reduce_scatter if partial_gradients else self._local_part
         return _communicate(hidden, forward=self._all_gather, backward=backward)
 
@@ -84,6 +94,7 @@ class _MetaProcessGroup:
         self.record_ring_passes(tensors[0], passes=2)
 
     def record_ring_passes(self, unsharded: Tensor, *, passes: int) -> None:
+        """Add `passes` ring passes over a tensor of the size of `unsharded` to the tracer's cost."""
         self._tracer.cost.ring_bytes += passes * unsharded.nbytes
         self._tracer.cost.ring_passes += passes
 

@@ -1,4 +1,9 @@
-"""Estimates the time of collectives and transfers along one parallel axis, from the cluster's topology."""
+"""Estimates the time of collectives and transfers along one parallel axis, from the cluster's topology.
+
+An *axis* is one kind of parallelism: tensor, context, data or pipeline. The model is bytes over bandwidth, plus a
+latency for each call. `Hardware` gives the bandwidths in gigabytes per second: `link_gbps` within a node, and
+`network_gbps` between nodes.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -48,6 +53,7 @@ class AxisGroup:
         return pair.collective_seconds(2 * message_bytes, collectives=1, is_ring=False)
 
     def _members_per_node(self) -> int:
+        """Return how many of the group's ranks are on one node."""
         return min(self.size, max(self.ranks_per_node // self.stride, 1))
 
     def _bytes_per_second(self, *, is_ring: bool) -> float:

@@ -1,4 +1,10 @@
-"""What the commands ask of the planner: a ranking of layouts, the choice for "auto", and warnings before a run."""
+"""The planner's entry points: ranking layouts for `xb plan`, resolving "auto" keys, and warning before a run.
+
+A *layout* is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode. The *open keys* are
+the layout keys that the search may change, and a job is *settled* once they are all filled in. A `Ranking` has an
+estimate for each valid layout. Its `best` is the fastest that fits, and its `safest` is the fastest that fits with a
+margin, or else `best`. `estimate.fullest` is the memory of the rank that needs the most.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,9 @@
-"""Advice for a job that has run out of memory, whatever the estimate had been."""
+"""Builds the advice that is printed after a run has run out of device memory.
+
+The estimate may have said that the job fits, so asking the planner what fits is not enough. This module plans for a
+smaller imaginary device instead, so that each suggestion needs clearly less than the job that failed.
+`estimate.fullest` is the memory of the rank that needs the most, and `estimate.capacity` is what a rank may use.
+"""
 
 from xbackend.hardware.table import GIB, Hardware
 from xbackend.job.file import JobFile
@@ -12,7 +17,7 @@ _REMEDY_MEMORY_SHARE = 0.85
 
 
 def after_running_out(rank_info: RankInfo | None, file: JobFile, model: ResolvedModel, hardware: Hardware) -> list[str]:
-    """Return lines that give the estimate for a settled job, and the changes that would need clearly less memory.
+    """Return lines that give the failed job's estimate, and the changes that would need clearly less memory.
 
     This function runs as a worker, and so takes a `rank_info`, which it does not use.
     """

@@ -1,4 +1,10 @@
-"""Presents a ranking of layouts as text, and as JSON."""
+"""Formats the output of `xb plan`, as text and as JSON.
+
+A *layout* is a choice of engine, parallel degrees, ZeRO stage, micro-batch size and recompute mode. A `Ranking` lists
+an `Estimate` for each valid layout, best first, and its `open_keys` are the job keys that were searched. In an
+estimate, `fullest` is the memory of the pipeline rank that needs the most, and `is_tight` means that the layout fits
+with less than `MEMORY_MARGIN` to spare.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -30,9 +36,10 @@ _SECONDS_PER_UNIT = {"d": 86400, "h": 3600, "min": 60}
 
 
 def shown(ranking: Ranking, everything: bool) -> list[Estimate]:
-    """Choose the layouts to show: all with `everything`, or else the best few that differ in a way that matters.
+    """Return the layouts to display: all of them if `everything` is true, and otherwise the best few.
 
-    Layouts that do not fit are among the few only if none fits.
+    The short list has only the best layout for each combination of TP, PP, CP, recompute mode and use of ZeRO-3. It
+    includes layouts that do not fit only if none fits.
     """
     if everything:
         return ranking.estimates

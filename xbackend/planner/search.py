@@ -1,4 +1,10 @@
-"""Enumerates every layout that a job leaves open, and ranks their estimates. The global batch never changes."""
+"""Enumerates every layout that a job leaves open, and ranks their estimates. The global batch never changes.
+
+A *layout* is a choice of values for `PLANNABLE_KEYS`: the engine, the parallel degrees, the ZeRO stage, sequence
+parallelism, the micro-batch size and the recompute mode. The *open keys* are those that the search may change, and the
+rest keep the job's values. `settle_layout` fills in a job's remaining defaults, and raises InputError if the layout is
+invalid. Its result is a *settled* job. An `Estimator` returns the memory and time of a settled job.
+"""
 
 import itertools
 import math
@@ -56,6 +62,7 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, open_keys
     space = _SearchSpace(
         job=job, sizes=model.sizes, open_keys=open_keys, largest_tp=estimator.hardware.ranks_per_node(job)
     )
+    # Notes about individual candidates would flood the user, so they are collected and discarded.
     with collected_notes():
         estimates = [estimator(layout) for layout in space.layouts()]
         if not estimates:
@@ -72,6 +79,8 @@ def rank_layouts(job: Job, model: ResolvedModel, estimator: Estimator, open_keys
 
 
 class _Degrees(NamedTuple):
+    """The degrees of context, pipeline, tensor and data parallelism. Their product is the number of devices."""
+
     cp: int
     pp: int
     tp: int
@@ -149,7 +158,8 @@ class _SearchSpace:
                 "cp": degrees.cp,
             }
             candidate = self.job.with_values(parallel=parallel)
-            # Asking the engine now saves settling the candidate at every micro-batch size.
+            # `lacks` yields the features that the engine does not support. Checking now saves settling the candidate
+            # at every micro-batch size.
             if engine and any(engine_spec(engine).lacks(candidate)):
                 continue
             yield candidate

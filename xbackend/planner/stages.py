@@ -1,4 +1,10 @@
-"""Deals a traced model's units out to pipeline ranks, as the engines will."""
+"""Assigns a traced model's units to pipeline ranks, with the same partitioning that the engines use.
+
+A *unit* is the model's input layers (index 0), one transformer block, or its output layers (the last index). Units of
+equal cost have the same *kind*, which is the index of the first of them. A `ModelTrace` gives each unit's kind and
+weights, and the memory and work of each kind's forward and backward *passes*. A *stream* is a tensor that one unit
+passes to the next. A *swapped* block keeps its frozen weights in host memory between uses.
+"""
 
 import itertools
 from collections.abc import Hashable
@@ -61,7 +67,7 @@ class MicroBatchSeconds(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PlannedStage:
-    """All the units that one pipeline rank runs. Ranks that run alike units share one object, and one estimate."""
+    """All the units that one pipeline rank runs. Ranks with identical units share one object, and so one estimate."""
 
     groups: list[UnitGroup]
     #: The totals of the weights, from which an engine works out its footprint.
@@ -73,7 +79,7 @@ class PlannedStage:
 
 
 class _UnitRole(NamedTuple):
-    """All that tells one unit's cost from another's."""
+    """The properties that determine a unit's cost. Units with equal roles can share one estimate."""
 
     #: The index of the model's first unit with the same modules and shapes.
     kind: int
@@ -118,12 +124,12 @@ def _build_stage(
     output_index = len(trace.kinds) - 1
 
     groups = []
-    for role, alike_units in itertools.groupby(roles):
+    for role, identical_units in itertools.groupby(roles):
         weights = trace.weights[role.kind]
         if role.kind == output_index and is_only_stage:
             weights = weights.without_tied()
         group = UnitGroup(
-            count=len(list(alike_units)),
+            count=len(list(identical_units)),
             passes=passes_by_kind[role.kind],
             weights=weights,
             is_block=0 < role.kind < output_index,
@@ -138,6 +144,7 @@ def _build_stage(
 
 
 def _total_weights(groups: list[UnitGroup]) -> RankWeights:
+    """Total a stage's weights. In the result, `block` is the largest block, and `ends` the input and output units."""
     blocks = [group.weights for group in groups if group.is_block]
     input_and_output = [group.weights for group in groups if not group.is_block]
     on_device = [group for group in groups if not group.is_swapped]

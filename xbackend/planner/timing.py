@@ -1,4 +1,14 @@
-"""Estimates an update's time: the device's work, each axis' collectives, and the pipeline's bubble."""
+"""Estimates an update's time: the device's work, each axis' collectives, and the pipeline's bubble.
+
+- A *unit* is the model's input layers, one transformer block, or its output layers. A `PlannedStage` is the units of
+  one pipeline rank, and a `UnitGroup` is `count` consecutive units of equal cost.
+- An `OperatorCost` is the traced work of one pass: FLOPs, bytes of memory traffic, launches, and the bytes that tensor
+  parallelism (`ring_bytes`) and context parallelism (`attention_bytes`) exchange.
+- A `Footprint` is the engine's estimate of its data-parallel traffic (`ring_bytes_*`) and its copies to and from the
+  host (`host_bytes_*`). A `*_per_round` figure is paid for each micro-batch. `updated` is the number of weights that
+  this rank's optimizer updates.
+- An `AxisGroup` models the process group of one kind of parallelism, and turns bytes into seconds.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,11 +23,11 @@ from xbackend.planner.stages import MicroBatchSeconds, PlannedStage, UnitGroup
 
 #: The share of its rated bandwidth that a device's memory reaches.
 MEMORY_SHARE = 0.8
-#: The share of a collective that costs no time, as far as there is computation beside it.
+#: The fraction of a collective's time that is hidden while computation overlaps it.
 _OVERLAP_SHARE = 0.8
-#: The share of its own work that a rank waits for a slower one, at the collectives of TP or CP.
+#: The time that a rank waits for stragglers at the collectives of TP or CP, as a fraction of its compute time.
 _GROUP_WAITING_SHARE = 0.05
-#: The same share between pipeline stages.
+#: The time that a pipeline stage waits for its neighbours, as a fraction of its compute time.
 _PIPELINE_WAITING_SHARE = 0.08
 
 #: Ulysses context parallelism exchanges queries, keys, values and the result.
@@ -38,7 +48,7 @@ _HOST_ELEMENTS_PER_SECOND = 5e8
 
 @dataclass(frozen=True, kw_only=True)
 class StepTime:
-    """The seconds of one update on the slowest stage. Collectives count as far as computation does not hide them."""
+    """The seconds of one update on the slowest stage. Communication hidden by computation is not counted."""
 
     compute: float
     recompute: float
@@ -54,7 +64,7 @@ class StepTime:
 
 
 class _ComputeSettings(NamedTuple):
-    """All of a job that a stage's time per micro-batch depends on, besides the stage itself."""
+    """The job's settings that affect a stage's time per micro-batch. This record is the key of that time's cache."""
 
     precision: Precision
     #: The memory traffic, per trained element, of adding a gradient to the accumulated one.
@@ -114,7 +124,10 @@ def step_time(
 def _time_stages(
     job: Job, hardware: Hardware, footprints: dict[PlannedStage, Footprint]
 ) -> dict[PlannedStage, _StageSeconds]:
-    """Estimate the time of each distinct stage."""
+    """Estimate the time of each distinct stage, including its pipeline, data-parallel and optimizer costs.
+
+    The time per micro-batch is cached in `stage.cached_seconds`, because many layouts share a stage.
+    """
     parallel = job.parallel
     ranks_per_node = hardware.ranks_per_node(job)
     replicas = AxisGroup(
@@ -148,12 +161,12 @@ def _time_stages(
 
         reduction = replicas.collective_seconds(footprint.ring_bytes_per_update, collectives=_COLLECTIVES_PER_UPDATE)
         if footprint.overlaps:
-            reduction = _exposed_seconds(reduction, beside=busy)
+            reduction = _exposed_seconds(reduction, overlapping_compute=busy)
 
         seconds_by_stage[stage] = _StageSeconds(
             work=work,
             pipeline=sending + waiting,
-            sharding=_exposed_seconds(gathering, beside=busy) + host_transfers,
+            sharding=_exposed_seconds(gathering, overlapping_compute=busy) + host_transfers,
             gradient_reduction=reduction,
             optimizer=_optimizer_seconds(job, hardware, footprint.updated),
         )
@@ -212,9 +225,9 @@ def _recompute_cost(group: UnitGroup, *, is_selective: bool) -> OperatorCost:
     return group.passes.forward_cost
 
 
-def _exposed_seconds(collective: float, *, beside: float) -> float:
-    """Return the part of a collective's seconds that `beside` seconds of computation do not hide."""
-    return collective - _OVERLAP_SHARE * min(collective, beside)
+def _exposed_seconds(collective: float, *, overlapping_compute: float) -> float:
+    """Return the seconds of a collective that remain after `overlapping_compute` seconds of work have hidden a part."""
+    return collective - _OVERLAP_SHARE * min(collective, overlapping_compute)
 
 
 def _device_seconds(hardware: Hardware, precision: Precision, cost: OperatorCost) -> float:

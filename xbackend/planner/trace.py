@@ -1,4 +1,14 @@
-"""Measures each unit of the real model by running its forward and backward pass on meta tensors."""
+"""Measures each unit of the real model by running its forward and backward pass on meta tensors.
+
+The planner derives its memory and time estimates from these measurements.
+
+- A *unit* is the model's input layers, one transformer block, or its output layers. Units of equal cost have the same
+  *kind*, and only the first unit of each kind is traced.
+- A *stream* is a named tensor that one unit passes to the next, such as the hidden states.
+- A `Family` builds the model and its batches.
+- A `Tracer` is a dispatch mode. `live` and `peak` are the current and the highest bytes of the tensors made inside it,
+  and `cost` adds up their operators' FLOPs and memory traffic.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,7 +31,7 @@ from xbackend.planner.meta_tensor_parallel import MetaTensorParallel
 from xbackend.planner.unit_costs import UnitPasses, UnitWeights
 from xbackend.spec.registry import backend_spec
 
-#: Units that cost the same are of one kind, which goes by the index of its first unit.
+#: Maps each kind, which is the index of the first unit of that kind, to its measurements.
 PassesByKind = dict[int, UnitPasses]
 
 #: For MFU, attention's backward pass counts as two forward passes, although its kernel does more.
@@ -48,6 +58,8 @@ class _OutputStream:
 
 @dataclass(frozen=True)
 class _TracedUnit:
+    """The measurements of one unit, and the inputs for tracing the next unit."""
+
     passes: UnitPasses
     #: Fresh tensors like the unit's outputs, for the next unit to take.
     outputs: Streams
@@ -85,6 +97,11 @@ class ModelTrace:
         return self._passes_by_size_and_cp[key]
 
     def _extrapolate(self, micro_batch_size: int, cp: int) -> PassesByKind:
+        """Derive the passes for any micro-batch size and CP degree, linearly from the two traced sizes.
+
+        A context-parallel rank is treated as having `micro_batch_size / cp` samples. Attention's cost is then scaled up
+        for the heads that have to be padded or repeated.
+        """
         # Ulysses context parallelism deals out heads. Query heads are padded to a multiple of `cp`, and key-value
         # heads that do not divide are repeated for each query head.
         heads = self._backend.heads
@@ -128,7 +145,11 @@ class ModelTrace:
         return passes_by_kind
 
     def _trace_unit(self, unit: UnitModule, input_streams: Streams, batch: Batch) -> _TracedUnit:
-        """Run one unit forward and backward, and measure its memory above what was alive before."""
+        """Run one unit forward and backward, and measure its memory above what was alive before.
+
+        This resets the tracer's `peak` and `cost`. Streams that the unit returns unchanged are reported as
+        `pass_through_bytes`, and are left out of the saved and peak bytes.
+        """
         tracer = self._tracer
         baseline = tracer.live
         tracer.peak = baseline
@@ -160,15 +181,15 @@ class ModelTrace:
             backward_peak = tracer.peak
 
         # Streams that only pass through belong to the stage, and would otherwise count once for every unit.
-        foreign_bytes = baseline + pass_through_bytes
+        excluded_bytes = baseline + pass_through_bytes
         matmul_flops = forward_cost.matmul_flops + backward_cost.matmul_flops
         passes = UnitPasses(
             input_bytes=input_bytes,
             pass_through_bytes=pass_through_bytes,
-            saved_bytes=live_after_forward - foreign_bytes,
+            saved_bytes=live_after_forward - excluded_bytes,
             attention_result_bytes=self._backend.attention_result_bytes,
-            forward_peak_bytes=forward_peak - foreign_bytes,
-            backward_peak_bytes=backward_peak - foreign_bytes,
+            forward_peak_bytes=forward_peak - excluded_bytes,
+            backward_peak_bytes=backward_peak - excluded_bytes,
             batch_bytes=sum(tensor.nbytes for tensor in tensors_in(batch)),
             forward_cost=forward_cost,
             backward_cost=backward_cost,

@@ -1,4 +1,8 @@
-"""The records of what one unit of a model holds and does. A unit is the model's input, one block, or its output."""
+"""Records of the memory, work and weights of one unit of a model, which the planner fills in by tracing.
+
+A *unit* is the model's input layers, one transformer block, or its output layers. An `OperatorCost` adds up the FLOPs,
+memory traffic and launches of a pass. Its `attention_bytes` is the size of attention's inputs and result.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -27,14 +31,18 @@ class UnitPasses:
     model_flops: float
 
     def interpolate(self, other: "UnitPasses", fraction: float) -> "UnitPasses":
-        """Return the point on the line from this record, at 0, to `other`, at 1. `fraction` may lie outside that."""
+        """Interpolate every field linearly: 0 gives `self`, 1 gives `other`, and a `fraction` beyond extrapolates."""
         figures = {}
         for name, value in vars(self).items():
             figures[name] = value * (1 - fraction) + getattr(other, name) * fraction
         return UnitPasses(**figures)
 
     def with_scaled_attention(self, *, query_factor: float, bytes_factor: float) -> "UnitPasses":
-        """Return the passes with `query_factor` times the query heads, and `bytes_factor` times attention's bytes."""
+        """Return the passes with `query_factor` times the query heads, and `bytes_factor` times attention's bytes.
+
+        This models context parallelism that pads or repeats heads. The extra bytes are added to the saved and the peak
+        memory too.
+        """
 
         def scale(cost: OperatorCost) -> OperatorCost:
             return replace(

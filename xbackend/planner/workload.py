@@ -1,4 +1,8 @@
-"""Makes up the largest sample that a job can have, without reading its data."""
+"""Builds a synthetic worst-case sample for the planner to trace, without reading the job's data.
+
+The job's task supplies the largest values that a sample can have. The model's `Family` turns samples into batches, and
+reports the shapes of its *streams*, the tensors that one block passes to the next.
+"""
 
 import math
 

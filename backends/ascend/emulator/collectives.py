@@ -1,6 +1,7 @@
-"""HCCL's limits, enforced in front of gloo.
+"""Makes collectives that run on gloo fail wherever HCCL, Ascend's collective library, would refuse them.
 
-The checks sit in torch's dispatcher, which every library's collectives go through.
+The Ascend emulator installs these checks before it creates its process group. They sit in torch's dispatcher, so they
+see the collectives of every library. `require(condition, message)` raises a RuntimeError if the condition is false.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ _REDUCIBLE_DTYPES = {torch.int8, torch.int16, torch.int32, torch.int64, torch.fl
 _ALL_REDUCIBLE_DTYPES = _REDUCIBLE_DTYPES | {torch.bool, torch.uint8}
 _MOVABLE_DTYPES = _ALL_REDUCIBLE_DTYPES | {torch.uint16, torch.uint32, torch.uint64, torch.float64}
 
-#: Each of c10d's operators that HCCL has, with the types that it takes.
+#: Maps each c10d operator that HCCL implements to the dtypes that it accepts.
 _OPERATOR_DTYPES = {
     "allreduce_": _ALL_REDUCIBLE_DTYPES,
     "allreduce_coalesced_": _ALL_REDUCIBLE_DTYPES,
@@ -46,7 +47,10 @@ _REDUCING_METHODS = ("allreduce", "allreduce_coalesced", "reduce", "reduce_scatt
 
 
 def hold_to_hccl() -> torch.library.Library:
-    """Make every collective raise where HCCL would refuse it. The checks stay for as long as the result is kept."""
+    """Register checks that make a collective raise if HCCL would refuse it.
+
+    The caller must keep the returned library, because torch removes the checks when that object is garbage-collected.
+    """
     library = torch.library.Library("c10d", "IMPL")
     for name in (*_OPERATOR_DTYPES, *_MISSING_OPERATORS):
         kernel = functools.partial(_check_and_dispatch, name)
@@ -98,7 +102,10 @@ def _check_reduction(reduction: str, dtype: torch.dtype) -> None:
 
 @functools.cache
 def _check_reductions_in_python() -> None:
-    """Check reductions in the process group's methods. In torch 2.9, they reach the dispatcher without a name."""
+    """Patch the reducing methods of `ProcessGroup`, once and permanently, to check their reduction.
+
+    This is for torch 2.9, in which the kind of reduction cannot be read in the dispatcher.
+    """
     for name in _REDUCING_METHODS:
         stock_method = getattr(dist.ProcessGroup, name)
         setattr(dist.ProcessGroup, name, functools.partialmethod(_check_and_call, stock_method))
@@ -107,6 +114,7 @@ def _check_reductions_in_python() -> None:
 def _check_and_call(
     group: dist.ProcessGroup, stock_method: Callable[..., object], *args: object, **kwargs: object
 ) -> object:
+    """Check the reduction in the options of a `ProcessGroup` method's call, and then call the original method."""
     dtype = _tensors_in((args, kwargs))[0].dtype
     for leaf in tree_leaves((args, kwargs)):
         if hasattr(leaf, "reduceOp"):

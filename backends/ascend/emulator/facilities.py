@@ -1,6 +1,6 @@
-"""Emulations of torch_npu's switches and of its profiler.
+"""Emulations of torch_npu's configuration objects and of its profiler, for the Ascend emulator.
 
-The switches have slots, so that setting a misspelt attribute raises. torch_npu would silently ignore it.
+The dataclasses use `__slots__`, so setting a misspelt attribute raises. torch_npu would silently ignore it.
 """
 
 from collections.abc import Callable, Iterable

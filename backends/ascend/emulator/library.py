@@ -1,4 +1,8 @@
-"""Assembles the emulated `torch_npu` module, with the names that the backend uses, and its driver."""
+"""Builds the replacement for the module `torch_npu` that the Ascend backend uses under `--emulate`.
+
+The replacement computes on the CPU, communicates over gloo, and raises wherever a real NPU would refuse a call. It has
+only the names that the backend uses. A `Driver` is the record of functions through which a backend calls its hardware.
+"""
 
 import contextlib
 import dataclasses
@@ -35,6 +39,7 @@ class AscendEmulator(Emulator):
         self.config = Config()
 
     def init(self) -> None:
+        """Initialize the devices. Raises InputError if the environment has a variable that is invalid on Ascend."""
         problems = list(variable_problems(os.environ))
         if problems:
             raise InputError(f"on Ascend: {'; '.join(problems)}.")
@@ -50,12 +55,13 @@ class AscendEmulator(Emulator):
         return devices
 
     def _before_joining(self, timeout: timedelta) -> None:
+        """Check that the process group's timeout exceeds HCCL's own, and install the checks on collectives."""
         hccl_seconds = longest_wait_seconds(os.environ)
         require(
             timeout.total_seconds() > hccl_seconds,
             f"a group that waits at most {hccl_seconds} s ends before HCCL logs the cause",
         )
-        # The limits hold for as long as this reference does.
+        # torch removes the checks when this object is garbage-collected, so the emulator keeps a reference.
         self._hccl_limits = hold_to_hccl()
 
 
@@ -78,5 +84,6 @@ def emulated_npu_driver(emulator: AscendEmulator) -> Driver:
 
 @contextlib.contextmanager
 def _computing() -> Iterator[None]:
+    """Apply an NPU's restrictions on operators, and torch_npu's form of `batch_isend_irecv`, inside the context."""
     with enforce_device_rules(), one_work_per_batch():
         yield

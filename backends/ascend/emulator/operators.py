@@ -3,6 +3,9 @@
 The functions keep torch_npu's argument names, and have only the arguments that the backend gives. A result that the
 backend does not read, such as a softmax statistic, is None. The limits are stated here a second time on purpose, so
 that a wrong limit in the backend fails under emulation.
+
+`require(condition, message)` raises a RuntimeError if the condition is false. In the names of layouts, B is the batch,
+N the heads, S the sequence, and D the head size.
 """
 
 import torch
@@ -29,7 +32,7 @@ _COMPRESSED_MASK_SHAPE = (2048, 2048)
 
 
 def _require_one_dtype(operator: str, *tensors: Tensor) -> None:
-    """Raise unless the tensors have values, and all have the same floating-point type."""
+    """Raise unless all the tensors are non-empty and share one supported floating-point dtype."""
     dtypes = {tensor.dtype for tensor in tensors}
     require(len(dtypes) == 1 and dtypes <= _DTYPES, f"{operator} takes one of fp16, bf16 and fp32, not {dtypes}")
     require(all(tensor.numel() for tensor in tensors), f"{operator} takes no empty tensor")
@@ -84,7 +87,11 @@ def npu_fusion_attention(
 def _visible_keys(
     mask: Tensor, query_shape: torch.Size, key_count: int, *, mode: int, before: int, after: int
 ) -> Tensor:
-    """Check the operator's mask, and return torch's form of it: (..., queries, keys), true where a key is seen."""
+    """Check the operator's mask, and return torch's form of it: (..., queries, keys), true where a key is seen.
+
+    `mode`, `before` and `after` are the operator's `sparse_mode`, `pre_tockens` and `next_tockens`. Modes 0 and 1 use
+    the values of `mask`. Modes 2 to 4 only require the fixed compressed mask, and derive visibility from positions.
+    """
     batch, heads, query_count, _head_size = query_shape
     require(mask.dtype in (torch.bool, torch.uint8), "atten_mask must be bool or uint8, with True for what is hidden")
     require(_MASK_WITHIN_BAND <= mode <= _BAND, "the emulator's attention has only the sparse modes 0 to 4")

@@ -1,4 +1,8 @@
-"""Refuses what an NPU cannot compute, or would silently compute worse."""
+"""Torch modes that raise `Refused` for computations that an NPU cannot do, or would silently do worse.
+
+The Ascend emulator runs each training update inside `enforce_device_rules`, so that a CPU run finds code that would
+fail, lose precision or fall back to a slow path on the real device.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,9 +34,9 @@ class Refused(RuntimeError):
     """A call broke one of Ascend's rules. The traceback shows the call."""
 
 
-def require(holds: bool, rule: str) -> None:
-    """Raise `Refused` with the text of the rule, unless the rule holds."""
-    if not holds:
+def require(condition: bool, rule: str) -> None:
+    """Raise `Refused` with the message `rule` if `condition` is false."""
+    if not condition:
         raise _refusal(rule)
 
 
