@@ -1,4 +1,8 @@
-"""Runs transformers' text encoders on captions, as diffusers' stock pipelines do."""
+"""Runs transformers' text encoders on captions, as diffusers' stock pipelines do.
+
+The diffusion families call these functions from their `embed` methods. *Stock* means unmodified library code. Matching
+the stock pipeline's padding and masking matters, because the model was trained on those embeddings.
+"""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +16,7 @@ Tokenizer: TypeAlias = Any
 
 
 class TokenizedCaptions(NamedTuple):
-    """Both tensors are (captions, tokens)."""
+    """The token ids and the attention mask of some captions. Both tensors are (captions, tokens)."""
 
     ids: Tensor
     #: 1 for a token of the caption, and 0 for padding.
@@ -34,14 +38,17 @@ def clip_pooled(encoder: Encoder, tokenizer: Tokenizer, captions: list[str]) -> 
 
 
 def states_with_padding(encoder: Encoder, tokenizer: Tokenizer, captions: list[str], length: int) -> Tensor:
-    """Return (captions, length, width) for a model that was trained without a mask: the encoder attends to padding."""
+    """Return the encoder's last hidden states, (captions, length, width), computed without an attention mask.
+
+    The padding is attended to and keeps its states, which suits a model that was trained that way.
+    """
     tokenized = tokenize(tokenizer, captions, length, encoder.device)
     states: Tensor = encoder(tokenized.ids)[0]
     return states
 
 
 def states_without_padding(encoder: Encoder, tokenizer: Tokenizer, captions: list[str], length: int) -> Tensor:
-    """Return (captions, length, width). The encoder does not attend to the padding, and the states there are zeros."""
+    """Return the encoder's last hidden states, (captions, length, width), with the padding masked and zeroed."""
     tokenized = tokenize(tokenizer, captions, length, encoder.device)
     states: Tensor = encoder(tokenized.ids, attention_mask=tokenized.mask)[0]
     is_padding = tokenized.mask[..., None] == 0

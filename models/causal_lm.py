@@ -1,4 +1,12 @@
-"""What transformers' causal language models share: their batches, their loss, and how their attention is routed."""
+"""The base class of the families that train transformers' causal language models.
+
+A *family* adapts one model architecture to the training engines. It builds the *stock* (unmodified) model, makes its
+batches, and cuts it into *units*: the input layers, each block, and the output layers. Units pass named tensors, called
+*streams*, to each other. Subclasses supply the units and the sharding plan.
+
+Importing this module registers an attention implementation with transformers, which forwards each block's attention to
+the engine's function.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -47,9 +55,10 @@ def _engine_attention(
     sliding_window: int | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
-    """Hand a stock block's attention to the engine's, and return (batch, sequence, heads, head size) and no weights.
+    """Compute a stock block's attention with the engine's function `attention`, in transformers' calling convention.
 
-    A stock block passes the keywords that it does not know down to here, so a unit gives its block `attention=`.
+    The result is (batch, sequence, heads, head size), and None in place of the attention weights. A stock block
+    forwards unknown keywords to this function, which is how a unit passes `attention=` to it.
     """
     output = attention(query, key, value, causal=True, window=sliding_window, scale=scaling, dropout=dropout)
     return output.transpose(1, 2), None
@@ -76,7 +85,7 @@ class CausalLM(TextFamily):
             reason = " ".join(str(error).split())
             raise InputError(f"transformers refuses the model's config: {reason}") from None
 
-        #: Each second name of a parameter, with the name that the parameter is stored under.
+        #: Maps the alias of a tied parameter to the name that the parameter is stored under.
         self.tied: dict[str, str] = {}
         if self.config.tie_word_embeddings:
             self.tied["lm_head.weight"] = f"{self.embedding}.weight"
@@ -86,9 +95,11 @@ class CausalLM(TextFamily):
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
 
     def build(self) -> nn.Module:
+        """Return the stock model, with its attention routed to the engine."""
         return self._build_with_attention(_ATTENTION_IMPLEMENTATION)
 
     def build_plain(self) -> nn.Module:
+        """Return the stock model with torch's own attention, as the reference for `xb verify`."""
         return self._build_with_attention("sdpa")
 
     def _build_with_attention(self, implementation: str) -> nn.Module:
@@ -103,10 +114,13 @@ class CausalLM(TextFamily):
         return model
 
     def stored_names(self, name: str) -> Sequence[str]:
-        """Return the names that transformers accepts: with or without the prefix, and either name of a tied tensor."""
-        second_names = [second for second, first in self.tied.items() if first == name]
+        """Return the names under which a pretrained file may store the parameter `name`, in order of preference.
+
+        As in transformers, the base model's prefix may be absent or added, and a tied tensor may have either name.
+        """
+        aliases = [alias for alias, stored_name in self.tied.items() if stored_name == name]
         names = []
-        for candidate in (name, *second_names):
+        for candidate in (name, *aliases):
             names += [candidate, candidate.removeprefix(self.base_prefix), self.base_prefix + candidate]
         return names
 
@@ -120,24 +134,32 @@ class CausalLM(TextFamily):
         return {"tokens": torch.from_numpy(tokens), "labels": torch.from_numpy(labels), "positions": positions}
 
     def loss_weight(self, batch: Batch) -> float:
+        """Return the number of labels that count in the loss, by which the summed loss is later divided."""
         return float((batch["labels"] >= 0).sum())
 
     def stream_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         return {"hidden": (*batch["tokens"].shape, self.config.hidden_size)}
 
     def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
+        """Return the summed cross-entropy from the stock model's own `forward`, as the reference for `xb verify`."""
         logits = model(batch["tokens"], use_cache=False).logits
         # Over a real vocabulary, torch's fp32 softmax on a CPU is off by more than a layout may be, so this is in fp64.
         logits = logits.flatten(0, 1).double()
         return nn.functional.cross_entropy(logits, batch["labels"].flatten(), reduction="sum")
 
     def write_config(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write the config.json that transformers needs to load exported weights of `dtype`."""
         config = copy.deepcopy(self.config)
         config.architectures = [self._stock_class.__name__]
         config.dtype = dtype
         write_portable_config(config, folder)
 
     def sample(self, weights: dict[str, Tensor], assets: Path, request: Sampling, device: torch.device) -> str:
+        """Generate text with transformers' `generate`, and return the prompt together with its continuation.
+
+        `weights` is an unsharded state dict, and `assets` is the folder of the tokenizer. Generation stops at the
+        model's context length. Raises InputError if the prompt leaves no room for a new token.
+        """
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(assets, trust_remote_code=False)
         # An empty prompt starts from the token that separates documents.
         prompt_tokens = tokenizer(request.prompt)["input_ids"] or [tokenizer.eos_token_id]

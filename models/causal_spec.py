@@ -1,4 +1,13 @@
-"""What the specs of transformers' language models share: checking a config without loading transformers."""
+"""The base class for the specs of transformers' language models.
+
+A *spec* is the half of a model family that needs neither torch nor transformers, so that a job can be validated
+quickly. Its main work is `merge`, which combines two configs:
+
+- `base` is the config of the job's `model.source`: a pretrained model's config.json, or a built-in preset.
+- `overrides` is the job's `model.config` table.
+
+"Rope" is the rotary position embedding. A *rehearsal* is a trial run of a job with a tiny version of its model.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import ClassVar
@@ -11,7 +20,7 @@ from xbackend.spec.family import Config, ConfigChange, FamilySpec, without_login
 from .config_values import require_activation, require_boolean, require_count, require_dropout, require_small_number
 from .rope_config import ROPE_KEYS, effective_rope, ignored_rope_theta, with_rope_overrides
 
-#: Keys that change nothing of what trained weights compute.
+#: Keys that do not affect what a trained model computes.
 _INCIDENTAL_KEYS = (
     *("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"),
@@ -60,13 +69,19 @@ class CausalSpec(FamilySpec):
         return stored
 
     def merge_as_format_1(self, base: Config, overrides: Config) -> Config:
-        """Lay the overrides over the source as they were typed, and let transformers choose among spellings."""
+        """Merge as for a run that began with checkpoint format 1, so that such a run resumes with the same model.
+
+        That format used a plain dictionary update. The overrides are not validated, and aliases or rope keys in them do
+        not take precedence over another spelling in `base`.
+        """
         return self.merge({**base, **overrides}, {})
 
     def merge(self, base: Config, overrides: Config) -> Config:
-        """Return the source's config `base` with the job's overrides applied, and with each key under its first name.
+        """Return the source's config `base` with the job's overrides applied.
 
-        Raises InputError for an override that transformers would ignore, or would fail on only later.
+        Aliases are renamed to their canonical keys. If the job overrides any rope key, all rope settings are folded
+        into one `rope_parameters` table. Raises InputError for a quantized source, and for an override that
+        transformers would ignore, or would fail on only later.
         """
         self._require_agreeing_aliases(overrides)
         base = self._without_aliases(without_login(base))
@@ -90,6 +105,7 @@ class CausalSpec(FamilySpec):
         return config
 
     def _require_agreeing_aliases(self, overrides: Config) -> None:
+        """Raise InputError if the job sets both a key and its alias, to different values."""
         for alias, key in self.aliases.items():
             if alias in overrides and key in overrides and overrides[alias] != overrides[key]:
                 raise InputError(f"model.config.{alias} is another name for {key}, but their values differ. Keep one.")
@@ -105,12 +121,13 @@ class CausalSpec(FamilySpec):
     def _has_rope(self, model_type: str) -> bool:
         return "rope_parameters" in self.other_keys[model_type]
 
-    def _keys_of(self, model_type: str) -> set[str]:
+    def _known_keys(self, model_type: str) -> set[str]:
+        """Return every config key that a model of this type reads."""
         return {*COMMON_KEYS, *self.default_sizes[model_type], *self.other_keys[model_type]}
 
     def _require_known_keys(self, model_type: str, base: Config, overrides: Config) -> None:
         """Refuse an override of a key that the model does not read, unless it only repeats the source's value."""
-        known = self._keys_of(model_type)
+        known = self._known_keys(model_type)
         if self._has_rope(model_type):
             known.update(ROPE_KEYS)
 
@@ -124,7 +141,7 @@ class CausalSpec(FamilySpec):
                 raise InputError(f"model.config.{key} is in the source's config, but a {model_type} ignores it. {hint}")
 
     def _require_valid_overrides(self, overrides: Config, vocabulary: int) -> None:
-        """Check the values that transformers takes as they come, and on which it fails later or never."""
+        """Raise InputError for a bad dropout, flag, activation, epsilon or token id among the overrides."""
         for key, value in overrides.items():
             if key in self.dropout_keys:
                 require_dropout(key, value)
@@ -151,11 +168,15 @@ class CausalSpec(FamilySpec):
         return warnings
 
     def changes_by_weights(self, config: Config, tensors: Mapping[str, StoredTensor]) -> Mapping[str, ConfigChange]:
-        """Untie a head that is stored with other values than the embedding, as `from_pretrained` does."""
+        """Untie a head that is stored with other values than the embedding, as `from_pretrained` does.
+
+        `tensors` describes the pretrained weights. The result maps each config key that must change to its new value
+        and the reason, and is empty if the config fits the weights.
+        """
         if not config.get("tie_word_embeddings", self.ties_by_default):
             return {}
-        head = _find_tensor(tensors, endings=("lm_head.weight",))
-        embedding = _find_tensor(tensors, endings=_EMBEDDINGS)
+        head = _find_tensor(tensors, suffixes=("lm_head.weight",))
+        embedding = _find_tensor(tensors, suffixes=_EMBEDDINGS)
         if head is None or embedding is None or have_same_values(head, embedding):
             return {}
         reason = f"its {head.key} differs from its {embedding.key}"
@@ -168,10 +189,14 @@ class CausalSpec(FamilySpec):
         return {**config, **dict.fromkeys(self.dropout_keys, 0.0)}
 
     def identity(self, config: Config) -> Config:
-        """Return the keys that decide what the weights compute, with default sizes and one spelling of the rope."""
+        """Return the part of the config that must stay the same for a run to resume.
+
+        That is every key that affects what the model computes, except dropout. Default sizes are filled in and the rope
+        is normalized, so that two spellings of the same settings compare equal.
+        """
         model_type = config["model_type"]
         default_sizes = self.default_sizes[model_type]
-        keys = self._keys_of(model_type).difference(_INCIDENTAL_KEYS, self.dropout_keys)
+        keys = self._known_keys(model_type).difference(_INCIDENTAL_KEYS, self.dropout_keys)
         if self._has_rope(model_type):
             keys.difference_update(ROPE_KEYS)
 
@@ -181,19 +206,27 @@ class CausalSpec(FamilySpec):
         return identity
 
     def base_identity(self, config: Config) -> Config:
-        """Return `identity` without the context length, unless a scaled rope reads that."""
+        """Return the part of `identity` that a LoRA adapter depends on.
+
+        The context length is left out for a model with unscaled rope, because it does not affect the results there.
+        """
         identity = dict(self.identity(config))
         if self._has_rope(config["model_type"]) and identity["rope_parameters"].get("rope_type") == "default":
             identity.pop("max_position_embeddings", None)
         return identity
 
     def size(self, config: Config, key: str, derived: int = 0) -> int:
-        """Return a size as transformers will see it, which is `derived` if neither config nor default gives it."""
+        """Return the size `key` from the config, or transformers' default if the key is absent.
+
+        If that value is None, transformers computes the size from others. The caller passes that result as `derived`.
+        Without it, the result is 0 for "not stated".
+        """
         default = self.default_sizes[config["model_type"]].get(key)
         return config.get(key, default) or derived
 
 
 def _require_activation(key: str, value: object) -> None:
+    """Raise InputError unless `value` names an activation of transformers. A name such as "swiglu" gets a hint."""
     inner = _ACTIVATION_OF_GATED_LAYER.get(str(value).lower())
     if key == "hidden_act" and inner is not None:
         raise InputError(
@@ -204,7 +237,7 @@ def _require_activation(key: str, value: object) -> None:
 
 
 def _require_token_ids(key: str, value: object, vocabulary: int) -> None:
-    """Require a token of the vocabulary. Only the end of a text may have a list of them."""
+    """Raise InputError unless `value` is a token id within the vocabulary. Only `eos_token_id` may be a list."""
     tokens = [value]
     if key == "eos_token_id" and isinstance(value, list):
         tokens = value
@@ -215,10 +248,13 @@ def _require_token_ids(key: str, value: object, vocabulary: int) -> None:
             raise InputError(f"model.config.{key} is {value!r}, but the model has only {vocabulary} tokens.")
 
 
-def _find_tensor(tensors: Mapping[str, StoredTensor], endings: tuple[str, ...]) -> StoredTensor | None:
-    """Return the least nested tensor whose name has one of `endings` as its last parts, if there is one."""
-    dotted_endings = tuple(f".{ending}" for ending in endings)
-    names = [name for name in tensors if f".{name}".endswith(dotted_endings)]
+def _find_tensor(tensors: Mapping[str, StoredTensor], suffixes: tuple[str, ...]) -> StoredTensor | None:
+    """Return the tensor with the shortest name that ends in one of `suffixes`, or None if there is none.
+
+    Only whole dotted parts match: "wte.weight" matches "transformer.wte.weight", but not "my_wte.weight".
+    """
+    dotted_suffixes = tuple(f".{suffix}" for suffix in suffixes)
+    names = [name for name in tensors if f".{name}".endswith(dotted_suffixes)]
     if not names:
         return None
     return tensors[min(names, key=len)]

@@ -1,6 +1,7 @@
-"""Checks of single values in `model.config`, which transformers and diffusers take as they come.
+"""Validates single values of a job's `model.config`, for the model specs.
 
-A wrong one would fail only when a worker builds the model, or would train another model in silence.
+transformers and diffusers check few of these values. A wrong one would fail only when a worker builds the model, or
+would silently train a different model. Each `require_*` function raises an InputError that names the key.
 """
 
 import math
@@ -39,7 +40,7 @@ def require_dropout(key: str, value: object) -> None:
 
 
 def require_small_number(key: str, value: object) -> None:
-    """Require a number from 0 to 1, as an epsilon or the deviation of random weights is."""
+    """Require a number from 0 to 1, such as a norm's epsilon or the standard deviation of initial weights."""
     if is_number(value) and 0 <= value <= 1:
         return
     message = f"model.config.{key} is {value!r}, but must be a number from 0 to 1."

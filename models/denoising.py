@@ -1,6 +1,12 @@
-"""Base classes for families that noise a whole sample at one level, and generate with a stock scheduler.
+"""Base classes for diffusion families that noise a whole sample at one level, and generate with a diffusers scheduler.
 
-The defaults are those of flow matching. One sample's latents are (frames, channels, height, width).
+A *family* adapts one model architecture to the training engines. The defaults here implement flow matching.
+
+- One sample's latents are (frames, channels, height, width). A *posterior* stacks the mean and the standard deviation
+  that the VAE's encoder gave for them.
+- `sample.level` is None in training, where the noise level is drawn. Validation sets it to a fixed level.
+- `Draws(sample.seed)` gives random numbers that depend only on the seed and on a name, such as "noise".
+- `self.objective` is the job's `[diffusion]` table, and `self.rules` has the model's patch size and VAE compression.
 """
 
 import inspect
@@ -139,7 +145,10 @@ class DenoisingFamily(DiffusersFamily):
         }
 
     def _noise_sample(self, sample: Sample) -> NoisedSample:
-        """Draw a sample's latents and its noise. Training also draws the level, which an evaluation states."""
+        """Draw a sample's clean latents from its posterior, and noise them.
+
+        Training draws the noise level, and may add a noise offset. Validation uses `sample.level`, and no offset.
+        """
         draws = Draws(sample.seed)
         posterior = sample.values["latents"]
         if self.objective.posterior == "mean":
@@ -171,11 +180,16 @@ class DenoisingFamily(DiffusersFamily):
         return image
 
     def summed_loss(self, output: Tensor, batch: Batch) -> Tensor:
+        """Return the sum over the samples of their weighted mean squared errors, in fp32."""
         squared_errors: Tensor = (output.float() - batch["target"]).square()
         per_sample = squared_errors.sum(dim=2).sum(dim=1)
         return per_sample.mul(batch["weights"]).sum()
 
     def generate(self, predict: Predict, request: Generation) -> Tensor:
+        """Run the scheduler's denoising loop for one prompt, and return latents on the scale that the VAE decodes.
+
+        `predict(batch, shape)` runs the transformer, and returns its output tokens of that shape on the host.
+        """
         guidance = self.guidance(request)
         text = self.prompt_embeddings(request, guidance.scale)
         # With classifier-free guidance, each prediction is for the negative prompt and then for the prompt.
@@ -237,9 +251,11 @@ class ImageFamily(DenoisingFamily):
         return float(self.vae_config["scaling_factor"])
 
     def clean(self, latents: Tensor) -> Tensor:
+        """Normalize the VAE's latents with its shift and scaling factors."""
         return (latents - self._latent_shift) * self._latent_scale
 
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
+        """Undo `clean`, so that the VAE can decode the latents."""
         return latents / self._latent_scale + self._latent_shift
 
     def encode(self, vae: StockVae, pixels: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the families rely on inside diffusers 0.43, beyond its public interface."""
+"""Workarounds that use private names or behaviour of diffusers 0.43. They are kept here to be checked on an upgrade."""
 
 import importlib.util
 import warnings

@@ -1,4 +1,12 @@
-"""What diffusers' transformers share: how they are built, captioned and scored, and how their attention is routed."""
+"""The base class of the families that train diffusers' transformers, and the mode that redirects their attention.
+
+A *family* adapts one model architecture to the training engines. It builds the *stock* (unmodified) model, and cuts it
+into *units* that pass named tensors, called *streams*, to each other. This class supplies what the diffusion families
+share: building and initializing the model, caption dropout, and calling the VAE.
+
+`self.objective` is the job's `[diffusion]` table. `sample.level` is None in training, and is the fixed noise level in
+validation. `Draws(sample.seed)` gives random numbers that depend only on the seed and on a name.
+"""
 
 import functools
 import inspect
@@ -31,10 +39,15 @@ StockVae: TypeAlias = Any
 
 
 class AttentionThrough(TorchFunctionMode):
-    """A context that sends a stock block's attention to other functions, so that its processors need no rewriting."""
+    """A context that redirects calls of torch's `scaled_dot_product_attention` to other functions.
+
+    This lets a stock block use the engine's attention without a rewrite of its attention processors. For example,
+    inside `with AttentionThrough(self_attention, cross_attention)`, a block's first call goes to `self_attention` and
+    its second to `cross_attention`.
+    """
 
     def __init__(self, *attentions: Callable[..., Tensor]) -> None:
-        """The block's first attention call goes to the first function, its second to the second, and so on in turn."""
+        """Take the functions to call, in rotation. Each is called as `function(query, key, value, scale=scale)`."""
         super().__init__()
         self._attentions = itertools.cycle(attentions)
         # Only diffusers' native backend calls torch's attention. DIFFUSERS_ATTN_BACKEND may name another, which would
@@ -103,6 +116,7 @@ class DiffusersFamily(DiffusionFamily):
         """Add up each sample's mean squared error, in fp32. `output` is (batch, tokens, values per patch)."""
 
     def build(self) -> nn.Module:
+        """Construct the stock transformer from the config keys that its constructor takes."""
         accepted = inspect.signature(self.stock_class.__init__).parameters
         arguments = {key: self.config[key] for key in accepted if key in self.config}
         try:
@@ -118,7 +132,10 @@ class DiffusersFamily(DiffusionFamily):
             return self.build()
 
     def initial(self, name: str) -> Initial:
-        """Return the distribution that torch itself starts such a layer with."""
+        """Return the distribution for initializing the parameter `name` from scratch, following torch's defaults.
+
+        `Initial()` is all zeros, and `Initial(mean=1.0)` is all ones.
+        """
         layer_name, _, attribute = name.rpartition(".")
         layer = self.meta_model.get_submodule(layer_name)
         if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
@@ -138,6 +155,7 @@ class DiffusersFamily(DiffusionFamily):
         return clean_caption(caption)
 
     def embedding_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        """Return the shape of one caption's embedding, by the name of the text encoder."""
         shapes: dict[str, tuple[int, ...]] = {}
         for name, encoder in self.spec.text_encoders.items():
             if encoder.is_pooled:
@@ -154,6 +172,7 @@ class DiffusersFamily(DiffusionFamily):
         return embeddings
 
     def _caption_embedding(self, sample: Sample, encoder: str) -> Tensor:
+        """Return a sample's caption embedding. In training, caption dropout may give zeros or the empty caption's."""
         embedding: Tensor = sample.values[encoder]
         is_training = sample.level is None
         if not is_training or Draws(sample.seed).uniform("caption") >= self.objective.caption_dropout:
@@ -165,7 +184,7 @@ class DiffusersFamily(DiffusionFamily):
         return empty_caption
 
     def prompt_embeddings(self, request: Generation, guidance_scale: float) -> dict[str, Tensor]:
-        """Return each text encoder's embedding of the prompt, stacked behind the negative one if there is guidance."""
+        """Return each text encoder's stacked embeddings: [negative, prompt] if `guidance_scale` > 1, or [prompt]."""
         prompts = [request.prompt]
         if guidance_scale > 1:
             prompts = [request.negative, request.prompt]
@@ -176,15 +195,17 @@ class DiffusersFamily(DiffusionFamily):
         return embeddings
 
     def loss_weight(self, batch: Batch) -> float:
+        """Return the number of samples that are not padding, by which the summed loss is later divided."""
         return float(batch["samples"])
 
     def output_streams(self, output: Tensor, batch: Batch) -> Streams:
-        """Return what the output unit hands on: the loss, or for a batch without targets the prediction too."""
+        """Return the output unit's streams: the `loss`, or without targets a zero loss and the `prediction`."""
         if "target" not in batch:
             return {"loss": output.new_zeros((), dtype=torch.float32), "prediction": output}
         return {"loss": self.summed_loss(output, batch)}
 
     def plain_loss(self, model: StockModel, batch: Batch) -> Tensor:
+        """Return the summed loss from the stock model's own `forward`, as the reference for `xb verify`."""
         return self.summed_loss(self.stock_tokens(model, batch), batch)
 
     def encode(self, vae: StockVae, pixels: Tensor) -> Tensor:

@@ -1,4 +1,10 @@
-"""What the specs of diffusers' transformers share: checking a config without loading diffusers."""
+"""The base class for the specs of diffusers' transformers, and the configs and checks that those specs share.
+
+A *spec* is the half of a model family that needs neither torch nor diffusers, so that a job can be validated quickly.
+Its main work is `merge`, which combines `base`, the config of the job's `model.source`, with `overrides`, the job's
+`model.config` table. A *component* is one part of a diffusers pipeline, such as the VAE or a text encoder. The *toy*
+configs are for a *rehearsal*, which is a trial run of a job with a tiny version of its model.
+"""
 
 import math
 from abc import abstractmethod
@@ -21,12 +27,12 @@ from .config_values import (
 
 #: The vocabulary of the byte tokenizer, which a rehearsal's text encoders read.
 TOY_VOCABULARY = 256
-#: Keys that diffusers writes for itself, and those that change nothing of what trained weights compute.
+#: diffusers' own metadata, and other keys that do not affect what a trained model computes.
 _INCIDENTAL_KEYS = ("_class_name", "_diffusers_version", "_name_or_path", "dropout", "force_inference_output")
 #: Under this key, a merged config lists the VAE's keys that only the job gives. The runtime checks that its class
 #: takes them.
 NEW_VAE_KEYS = "_new_vae_keys"
-#: The keys of `[diffusion]` that drop captions, and draw latents and noise levels.
+#: The keys of a job's `[diffusion]` table that control caption dropout, latent sampling and the noise levels.
 FLOW_KEYS = (
     *("caption_dropout", "dropped_caption", "posterior"),
     *("timesteps", "sigmoid_scale", "shift", "resolution_shift"),
@@ -112,7 +118,7 @@ def require_rotary_axes(config: Config) -> None:
 
 
 def _require_value_like_default(key: str, value: object, default: object) -> None:
-    """Refuse an override of another kind than the stock argument's default."""
+    """Raise InputError unless an override is valid for its key, or else is a boolean or a number as its default is."""
     if key == "dropout":
         require_dropout(key, value)
     elif key == "eps" or key.endswith("_eps"):
@@ -164,6 +170,7 @@ class DiffusersSpec(DiffusionSpec):
         return [VAE, *self.text_encoders]
 
     def _require_known_keys(self, overrides: Config) -> None:
+        """Raise InputError for an override of an unknown key, or for a component's override that is not a table."""
         tables = self._component_tables()
         known = {*self.defaults, *_INCIDENTAL_KEYS, *tables}
         for key, value in overrides.items():
@@ -186,7 +193,10 @@ class DiffusersSpec(DiffusionSpec):
         return config
 
     def _merge_components(self, base: Config, overrides: Config, usual: Mapping[str, Config]) -> DocumentTable:
-        """Return each component's table: the source's, or else the `usual` one, with the overrides laid over it."""
+        """Return each component's table: the source's, or else the `usual` one, with the overrides laid over it.
+
+        Overridden VAE keys that neither the source nor the usual config has are listed under `NEW_VAE_KEYS`.
+        """
         tables: DocumentTable = {}
         for name in self._component_tables():
             stored = base.get(name, usual.get(name, {}))
@@ -207,7 +217,7 @@ class DiffusersSpec(DiffusionSpec):
         return config
 
     def identity(self, config: Config) -> Config:
-        """Return the transformer's arguments that decide what its weights compute."""
+        """Return the transformer's arguments that affect what it computes. They must not change when a run resumes."""
         return {key: config[key] for key in sorted(self.defaults) if key not in _INCIDENTAL_KEYS}
 
     def with_layers(self, config: Config, layers: int) -> Config:

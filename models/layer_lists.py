@@ -1,4 +1,4 @@
-"""Config values that list one entry for each layer of a model."""
+"""Resizes config lists that have one entry per layer, such as `layer_types`, when a job changes a model's depth."""
 
 from collections.abc import Sequence
 from typing import TypeVar

@@ -1,4 +1,7 @@
-"""Converts between a batch of latents, (batch, frames, channels, height, width), and its patches as tokens."""
+"""Converts between a batch of latents, (batch, frames, channels, height, width), and its patches as tokens.
+
+A diffusion transformer treats each small square of latents, a *patch*, as one token.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,6 +1,8 @@
-"""The rotary embedding's settings, which transformers spells in two ways.
+"""Reads and merges the settings of rotary position embeddings (rope), for the specs of language models.
 
-Version 4 has `rope_theta` beside a table `rope_scaling`. Version 5 has one table, `rope_parameters`, for both.
+transformers spells the settings in two ways. Version 4 has `rope_theta` beside a table `rope_scaling`. Version 5 has
+one table, `rope_parameters`, for both. The source model's config (`base`) and the job's `model.config` (`overrides`)
+may each use either spelling.
 """
 
 from collections.abc import Mapping
@@ -12,10 +14,10 @@ from xbackend.spec.family import Config
 from .config_values import is_number
 
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
-_TABLES = ("rope_scaling", "rope_parameters")
+_TABLE_KEYS = ("rope_scaling", "rope_parameters")
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 #: The settings that each type of scaling cannot do without.
-_REQUIRED = {
+_REQUIRED_SETTINGS = {
     "default": (),
     "linear": ("factor",),
     "dynamic": ("factor",),
@@ -25,19 +27,23 @@ _REQUIRED = {
     "proportional": (),
 }
 #: The other settings that each type of scaling reads.
-_OPTIONAL = {
+_OPTIONAL_SETTINGS = {
     "yarn": (_ORIGINAL_LENGTH, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     "longrope": (_ORIGINAL_LENGTH, "attention_factor", "factor"),
     "llama3": (_ORIGINAL_LENGTH,),
     "proportional": ("factor", "partial_rotary_factor"),
 }
-#: Settings that belong to the model, and outlast a change in the type of scaling.
-_OF_THE_MODEL = ("rope_theta", "partial_rotary_factor")
+#: Settings of the source that are kept when a job changes the type of scaling. The others are dropped.
+_KEPT_ON_TYPE_CHANGE = ("rope_theta", "partial_rotary_factor")
 _POSITIVE_SETTINGS = ("rope_theta", "factor", _ORIGINAL_LENGTH)
 
 
 def effective_rope(config: Config) -> DocumentTable:
-    """Return the `rope_parameters` that transformers makes of a config, without the model's own defaults."""
+    """Return the `rope_parameters` that transformers makes of a config, without the model's own defaults.
+
+    As in transformers, `rope_scaling` takes precedence over `rope_parameters`, `rope_type` over the older `type`, and a
+    `rope_theta` inside the table over one outside it.
+    """
     table = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(table, Mapping):
         raise InputError(f"the model's rope_scaling or rope_parameters is {table!r}, but must be a table.")
@@ -51,7 +57,7 @@ def effective_rope(config: Config) -> DocumentTable:
 
 
 def ignored_rope_theta(config: Config) -> object | None:
-    """Return the base in `rope_parameters` if transformers ignores it, as it does beside a `rope_scaling`."""
+    """Return the `rope_theta` inside `rope_parameters` if a `rope_scaling` hides it from transformers, or else None."""
     parameters = config.get("rope_parameters")
     if not isinstance(parameters, Mapping):
         return None
@@ -62,34 +68,38 @@ def ignored_rope_theta(config: Config) -> object | None:
 
 
 def with_rope_overrides(base: Config, overrides: Config) -> DocumentTable:
-    """Return `base` with one complete `rope_parameters`, in which the overrides change only what they name."""
-    stated = _stated_rope(overrides)
-    inherited = effective_rope(base)
-    changes_type = "rope_type" in stated and stated["rope_type"] != inherited["rope_type"]
-    if changes_type:
-        inherited = {key: value for key, value in inherited.items() if key in _OF_THE_MODEL}
+    """Return `base` with one complete `rope_parameters`, in which the overrides change only what they name.
 
-    rope = inherited | stated
-    _require_fitting_settings(rope, new_keys=[key for key in stated if key not in inherited])
-    for key, value in stated.items():
+    For example, overriding only `rope_theta` keeps the source's scaling. Changing `rope_type` drops the settings of the
+    previous type, and an empty table turns scaling off. Raises InputError if the result is invalid.
+    """
+    overridden = _rope_from_overrides(overrides)
+    inherited = effective_rope(base)
+    changes_type = "rope_type" in overridden and overridden["rope_type"] != inherited["rope_type"]
+    if changes_type:
+        inherited = {key: value for key, value in inherited.items() if key in _KEPT_ON_TYPE_CHANGE}
+
+    rope = inherited | overridden
+    _require_valid_settings(rope, new_keys=[key for key in overridden if key not in inherited])
+    for key, value in overridden.items():
         if key in _POSITIVE_SETTINGS:
             require_positive_setting(key, value)
 
     config = {key: value for key, value in base.items() if key not in ROPE_KEYS}
     config["rope_parameters"] = rope
     # transformers prefers this setting where it stands outside the table.
-    if _ORIGINAL_LENGTH in stated:
+    if _ORIGINAL_LENGTH in overridden:
         config.pop(_ORIGINAL_LENGTH, None)
     return config
 
 
-def _stated_rope(overrides: Config) -> DocumentTable:
+def _rope_from_overrides(overrides: Config) -> DocumentTable:
     """Return the rotary settings that the overrides give in either spelling, as one table in version 5's."""
-    stated: DocumentTable = {}
+    overridden: DocumentTable = {}
     if "rope_theta" in overrides:
-        stated["rope_theta"] = overrides["rope_theta"]
+        overridden["rope_theta"] = overrides["rope_theta"]
 
-    tables = {name: overrides[name] for name in _TABLES if name in overrides}
+    tables = {name: overrides[name] for name in _TABLE_KEYS if name in overrides}
     for name, table in tables.items():
         if not table:
             continue
@@ -98,23 +108,23 @@ def _stated_rope(overrides: Config) -> DocumentTable:
             raise InputError(f"model.config.{name} is {table!r}, but must be a table, such as {example}.")
         for spelling, value in table.items():
             key = "rope_type" if spelling == "type" else spelling
-            if key in stated and stated[key] != value:
-                raise InputError(f"model.config gives {key} twice, as {stated[key]!r} and as {value!r}. Keep one.")
-            stated.setdefault(key, value)
+            if key in overridden and overridden[key] != value:
+                raise InputError(f"model.config gives {key} twice, as {overridden[key]!r} and as {value!r}. Keep one.")
+            overridden.setdefault(key, value)
 
     # TOML has no null, so an empty table is how a job says "no scaling".
     if tables and not any(tables.values()):
-        stated["rope_type"] = "default"
-    return stated
+        overridden["rope_type"] = "default"
+    return overridden
 
 
-def _require_fitting_settings(rope: Config, new_keys: list[str]) -> None:
+def _require_valid_settings(rope: Config, new_keys: list[str]) -> None:
     """Refuse an unknown type of scaling, a missing setting, or one of the job's `new_keys` that the type ignores."""
     rope_type = str(rope["rope_type"])
-    if rope_type not in _REQUIRED:
-        raise InputError(f"unknown rope_type {rope_type} in model.config. {suggest(rope_type, _REQUIRED)}")
+    if rope_type not in _REQUIRED_SETTINGS:
+        raise InputError(f"unknown rope_type {rope_type} in model.config. {suggest(rope_type, _REQUIRED_SETTINGS)}")
 
-    known = {"rope_type", "rope_theta", *_REQUIRED[rope_type], *_OPTIONAL.get(rope_type, ())}
+    known = {"rope_type", "rope_theta", *_REQUIRED_SETTINGS[rope_type], *_OPTIONAL_SETTINGS.get(rope_type, ())}
     for key in new_keys:
         is_neutral = key == "partial_rotary_factor" and rope[key] == 1
         if key in known or is_neutral:
@@ -124,7 +134,7 @@ def _require_fitting_settings(rope: Config, new_keys: list[str]) -> None:
             advice = 'Give the type of scaling too, such as rope_type = "linear".'
         raise InputError(f"model.config sets {key} for rotary embeddings, which the type {rope_type} ignores. {advice}")
 
-    for key in _REQUIRED[rope_type]:
+    for key in _REQUIRED_SETTINGS[rope_type]:
         if key not in rope:
             raise InputError(
                 f"model.config asks for {rope_type} rope scaling, which needs a {key}. Add it to the table."

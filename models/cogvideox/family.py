@@ -1,4 +1,13 @@
-"""CogVideoX as units over the stock diffusers model, with its velocity objective."""
+"""Adapts diffusers' CogVideoX transformer to the training engines, with its v-prediction objective.
+
+The *stock* (unmodified) model is cut into *units*: the input layers, each block, and the output layers. Engines shard
+and pipeline these. `Unit(modules, forward)` names the modules whose weights a unit uses, and units pass named tensors,
+called *streams*, to each other. `Kernels` has the engine's operations that span ranks, such as attention.
+
+The base class noises the samples and runs the denoising loop. `self.rules` has the model's patch size and VAE
+compression, and `AttentionThrough` redirects a stock block's attention to the given functions. `batch["parts"]` has the
+full lengths of the caption and the video, which attention needs under context parallelism.
+"""
 
 import functools
 import math
@@ -30,6 +39,10 @@ _POSITION_ENTRIES = ("cos", "sin", "position_table", "video_positions", "text_po
 #: The image-to-video model of version 1.5 takes a motion score, `ofs`, for which its pipeline always gives this value.
 _MOTION_SCORE = 2.0
 
+# Tensor parallelism (TP) splits `columns` by their outputs and `rows` by their inputs, inside the `regions`.
+# Context parallelism splits the tensors named in `sequence`.
+# `divided` attributes are divided by the TP degree, `summed` parameters have their gradients summed over TP, and
+# weights with a `precise` word in their name are never stored in float8.
 _PLAN = ShardingPlan(
     regions=(Region(_ATTENTION, sequence=("hidden_states", "encoder_hidden_states")), Region(_MLP)),
     columns=(
@@ -67,6 +80,7 @@ class CogVideoXFamily(DenoisingFamily):
         self._position_entries = functools.lru_cache(maxsize=4)(self._make_position_entries)
 
     def build(self) -> nn.Module:
+        """Return the stock model, without its position table if that is computed and not stored with the weights."""
         model: StockModel = super().build()
         if "patch_embed.pos_embedding" not in model.state_dict():
             # No file has the fixed position table to fill this buffer from, so batches bring the table.
@@ -75,9 +89,12 @@ class CogVideoXFamily(DenoisingFamily):
         return module
 
     def build_plain(self) -> nn.Module:
+        """Return the stock model unchanged, as the reference for `xb verify`."""
         return super().build()
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        """Return the input unit, a unit for each block, and the output unit, which computes the loss."""
+
         def run_block(index: int, streams: Streams, batch: Batch) -> Streams:
             block = model.transformer_blocks[index]
             attention = functools.partial(kernels.attention, parts=batch["parts"])
@@ -141,6 +158,7 @@ class CogVideoXFamily(DenoisingFamily):
         }
 
     def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
+        """Run the stock model's own `forward` as a reference, and return (batch, tokens, values per patch)."""
         noisy = self.from_tokens(batch["noisy"], batch["shape"])
         rotary = _rotary_tables(batch)
         output = model(noisy, batch["caption"], batch["timesteps"], ofs=batch["ofs"], image_rotary_emb=rotary)
@@ -157,6 +175,7 @@ class CogVideoXFamily(DenoisingFamily):
         return torch.cat([*padding, latents]) * self._latent_scale
 
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
+        """Undo `clean`: drop the repeated leading frames, and restore the VAE's scale."""
         frames = self.rules.encoded_frames(request.shape.frames)
         return latents[-frames:] / self._latent_scale
 
@@ -202,6 +221,11 @@ class CogVideoXFamily(DenoisingFamily):
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
     ) -> dict[str, Any]:
+        """Return the model's inputs: patch tokens, caption embeddings, timesteps and positions.
+
+        `noisy` is (batch, frames, channels, height, width), and `text` has each text encoder's embeddings. `image` is
+        the latents of the conditioning frame for an image-to-video model, and otherwise None.
+        """
         if image is not None:
             noisy = self._with_first_frame(noisy, image)
         _batch, frames, _channels, height, width = noisy.shape
@@ -268,6 +292,7 @@ class CogVideoXFamily(DenoisingFamily):
         return CogVideoXDDIMScheduler.from_config(dict(self.config[SCHEDULER]))
 
     def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
+        """Return T5's states for each caption, as (captions, tokens, width). The padding is not masked."""
         return states_with_padding(encoder, tokenizer, captions, tokens)
 
 

@@ -1,4 +1,8 @@
-"""Recognises CogVideoX checkpoints in the formats of other trainers."""
+"""Recognises CogVideoX checkpoints in the formats of other trainers.
+
+MindSpeed and SAT name their layers differently from diffusers, so their weights cannot be loaded. The CogVideoX spec
+uses this module to say so, and to point the user to the equivalent diffusers model.
+"""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -9,6 +13,8 @@ _SEARCHED_FOLDERS = ("", "*/", "*/*/")
 
 
 class _ForeignFormat(NamedTuple):
+    """The signs by which one trainer's checkpoints are recognised."""
+
     trainer: str
     #: The names of files that only this trainer writes.
     file_names: tuple[str, ...]
@@ -29,14 +35,15 @@ def foreign_trainer(path: Path, tensor_names: Collection[str]) -> str | None:
         return None
 
     for foreign in _FORMATS:
-        if any(_is_or_holds(path, file_name) for file_name in foreign.file_names):
+        if any(_is_or_contains_file(path, file_name) for file_name in foreign.file_names):
             return foreign.trainer
         if any(foreign.tensor_name_part in name for name in tensor_names):
             return foreign.trainer
     return None
 
 
-def _is_or_holds(path: Path, file_name: str) -> bool:
+def _is_or_contains_file(path: Path, file_name: str) -> bool:
+    """Return whether `path` is named `file_name`, or has such a file in it or up to two folders below it."""
     if path.name == file_name:
         return True
     return any(any(path.glob(folder + file_name)) for folder in _SEARCHED_FOLDERS)

@@ -1,4 +1,9 @@
-"""CogVideoX's spec: its presets, its sizes, the shapes that it takes, and its names in other tools."""
+"""CogVideoX's spec: its presets, its config checks, the video shapes that it takes, and its names in other tools.
+
+A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
+the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
+trial run. `defaults` has every argument of the transformer.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -32,7 +37,7 @@ _HUB_NAMES = {
 }
 #: Matches the version in a model's name, as in 1.5 or 1_5, but not a size such as 1.5b.
 _VERSION_15 = r"(?<!\d)1[._-]5(?![b\d])"
-#: Patterns in diffusers' name for a layer, each with what ComfyUI has in its place.
+#: Regular-expression substitutions that turn diffusers' name for a layer into ComfyUI's.
 _COMFYUI_NAMES = {
     r"^transformer_blocks\b": "blocks",
     r"attn1\.to_([qkv])$": r"\1",
@@ -45,7 +50,7 @@ _OBJECTIVE_KEYS = (*FLOW_KEYS, "snr_gamma", "noise_offset")
 _IMAGE_OBJECTIVE_KEYS = ("image_dropout", "image_noise_draws")
 #: The strength of the noise that the published image-to-video training adds to the first frame's pixels.
 _IMAGE_NOISE = LogNormal(log_mean=-3.0, log_std=0.5)
-#: The keys that make a variant of the architecture, which its toy keeps.
+#: The keys that select a variant of the architecture. The toy model copies them from the real one.
 _KEPT_IN_TOY = (
     "in_channels",
     "out_channels",
@@ -68,7 +73,7 @@ def _sample_size_is_only_a_bound(config: Config) -> bool:
 
 
 def _published_names() -> dict[str, str]:
-    """Return each full name on the hub, with its preset."""
+    """Map each published model's full name on the hub, such as THUDM/CogVideoX-2b, to its preset."""
     published = {}
     for preset, name in _HUB_NAMES.items():
         for owner in _HUB_OWNERS:
@@ -77,7 +82,10 @@ def _published_names() -> dict[str, str]:
 
 
 def _likely_hub_names(path: Path) -> list[str]:
-    """Return the hub names of the models that fit the words in a path, or all of them if none does."""
+    """Return the hub names of the models that fit the words in a path, or all of them if none does.
+
+    For example, a path that contains "1_5" and "i2v" gives ["CogVideoX1.5-5B-I2V"].
+    """
     words = str(path).lower().replace("1_5", "1.5")
     hints = [hint for hint in ("1.5", "i2v", "2b") if hint in words]
     names = []
@@ -107,6 +115,7 @@ class CogVideoXSpec(DiffusersSpec):
         "cogvideox-5b-i2v": _5B | {"in_channels": 32, "use_learned_positional_embeddings": True},
     }
     published: Mapping[str, str] = _published_names()
+    # If a model's files are absent, the first pattern that matches its name picks the preset. None means no preset.
     name_patterns: Mapping[str, str | None] = {
         f"{_VERSION_15}.*i2v|i2v.*{_VERSION_15}": "cogvideox1.5-5b-i2v",
         _VERSION_15: "cogvideox1.5-5b",
@@ -164,6 +173,7 @@ class CogVideoXSpec(DiffusersSpec):
     )
 
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
+        """Return the published configs of the VAE and the scheduler, for a source that has none."""
         is_2b = not config["use_rotary_positional_embeddings"]
         return {
             VAE: {"scaling_factor": 1.15258426 if is_2b else 0.7, "invert_scale_latents": _is_version_15(config)},
@@ -179,6 +189,7 @@ class CogVideoXSpec(DiffusersSpec):
         }
 
     def merge(self, base: Config, overrides: Config) -> Config:
+        """Apply the overrides, and refuse unsupported channels, head sizes, activations and prediction types."""
         config = super().merge(base, overrides)
         if config["in_channels"] not in (config["out_channels"], 2 * config["out_channels"]):
             raise InputError("the model's in_channels must be its out_channels, or for image-to-video twice that.")
@@ -202,6 +213,7 @@ class CogVideoXSpec(DiffusersSpec):
         )
 
     def rules(self, config: Config) -> DiffusionRules:
+        """Return the video shapes that the model takes, and its defaults for generation."""
         compression = self.compression(config)
         native = Shape(
             frames=config["sample_frames"],
@@ -237,6 +249,10 @@ class CogVideoXSpec(DiffusersSpec):
         )
 
     def config_for_size(self, config: Config, width: int, height: int) -> Config:
+        """Return the config changes that let the stock pipeline render `width` x `height` pixels, if any can.
+
+        Only version 1.5 without learned positions has a rotary table that can be enlarged without moving positions.
+        """
         if not _sample_size_is_only_a_bound(config):
             return {}
         compression = self.compression(config)
@@ -244,6 +260,7 @@ class CogVideoXSpec(DiffusersSpec):
         return {key: side for key, side in needed.items() if side > config[key]}
 
     def base_identity(self, config: Config) -> Config:
+        """Return the config keys that a LoRA adapter depends on. A mere bound on the rotary table is not among them."""
         identity = dict(self.identity(config))
         if _sample_size_is_only_a_bound(config):
             del identity["sample_width"]
@@ -251,6 +268,7 @@ class CogVideoXSpec(DiffusersSpec):
         return identity
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
+        """Return the config of a tiny model of the same variant, with a tiny VAE and text encoder."""
         # Where the model's files are absent, `config` has only the job's overrides, and version 1.5 is assumed.
         is_complete = "_class_name" in config or self.defaults.keys() <= config.keys()
         config = self.merge(config, {}) if is_complete else self.merge(_V15, config)
@@ -273,6 +291,7 @@ class CogVideoXSpec(DiffusersSpec):
         return {key: value for key, value in toy.items() if value is not None}
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
+        """Infer a config from the names and shapes of a weight file's tensors. Return None if it is not CogVideoX."""
         if not {"patch_embed.text_proj.weight", "patch_embed.proj.weight", "norm_final.weight"} <= shapes.keys():
             return None
 
@@ -302,6 +321,10 @@ class CogVideoXSpec(DiffusersSpec):
         }
 
     def refuse_foreign(self, key: str, path: Path, names: Collection[str]) -> None:
+        """Raise InputError if `path` is another trainer's checkpoint.
+
+        `key` is the job key that gave the path, and `names` are the names of the checkpoint's tensors, if known.
+        """
         trainer = foreign_trainer(path, names)
         if trainer is None:
             return
@@ -312,6 +335,7 @@ class CogVideoXSpec(DiffusersSpec):
         )
 
     def comfyui_name(self, layer: str) -> str:
+        """Translate a layer's name. "transformer_blocks.0.attn1.to_q" gives "diffusion_model.blocks.0.q"."""
         for pattern, replacement in _COMFYUI_NAMES.items():
             layer = re.sub(pattern, replacement, layer)
         return super().comfyui_name(layer)

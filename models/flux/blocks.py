@@ -1,7 +1,9 @@
-"""The stock Flux transformer as units, with its sharding plan. FLUX.1 and pyramid flow both use it.
+"""Cuts diffusers' Flux transformer into units, and declares its sharding plan. FLUX.1 and pyramid flow both use it.
 
-The streams are `hidden` (batch, image tokens, width), `text` (batch, caption tokens, width), and the embedded timestep
-`time` (batch, width). The batch's `timesteps` go from 0 to 1.
+A *unit* is the input layers, one block, or the output layers. `Unit(modules, forward)` names the modules whose weights
+it uses. Units pass named tensors, called *streams*, to each other: `hidden` (batch, image tokens, width), `text`
+(batch, caption tokens, width), and the embedded timestep `time` (batch, width). The batch's `timesteps` go from 0 to 1.
+`AttentionThrough` redirects the attention of a *stock* (unmodified) block to the given function.
 """
 
 import functools
@@ -22,6 +24,10 @@ _DOUBLE_MLPS = f"{_DOUBLE}.ff*"
 #: The stock `forward` multiplies the timestep and the guidance scale by this before it embeds them.
 _EMBEDDING_SCALE = 1000
 
+# Tensor parallelism (TP) splits `columns` by their outputs and `rows` by their inputs, inside the `regions`.
+# Context parallelism splits the tensors named in `sequence`.
+# `summed` parameters have their gradients summed over TP, and weights with a `precise` word in their name are never
+# stored in float8.
 PLAN = ShardingPlan(
     regions=(
         Region(f"{_DOUBLE}.attn", sequence=("hidden_states", "encoder_hidden_states")),

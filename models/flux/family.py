@@ -1,4 +1,10 @@
-"""FLUX.1 on the stock diffusers model, with its flow objective."""
+"""Adapts diffusers' FLUX.1 transformer to the training engines, with its flow-matching objective.
+
+The base class noises the samples and runs the denoising loop. `flux_units` cuts the *stock* (unmodified) model into
+*units*: the input layers, each block, and the output layers. This module prepares the model's inputs. `batch["parts"]`
+has the full lengths of the caption and the image, which the engine's `kernels.attention` needs under context
+parallelism.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -29,6 +35,8 @@ class FluxFamily(ImageFamily):
     plan = PLAN
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        """Cut the model into units whose blocks use the engine's attention and the batch's rotary tables."""
+
         def attention_for(batch: Batch) -> BlockAttention:
             # The batch keeps the two tables apart, because context parallelism splits each sequence by itself.
             cos = torch.cat([batch["text_cos"], batch["cos"]], dim=1)[0]
@@ -41,6 +49,7 @@ class FluxFamily(ImageFamily):
         return flux_stream_shapes(batch, self.width)
 
     def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
+        """Run the stock model's own `forward` as a reference, and return (batch, tokens, values per patch)."""
         _frames, _channels, height, width = batch["shape"]
         caption_tokens = batch["caption"].shape[1]
         output: Tensor = model(
@@ -67,6 +76,10 @@ class FluxFamily(ImageFamily):
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
     ) -> dict[str, Any]:
+        """Return the model's inputs: patch tokens, T5 and CLIP embeddings, timesteps from 0 to 1, and rotary tables.
+
+        `noisy` is (batch, 1, channels, height, width), and `timesteps` go from 0 to 1000. `image` is not used.
+        """
         batch_size, _frames, _channels, height, width = noisy.shape
         tokens = self.to_tokens(noisy).to(self.dtype)
         caption = text[T5].to(self.dtype)
@@ -96,6 +109,7 @@ class FluxFamily(ImageFamily):
         return batch
 
     def guidance(self, request: Generation) -> Guidance:
+        """Pass the guidance scale as an input to a guidance-distilled model, or else use classifier-free guidance."""
         if not self.config["guidance_embeds"]:
             return super().guidance(request)
         return Guidance(scale=1.0, batch_entries={"guidance": torch.tensor([request.guidance_scale])})
@@ -115,6 +129,7 @@ class FluxFamily(ImageFamily):
         return scheduler
 
     def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
+        """Embed the captions with the encoder `name`: (captions, width) for CLIP, (captions, tokens, width) for T5."""
         if name == CLIP:
             return clip_pooled(encoder, tokenizer, captions)
         return states_with_padding(encoder, tokenizer, captions, tokens)

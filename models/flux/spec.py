@@ -1,4 +1,9 @@
-"""FLUX.1's spec: its presets, its sizes, and the images that it takes."""
+"""FLUX.1's spec: its presets, its sizes, and the images that it takes.
+
+A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
+the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
+trial run. `defaults` has every argument of the transformer.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import ClassVar
@@ -48,6 +53,7 @@ class FluxSpec(DiffusersSpec):
         "black-forest-labs/FLUX.1-dev": "flux.1-dev",
         "black-forest-labs/FLUX.1-schnell": "flux.1-schnell",
     }
+    # If a model's files are absent, the first pattern that matches its name picks the preset. None means no preset.
     name_patterns: Mapping[str, str | None] = {
         r"flux[-_. ]?2(?!\d)|flux.*(fill|canny|depth)": None,
         "schnell": "flux.1-schnell",
@@ -78,6 +84,7 @@ class FluxSpec(DiffusersSpec):
     )
 
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
+        """Return the published configs of the VAE and the scheduler, for a source that has none."""
         is_dev = config["guidance_embeds"]
         scheduler = {
             "_class_name": "FlowMatchEulerDiscreteScheduler",
@@ -87,11 +94,12 @@ class FluxSpec(DiffusersSpec):
         return {VAE: FLUX_VAE, SCHEDULER: scheduler}
 
     def merge(self, base: Config, overrides: Config) -> Config:
+        """Apply the overrides, check the rotary axes, and refuse variants with extra input channels, such as Fill."""
         config = super().merge(base, overrides)
         require_rotary_axes(config)
         channels = config["in_channels"]
-        makes_what_it_takes = config.get("out_channels") in (None, channels)
-        if channels % LATENTS_PER_PATCH or config["patch_size"] != 1 or not makes_what_it_takes:
+        output_matches_input = config.get("out_channels") in (None, channels)
+        if channels % LATENTS_PER_PATCH or config["patch_size"] != 1 or not output_matches_input:
             raise InputError(
                 "the model must take and make 2x2 patches of latents alone: in_channels a multiple of 4, out_channels "
                 "the same, and patch_size 1. Those for filling and control are not supported."
@@ -108,6 +116,7 @@ class FluxSpec(DiffusersSpec):
         )
 
     def rules(self, config: Config) -> DiffusionRules:
+        """Return the shapes that the model takes, and its defaults for generation."""
         is_dev = config["guidance_embeds"]
         return DiffusionRules(
             native=Shape(frames=1, height=1024, width=1024),
@@ -127,6 +136,7 @@ class FluxSpec(DiffusersSpec):
         return {**toy_transformer(layers, heads), "guidance_embeds": has_guidance, VAE: TOY_VAE}
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
+        """Return the preset that a weight file's tensor names and shapes match, or None if it is not FLUX.1."""
         if not has_single_blocks(shapes, width=_PUBLISHED_WIDTH):
             return None
         if "time_text_embed.guidance_embedder.linear_1.weight" in shapes:

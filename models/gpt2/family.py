@@ -1,4 +1,9 @@
-"""GPT-2 as units over the stock transformers model."""
+"""Adapts transformers' GPT-2 to the training engines.
+
+The *stock* (unmodified) model is cut into *units*: the input layers, each block, and the output layers. Engines shard
+and pipeline these. `Unit(modules, forward)` names the modules whose weights a unit uses, and units pass named tensors,
+called *streams*, to each other. `Kernels` has the engine's operations that span ranks, such as attention.
+"""
 
 import functools
 import math
@@ -20,6 +25,8 @@ class Gpt2Family(CausalLM):
 
     def __init__(self, config: Config, precision: str) -> None:
         super().__init__(config, precision)
+        # Tensor parallelism splits `columns` by their outputs and `rows` by their inputs, inside the `regions`, and
+        # divides the `divided` attributes by its degree. Context parallelism splits the tensors named in `sequence`.
         self.plan = ShardingPlan(
             regions=(Region(_ATTENTION), Region(_MLP)),
             columns=(Linear(f"{_ATTENTION}.c_attn", parts=3, transposed=True), Linear(f"{_MLP}.c_fc", transposed=True)),
@@ -32,6 +39,7 @@ class Gpt2Family(CausalLM):
         )
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        """Return the input unit, a unit for each block, and the output unit, which computes the loss."""
         body = model.transformer
 
         def run_input(streams: Streams, batch: Batch) -> Streams:
@@ -52,6 +60,7 @@ class Gpt2Family(CausalLM):
         return units
 
     def initial(self, name: str) -> Initial:
+        """Return GPT-2's initial distribution for the parameter `name`. Biases start at 0, and norm scales at 1."""
         if name.endswith(".bias"):
             return Initial()
         if ".ln_" in name:

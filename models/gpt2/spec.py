@@ -1,4 +1,9 @@
-"""GPT-2's presets and sizes."""
+"""GPT-2's spec: its presets, its config keys and its sizes.
+
+A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
+the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
+trial run. `self.size(config, key, derived)` reads a size or its default, and gives `derived` if that is None.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import ClassVar
@@ -9,7 +14,7 @@ from xbackend.spec.family import Config, ModelSizes
 from ..causal_spec import TOY_VOCABULARY, CausalSpec, require_multiple
 
 #: The keys that change what the model computes, and none of its sizes.
-_BEHAVIOUR = (
+_BEHAVIOUR_KEYS = (
     *("activation_function", "resid_pdrop", "embd_pdrop", "attn_pdrop", "layer_norm_epsilon"),
     *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn"),
 )
@@ -25,7 +30,7 @@ class Gpt2Spec(CausalSpec):
     default_sizes: ClassVar[Mapping[str, Mapping[str, int | None]]] = {
         "gpt2": {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_inner": None}
     }
-    other_keys: ClassVar[Mapping[str, Collection[str]]] = {"gpt2": (*_BEHAVIOUR, "add_cross_attention")}
+    other_keys: ClassVar[Mapping[str, Collection[str]]] = {"gpt2": (*_BEHAVIOUR_KEYS, "add_cross_attention")}
     aliases: ClassVar[Mapping[str, str]] = {
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",
@@ -64,7 +69,7 @@ class Gpt2Spec(CausalSpec):
 
     def toy(self, config: Config, layers: int, heads: int) -> Config:
         """Return a tiny config with the model's own activation, dropout, scaling and tying."""
-        kept = {key: config[key] for key in (*_BEHAVIOUR, "tie_word_embeddings") if key in config}
+        kept = {key: config[key] for key in (*_BEHAVIOUR_KEYS, "tie_word_embeddings") if key in config}
         return kept | {
             "vocab_size": TOY_VOCABULARY,
             "n_embd": _TOY_HEAD_DIM * heads,

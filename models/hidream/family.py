@@ -1,4 +1,13 @@
-"""HiDream-I1 as units over the stock diffusers model, with its flow objective."""
+"""Adapts diffusers' HiDream-I1 transformer to the training engines, with its flow-matching objective.
+
+The *stock* (unmodified) model is cut into *units*: the input layers, each block, and the output layers. Engines shard
+and pipeline these. `Unit(modules, forward)` names the modules whose weights a unit uses, and units pass named tensors,
+called *streams*, to each other. `Kernels` has the engine's operations that span ranks, such as attention.
+
+The base class noises the samples and runs the denoising loop. `self.rules` has the model's patch size and VAE
+compression, and `AttentionThrough` redirects a stock block's attention to the given functions. `batch["parts"]` has the
+full lengths of the sequences that a block joins, which attention needs under context parallelism.
+"""
 
 import functools
 import inspect
@@ -33,6 +42,12 @@ _MAX_CLIP_TOKENS = 218
 
 
 def _sharding_plan() -> ShardingPlan:
+    """Return how the model is split over ranks, as patterns over its module names.
+
+    Tensor parallelism splits `columns` by their outputs and `rows` by their inputs, inside the `regions`. It divides
+    the `divided` attributes by its degree, and sums the statistics of the `norms` over its ranks. Context parallelism
+    splits the tensors named in `sequence`. Weights with a `precise` word in their name are never stored in float8.
+    """
     regions = [Region(_ATTENTION, sequence=("norm_hidden_states", "norm_encoder_hidden_states"))]
     # The `*` also takes the caption's projections, whose names end in `_t`.
     columns = [Linear(f"{_ATTENTION}.to_q*"), Linear(f"{_ATTENTION}.to_k*"), Linear(f"{_ATTENTION}.to_v*")]
@@ -77,6 +92,8 @@ class HiDreamFamily(ImageFamily):
         self._rotary_table = functools.lru_cache(maxsize=16)(self._make_rotary_table)
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        """Return the input unit, a unit for each block with its own Llama projection, and the output unit."""
+
         def run_output(streams: Streams, batch: Batch) -> Streams:
             return self.output_streams(model.final_layer(streams["hidden"], streams["time"]), batch)
 
@@ -101,6 +118,7 @@ class HiDreamFamily(ImageFamily):
         return projected
 
     def _run_input(self, model: StockModel, streams: Streams, batch: Batch) -> Streams:
+        """Embed the image's patches, the captions and the timestep into the four streams."""
         last_llama = self._project_llama(model, self._last_block, batch)
         hidden = model.x_embedder(batch["noisy"])
         t5 = model.caption_projection[-1](batch["t5"])
@@ -109,7 +127,7 @@ class HiDreamFamily(ImageFamily):
         return {"hidden": hidden, "text": text, "last_llama": last_llama, "time": time}
 
     def _run_block(self, model: StockModel, kernels: Kernels, index: int, streams: Streams, batch: Batch) -> Streams:
-        """Run one block, with its own Llama states appended to the text for the length of the block."""
+        """Run one block. Its own Llama states are appended to the text stream, and removed again afterwards."""
         block = model.get_submodule(self._block_names[index])
         run_every_hidream_expert(block)
         image_tokens = streams["hidden"].shape[1]
@@ -134,6 +152,7 @@ class HiDreamFamily(ImageFamily):
         return streams | {"hidden": hidden, "text": text[:, :text_tokens]}
 
     def fuse(self, model: StockModel, kernels: FusedKernels) -> None:
+        """Install the platform's fused kernels in the RMS norms and the SwiGLU layers."""
         super().fuse(model, kernels)
         for module in model.modules():
             if isinstance(module, HiDreamImageFeedForwardSwiGLU):
@@ -151,6 +170,7 @@ class HiDreamFamily(ImageFamily):
         }
 
     def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
+        """Run the stock model's own `forward` as a reference, and return (batch, tokens, values per patch)."""
         noisy = batch["noisy"]
         batch_size, image_tokens = noisy.shape[:2]
         _frames, _channels, height, width = batch["shape"]
@@ -171,16 +191,22 @@ class HiDreamFamily(ImageFamily):
         return output.permute(0, 2, 3, 1).flatten(2)
 
     def add_noise(self, clean: Tensor, noise: Tensor, level: float) -> NoisedSample:
+        """Mix one sample with noise, at a `level` from 0 for none to 1 for pure noise."""
         noisy = torch.lerp(clean, noise, level)
         # The target points to the data, where that of other flow models points to the noise.
         return NoisedSample(latents=noisy, target=clean - noise, timestep=FLOW_TIMESTEPS * level)
 
     def velocity(self, output: Tensor) -> Tensor:
+        """Negate the output, because the model predicts `clean - noise` and the scheduler takes `noise - clean`."""
         return -output
 
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
     ) -> dict[str, Any]:
+        """Return the model's inputs: patch tokens, the four encoders' embeddings, timesteps and rotary tables.
+
+        `noisy` is (batch, 1, channels, height, width), and `text` has each encoder's embeddings. `image` is not used.
+        """
         height, width = noisy.shape[3:]
         tokens = self.to_tokens(noisy).to(self.dtype)
         t5 = text[T5].to(self.dtype)
@@ -209,6 +235,7 @@ class HiDreamFamily(ImageFamily):
         return table
 
     def scheduler_for(self, request: Generation) -> Scheduler:
+        """Return a scheduler whose timesteps are set for the request, as the stock pipeline sets them."""
         scheduler = self.new_scheduler()
         takes_shift = "mu" in inspect.signature(scheduler.set_timesteps).parameters
         # The stock pipeline gives no shift to UniPC, though that scheduler would take one.
@@ -230,7 +257,7 @@ class HiDreamFamily(ImageFamily):
 
     @property
     def _llama_depth(self) -> int:
-        """How many layers Llama must have for the blocks to find theirs."""
+        """The number of layers that the Llama encoder needs: one more than the highest index that a block reads."""
         return int(max(self.config["llama_layers"])) + 1
 
     def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:

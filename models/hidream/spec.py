@@ -1,4 +1,9 @@
-"""HiDream-I1's spec: its preset, its sizes, and the images that it takes."""
+"""HiDream-I1's spec: its preset, its sizes, and the images that it takes.
+
+A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
+the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
+trial run. `defaults` has every argument of the transformer.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -86,9 +91,11 @@ class HiDreamSpec(DiffusersSpec):
     )
 
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
+        """Return the published configs of the VAE and the scheduler, for a source that has none."""
         return {VAE: FLUX_VAE, SCHEDULER: {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0}}
 
     def merge(self, base: Config, overrides: Config) -> Config:
+        """Apply the overrides, fit `llama_layers` to the number of blocks, and check the lists in the config."""
         config = dict(super().merge(base, overrides))
         if config["out_channels"] not in (None, config["in_channels"]):
             raise InputError("the model's out_channels must be its in_channels.")
@@ -120,6 +127,7 @@ class HiDreamSpec(DiffusersSpec):
         )
 
     def rules(self, config: Config) -> DiffusionRules:
+        """Return the shapes that the model takes, and its defaults for generation."""
         compression = self.compression(config)
         latent_height, latent_width = config["max_resolution"]
         t5_width, llama_width = config["caption_channels"]
@@ -154,6 +162,7 @@ class HiDreamSpec(DiffusersSpec):
         return {**super().with_layers(config, layers), "llama_layers": config["llama_layers"][:layers]}
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
+        """Return the preset if a weight file's tensors include HiDream's expert router, and otherwise None."""
         if "double_stream_blocks.0.block.ff_i.gate.weight" not in shapes:
             return None
         return self.presets["hidream-i1"]

@@ -1,4 +1,9 @@
-"""Llama, Mistral, Qwen2 and Qwen3 as units over the stock transformers models."""
+"""Adapts transformers' Llama, Mistral, Qwen2 and Qwen3 to the training engines.
+
+The *stock* (unmodified) model is cut into *units*: the input layers, each block, and the output layers. Engines shard
+and pipeline these. `Unit(modules, forward)` names the modules whose weights a unit uses, and units pass named tensors,
+called *streams*, to each other. `Kernels` has the engine's operations that span ranks, such as attention.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -18,7 +23,7 @@ _MLP = "model.layers.*.mlp"
 
 
 class LlamaFamily(CausalLM):
-    """Llama, and the models that have its modules under its names."""
+    """The family of Llama, and of the models that have the same modules under the same names."""
 
     embedding = "model.embed_tokens"
     base_prefix = "model."
@@ -34,6 +39,12 @@ class LlamaFamily(CausalLM):
         self._rotary_tables = functools.lru_cache(maxsize=1)(self._make_rotary_tables)
 
     def _sharding_plan(self) -> ShardingPlan:
+        """Return how the model is split over ranks, as patterns over its module names.
+
+        Tensor parallelism splits `columns` by their outputs and `rows` by their inputs, inside the `regions`. It splits
+        `embedding` and `head` by vocabulary, and sums the gradients of the `summed` parameters, which see only one
+        rank's heads. Context parallelism splits the tensors named in `sequence`.
+        """
         per_head_norms: tuple[str, ...] = ()
         if self.config.model_type == "qwen3":
             per_head_norms = (f"{_ATTENTION}.q_norm.weight", f"{_ATTENTION}.k_norm.weight")
@@ -73,6 +84,7 @@ class LlamaFamily(CausalLM):
         return batch | {"cos": cos, "sin": sin}
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        """Return the input unit, a unit for each block, and the output unit, which computes the loss."""
         body = model.model
 
         def run_input(streams: Streams, batch: Batch) -> Streams:
@@ -95,6 +107,7 @@ class LlamaFamily(CausalLM):
         return units
 
     def fuse(self, model: StockModel, kernels: FusedKernels) -> None:
+        """Install the platform's fused kernels for RMS norm, rotary embedding and SwiGLU, where it has them."""
         norm_class = type(model.model.norm)
         for module in model.modules():
             if type(module) is norm_class:
@@ -106,6 +119,7 @@ class LlamaFamily(CausalLM):
                 fuse_swiglu(layer.mlp, kernels, gate="gate_proj", up="up_proj", down="down_proj")
 
     def initial(self, name: str) -> Initial:
+        """Return the initial distribution for the parameter `name`. Biases and the padding token's row start at 0."""
         if name.endswith("norm.weight"):
             return Initial(mean=1.0)
         if name.endswith(".bias"):

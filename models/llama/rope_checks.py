@@ -1,4 +1,7 @@
-"""Refusing rotary settings with which transformers would fail late, or build a model that cannot tell positions."""
+"""Validates rotary position embedding (rope) settings, for the Llama spec, when a job overrides any of them.
+
+With the refused values, transformers would fail late, or build a model whose positions are meaningless.
+"""
 
 from xbackend.errors import InputError
 from xbackend.spec.family import Config
@@ -33,6 +36,7 @@ def require_usable_rope(rope: Config, head_dim: int) -> None:
 
 
 def _require_factor_per_channel_pair(rope: Config, pairs: int) -> None:
+    """Raise InputError unless LongRoPE's two lists each have one number for each of a head's channel `pairs`."""
     for key in ("short_factor", "long_factor"):
         factors = rope[key]
         if not isinstance(factors, list) or len(factors) != pairs or not all(map(is_number, factors)):

@@ -1,4 +1,9 @@
-"""The presets, sizes and config checks of Llama, and of the models that share its layers: Mistral and Qwen."""
+"""The presets, sizes and config checks of Llama, and of the models that share its layers: Mistral and Qwen.
+
+A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
+the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
+trial run. `self.size(config, key, derived)` reads a size or its default, and gives `derived` if that is None.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import ClassVar
@@ -31,8 +36,8 @@ _QWEN = _LLAMA | {
 _MISTRAL = _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 
 #: The keys besides the sizes that all of these models have.
-_KEYS = ("hidden_act", "rms_norm_eps", "attention_dropout", "rope_parameters", "rope_theta", "rope_scaling")
-_QWEN_KEYS = (*_KEYS, "use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
+_SHARED_KEYS = ("hidden_act", "rms_norm_eps", "attention_dropout", "rope_parameters", "rope_theta", "rope_scaling")
+_QWEN_KEYS = (*_SHARED_KEYS, "use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 _KEPT_IN_TOY = ("model_type", "hidden_act", "attention_bias", "mlp_bias", "attention_dropout", "tie_word_embeddings")
 _TOY_HEAD_DIM = 8
 
@@ -50,9 +55,9 @@ class LlamaSpec(CausalSpec):
         "qwen3": _QWEN | {"head_dim": 128},
     }
     other_keys: ClassVar[Mapping[str, Collection[str]]] = {
-        "llama": (*_KEYS, "attention_bias", "mlp_bias", "pretraining_tp"),
-        "mistral": (*_KEYS, "sliding_window"),
-        "ministral": (*_KEYS, "sliding_window", "layer_types"),
+        "llama": (*_SHARED_KEYS, "attention_bias", "mlp_bias", "pretraining_tp"),
+        "mistral": (*_SHARED_KEYS, "sliding_window"),
+        "ministral": (*_SHARED_KEYS, "sliding_window", "layer_types"),
         "qwen2": _QWEN_KEYS,
         "qwen3": (*_QWEN_KEYS, "attention_bias"),
     }
@@ -103,6 +108,7 @@ class LlamaSpec(CausalSpec):
         return config
 
     def _kv_heads(self, config: Config) -> int:
+        """Return the number of key/value heads. None in the config means as many as there are query heads."""
         heads = self.size(config, "num_attention_heads")
         return self.size(config, "num_key_value_heads", derived=heads)
 

@@ -1,7 +1,13 @@
-"""Decides which layers of a model have a sliding window, once a job has overridden its config.
+"""Keeps a config's sliding-window settings consistent after a job has overridden some of them.
 
-Qwen's configs say it twice: as a rule (`use_sliding_window`, `sliding_window`, `max_window_layers`), and as the list
-`layer_types` that transformers derives from the rule, saves, and from then on prefers.
+Qwen's configs describe the window in two ways:
+
+- The *rule*: if `use_sliding_window` is true, every layer from `max_window_layers` on has a window of `sliding_window`
+  tokens.
+- The *list*: `layer_types` has "full_attention" or "sliding_attention" for each layer.
+
+transformers derives the list from the rule, saves it, and prefers it from then on. Overriding only the rule of a saved
+model would therefore do nothing. The Llama spec calls `with_window_overrides` to prevent that.
 """
 
 from typing import Any
@@ -20,7 +26,12 @@ _DEFAULT_MAX_WINDOW_LAYERS = 28
 
 
 def with_window_overrides(merged: Config, overrides: Config, layers: int) -> dict[str, Any]:
-    """Return `merged`, which has the overrides as they were typed, with its list and its rule in agreement."""
+    """Return a copy of `merged` in which the list and the rule agree.
+
+    `merged` is the source's config with `overrides`, the job's `model.config`, already applied. If the job sets the
+    list, the rule is changed to match. If it sets only the rule, the list is changed. Models other than Qwen only have
+    their list resized to `layers`. Raises InputError if the overrides conflict, or would have no effect.
+    """
     config = dict(merged)
     _check_values(overrides, layers)
     if config.get("layer_types") and "layer_types" not in overrides:
@@ -103,5 +114,6 @@ def _follow_rule(config: dict[str, Any], overrides: Config, layers: int) -> None
 
 
 def _require_window_size(config: Config) -> None:
+    """Raise InputError if `sliding_window` is explicitly None. An absent key means transformers' default."""
     if config.get("sliding_window", _DEFAULT_WINDOW) is None:
         raise InputError("the model's sliding window has no size. Set model.config.sliding_window.")

@@ -2,6 +2,14 @@
 
 The published model, miniFLUX, has Flux's weights and blocks. It makes a video one latent frame at a time, and denoises
 each frame in three stages of rising resolution. The earlier frames, its history, come before it in the sequence.
+
+- Stage `i` works at *level* `i` of a frame's pyramid of resolutions. Level 0 is the smallest.
+- A *clip* is a list of frames: the history, and then the noisy frame. `batch["last"]` has the slice of each sample's
+  tokens that is its noisy frame, and `batch["places"]` has each token's time, row and column.
+- `sample.level` is unrelated to pyramid levels. It is None in training. In validation it is the fixed noise level, and
+  `sample.part` is the stage.
+- `Draws(sample.seed)` gives random numbers that depend only on the seed and on a name, such as "noise".
+- A *unit* is the input layers, one block, or the output layers of the *stock* (unmodified) transformer.
 """
 
 import functools
@@ -90,6 +98,11 @@ class PyramidFlowFamily(DiffusersFamily):
         return Initial(std=math.sqrt(2 / (fan_in + fan_out)), uniform=True)
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        """Cut the model into Flux's units, with attention that rotates each sample by its own positions.
+
+        `batch["times"]` keeps a frame from attending to padding and, in a causal model, to later frames.
+        """
+
         def attention_for(batch: Batch) -> BlockAttention:
             def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
                 query = apply_rotary(query, batch["cos"], batch["sin"])
@@ -163,16 +176,22 @@ class PyramidFlowFamily(DiffusersFamily):
         return batch | {"target": target, "samples": count_real_samples(samples)}
 
     def summed_loss(self, output: Tensor, batch: Batch) -> Tensor:
+        """Return the sum over the samples of the mean squared error of their noisy frame, in fp32."""
         target: Tensor = batch["target"][..., :-1]
         token_weights: Tensor = batch["target"][..., -1]
         token_errors = (output.float() - target).square().sum(dim=2)
         return (token_errors * token_weights).sum()
 
     def predictions(self, request: Generation) -> int:
+        """Return how many times `generate` runs the transformer for this request."""
         frames = self.rules.latent_frames(request.shape.frames)
         return STAGES * sum(_steps_per_stage(request, frame) for frame in range(frames))
 
     def generate(self, predict: Predict, request: Generation) -> Tensor:
+        """Generate a video frame by frame, and return its latents on the scale that the VAE decodes.
+
+        `predict(batch, shape)` runs the transformer, and returns its output tokens of that shape on the host.
+        """
         generator = torch.Generator().manual_seed(request.seed)
         # For each frame that has been made, its latents at every level.
         pyramids: list[list[Tensor]] = []
@@ -225,7 +244,11 @@ class PyramidFlowFamily(DiffusersFamily):
 
 
 def _noise_clip(sample: Sample) -> _NoisedClip:
-    """Choose a sample's frame, stage and noise level, and noise it. An evaluation states the stage and the level."""
+    """Build one sample's clip: choose a frame, a stage and a noise level, and noise that frame.
+
+    The frame is always drawn. Training takes the stage from `_STAGE_CYCLE` by the sample's position in the run, draws
+    the noise level, and also noises the history. Validation takes the stage and the noise level from the sample.
+    """
     draws = Draws(sample.seed)
     is_training = sample.level is None
     latents = draws.from_posterior("latents", sample.values["latents"])
@@ -268,7 +291,7 @@ def _latent_statistics(frames: int) -> tuple[Tensor, Tensor]:
 
 
 def _steps_per_stage(request: Generation, frame: int) -> int:
-    """Return how many denoising steps a frame takes in each stage. One that has a history takes half as many."""
+    """Return the denoising steps per stage for a frame. Frames after the first take half as many, rounded up."""
     if frame == 0:
         return request.steps
     return math.ceil(request.steps / 2)

@@ -1,6 +1,9 @@
 """Builds miniFLUX's sequence: the caption, the history from its oldest frame on, and the noisy frame.
 
 A clip is a list of frames, each (channels, height, width) at its own size, with the noisy frame last.
+
+The *history* is the clip's earlier frames. A `Segment(length, time)` is a run of tokens for the attention mask. A token
+attends to the segments whose time is not later than its own. A time of None marks padding.
 """
 
 import itertools

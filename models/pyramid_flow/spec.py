@@ -1,6 +1,10 @@
 """Pyramid flow's spec: its preset, its published folders, and the sizes of its pyramid.
 
 A frame is denoised in stages, each at a level of the pyramid. Level 0 is the smallest, and the last is the full size.
+
+A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
+the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
+trial run. `defaults` has every argument of the transformer.
 """
 
 import math
@@ -19,7 +23,7 @@ STAGES = 3
 VAE_COMPRESSION = 8
 
 _PUBLISHED_WIDTH = 1920
-#: Keys of the published config that only choose among upstream's kernels.
+#: Keys of the published config that only configure the original trainer's kernels. Overrides of them are ignored.
 _KERNEL_KEYS = ("use_flash_attn", "use_gradient_checkpointing", "gradient_checkpointing_ratio")
 _VAE_SIZES = {
     "encoder_block_out_channels": [128, 256, 512, 512],
@@ -31,7 +35,7 @@ _VAE_SIZES = {
     "encoder_out_channels": 16,
     "decoder_in_channels": 16,
 }
-#: Options of upstream's VAE for which ours has only the published value.
+#: Options of the original VAE that our implementation supports only at these published values.
 _VAE_FIXED = {
     "encoder_spatial_down_sample": [True, True, True, False],
     "encoder_temporal_down_sample": [True, True, True, False],
@@ -58,6 +62,7 @@ def level_sizes(height: int, width: int) -> list[tuple[int, int]]:
 
 
 def _halve_to_whole_patches(side: int) -> int:
+    """Halve a side, and round up to a multiple of the patch side. For example, 10 gives 6."""
     return math.ceil(side / 2 / PATCH_SIDE) * PATCH_SIDE
 
 
@@ -65,6 +70,8 @@ def history_levels(stage: int, frames: int) -> list[int]:
     """Return the level at which each of the earlier `frames` is shown during a stage, oldest first.
 
     The newest frame is at the stage's own level. Each one before it is a level lower, down to level 0.
+
+    For example, `history_levels(stage=2, frames=4)` is [0, 0, 1, 2].
     """
     return [max(stage - age, 0) for age in reversed(range(frames))]
 
@@ -115,9 +122,11 @@ class PyramidFlowSpec(FluxSpec):
     }
 
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
+        """Return the published VAE's config, for a source that has none."""
         return {VAE: _VAE_SIZES | _VAE_FIXED}
 
     def merge(self, base: Config, overrides: Config) -> Config:
+        """Apply the overrides, and refuse a VAE with options that our implementation does not support."""
         overrides = {key: value for key, value in overrides.items() if key not in _KERNEL_KEYS}
         config = super().merge(base, overrides)
         for key, published in _VAE_FIXED.items():
@@ -126,6 +135,7 @@ class PyramidFlowSpec(FluxSpec):
         return config
 
     def rules(self, config: Config) -> DiffusionRules:
+        """Return the shapes that the model takes, its defaults for generation, and the stages to validate."""
         return PyramidRules(
             native=Shape(frames=121, height=768, width=1280),
             fps=24,
@@ -150,6 +160,7 @@ class PyramidFlowSpec(FluxSpec):
         return {**toy_transformer(layers, heads), VAE: vae}
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
+        """Return the preset if a weight file's tensor names and shapes match miniFLUX, and otherwise None."""
         # Upstream's trainer saves the transformer under the prefix `dit`.
         for prefix in ("", "dit."):
             if has_single_blocks(shapes, width=_PUBLISHED_WIDTH, prefix=prefix):

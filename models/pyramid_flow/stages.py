@@ -1,7 +1,11 @@
-"""The pyramid's three stages: the noise that each one spans, and the way from one stage to the next.
+"""The noise schedule of pyramid flow, which denoises a frame in three stages of rising resolution.
 
-Latents are (frames, channels, height, width). A sigma is a share of noise, from 1 for pure noise to 0 for none.
-A local sigma says where a sample stands within its stage: 1 at the stage's noisy start, and 0 at its end.
+Stage `i` works at *level* `i` of a pyramid. Each level has about twice the height and width of the one before, and the
+last is the full size. This module gives each stage's range of noise, the training targets, and the transition between
+stages during sampling.
+
+Latents are (frames, channels, height, width). A *sigma* is a fraction of noise, from 1 for pure noise to 0 for none. A
+*local sigma* is a position within one stage: 1 at the stage's noisy start, and 0 at its end.
 """
 
 import itertools
@@ -46,6 +50,7 @@ class StageEnds(NamedTuple):
 
 
 def _make_schedule() -> list[PyramidStage]:
+    """Compute each stage's range of sigmas and timesteps, and the coefficients for entering it."""
     # The sigmas from 1 to 0 are divided equally among the stages, in whole timesteps.
     boundaries = [1 - (TIMESTEPS * stage // STAGES) / TIMESTEPS for stage in range(STAGES + 1)]
 

@@ -40,6 +40,10 @@ class CausalConv(nn.Module):
         self.conv = nn.Conv3d(in_channels, out_channels, kernel_size, stride=stride, padding=padding)
 
     def forward(self, hidden: Tensor, cache: FrameCache) -> Tensor:
+        """Convolve one chunk of frames, and store its last frames in `cache` for the next chunk.
+
+        The chunk is preceded by the cached frames of the previous chunk, or by zeros at the start of a clip.
+        """
         kernel_frames = self.conv.kernel_size[0]
         if kernel_frames > 1:
             if self in cache:
@@ -76,7 +80,7 @@ class _SpatialUpsampler(nn.Module):
 
 
 class _TemporalUpsampler(nn.Module):
-    """Makes two frames of each one, except for the clip's first frame, which stands alone."""
+    """Doubles the frames, except for the clip's first frame, so that n + 1 frames become 2n + 1."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()

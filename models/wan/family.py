@@ -1,4 +1,13 @@
-"""Wan 2.1 as units over the stock diffusers model, with its flow objective."""
+"""Adapts diffusers' Wan 2.1 transformer to the training engines, with its flow-matching objective.
+
+The *stock* (unmodified) model is cut into *units*: the input layers, each block, and the output layers. Engines shard
+and pipeline these. `Unit(modules, forward)` names the modules whose weights a unit uses, and units pass named tensors,
+called *streams*, to each other. `Kernels` has the engine's operations that span ranks, such as attention.
+
+The base class noises the samples and runs the denoising loop. `self.rules` has the model's patch size and VAE
+compression, and `AttentionThrough` redirects a stock block's attention to the given functions. `batch["parts"]` has the
+video's full length, which attention needs under context parallelism.
+"""
 
 import functools
 import html
@@ -30,7 +39,7 @@ _MODULATION_VECTORS = 6
 
 
 class _OutputTable(nn.Module):
-    """Holds the one weight that the stock model keeps outside any layer, because engines gather only modules."""
+    """Wraps the stock model's bare `scale_shift_table` parameter in a module, because engines gather only modules."""
 
     def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()
@@ -51,6 +60,9 @@ class WanFamily(DenoisingFamily):
     spec = SPEC
     stock_class = WanTransformer3DModel
     pipeline = "WanPipeline"
+    # Tensor parallelism splits `columns` by their outputs and `rows` by their inputs, inside the `regions`. A `whole`
+    # argument is replicated, `divided` attributes are divided by the TP degree, and the statistics of `norms` are
+    # summed over TP. Context parallelism splits the tensors named in `sequence`.
     plan = ShardingPlan(
         regions=(Region(_ATTENTIONS, whole=("encoder_hidden_states",)), Region(_MLP)),
         columns=(
@@ -74,9 +86,11 @@ class WanFamily(DenoisingFamily):
         return model
 
     def build_plain(self) -> nn.Module:
+        """Return the stock model unchanged, as the reference for `xb verify`."""
         return super().build()
 
     def upstream_name(self, name: str) -> str:
+        """Return diffusers' name for a parameter, which differs only for the table that `build` has moved."""
         if name == f"{_TABLE}.weight":
             return _TABLE
         return name
@@ -87,6 +101,8 @@ class WanFamily(DenoisingFamily):
         return super().initial(name)
 
     def units(self, model: StockModel, kernels: Kernels) -> list[Unit]:
+        """Return the input unit, a unit for each block, and the output unit, which computes the loss."""
+
         def run_input(streams: Streams, batch: Batch) -> Streams:
             # Each patch is embedded by itself, because a context-parallel rank's tokens need not make up whole frames.
             noisy = batch["noisy"]
@@ -128,6 +144,7 @@ class WanFamily(DenoisingFamily):
         }
 
     def stock_tokens(self, model: StockModel, batch: Batch) -> Tensor:
+        """Run the stock model's own `forward` as a reference, and return (batch, tokens, values per patch)."""
         # The stock model has the channels before the frames.
         noisy = self.from_tokens(batch["noisy"], batch["shape"]).transpose(1, 2)
         output = model(noisy, batch["timesteps"], batch["caption"]).sample
@@ -138,12 +155,15 @@ class WanFamily(DenoisingFamily):
         return torch.tensor(self.vae_config[key], dtype=torch.float32)[:, None, None]
 
     def clean(self, latents: Tensor) -> Tensor:
+        """Normalize the VAE's latents with its mean and standard deviation for each channel."""
         return (latents - self._per_channel("latents_mean")) / self._per_channel("latents_std")
 
     def unclean(self, latents: Tensor, request: Generation) -> Tensor:
+        """Undo `clean`, so that the VAE can decode the latents."""
         return latents * self._per_channel("latents_std") + self._per_channel("latents_mean")
 
     def first_noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        """Draw the initial noise channels first, as the stock pipeline does, so that a seed gives the same video."""
         frames, channels, height, width = shape
         return torch.randn(channels, frames, height, width, generator=generator).transpose(0, 1)
 
@@ -159,6 +179,11 @@ class WanFamily(DenoisingFamily):
     def inputs(
         self, noisy: Tensor, timesteps: Tensor, text: Mapping[str, Tensor], image: Tensor | None
     ) -> dict[str, Any]:
+        """Return the model's inputs: patch tokens, caption embeddings, timesteps and rotary tables.
+
+        `noisy` is (batch, frames, channels, height, width), and `text` has the encoder's embeddings. `image` is not
+        used.
+        """
         tokens = self.to_tokens(noisy).to(self.dtype)
         cos, sin = self._rotary_embedding(noisy.transpose(1, 2))
         return {
@@ -172,6 +197,7 @@ class WanFamily(DenoisingFamily):
         }
 
     def embed(self, name: str, encoder: Encoder, tokenizer: Tokenizer, captions: list[str], tokens: int) -> Tensor:
+        """Clean the captions, and return UMT5's states as (captions, tokens, width), with zeros at the padding."""
         cleaned = [_clean_caption(caption) for caption in captions]
         return states_without_padding(encoder, tokenizer, cleaned, tokens)
 

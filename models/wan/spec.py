@@ -1,4 +1,9 @@
-"""Wan 2.1's spec: its presets, its sizes, the shapes that it takes, and its names in other tools."""
+"""Wan 2.1's spec: its presets, its sizes, the shapes that it takes, and its names in other tools.
+
+A *spec* is the torch-free half of a model family. Its `merge` applies `overrides`, the job's `model.config`, to `base`,
+the config of the source model. A *preset* is a built-in config without weights, and `toy` gives a tiny config for a
+trial run. `defaults` has every argument of the transformer.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -18,7 +23,7 @@ _LATENT_CHANNELS = 16
 #: The stock class's defaults are the sizes of the 14B model.
 _14B = {"_class_name": "WanTransformer3DModel"}
 _PRESET_BY_WIDTH = {1536: "wan2.1-t2v-1.3b", 5120: "wan2.1-t2v-14b"}
-#: Patterns in diffusers' name for a layer, each with what Wan's own code and ComfyUI have in its place.
+#: Regular-expression substitutions that turn diffusers' name for a layer into that of Wan's own code and ComfyUI.
 _ORIGINAL_NAMES = {
     r"\battn1\b": "self_attn",
     r"\battn2\b": "cross_attn",
@@ -50,6 +55,7 @@ class WanSpec(DiffusersSpec):
         "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": "wan2.1-t2v-1.3b",
         "Wan-AI/Wan2.1-T2V-14B-Diffusers": "wan2.1-t2v-14b",
     }
+    # If a model's files are absent, the first pattern that matches its name picks the preset. None means no preset.
     name_patterns: Mapping[str, str | None] = {
         "i2v|flf2v|s2v|vace|animate|fun.*(inp|control)": None,
         r"(?<!\d)14b": "wan2.1-t2v-14b",
@@ -89,6 +95,7 @@ class WanSpec(DiffusersSpec):
     )
 
     def usual_parts(self, config: Config) -> Mapping[str, Config]:
+        """Return the published configs of the VAE and the scheduler, for a source that has none."""
         scheduler = {
             "_class_name": "UniPCMultistepScheduler",
             "prediction_type": "flow_prediction",
@@ -98,6 +105,7 @@ class WanSpec(DiffusersSpec):
         return {VAE: {"z_dim": _LATENT_CHANNELS}, SCHEDULER: scheduler}
 
     def merge(self, base: Config, overrides: Config) -> Config:
+        """Apply the overrides, and refuse image-to-video models, Wan 2.2's VAE, and unsupported patch or head sizes."""
         config = super().merge(base, overrides)
         has_image_channels = config["in_channels"] != config["out_channels"]
         has_image_attention = config["image_dim"] or config["added_kv_proj_dim"]
@@ -118,6 +126,7 @@ class WanSpec(DiffusersSpec):
         )
 
     def rules(self, config: Config) -> DiffusionRules:
+        """Return the video shapes that the model takes, and its defaults for generation."""
         return DiffusionRules(
             native=Shape(frames=81, height=480, width=832),
             fps=16,
@@ -143,6 +152,7 @@ class WanSpec(DiffusersSpec):
         }
 
     def config_of(self, shapes: Mapping[str, tuple[int, ...]]) -> Config | None:
+        """Return the preset that a weight file's tensor names and shapes match, or None if none does."""
         embedding_shape = shapes.get("patch_embedding.weight", ())
         query_shape = shapes.get("blocks.0.attn1.to_q.weight")
         if embedding_shape[1:] != (_LATENT_CHANNELS, *PATCH_SIZE) or not query_shape:
@@ -153,6 +163,10 @@ class WanSpec(DiffusersSpec):
         return self.presets[_PRESET_BY_WIDTH[width]]
 
     def refuse_foreign(self, key: str, path: Path, names: Collection[str]) -> None:
+        """Raise InputError if `path` is Wan 2.2, or is in Wan's original format and not in diffusers'.
+
+        `key` is the job key that gave the path, and `names` are the names of the checkpoint's tensors, if known.
+        """
         # A local path has been made absolute by now, so a relative one is a name on the hub.
         hub_name = "" if path.is_absolute() else path.name
         if (path / "transformer_2").is_dir() or hub_name.startswith("Wan2.2"):
@@ -164,6 +178,7 @@ class WanSpec(DiffusersSpec):
             raise InputError(f"{key}: {path} is in Wan's own format. Name {' or '.join(self.published)}.")
 
     def comfyui_name(self, layer: str) -> str:
+        """Translate a layer's name for ComfyUI: "blocks.0.attn1.to_q" gives "diffusion_model.blocks.0.self_attn.q"."""
         for pattern, original in _ORIGINAL_NAMES.items():
             layer = re.sub(pattern, original, layer)
         return super().comfyui_name(layer)
