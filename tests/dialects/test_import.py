@@ -109,6 +109,12 @@ def test_no_flag_vanishes_and_one_that_changes_the_training_stops_it(xb):
         ("deepspeed --include h1@h2", 2, None),
         ("python -m paddle.distributed.launch --ips a,b --xpus 0,1,2", 2, 3),
         ("mpirun -np 4 python", 1, 4),
+        ("mpirun python", None, None),
+        ("#SBATCH --nodes=2 --ntasks-per-node=4\nmpirun python", 2, 4),
+        ('#SBATCH --gres=gpu:8\ndeepspeed --include "$HOSTS"', None, 8),
+        ('#SBATCH --nodes=2 --gres=gpu:8\ndeepspeed --include "$HOSTS"', 2, 8),
+        ('#SBATCH --nodes=2 --gres=gpu:8\ndeepspeed --include "localhost:$GPUS"', 1, 8),
+        ("#SBATCH --nodes=4 --ntasks-per-node=8 --ntasks=32\nsrun --nodes=1 python", 1, 8),
         ("#SBATCH -p batch -N 4 --gres=gpu:a100:8\nsrun python", 4, 8),
         ("#SBATCH --nodes=4 --ntasks-per-node=8\nsrun --nodes=1 --ntasks=4 python", 1, 4),
         ("#SBATCH --nodes=4\ntorchrun --nnodes ${SLURM_NNODES:-1} --nproc_per_node `expr 4 \\* 2`", 4, 8),
@@ -119,6 +125,20 @@ def test_no_flag_vanishes_and_one_that_changes_the_training_stops_it(xb):
 def test_launchers_give_the_devices(xb, launch, nodes, devices_per_node):
     imported = import_text(xb, f"{launch} pretrain_gpt.py --micro-batch-size 1")
     imported.assert_has({"cluster.nodes": nodes, "cluster.devices_per_node": devices_per_node})
+    assert "the launch has" not in imported.findings
+
+
+@pytest.mark.parametrize(
+    ("launch", "warning"),
+    [
+        ("msrun --worker_num 16 --local_worker_num 6", "16 workers, which do not fill nodes of 6 devices"),
+        ("accelerate launch --num_machines 5 --num_processes 12", "12 workers, which do not divide among 5 nodes"),
+        ("srun --nodes=2 --ntasks-per-node=8 --ntasks=12 python", "12 workers, but 2 nodes x 8 devices = 16"),
+    ],
+)
+def test_device_counts_that_do_not_fit_together_get_a_warning(xb, launch, warning):
+    imported = import_text(xb, f"{launch} pretrain_gpt.py --micro-batch-size 1")
+    assert f"warning 1: the launch has {warning}" in imported.findings
 
 
 def test_each_launch_is_a_job_and_a_script_that_wants_arguments_is_still_read(xb):

@@ -1,4 +1,29 @@
-"""The nodes and devices that a launcher's options, a scheduler or the launcher's defaults give a job."""
+"""Work out how many nodes and devices another trainer's launch command uses, for `xb import`.
+
+`trainers.read_launch` calls `read_launcher` once for each launch. For example,
+`torchrun --nnodes 2 --nproc_per_node 8 train.py` gives `cluster.nodes = 2` and `cluster.devices_per_node = 8`.
+
+Each count comes from the first of these sources that has it:
+
+1. The launcher's own options, after the user's `--set flags.NAME=VALUE` have replaced them.
+2. accelerate's config file.
+3. The options of `srun` or `mpirun`, and then the script's `#SBATCH` lines.
+4. The launcher's defaults, such as torchrun's single process.
+5. Arithmetic on the other two counts, since workers = nodes x devices per node.
+
+A count that no source has stays None and is left out of the job. The script is never run, so an option such as
+`--nnodes $NODES` may have an unknown value.
+
+The types that this module uses:
+
+- `Launch` is the command, split into `wrapper` (`srun -N 2`), `launcher` (`torchrun`) and the launcher's `options`.
+- `Draft` is the job under construction. It collects values (`put`) and messages for the user (`warn`).
+- `Settings` holds the options. `read` has side effects: it marks an option as used, and reports an invalid value as an
+  error in the draft. `has`, `peek` and `can_read` have none.
+- `JobValue` is a `value` with its origin, which `xb import` prints. `derived(value, reason)` makes one for a value that
+  the script does not state literally.
+- `slurm.Allocation` maps "nodes", "tasks", "tasks-per-node" and "gpus-per-node" to the amounts that were requested.
+"""
 
 import re
 from dataclasses import dataclass
@@ -11,18 +36,28 @@ from xbackend.dialects.launches import Launch
 from xbackend.dialects.settings import Settings, UnmappedFlags, normalize_name
 from xbackend.dialects.values import Converter, Setting, as_count, as_text, as_words
 
-_UNMAPPED = UnmappedFlags(no_effect={"`xb train` starts its own workers, and `xb render` chooses a launcher": "*"})
-#: A cluster sets these variables, so a script that leaves them unset makes no mistake.
-_CLUSTER_VARIABLE_PREFIXES = ("$SLURM_", "$MASTER_", "$NODE_R")
+# The launchers' names for each count, in normalized form: `nproc-per-node` matches `--nproc_per_node` too.
+_NODE_COUNT_OPTIONS = ("nnodes", "num-nodes", "num-machines")
+_PER_NODE_COUNT_OPTIONS = ("nproc-per-node", "local-worker-num", "num-gpus")
+_TOTAL_COUNT_OPTIONS = ("worker-num", "num-processes")
+_DEVICE_LIST_OPTIONS = ("gpus", "devices", "npus", "xpus", "gpu-ids")
+_PORT_OPTIONS = ("master-port", "main-process-port")
 #: The user's `--set flags.NAME` of these names go to the launcher, even where the script does not pass them.
 _ADDABLE_OPTIONS = ("config-file", "nnodes", "nproc-per-node", "num-processes", "local-worker-num", "worker-num")
-#: Where nothing tells the nodes, up to this many workers are taken to run on one.
+#: All launcher options that this module does not read are reported as having no effect.
+_UNMAPPED = UnmappedFlags(no_effect={"`xb train` starts its own workers, and `xb render` chooses a launcher": "*"})
+
+#: A cluster sets these variables, so a script that leaves them unset makes no mistake.
+_CLUSTER_VARIABLE_PREFIXES = ("$SLURM_", "$MASTER_", "$NODE_R")
+#: Matches a call of srun or mpirun, with its options if it has any.
+_SCHEDULER_CALL = re.compile(r"\b(srun|mpirun)( .*|$)")
+#: If only the total number of workers is known, and it is at most this, the job is assumed to run on one node.
 _USUAL_DEVICES_PER_NODE = 8
 
 
 @dataclass
 class _DeviceCounts:
-    """The counts that are known so far."""
+    """The numbers of nodes, of devices per node, and of workers in total. None means not known so far."""
 
     nodes: JobValue | None = None
     per_node: JobValue | None = None
@@ -30,37 +65,40 @@ class _DeviceCounts:
 
 
 def read_launcher(launch: Launch, draft: Draft, allocation: slurm.Allocation) -> None:
-    """Put the launch's nodes, devices and rendezvous into the job."""
-    settings = _launcher_settings(launch, draft)
+    """Set `draft.world_size` and the `cluster.*` keys of `draft` from the launcher's part of a command.
+
+    For accelerate, this also sets the engine and the precision. `allocation` is from the script's `#SBATCH` lines.
+    """
+    settings = _parse_launcher_options(launch, draft)
     options = Settings(settings, draft)
     _warn_of_unset_variables(settings, draft)
 
-    # A launcher's unknown option is no error, so each is first tried on a draft that is thrown away.
-    known_settings = [setting for setting in settings if not setting.unknown_part]
-    trial = Settings(known_settings, Draft(draft.place, draft.root))
-
-    counts = _read_stated_counts(options, trial)
+    counts = _read_stated_counts(options)
     if launch.launcher == "accelerate":
         in_config = read_accelerate(options, draft)
         counts.total = counts.total or in_config.processes
         counts.nodes = counts.nodes or in_config.machines
-    counts = _add_implied_counts(counts, launch, options, draft=draft, allocation=allocation)
-    _complete_counts(counts)
+
+    step = _parse_scheduler_step(launch, draft)
+    if launch.launcher == "python":
+        counts = _count_python_processes(launch, step, allocation)
+    elif not counts.per_node and not counts.total:
+        counts.per_node = _default_devices_per_node(launch, options, draft=draft, allocation=allocation)
+    if not counts.nodes:
+        counts.nodes = _infer_nodes(launch, options, counts, step=step, allocation=allocation)
+
+    _derive_missing_count(counts)
+    _warn_of_inconsistent_counts(counts, draft)
 
     draft.world_size = counts.total
     draft.put("cluster.nodes", counts.nodes)
     draft.put("cluster.devices_per_node", counts.per_node)
-
-    if trial.has("master-port", "main-process-port"):
-        options.map_flag("master-port main-process-port", "cluster.master_port", as_count)
-    is_ip_address = re.fullmatch(r"\d[\d.]+", trial.peek("master-addr"))
-    if is_ip_address and draft.get("cluster.nodes", 1) > 1:
-        options.map_flag("master-addr", "cluster.master_addr", as_text)
+    _read_rendezvous(options, draft)
     options.account_for_unread(_UNMAPPED)
 
 
-def _launcher_settings(launch: Launch, draft: Draft) -> list[Setting]:
-    """Return the launcher's options, each once, with the user's flags in place of the script's."""
+def _parse_launcher_options(launch: Launch, draft: Draft) -> list[Setting]:
+    """Return the launcher's options, each once, with the user's `--set flags.NAME` in place of the script's."""
     user_flags = draft.context.user_flags
     settings = {}
     for setting in parse_flags(launch.options, draft):
@@ -73,41 +111,58 @@ def _launcher_settings(launch: Launch, draft: Draft) -> list[Setting]:
 
 
 def _warn_of_unset_variables(settings: list[Setting], draft: Draft) -> None:
+    """Warn about options such as `--nnodes $NODSE`, whose variable neither the script nor a cluster sets."""
     for setting in settings:
-        unknown = setting.unknown_part
-        if unknown and unknown.unknown == "unset" and not unknown.text.startswith(_CLUSTER_VARIABLE_PREFIXES):
-            message = f"{setting.name} gets no value: {explain_unknown(unknown, draft)}"
-            draft.warn(message, unknown.place, fix="set it, or check its spelling")
+        fragment = setting.unknown_part
+        if fragment is None or fragment.unknown != "unset":
+            continue
+        if not fragment.text.startswith(_CLUSTER_VARIABLE_PREFIXES):
+            message = f"{setting.name} gets no value: {explain_unknown(fragment, draft)}"
+            draft.warn(message, fragment.place, fix="set it, or check its spelling")
 
 
-def _read_stated_counts(options: Settings, trial: Settings) -> _DeviceCounts:
-    """Read the counts from the options that `trial` shows to have a known and valid value."""
-
-    def read_count(names: str, convert: Converter = as_count) -> JobValue | None:
-        if not trial.read(names, convert):
-            return None
-        return options.read(names, convert) or None
-
+def _read_stated_counts(options: Settings) -> _DeviceCounts:
+    """Return the counts that the launcher's options state. A number takes precedence over a list to be counted."""
     nodes = (
-        read_count("nnodes num-nodes num-machines")
-        or read_count("ips", _count_addresses)
-        or read_count("include", _count_included_hosts)
+        _read_count(options, _NODE_COUNT_OPTIONS, as_count)
+        or _read_count(options, ("ips",), _count_addresses)
+        or _read_count(options, ("include",), _count_included_hosts)
     )
-    per_node = read_count("nproc-per-node local-worker-num num-gpus")
-    total = read_count("worker-num num-processes")
+    per_node = _read_count(options, _PER_NODE_COUNT_OPTIONS, as_count)
+    total = _read_count(options, _TOTAL_COUNT_OPTIONS, as_count)
     if not per_node and not total:
-        per_node = read_count("include", _count_included_devices)
+        per_node = _read_count(options, ("include",), _count_included_devices)
     if not per_node and not total:
-        per_node = read_count("gpus devices npus xpus gpu-ids", _count_listed_devices)
+        per_node = _read_count(options, _DEVICE_LIST_OPTIONS, _count_listed_devices)
     return _DeviceCounts(nodes, per_node, total)
 
 
+def _read_count(options: Settings, names: tuple[str, ...], convert: Converter) -> JobValue | None:
+    """Return the count from the first of the options `names` that has a usable value, or None.
+
+    An unusable value, as in `--nproc_per_node auto` or `--nnodes $NODES`, is skipped without an error, because
+    `xb train` can choose the devices itself.
+    """
+    for name in names:
+        if options.can_read(name, convert):
+            return options.read(name, convert)
+    return None
+
+
 def _count_addresses(setting: Setting) -> int:
-    return len(as_words(setting))
+    """Count the addresses in Paddle's `--ips a,b`. Raises ValueError if there are none."""
+    addresses = as_words(setting)
+    if not addresses:
+        raise ValueError("a list of addresses")
+    return len(addresses)
 
 
 def _count_listed_devices(setting: Setting) -> int:
-    return len(re.findall(r"\d+", as_text(setting)))
+    """Count the device ids in an option such as `--gpus 0,1,2`. Raises ValueError if there are none, as in `all`."""
+    device_ids = re.findall(r"\d+", as_text(setting))
+    if not device_ids:
+        raise ValueError("a list of device ids")
+    return len(device_ids)
 
 
 def _count_included_hosts(setting: Setting) -> int:
@@ -116,60 +171,59 @@ def _count_included_hosts(setting: Setting) -> int:
 
 
 def _count_included_devices(setting: Setting) -> int:
-    """Count each host's devices in deepspeed's `--include host:0,1@other:0,1`. Hosts that differ give 0."""
+    """Count the devices per host in deepspeed's `--include host:0,1@other:0,1`.
+
+    Raises ValueError if a host lists no devices, or if the hosts have different numbers of them.
+    """
     counts = set()
     for host in as_text(setting).split("@"):
         devices = host.partition(":")[2]
         counts.add(len(re.findall(r"\d+", devices)))
-    return counts.pop() if len(counts) == 1 else 0
+    if len(counts) > 1 or 0 in counts:
+        raise ValueError("hosts with equally many devices")
+    return counts.pop()
 
 
-def _add_implied_counts(
-    counts: _DeviceCounts, launch: Launch, options: Settings, *, draft: Draft, allocation: slurm.Allocation
-) -> _DeviceCounts:
-    """Fill in what a scheduler, the visible devices or the launcher's defaults tell."""
+def _parse_scheduler_step(launch: Launch, draft: Draft) -> slurm.Allocation | None:
+    """Return what the `srun` or `mpirun` before the launcher requests, or None if the command has neither.
+
+    A bare `srun` or `mpirun` gives an empty mapping.
+    """
     wrapper = " ".join(str(word) for word in launch.wrapper)
-    scheduler_call = re.search(r"\b(srun|mpirun) .*|\bsrun$", wrapper)
-    step = slurm.parse_options(scheduler_call[0], draft.place) if scheduler_call else {}
+    call = _SCHEDULER_CALL.search(wrapper)
+    if call is None:
+        return None
+    return slurm.parse_options(call[0], draft.place)
 
-    if launch.launcher == "python" and scheduler_call:
-        counts = _count_scheduler_tasks(step, allocation)
-    elif launch.launcher == "python":
-        if launch.command.words[0].unknown_part:  # The unknown word may be a launcher.
-            return _DeviceCounts()
-        one = derived(1, "plain python starts one process")
-        return _DeviceCounts(nodes=one, per_node=one)
-    elif not counts.per_node and not counts.total:
-        counts.per_node = _default_devices_per_node(launch, options, draft=draft, allocation=allocation)
 
-    may_span_nodes = bool(scheduler_call) or options.has("nnodes", "num-nodes", "num-machines", "hostfile", "ips")
-    if counts.nodes is None and not counts.total:
-        # Without a device count, deepspeed takes its nodes from a hostfile at a default path.
-        may_use_hostfile = launch.launcher == "deepspeed" and not counts.per_node
-        if may_span_nodes:
-            counts.nodes = step.get("nodes") or allocation.get("nodes")
-        elif not options.has("config-file") and not may_use_hostfile:
-            counts.nodes = derived(1, f"{launch.launcher} is given no other nodes")
-
-    total = counts.total
-    if total and not counts.per_node and not counts.nodes:
-        is_local_accelerate = launch.launcher == "accelerate" and not may_span_nodes
-        if total.value <= _USUAL_DEVICES_PER_NODE or is_local_accelerate:
-            counts.nodes = derived(1, f"{total.value} workers, and no other nodes", total)
-    return counts
+def _count_python_processes(
+    launch: Launch, step: slurm.Allocation | None, allocation: slurm.Allocation
+) -> _DeviceCounts:
+    """Return the counts of a command that has no launcher: one process, unless srun or mpirun starts several."""
+    if step is not None:
+        return _count_scheduler_tasks(step, allocation)
+    if launch.command.words[0].unknown_part:  # In `$LAUNCHER train.py`, the variable may be any launcher.
+        return _DeviceCounts()
+    one = derived(1, "plain python starts one process")
+    return _DeviceCounts(nodes=one, per_node=one)
 
 
 def _count_scheduler_tasks(step: slurm.Allocation, allocation: slurm.Allocation) -> _DeviceCounts:
-    """Return the counts of `srun python` or `mpirun python`, where each task is a worker."""
+    """Return the counts of `srun python` or `mpirun python`, where each task is a worker.
+
+    The command's own options (`step`) take precedence over the `#SBATCH` lines (`allocation`). If neither has a number
+    of tasks, there is one worker for each GPU.
+    """
     resources = dict(allocation)
     if "tasks" in step or "tasks-per-node" in step:
         # The step's own tasks replace the allocation's.
         resources = {name: amount for name, amount in allocation.items() if name == "nodes"}
+    elif "nodes" in step and "tasks-per-node" in allocation:
+        # The allocation's total is for all of its nodes, and the step may use fewer.
+        resources.pop("tasks", None)
     resources.update(step)
 
-    counts = _DeviceCounts(nodes=resources.get("nodes"), per_node=resources.get("tasks-per-node"))
-    if not (counts.nodes and counts.per_node):
-        counts.total = resources.get("tasks")
+    counts = _DeviceCounts(resources.get("nodes"), resources.get("tasks-per-node"), resources.get("tasks"))
     if not counts.per_node and not counts.total:
         counts.per_node = resources.get("gpus-per-node")
     return counts
@@ -178,21 +232,67 @@ def _count_scheduler_tasks(step: slurm.Allocation, allocation: slurm.Allocation)
 def _default_devices_per_node(
     launch: Launch, options: Settings, *, draft: Draft, allocation: slurm.Allocation
 ) -> JobValue | None:
-    """Return the devices per node of a launcher whose options give no known count."""
-    has_unknown_count = options.has("nproc-*", "num-gpus", "num-processes", "config-*", "include", "*worker-num")
-    if has_unknown_count:
+    """Return the devices per node of a launcher whose options give no usable count.
+
+    Without such an option, torchrun starts one process, and the other launchers use every visible device. In all
+    remaining cases the result is the GPUs per node of the `#SBATCH` lines, or None.
+    """
+    has_unusable_count = options.has("nproc-*", "num-gpus", "num-processes", "config-*", "include", "*worker-num")
+    if has_unusable_count:
         return allocation.get("gpus-per-node")
     if launch.launcher == "torchrun":
         return derived(1, "torchrun starts one process unless it is told otherwise")
 
-    visible_devices = draft.values.get("backend.visible_devices")
+    visible_devices = draft.values.get("backend.visible_devices")  # From CUDA_VISIBLE_DEVICES, for example.
     if visible_devices:
         return visible_devices.with_value(len(visible_devices.value))
     return allocation.get("gpus-per-node")
 
 
-def _complete_counts(counts: _DeviceCounts) -> None:
-    """Derive the third count where two are known."""
+def _infer_nodes(
+    launch: Launch,
+    options: Settings,
+    counts: _DeviceCounts,
+    *,
+    step: slurm.Allocation | None,
+    allocation: slurm.Allocation,
+) -> JobValue | None:
+    """Return the number of nodes of a launch that does not state it, or None if it cannot be inferred.
+
+    A launch that may span nodes gets the scheduler's node count. A launch that mentions no other node runs on one.
+    """
+    may_span_nodes = step is not None or _may_name_other_nodes(options)
+
+    if counts.total:
+        if counts.per_node:
+            return None  # `_derive_missing_count` divides the one by the other.
+        is_local_accelerate = launch.launcher == "accelerate" and not may_span_nodes
+        if counts.total.value <= _USUAL_DEVICES_PER_NODE or is_local_accelerate:
+            return derived(1, f"{counts.total.value} workers, and no other nodes", counts.total)
+        return None
+
+    if launch.launcher == "python":
+        return None  # `_count_python_processes` has already tried every source.
+    if may_span_nodes:
+        step_nodes = step.get("nodes") if step else None
+        return step_nodes or allocation.get("nodes")
+
+    # Without a device count, deepspeed takes its nodes from a hostfile at a default path.
+    may_use_hostfile = launch.launcher == "deepspeed" and not counts.per_node
+    if may_use_hostfile or options.has("config-file"):
+        return None
+    return derived(1, f"{launch.launcher} is given no other nodes")
+
+
+def _may_name_other_nodes(options: Settings) -> bool:
+    """Return whether any option can add nodes, even one whose value is unknown, such as `--include "$HOSTS"`."""
+    if options.has(*_NODE_COUNT_OPTIONS, "hostfile", "ips"):
+        return True
+    return options.has("include") and not options.peek("include").startswith("localhost:")
+
+
+def _derive_missing_count(counts: _DeviceCounts) -> None:
+    """If exactly two of the counts are known, set the third in place. It stays None if the division is not exact."""
     total = counts.total
     if not total:
         if counts.nodes and counts.per_node:
@@ -204,6 +304,41 @@ def _complete_counts(counts: _DeviceCounts) -> None:
 
 
 def _divide_workers(total: JobValue, divisor: JobValue) -> JobValue | None:
+    """Return `total / divisor`, or None if that leaves a remainder."""
     if total.value % divisor.value:
         return None
     return derived(total.value // divisor.value, f"{total.value} workers / {divisor.value}", total)
+
+
+def _warn_of_inconsistent_counts(counts: _DeviceCounts, draft: Draft) -> None:
+    """Warn unless the workers fill all nodes equally. Call this after `_derive_missing_count`."""
+    if not counts.total or draft.user_sets("cluster.devices_per_node"):
+        return
+
+    if counts.nodes and counts.per_node:
+        devices = counts.nodes.value * counts.per_node.value
+        if devices == counts.total.value:
+            return
+        problem = f"but {counts.nodes.value} nodes x {counts.per_node.value} devices = {devices}"
+    elif counts.nodes:
+        problem = f"which do not divide among {counts.nodes.value} nodes"
+    elif counts.per_node:
+        problem = f"which do not fill nodes of {counts.per_node.value} devices"
+    else:
+        return
+
+    message = f"the launch has {counts.total.value} workers, {problem}"
+    draft.warn(message, counts.total.place, fix="make the counts agree, or use --devices N and --set cluster.nodes=N")
+
+
+def _read_rendezvous(options: Settings, draft: Draft) -> None:
+    """Copy the master's port into the job, and also its address if that is numeric and there are several nodes."""
+    for name in _PORT_OPTIONS:
+        if options.can_read(name, as_text):
+            options.map_flag(name, "cluster.master_port", as_count)
+            break
+
+    has_several_nodes = draft.get("cluster.nodes", 1) > 1
+    is_ip_address = re.fullmatch(r"\d[\d.]+", options.peek("master-addr"))
+    if has_several_nodes and is_ip_address and options.can_read("master-addr", as_text):
+        options.map_flag("master-addr", "cluster.master_addr", as_text)

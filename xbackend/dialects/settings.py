@@ -97,6 +97,17 @@ class Settings:
             return ""
         return self._all[name].raw_text
 
+    def can_read(self, name: str, convert: Converter) -> bool:
+        """Return whether the setting is given, has a known value, and `convert` accepts it. Nothing is reported."""
+        setting = self._all.get(name)
+        if setting is None or setting.unknown_part:
+            return False
+        try:
+            convert(setting)
+        except ValueError:
+            return False
+        return True
+
     def read(
         self,
         names: str,
