@@ -16,7 +16,7 @@ from xbackend.messages import note
 from xbackend.rundir.checkpoints import CHECKPOINTS, find_checkpoint, saved_folders
 from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.manifest import Carried, Checkpoint, read_checkpoint
-from xbackend.rundir.migration import carried_by
+from xbackend.rundir.migration import read_carried_settings
 
 #: For a carried default, the keys that leave no use for it once the user states one of them.
 _REPLACED_BY = {"data.sizes": ("data.resolutions", "data.aspect_ratios"), "data.aspect_ratios": ("data.sizes",)}
@@ -33,7 +33,7 @@ def with_carried_settings(file: JobFile, *, with_batch: bool = True) -> tuple[Jo
     if checkpoint is None:
         return file, Carried(accumulation_steps=accumulation_steps)
 
-    earlier = carried_by(checkpoint.manifest, file)
+    earlier = read_carried_settings(checkpoint.manifest, file)
     defaults = {key: value for key, value in earlier.defaults.items() if not _is_users_choice(file, key)}
     if _is_branch_onto_other_data(file, checkpoint):
         # New data is read as any new run reads it.

@@ -1,4 +1,16 @@
-"""What a checkpoint of format 1 leaves unsaid, since its release had other defaults."""
+"""Let a run that was checkpointed in format 1 resume with the defaults that it began with.
+
+Some job defaults have changed since the release that wrote checkpoint format 1. A resumed run must not switch to the
+new ones silently. A newer checkpoint has a `Carried` record for this in its manifest (`checkpoint.json`), with:
+
+- `defaults`: the old values to go on using, by dotted job key, such as `{"data.last_batch": "fill"}`;
+- `accumulation_steps`: the run's gradient accumulation, which shows whether the resuming job changes the batch.
+
+Format 1 has no such record, so this module reconstructs one from `manifest.job`, the stored job as nested dicts.
+
+The caller, `carried.with_carried_settings`, applies the defaults. It first drops every key that the resuming job
+states, so nothing here can override a user's explicit value.
+"""
 
 from pydantic import JsonValue
 
@@ -7,8 +19,8 @@ from xbackend.job.optimizer import ADAMWS
 from xbackend.job.overrides import dotted
 from xbackend.rundir.manifest import Carried, Manifest
 
-#: How the keys begin that decide what is learned. The rest are about where and how fast.
-_TRAINING_KEYS = (
+#: Prefixes of the job keys that affect what the model learns. The other keys affect only locations and speed.
+_TRAINING_KEY_PREFIXES = (
     "data.",
     "prepare.",
     "diffusion.",
@@ -18,21 +30,29 @@ _TRAINING_KEYS = (
     "model.config.",
     "train.master_weights",
 )
+#: `data.file_rules` is the version of the rules that select a data folder's files. Version 1 goes by file extension
+#: alone. Version 2, the default, also recognizes files that are not training data, such as `test.jsonl`.
+_FILE_RULES_OF_FORMAT_1 = 1
 
 
-def carried_by(manifest: Manifest, file: JobFile) -> Carried:
-    """Return what a checkpoint of any format hands on to `file`, the job that resumes it."""
+def read_carried_settings(manifest: Manifest, file: JobFile) -> Carried:
+    """Return a checkpoint's `Carried` record, which is reconstructed if the checkpoint is of format 1.
+
+    Args:
+        manifest: The manifest of the checkpoint to resume.
+        file: The job that resumes it.
+    """
     if manifest.format_version > 1:
         return manifest.carried
     return Carried(
-        accumulation_steps=_accumulation_steps(manifest),
-        defaults=_importers_defaults(manifest, file) | _defaults_of_format_1(manifest),
+        accumulation_steps=_derive_accumulation_steps(manifest),
+        defaults=_old_importer_defaults(manifest, file) | _old_job_defaults(manifest),
         began_in_format_1=True,
     )
 
 
-def _accumulation_steps(manifest: Manifest) -> int:
-    """Format 1 recorded only the global batch, so the accumulation steps are worked out from it."""
+def _derive_accumulation_steps(manifest: Manifest) -> int:
+    """Return global batch / (micro-batch x data-parallel replicas). Format 1 recorded only the global batch."""
     train = manifest.job["train"]
     cluster = manifest.job["cluster"]
     parallel = manifest.job["parallel"]
@@ -41,21 +61,36 @@ def _accumulation_steps(manifest: Manifest) -> int:
     return int(train["global_batch_size"] // (train["micro_batch_size"] * replicas))
 
 
-def _importers_defaults(manifest: Manifest, file: JobFile) -> dict[str, JsonValue]:
-    """Return the run's own values where today's importer implies others. None is for a key that the run left out."""
-    before = dotted(manifest.job)
-    now = dotted(file.job.model_dump(mode="json"))
-    keys = [key for key in sorted(file.implied) if key.startswith(_TRAINING_KEYS)]
-    return {key: before.get(key) for key in keys if before.get(key) != now.get(key)}
+def _old_importer_defaults(manifest: Manifest, file: JobFile) -> dict[str, JsonValue]:
+    """Return the checkpoint's values of the training keys that the importer now fills in differently.
+
+    A job may be another trainer's script or config. The importer then adds keys to imitate that trainer, such as
+    `data.subfolders = false` for diffusion-pipe, and `file.implied` lists them. For a native job file it is empty.
+    A value of None in the result means that the checkpoint's job did not have the key.
+    """
+    stored_values = dotted(manifest.job)
+    current_values = dotted(file.job.model_dump(mode="json"))
+
+    defaults: dict[str, JsonValue] = {}
+    for key in sorted(file.implied):
+        if key.startswith(_TRAINING_KEY_PREFIXES) and stored_values.get(key) != current_values.get(key):
+            defaults[key] = stored_values.get(key)
+    return defaults
 
 
-def _defaults_of_format_1(manifest: Manifest) -> dict[str, JsonValue]:
-    """Return, for each key that the run left at its default, the value that now stands for that old default."""
+def _old_job_defaults(manifest: Manifest) -> dict[str, JsonValue]:
+    """Return the settings that reproduce the behaviour that was the default when format 1 was written."""
+    # The task (language modeling or diffusion) knows the old defaults of its own keys, such as `data.sizes`.
     model = manifest.resolved_model()
     defaults = model.task.defaults_of_format_1(manifest.job, model.sizes)
-    defaults["data.file_rules"] = 1
-    if manifest.job["optimizer"]["name"] not in ADAMWS:
+    defaults["data.file_rules"] = _FILE_RULES_OF_FORMAT_1
+
+    optimizer = manifest.job["optimizer"]
+    if optimizer["name"] not in ADAMWS:
+        # Optimizers such as Muon used to update the embeddings like any other matrix, and not by AdamW's rule.
         defaults["optimizer.separate_embeddings"] = False
-    if manifest.job["optimizer"]["name"] == "adafactor":
+
+    # Adafactor used to choose its own learning rate, unless the job said otherwise.
+    if optimizer["name"] == "adafactor" and "relative_step" not in optimizer.get("options", {}):
         defaults["optimizer.options.relative_step"] = True
     return defaults
