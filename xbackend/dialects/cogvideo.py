@@ -40,7 +40,7 @@ class _Version:
 
 _NEWER = _Version(
     flags=(
-        Flag("batch-size train-batch-size", "train.micro_batch_size", as_count, default=1),
+        Flag(("batch-size", "train-batch-size"), "train.micro_batch_size", as_count, default=1),
         Flag("checkpointing-limit", "checkpoint.keep", as_count, default=10),
         Flag("learning-rate", "optimizer.lr", as_float, default=2e-5),
         Flag("seed", "train.seed", as_int, default=42),
@@ -58,7 +58,7 @@ _NEWER = _Version(
 )
 _OLDER = _Version(
     flags=(
-        Flag("train-batch-size batch-size", "train.micro_batch_size", as_count, default=4),
+        Flag(("train-batch-size", "batch-size"), "train.micro_batch_size", as_count, default=4),
         Flag("skip-frames-start", "data.skip_frames", as_int),
         Flag("learning-rate", "optimizer.lr", as_float, default=1e-4),
         Flag("seed", "train.seed", as_int),
@@ -78,24 +78,36 @@ _OLDER = _Version(
 )
 _MAPPED = (
     *diffusers_style.MAPPED,
-    Flag("model-path pretrained-model-name-or-path", "model.source", as_path),
-    Flag("weight-decay adam-weight-decay", "optimizer.weight_decay", as_float, default=1e-4),
+    Flag(("model-path", "pretrained-model-name-or-path"), "model.source", as_path),
+    Flag(("weight-decay", "adam-weight-decay"), "optimizer.weight_decay", as_float, default=1e-4),
     Flag("gen-fps", "sample.fps", as_float),
     Flag("guidance-scale", "sample.guidance_scale", as_float),
 )
 _UNMAPPED = UnmappedFlags(
     no_effect={
-        common.LOGGING_REASON: "report-to logging-dir tracker-name",
-        common.LOADING_REASON: "low-vram vae-mini-batch num-workers dataloader-num-workers pin-memory cache-dir",
-        "the model's own config tells": "model-name model-type revision variant",
-        "nothing is uploaded": "push-to-hub hub-*",
+        common.LOGGING_REASON: ("report-to", "logging-dir", "tracker-name"),
+        common.LOADING_REASON: (
+            "low-vram",
+            "vae-mini-batch",
+            "num-workers",
+            "dataloader-num-workers",
+            "pin-memory",
+            "cache-dir",
+        ),
+        "the model's own config tells": ("model-name", "model-type", "revision", "variant"),
+        "nothing is uploaded": ("push-to-hub", "hub-*"),
         "what it is for is turned off": (
-            "validation-* num-validation-videos use-dynamic-cfg rank lora-alpha target-modules"
+            "validation-*",
+            "num-validation-videos",
+            "use-dynamic-cfg",
+            "rank",
+            "lora-alpha",
+            "target-modules",
         ),
     },
     neutral_values={
         "lr-num-cycles": "1",
-        "lr-power": "1.0 1",
+        "lr-power": ("1.0", "1"),
         "skip-frames-start": "0",
         "skip-frames-end": "0",
         "video-repeat": "1",
@@ -166,12 +178,14 @@ def _read_optimization(flags: Settings, draft: Draft, version: _Version) -> None
     """Read the run's length, the optimizer, the schedule and recomputation."""
     common.read_length(
         flags,
-        step_names="train-steps max-train-steps",
-        epoch_names="train-epochs num-train-epochs",
+        step_names=("train-steps", "max-train-steps"),
+        epoch_names=("train-epochs", "num-train-epochs"),
         default_epochs=version.epochs,
     )
     diffusers_style.read_optimizer(flags, draft, default=version.optimizer)
-    common.read_betas(flags, draft, beta1_names="beta1 adam-beta1", beta2_names="beta2 adam-beta2", default_beta2=0.95)
+    common.read_betas(
+        flags, draft, beta1_names=("beta1", "adam-beta1"), beta2_names=("beta2", "adam-beta2"), default_beta2=0.95
+    )
     diffusers_style.read_schedule(flags, draft, default=version.scheduler, default_warmup=version.warmup_steps)
 
     recomputes = flags.read_switch("gradient-checkpointing", default=version.recomputes)
@@ -198,7 +212,7 @@ def _read_lora(flags: Settings, draft: Draft, program: str, *, version: _Version
 
 def _read_data_lists(flags: Settings, draft: Draft) -> None:
     """Read the paths of the lists of videos, captions and images."""
-    root = flags.read("data-root instance-data-root", as_path, key="data.path")
+    root = flags.read(("data-root", "instance-data-root"), as_path, key="data.path")
     for flag, key in _LIST_FLAGS.items():
         list_name = flags.read(flag, as_path, key=key)
         draft.put(key, _join_path(root, list_name))

@@ -1,7 +1,12 @@
-"""What the dialects of language and of diffusion trainers read alike."""
+"""Readers for the flags that several trainers share: Adam's betas, the run's length and the precision.
+
+The importers of the individual trainers, such as `megatron.py`, call these. `flags` holds the trainer's flags, and
+`draft` is the xbackend job that they are translated into. A `JobValue` is a value with its origin, whose `kind` is
+"stated" (by the script), "derived" or "default".
+"""
 
 from xbackend.dialects.draft import Draft, JobValue
-from xbackend.dialects.settings import Settings
+from xbackend.dialects.settings import Names, Settings, to_tuple
 from xbackend.dialects.values import as_count, as_float
 
 #: The reasons that flags for logging, for data loading and for kernels have no effect.
@@ -16,11 +21,14 @@ def read_betas(
     flags: Settings,
     draft: Draft,
     *,
-    beta1_names: str = "adam-beta1",
-    beta2_names: str = "adam-beta2",
+    beta1_names: Names = "adam-beta1",
+    beta2_names: Names = "adam-beta2",
     default_beta2: float = 0.999,
 ) -> None:
-    """Join Adam's two flags into `optimizer.betas`, which is stated if either flag is."""
+    """Combine Adam's two beta flags into `optimizer.betas`.
+
+    If the script states either flag, the pair replaces the betas that were assumed for a DeepSpeed config's optimizer.
+    """
     beta1 = flags.read(beta1_names, as_float, default=_DEFAULT_BETA1, key="optimizer.betas")
     beta2 = flags.read(beta2_names, as_float, default=default_beta2, key="optimizer.betas")
     if beta1 is None or beta2 is None:
@@ -38,9 +46,9 @@ def read_betas(
     draft.put("optimizer.betas", JobValue([beta1.value, beta2.value], origin))
 
 
-def read_length(flags: Settings, *, step_names: str, epoch_names: str, default_epochs: int) -> None:
+def read_length(flags: Settings, *, step_names: Names, epoch_names: Names, default_epochs: int) -> None:
     """Read the run's length in updates, or in epochs if no flag gives the updates."""
-    if flags.has(*step_names.split()):
+    if flags.has(*to_tuple(step_names)):
         flags.map_flag(step_names, "train.steps", as_count)
         flags.ignore(epoch_names, "the number of updates is given")
     else:
@@ -57,6 +65,6 @@ def read_half_precision(flags: Settings, draft: Draft, *, default_reason: str = 
 
 
 def put_full_recompute(draft: Draft, enabled: JobValue) -> None:
-    """Translate a trainer's switch for gradient checkpointing."""
+    """Set `memory.recompute` to "full" or "none", from a trainer's switch for gradient checkpointing."""
     extent = "full" if enabled else "none"
     draft.put("memory.recompute", enabled.with_value(extent))

@@ -22,13 +22,25 @@ _MAPPED = (
 _UNMAPPED = UnmappedFlags(
     no_effect={
         "it changes only speed, memory or logging": (
-            "zero-optimization.* zero-* steps-per-print wall-clock-breakdown communication-data-type data-types.* "
-            "optimizer.params.torch-adam aio.* flops-profiler.* activation-checkpointing.* memory-breakdown "
-            "tensorboard.* wandb.* dump-state prescale-gradients"
+            "zero-optimization.*",
+            "zero-*",
+            "steps-per-print",
+            "wall-clock-breakdown",
+            "communication-data-type",
+            "data-types.*",
+            "optimizer.params.torch-adam",
+            "aio.*",
+            "flops-profiler.*",
+            "activation-checkpointing.*",
+            "memory-breakdown",
+            "tensorboard.*",
+            "wandb.*",
+            "dump-state",
+            "prescale-gradients",
         ),
         "the loss scale finds its own level": "fp16.*",
     },
-    neutral_values={"scheduler.params.warmup-min-lr": "auto 0 0.0", "optimizer.params.adam-w-mode": "true"},
+    neutral_values={"scheduler.params.warmup-min-lr": ("auto", "0", "0.0"), "optimizer.params.adam-w-mode": "true"},
 )
 #: A larger power of two would overflow in fp32.
 _MAX_LOSS_SCALE_POWER = 100

@@ -11,8 +11,8 @@ MAPPED = (
     Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count, default=1),
     Flag("mixed-precision", "train.precision", as_precision, default="fp32"),
     Flag("max-grad-norm", "optimizer.clip_grad_norm", as_float, default=1.0),
-    Flag("adam-epsilon epsilon", "optimizer.eps", as_float, default=1e-8),
-    Flag("checkpoints-total-limit checkpointing-limit", "checkpoint.keep", as_count),
+    Flag(("adam-epsilon", "epsilon"), "optimizer.eps", as_float, default=1e-8),
+    Flag(("checkpoints-total-limit", "checkpointing-limit"), "checkpoint.keep", as_count),
     Flag("allow-tf32", "backend.tf32", as_bool),
     Flag("nccl-timeout", "backend.timeout_seconds", as_count),
 )

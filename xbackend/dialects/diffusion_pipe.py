@@ -49,12 +49,14 @@ _MAPPED = (
 )
 _UNMAPPED = UnmappedFlags(
     no_effect={
-        common.LOGGING_REASON: "monitoring.* logging-steps x-axis-examples",
-        common.LOADING_REASON: "map-num-proc model.cache-text-embeddings",
-        "a run resumes by itself, and its cache sees changes": "resume-from-checkpoint regenerate-cache",
-        common.KERNELS_REASON: "compile reentrant-activation-checkpointing",
+        common.LOGGING_REASON: ("monitoring.*", "logging-steps", "x-axis-examples"),
+        common.LOADING_REASON: ("map-num-proc", "model.cache-text-embeddings"),
+        "a run resumes by itself, and its cache sees changes": ("resume-from-checkpoint", "regenerate-cache"),
+        common.KERNELS_REASON: ("compile", "reentrant-activation-checkpointing"),
         "an evaluation uses the training's batch and blocks": (
-            "eval-*batch* eval-gradient-* disable-block-swap-for-eval"
+            "eval-*batch*",
+            "eval-gradient-*",
+            "disable-block-swap-for-eval",
         ),
     },
     unsupported={
@@ -62,19 +64,23 @@ _UNMAPPED = UnmappedFlags(
         "an update is made once, from the gradients of the whole batch": "optimizer.gradient-release",
         "the 8-bit AdamW does not clip its updates": "optimizer.stabilize",
         "the betas are given as numbers": "optimizer.beta2-half-life",
-        "all noise levels are trained": "model.min-t model.max-t",
-        "the loss is the mean squared error": "huber-delta pseudo-huber-c smooth-l1-beta",
-        "FLUX.1-dev is trained at a guidance of 1": "model.guidance model.bypass-guidance-embedding",
+        "all noise levels are trained": ("model.min-t", "model.max-t"),
+        "the loss is the mean squared error": ("huber-delta", "pseudo-huber-c", "smooth-l1-beta"),
+        "FLUX.1-dev is trained at a guidance of 1": ("model.guidance", "model.bypass-guidance-embedding"),
         "a text encoder has the job's precision": "model.text-encoder-fp8",
         "each entry must be a table with a config": "eval-datasets",
     },
-    neutral_values={"model.guidance": "1.0 1", "model.max-t": "1.0 1"},
+    neutral_values={"model.guidance": ("1.0", "1"), "model.max-t": ("1.0", "1")},
 )
 #: The flags of `train.py` itself, beside its `--config`.
 UNMAPPED_LAUNCH_FLAGS = UnmappedFlags(
     no_effect={
-        "a run resumes by itself, and its cache sees changes": "resume-from-checkpoint *regenerate-cache trust-cache",
-        "`xb train` starts its own workers": "deepspeed local-rank master-port i-know-what-i-am-doing",
+        "a run resumes by itself, and its cache sees changes": (
+            "resume-from-checkpoint",
+            "*regenerate-cache",
+            "trust-cache",
+        ),
+        "`xb train` starts its own workers": ("deepspeed", "local-rank", "master-port", "i-know-what-i-am-doing"),
     },
     unsupported={"`xb prepare` encodes without training": "cache-only"},
 )
@@ -146,7 +152,7 @@ def _read_model(config: Settings, draft: Draft) -> None:
         return
 
     draft.put("model.family", family)
-    config.map_flag("model.diffusers-path model.ckpt-path", "model.source", as_path)
+    config.map_flag(("model.diffusers-path", "model.ckpt-path"), "model.source", as_path)
     config.map_flag("model.transformer-path", "model.components.transformer", as_path)
     config.map_flag("model.llama3-path", "model.components.text_encoder_4", as_path)
 
@@ -235,11 +241,11 @@ def _read_training_data(config: Settings, draft: Draft) -> None:
 def _read_evaluation(config: Settings, draft: Draft) -> None:
     """Read the validation data, its intervals and its noise levels."""
     if not config.has("eval-datasets.0.config") and not draft.user_sets("eval.path", "data.split"):
-        interval = config.read("eval-every-n-epochs eval-every-n-steps eval-before-first-step", as_any)
+        interval = config.read(("eval-every-n-epochs", "eval-every-n-steps", "eval-before-first-step"), as_any)
         if interval:
             fix = "add them, or --set eval.path=FOLDER"
             draft.warn("evaluation never runs: there are no eval_datasets", interval.place, fix=fix)
-        config.ignore("eval-every-* eval-before-first-step", "there are no eval_datasets")
+        config.ignore(("eval-every-*", "eval-before-first-step"), "there are no eval_datasets")
         return
 
     name = config.read("eval-datasets.0.config", as_path, key="eval.path")

@@ -27,19 +27,25 @@ _HIDREAM_RESOLUTION = 1024
 _UNMAPPED = UnmappedFlags(
     no_effect={
         "the buckets are given another way": (
-            "*min-ar *max-ar *num-ar-buckets *ar-buckets *resolutions *frame-buckets *enable-ar-bucket"
+            "*min-ar",
+            "*max-ar",
+            "*num-ar-buckets",
+            "*ar-buckets",
+            "*resolutions",
+            "*frame-buckets",
+            "*enable-ar-bucket",
         ),
         "samples are shuffled in every epoch": "*shuffle-metadata",
         "the cache sees a changed caption": "*online-captions",
         "it only serves the shuffling of tags": "*cache-shuffle-delimiter",
     },
     unsupported={
-        "a caption's tags keep their order": "*shuffle-tags *cache-shuffle-num",
-        "the loss has no mask": "*mask-path *default-mask-file",
+        "a caption's tags keep their order": ("*shuffle-tags", "*cache-shuffle-num"),
+        "the loss has no mask": ("*mask-path", "*default-mask-file"),
         "no model here takes a control image": "*control-path",
         "an epoch has all the samples": "subsample-ratio",
     },
-    neutral_values={"subsample-ratio": "1 1.0 0"},
+    neutral_values={"subsample-ratio": ("1", "1.0", "0")},
 )
 
 
@@ -57,7 +63,7 @@ class _Directories:
         entries = []
         for prefix in self._prefixes:
             folder = self._dataset.read(f"{prefix}path", as_path, key="data.path")
-            stated_repeats = self._dataset.read(f"{prefix}num-repeats num-repeats", as_count)
+            stated_repeats = self._dataset.read((f"{prefix}num-repeats", "num-repeats"), as_count)
             if folder:
                 repeats = stated_repeats.value if stated_repeats else 1
                 entries.append(folder.with_value({"path": folder.value, "repeats": repeats}))
@@ -70,12 +76,12 @@ class _Directories:
 
     def read_shared(self, name: str, convert: Converter, *, default: ConfigValue = None) -> JobValue | None:
         """Return the first directory's value of a key. A job has one for all its paths, so the others must agree."""
-        first = self._dataset.read(f"directory.0.{name} {name}", convert, default=default)
+        first = self._dataset.read((f"directory.0.{name}", name), convert, default=default)
 
         distinct_values = set()
         places = []
         for prefix in self._prefixes:
-            own = self._dataset.read(f"{prefix}{name} {name}", convert, default=default)
+            own = self._dataset.read((f"{prefix}{name}", name), convert, default=default)
             distinct_values.add(None if own is None else repr(own.value))
             if own is not None and own.place:
                 places.append(own.place)

@@ -45,7 +45,7 @@ def read_schedule(config: Settings, draft: Draft) -> None:
     constant_rate = config.read("force-constant-lr", as_float, key="optimizer.lr")
     if constant_rate is not None:
         draft.put("optimizer.lr", constant_rate)
-        config.ignore("optimizer.lr lr-scheduler warmup-steps", "force_constant_lr replaces the schedule")
+        config.ignore(("optimizer.lr", "lr-scheduler", "warmup-steps"), "force_constant_lr replaces the schedule")
         return
 
     config.map_flag("warmup-steps", "schedule.warmup_steps", as_int, default=0)

@@ -66,7 +66,7 @@ def _read_sharding(flags: Settings, draft: Draft) -> None:
             draft.put("parallel.zero", stage)
     flags.ignore("zero-stage", "DeepSpeed is off")
 
-    fsdp = flags.read_switch("use-torch-fsdp2 use-megatron-fsdp use-custom-fsdp")
+    fsdp = flags.read_switch(("use-torch-fsdp2", "use-megatron-fsdp", "use-custom-fsdp"))
     if fsdp:
         strategy = flags.read("data-parallel-sharding-strategy", as_lowercase)
         strategy_name = strategy.value if strategy else ""
@@ -91,7 +91,7 @@ def _read_precision(flags: Settings, draft: Draft) -> None:
         draft.mark_unsettled("train.precision", "the precision is in --fsdp2-config-path, which is not read")
 
     if draft.get("train.precision") == "fp16":
-        flags.map_flag("loss-scale initial-loss-scale", "train.loss_scale", as_float, default=2.0**32)
+        flags.map_flag(("loss-scale", "initial-loss-scale"), "train.loss_scale", as_float, default=2.0**32)
         flags.map_flag("loss-scale-window", "train.loss_scale_window", as_count)
 
 
@@ -132,7 +132,7 @@ def _warn_of_partial_checkpoints(flags: Settings, draft: Draft) -> None:
     draft.warn(message, first.place, fix="remove it, if the script is still to run upstream")
 
     reason = "a checkpoint always holds the whole state"
-    flags.ignore(" ".join(names), reason)
+    flags.ignore(tuple(names), reason)
     draft.flag_outcomes[f"--{names[0]}"] = f"no effect: {reason}"
 
 
@@ -158,7 +158,7 @@ def _read_starting_weights(flags: Settings, draft: Draft) -> None:
 
 def _read_token_files(flags: Settings, draft: Draft) -> None:
     """Read the paths of the training and validation data, and the tokenizer if it is a folder here."""
-    paths = flags.read("data-path train-data-path", as_path, key="data.path")
+    paths = flags.read(("data-path", "train-data-path"), as_path, key="data.path")
     if paths:
         draft.put("data.path", paths.with_value(parse_blend(paths.value)))
     flags.map_flag("split", "data.split", as_split)

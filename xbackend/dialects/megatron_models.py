@@ -105,7 +105,7 @@ def read_language_model(flags: Settings, draft: Draft, program: str) -> None:
     flags.map_flag("init-method-std", "model.config.initializer_range", as_float, default=0.02)
     draft.put("model.config.tie_word_embeddings", untied.with_value(not untied))
 
-    norm_epsilon = flags.read("norm-epsilon layernorm-epsilon", as_float, default=1e-5)
+    norm_epsilon = flags.read(("norm-epsilon", "layernorm-epsilon"), as_float, default=1e-5)
     draft.put(f"model.config.{keys.norm_epsilon}", norm_epsilon)
     attention_dropout = flags.read("attention-dropout", as_float, default=0.1)
     draft.put(f"model.config.{keys.attention_dropout}", attention_dropout)
@@ -193,7 +193,9 @@ def _read_llama_sizes(flags: Settings, draft: Draft) -> None:
     width = draft.values.get("model.config.hidden_size")
 
     if flags.read_switch("group-query-attention") or flags.has("num-key-value-heads"):
-        flags.map_flag("num-query-groups num-key-value-heads", "model.config.num_key_value_heads", as_count, default=1)
+        flags.map_flag(
+            ("num-query-groups", "num-key-value-heads"), "model.config.num_key_value_heads", as_count, default=1
+        )
     elif heads:
         draft.put_derived("model.config.num_key_value_heads", heads.value, "one per attention head", source=heads)
     flags.ignore("num-query-groups", "--group-query-attention is not given")
@@ -210,7 +212,7 @@ def _read_llama_sizes(flags: Settings, draft: Draft) -> None:
 def _read_vocabulary_size(flags: Settings, draft: Draft) -> JobValue | None:
     """Return the number of rows in the embedding, which Megatron pads so that each tensor-parallel rank's is even."""
     key = "model.config.vocab_size"
-    padded = flags.read("padded-vocab-size pad-vocab-size-to", as_count, key=key)
+    padded = flags.read(("padded-vocab-size", "pad-vocab-size-to"), as_count, key=key)
     unpadded = flags.read("vocab-size", as_count, key=key)
     if padded:
         return padded

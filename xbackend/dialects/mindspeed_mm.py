@@ -14,8 +14,15 @@ _SAMPLER = "diffusion.sigma-sampler-config"
 
 #: Megatron requires these flags even where the model file describes the model.
 _LANGUAGE_MODEL_FLAGS = (
-    "num-layers hidden-size num-attention-heads *vocab-size normalization swiglu qk-layernorm position-* "
-    "untie-embeddings-and-output-weights"
+    "num-layers",
+    "hidden-size",
+    "num-attention-heads",
+    "*vocab-size",
+    "normalization",
+    "swiglu",
+    "qk-layernorm",
+    "position-*",
+    "untie-embeddings-and-output-weights",
 )
 #: The model file's switches that change the training, each with the reason that it must be off.
 _UNSUPPORTED_SWITCHES = {
@@ -29,10 +36,14 @@ _UNSUPPORTED_SWITCHES = {
 _MODEL_UNMAPPED = UnmappedFlags(
     no_effect={
         "the transformer, the VAE, the text encoder and the schedule are those of model.source": (
-            "predictor.* ae.* text-encoder.* diffusion.* task"
+            "predictor.*",
+            "ae.*",
+            "text-encoder.*",
+            "diffusion.*",
+            "task",
         ),
-        "the data file gives the clips' shape": "frames resolution",
-        "everything is encoded once, by all ranks": "enable-encoder-dp allow-internal-format",
+        "the data file gives the clips' shape": ("frames", "resolution"),
+        "everything is encoded once, by all ranks": ("enable-encoder-dp", "allow-internal-format"),
     },
 )
 _DATA_MAPPED = (
@@ -45,11 +56,17 @@ _DATA_MAPPED = (
 _DATA_UNMAPPED = UnmappedFlags(
     no_effect={
         common.LOADING_REASON: (
-            f"dataloader-param.* {_PATHS}.data-storage-mode {_VIDEO}.*-reader-type dataset-param.dataset-type"
+            "dataloader-param.*",
+            f"{_PATHS}.data-storage-mode",
+            f"{_VIDEO}.*-reader-type",
+            "dataset-param.dataset-type",
         ),
         "the tokenizer is that of model.source, and captions are taken as written": (
-            "dataset-param.tokenizer-config.* dataset-param.*-text-* dataset-param.use-clean-caption "
-            f"dataset-param.support-chinese {_VIDEO}.cfg"
+            "dataset-param.tokenizer-config.*",
+            "dataset-param.*-text-*",
+            "dataset-param.use-clean-caption",
+            "dataset-param.support-chinese",
+            f"{_VIDEO}.cfg",
         ),
         "CogVideoX's processor applies no such pipeline": f"{_VIDEO}.train-pipeline.video*",
     },

@@ -2,7 +2,7 @@
 
 from xbackend.dialects import common, diffusers_style, diffusion_models
 from xbackend.dialects.draft import Draft, JobValue, trainer_default
-from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
+from xbackend.dialects.settings import Flag, Names, Settings, UnmappedFlags
 from xbackend.dialects.side_files import read_lines
 from xbackend.dialects.values import as_count, as_float, as_int, as_path, as_text
 
@@ -19,19 +19,55 @@ _MAPPED = (
 )
 _UNMAPPED = UnmappedFlags(
     no_effect={
-        common.LOGGING_REASON: "report-to logging-dir log-* proj-name enable-tracker trained-data-global-step",
-        common.LOADING_REASON: (
-            "dataloader-num-workers cache-dir dataset drop-short-ratio group-data enable-stable-fp32 use-decord"
+        common.LOGGING_REASON: (
+            "report-to",
+            "logging-dir",
+            "log-*",
+            "proj-name",
+            "enable-tracker",
+            "trained-data-global-step",
         ),
-        common.KERNELS_REASON: "attention-mode local-rank foreach-ema offload-ema compile",
+        common.LOADING_REASON: (
+            "dataloader-num-workers",
+            "cache-dir",
+            "dataset",
+            "drop-short-ratio",
+            "group-data",
+            "enable-stable-fp32",
+            "use-decord",
+        ),
+        common.KERNELS_REASON: ("attention-mode", "local-rank", "foreach-ema", "offload-ema", "compile"),
         "a run resumes from its own newest checkpoint": "start-from-middle",
     },
     unsupported={
         "it is for a model or an objective that xbackend does not have": (
-            "sparse* skip-connection *mask* ae* text-encoder-name* interpolation-* use-rope prediction-type "
-            "v1-5-scheduler rescale-* snr-gamma noise-offset rf-scheduler cogvideox-scheduler weighting-scheme "
-            "max-hxw min-hxw hw-stride force-resolution use-image-num vae-* enable-tiling tile-* pretrained video-* "
-            "image-data data-path"
+            "sparse*",
+            "skip-connection",
+            "*mask*",
+            "ae*",
+            "text-encoder-name*",
+            "interpolation-*",
+            "use-rope",
+            "prediction-type",
+            "v1-5-scheduler",
+            "rescale-*",
+            "snr-gamma",
+            "noise-offset",
+            "rf-scheduler",
+            "cogvideox-scheduler",
+            "weighting-scheme",
+            "max-hxw",
+            "min-hxw",
+            "hw-stride",
+            "force-resolution",
+            "use-image-num",
+            "vae-*",
+            "enable-tiling",
+            "tile-*",
+            "pretrained",
+            "video-*",
+            "image-data",
+            "data-path",
         ),
     },
     neutral_values={
@@ -40,7 +76,7 @@ _UNMAPPED = UnmappedFlags(
         "frame-per-unit": "1",
         "train-sp-batch-size": "1",
         "lr-num-cycles": "1",
-        "speed-factor": "1.0 1",
+        "speed-factor": ("1.0", "1"),
         "sample-rate": "1",
     },
 )
@@ -50,14 +86,27 @@ _PYRAMID_MAPPED = (
     Flag("pretrained", "model.components.transformer", as_path),
     Flag("valid-data", "eval.path", as_path),
 )
-_PYRAMID_NO_EFFECT = {
+#: Maps a reason to the flags that have no effect on a pyramid-flow job for that reason.
+_PYRAMID_NO_EFFECT: dict[str, Names] = {
     "upstream ignores it for pyramid flow": (
-        "snr-gamma noise-offset reflow use-rope interpolation-scale-* weighting-scheme sample-rate speed-factor "
-        "group-frame group-resolution use-image-num ae text-encoder-name bucket-name"
+        "snr-gamma",
+        "noise-offset",
+        "reflow",
+        "use-rope",
+        "interpolation-scale-*",
+        "weighting-scheme",
+        "sample-rate",
+        "speed-factor",
+        "group-frame",
+        "group-resolution",
+        "use-image-num",
+        "ae",
+        "text-encoder-name",
+        "bucket-name",
     ),
     "upstream ignores it for pyramid flow, and cuts captions at 128 tokens": "model-max-length",
-    "upstream ignores it for pyramid flow, and tiles with an overlap of 1/4": "enable-tiling tile-overlap-factor",
-    "every frame of a clip is trained and evaluated with its whole history": "max-unit-num max-history-len",
+    "upstream ignores it for pyramid flow, and tiles with an overlap of 1/4": ("enable-tiling", "tile-overlap-factor"),
+    "every frame of a clip is trained and evaluated with its whole history": ("max-unit-num", "max-history-len"),
 }
 _MAX_NOISE_LEVELS = 100
 #: The fork divides a batch among its three stages as 1:2:1.
@@ -148,7 +197,7 @@ def _read_lora_or_ema(flags: Settings) -> None:
     if uses_ema and not uses_lora:
         flags.map_flag("ema-decay", "ema.decay", as_float, default=0.999)
         flags.map_flag("ema-start-step", "ema.start_step", as_int, default=0)
-    flags.ignore("ema-* rank lora-alpha", "what it is for is turned off")
+    flags.ignore(("ema-*", "rank", "lora-alpha"), "what it is for is turned off")
 
 
 def _read_pyramid_flow(flags: Settings, draft: Draft) -> None:
@@ -159,7 +208,7 @@ def _read_pyramid_flow(flags: Settings, draft: Draft) -> None:
 
     if "eval.path" in draft.values:
         _read_pyramid_evaluation(flags, draft)
-    flags.ignore("evaluation-* max-num-evaluate-samples", "there is no --valid_data")
+    flags.ignore(("evaluation-*", "max-num-evaluate-samples"), "there is no --valid_data")
 
     for reason, names in _PYRAMID_NO_EFFECT.items():
         flags.ignore(names, reason)

@@ -27,7 +27,7 @@ _GPT2_POSITIONS = 1024
 _MAPPED = (
     Flag("output-dir", "output.dir", as_path),
     Flag("split", "data.split", as_split, default=[949.0, 50.0, 1.0]),
-    Flag("max-seq-length max-length", "data.seq_len", as_count, default=1024),
+    Flag(("max-seq-length", "max-length"), "data.seq_len", as_count, default=1024),
     Flag("per-device-train-batch-size", "train.micro_batch_size", as_count, default=8),
     Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count, default=1),
     Flag("seed", "train.seed", as_int, default=42),
@@ -50,29 +50,61 @@ _MAPPED = (
 _UNMAPPED = UnmappedFlags(
     no_effect={
         common.LOGGING_REASON: (
-            "report-to disable-tqdm logging-* skip-memory-metrics skip-profile-timer profile* save-*-flag "
-            "metric-for-best-model"
+            "report-to",
+            "disable-tqdm",
+            "logging-*",
+            "skip-memory-metrics",
+            "skip-profile-timer",
+            "profile*",
+            "save-*-flag",
+            "metric-for-best-model",
         ),
-        common.LOADING_REASON: "dataloader-* data-cache skip-warmup share-folder distributed-dataloader",
+        common.LOADING_REASON: ("dataloader-*", "data-cache", "skip-warmup", "share-folder", "distributed-dataloader"),
         common.KERNELS_REASON: (
-            "use-flash-attention use-fused-* fuse-* use-fast-* enable-linear-fused-grad-add fused-linear* "
-            "eliminate-transpose *-parallel-config pipeline-schedule-mode sharding-comm-* release-grads "
-            "recompute-use-reentrant pp-recompute-interval auto-parallel-*"
+            "use-flash-attention",
+            "use-fused-*",
+            "fuse-*",
+            "use-fast-*",
+            "enable-linear-fused-grad-add",
+            "fused-linear*",
+            "eliminate-transpose",
+            "*-parallel-config",
+            "pipeline-schedule-mode",
+            "sharding-comm-*",
+            "release-grads",
+            "recompute-use-reentrant",
+            "pp-recompute-interval",
+            "auto-parallel-*",
         ),
-        "the mesh engine is eager, and always auto-parallel": "to-static enable-auto-parallel use-intermediate-api",
+        "the mesh engine is eager, and always auto-parallel": (
+            "to-static",
+            "enable-auto-parallel",
+            "use-intermediate-api",
+        ),
         "--platform chooses the device": "device",
         "token files need no tokenizer": "tokenizer-name-or-path",
-        "an evaluation uses the training's micro-batch": "per-device-eval-batch-size eval-accumulation-steps",
+        "an evaluation uses the training's micro-batch": ("per-device-eval-batch-size", "eval-accumulation-steps"),
         "a run always trains, and resumes from its own newest checkpoint": (
-            "do-train do-predict resume-from-checkpoint overwrite-output-dir unified-checkpoint* save-strategy "
-            "save-sharded-model"
+            "do-train",
+            "do-predict",
+            "resume-from-checkpoint",
+            "overwrite-output-dir",
+            "unified-checkpoint*",
+            "save-strategy",
+            "save-sharded-model",
         ),
         "gradients and masters are always fp32": "amp-*",
     },
     unsupported={
-        "only pretraining on token files is": "flash-mask zero-padding eval-with-do-generation lora* dataset-*",
+        "only pretraining on token files is": (
+            "flash-mask",
+            "zero-padding",
+            "eval-with-do-generation",
+            "lora*",
+            "dataset-*",
+        ),
     },
-    neutral_values={"data-impl": "mmap", "expert-parallel-degree": "1 -1"},
+    neutral_values={"data-impl": "mmap", "expert-parallel-degree": ("1", "-1")},
 )
 
 
@@ -103,12 +135,12 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
     precision = draft.get("train.precision")
     if precision == "fp16":
         flags.map_flag("scale-loss", "train.loss_scale", as_float, default=32768.0)
-    flags.ignore("fp16-opt-level scale-loss", f"the job is plain {precision}, with fp32 masters")
+    flags.ignore(("fp16-opt-level", "scale-loss"), f"the job is plain {precision}, with fp32 masters")
 
     _read_recompute(flags, draft)
     if flags.read_switch("do-eval"):
         flags.map_flag("eval-steps", "eval.every_steps", as_count)
-    flags.ignore("recompute-granularity eval-steps evaluation-strategy", "what it is for is turned off")
+    flags.ignore(("recompute-granularity", "eval-steps", "evaluation-strategy"), "what it is for is turned off")
     flags.account_for_unread(_UNMAPPED)
 
 
@@ -145,7 +177,7 @@ def _read_model(flags: Settings, draft: Draft, *, continues_by_default: bool) ->
         _read_gpt2_config(flags, draft)
     else:
         flags.map_flag("intermediate-size", "model.config.intermediate_size", as_count)
-    flags.ignore("hidden-dropout-prob attention-probs-dropout-prob", "upstream gives it to GPT alone")
+    flags.ignore(("hidden-dropout-prob", "attention-probs-dropout-prob"), "upstream gives it to GPT alone")
 
     if not continues:
         message = "random weights start as transformers starts them, where upstream leaves Paddle's defaults"
@@ -228,7 +260,7 @@ def _read_layout(flags: Settings, draft: Draft) -> None:
         flags.map_flag("sep-parallel-degree", "parallel.cp", _as_degree, default=1)
     else:
         flags.map_flag("context-parallel-degree", "parallel.cp", _as_degree, default=1)
-    flags.ignore("sep-parallel-degree context-parallel-degree", "the other of the two splits the sequence")
+    flags.ignore(("sep-parallel-degree", "context-parallel-degree"), "the other of the two splits the sequence")
 
     engine = "mesh" if draft.get("parallel.cp", 1) == 1 else "megatron"
     draft.put_derived("parallel.engine", engine, "Paddle's auto-parallel")

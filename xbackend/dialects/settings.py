@@ -1,4 +1,21 @@
-"""The flags of a command or the keys of a config. Each must be read, ignored for a reason, or refused."""
+"""Read the flags of a command, or the keys of a config file, and keep track of those that were not used.
+
+A dialect is the importer for one trainer, such as `megatron.py`. It takes what it understands from a `Settings` object,
+and finally calls `account_for_unread`, so that no flag is dropped silently:
+
+    flags.map_flag("lr", "optimizer.lr", as_float)  # --lr 1e-4 becomes optimizer.lr = 0.0001
+    flags.ignore("log-*", "it only affects logging")
+    flags.account_for_unread(UnmappedFlags())  # Any other flag is an error.
+
+The terms that this module uses:
+
+- A `Setting` is one flag or key with its raw value. Its `unknown_part` is set if only running the script would give the
+  value, as in `--lr $RATE`.
+- A `Converter`, such as `as_float`, gives a setting a type or raises ValueError.
+- The `Draft` is the job under construction. It also collects the messages for the user.
+- A `JobValue` is a value with its origin: stated by the script, derived, or the trainer's default.
+- An unsettled key or flag has an error that stops `xb train` until the user resolves it, usually with `--set`.
+"""
 
 import fnmatch
 from collections.abc import Iterable, Mapping
@@ -18,9 +35,12 @@ from xbackend.dialects.values import (
 )
 from xbackend.secrets import is_secret
 
+#: One name or pattern, or a tuple of several, in the form that `normalize_name` returns.
+Names = str | tuple[str, ...]
+
 #: A longer name is cut before it is looked up on disk, where it would raise an error.
 MAX_PATH_LENGTH = 200
-#: An unknown flag whose name starts like this turns something on, so it asks for nothing when it is off.
+#: An unknown flag whose name starts like this turns a feature on, so it is harmless when it is off.
 _SWITCH_PREFIXES = ("use-", "enable-", "with-", "do-")
 #: These keys choose the output folder or the speed. Leaving one out does not change the training.
 _OPTIONAL_KEY_PREFIXES = ("output.", "backend.", "cluster.master")
@@ -30,24 +50,30 @@ _OPTIONAL_KEY_PREFIXES = ("output.", "backend.", "cluster.master")
 class Flag:
     """A trainer's flag or config key that gives one of the job's keys its value."""
 
-    #: The flag's spellings, between spaces. The first that the script uses is read.
-    names: str
+    #: The flag's name, or its aliases. The first alias that the script uses is read.
+    names: Names
+    #: The job's dotted key, such as `optimizer.lr`.
     key: str
     convert: Converter
-    #: The trainer's own default, if the job must state it.
+    #: The trainer's default for an absent flag. With None, the key keeps xbackend's default.
     default: ConfigValue = None
 
 
 @dataclass(frozen=True)
 class UnmappedFlags:
-    """What becomes of the flags that a dialect does not read. Names stand between spaces, and may hold `*`."""
+    """How to treat the flags that a dialect does not read. Names may contain the wildcard `*`."""
 
-    #: Flags that change nothing here, by the reason.
-    no_effect: Mapping[str, str] = field(default_factory=dict)
-    #: Flags that stop the job, by the reason.
-    unsupported: Mapping[str, str] = field(default_factory=dict)
-    #: By flag, the values at which it asks for nothing, where those are not the usual ones such as `false`.
-    neutral_values: Mapping[str, str] = field(default_factory=dict)
+    #: Maps a reason, which the user is shown, to the flags that have no effect in xbackend for that reason.
+    no_effect: Mapping[str, Names] = field(default_factory=dict)
+    #: Maps a reason to the flags that are errors for that reason.
+    unsupported: Mapping[str, Names] = field(default_factory=dict)
+    #: Maps a flag to the lowercase values at which it is harmless, such as "1" for `expert-model-parallel-size`.
+    neutral_values: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
+
+
+def to_tuple(names: Names) -> tuple[str, ...]:
+    """Return `names` as a tuple, even if it is a single name."""
+    return (names,) if isinstance(names, str) else names
 
 
 def normalize_name(name: str) -> str:
@@ -56,12 +82,22 @@ def normalize_name(name: str) -> str:
 
 
 class Settings:
-    """The settings of one command or file, which remembers those that have not been read yet."""
+    """The settings of one command or config file, by normalized name.
+
+    `read`, `read_switch`, `map_flag` and `ignore` have side effects. They mark a setting as used, record its outcome in
+    `draft.flag_outcomes`, and add any warning or error to the draft. `has`, `peek`, `can_read` and `unread_names` only
+    look.
+    """
 
     def __init__(self, settings: Iterable[Setting], draft: Draft, *, is_trainer: bool = False) -> None:
-        """The user's `--set flags.NAME` replace settings of the same name.
+        """Index `settings`, and apply the user's `--set flags.NAME=VALUE` on top.
 
-        The user's other flags are added if these are the trainer's own settings, and no launcher's or side file's.
+        Args:
+            settings: The flags or keys in order. If a name is repeated, the last one wins, with a warning.
+            draft: The job that receives the values and messages.
+            is_trainer: True for the trainer's own settings, to which all of the user's flags are added. For a launcher
+                or an auxiliary config file, a user's flag only replaces a setting that is present, and is then recorded
+                in `draft.claimed_user_flags`.
         """
         self._draft = draft
         self._all: dict[str, Setting] = {}
@@ -77,6 +113,7 @@ class Settings:
         self._unread = dict(self._all)
 
     def _add(self, setting: Setting) -> None:
+        """Store a setting, and warn if it replaces a different value of the same name."""
         name = normalize_name(setting.name)
         earlier = self._all.get(name)
         if earlier and earlier.content != setting.content and not setting.unknown_part:
@@ -89,6 +126,7 @@ class Settings:
         return any(fnmatch.filter(self._all, pattern) for pattern in patterns)
 
     def unread_names(self, pattern: str) -> list[str]:
+        """Return the names that match a wildcard pattern and have not been read or ignored yet."""
         return fnmatch.filter(self._unread, pattern)
 
     def peek(self, name: str) -> str:
@@ -110,24 +148,33 @@ class Settings:
 
     def read(
         self,
-        names: str,
+        names: Names,
         convert: Converter,
         *,
         default: ConfigValue = None,
         key: str | None = None,
         optional: bool = False,
     ) -> JobValue | None:
-        """Convert the first of the space-separated `names` that is given, or return the trainer's `default`.
+        """Mark a setting as used, and return its converted value.
 
-        A setting that is unknown or invalid gives None, whatever the default. It makes the job's `key` unsettled,
-        or without a key the flag itself. An `optional` one gets only a warning.
+        Args:
+            names: The setting's name or aliases. The first that is present is read.
+            convert: Gives the value its type.
+            default: The trainer's default, for a setting that is absent, null or DeepSpeed's "auto".
+            key: The job key that the value is meant for. If the value is unknown or invalid, this key is removed from
+                the draft and marked unsettled. Without a key, the flag itself is marked unsettled.
+            optional: Report an unknown or invalid value as a warning instead.
+
+        Returns:
+            The value, or else `default`. The result is None if the setting is absent and has no default, and also if
+                its value is unknown or invalid. Note that a `JobValue` of 0 or False is falsy too.
         """
-        spellings = names.split()
+        spellings = to_tuple(names)
         given = [name for name in spellings if name in self._all]
         if given:
             setting = self._all[given[0]]
             is_first_read = self._unread.pop(given[0], None) is not None
-            if not _is_left_open(setting):
+            if not _defers_to_trainer(setting):
                 self._draft.flag_outcomes.setdefault(setting.name, MAPPED)
                 return self._convert(setting, convert, key=key, optional=optional, is_first_read=is_first_read)
             self._draft.flag_outcomes[setting.name] = MAPPED
@@ -139,7 +186,10 @@ class Settings:
     def _convert(
         self, setting: Setting, convert: Converter, *, key: str | None, optional: bool, is_first_read: bool
     ) -> JobValue | None:
-        """Return the setting's value, or report why it has none. Only a job's key is reported at every read."""
+        """Return the setting's value, or report the problem and return None.
+
+        A setting may be read several times. Its problem is reported on the first read, and again for each job `key`.
+        """
         unknown = setting.unknown_part
         if unknown and convert is as_bool and setting.content and unknown.unknown != "placeholder":
             # In `--bf16 $EXTRA` the switch is on, and the variable may hold more flags.
@@ -147,14 +197,14 @@ class Settings:
             setting = replace(setting, unknown_part=None, content=[])
 
         try:
-            value = self._require_value(setting, convert, warns_of_strays=is_first_read)
+            value = self._require_value(setting, convert, warn_of_extra_words=is_first_read)
         except _UnusableSetting as problem:
             if key or is_first_read:
                 self._report(setting, str(problem), key=key, optional=optional)
             return None
         return stated(value, setting.name, setting.value_place or setting.place)
 
-    def _require_value(self, setting: Setting, convert: Converter, *, warns_of_strays: bool) -> ConfigValue:
+    def _require_value(self, setting: Setting, convert: Converter, *, warn_of_extra_words: bool) -> ConfigValue:
         """Apply `convert`. Raises _UnusableSetting for a value that is unknown, invalid or a placeholder."""
         if setting.unknown_part:
             reason = explain_unknown(setting.unknown_part, self._draft)
@@ -170,7 +220,7 @@ class Settings:
             raise _UnusableSetting(f"`{setting}` is no path") from None
 
         strays = stray_words(setting, convert)
-        if strays and warns_of_strays:
+        if strays and warn_of_extra_words:
             message = f"`{' '.join(strays)}` after {setting.name} belongs to no flag, and is left out"
             self._draft.warn(message, setting.place)
         return value
@@ -192,15 +242,15 @@ class Settings:
             name = flag.replace("-", "_").replace(".", "_")
             draft.mark_unsettled(name, problem, place, fix=f"--set flags.{flag}=VALUE")
 
-    def read_switch(self, names: str, *, default: bool = False, key: str | None = None) -> JobValue:
-        """Read a flag that is on or off. One that cannot be read is reported, and has its default."""
+    def read_switch(self, names: Names, *, default: bool = False, key: str | None = None) -> JobValue:
+        """Read a boolean flag. The result is truthy if it is on. An unusable value is reported and gives `default`."""
         switch = self.read(names, as_bool, default=default, key=key)
         if switch is None:
             return trainer_default(default)
         return switch
 
-    def map_flag(self, names: str, key: str, convert: Converter, *, default: ConfigValue = None) -> None:
-        """Read a flag, and give its value to the job's `key`."""
+    def map_flag(self, names: Names, key: str, convert: Converter, *, default: ConfigValue = None) -> None:
+        """Read a flag as `read` does, and store its value in the draft under the job's dotted `key`."""
         if key.startswith(_OPTIONAL_KEY_PREFIXES):
             job_value = self.read(names, convert, default=default, optional=True)
         else:
@@ -211,28 +261,36 @@ class Settings:
         for flag in flags:
             self.map_flag(flag.names, flag.key, flag.convert, default=flag.default)
 
-    def ignore(self, patterns: str, reason: str) -> None:
-        """Record that the unread settings which match the space-separated patterns have no effect."""
+    def ignore(self, patterns: Names, reason: str) -> None:
+        """Mark the unread settings that match `patterns` as used, and tell the user why they have no effect."""
         self._draft.mark_no_effect(self._pop_unread(patterns), reason)
 
-    def _pop_unread(self, patterns: str) -> list[Setting]:
+    def _pop_unread(self, patterns: Names) -> list[Setting]:
         settings = []
-        for pattern in patterns.split():
+        for pattern in to_tuple(patterns):
             for name in self.unread_names(pattern):
                 settings.append(self._unread.pop(name))
         return settings
 
     def account_for_unread(self, table: UnmappedFlags) -> None:
-        """Give every unread setting its outcome. A setting that `table` does not list stops the job."""
+        """Classify every setting that is still unread. Call this last.
+
+        The first rule that matches a setting applies:
+
+        1. A user's flag that a launcher or another file has used is skipped.
+        2. A secret, a flag in `table.no_effect`, or a flag with a harmless value gets a note.
+        3. A flag in `table.unsupported` is an error, with the table's reason.
+        4. Any other flag is an error too, because it may change the training.
+        """
         for name in self._added_by_user & self._draft.claimed_user_flags:
             self._unread.pop(name, None)
 
         secrets = [name for name in self._unread if is_secret(f"--{name}")]
-        self.ignore(" ".join(secrets), "a job holds no secret")
+        self.ignore(tuple(secrets), "a job holds no secret")
         for reason, patterns in table.no_effect.items():
             self.ignore(patterns, reason)
 
-        neutral_names = [name for name in self._unread if self._asks_for_nothing(name, table)]
+        neutral_names = [name for name in self._unread if self._has_harmless_value(name, table)]
         neutral = [self._unread.pop(name) for name in neutral_names]
         self._draft.mark_no_effect(neutral, "at this value it asks for nothing")
 
@@ -240,18 +298,21 @@ class Settings:
             self._refuse(patterns, reason)
         self._refuse("*", "it is not known here, and may change the training")
 
-    def _asks_for_nothing(self, name: str, table: UnmappedFlags) -> bool:
-        """Whether a setting that would be refused has a value at which it is harmless."""
+    def _has_harmless_value(self, name: str, table: UnmappedFlags) -> bool:
+        """Return whether an unread setting has a neutral value, or turns a feature off, as `--use-foo false` does."""
         if name in table.neutral_values:
-            return self.peek(name).lower() in table.neutral_values[name].split()
+            return self.peek(name).lower() in to_tuple(table.neutral_values[name])
 
-        unsupported_patterns = " ".join(table.unsupported.values()).split()
+        unsupported_patterns: list[str] = []
+        for patterns in table.unsupported.values():
+            unsupported_patterns += to_tuple(patterns)
         is_listed = any(fnmatch.fnmatch(name, pattern) for pattern in unsupported_patterns)
         last_part = name.rpartition(".")[2]
         is_switch = is_listed or last_part.startswith(_SWITCH_PREFIXES)
         return is_switch and is_off(self._unread[name])
 
-    def _refuse(self, patterns: str, reason: str) -> None:
+    def _refuse(self, patterns: Names, reason: str) -> None:
+        """Report each unread setting that matches `patterns` as an unsupported flag, which is an error."""
         for setting in self._pop_unread(patterns):
             asked = stated(setting.raw_text or True, setting.name, setting.place)
             self._draft.mark_unsupported(asked, reason)
@@ -261,6 +322,6 @@ class _UnusableSetting(Exception):
     """A setting gives no value. The message says why."""
 
 
-def _is_left_open(setting: Setting) -> bool:
+def _defers_to_trainer(setting: Setting) -> bool:
     """Whether a config names a key and leaves its value to the trainer, with null or DeepSpeed's `auto`."""
     return not setting.is_words and setting.content in (None, "auto")

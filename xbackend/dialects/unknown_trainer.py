@@ -4,25 +4,25 @@ import re
 from collections.abc import Mapping
 
 from xbackend.dialects.draft import Draft, JobValue
-from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
+from xbackend.dialects.settings import Flag, Names, Settings, UnmappedFlags, to_tuple
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.values import Setting, as_count, as_float, as_path, as_precision, as_text
 
-_BATCH_NAMES = "train-batch-size per-device-train-batch-size micro-batch-size batch-size"
-_STEP_NAMES = "max-train-steps max-steps train-iters max-iter"
-_EPOCH_NAMES = "num-train-epochs num-epochs epochs"
+_BATCH_NAMES = ("train-batch-size", "per-device-train-batch-size", "micro-batch-size", "batch-size")
+_STEP_NAMES = ("max-train-steps", "max-steps", "train-iters", "max-iter")
+_EPOCH_NAMES = ("num-train-epochs", "num-epochs", "epochs")
 _USUAL_FLAGS = (
     Flag(_BATCH_NAMES, "train.micro_batch_size", as_count),
     Flag("global-batch-size", "train.global_batch_size", as_count),
     Flag("gradient-accumulation-steps", "train.accumulation_steps", as_count),
-    Flag("learning-rate lr", "optimizer.lr", as_float),
-    Flag("mixed-precision fp-item", "train.precision", as_precision),
-    Flag("max-seq-length seq-length cutoff-len", "data.seq_len", as_count),
-    Flag("rank lora-rank lora-r", "lora.rank", as_count),
-    Flag("model-parallel-size tensor-parallel-degree mp-degree tp-size", "parallel.tp", as_count),
-    Flag("pipeline-parallel-degree pp-degree", "parallel.pp", as_count),
-    Flag("virtual-pp-degree vpp-degree", "parallel.virtual_stages", as_count),
-    Flag("sp-size cp-size", "parallel.cp", as_count),
+    Flag(("learning-rate", "lr"), "optimizer.lr", as_float),
+    Flag(("mixed-precision", "fp-item"), "train.precision", as_precision),
+    Flag(("max-seq-length", "seq-length", "cutoff-len"), "data.seq_len", as_count),
+    Flag(("rank", "lora-rank", "lora-r"), "lora.rank", as_count),
+    Flag(("model-parallel-size", "tensor-parallel-degree", "mp-degree", "tp-size"), "parallel.tp", as_count),
+    Flag(("pipeline-parallel-degree", "pp-degree"), "parallel.pp", as_count),
+    Flag(("virtual-pp-degree", "vpp-degree"), "parallel.virtual_stages", as_count),
+    Flag(("sp-size", "cp-size"), "parallel.cp", as_count),
     Flag("output-dir", "output.dir", as_path),
     Flag(_STEP_NAMES, "train.steps", as_count),
 )
@@ -33,7 +33,7 @@ _DEGREES_IN_RUN_MODE = {"parallel.tp": "[MT]P", "parallel.pp": "PP", "parallel.v
 
 def recognises(flags: Settings) -> bool:
     """Whether the flags give a batch size and a learning rate, as any trainer's do."""
-    return flags.has(*_BATCH_NAMES.split()) and flags.has("learning-rate", "lr")
+    return flags.has(*_BATCH_NAMES) and flags.has("learning-rate", "lr")
 
 
 def read(flags: Settings, draft: Draft, program: str) -> None:
@@ -45,27 +45,27 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
 def read_sizes(flags: Settings, draft: Draft) -> None:
     """Read the flags that have usual names, and pass over all others."""
     for flag in _USUAL_FLAGS:
-        flags.map_flag(_with_sections(flags, flag.names), flag.key, flag.convert)
+        flags.map_flag(_add_dotted_aliases(flags, flag.names), flag.key, flag.convert)
     if "train.steps" not in draft.values:
-        flags.map_flag(_with_sections(flags, _EPOCH_NAMES), "train.epochs", as_float)
+        flags.map_flag(_add_dotted_aliases(flags, _EPOCH_NAMES), "train.epochs", as_float)
 
     for precision in ("bf16", "fp16"):
-        enabled = flags.read_switch(_with_sections(flags, precision))
+        enabled = flags.read_switch(_add_dotted_aliases(flags, precision))
         if enabled:
             draft.put("train.precision", enabled.with_value(precision))
 
-    fsdp_size = flags.read(_with_sections(flags, "fsdp-size"), as_count, optional=True)
+    fsdp_size = flags.read(_add_dotted_aliases(flags, "fsdp-size"), as_count, optional=True)
     if fsdp_size:
         draft.put("parallel.zero", fsdp_size.with_value(3))
     flags.account_for_unread(_UNMAPPED)
 
 
-def _with_sections(flags: Settings, names: str) -> str:
-    """Add to `names` the flags that have one of them in a section, as `--training.lr` has `lr`."""
-    spellings = names.split()
-    for name in names.split():
+def _add_dotted_aliases(flags: Settings, names: Names) -> Names:
+    """Return `names` plus the flags that end in one of them after a dot. For `lr`, that adds `--training.lr`."""
+    spellings = list(to_tuple(names))
+    for name in to_tuple(names):
         spellings += flags.unread_names(f"*.{name}")
-    return " ".join(spellings)
+    return tuple(spellings)
 
 
 def read_benchmark(variables: Mapping[str, Text], draft: Draft, program: str) -> None:
