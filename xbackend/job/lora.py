@@ -162,17 +162,23 @@ def read_adapter(key: str, weights: Path, format_1: bool = False) -> LoraSetting
         _require_one_scale(subject, weights, config, rank=rank, alphas=summary.alphas)
     config |= folded_scale(weights)
 
-    if summary.alphas:
-        (alpha,) = summary.alphas
-    elif config:
-        alpha = config.get("lora_alpha", _PEFT_DEFAULT_ALPHA)
-    else:
-        alpha = rank
+    alpha = _stored_alpha(summary, config, rank)
     if type(alpha) not in (int, float):
         raise InputError(f"{key}: the lora_alpha of {weights} must be a number.")
 
     rslora = bool(config.get("use_rslora"))
     return LoraSettings(rank=rank, alpha=alpha, rslora=rslora, targets=summary.targets, adapter=weights)
+
+
+def _stored_alpha(summary: _TensorSummary, config: DocumentTable, rank: int) -> float:
+    """Return the adapter's alpha from its tensors, or else from its config. With neither, alpha is the rank."""
+    if summary.alphas:
+        (tensor_alpha,) = summary.alphas
+        return tensor_alpha
+    if config:
+        config_alpha: float = config.get("lora_alpha", _PEFT_DEFAULT_ALPHA)
+        return config_alpha
+    return rank
 
 
 def _refuse_text_encoder_adapter(subject: str, tensors: dict[str, StoredTensor]) -> None:

@@ -118,10 +118,7 @@ def with_toy_devices(job: Job, devices: int | None, available: int | None) -> Jo
     parallel = job.parallel
     ranks_per_replica = parallel.ranks_per_replica
     if devices is None:
-        max_devices = job.cluster.nodes * (job.cluster.devices_per_node or available or ranks_per_replica)
-        if available:
-            max_devices = min(max_devices, available)
-        devices = 2 * ranks_per_replica if max_devices >= 2 * ranks_per_replica else ranks_per_replica
+        devices = _default_toy_devices(job, available)
     replicas = max(devices // ranks_per_replica, 1)
 
     # An interleaved pipeline takes its micro-batches in rounds of one per stage.
@@ -140,6 +137,19 @@ def with_toy_devices(job: Job, devices: int | None, available: int | None) -> Jo
         train={"micro_batch_size": micro_batch, "global_batch_size": global_batch, "accumulation_steps": None},
         cluster={"nodes": 1, "devices_per_node": devices, "master_addr": None},
     )
+
+
+def _default_toy_devices(job: Job, available: int | None) -> int:
+    """Return the device count for two replicas if both the real job and this machine have that many, else for one."""
+    ranks_per_replica = job.parallel.ranks_per_replica
+    devices_per_node = job.cluster.devices_per_node or available or ranks_per_replica
+    max_devices = job.cluster.nodes * devices_per_node
+    if available:
+        max_devices = min(max_devices, available)
+
+    if max_devices >= 2 * ranks_per_replica:
+        return 2 * ranks_per_replica
+    return ranks_per_replica
 
 
 def is_network_variable(name: str) -> bool:
