@@ -1,5 +1,8 @@
-"""The data of diffusion models: from image and video files to buckets of cached latents.
+"""The data pipeline of diffusion models, from image and video files to batches of cached latents.
 
-`listing` finds the files and their captions, `index` decodes each file once, `buckets` cuts clips from them, and
-`survey` runs these steps. `plan` hands the result to the workers, which read it in the order that `order` gives.
+1. `listing` finds the files and their captions, and returns a `Row` for each.
+2. `index` decodes each file once, and returns a `Probe` with its size and length.
+3. `buckets` cuts each file into clips. A bucket is a shape (frames, height, width) that a whole batch shares.
+4. `survey` runs the steps above, and returns a `Survey` of the examples and of the files that were not used.
+5. `plan` wraps the survey for the workers, which read the examples in the order that `order` computes.
 """

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from PIL import Image, ImageSequence
 
-from xbackend.data.media.formats import IMAGE_ENDINGS
+from xbackend.data.media.formats import IMAGE_EXTENSIONS
 from xbackend.data.media.stills import open_image, read_colour_tags, render_frame
 
 #: How long browsers show a frame that states no duration.
@@ -22,7 +22,7 @@ class AnimationFrame(NamedTuple):
 
 def choose_decoder(path: str) -> Literal["still", "animation", "video"]:
     """Return how a file is read: a still or an animation through Pillow, or a video through FFmpeg."""
-    if not path.lower().endswith(IMAGE_ENDINGS):
+    if not path.lower().endswith(IMAGE_EXTENSIONS):
         return "video"
 
     with open_image(path) as image:
@@ -34,6 +34,7 @@ def choose_decoder(path: str) -> Literal["still", "animation", "video"]:
 
 
 def animation_frames(path: str) -> Iterator[AnimationFrame]:
+    """Yield each frame with its display interval. All share one Pillow image, so use each before taking the next."""
     elapsed_milliseconds = 0
     with open_image(path) as image:
         for frame in ImageSequence.Iterator(image):

@@ -1,4 +1,9 @@
-"""Scales images of 16 bits or of floats to 8 bits. Pillow would clip deep grey to white, and round floats to black."""
+"""Scales 16-bit and floating-point images to 8 bits, for `stills`.
+
+Pillow's own conversion clips 16-bit grey to white, and rounds floats between 0 and 1 to black. The "white level" is the
+stored value that means white, such as 4095 for 12-bit data. `UnknownColours` is raised if an image cannot be scaled,
+and `DoubtfulColours` if the result would probably be wrong.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +17,7 @@ _WHITE_14_BITS = 16383
 _WHITE_16_BITS = 65535
 
 #: Floats run from 0 to 1, with some overshoot from sharpening or highlights. If any is larger, they run to 255.
-_MOST_FLOAT_OVERSHOOT = 4
+_MAX_FLOAT_OVERSHOOT = 4
 _LOWEST_FLOAT = -0.5
 _HIGHEST_FLOAT = 256
 
@@ -62,11 +67,16 @@ def floats_to_8_bits(values: NDArray[np.float32]) -> NDArray[np.uint8]:
     if not np.isfinite(values).all() or values.max() > _HIGHEST_FLOAT or values.min() < _LOWEST_FLOAT:
         raise UnknownColours("its floats run neither from 0 to 1 nor from 0 to 255. Save it in 8 or 16 bits")
 
-    scale = _WHITE_8_BITS if values.max() <= _MOST_FLOAT_OVERSHOOT else 1
+    scale = _WHITE_8_BITS if values.max() <= _MAX_FLOAT_OVERSHOOT else 1
     return (values * scale).round().clip(0, _WHITE_8_BITS).astype(np.uint8)
 
 
 def _deep_grey_to_8_bits(image: Image.Image, white_level: int) -> Image.Image:
+    """Scale a greyscale image of 16-bit or 32-bit integers so that `white_level` becomes 255.
+
+    The white level is corrected if the pixels contradict it. A 16-bit image that uses only 12 bits, or peaks exactly at
+    the 14-bit maximum, is probably unscaled sensor data, and raises DoubtfulColours.
+    """
     levels = np.asarray(image)
     brightest = levels.max()
     if levels.min() < 0 or brightest > _WHITE_16_BITS:

@@ -1,4 +1,10 @@
-"""Chooses each file's bucket, which is a size and a number of frames, and cuts the file into clips of that shape."""
+"""Assigns each file to a bucket, which is a shape (frames, height, width), and cuts it into clips of that shape.
+
+`survey` calls `Buckets.make_examples` with a `Row` (a listed file with its captions) and its `Probe` (the decoded size
+and length). No pixels are read here. A "moment" is a position in a video: a time in seconds if the job resamples videos
+to a frame rate, and otherwise a frame number. `DiffusionRules` gives the shapes that the model accepts; its
+`frame_step` is the VAE's temporal compression, or None for an image model.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +26,7 @@ from xbackend.job.schema import Data
 from xbackend.spec.diffusion import DiffusionRules, Shape
 
 #: Where the job states no size, a file's sides are enlarged by no more than this, if the model has a size that small.
-_MOST_ENLARGEMENT = 1.2
+_MAX_ENLARGEMENT = 1.2
 
 
 class Unusable(Exception):
@@ -36,7 +42,7 @@ class Clip:
     shape: Shape
     #: The moment of the first frame.
     start: float = 0
-    #: From one frame's moment to the next.
+    #: The distance between the moments of consecutive frames.
     gap: float = 1
     #: The moment that no frame may pass. A clip that is too long for its video repeats this frame.
     end: float = 0
@@ -47,6 +53,7 @@ class Clip:
 
     @property
     def moments(self) -> list[float]:
+        """The position in the file of each of the clip's frames."""
         return [min(self.start + index * self.gap, self.end) for index in range(self.shape.frames)]
 
     @property
@@ -138,6 +145,7 @@ class Buckets:
         return replace(clip, shape=shape)
 
     def _cut_clips(self, row: Row, probe: Probe) -> list[Clip]:
+        """Return the clips of an image or a video. Raises Unusable if the job has no bucket for that kind of file."""
         if probe.problem:
             raise Unusable(probe.problem)
 
@@ -155,6 +163,12 @@ class Buckets:
         raise Unusable("it is a video, but the model takes images only")
 
     def _cut_video(self, row: Row, probe: Probe) -> list[Clip]:
+        """Return the clips of a video, for each of its buckets.
+
+        Clips take consecutive frames at the job's frame rate. A "spread" clip instead takes every n-th frame, to cover
+        the whole video. With `data.short_clips = "spread"`, a video that is too short at the job's rate is spread over
+        its stored frames.
+        """
         timeline = self._timeline(probe, row.span, self._frame_rate)
         is_spread = self._data.clip_mode == "spread"
         if self._data.short_clips == "spread" and timeline.frame_count < self._video_lengths[0]:
@@ -179,7 +193,11 @@ class Buckets:
         return clips
 
     def _timeline(self, probe: Probe, span: FrameSpan, rate: float | None) -> _Timeline:
-        """Return the frames that `span` of a video offers at `rate`, or with None as they are stored."""
+        """Return the frames available in `span` of a video at `rate` frames per second. None keeps the stored frames.
+
+        `data.fps_mode = "stride"` approximates the rate by taking every n-th stored frame. Otherwise frames are
+        selected by time, which reaches the rate exactly.
+        """
         first = span.start + self._data.skip_frames
         if first >= probe.frames:
             raise Unusable(f"its clip starts at frame {first}, but it has {probe.frames} frames")
@@ -202,7 +220,11 @@ class Buckets:
         return _Timeline(round(stored_count * stored_gap * rate), start=start, gap=gap, in_seconds=True)
 
     def _allowed_lengths(self, frame_count: int) -> list[int]:
-        """Return the bucket lengths that a video of `frame_count` frames may take, as `data.short_clips` allows."""
+        """Return the clip lengths that a video of `frame_count` frames can fill.
+
+        If it is shorter than every bucket, `data.short_clips` decides: "pad" and "spread" use the shortest bucket,
+        "shorten" uses the longest length that the VAE accepts, and "skip" raises Unusable.
+        """
         shortest = self._video_lengths[0]
         if frame_count >= shortest:
             return [length for length in self._video_lengths if length <= frame_count]
@@ -257,7 +279,11 @@ class Buckets:
         return min(candidates, key=misfit)
 
     def _choose_size(self, probe: Probe, full_sizes: list[PixelSize]) -> PixelSize:
-        """Return the size that is nearest in aspect, at the highest resolution that hardly enlarges the file."""
+        """Return the size in `full_sizes` that is closest to the file in aspect ratio, and then in area.
+
+        If that would enlarge the file by more than `_MAX_ENLARGEMENT`, and the job leaves the sizes open, ever smaller
+        resolutions are tried. The smallest is used if none fits.
+        """
 
         def misfit(size: PixelSize) -> tuple[float, float]:
             area_ratio = size.width * size.height / (probe.width * probe.height)
@@ -265,7 +291,7 @@ class Buckets:
 
         for sizes in (full_sizes, *self._sizes_for_small_files):
             nearest = min(sizes, key=misfit)
-            if enlargement(nearest, probe) <= _MOST_ENLARGEMENT:
+            if enlargement(nearest, probe) <= _MAX_ENLARGEMENT:
                 break
         return nearest
 

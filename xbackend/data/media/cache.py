@@ -1,6 +1,8 @@
-"""The cache of latents and embeddings. An entry is named by its input, its encoder's weights and the settings.
+"""Names, writes and reads the on-disk cache of VAE latents and caption embeddings.
 
-The names are hashes of reprs. A change to what is hashed, or to its order, makes users encode everything again.
+Each "entry" is one safetensors file. Its name is a hash of the input, the encoder's weights and the settings, so a
+stale entry is never read. `name_of` hashes the repr of its arguments: any change to what is hashed, or to its order,
+makes users encode everything again.
 """
 
 import hashlib
@@ -62,7 +64,10 @@ class MediaCache:
 
 
 def open_cache(cache_root: Path, job: Job, model: ResolvedModel, *, caption_tokens: int) -> MediaCache:
-    """Return the cache below `cache_root` for the encoders and the settings of `job`."""
+    """Return the cache below `cache_root` for `job`, by hashing each encoder's weights and settings.
+
+    `caption_tokens` is the length at which captions are truncated. The weights' hashes are also written to the cache.
+    """
     spec = model.family
     assert isinstance(spec, DiffusionSpec)
     folder = cache_root / "media"
@@ -151,12 +156,14 @@ def write_cache_file(path: Path, content: bytes) -> None:
 
 
 def write_entry(path: Path, values: "Tensor") -> None:
+    """Store the tensor `values` as the cache entry at `path`, atomically."""
     from safetensors.torch import save
 
     write_cache_file(path, save({_TENSOR_NAME: values.contiguous().cpu()}))
 
 
 def read_entry(path: Path) -> "Tensor":
+    """Load the tensor of a cache entry on the CPU. A missing or damaged entry raises InputError."""
     from safetensors import SafetensorError
     from safetensors.torch import load
 

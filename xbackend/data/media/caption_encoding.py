@@ -1,6 +1,7 @@
-"""Decodes captions, and refuses those whose bytes are text in two encodings.
+"""Decodes caption files, and raises an error where the wrong encoding would silently garble them.
 
-A caption is short, so a few characters of GBK, Big5 or EUC-KR are often valid UTF-8 by chance.
+A caption is short, so a few characters in a double-byte encoding (GBK, Big5 or EUC-KR) are often valid UTF-8 by chance.
+For example, 猫 in GBK has the same bytes as è in UTF-8. `tables.read_text` calls `decode_captions`.
 """
 
 import codecs
@@ -43,6 +44,7 @@ def looks_garbled(caption: str) -> bool:
 
 
 def _decode_assuming_utf_8(content: bytes, path: Path) -> str:
+    """Decode `content` as UTF-8. Raises InputError if the result looks like misread double-byte text."""
     text = decode(content, path, "utf-8")
     if _may_be_utf_8_by_chance(text) and (looks_garbled(text) or _is_only_accents(text)):
         raise InputError(
@@ -53,7 +55,11 @@ def _decode_assuming_utf_8(content: bytes, path: Path) -> str:
 
 
 def _decode_as_stated(content: bytes, path: Path, encoding: str) -> str:
-    """Decode `content` in `encoding`, unless the file is evidently in UTF-8 and would come out garbled."""
+    """Decode `content` in the job's `encoding`, or raise InputError if the file is evidently in UTF-8 instead.
+
+    Bytes that are also valid UTF-8 are accepted only if both decodings agree, or if they could be double-byte text that
+    is valid UTF-8 by chance.
+    """
     try:
         as_utf_8 = decode(content, path)
     except InputError:
@@ -81,6 +87,7 @@ def _excerpt(text: str) -> str:
 
 
 def _could_be_double_bytes(word: str) -> bool:
+    """Return whether all UTF-8 bytes of `word` are in the range that common GBK, Big5 and EUC-KR characters use."""
     return all(byte >= _LOWEST_DOUBLE_BYTE for byte in word.encode())
 
 

@@ -1,4 +1,9 @@
-"""Reads captions that have a file each, beside their image or video or in a folder such as `captions`."""
+"""Reads "sidecar" captions, which are stored in one file per image or video, such as `cat.txt` for `cat.jpg`.
+
+The readers of folders, lists and manifests share one `CaptionFiles`. Its methods take a `Row` (a file with its
+captions) and return an updated copy. Captions are a tuple, in which `()` means no caption and `("",)` means a caption
+that is deliberately empty. `data.file_rules = 1` selects the older behaviour, which reads only `.txt` sidecars.
+"""
 
 import functools
 import os
@@ -8,15 +13,15 @@ from pathlib import Path
 
 from xbackend.data.media.caption_encoding import stated_encoding
 from xbackend.data.media.caption_text import CAPTION_PATH, captions_of_record
-from xbackend.data.media.formats import CAPTION_ENDINGS
-from xbackend.data.media.paths import PathFinder, without_ending
+from xbackend.data.media.formats import CAPTION_EXTENSIONS
+from xbackend.data.media.paths import PathFinder, without_extension
 from xbackend.data.media.rows import ListingLog, Row, as_captions
 from xbackend.data.media.tables import parse_json, read_text, values_of_object
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 
-#: The endings of plain text that holds one file's caption, the less usual ones last.
-SIDECAR_ENDINGS = (*CAPTION_ENDINGS, ".tags", ".cap", ".prompt")
+#: The extensions of plain text that holds one file's caption, the less usual ones last.
+SIDECAR_EXTENSIONS = (*CAPTION_EXTENSIONS, ".tags", ".cap", ".prompt")
 _MEDIA_FOLDERS = ("images", "image", "imgs", "img", "videos", "video", "clips")
 _CAPTION_FOLDERS = ("captions", "caption", "texts", "text", "prompts")
 
@@ -44,30 +49,38 @@ class CaptionFiles:
 
         self.encoding = stated_encoding(data)
         #: Whether captions are sought anywhere but in `.txt` and `.caption` files and in `captions.json`.
-        self.looks_elsewhere = data.folder_manifests and data.file_rules > 1
+        self.searches_other_locations = data.folder_manifests and data.file_rules > 1
 
     def add_captions(self, row: Row) -> Row:
-        """Return `row` with the caption beside its file, or failing that, with one from another usual place."""
+        """Return `row` with the captions of its sidecar. For `images/cat.jpg`, the order of precedence is:
+
+        1. `cat.txt`, `cat.jpg.txt`, `cat.caption` or `cat.jpg.caption` beside the file, even if that is blank. A
+           warning is logged if several of them exist and differ.
+        2. A file in a caption folder, such as `images/captions/cat.txt` or `captions/cat.txt`.
+        3. A less common sidecar beside the file, such as `cat.tags` or `cat.json`.
+
+        Steps 2 and 3 apply only with `searches_other_locations`.
+        """
         sidecars = self._read_sidecars(row.file)
         if len(set(sidecars)) > 1:
-            self._log.doubts.add(_SIDECARS_DISAGREE, row.file)
+            self._log.warnings.add(_SIDECARS_DISAGREE, row.file)
 
         if sidecars:
             return replace(row, captions=self._keep_empty_if_asked(sidecars[0]))
-        if self.looks_elsewhere:
-            return replace(row, captions=self._read_from_other_places(row.file))
+        if self.searches_other_locations:
+            return replace(row, captions=self._read_from_other_locations(row.file))
         return row
 
     def read_by_full_name(self, file: str) -> tuple[str, ...] | None:
         """Return the captions in `cat.jpg.txt` for `cat.jpg`, or None if there is no such file."""
         path = Path(file)
-        sidecar = self._paths.first_in(path.parent, [path.name + ending for ending in CAPTION_ENDINGS])
+        sidecar = self._paths.first_in(path.parent, [path.name + extension for extension in CAPTION_EXTENSIONS])
         if sidecar is None:
             return None
         return self._keep_empty_if_asked(self._read(sidecar))
 
     def accept_listed_captions(self, row: Row, source: Path | str) -> Row:
-        """Return a row whose captions came from the table `source`, and warn if a file beside it says otherwise."""
+        """Keep the captions that `row` has from the table `source`, and log a warning if a sidecar contradicts them."""
         try:
             sidecars = self._read_sidecars(row.file)
             agrees = all(_says_the_same(sidecar[0], row.captions) for sidecar in sidecars if sidecar)
@@ -75,15 +88,15 @@ class CaptionFiles:
             agrees = False  # A file that is not used need not be readable.
 
         if not agrees:
-            doubt = (
+            warning = (
                 f"{{}} have a caption in {source} and another in a file beside them. The first is used: remove the one "
                 "that is out of date"
             )
-            self._log.doubts.add(doubt, row.file)
+            self._log.warnings.add(warning, row.file)
         return replace(row, captions=self._keep_empty_if_asked(row.captions))
 
     def follow_caption_paths(self, row: Row, folder: Path) -> Row:
-        """Replace each caption that is the path of a text file, from `folder`, by the text of that file."""
+        """Replace each caption that is a path from `folder`, such as `texts/cat.txt`, by the text of that file."""
         if self._data.file_rules == 1:
             return row
 
@@ -105,6 +118,7 @@ class CaptionFiles:
         return self._read_json(self._paths.first_in(Path(file).parent, _sidecar_names(file, (".json",))))
 
     def _read_json(self, path: Path | None) -> JsonSidecar | None:
+        """Parse a JSON sidecar. Return None if `path` is None, or if the file is not a readable JSON object."""
         if path is None:
             return None
         try:
@@ -128,14 +142,17 @@ class CaptionFiles:
 
     def _read_sidecars(self, file: str) -> list[tuple[str, ...]]:
         """Return the captions of each file such as `cat.txt` beside `file`, in order of preference."""
-        endings = (".txt",) if self._data.file_rules == 1 else CAPTION_ENDINGS
-        sidecars = self._paths.files_in(Path(file).parent, _sidecar_names(file, endings))
+        extensions = (".txt",) if self._data.file_rules == 1 else CAPTION_EXTENSIONS
+        sidecars = self._paths.files_in(Path(file).parent, _sidecar_names(file, extensions))
         return [self._read(sidecar) for sidecar in list(sidecars)]
 
-    def _read_from_other_places(self, file: str) -> tuple[str, ...]:
-        """Read `captions/cat.txt` for `images/cat.jpg`, or else `cat.tags` or `cat.json` beside it."""
+    def _read_from_other_locations(self, file: str) -> tuple[str, ...]:
+        """Return the first non-blank captions in a caption folder, or else in a sidecar such as `cat.tags`.
+
+        A JSON file that supplies the captions is remembered for `caption_json_of`.
+        """
         own_folder = Path(file).parent
-        names = _sidecar_names(file, (*SIDECAR_ENDINGS, ".json"))
+        names = _sidecar_names(file, (*SIDECAR_EXTENSIONS, ".json"))
 
         for folder in (*self._caption_folders(own_folder), own_folder):
             for source in self._paths.files_in(folder, names):
@@ -160,23 +177,23 @@ class CaptionFiles:
         for ancestor in (folder, *folder.parents):
             if ancestor.name.lower() in _MEDIA_FOLDERS:
                 for name in _CAPTION_FOLDERS:
-                    twin = Path(self._paths.find(ancestor.parent, name))
-                    candidates.append(twin / folder.relative_to(ancestor))
+                    sibling_folder = Path(self._paths.find(ancestor.parent, name))
+                    candidates.append(sibling_folder / folder.relative_to(ancestor))
                 break
 
         return list(filter(os.path.isdir, candidates))
 
 
-def _sidecar_names(file: str, endings: Sequence[str]) -> list[str]:
-    """Return `cat.txt` and `cat.jpg.txt` for `cat.jpg`, and so on for each of `endings`."""
+def _sidecar_names(file: str, extensions: Sequence[str]) -> list[str]:
+    """Return `cat.txt` and `cat.jpg.txt` for `cat.jpg`, and so on for each of `extensions`."""
     name = os.path.basename(file)
     names = []
-    for ending in endings:
-        names += [without_ending(name) + ending, name + ending]
+    for extension in extensions:
+        names += [without_extension(name) + extension, name + extension]
     return names
 
 
 def _says_the_same(text: str, captions: tuple[str, ...]) -> bool:
-    """Return whether a file's text is one of the captions, or has them all, a line each."""
+    """Return whether a sidecar's `text` equals one of the `captions`, or lists all of them, one per line."""
     lines = tuple(line.strip() for line in text.split("\n") if line.strip())
     return text in captions or lines == captions

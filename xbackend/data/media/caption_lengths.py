@@ -1,4 +1,4 @@
-"""Finds the captions that are longer than the model's text encoder takes."""
+"""Finds the captions that the model's text encoder would truncate, so that `xb check` can warn about them."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from xbackend.job.model import ResolvedModel
 from xbackend.spec.diffusion import RANDOM, DiffusionSpec, TextEncoder
 
 #: A tokenizer adds at most this many tokens of its own: a start, an end, and a mark before the first word.
-_MOST_ADDED_TOKENS = 3
+_MAX_ADDED_TOKENS = 3
 
 
 def main_encoder(model: ResolvedModel) -> TextEncoder:
@@ -18,12 +18,12 @@ def main_encoder(model: ResolvedModel) -> TextEncoder:
 
 
 def find_truncated_captions(captions: Collection[str], model: ResolvedModel, tokens: int) -> set[str]:
-    """Return the captions that the main text encoder's tokenizer makes more than `tokens` tokens of.
+    """Return the captions that are longer than `tokens` tokens, by the tokenizer of the main text encoder.
 
-    Raises InputError if that tokenizer is needed and not at hand.
+    The tokenizer is loaded only if some caption could be too long. Raises InputError if it then cannot be loaded.
     """
     # No token is shorter than a byte, so for short captions no tokenizer need be loaded.
-    candidates = [caption for caption in captions if _count_bytes(caption) + _MOST_ADDED_TOKENS > tokens]
+    candidates = [caption for caption in captions if _count_bytes(caption) + _MAX_ADDED_TOKENS > tokens]
     if not candidates:
         return set()
 

@@ -1,11 +1,16 @@
-"""Takes a caption out of what a tool wrote around it, and recognises text that is no caption at all."""
+"""Cleans caption text: removes what a captioning tool wrote around it, and rejects text that is not a caption.
+
+`listing` passes every caption through `extract_captions`, and then asks `caption_warning` whether to warn about the
+result. In this module, a "literal" is a caption that parses as a JSON or Python list, dict or bytes value, and an
+"answer" is the text inside a captioning model's JSON response.
+"""
 
 import ast
 import json
 import re
 from collections.abc import Iterator, Mapping
 
-from xbackend.data.media.formats import MEDIA_ENDING_PATTERN
+from xbackend.data.media.formats import MEDIA_EXTENSION_PATTERN
 from xbackend.data.media.tables import normalize_key
 
 #: The names of a caption's column or key, in order of preference.
@@ -20,7 +25,7 @@ _I_CANNOT = (
     r"(?:(?:I['\u2019]m |I am )?sorry,? (?:but )?)?I(?: can['\u2019]?t| cannot|['\u2019]m unable to| am unable to)"
 )
 
-#: Each pattern is matched at the start of a caption. Its key completes the sentence "its caption is ...".
+#: Patterns for text that is not a caption, matched at its start. Its key completes the sentence "its caption is ...".
 _NOT_CAPTIONS = {
     "RTF. Save it as plain text": r"\{\\rtf",
     "XML or HTML": r"(?i)<(?:\?xml|!doctype|html|annotation>)",
@@ -37,7 +42,7 @@ _NOT_CAPTIONS = {
     ),
     "a web address": r"https?://\S+\Z",
     "a Git LFS pointer. Run `git lfs pull`": r"version https://git-lfs",
-    "the name of a file": rf"(?i)(?:[^\s]*[\\/][^\n,]*|\S+)(?:{MEDIA_ENDING_PATTERN}|\.txt|\.caption)\Z",
+    "the name of a file": rf"(?i)(?:[^\s]*[\\/][^\n,]*|\S+)(?:{MEDIA_EXTENSION_PATTERN}|\.txt|\.caption)\Z",
     "a ComfyUI workflow": r'(?s)\{.*"(?:class_type|last_node_id)"',
 }
 _NOT_CAPTION_PATTERNS = {cause: re.compile(pattern) for cause, pattern in _NOT_CAPTIONS.items()}
@@ -72,12 +77,12 @@ _TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[@-~]")
 _GENERATION_SETTINGS = re.compile(r"^(?:Negative prompt:|Steps: \d+, (?:Sampler|CFG scale|Seed): )", re.MULTILINE)
 _ADAPTER_TAG = re.compile(r",? *<(?:lora|lyco|hypernet):[^<>]*>")
 
-#: The keys under which captioning models and their servers return text, and those that lead there.
+#: The keys under which captioning models return their text, and the keys of the envelopes around it.
 _ANSWER_KEYS = ("generated_text", "response", "output", "answer", "result", "content")
 _ENVELOPE_KEYS = ("choices", "candidates", "message", "content", "parts")
 #: Florence-2 returns its caption under the name of its task.
 _FLORENCE_TASK = re.compile(r"<\w*caption\w*>")
-#: Keys that say where a caption came from. Beside them, a caption is no part of a prompt written in JSON.
+#: Keys for metadata about a caption. They are ignored when deciding whether JSON contains just one caption.
 _BOOKKEEPING_KEY = re.compile(
     r"id|key|path|url|model|source|status|role|type|lang|language|timestamp|created_at|hash|md5|sha256|license|split"
     r"|version|(?:file|image|img|video)(?:_?(?:id|name|path|file|url))?|model_(?:id|name)|(?:finish|done|stop)_reason"
@@ -99,6 +104,7 @@ _SIGNS_OF_DEBRIS = (
 _DEBRIS = re.compile("|".join(_SIGNS_OF_DEBRIS), re.IGNORECASE)
 
 _PLACEHOLDER = re.compile(r"\[trigger\]|\[name\]|\[filewords\]|\{trigger(?:_word)?\}")
+#: A text of more characters than this is not parsed as JSON or Python.
 _LONGEST_LITERAL = 100_000
 
 
@@ -107,7 +113,16 @@ class NoCaption(Exception):
 
 
 def extract_captions(text: str) -> tuple[str, ...]:
-    """Return the captions that `text` holds, which is most often the text itself. Raises NoCaption."""
+    """Return the captions in `text`. Ordinary text is returned unchanged, as the only caption.
+
+    - Wrappers are removed, repeatedly: `<think>...</think>a cat` and `{"caption": "a cat"}` give `("a cat",)`.
+    - A list gives several captions: `['a cat', 'a pet']` gives `("a cat", "a pet")`.
+    - A missing value, such as `NaN`, gives `()`.
+    - JSON with several descriptive fields is kept as written, since some models are prompted in JSON.
+
+    Raises:
+        NoCaption: If the text is something else, such as a traceback, subtitles or a captioner's refusal.
+    """
     literal = _parse_literal(text)
     inner = _unwrap(text) if literal is None else text
     if inner != text:
@@ -131,8 +146,11 @@ def extract_captions(text: str) -> tuple[str, ...]:
     return tuple(captions)
 
 
-def caption_doubt(caption: str) -> str | None:
-    """Return why a caption may not be what its owner wants trained, as a sentence with `{}` for the files."""
+def caption_warning(caption: str) -> str | None:
+    """Return a warning if a cleaned caption still looks like JSON, a template or tool output, and otherwise None.
+
+    The warning has `{}` where the log inserts the affected files.
+    """
     if isinstance(_parse_literal(caption), dict | list):
         return "{} have a caption in JSON, which is trained as written. To train one field, save that as the caption"
     if _PLACEHOLDER.search(caption):
@@ -146,7 +164,7 @@ def caption_doubt(caption: str) -> str | None:
 
 
 def discards_fields(text: str) -> bool:
-    """Return whether `extract_captions` takes the caption out of JSON that has words in other fields too."""
+    """Return whether `extract_captions` drops other text from JSON, as from `{"caption": "a cat", "model": "x"}`."""
     literal = _parse_literal(text)
     if literal is None:
         inner = _unwrap(text)
@@ -215,7 +233,11 @@ def _parse_literal(text: str) -> object:
 
 
 def _texts_of_literal(value: object) -> tuple[str, ...] | None:
-    """Return the texts that a parsed caption stands for, or None if it is to be trained as written."""
+    """Return the texts in a parsed caption, or None if the caption should be trained on as written.
+
+    `value` is the result of `_parse_literal`. Raises NoCaption for an error response, for JSON without any text, and
+    for bytes that are not ASCII.
+    """
     if isinstance(value, bytes):
         if not value.isascii():
             raise NoCaption("its caption is bytes as Python prints them. Save the text itself")
@@ -239,7 +261,12 @@ def _texts_of_literal(value: object) -> tuple[str, ...] | None:
 
 
 def _answers_in(value: object) -> tuple[str, ...]:
-    """Return the texts in a captioner's JSON. The result is empty for JSON that says more than one caption."""
+    """Return the captions in a captioning model's JSON response, or `()` if `value` is not such a response.
+
+    Envelopes such as `{"choices": [{"message": ...}]}` are opened first. An object then counts if, apart from
+    bookkeeping such as `id` or `model`, exactly one field contains text, and its key is like `caption` or `response`. A
+    list of tags is joined into one caption. A list of responses gives all their captions.
+    """
     if isinstance(value, list):
         answers = [_answers_in(entry) for entry in value]
         return sum(answers, ()) if all(answers) else ()
@@ -263,7 +290,7 @@ def _answers_in(value: object) -> tuple[str, ...]:
 
 
 def _as_texts(value: object) -> tuple[str, ...] | None:
-    """Return a text or a list of texts, without the blank ones, and None for any other value."""
+    """Convert a string or a list of strings to stripped, non-blank strings. Return None for any other value."""
     entries = value if isinstance(value, list) else [value]
     texts = [entry.strip() for entry in entries if isinstance(entry, str)]
     if len(texts) != len(entries):

@@ -1,6 +1,7 @@
-"""Converts a picture's colours to sRGB, in which the models were trained.
+"""Converts the colours of images and video frames to sRGB, in which the models were trained.
 
-LittleCMS applies ICC profiles, FFmpeg converts matrices, ranges and primaries, and `transfer_curves` tone-maps HDR.
+LittleCMS applies ICC profiles, FFmpeg converts YUV matrices, ranges and primaries, and `transfer_curves` tone-maps HDR.
+A "signal" is an array of 16-bit RGB values that are still encoded by a transfer curve, and "light" is linear.
 """
 
 import io
@@ -76,9 +77,10 @@ class ColourTags:
 
 
 def frame_to_srgb(frame: "VideoFrame", needed_scale: float = 1) -> Image.Image:
-    """Return a video frame as an RGB or RGBA image.
+    """Return a video frame as an sRGB image, in the mode RGB or RGBA. Raises UnknownColours if that is impossible.
 
-    `needed_scale` says how the caller will scale it. Where converting is costly, a smaller image is returned.
+    `needed_scale` is the factor by which the caller will resize the image. A frame that needs a costly conversion, such
+    as HDR, is first reduced to twice that size. A frame without a YUV matrix may have its `colorspace` set in place.
     """
     tags = ColourTags(frame.color_primaries, frame.color_trc)
     if _is_dolby_vision_alone(frame):

@@ -1,7 +1,10 @@
-"""Reads the split of each row from a table's columns, and reports the columns that are not read.
+"""Examines the columns of a table that remain after the file, caption and time span have been read.
 
-The table is a manifest, or the JSON files that each describe one image or video. A nested column has dots in its
-name, as in `meta.split`.
+A column such as `split` or `is_train` marks a `Row` (a listed file) as held out for validation or testing. Other
+columns are reported as unread, with a warning if their name suggests that they should affect training.
+
+The table is a manifest, or the set of per-file JSON sidecars. A nested column has dots in its name, as in `meta.split`.
+`split_of_cell` and `split_named_exactly` map a word such as `val` to the name of its split, and other text to None.
 """
 
 import functools
@@ -11,7 +14,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from xbackend.data.media.folder_names import is_held_out
-from xbackend.data.media.formats import IMAGE_ENDINGS
+from xbackend.data.media.formats import IMAGE_EXTENSIONS
 from xbackend.data.media.rows import Row, Tally
 from xbackend.data.media.tables import METADATA_PREFIXES
 from xbackend.data.split_flags import read_truth_value, split_by_flag
@@ -33,12 +36,16 @@ _KEYS_IN_NOTE = 30
 
 
 class ColumnReader:
-    """Collects the rows of one table with `add`. Some columns can be judged only once all are there, by `finish`."""
+    """Assigns the rows of one table to splits. Call `add` for each row, and then `finish` to get the marked rows.
 
-    def __init__(self, table_name: str, data: Data, doubts: Tally) -> None:
+    Two phases are needed because a column of any name counts as a split column if all its values name splits. Warnings
+    are added to `warnings`, and `table_name` is how messages refer to the table.
+    """
+
+    def __init__(self, table_name: str, data: Data, warnings: Tally) -> None:
         self._table_name = table_name
         self._data = data
-        self._doubts = doubts
+        self._warnings = warnings
         self._rows: list[Row] = []
 
         #: The columns that were not read so far, as a set that keeps its order.
@@ -53,20 +60,25 @@ class ColumnReader:
         self._unclear_cells: dict[str, dict[str, str]] = defaultdict(dict)
 
     def add(self, row: Row, values: Mapping[str, object], read_keys: Collection[str | None]) -> None:
-        """Take a row with the `values` of its record, of which the caller has read those under `read_keys`."""
+        """Append `row`, whose record has `values`. The columns in `read_keys` are ignored, as the caller has read them.
+
+        A column that is named as a split column takes effect at once. Every other column is recorded as unread, and its
+        value is kept for `finish`.
+        """
         reads_splits = self._data.file_rules > 1 and self._data.named_splits
 
         for key, value in values.items():
             if not key or key in read_keys:
                 continue
 
-            holds_out = _holds_out(key, value) if reads_splits else None
-            if holds_out:
-                row = replace(row, is_held_out=True)
-            if holds_out is not None:
+            is_for_evaluation = _parse_split_cell(key, value) if reads_splits else None
+            if is_for_evaluation is not None:
+                if is_for_evaluation:
+                    row = replace(row, is_held_out=True)
                 continue
 
             if value in (None, ""):
+                # An empty cell in the `split` column is no reason to report that column as unread.
                 if key != "split":
                     self.unread_keys[key] = None
                 continue
@@ -78,7 +90,11 @@ class ColumnReader:
         self._rows.append(row)
 
     def finish(self) -> list[Row]:
-        """Return the rows, with those marked that any column holds out."""
+        """Return all rows, after applying the columns that turned out to contain only split names.
+
+        For example, a column `usage` with the values `train` and `test` holds out its `test` rows. A column that looks
+        like a split but cannot be interpreted, such as `split` with 0 and 1, causes a warning.
+        """
         for key, cells in self._split_cells.items():
             if key in self._keys_with_other_values or not is_column_of_splits(cells.values()):
                 continue
@@ -94,6 +110,7 @@ class ColumnReader:
         return self._rows
 
     def note_unread_columns(self) -> None:
+        """Print a note that lists the columns which had no effect. Call this after `finish`."""
         names = list(self.unread_keys)
         if len(names) > _KEYS_IN_NOTE:
             names = [*names[:_KEYS_IN_NOTE], "..."]
@@ -101,7 +118,7 @@ class ColumnReader:
             note(f"these columns of {self._table_name} are not read: {', '.join(names)}")
 
     def _remember_possible_split(self, row: Row, key: str, value: object) -> None:
-        """Keep what `finish` needs to tell whether an unread column gives rows to splits."""
+        """Record a value of an unread column, so that `finish` can decide whether the column assigns splits."""
         if split_of_cell(value):
             self._split_cells[key][len(self._rows)] = value
             return
@@ -113,37 +130,46 @@ class ColumnReader:
             self._unclear_cells[key].setdefault(str(value), row.file)
 
     def _warn_of_unclear_column(self, key: str, files: Collection[str]) -> None:
-        doubt = (
+        warning = (
             f"{{}} differ in the column {key} of {self._table_name}, which does not say plainly which rows are held "
             "out, so it holds out none. To hold some out, write train, val or test in a column named split"
         )
         for file in files:
-            self._doubts.add(doubt, file)
+            self._warnings.add(warning, file)
 
     def _check_unread_value(self, row: Row, key: str, value: object) -> None:
-        """Warn or stop if the name of a column that is not read says that it should change the sample."""
-        is_video = not row.file.lower().endswith(IMAGE_ENDINGS)
+        """Warn if an unread column, such as `mask_path` or `clip_begin`, seems meant to change the sample.
+
+        Raises InputError if two rows of one video differ only in such a time column, since both would then train on the
+        same frames.
+        """
+        is_video = not row.file.lower().endswith(IMAGE_EXTENSIONS)
         is_about_time = is_video and _TIME_KEY.search(key) is not None
 
         # Outside metadata, a nested name may be a mere tag, as in `tags.mask`.
         name = key if key.startswith(METADATA_PREFIXES) else key.partition(".")[0]
         if is_about_time or _TRAINING_KEY.search(name):
-            self._doubts.add(f"{{}} have a value for {key} in {self._table_name}, and are trained without it", row.file)
+            self._warnings.add(
+                f"{{}} have a value for {key} in {self._table_name}, and are trained without it", row.file
+            )
 
         # A nested time may as well say when a caption was written, so only a start counts there.
         outer_name, _, inner_name = key.partition(".")
-        tells_frames = _TIME_KEY.search(outer_name) is not None or "start" in inner_name
-        if is_video and tells_frames and self._data.file_rules > 1:
+        selects_frames = _TIME_KEY.search(outer_name) is not None or "start" in inner_name
+        if is_video and selects_frames and self._data.file_rules > 1:
             first_value = self._first_unread_times.setdefault((key, row.file, row.span, row.seconds), value)
             if value != first_value:
                 raise InputError(
-                    f"{row.place}: the rows of {row.file} differ in {key}, which is not read, so they would all train "
-                    "on the same frames. Give each its start_frame and end_frame, or its start_time and end_time."
+                    f"{row.location}: the rows of {row.file} differ in {key}, which is not read, so they would all "
+                    "train on the same frames. Give each its start_frame and end_frame, or its start_time and end_time."
                 )
 
 
-def _holds_out(key: str, value: object) -> bool | None:
-    """Return whether a column such as `split` or `is_train` holds its row out, or None if the value names no split."""
+def _parse_split_cell(key: str, value: object) -> bool | None:
+    """Return True if this cell holds its row out, False if it marks it for training, and None if it does neither.
+
+    For example, `split=val` and `is_train=false` give True, `split=train` gives False, and `split=3` gives None.
+    """
     if _SPLIT_KEY.fullmatch(key.rpartition(".")[2]):
         name = str(value).strip()
         if is_held_out(name):

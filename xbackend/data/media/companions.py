@@ -1,45 +1,62 @@
-"""Tells companions by their names: masks, depth maps and control images, which go with a sample and are none."""
+"""Finds "companion" files by their paths: masks, depth maps and control images that belong to a training sample.
+
+Companions are not trained on. `loose_files` calls `find_companions` before any file is decoded, so only names and
+captions are used here. `redundant_files` later finds further masks by their pixels.
+"""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from xbackend.data.media.paths import without_ending
+from xbackend.data.media.paths import without_extension
 
 COMPANIONS_LEFT_OUT = (
     "leaving out {} that are masks or control images. To train on a folder of them, name it in data.path"
 )
 
-#: A folder of such a name is sure to hold companions.
+#: Matches the whole name of a folder that is dedicated to companions, such as `masks` or `control_images`.
 _COMPANION_FOLDER = re.compile(
     r"(?:masks?|controls?|control_?net|ctrl|conditioning|conditions?|cond)(?:[-_ ]?(?:images?|imgs?|videos?|data|\d+))?"
 )
-#: These words may also describe a sample, so a companion must have a sample of its own name too.
+#: Words that suggest a companion. They are weaker evidence, since a folder `poses` may contain ordinary photos.
 _COMPANION_WORD = (
     r"mask(?:s|label)?|control(?:s|net)?|cond(?:label|itions?|itioning)?|depths?|canny|(?:open|dw)?poses?|normals?"
     r"|alphas?|mattes?|trimaps?|seg(?:mentations?)?|line_?art|scribbles?|edges?|thumb(?:nail)?s?"
     r"|ctrl|labels?|annotations?"
 )
 _HAS_COMPANION_WORD = re.compile(rf"(?<![a-z])(?:{_COMPANION_WORD})(?![a-z])")
+#: Matches the `_mask` of `cat_mask` and the `depth-` of `depth-cat`.
 _COMPANION_AFFIX = re.compile(rf"[-_. ](?:{_COMPANION_WORD})(?:[-_]?\d)?$|^(?:{_COMPANION_WORD})[-_. ]")
 #: The mask of `cat.jpg` may be named `cat.jpg.png`.
-_INNER_ENDING = re.compile(r"\.(?:jpe?g|png|webp|mp4)$")
+_INNER_EXTENSION = re.compile(r"\.(?:jpe?g|png|webp|mp4)$")
 _CAMEL_HUMP = re.compile("(?<=[a-z])(?=[A-Z])")
 
 
 def find_companions(root: Path, files: Sequence[str], captions: Mapping[str, tuple[str, ...]]) -> list[str]:
-    """Return the companions among the `files` below `root`. `captions` has those of the files that have any."""
-    sure_folders = set()
-    likely_folders = set()
+    """Return the companions among `files`. The first rule that applies to a file decides:
+
+    1. In a dedicated folder such as `masks/`, a file is a companion if it has no caption, or has the same name and
+       caption as a sample. This rule applies only if there are samples outside such folders.
+    2. Any other file with a caption is a sample.
+    3. In a folder with a suggestive name, `depth/cat.png` is a companion if there is a sample named `cat`.
+    4. `cat_mask.png` is a companion if a file named `cat` is in the same folder.
+
+    Args:
+        root: The folder that the job names. Only the names of folders below it are considered.
+        files: The paths of the images and videos below `root`.
+        captions: The captions by path, for those files that have any.
+    """
+    dedicated_folders = set()
+    suggestive_folders = set()
     for folder in set(map(os.path.dirname, files)):
         names = _folder_names_below(root, folder)
         if any(map(_COMPANION_FOLDER.fullmatch, names)):
-            sure_folders.add(folder)
+            dedicated_folders.add(folder)
         if any(map(_HAS_COMPANION_WORD.search, names)):
-            likely_folders.add(folder)
+            suggestive_folders.add(folder)
 
-    suspect_folders = sure_folders | likely_folders
+    suspect_folders = dedicated_folders | suggestive_folders
     samples = [file for file in files if os.path.dirname(file) not in suspect_folders]
     sample_stems = set(map(_stem, samples))
     captioned_samples = {(_stem(file), captions[file]) for file in samples if file in captions}
@@ -49,9 +66,9 @@ def find_companions(root: Path, files: Sequence[str], captions: Mapping[str, tup
         folder = os.path.dirname(file)
         stem = _stem(file)
         # For `cat_mask.png`, this is `cat`.
-        bare_stem = _INNER_ENDING.sub("", _COMPANION_AFFIX.sub("", stem))
+        bare_stem = _INNER_EXTENSION.sub("", _COMPANION_AFFIX.sub("", stem))
 
-        if folder in sure_folders and samples:
+        if folder in dedicated_folders and samples:
             # With a caption of its own, the file is a picture of a mask. A copy of a sample's caption is not its own.
             if file not in captions:
                 return True
@@ -59,7 +76,7 @@ def find_companions(root: Path, files: Sequence[str], captions: Mapping[str, tup
 
         if file in captions:
             return False
-        if folder in likely_folders and (stem in sample_stems or bare_stem in sample_stems):
+        if folder in suggestive_folders and (stem in sample_stems or bare_stem in sample_stems):
             return True
         return bare_stem != stem and (folder, bare_stem) in stems_in_folders
 
@@ -73,5 +90,6 @@ def _folder_names_below(root: Path, folder: str) -> tuple[str, ...]:
 
 
 def _stem(file: str) -> str:
+    """Return the file's name in lower case without extensions: `cat` for both `a/Cat.png` and `cat.jpg.png`."""
     name = os.path.basename(file).lower()
-    return _INNER_ENDING.sub("", without_ending(name))
+    return _INNER_EXTENSION.sub("", without_extension(name))

@@ -27,6 +27,7 @@ class OpenVideo:
 
     @property
     def stated_frame_rate(self) -> float:
+        """The frames per second that the file's header gives, or a fallback if it gives none."""
         return float(self.stream.average_rate or self.stream.guessed_rate or _FALLBACK_FRAME_RATE)
 
     @property

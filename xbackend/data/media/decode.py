@@ -1,4 +1,9 @@
-"""Reads the pixels of a clip as a viewer shows them: upright, in sRGB, and on white where they are transparent."""
+"""Reads the pixels of a clip as a viewer shows them: upright, in sRGB, and on white where they are transparent.
+
+A `Clip` selects frames of a file by their "moments", which are seconds if `clip.in_seconds` and otherwise frame
+numbers. `clip.shape` is the output size (its bucket), and `clip.probe` has what an earlier full decode measured: the
+displayed size, a crop, and keyframes to seek to.
+"""
 
 import contextlib
 from collections.abc import Generator, Iterator, Sequence
@@ -42,6 +47,7 @@ def read_clip(clip: Clip, moments: Sequence[float] | None = None) -> NDArray[np.
 
 
 def _read_video(clip: Clip, moments: Sequence[float]) -> NDArray[np.uint8]:
+    """Decode the frames at `moments` with FFmpeg, and return them as (frames, height, width, 3)."""
     needed_scale = max(clip.shape.width / clip.probe.width, clip.shape.height / clip.probe.height)
 
     frames: list[NDArray[np.uint8]] = []
@@ -82,7 +88,10 @@ def _video_frames_at(clip: Clip, moments: Sequence[float]) -> Iterator["VideoFra
 
 
 def _decode_from(path: str, keyframe: Keyframe | None) -> Generator[TimedFrame, None, None]:
-    """Yield the frames of a video from `keyframe` on, or with None from its start."""
+    """Yield the frames of a video from `keyframe` on, numbered and timed from the start of the video.
+
+    If `keyframe` is None, or if seeking misses it, decoding starts at the first frame.
+    """
     number = keyframe.number if keyframe else 0
     first_seconds = keyframe.seconds if keyframe else 0.0
     # The timestamp of the video's first frame, in seconds. It is known once the first wanted frame is found.

@@ -1,4 +1,9 @@
-"""Reads a list such as `videos.txt`, with a file on each line, and the lists of captions and images that go with it."""
+"""Reads a list such as `videos.txt`, which has one path on each line, into rows (files with captions).
+
+`listing` calls `FileListReader`. The list may come with a parallel list of captions, such as `prompts.txt`, and one of
+conditioning images. A "keyed" line has both a file name and a caption, as in `cat.mp4<TAB>a cat`. `data.file_rules = 1`
+selects the older behaviour, which matches the lists by position only.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -39,7 +44,7 @@ class FileListReader:
             row = Row(
                 file=files[index],
                 captions=captions[index] if captions else (),
-                place=f"{self._path}:{line.number}",
+                location=f"{self._path}:{line.number}",
                 image=images[index] if images else None,
             )
             rows.append(self._complete_captions(row, caption_list))
@@ -47,11 +52,15 @@ class FileListReader:
 
     def _row_of_keyed_line(self, line: KeyedLine) -> Row:
         file = self._paths.find(self._path.parent, line.name)
-        row = Row(file, captions=as_captions(line.caption), place=f"{self._path}:{line.number}")
+        row = Row(file, captions=as_captions(line.caption), location=f"{self._path}:{line.number}")
         return self._complete_captions(row, self._path if row.captions else None)
 
     def _complete_captions(self, row: Row, source: Path | None) -> Row:
-        """Check the captions that `row` has from the list `source`. With no such list, find its caption file."""
+        """Return `row` with its final captions. `source` is the list that supplied them, or None if none did.
+
+        A listed caption that is the path of a text file is replaced by that file's text. Without a `source`, the
+        caption is read from the file's sidecar, such as `cat.txt`.
+        """
         if source is None:
             return self._caption_files.add_captions(row)
 
@@ -70,6 +79,7 @@ class FileListReader:
         return [(line.text,) for line in lines]
 
     def _read_images(self, image_list: Path) -> list[str]:
+        """Return the resolved path on each line of `image_list`, which must have one line per listed file."""
         lines = read_lines(image_list, self._caption_files.encoding)
         self._require_line_per_file(image_list, lines)
         return [self._paths.find(image_list.parent, line.text) for line in lines]
@@ -84,7 +94,7 @@ class FileListReader:
         if self._data.file_rules == 1:
             return
 
-        # A blank line may be a mere gap, or stand for a file without a caption. Only a regular layout tells which.
+        # A blank line may be spacing or a missing caption. It is spacing if both lists share it, or if it is regular.
         numbers = [line.number for line in lines]
         if numbers == [line.number for line in self._lines] or _are_evenly_spaced(numbers):
             return
@@ -97,5 +107,6 @@ class FileListReader:
 
 
 def _are_evenly_spaced(line_numbers: Sequence[int]) -> bool:
+    """Return whether the numbers start at 1 and have a constant step, as 1, 3, 5 do in a double-spaced file."""
     gaps = {after - before for before, after in itertools.pairwise(line_numbers)}
     return line_numbers[0] == 1 and len(gaps) <= 1

@@ -1,4 +1,4 @@
-"""Reads what a folder's name says of its files: how often they repeat, and whether they are held out."""
+"""Parses folder names for a repeat count (`10_ohwx woman`) and for a validation or test split (`val`)."""
 
 import re
 from collections.abc import Collection
@@ -9,18 +9,19 @@ from xbackend.data.split_names import TRAIN, parse_split_name
 
 _NUMBERED_NAME = re.compile(r"(?P<number>[0-9]+)_(?P<words>.+)")
 
-#: A larger number is a year, a date or a size.
-_MOST_REPEATS = 500
+#: The largest plausible repeat count. A larger number is taken for a year, a date or an image size.
+_MAX_REPEATS = 500
 _USUAL_SIDES_IN_PIXELS = (256, 360, 384, 480)
 #: Cameras name their folders like `100_FUJI`.
 _CAMERA_MAKERS = ("FUJI", "PANA")
+#: Matches what follows the first number of a date, such as the `25_2023` of `12_25_2023`.
 _REST_OF_DATE = re.compile(r"\d+(?:[-_. ]|$)")
 #: A number before one of these is a measure, as in `24_fps`.
 _UNIT = re.compile(r"(?:fps|hz|mm|cm|px|p|k|mp|dpi|bits?|secs?|seconds|mins?|frames|deg(?:rees)?|stars?)(?:[-_. ]|$)")
 #: Fewer folders than this may be numbered 1, 2, ... by chance.
 _SHORTEST_SEQUENCE = 3
 
-#: With these, the name of a split says no more than it does alone, as in `test_images`.
+#: Words that are ignored beside the name of a split, so that `test_images` is read like `test`.
 _MEDIA_WORDS = frozenset(("images", "image", "imgs", "img", "videos", "video", "clips", "pics", "图片", "视频"))
 
 
@@ -38,9 +39,11 @@ def is_numbered(name: str) -> bool:
 
 
 def read_concept(folder: Path, siblings: Collection[str]) -> Concept | None:
-    """Return the concept in the name of `folder`, or None if that has no number, or one that is no count of repeats.
+    """Parse the name of `folder`: `10_ohwx woman` gives `Concept(repeats=10, words="ohwx woman")`.
 
-    `siblings` are the names of the folders beside it.
+    Return None if the name has no leading number, or if the number is probably not a repeat count: a year or a size
+    (`2024_trip`, `256_crops`), a date (`12_25_2023`), a measure (`24_fps`), a camera's folder (`100_FUJI`) or an
+    ordinal (`01_intro`). `siblings` are the names of the folders beside `folder`, which reveal ordinals.
     """
     name = _NUMBERED_NAME.fullmatch(folder.name)
     if not name:
@@ -48,7 +51,7 @@ def read_concept(folder: Path, siblings: Collection[str]) -> Concept | None:
     number = int(name["number"])
     words = name["words"]
 
-    if number > _MOST_REPEATS or number in _USUAL_SIDES_IN_PIXELS:
+    if number > _MAX_REPEATS or number in _USUAL_SIDES_IN_PIXELS:
         return None
     if _REST_OF_DATE.match(words) or _UNIT.match(words.lower()):
         return None
@@ -70,7 +73,11 @@ def _are_in_sequence(names: set[str]) -> bool:
 
 
 def is_held_out(name: str, siblings: Collection[str] = ()) -> bool:
-    """Return whether `name` stands for validation or testing, as `val` does, or `cats_val` beside `cats_train`."""
+    """Return whether `name` stands for a validation or test split.
+
+    `val` and `test_images` always do. A name with other words, such as `cats_val`, does only if `siblings` contains its
+    training counterpart, `cats_train`. So a lone `crash_test` is not held out.
+    """
     meaning = parse_split_name(name)
     if meaning.split in (None, TRAIN):
         return False

@@ -1,4 +1,7 @@
-"""Draws images and videos for rehearsals, which download nothing. They go to files, to be read like any others."""
+"""Generates a tiny captioned data set for rehearsals, which are trial runs that download nothing.
+
+The images and videos are written to files, so that they pass through the same pipeline as a user's data.
+"""
 
 import math
 from pathlib import Path
@@ -40,6 +43,7 @@ def write_generated(cache: Path, is_video: bool) -> Path:
 
 
 def _write_missing_files(folder: Path, is_video: bool) -> None:
+    """Write a picture and a caption for each colour and canvas, skipping those that an earlier call completed."""
     for quarter_turns, colour in enumerate(_COLOURS):
         for canvas_name, canvas in _CANVASES.items():
             # The caption is written last, so it marks a picture that is complete.

@@ -1,4 +1,8 @@
-"""Probes many files at once, each within a time limit, and remembers each result until its file changes."""
+"""Probes many files in parallel, each with a time limit, and caches each result until its file changes.
+
+To probe a file is to decode it completely. The resulting `Probe` has its size and length, or else a `problem` that says
+why it cannot be used. `survey` calls `probe_files`.
+"""
 
 import json
 import os
@@ -21,7 +25,7 @@ from xbackend.messages import progress_bar
 
 #: Part of each remembered probe's key. Raise it when the same file would give another probe.
 _PROBE_VERSION = 3
-_MOST_THREADS = 32
+_MAX_THREADS = 32
 _POLL_SECONDS = 0.1
 
 
@@ -64,6 +68,7 @@ def probe_files(files: Collection[str], log_path: Path, timeout: float) -> dict[
 
 
 def _explain_missing_file(file: str, error: Exception) -> str:
+    """Return the problem message for a file whose `os.stat` raised `error`. A dangling link raises InputError."""
     if WINDOWS_DRIVE.match(file):
         return "it is a path on a Windows drive. Write it relative to the file that lists it"
 
@@ -74,7 +79,10 @@ def _explain_missing_file(file: str, error: Exception) -> str:
 
 
 def _recall_or_probe(keys: Mapping[str, str], log: TextIO, timeout: float) -> dict[str, Probe]:
-    """Return the probe of each file in `keys`: from `log` if it has the file's key, and else by decoding."""
+    """Return the probe of each file, from the cache file `log` or else by decoding it and appending it to `log`.
+
+    `keys` maps each file to its cache key, which includes the file's size and modification time.
+    """
 
     # A timeout is remembered too, so that the next rank neither waits again nor comes to another verdict.
     def timeout_key(file: str) -> str:
@@ -93,14 +101,14 @@ def _recall_or_probe(keys: Mapping[str, str], log: TextIO, timeout: float) -> di
             probes[result.file] = result.probe
             if not result.is_transient:
                 key = timeout_key(result.file) if result.timed_out else keys[result.file]
-                # The line end comes first, to close a line that a kill left torn.
+                # The newline comes first, to end a partial line left by a process that was killed.
                 log.write("\n" + json.dumps([key, *astuple(result.probe)]))
             advance(1)
     return probes
 
 
 def _read_log(log: TextIO) -> dict[str, Probe]:
-    """Return the remembered probes by their keys. A torn line is passed over."""
+    """Return the cached probes by their keys. A partly written line is ignored."""
     log.seek(0)
     probes = {}
     for line in log:
@@ -119,13 +127,13 @@ class _ProbePool:
         self._timeout = timeout
         self._file_count = len(files)
         self._waiting = files[::-1]
-        #: Of the files in hand. Whichever thread removes a file from here reports it, so it is reported once.
+        #: The deadline of each file being decoded. Only the thread that removes a file's entry reports its result.
         self._deadlines: dict[str, float] = {}
         self._results: queue.SimpleQueue[_ProbeResult] = queue.SimpleQueue()
 
     def results(self) -> Iterator[_ProbeResult]:
         """Yield a result for each file, as they become ready."""
-        for _ in range(min(os.cpu_count() or 1, _MOST_THREADS, self._file_count)):
+        for _ in range(min(os.cpu_count() or 1, _MAX_THREADS, self._file_count)):
             self._start_thread()
 
         try:
@@ -138,6 +146,7 @@ class _ProbePool:
         threading.Thread(target=self._work, daemon=True).start()
 
     def _wait_for_result(self) -> _ProbeResult:
+        """Block until the next file is finished or has timed out."""
         while True:
             self._replace_overdue_threads()
             try:
@@ -146,6 +155,7 @@ class _ProbePool:
                 continue
 
     def _replace_overdue_threads(self) -> None:
+        """Report a timeout for each file past its deadline, and start a thread to replace the one that is stuck."""
         for file, deadline in self._deadlines.copy().items():
             if time.monotonic() > deadline and self._deadlines.pop(file, None) is not None:
                 self._results.put(self._timeout_result(file))

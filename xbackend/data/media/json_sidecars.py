@@ -1,4 +1,8 @@
-"""Reads the JSON file that describes one image or video, such as `cat.json`, as one row of a manifest."""
+"""Applies the settings in a per-file JSON "sidecar", such as `cat.json` for `cat.mp4`, to the file's row.
+
+`listing` calls this after the captions are read. The sidecars are treated as the records of one manifest: a
+`ColumnReader` finds the split in fields such as `"split": "val"`, and `add_part` finds a time span or a crop.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,15 +18,20 @@ from xbackend.job.schema import Data
 _TABLE_NAME = "the per-file JSON"
 
 
-def apply_json_sidecars(rows: Sequence[Row], caption_files: CaptionFiles, data: Data, doubts: Tally) -> list[Row]:
-    """Return the `rows` with the split and the part of the video that their own JSON files give."""
-    columns = ColumnReader(_TABLE_NAME, data, doubts)
+def apply_json_sidecars(rows: Sequence[Row], caption_files: CaptionFiles, data: Data, warnings: Tally) -> list[Row]:
+    """Return `rows` with the split and the part (time span or crop) that their sidecars specify.
+
+    A row uses the JSON file that supplied its caption. Failing that, a row that is not from a manifest or a list uses
+    the JSON file beside it. The part is read only from a sidecar that supplied the caption, and only if the row has no
+    span yet. Warnings about fields that are not read are added to `warnings`.
+    """
+    columns = ColumnReader(_TABLE_NAME, data, warnings)
     has_captions_in_json = False
 
     for row in rows:
         sidecar = caption_files.caption_json_of(row.file)
         has_caption = sidecar is not None
-        if sidecar is None and row.place is None:
+        if sidecar is None and row.location is None:
             sidecar = caption_files.read_json_beside(row.file)
         if sidecar is None:
             columns.add(row, {}, read_keys=())
@@ -40,8 +49,8 @@ def apply_json_sidecars(rows: Sequence[Row], caption_files: CaptionFiles, data: 
             values = lift_nested_part(values)
             read_keys.update(part_keys(values))
             try:
-                with_part = add_part(replace(row, place=str(sidecar.path)), values)
-                row = replace(with_part, place=row.place)
+                with_part = add_part(replace(row, location=str(sidecar.path)), values)
+                row = replace(with_part, location=row.location)
             except BadRow as error:
                 row = replace(row, problem=row.problem or str(error))
         columns.add(row, values, read_keys)

@@ -1,4 +1,8 @@
-"""Reads captions that are stored under their file's name: lines like `b.jpg<TAB>a dog`, and kohya's metadata."""
+"""Reads "keyed" captions, which are stored together with the name of their file.
+
+These are lines such as `b.jpg<TAB>a dog` in a list, and the JSON metadata of kohya's fine-tuning scripts. A `Line` is a
+non-blank line with its number, and a `MediaIndex` looks up images and videos by a written name.
+"""
 
 import os
 import re
@@ -7,29 +11,35 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.media.formats import MEDIA_ENDING_PATTERN, MEDIA_ENDINGS
+from xbackend.data.media.formats import MEDIA_EXTENSION_PATTERN, MEDIA_EXTENSIONS
 from xbackend.data.media.mentions import MediaIndex
 from xbackend.data.media.tables import Line, parse_json, read_text
 from xbackend.errors import InputError
 
-#: kohya's fine-tuning scripts write these in turn, each from the one after it here.
+#: The metadata files of kohya's fine-tuning scripts, from the last processing stage to the first.
 KOHYA_METADATA = ("meta_lat.json", "meta_clean.json", "meta_cap_dd.json", "meta_cap.json")
 
-#: Flickr's captions number the lines of a picture, as in `a.jpg#0`.
+#: Matches `a.jpg, a cat`, and Flickr's numbered form, `a.jpg#0<TAB>a cat`.
 _NAME_THEN_CAPTION = re.compile(
-    rf'"?(?P<name>[^\t|"]+?{MEDIA_ENDING_PATTERN})"?(?:#\d+)?(?:\s*[\t,;|:]|\s)(?P<text>.*)', re.I
+    rf'"?(?P<name>[^\t|"]+?{MEDIA_EXTENSION_PATTERN})"?(?:#\d+)?(?:\s*[\t,;|:]|\s)(?P<text>.*)', re.I
 )
-_CAPTION_THEN_NAME = re.compile(rf'(?P<text>.+)[\t,;|] ?"?(?P<name>[^\t,;|"]+{MEDIA_ENDING_PATTERN})"?', re.IGNORECASE)
+#: Matches `a cat|a.jpg`.
+_CAPTION_THEN_NAME = re.compile(
+    rf'(?P<text>.+)[\t,;|] ?"?(?P<name>[^\t,;|"]+{MEDIA_EXTENSION_PATTERN})"?', re.IGNORECASE
+)
+#: Matches `a: a cat`, where the name has no extension.
 _STEM_THEN_CAPTION = re.compile(r"(?P<name>[^\t|:]+)[\t|:](?P<text>.*)")
-_JSON_WITH_NAME = re.compile(rf'(?P<text>\{{.*"(?P<name>[^"]+{MEDIA_ENDING_PATTERN})".*\}})', re.IGNORECASE)
+#: Matches `{"file": "a.jpg", "text": "a cat"}`. The whole object is the text, and is unwrapped later.
+_JSON_WITH_NAME = re.compile(rf'(?P<text>\{{.*"(?P<name>[^"]+{MEDIA_EXTENSION_PATTERN})".*\}})', re.IGNORECASE)
 _CAPTION_COLUMN = r'"?(?:text|captions?|prompts?|comment|description)"?'
+#: Matches a header of two columns, such as `image,caption`.
 _HEADER = re.compile(rf'[\w "]+[\t,;|] ?{_CAPTION_COLUMN}|{_CAPTION_COLUMN}[\t,;|] ?"?\w+"?', re.IGNORECASE)
 _CLASS_NUMBER = re.compile(r"-?\d+")
 #: Lines with a third column. Captions have commas and `{red|blue}` of their own, so those do not count.
 _THREE_COLUMNS = (
     re.compile(r"[^\t]+\t+[^\t]+\t+\S"),
-    re.compile(rf'[^|]+{MEDIA_ENDING_PATTERN}"? ?\|[^|{{]+\|.', re.IGNORECASE),
-    re.compile(rf'[^,;]+{MEDIA_ENDING_PATTERN}"?[,;]"(?:[^"]|"")*"[,;].', re.IGNORECASE),
+    re.compile(rf'[^|]+{MEDIA_EXTENSION_PATTERN}"? ?\|[^|{{]+\|.', re.IGNORECASE),
+    re.compile(rf'[^,;]+{MEDIA_EXTENSION_PATTERN}"?[,;]"(?:[^"]|"")*"[,;].', re.IGNORECASE),
 )
 
 
@@ -43,11 +53,14 @@ class KeyedLine:
 
 
 def split_names_and_captions(source: Path, lines: Sequence[Line]) -> list[KeyedLine] | None:
-    """Split each line of a list of files into a name and a caption. Return None if a line has only a name."""
+    """Split lines such as `a.jpg, a cat` into names and captions. Return None if any line is not of that form.
+
+    A class number, as in `a.jpg 3`, gives an empty caption. A list with three columns raises InputError.
+    """
     keyed_lines = []
     for number, line in _without_header(lines):
         keyed = _NAME_THEN_CAPTION.fullmatch(line)
-        if not keyed or line.lower().rstrip('"').endswith(MEDIA_ENDINGS):
+        if not keyed or line.lower().rstrip('"').endswith(MEDIA_EXTENSIONS):
             return None
 
         caption = _unquoted(keyed["text"])
@@ -60,7 +73,14 @@ def split_names_and_captions(source: Path, lines: Sequence[Line]) -> list[KeyedL
 
 
 def read_keyed_lines(source: Path, lines: Sequence[Line], files: Sequence[str]) -> dict[str, list[str]] | None:
-    """Return the captions of each of `files`, or None if the lines of `source` do not have their names."""
+    """Match the `lines` of the caption list `source` to `files` by name, and return each file's captions.
+
+    Return None if the list is not keyed, so that the caller matches it by position. A list is keyed if a line names one
+    of the `files` with its extension, or if the lines name more than half of them without it.
+
+    Raises InputError if a name matches several files, or if a keyed list has a line without a name or has three
+    columns.
+    """
     index = MediaIndex(Path(), map(Path, files))
     captions: dict[str, list[str]] = defaultdict(list)
     lines_without_name = []

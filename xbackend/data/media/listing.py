@@ -1,7 +1,15 @@
-"""Turns a folder, a manifest or a list into rows: files with their captions. No image or video is opened here.
+"""Lists the images and videos of a job's `data.path` or `eval.path`, with their captions. No media file is opened.
 
-With `data.file_rules = 1`, files are chosen by their endings alone and captions are taken as written, so that a run
-of checkpoint format 1 resumes on the data that it began with.
+`survey` calls `Lister.list_rows` for each path, and gets a `Row` for each file. A path is one of these:
+
+- A folder. Its "loose" files, which no manifest covers, take their captions from files such as `cat.txt`.
+- A manifest: a CSV, JSON or Parquet table with a file and a caption in each record.
+- A list: a text file with one path on each line.
+- A single image or video.
+
+A "held-out" file is reserved for validation or testing. `Data` is the `[data]` table of the job file. With
+`data.file_rules = 1`, files are chosen by extension alone and captions are taken as written, so that a run with
+checkpoint format 1 resumes on the data that it began with.
 """
 
 import os
@@ -10,9 +18,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xbackend.data.media.caption_files import CaptionFiles
-from xbackend.data.media.caption_text import NoCaption, caption_doubt, discards_fields, extract_captions
+from xbackend.data.media.caption_text import NoCaption, caption_warning, discards_fields, extract_captions
 from xbackend.data.media.file_lists import FileListReader
-from xbackend.data.media.formats import MEDIA_ENDINGS
+from xbackend.data.media.formats import MEDIA_EXTENSIONS
 from xbackend.data.media.json_sidecars import apply_json_sidecars
 from xbackend.data.media.keyed_captions import without_own_name
 from xbackend.data.media.loose_files import LooseFileReader, apply_folder_names, log_other_file
@@ -26,10 +34,10 @@ from xbackend.errors import InputError
 from xbackend.job.schema import Data
 from xbackend.messages import note
 
-#: A folder that holds one of these is read through it. Of several, the first counts.
+#: A folder that contains one of these files is read through that file. Earlier names take precedence.
 _FOLDER_MANIFESTS = ("metadata.csv", "metadata.jsonl", "videos.txt", "metadata.parquet")
 _CAPTION_LISTS = ("prompts.txt", "prompt.txt")
-_LIST_ENDINGS = (".txt", ".lst", ".list", "")
+_LIST_EXTENSIONS = (".txt", ".lst", ".list", "")
 
 _HELD_OUT = "leaving out {} held out for validation or testing. To validate on them, set eval.path"
 _NOT_HELD_OUT = "eval.path leaves out {} that no manifest, list or folder's name holds out"
@@ -42,7 +50,7 @@ _FIELDS_DISCARDED = (
 
 @dataclass(frozen=True)
 class Source:
-    """One path of the job."""
+    """One entry of `data.path`, or the value of `eval.path`."""
 
     #: `data.path` or `eval.path`.
     key: str
@@ -59,10 +67,16 @@ class Source:
 
 
 class Lister:
-    """Lists the paths of one job. What it leaves out, and what it doubts, collects in `log`."""
+    """Lists the paths of one job. Files that are left out, and warnings about the others, accumulate in `self.log`."""
 
     def __init__(self, data: Data, own_folders: set[Path], manifest_root: Path | None = None) -> None:
-        """`own_folders` hold our cache and output. A manifest's paths start at `manifest_root`, or else beside it."""
+        """Create a lister with an empty log.
+
+        Args:
+            data: The job's data settings.
+            own_folders: The resolved cache and output folders, which are never searched for data.
+            manifest_root: The base of the relative paths in manifests. None means each manifest's own folder.
+        """
         self.log = ListingLog()
         self._data = data
         self._manifest_root = manifest_root
@@ -71,7 +85,12 @@ class Lister:
         self._caption_files = CaptionFiles(data, self._paths, self.log)
 
     def list_rows(self, source: Source) -> list[Row]:
-        """Return the rows of `source` that belong to its split: training for data.path, held out for eval.path."""
+        """Return the rows of `source` that belong to its split: training for data.path, held out for eval.path.
+
+        After the files are listed, per-file JSON such as `cat.json` and lists such as `val.txt` can mark rows as held
+        out. Finally, captions are stripped of whatever a captioning tool wrote around them. A row that cannot be used
+        is returned with its `problem` set, while a path that cannot be read at all raises InputError.
+        """
         refuse_dangling_link(source.path)
         if not source.path.exists():
             raise InputError(
@@ -88,8 +107,8 @@ class Lister:
         if self._data.file_rules == 1:
             return rows
 
-        if self._caption_files.looks_elsewhere:
-            rows = apply_json_sidecars(rows, self._caption_files, self._data, self.log.doubts)
+        if self._caption_files.searches_other_locations:
+            rows = apply_json_sidecars(rows, self._caption_files, self._data, self.log.warnings)
         rows = apply_split_lists(rows, source.path, entries, data=self._data, log=self.log)
         rows = self._keep_own_split(source, rows)
         rows = [self._clean_captions(row) for row in rows]
@@ -105,33 +124,34 @@ class Lister:
             if text_file:
                 self.log.texts_read.add(str(text_file))
 
-        ending = path.suffix.lower()
-        if ending in _LIST_ENDINGS:
+        extension = path.suffix.lower()
+        if extension in _LIST_EXTENSIONS:
             reader = FileListReader(path, self._data, paths=self._paths, caption_files=self._caption_files)
             return reader.read_rows(source.caption_list, source.image_list)
 
         _refuse_side_lists(source)
         encoding = self._caption_files.encoding
-        if ending in (".csv", ".tsv"):
+        if extension in (".csv", ".tsv"):
             return self._read_manifest(path, csv_records(path, encoding, file_keys(self._data)))
-        if ending in (".jsonl", ".ndjson", ".json"):
+        if extension in (".jsonl", ".ndjson", ".json"):
             return self._read_manifest(path, json_records(path, encoding))
-        if ending == ".parquet":
+        if extension == ".parquet":
             return self._read_manifest(path, parquet_records(path))
-        if ending in MEDIA_ENDINGS:
+        if extension in MEDIA_EXTENSIONS:
             return [self._caption_files.add_captions(Row(str(path)))]
         raise InputError(
             f"{source.key}: {path} is no folder, CSV, JSON Lines, Parquet or list. Save it as one of these."
         )
 
     def _read_manifest(self, path: Path, records: Iterable[Record]) -> list[Row]:
+        """Convert the parsed `records` of the manifest at `path` to rows."""
         reader = ManifestReader(
             path,
             self._data,
             root=self._manifest_root or path.parent,
             paths=self._paths,
             caption_files=self._caption_files,
-            doubts=self.log.doubts,
+            warnings=self.log.warnings,
         )
         return reader.read_rows(records)
 
@@ -165,7 +185,7 @@ class Lister:
         return loose_files.read_rows() + manifest_rows
 
     def _find_manifests(self, root: Path, entries: Sequence[FolderEntry]) -> dict[Path, FolderEntry]:
-        """Return the manifests by their folders. A manifest covers all below it, so those further down do not count."""
+        """Return each folder's manifest. A manifest also covers all subfolders, so manifests in those are ignored."""
         if not self._data.folder_manifests:
             return {}
 
@@ -176,13 +196,14 @@ class Lister:
                     by_folder.setdefault(entry.path.parent, entry)
 
         if self._data.file_rules == 1:
-            has_text_manifest = root in by_folder and by_folder[root].ending != ".parquet"
+            has_text_manifest = root in by_folder and by_folder[root].extension != ".parquet"
             return {root: by_folder[root]} if has_text_manifest else {}
 
         topmost = [folder for folder in sorted(by_folder) if by_folder.keys().isdisjoint(folder.parents)]
         return {folder: by_folder[folder] for folder in topmost}
 
     def _read_folder_manifest(self, source: Source, manifest: Path) -> list[Row]:
+        """Read a manifest that was found in a folder. A `videos.txt` takes its captions from a `prompts.txt` by it."""
         note(f"reading {manifest} in place of its folder")
         caption_list = source.caption_list
         if manifest.suffix.lower() == ".txt" and not caption_list:
@@ -195,7 +216,7 @@ class Lister:
         """Return the entries that are neither held out nor below a manifest, and log the others as left out."""
         loose = []
         for entry in unlisted:
-            is_media = entry.ending in MEDIA_ENDINGS
+            is_media = entry.extension in MEDIA_EXTENSIONS
             if entry.is_held_out and source.is_for_training:
                 self.log.left_out.add(_HELD_OUT, entry.path)
                 if is_media:
@@ -227,27 +248,33 @@ class Lister:
         return kept
 
     def _clean_captions(self, row: Row) -> Row:
-        """Return `row` with its captions unwrapped, or with a problem if one of them is no caption at all."""
+        """Return `row` with tool output removed from its captions, and log a warning for each suspicious caption.
+
+        For example, `{"caption": "a cat"}` becomes `a cat`. If a text is not a caption at all, such as an error
+        message, the row is returned with a problem.
+        """
         captions: list[str] = []
         try:
             for text in row.captions:
                 bare_text = without_own_name(text, row.file)
                 captions += extract_captions(bare_text)
                 if discards_fields(bare_text):
-                    self.log.doubts.add(_FIELDS_DISCARDED, row.file)
+                    self.log.warnings.add(_FIELDS_DISCARDED, row.file)
         except NoCaption as error:
             return replace(row, problem=row.problem or str(error))
 
         for caption in captions:
-            doubt = caption_doubt(caption)
-            if doubt:
-                self.log.doubts.add(doubt, row.file)
+            warning = caption_warning(caption)
+            if warning:
+                self.log.warnings.add(warning, row.file)
         return replace(row, captions=tuple(captions))
 
     def _refuse_ambiguous_repeats(self, rows: Sequence[Row], entries: Sequence[FolderEntry]) -> None:
-        """Stop if some samples repeat by their folder's name while others are in a folder without a count.
+        """Raise InputError if it is unclear whether a number in a folder's name is a repeat count.
 
-        kohya's trainers read no folder without a count. So beside such a folder, a number may mean something else.
+        By kohya's convention, the files in `10_cats/` repeat ten times, and every folder has such a count. So if
+        `101_ObjectCategories/` stands beside a plain `other/`, its number probably means something else. An entry's
+        `concept` is the parsed count and words of such a name, or None.
         """
         concept_by_file = {str(entry.path): entry.concept for entry in entries}
         has_default = self._data.default_caption is not None
@@ -272,7 +299,7 @@ class Lister:
 
 
 def _refuse_side_lists(source: Source) -> None:
-    """Raise InputError if a source that is no list of files has a list of captions or of images."""
+    """Raise InputError if `source` has a caption or image list. The caller knows that it is not a file list."""
     side_list = source.caption_list or source.image_list
     if side_list:
         raise InputError(f"{side_list} goes with a list of files, but {source.key} is {source.path}. Leave it out.")

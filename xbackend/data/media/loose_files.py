@@ -1,4 +1,16 @@
-"""Makes rows of the images and videos in a folder that no manifest or list describes."""
+"""Creates the rows (files with captions) of a folder's "loose" images and videos, which no manifest lists.
+
+`listing` passes in the folder's files as `FolderEntry` objects. An entry's `concept` is the repeat count and the words
+of a parent folder named like `10_ohwx woman`. A file's caption comes from the first source that has one:
+
+1. A `captions.json` that maps file names to captions.
+2. The file's own caption file, such as `cat.txt`.
+3. The metadata of kohya's fine-tuning scripts, such as `meta_cap.json`.
+4. The words of its concept, if the job has no `data.default_caption`.
+
+`Row.caption_match` is `BY_NAME` if the caption was given for exactly this file, `BY_STEM` if it was given for the name
+without its extension, and `NONE` if the file has no caption of its own.
+"""
 
 import os
 from collections import Counter
@@ -8,11 +20,16 @@ from pathlib import Path
 
 from xbackend.data.media.caption_files import CaptionFiles
 from xbackend.data.media.companions import COMPANIONS_LEFT_OUT, find_companions
-from xbackend.data.media.formats import CAPTION_ENDINGS, ENDINGS_SINCE_RULES_2, MEDIA_ENDINGS, UNREADABLE_ENDINGS
+from xbackend.data.media.formats import (
+    CAPTION_EXTENSIONS,
+    EXTENSIONS_SINCE_RULES_2,
+    MEDIA_EXTENSIONS,
+    UNREADABLE_EXTENSIONS,
+)
 from xbackend.data.media.keyed_captions import KOHYA_METADATA, read_kohya_metadata
 from xbackend.data.media.mentions import MediaIndex
 from xbackend.data.media.missed_captions import refuse_missed_captions
-from xbackend.data.media.paths import PathFinder, without_ending
+from xbackend.data.media.paths import PathFinder, without_extension
 from xbackend.data.media.rows import BadRow, CaptionMatch, ListingLog, Row, as_captions
 from xbackend.data.media.tables import parse_json, read_text
 from xbackend.data.media.walk import FolderEntry
@@ -46,16 +63,22 @@ class LooseFileReader:
         self._caption_files = caption_files
         self._log = log
 
-        media_endings = set(MEDIA_ENDINGS)
+        media_extensions = set(MEDIA_EXTENSIONS)
         if data.file_rules == 1:
-            media_endings -= set(ENDINGS_SINCE_RULES_2)
-        self._media = {str(entry.path): entry for entry in entries if entry.ending in media_endings}
-        self._files_per_stem = Counter(map(without_ending, self._media))
+            media_extensions -= set(EXTENSIONS_SINCE_RULES_2)
+        self._media = {str(entry.path): entry for entry in entries if entry.extension in media_extensions}
+        self._files_per_stem = Counter(map(without_extension, self._media))
         self._index = MediaIndex(root, [entry.path for entry in entries])
 
     def read_rows(self) -> list[Row]:
+        """Return a row for each image and video except masks and control images, and log all other files.
+
+        A picture in an unreadable format, such as `IMG_1.CR2`, gets a row with a problem, so that it is reported as
+        skipped. Raises InputError if a file would get a fallback caption although an unread file seems to have its real
+        one.
+        """
         row_by_file = self._rows_with_captions()
-        if self._caption_files.looks_elsewhere:
+        if self._caption_files.searches_other_locations:
             self._add_kohya_captions(row_by_file)
         if self._data.file_rules > 1:
             self._remove_companions(row_by_file)
@@ -63,7 +86,7 @@ class LooseFileReader:
         rows = []
         for file, row in row_by_file.items():
             rows.append(apply_folder_names(row, self._media[file], data=self._data, log=self._log))
-        if self._caption_files.looks_elsewhere:
+        if self._caption_files.searches_other_locations:
             self._refuse_missed_captions(rows)
 
         for entry in self._entries:
@@ -83,7 +106,7 @@ class LooseFileReader:
         rows = {}
         for file in self._media:
             path = os.path.normpath(file)
-            stem = without_ending(path)
+            stem = without_extension(path)
             if path in json_captions:
                 row = Row(file, json_captions[path])
                 rows[file] = self._caption_files.accept_listed_captions(row, _CAPTIONS_JSON)
@@ -113,13 +136,14 @@ class LooseFileReader:
                 except BadRow as error:
                     raise InputError(f"{json_file}: for {name}, {error}.") from None
                 if path not in known_stems and not os.path.exists(path):
-                    self._log.doubts.add(f"{{}} have a caption in {json_file}, but are not there", name)
+                    self._log.warnings.add(f"{{}} have a caption in {json_file}, but are not there", name)
         return captions
 
     def _row_with_caption_file(self, file: str) -> Row:
+        """Return the row of `file` with the captions from its own caption file, or without captions if it has none."""
         # Beside `cat.png`, the caption of `cat.jpg` is `cat.jpg.txt` before `cat.txt`.
-        has_namesake = self._files_per_stem[without_ending(file)] > 1
-        if has_namesake and self._data.file_rules > 1:
+        shares_stem = self._files_per_stem[without_extension(file)] > 1
+        if shares_stem and self._data.file_rules > 1:
             own_captions = self._caption_files.read_by_full_name(file)
             if own_captions is not None:
                 return Row(file, own_captions)
@@ -129,7 +153,7 @@ class LooseFileReader:
         return replace(row, caption_match=match)
 
     def _add_kohya_captions(self, row_by_file: dict[str, Row]) -> None:
-        """Give each row that has no caption the one in kohya's metadata, from its latest stage that has one."""
+        """Fill in missing captions in `row_by_file` from kohya's metadata files, preferring the most processed one."""
         sources = [entry.path for entry in self._entries if entry.path.name.lower() in KOHYA_METADATA]
         sources.sort(key=lambda source: KOHYA_METADATA.index(source.name.lower()))
 
@@ -141,29 +165,29 @@ class LooseFileReader:
                     row_by_file[file] = Row(file, (caption,))
 
     def _remove_companions(self, row_by_file: dict[str, Row]) -> None:
-        """Remove the rows of masks and control images."""
+        """Delete masks and control images, such as `cat_mask.png`, from `row_by_file`, and log them as left out."""
         captions = {file: row.captions for file, row in row_by_file.items() if row.captions}
         for file in find_companions(self._root, list(row_by_file), captions):
             self._log.left_out.add(COMPANIONS_LEFT_OUT, file)
             del row_by_file[file]
 
     def _refuse_missed_captions(self, rows: Sequence[Row]) -> None:
-        """Stop if a file would get the default caption, or its folder's words, while its own is not read."""
+        """Raise InputError if a file would get a fallback caption while an unread file seems to have its real one."""
         has_default = self._data.default_caption is not None
-        with_substitute = []
+        with_fallback_caption = []
         for row in rows:
             if row.caption_match is CaptionMatch.NONE and (has_default or row.captions):
-                with_substitute.append(row.file)
+                with_fallback_caption.append(row.file)
 
         read = set(map(os.path.normpath, self._log.texts_read))
         unread = (entry.path for entry in self._entries if os.path.normpath(entry.path) not in read)
-        refuse_missed_captions(with_substitute, unread, self._index)
+        refuse_missed_captions(with_fallback_caption, unread, self._index)
 
     def _is_unreadable_picture(self, entry: FolderEntry) -> bool:
         """Return whether `entry` is a picture such as a camera's raw file, with no readable one of the same name."""
-        if self._data.file_rules == 1 or entry.ending not in UNREADABLE_ENDINGS:
+        if self._data.file_rules == 1 or entry.extension not in UNREADABLE_EXTENSIONS:
             return False
-        return without_ending(entry.path) not in self._files_per_stem
+        return without_extension(entry.path) not in self._files_per_stem
 
 
 def apply_folder_names(row: Row, entry: FolderEntry, *, data: Data, log: ListingLog) -> Row:
@@ -174,7 +198,7 @@ def apply_folder_names(row: Row, entry: FolderEntry, *, data: Data, log: Listing
         return row
 
     if not row.captions and data.default_caption is None:
-        log.doubts.add(_CAPTIONED_BY_FOLDER, row.file)
+        log.warnings.add(_CAPTIONED_BY_FOLDER, row.file)
         row = replace(row, captions=(entry.concept.words,))
     return replace(row, repeats=entry.concept.repeats)
 
@@ -184,5 +208,5 @@ def log_other_file(entry: FolderEntry, log: ListingLog) -> None:
     if str(entry.path) in log.texts_read:
         return
 
-    message = _STRAY_CAPTIONS if entry.ending in CAPTION_ENDINGS else _NOT_MEDIA
+    message = _STRAY_CAPTIONS if entry.extension in CAPTION_EXTENSIONS else _NOT_MEDIA
     log.left_out.add(message, entry.path)

@@ -1,4 +1,10 @@
-"""Turns the records of a manifest into rows."""
+"""Converts the records of a manifest to rows, for `listing`.
+
+A manifest is a CSV, JSON or Parquet table with one record per sample, such as `{"path": "cat.mp4", "text": "a cat",
+"start_time": 2}`. A `Row` is the resolved file with its captions, and with the "part" (time span or crop) that the
+record selects. Column names, or "keys", arrive normalised to lower case with underscores. `data.file_rules = 1` selects
+the older behaviour, without nested columns, times and crops.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,7 +14,7 @@ from pathlib import Path
 from xbackend.data.media.caption_files import CaptionFiles
 from xbackend.data.media.caption_text import CAPTION_LIKE_KEY, TEXT_KEYS
 from xbackend.data.media.columns import ColumnReader
-from xbackend.data.media.formats import MEDIA_ENDING_PATTERN, MEDIA_ENDINGS
+from xbackend.data.media.formats import MEDIA_EXTENSION_PATTERN, MEDIA_EXTENSIONS
 from xbackend.data.media.parts import add_frame_span, add_part, lift_nested_part, part_keys
 from xbackend.data.media.paths import PathFinder
 from xbackend.data.media.rows import BadRow, Row, Tally, as_captions
@@ -25,8 +31,8 @@ _IMAGE_KEYS = ("image", "image_path")
 _FILE_KEYS = ("path", "file", "file_name", "filename", "file_path", "media_path", "video", "video_path", *_IMAGE_KEYS)
 _CAPTION_PATH_KEYS = ("caption_path", "caption_file", "text_path", "text_file", "prompt_path", "prompt_file")
 
-#: Inside a caption, this is the next row of a CSV file, which an open quote has swallowed.
-_SWALLOWED_ROW = re.compile(rf"\n(?P<file>[^\n,;]+{MEDIA_ENDING_PATTERN})[,;\t|]", re.IGNORECASE)
+#: Matches a line like `dog.png,` inside a caption. That is the next CSV row, read as text after an unclosed quote.
+_SWALLOWED_ROW = re.compile(rf"\n(?P<file>[^\n,;]+{MEDIA_EXTENSION_PATTERN})[,;\t|]", re.IGNORECASE)
 _KEYS_IN_MESSAGE = 8
 
 
@@ -41,21 +47,25 @@ class ManifestReader:
     """Reads one manifest, whose relative paths start at `root`."""
 
     def __init__(
-        self, path: Path, data: Data, *, root: Path, paths: PathFinder, caption_files: CaptionFiles, doubts: Tally
+        self, path: Path, data: Data, *, root: Path, paths: PathFinder, caption_files: CaptionFiles, warnings: Tally
     ) -> None:
         self._path = path
         self._data = data
         self._root = root
         self._paths = paths
         self._caption_files = caption_files
-        self._columns = ColumnReader(str(path), data, doubts)
+        self._columns = ColumnReader(str(path), data, warnings)
         self._has_stated_text_key = data.text_key != Data().text_key
 
     def read_rows(self, records: Iterable[Record]) -> list[Row]:
+        """Return a row for each record, and print a note that lists the columns which were not read.
+
+        Each row passes through a `ColumnReader`, which marks it as held out if a column such as `split` says so.
+        """
         for index, (number, values) in enumerate(records):
-            place = f"{self._path}:{number}"
-            file_key = self._find_file_key(place, values)
-            text_key = self._find_text_key(place, values)
+            location = f"{self._path}:{number}"
+            file_key = self._find_file_key(location, values)
+            text_key = self._find_text_key(location, values)
             if index == 0 and not text_key and len(values) > 1:
                 columns = ", ".join(values)
                 note(f"{self._path} has no caption among {columns}: looking beside the files. See data.text_key")
@@ -64,7 +74,7 @@ class ManifestReader:
             if self._data.file_rules > 1:
                 values = _with_nested_columns(values, read_keys)
 
-            row = self._make_row(place, values, file_key=file_key, text_key=text_key)
+            row = self._make_row(location, values, file_key=file_key, text_key=text_key)
             row = self._complete_captions(row, values, has_caption_column=text_key is not None)
             self._columns.add(row, values, read_keys | part_keys(values))
 
@@ -72,7 +82,7 @@ class ManifestReader:
         self._columns.note_unread_columns()
         return rows
 
-    def _find_file_key(self, place: str, values: _Values) -> str:
+    def _find_file_key(self, location: str, values: _Values) -> str:
         """Return the column that names the file. Of several, one that is filled wins."""
         present = [key for key in file_keys(self._data) if key in values]
         if present:
@@ -81,16 +91,22 @@ class ManifestReader:
 
         keys = list(values)[:_KEYS_IN_MESSAGE]
         advice = "Set data.file_key"
-        if keys and keys[0].endswith(MEDIA_ENDINGS):
+        if keys and keys[0].endswith(MEDIA_EXTENSIONS):
             advice = "Save it as captions.json, and name its folder"
-        raise InputError(f"{place}: none of its keys ({', '.join(keys)}) names a file. {advice}.")
+        raise InputError(f"{location}: none of its keys ({', '.join(keys)}) names a file. {advice}.")
 
-    def _find_text_key(self, place: str, values: _Values) -> str | None:
-        """Return the column that holds the caption, or None if there is none."""
+    def _find_text_key(self, location: str, values: _Values) -> str | None:
+        """Return the caption's column, or None if there is none.
+
+        `data.text_key` wins if the job sets it, and otherwise a column named `text`. Two other candidates, such as
+        `caption` and `prompt`, raise InputError. A column such as `caption_path` is the last resort.
+        """
         if self._has_stated_text_key:
             stated_key = normalize_key(self._data.text_key)
             if stated_key not in values:
-                raise InputError(f"{place}: there is no {stated_key} among {', '.join(values)}. Check data.text_key.")
+                raise InputError(
+                    f"{location}: there is no {stated_key} among {', '.join(values)}. Check data.text_key."
+                )
             return stated_key
 
         present = [key for key in TEXT_KEYS if key in values]
@@ -100,23 +116,25 @@ class ManifestReader:
             return None
 
         if len(present) > 1 and present[0] != "text":
-            raise InputError(f"{place}: both {present[0]} and {present[1]} could be the caption. Set data.text_key.")
+            raise InputError(f"{location}: both {present[0]} and {present[1]} could be the caption. Set data.text_key.")
         return present[0]
 
-    def _make_row(self, place: str, values: _Values, *, file_key: str, text_key: str | None) -> Row:
+    def _make_row(self, location: str, values: _Values, *, file_key: str, text_key: str | None) -> Row:
         """Return the row of one record. A bad value becomes the row's problem, so that the other rows still train."""
         caption = values[text_key] if text_key else None
         swallowed = _SWALLOWED_ROW.search(str(caption))
         if swallowed:
-            raise InputError(f"{place}: a quote is left open, so the caption runs into the row of {swallowed['file']}.")
+            raise InputError(
+                f"{location}: a quote is left open, so the caption runs into the row of {swallowed['file']}."
+            )
 
         written_path = values[file_key]
         if isinstance(written_path, dict | bytes):
-            raise InputError(f"{place}: {file_key} holds a file, and not its path. Save the files into a folder.")
+            raise InputError(f"{location}: {file_key} holds a file, and not its path. Save the files into a folder.")
 
         row = Row(
             file=self._paths.find(self._root, str(written_path or "")),
-            place=place,
+            location=location,
             image=self._find_first_frame(values, file_key),
             problem=None if written_path else "the row names no file",
         )
@@ -129,31 +147,35 @@ class ManifestReader:
             return replace(row, problem=str(error))
 
     def _find_first_frame(self, values: _Values, file_key: str) -> str | None:
+        """Return the path of a video's conditioning image, from a column such as `image`, or None if there is none."""
         for key in _IMAGE_KEYS:
             if key != file_key and values.get(key):
                 return self._paths.find(self._root, str(values[key]))
         return None
 
     def _complete_captions(self, row: Row, values: _Values, *, has_caption_column: bool) -> Row:
-        """Check the captions that `row` has from its column. With no such column, find its caption file."""
+        """Return `row` with its final captions, from its caption column or else from a sidecar such as `cat.txt`.
+
+        Raises InputError if the row would get the default caption although it has a column such as `blip_caption`.
+        """
         if has_caption_column:
             row = self._caption_files.follow_caption_paths(row, self._root)
             return self._caption_files.accept_listed_captions(row, self._path)
 
         row = self._caption_files.add_captions(row)
         gets_default = not row.captions and self._data.default_caption is not None
-        if gets_default and self._caption_files.looks_elsewhere:
+        if gets_default and self._caption_files.searches_other_locations:
             likely_keys = list(filter(CAPTION_LIKE_KEY.fullmatch, values))
             if likely_keys:
                 raise InputError(
-                    f"{row.place}: the column {likely_keys[0]} seems to hold the caption, but is not read. Name it in "
-                    "data.text_key."
+                    f"{row.location}: the column {likely_keys[0]} seems to hold the caption, but is not read. Name it "
+                    "in data.text_key."
                 )
         return row
 
 
 def _with_nested_columns(values: _Values, whole_keys: Collection[str | None]) -> _Values:
-    """Return `values` with a column for each field of a nested object, except under `whole_keys`."""
+    """Flatten `{"meta": {"split": "val"}}` to `{"meta.split": "val"}`, except for the columns in `whole_keys`."""
     whole = {key: value for key, value in values.items() if key in whole_keys}
     others = {key: value for key, value in values.items() if key not in whole_keys}
     return lift_nested_part(whole | flatten(others))

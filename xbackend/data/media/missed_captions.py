@@ -1,22 +1,27 @@
-"""Stops a job that would give a file the default caption while a file that is not read seems to hold its own."""
+"""Stops a job that would train on fallback captions while the real ones seem to be in a file that is not read.
+
+For example, a folder has `cat.jpg` and `cat_caption.txt` or `captions.xlsx`, and the job sets `data.default_caption`.
+Without this check, the run would silently train on the default. `loose_files` calls `refuse_missed_captions`. A
+`MediaIndex` looks up the folder's images and videos by name, and `read_mentions` returns those that a table names.
+"""
 
 import os
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from xbackend.data.media.caption_files import SIDECAR_ENDINGS
+from xbackend.data.media.caption_files import SIDECAR_EXTENSIONS
 from xbackend.data.media.caption_text import CAPTION_LIKE_KEY, NoCaption, extract_captions
 from xbackend.data.media.mentions import MediaIndex, read_mentions
 from xbackend.data.media.tables import normalize_key, parse_json, read_text
 from xbackend.errors import InputError
 
 #: Files that may hold the caption of one image or video.
-_DOCUMENT_ENDINGS = (*SIDECAR_ENDINGS, ".md", ".text", ".docx")
+_DOCUMENT_EXTENSIONS = (*SIDECAR_EXTENSIONS, ".md", ".text", ".docx")
 #: Files that may hold the captions of many.
-_TABLE_ENDINGS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".yaml", ".yml", ".txt")
-#: These tables cannot be searched, so only their names tell that they hold captions.
-_OPAQUE_ENDINGS = (".xlsx", ".xls", ".ods", ".pkl", ".pickle")
+_TABLE_EXTENSIONS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".yaml", ".yml", ".txt")
+#: Tables whose content is not searched. They count only if their name has a word such as `captions`.
+_OPAQUE_EXTENSIONS = (".xlsx", ".xls", ".ods", ".pkl", ".pickle")
 
 _CAPTION_WORD = re.compile(rb"(?<![a-z])(?:text|captions?|prompts?|tags|cap)(?![a-z])")
 _CAPTION_SUFFIX = re.compile(r"[-_. ](?:txt|text|captions?|prompts?|tags|cap|desc(?:ription)?)$")
@@ -52,23 +57,29 @@ class _CaptionSearch:
         self._by_name = {os.fsencode(Path(file).name).lower(): file for file in uncaptioned}
 
     def find_file_captioned_by(self, source: Path) -> str | None:
-        """Return one of the images and videos whose caption `source` seems to hold, if there is any."""
-        ending = source.suffix.lower()
-        stem = _CAPTION_SUFFIX.sub("", source.stem.lower())
-        namesake = self._by_stem.get(stem) or self._by_name.get(os.fsencode(stem))
+        """Return an uncaptioned file whose caption seems to be in `source`, or None. `source` counts if it is:
 
-        if namesake and ending in _DOCUMENT_ENDINGS:
-            return namesake if _holds_caption(source) else None
-        if ending == ".json" and self._index.is_sidecar(source):
-            return namesake if namesake and _has_caption_key(source) else None
-        if ending in _TABLE_ENDINGS:
+        - A document named after the file, such as `cat_caption.txt` or `cat.md`, whose text could be a caption.
+        - A JSON file named after the file, with a key such as `short_caption`.
+        - A table that names the file, and has a word such as `caption` in its name or content.
+        - A spreadsheet or a pickle with such a word in its name. The first uncaptioned file is then returned.
+        """
+        extension = source.suffix.lower()
+        stem = _CAPTION_SUFFIX.sub("", source.stem.lower())
+        named_file = self._by_stem.get(stem) or self._by_name.get(os.fsencode(stem))
+
+        if named_file and extension in _DOCUMENT_EXTENSIONS:
+            return named_file if _contains_caption(source) else None
+        if extension == ".json" and self._index.is_sidecar(source):
+            return named_file if named_file and _has_caption_key(source) else None
+        if extension in _TABLE_EXTENSIONS:
             return self._find_file_in_table(source)
-        if ending in _OPAQUE_ENDINGS and _is_named_for_captions(source):
+        if extension in _OPAQUE_EXTENSIONS and _is_named_for_captions(source):
             return next(iter(self._uncaptioned))
         return None
 
     def _find_file_in_table(self, table: Path) -> str | None:
-        """Return one of the images and videos that `table` names, if it speaks of captions too."""
+        """Return an uncaptioned file that `table` names, if its name or content has a word such as `caption`."""
         if not table.is_file() or not os.access(table, os.R_OK):
             return None
         excerpt = _read_head_and_tail(table).lower()
@@ -98,7 +109,7 @@ def _read_head_and_tail(source: Path) -> bytes:
         return head + stream.read()
 
 
-def _holds_caption(source: Path) -> bool:
+def _contains_caption(source: Path) -> bool:
     """Return whether a text file has a caption, and not something else such as detection boxes."""
     try:
         return any(extract_captions(read_text(source, "utf-8").strip()))

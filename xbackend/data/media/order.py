@@ -1,4 +1,15 @@
-"""Orders the examples for training and evaluation. An update draws from one bucket, so its samples have one shape."""
+"""Orders a diffusion job's examples for training (`BucketEpochs`) and for evaluation (`FixedNoise`).
+
+An `Example` is a clip with a caption, and a "bucket" is all examples of one shape. Each update (optimizer step) takes
+its whole global `batch` from one bucket, so that the samples can be stacked. `last_batch` says what happens to the
+remainder of a bucket. With 10 examples and a batch of 4:
+
+- "drop" draws 8 per epoch.
+- "fill" draws 12, by repeating two.
+- "carry" draws 10 on average, by carrying the remainder into the next epoch.
+
+The order is computed from the position alone, so a resumed run needs no stored iterator state.
+"""
 
 import bisect
 import itertools
@@ -16,7 +27,7 @@ LoadExample = Callable[[Example], Values]
 
 
 class DroppedBuckets(NamedTuple):
-    """A finding about the buckets that give no update at all."""
+    """A report on buckets that are never trained on. `hold_most_samples` is true if they have over half the samples."""
 
     message: str
     hold_most_samples: bool
@@ -59,7 +70,7 @@ def bucket_figures(bucket_size: int, batch: int, last_batch: LastBatch) -> dict[
 
 
 def find_dropped_buckets(examples: Sequence[Example], batch: int, last_batch: LastBatch) -> DroppedBuckets | None:
-    """Return a finding if some buckets are smaller than `batch` and are dropped whole."""
+    """Report the buckets that "drop" discards entirely, since they are smaller than `batch`. None if there are none."""
     dropped = []
     for bucket in _group_by_bucket(examples):
         if _drawn_per_epoch(len(bucket), batch, last_batch) == 0:
@@ -75,11 +86,12 @@ def find_dropped_buckets(examples: Sequence[Example], batch: int, last_batch: La
 
 
 class BucketEpochs:
-    """The training samples, epoch after epoch. Any position is valid, and the length is that of one epoch.
+    """The training samples as an endless sequence. Any position is valid, and `len` is the length of one epoch.
 
-    Each bucket is read pass after pass, and gets updates in proportion to what an epoch draws from it. So with
-    "carry", every sample comes equally often, to within one batch of its bucket. A bucket that is smaller than the
-    batch waits until it is owed a whole one. With no `seed`, nothing is shuffled.
+    Each bucket is read in repeated "passes", each shuffled anew, and gets a number of updates in proportion to its
+    size. Within an epoch, the updates of all buckets are shuffled together. With "carry", every sample is drawn equally
+    often, to within one batch, and a bucket smaller than the batch gets an update only in some epochs. A `seed` of None
+    turns all shuffling off.
     """
 
     def __init__(
@@ -138,6 +150,7 @@ class BucketEpochs:
         return _BucketUpdate(bucket_index, before_epoch[bucket_index] + slot - bucket_starts[bucket_index])
 
     def _epoch_of(self, update: int) -> int:
+        """Return the epoch that contains `update`. This is a search, since epochs differ in their number of updates."""
         # No bucket is a whole update ahead of its share or behind it, which bounds the search.
         slack = len(self._buckets)
         earliest = max(update - slack, 0) * self._batch // len(self)
@@ -156,16 +169,17 @@ class BucketEpochs:
         return updates
 
     def _shuffle(self, index: int, size: int, key: tuple[int, ...]) -> int:
-        """Return where the shuffle of `range(size)` that `key` names sends `index`."""
+        """Return element `index` of a random permutation of `range(size)`, which the seed and `key` determine."""
         if self._seed is None:
             return index
         return permute(index, size, derive_seed(self._seed, "buckets", *key))
 
 
 class FixedNoise:
-    """The held-out samples: each example at each noise level, with noise that depends on neither seed nor batch.
+    """The evaluation samples: each example at each noise level, with noise that depends on neither seed nor batch.
 
-    Each bucket is padded to whole batches. All of this comes once for each of the objective's `part_count` parts.
+    Each bucket is padded to whole batches with samples marked `is_padding`. The whole sequence is repeated `part_count`
+    times, once for each part of the objective that reports a validation loss of its own.
     """
 
     def __init__(

@@ -1,4 +1,9 @@
-"""Keeps training and held-out data apart, also where one picture or video has two names."""
+"""Detects overlap between the training data and the held-out (validation and test) data, for `survey`.
+
+Files are compared by content, so links and renamed copies are found too. A `Row` is a listed file with the `span` of
+frames that it uses. A `Probe` is the result of decoding a file: its `digest` is a hash of the bytes, and its
+`signature` is a still image reduced to 8x8 grey pixels (empty for a video).
+"""
 
 import filecmp
 import math
@@ -12,19 +17,19 @@ from xbackend.data.media.probe import Probe
 from xbackend.data.media.rows import FrameSpan, Row, Tally
 from xbackend.messages import note
 
-#: In levels of 255. Resizing a picture, or saving it as JPEG, changes its thumbnail by no more than this.
-_MOST_DIFFERENCE = 2
+#: In levels of 255. Resizing a picture, or saving it as JPEG, changes its signature by no more than this.
+_MAX_DIFFERENCE = 2
 #: Thumbnails with less contrast than this, such as those of line drawings, look alike whatever they show.
-_LEAST_CONTRAST = 32
+_MIN_CONTRAST = 32
 _EXCERPT_BYTES = 256
 
 _IN_EVAL_PATH = "{} of data.path are in eval.path too, and are not trained on"
 
 
 def remove_held_out_rows(training: list[Row], held_out: list[Row], probes: Mapping[str, Probe]) -> list[Row]:
-    """Return the training rows that share no frame with a held-out row, and note the others.
+    """Return the training rows that share no frame with a held-out row, and print a note about the others.
 
-    A job that validates on all of its training data evidently means to, and keeps it.
+    If that would remove every row, the job evidently validates on its training data on purpose, and all rows are kept.
     """
     if not held_out:
         return training
@@ -51,7 +56,7 @@ def remove_held_out_rows(training: list[Row], held_out: list[Row], probes: Mappi
 
 
 def _identity(row: Row, probes: Mapping[str, Probe]) -> str:
-    """Return what every link to a file and every copy of it have in common. An undecodable file has only its name."""
+    """Return the key by which files are compared: the hash of the row's file, or its path if it did not decode."""
     probe = probes.get(row.file)
     if probe and probe.digest:
         return probe.digest
@@ -59,6 +64,7 @@ def _identity(row: Row, probes: Mapping[str, Probe]) -> str:
 
 
 def _spans_overlap(span: FrameSpan, other: FrameSpan) -> bool:
+    """Return whether two spans share a frame. An `end` of None means the end of the video."""
     return span.start < (other.end or math.inf) and other.start < (span.end or math.inf)
 
 
@@ -92,27 +98,31 @@ def _middle_bytes(file: str) -> bytes:
 
 
 def find_look_alikes(training: Iterable[Probe], held_out: Mapping[str, Probe]) -> Iterator[str]:
-    """Yield each held-out image whose thumbnail matches that of a training image with other bytes."""
+    """Yield each held-out image that looks like a training image but has different bytes, such as a resized copy.
+
+    Two images look alike if their signatures differ by at most `_MAX_DIFFERENCE` in each pixel, and by about one level
+    or less in mean brightness. `held_out` maps paths to probes.
+    """
     if not held_out:
         return
 
-    training_images = {probe.digest: probe for probe in training if probe.thumbnail}
+    training_images = {probe.digest: probe for probe in training if probe.signature}
     if not training_images:
         return
 
     # (images, pixels), sorted by brightness, so that each held-out image is compared with few others.
-    thumbnails = np.stack([probe.thumbnail_levels() for probe in training_images.values()])
-    thumbnails = thumbnails[thumbnails.mean(axis=1).argsort()]
-    brightness = thumbnails.mean(axis=1)
+    signatures = np.stack([probe.signature_levels() for probe in training_images.values()])
+    signatures = signatures[signatures.mean(axis=1).argsort()]
+    brightness = signatures.mean(axis=1)
 
     for file, probe in held_out.items():
-        if not probe.thumbnail or probe.digest in training_images:
+        if not probe.signature or probe.digest in training_images:
             continue
-        own = probe.thumbnail_levels()
-        if np.ptp(own) < _LEAST_CONTRAST:
+        own = probe.signature_levels()
+        if np.ptp(own) < _MIN_CONTRAST:
             continue
 
         first, stop = np.searchsorted(brightness, [own.mean() - 1, own.mean() + 1])
-        differences = np.abs(thumbnails[first:stop] - own).max(axis=1)
-        if (differences <= _MOST_DIFFERENCE).any():
+        differences = np.abs(signatures[first:stop] - own).max(axis=1)
+        if (differences <= _MAX_DIFFERENCE).any():
             yield file

@@ -1,4 +1,9 @@
-"""Reads which part of a video or a picture a manifest's row means, and finds that part in the decoded file."""
+"""Reads which part of a file a manifest's record selects: a span of a video, a crop box, or both.
+
+`add_part` runs during listing, and stores the record's values in the `Row` as `span` (frames), `seconds` or `crop`.
+`locate_span` and `crop_probe` run after decoding, and check these against the file's `Probe`, which has its real size
+and length. `BadRow` skips one row, whereas `InputError` stops the job.
+"""
 
 import bisect
 import json
@@ -34,7 +39,7 @@ _CLOCK_TIME = re.compile(r"(?:(?P<hours>\d+):)?(?P<minutes>\d+):(?P<seconds>\d+(
 #: With three digits after it, a comma could as well mark thousands, so that form is no number here.
 _NUMBER = re.compile(r"(?:\d+(?:\.\d*|,\d\d?)?|\.\d+)(?:[eE][-+]?\d\d?)?")
 
-#: People round an end up to whole seconds, and programs count a frame more than decodes.
+#: How far a span may end past its video. People round up to whole seconds, and tools miscount by a frame or two.
 _TOLERANCE_SECONDS = 1
 _TOLERANCE_FRAMES = 2
 #: Containers round their timestamps to this.
@@ -56,9 +61,10 @@ def part_keys(values: _Values) -> set[str]:
 
 
 def lift_nested_part(values: dict[str, object]) -> dict[str, object]:
-    """Return `values` with columns such as `meta.start_time` renamed to `start_time`, unless they have a part already.
+    """Rename columns such as `meta.start_time` to `start_time`, unless a top-level column already selects a part.
 
-    Metadata has all kinds of fields, so only a number or a clock time counts, under a name that gives its unit.
+    Metadata can contain anything, so a column is renamed only if its value is a number or a clock time, and its name
+    implies a unit. `meta.start` is not renamed.
     """
     nested_keys = [key for key in values if key.startswith(METADATA_PREFIXES)]
     if not nested_keys or any(_is_filled(values, key) for key in part_keys(values)):
@@ -83,7 +89,11 @@ def add_frame_span(row: Row, values: _Values) -> Row:
 
 
 def add_part(row: Row, values: _Values) -> Row:
-    """Return `row` with the crop and the span that its record gives. Frames win over times. Raises BadRow."""
+    """Return `row` with the crop and the span in its record's `values`. A malformed value raises BadRow.
+
+    The span comes from the first of these that is filled: `start_frame` and `end_frame`, Open-Sora-Plan's `cut`
+    (`[start, end]` in frames), or a pair of `_TIME_COLUMNS`. Open-Sora-Plan's `crop` is `[left, right, top, bottom]`.
+    """
     if "crop" in part_keys(values) and _is_filled(values, "crop"):
         left, right, top, bottom = _read_whole_numbers(values, "crop", count=4)
         row = replace(row, crop=CropBox(left=left, top=top, right=right, bottom=bottom))
@@ -105,6 +115,7 @@ def _is_filled(values: _Values, key: str) -> bool:
 
 
 def _read_frame_number(values: _Values, key: str) -> int | None:
+    """Return the whole number in the column `key`, or None if it is empty. Any other value raises BadRow."""
     if not _is_filled(values, key):
         return None
 
@@ -131,6 +142,12 @@ def _read_whole_numbers(values: _Values, key: str, count: int) -> list[int]:
 
 
 def _read_time_span(row: Row, values: _Values, columns: _TimeColumns) -> TimeSpan:
+    """Read the start and the end in `columns`, each a number or a clock time such as `0:01:05.5`.
+
+    A missing start is 0. If the record has no end column, the end is the start plus `duration`. Otherwise a missing end
+    is None, the end of the video. A plain number under `start` or `end` has no known unit, and raises InputError.
+    """
+
     def read_seconds(key: str) -> float:
         text = str(values[key])
         clock = _CLOCK_TIME.fullmatch(text)
@@ -142,7 +159,7 @@ def _read_time_span(row: Row, values: _Values, columns: _TimeColumns) -> TimeSpa
             raise BadRow(f"its {key} is {values[key]!r}, but must be a number or a time like 0:01:05.5")
         if key in ("start", "end"):
             raise InputError(
-                f"{row.place}: {key} is {text}, which may count frames or seconds. Name the columns start_frame and "
+                f"{row.location}: {key} is {text}, which may count frames or seconds. Name the columns start_frame and "
                 "end_frame, or start_time and end_time."
             )
         return float(text.replace(",", ".")) / columns.units_per_second
@@ -156,9 +173,13 @@ def _read_time_span(row: Row, values: _Values, columns: _TimeColumns) -> TimeSpa
 
 
 def locate_span(row: Row, probe: Probe, *, is_resampled: bool) -> Row:
-    """Return `row` with its part as a span of frames that lies in the file, or else with a problem.
+    """Return `row` with `span` set to the frames that its `seconds` or `span` select in the decoded video.
 
-    A video that `is_resampled` is read by time, and its span then counts frames of the average duration.
+    If the part ends well past the video, the row gets a problem. The exception is a part as long as the whole file,
+    such as 60-70 s for a video of 10 s: that file has already been cut from a longer one, and is used whole.
+
+    `is_resampled` says that the job reads videos by time, at a fixed frame rate. The returned span then counts frames
+    of the video's average duration, which differ from its stored frames only if its rate is variable.
     """
     if probe.problem or not probe.is_video:
         return row
@@ -170,7 +191,7 @@ def locate_span(row: Row, probe: Probe, *, is_resampled: bool) -> Row:
 
     if end is not None and end > length + tolerance:
         if abs(end - start - length) <= tolerance:
-            # The file was cut from a longer one, of which the row still speaks.
+            # The row's times refer to the longer video that this file was cut from.
             return replace(row, span=WHOLE_VIDEO)
         if is_in_seconds:
             return replace(row, problem=f"its clip ends at {end:g} s, but it lasts {length:.2f} s")
@@ -185,6 +206,7 @@ def locate_span(row: Row, probe: Probe, *, is_resampled: bool) -> Row:
     average_rate = probe.frames / probe.seconds
 
     def frame_at(edge: float) -> int:
+        """Convert the start or the end of the requested part, in seconds or frames, to a frame of the result."""
         if is_in_seconds and times:
             return bisect.bisect_left(times, edge - _MILLISECOND)
         if is_in_seconds:
@@ -198,7 +220,7 @@ def locate_span(row: Row, probe: Probe, *, is_resampled: bool) -> Row:
 
 
 def crop_probe(probe: Probe, crop: CropBox) -> Probe:
-    """Return the probe of what `crop` leaves of a file."""
+    """Return `probe` with the size and the digest of the cropped picture, or a problem if `crop` does not fit."""
     if probe.problem or crop == (0, 0, probe.width, probe.height):
         return probe
     if not (crop.left < crop.right <= probe.width and crop.top < crop.bottom <= probe.height):

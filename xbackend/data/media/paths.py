@@ -1,4 +1,4 @@
-"""Finds the file that a list or a manifest means, whichever system it was written on."""
+"""Resolves the paths in lists and manifests, which may have been written on Windows or macOS."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from xbackend.errors import InputError
 
+#: Matches the start of an absolute Windows path, such as `C:\data` or `\\server\share`.
 WINDOWS_DRIVE = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 
 
@@ -18,10 +19,10 @@ class PathFinder:
         self._listings: dict[str, dict[str, str]] = {}
 
     def files_in(self, folder: Path, names: Iterable[str]) -> Iterator[Path]:
-        """Yield those of `names` that are files in `folder`."""
+        """Yield the path of each of `names` that is a file in `folder`. A dangling link raises InputError."""
         listing = self._list_folder(str(folder))
         for name in names:
-            # Most names are not there, and one listing of the folder tells that for all its files.
+            # Most names do not exist, and the cached listing answers that without a system call.
             if listing and fold_case(name) not in listing:
                 continue
 
@@ -36,7 +37,12 @@ class PathFinder:
         return next(self.files_in(folder, names), None)
 
     def find(self, folder: Path, written: str) -> str:
-        """Return the file that the path `written` means from `folder`. If there is none, return the path itself."""
+        """Resolve the path `written`, as a user wrote it, relative to `folder`.
+
+        Surrounding quotes are removed, and an exact match wins. Otherwise backslashes become slashes and letter case is
+        ignored, so `Images\\Cat.JPG` finds `images/cat.jpg`. If nothing matches, a path that does not exist is
+        returned, for the caller to report.
+        """
         written = written.strip()
         if written.startswith('"') and written.endswith('"'):
             written = written[1:-1]
@@ -51,6 +57,7 @@ class PathFinder:
         return self._find_in_any_case(path) or path
 
     def _find_in_any_case(self, path: str) -> str | None:
+        """Return the existing path that equals `path` apart from letter case, or None if there is none."""
         if os.path.exists(path):
             return path
 
@@ -78,10 +85,12 @@ def fold_case(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def without_ending(path: str | Path) -> str:
+def without_extension(path: str | Path) -> str:
+    """Return `path` without its last extension: `cats/a.jpg.txt` becomes `cats/a.jpg`."""
     return os.path.splitext(path)[0]
 
 
 def refuse_dangling_link(path: Path | str) -> None:
+    """Raise InputError if `path` is a symbolic link whose target does not exist."""
     if os.path.islink(path) and not os.path.exists(path):
         raise InputError(f"{path} is a link to {os.readlink(path)}, which is not there. Mend or remove the link.")

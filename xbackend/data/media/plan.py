@@ -1,4 +1,10 @@
-"""Prepares a diffusion job's data for its workers: the examples, and where in the cache their encodings belong."""
+"""Prepares a diffusion job's data for its workers: the examples, and the cache paths of their encodings.
+
+`prepare_media` surveys the files and returns an `EncodedMedia`. The workers use it first to encode whatever the cache
+lacks, and then to read batches. A `Clip` is some frames of a file at a fixed shape, an `Example` is a clip with a
+caption, and a `Survey` lists the examples of each split. A cache "entry" is one file, with the VAE's latents for one
+clip or a text encoder's embedding of one caption.
+"""
 
 import functools
 import time
@@ -26,14 +32,14 @@ from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.spec.diffusion import VAE, DiffusionRules, Shape
 
-_MOST_SKIPPED_FILES_LISTED = 20
+_MAX_SKIPPED_FILES_LISTED = 20
 
 
 class LatentsRequest(NamedTuple):
     """What the VAE encodes into one entry of the cache."""
 
     clip: Clip
-    #: For a first frame, how many differently noised copies of it the entry stacks.
+    #: For a conditioning image, how many differently noised copies the entry stacks. None encodes it without noise.
     noised_copies: int | None = None
 
 
@@ -122,6 +128,7 @@ class EncodedMedia:
         )
 
     def _held_out_set(self, job: Job, examples: Sequence[Example]) -> FixedNoise | None:
+        """Return the evaluation data set for `examples`, or None if there is nothing to evaluate."""
         evaluated = _select_for_evaluation(job, examples)
         if not evaluated:
             return None
@@ -146,6 +153,7 @@ class EncodedMedia:
 
     @functools.cached_property
     def _empty_embeddings(self) -> Values:
+        """The embeddings of the empty caption, for caption dropout, under keys such as `empty.text_encoder`."""
         return {f"empty.{name}": embedding for name, embedding in self.embeddings("").items()}
 
     def _load_example(self, job: Job, example: Example) -> Values:
@@ -198,13 +206,14 @@ def prepare_media(file: JobFile, model: ResolvedModel, rules: DiffusionRules) ->
 
 
 def _report_files(surveyed: Survey, job: Job) -> None:
+    """Print the first skipped files with their reasons, and all warnings about the files that are used."""
     skipped = surveyed.skipped
-    for message in skipped[:_MOST_SKIPPED_FILES_LISTED]:
+    for message in skipped[:_MAX_SKIPPED_FILES_LISTED]:
         note(message)
     for message in surveyed.warnings(job.data):
         note(message)
 
-    unlisted_count = len(skipped) - _MOST_SKIPPED_FILES_LISTED
+    unlisted_count = len(skipped) - _MAX_SKIPPED_FILES_LISTED
     if unlisted_count > 0:
         note(f"{unlisted_count:,} more files are skipped: `xb check` lists them all")
 

@@ -1,4 +1,4 @@
-"""Does to a video's stored frames what a player does: it removes combing, and turns and mirrors them."""
+"""Deinterlaces, rotates and mirrors a video's decoded frames, as a player does before it shows them."""
 
 import itertools
 import struct
@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 
 
 class TimedFrame(NamedTuple):
+    """A decoded frame with its position in the video."""
+
     number: int
-    #: From the video's first frame.
+    #: The time since the video's first frame.
     seconds: float
     frame: "VideoFrame"
 

@@ -1,4 +1,8 @@
-"""Decodes a whole image or video once, to learn its size, its length and whether it is sound. No header is believed."""
+"""Decodes a whole image or video once, to measure its size and length and to detect damage.
+
+The result is a `Probe`. Headers are often wrong, so frames are counted by decoding them. `index` calls `probe_file` for
+many files in parallel, and caches the results.
+"""
 
 import functools
 import hashlib
@@ -24,23 +28,23 @@ if TYPE_CHECKING:
 #: What the decoders raise for a file that is damaged.
 DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, UnknownColours)
 
-#: A probe remembers a keyframe to seek to about this often.
+#: The keyframes that a probe records for seeking are at least this many frames apart.
 _FRAMES_PER_KEYFRAME = 100
 #: A mask or a map of classes has no more colours than this.
-_MOST_FLAT_COLOURS = 32
-_THUMBNAIL_SIZE = (8, 8)
+_MAX_MASK_COLOURS = 32
+_SIGNATURE_SIZE = (8, 8)
 #: A video's rate is variable if the gaps between its frames differ by more than this share of the usual gap.
-_MOST_GAP_SPREAD = 0.5
+_MAX_GAP_SPREAD = 0.5
 #: A video is cut short if it lacks more than this share of its stated duration, and more than this many frames.
-_MOST_MISSING_SHARE = 0.1
-_MOST_MISSING_FRAMES = 3
+_MAX_MISSING_SHARE = 0.1
+_MAX_MISSING_FRAMES = 3
 
 
 class Keyframe(NamedTuple):
     """A frame that decoding can start at."""
 
     number: int
-    #: From the video's first frame.
+    #: The time since the video's first frame.
     seconds: float
     #: In the stream's own time base.
     timestamp: int
@@ -50,28 +54,28 @@ class Keyframe(NamedTuple):
 class Probe:
     """What decoding a whole file found. The cache stores the fields by position, so new ones go at the end."""
 
-    #: Why the file cannot be used. The other fields then say nothing.
+    #: Why the file cannot be used, or None if it can. With a problem, all other fields keep their defaults.
     problem: str | None = None
-    #: Of the file's bytes.
+    #: The SHA-256 of the file's bytes, in hexadecimal.
     digest: str = ""
-    #: As the picture is shown: upright, and with square pixels.
+    #: The displayed size, after rotation and with square pixels. It is therefore not always a whole number.
     width: float = 0
     height: float = 0
     frames: int = 0
-    #: 0 for an image.
+    #: The duration of a video or an animation, and 0 for a still image.
     seconds: float = 0.0
     has_variable_rate: bool = False
-    #: The fields of a Keyframe for each. They come back from the cache as lists.
+    #: `(number, seconds, timestamp)` for each recorded `Keyframe`. The JSON cache returns these as plain lists.
     keyframes: Sequence[Sequence[float]] = field(default_factory=tuple)
-    #: What may be wrong with a file that can be used, as the rest of a sentence about files.
-    doubt: str | None = None
-    #: Why the file is skipped, though it decodes. `data.file_rules = 1` overlooks this.
+    #: A warning about a usable file. It completes "3 file(s) ...", as in "have several pages".
+    warning: str | None = None
+    #: Why the file is skipped although it decodes, such as a damaged ICC profile. `data.file_rules = 1` ignores this.
     flaw: str | None = None
     is_interlaced: bool = False
-    #: Whether the file is an image of a few plain colours.
-    is_flat: bool = False
-    #: An image at 8x8 in grey, as hexadecimal digits, by which its copy in another format is known.
-    thumbnail: str = ""
+    #: Whether the file is a still image with at most `_MAX_MASK_COLOURS` distinct colours, as a mask is.
+    has_few_colours: bool = False
+    #: A still image reduced to 8x8 grey pixels, in hexadecimal, to recognise its copies. Empty for a video.
+    signature: str = ""
     #: The left, top, right and bottom of the part that a manifest asks for, as shares of the sides. `digest`, `width`
     #: and `height` are then that part's.
     crop: Sequence[float] | None = None
@@ -80,13 +84,18 @@ class Probe:
     def is_video(self) -> bool:
         return bool(self.seconds)
 
-    def thumbnail_levels(self) -> NDArray[np.int16]:
-        """Return the thumbnail's 64 grey levels, in a type that can hold their differences."""
-        return np.frombuffer(bytes.fromhex(self.thumbnail), np.uint8).astype(np.int16)
+    def signature_levels(self) -> NDArray[np.int16]:
+        """Return the signature's 64 grey levels as int16, so that subtracting two signatures cannot wrap around."""
+        return np.frombuffer(bytes.fromhex(self.signature), np.uint8).astype(np.int16)
 
 
 def probe_file(path: str, deadline: float) -> Probe:
-    """Decode the file at `path`. Raises TimeoutError once `time.monotonic` passes `deadline`."""
+    """Decode the file at `path`. An empty or damaged file gives a probe with a `problem`.
+
+    Raises:
+        TimeoutError: If `time.monotonic()` passes `deadline` between two frames.
+        OSError: If the file cannot be opened.
+    """
     if os.path.getsize(path) == 0:
         return Probe(problem="it is empty")
     with open(path, "rb") as file:
@@ -125,20 +134,21 @@ def frame_times(path: str, digest: str) -> list[float]:
 
 def _probe_still(path: str, digest: str) -> Probe:
     still = read_still(path)
-    thumbnail = still.image.convert("L").resize(_THUMBNAIL_SIZE, Image.Resampling.BOX)
+    signature = still.image.convert("L").resize(_SIGNATURE_SIZE, Image.Resampling.BOX)
     return Probe(
         digest=digest,
         width=still.image.width,
         height=still.image.height,
         frames=1,
-        doubt=still.doubt,
+        warning=still.warning,
         flaw=still.flaw,
-        is_flat=still.image.getcolors(_MOST_FLAT_COLOURS) is not None,
-        thumbnail=thumbnail.tobytes().hex(),
+        has_few_colours=still.image.getcolors(_MAX_MASK_COLOURS) is not None,
+        signature=signature.tobytes().hex(),
     )
 
 
 def _probe_animation(path: str, digest: str, deadline: float) -> Probe:
+    """Probe an animated WebP or AVIF file, which is treated as a video."""
     durations = []
     for frame in animation_frames(path):
         _check_deadline(deadline)
@@ -157,6 +167,11 @@ def _probe_animation(path: str, digest: str, deadline: float) -> Probe:
 
 
 def _probe_video(video: OpenVideo, digest: str, deadline: float) -> Probe:
+    """Decode every frame of `video`, and measure its duration from the frames' timestamps.
+
+    A video that is much shorter than its header states, such as an interrupted download, gets a `problem`. A damaged
+    frame, or a video without frames, raises ValueError.
+    """
     times: list[float] = []
     keyframes: list[Keyframe] = []
     is_interlaced = False
@@ -169,7 +184,7 @@ def _probe_video(video: OpenVideo, digest: str, deadline: float) -> Probe:
         last_remembered = keyframes[-1].number if keyframes else 0
         if number == 0:
             width, height = _displayed_size(video, frame)
-            frame_to_srgb(frame, needed_scale=0.01)  # Colours that cannot be converted are found now.
+            frame_to_srgb(frame, needed_scale=0.01)  # Raises now if the colours cannot be converted.
         elif frame.key_frame and frame.pts is not None and number >= last_remembered + _FRAMES_PER_KEYFRAME:
             keyframes.append(Keyframe(number, times[-1] - times[0], frame.pts))
     if not times:
@@ -182,7 +197,7 @@ def _probe_video(video: OpenVideo, digest: str, deadline: float) -> Probe:
     seconds = times[-1] - times[0] + last_duration
 
     stated_seconds = video.stated_seconds - max(times[0], 0)
-    tolerance = max(_MOST_MISSING_SHARE * stated_seconds, _MOST_MISSING_FRAMES * usual_gap)
+    tolerance = max(_MAX_MISSING_SHARE * stated_seconds, _MAX_MISSING_FRAMES * usual_gap)
     if stated_seconds - seconds > tolerance:
         return Probe(problem=f"it is cut short: only {seconds:.2f} of its {stated_seconds:.2f} seconds decode")
 
@@ -207,7 +222,8 @@ def _displayed_size(video: OpenVideo, frame: "VideoFrame") -> tuple[float, float
 
 
 def _is_uneven(gaps: ArrayLike, usual_gap: float) -> bool:
-    return bool(np.ptp(np.asarray(gaps)) > _MOST_GAP_SPREAD * usual_gap)
+    """Return whether the `gaps` between frames, in seconds, vary enough to count as a variable frame rate."""
+    return bool(np.ptp(np.asarray(gaps)) > _MAX_GAP_SPREAD * usual_gap)
 
 
 def _check_deadline(deadline: float) -> None:

@@ -21,12 +21,12 @@ from pathlib import Path
 import numpy as np
 
 from xbackend.data.media.companions import COMPANIONS_LEFT_OUT
-from xbackend.data.media.paths import without_ending
+from xbackend.data.media.paths import without_extension
 from xbackend.data.media.probe import Probe
 from xbackend.data.media.rows import CaptionMatch, ListingLog, Row
 
 #: An iPhone exports a Live Photo as a photo with one of these extensions, plus a `.mov` of about three seconds.
-_LIVE_PHOTO_STILL_ENDINGS = (".heic", ".heif", ".jpg", ".jpeg")
+_LIVE_PHOTO_STILL_EXTENSIONS = (".heic", ".heif", ".jpg", ".jpeg")
 _LONGEST_LIVE_PHOTO_SECONDS = 4
 #: Two images are copies if no pixel of their 8x8 greyscale signatures differs by more than this, out of 255.
 _MAX_SIGNATURE_DIFFERENCE = 4
@@ -77,7 +77,7 @@ class RedundantFileFilter:
         files_by_stem = defaultdict(list)
         for file, row in usable.items():
             if row.caption_match is not CaptionMatch.BY_NAME and file not in left_out:
-                files_by_stem[without_ending(file)].append(file)
+                files_by_stem[without_extension(file)].append(file)
 
         problems: dict[str, str] = {}
         for same_stem in files_by_stem.values():
@@ -112,12 +112,12 @@ class RedundantFileFilter:
         full_colour_files = set()
         for file in rows:
             probe = self._probes[file]
-            if not probe.is_flat:
+            if not probe.has_few_colours:
                 full_colour_files.add((Path(file).stem.lower(), probe.width, probe.height))
 
         for file, row in rows.items():
             probe = self._probes[file]
-            if not probe.is_flat or row.caption_match is not CaptionMatch.NONE:
+            if not probe.has_few_colours or row.caption_match is not CaptionMatch.NONE:
                 continue
 
             # For `cat_01_fg.png`, the prefixes are `cat`, `cat_01` and `cat_01_fg`.
@@ -133,13 +133,13 @@ class RedundantFileFilter:
         for file, row in rows.items():
             if self._probes[file].is_video:
                 videos_by_name[file].append(row)
-                videos_by_name[without_ending(file)].append(row)
+                videos_by_name[without_extension(file)].append(row)
 
         for file, row in rows.items():
             if self._probes[file].is_video or row.caption_match is CaptionMatch.BY_NAME:
                 continue
 
-            stem = without_ending(file)
+            stem = without_extension(file)
             videos = videos_by_name.get(stem) or videos_by_name.get(_COVER_SUFFIX.sub("", stem), [])
             if any(self._is_cover(row, video) for video in videos):
                 yield file
@@ -152,8 +152,8 @@ class RedundantFileFilter:
           shows that yt-dlp downloaded both files.
         - In a job that trains on videos only, `cat.jpg` is a cover, unless the Live Photo rule will remove it.
         """
-        stem = without_ending(image.file)
-        if stem != without_ending(video.file):
+        stem = without_extension(image.file)
+        if stem != without_extension(video.file):
             return image.caption_match is CaptionMatch.NONE
         if self._takes_images:
             return os.path.exists(f"{stem}.info.json")
@@ -181,7 +181,7 @@ class RedundantFileFilter:
     def _look_alike(self, image: str, other_image: str) -> bool:
         """Return whether two images are nearly equal when both are reduced to 8x8 grey pixels."""
         # The levels are int16, so the subtraction does not wrap around.
-        difference = self._probes[image].thumbnail_levels() - self._probes[other_image].thumbnail_levels()
+        difference = self._probes[image].signature_levels() - self._probes[other_image].signature_levels()
         return bool(np.abs(difference).max() <= _MAX_SIGNATURE_DIFFERENCE)
 
     def _find_unused_live_photo_halves(self, same_stem: Sequence[str]) -> list[str]:
@@ -193,7 +193,7 @@ class RedundantFileFilter:
         return movies if self._takes_images else photos
 
     def _is_live_photo_still(self, file: str) -> bool:
-        return file.lower().endswith(_LIVE_PHOTO_STILL_ENDINGS) and not self._probes[file].is_video
+        return file.lower().endswith(_LIVE_PHOTO_STILL_EXTENSIONS) and not self._probes[file].is_video
 
     def _is_live_photo_movie(self, file: str) -> bool:
         return file.lower().endswith(".mov") and self._probes[file].seconds <= _LONGEST_LIVE_PHOTO_SECONDS
@@ -206,7 +206,7 @@ class RedundantFileFilter:
 
         for file in sharing_caption:
             if not self._probes[file].is_video:
-                self._log.doubts.add(_STILL_OF_VIDEO, file)
+                self._log.warnings.add(_STILL_OF_VIDEO, file)
 
     def _find_caption_conflicts(self, sharing_caption: Sequence[str]) -> dict[str, str]:
         """Return a problem message for each file that shares its caption file with another file of the same kind.

@@ -1,4 +1,8 @@
-"""The result of listing a job's data: a row for each image or video, and a log of everything else that was there."""
+"""Defines the result of listing a job's data: a `Row` for each image or video, and a log of all other files.
+
+The readers of folders, file lists and manifests (tables with a file and a caption per record) all produce these types.
+`survey` then decodes the rows' files and turns the rows into training examples.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,7 +13,7 @@ _EXAMPLES_PER_LINE = 3
 
 
 class BadRow(Exception):
-    """One row cannot be used, though the others may. The message says why."""
+    """Raised for a bad value in one row. The message becomes that row's `problem`, and the other rows are kept."""
 
 
 class CaptionMatch(Enum):
@@ -51,30 +55,34 @@ WHOLE_VIDEO = FrameSpan()
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """An image or a video, with all that its folder, list or manifest says of it."""
+    """One listed image or video with its captions and settings. A manifest may list one file in several rows."""
 
     file: str
     #: Each caption makes a sample.
     captions: tuple[str, ...] = ()
-    #: The manifest and line that name the file, as `path:line`.
-    place: str | None = None
-    #: The file of the first frame, where that is not the video's own.
+    #: The manifest and line that name the file, as `path:line`. None for a file that was found in a folder.
+    location: str | None = None
+    #: The conditioning image for an image-to-video model. None means the clip's own first frame.
     image: str | None = None
     span: FrameSpan = WHOLE_VIDEO
-    #: Why the row cannot be used, if that is known already.
+    #: Why the row cannot be used, such as "the row names no file". None if no problem is known so far.
     problem: str | None = None
-    #: How often the row comes in an epoch.
+    #: How many times the row's samples appear in one epoch.
     repeats: int = 1
     #: Whether the row is meant for validation or testing.
     is_held_out: bool = False
-    #: The part to use, where the manifest gives it in time. It becomes `span` once the file is probed.
+    #: The part of the video to use, if the manifest gives it in seconds. It is converted to `span` after decoding.
     seconds: TimeSpan | None = None
     crop: CropBox | None = None
     caption_match: CaptionMatch = CaptionMatch.BY_NAME
 
 
 class Tally:
-    """Collects files under messages, so that each message is reported once, with a count and some examples."""
+    """Groups files by message, so that each message is reported once, with a count and some examples.
+
+    After `add("leaving out {} that are hidden", ".a.png")`, `lines()` returns `["leaving out 1 file(s) (.a.png) that
+    are hidden"]`.
+    """
 
     def __init__(self) -> None:
         # The inner dictionaries are sets that keep their order.
@@ -90,6 +98,7 @@ class Tally:
             self._files_by_message[message] = {file: None for file in counted if file not in files}
 
     def message_by_file(self) -> dict[str, str]:
+        """Return each file's message, with the word "files" for `{}`. Of several messages, the newest one wins."""
         messages: dict[str, str] = {}
         for message, files in self._files_by_message.items():
             messages |= dict.fromkeys(files, message.replace("{}", "files", 1))
@@ -111,22 +120,22 @@ class Tally:
 
 @dataclass
 class ListingLog:
-    """What became of the files that gave no row, and what the user should know of those that did."""
+    """Collects the messages and the bookkeeping of one listing. All readers share one instance, and add to it."""
 
-    #: Files that are no samples, and are not meant to be. They are reported as notes.
+    #: Files that are not meant as samples, such as masks or hidden files. They are reported as notes.
     left_out: Tally = field(default_factory=Tally)
-    #: Files that may not be trained as their owner thinks. They are reported as warnings.
-    doubts: Tally = field(default_factory=Tally)
+    #: Files that may be treated differently from what the user expects, such as those with conflicting captions.
+    warnings: Tally = field(default_factory=Tally)
     #: The captions, lists and manifests that were read.
     texts_read: set[str] = field(default_factory=set)
-    #: The lists that give files to a split. Unlike `texts_read`, they are read again for eval.path.
+    #: The lists such as `val.txt` that assign splits. Unlike `texts_read`, they are read again for eval.path.
     split_lists_read: set[str] = field(default_factory=set)
     #: The images and videos of data.path that are left out because they are held out.
     held_out_files: list[str] = field(default_factory=list)
 
 
 def as_captions(value: object) -> tuple[str, ...]:
-    """Return the captions in a text, a list of texts or None, without the blank ones. Raises BadRow for the rest."""
+    """Convert a string, a list of strings or None to stripped, non-blank captions. Other values raise BadRow."""
     if value is None:
         return ()
 

@@ -1,4 +1,7 @@
-"""Draws a contact sheet: samples as the model will see them, with their captions."""
+"""Draws a contact sheet for `xb check`: an image of samples as the model will see them, with their captions.
+
+Each `Example` (a clip with a caption) gets a "panel", which consists of one square "cell" per shown frame and a label.
+"""
 
 import math
 import os
@@ -14,7 +17,7 @@ from xbackend.data.media.buckets import Clip, Example
 from xbackend.data.media.decode import read_clip
 from xbackend.data.media.write import write_media
 
-#: A larger sheet is more than viewers open.
+#: The most samples on one sheet. Image viewers fail to open much larger images.
 MOST_SAMPLES = 200
 
 _CELLS_PER_ROW = 4
@@ -46,7 +49,7 @@ _Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 def choose_examples(examples: Sequence[Example], count: int) -> list[Example]:
-    """Choose up to `count` distinct examples, as many from each bucket as from another, and spread over each."""
+    """Choose up to `count` distinct examples, divided equally among the buckets (shapes) and evenly spaced in each."""
     # A repeat is the same object again.
     distinct = {id(example): example for example in examples}
     buckets = defaultdict(list)
@@ -134,6 +137,7 @@ def _printable(text: str) -> str:
 
 
 def _load_font() -> _Font:
+    """Return the first of `_FONT_FILES` that is installed, or else Pillow's built-in font."""
     for name in _FONT_FILES:
         try:
             return ImageFont.truetype(name, _FONT_SIZE)

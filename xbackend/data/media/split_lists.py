@@ -1,4 +1,10 @@
-"""Reads the lists and tables in a folder that hold files out, such as `test.txt` or `splits.json`."""
+"""Applies the split lists in a data folder, such as `test.txt` or `splits.json`, to the folder's rows.
+
+`listing` calls `apply_split_lists` with the rows (files with captions) and with every file in the folder
+(`FolderEntry`). A "table" is any text, JSON or Parquet file there that was not already read for captions. A `Mention`
+is a name in a table, resolved to the matching files. "Held out" means reserved for validation or testing; the two are
+not distinguished here, and `TEST` stands for both.
+"""
 
 import os
 import re
@@ -14,7 +20,7 @@ from xbackend.data.media.walk import FolderEntry
 from xbackend.data.split_names import TEST, TRAIN, split_mentioned_in, split_named_exactly
 from xbackend.job.schema import Data
 
-#: These words leave the name of a list as plain as it was, as in `testlist01` or `val_ids`.
+#: Words that are ignored in the name of a list, so that `testlist01` and `val_ids` are read like `test` and `val`.
 _LIST_WORDS = re.compile(r"list|(?<![a-z])(?:ids?|files?|(?:file)?names?|paths?|labels?|meta(?:data)?)(?![a-z])", re.I)
 #: A record with one of these keys asks for a sample to be generated.
 _SAMPLING_KEYS = ("num_inference_steps", "guidance_scale", "negative_prompt")
@@ -24,11 +30,11 @@ _IN_NO_SPLIT = (
     "{} are trained on, though the folder's list of training files does not name them. To train on that list alone, "
     "name it in data.path"
 )
-_NAMESAKES = (
+_LISTED_IN_OTHER_FOLDER = (
     "{} are trained on, though a list of held-out files has their names, since it puts them in another folder. If it "
     "means these files, write their paths from the list's own folder"
 )
-_PROMPTED = (
+_HAS_SAMPLING_PROMPT = (
     "{} are trained on, though a table that is named for held-out files has them, since it seems to hold prompts to "
     "sample with. To hold them out, list them in val.txt"
 )
@@ -44,10 +50,10 @@ class _SplitLists:
 
     held_out: set[str] = field(default_factory=set)
     for_training: set[str] = field(default_factory=set)
-    #: The files of which a list of held-out files has the name, but in another folder.
-    namesakes: set[str] = field(default_factory=set)
-    #: The files that a table for a held-out split names beside a prompt which may be for sampling.
-    prompted: set[str] = field(default_factory=set)
+    #: Files that match a held-out list by name only, as `train2017/1.png` matches `val2017/1.png`. They are trained on.
+    in_other_folder: set[str] = field(default_factory=set)
+    #: Files that a table such as `validation.json` names with a prompt for generating samples. They may be trained on.
+    with_sampling_prompt: set[str] = field(default_factory=set)
     #: The tables that give files to a split.
     tables_read: list[Path] = field(default_factory=list)
     #: The tables that name files for some other purpose.
@@ -57,7 +63,12 @@ class _SplitLists:
 def apply_split_lists(
     rows: list[Row], root: Path, entries: Sequence[FolderEntry], *, data: Data, log: ListingLog
 ) -> list[Row]:
-    """Mark the rows that a table among the `entries` below `root` holds out. Warn of other tables that name files."""
+    """Return `rows`, with `is_held_out` set on those that a table among the `entries` below `root` holds out.
+
+    A file that is listed for both splits is held out. Warnings are logged for such files, for training files that a
+    training list omits, and for tables that name files but assign no split. With `data.named_splits = false`, no row
+    changes.
+    """
     index = MediaIndex(root, [entry.path for entry in entries])
     unread = [entry for entry in entries if str(entry.path) not in log.texts_read]
     tables = [entry for entry in unread if _may_list_files(entry, index)]
@@ -69,13 +80,13 @@ def apply_split_lists(
     lists = _read_tables(tables, index, in_held_out_folders, captions_by_file=captions_by_file)
     if data.folder_manifests:
         for table in lists.tables_unread:
-            log.doubts.add(_UNREAD_TABLES, table)
+            log.warnings.add(_UNREAD_TABLES, table)
     if not data.named_splits:
         return rows
 
     log.split_lists_read.update(map(str, lists.tables_read))
     for file in sorted(lists.held_out & lists.for_training):
-        log.doubts.add(_IN_BOTH_SPLITS, file)
+        log.warnings.add(_IN_BOTH_SPLITS, file)
 
     marked_rows = []
     for row in rows:
@@ -83,28 +94,28 @@ def apply_split_lists(
         if path in lists.held_out:
             row = replace(row, is_held_out=True)
 
-        doubt = None if row.is_held_out else _doubt_about_training(path, lists)
-        if doubt:
-            log.doubts.add(doubt, row.file)
+        warning = None if row.is_held_out else _warning_for_training_file(path, lists)
+        if warning:
+            log.warnings.add(warning, row.file)
         marked_rows.append(row)
     return marked_rows
 
 
-def _doubt_about_training(path: str, lists: _SplitLists) -> str | None:
-    """Return why a file that is not held out may not be meant for training, or None if nothing suggests that."""
+def _warning_for_training_file(path: str, lists: _SplitLists) -> str | None:
+    """Return the warning for a file that is trained on although the lists suggest otherwise, or None."""
     if path in lists.for_training:
         return None
-    if path in lists.namesakes:
-        return _NAMESAKES
-    if path in lists.prompted:
-        return _PROMPTED
+    if path in lists.in_other_folder:
+        return _LISTED_IN_OTHER_FOLDER
+    if path in lists.with_sampling_prompt:
+        return _HAS_SAMPLING_PROMPT
     return _IN_NO_SPLIT if lists.for_training else None
 
 
 def _may_list_files(entry: FolderEntry, index: MediaIndex) -> bool:
     """Return whether `entry` may be a list or a table of images and videos."""
-    is_bare_split_name = not entry.ending and split_mentioned_in(entry.path.name) is not None
-    if entry.ending not in TABLE_ENDINGS and not is_bare_split_name:
+    is_bare_split_name = not entry.extension and split_mentioned_in(entry.path.name) is not None
+    if entry.extension not in TABLE_ENDINGS and not is_bare_split_name:
         return False
     if index.is_sidecar(entry.path):
         return False
@@ -120,7 +131,17 @@ def _read_tables(
     *,
     captions_by_file: Mapping[str, Sequence[str]],
 ) -> _SplitLists:
-    """Find the split that each table gives to the files that it names, by its content, its name or its folder."""
+    """Collect the split that each table assigns to the files that it names.
+
+    The split comes from the table's content (`a.png,train`), or else its folder (`splits/val/list.txt`), or else its
+    name (`val.txt`). The content counts only if it assigns at least one file to training.
+
+    Args:
+        tables: The files that may be split lists.
+        index: Looks up the folder's images and videos by name.
+        in_held_out_folders: The files below a folder such as `val/`, which are held out already.
+        captions_by_file: Each file's own captions, to distinguish them from prompts for sampling.
+    """
     lists = _SplitLists()
     table_names = [_bare_name(table.path) for table in tables]
     names_of_splits = list(filter(split_mentioned_in, table_names))
@@ -142,25 +163,46 @@ def _read_tables(
                 trained = set(mention.files) - in_held_out_folders
                 lists.for_training.update(map(os.path.normpath, trained))
             elif split:
-                # Where `train/1.png` and `test/1.png` both fit the name `1.png`, the second is meant.
-                named = in_held_out_folders.intersection(mention.files) or mention.files
-                for path in map(os.path.normpath, named):
-                    if mention.is_in_other_folder:
-                        lists.namesakes.add(path)
-                    elif not has_split_field and _may_be_for_sampling(mention, captions_by_file.get(path, ())):
-                        lists.prompted.add(path)
-                    else:
-                        lists.held_out.add(path)
+                _record_held_out_mention(
+                    lists,
+                    mention,
+                    in_held_out_folders=in_held_out_folders,
+                    captions_by_file=captions_by_file,
+                    has_split_field=has_split_field,
+                )
 
         if mentions and (table_split or has_split_field):
             lists.tables_read.append(table.path)
         elif mentions and "trainval" not in table.path.stem.lower():  # That list only joins two others.
             lists.tables_unread.append(table.path)
 
-    # A list of training files settles the doubt about a prompt: the files that it lacks are held out.
+    # A list of training files resolves the ambiguous prompts: the files that it lacks are held out.
     if lists.for_training:
-        lists.held_out |= lists.prompted - lists.for_training
+        lists.held_out |= lists.with_sampling_prompt - lists.for_training
     return lists
+
+
+def _record_held_out_mention(
+    lists: _SplitLists,
+    mention: Mention,
+    *,
+    in_held_out_folders: set[Path],
+    captions_by_file: Mapping[str, Sequence[str]],
+    has_split_field: bool,
+) -> None:
+    """Add the files of a held-out `mention` to `lists.held_out`, or to one of the two sets of uncertain files.
+
+    `has_split_field` says that the table's content assigned the split, which rules out a table of sampling prompts.
+    """
+    # If both `train/1.png` and `test/1.png` match the name `1.png`, the second is meant.
+    files = in_held_out_folders.intersection(mention.files) or mention.files
+    for path in map(os.path.normpath, files):
+        if mention.is_in_other_folder:
+            lists.in_other_folder.add(path)
+        elif not has_split_field and _may_be_for_sampling(mention, captions_by_file.get(path, ())):
+            lists.with_sampling_prompt.add(path)
+        else:
+            lists.held_out.add(path)
 
 
 def _may_be_for_sampling(mention: Mention, own_captions: Sequence[str]) -> bool:
@@ -175,6 +217,7 @@ def _may_be_for_sampling(mention: Mention, own_captions: Sequence[str]) -> bool:
 
 
 def _bare_name(table: Path) -> str:
+    """Return the table's name without its extension and without filler words: `val_ids.txt` gives `val_ `."""
     return _LIST_WORDS.sub(" ", table.stem)
 
 

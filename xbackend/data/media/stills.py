@@ -20,7 +20,7 @@ from xbackend.data.media.container import open_video
 
 #: A PNG names its colours before its pixels, and so within about this many bytes.
 _PNG_HEADER_BYTES = 1 << 16
-#: The length and the name of the chunk that has a PNG's colour tags.
+#: The first bytes (length and name) of the chunk that has a PNG's colour tags.
 _PNG_CICP_CHUNK = b"\0\0\0\4cICP"
 _SRGB_GAMMA = 1 / 2.2
 _GAMMA_TOLERANCE = 0.02
@@ -37,9 +37,9 @@ class Still:
     """A decoded image, in RGB."""
 
     image: Image.Image
-    #: What may be wrong with the image, as the rest of a sentence about files.
-    doubt: str | None = None
-    #: Why its colours are not to be trusted.
+    #: A warning about a usable image, or None. It completes "3 file(s) ...", as in "have several pages".
+    warning: str | None = None
+    #: Why the image's colours are probably wrong, such as a damaged ICC profile, or None.
     flaw: str | None = None
 
 
@@ -48,12 +48,12 @@ def read_still(path: str) -> Still:
     with open_image(path) as opened:
         still = render_frame(opened, read_colour_tags(path, opened))
         if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
-            return replace(still, doubt=_SEVERAL_PAGES)
+            return replace(still, warning=_SEVERAL_PAGES)
         return still
 
 
 def open_image(path: str) -> Image.Image:
-    """Open an image by its content, whatever its ending says."""
+    """Open an image by its content, whatever its extension says."""
     try:
         return Image.open(path)
     except UnidentifiedImageError:
@@ -114,7 +114,11 @@ def _png_has_colour_tags(path: str) -> bool:
 
 
 def render_frame(opened: Image.Image, tags: ColourTags) -> Still:
-    """Convert the frame at which the file `opened` stands. Doubtful colours are taken as stored, with a flaw."""
+    """Convert the current frame of the file `opened` to upright 8-bit sRGB.
+
+    `tags` are the primaries and the transfer curve that the file declares. If the colours cannot be converted reliably,
+    the stored values are used, and the reason is returned in `Still.flaw`.
+    """
     try:
         return Still(_convert_frame(opened, tags))
     except DoubtfulColours as error:
@@ -135,6 +139,7 @@ def composite_on_white(image: Image.Image) -> Image.Image:
 
 
 def _convert_frame(opened: Image.Image, tags: ColourTags) -> Image.Image:
+    """Rotate the current frame by its Exif tag, scale it to 8 bits, convert it to sRGB, and put it on white."""
     white_level = stored_white_level(opened)
     image = to_8_bits(ImageOps.exif_transpose(opened), white_level)
 
@@ -155,7 +160,11 @@ def _convert_frame(opened: Image.Image, tags: ColourTags) -> Image.Image:
 
 
 def _convert_colours(image: Image.Image, opened: Image.Image, tags: ColourTags) -> Image.Image:
-    """Return `image`, which has the pixels of the file `opened`, in sRGB. The file's best statement counts."""
+    """Convert `image`, which has the pixels of the file `opened`, to sRGB.
+
+    The first of these that the file has decides: HDR `tags`, an ICC profile, other non-sRGB `tags`, a PNG gamma, or an
+    Exif mark for Adobe RGB. An image with none of them is assumed to be in sRGB already.
+    """
     # Pillow has converted Lab already.
     icc_profile = None if opened.mode == "LAB" else opened.info.get("icc_profile")
     if icc_profile and not tags.is_hdr:

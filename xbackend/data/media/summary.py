@@ -1,4 +1,10 @@
-"""What a job's files become, and the tables, warnings and errors that say so."""
+"""Defines `Survey`, the result of examining a job's files, and formats its tables, warnings and errors.
+
+`survey` creates it, and `xb check` and the start of a run report it. A `Row` is a listed file with its captions, and an
+`Example` is a clip of that file with one caption. `clip.shape` is the example's bucket, and `clip.probe` describes the
+decoded file. A "skipped" row should have given examples but could not. A "left out" file, such as a mask, was never
+meant to.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -13,9 +19,9 @@ from xbackend.job.diffusion_tables import LastBatch, PixelSize
 from xbackend.job.schema import Data, Job
 from xbackend.spec.diffusion import DiffusionRules
 
-#: Beyond these, the user is told what fitting a file to its bucket does to it.
-_MOST_SILENT_ENLARGEMENT = 2
-_LEAST_SILENT_SHARE_KEPT = 2 / 3
+#: A note is printed if fitting a file to its bucket enlarges it by more, or keeps a smaller share of it, than this.
+_MAX_SILENT_ENLARGEMENT = 2
+_MIN_SILENT_SHARE_KEPT = 2 / 3
 
 _ENLARGED = "{} are enlarged to more than twice their size, to fill their bucket"
 _STRETCHED = "{} are stretched by more than half, as no bucket is near their shape"
@@ -26,7 +32,7 @@ _CROPPED = "{} lose over a third to the crop, as no bucket is near their shape"
 class Survey:
     """The examples of a job, and every file that gives none."""
 
-    #: An example that repeats stands here that often.
+    #: An example with n repeats appears n times in this list.
     train: list[Example]
     validation: list[Example]
     test: list[Example]
@@ -36,8 +42,8 @@ class Survey:
     skipped_rows: Sequence[Row]
     #: The other files, which are not meant as samples, each with the reason.
     left_out_files: Mapping[str, str] = field(default_factory=dict)
-    #: What else the user should know of the files.
-    doubts: Sequence[str] = ()
+    #: The warnings from listing and decoding the files, ready to print.
+    file_warnings: Sequence[str] = ()
 
     @property
     def all_examples(self) -> list[Example]:
@@ -49,8 +55,8 @@ class Survey:
         messages = []
         for row in self.skipped_rows:
             message = f"{row.file} is skipped: {row.problem}"
-            if row.place:
-                message = f"{row.place}: {message}"
+            if row.location:
+                message = f"{row.location}: {message}"
             messages.append(message)
         return messages
 
@@ -69,7 +75,7 @@ class Survey:
 
     def warnings(self, data: Data) -> Iterator[str]:
         """Yield what may be wrong with the files that are used."""
-        yield from self.doubts
+        yield from self.file_warnings
 
         trained_digests = {example.clip.probe.digest for example in self.train}
         leaked = {example.clip.file for example in self.validation if example.clip.probe.digest in trained_digests}
@@ -117,12 +123,12 @@ class Survey:
         for example in self.train:
             clip = example.clip
             size = PixelSize(clip.shape.width, clip.shape.height)
-            if enlargement(size, clip.probe) > _MOST_SILENT_ENLARGEMENT:
+            if enlargement(size, clip.probe) > _MAX_SILENT_ENLARGEMENT:
                 notes.add(_ENLARGED, clip.file)
 
             # The distance is the logarithm of the ratio between the two aspects.
             distance = aspect_distance(size, (clip.probe.width, clip.probe.height))
-            if math.exp(-distance) < _LEAST_SILENT_SHARE_KEPT:
+            if math.exp(-distance) < _MIN_SILENT_SHARE_KEPT:
                 notes.add(aspect_message, clip.file)
         return notes.lines()
 
@@ -185,6 +191,7 @@ class Survey:
 
 
 def _inventory_of_split(examples: Sequence[Example], use: str) -> Iterator[dict[str, object]]:
+    """Yield one entry per file in `examples`, with its captions, buckets and sample count. `use` names the split."""
     examples_by_file = defaultdict(list)
     for example in examples:
         examples_by_file[example.clip.file].append(example)

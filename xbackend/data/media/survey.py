@@ -1,4 +1,15 @@
-"""Finds, decodes and buckets the images and videos of a job. It needs no weights and no accelerator."""
+"""Finds, decodes and buckets the images and videos of a job. It needs no weights and no accelerator.
+
+`xb check` and the preparation of a run both call `survey`. The data passes through three types:
+
+- A `Row` is a listed file with its captions. Its `problem` is the reason why it cannot be used, or None.
+- A `Probe` is the result of decoding a file: its size, its length, and a `digest` of its bytes.
+- An `Example` is a clip of a file with one caption. Its shape (frames, height, width) is its "bucket".
+
+A row that should give examples but cannot is "skipped". A file that is not meant as a sample, such as a mask, is "left
+out". The path `REHEARSAL` stands for a small generated data set, and `data.file_rules = 1` selects the older behaviour,
+in which decoding removes no masks or copies.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -45,12 +56,15 @@ class _ExampleSplits:
 
 
 def survey(file: JobFile, rules: DiffusionRules) -> Survey:
-    """Return what the files of a job become, for a model that takes the shapes in `rules`."""
+    """Return the examples of the job in `file`, for a model that takes the shapes in `rules`.
+
+    This prints notes about files that are left out, and caches the probes in the job's cache folder.
+    """
     return _Surveyor(file, rules).run()
 
 
 class _Surveyor:
-    """Holds what the steps of one survey share."""
+    """Runs one survey, and keeps the log and the skipped rows that its steps share."""
 
     def __init__(self, file: JobFile, rules: DiffusionRules) -> None:
         self._file = file
@@ -65,6 +79,7 @@ class _Surveyor:
         self._skipped_rows: list[Row] = []
 
     def run(self) -> Survey:
+        """List the files, decode them, remove the redundant ones, cut the rest into examples, and split those."""
         training_rows = self._list_training_rows()
         eval_rows = self._list_eval_rows()
         probes = self._probe(training_rows + eval_rows)
@@ -76,7 +91,7 @@ class _Surveyor:
             training_rows = remove_held_out_rows(training_rows, eval_rows, probes)
         for line in self._log.left_out.lines():
             note(line)
-        self._log_doubts(training_rows + eval_rows, probes)
+        self._log_warnings(training_rows + eval_rows, probes)
 
         usable_training_rows = self._make_examples(training_rows, probes)
         usable_eval_rows = self._make_examples(eval_rows, probes)
@@ -90,7 +105,7 @@ class _Surveyor:
             row_count=len(training_rows) + len(eval_rows),
             skipped_rows=self._skipped_rows,
             left_out_files=self._log.left_out.message_by_file(),
-            doubts=self._log.doubts.lines(),
+            file_warnings=self._log.warnings.lines(),
         )
         for line in result.fit_notes(self._data):
             note(line)
@@ -126,6 +141,7 @@ class _Surveyor:
         return rows
 
     def _list_eval_rows(self) -> list[Row]:
+        """Return the rows of `eval.path`, or an empty list if the job has none."""
         settings = self._job.eval
         if not settings.path:
             return []
@@ -145,7 +161,10 @@ class _Surveyor:
         return row.image if self._rules.needs_image else None
 
     def _probe(self, rows: Sequence[Row]) -> dict[str, Probe]:
-        """Decode every file that `rows` need, or recall what an earlier command found."""
+        """Return the probe of every file that `rows` need, from the cache or by decoding.
+
+        A probe's `flaw`, which means untrustworthy colours, is turned into a problem, so that the file is skipped.
+        """
         files: list[str] = []
         for row in rows:
             if not row.problem:
@@ -168,10 +187,10 @@ class _Surveyor:
         normalised = set(map(os.path.normpath, used))
 
         self._log.left_out.forget(used | normalised)
-        self._log.doubts.forget(self._log.texts_read - set(probes))
+        self._log.warnings.forget(self._log.texts_read - set(probes))
 
     def _apply_probes(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> list[Row]:
-        """Drop the rows that decoding shows to be masks or copies, and find each row's part in its video."""
+        """Remove masks, covers and copies from `rows`, and convert each row's requested part to frame numbers."""
         takes_images = 1 in frame_choices(self._data, self._rules)
         is_resampled = frame_rate(self._data, self._rules) is not None
         redundant_files = RedundantFileFilter(probes, self._log, takes_images=takes_images)
@@ -183,15 +202,16 @@ class _Surveyor:
             located_rows.append(row)
         return located_rows
 
-    def _log_doubts(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> None:
+    def _log_warnings(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> None:
+        """Log warnings about captions that seem to be in the wrong encoding, and those that decoding produced."""
         if not self._job.states("data.encoding"):
             for row in rows:
                 if any(map(looks_garbled, row.captions)):
-                    self._log.doubts.add(_GARBLED, row.file)
+                    self._log.warnings.add(_GARBLED, row.file)
 
         for file, probe in probes.items():
-            if probe.doubt:
-                self._log.doubts.add("{} " + probe.doubt, file)
+            if probe.warning:
+                self._log.warnings.add("{} " + probe.warning, file)
 
     def _make_examples(self, rows: Sequence[Row], probes: Mapping[str, Probe]) -> list[_UsableRow]:
         """Return the rows that give examples. The others join the skipped rows, with the reason."""
@@ -244,8 +264,8 @@ class _Surveyor:
         """Warn of held-out pictures that are trained on under another name, or in another format."""
         trained = {example.clip.file: example.clip.probe for example in splits.train}
         for file in find_copies(trained, self._log.held_out_files):
-            self._log.doubts.add(_COPIES_OF_HELD_OUT, file)
+            self._log.warnings.add(_COPIES_OF_HELD_OUT, file)
 
         evaluated = {example.clip.file: example.clip.probe for example in splits.validation + splits.test}
         for file in find_look_alikes(trained.values(), evaluated):
-            self._log.doubts.add(_LOOK_ALIKES, file)
+            self._log.warnings.add(_LOOK_ALIKES, file)

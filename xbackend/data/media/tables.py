@@ -1,6 +1,8 @@
-"""Reads manifests and list files as people and spreadsheets save them.
+"""Parses CSV, JSON, Parquet and plain-text files into numbered lines and records, for the manifest readers.
 
-Wherever a function takes an `encoding`, None means that the job states none.
+The parsers tolerate what spreadsheets and editors produce, such as other delimiters or a title above the header. They
+raise InputError with the file and line for anything else. An `encoding` of None means that the job does not set
+`data.encoding`, so UTF-8 is assumed.
 """
 
 import csv
@@ -23,9 +25,10 @@ JsonValue = Any
 METADATA_PREFIXES = ("meta.", "metadata.", "info.", "extra.", "attributes.", "annotation.", "clip.", "segment.")
 
 _DELIMITERS = ",;\t|"
-#: Titles and notes may stand above the header. It is sought among this many lines that are not blank.
+#: Titles and notes may precede the header, so this many non-blank lines are tried as the header.
 _HEADER_CANDIDATES = 20
 _HEADER_WITHIN_LINES = 1000
+#: Only this many characters of a line are parsed when it is tried as the header.
 _LONGEST_HEADER = 10_000
 _PARQUET_BATCH_ROWS = 256
 #: Some Windows programs end a text file with this character.
@@ -92,7 +95,7 @@ def read_lines(path: Path, encoding: str | None) -> list[Line]:
 
 
 def parse_json(path: Path, text: str, first_line: int = 1) -> JsonValue:
-    """Parse `text`, which stands in the file `path` from the line `first_line` on."""
+    """Parse `text`, or raise InputError. The error cites `path`, in which `text` starts at line `first_line`."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -115,6 +118,7 @@ def json_records(path: Path, encoding: str | None) -> Iterator[Record]:
 
 
 def parquet_records(path: Path) -> Iterator[Record]:
+    """Yield the rows of a Parquet file, which is read in batches."""
     import pyarrow.parquet
 
     try:
@@ -178,6 +182,7 @@ def csv_records(path: Path, encoding: str | None, file_keys: Collection[str]) ->
 
 
 def _find_csv_header(path: Path, lines: list[str], file_keys: Collection[str]) -> _CsvHeader:
+    """Return the first line with a column in `file_keys`. No such line, or a duplicate column, raises InputError."""
     candidates = []
     for number, text in enumerate(lines[:_HEADER_WITHIN_LINES], 1):
         if text.strip(f" {_DELIMITERS}"):

@@ -1,7 +1,9 @@
-"""Converts between signals and light by the sRGB, PQ and HLG curves, and tone-maps HDR light into the range of sRGB.
+"""Converts between encoded pixel values and linear light, and tone-maps HDR light into the range of sRGB.
 
-These are computed here because FFmpeg 8 either clips every highlight, or dims diffuse white to a grey of 150 to make
-room for them. All arrays are (height, width, 3). Signals have 16 bits, and in light, diffuse white is 1.
+A "signal" is a 16-bit value as a file stores it, encoded by a transfer curve: sRGB, or the HDR curves PQ and HLG.
+"Light" is linear, and scaled so that diffuse (paper) white is 1. Pictures have the shape (height, width, 3).
+
+`colour` uses these functions instead of FFmpeg 8, which either clips every highlight or dims white to a grey of 150.
 """
 
 import functools
@@ -34,6 +36,7 @@ _BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
 
 
 def pq_to_light(signal: NDArray[np.uint16]) -> NDArray[np.float32]:
+    """Return the light for a PQ signal. Highlights exceed 1."""
     return _pq_table()[signal]
 
 

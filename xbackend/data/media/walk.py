@@ -1,4 +1,10 @@
-"""Walks through a folder of images and videos, and logs what it passes over."""
+"""Lists the files below a data folder for `listing`, and logs the hidden or excluded files that it skips.
+
+Folder names have two meanings, which subfolders inherit. A name such as `val` marks files as held out for validation or
+testing. A name such as `10_ohwx woman` is a `Concept`, in the convention of kohya's trainers: its files repeat ten
+times, and have the fallback caption "ohwx woman". `data.file_rules = 1` selects the older behaviour, in which no folder
+is held out and system folders are read.
+"""
 
 import os
 from collections.abc import Iterator
@@ -6,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend.data.media.folder_names import Concept, is_held_out, is_numbered, read_concept
-from xbackend.data.media.formats import CAPTION_ENDINGS, MEDIA_ENDINGS
+from xbackend.data.media.formats import CAPTION_EXTENSIONS, MEDIA_EXTENSIONS
 from xbackend.data.media.paths import refuse_dangling_link
 from xbackend.data.media.rows import Tally
 from xbackend.errors import InputError
@@ -15,8 +21,8 @@ from xbackend.messages import note
 
 #: Where operating systems and file servers keep thumbnails and what was deleted.
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "lost+found", "System Volume Information")
-#: A dangling link with one of these endings may stand for data, so it stops the job.
-_NEEDED_ENDINGS = (*MEDIA_ENDINGS, *CAPTION_ENDINGS, ".csv", ".json", ".jsonl", "")
+#: A dangling link with one of these extensions may stand for data, so it stops the job.
+_NEEDED_EXTENSIONS = (*MEDIA_EXTENSIONS, *CAPTION_EXTENSIONS, ".csv", ".json", ".jsonl", "")
 
 _HIDDEN = "leaving out {} that are hidden, or a system's own"
 _IN_SUBFOLDERS = "leaving out {} in subfolders, as data.subfolders is false"
@@ -24,7 +30,7 @@ _IN_SUBFOLDERS = "leaving out {} in subfolders, as data.subfolders is false"
 
 @dataclass(frozen=True, slots=True)
 class FolderEntry:
-    """A file or a folder, with what the names of the folders above it say."""
+    """A file or a folder, with the settings that it inherits from the names of its parent folders."""
 
     path: Path
     #: From the nearest folder that is named like `10_ohwx woman`.
@@ -33,7 +39,7 @@ class FolderEntry:
     is_held_out: bool = False
 
     @property
-    def ending(self) -> str:
+    def extension(self) -> str:
         return self.path.suffix.lower()
 
 
@@ -62,6 +68,7 @@ class FolderWalker:
         return list(self._walk(FolderEntry(root, concept), visited, is_subfolder=False))
 
     def _walk(self, folder: FolderEntry, visited: set[Path], *, is_subfolder: bool) -> Iterator[FolderEntry]:
+        """Yield the files below `folder`, depth first. `visited` collects resolved folders, to avoid link cycles."""
         entries = _sorted_entries(folder.path)
         subfolders = _subfolder_names(entries)
         numbered_subfolders = list(filter(is_numbered, subfolders))
@@ -90,8 +97,9 @@ class FolderWalker:
                 yield from self._walk(subfolder, visited, is_subfolder=True)
 
     def _file_entry(self, path: Path, folder: FolderEntry) -> FolderEntry:
+        """Return the entry of a file in `folder`. A dangling link that may be training data raises InputError."""
         entry = FolderEntry(path, folder.concept, folder.is_held_out)
-        if self._data.file_rules > 1 and not entry.is_held_out and entry.ending in _NEEDED_ENDINGS:
+        if self._data.file_rules > 1 and not entry.is_held_out and entry.extension in _NEEDED_EXTENSIONS:
             refuse_dangling_link(path)
         return entry
 
@@ -114,6 +122,7 @@ class FolderWalker:
         return concept
 
     def _log_hidden(self, path: Path) -> None:
+        """Report a skipped hidden file or folder, unless it is the job's own cache or output folder."""
         if not os.path.isdir(path):
             self._left_out.add(_HIDDEN, path)
         elif path.resolve() not in self._own_folders:

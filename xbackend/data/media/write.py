@@ -14,19 +14,22 @@ from xbackend.files.atomic import atomic_write
 _LARGEST_UNTAGGED_SIDE = 576
 #: The code point of BT.709 as a matrix, as primaries and as a transfer curve.
 _BT709 = 1
-#: That of NTSC rates such as 30000/1001.
+#: Frame rates are stored as fractions. This denominator is large enough for NTSC rates such as 30000/1001.
 _LARGEST_RATE_DENOMINATOR = 1001
 #: On one thread, x264 writes the same bytes every time.
 _X264_OPTIONS = {"crf": "17", "threads": "1"}
 
 
 def sample_file_ending(frames: int) -> str:
-    """Return the file ending for a sample of so many frames."""
+    """Return the file extension for a sample of so many frames."""
     return ".mp4" if frames > 1 else ".png"
 
 
 def write_media(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
-    """Write (frames, height, width, 3) in the format that the ending of `path` names, whole or not at all."""
+    """Atomically write `frames`, of shape (frames, height, width, 3), as an MP4 video or else as an image.
+
+    The extension of `path` selects the format. An image gets only the first frame, and ignores `fps`.
+    """
     try:
         with atomic_write(path, path.suffix) as temporary:
             if path.suffix.lower() == ".mp4":
@@ -38,6 +41,7 @@ def write_media(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
 
 
 def _write_video(path: Path, frames: NDArray[np.uint8], fps: float) -> None:
+    """Encode `frames` as H.264. Errors from FFmpeg are raised as OSError."""
     import av  # Only here, so that jobs without videos run without it.
 
     _, height, width, _ = frames.shape
