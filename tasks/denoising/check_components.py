@@ -1,4 +1,9 @@
-"""Checking the frozen models around a diffusion transformer: its VAE, text encoders and tokenizers."""
+"""Checks the components of a diffusion model (transformer, VAE, text encoders, tokenizers) without loading them.
+
+`model.components` maps each component's name to a local path, a hub name, or `RANDOM` for generated weights. `locate`
+resolves such an entry to a local path, or raises InputError. Inside `with report.step():`, an InputError is recorded as
+a finding of `xb check`, and checking continues after the block.
+"""
 
 from pathlib import Path
 
@@ -68,18 +73,18 @@ def _spec_of(model: ResolvedModel) -> DiffusionSpec:
 
 
 def _require_export_format(job: Job, spec: DiffusionSpec) -> None:
-    """A family that ComfyUI does not know raises InputError when it is asked for any layer's name there."""
+    """Raise InputError if the job exports for ComfyUI, but the model has no ComfyUI format."""
     if job.export and job.export.format == "comfyui":
-        spec.comfyui_name("")
+        spec.comfyui_name("")  # Raises for any layer name if the format is not supported.
 
 
 def _is_on_this_machine(model: ResolvedModel, name: str) -> bool:
-    """A component's location is an absolute path, or else a hub name."""
+    """Return whether the component is a local path. Those are absolute, and anything else is a hub name."""
     return Path(model.components[name]).is_absolute()
 
 
 def _locate_and_read(model: ResolvedModel, name: str) -> Path:
-    """Return the component's folder or file. Raises InputError if it is missing, or has damaged weights here."""
+    """Return the component's folder or file. Raises InputError if it is missing, or if local weights are damaged."""
     path = locate(_spec_of(model), name, model.components, weights=False)
     if _is_on_this_machine(model, name):
         stored_weights(path)
@@ -108,8 +113,8 @@ def _check_frozen_model(model: ResolvedModel, name: str) -> bool:
 
 
 def _check_tensors(model: ResolvedModel, names: list[str], report: CheckReport) -> None:
-    """Hold the components' files to the tensors that their stock classes expect."""
-    # These imports take seconds, which a check without local weights is spared.
+    """Report missing and unused tensors in the components `names`, by comparing file headers with their classes."""
+    # These imports take seconds, so they happen only if there are local weights to check.
     from xbackend.diffusion.components import Components
     from xbackend.diffusion.family import DiffusionFamily
     from xbackend.task import load_task

@@ -1,4 +1,9 @@
-"""What `xb check` says of a job's images and videos."""
+"""Adds a diffusion job's images and videos to the report of `xb check`.
+
+`survey` lists and decodes every file, and returns a `Survey` of the resulting examples (clips with captions) and the
+skipped files. A "bucket" is a shape (frames, height, width) that a whole batch shares. This module copies those results
+into the `CheckReport`, as summary lines and as findings (errors, warnings and notes).
+"""
 
 import math
 
@@ -23,42 +28,46 @@ _EXAMPLE_CAPTION_CHARACTERS = 200
 
 
 def check_media(file: JobFile, model: ResolvedModel, global_batch_size: int | None, report: CheckReport) -> None:
-    """Probe every file, and report the buckets, the files that are skipped, and the captions that are cut."""
+    """Decode every file, and add the buckets, the skipped files and the truncated captions to `report`.
+
+    `global_batch_size` is None if it is not known yet, and the figures about updates are then omitted. If `report.show`
+    asks for samples, a contact sheet is also written to the cache.
+    """
     job = file.job
     rules = rules_of(model.sizes)
     caption_tokens = job.data.caption_tokens or rules.caption_tokens
-    found = survey(file, rules)
+    surveyed = survey(file, rules)
 
-    report.summary += found.table(rules, global_batch_size, caption_tokens, job.data.last_batch)
-    if found.train:
-        example = found.train[0]
+    report.summary += surveyed.table(rules, global_batch_size, caption_tokens, job.data.last_batch)
+    if surveyed.train:
+        example = surveyed.train[0]
         report.summary.append(f"For example, {example.clip.file}: {example.caption[:_EXAMPLE_CAPTION_CHARACTERS]!r}")
-    cache_megabytes = math.ceil(found.cache_bytes(rules, job, caption_tokens) / 1e6)
+    cache_megabytes = math.ceil(surveyed.cache_bytes(rules, job, caption_tokens) / 1e6)
     report.summary.append(f"The cache will take about {cache_megabytes:,} MB.")
-    report.buckets = found.buckets(rules, global_batch_size, job.data.last_batch)
-    report.media = found.inventory()
+    report.buckets = surveyed.buckets(rules, global_batch_size, job.data.last_batch)
+    report.media = surveyed.inventory()
 
-    for text in (*found.skipped, *found.warnings(job.data)):
+    for text in (*surveyed.skipped, *surveyed.warnings(job.data)):
         report.findings.append(Finding("warning", text))
-    problem = found.problem(job, rules)
+    problem = surveyed.problem(job, rules)
     if problem:
         report.add("error", problem)
 
-    undrawn = find_dropped_buckets(found.train, global_batch_size or 1, job.data.last_batch)
-    if undrawn:
-        message, is_most = undrawn
-        report.add("error" if is_most else "warning", message)
+    dropped_buckets = find_dropped_buckets(surveyed.train, global_batch_size or 1, job.data.last_batch)
+    if dropped_buckets:
+        message, are_most_samples = dropped_buckets
+        report.add("error" if are_most_samples else "warning", message)
 
-    _report_cut_captions(found, model, encoder_tokens(job.data, main_encoder(model), caption_tokens), report)
+    _report_truncated_captions(surveyed, model, encoder_tokens(job.data, main_encoder(model), caption_tokens), report)
     # This raises InputError if a first frame for `sample.prompts` cannot be read.
     sample_images(file, rules)
-    if report.show and found.train:
-        _write_contact_sheet(file, found, report)
+    if report.show and surveyed.train:
+        _write_contact_sheet(file, surveyed, report)
 
 
-def _report_cut_captions(found: Survey, model: ResolvedModel, tokens: int, report: CheckReport) -> None:
+def _report_truncated_captions(surveyed: Survey, model: ResolvedModel, tokens: int, report: CheckReport) -> None:
     """Warn of the captions that are longer than the main text encoder's `tokens`."""
-    examples = [*found.train, *found.validation, *found.test]
+    examples = [*surveyed.train, *surveyed.validation, *surveyed.test]
     try:
         cut = find_truncated_captions({example.caption for example in examples}, model, tokens)
     except InputError as error:
@@ -73,11 +82,11 @@ def _report_cut_captions(found: Survey, model: ResolvedModel, tokens: int, repor
         report.findings.append(Finding("warning", line))
 
 
-def _write_contact_sheet(file: JobFile, found: Survey, report: CheckReport) -> None:
+def _write_contact_sheet(file: JobFile, surveyed: Survey, report: CheckReport) -> None:
     """Write one picture that shows `report.show` samples as they are cropped, and list their captions."""
     if report.show > MOST_SAMPLES:
         report.add("note", f"a contact sheet holds at most {MOST_SAMPLES} samples")
-    examples = choose_examples(found.train, min(report.show, MOST_SAMPLES))
+    examples = choose_examples(surveyed.train, min(report.show, MOST_SAMPLES))
 
     # The sheet goes into the cache, where no later listing takes it for a sample.
     name = cache_key([(example.clip.content, example.caption) for example in examples])

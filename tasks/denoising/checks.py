@@ -1,4 +1,10 @@
-"""Holding a job's buckets and objective to its diffusion model, before any file or weight is read."""
+"""Validates a job's settings against its diffusion model, before any data or weights are read.
+
+`DenoisingSpec` reports `job_problems` as errors and `job_warnings` as warnings. `DiffusionRules` describes what the
+model accepts, such as its side multiples, frame counts and caption length. A "bucket" is a shape (frames, height,
+width) that the job trains at, and the "stock pipeline" is diffusers' own. `changed_keys` returns those of the given
+keys that differ from their defaults, and `no_effect` formats a warning for them.
+"""
 
 from collections.abc import Iterator
 
@@ -47,6 +53,7 @@ def generation_problems(settings: GenerationSettings, rules: DiffusionRules, *, 
 
 
 def _size_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]:
+    """Yield a message for conflicting size settings, and for each bucket size that the model cannot take."""
     if data.sizes and data.aspect_ratios:
         yield "data.aspect_ratios shapes data.resolutions, but data.sizes are exact. Keep one."
 
@@ -57,7 +64,7 @@ def _size_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]:
 
 
 def _frame_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]:
-    """The lengths of clips come from `data.frames`, or from entries of `data.sizes` such as "832x480x81"."""
+    """Yield a message for conflicting or invalid clip lengths, from `data.frames` or sizes such as "832x480x81"."""
     key = "data.frames"
     sizes_with_frames = stated_shapes(data)
     if sizes_with_frames:
@@ -72,7 +79,7 @@ def _frame_problems(data: DiffusionData, rules: DiffusionRules) -> Iterator[str]
 
 
 def _context_parallel_problems(job: Job, rules: DiffusionRules) -> Iterator[str]:
-    """Every context-parallel rank needs at least one token of each caption and of each picture."""
+    """Yield a message if a caption or a picture has fewer tokens than there are context-parallel ranks."""
     shapes = shape_choices(job.data, rules)
     if job.sample.prompts:
         shapes.append(sample_shape(job.sample, job.data, rules))
@@ -90,7 +97,7 @@ def _context_parallel_problems(job: Job, rules: DiffusionRules) -> Iterator[str]
 def job_warnings(job: Job, rules: DiffusionRules) -> Iterator[str]:
     """Yield a message for each key that will not do what the user probably expects."""
     # An export of the whole model raises the pipeline's bounds in its config, but an adapter has no config.
-    if job.lora and rules.stock_bounds and _exceeds(job.data, rules, rules.stock_bounds):
+    if job.lora and rules.stock_bounds and _has_size_above(job.data, rules, rules.stock_bounds):
         widest, highest = rules.stock_bounds
         yield (
             f"the stock pipeline refuses sizes above {widest}x{highest} for this adapter's base. "
@@ -100,8 +107,8 @@ def job_warnings(job: Job, rules: DiffusionRules) -> Iterator[str]:
     text_keys = changed_keys(job, "data", ["seq_len", "tokenizer"])
     yield from no_effect(text_keys, "a diffusion model trains on images and videos")
 
-    foreign_keys = [key for key in Diffusion.model_fields if key not in rules.objective_keys]
-    yield from no_effect(changed_keys(job, "diffusion", foreign_keys), "this model's objective has no such setting")
+    unsupported_keys = [key for key in Diffusion.model_fields if key not in rules.objective_keys]
+    yield from no_effect(changed_keys(job, "diffusion", unsupported_keys), "this model's objective has no such setting")
 
     if not rules.needs_image:
         image_keys = changed_keys(job, "data", ["images"]) + changed_keys(job, "sample", ["images"])
@@ -119,7 +126,7 @@ def job_warnings(job: Job, rules: DiffusionRules) -> Iterator[str]:
             yield f"{key} has no effect: data.split leaves nothing for validation, and there is no eval.path"
 
 
-def _exceeds(data: DiffusionData, rules: DiffusionRules, bounds: tuple[int, int]) -> bool:
+def _has_size_above(data: DiffusionData, rules: DiffusionRules, bounds: tuple[int, int]) -> bool:
     """Return whether any of the job's sizes is wider or higher than `bounds`, which are (width, height)."""
     widest, highest = bounds
     for group in size_choices(data, rules):

@@ -1,4 +1,9 @@
-"""Writing a trained diffusion transformer, alone or inside the folder that its stock pipeline loads."""
+"""Exports a trained diffusion transformer, alone or as part of a complete diffusers pipeline folder.
+
+`DenoisingTask` calls these functions. A `ModelExport` reads the trained weights from a checkpoint, and writes them and
+their config. The "source" is the pretrained pipeline that the run started from, and the "stock pipeline" is diffusers'
+own pipeline class.
+"""
 
 from pathlib import Path
 
@@ -46,7 +51,11 @@ def _transformer_folder(family: DiffusionFamily, source: Path) -> str:
 
 
 def _allow_trained_sizes(checkpoint: Checkpoint, family: DiffusionFamily, config_file: Path) -> None:
-    """Where the config bounds what the stock pipeline renders, raise the bounds to the run's largest sides."""
+    """Raise the size limits in `config_file` to the largest width and height that the run trained or sampled at.
+
+    Some diffusers pipelines refuse sizes above those in the transformer's config. For other models, `stock_bounds` is
+    None and the file is not changed.
+    """
     if family.rules.stock_bounds is None:
         return
 

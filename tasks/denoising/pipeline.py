@@ -1,4 +1,9 @@
-"""Writing the folder of a diffusers pipeline around its transformer: the frozen components, licence and index."""
+"""Writes everything in an exported diffusers pipeline except its transformer: frozen components, licence and index.
+
+`export.write_pipeline` calls `write_frozen_components`. The "source" (`model.source`) is the pretrained pipeline that
+the run started from, as a folder or a hub name. `model.components` maps each component to its own location, or to
+`RANDOM` for generated weights. The "index" is `model_index.json`, from which diffusers learns each component's class.
+"""
 
 import os
 import shutil
@@ -26,16 +31,17 @@ from xbackend.job.model import ResolvedModel
 from xbackend.libraries.portable_config import write_portable_config
 from xbackend.spec.diffusion import RANDOM, SCHEDULER, TRANSFORMER, VAE
 
-#: The endings of the files in a component's folder that no export needs.
-_UNNEEDED_ENDINGS = (".bin", ".bin.index.json", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".md")
-#: The endings of the files to download for a component that training does not use.
-_CARRIED_ENDINGS = ("json", "txt", "model", "safetensors")
+#: The extensions of the files in a component's folder that no export needs.
+_UNNEEDED_EXTENSIONS = (".bin", ".bin.index.json", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".md")
+#: The extensions of the files to download for a component that training does not use.
+_DOWNLOADED_EXTENSIONS = ("json", "txt", "model", "safetensors")
 
 
 def write_frozen_components(model: ResolvedModel, family: DiffusionFamily, folder: Path) -> None:
-    """Write all that a pipeline needs besides its transformer into `folder`.
+    """Write the VAE, the scheduler, the text encoders, the tokenizers and the licence into `folder`.
 
-    The index, model_index.json, gives each component as `[library, class]`. Only a stock pipeline gets one.
+    If diffusers has a pipeline class for the model (`family.pipeline`), the index is written too. It lists each
+    component as `[library, class]`.
     """
     spec = family.spec
     source_index = _copy_licence_and_read_index(model.source, folder)
@@ -67,7 +73,7 @@ def write_frozen_components(model: ResolvedModel, family: DiffusionFamily, folde
     if family.pipeline is None:
         return
     if model.source and source_index.get("_class_name") == family.pipeline:
-        index |= _carry_other_entries(model.source, folder, source_index=source_index, written=index)
+        index |= _copy_unused_components(model.source, folder, source_index=source_index, written=index)
     write_json(folder / MODEL_INDEX, index)
 
 
@@ -93,7 +99,10 @@ def _write_scheduler(model: ResolvedModel, target: Path) -> str:
 
 
 def _write_text_encoder(model: ResolvedModel, family: DiffusionFamily, *, name: str, target: Path) -> None:
-    """Write the text encoder `name`. Its config is rewritten unless it is a published folder's, with no overrides."""
+    """Link or copy the text encoder `name` to `target`.
+
+    Its config is rewritten if the job overrides it, or if the encoder is random or a single file.
+    """
     with Components(model, family).encoder_folder(name) as origin:
         _link_or_copy_files(origin, target)
 
@@ -121,14 +130,14 @@ def _write_tokenizer(model: ResolvedModel, family: DiffusionFamily, *, name: str
     if (origin / CONFIG).is_file():
         make_read_as(target, tokenizer)
 
-    # In transformers 4, only a class with the ending "Fast" reads tokenizer.json. Version 5 takes either name.
+    # In transformers 4, only a class with the suffix "Fast" reads tokenizer.json. Version 5 takes either name.
     loader = class_name(tokenizer)
     if (target / "tokenizer.json").is_file() and not loader.endswith("Fast"):
         return f"{loader}Fast"
     return loader
 
 
-def _carry_other_entries(
+def _copy_unused_components(
     source: str, folder: Path, *, source_index: DocumentTable, written: DocumentTable
 ) -> DocumentTable:
     """Return the entries of the source's index that `written` lacks, and put the components among them into `folder`.
@@ -136,18 +145,18 @@ def _carry_other_entries(
     These are the settings and components that training does not use, such as an image encoder. A component that has
     no folder in the source is left out.
     """
-    carried = {}
+    extra_entries = {}
     for name, entry in source_index.items():
         if name in written or name.startswith("_"):
             continue
         if _is_component(source_index, name):
-            patterns = [f"{name}/*.{ending}" for ending in _CARRIED_ENDINGS]
+            patterns = [f"{name}/*.{extension}" for extension in _DOWNLOADED_EXTENSIONS]
             origin = fetch("model.source", source, *patterns) / name
             if not origin.is_dir():
                 continue
             _link_or_copy_files(origin, folder / name)
-        carried[name] = entry
-    return carried
+        extra_entries[name] = entry
+    return extra_entries
 
 
 def _is_component(index: DocumentTable, name: str) -> bool:
@@ -166,7 +175,7 @@ def _link_or_copy_files(source: Path, target: Path) -> None:
     """
     target.mkdir()
     for file in source.glob("[!.]*"):
-        if not file.is_file() or file.name.endswith(_UNNEEDED_ENDINGS):
+        if not file.is_file() or file.name.endswith(_UNNEEDED_EXTENSIONS):
             continue
         if file.suffix == ".safetensors":
             _link_or_copy(file, target / file.name)

@@ -1,4 +1,8 @@
-"""Finding a diffusion job's images, videos and captions, and the frozen models that encode them."""
+"""Implements the `DataReader` interface for diffusion jobs, whose data are images and videos with captions.
+
+`xb check`, `xb prepare` and the start of a run call the reader before any worker starts. The prepared data is an
+`EncodedMedia`, which lists the examples and the cache "entries" (files of latents and embeddings) that they need.
+"""
 
 from xbackend.data.media.plan import EncodedMedia, prepare_media
 from xbackend.data.reader import DataReader
@@ -19,24 +23,30 @@ class MediaReader(DataReader):
     encoding_worker = "xbackend.diffusion.encode:prepare_worker"
 
     def prepare(self, file: JobFile, model: ResolvedModel) -> EncodedMedia:
+        """List, decode and bucket the job's files. Nothing is encoded yet."""
         return prepare_media(file, model, rules_of(model.sizes))
 
     def require_models(self, job: Job, model: ResolvedModel) -> None:
+        """Raise InputError if a component that sampling or the export will need is missing."""
         require_later_components(job, model)
 
     def check_models(self, file: JobFile, model: ResolvedModel, report: CheckReport) -> None:
+        """Add missing or mismatched model components to `report`."""
         check_components(file.job, model, report)
 
     def check(self, file: JobFile, model: ResolvedModel, global_batch_size: int | None, report: CheckReport) -> None:
+        """Add the job's buckets and unusable files to `report`."""
         # The files cannot be sorted into buckets that the model refuses. Those have been reported already.
         if not any(model.task.problems(file.job, model.sizes)):
             check_media(file, model, global_batch_size, report)
 
     def count_unencoded(self, job: Job, data: PreparedData) -> int:
+        """Return how many of the job's cache entries do not exist yet."""
         assert isinstance(data, EncodedMedia)
         return sum(not path.exists() for path in data.entries(job))
 
     def describe(self, job: Job, model: ResolvedModel, data: PreparedData, newly_encoded: int) -> list[str]:
+        """Return the summary lines of `xb prepare`: the table of buckets, and the size of the cache."""
         assert isinstance(data, EncodedMedia)
         entries = data.entries(job)
         megabytes = sum(path.stat().st_size for path in entries) / 1e6

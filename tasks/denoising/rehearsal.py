@@ -1,4 +1,8 @@
-"""The buckets and samples of a diffusion job at toy size, for `--rehearse`."""
+"""Shrinks a diffusion job's data and sampling settings for `--rehearse`, a short trial run with a tiny model.
+
+`DiffusionRules` describes that tiny model: `side_multiple` is the side of one token in pixels, and `frame_step` is the
+VAE's temporal compression, or None for an image model. `GENERATED_DATA` is a placeholder path for generated pictures.
+"""
 
 import math
 
@@ -9,8 +13,8 @@ from xbackend.spec.diffusion import TOY_CAPTION_TOKENS, DiffusionRules, Shape
 _TOY_FRAMES = 9
 #: The height, and the least width, of the larger toy picture in tokens.
 _TOY_SIDE_TOKENS = 3
-_MOST_PROMPTS = 2
-_MOST_NOISE_LEVELS = 2
+_MAX_PROMPTS = 2
+_MAX_NOISE_LEVELS = 2
 _DENOISING_STEPS = 2
 #: The keys of `[data]` that name the job's own files, or shape them.
 _CLEARED_KEYS = ("captions", "images", "folder", "file_key", "resolutions", "aspect_ratios", "llama_tokens")
@@ -39,7 +43,7 @@ def with_toy_media(job: Job, rules: DiffusionRules) -> Job:
     if any(job.data.split[1:]):
         data["split"] = list(TOY_SPLIT)
 
-    prompts = job.sample.prompts[:_MOST_PROMPTS]
+    prompts = job.sample.prompts[:_MAX_PROMPTS]
     first_frames = []
     if rules.needs_image:
         first_frames = [GENERATED_DATA for _ in prompts]
@@ -47,11 +51,12 @@ def with_toy_media(job: Job, rules: DiffusionRules) -> Job:
     return job.with_values(
         data=data,
         sample={"prompts": prompts, "images": first_frames, "size": None, "frames": None, "steps": _DENOISING_STEPS},
-        eval={"noise_levels": job.eval.noise_levels[:_MOST_NOISE_LEVELS]},
+        eval={"noise_levels": job.eval.noise_levels[:_MAX_NOISE_LEVELS]},
     )
 
 
 def _largest_toy_shape(rules: DiffusionRules, *, cp: int) -> Shape:
+    """Return the largest shape of the rehearsal, wide enough for `cp` context-parallel ranks to share its tokens."""
     if rules.size_is_fixed:
         return rules.native
 

@@ -1,4 +1,8 @@
-"""`xb sample` for a diffusion model: generating an image or a video from a checkpoint, on one device."""
+"""Implements `xb sample` for a diffusion model: generates an image or a video from a checkpoint, on one device.
+
+A `SampleRequest` has the checkpoint, the prompt and the command-line options. `TrainedModel` reads the checkpoint's
+weights, `Components` loads the frozen VAE and text encoders, and the `DiffusionFamily` implements the denoising loop.
+"""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -35,13 +39,13 @@ from .checks import generation_problems
 from .spec import rules_of
 
 #: A still picture can also be written in these forms, beside the default one.
-_OTHER_IMAGE_ENDINGS = (".jpg", ".jpeg", ".webp")
+_OTHER_IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".webp")
 
 
 def sample_checkpoint(
     request: SampleRequest, sizes: ModelSizes, load_model: Callable[[], TrainedModel], backend: Backend
 ) -> Path:
-    """Check the request, generate, and return the file that was written."""
+    """Generate one sample and return its path. The request is validated before the slow `load_model` is called."""
     rules = rules_of(sizes)
     job = validate(Job, request.checkpoint.manifest.job, lambda key: str(request.checkpoint.folder))
     settings = _generation_settings(request, job, rules)
@@ -54,9 +58,9 @@ def sample_checkpoint(
 
     shape = sample_shape(settings, job.data, rules)
     path = _output_path(request.options.get("output"), frames=shape.frames)
-    start = None
+    conditioning_image = None
     if image is not None:
-        start = first_frame("--image", image, shape, job.prepare.file_timeout_seconds)
+        conditioning_image = first_frame("--image", image, shape, job.prepare.file_timeout_seconds)
 
     trained = load_model()
     family = trained.family.base
@@ -64,12 +68,12 @@ def sample_checkpoint(
     generator = _Generator(
         job=job, trained=trained, family=family, components=Components(trained.resolved, family), backend=backend
     )
-    generator.generate(request.prompt, settings, start, path)
+    generator.generate(request.prompt, settings, conditioning_image, path)
     return path
 
 
 def _generation_settings(request: SampleRequest, job: Job, rules: DiffusionRules) -> GenerationSettings:
-    """Return the run's own `[sample]` settings, with the typed options over them."""
+    """Return the run's own `[sample]` settings, overridden by the command-line options, or raise InputError."""
     values = job.sample.model_dump(include=set(GenerationSettings.model_fields))
     values |= {name: value for name, value in request.options.items() if name in GenerationSettings.model_fields}
     if request.seed is not None:
@@ -82,25 +86,25 @@ def _generation_settings(request: SampleRequest, job: Job, rules: DiffusionRules
     return settings
 
 
-def _output_path(stated: Path | None, *, frames: int) -> Path:
-    """Return the file to write: the stated one, or else the first of sample.mp4, sample-2.mp4, ... that is free."""
-    default_ending = sample_file_ending(frames)
-    if stated is None:
-        path = Path(f"sample{default_ending}")
+def _output_path(requested: Path | None, *, frames: int) -> Path:
+    """Return `requested` if it is a new file of a suitable type. For None, return an unused name like sample-2.mp4."""
+    default_extension = sample_file_ending(frames)
+    if requested is None:
+        path = Path(f"sample{default_extension}")
         number = 1
         while path.exists():
             number += 1
-            path = Path(f"sample-{number}{default_ending}")
+            path = Path(f"sample-{number}{default_extension}")
         return path
 
-    if stated.exists():
-        raise InputError(f"{stated} exists already. Name a new file.")
-    endings = [default_ending]
+    if requested.exists():
+        raise InputError(f"{requested} exists already. Name a new file.")
+    extensions = [default_extension]
     if frames == 1:
-        endings += _OTHER_IMAGE_ENDINGS
-    if stated.suffix.lower() not in endings:
-        raise InputError(f"--output is {stated}, but must end in {' or '.join(endings)}.")
-    return stated
+        extensions += _OTHER_IMAGE_EXTENSIONS
+    if requested.suffix.lower() not in extensions:
+        raise InputError(f"--output is {requested}, but must end in {' or '.join(extensions)}.")
+    return requested
 
 
 @dataclass(frozen=True)
@@ -114,13 +118,13 @@ class _Generator:
     backend: Backend
 
     @torch.no_grad()
-    def generate(self, prompt: str, settings: GenerationSettings, start: Clip | None, path: Path) -> None:
-        """Write one sample to `path`. `start` is the first frame, for a model that begins from one."""
+    def generate(self, prompt: str, settings: GenerationSettings, conditioning_image: Clip | None, path: Path) -> None:
+        """Write one sample to `path`. `conditioning_image` is the first frame for an image-to-video model, or None."""
         positive = {}
         negative = {}
         for name in self.family.spec.text_encoders:
             positive[name], negative[name] = self._embed(name, [prompt, settings.negative_prompt])
-        posterior = self._encode(start) if start else None
+        posterior = self._encode(conditioning_image) if conditioning_image else None
         request = build_generation_request(
             settings, job=self.job, family=self.family, texts=[positive, negative], image=posterior
         )
@@ -141,7 +145,7 @@ class _Generator:
         )
 
     def _embed(self, name: str, texts: list[str]) -> list[Tensor]:
-        """Return what the text encoder `name` makes of each text, on the host."""
+        """Load the text encoder `name`, and return its embedding of each text, on the CPU."""
         encoder = self.components.text_encoder(name, self.backend.device, self.job.memory.text_encoder_4bit)
         tokenizer = self.components.tokenizer(self.family.spec.text_encoders[name].tokenizer)
         embeddings = []
@@ -159,7 +163,11 @@ class _Generator:
         return self.family.encode(vae, pixels)[0].cpu()
 
     def _load_transformer(self, advance: Callable[[int], None]) -> Predict:
-        """Put the transformer on the device as one unsharded stage, stored as in the run, and return its call."""
+        """Load the trained transformer onto the device, and return a function that runs it on one batch.
+
+        The model is built as in training, including any adapter and float8 weights, but as a single pipeline stage
+        without sharding. The returned function calls `advance(1)` each time, for the progress bar.
+        """
         unsharded_job = self.job.model_copy(update={"parallel": Parallel()})
         layout = RankLayout(unsharded_job, self.trained.family, self.backend, MeshCoordinates())
         for name, local in layout.tensors.items():

@@ -1,4 +1,9 @@
-"""Rendering `sample.prompts` during a run, through the engine, so that no rank needs the whole model for it."""
+"""Renders `sample.prompts` during a training run, using the sharded model that is being trained.
+
+`Engine.predict` runs the transformer across the ranks, so no rank needs the whole model. `Setup` has the job and its
+prepared data. `LongWork` keeps the hang watchdog from firing: `alive` reports progress, and `run` performs a slow task
+that all ranks enter together.
+"""
 
 import functools
 import json
@@ -39,17 +44,20 @@ class PromptRenderer:
         prompts = job.sample.prompts
         if self.long_work.backend.rank == 0:
             # The prompts stay beside their samples, since a later start of the run may have others.
-            with atomic_write(folder / PROMPTS) as draft:
-                draft.write_text(json.dumps(prompts, ensure_ascii=False, indent=1), encoding="utf-8")
+            with atomic_write(folder / PROMPTS) as temporary:
+                temporary.write_text(json.dumps(prompts, ensure_ascii=False, indent=1), encoding="utf-8")
 
         for first_prompt in range(0, len(prompts), job.dp):
-            self._render_round(folder, first_prompt, replicas=min(job.dp, len(prompts) - first_prompt))
+            self._render_group(folder, first_prompt, replicas=min(job.dp, len(prompts) - first_prompt))
 
         noun = "sample" if len(prompts) == 1 else "samples"
         note(f"rendered {len(prompts)} {noun} to {folder}")
 
-    def _render_round(self, folder: Path, first_prompt: int, *, replicas: int) -> None:
-        """Render `replicas` prompts at once. A spare replica repeats another's, since all take part in collectives."""
+    def _render_group(self, folder: Path, first_prompt: int, *, replicas: int) -> None:
+        """Render the `replicas` prompts from index `first_prompt` on, one per data-parallel replica.
+
+        Any further replica repeats one of these prompts and writes nothing, since all ranks must join the collectives.
+        """
         replica = self.engine.dp_rank % replicas
         prompt_index = first_prompt + replica
         request = self._request(prompt_index)
@@ -59,7 +67,7 @@ class PromptRenderer:
         if self.engine.layout.coordinates == MeshCoordinates(dp=replica):
             self.long_work.run(functools.partial(self._decode, latents, path))
         else:
-            # The other ranks only wait, which they must do in the same way.
+            # Every rank must call `run`, so those with nothing to decode pass an empty task.
             self.long_work.run(lambda: None)
 
     def _request(self, prompt_index: int) -> Generation:
@@ -75,6 +83,7 @@ class PromptRenderer:
         return build_generation_request(job.sample, job=job, family=self.family, texts=embeddings, image=first_frame)
 
     def _predict(self, replicas: int, batch: Batch, shape: Sequence[int]) -> Tensor:
+        """Run the transformer for one denoising step, and report progress to the watchdog."""
         prediction = self.engine.predict(batch, shape, replicas).cpu()
         self.long_work.alive()
         return prediction

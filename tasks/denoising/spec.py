@@ -1,4 +1,8 @@
-"""The spec of the denoising task."""
+"""Describes the denoising task to commands that run before torch is imported, such as `xb check`.
+
+A `TaskSpec` validates and sizes a job, and names the classes that read its data and run it. `DiffusionRules` gives the
+shapes that a model accepts, and a "bucket" is a shape (frames, height, width) that the job trains at.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -15,8 +19,8 @@ from xbackend.spec.family import FamilySpec, ModelSizes
 from .checks import job_problems, job_warnings
 from .rehearsal import with_toy_media
 
-#: No family puts more than this many captions' worth of text tokens before a sample's own.
-_MOST_CAPTIONS = 3
+#: The text tokens in a model's sequence are at most this many times its default caption length.
+_MAX_TEXT_TOKENS_FACTOR = 3
 
 
 def rules_of(sizes: ModelSizes) -> DiffusionRules:
@@ -53,15 +57,17 @@ class DenoisingSpec(TaskSpec):
         return with_toy_media(job, rules_of(toy_sizes))
 
     def most_tokens(self, job: Job, sizes: ModelSizes) -> int:
+        """Return an upper bound on one sample's sequence length, counting both picture and text tokens."""
         rules = rules_of(sizes)
         frames = max(frame_choices(job.data, rules))
         picture_tokens = 0
         for group in size_choices(job.data, rules):
             for width, height in group:
                 picture_tokens = max(picture_tokens, rules.tokens(Shape(frames, height, width)))
-        return picture_tokens + _MOST_CAPTIONS * rules.caption_tokens
+        return picture_tokens + _MAX_TEXT_TOKENS_FACTOR * rules.caption_tokens
 
     def describe_sample(self, job: Job, sizes: ModelSizes, tokens: int) -> str:
+        """Describe the largest bucket, as in "at most 832x480: 81 frames, 21 latent frames, 32,760 tokens"."""
         rules = rules_of(sizes)
         shape = largest_bucket(job, rules)
         frames = ""
@@ -70,11 +76,16 @@ class DenoisingSpec(TaskSpec):
         return f"at most {shape.size}: {frames}{tokens:,} tokens"
 
     def objective_settings(self, job: Job) -> dict[str, object]:
+        """Return the job's `[diffusion]` settings that differ from their defaults, by dotted key."""
         changed = job.diffusion.model_dump(exclude_defaults=True)
         return {f"diffusion.{key}": value for key, value in changed.items()}
 
     def defaults_of_format_1(self, stored_job: Mapping[str, Any], sizes: ModelSizes) -> dict[str, JsonValue]:
-        """Those runs kept each file's frame rate, cropped to one shape, and filled a bucket's last batch."""
+        """Return the settings that reproduce the old defaults of a run with checkpoint format 1, by dotted key.
+
+        `stored_job` is the job in that run's checkpoint. Such runs kept each file's frame rate, cropped to one aspect
+        ratio, filled up a bucket's last batch, and read no repeat count from folder names.
+        """
         data = stored_job["data"]
         defaults: dict[str, JsonValue] = {"data.folder_repeats": False, "data.last_batch": "fill"}
         if data["fps"] is None:

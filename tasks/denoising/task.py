@@ -1,4 +1,7 @@
-"""The denoising task in the workers. The noise and the loss are each diffusion family's own."""
+"""Implements the `Task` interface for diffusion models: loading data, sampling and exporting.
+
+The noise and the loss are not here, but in each model's `DiffusionFamily`, the implementation of its architecture.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -29,9 +32,10 @@ from .spec import largest_bucket
 
 
 class DenoisingTask(Task):
-    """A sample's values are cached latents and caption embeddings, as `DiffusionFamily` describes them."""
+    """Trains a diffusion transformer on cached VAE latents and caption embeddings."""
 
     def load_family(self, precision: str) -> DiffusionFamily:
+        """Load the model's implementation with the job's `[diffusion]` settings, and validate its config overrides."""
         family = _diffusion_family(super().load_family(precision))
         family.objective = self.model.objective
         if not self.model.format_1:
@@ -39,12 +43,13 @@ class DenoisingTask(Task):
         return family
 
     def open_data(self, setup: Setup, family: Family, backend: Backend) -> Splits:
-        """The ranks first share out, and encode, whatever `xb prepare` has not put into the cache."""
+        """Return the data sets, after the ranks have together encoded whatever is missing from the cache."""
         assert isinstance(setup.data, EncodedMedia)
         encode_missing(setup.job, self.model, _diffusion_family(family), setup.data, backend)
         return setup.data.splits(setup.job)
 
     def largest_values(self, job: Job, family: Family) -> Values:
+        """Return placeholder tensors with the shapes of the job's largest sample, without reading any data."""
         diffusion = _diffusion_family(family)
         rules = diffusion.rules
         bucket = largest_bucket(job, rules)
@@ -67,6 +72,7 @@ class DenoisingTask(Task):
     def render_samples(
         self, setup: Setup, *, family: Family, engine: Engine, long_work: LongWork, folder: Path
     ) -> None:
+        """Generate a file in `folder` for each of `sample.prompts`. Every rank must call this."""
         renderer = PromptRenderer(setup=setup, family=_diffusion_family(family), engine=engine, long_work=long_work)
         renderer.render_all(folder)
 
@@ -76,6 +82,7 @@ class DenoisingTask(Task):
         return ["diffusers"]
 
     def adapter_layer_name(self, adapter_format: str, layer: str) -> str:
+        """Return the name that `layer` has in an adapter file of `adapter_format`."""
         if adapter_format == "comfyui":
             assert isinstance(self.model.family, DiffusionSpec)
             return self.model.family.comfyui_name(layer)

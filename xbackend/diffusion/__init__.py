@@ -1,1 +1,1 @@
-"""What training needs around a diffusion transformer: its frozen encoders, its noise and its samples."""
+"""The parts of diffusion training around the transformer: frozen encoders, noise, and sample generation."""

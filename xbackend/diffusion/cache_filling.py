@@ -1,7 +1,10 @@
-"""Shares the work of filling the cache among ranks, through a file lock for each batch of entries.
+"""Shares the work of filling the encoding cache among ranks, with a file lock for each batch of entries.
 
-Every rank goes down the same list and takes the batches that no other has locked. That needs no collective, balances
-the work by itself, and also serves nodes that do not share a cache.
+An "entry" is one cache file, such as the latents of a clip, and a "request" describes what to encode into it. `encode`
+calls `fill_cache` once for the VAE and once for each text encoder.
+
+Every rank iterates over the same list, and encodes the batches that no other rank has locked. This needs no collective,
+balances the load, and also works for nodes that do not share a cache.
 """
 
 import functools
@@ -38,8 +41,8 @@ class _Claim(Generic[Input]):
 
 
 def incomplete_batches(requests: Mapping[Path, Request], batch_size: int) -> list[dict[Path, Request]]:
-    """Cut `requests`, which are by their entries' paths, into batches, and return those that lack an entry."""
-    # Batches are cut before they are sifted, so that ranks which look at different times agree on them.
+    """Split `requests`, keyed by entry path, into batches, and return the batches in which some entry is missing."""
+    # Splitting comes before filtering, so that ranks agree on the batches even if they check at different times.
     items = list(requests.items())
     batches = []
     for start in range(0, len(items), batch_size):
@@ -56,7 +59,15 @@ def fill_cache(
     read_input: Callable[[Request], Input],
     load_encoder: Callable[[], Encode[Input]],
 ) -> None:
-    """Return once every entry of `batches` exists. A rank calls `load_encoder` only if it gets a batch to encode."""
+    """Encode and write the missing entries of `batches`. Return once all exist, whichever rank wrote them.
+
+    Args:
+        label: The name of this work in the progress bar and in errors.
+        batches: The requests of each batch, keyed by entry path. The order must be the same on all ranks.
+        read_input: Loads the encoder's input for one request. It may run on a background thread.
+        load_encoder: Loads the model, and returns a function that encodes a list of inputs. It is called at most once,
+            and only if this rank gets a batch to encode.
+    """
     if not batches:
         return
 
@@ -65,8 +76,8 @@ def fill_cache(
     get_encoder = functools.cache(load_encoder)
 
     with progress_bar(label, total) as advance, ThreadPoolExecutor(max_workers=1) as reader:
-        # In the first round, the next batch is decoded while this one is encoded.
-        claims = _claim_batches(batches, read_input, waits=False, advance=advance)
+        # In the first pass, the next batch is decoded while this one is encoded.
+        claims = _claim_batches(batches, read_input, blocking=False, advance=advance)
         upcoming = reader.submit(next, claims, None)
         while True:
             claim = upcoming.result()
@@ -75,9 +86,9 @@ def fill_cache(
             upcoming = reader.submit(next, claims, None)
             _encode_and_release(claim, get_encoder, label)
 
-        # The second round waits for the batches that other ranks had taken, and does them if those ranks were stopped.
+        # The second pass waits for the batches that other ranks locked, and encodes them if those ranks have died.
         # It does not read ahead, since waiting for one lock while holding another could deadlock.
-        for claim in _claim_batches(batches, read_input, waits=True, advance=lambda count: None):
+        for claim in _claim_batches(batches, read_input, blocking=True, advance=lambda count: None):
             _encode_and_release(claim, get_encoder, label)
 
     # The next encoder may need this one's memory.
@@ -93,12 +104,16 @@ def _claim_batches(
     batches: Sequence[Mapping[Path, Request]],
     read_input: Callable[[Request], Input],
     *,
-    waits: bool,
+    blocking: bool,
     advance: Callable[[int], None],
 ) -> Iterator[_Claim[Input]]:
-    """Lock and read each batch that lacks an entry. Unless it `waits`, it passes over those that others have locked."""
+    """Lock each incomplete batch, read its inputs, and yield it. The caller must release the claim's lock.
+
+    Without `blocking`, batches that another rank has locked are skipped. `advance` is called with the size of every
+    batch, skipped or not.
+    """
     for batch in batches:
-        lock = _lock_batch(batch, waits=waits) if _missing_paths(batch) else None
+        lock = _lock_batch(batch, blocking=blocking) if _missing_paths(batch) else None
         if lock:
             # Another rank may have finished the batch in the meantime.
             paths = _missing_paths(batch)
@@ -109,13 +124,13 @@ def _claim_batches(
         advance(len(batch))
 
 
-def _lock_batch(batch: Mapping[Path, Request], *, waits: bool) -> BaseFileLock | None:
-    """Return the batch's lock, held, or None if another rank has it and this one does not wait."""
+def _lock_batch(batch: Mapping[Path, Request], *, blocking: bool) -> BaseFileLock | None:
+    """Acquire and return the batch's lock. Without `blocking`, return None if another rank has it."""
     first_entry = next(iter(batch))
     # The reading thread takes the lock, and the encoding thread releases it.
     lock = FileLock(first_entry.with_suffix(".lock"), thread_local=False)
     try:
-        lock.acquire(blocking=waits)
+        lock.acquire(blocking=blocking)
     except Timeout:
         return None
     except PermissionError as error:
@@ -126,6 +141,7 @@ def _lock_batch(batch: Mapping[Path, Request], *, waits: bool) -> BaseFileLock |
 
 
 def _encode_and_release(claim: _Claim[Input], get_encoder: Callable[[], Encode[Input]], label: str) -> None:
+    """Encode and write the claimed entries, and always release the lock. A NaN or infinity raises InputError."""
     try:
         encode = get_encoder()
         for path, values in zip(claim.paths, encode(claim.inputs), strict=True):

@@ -16,7 +16,16 @@ def embed_captions(
     encoder: StockTextEncoder,
     tokenizer: StockTokenizer,
 ) -> Tensor:
-    """Return one embedding for each of `texts`, from the family's text encoder `name`."""
+    """Return the embeddings of `texts`, stacked along the first dimension.
+
+    Args:
+        texts: The captions or prompts. They are cleaned first if `data.clean_captions` is set.
+        data: The job's data settings, which may override the model's caption length.
+        family: The model's implementation, which runs the encoder as its diffusers pipeline does.
+        name: The encoder's component name, such as `text_encoder_2`.
+        encoder: The loaded transformers model of that name.
+        tokenizer: The tokenizer that goes with `encoder`.
+    """
     if data.clean_captions:
         texts = [family.clean_caption(text) for text in texts]
 

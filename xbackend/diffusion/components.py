@@ -1,4 +1,10 @@
-"""Loads a diffusion model's frozen components, which are its VAE, text encoders and tokenizers, as stock objects."""
+"""Loads a diffusion model's frozen components: its VAE, text encoders and tokenizers.
+
+They are loaded as "stock" objects, meaning unmodified diffusers and transformers classes. A component is identified by
+its name in the pipeline, such as `vae` or `text_encoder_2`. `ResolvedModel.components` maps each name to a path, a hub
+name, or `RANDOM`, which stands for generated weights in tests and trial runs. `ResolvedModel.format_1` is set for a run
+with checkpoint format 1, whose VAE weight files are chosen by older rules.
+"""
 
 import contextlib
 import math
@@ -27,12 +33,13 @@ from xbackend.libraries.quiet import quiet_transformers
 from xbackend.messages import note
 from xbackend.spec.diffusion import RANDOM, VAE
 
-#: A VAE with this tensor has the names of the original latent diffusion code. diffusers converts these of its modules.
+#: This tensor identifies a VAE checkpoint with the names of the original latent diffusion (LDM) code.
 _LDM_TENSOR = "encoder.down.0.block.0.conv1.weight"
+#: The modules of such a checkpoint that diffusers converts. Any other tensor is reported as unused.
 _LDM_MODULES = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")
 #: A language model that serves as a text encoder needs no head.
 _UNUSED_ENCODER_TENSORS = {"lm_head.weight"}
-_LONGEST_CAUSE = 300
+_MAX_ERROR_CHARACTERS = 300
 
 
 class Components:
@@ -68,7 +75,7 @@ class Components:
         return vae
 
     def text_encoder(self, name: str, device: torch.device, in_4bit: bool) -> StockTextEncoder:
-        """Return the text encoder `name` on `device`. `in_4bit` applies only if the spec calls it large."""
+        """Return the frozen text encoder `name` on `device`. `in_4bit` quantises only encoders marked `is_large`."""
         dtype = self._family.dtype
         options = self._config_overrides(name)
         if in_4bit and self._spec.text_encoders[name].is_large:
@@ -113,7 +120,7 @@ class Components:
         return tokenizer
 
     def check(self, name: str) -> None:
-        """Give the errors and warnings that loading the VAE or a text encoder would, from its files' headers alone."""
+        """Validate the VAE or text encoder `name` from its files' headers, with the errors and warnings of a load."""
         if name == VAE:
             self._load_vae(reads_values=False)
             return
@@ -162,6 +169,7 @@ class Components:
         return locate(self._spec, name, self._model.components)
 
     def _config_overrides(self, name: str) -> dict[str, Any]:
+        """Return a copy of the job's `model.config.<name>`, which is empty if the job sets nothing there."""
         return dict(self._model.config.get(name, {}))
 
     def _encoder_class(self, name: str) -> StockTextEncoder:
@@ -189,7 +197,7 @@ class Components:
             mismatch = vae.load_state_dict(weights, strict=False, assign=True)
         except (OSError, KeyError, RuntimeError, SafetensorError) as error:
             in_one_line = " ".join(str(error).split())
-            raise _load_error(VAE, path, in_one_line[:_LONGEST_CAUSE]) from None
+            raise _load_error(VAE, path, in_one_line[:_MAX_ERROR_CHARACTERS]) from None
 
         if mismatch.missing_keys:
             raise _load_error(VAE, path, f"it has no weights for {mismatch.missing_keys[0]}")
@@ -198,6 +206,7 @@ class Components:
 
     @contextlib.contextmanager
     def _explain_load_errors(self, name: str) -> Iterator[None]:
+        """Convert a library's error inside the block to an InputError that names the component and its location."""
         try:
             yield
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
@@ -211,7 +220,7 @@ class Components:
         self._warn_of_unused(name, loading_info["unexpected_keys"])
 
     def _warn_of_unused(self, name: str, unused_tensors: Collection[str]) -> None:
-        """Warn of the tensors that the component has no place for, and of the weight files that were not read."""
+        """Print warnings for checkpoint tensors that the component does not use, and for unread weight files."""
         if self._is_random(name):
             return
 
@@ -229,9 +238,9 @@ class Components:
 
     def _find_config_for_file(self, name: str, file: Path) -> dict[str, Any]:
         """Return the config of a text encoder that is a single file: from `model.source`, or else from beside it."""
-        places = {name: self._model.source} if self._model.source else {}
+        locations = {name: self._model.source} if self._model.source else {}
         with contextlib.suppress(InputError):
-            source_folder = locate(self._spec, name, places, weights=False)
+            source_folder = locate(self._spec, name, locations, weights=False)
             return read_json(source_folder / "config.json")
 
         neighbour = file.parent / "config.json"
@@ -270,5 +279,5 @@ def _first_line(text: str) -> str:
     return text.partition("\n")[0]
 
 
-def _load_error(name: str, place: Path | str, cause: str) -> InputError:
-    return InputError(f"the {name} at {place} cannot be loaded: {cause.rstrip('.')}. Check model.components.{name}.")
+def _load_error(name: str, location: Path | str, cause: str) -> InputError:
+    return InputError(f"the {name} at {location} cannot be loaded: {cause.rstrip('.')}. Check model.components.{name}.")

@@ -1,4 +1,10 @@
-"""Encodes the clips and captions that the cache lacks. The device holds one encoder at a time."""
+"""Encodes the clips and captions that are missing from the cache. Only one encoder is on the device at a time.
+
+`xb prepare` runs this through `prepare_worker`, and a training run calls `encode_missing` before its first update.
+`EncodedMedia` lists the cache "entries" (files) that the job needs, and a `Clip` is some frames of an image or a video
+at a fixed shape, its "bucket". A clip is stored as the VAE's "posterior": the mean and the standard deviation of its
+latents, stacked.
+"""
 
 import functools
 from collections import defaultdict
@@ -39,9 +45,11 @@ class _VaeInput(NamedTuple):
 
 
 def load_pixels(clip: Clip, noised_copies: int | None = None, strength: LogNormal | None = None) -> Tensor:
-    """Return a clip as (copies, frames, 3, height, width), from -1 to 1.
+    """Decode `clip` to a float tensor of shape (copies, frames, 3, height, width), with clean pixels from -1 to 1.
 
-    That is one clean copy, or else `noised_copies`, each with noise of a strength that is drawn from `strength`.
+    By default there is one clean copy. If both `noised_copies` and `strength` are given, there are that many copies
+    with Gaussian noise added, as image-to-video models use for their conditioning image. Each copy's standard deviation
+    is drawn from `strength`. The noise is seeded by the clip's content, so it is the same on every rank.
     """
     frames = torch.from_numpy(read_clip(clip)).permute(0, 3, 1, 2)
     pixels = frames[None].float().div_(127.5).sub_(1)
@@ -92,6 +100,7 @@ class _Encoders:
         self._backend = backend
 
     def encode_clips(self) -> None:
+        """Fill in the missing latents, and report the buckets that had to be encoded in tiles."""
         # The clips of a batch must have one shape.
         requests_by_shape: dict[Shape, dict[Path, LatentsRequest]] = defaultdict(dict)
         for path, request in self._data.clips(self._job).items():
@@ -145,9 +154,11 @@ class _Encoders:
         return encode
 
     def _run_vae(self, vae: StockVae, pixels: Tensor) -> Tensor:
-        """Return the posteriors of (clips, frames, 3, height, width), in tiles only if the job asks or memory is short.
+        """Return the posteriors of `pixels`, which has the shape (clips, frames, 3, height, width).
 
-        Once a bucket has not fitted on one rank, every rank and every later run encodes it in tiles.
+        If the job sets `prepare.vae_tiling`, the VAE is used as configured. Otherwise whole frames are tried first. If
+        they run out of memory, a marker file is written, so that every rank and every later run uses tiles for that
+        shape.
         """
         if self._job.prepare.vae_tiling is not None:
             return self._family.encode(vae, pixels)

@@ -1,4 +1,9 @@
-"""What a diffusion family adds to the Family interface: encoding raw samples, and generating new ones."""
+"""Defines the interface that each diffusion model implements to encode samples and to generate new ones.
+
+A `Family` is the implementation of one model architecture, such as Wan or CogVideoX. "Stock" objects are unmodified
+diffusers and transformers classes. A family's `spec` is its torch-free description, and its `rules` are the shapes and
+the defaults that follow from one config.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +23,7 @@ StockVae = Any
 StockTextEncoder = Any
 StockTokenizer = Any
 
-#: Runs the transformer on a batch. It returns the stream `prediction`, of the given shape, on the host and in fp32.
+#: `predict(batch, shape)` runs the transformer, and returns its prediction, of that shape, on the CPU and in fp32.
 Predict = Callable[[Batch, Sequence[int]], Tensor]
 
 
@@ -38,7 +43,7 @@ class Generation:
 
 
 class DiffusionFamily(Family):
-    """A diffusion transformer, with the ways into and out of its latent space.
+    """A diffusion transformer, with methods that convert between pixels or text and its inputs and outputs.
 
     Latents are (frames, channels, height, width). A posterior stacks their mean and their standard deviation.
     A training sample has these values:
@@ -46,7 +51,7 @@ class DiffusionFamily(Family):
     - `latents`: the posterior of the clip.
     - `image`: for an image-to-video model, several posteriors of the noised first frame.
     - Each text encoder's name: its embedding of the caption.
-    - `empty.` and that name: its embedding of the empty caption, if captions are dropped to that.
+    - `empty.` and that name: its embedding of the empty caption, if caption dropout substitutes that.
     """
 
     spec: DiffusionSpec

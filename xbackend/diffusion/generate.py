@@ -1,4 +1,8 @@
-"""Builds the request for a sample, and decodes the latents that it yields into an image or a video file."""
+"""Builds the request for generating a sample, and decodes the resulting latents into an image or a video file.
+
+Sampling during a run and `xb sample` both use these functions, and run the denoising loop (`family.generate`) between
+them. `GenerationSettings` are the user's options, in which None means the model's default from `family.rules`.
+"""
 
 import functools
 import math
@@ -54,7 +58,10 @@ def write_sample(
     components: Components,
     device: torch.device,
 ) -> None:
-    """Load the VAE onto `device`, decode `latents`, and write the frames to `path`."""
+    """Load the VAE onto `device`, decode `latents`, and write the frames to `path`.
+
+    Unless the job sets `prepare.vae_tiling`, whole frames are tried first, and tiles are used only if memory runs out.
+    """
     vae = components.vae(device, job.prepare)
     latents = latents.to(device, vae.dtype)
     shape = sample_shape(settings, job.data, family.rules)

@@ -1,4 +1,9 @@
-"""Keeps a VAE on the CPU within the host's memory. A device refuses an allocation, but Linux kills the process."""
+"""Keeps a VAE that runs on the CPU from exhausting the host's memory.
+
+On an accelerator, a failed allocation raises an error, after which the caller retries in tiles. On the CPU, Linux kills
+the process instead. So this module estimates the peak memory beforehand, and raises MemoryError itself. The estimate
+uses a `Tracer`, which runs operators on the meta device and counts the bytes of `live` tensors and their `peak`.
+"""
 
 import math
 import os
@@ -20,17 +25,25 @@ from xbackend.libraries.torch_compat import convolution_unfolds_input
 #: The estimate is raised by this factor, for the buffers of the smaller kernels.
 _SAFETY_FACTOR = 1.2
 #: The allocator keeps the memory of small tensors that are freed, up to about this much.
-_MOST_RETAINED_BYTES = 2**28
+_MAX_RETAINED_BYTES = 2**28
 #: No VAE holds more copies of its widest layer at the picture's full size, even with a convolution's input unfolded.
-_MOST_ACTIVATION_COPIES = 64
+_MAX_ACTIVATION_COPIES = 64
 
 
 def run_within_host_memory(
     vae: StockVae, run: Callable[[Tensor], Tensor], inputs: Tensor, *, pixel_count: int, processes: int
 ) -> Tensor:
-    """Return `run(inputs)`, which uses `vae`, or raise MemoryError first if whole frames would not fit the host.
+    """Return `run(inputs)`, or raise MemoryError beforehand if it would not fit in the host's memory.
 
-    `pixel_count` covers all frames. As many as `processes` on this host may do the same, and take turns if they must.
+    Nothing is checked on an accelerator, or if the VAE already uses tiles. A call that needs more than this process's
+    share of the memory takes a host-wide file lock, so that such calls run one at a time.
+
+    Args:
+        vae: The autoencoder that `run` uses.
+        run: Encodes or decodes `inputs`. It may also be called once with a meta tensor.
+        inputs: The pixels or the latents.
+        pixel_count: The number of pixels in all frames of the batch, at full resolution.
+        processes: How many processes on this host may run a VAE at the same time.
     """
     if not inputs.is_cpu or vae.use_tiling:
         return run(inputs)
@@ -38,7 +51,7 @@ def run_within_host_memory(
     # A crude upper bound spares small inputs the slower estimate.
     own_share = host_memory().available_bytes / processes
     widest_layer = max(weight.shape[0] for weight in vae.parameters() if weight.ndim)
-    upper_bound = _MOST_ACTIVATION_COPIES * widest_layer * pixel_count * torch.float32.itemsize
+    upper_bound = _MAX_ACTIVATION_COPIES * widest_layer * pixel_count * torch.float32.itemsize
     if upper_bound <= own_share:
         return run(inputs)
 
@@ -60,7 +73,7 @@ def estimate_peak_bytes(run: Callable[[Tensor], Tensor], inputs: Tensor) -> int:
         run(meta_inputs)
 
     peak: int = tracer.peak
-    return math.ceil(_SAFETY_FACTOR * peak) + min(peak, _MOST_RETAINED_BYTES)
+    return math.ceil(_SAFETY_FACTOR * peak) + min(peak, _MAX_RETAINED_BYTES)
 
 
 class _HostTracer(Tracer):
@@ -90,7 +103,7 @@ def _convolution_workspace_bytes(arguments: Sequence[Any], result: Tensor) -> in
 
 
 class _FusedAttention(TorchFunctionMode):
-    """Gives attention only its output. On the meta device torch would make all scores, which the CPU never holds."""
+    """Replaces attention by an empty output. The meta kernel builds the full score matrix; the CPU kernel does not."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

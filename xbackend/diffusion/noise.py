@@ -1,4 +1,7 @@
-"""Draws all that is random about a diffusion sample. It follows from the sample's seed, never from a rank or device."""
+"""Draws the random values of a diffusion sample: its noise, its latents and its noise level.
+
+All of them follow from the sample's seed, so they do not depend on the rank or the device.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +15,7 @@ from torch import Tensor
 from xbackend.job.diffusion_tables import Diffusion
 from xbackend.seeds import derive_seed
 
-#: A derived seed has 63 bits. A float holds 52 of them, and half a step more, exactly.
+#: `derive_seed` returns 63 bits. `uniform` keeps 52, so that a float represents `step + 0.5` exactly.
 _SEED_BITS = 63
 _UNIFORM_BITS = 52
 
@@ -30,7 +33,7 @@ class Draws:
     seed: int
 
     def uniform(self, purpose: str) -> float:
-        """Return a number between 0 and 1 that is never either."""
+        """Return a uniform number in the open interval (0, 1). The same `purpose` always gives the same number."""
         step = derive_seed(self.seed, purpose) >> (_SEED_BITS - _UNIFORM_BITS)
         return float((step + 0.5) / 2**_UNIFORM_BITS)
 
@@ -48,9 +51,16 @@ class Draws:
 
 
 def noise_level(quantile: float, objective: Diffusion, usual_timesteps: str, tokens: int) -> float:
-    """Return the noise level at `quantile` of the objective's distribution, from 0, which is clean, to 1.
+    """Map a uniform `quantile` in (0, 1) to a noise level between 0 (clean) and 1 (pure noise).
 
-    `usual_timesteps` is the model's own distribution, for a job that names none. `tokens` is the sample's length.
+    The level is uniform or logit-normal, and is then shifted: a shift above 1 favours higher noise. A fixed
+    `objective.shift` takes precedence over `objective.resolution_shift`.
+
+    Args:
+        quantile: The position in the distribution.
+        objective: The job's `[diffusion]` settings.
+        usual_timesteps: The model's own distribution, which applies if `objective.timesteps` is not set.
+        tokens: The sample's sequence length, on which the resolution shift depends.
     """
     level = quantile
     if (objective.timesteps or usual_timesteps) == "logit_normal":

@@ -1,4 +1,8 @@
-"""Checks the keys that `model.config` sets for the scheduler and the text encoders against their stock classes."""
+"""Checks the keys that a job's `model.config` sets for the scheduler and the text encoders.
+
+diffusers and transformers silently ignore a misspelled key, so the keys are compared with those that their classes
+have.
+"""
 
 import inspect
 from collections.abc import Collection
@@ -9,7 +13,7 @@ from xbackend.spec.diffusion import SCHEDULER, DiffusionSpec
 
 
 def require_known_overrides(model: ResolvedModel) -> None:
-    """Raise InputError for a key that the component lacks. diffusers and transformers would both pass over it."""
+    """Raise InputError, with a suggestion, if `model.overrides` has a key that its component does not know."""
     assert isinstance(model.family, DiffusionSpec)
     if SCHEDULER in model.overrides:
         known_keys = _scheduler_keys(model.config[SCHEDULER]["_class_name"])

@@ -18,7 +18,11 @@ class TileableVae(Protocol):
 
 
 def run_untiled_if_it_fits(vae: TileableVae, run: Callable[[], Tensor], before_tiling: Callable[[], None]) -> Tensor:
-    """Return the result of `run`, which uses `vae`. If it runs out of memory, call `before_tiling` and use tiles."""
+    """Return the result of `run`, which uses `vae`, and retry with less memory if it runs out.
+
+    The attempts are whole frames, then one sample at a time ("slicing"), then tiles. `before_tiling` is called before
+    the last attempt. The VAE's `use_slicing` and `use_tiling` keep the values of the attempt that succeeded.
+    """
     vae.use_tiling = False
     result = _try_to_run(run)
 

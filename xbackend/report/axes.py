@@ -1,4 +1,4 @@
-"""A chart's axes, which map values to positions in the picture and have ticks at round values."""
+"""Builds the axes of the report's charts, which map values to SVG coordinates and have ticks at round values."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _LINEAR_MARGIN = 0.05
 _LOGARITHMIC_MARGIN = 0.04
 #: Relative differences below this are rounding errors.
 _EPSILON = 1e-9
-#: A round interval that falls short of the wanted one by no more than a rounding error still serves.
+#: A round interval is accepted if it is at least this share of the wanted one, to allow for rounding errors.
 _INTERVAL_SLACK = 0.999
 
 #: Labels outside this range of magnitudes are written with an exponent.
@@ -30,7 +30,7 @@ _SUFFIX_BY_UNIT = {1e9: "G", 1e6: "M", 1e3: "k"}
 
 @dataclass(frozen=True)
 class Extent:
-    """Where an axis lies in the picture: the positions of its lowest value and of its highest."""
+    """The SVG coordinates of an axis's lowest and highest value. For a vertical axis, `start` is the larger one."""
 
     start: float
     end: float
@@ -90,6 +90,7 @@ def logarithmic_axis(low: float, high: float, extent: Extent) -> Axis:
 
 
 def _linear_ticks(low: float, high: float, min_interval: float = 0) -> dict[float, str]:
+    """Return labels by value for evenly spaced round ticks: 0 to 10 gives 0, 2, 4, 6, 8 and 10."""
     wanted_interval = max((high - low) / _MAX_INTERVALS, min_interval)
     interval = _round_up(wanted_interval)
 
@@ -110,6 +111,7 @@ def _round_up(interval: float) -> float:
 
 
 def _logarithmic_ticks(low: float, high: float) -> dict[float, str]:
+    """Return labels by value for ticks such as 1, 2, 5, 10, 20, or only at powers of ten on a wide axis."""
     exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     exponent_stride = len(exponents) // _MAX_POWERS + 1
     multiples = _ROUND_MULTIPLES if high / low < _MAX_RATIO_WITH_MULTIPLES else (1,)
@@ -142,5 +144,5 @@ def _format_tick(value: float, interval: float) -> str:
 
 
 def _decimal_exponent(magnitude: float) -> int:
-    """Return 2 for 100 to 999, also where a rounding error has left 100 a little short."""
+    """Return `floor(log10(magnitude))`, allowing for rounding errors: both 100 and 99.9999999999 give 2."""
     return math.floor(math.log10(magnitude) + _EPSILON)

@@ -1,6 +1,7 @@
-"""Drawing curves as SVG paths.
+"""Converts metric curves to SVG path data, which the report's HTML template draws.
 
-A long curve is cut into bins of neighbouring steps. Each bin is drawn as its mean and its range, so no spike is lost.
+A `Series` is a metric's `steps` and `values` as two arrays, and an `Axis` maps values to SVG coordinates. A long series
+is divided into bins of neighbouring steps. Each bin is drawn as its mean and its range, so that no spike is lost.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ _MAX_LINEAR_RATIO = 20
 #: A line with at most this many points has a dot at each.
 _MAX_DOTS = 30
 _GAP_MARK_LENGTH = 8
-#: Sums, differences and ratios of magnitudes between these two stay finite.
+#: Smaller magnitudes are drawn as 0 and larger ones are clipped, so that sums and ratios cannot overflow.
 _MIN_MAGNITUDE = 1e-100
 _MAX_MAGNITUDE = 1e100
 
@@ -56,7 +57,7 @@ class Curve:
 
     run: ReportedRun
     series: Series
-    #: The name of a secondary metric, such as the test loss in the chart of the validation loss.
+    #: The name of a secondary metric, such as "test" in the chart of the validation loss. Empty for the main metric.
     label: str = ""
 
 
@@ -81,6 +82,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """One chart of the page, with a line for each curve."""
+
     title: str
     x_axis: Axis
     y_axis: Axis
@@ -160,6 +163,7 @@ def _value_axis(bins_by_curve: Sequence[_Bins], scale: Scale) -> Axis:
 
 
 def _draw_line(curve: Curve, bins: _Bins, *, x_axis: Axis, y_axis: Axis) -> Line:
+    """Return the SVG paths of one curve, whose finite values are in `bins`. `Line` describes each path."""
     x_positions = x_axis.position_of((bins.first_step + bins.last_step) / 2)
     mean_points = _format_points(x_positions, y_axis.position_of(bins.mean))
     mean = f"M{' '.join(mean_points)}" if mean_points else ""
@@ -186,6 +190,7 @@ def _draw_line(curve: Curve, bins: _Bins, *, x_axis: Axis, y_axis: Axis) -> Line
 
 
 def _restart_rules(run: ReportedRun, x_axis: Axis) -> str:
+    """Return an SVG path with a full-height vertical line at each restart of `run` that lies on `x_axis`."""
     steps = []
     for event in restart_events(run.events):
         # An event's step is the last update before it, so a restart just before the first step still belongs here.

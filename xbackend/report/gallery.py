@@ -1,4 +1,8 @@
-"""Choosing the generated images and videos that a page has room for, and embedding them in it."""
+"""Selects generated images and videos for the report, within a size budget, and embeds them as `data:` URLs.
+
+A diffusion run writes its samples to `samples/step-<step>/<prompt number>.png` or `.mp4`. `page` calls `build_gallery`
+with a `ReportedRun` for each run, which has the run's folder and its job settings.
+"""
 
 import base64
 import contextlib
@@ -17,7 +21,7 @@ from xbackend.files.documents import parse_json, read_document
 from xbackend.report.runs import ReportedRun
 from xbackend.rundir.folder import PROMPTS
 
-#: A browser gives a page only so many video players.
+#: The most files that are embedded. Browsers limit the number of video players on one page.
 _MAX_SAMPLES = 200
 #: An image with more bytes, or with a longer side, is shrunk to that side and embedded as a JPEG.
 _MAX_PNG_BYTES = 150_000
@@ -36,7 +40,7 @@ class GeneratedFile:
 
     run: ReportedRun
     step: int
-    #: The prompt's place in `sample.prompts`, counted from 1.
+    #: The prompt's position in `sample.prompts`, counted from 1.
     prompt_number: int
     path: Path
 
@@ -45,7 +49,10 @@ class GeneratedFile:
         return self.path.suffix == ".mp4"
 
     def read_prompt(self) -> str:
-        """Return the prompt. A resume may change the job's prompts, so those recorded beside the file come first."""
+        """Return the prompt's text, from the list saved beside the file, or else from the job, or else "Sample N".
+
+        The saved list comes first because a resumed run may have changed the job's prompts.
+        """
         prompts = self.run.job.get("sample.prompts")
         recorded = self.path.parent / PROMPTS
         with contextlib.suppress(OSError, ValueError, InputError):
@@ -58,6 +65,8 @@ class GeneratedFile:
 
 @dataclass(frozen=True)
 class EmbeddedFile:
+    """A generated file that is included in the page."""
+
     file: GeneratedFile
     #: The file's content as a `data:` URL.
     url: str
@@ -75,7 +84,12 @@ class Gallery:
 
 
 def build_gallery(runs: Sequence[ReportedRun], max_bytes: int) -> Gallery:
-    """Embed as many of the runs' generated files as fit in `max_bytes` of the page. The runs take turns."""
+    """Embed the runs' generated files until they take `max_bytes` of the page.
+
+    Files are taken from the runs in rotation, and from each run in an order that spreads them over its steps. A video
+    that is too large is skipped, and the first image that is too large ends the embedding. Damaged files are only
+    counted.
+    """
     files = []
     files_by_run = [_files_by_priority(run) for run in runs]
     for turn in itertools.zip_longest(*files_by_run):
@@ -124,7 +138,7 @@ def _arrange_in_rows(embedded: Sequence[EmbeddedFile]) -> dict[str, list[list[Em
 
 
 def _files_by_priority(run: ReportedRun) -> list[GeneratedFile]:
-    """Return the run's generated files in an order in which any first few are spread over the whole run."""
+    """Return the run's generated files, ordered so that any prefix of the list is spread over the whole run."""
     if run.folder is None:
         return []
 
@@ -142,7 +156,10 @@ def _files_by_priority(run: ReportedRun) -> list[GeneratedFile]:
 
 
 def _bisection_order(count: int) -> Iterator[int]:
-    """Yield every index below `count`: the last, the first, and then the middle of each gap, later gaps first."""
+    """Yield every index below `count`: the last, the first, and then the middle of each gap, later gaps first.
+
+    For 5, the order is 4, 0, 2, 3, 1.
+    """
     if count > 0:
         yield count - 1
     if count > 1:
@@ -159,7 +176,11 @@ def _bisection_order(count: int) -> Iterator[int]:
 
 
 def _data_url(file: GeneratedFile, bytes_left: int) -> str | None:
-    """Return the file as a `data:` URL, or None if it is known without reading the file that it cannot fit."""
+    """Return the file as a `data:` URL, which the caller must still check against `bytes_left`.
+
+    Return None without reading the file if it certainly does not fit. A damaged file raises ValueError or one of
+    Pillow's errors.
+    """
     if not file.is_video and bytes_left == 0:
         return None
     if not file.path.is_file():

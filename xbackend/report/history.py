@@ -1,4 +1,9 @@
-"""Reading a run's starts, stops and failures from `events.jsonl`, which may be damaged or still being written."""
+"""Reads a run's starts, stops and failures from its `events.jsonl`, for the report.
+
+Each line is a JSON object such as `{"event": "start", "step": 100, "time": "..."}`. An attempt begins with `start`, and
+ends with an "outcome": `finish`, `stop` or `failure`. `skip` records a skipped update, and `damage` a damaged
+checkpoint. The file may be corrupt or still being written, so no field is trusted.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,14 +34,14 @@ class Event:
 
     #: The kind that the file states, or `killed` for an outcome that the file lacks.
     kind: str
-    #: The last update before the event.
+    #: The last update before the event, or None if it is not known.
     step: int | None
-    #: The time in UTC, ready to show.
+    #: The formatted time in UTC, or the empty string if it is not known.
     time: str = ""
     message: str = ""
     layout: RankLayout | None = None
     device: str = ""
-    #: Skipped updates in a row are one event. These fields say how many there were, and which was the last.
+    #: Consecutive skipped updates are merged into one event. These fields give their number and the last one's step.
     count: int = 1
     last_step: int | None = None
 
@@ -44,12 +49,15 @@ class Event:
 @dataclass(frozen=True)
 class EventLog:
     events: list[Event]
-    #: The number of lines that are no JSON objects.
+    #: The number of lines that are not JSON objects.
     unreadable_lines: int
 
 
 def read_events(path: Path, secrets: list[str]) -> EventLog:
-    """Read the events that the page shows, with each of `secrets` masked in their messages."""
+    """Return the events that the page shows, with each of `secrets` masked in their messages.
+
+    Consecutive skips are merged, and a `killed` event is inserted for each earlier attempt that recorded no outcome.
+    """
     events = []
     unreadable_lines = 0
     with path.open("rb") as lines:
@@ -152,9 +160,10 @@ def _merge_skips(events: Iterable[Event]) -> list[Event]:
 
 
 def _insert_kills(events: Iterable[Event]) -> list[Event]:
-    """Add a `killed` event wherever a start follows another with no outcome between them.
+    """Insert a `killed` event wherever a start follows another start with no outcome between them.
 
-    A damaged checkpoint is found on the way to a start, so its event comes after the kill.
+    A damaged checkpoint is found while the next attempt is starting, so `start, damage, start` becomes `start, killed,
+    damage, start`.
     """
     result = []
     pending_damage = []

@@ -1,4 +1,8 @@
-"""Where each rank of a run lies on its nodes and on the parallel axes, for the page's drawing of the layout."""
+"""Computes each rank's node and parallel coordinates, for the report's drawing of a run's layout.
+
+The axes are tensor (`tp`), context (`cp`), data (`dp`) and pipeline (`pp`) parallelism. The drawing has a small table
+(`Strip`) for up to 16 ranks of a node, with a row of `Cell`s for each axis.
+"""
 
 import itertools
 import math
@@ -46,7 +50,7 @@ class Strip:
 
 @dataclass(frozen=True)
 class RankLayout:
-    """The engine, the machines and the parallel degrees that a run used."""
+    """The engine, the machines and the parallel degrees that a run used. `zero` is the ZeRO sharding stage."""
 
     engine: str
     zero: int
@@ -72,9 +76,11 @@ class RankLayout:
         return [axis for axis in reversed(AXES) if self.degree(axis) > 1]
 
     def degree(self, axis: str) -> int:
+        """Return the parallel degree of `axis`, which is one of `AXES`."""
         return int(getattr(self, axis))
 
     def coordinate(self, rank: int, axis: str) -> int:
+        """Return the index of `rank` along `axis`. With tp 2 and dp 2, rank 2 has tp index 0 and dp index 1."""
         return rank // self._stride(axis) % self.degree(axis)
 
     def groups(self, axis: str) -> AxisGroups:
@@ -105,6 +111,7 @@ class RankLayout:
         return strips
 
     def _cells(self, ranks: range, axis: str) -> list[Cell]:
+        """Merge consecutive `ranks` with the same coordinate on `axis` into one cell each."""
         coordinates = [self.coordinate(rank, axis) for rank in ranks]
         cells = []
         for coordinate, repeats in itertools.groupby(coordinates):

@@ -1,4 +1,7 @@
-"""Which of a run's metrics the page draws, and under which title, scale and unit."""
+"""Selects the metrics that the report draws, with each chart's title, scale and unit.
+
+`run.curves[metric]` is a `Series` of steps and values, which is empty if the run did not log that metric.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

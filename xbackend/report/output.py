@@ -1,4 +1,4 @@
-"""Choosing where the page goes, and writing it. A page replaces an earlier report and no other file."""
+"""Chooses the destination of the report, and writes it there. Only an earlier report is ever overwritten."""
 
 import os
 import re

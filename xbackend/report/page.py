@@ -1,4 +1,8 @@
-"""Putting the page together. Whatever comes from a run is escaped by the template, and nowhere else."""
+"""Renders the report's HTML page from a Jinja template, with its charts, tables and samples.
+
+`xb report` calls `render_page` with a `ReportedRun` (the metrics, job and events) for each run. The first run is the
+baseline for comparisons. Text from a run is HTML-escaped by the template only, so it must be passed in unescaped.
+"""
 
 import base64
 import hashlib
@@ -20,7 +24,7 @@ from xbackend.report.tables import collect_layouts, compare_jobs, summarize_run
 from xbackend.verify.curves import compare_curves
 from xbackend.verify.verdict import Verdict
 
-#: These limits hold for the whole page, so its layouts share the ranks and its runs share the events.
+#: Limits for the whole page. `_MAX_RANKS` is divided among the drawn layouts, and `_MAX_EVENTS` among the runs.
 _MAX_LAYOUTS = 16
 _MAX_RANKS = 8192
 _MAX_EVENTS = 400
@@ -38,7 +42,7 @@ class _InlineAsset:
 
 @dataclass(frozen=True)
 class _Comparison:
-    """What `xb compare` says of a run against the page's first run."""
+    """The verdict of `xb compare` on whether a run's curves agree with those of the first run."""
 
     run: ReportedRun
     verdict: Verdict
@@ -72,6 +76,7 @@ def render_page(runs: Sequence[ReportedRun], sample_bytes: int) -> str:
 
 
 def _load_template(folder: Traversable) -> jinja2.Template:
+    """Load the page's template, with automatic HTML escaping, and with undefined variables as errors."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(str(folder)),
         autoescape=True,
@@ -92,6 +97,7 @@ def _read_asset(file: Traversable) -> _InlineAsset:
 
 
 def _compare_with_first_run(runs: Sequence[ReportedRun]) -> list[_Comparison]:
+    """Compare the curves of each later run with those of the first."""
     # A verdict calls the curves by their names, which must be those that the page gives the runs.
     baseline = replace(runs[0].curves, name=runs[0].name)
     comparisons = []

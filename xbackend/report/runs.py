@@ -1,4 +1,8 @@
-"""Reading what a run has left in its folder, whether the run has ended or not."""
+"""Reads the metrics, the job and the events of each run that `xb report` is given, finished or not.
+
+A `RunFolder` gives the paths of these files in a run's output folder. `Curves` has each logged metric by step, and an
+`Event` is a start, a stop or a failure. Secrets, such as tokens in the job's `env`, are masked here.
+"""
 
 import os
 from collections.abc import Sequence
@@ -17,7 +21,7 @@ from xbackend.verify.curves import Curves, read_curves
 class ReportedRun:
     """All that the page shows of one run."""
 
-    #: The run's place among the page's runs, which gives it its colour.
+    #: The run's position among the page's runs, which selects its colour.
     index: int
     name: str
     #: The run's folder, or None for a metrics file that was named on its own.
@@ -47,7 +51,10 @@ def read_runs(paths: Sequence[Path]) -> list[ReportedRun]:
 
 
 def _locate_run(path: Path) -> Path:
-    """Return the run's folder that `path` is or whose metrics it is, or else `path` if it is another file."""
+    """Return the run folder for `path`, which is that folder or its standard metrics file.
+
+    Any other file is returned unchanged, to be read as a standalone metrics file. Any other folder raises InputError.
+    """
     try:
         if path.is_file():
             is_folders_metrics = path == RunFolder(path.parent).metrics
@@ -70,13 +77,13 @@ def _is_run_folder(path: Path) -> bool:
 
 
 def _shortest_unique_name(path: Path, all_paths: Sequence[Path]) -> str:
-    """Return the fewest last components of `path` that no other of `all_paths` ends in, as printable text."""
+    """Return the shortest tail of `path` that is unique in `all_paths`: `a/run` for `/x/a/run` and `/x/b/run`."""
     name = path
     for length in range(1, len(path.parts)):
-        ending = path.parts[-length:]
-        sharers = [other for other in all_paths if other.parts[-length:] == ending]
-        if len(sharers) == 1:
-            name = Path(*ending)
+        tail = path.parts[-length:]
+        paths_with_tail = [other for other in all_paths if other.parts[-length:] == tail]
+        if len(paths_with_tail) == 1:
+            name = Path(*tail)
             break
     return os.fsencode(name).decode(errors="backslashreplace")
 
@@ -106,7 +113,7 @@ def _read_run(path: Path, *, index: int, name: str) -> ReportedRun:
 
 
 def _read_job(folder: RunFolder, notes: list[str]) -> JobTables:
-    """Return the tables of the run's resolved job. If the job cannot be read, add to `notes` and return none."""
+    """Return the run's resolved job by table. If it cannot be read, append the reason to `notes` and return `{}`."""
     try:
         return folder.read_job()
     except InputError as error:
@@ -118,7 +125,7 @@ def _read_job(folder: RunFolder, notes: list[str]) -> JobTables:
 
 
 def _read_history(folder: RunFolder, secrets: list[str], notes: list[str]) -> list[Event]:
-    """Return the run's events, and add to `notes` what could not be read of them."""
+    """Return the run's events. If the file or some of its lines cannot be read, append a sentence to `notes`."""
     try:
         log = read_events(folder.events, secrets)
     except OSError as error:

@@ -1,4 +1,8 @@
-"""The page's tables: each run's summary, the layouts that the runs used, and the settings of their jobs."""
+"""Builds the report's tables: each run's summary, the layouts that the runs used, and their job settings.
+
+A `ReportedRun` has a run's metric `curves`, its `job` settings by dotted key (`train.steps`), and its `events`, such as
+each start. A `RankLayout` is the engine, the machines and the parallel degrees of one start.
+"""
 
 import json
 from collections import defaultdict
@@ -17,10 +21,10 @@ _MAX_VALUE_LENGTH = 1000
 
 @dataclass(frozen=True)
 class LayoutUse:
-    """A stretch of a run that had one layout on one kind of device."""
+    """A period of a run during which it had one layout on one kind of device."""
 
     run: ReportedRun
-    #: The last update before the stretch, or None if that is not known.
+    #: The last update before the period, or None if that is not known.
     after_step: int | None
     device: str
 
@@ -85,12 +89,14 @@ def collect_layouts(runs: Sequence[ReportedRun]) -> dict[RankLayout, list[Layout
 
 
 def _has_same_setup(start: Event, previous_start: Event | None) -> bool:
+    """Return whether a restart kept the layout and the device. `previous_start` is None for the first start."""
     if previous_start is None:
         return False
     return start.layout == previous_start.layout and start.device == previous_start.device
 
 
 def _layout_of_job(run: ReportedRun) -> RankLayout | None:
+    """Return the layout in the job's `[parallel]` and `[cluster]` settings, or None if they are incomplete."""
     settings = {}
     for key, value in run.job.items():
         table, _, name = key.partition(".")
@@ -115,7 +121,7 @@ def compare_jobs(runs: Sequence[ReportedRun]) -> JobComparison:
 
 
 def _keys_grouped_by_table(runs: Sequence[ReportedRun]) -> list[str]:
-    """Return the keys of all the jobs, each once, but not `output.dir`, in which any two runs differ."""
+    """Return each key of the jobs once, grouped by table. `output.dir` is omitted, since it always differs."""
     keys_by_table = defaultdict(list)
     for run in runs:
         for key in run.job:
