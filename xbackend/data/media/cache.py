@@ -1,7 +1,7 @@
 """Names, writes and reads the on-disk cache of VAE latents and caption embeddings.
 
 Each "entry" is one safetensors file. Its name is a hash of the input, the encoder's weights and the settings, so a
-stale entry is never read. `name_of` hashes the repr of its arguments: any change to what is hashed, or to its order,
+stale entry is never read. `cache_key` hashes the repr of its arguments: any change to what is hashed, or to its order,
 makes users encode everything again.
 """
 

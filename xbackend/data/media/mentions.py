@@ -4,8 +4,8 @@ The table may be plain text, CSV, YAML, JSON or Parquet. `split_lists` uses this
 `missed_captions` to detect unread caption tables. `read_mentions` works in two steps: it extracts every string that
 could be a file name (a "candidate"), and keeps those that a `MediaIndex` finds on disk (the "mentions").
 
-A "tail" is the last components of a path, such as `("cats", "a.png")`. `split_of_cell` and `split_named_exactly` map a word
-such as `val` or `train` to the name of its split, and return None for any other text.
+A "tail" is the last components of a path, such as `("cats", "a.png")`. `split_of_cell` and `split_named_exactly` map a
+word such as `val` or `train` to the name of its split, and return None for any other text.
 """
 
 import csv
