@@ -43,6 +43,7 @@ def overridden(preset, settings):
         ("schedule.kind=cosine schedule.decay_steps=10", "last 990 of the 1,000 updates"),
         ("ema.decay=0.001", "Did you mean 0.999?"),
         ("ema.start_step=5000", "never averages"),
+        ("ema.start_step=999", "never averages"),
         ("lora.dropout=0.9", "Did you mean 0.1?"),
         ("diffusion.caption_dropout=0.9", "Did you mean 0.1?"),
         ("diffusion.noise_offset=10", "drowns"),
@@ -65,6 +66,7 @@ def test_a_slip_is_named_with_what_was_probably_meant(settings, advice):
         "schedule.kind=cosine schedule.warmup_steps=32.5 schedule.decay_steps=900",
         "schedule.kind=cosine schedule.decay_steps=100 schedule.min_lr=1e-5",
         "schedule.kind=constant schedule.min_lr=1e-5",
+        "ema.start_step=998",
         "data.split=[949,50,1] train.global_batch_size=4096 lora.dropout=0.5 ema.decay=0.9",
     ],
 )

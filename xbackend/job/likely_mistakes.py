@@ -108,8 +108,13 @@ def _ema_mistakes(job: Job) -> Iterator[str]:
         return
     if 0 < ema.decay < 0.5:
         yield f"ema.decay = {ema.decay:g} is the share of the average that is kept. Did you mean {1 - ema.decay:g}?"
-    if job.train.steps and ema.start_step >= job.train.steps:
-        yield f"ema.start_step = {ema.start_step:,} is not before the last update, so the run never averages."
+
+    first_averaged_update = ema.start_step + 2
+    if job.train.steps and first_averaged_update > job.train.steps:
+        yield (
+            f"with ema.start_step = {ema.start_step:,}, averaging begins at update {first_averaged_update:,}. "
+            f"The last update is {job.train.steps:,}, so the run never averages."
+        )
 
 
 def _regularization_mistakes(job: Job) -> Iterator[str]:

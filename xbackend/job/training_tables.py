@@ -116,9 +116,11 @@ class Ema(Table):
     """The `[ema]` table."""
 
     decay: BelowOne = setting(0.999, "Each update keeps this share of the average.")
-    start_step: Natural = setting(0, "The average is a copy of the weights until this update.")
+    start_step: Natural = setting(
+        0, "The average is a copy of the weights up to and including the update after this one."
+    )
     warmup: bool = setting(
-        True, "The decay starts lower and rises to `decay`. With false, it is `decay` from the start."
+        True, "The decay starts lower and rises to `decay`. With false, it is `decay` as soon as averaging begins."
     )
 
 
