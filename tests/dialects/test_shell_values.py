@@ -105,6 +105,44 @@ def test_a_sourced_file_knows_itself_by_the_name_that_sourced_it():
     assert commands[-1].words[1].plain == in_bash
 
 
+@pytest.mark.parametrize(
+    "snippet",
+    [
+        "cd -P link/..; N=$PWD",
+        "cd link/..; N=$PWD",
+        "cd link/../inner; N=$PWD",
+        "cd -- -P; N=$PWD",
+        "cd -P -L link; N=$PWD",
+        "cd -LP link; N=$PWD",
+        "cd link; N=$(pwd -P -L)",
+        "cd link; N=$(pwd -P -L -P)",
+    ],
+)
+def test_cd_and_pwd_resolve_links_as_bash_does(snippet):
+    Path("outer/inner").mkdir(parents=True)
+    Path("-P").mkdir()
+    Path("link").symlink_to("outer/inner")
+    commands = read_commands(f'{snippet}; /bin/echo "$N"')
+
+    in_bash = subprocess.check_output(["bash", "run.sh"], text=True, timeout=60).strip()
+    assert commands[-1].words[1].plain == in_bash
+
+
+@pytest.mark.parametrize(
+    "snippet",
+    [
+        "trap BOGUS; N=$?",
+        "trap : INT BOGUS; N=$?",
+        "N=$(trap 'echo left' EXIT; trap 0 2)",
+        "N=$(trap 'echo left' EXIT; trap -- 2 EXIT)",
+        "N=$(trap 'echo left' SIGEXIT)",
+        "N=1; trap N=2 15; trap - TERM; kill -0 $$",
+    ],
+)
+def test_trap_reads_its_signals_as_bash_does(snippet):
+    assert compare_value_of_n(snippet).is_known
+
+
 @pytest.mark.parametrize("examples", [100, exhaustive(5000)])
 @pytest.mark.timeout(1800)
 def test_generated_scripts_give_no_wrong_value(examples):

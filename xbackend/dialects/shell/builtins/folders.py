@@ -1,7 +1,8 @@
 """`cd`, `pushd`, `popd` and `pwd`."""
 
 import os
-from dataclasses import replace
+import re
+from dataclasses import dataclass, replace
 
 from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.call import Call
@@ -12,26 +13,39 @@ from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
 
+@dataclass(frozen=True)
+class _Arguments:
+    """The parsed arguments of `cd` or `pwd`."""
+
+    #: True for `-P`, which resolves symbolic links, and False for `-L`, the default, which keeps them in the path.
+    is_physical: bool
+    operands: list[Text]
+
+
+def _parse_arguments(words: list[Text]) -> _Arguments:
+    """Separate the options `-L` and `-P` from the operands. The last option wins, and `--` ends the options.
+
+    For example, `-P -L data` is not physical, and in `-- -P` the operand is `-P`. Raises Unknown for any other option.
+    """
+    is_physical = False
+    for index, word in enumerate(words):
+        if word.exact == "--":
+            return _Arguments(is_physical, words[index + 1 :])
+        if word.exact == "-" or not word.known_start.startswith("-"):
+            return _Arguments(is_physical, words[index:])
+
+        option = word.require_exact()
+        if not re.fullmatch("-[LP]+", option):
+            raise Unknown
+        is_physical = option.endswith("P")
+    return _Arguments(is_physical, [])
+
+
 def cd(shell: Shell, call: Call) -> Status:
-    """Change the working folder. The status is unknown unless the folder is surely there."""
-    words = call.arguments
-    follows_links = False
-    while words and words[0].exact in ("-P", "-L", "--"):
-        follows_links = follows_links or words[0].exact == "-P"
-        words = words[1:]
-
-    if len(words) > 1:
-        raise Unknown
-    target = words[0] if words else store.find(shell.state, "HOME", call.place).element(0)
-    if target is not None and target.exact == "-":
-        target = store.find(shell.state, "OLDPWD", call.place).element(0)
-        streams.write(shell, unknown_text("cd -", call.place), call.place)
-
-    if target is None or target.unknown_part or str(target).startswith("-") or "CDPATH" in shell.state.scopes[0]:
-        raise Unknown
-    folder = _resolve_folder(shell, str(target), is_home=target.exact is None)
-    if follows_links and folder.certainty == "certain":
-        folder = Folder(os.path.realpath(folder.path))
+    """Change the working folder. The status is 0 if the new folder certainly exists, and otherwise unknown."""
+    arguments = _parse_arguments(call.arguments)
+    target = _find_target(shell, arguments.operands, call.place)
+    folder = _resolve_folder(shell, target, is_physical=arguments.is_physical)
 
     _move(shell, folder, call.place)
     if folder.certainty == "certain":
@@ -40,17 +54,51 @@ def cd(shell: Shell, call: Call) -> Status:
     return None
 
 
-def _resolve_folder(shell: Shell, target: str, *, is_home: bool) -> Folder:
-    """Return the folder that `cd target` leads to, and how certain it is that `cd` gets there."""
-    start = shell.state.folder
-    if is_home:
-        return Folder(os.path.normpath(os.path.expanduser(target)), "presumed")
-    path = os.path.normpath(os.path.join(start.path, target))
-    if start.certainty != "certain" and not os.path.isabs(target):
-        return Folder(path, start.certainty)
-    absolute = os.path.abspath(path)
-    is_here = os.path.isdir(os.path.join(start.path, target)) and absolute not in shell.state.files
-    return Folder(path, "certain" if is_here or absolute in shell.state.made_folders else "presumed")
+def _find_target(shell: Shell, operands: list[Text], place: Place) -> Text:
+    """Return the path that `cd` goes to: its operand, `$HOME` if it has none, or `$OLDPWD` for `cd -`.
+
+    Raises Unknown if there are several operands, if the path is unknown, or if the script uses CDPATH.
+    """
+    if len(operands) > 1:
+        raise Unknown
+
+    target = operands[0] if operands else store.find(shell.state, "HOME", place).element(0)
+    if target is not None and target.exact == "-":
+        target = store.find(shell.state, "OLDPWD", place).element(0)
+        streams.write(shell, unknown_text("cd -", place), place)
+
+    global_variables = shell.state.scopes[0]
+    if target is None or target.unknown_part or "CDPATH" in global_variables:
+        raise Unknown
+    return target
+
+
+def _resolve_folder(shell: Shell, target: Text, *, is_physical: bool) -> Folder:
+    """Return the folder that `cd target` leads to, and how certain it is that `cd` gets there.
+
+    If `link` points to `outer/inner`, then `cd link/..` stays where it is, but `cd -P link/..` goes to `outer`.
+    """
+    state = shell.state
+    name = str(target)
+    contains_home_folder = target.exact is None
+    if contains_home_folder:
+        return Folder(os.path.normpath(os.path.expanduser(name)), "presumed")
+
+    joined_path = os.path.join(state.folder.path, name)
+    logical_path = os.path.normpath(joined_path)
+    if state.folder.certainty != "certain" and not os.path.isabs(name):
+        return Folder(logical_path, state.folder.certainty)
+
+    # Without `-P`, bash still resolves the links if the logical path leads nowhere.
+    is_on_disk = os.path.isdir(joined_path)
+    resolves_links = is_physical or (is_on_disk and not os.path.isdir(logical_path))
+    path = os.path.realpath(joined_path) if resolves_links else logical_path
+
+    absolute_path = os.path.abspath(path)
+    may_be_replaced = absolute_path in state.files or os.path.abspath(logical_path) in state.files
+    if (is_on_disk and not may_be_replaced) or absolute_path in state.made_folders:
+        return Folder(path, "certain")
+    return Folder(logical_path, "presumed")
 
 
 def _move(shell: Shell, folder: Folder, place: Place) -> None:
@@ -104,11 +152,11 @@ def popd(shell: Shell, call: Call) -> Status:
 
 
 def pwd(shell: Shell, call: Call) -> Status:
-    options = call.options("LP")
+    arguments = _parse_arguments(require_known_count(call.arguments))
     folder = Text((Fragment("$(pwd)", call.place, "output", is_inert=True),))
     if shell.state.folder.certainty == "certain":
         path = shell.state.absolute("")
-        folder = Text.known(os.path.realpath(path) if "P" in options else path, call.place)
+        folder = Text.known(os.path.realpath(path) if arguments.is_physical else path, call.place)
     streams.write(shell, folder + Text.known("\n", call.place), call.place)
     return 0
 

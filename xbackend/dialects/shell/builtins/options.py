@@ -1,5 +1,8 @@
 """`set`, `shopt` and `trap`. After an option that is not listed here is switched, no expansion is known."""
 
+import re
+import signal
+
 from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
@@ -32,7 +35,15 @@ SHOPT_OPTIONS = name_set(
     globskipdots gnu_errfmt histappend histreedit histverify hostcomplete huponexit lithist mailwarn
     no_empty_cmd_completion patsub_replacement progcomp progcomp_alias promptvars shift_verbose"""
 )
-_USUAL_SIGNALS = name_set("0 ERR EXIT HUP INT TERM USR1 USR2 SIGHUP SIGINT SIGTERM SIGUSR1 SIGUSR2")
+#: The name of each signal, without `SIG`, by its number. bash counts the shell's exit as signal 0.
+_SIGNAL_NAMES = {0: "EXIT"} | {member.value: member.name.removeprefix("SIG") for member in signal.Signals}
+#: Events of the shell that `trap` accepts in place of a signal.
+_SHELL_EVENTS = ("EXIT", "ERR", "DEBUG", "RETURN")
+#: These traps may run between any two commands, which the reader does not model.
+_UNMODELLED_TRAPS = ("DEBUG", "RETURN", "CHLD")
+#: Matches a real-time signal, such as `RTMIN+1` or `40`. Which of these exist depends on the machine.
+_REAL_TIME_SIGNAL = re.compile("(?:SIG)?RTM(?:IN|AX)[-+][0-9]+|3[2-9]|[45][0-9]|6[0-4]")
+_USAGE_ERROR_STATUS = 2
 #: The reader follows these only while they are off, as they are at the start.
 _ONLY_OFF = name_set("history keyword noexec onecmd physical posix xpg_echo extdebug k n t P")
 
@@ -79,22 +90,57 @@ def shopt(shell: Shell, call: Call) -> Status:
 
 
 def trap(shell: Shell, call: Call) -> Status:
-    """Set or reset the code that signals run. Raises Unknown for the traps that run between commands."""
+    """Set or reset the code that runs on each of the given signals, in `state.traps`.
+
+    `trap CODE INT TERM` sets both traps. `trap - INT`, `trap INT` and `trap 0 2`, whose first word is a signal's
+    number, reset them. The status is 1 if a signal is invalid. Raises Unknown for setting one of _UNMODELLED_TRAPS.
+    """
     words = require_known_count(call.arguments)
     if words and words[0].exact == "--":
         words = words[1:]
-    if not words or words[0].exact in ("-p", "-l"):
+    elif words and words[0].known_start.startswith("-") and words[0].exact != "-":
+        return _print_settings(shell, call)  # `-p` and `-l` print, and any other option is an error.
+    if not words:
         return _print_settings(shell, call)
 
-    resets = len(words) == 1 or words[0].exact in ("-", "")
-    for word in words[1:] or words:
-        signal = word.require_exact().upper().removeprefix("SIG")
-        if signal in ("DEBUG", "RETURN", "CHLD") and not resets:
+    first_word = words[0].exact or ""
+    if len(words) == 1 and _parse_signal(words[0].require_exact()) is None:
+        return _USAGE_ERROR_STATUS
+    if len(words) == 1 or (first_word.isdigit() and _parse_signal(first_word)):
+        return _set_traps(shell, words, code=None)
+    if words[0].exact in ("-", ""):
+        return _set_traps(shell, words[1:], code=None)
+    return _set_traps(shell, words[1:], code=words[0])
+
+
+def _set_traps(shell: Shell, signals: list[Text], code: Text | None) -> Status:
+    """Make `code` the trap of each valid signal, or reset the traps if it is None. Return the status of `trap`."""
+    names = [_parse_signal(word.require_exact()) for word in signals]
+    valid_names = [name for name in names if name is not None]
+    for name in valid_names:
+        if code is not None and name in _UNMODELLED_TRAPS:
             raise Unknown
-        if signal == "0":
-            signal = "EXIT"
-        shell.state.traps[signal] = (Text() if resets else words[0],)
-    return 0 if all(word.require_exact() in _USUAL_SIGNALS for word in words[1:]) else None
+        shell.state.traps[name] = (Text() if code is None else code,)
+
+    if len(valid_names) < len(names):
+        return 1
+    if any(_REAL_TIME_SIGNAL.fullmatch(name) for name in valid_names):
+        return None
+    return 0
+
+
+def _parse_signal(written: str) -> str | None:
+    """Return a signal's name in `state.traps`, or None if it is invalid. `15`, `term` and `SIGTERM` all give `TERM`."""
+    name = written.upper()
+    if name in _SHELL_EVENTS or _REAL_TIME_SIGNAL.fullmatch(name):
+        return name
+    if re.fullmatch("[0-9]{1,9}", name):
+        return _SIGNAL_NAMES.get(int(name))
+
+    name = name.removeprefix("SIG")
+    if name != "EXIT" and name in _SIGNAL_NAMES.values():
+        return name
+    return None
 
 
 def _print_settings(shell: Shell, call: Call) -> Status:
