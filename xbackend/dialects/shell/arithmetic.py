@@ -1,4 +1,20 @@
-"""bash's arithmetic: on 64-bit integers, with C's operators."""
+"""Evaluates bash arithmetic, as in `$((N * 2))`: signed 64-bit integers with C's operators.
+
+An intermediate value is either an `int` or, if it is unknown, the `Fragment` that says why. Any operation on an unknown
+value is unknown.
+
+Terms from the rest of the shell reader:
+
+- `Unknown` is raised for a result that cannot be computed without running the script.
+- A `Text` is a string made of known and unknown `Fragment`s. `require_exact()` returns the string or raises Unknown;
+  `unknown_part` is the first unknown fragment, or None.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date. `is_home` marks `~`, whose real
+  path is unknown.
+- To "forget" a variable is to make its value unknown.
+- `fork_expansion_error` records that bash may abort the line here.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import contextlib
 import operator
@@ -15,16 +31,21 @@ from xbackend.dialects.shell.variables import Attribute, Key
 from xbackend.job.findings import Finding, Place
 
 _SUBSCRIPT = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
+#: Matches `name` or `name[subscript]`, with a group for each.
 _REFERENCE = re.compile(rf"([A-Za-z_]\w*)({_SUBSCRIPT})?", re.ASCII)
+#: Matches one token: a number, a variable reference, an operator, or any other single character.
 _TOKEN = re.compile(
     rf"\d[\w#@]*|[A-Za-z_]\w*(?:{_SUBSCRIPT})?|\+\+|--|\*\*|<<=?|>>=?|&&|\|\||[-+*/%<>=!&|^]=|\S", re.ASCII
 )
+#: Matches a decimal fraction such as `0.5`, which bash rejects.
 _FRACTION = re.compile(r"(?<![\w.])\d*\.\d")
-_ASSIGNING = ("=", "+=", "-=", "*=", "/=", "%=", "<<=", ">>=", "&=", "|=", "^=")
+_ASSIGNMENT_OPERATORS = ("=", "+=", "-=", "*=", "/=", "%=", "<<=", ">>=", "&=", "|=", "^=")
+#: The most characters of an expression that a message quotes.
 _MAX_SHOWN_LENGTH = 60
 _INCREMENTS = {"++": 1, "--": -1}
+#: The digits of the bases up to 64, in order of value.
 _DIGITS = string.digits + string.ascii_lowercase + string.ascii_uppercase + "@_"
-#: Stands for an unknown fragment of an expression, which is taken to be a number.
+#: The token that replaces an unknown part of an expression. That part is assumed to be a number.
 _UNKNOWN_OPERAND = "unknown__operand"
 #: A number, or why it is unknown.
 _Number = int | Fragment
@@ -72,15 +93,18 @@ _LEVELS: list[dict[str, Callable[[int, int], int]]] = [
     {"*": operator.mul, "/": _quotient, "%": lambda left, right: left - right * _quotient(left, right)},
     {"**": _power},
 ]
-_LEVEL_OF = {sign: level for level, signs in enumerate(_LEVELS) for sign in signs}
+_LEVEL_OF = {symbol: level for level, signs in enumerate(_LEVELS) for symbol in signs}
 _UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos, "!": operator.not_, "~": operator.inv}
 
 
 def evaluate_arithmetic(shell: Shell, expression: Text, place: Place, *, unset_is_zero: bool = False) -> Text:
-    """Return the value of an expression, and carry out its assignments.
+    """Return the value of an expression, and perform its assignments.
 
-    bash takes a variable that is not set for 0. Without `unset_is_zero` the value is unknown instead, so that the
-    variable can be reported.
+    bash treats an unset variable as 0. The reader does so only with `unset_is_zero`. Otherwise the result is unknown,
+    so that the missing variable can be reported.
+
+    If the expression is invalid, the result and every variable that it assigns become unknown, and the shell records
+    that the rest of the line may be skipped.
     """
     written = f"$(({str(expression).strip()[:_MAX_SHOWN_LENGTH]}))"
     evaluator = _Evaluator(shell, place, unset_is_zero=unset_is_zero)
@@ -95,15 +119,15 @@ def evaluate_arithmetic(shell: Shell, expression: Text, place: Place, *, unset_i
 
         # An expression with a variable that is not set is meant to run where that variable is set.
         if not expression.unknown_part:
-            shell.may_fail(place)
-        _forget_assigned(shell, str(expression), result.derived())
+            shell.fork_expansion_error(place)
+        _forget_assigned(shell, str(expression), result.for_result())
     return _as_text(result, place)
 
 
 def _as_text(number: _Number, place: Place) -> Text:
-    """Return a number as text. An unknown number holds no flags and no shell code, whatever it comes from."""
+    """Return a number as text. An unknown number cannot contain flags or shell code, whatever its source."""
     if isinstance(number, Fragment):
-        unknown = replace(number.derived(), flags=(), is_inert=True)
+        unknown = replace(number.for_result(), flags=(), is_plain_data=True)
         return Text((unknown,))
     return Text.known(number, place)
 
@@ -118,7 +142,7 @@ def _report_fraction(shell: Shell, written: str, place: Place) -> None:
 
 
 def evaluate_integer(shell: Shell, expression: Text, place: Place) -> int:
-    """Return the value of an index or a bound, in which a variable that is not set is 0. Raises Unknown."""
+    """Return the value of an index or a bound, treating unset variables as 0. Raises Unknown if it is unknown."""
     value = evaluate_arithmetic(shell, expression, place, unset_is_zero=True)
     return int(value.require_exact())
 
@@ -147,7 +171,7 @@ def _forget_assigned(shell: Shell, expression: str, cause: Fragment) -> None:
     tokens = ["", *_TOKEN.findall(expression), ""]
     for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
         reference = _REFERENCE.fullmatch(token)
-        if reference and (after in _ASSIGNING or after in _INCREMENTS or before in _INCREMENTS):
+        if reference and (after in _ASSIGNMENT_OPERATORS or after in _INCREMENTS or before in _INCREMENTS):
             store.forget(shell.state, reference[1], cause, may_be_array=bool(reference[2]))
 
 
@@ -180,22 +204,24 @@ def _parse_constant(token: str) -> int:
 
 
 class _Evaluator:
-    """Works an expression out while parsing it, as bash does. A method reads the rule that it is named for."""
+    """A recursive-descent parser that evaluates as it parses, as bash does. Each method parses one grammar rule."""
 
     def __init__(self, shell: Shell, place: Place, *, unset_is_zero: bool) -> None:
         self._shell = shell
         self._place = place
         self._unset_is_zero = unset_is_zero
-        #: The tokens that are left, with the next one last.
+        #: A stack of the remaining tokens, with the next one last. An empty string at the bottom marks the end.
         self._tokens: list[str] = []
         self._unknown_part: Fragment | None = None
         self._depth = 0
         self.has_met_fraction = False
-        #: Whether the part at hand is evaluated, which `&&`, `||` and `?:` decide. None is unknown.
-        self._is_live: bool | None = True
+        #: False in an operand that `&&`, `||` or `?:` skips, which is only parsed. None if it may be skipped.
+        self._is_evaluated: bool | None = True
 
     def evaluate(self, expression: Text) -> _Number:
-        """Evaluate a whole expression. A variable's value is one too, so this calls itself through `_read`."""
+        """Evaluate a whole expression. bash evaluates a variable's value as an expression too, so `_read` recurses
+        here.
+        """
         source = ""
         unknown_part = None
         for fragment in expression.fragments:
@@ -223,6 +249,7 @@ class _Evaluator:
 
     @contextlib.contextmanager
     def _nested(self) -> Iterator[None]:
+        """Count one level of recursion for the duration of the block. Raises Unknown beyond MAX_NESTING."""
         self._depth += 1
         if self._depth > MAX_NESTING:
             raise Unknown
@@ -232,14 +259,14 @@ class _Evaluator:
     @contextlib.contextmanager
     def _evaluated_only_if(self, number: _Number, wanted: bool) -> Iterator[None]:
         """Inside the block, operands have effects only if the truth of `number` is `wanted`."""
-        outer = self._is_live
+        outer = self._is_evaluated
         if outer is not False:
             if isinstance(number, Fragment):
-                self._is_live = None
+                self._is_evaluated = None
             elif bool(number) != wanted:
-                self._is_live = False
+                self._is_evaluated = False
         yield
-        self._is_live = outer
+        self._is_evaluated = outer
 
     def _take(self, *wanted: str) -> str | None:
         """Take the next token if it is one of `wanted`."""
@@ -257,19 +284,19 @@ class _Evaluator:
         return result
 
     def _assignment(self) -> _Number:
-        """Read `name = a`, `name += a` and their kin."""
-        if len(self._tokens) < 3 or self._tokens[-2] not in _ASSIGNING:
+        """Read `name = a`, or a compound assignment such as `name += a`."""
+        if len(self._tokens) < 3 or self._tokens[-2] not in _ASSIGNMENT_OPERATORS:
             return self._conditional()
         reference = self._tokens.pop()
-        sign = self._tokens.pop()
+        symbol = self._tokens.pop()
         with self._nested():
-            if sign == "=":
+            if symbol == "=":
                 result = self._assignment()
                 self._write(self._locate(reference), result)
                 return result
             element = self._locate(reference)
             old = self._read(element, unset_is_zero=True)
-            result = self._apply(sign[:-1], old, self._assignment())
+            result = self._apply(symbol[:-1], old, self._assignment())
         self._write(element, result)
         return result
 
@@ -290,37 +317,38 @@ class _Evaluator:
         return first if condition else second
 
     def _binary(self, lowest: int) -> _Number:
-        """Read operands between binary operators whose level in `_LEVELS` is `lowest` or tighter."""
+        """Read binary operators by precedence climbing, as long as their index in `_LEVELS` is at least `lowest`."""
         left = self._operand()
         while True:
-            if self._tokens[-1] in _INCREMENTS:  # As in 3--1. Before a name, bash takes it for a decrement.
+            # Split `--` into two minus signs, as in `3--1`. Before a name it is a decrement, which is invalid here.
+            if self._tokens[-1] in _INCREMENTS:
                 if _REFERENCE.fullmatch(self._tokens[-2]):
                     raise _Invalid
                 self._tokens[-1:] = list(self._tokens[-1])
-            sign = self._tokens[-1]
-            if _LEVEL_OF.get(sign, -1) < lowest:
+            symbol = self._tokens[-1]
+            if _LEVEL_OF.get(symbol, -1) < lowest:
                 return left
             self._tokens.pop()
 
             # Only `**` groups from the right.
-            tighter = _LEVEL_OF[sign] if sign == "**" else _LEVEL_OF[sign] + 1
-            if sign in ("&&", "||"):
-                with self._evaluated_only_if(left, sign == "&&"):
+            tighter = _LEVEL_OF[symbol] if symbol == "**" else _LEVEL_OF[symbol] + 1
+            if symbol in ("&&", "||"):
+                with self._evaluated_only_if(left, symbol == "&&"):
                     right = self._binary(tighter)
             else:
                 with self._nested():
                     right = self._binary(tighter)
-            left = self._apply(sign, left, right)
+            left = self._apply(symbol, left, right)
 
-    def _apply(self, sign: str, left: _Number, right: _Number) -> _Number:
+    def _apply(self, symbol: str, left: _Number, right: _Number) -> _Number:
         """Apply a binary operator. An unknown operand makes the result unknown."""
-        if self._is_live is False:
+        if self._is_evaluated is False:
             return 0
         if isinstance(left, Fragment):
             return left
         if isinstance(right, Fragment):
             return right
-        return _wrap_to_64_bits(_LEVELS[_LEVEL_OF[sign]][sign](left, right))
+        return _wrap_to_64_bits(_LEVELS[_LEVEL_OF[symbol]][symbol](left, right))
 
     def _operand(self) -> _Number:
         """Read a number, a variable with any `++` or `--`, or an operand after a prefix."""
@@ -360,11 +388,14 @@ class _Evaluator:
         return _wrap_to_64_bits(_UNARY[token](result))
 
     def _locate(self, token: str) -> _Element:
-        """Return the element that `name` or `name[subscript]` refers to, after following namerefs."""
+        """Return the element that `name` or `name[subscript]` refers to, after following namerefs.
+
+        In a skipped operand nothing is looked up, and the result is a dummy that `_read` and `_write` ignore.
+        """
         reference = _REFERENCE.fullmatch(token)
         if not reference:
             raise _Invalid
-        if self._is_live is False:
+        if self._is_evaluated is False:
             return _Element("", 0)
         if _UNKNOWN_OPERAND in reference[1] and self._unknown_part:
             return _Element(None, self._unknown_part)
@@ -379,7 +410,7 @@ class _Evaluator:
             return _Element(name, self._unknown_part)
         if not reference[2]:
             return _Element(name, store.find(self._shell.state, name, self._place).first_key)
-        if self._is_live is None and re.search(r"=|\+\+|--", reference[2]):
+        if self._is_evaluated is None and re.search(r"=|\+\+|--", reference[2]):
             raise Unknown
 
         try:
@@ -391,7 +422,7 @@ class _Evaluator:
 
     def _read(self, element: _Element, *, unset_is_zero: bool) -> _Number:
         """Return an element's value, which is itself evaluated as an expression."""
-        if self._is_live is False:
+        if self._is_evaluated is False:
             return 0
         if isinstance(element.key, Fragment):
             return element.key
@@ -410,9 +441,9 @@ class _Evaluator:
         return Fragment(f"${element.name}", self._place, "unset")
 
     def _write(self, element: _Element, number: _Number) -> None:
-        """Assign to an element. If the element is unknown, or whether this part runs, forget the variable."""
+        """Assign to an element. If the key is unknown, or this operand may be skipped, the variable becomes unknown."""
         state = self._shell.state
-        if self._is_live is False:
+        if self._is_evaluated is False:
             return
         if element.name is None:
             store.forget_all(state, self._place)
@@ -421,7 +452,7 @@ class _Evaluator:
         variable = store.find(state, element.name, self._place)
         if variable.has(Attribute.READONLY):
             raise _Invalid
-        if isinstance(element.key, Fragment) or self._is_live is None:
+        if isinstance(element.key, Fragment) or self._is_evaluated is None:
             cause = Fragment(f"${element.name}", self._place, "branch")
             store.forget(state, element.name, cause, may_be_array=element.key != 0)
             return

@@ -1,4 +1,19 @@
-"""Assigning to a variable, with all that its attributes do to the value."""
+"""Performs assignments to scalars and arrays, including the conversions of `declare -i`, `-l` and `-u`.
+
+Terms from the rest of the shell reader:
+
+- `Unknown` is raised for a result that cannot be computed without running the script.
+- A `Text` is a string made of known and unknown `Fragment`s. `require_exact()` returns the string or raises Unknown;
+  `unknown_part` is the first unknown fragment, or None; `expands_to_nothing` marks an unquoted unset variable, which
+  bash drops; `has_unknown_count` marks a word that may split into any number of words, such as `$(ls)`.
+- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
+  is unknown.
+- A `Variable` has `elements` by key, and a `tail` of further words whose indices are unknown.
+- To "forget" a variable is to make its value unknown.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `fork_expansion_error` records that bash may abort the line here.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import re
 from collections.abc import Sequence
@@ -12,8 +27,9 @@ from xbackend.dialects.shell.values import Text, Unknown, require_ascii, require
 from xbackend.dialects.shell.variables import Attribute, Key, Variable
 from xbackend.job.findings import Place
 
+#: Matches `name` or `name[subscript]`, with a group for each.
 _REFERENCE = re.compile(r"([A-Za-z_]\w*)(?:\[(.+)\])?", re.ASCII | re.S)
-_CONVERTING = Attribute.INTEGER | Attribute.LOWER_CASE | Attribute.UPPER_CASE
+_CONVERTING_ATTRIBUTES = Attribute.INTEGER | Attribute.LOWER_CASE | Attribute.UPPER_CASE
 
 
 @dataclass(frozen=True)
@@ -31,9 +47,11 @@ class Binding:
 
     name: str
     place: Place
-    #: A list for an array. None declares the name and assigns nothing.
+    #: A string, a list of items for `name=(...)`, or None to declare the name without assigning.
     value: Text | Sequence[Item] | None = None
+    #: The text between the brackets of `name[subscript]=value`.
     subscript: Text | None = None
+    #: True for `+=`.
     appends: bool = False
 
 
@@ -47,10 +65,10 @@ def parse_reference(shell: Shell, reference: str, place: Place, value: Text | Se
 
 
 def assign(shell: Shell, binding: Binding, scope: int | None = None) -> bool:
-    """Carry out an assignment. Return False if the variable is read-only.
+    """Perform an assignment. Return False if the variable is read-only.
 
-    `scope` is the index of the scope that holds the variable. Without it, the innermost one is assigned, and namerefs
-    are followed.
+    `scope` is an index in `state.scopes`. By default, namerefs are followed and the innermost variable is assigned. If
+    the new value cannot be computed, the variable becomes unknown. If a nameref's target is unknown, all variables do.
     """
     place = binding.place
     name = binding.name
@@ -75,9 +93,9 @@ def assign(shell: Shell, binding: Binding, scope: int | None = None) -> bool:
             new = _assign_list(shell, old, binding, binding.value)
     except Unknown as unknown:
         if unknown.fragment is None:  # bash may reject it, as it does an empty key.
-            shell.may_fail(place)
+            shell.fork_expansion_error(place)
         array = replace(old, kind="indexed") if old.kind == "scalar" else old
-        new = array.forgotten(unknown.as_fragment(f"${name}", place))
+        new = array.with_unknown_value(unknown.as_fragment(f"${name}", place))
 
     if shell.state.option("allexport") is not False:
         new = replace(new, attributes=new.attributes | Attribute.EXPORTED)
@@ -116,7 +134,7 @@ def _assign_element(shell: Shell, variable: Variable, key: Key, item: Item, plac
 
 def _apply_attributes(shell: Shell, variable: Variable, value: Text, place: Place) -> Text:
     """Return a value as an integer, lowercase or uppercase variable stores it."""
-    if not variable.has(_CONVERTING):
+    if not variable.has(_CONVERTING_ATTRIBUTES):
         return value
     if variable.has(Attribute.INTEGER):
         converted = evaluate_arithmetic(shell, value, place)
@@ -133,7 +151,10 @@ def _apply_attributes(shell: Shell, variable: Variable, value: Text, place: Plac
 
 
 def _assign_list(shell: Shell, old: Variable, binding: Binding, items: Sequence[Item]) -> Variable:
-    """Return the array after `name=(items)` or `name+=(items)`."""
+    """Return the array after `name=(items)` or `name+=(items)`.
+
+    An item without a key takes the next index, so `(a [5]=b c)` assigns the indices 0, 5 and 6.
+    """
     place = binding.place
     if binding.subscript is not None:
         raise Unknown
@@ -143,7 +164,9 @@ def _assign_list(shell: Shell, old: Variable, binding: Binding, items: Sequence[
 
     array = replace(array, kind="indexed")
     if all(item.key is None for item in items):
-        words = [item.value for item in items if not (item.value.expands_to_nothing and array.has(_CONVERTING))]
+        words = [
+            item.value for item in items if not (item.value.expands_to_nothing and array.has(_CONVERTING_ATTRIBUTES))
+        ]
         return array.extended(_apply_attributes(shell, array, word, place) for word in words)
 
     # Items with indices of their own need to know where every earlier element is.

@@ -1,23 +1,32 @@
-"""Brace expansion: `a{b,c}` and `{1..8..2}`."""
+"""Brace expansion: `a{b,c}` becomes `ab ac`, and `{1..5..2}` becomes `1 3 5`.
+
+This runs before any other expansion, on a parsed `Word`, which is a list of parts. Only braces in unquoted `Literal`
+parts count. A form that is not modelled gives an `Opaque` part, whose value is unknown. `budget` counts the work
+against the reader's limit.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from xbackend.dialects.shell.limits import MAX_BRACES, Budget, limit_error
+from xbackend.dialects.shell.limits import MAX_BRACE_EXPANSIONS, Budget, limit_error
 from xbackend.dialects.shell.syntax import Literal, Opaque, Parameter, Part, Word, unquoted_text
 from xbackend.job.findings import Place
 
+#: Matches `1..9` or `a..z` with an optional `..step`. The groups are two numbers, two letters and the step.
 _SEQUENCE = re.compile(r"(?:([-+]?[0-9]+)\.\.([-+]?[0-9]+)|([a-zA-Z])\.\.([a-zA-Z]))(?:\.\.([-+]?[0-9]+))?")
 
+#: Matches a bound with a leading zero, such as `01`, which pads all numbers to the same width.
 _ZERO_PADDED = re.compile("-?0.")
-#: The numbers of a longer sequence may overflow in bash.
+#: The most characters between a sequence's braces. Longer numbers may overflow in bash.
 _MAX_SEQUENCE_LENGTH = 20
 
 
 @dataclass(frozen=True)
 class _Braces:
-    #: What the commas between the braces separate.
+    """One matched pair of braces."""
+
+    #: The comma-separated alternatives between the braces.
     items: list[Word]
     #: The parts after the closing brace.
     rest: Word
@@ -47,7 +56,7 @@ def _unquoted(part: Part) -> str:
 
 
 def _expand(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
-    """Expand the first pair of braces that holds a list or a sequence, and then those inside and after it."""
+    """Expand the first pair of braces that contains a list or a sequence, and then those inside and after it."""
     for start, part in enumerate(parts):
         if _unquoted(part) != "{":
             continue
@@ -66,8 +75,8 @@ def _expand(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
         if alternatives is None:
             continue
 
-        if depth == MAX_BRACES:
-            raise limit_error(part.place, f"more than {MAX_BRACES} brace expansions in a word")
+        if depth == MAX_BRACE_EXPANSIONS:
+            raise limit_error(part.place, f"more than {MAX_BRACE_EXPANSIONS} brace expansions in a word")
         for alternative in alternatives:
             budget.spend(0.5, part.place)
             for middle in _expand(alternative, budget, depth + 1):
@@ -78,7 +87,7 @@ def _expand(parts: Word, budget: Budget, depth: int) -> Iterator[Word]:
 
 
 def _has_stray_closing(parts: Word) -> bool:
-    """Whether the parts hold a comma, and close more braces than they open."""
+    """Whether the parts contain a comma, and close more braces than they open."""
     texts = [_unquoted(part) for part in parts]
     return "," in texts and texts.count("}") > texts.count("{")
 
@@ -152,4 +161,5 @@ def _extend_variable_names(parts: Word) -> Word:
 
 
 def _has_open_name(parameter: Parameter) -> bool:
+    """Whether following letters would extend the parameter's name, as they do for `$a` but not for `${a}`."""
     return parameter.name.isidentifier() and not parameter.is_braced and not parameter.quoted

@@ -1,4 +1,14 @@
-"""A simple command whose words have been expanded."""
+"""`Call`, a simple command after expansion, with helpers that builtins use to parse their arguments.
+
+Terms from the rest of the shell reader:
+
+- `Unknown` is raised for a result that cannot be computed without running the script.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `require_exact()` returns the string or raises Unknown.
+- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
+  is unknown.
+- A `Binding` is an expanded assignment.
+"""
 
 import getopt
 from dataclasses import dataclass, replace
@@ -7,7 +17,7 @@ from xbackend.dialects.shell.assignment import Binding
 from xbackend.dialects.shell.values import Text, Unknown, require_known_count
 from xbackend.job.findings import Place
 
-#: Stands for an unknown word among options. No word can hold it.
+#: Replaces an unknown word in `Options`. No real word can contain a NUL character.
 UNKNOWN_WORD = "\0"
 
 
@@ -41,7 +51,8 @@ class Call:
     #: The command's name, then its arguments.
     words: list[Text]
     place: Place
-    #: The arguments of a declaration, in which assignments stand apart from other words.
+    #: The arguments for `declare`, `export` and the like, in which each `name=value` is already a parsed `Binding`.
+    #: Such assignments are not in `words`.
     declared: tuple[Text | Binding, ...] = ()
 
     @property
@@ -58,7 +69,10 @@ class Call:
         return parse_count(arguments[0]) if arguments else 1
 
     def options(self, letters: str) -> Options:
-        """Parse the options, whose `letters` are written as for getopts. Raises Unknown for any other option."""
+        """Parse the leading options. `letters` is a getopts specification: `"d:r"` accepts `-d VALUE` and `-r`.
+
+        Unknown words become UNKNOWN_WORD. Raises Unknown for any other option, or if the number of words is unknown.
+        """
         texts = [UNKNOWN_WORD if word.exact is None else word.exact for word in require_known_count(self.arguments)]
         try:
             pairs, operands = getopt.getopt(texts, letters)
@@ -67,7 +81,7 @@ class Call:
         return Options({option[1]: value for option, value in pairs}, operands)
 
     def without_first(self, count: int) -> "Call":
-        """Return the call that starts after the first `count` words, which are a wrapper's."""
+        """Return the call without its first `count` words, for example to get `bash x.sh` from `srun bash x.sh`."""
         return replace(self, words=self.words[count:], declared=())
 
 

@@ -1,4 +1,15 @@
-"""A shell that the script starts, as in `bash other.sh` or `srun bash -c '...'`."""
+"""Follows a child shell that the script starts, as in `bash other.sh` or `srun bash -c '...'`.
+
+The words before the shell's name, such as `srun`, are called the wrapper. The child is read as a subshell that keeps
+only the exported variables and functions.
+
+Terms from the rest of the shell reader:
+
+- A `Text` is a string made of known and unknown `Fragment`s. `known_prefix` is the text before the first unknown part;
+  `expands_to_nothing` marks an unquoted unset variable, which bash drops.
+- To "forget" a variable is to make its value unknown.
+- `run_or_skip` follows an action that may not happen, and keeps only what both outcomes agree on.
+"""
 
 import os
 import re
@@ -15,7 +26,8 @@ from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Place
 
 #: These programs start their command with another environment.
-_ISOLATING = ("docker", "podman", "ssh", "su", "sudo", "pdsh")
+_ISOLATING_WRAPPERS = ("docker", "podman", "ssh", "su", "sudo", "pdsh")
+#: Options of bash that have no effect on the values in a script.
 _IGNORED_OPTIONS = ("--login", "--noprofile", "--norc", "--")
 
 
@@ -51,7 +63,7 @@ def read_child_shell(shell: Shell, call: Call) -> bool:
 
 
 def _find_shell(call: Call) -> int | None:
-    """Return the index of the word that names a shell to start. In `which bash`, the word starts nothing."""
+    """Return the index of the word `bash` or `sh` that starts a shell, or None. `which bash` starts none."""
     names = [os.path.basename(str(word)) for word in call.words]
     if programs.is_utility(names[0]):
         return None
@@ -64,7 +76,7 @@ def _find_shell(call: Call) -> int | None:
 
 
 def _inherit_variables(state: State, wrapper: list[Text], place: Place) -> None:
-    """Leave only the exported variables, and add those that the wrapper sets, as `env NAME=value` does."""
+    """Reduce the variables to the exported ones, plus those that the wrapper sets, as `env NAME=value` does."""
     exported = programs.exported_variables(state)
     exported.pop("IFS", None)
     if "HOME" in state.visible_variables():  # Whether the login has exported it is unknown.
@@ -74,7 +86,7 @@ def _inherit_variables(state: State, wrapper: list[Text], place: Place) -> None:
     if _changes_environment(wrapper):
         store.forget_all(state, place)
     for word in wrapper:
-        assignment = re.match(r"(\w+)=", word.known_start)
+        assignment = re.match(r"(\w+)=", word.known_prefix)
         if assignment:
             value = word.after(assignment.end()).as_one_word()
             state.scopes[0][assignment[1]] = _exported_scalar(value)
@@ -87,7 +99,7 @@ def _exported_scalar(value: Text) -> Variable:
 def _changes_environment(wrapper: list[Text]) -> bool:
     """Whether the wrapper may start the shell without the exported variables, as `ssh` and `env -i` do."""
     words = [str(word) for word in wrapper]
-    if any(word in _ISOLATING for word in words):
+    if any(word in _ISOLATING_WRAPPERS for word in words):
         return True
     if "env" not in words:
         return False
@@ -127,9 +139,12 @@ def _run_child(shell: Shell, call: Call) -> None:
 
 
 def _take_options(shell: Shell, words: list[Text], place: Place) -> str:
-    """Take bash's own options off the start of `words`, apply those that `set` has too, and return their letters."""
+    """Remove bash's leading options from `words`, and return them as one string, such as `-e-c` for `-e -c`.
+
+    Options that `set` also accepts, such as `-e` and `-o pipefail`, are applied to the shell.
+    """
     letters = ""
-    while words and words[0].known_start.startswith("-"):
+    while words and words[0].known_prefix.startswith("-"):
         option = str(words.pop(0))
         if option in _IGNORED_OPTIONS:
             continue

@@ -1,4 +1,29 @@
-"""A simple command: its words, redirections and assignments, and the function, builtin or program that it names."""
+"""Follows a simple command, such as `A=1 python train.py > log`. The interpreter calls `run_simple`.
+
+The words are expanded first, then the redirections and the assignments are applied. The command's name is then looked
+up as a function, a builtin or a program, in that order. A program is recorded, and never executed.
+
+Terms from the rest of the shell reader:
+
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `plain` is the string with `~` left as it is, or None if it is unknown; `known_prefix` is the text before the first
+  unknown part; `known_part` is the text without its unknown parts; `unknown_part` is the first unknown fragment, or
+  None; `expands_to_nothing` marks an unquoted unset variable, which bash drops.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
+- A `Binding` is an expanded assignment. `assign` performs it, and returns False if the variable is read-only.
+- A `Variable` has `elements` by key, and a `tail` of further words whose indices are unknown.
+- To "forget" a variable is to make its value unknown.
+- `state.files` has the simulated content of the pipes and of the files that the script has written. A "stale" file may
+  have changed since.
+- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
+  expansion is unknown.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `fork_jump` records that the script may jump here, for example exit, while the reader also continues. `run_or_skip`
+  follows an action that may not happen, and keeps only what both outcomes agree on. `on_leaving` runs a clean-up on
+  every path that leaves a block, including by `return` or `exit`.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import functools
 from dataclasses import replace
@@ -12,11 +37,12 @@ from xbackend.dialects.shell.children import read_child_shell
 from xbackend.dialects.shell.expansion import expand_fields, expand_text
 from xbackend.dialects.shell.redirections import Redirections, redirected
 from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, RETURN, Shell
-from xbackend.dialects.shell.state import File, State
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, File, State
 from xbackend.dialects.shell.values import Fragment, Text, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Place
 
+#: The builtins that run the command which follows them.
 _PREFIXES = ("builtin", "command", "exec")
 
 
@@ -34,18 +60,18 @@ def run_simple(shell: Shell, node: syntax.Simple) -> None:
             # Assignments alone have the status of their last command substitution, if they have one.
             status = shell.state.status if shell.substitution_count > substitutions else 0
             with redirected(shell, node.redirections) as redirections:
-                shell.state.status = None if redirections.may_fail else status
+                shell.state.status = UNKNOWN_STATUS if redirections.may_fail else status
         elif len(call.words) == 1 and call.words[0].exact == "exec":
             redirections = Redirections(shell)
             redirections.apply(node.redirections)
-            shell.state.status = None if redirections.may_fail else 0
+            shell.state.status = UNKNOWN_STATUS if redirections.may_fail else 0
         else:
             with redirected(shell, node.redirections) as redirections:
                 _run_redirected(shell, node, call, redirections.may_fail)
 
 
 def _expand_words(shell: Shell, node: syntax.Simple) -> Call:
-    """Expand a command's words. After a Python program's name, patterns become the files on this machine."""
+    """Expand a command's words. Glob patterns after a `.py` file are matched against this machine's files."""
     expanded: list[Text | Binding] = []
     is_launch = False
     for word in node.words:
@@ -64,7 +90,10 @@ def _expand_words(shell: Shell, node: syntax.Simple) -> Call:
 
 
 def _expand_declared_assignment(shell: Shell, node: syntax.Assignment) -> list[Binding]:
-    """Expand an argument of `export` or `declare`. Braces make several, whose values are unknown."""
+    """Expand an assignment that is an argument of `export` or `declare`.
+
+    bash applies brace expansion there, so `export A={1,2}` assigns twice. The values are then treated as unknown.
+    """
     binding = _expand_assignment(shell, node)
     count = len(expand_braces(node.value, shell.reading.budget))
     if count == 1:
@@ -89,13 +118,17 @@ def _expand_assignment(shell: Shell, node: syntax.Assignment) -> Binding:
 
 
 def _assign_all(shell: Shell, node: syntax.Simple) -> None:
+    """Perform the assignments of a command that has no words. A read-only target may abort the rest of the line."""
     for assignment in node.assignments:
         if not assign(shell, _expand_assignment(shell, assignment)):
-            shell.may_jump(END_OF_LINE, None, node.place)
+            shell.fork_jump(END_OF_LINE, UNKNOWN_STATUS, node.place)
 
 
 def _run_redirected(shell: Shell, node: syntax.Simple, call: Call, may_fail: bool) -> None:
-    """Run a command whose redirections are in place. If they `may_fail`, bash may not run it at all."""
+    """Run a command whose redirections have been applied.
+
+    `may_fail` means that a file may not open, in which case bash skips the command. The status is then unknown.
+    """
 
     def run() -> None:
         _run_with_assignments(shell, node, call)
@@ -106,17 +139,17 @@ def _run_redirected(shell: Shell, node: syntax.Simple, call: Call, may_fail: boo
     output = shell.state.descriptors[1]
     only_prints = call.name not in shell.state.functions and (call.name == "echo" or call.name not in BUILTINS)
     if only_prints and not streams.is_pipe(output):
-        # If the file is there at all it has this text, which is what a trainer that opens it needs.
+        # If the file exists at all, it has this text. Keep the text, since a later launch may read the file.
         run()
         if output in shell.state.files:
             shell.state.files[output] = File(shell.state.files[output].text, is_stale=True)
     else:
         shell.run_or_skip(run, call.place)
-    shell.state.status = None
+    shell.state.status = UNKNOWN_STATUS
 
 
 def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None:
-    """Run a command with the assignments before it, which hold and are exported for it alone."""
+    """Run `NAME=value command`. The variables are exported in a temporary scope that ends with the command."""
     if not node.assignments:
         _dispatch(shell, call)
         return
@@ -138,7 +171,10 @@ def _run_with_assignments(shell: Shell, node: syntax.Simple, call: Call) -> None
 
 
 def _temporary_variable(state: State, assignment: syntax.Assignment, place: Place) -> Variable:
-    """Return the variable for `NAME=value command`. Only plain strings are modelled there."""
+    """Return the temporary variable for `NAME=value command`, before its value is assigned.
+
+    Only plain strings are modelled. If an array or another attribute is involved, the variable is marked UNKNOWN.
+    """
     hidden = store.find(state, assignment.name, place)
     attributes = Attribute.EXPORTED | Attribute.TEMPORARY
     hides_plain_string = hidden.kind == "scalar" and not hidden.has(~attributes)
@@ -153,10 +189,13 @@ def _close_scope(state: State, level: int) -> None:
 
 
 def _dispatch(shell: Shell, call: Call) -> None:
-    """Run the function, builtin or program that a command names. Where the paths so far differ in that, run each."""
+    """Run the function, builtin or program that a command names.
+
+    After a merge, a name may have several function bodies, or None for "not a function". Each possibility is followed.
+    """
     name = call.words[0].exact or ""
     if name in shell.reading.aliases and shell.state.option("expand_aliases") is not False:
-        shell.state.unmodelled_at = call.place
+        shell.state.lost_track_at = call.place
     actions = []
     for body in shell.state.functions.get(name, (None,)):
         if body is None:
@@ -195,19 +234,23 @@ def _run_builtin_or_program(shell: Shell, call: Call) -> None:
 
 
 def _run_prefixed(shell: Shell, call: Call) -> None:
-    """Run the command after `builtin`, `command` or `exec`, all of which pass functions over."""
+    """Run the command after `builtin`, `command` or `exec`, ignoring any function of the same name.
+
+    `exec` then exits the shell. A query such as `command -v python` only has an unknown output and status.
+    """
     words = [word for word in call.arguments if not word.expands_to_nothing]
-    option = str(words[0]) if words and words[0].known_start.startswith("-") else ""
+    option = str(words[0]) if words and words[0].known_prefix.startswith("-") else ""
     if call.name == "exec":
         _run_program(shell, call if option or not words else Call(words, call.place))
         shell.jump(EXIT, shell.state.status, call.place)
         return
 
+    names_no_builtin = bool(words) and words[0].exact not in (None, *BUILTINS, *_PREFIXES)
     if option in ("--", "-p"):
         words = words[1:]
-    elif option or (call.name == "builtin" and words and words[0].exact not in (None, *BUILTINS, *_PREFIXES)):
-        streams.write(shell, unknown_text(f"$({call.name} {option})", call.place, is_inert=True), call.place)
-        shell.state.status = None
+    elif option or (call.name == "builtin" and names_no_builtin):
+        streams.write(shell, unknown_text(f"$({call.name} {option})", call.place, is_plain_data=True), call.place)
+        shell.state.status = UNKNOWN_STATUS
         return
 
     if words:
@@ -228,7 +271,12 @@ def _run_program(shell: Shell, call: Call) -> None:
 
 
 def _may_be_shell_code(shell: Shell, call: Call) -> bool:
-    """Whether what looks like a program may be a builtin or a function, which can change the shell."""
+    """Whether a command that looks like a program may really be a builtin or a function, and so change the shell.
+
+    A path or a Python launch never is. A known name may be a function only if the reader has skipped some code, or if
+    the script defines `command_not_found_handle`. An unknown name, as in `$CMD`, may be anything, unless it is a
+    placeholder, plain data, or one of a few values that are all known programs.
+    """
     state = shell.state
     name = call.words[0]
     is_path = "/" in name.known_part and "=" not in name.known_part
@@ -247,5 +295,5 @@ def _may_be_shell_code(shell: Shell, call: Call) -> bool:
         return any(command in state.functions or not programs.is_known_program(command) for command in commands)
 
     # The output of `$(which python)` and its like names a program.
-    is_inert_output = unknown.unknown in ("output", "undecodable") and unknown.is_inert
-    return not is_inert_output and unknown.unknown != "placeholder"
+    is_plain_output = unknown.unknown in ("output", "undecodable") and unknown.is_plain_data
+    return not is_plain_output and unknown.unknown != "placeholder"

@@ -1,4 +1,9 @@
-"""Parsing the conditions between `[[` and `]]`."""
+"""The layer of the bash parser that reads the condition between `[[` and `]]`.
+
+For example, `-f a && $B == c` becomes `Logic` nodes over two `Comparison`s. The base classes provide the cursor:
+`take(regex)` consumes a match or returns None, `expect(text)` raises Unparsable if the text is missing, and `word()`
+reads one word as a list of parts.
+"""
 
 import re
 
@@ -11,6 +16,7 @@ from xbackend.dialects.shell.syntax import (
     unquoted_text,
 )
 
+#: Matches an operator that takes two operands.
 _BINARY_TEST = re.compile(r"(?:==?|!=|=~|-(?:eq|ne|lt|le|gt|ge|nt|ot|ef))(?=\s)|[<>]")
 
 
@@ -56,7 +62,7 @@ class ConditionParser(SimpleCommandParser):
         return word
 
     def _parse_regular_expression(self) -> Word:
-        """Parse the right side of `=~`, which may hold `|`, and anything between parentheses."""
+        """Parse the right side of `=~`, which may contain `|`, and anything between parentheses."""
         self.skip_blanks()
         parts = self.word(" \t\n()&;")
         while self.take(r"\("):

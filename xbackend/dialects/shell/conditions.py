@@ -1,4 +1,24 @@
-"""`test`, `[` and `[[`. A condition that depends on files or on an unknown value is None."""
+"""Evaluates the conditions of `test`, `[` and `[[`.
+
+Results are three-valued: True, False, or None if the result depends on an unknown value or on the target machine's
+files.
+
+Terms from the rest of the shell reader:
+
+- `Unknown` is raised for a result that cannot be computed without running the script.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `require_exact()` returns the string or raises Unknown; `is_blank` says whether it is empty, or is None if that is
+  unknown.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
+  is unknown.
+- To "forget" a variable is to make its value unknown.
+- `state.files` has the simulated content of the pipes and of the files that the script has written. A "stale" file may
+  have changed since.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `run_or_skip` follows an action that may not happen, and keeps only what both outcomes agree on.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import contextlib
 import operator
@@ -10,38 +30,43 @@ from xbackend.dialects.shell.arithmetic import element_key, evaluate_integer
 from xbackend.dialects.shell.assignment import parse_reference
 from xbackend.dialects.shell.expansion import expand_pattern, expand_text
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import Status, exit_status
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status, exit_status
 from xbackend.dialects.shell.syntax import Comparison, Logic, Word
 from xbackend.dialects.shell.values import Fragment, Text, Unknown, require_ascii, require_known_count
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
+#: The comparison for each of `-eq`, `-ne`, `-lt`, `-le`, `-gt` and `-ge`.
 _NUMERIC: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
+#: The operators of `test` that take two operands.
 _BINARY = (*_NUMERIC, "=", "==", "!=", "<", ">", "-nt", "-ot", "-ef")
+#: Matches the operators of `test` that take one operand.
 _UNARY = re.compile("-[abcdefghknoprstuvwxzGLNORS]")
+#: A `test` with more arguments than this has an unknown result.
 _MAX_OPERANDS = 100
 
 
-class _Misuse(Exception):
+class _UsageError(Exception):
     """The arguments of `test` are wrong, so that it reports an error and its status is 2."""
 
 
-def negate(holds: bool | None) -> bool | None:
-    return None if holds is None else not holds
+def negate(is_true: bool | None) -> bool | None:
+    """Return the `not` of a result that may be unknown."""
+    return None if is_true is None else not is_true
 
 
-def any_holds(results: Sequence[bool | None]) -> bool | None:
+def logical_or(results: Sequence[bool | None]) -> bool | None:
     """Return the `or` of results that may be unknown."""
     if True in results:
         return True
     return None if None in results else False
 
 
-def all_hold(results: Sequence[bool | None]) -> bool | None:
+def logical_and(results: Sequence[bool | None]) -> bool | None:
     """Return the `and` of results that may be unknown."""
-    return negate(any_holds([negate(result) for result in results]))
+    return negate(logical_or([negate(result) for result in results]))
 
 
 def matches(shell: Shell, subject: Text, word: Word, place: Place, *, extended: bool = False) -> bool | None:
@@ -50,15 +75,18 @@ def matches(shell: Shell, subject: Text, word: Word, place: Place, *, extended: 
         source = expand_pattern(shell, word, patterns.escape)
         if source == "*":
             return True
-        return patterns.compile_pattern(shell, source, place, may_ignore_case=True, extended=extended).matches(
-            subject.require_exact()
-        )
+        pattern = patterns.compile_pattern(shell, source, place, may_ignore_case=True, extended=extended)
+        return pattern.matches(subject.require_exact())
     except Unknown:
         return None
 
 
 def double_bracket(shell: Shell, condition: Comparison | Logic, place: Place) -> bool | None:
-    """Evaluate a condition in `[[`. An operand after an undecided one may or may not have its effects."""
+    """Evaluate a condition in `[[`, with short-circuiting for `&&` and `||`.
+
+    After an operand with an unknown result, bash may or may not evaluate the next one. Its side effects, such as
+    setting BASH_REMATCH, are then merged with the state in which it was skipped.
+    """
     if isinstance(condition, Comparison):
         try:
             return _evaluate_comparison(shell, condition, place)
@@ -67,6 +95,7 @@ def double_bracket(shell: Shell, condition: Comparison | Logic, place: Place) ->
 
     if condition.operator == "!":
         return negate(double_bracket(shell, condition.operands[0], place))
+    # This result of an operand ends the evaluation: True for `||`, and False for `&&`.
     decisive = condition.operator == "||"
     results: list[bool | None] = []
     for operand in condition.operands:
@@ -80,27 +109,27 @@ def double_bracket(shell: Shell, condition: Comparison | Logic, place: Place) ->
             evaluate()
         if decisive in results:
             break
-    return any_holds(results) if decisive else all_hold(results)
+    return logical_or(results) if decisive else logical_and(results)
 
 
 def _evaluate_comparison(shell: Shell, comparison: Comparison, place: Place) -> bool | None:
     """Evaluate one test in `[[`, whose right side may be a pattern and whose numbers are arithmetic."""
-    sign = comparison.operator
+    symbol = comparison.operator
     left = expand_text(shell, comparison.operands[0])
     if len(comparison.operands) == 1:
-        return _test_unary(shell, sign, left, place)
-    if sign in ("=", "==", "!="):
-        holds = matches(shell, left, comparison.operands[1], place, extended=True)
-        return negate(holds) if sign == "!=" else holds
-    if sign == "=~":
+        return _test_unary(shell, symbol, left, place)
+    if symbol in ("=", "==", "!="):
+        is_true = matches(shell, left, comparison.operands[1], place, extended=True)
+        return negate(is_true) if symbol == "!=" else is_true
+    if symbol == "=~":
         return _match_regex(shell, left, comparison.operands[1], place)
 
     right = expand_text(shell, comparison.operands[1])
-    if sign in _NUMERIC:
-        return _NUMERIC[sign](evaluate_integer(shell, left, place), evaluate_integer(shell, right, place))
+    if symbol in _NUMERIC:
+        return _NUMERIC[symbol](evaluate_integer(shell, left, place), evaluate_integer(shell, right, place))
     # `[[` orders text by the locale, and locales agree only on digits and small letters.
-    if sign in "<>" and re.fullmatch("[0-9a-z]*", left.require_exact() + right.require_exact()):
-        return _test_binary(left, sign, right)
+    if symbol in "<>" and re.fullmatch("[0-9a-z]*", left.require_exact() + right.require_exact()):
+        return _test_binary(left, symbol, right)
     return None
 
 
@@ -124,21 +153,21 @@ def _match_regex(shell: Shell, subject: Text, word: Word, place: Place) -> bool 
     return found is not None
 
 
-def _test_unary(shell: Shell, sign: str, operand: Text, place: Place) -> bool | None:
-    """Evaluate a test such as `-z` or `-f`. Of files, only those that the script has written are known."""
-    if sign == "-z":
+def _test_unary(shell: Shell, symbol: str, operand: Text, place: Place) -> bool | None:
+    """Evaluate a test such as `-z` or `-f`. A file is known to exist only if the script itself has written it."""
+    if symbol == "-z":
         return operand.is_blank
-    if sign == "-n":
+    if symbol == "-n":
         return negate(operand.is_blank)
 
     with contextlib.suppress(Unknown):
-        if sign == "-v":
+        if symbol == "-v":
             return _is_set(shell, operand.require_exact(), place)
-    if sign in ("-e", "-f", "-d", "-s", "-r", "-w", "-x") and operand.exact == "":
+    if symbol in ("-e", "-f", "-d", "-s", "-r", "-w", "-x") and operand.exact == "":
         return False
 
     file = shell.state.files.get(streams.resolve_path(shell.state, operand) or "")
-    if sign == "-e" or (sign == "-f" and not streams.is_pipe(str(operand))):
+    if symbol == "-e" or (symbol == "-f" and not streams.is_pipe(str(operand))):
         return True if file and not file.is_stale else None
     return None
 
@@ -155,22 +184,22 @@ def _is_set(shell: Shell, reference: str, place: Place) -> bool:
     return store.find(shell.state, name, place).element(key) is not None
 
 
-def _test_binary(left: Text, sign: str, right: Text) -> bool | None:
+def _test_binary(left: Text, symbol: str, right: Text) -> bool | None:
     """Compare two operands as `test` does, with no patterns and no arithmetic."""
-    if sign in _NUMERIC:
-        return _NUMERIC[sign](_parse_integer(left), _parse_integer(right))
-    if sign in ("=", "==", "!="):
+    if symbol in _NUMERIC:
+        return _NUMERIC[symbol](_parse_integer(left), _parse_integer(right))
+    if symbol in ("=", "==", "!="):
         is_equal = _are_equal(left, right)
-        return negate(is_equal) if sign == "!=" else is_equal
-    if sign == "<":
+        return negate(is_equal) if symbol == "!=" else is_equal
+    if symbol == "<":
         return require_ascii(left.require_exact()) < require_ascii(right.require_exact())
-    if sign == ">":
+    if symbol == ">":
         return require_ascii(left.require_exact()) > require_ascii(right.require_exact())
     return None
 
 
 def _are_equal(left: Text, right: Text) -> bool | None:
-    """Compare two strings. Of partly unknown ones, only an empty one and one that is not empty surely differ."""
+    """Compare two strings. If either is partly unknown, the only known result is that empty differs from non-empty."""
     if left.exact is not None and right.exact is not None:
         return left.exact == right.exact
     if {left.is_blank, right.is_blank} == {True, False}:
@@ -179,12 +208,12 @@ def _are_equal(left: Text, right: Text) -> bool | None:
 
 
 def _parse_integer(operand: Text) -> int:
-    """Parse an operand of `-eq` and its kin, which `test` always reads as decimal."""
+    """Parse an operand of a numeric comparison such as `-eq`, which `test` always reads as decimal."""
     text = operand.require_exact()
     if len(text) > 18 or "\n" in text:
         raise Unknown
     if not re.fullmatch(r"[ \t]*[-+]?[0-9]+[ \t]*", text):
-        raise _Misuse
+        raise _UsageError
     return int(text)
 
 
@@ -196,13 +225,13 @@ def single_bracket(shell: Shell, words: Sequence[Text], place: Place) -> Status:
             raise Unknown(Fragment("test", place, "output"))
         return exit_status(_Test(shell, place).evaluate(operands))
     except Unknown:
-        return None
-    except _Misuse:
+        return UNKNOWN_STATUS
+    except _UsageError:
         return 2
 
 
 class _Test:
-    """Evaluates the arguments of `test`."""
+    """Evaluates the arguments of `test` by recursive descent. `_rest` is the list of arguments not yet consumed."""
 
     def __init__(self, shell: Shell, place: Place) -> None:
         self._shell = shell
@@ -210,14 +239,18 @@ class _Test:
         self._rest: list[Text] = []
 
     def evaluate(self, words: list[Text]) -> bool | None:
-        """Evaluate arguments by their number, as POSIX prescribes for up to four. More are parsed."""
+        """Evaluate a list of arguments. Raises _UsageError if they are malformed.
+
+        For up to four arguments, POSIX decides the meaning by their number: `test -n` tests the string `-n`, and `test
+        ! = x` compares `!` with `x`. Longer lists are parsed, with `-a` binding more tightly than `-o`.
+        """
         if len(words) < 2:
             return negate(words[0].is_blank) if words else False
         if len(words) == 3 and words[1].require_exact() in _BINARY:
             return _test_binary(words[0], words[1].require_exact(), words[2])
         if len(words) == 3 and words[1].require_exact() in ("-a", "-o"):
             sides = [self.evaluate(words[:1]), self.evaluate(words[2:])]
-            return all_hold(sides) if words[1].require_exact() == "-a" else any_holds(sides)
+            return logical_and(sides) if words[1].require_exact() == "-a" else logical_or(sides)
         if len(words) <= 4 and words[0].require_exact() == "!":
             return negate(self.evaluate(words[1:]))
         if len(words) == 2 and _UNARY.fullmatch(words[0].require_exact()):
@@ -225,17 +258,17 @@ class _Test:
         if len(words) in (3, 4) and words[0].require_exact() == "(" and words[-1].require_exact() == ")":
             return self.evaluate(words[1:-1])
         if len(words) < 4:
-            raise _Misuse
+            raise _UsageError
 
         self._rest = list(words)
-        holds = self._alternatives()
+        is_true = self._alternatives()
         if self._rest:
-            raise _Misuse
-        return holds
+            raise _UsageError
+        return is_true
 
-    def _take(self, sign: str) -> bool:
-        """Take the next argument if it is `sign`."""
-        if self._rest and self._rest[0].require_exact() == sign:
+    def _take(self, symbol: str) -> bool:
+        """Take the next argument if it is `symbol`."""
+        if self._rest and self._rest[0].require_exact() == symbol:
             del self._rest[0]
             return True
         return False
@@ -245,26 +278,26 @@ class _Test:
         results = [self._conjunction()]
         while self._take("-o"):
             results.append(self._conjunction())
-        return any_holds(results)
+        return logical_or(results)
 
     def _conjunction(self) -> bool | None:
         """Read conditions that are joined by `-a`."""
         results = [self._term()]
         while self._take("-a"):
             results.append(self._term())
-        return all_hold(results)
+        return logical_and(results)
 
     def _term(self) -> bool | None:
         """Read a negation, a condition in parentheses, or a single test."""
         if not self._rest:
-            raise _Misuse
+            raise _UsageError
         if self._take("!"):
             return negate(self._term())
         if self._take("("):
-            holds = self._alternatives()
+            is_true = self._alternatives()
             if not self._take(")"):
                 raise Unknown
-            return holds
+            return is_true
 
         count = 1
         if len(self._rest) >= 3 and self._rest[1].require_exact() in _BINARY:

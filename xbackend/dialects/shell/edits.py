@@ -1,4 +1,13 @@
-"""What `${name#pattern}`, `${name/pattern/text}`, `${name^^}` and their kin do to a text."""
+"""The operators of `${...}` that edit a string: `#` and `%` remove, `/` replaces, and `^`, `,` and `~` change case.
+
+Terms from the rest of the shell reader:
+
+- `Unknown` is raised for a result that cannot be computed without running the script.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `require_exact()` returns the string or raises Unknown; `unknown_part` is the first unknown fragment, or None;
+  `below_home` is the path after a leading `~`, or None.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import re
 import string
@@ -18,7 +27,10 @@ class Edit:
     """One operator with its pattern, which can be applied to each element of an array."""
 
     def __init__(self, shell: Shell, operator: str, source: str, replacement: str, place: Place) -> None:
-        """Compile the pattern `source`. Raises Unknown for an operator that is not modelled."""
+        """Compile the glob pattern `source`. For `${name//a*/b}`, the arguments are `//`, `a*` and `b`.
+
+        Raises Unknown for an operator that is not modelled.
+        """
         if operator == "@" and source in _TRANSFORMATIONS:
             operator = _TRANSFORMATIONS[source]
             source = ""
@@ -32,7 +44,10 @@ class Edit:
         self._pattern = patterns.compile_pattern(shell, source, place, may_ignore_case=operator.startswith("/"))
 
     def apply(self, word: Text) -> Text:
-        """Return the edited word. Raises Unknown if the word is unknown, except for edits that suit any home folder."""
+        """Return the edited word. Raises Unknown if the word is unknown.
+
+        The home folder's path is unknown, but `##*/`, `%/` and `%/*` do not depend on it, so they also work on `~/a/b`.
+        """
         if word.unknown_part and word.exact == "" and not self._replacement:
             return word  # The variable is still one that is not set.
         path = word.below_home

@@ -1,15 +1,20 @@
-"""Backslash escapes, which `$'...'`, `printf` and `echo -e` each read a little differently."""
+"""Decodes backslash escapes such as `\\n`. `$'...'`, `printf` and `echo -e` each accept a slightly different set.
+
+`Unknown` is raised for a result that cannot be computed without running the script.
+"""
 
 import re
 
 from xbackend.dialects.shell.values import Unknown
 
 _LETTERS = {"a": "\a", "b": "\b", "e": "\x1b", "E": "\x1b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
+#: The escapes that all three sets share. The sets differ in how octal numbers and quotes are written.
 _OTHERS = r"x[0-9a-fA-F]{1,2}|[abeEfnrtv\\cuU]"
-#: In `$'...'` and in a format of printf.
+#: Matches an escape in `$'...'` or in the format of `printf`.
 IN_FORMAT = re.compile(rf"\\([0-7]{{1,3}}|['\"?]|{_OTHERS})")
+#: Matches an escape for `echo -e`, where an octal number must start with 0.
 IN_ECHO = re.compile(rf"\\(0[0-7]{{0,3}}|{_OTHERS})")
-#: In an argument for printf's `%b`.
+#: Matches an escape in an argument for the `%b` conversion of `printf`.
 IN_ARGUMENT = re.compile(rf"\\(0[0-7]{{0,3}}|[0-7]{{1,3}}|{_OTHERS})")
 
 

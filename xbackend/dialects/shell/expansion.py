@@ -1,4 +1,20 @@
-"""Expanding a word in bash's order: braces, `~`, variables, arithmetic and commands, then splitting and file names."""
+"""Expands a parsed word in bash's order: braces, `~`, variables, arithmetic and commands, then splitting and globs.
+
+A `Word` is a list of parts from the parser. Each part expands to `Chunk`s, which are pieces of text that remember their
+quoting. Word splitting then groups the chunks into fields, and each field becomes one or more arguments.
+
+Terms from the rest of the shell reader:
+
+- `Unknown` is raised for a result that cannot be computed without running the script.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `unknown_part` is the first unknown fragment, or None.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
+- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
+  expansion is unknown.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import functools
 import re
@@ -19,8 +35,9 @@ from xbackend.dialects.shell.syntax import Arithmetic, Literal, Opaque, Paramete
 from xbackend.dialects.shell.values import Fragment, Text, Unknown, unknown_text
 from xbackend.job.findings import Place
 
-#: The characters that mark bytes which did not decode, and the unknown fragments of code that `eval` parses again.
+#: Matches the characters that stand for undecodable bytes, or for an unknown fragment in code for `eval`.
 _MARKERS = re.compile(f"({UNDECODABLE}+|[\U00100000-\U0010ffff])")
+#: Matches the `name=` or `name+=` at the start of a word.
 _ASSIGNED_NAME = re.compile(r"[A-Za-z_]\w*\+?=", re.ASCII)
 
 
@@ -76,7 +93,10 @@ def _expand_and_split(shell: Shell, word: Word) -> list[list[Chunk]]:
 
 
 def _splits_irregularly(word: Word, chunks: list[Chunk]) -> bool:
-    """Whether the word has `$@` beside another parameter, in one of two forms that bash splits by no general rule."""
+    """Whether the word combines `$@` with another parameter in a way that bash splits by special rules.
+
+    Those rules are not modelled, so the caller makes the result unknown.
+    """
     parameters = [part for part in word if isinstance(part, Parameter) and part.prefix != "#"]
     if len(parameters) < 2 or not any(_selector(parameter) == "@" for parameter in parameters):
         return False
@@ -139,9 +159,9 @@ def _expand_part(shell: Shell, part: Part, *, will_split: bool) -> list[Chunk]:
     else:
         text = substitute_process(shell, part)
 
-    if shell.state.unmodelled_at:
+    if shell.state.lost_track_at:
         shown = text.unknown_part.text if text.unknown_part else "an expansion"
-        text = unknown_text(shown, shell.state.unmodelled_at)
+        text = unknown_text(shown, shell.state.lost_track_at)
     return expansion_chunks(text, part.place, quoted=part.quoted)
 
 
@@ -160,7 +180,7 @@ def _literal_chunks(shell: Shell, part: Literal) -> list[Chunk]:
             embedded_quoting = Quoting.QUOTED if part.quoted else Quoting.EXPANDED
             chunks.append(Chunk(shell.reading.embedded[text], embedded_quoting))
         elif UNDECODABLE in text:
-            chunks.append(Chunk(Fragment(text, place, "undecodable", is_inert=True), quoting))
+            chunks.append(Chunk(Fragment(text, place, "undecodable", is_plain_data=True), quoting))
         elif text:
             chunks.append(Chunk(Fragment(text, place), quoting))
     return chunks

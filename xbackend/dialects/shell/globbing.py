@@ -1,4 +1,16 @@
-"""Expanding a pattern such as `data/*.jsonl` into the names of files."""
+"""Pathname expansion: turns a glob pattern such as `data/*.jsonl` into file names.
+
+The input is a field, one word after splitting, as a list of `Chunk`s. Only its unquoted chunks can be wildcards.
+
+Terms from the rest of the shell reader:
+
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `known_prefix` is the text before the first unknown part.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+- `state.files` has the simulated content of the pipes and of the files that the script has written.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import fnmatch
 import glob
@@ -7,7 +19,7 @@ import os
 import re
 
 from xbackend.dialects.shell import patterns
-from xbackend.dialects.shell.limits import MAX_PATTERN_LENGTH, MAX_ROUNDS
+from xbackend.dialects.shell.limits import MAX_GLOB_MATCHES, MAX_PATTERN_LENGTH
 from xbackend.dialects.shell.shell import Shell
 from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text
 from xbackend.dialects.shell.state import State
@@ -16,7 +28,7 @@ from xbackend.job.findings import Place
 
 #: A flag, an assignment or a URL is taken to match no file.
 _MATCHES_NO_FILE = re.compile(r"-|\w+://|\w+(?:\[\w+\])?[*+]?=")
-#: These are surely meant as a pattern. Other brackets may as well be a list, as in `[1,2]`.
+#: Matches syntax that is certainly meant as a pattern. Other brackets may be a literal list, as in `[1,2]`.
 _WILDCARD = re.compile(r"[*?]|[+@!]\(|\[\w-\w\]")
 #: Character classes and `[^...]`, which Python's `glob` reads otherwise than bash.
 _BASH_ONLY_BRACKET = re.compile(r"\[[:^]")
@@ -27,10 +39,10 @@ _MATCHING_OPTIONS = ("dotglob", "nocaseglob", "globstar", "extglob", "noglob")
 
 
 def expand_file_names(shell: Shell, field: list[Chunk], *, lists_files: bool) -> list[Text]:
-    """Return the words that a field becomes, which is the field itself unless it is a pattern.
+    """Return the words that a field expands to. A field that is not a pattern is returned unchanged.
 
-    The script may run among other files than this machine's. So a pattern gives unknown words, unless `lists_files`
-    asks for the files that are here.
+    The script may run on a machine with other files, so a pattern normally gives an unknown list of words. With
+    `lists_files`, it gives the matching files on this machine. As in bash, a pattern without a match stays as written.
     """
     text = chunks_to_text(field)
     unquoted = _unquoted_characters(field)
@@ -42,7 +54,7 @@ def expand_file_names(shell: Shell, field: list[Chunk], *, lists_files: bool) ->
     unknown_names = [unknown_words(Fragment(str(text), text.place, "output"))]
     if _may_be_on(shell.state, _NO_MATCH_OPTIONS):
         return unknown_names
-    if _MATCHES_NO_FILE.match(text.known_start):
+    if _MATCHES_NO_FILE.match(text.known_prefix):
         return [text]
     if has_wildcard and (text.exact is None or not lists_files):
         return unknown_names
@@ -70,7 +82,7 @@ def _may_be_on(state: State, options: tuple[str, ...]) -> bool:
 
 
 def _list_matches(shell: Shell, field: list[Chunk], place: Place) -> list[str] | None:
-    """Return the matching names on disk, or None if they cannot be listed as bash would list them."""
+    """Return the sorted names on disk that match, or None if bash's result could differ from this list."""
     state = shell.state
     pattern = patterns.pattern_source(field, glob.escape)
     has_pattern_in_folder = glob.has_magic(os.path.dirname(pattern))
@@ -78,12 +90,12 @@ def _list_matches(shell: Shell, field: list[Chunk], place: Place) -> list[str] |
         return None
 
     shell.spend_steps(20 + len(state.files) / 10, place)
-    made_by_script = [*state.files, *state.made_folders]
+    made_by_script = [*state.files, *state.created_folders]
     if fnmatch.filter(made_by_script, state.absolute(pattern)):
         return None
 
     matches = glob.iglob(pattern, root_dir=state.absolute(""))
-    names = sorted(itertools.islice(matches, MAX_ROUNDS + 1))
-    if len(names) > MAX_ROUNDS:
+    names = sorted(itertools.islice(matches, MAX_GLOB_MATCHES + 1))
+    if len(names) > MAX_GLOB_MATCHES:
         return None
     return names

@@ -1,4 +1,28 @@
-"""Following lists, pipelines, conditions and groups as bash would."""
+"""`Interpreter`, which walks a script's syntax tree: lists, pipelines, `if`, `case` and groups.
+
+Nothing is executed. "Following" a command means applying its effects to `self.state`. Where a condition's result is
+unknown, each branch is followed from its own copy of the state, with these methods of the base class `Shell`:
+
+- `snapshot` copies the current state.
+- `run_path(state, action)` follows one path. It returns the final state, or None if the path left by a jump such as
+  `exit` or `break`.
+- `merge_paths(states)` continues with what the states agree on, and makes the rest unknown.
+
+Terms from the rest of the shell reader:
+
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `known_part` is the text without its unknown parts.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
+- To "forget" a variable is to make its value unknown.
+- `state.files` has the simulated content of the pipes and of the files that the script has written.
+- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
+  expansion is unknown.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `fork_jump` records that the script may jump here, for example exit, while the reader also continues. `run_or_skip`
+  follows an action that may not happen, and keeps only what both outcomes agree on. `on_leaving` runs a clean-up on
+  every path that leaves a block, including by `return` or `exit`.
+"""
 
 import functools
 import re
@@ -13,16 +37,16 @@ from xbackend.dialects.shell.parser import Parser
 from xbackend.dialects.shell.redirections import redirected
 from xbackend.dialects.shell.scanner import Unparsable
 from xbackend.dialects.shell.shell import END_OF_LINE, EXIT, Shell
-from xbackend.dialects.shell.state import OUTSIDE, File, State, Status, exit_status
+from xbackend.dialects.shell.state import OUTSIDE, UNKNOWN_STATUS, File, State, Status, exit_status
 from xbackend.dialects.shell.syntax import Node
 from xbackend.dialects.shell.values import Fragment, Text, unknown_text
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
-#: An equals sign in arithmetic that belongs to no comparison.
+#: Matches an `=` in arithmetic that is not part of `==`, `!=`, `<=` or `>=`.
 _ASSIGNS = re.compile("(?<![=!<>])=(?!=)")
 
-#: A name that is not being expanded, with the sign that would assign to it.
+#: Matches a name that does not follow `$` or `{`. The second group is a following `=`, `+=` or `[`, if any.
 _MENTIONED_NAME = re.compile(r"(?<![\w${])([A-Za-z_]\w*)(\+?=|\[)?", re.ASCII)
 
 
@@ -30,6 +54,7 @@ class Interpreter(Shell):
     """A shell that follows each kind of node in the syntax tree."""
 
     def run_code(self, code: str, start: Place) -> None:
+        """Parse `code` and follow it line by line. After an expansion error, bash resumes at the next line."""
         with self.using_context(self.nested_context(start)):
             parser = Parser(code, start, self.reading.budget)
             lines = [line for line in parser.lines() if line]
@@ -40,6 +65,7 @@ class Interpreter(Shell):
                 self.run_to_target(END_OF_LINE, functools.partial(self.run, line), start)
 
     def expand_code(self, code: str, place: Place) -> Text:
+        """Parse `code` as one word, such as an array subscript, and expand it. It is unknown if it does not parse."""
         if not re.search("[$`'\"\\\\]", code):
             return Text.known(code, place)
         try:
@@ -88,28 +114,28 @@ class Interpreter(Shell):
     def _run_unparsed(self, node: syntax.Unparsed) -> None:
         """Make unknown what a line that did not parse could have assigned."""
         if node.opens_block:
-            self.state.unmodelled_at = node.place
+            self.state.lost_track_at = node.place
         visible = self.state.visible_variables()
         for name, sign in set(_MENTIONED_NAME.findall(node.text)):
             if sign or name in visible:
                 store.forget(self.state, name, Fragment(f"${name}", node.place, "output"), may_be_array=True)
-        self.state.status = None
+        self.state.status = UNKNOWN_STATUS
 
     def _run_arithmetic(self, node: syntax.Arithmetic) -> None:
         """Follow `((...))`. Where it only tests, a variable that is not set is 0."""
         expression = expand_text(self, node.expression)
         is_test = not _ASSIGNS.search(expression.known_part)
         value = evaluate_arithmetic(self, expression, node.place, unset_is_zero=is_test).exact
-        self.state.status = None if value is None else exit_status(value != "0")
+        self.state.status = UNKNOWN_STATUS if value is None else exit_status(value != "0")
 
     def _run_redirected(self, node: syntax.Redirected) -> None:
         """Follow a compound command with redirections. If a file may not open, the command may not run."""
         with streams.temporary_pipes(self), redirected(self, node.redirections) as redirections:
             if redirections.may_fail:
                 self.run_or_skip(functools.partial(self._run, node.command), node.place)
-                self.state.status = None
+                self.state.status = UNKNOWN_STATUS
                 if not self.context.in_condition:
-                    self._handle_failure(None, node.place)
+                    self._handle_failure(UNKNOWN_STATUS, node.place)
             else:
                 self._run(node.command)
 
@@ -118,7 +144,7 @@ class Interpreter(Shell):
 
         def run() -> None:
             if streams.is_pipe(self.state.descriptors[0]):
-                streams.may_read(self.state, chain.place)
+                streams.forget_input(self.state, chain.place)
             self.state.descriptors[0] = OUTSIDE
             self._run_chain(chain)
 
@@ -127,12 +153,16 @@ class Interpreter(Shell):
         self.state.status = 0
 
     def _run_chain(self, chain: syntax.Chain) -> None:
-        """Follow pipelines between `&&` and `||`. Paths that succeed and that fail stay apart to the end."""
+        """Follow pipelines that are joined by `&&` and `||`.
+
+        Paths are kept in two lists by their last status. `&&` continues from those that succeeded, and `||` from those
+        that failed. A path with an unknown status goes into both. All paths are merged at the end.
+        """
         succeeded: list[State] = []
         failed: list[State] = []
         for pipeline in chain.pipelines:
-            if pipeline.joint:
-                arriving = succeeded if pipeline.joint == "&&" else failed
+            if pipeline.operator:
+                arriving = succeeded if pipeline.operator == "&&" else failed
                 if not arriving:
                     continue
                 self.merge_paths(arriving, pipeline.place)
@@ -141,7 +171,7 @@ class Interpreter(Shell):
             end = self.run_path(self.state, functools.partial(self._run_pipeline, pipeline, is_last))
             if end is None:
                 continue
-            if end.status is None and not is_last:
+            if end.status is UNKNOWN_STATUS and not is_last:
                 succeeded.append(replace(self.snapshot(pipeline.place), status=0))
             if end.status == 0:
                 succeeded.append(end)
@@ -150,9 +180,13 @@ class Interpreter(Shell):
         self.merge_paths(succeeded + failed, chain.place)
 
     def _run_pipeline(self, pipeline: syntax.Pipeline, is_last: bool) -> None:
-        """Follow a pipeline and set the status. `set -e` applies only to the last one of a chain."""
-        may_fail = self.context.in_condition or pipeline.is_negated or not is_last
-        with self.using_context(replace(self.context, in_condition=True) if may_fail else self.context):
+        """Follow a pipeline, and set the exit status and PIPESTATUS.
+
+        A failure triggers `set -e` and the ERR trap, unless the pipeline is negated, is part of a condition, or is
+        followed by `&&` or `||` (`is_last` is False).
+        """
+        is_tested = self.context.in_condition or pipeline.is_negated or not is_last
+        with self.using_context(replace(self.context, in_condition=is_tested)):
             if len(pipeline.commands) == 1:
                 self._run(pipeline.commands[0])
                 statuses = [self.state.status]
@@ -165,11 +199,11 @@ class Interpreter(Shell):
         if self.reading.mentions_pipe_status and not is_compound:
             self._store_pipe_statuses(statuses, pipeline.place)
 
-        status = None if self.state.unmodelled_at else self._pipeline_status(statuses)
-        if pipeline.is_negated and status is not None:
+        status = UNKNOWN_STATUS if self.state.lost_track_at else self._pipeline_status(statuses)
+        if pipeline.is_negated and status is not UNKNOWN_STATUS:
             status = exit_status(status != 0)
         self.state.status = status
-        if status != 0 and not may_fail and not is_compound:
+        if status != 0 and not is_tested and not is_compound:
             self._handle_failure(status, pipeline.place)
 
     def _pipeline_status(self, statuses: list[Status]) -> Status:
@@ -179,30 +213,36 @@ class Interpreter(Shell):
 
         pipefail = self.state.option("pipefail")
         if pipefail is None and last_failure != statuses[-1]:
-            return None
+            return UNKNOWN_STATUS
         return last_failure if pipefail else statuses[-1]
 
     def _store_pipe_statuses(self, statuses: list[Status], place: Place) -> None:
-        unknown = unknown_text("$PIPESTATUS", place, is_inert=True)
-        words = [unknown if status is None else Text.known(status, place) for status in statuses]
+        unknown = unknown_text("$PIPESTATUS", place, is_plain_data=True)
+        words = [unknown if status is UNKNOWN_STATUS else Text.known(status, place) for status in statuses]
         self.state.scopes[0]["PIPESTATUS"] = Variable.array(words)
 
     def _handle_failure(self, status: Status, place: Place) -> None:
-        """Apply `trap ... ERR` and `set -e`, after a command that has failed or may have."""
+        """Apply the ERR trap and `set -e` after a command whose `status` is non-zero or unknown.
+
+        If the status is unknown under `set -e`, one path exits, and the current path continues with the status 0.
+        """
         if "ERR" in self.state.traps:
             # Inside a function, the trap runs only under `set -E`.
-            runs = True if status is not None and self.context.function_scope is None else None
+            runs = True if status is not UNKNOWN_STATUS and self.context.function_scope is None else None
             self.branch(runs, functools.partial(self.run_trap, "ERR", place), lambda: None, place)
         errexit = self.state.option("errexit")
-        if errexit and status is not None:
+        if errexit and status is not UNKNOWN_STATUS:
             self.jump(EXIT, status, place)
         elif errexit is not False:
-            self.may_jump(EXIT, status, place)
+            self.fork_jump(EXIT, status, place)
             if errexit:
                 self.state.status = 0
 
     def _run_stages(self, pipeline: syntax.Pipeline) -> list[Status]:
-        """Follow a pipeline's commands in subshells, each on the last one's output. Return their statuses."""
+        """Follow each command of a pipeline on the previous command's output, and return their exit statuses.
+
+        Every command runs in a subshell, except the last one under `shopt -s lastpipe`.
+        """
         place = pipeline.place
         statuses = []
         source = self.state.descriptors[0]
@@ -228,7 +268,11 @@ class Interpreter(Shell):
             self._run(command)
 
     def _run_if(self, node: syntax.If) -> None:
-        """Follow each arm of an `if` that may run. A loop takes them in turn, so that `elif`s do not nest."""
+        """Follow every branch of an `if` that may run, and merge the results.
+
+        The parser nests each `elif` in the `otherwise` of the previous branch. A loop walks that chain, so that a long
+        one does not exhaust Python's stack.
+        """
         ends: list[State | None] = []
         arm = node
         while True:
@@ -237,7 +281,7 @@ class Interpreter(Shell):
             if tested is None:
                 break
             status = tested.status
-            if status in (0, None):
+            if status in (0, UNKNOWN_STATUS):
                 start = tested if status == 0 else self.snapshot(arm.place)
                 ends.append(self.run_path(start, functools.partial(self.run, arm.body)))
             if status == 0:
@@ -252,10 +296,13 @@ class Interpreter(Shell):
         self.merge_paths(ends, node.place)
 
     def _run_case(self, node: syntax.Case) -> None:
-        """Follow each arm of a `case` that may match, and merge their ends."""
+        """Follow every arm of a `case` that may match, and merge the results.
+
+        After an arm's body, `;;` leaves the `case`, `;&` falls into the next body, and `;;&` goes on testing patterns.
+        """
         subject = expand_text(self, node.subject)
         ends: list[State | None] = []
-        #: The paths that have matched no arm yet, and those that fall into the next with `;&`.
+        # `testing` has the paths that still compare patterns, and `falling` those that enter the next arm by `;&`.
         testing: list[State | None] = [self.state]
         falling: list[State | None] = []
         for arm in node.arms:
@@ -272,30 +319,31 @@ class Interpreter(Shell):
                 if not arm.body:
                     self.state.status = 0
                 end = self.run_path(self.state, functools.partial(self.run, arm.body))
-                if arm.ending == ";&":
+                if arm.terminator == ";&":
                     falling.append(end)
-                elif arm.ending == ";;&":
+                elif arm.terminator == ";;&":
                     testing.append(end)
                 else:
                     ends.append(end)
 
         # A path on which no arm ran has the status 0. After `;;&`, an arm may have run.
-        has_run = any(arm.ending == ";;&" for arm in node.arms)
+        has_run = any(arm.terminator == ";;&" for arm in node.arms)
         for state in filter(None, testing):
-            state.status = None if has_run else 0
+            state.status = UNKNOWN_STATUS if has_run else 0
         self.merge_paths([*ends, *falling, *testing], node.place)
 
     def _matches_any(self, subject: Text, patterns: list[syntax.Word], place: Place) -> bool | None:
+        """Whether `subject` matches any of an arm's patterns, or None if that is unknown."""
         results = []
         for pattern in patterns:
             results.append(conditions.matches(self, subject, pattern, place))
             if results[-1]:
                 break
-        return conditions.any_holds(results)
+        return conditions.logical_or(results)
 
 
 def _is_compound(command: Node) -> bool:
-    """Whether the command's status is that of one inside it, to which `set -e` has applied already."""
+    """Whether this is a block such as `if` or `{ ... }`, whose inner commands have already been checked by `set -e`."""
     if isinstance(command, syntax.Redirected):
         return _is_compound(command.command)
     if isinstance(command, syntax.Group):

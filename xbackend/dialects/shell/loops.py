@@ -1,4 +1,16 @@
-"""`for`, `while` and `until`. Where the number of rounds is unknown, so is all that a round changes."""
+"""Follows `for`, `while` and `until` loops for the interpreter.
+
+A loop is followed one iteration at a time while its condition is known. If the number of iterations is unknown, the
+states before and after an iteration are merged until nothing changes, which makes all that the body changes unknown. A
+loop is left by a jump to its `break` target: `shell.jump` ends the current path, and `shell.fork_jump` lets it continue
+as well.
+
+Terms from the rest of the shell reader:
+
+- A `Text` is a string made of known and unknown `Fragment`s. `unknown_part` is the first unknown fragment, or None;
+  `has_unknown_count` marks a word that may split into any number of words, such as `$(ls)`.
+- A `Binding` is an expanded assignment. `assign` performs it, and returns False if the variable is read-only.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,25 +20,31 @@ from xbackend.dialects.shell import store, syntax
 from xbackend.dialects.shell.assignment import Binding, assign
 from xbackend.dialects.shell.branches import merge, states_agree
 from xbackend.dialects.shell.expansion import expand_fields
-from xbackend.dialects.shell.limits import MAX_ROUNDS, limit_error
+from xbackend.dialects.shell.limits import MAX_ITERATIONS, limit_error
 from xbackend.dialects.shell.shell import Action, PathEnded, Shell
+from xbackend.dialects.shell.state import UNKNOWN_STATUS
 from xbackend.dialects.shell.values import Text, words_at_known_positions
 from xbackend.dialects.shell.variables import Attribute
 from xbackend.job.findings import Place
 
-#: A loop that something undecided may leave, such as a retry, is followed round by round only this far.
-_ROUNDS_BEFORE_MERGING = 200
+#: A loop with an exit of unknown condition, such as a retry loop, is followed exactly for this many iterations.
+_ITERATIONS_BEFORE_MERGING = 200
 
 
 def run_for(shell: Shell, node: syntax.For) -> None:
-    """Follow a round for each known word, and then any number of rounds for the words of unknown count."""
+    """Follow `for name in words`.
+
+    Each leading word with a known position gets one iteration. From the first word that may split, such as `$(ls)`, the
+    loop runs an unknown number of times with an unknown value.
+    """
     words = [field for word in node.items for field in expand_fields(shell, word)]
     known = words_at_known_positions(words)
+    # The cause of the first word that may split, or None if the number of words is known.
     rest = next((word.unknown_part for word in words if word.has_unknown_count), None)
-    if len(known) > MAX_ROUNDS:
-        raise _too_many_rounds(node.place)
+    if len(known) > MAX_ITERATIONS:
+        raise _too_many_iterations(node.place)
 
-    def run_round(item: Text) -> None:
+    def run_iteration(item: Text) -> None:
         variable = store.find(shell.state, node.name, node.place)
         if variable.has(Attribute.NAMEREF):
             store.put(shell.state, node.name, variable.with_element(0, item), node.place)
@@ -34,41 +52,41 @@ def run_for(shell: Shell, node: syntax.For) -> None:
             shell.jump(_jump_target(shell, "break"), 1, node.place)
         _run_body(shell, node)
 
-    def run_undecided_round(_: bool) -> bool:
+    def run_undecided_iteration(_: bool) -> bool:
         assert rest
-        shell.may_jump(_jump_target(shell, "break"), None, node.place)
-        run_round(Text((rest.derived(),)))
+        shell.fork_jump(_jump_target(shell, "break"), UNKNOWN_STATUS, node.place)
+        run_iteration(Text((rest.for_result(),)))
         return False
 
-    def run_rounds() -> None:
+    def run_iterations() -> None:
         for item in known:
-            run_round(item)
+            run_iteration(item)
         if rest:
-            _repeat(shell, run_undecided_round, node.place)
+            _repeat(shell, run_undecided_iteration, node.place)
         elif not known:
             shell.state.status = 0
 
-    _in_loop(shell, run_rounds, node.place)
+    _in_loop(shell, run_iterations, node.place)
 
 
 def run_while(shell: Shell, node: syntax.While) -> None:
     """Follow `while`, `until`, or a `for` in the style of C."""
 
-    def run_round(is_first: bool) -> bool:
+    def run_iteration(is_first: bool) -> bool:
         last_status = 0 if is_first else shell.state.status
         with shell.using_context(replace(shell.context, in_condition=True)):
             shell.run_to_target(_jump_target(shell, "continue"), lambda: shell.run(node.condition), node.place)
         status = shell.state.status if node.condition else 0
-        if status is None:
-            shell.may_jump(_jump_target(shell, "break"), last_status, node.place)
+        if status is UNKNOWN_STATUS:
+            shell.fork_jump(_jump_target(shell, "break"), last_status, node.place)
         elif (status == 0) == node.until:
             shell.jump(_jump_target(shell, "break"), last_status, node.place)
         _run_body(shell, node)
         _run_clause(shell, node.step)
-        return status is not None
+        return status is not UNKNOWN_STATUS
 
     _run_clause(shell, node.start)
-    _in_loop(shell, functools.partial(_repeat, shell, run_round, node.place), node.place)
+    _in_loop(shell, functools.partial(_repeat, shell, run_iteration, node.place), node.place)
 
 
 def _run_clause(shell: Shell, clause: syntax.Arithmetic | None) -> None:
@@ -94,28 +112,28 @@ def _run_body(shell: Shell, node: syntax.For | syntax.While) -> None:
     shell.run_to_target(_jump_target(shell, "continue"), lambda: shell.run(node.body), node.place)
 
 
-def _repeat(shell: Shell, run_round: Callable[[bool], bool], place: Place) -> None:
-    """Follow rounds until one jumps out, or until a round changes nothing more.
+def _repeat(shell: Shell, run_iteration: Callable[[bool], bool], place: Place) -> None:
+    """Follow iterations until one jumps out of the loop, or until the state stops changing.
 
-    `run_round` is told whether its round is the first, and returns whether that round surely takes place. The state
-    after an undecided round is merged with the state before it.
+    `run_iteration(is_first)` follows one iteration, and returns whether it is certain that the iteration happens. If it
+    is not, the states before and after the iteration are merged. Raises InputError after MAX_ITERATIONS.
     """
     has_merged = False
-    for count in range(MAX_ROUNDS + 1):
+    for count in range(MAX_ITERATIONS + 1):
         before = shell.snapshot(place)
         waiting = shell.waiting_paths
-        is_decided = run_round(count == 0)
+        is_decided = run_iteration(count == 0)
         may_leave = shell.waiting_paths > waiting
         shell.spend_steps(before.size / 50, place)
-        if not is_decided or (may_leave and count >= _ROUNDS_BEFORE_MERGING):
+        if not is_decided or (may_leave and count >= _ITERATIONS_BEFORE_MERGING):
             shell.state = merge(before, shell.state, place, coarsely=has_merged)
             has_merged = True
         if count and states_agree(before, shell.state):
             if may_leave:
-                raise PathEnded
+                raise PathEnded  # Every way out of the loop has already been recorded as a jump.
             return  # The loop never ends, but what follows it is still read.
-    raise _too_many_rounds(place)
+    raise _too_many_iterations(place)
 
 
-def _too_many_rounds(place: Place) -> Exception:
-    return limit_error(place, f"a loop of more than {MAX_ROUNDS:,} rounds")
+def _too_many_iterations(place: Place) -> Exception:
+    return limit_error(place, f"a loop of more than {MAX_ITERATIONS:,} rounds")

@@ -1,4 +1,30 @@
-"""Parameter expansion: `$name`, and all that can be written between `${` and `}`."""
+"""Parameter expansion: `$name`, and every form of `${...}`, such as `${name:-default}` and `${array[@]:1}`.
+
+The parser describes each as a `Parameter`, with the fields of `${prefix name[index] operator operands}`. The result is
+a list of `Chunk`s, pieces of text that remember their quoting for the word splitting that follows. Where bash may
+report an error, `shell.fork_expansion_error` records that the rest of the line may be skipped.
+
+Terms from the rest of the shell reader:
+
+- `Unknown` is raised for a result that cannot be computed without running the script.
+- A `Text` is a string made of known and unknown `Fragment`s. `require_exact()` returns the string or raises Unknown;
+  `unknown_part` is the first unknown fragment, or None; `is_blank` says whether it is empty, or is None if that is
+  unknown; `expands_to_nothing` marks an unquoted unset variable, which bash drops; `has_unknown_count` marks a word
+  that may split into any number of words, such as `$(ls)`.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
+- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
+  is unknown.
+- A `Binding` is an expanded assignment. `assign` performs it, and returns False if the variable is read-only.
+- A `Variable` has `elements` by key, and a `tail` of further words whose indices are unknown.
+- To "forget" a variable is to make its value unknown.
+- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
+  expansion is unknown.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `fork_jump` records that the script may jump here, for example exit, while the reader also continues. `run_or_skip`
+  follows an action that may not happen, and keeps only what both outcomes agree on.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import re
 from collections.abc import Callable
@@ -9,6 +35,7 @@ from xbackend.dialects.shell.arithmetic import element_key, evaluate_integer
 from xbackend.dialects.shell.assignment import Binding, assign
 from xbackend.dialects.shell.shell import EXIT, Shell
 from xbackend.dialects.shell.splitting import Chunk, Quoting, chunks_to_text, expansion_chunks
+from xbackend.dialects.shell.state import UNKNOWN_STATUS
 from xbackend.dialects.shell.syntax import Literal, Parameter, Word, unquoted_text
 from xbackend.dialects.shell.values import (
     Fragment,
@@ -23,8 +50,10 @@ from xbackend.dialects.shell.values import (
 )
 from xbackend.dialects.shell.variables import Attribute, Variable
 
+#: Matches what `${!name}` may refer to. The groups are a parameter's name and its optional subscript.
 _REFERENCE = re.compile(r"([A-Za-z_]\w*|[0-9]+|[@*#?])(?:\[(.+)\])?", re.ASCII)
-_DEFAULTING = ("-", ":-", "=", ":=", "+", ":+", "?", ":?")
+#: The operators that depend on whether the parameter is set. With a colon, an empty value counts as unset.
+_DEFAULT_OPERATORS = ("-", ":-", "=", ":=", "+", ":+", "?", ":?")
 
 
 @dataclass(frozen=True)
@@ -33,9 +62,9 @@ class _ParameterValue:
 
     #: The list is empty if the parameter is not set.
     words: list[Text]
-    #: `@` or `*`, if the parameter stands for all elements.
-    spread: str = ""
-    #: The array that has those elements. The positional parameters have none.
+    #: `@` or `*` if the parameter expands to all elements of a list, and otherwise empty.
+    list_selector: str = ""
+    #: The array that the elements come from. None for a single value and for the positional parameters.
     array: Variable | None = None
 
 
@@ -45,7 +74,10 @@ class ParameterExpansion:
     def __init__(
         self, shell: Shell, part: Parameter, expand: Callable[[Word, bool], list[Chunk]], *, will_split: bool
     ) -> None:
-        """`will_split` says whether the result goes on to be split. `expand` takes an operand and the same flag."""
+        """Prepare to expand `part`. `will_split` says whether word splitting will be applied to the result.
+
+        `expand(word, will_split)` expands an operand, such as the default in `${name:-default}`.
+        """
         self._shell = shell
         self._part = part
         self._place = part.place
@@ -59,9 +91,9 @@ class ParameterExpansion:
         value = self._read_value()
         self._shell.spend_steps(len(value.words) / 10, self._place)
         try:
-            if part.operator in _DEFAULTING:
+            if part.operator in _DEFAULT_OPERATORS:
                 return self._expand_with_default(value)
-            if not value.words and not value.spread:
+            if not value.words and not value.list_selector:
                 self._may_exit_if_unset()
             if part.prefix == "#":
                 value = _ParameterValue([Text.known(self._length(value), self._place)])
@@ -71,20 +103,20 @@ class ParameterExpansion:
                 value = self._edit(value)
             return self._as_chunks(value)
         except Unknown as unknown:
-            return self._as_chunks(self._unknown_value(unknown, value.spread))
+            return self._as_chunks(self._unknown_value(unknown, value.list_selector))
 
     def _expand_operand(self, word: Word) -> Text:
         return chunks_to_text(self._expand(word, False)).as_one_word()
 
-    def _unknown_value(self, unknown: Unknown, spread: str) -> _ParameterValue:
-        """Return the value of an expansion that could not be worked out. A length is one inert word."""
+    def _unknown_value(self, unknown: Unknown, list_selector: str) -> _ParameterValue:
+        """Return the value of an expansion that could not be computed. An unknown length is still a single number."""
         fragment = unknown.as_fragment(f"${{{self._part.name}...}}", self._place)
         if self._part.prefix == "#":
-            return _ParameterValue([Text((replace(fragment, flags=(), is_inert=True),))])
-        return _ParameterValue([unknown_words(fragment)], "@" if spread == "@" else "")
+            return _ParameterValue([Text((replace(fragment, flags=(), is_plain_data=True),))])
+        return _ParameterValue([unknown_words(fragment)], "@" if list_selector == "@" else "")
 
     def _read_value(self) -> _ParameterValue:
-        """Return the parameter's value. If even whether it is set is unknown, that is any number of words."""
+        """Return the value before the operator is applied. A failed lookup gives a list of unknown length."""
         part = self._part
         is_list = part.name == "@" or unquoted_text(part.index or []) == "@"
         try:
@@ -92,14 +124,14 @@ class ParameterExpansion:
                 return self._look_up(part.name, part.index)
             if part.index and unquoted_text(part.index) in ("@", "*"):
                 return self._list_keys(str(unquoted_text(part.index)))
-            is_list = True  # The name that it holds may be that of a list.
+            is_list = True  # The value may name a list, such as `array[@]`.
             return self._look_up_indirectly()
         except Unknown as unknown:
             fragment = unknown.fragment or unknown.as_fragment(f"${part.name}", self._place)
             is_own_value = part.prefix != "!" and not part.index and part.name.isidentifier()
-            return _ParameterValue(
-                [unknown_words(fragment if is_own_value else fragment.derived())], "@" if is_list else ""
-            )
+            if not is_own_value:
+                fragment = fragment.for_result()
+            return _ParameterValue([unknown_words(fragment)], "@" if is_list else "")
 
     def _look_up(self, name: str, index: Word | None) -> _ParameterValue:
         """Return the value of `name`, of one of its elements, or of all of them."""
@@ -127,7 +159,7 @@ class ParameterExpansion:
         return _ParameterValue([] if element is None else [element])
 
     def _in_order(self, array: Variable, words: list[Text]) -> list[Text]:
-        """Return an array's words. An associative array's order varies, so only their number is known."""
+        """Return `words`, the array's keys or values. Those of an associative array have an unknown order."""
         if array.kind != "associative" or len(words) < 2:
             return words
         unknown = unknown_text(f"${{{self._part.name}[@]}}", self._place)
@@ -136,16 +168,16 @@ class ParameterExpansion:
     def _look_up_special(self, name: str) -> _ParameterValue:
         """Return a positional parameter, or one such as `$@`, `$#` and `$?`."""
         state = self._shell.state
-        if state.unmodelled_at:
+        if state.lost_track_at:
             raise Unknown
         if name in ("@", "*"):
             return _ParameterValue(list(state.arguments), name)
         if name == "#":
             return _ParameterValue([Text.known(len(require_known_count(state.arguments)), self._place)])
-        if name == "?" and state.status is not None:
+        if name == "?" and state.status is not UNKNOWN_STATUS:
             return _ParameterValue([Text.known(state.status, self._place)])
         if not name.isdigit():
-            raise Unknown(Fragment(f"${name}", self._place, "output", is_inert=True))
+            raise Unknown(Fragment(f"${name}", self._place, "output", is_plain_data=True))
 
         number = int(name[:18])
         if number == 0:
@@ -154,14 +186,14 @@ class ParameterExpansion:
         argument = Variable.array(state.arguments).element(number - 1)
         return _ParameterValue([] if argument is None else [argument])
 
-    def _list_keys(self, spread: str) -> _ParameterValue:
+    def _list_keys(self, list_selector: str) -> _ParameterValue:
         """Return `${!array[@]}`."""
         if self._part.operator:
             raise Unknown
         name = store.resolve(self._shell.state, self._part.name, self._place)
         array = store.find(self._shell.state, name, self._place)
         keys = [Text.known(key, self._place) for key in sorted(array.all_elements())]
-        return _ParameterValue(self._in_order(array, keys), spread)
+        return _ParameterValue(self._in_order(array, keys), list_selector)
 
     def _look_up_indirectly(self) -> _ParameterValue:
         """Return `${!name}`, the value of the variable that `name` names."""
@@ -177,7 +209,7 @@ class ParameterExpansion:
         named = self._look_up(part.name, part.index).words
         reference = _REFERENCE.fullmatch(named[0].require_exact()) if len(named) == 1 else None
         if not reference:
-            self._shell.may_fail(self._place)
+            self._shell.fork_expansion_error(self._place)
             raise Unknown
 
         index: Word | None = None
@@ -190,7 +222,7 @@ class ParameterExpansion:
         """Apply `set -u`."""
         # The variable may well be set where the script runs, so the path goes on too.
         if self._shell.state.option("nounset") is not False:
-            self._shell.may_jump(EXIT, None, self._place)
+            self._shell.fork_jump(EXIT, UNKNOWN_STATUS, self._place)
 
     def _is_missing(self, value: _ParameterValue) -> bool | None:
         """Whether the parameter is unset or, for an operator with a colon, empty. None is unknown."""
@@ -204,20 +236,26 @@ class ParameterExpansion:
         return words[0].is_blank if len(words) == 1 else None
 
     def _expand_with_default(self, value: _ParameterValue) -> list[Chunk]:
-        """Apply the operators `-`, `=`, `+` and `?`, with or without a colon."""
+        """Apply one of _DEFAULT_OPERATORS. "Missing" means unset or, if the operator has a colon, empty.
+
+        - `${name-word}` gives `word` if the parameter is missing, and `${name=word}` also assigns it.
+        - `${name+word}` gives `word` unless the parameter is missing.
+        - `${name?word}` exits if the parameter is missing. The reader continues as well, since the variable may be set
+          where the script really runs.
+        """
         part = self._part
         kind = part.operator[-1]
         is_missing = self._is_missing(value)
         if kind == "?":
             if is_missing is not False:
-                self._shell.may_jump(EXIT, None, self._place)
+                self._shell.fork_jump(EXIT, UNKNOWN_STATUS, self._place)
             return self._as_chunks(value)
         if is_missing is None:
-            return self._give_up_on_default(value)
+            return self._expand_undecided_default(value)
         if kind == "+" and is_missing:
-            is_empty_list = value.spread and not value.words
+            is_empty_list = value.list_selector and not value.words
             words = [] if is_empty_list else [Text()]
-            return self._as_chunks(_ParameterValue(words, value.spread))
+            return self._as_chunks(_ParameterValue(words, value.list_selector))
         if kind != "+" and not is_missing:
             return self._as_chunks(value)
         if kind == "=":
@@ -231,8 +269,12 @@ class ParameterExpansion:
             chunks.append(chunk)
         return chunks
 
-    def _give_up_on_default(self, value: _ParameterValue) -> list[Chunk]:
-        """Follow the effects that the default may have, and raise Unknown with any flags in it."""
+    def _expand_undecided_default(self, value: _ParameterValue) -> list[Chunk]:
+        """Handle a default when it is unknown whether the parameter is missing. Always raises Unknown.
+
+        The operand's side effects may or may not happen. For `${name:+--flag}`, the exception lists the operand's
+        flags.
+        """
         operand = self._part.operands[0]
         if self._part.operator.endswith("="):
             self._shell.run_or_skip(self._assign_default, self._place)
@@ -248,27 +290,27 @@ class ParameterExpansion:
     def _assign_default(self) -> None:
         """Carry out the assignment of `${name:=default}`."""
         if not self._part.name.isidentifier():
-            self._shell.may_fail(self._place)
+            self._shell.fork_expansion_error(self._place)
             return
         default = self._expand_operand(self._part.operands[0])
         if not assign(self._shell, Binding(self._part.name, self._place, default, self._subscript)):
-            self._shell.may_fail(self._place)
+            self._shell.fork_expansion_error(self._place)
 
     def _length(self, value: _ParameterValue) -> int:
         """Return `${#name}` or `${#array[@]}`."""
         if self._part.operator:
-            self._shell.may_fail(self._place)
+            self._shell.fork_expansion_error(self._place)
             raise Unknown
-        if value.spread:
+        if value.list_selector:
             return len(require_known_count(value.words))
         return len(require_ascii(value.words[0].require_exact())) if value.words else 0
 
     def _slice(self, value: _ParameterValue) -> _ParameterValue:
         """Return `${name:start:length}`, of a string's characters or of a list's elements."""
-        if not value.words and not value.spread:
+        if not value.words and not value.list_selector:
             return value
         if self._part.operands == [[]]:  # `${name:}` is an error.
-            self._shell.may_fail(self._place)
+            self._shell.fork_expansion_error(self._place)
             raise Unknown
 
         bounds = [
@@ -276,12 +318,11 @@ class ParameterExpansion:
         ]
         start = bounds[0]
         length = bounds[1] if len(bounds) > 1 else None
-        if not value.spread:
-            return _ParameterValue(
-                [Text.known(self._substring(value.words[0].require_exact(), start, length), self._place)]
-            )
+        if not value.list_selector:
+            substring = self._substring(value.words[0].require_exact(), start, length)
+            return _ParameterValue([Text.known(substring, self._place)])
         if length is not None and length < 0:
-            self._shell.may_fail(self._place)
+            self._shell.fork_expansion_error(self._place)
             raise Unknown
         if value.array and value.array.kind != "indexed" and value.words:
             raise Unknown
@@ -291,14 +332,15 @@ class ParameterExpansion:
         if start < 0:
             start += max(elements, default=-1) + 1
         words = [elements[index] for index in sorted(elements) if 0 <= start <= index]
-        return _ParameterValue(words[:length], value.spread)
+        return _ParameterValue(words[:length], value.list_selector)
 
     def _substring(self, text: str, start: int, length: int | None) -> str:
+        """Return `${text:start:length}`. A negative `start` or `length` counts from the end."""
         if abs(start) > len(require_ascii(text)):
             return ""
         rest = text[start:]
         if length is not None and -length > len(rest):
-            self._shell.may_fail(self._place)
+            self._shell.fork_expansion_error(self._place)
             raise Unknown
         return rest[:length]
 
@@ -317,19 +359,24 @@ class ParameterExpansion:
             if re.search(r"[&\\]", str(chunks_to_text(unquoted))):
                 raise Unknown
         edit = edits.Edit(self._shell, part.operator, source, replacement, self._place)
-        return _ParameterValue([edit.apply(word) for word in require_known_count(value.words)], value.spread)
+        return _ParameterValue([edit.apply(word) for word in require_known_count(value.words)], value.list_selector)
 
     def _as_chunks(self, value: _ParameterValue) -> list[Chunk]:
-        """Return a value as chunks: one word for each element of `"$@"`, and otherwise joined."""
+        """Convert a value to chunks.
+
+        `"$@"` keeps each element as a separate word. Other lists are joined with the first character of IFS, or with a
+        space for `$@` where no splitting follows. An unset parameter gives a fragment that records its name, for
+        messages.
+        """
         quoted = self._part.quoted
         words = value.words
-        if not words and not value.spread:
+        if not words and not value.list_selector:
             words = [unset_text(self._part.name, self._place)]
 
-        if value.spread == "@" and quoted and self._will_split:
+        if value.list_selector == "@" and quoted and self._will_split:
             return self._as_separate_words(words, Quoting.QUOTED)
         separator = " "
-        if len(words) > 1 and (value.spread == "*" or self._will_split):
+        if len(words) > 1 and (value.list_selector == "*" or self._will_split):
             separator = store.separators(self._shell.state, self._place)[:1]
 
         if not separator and self._will_split and not quoted:

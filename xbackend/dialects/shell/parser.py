@@ -1,4 +1,11 @@
-"""Parsing lists and compound commands. A line that cannot be parsed is reported, and the rest is still read."""
+"""`Parser`, which turns bash source into the tree of `syntax`. This top layer parses lists and compound commands.
+
+A line that cannot be parsed becomes an `Unparsed` node and a warning in `findings`, and parsing continues after it.
+
+The base classes parse words, simple commands and `[[`, and provide the cursor, `position`. `take(regex)` consumes a
+match or returns None, `is_next(regex)` only looks ahead, and `expect(text)` raises Unparsable if the text is missing.
+`_take_keyword` and `_expect_keyword` do the same for whole words, and `_skip_lines` skips blanks and newlines.
+"""
 
 import re
 
@@ -18,8 +25,11 @@ from xbackend.dialects.shell.syntax import (
 )
 from xbackend.job.findings import Finding, Place
 
+#: Matches a token that ends a list of commands, such as `fi`, `done` or `)`.
 _CLOSERS = re.compile(rf"(?:then|else|elif|fi|do|done|esac|\}}){KEYWORD_END}|\)|;;|;&")
+#: Matches in a line that seems to open a block or a here-document.
 _OPENS_BLOCK = re.compile(r"(?:^|[;&|])\s*(?:if|for|while|until|case|select|coproc|function)\s|[{(]\s*\{|\{\s*$|<<")
+#: Matches `function name` or `name()`. The name is the first group or the second.
 _FUNCTION = re.compile(r"function[ \t]+([\w:./+-]+)(?:[ \t]*\([ \t]*\))?|([\w:./+-]+)[ \t]*\([ \t]*\)")
 
 
@@ -33,16 +43,16 @@ class Parser(ConditionParser):
     def lines(self) -> list[list[Node]]:
         """Return the script's commands by line, since after some errors bash drops the rest of a line."""
         lines = []
-        while self.at < len(self.text):
+        while self.position < len(self.text):
             self._skip_lines(";")
-            if self.sees(_CLOSERS):
-                lines.append([self._give_up(self.at, "this closes nothing")])
+            if self.is_next(_CLOSERS):
+                lines.append([self._skip_unparsable_line(self.position, "this closes nothing")])
             else:
                 lines.append(self._parse_list(one_line=True))
         return lines
 
     def commands_in_parentheses(self) -> list[Node]:
-        """Parse the inside of `$(...)`, whose here-documents begin after its own lines."""
+        """Parse the inside of `$(...)`. Here-documents that were opened outside it stay pending until it ends."""
         outer_documents = self._documents
         self._documents = []
         self._open_substitutions += 1
@@ -55,19 +65,20 @@ class Parser(ConditionParser):
         return body
 
     def commands_in(self, code: str, place: Place) -> list[Node]:
+        """Parse the code of a backquoted command, as if it were the inside of `$(...)`."""
         inner = Parser(code + "\n)", place, self.budget, self.depth)
         return inner.commands_in_parentheses()
 
-    def _give_up(self, start: int, cause: str) -> Node:
+    def _skip_unparsable_line(self, start: int, cause: str) -> Node:
         """Report the line that begins at `start` as unparsable, and move past it."""
-        self.at = start
+        self.position = start
         place = self.place
         self._unparsed_lines += 1
         if self._unparsed_lines > MAX_UNPARSED_LINES:
             raise limit_error(place, f"more than {MAX_UNPARSED_LINES} lines are not bash")
         self.findings.append(Finding("warning", f"this line cannot be parsed, and is left out: {cause}", place))
         self.take("[^\n]*\n?")
-        line = self.text[start : self.at]
+        line = self.text[start : self.position]
         return syntax.Unparsed(line, place, opens_block=bool(_OPENS_BLOCK.search(line[:1000])))
 
     def _parse_list(self, *, one_line: bool = False) -> list[Node]:
@@ -76,36 +87,36 @@ class Parser(ConditionParser):
         with self.nested():
             while True:
                 self.skip_blanks()
-                if one_line and self.sees("\n"):
+                if one_line and self.is_next("\n"):
                     return nodes
                 self._skip_lines(";")
-                start = self.at
-                if start == len(self.text) or self.sees(_CLOSERS):
+                start = self.position
+                if start == len(self.text) or self.is_next(_CLOSERS):
                     return nodes
                 try:
                     nodes.append(self._parse_chain())
                 except Unparsable as error:
                     if self._open_substitutions:
                         raise
-                    nodes.append(self._give_up(start, str(error)))
+                    nodes.append(self._skip_unparsable_line(start, str(error)))
                 self.take(";(?![;&])")
 
     def _parse_chain(self) -> Node:
         """Parse pipelines between `&&` and `||`, and a final `&`."""
         chain = syntax.Chain([], self.place)
-        joint = ""
+        operator = ""
         while True:
-            chain.pipelines.append(self._parse_pipeline(joint))
+            chain.pipelines.append(self._parse_pipeline(operator))
             found = self.take(r"&&|\|\|")
             if not found:
                 chain.in_background = bool(self.take("&"))
                 return chain
-            joint = found[0]
+            operator = found[0]
             self._skip_lines()
 
-    def _parse_pipeline(self, joint: str) -> syntax.Pipeline:
-        """Parse commands between `|`, after any `!` or `time`. `joint` is the operator before them."""
-        pipeline = syntax.Pipeline([], is_negated=False, joint=joint, place=self.place)
+    def _parse_pipeline(self, operator: str) -> syntax.Pipeline:
+        """Parse commands between `|`, after any `!` or `time`. `operator` is the operator before them."""
+        pipeline = syntax.Pipeline([], is_negated=False, operator=operator, place=self.place)
         self.budget.spend(1, pipeline.place)
         while True:
             if self._take_keyword("!"):
@@ -210,6 +221,7 @@ class Parser(ConditionParser):
         return body
 
     def _parse_words(self) -> list[Word]:
+        """Parse words up to the next operator or newline."""
         words: list[Word] = []
         while True:
             self.skip_blanks()
@@ -226,16 +238,7 @@ class Parser(ConditionParser):
         if header is None:
             return self._parse_for_each()
 
-        clauses: list[Word] = [[]]
-        for part in header:
-            if not isinstance(part, Literal):
-                clauses[-1].append(part)
-                continue
-            for index, text in enumerate(part.text.split(";")):
-                if index:
-                    clauses.append([])
-                clauses[-1].append(Literal(text, place, quoted=True))
-
+        clauses = _split_at_semicolons(header, place)
         if len(clauses) != 3:
             raise Unparsable("the loop must have three clauses")
         start, condition, step = (Arithmetic(clause, place, quoted=True) for clause in clauses)
@@ -277,5 +280,19 @@ class Parser(ConditionParser):
                 patterns += self._parse_words()
             self.expect(")")
             body = self._parse_list()
-            ending = self.take(";;&?|;&")
-            case.arms.append(syntax.CaseArm(patterns, body, ending[0] if ending else ";;"))
+            terminator = self.take(";;&?|;&")
+            case.arms.append(syntax.CaseArm(patterns, body, terminator[0] if terminator else ";;"))
+
+
+def _split_at_semicolons(header: Word, place: Place) -> list[Word]:
+    """Split the header of a C-style `for`, such as `i=0; i<$N; i++`, into its clauses."""
+    clauses: list[Word] = [[]]
+    for part in header:
+        if not isinstance(part, Literal):
+            clauses[-1].append(part)
+            continue
+        for index, text in enumerate(part.text.split(";")):
+            if index:
+                clauses.append([])
+            clauses[-1].append(Literal(text, place, quoted=True))
+    return clauses

@@ -1,4 +1,14 @@
-"""bash's patterns, as in `case` and `${name#pattern}`. A backslash makes the next character match only itself."""
+"""Matches bash's glob patterns against strings, for `case`, `[[ a == b ]]` and `${name#pattern}`.
+
+The syntax is `*`, `?`, sets such as `[a-z]`, backslash escapes, and with `extglob` lists such as `@(a|b)`.
+
+Terms from the rest of the shell reader:
+
+- `Unknown` is raised for a result that cannot be computed without running the script.
+- A `Text` is a string made of known and unknown `Fragment`s. `require_exact()` returns the string or raises Unknown.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import re
 import string
@@ -11,6 +21,7 @@ from xbackend.dialects.shell.splitting import Chunk, Quoting
 from xbackend.dialects.shell.values import Text, Unknown, require_ascii
 from xbackend.job.findings import Place
 
+#: The ASCII members of each POSIX character class, such as `[:digit:]`.
 CLASSES = {
     "alnum": string.ascii_letters + string.digits,
     "alpha": string.ascii_letters,
@@ -22,7 +33,9 @@ CLASSES = {
     "upper": string.ascii_uppercase,
     "xdigit": string.hexdigits,
 }
+#: Matches a set such as `[!a-z]`. The groups are the negation sign and the members.
 _BRACKET = re.compile(r"\[([!^]?+)(\]?+(?:\[:\w+:\]|\\.|[^\]\\])*+)\]", re.S)
+#: Matches one member of a set. The groups are a class's name, or a character and the optional end of its range.
 _MEMBER = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", re.S)
 
 
@@ -45,8 +58,12 @@ class _List:
     alternatives: "list[list[_Item]]"
 
 
-#: None is `*`.
-_Item = _Characters | _List | None
+class _Star:
+    """Matches any string, as `*` does."""
+
+
+#: One element of a parsed pattern.
+_Item = _Characters | _List | _Star
 
 
 def escape(text: str) -> str:
@@ -66,7 +83,10 @@ def pattern_source(chunks: list[Chunk], escape: Callable[[str], str]) -> str:
 def compile_pattern(
     shell: Shell, source: str, place: Place, *, may_ignore_case: bool, extended: bool = False
 ) -> "Pattern":
-    """Compile a pattern under the shell's `extglob` and `nocasematch`. Raises Unknown if those are unknown."""
+    """Compile a pattern under the shell's options. Raises Unknown if a relevant option's value is unknown.
+
+    `may_ignore_case` says whether `nocasematch` applies here. `extended` allows lists even without `extglob`.
+    """
     is_extended = extended or shell.state.option("extglob")
     ignores_case = may_ignore_case and shell.state.option("nocasematch")
     if is_extended is None or ignores_case is None:
@@ -77,14 +97,15 @@ def compile_pattern(
 
 
 class Pattern:
-    """A parsed pattern. It matches by sets of positions, not by backtracking, so that none takes exponential time."""
+    """A parsed pattern. Matching tracks the set of reachable positions, so it never backtracks exponentially."""
 
     def __init__(self, source: str, spend: Callable[[float], None], *, extended: bool, ignores_case: bool) -> None:
+        """Parse `source`. `spend` is called with the cost of parsing and matching, for the reader's work limit."""
         self._source = source
         self._spend = spend
         self._extended = extended
         self._ignores_case = ignores_case
-        self._at = 0
+        self._position = 0
         #: Whether a match depends on what a character is, which beyond ASCII the locale decides.
         self._counts_characters = ignores_case
         if len(source) > MAX_PATTERN_LENGTH:
@@ -93,7 +114,7 @@ class Pattern:
         self._items = self._parse_sequence(depth=0)
 
     def ends(self, text: str, start: int) -> set[int]:
-        """Return the positions at which the matches that begin at `start` end."""
+        """Return the end index of every match that begins at `start`. For `a*` in `abc` from 0, that is {1, 2, 3}."""
         if self._counts_characters:
             require_ascii(text)
         return self._advance(self._items, text, {start})
@@ -107,25 +128,25 @@ class Pattern:
             raise Unknown
         source = self._source
         items: list[_Item] = []
-        while self._at < len(source) and not (depth and source[self._at] in "|)"):
-            character = source[self._at]
-            bracket = _BRACKET.match(source, self._at)
-            self._at += 1
-            if self._extended and character in "?*+@!" and source.startswith("(", self._at):
+        while self._position < len(source) and not (depth and source[self._position] in "|)"):
+            character = source[self._position]
+            bracket = _BRACKET.match(source, self._position)
+            self._position += 1
+            if self._extended and character in "?*+@!" and source.startswith("(", self._position):
                 items.append(self._parse_list(character, depth))
             elif character == "*":
-                items.append(None)
+                items.append(_Star())
             elif character == "?":
                 self._counts_characters = True
                 items.append(_Characters(frozenset(), is_negated=True))
             elif bracket:
-                self._at = bracket.end()
+                self._position = bracket.end()
                 items.append(self._parse_bracket(bracket))
             elif character == "\\":
-                if self._at == len(source):
+                if self._position == len(source):
                     raise Unknown
-                items.append(self._characters(source[self._at]))
-                self._at += 1
+                items.append(self._characters(source[self._position]))
+                self._position += 1
             elif depth and character == "(":
                 raise Unknown
             else:
@@ -135,12 +156,12 @@ class Pattern:
     def _parse_list(self, kind: str, depth: int) -> _List:
         """Parse the alternatives of a list, from its opening parenthesis."""
         alternatives = []
-        while not self._source.startswith(")", self._at):
-            if self._at == len(self._source):
+        while not self._source.startswith(")", self._position):
+            if self._position == len(self._source):
                 raise Unknown
-            self._at += 1
+            self._position += 1
             alternatives.append(self._parse_sequence(depth + 1))
-        self._at += 1
+        self._position += 1
         return _List(kind, alternatives)
 
     def _characters(self, members: str, is_negated: bool = False) -> _Characters:
@@ -169,11 +190,13 @@ class Pattern:
             if not positions:
                 break
             self._spend((3 + len(positions)) / 100)
-            if item is None:
+            if isinstance(item, _Star):
                 positions = set(range(min(positions), len(text) + 1))
                 self._spend(len(positions) / 300)
             elif isinstance(item, _Characters):
-                positions = {at + 1 for at in positions if at < len(text) and item.accepts(text[at])}
+                positions = {
+                    position + 1 for position in positions if position < len(text) and item.accepts(text[position])
+                }
             else:
                 positions = self._advance_list(item, text, positions)
         return positions

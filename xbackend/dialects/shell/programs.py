@@ -1,4 +1,24 @@
-"""Recording a program in place of running it, and making unknown what it could have changed."""
+"""Handles external programs, which the shell reader records but never executes.
+
+`record_command` adds a program to the script's list of commands. `run_program` then simulates it. Utilities such as
+`tr` have a model in `tools` that computes their output. For any other program, the output, the exit status and the
+files that it may have changed become unknown.
+
+Terms from the rest of the shell reader:
+
+- `Unknown` is raised for a result that cannot be computed without running the script.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `plain` is the string with `~` left as it is, or None if it is unknown; `known_prefix` is the text before the first
+  unknown part.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
+- `state.files` has the simulated content of the pipes and of the files that the script has written.
+- The working folder is `certain`, `presumed` (a `cd` may have failed) or `unknown`.
+- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
+  expansion is unknown.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import os
 import re
@@ -9,14 +29,15 @@ from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.script import Command
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import DiskChanges, State
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, DiskChanges, State
 from xbackend.dialects.shell.tools import awk, calculators, matching, option_parser, paths, text
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
 from xbackend.dialects.shell.values import Fragment, Text, Unknown, name_set, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Variable
 from xbackend.job.findings import Finding
 
-_MODELLED: dict[str, Callable[[Invocation], Output]] = {
+#: The model of each program whose output can be computed.
+_MODELLED_PROGRAMS: dict[str, Callable[[Invocation], Output]] = {
     "awk": awk.awk,
     "basename": paths.basename,
     "bc": calculators.bc,
@@ -44,9 +65,9 @@ _MODELLED: dict[str, Callable[[Invocation], Output]] = {
     "xargs": text.xargs,
 }
 #: These programs print a date, a number or a name, and no shell code.
-_INERT = name_set("date hostname id mktemp nproc seq uname uuidgen wc which whoami")
+_PRINTING_PLAIN_DATA = name_set("date hostname id mktemp nproc seq uname uuidgen wc which whoami")
 #: These programs change no file's text and read no input.
-_ONLY_LOOKING = _INERT - {"wc"} | name_set(
+_READ_ONLY_PROGRAMS = _PRINTING_PLAIN_DATA - {"wc"} | name_set(
     """basename chmod df dirname expr free ifconfig ls lscpu mkdir npu-smi nvidia-smi printenv ps readlink realpath
     scontrol sleep"""
 )
@@ -56,18 +77,20 @@ _WRITING_LAST = name_set("cp install ln rsync scp")
 _COPYING = _WRITING_LAST | {"mv"}
 #: These utilities can write to files that no operand names, as `dd of=out` does.
 _WRITING_UNNAMED = name_set("awk dd ln sed sort uniq")
-_COMMON = name_set(
+#: Other well-known programs. These names are assumed never to be shell functions.
+_COMMON_PROGRAMS = name_set(
     """accelerate bash curl deepspeed docker env find git jq mpirun msrun nohup numactl perl pip pip3 pkill sbatch
     sh srun ssh sudo tar taskset timeout torchrun unzip uv wandb wget"""
 )
 
+#: How much of a command is quoted in a message, in words and in characters.
 _MAX_SHOWN_WORDS = 8
 _MAX_SHOWN_LENGTH = 60
 
 
 def is_known_program(name: str) -> bool:
-    """Whether `name` is surely a program, and no function of a file that could not be read."""
-    is_listed = name in _COMMON or is_utility(name)
+    """Whether `name` is certainly a program, rather than a function from a file that could not be read."""
+    is_listed = name in _COMMON_PROGRAMS or is_utility(name)
     return is_listed or "/" in name or bool(re.fullmatch(r"python[\d.]*", name))
 
 
@@ -75,7 +98,7 @@ def is_utility(name: str) -> bool:
     """Whether `name` is a program that is known not to start another."""
     if name == "xargs":
         return False
-    return name in _MODELLED or name in _ONLY_LOOKING or name in _WRITING_EACH or name in _WRITING_LAST
+    return name in _MODELLED_PROGRAMS or name in _READ_ONLY_PROGRAMS or name in _WRITING_EACH or name in _WRITING_LAST
 
 
 def runs_python(call: Call) -> bool:
@@ -94,8 +117,8 @@ def exported_variables(state: State) -> dict[str, Text]:
     for name, variable in visible.items():
         if not variable.has(Attribute.EXPORTED) or variable.kind != "scalar":
             continue
-        if state.unmodelled_at:
-            exported[name] = unknown_text(f"${name}", state.unmodelled_at)
+        if state.lost_track_at:
+            exported[name] = unknown_text(f"${name}", state.lost_track_at)
         else:
             exported[name] = variable.words[0].as_one_word()
     return exported
@@ -137,7 +160,10 @@ def _written_files(state: State) -> dict[str, Text]:
 
 
 def run_program(shell: Shell, call: Call) -> None:
-    """Give a program its output and its status: computed if it is modelled, and otherwise unknown."""
+    """Simulate a program: write its output and set the exit status.
+
+    If the program has no model, or its model raises Unknown, both are unknown, and so are the files that it may change.
+    """
     name = re.sub("^(/usr)?/bin/", "", call.words[0].exact or "")
     shown = " ".join(str(word) for word in call.words[:_MAX_SHOWN_WORDS])
     cause = Fragment(f"$({shown[:_MAX_SHOWN_LENGTH]})", call.place, "output")
@@ -145,20 +171,20 @@ def run_program(shell: Shell, call: Call) -> None:
     input_path = shell.state.descriptors[0]
     input_before = shell.state.files.get(input_path)
     try:
-        if name not in _MODELLED or shell.state.unmodelled_at:
+        if name not in _MODELLED_PROGRAMS or shell.state.lost_track_at:
             raise Unknown
-        output = _MODELLED[name](Invocation(shell, call))
+        output = _MODELLED_PROGRAMS[name](Invocation(shell, call))
     except Unknown as unknown:
         if unknown.fragment and unknown.fragment.unknown != "output":
-            cause = unknown.fragment.derived()
+            cause = unknown.fragment.for_result()
         if input_before:  # The model may have taken all the input, where the program takes only some.
             shell.state.files[input_path] = input_before
         _forget_changed_files(shell, name, call)
-        output = Output(Text((replace(cause, is_inert=name in _INERT),)), status=None)
+        output = Output(Text((replace(cause, is_plain_data=name in _PRINTING_PLAIN_DATA),)), status=UNKNOWN_STATUS)
 
     printed = output.text if isinstance(output.text, Text) else Text.known(output.text, call.place)
     streams.write(shell, printed, call.place)
-    if output.status is None:
+    if output.status is UNKNOWN_STATUS:
         streams.write_error(shell, call.place)
     shell.state.status = output.status
 
@@ -166,37 +192,39 @@ def run_program(shell: Shell, call: Call) -> None:
 def _forget_changed_files(shell: Shell, name: str, call: Call) -> None:
     """Make unknown the input that the program `name` may have read, and the files that it may have written."""
     state = shell.state
-    if name in _ONLY_LOOKING:
+    if name in _READ_ONLY_PROGRAMS:
         return
 
-    streams.may_read(state, call.place)
+    streams.forget_input(state, call.place)
     for word in call.arguments:
         if streams.is_pipe(str(word)):
-            streams.may_change(state, word, Fragment("the input", call.place, "output"))
+            streams.forget_file(state, word, Fragment("the input", call.place, "output"))
 
     targets = _named_targets(state, name, call)
     shell.spend_steps(len(targets) * len(state.files) / 20, call.place)
     for target in targets:
-        streams.may_change(state, target, Fragment(f"`{name}`", call.place, "output"))
+        streams.forget_file(state, target, Fragment(f"`{name}`", call.place, "output"))
 
     if name in ("rm", "rmdir", "mv"):
-        state.made_folders = frozenset()
+        state.created_folders = frozenset()
     if not is_utility(name) or name in _WRITING_UNNAMED or _copies_unnamed_files(name, call):
-        streams.may_change_any_file(state)
+        streams.mark_files_stale(state)
     if name == "ln":
         state.disk_changes = DiskChanges.NEW_LINKS
 
 
 def _operands(call: Call) -> list[Text]:
-    return [word for word in call.arguments if not word.known_start.startswith("-")]
+    """Return the arguments that do not start with a dash."""
+    return [word for word in call.arguments if not word.known_prefix.startswith("-")]
 
 
 def _has_option(call: Call, pattern: str) -> bool:
-    return any(re.match(pattern, word.known_start) for word in call.arguments)
+    """Whether any argument starts with a match of the regular expression `pattern`."""
+    return any(re.match(pattern, word.known_prefix) for word in call.arguments)
 
 
 def _named_targets(state: State, name: str, call: Call) -> list[Text]:
-    """Return the files that the program `name` surely changes, as far as its arguments name them."""
+    """Return the files that the program `name` changes and that its arguments name, such as `b` in `cp a b`."""
     operands = _operands(call)
     if name == "touch":
         return [operand for operand in operands if not _exists(state, operand)]
@@ -219,12 +247,13 @@ def _copies_unnamed_files(name: str, call: Call) -> bool:
 
 
 def _exists(state: State, name: Text) -> bool:
+    """Whether the file `name` is on disk or has been written by the script."""
     path = streams.resolve_path(state, name) or ""
     return path in state.files or os.path.exists(path)
 
 
 def _copy_targets(sources: list[Text], destination: Text, call: Call) -> list[Text]:
-    """Return the files that a copy makes: the destination itself, or files in it if it is a folder."""
+    """Return the files that a copy may create. For `cp src/a out`, that is `out/a`, and `out` unless it is a folder."""
     inside = [destination + Text.known(f"/{os.path.basename(str(source))}", call.place) for source in sources]
     is_folder = str(destination).endswith("/") or os.path.isdir(str(destination))
     return inside if is_folder else [destination, *inside]

@@ -1,11 +1,14 @@
-"""Going through a script as bash would, and noting each command in place of running it.
+"""`read_script`, the entry point of the shell reader: it lists the programs that a bash script would run.
 
-A value is the one that bash gives in an empty environment, or it is unknown. The modules of this package, from the top:
+Nothing is executed. Every value is either the one that bash gives in an empty environment, or marked as unknown. The
+package is organized as follows:
 
-- `interpreter`, `loops` and `commands` follow the tree that `scanner` and the parsers make.
-- `builtins` and `tools` model commands by list. `programs` and `unreadable` forget what any other could change.
-- `expansion` and `parameters` expand words, into the `Text` of `values`.
-- `shell` follows each path that an undecided condition opens, with a `state` of its own, and `branches` joins them.
+- `scanner` and the parsers turn the text into the tree that `syntax` defines.
+- `interpreter`, `loops` and `commands` walk that tree.
+- `expansion` and `parameters` expand words into the partly known strings (`Text`) of `values`.
+- `builtins` and `tools` model known commands. For other commands, `programs` and `unreadable` mark whatever they could
+  change as unknown.
+- `shell` follows both branches of an unknown condition, each with its own `state`, and `branches` merges them.
 """
 
 import contextlib
@@ -27,10 +30,13 @@ from xbackend.job.findings import Finding, Place
 
 
 class Effort(enum.Enum):
-    """How far to go for a script whose arguments are missing, from the least effort to the most."""
+    """How hard to search for a launch in a script that was given without the arguments it needs."""
 
+    #: Follow the script exactly as bash would.
     AS_CALLED = enum.auto()
+    #: Also continue past `exit`, as after a usage message.
     PAST_EXITS = enum.auto()
+    #: Also follow every function at the end, whether or not the script calls it.
     EVERY_FUNCTION = enum.auto()
 
 
@@ -42,9 +48,10 @@ def read_script(
     variables: Mapping[str, Text] | None = None,
     encoding: str | None = None,
 ) -> Script:
-    """Return what a script would run if it were called with `arguments`.
+    """Return the commands that the script at `path` would run if it were called with `arguments`.
 
-    `variables` are set before it starts. `encoding` is the job's `data.encoding`.
+    `variables` are set before the script starts. `encoding` is the script's text encoding, UTF-8 by default. Raises
+    InputError if the file cannot be read or exceeds one of the reader's limits.
     """
     script = Script(read_source(path, encoding, is_script=True))
     command_line = Place("the command line")
@@ -84,13 +91,13 @@ def _record_final_state(script: Script, state: State, reading: Reading, start: P
         if not variable.words:
             continue
         script.variables[name] = join_words(variable.words, " ", start)
-        if state.unmodelled_at:
-            script.variables[name] = unknown_text(f"${name}", state.unmodelled_at)
+        if state.lost_track_at:
+            script.variables[name] = unknown_text(f"${name}", state.lost_track_at)
         if name not in reading.used_variables and not variable.has(Attribute.EXPORTED):
             script.never_used.append(name)
 
-    if state.unmodelled_at:
+    if state.lost_track_at:
         message = "the reader does not follow what this does to bash, so every variable after it is unknown"
         script.findings.append(
-            Finding("warning", message, state.unmodelled_at, "remove it, or give the values with --set")
+            Finding("warning", message, state.lost_track_at, "remove it, or give the values with --set")
         )

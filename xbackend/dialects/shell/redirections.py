@@ -1,4 +1,17 @@
-"""Pointing a command's descriptors at files, here-documents and each other."""
+"""Applies a command's redirections, such as `> log`, `2>&1` and `<<END`, to the simulated file descriptors.
+
+`state.descriptors` maps each descriptor to a simulated file or pipe in `state.files`, to OUTSIDE (for example the
+terminal) or to ANYWHERE (an unknown target). No file on disk is changed.
+
+Terms from the rest of the shell reader:
+
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `unknown_part` is the first unknown fragment, or None.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+- To "forget" a variable is to make its value unknown.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `on_leaving` runs a clean-up on every path that leaves a block, including by `return` or `exit`.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,12 +25,12 @@ from xbackend.dialects.shell.values import Fragment, Text, unknown_text
 
 
 class Redirections:
-    """The redirections of one command, which remembers the descriptors that they replace."""
+    """Applies the redirections of one command, and remembers the previous targets so that `undo` can restore them."""
 
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
         self._replaced: dict[int, str] = {}
-        #: A file may not open, and then bash does not run the command.
+        #: Becomes True if a redirection may fail, in which case bash would not run the command.
         self.may_fail = False
 
     def apply(self, redirections: Sequence[Redirection]) -> None:
@@ -29,7 +42,7 @@ class Redirections:
                 cause = Fragment(f"${name}", redirection.place, "output")
                 store.forget(self._shell.state, name, cause)
                 if redirection.operator.endswith(">"):
-                    streams.may_change(self._shell.state, target, cause)
+                    streams.forget_file(self._shell.state, target, cause)
             else:
                 self._redirect(redirection, target)
 
@@ -55,7 +68,7 @@ class Redirections:
         if operator in ("<&", ">&") and may_be_descriptor:
             self._point(descriptor, self._duplicate(target))
         elif operator == "<>":
-            streams.may_change(self._shell.state, target, Fragment(str(target), redirection.place, "output"))
+            streams.forget_file(self._shell.state, target, Fragment(str(target), redirection.place, "output"))
             self._point(descriptor, OUTSIDE)
         elif operator.startswith("<"):
             self._point(descriptor, self._open_for_reading(redirection, target))
@@ -72,7 +85,7 @@ class Redirections:
         descriptors[descriptor] = path
 
     def _duplicate(self, target: Text) -> str:
-        """Return where the descriptor in `>&N` or `<&N` leads. `-` closes the descriptor."""
+        """Return the target of descriptor N, for `>&N` or `<&N`. Closing a descriptor with `>&-` gives OUTSIDE."""
         number = target.exact
         if number is None or len(number) > 4:
             return ANYWHERE
@@ -84,7 +97,7 @@ class Redirections:
         return self._shell.state.descriptors.get(source, OUTSIDE)
 
     def _open_for_reading(self, redirection: Redirection, target: Text) -> str:
-        """Return a pipe that holds the text of the file, here-document or here-string."""
+        """Create a pipe with the text of the file, here-document or here-string, and return the pipe's name."""
         state = self._shell.state
         text = target
         pipe = self._shell.new_pipe()
@@ -97,7 +110,7 @@ class Redirections:
             text = streams.read_file(state, target, redirection.place)
             if text.unknown_part:
                 self.may_fail = True
-            pipe += path or ""  # So that a write to the file finds those who are reading it.
+            pipe += path or ""  # `streams.invalidate_readers` finds the pipe by this suffix.
         state.files[pipe] = File(text)
         return pipe
 
@@ -106,7 +119,7 @@ class Redirections:
         state = self._shell.state
         path = streams.resolve_path(state, target)
         if path is None:
-            streams.may_change(state, target, Fragment(str(target), redirection.place, "output"))
+            streams.forget_file(state, target, Fragment(str(target), redirection.place, "output"))
             self.may_fail = True
             return OUTSIDE
         if path in (streams.NULL, OUTSIDE, ANYWHERE) or streams.is_pipe(path):
@@ -117,11 +130,11 @@ class Redirections:
         if redirection.operator.endswith(">>"):
             streams.append(self._shell, path, Text(), redirection.place)
         elif state.option("noclobber") is False or redirection.operator == ">|":
-            streams.disturb_readers(state, path, redirection.place)
+            streams.invalidate_readers(state, path, redirection.place)
             # Two descriptors of one file each keep their own position, and overwrite each other's text.
             state.files[path] = File(Text(), is_stale=path in state.descriptors.values())
         else:
-            streams.may_change(state, target, Fragment(str(target), redirection.place, "output"))
+            streams.forget_file(state, target, Fragment(str(target), redirection.place, "output"))
             self.may_fail = True
         return path
 

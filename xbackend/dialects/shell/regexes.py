@@ -1,4 +1,7 @@
-"""POSIX regular expressions, for `=~`, grep and sed, rewritten for the `regex` library."""
+"""POSIX regular expressions for `=~`, grep, sed and expr, translated to the syntax of the `regex` library.
+
+That library has POSIX's leftmost-longest matching. Any syntax whose meaning could differ raises Unknown.
+"""
 
 import math
 import re
@@ -10,14 +13,18 @@ from xbackend.dialects.shell.limits import MAX_PATTERN_LENGTH
 from xbackend.dialects.shell.patterns import CLASSES
 from xbackend.dialects.shell.values import Unknown, require_ascii
 
+#: Matches one token: a bracket expression, an escaped character, or a single character.
 _TOKEN = re.compile(r"\[\^?+\]?+(?:\[:\w+:\]|[^\]])*+\]|\\.|.", re.S)
 _OPERATORS_IF_EXTENDED = "(){}|+?"
-#: Read differently by POSIX and by the library: lazy and stacked repeats, `(?`, and a repeat of nothing.
-_DOUBTFUL = re.compile(r"[*+?}][*+?{]|(?:^|[(|^])[*+?{]|\{(?!\d{1,3}(?:,\d{0,3})?\})")
+#: Matches what POSIX and the library read differently: lazy and stacked repeats, `(?`, and a repeat of nothing.
+_AMBIGUOUS_SYNTAX = re.compile(r"[*+?}][*+?{]|(?:^|[(|^])[*+?{]|\{(?!\d{1,3}(?:,\d{0,3})?\})")
 #: Back-references, word boundaries and other escapes of a letter, except the classes that both sides have.
 _UNMODELLED_ESCAPE = re.compile(r"\\(?![wWsS])[a-zA-Z0-9<>`']")
+#: The largest product of the `{n,m}` counts in one expression.
 _MAX_REPEATS = 10_000
+#: The time limit for one search.
 _MAX_SECONDS = 1
+#: Converts search time to the steps in which the reader's work limit is counted.
 _STEPS_PER_SECOND = 50_000
 
 
@@ -40,6 +47,7 @@ class Regex:
     """A compiled basic or extended POSIX expression. Raises Unknown for the forms that are not modelled."""
 
     def __init__(self, source: str, spend: Callable[[float], None], *, extended: bool, ignores_case: bool) -> None:
+        """Compile `source`. `spend` is called with the cost of compiling and searching, in the reader's steps."""
         import regex  # type: ignore[import-untyped]
 
         if len(source) > MAX_PATTERN_LENGTH:
@@ -73,7 +81,7 @@ def _translate(source: str, extended: bool) -> str:
     """Rewrite a POSIX expression for the `regex` library. Raises Unknown where the two may differ."""
     tokens = _TOKEN.findall(source)
     translated = ""
-    #: The operators as they are, and `x` for all else.
+    # The expression with each bracket and escape replaced by `x`, so that its operators can be checked.
     outline = ""
     for index, token in enumerate(tokens):
         if not extended and token[-1] in _OPERATORS_IF_EXTENDED and len(token) <= 2:
@@ -91,7 +99,7 @@ def _translate(source: str, extended: bool) -> str:
             translated += r"\Z" if token == "$" else token
 
     counts = [max(int(count), 1) for count in re.findall(r"[{,](\d{1,3})(?=[,}])", outline)]
-    if _DOUBTFUL.search(outline) or math.prod(counts) > _MAX_REPEATS:
+    if _AMBIGUOUS_SYNTAX.search(outline) or math.prod(counts) > _MAX_REPEATS:
         raise Unknown
     return translated
 

@@ -1,4 +1,8 @@
-"""From a script's characters to words."""
+"""`Scanner`, the lowest layer of the bash parser: it reads words, with their quotes and `$` expansions.
+
+A `Word` is a list of parts. For example, `a"$B"$(c)` is a `Literal`, a quoted `Parameter` and a `Substitution`.
+Subclasses add commands, and the scanner calls back into them for the code inside `$(...)` and backquotes.
+"""
 
 import abc
 import bisect
@@ -12,15 +16,23 @@ from xbackend.dialects.shell.syntax import Arithmetic, Literal, Node, Opaque, Pa
 from xbackend.dialects.shell.values import Unknown
 from xbackend.job.findings import Finding, Place
 
+#: The characters that end an unquoted word.
 METACHARACTERS = " \t\n;&|()<>"
-#: No space before its end, which tells it from `<in >out`.
+#: Matches a blank for the user to fill in, such as `<your path>`. It may not have a space before the `>`, which
+#: distinguishes it from the redirections `<in >out`.
 PLACEHOLDER = re.compile(r"<[^\W\d](?:[^<>\n|&;$]{0,200}[^\s<>|&;$\d]|[^<>\n|&;$]{0,200}[^\W\d]\d+)?>")
+#: Matches spaces, tabs and line continuations, and then an optional comment.
 _BLANKS = re.compile(r"(?:[ \t]|\\\n|\\\Z)*(?:#[^\n]*)?")
+#: Matches the name after a `$` without braces.
 _NAME = re.compile(r"[A-Za-z_]\w*|[0-9@*#?$!-]", re.ASCII)
+#: Matches the start of the inside of `${...}`. The groups are the prefix `#` or `!`, and the name.
 _BRACED = re.compile(r"([#!](?=[\w@*#]))?([A-Za-z_]\w*|\d+|[@*#?$!-])", re.ASCII)
+#: Matches an operator in `${...}`, such as `:-` or `##`.
 _OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|~~?|:|@|\*")
+#: These two match the rest of `$'...'` and of a backquoted command, with the content as their group.
 _ANSI_STRING = re.compile(r"((?:[^'\\]|\\.)*)'", re.S)
 _BACKQUOTED = re.compile(r"((?:[^`\\]|\\.)*)`", re.S)
+#: The most characters of code that a message quotes.
 _MAX_SHOWN_LENGTH = 60
 
 
@@ -32,8 +44,13 @@ class Scanner(abc.ABC):
     """A position in a script's text, and the methods that read one word from there. A subclass reads commands."""
 
     def __init__(self, text: str, start: Place, budget: Budget, depth: int = 0) -> None:
+        """Prepare to read `text`, whose first line is at `start` in its file.
+
+        `budget` counts the work against the reader's limit. `depth` is the nesting level of the code that contains
+        `text`.
+        """
         self.text = text
-        self.at = 0
+        self.position = 0
         self.findings: list[Finding] = []
         self.budget = budget
         self.depth = depth
@@ -51,7 +68,8 @@ class Scanner(abc.ABC):
 
     @property
     def place(self) -> Place:
-        return self._place_at(self.at)
+        """The file and line of the current position."""
+        return self._place_at(self.position)
 
     def _place_at(self, position: int) -> Place:
         index = bisect.bisect_left(self._line_ends, position)
@@ -69,15 +87,15 @@ class Scanner(abc.ABC):
             self.depth -= 1
 
     def take(self, pattern: re.Pattern[str] | str) -> re.Match[str] | None:
-        """Move past `pattern` if it comes next, and return its match."""
-        found = re.compile(pattern).match(self.text, self.at)
+        """Move past a match of the regular expression `pattern` and return it, or return None if there is none."""
+        found = re.compile(pattern).match(self.text, self.position)
         if found:
-            self.at = found.end()
+            self.position = found.end()
         return found
 
-    def sees(self, pattern: re.Pattern[str] | str) -> bool:
-        """Whether `pattern` comes next."""
-        return bool(re.compile(pattern).match(self.text, self.at))
+    def is_next(self, pattern: re.Pattern[str] | str) -> bool:
+        """Whether the regular expression `pattern` matches at the current position, which does not move."""
+        return bool(re.compile(pattern).match(self.text, self.position))
 
     def expect(self, text: str) -> None:
         """Move past `text`. Raises Unparsable if it does not come next."""
@@ -89,9 +107,10 @@ class Scanner(abc.ABC):
         self.take(_BLANKS)
 
     def word(self, stops: str = METACHARACTERS, *, quoted: bool = False, is_operand: bool = False) -> Word:
-        """Read a word up to one of `stops`.
+        """Read a word up to the first unescaped character in `stops`. Return an empty list if no word starts here.
 
-        `quoted` is for text between double quotes. There, the operand of a `${...}` may have quotes of its own.
+        `quoted` means that the text is inside double quotes or a here-document. `is_operand` means that it is inside
+        `${...}` or brackets, where a double quote opens a nested string even if `quoted` is set.
         """
         # A run of ordinary characters ends with its line, so that each part has one place.
         ordinary = rf"[^{re.escape(stops)}\\$`'\"<\n]+"
@@ -99,18 +118,18 @@ class Scanner(abc.ABC):
             ordinary += r"\n?"
 
         parts: Word = []
-        while self.at < len(self.text):
-            character = self.text[self.at]
+        while self.position < len(self.text):
+            character = self.text[self.position]
             place = self.place
             self.budget.spend(0.5, place)
             placeholder = self.take(PLACEHOLDER) if character == "<" else None
             if placeholder:
                 parts.append(Opaque(placeholder[0], place, quoted=True, is_placeholder=True))
-            elif stops == METACHARACTERS and self.sees(r"[<>]\("):
-                self.at += 2
+            elif stops == METACHARACTERS and self.is_next(r"[<>]\("):
+                self.position += 2
                 parts.append(self._substitution(character, place, quoted=True))
             elif stops == METACHARACTERS and character == "(" and _opens_pattern_list(parts):
-                self.at += 1
+                self.position += 1
                 inside = self.enclosed("(", ")", quoted=False)
                 parts += [Literal("(", place, quoted=False), *inside, Literal(")", place, quoted=False)]
             elif character in stops:
@@ -125,9 +144,9 @@ class Scanner(abc.ABC):
 
     def _special(self, stops: str, *, quoted: bool, is_operand: bool) -> Word:
         """Read what begins with a quote, a backslash or a dollar sign."""
-        character = self.text[self.at]
+        character = self.text[self.position]
         place = self.place
-        self.at += 1
+        self.position += 1
         if character == "\\":
             escapable = stops
             if is_operand:
@@ -156,7 +175,7 @@ class Scanner(abc.ABC):
 
     def _single_quoted(self, place: Place) -> Word:
         """Read the rest of `'...'`, with a part for each line."""
-        position = self.at
+        position = self.position
         parts: Word = []
         for line in self._take_up_to("([^']*)'", "'").splitlines(keepends=True):
             self.budget.spend(0.5, place)
@@ -165,26 +184,27 @@ class Scanner(abc.ABC):
         return parts or [Literal("", place, quoted=True)]
 
     def _backquoted(self, place: Place, quoted: bool) -> Substitution:
+        """Read the rest of a command in backquotes, and parse it after removing one level of backslashes."""
         written = self._take_up_to(_BACKQUOTED, "`")
         escaped = r'\\([$`\\"])' if quoted else r"\\([$`\\])"
         body = self.commands_in(re.sub(escaped, r"\1", written), place)
-        return Substitution(body, _shown(f"`{written}`"), place, quoted)
+        return Substitution(body, _abbreviate(f"`{written}`"), place, quoted)
 
     def _substitution(self, kind: str, place: Place, *, quoted: bool) -> Substitution:
         """Read the rest of `$(...)`, `<(...)` or `>(...)`, whose first character is `kind`."""
-        start = self.at - 2
+        start = self.position - 2
         body = self.commands_in_parentheses()
-        return Substitution(body, _shown(self.text[start : self.at]), place, quoted, kind)
+        return Substitution(body, _abbreviate(self.text[start : self.position]), place, quoted, kind)
 
     def _escape(self, place: Place, quoted: bool, escapable: str) -> Word:
         """Read what follows a backslash. Between double quotes, only `escapable` and a few others are escaped."""
-        if self.sees(r"[ \t]+\n"):
+        if self.is_next(r"[ \t]+\n"):
             cause = "a space follows the backslash, so it does not continue the line"
             self.findings.append(Finding("warning" if quoted else "error", cause, place, "remove the space"))
-        following = self.text[self.at : self.at + 1]
+        following = self.text[self.position : self.position + 1]
         if quoted and following not in f"$`\\\n{escapable}":
             return [Literal("\\", place, quoted=True)]
-        self.at += len(following)
+        self.position += len(following)
         if following in ("", "\n"):
             return []
         return [Literal(following, place, quoted=True)]
@@ -204,8 +224,8 @@ class Scanner(abc.ABC):
 
         if not quoted and self.take("'"):
             return [self._ansi_string(place)]
-        if not quoted and self.sees('"'):
-            return []  # A string to translate is itself.
+        if not quoted and self.is_next('"'):
+            return []  # `$"..."` asks for a translation, and is read as a plain `"..."`.
 
         name = self.take(_NAME)
         if name:
@@ -218,18 +238,18 @@ class Scanner(abc.ABC):
         try:
             text = escapes.unescape(written, escapes.IN_FORMAT)
         except Unknown:
-            return Opaque(_shown(f"$'{written}'"), place, quoted=True)
+            return Opaque(_abbreviate(f"$'{written}'"), place, quoted=True)
         return Literal(text.partition("\0")[0], place, quoted=True)
 
     def arithmetic(self) -> Word | None:
-        """Read the inside of `((...))`, if that comes next. Two parentheses may also open two subshells."""
-        start = self.at
+        """Read `((...))` and return its inside. Return None without moving for anything else, such as `((a); b)`."""
+        start = self.position
         if not self.take(r"\(\("):
             return None
         expression = self.enclosed("(", ")", quoted=True)
         if self.take(r"\)"):
             return expression
-        self.at = start
+        self.position = start
         return None
 
     def enclosed(self, opening: str, closing: str, *, quoted: bool) -> Word:
@@ -238,12 +258,12 @@ class Scanner(abc.ABC):
         depth = 0
         while True:
             parts += self.word(opening + closing, quoted=quoted, is_operand=True)
-            if self.at == len(self.text) or (depth == 0 and self.text[self.at] == closing):
+            if self.position == len(self.text) or (depth == 0 and self.text[self.position] == closing):
                 self.expect(closing)
                 return parts
-            depth += 1 if self.text[self.at] == opening else -1
-            parts.append(Literal(self.text[self.at], self.place, quoted))
-            self.at += 1
+            depth += 1 if self.text[self.position] == opening else -1
+            parts.append(Literal(self.text[self.position], self.place, quoted))
+            self.position += 1
 
     def _braced(self, place: Place, quoted: bool) -> Parameter:
         """Read the rest of `${...}`."""
@@ -285,6 +305,6 @@ def _opens_pattern_list(parts: Word) -> bool:
     return isinstance(last, Literal) and not last.quoted and last.text.endswith(tuple("?*+@!"))
 
 
-def _shown(code: str) -> str:
+def _abbreviate(code: str) -> str:
     """Return code on one short line, for messages."""
     return " ".join(code[:1000].split())[:_MAX_SHOWN_LENGTH]

@@ -1,4 +1,7 @@
-"""The result of reading a script: the programs that it would run, and its variables."""
+"""The result of `read_script`: the programs that a script would run, its final variables, and any warnings.
+
+A `Text` is a string made of known and unknown `Fragment`s.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +16,14 @@ class Command:
 
     words: Sequence[Text]
     place: Place
+    #: The environment variables that the program would get from the script.
     exported: Mapping[str, Text]
-    #: The folder that `cd` has led to, from the working folder of `xb`.
+    #: The program's working folder, as an absolute path or relative to the working folder of `xb`.
     folder: str
-    #: The program that this one is piped into, where the pipe hides its exit status.
+    #: The program at the end of the pipeline, such as `tee`, if the pipe hides this program's exit status.
     hidden_by: str | None
-    #: The text of the files that the script has written by then, by each name that the command may give them.
+    #: The contents of the files that the script has written so far. Each file appears under its absolute path, its path
+    #: from `folder` and its path from `~`.
     written: Mapping[str, Text] = field(default_factory=dict)
 
 

@@ -1,4 +1,21 @@
-"""A shell that follows every path which a script may take, and joins the paths where they meet."""
+"""`Shell`, the base class that tracks the execution paths through a script. `Interpreter` is its subclass.
+
+The reader executes nothing, so the result of a condition may be unknown. It then forks: each branch is followed with
+its own copy of the `State` (variables, options, files), and the copies are merged where the branches meet. Values on
+which the copies differ become unknown.
+
+`exit`, `return`, `break` and `continue` are jumps. A jump saves the path's state under a target name and raises
+`PathEnded`. The enclosing `run_to_target` call for that target merges the saved state back in.
+
+Terms from the rest of the shell reader:
+
+- A `Text` is a string made of known and unknown `Fragment`s.
+- `is_home` marks `~`, whose real path is unknown.
+- `state.files` has the simulated content of the pipes and of the files that the script has written.
+- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
+  expansion is unknown.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+"""
 
 import abc
 import contextlib
@@ -12,22 +29,26 @@ from pathlib import Path
 from xbackend.dialects.shell.branches import merge
 from xbackend.dialects.shell.limits import MAX_NESTING, Budget, limit_error
 from xbackend.dialects.shell.script import Script
-from xbackend.dialects.shell.state import State, Status
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, State, Status
 from xbackend.dialects.shell.syntax import Node
 from xbackend.dialects.shell.values import Fragment, Text
 from xbackend.job.findings import Place
 
+#: A callback that follows some commands, and changes `Shell.state` as it goes.
 Action = Callable[[], object]
-#: Where a jump leads. Those of `break` and `continue` also name their loop.
+#: The jump targets. Loops add targets of the form `break 2` and `continue 2`, where 2 is the loop's depth.
 EXIT = "exit"
 RETURN = "return"
+#: After some errors, bash skips the rest of the current line.
 END_OF_LINE = "end of line"
+#: The start of the Unicode private-use range from which `Reading.embed_unknowns` takes its markers.
 _FIRST_PRIVATE_CHARACTER = 0x100000
+#: Matches code that ends where a flag's value would begin, such as ` --lr ` or ` --lr=`.
 _BEFORE_A_VALUE = re.compile(r"\s--[\w-]+(?:=|\s+)['\"]?\Z")
 
 
 class PathEnded(Exception):
-    """The current path has jumped, and waits at its target."""
+    """Raised when the current path has jumped away, so that the commands after the jump are skipped."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +57,9 @@ class Context:
 
     #: `$0`
     script_name: Text
-    #: The index of the scope that `local` uses, inside a function.
+    #: The index in `State.scopes` of the running function's local variables. None outside a function.
     function_scope: int | None = None
+    #: True inside a function or a sourced file, where `return` is allowed.
     can_return: bool = False
     #: How many loops enclose this point, and how many of those lie outside the current subshell.
     loops: int = 0
@@ -48,34 +70,37 @@ class Context:
     #: Where a failure is expected, so that `set -e` does not apply.
     in_condition: bool = False
     in_trap: bool = False
-    #: A command whose output becomes a word is no launch, unless it names a Python program.
+    #: True inside `$(...)`, `<(...)` and `>(...)`, where only Python programs are recorded as commands.
     in_substitution: bool = False
+    #: The name of the pipeline's last command, while an earlier one is followed. Otherwise None.
     piped_into: str | None = None
-    #: The words before the shell that is being read, such as srun's.
+    #: The words that started this child shell, such as `srun -N2` in `srun -N2 bash -c '...'`.
     wrapper: tuple[Text, ...] = ()
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The script that is being read, and what has been found in it on any path."""
+    """The data that all paths share while one script is read: its settings, and the results so far."""
 
     script: Script
     path: Path
     encoding: str | None
-    #: Whether `exit` is passed over, to reach the launch of a script whose arguments are missing.
+    #: Whether to ignore `exit`, in order to reach the launch in a script that exits for lack of arguments.
     past_exits: bool
+    #: Whether the script's text contains `PIPESTATUS`. That variable is maintained only if so.
     mentions_pipe_status: bool
     budget: Budget = field(default_factory=Budget)
     used_variables: set[str] = field(default_factory=set)
     exported_functions: set[str] = field(default_factory=set)
     aliases: set[str] = field(default_factory=set)
-    #: The unknown fragments in code that is parsed again, as by `eval`, by the character that stands for each there.
+    #: The fragments that `embed_unknowns` has replaced, by their marker characters.
     embedded: dict[str, Fragment] = field(default_factory=dict)
 
-    def as_code(self, text: Text) -> str:
-        """Return text for the parser, with a private character in place of each unknown fragment.
+    def embed_unknowns(self, text: Text) -> str:
+        """Convert partly unknown text to a string that can be parsed as code, as for `eval`.
 
-        A variable that is not set is kept only as a flag's value, where it is worth reporting.
+        Each unknown fragment is replaced with a marker character and saved in `embedded`, from where word expansion
+        restores it. Unset variables are dropped, except as a flag's value (`--lr $LR`), where they are worth reporting.
         """
         code = ""
         for fragment in text.fragments:
@@ -142,6 +167,7 @@ class Shell(abc.ABC):
 
     @contextlib.contextmanager
     def using_context(self, context: Context) -> Iterator[None]:
+        """Replace `self.context` for the duration of the block."""
         outer = self.context
         self.context = context
         try:
@@ -166,8 +192,8 @@ class Shell(abc.ABC):
                 undo(jump.state)
             undo(self.state)
 
-    def may_jump(self, target: str, status: Status, place: Place) -> None:
-        """Let one path jump to `target` from here, while the current one goes on."""
+    def fork_jump(self, target: str, status: Status, place: Place) -> None:
+        """Record that the script may jump to `target` here with `status`. The current path continues as well."""
         if target == EXIT and not self.context.in_subshell:
             self._exits += 1
             return  # Nothing is launched after that.
@@ -176,17 +202,21 @@ class Shell(abc.ABC):
         self._jumps.append(_Jump(target, state))
 
     def jump(self, target: str, status: Status, place: Place) -> None:
-        """End the current path here, to go on at `target`. When reading past exits, most `exit`s do nothing."""
+        """Jump to `target` with `status`, and end the current path by raising PathEnded.
+
+        With `reading.past_exits`, a jump to EXIT is ignored, unless it only ends a substitution or a subshell whose
+        status is being tested.
+        """
         is_tested = self.context.in_substitution or (self.context.in_subshell and self.context.in_condition)
         if target == EXIT and self.reading.past_exits and not is_tested:
             return
-        self.may_jump(target, status, place)
+        self.fork_jump(target, status, place)
         raise PathEnded
 
-    def may_fail(self, place: Place) -> None:
-        """Fork the paths of a failed expansion, after which bash drops the rest of the line or ends a subshell."""
-        self.may_jump(END_OF_LINE, None, place)
-        self.may_jump(EXIT, None, place)
+    def fork_expansion_error(self, place: Place) -> None:
+        """Record that an expansion may fail here, which makes bash skip the rest of the line or exit."""
+        self.fork_jump(END_OF_LINE, UNKNOWN_STATUS, place)
+        self.fork_jump(EXIT, UNKNOWN_STATUS, place)
 
     def run_path(self, state: State, action: Action) -> State | None:
         """Follow `action` from `state`. Return the state in which it ends, or None if every path jumps away."""
@@ -198,7 +228,10 @@ class Shell(abc.ABC):
         return self.state
 
     def merge_paths(self, states: Iterable[State | None], place: Place) -> None:
-        """Go on with what these paths agree on. If none has arrived, the current path ends."""
+        """Make the merge of `states` the current state. None entries are paths that jumped away.
+
+        Raises PathEnded if no path is left.
+        """
         paths = [state for state in states if state]
         if not paths:
             raise PathEnded
@@ -215,20 +248,24 @@ class Shell(abc.ABC):
         self.merge_paths(ends, place)
 
     def run_or_skip(self, action: Action, place: Place) -> None:
-        """Follow an action of which it is unknown whether it happens."""
+        """Follow an action that may or may not happen, and merge both outcomes."""
         self.run_one_of([action, lambda: None], place)
 
-    def branch(self, holds: bool | None, then: Action, otherwise: Action, place: Place) -> None:
-        """Follow `then` or `otherwise`, or both if `holds` is unknown."""
-        if holds is None:
+    def branch(self, is_true: bool | None, then: Action, otherwise: Action, place: Place) -> None:
+        """Follow `then` if `is_true` is True, `otherwise` if it is False, and both if it is None (unknown)."""
+        if is_true is None:
             self.run_one_of([then, otherwise], place)
-        elif holds:
+        elif is_true:
             then()
         else:
             otherwise()
 
     def run_to_target(self, target: str | None, action: Action, place: Place) -> None:
-        """Follow `action`, and merge its end with the paths that jumped to `target` in it, or with None to any."""
+        """Follow `action`, and merge its final state with the paths inside it that jumped to `target`.
+
+        For example, a function's body runs with the target RETURN. A `target` of None collects every jump, as the end
+        of a subshell does.
+        """
         first_jump = len(self._jumps)
         arrived = [self.run_path(self.state, action)]
 
@@ -242,7 +279,7 @@ class Shell(abc.ABC):
         self.merge_paths(arrived, place)
 
     def subshell(self, action: Action, place: Place) -> None:
-        """Follow `action` in a subshell. Only its status and what it reads and writes outlast that."""
+        """Follow `action` in a subshell. Only its exit status and its effects on files and pipes are kept."""
         outer = self.state
         self.state = self.snapshot(place)
         self.state.traps = {}
@@ -253,9 +290,9 @@ class Shell(abc.ABC):
             self.run_to_target(None, action, place)
             self._run_exit_trap(place)
         outer.files = self.state.files
-        outer.made_folders = self.state.made_folders
+        outer.created_folders = self.state.created_folders
         outer.disk_changes = self.state.disk_changes
-        outer.status = None if self.state.unmodelled_at else self.state.status
+        outer.status = UNKNOWN_STATUS if self.state.lost_track_at else self.state.status
         self.state = outer
 
     def _run_exit_trap(self, place: Place) -> None:
@@ -269,7 +306,7 @@ class Shell(abc.ABC):
 
         def run(action: Text) -> None:
             status = self.state.status
-            self.run_code(self.reading.as_code(action), place)
+            self.run_code(self.reading.embed_unknowns(action), place)
             self.state.status = status
 
         with self.using_context(replace(self.context, in_trap=True, in_condition=True)):

@@ -1,4 +1,9 @@
-"""Parsing simple commands: words, assignments, redirections and here-documents."""
+"""The layer of the bash parser that reads simple commands: words, assignments, redirections and here-documents.
+
+The base class `Scanner` provides the cursor, `position`. `take(regex)` consumes a match or returns None,
+`is_next(regex)` only looks ahead, and `expect(text)` raises Unparsable if the text is missing. `word()` reads one word
+as a list of parts, and `enclosed()` reads up to a matching bracket.
+"""
 
 import re
 from dataclasses import dataclass
@@ -15,9 +20,12 @@ from xbackend.dialects.shell.syntax import (
 )
 from xbackend.job.findings import Finding, Place
 
+#: The builtins whose arguments are parsed as assignments.
 DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 _SUBSCRIPT = r"\[(?:[^\[\]\n]|\[[^\[\]\n]*\])*\]"
+#: Matches the name in `name=`, `name+=` or `name[subscript]=`.
 _ASSIGNMENT = re.compile(rf"([A-Za-z_]\w*)(?=(?:{_SUBSCRIPT})?\+?=)", re.ASCII)
+#: Matches the start of a redirection. The groups are the descriptor, which may be empty, and the operator.
 _REDIRECTION = re.compile(r"(\d{1,4}(?!&)|\{[A-Za-z_]\w*\}|)(<<<|<<-?|&>>?|>>|>&|<&|>\||<>|[<>](?!\())")
 #: What may follow a keyword.
 KEYWORD_END = r"(?=[\s;&|()<>]|\Z)"
@@ -27,9 +35,12 @@ KEYWORD_END = r"(?=[\s;&|()<>]|\Z)"
 class _Document:
     """A here-document whose body begins after the current line."""
 
+    #: The redirection's target. It is empty until `_read_documents` fills it in place.
     body: Word
     delimiter: str
+    #: False if the delimiter is quoted, as in `<<'END'`, which turns off `$` expansions.
     expands: bool
+    #: True for `<<-`, which removes the leading tabs of each line.
     strips_tabs: bool
 
 
@@ -59,7 +70,7 @@ class SimpleCommandParser(Scanner):
             self.skip_blanks()
             if self.take("\n+" if not self._documents else "\n"):
                 self._read_documents()
-            elif not separator or self.sees(";[;&]") or not self.take(separator):
+            elif not separator or self.is_next(";[;&]") or not self.take(separator):
                 return
 
     def _read_documents(self) -> None:
@@ -85,15 +96,15 @@ class SimpleCommandParser(Scanner):
         # Inside `$(...)`, the closing parenthesis may follow the delimiter on its line.
         line_end = r"(?:$\n?|(?=\)))" if self._open_substitutions else r"$\n?"
         delimiter_line = re.compile(rf"^{indent}{re.escape(document.delimiter)}{line_end}|\Z", re.MULTILINE)
-        end = delimiter_line.search(self.text, self.at)
+        end = delimiter_line.search(self.text, self.position)
         assert end
 
-        if not end[0] and self.at < len(self.text):
+        if not end[0] and self.position < len(self.text):
             message = f"no line is exactly `{document.delimiter}`, so this here-document takes the rest of the file"
             self.findings.append(Finding("warning", message, self.place, "remove the spaces around that word"))
 
-        body = self.text[self.at : end.start()]
-        self.at = end.end()
+        body = self.text[self.position : end.start()]
+        self.position = end.end()
         if document.strips_tabs:
             return re.sub(r"(?m)^\t+", "", body)
         return body
@@ -102,20 +113,20 @@ class SimpleCommandParser(Scanner):
         """Add a redirection to the list if one comes next, and return whether one did."""
         self.skip_blanks()
         place = self.place
-        found = None if self.sees(PLACEHOLDER) else self.take(_REDIRECTION)
+        found = None if self.is_next(PLACEHOLDER) else self.take(_REDIRECTION)
         if not found:
             return False
 
         self.skip_blanks()
         target = self.word()
-        if found[2] in ("<<", "<<-"):
+        descriptor, operator = found.groups()
+        if operator in ("<<", "<<-"):
             delimiter = "".join(part.text for part in target if isinstance(part, Literal))
-            document = _Document(
-                [], delimiter, expands=unquoted_text(target) is not None, strips_tabs=found[2] == "<<-"
-            )
+            is_unquoted = unquoted_text(target) is not None
+            document = _Document([], delimiter, expands=is_unquoted, strips_tabs=operator == "<<-")
             self._documents.append(document)
             target = document.body
-        redirections.append(Redirection(found[1], found[2], target, place))
+        redirections.append(Redirection(descriptor, operator, target, place))
         return True
 
     def _parse_assignment(self) -> Assignment | None:
@@ -136,7 +147,7 @@ class SimpleCommandParser(Scanner):
         elements = []
         while True:
             self._skip_lines()
-            if self.sees(rf"{_SUBSCRIPT}\+?="):
+            if self.is_next(rf"{_SUBSCRIPT}\+?="):
                 self.expect("[")
                 key = self.enclosed("[", "]", quoted=False)
                 appends = bool(self.take(r"\+"))
@@ -150,9 +161,9 @@ class SimpleCommandParser(Scanner):
             elements.append(syntax.Element(word))
 
     def _parse_simple(self) -> syntax.Simple:
-        """Parse a simple command. After `export` and its kin, the arguments may be assignments too."""
+        """Parse a simple command. After one of the DECLARATIONS, the arguments may be assignments too."""
         command = syntax.Simple(self.place)
-        start = self.at
+        start = self.position
         is_declaration = False
         while True:
             if self._take_redirection(command.redirections):
@@ -169,7 +180,7 @@ class SimpleCommandParser(Scanner):
                 if not command.words:
                     is_declaration = unquoted_text(word) in DECLARATIONS
                 command.words.append(word)
-            elif self.at == start or self.sees(r"\("):
-                raise Unparsable(f"`{self.text[self.at : self.at + 1]}` is unexpected")
+            elif self.position == start or self.is_next(r"\("):
+                raise Unparsable(f"`{self.text[self.position : self.position + 1]}` is unexpected")
             else:
                 return command

@@ -1,33 +1,35 @@
-"""The text of a script, or of a file beside one."""
+"""Reads and decodes a shell script, or a file that a script refers to, such as a DeepSpeed configuration."""
 
 import re
 from pathlib import Path
 
 import webencodings
 
-from xbackend.dialects.shell.limits import MAX_BYTES, limit_error
+from xbackend.dialects.shell.limits import MAX_SCRIPT_BYTES, limit_error
 from xbackend.errors import InputError
 from xbackend.files.text import decode, undecodable
 from xbackend.job.findings import Place
 
-#: Stands in a script's text for what could not be decoded.
+#: The character that replaces undecodable bytes in a script's text.
 UNDECODABLE = "\ufffd"
+#: Matches what the `surrogateescape` error handler produces for an undecodable byte.
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _BEYOND_ASCII = re.compile("[^\0-\x7f]")
 
 
 def read_source(path: Path, encoding: str | None = None, *, is_script: bool = False) -> str:
-    """Return a file's text with Unix line ends. `encoding` is the job's `data.encoding`.
+    """Return a file's text with Unix line endings and without NULs. `encoding` defaults to UTF-8.
 
-    Bytes that do not decode raise InputError, except in a script, where they matter only if they reach a value.
+    Undecodable bytes raise InputError, unless `is_script` is set. In a script they are often only in comments, so they
+    become UNDECODABLE, which is reported only if it ends up in a value.
     """
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(MAX_SCRIPT_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
-        raise limit_error(Place(str(path)), f"more than {MAX_BYTES:,} bytes")
+    if len(content) > MAX_SCRIPT_BYTES:
+        raise limit_error(Place(str(path)), f"more than {MAX_SCRIPT_BYTES:,} bytes")
     decoder = _decode_script if is_script else decode
     text = decoder(content, path, encoding or "utf-8")
     return re.sub("\r+\n?", "\n", text).replace("\0", "")

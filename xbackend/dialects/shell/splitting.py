@@ -1,4 +1,15 @@
-"""Word splitting: from the expanded parts of a word to the words that a command gets."""
+"""Word splitting: divides an expanded word into fields at the characters of IFS.
+
+With `X="b c"`, the word `a$X"d e"` has the chunks `a` (BARE), `b c` (EXPANDED) and `d e` (QUOTED). Only the EXPANDED
+chunk is split, so the fields are `ab` and `cd e`.
+
+Terms from the rest of the shell reader:
+
+- A `Text` is a string made of known and unknown `Fragment`s. `expands_to_nothing` marks an unquoted unset variable,
+  which bash drops.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`. `is_home`
+  marks `~`, whose real path is unknown. `splits` marks an unknown fragment that may become any number of words.
+"""
 
 import enum
 import re
@@ -11,12 +22,13 @@ from xbackend.job.findings import Place
 class Quoting(enum.Enum):
     """How a chunk was written, which decides whether it is split and whether it is a pattern."""
 
+    #: Written in quotes: it is not split, and is never a glob pattern.
     QUOTED = enum.auto()
     #: Written without quotes: it may be a pattern, but is not split.
     BARE = enum.auto()
     #: The result of an unquoted expansion: it is split, and may be a pattern.
     EXPANDED = enum.auto()
-    #: Parts two elements of `"${array[@]}"`.
+    #: An empty chunk that separates two elements of `"${array[@]}"`.
     BOUNDARY = enum.auto()
 
 

@@ -1,21 +1,29 @@
-"""All that a shell knows at one point on one path through a script."""
+"""`State`, everything that the shell reader knows at one point of one execution path through a script.
+
+When the result of a condition is unknown, the reader copies the state, follows both branches, and merges the copies.
+
+A `Text` is a string made of known and unknown `Fragment`s.
+"""
 
 import enum
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Final, Literal
 
 from xbackend.dialects.shell.syntax import Node
 from xbackend.dialects.shell.values import Text
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
 
-#: A command's exit status. None is unknown.
+#: A command's exit status, or UNKNOWN_STATUS if only running the script would reveal it.
 Status = int | None
-#: What a descriptor leads to, when it is not one of `State.files`.
+UNKNOWN_STATUS: Final = None
+#: The target of a descriptor that leads out of the script, such as to the terminal.
 OUTSIDE = "<outside>"
+#: The target of a descriptor that may lead to any file or pipe, as after `>&$UNKNOWN`.
 ANYWHERE = "<anywhere>"
+#: The options that are on when bash starts.
 DEFAULT_OPTIONS: dict[str, bool | None] = {"braceexpand": True}
 
 
@@ -24,7 +32,7 @@ class File:
     """A file that the script wrote, or a pipe."""
 
     text: Text
-    #: A program has run since, which may have changed it without naming it.
+    #: True if `text` may be out of date, for example because a program that is not modelled has run since.
     is_stale: bool = False
 
 
@@ -32,9 +40,10 @@ class File:
 class Folder:
     """A working folder of the script."""
 
-    #: The path starts at the working folder of `xb`.
+    #: An absolute path, or one relative to the working folder of `xb`.
     path: str = os.curdir
-    #: A `presumed` folder is not on this machine, so `cd` may have failed. An `unknown` one has the last known path.
+    #: `certain`: the script is in this folder. `presumed`: it probably is, but `cd` may have failed, as when the folder
+    #: is not on this machine. `unknown`: it may be anywhere, and `path` is only the last known folder.
     certainty: Literal["certain", "presumed", "unknown"] = "certain"
 
 
@@ -58,26 +67,28 @@ class State:
     status: Status = 0
     #: The options of `set` and `shopt`. An absent option is off, and None is unknown.
     options: dict[str, bool | None] = field(default_factory=DEFAULT_OPTIONS.copy)
-    #: The bodies that each function may have, on the paths that led here. None stands for a path without it.
+    #: The possible bodies of each function, one per merged path. None means that a path did not define it.
     functions: dict[str, tuple[Node | None, ...]] = field(default_factory=dict)
-    #: The code that each signal may run.
+    #: The possible trap code for each signal name, one per merged path. An empty `Text` means no trap.
     traps: dict[str, tuple[Text, ...]] = field(default_factory=dict)
     folder: Folder = field(default_factory=Folder)
-    #: What `pushd` has left behind. None is unknown.
+    #: The folders that `pushd` has saved, with the newest last. None if the stack is unknown.
     folder_stack: tuple[Folder, ...] | None = ()
     #: The files that the script has written, by absolute path, and the pipes, by `/dev/fd/N`.
     files: dict[str, File] = field(default_factory=dict)
-    made_folders: frozenset[str] = frozenset()
+    #: The absolute paths of the folders that the script has created with `mkdir`.
+    created_folders: frozenset[str] = frozenset()
     disk_changes: DiskChanges = DiskChanges.NONE
     #: The value of `BASH_SOURCE` in each file, by `Place.file`, where the two may differ.
     source_names: Mapping[str, Text] = field(default_factory=dict)
+    #: The target of each open file descriptor: a key of `files`, `/dev/null`, OUTSIDE or ANYWHERE.
     descriptors: dict[int, str] = field(default_factory=lambda: dict.fromkeys((0, 1, 2), OUTSIDE))
     #: How far `getopts` is into a word such as `-abc`.
     option_offset: int = 0
-    #: Where code ran that could not be read. It may have set any variable, and defined functions.
+    #: Where code ran that the reader could not see, or None. That code may have defined any variable or function.
     unreadable_code_at: Place | None = None
-    #: Where bash began to follow rules that are not modelled. No expansion is known after that.
-    unmodelled_at: Place | None = None
+    #: Where the script changed bash's own rules, as `set -o posix` does, or None. Every later expansion is unknown.
+    lost_track_at: Place | None = None
 
     def copy(self) -> "State":
         """Return a state that can be changed without changing this one."""
@@ -112,8 +123,8 @@ class State:
         return os.path.abspath(os.path.join(self.folder.path, path))
 
 
-def exit_status(holds: bool | None) -> Status:
-    """Return the status of a test that holds, fails or is undecided."""
-    if holds is None:
-        return None
-    return 0 if holds else 1
+def exit_status(is_true: bool | None) -> Status:
+    """Convert a test's result to its exit status: 0 for True, 1 for False, and UNKNOWN_STATUS for None."""
+    if is_true is None:
+        return UNKNOWN_STATUS
+    return 0 if is_true else 1

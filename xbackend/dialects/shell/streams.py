@@ -1,4 +1,23 @@
-"""Descriptors, pipes and the files that a script writes. All of them are text in the state: no file is touched."""
+"""Simulates file descriptors, pipes and the files that a script writes. Nothing is written to disk.
+
+`state.files` maps an absolute path to the text that the script wrote there. A file is "stale" if something that is not
+modelled may have changed it since. A pipe is an entry named `/dev/fd/N` that contains the unread text. A file that is
+open for reading is a pipe too, named `/dev/fd/N/path/of/file`.
+
+`state.descriptors` maps each descriptor to such a name, to OUTSIDE (for example the terminal) or to ANYWHERE (an
+unknown target).
+
+Terms from the rest of the shell reader:
+
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `plain` is the string with `~` left as it is, or None if it is unknown.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+- The working folder is `certain`, `presumed` (a `cd` may have failed) or `unknown`.
+- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
+  expansion is unknown.
+- `on_leaving` runs a clean-up on every path that leaves a block, including by `return` or `exit`.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import contextlib
 import fnmatch
@@ -13,6 +32,7 @@ from xbackend.dialects.shell.values import Fragment, Text, unknown_text
 from xbackend.job.findings import Place
 
 NULL = "/dev/null"
+#: The descriptor that each device file refers to.
 _DEVICES = {
     "/dev/stdin": 0,
     "/dev/stdout": 1,
@@ -26,7 +46,10 @@ def is_pipe(path: str) -> bool:
 
 
 def resolve_path(state: State, name: Text) -> str | None:
-    """Return the key in `State.files` that a file's name leads to, or a descriptor's target. None is unknown."""
+    """Return the absolute path for a file name, or None if the name or the working folder is unknown.
+
+    A device such as `/dev/stdout` resolves to the current target of its descriptor.
+    """
     path = name.plain
     if not path:
         return None
@@ -57,7 +80,7 @@ def read_file(state: State, name: Text, place: Place) -> Text:
 
 
 def read_all(state: State, place: Place, descriptor: int = 0) -> Text:
-    """Take all that is left to read on a descriptor. `put_back` returns what was not wanted."""
+    """Consume and return all unread text on a descriptor. The caller can return the unused part with `put_back`."""
     path = state.descriptors.get(descriptor, OUTSIDE)
     if path == ANYWHERE:
         _forget_matching(state, "/dev/fd/*", Fragment("the input", place, "output"))
@@ -69,14 +92,14 @@ def read_all(state: State, place: Place, descriptor: int = 0) -> Text:
 
 
 def put_back(state: State, text: Text, descriptor: int = 0) -> None:
-    """Make `text` what is left to read on a descriptor."""
+    """Replace the unread text on a descriptor with `text`."""
     path = state.descriptors.get(descriptor, OUTSIDE)
     if is_pipe(path):
         state.files[path] = File(text)
 
 
-def may_read(state: State, place: Place, descriptor: int = 0) -> None:
-    """Make unknown what is left on a descriptor, since something has read an unknown amount."""
+def forget_input(state: State, place: Place, descriptor: int = 0) -> None:
+    """Make the unread text on a descriptor unknown, because a command may have consumed any part of it."""
     if read_all(state, place, descriptor).exact != "":
         put_back(state, unknown_text("the input", place), descriptor)
 
@@ -85,8 +108,8 @@ def write(shell: Shell, text: Text, place: Place, descriptor: int = 1) -> None:
     """Write to a descriptor. Text that leaves the script, as to the terminal, is not kept."""
     state = shell.state
     path = state.descriptors.get(descriptor, OUTSIDE)
-    if state.unmodelled_at:
-        text = unknown_text("the output", state.unmodelled_at)
+    if state.lost_track_at:
+        text = unknown_text("the output", state.lost_track_at)
     if path == ANYWHERE:
         _forget_matching(state, "*", Fragment("the output", place, "output"))
     elif path in state.files:
@@ -94,8 +117,8 @@ def write(shell: Shell, text: Text, place: Place, descriptor: int = 1) -> None:
 
 
 def append(shell: Shell, path: str, text: Text, place: Place) -> None:
-    """Add text to a file or a pipe. What a file on disk held before is unknown."""
-    disturb_readers(shell.state, path, place)
+    """Append text to a file or a pipe. If the file already exists on disk, its earlier content is unknown."""
+    invalidate_readers(shell.state, path, place)
     old = shell.state.files.get(path)
     if old is None and os.path.exists(path):
         old = File(unknown_text(os.path.basename(path), place))
@@ -107,8 +130,8 @@ def append(shell: Shell, path: str, text: Text, place: Place) -> None:
     shell.state.files[path] = File(whole, old.is_stale)
 
 
-def disturb_readers(state: State, path: str, place: Place) -> None:
-    """Make unknown what is left to read from a file, which has changed while it is open."""
+def invalidate_readers(state: State, path: str, place: Place) -> None:
+    """Make the unread text unknown on every descriptor that is reading the file `path`, which is being changed."""
     for pipe in state.descriptors.values():
         if is_pipe(pipe) and pipe != path and pipe.endswith(path):
             state.files[pipe] = File(unknown_text(path, place))
@@ -119,13 +142,13 @@ def write_error(shell: Shell, place: Place) -> None:
     write(shell, unknown_text("an error message", place), place, descriptor=2)
 
 
-def may_change(state: State, name: Text, cause: Fragment) -> None:
-    """Make unknown the file or folder `name`, which something that is not modelled writes to or removes."""
+def forget_file(state: State, name: Text, cause: Fragment) -> None:
+    """Make the content of the file or folder `name` unknown, because a command may have changed or removed it."""
     path = resolve_path(state, name)
     if path in (NULL, OUTSIDE, ANYWHERE):
         return
     if path is not None:
-        disturb_readers(state, path, cause.place)
+        invalidate_readers(state, path, cause.place)
         state.files[path] = File(Text((cause,)), is_stale=True)
         _forget_matching(state, f"{glob.escape(path)}/*", cause)
         return
@@ -139,6 +162,7 @@ def may_change(state: State, name: Text, cause: Fragment) -> None:
 
 
 def _forget_matching(state: State, pattern: str, cause: Fragment) -> None:
+    """Make the content of every written file unknown whose path matches the glob `pattern`."""
     for path in fnmatch.filter(state.files, pattern):
         state.files[path] = File(Text((cause,)), is_stale=True)
 
@@ -157,11 +181,11 @@ def capture_output(shell: Shell, action: Action, place: Place) -> Text:
 
 
 def is_writable(shell: Shell, path: str) -> bool:
-    """Whether a file can surely be made: it lies in the working folder, or in one that the script made."""
+    """Whether writing `path` certainly succeeds: it is not a folder, and its parent is writable or script-created."""
     folder = os.path.dirname(path)
-    if os.path.isdir(path) or path in shell.state.made_folders:
+    if os.path.isdir(path) or path in shell.state.created_folders:
         return False
-    return is_writable_folder(folder) or folder in shell.state.made_folders
+    return is_writable_folder(folder) or folder in shell.state.created_folders
 
 
 def is_writable_folder(folder: str) -> bool:
@@ -170,7 +194,7 @@ def is_writable_folder(folder: str) -> bool:
     return is_near and os.path.isdir(folder) and os.access(folder, os.W_OK)
 
 
-def may_change_any_file(state: State) -> None:
+def mark_files_stale(state: State) -> None:
     """Mark every written file as stale, since a program may have changed files without naming them."""
     state.disk_changes = max(state.disk_changes, DiskChanges.NEW_FILES)
     for path, file in state.files.items():

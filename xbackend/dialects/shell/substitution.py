@@ -1,17 +1,28 @@
-"""Command substitution, `$(...)`, and process substitution, `<(...)` and `>(...)`."""
+"""Expands command substitutions, `$(...)`, and process substitutions, `<(...)` and `>(...)`.
+
+The inner commands are followed in a simulated subshell, and never executed. Their output is known only as far as the
+reader has models for them.
+
+Terms from the rest of the shell reader:
+
+- A `Text` is a string made of known and unknown `Fragment`s. `unknown_part` is the first unknown fragment, or None.
+- `state.files` has the simulated content of the pipes and of the files that the script has written.
+- `state.option(name)` is True, False, or None if it is unknown whether the shell option is on.
+- `run_or_skip` follows an action that may not happen, and keeps only what both outcomes agree on.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import File, State
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, File, State
 from xbackend.dialects.shell.syntax import Chain, Node, Simple, Substitution, Word
 from xbackend.dialects.shell.values import Text
 
 
 def substitute_command(shell: Shell, part: Substitution, expand_word: Callable[[Word], Text]) -> Text:
-    """Return what the commands print in a subshell, without NULs and without the final line ends."""
+    """Return the output of `$(...)`, without NULs and trailing newlines. `expand_word` expands `file` in `$(<file)`."""
 
     def run_commands() -> None:
         _inherit_errexit(shell.state)
@@ -19,7 +30,7 @@ def substitute_command(shell: Shell, part: Substitution, expand_word: Callable[[
         if file_name:
             content = streams.read_file(shell.state, expand_word(file_name), part.place)
             streams.write(shell, content, part.place)
-            shell.state.status = None if content.unknown_part else 0
+            shell.state.status = UNKNOWN_STATUS if content.unknown_part else 0
         elif part.body:
             shell.run(part.body)
         else:
@@ -59,7 +70,7 @@ def _lone_input_file(body: list[Node]) -> Word | None:
 
 
 def substitute_process(shell: Shell, part: Substitution) -> Text:
-    """Return the name of a pipe from or to the commands."""
+    """Follow `<(...)` or `>(...)`, and return the name of the simulated pipe, such as `/dev/fd/1000`."""
     status = shell.state.status
     pipe = shell.new_pipe()
 

@@ -1,4 +1,8 @@
-"""The tree that a script is parsed into."""
+"""The syntax tree of a bash script, which the parser builds and the interpreter walks.
+
+A `Node` is a command, and a `Word` is a list of parts: `"run-$N"` is a `Literal` and a `Parameter`. A part's `quoted`
+field says whether it was written inside quotes, and `place` is always the file and line of the source text.
+"""
 
 from dataclasses import dataclass, field
 
@@ -16,7 +20,7 @@ class Literal:
 
 @dataclass
 class Opaque:
-    """A placeholder such as `<your path>`, or a part of a word that is not modelled."""
+    """A part whose value is unknown: a placeholder such as `<your path>`, or syntax that is not modelled."""
 
     text: str
     place: Place
@@ -53,9 +57,10 @@ class Parameter:
     name: str
     place: Place
     quoted: bool
-    #: `#` for its length, `!` for its keys or for the variable that it names.
+    #: `#` in `${#name}`, `!` in `${!name}` and `${!array[@]}`, and otherwise empty.
     prefix: str = ""
     index: "Word | None" = None
+    #: An operator such as `:-`, `##` or `//`, or empty if there is none.
     operator: str = ""
     operands: "list[Word]" = field(default_factory=list)
     is_braced: bool = False
@@ -88,17 +93,19 @@ class Assignment:
     index: Word | None
     appends: bool
     value: Word
-    #: In place of `value`, for an array.
+    #: The list in `name=(...)`, in which case `value` is empty. None for any other assignment.
     elements: list[Element] | None
     place: Place
 
 
 @dataclass
 class Redirection:
-    #: As written before the operator: nothing, a number or `{name}`.
+    """A redirection, such as `2>> log` or `<<END`."""
+
+    #: The text before the operator: a number, `{name}`, or empty for the default descriptor.
     descriptor: str
     operator: str
-    #: For a here-document, its body, which is filled in at the end of the line.
+    #: The word after the operator. For a here-document, its body, which the parser fills in after the line ends.
     target: Word
     place: Place
 
@@ -109,7 +116,7 @@ class Simple:
 
     place: Place
     assignments: list[Assignment] = field(default_factory=list)
-    #: A declaration's arguments may be assignments.
+    #: The command's name and arguments. After `export`, `declare` and the like, an argument may be an assignment.
     words: list[Word | Assignment] = field(default_factory=list)
     redirections: list[Redirection] = field(default_factory=list)
 
@@ -129,8 +136,8 @@ class Pipeline:
 
     commands: "list[Node]"
     is_negated: bool
-    #: The `&&` or `||` that joins it to the pipeline before, or nothing.
-    joint: str
+    #: The `&&` or `||` before this pipeline. Empty for the first pipeline of a chain.
+    operator: str
     place: Place
     is_timed: bool = False
 
@@ -146,23 +153,29 @@ class Chain:
 
 @dataclass
 class If:
+    """`if condition; then body; else otherwise; fi`"""
+
     condition: "list[Node]"
     body: "list[Node]"
-    #: An `elif` is an `If` here.
+    #: The commands after `else`. An `elif` is stored here as a single nested `If`.
     otherwise: "list[Node]"
     place: Place
 
 
 @dataclass
 class CaseArm:
+    """One `pattern | pattern) body ;;` of a `case`."""
+
     patterns: list[Word]
     body: "list[Node]"
     #: `;;`, `;&` or `;;&`.
-    ending: str
+    terminator: str
 
 
 @dataclass
 class Case:
+    """`case subject in arms esac`"""
+
     subject: Word
     arms: list[CaseArm]
     place: Place
@@ -170,6 +183,8 @@ class Case:
 
 @dataclass
 class For:
+    """`for name in items; do body; done`"""
+
     name: str
     items: list[Word]
     body: "list[Node]"
@@ -184,7 +199,7 @@ class While:
     body: "list[Node]"
     place: Place
     until: bool = False
-    #: What a C-style `for` does before the first round, and after each.
+    #: The first and the last clause of `for ((start; condition; step))`.
     start: Arithmetic | None = None
     step: Arithmetic | None = None
 
@@ -200,6 +215,8 @@ class Group:
 
 @dataclass
 class Function:
+    """The definition of a function, `name() body`."""
+
     name: str
     body: "Node"
     place: Place
@@ -235,7 +252,7 @@ class Unparsed:
 
     text: str
     place: Place
-    #: If the line opens a block, the lines after it may not run as they stand.
+    #: Whether the line seems to open a block, so that the following lines may be conditional or repeated.
     opens_block: bool
 
 

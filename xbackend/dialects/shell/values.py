@@ -1,4 +1,9 @@
-"""Shell text that remembers where it was written, and which parts of it cannot be known."""
+"""The shell reader's string type, `Text`, in which some parts may be unknown.
+
+The reader executes nothing, so it cannot know a value such as `run-$(date +%F)` in full. It stores that value as a
+`Text` of two `Fragment`s: the known `run-`, and an unknown one that is displayed as `$(date +%F)`. Each fragment also
+records its `Place`, the file and line where it was written, so that messages can point there.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -6,8 +11,10 @@ from typing import Literal
 
 from xbackend.job.findings import Place
 
-#: Why a fragment is unknown. `output` is whatever only running the script would tell, and `branch` is a value that
-#: differs between the paths of an undecided condition. `fraction` and `invalid` are arithmetic that bash rejects.
+#: Why a fragment is unknown. `unset`: the variable is not set. `output`: only running the script would reveal it.
+#: `placeholder`: the script has a blank to fill in, such as `<your path>`. `branch`: the value depends on a condition
+#: whose result is unknown. `undecodable`: the bytes are not valid in the file's encoding. `fraction` and `invalid`:
+#: bash rejects the arithmetic, because of a fraction or for another reason.
 Reason = Literal["unset", "output", "placeholder", "branch", "undecodable", "fraction", "invalid"]
 WHITE_SPACE = " \t\n"
 
@@ -16,22 +23,22 @@ WHITE_SPACE = " \t\n"
 class Fragment:
     """A stretch of shell text that is either wholly known or wholly unknown."""
 
-    #: For an unknown fragment, how it was written.
+    #: The characters of a known fragment. For an unknown one, the source text to display, such as `$(date)`.
     text: str
     place: Place
     #: Why the fragment is unknown, or None if it is known.
     unknown: Reason | None = None
-    #: The flags that an unknown fragment may stand for.
+    #: Command-line flags, such as `--fp16`, that an unknown fragment may contain.
     flags: tuple[str, ...] = ()
-    #: The texts that an unknown fragment may stand for, if all of them can be listed.
+    #: Every value that an unknown fragment may have. Empty if the values cannot be listed.
     choices: tuple[str, ...] = ()
-    #: For a variable that is not set, bash puts nothing. The fragment is kept so that it can be reported.
+    #: True for an unset variable. bash expands it to nothing, but the reader keeps it in order to report it.
     is_unset: bool = False
-    #: An unknown fragment that was not quoted may stand for any number of words.
+    #: True for an unknown fragment outside quotes, which word splitting may turn into any number of words.
     splits: bool = False
-    #: An inert fragment is unknown but holds no shell code, like a date, a number or a host's name.
-    is_inert: bool = False
-    #: The fragment is `~`. A job keeps that as it is, but the folder that it stands for is unknown.
+    #: True for an unknown fragment that cannot contain shell code, such as a date, a number or a host name.
+    is_plain_data: bool = False
+    #: True for the home folder. It is displayed as `~`, but its real path on the target machine is unknown.
     is_home: bool = False
 
     @property
@@ -39,27 +46,42 @@ class Fragment:
         """Whether bash's text for the fragment is known, character for character."""
         return self.is_unset or not (self.unknown or self.is_home)
 
-    def derived(self) -> "Fragment":
-        """Return the fragment for a value that is computed from this one, and is unknown for the same reason."""
+    def for_result(self) -> "Fragment":
+        """Return an unknown fragment for a result that is computed from this one, such as `$((N + 1))` from `$N`.
+
+        The result keeps the display text, the place, the reason and the flags. The other fields are reset.
+        """
         return Fragment(self.text, self.place, self.unknown or "output", flags=self.flags)
 
 
 class Unknown(Exception):
-    """A result depends on the unknown `fragment`, or without one, on something that is not modelled."""
+    """Raised when the reader cannot compute a result. A caller catches it and records the result as unknown.
+
+    `fragment` is the unknown input that is to blame. It is None if the cause is a feature that is not modelled.
+    """
 
     def __init__(self, fragment: Fragment | None = None) -> None:
         self.fragment = fragment
 
     def as_fragment(self, written: str, place: Place) -> Fragment:
-        """Return a fragment to stand for the result. Where no cause is known, it is shown as `written`."""
+        """Return an unknown fragment for the result. If no input is to blame, it is displayed as `written`."""
         if self.fragment:
-            return self.fragment.derived()
+            return self.fragment.for_result()
         return Fragment(written, place, "output")
 
 
 @dataclass(frozen=True)
 class Text:
-    """A word or a variable's value, as a row of fragments. `str` shows the unknown ones as they were written."""
+    """A word or a variable's value, as a sequence of known and unknown fragments.
+
+    The string views differ in how they treat what is not known:
+
+    - `a$(date)b` has the `known_prefix` "a" and the `known_part` "ab". Its `plain` and `exact` are None.
+    - `a${UNSET}b` has the `known_prefix` "a". Its `known_part`, `plain` and `exact` are all "ab".
+    - `~/data` has the `plain` "~/data", but its `exact` is None.
+
+    `str(text)` is for messages, and shows each unknown fragment as it was written.
+    """
 
     fragments: tuple[Fragment, ...] = ()
 
@@ -81,7 +103,7 @@ class Text:
 
     @property
     def unknown_part(self) -> Fragment | None:
-        """The first unknown fragment. Bytes that did not decode come before the others, since they are an error."""
+        """The first unknown fragment, or None. An undecodable fragment takes priority, since it is an error."""
         unknown = [fragment for fragment in self.fragments if fragment.unknown]
         for fragment in unknown:
             if fragment.unknown == "undecodable":
@@ -97,7 +119,7 @@ class Text:
 
     @property
     def exact(self) -> str | None:
-        """The text to compute with. Unlike `plain`, it is None if it holds the home folder."""
+        """The string that bash computes, or None if the text contains an unknown value or the home folder."""
         if all(fragment.is_exact for fragment in self.fragments):
             return self.known_part
         return None
@@ -108,8 +130,8 @@ class Text:
         return "".join(fragment.text for fragment in self.fragments if not fragment.unknown)
 
     @property
-    def known_start(self) -> str:
-        """The characters before the first unknown fragment."""
+    def known_prefix(self) -> str:
+        """The characters before the first fragment that is unknown, unset or the home folder."""
         start = ""
         for fragment in self.fragments:
             if fragment.unknown or fragment.is_home:
@@ -119,7 +141,7 @@ class Text:
 
     @property
     def below_home(self) -> str | None:
-        """For a known path below the home folder, the part from the slash after `~`. Otherwise None."""
+        """For a known path in the home folder, the part after `~`, such as `/data` for `~/data`. Otherwise None."""
         fragments = [fragment for fragment in self.fragments if fragment.text]
         if not fragments or not fragments[0].is_home:
             return None
@@ -143,7 +165,7 @@ class Text:
 
     @property
     def has_unknown_count(self) -> bool:
-        """Whether this word may stand for any number of words."""
+        """Whether this word may split into an unknown number of words, as an unquoted `$(ls)` does."""
         return any(fragment.splits and not fragment.is_unset for fragment in self.fragments)
 
     def require_exact(self) -> str:
@@ -197,9 +219,9 @@ def _stripped(fragments: tuple[Fragment, ...], strip: Callable[[str], str]) -> t
     return tuple(unset)
 
 
-def unknown_text(written: str, place: Place, *, is_inert: bool = False) -> Text:
-    """Return text that only running the script would tell. Messages show it as `written`."""
-    return Text((Fragment(written, place, "output", is_inert=is_inert),))
+def unknown_text(written: str, place: Place, *, is_plain_data: bool = False) -> Text:
+    """Return a value that only running the script would reveal. Messages display it as `written`."""
+    return Text((Fragment(written, place, "output", is_plain_data=is_plain_data),))
 
 
 def from_home(rest: str, place: Place) -> Text:
@@ -213,12 +235,12 @@ def unset_text(name: str, place: Place) -> Text:
 
 
 def unknown_words(fragment: Fragment) -> Text:
-    """Return a word that stands for a list of which nothing is known, not even its length."""
+    """Return one word that represents a list of unknown length and content. `fragment` gives the cause."""
     return Text((replace(fragment, splits=True, is_unset=False),))
 
 
 def join_words(words: Iterable[Text], separator: str, place: Place) -> Text:
-    """Join words into one, with `separator` between those that bash keeps."""
+    """Join words with `separator`. An unquoted unset variable gets no separator, since bash drops that word."""
     fragments: list[Fragment] = []
     is_first = True
     for word in words:
@@ -231,7 +253,7 @@ def join_words(words: Iterable[Text], separator: str, place: Place) -> Text:
 
 
 def require_known_count(words: Iterable[Text]) -> list[Text]:
-    """Return the words that bash keeps. Raises Unknown if their number is unknown."""
+    """Return the words without unquoted unset variables. Raises Unknown if a word may split into several or none."""
     kept = [word for word in words if not word.expands_to_nothing]
     for word in kept:
         if word.has_unknown_count:
@@ -240,7 +262,7 @@ def require_known_count(words: Iterable[Text]) -> list[Text]:
 
 
 def words_at_known_positions(words: Iterable[Text]) -> list[Text]:
-    """Return the words that bash keeps, up to the first that stands for an unknown number."""
+    """Return the leading words whose positions are certain. For `a $UNSET b $(ls) c`, those are `a` and `b`."""
     kept = []
     for word in words:
         if word.has_unknown_count:
@@ -251,12 +273,12 @@ def words_at_known_positions(words: Iterable[Text]) -> list[Text]:
 
 
 def require_ascii(text: str) -> str:
-    """Return the text, or raise Unknown beyond ASCII, where the locale decides what a character is."""
+    """Return `text` if it is ASCII. Otherwise raise Unknown, since bash's result would depend on the locale."""
     if not text.isascii():
         raise Unknown
     return text
 
 
 def name_set(listing: str) -> frozenset[str]:
-    """Return the names in a table that is written as words between spaces."""
+    """Return the set of the whitespace-separated names in `listing`."""
     return frozenset(listing.split())

@@ -1,4 +1,13 @@
-"""A variable's value and attributes, and the variables that bash sets by itself."""
+"""`Variable`, the value and attributes of a shell variable, and the names of the variables that bash sets itself.
+
+Terms from the rest of the shell reader:
+
+- `Unknown` is raised for a result that cannot be computed without running the script.
+- A `Text` is a string made of known and unknown `Fragment`s. `expands_to_nothing` marks an unquoted unset variable,
+  which bash drops; `has_unknown_count` marks a word that may split into any number of words, such as `$(ls)`.
+- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
+  is unknown.
+"""
 
 import enum
 from collections.abc import Iterable, Mapping
@@ -18,7 +27,7 @@ from xbackend.dialects.shell.values import (
 #: An index, or an associative array's key. A scalar has only the index 0.
 Key = int | str
 
-#: Bash works these out each time, or keeps them from being assigned.
+#: bash computes these on every use or makes them read-only, so they are unknown even after an assignment.
 COMPUTED_BY_BASH = name_set(
     """_ BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV BASH_ARGV0 BASH_CMDS BASH_COMMAND BASH_LINENO
     BASH_MONOSECONDS BASH_SUBSHELL BASH_TRAPSIG BASH_VERSINFO DIRSTACK EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME
@@ -34,7 +43,7 @@ CHANGING_THE_LANGUAGE = name_set("BASH_ALIASES BASH_ARGV0 BASH_CMDS BASH_COMPAT 
 
 
 class Attribute(enum.Flag):
-    """The attributes that `declare` and its kin give a variable."""
+    """The attributes that `declare`, `export` and `readonly` give a variable."""
 
     NONE = 0
     EXPORTED = enum.auto()
@@ -51,10 +60,14 @@ class Attribute(enum.Flag):
 
 @dataclass(frozen=True)
 class Variable:
-    """A scalar or an array. One without elements and without a tail is declared but not set."""
+    """An immutable scalar or array. A variable with no `elements` and no `tail` is unset.
+
+    For `A=(x y $(ls) z)`, `elements` is `{0: x, 1: y}` and `tail` is `($(ls), z)`, because the index of `z` is unknown.
+    A variable about which nothing is known has only a tail, of one unknown word.
+    """
 
     elements: Mapping[Key, Text] = field(default_factory=dict)
-    #: Words that follow the elements, where one of them may stand for no word or for several.
+    #: The words after `elements` whose indices are uncertain, because the first may expand to none or several.
     tail: tuple[Text, ...] = ()
     kind: Literal["scalar", "indexed", "associative"] = "scalar"
     attributes: Attribute = Attribute.NONE
@@ -113,11 +126,11 @@ class Variable:
         except Unknown as unknown:
             # The key may be that of any word in the tail, or of none.
             assert unknown.fragment
-            forgotten = array.forgotten(unknown.fragment.derived())
+            forgotten = array.with_unknown_value(unknown.fragment.for_result())
             return replace(forgotten, elements={0: value}) if key == 0 else forgotten
 
     def extended(self, words: Iterable[Text]) -> "Variable":
-        """Return an array with `words` appended. From the first of uncertain count on, they go to the tail."""
+        """Return an indexed array with `words` appended. Words whose indices are uncertain go to the `tail`."""
         elements = dict(self.elements)
         tail = list(self.tail)
         index = self.next_index
@@ -129,6 +142,6 @@ class Variable:
                 index += 1
         return replace(self, elements=elements, tail=tuple(tail), kind="indexed")
 
-    def forgotten(self, cause: Fragment) -> "Variable":
-        """Return the variable with its attributes and nothing known of its value, not even whether it is set."""
+    def with_unknown_value(self, cause: Fragment) -> "Variable":
+        """Return a copy whose value is unknown, as is whether it is set. `cause` is what messages will show."""
         return replace(self, elements={}, tail=(unknown_words(cause),))

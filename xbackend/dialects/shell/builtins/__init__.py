@@ -1,1 +1,1 @@
-"""What bash's builtin commands do to a shell."""
+"""Models of bash's builtin commands. `table.BUILTINS` maps each builtin's name to its model."""

@@ -1,4 +1,17 @@
-"""`eval` and `source`."""
+"""Models of `eval` and `source`, and the functions that child shells share with them to follow code and files.
+
+Terms from the rest of the shell reader:
+
+- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
+  exit status. It raises `Unknown` for a case that it cannot compute, and the caller then marks all that the builtin
+  could have changed as unknown.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `known_prefix` is the text before the first unknown part; `known_part` is the text without its unknown parts;
+  `expands_to_nothing` marks an unquoted unset variable, which bash drops.
+- `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
+- `state.files` has the simulated content of the pipes and of the files that the script has written.
+- `on_leaving` runs a clean-up on every path that leaves a block, including by `return` or `exit`.
+"""
 
 import os
 from dataclasses import replace
@@ -21,7 +34,7 @@ def evaluate(shell: Shell, call: Call) -> Status:
     spaced = []
     for before, word in zip([Text(), *words], words, strict=False):
         # In place of a flag's value, a variable that is not set stays a word, so that it can be reported.
-        spaced.append(word.as_one_word() if before.known_start.startswith("--") else word)
+        spaced.append(word.as_one_word() if before.known_prefix.startswith("--") else word)
 
     code = join_words(spaced, " ", call.place)
     if unreadable.is_setup_code(code):
@@ -32,14 +45,21 @@ def evaluate(shell: Shell, call: Call) -> Status:
 
 
 def run_text(shell: Shell, code: Text, place: Place) -> None:
-    """Follow code that may have unknown parts. Each is read as a part of a word, but may hold commands too."""
-    shell.run_code(shell.reading.as_code(code), code.fragments[0].place if code.fragments else place)
-    if any(fragment.unknown and not (fragment.is_unset or fragment.is_inert) for fragment in code.fragments):
+    """Follow code that may contain unknown parts, such as `python train.py $(cat flags)` after expansion.
+
+    Each unknown part is parsed as a piece of a word. Unless it is plain data, it could also contain whole commands, so
+    everything that such commands could change becomes unknown afterwards.
+    """
+    shell.run_code(shell.reading.embed_unknowns(code), code.fragments[0].place if code.fragments else place)
+    if any(fragment.unknown and not (fragment.is_unset or fragment.is_plain_data) for fragment in code.fragments):
         unreadable.run_unknown_code(shell, place)
 
 
 def run_text_as_file(shell: Shell, code: Text, place: Place) -> None:
-    """Follow code that bash takes for a file of its own, though its lines stand in the script that wrote it."""
+    """Follow code that bash treats as a separate file, such as a generated script or the argument of `bash -c`.
+
+    The code's lines are located in the script that generated it, so `$BASH_SOURCE` is made unknown if the code uses it.
+    """
     if "BASH_SOURCE" in code.known_part:
         writer = code.fragments[0].place.file
         shell.state.source_names = {**shell.state.source_names, writer: unknown_text("$BASH_SOURCE", place)}
@@ -70,10 +90,15 @@ def source(shell: Shell, call: Call) -> Status:
 
 
 def _source_file(shell: Shell, name: Text, place: Place) -> None:
-    """Follow a sourced file, unless its name shows that it only sets up the machine."""
+    """Follow a sourced file, or apply the effects that it may have if it cannot be read.
+
+    An environment set-up file such as `venv/bin/activate` is not read, unless the script wrote it or it belongs to the
+    job. A missing file makes all variables unknown.
+    """
     is_written = streams.resolve_path(shell.state, name) in shell.state.files
     path = find_script(shell, name)
-    if not is_written and unreadable.is_setup_file(name) and not (path and unreadable.is_own_file(str(path))):
+    belongs_to_job = is_written or (path is not None and unreadable.is_own_file(str(path)))
+    if unreadable.is_setup_file(name) and not belongs_to_job:
         unreadable.set_up_machine(shell, place)
     elif not run_file(shell, name, place):
         shell.reading.script.has_missing_source = True
@@ -81,7 +106,7 @@ def _source_file(shell: Shell, name: Text, place: Place) -> None:
 
 
 def run_file(shell: Shell, name: Text, place: Place) -> bool:
-    """Follow a file that the script wrote or that is on disk. Return False if the file is not here."""
+    """Follow a file that the script wrote or that is on disk. If it is missing, add a note and return False."""
     if streams.resolve_path(shell.state, name) in shell.state.files:
         run_text_as_file(shell, streams.read_file(shell.state, name, place), place)
         return True
@@ -98,7 +123,10 @@ def run_file(shell: Shell, name: Text, place: Place) -> bool:
 
 
 def find_script(shell: Shell, name: Text) -> Path | None:
-    """Look for a file from the working folder, as bash would, and then beside the script that is being read."""
+    """Return the path of the file `name`, or None if the name is unknown or the file is missing.
+
+    The script's working folder is searched first, and then the folder that contains the script.
+    """
     if streams.resolve_path(shell.state, name) is None:
         return None
 

@@ -1,4 +1,21 @@
-"""`declare`, `local`, `export`, `readonly` and `unset`."""
+"""Models of `declare`, `typeset`, `local`, `export`, `readonly` and `unset`.
+
+Terms from the rest of the shell reader:
+
+- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
+  exit status, or UNKNOWN_STATUS if only running the script would reveal it. It raises `Unknown` for a case that it
+  cannot compute, and the caller then marks all that the builtin could have changed as unknown.
+- A `Text` is a string made of known and unknown `Fragment`s. `require_exact()` returns the string or raises Unknown;
+  `known_prefix` is the text before the first unknown part; `unknown_part` is the first unknown fragment, or None;
+  `expands_to_nothing` marks an unquoted unset variable, which bash drops; `has_unknown_count` marks a word that may
+  split into any number of words, such as `$(ls)`.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+- A `Binding` is an expanded assignment. `assign` performs it, and returns False if the variable is read-only.
+- To "forget" a variable is to make its value unknown.
+- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
+  expansion is unknown.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,11 +25,12 @@ from xbackend.dialects.shell.arithmetic import element_key
 from xbackend.dialects.shell.assignment import Binding, assign, parse_reference
 from xbackend.dialects.shell.call import UNKNOWN_WORD, Call
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import Status
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
 from xbackend.dialects.shell.values import Fragment, Text, Unknown, unknown_text
 from xbackend.dialects.shell.variables import Attribute, Key, Variable
 from xbackend.job.findings import Place
 
+#: The attribute that each option letter of `declare` sets. UNKNOWN marks the letters that are not modelled.
 _ATTRIBUTES = {
     "i": Attribute.INTEGER,
     "l": Attribute.LOWER_CASE,
@@ -23,8 +41,10 @@ _ATTRIBUTES = {
     "c": Attribute.UNKNOWN,
     "I": Attribute.UNKNOWN,
 }
+#: The option letters that `export` and `readonly` accept. The other commands accept _LETTERS_OF_DECLARE.
 _LETTERS = {"export": "fnpaA", "readonly": "fpaA"}
 _LETTERS_OF_DECLARE = "".join(_ATTRIBUTES) + "aArgfFp"
+#: Matches `name=`, `name+=` or `name[subscript]=`. The groups are the reference and the plus sign.
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*(?:\[[^=]*\])?)(\+?)=", re.ASCII)
 
 
@@ -32,36 +52,29 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*(?:\[[^=]*\])?)(\+?)=", re.ASCII)
 class _Request:
     """The attributes that a declaration turns on and off, and whether it makes its variables local."""
 
-    #: The letters after `-`, and those after `+`.
+    #: The option letters after `-`, such as `xi` for `declare -x -i`.
     on: str
+    #: The option letters after `+`, which remove attributes.
     off: str
     is_local: bool
 
 
 def declare(shell: Shell, call: Call) -> Status:
-    """Follow `declare`, `typeset`, `local`, `export` or `readonly`."""
+    """Model `declare`, `typeset`, `local`, `export` or `readonly`. The status is 1 if any variable is rejected."""
     arguments = [
         word for word in call.declared or call.arguments if not (isinstance(word, Text) and word.expands_to_nothing)
     ]
-    letters = {"-": "", "+": ""}
-    while arguments and isinstance(arguments[0], Text) and arguments[0].known_start[:1] in letters:
-        option = arguments[0].require_exact()
-        del arguments[0]
-        if option == "--":
-            break
-        if len(option) == 1 or not set(option[1:]) <= set(_LETTERS.get(call.name, _LETTERS_OF_DECLARE)):
-            shell.state.unmodelled_at = call.place
-        letters[option[0]] += option[1:]
+    letters = _take_option_letters(shell, call, arguments)
 
     if call.name == "local" and shell.context.function_scope is None:
         return 1
     if call.name == "export" and "f" in letters["-"]:
         shell.reading.exported_functions.update(map(str, arguments))
-        return None
+        return UNKNOWN_STATUS
     prints = "p" in letters["-"] and call.name not in _LETTERS
     if not arguments or prints or "f" in letters["-"].lower():
         streams.write(shell, unknown_text(call.name, call.place), call.place)
-        return None
+        return UNKNOWN_STATUS
 
     request = _make_request(shell, call.name, letters["-"], letters["+"])
     bindings = [word if isinstance(word, Binding) else _parse_argument(shell, word, call.place) for word in arguments]
@@ -69,8 +82,26 @@ def declare(shell: Shell, call: Call) -> Status:
     return 0 if all(results) else 1
 
 
+def _take_option_letters(shell: Shell, call: Call, arguments: list[Text | Binding]) -> dict[str, str]:
+    """Remove the leading options from `arguments`, and return their letters by sign.
+
+    For example, `-x -i +r` gives `{"-": "xi", "+": "r"}`. An invalid option sets `state.lost_track_at`.
+    """
+    valid_letters = set(_LETTERS.get(call.name, _LETTERS_OF_DECLARE))
+    letters = {"-": "", "+": ""}
+    while arguments and isinstance(arguments[0], Text) and arguments[0].known_prefix.startswith(("-", "+")):
+        option = arguments[0].require_exact()
+        del arguments[0]
+        if option == "--":
+            break
+        if len(option) == 1 or not set(option[1:]) <= valid_letters:
+            shell.state.lost_track_at = call.place
+        letters[option[0]] += option[1:]
+    return letters
+
+
 def _make_request(shell: Shell, command: str, on: str, off: str) -> _Request:
-    """Express `export` and `readonly` in the letters of `declare`."""
+    """Translate a command's options to those of `declare`. For example, `export -n` becomes `declare +x`."""
     if command == "export" and "n" in on:
         return _Request(on.replace("n", ""), "x", is_local=False)
     if command == "export":
@@ -81,10 +112,13 @@ def _make_request(shell: Shell, command: str, on: str, off: str) -> _Request:
 
 
 def _parse_argument(shell: Shell, word: Text, place: Place) -> Binding | None:
-    """Parse an argument that became an assignment only when it was expanded. None if it names no variable."""
+    """Parse an argument that the parser did not see as an assignment, such as `"$pair"` or a bare name.
+
+    Returns None if the argument is not a valid variable name. Raises Unknown if the name is unknown.
+    """
     if word.has_unknown_count:
         raise Unknown(word.unknown_part)
-    found = _ASSIGNMENT.match(word.known_start)
+    found = _ASSIGNMENT.match(word.known_prefix)
     if found:
         binding = parse_reference(shell, found[1], place, word.after(found.end()))
         return replace(binding, appends=bool(found[2]))
@@ -95,7 +129,11 @@ def _parse_argument(shell: Shell, word: Text, place: Place) -> Binding | None:
 
 
 def _declare_one(shell: Shell, request: _Request, binding: Binding) -> bool:
-    """Give one variable its attributes and its value. Return False if it is read-only."""
+    """Apply a declaration to one variable. Return False if it is read-only and the declaration would change it.
+
+    The attributes are set before the value is assigned, so `declare -i N=1+1` stores 2. The read-only attribute is the
+    exception, and is set last. A new local variable inherits only the export attribute of the variable that it hides.
+    """
     state = shell.state
     place = binding.place
     name = binding.name
@@ -103,7 +141,7 @@ def _declare_one(shell: Shell, request: _Request, binding: Binding) -> bool:
         name = store.resolve(state, name, place)
     visible = store.find(state, name, place)
     if visible.has(Attribute.TEMPORARY) and not (request.is_local and binding.value is not None):
-        state.unmodelled_at = place  # bash may then keep the variable beyond its command.
+        state.lost_track_at = place  # bash may then keep the variable beyond its command.
 
     level = _scope_for(shell, request, name)
     variable = state.scopes[level].get(name)
@@ -117,13 +155,15 @@ def _declare_one(shell: Shell, request: _Request, binding: Binding) -> bool:
     if variable.has(Attribute.READONLY) and (binding.value is not None or changes_type):
         return False
     if variable.has(Attribute.NAMEREF) and "n" not in request.on:
-        state.unmodelled_at = place
+        state.lost_track_at = place
 
     variable = _with_attributes(variable, request)
     store.put(state, name, variable, place, state.scopes[level])
     if isinstance(binding.value, Text) and variable.kind != "scalar" and str(binding.value)[:1] in ("(", "$", "`"):
         # bash parses such a value again, as an array's list.
-        store.put(state, name, variable.forgotten(Fragment(f"${name}", place, "output")), place, state.scopes[level])
+        store.put(
+            state, name, variable.with_unknown_value(Fragment(f"${name}", place, "output")), place, state.scopes[level]
+        )
     else:
         assign(shell, replace(binding, name=name), level)
     if "r" in request.on:

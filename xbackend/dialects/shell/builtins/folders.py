@@ -1,4 +1,25 @@
-"""`cd`, `pushd`, `popd` and `pwd`."""
+"""Models of `cd`, `pushd`, `popd` and `pwd`, which use `state.folder` and the saved folders in `state.folder_stack`.
+
+The script may be meant for another machine, so a `Folder` has one of three levels of certainty:
+
+- `certain`: the folder exists on this machine, or the script has created it (`state.created_folders`).
+- `presumed`: the path is known but the folder was not found, so `cd` may have failed.
+- `unknown`: the script may be in any folder. A `folder_stack` of None is unknown in the same way.
+
+Terms from the rest of the shell reader:
+
+- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
+  exit status, or UNKNOWN_STATUS if only running the script would reveal it. It raises `Unknown` for a case that it
+  cannot compute, and the caller then marks all that the builtin could have changed as unknown.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `require_exact()` returns the string or raises Unknown; `known_prefix` is the text before the first unknown part;
+  `unknown_part` is the first unknown fragment, or None.
+- `Fragment(text, place, "output")` is a value that only running the script would reveal, displayed as `text`.
+  `is_plain_data` marks an unknown value that cannot contain shell code, such as a date.
+- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
+  is unknown.
+- `state.files` has the simulated content of the pipes and of the files that the script has written.
+"""
 
 import os
 import re
@@ -7,7 +28,7 @@ from dataclasses import dataclass, replace
 from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import Folder, Status
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, Folder, Status
 from xbackend.dialects.shell.values import Fragment, Text, Unknown, require_known_count, unknown_text
 from xbackend.dialects.shell.variables import Variable
 from xbackend.job.findings import Place
@@ -31,7 +52,7 @@ def _parse_arguments(words: list[Text]) -> _Arguments:
     for index, word in enumerate(words):
         if word.exact == "--":
             return _Arguments(is_physical, words[index + 1 :])
-        if word.exact == "-" or not word.known_start.startswith("-"):
+        if word.exact == "-" or not word.known_prefix.startswith("-"):
             return _Arguments(is_physical, words[index:])
 
         option = word.require_exact()
@@ -47,11 +68,11 @@ def cd(shell: Shell, call: Call) -> Status:
     target = _find_target(shell, arguments.operands, call.place)
     folder = _resolve_folder(shell, target, is_physical=arguments.is_physical)
 
-    _move(shell, folder, call.place)
+    _change_folder(shell, folder, call.place)
     if folder.certainty == "certain":
         return 0
     streams.write_error(shell, call.place)
-    return None
+    return UNKNOWN_STATUS
 
 
 def _find_target(shell: Shell, operands: list[Text], place: Place) -> Text:
@@ -96,35 +117,35 @@ def _resolve_folder(shell: Shell, target: Text, *, is_physical: bool) -> Folder:
 
     absolute_path = os.path.abspath(path)
     may_be_replaced = absolute_path in state.files or os.path.abspath(logical_path) in state.files
-    if (is_on_disk and not may_be_replaced) or absolute_path in state.made_folders:
+    if (is_on_disk and not may_be_replaced) or absolute_path in state.created_folders:
         return Folder(path, "certain")
     return Folder(logical_path, "presumed")
 
 
-def _move(shell: Shell, folder: Folder, place: Place) -> None:
+def _change_folder(shell: Shell, folder: Folder, place: Place) -> None:
     """Make `folder` the working folder, and update PWD and OLDPWD."""
     state = shell.state
     state.scopes[0].pop("PWD", None)
     state.scopes[0]["OLDPWD"] = store.initial_variable(state, "PWD", place)
     if folder.certainty != "certain":
-        state.scopes[0]["OLDPWD"] = Variable().forgotten(Fragment("$OLDPWD", place, "output"))
+        state.scopes[0]["OLDPWD"] = Variable().with_unknown_value(Fragment("$OLDPWD", place, "output"))
     state.folder = folder
 
 
 def forget_folder(shell: Shell, place: Place) -> None:
     """Make the working folder and the stack of `pushd` unknown."""
-    _move(shell, replace(shell.state.folder, certainty="unknown"), place)
+    _change_folder(shell, replace(shell.state.folder, certainty="unknown"), place)
     shell.state.folder_stack = None
 
 
 def pushd(shell: Shell, call: Call) -> Status:
-    """Change the working folder, and remember the one that is left."""
+    """Model `pushd FOLDER`: change the working folder, and save the previous one. Other forms raise Unknown."""
     words = require_known_count(call.arguments)
-    if len(words) != 1 or words[0].known_start[:1] in ("+", "-"):
+    if len(words) != 1 or words[0].known_prefix[:1] in ("+", "-"):
         raise Unknown
     left = shell.state.folder
     stack = shell.state.folder_stack
-    status: Status = None
+    status: Status = UNKNOWN_STATUS
     try:
         status = cd(shell, call)
     except Unknown:
@@ -138,22 +159,23 @@ def pushd(shell: Shell, call: Call) -> Status:
 
 
 def popd(shell: Shell, call: Call) -> Status:
-    """Return to the folder that the last `pushd` left."""
+    """Model `popd` without arguments: return to the last saved folder. The status is 1 if none is saved."""
     stack = shell.state.folder_stack
     if stack is None or call.arguments:
         raise Unknown
     if not stack:
         return 1
-    status = 0 if shell.state.folder.certainty == "certain" else None
-    _move(shell, stack[-1], call.place)
+    status = 0 if shell.state.folder.certainty == "certain" else UNKNOWN_STATUS
+    _change_folder(shell, stack[-1], call.place)
     shell.state.folder_stack = stack[:-1]
     streams.write(shell, unknown_text("popd", call.place), call.place)
     return status
 
 
 def pwd(shell: Shell, call: Call) -> Status:
+    """Print the working folder, with symbolic links resolved for `-P`. The output is unknown unless it is certain."""
     arguments = _parse_arguments(require_known_count(call.arguments))
-    folder = Text((Fragment("$(pwd)", call.place, "output", is_inert=True),))
+    folder = Text((Fragment("$(pwd)", call.place, "output", is_plain_data=True),))
     if shell.state.folder.certainty == "certain":
         path = shell.state.absolute("")
         folder = Text.known(os.path.realpath(path) if arguments.is_physical else path, call.place)
@@ -162,4 +184,5 @@ def pwd(shell: Shell, call: Call) -> Status:
 
 
 def forget_stack(shell: Shell, place: Place) -> None:
+    """Make the saved folders unknown. This is the fallback for `dirs`, which can clear them."""
     shell.state.folder_stack = None

@@ -1,4 +1,19 @@
-"""`read` and `mapfile`."""
+"""Models of `read` and `mapfile`, which move text from a file descriptor into variables.
+
+Both take all pending input with `streams.read_all`, and return the unused rest with `streams.put_back`.
+
+Terms from the rest of the shell reader:
+
+- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
+  exit status, or UNKNOWN_STATUS if only running the script would reveal it. It raises `Unknown` for a case that it
+  cannot compute, and the caller then marks all that the builtin could have changed as unknown.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `require_exact()` returns the string or raises Unknown; `known_prefix` is the text before the first unknown part;
+  `known_part` is the text without its unknown parts.
+- A `Binding` is an expanded assignment. `assign` performs it, and returns False if the variable is read-only.
+- To "forget" a variable is to make its value unknown.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -7,7 +22,7 @@ from xbackend.dialects.shell import store, streams
 from xbackend.dialects.shell.assignment import Binding, Item, assign, parse_reference
 from xbackend.dialects.shell.call import Call, Options
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import Status
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
 from xbackend.dialects.shell.values import WHITE_SPACE, Text, Unknown, require_ascii
 from xbackend.job.findings import Place
 
@@ -19,8 +34,9 @@ class _Line:
     text: str
     #: The same text, with a NUL for each character that a backslash keeps from being a separator.
     mask: str
-    #: How many characters of the input the line took.
+    #: How many input characters were consumed, including backslashes and the delimiter.
     length: int
+    #: False if the input ended before the delimiter or the requested count, which makes `read` fail.
     is_complete: bool
 
 
@@ -57,18 +73,21 @@ def read(shell: Shell, call: Call) -> Status:
 def _forget_targets(
     shell: Shell, targets: list[Binding], unknown: Unknown, descriptor: int, *, may_be_array: bool
 ) -> Status:
-    """Make unknown the variables that were to be read, and what is left of the input."""
+    """Make the target variables and the remaining input unknown, and return the status of that unknown read."""
     for target in targets:
         cause = unknown.as_fragment(f"${target.name}", target.place)
         if cause.unknown == "output":
             cause = replace(cause, text=f"${target.name}", place=target.place)
         store.forget(shell.state, target.name, cause, may_be_array=may_be_array or target.subscript is not None)
         streams.put_back(shell.state, Text((cause,)), descriptor)
-    return None
+    return UNKNOWN_STATUS
 
 
 def _takes_everything(options: Options, available: Text) -> bool:
-    """Whether this is `read -r -d '' NAME <<END`, which keeps a here-document's unknown parts in place."""
+    """Whether this is the idiom `read -r -d '' NAME <<END`, which reads a whole here-document.
+
+    No delimiter has to be found in that case, so the document may contain unknown parts.
+    """
     if options.values.get("d") != "" or not options.values.keys() <= {"d", "r"}:
         return False
 
@@ -87,7 +106,7 @@ def _trim(text: Text, separators: str) -> Text:
 
 def _known_input(available: Text) -> str:
     """Return the input up to its first unknown part."""
-    return available.known_start if available.exact is None else available.exact
+    return available.known_prefix if available.exact is None else available.exact
 
 
 def _remaining_input(available: Text, length: int, place: Place) -> Text:
@@ -104,7 +123,11 @@ def _delimiter(options: Options) -> str:
 
 
 def _next_line(options: Options, available: Text) -> _Line:
-    """Take characters up to the delimiter or the count. Raises Unknown if that runs into unknown input."""
+    """Read one line as `read` does: up to the delimiter, or up to the character count of `-n` or `-N`.
+
+    Without `-r`, a backslash escapes the next character, and a backslash before a newline joins two lines. Raises
+    Unknown if the line reaches into unknown input.
+    """
     source = _known_input(available)
 
     # `-n` takes at most so many characters. `-N` takes exactly so many, whatever they are.
@@ -115,30 +138,34 @@ def _next_line(options: Options, available: Text) -> _Line:
 
     text: list[str] = []
     mask: list[str] = []
-    at = 0
-    while at < len(source) and len(text) < max_length:
-        character = source[at]
-        at += 1
+    position = 0
+    while position < len(source) and len(text) < max_length:
+        character = source[position]
+        position += 1
         if character == "\\" and "r" not in options:
-            if at == len(source) or delimiter == "\\":
+            if position == len(source) or delimiter == "\\":
                 raise Unknown
-            if source[at] != "\n":
-                text.append(source[at])
+            if source[position] != "\n":
+                text.append(source[position])
                 mask.append("\0")
-            at += 1
+            position += 1
         elif character == delimiter:
-            return _Line("".join(text), "".join(mask), at, is_complete=True)
+            return _Line("".join(text), "".join(mask), position, is_complete=True)
         elif character != "\0":
             text.append(character)
             mask.append(character)
 
     if len(text) < max_length:
         available.require_exact()
-    return _Line("".join(text), "".join(mask), at, is_complete=len(text) == max_length)
+    return _Line("".join(text), "".join(mask), position, is_complete=len(text) == max_length)
 
 
 def _split_line(shell: Shell, options: Options, line: _Line, place: Place) -> list[Text | list[Item]]:
-    """Return a value for each variable of `read`. The last variable takes the rest of the line."""
+    """Split a line at the characters of IFS, and return one value for each target of `read`.
+
+    The last variable gets the rest of the line: `read a b` on `1 2 3` gives `1` and `2 3`. With `-a`, the single value
+    is the list of all fields. Without a target, the line stays whole, for REPLY.
+    """
     if "a" not in options and not options.operands:
         return [Text.known(line.text, place)]
     separators = "" if "N" in options else require_ascii(store.separators(shell.state, place))
@@ -163,23 +190,23 @@ def _split_line(shell: Shell, options: Options, line: _Line, place: Place) -> li
 def _field_spans(mask: str, separators: str, white: str) -> list[tuple[int, int]]:
     """Return where each field starts and ends. `white` is the white space among the `separators`."""
     spans = []
-    at = _skip(mask, 0, white)
-    while at < len(mask):
-        start = at
-        while at < len(mask) and mask[at] not in separators:
-            at += 1
-        spans.append((start, at))
-        at = _skip(mask, at, white)
-        if at < len(mask) and mask[at] in separators:
-            at = _skip(mask, at + 1, white)
+    position = _skip(mask, 0, white)
+    while position < len(mask):
+        start = position
+        while position < len(mask) and mask[position] not in separators:
+            position += 1
+        spans.append((start, position))
+        position = _skip(mask, position, white)
+        if position < len(mask) and mask[position] in separators:
+            position = _skip(mask, position + 1, white)
     return spans
 
 
-def _skip(text: str, at: int, characters: str) -> int:
-    """Return the first position from `at` on that holds none of `characters`."""
-    while at < len(text) and text[at] in characters:
-        at += 1
-    return at
+def _skip(text: str, position: int, characters: str) -> int:
+    """Return the index of the first character at or after `position` that is not among `characters`."""
+    while position < len(text) and text[position] in characters:
+        position += 1
+    return position
 
 
 def mapfile(shell: Shell, call: Call) -> Status:

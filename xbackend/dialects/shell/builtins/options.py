@@ -1,4 +1,22 @@
-"""`set`, `shopt` and `trap`. After an option that is not listed here is switched, no expansion is known."""
+"""Models of `set`, `shopt` and `trap`, which change `state.options`, `state.arguments` and `state.traps`.
+
+An option that is not listed here may change how bash evaluates everything after it, as `set -o posix` does. Switching
+such an option sets `state.lost_track_at`.
+
+Terms from the rest of the shell reader:
+
+- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
+  exit status, or UNKNOWN_STATUS if only running the script would reveal it. It raises `Unknown` for a case that it
+  cannot compute, and the caller then marks all that the builtin could have changed as unknown.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `require_exact()` returns the string or raises Unknown; `known_prefix` is the text before the first unknown part;
+  `expands_to_nothing` marks an unquoted unset variable, which bash drops; `has_unknown_count` marks a word that may
+  split into any number of words, such as `$(ls)`.
+- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
+  is unknown.
+- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
+  expansion is unknown.
+"""
 
 import re
 import signal
@@ -6,10 +24,11 @@ import signal
 from xbackend.dialects.shell import streams
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import Status
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
 from xbackend.dialects.shell.values import Text, Unknown, name_set, require_known_count, unknown_text
 from xbackend.job.findings import Place
 
+#: The long name of each one-letter option of `set`. For example, `set -e` is `set -o errexit`.
 _LETTERS = {
     "a": "allexport",
     "b": "notify",
@@ -27,8 +46,9 @@ _LETTERS = {
     "H": "histexpand",
     "T": "functrace",
 }
-#: Each is modelled, or changes no value in a script.
+#: The supported options of `set`. Each is either modelled or has no effect on a script's values.
 SET_OPTIONS = frozenset((*_LETTERS.values(), "pipefail", "emacs", "vi", "ignoreeof", "nolog"))
+#: The supported options of `shopt`, chosen by the same rule.
 SHOPT_OPTIONS = name_set(
     """dotglob expand_aliases extglob failglob globstar inherit_errexit lastpipe nocaseglob nocasematch nullglob
     autocd cdspell checkhash checkjobs checkwinsize cmdhist complete_fullquote direxpand dirspell force_fignore
@@ -44,48 +64,70 @@ _UNMODELLED_TRAPS = ("DEBUG", "RETURN", "CHLD")
 #: Matches a real-time signal, such as `RTMIN+1` or `40`. Which of these exist depends on the machine.
 _REAL_TIME_SIGNAL = re.compile("(?:SIG)?RTM(?:IN|AX)[-+][0-9]+|3[2-9]|[45][0-9]|6[0-4]")
 _USAGE_ERROR_STATUS = 2
-#: The reader follows these only while they are off, as they are at the start.
+#: Unsupported options that are off by default, so that turning them off is harmless.
 _ONLY_OFF = name_set("history keyword noexec onecmd physical posix xpg_echo extdebug k n t P")
 
 
 def _switch_option(shell: Shell, name: str, is_on: bool, known: frozenset[str], place: Place) -> None:
-    """Turn an option on or off. After one that is not among the `known`, the reader loses track of bash."""
+    """Turn the option `name` on or off. If it is not among the `known` options, set `state.lost_track_at`."""
     if name in known:
         shell.state.options[name] = is_on
     elif is_on or name not in _ONLY_OFF:
-        shell.state.unmodelled_at = place
+        shell.state.lost_track_at = place
 
 
 def set_options(shell: Shell, call: Call) -> Status:
-    """Follow `set`, which switches options and replaces the positional parameters."""
+    """Model `set`: apply the leading options, and make any remaining words the positional parameters.
+
+    For example, `set -eo pipefail a b` turns on `errexit` and `pipefail`, and sets `$1` and `$2`. A `+` in place of
+    the `-` turns options off. `set --` replaces the positional parameters even if no word follows.
+    """
     words = [word for word in call.arguments if not word.expands_to_nothing]
     if not words:
         return _print_settings(shell, call)
-    while words and words[0].known_start[:1] in ("-", "+"):
+
+    while words and words[0].known_prefix.startswith(("-", "+")):
         option = words.pop(0).require_exact()
-        if option == "--" or (option == "-" and words):
-            ending = next(index for index, word in enumerate(call.arguments) if word.exact == option)
-            shell.state.arguments = tuple(call.arguments[ending + 1 :])
+        ends_options = option == "--" or (option == "-" and bool(words))
+        if ends_options:
+            shell.state.arguments = _arguments_after(call, option)
             return 0
+
+        is_on = option.startswith("-")
         for letter in option[1:]:
-            if letter == "o" and not words:
-                return _print_settings(shell, call)
-            name = words.pop(0).require_exact() if letter == "o" else _LETTERS.get(letter, letter)
-            _switch_option(shell, name, option[0] == "-", SET_OPTIONS, call.place)
+            if letter != "o":
+                name = _LETTERS.get(letter, letter)
+            elif words:
+                name = words.pop(0).require_exact()
+            else:
+                return _print_settings(shell, call)  # `set -o` without a name lists the options.
+            _switch_option(shell, name, is_on, SET_OPTIONS, call.place)
 
     if words and words[0].has_unknown_count:
-        shell.state.arguments = (words[0],)  # If it makes no word, the old arguments stay.
+        # If this word expands to nothing the old parameters may stay, so not even the last ones are known.
+        shell.state.arguments = (words[0],)
     elif words:
         shell.state.arguments = tuple(words)
     return 0
 
 
+def _arguments_after(call: Call, marker: str) -> tuple[Text, ...]:
+    """Return the arguments after the first `marker`. Unset variables are included, so that they can be reported."""
+    texts = [word.exact for word in call.arguments]
+    return tuple(call.arguments[texts.index(marker) + 1 :])
+
+
 def shopt(shell: Shell, call: Call) -> Status:
+    """Model `shopt -s NAME...` and `shopt -u NAME...`. With `-o`, the names are those of `set -o`."""
     options = call.options("suqpo")
-    if not options.operands or ("s" in options) == ("u" in options):
+    turns_on = "s" in options
+    turns_off = "u" in options
+    if not options.operands or turns_on == turns_off:
         return _print_settings(shell, call)
+
+    supported = SET_OPTIONS if "o" in options else SHOPT_OPTIONS
     for name in options.operands:
-        _switch_option(shell, name, "s" in options, SET_OPTIONS if "o" in options else SHOPT_OPTIONS, call.place)
+        _switch_option(shell, name, turns_on, supported, call.place)
     return 0
 
 
@@ -98,7 +140,7 @@ def trap(shell: Shell, call: Call) -> Status:
     words = require_known_count(call.arguments)
     if words and words[0].exact == "--":
         words = words[1:]
-    elif words and words[0].known_start.startswith("-") and words[0].exact != "-":
+    elif words and words[0].known_prefix.startswith("-") and words[0].exact != "-":
         return _print_settings(shell, call)  # `-p` and `-l` print, and any other option is an error.
     if not words:
         return _print_settings(shell, call)
@@ -125,7 +167,7 @@ def _set_traps(shell: Shell, signals: list[Text], code: Text | None) -> Status:
     if len(valid_names) < len(names):
         return 1
     if any(_REAL_TIME_SIGNAL.fullmatch(name) for name in valid_names):
-        return None
+        return UNKNOWN_STATUS
     return 0
 
 
@@ -144,6 +186,6 @@ def _parse_signal(written: str) -> str | None:
 
 
 def _print_settings(shell: Shell, call: Call) -> Status:
-    """Follow a form of the builtin that only prints, with unknown output."""
+    """Model a form that only prints, such as `set` alone or `trap -p`. Its output and its status are unknown."""
     streams.write(shell, unknown_text(call.name, call.place), call.place)
-    return None
+    return UNKNOWN_STATUS

@@ -1,4 +1,18 @@
-"""`echo` and `printf`."""
+"""Models of `echo` and `printf`. They write to the simulated standard output, so that `$(echo a)` has a value.
+
+Terms from the rest of the shell reader:
+
+- A model takes the `Shell` and the `Call`, the expanded words of the command. It updates `shell.state` and returns the
+  exit status, or UNKNOWN_STATUS if only running the script would reveal it. It raises `Unknown` for a case that it
+  cannot compute, and the caller then marks all that the builtin could have changed as unknown.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `require_exact()` returns the string or raises Unknown; `known_prefix` is the text before the first unknown part;
+  `known_part` is the text without its unknown parts; `unknown_part` is the first unknown fragment, or None;
+  `expands_to_nothing` marks an unquoted unset variable, which bash drops.
+- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
+  is unknown.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import itertools
 import math
@@ -11,11 +25,13 @@ from xbackend.dialects.shell.assignment import assign, parse_reference
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.limits import check_length
 from xbackend.dialects.shell.shell import Shell
-from xbackend.dialects.shell.state import Status
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
 from xbackend.dialects.shell.values import Text, Unknown, join_words, require_ascii, require_known_count
 from xbackend.job.findings import Place
 
+#: Matches one conversion, such as `%-5.2f`. The groups are its flags, width, precision and type letter.
 _CONVERSION = re.compile(r"%([-+ 0#]*)(\*|\d{0,4})(?:\.(\*|\d{0,2}))?(.?)", re.S | re.ASCII)
+#: Matches a hexadecimal, octal or decimal integer that is short enough to fit in 64 bits.
 _INTEGER = re.compile(r"[-+]?(?:0[xX][0-9a-fA-F]{1,15}|0[0-7]{0,18}|[1-9][0-9]{0,17})")
 _DECIMAL = re.compile(r"[-+]?(?:[0-9]{1,18}\.?[0-9]{0,20}|\.[0-9]{1,20})(?:[eE][-+]?[0-9]{1,2})?")
 
@@ -25,13 +41,15 @@ def echo(shell: Shell, call: Call) -> Status:
     words = call.arguments
     letters = ""
     while words and (words[0].expands_to_nothing or re.fullmatch("-[neE]+", words[0].exact or "")):
-        if words[0].expands_to_nothing and not any(word.known_start.startswith("-") for word in words):
+        # An unset variable is skipped only to reach an option. Otherwise it stays, so that it can be reported.
+        if words[0].expands_to_nothing and not any(word.known_prefix.startswith("-") for word in words):
             break
         letters += words[0].known_part
         words = words[1:]
 
     text = join_words(words, " ", call.place)
-    if letters.rfind("e") > letters.rfind("E") and "\\" in text.known_part:
+    interprets_escapes = letters.rfind("e") > letters.rfind("E")
+    if interprets_escapes and "\\" in text.known_part:
         try:
             text = Text.known(escapes.unescape(text.require_exact(), escapes.IN_ECHO), call.place)
         except Unknown as unknown:
@@ -55,7 +73,7 @@ def printf(shell: Shell, call: Call) -> Status:
 
     if words and words[0].exact == "--":
         words = words[1:]
-    elif words and words[0].known_start.startswith("-"):
+    elif words and words[0].known_prefix.startswith("-"):
         raise Unknown
 
     if words and re.search(r"%[-+ #\d.]*n", words[0].known_part.replace("%%", "")):
@@ -68,7 +86,7 @@ def printf(shell: Shell, call: Call) -> Status:
         streams.write_error(shell, call.place)
 
     if text.exact is None:
-        status = None
+        status = UNKNOWN_STATUS
     if target is None:
         streams.write(shell, text, call.place)
     elif "\0" in text.known_part or not assign(shell, replace(target, value=text)):
@@ -77,7 +95,7 @@ def printf(shell: Shell, call: Call) -> Status:
 
 
 class _Formatter:
-    """Applies printf's format, the first of its words, to the others."""
+    """Computes the output of `printf`. The first of `words` is the format, and the others are its arguments."""
 
     def __init__(self, shell: Shell, words: list[Text], place: Place) -> None:
         if not words:
@@ -98,13 +116,13 @@ class _Formatter:
         while True:
             count = len(self._arguments)
             self._shell.spend_steps(1 + len(self._format) / 20, self._place)
-            at = 0
+            position = 0
             for conversion in _CONVERSION.finditer(self._format):
-                parts += [self._literal(self._format[at : conversion.start()]), self._convert(conversion)]
+                parts += [self._literal(self._format[position : conversion.start()]), self._convert(conversion)]
                 size += len(str(parts[-1])) + len(str(parts[-2]))
                 check_length(size, self._place)
-                at = conversion.end()
-            parts.append(self._literal(self._format[at:]))
+                position = conversion.end()
+            parts.append(self._literal(self._format[position:]))
             if len(self._arguments) in (0, count):
                 fragments = itertools.chain.from_iterable(part.fragments for part in parts)
                 return Text(tuple(fragments))
@@ -116,7 +134,7 @@ class _Formatter:
         return self._arguments.pop() if self._arguments else Text()
 
     def _size(self, written: str | None) -> int | None:
-        """Return a conversion's width or precision. A `*` takes it from the next argument."""
+        """Return a conversion's width or precision, or None if it has none. A `*` takes it from the next argument."""
         if written == "*":
             written = self._next_argument().require_exact()
             if not re.fullmatch("0|[1-9][0-9]{0,2}", written):
@@ -178,7 +196,7 @@ def _format_integer(specification: str, text: str) -> str:
 
 
 def _format_decimal(specification: str, text: str) -> str:
-    """Format a fraction. bash rounds a long double, so a result that hangs on the last bit is unknown."""
+    """Format a floating-point argument. Raises Unknown if bash's long double could round differently from a float."""
     if not _DECIMAL.fullmatch(text):
         raise Unknown
     number = float(text)

@@ -1,4 +1,17 @@
-"""Every builtin of bash: how it is modelled, and what becomes unknown where that model does not reach."""
+"""`BUILTINS`, the table of bash's builtins, and the models that are too small for a module of their own.
+
+Each entry has a model, which computes the builtin's effect, and a fallback for when the model raises Unknown. The
+fallback "forgets" whatever the builtin could have changed, which means that it marks those values as unknown.
+
+Terms from the rest of the shell reader:
+
+- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
+  is unknown.
+- `state.lost_track_at` is set where the script changes bash's rules in a way that is not modelled. Every later
+  expansion is unknown.
+- `fork_jump` records that the script may jump here, for example exit, while the reader also continues. `run_or_skip`
+  follows an action that may not happen, and keeps only what both outcomes agree on.
+"""
 
 import functools
 import re
@@ -12,17 +25,19 @@ from xbackend.dialects.shell.builtins.input import mapfile, read
 from xbackend.dialects.shell.call import Call
 from xbackend.dialects.shell.conditions import single_bracket
 from xbackend.dialects.shell.shell import EXIT, RETURN, Shell
-from xbackend.dialects.shell.state import Status
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, Status
 from xbackend.dialects.shell.values import Unknown, require_known_count
 from xbackend.job.findings import Place
 
 
 def _forget_variables(shell: Shell, place: Place) -> None:
+    """Make every variable and the pending standard input unknown."""
     store.forget_all(shell.state, place)
-    streams.may_read(shell.state, place)
+    streams.forget_input(shell.state, place)
 
 
 def _forget_variables_and_functions(shell: Shell, place: Place) -> None:
+    """Also record that any function may have been removed. A body of None means "not defined"."""
     _forget_variables(shell, place)
     for name, bodies in shell.state.functions.items():
         if None not in bodies:
@@ -30,7 +45,8 @@ def _forget_variables_and_functions(shell: Shell, place: Place) -> None:
 
 
 def _forget_everything(shell: Shell, place: Place) -> None:
-    shell.state.unmodelled_at = place
+    """Make every later expansion unknown."""
+    shell.state.lost_track_at = place
 
 
 def _forget_nothing(shell: Shell, place: Place) -> None:
@@ -41,13 +57,13 @@ def _forget_nothing(shell: Shell, place: Place) -> None:
 class Builtin:
     """The model of a builtin, and its fallback."""
 
-    #: Raises Unknown for what it does not model.
+    #: Applies the builtin to the shell and returns its exit status. Raises Unknown for a case that it cannot compute.
     model: Callable[[Shell, Call], Status]
-    #: Makes unknown what the builtin may then have changed, besides its output and its status.
+    #: The fallback. It need not handle the output and the exit status, which `run` makes unknown.
     otherwise: Callable[[Shell, Place], None] = _forget_everything
 
     def run(self, shell: Shell, call: Call) -> None:
-        """Apply the model. Where it does not reach, make unknown all that the builtin could have changed."""
+        """Apply the model and store its exit status, or apply the fallback if the model raises Unknown."""
         try:
             status = self.model(shell, call)
         except Unknown:
@@ -64,6 +80,7 @@ def _not_modelled(shell: Shell, call: Call) -> Status:
 
 
 def _test(shell: Shell, call: Call) -> Status:
+    """Model `test` and `[`. The status is 2 if `[` lacks its closing `]`."""
     words = [word for word in call.arguments if not word.expands_to_nothing]
     if call.name == "[":
         if not words or words[-1].require_exact() != "]":
@@ -76,11 +93,11 @@ def _let(shell: Shell, call: Call) -> Status:
     """Evaluate each argument as arithmetic. The status is 1 if the last is 0."""
     result = None
     for word in require_known_count(call.arguments):
-        if word.exact is None and "=" not in word.known_start:
+        if word.exact is None and "=" not in word.known_prefix:
             raise Unknown
         result = evaluate_arithmetic(shell, word, call.place).exact
     if result is None:
-        return None
+        return UNKNOWN_STATUS
     return 1 if result == "0" else 0
 
 
@@ -88,11 +105,11 @@ def _given_status(shell: Shell, call: Call) -> Status:
     """Return the status that `exit` or `return` is given, or else that of the last command."""
     words = [word for word in call.arguments if not word.expands_to_nothing]
     if not words:
-        return None if shell.context.in_trap else shell.state.status
+        return UNKNOWN_STATUS if shell.context.in_trap else shell.state.status
     written = words[0].exact or ""
     if len(words) == 1 and re.fullmatch("-?[0-9]{1,9}", written):
         return int(written) % 256
-    return None
+    return UNKNOWN_STATUS
 
 
 def _exit(shell: Shell, call: Call) -> Status:
@@ -101,9 +118,10 @@ def _exit(shell: Shell, call: Call) -> Status:
 
 
 def _return(shell: Shell, call: Call) -> Status:
+    """Model `return`. Outside a function or a sourced file it is an error, and the script continues."""
     if shell.context.can_return:
         shell.jump(RETURN, _given_status(shell, call), call.place)
-    return None
+    return UNKNOWN_STATUS
 
 
 def _leave_loop(shell: Shell, call: Call) -> Status:
@@ -117,8 +135,8 @@ def _leave_loop(shell: Shell, call: Call) -> Status:
 
     level = max(loops - count + 1, 1)
     if level <= shell.context.loops_outside_subshell:
-        shell.may_jump(EXIT, None, call.place)  # It ends some kinds of subshell, and does nothing in others.
-        return None
+        shell.fork_jump(EXIT, UNKNOWN_STATUS, call.place)  # It ends some kinds of subshell, and does nothing in others.
+        return UNKNOWN_STATUS
     shell.jump(f"{call.name} {level}", 0, call.place)
     return 0
 
@@ -126,11 +144,11 @@ def _leave_loop(shell: Shell, call: Call) -> Status:
 def _alias(shell: Shell, call: Call) -> Status:
     """Remember the names of aliases, so that the reader knows when one would be expanded."""
     for word in require_known_count(call.arguments):
-        if word.unknown_part and "=" not in word.known_start:
+        if word.unknown_part and "=" not in word.known_prefix:
             raise Unknown
-        shell.reading.aliases.add(word.known_start.partition("=")[0])
+        shell.reading.aliases.add(word.known_prefix.partition("=")[0])
     unreadable.print_unknown(shell, call.place)
-    return None
+    return UNKNOWN_STATUS
 
 
 def _kill(shell: Shell, call: Call) -> Status:
@@ -138,20 +156,24 @@ def _kill(shell: Shell, call: Call) -> Status:
     if any(re.search(r"\$\$|BASHPID|^0$", str(word)) for word in call.arguments[-1:]):
         for signal in set(shell.state.traps) - {"EXIT", "ERR"}:
             shell.run_or_skip(functools.partial(shell.run_trap, signal, call.place), call.place)
-        shell.may_jump(EXIT, None, call.place)
+        shell.fork_jump(EXIT, UNKNOWN_STATUS, call.place)
     unreadable.print_unknown(shell, call.place)
-    return None
+    return UNKNOWN_STATUS
 
 
 def _only_reports(*except_with: str) -> Builtin:
-    """Return a builtin that changes nothing which a script can see, unless it has one of these options."""
+    """Return a builtin that only has an unknown output and status, such as `type`.
+
+    `except_with` lists the option letters with which it can do more, as `wait -p NAME` assigns a variable. A call with
+    one of those is treated as unknown code.
+    """
 
     def model(shell: Shell, call: Call) -> Status:
-        letters = "".join(word.known_start for word in call.arguments if word.known_start.startswith("-"))
+        letters = "".join(word.known_prefix for word in call.arguments if word.known_prefix.startswith("-"))
         if any(letter in letters for letter in except_with):
             raise Unknown
         unreadable.print_unknown(shell, call.place)
-        return None
+        return UNKNOWN_STATUS
 
     return Builtin(model, unreadable.run_unknown_code)
 

@@ -1,1 +1,1 @@
-"""Programs whose output follows from their arguments and their input, such as `tr` and `bc`. None is run."""
+"""Models of utilities such as `tr` and `bc`, which compute a program's output in Python without executing it."""

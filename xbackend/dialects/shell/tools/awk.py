@@ -1,4 +1,11 @@
-"""Programs of `awk` with one `print` or `printf`, of fields, arithmetic and a sum over the lines."""
+"""A model of one-line `awk` programs, such as `{print $2}`, `BEGIN {print 3/2}` and `{s += $1} END {print s}`.
+
+Terms from the rest of the shell reader:
+
+- A model computes a program's `Output` (text and exit status) from an `Invocation` (arguments and input), without
+  executing it. It raises `Unknown` for a case that it cannot compute exactly, and the output is then unknown.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import ast
 import math
@@ -11,13 +18,17 @@ from xbackend.dialects.shell.tools.calculators import SIGNS, parse_expression
 from xbackend.dialects.shell.tools.invocation import Invocation, Output
 from xbackend.dialects.shell.values import Unknown, require_ascii
 
+#: Matches `condition { print ... }`. The groups are the condition, the n of `NR==n`, the statement and its arguments.
 _PROGRAM = re.compile(r"\s*(BEGIN|END|NR\s*==\s*([0-9]{1,6}))?\s*\{\s*(printf|print)\b([^{};\n]*);?\s*\}\s*")
+#: Matches `{ name += term }` before an END block. The groups are the name and the term.
 _SUM = re.compile(r"\s*\{\s*([a-z]+)\s*\+=([^{};\n]*);?\s*\}\s*(?=END)")
 _NUMBER = re.compile(r"\s*[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?\s*")
+#: Matches a string literal that Python reads the same way, and that `_parse_expressions` does not rewrite.
 _STRING = re.compile(r'"(?:[^"\\^$]|\\[nt])*"')
 _PLAIN_ARITHMETIC = re.compile(r"[\w\s.,$()*/%^+-]*", re.ASCII)
 #: Numbers such as `0x1f` and `1_000`, which awk reads otherwise than Python.
 _PYTHON_ONLY_NUMBER = re.compile(r"(?<![\w.])0\w|\d_")
+#: The most characters in a modelled program.
 _MAX_PROGRAM_LENGTH = 400
 _OPERATIONS: dict[str, Callable[[float, float], float]] = {
     "+": operator.add,
@@ -27,13 +38,15 @@ _OPERATIONS: dict[str, Callable[[float, float], float]] = {
     "%": math.fmod,
     "^": math.pow,
 }
-#: Beyond this, the awks differ in how they print a whole number.
-_LARGEST = 2**31 - 1
+#: Implementations of awk print larger integers differently.
+_LARGEST_PORTABLE_INTEGER = 2**31 - 1
 _Value = str | float
 
 
 @dataclass(frozen=True)
 class _CommandLine:
+    """The parsed arguments of `awk`."""
+
     program: str
     files: list[str]
     #: The field separator, from `-F`.
@@ -43,7 +56,7 @@ class _CommandLine:
 
 
 def awk(tool: Invocation) -> Output:
-    """Run `[BEGIN|END|NR==n] { print ... }`, which may follow one `{ name += ... }`."""
+    """Compute the output of `[BEGIN|END|NR==n] { print ... }`. An END block may follow one `{ name += ... }`."""
     command = _parse_command_line(tool.arguments())
     summing = _SUM.match(command.program)
     printing = _PROGRAM.fullmatch(command.program, summing.end() if summing else 0)
@@ -157,7 +170,8 @@ class _Record:
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return -_as_number(self.evaluate(operand))
             case ast.BinOp(left=left, op=sign, right=right) if type(sign) in SIGNS:
-                return _OPERATIONS[SIGNS[type(sign)]](_as_number(self.evaluate(left)), _as_number(self.evaluate(right)))
+                operation = _OPERATIONS[SIGNS[type(sign)]]
+                return operation(_as_number(self.evaluate(left)), _as_number(self.evaluate(right)))
             case ast.Call(func=ast.Name(id=name), args=[argument], keywords=[]):
                 return self._call_function(name, self.evaluate(argument))
         raise Unknown
@@ -187,7 +201,7 @@ def _as_text(value: _Value) -> str:
     """Return a value as `print` writes it."""
     if isinstance(value, str):
         return value
-    if not abs(value) <= _LARGEST or str(value) == "-0.0":
+    if not abs(value) <= _LARGEST_PORTABLE_INTEGER or str(value) == "-0.0":
         raise Unknown
     return str(int(value)) if value.is_integer() else f"{value:.6g}"
 
@@ -205,7 +219,7 @@ def _printf(values: list[_Value]) -> str:
         if conversion[1] == "s":
             return conversion[0] % require_ascii(_as_text(argument))
         number = _as_number(argument)
-        if not abs(number) <= _LARGEST or (conversion[1] in "di" and "." in conversion[0]):
+        if not abs(number) <= _LARGEST_PORTABLE_INTEGER or (conversion[1] in "di" and "." in conversion[0]):
             raise Unknown
         return conversion[0] % number
 

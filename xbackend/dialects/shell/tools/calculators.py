@@ -1,4 +1,11 @@
-"""`seq`, `expr` and `bc`."""
+"""Models of `seq`, `expr` and `bc`, with which scripts compute values such as a batch size.
+
+Terms from the rest of the shell reader:
+
+- A model computes a program's `Output` (text and exit status) from an `Invocation` (arguments and input), without
+  executing it. It raises `Unknown` for a case that it cannot compute exactly, and the output is then unknown.
+- `spend_steps` counts estimated work against the reader's limit.
+"""
 
 import ast
 import math
@@ -13,11 +20,15 @@ from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_line
 from xbackend.dialects.shell.values import Unknown, require_ascii
 
 _INTEGER = re.compile("-?[0-9]{1,18}")
+#: The most numbers that `seq` may print.
 _MAX_NUMBERS = 20_000
+#: The most arguments of `expr`.
 _MAX_EXPR_TOKENS = 60
+#: The largest magnitude of an exponent in `bc`.
 _MAX_EXPONENT = 200
-#: bc breaks a much longer number across lines.
+#: The most digits in a result of `bc`, which breaks much longer numbers across lines.
 _MAX_DIGITS = 60
+#: The most characters that `parse_expression` accepts.
 _MAX_EXPRESSION_LENGTH = 300
 _COMPARISONS: dict[str, Callable[[Fraction, Fraction], bool]] = {
     "<": operator.lt,
@@ -82,7 +93,10 @@ def expr(tool: Invocation) -> Output:
 
 
 def _expr_level(tool: Invocation, tokens: list[str], level: int) -> str:
-    """Take an expression off `tokens`, whose operators are at `level` in `_EXPR_LEVELS` or tighter."""
+    """Evaluate the expression at the start of `tokens`, and remove its tokens from the list.
+
+    Only operators at index `level` or later in `_EXPR_LEVELS` are consumed.
+    """
     if level == len(_EXPR_LEVELS):
         return _expr_operand(tool, tokens)
     left = _expr_level(tool, tokens, level + 1)
@@ -142,7 +156,10 @@ class _Decimal:
         return cls(Fraction(math.trunc(value * 10**digits), 10**digits), digits)
 
     def apply(self, sign: str, other: "_Decimal", scale: int) -> "_Decimal":
-        """Apply an operator, and keep as many digits as bc does at this `scale`."""
+        """Apply `+`, `-`, `*`, `/`, `%` or `^`, and truncate the result as bc does.
+
+        `scale` is bc's variable of that name, the number of decimals in a quotient. With a scale of 2, `1/3` is `.33`.
+        """
         most = max(self.digits, other.digits)
         if sign in "/%" and not other.value:
             raise Unknown
@@ -175,6 +192,7 @@ class _Decimal:
         return sign + f"{figures[:point]}.{figures[point:]}".removesuffix(".")
 
 
+#: The operator of bc and awk for each of Python's operator nodes.
 SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%", ast.Pow: "^"}
 _COMPARISON_SIGNS = {ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!=", ast.GtE: ">=", ast.Gt: ">"}
 

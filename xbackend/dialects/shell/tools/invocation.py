@@ -1,4 +1,11 @@
-"""What a modelled program is given, and what it gives back. Each raises Unknown for what it does not model."""
+"""The interface between the shell reader and its models of utilities such as `tr` and `bc`.
+
+A model is a function from an `Invocation` to an `Output`. It raises Unknown for any case that it cannot compute
+exactly, and the reader then treats the program's output as unknown.
+
+A `Text` is a string made of known and unknown `Fragment`s. `require_exact()` returns the string or raises Unknown;
+`unknown_part` is the first unknown fragment, or None.
+"""
 
 import getopt
 from dataclasses import dataclass
@@ -26,10 +33,14 @@ class Invocation:
 
     def arguments(self) -> list[str]:
         """Return the arguments as strings. Raises Unknown if any is unknown."""
-        return [_known(word) for word in self.call.arguments]
+        return [_require_known(word) for word in self.call.arguments]
 
     def options(self, letters: str, arguments: list[str] | None = None) -> Options:
-        """Parse options as GNU's programs do, also after operands. Raises Unknown for one that is repeated."""
+        """Parse `arguments`, by default the call's own, as GNU programs do: options may follow operands.
+
+        `letters` is a getopt specification, such as `"d:s"`. Raises Unknown for an option that is not listed or is
+        repeated.
+        """
         try:
             pairs, operands = getopt.gnu_getopt(self.arguments() if arguments is None else arguments, letters)
         except getopt.GetoptError:
@@ -40,14 +51,16 @@ class Invocation:
         return Options(values, operands)
 
     def input(self, files: list[str]) -> str:
-        """Return the standard input, or the text of the one file that is named."""
+        """Return the text of the one file in `files`, or the standard input if there is none. Raises Unknown if
+        unknown.
+        """
         place = self.call.place
         if len(files) > 1:
             raise Unknown
         if files and files != ["-"]:
-            text = _known(streams.read_file(self.shell.state, Text.known(files[0], place), place))
+            text = _require_known(streams.read_file(self.shell.state, Text.known(files[0], place), place))
         else:
-            text = _known(streams.read_all(self.shell.state, place))
+            text = _require_known(streams.read_all(self.shell.state, place))
         self.spend_steps(len(text) / 50 + text.count("\n") / 5)
         return text
 
@@ -59,14 +72,19 @@ class Invocation:
         return text.removesuffix("\n").split("\n") if text else []
 
     def spend_steps(self, steps: float) -> None:
+        """Count work against the reader's limit. One step is about the cost of one command."""
         self.shell.spend_steps(steps, self.call.place)
 
     def regex(self, source: str, *, extended: bool, ignores_case: bool = False) -> regexes.Regex:
+        """Compile a POSIX regular expression, in the basic or the `extended` syntax."""
         return regexes.Regex(source, self.spend_steps, extended=extended, ignores_case=ignores_case)
 
 
-def _known(text: Text) -> str:
-    """Return exact text. An unset variable is unknown too, or a count made from it would pass for a stated one."""
+def _require_known(text: Text) -> str:
+    """Return the text as a string, or raise Unknown.
+
+    An unset variable also raises Unknown. Otherwise `echo $GPUS | wc -w` would give 0, as if the script had stated it.
+    """
     if text.unknown_part:
         raise Unknown(text.unknown_part)
     return text.require_exact()

@@ -1,16 +1,22 @@
-"""`grep`, and the `s` and `p` commands of `sed`."""
+"""Models of `grep`, and of the `s` and `p` commands of `sed`.
+
+A model computes a program's `Output` (text and exit status) from an `Invocation` (arguments and input), without
+executing it. It raises `Unknown` for a case that it cannot compute exactly, and the output is then unknown.
+"""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xbackend.dialects.shell import regexes, streams
-from xbackend.dialects.shell.limits import MAX_CHARACTERS
+from xbackend.dialects.shell.limits import MAX_TEXT_LENGTH
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
 from xbackend.dialects.shell.values import Unknown, unknown_text
 
+#: Matches one `s` command. The groups are the delimiter, the pattern, the replacement and the flags.
 _SUBSTITUTION = re.compile(r"\s*s([/|#,@:])((?:\\.|(?!\1)[^\\\n])+)\1((?:\\.|(?!\1)[^\\\n])*)\1(g?p?)\s*(?:;|\Z)")
 
+#: The most characters in a modelled script of sed.
 _MAX_SCRIPT_LENGTH = 1000
 
 
@@ -78,7 +84,7 @@ def _matching_parts(regex: regexes.Regex, lines: list[str]) -> list[str]:
 
 
 def sed(tool: Invocation) -> Output:
-    """Run a row of `s` commands, or with `-n` a single `Np`."""
+    """Apply a list of `s` commands, as in `sed 's/a/b/; s/c/d/g'`, or print one line, as in `sed -n 3p`."""
     options = tool.options("e:nrE")
     operands = [options.values["e"], *options.operands] if "e" in options else options.operands
     if not operands or not 0 < len(operands[0]) <= _MAX_SCRIPT_LENGTH:
@@ -106,7 +112,7 @@ def sed(tool: Invocation) -> Output:
         if command.prints:
             lines = [line for line in lines if regex.search(line)]
         lines = [_substitute(regex, line, command.replacement, everywhere=command.is_global) for line in lines]
-        if sum(len(line) for line in lines) > MAX_CHARACTERS:
+        if sum(len(line) for line in lines) > MAX_TEXT_LENGTH:
             raise Unknown
 
     if has_final_newline:
@@ -139,7 +145,7 @@ def _substitute(regex: regexes.Regex, line: str, replacement: str, *, everywhere
     for found in _find_all(regex, line):
         result += line[end : found.start] + _expand_replacement(replacement, found)
         end = found.end
-        if len(result) > MAX_CHARACTERS:
+        if len(result) > MAX_TEXT_LENGTH:
             raise Unknown
         if not everywhere:
             break

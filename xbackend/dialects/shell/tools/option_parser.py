@@ -1,4 +1,8 @@
-"""util-linux's `getopt`, as scripts use it before `eval set -- "$OPTIONS"`."""
+"""A model of util-linux's `getopt` program, which scripts use before `eval set -- "$OPTIONS"`.
+
+A model computes a program's `Output` (text and exit status) from an `Invocation` (arguments and input), without
+executing it. It raises `Unknown` for a case that it cannot compute exactly, and the output is then unknown.
+"""
 
 import getopt
 import re
@@ -12,7 +16,10 @@ _LONG_OPTION = re.compile(r"[a-zA-Z0-9][\w-]*:?", re.ASCII)
 
 
 def getopt_program(tool: Invocation) -> Output:
-    """Print the script's options with their quoted values, then `--`, then its other arguments."""
+    """Print the options with their quoted values, then `--`, then the other arguments.
+
+    For example, `getopt -o vn: -- x -vn4` prints ` -v -n '4' -- 'x'`.
+    """
     try:
         settings, arguments = getopt.getopt(tool.arguments(), "l:n:o:q", ["longoptions=", "name=", "options=", "quiet"])
     except getopt.GetoptError:

@@ -1,11 +1,22 @@
-"""`basename`, `dirname`, `realpath`, `readlink -f` and `mkdir`."""
+"""Models of `basename`, `dirname`, `realpath`, `readlink -f` and `mkdir`. Nothing is created on disk.
+
+Terms from the rest of the shell reader:
+
+- A model computes a program's `Output` (text and exit status) from an `Invocation` (arguments and input), without
+  executing it. It raises `Unknown` for a case that it cannot compute exactly, and the output is then unknown.
+- A `Text` is a string made of known and unknown `Fragment`s. `below_home` is the path after a leading `~`, or None.
+- `state.files` has the simulated content of the pipes and of the files that the script has written.
+- The working folder is `certain`, `presumed` (a `cd` may have failed) or `unknown`.
+"""
 
 import os
 
 from xbackend.dialects.shell import streams
+from xbackend.dialects.shell.state import UNKNOWN_STATUS
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
 from xbackend.dialects.shell.values import Text, Unknown, from_home
 
+#: The most characters in a path for `mkdir`.
 _MAX_PATH_LENGTH = 1000
 
 
@@ -71,14 +82,18 @@ def realpath(tool: Invocation) -> Output:
 
     path = os.path.join(state.folder.path, name)
     parent = os.path.dirname(path.rstrip("/")) or "/"
-    parent_exists = os.path.isdir(parent) or os.path.abspath(parent) in state.made_folders
+    parent_exists = os.path.isdir(parent) or os.path.abspath(parent) in state.created_folders
     if not parent_exists and "m" not in options:
         raise Unknown  # The program fails here, but perhaps not where the script is meant to run.
     return as_lines([os.path.realpath(path)])
 
 
 def mkdir(tool: Invocation) -> Output:
-    """Remember the folders that the script makes. Making one is taken to succeed only below the working folder."""
+    """Add the new folders to `state.created_folders`.
+
+    The status is 0 only for `mkdir -p` in a writable folder below the working folder, or in `/tmp`. Anywhere else the
+    result depends on the target machine, so the status is unknown.
+    """
     state = tool.shell.state
     options = tool.options("p")
     makes_parents = "p" in options
@@ -96,7 +111,7 @@ def mkdir(tool: Invocation) -> Output:
             path = os.path.dirname(path)
 
         if streams.is_writable_folder(path) and (makes_parents or len(missing_folders) <= 1):
-            state.made_folders |= set(missing_folders)
+            state.created_folders |= set(missing_folders)
         else:
             surely_succeeds = False
-    return Output("", status=0 if surely_succeeds else None)
+    return Output("", status=0 if surely_succeeds else UNKNOWN_STATUS)

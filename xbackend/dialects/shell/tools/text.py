@@ -1,4 +1,16 @@
-"""The filters of coreutils and their kin: `cat`, `tr`, `cut`, `wc`, `head`, `sort`, `xargs` and others."""
+"""Models of text filters: `cat`, `tee`, `tr`, `cut`, `wc`, `head`, `tail`, `sort`, `xargs` and a few others.
+
+Terms from the rest of the shell reader:
+
+- A model computes a program's `Output` (text and exit status) from an `Invocation` (arguments and input), without
+  executing it. It raises `Unknown` for a case that it cannot compute exactly, and the output is then unknown.
+- A `Text` is a string made of known and unknown `Fragment`s. `exact` is the string, or None if any part is unknown;
+  `known_prefix` is the text before the first unknown part.
+- `require_known_count` drops unquoted unset variables from a list of words, and raises Unknown if the number of words
+  is unknown.
+- `state.files` has the simulated content of the pipes and of the files that the script has written. A "stale" file may
+  have changed since.
+"""
 
 import itertools
 import re
@@ -9,10 +21,11 @@ from fractions import Fraction
 from xbackend.dialects.shell import escapes, streams
 from xbackend.dialects.shell.call import parse_count
 from xbackend.dialects.shell.patterns import CLASSES
-from xbackend.dialects.shell.state import File
+from xbackend.dialects.shell.state import UNKNOWN_STATUS, File
 from xbackend.dialects.shell.tools.invocation import Invocation, Output, as_lines
 from xbackend.dialects.shell.values import Text, Unknown, require_ascii, require_known_count, unknown_text
 
+#: Matches one line, with its newline if it has one.
 _LINE = re.compile("[^\n]*\n|[^\n]+")
 _ASCII = "".join(chr(code) for code in range(128))
 _BEYOND_PRINTABLE_ASCII = re.compile("[^ -~\t\n]")
@@ -37,11 +50,11 @@ def cat(tool: Invocation) -> Output:
     for name in require_known_count(tool.call.arguments) or [Text.known("-", tool.call.place)]:
         if name.exact == "-":
             text += streams.read_all(state, tool.call.place)
-        elif name.known_start.startswith("-"):
+        elif name.known_prefix.startswith("-"):
             raise Unknown
         else:
             text += streams.read_file(state, name, tool.call.place)
-    return Output(text, None if text.exact is None else 0)
+    return Output(text, UNKNOWN_STATUS if text.exact is None else 0)
 
 
 def tee(tool: Invocation) -> Output:
@@ -64,11 +77,11 @@ def tee(tool: Invocation) -> Output:
         if "a" not in options:
             state.files[path] = File(Text(), is_stale=not are_writable)
         streams.append(tool.shell, path, text, place)
-    return Output(text, 0 if are_writable else None)
+    return Output(text, 0 if are_writable else UNKNOWN_STATUS)
 
 
 def tr(tool: Invocation) -> Output:
-    """Translate, delete (`-d`) or squeeze (`-s`) ASCII characters. `-c` takes the first set's complement."""
+    """Translate, delete (`-d`) or squeeze (`-s`) ASCII characters. `-c` takes the complement of the first set."""
     options = tool.options("cds")
     deletes = "d" in options
     squeezes = "s" in options
@@ -274,7 +287,7 @@ def paste(tool: Invocation) -> Output:
 
 
 def xargs(tool: Invocation) -> Output:
-    """Echo the input's words, `-n` to a line. Any other command than `echo` is unknown."""
+    """Model `xargs [-n N] [echo]`, which prints the input's words, N to a line. Any other form raises Unknown."""
     found = re.fullmatch(r"(?:-n ?([1-9][0-9]?) ?)?(?:echo)?", " ".join(tool.arguments()))
     if not found:
         raise Unknown
