@@ -70,6 +70,22 @@ def test_a_list_does_not_train_on_a_held_out_folder_and_warns_of_unlisted_files(
     assert "warning: more.txt: trained on" in result.err
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("val.txt", "elsewhere/b.txt\n/old/disk/docs/c.txt\n"),
+        ("splits.json", json.dumps({"train": ["docs/a.txt"], "val": ["elsewhere/b.txt", "/old/disk/docs/c.txt"]})),
+    ],
+)
+def test_a_held_out_entry_in_another_folder_only_warns(xb, name, content):
+    write_documents("corpus", *STORIES)
+    write_files({name: content})
+    result = prepare(xb, "corpus")
+    assert documents_in(result) == documents_by_split(STORIES[:2], STORIES[2:], [])
+    assert "warning: docs/b.txt: trained on, though a list of held-out files has the same name" in result.err
+    assert result.err.count("docs/b.txt: trained on") == 1
+
+
 def test_a_list_that_the_job_names_stands_for_its_files(xb):
     write_documents("corpus", *STORIES)
     write_files({"first.txt": "docs/a.txt\ndocs/b.txt\n", "second.txt": "docs/c.txt\n"})

@@ -37,7 +37,7 @@ class Listing:
     is_single_file: bool = False
     warnings: list[str] = field(default_factory=list)
     #: The splits that lists among the files, such as `val.txt`, give to the others.
-    listed_splits: split_lists.ListedSplits = field(default_factory=dict)
+    listed_splits: split_lists.ListedSplits = field(default_factory=split_lists.ListedSplits)
 
     @property
     def included(self) -> list[CorpusFile]:

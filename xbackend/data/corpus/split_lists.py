@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count
@@ -15,9 +15,6 @@ from xbackend.data.media.mentions import TABLE_ENDINGS, MediaIndex, read_mention
 from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_mentioned_in, split_named_exactly
 from xbackend.errors import InputError
 
-#: The splits that the lists give to each file, by the file's path.
-ListedSplits = dict[Path, set[str]]
-
 _SPLITS_IN_NAME = re.compile(r"split|partition|trainval", re.IGNORECASE)
 #: The first field of a line, less the numbers that may follow a name, as in `docs/a 1`.
 _FIRST_FIELD = re.compile(r"(?P<name>[^\t,;|]*?)(?: +-?[\d.]+)* *(?:[\t,;|]|$)")
@@ -26,20 +23,31 @@ _WORD_SEPARATOR = re.compile(r"""[\s,;|"'\[\]{}]+""")
 _MAX_WORDS_IN_LINE = 4
 
 
+@dataclass
+class ListedSplits:
+    """What all the split lists of a corpus say about its data files."""
+
+    #: The splits that each listed file is assigned to. Lists can disagree, so a file may have several.
+    splits_by_path: dict[Path, set[str]] = field(default_factory=dict)
+    #: The files that match a held-out entry by base name only, as `docs/a.txt` matches `other/a.txt`. The entry
+    #: probably means a different file, so these get a warning and are not held out.
+    base_name_matches: set[Path] = field(default_factory=set)
+
+
 def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFile], reader: Reader) -> ListedSplits:
     """Leave out those of `files` that are lists of the `data_files`, and return the splits that they give."""
     candidates = [file for file in files if _may_be_list(file, reader)]
     if not candidates:
-        return {}
+        return ListedSplits()
 
     listable = [file for file in data_files if not _is_named_like_list(file)]
     endings = {file.path.suffix.lower() for file in listable} - {""}
     if not endings:
-        return {}
+        return ListedSplits()
     index = MediaIndex(Path(), [file.path for file in listable], endings=tuple(sorted(endings)))
     held_out_by_name = {file.path for file in listable if file.is_named_held_out}
 
-    listed: ListedSplits = defaultdict(set)
+    listed = ListedSplits()
     for table in candidates:
         if table.format_by_name is Format.TEXT and not _begins_with_names(table, index, reader.encoding):
             continue
@@ -59,26 +67,42 @@ def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFil
             paths = set(mention.files) - held_out_by_name
             if split != TRAIN:
                 paths = held_out_by_name.intersection(mention.files) or paths
+
+            if split != TRAIN and mention.is_in_other_folder:
+                listed.base_name_matches.update(paths)
+                continue
             for path in paths:
-                listed[path].add(split)
+                listed.splits_by_path.setdefault(path, set()).add(split)
     return listed
 
 
 def assign_listed_splits(files: Sequence[CorpusFile], listed: ListedSplits) -> None:
     """Give each listed file its split. A file that is listed both for training and as held out is held out."""
     for file in files:
-        splits = listed.get(file.path, set())
+        splits = listed.splits_by_path.get(file.path, set())
         file.split = next((split for split in (TEST, VALIDATION, TRAIN) if split in splits), None)
 
 
 def unlisted_file_warnings(files: Sequence[CorpusFile], listed: ListedSplits) -> list[str]:
-    """Return a warning if there is a list of training files, and other files are trained on too."""
-    if not any(TRAIN in splits for splits in listed.values()):
-        return []
-    unlisted = [file for file in files if file.split == TRAIN and file.path not in listed]
-    if not unlisted:
-        return []
-    return [f"{first_name_and_count(unlisted)}: trained on, though the list of training files does not have it"]
+    """Return warnings about the files that are trained on although no list assigns them to training.
+
+    Such a file is reported if a held-out entry has its base name, or else if the corpus has a list of training files.
+    """
+    unlisted = [file for file in files if file.split == TRAIN and file.path not in listed.splits_by_path]
+    same_name = [file for file in unlisted if file.path in listed.base_name_matches]
+    others = [file for file in unlisted if file.path not in listed.base_name_matches]
+    has_training_list = any(TRAIN in splits for splits in listed.splits_by_path.values())
+
+    warnings = []
+    if same_name:
+        warnings.append(
+            f"{first_name_and_count(same_name)}: trained on, though a list of held-out files has the same name in "
+            "another folder. If the list means this file, write its path from the list's own folder"
+        )
+    if others and has_training_list:
+        names = first_name_and_count(others)
+        warnings.append(f"{names}: trained on, though the list of training files does not have it")
+    return warnings
 
 
 def files_listed_in(text: CorpusFile, encoding: str) -> list[CorpusFile]:
