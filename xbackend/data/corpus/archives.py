@@ -1,4 +1,8 @@
-"""Archives in a corpus. A zip archive of data is unpacked once into the cache and read as a folder."""
+"""Expands the zip archives in a corpus, for `Lister`.
+
+A zip archive is extracted once into `<cache>/unpacked/<digest of its content>`, and its members are then treated like
+the files of a folder. Other archive formats are not extracted.
+"""
 
 import shutil
 import tempfile
@@ -24,16 +28,17 @@ _FOLDER_NAME_LENGTH = 32
 
 
 def expand_if_archive(file: CorpusFile, cache: Path) -> list[CorpusFile]:
-    """Return the members of a zip archive that has data of its own, and any other file itself.
+    """Return the files that take the place of `file` in a listing: a zip archive's members, or else `[file]`.
 
-    An archive that lies unpacked beside itself, or that holds no data, is marked as left out.
+    An archive is marked as left out, and not extracted, if it has already been unpacked next to itself or contains no
+    data files. Any other archive that is not a zip stays included, and is refused when it is read.
     """
     is_archive = format_ending(file.name) in ARCHIVE_ENDINGS
     if not is_archive or not file.is_included or describe_side_file(file.name):
         return [file]
 
     member_names = _member_names(file.path)
-    if _lies_unpacked(file.path, member_names):
+    if _is_already_unpacked(file.path, member_names):
         file.left_out_reason = "an archive that lies unpacked beside it"
     elif member_names and not any(_may_be_data(name) for name in member_names):
         file.left_out_reason = "an archive of files in no format that is read"
@@ -43,7 +48,7 @@ def expand_if_archive(file: CorpusFile, cache: Path) -> list[CorpusFile]:
 
 
 def unpack_zip(archive: CorpusFile, cache: Path) -> list[CorpusFile]:
-    """Unpack the archive into `cache` unless it is there already, and return its files, named as in a folder."""
+    """Extract the archive into `cache` if needed, and return its members, with names such as `data.zip/a.txt`."""
     require_real_file(archive.path)
     (digest,) = file_digests([archive.path])
     folder = cache / "unpacked" / digest[:_FOLDER_NAME_LENGTH]
@@ -87,12 +92,13 @@ def _member_names(archive: Path) -> list[PurePath]:
     return [name for name in names if SYSTEM_FOLDERS.isdisjoint(name.parts)]
 
 
-def _lies_unpacked(archive: Path, member_names: list[PurePath]) -> bool:
-    """Whether the archive's content stands beside it, in a folder of its name or as the archive has it."""
+def _is_already_unpacked(archive: Path, member_names: list[PurePath]) -> bool:
+    """Whether `data.zip` has a sibling named `data`, or all of its members exist in the archive's own folder."""
     if archive.with_name(name_without_endings(archive)).exists():
         return True
     return bool(member_names) and all((archive.parent / name).exists() for name in member_names)
 
 
 def _may_be_data(name: PurePath) -> bool:
+    """Whether the extension is that of a data format, or says nothing about the format, as in `part-00000`."""
     return format_ending(name) in DATA_ENDINGS or has_vague_ending(name)

@@ -1,4 +1,13 @@
-"""Reading the subsets that a data set's card, `README.md`, lists under `configs`."""
+"""Parses the `configs` section of a Hugging Face data set card, which is the YAML header of its `README.md`.
+
+Each config is a subset of the data set, with glob patterns for the files of each split. `declared.py` applies the
+result to a corpus. For example:
+
+    configs:
+    - config_name: en
+      data_files:
+      - {split: train, path: en/train-*}
+"""
 
 import glob
 import os
@@ -12,10 +21,10 @@ from xbackend.data.corpus.compression import naming_read_errors
 from xbackend.errors import InputError
 from xbackend.files.text import decode
 
-#: These settings of a subset leave its rows as our readers give them.
+#: Any other setting may change how `datasets` parses the rows, which our readers would not reproduce.
 _SUPPORTED_SETTINGS = {"data_files", "data_dir", "default", "description", "version", "features", "sep", "delimiter"}
 _FRONT_MATTER_WITH_CONFIGS = re.compile(rb"\W*---.*?^configs:.*?^---", re.DOTALL | re.MULTILINE)
-#: A subset that leaves its splits to the files' names has all its patterns under this name.
+#: The key in `patterns_by_split` for a subset without `data_files`, whose splits come from the file names.
 _UNNAMED_SPLIT = ""
 
 #: A subset's settings, as YAML gives them.
@@ -38,6 +47,7 @@ class Subset:
         return list(self.patterns_by_split) != [_UNNAMED_SPLIT]
 
     def paths_by_split(self) -> dict[str, set[Path]]:
+        """Return the existing paths that each split's patterns match."""
         return {split: self.paths_matching(patterns) for split, patterns in self.patterns_by_split.items()}
 
     def all_paths(self) -> set[Path]:
@@ -80,6 +90,7 @@ def read_card(card: Path) -> list[Subset]:
 
 
 def _require_supported_settings(card: Path, subset_name: str, settings: _Settings) -> None:
+    """Raise InputError if the subset has a setting that is not in `_SUPPORTED_SETTINGS`."""
     unsupported = sorted(set(settings) - _SUPPORTED_SETTINGS)
     if unsupported:
         raise InputError(

@@ -1,4 +1,8 @@
-"""Reading the bytes of a file that may be compressed, with errors that name the file."""
+"""Reads the bytes of a data file, decompressing gzip, bzip2, xz, zstd and lz4 on the fly.
+
+The codec is detected from the file's signature (its magic bytes), with the extension as a fallback. Read failures are
+raised as InputError, the error for problems that the user can fix, with the file's path in the message.
+"""
 
 import bz2
 import contextlib
@@ -22,8 +26,9 @@ _SIGNATURE_BY_CODEC = {
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
     "lz4": re.compile(rb"\x04\x22\x4d\x18"),
 }
+#: Matches the stub that Git LFS leaves in place of a file that has not been downloaded.
 _LFS_POINTER = re.compile(rb"version https://\S+/spec/v1\r?\noid sha256:")
-_SIGNATURE_BYTES = 100
+_HEADER_BYTES = 100
 _CHUNK_BYTES = 1 << 20
 
 
@@ -100,7 +105,7 @@ def _read_signature(path: Path) -> bytes:
         if not path.is_file():
             raise InputError(f"{path} is not a regular file. Save its content to one.")
         with path.open("rb") as file:
-            signature = file.read(_SIGNATURE_BYTES)
+            signature = file.read(_HEADER_BYTES)
 
     if _LFS_POINTER.match(signature):
         raise InputError(f"{path} is a Git LFS pointer, and its data has not been downloaded. Run `git lfs pull`.")
@@ -108,6 +113,7 @@ def _read_signature(path: Path) -> bytes:
 
 
 def _open(path: Path, codec: str | None) -> _ByteStream:
+    """Open the file for reading decompressed bytes. `codec` is None for an uncompressed file."""
     if codec is None:
         return path.open("rb")
     if codec == "gzip":

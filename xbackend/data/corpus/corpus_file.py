@@ -1,4 +1,8 @@
-"""The record that is kept for each file of a corpus while the rules decide what the file is for."""
+"""Defines `CorpusFile`, the mutable record of one file in a corpus, and helpers for lists of such records.
+
+Listing a corpus creates one record per file. The rules in this package then update the records in place, until each
+file either has a `split` or has a `left_out_reason`.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -22,7 +26,8 @@ class CorpusFile:
     is_unlabelled: bool = False
     #: Why the file is not read, or None if it is read.
     left_out_reason: str | None = None
-    #: Why the job must say what the file is for. The text completes a sentence that begins with the file's name.
+    #: Why the file's use is unclear, or None if it is clear. An ambiguous file stops the job unless the job names it.
+    #: The error message puts this text after the file's name, as in "may be held-out data, or only be named like it".
     ambiguity: str | None = None
 
     @property
@@ -31,6 +36,7 @@ class CorpusFile:
 
     @property
     def is_token_file(self) -> bool:
+        """Whether the file is one half of a pre-tokenized Megatron `.bin`/`.idx` pair."""
         return self.path.suffix in TOKEN_ENDINGS
 
     @property
@@ -40,7 +46,7 @@ class CorpusFile:
 
     @property
     def is_named_held_out(self) -> bool:
-        """Whether the file, or a folder above it, has just the name of a held-out split."""
+        """Whether the file or a parent folder is named exactly like a validation or test split, as in `dev/a.txt`."""
         parts = [*self.name.parent.parts, self.bare_name]
         return any(split_named_exactly(part) not in (None, TRAIN) for part in parts)
 

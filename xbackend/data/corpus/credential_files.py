@@ -1,4 +1,9 @@
-"""Files beside a corpus that hold a token, a password, cookies or recovery codes, which a model must not learn."""
+"""Leaves out text files that contain credentials, so that a model is not trained on them.
+
+`Lister` applies this to every folder and glob. It catches stray files such as `token.txt`, `cookies.txt` or a list of
+two-factor recovery codes. It does not scan the documents inside large files or tables. `has_credential` recognizes
+known token formats, and `is_secret` judges a value together with its name.
+"""
 
 import re
 from collections.abc import Sequence
@@ -12,17 +17,19 @@ from xbackend.files.text import decode
 from xbackend.secrets import has_credential, is_secret
 
 _HOLDS_SECRET = "it holds a secret"
-#: Of a longer file only the first lines are searched, for cookies, so that listing a corpus does not read it.
+#: A larger file is only checked for cookies, in its first lines, so that listing a corpus stays fast.
 _MAX_SEARCHED_BYTES = 1 << 13
+#: Matches what could be an access token or the header of a private key.
 _LONG_WORD = re.compile(r"(?<![\w.-])[\w.-]{20,}+|-----BEGIN [A-Z ]+-----", re.ASCII)
 #: Manuals show the form of a token with words like `AKIAIOSFODNN7EXAMPLE` or `hf_xxxxxxxx`.
 _PLACEHOLDER = re.compile(r"example|x{8}", re.IGNORECASE)
-#: A file of nothing but lines like `NAME=value`, `export NAME="value"` or `name: value`.
+#: Matches a line like `NAME=value`, `export NAME="value"` or `name: value`.
 _SETTING = re.compile(r"""(?:export )?(?P<name>[\w.-]+) *[=:] *["']?(?P<value>[^\s"']+)["']?""")
 #: A line of the `cookies.txt` that browsers, curl and yt-dlp write: host, flag, path, flag, expiry, name and value.
 _COOKIE = re.compile(r"\S+\t(?:TRUE|FALSE)\t/\S*\t(?:TRUE|FALSE)\t[\d.]*\t")
 #: A line that is one code with a digit in it, such as `a1b2c-9f8e7` or `3. 1234 5678`, or two such codes.
 _CODE_LINE = re.compile(r"(?:\d\d?[.)]|[*-])?(?=.*\d)(?:[\s-]*[A-Za-z0-9]{4,16}+(?:\s+\d\d?[.)])?){1,4}")
+#: The format of GitHub's recovery codes, whose file has no heading.
 _BARE_CODE = re.compile(r"[0-9a-f]{5}-[0-9a-f]{5}")
 _NAME_OF_CODES = re.compile(r"(?:recovery|backup|scratch|2fa|mfa)[-_ ]?(?:verification )?codes|恢复码|备用码", re.I)
 _MIN_CODES = 4
@@ -46,7 +53,7 @@ def leave_out_credential_files(files: Sequence[CorpusFile], encoding: str) -> No
             text = decode(content, file.path, encoding)
         except InputError:
             continue  # Reading the file's documents decompresses it, or says what is wrong with it.
-        if _holds_secret(file.bare_name, text.strip()):
+        if _contains_secret(file.bare_name, text.strip()):
             file.left_out_reason = _HOLDS_SECRET
 
 
@@ -67,8 +74,16 @@ def _are_recovery_codes(file_name: str, lines: Sequence[str]) -> bool:
     return all(_BARE_CODE.fullmatch(line) for line in lines)
 
 
-def _holds_secret(file_name: str, text: str) -> bool:
-    """Whether the text has a known kind of token, is cookies, codes, a key or a password, or has a secret setting."""
+def _contains_secret(file_name: str, text: str) -> bool:
+    """Whether a short text file is, or contains, a credential.
+
+    That is so if any of these is true:
+
+    - It contains a token of a known format, such as `hf_...`, or a private key.
+    - It is a cookie file or a list of recovery codes.
+    - It is a single word that is secret by its own form or by the file's name, as in `password.txt`.
+    - It consists only of settings, and one of those is secret: `API_KEY=...`.
+    """
     long_words = [word for word in _LONG_WORD.findall(text) if not _PLACEHOLDER.search(word)]
     if any(map(has_credential, long_words)):
         return True

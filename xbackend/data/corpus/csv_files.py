@@ -1,4 +1,8 @@
-"""Reading a column of a CSV file with pyarrow, once it is clear how the file quotes its fields."""
+"""Reads one column of a CSV or TSV file with pyarrow, after working out how the file quotes its fields.
+
+`Table` calls `csv_arrays`. The quoting is checked first because pyarrow silently merges rows after a stray quote, which
+is a quote that opens a field without a matching one at the field's end.
+"""
 
 import contextlib
 import functools
@@ -18,11 +22,16 @@ _FIRST_BLOCK_BYTES = 1 << 18
 _BLOCK_GROWTH = 4
 _QUOTES = re.compile(b'"+')
 _QUOTE_OR_ESCAPE = re.compile(rb'\\["\\]|"')
+#: The standard CSV equivalent of each backslash escape.
 _STANDARD_SPELLING = {rb"\"": b'""', rb"\\": b"\\"}
 
 
 def csv_arrays(path: Path, header: CsvHeader, *, column: str, encoding: str, scratch: Path) -> Iterator[pyarrow.Array]:
-    """Yield the column's cells, a block at a time. pyarrow reads a UTF-8 copy of the file, made in `scratch`."""
+    """Yield the column's cells, a block at a time. pyarrow reads a UTF-8 copy of the file, made in `scratch`.
+
+    Standard quoting is tried first, and then backslash escapes. If both leave a stray quote, a tab-separated file is
+    read with quoting turned off, and any other file raises InputError.
+    """
     delimiter = header.delimiter
     with contextlib.ExitStack() as stack:
         copy = stack.enter_context(temporary_file(_utf8_chunks(path, header, encoding), scratch))
@@ -38,7 +47,7 @@ def csv_arrays(path: Path, header: CsvHeader, *, column: str, encoding: str, scr
         is_quoted = True
         if delimiter == "\t":
             # Many tab-separated files have no quoting, so that their quotes are text.
-            is_quoted = not stray_line and not _quotes_span_whole_rows(copy, len(header.names))
+            is_quoted = not stray_line and not _quotes_are_literal_text(copy, len(header.names))
         elif stray_line:
             raise InputError(
                 f"{path}:{stray_line}: a quote opens this field, and none ends it. "
@@ -72,7 +81,11 @@ def _utf8_chunks(path: Path, header: CsvHeader, encoding: str) -> Iterator[bytes
 
 
 def _read_column(path: Path, column: str, parsing: pyarrow.csv.ParseOptions) -> Iterator[pyarrow.Array]:
-    """Yield the column's cells. A row must fit pyarrow's block, so a longer one starts over with larger blocks."""
+    """Yield the column's cells as arrays of strings.
+
+    pyarrow fails on a row that is longer than its block. The file is then read again with larger blocks, and the rows
+    that were already yielded are skipped.
+    """
     converting = pyarrow.csv.ConvertOptions(include_columns=[column], column_types={column: pyarrow.string()})
     block_size = _FIRST_BLOCK_BYTES
     rows_yielded = 0
@@ -95,11 +108,16 @@ def _read_column(path: Path, column: str, parsing: pyarrow.csv.ParseOptions) -> 
 
 
 def _skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
+    """Tell pyarrow what to do with a row that has the wrong number of fields: skip it if blank, or else fail."""
     return "error" if row.text.strip() else "skip"
 
 
-def _quotes_span_whole_rows(path: Path, column_count: int) -> bool:
-    """Whether a quote is left open on a line, though every line of this tab-separated file is a row by itself."""
+def _quotes_are_literal_text(path: Path, column_count: int) -> bool:
+    """Whether the quotes in a tab-separated file are ordinary characters.
+
+    They are if every line has exactly `column_count` fields, yet some line has an odd number of quotes. Parsing such
+    quotes would merge complete rows into one field.
+    """
     has_open_quote = False
     with path.open("rb") as file:
         for line in file:
@@ -138,7 +156,7 @@ def _without_backslash_escapes(path: Path, delimiter: str) -> Iterator[bytes]:
     """Yield the file's lines, with the backslash escapes of quoted fields spelled as standard CSV has them."""
     is_in_quotes = False
 
-    def respell(match: re.Match[bytes]) -> bytes:
+    def to_standard_escape(match: re.Match[bytes]) -> bytes:
         nonlocal is_in_quotes
         if match[0] == b'"':
             is_in_quotes = not is_in_quotes and _is_outside_fields(match.string, match.start() - 1, delimiter)
@@ -148,7 +166,7 @@ def _without_backslash_escapes(path: Path, delimiter: str) -> Iterator[bytes]:
 
     with path.open("rb") as file:
         for line in file:
-            yield _QUOTE_OR_ESCAPE.sub(respell, line)
+            yield _QUOTE_OR_ESCAPE.sub(to_standard_escape, line)
 
 
 def _is_outside_fields(line: bytes, position: int, delimiter: str) -> bool:

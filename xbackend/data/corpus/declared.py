@@ -1,4 +1,11 @@
-"""The files and splits that a data set declares, in its card or in what the `datasets` library saved."""
+"""Applies the files and splits that a data set declares about itself, which take priority over file names.
+
+`Lister` calls `apply_declarations`. There are three kinds of declaration:
+
+- `README.md`, a Hugging Face data set card. Its `configs` are subsets, each with glob patterns per split.
+- `dataset_dict.json`, written by `DatasetDict.save_to_disk`, which names one folder per split.
+- `state.json`, written by `Dataset.save_to_disk`, which lists the data set's Arrow shards.
+"""
 
 import json
 import os
@@ -17,7 +24,10 @@ _MAX_LISTED_PATTERNS = 2
 
 
 def apply_declarations(files: Sequence[CorpusFile]) -> list[str]:
-    """Give a split to, or leave out, each file that a card or a saved data set speaks for. Returns warnings."""
+    """Set `split` or `left_out_reason` on each file that a declaration among `files` covers, and return warnings.
+
+    Declarations in outer folders are applied first. Files that no declaration covers are not changed.
+    """
     warnings = []
     outermost_first = sorted((file.path for file in files), key=lambda path: len(path.parts))
     for path in outermost_first:

@@ -1,4 +1,8 @@
-"""Reading the documents of a data file, whatever its format."""
+"""Reads the documents of a data file by dispatching to the reader for its format.
+
+A plain text file is one document. In JSON, CSV, Parquet and Arrow files, each record or row is one. Documents are
+yielded as `Passage`s, which are pieces of bounded length, so that a huge document is never in memory whole.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,20 +11,26 @@ from pathlib import Path
 from xbackend.data.corpus.compression import naming_read_errors
 from xbackend.data.corpus.file_names import Format
 from xbackend.data.corpus.formats import detect_format, first_records_have_key, read_csv_header
-from xbackend.data.corpus.json_records import is_json_description, json_labels, json_passages
+from xbackend.data.corpus.json_records import is_json_description, json_column_values, json_passages
 from xbackend.data.corpus.passages import Passage
 from xbackend.data.corpus.plain_text import text_passages
 from xbackend.data.corpus.python_literals import undo_python_literals
-from xbackend.data.corpus.split_columns import Label, require_one_split
+from xbackend.data.corpus.split_columns import ColumnValue, require_one_split
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Turns files into documents. The fields are the job's `[data]` keys of the same names."""
+    """Turns files into documents. The fields are the job's `[data]` keys of the same names.
 
+    The `repr` of a reader is part of the token cache's key, so changing a field invalidates cached tokens.
+    """
+
+    #: The JSON key or the column that contains the text.
     text_key: str
     encoding: str
+    #: If set, a text file is tokenized in separate parts of about this length. If None, it is tokenized as one text.
     text_part_characters: int | None
+    #: Whether file names, split lists and columns may assign splits.
     named_splits: bool = True
 
     def detect_format(self, path: Path) -> Format:
@@ -35,7 +45,7 @@ class Reader:
         return undo_python_literals(passages, path, self.encoding, is_csv=file_format is Format.CSV)
 
     def stored_passages(self, path: Path, file_format: Format, scratch: Path) -> Iterator[Passage]:
-        """Yield the text of the file's documents as it is stored, with no Python literals undone."""
+        """Like `passages`, but text that is stored as a Python bytes literal, such as `b'abc'`, is not decoded."""
         if file_format is Format.TEXT:
             return text_passages(path, self.encoding, self.text_part_characters)
         if file_format is Format.JSON:
@@ -46,18 +56,19 @@ class Reader:
         return Table(path, file_format, self.text_key, self.encoding, scratch).passages()
 
     def require_one_split(self, paths: Sequence[Path], scratch: Path) -> None:
-        """Raise InputError if a column of these files labels some rows for training and others as held out."""
+        """Raise InputError if a column of these files, such as `split`, contains both training and held-out rows."""
         if self.named_splits:
-            require_one_split({path: self._split_labels(path, scratch) for path in paths})
+            require_one_split({path: self._column_values(path, scratch) for path in paths})
 
-    def _split_labels(self, path: Path, scratch: Path) -> Iterator[Label]:
+    def _column_values(self, path: Path, scratch: Path) -> Iterator[ColumnValue]:
+        """Yield the values of the file's columns other than the text. A plain text file has none."""
         file_format = self.detect_format(path)
         if file_format is Format.JSON:
-            yield from json_labels(path, self.text_key, self.encoding)
+            yield from json_column_values(path, self.text_key, self.encoding)
         elif file_format is not Format.TEXT:
             with naming_read_errors(path):
                 from xbackend.data.corpus.tables import Table
-            yield from Table(path, file_format, self.text_key, self.encoding, scratch).labels()
+            yield from Table(path, file_format, self.text_key, self.encoding, scratch).column_values()
 
     def is_json_description(self, path: Path) -> bool:
         """Whether the file is one JSON value without documents, such as a data set's statistics."""

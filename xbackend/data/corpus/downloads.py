@@ -1,4 +1,7 @@
-"""Finding a download in the hub's cache, and noticing that a download has not finished."""
+"""Detects unfinished downloads, and resolves a Hugging Face cache folder to its current snapshot.
+
+`Lister` runs these checks so that a job does not silently train on a part of a data set.
+"""
 
 import os
 from collections import defaultdict
@@ -15,6 +18,8 @@ _UNFINISHED_ENDINGS = (".incomplete", ".part", ".partial", ".crdownload", ".down
 
 @dataclass(frozen=True)
 class _ShardSeries:
+    """The shards that belong together, such as `train-00000-of-00128` to `train-00127-of-00128`."""
+
     #: A glob for the shards, such as `data/train-*`.
     pattern: PurePath
     #: How many shards the series has, according to their names.
@@ -22,7 +27,10 @@ class _ShardSeries:
 
 
 def current_snapshot(folder: Path) -> Path:
-    """Return the folder of the current revision if `folder` is a repository in the hub's cache, and else `folder`."""
+    """Return `snapshots/<revision>` if `folder` is a cached `datasets--owner--name` repository, or else `folder`.
+
+    The revision is the one in `refs/main`, or the only snapshot. Otherwise InputError is raised.
+    """
     is_cached_repository = folder.name.startswith("datasets--") and (folder / "snapshots").is_dir()
     if not is_cached_repository:
         return folder

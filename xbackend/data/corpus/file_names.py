@@ -1,4 +1,8 @@
-"""What a file's name says about its format, and about whether the file is data at all."""
+"""Classifies files by name alone: their format, their compression, and whether they are data at all.
+
+An "ending" is a file extension with its dot, in lower case. A "side file" accompanies a data set without being data,
+such as a README, a licence or a checksum file.
+"""
 
 import re
 from enum import StrEnum
@@ -53,7 +57,7 @@ _DOCUMENTATION_WORDS = (
     "readme|licen[cs]es?|unlicense|copying|copyright|notice|citation|changelog|authors|contributing|contributors|"
     "code_of_conduct|datasheet|data(set)?[-_]?card|terms[-_]of[-_]use|requirements"
 )
-#: In small letters only the word itself counts, since `license_plates.txt` may be data and `LICENSE-MIT` is not.
+#: A lower-case name must match in full, since `license_plates.txt` may be data and `LICENSE-MIT` is not.
 _CARD_OR_LICENCE = re.compile(
     rf"(?i:{_DOCUMENTATION_WORDS}|readme[-_.][a-z_-]+|licen[cs]e[-_.](mit|apache|cc|odc|gpl|bsd|data|code).*)"
     r"|([A-Z_-]+[-_])?(README|LICEN[CS]E|COPYING)([-_.].*)?"
@@ -71,12 +75,12 @@ _VAGUE_ENDING = re.compile(r"|\.(raw|tokens|data|dat|[-_a-z\d]*\d\d+|\d+|(jsonl?
 
 def format_ending(path: PurePath) -> str:
     """Return the ending that tells the file's format, in small letters: `.jsonl` for `A.JSONL.gz`."""
-    return _without_codec_ending(path).suffix.lower()
+    return _without_compression_extension(path).suffix.lower()
 
 
 def name_without_endings(path: PurePath) -> str:
     """Return the file's own name without the endings of its format and compression: `a` for `data/a.jsonl.gz`."""
-    uncompressed = _without_codec_ending(path)
+    uncompressed = _without_compression_extension(path)
     if format_ending(path) in (*FORMAT_BY_ENDING, *ARCHIVE_ENDINGS):
         return uncompressed.stem
     return uncompressed.name
@@ -94,7 +98,7 @@ def has_vague_ending(path: PurePath) -> bool:
 
 
 def describe_side_file(path: PurePath) -> str | None:
-    """Return what the file is if its name shows that it only accompanies data, and otherwise None."""
+    """Return a short description of a side file, such as "metadata" for `state.json`, or None for any other name."""
     is_prose = FORMAT_BY_ENDING.get(format_ending(path), Format.TEXT) is Format.TEXT
     if is_prose and _CARD_OR_LICENCE.fullmatch(name_without_endings(path)):
         return "a card or licence"
@@ -105,7 +109,7 @@ def describe_side_file(path: PurePath) -> str | None:
     return None
 
 
-def _without_codec_ending(path: PurePath) -> PurePath:
+def _without_compression_extension(path: PurePath) -> PurePath:
     if path.suffix.lower() in CODEC_BY_ENDING:
         return path.with_suffix("")
     return path

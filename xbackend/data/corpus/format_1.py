@@ -1,6 +1,8 @@
-"""The rules by which runs of checkpoint format 1 chose and read their files, which `data.file_rules = 1` selects.
+"""The legacy rules for choosing and reading files, selected by `data.file_rules = 1`.
 
-A resumed run must see the samples that it began with. So these rules go by endings alone and hold nothing out.
+Runs whose checkpoints have format 1 were started under these rules, and a resumed run must see the same samples as
+before. The rules choose files by extension alone, and never hold a file out because of its name.
+`xbackend.data.sources` uses the two classes and `select_files` here in place of the current ones.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +24,7 @@ _FILES_NAMED_IN_WARNING = 3
 
 
 class Format1Reader(Reader):
-    """Reads a text file as text whatever it holds, and every record as it is stored."""
+    """A reader that treats a `.txt` file as plain text even if it contains JSON, and decodes no bytes literals."""
 
     def detect_format(self, path: Path) -> Format:
         if FORMAT_BY_ENDING.get(format_ending(path)) is Format.TEXT:
@@ -33,7 +35,7 @@ class Format1Reader(Reader):
         return self.stored_passages(path, self.detect_format(path), scratch)
 
     def require_one_split(self, paths: Sequence[Path], scratch: Path) -> None:
-        """Accept any files: rows are trained on whichever split they are labelled with."""
+        """Do nothing, since these rules ignore columns that assign rows to splits."""
 
 
 class Format1Lister(Lister):
@@ -44,6 +46,7 @@ class Format1Lister(Lister):
         return []
 
     def list_folder(self, key: str, entry: str, folder: Path) -> Listing:
+        """List the folder's text and JSON files for training, or only its token files if it has any."""
         listing = Listing(key, entry, files_in(folder, self.skipped_folders))
         _choose_by_ending(listing.files)
         if listing.has_token_files:
@@ -92,6 +95,7 @@ def _ending_without_gzip(file: CorpusFile) -> str:
 
 
 def _warn_of_cards_and_held_out_files(listing: Listing) -> None:
+    """Add a warning to the listing if it trains on files such as `README.md` or `test.jsonl`."""
     suspects = [file for file in listing.included if describe_side_file(file.name) or file.is_named_held_out]
     if not suspects:
         return

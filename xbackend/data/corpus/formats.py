@@ -1,4 +1,8 @@
-"""Telling a file's format from how the file begins."""
+"""Detects a data file's format from its extension and first bytes, and previews its first lines or rows.
+
+Throughout, `text_key` is the job's `data.text_key`: the JSON key or column that contains the text. `start` is the
+decoded text of the file's first `_START_BYTES`, after decompression.
+"""
 
 import csv
 import io
@@ -24,6 +28,7 @@ _START_BYTES = 1 << 16
 _TABLE_ROWS = 8
 #: Every text file of a corpus is opened for its first lines, so little of it is read.
 _FIRST_LINES_BYTES = 1 << 12
+#: The number of rows that `read_first_rows` looks at.
 _FIRST_ROWS = 16
 
 _ARROW_SIGNATURES = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
@@ -33,6 +38,7 @@ _RTF_SIGNATURE = rb"{\rtf"
 
 _JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"')
 _TWO_JSON_LINES = re.compile(r'\s*\{\s*".*\}\s*\n\{\s*"')
+#: Matches the line `sep=;` with which a CSV file states its delimiter for Excel.
 _DELIMITER_LINE = re.compile(r'"?sep=(?P<delimiter>[\t !#-~])"?(?=[\r\n])', re.IGNORECASE)
 
 #: A failed download leaves a page of HTML, an object store's XML, or the one line of GitHub or of the hub.
@@ -56,9 +62,10 @@ class CsvHeader:
 
 
 def detect_format(path: Path, text_key: str, encoding: str) -> Format:
-    """Return the file's format, or raise InputError if the file is in no format that is read.
+    """Return the file's format, or raise InputError if the format is not supported.
 
-    Records are known by their content too, so that no name gets them trained on as raw text.
+    A Parquet or Arrow signature wins over the extension. Next, an extension such as `.jsonl` or `.csv` is trusted. Any
+    other file is inspected, so that JSON or CSV in a `.txt` file is not trained on as raw text.
     """
     ending = format_ending(path)
     if ending in ARCHIVE_ENDINGS:
@@ -78,11 +85,11 @@ def detect_format(path: Path, text_key: str, encoding: str) -> Format:
     format_by_name = FORMAT_BY_ENDING.get(ending, Format.TEXT)
     if format_by_name is not Format.TEXT:
         return format_by_name
-    _refuse_false_text(path, first_bytes)
+    _refuse_non_text(path, first_bytes)
     return _detect_format_of_text(path, text_key, encoding)
 
 
-def _refuse_false_text(path: Path, first_bytes: bytes) -> None:
+def _refuse_non_text(path: Path, first_bytes: bytes) -> None:
     """Raise InputError for a tar archive, RTF or an error page, each of which can pass for text."""
     if first_bytes.startswith(_TAR_SIGNATURES, _TAR_SIGNATURE_OFFSET):
         raise _unread_archive_error(path)
@@ -97,7 +104,11 @@ def _unread_archive_error(path: Path) -> InputError:
 
 
 def _detect_format_of_text(path: Path, text_key: str, encoding: str) -> Format:
-    """Tell JSON and CSV from plain text. A file that is named as text needs stronger evidence than others do."""
+    """Return JSON, CSV or TEXT for a file that has a text extension or an unknown one.
+
+    A text extension demands more evidence. For JSON, that is two records or the `text_key`. For CSV, it is rows that
+    match the header. A `.md` file is never CSV.
+    """
     ending = format_ending(path)
     is_named_text = ending in FORMAT_BY_ENDING
     start = _read_start(path, encoding)
@@ -115,12 +126,12 @@ def _detect_format_of_text(path: Path, text_key: str, encoding: str) -> Format:
 
     header = read_csv_header(path, text_key, encoding)
     has_text_column = len(header.names) > 1 and text_key in header.names
-    if has_text_column and (not is_named_text or _has_even_rows(start, header)):
+    if has_text_column and (not is_named_text or _rows_match_header(start, header)):
         return Format.CSV
     return Format.TEXT
 
 
-def _has_even_rows(start: str, header: CsvHeader) -> bool:
+def _rows_match_header(start: str, header: CsvHeader) -> bool:
     """Whether rows follow the header, and most of the first ones have a field for each of its names."""
     lines = io.StringIO(start.removeprefix(header.delimiter_line), newline="")
     rows = filter(None, csv.reader(lines, delimiter=header.delimiter))
@@ -146,7 +157,11 @@ def _has_json_key(text: str, key: str) -> bool:
 
 
 def read_csv_header(path: Path, text_key: str, encoding: str) -> CsvHeader:
-    """Read a CSV file's first row with the delimiter that it states, or that yields `text_key`, or the usual one."""
+    """Parse the header of a CSV file, and choose its delimiter.
+
+    A `sep=;` line wins. Next comes the first common delimiter that makes `text_key` a column. The fallback is a tab for
+    a `.tsv` file and a comma otherwise.
+    """
     start = _read_start(path, encoding)
     stated = _DELIMITER_LINE.match(start)
     if stated:
@@ -170,9 +185,9 @@ def read_first_rows(path: Path, header: CsvHeader, encoding: str) -> list[list[s
 
 
 def read_first_lines(path: Path, encoding: str) -> list[str]:
-    """Return a text's first whole lines, stripped and without the blank ones.
+    """Return the complete lines in the file's first `_FIRST_LINES_BYTES`, stripped and without blank lines.
 
-    A file that cannot be read has none. Reading its documents says what is wrong with it.
+    An unreadable file gives an empty list. The error is reported later, when its documents are read.
     """
     try:
         first_bytes = next(read_chunks(path, _FIRST_LINES_BYTES), b"")

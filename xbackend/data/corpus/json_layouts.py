@@ -1,4 +1,12 @@
-"""Recognising a JSON file that is one object around many documents, and not a sequence of records."""
+"""Detects JSON files in which a single top-level object wraps all the documents.
+
+`json_records.py` needs to tell two such layouts from JSON Lines, which also starts with `{`:
+
+- A wrapped array: `{"version": 1, "data": [{"text": "a"}, {"text": "b"}]}`
+- pandas' columns: `{"text": {"0": "a", "1": "b"}}`
+
+A `JsonStream` is a forward-only cursor in the file. To "consume" a value is to move the cursor past it.
+"""
 
 import contextlib
 from dataclasses import dataclass
@@ -30,6 +38,11 @@ def find_wrapper(stream: JsonStream, text_key: str) -> Wrapper | None:
 
 
 def _only_wrapper(stream: JsonStream, text_key: str) -> Wrapper | None:
+    """Scan the top-level object, and return its one member that contains documents.
+
+    Returns None if there are several such members or none, if the object is itself a record, if more JSON follows it,
+    or if the member is named like a held-out split, as in `{"test": [...]}`.
+    """
     wrappers = []
     for _ in stream.visit_members(closing="}"):
         key = stream.read_key()

@@ -1,4 +1,9 @@
-"""Reading the documents of JSON Lines and JSON arrays, and telling such files from JSON that only describes data."""
+"""Reads the documents of JSON and JSON Lines files, and recognizes JSON files that contain only metadata.
+
+Files are read through a `JsonStream`, a cursor that keeps only a window of the file in memory. To "consume" a value is
+to move the cursor past it. Text is yielded as `Passage`s, which are documents or pieces of long ones. `Passage("")`
+stands for a record whose text is null.
+"""
 
 import contextlib
 import json
@@ -10,13 +15,13 @@ from xbackend.data.corpus.json_layouts import find_wrapper
 from xbackend.data.corpus.json_stream import JsonStream, replace_lone_surrogates
 from xbackend.data.corpus.passages import Passage, cut_into_passages
 from xbackend.data.corpus.plain_text import read_text_with_line_feeds
-from xbackend.data.corpus.split_columns import Label
+from xbackend.data.corpus.split_columns import ColumnValue
 from xbackend.errors import InputError, suggest
 
-#: A larger file is taken for data, whatever it holds.
+#: A file longer than this is always treated as data, never as metadata.
 _MAX_DESCRIPTION_CHARACTERS = 1 << 24
-#: A file has no labels if this many records at its start have none.
-_RECORDS_SEARCHED_FOR_LABELS = 16
+#: The search for a column of splits stops after this many records, unless a column is still a candidate.
+_RECORDS_SEARCHED_FOR_SPLITS = 16
 _MAX_SUGGESTED_KEYS = 50
 _MAX_QUOTED_CHARACTERS = 40
 #: Of all JSON values, only `null` and `NaN` begin with these letters.
@@ -26,8 +31,12 @@ _MISSING_VALUE_OPENINGS = ("n", "N")
 def json_passages(path: Path, text_key: str, encoding: str) -> Iterator[Passage]:
     """Yield the text of each record.
 
-    The file is a sequence of objects, one array of objects or of strings, one object around such an array, or one
-    object of columns as pandas writes it.
+    These layouts are accepted, shown for the `text_key` "text":
+
+    - JSON Lines, or any sequence of objects: `{"text": "a"} {"text": "b"}`
+    - One array of objects or of strings: `[{"text": "a"}, "b"]`
+    - One object that wraps an array of objects: `{"version": 1, "data": [{"text": "a"}]}`
+    - One object of columns, as pandas writes it: `{"text": {"0": "a", "1": "b"}}`
     """
     wrapper = find_wrapper(JsonStream(path, encoding), text_key)
     stream = JsonStream(path, encoding)
@@ -135,8 +144,11 @@ def _missing_key_error(stream: JsonStream, text_key: str, keys: list[str]) -> In
     return stream.error(f"no key {text_key!r}. Set data.text_key. {advice}")
 
 
-def json_labels(path: Path, text_key: str, encoding: str) -> Iterator[Label]:
-    """Yield the values of each key of the records, nested ones too, until a value rules that key out."""
+def json_column_values(path: Path, text_key: str, encoding: str) -> Iterator[ColumnValue]:
+    """Yield the non-empty values of every key that might assign records to splits. Nested keys get dotted names.
+
+    A key is skipped after the first value that proves it does not, such as `sports` under `topic`.
+    """
     wrapper = find_wrapper(JsonStream(path, encoding), text_key)
     stream = JsonStream(path, encoding)
     has_columns = wrapper is not None and wrapper.is_column
@@ -145,21 +157,22 @@ def json_labels(path: Path, text_key: str, encoding: str) -> Iterator[Label]:
     records = _cells_as_records(stream) if has_columns else _records_without_long_members(stream)
 
     ruled_out = {text_key}
-    possible: set[str] = set()
+    candidate_columns: set[str] = set()
     with contextlib.suppress(RecursionError):  # Reading the file's text reports this.
         for number, record in enumerate(records):
-            if number >= _RECORDS_SEARCHED_FOR_LABELS and not possible and not has_columns:
+            if number >= _RECORDS_SEARCHED_FOR_SPLITS and not candidate_columns and not has_columns:
                 return
-            for label in _labels_in(record, ruled_out):
-                yield label
-                if label.rules_out_column:
-                    ruled_out.add(label.column)
-                    possible.discard(label.column)
+            for cell in _flatten_record(record, ruled_out):
+                yield cell
+                if cell.rules_out_column:
+                    ruled_out.add(cell.column)
+                    candidate_columns.discard(cell.column)
                 else:
-                    possible.add(label.column)
+                    candidate_columns.add(cell.column)
 
 
 def _records_without_long_members(stream: JsonStream) -> Iterator[dict[str, object]]:
+    """Yield the records of an array or of JSON Lines. A member too long for the stream's window becomes None."""
     if stream.peek() == "[":
         for _ in stream.visit_members(closing="]"):
             yield stream.read_short_members()
@@ -181,13 +194,17 @@ def _cells_as_records(stream: JsonStream) -> Iterator[dict[str, object]]:
             yield {column: stream.read_short_value()}
 
 
-def _labels_in(record: dict[str, object], ruled_out: Set[str], parents: str = "") -> Iterator[Label]:
+def _flatten_record(record: dict[str, object], ruled_out: Set[str], parents: str = "") -> Iterator[ColumnValue]:
+    """Yield the record's non-empty values, except in the columns `ruled_out`.
+
+    For example, `{"meta": {"split": "dev"}}` gives the value `dev` in the column `meta.split`.
+    """
     for key, value in record.items():
         dotted_name = parents + key
         if isinstance(value, dict):
-            yield from _labels_in(value, ruled_out, parents=f"{dotted_name}.")
+            yield from _flatten_record(value, ruled_out, parents=f"{dotted_name}.")
         elif dotted_name not in ruled_out and value != "" and not _is_missing(value):
-            yield Label(dotted_name, str(value))
+            yield ColumnValue(dotted_name, str(value))
 
 
 def is_json_description(path: Path, text_key: str, encoding: str) -> bool:
@@ -202,7 +219,7 @@ def is_json_description(path: Path, text_key: str, encoding: str) -> bool:
         value = json.loads(text)
         if isinstance(value, list):
             return not any(_may_be_document(item) for item in value)
-        return not _holds_text(value, text_key)
+        return not _contains_text(value, text_key)
     except (ValueError, RecursionError):
         return False
 
@@ -214,10 +231,10 @@ def _may_be_document(item: object) -> bool:
     return isinstance(item, dict)
 
 
-def _holds_text(value: object, text_key: str) -> bool:
+def _contains_text(value: object, text_key: str) -> bool:
     """Whether `value` has text under `text_key` at any depth."""
     if isinstance(value, list):
-        return any(_holds_text(item, text_key) for item in value)
+        return any(_contains_text(item, text_key) for item in value)
     if not isinstance(value, dict):
         return False
 
@@ -227,4 +244,4 @@ def _holds_text(value: object, text_key: str) -> bool:
     # pandas writes a column as `"text": {"0": "..."}`, whereas a schema has `"text": {"dtype": "string"}`.
     if isinstance(text, dict) and any(key.isdigit() for key in text):
         return True
-    return _holds_text(list(value.values()), text_key)
+    return _contains_text(list(value.values()), text_key)

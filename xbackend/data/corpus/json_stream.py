@@ -77,7 +77,10 @@ class JsonStream:
                 self.skip_value()
 
     def read_short_members(self) -> dict[str, object]:
-        """Consume the next value and return its members, if it is an object. One that is too long to hold is None."""
+        """Consume the next value, and return it if it is an object, or else `{}`.
+
+        A member whose value does not fit the window is returned as None.
+        """
         if self.peek() != "{":
             self.skip_value()
             return {}
@@ -100,7 +103,14 @@ class JsonStream:
         return value
 
     def visit_members(self, closing: str) -> Iterator[None]:
-        """Enter the next array or object, and pause before each member, which the caller must consume."""
+        """Enter the next array or object, and pause before each member, which the caller must consume.
+
+        The cursor must be at the opening bracket, where `peek` leaves it. `closing` is `]` or `}`. For example:
+
+            for _ in stream.visit_members(closing="}"):
+                key = stream.read_key()
+                stream.skip_value()
+        """
         self._position += 1
         if self.peek() != closing:
             yield

@@ -1,4 +1,9 @@
-"""Listing what a path of the job holds: the files of each split, and every file that is left out, with the reason."""
+"""Lists the files of one entry of `data.path` or `eval.path`, and decides how each file is used.
+
+`xbackend.data.sources` calls `Lister.list_entry` for each entry. The result is a `Listing` of `CorpusFile` records. The
+rules in the sibling modules update those in place: a file either gets a `split`, or a `left_out_reason` that `xb check`
+shows. "Token files" are pre-tokenized Megatron `.bin`/`.idx` pairs.
+"""
 
 import os
 import re
@@ -66,7 +71,7 @@ class Listing:
         self.files = sorted(file_by_path.values(), key=lambda file: file.path.with_suffix(""))
 
     def leave_out_files_reached_twice(self) -> None:
-        """Keep one name for each file of a folder that links lead into twice, a held-out name if there is one."""
+        """Leave out duplicate paths that arise from symlinks to a folder. A held-out path is kept in preference."""
         first_by_location: dict[Path, CorpusFile] = {}
         held_out_first = sorted(self.included, key=lambda file: file.split == TRAIN)
         for file in held_out_first:
@@ -88,7 +93,12 @@ class Lister:
     skipped_folders: set[Path]
 
     def list_entry(self, key: str, entry: str) -> Listing:
-        """List the prefix of token files, the folder, the file or the glob that `entry` is, tried in that order."""
+        """List one path of the job, which is tried as a token file prefix, a folder, a file and a glob, in that order.
+
+        Args:
+            key: The job key that the path came from, `data.path` or `eval.path`.
+            entry: The path as written in the job.
+        """
         expanded = os.path.expanduser(entry)
         path = self.root / expanded
         pair = token_files(path)
@@ -119,6 +129,11 @@ class Lister:
         return listing
 
     def _list_file(self, key: str, entry: str, path: Path) -> Listing:
+        """List an entry that names one file.
+
+        A zip archive is listed like a folder, and a text file of paths stands for those paths. Any other file is used
+        whatever its name suggests.
+        """
         if path.suffix in TOKEN_ENDINGS:
             path = path.with_suffix(".bin")
         file = CorpusFile(path, PurePath(path.name))
@@ -142,6 +157,7 @@ class Lister:
         return split_lists.files_listed_in(file, self.reader.encoding)
 
     def _list_glob(self, key: str, entry: str, pattern: str) -> Listing:
+        """List the files that match a glob. A literal extension, as in `*.log`, makes such files count as data."""
         files = files_matching(pattern, self.root, self.skipped_folders)
         if not files:
             raise InputError(f"{key}: no file matches {self.root / pattern}. Paths start at the job file.")
@@ -161,7 +177,10 @@ class Lister:
         return listing
 
     def _classify_files(self, listing: Listing, *, any_ending_is_data: bool = False) -> None:
-        """Give each file of the listing a split, or leave it out. Raises InputError if no data is left."""
+        """Give each file of the listing a split, or leave it out. Raises InputError if no data is left.
+
+        `any_ending_is_data` turns off the rule that leaves out files with unknown extensions.
+        """
         side_files.leave_out_virtual_environments(listing.files)
         expanded_files = []
         for file in listing.files:
@@ -171,7 +190,7 @@ class Lister:
                 expanded_files += expand_if_archive(file, self.cache)
         listing.files = expanded_files
 
-        self._leave_out_what_is_no_data(listing, any_ending_is_data=any_ending_is_data)
+        self._leave_out_non_data_files(listing, any_ending_is_data=any_ending_is_data)
         if not listing.included:
             raise _no_data_error(listing)
         self._assign_splits(listing)
@@ -187,7 +206,7 @@ class Lister:
                 "If those files are text to train on, name them by a glob with their ending"
             )
 
-    def _leave_out_what_is_no_data(self, listing: Listing, *, any_ending_is_data: bool) -> None:
+    def _leave_out_non_data_files(self, listing: Listing, *, any_ending_is_data: bool) -> None:
         """Apply the rules in their order. Each sees only the files that the rules before it have kept."""
         for file in listing.files:
             file.left_out_reason = describe_side_file(file.name) or file.left_out_reason
@@ -228,6 +247,7 @@ class Lister:
 
 
 def _no_data_error(listing: Listing) -> InputError:
+    """Return the error for an entry without data files, with examples of what was left out and why."""
     problem = f"{listing.key}: {listing.entry} has no text, JSON, CSV, Parquet or Arrow file and no .bin/.idx pair."
     if listing.files:
         examples = [f"{file.name} ({file.left_out_reason})" for file in listing.files[:_MAX_EXAMPLES]]

@@ -1,4 +1,8 @@
-"""Telling the labels, scores and logs that lie beside a corpus from its text, by how each file begins."""
+"""Leaves out text files that contain class labels, numbers, URLs or a training log instead of prose.
+
+`Lister` applies this to folders and globs, where such files often sit next to the real text. Each file is judged by its
+first lines only.
+"""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +12,7 @@ from xbackend.data.corpus.file_names import Format
 from xbackend.data.corpus.formats import read_first_lines
 from xbackend.data.split_names import parse_split_name
 
-#: Files that come to more than this, and outweigh the rest, are the corpus, however little they look like prose.
+#: Non-prose files are kept if their total size exceeds both this and the size of all other files.
 _MAX_SIDE_BYTES = 1 << 20
 #: Fewer lines than this show no pattern.
 _MIN_LINES = 2
@@ -25,7 +29,7 @@ _METRIC = re.compile(r"""(?<![a-z])(?:loss|ppl|lr|learning[_ ]rate|grad[_ ]norm)
 
 
 def leave_out_non_prose(files: Sequence[CorpusFile], encoding: str) -> None:
-    """Leave out the text files that hold labels, numbers, URLs or a training log, unless there are no others."""
+    """Mark the non-prose text files as left out, unless they are all of `files` or the bulk of a large corpus."""
     reason_by_index = {}
     for index, file in enumerate(files):
         if file.format_by_name is Format.TEXT:
@@ -67,7 +71,7 @@ def _are_repeated_labels(lines: Sequence[str]) -> bool:
 
 
 def _are_numbered_labels(lines: Sequence[str]) -> bool:
-    """Whether the lines give one word each to the numbers 0, 1, 2 and so on."""
+    """Whether the lines map consecutive numbers from 0 to one word each, as in `0 anger`, `1 joy`."""
     for number, line in enumerate(lines):
         label = _NUMBERED_LABEL.fullmatch(line)
         if label is None or int(label["number"]) != number:

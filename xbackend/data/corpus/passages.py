@@ -1,4 +1,7 @@
-"""The unit in which readers hand on text. A long document comes in several passages, so that none is held whole."""
+"""Defines `Passage`, the unit of text that the file readers pass to the tokenizer.
+
+A short document is one passage. A long one is cut into several, so that it never has to be in memory whole.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -21,7 +24,11 @@ class Passage:
 def cut_into_passages(
     chunks: Iterable[str], *, starts_document: bool = True, ends_document: bool = True
 ) -> Iterator[Passage]:
-    """Yield one text, which arrives in `chunks` of any size, as passages. All but the last are of full length."""
+    """Yield one text, which arrives in `chunks` of any size, as passages. All but the last are of full length.
+
+    Pass False for `starts_document` or `ends_document` if the text is only a part of a document. At least one passage
+    is always yielded, which is empty for an empty text.
+    """
     pending = ""
     is_first = True
     for chunk in chunks:

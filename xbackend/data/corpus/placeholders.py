@@ -1,4 +1,8 @@
-"""The small files that iCloud, Nextcloud and DVC leave in the place of a file that has not been downloaded."""
+"""Recognizes the stubs that iCloud, Nextcloud, ownCloud and DVC leave for files that have not been downloaded.
+
+For `a.txt`, the placeholder is named like `.a.txt.icloud` or `a.txt.dvc`. Ignoring it would silently train on an
+incomplete corpus, so `Lister` refuses a placeholder whose data file is missing.
+"""
 
 import re
 from collections.abc import Sequence
@@ -33,7 +37,10 @@ def placeholder_patterns(pattern: PurePath) -> list[PurePath]:
 
 
 def leave_out_placeholders(files: Sequence[CorpusFile], *, any_ending_is_data: bool) -> None:
-    """Leave out the placeholders among `files`, but raise InputError for one whose missing file would be read."""
+    """Leave out the placeholders among `files`, but raise InputError for one whose missing file would be read.
+
+    `any_ending_is_data` says that files with unknown extensions would be read too, as for the glob `*.log`.
+    """
     for file in files:
         name = name_stood_for(file.path)
         if name is None:

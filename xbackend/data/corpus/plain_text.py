@@ -1,4 +1,7 @@
-"""Reading a file as a stream of text, and a text file as one document."""
+"""Streams the decoded text of a possibly compressed file, and reads a plain text file as one document.
+
+The JSON and CSV readers use the streaming functions too. A `Passage` is a document, or a piece of a long one.
+"""
 
 import io
 from collections.abc import Iterator
@@ -11,7 +14,10 @@ from xbackend.files.text import decoded_chunks
 
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:
-    """Yield the file's text in chunks that are not empty, with its line ends as they are."""
+    """Yield the file's text in chunks that are not empty, with its line ends as they are.
+
+    Raises InputError if the file does not decode, or contains a NUL character.
+    """
     line = 1
     for text in decoded_chunks(read_chunks(path), path, encoding):
         # Binary files, and UTF-16 that has no byte-order mark, can be valid UTF-8. Their NULs give them away.

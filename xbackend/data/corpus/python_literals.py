@@ -1,4 +1,8 @@
-"""Records whose text is a printed Python value, as pandas writes a column of bytes or of lists."""
+"""Handles records whose text is the `repr` of a Python value, which pandas writes for bytes or lists.
+
+Bytes literals such as `b'hello'` are decoded to the text they contain. Printed lists and dicts in a CSV file are
+refused. `Reader` applies this to every format but plain text. A `Passage` is a document, or a piece of a long one.
+"""
 
 import ast
 import itertools
@@ -26,33 +30,35 @@ def undo_python_literals(passages: Iterator[Passage], path: Path, encoding: str,
     A CSV column of printed lists or dicts raises InputError, as a column of real lists does in other formats.
     """
     first_passages = list(itertools.islice(passages, _PASSAGES_INSPECTED))
-    openings = [passage for passage in first_passages if passage.starts_document and passage.text]
+    document_starts = [passage for passage in first_passages if passage.starts_document and passage.text]
     passages = itertools.chain(first_passages, passages)
 
-    if is_csv and _are_containers(openings):
-        example = openings[0].text[:_MAX_QUOTED_CHARACTERS]
+    if is_csv and _are_printed_containers(document_starts):
+        example = document_starts[0].text[:_MAX_QUOTED_CHARACTERS]
         raise InputError(
             f"{path}: the text's column holds Python lists or dicts, such as {example!r}. "
             "Join each into one text, or set data.text_key to another column."
         )
-    if openings and all(_opens_bytes_literal(passage) for passage in openings):
+    if document_starts and all(_opens_bytes_literal(passage) for passage in document_starts):
         yield from _decode_bytes_literals(passages, path, encoding)
     else:
         yield from passages
 
 
-def _are_containers(openings: list[Passage]) -> bool:
+def _are_printed_containers(document_starts: list[Passage]) -> bool:
     """Whether the documents that begin with these passages are all printed lists or dicts."""
-    has_single_quotes = any(passage.text.startswith(_CONTAINER_OPENINGS) for passage in openings)
-    return has_single_quotes and all(_is_bracketed(passage) for passage in openings)
+    has_single_quotes = any(passage.text.startswith(_CONTAINER_OPENINGS) for passage in document_starts)
+    return has_single_quotes and all(_is_bracketed(passage) for passage in document_starts)
 
 
 def _is_bracketed(passage: Passage) -> bool:
+    """Whether a document's first passage opens with a bracket and, if it is the whole document, closes with one."""
     closes = passage.text.endswith(("]", "}")) or not passage.ends_document
     return passage.text.startswith(("[", "{")) and closes
 
 
 def _opens_bytes_literal(passage: Passage) -> bool:
+    """Whether a document's first passage is a complete bytes literal, or the start of a long one."""
     if passage.ends_document:
         return _BYTES_LITERAL.fullmatch(passage.text) is not None
     return passage.text.startswith(_BYTES_OPENINGS)

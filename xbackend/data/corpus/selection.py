@@ -1,4 +1,9 @@
-"""Choosing, across all of a job's paths, the files to train, validate and test on. No file gets two of those uses."""
+"""Resolves conflicts between a job's data paths, so that no file is both trained on and held out.
+
+Each entry of `data.path`, and `eval.path`, is first listed on its own, as a `Listing` of files with splits.
+`xbackend.data.sources` then calls `select_files`, which updates those files in place. "Held out" means assigned to
+validation or test. A file is "ambiguous" if its name left its split unclear.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,16 +21,24 @@ _MAX_EXAMPLES = 3
 
 
 def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares: Sequence[float]) -> None:
-    """Leave out the files that the job does not use, and raise InputError if their uses are unclear.
+    """Mark the files that the job must not use as left out.
 
-    `listings` has the entries of `data.path`, `evaluation` is `eval.path`, and `shares` is `data.split`.
+    Validation or test data that the job states explicitly replaces the split of that kind found in `data.path`.
+
+    Args:
+        listings: One listing for each entry of `data.path`.
+        evaluation: The listing of `eval.path`, or None if the job has none.
+        shares: `data.split`, the relative sizes of the training, validation and test sets. The last two may be absent.
+
+    Raises:
+        InputError: If a file stays ambiguous, or an entry has nothing left to train on.
     """
     if evaluation:
         choose_validation_files(evaluation)
     _require_no_ambiguous_files(listings, evaluation)
     if evaluation:
         _leave_out_evaluation_files(listings, evaluation)
-    _separate_training_from_held_out(listings)
+    _resolve_training_and_held_out_overlap(listings)
 
     job_has_validation = evaluation is not None or any(shares[1:2])
     job_has_test = any(shares[2:])
@@ -41,9 +54,10 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
 
 
 def choose_validation_files(evaluation: Listing) -> None:
-    """Mark the files of `eval.path` for validation.
+    """Assign the files of `eval.path` to the validation split.
 
-    Of a data set that has a training split, only the validation split counts, or else the test split.
+    If `eval.path` is a whole data set with a training split of its own, only one of its splits is used: validation, or
+    else test, or else training. The others are left out.
     """
     has_training_split = any(not file.is_unlabelled for file in evaluation.files_of_split(TRAIN))
     if not has_training_split:
@@ -81,15 +95,15 @@ def _require_no_ambiguous_files(listings: Sequence[Listing], evaluation: Listing
     if not any(_ambiguous_files(listing) for listing in listings):
         return
 
-    settled_files = _training_files(listings)
+    explicit_files = _training_files(listings)
     if evaluation:
-        settled_files += evaluation.included
-    settled_paths = {file.path.resolve() for file in settled_files}
+        explicit_files += evaluation.included
+    explicit_paths = {file.path.resolve() for file in explicit_files}
 
     for listing in listings:
-        unsettled = [file for file in _ambiguous_files(listing) if file.path.resolve() not in settled_paths]
-        if unsettled:
-            raise _ambiguity_error(listing.entry, unsettled)
+        unresolved = [file for file in _ambiguous_files(listing) if file.path.resolve() not in explicit_paths]
+        if unresolved:
+            raise _ambiguity_error(listing.entry, unresolved)
 
 
 def _ambiguous_files(listing: Listing) -> list[CorpusFile]:
@@ -124,8 +138,11 @@ def _path_without_endings(file: CorpusFile) -> Path:
     return file.path.parent.resolve() / name_without_endings(file.path)
 
 
-def _separate_training_from_held_out(listings: Sequence[Listing]) -> None:
-    """Settle the files that one entry trains on and another holds out. Holding out wins, unless the job names them."""
+def _resolve_training_and_held_out_overlap(listings: Sequence[Listing]) -> None:
+    """Resolve files with identical content of which one is for training and another is held out.
+
+    The training copy is left out, unless `data.path` names it as a single file. Then the held-out copy is.
+    """
     single_files = _included_files([listing for listing in listings if listing.is_single_file])
     leave_out(find_copies(_held_out_files(listings), single_files), _NAMED_FOR_TRAINING)
 
@@ -153,6 +170,7 @@ def _held_out_files(listings: Sequence[Listing]) -> list[CorpusFile]:
 
 
 def _require_training_files(listing: Listing) -> None:
+    """Raise InputError if an entry of `data.path` has no training files left."""
     if listing.files_of_split(TRAIN):
         return
     if any(file.left_out_reason == _HELD_OUT_BY_JOB for file in listing.files):
@@ -168,5 +186,6 @@ def _require_training_files(listing: Listing) -> None:
 
 
 def _warn_of_held_out_name(listing: Listing) -> None:
+    """Add a warning if the entry is a single file, and so is trained on, but has a name like `test.jsonl`."""
     if listing.is_single_file and split_mentioned_in(listing.files[0].name.name) in (VALIDATION, TEST):
         listing.warnings.append(f"data.path lists {listing.entry}, so it is trained on, in spite of its name")

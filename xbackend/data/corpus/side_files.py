@@ -1,4 +1,8 @@
-"""Leaving out, by their names and sizes, the texts and folders that only accompany a corpus."""
+"""Leaves out files that accompany a corpus without being data, judging mostly by name and size.
+
+Examples are notes, tokenizer files, virtual environments and Spark's bookkeeping. `Lister` calls each rule, and the
+rule sets `left_out_reason` on the files that it rejects. "Records" are JSON, CSV, Parquet or Arrow files.
+"""
 
 import functools
 import os
@@ -22,12 +26,12 @@ _NOTE_NAME = re.compile(
     r"|urls?|links|file_?list|files|labels|classes|schema|version|usage|log|说明|简介|数据说明)",
     re.IGNORECASE,
 )
-#: A longer text is data, whatever it is called.
+#: A text file larger than this is never treated as a note.
 _MAX_NOTE_BYTES = 1 << 16
-#: Texts beside records only accompany them if they come to less than this share of the records' size.
+#: Text files next to records count as notes only if their total size is below this fraction of the records'.
 _MAX_SHARE_OF_NOTES = 0.02
 #: These folders hold Spark's and Hadoop's unfinished output, and a Delta table's history.
-_WRITERS_FOLDERS = {"_temporary", "_spark_metadata", "_delta_log", "_change_data"}
+_BOOKKEEPING_FOLDERS = {"_temporary", "_spark_metadata", "_delta_log", "_change_data"}
 #: One of these lies at the top of every environment that venv, virtualenv, uv or conda makes.
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 IN_VIRTUAL_ENVIRONMENT = "in a virtual environment"
@@ -49,7 +53,7 @@ def leave_out_virtual_environments(files: Sequence[CorpusFile]) -> None:
 def leave_out_writers_folders(files: Sequence[CorpusFile]) -> None:
     """Leave out what Spark, Hadoop or Delta keep for themselves. A Delta table with deleted rows raises InputError."""
     for file in files:
-        if _WRITERS_FOLDERS.isdisjoint(file.name.parent.parts):
+        if _BOOKKEEPING_FOLDERS.isdisjoint(file.name.parent.parts):
             continue
         file.left_out_reason = "in a folder of the program that wrote the data"
         if file.name.parent.name == "_delta_log" and _may_record_deletions(file):
@@ -60,6 +64,7 @@ def leave_out_writers_folders(files: Sequence[CorpusFile]) -> None:
 
 
 def _may_record_deletions(delta_log: CorpusFile) -> bool:
+    """Whether a file of a Delta table's transaction log has, or may hide, a `remove` action."""
     if delta_log.path.suffix == ".parquet":
         return True  # A checkpoint of the log sums up entries that are gone.
     if delta_log.path.suffix != ".json":
@@ -69,7 +74,7 @@ def _may_record_deletions(delta_log: CorpusFile) -> bool:
 
 
 def leave_out_notes_and_tokenizer_files(files: Sequence[CorpusFile]) -> None:
-    """Leave out files named like `vocab.txt` or `about.txt`. Where there is nothing else, they are the data."""
+    """Leave out files named like `vocab.txt` or `about.txt`, unless that would leave no files at all."""
     tokenizer_files = [file for file in files if _TOKENIZER_FILE_NAME.fullmatch(file.name.name)]
     notes = [file for file in files if _is_short_text(file) and _NOTE_NAME.fullmatch(file.bare_name)]
     if len(tokenizer_files) < len(files):
@@ -79,7 +84,7 @@ def leave_out_notes_and_tokenizer_files(files: Sequence[CorpusFile]) -> None:
 
 
 def leave_out_markdown_beside_shards(files: Sequence[CorpusFile]) -> None:
-    """Leave out Markdown at or above a data set's shards, since that is the card under whatever name."""
+    """Leave out Markdown files in the folder of a data set's shards or in a parent folder, as documentation."""
     shards = [file for file in files if _is_data_set_shard(file)]
     folders = _folders_at_or_above(shards)
     for file in files:
@@ -95,7 +100,10 @@ def _is_data_set_shard(file: CorpusFile) -> bool:
 
 
 def leave_out_short_texts_beside_records(files: Sequence[CorpusFile]) -> list[str]:
-    """Leave out the texts that lie with records or above them, if they are short. Otherwise return a warning."""
+    """Leave out small text files in the folder of record files or in a parent folder, and return warnings.
+
+    If the texts are too large to be notes, they are all kept, and one warning says so.
+    """
     record_files = [file for file in files if file.format_by_name not in (None, Format.TEXT)]
     folders = _folders_at_or_above(record_files)
     texts = [file for file in files if _is_unlabelled_text(file) and file.name.parent in folders]

@@ -1,4 +1,11 @@
-"""Telling data from other files by looking inside them, where their names leave that open."""
+"""Separates data from other files by inspecting their content, where the name alone does not decide.
+
+`Lister` calls each `leave_out_*` rule, and the rule sets `left_out_reason` on the files that it rejects. Terms:
+
+- Records are JSON, CSV, Parquet or Arrow data, as opposed to plain text.
+- A vague name has no extension, or one that does not identify a format: `part-00000`, `wiki.raw`, `Makefile`.
+- A vague text is a file with a vague name that does not contain records.
+"""
 
 import itertools
 import re
@@ -26,15 +33,14 @@ _UNREAD_FORMAT = "not a format that is read"
 
 
 def leave_out_unread_formats(files: Sequence[CorpusFile], reader: Reader) -> None:
-    """Leave out pictures, scripts and the like.
+    """Leave out files in unsupported formats, such as images and scripts.
 
-    A file whose name tells no format, such as `part-00000`, is kept if it holds records. If it holds plain text, it
-    is kept only where such text is the folder's corpus.
+    A file with a vague name is kept if it contains records. `_vague_texts_that_are_data` decides about the others.
     """
     vague_texts = []
     for file in files:
         if has_vague_ending(file.name):
-            if not _holds_records(file, reader):
+            if not _contains_records(file, reader):
                 vague_texts.append(file)
         elif format_ending(file.name) not in DATA_ENDINGS:
             file.left_out_reason = _UNREAD_FORMAT
@@ -46,7 +52,7 @@ def leave_out_unread_formats(files: Sequence[CorpusFile], reader: Reader) -> Non
         file.left_out_reason = None
 
 
-def _holds_records(file: CorpusFile, reader: Reader) -> bool:
+def _contains_records(file: CorpusFile, reader: Reader) -> bool:
     """Whether the file is JSON, CSV, Parquet or Arrow. An unreadable file is an error only if it looks like data."""
     # This also refuses a dangling link, which may have led to a folder of shards.
     is_compressed = detect_codec(file.path) is not None
@@ -67,9 +73,10 @@ def _require_no_damaged_shards(vague_texts: Sequence[CorpusFile], other_data: Se
 
 
 def _vague_texts_that_are_data(vague_texts: Sequence[CorpusFile], other_data: Sequence[CorpusFile]) -> list[CorpusFile]:
-    """Return the texts that are named like data if they outweigh the other data, and else those named for a split.
+    """Return the vague texts to keep, given the files `other_data` that are already known to be data.
 
-    Beside records, none of the texts is data.
+    If the corpus has records, none is kept. Otherwise the candidates are the texts named like `wiki.raw`, `part-0` or
+    `train`. They are all kept if they are larger in total than `other_data`. If not, only those named for a split are.
     """
     has_records = any(file.format_by_name is not Format.TEXT for file in other_data)
     if has_records:
@@ -82,7 +89,7 @@ def _vague_texts_that_are_data(vague_texts: Sequence[CorpusFile], other_data: Se
 
 
 def unread_files_if_most_of_folder(files: Sequence[CorpusFile]) -> list[CorpusFile]:
-    """Return the files in formats that are not read, if they outweigh the rest and so may be the real data."""
+    """Return the files left out for their format if they are larger in total than the included ones, or else `[]`."""
     unread = [file for file in files if file.left_out_reason == _UNREAD_FORMAT]
     if unread and total_size(unread) > total_size(included_files(files)):
         return unread
@@ -90,7 +97,10 @@ def unread_files_if_most_of_folder(files: Sequence[CorpusFile]) -> list[CorpusFi
 
 
 def leave_out_metadata(files: Sequence[CorpusFile], reader: Reader) -> None:
-    """Leave out the files that describe the rest. Where there is no rest, or they outweigh it, they are the data."""
+    """Leave out metadata files such as `manifest.json` or `stats.csv`, unless that would leave no files at all.
+
+    A candidate that is larger than both `_SMALL_FILE_BYTES` and all the other data together is kept as data.
+    """
     has_records = any(file.format_by_name is not Format.TEXT and not _is_named_metadata(file) for file in files)
     candidates = [file for file in files if _is_metadata(file, reader, folder_has_records=has_records)]
 
@@ -114,10 +124,12 @@ def _is_metadata(file: CorpusFile, reader: Reader, *, folder_has_records: bool) 
 
 
 def leave_out_small_tables_without_text(files: Sequence[CorpusFile], reader: Reader) -> None:
-    """Leave out CSV files that list or label other data.
+    """Leave out CSV files that lack the column `data.text_key`, since they usually index or label the real data.
 
-    Tables that are half of the folder or more are the data, and so is one with prose beside tables that have the
-    column. Reading those shows that `data.text_key` is wrong.
+    Two cases suggest a wrong `data.text_key` instead. There the tables are kept, so that reading them reports it:
+
+    - The tables without the column make up half of the corpus's bytes or more.
+    - A table contains prose, and other tables are accepted as data.
     """
     tables = [file for file in files if file.format_by_name is Format.CSV]
     without_text = [file for file in tables if not _is_named_like_shard(file) and reader.lacks_text_key(file.path)]
@@ -151,9 +163,10 @@ def _is_named_like_shard(file: CorpusFile) -> bool:
 
 
 def _is_named_metadata(file: CorpusFile) -> bool:
+    """Whether the file is named like `metadata` or `manifest`, and has not been declared part of a split."""
     return file.split is None and _METADATA_NAME.fullmatch(file.bare_name) is not None
 
 
 def _name_without_numbers(file: CorpusFile) -> PurePath:
-    """Return a name that all the shards of the file's series share."""
+    """Return the name with each number replaced by 0, so that `part-001` and `part-002` compare equal."""
     return file.name.parent / re.sub(r"\d+", "0", file.name.name)

@@ -1,4 +1,12 @@
-"""Columns that give the rows of a file to different splits: `split`, `is_train`, or any whose values all name one."""
+"""Rejects data files in which a column assigns some rows to training and others to validation or test.
+
+A file is always used whole, for one split, so such a file would leak held-out rows into training. `Reader` runs this
+check before it tokenizes. Three kinds of column are recognized:
+
+- A column named like `split`, `subset` or `fold`, whose values mention splits: `train`, `dev_matched`.
+- A boolean flag column, such as `is_train` or `in_val`.
+- A column of any other name, if every one of its values is exactly the name of a split.
+"""
 
 import functools
 import re
@@ -12,70 +20,91 @@ from xbackend.data.split_names import TRAIN, is_column_of_splits, split_mentione
 from xbackend.errors import InputError
 from xbackend.messages import note
 
-#: The values of such a column are the names of splits.
-_NAMING_COLUMN = re.compile(r"(data(set)?[-_ ]?)?(split|set|subset|partition|fold|usage)([-_ ]?(name|type))?", re.I)
-#: In a corpus of code, such a flag marks unit tests or evaluation scripts.
-_DOUBTFUL_FLAG_COLUMN = re.compile(r"(.*\.)?is[-_ ]?(test|testing|eval)", re.I)
+#: Matches column names such as `split`, `dataset_split`, `subset` and `fold_name`.
+_SPLIT_NAME_COLUMN = re.compile(r"(data(set)?[-_ ]?)?(split|set|subset|partition|fold|usage)([-_ ]?(name|type))?", re.I)
+#: Matches `is_test` and `is_eval`. In a corpus of code these may mark unit tests, so they only cause a warning.
+_AMBIGUOUS_FLAG_COLUMN = re.compile(r"(.*\.)?is[-_ ]?(test|testing|eval)", re.I)
 
 
 @dataclass(frozen=True)
-class Label:
-    """A value in a column of a file, as text."""
+class ColumnValue:
+    """One cell of a table or one field of a JSON record, converted to text."""
 
     #: A nested column has dots in its name, as in `meta.split`.
     column: str
-    #: The value is never empty, since empty cells give no label.
+    #: The value is never empty, since the readers skip empty cells.
     value: str
 
     @property
     def rules_out_column(self) -> bool:
-        """Whether this value shows that its column gives no splits, so that the rest of it need not be read."""
+        """Whether this value proves that its column does not assign splits, so that readers can skip the rest of it.
+
+        For example, `sports` rules out a column `topic`. No value rules out a column that is named like `split`.
+        """
         return not is_split_column(self.column) and split_of_cell(self.value) is None
 
 
 @functools.lru_cache
 def is_split_column(name: str) -> bool:
-    """Whether a column of this name, at any depth and in any case, may say which split a row belongs to."""
+    """Whether the name is that of a split column or a flag column, such as `Split`, `meta.subset` or `is_train`."""
     own_name = name.rpartition(".")[2]
-    return bool(_NAMING_COLUMN.fullmatch(own_name) or flagged_split(own_name))
+    return bool(_SPLIT_NAME_COLUMN.fullmatch(own_name) or flagged_split(own_name))
 
 
-def require_one_split(labels_by_file: Mapping[Path, Iterable[Label]]) -> None:
-    """Raise InputError if one column has both training and held-out labels, since the files are used whole.
+def require_one_split(values_by_file: Mapping[Path, Iterable[ColumnValue]]) -> None:
+    """Raise InputError if a column contains both training and held-out rows.
 
-    A column whose name does not speak of splits counts only if all of its values do.
+    Columns of the same name are checked across all the files together. A column such as `is_test` only causes a
+    warning.
+
+    Args:
+        values_by_file: The non-empty values in each file. The files must all have been assigned to the same split.
+            Repeated values may be omitted, and so may those that follow a value that rules out its column.
     """
-    # One value is kept for each split that a column has, and one for all that name no split.
+    # For each column, one example value per split. The key None stands for values that name no split.
     examples_by_column: dict[str, dict[str | None, str]] = defaultdict(dict)
-    first_file_holding_out: dict[str, Path] = {}
-    for path, labels in labels_by_file.items():
-        for label in labels:
-            split = _split_of(label)
-            examples_by_column[label.column].setdefault(split, label.value)
+    first_held_out_file: dict[str, Path] = {}
+    for path, cells in values_by_file.items():
+        for cell in cells:
+            split = _split_of(cell)
+            examples_by_column[cell.column].setdefault(split, cell.value)
             if split not in (None, TRAIN):
-                first_file_holding_out.setdefault(label.column, path)
+                first_held_out_file.setdefault(cell.column, path)
 
-    for column, path in first_file_holding_out.items():
+    for column, path in first_held_out_file.items():
         examples = examples_by_column[column]
-        is_mixed = TRAIN in examples if is_split_column(column) else is_column_of_splits(examples.values())
-        if is_mixed and _DOUBTFUL_FLAG_COLUMN.fullmatch(column):
+        if not _has_training_rows_too(column, examples):
+            continue
+
+        if _AMBIGUOUS_FLAG_COLUMN.fullmatch(column):
             note(
                 f"{path}: the column {column!r} is true in some rows, which are trained on too. If it marks held-out "
                 "rows, write files that are named for each split"
             )
-        elif is_mixed:
+        else:
             raise InputError(
-                f"{path}: the column {column!r} holds rows out, and gives others to training. Write files that are "
+                f"{path}: the column {column!r} contains both training and held-out rows. Write files that are "
                 "named for each split, or set data.named_splits = false to train on every row."
             )
 
 
-@functools.lru_cache
-def _split_of(label: Label) -> str | None:
-    """Return the split that a label stands for, if any. A flag that holds a row out counts as the test split."""
-    if not is_split_column(label.column):
-        return split_of_cell(label.value)
+def _has_training_rows_too(column: str, example_by_split: Mapping[str | None, str]) -> bool:
+    """Whether a column that is known to have a held-out value also assigns rows to training.
 
-    if flagged_split(label.column):
-        return split_by_flag(label.column, label.value)
-    return split_mentioned_in(label.value)
+    A column `split` with the values `train`, `test` and `extra` does. A column `vehicle` with `train`, `test` and `bus`
+    does not: its name says nothing about splits, so it counts only if every value names one.
+    """
+    if is_split_column(column):
+        return TRAIN in example_by_split
+    return is_column_of_splits(example_by_split.values())
+
+
+@functools.lru_cache
+def _split_of(cell: ColumnValue) -> str | None:
+    """Return the split that a cell assigns its row to, or None. Rows that a flag holds out count as test rows."""
+    if not is_split_column(cell.column):
+        return split_of_cell(cell.value)
+
+    if flagged_split(cell.column):
+        return split_by_flag(cell.column, cell.value)
+    return split_mentioned_in(cell.value)

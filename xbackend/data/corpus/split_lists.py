@@ -1,4 +1,12 @@
-"""Lists and tables that give a corpus's own files to splits, such as `val.txt`, `splits.json` or `metadata.csv`."""
+"""Reads split lists: files in a corpus that assign its other files to the training, validation or test split.
+
+A split list is either a text file named after a split, such as `val.txt` with one file name per line, or a table with a
+split for each file, such as `splits.json` or `metadata.csv`. `Lister` calls this module while it lists a folder.
+
+The parsing is shared with the media reader. `MediaIndex` looks files up by any trailing part of their path, with or
+without the extension. `read_mentions` returns a `Mention` for each entry of a list, with the matching `files` and the
+`split` that the entry itself states, if any.
+"""
 
 import os
 import re
@@ -15,6 +23,7 @@ from xbackend.data.media.mentions import TABLE_ENDINGS, MediaIndex, read_mention
 from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_mentioned_in, split_named_exactly
 from xbackend.errors import InputError
 
+#: Matches the names of lists that cover several splits, such as `splits.txt` or `trainval.txt`.
 _SPLITS_IN_NAME = re.compile(r"split|partition|trainval", re.IGNORECASE)
 #: The first field of a line, less the numbers that may follow a name, as in `docs/a 1`.
 _FIRST_FIELD = re.compile(r"(?P<name>[^\t,;|]*?)(?: +-?[\d.]+)* *(?:[\t,;|]|$)")
@@ -35,7 +44,11 @@ class ListedSplits:
 
 
 def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFile], reader: Reader) -> ListedSplits:
-    """Leave out those of `files` that are lists of the `data_files`, and return the splits that they give."""
+    """Find the split lists among `files`, and return the splits that they assign to `data_files`.
+
+    The lists themselves are marked as left out, so that they are not trained on. If any entry of a list states the
+    training split, each entry's own split is used. Otherwise all entries get the split in the list's name.
+    """
     candidates = [file for file in files if _may_be_list(file, reader)]
     if not candidates:
         return ListedSplits()
@@ -49,7 +62,7 @@ def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFil
 
     listed = ListedSplits()
     for table in candidates:
-        if table.format_by_name is Format.TEXT and not _begins_with_names(table, index, reader.encoding):
+        if table.format_by_name is Format.TEXT and not _starts_with_file_names(table, index, reader.encoding):
             continue
         mentions = read_mentions(table.path, index)
 
@@ -77,7 +90,7 @@ def read_split_lists(files: Sequence[CorpusFile], data_files: Sequence[CorpusFil
 
 
 def assign_listed_splits(files: Sequence[CorpusFile], listed: ListedSplits) -> None:
-    """Give each listed file its split. A file that is listed both for training and as held out is held out."""
+    """Set `split` on every file, to None if no list has it. If lists disagree, test wins, and then validation."""
     for file in files:
         splits = listed.splits_by_path.get(file.path, set())
         file.split = next((split for split in (TEST, VALIDATION, TRAIN) if split in splits), None)
@@ -106,9 +119,10 @@ def unlisted_file_warnings(files: Sequence[CorpusFile], listed: ListedSplits) ->
 
 
 def files_listed_in(text: CorpusFile, encoding: str) -> list[CorpusFile]:
-    """Return the files of a text that has the path of a data file on each line, and none for any other file.
+    """Return the files that `text` lists, or an empty list if it is an ordinary text.
 
-    The paths start at the text's folder. One that leads nowhere raises InputError.
+    This lets a job name a `.txt` of paths in place of the data files. A text counts as such a list if most of its first
+    lines are paths of existing data files, relative to its folder. Any missing file then raises InputError.
     """
     if text.format_by_name is not Format.TEXT or not text.size:
         return []
@@ -128,7 +142,7 @@ def files_listed_in(text: CorpusFile, encoding: str) -> list[CorpusFile]:
 
 
 def _may_be_list(file: CorpusFile, reader: Reader) -> bool:
-    """Whether the file is a text that is named for splits, or a table without documents."""
+    """Whether the file may be a split list: a text named like `val.txt`, or JSON or CSV without `data.text_key`."""
     if file.path.suffix.lower() not in TABLE_ENDINGS or not file.size:
         return False
     if file.format_by_name in (Format.JSON, Format.CSV):
@@ -139,19 +153,25 @@ def _may_be_list(file: CorpusFile, reader: Reader) -> bool:
 
 
 def _is_named_like_list(file: CorpusFile) -> bool:
-    """Whether the file's name is just that of a split. A table with the word `train` in a cell does not list it."""
+    """Whether the file is named just like a split, as `train.txt` is.
+
+    Such files are not indexed, since every cell with the word `train` would seem to refer to them.
+    """
     return split_named_exactly(file.bare_name) is not None and not any(map(str.isdigit, file.bare_name))
 
 
-def _begins_with_names(text: CorpusFile, index: MediaIndex, encoding: str) -> bool:
-    """Whether most of the text's first lines name a file, and each another one, unlike labels such as 0 and 1."""
+def _starts_with_file_names(text: CorpusFile, index: MediaIndex, encoding: str) -> bool:
+    """Whether most of the text's first lines are distinct file names.
+
+    Repeats count once, so that a file of the class labels 0 and 1 does not pass for a list of `0.txt` and `1.txt`.
+    """
     lines = read_first_lines(text.path, encoding)
     naming_lines = {line for line in lines if _names_a_file(line, text.path, index)}
     return 2 * len(naming_lines) > len(lines)
 
 
 def _names_a_file(line: str, table: Path, index: MediaIndex) -> bool:
-    """Whether the line is the name of another file, or is a few words of which one is such a file's whole name."""
+    """Whether a line of `table` refers to another file, as `docs/a`, `docs/a 1` and `test docs/a.txt` do."""
     first_field = _FIRST_FIELD.match(line)
     names = [first_field["name"]] if first_field else []
 

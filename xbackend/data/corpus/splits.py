@@ -1,4 +1,14 @@
-"""Deciding which split a file belongs to, from its own name, its folders' names and the names beside them."""
+"""Assigns the files of a corpus to splits by the names of the files and their folders.
+
+`Lister` calls `assign_splits_by_name` for the files that no data set card or split list has assigned. Terms:
+
+- A component is one part of a file's relative path: a folder, or the file's name without its extensions.
+- A component's name is parsed into a `ParsedName`. For `wiki_test_set`, `split` is the test split, `split_words` is
+  `("test",)` and `other_words` is `("wiki",)`. Filler words such as `set` and `data` are dropped.
+- The subject of a name is its `other_words`.
+- A file is labelled if its path assigns it to a split, and held out if that split is validation or test.
+- A file with `ambiguity` set stops the job later, unless the job says explicitly what the file is for.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -10,19 +20,21 @@ from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, t
 from xbackend.data.corpus.file_names import SHARD_NAME, Format, format_ending, without_shard_hash
 from xbackend.data.split_names import TRAIN, ParsedName, parse_split_name
 
-#: People give these names to the data that they then cut into splits.
+#: Typical names for the full data from which the splits were made.
 _WORDS_FOR_UNSPLIT_DATA = {
     *("all", "full", "whole", "complete", "combined", "merged", "total", "corpus", "input", "raw"),
     *("source", "original", "全部", "全量", "原始"),
 }
-#: The titles of texts have no use for these words, as they have for `test` or `training`.
-_JARGON = {"val", "valid", "validation", "heldout", "holdout", "eval", "tst"}
+#: Unlike `test` or `training`, these words are unlikely to be part of a document's title.
+_UNMISTAKABLE_SPLIT_WORDS = {"val", "valid", "validation", "heldout", "holdout", "eval", "tst"}
+#: Captures `wiki` in `wikitrain`.
 _SUBJECT_JOINED_TO_TRAIN = re.compile(r"([a-z]{3,})train(?![a-z])")
 #: A word that has the name of a split inside it, as `blindtest` does, and is no ordinary English word.
 _SPLIT_INSIDE_WORD = re.compile(r"(?!(?:la|con|pro|grea|fas|shor)test$).+(?:test|valid|dev)|test.{1,2}")
 #: Held-out files that are larger than the unlabelled files by more than this factor may be the corpus itself.
 _MAX_HELD_OUT_RATIO = 2.5
 
+#: The values of `CorpusFile.ambiguity`. In the error message, each follows the file's name.
 _MAY_BE_A_SUBJECT = "may be held-out data, or only be named like it"
 _MAY_BE_UNSPLIT_DATA = "is in none of the splits beside it, and may be more data, or what they were cut from"
 _OUTWEIGHS_TRAINING = "is named like held-out data, but such files are most of the corpus"
@@ -52,7 +64,10 @@ class _Component:
 
 
 class _Siblings:
-    """The names in one folder, which tell `wiki_test` beside `wiki_train` from `unit_test_code` beside `books`."""
+    """The names in one folder, used as context to decide whether a word such as `test` means a split.
+
+    It does in `wiki_test` next to `wiki_train`. It does not in `unit_test_code` next to `books`.
+    """
 
     def __init__(self, components: set[_Component]) -> None:
         self._splits_by_subject: dict[tuple[str, ...], set[str | None]] = defaultdict(set)
@@ -75,7 +90,15 @@ class _Siblings:
         return component.has_no_subject or "train" in component.name.split_words
 
     def names_a_split(self, component: _Component) -> bool:
-        """Whether the split that the component's name mentions is meant as a split, given the names beside it."""
+        """Whether the split word in the component's name really means a split.
+
+        It does in any of these cases:
+
+        - The name has no subject: `test`, `dev_set`.
+        - The folder has training and held-out names, and no unrelated data: `gsm_train` and `math_test`.
+        - It is a training name, and a sibling is a split without a subject: `wiki_train` next to `test`.
+        - A sibling has the same subject with another split or none: `wiki_test` next to `wiki_train` or `wiki`.
+        """
         if component.name.split is None:
             return False
         if component.has_no_subject or self._has_only_splits:
@@ -100,7 +123,17 @@ class _ParsedFile:
 
 
 def assign_splits_by_name(files: Sequence[CorpusFile]) -> list[str]:
-    """Give each file a split or leave it out, and note an ambiguity where its name is unclear. Returns warnings."""
+    """Set `split` or `left_out_reason` on each file, and return warnings.
+
+    The first rule that applies to a file wins:
+
+    1. A component that clearly names a split assigns it: `test/a.txt`, `wiki_train.jsonl`.
+    2. A text file whose held-out word may be part of a title, such as `the-turing-test.txt`, goes on to rule 4. A
+       warning is returned if it is then trained on.
+    3. Any other file with a held-out word gets that split, and is marked as ambiguous.
+    4. An unlabelled file is trained on, unless its folder already has a complete set of splits. There it is left out,
+       since it may contain the held-out data too.
+    """
     parsed_files = _parse_names(files)
     siblings_by_folder = _group_siblings(parsed_files)
 
@@ -118,11 +151,11 @@ def assign_splits_by_name(files: Sequence[CorpusFile]) -> list[str]:
         elif mentions:
             file.split = mentions[-1].name.split
             file.ambiguity = _MAY_BE_A_SUBJECT
-    misleading_names += _lookalikes_beside_training(files)
+    misleading_names += _files_with_embedded_split_word(files)
 
     complete_folders = _folders_of_complete_data_sets(files, labelled_by_data_set)
-    _settle_unlabelled_files(parsed_files, complete_folders, siblings_by_folder)
-    _question_held_out_majority(files)
+    _train_on_or_leave_out_unlabelled(parsed_files, complete_folders, siblings_by_folder)
+    _flag_held_out_majority(files)
 
     trained_on = [file for file in misleading_names if file.split == TRAIN]
     if not trained_on:
@@ -170,6 +203,7 @@ def _parse_joined_name(part: str, subjects: Iterable[str]) -> ParsedName:
 
 
 def _group_siblings(parsed_files: Sequence[_ParsedFile]) -> dict[PurePath, _Siblings]:
+    """Return the `_Siblings` of every folder, keyed by the folder's relative path."""
     components_by_folder: dict[PurePath, set[_Component]] = defaultdict(set)
     for parsed in parsed_files:
         for component in parsed.components:
@@ -178,7 +212,11 @@ def _group_siblings(parsed_files: Sequence[_ParsedFile]) -> dict[PurePath, _Sibl
 
 
 def _deciding_component(parsed: _ParsedFile, siblings_by_folder: Mapping[PurePath, _Siblings]) -> _Component | None:
-    """Return the component that gives the file its split: a folder such as `test`, or else the innermost split."""
+    """Return the component that determines the file's split, or None if no component names a split.
+
+    The outermost folder that is named just like a held-out split wins, so `test/train.txt` is test data. Otherwise the
+    innermost component that names a split wins, so `train/val.txt` is validation data.
+    """
     innermost = None
     for component in parsed.components:
         if not siblings_by_folder[component.parent].names_a_split(component):
@@ -200,25 +238,25 @@ def _may_be_title(file: CorpusFile, mentions: Sequence[_Component]) -> bool:
     """Whether the file is a text that may be named for its subject, as `the-turing-test.txt` is."""
     if file.format_by_name is not Format.TEXT:
         return False
-    return all(_JARGON.isdisjoint(component.name.split_words) for component in mentions)
+    return all(_UNMISTAKABLE_SPLIT_WORDS.isdisjoint(component.name.split_words) for component in mentions)
 
 
-def _lookalikes_beside_training(files: Sequence[CorpusFile]) -> list[CorpusFile]:
+def _files_with_embedded_split_word(files: Sequence[CorpusFile]) -> list[CorpusFile]:
     """Return the files of no split that lie beside a training split and have a word such as `blindtest`."""
     training_folders = {file.name.parent for file in files if file.split == TRAIN}
-    lookalikes = []
+    matches = []
     for file in files:
         if file.split is None and file.name.parent in training_folders:
             words = parse_split_name(file.bare_name).other_words
             if any(_SPLIT_INSIDE_WORD.fullmatch(word) for word in words):
-                lookalikes.append(file)
-    return lookalikes
+                matches.append(file)
+    return matches
 
 
 def _folders_of_complete_data_sets(
     files: Sequence[CorpusFile], labelled_by_data_set: Mapping[PurePath, list[CorpusFile]]
 ) -> set[PurePath]:
-    """Return the folders whose splits make up a data set, so that a file beside them may be what they were cut from."""
+    """Return the folders that have a complete set of splits, in which an unlabelled file is not extra training data."""
     unlabelled_count_under: Counter[PurePath] = Counter()
     for file in files:
         if file.split is None:
@@ -232,7 +270,11 @@ def _folders_of_complete_data_sets(
 
 
 def _is_complete_data_set(labelled: Sequence[CorpusFile], unlabelled_count: int) -> bool:
-    """Whether the files are the hub's training shards, or have both a training split and a held-out one."""
+    """Whether the `labelled` files of one folder make up a whole data set.
+
+    They do if they include Hugging Face training shards (`data/train-00000-of-00002`), or both training and held-out
+    files. `unlabelled_count` is the number of files without a split at or below that folder.
+    """
     training = [file for file in labelled if file.split == TRAIN]
     if any(file.name.parent.name == "data" and _is_training_shard(file) for file in training):
         return True
@@ -248,7 +290,7 @@ def _is_training_shard(file: CorpusFile) -> bool:
     return file.split == TRAIN and SHARD_NAME.match(file.name.name) is not None
 
 
-def _settle_unlabelled_files(
+def _train_on_or_leave_out_unlabelled(
     parsed_files: Sequence[_ParsedFile],
     complete_folders: set[PurePath],
     siblings_by_folder: Mapping[PurePath, _Siblings],
@@ -286,7 +328,7 @@ def _may_be_unsplit_data(
     return False
 
 
-def _question_held_out_majority(files: Sequence[CorpusFile]) -> None:
+def _flag_held_out_majority(files: Sequence[CorpusFile]) -> None:
     """Mark the held-out files as ambiguous if they are most of a corpus in which nothing is named for training."""
     training = [file for file in files if file.split == TRAIN]
     if not training or not all(file.is_unlabelled for file in training):

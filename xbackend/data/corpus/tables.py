@@ -1,4 +1,9 @@
-"""Reading the columns of Parquet, Arrow and CSV files with pyarrow, a few rows at a time."""
+"""Reading the columns of Parquet, Arrow and CSV files with pyarrow, a few rows at a time.
+
+`Reader` uses this module for two things. `Table.passages` yields the text column as `Passage`s, which are documents or
+pieces of long ones. `Table.column_values` yields the other columns, which are checked for a mix of training and
+held-out rows.
+"""
 
 import codecs
 import contextlib
@@ -15,7 +20,7 @@ from xbackend.data.corpus.csv_files import csv_arrays
 from xbackend.data.corpus.file_names import Format
 from xbackend.data.corpus.formats import read_csv_header, read_first_rows
 from xbackend.data.corpus.passages import PASSAGE_CHARACTERS, Passage, cut_into_passages
-from xbackend.data.corpus.split_columns import Label, is_split_column
+from xbackend.data.corpus.split_columns import ColumnValue, is_split_column
 from xbackend.errors import InputError, suggest
 from xbackend.files.text import decoded_chunks
 
@@ -37,31 +42,36 @@ class Table:
     file_format: Format
     text_key: str
     encoding: str
-    #: The folder for a decompressed or re-encoded copy, where pyarrow cannot read the file as it lies.
+    #: The folder for a decompressed or re-encoded copy, which is made if pyarrow cannot read the file directly.
     scratch: Path
 
     def passages(self) -> Iterator[Passage]:
         """Yield the text of each row, from the column `text_key`."""
         # CSV files that were joined with cat have a header each.
         repeated_header = Passage(self.text_key) if self.file_format is Format.CSV else None
-        with self._naming_errors():
+        with self._as_input_errors():
             for array in self._arrays(self.text_key):
                 for passage in self._cell_passages(array):
                     if passage != repeated_header:
                         yield passage
 
-    def labels(self) -> Iterator[Label]:
-        """Yield the values of each column, nested ones too, until one rules it out. Repeats may be dropped."""
-        with self._naming_errors():
-            for keys in self._column_keys():
+    def column_values(self) -> Iterator[ColumnValue]:
+        """Yield the values of every column that might assign rows to splits, including nested fields.
+
+        A column is abandoned after the first value that proves it does not, such as `sports` in a column `topic`.
+        Repeated values may be omitted.
+        """
+        with self._as_input_errors():
+            for keys in self._candidate_column_paths():
                 if keys == [self.text_key]:
                     continue
-                for label in self._column_labels(keys):
-                    yield label
-                    if label.rules_out_column:
+                for cell in self._values_of_column(keys):
+                    yield cell
+                    if cell.rules_out_column:
                         break
 
-    def _column_labels(self, keys: Sequence[str]) -> Iterator[Label]:
+    def _values_of_column(self, keys: Sequence[str]) -> Iterator[ColumnValue]:
+        """Yield the non-empty values of the column at the path `keys`, such as `["meta", "split"]`."""
         name = ".".join(keys)
         if self.file_format is Format.CSV and not is_split_column(name):
             # pyarrow needs a copy of the whole file, and the first rows rule most columns out without one.
@@ -72,14 +82,14 @@ class Table:
             first_values = [row[position] for row in read_first_rows(self.path, header, self.encoding)]
             if not any(first_values):
                 return
-            yield from (Label(name, value) for value in first_values if value)
+            yield from (ColumnValue(name, value) for value in first_values if value)
 
         for array in self._arrays(keys[0]):
             for value in _distinct_values(array, inner_keys=keys[1:]):
-                yield Label(name, value)
+                yield ColumnValue(name, value)
 
     @contextlib.contextmanager
-    def _naming_errors(self) -> Iterator[None]:
+    def _as_input_errors(self) -> Iterator[None]:
         """Turn pyarrow's errors into an InputError that names the file."""
         try:
             yield
@@ -92,14 +102,15 @@ class Table:
 
     @contextlib.contextmanager
     def _decompressed(self) -> Iterator[Path]:
+        """Yield the path of the uncompressed data: the file itself, or a temporary copy if it is compressed."""
         if detect_codec(self.path) is None:
             yield self.path
             return
         with temporary_file(read_chunks(self.path), self.scratch) as copy:
             yield copy
 
-    def _column_keys(self) -> list[list[str]]:
-        """Return, for each column that may give splits, its name and those of the fields down to its values."""
+    def _candidate_column_paths(self) -> list[list[str]]:
+        """Return the path of each column that might assign splits: `["split"]`, or `["meta", "split"]` if nested."""
         if self.file_format is Format.CSV:
             header = read_csv_header(self.path, self.text_key, self.encoding)
             return [[name] for name in header.names]
@@ -109,7 +120,7 @@ class Table:
                 schema = pyarrow.parquet.read_schema(file)
             else:
                 schema = _open_arrow(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).schema
-            return [keys for keys in _nested_keys(schema) if schema.names.count(keys[0]) == 1]
+            return [keys for keys in _candidate_field_paths(schema) if schema.names.count(keys[0]) == 1]
 
     def _arrays(self, column: str) -> Iterator[pyarrow.Array]:
         """Yield the cells of a column, a few rows at a time."""
@@ -127,6 +138,7 @@ class Table:
                 yield from self._arrow_arrays(path, column)
 
     def _parquet_arrays(self, path: Path, column: str) -> Iterator[pyarrow.Array]:
+        """Yield the column in batches of about `_BATCH_BYTES`, and of at most `_BATCH_ROWS` rows."""
         # With a buffer and no reading ahead, pyarrow holds a page at a time, not a row group.
         options = {"buffer_size": _BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
         with path.open("rb") as stream, pyarrow.parquet.ParquetFile(stream, **options) as file:
@@ -139,6 +151,7 @@ class Table:
                     yield batch.column(column)
 
     def _arrow_arrays(self, path: Path, column: str) -> Iterator[pyarrow.Array]:
+        """Yield the column of a memory-mapped Arrow file in validated slices of at most `_BATCH_ROWS` rows."""
         # Unlike pyarrow's own, this map can give back the pages that have been read.
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -158,6 +171,7 @@ class Table:
                 mapped.madvise(mmap.MADV_DONTNEED)
 
     def _require_column(self, column: str, names: Sequence[str]) -> None:
+        """Raise InputError unless `column` occurs exactly once in `names`."""
         if column not in names:
             advice = suggest(column, filter(None, names))
             raise InputError(f"{self.path}: no column {column!r}. Set data.text_key. {advice}")
@@ -183,16 +197,18 @@ class Table:
 
 
 def _open_arrow(mapped: mmap.mmap) -> pyarrow.ipc.RecordBatchFileReader | pyarrow.ipc.RecordBatchStreamReader:
+    """Open either of Arrow's two IPC formats: the random-access file format or the streaming format."""
     buffer = pyarrow.py_buffer(mapped)
     if mapped[: len(_ARROW_FILE_SIGNATURE)] == _ARROW_FILE_SIGNATURE:
         return pyarrow.ipc.open_file(buffer)
     return pyarrow.ipc.open_stream(buffer)
 
 
-def _nested_keys(fields: Iterable[pyarrow.Field]) -> Iterator[list[str]]:
+def _candidate_field_paths(fields: Iterable[pyarrow.Field]) -> Iterator[list[str]]:
+    """Yield the path of each leaf field that is a string, is dictionary-encoded, or is named like a split column."""
     for field in fields:
         if pyarrow.types.is_struct(field.type):
-            for inner_keys in _nested_keys(field.type):
+            for inner_keys in _candidate_field_paths(field.type):
                 yield [field.name, *inner_keys]
         elif is_split_column(field.name) or field.type in _STRING_TYPES or pyarrow.types.is_dictionary(field.type):
             yield [field.name]
@@ -207,6 +223,7 @@ def _distinct_values(array: pyarrow.Array, inner_keys: Sequence[str]) -> list[st
 
 
 def _cell_chunks(cell: pyarrow.Scalar) -> Iterator[bytes]:
+    """Yield the raw bytes of a string or binary cell in chunks."""
     content = memoryview(cell.as_buffer())
     for start in range(0, len(content), PASSAGE_CHARACTERS):
         yield content[start : start + PASSAGE_CHARACTERS].tobytes()

@@ -1,4 +1,8 @@
-"""Finding data that a folder has twice: copies of a file, and versions of a data set."""
+"""Detects data that a folder contains twice, which would otherwise be trained on twice.
+
+`Lister` leaves out byte-identical copies of a file, and refuses a folder with two versions of one data set. The
+argument `entry` is the path as written in the job, and is only used in error messages.
+"""
 
 import itertools
 from collections import Counter, defaultdict
@@ -38,7 +42,7 @@ def require_one_version(entry: str, training: Sequence[CorpusFile]) -> None:
 
 
 def _require_one_series_of_shards(entry: str, files: Sequence[CorpusFile]) -> None:
-    """Refuse two shards with one series and number. An upload that is cut another way leaves the old shards lying."""
+    """Raise InputError for shards from two uploads, such as `train-00000-of-00002` and `train-00000-of-00003`."""
     first_by_shard: dict[PurePath, CorpusFile] = {}
     for file in files:
         shard = SHARD_NAME.fullmatch(without_shard_hash(file.bare_name))
@@ -51,7 +55,10 @@ def _require_one_series_of_shards(entry: str, files: Sequence[CorpusFile]) -> No
 
 
 def _require_one_variant(entry: str, files: Sequence[CorpusFile]) -> None:
-    """Refuse sibling folders with a training split each if one's name only adds words: `en` and `en.noclean`."""
+    """Raise InputError for sibling folders such as `en` and `en.noclean` that each have a training split.
+
+    One folder counts as a variant of another if its name has all the words of the other's, and more.
+    """
     folders = dict.fromkeys(file.name.parent for file in files if not file.is_unlabelled)
     words_by_folder = {}
     folders_by_parent: dict[PurePath, list[PurePath]] = defaultdict(list)

@@ -1,4 +1,9 @@
-"""Finding every file that a folder or a glob holds."""
+"""Finds the files under a folder or matching a glob, in a deterministic order.
+
+Each file is returned as a `CorpusFile` with its full `path` and its relative `name`. `skipped_folders` are xbackend's
+own cache and output folders, which may be inside a corpus. Placeholders, the stubs such as `.a.txt.icloud` that stand
+for files not yet downloaded, are returned too, so that the caller can refuse them.
+"""
 
 import glob
 import itertools
@@ -24,6 +29,7 @@ def files_in(folder: Path, skipped_folders: Set[Path] = frozenset()) -> list[Cor
 
 
 def _walk(folder: Path, skipped_folders: Set[Path]) -> Iterator[Path]:
+    """Yield the files under `folder` depth first, sorted by name. Symlinks are followed, but never in a cycle."""
     # A link may lead back up to this folder.
     skipped_folders = skipped_folders | {folder.resolve()}
     with naming_read_errors(folder):
@@ -68,7 +74,7 @@ def files_matching(pattern: str, root: Path, skipped_folders: Set[Path]) -> list
 
     paths: list[Path] = []
     for match in sorted(matches):
-        if _lies_in_any(match, skipped_folders):
+        if _is_inside_any(match, skipped_folders):
             continue
         if os.path.isdir(match):
             paths += _walk(match, skipped_folders)
@@ -77,7 +83,7 @@ def files_matching(pattern: str, root: Path, skipped_folders: Set[Path]) -> list
     return [CorpusFile(path, path.relative_to(base)) for path in dict.fromkeys(paths)]
 
 
-def _lies_in_any(path: Path, folders: Set[Path]) -> bool:
+def _is_inside_any(path: Path, folders: Set[Path]) -> bool:
     """Whether `path` is one of the `folders`, or a link to one, or lies below one."""
     parent = path.parent.resolve()
     target = Path(os.path.realpath(path))
