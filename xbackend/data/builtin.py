@@ -1,4 +1,8 @@
-"""Corpora that need no download, for the demo and for rehearsals. Each is written to a file and read like any other."""
+"""Built-in corpora that need no download, selected with `data.path = "builtin:NAME"`.
+
+`builtin:python-docs` is real text for the demo. `builtin:rehearsal` is random words, for dry runs of a job. Each corpus
+is written to a JSON Lines file in the cache, and then read like any other file.
+"""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The folder `data.cache`, which holds tokens, latents and all else that is derived from a job's data."""
+"""Locates the data cache and names its entries. The cache stores what is derived from data: tokens and latents."""
 
 import hashlib
 from pathlib import Path

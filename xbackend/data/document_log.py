@@ -1,4 +1,8 @@
-"""The digest and the length of each tokenized document, kept beside the token files for finding duplicates."""
+"""Writes the document log, `PREFIX.documents`: a digest and a token count for each tokenized document.
+
+`tokenizing.py` writes the log next to the token files, and `duplicates.py` reads it to compare documents without
+reading their text again. A `Passage` is a document, or a piece of a long one.
+"""
 
 import hashlib
 import struct
@@ -17,11 +21,16 @@ _PACKED_RECORD = struct.Struct("<8sq")
 
 
 def log_path(prefix: Path) -> Path:
+    """Return the path of the document log for the token files `PREFIX.bin` and `PREFIX.idx`."""
     return prefix.with_suffix(".documents")
 
 
 class DocumentLogWriter:
-    """Writes a log from the passages that go into the tokenizer and the tokens that come out, a batch later."""
+    """Writes one record per document while a corpus is tokenized.
+
+    The tokenizer works in batches, so several documents may enter through `add_passage` before the first one's tokens
+    arrive through `add_tokens`. Their digests wait in a queue. Both methods must see documents in the same order.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file

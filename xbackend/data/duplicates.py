@@ -1,7 +1,11 @@
-"""Finding the training documents that are also held out, or that a corpus has more than once.
+"""Removes validation and test documents from tokenized training data, and counts repeated documents.
 
-Documents are compared by the digests that tokenizing has recorded. The digests are dealt into buckets on disk and
-compared a bucket at a time, so that time grows with the number of documents and memory does not.
+`sources.py` calls `remove_duplicates` after tokenizing. A "prefix" is the path of a `.bin`/`.idx` pair of token files
+without the extension. Next to each pair is a log with one `DOCUMENT_RECORD` (digest, token count) per document, and a
+`FileCounts` per input file.
+
+Documents are compared by digest. The digests are partitioned into bucket files on disk and compared one bucket at a
+time, so that memory use does not grow with the corpus.
 """
 
 import math
@@ -29,7 +33,7 @@ _MAX_BUCKETS = 1 << 10
 _MAX_PHRASE_TOKENS = 50
 _MIN_PHRASE_OCCURRENCES = 3
 
-#: One occurrence of a document. `number` is its place in the training data. Of the occurrences of one digest, the one
+#: One occurrence of a document. `number` is its index in the training data. Of the occurrences of one digest, the one
 #: with the lowest `priority`, and then the lowest `number`, is the original.
 _OCCURRENCE = np.dtype([("digest", "<u8"), ("priority", "<i4"), ("number", "<i8"), ("is_short", "?")])
 _HELD_OUT_PRIORITY = -1
@@ -43,9 +47,13 @@ _Statuses = NDArray[np.uint8]
 class _Status(IntEnum):
     """How a training document relates to the other documents of the job."""
 
+    #: The first occurrence of its text, in the largest file that contains the text.
     ORIGINAL = 0
+    #: A later occurrence in that same file. Common phrases that are also held out get this status too, and are kept.
     REPEATS_IN_ITS_FILE = 1
+    #: An occurrence in any other file. A file with such documents and no original is redundant.
     REPEATS_ANOTHER_FILE = 2
+    #: The validation or test data contains the text, so the document is removed.
     HELD_OUT = 3
 
 
@@ -123,7 +131,11 @@ def _classify_documents(training: TokenizedFiles, held_out: Sequence[Path], scra
 
 
 def _training_occurrences(training: TokenizedFiles) -> Iterator[_Records]:
-    """Yield the training documents in batches. Larger files come first in priority, so a whole outranks its parts."""
+    """Yield an `_OCCURRENCE` for each training document, in batches.
+
+    A document's priority is its file's rank by size, with 0 for the largest. So if `all.jsonl` contains every document
+    of `part1.jsonl`, the originals are in `all.jsonl`, and the part is the redundant file.
+    """
     largest_first = np.argsort([-file.tokens for file in training.counts], kind="stable")
     priority_of_file = np.argsort(largest_first)
     file_ends = np.cumsum([file.documents for file in training.counts])
@@ -142,6 +154,7 @@ def _training_occurrences(training: TokenizedFiles) -> Iterator[_Records]:
 
 
 def _held_out_occurrences(held_out: Sequence[Path]) -> Iterator[_Records]:
+    """Yield an `_OCCURRENCE` for each held-out document, in batches, with a priority that beats all training files."""
     for prefix in held_out:
         for documents in _read_records(log_path(prefix), DOCUMENT_RECORD):
             occurrences = np.zeros(len(documents), _OCCURRENCE)
@@ -202,7 +215,7 @@ def _find_originals(bucket: Path) -> _Records:
 
 
 def _recount_files(training: TokenizedFiles, statuses: _Statuses) -> list[FileCounts]:
-    """Return what each training file gives once its held-out documents are removed."""
+    """Return each training file's counts without its held-out documents, and with its repeats and redundancy set."""
     shape = (len(training.counts), len(_Status))
     documents_by_file = np.zeros(shape, np.int64)
     tokens_by_file = np.zeros(shape, np.int64)

@@ -20,8 +20,10 @@ from xbackend.errors import InputError
 Tokens = NDArray[np.integer[Any]]
 
 _MAGIC = b"MMIDIDX\x00\x00"
+#: The signature of Megatron's older `lazy` index format, which is refused.
 _LAZY_MAGIC = b"TNTIDX"
 _FORMAT_VERSION = 1
+#: The binary layouts of the header, whose fields are those of `_Header`, and of one entry in each table.
 _HEADER = struct.Struct("<9sQBQQ")
 _LENGTH = struct.Struct("<i")
 _OFFSET = struct.Struct("<q")
@@ -38,6 +40,8 @@ _SEQUENCE_CUT_LENGTH = 1 << 30
 
 
 class TokenFiles(NamedTuple):
+    """The paths of `PREFIX.bin` and `PREFIX.idx`."""
+
     tokens: Path
     token_index: Path
 
@@ -131,6 +135,8 @@ def write_tokens(prefix: Path, chunks: Iterable[tuple[Tokens, bool]], vocabulary
     """Write token files from `chunks`, which are pairs of tokens and whether a document ends with them.
 
     The index appears last and only when it is whole, so a pair with an index is complete.
+
+    `vocabulary` is the tokenizer's size, which decides between 16-bit and 32-bit tokens.
     """
     dtype_code = _UINT16_CODE if vocabulary < _UINT16_VOCABULARY_LIMIT else _INT32_CODE
     dtype = np.dtype(_DTYPE_BY_CODE[dtype_code])

@@ -1,4 +1,8 @@
-"""Samples, data sets, and the order of the samples in a run, which depends only on the seed and the position."""
+"""The data set interfaces that the training loop uses, and views that repeat, shuffle, join and blend data sets.
+
+The sample at any position of a run is a pure function of the seed and that position. No sampler state is kept, so a run
+can resume, or change its number of ranks, and still see the same samples.
+"""
 
 import bisect
 import hashlib
@@ -23,10 +27,10 @@ _MIN_HALF_BITS = 2
 
 @dataclass(frozen=True)
 class Sample:
-    """One example as a family receives it, with its place in the run."""
+    """One example as it is passed to a model family's batching code, with its position in the run."""
 
     values: Values
-    #: The seed for all that is random about this sample at this place in the run, such as its noise.
+    #: The seed for all that is random about this sample at this position in the run, such as its noise.
     seed: int
     #: Whether the sample only fills up the last batch of an evaluation, and must not count.
     is_padding: bool = False
@@ -39,7 +43,7 @@ class Sample:
 
 
 class Dataset(Protocol):
-    """Samples by index."""
+    """A map-style data set that can also say where each sample came from."""
 
     def __len__(self) -> int: ...
 
@@ -129,7 +133,10 @@ class Concatenation(_View):
 
 @dataclass(frozen=True)
 class Truncated(_View):
-    """A data set whose length is capped. Indices beyond that length stay valid where they were, as in `Epochs`."""
+    """A data set whose reported length is capped at `max_length`.
+
+    Indexing is not capped: a larger index is passed on, so an endless data set such as `Epochs` stays endless.
+    """
 
     dataset: Dataset
     max_length: int
@@ -201,7 +208,8 @@ def blend(datasets: Sequence[Dataset], weights: Sequence[float]) -> Dataset:
 def split_range(count: int, shares: Sequence[float]) -> list[range]:
     """Cut `range(count)` into consecutive ranges in proportion to `shares`, of which the first is for training.
 
-    A share above zero gets at least one sample, as long as training keeps one.
+    A share above zero gets at least one sample, as long as training keeps one. For example, 10 samples with the shares
+    `[98, 1, 1]` give `[range(0, 8), range(8, 9), range(9, 10)]`.
     """
     held_out_ranges: list[range] = []
     stop = count

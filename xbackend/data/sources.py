@@ -1,4 +1,15 @@
-"""Turning each entry of `data.path`, and `eval.path`, into token files. Text is tokenized on the way."""
+"""Turns each entry of `data.path`, and `eval.path`, into token files.
+
+`tokens.py` calls `prepare_sources`, which works in four steps:
+
+1. List each path. A `Listing` has a record per file, with its split or the reason why it is left out.
+2. Resolve conflicts between the paths, so that no file is both trained on and held out for validation or test.
+3. Tokenize the text files of each path and split into one cached `.bin`/`.idx` pair. The user's own token files are
+   used in place. A "prefix" is the path of such a pair without the extension.
+4. Remove held-out documents and redundant files from the training tokens.
+
+`data.file_rules = 1` selects the legacy rules of `format_1`, which skip step 4 and only warn of conflicts.
+"""
 
 import functools
 from collections import defaultdict
@@ -18,7 +29,13 @@ from xbackend.data.duplicates import remove_duplicates
 from xbackend.data.indexed import count_documents, open_tokens, token_files
 from xbackend.data.split_names import SPLITS, TRAIN
 from xbackend.data.tokenizer import BYTES, Tokenizer, ensure_end_token, load_tokenizer
-from xbackend.data.tokenizing import FileCounts, TokenizedFiles, digest_documents, naming_cache_errors, tokenize_files
+from xbackend.data.tokenizing import (
+    FileCounts,
+    TokenizedFiles,
+    digest_documents,
+    tokenize_files,
+    translate_cache_errors,
+)
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.model import ResolvedModel
@@ -36,13 +53,13 @@ class Corpus:
     weight: float | None
     #: Whether we made the token files from text. Otherwise they are the user's own.
     from_text: bool = False
-    #: What each data file gave, by its name under the source's path.
+    #: The document and token counts of each data file, by its name relative to the source's path.
     files: dict[str, FileCounts] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Source:
-    """One entry of `data.path`, or `eval.path`, with what became of its files."""
+    """One entry of `data.path`, or `eval.path`: its token files by split, and the files that were left out."""
 
     #: `data.path` or `eval.path`.
     key: str
@@ -129,6 +146,7 @@ class _SourceBuilder:
         return tokenizer
 
     def _list_entry(self, key: str, entry: str) -> Listing:
+        """List one path of the job. A `builtin:` corpus is first written to the cache."""
         if not entry.startswith(builtin.PREFIX):
             return self._lister.list_entry(key, entry)
         path = builtin.write_builtin(entry, self._data.text_key, self._cache)
@@ -141,10 +159,11 @@ class _SourceBuilder:
             listings.append(self.eval_listing)
         for listing in listings:
             for split in SPLITS:
-                for namesakes in _groups_of_namesakes(listing.files_of_split(split)):
-                    self._keep_one_of_each_content(namesakes)
+                for same_stem in _group_by_stem(listing.files_of_split(split)):
+                    self._leave_out_files_with_same_documents(same_stem)
 
-    def _keep_one_of_each_content(self, files: Sequence[CorpusFile]) -> None:
+    def _leave_out_files_with_same_documents(self, files: Sequence[CorpusFile]) -> None:
+        """Mark each file as left out if an earlier one in `files` contains exactly the same documents."""
         first_by_digest: dict[str, CorpusFile] = {}
         for file in files:
             digest = digest_documents(file.path, self._reader, self._cache)
@@ -182,6 +201,7 @@ class _SourceBuilder:
         return Source(listing.key, listing.entry, corpus_by_split, left_out=left_out, warnings=listing.warnings)
 
     def _has_a_sample(self, corpus: Corpus) -> bool:
+        """Whether any token file is long enough for one sample, which takes `seq_len + 1` tokens."""
         token_counts = [len(open_tokens(prefix)) for prefix in corpus.prefixes]
         return max(token_counts) > self._data.seq_len
 
@@ -211,12 +231,16 @@ class _SourceBuilder:
         return [self._source_without_duplicates(source, held_out) for source in sources]
 
     def _source_without_duplicates(self, source: Source, held_out: Sequence[Path]) -> Source:
+        """Return the source with filtered training tokens. `held_out` has the prefixes of all held-out text.
+
+        The user's own token files are never filtered. Raises InputError if every training document is held out.
+        """
         corpus = source.corpus_by_split.get(TRAIN)
         if corpus is None or not corpus.from_text:
             return source
 
         tokenized = TokenizedFiles(corpus.prefixes[0], list(corpus.files.values()))
-        with naming_cache_errors(self._cache):
+        with translate_cache_errors(self._cache):
             filtered = remove_duplicates(tokenized, held_out, self._tokenizer.vocabulary)
 
         kept_files = {}
@@ -238,7 +262,7 @@ class _SourceBuilder:
         return replace(source, corpus_by_split={**source.corpus_by_split, TRAIN: training}, left_out=left_out)
 
 
-def _groups_of_namesakes(files: Sequence[CorpusFile]) -> list[list[CorpusFile]]:
+def _group_by_stem(files: Sequence[CorpusFile]) -> list[list[CorpusFile]]:
     """Return the groups of two or more text files whose names differ only in their endings."""
     files_by_stem = defaultdict(list)
     for file in files:

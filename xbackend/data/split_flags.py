@@ -1,4 +1,7 @@
-"""Reading columns of truth values, such as `is_train`, that give rows to a split."""
+"""Interprets boolean columns, such as `is_train` or `in_val`, that assign the rows of a table to splits.
+
+The text corpus reader and the media reader share these rules.
+"""
 
 import functools
 import re
@@ -24,7 +27,11 @@ def flagged_split(column: str) -> str | None:
 
 
 def split_by_flag(column: str, value: object) -> str | None:
-    """Return TRAIN, or TEST for a row that the flag holds out. Return None if the column or the value is no flag."""
+    """Return TRAIN or TEST for a row with `value` in the flag column `column`.
+
+    `is_train=1` and `is_val=0` give TRAIN. `is_train=0` and `is_val=1` give TEST, which stands for any held-out split.
+    The result is None if the column is not a flag, or the value is not a boolean.
+    """
     split = flagged_split(column)
     if split is None:
         return None
@@ -37,7 +44,7 @@ def split_by_flag(column: str, value: object) -> str | None:
 
 
 def read_truth_value(value: object) -> bool | None:
-    """Return what a word such as `yes`, or 0 or 1 in any spelling, stands for, and None for any other value."""
+    """Parse `true`, `false`, `yes`, `no`, or a number equal to 0 or 1, such as `1.0`. Anything else gives None."""
     text = str(value).lower()
     try:
         number = float(text.replace(",", "."))

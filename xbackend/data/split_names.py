@@ -1,4 +1,10 @@
-"""Reading which split a name speaks of: `test`, `valData`, `c4-train.00001`, `split=dev` or `测试集`."""
+"""Recognizes the names of data splits in file names, folder names and table cells.
+
+Examples are `test`, `valData`, `c4-train.00001`, `split=dev` and `测试集`. The text corpus reader and the media reader
+share these rules. A name is split into words, each of which is a split word (`test`), a filler (`set`) or another word
+(`wiki`). A name "mentions" a split if it has a split word, and "names it exactly" if it has no other word besides
+fillers.
+"""
 
 import functools
 import re
@@ -11,13 +17,19 @@ TEST = "test"
 SPLITS = (TRAIN, VALIDATION, TEST)
 
 #: The words of the `datasets` library are among these. They are listed here since plain text needs no such library.
-_TRAIN_WORDS = "train training trn 训练 訓練 学習 훈련 학습"
-_VALIDATION_WORDS = "validation valid dev val heldout holdout testa newsdev minival 验证 驗證 検証 开发 開發 검증"
-_TEST_WORDS = "test testing eval evaluation tst testb newstest 测试 測試 评估 评测 評估 テスト 評価 테스트 평가"
+_TRAIN_WORDS = ("train", "training", "trn", "训练", "訓練", "学習", "훈련", "학습")
+_VALIDATION_WORDS = (
+    *("validation", "valid", "dev", "val", "heldout", "holdout", "testa", "newsdev", "minival"),
+    *("验证", "驗證", "検証", "开发", "開發", "검증"),
+)
+_TEST_WORDS = (
+    *("test", "testing", "eval", "evaluation", "tst", "testb", "newstest"),
+    *("测试", "測試", "评估", "评测", "評估", "テスト", "評価", "테스트", "평가"),
+)
 _SPLIT_BY_WORD = {
-    **dict.fromkeys(_TRAIN_WORDS.split(), TRAIN),
-    **dict.fromkeys(_VALIDATION_WORDS.split(), VALIDATION),
-    **dict.fromkeys(_TEST_WORDS.split(), TEST),
+    **dict.fromkeys(_TRAIN_WORDS, TRAIN),
+    **dict.fromkeys(_VALIDATION_WORDS, VALIDATION),
+    **dict.fromkeys(_TEST_WORDS, TEST),
 }
 #: These words add nothing to the name of a split, as in `test_set`, `test copy` or `valid-00001-of-00002`.
 _FILLERS = (
@@ -34,26 +46,26 @@ _UNSPACED_WORD = re.compile("|".join(word for word in _KNOWN_WORDS if not word.i
 _CAMEL_CASE_BOUNDARY = re.compile("(?<=[a-z])(?=[A-Z])")
 _HELD_OUT_AS_TWO_WORDS = re.compile(r"(h[eo]ld)[-_ ]out")
 _LETTERS = re.compile(r"[^\W\d_]+")
-#: A longer cell of a table is not taken apart, since it is no name of a split.
+#: A table cell with more characters than this is never treated as the name of a split.
 _LONGEST_SPLIT_NAME = 24
 
 
 @dataclass(frozen=True)
 class ParsedName:
-    """The words of a file's or a folder's name, sorted by what they say."""
+    """The words of a file or folder name, grouped by their role."""
 
-    #: The split that the name speaks of. It is None if the name speaks of none, or of training and another.
+    #: The split that the name mentions, or None if it mentions none, or mixes training with another (`trainval`).
     split: str | None
     #: The words that name a split.
     split_words: tuple[str, ...]
     #: The words that neither name a split nor are fillers, such as `wiki` in `wiki_test_set`.
     other_words: tuple[str, ...]
-    #: Whether the name has any word at all, which a number alone has not.
+    #: Whether the name contains any letters. It is False for `2019`.
     has_words: bool
 
 
 def parse_split_name(name: str) -> ParsedName:
-    """Take a name apart into words, and find the split that it speaks of."""
+    """Split a name into words, and find the split that it mentions. Validation together with test counts as test."""
     words = _words_of(name)
     split_words = tuple(word for word in words if word in _SPLIT_BY_WORD)
     other_words = tuple(word for word in words if word not in _SPLIT_BY_WORD and word not in _FILLERS)
@@ -68,12 +80,12 @@ def parse_split_name(name: str) -> ParsedName:
 
 
 def split_mentioned_in(name: str) -> str | None:
-    """Return the split that a name speaks of, whatever else the name says: `game-dev` speaks of validation."""
+    """Return the split that a name mentions among any other words, or None. `game-dev` mentions validation."""
     return parse_split_name(name).split
 
 
 def split_named_exactly(name: str) -> str | None:
-    """Return the split that a name speaks of, if the name says nothing else: `dev_set` does, and `game-dev` not."""
+    """Return the split that a name consists of, or None. `dev_set` gives validation, and `game-dev` gives None."""
     parsed = parse_split_name(name)
     if parsed.other_words:
         return None
@@ -81,7 +93,7 @@ def split_named_exactly(name: str) -> str | None:
 
 
 def split_of_cell(value: object) -> str | None:
-    """Return the split that a value in a table names, if the value is a short text that says nothing else."""
+    """Like `split_named_exactly`, for a table cell of any type. Long strings and non-strings give None."""
     if not isinstance(value, str) or len(value) > _LONGEST_SPLIT_NAME:
         return None
     return _cached_plain_split(value)
@@ -107,7 +119,7 @@ def is_column_of_splits(values: Iterable[object]) -> bool:
 
 
 def _words_of(name: str) -> list[str]:
-    """Return the name's words in small letters, without its digits and punctuation."""
+    """Return the name's words in lower case, without digits and punctuation: `valData2` gives `["val", "data"]`."""
     spaced = _CAMEL_CASE_BOUNDARY.sub(" ", name).lower()
     spaced = _HELD_OUT_AS_TWO_WORDS.sub(r"\1out", spaced)
     spaced = _UNSPACED_WORD.sub(r" \g<0> ", spaced)

@@ -1,7 +1,10 @@
-"""Tokenizing a long document a passage at a time, with the tokens that the whole document has.
+"""Tokenizes a long document piece by piece, while producing the same tokens as for the whole document.
 
-No place in a text is a safe cut for every tokenizer. So each passage is tokenized with the end of the one before as
-its context, and the two runs of tokens are joined inside that overlap, where they are seen to agree.
+`tokenizing.py` calls `encode_passages`. A `Passage` is a document, or one piece of a long document.
+
+Cutting a text can change the tokens around the cut, and no position is safe for every tokenizer. So each passage is
+tokenized with the end of the previous one in front of it, as context. The two token sequences are then joined inside
+that overlap, at a point where they agree. If there is no such point, the cut is reported as a "seam".
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -81,7 +84,18 @@ def encode_passages(passages: Iterable[tuple[int, Passage]], tokenizer: Tokenize
 
 
 def _find_joint(pending: Tokens, with_context: Tokens, queued: _QueuedPassage, tokenizer: Tokenizer) -> _Joint:
-    """Join the previous passage's tokens, `pending`, to `with_context`, those of the next passage and its context."""
+    """Find where to join the tokens of two consecutive passages.
+
+    The context is first tokenized alone. It is usable if at least its last half of tokens matches the end of `pending`.
+    Otherwise it is extended by one character and tried again. If no context works, the passage is tokenized without
+    one, and the joint is a seam.
+
+    Args:
+        pending: The previous passage's tokens that have not been yielded yet.
+        with_context: The tokens of `queued.context()` followed by the new passage.
+        queued: The new passage, with the text of the previous one.
+        tokenizer: The tokenizer that produced both sequences.
+    """
     text = queued.passage.text
     for extra_characters in range(_CONTEXTS_TRIED):
         context = queued.context(extra_characters)

@@ -1,4 +1,8 @@
-"""Telling the user which files of a corpus are read, which are left out and why, and what looks wrong."""
+"""Formats the reports on a text corpus: which files are read, which are left out and why, and what looks wrong.
+
+A `Source` is one path of the job. It has a `Corpus` for each split, whose `files` map each file's name to its document
+and token counts. `printable` makes file names safe to print.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +16,8 @@ from xbackend.job.findings import printable
 #: A list of more lines is cut short. `xb check --json` has all of it.
 _MAX_LINES = 20
 _MAX_NAMES_PER_LINE = 5
-#: A larger share of repeated tokens is warned of. Repeats matter sooner where `data.split` may hold a copy out.
+#: The fraction of tokens in repeated documents above which there is a warning. The limit is lower if `data.split`
+#: holds samples out, since a copy of a training document may then end up in the validation or test set.
 _TOLERATED_REPEATS = 0.1
 _TOLERATED_REPEATS_WITH_SHARES = 0.01
 

@@ -1,4 +1,7 @@
-"""The tokenizers: UTF-8 bytes, which needs no files, and any tokenizer that transformers loads."""
+"""The `Tokenizer` interface and its two implementations: raw UTF-8 bytes, and a wrapper for transformers.
+
+"Stock" refers to an unmodified object of the transformers library.
+"""
 
 import codecs
 import contextlib
@@ -83,6 +86,7 @@ class PretrainedTokenizer:
         self.fingerprint = self._compute_fingerprint()
 
     def end_documents_with(self, token: int) -> None:
+        """Set the token that is appended to each document, and update the fingerprint."""
         self.end_tokens = [token]
         self.fingerprint = self._compute_fingerprint()
 
@@ -95,6 +99,7 @@ class PretrainedTokenizer:
         return text
 
     def _compute_fingerprint(self) -> str:
+        """Return a digest of the tokenizer's rules and its start and end tokens, for use in cache keys."""
         # Only a fast tokenizer can state all its rules.
         rules = self.stock.backend_tokenizer.to_str() if self.stock.is_fast else self.stock.get_vocab()
         description = repr((rules, self.start_tokens, self.end_tokens))
@@ -109,6 +114,7 @@ def load_tokenizer(location: str) -> Tokenizer:
 
 
 def _load_stock_tokenizer(location: str) -> StockTokenizer:
+    """Load a tokenizer with `AutoTokenizer`, without running remote code. Any failure raises InputError."""
     from transformers import AutoTokenizer
 
     try:
@@ -144,7 +150,11 @@ def _refuse_byte_order_marks(folder: Path) -> None:
 
 
 def ensure_end_token(tokenizer: Tokenizer, model: ResolvedModel) -> None:
-    """Give a tokenizer that has no end token the model config's, so that documents do not run into each other."""
+    """If the tokenizer has no end token, give it the model config's `eos_token_id`, to separate documents.
+
+    The id must be one of the tokenizer's added tokens, unless the job set it explicitly. If no id qualifies, InputError
+    is raised. A run resumed from checkpoint format 1 only gets a warning, since its tokens must not change.
+    """
     if tokenizer.end_tokens or not isinstance(tokenizer, PretrainedTokenizer):
         return
     if model.format_1:

@@ -1,4 +1,12 @@
-"""Tokenizing text once, into cached token files that are named by the text's content and the tokenizer."""
+"""Tokenizes data files into a cache, so that the same text is tokenized only once.
+
+`sources.py` calls `tokenize_files`. A cache entry is keyed by the files' content, the tokenizer and the `Reader`'s
+settings. It consists of four files with a common prefix in `<cache>/tokens`:
+
+- `PREFIX.bin` and `PREFIX.idx`: the tokens, in Megatron's format.
+- `PREFIX.documents`: a digest and a length for each document, for finding duplicates.
+- `PREFIX.counts`: a `FileCounts` for each input file, as JSON. It is written last.
+"""
 
 import contextlib
 import hashlib
@@ -28,13 +36,13 @@ from xbackend.messages import note
 #: This number is part of every cache key. Raise it when the same text and tokenizer would give other files.
 _CACHE_VERSION = 4
 _PROGRESS_INTERVAL_SECONDS = 10
-#: UTF-8 never has this byte, so it can part documents in a digest.
+#: UTF-8 never has this byte, so it can separate documents in a digest.
 _DOCUMENT_SEPARATOR = b"\xff"
 
 
 @dataclass
 class FileCounts:
-    """What one data file gave. `xb check --json` prints these fields under their names."""
+    """The statistics of one tokenized data file. The field names are keys in the output of `xb check --json`."""
 
     format: str
     documents: int = 0
@@ -58,13 +66,13 @@ class TokenizedFiles:
     """The one pair of token files that several data files were tokenized into."""
 
     prefix: Path
-    #: What each data file gave, in the order of the tokens.
+    #: The counts of each data file, in the order of the tokens.
     counts: list[FileCounts]
 
 
 def tokenize_files(files: Sequence[Path], *, tokenizer: Tokenizer, reader: Reader, cache: Path) -> TokenizedFiles:
-    """Return the cached token files for `files`, making them if need be. Of several processes, one makes them."""
-    with naming_cache_errors(cache):
+    """Return the cached token files for `files`, creating them if needed. A file lock lets only one process do so."""
+    with translate_cache_errors(cache):
         key = cache_key(_CACHE_VERSION, tokenizer.fingerprint, reader, _content_keys(files))
         prefix = _token_folder(cache) / key
         counts = _counts_if_complete(prefix)
@@ -81,7 +89,7 @@ def tokenize_files(files: Sequence[Path], *, tokenizer: Tokenizer, reader: Reade
 
 def digest_documents(file: Path, reader: Reader, cache: Path) -> str:
     """Return a digest that is the same for files with the same documents, in whatever format. It is cached."""
-    with naming_cache_errors(cache):
+    with translate_cache_errors(cache):
         folder = _token_folder(cache)
         key = cache_key(_CACHE_VERSION, reader, _content_keys([file]))
         cached = folder / f"{key}.sha256"
@@ -97,6 +105,7 @@ def digest_documents(file: Path, reader: Reader, cache: Path) -> str:
 
 
 def write_counts(prefix: Path, counts: Sequence[FileCounts]) -> None:
+    """Atomically write `PREFIX.counts`."""
     records = [asdict(file_counts) for file_counts in counts]
     with atomic_write(_counts_path(prefix)) as temporary:
         temporary.write_text(json.dumps(records))
@@ -112,7 +121,7 @@ def read_counts(prefix: Path) -> list[FileCounts] | None:
 
 
 @contextlib.contextmanager
-def naming_cache_errors(cache: Path) -> Iterator[None]:
+def translate_cache_errors(cache: Path) -> Iterator[None]:
     """Turn an OSError, such as a full disk, into an InputError that names the cache folder."""
     try:
         yield

@@ -1,4 +1,9 @@
-"""A language model's data: token files cut into samples, and those into training, validation and test sets."""
+"""Builds a language model's training, validation and test sets from token files.
+
+`prepare_tokens` runs once in the launcher, and returns a `TokenData`. Each worker then calls its `splits` to open the
+data sets. A `Source` is one path of the job, and a `Corpus` is the token files of one source for one split. A "share"
+is one of the relative sizes in `data.split`, such as `[98, 1, 1]` for training, validation and test.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -111,13 +116,14 @@ class TokenData:
         return [source.corpus_by_split[split] for source in self.sources if split in source.corpus_by_split]
 
     def _full_splits(self, job: Job) -> Splits:
-        """Open the data sets. A held-out set comes from its own files if it has any, and else from `data.split`."""
+        """Open the data sets at full length. Held-out files take priority over the shares of `data.split`."""
         by_share = open_splits(self.corpora, job.data, vocabulary=self.vocabulary, seed=job.train.seed)
         validation = self._open_held_out_files(job, VALIDATION) or by_share.validation
         test = self._open_held_out_files(job, TEST) or by_share.test
         return Splits(by_share.train, validation, test)
 
     def _open_held_out_files(self, job: Job, split: str) -> Dataset | None:
+        """Return the samples of all the files that are assigned to `split`, or None if there are no such files."""
         corpora = self._corpora_of(split)
         if not corpora:
             return None
@@ -127,7 +133,7 @@ class TokenData:
 
 
 def prepare_tokens(file: JobFile, model: ResolvedModel) -> TokenData:
-    """Find and tokenize the job's data, and tell the user in short what is held out, left out or suspect."""
+    """Find and tokenize the job's data, and print notes on held-out and left-out files, and any warnings."""
     data = TokenData(prepare_sources(file, model), model.sizes.vocabulary)
     for source in data.sources:
         for text in source_notes(source):

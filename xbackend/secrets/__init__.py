@@ -1,6 +1,13 @@
-"""Telling secrets by their names and by their values, to keep them out of scripts, job files and messages.
+"""Detects and masks secrets, to keep them out of generated scripts, job files, logs and messages.
 
-Every pattern in this package takes time in proportion to its text, which may be a whole line of a stranger's file.
+`is_secret` judges one variable or flag, and `masked` hides every secret in a text. They combine four modules:
+
+- `names`: names that imply a secret, such as `HF_TOKEN` or `--api-key`.
+- `patterns`: known formats, such as `hf_...` tokens or a password in a URL.
+- `values`: values that look randomly generated.
+- `assignments`: `NAME=value` and similar syntax inside a text.
+
+Every regular expression in this package must run in linear time, since its input may be long and untrusted.
 """
 
 import functools
@@ -26,17 +33,21 @@ __all__ = [
     "without_values",
 ]
 
-#: This variable lists the names in the running job's `[env]` whose values the run's folder must not hold.
+#: An environment variable with the space-separated `[env]` names whose values must not be written to the run's folder.
 UNRECORDED_NAMES = "XB_JOB_UNRECORDED"
-#: A shorter value, like `true`, cannot be told from the text around it.
+#: Masking a shorter value, like `true`, would hide ordinary words too.
 _SHORTEST_SEARCHABLE_VALUE = 8
-#: A name with an extension, which is a file's whatever it begins like.
+#: Matches a bare file name with an extension. That is never treated as a token, even if it starts like one.
 _FILE_NAME = re.compile(r"[\w-]++(?:\.\w{1,12}+)++")
 
 
 @functools.lru_cache(maxsize=1024)  # Every message asks about every variable of the process.
 def is_secret(name: str, value: str = "") -> bool:
-    """Return whether a variable, or a flag with its hyphens, is a secret by its name or by its value."""
+    """Return whether a variable or a flag is a secret, judging by both its name and its value.
+
+    Pass a flag with its leading hyphens, as in `--api-key`. Without a `value`, only the name is judged. An on/off value
+    such as `true` is never a secret.
+    """
     if value.lower() in SWITCH_VALUES:
         return False
     if has_secret_name(name) and not is_plain_setting(name, value):
@@ -54,7 +65,7 @@ def has_credential(text: str) -> bool:
 
 
 def masked(text: str, values: Iterable[str] = ()) -> str:
-    """Return the text with `***` in place of each secret that it shows, and of each of `values`."""
+    """Return the text with `***` in place of every secret that is recognized in it, and of each of `values`."""
     text = without_values(text, values)
     for pattern in (*ANNOUNCED, *CREDENTIALS, *IN_COMMANDS, *IN_NOTIFICATION_URLS):
         text = pattern.sub(_mask_secret_group, text)

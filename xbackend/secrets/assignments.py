@@ -1,4 +1,7 @@
-"""Masking the values that a text gives to secret names, in the syntax of a shell, TOML, JSON or YAML."""
+"""Masks secrets that a text assigns to a name, in shell, TOML, JSON or YAML syntax.
+
+For example, `HF_TOKEN=abc` becomes `HF_TOKEN=***`, and `--password abc` becomes `--password ***`.
+"""
 
 import re
 
@@ -26,7 +29,7 @@ _PLACEHOLDERS = ("VALUE", "value", HIDDEN)
 
 
 def mask_assigned_secrets(text: str) -> str:
-    """Return the text with `***` for each value that has a secret's name, or that is a long key under any name."""
+    """Return the text with `***` for each value that is assigned to a secret name, or that looks like a long key."""
     pieces = []
     copied_up_to = 0
     for assignment in _ASSIGNMENT.finditer(text):
@@ -46,7 +49,7 @@ def mask_assigned_secrets(text: str) -> str:
 
 
 def _secret_value_after(assignment: re.Match[str]) -> re.Match[str] | None:
-    """Match the assignment's value, if its name or its look makes it a secret."""
+    """Return a match for the value that follows the assignment if it is a secret, and otherwise None."""
     name = _as_variable_or_flag(assignment)
     if has_secret_name(name):
         return _ANY_VALUE.match(assignment.string, assignment.end())
@@ -58,11 +61,16 @@ def _secret_value_after(assignment: re.Match[str]) -> re.Match[str] | None:
 
 
 def _is_harmless(value: str) -> bool:
+    """Return whether the value is a placeholder such as `VALUE`, or an on/off value such as `true`."""
     return value.startswith(_PLACEHOLDERS) or value.strip("\"',.").lower() in SWITCH_VALUES
 
 
 def _as_variable_or_flag(assignment: re.Match[str]) -> str:
-    """Return the name to judge. A dotted key of a job or a config is judged as a flag is, unless it is in `[env]`."""
+    """Return the assignment's name in the form that `has_secret_name` expects.
+
+    Flags are judged more leniently than variables, and config keys are treated as flags: `data.text_key` becomes
+    `--text_key`. A key of `[env]` is a variable: `env.HF_TOKEN` becomes `HF_TOKEN`.
+    """
     if assignment["flag"]:
         return assignment["flag"]
     dotted_key = assignment["name"] or assignment["yaml_key"]

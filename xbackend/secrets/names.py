@@ -1,18 +1,13 @@
-"""Judging by its name whether a variable or a flag holds a secret.
+"""Decides from its name whether an environment variable or a command-line flag contains a secret.
 
-A name is judged by its whole words, so that TOKEN is not found in TOKENIZERS.
+Names are matched by whole words, so that TOKEN is not found in TOKENIZERS. Flags need more evidence than variables,
+since trainers have many flags such as `--pad-token` and `--input-key`.
 """
 
 import re
 
-
-def word_set(words: str) -> frozenset[str]:
-    """Return the words of a text, which is the most readable way to write a long list of them."""
-    return frozenset(words.split())
-
-
 #: A value that only turns something on or off is no secret, whatever its name.
-SWITCH_VALUES = word_set("0 1 true false yes no on off")
+SWITCH_VALUES = {"0", "1", "true", "false", "yes", "no", "on", "off"}
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _LONGEST_NAME = 200
@@ -20,44 +15,56 @@ _LONGEST_NAME = 200
 _SHELL_FOLDERS = ("PWD", "OLDPWD")
 
 #: These words mean a secret in any name.
-_SECRET_WORDS = word_set("secrets credential credentials creds authorization cookie cookies bearer jwt webhook")
+_SECRET_WORDS = {
+    "secrets", "credential", "credentials", "creds", "authorization", "cookie", "cookies", "bearer", "jwt", "webhook",
+}  # fmt: skip
 #: These also mean a secret at the end of a longer word, as in PGPASSWORD.
-_SECRET_ENDINGS = tuple(
-    word_set("""
-    secret password passwd passphrase passcode pswd
-    sshpass dbpass pgpass sqlpass userpass proxypass smtppass mailpass ftppass storepass keypass
-    apikey accesskey secretkey authkey sendkey appkey accountkey privatekey licensekey
-    """)
-)
+_SECRET_ENDINGS = (
+    "secret", "password", "passwd", "passphrase", "passcode", "pswd", "sshpass", "dbpass", "pgpass", "sqlpass",
+    "userpass", "proxypass", "smtppass", "mailpass", "ftppass", "storepass", "keypass", "apikey", "accesskey",
+    "secretkey", "authkey", "sendkey", "appkey", "accountkey", "privatekey", "licensekey",
+)  # fmt: skip
 #: These words mean a secret when they are the whole name.
-_SECRET_ALONE = word_set("token key auth ak sk")
+_SECRET_ALONE = {"token", "key", "auth", "ak", "sk"}
 
-#: A trainer has tokens and keys of its own, so in a flag they are secret only after the name of a service.
-_SECRET_AFTER_SERVICE = word_set("token tokens key keys auth ak sk")
-_SERVICE_WORDS = word_set("""
-    hf huggingface hub auth oauth access api app wandb private session security refresh license github gh gitlab
-    modelscope ms swanlab comet neptune mlflow openai aws obs oss s sdk client service bot slack
-    """)
+#: In a flag, these words mean a secret only directly after one of `_SERVICE_WORDS`, as in `--hf-token`.
+_SECRET_AFTER_SERVICE = {"token", "tokens", "key", "keys", "auth", "ak", "sk"}
+_SERVICE_WORDS = {
+    "hf", "huggingface", "hub", "auth", "oauth", "access", "api", "app", "wandb", "private", "session", "security",
+    "refresh", "license", "github", "gh", "gitlab", "modelscope", "ms", "swanlab", "comet", "neptune", "mlflow",
+    "openai", "aws", "obs", "oss", "s", "sdk", "client", "service", "bot", "slack",
+}  # fmt: skip
 #: These words mean a secret in a variable's name, but not in a flag's.
-_SECRET_IN_VARIABLE = word_set("key auth pass pwd pw psw psk cred login pat ak sk aksk sas dsn sig signature headers")
-#: Beside one of these words, a token, a key or a pass is the model's, as in MAX_TOKEN_LEN.
-_MODEL_WORDS = word_set("""
-    max min num per len length limit count size eos bos eod pad unk mask sep cls special image placeholder trigger
-    text json caption prompt label column heads dispatcher drop loss budget forward backward at
-    """)
+_SECRET_IN_VARIABLE = {
+    "key", "auth", "pass", "pwd", "pw", "psw", "psk", "cred", "login", "pat", "ak", "sk", "aksk", "sas", "dsn", "sig",
+    "signature", "headers",
+}  # fmt: skip
+#: Next to one of these words, `token`, `key` or `pass` has its machine learning meaning, as in MAX_TOKEN_LEN.
+_MODEL_WORDS = {
+    "max", "min", "num", "per", "len", "length", "limit", "count", "size", "eos", "bos", "eod", "pad", "unk", "mask",
+    "sep", "cls", "special", "image", "placeholder", "trigger", "text", "json", "caption", "prompt", "label", "column",
+    "heads", "dispatcher", "drop", "loss", "budget", "forward", "backward", "at",
+}  # fmt: skip
 
-#: A name that ends in one of these words says where a secret is or how it is used, and holds none.
-_ABOUT_A_SECRET = word_set("file path dir sock type mode method name timeout region node nodes host shell")
+#: A name that ends in one of these words describes a secret without containing it, as in HF_TOKEN_PATH.
+_METADATA_SUFFIXES = {
+    "file", "path", "dir", "sock", "type", "mode", "method", "name", "timeout", "region", "node", "nodes", "host",
+    "shell",
+}  # fmt: skip
 #: After a preposition, such an ending says what the secret is for, as in HF_TOKEN_FOR_DIR.
-_PREPOSITIONS = word_set("for of to with")
+_PREPOSITIONS = {"for", "of", "to", "with"}
 
 #: A name that ends in one of these words is a setting where its value is a small number, as in NCCL_PAT_ENABLE=2.
-_NUMBERED_SETTINGS = word_set(
-    "enable enabled disable disabled level version threshold retries interval seconds ttl port"
-)
+_NUMBERED_SETTINGS = {
+    "enable", "enabled", "disable", "disabled", "level", "version", "threshold", "retries", "interval", "seconds",
+    "ttl", "port",
+}  # fmt: skip
 _MOST_DIGITS_OF_A_SETTING = 5
-#: Before `key`, these words name what something is looked up by. A cache's access key is told by its value.
-_LOOKUP_WORDS = word_set("cache sort partition group primary foreign index lookup metric split shard routing run")
+#: Before `key`, these words name what something is looked up by. The exception is a value like `_ACCESS_KEY`.
+_LOOKUP_WORDS = {
+    "cache", "sort", "partition", "group", "primary", "foreign", "index", "lookup", "metric", "split", "shard",
+    "routing", "run",
+}  # fmt: skip
 _ACCESS_KEY = re.compile(r"[A-Za-z0-9+/=]{16,}")
 
 
@@ -67,11 +74,18 @@ def name_words(name: str) -> list[str]:
 
 
 def has_secret_name(name: str) -> bool:
-    """Return whether the name of a variable, or of a flag with its hyphens, says that it holds a secret."""
+    """Return whether a variable's name, or a flag with its leading hyphens, implies a secret.
+
+    The first rule that applies wins:
+
+    1. The last word describes a secret, as in `PASSWORD_FILE`: not secret.
+    2. Any word is unambiguous, as in `PGPASSWORD`, or the whole name is like `TOKEN`: secret.
+    3. A word such as `token` or `key` is judged by its neighbours: `HF_TOKEN` is secret, and `EOS_TOKEN` is not.
+    """
     words = name_words(name)
     if not words or name in _SHELL_FOLDERS:
         return False
-    if words[-1] in _ABOUT_A_SECRET and _word_before_last(words) not in _PREPOSITIONS:
+    if words[-1] in _METADATA_SUFFIXES and _word_before_last(words) not in _PREPOSITIONS:
         return False
 
     if any(word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS) for word in words):
@@ -96,9 +110,10 @@ def _has_secret_word_in_context(words: list[str], *, is_flag: bool) -> bool:
 
 
 def is_plain_setting(name: str, value: str) -> bool:
-    """Return whether the value shows that a name like a secret's holds none, as in CACHE_KEY=v3.
+    """Return whether a name that looks secret is really an ordinary setting, given its value.
 
-    Being short does not show that, since passwords can be short.
+    Examples are `NCCL_PAT_ENABLE=2` and `CACHE_KEY=v3`. A short value alone proves nothing, since passwords can be
+    short. `name` must contain at least one word.
     """
     words = name_words(name)
     if words[-1] in _NUMBERED_SETTINGS:

@@ -1,4 +1,8 @@
-"""The known forms of secrets in a text. In each pattern, the group `secret` is the part to hide."""
+"""Regular expressions for secrets of known formats, which `xbackend.secrets.masked` applies to a text.
+
+In each pattern, the group named `secret` is the part to hide. Possessive quantifiers (`++`, `*+`) and bounded repeats
+keep matching linear in the length of the text.
+"""
 
 import re
 
@@ -10,7 +14,7 @@ _TOKEN_SHAPES = (
     r"[sr]k_live_[A-Za-z0-9]{20,}",  # Stripe.
     r"(?:github_pat|wandb_v1|dckr_pat)_[A-Za-z0-9][\w-]{19,}",  # GitHub, W&B and Docker.
     r"(?:glpat-|nvapi-|xox[abeprs]-|pypi-AgE)[\w-]{20,}",  # GitLab, NVIDIA, Slack and PyPI.
-    # A long run of letters and digits, or a maker's own word, tells a key from a name like sk-telecom_dialogues.
+    # A long run of letters and digits, or a vendor prefix, sets a key apart from a name like sk-telecom_dialogues.
     r"sk-(?:[a-z0-9]{1,12}-){0,2}(?=[A-Za-z]{0,64}\d|[A-Za-z]{40})[A-Za-z0-9]{20}[\w-]*",
     r"sk-(?:proj|svcacct|admin|ant-[a-z]{3,5}\d\d)-[\w-]{40,}",
     r"(?:AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS.
@@ -27,7 +31,7 @@ _QUERY_NAMES = r"(?:[\w-]{0,40}(?:token|secret|password|signature|credential|api
 #: A token or a private key of a known form.
 ACCESS_TOKEN = re.compile(rf"(?<![\w/.-])(?P<secret>{_ANY_TOKEN})")
 
-#: What is a secret wherever it stands, even in a path.
+#: Secrets that are recognizable without any context, even inside a path.
 CREDENTIALS = (
     ACCESS_TOKEN,
     # A login after a scheme. A password may have a slash or an @ in it, but a port is no password.
@@ -46,7 +50,7 @@ CREDENTIALS = (
     re.compile(r"(?:/bot|(?<![\w.-]))(?P<secret>\d{6,12}:AA[\w-]{28,})"),
 )
 
-#: What the words before it show to be a secret, in a header or a login command.
+#: Secrets that are identified by the words before them, in an HTTP header or a login command.
 ANNOUNCED = (
     # Authorization: Basic SECRET, or Bearer SECRET.
     re.compile(r"\b(?:authorization[\"']?[:=] *[\"']?\w+|(?-i:Bearer)) +(?P<secret>[^\s\"'`]+)", re.IGNORECASE),
@@ -62,13 +66,16 @@ ANNOUNCED = (
 
 #: Programs that take a password or a key after a short flag, by that flag. Elsewhere `-p` is a port and `-k` a column.
 _PROGRAMS_BY_PASSWORD_FLAG = {
-    "-k": "swanlab ossutil obsutil coscli tosutil openssl",
-    "-t": "ossutil obsutil tosutil",
-    "-s": "coscmd",
-    "-p": "sshpass mongo mongosh mongodump mongorestore mongoexport mongoimport beeline cqlsh 7z 7za 7zz rar unrar",
-    "-P": "sqlcmd bcp isql zip unzip ipmitool mosquitto_pub mosquitto_sub",
-    "-w": "ldapsearch ldapadd ldapmodify",
-    "-b": "curl",
+    "-k": ("swanlab", "ossutil", "obsutil", "coscli", "tosutil", "openssl"),
+    "-t": ("ossutil", "obsutil", "tosutil"),
+    "-s": ("coscmd",),
+    "-p": (
+        *("sshpass", "mongo", "mongosh", "mongodump", "mongorestore", "mongoexport", "mongoimport"),
+        *("beeline", "cqlsh", "7z", "7za", "7zz", "rar", "unrar"),
+    ),
+    "-P": ("sqlcmd", "bcp", "isql", "zip", "unzip", "ipmitool", "mosquitto_pub", "mosquitto_sub"),
+    "-w": ("ldapsearch", "ldapadd", "ldapmodify"),
+    "-b": ("curl",),
 }
 #: One argument of a command, quoted or not.
 _ARGUMENT = r"""(?P<secret>"[^"\n]++"|'[^'\n]++'|[^\s)`]++)"""
@@ -76,9 +83,9 @@ _ARGUMENT = r"""(?P<secret>"[^"\n]++"|'[^'\n]++'|[^\s)`]++)"""
 _SAME_COMMAND = r"[^;|&\n]{0,400}?"
 
 
-def _password_flag_pattern(flag: str, programs: str) -> re.Pattern[str]:
-    """Return the pattern of `PROGRAM ... FLAG SECRET`, for each of the space-separated `programs`."""
-    names = "|".join(programs.split())
+def _password_flag_pattern(flag: str, programs: tuple[str, ...]) -> re.Pattern[str]:
+    """Return the pattern of `PROGRAM ... FLAG SECRET`, for each of the `programs`."""
+    names = "|".join(programs)
     return re.compile(rf"\b(?:{names})(?:64|\.exe)?(?= ){_SAME_COMMAND} {flag}(?:=| *+){_ARGUMENT}")
 
 

@@ -1,4 +1,8 @@
-"""The curves of a run's metrics, and their comparison with another run's, update by update, for `xb compare`."""
+"""The curves of a run's metrics, and their comparison with another run's, update by update, for `xb compare`.
+
+A `Verdict` is a pass or fail result with the lines of the report. "Arithmetic" is the number format that a run computed
+in: its precision, or tf32 for fp32 with TF32 matrix products.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +19,7 @@ from xbackend.verify.verdict import Verdict
 #: Relative tolerances for the losses. Rounding differences grow over a run, so these are wider than `xb verify`'s.
 _FP32_TOLERANCE = 1e-3
 _DEFAULT_TOLERANCE = 0.02
-#: Gradient norms have spikes, which two runs do not meet at the same height. So only their mean error is checked,
+#: Gradient norms have spikes, whose heights differ between equivalent runs. So only their mean error is checked,
 #: against this multiple of the losses' tolerance.
 _GRAD_NORM_FACTOR = 5
 
@@ -48,7 +52,7 @@ class Curves:
     not_finite: list[int]
     #: fp32, tf32, bf16 or fp16, or None for a log that has no job beside it.
     arithmetic: str | None
-    #: The numbers of the lines that a forgiving read passed over.
+    #: The numbers of the lines that `read_curves(forgiving=True)` skipped as damaged.
     damaged: list[int]
 
     def __getitem__(self, metric: str) -> Series:
@@ -74,7 +78,7 @@ class AlignedSeries(NamedTuple):
 def read_curves(path: Path, forgiving: bool = False) -> Curves:
     """Read the metrics of a run, given its folder or its metrics file.
 
-    A damaged line raises an InputError. With `forgiving` it is passed over, unless the file has no sound line.
+    A damaged line raises InputError. With `forgiving` it is skipped, unless the file has no valid line at all.
     """
     file = RunFolder(path).metrics if path.is_dir() else path
     log = MetricsLog(forgiving)
@@ -174,7 +178,7 @@ def compare_curves(first: Curves, second: Curves, tolerance: float | None) -> Ve
                 continue
             lines.append(_describe_errors(metric, errors))
             if failure is None:
-                failure = _find_departure(metric, errors, tolerance)
+                failure = _describe_tolerance_failure(metric, errors, tolerance)
         lines += ["The gradients of single layers were not compared: `xb verify` does that.", ""]
 
     if failure is not None:
@@ -228,7 +232,7 @@ def _describe_errors(metric: str, errors: Series) -> str:
     )
 
 
-def _find_departure(metric: str, errors: Series, tolerance: float) -> str | None:
+def _describe_tolerance_failure(metric: str, errors: Series, tolerance: float) -> str | None:
     """Say how a metric's errors exceed the tolerance, or return None if they do not."""
     if metric == "grad_norm":
         mean_error = float(errors.values.mean())

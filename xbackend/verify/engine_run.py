@@ -1,4 +1,13 @@
-"""Tracing a few updates of a job as it is configured: with its engine, in its layout, on its platform."""
+"""The worker side of `xb verify`: runs a few updates with the job's real engine and parallel layout.
+
+The result is a `Trace`, which is later compared with the reference's. Terms:
+
+- A piece is the part of a parameter or gradient that one rank stores.
+- A unit is a group of modules: the input layers, one transformer block, or the output layers.
+- A sketch is a short linear projection of a tensor, so the sketches of all ranks add up to that of the whole.
+- The movement is the change in the trained weights over all the updates.
+- The `Subject` is the settings and digests that identify the training.
+"""
 
 import math
 from dataclasses import dataclass

@@ -44,7 +44,7 @@ class MetricsLog:
     """
 
     def __init__(self, forgiving: bool) -> None:
-        """A forgiving log reads on past damaged lines. Otherwise reading stops at the first one."""
+        """If `forgiving`, damaged lines are recorded and skipped. Otherwise reading stops at the first one."""
         self._forgiving = forgiving
         self._rows_by_keys: defaultdict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
         #: The numbers of the lines that could not be read, and what is wrong with the first of them.
@@ -114,7 +114,7 @@ class MetricsLog:
         return self._forgiving and line.startswith("{")
 
     def _add_mixed_record(self, record: dict[str, object], line_number: int) -> str | None:
-        """Store the numbers of a record that also has nulls, text or huge integers. Returns as `_add_line` does."""
+        """Store the numbers of a record that also has nulls, text or huge integers. Returns a problem, or None."""
         numbers = {}
         for key, value in record.items():
             number = _to_float(value)

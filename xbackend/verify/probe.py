@@ -1,4 +1,10 @@
-"""Reading a model's activations and gradients in its first update, on one rank or on many."""
+"""Collects a model's activations and gradients in its first update, in a form independent of the parallel layout.
+
+The job's workers and the single-process reference both fill a `Readings`, and `merge_into_layers` averages those over
+the ranks. A `Piece` is the part of a tensor that one rank stores: `view` is its data, and `full_shape` is the shape of
+the unsharded tensor. `sketch` projects a piece linearly to a short vector, so that the sketches of a tensor's pieces
+add up to the sketch of the tensor.
+"""
 
 import contextlib
 import functools
@@ -41,9 +47,9 @@ class _Means:
 class Readings:
     """What one rank has seen of the activations and gradients. The mean over all ranks is the same in every layout."""
 
-    #: By block: the square of each channel of its output, counted in tokens.
+    #: By block name: the sum of squares of each output channel. The count is the number of tokens.
     activations: _Means = field(default_factory=_Means)
-    #: By parameter: the sketch of its gradient, counted in copies of the unsharded tensor.
+    #: By parameter name: the sum of its gradient's sketches. A piece that is half the tensor adds 0.5 to the count.
     gradients: _Means = field(default_factory=_Means)
 
     def add_gradients(self, pieces: Iterable[Piece], loss_scale: float = 1.0) -> None:

@@ -1,6 +1,12 @@
-"""Tracing the reference: the stock model, its own loss and torch's AdamW, in one process on the CPU.
+"""Runs the reference for `xb verify`: the unmodified library model with torch's AdamW, in one CPU process.
 
-The reference shares only two things with a job's run: the samples, and those starting weights that are random.
+The reference shares only two things with a job's run: the samples, and any randomly initialized weights. Its result is
+a `Trace` of losses, gradient norms and sketches, which are short linear projections of tensors. Terms:
+
+- The stock model is the model as transformers or diffusers builds it.
+- A `Family` is xbackend's adapter for one architecture. It makes the batches and computes the loss.
+- `units` groups the module names into the input layers, each transformer block, and the output layers.
+- A `Piece` is a named tensor or a shard of one. Here every piece is a whole tensor.
 """
 
 import copy
@@ -24,6 +30,7 @@ from xbackend.verify.sketch import sketch_trained_weights
 from xbackend.verify.stock import starting_model
 from xbackend.verify.trace import Subject, Trace
 
+#: A fixed loss scale, which keeps small fp16 gradients from underflowing.
 _FP16_LOSS_SCALE = 256.0
 
 

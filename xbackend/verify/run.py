@@ -1,7 +1,11 @@
-"""`xb verify`: trace the job as it is configured, and compare that with the stock model or with a recorded trace.
+"""Implements `xb verify`: runs a few updates of a job, and compares them with a reference.
 
-The modules that load torch are imported inside functions, after the job is resolved. Resolving sets environment
-variables that torch reads as it loads.
+Each run produces a `Trace` of losses, gradient norms and compressed gradients. The reference is the trace of the stock
+model (as transformers or diffusers builds it) in one CPU process, or a trace recorded earlier. A trace's `Subject` is
+the settings and digests that must be equal for two traces to be comparable.
+
+Modules that load torch are imported inside functions, after the job is resolved. Resolving sets environment variables
+that torch reads on import.
 """
 
 import functools

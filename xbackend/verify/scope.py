@@ -1,4 +1,8 @@
-"""Cutting a job down to what `xb verify` can repeat in one process, and describing the training that remains."""
+"""Shrinks a job for `xb verify`, so that the reference can repeat its training in one CPU process.
+
+`cut_model` drops the later transformer blocks, and `cut_batch` reduces the global batch. `describe_subject` then
+returns the `Subject` of the reduced job: the settings and digests that must match for two traces to be comparable.
+"""
 
 import math
 from dataclasses import asdict, replace

@@ -3,6 +3,9 @@
 Each element of a tensor is added, with a random sign, to one of `SKETCH_SIZE` sums. That is linear, so ranks sketch
 their own pieces and add up the results. The distance between two sketches estimates the distance between the tensors to
 about a tenth of itself, however small it is. Recorded traces hold sketches, so the rule must not change.
+
+A `Piece` is the part of a tensor that one rank stores. `view` is its data, `full_shape` is the shape of the unsharded
+tensor, and `slices` is the piece's position within that.
 """
 
 import math
@@ -22,9 +25,9 @@ _PART_ELEMENTS = 1 << 20
 
 
 def sketch(piece: Piece) -> NDArray[np.float64]:
-    """Return the piece's term in its tensor's sketch. The terms of the pieces that cover a tensor add up to that.
+    """Return the piece's contribution to its tensor's sketch, which is the sum over pieces that cover the tensor.
 
-    A tensor of up to `SKETCH_SIZE` elements is its own sketch, flattened.
+    The result has `SKETCH_SIZE` elements. A tensor with no more elements than that is its own sketch, flattened.
     """
     if math.prod(piece.full_shape) <= SKETCH_SIZE:
         unsharded = np.zeros(piece.full_shape)

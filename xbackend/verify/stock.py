@@ -1,7 +1,10 @@
-"""The reference's starting model, read by transformers, diffusers and PEFT themselves.
+"""Loads the starting model of `xb verify`'s reference with transformers, diffusers and PEFT themselves.
 
-Wherever a stock loader exists, this module calls none of the code that reads weights for training. So a source that
-the job misreads fails `xb verify`.
+"Stock" means these libraries' own, unmodified code. Wherever a stock loader exists, this module avoids xbackend's code
+for reading weights, so that weights which the job misreads make `xb verify` fail.
+
+A `Family` is xbackend's adapter for one architecture, and a `LoraFamily` wraps one to add LoRA. A `ResolvedModel` is
+the job's model with its final `config`, of which `overrides` are the keys that the job set.
 """
 
 import contextlib
@@ -128,7 +131,11 @@ def _load_with_transformers(resolved: ResolvedModel, folder: Path) -> nn.Module:
 
 
 def _load_config_with_changes(resolved: ResolvedModel, folder: Path) -> transformers.PreTrainedConfig:
-    """Return the folder's config as transformers reads it, with only the changes of the job and of the cut in depth."""
+    """Return the folder's config as transformers reads it, with only the job's changes applied.
+
+    The changes are the job's overrides and the reduced number of layers. Every other value is left for transformers to
+    interpret, so that a config which xbackend misreads gives a different model here.
+    """
     values, _ = transformers.PreTrainedConfig.get_config_dict(folder)
 
     # The changes are whatever sets the job's config apart from the one that a job without overrides would have.
@@ -208,7 +215,11 @@ def _find_stored_key(name: str, stored_keys: set[str]) -> str:
 
 
 def _try_to_load_adapter(model: nn.Module, file: Path) -> bool:
-    """Put an adapter into `model`, trainable and without dropout. Returns False if no stock loader reads the file."""
+    """Put an adapter into `model`, trainable and without dropout. Returns False if no stock loader reads the file.
+
+    The format is recognized by the file's name and keys: PEFT's (`base_model.model.*` in `adapter_model.safetensors`),
+    diffusers' (`transformer.*`), or ComfyUI's (`diffusion_model.*`, or with `.alpha` tensors).
+    """
     with safe_open(file, framework="pt") as opened:
         keys = list(opened.keys())
         metadata = opened.metadata() or {}

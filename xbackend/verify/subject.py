@@ -1,4 +1,8 @@
-"""Checking that two traces have the same subject: the same model, weights, data, optimizer and seed."""
+"""Checks that two traces describe the same training, before their numbers are compared.
+
+A trace is the record of a few updates that `xb verify` makes. Its `Subject` has the model config, the optimizer
+settings, the seed, and digests of the weights and the data.
+"""
 
 from collections.abc import Iterator
 

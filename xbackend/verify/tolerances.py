@@ -1,4 +1,8 @@
-"""How far a trace may be from its reference: by precision, and by the rounding error measured on the stock model."""
+"""The tolerances within which `xb verify` accepts a trace (the record of a few updates) as equal to its reference.
+
+The base tolerances depend on the arithmetic, which is the number format that a run computes in. They can be widened by
+a `Rounding`: the errors that half precision alone causes in the stock model, the unmodified library model.
+"""
 
 import math
 from dataclasses import astuple, dataclass, replace

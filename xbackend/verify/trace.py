@@ -1,4 +1,9 @@
-"""The trace file: what a few updates computed, in a form that is small enough to carry to another machine."""
+"""The schema of a trace, and its JSON file. A trace records what a few updates of `xb verify` computed.
+
+It is small enough to copy to another machine, because gradients and weights are stored as sketches: linear projections
+to a few hundred numbers, which approximately preserve distances. The "stock model" is the unmodified library model that
+serves as the reference.
+"""
 
 import base64
 import os

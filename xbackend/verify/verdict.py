@@ -1,4 +1,10 @@
-"""Comparing a trace with its reference, and naming the layer where the two part."""
+"""Compares a run's trace with a reference trace, and writes the PASS or FAIL report of `xb verify`.
+
+A `Trace` has the loss and gradient norm of each update, each layer's activations and gradients in the first update, and
+the "movement", which is the total change in the weights. Gradients and movement are sketches: short vectors that
+approximately preserve distances. A value "departs" if it is out of tolerance. `Rounding` is the error that half
+precision alone causes in the unmodified library model, and widens the tolerances.
+"""
 
 from dataclasses import dataclass
 
@@ -129,7 +135,11 @@ class _Comparison:
         self._departing_gradients = [error for error in self._gradient_errors if error.departs]
 
     def reason_not_to_pass(self) -> str | None:
-        """Return the report's FAIL or INCONCLUSIVE line, or None if the trace passes."""
+        """Return the report's FAIL or INCONCLUSIVE line, or None if the trace passes.
+
+        The losses, gradient norms, gradients and movement decide whether the trace fails. Activations only help to
+        locate the cause: a forward departure is named in preference to a backward one.
+        """
         departing_figure = self._first_departing_figure()
         if self._departing_gradients or departing_figure:
             cause = self._forward_departure() or self._backward_departure()

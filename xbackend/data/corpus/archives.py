@@ -10,7 +10,7 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from xbackend.data.corpus.compression import naming_read_errors, require_real_file
+from xbackend.data.corpus.compression import require_real_file, translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile
 from xbackend.data.corpus.file_names import (
     ARCHIVE_ENDINGS,
@@ -53,7 +53,7 @@ def unpack_zip(archive: CorpusFile, cache: Path) -> list[CorpusFile]:
     (digest,) = file_digests([archive.path])
     folder = cache / "unpacked" / digest[:_FOLDER_NAME_LENGTH]
     if not folder.is_dir():
-        with naming_read_errors(archive.path):
+        with translate_read_errors(archive.path):
             _extract_atomically(archive.path, folder)
 
     # A member inherits whatever has been decided about its archive.

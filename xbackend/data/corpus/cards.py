@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xbackend.data.corpus.compression import naming_read_errors
+from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.errors import InputError
 from xbackend.files.text import decode
 
@@ -64,14 +64,14 @@ class Subset:
 
 def read_card(card: Path) -> list[Subset]:
     """Return the subsets that the card lists, if any. Raises InputError for a list that cannot be followed."""
-    with naming_read_errors(card):
+    with translate_read_errors(card):
         content = card.read_bytes()
     # Importing `datasets` takes seconds, so only a card that lists subsets pays for it.
     if not _FRONT_MATTER_WITH_CONFIGS.match(content):
         return []
     text = decode(content, card)
 
-    with naming_read_errors(card):
+    with translate_read_errors(card):
         from datasets.utils.metadata import MetadataConfigs
         from huggingface_hub import DatasetCard
         from yaml import YAMLError

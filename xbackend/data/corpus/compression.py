@@ -66,7 +66,7 @@ def require_real_file(path: Path) -> None:
 def read_chunks(path: Path, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
     """Yield the file's decompressed content, up to `size` bytes at a time."""
     codec = detect_codec(path)
-    with naming_read_errors(path), contextlib.closing(_open(path, codec)) as stream:
+    with translate_read_errors(path), contextlib.closing(_open(path, codec)) as stream:
         while True:
             chunk = stream.read(size)
             if not chunk:
@@ -84,7 +84,7 @@ def temporary_file(chunks: Iterable[bytes], folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def naming_read_errors(path: Path) -> Iterator[None]:
+def translate_read_errors(path: Path) -> Iterator[None]:
     """Turn a failure to read or decompress `path`, or to import the library for it, into an InputError."""
     try:
         yield
@@ -97,7 +97,7 @@ def naming_read_errors(path: Path) -> Iterator[None]:
 
 def _read_signature(path: Path) -> bytes:
     """Return the first bytes of a regular file that has its own content. Raises InputError for anything else."""
-    with naming_read_errors(path):
+    with translate_read_errors(path):
         if path.is_symlink() and not path.exists():
             raise InputError(
                 f"{path} is a link to {path.readlink()}, which does not exist. Restore that file, or delete the link."

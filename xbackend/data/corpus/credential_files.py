@@ -8,7 +8,7 @@ known token formats, and `is_secret` judges a value together with its name.
 import re
 from collections.abc import Sequence
 
-from xbackend.data.corpus.compression import naming_read_errors
+from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile
 from xbackend.data.corpus.file_names import FORMAT_BY_ENDING, Format
 from xbackend.data.corpus.formats import read_first_lines
@@ -47,7 +47,7 @@ def leave_out_credential_files(files: Sequence[CorpusFile], encoding: str) -> No
                 file.left_out_reason = _HOLDS_SECRET
             continue
 
-        with naming_read_errors(file.path):
+        with translate_read_errors(file.path):
             content = file.path.read_bytes()
         try:
             text = decode(content, file.path, encoding)

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from xbackend.data.corpus.cards import Subset, read_card
-from xbackend.data.corpus.compression import naming_read_errors
+from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile, included_files
 from xbackend.data.split_names import TRAIN, split_mentioned_in
 from xbackend.errors import InputError
@@ -163,7 +163,7 @@ def _included_under(folder: Path, files: Sequence[CorpusFile]) -> list[CorpusFil
 
 def _read_json_object(path: Path) -> dict[str, object]:
     """Return the object in a JSON file, or an empty one if the file holds another kind of value."""
-    with naming_read_errors(path):
+    with translate_read_errors(path):
         text = decode(path.read_bytes(), path)
     try:
         value = json.loads(text)

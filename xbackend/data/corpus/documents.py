@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from xbackend.data.corpus.compression import naming_read_errors
+from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.file_names import Format
 from xbackend.data.corpus.formats import detect_format, first_records_have_key, read_csv_header
 from xbackend.data.corpus.json_records import is_json_description, json_column_values, json_passages
@@ -51,7 +51,7 @@ class Reader:
         if file_format is Format.JSON:
             return json_passages(path, self.text_key, self.encoding)
 
-        with naming_read_errors(path):  # pyarrow is slow to import, and only tables need it.
+        with translate_read_errors(path):  # pyarrow is slow to import, and only tables need it.
             from xbackend.data.corpus.tables import Table
         return Table(path, file_format, self.text_key, self.encoding, scratch).passages()
 
@@ -66,7 +66,7 @@ class Reader:
         if file_format is Format.JSON:
             yield from json_column_values(path, self.text_key, self.encoding)
         elif file_format is not Format.TEXT:
-            with naming_read_errors(path):
+            with translate_read_errors(path):
                 from xbackend.data.corpus.tables import Table
             yield from Table(path, file_format, self.text_key, self.encoding, scratch).column_values()
 

@@ -23,7 +23,7 @@ _NAME_TEMPLATES = (".{}.icloud", "{}.dvc", "{}.nextcloud", "{}.owncloud")
 _PLACEHOLDER = re.compile(r"\.(?P<hidden>.+)\.icloud|(?P<visible>.+)\.(?:dvc|nextcloud|owncloud)")
 
 
-def name_stood_for(path: PurePath) -> str | None:
+def placeholder_target_name(path: PurePath) -> str | None:
     """Return the name of the file that `path` is a placeholder for, or None if `path` is no placeholder."""
     match = _PLACEHOLDER.fullmatch(path.name)
     if match is None:
@@ -42,7 +42,7 @@ def leave_out_placeholders(files: Sequence[CorpusFile], *, any_ending_is_data: b
     `any_ending_is_data` says that files with unknown extensions would be read too, as for the glob `*.log`.
     """
     for file in files:
-        name = name_stood_for(file.path)
+        name = placeholder_target_name(file.path)
         if name is None:
             continue
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from xbackend.data.corpus.compression import naming_read_errors
+from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, leave_out, total_size
 from xbackend.data.corpus.file_names import Format, format_ending
 from xbackend.data.split_names import split_mentioned_in
@@ -69,7 +69,7 @@ def _may_record_deletions(delta_log: CorpusFile) -> bool:
         return True  # A checkpoint of the log sums up entries that are gone.
     if delta_log.path.suffix != ".json":
         return False
-    with naming_read_errors(delta_log.path):
+    with translate_read_errors(delta_log.path):
         return b'"remove"' in delta_log.path.read_bytes()
 
 

@@ -12,9 +12,9 @@ import re
 from collections.abc import Iterator, Set
 from pathlib import Path, PurePath
 
-from xbackend.data.corpus.compression import naming_read_errors
+from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile
-from xbackend.data.corpus.placeholders import name_stood_for, placeholder_patterns
+from xbackend.data.corpus.placeholders import placeholder_patterns, placeholder_target_name
 
 #: These folders are hidden like those whose names start with a dot.
 SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__"})
@@ -32,12 +32,12 @@ def _walk(folder: Path, skipped_folders: Set[Path]) -> Iterator[Path]:
     """Yield the files under `folder` depth first, sorted by name. Symlinks are followed, but never in a cycle."""
     # A link may lead back up to this folder.
     skipped_folders = skipped_folders | {folder.resolve()}
-    with naming_read_errors(folder):
+    with translate_read_errors(folder):
         paths = sorted(folder.iterdir())
 
     for path in paths:
         is_hidden = path.name.startswith(".") or path.name in SYSTEM_FOLDERS
-        is_placeholder = name_stood_for(path) is not None
+        is_placeholder = placeholder_target_name(path) is not None
         if is_hidden and not is_placeholder:
             continue
         if not os.path.isdir(path):
