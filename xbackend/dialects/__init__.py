@@ -1,1 +1,11 @@
-"""Other trainers' scripts and configs, read as jobs. Nothing here runs them, or loads torch."""
+"""Import other trainers' launch scripts and config files as xbackend jobs, without running them.
+
+A dialect is the importer for one trainer's flags, such as Megatron-LM's. An import has these steps:
+
+1. `shell/` evaluates the script, and lists the commands that it would run.
+2. `launches.py` splits each command into its launcher and its trainer's arguments.
+3. `launchers.py`, and the dialect that `trainers.py` chooses, fill in a `Draft`: the job under construction.
+4. `opening.py` validates the draft as a job, and `result.py` prints it.
+
+`importer.py` drives the first three steps.
+"""

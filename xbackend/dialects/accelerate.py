@@ -1,4 +1,9 @@
-"""The flags of `accelerate launch`, and the config file that can state the same."""
+"""Import the options of `accelerate launch`, and the YAML file that its `--config_file` names.
+
+`launchers.read_launcher` calls `read_accelerate`. `Settings` holds the options or the file's keys, by dotted and
+hyphenated name, and its `map_flag` copies one into the `Draft`, which is the job under construction. A `JobValue` is a
+value with its origin in the script, and `with_value` keeps that origin for another value.
+"""
 
 from dataclasses import dataclass
 
@@ -20,7 +25,10 @@ class ConfigCounts:
 
 
 def read_accelerate(options: Settings, draft: Draft) -> ConfigCounts:
-    """Put the engine and the precision into the job, from the launcher's options and then from its config file."""
+    """Set the engine and the precision in `draft`, from the launcher's options and then from its config file.
+
+    Returns the config file's process and machine counts, which are None if there is no readable file.
+    """
     uses_deepspeed = options.read_switch("use-deepspeed")
     _read_precision(options, draft)
     if uses_deepspeed:

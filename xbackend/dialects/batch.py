@@ -1,4 +1,11 @@
-"""The batch sizes, or the device count, that follow from those that a script states."""
+"""Complete and check an imported job's batch sizes, once all of its flags have been read.
+
+The equation is global batch = micro-batch x accumulation steps x dp, where dp = devices / (tp x pp x cp). For example,
+a script with a global batch of 32, a micro-batch of 2 and dp 4 gets `train.accumulation_steps = 4`.
+
+The `Draft` is the job under construction. A key `is_stated` if its value is not merely the other trainer's default, and
+it is unsettled if it has an error that the user must resolve before training.
+"""
 
 import math
 
@@ -12,7 +19,11 @@ _MODEL_PARALLEL_KEYS = ("parallel.tp", "parallel.pp", "parallel.cp")
 
 
 def derive_batch(draft: Draft) -> None:
-    """Fill in the missing term of global batch = micro-batch x accumulation x dp, or check that it holds."""
+    """Add the missing term of the batch equation to `draft`, or report that the stated terms contradict each other.
+
+    A stated global batch takes precedence over a default accumulation. If the device count is unknown, it is derived
+    from the three batch sizes when all are stated, and otherwise the user gets a warning.
+    """
     devices_per_replica = math.prod(draft.get(key, 1) for key in _MODEL_PARALLEL_KEYS)
 
     if draft.is_stated(_GLOBAL_BATCH) and not draft.is_stated(_ACCUMULATION):
@@ -30,14 +41,14 @@ def derive_batch(draft: Draft) -> None:
 
 
 def is_derived_batch_size(draft: Draft, key: str) -> bool:
-    """Whether `key` is a batch size that only follows from the device count, and so changes with it."""
+    """Return whether `key` is a batch size that was derived, and so must be derived again for other devices."""
     if key not in (_GLOBAL_BATCH, _ACCUMULATION) or key not in draft.values:
         return False
     return draft.values[key].origin.kind == "derived"
 
 
 def _derive_world_size(draft: Draft, devices_per_replica: int) -> None:
-    """Work the device count out from the three batch sizes, if it comes out even on the job's nodes."""
+    """Set the device count from the three batch sizes, if it is a whole number that divides among the nodes."""
     samples_per_replica = draft.get(_MICRO_BATCH) * draft.get(_ACCUMULATION)
     replicas, spare_samples = divmod(draft.get(_GLOBAL_BATCH), samples_per_replica)
     world_size = replicas * devices_per_replica
@@ -50,7 +61,7 @@ def _derive_world_size(draft: Draft, devices_per_replica: int) -> None:
 
 
 def _warn_of_unknown_devices(draft: Draft) -> None:
-    """Warn that the script does not tell its devices, unless the user's options do."""
+    """Warn that the script's device count is unknown, unless the user has given one, as with `--devices`."""
     if draft.user_sets("cluster.devices_per_node"):
         return
 
@@ -79,13 +90,13 @@ def _complete_batch(draft: Draft, dp: int) -> None:
         draft.put_derived(_ACCUMULATION, global_batch // samples_per_pass, reason)
     elif accumulation and global_batch != samples_per_pass * accumulation:
         message = (
-            f"the global batch is {_with_origin(draft, _GLOBAL_BATCH)}, "
-            f"but a micro-batch of {_with_origin(draft, _MICRO_BATCH)} "
-            f"x an accumulation of {_with_origin(draft, _ACCUMULATION)} "
+            f"the global batch is {_describe_with_origin(draft, _GLOBAL_BATCH)}, "
+            f"but a micro-batch of {_describe_with_origin(draft, _MICRO_BATCH)} "
+            f"x an accumulation of {_describe_with_origin(draft, _ACCUMULATION)} "
             f"x dp {dp} = {samples_per_pass * accumulation}"
         )
         draft.mark_unsettled(_GLOBAL_BATCH, message, draft.values[_GLOBAL_BATCH].place)
 
 
-def _with_origin(draft: Draft, key: str) -> str:
+def _describe_with_origin(draft: Draft, key: str) -> str:
     return f"{draft.get(key)} ({draft.values[key].origin})"

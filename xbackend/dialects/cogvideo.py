@@ -1,4 +1,14 @@
-"""CogVideo's finetune trainer, and its older trainer in the style of diffusers' examples."""
+"""Import the flags of CogVideo's two trainers: the newer `finetune` one, and the older diffusers-style one.
+
+`trainers.py` calls `recognises` and then `read`.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+
+Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
+"""
 
 import os
 import re
@@ -34,7 +44,7 @@ class _Version:
     warmup_steps: int
     recomputes: bool
     lora_alpha: int
-    #: The dropout of an image-to-video model's image.
+    #: The default dropout of an image-to-video model's conditioning image. None keeps xbackend's default.
     image_dropout: float | None
 
 
@@ -116,6 +126,7 @@ _UNMAPPED = UnmappedFlags(
 _MODEL_NAME_FLAGS = ("model-name", "model-type", "model-path", "pretrained-model-name-or-path")
 #: Each of these flags names a list in the data's folder, with a line for each sample.
 _LIST_FLAGS = {"video-column": "data.path", "caption-column": "data.captions", "image-column": "data.images"}
+#: At most this many heights, and this many widths, are read from the bucket flags.
 _MAX_BUCKETS_PER_SIDE = 50
 
 
@@ -127,6 +138,7 @@ class _Resolution:
 
 
 def recognises(flags: Settings, program: str) -> bool:
+    """Return whether the launch has CogVideo's own flags, or a batch size and "cogvideo" in its program or model."""
     if flags.has("train-resolution", "video-column"):
         return True
     names = program + flags.peek("pretrained-model-name-or-path") + flags.peek("model-path")
@@ -153,7 +165,7 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
 
 
 def _read_model(flags: Settings, draft: Draft, program: str, *, version: _Version) -> None:
-    """Work out from the names which CogVideoX this is, and whether it takes an image."""
+    """Infer the CogVideoX variant, and whether it is image-to-video, from the program's name and the model flags."""
     names = [program.replace("image_to_video", "i2v")]
     names += [flags.peek(name) for name in _MODEL_NAME_FLAGS]
     description = " ".join(names)
@@ -222,7 +234,11 @@ def _read_data_lists(flags: Settings, draft: Draft) -> None:
 
 
 def _advise_on_unknown_root(flags: Settings, draft: Draft) -> None:
-    """Say how to supply the data's folder. As `data.path`, a folder is read only through lists of the usual names."""
+    """Improve the advice in the error for a `--data_root` whose value is unknown.
+
+    `--set data.path=FOLDER` is offered only if the lists have the names that xbackend finds by itself, `videos.txt` and
+    `prompts.txt` or `prompt.txt`. Otherwise the captions get an error of their own.
+    """
     error = draft.unsettled["data.path"]
     captions = flags.peek("caption-column")
     has_usual_lists = (
@@ -260,7 +276,7 @@ def _read_fit(flags: Settings, draft: Draft, *, crops_by_default: bool) -> None:
 
 
 def _read_clips(flags: Settings, draft: Draft, version: _Version) -> None:
-    """State how the trainer cuts clips from videos, and read the clips' frames and sizes."""
+    """Read the clips' frame counts and sizes, and set the keys that reproduce how the trainer cuts clips."""
     draft.put_default("data.clip_mode", "spread")
     draft.put_default("data.fps", "source", "upstream takes no account of a video's rate")
     draft.put_default("data.folder_repeats", False)
@@ -301,6 +317,7 @@ def _read_buckets(flags: Settings, draft: Draft) -> None:
 
 
 def _as_resolution(setting: Setting) -> _Resolution:
+    """Parse `--train_resolution`, such as `49x480x720` for frames, height and width."""
     text = as_text(setting)
     if not re.fullmatch(r"([1-9][0-9]{0,4}x){2}[1-9][0-9]{0,4}", text):
         raise ValueError("FRAMESxHEIGHTxWIDTH")
@@ -354,7 +371,7 @@ def _read_prompts_in_files(flags: Settings, draft: Draft) -> None:
 
 
 def _read_list(draft: Draft, file: JobValue | None, *, key: str) -> JobValue | None:
-    """Return the lines of `file`. If it is not here, the job's `key` is unsettled."""
+    """Return the nonblank lines of `file`. If it is missing, record an error for the job's `key` and return None."""
     if file is None:
         return None
     lines = read_lines(draft, file.value)

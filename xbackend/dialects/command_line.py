@@ -1,4 +1,12 @@
-"""Grouping a command's words into flags, and explaining why a flag's value is unknown."""
+"""Group the words of a shell command into flags with their values, for the script importer.
+
+For example, `--lr 1e-4 --bf16 --betas=0.9` gives three `Setting`s. Problems are reported in the `Draft`, which is the
+job under construction. `mark_unsettled` records an error there that stops training until the user resolves it.
+
+The script is never run, so a word (`Text`) may contain a `Fragment` whose value is unknown, such as `$(date)`.
+`word.unknown_part` is the first such fragment, or None. A fragment's `unknown` field gives the reason, its `text` is
+how it was written, and its `flags` are the flags that it may expand to.
+"""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +20,9 @@ from xbackend.secrets import masked
 
 #: A flag that is written with one hyphen, or with a word processor's dash.
 _MISTYPED_FLAG = re.compile("(-|-?[\u2010-\u2015]+)[a-zA-Z]")
+#: An error about an unknown word is named after at most this many of the word's characters.
 _MAX_NAME_LENGTH = 40
+#: The explanation for each value of `Fragment.unknown`. The fragment's text replaces the braces.
 _UNKNOWN_REASONS = {
     "unset": "{} is not set",
     "output": "the value of {} is known only when the script runs",
@@ -33,12 +43,17 @@ class _FlagWords:
 
 
 def is_flag(word: Text) -> bool:
+    """Return whether a word starts with two hyphens and a letter."""
     text = str(word)
     return text.startswith("--") and text[2:3].isalpha()
 
 
 def parse_flags(words: Sequence[Text], draft: Draft) -> list[Setting]:
-    """Return each flag with the words after it. Words that belong to no flag are reported in `draft`."""
+    """Return each flag with the words that follow it, in order. Flags that are passed only conditionally come last.
+
+    Side effects on `draft`: a word that belongs to no flag gets a warning, a mistyped flag such as `-lr` gets an error,
+    and an unknown word that may contain flags is reported by `report_unknown_flags`.
+    """
     groups: list[_FlagWords] = []
     conditional_flags: list[Setting] = []
     for word in words:
@@ -82,13 +97,16 @@ def _may_hold_more_flags(word: Text, previous: _FlagWords) -> bool:
     if not is_wholly_unknown or not previous.value_words:
         return False
 
-    # A flag for paths takes several words, so only the variable's name can tell.
+    # A flag for paths takes several words, so there the variable's name decides, as in `$EXTRA_ARGS`.
     variable = str(word).lower()
     return "path" not in previous.name or "arg" in variable or "opt" in variable
 
 
 def report_unknown_flags(unknown: Fragment, draft: Draft) -> None:
-    """Report a word that may stand for flags. It stops the job, unless it is a variable that is surely not set."""
+    """Report a word such as `$EXTRA_ARGS`, which may expand to flags that the importer cannot see.
+
+    A variable that is certainly unset expands to nothing, so it gets only a warning. Any other case is an error.
+    """
     reason = explain_unknown(unknown, draft)
     if unknown.unknown == "unset" and not draft.context.has_missing_source:
         draft.warn(f"{reason}, so any flags in it are left out", unknown.place)
@@ -103,7 +121,7 @@ def explain_unknown(unknown: Fragment, draft: Draft) -> str:
     """Say why a value that the job needs is unknown. Raises InputError if its bytes did not decode."""
     require_decoded(unknown, draft.context.encoding)
 
-    # A command's arguments may hold a password that nothing tells from the other words.
+    # A command's arguments may hold a password that cannot be recognized, so they are all hidden.
     without_arguments = re.sub(r"^\$\(([^\s()]+) .*", r"$(\1 ...)", unknown.text, flags=re.DOTALL)
     return _UNKNOWN_REASONS[str(unknown.unknown)].format(without_arguments)
 

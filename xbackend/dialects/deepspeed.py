@@ -1,4 +1,10 @@
-"""DeepSpeed's JSON config, which several dialects take as a side file."""
+"""Import DeepSpeed's JSON config, which a script names with `--deepspeed_config` or through accelerate.
+
+`Settings` holds the file's keys by dotted and hyphenated name, such as `zero-optimization.stage`. A value of "auto"
+counts as absent. Each `Flag` maps one key to a key of the `Draft`, which is the xbackend job under construction, and
+`_UNMAPPED` classifies the remaining keys. A `JobValue` is a value with its origin in the script or file. In messages,
+"upstream" means the trainer that the script was written for.
+"""
 
 from xbackend.dialects.draft import Draft, JobValue
 from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
@@ -47,7 +53,10 @@ _MAX_LOSS_SCALE_POWER = 100
 
 
 def read_deepspeed_config(name: JobValue | None, draft: Draft) -> None:
-    """Put the values of the DeepSpeed config `name` into the job, if the script names one."""
+    """Copy the DeepSpeed config at the path `name` into `draft`. Does nothing if `name` is None.
+
+    A file that is missing or cannot be parsed gets a warning.
+    """
     config = open_side_file(draft, name, if_missing="the ZeRO stage, and any optimizer or schedule in it, are unknown")
     if config is None:
         return

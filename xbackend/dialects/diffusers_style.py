@@ -1,4 +1,12 @@
-"""The flags that CogVideo's and Open-Sora-Plan's trainers both have from diffusers' example scripts."""
+"""Import the flags that CogVideo's and Open-Sora-Plan's trainers both inherit from diffusers' example scripts.
+
+`cogvideo.py` and `opensora.py` call these functions, after any DeepSpeed config has been read into the job.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+"""
 
 import os
 
@@ -16,14 +24,15 @@ MAPPED = (
     Flag("allow-tf32", "backend.tf32", as_bool),
     Flag("nccl-timeout", "backend.timeout_seconds", as_count),
 )
-#: The job's schedule for each of diffusers'.
+#: Maps diffusers' `--lr_scheduler` to the job's `schedule.kind`.
 _SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
+#: DeepSpeed's schedulers warm up for at least this many updates.
 _DEEPSPEED_MIN_WARMUP = 2
 
 
 def read_schedule(flags: Settings, draft: Draft, *, default: str, default_warmup: int) -> None:
     """Read `--lr_scheduler` and its warm-up. A schedule in a DeepSpeed config takes the place of diffusers'."""
-    has_deepspeed_schedule = "schedule.offset" in draft.values
+    has_deepspeed_schedule = "schedule.offset" in draft.values  # So far, only a DeepSpeed config can have set it.
     if has_deepspeed_schedule:
         _read_deepspeed_warmup(flags, draft)
         return
@@ -78,8 +87,12 @@ def read_optimizer(flags: Settings, draft: Draft, *, default: str = "adamw") -> 
 
 
 def _adam_or_adamw(draft: Draft, adam: JobValue, *, in_8bit: bool) -> JobValue:
-    """Keep plain Adam where it differs from AdamW and can run. Only AdamW can be sharded, or kept in 8 bits."""
-    replaced_by_deepspeed = "optimizer.betas" in draft.values
+    """Return the optimizer to use for `--optimizer adam`.
+
+    Without weight decay, or under DeepSpeed's own optimizer, AdamW is equivalent. Otherwise Adam is kept, unless the
+    job needs 8-bit state, ZeRO or context parallelism, which only AdamW supports. That substitution gets a warning.
+    """
+    replaced_by_deepspeed = "optimizer.betas" in draft.values  # So far, only a DeepSpeed config can have set it.
     if replaced_by_deepspeed or not draft.get("optimizer.weight_decay"):
         return adam.with_value("adamw")
 

@@ -1,4 +1,9 @@
-"""What the diffusion dialects need to know of a model family: its frame counts, its sizes and its presets."""
+"""Helpers that fit an imported diffusion job to its model family: frame counts, sizes and presets.
+
+The importers of the diffusion trainers call these. The `Draft` is the job under construction, and a `JobValue` is a
+value with its origin in the script. A preset is a built-in description of a published model. A key is unsettled if it
+has an error that stops training until the user resolves it.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +14,7 @@ from xbackend.spec.registry import family_spec
 
 
 def family_rules(family: str) -> DiffusionRules:
-    """Return the sizes and frame counts that a family's VAE takes, which its first preset shares with the others."""
+    """Return the sizes and frame counts that a family's VAE accepts. All presets of a family share these rules."""
     spec = family_spec(family)
     first_preset = next(iter(spec.presets.values()))
     rules = spec.sizes(spec.merge(first_preset, {})).diffusion
@@ -18,7 +23,7 @@ def family_rules(family: str) -> DiffusionRules:
 
 
 def put_frames(draft: Draft, frames: JobValue | None) -> None:
-    """Put one frame count, or a list of them, into the job. Each becomes the next lower that the VAE takes."""
+    """Set `data.frames` from one frame count or a list of them, each rounded down to one that the VAE accepts."""
     if frames is None:
         return
 
@@ -31,7 +36,10 @@ def put_frames(draft: Draft, frames: JobValue | None) -> None:
 
 
 def round_down_frames(draft: Draft, count: int, *, source: JobValue) -> int:
-    """Return the largest frame count up to `count` that the VAE takes, with a warning if that is lower."""
+    """Return the largest frame count up to `count` that the VAE accepts, with a warning if that is lower.
+
+    A VAE with a `frame_step` of 4 accepts 4n + 1 frames, so 50 becomes 49. An image model's step is None.
+    """
     family = draft.get("model.family")
     if not family:
         return count
@@ -45,12 +53,17 @@ def round_down_frames(draft: Draft, count: int, *, source: JobValue) -> int:
 
 
 def put_size(draft: Draft, width: JobValue | None, height: JobValue | None) -> None:
+    """Set `data.sizes` to the single size WIDTHxHEIGHT, if both are known."""
     if width and height:
         draft.put("data.sizes", width.with_value([f"{width.value}x{height.value}"]))
 
 
 def put_preset_for_missing_weights(draft: Draft, hints: Sequence[str], *, hint_source: str) -> None:
-    """While `model.source` is unsettled, take the preset that `hints` point to, so that the job can be checked."""
+    """If the path of the weights is unknown, use a preset as `model.source`, so that the job can still be checked.
+
+    The error for `model.source` remains. `hints` are texts that may name the model, such as the script's paths, and
+    `hint_source` tells the user where they came from.
+    """
     if "model.source" not in draft.unsettled:
         return
 

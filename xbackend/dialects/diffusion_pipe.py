@@ -1,4 +1,14 @@
-"""diffusion-pipe's main TOML: its model, its adapter, its intervals and its evaluation."""
+"""Import diffusion-pipe's main TOML file: its model, its adapter, its intervals and its evaluation.
+
+`trainers.py` calls `read`. The file's keys are read like flags, by dotted and hyphenated name.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+
+Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
+"""
 
 import math
 from pathlib import PurePath
@@ -87,10 +97,12 @@ UNMAPPED_LAUNCH_FLAGS = UnmappedFlags(
 
 
 def recognises_launch(flags: Settings) -> bool:
+    """Return whether the flags are those of `train.py --deepspeed --config FILE.toml`."""
     return flags.has("deepspeed") and flags.peek("config").lower().endswith(".toml")
 
 
 def recognises_config(config: Settings) -> bool:
+    """Return whether a TOML file has diffusion-pipe's keys."""
     return config.has("model.type", "micro-batch-size-per-gpu") and config.has("dataset", "output-dir", "epochs")
 
 
@@ -167,7 +179,7 @@ def _read_model(config: Settings, draft: Draft) -> None:
 
 
 def _read_wan_videos(config: Settings, draft: Draft) -> None:
-    """State how the trainer's code for Wan cuts and encodes videos."""
+    """Set the keys that reproduce how diffusion-pipe cuts and encodes videos for Wan."""
     checkpoint_name = PurePath(config.peek("model.ckpt-path")).name
     fps = _SKYREELS_FPS if "skyreels" in checkpoint_name.lower() else _WAN_FPS
     draft.put_default("data.fps", fps, "the model's rate")
@@ -176,7 +188,7 @@ def _read_wan_videos(config: Settings, draft: Draft) -> None:
 
 
 def _read_caption_lengths(config: Settings, draft: Draft, family: str) -> None:
-    """State the lengths, in tokens, at which the trainer cuts captions for this family."""
+    """Set the lengths, in tokens, at which diffusion-pipe truncates captions for this family."""
     llama_length = "model.max-llama3-sequence-length"
     if family == "flux":
         draft.put_default("data.caption_tokens", _FLUX_CAPTION_TOKENS, "upstream's length, for schnell too")
@@ -229,6 +241,7 @@ def _read_adapter(config: Settings, draft: Draft) -> None:
 
 
 def _read_training_data(config: Settings, draft: Draft) -> None:
+    """Read the dataset file that the `dataset` key names."""
     draft.put_default("prepare.vae_tiling", False, "upstream never tiles")
     put_folder_rules(draft)
 

@@ -1,4 +1,15 @@
-"""diffusion-pipe's dataset file: its directories, and the buckets that their files go to."""
+"""Import diffusion-pipe's dataset TOML: its directories, and the size and frame buckets of their files.
+
+`diffusion_pipe.py` calls `read_dataset`. The file's keys are read like flags, by dotted and hyphenated name, so the
+first `[[directory]]` table has `directory.0.path`.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+
+Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
+"""
 
 import math
 
@@ -21,7 +32,9 @@ from xbackend.dialects.values import (
 
 #: The trainer rounds aspect ratios to this many digits.
 _RATIO_DIGITS = 3
+#: `num_ar_buckets` is capped at this.
 _MAX_RATIOS = 100
+#: Every number in a list of sizes or ratios must be below this.
 _MAX_SIDE = 100_000
 _HIDREAM_RESOLUTION = 1024
 _UNMAPPED = UnmappedFlags(
@@ -75,7 +88,10 @@ class _Directories:
         return entries[0].with_value([entry.value for entry in entries])
 
     def read_shared(self, name: str, convert: Converter, *, default: ConfigValue = None) -> JobValue | None:
-        """Return the first directory's value of a key. A job has one for all its paths, so the others must agree."""
+        """Return a key's value for the first directory, falling back on the top-level key and then on `default`.
+
+        A job has one such value for all of its paths, so an error is recorded if the directories differ.
+        """
         first = self._dataset.read((f"directory.0.{name}", name), convert, default=default)
 
         distinct_values = set()
@@ -95,7 +111,7 @@ class _Directories:
 
 
 def put_folder_rules(draft: Draft) -> None:
-    """State how the trainer reads a directory, whatever the dataset file says."""
+    """Set the keys that reproduce how diffusion-pipe reads a directory, which its dataset file cannot change."""
     draft.put_default("data.subfolders", False, "upstream reads a directory's top level")
     draft.put_default("data.folder_repeats", False, "upstream repeats by num_repeats alone")
     draft.put_default("data.folder_manifests", False, "upstream reads no metadata.csv")
@@ -150,6 +166,7 @@ def _put_size_buckets(draft: Draft, buckets: JobValue) -> None:
 
 
 def _read_resolutions(directories: _Directories, draft: Draft) -> None:
+    """Set `data.resolutions`, or record an error if the file has none."""
     resolutions = directories.read_shared("resolutions", _as_resolutions)
     if resolutions is None:
         draft.mark_unsettled("data.resolutions", "the dataset file has neither resolutions nor size_buckets")
@@ -231,7 +248,7 @@ def _as_aspect_ratios(setting: Setting) -> list[float]:
 
 
 def _as_rows(setting: Setting, *, row_length: int) -> list[list[float]]:
-    """Read a list of rows of positive numbers. A single number stands for a row that repeats it."""
+    """Read a list of rows of positive numbers. With rows of 2, [512, [640, 480]] gives [[512, 512], [640, 480]]."""
     error = ValueError(f"a list of positive numbers, or of lists of {row_length}")
     items = as_any(setting)
     if not isinstance(items, list) or not items:

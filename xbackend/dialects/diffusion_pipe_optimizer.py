@@ -1,4 +1,12 @@
-"""The optimizer and the learning-rate schedule in diffusion-pipe's TOML."""
+"""Import the optimizer and the learning-rate schedule from diffusion-pipe's TOML, for `diffusion_pipe.py`.
+
+The file's keys are read like flags, by dotted and hyphenated name.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +17,7 @@ from xbackend.dialects.values import as_any, as_float, as_floats, as_int, as_low
 
 @dataclass(frozen=True)
 class _Defaults:
-    """An optimizer class's own defaults. The trainer passes the class only what the config states."""
+    """An optimizer class's own defaults, which apply if the config omits the key. None means no known default."""
 
     lr: float | None = None
     weight_decay: float | None = None
@@ -100,6 +108,7 @@ def _read_betas_and_epsilon(config: Settings, optimizer_name: str) -> None:
 
 
 def _read_rate_and_decay(config: Settings, draft: Draft, defaults: _Defaults) -> None:
+    """Set the learning rate and the weight decay. Record an error for one that has neither a value nor a default."""
     config.map_flag("optimizer.weight-decay", "optimizer.weight_decay", as_float, default=defaults.weight_decay)
     if not config.has("force-constant-lr"):
         config.map_flag("optimizer.lr", "optimizer.lr", as_float, default=defaults.lr)

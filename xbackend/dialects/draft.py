@@ -1,4 +1,13 @@
-"""A job as it is being imported: its values with their origins, and the findings made on the way."""
+"""`Draft`, the job that is built up while another trainer's script or config is imported.
+
+A dialect (the importer for one trainer) reads flags and calls `Draft.put` with a dotted job key and a `JobValue`. For
+example, `--lr 1e-4` becomes `draft.put("optimizer.lr", stated(1e-4, "--lr", place))`. Each value keeps its origin, so
+that `xb import` can print it and a conflict can name both lines.
+
+A `Place` is a file and a line. A `Finding` is a note, a warning or an error for the user, with its place and a
+suggested fix. A key or flag is unsettled if it has an error that stops `xb train` until the user resolves it. A side
+file is a config file that the script names, such as DeepSpeed's JSON.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +24,11 @@ MAPPED = "mapped"
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a job's value comes from."""
+    """Where a job's value comes from.
+
+    `kind` is "stated" if the script or config gives the value, "derived" if it is computed from other values, "default"
+    if it is the other trainer's default, and "unknown" if it could not be determined.
+    """
 
     kind: Literal["stated", "derived", "default", "unknown"]
     #: The flag or key that states the value, or the reason for a value that none states.
@@ -49,24 +62,24 @@ class JobValue:
 
 
 def stated(value: ConfigValue, name: str, place: Place | None = None) -> JobValue:
-    """Return a value that the flag, key or variable `name` states."""
+    """Return a value that the script gives explicitly, in the flag, key or variable `name`."""
     return JobValue(value, Origin("stated", name, place))
 
 
 def derived(value: ConfigValue, reason: str, source: JobValue | None = None) -> JobValue:
-    """Return a value that follows from others. It is shown at the place of `source`."""
+    """Return a value that the importer has computed. The user is shown `reason`, and the line of `source`."""
     place = None if source is None else source.place
     return JobValue(value, Origin("derived", reason, place))
 
 
 def trainer_default(value: ConfigValue, reason: str = "") -> JobValue:
-    """Return the value that the other trainer takes where its script says nothing."""
+    """Return the default that the other trainer uses when its script does not give a value."""
     return JobValue(value, Origin("default", reason))
 
 
 @dataclass(frozen=True)
 class ImportContext:
-    """What a launch is read with, beside its own words."""
+    """The inputs of an import other than the launch command: the user's options, and facts about the script."""
 
     #: The user's `--set flags.NAME=VALUE`, by normalized name. They also replace the keys of side files.
     user_flags: Mapping[str, Setting] = field(default_factory=dict)
@@ -82,12 +95,13 @@ class ImportContext:
 
 @dataclass
 class Draft:
-    """One job that a dialect is filling in."""
+    """One job under construction: its values, and the messages for the user that arose while reading them."""
 
-    #: The place of the launch, or of the config.
+    #: The file and line of the launch command or of the config. A message without a line of its own is shown here.
     place: Place
     #: The folder at which the job's relative paths start.
     root: Path
+    #: The trainer's name, such as "megatron". It is empty if the trainer is not recognized.
     dialect: str = ""
     context: ImportContext = field(default_factory=ImportContext)
     #: The job's values, by dotted key.
@@ -97,11 +111,11 @@ class Draft:
     unsettled: dict[str, Finding] = field(default_factory=dict)
     #: What became of each flag, key and variable: it is mapped, has no effect, or is unsupported.
     flag_outcomes: dict[str, str] = field(default_factory=dict)
-    #: The number of devices on all nodes together.
+    #: The number of devices on all nodes together, or None if it is unknown.
     world_size: JobValue | None = None
     #: Values from a launcher's config, which count only where the trainer's own flags state none.
     fallbacks: dict[str, JobValue] = field(default_factory=dict)
-    #: The user's flags that the launcher or a side file has taken, and that the trainer so need not know.
+    #: The user's flags that the launcher or a side file has used, so that the trainer does not reject them.
     claimed_user_flags: set[str] = field(default_factory=set)
 
     def get(self, key: str, default: ConfigValue = None) -> ConfigValue:
@@ -111,7 +125,7 @@ class Draft:
         return default
 
     def is_stated(self, key: str) -> bool:
-        """Whether the key has a value other than by default."""
+        """Return whether the key has a stated or derived value, as opposed to a default or no value."""
         return key in self.values and self.values[key].origin.kind != "default"
 
     def user_sets(self, *keys: str) -> bool:
@@ -119,9 +133,12 @@ class Draft:
         return not self.context.user_keys.isdisjoint(keys)
 
     def put(self, key: str, new: JobValue | None) -> None:
-        """Give a key its value, unless the key is unsettled. A missing value is passed over.
+        """Store a value under a dotted job key. None is ignored, and so is a value for a key that is unsettled.
 
-        The first value stays, except that any other replaces a default. Two stated values must agree.
+        If the key already has a value, the earlier one wins, with two exceptions:
+
+        - A stated or derived value replaces a default.
+        - Two stated values that differ make the key unsettled.
         """
         if new is None or new.value is None:
             return
@@ -150,7 +167,11 @@ class Draft:
         self.findings.append(Finding(severity, message, place or self.place, fix))
 
     def mark_unsettled(self, key: str, message: str, place: Place | None = None, *, fix: str = "") -> None:
-        """Stop the job from training until the user settles `key`, which is a job's dotted key or a flag's name."""
+        """Record an error that stops training until the user resolves it. Only the first error for a `key` is kept.
+
+        `key` is a dotted job key, which the user resolves with `--set KEY=VALUE`, or else a flag's name without dots,
+        whose error the user can waive with `--set unsettled.NAME=false`. `fix` replaces that default advice.
+        """
         if not fix and "." in key:
             fix = f"--set {key}=VALUE"
         elif not fix:
@@ -158,7 +179,7 @@ class Draft:
         self.unsettled.setdefault(key, Finding("error", message, place or self.place, fix))
 
     def mark_unsupported(self, asked: JobValue, reason: str) -> None:
-        """Stop the job from training, because the flag that states `asked` wants what xbackend cannot do."""
+        """Record an error for a flag that requests an unsupported feature. `asked` is the value read from that flag."""
         flag = asked.origin.cause
         self.flag_outcomes[flag] = f"unsupported: {reason}"
 

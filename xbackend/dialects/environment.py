@@ -1,4 +1,12 @@
-"""A launch's exported variables, as the job's `[backend]` settings and its `[env]`."""
+"""Import the environment variables that a script exports to its trainer.
+
+A platform's variable becomes a portable `[backend]` setting, called an intent, where one exists. For example,
+`HCCL_CONNECT_TIMEOUT=1200` becomes `backend.connect_timeout_seconds = 1200`, which works on CUDA too. Each backend
+describes its variables as `Variable`s, whose `intents(text)` does this translation and whose `is_managed` says that
+xbackend sets the variable itself. Other variables that the workers may read are kept in the job's `[env]` table.
+
+The results go into the `Draft`, which is the job under construction.
+"""
 
 import difflib
 from collections import defaultdict
@@ -20,7 +28,11 @@ _MISSPELLING_SIMILARITY = 0.93
 
 
 def read_environment(exported: Mapping[str, Text], draft: Draft) -> None:
-    """Put each exported variable into the job, or record why it is left out."""
+    """Copy each exported variable into `draft`, or record why it is left out.
+
+    A variable is left out if it is misspelt, is a secret, is not read by any worker, has an unknown value, or is one
+    that xbackend sets itself.
+    """
     known = dict(_ON_EVERY_PLATFORM)
     platform_prefixes: tuple[str, ...] = ()
     for spec in backend_specs():
@@ -56,7 +68,7 @@ def read_environment(exported: Mapping[str, Text], draft: Draft) -> None:
 
 
 def _correct_spelling(name: str, known: Mapping[str, Variable]) -> str | None:
-    """Return the known variable that has the same letters as `name`, or else nearly the same name."""
+    """Return the known variable that `name` is an anagram or a near match of, or None if there is none."""
     for candidate in known:
         if sorted(candidate) == sorted(name):
             return candidate

@@ -1,4 +1,13 @@
-"""Mistakes that a script or its job can have, whatever its trainer."""
+"""Find common mistakes in an imported training script, whatever its trainer.
+
+`importer.py` calls these checks. `find_script_hazards` looks at the use of the shell, and yields `Finding`s: notes,
+warnings or errors with a file and a line (`Place`). The `check_*` functions look at a finished `Draft`, which is the
+imported job, and add their findings to it.
+
+`Script` is the result of evaluating the script without running it. Its `commands` are the programs that it would run,
+and a `Launch` is one of those that starts a trainer. `command.hidden_by` names a program such as `tee` that the command
+is piped into, where that pipe hides the exit status.
+"""
 
 import json
 import os
@@ -17,6 +26,7 @@ _DEGREE_IN_NAME = re.compile(r"(?<![a-z])(dp|mp|tp|pp|cp)([0-9]{1,3})(?![0-9])")
 _RECURSIVE_OPTION = re.compile("-[a-z]*[rR][a-z]*|--recursive")
 #: A variable that is not written as `${NAME:?}`, which would stop the script where it is empty.
 _UNGUARDED_VARIABLE = re.compile(r"\$\{?\w+\b(?!:\?)")
+#: At most this many lines of one `rm` command are searched for variables.
 _MAX_CONTINUED_LINES = 50
 
 
@@ -80,7 +90,7 @@ def _source_text(place: Place, file: str, lines: list[str]) -> str:
 
 
 def _check_backslashes(start: Place, lines: list[str]) -> Iterator[Finding]:
-    """Find the fragile line continuations in the command that begins at `start`."""
+    """Find fragile line continuations in the command at `start`: `--lr 1\\` without a space, or a final backslash."""
     first_number = start.line or 1
     last_number = min(first_number, len(lines))
     while last_number < len(lines) and lines[last_number - 1].endswith("\\"):
@@ -111,7 +121,7 @@ def _check_unused_flags(script: Script) -> Iterator[Finding]:
 
 
 def check_shared_token_files(drafts: list[Draft]) -> None:
-    """Warn where the jobs of one script give the same token files to models of different families."""
+    """Warn if two jobs of one script read the same tokenized data, but train models of different families."""
     first_readers: dict[str, Draft] = {}
     for draft in drafts:
         if "data.path" not in draft.values or "data.seq_len" not in draft.values:
@@ -123,7 +133,7 @@ def check_shared_token_files(drafts: list[Draft]) -> None:
 
 
 def check_garbled_text(draft: Draft) -> None:
-    """Stop a job whose text looks wrongly decoded. A short text in GBK is often valid UTF-8, with other letters."""
+    """Record an error for each value that looks wrongly decoded. Short GBK text is often valid as UTF-8 too."""
     for key, job_value in draft.values.items():
         text = json.dumps(job_value.value, ensure_ascii=False, default=str)
         if draft.user_sets(key) or not looks_garbled(text):

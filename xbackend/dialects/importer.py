@@ -1,4 +1,10 @@
-"""From another trainer's script or config to the drafts of its jobs."""
+"""Import another trainer's shell script or config file. `opening.py` calls `import_file`.
+
+The result is a `Draft` for each training job in the file: the job's values with their origins, and the `Finding`s
+(notes, warnings and errors) about it. A script is evaluated by `read_script` and never run. The resulting `Script`
+lists the `Command`s that it would run, and a `Launch` is a command that starts a Python program. A side file is a
+config file that a launch names, and a rendered script is one that `xb render` wrote.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,12 +30,13 @@ _FOREIGN_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".json")
 _SIDE_FILE_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
 #: Top-level keys of diffusion-pipe's TOML, which no job file has.
 _DIFFUSION_PIPE_KEY = re.compile(r"^(micro_batch_size_per_gpu|output_dir|dataset) *=", re.MULTILINE)
-#: A learning rate, or a config that may hold one.
+#: Matches the arguments of a launch that trains: a learning rate, or a config file that may contain one.
 _SIGN_OF_TRAINING = re.compile(r"--(lr|learning.rate)\b|\.(json|toml)\b")
 _EFFORT_WARNINGS = {
     Effort.PAST_EXITS: "as it is called, the script exits before its launch. It was read as if it did not",
     Effort.EVERY_FUNCTION: "as it is called, the script launches nothing. Each of its functions was read as if called",
 }
+#: A script that launches more jobs than this, as a large sweep does, is refused.
 _MAX_JOBS = 100
 _MAX_FINDINGS_IN_ERROR = 3
 
@@ -49,7 +56,11 @@ class _LaunchedJob:
 
 
 def is_other_trainers_file(path: Path) -> bool:
-    """Whether a file is another trainer's script or config, and no job file of xbackend's."""
+    """Return whether a file is another trainer's script or config, as opposed to an xbackend job file.
+
+    Shell and JSON files are recognized by their extension, other scripts by a `#!` line or a flag, and diffusion-pipe's
+    TOML by its keys. A file that cannot be read gives False.
+    """
     suffix = path.suffix.lower()
     if suffix in _FOREIGN_SUFFIXES:
         return True
@@ -75,9 +86,14 @@ def import_file(
     user_keys: Iterable[str],
     encoding: str,
 ) -> Imported:
-    """Read a script, called with `arguments`, or a config. Nothing in the file is run.
+    """Import a script or a config file. Raises InputError if it contains no job.
 
-    `user_flags` take the place of the file's own flags. `user_keys` are the job's keys that the user sets afterwards.
+    Args:
+        path: The file. A `.toml` or `.json` file is a config, and any other is a shell script.
+        arguments: The script's positional arguments.
+        user_flags: The user's `--set flags.NAME=VALUE`, which replace or add to the file's own flags.
+        user_keys: The job keys that the user sets after the import, so that their absence needs no warning.
+        encoding: The encoding of the file and of its side files.
     """
     settings = {normalize_name(name): _user_setting(name, text) for name, text in user_flags.items()}
     context = ImportContext(user_flags=settings, user_keys=frozenset(user_keys), encoding=encoding)
@@ -87,22 +103,28 @@ def import_file(
 
 
 def _user_setting(name: str, text: str) -> Setting:
+    """Return `--set flags.NAME=TEXT` as if the script had passed `--NAME TEXT`."""
     place = Place(f"--set flags.{name}")
     return Setting.from_words(f"--{name}", [Text.known(text, place)], place)
 
 
 def _import_config(path: Path, context: ImportContext) -> Imported:
+    """Import diffusion-pipe's TOML or PaddleNLP's JSON, each of which describes one job."""
     draft = Draft(Place(str(path), 1), Path.cwd(), context=context)
     keys = read_keys(path, read_source(path, context.encoding))
 
     read_config = _CONFIG_READERS[path.suffix.lower()]
     read_config(Settings(keys, draft, is_trainer=True), draft)
-    _finish(draft)
+    _complete_draft(draft)
     return Imported([draft], findings=[])
 
 
 def _import_script(path: Path, arguments: Sequence[str], context: ImportContext) -> Imported:
-    """Read the script as it is called. If it launches nothing that way, read it again with more effort."""
+    """Import the jobs that a shell script launches.
+
+    A script that lacks its arguments often launches nothing. It is therefore evaluated up to three times, once for each
+    `Effort`, until a job is found: as called, then ignoring `exit`, and then calling every function.
+    """
     text = read_source(path, context.encoding, is_script=True)
     if re.search("^kind: TrainJob", text, re.MULTILINE):
         raise InputError(f"{path} is a Kubernetes manifest. Name the job file that it was rendered from.")
@@ -127,6 +149,7 @@ def _import_script(path: Path, arguments: Sequence[str], context: ImportContext)
 
 
 def _script_findings(script: Script, path: Path, *, jobs: list[_LaunchedJob], effort: Effort) -> list[Finding]:
+    """Return the findings about the script as a whole, as opposed to those about one of its jobs."""
     launches = [job.launch for job in jobs]
     findings = [*script.findings, *hazards.find_script_hazards(script, str(path), launches)]
     if effort in _EFFORT_WARNINGS:
@@ -160,7 +183,7 @@ def _read_jobs(
         if draft is None:
             continue
 
-        _finish(draft)
+        _complete_draft(draft)
         jobs.append(_LaunchedJob(launch, draft))
         if len(jobs) > _MAX_JOBS:
             raise InputError(
@@ -170,11 +193,11 @@ def _read_jobs(
     if not jobs:
         jobs = _read_paddle_benchmarks(script, context)
     hazards.check_shared_token_files([job.draft for job in jobs])
-    return _without_helpers(jobs, script)
+    return _drop_non_training_launches(jobs, script)
 
 
 def _job_identity(command: Command) -> tuple[str, ...]:
-    """Two launches are one job if they have the same words, the same folder and the same written side files."""
+    """Return a key that is equal for commands with the same words, folder and script-written config files."""
     words = [str(word) for word in command.words]
     side_files = [str(text) for name, text in command.written.items() if name.lower().endswith(_SIDE_FILE_SUFFIXES)]
     return (*words, command.folder, *side_files)
@@ -188,13 +211,16 @@ def _read_paddle_benchmarks(script: Script, context: ImportContext) -> list[_Lau
         if program.endswith("run_benchmark.sh") and "device_num" in command.exported:
             draft = Draft(command.place, Path.cwd(), dialect="paddlenlp", context=context)
             unknown_trainer.read_benchmark(command.exported, draft, program)
-            _finish(draft)
+            _complete_draft(draft)
             jobs.append(_LaunchedJob(Launch(command, launcher="paddle"), draft))
     return jobs
 
 
-def _without_helpers(jobs: list[_LaunchedJob], script: Script) -> list[_LaunchedJob]:
-    """Leave out the launches with no learning rate, such as one that converts weights, unless all are like that."""
+def _drop_non_training_launches(jobs: list[_LaunchedJob], script: Script) -> list[_LaunchedJob]:
+    """Return the jobs that have a learning rate or a config file, or all jobs if none has.
+
+    Each launch that is dropped, such as one that converts weights, gets a note in `script.findings`.
+    """
     training = []
     helpers = []
     for job in jobs:
@@ -211,8 +237,8 @@ def _without_helpers(jobs: list[_LaunchedJob], script: Script) -> list[_Launched
     return training
 
 
-def _finish(draft: Draft) -> None:
-    """Fill in and check what needs all of a job's values."""
+def _complete_draft(draft: Draft) -> None:
+    """Apply the launcher's fallback values, derive the batch sizes, and run the checks that need the whole job."""
     for key, fallback in draft.fallbacks.items():
         if not draft.is_stated(key):
             draft.put(key, fallback)

@@ -1,4 +1,11 @@
-"""Splitting a command into its wrapper, its launcher's options, its program and the program's arguments."""
+"""Split a shell command that starts a Python program into its parts, for the script importer.
+
+For example, `srun -N 2 torchrun --nnodes 2 train.py --lr 1` has the wrapper `srun -N 2`, the launcher `torchrun`, the
+options `--nnodes 2`, the program `train.py` and the arguments `--lr 1`.
+
+A `Command` has its expanded `words` and its `exported` variables. Each word is a `Text`, whose `unknown_part` is set if
+only running the script would give its value.
+"""
 
 import os
 import re
@@ -36,7 +43,9 @@ class Launch:
     launcher: str
     #: The words before the launcher, such as `srun` and its options.
     wrapper: Sequence[Text] = ()
+    #: The launcher's own options, which stand between the launcher and the program.
     options: Sequence[Text] = ()
+    #: The Python file or module that is started.
     program: str = ""
     arguments: Sequence[Text] = ()
 
@@ -49,7 +58,7 @@ class _Launcher:
 
 
 def parse_launch(command: Command) -> Launch | None:
-    """Return the launch that a command is, or None if it starts no Python program."""
+    """Split a command into a `Launch`, or return None if it starts no Python program."""
     words = command.words
     first_name = os.path.basename(str(words[0]))
     if not (first_name in _WRAPPERS or _launcher_name(first_name) or words[0].unknown_part):
@@ -73,6 +82,7 @@ def parse_launch(command: Command) -> Launch | None:
 
 
 def _launcher_name(program: str) -> str | None:
+    """Return the launcher that an executable's name stands for, such as "python" for `python3.11`, or else None."""
     if program in _LAUNCHER_PROGRAMS:
         return program
     if re.fullmatch(r"python[\d.]*", program):
@@ -81,7 +91,10 @@ def _launcher_name(program: str) -> str | None:
 
 
 def _find_launcher(words: list[str]) -> _Launcher:
-    """Find the first launcher. Where no word names one, the first word is taken for Python."""
+    """Return the first launcher among a command's words, including one started as `python -m MODULE`.
+
+    If no word names a launcher, as in `$PYTHON train.py`, the first word is assumed to be Python.
+    """
     launcher = _Launcher("python", 0)
     for index, word in enumerate(words):
         name = _launcher_name(os.path.basename(word))
@@ -101,7 +114,7 @@ def _find_launcher(words: list[str]) -> _Launcher:
 
 
 def _find_program(words: Sequence[Text], launcher_index: int) -> int | None:
-    """Return the index of the Python file or module that the launcher starts."""
+    """Return the index of the Python file or module that the launcher starts, or None if there is none."""
     later_indices = range(launcher_index + 1, len(words))
     for index in later_indices:
         is_module = index - 1 > launcher_index and str(words[index - 1]) in ("-m", "--module")

@@ -1,4 +1,12 @@
-"""Megatron-LM, and the trainers on top of it: Megatron-DeepSpeed, MindSpeed, MindSpeed-LLM and MindSpeed-MM."""
+"""Import the flags of Megatron-LM, and of Megatron-DeepSpeed, MindSpeed, MindSpeed-LLM and MindSpeed-MM.
+
+`trainers.py` calls `recognises` and then `read`.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+"""
 
 import os
 import re
@@ -21,6 +29,7 @@ _MAX_LAYER_COUNT_DIGITS = 9
 
 
 def recognises(flags: Settings, program: str) -> bool:
+    """Return whether the flags are Megatron's, judging by its names for the batch sizes and parallel degrees."""
     return flags.has(
         "micro-batch-size", "global-batch-size", "tensor-model-parallel-size", "pipeline-model-parallel-size"
     )
@@ -58,7 +67,11 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
 
 
 def _read_sharding(flags: Settings, draft: Draft) -> None:
-    """Read the ZeRO stage from DeepSpeed's flags, FSDP's or the distributed optimizer's, and choose the engine."""
+    """Set `parallel.zero` and the engine.
+
+    The stage comes from `--zero-stage` under `--deepspeed`, unless DeepSpeed's config states one, or from FSDP's
+    sharding strategy. Without FSDP, `--use-distributed-optimizer` means stage 1. The default is 0.
+    """
     if flags.read_switch("deepspeed"):
         stage = flags.read("zero-stage", as_int, key="parallel.zero")
         if stage is not None and not draft.is_stated("parallel.zero"):
@@ -85,6 +98,7 @@ def _read_sharding(flags: Settings, draft: Draft) -> None:
 
 
 def _read_precision(flags: Settings, draft: Draft) -> None:
+    """Set `train.precision`, and for fp16 the loss scale."""
     common.read_half_precision(flags, draft)
     if flags.has("fsdp2-config-path") and not draft.is_stated("train.precision"):
         draft.values.pop("train.precision", None)
@@ -137,7 +151,11 @@ def _warn_of_partial_checkpoints(flags: Settings, draft: Draft) -> None:
 
 
 def _read_starting_weights(flags: Settings, draft: Draft) -> None:
-    """Read `--load`, which names the starting weights, or only the run's own folder to resume from."""
+    """Set `model.source` from `--load`, which must be a transformers or diffusers folder.
+
+    Scripts often pass the same folder to `--load` and `--save` only to resume. If that folder has no Megatron
+    checkpoint and there is no `--finetune`, the flag is ignored.
+    """
     is_own_folder = flags.has("load") and flags.peek("load") == flags.peek("save")
     has_weights = flags.has("finetune") or os.path.isfile(draft.root / flags.peek("load") / _CHECKPOINT_TRACKER)
     if is_own_folder and not has_weights:
@@ -191,6 +209,7 @@ def _read_evaluation(flags: Settings, draft: Draft) -> None:
 
 
 def _read_lora(flags: Settings, draft: Draft) -> None:
+    """Fill in `[lora]`, if the script has `--lora-r` or `--lora-target-modules`."""
     if not flags.has("lora-r", "lora-target-modules"):
         return
     flags.map_flag("lora-r", "lora.rank", as_count, default=16)

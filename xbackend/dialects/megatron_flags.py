@@ -1,10 +1,18 @@
-"""The tables of Megatron-LM's and MindSpeed's flags."""
+"""The tables by which `megatron.py` imports the flags of Megatron-LM and MindSpeed.
+
+Flags are written without their leading hyphens. `Flag(names, key, converter, default)` copies a flag, or the first of
+its aliases, to a dotted key of the xbackend job. `default` is Megatron's own default for an absent flag.
+
+`UNMAPPED` classifies the flags that no code reads, and its names may contain the wildcard `*`. Each `no_effect` entry
+gives a note, and each `unsupported` entry an error, with the dict's key as the reason that the user is shown.
+`neutral_values` lists the values at which an otherwise unsupported flag is harmless.
+"""
 
 from xbackend.dialects import common
 from xbackend.dialects.settings import Flag, UnmappedFlags
 from xbackend.dialects.values import as_bool, as_count, as_float, as_int, as_path
 
-#: The flags that give a job's key its value as they are.
+#: The flags whose values are copied into the job unchanged.
 MAPPED = (
     Flag("tensor-model-parallel-size", "parallel.tp", as_count, default=1),
     Flag("pipeline-model-parallel-size", "parallel.pp", as_count, default=1),

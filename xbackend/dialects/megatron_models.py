@@ -1,4 +1,13 @@
-"""The language model that Megatron's flags describe, as a transformers config."""
+"""Translate Megatron's architecture flags into a transformers config, under the job's `model.config`.
+
+For example, `--num-layers 32` becomes `num_hidden_layers = 32` for a Llama, and `n_layer = 32` for a GPT-2. The stock
+model is the unmodified transformers class. `megatron.py` calls this module.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+"""
 
 import os
 import re
@@ -11,7 +20,7 @@ from xbackend.dialects.values import as_count, as_float, as_lowercase, as_words
 
 @dataclass(frozen=True)
 class _ConfigKeys:
-    """The names that a stock model's config has for Megatron's flags."""
+    """The keys of a transformers config that correspond to Megatron's flags. `sizes` maps a flag to its key."""
 
     sizes: dict[str, str]
     norm_epsilon: str
@@ -46,7 +55,7 @@ _DEFAULT_VOCABULARY_MULTIPLE = 128
 _SWIGLU_WIDTH_MULTIPLE = 64
 #: A model's name in a program such as `pretrain_bert.py`.
 _OTHER_MODEL = re.compile(r"(?<![a-z])(bert|t5|mamba|retro|vlm|vision|ict|glm)(?![a-z])")
-#: For each of Megatron's layers, under all of its names: the stock layers that it holds, by family.
+#: Maps the aliases of each of Megatron's fused layers to the stock layers that it contains, by model family.
 _STOCK_LAYERS = {
     ("linear_qkv", "query_key_value", "proj_qkv"): {
         "llama": ["q_proj", "k_proj", "v_proj"],
@@ -61,7 +70,7 @@ _STOCK_LAYERS = {
 
 @dataclass(frozen=True)
 class _Architecture:
-    """The flags that tell a Llama from a GPT-2. A flag that cannot be read is None."""
+    """The flags that distinguish a Llama from a GPT-2. None stands for a flag whose value is unknown or invalid."""
 
     positions: JobValue | None
     norm: JobValue | None
@@ -79,22 +88,22 @@ class _Architecture:
         return self._has(positions="learned_absolute", norm="layernorm") and not has_newer_parts
 
     def _has(self, *, positions: str, norm: str) -> bool:
-        return _name(self.positions) == positions and _name(self.norm) == norm
+        return _value_as_text(self.positions) == positions and _value_as_text(self.norm) == norm
 
     def __str__(self) -> str:
         activation = "SwiGLU" if self.swiglu else "GELU"
-        description = f"{_name(self.positions)} positions, {_name(self.norm)} and {activation}"
+        description = f"{_value_as_text(self.positions)} positions, {_value_as_text(self.norm)} and {activation}"
         if self.no_bias:
             description += ", without biases"
         return description
 
 
-def _name(choice: JobValue | None) -> str | None:
+def _value_as_text(choice: JobValue | None) -> str | None:
     return None if choice is None else str(choice.value)
 
 
 def read_language_model(flags: Settings, draft: Draft, program: str) -> None:
-    """Put the model's family and config into the job. A model that is no GPT-2 gets a Llama's keys."""
+    """Set `model.family` and `model.config`. Any model that is not a GPT-2 is described with a Llama's config keys."""
     architecture = _read_architecture(flags)
     untied = flags.read_switch("untie-embeddings-and-output-weights")
     _put_family(flags, draft, architecture, program=program)
@@ -134,7 +143,7 @@ def _read_architecture(flags: Settings) -> _Architecture:
 
 
 def _put_family(flags: Settings, draft: Draft, architecture: _Architecture, *, program: str) -> None:
-    """Put `llama` or `gpt2` into the job, or stop it with the reason that the model is neither."""
+    """Set `model.family` to `llama` or `gpt2`, or record an error that says why the model is neither."""
     other_model = _OTHER_MODEL.search(os.path.basename(program))
     if other_model:
         draft.mark_unsettled("model.family", f"the model is neither a Llama nor a GPT-2, but {other_model[1]}")
@@ -157,6 +166,7 @@ def _read_gpt2(flags: Settings, draft: Draft, hidden_dropout: JobValue | None) -
 
 
 def _refuse_hidden_dropout(draft: Draft, hidden_dropout: JobValue | None) -> None:
+    """Record an error if a Llama has a nonzero `--hidden-dropout`, which transformers' Llama does not implement."""
     if not hidden_dropout or not draft.get("model.family"):
         return
 
@@ -210,7 +220,11 @@ def _read_llama_sizes(flags: Settings, draft: Draft) -> None:
 
 
 def _read_vocabulary_size(flags: Settings, draft: Draft) -> JobValue | None:
-    """Return the number of rows in the embedding, which Megatron pads so that each tensor-parallel rank's is even."""
+    """Return the number of rows in the embedding, or None if the script does not determine it.
+
+    An explicit padded size wins. Otherwise `--vocab-size`, or the size of GPT-2's tokenizer, is rounded up as Megatron
+    does, to a multiple of `--make-vocab-size-divisible-by` x tp. For example, 50257 becomes 50304 with tp 1.
+    """
     key = "model.config.vocab_size"
     padded = flags.read(("padded-vocab-size", "pad-vocab-size-to"), as_count, key=key)
     unpadded = flags.read("vocab-size", as_count, key=key)
@@ -252,6 +266,7 @@ def read_lora_targets(flags: Settings, draft: Draft) -> None:
 
 
 def _stock_layers(megatron_layer: str, family: str) -> list[str]:
+    """Return the stock layers that correspond to one of Megatron's, or an empty list if they are not known."""
     for names, layers_by_family in _STOCK_LAYERS.items():
         if megatron_layer in names:
             return layers_by_family.get(family, [])

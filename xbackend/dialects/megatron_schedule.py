@@ -1,4 +1,13 @@
-"""The length and the learning-rate schedule of a Megatron run, which its flags count in updates, samples or tokens."""
+"""Import the length and the learning-rate schedule of a Megatron run. `megatron.py` calls `read_schedule`.
+
+Megatron takes each duration in iterations, samples or tokens, and an xbackend job counts optimizer updates. For
+example, `--train-samples 640` with a global batch of 32 becomes `train.steps = 20`.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training.
+"""
 
 from dataclasses import dataclass
 
@@ -16,6 +25,7 @@ class _Duration:
     may_be_fractional: bool = False
 
     def to_updates(self, amount: int, per_update: int) -> float:
+        """Convert samples or tokens to updates, given how many of them one update takes."""
         if self.may_be_fractional:
             return amount / per_update
         return amount // per_update
@@ -62,7 +72,11 @@ def _read_warmup_length(flags: Settings, draft: Draft, decay_steps: JobValue | N
 
 
 def _read_updates(flags: Settings, draft: Draft, duration: _Duration) -> JobValue | None:
-    """Return a duration in updates. Tokens replace the other units, except that training ends at the earlier."""
+    """Return a duration in updates, or None if it is not given or cannot be converted.
+
+    `--PREFIX-tokens` takes precedence over iterations and samples, except that the training length is the shorter of
+    the two.
+    """
     by_iters_or_samples = _read_iters_or_samples(flags, draft, duration)
     tokens = flags.read(f"{duration.prefix}-tokens", as_int, key=duration.key)
     if tokens is None:

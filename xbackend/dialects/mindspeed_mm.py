@@ -1,4 +1,14 @@
-"""MindSpeed-MM's two JSON files, which describe its model and its data."""
+"""Import MindSpeed-MM's two JSON files, `--mm-model` and `--mm-data`. Only its CogVideoX can be trained.
+
+`megatron.py` calls `read_multimodal`. The files' keys are read like flags, by dotted and hyphenated name.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+
+Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
+"""
 
 from xbackend.dialects import common, diffusion_models
 from xbackend.dialects.draft import Draft, JobValue
@@ -6,7 +16,7 @@ from xbackend.dialects.settings import Flag, Settings, UnmappedFlags
 from xbackend.dialects.side_files import open_side_file
 from xbackend.dialects.values import as_bool, as_count, as_float, as_int, as_lowercase, as_path, as_text
 
-#: The tables of the two files that hold several keys which are read.
+# Abbreviations for the nested tables from which several keys are read.
 _PATHS = "dataset-param.basic-parameters"
 _VIDEO = "dataset-param.preprocess-parameters"
 _IMAGE = "ae.i2v-processor"
@@ -132,7 +142,7 @@ def _put_family(draft: Draft, file_name: JobValue | None, model: Settings | None
 
 
 def _describe_model(model: Settings) -> str:
-    """Name the published CogVideoX that the file describes, as in `cogvideox i2v 1.5 5b`. Another model has no name."""
+    """Return a description such as "cogvideox i2v 1.5 5b" of the file's model, or "" if it is not a CogVideoX."""
     predictor = model.read("predictor.model-id", as_lowercase)
     if not predictor or predictor.value != "satdit":
         return ""
@@ -171,6 +181,7 @@ def _read_model_file(model: Settings, draft: Draft) -> None:
 
 
 def _read_image_conditioning(model: Settings, draft: Draft) -> None:
+    """Read the dropout and the noise of an image-to-video model's conditioning image."""
     model.map_flag(f"{_IMAGE}.noised-image-dropout", "diffusion.image_dropout", as_float, default=0.05)
     adds_noise = model.read_switch(f"{_IMAGE}.noised-image-input", default=True)
     if not adds_noise:
@@ -202,7 +213,7 @@ def _read_data_file(data: Settings, draft: Draft) -> None:
 
 
 def _read_clips(data: Settings, draft: Draft) -> None:
-    """Read the clips' frames and size, and state how the trainer cuts them."""
+    """Read the clips' frame count and size, and set the keys that reproduce how MindSpeed-MM cuts clips."""
     processor = data.read(f"{_VIDEO}.video-processor-type", as_text)
     if processor and processor.value != "CogVideoXProcessor":
         draft.mark_unsupported(processor, "clips are cut as CogVideoXProcessor cuts them")
@@ -218,6 +229,7 @@ def _read_clips(data: Settings, draft: Draft) -> None:
 
 
 def _read_order(data: Settings, draft: Draft) -> None:
+    """Set `data.shuffle`. A SequentialSampler overrides the file's own `shuffle` key."""
     sampler = data.read("dataloader-param.sampler-type", as_text)
     if sampler and sampler.value == "SequentialSampler":
         draft.put_derived("data.shuffle", False, "SequentialSampler keeps the file's order", source=sampler)

@@ -1,6 +1,11 @@
-"""Opening another trainer's script or config as a command's JOB, with the command's options applied.
+"""Open another trainer's script or config as the JOB argument of an `xb` command, and apply the command's options.
 
-`overrides` are the texts of `--set KEY=VALUE`. `options` are the job's keys that options such as `--devices` set.
+`import_with_overrides` gives a `Draft` for each job in the file: its values with their origins, and its unsettled keys,
+which are errors that stop training until the user resolves them. `job_file` validates a draft into a `JobFile`, the
+form in which all commands take a job.
+
+Throughout, `overrides` are the texts of `--set KEY=VALUE`, and `options` are the job keys that options such as
+`--devices` set. An override of `flags.NAME` replaces one of the script's flags instead of a job key.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,9 +23,9 @@ from xbackend.job.schema import ALTERNATIVES
 from xbackend.secrets import is_secret
 
 _FLAG_PREFIX = "flags."
-#: These keys follow from a trainer's rules, though their origin is no default.
+#: The importer sets these keys to imitate a trainer, although it records them as derived or stated values.
 _RULE_KEYS = ("data.shuffle", "data.skip_frames", "schedule.decay_epochs", "train.master_weights", "optimizer.name")
-#: A script may change its length and batch between runs, even by leaving a flag out.
+#: These keys never count as implied, because removing a flag is a valid way to change a run's length or batch.
 _LENGTH_AND_BATCH_KEYS = ("train.epochs", "train.micro_batch_size", "train.accumulation_steps")
 
 
@@ -85,9 +90,10 @@ def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, Confi
 
 
 def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, ConfigValue]) -> frozenset[str]:
-    """Return the keys that the importer states on the trainer's behalf.
+    """Return the keys that the importer has added to imitate the trainer, and that the user has not chosen.
 
-    A run that an older importer began keeps its own values of these keys when it resumes.
+    An example is `data.subfolders = false` for diffusion-pipe. When a checkpoint of format 1 is resumed, it keeps its
+    own values of these keys, because the importer that began the run may have set them differently.
     """
     if draft.dialect == OWN_DIALECT:
         return frozenset()
@@ -103,7 +109,11 @@ def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, C
 
 
 def copy_options_to_draft(draft: Draft, file: JobFile) -> None:
-    """Copy what the user's options changed in `file` back into its draft, so that `xb import` prints it."""
+    """Copy what the user's options changed in `file` back into its draft, so that `xb import` prints it.
+
+    This also removes secrets from `[env]`, drops the errors that the options have resolved, and derives the batch sizes
+    again. In `file.places`, a key that an option has set maps to None.
+    """
     job = file.job
     tables = job.model_dump(exclude_none=True)
     changed_keys = [key for key, place in file.places.items() if place is None]

@@ -1,4 +1,15 @@
-"""Open-Sora-Plan's trainer, and its fork for autoregressive pyramid flow, which is the one that can train here."""
+"""Import the flags of Open-Sora-Plan's trainer, and of its fork for autoregressive pyramid flow.
+
+Only the fork's model can be trained. Any other is imported so that it can be checked. `trainers.py` calls `recognises`
+and then `read`.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+
+Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
+"""
 
 from xbackend.dialects import common, diffusers_style, diffusion_models
 from xbackend.dialects.draft import Draft, JobValue, trainer_default
@@ -108,14 +119,16 @@ _PYRAMID_NO_EFFECT: dict[str, Names] = {
     "upstream ignores it for pyramid flow, and tiles with an overlap of 1/4": ("enable-tiling", "tile-overlap-factor"),
     "every frame of a clip is trained and evaluated with its whole history": ("max-unit-num", "max-history-len"),
 }
+#: `--evaluation_steps` is capped at this.
 _MAX_NOISE_LEVELS = 100
 #: The fork divides a batch among its three stages as 1:2:1.
 _STAGE_SPLIT_SAMPLES = 4
-#: The fork deals a clip's frames out to this many ranks.
+#: The fork distributes a clip's frames over this many ranks, so with fewer it leaves some frames untrained.
 _RANKS_FOR_ALL_FRAMES = 8
 
 
 def recognises(flags: Settings, program: str) -> bool:
+    """Return whether the launch has this trainer's own flags, or a batch size and "opensora" in its program."""
     if flags.has("ae", "ae-path", "diffusion-formula"):
         return True
     return "opensora" in program and flags.has("train-batch-size")
@@ -161,6 +174,7 @@ def _read_unsupported_model(flags: Settings, draft: Draft, formula: JobValue | N
 
 
 def _read_clip_shape(flags: Settings, draft: Draft) -> None:
+    """Set `data.frames` and `data.sizes`. `--max_image_size` takes precedence over the width and the height."""
     diffusion_models.put_frames(draft, flags.read("num-frames", as_count, default=65, key="data.frames"))
 
     side = flags.read("max-image-size", as_count, key="data.sizes")
@@ -216,7 +230,7 @@ def _read_pyramid_flow(flags: Settings, draft: Draft) -> None:
 
 
 def _read_pyramid_data(flags: Settings, draft: Draft) -> None:
-    """Read the manifests, and state how the fork reads them."""
+    """Read the CSV files that list the clips, and set the keys that reproduce how the fork loads them."""
     data = flags.read("data", as_path, key="data.path")
     if data:
         draft.put("data.path", _list_manifests(draft, data))
@@ -230,7 +244,7 @@ def _read_pyramid_data(flags: Settings, draft: Draft) -> None:
 
 
 def _list_manifests(draft: Draft, data: JobValue) -> JobValue | None:
-    """Return the CSV files that `--data` names, either itself or in one text file that lists them."""
+    """Return the CSV files of `--data`, which names them directly or names a `.txt` file that lists them."""
     if " " in data.value:
         return data.with_value(data.value.split())
     if not data.value.endswith(".txt"):
@@ -244,6 +258,7 @@ def _list_manifests(draft: Draft, data: JobValue) -> JobValue | None:
 
 
 def _read_pyramid_evaluation(flags: Settings, draft: Draft) -> None:
+    """Fill in `[eval]`. `--evaluation_steps N` becomes the midpoints of N equal ranges of the noise level."""
     flags.map_flag("evaluation-every", "eval.every_steps", as_count, default=1000)
     flags.map_flag("max-num-evaluate-samples", "eval.max_samples", as_count, default=5)
 

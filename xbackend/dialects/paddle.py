@@ -1,4 +1,14 @@
-"""PaddleNLP's pretraining scripts, and the JSON files of their arguments."""
+"""Import the flags of PaddleNLP's pretraining scripts, or the same arguments from a JSON file.
+
+`trainers.py` calls `recognises` and then `read`.
+
+`Settings` holds the trainer's flags. Its `read` returns a `JobValue` (a value with its origin) or None, `map_flag`
+copies a flag to a job key, `ignore` reports a flag as having no effect, and `has` and `peek` only look. The `Draft` is
+the xbackend job under construction. Its `put` keeps a key's first value unless that is a default, and `mark_unsettled`
+and `mark_unsupported` record errors that stop training. "Upstream" means the original trainer.
+
+Each `Flag` maps a flag to a job key. `UnmappedFlags` lists, by reason, the flags that are ignored or rejected.
+"""
 
 import os
 import re
@@ -109,6 +119,7 @@ _UNMAPPED = UnmappedFlags(
 
 
 def recognises(flags: Settings, program: str) -> bool:
+    """Return whether the flags combine one of Paddle's own with one in the style of transformers' Trainer."""
     has_paddles_own_flag = flags.has("*-parallel-degree", "input-dir")
     return has_paddles_own_flag and flags.has("model-name-or-path", "per-device-train-batch-size")
 
@@ -145,7 +156,11 @@ def read(flags: Settings, draft: Draft, program: str) -> None:
 
 
 def _list_token_files(draft: Draft, input_dir: JobValue) -> JobValue:
-    """Return the job's `data.path`. Of a folder, the trainer blends the token files at its top level equally."""
+    """Return the job's `data.path` for `--input_dir`.
+
+    For a folder, PaddleNLP blends the token files at its top level with equal weights. Any other value is a path, or a
+    list of weights and paths as in Megatron.
+    """
     folder = draft.root / os.path.expanduser(input_dir.value)
     if not os.path.isdir(folder):
         return input_dir.with_value(parse_blend(input_dir.value))
@@ -185,7 +200,10 @@ def _read_model(flags: Settings, draft: Draft, *, continues_by_default: bool) ->
 
 
 def _read_family(flags: Settings, draft: Draft, source: JobValue | None) -> str | None:
-    """Tell the family from the model's name and `--model_type`. A folder with a config can tell its own later."""
+    """Set and return `model.family`, inferred from the model's name and `--model_type`, or return None.
+
+    An unrecognized name is an error, unless it is a folder with a `config.json`, which gives the family later.
+    """
     model_type = flags.read("model-type", as_lowercase) or source
     if not model_type:
         return None
@@ -204,6 +222,7 @@ def _read_family(flags: Settings, draft: Draft, source: JobValue | None) -> str 
 
 
 def _read_gpt2_config(flags: Settings, draft: Draft) -> None:
+    """Read the flags that apply only to GPT-2, and extend its positions to the sequence length if necessary."""
     flags.map_flag("intermediate-size", "model.config.n_inner", as_count)
     sequence_length = draft.get("data.seq_len", 0)
     if sequence_length > _GPT2_POSITIONS:
@@ -291,6 +310,7 @@ def _read_sharding(flags: Settings, draft: Draft) -> None:
 
 
 def _read_recompute(flags: Settings, draft: Draft) -> None:
+    """Set `memory.recompute` under `--recompute`. Any granularity other than `full` becomes "selective"."""
     enabled = flags.read_switch("recompute")
     if not enabled:
         return

@@ -1,4 +1,9 @@
-"""Reading the job back out of a script that `xb render` wrote."""
+"""Recover the job from a launch script that `xb render` wrote.
+
+Such a script embeds its job as TOML in the variable `XB_JOB`, so there are no flags to translate. `Script` is the
+evaluated script, and each of its `variables` is a `Text`, whose `plain` is the value, or None if only running the
+script would give it. The result is a `Draft`, the importer's form of a job.
+"""
 
 import os
 import re
@@ -21,6 +26,7 @@ JOB_VARIABLE = "XB_JOB"
 
 
 def is_rendered(script_text: str) -> bool:
+    """Return whether `xb render` wrote this script, judging by its line `export XB_JOB`."""
     return bool(re.search(f"^export {JOB_VARIABLE}$", script_text, re.MULTILINE))
 
 

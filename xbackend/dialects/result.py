@@ -1,4 +1,10 @@
-"""What `xb import` prints: a job as JSON, or as a job file with each value's origin in a comment."""
+"""Format an imported job for `xb import`: as JSON, or as a TOML job file with each value's origin in a comment.
+
+The `Draft` is the imported job. Its `values` are by dotted key, and each has an `Origin`: the flag and line, or the
+reason, that gave it. Its `unsettled` entries are errors that stop `xb train` until the user resolves them, and are
+printed as an `[unsettled]` table. Its `flag_outcomes` say whether each flag was mapped, has no effect, or is
+unsupported.
+"""
 
 import os
 from collections import defaultdict
@@ -94,6 +100,7 @@ def _table_lines(
 
 
 def _assignment(key: str, value: ConfigValue, *, table_name: str) -> str:
+    """Return the TOML line `key = value`. In `[env]` and `[unsettled]`, a key that contains dots is quoted."""
     if table_name in FREE_FORM_TABLES:
         key = tomlkit.key(key).as_string()
     written_value = tomlkit.item(inline(value)).as_string()

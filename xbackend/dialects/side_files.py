@@ -1,4 +1,13 @@
-"""The JSON, TOML and YAML files that a script names, read as flat keys with their lines."""
+"""Find and parse side files: the JSON, TOML and YAML configs that an imported script names in its flags.
+
+A file is flattened into `Setting`s with dotted names and line numbers. For example, `{"optimizer": {"lr": 1}}` gives
+`optimizer.lr`, and the first `[[directory]]` table gives `directory.0.path`. A side file may be on disk, or the script
+may write it itself, as with `cat <<END > ds.json`.
+
+The `Draft` is the job under construction, which receives any messages. A `JobValue` is a flag's value with its origin.
+`Text` is shell text, which has no `fragments` if nothing was written, and an `unknown_part` if only running the script
+would give all of it.
+"""
 
 import bisect
 import os
@@ -17,9 +26,11 @@ from xbackend.files.documents import parse_json, parse_toml, require_within_limi
 from xbackend.job.findings import Place
 from xbackend.secrets import masked
 
+# A file is refused if it has more keys, more YAML aliases or deeper tables than this.
 _MAX_KEYS = 5000
 _MAX_ALIASES = 16
 _MAX_TABLE_DEPTH = 10
+# The characters of a line that are searched for keys, and that are quoted in a message.
 _MAX_SEARCHED_LENGTH = 2000
 _MAX_SHOWN_LENGTH = 200
 #: A key before its `:` or `=`, in any of the three formats.
@@ -28,7 +39,7 @@ _EXPONENT_NUMBER = re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$")
 
 
 def find_side_file(draft: Draft, name: str) -> Path | None:
-    """Look for a file from the job's working folder, as its trainer would, and then beside the script."""
+    """Return the path of a side file, or None. The job's working folder is tried first, and then the script's."""
     name = os.path.expanduser(name)
     script_folder = Path(draft.place.file).parent
     for candidate in (draft.root / name, script_folder / name, script_folder / os.path.basename(name)):
@@ -40,10 +51,17 @@ def find_side_file(draft: Draft, name: str) -> Path | None:
 def open_side_file(
     draft: Draft, name: JobValue | None, *, if_missing: str, key: str | None = None, is_trainer: bool = False
 ) -> Settings | None:
-    """Return the keys of the side file `name`, which is on disk or is written by the script.
+    """Return the keys of a side file. Text that the script writes to it takes precedence over the file on disk.
 
-    A file that is missing or does not parse gives None, with a message that says `if_missing`. That message makes
-    the job's `key` unsettled, and without a key it is a warning. Raises InputError for a file that does not decode.
+    Args:
+        draft: The job under construction.
+        name: The file's path, as read from a flag. None means that the script names no file.
+        if_missing: The consequence of not reading the file, for the message, such as "the data is unknown".
+        key: The job key that gets an error if the file is missing or invalid. Without one, there is only a warning.
+        is_trainer: Whether the file has the trainer's own settings, to which the user's `--set flags.NAME` are added.
+
+    Returns:
+        None if no file is named, or if it is missing or invalid. A file that does not decode raises InputError.
     """
     if name is None:
         return None
@@ -99,7 +117,8 @@ def read_keys(path: Path, text: str, *, start: Place | None = None) -> list[Sett
         if len(settings) == _MAX_KEYS:
             raise InputError(f"{path} has more than {_MAX_KEYS:,} keys")
 
-        # The parsers keep no lines. They do keep the order, so a key is at its next mention, or else at its first.
+        # The parsers give no line numbers, but they keep the keys' order. So take the next line that mentions this
+        # key, and wrap around to the first such line if there is no later one.
         mentions = lines_by_key.get(name.rpartition(".")[2])
         if mentions:
             position = bisect.bisect_left(mentions, line_index)

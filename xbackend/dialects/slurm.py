@@ -1,4 +1,9 @@
-"""The nodes, tasks and GPUs that `#SBATCH` lines, srun and mpirun ask for."""
+"""Parse the nodes, tasks and GPUs that a script requests in `#SBATCH` lines, or from srun or mpirun.
+
+For example, `#SBATCH -N 4 --gres=gpu:a100:8` gives 4 "nodes" and 8 "gpus-per-node". Each amount is a `JobValue`: the
+number in `value`, and the option and line (`Place`) that it came from. The script importer uses these to count a job's
+devices.
+"""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +12,7 @@ from xbackend.dialects.draft import JobValue, derived, stated
 from xbackend.dialects.shell.values import Text
 from xbackend.job.findings import Place
 
-#: The amounts that are asked for, by `nodes`, `tasks`, `tasks-per-node` and `gpus-per-node`.
+#: Maps "nodes", "tasks", "tasks-per-node" and "gpus-per-node" to the requested amount. Any key may be absent.
 Allocation = Mapping[str, JobValue]
 
 _RESOURCE_BY_OPTION = {
@@ -24,6 +29,7 @@ _RESOURCE_BY_OPTION = {
 }
 #: An option with its amount, which may follow a type, as in `--gres=gpu:a100:8`.
 _OPTION = re.compile(rf"(?<!\S)({'|'.join(_RESOURCE_BY_OPTION)})[= ]?\s*(?:[\w-]+:)*([1-9][0-9]{{0,5}})(?!\S)")
+#: Only this many characters of a line are searched for options.
 _MAX_SEARCHED_LENGTH = 2000
 _VARIABLES_BY_RESOURCE = {
     "nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
@@ -57,7 +63,7 @@ def parse_header(script: str, file: str) -> Allocation:
 
 
 def sbatch_variables(allocation: Allocation) -> dict[str, Text]:
-    """Return the environment variables in which sbatch tells a script its allocation."""
+    """Return the variables that sbatch would set for this allocation, such as `SLURM_NNODES`, as shell values."""
     variables = {}
     for resource, amount in allocation.items():
         for name in _VARIABLES_BY_RESOURCE[resource]:

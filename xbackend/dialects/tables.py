@@ -1,4 +1,8 @@
-"""A draft as the nested tables of a job file, without the values that no job may have."""
+"""Convert an imported job into the nested tables of a job file, and remove the values that the schema rejects.
+
+The `Draft` is the imported job. Its `values` are by dotted key, so `optimizer.lr` becomes `tables["optimizer"]["lr"]`.
+Its `unsettled` entries are errors that stop training until the user resolves them.
+"""
 
 from pydantic import ValidationError
 
@@ -17,9 +21,10 @@ _MAX_VALIDATIONS = 10
 
 
 def to_tables(draft: Draft, *, with_derived_batch: bool = True) -> dict[str, ConfigValue]:
-    """Return the draft's tables, in the schema's order.
+    """Return the draft's values as nested dicts, in the schema's order, with its errors under "unsettled".
 
-    A job that is to run leaves out the batch size that only follows from the device count, which may change.
+    With `with_derived_batch=False`, a batch size that was derived from the script's device count is left out. That
+    suits a job that is about to run, possibly on another number of devices.
     """
     tables: dict[str, ConfigValue] = {}
     for key, job_value in draft.values.items():
@@ -34,6 +39,7 @@ def to_tables(draft: Draft, *, with_derived_batch: bool = True) -> dict[str, Con
 
 
 def _set_dotted(tables: dict[str, ConfigValue], key: str, value: ConfigValue) -> None:
+    """Store `value` in the nested `tables` under a dotted key, and create the tables on the way."""
     names = key.split(".")
     if names[0] in FREE_FORM_TABLES:
         names = key.split(".", maxsplit=1)
@@ -45,7 +51,7 @@ def _set_dotted(tables: dict[str, ConfigValue], key: str, value: ConfigValue) ->
 
 
 def drop_invalid_values(draft: Draft) -> None:
-    """Take out, and report, each value that holds a credential or that the job's schema refuses."""
+    """Remove from `draft`, and report, each value that contains a credential or that the job's schema rejects."""
     for refused in keys_with_credentials(to_tables(draft), draft.root):
         keys = [key for key in draft.values if _is_within(key, refused)]
         for key in keys:
@@ -62,7 +68,7 @@ def drop_invalid_values(draft: Draft) -> None:
 
 
 def _drop_refused(draft: Draft, location: str, pydantic_message: str) -> None:
-    """Drop the value that holds the dotted `location`. Where a whole table is refused, drop its last value."""
+    """Remove the value at or above the dotted `location` of a validation error. For a table, remove its last value."""
     keys = [key for key in draft.values if _is_within(location, key)]
     if not keys:
         keys_in_table = [key for key in draft.values if _is_within(key, location)]
@@ -80,6 +86,7 @@ def _is_within(inner: str, outer: str) -> bool:
 
 
 def _drop(draft: Draft, key: str, message: str) -> None:
+    """Remove a key from `draft`. That is a warning if the key does not affect training, and an error otherwise."""
     dropped = draft.values.pop(key)
     if key.startswith(_OPTIONAL_KEY_PREFIXES):
         draft.warn(f"{message}, so it is left out", dropped.place)

@@ -1,4 +1,9 @@
-"""Choosing the dialect that reads a launch or a config, and having it fill in a draft."""
+"""Choose the dialect for a launch command or a config file, and run it. `importer.py` calls this module.
+
+A dialect is the importer for one trainer, such as Megatron-LM. It translates the trainer's flags (`Settings`) into a
+`Draft`, which is the xbackend job under construction. A `Launch` is a command, split into its launcher, its program and
+the program's arguments. An `ImportContext` has the user's options, such as `--set flags.NAME=VALUE`.
+"""
 
 import os
 from collections.abc import Callable
@@ -39,7 +44,12 @@ _CONFIG_FLAGS = ("config", "arguments")
 
 
 def read_launch(launch: Launch, allocation: slurm.Allocation, context: ImportContext) -> Draft | None:
-    """Return the job that a launch starts, or None for a plain Python program that looks like no trainer."""
+    """Return the job that a launch starts, or None for a plain Python program that does not look like a trainer.
+
+    The environment and the launcher are read first, because the dialects need the device count. The arguments then go
+    to the first of these that applies: diffusion-pipe's TOML, PaddleNLP's JSON, one of `DIALECTS`, or the generic
+    reader for unknown trainers. `allocation` is what the script's `#SBATCH` lines request.
+    """
     draft = _empty_draft(launch, context)
 
     arguments = launch.arguments
@@ -77,7 +87,7 @@ def read_launch(launch: Launch, allocation: slurm.Allocation, context: ImportCon
 
 
 def _empty_draft(launch: Launch, context: ImportContext) -> Draft:
-    """Start a draft whose paths begin in the launch's folder, or in the working folder if that is not here."""
+    """Return a new draft. Its paths are relative to the launch's folder if that exists, or else the working folder."""
     command = launch.command
     root = Path(os.path.abspath(os.path.expanduser(command.folder)))
     if not os.path.isdir(root):
@@ -120,6 +130,7 @@ def _read_paddle_launch(flags: Settings, draft: Draft, *, json_name: JobValue, o
 
 
 def _open_job_config(draft: Draft, name: JobValue | None) -> Settings | None:
+    """Open the config file that describes a whole job. If it cannot be read, record an error and return None."""
     draft.claimed_user_flags.update(_CONFIG_FLAGS)
     return open_side_file(draft, name, if_missing="the whole job is unknown", key="model.source", is_trainer=True)
 

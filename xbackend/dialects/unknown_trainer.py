@@ -1,4 +1,9 @@
-"""A trainer of no dialect. Its sizes are read by their usual names, so that its script can still be checked."""
+"""Import as much as possible from a trainer that xbackend has no dedicated importer for.
+
+Such a job cannot be trained, but `xb check` can still check its batch sizes and parallel degrees, which are read by
+their usual flag names. `Settings` holds the trainer's flags, and each `Flag` maps some aliases to a key of the `Draft`,
+which is the job under construction. `mark_unsettled` records the error that stops it from training.
+"""
 
 import re
 from collections.abc import Mapping

@@ -1,6 +1,11 @@
-"""A setting as another trainer's script or config states it, and the converters that give it a type.
+"""`Setting`, one flag or config key of another trainer, and the converters that give its value a type.
 
-A converter raises ValueError with a description of what it accepts, which completes "`--flag x` must be ...".
+A command line's values are untyped words, whereas a config's values are typed by its parser. Each `as_*` converter
+takes both: `as_float` gives 0.1 for `--dropout 0.1` and for `dropout = 0.1`. A converter raises ValueError with a
+description of what it accepts, which completes the message "`--flag x` must be ...".
+
+`Text` is one word of a shell script, made of `Fragment`s. A fragment is unknown if only running the script would give
+its value, as with `$(date)` or an unset variable. A `Place` is a file and a line.
 """
 
 import math
@@ -17,6 +22,7 @@ from xbackend.job.findings import Place
 #: What a JSON, TOML or YAML parser gives, and what a job's key holds.
 ConfigValue = Any
 
+#: Matches the signs of an example path: "your", "path/to", "xxx", "<name>", "{name}" or "specify ...".
 _PLACEHOLDER = re.compile(r"(?<![a-z])your(?![a-z])|path[/_ ]to[/_ ]|x{3}|<.*>|^/path/|\{[\w -]+\}|^specify", re.I)
 _PLACEHOLDER_SEARCH_LENGTH = 500
 _LARGEST_EXACT_FLOAT = 2**53
@@ -41,9 +47,9 @@ class Setting:
     #: A list of words if `is_words`, and otherwise the value that the config's parser made.
     content: ConfigValue
     place: Place
-    #: The part of the words that only running the script would tell.
+    #: The first fragment of the words whose value is unknown, or None if the whole value is known.
     unknown_part: Fragment | None = None
-    #: Words have no type yet, so a converter may read them as whichever it needs.
+    #: True for a command-line flag, whose words have no type yet. False for a config's key.
     is_words: bool = False
     #: Where the words were written. That differs from `place` when they come from a variable.
     value_place: Place | None = None
@@ -79,6 +85,7 @@ Converter = Callable[[Setting], ConfigValue]
 
 
 def as_text(setting: Setting) -> str:
+    """Read a flag's words joined by spaces, or a config's string."""
     if not setting.is_words and not isinstance(setting.content, str):
         raise ValueError("text")
     return setting.raw_text
@@ -126,6 +133,7 @@ def as_int(setting: Setting) -> int:
 
 
 def as_count(setting: Setting) -> int:
+    """Read a whole number that is at least 1."""
     count = as_int(setting)
     if count < 1:
         raise ValueError("a whole number from 1 up")
@@ -169,7 +177,7 @@ def as_any(setting: Setting) -> ConfigValue:
 
 
 def as_split(setting: Setting) -> list[float]:
-    """Read `--split` as Megatron and Paddle do: whatever is no number separates the numbers."""
+    """Read `--split` as Megatron and Paddle do, ignoring all but the numbers: "'949,50,1'" gives [949, 50, 1]."""
     shares = re.findall(r"[0-9]{1,12}(?:\.[0-9]+)?|\.[0-9]+", setting.raw_text)
     if not shares:
         raise ValueError("a list of numbers")
@@ -192,7 +200,7 @@ def as_yaml_word(setting: Setting) -> str:
 
 
 def stray_words(setting: Setting, convert: Converter) -> list[str]:
-    """Return the words after a flag that `convert` leaves unread, because it takes one word at most."""
+    """Return the extra words after a flag whose converter takes at most one: ["b"] for `--lr 1e-4 b`."""
     if not setting.is_words or convert not in (as_float, as_int, as_count, as_bool):
         return []
     words = list(setting.content)
@@ -214,7 +222,10 @@ def is_placeholder(path: str) -> bool:
 
 
 def parse_blend(text: str) -> ConfigValue:
-    """Turn Megatron's `PATH ...` or `WEIGHT PATH ...` into a value for the job's `data.path`."""
+    """Turn Megatron's `--data-path` into a value for the job's `data.path`.
+
+    "a" stays a string, "a b" gives ["a", "b"], and "0.3 a 0.7 b" gives a list of `{"path": ..., "weight": ...}`.
+    """
     parts = text.split()
     if len(parts) == 1:
         return text
