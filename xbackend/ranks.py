@@ -1,4 +1,8 @@
-"""Reading a process's rank, and how to reach the other ranks, from the environment variables that launchers set."""
+"""Read a worker's rank, the world size and the rendezvous address from its launcher's environment variables.
+
+`launcher_rank_info` supports torchrun (whose variables DeepSpeed and accelerate also set), MindSpore's msrun, and
+`paddle.distributed.launch`.
+"""
 
 import os
 from collections.abc import Mapping
@@ -106,12 +110,15 @@ def _from_torch(variables: Mapping[str, str]) -> RankInfo:
 
 
 def _local_size(variables: Mapping[str, str], names: tuple[str, ...], *, master_host: str, world_size: int) -> int:
-    """Return the number of workers on this machine, from the first of the variables `names` that is set."""
+    """Return the number of workers on this machine, from the first of the variables `names` that is set.
+
+    If none is set, the result is `world_size` when the master's address is loopback, and otherwise 1.
+    """
     for name in names:
         if name in variables:
             return _required_number(variables, name)
 
-    # Where the launcher does not say, only a master on loopback shows that all workers share a machine.
+    # Other machines cannot reach a loopback address, so all workers must be on this one.
     if master_host in ("localhost", "::1") or master_host.startswith("127."):
         return world_size
     return 1

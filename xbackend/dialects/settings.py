@@ -167,7 +167,7 @@ class Settings:
 
         Returns:
             The value, or else `default`. The result is None if the setting is absent and has no default, and also if
-                its value is unknown or invalid. Note that a `JobValue` of 0 or False is falsy too.
+            its value is unknown or invalid. Note that a `JobValue` of 0 or False is falsy too.
         """
         spellings = to_tuple(names)
         given = [name for name in spellings if name in self._all]

@@ -1,4 +1,10 @@
-"""Turning the ranks' heartbeats into a message that names the rank at fault, and shows its stack."""
+"""Work out from the ranks' heartbeats which rank caused a hang or a failure, and describe it with its stack.
+
+A `Heartbeat` is the status that each rank rewrites about once a second: its step, its `stack`, any `error` of its own,
+whether it `is_waiting` for another rank or for its device, and whether it `has_ended`. A live rank's heartbeat changes
+every time, so an unchanged one means that the rank is dead or frozen. `heartbeat.when` is a phrase such as "after
+update 12". The watchdog and the post-mortem command call this module.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,6 +1,8 @@
-"""Heartbeats: each rank's latest report on itself, kept in a file of its own so that it outlives the rank.
+"""Write and read heartbeats: each rank's latest status, in a JSON file that outlives the rank.
 
-All ranks write to one folder, which every node shares. That folder is the `folder` of the functions here.
+Each rank's watchdog thread rewrites `RANK.json` about once a second. After a hang or a crash, `diagnosis.py` compares
+the files to find the rank at fault. All ranks write to one folder that every node shares, which is the `folder`
+argument of the functions here.
 """
 
 import contextlib
@@ -14,9 +16,10 @@ from xbackend.files.atomic import atomic_write
 #: An empty file that exists once some process has reported the run's failure.
 _FAILURE_REPORTED = "verdict"
 _HEARTBEAT_FILES = "[0-9]*.json"
-#: The hidden drafts that ranks leave behind if they are killed while writing.
+#: The hidden temporary files that ranks leave behind if they are killed while writing.
 _DRAFT_FILES = ".*.json"
 
+#: A rank writes at least this many heartbeats within the job's timeout.
 _MIN_HEARTBEATS_PER_TIMEOUT = 20
 #: The file system gets fewer heartbeats than this from all ranks together, unless the timeout is very short.
 _MAX_HEARTBEATS_PER_SECOND = 100
@@ -73,7 +76,7 @@ def write_heartbeat(folder: Path, heartbeat: Heartbeat) -> None:
         with atomic_write(path, ".json") as draft:
             draft.write_bytes(content)
     except OSError:
-        with contextlib.suppress(OSError):  # A full disk may still have the room that the last heartbeat took.
+        with contextlib.suppress(OSError):  # A full disk may still allow overwriting the file in place.
             path.write_bytes(content)
 
 

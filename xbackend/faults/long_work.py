@@ -1,4 +1,8 @@
-"""Work that may take one rank longer than a collective's timeout: a save, an export, decoding or encoding."""
+"""Run work that may take one rank longer than a collective's timeout, such as a save, an export or encoding data.
+
+With a plain barrier after such work, the faster ranks would time out. `LongWork` avoids that. Its `Backend` provides
+the collective, `max_over_ranks`, and its `Watchdog` is the thread that ends the process if it stops making progress.
+"""
 
 import contextlib
 import threading
@@ -19,7 +23,7 @@ _MAX_SECONDS_BETWEEN_POLLS = 60
 
 @dataclass(frozen=True)
 class _PollResult:
-    """What the ranks have told each other in one poll."""
+    """The result of one poll: whether any rank is still working, is done and waiting, or has made progress."""
 
     any_working: bool
     any_waiting: bool
@@ -77,7 +81,7 @@ class LongWork:
         try:
             while not done.wait(pause):
                 self._answer_one_poll()
-        except Exception as error:  # The working thread raises it.
+        except Exception as error:  # `run` re-raises it through `polling.result()`.
             polling.set_exception(error)
         else:
             polling.set_result(None)
@@ -95,5 +99,6 @@ class LongWork:
             self.watchdog.is_awaited = True
 
     def _poll(self, *, is_working: bool, has_progressed: bool) -> _PollResult:
+        """Exchange this rank's state with all other ranks. This is a collective."""
         working, waiting, progressed = self.backend.max_over_ranks(is_working, not is_working, has_progressed)
         return _PollResult(any_working=bool(working), any_waiting=bool(waiting), any_progressed=bool(progressed))

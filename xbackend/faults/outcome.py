@@ -1,4 +1,9 @@
-"""Reporting a run's outcome: its closing message, its entry in `events.jsonl`, and its exit status."""
+"""Report how a run ended: its closing message, its entry in `events.jsonl`, and its exit status.
+
+Workers are started either by `xb train` itself, their parent, or by a launcher such as torchrun. A rendered script is a
+launch script from `xb render`, which wraps a launcher and reads a status file that `tell_script` appends to. A
+heartbeat is the status file that each rank keeps in `folder.ranks`.
+"""
 
 import os
 import sys
@@ -14,7 +19,7 @@ from xbackend.ranks import RankInfo
 from xbackend.rundir.events import EventKind, record_event
 from xbackend.rundir.folder import RunFolder
 
-#: The exit status of a run that has stopped early and saved. It is sysexits' EX_TEMPFAIL: the same command goes on.
+#: The exit status of a run that has stopped early and saved. It is EX_TEMPFAIL: rerunning the command resumes.
 STOPPED_EXIT_STATUS = 75
 
 
@@ -28,7 +33,7 @@ class Outcome:
     summary: str
     #: The signal or the setting that stopped the run early, if any did.
     stopped_by: str | None = None
-    #: Whether the outcome is recorded in `events.jsonl`. That of a start which found nothing to do is not.
+    #: Whether the outcome is recorded in `events.jsonl`. False if the run had already finished before.
     is_event: bool = True
 
 

@@ -1,4 +1,4 @@
-"""How a worker hands its error to the process that started it."""
+"""Send a worker's error through a pipe to the `xb` process that started it, which prints one error for the job."""
 
 import time
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ _pipes_to_parent: list[Connection] = []
 class WorkerFailure:
     """A worker's error. Ranks fail in a cascade, so the parent reports the one with the earliest time."""
 
+    #: The `time.monotonic()` at which the error was sent.
     when: float
     error: InputError | RunError
 

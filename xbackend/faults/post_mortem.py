@@ -1,7 +1,8 @@
-"""`python -m xbackend.faults.post_mortem RUN`: explaining a failure that no worker lived to report.
+"""`python -m xbackend.faults.post_mortem RUN`: explain a failure that no worker survived to report.
 
-A rendered script runs this as a last resort. A launcher kills the other workers once one is dead, and on an accelerator
-they may sit in a collective until then.
+A launch script from `xb render` runs this as a last resort. A launcher kills the other workers once one is dead, and on
+an accelerator they may be blocked in a collective until then. The only evidence left is the heartbeats: the status
+files that each rank rewrote regularly in the run's folder.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Taking a snapshot of this process's stacks from another of its threads.
+"""Take a snapshot of this process's stacks, for the watchdog thread to detect stalls and put in its heartbeats.
 
 The stacks come from faulthandler, which makes no objects. `sys._current_frames` would keep the main thread's tensors
 alive, to be freed on the calling thread, and in Python 3.11.7 it deadlocks if a garbage collection falls inside it.
@@ -16,9 +16,9 @@ from typing import BinaryIO
 
 #: Only this many of a stack's innermost frames are kept.
 _MAX_FRAMES = 16
-#: How the names begin of the helper threads whose work the main thread may wait for.
+#: Name prefixes of the helper threads whose work the main thread may wait for.
 _HELPER_THREADS = ("prefetch", "checkpoint")
-#: Where the thread of a background save polls for the other ranks.
+#: The file and the function in which the thread of a background save polls for the other ranks.
 _BARRIER_FILE = "checkpoint/barrier.py"
 _BARRIER_POLL_FUNCTION = "_receive"
 

@@ -1,7 +1,9 @@
-"""Requests to stop: a signal, the time limit, or a line from a rendered script. A run obeys them between updates.
+"""Detect requests to stop training: a signal, the time limit, or a request from the launch script.
 
-Launchers pass on neither signals nor exit statuses faithfully. So a rendered script and its workers append lines to a
-status file that they share:
+The training loop checks `StopRequest.reason` between updates, and then saves a checkpoint and exits.
+
+Launchers such as torchrun do not reliably forward signals or exit statuses. So a rendered script, which is a launch
+script from `xb render`, and its workers communicate by appending these lines to a shared status file:
 
     training TIMEOUT   from a worker: training begins, and a stop may take this many seconds
     saving PID         from a worker: this process has had a stop signal itself
@@ -21,13 +23,14 @@ from types import FrameType
 
 #: The signals that stop a run. Slurm warns of its time limit with SIGUSR1.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+#: The stop reason for a run that has reached its time limit. The other reasons are the names of signals.
 TIME_LIMIT = "train.max_minutes"
 #: Every reason to stop, after None for no reason. Ranks agree on a reason by its index here.
 STOP_REASONS = (None, TIME_LIMIT, *[number.name for number in STOP_SIGNALS])
 #: The environment variable that holds the path of the status file.
 STATUS_FILE_VARIABLE = "XB_STATUS"
 
-#: The seconds that this process may take to save, once it has had a stop signal itself.
+#: The seconds that this process may take to save. None until it has received a stop signal itself.
 _own_save_seconds: float | None = None
 
 

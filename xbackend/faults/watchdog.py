@@ -1,4 +1,9 @@
-"""A worker's watchdog: it writes the rank's heartbeats, notices a stall, and explains a failure."""
+"""`Watchdog`, which runs in each worker to write its heartbeats, detect a stall, and explain a failure.
+
+A `Heartbeat` is a rank's status (its step and its stacks), rewritten about once a second in a folder that all ranks
+share. After a stall or a failed collective, `diagnose` compares all ranks' heartbeats to name the rank at fault. Long
+work is an operation such as a save or an export, in which the stacks may stay the same for a long time.
+"""
 
 import contextlib
 import errno
@@ -28,9 +33,9 @@ from xbackend.spec.registry import backend_specs
 
 #: A rank that has sent no heartbeat for this many intervals is silent.
 _SILENT_INTERVALS = 3
-#: However short the timeout, one call in long work may take this long. A file system shows no progress within a sync.
+#: In long work, a rank may be idle this long even if the timeout is shorter, because an fsync shows no progress.
 _MIN_LONG_WORK_SECONDS = 60
-#: More than this, read or written between two heartbeats, is progress of long work. Collectives and logs take less.
+#: In long work, more bytes of I/O than this between two heartbeats count as progress. Collectives and logs use fewer.
 _IDLE_BYTES = 1 << 14
 _STDERR = 2
 
@@ -45,8 +50,8 @@ class Watchdog:
     """A context manager around all of a rank's work.
 
     Within the block, a thread writes a heartbeat at every interval, and ends the process if the rank makes no progress
-    for nearly the job's timeout. Progress is a change in the rank's stacks, or a call of `at` or `alive`. An exception
-    that leaves the block is turned into an error for the user, which names the rank at fault.
+    for nearly the job's timeout. Progress is a change in the rank's stacks, or a call of `report_step` or `alive`. An
+    exception that leaves the block is turned into an error for the user, which names the rank at fault.
     """
 
     def __init__(
@@ -76,8 +81,8 @@ class Watchdog:
         self._progress_reports = 0
         #: Whether the stacks have changed, or long work has read or written, since the last call of `take_progress`.
         self._has_progressed = False
-        #: Whether other ranks wait for this one's long work. Before training, only that makes a standstill a stall.
-        #: It counts only within long work, since another thread may set it just after the work has ended.
+        #: Whether other ranks are waiting for this rank's long work. Before training begins, a rank can stall only
+        #: while this is true. It is ignored outside long work, since another thread may set it just after the end.
         self.is_awaited = False
 
         self._heartbeat_counter = itertools.count()
@@ -137,13 +142,18 @@ class Watchdog:
             self._is_in_long_work = False
 
     def take_progress(self) -> bool:
-        """Return whether the watchdog has seen this rank's own work go on since the last call."""
+        """Return whether this rank's stacks or I/O have shown progress since the last call, and reset that flag."""
         has_progressed = self._has_progressed
         self._has_progressed = False
         return has_progressed
 
     def _monitor(self) -> None:
-        """Write a heartbeat and look for a stall at every interval, until the block ends. This is the thread's work."""
+        """Write a heartbeat and check for a stall at every interval. This runs in the watchdog's thread.
+
+        The idle time is reset by a change in the stacks, a call of `alive`, or I/O during long work. It also stays at
+        zero before training begins, unless other ranks are waiting for this one's long work. When it reaches the limit,
+        the process is ended.
+        """
         previous_stack = ""
         previous_reports = self._progress_reports
         previous_time = time.monotonic()
@@ -205,7 +215,9 @@ class Watchdog:
     def _record_failure(self, error: Exception, final: Heartbeat) -> RunError | None:
         """Write the final heartbeat of a rank that has raised `error`, and return the error to raise in its place.
 
-        The result is None for our own errors, which are already worded for the user.
+        A failed collective is blamed on another rank, after a diagnosis. Running out of memory or disk space gets a
+        short message, and any other exception gets its traceback. The result is None for InputError and RunError, which
+        are already worded for the user.
         """
         summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
         is_ours = isinstance(error, InputError | RunError)
@@ -232,7 +244,7 @@ class Watchdog:
         return RankError(f"rank {self._rank} failed {final.when}:\n{full_traceback}")
 
     def _find_rank_at_fault(self, final: Heartbeat, symptom: str) -> RankError:
-        """Write this rank's final heartbeat, see whose heartbeats still come, and return an error with the findings."""
+        """Write this rank's final heartbeat, wait to see which ranks are still alive, and return the diagnosis."""
         self._write(final)
         before = read_heartbeats(self._folder)
         time.sleep(_SILENT_INTERVALS * self._interval)
@@ -269,7 +281,7 @@ class Watchdog:
 
 
 def _is_collective_failure(summary: str) -> bool:
-    """Return whether an exception's first line tells of a lost connection, or names a backend's collective library."""
+    """Return whether an exception's first line reports a lost connection, or names a backend's collective library."""
     if _LOST_CONNECTION.search(summary):
         return True
     libraries = [spec.collectives for spec in backend_specs() if spec.collectives]
@@ -277,7 +289,7 @@ def _is_collective_failure(summary: str) -> bool:
 
 
 def _bytes_transferred() -> int:
-    """Return the bytes that this process has read and written so far, or 0 on a system that does not tell."""
+    """Return the bytes that this process has read and written so far, or 0 if the system has no such counter."""
     try:
         counters = psutil.Process().io_counters()
         return int(counters.read_chars + counters.write_chars)

@@ -1,1 +1,1 @@
-"""A run's folder: its checkpoints' manifests, its metrics and events, and what a resume takes from them."""
+"""Manage a run's output folder: checkpoint manifests, metrics, events, and the settings that a resume restores."""

@@ -1,4 +1,17 @@
-"""What a run keeps on a resume where its job is silent: its global batch, and the defaults that it began with."""
+"""Apply to a job the settings that its run must keep on resume, unless the job states others.
+
+These are called carried settings, and there are two kinds:
+
+- The global batch size. A run that resumes on half the devices keeps its batch, by accumulating twice as long.
+- The defaults that the run began with, if a later release has changed them, such as `data.last_batch = "fill"`.
+
+Each checkpoint's manifest stores them in a `Carried` record. A branch is a new run that starts from another run's
+checkpoint, through `checkpoint.start_from`.
+
+A `JobFile` is a job together with how it was given. `file.implied` are the keys that the importer added to imitate
+another trainer, and `file.kept` are the keys that a script from `xb render` states only because they were carried.
+Neither counts as the user's own choice in the next checkpoint.
+"""
 
 import contextlib
 import json
@@ -18,18 +31,24 @@ from xbackend.rundir.folder import RunFolder
 from xbackend.rundir.manifest import Carried, Checkpoint, read_checkpoint
 from xbackend.rundir.migration import read_carried_settings
 
-#: For a carried default, the keys that leave no use for it once the user states one of them.
+#: Maps a key to its alternatives. If the user states an alternative, the key's carried default is dropped.
 _REPLACED_BY = {"data.sizes": ("data.resolutions", "data.aspect_ratios"), "data.aspect_ratios": ("data.sizes",)}
-_DATA_TABLES = ("data.", "prepare.")
+_DATA_KEY_PREFIXES = ("data.", "prepare.")
 
 
 def with_carried_settings(file: JobFile, *, with_batch: bool = True) -> tuple[JobFile, Carried]:
-    """Return the job as its run goes on with it, and what the run's checkpoints must hand on to the next resume.
+    """Apply the carried settings of the checkpoint that the job will resume, and print a note about them.
 
-    A job that resumes no checkpoint comes back unchanged. Without `with_batch`, its global batch is left open.
+    Args:
+        file: The job. A key that the user states in it always takes precedence over a carried value.
+        with_batch: Whether to restore the checkpoint's global batch size too.
+
+    Returns:
+        The updated job, which is unchanged if there is no checkpoint, and the record to store in the run's new
+        checkpoints.
     """
     accumulation_steps = file.job.train.accumulation_steps
-    checkpoint = _checkpoint_to_go_on_from(file)
+    checkpoint = _find_checkpoint_to_resume(file)
     if checkpoint is None:
         return file, Carried(accumulation_steps=accumulation_steps)
 
@@ -37,7 +56,7 @@ def with_carried_settings(file: JobFile, *, with_batch: bool = True) -> tuple[Jo
     defaults = {key: value for key, value in earlier.defaults.items() if not _is_users_choice(file, key)}
     if _is_branch_onto_other_data(file, checkpoint):
         # New data is read as any new run reads it.
-        defaults = {key: value for key, value in defaults.items() if not key.startswith(_DATA_TABLES)}
+        defaults = {key: value for key, value in defaults.items() if not key.startswith(_DATA_KEY_PREFIXES)}
     job = _with_defaults(file.job, defaults)
 
     # A rendered script states some carried defaults itself. They stay carried, and do not become the user's choices.
@@ -54,10 +73,11 @@ def with_carried_settings(file: JobFile, *, with_batch: bool = True) -> tuple[Jo
     return replace(file, job=job, began_in_format_1=earlier.began_in_format_1), carried
 
 
-def _checkpoint_to_go_on_from(file: JobFile) -> Checkpoint | None:
-    """Return the checkpoint that the job will probably resume.
+def _find_checkpoint_to_resume(file: JobFile) -> Checkpoint | None:
+    """Return the run's newest readable checkpoint, or else that of `checkpoint.start_from`, or else None.
 
-    This says nothing of one that is missing or damaged, since the run does, once it has claimed its folder.
+    A missing or damaged checkpoint is skipped silently, because the run reports it later, once it has locked its
+    folder. The checkpoints of a rehearsal, which is a trial of the job at toy size, are never resumed.
     """
     folder = RunFolder(file.path(file.output))
     settings = file.job.checkpoint
@@ -79,6 +99,7 @@ def _is_users_choice(file: JobFile, key: str) -> bool:
 
 
 def _has_replacement(stated_keys: Collection[str], key: str) -> bool:
+    """Return whether `stated_keys` include an alternative to `key`, as `data.resolutions` is to `data.sizes`."""
     return any(other in stated_keys for other in _REPLACED_BY.get(key, ()))
 
 
@@ -92,7 +113,7 @@ def _is_branch_onto_other_data(file: JobFile, checkpoint: Checkpoint) -> bool:
 
 
 def _with_defaults(job: Job, defaults: Mapping[str, JsonValue]) -> Job:
-    """Return the job with each dotted key of `defaults` set, or left out where its value is None, and say so."""
+    """Return the job with each dotted key of `defaults` set, or removed if its value is None. Prints a note."""
     if not defaults:
         return job
 
@@ -118,7 +139,11 @@ def _with_defaults(job: Job, defaults: Mapping[str, JsonValue]) -> Job:
 
 
 def _with_global_batch(job: Job, checkpoint: Checkpoint, earlier: Carried) -> Job:
-    """Only the job changes a run's batch, by stating it or another accumulation. The number of devices never does."""
+    """Return the job with the checkpoint's global batch size, unless the user has asked for another batch.
+
+    The user does so by stating `train.global_batch_size` or by changing the accumulation. A different number of devices
+    never changes the batch.
+    """
     stored = checkpoint.manifest.job["train"]
     if job.train.global_batch_size:
         return job
@@ -131,7 +156,11 @@ def _with_global_batch(job: Job, checkpoint: Checkpoint, earlier: Carried) -> Jo
 
 
 def _changes_accumulation(job: Job, earlier_micro_batch: int, earlier_steps: int | None) -> bool:
-    """Halving the micro-batch and doubling the steps, as after running out of memory, is no change."""
+    """Return whether the job states a new `train.accumulation_steps` that changes the samples per replica.
+
+    Halving the micro-batch and doubling the steps, as after running out of memory, is not a change. `earlier_steps` is
+    None if the checkpoint's job did not state the key.
+    """
     steps = job.train.accumulation_steps
     if steps is None or steps == earlier_steps:
         return False

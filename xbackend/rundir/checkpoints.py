@@ -1,7 +1,10 @@
-"""Checkpoint folders: finding, completing and deleting them.
+"""Find, create, complete and delete checkpoint folders, such as `RUN/checkpoints/step-00000100`.
 
-A checkpoint is complete while its folder has a manifest. While the checkpoint is being written or deleted, the manifest
-has another name, so that an unfinished folder can still be told from a folder that is not ours.
+The manifest, `checkpoint.json`, lists a checkpoint's other files and their checksums. A checkpoint is complete while
+its folder has that file. While it is being written or deleted, the manifest is named `checkpoint.json.partial`, which
+distinguishes an unfinished checkpoint from a folder that xbackend did not create.
+
+A save calls `begin`, writes the tensor files, and then calls `complete`. Throughout, `root` is a folder of checkpoints.
 """
 
 import contextlib
@@ -20,7 +23,7 @@ from xbackend.rundir.manifest import MANIFEST, Checkpoint, Manifest, altered, re
 CHECKPOINTS = "checkpoints"
 _STEP_FOLDER = re.compile(r"step-\d{8,}")
 _UNFINISHED_MANIFEST = f"{MANIFEST}.partial"
-#: This name is fixed, so that deleting an unfinished checkpoint finds a draft that a crash has left behind.
+#: The temporary file for the final manifest. Its name is fixed, so that it can be found and deleted after a crash.
 _DRAFT_MANIFEST = f"{MANIFEST}.tmp"
 #: torch.distributed.checkpoint writes its metadata under this name first.
 _DRAFT_METADATA = ".metadata.tmp"
@@ -165,7 +168,7 @@ def delete_unfinished(root: Path) -> None:
 
 def delete(root: Path, folders: Iterable[Path]) -> None:
     """Delete these checkpoints of `root`, except those that a symbolic link in or beside `root` points at."""
-    # A link, such as `best`, was made by the user, and so was the choice to keep what it points at.
+    # Only users make links, such as `best`, and a link shows that they want to keep its target.
     entries = [*root.glob("*"), *root.parent.glob("*")]
     linked = {os.path.realpath(entry) for entry in entries if entry.is_symlink()}
 

@@ -1,4 +1,7 @@
-"""Checksums of a checkpoint's files. Nothing else would reveal a flipped bit, since such a file loads without error."""
+"""Compute and verify the CRC-32 checksums of a checkpoint's files and of its manifest, `checkpoint.json`.
+
+A tensor file with a flipped bit loads without an error, so only a checksum reveals the damage.
+"""
 
 import json
 import time
@@ -11,7 +14,7 @@ from xbackend.errors import InputError
 
 _BLOCK_BYTES = 1 << 20
 _READER_THREADS = 8
-#: The pause before each attempt to read a file. A passing error of a network file system is not damage.
+#: The pause before each attempt to read a file. A transient error of a network file system is not damage.
 _SECONDS_BEFORE_ATTEMPTS = (0, 1, 10)
 
 

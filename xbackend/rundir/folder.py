@@ -1,4 +1,8 @@
-"""The layout of a run's folder, and the resolved job that is recorded in it."""
+"""`RunFolder`, which names the files in a run's output folder and reads and writes its resolved job.
+
+The resolved job is the job with every default filled in. A rehearsal is a trial run of a job at toy size. Its resolved
+job is marked, so that a real run does not take the rehearsal's checkpoints for its own.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Checks of a run's folder that come before any work is done. None of them writes to the folder."""
+"""Check a run's output folder (`RunFolder`) before training starts. Nothing here writes to the folder.
+
+A rehearsal is a trial run of a job at toy size. A run's results are its exports, samples and profiles. `Inputs` is the
+set of paths that a job reads. To set a checkpoint aside is to move it to the folder's `earlier/` subfolder.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -30,9 +34,10 @@ def require_usable_folder(folder: RunFolder, *, rehearsal: bool) -> None:
 
 
 def _run_sharing_checkpoints(folder: RunFolder) -> RunFolder | None:
-    """Return the other run that wrote the newest checkpoint here, if both runs link to one folder of checkpoints.
+    """Return the other run whose `checkpoints` folder is the same directory as this run's, or None.
 
-    The checkpoints of a run that was moved or copied name another folder too, but that folder does not lead here.
+    The other run is found through the `output.dir` in the newest checkpoint. A run that was merely moved or copied also
+    has a different `output.dir` there, but that path does not lead to the same directory.
     """
     saved = saved_folders(folder.checkpoints)
     if not saved:
@@ -47,9 +52,9 @@ def _run_sharing_checkpoints(folder: RunFolder) -> RunFolder | None:
 
 
 def warn_of_renamed_checkpoints(folder: RunFolder, *, after_step: int) -> None:
-    """Warn of each checkpoint that is newer than `after_step` but is not named `step-N`.
+    """Warn about each checkpoint that is newer than update `after_step`, but is skipped because of its name.
 
-    A renamed checkpoint may be an earlier run's, so a run never resumes from one unasked.
+    A run resumes only from folders named `step-N`, since a renamed one may belong to an earlier run.
     """
     resumable = {path.resolve() for path in saved_folders(folder.checkpoints)}
     for manifest_path in sorted(folder.checkpoints.glob(f"*/{MANIFEST}")):

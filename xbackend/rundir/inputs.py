@@ -1,4 +1,8 @@
-"""The files that a job reads. Where they lie in the job's own output folder, a run must not move or delete them."""
+"""Collect the paths that a job reads, so that a run never moves or deletes them when it clears its output folder.
+
+For example, a job may have `model.source = "RUN/exports/step-00000100"` and write to `RUN` again. `start.py` then
+leaves that export in place. The jobs here are resolved: their defaults are filled in and their paths are absolute.
+"""
 
 import contextlib
 import glob
@@ -47,34 +51,37 @@ class Inputs:
 
         paths: set[Path] = set()
         for name in named:
-            paths.update(_spellings(name))
+            paths.update(_path_variants(name))
 
-        # A folder of data or a model may contain the run's folder, and the job does not thereby read the run's files.
-        for spelling in _spellings(run):
-            paths -= {spelling, *spelling.parents}
+        # An input that contains the run's folder, as `data.path = "."` may, does not make the run's files inputs.
+        for variant in _path_variants(run):
+            paths -= {variant, *variant.parents}
         return cls(frozenset(paths))
 
     def includes(self, path: Path) -> bool:
         """Return whether `path` is itself an input."""
-        return not self.paths.isdisjoint(_spellings(path))
+        return not self.paths.isdisjoint(_path_variants(path))
 
     def lie_in(self, path: Path) -> bool:
         """Return whether `path` is an input, or has an input inside it."""
-        for spelling in _spellings(path):
-            if any(input_path.is_relative_to(spelling) for input_path in self.paths):
+        for variant in _path_variants(path):
+            if any(input_path.is_relative_to(variant) for input_path in self.paths):
                 return True
         return False
 
     def overlap(self, path: Path) -> bool:
         """Return whether `path` is an input, has an input inside it, or lies inside an input."""
-        for spelling in _spellings(path):
-            if not self.paths.isdisjoint(spelling.parents):
+        for variant in _path_variants(path):
+            if not self.paths.isdisjoint(variant.parents):
                 return True
         return self.lie_in(path)
 
 
-def _spellings(path: str | Path) -> set[Path]:
-    """Return the absolute path as it is written, with the links above it followed, and with all links followed."""
+def _path_variants(path: str | Path) -> set[Path]:
+    """Return up to three absolute forms of a path: as written, with its parent resolved, and fully resolved.
+
+    Comparing all of them finds a match whether a job names a symbolic link or the link's target.
+    """
     as_written = Path(os.path.abspath(path))
     in_real_parent = Path(os.path.realpath(as_written.parent), as_written.name)
     real = Path(os.path.realpath(path))
@@ -124,8 +131,8 @@ def _glob_inside_run(pattern: str, run: Path) -> list[str]:
     if os.path.exists(pattern):
         return []
 
-    run_spellings = _spellings(run)
-    for spelling in _spellings(pattern):
-        if any(spelling.is_relative_to(folder) for folder in run_spellings):
+    run_variants = _path_variants(run)
+    for variant in _path_variants(pattern):
+        if any(variant.is_relative_to(folder) for folder in run_variants):
             return glob.glob(pattern, recursive=True)
     return []

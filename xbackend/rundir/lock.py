@@ -1,6 +1,7 @@
-"""Keeping a second run out of a folder that a run is using.
+"""Lock a run's output folder, so that two runs cannot write to it at once.
 
-This calls `flock` itself, and not through filelock, because the holder writes its name into the locked file.
+This calls `flock` directly instead of using filelock, because the holder writes its process id and host into the locked
+file, for the other run's error message.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""`checkpoint.json`: all that a checkpoint holds beside its tensors. Reading it needs no torch."""
+"""The schema of a checkpoint's manifest, `checkpoint.json`, which records everything except the tensors.
+
+This module does not import torch, so commands can inspect a checkpoint quickly. Format 1 is the earlier version of the
+manifest, which can still be resumed. A fingerprint is a hash of the contents of weights or data. A resolved job has
+every default filled in, and a `ResolvedModel` is a model's family, config and location.
+"""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -29,7 +34,7 @@ StoredJob = dict[str, Any]
 
 @dataclass(frozen=True)
 class Position:
-    """How far a run has come: the updates that it has made, and the samples that they took."""
+    """A run's progress: the number of optimizer updates made, and of samples consumed."""
 
     step: int = 0
     samples: int = 0
@@ -41,7 +46,7 @@ class Damaged(InputError):
     def __init__(self, folder: Path, cause: str) -> None:
         super().__init__(folder, cause)
         self.folder = folder
-        #: What is wrong, without the advice, for a run that can fall back on an older checkpoint by itself.
+        #: The message without its advice. A run that falls back on an older checkpoint prints only this.
         self.finding = f"the checkpoint {folder} is damaged: {cause}"
 
     def __str__(self) -> str:
@@ -49,29 +54,31 @@ class Damaged(InputError):
 
 
 class LoraRecord(BaseModel):
-    """The settled `[lora]` table of a run."""
+    """A run's `[lora]` table, with its defaults filled in."""
 
     rank: int
     alpha: float
     rslora: bool
     dropout: float
     targets: list[str] | None
-    #: The fingerprint of the adapter that it began with.
+    #: The fingerprint of the adapter that the run started from, or None if it started a new one.
     adapter: str | None
 
 
 class ModelRecord(BaseModel):
-    """What the model is, and the weights that it began with, which for LoRA are still the frozen ones."""
+    """A run's model and its initial weights. A LoRA run needs those weights again, as its frozen base."""
 
     family: str
     config: dict[str, Any]
+    #: The folder, file or hub name that the model was loaded from. None for a preset or a bare config.
     location: str | None
-    #: Of the pretrained weights. None for random ones, which `seed` and `no_zeros` make again.
+    #: The fingerprint of the pretrained weights. None for random weights, which `seed` and `no_zeros` reproduce.
     fingerprint: str | None
     seed: int
+    #: Whether weights that normally start constant were randomized too, as in a rehearsal (a trial at toy size).
     no_zeros: bool
     lora: LoraRecord | None
-    #: For diffusion: where `model.source` and each component were.
+    #: For a diffusion model: the paths of `model.source`, and of each component such as the VAE.
     source: str | None = None
     components: dict[str, str] = {}
 
@@ -101,8 +108,8 @@ class ModelRecord(BaseModel):
 
 
 def _moved_to(model: ResolvedModel, base: str) -> ResolvedModel:
-    """Return the model with `base` in place of its source, for itself and for each component that lay there."""
-    components = {name: base if place == model.source else place for name, place in model.components.items()}
+    """Return the model with `base` as its source, and as the path of each component that was in the old source."""
+    components = {name: base if path == model.source else path for name, path in model.components.items()}
 
     # Trained weights that had a path of their own, outside the source, stay there if they still exist.
     location = base
@@ -120,13 +127,13 @@ class LossScaleRecord(BaseModel):
 
 
 class Carried(BaseModel):
-    """What a resume must know of how the run was asked for, and the resolved job no longer shows."""
+    """The settings that a resume carries over from this run, and that cannot be read from its resolved job."""
 
-    #: `train.accumulation_steps` as the job stated it, if it did.
+    #: `train.accumulation_steps` as the user stated it, or None if it was not stated.
     accumulation_steps: int | None = None
-    #: By dotted key, the defaults that the run began with and that have since changed. None leaves a key out.
+    #: The defaults that the run began with and that a later release changed, by dotted job key. None unsets a key.
     defaults: dict[str, JsonValue] = {}
-    #: The run began in format 1, and goes on as the model that its release made of the source.
+    #: Whether the run began in format 1. Its model is then built from the source as that release built it.
     began_in_format_1: bool = False
 
 
@@ -139,22 +146,23 @@ class Manifest(BaseModel):
     samples: int
     #: None in format 1, which did not record it.
     occasion: Occasion | None = None
-    #: The digest of the data that `samples` counts.
+    #: A digest of the training set's length and its first samples. It identifies the order that `samples` counts in.
     data: str
-    #: Of every byte of the training data. None in format 1.
+    #: A hash of every byte of the training data. None in format 1.
     data_fingerprint: str | None = None
     optimizer_steps: int
-    #: Whose state it has. Any but adamw's is in a file for each pipeline stage.
+    #: The kind of optimizer state. AdamW's is stored by parameter, and any other in one file per pipeline stage.
     optimizer: str = "adamw"
     loss_scale: LossScaleRecord | None
     model: ModelRecord
-    #: Kept as plain data, so that a checkpoint opens whatever keys a job may come to have.
+    #: The resolved job. It is not validated, so that the checkpoint still opens after the job schema changes.
     job: StoredJob
     carried: Carried = Carried()
     #: Every other file that belongs to the checkpoint. Only these are ever deleted.
     files: list[str]
-    #: The CRC-32 of each of those, and of this manifest's other values. They may be absent.
+    #: The CRC-32 of each of `files`. Empty if the checkpoint has no checksums.
     checksums: dict[str, int] = {}
+    #: The CRC-32 of this manifest's other values, if it was recorded.
     checksum: int | None = None
 
     @property
@@ -168,7 +176,7 @@ class Manifest(BaseModel):
         )
 
     def has_data(self, *, digest: str, fingerprint: str) -> bool:
-        """Whether the run was reading this data, as far as its checkpoint tells."""
+        """Return whether the run trained on this data. For format 1, only the digest can be compared."""
         return self.data == digest and self.data_fingerprint in (None, fingerprint)
 
 
@@ -201,9 +209,10 @@ class Checkpoint:
 def record_model(
     model: ResolvedModel, weights: Path | None, *, seed: int, no_zeros: bool, format_version: int = FORMAT_VERSION
 ) -> ModelRecord:
-    """Describe a model for a checkpoint, with fingerprints of the weights and of the adapter that it begins with.
+    """Describe a model for a checkpoint, with fingerprints of its initial weights and of its initial adapter.
 
-    `format_version` chooses the rule of the fingerprints, so that the record compares with a stored checkpoint's.
+    `weights` is the path of the pretrained weights, or None for random ones. Pass a stored checkpoint's
+    `format_version` to get a record that can be compared with it, since format 1 hashed only a sample of the bytes.
     """
     fingerprint_of = sampled_fingerprint if format_version == 1 else fingerprint
 

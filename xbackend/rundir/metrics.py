@@ -1,4 +1,7 @@
-"""Each update's metrics: writing and reading `metrics.jsonl`, and turning its lines into points for trackers."""
+"""Write and read `metrics.jsonl`, which has one line of JSON for each optimizer update.
+
+This module also converts an update's metrics into points for an experiment tracker, such as TensorBoard or W&B.
+"""
 
 import contextlib
 import json
@@ -6,12 +9,12 @@ import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-#: One update's figures by name, with its number under "step". None stands for a figure that has no value.
+#: One update's metrics by name, with the update's number under "step". None stands for a missing or non-finite value.
 Metrics = dict[str, float | None]
 #: A function that is given each update's metrics, to store or to show them.
 Recorder = Callable[[Metrics], None]
 
-#: The prefix of figures that were measured before the first update, and are reported together with it.
+#: The prefix of metrics that were measured before the first update, and are reported together with it.
 _INITIAL = "initial_"
 
 
@@ -52,26 +55,27 @@ def _survives_resume(line: bytes, last_step: int) -> bool:
     try:
         return bool(json.loads(line)["step"] <= last_step)
     except (ValueError, KeyError, TypeError):
-        return True  # Cutting at a damaged line would lose the sound lines after it.
+        return True  # Cutting at a damaged line would lose the intact lines after it.
 
 
 def tracker_points(metrics: Metrics) -> list[Metrics]:
-    """Return an update's metrics as a tracker takes them: one point, without the figures that have no value.
+    """Convert an update's metrics into one or two tracker points, without the values that are None.
 
-    Figures that were measured before the first update lose their prefix, and come first as a point at step 0.
+    Metrics that were measured before the first update get a point of their own at step 0. For example, `{"step": 1,
+    "loss": 2.0, "initial_x": 3.0}` gives `[{"step": 0, "x": 3.0}, {"step": 1, "loss": 2.0}]`.
     """
-    initial_figures: Metrics = {}
+    initial_metrics: Metrics = {}
     point: Metrics = {}
     for name, value in metrics.items():
         if value is None:
             continue
         if name.startswith(_INITIAL):
-            initial_figures[name.removeprefix(_INITIAL)] = value
+            initial_metrics[name.removeprefix(_INITIAL)] = value
         else:
             point[name] = value
 
-    if initial_figures:
-        return [{"step": 0, **initial_figures}, point]
+    if initial_metrics:
+        return [{"step": 0, **initial_metrics}, point]
     return [point]
 
 

@@ -1,4 +1,8 @@
-"""Recording which other runs read a run's exports, so that starting that run again leaves the exports in place."""
+"""Record which other runs read a run's exported weights.
+
+If run B trains from `A/exports/step-00000100`, B registers itself in `A/readers/`. When run A is started afresh,
+`start.py` consults that folder, and leaves the export in place instead of moving it away.
+"""
 
 import contextlib
 import hashlib
@@ -8,7 +12,7 @@ from pathlib import Path
 
 from xbackend.files.atomic import atomic_write
 
-#: A subfolder of a run's folder. It has a file for each other run that reads this one, which holds that run's path.
+#: The subfolder of a run's folder that has one file for each reader. The file contains the reader's path.
 READERS = "readers"
 #: Each such file is named with this many digits of the path's hash.
 _NAME_DIGITS = 16

@@ -1,4 +1,8 @@
-"""Taking secrets out of what leaves a run's folder: a report, or a tracker's copy of the job."""
+"""Remove secrets from text and jobs before they leave a run's folder, in a report or for an experiment tracker.
+
+A job's `[env]` table has environment variables for the workers, and any of its values may be a secret. Only a
+platform's own tuning variables, such as NCCL_ALGO, are known to be safe. Hidden values are replaced by `HIDDEN`.
+"""
 
 import os
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,12 @@
-"""Finding the checkpoint that a run goes on from, and showing or refusing what has changed since."""
+"""Find the checkpoint that a run resumes from, and check the resuming job against it.
+
+A change that makes the checkpoint unusable, such as another model or optimizer, raises InputError. Other changes are
+printed as notes.
+
+A checkpoint's `manifest` records its resolved job (`manifest.job`, as nested dicts) and its model (`ModelRecord`).
+`Carried.defaults` are the old defaults that the run keeps, by dotted key. Format 1 is the earlier checkpoint format. A
+branch is a new run that starts from another run's checkpoint, through `checkpoint.start_from`.
+"""
 
 import json
 from collections.abc import Iterator
@@ -15,14 +23,14 @@ from xbackend.rundir.checkpoints import checkpoint_folders, find_checkpoint, sav
 from xbackend.rundir.manifest import Carried, Checkpoint, Damaged, ModelRecord, Position, StoredJob, read_checkpoint
 from xbackend.spec.registry import family_spec
 
-#: The tables whose keys are the user's own, so that a job can gain and lose them freely.
+#: The tables in which the user chooses the key names. A new key there is the user's change, and not a new release's.
 _OPEN_TABLES = ("env.", "model.config.", "model.components.", "optimizer.options.", "backend.allocator.")
-#: How the keys begin that decide the samples and their order.
+#: Prefixes of the keys that determine the samples and their order.
 _SAMPLE_KEYS = ("data.", "train.seed", "train.global_batch_size")
 #: The keys beside `data.path` that name a file or folder of the data.
 _DATA_LOCATIONS = ("data.tokenizer", "data.captions", "data.images", "data.folder")
-#: A change in these is no news on a resume.
-_UNREMARKABLE_KEYS = ("output.dir", "checkpoint.resume", "checkpoint.start_from")
+#: A change in these keys is expected on a resume, and is not reported.
+_UNREPORTED_KEYS = ("output.dir", "checkpoint.resume", "checkpoint.start_from")
 
 _OTHER_OPTIMIZER_ADVICE = (
     "To start another optimizer from its weights, `xb export` them, and name the export in a new run."
@@ -31,18 +39,21 @@ _OTHER_OPTIMIZER_ADVICE = (
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """Where a run goes on from."""
+    """The checkpoint that a run resumes from."""
 
     #: None for a run that starts from its model's own weights.
     checkpoint: Checkpoint | None = None
-    #: The run's newer checkpoints, which are passed over.
+    #: The errors for the run's newer checkpoints, which are damaged and so are skipped.
     damaged: tuple[Damaged, ...] = ()
 
 
 def find_resume(job: Job, own_root: Path | None, known_damaged: tuple[Damaged, ...] = ()) -> ResumePoint:
-    """Find the newest sound checkpoint under `own_root`, or else the job's `checkpoint.start_from`.
+    """Return the run's newest intact checkpoint, or else that of `checkpoint.start_from`, or else none.
 
-    `known_damaged` are the checkpoints whose manifests are sound, but which an earlier attempt could not use.
+    Args:
+        job: The job. With `checkpoint.resume = false`, the run's own checkpoints are ignored.
+        own_root: The run's own folder of checkpoints, or None to ignore those.
+        known_damaged: Checkpoints to skip, whose manifests are valid but which an earlier attempt could not load.
     """
     if own_root and job.checkpoint.resume:
         if not known_damaged:
@@ -53,7 +64,7 @@ def find_resume(job: Job, own_root: Path | None, known_damaged: tuple[Damaged, .
         if folders:
             if job.checkpoint.start_from:
                 note("checkpoint.start_from is passed over: the run has a checkpoint of its own")
-            return _newest_sound(folders, known_damaged)
+            return _newest_intact(folders, known_damaged)
 
     if job.checkpoint.start_from is None:
         return ResumePoint()
@@ -65,8 +76,8 @@ def find_resume(job: Job, own_root: Path | None, known_damaged: tuple[Damaged, .
     return ResumePoint(checkpoint=start)
 
 
-def _newest_sound(folders: list[Path], known_damaged: tuple[Damaged, ...]) -> ResumePoint:
-    """Try `folders`, which are in the order of their updates, from the last. Raises InputError if all are damaged."""
+def _newest_intact(folders: list[Path], known_damaged: tuple[Damaged, ...]) -> ResumePoint:
+    """Return the newest usable checkpoint of `folders`, which are oldest first. Raises InputError if there is none."""
     damaged = list(known_damaged)
     known_folders = {damage.folder for damage in known_damaged}
     for folder in reversed(folders):
@@ -90,7 +101,11 @@ def _newest_sound(folders: list[Path], known_damaged: tuple[Damaged, ...]) -> Re
 
 
 def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, carried: Carried) -> None:
-    """Say where the run goes on and what has changed. Raises InputError if the checkpoint is another model's."""
+    """Print where the run resumes, and each job key that differs from the checkpoint's.
+
+    Raises InputError if the checkpoint is of another model than `model`, or if its optimizer state does not fit the
+    job.
+    """
     manifest = checkpoint.manifest
     differences = list(_model_differences(manifest.model, model))
     if differences:
@@ -98,7 +113,7 @@ def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, carried: 
             f"{checkpoint.folder} holds another model: {'; '.join(differences)}. Use another --output, or "
             "--set checkpoint.resume=false to set it aside and start again."
         )
-    _require_fitting_optimizer(checkpoint, job)
+    _require_compatible_optimizer(checkpoint, job)
 
     note(f"resuming from {checkpoint.folder}, after update {manifest.step}")
     if job.ema and not checkpoint.has_average:
@@ -109,7 +124,7 @@ def check_resume(checkpoint: Checkpoint, job: Job, model: ModelRecord, carried: 
     for key in before | now:
         # A key that the checkpoint's release did not know is no change.
         is_new_in_this_release = key not in before and not key.startswith(_OPEN_TABLES)
-        if is_new_in_this_release or key in _UNREMARKABLE_KEYS or key in carried.defaults:
+        if is_new_in_this_release or key in _UNREPORTED_KEYS or key in carried.defaults:
             continue
         if before.get(key) != now.get(key):
             note(f"changed on resume: {_describe_change(key, before.get(key), now.get(key))}")
@@ -127,8 +142,12 @@ def _comparable_settings(job: StoredJob) -> dict[str, object]:
     return settings
 
 
-def _require_fitting_optimizer(checkpoint: Checkpoint, job: Job) -> None:
-    """Only AdamW's state is stored by parameter. Any other's is stored by pipeline stage, and needs the same stages."""
+def _require_compatible_optimizer(checkpoint: Checkpoint, job: Job) -> None:
+    """Raise InputError unless the job's optimizer can load the checkpoint's optimizer state.
+
+    The kind of optimizer must match. AdamW's state is stored by parameter, and can be resharded. Any other state is
+    stored by pipeline stage, so the job must also have the same stages.
+    """
     stored_kind = checkpoint.manifest.optimizer
     if stored_kind != state_kind(job):
         raise InputError(
@@ -148,9 +167,11 @@ def _require_fitting_optimizer(checkpoint: Checkpoint, job: Job) -> None:
 
 
 def require_same_samples(checkpoint: Checkpoint, job: Job, carried: Carried) -> None:
-    """Refuse to resume a checkpoint of format 1 on other samples, unless a change in the job explains them.
+    """Raise InputError if a format 1 checkpoint's samples have changed for no reason that the job shows.
 
-    Format 1 does not record which files were read, so an unexplained change could be this release's doing.
+    Call this only once the samples are known to differ. The change is accepted if the user has changed a data key, the
+    seed or the batch, or has stated `data.file_rules`. Otherwise this release may be reading the files differently,
+    which cannot be checked, because format 1 does not record which files were read.
     """
     manifest = checkpoint.manifest
     if manifest.format_version > 1 or "data.file_rules" not in carried.defaults:
@@ -168,7 +189,7 @@ def require_same_samples(checkpoint: Checkpoint, job: Job, carried: Carried) -> 
 
 
 def _sample_settings(job: StoredJob) -> dict[str, object]:
-    """Return the keys that decide the samples and their order. A path counts by its last name alone."""
+    """Return the settings that determine the samples and their order. Paths are reduced to their file names."""
     settings: dict[str, object] = {key: value for key, value in dotted(job).items() if key.startswith(_SAMPLE_KEYS)}
     for key in _DATA_LOCATIONS:
         if settings.get(key):
@@ -182,9 +203,14 @@ def _sample_settings(job: StoredJob) -> dict[str, object]:
 
 
 def start_position(checkpoint: Checkpoint, *, is_same_data: bool, is_own: bool) -> Position:
-    """Return where training goes on.
+    """Return the update and the sample count at which training continues.
 
-    A run's own count of samples goes on whatever becomes of its data. A branch onto other data counts anew.
+    Both are the checkpoint's, except that a branch onto other data restarts the sample count at 0.
+
+    Args:
+        checkpoint: The checkpoint to resume.
+        is_same_data: Whether the job has the same samples as the checkpoint, in the same order.
+        is_own: Whether the checkpoint is the run's own, and not another run's.
     """
     position = checkpoint.position
     if is_same_data:
@@ -210,8 +236,8 @@ def _model_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
             yield _describe_change(f"model.config.{key}", before.get(key), now.get(key))
 
     if old.fingerprint != new.fingerprint:
-        old_start = _describe_start(old)
-        new_start = _describe_start(new)
+        old_start = _describe_initial_weights(old)
+        new_start = _describe_initial_weights(new)
         if old_start == new_start:
             yield f"it began with {old_start}, which have changed"
         else:
@@ -221,6 +247,7 @@ def _model_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
 
 
 def _lora_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
+    """Yield a clause for each difference in LoRA settings that keeps the checkpoint, `old`, from being resumed."""
     if old.lora is None or new.lora is None:
         if old.lora:
             yield "it trains a LoRA, and the job does not"
@@ -244,7 +271,7 @@ def _lora_differences(old: ModelRecord, new: ModelRecord) -> Iterator[str]:
             yield f"its frozen weights were drawn from train.seed = {old.seed}"
 
 
-def _describe_start(model: ModelRecord) -> str:
+def _describe_initial_weights(model: ModelRecord) -> str:
     if model.fingerprint:
         return f"the weights of {model.location}"
     return "random weights"

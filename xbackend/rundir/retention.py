@@ -1,4 +1,10 @@
-"""Choosing which of a run's complete checkpoints may be deleted. A finished model is never among them."""
+"""Choose which of a run's complete checkpoints may be deleted. The final checkpoint of a run never is.
+
+A checkpoint's `manifest.occasion` says why it was written: "timer" for the default periodic save, "interval" for an
+interval that the job states, "stop" after a signal or a time limit, and "end" after the last update. It is None in
+checkpoint format 1. Checkpoints that exist only so that the run can resume are limited separately from those that the
+user asked for.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -7,7 +13,7 @@ from pathlib import Path
 from xbackend.rundir.checkpoints import readable_checkpoints
 from xbackend.rundir.manifest import Checkpoint, Manifest
 
-#: A checkpoint that serves only to resume stays while it is among this many of the newest, since one may be damaged.
+#: A resume-only checkpoint is kept while it is among this many of the newest, in case the very newest is damaged.
 TIMED_CHECKPOINTS = 2
 #: The keys of `[train]` that say how long a run is.
 _LENGTH_KEYS = ("steps", "epochs", "max_epochs")
@@ -34,16 +40,16 @@ def surplus_checkpoints(root: Path, *, keep: int | None, keep_timed: int) -> lis
             if not _may_have_finished_a_run(checkpoint.manifest, checkpoints):
                 surplus.append(checkpoint)
 
-    # A run that was stopped by hand or by the clock, and went on with other data, has left a finished model too.
+    # If a run was stopped and then continued on other data, the last checkpoint on the old data is a final model too.
     last_before_new_data = _last_before_data_changes(checkpoints)
     return [checkpoint.folder for checkpoint in surplus if checkpoint not in last_before_new_data]
 
 
 def is_only_for_resuming(manifest: Manifest, *, keep: int | None) -> bool:
-    """Return whether later checkpoints supersede this one.
+    """Return whether a checkpoint exists only so that the run can resume, and so is superseded by later ones.
 
-    They supersede a checkpoint of the default timer. They also supersede one that was written on a stop, unless
-    `checkpoint.keep` already limits the number of those.
+    That is true of the default timer's checkpoints. It is also true of those written on a stop, unless the job sets
+    `checkpoint.keep` (passed as `keep`), which then limits their number instead.
     """
     if manifest.occasion == "stop":
         return keep is None
@@ -71,7 +77,7 @@ def _may_have_finished_a_run(manifest: Manifest, checkpoints: Sequence[Checkpoin
     if manifest.occasion is not None:
         return manifest.occasion == "end"
 
-    # Format 1 recorded no occasion, so such a checkpoint goes only if its run is known to have been longer.
+    # Format 1 recorded no occasion, so such a checkpoint is deleted only if its run is known to have been longer.
     length = _length_settings(manifest)
     steps = length["steps"]
     if isinstance(steps, int) and length["max_epochs"] is None:

@@ -1,6 +1,11 @@
-"""Making a folder ready for a run, without losing anything that an earlier run left there.
+"""Prepare an output folder for a run, without losing anything that an earlier run left there.
 
-Files that are in the way are set aside, which means that they move to a new subfolder of `earlier/`.
+Files that are in the way are set aside, which means that they move to a new subfolder `earlier/N`. They are of three
+kinds: checkpoints, records (the resolved job, metrics, events and trackers' logs), and results (exports, samples and
+profiles).
+
+A result stays in place if a job reads it, for example as its `model.source`. `Inputs` is the set of paths that some
+jobs read, and a reader is a run in another folder that has registered its use of this run's exports.
 """
 
 import contextlib
@@ -82,7 +87,11 @@ def _clear_for_resume(folder: RunFolder, job: Job, *, resumed_step: int, damaged
 def _set_aside(
     folder: RunFolder, job: Job, *, checkpoints: list[Path], records: list[Path], results: list[Path]
 ) -> None:
-    """Move these paths to `earlier/N`, except for what the job, a checkpoint in this folder or another run reads."""
+    """Move the given paths to a new `earlier/N`, except for those that are still read.
+
+    A result stays if it is an input of `job`, of the job of any checkpoint in this folder, or of a registered reader.
+    Results that stay are listed in `earlier/left-in-place.json`, so that the new run does not overwrite them.
+    """
     if not (checkpoints or records or results):
         return
 
@@ -110,7 +119,11 @@ def _set_aside(
 
 
 def _movable_parts(checkpoint: Path, inputs: Inputs) -> list[Path]:
-    """Return the checkpoint's folder, or only its other entries if the user has put an input there (an export, say)."""
+    """Return the paths to move in order to set a checkpoint aside.
+
+    That is normally the whole folder. If the user has put an input inside it, such as an export, it is every entry
+    except that one.
+    """
     entries = sorted(checkpoint.iterdir())
     movable = [entry for entry in entries if entry.name == ASSETS or not inputs.lie_in(entry)]
     if movable == entries or checkpoint.is_symlink():
