@@ -99,7 +99,8 @@ def test_losing_more_than_the_allowed_share_or_everything_fails(xb):
         path.unlink()
     check = run_check(xb, "--set", "data.max_skipped=1")
     assert check.status == 1
-    assert "gives no sample" in check.findings[-1]["message"]
+    errors = [finding["message"] for finding in check.findings if finding["severity"] == "error"]
+    assert "gives no sample" in errors[-1]
     assert "0.png: 'TOK'" in xb("check", "job.toml", "--set", "data.default_caption=TOK").out
 
 
