@@ -116,6 +116,22 @@ def test_a_caption_that_only_resembles_a_tools_output_is_kept(content):
         ("1girl: 0.99, solo: 0.95", "looks like"),
         ("a cat,0.93", "looks like"),
         ("7", "looks like"),
+        ("Error generating caption", "looks like"),
+        ("Failed to generate caption", "looks like"),
+        ("Caption generation failed.", "looks like"),
+        ("No caption available", "looks like"),
+        ("Request timed out.", "looks like"),
+        ("Connection error.", "looks like"),
+        ("Internal Server Error", "looks like"),
+        ("Rate limit reached for a model on tokens per min. Please try again in 2s.", "looks like"),
+        ("You exceeded your current quota, please check your plan.", "looks like"),
+        ("429 Resource has been exhausted", "looks like"),
+        ("CUDA out of memory. Tried to allocate 20.00 MiB", "looks like"),
+        ("I don't see an image attached. Please upload the image.", "looks like"),
+        ("72,25,326,25,326,64,72,64,CORNER SHOP", "looks like"),
+        ("gsd:0.146\n2753 2408 2861 2385 2888 2468 2805 2502 plane 0", "looks like"),
+        ("WORD START END SCORE\nTHE 0.1 0.2 5.1\nFOX 0.2 0.5 6.0", "looks like"),
+        ("a man kicks#a/DET man/NOUN kick/VERB#0.0#0.0", "looks like"),
     ],
 )
 def test_a_doubtful_caption_is_trained_as_written_with_a_warning(content, warning):
@@ -297,3 +313,51 @@ def test_a_list_of_names_and_captions_with_a_third_column_stops_the_job(line):
         trained_captions("media/lines.txt")
     with pytest.raises(InputError, match="more than two columns"):
         trained_captions("media/files.txt", captions="media/lines.txt")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a failed souffle on a plate",
+        "a terror bird, painted by trial and error",
+        "a speed limit sign, 35mm, f/1.8, 1/250, ISO 100",
+        "an AC/DC poster in black/white",
+        "3 cats, 2 dogs, 1 bird and 4 fish in 1920x1080",
+        "A laptop on a desk shows a connection error. " + "A lamp lights the desk from the left. " * 6,
+    ],
+    ids=lambda content: content[:30],
+)
+def test_an_ordinary_caption_with_numbers_or_words_of_failure_gets_no_warning(content):
+    write_photos("a.png")
+    write_texts({"a.txt": content})
+    assert "looks like" not in messages_about()
+
+
+def test_a_json_field_that_gives_captions_is_not_called_unread_where_it_is_blank():
+    write_photos("a.png", "b.png", captioned=False)
+    write_texts(
+        {
+            "a.png.json": '{"title": "a.png", "description": "Beach day"}',
+            "b.png.json": '{"title": "b.png", "description": ""}',
+        }
+    )
+    messages = messages_about()
+    assert "are not read: title" in messages
+    assert "description" not in messages
+
+
+@pytest.mark.parametrize(
+    ("lines", "settings"),
+    [("a.png", {"captions": "media/prompts.txt"}), ("image,caption\na.png,a dog", {})],
+    ids=["names", "names with captions"],
+)
+def test_the_paths_in_a_list_start_at_the_jobs_folder(lines, settings):
+    write_photos("a.png", "cropped/a.png", captioned=False)
+    write_texts({"files.txt": lines, "prompts.txt": "a dog"})
+    assert list(trained_files("media/files.txt", folder="media/cropped", **settings)) == ["cropped/a.png"]
+
+
+def test_the_first_file_rules_start_a_lists_paths_beside_the_list():
+    write_photos("a.png", "cropped/a.png")
+    write_texts({"files.txt": "a.png"})
+    assert list(trained_files("media/files.txt", folder="media/cropped", file_rules=1)) == ["a.png"]

@@ -19,11 +19,18 @@ from xbackend.job.schema import Data
 
 
 class FileListReader:
-    """Turns one list of files into rows."""
+    """Converts one list of files to rows.
 
-    def __init__(self, path: Path, data: Data, *, paths: PathFinder, caption_files: CaptionFiles) -> None:
+    Relative paths in the lists start at `root`, the job's `data.folder`. If that is None, or with `data.file_rules =
+    1`, they start at the folder of the list that contains them.
+    """
+
+    def __init__(
+        self, path: Path, data: Data, *, root: Path | None, paths: PathFinder, caption_files: CaptionFiles
+    ) -> None:
         self._path = path
         self._data = data
+        self._root = root if data.file_rules > 1 else None
         self._paths = paths
         self._caption_files = caption_files
         self._lines = read_lines(path, caption_files.encoding)
@@ -35,7 +42,7 @@ class FileListReader:
             if keyed_lines:
                 return [self._row_of_keyed_line(line) for line in keyed_lines]
 
-        files = [self._paths.find(self._path.parent, line.text) for line in self._lines]
+        files = [self._paths.find(self._base_folder(self._path), line.text) for line in self._lines]
         captions = self._read_captions(caption_list, files) if caption_list else None
         images = self._read_images(image_list) if image_list else None
 
@@ -50,8 +57,12 @@ class FileListReader:
             rows.append(self._complete_captions(row, caption_list))
         return rows
 
+    def _base_folder(self, list_file: Path) -> Path:
+        """Return the folder at which the relative paths in `list_file` start."""
+        return self._root or list_file.parent
+
     def _row_of_keyed_line(self, line: KeyedLine) -> Row:
-        file = self._paths.find(self._path.parent, line.name)
+        file = self._paths.find(self._base_folder(self._path), line.name)
         row = Row(file, captions=as_captions(line.caption), location=f"{self._path}:{line.number}")
         return self._complete_captions(row, self._path if row.captions else None)
 
@@ -64,7 +75,7 @@ class FileListReader:
         if source is None:
             return self._caption_files.add_captions(row)
 
-        row = self._caption_files.follow_caption_paths(row, source.parent)
+        row = self._caption_files.follow_caption_paths(row, self._base_folder(source))
         return self._caption_files.accept_listed_captions(row, source)
 
     def _read_captions(self, caption_list: Path, files: Sequence[str]) -> list[tuple[str, ...]]:
@@ -82,7 +93,7 @@ class FileListReader:
         """Return the resolved path on each line of `image_list`, which must have one line per listed file."""
         lines = read_lines(image_list, self._caption_files.encoding)
         self._require_line_per_file(image_list, lines)
-        return [self._paths.find(image_list.parent, line.text) for line in lines]
+        return [self._paths.find(self._base_folder(image_list), line.text) for line in lines]
 
     def _require_line_per_file(self, other_list: Path, lines: Sequence[Line]) -> None:
         """Raise InputError unless the `lines` of `other_list` can be matched with the files by position."""

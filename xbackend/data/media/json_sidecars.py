@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xbackend.data.media.caption_files import CaptionFiles
-from xbackend.data.media.caption_text import caption_key
+from xbackend.data.media.caption_text import TEXT_KEYS, caption_key
 from xbackend.data.media.columns import ColumnReader
 from xbackend.data.media.parts import add_part, lift_nested_part, part_keys
 from xbackend.data.media.rows import WHOLE_VIDEO, BadRow, Row, Tally
@@ -38,7 +38,8 @@ def apply_json_sidecars(rows: Sequence[Row], caption_files: CaptionFiles, data: 
             continue
 
         values = flatten(sidecar.values)
-        read_keys: set[str | None] = set()
+        # A blank caption field was read too, and merely had no caption.
+        read_keys: set[str | None] = {key for key in TEXT_KEYS if not values.get(key)}
         if has_caption:
             has_captions_in_json = True
             read_keys.add(caption_key(sidecar.values))

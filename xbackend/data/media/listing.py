@@ -75,7 +75,7 @@ class Lister:
         Args:
             data: The job's data settings.
             own_folders: The resolved cache and output folders, which are never searched for data.
-            manifest_root: The base of the relative paths in manifests. None means each manifest's own folder.
+            manifest_root: The base of the relative paths in manifests and lists. None means each one's own folder.
         """
         self.log = ListingLog()
         self._data = data
@@ -126,7 +126,9 @@ class Lister:
 
         extension = path.suffix.lower()
         if extension in _LIST_EXTENSIONS:
-            reader = FileListReader(path, self._data, paths=self._paths, caption_files=self._caption_files)
+            reader = FileListReader(
+                path, self._data, root=self._manifest_root, paths=self._paths, caption_files=self._caption_files
+            )
             return reader.read_rows(source.caption_list, source.image_list)
 
         _refuse_side_lists(source)
