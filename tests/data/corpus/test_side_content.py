@@ -1,6 +1,7 @@
 """Files and columns that are known by what they hold: lists of splits, labels, logs, secrets and shapes of JSON."""
 
 import json
+import random
 
 import pyarrow
 import pyarrow.parquet
@@ -203,3 +204,63 @@ def test_a_shown_sample_hides_an_access_token(xb):
     (sample,) = json.loads(xb("check", job, "--show", "1", "--json").out)["samples"]
     assert TOKEN not in sample["text"]
     assert sample["tokens"] is None
+
+
+def made_up_prose(seed, words=100):
+    """Return text that shares no long stretch with that of another seed."""
+    return " ".join(random.Random(seed).choices(["river", "town", "boat", "quiet", "hills", "garden"], k=words))
+
+
+def test_a_page_named_like_a_note_is_data_among_similar_pages(xb):
+    pages = {name: made_up_prose(name) for name in ("about.md", "guide/notes.md", "install.md", "intro.md")}
+    write_files({**pages, "todo.md": "tidy up", "info.txt": made_up_prose("info")})
+    assert prepared_documents(xb, "corpus") == {"training": list(pages.values())}
+
+
+def test_a_note_beside_splits_of_short_texts_is_left_out(xb):
+    write_documents("corpus", "about.txt", "train/a.txt", "train/b.txt", "test/c.txt")
+    assert prepared_documents(xb, "corpus") == documents_by_split(["train/a.txt", "train/b.txt"], [], ["test/c.txt"])
+
+
+def test_password_notes_are_left_out_and_pages_about_passwords_are_not(xb):
+    pages = {
+        "a.md": "Choose a password: it should be long.\n\nPassword: required\n",
+        "b.md": "Connect with postgresql://user:password123@localhost/db, or https://example.com:8443/a1b2@c3d4.\n",
+        "c.md": "Set it in the file:\n\n    password: ${DB_PASSWORD_2}\n    password = base64.b64decode(text)\n",
+        "secrets.txt": "The secrets of the deep\n\nChapter: one\n",
+    }
+    notes = {
+        "lab.txt": "Lab server\nuser: jane\npassword: Xk3fP9qLm2Zt\n",
+        "wifi.txt": "SSID: Home\nPassword: sunflower2021\n",
+        "admin.md": "# Admin\n\n- **Admin password:** `Xk3fP9qLm2Zt`\n",
+        "db.txt": "postgresql://admin:Xk3fP9qLm2Zt@db.example.com:5432/prod\n",
+        "passwords.txt": "mail: Xk3fP9qLm2Zt\nbank: r8TqW2nB5v\n",
+        "account.txt": "jane@example.com\nXk3fP9qLm2Zt\n",
+        "备忘.txt": "账号\uff1ajane\n密码\uff1aXk3fP9qLm2Zt\n",
+    }
+    write_files({**pages, **notes})
+    assert prepared_documents(xb, "corpus") == {"training": list(pages.values())}
+
+
+def test_text_that_a_larger_training_text_contains_is_warned_of(xb):
+    parts = {name: made_up_prose(name) for name in ("1.txt", "2.txt", "test/t.txt")}
+    write_files({**parts, "book.txt": made_up_prose("book", words=300)})
+    assert "seems to contain" not in prepare(xb, "corpus").err
+
+    write_files({"merged.txt": "\n".join(parts.values())})
+    warnings = prepare(xb, "corpus").err
+    assert "merged.txt is trained on, and seems to contain the held-out text of test/t.txt" in warnings
+    assert "merged.txt seems to contain 1.txt and 1 more, whose text is then trained on twice" in warnings
+
+
+def test_held_out_text_of_eval_path_inside_a_training_text_is_warned_of(xb):
+    write_files({"book.txt": made_up_prose("start") + made_up_prose("end"), "tail.txt": made_up_prose("end")})
+    assert "seems to contain the held-out text of tail.txt" in prepare(xb, "corpus/book.txt", "corpus/tail.txt").err
+
+
+def test_node_modules_is_no_data(xb):
+    write_documents("corpus", "a.txt", "node_modules/x/History.md")
+    assert prepared_documents(xb, "corpus") == {"training": documents_of("a.txt")}
+    assert prepared_documents(xb, "corpus", file_rules=1) == {
+        "training": documents_of("a.txt", "node_modules/x/History.md")
+    }

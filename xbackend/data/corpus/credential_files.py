@@ -35,6 +35,24 @@ _NAME_OF_CODES = re.compile(r"(?:recovery|backup|scratch|2fa|mfa)[-_ ]?(?:verifi
 _MIN_CODES = 4
 _LONGEST_CODE_LINE = 64
 
+#: One word that ends its line, and may be in quotes or backticks.
+_LAST_WORD = r"""[ \t*`"']*+(?P<value>[^\s`"']++)[`"']?[ \t\r]*+$"""
+#: Matches `password: VALUE`, also in Markdown. U+FF1A is the full-width colon of Chinese text.
+_LABELLED_PASSWORD = re.compile(
+    rf"(?:pass(?:word|wd|phrase|code)|\bpwd|密码|密碼|口令)[ *]*+[:=\uff1a]{_LAST_WORD}", re.IGNORECASE | re.MULTILINE
+)
+#: Matches `any label: VALUE`, and a line that is only `VALUE`.
+_ANY_VALUE = re.compile(rf"^(?:[^\n:=\uff1a]*+[:=\uff1a])?{_LAST_WORD}", re.MULTILINE)
+#: Matches the login in `postgresql://user:VALUE@host`.
+_PASSWORD_IN_URL = re.compile(r"://[^\s/:@]*+:(?P<value>[^\s/@]++)@")
+_NAME_OF_PASSWORDS = re.compile(
+    r"(?<![a-z])(?:password|passwd|secret|credential|login|account)s?(?![a-z])|密[码碼]", re.I
+)
+#: At least 8 characters with both letters and digits, and none of the brackets or slashes of code and paths.
+_PASSWORD = re.compile(r"(?=.*[A-Za-z])(?=.*\d)[\w!#$%&*+=?@^~.-]{8,128}", re.ASCII)
+#: Manuals write these in place of a real password: `$DB_PASS_2`, `password123`.
+_EXAMPLE_PASSWORD = re.compile(r"^\$\w+$|pass|secret|example|change|your|x{4}", re.IGNORECASE)
+
 
 def leave_out_credential_files(files: Sequence[CorpusFile], encoding: str) -> None:
     """Leave out cookies, and each short text that has an access token, or is a key, a password or recovery codes."""
@@ -74,18 +92,35 @@ def _are_recovery_codes(file_name: str, lines: Sequence[str]) -> bool:
     return all(_BARE_CODE.fullmatch(line) for line in lines)
 
 
+def _contains_password(file_name: str, text: str) -> bool:
+    """Whether the text has a realistic password after a label such as `password:`, or in the login of a URL.
+
+    In a file named like `passwords.txt`, a value counts under any label, and on a line of its own.
+    """
+    patterns = [_LABELLED_PASSWORD, _PASSWORD_IN_URL]
+    if _NAME_OF_PASSWORDS.search(file_name):
+        patterns.append(_ANY_VALUE)
+
+    for pattern in patterns:
+        for match in pattern.finditer(text):
+            if _PASSWORD.fullmatch(match["value"]) and not _EXAMPLE_PASSWORD.search(match["value"]):
+                return True
+    return False
+
+
 def _contains_secret(file_name: str, text: str) -> bool:
     """Whether a short text file is, or contains, a credential.
 
     That is so if any of these is true:
 
     - It contains a token of a known format, such as `hf_...`, or a private key.
+    - It contains a password, as in `password: Xk3fP9qLm2Zt`.
     - It is a cookie file or a list of recovery codes.
     - It is a single word that is secret by its own form or by the file's name, as in `password.txt`.
     - It consists only of settings, and one of those is secret: `API_KEY=...`.
     """
     long_words = [word for word in _LONG_WORD.findall(text) if not _PLACEHOLDER.search(word)]
-    if any(map(has_credential, long_words)):
+    if any(map(has_credential, long_words)) or _contains_password(file_name, text):
         return True
 
     stripped_lines = [line.strip() for line in text.splitlines() if line.strip()]

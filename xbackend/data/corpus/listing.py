@@ -181,10 +181,10 @@ class Lister:
 
         `any_ending_is_data` turns off the rule that leaves out files with unknown extensions.
         """
-        side_files.leave_out_virtual_environments(listing.files)
+        side_files.leave_out_installed_packages(listing.files)
         expanded_files = []
         for file in listing.files:
-            if file.left_out_reason == side_files.IN_VIRTUAL_ENVIRONMENT:
+            if file.left_out_reason in side_files.INSTALLED_PACKAGE_REASONS:
                 expanded_files.append(file)
             else:
                 expanded_files += expand_if_archive(file, self.cache)

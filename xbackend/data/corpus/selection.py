@@ -8,6 +8,7 @@ validation or test. A file is "ambiguous" if its name left its split unclear.
 from collections.abc import Sequence
 from pathlib import Path
 
+from xbackend.data.corpus.containment import containment_warnings
 from xbackend.data.corpus.corpus_file import CorpusFile, leave_out
 from xbackend.data.corpus.file_names import name_without_endings
 from xbackend.data.corpus.listing import Listing
@@ -51,6 +52,12 @@ def select_files(listings: Sequence[Listing], evaluation: Listing | None, shares
             leave_out(listing.files_of_split(VALIDATION), reason)
         if job_has_test:
             leave_out(listing.files_of_split(TEST), "a test split, and data.split gives other test data")
+
+    held_out = _held_out_files(listings)
+    if evaluation:
+        held_out += evaluation.included
+    for listing in listings:
+        listing.warnings += containment_warnings(listing.files_of_split(TRAIN), held_out)
 
 
 def choose_validation_files(evaluation: Listing) -> None:

@@ -7,13 +7,14 @@ rule sets `left_out_reason` on the files that it rejects. "Records" are JSON, CS
 import functools
 import os
 import re
+import statistics
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, leave_out, total_size
 from xbackend.data.corpus.file_names import Format, format_ending
-from xbackend.data.split_names import split_mentioned_in
+from xbackend.data.split_names import split_mentioned_in, split_named_exactly
 from xbackend.errors import InputError
 
 _TOKENIZER_FILE_NAME = re.compile(
@@ -28,17 +29,23 @@ _NOTE_NAME = re.compile(
 )
 #: A text file larger than this is never treated as a note.
 _MAX_NOTE_BYTES = 1 << 16
+#: A file named like a note is kept among at least this many pages, if its size is within this factor of their median.
+_MIN_PAGES = 2
+_MAX_PAGE_SIZE_RATIO = 10
 #: Text files next to records count as notes only if their total size is below this fraction of the records'.
 _MAX_SHARE_OF_NOTES = 0.02
 #: These folders hold Spark's and Hadoop's unfinished output, and a Delta table's history.
 _BOOKKEEPING_FOLDERS = {"_temporary", "_spark_metadata", "_delta_log", "_change_data"}
 #: One of these lies at the top of every environment that venv, virtualenv, uv or conda makes.
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
-IN_VIRTUAL_ENVIRONMENT = "in a virtual environment"
+_IN_VIRTUAL_ENVIRONMENT = "in a virtual environment"
+_IN_NODE_MODULES = "in node_modules"
+#: The values of `left_out_reason` that `leave_out_installed_packages` sets.
+INSTALLED_PACKAGE_REASONS = (_IN_VIRTUAL_ENVIRONMENT, _IN_NODE_MODULES)
 
 
-def leave_out_virtual_environments(files: Sequence[CorpusFile]) -> None:
-    """Leave out the files of Python environments that lie below the job's path."""
+def leave_out_installed_packages(files: Sequence[CorpusFile]) -> None:
+    """Leave out the files of Python environments and `node_modules` folders below the job's path."""
 
     @functools.cache
     def is_environment(folder: Path) -> bool:
@@ -47,7 +54,9 @@ def leave_out_virtual_environments(files: Sequence[CorpusFile]) -> None:
     for file in files:
         depth = len(file.name.parent.parts)
         if any(map(is_environment, file.path.parents[:depth])):
-            file.left_out_reason = IN_VIRTUAL_ENVIRONMENT
+            file.left_out_reason = _IN_VIRTUAL_ENVIRONMENT
+        elif "node_modules" in file.name.parent.parts:
+            file.left_out_reason = _IN_NODE_MODULES
 
 
 def leave_out_writers_folders(files: Sequence[CorpusFile]) -> None:
@@ -74,13 +83,40 @@ def _may_record_deletions(delta_log: CorpusFile) -> bool:
 
 
 def leave_out_notes_and_tokenizer_files(files: Sequence[CorpusFile]) -> None:
-    """Leave out files named like `vocab.txt` or `about.txt`, unless that would leave no files at all."""
+    """Leave out files named like `vocab.txt` or `about.txt`, unless that would leave no files at all.
+
+    In a corpus of short pages, such as a wiki or a diary, an `about.md` that resembles the other pages is kept.
+    """
     tokenizer_files = [file for file in files if _TOKENIZER_FILE_NAME.fullmatch(file.name.name)]
     notes = [file for file in files if _is_short_text(file) and _NOTE_NAME.fullmatch(file.bare_name)]
     if len(tokenizer_files) < len(files):
         leave_out(tokenizer_files, "a tokenizer's file")
-    if len(tokenizer_files) + len(notes) < len(files):
-        leave_out(notes, "a note on the data")
+    if not notes or len(tokenizer_files) + len(notes) >= len(files):
+        return
+
+    side_paths = {file.path for file in (*tokenizer_files, *notes)}
+    page_size_by_ending = _median_page_sizes([file for file in files if file.path not in side_paths])
+    for note in notes:
+        page_size = page_size_by_ending.get(format_ending(note.name))
+        if page_size is None or not page_size / _MAX_PAGE_SIZE_RATIO <= note.size <= page_size * _MAX_PAGE_SIZE_RATIO:
+            note.left_out_reason = "a note on the data"
+
+
+def _median_page_sizes(data_files: Sequence[CorpusFile]) -> dict[str, float]:
+    """Return the median size of the pages by extension, or `{}` unless most of the `data_files` are pages.
+
+    A page is a short text outside any split. Next to `train/` and `test/`, an `about.txt` describes the data set.
+    """
+    sizes_by_ending: dict[str, list[int]] = {}
+    for file in data_files:
+        is_in_split_folder = any(map(split_named_exactly, file.name.parent.parts))
+        if _is_short_text(file) and not is_in_split_folder:
+            sizes_by_ending.setdefault(format_ending(file.name), []).append(file.size)
+
+    page_count = sum(map(len, sizes_by_ending.values()))
+    if 2 * page_count <= len(data_files):
+        return {}
+    return {ending: statistics.median(sizes) for ending, sizes in sizes_by_ending.items() if len(sizes) >= _MIN_PAGES}
 
 
 def leave_out_markdown_beside_shards(files: Sequence[CorpusFile]) -> None:
