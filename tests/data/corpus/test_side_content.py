@@ -217,6 +217,12 @@ def test_a_page_named_like_a_note_is_data_among_similar_pages(xb):
     assert prepared_documents(xb, "corpus") == {"training": list(pages.values())}
 
 
+def test_pages_named_like_splits_count_as_similar_pages(xb):
+    pages = {name: made_up_prose(name) for name in ("about.md", "evaluation.md", "intro.md", "testing.md")}
+    write_files(pages)
+    assert prepared_documents(xb, "corpus") == {"training": list(pages.values())}
+
+
 def test_a_note_beside_splits_of_short_texts_is_left_out(xb):
     write_documents("corpus", "about.txt", "train/a.txt", "train/b.txt", "test/c.txt")
     assert prepared_documents(xb, "corpus") == documents_by_split(["train/a.txt", "train/b.txt"], [], ["test/c.txt"])

@@ -14,7 +14,7 @@ from pathlib import Path, PurePath
 from xbackend.data.corpus.compression import translate_read_errors
 from xbackend.data.corpus.corpus_file import CorpusFile, first_name_and_count, leave_out, total_size
 from xbackend.data.corpus.file_names import Format, format_ending
-from xbackend.data.split_names import split_mentioned_in, split_named_exactly
+from xbackend.data.split_names import TRAIN, split_mentioned_in, split_named_exactly
 from xbackend.errors import InputError
 
 _TOKENIZER_FILE_NAME = re.compile(
@@ -105,18 +105,26 @@ def leave_out_notes_and_tokenizer_files(files: Sequence[CorpusFile]) -> None:
 def _median_page_sizes(data_files: Sequence[CorpusFile]) -> dict[str, float]:
     """Return the median size of the pages by extension, or `{}` unless most of the `data_files` are pages.
 
-    A page is a short text outside any split. Next to `train/` and `test/`, an `about.txt` describes the data set.
+    A corpus with a folder such as `train/` has no pages: an `about.txt` next to that describes the data set.
     """
     sizes_by_ending: dict[str, list[int]] = {}
     for file in data_files:
-        is_in_split_folder = any(map(split_named_exactly, file.name.parent.parts))
-        if _is_short_text(file) and not is_in_split_folder:
+        if TRAIN in map(split_named_exactly, file.name.parent.parts):
+            return {}
+        if _is_page(file):
             sizes_by_ending.setdefault(format_ending(file.name), []).append(file.size)
 
     page_count = sum(map(len, sizes_by_ending.values()))
     if 2 * page_count <= len(data_files):
         return {}
     return {ending: statistics.median(sizes) for ending, sizes in sizes_by_ending.items() if len(sizes) >= _MIN_PAGES}
+
+
+def _is_page(file: CorpusFile) -> bool:
+    """Whether the file is a short text that is not named for a split. `testing.md` is a page, and `test.txt` is not."""
+    if format_ending(file.name) == ".md":
+        return file.split is None and file.size <= _MAX_NOTE_BYTES
+    return _is_short_text(file)
 
 
 def leave_out_markdown_beside_shards(files: Sequence[CorpusFile]) -> None:
