@@ -25,7 +25,7 @@ from xbackend.checkpoint.state import restore
 from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.launch.processes import preload
 from xbackend.launch.workers import run_workers
-from xbackend.modeling.loading import fill_start, load_family
+from xbackend.modeling.loading import fill_initial_weights, load_family
 from xbackend.ranks import RankInfo
 from xbackend.rundir.checkpoints import find_checkpoint
 from xbackend.rundir.manifest import Position
@@ -80,7 +80,7 @@ def measure_rank(rank_info: RankInfo, plan: RunPlan) -> dict[str, int]:
         backend.start(rank_info)
         baseline = _reset_peak(backend)
         engine = load_engine(setup, family, backend)
-        fill_start(engine.pieces("weight"), setup, family)
+        fill_initial_weights(engine.pieces("weight"), setup, family)
         engine.weights_changed()
         saver = Saver(plan, engine, backend)
 

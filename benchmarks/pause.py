@@ -18,7 +18,7 @@ from benchmarks.runs import (
 from benchmarks.workloads import llama, write_job_and_data
 from xbackend.checkpoint.saving import Saver
 from xbackend.launch.workers import run_workers
-from xbackend.modeling.loading import fill_start, load_family
+from xbackend.modeling.loading import fill_initial_weights, load_family
 from xbackend.ranks import RankInfo
 from xbackend.rundir.manifest import Position
 from xbackend.runplan import RunPlan
@@ -34,7 +34,7 @@ def measure(rank_info: RankInfo, plan: RunPlan, pairs: int) -> list[Pair[float]]
     with backend_spec(setup.platform).load(setup.job.backend) as backend:
         backend.start(rank_info)
         engine = load_engine(setup, family, backend)
-        fill_start(engine.pieces("weight"), setup, family)
+        fill_initial_weights(engine.pieces("weight"), setup, family)
         saver = Saver(plan, engine, backend)
         saver.reserve()
 

@@ -14,7 +14,7 @@ from benchmarks.runs import MIB, TIMEOUT_SECONDS, Pair, command_line, plan_cpu_r
 from benchmarks.workloads import cogvideox, with_changes, write_job_and_data
 from xbackend.kernels.tracer import LiveTensors
 from xbackend.launch.workers import run_workers
-from xbackend.modeling.loading import fill_start, load_family
+from xbackend.modeling.loading import fill_initial_weights, load_family
 from xbackend.planner.workload import largest_sample
 from xbackend.ranks import RankInfo
 from xbackend.runplan import RunPlan
@@ -43,7 +43,7 @@ def measure(rank_info: RankInfo, plan: RunPlan) -> Pair[int]:
     with backend_spec("cpu").load(job.backend) as backend:
         backend.start(rank_info)
         engine = load_engine(setup, family, backend)
-        fill_start(engine.pieces("weight"), setup, family)
+        fill_initial_weights(engine.pieces("weight"), setup, family)
         batches = micro_batches(job, family, [largest_sample(job, setup.model, family)], 0, 1)
 
         stock_peak = _peak_bytes(lambda: torch.autograd.backward(stock_loss(stock_model)))

@@ -29,7 +29,7 @@ from benchmarks.runs import (
 from benchmarks.workloads import CORPUS_TOKENS, small_llama, with_changes, write_job_and_data
 from xbackend.job.engine_spec import engine_names, engine_spec
 from xbackend.launch.workers import run_workers
-from xbackend.modeling.loading import fill_start, load_family
+from xbackend.modeling.loading import fill_initial_weights, load_family
 from xbackend.ranks import RankInfo
 from xbackend.runplan import RunPlan
 from xbackend.spec.registry import backend_spec, family_spec
@@ -106,7 +106,7 @@ def time_first_rank_startup(rank_info: RankInfo, plan: RunPlan) -> float:
     family = load_family(setup.model, job.train.precision)
     splits = load_data(setup, family, backend)
     engine = load_engine(setup, family, backend)
-    fill_start(engine.pieces("weight"), setup, family)
+    fill_initial_weights(engine.pieces("weight"), setup, family)
     micro_batches(job, family, splits.train, engine.dp_rank, 1)
     return time.perf_counter() - started
 

@@ -12,7 +12,7 @@ from xbackend.data.media.caption_lengths import find_truncated_captions, main_en
 from xbackend.data.media.order import find_dropped_buckets
 from xbackend.data.media.plan import sample_images
 from xbackend.data.media.rows import Tally
-from xbackend.data.media.sheet import MOST_SAMPLES, choose_examples, write_sheet
+from xbackend.data.media.sheet import MAX_SHEET_SAMPLES, choose_examples, write_sheet
 from xbackend.data.media.summary import Survey
 from xbackend.data.media.survey import survey
 from xbackend.errors import InputError
@@ -84,9 +84,9 @@ def _report_truncated_captions(surveyed: Survey, model: ResolvedModel, tokens: i
 
 def _write_contact_sheet(file: JobFile, surveyed: Survey, report: CheckReport) -> None:
     """Write one picture that shows `report.show` samples as they are cropped, and list their captions."""
-    if report.show > MOST_SAMPLES:
-        report.add("note", f"a contact sheet holds at most {MOST_SAMPLES} samples")
-    examples = choose_examples(surveyed.train, min(report.show, MOST_SAMPLES))
+    if report.show > MAX_SHEET_SAMPLES:
+        report.add("note", f"a contact sheet holds at most {MAX_SHEET_SAMPLES} samples")
+    examples = choose_examples(surveyed.train, min(report.show, MAX_SHEET_SAMPLES))
 
     # The sheet goes into the cache, where no later listing takes it for a sample.
     name = cache_key([(example.clip.content, example.caption) for example in examples])

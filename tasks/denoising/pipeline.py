@@ -17,8 +17,8 @@ from xbackend.checkpoint.side_files import CONFIG, LICENCE_FILES, TOKENIZER_FILE
 from xbackend.checkpoint.tokenizer_files import (
     GENERIC_CLASS,
     class_name,
-    make_read_as,
     read_json_if_present,
+    repair_tokenizer_files,
     save_portable,
     write_json,
 )
@@ -128,7 +128,7 @@ def _write_tokenizer(model: ResolvedModel, family: DiffusionFamily, *, name: str
     side_files.copy_files(origin, TOKENIZER_FILES, target)
     # A config.json beside the original can have decided the tokenizer's class, and the copy has none.
     if (origin / CONFIG).is_file():
-        make_read_as(target, tokenizer)
+        repair_tokenizer_files(target, tokenizer)
 
     # In transformers 4, only a class with the suffix "Fast" reads tokenizer.json. Version 5 takes either name.
     loader = class_name(tokenizer)

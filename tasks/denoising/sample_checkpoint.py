@@ -16,7 +16,7 @@ from xbackend.backend import Backend
 from xbackend.checkpoint.weights import TrainedModel
 from xbackend.data.media.buckets import Clip
 from xbackend.data.media.plan import first_frame
-from xbackend.data.media.write import sample_file_ending
+from xbackend.data.media.write import sample_file_extension
 from xbackend.diffusion.captions import embed_captions
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.encode import load_pixels
@@ -88,7 +88,7 @@ def _generation_settings(request: SampleRequest, job: Job, rules: DiffusionRules
 
 def _output_path(requested: Path | None, *, frames: int) -> Path:
     """Return `requested` if it is a new file of a suitable type. For None, return an unused name like sample-2.mp4."""
-    default_extension = sample_file_ending(frames)
+    default_extension = sample_file_extension(frames)
     if requested is None:
         path = Path(f"sample{default_extension}")
         number = 1

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from xbackend.data.media.cache import read_entry
 from xbackend.data.media.plan import EncodedMedia
-from xbackend.data.media.write import sample_file_ending
+from xbackend.data.media.write import sample_file_extension
 from xbackend.diffusion.components import Components
 from xbackend.diffusion.family import DiffusionFamily, Generation
 from xbackend.diffusion.generate import build_generation_request, write_sample
@@ -63,7 +63,7 @@ class PromptRenderer:
         request = self._request(prompt_index)
         latents = self.family.generate(functools.partial(self._predict, replicas), request)
 
-        path = folder / f"{prompt_index + 1}{sample_file_ending(request.shape.frames)}"
+        path = folder / f"{prompt_index + 1}{sample_file_extension(request.shape.frames)}"
         if self.engine.layout.coordinates == MeshCoordinates(dp=replica):
             self.long_work.run(functools.partial(self._decode, latents, path))
         else:

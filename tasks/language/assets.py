@@ -19,11 +19,11 @@ from transformers import PreTrainedTokenizerBase
 from xbackend.checkpoint import side_files
 from xbackend.checkpoint.side_files import CONFIG, GENERATION_CONFIG, MODEL_FILES, TOKENIZER_CONFIG, TOKENIZER_FILES
 from xbackend.checkpoint.tokenizer_files import (
-    make_read_as,
     read_json_if_present,
-    reads_as,
+    repair_tokenizer_files,
     save_portable,
     tokenizer_at,
+    tokenizer_matches,
     write_json,
 )
 from xbackend.data.tokenizer import BYTES, PretrainedTokenizer, stock_byte_tokenizer
@@ -91,7 +91,7 @@ def _gather_tokenizer_files(location: str, folder: Path, tokenizer: PreTrainedTo
         side_files.copy_files(origin, (*TOKENIZER_FILES, CONFIG), folder)
         _remove_logins(folder)
     if tokenizer is not None:
-        make_read_as(folder, tokenizer)
+        repair_tokenizer_files(folder, tokenizer)
 
 
 def _remove_logins(folder: Path) -> None:
@@ -205,7 +205,7 @@ def _restore_tokenizer_files(location: str | None, folder: Path, tokenizer: PreT
     origin = None
     if location and location != BYTES:
         origin = side_files.folder_with(location, TOKENIZER_FILES)
-    if origin is None or not reads_as(origin, tokenizer):
+    if origin is None or not tokenizer_matches(origin, tokenizer):
         save_portable(tokenizer, folder)
         return
 
@@ -245,4 +245,4 @@ def export_assets(checkpoint: Checkpoint, source: str | None, target: Path) -> N
         if "model_type" in config:
             generation_ends = special_tokens.end_tokens(read_json(target / GENERATION_CONFIG))
             write_json(target / CONFIG, special_tokens.agreeing_config(config, tokenizer, generation_ends))
-        make_read_as(target, tokenizer)
+        repair_tokenizer_files(target, tokenizer)

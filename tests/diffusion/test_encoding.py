@@ -120,7 +120,7 @@ def leave_host_memory(monkeypatch, available):
     """Make the host report `available` bytes, as the files of a cgroup with that limit would."""
     bound = host_memory.HostMemory(total_bytes=available, available_bytes=available)
     monkeypatch.setattr(host_memory, "_cgroups", lambda: [(None, None)])
-    monkeypatch.setattr(host_memory, "_bound_of", lambda folder, controller: bound)
+    monkeypatch.setattr(host_memory, "_cgroup_memory", lambda folder, controller: bound)
 
 
 @pytest.mark.parametrize(("available", "tiled"), [(2**19, True), (2**24, False)])

@@ -20,8 +20,8 @@ def file(monkeypatch):
     """A file of several blocks, whose digests are remembered."""
     monkeypatch.setattr(digests, "_BLOCK_BYTES", BLOCK_BYTES)
     monkeypatch.setattr(digests, "_READ_BYTES", 70)
-    monkeypatch.setattr(digests, "_REMEMBERED_BYTES", 0)
-    monkeypatch.setattr(digests, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(digests, "_MIN_CACHED_BYTES", 0)
+    monkeypatch.setattr(digests, "_MIN_CACHED_AGE_SECONDS", 0)
     Path("file").write_bytes(CONTENT)
     return Path("file")
 

@@ -32,7 +32,7 @@ def acme_site(tmp_path_factory):
 
 def forget_plugins():
     """Make the registry look for plug-ins again, and make Python import the tests' plug-ins again."""
-    for cached in (registry.installed_plugins, registry._claims, registry.note_once):
+    for cached in (registry.installed_plugins, registry._load_entry_points, registry.note_once):
         cached.cache_clear()
 
     for name in list(sys.modules):

@@ -14,7 +14,7 @@ from xbackend.family import named_tensors
 from xbackend.job.checks import settle_layout
 from xbackend.job.file import JobFile, parse_job
 from xbackend.job.model import resolve_model
-from xbackend.modeling.loading import fill_start, load_family
+from xbackend.modeling.loading import fill_initial_weights, load_family
 from xbackend.pieces import Piece
 from xbackend.runplan import plan_setup
 
@@ -102,7 +102,7 @@ def starting_model(*settings):
     model = family.build_plain()
     tensors = named_tensors(model, family)
     pieces = [Piece.unsharded(name, tensor) for name, tensor in tensors.items()]
-    fill_start(pieces, setup, family)
+    fill_initial_weights(pieces, setup, family)
     return model
 
 

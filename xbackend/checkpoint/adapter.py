@@ -20,7 +20,7 @@ from xbackend.job.adapters import (
     DIFFUSERS_CONFIG,
     FOLDED_SCALE,
     FORMS,
-    LORA_MATRIX_ENDINGS,
+    LORA_MATRIX_SUFFIXES,
     PEFT_CONFIG,
     UPSTREAM_NAMES,
 )
@@ -56,7 +56,7 @@ def write_adapter(model: TrainedModel, form: str, folder: Path, own_base: OwnBas
 
     # PEFT reads the scale from its config. ComfyUI reads no header, and diffusers reads `.alpha` tensors for few
     # models, so for those two the scale is multiplied into the matrices.
-    factors = dict.fromkeys(LORA_MATRIX_ENDINGS, 1.0)
+    factors = dict.fromkeys(LORA_MATRIX_SUFFIXES, 1.0)
     if form == "peft":
         _write_peft_config(family, header.get("base_model"), folder)
     elif settings.scale != 1:
@@ -107,7 +107,7 @@ def _split_scale(scale: float) -> dict[str, float]:
     In fp16, a small scale on one matrix alone would make its values underflow. The first factor is a power of two near
     the scale's square root, so it causes no rounding. A scale of 0.125 gives 0.5 for A and 0.25 for B.
     """
-    down_suffix, up_suffix = LORA_MATRIX_ENDINGS
+    down_suffix, up_suffix = LORA_MATRIX_SUFFIXES
     power_of_two = 2.0 ** math.trunc(math.log2(scale) / 2)
     return {down_suffix: power_of_two, up_suffix: scale / power_of_two}
 

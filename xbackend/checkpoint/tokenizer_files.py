@@ -1,7 +1,7 @@
 """Writing a tokenizer's files, so that transformers 4 and 5 both read from them the tokenizer that a run used.
 
 `AutoTokenizer` picks a class from the files in a folder, and that class may override parts of tokenizer.json. Copying
-the files is therefore not always enough. `make_read_as` loads them back, and repairs them if the tokens differ.
+the files is therefore not always enough. `repair_tokenizer_files` loads them back, and mends them if tokens differ.
 """
 
 import json
@@ -44,7 +44,7 @@ def tokenizer_at(location: Path | str) -> PreTrainedTokenizerBase | None:
     return tokenizer
 
 
-def reads_as(folder: Path, expected: PreTrainedTokenizerBase) -> bool:
+def tokenizer_matches(folder: Path, expected: PreTrainedTokenizerBase) -> bool:
     """Return whether the tokenizer in `folder` behaves like `expected`.
 
     It must have the same BOS and EOS ids and chat template, contain every token of `expected` under the same id, and
@@ -63,7 +63,7 @@ def reads_as(folder: Path, expected: PreTrainedTokenizerBase) -> bool:
     return all(found.encode(text) == expected.encode(text) for text in _PROBE_TEXTS)
 
 
-def make_read_as(folder: Path, expected: PreTrainedTokenizerBase) -> None:
+def repair_tokenizer_files(folder: Path, expected: PreTrainedTokenizerBase) -> None:
     """Edit the tokenizer files in `folder` until they load as a tokenizer that behaves like `expected`.
 
     If the files name no class, transformers chooses one from the config.json beside them, which may belong to another
@@ -75,19 +75,19 @@ def make_read_as(folder: Path, expected: PreTrainedTokenizerBase) -> None:
 
     Raises InputError if none of them works.
     """
-    if reads_as(folder, expected):
+    if tokenizer_matches(folder, expected):
         return
 
     _set_tokenizer_class(folder, class_name(expected))
-    if reads_as(folder, expected):
+    if tokenizer_matches(folder, expected):
         return
 
     save_portable(expected, folder)
-    if reads_as(folder, expected):
+    if tokenizer_matches(folder, expected):
         return
 
     _add_auto_map(folder)
-    if not reads_as(folder, expected):
+    if not tokenizer_matches(folder, expected):
         raise InputError(
             "transformers reads the run's tokenizer as another one beside this model's config, however its files are "
             "written. Use the model's own tokenizer, or one that has a tokenizer.json."

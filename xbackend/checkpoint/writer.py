@@ -166,7 +166,7 @@ class CheckpointWriter:
         if optimizer_state:
             name = optimizer_file(self._engine.layout.coordinates.pp)
             file_names.append(name)
-            with checkpoints.durable(folder / name) as file:
+            with checkpoints.open_durably(folder / name) as file:
                 torch.save(optimizer_state, file)
 
         pieces = write_pieces(parts, folder, self._backend.rank)

@@ -12,7 +12,7 @@ _MESSAGE = "ended by SIGINT."
 _STATUS = 128 + signal.SIGINT
 
 
-def answer_ctrl_c() -> None:
+def install_ctrl_c_handler() -> None:
     """Install the SIGINT handler, unless the process was started with SIGINT ignored, as in a background job."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)

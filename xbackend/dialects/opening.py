@@ -18,7 +18,7 @@ from xbackend.dialects.rendered import OWN_DIALECT
 from xbackend.dialects.tables import drop_invalid_values, to_tables
 from xbackend.dialects.values import ConfigValue
 from xbackend.errors import InputError
-from xbackend.job.file import JobFile, not_in_file, validate_job
+from xbackend.job.file import JobFile, command_line_places, validate_job
 from xbackend.job.schema import ALTERNATIVES
 from xbackend.secrets import is_secret
 
@@ -84,7 +84,7 @@ def job_file(draft: Draft, overrides: Sequence[str], options: Mapping[str, Confi
         job,
         Path(draft.place.file).stem,
         draft.root,
-        places=places | not_in_file(key_overrides, options),
+        places=places | command_line_places(key_overrides, options),
         implied=implied_keys(draft, key_overrides, options),
     )
 
@@ -104,7 +104,7 @@ def implied_keys(draft: Draft, overrides: Sequence[str], options: Mapping[str, C
     # Plain Adam is the only optimizer that an older importer read as another.
     if draft.get("optimizer.name") != "adam":
         implied.discard("optimizer.name")
-    implied.difference_update(_LENGTH_AND_BATCH_KEYS, not_in_file(overrides, options))
+    implied.difference_update(_LENGTH_AND_BATCH_KEYS, command_line_places(overrides, options))
     return frozenset(implied)
 
 

@@ -24,10 +24,10 @@ from xbackend.messages import note
 _BLOCK_BYTES = 64 * 2**20
 _READ_BYTES = 2**20
 #: A file below this size gets no memo, because hashing it again is as fast as looking one up.
-_REMEMBERED_BYTES = 2**20
+_MIN_CACHED_BYTES = 2**20
 #: A file that changed less than this long ago gets no memo. Some file systems round timestamps to a second or two, so
 #: another change could go unnoticed.
-_SETTLED_SECONDS = 2
+_MIN_CACHED_AGE_SECONDS = 2
 #: Hashing at least this many bytes prints a note, to explain the wait.
 _ANNOUNCED_BYTES = 4 * 2**30
 _MOST_THREADS = 32
@@ -91,8 +91,8 @@ def _read_failure_as_input_error() -> Iterator[None]:
 def _memo_path(file: Path) -> Path | None:
     """Return the memo for the file as it is now, or None if the file is too small or too fresh to have one."""
     status = file.stat()
-    is_fresh = abs(time.time() - status.st_ctime) < _SETTLED_SECONDS
-    if status.st_size < _REMEMBERED_BYTES or is_fresh:
+    is_fresh = abs(time.time() - status.st_ctime) < _MIN_CACHED_AGE_SECONDS
+    if status.st_size < _MIN_CACHED_BYTES or is_fresh:
         return None
 
     # Programs cannot set ctime, so including it also detects an edit that restores mtime.

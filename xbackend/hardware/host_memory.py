@@ -53,7 +53,7 @@ def host_memory() -> HostMemory:
     machine = psutil.virtual_memory()
     bounds = [HostMemory(total_bytes=machine.total, available_bytes=machine.available)]
     for folder, controller in _cgroups():
-        bound = _bound_of(folder, controller)
+        bound = _cgroup_memory(folder, controller)
         if bound is not None:
             bounds.append(bound)
     return HostMemory(
@@ -107,7 +107,7 @@ def _own_cgroup_paths() -> dict[str, PurePosixPath]:
     return memberships
 
 
-def _bound_of(folder: Path, controller: _Controller) -> HostMemory | None:
+def _cgroup_memory(folder: Path, controller: _Controller) -> HostMemory | None:
     """Return the memory that the cgroup in `folder` allows, or None if it sets no limit."""
     statistics = {}
     for line in _read_lines(folder / "memory.stat"):

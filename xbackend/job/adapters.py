@@ -17,7 +17,7 @@ from xbackend.job.stored import StoredTensor, metadata_of, tensors_in
 from xbackend.spec.family import ModelSizes
 
 #: The name suffixes of a layer's two low-rank matrices, A and B.
-LORA_MATRIX_ENDINGS = (".lora_A.weight", ".lora_B.weight")
+LORA_MATRIX_SUFFIXES = (".lora_A.weight", ".lora_B.weight")
 PEFT_CONFIG = "adapter_config.json"
 
 # The entries of an adapter's safetensors metadata. Each holds a JSON object.
@@ -150,7 +150,7 @@ def is_saved_by_peft(weights: Path) -> bool:
 def folded_scale(weights: Path) -> DocumentTable:
     """Return the record that an export wrote when it multiplied the LoRA scale into the tensors, or an empty dict.
 
-    The record has the `lora_alpha` and `use_rslora` of the run. Under each of `LORA_MATRIX_ENDINGS` it has the factor
+    The record has the `lora_alpha` and `use_rslora` of the run. Under each of `LORA_MATRIX_SUFFIXES` it has the factor
     by which the tensors with that suffix were multiplied.
     """
     return _metadata_entry(weights, FOLDED_SCALE)

@@ -135,7 +135,7 @@ def _open_variable(variable: str, overrides: Sequence[str], options: Options) ->
     rendered = parse_job(text, source)
 
     kept_by_script = frozenset(os.environ.get(f"{variable}_KEPT", "").split())
-    kept = kept_by_script.difference(not_in_file(overrides, {}))
+    kept = kept_by_script.difference(command_line_places(overrides, {}))
     return JobFile(job, name="job", root=Path.cwd(), rendered=rendered, kept=kept)
 
 
@@ -162,11 +162,11 @@ def _open_file(path: Path, overrides: Sequence[str], options: Options) -> JobFil
     places: dict[str, Place | None] = {}
     for key, number in key_lines(text).items():
         places[key] = Place(str(path), number, source=lines[number - 1])
-    places.update(not_in_file(overrides, options))
+    places.update(command_line_places(overrides, options))
     return JobFile(job, name=path.stem, root=root, places=places)
 
 
-def not_in_file(overrides: Sequence[str], options: Options) -> dict[str, Place | None]:
+def command_line_places(overrides: Sequence[str], options: Options) -> dict[str, Place | None]:
     """Return the entries of `JobFile.places` for the keys that the command line sets. Each maps to None."""
     overridden_keys = [assignment.partition("=")[0].strip() for assignment in overrides]
     return dict.fromkeys([*options, *overridden_keys])

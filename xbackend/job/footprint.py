@@ -7,7 +7,7 @@ last, such as the embedding and the output head.
 
 from dataclasses import dataclass
 
-from xbackend.job.optimizer import KAHAN, has_masters
+from xbackend.job.optimizer import KAHAN, has_master_weights
 from xbackend.job.schema import Job
 
 _FP32_BYTES = 4
@@ -90,7 +90,7 @@ def working_bytes(job: Job) -> int:
 
 def gradient_bytes(job: Job) -> int:
     """Return the bytes of an element in the precision that gradients are added up in."""
-    if has_masters(job) and job.train.fp32_gradients:
+    if has_master_weights(job) and job.train.fp32_gradients:
         return _FP32_BYTES
     return working_bytes(job)
 
@@ -101,8 +101,8 @@ def state_bytes(job: Job) -> float:
     An optimizer that is no AdamW is taken to keep as much as AdamW's two moments.
     """
     name = job.optimizer.name
-    element_bytes = _FP32_BYTES if has_masters(job) else working_bytes(job)
+    element_bytes = _FP32_BYTES if has_master_weights(job) else working_bytes(job)
     state = _STATE_BYTES_OF_8_BIT.get(name, 2 * element_bytes)
-    if name in KAHAN and not has_masters(job):
+    if name in KAHAN and not has_master_weights(job):
         state += element_bytes  # The compensation of Kahan's summation.
     return state

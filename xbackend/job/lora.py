@@ -17,7 +17,7 @@ from xbackend.files.documents import DocumentTable
 from xbackend.job.adapter_settings import unknown_settings
 from xbackend.job.adapters import (
     FORMS,
-    LORA_MATRIX_ENDINGS,
+    LORA_MATRIX_SUFFIXES,
     PEFT_CONFIG,
     adapter_tensors,
     folded_scale,
@@ -201,10 +201,10 @@ def _summarize(tensors: dict[str, StoredTensor], format_1: bool) -> _TensorSumma
             layer_alphas.append(read_scalar(tensor))
             continue
         layers.add(name.rsplit(".", 2)[0])
-        if not name.endswith(LORA_MATRIX_ENDINGS):
+        if not name.endswith(LORA_MATRIX_SUFFIXES):
             other_tensors.append(name)
         # The first matrix has the shape (rank, input features).
-        if name.endswith(LORA_MATRIX_ENDINGS[0]) and tensor.shape:
+        if name.endswith(LORA_MATRIX_SUFFIXES[0]) and tensor.shape:
             ranks.add(tensor.shape[0])
 
     alphas = set(layer_alphas)

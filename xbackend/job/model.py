@@ -298,7 +298,7 @@ class PresetModel(NamedTuple):
     model: ResolvedModel
 
 
-def preset_standing_in(file: JobFile) -> PresetModel | None:
+def guess_preset_model(file: JobFile) -> PresetModel | None:
     """Guess a preset from the name of the job's model, for use when the model's files are not on this machine.
 
     Returns None if the job does not set `model.family`, or if the family has no preset for that name.

@@ -34,7 +34,7 @@ def adamw_arguments(settings: Optimizer) -> AdamWArguments:
     return AdamWArguments(betas=(betas[0], betas[1]), eps=settings.eps or _DEFAULT_EPS)
 
 
-def has_masters(job: Job) -> bool:
+def has_master_weights(job: Job) -> bool:
     """Return whether the optimizer updates fp32 weights: either the model's own, or master copies."""
     if job.train.precision != "bf16":
         return True
@@ -47,14 +47,14 @@ def reason_for_unsharded_state(job: Job) -> str | None:
     """Return the setting that prevents sharding the optimizer's state, as text for a message, or None if none does."""
     if job.optimizer.name != "adamw":
         return f'optimizer.name = "{job.optimizer.name}"'
-    if not has_masters(job):
+    if not has_master_weights(job):
         return "train.master_weights = false"
     return None
 
 
 def state_kind(job: Job) -> str:
     """Name the kind of the optimizer's state. A checkpoint records it, and resumes only with the same kind."""
-    if has_masters(job):
+    if has_master_weights(job):
         return job.optimizer.name
     return f"{job.optimizer.name} without master weights"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from xbackend.job.likely_mistakes import likely_mistakes
-from xbackend.job.optimizer import ADAMWS, KAHAN, has_masters
+from xbackend.job.optimizer import ADAMWS, KAHAN, has_master_weights
 from xbackend.job.schema import Job
 from xbackend.job.task_spec import task_of
 from xbackend.spec.family import ModelSizes
@@ -30,7 +30,7 @@ def _optimizer_warnings(job: Job) -> Iterator[str]:
             f"each pipeline stage has a {name} of its own: statistics that it takes over all the weights "
             "depend on parallel.pp, and a checkpoint resumes only with the same stages"
         )
-    if name in ADAMWS and name not in KAHAN and not has_masters(job):
+    if name in ADAMWS and name not in KAHAN and not has_master_weights(job):
         yield f"without master weights, {name} loses the updates that bf16 rounds away; Kahan's do not"
     if name.startswith(_SELF_TUNING_OPTIMIZERS) and job.optimizer.lr < _LOWEST_SELF_TUNING_LR:
         yield f"optimizer.lr is {job.optimizer.lr:g}, but {name} finds its own rate, and expects lr = 1"

@@ -18,7 +18,7 @@ from xbackend.job.lora import resolve_lora
 from xbackend.job.model import (
     ResolvedModel,
     fetch_weights,
-    preset_standing_in,
+    guess_preset_model,
     resolve_model,
     resolve_model_offline,
     weights_on_this_machine,
@@ -83,7 +83,7 @@ def _substitute_model(file: JobFile, report: CheckReport) -> ResolvedModel | Non
             return model
 
     with contextlib.suppress(InputError):
-        guessed = preset_standing_in(file)
+        guessed = guess_preset_model(file)
         if guessed:
             preset, model = guessed
             report.add("note", f"checking the rest against the preset {preset}")

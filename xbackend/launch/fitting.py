@@ -15,7 +15,7 @@ from xbackend.errors import InputError, RunError
 from xbackend.hardware.table import GIB, Hardware, hardware_on, hardware_table, named_hardware
 from xbackend.job.checks import require_settled, unsettled_keys
 from xbackend.job.file import JobFile
-from xbackend.job.model import ResolvedModel, preset_standing_in, resolve_model, resolve_model_offline
+from xbackend.job.model import ResolvedModel, guess_preset_model, resolve_model, resolve_model_offline
 from xbackend.job.schema import Job
 from xbackend.messages import note
 from xbackend.ranks import launcher_rank_info
@@ -24,7 +24,7 @@ from xbackend.spec.registry import family_specs, load_object
 
 #: The planner's workers, as `module:function`. Each takes its rank info first, and returns lines for the user.
 ESTIMATE_WORKER = "xbackend.planner.planning:estimate_warnings"
-REMEDIES_WORKER = "xbackend.planner.recovery:after_running_out"
+REMEDIES_WORKER = "xbackend.planner.recovery:out_of_memory_advice"
 
 _USUAL_ADVICE = 'Try a lower train.micro_batch_size, memory.recompute = "full", a higher parallel.zero or more devices'
 
@@ -54,7 +54,7 @@ def model_to_plan(file: JobFile) -> ResolvedModel:
     except InputError as error:
         if not str(error).startswith("model.source"):
             raise
-        guessed = preset_standing_in(file)
+        guessed = guess_preset_model(file)
         if guessed is None:
             raise
         preset, model = guessed

@@ -22,7 +22,7 @@ from xbackend.job.schema import Job
 from xbackend.launch.environment import SEARCH_PATHS, job_request, plan_environment
 from xbackend.launch.fitting import with_chosen_layout
 from xbackend.launch.options import LaunchOptions
-from xbackend.launch.templates import blaming_templates, launcher_names, open_templates
+from xbackend.launch.templates import launcher_names, open_templates, template_errors_as_input_errors
 from xbackend.messages import note
 from xbackend.rundir.carried import with_carried_settings
 from xbackend.secrets import is_secret
@@ -49,7 +49,7 @@ def render(file: JobFile, options: LaunchOptions, *, launcher: str | None, own_t
     context = _template_context(file, job, options, launcher)
 
     names = [launcher] if launcher else platform.launchers
-    with blaming_templates(own_templates or platform.templates):
+    with template_errors_as_input_errors(own_templates or platform.templates):
         # A launcher's template is a set of macros, which the platform's template calls.
         launchers = {name: templates.get_template(f"launchers/{name}.j2").make_module(context) for name in names}
         for name, macros in launchers.items():

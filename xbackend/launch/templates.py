@@ -79,7 +79,7 @@ def launcher_names(templates: jinja2.Environment) -> list[str]:
 
 
 @contextlib.contextmanager
-def blaming_templates(folder: Path | None) -> Iterator[None]:
+def template_errors_as_input_errors(folder: Path | None) -> Iterator[None]:
     """Turn an exception in the block into an InputError that names the template and its line.
 
     `folder` holds the user's templates. Without one, the fault cannot be the user's, and the exception is left alone.

@@ -33,7 +33,7 @@ def report_source(model: ResolvedModel, family: Family, weights: Path | None) ->
         note(f"warning: {warning}")
 
 
-def fill_start(pieces: Iterable[Piece], setup: Setup, family: Family, report: bool = True) -> None:
+def fill_initial_weights(pieces: Iterable[Piece], setup: Setup, family: Family, report: bool = True) -> None:
     """Fill a rank's pieces with the weights that the job begins with, in place.
 
     The base model's weights are random if `setup.weights` is None. Otherwise they are read from those files, with

@@ -20,7 +20,7 @@ from torch import nn
 
 from xbackend.errors import InputError, suggest
 from xbackend.family import Family, FamilyWrapper, Initial, Linear, names_matching
-from xbackend.job.adapters import LORA_MATRIX_ENDINGS
+from xbackend.job.adapters import LORA_MATRIX_SUFFIXES
 from xbackend.job.lora import LoraSettings
 
 #: What PEFT adds to upstream's names: its wrapper around a layer, and the adapter's own name.
@@ -31,7 +31,7 @@ _ALL_LINEAR = "all-linear"
 
 def is_adapter(name: str) -> bool:
     """Return whether the tensor `name` is one of a LoRA's two matrices, A or B."""
-    return name.endswith(LORA_MATRIX_ENDINGS)
+    return name.endswith(LORA_MATRIX_SUFFIXES)
 
 
 class LoraFamily(FamilyWrapper):

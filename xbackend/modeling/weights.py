@@ -22,7 +22,7 @@ from torch import Tensor
 
 from xbackend.errors import InputError
 from xbackend.family import Family, Initial
-from xbackend.job.adapters import LORA_MATRIX_ENDINGS, adapter_tensors, base_model_name, folded_scale
+from xbackend.job.adapters import LORA_MATRIX_SUFFIXES, adapter_tensors, base_model_name, folded_scale
 from xbackend.job.lora import LoraSettings
 from xbackend.job.stored import StoredTensor, stored_weights
 from xbackend.pieces import Piece
@@ -117,7 +117,7 @@ def fill_merged(pieces: Iterable[Piece], family: Family, path: Path, adapter: Lo
     assert adapter.adapter is not None
     stored = stored_weights(path)
     matrices = adapter_tensors(adapter.adapter)
-    down_suffix, up_suffix = LORA_MATRIX_ENDINGS
+    down_suffix, up_suffix = LORA_MATRIX_SUFFIXES
 
     for piece in pieces:
         layer = piece.name.removesuffix(".weight")
@@ -158,7 +158,7 @@ def fill_adapter(pieces: Iterable[Piece], weights: Path, source: str | None) -> 
     factors = folded_scale(weights)
 
     for tensor, tensor_pieces in itertools.groupby(pieces, key=_full_tensor_of):
-        suffix = next(suffix for suffix in LORA_MATRIX_ENDINGS if tensor.name.endswith(suffix))
+        suffix = next(suffix for suffix in LORA_MATRIX_SUFFIXES if tensor.name.endswith(suffix))
         factor = factors.get(suffix, 1.0)
         found = find_in_adapter(tensor.name, tensor.shape, weights=weights, stored=stored, source=source)
         with _open_tensor(found) as values:

@@ -16,7 +16,9 @@ from xbackend.ranks import RankInfo
 _REMEDY_MEMORY_SHARE = 0.85
 
 
-def after_running_out(rank_info: RankInfo | None, file: JobFile, model: ResolvedModel, hardware: Hardware) -> list[str]:
+def out_of_memory_advice(
+    rank_info: RankInfo | None, file: JobFile, model: ResolvedModel, hardware: Hardware
+) -> list[str]:
     """Return lines that give the failed job's estimate, and the changes that would need clearly less memory.
 
     This function runs as a worker, and so takes a `rank_info`, which it does not use.

@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 from xbackend.errors import InputError
 from xbackend.rundir.checksums import first_mismatch, manifest_checksum
-from xbackend.rundir.manifest import MANIFEST, Checkpoint, Manifest, altered, read_checkpoint
+from xbackend.rundir.manifest import MANIFEST, Checkpoint, Manifest, checksum_mismatch_error, read_checkpoint
 
 #: The subfolder of a run's folder that holds its checkpoints.
 CHECKPOINTS = "checkpoints"
@@ -104,7 +104,7 @@ def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) ->
         checksums = checkpoint.manifest.checksums
         damaged_file = first_mismatch(checkpoint.folder, checksums, names=checksums.keys())
         if damaged_file:
-            raise altered(checkpoint.folder, damaged_file)
+            raise checksum_mismatch_error(checkpoint.folder, damaged_file)
     return checkpoint
 
 
@@ -146,7 +146,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def durable(path: Path) -> Iterator[BinaryIO]:
+def open_durably(path: Path) -> Iterator[BinaryIO]:
     """Open `path` for writing, and flush its content to disk when the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
@@ -157,7 +157,7 @@ def durable(path: Path) -> Iterator[BinaryIO]:
 
 def write_durably(path: Path, content: bytes) -> None:
     """Write `content` to `path`, and return once it is on disk."""
-    with durable(path) as file:
+    with open_durably(path) as file:
         file.write(content)
 
 

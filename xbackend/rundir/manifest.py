@@ -261,13 +261,13 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise Damaged(folder, f"{key} in {MANIFEST}: {problem['msg']}") from None
 
     if manifest.checksum not in (None, manifest_checksum(content)):
-        raise altered(folder, MANIFEST)
+        raise checksum_mismatch_error(folder, MANIFEST)
     for name in manifest.files:
         if not (folder / name).is_file():
             raise Damaged(folder, f"it has no {name}")
     return Checkpoint(folder, manifest)
 
 
-def altered(folder: Path, name: str) -> Damaged:
+def checksum_mismatch_error(folder: Path, name: str) -> Damaged:
     """Return the error for a checkpoint whose file `name` fails its checksum."""
     return Damaged(folder, f"{name} is not as it was written")

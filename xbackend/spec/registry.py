@@ -118,7 +118,7 @@ def installed_plugins(group: PluginGroup) -> dict[str, list[EntryPoint]]:
 
 
 @functools.cache
-def _claims(group: PluginGroup, name: str) -> list[_LoadedEntryPoint]:
+def _load_entry_points(group: PluginGroup, name: str) -> list[_LoadedEntryPoint]:
     """Load each entry point that has the name, once per process."""
     return [_load_entry_point(group, point) for point in installed_plugins(group)[name]]
 
@@ -163,7 +163,7 @@ def _in_one_line(error: BaseException) -> str:
 
 def _why_unusable(group: PluginGroup, name: str) -> str | None:
     """Return an error message if the installed plug-in `name` is broken or registered twice, and otherwise None."""
-    entries = _claims(group, name)
+    entries = _load_entry_points(group, name)
     if len(entries) > 1:
         packages = " and ".join(f"{loaded.package} ({loaded.target})" for loaded in entries)
         return f"{group.what} {name} is given by several packages: {packages}. Uninstall one, or rename its own."
@@ -179,7 +179,7 @@ def usable_plugins(group: PluginGroup) -> list[Imported]:
     specs = []
     for name in installed_plugins(group):
         if _why_unusable(group, name) is None:
-            specs.append(_claims(group, name)[0].spec)
+            specs.append(_load_entry_points(group, name)[0].spec)
     return specs
 
 
@@ -191,7 +191,7 @@ def find_plugin(group: PluginGroup, name: str) -> Imported:
     problem = _why_unusable(group, name)
     if problem:
         raise InputError(problem)
-    return _claims(group, name)[0].spec
+    return _load_entry_points(group, name)[0].spec
 
 
 def _suggest_plugin(group: PluginGroup, name: str) -> str:
@@ -236,7 +236,7 @@ def _detect_platform() -> str:
     """
     present = []
     for name in installed_plugins(_BACKENDS):
-        for loaded in _claims(_BACKENDS, name):
+        for loaded in _load_entry_points(_BACKENDS, name):
             if _has_hardware(name, loaded):
                 present.append(loaded)
 
@@ -286,7 +286,7 @@ def family_with(member: Literal["model_types", "presets"], value: object) -> "Fa
     # A family whose name is given twice counts too, so that `family_spec` can report that.
     names = []
     for name in installed_plugins(_FAMILIES):
-        specs = [loaded.spec for loaded in _claims(_FAMILIES, name) if loaded.spec]
+        specs = [loaded.spec for loaded in _load_entry_points(_FAMILIES, name) if loaded.spec]
         # A value from a config may be unhashable, so it is sought in a list.
         if any(value in list(getattr(spec, member)) for spec in specs):
             names.append(name)
@@ -305,6 +305,6 @@ def unloaded_families() -> str:
     """
     sentences = ""
     for name in installed_plugins(_FAMILIES):
-        if any(loaded.fault for loaded in _claims(_FAMILIES, name)):
+        if any(loaded.fault for loaded in _load_entry_points(_FAMILIES, name)):
             sentences += f" The {_why_unusable(_FAMILIES, name)}"
     return sentences

@@ -14,7 +14,7 @@ from xbackend.backend import Backend
 from xbackend.errors import InputError
 from xbackend.faults.long_work import LongWork
 from xbackend.rundir.checksums import first_mismatch
-from xbackend.rundir.manifest import Checkpoint, altered
+from xbackend.rundir.manifest import Checkpoint, checksum_mismatch_error
 from xbackend.runplan import RunPlan, plan_without_checkpoint
 from xbackend.seeds import derive_seed
 
@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.2
 _NUMBER_LIMIT = 2**31
 
 
-def require_one_folder(folder: Path, backend: Backend) -> None:
+def require_shared_folder(folder: Path, backend: Backend) -> None:
     """Raise InputError on every rank unless all of them see a file that the first rank writes into `folder`.
 
     Every rank writes its own part of a checkpoint, so a folder that is not shared could never hold a whole one.
@@ -70,7 +70,7 @@ def agreed_start(plan: RunPlan, backend: Backend, long_work: LongWork) -> RunPla
         damaged_file = _find_damaged_file(plan.resume, backend, long_work)
         if damaged_file is None:
             return plan
-        plan = plan_without_checkpoint(plan, altered(plan.resume.folder, damaged_file))
+        plan = plan_without_checkpoint(plan, checksum_mismatch_error(plan.resume.folder, damaged_file))
 
 
 def _find_damaged_file(checkpoint: Checkpoint, backend: Backend, long_work: LongWork) -> str | None:

@@ -19,7 +19,7 @@ from xbackend.faults.outcome import Outcome, abort_worker
 from xbackend.faults.stopping import StopRequest
 from xbackend.faults.watchdog import Watchdog
 from xbackend.messages import note
-from xbackend.modeling.loading import fill_start, load_family
+from xbackend.modeling.loading import fill_initial_weights, load_family
 from xbackend.ranks import RankInfo
 from xbackend.rundir.events import record_event
 from xbackend.rundir.folder_checks import require_movable_checkpoints
@@ -27,7 +27,7 @@ from xbackend.rundir.metrics import Metrics
 from xbackend.rundir.start import begin_run
 from xbackend.runplan import RunPlan
 from xbackend.spec.registry import backend_spec
-from xbackend.training.agreement import agreed_start, require_one_folder
+from xbackend.training.agreement import agreed_start, require_shared_folder
 from xbackend.training.finite import FiniteGuard
 from xbackend.training.loop import Trainer
 from xbackend.training.peak import peak_flops
@@ -44,7 +44,7 @@ def run_worker(rank_info: RankInfo, plan: RunPlan) -> Outcome:
     with backend_spec(plan.setup.platform).load(job.backend, plan.setup.emulate) as backend:
         backend.start(rank_info)
         # From here on the folder is known to be this run's, since rank 0 has claimed it.
-        require_one_folder(folder.path, backend)
+        require_shared_folder(folder.path, backend)
 
         end_stalled_worker = functools.partial(abort_worker, folder)
         with Watchdog(folder.ranks, rank_info, job.backend.timeout_seconds, end_stalled_worker) as watchdog:
@@ -130,14 +130,14 @@ def _engine_with_weights(plan: RunPlan, family: Family, backend: Backend) -> Eng
     setup = plan.setup
     engine = load_engine(setup, family, backend)
     if plan.resume is None:
-        fill_start(engine.pieces("weight"), setup, family)
+        fill_initial_weights(engine.pieces("weight"), setup, family)
         engine.start_average()
     else:
         restore(plan.resume, engine, setup.job)
         if setup.model.lora:
             # A LoRA run's checkpoint holds only the adapter.
             frozen = (piece for piece in engine.pieces("weight") if piece.is_frozen)
-            fill_start(frozen, setup, family)
+            fill_initial_weights(frozen, setup, family)
     engine.weights_changed()
     return engine
 

@@ -21,7 +21,7 @@ from xbackend.engines.base import Engine
 from xbackend.family import Family
 from xbackend.job.engine import degrees_in_words
 from xbackend.job.schema import Job
-from xbackend.modeling.loading import fill_start, load_family
+from xbackend.modeling.loading import fill_initial_weights, load_family
 from xbackend.ranks import RankInfo
 from xbackend.runplan import Setup
 from xbackend.spec.registry import backend_spec
@@ -54,7 +54,7 @@ def trace_engine(rank_info: RankInfo, setup: Setup, subject: Subject) -> Trace |
         backend.start(rank_info)
         samples = load_data(setup, family, backend).train
         engine = load_engine(setup, family, backend)
-        fill_start(engine.pieces("weight"), setup, family, report=False)
+        fill_initial_weights(engine.pieces("weight"), setup, family, report=False)
         engine.weights_changed()
 
         units = [unit.modules for unit in engine.layout.units]

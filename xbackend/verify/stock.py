@@ -31,7 +31,7 @@ from xbackend.job.adapters import FOLDED_SCALE, UPSTREAM_NAMES
 from xbackend.job.model import ResolvedModel
 from xbackend.libraries.quiet import quiet_transformers
 from xbackend.messages import note
-from xbackend.modeling.loading import fill_start
+from xbackend.modeling.loading import fill_initial_weights
 from xbackend.modeling.lora import LoraFamily, is_adapter
 from xbackend.pieces import Piece
 from xbackend.runplan import Setup
@@ -106,7 +106,7 @@ def _fill_as_the_job_does(model: nn.Module, setup: Setup, family: Family, *, ada
     for name, tensor in named_tensors(model, family).items():
         if is_adapter(name) == adapters:
             pieces.append(Piece.unsharded(name, tensor))
-    fill_start(pieces, setup, family, report=False)
+    fill_initial_weights(pieces, setup, family, report=False)
 
 
 def _load_with_transformers(resolved: ResolvedModel, folder: Path) -> nn.Module:

@@ -46,7 +46,7 @@ _MISSING_OPERATORS = ("recv_any_source_", "allgather_coalesced_", "monitored_bar
 _REDUCING_METHODS = ("allreduce", "allreduce_coalesced", "reduce", "reduce_scatter", "_reduce_scatter_base")
 
 
-def hold_to_hccl() -> torch.library.Library:
+def install_hccl_checks() -> torch.library.Library:
     """Register checks that make a collective raise if HCCL would refuse it.
 
     The caller must keep the returned library, because torch removes the checks when that object is garbage-collected.

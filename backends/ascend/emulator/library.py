@@ -18,7 +18,7 @@ from ...emulation import Emulator, emulated_driver
 from ..kernels import TorchNpu
 from ..variables import longest_wait_seconds, variable_problems
 from . import operators
-from .collectives import hold_to_hccl, one_work_per_batch
+from .collectives import install_hccl_checks, one_work_per_batch
 from .facilities import Config, Hf32Switch, host_profiler
 from .rules import enforce_device_rules, require
 
@@ -62,7 +62,7 @@ class AscendEmulator(Emulator):
             f"a group that waits at most {hccl_seconds} s ends before HCCL logs the cause",
         )
         # torch removes the checks when this object is garbage-collected, so the emulator keeps a reference.
-        self._hccl_limits = hold_to_hccl()
+        self._hccl_limits = install_hccl_checks()
 
 
 def emulated_torch_npu() -> TorchNpu:

@@ -19,7 +19,7 @@ from xbackend.data.corpus.documents import Reader
 from xbackend.data.corpus.file_names import DATA_ENDINGS, Format, format_ending
 from xbackend.data.corpus.formats import read_first_lines
 from xbackend.data.corpus.plain_text import read_text
-from xbackend.data.media.mentions import TABLE_ENDINGS, MediaIndex, read_mentions
+from xbackend.data.media.mentions import TABLE_EXTENSIONS, MediaIndex, read_mentions
 from xbackend.data.split_names import TEST, TRAIN, VALIDATION, split_mentioned_in, split_named_exactly
 from xbackend.errors import InputError
 
@@ -143,7 +143,7 @@ def files_listed_in(text: CorpusFile, encoding: str) -> list[CorpusFile]:
 
 def _may_be_list(file: CorpusFile, reader: Reader) -> bool:
     """Whether the file may be a split list: a text named like `val.txt`, or JSON or CSV without `data.text_key`."""
-    if file.path.suffix.lower() not in TABLE_ENDINGS or not file.size:
+    if file.path.suffix.lower() not in TABLE_EXTENSIONS or not file.size:
         return False
     if file.format_by_name in (Format.JSON, Format.CSV):
         return reader.lacks_text_key(file.path)

@@ -12,7 +12,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from xbackend.data.cache import unwritable_cache_error
-from xbackend.data.media.write import sample_file_ending, write_media
+from xbackend.data.media.write import sample_file_extension, write_media
 
 
 class _Canvas(NamedTuple):
@@ -54,7 +54,7 @@ def _write_missing_files(folder: Path, is_video: bool) -> None:
             frame_count = canvas.video_frames if is_video else 1
             angles = np.arange(frame_count) / _FRAMES_PER_RADIAN + quarter_turns * math.pi / 2
             pixels = _draw_disc(canvas, _COLOURS[colour], angles)
-            write_media(caption_file.with_suffix(sample_file_ending(frame_count)), pixels, fps=_FRAME_RATE)
+            write_media(caption_file.with_suffix(sample_file_extension(frame_count)), pixels, fps=_FRAME_RATE)
             caption_file.write_text(f"a {colour} disc", encoding="utf-8")
 
 

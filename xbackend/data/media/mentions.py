@@ -25,7 +25,7 @@ from xbackend.data.split_names import split_named_exactly, split_of_cell
 from xbackend.errors import InputError
 
 _JSON_EXTENSIONS = (".json", ".jsonl", ".ndjson")
-TABLE_ENDINGS = (*_JSON_EXTENSIONS, ".txt", ".lst", ".list", ".csv", ".tsv", ".yaml", ".yml", ".parquet", ".token")
+TABLE_EXTENSIONS = (*_JSON_EXTENSIONS, ".txt", ".lst", ".list", ".csv", ".tsv", ".yaml", ".yml", ".parquet", ".token")
 _DELIMITER_BY_EXTENSION = {".csv": ",", ".tsv": "\t"}
 
 #: A larger table, such as the outlines of a detection data set, is judged by its first lines.

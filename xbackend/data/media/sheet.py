@@ -18,7 +18,7 @@ from xbackend.data.media.decode import read_clip
 from xbackend.data.media.write import write_media
 
 #: The most samples on one sheet. Image viewers fail to open much larger images.
-MOST_SAMPLES = 200
+MAX_SHEET_SAMPLES = 200
 
 _CELLS_PER_ROW = 4
 _CAPTION_LINES = 4

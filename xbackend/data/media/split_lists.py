@@ -14,7 +14,7 @@ from pathlib import Path
 
 from xbackend.data.media.caption_text import captions_of_record
 from xbackend.data.media.folder_names import is_held_out
-from xbackend.data.media.mentions import TABLE_ENDINGS, MediaIndex, Mention, read_mentions
+from xbackend.data.media.mentions import TABLE_EXTENSIONS, MediaIndex, Mention, read_mentions
 from xbackend.data.media.rows import ListingLog, Row
 from xbackend.data.media.walk import FolderEntry
 from xbackend.data.split_names import TEST, TRAIN, split_mentioned_in, split_named_exactly
@@ -115,7 +115,7 @@ def _warning_for_training_file(path: str, lists: _SplitLists) -> str | None:
 def _may_list_files(entry: FolderEntry, index: MediaIndex) -> bool:
     """Return whether `entry` may be a list or a table of images and videos."""
     is_bare_split_name = not entry.extension and split_mentioned_in(entry.path.name) is not None
-    if entry.extension not in TABLE_ENDINGS and not is_bare_split_name:
+    if entry.extension not in TABLE_EXTENSIONS and not is_bare_split_name:
         return False
     if index.is_sidecar(entry.path):
         return False

@@ -20,7 +20,7 @@ _LARGEST_RATE_DENOMINATOR = 1001
 _X264_OPTIONS = {"crf": "17", "threads": "1"}
 
 
-def sample_file_ending(frames: int) -> str:
+def sample_file_extension(frames: int) -> str:
     """Return the file extension for a sample of so many frames."""
     return ".mp4" if frames > 1 else ".png"
 

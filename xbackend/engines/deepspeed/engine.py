@@ -25,7 +25,7 @@ from xbackend.engines.optimizers.factory import make_optimizer
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
 from xbackend.engines.stage import UnitModule
 from xbackend.family import Family
-from xbackend.job.optimizer import has_masters
+from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
 from xbackend.pieces import Kind
 
@@ -53,7 +53,7 @@ class DeepSpeedEngine(Engine):
 
         if isinstance(self.optimizer, AdamW):
             allocate_adam_state(self.optimizer, self._zero_state.masters())
-        elif has_masters(job):
+        elif has_master_weights(job):
             for weight in weights.values():
                 accumulate_in_fp32(weight)
 

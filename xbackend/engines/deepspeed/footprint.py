@@ -6,7 +6,7 @@ The estimate covers weights, gradients, optimizer state and communication buffer
 from typing import NamedTuple
 
 from xbackend.job.footprint import Footprint, RankWeights, gradient_bytes, state_bytes, working_bytes
-from xbackend.job.optimizer import has_masters
+from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 
@@ -91,7 +91,7 @@ def _resident_weight_bytes(job: Job, rank_weights: RankWeights, platform: Backen
 def _master_bytes(job: Job) -> int:
     """Return the bytes per element of the master weights. ZeRO keeps masters even in fp32."""
     is_half_precision = working_bytes(job) < _FP32_BYTES
-    if job.parallel.zero > 0 or (is_half_precision and has_masters(job)):
+    if job.parallel.zero > 0 or (is_half_precision and has_master_weights(job)):
         return _FP32_BYTES
     return 0
 

@@ -24,7 +24,7 @@ from xbackend.engines.optimizers.factory import make_optimizer
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer
 from xbackend.engines.stage import UnitModule
 from xbackend.family import Family
-from xbackend.job.optimizer import has_masters
+from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
 from xbackend.pieces import Kind
 
@@ -91,7 +91,7 @@ class MeshEngine(Engine):
             self._backend,
             coordinates=coordinates,
             tensor_parallel=tensor_parallel,
-            trained_dtype=torch.float32 if has_masters(job) else None,
+            trained_dtype=torch.float32 if has_master_weights(job) else None,
             on_unit_allocated=shard_if_block,
         )
 

@@ -16,7 +16,7 @@ The result, `Footprint`, is in bytes and leaves out the activations. Its less ob
 from dataclasses import replace
 
 from xbackend.job.footprint import Footprint, RankWeights, state_bytes, working_bytes
-from xbackend.job.optimizer import has_masters
+from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 
@@ -117,7 +117,7 @@ def _count_shards(job: Job) -> int:
 
 def _master_bytes(job: Job) -> int:
     """Return the bytes per element of the parameters that the optimizer updates."""
-    return _FP32_BYTES if has_masters(job) else working_bytes(job)
+    return _FP32_BYTES if has_master_weights(job) else working_bytes(job)
 
 
 def _gathered_weight_bytes(job: Job, rank_weights: RankWeights) -> int:

@@ -14,7 +14,7 @@ from xbackend.engines.optimizers.groups import Role
 from xbackend.engines.optimizers.seeding import seed_global_generators
 from xbackend.engines.optimizers.unsharded import UnshardedOptimizer, load_state
 from xbackend.errors import InputError
-from xbackend.job.optimizer import has_masters
+from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
 from xbackend.messages import note
 
@@ -93,7 +93,7 @@ def _weight_movement(job: Job, *, lr: float) -> Tensor:
 
 def _initial_weights(job: Job) -> dict[str, Tensor]:
     """Return the trial model's weights, which are the same in every call."""
-    dtype = torch.float32 if has_masters(job) else torch.bfloat16
+    dtype = torch.float32 if has_master_weights(job) else torch.bfloat16
     torch.manual_seed(0)
     return {name: torch.randn(shape, dtype=dtype) for name, shape in _SHAPES.items()}
 

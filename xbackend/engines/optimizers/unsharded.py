@@ -19,7 +19,7 @@ from xbackend.engines.optimizers.adamw import scale_gradients
 from xbackend.engines.optimizers.groups import EMBEDDINGS, ParameterGroup, Role, learning_rate_factor, parameter_groups
 from xbackend.engines.optimizers.library import LibraryOptimizer, optimizer_arguments, optimizer_class
 from xbackend.errors import InputError
-from xbackend.job.optimizer import has_masters
+from xbackend.job.optimizer import has_master_weights
 from xbackend.job.schema import Job
 from xbackend.libraries.torch_compat import move_optimizer_state
 
@@ -58,7 +58,7 @@ class UnshardedOptimizer(torch.optim.Optimizer):
         self._copied: set[str] = set()
         for name, weight in weights.items():
             master = weight.detach()
-            if has_masters(job) and weight.dtype != torch.float32:
+            if has_master_weights(job) and weight.dtype != torch.float32:
                 master = master.float()
                 self._copied.add(name)
             self._masters[name] = nn.Parameter(master)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from simulated_device import collectives, native
 from xbackend.backends.ascend.emulator import operators, rules
-from xbackend.backends.ascend.emulator.collectives import hold_to_hccl
+from xbackend.backends.ascend.emulator.collectives import install_hccl_checks
 from xbackend.backends.ascend.emulator.facilities import host_profiler
 
 torch.utils.rename_privateuse1_backend("npu")
@@ -69,7 +69,7 @@ torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 dist.Backend.register_backend("hccl", _make_hccl_backend, devices=["npu"])
 collectives.install("npu", "PrivateUse1")
 # torch drops a library's kernels once nothing refers to it, so `_hccl_limits` and `_aten` have names.
-_hccl_limits = hold_to_hccl()
+_hccl_limits = install_hccl_checks()
 _hold_to_the_chips_limits()
 
 _aten = torch.library.Library("aten", "IMPL")
