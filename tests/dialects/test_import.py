@@ -120,6 +120,12 @@ def test_no_flag_vanishes_and_one_that_changes_the_training_stops_it(xb):
         ("#SBATCH --nodes=4\ntorchrun --nnodes ${SLURM_NNODES:-1} --nproc_per_node `expr 4 \\* 2`", 4, 8),
         ('#SBATCH --nodes=4 --ntasks-per-node=2\ngo() { srun -l sh -c "python $*"; }\ngo', 4, 2),
         ("env CUDA_VISIBLE_DEVICES=0,1 deepspeed", 1, 2),
+        ("#SBATCH --nodes=2\nsrun accelerate launch --num_processes 8", 2, 4),
+        ("#SBATCH --nodes=2\nsrun msrun --worker_num 16", 2, 8),
+        ("#SBATCH --nodes=2\naccelerate launch --num_processes 8", 1, 8),
+        ("python -m paddle.distributed.launch --gpus 0-7", 1, 8),
+        ("deepspeed --include localhost:0-2,5", 1, 4),
+        ("accelerate launch --gpu_ids GPU-3f2a9c1e-77b0,GPU-8d41e6f0-12c5", 1, 2),
     ],
 )
 def test_launchers_give_the_devices(xb, launch, nodes, devices_per_node):
@@ -139,6 +145,14 @@ def test_launchers_give_the_devices(xb, launch, nodes, devices_per_node):
 def test_device_counts_that_do_not_fit_together_get_a_warning(xb, launch, warning):
     imported = import_text(xb, f"{launch} pretrain_gpt.py --micro-batch-size 1")
     assert f"warning 1: the launch has {warning}" in imported.findings
+
+
+@pytest.mark.parametrize(
+    ("address", "is_kept"), [("10.0.0.1", True), ("fd00::1", True), ("12", False), ("1...", False)]
+)
+def test_the_masters_address_is_kept_if_it_is_an_ip_address(xb, address, is_kept):
+    imported = import_text(xb, f"torchrun --nnodes 2 --master_addr {address} pretrain_gpt.py --micro-batch-size 1")
+    imported.assert_has({"cluster.master_addr": address if is_kept else None})
 
 
 def test_each_launch_is_a_job_and_a_script_that_wants_arguments_is_still_read(xb):

@@ -25,6 +25,7 @@ The types that this module uses:
 - `slurm.Allocation` maps "nodes", "tasks", "tasks-per-node" and "gpus-per-node" to the amounts that were requested.
 """
 
+import ipaddress
 import re
 from dataclasses import dataclass
 
@@ -51,6 +52,8 @@ _UNMAPPED = UnmappedFlags(no_effect={"`xb train` starts its own workers, and `xb
 _CLUSTER_VARIABLE_PREFIXES = ("$SLURM_", "$MASTER_", "$NODE_R")
 #: Matches a call of srun or mpirun, with its options if it has any.
 _SCHEDULER_CALL = re.compile(r"\b(srun|mpirun)( .*|$)")
+#: Matches a range of device ids, such as `0-7`.
+_DEVICE_RANGE = re.compile(r"(?P<first>\d+)-(?P<last>\d+)")
 #: If only the total number of workers is known, and it is at most this, the job is assumed to run on one node.
 _USUAL_DEVICES_PER_NODE = 8
 
@@ -158,11 +161,29 @@ def _count_addresses(setting: Setting) -> int:
 
 
 def _count_listed_devices(setting: Setting) -> int:
-    """Count the device ids in an option such as `--gpus 0,1,2`. Raises ValueError if there are none, as in `all`."""
-    device_ids = re.findall(r"\d+", as_text(setting))
-    if not device_ids:
+    """Count the devices in an option such as `--gpus 0,1,2`. Raises ValueError if there are none, as in `all`."""
+    return _count_devices(as_text(setting))
+
+
+def _count_devices(device_list: str) -> int:
+    """Count a list of device ids, ranges and UUIDs: `0-2,5` has four, and `GPU-3f2a-77b0` has one.
+
+    Raises ValueError if the list has no device, or has a range that runs backwards.
+    """
+    count = 0
+    for entry in re.findall(r"[\w-]+", device_list):
+        id_range = _DEVICE_RANGE.fullmatch(entry)
+        if id_range:
+            first = int(id_range["first"])
+            last = int(id_range["last"])
+            if last < first:
+                raise ValueError("a rising range of device ids")
+            count += last - first + 1
+        elif re.search(r"\d", entry):
+            count += 1
+    if count == 0:
         raise ValueError("a list of device ids")
-    return len(device_ids)
+    return count
 
 
 def _count_included_hosts(setting: Setting) -> int:
@@ -178,8 +199,8 @@ def _count_included_devices(setting: Setting) -> int:
     counts = set()
     for host in as_text(setting).split("@"):
         devices = host.partition(":")[2]
-        counts.add(len(re.findall(r"\d+", devices)))
-    if len(counts) > 1 or 0 in counts:
+        counts.add(_count_devices(devices))
+    if len(counts) > 1:
         raise ValueError("hosts with equally many devices")
     return counts.pop()
 
@@ -266,6 +287,9 @@ def _infer_nodes(
     if counts.total:
         if counts.per_node:
             return None  # `_derive_missing_count` divides the one by the other.
+        scheduled_nodes = (step or {}).get("nodes") or allocation.get("nodes")
+        if may_span_nodes and scheduled_nodes:
+            return scheduled_nodes
         is_local_accelerate = launch.launcher == "accelerate" and not may_span_nodes
         if counts.total.value <= _USUAL_DEVICES_PER_NODE or is_local_accelerate:
             return derived(1, f"{counts.total.value} workers, and no other nodes", counts.total)
@@ -332,13 +356,19 @@ def _warn_of_inconsistent_counts(counts: _DeviceCounts, draft: Draft) -> None:
 
 
 def _read_rendezvous(options: Settings, draft: Draft) -> None:
-    """Copy the master's port into the job, and also its address if that is numeric and there are several nodes."""
+    """Copy the master's port into the job, and also its address if that is an IP address and there are several nodes."""
     for name in _PORT_OPTIONS:
         if options.can_read(name, as_text):
             options.map_flag(name, "cluster.master_port", as_count)
             break
 
     has_several_nodes = draft.get("cluster.nodes", 1) > 1
-    is_ip_address = re.fullmatch(r"\d[\d.]+", options.peek("master-addr"))
-    if has_several_nodes and is_ip_address and options.can_read("master-addr", as_text):
-        options.map_flag("master-addr", "cluster.master_addr", as_text)
+    if has_several_nodes and options.can_read("master-addr", _as_ip_address):
+        options.map_flag("master-addr", "cluster.master_addr", _as_ip_address)
+
+
+def _as_ip_address(setting: Setting) -> str:
+    """Read an IPv4 or IPv6 address. Raises ValueError for anything else, such as a host name."""
+    address = as_text(setting)
+    ipaddress.ip_address(address)
+    return address
