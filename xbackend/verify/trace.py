@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, ValidationError
 
 from xbackend.errors import InputError
+from xbackend.files.atomic import atomic_write
 from xbackend.job.hub import read_json
 
 #: Format 1 has no `Subject.fingerprints`, and spells the model's rotary settings as its job did.
@@ -93,6 +94,9 @@ class Subject(BaseModel):
 class Rounding(BaseModel):
     """How far half precision alone takes the stock model from its own run in fp32."""
 
+    # pydantic would write NaN and infinity as null, and a nested model does not inherit this setting from `Trace`.
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
     #: The largest relative errors of an update's loss and gradient norm.
     loss: float = 0.0
     grad_norm: float = 0.0
@@ -150,7 +154,9 @@ def read_trace(path: Path) -> Trace:
     version = content.get("trace_version")
     if version is None:
         raise InputError(f"{path} is not a trace. `xb verify --record FILE` writes one.")
-    if version not in range(1, FORMAT_VERSION + 1):
+    if type(version) is not int or version < 1:
+        raise InputError(f"the trace {path} is damaged at trace_version: {version!r} is no format. Copy it again.")
+    if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has trace format {version}, but this xbackend reads up to {FORMAT_VERSION}. Upgrade it."
         )
@@ -172,8 +178,9 @@ def require_writable(path: Path) -> None:
 
 
 def write_trace(path: Path, trace: Trace) -> None:
-    """Write the trace as JSON. A failure to write raises an InputError."""
+    """Write the trace as JSON. A failure to write raises an InputError, and leaves no partial file."""
     try:
-        path.write_text(trace.model_dump_json(indent=1), encoding="utf-8")
+        with atomic_write(path) as temporary:
+            temporary.write_text(trace.model_dump_json(indent=1), encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,47 @@
+"""Writing a trace's file and reading it back."""
+
+import errno
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.sources.folders import edit_json
+from tests.verify.command import FIXTURES
+from xbackend.errors import InputError
+from xbackend.verify.trace import Rounding, read_trace, write_trace
+
+RECORDED = FIXTURES / "v2/trace.json"
+
+
+def test_rounding_errors_that_are_not_finite_are_read_back():
+    trace = read_trace(RECORDED)
+    trace.rounding = Rounding(whole_gradient=math.inf, activations={"block": math.nan})
+    write_trace(Path("trace.json"), trace)
+
+    rounding = read_trace(Path("trace.json")).rounding
+    assert rounding.whole_gradient == math.inf
+    assert math.isnan(rounding.activations["block"])
+
+
+@pytest.mark.parametrize(
+    ("version", "advice"), [(3, "Upgrade it"), ("2", "damaged"), (0, "damaged"), (True, "damaged")]
+)
+def test_only_a_newer_format_gets_the_advice_to_upgrade(version, advice):
+    shutil.copyfile(RECORDED, "trace.json")
+    edit_json("trace.json", trace_version=version)
+    with pytest.raises(InputError, match=advice):
+        read_trace(Path("trace.json"))
+
+
+def test_a_failed_write_leaves_no_partial_trace(monkeypatch):
+    def fill_the_disk(path, text, **options):
+        path.write_bytes(text[:100].encode())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("traces").mkdir()
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    with pytest.raises(InputError, match="No space left"):
+        write_trace(Path("traces/trace.json"), read_trace(RECORDED))
+    assert list(Path("traces").iterdir()) == []
