@@ -53,7 +53,11 @@ def _schedule_warnings(job: Job) -> Iterator[str]:
 
 
 def long_intervals(job: Job) -> Iterator[str]:
-    """Yield a warning for each `every_steps` or `every_epochs` that is longer than the whole run."""
+    """Yield a warning for each `every_steps` or `every_epochs` that is longer than the whole run.
+
+    A job states its length in steps or in epochs, and only the interval in that unit can be compared with it. If the
+    table has an interval in the other unit too, that one may still fire, so the warning predicts no consequence.
+    """
     consequences = {
         "checkpoint": "it gives no checkpoint before the last",
         "eval": "evaluation never runs before the end",
@@ -68,7 +72,9 @@ def long_intervals(job: Job) -> Iterator[str]:
         table = getattr(job, name)
         if table is None:
             continue
+        has_both_intervals = table.every_steps and table.every_epochs
         for unit, length in run_length_by_unit.items():
             interval = getattr(table, f"every_{unit}")
             if interval and length and interval > length:
-                yield f"{name}.every_{unit} = {interval:,} is longer than the run's {length:,} {unit}: {consequence}"
+                effect = "it has no effect" if has_both_intervals else consequence
+                yield f"{name}.every_{unit} = {interval:,} is longer than the run's {length:,} {unit}: {effect}"
