@@ -6,6 +6,7 @@ to that platform's environment variables.
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -23,8 +24,8 @@ from xbackend.spec.intents import Intents
 
 #: Matches a dotted key in a message, such as `train.steps`, but not a file name such as `train.csv`.
 _KEY = re.compile(r"(?<![\w/.-])[a-z]+\.(?!(?:csv|tsv|jsonl?|txt|parquet|arrow|bin|idx|zip)\b)[a-z_0-9.]*\w")
-#: Matches a file and line at the start of a message, such as "job.toml:3: ".
-_LEADING_PLACE = re.compile(r"(?P<file>\S+\.(?:toml|sh)):(?P<line>\d+): ")
+#: Matches a file and line at the start of a message, such as "job.toml:3: " or "my jobs/run.sh:3: ".
+_LEADING_PLACE = re.compile(r"(?P<file>\S.*?\.(?:toml|sh)):(?P<line>\d+): ")
 
 
 @dataclass
@@ -48,14 +49,16 @@ class CheckReport:
     show: int = 0
 
     def add(self, severity: Severity, messages: str) -> None:
-        """Add one finding for each line of `messages`.
+        """Add one finding for each line of `messages` that is not blank.
 
         A line that starts with "file:line: " gets that location. Any other gets the location of the first job key that
         it mentions.
         """
         for message in messages.split("\n"):
+            if not message.strip():
+                continue
             leading = _LEADING_PLACE.match(message)
-            if leading:
+            if leading and _is_path(leading["file"]):
                 place = Place(leading["file"], int(leading["line"]))
                 self.findings.append(Finding(severity, message[leading.end() :], place))
             else:
@@ -99,6 +102,11 @@ class CheckReport:
             lines += finding.lines()
         lines.append(f"{self.count('error')} error(s), {self.count('warning')} warning(s)")
         return lines
+
+
+def _is_path(text: str) -> bool:
+    """Tell a path such as "my job.toml" from prose such as "it is set in job.toml". With a space, it must exist."""
+    return " " not in text or os.path.isfile(text)
 
 
 def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) -> Job | None:
