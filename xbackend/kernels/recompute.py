@@ -2,6 +2,17 @@
 
 torch 2.13 has a selective policy too, but it demands the same operators in both passes. ZeRO-3 breaks that rule,
 because its all-gathers fall at different points in the two passes.
+
+Fused attention is recognised by "attention" in the operator's name. The dispatch modes here run below autograd, so they
+see the kernel that `scaled_dot_product_attention` chose, and not that function itself:
+
+- CPU: `aten._scaled_dot_product_flash_attention_for_cpu`.
+- CUDA: `aten._scaled_dot_product_{flash,efficient,cudnn}_attention`, and `aten._flash_attention_forward` for a sliding
+  window.
+- Ascend: `npu_fusion_attention`, which states its dropout as `keep_prob`.
+
+A substring is used because each device's plug-in names its own kernels. An operator that does not match, such as the
+matrix products of unfused attention, is recomputed, which costs time and gives the same result.
 """
 
 from collections import deque
