@@ -191,8 +191,7 @@ def _complete_format_1_assets(assets: RunAssets, checkpoint: Checkpoint, source:
     if origin is None:
         return
 
-    missing = [pattern for pattern in MODEL_FILES if not (assets.folder / pattern).is_file()]
-    side_files.copy_files(origin, missing, assets.folder)
+    side_files.copy_files(origin, MODEL_FILES, assets.folder, overwrite=False)
     if assets.tokenizer is not None and not is_source_tokenizer:
         _translate_generation_config(source, assets.folder, assets.tokenizer)
 
@@ -213,6 +212,7 @@ def _restore_tokenizer_files(location: str | None, folder: Path, tokenizer: PreT
         for file in folder.glob(pattern):
             file.unlink()
     side_files.copy_files(origin, (*TOKENIZER_FILES, CONFIG), folder)
+    _remove_logins(folder)
 
 
 def _align_generation_config(checkpoint: Checkpoint, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -1,15 +1,18 @@
 """A run that began in format 1 goes on with the files that its release read, where a source has several forms."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from xbackend.tasks.language.assets import export_assets
 
 from tests.checkpoint.released import assert_continued, copy_fixture
 from tests.checkpoint.runs import assert_identical, train
 from tests.sources.folders import edit_json
 from xbackend.job.stored import stored_weights
+from xbackend.rundir.checkpoints import find_checkpoint
 
 
 @pytest.mark.exhaustive
@@ -50,3 +53,26 @@ def test_format_1_reads_a_diffusion_folders_single_file_before_its_index():
 
     assert files_read("both", format_1=True) == {"diffusion_pytorch_model.safetensors"}
     assert files_read("both", format_1=False) == {"shard.safetensors"}
+
+
+def test_a_format_1_export_has_no_login_from_the_sources_tokenizer():
+    copy_fixture("v1-released-lora")
+    checkpoint = find_checkpoint(Path("run"))
+    # Make the run's tokenizer its source's own, so that the export takes the source's files.
+    checkpoint.manifest.job["data"]["tokenizer"] = None
+    shutil.copytree(checkpoint.folder / "assets", "base", dirs_exist_ok=True)
+    edit_json("base/tokenizer_config.json", name_or_path="https://me:made-up-password@localhost/m")
+
+    export_assets(checkpoint, str(Path("base").absolute()), Path("model"))
+    assert "made-up-password" not in Path("model/tokenizer_config.json").read_text()
+
+
+def test_a_format_1_export_takes_only_the_side_files_that_the_checkpoint_lacks(xb):
+    copy_fixture("v1-released-lora")
+    Path("run/checkpoints/step-00000002/assets/LICENSE").write_text("the checkpoint's")
+    Path("base/LICENSE").write_text("the source's")
+    Path("base/LICENSE.code").write_text("the source's")
+
+    assert xb("export", "run", "model", "--base", "base").status == 0
+    assert Path("model/LICENSE").read_text() == "the checkpoint's"
+    assert Path("model/LICENSE.code").read_text() == "the source's"

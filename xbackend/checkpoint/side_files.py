@@ -91,13 +91,18 @@ def folder_with(location: str, patterns: Sequence[str]) -> Path | None:
     return folder
 
 
-def copy_files(source: Path, patterns: Sequence[str], target: Path) -> None:
-    """Copy the files that match `patterns`, except hidden ones. A link, as in the hub's cache, becomes a real file."""
+def copy_files(source: Path, patterns: Sequence[str], target: Path, *, overwrite: bool = True) -> None:
+    """Copy the files that match `patterns`, except hidden ones. A link, as in the hub's cache, becomes a real file.
+
+    With `overwrite=False`, a file that `target` already has is kept.
+    """
     for pattern in patterns:
         for file in source.glob(pattern):
             if not file.is_file() or file.name.startswith("."):
                 continue
             copy = target / file.relative_to(source)
+            if not overwrite and copy.exists():
+                continue
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
 
