@@ -77,14 +77,14 @@ class EngineSpec(ABC):
         """Return whether the engine relies on a collective starting before the kernels that are queued after it."""
         return False
 
-    def footprint(self, job: "Job", holding: "RankWeights", platform: "BackendSpec") -> "Footprint":
+    def footprint(self, job: "Job", rank_weights: "RankWeights", platform: "BackendSpec") -> "Footprint":
         """Estimate the engine's memory use and communication volume on one rank, for the planner.
 
-        `holding` counts the weights of that rank. By default this calls the function `footprint` in the module
+        `rank_weights` counts the weights of that rank. By default this calls the function `footprint` in the module
         `footprint.py` of the package that defines the spec's class.
         """
         estimate = _footprint_function(type(self).__module__)
-        return estimate(job, holding, platform)
+        return estimate(job, rank_weights, platform)
 
     def load(self, job: "Job", family: "Family", backend: "Backend") -> "Engine":
         """Import the `Engine` class that `runtime` names, and construct it for the job."""

@@ -1,8 +1,8 @@
 """The records in which an engine reports its memory use and communication volume to the planner (`xb plan`).
 
 The planner passes `RankWeights` to an engine's `footprint` function, gets a `Footprint` back, and adds the activations
-itself. A "block" is one transformer layer. The "ends" are the parts of the model before the first block and after the
-last, such as the embedding and the output head.
+itself. A "block" is one transformer layer. The "input and output" layers are those before the first block and after the
+last, such as the embedding and the output head. `numel` is a number of elements, as in torch.
 """
 
 from dataclasses import dataclass
@@ -18,67 +18,77 @@ _STATE_BYTES_OF_8_BIT = {"adamw8bit": 2.03, "adamw8bit_kahan": 2.03}
 
 @dataclass(frozen=True)
 class RankWeights:
-    """The weights of one pipeline stage on one tensor-parallel rank, before any ZeRO sharding.
-
-    All sizes are element counts, except for `frozen_bytes`.
-    """
+    """The weights of one pipeline stage on one tensor-parallel rank, before any ZeRO sharding."""
 
     #: The number of trainable parameters.
-    trained: int
+    trainable_numel: int
     #: The frozen weights, in bytes as they are stored on the device.
     frozen_bytes: int
     #: The size of the stage's largest block.
-    block: int
+    largest_block_numel: int
     #: The size of the model's input and output layers on this stage, or 0 if it has neither.
-    ends: int
-    #: The trained part of `ends`.
-    ends_trained: int
+    input_output_numel: int
+    #: The trainable part of `input_output_numel`.
+    input_output_trainable_numel: int
     #: The size of the stage's largest trainable tensor.
-    largest: int
+    largest_trainable_tensor_numel: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """An engine's estimate of its memory and traffic on one rank. Sizes are in bytes unless a field says otherwise."""
+    """An engine's estimate of its memory and traffic on one rank.
 
-    weights: float
-    gradients: float
+    Leaving aside the activations, the planner (`planner/memory.py`) takes the peak memory to be:
+
+        weight_bytes + gradient_bytes + optimizer_state_bytes + ema_bytes + persistent_buffer_bytes + max(
+            block_peak_extra_bytes
+                + extra_bytes_per_block_weight * (the block's elements)
+                + (backward or post_backward)_bytes_per_block_gradient * (the block's trainable elements),
+            input_output_peak_extra_bytes,
+            optimizer_peak_extra_bytes,
+        )
+
+    Each candidate's activations and pipeline buffers are added to it before the maximum is taken.
+    """
+
+    weight_bytes: float
+    gradient_bytes: float
     #: The optimizer's state, with the master weights.
-    optimizer: float
+    optimizer_state_bytes: float
     #: The number of elements that this rank updates.
-    updated: float
-    ema: float = 0
+    updated_numel: float
+    ema_bytes: float = 0
     #: Whether gradients are allocated during the first backward pass of each update and freed after the update, instead
     #: of staying allocated.
-    gradients_grow: bool = False
+    allocates_gradients_in_backward: bool = False
 
     #: Permanent buffers.
-    buffers: float = 0
+    persistent_buffer_bytes: float = 0
     #: Temporary buffers that exist while a block runs.
-    in_blocks: float = 0
+    block_peak_extra_bytes: float = 0
     #: Temporary buffers that exist while the model's input or output layers run.
-    in_ends: float = 0
+    input_output_peak_extra_bytes: float = 0
     #: Temporary buffers that exist during the optimizer step.
-    in_update: float = 0
+    optimizer_peak_extra_bytes: float = 0
     #: Additional bytes per parameter of a block, while that block runs.
-    per_weight: float = 0
+    extra_bytes_per_block_weight: float = 0
     #: Additional bytes per trainable parameter of a block, while that block runs.
-    per_gradient: float = 0
+    backward_bytes_per_block_gradient: float = 0
     #: Additional bytes per trainable parameter of a block, after the block's activations are freed.
-    per_gradient_after: float = 0
+    post_backward_bytes_per_block_gradient: float = 0
     #: The number (not bytes) of activation tensors between pipeline stages that the engine keeps, in addition to those
     #: of the micro-batches in flight.
-    crossing_buffers: float = 0
+    pipeline_buffer_count: float = 0
 
-    #: The unsharded size of the tensors that the data-parallel ranks exchange in each round of micro-batches. A tensor
+    #: The unsharded size of the tensors that the data-parallel ranks exchange for each micro-batch. A tensor
     #: counts once for each pass around the ring, so an all-reduce counts twice and an all-gather once.
-    ring_bytes_per_round: float = 0
+    ring_bytes_per_micro_batch: float = 0
     #: The same measure, for the tensors that are exchanged once per update.
     ring_bytes_per_update: float = 0
-    #: What is copied between the host and the device in each round of micro-batches.
-    host_bytes_per_round: float = 0
+    #: What is copied between the host and the device for each micro-batch.
+    host_bytes_per_micro_batch: float = 0
     #: Whether the update's collectives overlap with the computation of a micro-batch.
-    overlaps: bool = True
+    overlaps_update_collectives: bool = True
 
 
 def working_bytes(job: Job) -> int:

@@ -4,7 +4,7 @@
   *settled* once these are all filled in and validated.
 - A *unit* is the model's input layers, one transformer block, or its output layers. A `ModelTrace` has each unit's
   memory and work, measured on meta tensors.
-- A `PlannedStage` is the units of one pipeline rank, in `groups` of equal cost. Its `holding` totals their weights.
+- A `PlannedStage` is the units of one pipeline rank, in `groups` of equal cost. `rank_weights` totals their weights.
 - A `Footprint` is the engine's estimate of its own memory and traffic for those weights.
 """
 
@@ -121,7 +121,7 @@ class Estimator:
         footprints = {}
         for stage in stages:
             if stage not in footprints:
-                footprints[stage] = engine.footprint(job, stage.holding, self._backend_spec)
+                footprints[stage] = engine.footprint(job, stage.rank_weights, self._backend_spec)
         return Estimate(job=job, hardware=self.hardware, planned_stages=stages, footprints=footprints)
 
     def _stages_for(self, job: Job) -> list[PlannedStage]:

@@ -2,13 +2,10 @@
 
 - A *unit* is the model's input layers, one transformer block, or its output layers. A *stream* is a tensor that one
   unit passes to the next.
-- A `PlannedStage` is the units of one pipeline rank. Its `holding` totals their weights, in elements.
+- A `PlannedStage` is the units of one pipeline rank. Its `rank_weights` totals their weights, in elements.
 - A `UnitGroup` is `count` consecutive units of equal cost. Its `passes` has the traced bytes of one unit's forward and
   backward pass, and its `weights` has that unit's element counts.
-- A `Footprint` is the engine's estimate of its own memory, in bytes. `buffers` is always allocated. `in_blocks`,
-  `in_ends` and `in_update` are added while a block, the input or output unit, or the optimizer runs. The `per_*` fields
-  are added for each weight or trained weight of the running block. `crossing_buffers` counts extra copies of the
-  streams between stages.
+- A `Footprint` is the engine's estimate of its own memory. Its docstring has the formula that this module evaluates.
 """
 
 from collections.abc import Iterator
@@ -60,10 +57,10 @@ class _TransientBytes(NamedTuple):
 
 def stage_memory(job: Job, hardware: Hardware, *, stage: PlannedStage, rank: int, footprint: Footprint) -> StageMemory:
     """Estimate the peak memory of pipeline rank `rank`. `footprint` is what the engine keeps for `stage`'s weights."""
-    weights = footprint.weights + sum(group.count * group.weights.buffer_bytes for group in stage.groups)
+    weights = footprint.weight_bytes + sum(group.count * group.weights.buffer_bytes for group in stage.groups)
     if job.memory.frozen_dtype or job.memory.swap_blocks:
         # One block at a time is on the device in the working precision.
-        weights += stage.holding.block * working_bytes(job)
+        weights += stage.rank_weights.largest_block_numel * working_bytes(job)
 
     # A micro-batch holds its data and the streams that pass through the units, whichever unit is running.
     pass_through_bytes = max(group.passes.pass_through_bytes for group in stage.groups)
@@ -73,13 +70,15 @@ def stage_memory(job: Job, hardware: Hardware, *, stage: PlannedStage, rank: int
     moments = _candidate_peaks(job, stage, footprint, in_flight=in_flight, base_activations=base_activations)
     peak = max(moments, key=sum)
 
-    buffers = peak.buffers + footprint.buffers
-    tensor_bytes = weights + peak.gradients + footprint.optimizer + footprint.ema + peak.activations + buffers
+    buffers = peak.buffers + footprint.persistent_buffer_bytes
+    tensor_bytes = (
+        weights + peak.gradients + footprint.optimizer_state_bytes + footprint.ema_bytes + peak.activations + buffers
+    )
     return StageMemory(
         weights=weights,
         gradients=peak.gradients,
-        optimizer=footprint.optimizer,
-        ema=footprint.ema,
+        optimizer=footprint.optimizer_state_bytes,
+        ema=footprint.ema_bytes,
         activations=peak.activations,
         buffers=buffers,
         overhead=_library_bytes(job, hardware) + _ALLOCATOR_SLACK * tensor_bytes,
@@ -109,14 +108,14 @@ def _candidate_peaks(
 
     boundary_buffers = 0.0
     if job.parallel.pp > 1:
-        boundary_buffers = stage.boundary_bytes * (footprint.crossing_buffers + 2 * in_flight)
+        boundary_buffers = stage.boundary_bytes * (footprint.pipeline_buffer_count + 2 * in_flight)
 
     # Some engines make gradients during the first backward pass. If no forward pass follows that one, a unit's
     # activations meet only the gradients of that unit and of the units after it.
-    are_gradients_partial = footprint.gradients_grow and job.micro_batches <= in_flight
+    are_gradients_partial = footprint.allocates_gradients_in_backward and job.micro_batches <= in_flight
 
     saved_before_group = base_activations
-    trained_from_group_on = stage.holding.trained
+    trained_from_group_on = stage.rank_weights.trainable_numel
     for group, saved in zip(stage.groups, saved_per_unit, strict=True):
         weights = group.weights
         running = _running_bytes(job, group)
@@ -124,27 +123,33 @@ def _candidate_peaks(
         for position in {0, group.count - 1}:
             saved_activations = other_micro_batches + saved_before_group + position * saved
 
-            gradients = footprint.gradients
+            gradients = footprint.gradient_bytes
             if are_gradients_partial:
                 trained_from_unit_on = trained_from_group_on - position * weights.trained
-                gradients *= trained_from_unit_on / (stage.holding.trained or 1)
+                gradients *= trained_from_unit_on / (stage.rank_weights.trainable_numel or 1)
 
             if group.is_block:
-                buffers = boundary_buffers + footprint.in_blocks + footprint.per_weight * weights.total
-                buffers_in_backward = buffers + footprint.per_gradient * weights.trained
-                buffers_after_backward = buffers + footprint.per_gradient_after * weights.trained
+                buffers = (
+                    boundary_buffers
+                    + footprint.block_peak_extra_bytes
+                    + footprint.extra_bytes_per_block_weight * weights.total
+                )
+                buffers_in_backward = buffers + footprint.backward_bytes_per_block_gradient * weights.trained
+                buffers_after_backward = buffers + footprint.post_backward_bytes_per_block_gradient * weights.trained
                 yield _TransientBytes(gradients, saved_activations + running, buffers_in_backward)
                 yield _TransientBytes(gradients, saved_activations, buffers_after_backward)
             else:
                 if are_gradients_partial:
                     # The unit's traced peak already holds the gradient that is being made.
                     gradients -= min(weights.largest_trained_tensor * working_bytes(job), gradients)
-                yield _TransientBytes(gradients, saved_activations + running, boundary_buffers + footprint.in_ends)
+                yield _TransientBytes(
+                    gradients, saved_activations + running, boundary_buffers + footprint.input_output_peak_extra_bytes
+                )
 
         saved_before_group += group.count * saved
         trained_from_group_on -= group.count * weights.trained
 
-    yield _TransientBytes(footprint.gradients, activations=0, buffers=footprint.in_update)
+    yield _TransientBytes(footprint.gradient_bytes, activations=0, buffers=footprint.optimizer_peak_extra_bytes)
 
 
 def _micro_batches_in_flight(job: Job, rank: int) -> float:

@@ -71,7 +71,7 @@ class PlannedStage:
 
     groups: list[UnitGroup]
     #: The totals of the weights, from which an engine works out its footprint.
-    holding: RankWeights
+    rank_weights: RankWeights
     #: The bytes of the streams that one micro-batch carries from one stage to the next.
     boundary_bytes: float
     #: The time per micro-batch by the settings that it depends on, cached for the many layouts that share the stage.
@@ -140,19 +140,19 @@ def _build_stage(
 
     first_block = passes_by_kind[trace.kinds[1]]
     boundary_bytes = first_block.input_bytes + first_block.pass_through_bytes
-    return PlannedStage(groups=groups, holding=_total_weights(groups), boundary_bytes=boundary_bytes)
+    return PlannedStage(groups=groups, rank_weights=_total_weights(groups), boundary_bytes=boundary_bytes)
 
 
 def _total_weights(groups: list[UnitGroup]) -> RankWeights:
-    """Total a stage's weights. In the result, `block` is the largest block, and `ends` the input and output units."""
+    """Total a stage's weights."""
     blocks = [group.weights for group in groups if group.is_block]
     input_and_output = [group.weights for group in groups if not group.is_block]
     on_device = [group for group in groups if not group.is_swapped]
     return RankWeights(
-        trained=sum(group.count * group.weights.trained for group in groups),
+        trainable_numel=sum(group.count * group.weights.trained for group in groups),
         frozen_bytes=sum(group.count * group.weights.frozen_bytes for group in on_device),
-        block=max(weights.total for weights in blocks),
-        ends=sum(weights.total for weights in input_and_output),
-        ends_trained=sum(weights.trained for weights in input_and_output),
-        largest=max(group.weights.largest_trained_tensor for group in groups),
+        largest_block_numel=max(weights.total for weights in blocks),
+        input_output_numel=sum(weights.total for weights in input_and_output),
+        input_output_trainable_numel=sum(weights.trained for weights in input_and_output),
+        largest_trainable_tensor_numel=max(group.weights.largest_trained_tensor for group in groups),
     )

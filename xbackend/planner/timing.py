@@ -5,8 +5,7 @@
 - An `OperatorCost` is the traced work of one pass: FLOPs, bytes of memory traffic, launches, and the bytes that tensor
   parallelism (`ring_bytes`) and context parallelism (`attention_bytes`) exchange.
 - A `Footprint` is the engine's estimate of its data-parallel traffic (`ring_bytes_*`) and its copies to and from the
-  host (`host_bytes_*`). A `*_per_round` figure is paid for each micro-batch. `updated` is the number of weights that
-  this rank's optimizer updates.
+  host (`host_bytes_*`).
 - An `AxisGroup` models the process group of one kind of parallelism, and turns bytes into seconds.
 """
 
@@ -156,11 +155,11 @@ def _time_stages(
         waiting = _PIPELINE_WAITING_SHARE * busy if parallel.pp > 1 else 0.0
 
         collectives = _COLLECTIVES_PER_SHARDED_UNIT * sum(group.count for group in stage.groups)
-        gathering = replicas.collective_seconds(footprint.ring_bytes_per_round, collectives=collectives)
-        host_transfers = _host_transfer_seconds(hardware, footprint.host_bytes_per_round)
+        gathering = replicas.collective_seconds(footprint.ring_bytes_per_micro_batch, collectives=collectives)
+        host_transfers = _host_transfer_seconds(hardware, footprint.host_bytes_per_micro_batch)
 
         reduction = replicas.collective_seconds(footprint.ring_bytes_per_update, collectives=_COLLECTIVES_PER_UPDATE)
-        if footprint.overlaps:
+        if footprint.overlaps_update_collectives:
             reduction = _exposed_seconds(reduction, overlapping_compute=busy)
 
         seconds_by_stage[stage] = _StageSeconds(
@@ -168,7 +167,7 @@ def _time_stages(
             pipeline=sending + waiting,
             sharding=_exposed_seconds(gathering, overlapping_compute=busy) + host_transfers,
             gradient_reduction=reduction,
-            optimizer=_optimizer_seconds(job, hardware, footprint.updated),
+            optimizer=_optimizer_seconds(job, hardware, footprint.updated_numel),
         )
     return seconds_by_stage
 

@@ -24,17 +24,9 @@ class _RingTraffic(NamedTuple):
 
 
 def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
-    """Estimate the bytes that a rank keeps and sends.
-
-    `rank_weights` describes the rank's pipeline stage before ZeRO shards it: its `trained` elements, its
-    `frozen_bytes`, and the elements of its largest `block`.
-
-    In the result, `in_blocks`, `in_ends` and `in_update` are temporary buffers while a block, the model's input or
-    output, or the optimizer runs. `gradients_grow` means that the gradients are allocated during the first backward
-    pass of each update. `per_round` means per micro-batch.
-    """
+    """Estimate the bytes that a rank keeps and sends. `rank_weights` is its pipeline stage before ZeRO shards it."""
     zero = job.parallel.zero
-    updated_elements = rank_weights.trained / (job.dp if zero else 1)
+    updated_elements = rank_weights.trainable_numel / (job.dp if zero else 1)
 
     # Offloading frees no memory where the device is the host.
     is_optimizer_offloaded = job.memory.offload_optimizer and platform.is_accelerator
@@ -45,11 +37,11 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
     gradient_size = gradient_bytes(job)
     if has_gradient_buffer:
         gradient_size += working_bytes(job)
-    gradient_elements = rank_weights.trained if zero < 2 else updated_on_device
+    gradient_elements = rank_weights.trainable_numel if zero < 2 else updated_on_device
 
     # The update needs the gradients as one flat fp32 tensor.
     if zero == 0:
-        update_buffer_elements: float = min(rank_weights.trained, _ZERO0_BUCKET_ELEMENTS)
+        update_buffer_elements: float = min(rank_weights.trainable_numel, _ZERO0_BUCKET_ELEMENTS)
     elif has_gradient_buffer:
         update_buffer_elements = 0
     else:
@@ -58,24 +50,24 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
     communication_buffers = _communication_buffer_bytes(job, rank_weights, platform)
     ring_traffic = _ring_traffic(job, rank_weights)
     return Footprint(
-        weights=_resident_weight_bytes(job, rank_weights, platform),
-        gradients=gradient_size * gradient_elements,
-        gradients_grow=zero < 2 and not has_gradient_buffer,
-        optimizer=updated_on_device * (_master_bytes(job) + state_bytes(job)),
-        ema=_FP32_BYTES * updated_on_device if job.ema else 0,
-        updated=updated_elements,
-        in_blocks=communication_buffers,
-        in_ends=communication_buffers,
-        in_update=_FP32_BYTES * update_buffer_elements,
-        ring_bytes_per_round=ring_traffic.per_micro_batch,
+        weight_bytes=_resident_weight_bytes(job, rank_weights, platform),
+        gradient_bytes=gradient_size * gradient_elements,
+        allocates_gradients_in_backward=zero < 2 and not has_gradient_buffer,
+        optimizer_state_bytes=updated_on_device * (_master_bytes(job) + state_bytes(job)),
+        ema_bytes=_FP32_BYTES * updated_on_device if job.ema else 0,
+        updated_numel=updated_elements,
+        block_peak_extra_bytes=communication_buffers,
+        input_output_peak_extra_bytes=communication_buffers,
+        optimizer_peak_extra_bytes=_FP32_BYTES * update_buffer_elements,
+        ring_bytes_per_micro_batch=ring_traffic.per_micro_batch,
         ring_bytes_per_update=ring_traffic.per_update,
-        host_bytes_per_round=_host_bytes_per_micro_batch(job, rank_weights, updated_elements),
-        overlaps=False,
+        host_bytes_per_micro_batch=_host_bytes_per_micro_batch(job, rank_weights, updated_elements),
+        overlaps_update_collectives=False,
     )
 
 
 def _unsharded_weight_bytes(job: Job, rank_weights: RankWeights) -> int:
-    return rank_weights.trained * working_bytes(job) + rank_weights.frozen_bytes
+    return rank_weights.trainable_numel * working_bytes(job) + rank_weights.frozen_bytes
 
 
 def _resident_weight_bytes(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> float:
@@ -107,15 +99,15 @@ def _communication_buffer_bytes(job: Job, rank_weights: RankWeights, platform: B
     buffer_bytes = 2 * _FP32_BYTES * bucket_elements
     if zero == 3:
         # The running block and the next one are gathered, and one more bucket is prefetched.
-        buffer_bytes += (2 * rank_weights.block + bucket_elements) * working_bytes(job)
+        buffer_bytes += (2 * rank_weights.largest_block_numel + bucket_elements) * working_bytes(job)
     return buffer_bytes
 
 
 def _ring_traffic(job: Job, rank_weights: RankWeights) -> _RingTraffic:
     """Count the data-parallel traffic. A reduce-scatter or an all-gather goes round once, and an all-reduce twice."""
-    reduce_scatter_gradients = _FP32_BYTES * rank_weights.trained
+    reduce_scatter_gradients = _FP32_BYTES * rank_weights.trainable_numel
     all_reduce_gradients = 2 * reduce_scatter_gradients
-    gather_updated_weights = rank_weights.trained * working_bytes(job)
+    gather_updated_weights = rank_weights.trainable_numel * working_bytes(job)
 
     zero = job.parallel.zero
     if zero == 0:

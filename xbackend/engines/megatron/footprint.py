@@ -10,16 +10,15 @@ _FP32_BYTES = 4
 def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
     """Estimate the bytes that a rank keeps and sends.
 
-    `rank_weights` has the `trained` elements and the `frozen_bytes` of the rank's pipeline stages, after tensor
-    parallelism has sharded them. In the result, `in_update` is temporary memory during the optimizer step, and
-    `ring_bytes_per_update` is the data-parallel traffic. Variables that end in `_size` are bytes per element.
+    `rank_weights` describes the rank's pipeline stages, after tensor parallelism has sharded them. Variables that end
+    in `_size` are bytes per element.
     """
     parallel = job.parallel
     weight_size = working_bytes(job)
     gradient_size = gradient_bytes(job)
 
     optimizer_shards = job.dp * parallel.cp if parallel.zero else 1
-    updated_elements = rank_weights.trained / optimizer_shards
+    updated_elements = rank_weights.trainable_numel / optimizer_shards
     fp32_copy_bytes = _FP32_BYTES * updated_elements
 
     # Adam has two moments, and a half-precision weight also has an fp32 master.
@@ -31,13 +30,13 @@ def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Foo
     ring_size = gradient_size + weight_size if parallel.zero else 2 * gradient_size
 
     return Footprint(
-        weights=rank_weights.trained * weight_size + rank_weights.frozen_bytes,
-        gradients=rank_weights.trained * gradient_size,
+        weight_bytes=rank_weights.trainable_numel * weight_size + rank_weights.frozen_bytes,
+        gradient_bytes=rank_weights.trainable_numel * gradient_size,
         # Half-precision gradients are converted to fp32 for the update.
-        in_update=fp32_copy_bytes if gradient_size < _FP32_BYTES else 0,
-        optimizer=updated_elements * optimizer_size,
-        ema=fp32_copy_bytes if job.ema else 0,
-        updated=updated_elements,
-        ring_bytes_per_update=rank_weights.trained * ring_size,
-        overlaps=parallel.overlap_grad_reduce is not False,
+        optimizer_peak_extra_bytes=fp32_copy_bytes if gradient_size < _FP32_BYTES else 0,
+        optimizer_state_bytes=updated_elements * optimizer_size,
+        ema_bytes=fp32_copy_bytes if job.ema else 0,
+        updated_numel=updated_elements,
+        ring_bytes_per_update=rank_weights.trainable_numel * ring_size,
+        overlaps_update_collectives=parallel.overlap_grad_reduce is not False,
     )

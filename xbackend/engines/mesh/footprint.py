@@ -1,19 +1,11 @@
 """Estimates one rank's memory and communication under the mesh engine's FSDP2, for `xb plan`.
 
-The input, `RankWeights`, describes the rank's pipeline stage before FSDP shards it: its `trained` elements, its
-`frozen_bytes`, the elements of its largest `block`, and those of its `ends`, which are the model's input and output.
-
-The result, `Footprint`, is in bytes and leaves out the activations. Its less obvious fields are:
-
-- `updated`: the number of elements that this rank's optimizer updates.
-- `buffers`: memory that is always allocated.
-- `in_blocks`, `in_ends`, `in_update`: extra memory while a block, an end, or the optimizer runs.
-- `per_weight`, `per_gradient`: extra bytes for each element, or each trained element, of the running block.
-  `per_gradient_after` applies once the block's activations are freed.
-- `ring_bytes_per_round`, `ring_bytes_per_update`: data-parallel traffic per micro-batch and per update.
+`RankWeights` describes the rank's pipeline stage before FSDP shards it. The resulting `Footprint` leaves out the
+activations, and its docstring has the formula by which the planner turns it into a peak. FSDP gathers and reduces each
+transformer block separately, and the model's input and output layers (embedding and head) together as one group.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass
 
 from xbackend.job.footprint import Footprint, RankWeights, state_bytes, working_bytes
 from xbackend.job.optimizer import has_master_weights
@@ -21,72 +13,126 @@ from xbackend.job.schema import Job
 from xbackend.spec.backend import BackendSpec
 
 _FP32_BYTES = 4
+#: The output layers' share of the input and output layers. The embedding and the head dominate them, and both are
+#: vocabulary x width. This is an underestimate where the two are tied, or where a stage has only the output.
+_OUTPUT_SHARE = 1 / 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WeightMemory:
+    """The memory of the weights, and of the copies that FSDP gathers to compute with."""
+
+    stored_bytes: float
+    #: Gathered copies that are never freed.
+    gathered_bytes: float = 0
+    #: Gathered copies that exist while a block runs, per element of that block.
+    gathered_bytes_per_block_weight: float = 0
+    #: The block that is prefetched while the input or output layers run.
+    prefetched_block_bytes: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _GradientMemory:
+    """The memory of the gradients, and of the buffers in which FSDP reduces them."""
+
+    stored_bytes: float
+    #: Reduction buffers per trainable element of a block, during its backward pass and right after it.
+    backward_bytes_per_block_gradient: float = 0
+    post_backward_bytes_per_block_gradient: float = 0
+    #: The output layers' gradients, which wait unreduced while the blocks run backward.
+    pending_output_bytes: float = 0
+    #: The buffers of the last reduction before the optimizer step, which is that of the input and output layers.
+    final_reduction_bytes: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RingTraffic:
+    """The bytes that go around the data-parallel ring."""
+
+    per_micro_batch: int = 0
+    per_update: int = 0
 
 
 def footprint(job: Job, rank_weights: RankWeights, platform: BackendSpec) -> Footprint:
     """Estimate the bytes that a rank keeps and sends. A single fp32 replica runs without FSDP and its buffers."""
-    updated_elements = rank_weights.trained / _count_shards(job)
-    estimate = Footprint(
-        weights=_gathered_weight_bytes(job, rank_weights),
-        gradients=_FP32_BYTES * rank_weights.trained,
-        gradients_grow=True,
-        optimizer=updated_elements * state_bytes(job),
-        ema=_FP32_BYTES * updated_elements if job.ema else 0,
-        updated=updated_elements,
-        # torch's schedules have a buffer for each micro-batch, in each direction.
-        crossing_buffers=2 * job.micro_batches,
-    )
+    updated_numel = rank_weights.trainable_numel / _count_shards(job)
 
     uses_fsdp = job.dp > 1 or working_bytes(job) < _FP32_BYTES
     if uses_fsdp:
-        estimate = _with_fsdp_weights(estimate, job, rank_weights)
-        estimate = _with_fsdp_gradients(estimate, job, rank_weights)
-        estimate = _with_fsdp_traffic(estimate, job, rank_weights)
-    return estimate
+        weights = _fsdp_weight_memory(job, rank_weights, updated_numel)
+        gradients = _fsdp_gradient_memory(job, rank_weights, updated_numel)
+        traffic = _fsdp_traffic(job, rank_weights)
+    else:
+        weights = _WeightMemory(stored_bytes=_gathered_weight_bytes(job, rank_weights))
+        gradients = _GradientMemory(stored_bytes=_FP32_BYTES * rank_weights.trainable_numel)
+        traffic = _RingTraffic()
 
-
-def _with_fsdp_weights(estimate: Footprint, job: Job, rank_weights: RankWeights) -> Footprint:
-    """Add the sharded master weights, and the copies that FSDP gathers to compute with."""
-    weight_size = working_bytes(job)
-    sharded_bytes = estimate.updated * _master_bytes(job) + rank_weights.frozen_bytes / _count_shards(job)
-    if job.parallel.zero < 3:
-        return replace(estimate, weights=sharded_bytes, buffers=_gathered_weight_bytes(job, rank_weights))
-
-    # Under ZeRO 3, only the input and the output stay gathered. The running unit also has the next block gathered.
-    return replace(
-        estimate,
-        weights=sharded_bytes,
-        buffers=rank_weights.ends * weight_size,
-        per_weight=2 * weight_size,
-        in_ends=rank_weights.block * weight_size,
+    return Footprint(
+        weight_bytes=weights.stored_bytes,
+        gradient_bytes=gradients.stored_bytes,
+        allocates_gradients_in_backward=True,
+        optimizer_state_bytes=updated_numel * state_bytes(job),
+        ema_bytes=_FP32_BYTES * updated_numel if job.ema else 0,
+        updated_numel=updated_numel,
+        persistent_buffer_bytes=weights.gathered_bytes,
+        block_peak_extra_bytes=gradients.pending_output_bytes,
+        input_output_peak_extra_bytes=weights.prefetched_block_bytes,
+        optimizer_peak_extra_bytes=gradients.final_reduction_bytes,
+        extra_bytes_per_block_weight=weights.gathered_bytes_per_block_weight,
+        backward_bytes_per_block_gradient=gradients.backward_bytes_per_block_gradient,
+        post_backward_bytes_per_block_gradient=gradients.post_backward_bytes_per_block_gradient,
+        # torch's schedules have a buffer for each micro-batch, in each direction.
+        pipeline_buffer_count=2 * job.micro_batches,
+        ring_bytes_per_micro_batch=traffic.per_micro_batch,
+        ring_bytes_per_update=traffic.per_update,
     )
 
 
-def _with_fsdp_gradients(estimate: Footprint, job: Job, rank_weights: RankWeights) -> Footprint:
-    """Add the gradients, and the buffers in which FSDP reduces them."""
+def _fsdp_weight_memory(job: Job, rank_weights: RankWeights, updated_numel: float) -> _WeightMemory:
+    """Estimate the sharded master weights and their gathered copies. `updated_numel` is the rank's trainable shard."""
+    sharded_bytes = updated_numel * _master_bytes(job) + rank_weights.frozen_bytes / _count_shards(job)
+    if job.parallel.zero < 3:
+        return _WeightMemory(stored_bytes=sharded_bytes, gathered_bytes=_gathered_weight_bytes(job, rank_weights))
+
+    # Under ZeRO 3, only the input and output layers stay gathered. Whatever runs also has the next block gathered.
+    bytes_per_weight = working_bytes(job)
+    return _WeightMemory(
+        stored_bytes=sharded_bytes,
+        gathered_bytes=rank_weights.input_output_numel * bytes_per_weight,
+        gathered_bytes_per_block_weight=2 * bytes_per_weight,
+        prefetched_block_bytes=rank_weights.largest_block_numel * bytes_per_weight,
+    )
+
+
+def _fsdp_gradient_memory(job: Job, rank_weights: RankWeights, updated_numel: float) -> _GradientMemory:
+    """Estimate the gradients and their reduction buffers. `updated_numel` is the rank's trainable shard."""
     # While a gradient is reduced, it exists in the working precision and as an fp32 copy.
-    reducing_size = working_bytes(job) + _FP32_BYTES
-    estimate = replace(estimate, in_update=rank_weights.ends_trained * reducing_size)
+    bytes_per_reduced_gradient = working_bytes(job) + _FP32_BYTES
+    final_reduction_bytes = rank_weights.input_output_trainable_numel * bytes_per_reduced_gradient
 
     accumulates_unsharded = job.micro_batches > 1 and not _reduces_every_micro_batch(job)
     if accumulates_unsharded:
-        return replace(estimate, gradients=_FP32_BYTES * rank_weights.trained, per_gradient_after=reducing_size)
+        return _GradientMemory(
+            stored_bytes=_FP32_BYTES * rank_weights.trainable_numel,
+            post_backward_bytes_per_block_gradient=bytes_per_reduced_gradient,
+            final_reduction_bytes=final_reduction_bytes,
+        )
 
-    return replace(
-        estimate,
-        gradients=estimate.updated * _master_bytes(job),
-        # The gradients of the previous block are still being reduced.
-        per_gradient=_FP32_BYTES,
-        per_gradient_after=reducing_size + _FP32_BYTES,
-        # The output's gradients wait for the input's, with which they are reduced.
-        in_blocks=rank_weights.ends_trained * working_bytes(job) / 2,
+    return _GradientMemory(
+        stored_bytes=updated_numel * _master_bytes(job),
+        # The fp32 gradients of the previous block are still being reduced.
+        backward_bytes_per_block_gradient=_FP32_BYTES,
+        post_backward_bytes_per_block_gradient=bytes_per_reduced_gradient + _FP32_BYTES,
+        # The output's gradients are computed first, but are reduced with the input's, which are computed last.
+        pending_output_bytes=rank_weights.input_output_trainable_numel * working_bytes(job) * _OUTPUT_SHARE,
+        final_reduction_bytes=final_reduction_bytes,
     )
 
 
-def _with_fsdp_traffic(estimate: Footprint, job: Job, rank_weights: RankWeights) -> Footprint:
-    """Add the data-parallel traffic. A reduce-scatter or an all-gather goes round once, and an all-reduce twice."""
+def _fsdp_traffic(job: Job, rank_weights: RankWeights) -> _RingTraffic:
+    """Count the data-parallel traffic. A reduce-scatter or all-gather circles the ring once, an all-reduce twice."""
     zero = job.parallel.zero
-    fp32_gradient_bytes = _FP32_BYTES * rank_weights.trained
+    fp32_gradient_bytes = _FP32_BYTES * rank_weights.trainable_numel
     per_micro_batch = 0
     per_update = 0
 
@@ -103,7 +149,7 @@ def _with_fsdp_traffic(estimate: Footprint, job: Job, rank_weights: RankWeights)
     elif zero > 0:
         per_update += _gathered_weight_bytes(job, rank_weights)
 
-    return replace(estimate, ring_bytes_per_round=per_micro_batch, ring_bytes_per_update=per_update)
+    return _RingTraffic(per_micro_batch=per_micro_batch, per_update=per_update)
 
 
 def _reduces_every_micro_batch(job: Job) -> bool:
@@ -122,4 +168,4 @@ def _master_bytes(job: Job) -> int:
 
 def _gathered_weight_bytes(job: Job, rank_weights: RankWeights) -> int:
     """Return the bytes of all of the stage's weights, unsharded and in the precision that the model computes in."""
-    return rank_weights.trained * working_bytes(job) + rank_weights.frozen_bytes
+    return rank_weights.trainable_numel * working_bytes(job) + rank_weights.frozen_bytes
