@@ -17,8 +17,8 @@ from xbackend.checkpoint.side_files import CONFIG, LICENCE_FILES, TOKENIZER_FILE
 from xbackend.checkpoint.tokenizer_files import (
     GENERIC_CLASS,
     class_name,
+    ensure_tokenizer_loads_as,
     read_json_if_present,
-    repair_tokenizer_files,
     save_portable,
     write_json,
 )
@@ -81,7 +81,7 @@ def _copy_licence_and_read_index(source: str | None, folder: Path) -> DocumentTa
     """Copy the source's licence files into `folder`. Return the source's index, which is empty if there is none."""
     if not source:
         return {}
-    origin = side_files.folder_with(source, (MODEL_INDEX, *LICENCE_FILES))
+    origin = side_files.fetch_folder(source, (MODEL_INDEX, *LICENCE_FILES))
     if origin is None:
         return {}
 
@@ -128,7 +128,7 @@ def _write_tokenizer(model: ResolvedModel, family: DiffusionFamily, *, name: str
     side_files.copy_files(origin, TOKENIZER_FILES, target)
     # A config.json beside the original can have decided the tokenizer's class, and the copy has none.
     if (origin / CONFIG).is_file():
-        repair_tokenizer_files(target, tokenizer)
+        ensure_tokenizer_loads_as(target, tokenizer)
 
     # In transformers 4, only a class with the suffix "Fast" reads tokenizer.json. Version 5 takes either name.
     loader = class_name(tokenizer)

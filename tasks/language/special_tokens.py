@@ -1,7 +1,7 @@
-"""Make the special token ids in a model's config and generation config agree with the tokenizer it was trained with.
+"""Set the special token ids in a model's config and generation config to those of the tokenizer it was trained with.
 
 Training ends each document with the tokenizer's end (EOS) token, so generation must stop at that token, whatever the
-original configs said. The start (BOS) and padding tokens are aligned too. A "special" token is one of the tokenizer's
+original configs said. The start (BOS) and padding ids are updated too. A "special" token is one of the tokenizer's
 added tokens, and any other is "ordinary". Configs are plain dicts here.
 """
 
@@ -41,7 +41,7 @@ def default_generation_config(config: Config) -> DocumentTable:
     return {key: value for key, value in config.items() if key in generation_keys and value is not None}
 
 
-def translated_generation_config(
+def remap_token_ids(
     generation: Config, old: PreTrainedTokenizerBase | None, new: PreTrainedTokenizerBase
 ) -> DocumentTable:
     """Convert the token ids in a generation config from the model's original tokenizer `old` to the tokenizer `new`.
@@ -68,16 +68,14 @@ def translated_generation_config(
         if old_vocabulary.get(text) in old_ends:
             new_ends.append(token)
 
-    translated = {key: value for key, value in generation.items() if key not in _OTHER_TOKEN_KEYS}
-    translated[_END_KEY] = _as_config_value(new_ends)
+    remapped = {key: value for key, value in generation.items() if key not in _OTHER_TOKEN_KEYS}
+    remapped[_END_KEY] = _as_config_value(new_ends)
     for key in _START_AND_PADDING_KEYS:
-        translated[key] = getattr(new, key)
-    return translated
+        remapped[key] = getattr(new, key)
+    return remapped
 
 
-def agreeing_generation_config(
-    generation: Config, tokenizer: PreTrainedTokenizerBase, job_ends: list[int]
-) -> DocumentTable:
+def sync_eos_token_ids(generation: Config, tokenizer: PreTrainedTokenizerBase, job_ends: list[int]) -> DocumentTable:
     """Return a generation config that stops at the tokenizer's end token and at `job_ends`, unchanged if it did.
 
     `job_ends` are the end tokens that the job's `model.config` states.
@@ -93,34 +91,36 @@ def agreeing_generation_config(
         stated_ends = []
     kept_ends = [token for token in stated_ends if token < len(tokenizer)]
 
-    agreeing = with_start_and_padding(generation, tokenizer)
-    agreeing[_END_KEY] = _as_config_value([*needed_ends, *kept_ends])
-    return agreeing
+    synced = sync_bos_and_pad_token_ids(generation, tokenizer)
+    synced[_END_KEY] = _as_config_value([*needed_ends, *kept_ends])
+    return synced
 
 
-def agreeing_config(config: Config, tokenizer: PreTrainedTokenizerBase, generation_ends: list[int]) -> DocumentTable:
-    """Return a model's config with special tokens that agree with the tokenizer and with the generation config.
+def sync_config_token_ids(
+    config: Config, tokenizer: PreTrainedTokenizerBase, generation_ends: list[int]
+) -> DocumentTable:
+    """Return a model's config with the tokenizer's BOS and padding ids, and EOS ids that generation stops at.
 
     The config's own end tokens stay if they include the tokenizer's, and are all among `generation_ends`.
     """
-    agreeing = with_start_and_padding(config, tokenizer)
+    synced = sync_bos_and_pad_token_ids(config, tokenizer)
     own_ends = end_tokens(config)
     shared_ends = [token for token in own_ends if token in generation_ends]
 
     if tokenizer.eos_token_id is None:
-        agreeing[_END_KEY] = _as_config_value(shared_ends)
+        synced[_END_KEY] = _as_config_value(shared_ends)
     elif tokenizer.eos_token_id not in own_ends or shared_ends != own_ends:
-        agreeing[_END_KEY] = tokenizer.eos_token_id
-    return agreeing
+        synced[_END_KEY] = tokenizer.eos_token_id
+    return synced
 
 
-def with_start_and_padding(settings: Config, tokenizer: PreTrainedTokenizerBase) -> DocumentTable:
+def sync_bos_and_pad_token_ids(settings: Config, tokenizer: PreTrainedTokenizerBase) -> DocumentTable:
     """Return a copy of a config whose start and padding tokens, where it sets them, are replaced by the tokenizer's.
 
     If the tokenizer has no such token (Qwen's has no start token), the config's is kept if it is a special token, and
     otherwise set to None.
     """
-    agreeing = dict(settings)
+    synced = dict(settings)
     for key in _START_AND_PADDING_KEYS:
         stated_token = settings.get(key)
         if stated_token is None:
@@ -128,8 +128,8 @@ def with_start_and_padding(settings: Config, tokenizer: PreTrainedTokenizerBase)
         tokenizers_token = getattr(tokenizer, key)
         if tokenizers_token is None and _is_special(stated_token, tokenizer):
             continue
-        agreeing[key] = tokenizers_token
-    return agreeing
+        synced[key] = tokenizers_token
+    return synced
 
 
 def _is_special(token: int, tokenizer: PreTrainedTokenizerBase) -> bool:

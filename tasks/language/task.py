@@ -60,15 +60,15 @@ class LanguageTask(Task):
         family = trained.family.base
         assert isinstance(family, TextFamily)
 
-        with assets.run_assets(request.checkpoint, self.model.location) as run_assets:
-            if run_assets.tokenizer is None:
+        with assets.open_checkpoint_assets(request.checkpoint, self.model.location) as checkpoint_assets:
+            if checkpoint_assets.tokenizer is None:
                 raise InputError(
                     f"{request.checkpoint.folder} has no tokenizer: the run read token files, and its job did not set "
                     "data.tokenizer. Set it and train one more update, or use `xb export` and a tokenizer of your own."
                 )
             weights = {name: trained.read(name) for name in trained.model_names}
             backend.seed(request.seed or 0)
-            return family.sample(weights, run_assets.folder, _sampling_for(request), backend.device)
+            return family.sample(weights, checkpoint_assets.folder, _sampling_for(request), backend.device)
 
 
 def _sampling_for(request: SampleRequest) -> Sampling:

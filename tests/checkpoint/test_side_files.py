@@ -8,7 +8,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from xbackend.tasks.language.special_tokens import agreeing_config, agreeing_generation_config
+from xbackend.tasks.language.special_tokens import sync_config_token_ids, sync_eos_token_ids
 
 from tests.checkpoint import published
 from tests.checkpoint.exports import TEXT, contents, export, job_on, load, rewrite_as_format_1
@@ -79,7 +79,7 @@ def test_side_files_come_from_a_hub_names_download(xb, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
     patterns = (*side_files.TOKENIZER_FILES, *side_files.MODEL_FILES)
-    folder = side_files.folder_with("acme/chat", patterns)
+    folder = side_files.fetch_folder("acme/chat", patterns)
     side_files.copy_files(folder, patterns, Path("out"))
     assert contents("out") == contents_without_model(snapshot)
     assert not any(path.is_symlink() for path in Path("out").iterdir())
@@ -224,12 +224,12 @@ def test_the_end_tokens_are_the_tokenizers_and_those_that_someone_chose(
     published.write_bpe_tokenizer("tokenizer")
     tokenizer = AutoTokenizer.from_pretrained("tokenizer")
 
-    generation = agreeing_generation_config({"eos_token_id": generation_ends}, tokenizer, job_ends)
+    generation = sync_eos_token_ids({"eos_token_id": generation_ends}, tokenizer, job_ends)
     ends = generation["eos_token_id"]
     assert ends == expected_generation
 
     listed_ends = ends if isinstance(ends, list) else [ends]
-    config = agreeing_config({"eos_token_id": config_ends}, tokenizer, listed_ends)
+    config = sync_config_token_ids({"eos_token_id": config_ends}, tokenizer, listed_ends)
     assert config["eos_token_id"] == expected_config
 
 

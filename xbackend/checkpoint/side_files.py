@@ -71,7 +71,7 @@ _STALE_FILES = (
 _HIDDEN_FILES = ".*"
 
 
-def folder_with(location: str, patterns: Sequence[str]) -> Path | None:
+def fetch_folder(location: str, patterns: Sequence[str]) -> Path | None:
     """Return the local folder of an absolute path or a hub name, or None if it cannot be reached.
 
     Of a hub model, the config and the files that match `patterns` are downloaded.

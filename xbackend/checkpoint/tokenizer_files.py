@@ -1,7 +1,7 @@
 """Writing a tokenizer's files, so that transformers 4 and 5 both read from them the tokenizer that a run used.
 
 `AutoTokenizer` picks a class from the files in a folder, and that class may override parts of tokenizer.json. Copying
-the files is therefore not always enough. `repair_tokenizer_files` loads them back, and mends them if tokens differ.
+the files is therefore not always enough. `ensure_tokenizer_loads_as` loads them, and edits them if tokens differ.
 """
 
 import json
@@ -63,7 +63,7 @@ def tokenizer_matches(folder: Path, expected: PreTrainedTokenizerBase) -> bool:
     return all(found.encode(text) == expected.encode(text) for text in _PROBE_TEXTS)
 
 
-def repair_tokenizer_files(folder: Path, expected: PreTrainedTokenizerBase) -> None:
+def ensure_tokenizer_loads_as(folder: Path, expected: PreTrainedTokenizerBase) -> None:
     """Edit the tokenizer files in `folder` until they load as a tokenizer that behaves like `expected`.
 
     If the files name no class, transformers chooses one from the config.json beside them, which may belong to another
