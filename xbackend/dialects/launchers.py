@@ -3,13 +3,15 @@
 `trainers.read_launch` calls `read_launcher` once for each launch. For example,
 `torchrun --nnodes 2 --nproc_per_node 8 train.py` gives `cluster.nodes = 2` and `cluster.devices_per_node = 8`.
 
-Each count comes from the first of these sources that has it:
+The counts are found in three steps:
 
-1. The launcher's own options, after the user's `--set flags.NAME=VALUE` have replaced them.
-2. accelerate's config file.
-3. The options of `srun` or `mpirun`, and then the script's `#SBATCH` lines.
-4. The launcher's defaults, such as torchrun's single process.
-5. Arithmetic on the other two counts, since workers = nodes x devices per node.
+1. The launcher's own options give them, after the user's `--set flags.NAME=VALUE` have replaced those. accelerate's
+   config file supplies what its options leave out. Plain `python` has no options: it is one process, or one for each
+   task of `srun` or `mpirun`.
+2. Missing counts are inferred. The devices per node come from the launcher's default (one for torchrun, else the
+   visible devices), and then from the `#SBATCH` lines. The nodes come from `srun`, `mpirun` or `#SBATCH` if the launch
+   may span nodes, and are otherwise usually one. `_default_devices_per_node` and `_infer_nodes` have the exact rules.
+3. If two counts are known by then, they give the third, since workers = nodes x devices per node.
 
 A count that no source has stays None and is left out of the job. The script is never run, so an option such as
 `--nnodes $NODES` may have an unknown value.
@@ -18,8 +20,8 @@ The types that this module uses:
 
 - `Launch` is the command, split into `wrapper` (`srun -N 2`), `launcher` (`torchrun`) and the launcher's `options`.
 - `Draft` is the job under construction. It collects values (`put`) and messages for the user (`warn`).
-- `Settings` holds the options. `read` has side effects: it marks an option as used, and reports an invalid value as an
-  error in the draft. `has`, `peek` and `can_read` have none.
+- A `Setting` is one parsed option, and `Settings` looks them up by name. Its `read` marks an option as used, and
+  reports an invalid value as an error in the draft. `has`, `peek` and `can_read` have no side effects.
 - `JobValue` is a `value` with its origin, which `xb import` prints. `derived(value, reason)` makes one for a value that
   the script does not state literally.
 - `slurm.Allocation` maps "nodes", "tasks", "tasks-per-node" and "gpus-per-node" to the amounts that were requested.
@@ -27,7 +29,7 @@ The types that this module uses:
 
 import ipaddress
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xbackend.dialects import slurm
 from xbackend.dialects.accelerate import read_accelerate
@@ -58,7 +60,7 @@ _DEVICE_RANGE = re.compile(r"(?P<first>\d+)-(?P<last>\d+)")
 _USUAL_DEVICES_PER_NODE = 8
 
 
-@dataclass
+@dataclass(frozen=True)
 class _DeviceCounts:
     """The numbers of nodes, of devices per node, and of workers in total. None means not known so far."""
 
@@ -72,25 +74,15 @@ def read_launcher(launch: Launch, draft: Draft, allocation: slurm.Allocation) ->
 
     For accelerate, this also sets the engine and the precision. `allocation` is from the script's `#SBATCH` lines.
     """
-    settings = _parse_launcher_options(launch, draft)
-    options = Settings(settings, draft)
-    _warn_of_unset_variables(settings, draft)
+    option_list = _parse_launcher_options(launch, draft)
+    options = Settings(option_list, draft)
+    _warn_of_unset_variables(option_list, draft)
 
-    counts = _read_stated_counts(options)
+    stated = _read_stated_counts(options)
     if launch.launcher == "accelerate":
-        in_config = read_accelerate(options, draft)
-        counts.total = counts.total or in_config.processes
-        counts.nodes = counts.nodes or in_config.machines
-
-    step = _parse_scheduler_step(launch, draft)
-    if launch.launcher == "python":
-        counts = _count_python_processes(launch, step, allocation)
-    elif not counts.per_node and not counts.total:
-        counts.per_node = _default_devices_per_node(launch, options, draft=draft, allocation=allocation)
-    if not counts.nodes:
-        counts.nodes = _infer_nodes(launch, options, counts, step=step, allocation=allocation)
-
-    _derive_missing_count(counts)
+        stated = _with_accelerate_config(stated, options, draft)
+    inferred = _infer_counts(launch, options, stated, draft=draft, allocation=allocation)
+    counts = _with_third_count(inferred)
     _warn_of_inconsistent_counts(counts, draft)
 
     draft.world_size = counts.total
@@ -103,24 +95,24 @@ def read_launcher(launch: Launch, draft: Draft, allocation: slurm.Allocation) ->
 def _parse_launcher_options(launch: Launch, draft: Draft) -> list[Setting]:
     """Return the launcher's options, each once, with the user's `--set flags.NAME` in place of the script's."""
     user_flags = draft.context.user_flags
-    settings = {}
-    for setting in parse_flags(launch.options, draft):
-        name = normalize_name(setting.name)
-        settings[name] = user_flags.get(name, setting)
+    option_by_name = {}
+    for option in parse_flags(launch.options, draft):
+        name = normalize_name(option.name)
+        option_by_name[name] = user_flags.get(name, option)
     for name in _ADDABLE_OPTIONS:
         if name in user_flags:
-            settings[name] = user_flags[name]
-    return list(settings.values())
+            option_by_name[name] = user_flags[name]
+    return list(option_by_name.values())
 
 
-def _warn_of_unset_variables(settings: list[Setting], draft: Draft) -> None:
+def _warn_of_unset_variables(option_list: list[Setting], draft: Draft) -> None:
     """Warn about options such as `--nnodes $NODSE`, whose variable neither the script nor a cluster sets."""
-    for setting in settings:
-        fragment = setting.unknown_part
+    for option in option_list:
+        fragment = option.unknown_part
         if fragment is None or fragment.unknown != "unset":
             continue
         if not fragment.text.startswith(_CLUSTER_VARIABLE_PREFIXES):
-            message = f"{setting.name} gets no value: {explain_unknown(fragment, draft)}"
+            message = f"{option.name} gets no value: {explain_unknown(fragment, draft)}"
             draft.warn(message, fragment.place, fix="set it, or check its spelling")
 
 
@@ -138,6 +130,12 @@ def _read_stated_counts(options: Settings) -> _DeviceCounts:
     if not per_node and not total:
         per_node = _read_count(options, _DEVICE_LIST_OPTIONS, _count_listed_devices)
     return _DeviceCounts(nodes, per_node, total)
+
+
+def _with_accelerate_config(stated: _DeviceCounts, options: Settings, draft: Draft) -> _DeviceCounts:
+    """Fill the gaps in `stated` from accelerate's config file. This also sets the engine and precision in `draft`."""
+    in_config = read_accelerate(options, draft)
+    return replace(stated, nodes=stated.nodes or in_config.machines, total=stated.total or in_config.processes)
 
 
 def _read_count(options: Settings, names: tuple[str, ...], convert: Converter) -> JobValue | None:
@@ -205,6 +203,27 @@ def _count_included_devices(setting: Setting) -> int:
     return counts.pop()
 
 
+def _infer_counts(
+    launch: Launch, options: Settings, stated: _DeviceCounts, *, draft: Draft, allocation: slurm.Allocation
+) -> _DeviceCounts:
+    """Return the `stated` counts, completed from the scheduler's requests and the launcher's defaults."""
+    step = _parse_scheduler_step(launch, draft)
+    if launch.launcher == "python":
+        counts = _count_python_processes(launch, step, allocation)
+        if not counts.total:
+            return counts  # Without a launcher, only a total number of tasks could say more about the nodes.
+    elif stated.per_node or stated.total:
+        counts = stated
+    else:
+        per_node = _default_devices_per_node(launch, options, draft=draft, allocation=allocation)
+        counts = replace(stated, per_node=per_node)
+
+    are_nodes_determined = counts.nodes or (counts.total and counts.per_node)
+    if are_nodes_determined:
+        return counts
+    return replace(counts, nodes=_infer_nodes(launch, options, counts, step=step, allocation=allocation))
+
+
 def _parse_scheduler_step(launch: Launch, draft: Draft) -> slurm.Allocation | None:
     """Return what the `srun` or `mpirun` before the launcher requests, or None if the command has neither.
 
@@ -244,10 +263,11 @@ def _count_scheduler_tasks(step: slurm.Allocation, allocation: slurm.Allocation)
         resources.pop("tasks", None)
     resources.update(step)
 
-    counts = _DeviceCounts(resources.get("nodes"), resources.get("tasks-per-node"), resources.get("tasks"))
-    if not counts.per_node and not counts.total:
-        counts.per_node = resources.get("gpus-per-node")
-    return counts
+    per_node = resources.get("tasks-per-node")
+    total = resources.get("tasks")
+    if not per_node and not total:
+        per_node = resources.get("gpus-per-node")
+    return _DeviceCounts(resources.get("nodes"), per_node, total)
 
 
 def _default_devices_per_node(
@@ -278,34 +298,31 @@ def _infer_nodes(
     step: slurm.Allocation | None,
     allocation: slurm.Allocation,
 ) -> JobValue | None:
-    """Return the number of nodes of a launch that does not state it, or None if it cannot be inferred.
+    """Return the number of nodes where `counts` does not determine it, or None if it is unknown.
 
-    A launch that may span nodes gets the scheduler's node count. A launch that mentions no other node runs on one.
+    A launch may span nodes if it runs under srun or mpirun, or has an option that can add nodes. It then gets the
+    scheduler's node count, if there is one. Any other launch runs on one node if there is a reason to assume so.
     """
     may_span_nodes = step is not None or _may_name_other_nodes(options)
+    if may_span_nodes:
+        scheduled_nodes = (step or {}).get("nodes") or allocation.get("nodes")
+        if scheduled_nodes:
+            return scheduled_nodes
 
     if counts.total:
-        if counts.per_node:
-            return None  # `_derive_missing_count` divides the one by the other.
-        scheduled_nodes = (step or {}).get("nodes") or allocation.get("nodes")
-        if may_span_nodes and scheduled_nodes:
-            return scheduled_nodes
         is_local_accelerate = launch.launcher == "accelerate" and not may_span_nodes
         if counts.total.value <= _USUAL_DEVICES_PER_NODE or is_local_accelerate:
             return derived(1, f"{counts.total.value} workers, and no other nodes", counts.total)
-        return None
+    elif not may_span_nodes and not _may_get_nodes_elsewhere(launch, options, counts):
+        return derived(1, f"{launch.launcher} is given no other nodes")
+    return None
 
-    if launch.launcher == "python":
-        return None  # `_count_python_processes` has already tried every source.
-    if may_span_nodes:
-        step_nodes = step.get("nodes") if step else None
-        return step_nodes or allocation.get("nodes")
 
+def _may_get_nodes_elsewhere(launch: Launch, options: Settings, counts: _DeviceCounts) -> bool:
+    """Return whether a file that the importer has not read may add nodes to the launch."""
     # Without a device count, deepspeed takes its nodes from a hostfile at a default path.
     may_use_hostfile = launch.launcher == "deepspeed" and not counts.per_node
-    if may_use_hostfile or options.has("config-file"):
-        return None
-    return derived(1, f"{launch.launcher} is given no other nodes")
+    return may_use_hostfile or options.has("config-file")
 
 
 def _may_name_other_nodes(options: Settings) -> bool:
@@ -315,16 +332,15 @@ def _may_name_other_nodes(options: Settings) -> bool:
     return options.has("include") and not options.peek("include").startswith("localhost:")
 
 
-def _derive_missing_count(counts: _DeviceCounts) -> None:
-    """If exactly two of the counts are known, set the third in place. It stays None if the division is not exact."""
-    total = counts.total
-    if not total:
-        if counts.nodes and counts.per_node:
-            counts.total = derived(counts.nodes.value * counts.per_node.value, "nodes x devices")
-    elif counts.nodes and not counts.per_node:
-        counts.per_node = _divide_workers(total, counts.nodes)
-    elif counts.per_node and not counts.nodes:
-        counts.nodes = _divide_workers(total, counts.per_node)
+def _with_third_count(counts: _DeviceCounts) -> _DeviceCounts:
+    """If exactly two of the counts are known, compute the third. It stays None if the division is not exact."""
+    if counts.nodes and counts.per_node and not counts.total:
+        return replace(counts, total=derived(counts.nodes.value * counts.per_node.value, "nodes x devices"))
+    if counts.total and counts.nodes and not counts.per_node:
+        return replace(counts, per_node=_divide_workers(counts.total, counts.nodes))
+    if counts.total and counts.per_node and not counts.nodes:
+        return replace(counts, nodes=_divide_workers(counts.total, counts.per_node))
+    return counts
 
 
 def _divide_workers(total: JobValue, divisor: JobValue) -> JobValue | None:
@@ -335,7 +351,7 @@ def _divide_workers(total: JobValue, divisor: JobValue) -> JobValue | None:
 
 
 def _warn_of_inconsistent_counts(counts: _DeviceCounts, draft: Draft) -> None:
-    """Warn unless the workers fill all nodes equally. Call this after `_derive_missing_count`."""
+    """Warn unless the workers fill all nodes equally. `counts` is the result of `_with_third_count`."""
     if not counts.total or draft.user_sets("cluster.devices_per_node"):
         return
 
@@ -356,7 +372,7 @@ def _warn_of_inconsistent_counts(counts: _DeviceCounts, draft: Draft) -> None:
 
 
 def _read_rendezvous(options: Settings, draft: Draft) -> None:
-    """Copy the master's port into the job, and also its address if that is an IP address and there are several nodes."""
+    """Copy the master's port into the job, and also its host if that is an IP address and there are several nodes."""
     for name in _PORT_OPTIONS:
         if options.can_read(name, as_text):
             options.map_flag(name, "cluster.master_port", as_count)
