@@ -18,7 +18,7 @@ from xbackend.cli.options import (
 from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.findings import in_order
-from xbackend.job.review import CheckReport, review_platform, unsettled
+from xbackend.job.review import CheckReport, review_platform, unsettled_errors
 from xbackend.spec.backend import BackendSpec
 from xbackend.spec.registry import backend_spec
 
@@ -80,7 +80,7 @@ def _load_all_jobs(source: JobSource, report: CheckReport) -> list[JobFile]:
     """
     if not source.is_foreign:
         file = source.load()
-        report.findings += unsettled(file, {})
+        report.findings += unsettled_errors(file, {})
         return [file]
 
     imported = source.import_jobs()
@@ -89,7 +89,7 @@ def _load_all_jobs(source: JobSource, report: CheckReport) -> list[JobFile]:
     for draft in imported.drafts:
         report.findings += draft.findings
         file = source.job_of(draft)
-        report.findings += unsettled(file, draft.unsettled)
+        report.findings += unsettled_errors(file, draft.unsettled)
         files.append(file)
     return files
 

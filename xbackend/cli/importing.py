@@ -18,7 +18,7 @@ from xbackend.errors import InputError
 from xbackend.job.file import JobFile
 from xbackend.job.findings import in_order
 from xbackend.job.model import resolve_model_offline
-from xbackend.job.review import CheckReport, review_layout, unsettled
+from xbackend.job.review import CheckReport, review_layout, unsettled_errors
 from xbackend.messages import note
 from xbackend.spec.family import ModelSizes
 
@@ -47,11 +47,12 @@ def import_job(
         # The printed job must show the values that `--set` and `--devices` gave it.
         opening.copy_options_to_draft(draft, job_file)
         report.findings += draft.findings
-        report.findings += unsettled(job_file, draft.unsettled)
+        report.findings += unsettled_errors(job_file, draft.unsettled)
 
         sizes = None
         if "model.family" not in draft.unsettled:
             sizes = _model_sizes(job_file, report)
+        report.file = job_file
         review_layout(job_file, sizes, report)
 
     if as_json:

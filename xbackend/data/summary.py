@@ -11,6 +11,7 @@ from dataclasses import asdict
 from xbackend.data.indexed import open_tokens
 from xbackend.data.sources import Corpus, Source
 from xbackend.data.split_names import TRAIN
+from xbackend.job.check_records import CorpusRecord
 from xbackend.job.findings import printable
 
 #: A list of more lines is cut short. `xb check --json` has all of it.
@@ -131,7 +132,7 @@ def _duplicate_warnings(corpus: Corpus, *, holds_out_shares: bool) -> Iterator[s
     yield f"{warning}. Remove the repeats unless they are meant"
 
 
-def source_as_json(source: Source) -> dict[str, object]:
+def source_as_json(source: Source) -> CorpusRecord:
     """Return the source's entry under `corpora` in the output of `xb check --json`."""
     read = []
     for split, corpus in source.corpus_by_split.items():

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from xbackend.errors import InputError
+from xbackend.job.check_records import BucketRecord, CorpusRecord, MediaRecord, SampleRecord
 from xbackend.job.checks import settle_layout, unsettled_keys
 from xbackend.job.file import JobFile
 from xbackend.job.findings import Finding, Place, Severity, in_order
@@ -36,14 +37,14 @@ class CheckReport:
     #: Lines about the job and its data, which are printed before the findings.
     summary: list[str] = field(default_factory=list)
     #: For images and videos: the buckets.
-    buckets: list[dict[str, object]] = field(default_factory=list)
+    buckets: list[BucketRecord] = field(default_factory=list)
     #: For images and videos: what becomes of each file.
-    media: list[dict[str, object]] = field(default_factory=list)
+    media: list[MediaRecord] = field(default_factory=list)
     #: For text: the files of each path that are read, and those that are left out.
-    corpora: list[dict[str, object]] = field(default_factory=list)
+    corpora: list[CorpusRecord] = field(default_factory=list)
     #: The samples that `show` asks for.
-    samples: list[dict[str, object]] = field(default_factory=list)
-    #: The job that is being checked.
+    samples: list[SampleRecord] = field(default_factory=list)
+    #: The job that is being checked, in which `add` looks up the lines of keys. The caller sets it for each job.
     file: JobFile | None = None
     #: How many samples to show, as the model will see them.
     show: int = 0
@@ -52,7 +53,8 @@ class CheckReport:
         """Add one finding for each line of `messages` that is not blank.
 
         A line that starts with "file:line: " gets that location. Any other gets the location of the first job key that
-        it mentions.
+        it mentions. Locations are recovered from the text because the same checks serve `xb train`: they see only the
+        job's values, not its file, and give plain strings in an InputError or a note.
         """
         for message in messages.split("\n"):
             if not message.strip():
@@ -112,9 +114,9 @@ def _is_path(text: str) -> bool:
 def review_layout(file: JobFile, sizes: ModelSizes | None, report: CheckReport) -> Job | None:
     """Add findings about the job's layout, batch size and suspicious settings to `report`.
 
-    Returns the job with its engine, devices and batch size filled in, or None if the layout is invalid.
+    Returns the job with its engine, devices and batch size filled in, or None if the layout is invalid. `sizes` is
+    None for an unknown model. Set `report.file` first, so that the findings get their lines.
     """
-    report.file = file
     job = None
     with report.step():
         job = settle_layout(file.job, sizes, warn=False)
@@ -171,7 +173,7 @@ def _keys_that_need_special_kernels(job: Job) -> list[str]:
     return keys
 
 
-def unsettled(file: JobFile, findings: dict[str, Finding]) -> list[Finding]:
+def unsettled_errors(file: JobFile, findings: dict[str, Finding]) -> list[Finding]:
     """Return an error for each open entry of `[unsettled]`, the settings that `xb import` could not translate.
 
     `findings` has the importer's own finding by key, which is used if present. Otherwise the error is built from the

@@ -123,6 +123,7 @@ def _check_layout(
 
     Returns the job with its engine, devices and batch size filled in, or None if the layout is invalid.
     """
+    report.file = file
     job = review_layout(file, model.sizes if model else None, report)
     if job is None:
         return None

@@ -15,7 +15,7 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from xbackend.data.media.buckets import Example
 from xbackend.data.samples import Sample, Values, permute
@@ -62,7 +62,15 @@ def _drawn_per_epoch(bucket_size: int, batch: int, last_batch: LastBatch) -> int
     return bucket_size
 
 
-def bucket_figures(bucket_size: int, batch: int, last_batch: LastBatch) -> dict[str, float]:
+class EpochFigures(TypedDict):
+    """A bucket's dropped samples, updates and repeated samples in one epoch."""
+
+    dropped: int
+    updates: float
+    repeated: int
+
+
+def bucket_figures(bucket_size: int, batch: int, last_batch: LastBatch) -> EpochFigures:
     """Return a bucket's updates and its dropped and repeated samples per epoch, as `xb check` shows them."""
     drawn = _drawn_per_epoch(bucket_size, batch, last_batch)
     updates = round(drawn / batch, 2) if drawn % batch else drawn // batch

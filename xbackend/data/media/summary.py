@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from xbackend.data.media.buckets import Example, enlargement
 from xbackend.data.media.order import bucket_figures
 from xbackend.data.media.rows import Row, Tally
+from xbackend.job.check_records import BucketRecord, MediaRecord
 from xbackend.job.diffusion_shapes import aspect_distance
 from xbackend.job.diffusion_tables import LastBatch, PixelSize
 from xbackend.job.schema import Data, Job
@@ -60,7 +61,7 @@ class Survey:
             messages.append(message)
         return messages
 
-    def inventory(self) -> list[dict[str, object]]:
+    def inventory(self) -> list[MediaRecord]:
         """Return what becomes of every file, as `xb check --json` prints it."""
         entries = [
             *_inventory_of_split(self.train, use="training"),
@@ -132,14 +133,14 @@ class Survey:
                 notes.add(aspect_message, clip.file)
         return notes.lines()
 
-    def buckets(self, rules: DiffusionRules, batch: int | None, last_batch: LastBatch) -> list[dict[str, object]]:
+    def buckets(self, rules: DiffusionRules, batch: int | None, last_batch: LastBatch) -> list[BucketRecord]:
         """Return the figures of each bucket. Those about updates are there only if the global `batch` is known."""
         trained = Counter(example.clip.shape for example in self.train)
         held_out = Counter(example.clip.shape for example in self.validation + self.test)
 
         buckets = []
         for shape in sorted(trained | held_out):
-            figures: dict[str, object] = {
+            figures: BucketRecord = {
                 "size": shape.size,
                 "frames": shape.frames,
                 "latent_frames": rules.latent_frames(shape.frames),
@@ -149,7 +150,7 @@ class Survey:
                 "held_out": held_out[shape],
             }
             if batch:
-                figures.update(bucket_figures(trained[shape], batch, last_batch))
+                figures = {**figures, **bucket_figures(trained[shape], batch, last_batch)}
             buckets.append(figures)
         return buckets
 
@@ -190,7 +191,7 @@ class Survey:
         return lines
 
 
-def _inventory_of_split(examples: Sequence[Example], use: str) -> Iterator[dict[str, object]]:
+def _inventory_of_split(examples: Sequence[Example], use: str) -> Iterator[MediaRecord]:
     """Yield one entry per file in `examples`, with its captions, buckets and sample count. `use` names the split."""
     examples_by_file = defaultdict(list)
     for example in examples:
