@@ -48,6 +48,8 @@ _HELD_OUT_AS_TWO_WORDS = re.compile(r"(h[eo]ld)[-_ ]out")
 _LETTERS = re.compile(r"[^\W\d_]+")
 #: A table cell with more characters than this is never treated as the name of a split.
 _LONGEST_SPLIT_NAME = 24
+#: Matches what a split column says of a row that it gives to no split, such as Reuters-21578's `NOT-USED`.
+_UNASSIGNED = re.compile(r"not[-_ ]?(used|set|assigned)|un(used|set|assigned|known)|none|null|nan|n/a", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,11 @@ def split_of_cell(value: object) -> str | None:
 
 
 _cached_plain_split = functools.lru_cache(maxsize=1024)(split_named_exactly)
+
+
+def is_unassigned(value: object) -> bool:
+    """Whether a cell, such as `not_set`, gives its row to no split. Such a cell counts as an empty one."""
+    return isinstance(value, str) and _UNASSIGNED.fullmatch(value) is not None
 
 
 def is_column_of_splits(values: Iterable[object]) -> bool:

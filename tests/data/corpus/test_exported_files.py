@@ -30,6 +30,7 @@ READABLE = {
     ),
     "spark.tsv": ('id\ttext\n1\t"say \\"hi\\" now"\n', ['say "hi" now']),
     "backslash.csv": ('id,text\n1,"in C:\\"\n2,"a \\""b"""\n', ["in C:\\", 'a \\"b"']),
+    "mysql.tsv": ("id\ttext\n1\t\\N\n2\tsome \\N words\n", ["some \\N words"]),
     "missing.jsonl": ('{"text": "some words"}\n{"text": NaN}\n', ["some words"]),
     "bytes.csv": ('id,text\n1,b\'caf\\xc3\\xa9\\n\'\n2,\n3,"b""it\'s"""\n', ["café\n", "it's"]),
     "bytes.jsonl": (jsonl_bytes([str("山水".encode())]), ["山水"]),
@@ -143,3 +144,20 @@ def test_a_placeholder_for_a_data_file_stops_the_job(xb, path, placeholder):
 
     write_documents("corpus", "b.jsonl")
     assert prepared_documents(xb, path) == {"training": numbered_documents("a.jsonl") + numbered_documents("b.jsonl")}
+
+
+@pytest.mark.parametrize("unassigned", ["NOT-USED", "not_set"])
+def test_a_split_column_is_known_though_it_leaves_some_rows_unassigned(xb, unassigned):
+    write("rows.csv", f"text,kind\none,{unassigned}\ntwo,TRAIN\nthree,TEST\n")
+    assert "'kind' contains both training and held-out rows" in refusal(xb, "rows.csv")
+
+
+def test_printed_spark_rows_are_refused(xb):
+    write("rows/part-00000", "Row(id=0, text='one')\nRow(id=1, text='two')\n")
+    assert "holds Spark's rows as Python prints them" in refusal(xb, "rows/part-00000")
+
+
+def test_words_lock_file_is_no_document(xb):
+    write("book/chapter.txt", "Once upon a time.")
+    write("book/~$apter.txt", b"\x04Jane\x00\x00\x00\xff\xfe\x00")
+    assert prepared_documents(xb, "book") == {"training": ["Once upon a time."]}

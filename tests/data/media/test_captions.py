@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.data.media.files import (
@@ -13,6 +14,7 @@ from tests.data.media.files import (
     write_photos,
     write_texts,
 )
+from xbackend.data.media.caption_text import caption_warning, extract_captions
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 
@@ -361,3 +363,27 @@ def test_the_first_file_rules_start_a_lists_paths_beside_the_list():
     write_photos("a.png", "cropped/a.png")
     write_texts({"files.txt": "a.png"})
     assert list(trained_files("media/files.txt", folder="media/cropped", file_rules=1)) == ["a.png"]
+
+
+@pytest.mark.parametrize("captions", [("a cat", "a pet"), ("a fox's den " * 8 + "in snow", 'a sign: "stop"', "a dog")])
+def test_a_list_as_numpy_prints_it_gives_each_caption(captions):
+    assert extract_captions(str(np.array(captions, dtype=object))) == captions
+
+
+@pytest.mark.parametrize(
+    "caption",
+    [
+        "Sure! Here is a caption for the image:\n\na red fox",
+        "**Caption:** a red fox",
+        "Question: what is in the picture? Answer: a red fox",
+        '1. "a red fox"',
+    ],
+)
+def test_a_captioners_framing_gets_a_warning(caption):
+    assert "a tool's message" in caption_warning(caption)
+
+
+def test_a_split_column_holds_rows_out_though_it_leaves_some_unassigned():
+    write_photos("a.jpg", "b.jpg", "c.jpg", captioned=False)
+    Path("media/metadata.csv").write_text("file_name,text,kind\na.jpg,one,not_set\nb.jpg,two,train\nc.jpg,three,val\n")
+    assert sorted(trained_captions()) == ["one", "two"]

@@ -42,6 +42,8 @@ class Reader:
         passages = self.stored_passages(path, file_format, scratch)
         if file_format is Format.TEXT:
             return passages
+        if file_format is Format.CSV:
+            passages = _without_sql_nulls(passages)
         return undo_python_literals(passages, path, self.encoding, is_csv=file_format is Format.CSV)
 
     def stored_passages(self, path: Path, file_format: Format, scratch: Path) -> Iterator[Passage]:
@@ -83,3 +85,12 @@ class Reader:
         if file_format is Format.JSON:
             return not first_records_have_key(path, self.text_key, self.encoding)
         return False
+
+
+def _without_sql_nulls(passages: Iterator[Passage]) -> Iterator[Passage]:
+    r"""Empty the records whose whole text is `\N`, which is how MySQL and PostgreSQL export a null."""
+    for passage in passages:
+        if passage == Passage(r"\N"):
+            yield Passage("")
+        else:
+            yield passage

@@ -123,6 +123,8 @@ def _detect_format_of_text(path: Path, text_key: str, encoding: str) -> Format:
     two_python_dicts = rf"\{{'(.*, ')?{re.escape(text_key)}': .*\}}\r?\n\{{'"
     if re.match(two_python_dicts, start):
         raise InputError(f"{path} holds Python dicts, one on each line. Write them with json.dumps, as JSON Lines.")
+    if re.match(r"Row\(\w+=.*\)\r?\nRow\(", start):
+        raise InputError(f"{path} holds Spark's rows as Python prints them. Write them with df.write.json or parquet.")
 
     header = read_csv_header(path, text_key, encoding)
     has_text_column = len(header.names) > 1 and text_key in header.names

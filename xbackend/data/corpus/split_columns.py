@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xbackend.data.split_flags import flagged_split, split_by_flag
-from xbackend.data.split_names import TRAIN, is_column_of_splits, split_mentioned_in, split_of_cell
+from xbackend.data.split_names import TRAIN, is_column_of_splits, is_unassigned, split_mentioned_in, split_of_cell
 from xbackend.errors import InputError
 from xbackend.messages import note
 
@@ -41,7 +41,9 @@ class ColumnValue:
 
         For example, `sports` rules out a column `topic`. No value rules out a column that is named like `split`.
         """
-        return not is_split_column(self.column) and split_of_cell(self.value) is None
+        if is_split_column(self.column) or is_unassigned(self.value):
+            return False
+        return split_of_cell(self.value) is None
 
 
 @functools.lru_cache
@@ -66,6 +68,8 @@ def require_one_split(values_by_file: Mapping[Path, Iterable[ColumnValue]]) -> N
     first_held_out_file: dict[str, Path] = {}
     for path, cells in values_by_file.items():
         for cell in cells:
+            if is_unassigned(cell.value) and not is_split_column(cell.column):
+                continue
             split = _split_of(cell)
             examples_by_column[cell.column].setdefault(split, cell.value)
             if split not in (None, TRAIN):

@@ -36,7 +36,8 @@ def _walk(folder: Path, skipped_folders: Set[Path]) -> Iterator[Path]:
         paths = sorted(folder.iterdir())
 
     for path in paths:
-        is_hidden = path.name.startswith(".") or path.name in SYSTEM_FOLDERS
+        # Microsoft Office keeps a hidden lock file, named like `~$notes.txt`, beside a document that is open.
+        is_hidden = path.name.startswith((".", "~$")) or path.name in SYSTEM_FOLDERS
         is_placeholder = placeholder_target_name(path) is not None
         if is_hidden and not is_placeholder:
             continue

@@ -96,6 +96,9 @@ _SIGNS_OF_DEBRIS = (
     r"""\A[\[({]+\s*["']|\A[\w.]+\(\w+=|\A<[\w.]+ object at """,
     # A transcript, or the prompt of a captioner.
     r"\A(?:system|user|assistant|(?:caption|describe) [a-z]{2})\n",
+    # A chat model's framing, a question with its answer, and the number of a list's item.
+    r"\A(?:(?:sure|certainly)[!,.] )?here(?: is|['\u2019]s) [^\n:]*(?:caption|description)[^\n:]*:",
+    r"\A\W*caption\W*:|\Aquestion: .* answer: |\A\d+[.)] ",
     # A refusal or an error.
     rf"\A{_I_CANNOT} |\A(?:很|非常)?(?:抱歉|对不起|申し訳)|\A\[?(?:error|exception)(?: code)?[:\]]",
     # A class number, a tagger's scores, and further columns of a table.
@@ -128,6 +131,9 @@ _FAILURE_MESSAGE = re.compile(rf"\b(?:{'|'.join(_SIGNS_OF_FAILURE)})\b", re.IGNO
 _MAX_FAILURE_MESSAGE_LENGTH = 250
 
 _PLACEHOLDER = re.compile(r"\[trigger\]|\[name\]|\[filewords\]|\{trigger(?:_word)?\}")
+#: Matches a string as Python prints it, and a list of several as NumPy prints it, which has no commas.
+_PRINTED_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+_NUMPY_LIST = re.compile(rf"\[(?:{_PRINTED_STRING.pattern})(?:\s+(?:{_PRINTED_STRING.pattern}))++\]")
 #: A text of more characters than this is not parsed as JSON or Python.
 _LONGEST_LITERAL = 100_000
 
@@ -249,6 +255,10 @@ def _parse_literal(text: str) -> object:
     """Return the value of a list, an object or bytes written in JSON or in Python, and None for any other text."""
     if not text.startswith(("{", "[", "b'", 'b"')) or len(text) > _LONGEST_LITERAL:
         return None
+
+    if _NUMPY_LIST.fullmatch(text):
+        # Python would join the neighbouring strings of `['a cat' 'a pet']` into one.
+        text = f"[{', '.join(_PRINTED_STRING.findall(text))}]"
 
     for parse in (json.loads, ast.literal_eval):
         try:

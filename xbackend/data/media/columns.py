@@ -18,7 +18,7 @@ from xbackend.data.media.formats import IMAGE_EXTENSIONS
 from xbackend.data.media.rows import Row, Tally
 from xbackend.data.media.tables import METADATA_PREFIXES
 from xbackend.data.split_flags import read_truth_value, split_by_flag
-from xbackend.data.split_names import TRAIN, is_column_of_splits, split_named_exactly, split_of_cell
+from xbackend.data.split_names import TRAIN, is_column_of_splits, is_unassigned, split_named_exactly, split_of_cell
 from xbackend.errors import InputError
 from xbackend.job.schema import Data
 from xbackend.messages import note
@@ -122,7 +122,8 @@ class ColumnReader:
         if split_of_cell(value):
             self._split_cells[key][len(self._rows)] = value
             return
-        self._keys_with_other_values.add(key)
+        if not is_unassigned(value):
+            self._keys_with_other_values.add(key)
 
         own_name = key.rpartition(".")[2]
         is_unclear_flag = _resembles_flag(own_name) and read_truth_value(value) is not None
