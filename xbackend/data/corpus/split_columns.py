@@ -5,7 +5,7 @@ check before it tokenizes. Three kinds of column are recognized:
 
 - A column named like `split`, `subset` or `fold`, whose values mention splits: `train`, `dev_matched`.
 - A boolean flag column, such as `is_train` or `in_val`.
-- A column of any other name, if every one of its values is exactly the name of a split.
+- A column of any other name, if each of its values is exactly the name of a split, or a word such as `not_set`.
 """
 
 import functools
